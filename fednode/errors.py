@@ -1,0 +1,179 @@
+"""Every error that fednode raises. Scripts match `code`, so the wording may improve."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+
+class FednodeError(Exception):
+    """The base of every error. `retryable` means that the same request may succeed later."""
+
+    code: ClassVar[str] = "error"
+    retryable: ClassVar[bool] = False
+    remedy: str = "Read the message above, correct its cause and try again."
+
+    def __init__(self, message: str, *, remedy: str | None = None) -> None:
+        super().__init__(message)
+        if remedy is not None:
+            self.remedy = remedy
+
+    def render(self) -> str:
+        return f"error[{self.code}]: {self}\n  try: {self.remedy}"
+
+    def at(self, place: str) -> FednodeError:
+        """The same error, with the file, line or item that caused it in front."""
+        return type(self)(f"{place}: {self}", remedy=self.remedy)
+
+
+def error_class(code: str) -> type[FednodeError]:
+    """The class behind a code that crossed the network, or the base for a newer peer's code."""
+    pending = [FednodeError]
+    while pending:
+        candidate = pending.pop()
+        if candidate.code == code:
+            return candidate
+        pending.extend(candidate.__subclasses__())
+    return FednodeError
+
+
+class InvalidInput(FednodeError):
+    code = "invalid-input"
+    remedy = "Correct the value that the message names. Nothing was stored."
+
+
+class LimitExceeded(InvalidInput):
+    code = "limit-exceeded"
+    remedy = "Split the input; docs/limits.md lists every limit. Nothing was stored."
+
+
+class UnencodableField(InvalidInput):
+    code = "unencodable-field"
+    remedy = "Pass bytes, or JSON: None, bool, int, float, str, list, and dict with str keys."
+
+
+class BadFile(FednodeError):
+    code = "bad-file"
+    remedy = "Check the path, and that the file is the kind that this command reads."
+
+
+class BadPolicy(FednodeError):
+    code = "bad-policy"
+    remedy = "Correct that line of the policy. The current policy stays in force."
+
+
+class Malformed(FednodeError):
+    code = "malformed"
+    remedy = "These bytes were cut or altered. Get a fresh copy from their owner."
+
+
+class NewerFormat(FednodeError):
+    code = "newer-format"
+    remedy = "Upgrade fednode to a release that knows this version."
+
+
+class BadSignature(FednodeError):
+    code = "bad-signature"
+    remedy = "The signed text was altered. Get a fresh copy from its owner."
+
+
+class BadProof(FednodeError):
+    code = "bad-proof"
+    remedy = "Keep what was received, and tell the partition's owner and its witnesses."
+
+
+class Untrusted(FednodeError):
+    code = "untrusted"
+    remedy = "Confirm with the federation's members that you hold their manifest."
+
+
+class BadManifest(FednodeError):
+    code = "bad-manifest"
+    remedy = "Draft it with `fednode federation create`, and have each member sign that file."
+
+
+class NotOwned(FednodeError):
+    code = "lineage-not-owned"
+    remedy = "Use a lineage under this peer's prefix, or commit at the peer that owns it."
+
+
+class NotFound(FednodeError):
+    code = "not-found"
+    remedy = "Check the ref or the lineage, and that you are asking the peer that owns it."
+
+
+class UnresolvedParent(FednodeError):
+    code = "unresolved-parent"
+    remedy = "Check the ref. A foreign parent's owner must name this partition in `share_with`."
+
+
+class KeyConflict(FednodeError):
+    code = "key-conflict"
+    remedy = "Send the same content again, or give the new attempt a new key."
+
+
+class AlreadyRecorded(FednodeError):
+    code = "already-recorded"
+    remedy = "Read the node that the message names. It can be recorded only once."
+
+
+class NotApproved(FednodeError):
+    code = "not-approved"
+    remedy = "Have an approver run `fednode approve REF`, then repeat the step."
+
+
+class NotAnchored(FednodeError):
+    code = "not-anchored"
+    retryable = True
+    remedy = "Wait for the owner's next anchor, or have it run `fednode anchor create`."
+
+
+class Unreachable(FednodeError):
+    code = "unreachable"
+    retryable = True
+    remedy = "Check that the peer is running and its address is right, then send the same request."
+
+
+class Overloaded(FednodeError):
+    code = "overloaded"
+    retryable = True
+    remedy = "Wait a moment, then send the same request with the same key."
+
+
+class UnpinnedCertificate(FednodeError):
+    code = "unpinned-certificate"
+    remedy = "Check that both sides joined the same manifest, or get a new token or grant file."
+
+
+class Unauthenticated(FednodeError):
+    code = "unauthenticated"
+    remedy = "Pass a file from `fednode token create` or `fednode grant create` for this peer."
+
+
+class Forbidden(FednodeError):
+    code = "forbidden"
+    remedy = "Use a token whose scope, actor and lineage cover this request."
+
+
+class NotAPeer(FednodeError):
+    code = "not-a-peer"
+    remedy = "Name the peer's directory with -C, or make one with `fednode init`."
+
+
+class DirectoryBusy(FednodeError):
+    code = "directory-busy"
+    remedy = "Stop that process, or run `fednode serve` and share it through `fednode.connect`."
+
+
+class PortBusy(FednodeError):
+    code = "port-busy"
+    remedy = "Stop what listens there, or change the address in fednode.toml."
+
+
+class StorageFailure(FednodeError):
+    code = "storage-failure"
+    remedy = "Check the disk's space and health, then send the same request with the same key."
+
+
+class Closed(FednodeError):
+    code = "closed"
+    remedy = "Use the peer inside its `with` block, or open it again."

@@ -1,0 +1,112 @@
+"""Reading the files that people write, and writing files that survive a crash."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+import msgspec
+
+from fednode.errors import BadFile, LimitExceeded
+
+T = TypeVar("T")
+StrPath = str | os.PathLike[str]
+
+MAX_SMALL_FILE_BYTES = 16 * 2**20
+
+
+@contextmanager
+def opened(path: StrPath) -> Iterator[BinaryIO]:
+    try:
+        stream = Path(path).open("rb")  # noqa: SIM115 - errors of the caller's block are not ours
+    except OSError as error:
+        raise BadFile(f"cannot read {path}: {error.strerror}") from error
+    with stream:
+        yield stream
+
+
+def read_bytes(path: StrPath, limit: int = MAX_SMALL_FILE_BYTES) -> bytes:
+    with opened(path) as stream:
+        data = stream.read(limit + 1)
+    if len(data) > limit:
+        raise LimitExceeded(f"{path} is larger than {limit:,} bytes")
+    return data
+
+
+def decode_text(data: bytes, source: object) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise BadFile(
+            f"{source} is not UTF-8 text (at byte {error.start})", remedy="Save it as UTF-8."
+        ) from error
+
+
+def read_text(path: StrPath, limit: int = MAX_SMALL_FILE_BYTES) -> str:
+    return decode_text(read_bytes(path, limit), path)
+
+
+def read_json(path: StrPath, shape: type[T]) -> T:
+    with _naming(path):
+        return msgspec.json.decode(read_text(path), type=shape)
+
+
+def read_toml(path: StrPath, shape: type[T]) -> T:
+    with _naming(path):
+        return msgspec.convert(tomllib.loads(read_text(path)), type=shape)
+
+
+@contextmanager
+def _naming(path: StrPath) -> Iterator[None]:
+    try:
+        yield
+    except (msgspec.MsgspecError, tomllib.TOMLDecodeError, RecursionError) as error:
+        raise BadFile(f"{path}: {error}", remedy="Correct that part of the file.") from error
+
+
+@contextmanager
+def replacing(path: StrPath, *, private: bool = False) -> Iterator[BinaryIO]:
+    """Write beside `path` and rename on success, so a failure leaves the old file whole."""
+    target = Path(path)
+    scratch = None
+    try:
+        if target.exists() and not (target.is_file() or target.is_dir()):
+            # A device or a pipe, such as /dev/stdout, must not be renamed over.
+            with target.open("wb") as device:
+                yield device
+            return
+        descriptor, scratch = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
+        with os.fdopen(descriptor, "wb") as stream:
+            yield stream
+            stream.flush()
+            os.fchmod(descriptor, 0o600 if private else 0o644)
+            os.fsync(descriptor)
+        os.replace(scratch, target)
+        sync_directory(target.parent)
+    except OSError as error:
+        raise BadFile(
+            f"cannot write {path}: {error.strerror}",
+            remedy="Check that its folder exists, is writable and has space.",
+        ) from error
+    finally:
+        if scratch is not None:
+            with suppress(FileNotFoundError):
+                os.unlink(scratch)
+
+
+def write_file(path: StrPath, data: bytes, *, private: bool = False) -> None:
+    with replacing(path, private=private) as stream:
+        stream.write(data)
+
+
+def sync_directory(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Refs, lineages, headers, field commitments and envelopes. Pure."""
