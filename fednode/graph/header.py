@@ -1,0 +1,97 @@
+"""Headers: a core and an envelope, whose bytes are hashed as stored and never rewritten."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fednode.errors import LimitExceeded, Malformed, NewerFormat
+from fednode.graph import hashing
+from fednode.graph.hashing import algorithm_of, sized
+from fednode.graph.refs import Ref
+from fednode.graph.shape import VERSION, check_core, check_envelope
+from fednode.graph.wire import parse_exact
+from fednode.v1 import node_pb2 as pb
+
+MAX_HEADER_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Header:
+    raw: bytes
+    core: pb.Core
+    envelope: pb.Envelope
+    ref: Ref
+
+    @classmethod
+    def seal(cls, core: pb.Core, core_bytes: bytes, envelope: pb.Envelope) -> Header:
+        raw = sized(core_bytes) + sized(envelope.SerializeToString())
+        if len(raw) > MAX_HEADER_BYTES:
+            raise LimitExceeded(f"a header holds at most {MAX_HEADER_BYTES >> 20} MiB")
+        return cls._named(raw, core, envelope)
+
+    @classmethod
+    def parse(cls, raw: bytes) -> Header:
+        """For bytes from anyone else."""
+        core_bytes, envelope_bytes = _split(raw)
+        # The version is the first field, so that a newer header is told from a damaged one.
+        if core_bytes[:1] == b"\x08" and core_bytes[1:2] > bytes((VERSION,)):
+            raise NewerFormat(f"a header has version {core_bytes[1]}; this release reads {VERSION}")
+        core = parse_exact(pb.Core, core_bytes)
+        envelope = parse_exact(pb.Envelope, envelope_bytes)
+        check_core(core)
+        check_envelope(envelope)
+        return cls._named(raw, core, envelope)
+
+    @classmethod
+    def load(cls, raw: bytes) -> Header:
+        """For bytes that this peer has already checked."""
+        core_bytes, envelope_bytes = _split(raw)
+        return cls._named(
+            raw, pb.Core.FromString(core_bytes), pb.Envelope.FromString(envelope_bytes)
+        )
+
+    @classmethod
+    def _named(cls, raw: bytes, core: pb.Core, envelope: pb.Envelope) -> Header:
+        return cls(raw, core, envelope, Ref(core.partition, node_id(raw, core.body)))
+
+    @property
+    def core_bytes(self) -> bytes:
+        return _split(self.raw)[0]
+
+    @property
+    def parents(self) -> list[Ref]:
+        return parents_of(self.core)
+
+    @property
+    def under(self) -> Ref | None:
+        return under_of(self.core)
+
+    @property
+    def judged(self) -> pb.Core:
+        """The core that admission looked at: a refusal's candidate, or the node's own."""
+        return self.core.refusal.candidate if self.core.HasField("refusal") else self.core
+
+    def local(self, id: bytes) -> Ref:
+        return Ref(self.ref.partition, id)
+
+
+def node_id(raw: bytes, like: bytes) -> bytes:
+    """The id of a header, by the algorithm that made the digest `like`."""
+    return algorithm_of(like).digest(hashing.NODE + raw)
+
+
+def parents_of(core: pb.Core) -> list[Ref]:
+    partition = core.partition
+    return [Ref(link.partition or partition, link.id) for link in core.parents]
+
+
+def under_of(core: pb.Core) -> Ref | None:
+    return Ref.of(core.under, core.partition) if core.HasField("under") else None
+
+
+def _split(raw: bytes) -> tuple[bytes, bytes]:
+    middle = 4 + int.from_bytes(raw[:4], "big")
+    end = middle + 4 + int.from_bytes(raw[middle : middle + 4], "big")
+    if end != len(raw) or end > MAX_HEADER_BYTES:
+        raise Malformed("a header's lengths do not match its size")
+    return raw[4:middle], raw[middle + 4 :]

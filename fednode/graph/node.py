@@ -1,0 +1,271 @@
+"""A node as programs read it."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from fednode.errors import FednodeError
+from fednode.graph import kinds
+from fednode.graph.header import Header
+from fednode.graph.refs import Ref
+from fednode.graph.times import format_time, to_datetime
+from fednode.graph.values import RESERVED_PREFIX, Unencodable, decode_fields
+from fednode.v1 import node_pb2 as pb
+
+Fields = Sequence[pb.Field]
+
+
+@dataclass(frozen=True)
+class Envelope:
+    depth: int
+    zones: list[str]
+    partitions: list[str]
+    labels: list[str]
+    history: str
+
+
+class Node:
+    """Two nodes are equal when their refs are."""
+
+    def __init__(
+        self,
+        header: Header,
+        fields: Fields | Callable[[], Fields] = (),
+        *,
+        index: int | None = None,
+        outcome: Header | None = None,
+    ) -> None:
+        self.header = header
+        self.index = index
+        self._fields = fields
+        self._outcome = outcome
+
+    @cached_property
+    def ref(self) -> str:
+        return str(self.header.ref)
+
+    @property
+    def partition(self) -> str:
+        return self.header.ref.partition
+
+    @property
+    def kind(self) -> str:
+        return self.header.core.kind
+
+    @property
+    def lineage(self) -> str:
+        return self.header.core.lineage
+
+    @property
+    def seq(self) -> int:
+        return self.header.core.seq
+
+    @property
+    def name(self) -> str:
+        return self.header.core.name
+
+    @property
+    def actor(self) -> str:
+        return self.header.core.actor
+
+    @property
+    def zone(self) -> str:
+        return self.header.core.zone
+
+    @property
+    def time(self) -> datetime:
+        return to_datetime(self.header.core.time)
+
+    @property
+    def parents(self) -> list[str]:
+        return [str(parent) for parent in self.header.parents]
+
+    @property
+    def under(self) -> str | None:
+        """The delegation that the node acts under."""
+        return None if self.header.under is None else str(self.header.under)
+
+    @property
+    def encoded_fields(self) -> Fields:
+        return self._fields() if callable(self._fields) else self._fields
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return decode_fields(self.encoded_fields)
+
+    @property
+    def withheld(self) -> list[str]:
+        """The fields that are known to exist but are not open."""
+        return [
+            field.name
+            for field in self.encoded_fields
+            if field.commitment and not field.name.startswith(RESERVED_PREFIX)
+        ]
+
+    @property
+    def envelope(self) -> Envelope:
+        stored = self.header.envelope
+        return Envelope(
+            depth=stored.depth,
+            zones=list(stored.zones),
+            partitions=list(stored.partitions),
+            labels=list(stored.labels),
+            history=stored.history.hex(),
+        )
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return record_view(self.header.core)
+
+    @property
+    def decision(self) -> dict[str, Any] | None:
+        """What admission read, for a step or a refusal."""
+        core = self.header.judged
+        if not core.HasField("decision"):
+            return None
+        decision = core.decision
+        return {
+            "policy": _local_ref(core, decision.policy),
+            "cites": [
+                {"role": cite.role, "name": cite.name, "ref": _local_ref(core, cite.id)}
+                for cite in decision.cites
+            ],
+            "engines": list(decision.engines),
+            "warnings": list(decision.warnings),
+        }
+
+    @property
+    def outcome(self) -> dict[str, str] | None:
+        """The ref and status of a step's outcome. None means unknown, not "did not happen"."""
+        if self._outcome is None:
+            return None
+        return {"ref": str(self._outcome.ref), "status": self._outcome.core.outcome.status}
+
+    def to_json(self) -> dict[str, Any]:
+        core = self.header.core
+        values = self.fields
+        return {
+            "ref": self.ref,
+            "kind": core.kind,
+            "lineage": core.lineage,
+            "seq": core.seq,
+            "name": core.name,
+            "actor": core.actor,
+            "zone": core.zone,
+            "time": format_time(core.time),
+            "parents": self.parents,
+            "takes": {
+                str(Ref.of(link, core.partition)): list(link.takes)
+                for link in core.parents
+                if link.takes
+            },
+            "under": self.under,
+            "audience": list(core.audience),
+            "clears": list(core.clears),
+            "fields": {
+                name: base64.b64encode(value).decode() if isinstance(value, bytes) else value
+                for name, value in values.items()
+            },
+            "encodings": {
+                name: "base64" if isinstance(value, bytes) else "repr"
+                for name, value in values.items()
+                if isinstance(value, bytes | Unencodable)
+            },
+            "withheld": self.withheld,
+            "record": self.record,
+            "decision": self.decision,
+            "outcome": self.outcome,
+            "envelope": asdict(self.envelope),
+            "index": self.index,
+        }
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Node) and other.header.ref == self.header.ref
+
+    def __hash__(self) -> int:
+        return hash(self.header.ref)
+
+    def __repr__(self) -> str:
+        return f"<Node {self.kind} {self.name!r} {self.ref}>"
+
+
+class Refused(FednodeError):
+    """A step was not admitted. The refusal was durable before this was raised."""
+
+    code = "refused"
+
+    def __init__(self, refusal: Node, detail: str = "") -> None:
+        record = refusal.header.core.refusal
+        self.refusal = refusal
+        self.rules = [failure.rule for failure in record.failures]
+        self.reason = " ".join(failure.reason for failure in record.failures)
+        self.approvable = record.approvable
+        self.detail = detail
+        super().__init__(
+            f"{refusal.name!r} was refused by {', '.join(self.rules)}: {self.reason}"
+            + (f" ({detail})" if detail else ""),
+            remedy=f"Have an approver run `fednode approve {refusal.ref}`, then repeat the step."
+            if record.approvable
+            else "Change the step so that it meets the rule, and send it with a new key.",
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.refusal, self.detail)
+
+
+def record_view(core: pb.Core) -> dict[str, Any]:
+    """The kind's typed record, as rows and policies see it."""
+    match core.kind:
+        case kinds.OUTCOME:
+            outcome = core.outcome
+            return {
+                "status": outcome.status,
+                "step_kind": outcome.step_kind,
+                "resolved": outcome.resolved,
+            }
+        case kinds.REFUSAL:
+            refusal = core.refusal
+            return {
+                "kind": refusal.candidate.kind,
+                "record": record_view(refusal.candidate),
+                "failures": [
+                    {"rule": failure.rule, "reason": failure.reason, "cause": failure.cause}
+                    for failure in refusal.failures
+                ],
+                "approvable": refusal.approvable,
+            }
+        case kinds.DELEGATION:
+            terms = core.delegation
+            return {
+                "to": terms.to,
+                "actor": terms.actor,
+                "scope": list(terms.scope),
+                "expires": format_time(terms.expires) if terms.expires else None,
+            }
+        case kinds.REPLY:
+            return {"status": core.reply.status}
+        case kinds.MUTATION:
+            return {
+                "field": core.mutation.field,
+                "prior": _local_ref(core, core.mutation.prior),
+                "policy": _local_ref(core, core.mutation.policy),
+            }
+        case kinds.ZONE_TRANSITION:
+            move = core.zone_transition
+            return {"source": move.source, "destination": move.destination}
+        case kinds.CENSUS:
+            return {"root": core.census.root.hex(), "size": core.census.size}
+        case kinds.GRANT:
+            return {"expires": format_time(core.grant.expires)}
+        case kinds.CLOSE:
+            return {"status": core.close.status}
+    return {}
+
+
+def _local_ref(core: pb.Core, id: bytes) -> str | None:
+    return str(Ref(core.partition, id)) if id else None

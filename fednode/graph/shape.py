@@ -1,0 +1,122 @@
+"""What makes a core or an envelope well formed, seen alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import pairwise
+
+from fednode.errors import InvalidInput, Malformed
+from fednode.graph import kinds
+from fednode.graph.hashing import algorithm_of
+from fednode.graph.names import check_lineage, check_partition, is_reserved, is_under
+from fednode.v1 import node_pb2 as pb
+
+VERSION = 1
+
+MAX_PARENTS = 100_000
+MAX_SET_ITEMS = 1024
+MAX_COUNT = 2**63 - 1
+# The last microsecond of the year 9999, so that every time can be printed.
+MAX_TIME = 253_402_300_799_999_999
+
+
+def check_core(core: pb.Core) -> None:
+    kind = core.kind
+    _require(core.version == VERSION, "has no version")
+    _require(kind in kinds.ALL, "has an unknown kind")
+    _check_place(core.partition, core.lineage, kind in kinds.OWN_EVENTS)
+    _require(bool(core.name), "has no name")
+    _require(core.seq <= MAX_COUNT and core.time <= MAX_TIME, "has a number out of range")
+    size = algorithm_of(core.body).size
+    _check_links(core, size)
+    record = core.WhichOneof("record")
+    _require(record == (kind if kind in kinds.WITH_RECORD else None), "has the wrong record")
+    _require(core.HasField("decision") == (kind in kinds.STEPS), "misplaces a decision")
+    if kind in kinds.STEPS:
+        _check_decision(core.decision, size)
+    else:
+        step_only = core.clears or core.predicate or core.idempotent or core.queued
+        _require(not step_only, "has what only a step may have")
+    if kind in kinds.ABOUT_FIRST_PARENT:
+        _require(bool(core.parents) and not core.parents[0].partition, "has no local subject")
+    for names in (core.audience, core.labels, core.clears):
+        _check_set(names)
+    if record is not None:
+        _check_record(core, size)
+
+
+def check_envelope(envelope: pb.Envelope) -> None:
+    for names in (envelope.zones, envelope.partitions, envelope.labels):
+        _check_set(names)
+    _require(envelope.depth <= MAX_COUNT, "has a depth out of range")
+    if envelope.history:
+        algorithm_of(envelope.history)
+
+
+@lru_cache(maxsize=1024)
+def _check_place(partition: str, lineage: str, own_event: bool) -> None:
+    try:
+        check_partition(partition)
+        check_lineage(lineage)
+    except InvalidInput as error:
+        raise Malformed(f"a header's name is wrong: {error}") from None
+    _require(is_under(lineage, partition), "lies outside its partition")
+    _require(is_reserved(lineage) == own_event, "misuses a reserved lineage")
+
+
+def _check_links(core: pb.Core, size: int) -> None:
+    parents = core.parents
+    _require(len(parents) <= MAX_PARENTS, "has too many parents")
+    if len(parents) > 1:
+        distinct = {(link.partition, link.id) for link in parents}
+        _require(len(distinct) == len(parents), "repeats a parent")
+    for link in [*parents, core.under] if core.HasField("under") else parents:
+        if link.partition:
+            _require(link.partition != core.partition, "spells out its own partition")
+            _check_place(link.partition, link.partition, False)
+            algorithm_of(link.id)
+        else:
+            _require(len(link.id) == size, "has a link of the wrong length")
+
+
+def _check_decision(decision: pb.Decision, size: int) -> None:
+    _require(len(decision.policy) in (0, size), "names its policy wrongly")
+    if cites := decision.cites:
+        _require(all(len(cite.id) == size for cite in cites), "has a citation of the wrong length")
+        _require(len({(c.role, c.name) for c in cites}) == len(cites), "repeats a citation")
+
+
+def _check_record(core: pb.Core, size: int) -> None:
+    match core.kind:
+        case kinds.OUTCOME:
+            _require(core.outcome.status in kinds.OUTCOME_STATUSES, "has an unknown status")
+            _require(core.outcome.step_kind in kinds.STEPS, "is the outcome of no step")
+        case kinds.REPLY:
+            _require(core.reply.status in kinds.REPLY_STATUSES, "has an unknown status")
+        case kinds.REFUSAL:
+            _require(core.refusal.candidate.kind in kinds.STEPS, "refuses what is no step")
+            _require(bool(core.refusal.failures), "refuses for no reason")
+            check_core(core.refusal.candidate)
+        case kinds.DELEGATION:
+            _check_place(core.delegation.to, core.delegation.to, False)
+            _check_set(core.delegation.scope)
+            _require(core.delegation.expires <= MAX_TIME, "has an expiry out of range")
+        case kinds.MUTATION:
+            lengths = {len(core.mutation.prior), len(core.mutation.policy)}
+            _require(lengths <= {0, size}, "has a link of the wrong length")
+        case kinds.CENSUS:
+            _require(len(core.census.root) == 32, "has a census root of the wrong length")
+        case kinds.GRANT:
+            _require(core.grant.expires <= MAX_TIME, "has an expiry out of range")
+
+
+def _check_set(names: Sequence[str]) -> None:
+    if len(names) > 1:
+        _require(len(names) <= MAX_SET_ITEMS, "has too long a list")
+        _require(all(a < b for a, b in pairwise(names)), "has a list that is not a sorted set")
+
+
+def _require(holds: bool, fault: str) -> None:
+    if not holds:
+        raise Malformed(f"a header {fault}")

@@ -1,0 +1,148 @@
+"""Field values: JSON or raw bytes, which come back as they went in."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from fednode.errors import InvalidInput, LimitExceeded, Malformed, UnencodableField
+from fednode.graph.names import check_name
+from fednode.v1 import node_pb2 as pb
+
+JSON, BYTES, REPR = 0, 1, 2
+
+MAX_BODY_BYTES = 64 * 2**20
+MAX_FIELDS = 4096
+MAX_NESTING = 200
+
+# Fields that fednode adds to a node. No proposal may use the prefix for its own.
+RESERVED_PREFIX = "fednode:"
+
+_SCALARS = (str, int, float, bool, type(None))
+_SPLIT_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
+_encode_json = json.JSONEncoder(
+    ensure_ascii=False, separators=(",", ":"), check_circular=False
+).encode
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Unencodable(str):
+    """The `repr` of an output that could not be stored as it was."""
+
+    __slots__ = ()
+
+
+def encode_fields(values: Mapping[str, object], *, lenient: bool = False) -> list[pb.Field]:
+    """Sorted, unsalted fields. `lenient` is for outputs, whose effect has already happened."""
+    if not isinstance(values, Mapping):
+        raise InvalidInput(f"fields must map names to values, not be a {type(values).__name__}")
+    fields = []
+    for name in sorted(check_name("a field's name", name) for name in values):
+        try:
+            encoding, data = _encode(values[name])
+        except (TypeError, ValueError) as error:
+            if not lenient:
+                raise UnencodableField(f"field {name!r} cannot be stored: {error}") from None
+            encoding, data = _encode(Unencodable(_safe_repr(values[name])))
+        fields.append(pb.Field(name=name, encoding=encoding, value=data))
+    return fields
+
+
+def decode_fields(fields: Iterable[pb.Field]) -> dict[str, Any]:
+    """The open fields that the node's author gave."""
+    return {
+        field.name: decode_value(field)
+        for field in fields
+        if not field.commitment and not field.name.startswith(RESERVED_PREFIX)
+    }
+
+
+def decode_value(field: pb.Field) -> Any:
+    if field.encoding == BYTES:
+        return field.value
+    try:
+        value = json.loads(field.value.decode(), object_pairs_hook=without_repeated_keys)
+    except (ValueError, RecursionError) as error:
+        raise Malformed(f"field {field.name!r} is not valid JSON") from error
+    if field.encoding == JSON:
+        return value
+    if field.encoding == REPR and isinstance(value, str):
+        return Unencodable(value)
+    raise Malformed(f"field {field.name!r} has an unknown encoding")
+
+
+def check_encoded(fields: Iterable[pb.Field]) -> None:
+    """For values that another program encoded."""
+    for field in fields:
+        try:
+            if field.encoding != BYTES:
+                _check_json(decode_value(field), MAX_NESTING)
+        except (Malformed, ValueError) as error:
+            raise UnencodableField(f"field {field.name!r} cannot be stored: {error}") from None
+
+
+def without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Parsers disagree on which of two equal keys wins, so a rule and a tool could too."""
+    merged = dict(pairs)
+    if len(merged) != len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise ValueError(f"the key {key!r:.60} appears twice")
+            seen.add(key)
+    return merged
+
+
+def check_body_size(fields: list[pb.Field]) -> None:
+    if len(fields) > MAX_FIELDS:
+        raise LimitExceeded(f"a node has at most {MAX_FIELDS:,} fields, not {len(fields):,}")
+    if sum(field.ByteSize() for field in fields) > MAX_BODY_BYTES:
+        largest = max(fields, key=lambda field: field.ByteSize())
+        raise LimitExceeded(
+            f"a node's fields hold at most {MAX_BODY_BYTES >> 20} MiB; "
+            f"the largest here is {largest.name!r}, with {len(largest.value):,} bytes"
+        )
+
+
+def _encode(value: object) -> tuple[int, bytes]:
+    if isinstance(value, bytes | bytearray | memoryview):
+        return BYTES, bytes(value)
+    _check_json(value, MAX_NESTING)
+    text = _encode_json(value)
+    try:
+        data = text.encode()
+    except UnicodeEncodeError:
+        if _SPLIT_PAIR.search(text):
+            raise ValueError("two lone surrogates in a row would read back as one") from None
+        data = _SURROGATE.sub(lambda lone: f"\\u{ord(lone[0]):04x}", text).encode()
+    return (REPR if isinstance(value, Unencodable) else JSON), data
+
+
+def _check_json(value: object, room: int) -> None:
+    """`json` would quietly turn other keys into strings. The depth also bounds a cycle."""
+    if isinstance(value, _SCALARS):
+        return
+    if room == 0:
+        raise ValueError(f"it is nested more than {MAX_NESTING} deep, or holds itself")
+    items: Iterable[object]
+    if isinstance(value, dict):
+        for key in value:
+            if not isinstance(key, str):
+                raise TypeError(f"it has a key of type {type(key).__name__}")
+        items = value.values()
+    elif isinstance(value, list | tuple):
+        items = value
+    else:
+        raise TypeError(f"{type(value).__name__} is not a JSON type")
+    for item in items:
+        if not isinstance(item, _SCALARS):
+            _check_json(item, room - 1)
+
+
+def _safe_repr(value: object) -> str:
+    try:
+        return repr(value).encode(errors="backslashreplace").decode()
+    except Exception:  # The value's own code failed, and the outcome must still be recorded.
+        return object.__repr__(value)

@@ -1,0 +1,27 @@
+"""Protobuf parsing on which all parsers agree."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from fednode.errors import Malformed
+
+M = TypeVar("M", bound=Message)
+
+
+def parse_exact(shape: type[M], data: bytes) -> M:
+    """Refuses unknown fields, repeated singular ones, spelt-out defaults and padded numbers.
+
+    Each of those makes the input longer than its content needs, so one comparison finds
+    them all without depending on the order in which a library writes fields.
+    """
+    try:
+        message = shape.FromString(data)
+    except DecodeError as error:
+        raise Malformed(f"a {shape.__name__} does not parse") from error
+    message.DiscardUnknownFields()
+    if message.ByteSize() != len(data):
+        raise Malformed(f"a {shape.__name__} has an unknown, repeated or padded field")
+    return message

@@ -1,0 +1,1 @@
+"""Generated from proto/fednode/v1 by `make proto`."""
