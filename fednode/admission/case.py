@@ -1,0 +1,65 @@
+"""What admission may look at: the candidate, its parents' headers, and facts that it cites."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from fednode.admission.policy import Policy
+from fednode.graph.header import Header
+from fednode.graph.refs import Ref
+from fednode.v1 import node_pb2 as pb
+
+# The roles of citations.
+STATE = "state"  # the mutation that last set the named field
+REVOCATION = "revocation"  # of the policy in force
+CLOSED = "closed"  # the close or reply that ended the run
+HOLDER = "holder"  # the first step under a delegation that names no actor
+SPENT = "spent"  # the retry that used the named approval
+
+VALUE_FIELD = "value"
+SOURCE_FIELD = "source"
+
+
+class Unavailable(Exception):
+    """An input is withheld or erased. The gate refuses; a second evaluation gives no verdict."""
+
+
+class Facts(Protocol):
+    """The partition as it stood at the candidate's place in the log."""
+
+    def policy(self) -> tuple[bytes, Policy]:
+        """The id of the policy last set, or empty, and its rules."""
+
+    def lookup(self, role: str, name: str) -> Header | None: ...
+
+    def state_names(self) -> Iterable[str]: ...
+
+    def siblings(self) -> int:
+        """The most delegations that any one of the candidate's parent steps has made."""
+
+    def header(self, ref: Ref) -> Header: ...
+
+    def body(self, ref: Ref) -> pb.Body: ...
+
+
+@dataclass
+class Case:
+    core: pb.Core
+    parents: Sequence[Header]
+    # None where even the names of the fields are withheld.
+    body: pb.Body | None
+    facts: Facts
+    cited: dict[tuple[str, str], Header] = field(default_factory=dict)
+
+    def cite(self, role: str, name: str = "") -> Header | None:
+        found = self.facts.lookup(role, name)
+        if found is not None:
+            self.cited[role, name] = found
+        return found
+
+
+def builtin(rule: str, reason: str) -> pb.Failure:
+    """The reason goes into a header, so it never quotes a field."""
+    return pb.Failure(rule=f"builtin:{rule}", reason=reason)
