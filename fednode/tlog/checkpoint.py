@@ -1,0 +1,83 @@
+"""C2SP checkpoints, which are the text of a log's head, and witnesses' cosignatures on them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from fednode.errors import BadSignature, Malformed
+from fednode.tlog.encoding import from_base64, from_decimal, to_base64
+from fednode.tlog.keys import COSIGNATURE, SigningKey, VerifierKey
+from fednode.tlog.merkle import HASH_BYTES, MAX_SIZE
+from fednode.tlog.note import Note, SignatureLine, decode_signed_text
+
+MAX_CHECKPOINT_BYTES = 2**16
+
+_TIME_BYTES = 8
+_MAX_SECONDS = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    origin: str
+    size: int
+    root: bytes
+    # fednode writes none. They don't make two heads differ: only the tree can fork.
+    extensions: tuple[str, ...] = field(default=(), compare=False)
+
+    def __post_init__(self) -> None:
+        if any(not line or "\n" in line for line in (self.origin, *self.extensions)):
+            raise Malformed("a checkpoint has a blank or broken line")
+        if not 0 <= self.size <= MAX_SIZE:
+            raise Malformed("a checkpoint's size is out of range")
+        if len(self.root) != HASH_BYTES:
+            raise Malformed(f"a checkpoint's root is not {HASH_BYTES} bytes long")
+
+    @classmethod
+    def parse(cls, text: bytes) -> Checkpoint:
+        if len(text) > MAX_CHECKPOINT_BYTES:
+            raise Malformed(f"a checkpoint is larger than {MAX_CHECKPOINT_BYTES:,} bytes")
+        lines = decode_signed_text(text, "a checkpoint")[:-1].split("\n")
+        if "" in lines:
+            raise Malformed("a checkpoint has a blank line")
+        if len(lines) < 3:
+            raise Malformed("a checkpoint needs three lines: its origin, size and root")
+        origin, size, root, *extensions = lines
+        return cls(
+            origin,
+            from_decimal(size, "a checkpoint's size"),
+            from_base64(root, "a checkpoint's root"),
+            tuple(extensions),
+        )
+
+    @property
+    def text(self) -> bytes:
+        lines = (self.origin, str(self.size), to_base64(self.root), *self.extensions)
+        return "".join(f"{line}\n" for line in lines).encode()
+
+
+def cosign(text: bytes, signing_key: SigningKey, seconds: int) -> SignatureLine:
+    key = signing_key.verifier
+    if key.type != COSIGNATURE:
+        raise BadSignature(
+            f"{key.name!r:.200} is not a witness's key", remedy="Cosign with the witness key."
+        )
+    if not 0 <= seconds <= _MAX_SECONDS:
+        raise Malformed("a cosignature's time is out of range", remedy="Check the clock.")
+    signature = signing_key.sign(_cosigned_message(text, seconds))
+    return SignatureLine(key.name, key.id, seconds.to_bytes(_TIME_BYTES, "big") + signature)
+
+
+def cosigned_at(note: Note, key: VerifierKey) -> int | None:
+    """When this witness says that it saw the head, in Unix seconds; None if it has no line."""
+    line = note.line_of(key)
+    if line is None or key.type != COSIGNATURE:
+        return None
+    seconds = int.from_bytes(line.signature[:_TIME_BYTES], "big")
+    message = _cosigned_message(note.text, seconds)
+    if seconds > _MAX_SECONDS or not key.verifies(message, line.signature[_TIME_BYTES:]):
+        raise BadSignature(f"the cosignature of {key.name!r:.200} does not match the head")
+    return seconds
+
+
+def _cosigned_message(text: bytes, seconds: int) -> bytes:
+    return b"cosignature/v1\ntime %d\n" % seconds + text

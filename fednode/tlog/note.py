@@ -1,0 +1,148 @@
+"""C2SP signed notes.
+
+Invariant: a note that parses has one spelling, so `to_bytes` gives back the bytes received.
+"""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from fednode.errors import BadSignature, Malformed
+from fednode.tlog.encoding import from_base64, to_base64
+from fednode.tlog.keys import (
+    COSIGNATURE,
+    ED25519,
+    KEY_ID_BYTES,
+    SigningKey,
+    VerifierKey,
+    check_key_name,
+)
+
+__all__ = [
+    "COSIGNATURE",
+    "ED25519",
+    "MAX_NOTE_BYTES",
+    "MAX_SIGNATURES",
+    "Note",
+    "SignatureLine",
+    "SigningKey",
+    "VerifierKey",
+    "decode_signed_text",
+]
+
+MAX_NOTE_BYTES = 16 * 2**20
+MAX_SIGNATURES = 1024
+
+_DASH = "\u2014"
+_CONTROL = re.compile(rb"[\x00-\x09\x0b-\x1f]")
+_RESAVED = "Signed bytes must stay exact. Copy the original again, without opening it in an editor."
+
+
+@dataclass(frozen=True)
+class SignatureLine:
+    name: str
+    key_id: bytes
+    signature: bytes
+
+    def __post_init__(self) -> None:
+        check_key_name(self.name)
+        if len(self.key_id) != KEY_ID_BYTES or not self.signature:
+            raise Malformed(f"the signature of {self.name!r:.80} is too short")
+
+    @classmethod
+    def parse(cls, line: bytes) -> SignatureLine:
+        """One line, with its newline."""
+        parts = decode_signed_text(line, "a signature line")[:-1].split(" ", 3)
+        if len(parts) != 3 or parts[0] != _DASH:
+            raise Malformed("a signature line is not an em dash, a name and a signature")
+        payload = from_base64(parts[2], f"the signature of {parts[1]!r:.80}")
+        return cls(parts[1], payload[:KEY_ID_BYTES], payload[KEY_ID_BYTES:])
+
+    def to_bytes(self) -> bytes:
+        return f"{_DASH} {self.name} {to_base64(self.key_id + self.signature)}\n".encode()
+
+
+@dataclass(frozen=True)
+class Note:
+    """Holding one says nothing of who signed it: ask `signed_by`."""
+
+    text: bytes
+    lines: tuple[SignatureLine, ...] = ()
+
+    def __post_init__(self) -> None:
+        decode_signed_text(self.text, "a note")
+        _check_signature_count(len(self.lines))
+        if len({(line.name, line.key_id) for line in self.lines}) != len(self.lines):
+            raise Malformed("a note has two signature lines for one key")
+
+    @classmethod
+    def parse(cls, data: bytes) -> Note:
+        decode_signed_text(data, "a note")
+        text, separator, block = data.rpartition(b"\n\n")
+        if not separator:
+            raise Malformed("a note has no signatures, or no blank line before them")
+        if not block:
+            raise Malformed("a note ends in a blank line, not in a signature", remedy=_RESAVED)
+        _check_signature_count(block.count(b"\n"))
+        lines = (SignatureLine.parse(line + b"\n") for line in block[:-1].split(b"\n"))
+        return cls(text + b"\n", tuple(lines))
+
+    def to_bytes(self) -> bytes:
+        return b"".join((self.text, b"\n", *(line.to_bytes() for line in self.lines)))
+
+    def line_of(self, key: VerifierKey) -> SignatureLine | None:
+        """The line that claims to be this key's. It is not verified."""
+        claims = (line for line in self.lines if (line.name, line.key_id) == (key.name, key.id))
+        return next(claims, None)
+
+    def signed_by(self, key: VerifierKey) -> bool:
+        """A cosignature is not a signature: `checkpoint.cosigned_at` checks those."""
+        line = self.line_of(key)
+        if line is None or key.type != ED25519:
+            return False
+        if not key.verifies(self.text, line.signature):
+            raise BadSignature(f"the signature of {key.name!r:.200} does not match the note's text")
+        return True
+
+    def sign(self, signing_key: SigningKey) -> Note:
+        key = signing_key.verifier
+        if key.type != ED25519:
+            raise BadSignature(
+                f"{key.name!r:.200} is a witness's key, which only cosigns",
+                remedy="Sign with a log key or an admin key.",
+            )
+        return self.with_lines([SignatureLine(key.name, key.id, signing_key.sign(self.text))])
+
+    def with_lines(self, lines: Iterable[SignatureLine]) -> Note:
+        """A key's new line takes the place of its old one."""
+        by_key = {(line.name, line.key_id): line for line in (*self.lines, *lines)}
+        return Note(self.text, tuple(by_key.values()))
+
+
+def decode_signed_text(data: bytes, what: str) -> str:
+    """Whole lines of UTF-8 with no control character. Errors name what an editor may have done."""
+    if not data:
+        raise Malformed(f"{what} is empty")
+    if len(data) > MAX_NOTE_BYTES:
+        raise Malformed(f"{what} is larger than {MAX_NOTE_BYTES >> 20} MiB")
+    if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise Malformed(f"{what} starts with a byte order mark (BOM)", remedy=_RESAVED)
+    if control := _CONTROL.search(data):
+        if data.startswith(b"\r\n", control.start()):
+            raise Malformed(f"{what} has Windows line endings (CRLF)", remedy=_RESAVED)
+        raise Malformed(f"{what} has a control character at byte {control.start()}")
+    try:
+        text = data.decode()
+    except UnicodeDecodeError as error:
+        raise Malformed(f"{what} is not UTF-8 (at byte {error.start})") from None
+    if not text.endswith("\n"):
+        raise Malformed(f"{what} does not end in a newline", remedy=_RESAVED)
+    return text
+
+
+def _check_signature_count(count: int) -> None:
+    if count > MAX_SIGNATURES:
+        raise Malformed(f"a note has more than {MAX_SIGNATURES:,} signatures")
