@@ -1,0 +1,1 @@
+"""Admission: the built-in rules, policies, and the engines that evaluate their predicates."""

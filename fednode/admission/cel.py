@@ -1,0 +1,136 @@
+"""CEL predicates, on cel-expr-python. Anything but `true` or `false` is a verdict with a cause."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from fednode.admission.cel_tree import SORTED_KEYS, Tree
+from fednode.admission.cel_uses import uses_in
+from fednode.admission.cel_values import Unreadable, Use, cut, exact
+from fednode.admission.engine import BUDGET, ERROR, BadPredicate, Predicate, Reads, Verdict
+from fednode.admission.spelling import choices
+
+if TYPE_CHECKING:
+    from cel_expr_python import cel
+
+LANGUAGE = "cel"
+VARIABLES = ("node", "parents", "envelope", "fields", "labels", "approved", "state")
+
+MAX_SOURCE_CHARS = 32_768
+# The engine's own limit on all the loops of one evaluation. It cannot be set.
+MAX_LOOP_PASSES = 9_999
+MAX_DETAIL_CHARS = 300
+
+_DISTRIBUTION = "cel-expr-python"
+_HOLDS, _FAILS = Verdict(True), Verdict(False)
+_COMPILE_ERROR = re.compile(r"<input>:(-?\d+):-?\d+: (.*)")
+_UNDECLARED = re.compile(r"undeclared reference to '(.*?)' \(in container")
+_STATUS = re.compile(r"^[A-Z_]+: | \[[A-Z_]+\]$")
+
+
+class _Runtime(NamedTuple):
+    environment: cel.Env
+    name: str
+
+
+@dataclass(frozen=True)
+class _CelPredicate:
+    source: str
+    engine: str
+    reads: Reads
+    uses: Mapping[str, Use] = field(repr=False, compare=False)
+    program: cel.Expression = field(repr=False, compare=False)
+    language: str = LANGUAGE
+
+    def evaluate(self, variables: Mapping[str, object]) -> Verdict:
+        try:
+            data = {name: cut(variables[name], use) for name, use in self.uses.items()}
+            result = self.program.eval(data=data)
+            value = result.value()
+            if isinstance(value, bool):
+                return _HOLDS if value else _FAILS
+            kind = result.type().name()
+            return _failed(str(value) if kind == "ERROR" else f"it gave {kind}, not true or false")
+        except Unreadable as error:
+            return _failed(f"it reads {error}")
+        except Exception as error:  # Whatever went wrong, the gate must stay shut.
+            if "Iteration budget exceeded" in str(error):
+                return Verdict(False, BUDGET, f"its loops made over {MAX_LOOP_PASSES:,} passes")
+            return _failed(f"{type(error).__name__}: {error}")
+
+
+@lru_cache(maxsize=1024)
+def compile_cel(source: str) -> Predicate:
+    if len(source) > MAX_SOURCE_CHARS:
+        raise BadPredicate(f"an expression has at most {MAX_SOURCE_CHARS:,} characters")
+    runtime = _runtime()
+    try:
+        checked = runtime.environment.compile(str(exact(source)))
+        tree = Tree(checked.serialize())
+        uses = uses_in(tree, source, VARIABLES)
+        tree.sort_map_loops()
+        program = runtime.environment.deserialize(tree.to_bytes())
+    except Unreadable as error:
+        raise BadPredicate(f"an expression cannot be {error}") from None
+    except (DecodeError, RecursionError):
+        raise BadPredicate("the expression is nested too deeply") from None
+    except RuntimeError as error:
+        raise _compile_error(str(error), source) from None
+    if (kind := checked.return_type().name()) not in ("BOOL", "DYN"):
+        raise BadPredicate(f"the expression gives {kind}, not true or false")
+    reads = Reads(
+        frozenset(uses),
+        fields=uses.get("fields", Use()).named_keys(),
+        state=uses.get("state", Use()).named_keys(),
+    )
+    return _CelPredicate(source, runtime.name, reads, uses, program)
+
+
+def _compile_error(text: str, source: str) -> BadPredicate:
+    found = _COMPILE_ERROR.search(text)
+    line, message = (int(found[1]), found[2]) if found else (1, text.partition("\n")[0])
+    if undeclared := _UNDECLARED.match(message):
+        name = undeclared[1]
+        if re.search(rf"\b{re.escape(name)}\s*\(", source):
+            message = f"CEL has no function {name!r:.60} with those arguments"
+        else:
+            message = f"{name!r:.60} is not a variable. {choices(name, VARIABLES)}"
+    return BadPredicate(_printable(message), line=max(line, 1))
+
+
+def _failed(detail: str) -> Verdict:
+    return Verdict(False, ERROR, _printable(detail))
+
+
+def _printable(text: str) -> str:
+    short = _STATUS.sub("", text[:MAX_DETAIL_CHARS])
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in short)
+
+
+def _sorted_keys(mapping: Mapping[Any, object]) -> object:
+    return exact(sorted(mapping, key=lambda key: (type(key).__name__, key)))
+
+
+@cache
+def _runtime() -> _Runtime:
+    # Imported here, so that a program with no policy never loads the engine.
+    from importlib.metadata import version
+
+    from cel_expr_python import cel
+
+    types = cel.Type
+    record = types.Map(types.STRING, types.DYN)
+    declared = dict.fromkeys(VARIABLES, record) | {
+        "parents": types.List(record),
+        "labels": types.List(types.STRING),
+        "approved": types.BOOL,
+    }
+    sort = cel.Overload("sorted_keys", types.LIST, [types.MAP], impl=_sorted_keys)
+    environment = cel.NewEnv(variables=declared, functions=[cel.FunctionDecl(SORTED_KEYS, [sort])])
+    return _Runtime(environment, f"{_DISTRIBUTION}/{version(_DISTRIBUTION)}")

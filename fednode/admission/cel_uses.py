@@ -1,0 +1,140 @@
+"""Finds what a CEL expression does with each variable, and refuses names that cannot be right.
+
+Invariant: a value that reaches an operation not listed here counts as read whole.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import NoReturn
+
+from fednode.admission.cel_tree import Expr, Tree, children
+from fednode.admission.cel_values import LARGEST_BOUND, Use
+from fednode.admission.engine import BadPredicate
+from fednode.admission.spelling import choices
+from fednode.admission.views import ENVELOPE_KEYS, NODE_KEYS, PARENT_ENVELOPE_KEYS, PARENT_KEYS
+
+Scope = Mapping[str, Use]
+
+_COMPARISONS = frozenset({"_<_", "_<=_", "_>_", "_>=_", "_==_", "_!=_"})
+# Any other name that compiles is a protobuf type, which another process may not have loaded.
+_TYPES = frozenset(
+    {"bool", "bytes", "double", "int", "list", "map", "null_type", "string", "type", "uint"}
+    | {"google.protobuf.Duration", "google.protobuf.Timestamp"}
+)
+
+
+def uses_in(tree: Tree, source: str, variables: Collection[str]) -> dict[str, Use]:
+    """Only the variables that the expression names."""
+    walk = _Walk(tree, source, variables)
+    walk.consume(tree.root, {})
+    return {name: walk.roots[name] for name in sorted(walk.named)}
+
+
+class _Walk:
+    def __init__(self, tree: Tree, source: str, variables: Collection[str]) -> None:
+        self._tree = tree
+        self._source = source
+        self.roots = {name: Use() for name in variables}
+        self.named: set[str] = set()
+        # By the id of a Use: what to call that value, and the only keys that it has.
+        self._closed: dict[int, tuple[str, Collection[str]]] = {
+            id(self.roots["node"]): ("node", NODE_KEYS),
+            id(self.roots["envelope"]): ("envelope", ENVELOPE_KEYS),
+            id(self.roots["parents"].each()): ("a parent", PARENT_KEYS),
+        }
+
+    def consume(self, expr: Expr, scope: Scope) -> None:
+        self._follow(expr, scope).whole = True
+
+    def _follow(self, expr: Expr, scope: Scope) -> Use:
+        """The part of a variable that `expr` is. A computed value gets a Use of its own."""
+        if expr.HasField("ident"):
+            return self._ident(expr, scope)
+        if expr.HasField("select"):
+            part = self._key(expr, self._follow(expr.select.operand, scope), expr.select.field)
+            return Use() if expr.select.test_only else part
+        if expr.HasField("call"):
+            return self._call(expr, scope)
+        if expr.HasField("loop"):
+            self._loop(expr, scope)
+        elif expr.struct.message:
+            self._refuse(expr, "a rule cannot build a protobuf message")
+        elif "\0" in expr.constant.string:
+            self._refuse(expr, "text in a rule cannot hold a NUL")
+        else:
+            for child in children(expr):
+                self.consume(child, scope)
+        return Use()
+
+    def _ident(self, expr: Expr, scope: Scope) -> Use:
+        name = expr.ident.name.removeprefix(".")
+        if name in self.roots:
+            self.named.add(name)
+            return self.roots[name]
+        if name not in scope and name not in _TYPES:
+            self._refuse(expr, f"{name!r} is not a variable. {choices(name, self.roots)}")
+        return scope.get(name) or Use()
+
+    def _key(self, expr: Expr, holder: Use, key: str) -> Use:
+        if closed := self._closed.get(id(holder)):
+            what, keys = closed
+            if key not in keys:
+                self._refuse(expr, f"{what} has no key {key!r:.60}. {choices(key, keys)}")
+            if keys is PARENT_KEYS and key == "envelope":
+                self._closed[id(holder.key(key))] = ("a parent's envelope", PARENT_ENVELOPE_KEYS)
+        return holder.key(key)
+
+    def _call(self, expr: Expr, scope: Scope) -> Use:
+        function, args = expr.call.function, children(expr)
+        if function == "_[_]" and _is_text(args[1]):
+            return self._key(expr, self._follow(args[0], scope), args[1].constant.string)
+        if function == "_[_]" and args[1].constant.HasField("int"):
+            holder = self._follow(args[0], scope)
+            holder.counted = True
+            return holder.each()
+        if function == "@in" and _is_text(args[0]):
+            holder = self._follow(args[1], scope)
+            holder.searched = True
+            self._key(expr, holder, args[0].constant.string)
+        elif function == "size":
+            holder = self._follow(args[0], scope)
+            holder.counted = True
+            holder.each()
+        elif function in _COMPARISONS and any(map(_is_bound, args)):
+            for arg in args:
+                self._follow(arg, scope).bounded = True
+        else:
+            for arg in args:
+                self.consume(arg, scope)
+        return Use()
+
+    def _loop(self, expr: Expr, scope: Scope) -> None:
+        loop = expr.loop
+        if loop.variable in self.roots:
+            self._refuse(expr, f"{loop.variable!r} is a variable. Give the loop another name")
+        holder = self._follow(loop.range, scope)
+        # Of the macros, only `all` and `exists` start from a bool.
+        holder.counted |= not loop.start.constant.HasField("bool")
+        self.consume(loop.start, scope)
+        after = {**scope, loop.accumulator: Use()}
+        within = {**after, loop.variable: holder.each()}
+        self.consume(loop.condition, within)
+        self.consume(loop.step, within)
+        self.consume(loop.result, after)
+
+    def _refuse(self, expr: Expr, message: str) -> NoReturn:
+        line = self._source.count("\n", 0, self._tree.offset_of(expr)) + 1
+        raise BadPredicate(message, line=line)
+
+
+def _is_text(expr: Expr) -> bool:
+    return bool(expr.constant.HasField("string")) and "\0" not in expr.constant.string
+
+
+def _is_bound(expr: Expr) -> bool:
+    constant = expr.constant
+    return any(
+        constant.HasField(kind) and abs(getattr(constant, kind)) <= LARGEST_BOUND
+        for kind in ("int", "uint", "double")
+    )

@@ -1,0 +1,101 @@
+"""Cuts a value down to the parts that an expression uses, and refuses any that CEL would misread.
+
+Invariant: the expression gives the same answer on the cut value as on the whole one.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+# The engine cuts a string short at a NUL, and cannot take a lone surrogate.
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_SMALLEST_INT, _LARGEST_INT = -(2**63), 2**64 - 1
+
+# An integer past 64 bits is on the same side of a literal below this as `_BEYOND_BOUNDS` is.
+LARGEST_BOUND = 2**63
+_BEYOND_BOUNDS = 1e300
+
+
+class Unreadable(ValueError):
+    """The engine would alter this value, or compare it wrongly."""
+
+
+@dataclass(slots=True)
+class Use:
+    """All that an expression does with one value."""
+
+    # It goes to an operation that may look at any part of it.
+    whole: bool = False
+    # It is compared with a literal number.
+    bounded: bool = False
+    # It is on the right of `"text" in`, which reads one key of a map but all of a list.
+    searched: bool = False
+    # Its length or order matters, which is not so for `all` and `exists`.
+    counted: bool = False
+    keys: dict[str, Use] = field(default_factory=dict)
+    # What is done with each item of a list. Of a map, it means that every key is seen.
+    items: Use | None = None
+
+    def key(self, name: str) -> Use:
+        return self.keys.setdefault(name, Use())
+
+    def each(self) -> Use:
+        if self.items is None:
+            self.items = Use()
+        return self.items
+
+    def named_keys(self) -> frozenset[str] | None:
+        """For a map. None if it may read any."""
+        return None if self.whole or self.items is not None else frozenset(self.keys)
+
+
+def cut(value: object, use: Use) -> object:
+    if use.whole:
+        return exact(value)
+    if isinstance(value, int | float) or value is None:
+        return _cut_scalar(value, use)
+    if isinstance(value, Mapping):
+        kept = {} if use.items is None else dict.fromkeys(map(exact, value))
+        for key, inner in use.keys.items():
+            if key in value:
+                kept[key] = cut(value[key], inner)
+        return kept
+    if isinstance(value, list | tuple):
+        if use.searched:
+            return exact(value)
+        items = [] if use.items is None else [cut(item, use.items) for item in value]
+        # Repeats cannot change `all` or `exists`, and each would spend a pass of the budget.
+        return items if use.counted else list({repr(item): item for item in items}.values())
+    return _cut_scalar(value, use)
+
+
+def _cut_scalar(value: object, use: Use) -> object:
+    if use.bounded and isinstance(value, int) and not _SMALLEST_INT <= value <= _LARGEST_INT:
+        return _BEYOND_BOUNDS if value > 0 else -_BEYOND_BOUNDS
+    # Where only its presence is tested, any value will do.
+    return exact(value) if use.bounded or use.counted else None
+
+
+def exact(value: object) -> object:
+    if isinstance(value, str):
+        if "\0" in value or (not value.isascii() and _SURROGATE.search(value)):
+            raise Unreadable("text with a NUL or a lone surrogate")
+        return str(value)
+    if isinstance(value, int):
+        if not _SMALLEST_INT <= value <= _LARGEST_INT:
+            raise Unreadable("an integer beyond 64 bits")
+        return value
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            raise Unreadable("NaN or an infinity")
+        return value
+    if value is None or isinstance(value, bytes):
+        return value
+    if isinstance(value, list | tuple):
+        return [exact(item) for item in value]
+    if isinstance(value, Mapping):
+        return {exact(key): exact(item) for key, item in value.items()}
+    raise Unreadable(f"a value of type {type(value).__name__}")

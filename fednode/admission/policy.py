@@ -1,0 +1,240 @@
+"""Policies, and the TOML that they are written in. Every fault is reported with its line."""
+
+from __future__ import annotations
+
+import re
+import tomllib
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, TypeVar
+
+from fednode.admission.engine import BadPredicate, Predicate
+from fednode.admission.languages import COMPILERS, DEFAULT_LANGUAGE
+from fednode.admission.spelling import choices
+from fednode.admission.toml_lines import Path, line_of, syntax_error
+from fednode.errors import BadPolicy, InvalidInput
+from fednode.graph.names import check_name
+
+T = TypeVar("T")
+
+DEFAULT_FAN_OUT = 64
+ANY_ZONE = "*"
+
+MAX_POLICY_BYTES = 2**20
+MAX_TABLES = 1024
+MAX_REASON_CHARS = 2000
+MAX_FAN_OUT = 1_000_000
+
+# Refusals name their other checks with these, and an approval answers checks by name.
+RESERVED_PREFIXES = ("builtin:", "gate:", "clear:", "step:")
+
+_KEYS = {
+    "rule": ("name", "when", "require", "reason", "warn"),
+    "gate": ("from", "to", "require", "reason"),
+    "clear": ("label", "require", "reason"),
+    "zone": ("name", "fan_out"),
+}
+_TYPE_NAMES = {str: "text in quotes", bool: "true or false", int: "a whole number"}
+_CONTROL = re.compile("[\0-\x1f\x7f-\x9f]")
+# The TOML parser takes quadratic time over the parts of one key.
+_LONG_KEY = re.compile(
+    r"""^[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){64}""", re.MULTILINE
+)
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    when: Predicate | None
+    require: Predicate
+    reason: str
+    warn: bool = False
+
+
+@dataclass(frozen=True)
+class Gate:
+    name: str
+    require: Predicate | None
+    reason: str
+
+
+@dataclass(frozen=True)
+class Clearance:
+    name: str
+    require: Predicate
+    reason: str
+
+
+@dataclass(frozen=True)
+class Policy:
+    rules: tuple[Rule, ...] = ()
+    gates: Mapping[tuple[str, str], Gate] = field(default_factory=dict)
+    clearances: Mapping[str, Clearance] = field(default_factory=dict)
+    fan_outs: Mapping[str, int] = field(default_factory=dict)
+
+    def fan_out(self, zone: str) -> int:
+        return self.fan_outs.get(zone, self.fan_outs.get(ANY_ZONE, DEFAULT_FAN_OUT))
+
+    def gates_for(self, source: str, destination: str) -> list[Gate]:
+        """The most exact gates. `*->b` and `a->*` tie, and a transition must pass both."""
+        for tier in (
+            [(source, destination)],
+            [(ANY_ZONE, destination), (source, ANY_ZONE)],
+            [(ANY_ZONE, ANY_ZONE)],
+        ):
+            if found := [self.gates[pair] for pair in tier if pair in self.gates]:
+                return found
+        return []
+
+    def gate_for(self, source: str, destination: str) -> Gate | None:
+        return next(iter(self.gates_for(source, destination)), None)
+
+    def clearance_for(self, label: str) -> Clearance | None:
+        return self.clearances.get(label)
+
+
+EMPTY_POLICY = Policy()
+
+
+def parse_policy(text: str) -> Policy:
+    _check_size(text)
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+    rules: dict[str, Rule] = {}
+    gates: dict[tuple[str, str], Gate] = {}
+    clearances: dict[str, Clearance] = {}
+    fan_outs: dict[str, int] = {}
+    for table in _tables(text):
+        match table.kind:
+            case "rule":
+                name = table.new_name("name", rules)
+                rules[name] = _rule(table, name)
+            case "gate":
+                pair = table.name("from"), table.name("to")
+                if pair in gates:
+                    table.refuse(f"there is already a gate from {pair[0]!r} to {pair[1]!r}")
+                gates[pair] = _gate(table, *pair)
+            case "clear":
+                label = table.new_name("label", clearances)
+                reason = table.reason(f"The step may not clear the label {label!r}.")
+                clearances[label] = Clearance(f"clear:{label}", table.predicate("require"), reason)
+            case "zone":
+                zone = table.new_name("name", fan_outs)
+                fan_outs[zone] = table.value("fan_out", int)
+                if not 0 <= fan_outs[zone] <= MAX_FAN_OUT:
+                    table.refuse(f"`fan_out` must be from 0 to {MAX_FAN_OUT:,}", "fan_out")
+    return Policy(tuple(rules.values()), gates, clearances, fan_outs)
+
+
+def _rule(table: _Table, name: str) -> Rule:
+    if name.startswith(RESERVED_PREFIXES):
+        table.refuse(f"names that start with '{name.partition(':')[0]}:' are reserved", "name")
+    return Rule(
+        name,
+        when=table.predicate("when") if "when" in table.values else None,
+        require=table.predicate("require"),
+        reason=table.reason("The step does not meet this rule."),
+        warn="warn" in table.values and table.value("warn", bool),
+    )
+
+
+def _gate(table: _Table, source: str, destination: str) -> Gate:
+    for key, zone in (("from", source), ("to", destination)):
+        if "->" in zone:
+            table.refuse("a gate's zone cannot have '->' in its name", key)
+    return Gate(
+        f"gate:{source}->{destination}",
+        require=table.predicate("require") if "require" in table.values else None,
+        reason=table.reason("The step does not meet the gate's condition."),
+    )
+
+
+@dataclass(frozen=True)
+class _Table:
+    text: str
+    kind: str
+    number: int
+    values: Mapping[str, Any]
+
+    def refuse(self, message: str, key: str | None = None, within: int = 0) -> NoReturn:
+        path = (self.kind, self.number)
+        _refuse(self.text, path if key is None else (*path, key), message, within)
+
+    def value(self, key: str, kind: type[T]) -> T:
+        if key not in self.values:
+            self.refuse(f"this [[{self.kind}]] has no `{key}`")
+        value = self.values[key]
+        if type(value) is not kind:
+            self.refuse(f"`{key}` must be {_TYPE_NAMES[kind]}", key)
+        return value
+
+    def name(self, key: str) -> str:
+        try:
+            name = check_name(f"`{key}`", self.value(key, str))
+        except InvalidInput as error:
+            self.refuse(str(error), key)
+        if _CONTROL.search(name):
+            self.refuse(f"`{key}` holds a control character", key)
+        return name
+
+    def new_name(self, key: str, taken: Collection[str]) -> str:
+        name = self.name(key)
+        if name in taken:
+            self.refuse(f"there is already a [[{self.kind}]] with the {key} {name!r}", key)
+        return name
+
+    def reason(self, default: str) -> str:
+        if "reason" not in self.values:
+            return default
+        reason = " ".join(self.value("reason", str).split())
+        if len(reason) > MAX_REASON_CHARS:
+            self.refuse(f"`reason` has at most {MAX_REASON_CHARS:,} characters", "reason")
+        if _CONTROL.search(reason):
+            self.refuse("`reason` holds a control character", "reason")
+        return reason or default
+
+    def predicate(self, key: str) -> Predicate:
+        try:
+            return COMPILERS[DEFAULT_LANGUAGE](self.value(key, str))
+        except BadPredicate as error:
+            self.refuse(f"`{key}` does not compile: {error}", key, error.line)
+
+
+def _tables(text: str) -> Iterator[_Table]:
+    try:
+        document = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        line, message = syntax_error(text, error)
+        raise BadPolicy(f"line {line}: not valid TOML: {message:.200}") from None
+    for kind, tables in document.items():
+        if kind not in _KEYS:
+            _refuse(text, (kind,), f"a policy has no table {kind!r:.60}. {choices(kind, _KEYS)}")
+        if not isinstance(tables, list) or not all(isinstance(one, dict) for one in tables):
+            _refuse(text, (kind,), f"start each {kind} with [[{kind}]], in double brackets")
+        if len(tables) > MAX_TABLES:
+            _refuse(text, (kind, MAX_TABLES), f"a policy has at most {MAX_TABLES:,} of [[{kind}]]")
+        for number, values in enumerate(tables):
+            table = _Table(text, kind, number, values)
+            for key in values:
+                if key not in _KEYS[kind]:
+                    advice = choices(key, _KEYS[kind])
+                    table.refuse(f"[[{kind}]] has no key {key!r:.60}. {advice}", key)
+            yield table
+
+
+def _check_size(text: str) -> None:
+    def refuse(line_ends: int, message: str) -> NoReturn:
+        raise BadPolicy(f"line {line_ends + 1}: {message}") from None
+
+    try:
+        data = text[: MAX_POLICY_BYTES + 1].encode()
+    except UnicodeEncodeError as error:
+        refuse(text.count("\n", 0, error.start), "this is not UTF-8 text")
+    if len(data) > MAX_POLICY_BYTES:
+        limit = f"a policy holds at most {MAX_POLICY_BYTES >> 20} MiB"
+        refuse(data.count(b"\n", 0, MAX_POLICY_BYTES), limit)
+    if found := _LONG_KEY.search(text):
+        refuse(text.count("\n", 0, found.start()), "a name has too many dotted parts")
+
+
+def _refuse(text: str, path: Path, message: str, within: int = 0) -> NoReturn:
+    raise BadPolicy(f"line {line_of(text, path, within)}: {message}") from None

@@ -1,0 +1,11 @@
+"""Advice for a misspelt name."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from difflib import get_close_matches
+
+
+def choices(given: str, known: Collection[str]) -> str:
+    close = get_close_matches(given[:100], list(known), n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Use one of: {', '.join(known)}."
