@@ -177,3 +177,31 @@ class StorageFailure(FednodeError):
 class Closed(FednodeError):
     code = "closed"
     remedy = "Use the peer inside its `with` block, or open it again."
+
+
+class Damaged(FednodeError):
+    code = "damaged"
+    remedy = "Stop the peer, keep a copy of its directory, and restore the store from a backup."
+
+
+class Frozen(FednodeError):
+    code = "frozen"
+    remedy = "Stop any other copy of this peer, and find the copy that holds that head."
+
+
+class WitnessesAbsent(Unreachable):
+    code = "witnesses-absent"
+    remedy = (
+        "Start a witness. If this is the only and the newest copy of the directory, "
+        "`fednode anchor create --unwitnessed` signs without one."
+    )
+
+
+class Disputed(FednodeError):
+    code = "disputed-log"
+    remedy = "Run `fednode status`, and take the matter up with that partition's owner."
+
+
+class RetiredKey(Untrusted):
+    code = "retired-key"
+    remedy = "Ask the partition's owner for a new bundle or anchor, signed with its present key."

@@ -1,0 +1,95 @@
+"""Makes a peer's TLS certificate, and checks another's before it is pinned.
+
+Each pinned certificate becomes a TLS root, so none may be able to issue others. Only a new
+manifest version ends its life, so it has no expiry that could stop a federation by surprise.
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from fednode.errors import BadManifest
+from fednode.trust.certificate import TLS_NAME
+from fednode.trust.manifest import PartitionEntry
+
+_USES = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
+_REMEDY = "Use the identity.json that `fednode init` wrote for that peer."
+_UNUSABLE = (
+    ValueError,
+    TypeError,
+    InvalidSignature,
+    UnsupportedAlgorithm,
+    x509.InvalidVersion,
+    x509.ExtensionNotFound,
+    x509.DuplicateExtension,
+    x509.UnsupportedGeneralNameType,
+)
+
+
+def new_certificate(prefix: str) -> tuple[bytes, bytes]:
+    """A private key and its self-signed certificate, both as PEM."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    # TLS libraries look a root up by its subject, so no two may have the same.
+    label = f"{prefix[:31]} {secrets.token_hex(16)}"
+    subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, label)])
+    certificate = (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .issuer_name(subject)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(datetime(2000, 1, 1, tzinfo=UTC))
+        .not_valid_after(datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC))
+        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+        .add_extension(x509.ExtendedKeyUsage(_USES), critical=False)
+        .add_extension(x509.SubjectAlternativeName([x509.DNSName(TLS_NAME)]), critical=False)
+        .sign(key, hashes.SHA256())
+    )
+    key_pem = key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    return key_pem, certificate.public_bytes(serialization.Encoding.PEM)
+
+
+def check_certificates(entries: Iterable[PartitionEntry]) -> None:
+    subjects: dict[str, str] = {}
+    for entry in entries:
+        subject = _usable_subject(entry.certificate)
+        if subject is None:
+            raise BadManifest(
+                f"the certificate of {entry.prefix} must be self-signed with P-256, not a CA, "
+                f"and valid for {TLS_NAME} as both client and server",
+                remedy=_REMEDY,
+            )
+        if (other := subjects.setdefault(subject, entry.prefix)) != entry.prefix:
+            raise BadManifest(
+                f"the certificates of {other} and {entry.prefix} have the same subject",
+                remedy=_REMEDY,
+            )
+
+
+def _usable_subject(der: bytes) -> str | None:
+    try:
+        certificate = x509.load_der_x509_certificate(der)
+        certificate.verify_directly_issued_by(certificate)
+        key, extension = certificate.public_key(), certificate.extensions.get_extension_for_class
+        usable = (
+            isinstance(key, ec.EllipticCurvePublicKey)
+            and isinstance(key.curve, ec.SECP256R1)
+            and not extension(x509.BasicConstraints).value.ca
+            and set(_USES) <= set(extension(x509.ExtendedKeyUsage).value)
+            and x509.DNSName(TLS_NAME) in extension(x509.SubjectAlternativeName).value
+        )
+        # TLS libraries ignore case and runs of spaces when they compare subjects.
+        subject = "".join(certificate.subject.rfc4514_string().lower().split())
+    except _UNUSABLE:
+        return None
+    return subject if usable else None

@@ -1,0 +1,98 @@
+"""fednode.toml: the settings that are one peer's own business."""
+
+from __future__ import annotations
+
+import json
+import re
+
+import msgspec
+
+from fednode.errors import BadFile, FednodeError, InvalidInput
+from fednode.files import StrPath, read_toml
+from fednode.graph.hashing import algorithm_named
+from fednode.graph.names import check_partition
+from fednode.trust.addresses import Address
+
+MAX_SECONDS = 86_400.0
+
+_STORE_URL = re.compile(r"[a-z][a-z0-9+.-]*://[ -~]*")
+
+
+class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    prefix: str
+    hash: str = "sha256"
+    listen: str
+    api: str
+    store: str = ""
+    anchor_every: float = 10.0
+    gossip_every: float = 1.0
+    parent_deadline: float = 5.0
+
+    def __post_init__(self) -> None:
+        checks = {
+            "prefix": check_partition,
+            "hash": algorithm_named,
+            "listen": Address.parse,
+            "api": Address.parse,
+            "store": _check_store,
+        }
+        for key, check in checks.items():
+            try:
+                check(getattr(self, key))
+            except FednodeError as error:
+                raise error.at(key) from None
+        for key in ("anchor_every", "gossip_every", "parent_deadline"):
+            if not 0 < getattr(self, key) <= MAX_SECONDS:
+                raise InvalidInput(f"{key} must be above 0 and at most {MAX_SECONDS:,.0f} seconds")
+        listen, api = Address.parse(self.listen), Address.parse(self.api)
+        if listen.port == api.port and (listen == api or listen.is_wildcard or api.is_wildcard):
+            raise InvalidInput(
+                f"listen and api both use port {api.port}", remedy="Give each its own port."
+            )
+
+    @classmethod
+    def read(cls, path: StrPath) -> Config:
+        try:
+            return read_toml(path, cls)
+        except InvalidInput as error:
+            raise BadFile(f"{path}: {error}", remedy=error.remedy) from None
+
+    def to_toml(self) -> str:
+        # Checked values are ASCII, and for those JSON and TOML spell a string alike.
+        values = {key: json.dumps(value) for key, value in msgspec.structs.asdict(self).items()}
+        return _TEMPLATE.format(**values)
+
+
+def _check_store(url: str) -> None:
+    if url and not _STORE_URL.fullmatch(url):
+        # The value is not quoted, since it may hold a password.
+        raise InvalidInput(
+            "this is not a URL", remedy="Leave it empty for SQLite in the peer's directory."
+        )
+
+
+_TEMPLATE = """\
+# The settings of one fednode peer, read when it starts.
+
+# The lineages that this peer owns, and the hash of its refs. Neither can change.
+prefix = {prefix}
+hash = {hash}
+
+# Where it listens for other peers (mutual TLS), and for agents and auditors (TLS and a token).
+# Others dial the addresses in the manifest. To move, edit identity.json too, and draft the
+# manifest's next version from it.
+listen = {listen}
+api = {api}
+
+# The store's URL. Empty means SQLite, in this directory.
+store = {store}
+
+# Seconds between anchors, while the log grows.
+anchor_every = {anchor_every}
+
+# Seconds between rounds of gossip.
+gossip_every = {gossip_every}
+
+# Seconds that a commit waits for the owner of a foreign parent.
+parent_deadline = {parent_deadline}
+"""

@@ -1,0 +1,216 @@
+"""The files of one peer: its settings, its private keys and the manifest that it has joined."""
+
+from __future__ import annotations
+
+import secrets
+import shutil
+import socket
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from fednode.daemon.certificates import new_certificate
+from fednode.daemon.config import Config
+from fednode.errors import BadFile, BadManifest, FednodeError, InvalidInput, NotAPeer
+from fednode.files import StrPath, read_bytes, read_text, sync_directory, write_file
+from fednode.graph.names import check_partition
+from fednode.tlog.note import COSIGNATURE, ED25519, SigningKey, VerifierKey
+from fednode.trust.addresses import Address, is_host
+from fednode.trust.drafting import draft_version
+from fednode.trust.federation import Federation
+from fednode.trust.identity import Identity
+from fednode.trust.manifest import PartitionEntry, log_origin, witness_key_name
+
+CONFIG = "fednode.toml"
+IDENTITY = "identity.json"
+FEDERATION = "federation.txt"
+KEYS = "keys"
+ADMIN_KEY = "keys/admin.key"
+LOG_KEY = "keys/log.key"
+WITNESS_KEY = "keys/witness.key"
+TLS_KEY = "keys/tls.key"
+TLS_CERTIFICATE = "keys/tls.crt"
+
+_LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class PeerDirectory:
+    path: Path
+    config: Config
+
+    @classmethod
+    def load(cls, path: StrPath) -> PeerDirectory:
+        folder = Path(path).absolute()
+        if not _holds(folder, CONFIG):
+            raise NotAPeer(f"{path} is not a peer's directory: it has no {CONFIG}")
+        directory = cls(folder, Config.read(folder / CONFIG))
+        config, identity = directory.config, directory.identity()
+        if (config.prefix, config.hash) != (identity.prefix, identity.hash):
+            raise BadFile(
+                f"{folder / CONFIG} says {config.prefix} with {config.hash}, "
+                f"but this peer was made as {identity.prefix} with {identity.hash}",
+                remedy="Restore both values. Another prefix or hash needs a new peer.",
+            )
+        return directory
+
+    def identity(self) -> Identity:
+        return Identity.read(self.path / IDENTITY)
+
+    def log_signer(self, entry: PartitionEntry) -> SigningKey:
+        return self._signer_for(LOG_KEY, entry.log_key)
+
+    def witness_signer(self, entry: PartitionEntry) -> SigningKey:
+        return self._signer_for(WITNESS_KEY, entry.witness_key)
+
+    def admin_signer(self) -> SigningKey:
+        return read_signing_key(self.path / ADMIN_KEY)
+
+    def tls_key_pem(self) -> bytes:
+        return read_bytes(self.path / TLS_KEY)
+
+    def tls_certificate_pem(self) -> bytes:
+        return read_text(self.path / TLS_CERTIFICATE).encode()
+
+    def federation(self) -> Federation:
+        return Federation.read(self.path / FEDERATION)
+
+    def install(self, federation: Federation) -> None:
+        write_file(self.path / FEDERATION, federation.to_bytes())
+
+    def _signer_for(self, name: str, listed: VerifierKey) -> SigningKey:
+        signer = read_signing_key(self.path / name).renamed(listed.name)
+        if signer.verifier != listed:
+            raise BadManifest(
+                f"the manifest lists a key for {listed.name} that is not {self.path / name}",
+                remedy="Use a manifest drafted from this peer's identity.json, or restore its key.",
+            )
+        return signer
+
+
+def read_signing_key(path: StrPath) -> SigningKey:
+    text = read_text(path).strip()
+    try:
+        return SigningKey.parse(text)
+    except FednodeError:
+        raise BadFile(
+            f"{path} does not hold a private key",
+            remedy="Name a key from a peer's keys/ folder, or restore this one from a backup.",
+        ) from None
+
+
+def init_directory(
+    path: StrPath,
+    prefix: str,
+    *,
+    listen: str | None = None,
+    api: str | None = None,
+    advertise: str | None = None,
+    algorithm: str = "sha256",
+    store: str | None = None,
+    admin_key: StrPath | None = None,
+) -> PeerDirectory:
+    """With `admin_key`, the peer is one more partition of the member who holds that key."""
+    check_partition(prefix)
+    listen, api = _with_free_ports(listen, api)
+    config = Config(prefix=prefix, hash=algorithm, listen=listen, api=api, store=store or "")
+    admin = _new_key(prefix, ED25519) if admin_key is None else read_signing_key(admin_key)
+    if admin.verifier.type != ED25519 or "/_" in admin.verifier.name:
+        raise BadFile(f"{admin_key} is not an admin key", remedy=f"Name a peer's {ADMIN_KEY}.")
+    log = _new_key(log_origin(prefix, 1), ED25519)
+    witness = _new_key(witness_key_name(prefix), COSIGNATURE)
+    tls_key, certificate = new_certificate(prefix)
+    identity = Identity(
+        format=1,
+        prefix=prefix,
+        hash=algorithm,
+        peer_address=_advertised(listen, advertise),
+        api_address=_advertised(api, advertise),
+        generation=1,
+        admin_key=str(admin.verifier),
+        log_key=str(log.verifier),
+        witness_key=str(witness.verifier),
+        certificate=certificate.decode(),
+    )
+    files = {
+        ADMIN_KEY: f"{admin.encode()}\n".encode(),
+        LOG_KEY: f"{log.encode()}\n".encode(),
+        WITNESS_KEY: f"{witness.encode()}\n".encode(),
+        TLS_KEY: tls_key,
+        TLS_CERTIFICATE: certificate,
+        IDENTITY: identity.to_bytes(),
+        FEDERATION: draft_version(None, [identity]).signed(admin).finished().to_bytes(),
+        # Last, since it is what makes the directory a peer.
+        CONFIG: config.to_toml().encode(),
+    }
+    folder = Path(path).absolute()
+    _write_new(folder, files)
+    return PeerDirectory(folder, config)
+
+
+def _new_key(name: str, key_type: int) -> SigningKey:
+    return SigningKey(name, secrets.token_bytes(32), key_type)
+
+
+def _with_free_ports(listen: str | None, api: str | None) -> tuple[str, str]:
+    with ExitStack() as held:
+        # Both probes stay bound until the end, so they get different ports.
+        def free() -> str:
+            probe = held.enter_context(socket.socket())
+            probe.bind((_LOOPBACK, 0))
+            return f"{_LOOPBACK}:{probe.getsockname()[1]}"
+
+        return free() if listen is None else listen, free() if api is None else api
+
+
+def _advertised(listening: str, advertise: str | None) -> str:
+    address = Address.parse(listening)
+    if advertise is None:
+        if address.is_wildcard:
+            raise InvalidInput(
+                f"{listening} means every interface, so others cannot dial it",
+                remedy="Add --advertise HOST, with the host at which others reach this peer.",
+            )
+        return listening
+    host = advertise.removeprefix("[").removesuffix("]")
+    if not is_host(host):
+        raise InvalidInput(
+            f"cannot advertise {advertise!r:.100}: it is not a host",
+            remedy="Give a host name or an IP address, with no scheme or port.",
+        )
+    return str(Address(host, address.port))
+
+
+def _holds(folder: Path, name: str) -> bool:
+    try:
+        return (folder / name).exists()
+    except OSError as error:
+        raise BadFile(f"cannot read {folder}: {error.strerror}") from error
+
+
+def _write_new(folder: Path, files: dict[str, bytes]) -> None:
+    for name in (CONFIG, KEYS, IDENTITY, FEDERATION):
+        if _holds(folder, name):
+            raise InvalidInput(
+                f"{folder} already holds a peer's {name}",
+                remedy="Choose another directory. Replacing a peer's keys would orphan its log.",
+            )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Of two racing calls, only one makes this folder.
+        (folder / KEYS).mkdir(mode=0o700)
+    except OSError as error:
+        raise BadFile(
+            f"cannot make {error.filename}: {error.strerror}",
+            remedy="Choose a new directory in a place where you may write.",
+        ) from error
+    try:
+        for name, data in files.items():
+            # A store's URL may hold a password.
+            write_file(folder / name, data, private=name not in (IDENTITY, FEDERATION))
+    except BaseException:
+        shutil.rmtree(folder / KEYS, ignore_errors=True)
+        for name in (IDENTITY, FEDERATION, CONFIG):
+            (folder / name).unlink(missing_ok=True)
+        raise
+    sync_directory(folder.parent)

@@ -1,0 +1,238 @@
+"""Drafting, signing and joining a manifest, as files.
+
+Invariant: a directory records a version's hash before its signature leaves, and signs no other
+text for that version. Two rival versions therefore cannot both gather an honest majority.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from fednode.daemon.certificates import check_certificates
+from fednode.daemon.directory import CONFIG, FEDERATION, LOG_KEY, PeerDirectory
+from fednode.errors import BadFile, BadManifest, InvalidInput
+from fednode.files import StrPath, opened, read_bytes, read_json, read_text, write_file
+from fednode.graph.refs import Ref
+from fednode.tlog.checkpoint import Checkpoint
+from fednode.trust.certificate import pem_to_der
+from fednode.trust.describing import describe
+from fednode.trust.drafting import draft_version
+from fednode.trust.federation import Draft, Federation, naming
+from fednode.trust.identity import Identity
+from fednode.trust.manifest import MAX_CHAIN_BYTES, Manifest, OutsideWitness, PartitionEntry
+from fednode.trust.text import TITLE
+
+SIGNED = "signed-manifests.json"
+
+_REDRAFT = "Ask for a new draft, made from this peer's identity.json."
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Where a draft stands. `waiting_for` is empty once it can be joined."""
+
+    version: int
+    digest: str
+    changes: tuple[str, ...]
+    signed: tuple[str, ...]
+    missing: tuple[str, ...]
+    votes_short: int
+    waiting_for: str
+    complete: bool
+
+
+def create_manifest(
+    out: StrPath,
+    identity_paths: Iterable[StrPath],
+    *,
+    previous: StrPath | None = None,
+    remove: Collection[str] = (),
+    witnesses: Mapping[str, Sequence[str]] | None = None,
+    tolerated: Mapping[str, int] | None = None,
+    outside_witnesses: Iterable[OutsideWitness] = (),
+    handovers: Mapping[str, str] | None = None,
+    heads: Iterable[StrPath] = (),
+    unanchored: Collection[str] = (),
+) -> Summary:
+    base = None if previous is None else Federation.read(previous)
+    draft = draft_version(
+        base,
+        [Identity.read(path) for path in identity_paths],
+        remove=remove,
+        witnesses=witnesses,
+        tolerated=tolerated,
+        outside_witnesses=outside_witnesses,
+        handovers={prefix: Ref.parse(ref) for prefix, ref in (handovers or {}).items()},
+        heads=[_read_anchor(path, base) for path in heads],
+        unanchored=unanchored,
+    )
+    check_certificates(draft.manifest.partitions.values())
+    _check_overwritable(Path(out))
+    write_file(out, draft.to_bytes())
+    return _summarise(draft)
+
+
+def sign_manifest(
+    directory: PeerDirectory, path: StrPath, *, replace_draft: bool = False
+) -> Summary:
+    """`replace_draft` gives up an earlier draft of this version, which must never be joined."""
+    data = read_bytes(path, MAX_CHAIN_BYTES)
+    installed = directory.federation()
+    with naming(str(path)):
+        draft = Draft.parse(data)
+        version = draft.change.version
+        if not _stands_alone(installed):
+            _check_follows(installed, draft)
+        if directory.config.prefix not in draft.change.removed_partitions:
+            _check_own_addresses(directory, _own_entry(directory, draft.manifest), installed)
+        check_certificates(draft.manifest.partitions.values())
+        draft = draft.signed(directory.admin_signer())
+        summary = _summarise(draft)
+        if installed.text_of(version) != draft.note.text:
+            _remember(directory, summary, replace_draft)
+    write_file(path, draft.to_bytes())
+    return summary
+
+
+def check_join(directory: PeerDirectory, data: bytes) -> Federation:
+    """The federation that the caller may now install."""
+    offered, installed = Federation.parse(data), directory.federation()
+    _own_entry(directory, offered.current)
+    if _stands_alone(installed):
+        return offered
+    # Finds a rival before the length does, since that is the graver news.
+    installed.extended(offered.notes_after(0))
+    _check_not_older(offered.version, installed)
+    return offered
+
+
+def _stands_alone(installed: Federation) -> bool:
+    """True for the manifest that `init` wrote, on which nobody else relies."""
+    manifest = installed.current
+    return (manifest.version, len(manifest.partitions)) == (1, 1) and not manifest.outside_witnesses
+
+
+def _check_not_older(version: int, installed: Federation) -> None:
+    if version < installed.version:
+        raise BadManifest(
+            f"version {version} is old: this peer has joined version {installed.version}",
+            remedy="Use the newest manifest. To undo a change, draft a further version.",
+        )
+
+
+def _check_follows(installed: Federation, draft: Draft) -> None:
+    version = draft.change.version
+    _check_not_older(version, installed)
+    # Each text names the hash of the one before, so one equal text means an equal chain.
+    text = (
+        draft.note.text if version == installed.version else draft.base.text_of(installed.version)
+    )
+    if text != installed.text_of(installed.version):
+        raise BadManifest(
+            f"it is a rival of version {installed.version}, which this peer has joined",
+            remedy=f"Draft the next version with --from and this peer's {FEDERATION}.",
+        )
+
+
+def _own_entry(directory: PeerDirectory, manifest: Manifest) -> PartitionEntry:
+    prefix, identity = directory.config.prefix, directory.identity()
+    entry = manifest.partitions.get(prefix)
+    if entry is None:
+        raise BadManifest(f"version {manifest.version} does not list {prefix}", remedy=_REDRAFT)
+    # Each raises unless this directory holds the private half.
+    directory.log_signer(entry)
+    directory.witness_signer(entry)
+    _check_same(
+        prefix,
+        {
+            "admin key": manifest.members[entry.member].admin_key == identity.member().admin_key,
+            "certificate": entry.certificate == pem_to_der(directory.tls_certificate_pem()),
+            "hash": entry.algorithm == directory.config.hash,
+            "generation": entry.generation == identity.generation,
+        },
+    )
+    return entry
+
+
+def _check_own_addresses(
+    directory: PeerDirectory, entry: PartitionEntry, installed: Federation
+) -> None:
+    # While a move is pending, both the joined address and the announced one are true.
+    true = [directory.identity().entry(), *filter(None, [installed.entry(entry.prefix)])]
+    _check_same(
+        entry.prefix,
+        {
+            "peer address": any(entry.peer_address == own.peer_address for own in true),
+            "API address": any(entry.api_address == own.api_address for own in true),
+        },
+    )
+
+
+def _check_same(prefix: str, matches: Mapping[str, bool]) -> None:
+    if wrong := [what for what, same in matches.items() if not same]:
+        raise BadManifest(
+            f"the manifest misstates the {' and the '.join(wrong)} of {prefix}", remedy=_REDRAFT
+        )
+
+
+def _remember(directory: PeerDirectory, summary: Summary, replace_draft: bool) -> None:
+    record = directory.path / SIGNED
+    # The record is replaced by renaming, so the lock is on a file that stays.
+    with opened(directory.path / LOG_KEY) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        signed = read_json(record, dict[int, str]) if record.exists() else {}
+        earlier = signed.get(summary.version, summary.digest)
+        if earlier != summary.digest and not replace_draft:
+            raise BadManifest(
+                f"this peer has already signed another version {summary.version} "
+                f"(SHA-256 {earlier})",
+                remedy="Finish and join that one. If nobody has joined it and nobody will, "
+                "destroy its copies and sign again with --replace-draft.",
+            )
+        signed[summary.version] = summary.digest
+        write_file(record, msgspec.json.encode(signed) + b"\n")
+
+
+def _read_anchor(path: StrPath, base: Federation | None) -> Checkpoint:
+    if base is None:
+        raise InvalidInput("version 1 records no heads", remedy="Name the previous manifest.")
+    note = read_text(path).replace("\r\n", "\n").strip() + "\n"
+    with naming(str(path)):
+        return base.check_head(note.encode()).checkpoint
+
+
+def _check_overwritable(out: Path) -> None:
+    """Leaving FILE off the command line would otherwise put the draft over an identity."""
+    if out.name == FEDERATION and out.with_name(CONFIG).is_file():
+        raise BadFile(
+            f"{out} is the manifest that a peer has joined",
+            remedy="Write the draft to another file, and install it with `fednode federation join`.",
+        )
+    if out.is_file():
+        with opened(out) as stream:
+            start = stream.read(256)
+        if start and TITLE.encode() not in start:
+            raise BadFile(
+                f"{out} exists and is not a manifest",
+                remedy="Name the file to write first, and the identities after it.",
+            )
+
+
+def _summarise(draft: Draft) -> Summary:
+    tally = draft.tally
+    return Summary(
+        version=draft.change.version,
+        digest=hashlib.sha256(draft.note.text).hexdigest(),
+        changes=tuple(describe(draft.base.current, draft.change)),
+        signed=tuple(sorted({key.name for key in tally.signed})),
+        missing=tuple(sorted({key.name for key in tally.missing})),
+        votes_short=tally.votes_short,
+        waiting_for=tally.lacking(),
+        complete=tally.complete,
+    )

@@ -1,0 +1,152 @@
+"""Turns what an operator asks for into the next version. `rules` then judges it like any other."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from fednode.errors import BadManifest, InvalidInput
+from fednode.graph.refs import Ref
+from fednode.tlog.checkpoint import Checkpoint
+from fednode.tlog.merkle import EMPTY_ROOT
+from fednode.trust.federation import Draft, Federation
+from fednode.trust.history import History
+from fednode.trust.identity import Identity
+from fednode.trust.manifest import (
+    MAX_WITNESSES,
+    Change,
+    Manifest,
+    Member,
+    OutsideWitness,
+    PartitionEntry,
+    default_tolerated,
+)
+from fednode.trust.rules import affected_entries, applied, ending_entries
+
+T = TypeVar("T")
+
+
+def draft_version(
+    base: Federation | None,
+    identities: Iterable[Identity] = (),
+    *,
+    remove: Collection[str] = (),
+    witnesses: Mapping[str, Sequence[str]] | None = None,
+    tolerated: Mapping[str, int] | None = None,
+    outside_witnesses: Iterable[OutsideWitness] = (),
+    handovers: Mapping[str, Ref] | None = None,
+    heads: Iterable[Checkpoint] = (),
+    unanchored: Collection[str] = (),
+) -> Draft:
+    """`remove` names partitions and outside witnesses. A member leaves with its last partition."""
+    history = History() if base is None else base.history
+    old = history.manifest
+    witnesses, tolerated = witnesses or {}, tolerated or {}
+    given, admins = _read_identities(identities)
+    _check_names("remove", remove, {*old.partitions, *old.outside_witnesses})
+    if both := given.keys() & set(remove):
+        raise InvalidInput(f"{min(both)} is both given and removed")
+    entries = {p: entry for p, entry in {**old.partitions, **given}.items() if p not in remove}
+    _check_names("choose witnesses for", [*witnesses, *tolerated], entries)
+    _check_names("call unanchored", unanchored, old.partitions)
+
+    ring, old_ring = _Ring(entries.values()), _Ring(old.partitions.values())
+    for prefix, entry in entries.items():
+        before = old.partitions.get(prefix)
+        if prefix in witnesses:
+            chosen = tuple(sorted(witnesses[prefix]))
+        elif before is None or (prefix in given and before.witnesses == old_ring.after(before)):
+            chosen = ring.after(entry)
+        else:
+            chosen = tuple(name for name in before.witnesses if name not in remove)
+        liars = tolerated.get(prefix, _kept_tolerance(before, len(chosen)))
+        entries[prefix] = replace(entry, witnesses=chosen, tolerated=liars)
+
+    owners = {entry.member for entry in entries.values()}
+    change = Change(
+        old.version + 1,
+        history.digest,
+        members=_differing(old.members, admins),
+        outside_witnesses=_differing(
+            old.outside_witnesses, {witness.name: witness for witness in outside_witnesses}
+        ),
+        partitions=_differing(old.partitions, entries),
+        removed_members=tuple(sorted(old.members.keys() - owners)),
+        removed_outside_witnesses=tuple(sorted(old.outside_witnesses.keys() & set(remove))),
+        removed_partitions=tuple(sorted(old.partitions.keys() & set(remove))),
+        handovers=tuple(sorted((handovers or {}).items())),
+    )
+    return Draft.of(base, replace(change, heads=_needed_heads(old, change, heads, unanchored)))
+
+
+class _Ring:
+    """Members in a circle, each watched by the next 32, so that all carry the same load."""
+
+    def __init__(self, entries: Iterable[PartitionEntry]) -> None:
+        self._seat: dict[str, str] = {}
+        for entry in sorted(entries, key=lambda entry: entry.prefix):
+            self._seat.setdefault(entry.member, entry.prefix)
+        self._members = sorted(self._seat)
+
+    def after(self, entry: PartitionEntry) -> tuple[str, ...]:
+        first, total = bisect_right(self._members, entry.member), len(self._members)
+        places = range(first, first + min(total - 1, MAX_WITNESSES))
+        return tuple(sorted(self._seat[self._members[place % total]] for place in places))
+
+
+def _read_identities(
+    identities: Iterable[Identity],
+) -> tuple[dict[str, PartitionEntry], dict[str, Member]]:
+    entries: dict[str, PartitionEntry] = {}
+    members: dict[str, Member] = {}
+    for identity in identities:
+        if identity.prefix in entries:
+            raise InvalidInput(
+                f"two identities have the prefix {identity.prefix}",
+                remedy="Give each peer's identity.json once.",
+            )
+        entries[identity.prefix] = identity.entry()
+        member = identity.member()
+        if members.setdefault(member.name, member) != member:
+            raise InvalidInput(
+                f"two identities give member {member.name} different admin keys",
+                remedy="Make all of one member's peers with the same admin key.",
+            )
+    return entries, members
+
+
+def _check_names(action: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise InvalidInput(f"cannot {action} {name!r:.250}: the manifest does not list it")
+
+
+def _kept_tolerance(before: PartitionEntry | None, count: int) -> int:
+    """A chosen f stays; a default one follows the number of witnesses."""
+    if before is None or before.tolerated == default_tolerated(len(before.witnesses)):
+        return default_tolerated(count)
+    return before.tolerated
+
+
+def _differing(old: Mapping[str, T], new: Mapping[str, T]) -> tuple[T, ...]:
+    return tuple(new[name] for name in sorted(new) if old.get(name) != new[name])
+
+
+def _needed_heads(
+    old: Manifest, change: Change, offered: Iterable[Checkpoint], unanchored: Collection[str]
+) -> tuple[Checkpoint, ...]:
+    new = applied(old, change)
+    newest = {head.origin: head for head in sorted(offered, key=lambda head: head.size)}
+    ending = ending_entries(old, new, affected_entries(old, new))
+    lacking = [e.prefix for e in ending if e.origin not in newest and e.prefix not in unanchored]
+    if lacking:
+        raise BadManifest(
+            f"version {change.version} changes the keys or witnesses of {', '.join(lacking)}, "
+            "or removes it, so it must record the head of each, and no anchor was given",
+            remedy="Give the newest anchor of each, from `fednode anchor create --out FILE`, or "
+            "name one that never signed a head as unanchored. To add a member and keep a "
+            "partition's witnesses as they are, leave out that partition's identity.",
+        )
+    return tuple(newest.get(e.origin, Checkpoint(e.origin, 0, EMPTY_ROOT)) for e in ending)
