@@ -1,0 +1,64 @@
+"""Fixtures for outside material, and the rule that CI skips nothing."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+TESTS = Path(__file__).resolve().parent
+GOPATH = Path("/usr/share/gocode")
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    max_examples=50,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+
+def fail_if_skipped(report):
+    if report.skipped and os.environ.get("FEDNODE_REQUIRE_ALL") == "1":
+        if hasattr(report, "wasxfail"):
+            return report
+        report.outcome = "failed"
+        report.longrepr = f"FEDNODE_REQUIRE_ALL=1 allows no skip. {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return fail_if_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return fail_if_skipped((yield))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    path = TESTS.parent.parent / "shared"
+    if not (path / "vectors").is_dir():
+        pytest.skip("needs the vectors and samples in ../shared, beside the checkout")
+    return path
+
+
+@pytest.fixture(scope="session")
+def go_verifier(tmp_path_factory):
+    """The path of the program in tests/go. `tests.go.driver` speaks to it."""
+    go = shutil.which("go")
+    if go is None or not (GOPATH / "src/golang.org/x/mod/sumdb").is_dir():
+        pytest.skip("needs Go and x/mod: apt install golang-go golang-golang-x-mod-dev")
+    folder = tmp_path_factory.mktemp("go")
+    environment = os.environ | {"GO111MODULE": "off", "GOPATH": str(GOPATH), "CGO_ENABLED": "0"}
+    if "HOME" not in environment:
+        environment["GOCACHE"] = str(folder / "cache")
+    program = folder / "verifier"
+    subprocess.run([go, "build", "-o", program, TESTS / "go/main.go"], env=environment, check=True)
+    return program
