@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -26,13 +25,18 @@ def opened(path: StrPath) -> Iterator[BinaryIO]:
         stream = Path(path).open("rb")  # noqa: SIM115 - errors of the caller's block are not ours
     except OSError as error:
         raise BadFile(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise BadFile(f"{str(path)!r:.200} is not a path") from error
     with stream:
         yield stream
 
 
 def read_bytes(path: StrPath, limit: int = MAX_SMALL_FILE_BYTES) -> bytes:
     with opened(path) as stream:
-        data = stream.read(limit + 1)
+        try:
+            data = stream.read(limit + 1)
+        except OSError as error:
+            raise BadFile(f"cannot read {path}: {error.strerror}") from error
     if len(data) > limit:
         raise LimitExceeded(f"{path} is larger than {limit:,} bytes")
     return data
@@ -65,7 +69,7 @@ def read_toml(path: StrPath, shape: type[T]) -> T:
 def _naming(path: StrPath) -> Iterator[None]:
     try:
         yield
-    except (msgspec.MsgspecError, tomllib.TOMLDecodeError, RecursionError) as error:
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
         raise BadFile(f"{path}: {error}", remedy="Correct that part of the file.") from error
 
 
@@ -80,11 +84,15 @@ def replacing(path: StrPath, *, private: bool = False) -> Iterator[BinaryIO]:
             with target.open("wb") as device:
                 yield device
             return
-        descriptor, scratch = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
+        # Replace what a link points to, never the link.
+        target = Path(os.path.realpath(target))
+        beside = target.parent / f".{target.name:.48}.{os.urandom(8).hex()}"
+        mode = 0o600 if private else 0o644
+        descriptor = os.open(beside, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        scratch = beside
         with os.fdopen(descriptor, "wb") as stream:
             yield stream
             stream.flush()
-            os.fchmod(descriptor, 0o600 if private else 0o644)
             os.fsync(descriptor)
         os.replace(scratch, target)
         sync_directory(target.parent)

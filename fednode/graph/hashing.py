@@ -38,7 +38,9 @@ _BY_SIZE = {algorithm.size: algorithm for algorithm in (SHA256, SHA3_512)}
 
 def algorithm_named(name: str) -> Algorithm:
     if name not in _BY_NAME:
-        raise InvalidInput(f"{name!r:.40} is not a hash algorithm", remedy="Use sha256 or sha3-512.")
+        raise InvalidInput(
+            f"{name!r:.40} is not a hash algorithm", remedy="Use sha256 or sha3-512."
+        )
     return _BY_NAME[name]
 
 

@@ -34,7 +34,7 @@ class Header:
         """For bytes from anyone else."""
         core_bytes, envelope_bytes = _split(raw)
         # The version is the first field, so that a newer header is told from a damaged one.
-        if core_bytes[:1] == b"\x08" and core_bytes[1:2] > bytes((VERSION,)):
+        if core_bytes[:1] == b"\x08" and bytes((VERSION,)) < core_bytes[1:2] < b"\x80":
             raise NewerFormat(f"a header has version {core_bytes[1]}; this release reads {VERSION}")
         core = parse_exact(pb.Core, core_bytes)
         envelope = parse_exact(pb.Envelope, envelope_bytes)

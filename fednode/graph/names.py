@@ -10,6 +10,7 @@ import re
 from fednode.errors import InvalidInput, LimitExceeded
 
 MAX_PARTITION_CHARS = 200
+MAX_PARTITION_SEGMENTS = 16
 MAX_LINEAGE_CHARS = 1024
 MAX_LINEAGE_SEGMENTS = 32
 MAX_NAME_CHARS = 512
@@ -24,8 +25,12 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def check_partition(prefix: str) -> str:
-    if len(prefix) > MAX_PARTITION_CHARS:
-        raise LimitExceeded(f"a prefix has at most {MAX_PARTITION_CHARS} characters")
+    _check_text("a prefix", prefix)
+    if len(prefix) > MAX_PARTITION_CHARS or prefix.count("/") >= MAX_PARTITION_SEGMENTS:
+        raise LimitExceeded(
+            f"a prefix has at most {MAX_PARTITION_CHARS} characters "
+            f"and {MAX_PARTITION_SEGMENTS} segments"
+        )
     if not _PARTITION.fullmatch(prefix) or DELEGATED in prefix.split("/")[1:]:
         raise InvalidInput(
             f"{prefix!r} is not a partition's prefix",
@@ -36,6 +41,7 @@ def check_partition(prefix: str) -> str:
 
 
 def check_lineage(lineage: str) -> str:
+    _check_text("a lineage", lineage)
     if len(lineage) > MAX_LINEAGE_CHARS or lineage.count("/") >= MAX_LINEAGE_SEGMENTS:
         raise LimitExceeded(
             f"a lineage has at most {MAX_LINEAGE_CHARS} characters "
@@ -59,6 +65,11 @@ def check_name(what: str, name: object) -> str:
     if "\0" in name or (not name.isascii() and _SURROGATE.search(name)):
         raise InvalidInput(f"{what} {name!r} holds a NUL or a lone surrogate")
     return name
+
+
+def _check_text(what: str, value: object) -> None:
+    if not isinstance(value, str):
+        raise InvalidInput(f"{what} must be text, not {value!r:.60}")
 
 
 def is_under(lineage: str, prefix: str) -> bool:

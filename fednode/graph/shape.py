@@ -82,6 +82,7 @@ def _check_links(core: pb.Core, size: int) -> None:
 
 def _check_decision(decision: pb.Decision, size: int) -> None:
     _require(len(decision.policy) in (0, size), "names its policy wrongly")
+    _require(decision.siblings <= MAX_COUNT, "has a number out of range")
     if cites := decision.cites:
         _require(all(len(cite.id) == size for cite in cites), "has a citation of the wrong length")
         _require(len({(c.role, c.name) for c in cites}) == len(cites), "repeats a citation")
@@ -97,6 +98,8 @@ def _check_record(core: pb.Core, size: int) -> None:
         case kinds.REFUSAL:
             _require(core.refusal.candidate.kind in kinds.STEPS, "refuses what is no step")
             _require(bool(core.refusal.failures), "refuses for no reason")
+            local = core.refusal.candidate.partition == core.partition
+            _require(local, "refuses another partition's step")
             check_core(core.refusal.candidate)
         case kinds.DELEGATION:
             _check_place(core.delegation.to, core.delegation.to, False)
@@ -107,6 +110,7 @@ def _check_record(core: pb.Core, size: int) -> None:
             _require(lengths <= {0, size}, "has a link of the wrong length")
         case kinds.CENSUS:
             _require(len(core.census.root) == 32, "has a census root of the wrong length")
+            _require(core.census.size <= MAX_COUNT, "has a number out of range")
         case kinds.GRANT:
             _require(core.grant.expires <= MAX_TIME, "has an expiry out of range")
 
