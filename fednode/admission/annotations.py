@@ -16,7 +16,8 @@ REPLY_AS_OUTCOME = {"done": "ok", "refused": "refused", "failed": "failed"}
 def check_subject(core: pb.Core, parents: Sequence[Header]) -> None:
     """For the kinds that are about their first parent."""
     kind = core.kind
-    if not parents or parents[0].core.lineage != core.lineage:
+    place = (core.partition, core.lineage)
+    if not parents or (parents[0].core.partition, parents[0].core.lineage) != place:
         raise InvalidInput(f"the first parent of {_a(kind)} is its subject, in the same lineage")
     subject = parents[0]
     if subject.core.kind not in _SUBJECTS[kind]:

@@ -20,8 +20,11 @@ def approval_failures(case: Case) -> Iterator[pb.Failure]:
 
 def approval_of(case: Case) -> tuple[Header, Header] | None:
     """The unspent approval, and its refusal, of which the candidate is the retry."""
+    # A shorter prefix can sign a header that names this lineage, so the partition must match too.
+    place = (case.core.partition, case.core.lineage)
     for parent in case.parents:
-        if parent.core.kind == kinds.APPROVAL and parent.core.lineage == case.core.lineage:
+        core = parent.core
+        if core.kind == kinds.APPROVAL and (core.partition, core.lineage) == place:
             refusal = case.facts.header(parent.parents[0])
             if is_retry(case.core, parent, refusal) and not case.cite(SPENT, parent.ref.id.hex()):
                 return parent, refusal

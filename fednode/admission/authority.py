@@ -59,7 +59,9 @@ def _failed_terms(case: Case, terms: pb.Delegation) -> Iterator[pb.Failure]:
         onward = core.delegation
         outlasts = terms.expires and not 0 < onward.expires <= terms.expires
         if outlasts or not narrows(onward.scope, terms.scope):
-            yield builtin("narrowing", "Delegating onward can only narrow the scope and the expiry.")
+            yield builtin(
+                "narrowing", "Delegating onward can only narrow the scope and the expiry."
+            )
     elif core.kind != kinds.REPLY and not in_scope(core.name, terms.scope):
         yield builtin("scope", "The step's name is outside the delegation's scope.")
 

@@ -96,7 +96,7 @@ def _compile_error(text: str, source: str) -> BadPredicate:
     found = _COMPILE_ERROR.search(text)
     line, message = (int(found[1]), found[2]) if found else (1, text.partition("\n")[0])
     if undeclared := _UNDECLARED.match(message):
-        name = undeclared[1]
+        name = undeclared[1].lstrip(".").partition(".")[0]
         if re.search(rf"\b{re.escape(name)}\s*\(", source):
             message = f"CEL has no function {name!r:.60} with those arguments"
         else:

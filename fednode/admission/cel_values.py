@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SMALLEST_INT, _LARGEST_INT = -(2**63), 2**64 - 1
 
-# An integer past 64 bits is on the same side of a literal below this as `_BEYOND_BOUNDS` is.
+# An integer past 64 bits compares with any literal up to this as `_BEYOND_BOUNDS` does.
 LARGEST_BOUND = 2**63
 _BEYOND_BOUNDS = 1e300
 
@@ -92,8 +92,11 @@ def exact(value: object) -> object:
         if not math.isfinite(value):
             raise Unreadable("NaN or an infinity")
         return value
-    if value is None or isinstance(value, bytes):
-        return value
+    if value is None:
+        return None
+    if isinstance(value, bytes):
+        # The engine cuts `bytes` short at a NUL too, but not a bytearray.
+        return bytearray(value)
     if isinstance(value, list | tuple):
         return [exact(item) for item in value]
     if isinstance(value, Mapping):

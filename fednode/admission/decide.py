@@ -12,18 +12,18 @@ from typing import NamedTuple
 from fednode.admission.approvals import approval_failures, approval_of, failed_rules
 from fednode.admission.authority import authority_failures, declines, offered
 from fednode.admission.case import CLOSED, REVOCATION, STATE, Case, Unavailable, builtin
-from fednode.admission.engine import Predicate, Verdict
+from fednode.admission.engine import ABSENT, BUDGET, ERROR, Predicate, Verdict
 from fednode.admission.policy import Policy
 from fednode.admission.variables import Variables
-from fednode.admission.zones import inherited_zone, starting_zone, zone_failures
+from fednode.admission.zones import inherited_zone, starting_zone, zone_failures, zones_left
 from fednode.graph import kinds
 from fednode.graph.header import Header, under_of
 from fednode.v1 import node_pb2 as pb
 
 _CAUSES = {
-    "error": "The rule could not be evaluated.",
-    "budget": "The rule ran out of its budget.",
-    "absent": "The rule's evaluator was absent.",
+    ERROR: "The rule could not be evaluated.",
+    BUDGET: "The rule ran out of its budget.",
+    ABSENT: "The rule's evaluator was absent.",
 }
 
 
@@ -114,6 +114,10 @@ def _builtin_failures(case: Case, policy: Policy, decision: pb.Decision) -> Iter
         yield builtin("policy", "The policy in force was revoked, and no other has been set.")
     if case.cite(CLOSED):
         yield builtin("closed", "The run is closed, and takes no more steps.")
+    if core.predicate:
+        unjudged = builtin("predicate", "No evaluator here judges a step's own predicate.")
+        unjudged.cause = ABSENT
+        yield unjudged
     yield from zone_failures(case)
     yield from authority_failures(case)
     for label in core.clears:
@@ -125,11 +129,12 @@ def _builtin_failures(case: Case, policy: Policy, decision: pb.Decision) -> Iter
             if decision.siblings >= (bound := policy.fan_out(core.zone)):
                 yield builtin("fan-out", f"A step in this zone makes at most {bound} delegations.")
         case kinds.ZONE_TRANSITION:
-            move = core.zone_transition
-            if policy.gate_for(move.source, move.destination) is None:
-                yield builtin(
-                    "gate", f"The policy has no gate from {move.source!r} to {move.destination!r}."
-                )
+            destination = core.zone_transition.destination
+            for source in zones_left(case):
+                if policy.gate_for(source, destination) is None:
+                    yield builtin(
+                        "gate", f"The policy has no gate from {source!r} to {destination!r}."
+                    )
         case kinds.MUTATION:
             if not decision.policy or core.mutation.policy != decision.policy:
                 yield builtin("policy", "A mutation must be authorised by the policy in force.")
@@ -143,9 +148,14 @@ def _builtin_failures(case: Case, policy: Policy, decision: pb.Decision) -> Iter
 def _checks(case: Case, policy: Policy) -> Iterator[_Check]:
     core = case.core
     if core.kind == kinds.ZONE_TRANSITION:
-        gate = policy.gate_for(core.zone_transition.source, core.zone_transition.destination)
-        if gate is not None and gate.require is not None:
-            yield _Check(gate.name, None, gate.require, gate.reason)
+        gates = {
+            gate.name: gate
+            for source in zones_left(case)
+            for gate in policy.gates_for(source, core.zone_transition.destination)
+        }
+        for gate in gates.values():
+            if gate.require is not None:
+                yield _Check(gate.name, None, gate.require, gate.reason)
     for label in core.clears:
         if clearance := policy.clearance_for(label):
             yield _Check(clearance.name, None, clearance.require, clearance.reason)
@@ -159,8 +169,8 @@ def _checks(case: Case, policy: Policy) -> Iterator[_Check]:
 
 
 def _is_bare_no(case: Case) -> bool:
-    """A reply that declines and carries no field, which no policy stands in the way of."""
-    if not declines(case.core):
+    """A reply that declines, with no field and no label cleared, which no policy can stop."""
+    if not declines(case.core) or case.core.clears:
         return False
     if case.body is None:
         raise Unavailable("its fields are withheld")

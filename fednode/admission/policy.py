@@ -26,7 +26,7 @@ MAX_REASON_CHARS = 2000
 MAX_FAN_OUT = 1_000_000
 
 # Refusals name their other checks with these, and an approval answers checks by name.
-RESERVED_PREFIXES = ("builtin:", "gate:", "clear:", "step:")
+RESERVED_PREFIXES = ("builtin:", "gate:", "clear:")
 
 _KEYS = {
     "rule": ("name", "when", "require", "reason", "warn"),

@@ -7,13 +7,11 @@ from typing import Any
 
 from fednode.admission.case import STATE, VALUE_FIELD, Case, Unavailable
 from fednode.admission.engine import Reads
-from fednode.graph import kinds
+from fednode.admission.views import ENVELOPE_KEYS, NODE_KEYS, PARENT_KEYS, View
 from fednode.graph.body import field_named
 from fednode.graph.envelope import envelope_of, labels_reaching
-from fednode.graph.header import Header, parents_of, under_of
+from fednode.graph.header import Header
 from fednode.graph.names import qualify
-from fednode.graph.node import record_view
-from fednode.graph.times import format_time
 from fednode.graph.values import RESERVED_PREFIX, decode_value
 from fednode.v1 import node_pb2 as pb
 
@@ -21,6 +19,7 @@ from fednode.v1 import node_pb2 as pb
 class Variables:
     def __init__(self, case: Case) -> None:
         self._case = case
+        self._decoded: dict[str, Any] = {}
 
     def read_by(self, reads: Reads, *, approved: bool) -> dict[str, object]:
         variables: dict[str, object] = {}
@@ -36,19 +35,16 @@ class Variables:
         return variables
 
     @cached_property
-    def node(self) -> dict[str, Any]:
-        return _core_view(self._case.core)
+    def node(self) -> View[pb.Core]:
+        return View(NODE_KEYS, self._case.core)
 
     @cached_property
-    def parents(self) -> list[dict[str, Any]]:
-        return [_parent_view(parent) for parent in self._case.parents]
+    def parents(self) -> list[View[Header]]:
+        return [View(PARENT_KEYS, parent) for parent in self._case.parents]
 
     @cached_property
-    def envelope(self) -> dict[str, Any]:
-        # A step's own history covers its decision, which is not made yet.
-        view = _envelope_view(envelope_of(self._case.core, b"", self._case.parents))
-        del view["history"]
-        return view
+    def envelope(self) -> View[pb.Envelope]:
+        return View(ENVELOPE_KEYS, envelope_of(self._case.core, b"", self._case.parents))
 
     @cached_property
     def labels(self) -> list[str]:
@@ -61,10 +57,15 @@ class Variables:
         if self._case.body is None:
             raise Unavailable("its fields are withheld")
         return {
-            field.name: open_value(field)
+            field.name: self._value(field)
             for field in self._case.body.fields
             if (names is None or field.name in names) and not field.name.startswith(RESERVED_PREFIX)
         }
+
+    def _value(self, field: pb.Field) -> Any:
+        if field.name not in self._decoded:
+            self._decoded[field.name] = open_value(field)
+        return self._decoded[field.name]
 
     def _state(self, names: frozenset[str] | None) -> dict[str, Any]:
         case = self._case
@@ -82,45 +83,3 @@ def open_value(field: pb.Field) -> Any:
     if field.commitment:
         raise Unavailable(f"the field {field.name!r} is not open")
     return decode_value(field)
-
-
-def _core_view(core: pb.Core) -> dict[str, Any]:
-    under = under_of(core)
-    return {
-        "partition": core.partition,
-        "lineage": core.lineage,
-        "seq": core.seq,
-        "kind": core.kind,
-        "name": core.name,
-        "actor": core.actor,
-        "zone": core.zone,
-        "time": format_time(core.time),
-        "parents": [str(parent) for parent in parents_of(core)],
-        "audience": list(core.audience),
-        "under": "" if under is None else str(under),
-        "labels": list(core.labels),
-        "clears": list(core.clears),
-        "record": record_view(core),
-    }
-
-
-def _parent_view(parent: Header) -> dict[str, Any]:
-    core = parent.core
-    view = _core_view(core)
-    view.update(ref=str(parent.ref), envelope=_envelope_view(parent.envelope), outcome="")
-    if core.kind == kinds.OUTCOME:
-        outcome = core.outcome
-        view.update(
-            kind=outcome.step_kind, name=outcome.step_name or core.name, outcome=outcome.status
-        )
-    return view
-
-
-def _envelope_view(envelope: pb.Envelope) -> dict[str, Any]:
-    return {
-        "depth": envelope.depth,
-        "zones": list(envelope.zones),
-        "partitions": list(envelope.partitions),
-        "labels": list(envelope.labels),
-        "history": envelope.history.hex(),
-    }
