@@ -1,0 +1,178 @@
+"""Makes each decision again, and checks what it cites against the earlier nodes that are shown.
+
+A shown node can prove a citation stale. Only a whole run can prove it current.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from functools import cache, partial
+
+from fednode.admission.approvals import is_retry
+from fednode.admission.case import REVOCATION, SPENT, STATE
+from fednode.admission.replay import DIFFERS, SAME, PolicyCache, Replay, replay
+from fednode.graph import kinds
+from fednode.graph.header import Header
+from fednode.graph.names import own_lineage
+from fednode.graph.refs import Ref
+from fednode.proof.completeness import Completeness
+from fednode.proof.evidence import Evidence, Log, Shown
+from fednode.proof.findings import Findings
+from fednode.v1 import node_pb2 as pb
+
+_DECIDED = kinds.STEPS | {kinds.REFUSAL}
+
+
+def check_decisions(evidence: Evidence, runs: Completeness, findings: Findings) -> int:
+    """Returns how many came out the same."""
+    same: set[Ref] = set()
+    policies: PolicyCache = {}
+    for log in evidence.logs.values():
+        past = _Past(log, evidence, runs, findings)
+        for index in sorted(log.entries):
+            node = evidence.nodes.get(log.entries[index].ref)
+            if node is None:
+                continue
+            header = node.header
+            if header.core.kind in _DECIDED:
+                again = replay(header, evidence, policies)
+                if again.result == SAME:
+                    same.add(header.ref)
+                else:
+                    _report(again, header.ref, findings)
+                past.check(node, index, again)
+            past.add(header)
+    return len(same)
+
+
+def _report(again: Replay, ref: Ref, findings: Findings) -> None:
+    if again.result != DIFFERS:
+        findings.unchecked("decision", ref, f"a decision was not made again: {again.why}")
+    elif again.other_engine:
+        message = f"a decision made by another engine version differs under this one: {again.why}"
+        findings.insufficient("engine-version", ref, message)
+    else:
+        findings.invalid("decision", ref, f"a decision is false: {again.why}")
+
+
+class _Past:
+    """What the shown nodes say of one log, up to the node being checked."""
+
+    def __init__(self, log: Log, evidence: Evidence, runs: Completeness, findings: Findings) -> None:
+        self._log = log
+        self._evidence = evidence
+        self._runs = runs
+        self._findings = findings
+        self._shown_below = cache(partial(runs.shown_below, log))
+        self._policy_lineage = own_lineage(log.partition, "policy")
+        self._policy = b""
+        self._revoked: set[bytes] = set()
+        self._state: dict[str, bytes] = {}
+        self._closed: set[str] = set()
+        self._holders: dict[str, str] = {}
+        self._spent: set[Ref] = set()
+        self._delegations: Counter[Ref] = Counter()
+
+    def add(self, header: Header) -> None:
+        core = header.core
+        match core.kind:
+            case kinds.POLICY:
+                self._policy = header.ref.id
+            case kinds.REVOCATION:
+                self._revoked.add(core.parents[0].id)
+            case kinds.MUTATION:
+                self._state[core.mutation.field] = header.ref.id
+            case kinds.CLOSE | kinds.REPLY:
+                self._closed.add(core.lineage)
+
+    def check(self, node: Shown, index: int, again: Replay) -> None:
+        header = node.header
+        core, ref = header.judged, header.ref
+        cites = {(cite.role, cite.name): cite.id for cite in core.decision.cites}
+        self._check_policy(core.decision.policy, cites, ref, index)
+        if cites or again.unset_state or core.kind == kinds.MUTATION:
+            read = dict.fromkeys(again.unset_state, b"")
+            if header.core.kind == kinds.MUTATION:
+                read[core.mutation.field] = core.mutation.prior
+            read.update((name, id) for (role, name), id in cites.items() if role == STATE)
+            self._check_state(read, ref, index)
+        if header.core.kind == kinds.REFUSAL:
+            return
+        if core.lineage in self._closed:
+            self._findings.invalid("closed", ref, f"a step was admitted after {core.lineage} ended")
+        if core.kind != kinds.APPROVAL:
+            self._check_holder(core, ref)
+            self._check_approvals(node, cites)
+        if core.kind == kinds.DELEGATION:
+            self._check_siblings(node)
+        if core.lineage not in self._runs.whole:
+            self._findings.unchecked(
+                "run-currency",
+                ref,
+                "the step's run is not shown whole, so it may have been closed, held by another "
+                "actor or past its fan-out",
+            )
+
+    def _check_policy(
+        self, cited: bytes, cites: dict[tuple[str, str], bytes], ref: Ref, index: int
+    ) -> None:
+        complete = index < self._shown_below(self._policy_lineage)
+        if self._is_stale(cited, self._policy, complete):
+            self._findings.invalid("stale-policy", ref, "a decision ignores the policy in force")
+        elif cited in self._revoked and (REVOCATION, "") not in cites:
+            self._findings.invalid("stale-policy", ref, "a decision ignores its policy's revocation")
+        elif not complete:
+            message = f"{self._policy_lineage} is not shown whole, so another policy may have held"
+            self._findings.unchecked("policy-currency", ref, message)
+
+    def _check_state(self, read: dict[str, bytes], ref: Ref, index: int) -> None:
+        # Any run may hold a mutation.
+        complete = index < self._shown_below(self._log.partition)
+        for name, cited in read.items():
+            if self._is_stale(cited, self._state.get(name, b""), complete):
+                message = f"a decision ignores the current value of {name!r}"
+                self._findings.invalid("stale-state", ref, message)
+        if read and not complete:
+            message = f"{self._log.partition} is not shown whole, so the state read may be stale"
+            self._findings.unchecked("state-currency", ref, message)
+
+    def _is_stale(self, cited: bytes, newest_shown: bytes, complete: bool) -> bool:
+        """A citation that is not shown may be newer still, unless nothing is left out."""
+        return cited != newest_shown and (complete or not cited or cited in self._log.index_of)
+
+    def _check_holder(self, core: pb.Core, ref: Ref) -> None:
+        if core.HasField("under"):
+            holder = self._holders.setdefault(core.lineage, core.actor)
+            if holder != core.actor:
+                self._findings.invalid("holder", ref, "two actors worked under one delegation")
+
+    def _check_approvals(self, node: Shown, cites: dict[tuple[str, str], bytes]) -> None:
+        core, ref = node.header.core, node.header.ref
+        for parent in node.parents:
+            approval = self._evidence.header(parent)
+            if approval is None or approval.core.kind != kinds.APPROVAL:
+                continue
+            if core.lineage not in self._runs.whole:
+                message = "the step's run is not shown whole, so its approval may have been spent"
+                self._findings.unchecked("approval-currency", ref, message)
+            refusal = self._evidence.header(approval.parents[0])
+            if refusal is None or not is_retry(core, approval, refusal):
+                continue
+            if parent in self._spent and (SPENT, parent.id.hex()) not in cites:
+                self._findings.invalid("approval-spent", ref, f"{parent} admitted two retries")
+            self._spent.add(parent)
+
+    def _check_siblings(self, node: Shown) -> None:
+        ref = node.header.ref
+        steps = set()
+        for parent in filter(None, map(self._evidence.header, node.parents)):
+            if parent.ref.partition != ref.partition:
+                continue
+            if parent.core.kind == kinds.OUTCOME:
+                steps.add(parent.parents[0])
+            elif parent.core.kind in kinds.STEPS:
+                steps.add(parent.ref)
+        # The true count may be higher, since a step can also delegate in runs that are not shown.
+        if any(self._delegations[step] > node.header.core.decision.siblings for step in steps):
+            self._findings.invalid("siblings", ref, "a delegation undercounts those before it")
+        self._delegations.update(steps)

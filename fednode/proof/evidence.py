@@ -1,0 +1,114 @@
+"""What a bundle's sections prove, united: nodes, their places in logs, and census listings."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from fednode.graph.header import Header
+from fednode.graph.refs import Ref
+from fednode.proof.census import RunSummary
+from fednode.proof.findings import Fault
+from fednode.proof.spool import Span, Spool
+from fednode.trust.heads import VerifiedHead
+from fednode.v1 import node_pb2 as pb
+
+
+@dataclass(slots=True, eq=False)
+class Shown:
+    """A node that the bundle holds as an entry."""
+
+    header: Header
+    parents: list[Ref]
+    index: int
+    spool: Spool
+    openings: tuple[Span, ...] = ()
+    witnessed: bool = False
+    outcome: Header | None = None
+
+    def body(self) -> pb.Body | None:
+        return self.spool.united(self.openings) if self.openings else None
+
+    def fields(self) -> Sequence[pb.Field]:
+        body = self.body()
+        return () if body is None else body.fields
+
+
+@dataclass(eq=False)
+class Log:
+    """The known part of one generation of one partition's log."""
+
+    origin: str
+    partition: str
+    heads: dict[int, VerifiedHead] = field(default_factory=dict)
+    # Each anchor's census is here too, although it need not be shown as a node.
+    entries: dict[int, Header] = field(default_factory=dict)
+    index_of: dict[bytes, int] = field(default_factory=dict)
+
+    def add_head(self, head: VerifiedHead) -> None:
+        known = self.heads.setdefault(head.size, head)
+        if known.root != head.root:
+            raise Fault("fork", f"{self.origin} signed two different heads of size {head.size:,}")
+        if len(head.cosigned) > len(known.cosigned):
+            self.heads[head.size] = head
+
+    def place(self, header: Header, index: int) -> None:
+        ref = header.ref
+        if self.entries.setdefault(index, header).ref != ref:
+            raise Fault("fork", f"{self.origin} has two nodes at index {index:,}", ref)
+        if self.index_of.setdefault(ref.id, index) != index:
+            raise Fault("repeated-seq", f"{self.origin} has one node at two indexes", ref)
+
+
+@dataclass(eq=False)
+class Section:
+    log: Log
+    # The section's own head, then the later heads that are proven to extend it.
+    heads: list[VerifiedHead]
+    census: Header | None
+    nodes: list[Shown] = field(default_factory=list)
+    # For each lineage asked about, every run at or under it.
+    listings: dict[str, dict[str, RunSummary]] = field(default_factory=dict)
+
+    @property
+    def witnessed(self) -> bool:
+        return any(head.has_quorum for head in self.heads)
+
+
+class Evidence:
+    def __init__(self) -> None:
+        self.nodes: dict[Ref, Shown] = {}
+        self.logs: dict[str, Log] = {}
+        self.sections: list[Section] = []
+        self._logs_of: dict[str, list[Log]] = {}
+        self._spool = Spool()
+
+    def log_of(self, head: VerifiedHead) -> Log:
+        if head.origin not in self.logs:
+            self.logs[head.origin] = Log(head.origin, head.partition)
+            self._logs_of.setdefault(head.partition, []).append(self.logs[head.origin])
+        return self.logs[head.origin]
+
+    def show(self, header: Header, index: int, body: pb.Body | None) -> Shown:
+        node = self.nodes.get(header.ref)
+        if node is None:
+            node = self.nodes[header.ref] = Shown(header, header.parents, index, self._spool)
+        if body is not None:
+            node.openings += (self._spool.add(body),)
+        return node
+
+    def header(self, ref: Ref) -> Header | None:
+        node = self.nodes.get(ref)
+        return None if node is None else node.header
+
+    def body(self, ref: Ref) -> pb.Body | None:
+        node = self.nodes.get(ref)
+        return None if node is None else node.body()
+
+    def precedes(self, earlier: Ref, later: Ref) -> bool:
+        """False only if one log holds both, in the other order."""
+        for log in self._logs_of[later.partition]:
+            first, second = log.index_of.get(earlier.id), log.index_of.get(later.id)
+            if first is not None and second is not None and first >= second:
+                return False
+        return True

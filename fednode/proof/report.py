@@ -1,0 +1,82 @@
+"""What a verification found. Nothing is shown as proven under `invalid` or `untrusted`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from fednode.graph.node import Node
+from fednode.graph.refs import Ref
+from fednode.proof.census import RunSummary
+from fednode.trust.heads import VerifiedHead
+
+VERIFIED = "verified"
+INVALID = "invalid"
+INSUFFICIENT = "insufficient"
+UNTRUSTED = "untrusted"
+
+EXIT_CODES = {VERIFIED: 0, INVALID: 1, INSUFFICIENT: 3, UNTRUSTED: 4}
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    # The node concerned, or the first of several. None where there is no such node.
+    ref: str | None
+    message: str
+
+    def to_json(self) -> dict[str, Any]:
+        return {"code": self.code, "ref": self.ref, "message": self.message}
+
+
+@dataclass(frozen=True)
+class Report:
+    verdict: str
+    findings: list[Finding]
+    not_checked: list[Finding] = field(default_factory=list)
+    # Parents come before their children.
+    nodes: list[Node] = field(default_factory=list)
+    as_of: datetime | None = None
+    # The heads that came with a census, and every head, those included.
+    anchors: list[VerifiedHead] = field(default_factory=list)
+    heads: list[VerifiedHead] = field(default_factory=list)
+    # The runs that a witnessed census lists, and those of them that are shown whole.
+    listed: dict[str, RunSummary] = field(default_factory=dict)
+    runs: list[str] = field(default_factory=list)
+    # The terminal status of each whole run that was closed.
+    closed: dict[str, str] = field(default_factory=dict)
+    # Parents that the bundle does not hold.
+    missing: set[Ref] = field(default_factory=set)
+    # How many decisions were made again, with the same result.
+    rechecked: int = 0
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.verdict]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "verdict": self.verdict,
+            "as_of": self.as_of and self.as_of.isoformat().replace("+00:00", "Z"),
+            "findings": [finding.to_json() for finding in self.findings],
+            "not_checked": [finding.to_json() for finding in self.not_checked],
+            "anchors": [_head_view(head) for head in self.anchors],
+            "listed": {lineage: run.count for lineage, run in self.listed.items()},
+            "runs": self.runs,
+            "closed": self.closed,
+            "missing": sorted(map(str, self.missing)),
+            "rechecked": self.rechecked,
+            "nodes": [node.to_json() for node in self.nodes],
+        }
+
+
+def _head_view(head: VerifiedHead) -> dict[str, Any]:
+    return {
+        "partition": head.partition,
+        "origin": head.origin,
+        "size": head.size,
+        "root": head.root.hex(),
+        "cosigned": dict(sorted(head.cosigned.items())),
+        "quorum": head.quorum,
+    }

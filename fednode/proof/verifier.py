@@ -1,0 +1,147 @@
+"""The offline verifier: a bundle and a pinned manifest go in, and a report comes out.
+
+Invariant: whatever the bundle holds, the result is a verdict. Only an unreadable file, a
+wrong `expect` or a newer format raises. docs/formats/bundle.md lists every check.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import BinaryIO
+
+from fednode.errors import BadFile
+from fednode.files import StrPath, opened
+from fednode.graph import kinds
+from fednode.graph.node import Node
+from fednode.graph.refs import Ref
+from fednode.graph.shape import MAX_TIME
+from fednode.graph.times import SECOND, to_datetime
+from fednode.proof.bundle import read_records
+from fednode.proof.completeness import Completeness
+from fednode.proof.decisions import check_decisions
+from fednode.proof.evidence import Evidence, Section
+from fednode.proof.expectations import (
+    Target,
+    answers_any,
+    check_ancestry,
+    check_lineage_whole,
+    parse_targets,
+)
+from fednode.proof.findings import Fault, Findings
+from fednode.proof.links import check_links, check_witnesses
+from fednode.proof.report import INVALID, UNTRUSTED, Report
+from fednode.proof.sections import Reader
+from fednode.trust.federation import Federation
+from fednode.trust.heads import VerifiedHead
+
+
+def verify(
+    path: StrPath, *, trust: StrPath | Federation, expect: str | Sequence[str] | None = None
+) -> Report:
+    federation = trust if isinstance(trust, Federation) else Federation.read(trust)
+    with opened(path) as stream:
+        try:
+            return verify_stream(stream, federation, expect=expect)
+        except OSError as error:
+            raise BadFile(f"cannot read {path}: {error.strerror}") from error
+
+
+def verify_stream(
+    stream: BinaryIO, federation: Federation, *, expect: str | Sequence[str] | None = ()
+) -> Report:
+    targets = parse_targets(expect)
+    findings = Findings()
+    reader = Reader(federation, findings)
+    try:
+        reader.read(read_records(stream))
+    except Fault as fault:
+        findings.invalid(fault.code, fault.ref, str(fault))
+        return Report(findings.verdict, findings.failures)
+    return _judge(reader.evidence, reader.federation, targets, findings)
+
+
+def _judge(
+    evidence: Evidence, federation: Federation, targets: Sequence[Target], findings: Findings
+) -> Report:
+    if findings.verdict != UNTRUSTED and not evidence.nodes and not answers_any(targets, evidence):
+        findings.invalid("proves-nothing", None, "the bundle shows no node and lists no run")
+    missing = check_links(evidence, findings)
+    runs = Completeness(evidence, findings)
+    rechecked = check_decisions(evidence, runs, findings)
+    if findings.verdict in (INVALID, UNTRUSTED):
+        return Report(findings.verdict, findings.failures)
+
+    required: set[Ref] = set()
+    for target in targets:
+        if isinstance(target, Ref):
+            check_ancestry(target, evidence, findings)
+            required.add(target)
+        else:
+            required |= check_lineage_whole(target, federation, runs, findings)
+    check_witnesses(evidence, required, findings)
+    anchored = [section for section in evidence.sections if section.census is not None]
+    return Report(
+        findings.verdict,
+        findings.failures,
+        findings.not_checked,
+        nodes=_nodes(evidence),
+        as_of=_as_of(anchored) or _as_of(evidence.sections),
+        anchors=_in_order(s.log.heads[s.heads[0].size] for s in anchored),
+        heads=_in_order(head for log in evidence.logs.values() for head in log.heads.values()),
+        listed=dict(sorted(runs.listed.items())),
+        runs=sorted(runs.whole),
+        closed=_closed(runs),
+        missing=missing,
+        rechecked=rechecked,
+    )
+
+
+def _nodes(evidence: Evidence) -> list[Node]:
+    """In the bundle's order, except that a node waits for its parents."""
+    listed: dict[Ref, Node] = {}
+    pending = list(reversed(evidence.nodes.values()))
+    while pending:
+        node = pending.pop()
+        if node.header.ref in listed:
+            continue
+        waiting = [evidence.nodes[p] for p in node.parents if p not in listed and p in evidence.nodes]
+        if waiting:
+            pending += (node, *reversed(waiting))
+        else:
+            listed[node.header.ref] = Node(
+                node.header, node.fields, index=node.index, outcome=node.outcome
+            )
+    return list(listed.values())
+
+
+def _as_of(sections: Iterable[Section]) -> datetime | None:
+    times = [time for section in sections if (time := _time_of(section)) is not None]
+    return to_datetime(min(*times, MAX_TIME)) if times else None
+
+
+def _time_of(section: Section) -> int | None:
+    if not section.witnessed:
+        return None
+    own = section.heads[0]
+    if own.has_quorum and own.as_of is not None:
+        return own.as_of * SECOND
+    times = [h.as_of * SECOND for h in section.heads if h.has_quorum and h.as_of is not None]
+    # A later head's cosignatures do not make an old census any fresher.
+    if section.census is not None:
+        times.append(section.census.core.time)
+    return min(times, default=None)
+
+
+def _in_order(heads: Iterable[VerifiedHead]) -> list[VerifiedHead]:
+    distinct = {(head.partition, head.generation, head.size): head for head in heads}
+    return [distinct[key] for key in sorted(distinct)]
+
+
+def _closed(runs: Completeness) -> dict[str, str]:
+    closed: dict[str, str] = {}
+    for lineage, headers in sorted(runs.whole.items()):
+        for core in (header.core for header in headers):
+            if core.kind in (kinds.CLOSE, kinds.REPLY):
+                closed.setdefault(lineage, core.close.status or core.reply.status)
+    return closed
