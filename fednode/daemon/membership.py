@@ -212,7 +212,7 @@ def _check_overwritable(out: Path) -> None:
     if out.name == FEDERATION and out.with_name(CONFIG).is_file():
         raise BadFile(
             f"{out} is the manifest that a peer has joined",
-            remedy="Write the draft to another file, and install it with `fednode federation join`.",
+            remedy="Write the draft to another file. `fednode federation join` installs it.",
         )
     if out.is_file():
         with opened(out) as stream:
