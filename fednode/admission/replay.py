@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-from fednode.admission.authority import authority_failures
+from fednode.admission.authority import authority_failures, declines
 from fednode.admission.case import (
     CLOSED,
     HOLDER,
@@ -23,7 +23,7 @@ from fednode.admission.case import (
     Unavailable,
 )
 from fednode.admission.decide import Ruling, decide, refusal_core
-from fednode.admission.engine import Predicate
+from fednode.admission.engine import ABSENT, Predicate
 from fednode.admission.policy import EMPTY_POLICY, Policy, parse_policy
 from fednode.admission.zones import zone_failures
 from fednode.errors import BadPolicy, FednodeError
@@ -63,6 +63,8 @@ class Replay(NamedTuple):
     other_engine: bool = False
     # The governed fields that the decision read, and took to have no value.
     unset_state: Sequence[str] = ()
+    # It read them all, so it took each one that it does not cite to have no value.
+    read_all_state: bool = False
 
 
 _UNCHANGED = Replay(SAME)
@@ -86,8 +88,8 @@ def replay(header: Header, inputs: Inputs, policies: PolicyCache | None = None) 
         try:
             if not has_parents:
                 raise Unavailable("a parent is absent")
-            if facts.core.predicate:
-                raise Unavailable("it has a predicate of its own")
+            if refused and lacked_input(header.core):
+                raise Unavailable("an engine or an input was absent when it was decided")
             outcome = _compare(header.core, decide(case))
         except Unavailable as lack:
             outcome = Replay(NOT_RECHECKED, str(lack))
@@ -95,13 +97,21 @@ def replay(header: Header, inputs: Inputs, policies: PolicyCache | None = None) 
                 outcome = _evident_breach(case, facts, has_parents) or outcome
     except (_FalseCitation, FednodeError) as fault:
         return Replay(DIFFERS, str(fault))
-    return outcome._replace(unset_state=facts.unset_state) if facts.unset_state else outcome
+    if facts.unset_state or facts.read_all_state:
+        return outcome._replace(unset_state=facts.unset_state, read_all_state=facts.read_all_state)
+    return outcome
+
+
+def lacked_input(core: pb.Core) -> bool:
+    """Such a refusal was cut short, so it need not cite everything that admission reads."""
+    return any(failure.cause == ABSENT for failure in core.refusal.failures)
 
 
 class _CitedFacts:
     def __init__(self, header: Header, inputs: Inputs, policies: PolicyCache) -> None:
         self.core = header.judged
         self.unset_state: list[str] = []
+        self.read_all_state = False
         # Stands in for the cited policy, when only some of its rules can be judged.
         self.narrowed: Policy | None = None
         self._ref = header.ref
@@ -141,6 +151,7 @@ class _CitedFacts:
         return cited
 
     def state_names(self) -> Iterable[str]:
+        self.read_all_state = True
         return [name for role, name in self._cites if role == STATE]
 
     def siblings(self) -> int:
@@ -219,14 +230,12 @@ def _compare(core: pb.Core, ruling: Ruling) -> Replay:
     failures = refusal.failures
     if not failures and not ruling.failures and recorded == ruling.decision:
         return _UNCHANGED
+    if any(failure.cause == ABSENT for failure in ruling.failures):
+        raise Unavailable("this verifier lacks an engine that it needs")
     then, now = _gist(failures), _gist(ruling.failures)
     why = _difference(then, now)
     if _builtins(then) != _builtins(now):
         return Replay(DIFFERS, why)
-    if any(failure.cause == "absent" for failure in failures):
-        return Replay(NOT_RECHECKED, "an engine or an input was absent when it was decided")
-    if any(failure.cause == "absent" for failure in ruling.failures):
-        return Replay(NOT_RECHECKED, "this verifier lacks an engine that it needs")
     decision = ruling.decision
     if recorded.cites != decision.cites or recorded.siblings != decision.siblings:
         why = why or "it does not cite exactly what admission reads"
@@ -291,7 +300,7 @@ def _breach_of_readable_rules(case: Case, facts: _CitedFacts) -> Replay | None:
     rules = [rule for rule in policy.rules if _is_readable(case, rule.when, rule.require)]
     facts.narrowed = replace(policy, rules=tuple(rules))
     ruling = decide(case)
-    failed = _gist(failure for failure in ruling.failures if failure.cause != "absent")
+    failed = _gist(failure for failure in ruling.failures if failure.cause != ABSENT)
     if not failed:
         return None
     other_engine = not _builtins(failed) and _by_other_engine(case.core.decision, ruling.decision)
@@ -300,8 +309,11 @@ def _breach_of_readable_rules(case: Case, facts: _CitedFacts) -> Replay | None:
 
 def _structural_failures(case: Case, has_parents: bool) -> Iterator[pb.Failure]:
     core = case.core
-    if any(cite.role == CLOSED for cite in core.decision.cites):
+    roles = {cite.role for cite in core.decision.cites}
+    if CLOSED in roles:
         yield pb.Failure(rule=f"{_BUILTIN}closed")
+    if REVOCATION in roles and not declines(core):
+        yield pb.Failure(rule=f"{_BUILTIN}policy")
     if has_parents:
         yield from zone_failures(case)
         yield from authority_failures(case)

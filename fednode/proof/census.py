@@ -78,7 +78,8 @@ def check(proof: pb.CensusProof, root: bytes, partition: str) -> dict[str, RunSu
     # Only an absent name ends the path early.
     depth = len(proof.levels)
     _require(depth == len(path) if runs else depth <= len(path), "has the wrong number of levels")
-    digest = Tree({}.__getitem__).with_runs(EMPTY, listed)
+    nothing_stored: dict[bytes, bytes] = {}
+    digest = Tree(nothing_stored.__getitem__).with_runs(EMPTY, listed)
     for level, segment in zip(proof.levels[::-1], path[:depth][::-1], strict=True):
         digest = _directory_above(level, key_of(segment), digest)
     _require(digest == root, "does not lead to the census's root")

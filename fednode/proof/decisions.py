@@ -10,7 +10,7 @@ from functools import cache, partial
 
 from fednode.admission.approvals import is_retry
 from fednode.admission.case import REVOCATION, SPENT, STATE
-from fednode.admission.replay import DIFFERS, SAME, PolicyCache, Replay, replay
+from fednode.admission.replay import DIFFERS, SAME, PolicyCache, Replay, lacked_input, replay
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.names import own_lineage
@@ -19,6 +19,8 @@ from fednode.proof.completeness import Completeness
 from fednode.proof.evidence import Evidence, Log, Shown
 from fednode.proof.findings import Findings
 from fednode.v1 import node_pb2 as pb
+
+_Cites = dict[tuple[str, str], bytes]
 
 _DECIDED = kinds.STEPS | {kinds.REFUSAL}
 
@@ -58,7 +60,9 @@ def _report(again: Replay, ref: Ref, findings: Findings) -> None:
 class _Past:
     """What the shown nodes say of one log, up to the node being checked."""
 
-    def __init__(self, log: Log, evidence: Evidence, runs: Completeness, findings: Findings) -> None:
+    def __init__(
+        self, log: Log, evidence: Evidence, runs: Completeness, findings: Findings
+    ) -> None:
         self._log = log
         self._evidence = evidence
         self._runs = runs
@@ -89,9 +93,9 @@ class _Past:
         header = node.header
         core, ref = header.judged, header.ref
         cites = {(cite.role, cite.name): cite.id for cite in core.decision.cites}
-        self._check_policy(core.decision.policy, cites, ref, index)
-        if cites or again.unset_state or core.kind == kinds.MUTATION:
-            read = dict.fromkeys(again.unset_state, b"")
+        self._check_policy(header, cites, index)
+        if cites or again.unset_state or again.read_all_state or core.kind == kinds.MUTATION:
+            read = dict.fromkeys(self._state if again.read_all_state else again.unset_state, b"")
             if header.core.kind == kinds.MUTATION:
                 read[core.mutation.field] = core.mutation.prior
             read.update((name, id) for (role, name), id in cites.items() if role == STATE)
@@ -113,14 +117,19 @@ class _Past:
                 "actor or past its fan-out",
             )
 
-    def _check_policy(
-        self, cited: bytes, cites: dict[tuple[str, str], bytes], ref: Ref, index: int
-    ) -> None:
+    def _check_policy(self, header: Header, cites: _Cites, index: int) -> None:
+        cited, ref = header.judged.decision.policy, header.ref
         complete = index < self._shown_below(self._policy_lineage)
         if self._is_stale(cited, self._policy, complete):
             self._findings.invalid("stale-policy", ref, "a decision ignores the policy in force")
-        elif cited in self._revoked and (REVOCATION, "") not in cites:
-            self._findings.invalid("stale-policy", ref, "a decision ignores its policy's revocation")
+        elif (
+            cited in self._revoked
+            and (REVOCATION, "") not in cites
+            and not lacked_input(header.core)
+        ):
+            self._findings.invalid(
+                "stale-policy", ref, "a decision ignores its policy's revocation"
+            )
         elif not complete:
             message = f"{self._policy_lineage} is not shown whole, so another policy may have held"
             self._findings.unchecked("policy-currency", ref, message)
@@ -146,7 +155,7 @@ class _Past:
             if holder != core.actor:
                 self._findings.invalid("holder", ref, "two actors worked under one delegation")
 
-    def _check_approvals(self, node: Shown, cites: dict[tuple[str, str], bytes]) -> None:
+    def _check_approvals(self, node: Shown, cites: _Cites) -> None:
         core, ref = node.header.core, node.header.ref
         for parent in node.parents:
             approval = self._evidence.header(parent)
@@ -165,13 +174,10 @@ class _Past:
     def _check_siblings(self, node: Shown) -> None:
         ref = node.header.ref
         steps = set()
-        for parent in filter(None, map(self._evidence.header, node.parents)):
-            if parent.ref.partition != ref.partition:
-                continue
-            if parent.core.kind == kinds.OUTCOME:
-                steps.add(parent.parents[0])
-            elif parent.core.kind in kinds.STEPS:
-                steps.add(parent.ref)
+        for parent in node.parents:
+            known = self._evidence.header(parent) if parent.partition == ref.partition else None
+            folds = known is not None and known.core.kind == kinds.OUTCOME
+            steps.add(self._evidence.nodes[parent].parents[0] if folds else parent)
         # The true count may be higher, since a step can also delegate in runs that are not shown.
         if any(self._delegations[step] > node.header.core.decision.siblings for step in steps):
             self._findings.invalid("siblings", ref, "a delegation undercounts those before it")

@@ -22,7 +22,7 @@ class Shown:
     parents: list[Ref]
     index: int
     spool: Spool
-    openings: tuple[Span, ...] = ()
+    openings: list[Span] = field(default_factory=list)
     witnessed: bool = False
     outcome: Header | None = None
 
@@ -65,8 +65,7 @@ class Section:
     log: Log
     # The section's own head, then the later heads that are proven to extend it.
     heads: list[VerifiedHead]
-    census: Header | None
-    nodes: list[Shown] = field(default_factory=list)
+    census: Header | None = None
     # For each lineage asked about, every run at or under it.
     listings: dict[str, dict[str, RunSummary]] = field(default_factory=dict)
 
@@ -81,7 +80,7 @@ class Evidence:
         self.logs: dict[str, Log] = {}
         self.sections: list[Section] = []
         self._logs_of: dict[str, list[Log]] = {}
-        self._spool = Spool()
+        self.spool = Spool()
 
     def log_of(self, head: VerifiedHead) -> Log:
         if head.origin not in self.logs:
@@ -89,13 +88,13 @@ class Evidence:
             self._logs_of.setdefault(head.partition, []).append(self.logs[head.origin])
         return self.logs[head.origin]
 
-    def show(self, header: Header, index: int, body: pb.Body | None) -> Shown:
+    def show(self, header: Header, index: int, opening: Span | None, witnessed: bool) -> None:
         node = self.nodes.get(header.ref)
         if node is None:
-            node = self.nodes[header.ref] = Shown(header, header.parents, index, self._spool)
-        if body is not None:
-            node.openings += (self._spool.add(body),)
-        return node
+            node = self.nodes[header.ref] = Shown(header, header.parents, index, self.spool)
+        if opening is not None:
+            node.openings.append(opening)
+        node.witnessed |= witnessed
 
     def header(self, ref: Ref) -> Header | None:
         node = self.nodes.get(ref)

@@ -11,6 +11,7 @@ from fednode.proof.completeness import Completeness, under
 from fednode.proof.evidence import Evidence
 from fednode.proof.findings import Findings
 from fednode.trust.federation import Federation
+from fednode.trust.history import prefixes_of
 
 Target = Ref | str
 
@@ -38,8 +39,10 @@ def check_lineage_whole(
 ) -> set[Ref]:
     """Returns the nodes of the runs that are whole."""
     asked = {partition: partition for partition in federation.partitions_under(target)}
-    if owner := federation.owner_of(target):
-        asked[owner.prefix] = target
+    # A partition that has been removed still answers for what it held.
+    asked.update(
+        (path, target) for path in prefixes_of(target) if federation.may_hold(path, target)
+    )
     unproven = [p for p, lineage in sorted(asked.items()) if runs.census_of(p, lineage) is None]
     for partition in unproven:
         message = f"the bundle has no witnessed census proof of {asked[partition]} from {partition}"

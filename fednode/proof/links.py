@@ -11,11 +11,13 @@ from fednode.graph.refs import Ref
 from fednode.proof.evidence import Evidence, Shown
 from fednode.proof.findings import Findings
 
+_ONE_A_SUBJECT = (kinds.OUTCOME, kinds.DISPATCH, kinds.APPROVAL)
+
 
 def check_links(evidence: Evidence, findings: Findings) -> set[Ref]:
     """Gives each step its outcome, and returns the parents that are not shown."""
     missing: set[Ref] = set()
-    concluded: set[Ref] = set()
+    recorded: set[tuple[str, Ref]] = set()
     for ref, node in evidence.nodes.items():
         header = node.header
         parents = []
@@ -40,8 +42,7 @@ def check_links(evidence: Evidence, findings: Findings) -> set[Ref]:
             )
         if header.core.kind in kinds.ABOUT_FIRST_PARENT:
             _check_subject(node, parents, findings)
-            if header.core.kind == kinds.OUTCOME:
-                _conclude(node, evidence, concluded, findings)
+            _attach(node, evidence, recorded, findings)
     return missing
 
 
@@ -54,6 +55,13 @@ def check_witnesses(evidence: Evidence, required: set[Ref], findings: Findings) 
             findings.unchecked("unwitnessed", None, message)
         elif section.listings and not section.witnessed and not evidence.nodes:
             findings.insufficient("no-quorum", None, f"too few cosigned {partition}'s census")
+        assumed = [head.assumed_prefix_of for head in section.heads if head.has_quorum]
+        if assumed and all(assumed):
+            message = (
+                f"the signers of a head of {partition} have since been replaced, and only their "
+                "word ties it to the head that the manifest recorded then"
+            )
+            findings.unchecked("replaced-signers", None, message)
     lacking = [ref for ref, node in evidence.nodes.items() if not node.witnessed]
     if not lacking:
         return
@@ -76,7 +84,9 @@ def check_witnesses(evidence: Evidence, required: set[Ref], findings: Findings) 
 def _check_envelope(header: Header, parents: list[Header], findings: Findings) -> None:
     try:
         if envelope_of(header.core, header.core_bytes, parents) != header.envelope:
-            findings.invalid("envelope", header.ref, "the envelope does not follow from the parents")
+            findings.invalid(
+                "envelope", header.ref, "the envelope does not follow from the parents"
+            )
     except InvalidInput as error:
         findings.invalid("envelope", header.ref, str(error))
 
@@ -96,10 +106,12 @@ def _check_subject(node: Shown, parents: list[Header], findings: Findings) -> No
             findings.invalid("subject", node.header.ref, "a node does not fit its subject")
 
 
-def _conclude(outcome: Shown, evidence: Evidence, concluded: set[Ref], findings: Findings) -> None:
-    step = outcome.parents[0]
-    if step in concluded:
-        findings.invalid("repeated-outcome", outcome.header.ref, f"{step} has two outcomes")
-    concluded.add(step)
-    if step in evidence.nodes:
-        evidence.nodes[step].outcome = outcome.header
+def _attach(
+    node: Shown, evidence: Evidence, recorded: set[tuple[str, Ref]], findings: Findings
+) -> None:
+    kind, subject = node.header.core.kind, node.parents[0]
+    if kind in _ONE_A_SUBJECT and (kind, subject) in recorded:
+        findings.invalid("recorded-twice", node.header.ref, f"{subject} has a second {kind}")
+    recorded.add((kind, subject))
+    if kind == kinds.OUTCOME and subject in evidence.nodes:
+        evidence.nodes[subject].outcome = node.header

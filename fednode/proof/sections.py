@@ -1,12 +1,14 @@
 """Reads a bundle's records in order, and checks each against the head of its section.
 
-The evidence counts only if `read` returns: an entry is added before its proof arrives.
+Invariant: a node becomes evidence only once it is proven to be under a vouched head.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import chain
+from typing import NamedTuple
 
 from fednode.errors import (
     BadManifest,
@@ -27,6 +29,7 @@ from fednode.graph.values import check_encoded
 from fednode.proof import census
 from fednode.proof.evidence import Evidence, Section
 from fednode.proof.findings import Fault, Findings
+from fednode.proof.spool import Span
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import leaf_hash, verify_consistency
 from fednode.tlog.multiproof import verify_multi
@@ -34,9 +37,15 @@ from fednode.tlog.note import Note
 from fednode.trust.federation import Federation
 from fednode.trust.heads import VerifiedHead
 from fednode.v1 import bundle_pb2 as pb
-from fednode.v1.node_pb2 import Body
 
 _FAILED = (BadProof, BadSignature, InvalidInput, Malformed)
+_NO_RECORD = pb.Record()
+
+
+class _Entry(NamedTuple):
+    position: int
+    header: Header
+    opening: Span | None
 
 
 class Reader:
@@ -73,9 +82,7 @@ class Reader:
         if not notes:
             return
         with _failing("malformed"):
-            texts = {Note.parse(note).text for note in notes}
-            first = Note.parse(self.federation.notes_after(0)[0]).text
-            if first in texts:
+            if self.federation.text_of(1) in {Note.parse(note).text for note in notes}:
                 raise Fault("malformed", "a bundle never carries the manifest's first version")
             try:
                 self.federation = self.federation.extended(notes)
@@ -85,65 +92,30 @@ class Reader:
                 )
 
     def _read_section(self, record: pb.Head) -> None:
-        checkpoint, head = self._check_head(record.note)
-        if head is None:
-            self._read_unvouched(record, checkpoint)
-            return
-        section = Section(self.evidence.log_of(head), [head], None)
-        section.log.add_head(head)
-        algorithm = algorithm_named(self.federation.algorithm_of(head.partition) or "")
-        leaves: dict[int, bytes] = {}
-        newer = None
-        for index, raw, entry in self._entries(record, checkpoint):
-            try:
-                header = Header.parse(raw)
-            except NewerFormat as error:
-                # An altered header can look newer too. Only its proof tells them apart.
-                newer = error
-                _add_leaf(leaves, index, algorithm.digest(hashing.NODE + raw))
-                continue
-            except Malformed as error:
-                raise Fault("malformed", f"entry {index:,} of {head.origin}: {error}") from None
-            self._check_place(header, index, head, algorithm.size)
-            _add_leaf(leaves, index, header.ref.id)
-            section.log.place(header, index)
-            if entry is None:
-                section.census = _as_census(header)
-            else:
-                body = _opened(entry, header) if entry.HasField("body") else None
-                section.nodes.append(self.evidence.show(header, index, body))
-        self._check_inclusion(leaves, checkpoint)
-        if newer is not None:
-            raise newer
-        for proof in self._take("consistency", "census"):
-            if proof.HasField("census"):
-                self._add_listing(section, proof.census)
-            elif later := self._check_consistency(proof.consistency, checkpoint):
-                section.log.add_head(later)
-                section.heads.append(later)
-        if section.witnessed:
-            for node in section.nodes:
-                node.witnessed = True
-        self.evidence.sections.append(section)
-
-    def _read_unvouched(self, record: pb.Head, checkpoint: Checkpoint) -> None:
-        """Nothing here becomes evidence, but damage is worse news than an unknown signer."""
-        leaves: dict[int, bytes] = {}
-        for index, raw, entry in self._entries(record, checkpoint):
-            with _failing("malformed"):
-                header = Header.parse(raw)
-            _add_leaf(leaves, index, header.ref.id)
-            if entry is not None and entry.HasField("body"):
-                _opened(entry, header)
-        self._check_inclusion(leaves, checkpoint)
+        with _failing("head"):
+            checkpoint = Checkpoint.parse(Note.parse(record.note).text)
+        entries, anchor = self._read_entries(record, checkpoint)
+        extensions, listings = [], {}
         for proof in self._take("consistency", "census"):
             if proof.HasField("consistency"):
-                self._check_consistency(proof.consistency, checkpoint)
+                if later := self._check_consistency(proof.consistency, checkpoint):
+                    extensions.append((later, list(proof.consistency.hashes)))
+            elif anchor is None:
+                raise Fault("census", "a census proof follows a head that has no census")
+            else:
+                with _failing("census"):
+                    root, partition = anchor.core.census.root, anchor.ref.partition
+                    listings[proof.census.lineage] = census.check(proof.census, root, partition)
+        # Asked last: damage is worse news than an unknown signer, and a later head may vouch.
+        if head := self._vouched(record.note, extensions):
+            heads = [head, *(later for later, _ in extensions)]
+            self._add(Section(self.evidence.log_of(head), heads, anchor, listings), entries)
 
-    def _entries(
+    def _read_entries(
         self, head: pb.Head, checkpoint: Checkpoint
-    ) -> Iterator[tuple[int, bytes, pb.Entry | None]]:
-        """Each index and header, and last the census, which has no record of its own."""
+    ) -> tuple[list[_Entry], Header | None]:
+        """The section's entries and its census, all proven to be in the checkpoint's tree."""
+        entries, leaves = [], _Leaves(checkpoint, self.federation)
         previous = -1
         while self._next.HasField("entry"):
             entry = self._advance().entry
@@ -151,18 +123,54 @@ class Reader:
             if not previous < index < checkpoint.size:
                 raise Fault("malformed", f"entry {index:,} is out of order, or beyond its head")
             previous = index
-            yield index, entry.header, entry
-        if head.census:
-            yield checkpoint.size - 1, head.census, None
+            if header := leaves.add(index, entry.header):
+                opening = self._open(entry, header) if entry.HasField("body") else None
+                entries.append(_Entry(index, header, opening))
+        anchor = leaves.add(checkpoint.size - 1, head.census) if head.census else None
+        if not self._next.HasField("inclusion"):
+            raise Fault("inclusion", "a section has no inclusion proof")
+        leaves.check(list(self._advance().inclusion.hashes))
+        if anchor is not None and anchor.core.kind != kinds.CENSUS:
+            raise Fault("census", "the last entry under an anchor is not a census", anchor.ref)
+        return entries, anchor
 
-    def _check_head(self, note: bytes) -> tuple[Checkpoint, VerifiedHead | None]:
+    def _open(self, entry: pb.Entry, header: Header) -> Span:
+        body = entry.body
+        try:
+            check_opening(body, header.core.body)
+            check_encoded([field for field in body.fields if not field.commitment])
+        except _FAILED as error:
+            raise Fault("field", str(error), header.ref) from None
+        return self.evidence.spool.add(body)
+
+    def _vouched(
+        self, note: bytes, extensions: Sequence[tuple[VerifiedHead, list[bytes]]] = ()
+    ) -> VerifiedHead | None:
         with _failing("head"):
+            for later, proof in extensions:
+                with suppress(Untrusted):
+                    return self.federation.check_head(note, later=later, proof=proof)
             try:
-                head = self.federation.check_head(note)
+                return self.federation.check_head(note)
             except Untrusted as error:
                 self._findings.untrusted("untrusted-head", str(error))
-                return Checkpoint.parse(Note.parse(note).text), None
-        return head.checkpoint, head
+                return None
+
+    def _add(self, section: Section, entries: list[_Entry]) -> None:
+        log, head, witnessed = section.log, section.heads[0], section.witnessed
+        id_size = algorithm_named(self.federation.algorithm_of(log.partition) or "").size
+        for known in section.heads:
+            log.add_head(known)
+        for index, header, opening in entries:
+            self._check_place(header, index, head, id_size)
+            log.place(header, index)
+            self.evidence.show(header, index, opening, witnessed)
+        if section.census is not None:
+            self._check_place(section.census, head.size - 1, head, id_size)
+            log.place(section.census, head.size - 1)
+            for lineage in chain.from_iterable(section.listings.values()):
+                self._check_owned(log.partition, lineage, section.census.ref)
+        self.evidence.sections.append(section)
 
     def _check_place(self, header: Header, index: int, head: VerifiedHead, id_size: int) -> None:
         ref, core = header.ref, header.core
@@ -183,53 +191,46 @@ class Reader:
                 raise Fault("not-owned", f"{partition} does not own {lineage}", ref)
             self._held.add((partition, lineage))
 
-    def _check_inclusion(self, leaves: dict[int, bytes], checkpoint: Checkpoint) -> None:
-        if not self._next.HasField("inclusion"):
-            raise Fault("inclusion", "a section has no inclusion proof")
-        with _failing("inclusion", f"the entries are not in the log {checkpoint.origin!r:.240}: "):
-            hashes = list(self._next.inclusion.hashes)
-            verify_multi(leaves, checkpoint.size, hashes, checkpoint.root)
-        self._advance()
-
     def _check_consistency(self, proof: pb.Consistency, old: Checkpoint) -> VerifiedHead | None:
-        new, head = self._check_head(proof.note)
+        with _failing("head"):
+            new = Checkpoint.parse(Note.parse(proof.note).text)
         if new.origin != old.origin:
             raise Fault("consistency", "a consistency proof leads to another log's head")
         with _failing("consistency"):
             verify_consistency(old.size, new.size, old.root, new.root, list(proof.hashes))
-        return head
-
-    def _add_listing(self, section: Section, proof: pb.CensusProof) -> None:
-        if section.census is None:
-            raise Fault("census", "a census proof follows a head that has no census")
-        partition = section.log.partition
-        with _failing("census"):
-            runs = census.check(proof, section.census.core.census.root, partition)
-        for lineage in runs:
-            self._check_owned(partition, lineage, section.census.ref)
-        section.listings[proof.lineage] = runs
+        return self._vouched(proof.note)
 
 
-def _as_census(header: Header) -> Header:
-    if header.core.kind != kinds.CENSUS:
-        raise Fault("census", "the last entry under an anchor is not a census", header.ref)
-    return header
+class _Leaves:
+    """The leaf hashes of one section, computed from its headers' bytes."""
 
+    def __init__(self, checkpoint: Checkpoint, federation: Federation) -> None:
+        self._checkpoint = checkpoint
+        self._algorithm = federation.algorithm_of(checkpoint.origin.partition("/_log/")[0])
+        self._hashes: dict[int, bytes] = {}
+        self._newer: NewerFormat | None = None
 
-def _add_leaf(leaves: dict[int, bytes], index: int, id: bytes) -> None:
-    leaf = leaf_hash(id)
-    if leaves.setdefault(index, leaf) != leaf:
-        raise Fault("census", "the census is not the last entry under its anchor")
+    def add(self, index: int, raw: bytes) -> Header | None:
+        try:
+            header = Header.parse(raw)
+            id = header.ref.id
+        except NewerFormat as error:
+            # An altered header can look newer too. Only its proof tells them apart.
+            self._newer, header = error, None
+            id = algorithm_named(self._algorithm or "sha256").digest(hashing.NODE + raw)
+        except Malformed as error:
+            raise Fault("malformed", f"entry {index:,}: {error}") from None
+        leaf = leaf_hash(id)
+        if self._hashes.setdefault(index, leaf) != leaf:
+            raise Fault("census", "the census is not the last entry under its anchor")
+        return header
 
-
-def _opened(entry: pb.Entry, header: Header) -> Body:
-    body = entry.body
-    try:
-        check_opening(body, header.core.body)
-        check_encoded([field for field in body.fields if not field.commitment])
-    except _FAILED as error:
-        raise Fault("field", str(error), header.ref) from None
-    return body
+    def check(self, proof: list[bytes]) -> None:
+        tree = self._checkpoint
+        with _failing("inclusion", f"the entries are not in the log {tree.origin!a:.240}: "):
+            verify_multi(self._hashes, tree.size, proof, tree.root)
+        if self._newer is not None:
+            raise self._newer
 
 
 @contextmanager
@@ -238,6 +239,3 @@ def _failing(code: str, lead: str = "") -> Iterator[None]:
         yield
     except _FAILED as error:
         raise Fault(code, f"{lead}{error}") from None
-
-
-_NO_RECORD = pb.Record()

@@ -105,7 +105,9 @@ def _nodes(evidence: Evidence) -> list[Node]:
         node = pending.pop()
         if node.header.ref in listed:
             continue
-        waiting = [evidence.nodes[p] for p in node.parents if p not in listed and p in evidence.nodes]
+        waiting = [
+            evidence.nodes[p] for p in node.parents if p not in listed and p in evidence.nodes
+        ]
         if waiting:
             pending += (node, *reversed(waiting))
         else:

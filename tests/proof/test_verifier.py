@@ -1,0 +1,131 @@
+import io
+import json
+import subprocess
+import sys
+import tracemalloc
+from types import SimpleNamespace
+
+import pytest
+
+from fednode.errors import FednodeError, NewerFormat
+from fednode.proof.bundle import MAGIC
+from fednode.proof.verifier import verify, verify_stream
+from tests.support.logs import RUN, Owner, check, codes, to_bytes
+
+
+@pytest.fixture
+def story(bank, vendor):
+    bank.set_policy("[[rule]]\nname='a'\nrequire='node.name != \"wire\" || fields.amount < 1000'")
+    order = bank.delegate("vendor.example", fields={"payee": "Acme"})
+    reply = vendor.reply(order, [order], fields={"verdict": "clear"})
+    result = bank.outcome(order, reply)
+    wire = bank.step("wire", [result], fields={"amount": 900, "account": "DE02-1203"})
+    bank.anchor()
+    vendor.anchor()
+    return SimpleNamespace(order=order, reply=reply, result=result, wire=wire)
+
+
+def test_a_decision_across_two_partitions(world, bank, vendor, story, tmp_path):
+    data = to_bytes(bank.section(lineages=[RUN], withhold=["account"]), vendor.section())
+    assert b"DE02-1203" not in data
+    (path := tmp_path / "decision.fedproof").write_bytes(data)
+    (trust := tmp_path / "federation.txt").write_bytes(world.federation.to_bytes())
+    report = verify(path, trust=trust, expect=[str(story.wire.ref), RUN])
+    path.write_bytes(bytes(len(data)))
+
+    assert (report.verdict, report.exit_code, report.findings) == ("verified", 0, [])
+    assert (report.rechecked, report.missing, report.runs) == (3, set(), [RUN])
+    _, order, reply, result, wire = report.nodes
+    assert (reply.fields, wire.fields) == ({"verdict": "clear"}, {"amount": 900})
+    assert wire.withheld == ["account"]
+    assert (order.outcome, wire.outcome) == ({"ref": result.ref, "status": "ok"}, None)
+    shown = json.loads(json.dumps(report.to_json()))
+    assert shown["as_of"] == "2027-01-15T08:00:00Z"
+    assert [anchor["partition"] for anchor in shown["anchors"]] == [bank.prefix, vendor.prefix]
+
+
+def test_merged_sections_unite_their_fields(world, bank, story):
+    hidden = [True, ["amount"], ["account"], ["amount", "account"]]
+    report = check(world, *(bank.section([story.wire], withhold=names) for names in hidden))
+    assert [node.fields for node in report.nodes] == [{"amount": 900, "account": "DE02-1203"}]
+    assert len(report.anchors) == 1
+
+
+def test_what_was_not_checked_is_grouped(world, bank):
+    hidden = bank.step("hidden")
+    shown = [bank.step("step", [hidden]) for _ in range(200)]
+    bank.anchor()
+    report = check(world, bank.section(shown))
+    assert len(report.not_checked) == len(codes(report.not_checked)) == 4
+    assert all("199 more" in item.message for item in report.not_checked)
+
+
+def test_memory_does_not_grow_with_bodies(world, bank, tmp_path):
+    for number in range(20):
+        bank.step("load", fields={"blob": bytes([number]) * 2**20})
+    bank.anchor()
+    (path := tmp_path / "large.fedproof").write_bytes(to_bytes(bank.section()))
+    tracemalloc.start()
+    try:
+        report = verify(path, trust=world.federation)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 8 * 2**20
+    assert report.nodes[7].fields == {"blob": b"\7" * 2**20}
+
+
+def test_unreadable_files_are_errors(world, tmp_path):
+    (path := tmp_path / "empty").touch()
+    for bundle, trust in (
+        (tmp_path / "x", world.federation),
+        (tmp_path, world.federation),
+        (path, path),
+    ):
+        with pytest.raises(FednodeError):
+            verify(bundle, trust=trust)
+    assert verify(path, trust=world.federation).exit_code == 1
+
+
+def test_the_verifier_loads_no_network_code():
+    code = "import sys, fednode.proof.verifier; print({'grpc', 'trio'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.fixture(scope="module")
+def small(world):
+    """Has a section of each sort, and every record but a manifest."""
+    bank, vendor = Owner(world, "bank.example"), Owner(world, "vendor.example")
+    advice = vendor.step("advice", audience=["bank.example"], fields={"risk": 0})
+    stored = vendor.section(bare=True, cosigners=[])
+    vendor.anchor()
+    bank.step("other", lineage="bank.example/other")
+    wire = bank.step("wire", [advice], fields={"amount": 900, "account": "DE02"})
+    bank.anchor()
+    own = bank.section([wire], lineages=[RUN, "bank.example/absent"], withhold=["account"])
+    return to_bytes(stored, vendor.consistency(1), own)
+
+
+def test_every_truncation_is_invalid(world, small):
+    for size in range(len(small)):
+        assert verify_stream(io.BytesIO(small[:size]), world.federation).verdict == "invalid"
+
+
+def proven(report):
+    nodes = {json.dumps(node.to_json()) for node in report.nodes}
+    heads = {(h.checkpoint, *line) for h in report.heads for line in h.cosigned.items()}
+    return {*nodes, *heads, *report.runs, *report.listed.items(), report.as_of}
+
+
+def test_no_changed_byte_adds_to_what_is_proven(world, small):
+    original = verify_stream(io.BytesIO(small), world.federation)
+    assert (original.verdict, len(original.nodes)) == ("verified", 2)
+    for at, byte in enumerate(small):
+        for mask in 1, 2 << at % 7:
+            changed = small[:at] + bytes([byte ^ mask]) + small[at + 1 :]
+            try:
+                report = verify_stream(io.BytesIO(changed), world.federation)
+            except NewerFormat:
+                assert at == len(MAGIC) - 2
+                continue
+            assert proven(report) - {None} <= proven(original), at

@@ -1,0 +1,249 @@
+"""A partition's owner in memory, with its real keys. It admits honestly unless told to lie.
+
+world = make_federation("bank.example", "vendor.example", "third.example")
+bank = Owner(world, "bank.example")
+wire = bank.step("wire", fields={"amount": 900})
+bank.anchor()
+report = check(world, bank.section(lineages=[RUN]), expect=RUN)
+"""
+
+import io
+import random
+
+from fednode.admission.case import CLOSED, HOLDER, REVOCATION, SPENT, STATE, Case
+from fednode.admission.decide import decide, refusal_core
+from fednode.admission.policy import EMPTY_POLICY, parse_policy
+from fednode.graph import kinds
+from fednode.graph.body import body_commitment, salt_fields, withholding
+from fednode.graph.envelope import seal
+from fednode.graph.hashing import algorithm_named
+from fednode.graph.names import delegated_lineage, own_lineage
+from fednode.graph.times import SECOND
+from fednode.graph.values import encode_fields
+from fednode.proof import census
+from fednode.proof.bundle import encode
+from fednode.proof.verifier import verify_stream
+from fednode.tlog.merkle import consistency_proof, leaf_hash, memory_reader, root_of
+from fednode.tlog.multiproof import multi_proof
+from fednode.v1 import bundle_pb2 as bundle
+from fednode.v1 import node_pb2 as pb
+from tests.support.trust import NOW
+
+RUN = "bank.example/payments/run-42"
+COMMITTED_AT = (NOW - 60) * SECOND
+
+
+def to_bytes(*sections):
+    return b"".join(encode(record for section in sections for record in section))
+
+
+def check(world, *sections, expect=()):
+    return verify_stream(io.BytesIO(to_bytes(*sections)), world.federation, expect=expect)
+
+
+def codes(findings):
+    return {finding.code for finding in findings}
+
+
+def summary(headers):
+    return census.RunSummary(len(headers), root_of([leaf_hash(h.ref.id) for h in headers]))
+
+
+class Owner:
+    def __init__(self, world, prefix, *, seed=0):
+        self.world = world
+        self.prefix = prefix
+        self.algorithm = algorithm_named(world[prefix].algorithm)
+        self.log = []
+        self.runs = {}
+        # These hold the foreign nodes that it took, too.
+        self.headers = {}
+        self.bodies = {}
+        # What admission is told. A test edits these to have it act on stale facts.
+        self.marks = {}
+        self.policy = b"", EMPTY_POLICY
+        self.siblings = 0
+        self._census_records = {}
+        self._random = random.Random(f"{prefix} {seed}").randbytes
+
+    def draft(self, kind, name, parents=(), *, fields=None, body=None, under=None, **details):
+        """A core and its body. `details` are the core's own fields."""
+        if body is None:
+            encoded = fields if isinstance(fields, list) else encode_fields(fields or {})
+            body = salt_fields(encoded, self.algorithm, self._random)
+        local = [parent.core for parent in parents if parent.ref.partition == self.prefix]
+        lineage = local[0].lineage if local else f"{self.prefix}/payments/run-42"
+        if under is not None:
+            details["under"] = under.ref.link(self.prefix)
+            lineage = delegated_lineage(self.prefix, under.ref.id)
+        lineage = details.setdefault("lineage", lineage)
+        defaults = {
+            "version": 1,
+            "partition": self.prefix,
+            "seq": len(self.runs.get(lineage, ())),
+            "actor": "agent",
+            "zone": local[0].zone if local else "default",
+            "time": COMMITTED_AT,
+            "parents": [parent.ref.link(self.prefix) for parent in parents],
+            "body": body_commitment(body, self.algorithm),
+        }
+        self.headers.update((parent.ref, parent) for parent in parents)
+        return pb.Core(kind=kind, name=name, **defaults | details), body
+
+    def append(self, header, body=None):
+        self.log.append(header)
+        self.runs.setdefault(header.core.lineage, []).append(header)
+        self.headers[header.ref], self.bodies[header.ref] = header, body
+        return header
+
+    def record(self, kind, name, parents=(), **details):
+        """Commits with no admission."""
+        core, body = self.draft(kind, name, parents, **details)
+        return self.append(seal(core, parents), body)
+
+    def step(self, name, parents=(), *, kind=kinds.TOOL, admit=False, edit=None, **details):
+        """The step or its refusal. `admit` overrules a refusal; `edit` alters the final core."""
+        core, body = self.draft(kind, name, parents, **details)
+        ruling = decide(Case(core, parents, body, _Facts(self, core.lineage)))
+        core.decision.CopyFrom(ruling.decision)
+        if ruling.failures and not admit:
+            refusal = pb.Refusal(failures=ruling.failures, approvable=ruling.approvable)
+            core = refusal_core(core, refusal, parents)
+        if edit:
+            edit(core)
+        header = self.append(seal(core, parents), body)
+        if core.kind != kinds.REFUSAL:
+            self._mark(header, ruling)
+        return header
+
+    def outcome(self, step, *others, status="ok", **details):
+        record = pb.Outcome(status=status, step_kind=step.core.kind)
+        under = step.under and self.headers[step.under]
+        details = {"outcome": record, "under": under} | details
+        return self.record(kinds.OUTCOME, step.core.name, [step, *others], **details)
+
+    def delegate(self, to, parents=(), *, scope=("*",), actor="", expires=0, **details):
+        terms = pb.Delegation(to=to, scope=scope, actor=actor, expires=expires)
+        details = {"audience": [to]} | details
+        return self.step("screen", parents, kind=kinds.DELEGATION, delegation=terms, **details)
+
+    def reply(self, order, parents, **details):
+        details = {"audience": [order.ref.partition], "reply": pb.Reply(status="done")} | details
+        return self.step("reply", parents, kind=kinds.REPLY, under=order, **details)
+
+    def mutate(self, field, value, **details):
+        prior = self.marks.get((STATE, field))
+        change = pb.Mutation(field=field, prior=prior and prior.ref.id, policy=self.policy[0])
+        fields = {"value": value}
+        return self.step("set", kind=kinds.MUTATION, mutation=change, fields=fields, **details)
+
+    def approve(self, refusal):
+        return self.step("approve", [refusal], kind=kinds.APPROVAL, actor="approver")
+
+    def retry(self, refusal, approval, **details):
+        parents = [*(self.headers[ref] for ref in refusal.parents), approval]
+        return self.step(refusal.core.name, parents, body=self.bodies[refusal.ref], **details)
+
+    def close(self, lineage=RUN):
+        header = self.record(kinds.CLOSE, "close", lineage=lineage, close=pb.Close(status="ok"))
+        self.marks[CLOSED, lineage] = header
+        return header
+
+    def set_policy(self, source):
+        lineage = own_lineage(self.prefix, "policy")
+        header = self.record(kinds.POLICY, "policy", lineage=lineage, fields={"source": source})
+        self.policy = header.ref.id, parse_policy(source)
+        return header
+
+    def revoke(self, policy):
+        header = self.record(kinds.REVOCATION, "revocation", [policy])
+        self.marks[REVOCATION, policy.ref.id.hex()] = header
+        return header
+
+    def anchor(self, *, claim=None, size=None, **details):
+        """Appends a census. `claim` maps lineages to false summaries, or to None to hide them."""
+        runs = {lineage: summary(run) for lineage, run in self.runs.items()} | (claim or {})
+        runs = {lineage: run for lineage, run in runs.items() if run is not None}
+        root, records = census.update(None, census.EMPTY_CENSUS, self.prefix, runs)
+        self._census_records |= records
+        record = pb.Census(root=root, size=len(self.log) if size is None else size)
+        details = {"lineage": own_lineage(self.prefix, "census")} | details
+        return self.record(kinds.CENSUS, "census", census=record, **details)
+
+    def head(self, size=None, **signing):
+        leaves = self._leaves(size)
+        return self.world.head(self.prefix, len(leaves), root_of(leaves), **signing)
+
+    def section(
+        self, nodes=None, *, size=None, lineages=(), withhold=(), bare=False, note=None, **signing
+    ):
+        """Shows `nodes`, or all but the censuses. `withhold` is field names, or True for bodies."""
+        leaves = self._leaves(size)
+        last = self.log[len(leaves) - 1]
+        chosen = None if nodes is None else {node.ref for node in nodes}
+        entries = [
+            bundle.Entry(index=index, header=header.raw, body=self._opening(header, withhold))
+            for index, header in enumerate(self.log[: len(leaves)])
+            if (header.core.kind != kinds.CENSUS if chosen is None else header.ref in chosen)
+        ]
+        indexes = [entry.index for entry in entries] + ([] if bare else [len(leaves) - 1])
+        hashes = multi_proof(indexes, len(leaves), memory_reader(leaves))
+        head = bundle.Head(
+            note=note or self.head(size, **signing), census=b"" if bare else last.raw
+        )
+        return [
+            bundle.Record(head=head),
+            *(bundle.Record(entry=entry) for entry in entries),
+            bundle.Record(inclusion=bundle.Inclusion(hashes=hashes)),
+            *(bundle.Record(census=self.census_proof(last, lineage)) for lineage in lineages),
+        ]
+
+    def census_proof(self, anchor, lineage):
+        read = self._census_records.__getitem__
+        return census.prove(read, anchor.core.census.root, self.prefix, lineage)
+
+    def consistency(self, old_size, **signing):
+        """Records that lead from `old_size` to the present head."""
+        hashes = consistency_proof(old_size, len(self.log), memory_reader(self._leaves(None)))
+        proof = bundle.Consistency(note=self.head(**signing), hashes=hashes)
+        return [bundle.Record(consistency=proof)]
+
+    def _leaves(self, size):
+        return [leaf_hash(header.ref.id) for header in self.log[:size]]
+
+    def _opening(self, header, withhold):
+        body = self.bodies[header.ref]
+        if body is None or withhold is True:
+            return None
+        return withholding(body, self.algorithm, lambda name: name not in withhold)
+
+    def _mark(self, header, ruling):
+        core = header.core
+        if ruling.approval:
+            self.marks[SPENT, ruling.approval.ref.id.hex()] = header
+        if core.kind == kinds.MUTATION:
+            self.marks[STATE, core.mutation.field] = header
+        if core.kind == kinds.REPLY:
+            self.marks[CLOSED, core.lineage] = header
+        if header.under and core.kind != kinds.APPROVAL:
+            self.marks.setdefault((HOLDER, core.lineage), header)
+
+
+class _Facts:
+    def __init__(self, owner, lineage):
+        self._owner = owner
+        self._names = {CLOSED: lineage, HOLDER: lineage, REVOCATION: owner.policy[0].hex()}
+        self.header = owner.headers.__getitem__
+        self.body = owner.bodies.__getitem__
+
+    def policy(self):
+        return self._owner.policy
+
+    def lookup(self, role, name):
+        return self._owner.marks.get((role, self._names.get(role, name)))
+
+    def state_names(self):
+        return [name for role, name in self._owner.marks if role == STATE]
+
+    def siblings(self):
+        return self._owner.siblings
