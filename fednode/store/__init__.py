@@ -1,0 +1,1 @@
+"""A partition's tables, behind one writer and many readers."""

@@ -1,0 +1,46 @@
+"""What the store needs of a database. The SQL above this line is the same for all of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+Params = Sequence[object]
+Row = tuple[Any, ...]
+
+
+class Session(Protocol):
+    """One connection, used by one thread at a time. Every failure is a StorageFailure."""
+
+    def run(self, sql: str, params: Params = ()) -> None: ...
+
+    def run_many(self, sql: str, rows: Iterable[Params]) -> None: ...
+
+    def one(self, sql: str, params: Params = ()) -> Row | None: ...
+
+    def all(self, sql: str, params: Params = ()) -> list[Row]: ...
+
+    def scan(self, sql: str, params: Params = ()) -> AbstractContextManager[Iterator[Row]]:
+        """Rows as they are read, for results too large to hold."""
+
+    def close(self) -> None: ...
+
+
+class Database(Protocol):
+    def writer(self) -> Session:
+        """The one session that writes. When its COMMIT returns, the data is durable."""
+
+    def reader(self) -> Session: ...
+
+
+def placeholders(count: int) -> str:
+    return ",".join("?" * count)
+
+
+def pack_hashes(hashes: Iterable[bytes]) -> bytes:
+    return b"".join(hashes)
+
+
+def unpack_hashes(packed: bytes) -> list[bytes]:
+    return [packed[at : at + 32] for at in range(0, len(packed), 32)]

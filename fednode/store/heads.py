@@ -1,0 +1,48 @@
+"""Signed heads: anchors of any log, and what this peer has seen and cosigned of the others."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fednode.store.database import Session
+
+
+class Watch(NamedTuple):
+    """Notes, or empty. `cosigned` is never ahead of `seen`, and both lie on one history."""
+
+    seen: bytes = b""
+    cosigned: bytes = b""
+    # A head that the owner signed and has not shown to lie on that history.
+    disputed: bytes = b""
+    fork: bytes = b""
+
+
+class Heads:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def anchors(self) -> list[bytes]:
+        return [row[0] for row in self._session.all("SELECT note FROM anchors ORDER BY size")]
+
+    def put_anchor(self, origin: str, size: int, note: bytes) -> None:
+        self._session.run(
+            "INSERT INTO anchors VALUES (?, ?, ?) "
+            "ON CONFLICT (origin, size) DO UPDATE SET note = excluded.note",
+            (origin, size, note),
+        )
+
+    def keep_only_anchors(self, origin: str, sizes: tuple[int, int]) -> None:
+        sql = "DELETE FROM anchors WHERE origin = ? AND size NOT IN (?, ?)"
+        self._session.run(sql, (origin, *sizes))
+
+    def watches(self) -> dict[str, Watch]:
+        rows = self._session.all("SELECT origin, seen, cosigned, disputed, fork FROM watched_logs")
+        return {row[0]: Watch(*row[1:]) for row in rows}
+
+    def put_watch(self, origin: str, watch: Watch) -> None:
+        self._session.run(
+            "INSERT INTO watched_logs VALUES (?, ?, ?, ?, ?) ON CONFLICT (origin) DO UPDATE SET "
+            "seen = excluded.seen, cosigned = excluded.cosigned, disputed = excluded.disputed, "
+            "fork = excluded.fork",
+            (origin, *watch),
+        )

@@ -1,0 +1,201 @@
+"""Reading this partition's nodes. Each is checked against its id as it is read."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from fednode.errors import Damaged, FednodeError
+from fednode.graph.body import body_commitment
+from fednode.graph.hashing import algorithm_of
+from fednode.graph.header import Header
+from fednode.store.database import Row, Session, placeholders
+from fednode.v1 import node_pb2 as pb
+
+_PAGE_ROWS = 500
+_PAGE_BYTES = 2**20
+_SELECT = "SELECT position, id, header FROM nodes"
+_UNDER = "lineage IN (SELECT number FROM lineages WHERE name = ? OR (name > ? AND name < ?))"
+
+
+class Entry(NamedTuple):
+    # Negative for a stored foreign node.
+    position: int
+    header: Header
+
+
+@dataclass(frozen=True)
+class Filter:
+    size: int
+    lineage: str = ""
+    kind: str = ""
+    zone: str = ""
+    since: int | None = None
+    until: int | None = None
+
+    def passes(self, core: pb.Core) -> bool:
+        return (
+            (not self.lineage or f"{core.lineage}/".startswith(f"{self.lineage}/"))
+            and self.kind in ("", core.kind)
+            and self.zone in ("", core.zone)
+            and (self.since is None or core.time >= self.since)
+            and (self.until is None or core.time < self.until)
+        )
+
+
+class Nodes:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def size(self) -> int:
+        rows = self._session.all("SELECT position FROM nodes ORDER BY position DESC LIMIT 1")
+        return int(rows[0][0]) + 1 if rows else 0
+
+    def at(self, position: int) -> Entry:
+        entry = self._first("position = ?", position)
+        if entry is None:
+            raise Damaged(f"entry {position} of the log is missing")
+        return entry
+
+    def by_id(self, id: bytes) -> Entry | None:
+        return self._first("short_id = ? AND id = ?", short_id(id), id)
+
+    def by_key(self, lineage: int, key: str) -> Entry | None:
+        return self._first("lineage = ? AND key = ?", lineage, key)
+
+    def marked(self, role: str, name: str = "") -> Entry | None:
+        mark = "position = (SELECT position FROM marks WHERE role = ? AND name = ?)"
+        return self._first(mark, role, name)
+
+    def marks(self, role: str) -> dict[str, int]:
+        return dict(self._session.all("SELECT name, position FROM marks WHERE role = ?", (role,)))
+
+    def about(self, subject: int, kind: str) -> list[Entry]:
+        """The nodes of one kind that annotate a node, oldest first."""
+        sql = f"{_SELECT} WHERE subject = ? AND kind || '' = ? ORDER BY position"
+        return [read_entry(row) for row in self._session.all(sql, (subject, kind))]
+
+    def outcomes(self, steps: Sequence[int], size: int) -> dict[int, Entry]:
+        """By the position of their step."""
+        found = {}
+        for chunk in chunks(steps):
+            sql = (
+                "SELECT position, id, header, subject FROM nodes "
+                f"WHERE subject IN ({placeholders(len(chunk))}) AND kind || '' = 'outcome'"
+            )
+            rows = self._session.all(sql, chunk)
+            found.update({row[3]: read_entry(row) for row in rows if row[0] < size})
+        return found
+
+    def body(self, entry: Entry) -> pb.Body:
+        row = self._session.one("SELECT body FROM nodes WHERE position = ?", (entry.position,))
+        return read_body(row[0] if row else b"", entry.header)
+
+    def entries(self, positions: Sequence[int]) -> list[Entry]:
+        """For at most a page of positions, in the order of the log."""
+        sql = f"{_SELECT} WHERE position IN ({placeholders(len(positions))}) ORDER BY position"
+        return [read_entry(row) for row in self._session.all(sql, positions)]
+
+    def page(self, positions: Sequence[int], start: int) -> list[tuple[Entry, pb.Body]]:
+        """The next few of some rising positions, with bodies, and never much more than a MiB."""
+        chunk = positions[start : start + _PAGE_ROWS]
+        sql = (
+            "SELECT position, id, header, body FROM nodes "
+            f"WHERE position IN ({placeholders(len(chunk))}) ORDER BY position"
+        )
+        page, held = [], 0
+        with self._session.scan(sql, chunk) as rows:
+            for row in rows:
+                entry = read_entry(row)
+                page.append((entry, read_body(row[3], entry.header)))
+                held += len(row[2]) + len(row[3])
+                if held > _PAGE_BYTES:
+                    break
+        if not page or page[-1][0].position != chunk[len(page) - 1]:
+            raise Damaged(f"an entry of the log from {chunk[0]} on is missing")
+        return page
+
+    def matching(self, wanted: Filter) -> array[int]:
+        """Positions, rising. The narrowest sort of index is used, and the others are masked."""
+        timed = wanted.since is not None or wanted.until is not None
+        plus = " + 0" if wanted.lineage else ""
+        kind = "kind || ''" if wanted.lineage or timed else "kind"
+        zone = "zone || ''" if wanted.lineage or timed or wanted.kind else "zone"
+        clauses = ["position + 0 < ?"]
+        params: list[object] = [wanted.size]
+        if wanted.lineage:
+            clauses.append(_UNDER)
+            params += (wanted.lineage, f"{wanted.lineage}/", f"{wanted.lineage}0")
+        for clause, value in (
+            (f"time{plus} >= ?", wanted.since),
+            (f"time{plus} < ?", wanted.until),
+            (f"{kind} = ?", wanted.kind or None),
+            (f"{zone} = ?", wanted.zone or None),
+        ):
+            if value is not None:
+                clauses.append(clause)
+                params.append(value)
+        sql = f"SELECT position FROM nodes WHERE {' AND '.join(clauses)} ORDER BY position + 0"
+        with self._session.scan(sql, params) as rows:
+            return array("q", (row[0] for row in rows))
+
+    def children(self, parents: Sequence[int], size: int) -> list[int]:
+        found: list[int] = []
+        for chunk in chunks(parents):
+            sql = f"SELECT child FROM edges WHERE parent IN ({placeholders(len(chunk))})"
+            found += (child for (child,) in self._session.all(sql, chunk) if child < size)
+        return found
+
+    def count_children(self, parents: Sequence[int], kind: str) -> int:
+        sql = (
+            "SELECT count(DISTINCT child) FROM edges JOIN nodes ON position = child "
+            f"WHERE parent IN ({placeholders(len(parents))}) AND kind || '' = ?"
+        )
+        return int(self._session.all(sql, (*parents, kind))[0][0])
+
+    def lineage_number(self, name: str) -> int | None:
+        row = self._session.one("SELECT number FROM lineages WHERE name = ?", (name,))
+        return None if row is None else int(row[0])
+
+    def run_length(self, lineage: int) -> int:
+        sql = "SELECT seq FROM nodes WHERE lineage = ? ORDER BY seq DESC LIMIT 1"
+        row = self._session.one(sql, (lineage,))
+        return 0 if row is None else int(row[0]) + 1
+
+    def _first(self, where: str, *params: object) -> Entry | None:
+        row = self._session.one(f"{_SELECT} WHERE {where}", params)
+        return None if row is None else read_entry(row)
+
+
+def short_id(id: bytes) -> int:
+    """Six bytes index an id in a third of the space, and a collision only costs a comparison."""
+    return int.from_bytes(id[:6], "big")
+
+
+def chunks(items: Sequence[int]) -> Iterable[Sequence[int]]:
+    return (items[at : at + _PAGE_ROWS] for at in range(0, len(items), _PAGE_ROWS))
+
+
+def read_entry(row: Row) -> Entry:
+    try:
+        header = Header.load(row[2])
+    except (FednodeError, DecodeError, TypeError):
+        header = None
+    if header is None or header.ref.id != row[1]:
+        raise Damaged(f"the stored header of entry {row[0]} does not match its id")
+    return Entry(row[0], header)
+
+
+def read_body(stored: bytes, header: Header) -> pb.Body:
+    commitment = header.core.body
+    try:
+        body = pb.Body.FromString(stored)
+    except (DecodeError, TypeError):
+        body = None
+    if body is None or body_commitment(body, algorithm_of(commitment)) != commitment:
+        raise Damaged(f"the stored fields of {header.ref} do not match its header")
+    return body

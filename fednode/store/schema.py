@@ -1,0 +1,101 @@
+"""The tables, and the version of their format."""
+
+from __future__ import annotations
+
+from fednode.errors import NewerFormat, StorageFailure
+from fednode.store.database import Session
+
+FORMAT = 1
+
+_META = "CREATE TABLE IF NOT EXISTS meta (name TEXT PRIMARY KEY, value TEXT NOT NULL)"
+_TABLES = """
+CREATE TABLE lineages (number INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE);
+
+CREATE TABLE nodes (
+    position INTEGER PRIMARY KEY, short_id INTEGER NOT NULL, id BLOB NOT NULL,
+    lineage INTEGER NOT NULL, seq INTEGER NOT NULL, kind TEXT NOT NULL, zone TEXT NOT NULL,
+    time INTEGER NOT NULL, key TEXT, subject INTEGER, header BLOB NOT NULL, body BLOB NOT NULL
+);
+CREATE INDEX nodes_by_id ON nodes (short_id);
+CREATE UNIQUE INDEX nodes_by_seq ON nodes (lineage, seq);
+CREATE UNIQUE INDEX nodes_by_key ON nodes (lineage, key) WHERE key IS NOT NULL;
+CREATE INDEX nodes_by_subject ON nodes (subject) WHERE subject IS NOT NULL;
+CREATE INDEX nodes_by_kind ON nodes (kind);
+CREATE INDEX nodes_by_zone ON nodes (zone);
+CREATE INDEX nodes_by_time ON nodes (time);
+
+CREATE TABLE edges (
+    parent INTEGER NOT NULL, child INTEGER NOT NULL, PRIMARY KEY (parent, child)
+) WITHOUT ROWID;
+CREATE TABLE tree (place INTEGER PRIMARY KEY, hash BLOB NOT NULL);
+CREATE TABLE marks (
+    role TEXT NOT NULL, name TEXT NOT NULL, position INTEGER NOT NULL, PRIMARY KEY (role, name)
+) WITHOUT ROWID;
+
+CREATE TABLE census_records (digest BLOB PRIMARY KEY, record BLOB NOT NULL) WITHOUT ROWID;
+CREATE TABLE census_runs (lineage INTEGER PRIMARY KEY, frontier BLOB NOT NULL);
+CREATE TABLE anchors (
+    origin TEXT NOT NULL, size INTEGER NOT NULL, note BLOB NOT NULL, PRIMARY KEY (origin, size)
+);
+
+CREATE TABLE foreign_nodes (
+    number INTEGER PRIMARY KEY, id BLOB NOT NULL UNIQUE, origin TEXT NOT NULL,
+    size INTEGER NOT NULL, position INTEGER NOT NULL, inclusion BLOB NOT NULL,
+    header BLOB NOT NULL, body BLOB
+);
+CREATE TABLE foreign_heads (
+    origin TEXT NOT NULL, size INTEGER NOT NULL, note BLOB NOT NULL, anchor BLOB, consistency BLOB,
+    PRIMARY KEY (origin, size)
+);
+CREATE INDEX foreign_heads_unwitnessed ON foreign_heads (origin, size) WHERE anchor IS NULL;
+CREATE TABLE watched_logs (
+    origin TEXT PRIMARY KEY, seen BLOB NOT NULL, cosigned BLOB NOT NULL, disputed BLOB NOT NULL,
+    fork BLOB NOT NULL
+);
+
+CREATE TABLE tokens (
+    digest BLOB PRIMARY KEY, scope TEXT NOT NULL, actor TEXT NOT NULL, lineage TEXT NOT NULL,
+    created INTEGER NOT NULL, revoked INTEGER
+);
+CREATE TABLE grants (digest BLOB PRIMARY KEY, position INTEGER NOT NULL)
+"""
+
+
+class Meta:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def get(self, name: str) -> str | None:
+        row = self._session.one("SELECT value FROM meta WHERE name = ?", (name,))
+        return None if row is None else str(row[0])
+
+    def set(self, name: str, value: str) -> None:
+        self._session.run(
+            "INSERT INTO meta VALUES (?, ?) "
+            "ON CONFLICT (name) DO UPDATE SET value = excluded.value",
+            (name, value),
+        )
+
+
+def prepare(session: Session, partition: str, algorithm: str) -> None:
+    """Creates or checks the tables."""
+    session.run("BEGIN")
+    session.run(_META)
+    meta = Meta(session)
+    stored = meta.get("format")
+    if stored is None:
+        for statement in _TABLES.split(";"):
+            session.run(statement)
+        meta.set("format", str(FORMAT))
+        meta.set("owner", f"{partition}@{algorithm}")
+    elif stored != str(FORMAT):
+        raise NewerFormat(f"the store has format {stored}; this release reads up to {FORMAT}")
+    if (owner := meta.get("owner")) != f"{partition}@{algorithm}":
+        raise StorageFailure(
+            f"the store belongs to {owner}, not to {partition}@{algorithm}",
+            remedy="Restore the prefix, hash and store that fednode.toml had.",
+        )
+    # A killed process may have written entries that it never synced. This write syncs
+    # them, before any head can cover them.
+    meta.set("opened", str(int(meta.get("opened") or 0) + 1))
+    session.run("COMMIT")

@@ -1,0 +1,36 @@
+"""Tokens and grants, each kept under the hash of its secret."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fednode.store.database import Session
+
+
+class StoredToken(NamedTuple):
+    scope: str
+    actor: str
+    lineage: str
+    created: int
+    revoked: int | None = None
+
+
+class Secrets:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def token(self, digest: bytes) -> StoredToken | None:
+        sql = "SELECT scope, actor, lineage, created, revoked FROM tokens WHERE digest = ?"
+        row = self._session.one(sql, (digest,))
+        return None if row is None else StoredToken(*row)
+
+    def add_token(self, digest: bytes, token: StoredToken) -> None:
+        self._session.run("INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?)", (digest, *token))
+
+    def grant(self, digest: bytes) -> int | None:
+        """The position of the grant's node."""
+        row = self._session.one("SELECT position FROM grants WHERE digest = ?", (digest,))
+        return None if row is None else int(row[0])
+
+    def add_grant(self, digest: bytes, position: int) -> None:
+        self._session.run("INSERT INTO grants VALUES (?, ?)", (digest, position))

@@ -1,0 +1,96 @@
+"""SQLite in WAL mode, with one sync for each transaction."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from fednode.errors import StorageFailure
+from fednode.files import sync_directory
+from fednode.store.database import Params, Row
+
+_BUSY_SECONDS = 10
+
+
+class Sqlite:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def writer(self) -> _Session:
+        try:
+            if not self._path.exists():
+                # It holds field values, and SQLite gives its side files the same mode.
+                os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o600))
+                sync_directory(self._path.parent)
+        except OSError as error:
+            raise StorageFailure(f"cannot create {self._path}: {error.strerror}") from error
+        return _Session(
+            self._path,
+            "journal_mode = WAL",
+            "synchronous = FULL",
+            "fullfsync = ON",
+            "secure_delete = ON",
+            "cache_size = -65536",
+            "temp_store = MEMORY",
+            "wal_autocheckpoint = 4000",
+            "journal_size_limit = 67108864",
+        )
+
+    def reader(self) -> _Session:
+        return _Session(self._path, "query_only = ON")
+
+
+class _Session:
+    def __init__(self, path: Path, *pragmas: str) -> None:
+        self._path = path
+        try:
+            self._connection = sqlite3.connect(
+                path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            )
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
+        try:
+            for pragma in pragmas:
+                self.run(f"PRAGMA {pragma}")
+        except StorageFailure:
+            self.close()
+            raise
+
+    def run(self, sql: str, params: Params = ()) -> None:
+        try:
+            self._connection.execute(sql, params)
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
+
+    def run_many(self, sql: str, rows: Iterable[Params]) -> None:
+        try:
+            self._connection.executemany(sql, rows)
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
+
+    def one(self, sql: str, params: Params = ()) -> Row | None:
+        rows = self.all(sql, params)
+        return rows[0] if rows else None
+
+    def all(self, sql: str, params: Params = ()) -> list[Row]:
+        try:
+            return self._connection.execute(sql, params).fetchall()
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
+
+    @contextmanager
+    def scan(self, sql: str, params: Params = ()) -> Iterator[Iterator[Row]]:
+        try:
+            with closing(self._connection.execute(sql, params)) as cursor:
+                yield cursor
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _failure(self, error: sqlite3.Error) -> StorageFailure:
+        return StorageFailure(f"{self._path}: {error}")

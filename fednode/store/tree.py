@@ -1,0 +1,57 @@
+"""The stored Merkle tree. The lowest levels are recomputed from ids, which saves most rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from fednode.errors import Damaged
+from fednode.store.database import Session
+from fednode.tlog.merkle import SubtreeReader, leaf_hash, root_of
+
+LOWEST_STORED_LEVEL = 4
+_BLOCK = 1 << LOWEST_STORED_LEVEL
+
+
+class Tree:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def add(self, completed: Iterable[tuple[int, int, bytes]]) -> None:
+        for level, index, digest in completed:
+            if level >= LOWEST_STORED_LEVEL:
+                self._session.run("INSERT INTO tree VALUES (?, ?)", (_place(level, index), digest))
+
+    def ids(self, start: int, end: int) -> list[bytes]:
+        sql = "SELECT id FROM nodes WHERE position >= ? AND position < ? ORDER BY position"
+        return [row[0] for row in self._session.all(sql, (start, end))]
+
+    def reader(self) -> SubtreeReader:
+        """For one proof, or for several at one size: it remembers the blocks that it read."""
+        blocks: dict[int, list[bytes]] = {}
+
+        def read(level: int, index: int) -> bytes:
+            if level >= LOWEST_STORED_LEVEL:
+                return self._stored(level, index)
+            block, offset = divmod(index << level, _BLOCK)
+            if block not in blocks:
+                if len(blocks) > 1024:
+                    blocks.clear()
+                ids = self.ids(block * _BLOCK, (block + 1) * _BLOCK)
+                blocks[block] = [leaf_hash(id) for id in ids]
+            leaves = blocks[block][offset : offset + (1 << level)]
+            if len(leaves) != 1 << level:
+                raise Damaged(f"an entry of the log near {index << level} is missing")
+            return root_of(leaves)
+
+        return read
+
+    def _stored(self, level: int, index: int) -> bytes:
+        row = self._session.one("SELECT hash FROM tree WHERE place = ?", (_place(level, index),))
+        if row is None:
+            raise Damaged(f"the tree's hash {index} at level {level} is missing")
+        return bytes(row[0])
+
+
+def _place(level: int, index: int) -> int:
+    """Rises in the order that subtrees are completed, so that each insert is an append."""
+    return ((index + 1) << level) * 64 + level

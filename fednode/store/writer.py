@@ -1,0 +1,132 @@
+"""Group commit: one transaction and one sync for everyone who is waiting.
+
+The first waiter runs the whole group on its own thread, so a lone caller pays no hand-off.
+Nobody is answered, and no size is published, before the sync.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+from fednode.errors import Closed, Overloaded, StorageFailure
+from fednode.store.tables import Transaction
+
+T = TypeVar("T")
+
+MAX_WAITING = 4096
+
+
+class _Job(Generic[T]):
+    result: T
+
+    def __init__(self, work: Callable[[Transaction], T]) -> None:
+        self.work = work
+        self.error: Exception | None = None
+        self.done = False
+
+
+class Writer:
+    def __init__(self, transaction: Transaction) -> None:
+        self._transaction = transaction
+        self._changed = threading.Condition()
+        self._waiting: list[_Job[Any]] = []
+        self._leading = False
+        self._closed = False
+        self._stale = False
+        self.durable = transaction.frontier.copy()
+
+    def submit(self, work: Callable[[Transaction], T]) -> T:
+        """Runs `work` whole or not at all, and returns once what it wrote is durable."""
+        job = _Job(work)
+        group = self._join(job)
+        if group:
+            try:
+                self._commit(group)
+            finally:
+                with self._changed:
+                    for member in group:
+                        member.done = True
+                    self._leading = False
+                    self._changed.notify_all()
+        if job.error is not None:
+            raise job.error
+        return job.result
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.wait_for(lambda: not self._leading and not self._waiting)
+        self._transaction.session.close()
+
+    def _join(self, job: _Job[Any]) -> list[_Job[Any]]:
+        """Waits until another thread has run the job, or returns the group that this one leads."""
+        with self._changed:
+            if self._closed:
+                raise Closed("the peer is closed")
+            if len(self._waiting) >= MAX_WAITING:
+                raise Overloaded(f"{MAX_WAITING:,} writes are already waiting")
+            self._waiting.append(job)
+            try:
+                while self._leading and not job.done:
+                    self._changed.wait()
+            except BaseException:
+                with suppress(ValueError):
+                    self._waiting.remove(job)
+                raise
+            if job.done:
+                return []
+            group, self._waiting = self._waiting, []
+            self._leading = True
+            return group
+
+    def _commit(self, group: list[_Job[Any]]) -> None:
+        transaction = self._transaction
+        try:
+            if self._stale:
+                self._roll_back()
+            self._stale = True
+            transaction.session.run("BEGIN")
+            for job in group:
+                self._attempt(job, alone=len(group) == 1)
+            transaction.session.run("COMMIT")
+            self.durable = transaction.frontier.copy()
+            self._stale = False
+        except BaseException as error:
+            for job in group:
+                if job.error is not error:
+                    job.error = _as_shared(error)
+            with suppress(StorageFailure):
+                self._roll_back()
+            if not isinstance(error, Exception):
+                raise
+
+    def _attempt(self, job: _Job[Any], *, alone: bool) -> None:
+        """A job that fails takes back its own writes only."""
+        session = self._transaction.session
+        if not alone:
+            session.run("SAVEPOINT job")
+        try:
+            job.result = job.work(self._transaction)
+        except Exception as error:
+            job.error = error
+            if alone:
+                raise
+            session.run("ROLLBACK TO job")
+            self._transaction.reload()
+        if not alone:
+            session.run("RELEASE job")
+
+    def _roll_back(self) -> None:
+        # After some failures the database has already ended the transaction.
+        with suppress(StorageFailure):
+            self._transaction.session.run("ROLLBACK")
+        self._transaction.reload()
+        self._stale = False
+
+
+def _as_shared(error: BaseException) -> StorageFailure:
+    reason = error if isinstance(error, StorageFailure) else f"{type(error).__name__} in the writer"
+    return StorageFailure(f"the write may not have been stored: {reason}")
