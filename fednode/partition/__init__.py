@@ -1,0 +1,1 @@
+"""One partition: the commit path, queries, the census and disclosure."""

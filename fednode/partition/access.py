@@ -1,0 +1,93 @@
+"""Tokens and grants. The peer keeps only the hash of a secret, which has 256 random bits."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+
+import msgspec
+
+from fednode.errors import InvalidInput, NotOwned, Unauthenticated
+from fednode.graph import kinds
+from fednode.graph.names import check_lineage, check_name, is_under
+from fednode.graph.times import format_time
+from fednode.graph.values import decode_fields
+from fednode.partition.caller import TOKEN_SCOPES, Caller
+from fednode.partition.events import Events
+from fednode.partition.selection import Terms
+from fednode.store.nodes import Entry
+from fednode.store.secrets import StoredToken
+from fednode.store.store import Store
+from fednode.store.tables import Transaction
+from fednode.v1 import node_pb2 as pb
+
+_TERMS_FIELD = "terms"
+
+
+class Access:
+    def __init__(self, partition: str, store: Store, events: Events) -> None:
+        self._partition = partition
+        self._store = store
+        self._events = events
+
+    def new_secret(self) -> str:
+        return base64.urlsafe_b64encode(self._events.random(32)).decode().rstrip("=")
+
+    def create_token(self, holder: Caller) -> str:
+        if holder.scope not in TOKEN_SCOPES:
+            raise InvalidInput(
+                f"{holder.scope!r:.40} is not a scope", remedy=f"Use {', '.join(TOKEN_SCOPES)}."
+            )
+        check_name("an actor", holder.actor)
+        if holder.lineage:
+            self._check_own(holder.lineage)
+        secret = self.new_secret()
+        token = StoredToken(holder.scope, holder.actor, holder.lineage, self._events.clock())
+        self._store.write(lambda tables: tables.secrets.add_token(_digest(secret), token))
+        return secret
+
+    def caller(self, secret: str) -> Caller:
+        with self._store.reading() as tables:
+            token = tables.secrets.token(_digest(secret))
+        if token is None or token.revoked is not None:
+            raise Unauthenticated(f"{self._partition} does not know this token")
+        return Caller(
+            token.scope, token.actor, "" if token.lineage == self._partition else token.lineage
+        )
+
+    def create_grant(self, terms: Terms, expires: int, actor: str) -> tuple[str, Entry]:
+        self._check_own(terms.lineage)
+        if expires <= self._events.clock():
+            raise InvalidInput(f"the grant would expire in the past, at {format_time(expires)}")
+        secret = self.new_secret()
+
+        def append(transaction: Transaction) -> Entry:
+            core = pb.Core(kind=kinds.GRANT, actor=actor, grant=pb.Grant(expires=expires))
+            stated = msgspec.to_builtins(terms, order="deterministic")
+            entry = self._events.append(transaction, core, {_TERMS_FIELD: stated})
+            transaction.secrets.add_grant(_digest(secret), entry.position)
+            return entry
+
+        return secret, self._store.write(append)
+
+    def granted(self, secret: str) -> Terms:
+        with self._store.reading() as tables:
+            position = tables.secrets.grant(_digest(secret))
+            if position is None:
+                raise Unauthenticated(f"{self._partition} does not know this grant")
+            entry = tables.nodes.at(position)
+            stated = decode_fields(tables.nodes.body(entry).fields)[_TERMS_FIELD]
+        if (expires := entry.header.core.grant.expires) <= self._events.clock():
+            raise Unauthenticated(
+                f"the grant from {self._partition} expired at {format_time(expires)}",
+                remedy="Ask its owner for a new one.",
+            )
+        return msgspec.convert(stated, Terms)
+
+    def _check_own(self, lineage: str) -> None:
+        if not is_under(check_lineage(lineage), self._partition):
+            raise NotOwned(f"{lineage} is not under {self._partition}")
+
+
+def _digest(secret: str) -> bytes:
+    return hashlib.sha256(b"fednode/v1/secret\0" + secret.encode()).digest()

@@ -1,0 +1,62 @@
+"""Who is asking, and what their scope lets them do."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fednode.errors import Forbidden
+from fednode.graph import kinds
+from fednode.graph.names import is_under
+
+AGENT = "agent"
+APPROVER = "approver"
+OPERATOR = "operator"
+# Whoever can open the peer's directory. It holds the keys, so nothing is kept from it.
+OWNER = "owner"
+
+TOKEN_SCOPES = (AGENT, APPROVER, OPERATOR)
+
+PROPOSED_KINDS = kinds.STEPS | {kinds.OUTCOME, kinds.DISPATCH, kinds.DIVERGENCE, kinds.CLOSE}
+_KINDS_BY_SCOPE = {
+    AGENT: PROPOSED_KINDS - {kinds.APPROVAL},
+    APPROVER: frozenset({kinds.APPROVAL}),
+    OPERATOR: frozenset({kinds.OUTCOME, kinds.CLOSE}),
+    OWNER: PROPOSED_KINDS,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    scope: str
+    actor: str = ""
+    # Empty for the whole partition.
+    lineage: str = ""
+
+    @property
+    def operates(self) -> bool:
+        return self.scope in (OPERATOR, OWNER)
+
+    def sees(self, lineage: str) -> bool:
+        return not self.lineage or is_under(lineage, self.lineage)
+
+    def check_lineage(self, lineage: str) -> None:
+        if not self.sees(lineage):
+            raise Forbidden(f"this token is for {self.lineage}, which does not hold {lineage}")
+
+    def check_kind(self, kind: str) -> None:
+        if kind not in _KINDS_BY_SCOPE[self.scope]:
+            raise Forbidden(f"a token of scope {self.scope} cannot commit the kind {kind}")
+
+    def acting_as(self, actor: str) -> str:
+        if self.actor and actor and actor != self.actor:
+            raise Forbidden(f"this token is for the actor {self.actor!r}, not {actor!r}")
+        return actor or self.actor
+
+    def check_operator(self, lineage: str) -> None:
+        """For an action on everything under `lineage`."""
+        if not self.operates:
+            raise Forbidden(f"this needs a token of scope {OPERATOR}, not {self.scope}")
+        self.check_lineage(lineage)
+
+
+THE_OWNER = Caller(OWNER)

@@ -1,0 +1,204 @@
+"""The commit path, inside the writer: resolve parents, admit or refuse, append."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fednode.admission.annotations import answers, reply_among
+from fednode.admission.case import CLOSED, HOLDER, SPENT, STATE, Case, Unavailable, builtin
+from fednode.admission.decide import Ruling, decide, refusal_core
+from fednode.errors import InvalidInput, KeyConflict, UnresolvedParent
+from fednode.graph import kinds
+from fednode.graph.body import body_commitment, holds_values, salt_fields
+from fednode.graph.envelope import seal
+from fednode.graph.hashing import algorithm_of
+from fednode.graph.header import Header
+from fednode.graph.names import qualify
+from fednode.graph.refs import Ref
+from fednode.partition.caller import Caller
+from fednode.partition.draft import Draft
+from fednode.partition.facts import Policies, StoredFacts
+from fednode.partition.once import check_first
+from fednode.partition.placing import place
+from fednode.partition.retries import approval_for, refusal_retried
+from fednode.store.foreign import Evidence
+from fednode.store.nodes import Entry
+from fednode.store.tables import Transaction
+from fednode.v1 import node_pb2 as pb
+
+
+class Receipt(NamedTuple):
+    entry: Entry
+    replayed: bool = False
+    detail: str = ""
+
+
+@dataclass
+class Committer:
+    transaction: Transaction
+    policies: Policies
+    caller: Caller
+    # Foreign parents, fetched and checked before the writer was taken.
+    evidence: Mapping[Ref, Evidence]
+    clock: Callable[[], int]
+    random: Callable[[int], bytes]
+
+    def commit(self, draft: Draft) -> Receipt:
+        transaction, core = self.transaction, draft.core
+        earlier = transaction.by_key(core.lineage, draft.key) if draft.key else None
+        parents = self._link_parents(draft, earlier)
+        headers = [parent.header for parent in parents]
+        facts = StoredFacts(transaction, self.policies, core.lineage, parents)
+        if earlier is None:
+            core.seq, core.time = transaction.next_seq(core.lineage), self.clock()
+        else:
+            core.seq, core.time = earlier.header.core.seq, earlier.header.core.time
+        refusal = refusal_retried(transaction, draft, parents)
+        if refusal is not None:
+            draft.body, core.body = transaction.nodes.body(refusal), refusal.header.core.body
+        proposed_at = core.time if refusal is None else refusal.header.core.time
+        place(core, draft.record, headers, facts.header, proposed_at)
+        if core.kind == kinds.OUTCOME:
+            self._take_reply_fields(draft, parents)
+        if earlier is not None:
+            self._check_same(draft, earlier)
+            return Receipt(earlier, replayed=True)
+        check_first(transaction, core, parents, self.caller)
+        if core.kind in kinds.STEPS:
+            return self._admit(draft, parents, Case(core, headers, draft.body, facts))
+        entry = transaction.append(seal(core, headers), draft.body, parents, draft.key)
+        if core.kind == kinds.CLOSE:
+            transaction.mark(CLOSED, core.lineage, entry)
+        return Receipt(entry)
+
+    def _admit(self, draft: Draft, parents: Sequence[Entry], case: Case) -> Receipt:
+        core = case.core
+        if core.kind == kinds.MUTATION and not core.mutation.policy:
+            core.mutation.policy = case.facts.policy()[0]
+        try:
+            ruling = decide(case)
+        except Unavailable as missing:
+            failure = builtin("input", f"A rule cannot be evaluated: {missing}.")
+            failure.cause = "absent"
+            ruling = Ruling(pb.Decision(policy=case.facts.policy()[0]), [failure])
+        core.decision.CopyFrom(ruling.decision)
+        if ruling.failures:
+            refusal = pb.Refusal(failures=ruling.failures, approvable=ruling.approvable)
+            core = refusal_core(core, refusal, case.parents)
+        entry = self.transaction.append(seal(core, case.parents), draft.body, parents, draft.key)
+        if not ruling.failures:
+            self._leave_marks(entry, ruling)
+        return Receipt(entry, detail=ruling.detail)
+
+    def _leave_marks(self, entry: Entry, ruling: Ruling) -> None:
+        transaction, core = self.transaction, entry.header.core
+        if ruling.approval is not None:
+            transaction.mark(SPENT, ruling.approval.ref.id.hex(), entry)
+        if core.kind == kinds.MUTATION:
+            transaction.mark(STATE, core.mutation.field, entry)
+        elif core.kind == kinds.REPLY:
+            transaction.mark(CLOSED, core.lineage, entry)
+        acts = core.HasField("under") and core.kind != kinds.APPROVAL
+        if acts and transaction.marked(HOLDER, core.lineage) is None:
+            transaction.mark(HOLDER, core.lineage, entry)
+
+    def _link_parents(self, draft: Draft, earlier: Entry | None) -> list[Entry]:
+        core = draft.core
+        parents: dict[int, Entry] = {}
+        takes: dict[int, set[str]] = {}
+        for edge in draft.edges:
+            parent = self._parent(core.lineage, edge.target)
+            parents.setdefault(parent.position, parent)
+            if edge.takes:
+                self._check_takes(parent, edge.takes)
+                takes.setdefault(parent.position, set()).update(edge.takes)
+        if draft.retry_of:
+            approval = approval_for(self.transaction, draft, earlier)
+            parents.setdefault(approval.position, approval)
+        for position, parent in parents.items():
+            ref = parent.header.ref
+            core.parents.add(
+                partition="" if position >= 0 else ref.partition,
+                id=ref.id,
+                takes=sorted(takes.get(position, ())),
+            )
+            if position < 0:
+                self._check_labels_kept(parent.header, parents)
+        return list(parents.values())
+
+    def _parent(self, lineage: str, target: Ref | str) -> Entry:
+        if isinstance(target, str):
+            entry = self.transaction.by_key(lineage, target)
+            if entry is None:
+                raise UnresolvedParent(
+                    f"no earlier proposal in {lineage} has the key {target!r:.200}",
+                    remedy="Name a parent by its whole ref, or by a key from the same lineage.",
+                )
+            return entry
+        if target in self.evidence:
+            return self.transaction.foreign.keep(self.evidence[target])
+        entry = self.transaction.find(target)
+        if entry is None:
+            raise UnresolvedParent(f"{target.partition} has no node {target}")
+        return entry
+
+    def _check_takes(self, parent: Entry, takes: Sequence[str]) -> None:
+        body = self.transaction.body(parent)
+        if body is not None and (absent := set(takes) - {field.name for field in body.fields}):
+            raise InvalidInput(f"{parent.header.ref} has no field {min(absent)!r} to take")
+
+    def _check_labels_kept(self, reply: Header, parents: Mapping[int, Entry]) -> None:
+        """A counterparty could drop our labels from its reply, to launder what we sent it."""
+        own = self.transaction.partition
+        if reply.under is None or reply.under.partition != own:
+            return
+        delegation = self.transaction.find(reply.under)
+        if delegation is None or delegation.position in parents:
+            return
+        ours = {
+            label
+            for label in delegation.header.envelope.labels
+            if label.startswith(qualify(own, ""))
+        }
+        if answers(reply, delegation.header) and not ours <= set(reply.envelope.labels):
+            raise InvalidInput(
+                f"{reply.ref} lacks labels that its delegation carried",
+                remedy="Receive the reply, and name the delegation's outcome as the parent.",
+            )
+
+    def _take_reply_fields(self, draft: Draft, parents: Sequence[Entry]) -> None:
+        """A delegation's result is what its reply proves, whatever the agent says it heard."""
+        reply = reply_among(parents[0].header, [parent.header for parent in parents[1:]])
+        if reply is None:
+            return
+        message = self.transaction.body(next(one for one in parents if one.header is reply))
+        if message is None or any(field.commitment for field in message.fields):
+            raise InvalidInput(f"the fields of {reply.ref} are not all held here")
+        if not draft.body.fields:
+            algorithm = algorithm_of(draft.core.body)
+            draft.body = salt_fields(message.fields, algorithm, self.random)
+            draft.core.body = body_commitment(draft.body, algorithm)
+        elif not holds_values(message, draft.body.fields):
+            raise InvalidInput(f"the outcome's fields differ from those of its reply, {reply.ref}")
+
+    def _check_same(self, draft: Draft, earlier: Entry) -> None:
+        stored, again = earlier.header.judged, draft.core
+        again.body = stored.body
+        if stored.HasField("decision"):
+            again.decision.CopyFrom(stored.decision)
+        if again.kind == kinds.MUTATION and not again.mutation.policy:
+            again.mutation.policy = stored.mutation.policy
+        differing = [
+            field.name
+            for field in pb.Core.DESCRIPTOR.fields
+            if again != stored and getattr(again, field.name) != getattr(stored, field.name)
+        ]
+        if not holds_values(self.transaction.nodes.body(earlier), draft.body.fields):
+            differing.append("fields")
+        if differing:
+            raise KeyConflict(
+                f"the key {draft.key!r} in {again.lineage} belongs to {earlier.header.ref}, "
+                f"which differs in: {', '.join(differing)}"
+            )

@@ -1,0 +1,83 @@
+"""Turning a selection into the records of a bundle."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from fednode.graph import kinds
+from fednode.graph.body import withholding
+from fednode.graph.hashing import algorithm_of
+from fednode.graph.header import Header
+from fednode.partition.selection import Selection, Terms
+from fednode.proof import census
+from fednode.store.store import Store
+from fednode.tlog.multiproof import multi_from_inclusions, multi_proof
+from fednode.trust.federation import Federation
+from fednode.trust.heads import VerifiedHead
+from fednode.v1 import bundle_pb2 as bundle
+from fednode.v1 import node_pb2 as pb
+
+
+def records(
+    store: Store, selection: Selection, terms: Terms, anchor: VerifiedHead, federation: Federation
+) -> Iterator[bundle.Record]:
+    for note in federation.notes_after(1):
+        yield bundle.Record(manifest=note)
+    yield from _foreign_sections(store, selection, terms)
+    yield from _own_section(store, selection, terms, anchor)
+
+
+def _own_section(
+    store: Store, selection: Selection, terms: Terms, anchor: VerifiedHead
+) -> Iterator[bundle.Record]:
+    positions = sorted(position for position in selection.shown | selection.cited if position >= 0)
+    with store.reading() as tables:
+        last = tables.nodes.at(anchor.size - 1).header
+    yield bundle.Record(head=bundle.Head(note=anchor.vouched_note.to_bytes(), census=last.raw))
+    for page in store.pages(positions):
+        for (position, header), body in page:
+            opened = body if header.core.kind == kinds.POLICY or terms.covers(header) else None
+            yield _entry(position, header, opened, terms)
+    with store.reading() as tables:
+        hashes = multi_proof({*positions, anchor.size - 1}, anchor.size, tables.tree.reader())
+        proofs = [
+            census.prove(tables.census.record, last.core.census.root, tables.partition, lineage)
+            for lineage in selection.lineages
+        ]
+    yield bundle.Record(inclusion=bundle.Inclusion(hashes=hashes))
+    for proof in proofs:
+        yield bundle.Record(census=proof)
+
+
+def _foreign_sections(store: Store, selection: Selection, terms: Terms) -> Iterator[bundle.Record]:
+    """One for each head under which foreign parents were taken."""
+    by_head: dict[tuple[str, int], list[tuple[int, int]]] = defaultdict(list)
+    with store.reading() as tables:
+        for position in selection.shown | selection.cited:
+            if position < 0:
+                evidence = tables.foreign.evidence(position)
+                by_head[evidence.origin, evidence.size].append((evidence.index, position))
+    for (origin, size), members in sorted(by_head.items()):
+        paths: dict[int, list[bytes]] = {}
+        for index, position in sorted(members):
+            with store.reading() as tables:
+                evidence = tables.foreign.evidence(position)
+            if not paths:
+                yield bundle.Record(head=bundle.Head(note=evidence.head))
+            paths[index] = evidence.inclusion
+            opened = evidence.body if position in selection.shown else None
+            yield _entry(index, evidence.header, opened, terms)
+        yield bundle.Record(inclusion=bundle.Inclusion(hashes=multi_from_inclusions(paths, size)))
+        with store.reading() as tables:
+            later = tables.foreign.later_anchor(origin, size)
+        if later is not None:
+            yield bundle.Record(
+                consistency=bundle.Consistency(note=later.note, hashes=later.consistency)
+            )
+
+
+def _entry(index: int, header: Header, body: pb.Body | None, terms: Terms) -> bundle.Record:
+    if body is not None and header.core.kind != kinds.POLICY:
+        body = withholding(body, algorithm_of(header.core.body), terms.reveals)
+    return bundle.Record(entry=bundle.Entry(index=index, header=header.raw, body=body))

@@ -1,0 +1,49 @@
+"""The partition's own events, which live in its reserved lineages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from fednode.graph.body import body_commitment, salt_fields
+from fednode.graph.envelope import seal
+from fednode.graph.hashing import Algorithm
+from fednode.graph.names import DEFAULT_ZONE, own_lineage
+from fednode.graph.shape import VERSION
+from fednode.graph.values import check_body_size, encode_fields
+from fednode.store.nodes import Entry
+from fednode.store.tables import Transaction
+from fednode.v1 import node_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Events:
+    algorithm: Algorithm
+    clock: Callable[[], int]
+    random: Callable[[int], bytes]
+
+    def append(
+        self,
+        transaction: Transaction,
+        core: pb.Core,
+        values: Mapping[str, object] | None = None,
+        about: Entry | None = None,
+    ) -> Entry:
+        """`core` gives the kind, the actor and the typed record."""
+        fields = encode_fields(values or {})
+        check_body_size(fields)
+        body = salt_fields(fields, self.algorithm, self.random)
+        parents: Sequence[Entry] = () if about is None else (about,)
+        core.version = VERSION
+        core.partition = transaction.partition
+        core.lineage = own_lineage(core.partition, core.kind)
+        if about is not None:
+            core.lineage = about.header.core.lineage
+            core.parents.add(id=about.header.ref.id)
+        core.seq = transaction.next_seq(core.lineage)
+        core.name = core.kind
+        core.zone = DEFAULT_ZONE
+        core.time = self.clock()
+        core.body = body_commitment(body, self.algorithm)
+        header = seal(core, [parent.header for parent in parents])
+        return transaction.append(header, body, parents)

@@ -1,0 +1,126 @@
+"""One partition's writes. Safe to call from many threads, with no event loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from fednode.admission.case import REVOCATION, SOURCE_FIELD
+from fednode.admission.policy import parse_policy
+from fednode.errors import BadManifest, FednodeError, LimitExceeded
+from fednode.graph import kinds
+from fednode.graph.hashing import Algorithm
+from fednode.graph.refs import Ref
+from fednode.partition.access import Access
+from fednode.partition.caller import Caller
+from fednode.partition.commit import Committer, Receipt
+from fednode.partition.draft import Draft, Drafter
+from fednode.partition.events import Events
+from fednode.partition.facts import CURRENT_POLICY, Policies, source_of
+from fednode.store.foreign import Evidence
+from fednode.store.nodes import Entry
+from fednode.store.store import Store
+from fednode.store.tables import Transaction
+from fednode.trust.federation import Federation
+from fednode.v1 import api_pb2 as api
+from fednode.v1 import node_pb2 as pb
+
+MAX_PROPOSALS = 100_000
+MAX_REQUEST_BYTES = 128 * 2**20
+
+# Gives checked evidence for each of these foreign nodes, or raises.
+Resolver = Callable[[set[Ref]], Mapping[Ref, Evidence]]
+
+
+class Partition:
+    def __init__(
+        self,
+        prefix: str,
+        algorithm: Algorithm,
+        store: Store,
+        federation: Federation,
+        clock: Callable[[], int],
+        random: Callable[[int], bytes],
+    ) -> None:
+        self.prefix = prefix
+        self.store = store
+        self.events = Events(algorithm, clock, random)
+        self.access = Access(prefix, store, self.events)
+        self._policies = Policies()
+        self.join(federation)
+
+    @property
+    def federation(self) -> Federation:
+        return self._drafter.federation
+
+    def join(self, federation: Federation) -> None:
+        entry = federation.entry(self.prefix)
+        if entry is None:
+            raise BadManifest(f"the manifest has no partition {self.prefix}")
+        self.entry = entry
+        self._drafter = Drafter(self.prefix, self.events.algorithm, federation, self.events.random)
+
+    def commit(
+        self, proposals: Sequence[api.Proposal], caller: Caller, resolve: Resolver
+    ) -> list[Receipt]:
+        """Commits every proposal, as itself or as a refusal, or raises and stores nothing."""
+        if len(proposals) > MAX_PROPOSALS:
+            raise LimitExceeded(f"one request holds at most {MAX_PROPOSALS:,} proposals")
+        drafts: list[Draft] = []
+        try:
+            for proposal in proposals:
+                drafts.append(self._drafter.draft(proposal, caller))
+        except FednodeError as error:
+            raise _naming(error, len(drafts), len(proposals)) from None
+        foreign = {
+            edge.target
+            for draft in drafts
+            for edge in draft.edges
+            if isinstance(edge.target, Ref) and edge.target.partition != self.prefix
+        }
+        # A slow peer must never hold the writer.
+        evidence = resolve(foreign) if foreign else {}
+
+        def commit_all(transaction: Transaction) -> list[Receipt]:
+            events = self.events
+            committer = Committer(
+                transaction, self._policies, caller, evidence, events.clock, events.random
+            )
+            receipts: list[Receipt] = []
+            try:
+                for draft in drafts:
+                    receipts.append(committer.commit(draft))
+            except FednodeError as error:
+                raise _naming(error, len(receipts), len(drafts)) from None
+            return receipts
+
+        return self.store.write(commit_all)
+
+    def set_policy(self, source: str, actor: str) -> Entry:
+        """Setting the policy that is already in force changes nothing."""
+        parse_policy(source)
+
+        def make_current(transaction: Transaction) -> Entry:
+            entry = transaction.marked(CURRENT_POLICY)
+            if (
+                entry is None
+                or source_of(transaction, entry) != source
+                or transaction.marked(REVOCATION, entry.header.ref.id.hex())
+            ):
+                core = pb.Core(kind=kinds.POLICY, actor=actor)
+                entry = self.events.append(transaction, core, {SOURCE_FIELD: source})
+                transaction.mark(CURRENT_POLICY, "", entry)
+            return entry
+
+        return self.store.write(make_current)
+
+    def ends_in_census(self, size: int) -> bool:
+        with self.store.reading() as tables:
+            return size > 0 and tables.nodes.at(size - 1).header.core.kind == kinds.CENSUS
+
+    def current_policy(self) -> Entry | None:
+        with self.store.reading() as tables:
+            return tables.nodes.marked(CURRENT_POLICY)
+
+
+def _naming(error: FednodeError, index: int, count: int) -> FednodeError:
+    return error.at(f"proposal {index + 1}") if count > 1 else error

@@ -1,0 +1,159 @@
+"""A proposal as programs and JSON lines give it, and its form on the wire."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from datetime import datetime, timedelta
+from difflib import get_close_matches
+from typing import Any
+
+from fednode.errors import InvalidInput
+from fednode.graph import kinds
+from fednode.graph.node import Node
+from fednode.graph.values import encode_fields
+from fednode.v1 import api_pb2 as api
+
+
+@dataclass(frozen=True)
+class Parent:
+    """A data edge: the parent, and the names of the fields that the child takes from it."""
+
+    ref: str | Node
+    takes: Sequence[str] = ()
+
+
+ParentLike = str | Node | Parent | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Proposal:
+    kind: str
+    lineage: str
+    name: str
+    parents: Sequence[ParentLike] | None = ()
+    fields: Mapping[str, Any] | None = None
+    key: str | None = None
+    actor: str | None = None
+    zone: str | None = None
+    labels: Iterable[str] | None = ()
+    share_with: Iterable[str] | None = ()
+    record: Mapping[str, Any] | None = None
+    predicate: str | None = None
+    clears: Iterable[str] | None = ()
+    under: str | None = None
+    idempotent: bool = False
+    queued: bool = False
+
+    @classmethod
+    def from_json(cls, row: object) -> Proposal:
+        if not isinstance(row, dict):
+            raise InvalidInput(f"a proposal is a JSON object, not {row!r:.40}")
+        for key in row:
+            if key not in _KEYS:
+                guess = "".join(f"; did you mean {m!r}?" for m in get_close_matches(key, _KEYS, 1))
+                raise InvalidInput(
+                    f"a proposal has no key {key!r:.60}{guess}",
+                    remedy=f"Use only these keys: {', '.join(_KEYS)}.",
+                )
+        if missing := [key for key in _KEYS[:3] if key not in row]:
+            raise InvalidInput(f"a proposal needs the key {missing[0]!r}")
+        return cls(**row)
+
+    def encode(self) -> api.Proposal:
+        wire = api.Proposal(
+            kind=text_of("kind", self.kind),
+            lineage=text_of("lineage", self.lineage),
+            name=text_of("name", self.name),
+            key=text_of("key", self.key),
+            actor=text_of("actor", self.actor),
+            zone=text_of("zone", self.zone),
+            predicate=text_of("predicate", self.predicate),
+            under=text_of("under", self.under),
+            labels=texts_of("labels", self.labels),
+            clears=texts_of("clears", self.clears),
+            share_with=texts_of("share_with", self.share_with),
+            idempotent=_flag("idempotent", self.idempotent),
+            queued=_flag("queued", self.queued),
+            parents=[_parent(parent) for parent in _items("parents", self.parents)],
+            record=_record(self.record),
+        )
+        if self.fields is not None:
+            wire.fields.extend(encode_fields(self.fields, lenient=self.kind == kinds.OUTCOME))
+        return wire
+
+
+_KEYS = [field.name for field in fields(Proposal)]
+
+
+def ref_of(node: object) -> str:
+    """A ref, or that of a node, a step or anything else that has one."""
+    return text_of("a ref", node if isinstance(node, str) else getattr(node, "ref", node))
+
+
+def _parent(parent: object) -> api.ProposedParent:
+    if isinstance(parent, Mapping):
+        if "ref" not in parent or not parent.keys() <= {"ref", "takes"}:
+            raise InvalidInput("a parent given as an object has the keys 'ref' and 'takes'")
+        parent = Parent(**parent)
+    if isinstance(parent, Parent):
+        return api.ProposedParent(
+            name=_parent(parent.ref).name, takes=texts_of("takes", parent.takes)
+        )
+    # A step that has run stands for its result.
+    return api.ProposedParent(name=ref_of(getattr(parent, "parent_ref", parent)))
+
+
+def text_of(what: str, value: object) -> str:
+    if value is None:
+        return ""
+    if not isinstance(value, str):
+        raise InvalidInput(f"{what} must be text, not {value!r:.60}")
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise InvalidInput(f"{what} {value!r:.60} holds a lone surrogate") from None
+    return value
+
+
+def _items(what: str, values: object) -> Iterable[object]:
+    if values is None:
+        return ()
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise InvalidInput(f"{what} must be a list, not {values!r:.60}")
+    return values
+
+
+def texts_of(what: str, values: object) -> list[str]:
+    return [] if values == () else [text_of(f"each of {what}", one) for one in _items(what, values)]
+
+
+def _flag(what: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidInput(f"{what} must be true or false, not {value!r:.60}")
+    return value
+
+
+def _record(record: object) -> str:
+    if record is None:
+        return ""
+    if not isinstance(record, Mapping):
+        raise InvalidInput(f"record must map names to values, not be {record!r:.60}")
+    try:
+        return json.dumps(dict(record), default=_as_json)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidInput(f"the record cannot be stored: {error}") from None
+
+
+def _as_json(value: object) -> object:
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if isinstance(value, timedelta):
+        return f"{value.total_seconds():f}s"
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    if isinstance(value, Node):
+        return value.ref
+    raise TypeError(f"{type(value).__name__} is not a JSON type")

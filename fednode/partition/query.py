@@ -1,0 +1,129 @@
+"""Reading nodes. An answer depends only on the log's first `at` entries."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from fednode.errors import InvalidInput, NotFound
+from fednode.graph import kinds
+from fednode.graph.header import Header
+from fednode.graph.names import check_lineage, delegated_lineage, is_under, qualify
+from fednode.graph.refs import Ref
+from fednode.partition.caller import Caller
+from fednode.partition.walks import ancestry, descendants
+from fednode.store.nodes import Entry, Filter, chunks
+from fednode.store.store import Store
+from fednode.store.tables import Tables
+from fednode.v1 import api_pb2 as api
+from fednode.v1 import node_pb2 as pb
+
+
+def get(store: Store, ref: Ref, caller: Caller) -> api.StoredNode:
+    size = store.size
+    with store.reading() as tables:
+        entry = visible(tables, ref, caller, size)
+        outcome = tables.nodes.outcomes([entry.position], size).get(entry.position)
+        return stored_node(entry, tables.body(entry), outcome)
+
+
+def query(
+    store: Store, request: api.QueryRequest, caller: Caller
+) -> Iterator[list[api.StoredNode]]:
+    """Pages of nodes, in the order of the log, after any foreign ancestors."""
+    with store.reading() as tables:
+        wanted = _filter(request, caller, store.size, tables.partition)
+        positions = _positions(tables, request, wanted, caller)
+    first_local = next((at for at, one in enumerate(positions) if one >= 0), len(positions))
+    for position in positions[:first_local]:
+        with store.reading() as tables:
+            evidence = tables.foreign.evidence(position)
+            body = evidence.body if may_read(tables, evidence.header, caller) else None
+        if wanted.passes(evidence.header.core):
+            yield [stored_node(Entry(position, evidence.header), body)]
+    for page in store.pages(positions[first_local:]):
+        with store.reading() as tables:
+            outcomes = tables.nodes.outcomes([entry.position for entry, _ in page], wanted.size)
+        yield [stored_node(entry, body, outcomes.get(entry.position)) for entry, body in page]
+
+
+def visible(tables: Tables, ref: Ref, caller: Caller, size: int) -> Entry:
+    """What the caller may not read gets the same answer as what is not there."""
+    entry = tables.find(ref)
+    if entry is None or entry.position >= size or not may_read(tables, entry.header, caller):
+        raise NotFound(f"this peer has no node {ref}")
+    return entry
+
+
+def may_read(tables: Tables, header: Header, caller: Caller) -> bool:
+    """A message is also for the run that it addresses."""
+    core = header.core
+    if caller.sees(core.lineage):
+        return True
+    if core.kind == kinds.DELEGATION and core.delegation.to == tables.partition:
+        return caller.sees(delegated_lineage(tables.partition, header.ref.id))
+    if core.kind == kinds.REPLY and header.under and (delegation := tables.find(header.under)):
+        return caller.sees(delegation.header.core.lineage)
+    return False
+
+
+def stored_node(entry: Entry, body: pb.Body | None, outcome: Entry | None = None) -> api.StoredNode:
+    node = api.StoredNode(
+        header=entry.header.raw,
+        index=entry.position if entry.position >= 0 else None,
+        outcome=b"" if outcome is None else outcome.header.raw,
+        fields=() if body is None else body.fields,
+    )
+    for field in node.fields:
+        field.salt = b""
+    return node
+
+
+def _filter(request: api.QueryRequest, caller: Caller, size: int, partition: str) -> Filter:
+    if request.at > size:
+        raise InvalidInput(f"the log has {size:,} entries, fewer than `at` ({request.at:,})")
+    if request.kind and request.kind not in kinds.ALL:
+        raise InvalidInput(
+            f"{request.kind!r:.60} is not a kind",
+            remedy=f"Use one of: {', '.join(sorted(kinds.ALL))}.",
+        )
+    lineage = request.lineage and check_lineage(request.lineage.removesuffix("/"))
+    if not lineage or is_under(caller.lineage, lineage):
+        lineage = caller.lineage
+    caller.check_lineage(lineage)
+    return Filter(
+        size=request.at if request.HasField("at") else size,
+        lineage=lineage,
+        kind=request.kind,
+        zone=request.zone.removeprefix(qualify(partition, "")),
+        since=request.since if request.HasField("since") else None,
+        until=request.until if request.HasField("until") else None,
+    )
+
+
+def _positions(
+    tables: Tables, request: api.QueryRequest, wanted: Filter, caller: Caller
+) -> Sequence[int]:
+    related: list[set[int]] = []
+    if request.ancestors_of:
+        start = visible(tables, Ref.parse(request.ancestors_of), caller, wanted.size)
+        related.append(ancestry(tables, [start]) - {start.position})
+    if request.descendants_of:
+        start = visible(tables, Ref.parse(request.descendants_of), caller, wanted.size)
+        related.append(descendants(tables, start, wanted.size))
+    if request.key:
+        if not request.lineage:
+            raise InvalidInput("a key is looked up in a lineage, and none was given")
+        number = tables.nodes.lineage_number(request.lineage)
+        keyed = None if number is None else tables.nodes.by_key(number, request.key)
+        related.append({keyed.position} if keyed and keyed.position < wanted.size else set())
+    if not related:
+        return tables.nodes.matching(wanted)
+    positions = sorted(set.intersection(*related))
+    if wanted == Filter(wanted.size):
+        return positions
+    return [position for position in positions if position < 0] + [
+        entry.position
+        for chunk in chunks(positions)
+        for entry in tables.nodes.entries(chunk)
+        if wanted.passes(entry.header.core)
+    ]

@@ -1,0 +1,46 @@
+"""Finding the approval that makes a proposal a retry, and what the retry must take over."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fednode.admission.case import SPENT
+from fednode.errors import NotApproved
+from fednode.graph import kinds
+from fednode.graph.body import holds_values
+from fednode.partition.draft import Draft
+from fednode.store.nodes import Entry
+from fednode.store.tables import Transaction
+
+
+def approval_for(transaction: Transaction, draft: Draft, earlier: Entry | None) -> Entry:
+    """For a proposal that names the refusals that it retries. `earlier` already has its key."""
+    for ref in draft.retry_of:
+        refusal = transaction.find(ref)
+        if refusal is None or refusal.header.core.lineage != draft.core.lineage:
+            continue
+        for approval in transaction.nodes.about(refusal.position, kinds.APPROVAL):
+            approval_ref = approval.header.ref
+            if earlier is None:
+                if transaction.marked(SPENT, approval_ref.id.hex()) is None:
+                    return approval
+            elif approval_ref in earlier.header.parents:
+                return approval
+    raise NotApproved(f"no unused approval answers {draft.retry_of[-1]}")
+
+
+def refusal_retried(
+    transaction: Transaction, draft: Draft, parents: Sequence[Entry]
+) -> Entry | None:
+    """The approved refusal with these values. The retry takes its salts, and so its commitment."""
+    for parent in parents:
+        core = parent.header.core
+        if core.kind == kinds.APPROVAL and core.lineage == draft.core.lineage:
+            refusal = transaction.find(parent.header.parents[0])
+            if (
+                refusal is not None
+                and refusal.header.core.name == draft.core.name
+                and holds_values(transaction.nodes.body(refusal), draft.body.fields)
+            ):
+                return refusal
+    return None
