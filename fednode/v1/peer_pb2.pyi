@@ -24,20 +24,20 @@ class ResolveRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     IDS_FIELD_NUMBER: _builtins.int
-    KNOWN_SIZE_FIELD_NUMBER: _builtins.int
-    known_size: _builtins.int
-    """The size of the callee's log that the caller has seen."""
+    SEEN_FIELD_NUMBER: _builtins.int
+    seen: _builtins.bytes
+    """The last head of the callee's log that the caller saw, if any."""
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
         self,
         *,
         ids: _abc.Iterable[_builtins.bytes] | None = ...,
-        known_size: _builtins.int = ...,
+        seen: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "known_size", b"known_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "seen", b"seen"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -50,23 +50,29 @@ class ResolveResponse(_message.Message):
     NODES_FIELD_NUMBER: _builtins.int
     HEAD_FIELD_NUMBER: _builtins.int
     CONSISTENCY_FIELD_NUMBER: _builtins.int
+    ANSWERED_FIELD_NUMBER: _builtins.int
     head: _builtins.bytes
+    answered: _builtins.int
+    """How many of the ids this answers. The caller asks again for the rest."""
     @_builtins.property
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___ProvenNode]:
         """The ids that the caller may see. The others are left out, absent or not."""
 
     @_builtins.property
-    def consistency(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def consistency(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """From the head that the caller saw."""
+
     def __init__(
         self,
         *,
         nodes: _abc.Iterable[Global___ProvenNode] | None = ...,
         head: _builtins.bytes = ...,
         consistency: _abc.Iterable[_builtins.bytes] | None = ...,
+        answered: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["consistency", b"consistency", "head", b"head", "nodes", b"nodes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "consistency", b"consistency", "head", b"head", "nodes", b"nodes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -147,21 +153,22 @@ class ProveRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ORIGIN_FIELD_NUMBER: _builtins.int
-    OLD_SIZE_FIELD_NUMBER: _builtins.int
+    OLD_SIZES_FIELD_NUMBER: _builtins.int
     NEW_SIZE_FIELD_NUMBER: _builtins.int
     origin: _builtins.str
-    old_size: _builtins.int
     new_size: _builtins.int
+    @_builtins.property
+    def old_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
         origin: _builtins.str = ...,
-        old_size: _builtins.int = ...,
+        old_sizes: _abc.Iterable[_builtins.int] | None = ...,
         new_size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["new_size", b"new_size", "old_size", b"old_size", "origin", b"origin"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["new_size", b"new_size", "old_sizes", b"old_sizes", "origin", b"origin"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -171,21 +178,85 @@ Global___ProveRequest: _TypeAlias = ProveRequest  # noqa: Y015
 class ProveResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    PROOFS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def proofs(self) -> _containers.RepeatedCompositeFieldContainer[Global___ConsistencyProof]:
+        """One for each old size."""
+
+    def __init__(
+        self,
+        *,
+        proofs: _abc.Iterable[Global___ConsistencyProof] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["proofs", b"proofs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProveResponse: _TypeAlias = ProveResponse  # noqa: Y015
+
+@_typing.final
+class ConsistencyProof(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
     HASHES_FIELD_NUMBER: _builtins.int
+    OLD_ROOT_FIELD_NUMBER: _builtins.int
+    old_root: _builtins.bytes
+    """The root at the old size, which RFC 6962 leaves out of a proof from a power of two."""
     @_builtins.property
     def hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
         self,
         *,
         hashes: _abc.Iterable[_builtins.bytes] | None = ...,
+        old_root: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hashes", b"hashes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hashes", b"hashes", "old_root", b"old_root"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ProveResponse: _TypeAlias = ProveResponse  # noqa: Y015
+Global___ConsistencyProof: _TypeAlias = ConsistencyProof  # noqa: Y015
+
+@_typing.final
+class LastSeenRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ORIGIN_FIELD_NUMBER: _builtins.int
+    origin: _builtins.str
+    def __init__(
+        self,
+        *,
+        origin: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LastSeenRequest: _TypeAlias = LastSeenRequest  # noqa: Y015
+
+@_typing.final
+class LastSeenResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEEN_FIELD_NUMBER: _builtins.int
+    seen: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        seen: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["seen", b"seen"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LastSeenResponse: _TypeAlias = LastSeenResponse  # noqa: Y015
 
 @_typing.final
 class WitnessRequest(_message.Message):
@@ -242,25 +313,35 @@ Global___WitnessResponse: _TypeAlias = WitnessResponse  # noqa: Y015
 
 @_typing.final
 class GossipRequest(_message.Message):
+    """A round has up to three calls: the summary, then digests, then the rumours wanted."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     SUMMARY_FIELD_NUMBER: _builtins.int
-    ANCHORS_FIELD_NUMBER: _builtins.int
+    BUCKETS_FIELD_NUMBER: _builtins.int
+    DIGESTS_FIELD_NUMBER: _builtins.int
+    RUMOURS_FIELD_NUMBER: _builtins.int
     summary: _builtins.bytes
     """A hash of everything that the caller would offer. Equal hashes end the round."""
     @_builtins.property
-    def anchors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """What the callee turned out to lack."""
+    def buckets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The buckets whose hashes differ, and all that the caller holds in them."""
 
+    @_builtins.property
+    def digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def rumours(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rumour]: ...
     def __init__(
         self,
         *,
         summary: _builtins.bytes = ...,
-        anchors: _abc.Iterable[_builtins.bytes] | None = ...,
+        buckets: _abc.Iterable[_builtins.int] | None = ...,
+        digests: _abc.Iterable[_builtins.int] | None = ...,
+        rumours: _abc.Iterable[Global___Rumour] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchors", b"anchors", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["buckets", b"buckets", "digests", b"digests", "rumours", b"rumours", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -270,21 +351,51 @@ Global___GossipRequest: _TypeAlias = GossipRequest  # noqa: Y015
 class GossipResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    IN_SYNC_FIELD_NUMBER: _builtins.int
-    ANCHORS_FIELD_NUMBER: _builtins.int
-    in_sync: _builtins.bool
+    BUCKETS_FIELD_NUMBER: _builtins.int
+    RUMOURS_FIELD_NUMBER: _builtins.int
+    WANTED_FIELD_NUMBER: _builtins.int
+    buckets: _builtins.bytes
+    """Where the summaries differ: eight bytes for each bucket."""
     @_builtins.property
-    def anchors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def rumours(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rumour]: ...
+    @_builtins.property
+    def wanted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The digests that the callee does not hold."""
+
     def __init__(
         self,
         *,
-        in_sync: _builtins.bool = ...,
-        anchors: _abc.Iterable[_builtins.bytes] | None = ...,
+        buckets: _builtins.bytes = ...,
+        rumours: _abc.Iterable[Global___Rumour] | None = ...,
+        wanted: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchors", b"anchors", "in_sync", b"in_sync"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["buckets", b"buckets", "rumours", b"rumours", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GossipResponse: _TypeAlias = GossipResponse  # noqa: Y015
+
+@_typing.final
+class Rumour(_message.Message):
+    """Each is signed, so anyone may relay it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ANCHOR_FIELD_NUMBER: _builtins.int
+    anchor: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        anchor: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "rumour", b"rumour"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "rumour", b"rumour"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_rumour: _TypeAlias = _typing.Literal["anchor"]  # noqa: Y015
+    _WhichOneofArgType_rumour: _TypeAlias = _typing.Literal["rumour", b"rumour"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_rumour) -> _WhichOneofReturnType_rumour | None: ...
+
+Global___Rumour: _TypeAlias = Rumour  # noqa: Y015

@@ -1,0 +1,1 @@
+"""Exchange, gossip, witnessing and anchoring, over a transport that is passed in."""

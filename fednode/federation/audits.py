@@ -1,0 +1,80 @@
+"""Choosing the anchor that a disclosure rests on. An auditor's request never writes a node."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from fednode.errors import NotAnchored, NotFound, WitnessesAbsent
+from fednode.federation.member import Member
+from fednode.partition import disclosure
+from fednode.partition.selection import Selection, Target, Terms, select
+from fednode.trust.heads import VerifiedHead
+from fednode.v1 import bundle_pb2 as bundle
+
+
+def disclose(member: Member, targets: Sequence[Target], terms: Terms) -> Iterator[bundle.Record]:
+    """For the owner, who anchors first if no anchor covers the targets."""
+    size = member.partition.store.size
+    selection = _select(member, targets, terms, size, strict=True)
+    needed = selection.size_needed
+    anchor = _witnessed(member, needed)
+    if anchor is None:
+        newest = member.anchoring.newest
+        if newest is None or newest.size < needed:
+            member.anchoring.anchor()
+        anchor = member.anchoring.collect()
+    # A run must be whole as of the anchor, and may have grown while it was being made.
+    if anchor.size > size + 1:
+        selection = _select(member, targets, terms, anchor.size, strict=False)
+    return _records(member, selection, terms, anchor)
+
+
+def prepare(member: Member) -> None:
+    """Anchors for the holder of a new grant, if it can. Otherwise the next round will."""
+    with suppress(WitnessesAbsent):
+        member.anchoring.anchor()
+        member.anchoring.collect()
+
+
+def fetch(
+    member: Member, targets: Sequence[Target], terms: Terms, patience: float
+) -> Iterator[bundle.Record]:
+    """For an auditor, who waits up to `patience` seconds for the next anchor's quorum."""
+    selection = _select(member, targets, terms, member.partition.store.size, strict=False)
+    if not selection.shown:
+        raise NotFound(
+            f"the grant from {member.partition.prefix} covers nothing that was asked for",
+            remedy="Check the ref or the lineage, and ask its owner for a grant that covers it.",
+        )
+    needed = selection.size_needed
+    with member.book.changed:
+        member.book.changed.wait_for(lambda: _witnessed(member, needed), patience)
+    # Failing that, the newest anchor shows the most. The verifier will say what it lacks.
+    anchor = _witnessed(member, needed) or member.anchoring.newest
+    if anchor is not None:
+        selection = _select(member, targets, terms, anchor.size, strict=False)
+    if anchor is None or not selection.shown:
+        raise NotAnchored(f"no anchor of {member.partition.prefix} covers what was asked for yet")
+    return _records(member, selection, terms, anchor)
+
+
+def _witnessed(member: Member, size: int) -> VerifiedHead | None:
+    anchor = member.book.of(member.partition.entry.origin).witnessed
+    return anchor if anchor is not None and anchor.size >= size else None
+
+
+def _select(
+    member: Member, targets: Sequence[Target], terms: Terms, size: int, *, strict: bool
+) -> Selection:
+    with member.partition.store.reading() as tables:
+        return select(tables, targets, terms, size, strict=strict)
+
+
+def _records(
+    member: Member, selection: Selection, terms: Terms, anchor: VerifiedHead
+) -> Iterator[bundle.Record]:
+    if min(selection.shown) < 0:
+        member.back_foreign_parents()
+    partition = member.partition
+    return disclosure.records(partition.store, selection, terms, anchor, partition.federation)

@@ -1,0 +1,56 @@
+"""Calls to other peers, and what they show of who is in reach."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from google.protobuf.message import Message
+
+from fednode.errors import FednodeError, NoAnswer, UnpinnedCertificate
+from fednode.federation.world import M, World
+from fednode.graph.times import SECOND
+from fednode.trust.manifest import PartitionEntry
+
+_FIRST_PAUSE = SECOND // 4
+_LONGEST_PAUSE = 8 * SECOND
+
+
+@dataclass(frozen=True)
+class Contact:
+    time: int
+    # How many calls in a row have had no answer, and why the last had none.
+    failures: int = 0
+    reason: str = ""
+
+
+class Contacts:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._last: dict[str, Contact] = {}
+
+    def call(
+        self, peer: PartitionEntry, request: Message, reply: type[M], seconds: float | None = None
+    ) -> M:
+        world = self._world
+        try:
+            answer = world.transport.call(peer, request, reply, seconds or world.call_deadline)
+        except FednodeError as error:
+            if isinstance(error, NoAnswer | UnpinnedCertificate):
+                failures = self._last.get(peer.prefix, Contact(0)).failures + 1
+                self._last[peer.prefix] = Contact(world.clock(), failures, str(error))
+            else:
+                self._last[peer.prefix] = Contact(world.clock())
+            raise
+        self._last[peer.prefix] = Contact(world.clock())
+        return answer
+
+    def last(self, prefix: str) -> Contact | None:
+        return self._last.get(prefix)
+
+    def is_due(self, prefix: str) -> bool:
+        """Background work leaves a silent peer alone, for a pause that doubles."""
+        last = self._last.get(prefix)
+        if last is None or not last.failures:
+            return True
+        pause = min(_FIRST_PAUSE << min(last.failures - 1, 16), _LONGEST_PAUSE)
+        return not 0 <= self._world.clock() - last.time < pause

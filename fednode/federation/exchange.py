@@ -1,0 +1,130 @@
+"""Taking another partition's nodes as parents: asking their owner, and checking its proofs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from fednode.errors import BadProof, FednodeError, NotFound, UnresolvedParent
+from fednode.federation.contacts import Contacts
+from fednode.federation.watcher import Watcher, checkpoint_of
+from fednode.federation.world import World
+from fednode.graph import kinds
+from fednode.graph.body import check_opening
+from fednode.graph.header import Header
+from fednode.graph.refs import Ref
+from fednode.graph.values import check_body_size, check_encoded
+from fednode.partition.partition import Partition
+from fednode.store.foreign import Evidence
+from fednode.tlog.merkle import leaf_hash, verify_inclusion
+from fednode.trust.heads import VerifiedHead
+from fednode.trust.manifest import PartitionEntry
+from fednode.v1 import peer_pb2 as rpc
+
+MAX_IDS_ASKED = 2000
+
+
+def is_message_to(header: Header, partition: str) -> bool:
+    """Only a delegation and its reply take their fields across, each to the one it addresses."""
+    core = header.core
+    if core.kind == kinds.REPLY:
+        return header.under is not None and header.under.partition == partition
+    return core.kind == kinds.DELEGATION and core.delegation.to == partition
+
+
+class Exchange:
+    def __init__(
+        self, partition: Partition, watcher: Watcher, contacts: Contacts, world: World
+    ) -> None:
+        self._partition = partition
+        self._watcher = watcher
+        self._contacts = contacts
+        self._world = world
+
+    def resolve(self, refs: set[Ref]) -> dict[Ref, Evidence]:
+        """Evidence for each of these that is not stored yet."""
+        wanted: dict[str, list[Ref]] = defaultdict(list)
+        with self._partition.store.reading() as tables:
+            for ref in sorted(refs):
+                if tables.foreign.entry(ref) is None:
+                    wanted[ref.partition].append(ref)
+        found: dict[Ref, Evidence] = {}
+        for prefix, owned in wanted.items():
+            owner, done = self._owner(prefix), 0
+            while done < len(owned):
+                batch = self._fetch(owner, owned[done : done + MAX_IDS_ASKED])
+                found.update(batch)
+                done += len(batch)
+        return found
+
+    def find_reply(self, delegation: Header) -> Ref:
+        owner = self._owner(delegation.core.delegation.to)
+        request = rpc.FindReplyRequest(delegation=delegation.ref.id)
+        deadline = self._world.parent_deadline
+        id = self._contacts.call(owner, request, rpc.FindReplyResponse, deadline).reply
+        if len(id) not in (32, 64):
+            raise no_reply_yet(delegation)
+        return Ref(owner.prefix, id)
+
+    def _owner(self, prefix: str) -> PartitionEntry:
+        owner = self._partition.federation.entry(prefix)
+        if owner is None:
+            raise UnresolvedParent(f"{prefix} is no longer a partition of this federation")
+        return owner
+
+    def _fetch(self, owner: PartitionEntry, refs: Sequence[Ref]) -> dict[Ref, Evidence]:
+        """The first few of `refs`, and at least one."""
+        self._watcher.check_undisputed(owner.origin)
+        seen = self._watcher.seen(owner.origin)
+        request = rpc.ResolveRequest(ids=[ref.id for ref in refs], seen=seen)
+        reply = self._contacts.call(
+            owner, request, rpc.ResolveResponse, self._world.parent_deadline
+        )
+        try:
+            found = self._checked(owner, reply) if reply.nodes else {}
+        except FednodeError as error:
+            raise BadProof(f"{owner.prefix} sent a node that does not check: {error}") from error
+        answered = refs[: max(reply.answered, 1)]
+        for ref in answered:
+            if ref not in found:
+                raise UnresolvedParent(
+                    f"{owner.prefix} has no node {ref} that it shares with {self._partition.prefix}"
+                )
+        head = self._partition.federation.check_head(reply.head)
+        sizes = (checkpoint_of(seen).size if seen else 0, head.size)
+        self._watcher.accept(owner, head, {sizes: reply.consistency})
+        return {ref: found[ref] for ref in answered}
+
+    def _checked(self, owner: PartitionEntry, reply: rpc.ResolveResponse) -> dict[Ref, Evidence]:
+        head = self._partition.federation.check_head(reply.head)
+        if head.origin != owner.origin:
+            raise BadProof(f"its head is of {head.origin}")
+        note = head.vouched_note.to_bytes()
+        checked = (self._evidence(node, head, note) for node in reply.nodes)
+        return {evidence.header.ref: evidence for evidence in checked}
+
+    def _evidence(self, node: rpc.ProvenNode, head: VerifiedHead, note: bytes) -> Evidence:
+        header = Header.parse(node.header)
+        core, own = header.core, self._partition.prefix
+        inclusion = list(node.inclusion)
+        verify_inclusion(leaf_hash(header.ref.id), node.index, head.size, inclusion, head.root)
+        may_hold = self._partition.federation.may_hold(head.partition, core.lineage)
+        if core.partition != head.partition or not may_hold:
+            raise BadProof(f"{header.ref} lies in {core.lineage}, which is not its log's to hold")
+        if own not in core.audience:
+            raise BadProof(f"the audience of {header.ref} does not hold {own}")
+        body = node.body if is_message_to(header, own) else None
+        if body is not None:
+            check_opening(body, core.body)
+            check_body_size(list(body.fields))
+            if any(field.commitment for field in body.fields):
+                raise BadProof(f"a field of the message {header.ref} is withheld")
+            check_encoded(body.fields)
+        return Evidence(header, body, node.index, inclusion, head.origin, head.size, note)
+
+
+def no_reply_yet(delegation: Header) -> NotFound:
+    return NotFound(
+        f"{delegation.core.delegation.to} has not replied to {delegation.ref}",
+        remedy="Ask again later. With no reply, the delegate is still working or has crashed.",
+    )

@@ -1,0 +1,86 @@
+"""Push-pull gossip, digests first. An idle round is one short call, however many peers."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from fednode.errors import FednodeError
+from fednode.federation.contacts import Contacts
+from fednode.federation.rumours import Rumours
+from fednode.federation.world import World
+from fednode.trust.manifest import PartitionEntry
+from fednode.v1 import peer_pb2 as rpc
+
+PARTNERS = 3
+MAX_RUMOURS = 256
+MAX_RUMOUR_BYTES = 2**20
+
+_log = logging.getLogger(__name__)
+
+
+class Gossip:
+    def __init__(
+        self,
+        rumours: Rumours,
+        learn: Callable[[rpc.Rumour], None],
+        contacts: Contacts,
+        world: World,
+    ) -> None:
+        self._rumours = rumours
+        self._learn = learn
+        self._contacts = contacts
+        self._world = world
+
+    def partners(self, others: Sequence[PartitionEntry]) -> list[PartitionEntry]:
+        drawn = self._world.rng.sample(others, min(len(others), 4 * PARTNERS))
+        return [peer for peer in drawn if self._contacts.is_due(peer.prefix)][:PARTNERS]
+
+    def round(self, others: Sequence[PartitionEntry]) -> None:
+        self._world.fan_out([partial(self.exchange, peer) for peer in self.partners(others)])
+
+    def exchange(self, peer: PartitionEntry) -> None:
+        def call(request: rpc.GossipRequest) -> rpc.GossipResponse:
+            return self._contacts.call(peer, request, rpc.GossipResponse)
+
+        theirs = call(rpc.GossipRequest(summary=self._rumours.summary())).buckets
+        if not theirs:
+            return
+        buckets = self._rumours.differing(theirs)
+        offered = self._rumours.within(buckets)
+        reply = call(rpc.GossipRequest(buckets=buckets, digests=offered))
+        self._learn_all(peer, reply.rumours)
+        # What we have just replaced with something newer is not worth sending.
+        current = self._rumours.within(buckets)
+        if wanted := [current[digest] for digest in set(reply.wanted) if digest in current]:
+            call(rpc.GossipRequest(rumours=self._bounded(wanted)))
+
+    def answer(self, caller: PartitionEntry, request: rpc.GossipRequest) -> rpc.GossipResponse:
+        if request.summary:
+            same = request.summary == self._rumours.summary()
+            return rpc.GossipResponse(buckets=b"" if same else self._rumours.buckets())
+        self._learn_all(caller, request.rumours)
+        ours, theirs = self._rumours.within(request.buckets), set(request.digests)
+        return rpc.GossipResponse(
+            rumours=self._bounded(ours[digest] for digest in sorted(ours.keys() - theirs)),
+            wanted=sorted(theirs - ours.keys()),
+        )
+
+    def _learn_all(self, source: PartitionEntry, rumours: Sequence[rpc.Rumour]) -> None:
+        for rumour in rumours[:MAX_RUMOURS]:
+            try:
+                self._learn(rumour)
+            except FednodeError as error:
+                _log.debug("a rumour from %s was dropped: %s", source.prefix, error)
+
+    def _bounded(self, rumours: Iterable[rpc.Rumour]) -> list[rpc.Rumour]:
+        """A random few, so that those which the other side keeps dropping cannot block the rest."""
+        pool = list(rumours)
+        chosen, held = [], 0
+        for rumour in self._world.rng.sample(pool, min(len(pool), MAX_RUMOURS)):
+            if held > MAX_RUMOUR_BYTES:
+                break
+            chosen.append(rumour)
+            held += rumour.ByteSize()
+        return chosen

@@ -1,0 +1,82 @@
+"""What this peer answers to the others. The transport has already established who is calling."""
+
+from __future__ import annotations
+
+from fednode.admission.case import CLOSED
+from fednode.errors import NotFound
+from fednode.federation.exchange import MAX_IDS_ASKED, is_message_to
+from fednode.federation.member import Member
+from fednode.graph.names import delegated_lineage
+from fednode.tlog.merkle import consistency_proof, inclusion_proof
+from fednode.trust.manifest import PartitionEntry
+from fednode.v1 import peer_pb2 as rpc
+
+_RESPONSE_BYTES = 4 * 2**20
+
+
+class PeerService:
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self._partition = member.partition
+
+    def resolve(self, caller: PartitionEntry, request: rpc.ResolveRequest) -> rpc.ResolveResponse:
+        signer = self._member.signer
+        seen_size = signer.hear(caller.prefix, request.seen)
+        head = signer.head()
+        reply = rpc.ResolveResponse(head=head.note)
+        held = 0
+        with self._partition.store.reading() as tables:
+            read = tables.tree.reader()
+            reply.consistency.extend(consistency_proof(seen_size, head.size, read))
+            for id in request.ids[:MAX_IDS_ASKED]:
+                reply.answered += 1
+                entry = tables.nodes.by_id(id)
+                # "Not yours" and "not there" get the same answer.
+                if (
+                    entry is None
+                    or entry.position >= head.size
+                    or caller.prefix not in entry.header.core.audience
+                ):
+                    continue
+                message = is_message_to(entry.header, caller.prefix)
+                node = reply.nodes.add(
+                    header=entry.header.raw,
+                    index=entry.position,
+                    inclusion=inclusion_proof(entry.position, head.size, read),
+                    body=tables.nodes.body(entry) if message else None,
+                )
+                held += node.ByteSize()
+                if held > _RESPONSE_BYTES:
+                    break
+        return reply
+
+    def find_reply(
+        self, caller: PartitionEntry, request: rpc.FindReplyRequest
+    ) -> rpc.FindReplyResponse:
+        lineage = delegated_lineage(self._partition.prefix, request.delegation[:64])
+        with self._partition.store.reading() as tables:
+            reply = tables.nodes.marked(CLOSED, lineage)
+        if reply is None or not is_message_to(reply.header, caller.prefix):
+            return rpc.FindReplyResponse()
+        return rpc.FindReplyResponse(reply=reply.header.ref.id)
+
+    def prove(self, _caller: PartitionEntry, request: rpc.ProveRequest) -> rpc.ProveResponse:
+        if request.origin != self._partition.entry.origin:
+            raise NotFound(
+                f"{self._partition.prefix} does not keep the log {request.origin!r:.300}"
+            )
+        return rpc.ProveResponse(
+            proofs=self._member.signer.prove(request.old_sizes, request.new_size)
+        )
+
+    def last_seen(
+        self, _caller: PartitionEntry, request: rpc.LastSeenRequest
+    ) -> rpc.LastSeenResponse:
+        return rpc.LastSeenResponse(seen=self._member.watcher.seen(request.origin))
+
+    def witness(self, caller: PartitionEntry, request: rpc.WitnessRequest) -> rpc.WitnessResponse:
+        self._member.signer.check_not_frozen()
+        return self._member.watcher.witness(caller, request)
+
+    def gossip(self, caller: PartitionEntry, request: rpc.GossipRequest) -> rpc.GossipResponse:
+        return self._member.gossip.answer(caller, request)

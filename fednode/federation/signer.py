@@ -1,0 +1,160 @@
+"""Signing this partition's heads.
+
+Invariant: every head that we sign extends all our earlier heads. So only what is durable is
+signed. And since a copied directory cannot know that it is a copy, nothing is signed after an
+open until enough witnesses have said what they last saw that one of them is in every quorum.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from fednode.errors import Frozen, InvalidInput, NotFound, WitnessesAbsent
+from fednode.federation.contacts import Contacts
+from fednode.federation.world import World
+from fednode.partition.partition import Partition
+from fednode.tlog.checkpoint import Checkpoint
+from fednode.tlog.frontier import Frontier
+from fednode.tlog.merkle import EMPTY_ROOT, consistency_proof, range_root
+from fednode.tlog.note import Note
+from fednode.trust.heads import VerifiedHead
+from fednode.trust.manifest import PartitionEntry
+from fednode.v1 import peer_pb2 as rpc
+
+MAX_PROOFS_ASKED = 1000
+
+_REMEMBERED_HEADS = 256
+_log = logging.getLogger(__name__)
+
+
+class OwnHead(NamedTuple):
+    size: int
+    note: bytes
+
+
+class Signer:
+    def __init__(self, partition: Partition, contacts: Contacts, world: World) -> None:
+        self._partition = partition
+        self._store = partition.store
+        self._contacts = contacts
+        self._world = world
+        # By witness, the size that it last said it had seen.
+        self.seen_by: dict[str, int] = {}
+        self._cleared_for: PartitionEntry | None = None
+        self._signed: dict[bytes, int] = {}
+        self._last: tuple[PartitionEntry, OwnHead] | None = None
+        with self._store.reading() as tables:
+            self.frozen = tables.meta.get(self._frozen_key) or ""
+
+    @property
+    def _frozen_key(self) -> str:
+        return f"frozen {self._partition.entry.origin}"
+
+    def check_not_frozen(self) -> None:
+        if self.frozen:
+            raise Frozen(f"{self._partition.prefix} is frozen: {self.frozen}")
+
+    def head(self) -> OwnHead:
+        self.require_clearance()
+        return self.sign(self._store.durable)
+
+    def sign(self, log: Frontier) -> OwnHead:
+        """`log` must be durable."""
+        self.require_clearance()
+        entry, last = self._partition.entry, self._last
+        if last is not None and last[0] is entry and last[1].size == log.size:
+            return last[1]
+        text = Checkpoint(entry.origin, log.size, log.root()).text
+        head = OwnHead(log.size, Note(text).sign(self._world.keys.log_signer(entry)).to_bytes())
+        if len(self._signed) >= _REMEMBERED_HEADS:
+            self._signed = {}
+        self._signed[head.note] = head.size
+        self._last = (entry, head)
+        return head
+
+    def is_cleared(self) -> bool:
+        entry = self._partition.entry
+        heard = sum(witness in self.seen_by for witness in entry.witnesses)
+        needed = len(entry.witnesses) - entry.quorum + 1 if entry.witnesses else 0
+        return heard >= needed or self._cleared_for is entry
+
+    def require_clearance(self) -> None:
+        if not self.frozen and not self.is_cleared():
+            self.ask_witnesses()
+        self.check_not_frozen()
+        if not self.is_cleared():
+            entry = self._partition.entry
+            silent = ", ".join(name for name in entry.witnesses if name not in self.seen_by)
+            raise WitnessesAbsent(
+                f"{entry.prefix} signs nothing until its witnesses have said what they last "
+                f"saw, and it has not heard from {silent}"
+            )
+
+    def override(self) -> None:
+        """An operator vouches that this is the newest copy. Witnesses in reach are still heard."""
+        if not self.is_cleared():
+            self.ask_witnesses()
+        self._cleared_for = self._partition.entry
+
+    def ask_witnesses(self) -> None:
+        partition = self._partition
+        request = rpc.LastSeenRequest(origin=partition.entry.origin)
+
+        def ask(witness: PartitionEntry) -> None:
+            reply = self._contacts.call(witness, request, rpc.LastSeenResponse)
+            self.hear(witness.prefix, reply.seen)
+
+        silent = [one for one in self.witnesses() if one.prefix not in self.seen_by]
+        self._world.fan_out([partial(ask, witness) for witness in silent], self.is_cleared)
+
+    def witnesses(self) -> list[PartitionEntry]:
+        entries = map(self._partition.federation.entry, self._partition.entry.witnesses)
+        return [entry for entry in entries if entry is not None]
+
+    def hear(self, peer: str, note: bytes) -> int:
+        """Takes a peer's word on the last head of ours that it saw, and returns that size."""
+        size = self._signed.get(note, 0)
+        if note and not size:
+            head = self._partition.federation.check_head(note)
+            if head.origin != self._partition.entry.origin:
+                raise InvalidInput(f"{peer} gave a head of {head.origin} as one of ours")
+            self.check_held(head)
+            size = head.size
+        self.seen_by[peer] = size
+        return size
+
+    def check_held(self, head: VerifiedHead) -> None:
+        """A head that our key signed, and that our log does not hold, comes from another copy."""
+        size = self._store.size
+        if head.size <= size and self._root_at(head.size) == head.root:
+            return
+        if not self.frozen:
+            self.frozen = reason = (
+                f"its key signed a head of size {head.size} (root {head.root.hex()[:16]}) that "
+                f"is not part of this log, of size {size}"
+            )
+            _log.error("%s is frozen: %s", self._partition.prefix, reason)
+            self._store.write(lambda tables: tables.meta.set(self._frozen_key, reason))
+        self.check_not_frozen()
+
+    def prove(self, old_sizes: Sequence[int], new_size: int) -> list[rpc.ConsistencyProof]:
+        if len(old_sizes) > MAX_PROOFS_ASKED:
+            raise InvalidInput(f"one request asks for at most {MAX_PROOFS_ASKED:,} proofs")
+        if not max(old_sizes, default=0) <= new_size <= self._store.size:
+            raise NotFound(f"the log of {self._partition.prefix} has no such sizes")
+        with self._store.reading() as tables:
+            read = tables.tree.reader()
+            return [
+                rpc.ConsistencyProof(
+                    hashes=consistency_proof(old, new_size, read),
+                    old_root=range_root(0, old, read) if old else EMPTY_ROOT,
+                )
+                for old in old_sizes
+            ]
+
+    def _root_at(self, size: int) -> bytes:
+        with self._store.reading() as tables:
+            return Frontier.read(size, tables.tree.reader()).root()

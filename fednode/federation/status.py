@@ -1,0 +1,68 @@
+"""How this peer and the others stand."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from fednode.federation.member import Member
+from fednode.federation.watcher import OK, checkpoint_of
+from fednode.graph.times import SECOND
+from fednode.trust.heads import VerifiedHead
+from fednode.trust.manifest import PartitionEntry
+from fednode.v1 import api_pb2 as api
+
+UNREACHABLE = "unreachable"
+
+_FRESH = 2 * SECOND
+_MOST_PROBED = 32
+
+
+def status_of(member: Member) -> api.StatusResponse:
+    _probe(member)
+    partition = member.partition
+    newest, witnessed = member.book.of(partition.entry.origin)
+    policy = partition.current_policy()
+    return api.StatusResponse(
+        partition=partition.prefix,
+        size=partition.store.size,
+        frozen=bool(member.signer.frozen),
+        frozen_because=member.signer.frozen,
+        anchored_size=_size(newest),
+        witnessed_size=_size(witnessed),
+        manifest_version=partition.federation.version,
+        policy="" if policy is None else str(policy.header.ref),
+        peers=[_peer_status(member, peer) for peer in member.others],
+    )
+
+
+def _probe(member: Member) -> None:
+    """Asks those that have not been called lately, so that the answer is about now."""
+    world = member.world
+
+    def last_called(peer: PartitionEntry) -> int:
+        contact = member.contacts.last(peer.prefix)
+        return 0 if contact is None else contact.time
+
+    stale = [peer for peer in member.others if world.clock() - last_called(peer) > _FRESH]
+    stale.sort(key=last_called)
+    world.fan_out([partial(member.gossip.exchange, peer) for peer in stale[:_MOST_PROBED]])
+
+
+def _peer_status(member: Member, peer: PartitionEntry) -> api.PeerStatus:
+    newest, witnessed = member.book.of(peer.origin)
+    seen = member.watcher.seen(peer.origin)
+    contact = member.contacts.last(peer.prefix)
+    state = member.watcher.state(peer.origin)
+    if state == OK and (contact is None or contact.failures):
+        state = UNREACHABLE
+    return api.PeerStatus(
+        partition=peer.prefix,
+        size=max(_size(newest), checkpoint_of(seen).size if seen else 0),
+        witnessed_size=_size(witnessed),
+        state=state,
+        detail="" if contact is None else contact.reason,
+    )
+
+
+def _size(head: VerifiedHead | None) -> int:
+    return 0 if head is None else head.size
