@@ -1,0 +1,70 @@
+"""A peer that admits or refuses each step of an AI agent, and can prove afterwards what ran.
+
+Names load on first use, so that verifying a bundle loads neither gRPC nor trio.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fednode.errors import FednodeError
+    from fednode.graph.node import Declined, Node, Refused
+    from fednode.graph.values import Unencodable
+    from fednode.partition.proposal import Parent, Proposal
+    from fednode.proof.report import Report
+    from fednode.proof.verifier import verify
+    from fednode.sdk.fetching import fetch
+    from fednode.sdk.job import Job
+    from fednode.sdk.peer import Peer, connect, open
+    from fednode.sdk.run import Run
+    from fednode.sdk.step import Step
+
+__all__ = [
+    "Declined",
+    "FednodeError",
+    "Job",
+    "Node",
+    "Parent",
+    "Peer",
+    "Proposal",
+    "Refused",
+    "Report",
+    "Run",
+    "Step",
+    "Unencodable",
+    "connect",
+    "fetch",
+    "open",
+    "verify",
+]
+
+_HOMES = {
+    "errors": ("FednodeError",),
+    "graph.node": ("Declined", "Node", "Refused"),
+    "graph.values": ("Unencodable",),
+    "partition.proposal": ("Parent", "Proposal"),
+    "proof.report": ("Report",),
+    "proof.verifier": ("verify",),
+    "sdk.fetching": ("fetch",),
+    "sdk.job": ("Job",),
+    "sdk.peer": ("Peer", "connect", "open"),
+    "sdk.run": ("Run",),
+    "sdk.step": ("Step",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _HOMES.items():
+            if name in names:
+                globals()[name] = value = getattr(import_module(f"fednode.{module}"), name)
+                return value
+        if name == "errors":
+            return import_module("fednode.errors")
+        raise AttributeError(f"module 'fednode' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -205,3 +205,12 @@ class Disputed(FednodeError):
 class RetiredKey(Untrusted):
     code = "retired-key"
     remedy = "Ask the partition's owner for a new bundle or anchor, signed with its present key."
+
+
+class NoAnswer(Unreachable):
+    """The transport failed, so whether the request was carried out is unknown."""
+
+
+class InDoubt(FednodeError):
+    code = "in-doubt"
+    remedy = "Find out whether the step took effect, and commit its outcome."

@@ -269,3 +269,19 @@ def record_view(core: pb.Core) -> dict[str, Any]:
 
 def _local_ref(core: pb.Core, id: bytes) -> str | None:
     return str(Ref(core.partition, id)) if id else None
+
+
+class Declined(FednodeError):
+    """A delegate replied `refused` or `failed`. That reply is proven, and is now on record."""
+
+    code = "declined"
+    remedy = "Read `.reply.fields` for any reason that the delegate gave."
+
+    def __init__(self, outcome: Node, reply: Node) -> None:
+        self.outcome = outcome
+        self.reply = reply
+        self.status: str = reply.record["status"]
+        super().__init__(f"{reply.partition} answered {outcome.name!r} with: {self.status}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.outcome, self.reply)

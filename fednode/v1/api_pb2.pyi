@@ -3,7 +3,8 @@
 isort:skip_file
 What agents, approvers, operators and auditors ask of a peer, under TLS.
 Each call carries `authorization: Bearer <secret>`. An error's code and remedy
-come back in the trailers `fednode-code` and `fednode-remedy-bin`.
+come back in the trailers `fednode-code` and `fednode-remedy-bin`, and its whole
+message in `fednode-message-bin`.
 """
 
 from collections import abc as _abc
@@ -416,6 +417,7 @@ class StatusResponse(_message.Message):
     WITNESSED_SIZE_FIELD_NUMBER: _builtins.int
     MANIFEST_VERSION_FIELD_NUMBER: _builtins.int
     POLICY_FIELD_NUMBER: _builtins.int
+    FROZEN_BECAUSE_FIELD_NUMBER: _builtins.int
     partition: _builtins.str
     size: _builtins.int
     frozen: _builtins.bool
@@ -423,6 +425,7 @@ class StatusResponse(_message.Message):
     witnessed_size: _builtins.int
     manifest_version: _builtins.int
     policy: _builtins.str
+    frozen_because: _builtins.str
     @_builtins.property
     def peers(self) -> _containers.RepeatedCompositeFieldContainer[Global___PeerStatus]: ...
     def __init__(
@@ -436,10 +439,11 @@ class StatusResponse(_message.Message):
         witnessed_size: _builtins.int = ...,
         manifest_version: _builtins.int = ...,
         policy: _builtins.str = ...,
+        frozen_because: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchored_size", b"anchored_size", "frozen", b"frozen", "manifest_version", b"manifest_version", "partition", b"partition", "peers", b"peers", "policy", b"policy", "size", b"size", "witnessed_size", b"witnessed_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchored_size", b"anchored_size", "frozen", b"frozen", "frozen_because", b"frozen_because", "manifest_version", b"manifest_version", "partition", b"partition", "peers", b"peers", "policy", b"policy", "size", b"size", "witnessed_size", b"witnessed_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -453,11 +457,14 @@ class PeerStatus(_message.Message):
     SIZE_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     WITNESSED_SIZE_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
     partition: _builtins.str
     size: _builtins.int
     state: _builtins.str
     witnessed_size: _builtins.int
     """The size of its newest anchor known to have a quorum."""
+    detail: _builtins.str
+    """Why the last call to it had no answer."""
     def __init__(
         self,
         *,
@@ -465,10 +472,11 @@ class PeerStatus(_message.Message):
         size: _builtins.int = ...,
         state: _builtins.str = ...,
         witnessed_size: _builtins.int = ...,
+        detail: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["partition", b"partition", "size", b"size", "state", b"state", "witnessed_size", b"witnessed_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "partition", b"partition", "size", b"size", "state", b"state", "witnessed_size", b"witnessed_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -541,10 +549,12 @@ class AnchorResponse(_message.Message):
     SIZE_FIELD_NUMBER: _builtins.int
     COSIGNATURES_FIELD_NUMBER: _builtins.int
     QUORUM_FIELD_NUMBER: _builtins.int
+    WITNESSED_FIELD_NUMBER: _builtins.int
     note: _builtins.bytes
     size: _builtins.int
     cosignatures: _builtins.int
     quorum: _builtins.int
+    witnessed: _builtins.bool
     def __init__(
         self,
         *,
@@ -552,10 +562,11 @@ class AnchorResponse(_message.Message):
         size: _builtins.int = ...,
         cosignatures: _builtins.int = ...,
         quorum: _builtins.int = ...,
+        witnessed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cosignatures", b"cosignatures", "note", b"note", "quorum", b"quorum", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cosignatures", b"cosignatures", "note", b"note", "quorum", b"quorum", "size", b"size", "witnessed", b"witnessed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

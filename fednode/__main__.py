@@ -1,0 +1,3 @@
+from fednode.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The command line: parse, call, print. Commands import what they need as they run."""

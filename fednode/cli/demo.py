@@ -1,0 +1,37 @@
+"""The `demo` command."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fednode.cli.options import Json, group
+from fednode.cli.output import emit, say
+
+app = group()
+
+
+@app.command(epilog="Example: fednode demo --dir out")
+def demo(
+    directory: Annotated[
+        Path, typer.Option("--dir", metavar="DIR", help="Where to leave the auditor's files.")
+    ] = Path("fednode-demo"),
+    as_json: Json = False,
+) -> None:
+    """Tell the whole story on real processes: two companies, one wire, one file to audit."""
+    from fednode.cli.story import tell
+
+    def narrate(line: str) -> None:
+        say(line, file=sys.stderr if as_json else sys.stdout)
+        sys.stdout.flush()
+
+    # Unwinding is what stops the peers.
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    result = tell(directory, narrate)
+    if as_json:
+        emit(result)

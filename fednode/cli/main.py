@@ -1,0 +1,53 @@
+"""The `fednode` program."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from fednode.cli import auditing, demo, federating, recording, serving
+from fednode.cli.options import group
+from fednode.cli.output import complain
+from fednode.errors import FednodeError
+
+EXIT_REFUSED = 1
+EXIT_FAILED = 2
+
+app = group("Admit, record and prove AI agents' steps across organisations.", completion=True)
+for commands in (demo, serving, federating, recording, auditing):
+    app.add_typer(commands.app)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"fednode {version('fednode')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Admit, record and prove AI agents' steps across organisations. Start with: fednode demo"""
+
+
+def main() -> None:
+    # gRPC's own log would repeat, unasked, what our errors already say.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    try:
+        app(prog_name="fednode")
+    except FednodeError as error:
+        complain(error)
+        sys.exit(EXIT_REFUSED if error.code == "refused" else EXIT_FAILED)
+    except OSError as error:
+        complain(
+            FednodeError(str(error), remedy="Check the disk's space, and the path's permissions.")
+        )
+        sys.exit(EXIT_FAILED)

@@ -1,0 +1,60 @@
+"""The options that commands share, and the peer that they lead to."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from fednode.sdk.peer import Peer
+
+HERE = Path()
+
+Directory = Annotated[
+    Path, typer.Option("-C", metavar="DIR", envvar="FEDNODE_DIR", help="The peer's directory.")
+]
+TokenFile = Annotated[
+    Path | None, typer.Option("--token", metavar="FILE", help="Reach a remote peer instead.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, or JSON Lines for a list.")]
+Out = Annotated[Path, typer.Option("--out", metavar="FILE", help="The file to write.")]
+Trust = Annotated[
+    Path, typer.Option("--trust", metavar="MANIFEST", help="The manifest that you have pinned.")
+]
+Targets = Annotated[list[str], typer.Argument(metavar="TARGET...", help="Refs and lineages.")]
+Reveal = Annotated[
+    list[str] | None, typer.Option("--reveal", metavar="NAME", help="Open this field. Repeats.")
+]
+RevealAll = Annotated[bool, typer.Option("--reveal-all", help="Open every field.")]
+Withhold = Annotated[
+    list[str] | None,
+    typer.Option("--withhold", metavar="NAME", help="Never open this field. Repeats."),
+]
+
+
+def group(summary: str | None = None, *, completion: bool = False) -> typer.Typer:
+    return typer.Typer(
+        help=summary,
+        no_args_is_help=True,
+        add_completion=completion,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+
+def reach(directory: Path, token: Path | None) -> Peer:
+    """Through the running peer if there is one, and otherwise by opening its directory."""
+    from fednode.daemon.lock import COMMAND, BeingServed
+    from fednode.daemon.peer import OpenPeer
+    from fednode.sdk.endpoint import Embedded
+    from fednode.sdk.peer import Peer, connect
+
+    if token is not None:
+        return connect(token)
+    try:
+        return Peer(Embedded(OpenPeer(directory, COMMAND)))
+    except BeingServed:
+        return connect(directory)

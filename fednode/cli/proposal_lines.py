@@ -1,0 +1,101 @@
+"""Reading proposals from JSON Lines."""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO
+
+from fednode.errors import FednodeError, InvalidInput, LimitExceeded
+from fednode.files import decode_text
+from fednode.graph.values import without_repeated_keys
+from fednode.partition.partition import MAX_PROPOSALS, MAX_REQUEST_BYTES
+from fednode.partition.proposal import Proposal
+from fednode.v1 import api_pb2 as api
+
+MAX_LINE_BYTES = MAX_REQUEST_BYTES
+
+_NUMBERED = re.compile(r"proposal ([0-9]+): (.*)", re.DOTALL)
+# Room for the framing, and for the key that a client adds.
+_OVERHEAD_BYTES = 40
+
+
+@dataclass
+class Batch:
+    """As much as one request holds, so that a file within the limits is all or nothing."""
+
+    source: str
+    proposals: list[api.Proposal] = field(default_factory=list)
+    lines: list[int] = field(default_factory=list)
+    size: int = 0
+
+    def locate(self, error: FednodeError) -> FednodeError:
+        if match := _NUMBERED.fullmatch(str(error)):
+            bare = type(error)(match[2], remedy=error.remedy)
+            return bare.at(f"{self.source}, line {self.lines[int(match[1]) - 1]}")
+        return error.at(
+            f"{self.source}, line {self.lines[0]}" if len(self.lines) == 1 else self.source
+        )
+
+
+def read_batches(stream: BinaryIO, source: str) -> Iterator[Batch]:
+    batch = Batch(source)
+    for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_BYTES + 1), b""), 1):
+        try:
+            proposal = _parse(line)
+        except FednodeError as error:
+            raise error.at(f"{source}, line {number}") from None
+        if proposal is None:
+            continue
+        size = proposal.ByteSize() + _OVERHEAD_BYTES
+        if batch.lines and (
+            len(batch.lines) == MAX_PROPOSALS or batch.size + size > MAX_REQUEST_BYTES
+        ):
+            yield batch
+            batch = Batch(source)
+        batch.proposals.append(proposal)
+        batch.lines.append(number)
+        batch.size += size
+    if batch.lines:
+        yield batch
+
+
+def _parse(line: bytes) -> api.Proposal | None:
+    if len(line) > MAX_LINE_BYTES:
+        raise LimitExceeded(f"a line holds at most {MAX_LINE_BYTES >> 20} MiB")
+    text = decode_text(line, "it").strip()
+    if not text:
+        return None
+    try:
+        row = json.loads(text, object_pairs_hook=without_repeated_keys)
+    except RecursionError:
+        raise LimitExceeded("it is nested too deeply") from None
+    except ValueError as error:
+        fault = (
+            f"{error.msg} at column {error.colno}"
+            if isinstance(error, json.JSONDecodeError)
+            else error
+        )
+        raise InvalidInput(
+            f"this is not JSON: {fault}",
+            remedy="Write each proposal as one JSON object on one line.",
+        ) from None
+    if isinstance(row, dict) and "encodings" in row:
+        _decode_bytes(row.get("fields"), row.pop("encodings"))
+    return Proposal.from_json(row).encode()
+
+
+def _decode_bytes(fields: Any, encodings: Any) -> None:
+    """Raw bytes are written as `query --json` prints them."""
+    try:
+        for name, encoding in encodings.items():
+            if encoding != "base64":
+                raise ValueError(encoding)
+            fields[name] = base64.b64decode(fields[name], validate=True)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise InvalidInput(
+            '`encodings` maps a field\'s name to "base64", and that field holds base64 text'
+        ) from None

@@ -1,0 +1,140 @@
+"""Commands that commit nodes, read them, and set the policy that judges them."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fednode.cli.options import HERE, Directory, Json, TokenFile, group, reach
+from fednode.cli.output import answer, complain, emit, node_line, say, warn
+from fednode.errors import BadPolicy, FednodeError
+
+app = group()
+policy = group("The rules that admit or refuse each step.")
+app.add_typer(policy, name="policy")
+
+Time = Annotated[
+    str | None, typer.Option(metavar="T", help="As in 2026-03-01T14:30Z, or 2h for that long ago.")
+]
+
+
+@app.command(epilog="Example: fednode commit run.jsonl -C bank")
+def commit(
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="JSON Lines, or - for standard input.")
+    ],
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Commit proposals, one on each line. Exits 1 if any was refused."""
+    from fednode.cli.proposal_lines import read_batches
+    from fednode.files import opened
+    from fednode.graph.node import Refused
+
+    refused = False
+    source = "standard input" if file == "-" else file
+    with (
+        nullcontext(sys.stdin.buffer) if file == "-" else opened(file) as stream,
+        reach(directory, token) as peer,
+    ):
+        stored_to = 0
+        try:
+            for batch in read_batches(stream, source):
+                try:
+                    results = peer.send(batch.proposals)
+                except FednodeError as error:
+                    raise batch.locate(error) from None
+                stored_to = batch.lines[-1]
+                for proposal, result in zip(batch.proposals, results, strict=True):
+                    node, key = result.node, proposal.key
+                    row = {"key": key or None, "ref": node.ref, "kind": node.kind}
+                    answer(as_json, row, f"{node.ref}  {node.kind:<10}  {key}".rstrip())
+                    if result.is_refusal:
+                        refused = True
+                        complain(Refused(node, result.detail))
+        except FednodeError:
+            if stored_to:
+                warn(f"Lines 1 to {stored_to:,} were committed before this error.")
+            raise
+    raise typer.Exit(int(refused))
+
+
+@app.command(epilog="Example: fednode query --lineage bank.example/payments --kind refusal")
+def query(
+    lineage: Annotated[
+        str | None, typer.Option(metavar="L", help="A run, or a prefix of runs.")
+    ] = None,
+    kind: Annotated[str | None, typer.Option(metavar="K", help="As in tool, or refusal.")] = None,
+    zone: Annotated[
+        str | None, typer.Option(metavar="Z", help="The zone that a node is in.")
+    ] = None,
+    since: Time = None,
+    until: Time = None,
+    at: Annotated[
+        int | None, typer.Option(metavar="SIZE", help="Answer as of this size of the log.")
+    ] = None,
+    ancestors: Annotated[
+        str | None, typer.Option(metavar="REF", help="Only what led to it.")
+    ] = None,
+    descendants: Annotated[
+        str | None, typer.Option(metavar="REF", help="Only what it led to.")
+    ] = None,
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """List nodes in the order of the log. All the filters given must hold."""
+    with reach(directory, token) as peer:
+        for node in peer.query(
+            lineage,
+            kind=kind,
+            zone=zone,
+            since=since,
+            until=until,
+            at=at,
+            ancestors_of=ancestors,
+            descendants_of=descendants,
+        ):
+            if as_json:
+                emit(node.to_json())
+            else:
+                say(node_line(node))
+
+
+@app.command(epilog="Example: fednode get bank.example@sha256:5f1c... -C bank")
+def get(
+    ref: Annotated[str, typer.Argument(metavar="REF", help="The node.")],
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Show one node, with its fields."""
+    import json
+
+    with reach(directory, token) as peer:
+        row = peer.get(ref).to_json()
+    answer(as_json, row, *json.dumps(row, indent=2, ensure_ascii=False).split("\n"))
+
+
+@policy.command("set", epilog="Example: fednode policy set policy.toml -C bank")
+def set_policy(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The policy, in TOML.")],
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Commit a policy, and make it the one in force."""
+    from fednode.files import read_text
+
+    source = read_text(file)
+    with reach(directory, token) as peer:
+        try:
+            node = peer.set_policy(source)
+        except BadPolicy as error:
+            raise error.at(str(file)) from None
+    answer(as_json, node.to_json(), node.ref)

@@ -1,0 +1,132 @@
+"""The demo's story. Every line that it prints reports something that has just happened."""
+
+from __future__ import annotations
+
+import secrets
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from fednode.cli.output import count
+from fednode.daemon.directory import CONFIG
+from fednode.daemon.local import LocalFederation
+from fednode.errors import BadFile, FednodeError
+from fednode.files import read_bytes, write_file
+from fednode.graph.node import Refused
+from fednode.proof.report import INVALID, VERIFIED
+from fednode.proof.verifier import verify
+from fednode.sdk.fetching import fetch
+from fednode.sdk.peer import Peer, connect
+
+BANK, VENDOR, NOTARY = "bank.example", "vendor.example", "notary.example"
+RUN = f"{BANK}/payments/run-42"
+
+POLICY = """\
+[[rule]]
+name = "vendor-advice-needs-a-person"
+when = 'node.kind == "tool" && node.name == "wire"'
+require = '!("from:vendor.example" in labels) || fields.amount <= 1000 || approved'
+reason = "A wire above 1,000 that rests on the vendor's output needs an approval."
+"""
+
+Narrate = Callable[[str], None]
+
+
+def tell(out: Path, narrate: Narrate) -> dict[str, str]:
+    if (out / CONFIG).exists():
+        raise BadFile(f"{out} is a peer's directory", remedy="Give the demo another one.")
+    out.mkdir(parents=True, exist_ok=True)
+    manifest, bundle = out / "federation.txt", out / "decision.fedproof"
+    account = f"DE89 3704 0044 {secrets.randbelow(10**10):010}"
+    with tempfile.TemporaryDirectory(prefix="fednode-demo-") as scratch:
+        with LocalFederation(Path(scratch), [BANK, VENDOR, NOTARY]) as peers:
+            peers.start(anchor_every=1)
+            write_file(manifest, read_bytes(peers.manifest))
+            narrate("1. Three peers start, with new keys and one signed manifest.")
+            for prefix, process in peers.processes.items():
+                narrate(f"     {prefix:<15} process {process.pid}")
+            with connect(peers[BANK]) as bank, connect(peers[VENDOR]) as vendor:
+                wire = _pay(bank, vendor, account, narrate)
+                grants = _anchor_and_grant(bank, vendor, Path(scratch), narrate)
+            fetched = fetch(wire, grants=grants, trust=manifest, out=bundle)
+            owners = sorted({node.partition for node in fetched.report.nodes})
+            narrate(f"6. An auditor fetches the wire's ancestry from {' and '.join(owners)}.")
+        narrate("7. The peers stop. The auditor verifies the file offline.")
+        _audit(bundle, manifest, wire, account, Path(scratch), narrate)
+    narrate("")
+    narrate(f"Check it yourself: fednode verify {bundle} --trust {manifest}")
+    return {"manifest": str(manifest), "bundle": str(bundle), "wire": wire}
+
+
+def _pay(bank: Peer, vendor: Peer, account: str, narrate: Narrate) -> str:
+    bank.set_policy(POLICY)
+    with bank.run(RUN, actor="treasury-agent") as run:
+        with run.step("prompt", "plan", {"question": "Pay Acme's invoice?"}) as plan:
+            plan.output(answer="Screen the payee, then wire.")
+        order = run.delegate("screen", to=VENDOR, scope=["lookup-*"], fields={"payee": "Acme"})
+        narrate(f"2. The bank's agent plans, and delegates a check: {_short(order.ref)}")
+        result = run.receive(_screen(vendor, order.ref))
+        narrate(f"3. The vendor's agent works and answers. The bank proves it: {result.fields}")
+        narrate("4. The bank's policy judges two wires that rest on that answer.")
+        wires = []
+        for amount in (25_000, 900):
+            try:
+                with run.step("tool", "wire", {"amount": amount, "account": account}) as wire:
+                    wire.output(receipt=f"TX-{secrets.token_hex(4)}")
+            except Refused as refused:
+                narrate(f"     {amount:>6,}  refused: {refused.reason}")
+            else:
+                narrate(f"     {amount:>6,}  admitted: {_short(wire.ref)}")
+                wires.append(wire.ref)
+    _require(len(wires) == 1, "the policy did not admit exactly one wire")
+    return wires[0]
+
+
+def _screen(vendor: Peer, ref: str) -> str:
+    with vendor.accept(ref, actor="screener") as job:
+        with job.step("tool", "lookup-payee", job.request.fields) as lookup:
+            lookup.output(hits=0)
+        return job.reply(verdict="clear").ref
+
+
+def _anchor_and_grant(bank: Peer, vendor: Peer, folder: Path, narrate: Narrate) -> list[Path]:
+    grants = [folder / "bank.grant", folder / "vendor.grant"]
+    bank.create_grant(RUN, out=grants[0], reveal_all=True, withhold=["account"])
+    vendor.create_grant(f"{VENDOR}/delegated", out=grants[1], reveal_all=True)
+    narrate("5. The peers gossip, and cosign each other's anchors.")
+    for peer in (bank, vendor):
+        anchor = peer.anchor()
+        _require(anchor.witnessed, f"the anchor of {peer.partition} has no quorum")
+        signatures = count(anchor.cosignatures, "cosignature")
+        narrate(f"     {peer.partition:<15} {anchor.size} entries, {signatures}")
+    return grants
+
+
+def _audit(
+    bundle: Path, manifest: Path, wire: str, account: str, scratch: Path, narrate: Narrate
+) -> None:
+    report = verify(bundle, trust=manifest, expect=wire)
+    _require(report.verdict == VERIFIED, f"the bundle is {report.verdict}")
+    data = read_bytes(bundle)
+    _require(account.encode() not in data, "the bundle holds the account number")
+    shown = next(node for node in report.nodes if node.ref == wire)
+    narrate(
+        f"     {report.verdict}: {count(len(report.nodes), 'node')} in {len(data):,} bytes, "
+        f"{count(report.rechecked, 'decision')} re-run"
+    )
+    narrate(f"     the wire shows {shown.fields}, and withholds {shown.withheld}")
+    forged = scratch / "forged.fedproof"
+    write_file(forged, data.replace(b'"clear"', b'"risky"', 1))
+    tampered = verify(forged, trust=manifest)
+    _require(tampered.verdict == INVALID, f"the tampered copy is {tampered.verdict}")
+    narrate("8. A copy with the vendor's answer changed fails.")
+    narrate(f"     {tampered.verdict}: {tampered.findings[0].message}")
+
+
+def _short(ref: str) -> str:
+    return f"{ref[: ref.index(':') + 13]}..."
+
+
+def _require(holds: bool, fault: str) -> None:
+    if not holds:
+        raise FednodeError(f"the demo went wrong: {fault}", remedy="Run it again, and report it.")

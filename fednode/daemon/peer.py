@@ -1,0 +1,83 @@
+"""Opening a peer's directory: its lock, its store and its place in the federation."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from contextlib import ExitStack
+from functools import lru_cache
+from random import Random
+
+from fednode.daemon.directory import PeerDirectory
+from fednode.daemon.lock import DirectoryLock
+from fednode.daemon.membership import check_join
+from fednode.daemon.threads import ThreadedFanOut
+from fednode.federation.member import Member
+from fednode.federation.world import World
+from fednode.files import StrPath
+from fednode.graph.hashing import algorithm_named
+from fednode.partition.partition import Partition
+from fednode.rpc.api import ApiService
+from fednode.rpc.transport import GrpcTransport
+from fednode.store.store import Store
+from fednode.store.urls import database_at
+from fednode.tlog.note import SigningKey
+from fednode.trust.manifest import PartitionEntry
+
+
+class OpenPeer:
+    def __init__(self, path: StrPath, purpose: str) -> None:
+        self.directory = directory = PeerDirectory.load(path)
+        config = directory.config
+        self._joining = threading.Lock()
+        with ExitStack() as stack:
+            stack.callback(DirectoryLock(directory.path, purpose).release)
+            federation = directory.federation()
+            store = Store(database_at(config.store, directory.path), config.prefix, config.hash)
+            stack.callback(store.close)
+            fan_out = ThreadedFanOut()
+            stack.callback(fan_out.close)
+            transport = GrpcTransport(self.tls_identity)
+            stack.callback(transport.close)
+            algorithm = algorithm_named(config.hash)
+            partition = Partition(config.prefix, algorithm, store, federation, _now, os.urandom)
+            world = World(
+                transport, fan_out, _Keys(directory), _now, Random(), config.parent_deadline
+            )
+            self.member = Member(partition, world)
+            self._resources = stack.pop_all()
+
+    def api(self, *, embedded: bool) -> ApiService:
+        partition = self.member.partition
+        return ApiService(self.member, self.join, lambda: partition.entry.api_address, embedded)
+
+    def tls_identity(self) -> tuple[bytes, bytes]:
+        return self.directory.tls_key_pem(), self.directory.tls_certificate_pem()
+
+    def join(self, manifest: bytes) -> None:
+        with self._joining:
+            federation = check_join(self.directory, manifest)
+            self.directory.install(federation)
+            self.member.join(federation)
+
+    def close(self) -> None:
+        self._resources.close()
+
+
+class _Keys:
+    """Reads each key file once."""
+
+    def __init__(self, directory: PeerDirectory) -> None:
+        self._log_signer = lru_cache(maxsize=4)(directory.log_signer)
+        self._witness_signer = lru_cache(maxsize=4)(directory.witness_signer)
+
+    def log_signer(self, entry: PartitionEntry) -> SigningKey:
+        return self._log_signer(entry)
+
+    def witness_signer(self, entry: PartitionEntry) -> SigningKey:
+        return self._witness_signer(entry)
+
+
+def _now() -> int:
+    return time.time_ns() // 1000

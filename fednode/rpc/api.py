@@ -1,0 +1,172 @@
+"""What the API port serves. An embedded peer calls the same methods, with no gRPC between."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from fednode.errors import Forbidden
+from fednode.federation import audits
+from fednode.federation.member import Member
+from fednode.federation.messages import receive
+from fednode.federation.status import status_of
+from fednode.graph.refs import Ref
+from fednode.graph.shape import MAX_TIME
+from fednode.graph.times import SECOND, format_time
+from fednode.graph.values import check_encoded
+from fednode.partition import query
+from fednode.partition.caller import Caller
+from fednode.partition.draft import name_set
+from fednode.partition.selection import Terms, parse_targets
+from fednode.proof import bundle
+from fednode.rpc.credentials import Grant, Token
+from fednode.trust.certificate import der_to_pem
+from fednode.v1 import api_pb2 as api
+from fednode.v1 import bundle_pb2
+
+DEFAULT_GRANT_LIFE = 30 * 86_400 * SECOND
+
+_CHUNK_BYTES = 2**20
+
+
+@dataclass
+class ApiService:
+    member: Member
+    # Checks a manifest file and installs it.
+    install: Callable[[bytes], None]
+    # The address that tokens and grants name.
+    address: Callable[[], str]
+    # An embedded caller's values were encoded by this same program.
+    embedded: bool = False
+
+    def commit(self, caller: Caller, request: api.CommitRequest) -> api.CommitResponse:
+        if not self.embedded:
+            for proposal in request.proposals:
+                check_encoded(proposal.fields)
+        reply = api.CommitResponse()
+        for (index, header), replayed, detail in self.member.commit(request.proposals, caller):
+            reply.receipts.add(header=header.raw, index=index, replayed=replayed, detail=detail)
+        return reply
+
+    def get(self, caller: Caller, request: api.GetRequest) -> api.GetResponse:
+        store = self.member.partition.store
+        return api.GetResponse(node=query.get(store, Ref.parse(request.ref), caller))
+
+    def query(self, caller: Caller, request: api.QueryRequest) -> Iterator[api.QueryResponse]:
+        for page in query.query(self.member.partition.store, request, caller):
+            yield api.QueryResponse(nodes=page)
+
+    def receive(self, caller: Caller, request: api.ReceiveRequest) -> api.ReceiveResponse:
+        ref = receive(self.member, request.ref, caller, reply_to=request.reply_to)
+        return api.ReceiveResponse(node=query.get(self.member.partition.store, ref, caller))
+
+    def status(self, _caller: Caller, _request: api.StatusRequest) -> api.StatusResponse:
+        return status_of(self.member)
+
+    def set_policy(self, caller: Caller, request: api.SetPolicyRequest) -> api.SetPolicyResponse:
+        self._check_may_change(caller, self.member.partition.prefix)
+        entry = self.member.partition.set_policy(request.source, caller.actor)
+        node = query.get(self.member.partition.store, entry.header.ref, caller)
+        return api.SetPolicyResponse(node=node)
+
+    def anchor(self, caller: Caller, request: api.AnchorRequest) -> api.AnchorResponse:
+        member = self.member
+        self._check_may_change(caller, member.partition.prefix)
+        if request.unwitnessed:
+            member.signer.override()
+        member.anchoring.anchor()
+        anchor = member.anchoring.collect()
+        member.signer.check_not_frozen()
+        return api.AnchorResponse(
+            note=anchor.vouched_note.to_bytes(),
+            size=anchor.size,
+            cosignatures=len(anchor.cosigned),
+            quorum=anchor.quorum,
+            witnessed=anchor.has_quorum,
+        )
+
+    def disclose(
+        self, caller: Caller, request: api.DiscloseRequest
+    ) -> Iterator[api.DiscloseResponse]:
+        terms = _terms(caller.lineage or self.member.partition.prefix, request.fields)
+        caller.check_operator(terms.lineage)
+        records = audits.disclose(self.member, parse_targets(request.targets), terms)
+        return (api.DiscloseResponse(chunk=chunk) for chunk in _chunks(records))
+
+    def create_token(
+        self, caller: Caller, request: api.CreateTokenRequest
+    ) -> api.CreateTokenResponse:
+        partition = self.member.partition
+        holder = Caller(request.scope, request.actor, request.lineage.removesuffix("/"))
+        caller.check_operator(holder.lineage or partition.prefix)
+        token = Token(
+            **self._whereabouts(),
+            secret=partition.access.create_token(holder),
+            lineage=holder.lineage,
+            scope=holder.scope,
+            actor=holder.actor,
+        )
+        return api.CreateTokenResponse(file=token.to_bytes())
+
+    def create_grant(
+        self, caller: Caller, request: api.CreateGrantRequest
+    ) -> api.CreateGrantResponse:
+        terms = _terms(request.lineage.removesuffix("/"), request.fields)
+        self._check_may_change(caller, terms.lineage)
+        expires = min(request.expires or self.member.world.clock() + DEFAULT_GRANT_LIFE, MAX_TIME)
+        secret, entry = self.member.partition.access.create_grant(terms, expires, caller.actor)
+        audits.prepare(self.member)
+        grant = Grant(
+            **self._whereabouts(),
+            secret=secret,
+            lineage=terms.lineage,
+            ref=str(entry.header.ref),
+            expires=format_time(expires),
+        )
+        return api.CreateGrantResponse(file=grant.to_bytes(), ref=grant.ref)
+
+    def join(self, caller: Caller, request: api.JoinRequest) -> api.JoinResponse:
+        if not caller.operates or caller.lineage:
+            raise Forbidden("only an operator of the whole partition joins a manifest")
+        self.install(request.manifest)
+        return api.JoinResponse(version=self.member.partition.federation.version)
+
+    def _check_may_change(self, caller: Caller, lineage: str) -> None:
+        caller.check_operator(lineage)
+        self.member.signer.check_not_frozen()
+
+    def _whereabouts(self) -> dict[str, Any]:
+        entry = self.member.partition.entry
+        certificate = der_to_pem(entry.certificate).decode()
+        return {"partition": entry.prefix, "address": self.address(), "certificate": certificate}
+
+
+@dataclass
+class AuditService:
+    member: Member
+    # Seconds that a fetch may wait for the next anchor.
+    patience: float
+
+    def fetch(self, terms: Terms, request: api.FetchRequest) -> Iterator[api.FetchResponse]:
+        records = audits.fetch(self.member, parse_targets(request.targets), terms, self.patience)
+        return (api.FetchResponse(chunk=chunk) for chunk in _chunks(records))
+
+
+def _terms(lineage: str, choice: api.FieldChoice) -> Terms:
+    return Terms(
+        lineage,
+        choice.reveal_all,
+        frozenset(name_set("a field's name", choice.reveal)),
+        frozenset(name_set("a field's name", choice.withhold)),
+    )
+
+
+def _chunks(records: Iterable[bundle_pb2.Record]) -> Iterator[bytes]:
+    pending = bytearray()
+    for piece in bundle.encode(records):
+        pending += piece
+        while len(pending) >= _CHUNK_BYTES:
+            yield bytes(pending[:_CHUNK_BYTES])
+            del pending[:_CHUNK_BYTES]
+    yield bytes(pending)

@@ -1,0 +1,133 @@
+"""Calling one address, whose certificate is pinned."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from fednode.errors import (
+    Closed,
+    FednodeError,
+    LimitExceeded,
+    Malformed,
+    NewerFormat,
+    NoAnswer,
+    Overloaded,
+    UnpinnedCertificate,
+    error_class,
+)
+from fednode.rpc import methods
+from fednode.trust.certificate import TLS_NAME
+
+M = TypeVar("M", bound=Message)
+
+_OPTIONS = (
+    # The pinned certificate is the only root and cannot issue others, so its name is a formality.
+    ("grpc.ssl_target_name_override", TLS_NAME),
+    ("grpc.max_receive_message_length", methods.MAX_MESSAGE_BYTES),
+    ("grpc.max_metadata_size", 65536),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    # A peer that hangs must fail a call, while one that works for minutes must not.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+_TLS_FAULTS = ("certificate", "handshake failed", "tlsv1 alert")
+
+
+class TlsIdentity(NamedTuple):
+    key_pem: bytes
+    certificate_pem: bytes
+
+
+class Connection:
+    def __init__(
+        self,
+        name: str,
+        address: str,
+        pinned_pem: bytes,
+        *,
+        identity: TlsIdentity | None = None,
+        secret: str = "",
+    ) -> None:
+        self._who = f"{name} at {address}"
+        self._address = address
+        self._credentials = grpc.ssl_channel_credentials(pinned_pem, *(identity or ()))
+        self._metadata = (("authorization", f"Bearer {secret}"),) if secret else ()
+        self._channel: grpc.Channel | None = None
+        self._closed = False
+
+    def call(self, request: Message, reply: type[M], seconds: float | None = None) -> M:
+        channel = self._open()
+        try:
+            send: Any = channel.unary_unary(methods.method_for(request).path)
+            return self._parse(reply, send(request.SerializeToString(), seconds, self._metadata))
+        except (grpc.RpcError, ValueError) as error:
+            raise self._translate(error, channel) from None
+
+    def stream(self, request: Message, reply: type[M]) -> Iterator[M]:
+        channel = self._open()
+        answers = None
+        try:
+            send: Any = channel.unary_stream(methods.method_for(request).path)
+            answers = send(request.SerializeToString(), None, self._metadata)
+            for answer in answers:
+                yield self._parse(reply, answer)
+        except (grpc.RpcError, ValueError) as error:
+            raise self._translate(error, channel) from None
+        finally:
+            if answers is not None:
+                answers.cancel()
+
+    def close(self) -> None:
+        self._closed = True
+        if (channel := self._channel) is not None:
+            channel.close()
+
+    def _open(self) -> grpc.Channel:
+        if self._closed:
+            raise Closed(f"the connection to {self._who} is closed")
+        channel = self._channel or grpc.secure_channel(self._address, self._credentials, _OPTIONS)
+        self._channel = channel
+        return channel
+
+    def _parse(self, reply: type[M], data: bytes) -> M:
+        try:
+            return reply.FromString(data)
+        except DecodeError:
+            raise Malformed(f"the answer of {self._who} does not parse") from None
+
+    def _translate(self, error: Any, channel: grpc.Channel) -> FednodeError:
+        if self._closed or isinstance(error, ValueError):
+            return Closed(f"the connection to {self._who} is closed")
+        trailers = dict(error.trailing_metadata() or ())
+        if methods.CODE_TRAILER in trailers:
+            return error_class(trailers[methods.CODE_TRAILER])(
+                trailers.get(methods.MESSAGE_TRAILER, b"").decode(errors="replace"),
+                remedy=trailers.get(methods.REMEDY_TRAILER, b"").decode(errors="replace") or None,
+            )
+        status, details = error.code(), error.details() or ""
+        if status == grpc.StatusCode.RESOURCE_EXHAUSTED:
+            too_large = "larger than" in details
+            return (LimitExceeded if too_large else Overloaded)(f"{self._who}: {details}")
+        if status == grpc.StatusCode.UNIMPLEMENTED:
+            return NewerFormat(
+                f"{self._who} does not serve this call",
+                remedy="Check that the address is the right port, and that the peer is up to date.",
+            )
+        if status == grpc.StatusCode.DEADLINE_EXCEEDED:
+            return NoAnswer(f"{self._who} did not answer in time")
+        # A failed channel waits before it dials again. A new one dials at once.
+        if self._channel is channel:
+            self._channel = None
+        if any(fault in details.lower() for fault in _TLS_FAULTS):
+            return UnpinnedCertificate(
+                f"{self._who} does not have the pinned certificate, or does not accept ours"
+            )
+        return NoAnswer(f"{self._who} cannot be reached: {details.rpartition('last error: ')[2]}")

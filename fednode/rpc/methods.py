@@ -1,0 +1,45 @@
+"""Finds a method from its request's type, by the services' own descriptors."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import Message
+
+from fednode.graph.header import MAX_HEADER_BYTES
+from fednode.partition.partition import MAX_REQUEST_BYTES
+from fednode.v1 import api_pb2, peer_pb2
+
+API = api_pb2.DESCRIPTOR.services_by_name["ApiService"]
+AUDIT = api_pb2.DESCRIPTOR.services_by_name["AuditService"]
+PEER = peer_pb2.DESCRIPTOR.services_by_name["PeerService"]
+
+MAX_MESSAGE_BYTES = MAX_REQUEST_BYTES + MAX_HEADER_BYTES
+
+CODE_TRAILER = "fednode-code"
+MESSAGE_TRAILER = "fednode-message-bin"
+REMEDY_TRAILER = "fednode-remedy-bin"
+
+
+class Method(NamedTuple):
+    path: str
+    # The name of the function that serves it.
+    handler: str
+
+
+def describe(method: MethodDescriptor) -> Method:
+    handler = re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()
+    return Method(f"/{method.containing_service.full_name}/{method.name}", handler)
+
+
+_BY_REQUEST = {
+    method.input_type.full_name: describe(method)
+    for service in (API, AUDIT, PEER)
+    for method in service.methods
+}
+
+
+def method_for(request: Message) -> Method:
+    return _BY_REQUEST[request.DESCRIPTOR.full_name]

@@ -1,0 +1,193 @@
+"""The two listeners. Each call is authenticated before its request is read."""
+
+from __future__ import annotations
+
+import logging
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
+
+from fednode import errors
+from fednode.errors import FednodeError, InvalidInput, PortBusy, Unauthenticated
+from fednode.rpc import methods
+from fednode.rpc.client import TlsIdentity
+from fednode.trust.certificate import der_to_pem, pem_to_der
+from fednode.trust.federation import Federation
+from fednode.trust.manifest import PartitionEntry
+
+_WORKERS = 64
+_MOST_CALLS = 1024
+_MOST_TRAILER_BYTES = 2500
+_OPTIONS = (
+    # Otherwise a second peer would share a busy port without a word.
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", methods.MAX_MESSAGE_BYTES),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+    ("grpc.keepalive_time_ms", 30_000),
+)
+_STATUSES = (
+    (errors.Overloaded, grpc.StatusCode.RESOURCE_EXHAUSTED),
+    (errors.Unreachable | errors.NotAnchored | errors.Closed, grpc.StatusCode.UNAVAILABLE),
+    (errors.Unauthenticated | errors.UnpinnedCertificate, grpc.StatusCode.UNAUTHENTICATED),
+    (errors.Forbidden | errors.NotOwned, grpc.StatusCode.PERMISSION_DENIED),
+    (errors.NotFound, grpc.StatusCode.NOT_FOUND),
+    (errors.KeyConflict | errors.AlreadyRecorded, grpc.StatusCode.ALREADY_EXISTS),
+    (errors.InvalidInput | errors.BadPolicy, grpc.StatusCode.INVALID_ARGUMENT),
+    (errors.StorageFailure | errors.Damaged, grpc.StatusCode.INTERNAL),
+    (FednodeError, grpc.StatusCode.FAILED_PRECONDITION),
+)
+
+_log = logging.getLogger(__name__)
+_der_of = lru_cache(maxsize=1024)(pem_to_der)
+
+
+@dataclass(frozen=True)
+class Binding:
+    """A service, the object whose methods serve it, and how to tell who is calling."""
+
+    descriptor: ServiceDescriptor
+    service: object
+    identify: Callable[[grpc.ServicerContext], object]
+
+
+def bearer(context: grpc.ServicerContext) -> str:
+    for name, value in context.invocation_metadata():
+        if name == "authorization" and isinstance(value, str) and value[:7].lower() == "bearer ":
+            return value[7:].strip()
+    raise Unauthenticated("the call carries no token")
+
+
+def pinned_peer(context: grpc.ServicerContext, federation: Federation) -> PartitionEntry:
+    """Any trusted root can issue any name, so only the exact certificate counts."""
+    shown = list(context.auth_context().get("x509_pem_cert", ()))
+    peer = federation.by_certificate(_der_of(shown[0])) if shown else None
+    if peer is None:
+        raise errors.UnpinnedCertificate("the caller's certificate is not in the manifest")
+    return peer
+
+
+def tls(identity: TlsIdentity) -> grpc.ServerCredentials:
+    return grpc.ssl_server_credentials([identity])
+
+
+def mutual_tls(
+    identity: TlsIdentity, federation: Callable[[], Federation]
+) -> grpc.ServerCredentials:
+    """Follows the manifest, so that a member can be added while the peer runs."""
+    configured = None
+
+    def changed() -> Any:
+        nonlocal configured
+        if (current := federation()) is configured:
+            return None
+        configured = current
+        roots = b"".join(der_to_pem(one.certificate) for one in current.current.partitions.values())
+        return grpc.ssl_server_certificate_configuration([identity], roots)
+
+    return grpc.dynamic_ssl_server_credentials(changed(), changed, True)
+
+
+class Listener:
+    def __init__(
+        self, address: str, credentials: grpc.ServerCredentials, bindings: Sequence[Binding]
+    ) -> None:
+        self._workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="fednode-rpc")
+        self._server = grpc.server(
+            self._workers,
+            handlers=[_handlers(binding) for binding in bindings],
+            options=_OPTIONS,
+            maximum_concurrent_rpcs=_MOST_CALLS,
+        )
+        _check_free(address)
+        try:
+            self.port = self._server.add_secure_port(address, credentials)
+        except RuntimeError as error:
+            raise PortBusy(f"cannot listen on {address}") from error
+        self._server.start()
+
+    def stop(self, grace: float) -> None:
+        """Takes no new call, and lets those under way finish."""
+        self._server.stop(grace).wait()
+        self._workers.shutdown()
+
+
+def _check_free(address: str) -> None:
+    """gRPC does not say why it could not bind."""
+    host, _, port = address.rpartition(":")
+    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+    try:
+        socket.create_server((host.strip("[]"), int(port)), family=family).close()
+    except OSError as error:
+        reason = (error.strerror or "").partition(" (")[0]
+        raise PortBusy(f"cannot listen on {address}: {reason}") from error
+
+
+def _handlers(binding: Binding) -> grpc.GenericRpcHandler:
+    handlers = {method.name: _handler(binding, method) for method in binding.descriptor.methods}
+    return grpc.method_handlers_generic_handler(binding.descriptor.full_name, handlers)
+
+
+def _handler(binding: Binding, method: MethodDescriptor) -> grpc.RpcMethodHandler[bytes, bytes]:
+    serve = getattr(binding.service, methods.describe(method).handler)
+    shape = GetMessageClass(method.input_type)
+
+    # The request is taken as a stream of one, so a stranger's large message is never read.
+    def run(requests: Iterator[bytes], context: grpc.ServicerContext) -> Any:
+        caller = binding.identify(context)
+        return serve(caller, _parse(shape, next(requests, None)))
+
+    def unary(requests: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
+        with _reporting(context):
+            return bytes(run(requests, context).SerializeToString())
+
+    def streaming(requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        with _reporting(context):
+            for answer in run(requests, context):
+                yield answer.SerializeToString()
+
+    if method.server_streaming:
+        return grpc.stream_stream_rpc_method_handler(streaming)
+    return grpc.stream_unary_rpc_method_handler(unary)
+
+
+def _parse(shape: type[Message], data: bytes | None) -> Message:
+    try:
+        request = None if data is None else shape.FromString(data)
+    except DecodeError:
+        request = None
+    if request is None:
+        raise InvalidInput(f"the call holds no {shape.__name__}")
+    return request
+
+
+@contextmanager
+def _reporting(context: grpc.ServicerContext) -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError:
+        raise
+    except Exception as caught:
+        if isinstance(caught, FednodeError):
+            error = caught
+        else:
+            _log.exception("a call failed")
+            error = FednodeError("the peer failed inside", remedy="Read the peer's log.")
+        message = str(error).encode(errors="replace")[:_MOST_TRAILER_BYTES]
+        context.set_trailing_metadata(
+            (
+                (methods.CODE_TRAILER, error.code),
+                (methods.MESSAGE_TRAILER, message),
+                (methods.REMEDY_TRAILER, error.remedy.encode()[:_MOST_TRAILER_BYTES]),
+            )
+        )
+        status = next(status for kind, status in _STATUSES if isinstance(error, kind))
+        context.abort(status, message[:500].decode(errors="ignore"))

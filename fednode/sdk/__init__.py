@@ -1,0 +1,1 @@
+"""Runs, steps and delegations: what an agent's author touches."""

@@ -1,0 +1,126 @@
+"""Committing and reading nodes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import NamedTuple
+
+from fednode.errors import FednodeError, InvalidInput, LimitExceeded
+from fednode.graph import kinds
+from fednode.graph.header import Header
+from fednode.graph.node import Node, Refused
+from fednode.graph.times import When, parse_time_from
+from fednode.partition.partition import MAX_PROPOSALS, MAX_REQUEST_BYTES
+from fednode.partition.proposal import Proposal, ref_of, text_of
+from fednode.sdk.awaiting import awaitable, iterable
+from fednode.sdk.endpoint import Endpoint
+from fednode.v1 import api_pb2 as api
+
+
+class Committed(NamedTuple):
+    node: Node
+    # Its key had been used, and this is the node from then.
+    replayed: bool
+    detail: str
+
+    @property
+    def is_refusal(self) -> bool:
+        return self.node.kind == kinds.REFUSAL
+
+    def admitted(self) -> Node:
+        if self.is_refusal:
+            raise Refused(self.node, self.detail)
+        return self.node
+
+
+class Client:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.partition = endpoint.partition
+
+    def commit(self, proposal: Proposal) -> Node:
+        """Returns the node once it is durable, or raises `Refused` once its refusal is."""
+        return self.send([_encode(proposal)])[0].admitted()
+
+    def commit_many(self, proposals: Iterable[Proposal]) -> list[Node]:
+        """A node for each, or a refusal in its place. After an error, none is stored."""
+        encoded = []
+        for number, proposal in enumerate(islice(proposals, MAX_PROPOSALS + 1), 1):
+            try:
+                encoded.append(_encode(proposal))
+            except FednodeError as error:
+                raise error.at(f"proposal {number}") from None
+        return [committed.node for committed in self.send(encoded)]
+
+    def send(self, proposals: Sequence[api.Proposal]) -> list[Committed]:
+        request = api.CommitRequest(proposals=proposals)
+        if request.ByteSize() > MAX_REQUEST_BYTES:
+            raise LimitExceeded(f"one request holds at most {MAX_REQUEST_BYTES >> 20} MiB")
+        receipts = self.endpoint.call(request, api.CommitResponse).receipts
+        return [self._committed(*pair) for pair in zip(proposals, receipts, strict=True)]
+
+    def get(self, ref: str | Node) -> Node:
+        return node_from(self.endpoint.call(api.GetRequest(ref=ref_of(ref)), api.GetResponse).node)
+
+    def query(
+        self,
+        lineage: str | None = None,
+        *,
+        kind: str | None = None,
+        zone: str | None = None,
+        since: When | None = None,
+        until: When | None = None,
+        at: int | None = None,
+        ancestors_of: str | Node | None = None,
+        descendants_of: str | Node | None = None,
+        key: str | None = None,
+    ) -> Iterator[Node]:
+        """Nodes in the order of the log. With the same `at`, the answer never changes."""
+        if at is not None and not (isinstance(at, int) and 0 <= at < 2**63):
+            raise InvalidInput(f"`at` is a size of the log, not {at!r:.40}")
+        now = time.time_ns() // 1000
+        request = api.QueryRequest(
+            lineage=text_of("lineage", lineage),
+            kind=text_of("kind", kind),
+            zone=text_of("zone", zone),
+            key=text_of("key", key),
+            since=None if since is None else parse_time_from(since, now, ago=True),
+            until=None if until is None else parse_time_from(until, now, ago=True),
+            at=at,
+            ancestors_of=ref_of(ancestors_of),
+            descendants_of=ref_of(descendants_of),
+        )
+        pages = self.endpoint.stream(request, api.QueryResponse)
+        # Read at once, so that the answer is as of this call and an error is raised by it.
+        first = list(islice(pages, 1))
+        return (node_from(node) for page in chain(first, pages) for node in page.nodes)
+
+    acommit = awaitable(commit)
+    acommit_many = awaitable(commit_many)
+    aget = awaitable(get)
+    aquery = iterable(query)
+
+    def _committed(self, proposal: api.Proposal, receipt: api.Receipt) -> Committed:
+        node = Node(Header.load(receipt.header), proposal.fields, index=receipt.index)
+        outcome = node.header.core.outcome
+        if outcome.step_kind == kinds.DELEGATION and not proposal.fields:
+            # The peer has given it the fields of the reply.
+            node = self.get(node)
+        return Committed(node, receipt.replayed, receipt.detail)
+
+
+def node_from(stored: api.StoredNode) -> Node:
+    return Node(
+        Header.load(stored.header),
+        stored.fields,
+        index=stored.index if stored.HasField("index") else None,
+        outcome=Header.load(stored.outcome) if stored.outcome else None,
+    )
+
+
+def _encode(proposal: object) -> api.Proposal:
+    if not isinstance(proposal, Proposal):
+        raise InvalidInput(f"expected a fednode.Proposal, not a {type(proposal).__name__}")
+    return proposal.encode()

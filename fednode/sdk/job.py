@@ -1,0 +1,85 @@
+"""The delegate's side: a run under a delegation, which ends with a reply."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import Any, Self
+
+from fednode.errors import FednodeError, InvalidInput
+from fednode.graph import kinds
+from fednode.graph.names import delegated_lineage
+from fednode.graph.node import Declined, Node, Refused
+from fednode.graph.refs import Ref
+from fednode.sdk.awaiting import awaitable, in_thread
+from fednode.sdk.client import Client
+from fednode.sdk.run import Run, receive_message
+from fednode.sdk.trail import Options, Trail
+
+
+class Job(Run):
+    """If its block raises, it replies `refused` or `failed`, with no field, and raises again."""
+
+    def __init__(
+        self, client: Client, delegation: Ref, actor: str | None, zone: str | None
+    ) -> None:
+        lineage = delegated_lineage(client.partition, delegation.id)
+        super().__init__(Trail(client, lineage, actor, zone, [str(delegation)]))
+        self._delegation = str(delegation)
+        self.replied: Node | None = None
+
+    @cached_property
+    def request(self) -> Node:
+        """The delegation, with fields that were checked against its owner's log."""
+        request = receive_message(self._trail, self._delegation, reply_to=False)
+        if request.kind != kinds.DELEGATION:
+            raise InvalidInput(f"{request.ref} is a {request.kind}, not a delegation")
+        return request
+
+    def reply(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> Node:
+        """Ends the work. Only these fields reach the delegator."""
+        return self._reply("done", {**(values or {}), **named})
+
+    def refuse(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> Node:
+        return self._reply("refused", {**(values or {}), **named})
+
+    def fail(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> Node:
+        return self._reply("failed", {**(values or {}), **named})
+
+    areply = awaitable(reply)
+    arefuse = awaitable(refuse)
+    afail = awaitable(fail)
+
+    def __enter__(self) -> Self:
+        self._trail.actor = self._trail.actor or self.request.record["actor"] or None
+        # The block must not start on a ref that proves nothing.
+        self.request  # noqa: B018
+        return self
+
+    def __exit__(self, *raised: Any) -> None:
+        error = raised[1]
+        if self.replied is not None or not isinstance(error, Exception):
+            return
+        # These say nothing of the work, which this or another process may still finish.
+        if isinstance(error, FednodeError) and not isinstance(error, Refused | Declined):
+            return
+        try:
+            reply = self._reply("refused" if isinstance(error, Refused) else "failed", {})
+        except FednodeError as failure:
+            error.add_note(f"fednode could not reply to {self._delegation}: {failure}")
+        else:
+            error.add_note(f"The delegator's answer is {reply.ref}")
+
+    async def __aenter__(self) -> Self:
+        return await in_thread(self.__enter__)
+
+    async def __aexit__(self, *raised: Any) -> None:
+        await in_thread(partial(self.__exit__, *raised), shielded=True)
+
+    def _reply(self, status: str, fields: Mapping[str, Any]) -> Node:
+        trail = self._trail
+        proposal = trail.proposal(
+            kinds.REPLY, self.request.name, fields, {"status": status}, Options()
+        )
+        self.replied = trail.commit(proposal)
+        return self.replied

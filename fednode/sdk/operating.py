@@ -1,0 +1,108 @@
+"""What an operator does to a peer: policies, anchors, tokens, grants and disclosures."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, TypedDict, Unpack
+
+from fednode.files import StrPath, read_bytes, replacing
+from fednode.graph.node import Node
+from fednode.graph.times import When, parse_time_from
+from fednode.partition.proposal import ref_of, text_of, texts_of
+from fednode.sdk.awaiting import awaitable
+from fednode.sdk.client import Client, node_from
+from fednode.v1 import api_pb2 as api
+
+
+class Fields(TypedDict, total=False):
+    """Which fields to open. By default none is, and `withhold` wins over the other two."""
+
+    reveal: Iterable[str]
+    reveal_all: bool
+    withhold: Iterable[str]
+
+
+@dataclass(frozen=True)
+class Anchor:
+    note: bytes
+    size: int
+    cosignatures: int
+    quorum: int
+    witnessed: bool
+
+
+class Operator(Client):
+    def status(self) -> dict[str, Any]:
+        status = self.endpoint.call(api.StatusRequest(), api.StatusResponse)
+        return {**_plain(status), "peers": [_plain(peer) for peer in status.peers]}
+
+    def set_policy(self, source: str) -> Node:
+        """Takes the policy's TOML text, and makes it the one in force."""
+        request = api.SetPolicyRequest(source=text_of("a policy", source))
+        return node_from(self.endpoint.call(request, api.SetPolicyResponse).node)
+
+    def anchor(self, *, unwitnessed: bool = False) -> Anchor:
+        request = api.AnchorRequest(unwitnessed=unwitnessed)
+        return Anchor(**_plain(self.endpoint.call(request, api.AnchorResponse)))
+
+    def disclose(self, *targets: str | Node, out: StrPath, **fields: Unpack[Fields]) -> None:
+        """Writes a bundle: for a ref its ancestry, and for a lineage every node under it."""
+        request = api.DiscloseRequest(targets=map(ref_of, targets), fields=_choice(fields))
+        with replacing(out) as stream:
+            for reply in self.endpoint.stream(request, api.DiscloseResponse):
+                stream.write(reply.chunk)
+
+    def create_token(
+        self, scope: str, actor: str, *, out: StrPath, lineage: str | None = None
+    ) -> None:
+        request = api.CreateTokenRequest(
+            scope=text_of("scope", scope),
+            actor=text_of("actor", actor),
+            lineage=text_of("lineage", lineage),
+        )
+        with replacing(out, private=True) as stream:
+            stream.write(self.endpoint.call(request, api.CreateTokenResponse).file)
+
+    def create_grant(
+        self, lineage: str, *, out: StrPath, expires: When | None = None, **fields: Unpack[Fields]
+    ) -> str:
+        """Writes a file that lets an auditor fetch that much, and returns the grant's ref."""
+        now = time.time_ns() // 1000
+        request = api.CreateGrantRequest(
+            lineage=text_of("lineage", lineage),
+            fields=_choice(fields),
+            expires=0 if expires is None else max(parse_time_from(expires, now), 1),
+        )
+        with replacing(out, private=True) as stream:
+            reply = self.endpoint.call(request, api.CreateGrantResponse)
+            stream.write(reply.file)
+        return reply.ref
+
+    def join(self, manifest: StrPath) -> int:
+        """Installs a fully signed manifest, and returns its version."""
+        request = api.JoinRequest(manifest=read_bytes(manifest))
+        return self.endpoint.call(request, api.JoinResponse).version
+
+    astatus = awaitable(status)
+    aset_policy = awaitable(set_policy)
+    aanchor = awaitable(anchor)
+    adisclose = awaitable(disclose)
+    acreate_token = awaitable(create_token)
+    acreate_grant = awaitable(create_grant)
+    ajoin = awaitable(join)
+
+
+def _choice(fields: Fields) -> api.FieldChoice:
+    if unknown := fields.keys() - Fields.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    return api.FieldChoice(
+        reveal=texts_of("reveal", fields.get("reveal")),
+        reveal_all=fields.get("reveal_all", False),
+        withhold=texts_of("withhold", fields.get("withhold")),
+    )
+
+
+def _plain(message: Any) -> dict[str, Any]:
+    return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}

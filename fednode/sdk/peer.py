@@ -1,0 +1,83 @@
+"""`fednode.open` and `fednode.connect`, which give the same interface."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from fednode.daemon.directory import PeerDirectory
+from fednode.daemon.lock import EMBEDDED
+from fednode.daemon.owner_token import OWNER_TOKEN
+from fednode.daemon.peer import OpenPeer
+from fednode.errors import Unreachable
+from fednode.files import StrPath
+from fednode.graph.node import Node
+from fednode.graph.refs import Ref
+from fednode.partition.proposal import ref_of, text_of
+from fednode.rpc.credentials import Token, read_credential
+from fednode.sdk.awaiting import in_thread
+from fednode.sdk.endpoint import Embedded, Remote
+from fednode.sdk.job import Job
+from fednode.sdk.operating import Operator
+from fednode.sdk.run import Run
+from fednode.sdk.trail import Trail
+
+
+class Peer(Operator):
+    """Safe to share between threads and tasks."""
+
+    def run(
+        self,
+        lineage: str,
+        *,
+        actor: str | None = None,
+        zone: str | None = None,
+        parents: Sequence[str | Node] = (),
+    ) -> Run:
+        """`zone` and `parents` are those of the run's first step."""
+        start = [ref_of(parent) for parent in parents]
+        return Run(Trail(self, text_of("lineage", lineage), actor, zone, start))
+
+    def accept(
+        self, delegation: str | Node, *, actor: str | None = None, zone: str | None = None
+    ) -> Job:
+        """Starts the work that a delegation to this partition asks for."""
+        return Job(self, Ref.parse(ref_of(delegation)), actor, zone)
+
+    def close(self) -> None:
+        self.endpoint.close()
+
+    async def aclose(self) -> None:
+        await in_thread(self.close, shielded=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *raised: object) -> None:
+        await self.aclose()
+
+
+def open(directory: StrPath) -> Peer:
+    """Runs the peer in this process. It resolves foreign parents, but serves none."""
+    return Peer(Embedded(OpenPeer(directory, EMBEDDED)))
+
+
+def connect(where: StrPath) -> Peer:
+    """Reaches a served peer, by its directory or by a token file."""
+    path = Path(where)
+    if path.is_dir():
+        prefix = PeerDirectory.load(path).config.prefix
+        path /= OWNER_TOKEN
+        if not path.exists():
+            raise Unreachable(
+                f"{prefix} is not being served",
+                remedy=f"Run `fednode serve -C {where}`, or use `fednode.open`.",
+            )
+    return Peer(Remote(read_credential(path, Token)))
