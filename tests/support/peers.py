@@ -1,0 +1,42 @@
+"""Real peers and the real command line, for tests."""
+
+import json
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+
+BANK, VENDOR, NOTARY = "bank.example", "vendor.example", "notary.example"
+
+
+@dataclass
+class Finished:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def rows(self):
+        return [json.loads(line) for line in self.out.splitlines()]
+
+
+def cli(*arguments, expect=0, stdin=None, **popen):
+    """Runs `fednode` as a process. `expect=None` takes any exit code."""
+    command = [sys.executable, "-m", "fednode", *map(str, arguments)]
+    done = subprocess.run(command, input=stdin, capture_output=True, timeout=120, **popen)
+    finished = Finished(done.returncode, done.stdout.decode(), done.stderr.decode())
+    assert "Traceback" not in finished.err, finished.err
+    assert expect in (None, finished.code), finished
+    return finished
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came to hold"
+        time.sleep(0.02)
+    return result
