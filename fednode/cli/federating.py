@@ -56,8 +56,8 @@ def create(
     from fednode.daemon.membership import create_manifest
 
     tolerated = pairs("--tolerate", tolerate)
-    if not all(number.isdecimal() for number in tolerated.values()):
-        raise InvalidInput("--tolerate takes PREFIX=F, where F is a whole number")
+    if not all(number.isdecimal() and len(number) < 10 for number in tolerated.values()):
+        raise InvalidInput("--tolerate takes PREFIX=F, where F is a small whole number")
     summary = create_manifest(
         file,
         identities or (),

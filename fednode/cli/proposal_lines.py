@@ -74,18 +74,22 @@ def _parse(line: bytes) -> api.Proposal | None:
     except RecursionError:
         raise LimitExceeded("it is nested too deeply") from None
     except ValueError as error:
-        fault = (
-            f"{error.msg} at column {error.colno}"
-            if isinstance(error, json.JSONDecodeError)
-            else error
-        )
         raise InvalidInput(
-            f"this is not JSON: {fault}",
-            remedy="Write each proposal as one JSON object on one line.",
+            _fault(text, error), remedy="Write each proposal as one JSON object on one line."
         ) from None
     if isinstance(row, dict) and "encodings" in row:
         _decode_bytes(row.get("fields"), row.pop("encodings"))
     return Proposal.from_json(row).encode()
+
+
+def _fault(text: str, error: ValueError) -> str:
+    if text.startswith("["):
+        return "this starts a JSON array, which is not JSON Lines"
+    if "\r" in text:
+        return "lines must end in LF or CRLF, and these end in CR alone"
+    if isinstance(error, json.JSONDecodeError):
+        return f"this is not JSON: {error.msg} at column {error.colno}"
+    return f"this is not JSON: {error}"
 
 
 def _decode_bytes(fields: Any, encodings: Any) -> None:

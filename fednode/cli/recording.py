@@ -61,6 +61,8 @@ def commit(
             if stored_to:
                 warn(f"Lines 1 to {stored_to:,} were committed before this error.")
             raise
+    if not stored_to:
+        warn(f"Nothing was committed: {source} holds no proposal.")
     raise typer.Exit(int(refused))
 
 

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
+from google.protobuf.message import Message
+
 from fednode.errors import BadProof, FednodeError, NotFound, UnresolvedParent
 from fednode.federation.contacts import Contacts
+from fednode.federation.waiting import WaitingRoom
 from fednode.federation.watcher import Watcher, checkpoint_of
-from fednode.federation.world import World
+from fednode.federation.world import M, World
 from fednode.graph import kinds
 from fednode.graph.body import check_opening
 from fednode.graph.header import Header
@@ -40,6 +43,7 @@ class Exchange:
         self._watcher = watcher
         self._contacts = contacts
         self._world = world
+        self._room = WaitingRoom()
 
     def resolve(self, refs: set[Ref]) -> dict[Ref, Evidence]:
         """Evidence for each of these that is not stored yet."""
@@ -60,11 +64,14 @@ class Exchange:
     def find_reply(self, delegation: Header) -> Ref:
         owner = self._owner(delegation.core.delegation.to)
         request = rpc.FindReplyRequest(delegation=delegation.ref.id)
-        deadline = self._world.parent_deadline
-        id = self._contacts.call(owner, request, rpc.FindReplyResponse, deadline).reply
+        id = self._ask(owner, request, rpc.FindReplyResponse).reply
         if len(id) not in (32, 64):
             raise no_reply_yet(delegation)
         return Ref(owner.prefix, id)
+
+    def _ask(self, owner: PartitionEntry, request: Message, reply: type[M]) -> M:
+        with self._room.seat(owner.prefix):
+            return self._contacts.call(owner, request, reply, self._world.parent_deadline)
 
     def _owner(self, prefix: str) -> PartitionEntry:
         owner = self._partition.federation.entry(prefix)
@@ -77,9 +84,7 @@ class Exchange:
         self._watcher.check_undisputed(owner.origin)
         seen = self._watcher.seen(owner.origin)
         request = rpc.ResolveRequest(ids=[ref.id for ref in refs], seen=seen)
-        reply = self._contacts.call(
-            owner, request, rpc.ResolveResponse, self._world.parent_deadline
-        )
+        reply = self._ask(owner, request, rpc.ResolveResponse)
         try:
             found = self._checked(owner, reply) if reply.nodes else {}
         except FednodeError as error:

@@ -11,7 +11,7 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 
-from fednode.errors import BadProof, Disputed, FednodeError, Forbidden, UnpinnedCertificate
+from fednode.errors import BadProof, Closed, Disputed, FednodeError, Forbidden, UnpinnedCertificate
 from fednode.federation.contacts import Contacts
 from fednode.federation.world import World
 from fednode.graph.times import SECOND
@@ -114,7 +114,7 @@ class Watcher:
                 return
         except FednodeError as error:
             # Silence proves nothing. An answer that is no proof is a refusal to reconcile.
-            if error.retryable or isinstance(error, UnpinnedCertificate):
+            if error.retryable or isinstance(error, UnpinnedCertificate | Closed):
                 raise
         with self._lock:
             watch = self._watches[head.origin]

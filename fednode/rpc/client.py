@@ -38,7 +38,11 @@ _OPTIONS = (
     ("grpc.http2.ping_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
 )
-_TLS_FAULTS = ("certificate", "handshake failed", "tlsv1 alert")
+# None of these can be part of a host's name, which gRPC's messages also hold.
+_TLS_FAULTS = (":certificate_verify_failed", "tls handshake failed", "ssl handshake failed")
+_HANG_UPS = ("socket closed", "connection reset", "broken pipe")
+# A peer that is stopping may hang up once, but will not answer the next dial.
+_DIALS = 3
 
 
 class TlsIdentity(NamedTuple):
@@ -64,12 +68,17 @@ class Connection:
         self._closed = False
 
     def call(self, request: Message, reply: type[M], seconds: float | None = None) -> M:
-        channel = self._open()
-        try:
-            send: Any = channel.unary_unary(methods.method_for(request).path)
-            return self._parse(reply, send(request.SerializeToString(), seconds, self._metadata))
-        except (grpc.RpcError, ValueError) as error:
-            raise self._translate(error, channel) from None
+        path, data = methods.method_for(request).path, request.SerializeToString()
+        for _ in range(_DIALS):
+            channel = self._open()
+            try:
+                send: Any = channel.unary_unary(path)
+                return self._parse(reply, send(data, seconds, self._metadata))
+            except (grpc.RpcError, ValueError) as error:
+                failure = self._translate(error, channel)
+                if not (isinstance(failure, NoAnswer) and _hung_up_after_handshake(error)):
+                    raise failure from None
+        raise UnpinnedCertificate(f"{self._who} does not accept our certificate")
 
     def stream(self, request: Message, reply: type[M]) -> Iterator[M]:
         channel = self._open()
@@ -93,7 +102,9 @@ class Connection:
     def _open(self) -> grpc.Channel:
         if self._closed:
             raise Closed(f"the connection to {self._who} is closed")
-        channel = self._channel or grpc.secure_channel(self._address, self._credentials, _OPTIONS)
+        # With no scheme, gRPC would take a host named `unix` or `ipv4` for one.
+        target = f"dns:///{self._address}"
+        channel = self._channel or grpc.secure_channel(target, self._credentials, _OPTIONS)
         self._channel = channel
         return channel
 
@@ -131,3 +142,13 @@ class Connection:
                 f"{self._who} does not have the pinned certificate, or does not accept ours"
             )
         return NoAnswer(f"{self._who} cannot be reached: {details.rpartition('last error: ')[2]}")
+
+
+def _hung_up_after_handshake(error: Any) -> bool:
+    """All that TLS 1.3 shows of a refused client certificate. The request was never sent."""
+    details = (error.details() or "").lower()
+    return (
+        details.startswith("failed to connect")
+        and "handshake " not in details
+        and any(sign in details for sign in _HANG_UPS)
+    )

@@ -18,13 +18,15 @@ from google.protobuf.message_factory import GetMessageClass
 
 from fednode import errors
 from fednode.errors import FednodeError, InvalidInput, PortBusy, Unauthenticated
+from fednode.federation.waiting import MOST_WAITING
 from fednode.rpc import methods
 from fednode.rpc.client import TlsIdentity
 from fednode.trust.certificate import der_to_pem, pem_to_der
 from fednode.trust.federation import Federation
 from fednode.trust.manifest import PartitionEntry
 
-_WORKERS = 64
+# Local work keeps its threads however many calls wait on other peers.
+_WORKERS = MOST_WAITING + 64
 _MOST_CALLS = 1024
 _MOST_TRAILER_BYTES = 2500
 _OPTIONS = (

@@ -1,0 +1,36 @@
+"""The demo, and what the program loads."""
+
+import os
+import re
+
+import pytest
+
+from tests.support.peers import cli
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    return folder, cli("demo", "--dir", folder, "--json")
+
+
+def test_the_demo_tells_its_story_and_leaves_no_process(demo):
+    folder, done = demo
+    assert sorted(os.listdir(folder)) == ["decision.fedproof", "federation.txt"]
+    assert done.json["bundle"] == str(folder / "decision.fedproof")
+    assert all(word in done.err for word in ("refused:", "admitted:", "verified:", "invalid:"))
+    pids = re.findall(r"process ([0-9]+)", done.err)
+    assert len(pids) == 3
+    for pid in pids:
+        with pytest.raises(ProcessLookupError):
+            os.kill(int(pid), 0)
+
+
+def test_help_and_verify_load_neither_grpc_nor_trio(demo):
+    made = demo[1].json
+    verify = ["verify", made["bundle"], "--trust", made["manifest"], "--expect", made["wire"]]
+    for arguments in (["--help"], verify):
+        trace = cli(*arguments, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).err
+        loaded = {line.rpartition("|")[2].strip() for line in trace.splitlines()}
+        assert "typer" in loaded
+        assert not loaded & {"grpc", "trio"}

@@ -1,0 +1,129 @@
+"""What crosses between partitions, and what is refused on arrival."""
+
+import pytest
+
+from fednode import Proposal, errors
+from fednode.federation.service import PeerService
+from fednode.graph.refs import Ref
+from fednode.v1 import peer_pb2 as rpc
+from tests.support.peers import BANK, NOTARY, VENDOR
+
+
+def offer(net, *share_with):
+    fields = {"account": "DE89-3704"}
+    return net.bank.commit(
+        Proposal("tool", f"{BANK}/run", "work", fields=fields, share_with=share_with)
+    ).ref
+
+
+def use(peer, ref):
+    return peer.commit(Proposal("tool", f"{peer.partition}/run", "use", parents=[ref]))
+
+
+def delegate(net):
+    run = net.bank.run(f"{BANK}/run")
+    return run.delegate("screen", to=VENDOR, scope=["*"], fields={"payee": "Acme"}).ref
+
+
+def answer_to(net, caller, ref):
+    request = rpc.ResolveRequest(ids=[Ref.parse(ref).id])
+    service = PeerService(net.members[BANK])
+    return service.resolve(net.members[caller].partition.entry, request).SerializeToString()
+
+
+def test_not_yours_and_not_there_are_alike(net):
+    ref, absent = offer(net, VENDOR), f"{BANK}@sha256:{'0' * 64}"
+    assert use(net.vendor, ref).parents == [ref]
+    assert answer_to(net, NOTARY, ref) == answer_to(net, NOTARY, absent)
+    messages = set()
+    for asked in (ref, absent):
+        with pytest.raises(errors.UnresolvedParent) as raised:
+            use(net.notary, asked)
+        messages.add(str(raised.value).replace(asked, ""))
+    assert len(messages) == 1
+    assert list(net.notary.query(f"{NOTARY}/run")) == []
+
+
+def test_only_the_fields_of_a_message_cross(net):
+    shared, order = offer(net, VENDOR), delegate(net)
+    assert b"DE89" not in answer_to(net, VENDOR, shared)
+    assert b"Acme" in answer_to(net, VENDOR, order)
+    assert b"Acme" not in answer_to(net, NOTARY, order)
+    use(net.vendor, shared)
+    assert net.vendor.get(shared).fields == {}
+    assert net.vendor.accept(order).request.fields == {"payee": "Acme"}
+
+
+def replace_in(message, name, old, new):
+    setattr(message, name, getattr(message, name).replace(old, new))
+
+
+def change_body(reply):
+    body = reply.nodes[0].body
+    body.ParseFromString(body.SerializeToString().replace(b"Acme", b"Evil"))
+
+
+LIES = {
+    "header": lambda reply: replace_in(reply.nodes[0], "header", b"screen", b"scream"),
+    "cut header": lambda reply: setattr(reply.nodes[0], "header", reply.nodes[0].header[:-3]),
+    "index": lambda reply: setattr(reply.nodes[0], "index", 0),
+    "huge index": lambda reply: setattr(reply.nodes[0], "index", 2**64 - 1),
+    "proof": lambda reply: reply.nodes[0].inclusion.__setitem__(0, bytes(32)),
+    "no proof": lambda reply: reply.nodes[0].ClearField("inclusion"),
+    "body": change_body,
+    "no body": lambda reply: reply.nodes[0].ClearField("body"),
+    "head": lambda reply: replace_in(reply, "head", b"/1\n", b"/1\n1"),
+    "no head": lambda reply: reply.ClearField("head"),
+}
+
+
+@pytest.mark.parametrize("lie", LIES)
+def test_an_answer_that_does_not_check_is_refused(net, lie):
+    offer(net)
+    order = delegate(net)
+    net.alter = lambda reply: isinstance(reply, rpc.ResolveResponse) and LIES[lie](reply)
+    with pytest.raises(errors.BadProof, match=BANK):
+        use(net.vendor, order)
+    with pytest.raises(errors.NotFound):
+        net.vendor.get(order)
+    net.alter = lambda reply: None
+    assert net.vendor.accept(order).request.fields == {"payee": "Acme"}
+
+
+def test_a_true_answer_about_another_node_is_refused(net):
+    asked, other = offer(net, VENDOR), offer(net, VENDOR)
+    swapped = answer_to(net, VENDOR, other)
+    net.alter = lambda reply: reply.ParseFromString(swapped)
+    with pytest.raises(errors.UnresolvedParent):
+        use(net.vendor, asked)
+
+
+def test_an_owner_that_will_not_join_its_heads_is_unreconciled_until_it_does(net):
+    def drop_proofs(reply):
+        for name in {"consistency", "proofs"} & set(reply.DESCRIPTOR.fields_by_name):
+            reply.ClearField(name)
+
+    use(net.vendor, offer(net, VENDOR))
+    later, net.alter = offer(net, VENDOR), drop_proofs
+    with pytest.raises(errors.Disputed):
+        use(net.vendor, later)
+    assert net.vendor.status()["peers"][0]["state"] == "unreconciled"
+    net.alter = lambda reply: None
+    net.members[VENDOR].evidence_round()
+    assert use(net.vendor, later).parents == [later]
+
+
+@pytest.mark.parametrize("failure", [errors.NoAnswer, errors.Closed])
+def test_a_call_that_breaks_off_is_no_dispute(net, failure):
+    def break_off(reply):
+        if isinstance(reply, rpc.ProveResponse):
+            raise failure("the call broke off")
+        if isinstance(reply, rpc.ResolveResponse):
+            reply.ClearField("consistency")
+
+    use(net.vendor, offer(net, VENDOR))
+    later, net.alter = offer(net, VENDOR), break_off
+    with pytest.raises(failure):
+        use(net.vendor, later)
+    vendor = net.members[VENDOR]
+    assert vendor.watcher.state(net.members[BANK].partition.entry.origin) == "ok"
