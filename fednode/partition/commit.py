@@ -9,6 +9,7 @@ from typing import NamedTuple
 from fednode.admission.annotations import answers, reply_among
 from fednode.admission.case import CLOSED, HOLDER, SPENT, STATE, Case, Unavailable, builtin
 from fednode.admission.decide import Ruling, decide, refusal_core
+from fednode.admission.engine import ABSENT
 from fednode.errors import InvalidInput, KeyConflict, UnresolvedParent
 from fednode.graph import kinds
 from fednode.graph.body import body_commitment, holds_values, salt_fields
@@ -19,7 +20,7 @@ from fednode.graph.names import qualify
 from fednode.graph.refs import Ref
 from fednode.partition.caller import Caller
 from fednode.partition.draft import Draft
-from fednode.partition.facts import Policies, StoredFacts
+from fednode.partition.facts import FactsWithoutRules, Policies, StoredFacts
 from fednode.partition.once import check_first
 from fednode.partition.placing import place
 from fednode.partition.retries import approval_for, refusal_retried
@@ -80,9 +81,7 @@ class Committer:
         try:
             ruling = decide(case)
         except Unavailable as missing:
-            failure = builtin("input", f"A rule cannot be evaluated: {missing}.")
-            failure.cause = "absent"
-            ruling = Ruling(pb.Decision(policy=case.facts.policy()[0]), [failure])
+            ruling = self._undecided(case, parents, missing)
         core.decision.CopyFrom(ruling.decision)
         if ruling.failures:
             refusal = pb.Refusal(failures=ruling.failures, approvable=ruling.approvable)
@@ -91,6 +90,17 @@ class Committer:
         if not ruling.failures:
             self._leave_marks(entry, ruling)
         return Receipt(entry, detail=ruling.detail)
+
+    def _undecided(self, case: Case, parents: Sequence[Entry], missing: Unavailable) -> Ruling:
+        """Refuses for want of an input, and still names the built-in rules that failed."""
+        facts = FactsWithoutRules(self.transaction, self.policies, case.core.lineage, parents)
+        try:
+            known = decide(Case(case.core, case.parents, case.body, facts))
+        except Unavailable:
+            known = Ruling(pb.Decision(policy=facts.policy()[0]), [])
+        failure = builtin("input", f"A rule cannot be evaluated: {missing}.")
+        failure.cause = ABSENT
+        return Ruling(known.decision, [*known.failures, failure])
 
     def _leave_marks(self, entry: Entry, ruling: Ruling) -> None:
         transaction, core = self.transaction, entry.header.core

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from fednode.admission.case import (
     CLOSED,
@@ -94,3 +95,12 @@ class StoredFacts:
             return [self._entry(parent.header.parents[0]).position, parent.position]
         outcomes = self._transaction.nodes.about(parent.position, kinds.OUTCOME)
         return [parent.position, *(outcome.position for outcome in outcomes)]
+
+
+class FactsWithoutRules(StoredFacts):
+    """The policy keeps its gates and bounds, but asks nothing of a step's values."""
+
+    def policy(self) -> tuple[bytes, Policy]:
+        id, policy = super().policy()
+        gates = {pair: replace(gate, require=None) for pair, gate in policy.gates.items()}
+        return id, replace(policy, rules=(), gates=gates)

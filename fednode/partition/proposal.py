@@ -7,13 +7,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import datetime, timedelta
 from difflib import get_close_matches
+from itertools import islice
 from typing import Any
 
-from fednode.errors import InvalidInput
+from fednode.errors import InvalidInput, LimitExceeded
 from fednode.graph import kinds
 from fednode.graph.node import Node
+from fednode.graph.shape import MAX_PARENTS
 from fednode.graph.values import encode_fields
 from fednode.v1 import api_pb2 as api
+
+# No list in a proposal may be longer than its parents.
+_MOST_ITEMS = MAX_PARENTS
 
 
 @dataclass(frozen=True)
@@ -74,9 +79,9 @@ class Proposal:
             labels=texts_of("labels", self.labels),
             clears=texts_of("clears", self.clears),
             share_with=texts_of("share_with", self.share_with),
-            idempotent=_flag("idempotent", self.idempotent),
-            queued=_flag("queued", self.queued),
-            parents=[_parent(parent) for parent in _items("parents", self.parents)],
+            idempotent=flag_of("idempotent", self.idempotent),
+            queued=flag_of("queued", self.queued),
+            parents=parents_of(self.parents),
             record=_record(self.record),
         )
         if self.fields is not None:
@@ -90,6 +95,10 @@ _KEYS = [field.name for field in fields(Proposal)]
 def ref_of(node: object) -> str:
     """A ref, or that of a node, a step or anything else that has one."""
     return text_of("a ref", node if isinstance(node, str) else getattr(node, "ref", node))
+
+
+def parents_of(parents: object) -> list[api.ProposedParent]:
+    return [_parent(parent) for parent in items_of("parents", parents)]
 
 
 def _parent(parent: object) -> api.ProposedParent:
@@ -118,19 +127,24 @@ def text_of(what: str, value: object) -> str:
     return value
 
 
-def _items(what: str, values: object) -> Iterable[object]:
+def items_of(what: str, values: object) -> list[object]:
     if values is None:
-        return ()
+        return []
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise InvalidInput(f"{what} must be a list, not {values!r:.60}")
-    return values
+    items = list(islice(values, _MOST_ITEMS + 1))
+    if len(items) > _MOST_ITEMS:
+        raise LimitExceeded(f"{what} holds at most {_MOST_ITEMS:,} items")
+    return items
 
 
 def texts_of(what: str, values: object) -> list[str]:
-    return [] if values == () else [text_of(f"each of {what}", one) for one in _items(what, values)]
+    if isinstance(values, tuple) and not values:
+        return []
+    return [text_of(f"each of {what}", one) for one in items_of(what, values)]
 
 
-def _flag(what: str, value: object) -> bool:
+def flag_of(what: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise InvalidInput(f"{what} must be true or false, not {value!r:.60}")
     return value

@@ -9,6 +9,7 @@ from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.names import check_lineage, delegated_lineage, is_under, qualify
 from fednode.graph.refs import Ref
+from fednode.graph.shape import MAX_COUNT
 from fednode.partition.caller import Caller
 from fednode.partition.walks import ancestry, descendants
 from fednode.store.nodes import Entry, Filter, chunks
@@ -95,8 +96,8 @@ def _filter(request: api.QueryRequest, caller: Caller, size: int, partition: str
         lineage=lineage,
         kind=request.kind,
         zone=request.zone.removeprefix(qualify(partition, "")),
-        since=request.since if request.HasField("since") else None,
-        until=request.until if request.HasField("until") else None,
+        since=min(request.since, MAX_COUNT) if request.HasField("since") else None,
+        until=min(request.until, MAX_COUNT) if request.HasField("until") else None,
     )
 
 
@@ -113,7 +114,7 @@ def _positions(
     if request.key:
         if not request.lineage:
             raise InvalidInput("a key is looked up in a lineage, and none was given")
-        number = tables.nodes.lineage_number(request.lineage)
+        number = tables.nodes.lineage_number(request.lineage.removesuffix("/"))
         keyed = None if number is None else tables.nodes.by_key(number, request.key)
         related.append({keyed.position} if keyed and keyed.position < wanted.size else set())
     if not related:

@@ -6,6 +6,7 @@ program meets the same nodes.
 
 from __future__ import annotations
 
+import hashlib
 import threading
 from collections import Counter
 from contextlib import suppress
@@ -13,6 +14,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fednode.errors import FednodeError, NotApproved
+from fednode.graph.refs import is_meant_as_ref
+from fednode.partition.draft import MAX_KEY_CHARS
 from fednode.sdk.client import Client, Committed
 from fednode.v1 import api_pb2 as api
 
@@ -50,7 +53,7 @@ class Attempts:
             if history is None and not proposal.key:
                 self._occurrences[name] += 1
             occurrence = self._occurrences[name]
-        stem = history.stem if history else proposal.key or f"{name}#{occurrence}"
+        stem = history.stem if history else proposal.key or derived_key(name, f"#{occurrence}")
         counted = history is None and not proposal.key
         try:
             attempt = self._send(proposal, stem, history)
@@ -80,7 +83,7 @@ class Attempts:
         return None
 
     def _send(self, proposal: api.Proposal, stem: str, history: _Refused | None) -> Attempt:
-        key = f"{stem}/{history.count + 1}" if history else stem
+        key = derived_key(stem, f"/{history.count + 1}") if history else stem
         for retry in history.retries if history else ():
             with suppress(NotApproved):
                 return Attempt(
@@ -91,7 +94,8 @@ class Attempts:
             # An earlier run of the program stopped here, and a person may have approved since.
             with suppress(NotApproved):
                 retry = _retry(proposal, committed)
-                return Attempt(self._commit(retry, f"{key}/retry"), f"{key}/retry", stem)
+                retry_key = derived_key(key, "/retry")
+                return Attempt(self._commit(retry, retry_key), retry_key, stem)
         return Attempt(committed, key, stem)
 
     def _commit(self, proposal: api.Proposal, key: str) -> Committed:
@@ -100,6 +104,13 @@ class Attempts:
             return self._client.send([proposal])[0]
         finally:
             proposal.key = given
+
+
+def derived_key(stem: str, suffix: str) -> str:
+    """Always a valid key, so that a step that was admitted can record its outcome."""
+    if len(stem) + len(suffix) > MAX_KEY_CHARS or is_meant_as_ref(stem):
+        stem = f"~{hashlib.sha256(stem.encode()).hexdigest()}"
+    return stem + suffix
 
 
 def _remember(history: _Refused, proposal: api.Proposal, attempt: Attempt) -> None:

@@ -46,18 +46,23 @@ class Client:
 
     def commit_many(self, proposals: Iterable[Proposal]) -> list[Node]:
         """A node for each, or a refusal in its place. After an error, none is stored."""
-        encoded = []
-        for number, proposal in enumerate(islice(proposals, MAX_PROPOSALS + 1), 1):
+        if not isinstance(proposals, Iterable):
+            raise InvalidInput(f"expected a list of proposals, not a {type(proposals).__name__}")
+        encoded, size = [], 0
+        for number, proposal in enumerate(proposals, 1):
+            if number > MAX_PROPOSALS:
+                raise LimitExceeded(f"one request holds at most {MAX_PROPOSALS:,} proposals")
             try:
                 encoded.append(_encode(proposal))
             except FednodeError as error:
                 raise error.at(f"proposal {number}") from None
+            size += encoded[-1].ByteSize()
+            _check_request_size(size)
         return [committed.node for committed in self.send(encoded)]
 
     def send(self, proposals: Sequence[api.Proposal]) -> list[Committed]:
         request = api.CommitRequest(proposals=proposals)
-        if request.ByteSize() > MAX_REQUEST_BYTES:
-            raise LimitExceeded(f"one request holds at most {MAX_REQUEST_BYTES >> 20} MiB")
+        _check_request_size(request.ByteSize())
         receipts = self.endpoint.call(request, api.CommitResponse).receipts
         return [self._committed(*pair) for pair in zip(proposals, receipts, strict=True)]
 
@@ -78,7 +83,9 @@ class Client:
         key: str | None = None,
     ) -> Iterator[Node]:
         """Nodes in the order of the log. With the same `at`, the answer never changes."""
-        if at is not None and not (isinstance(at, int) and 0 <= at < 2**63):
+        if at is not None and (
+            isinstance(at, bool) or not isinstance(at, int) or not 0 <= at < 2**63
+        ):
             raise InvalidInput(f"`at` is a size of the log, not {at!r:.40}")
         now = time.time_ns() // 1000
         request = api.QueryRequest(
@@ -118,6 +125,11 @@ def node_from(stored: api.StoredNode) -> Node:
         index=stored.index if stored.HasField("index") else None,
         outcome=Header.load(stored.outcome) if stored.outcome else None,
     )
+
+
+def _check_request_size(size: int) -> None:
+    if size > MAX_REQUEST_BYTES:
+        raise LimitExceeded(f"one request holds at most {MAX_REQUEST_BYTES >> 20} MiB")
 
 
 def _encode(proposal: object) -> api.Proposal:

@@ -14,12 +14,13 @@ from fednode.files import StrPath, replacing
 from fednode.graph.header import Header
 from fednode.graph.names import is_under
 from fednode.graph.refs import Ref
-from fednode.partition.proposal import ref_of
+from fednode.partition.proposal import items_of, ref_of
 from fednode.partition.selection import MAX_TARGETS, Target, parse_targets
 from fednode.proof import bundle
 from fednode.proof.report import INVALID, UNTRUSTED, Report
 from fednode.proof.verifier import verify_stream
 from fednode.rpc.credentials import Grant, read_credential
+from fednode.sdk.arguments import path_of
 from fednode.sdk.endpoint import Remote
 from fednode.trust.federation import Federation
 from fednode.v1 import api_pb2 as api
@@ -43,9 +44,10 @@ class Fetched:
 
 def fetch(*targets: str, grants: Iterable[StrPath], trust: StrPath, out: StrPath) -> Fetched:
     """Writes `out` unless the answers are invalid or untrusted."""
-    federation = Federation.read(trust)
+    out = path_of("out", out)
+    federation = Federation.read(path_of("trust", trust))
     wanted = parse_targets([ref_of(target) for target in targets])
-    held = [read_credential(path, Grant) for path in grants]
+    held = [read_credential(path_of("a grant", one), Grant) for one in items_of("grants", grants)]
     with ExitStack() as stack:
         gathering = _Gathering(federation, held, stack)
         gathering.gather(wanted)

@@ -11,6 +11,7 @@ from fednode.graph import kinds
 from fednode.graph.names import delegated_lineage
 from fednode.graph.node import Declined, Node, Refused
 from fednode.graph.refs import Ref
+from fednode.sdk.arguments import fields_of
 from fednode.sdk.awaiting import awaitable, in_thread
 from fednode.sdk.client import Client
 from fednode.sdk.run import Run, receive_message
@@ -38,13 +39,13 @@ class Job(Run):
 
     def reply(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> Node:
         """Ends the work. Only these fields reach the delegator."""
-        return self._reply("done", {**(values or {}), **named})
+        return self._reply("done", fields_of(values, named))
 
     def refuse(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> Node:
-        return self._reply("refused", {**(values or {}), **named})
+        return self._reply("refused", fields_of(values, named))
 
     def fail(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> Node:
-        return self._reply("failed", {**(values or {}), **named})
+        return self._reply("failed", fields_of(values, named))
 
     areply = awaitable(reply)
     arefuse = awaitable(refuse)

@@ -7,10 +7,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
+from fednode.errors import InvalidInput
 from fednode.files import StrPath, read_bytes, replacing
 from fednode.graph.node import Node
 from fednode.graph.times import When, parse_time_from
-from fednode.partition.proposal import ref_of, text_of, texts_of
+from fednode.partition.proposal import flag_of, ref_of, text_of, texts_of
+from fednode.sdk.arguments import path_of
 from fednode.sdk.awaiting import awaitable
 from fednode.sdk.client import Client, node_from
 from fednode.v1 import api_pb2 as api
@@ -40,17 +42,22 @@ class Operator(Client):
 
     def set_policy(self, source: str) -> Node:
         """Takes the policy's TOML text, and makes it the one in force."""
+        if source is None:
+            # It would otherwise be read as the empty policy, which admits everything.
+            raise InvalidInput("a policy must be text, not None")
         request = api.SetPolicyRequest(source=text_of("a policy", source))
         return node_from(self.endpoint.call(request, api.SetPolicyResponse).node)
 
     def anchor(self, *, unwitnessed: bool = False) -> Anchor:
-        request = api.AnchorRequest(unwitnessed=unwitnessed)
+        request = api.AnchorRequest(unwitnessed=flag_of("unwitnessed", unwitnessed))
         return Anchor(**_plain(self.endpoint.call(request, api.AnchorResponse)))
 
     def disclose(self, *targets: str | Node, out: StrPath, **fields: Unpack[Fields]) -> None:
         """Writes a bundle: for a ref its ancestry, and for a lineage every node under it."""
-        request = api.DiscloseRequest(targets=map(ref_of, targets), fields=_choice(fields))
-        with replacing(out) as stream:
+        request = api.DiscloseRequest(
+            targets=[ref_of(one) for one in targets], fields=_choice(fields)
+        )
+        with replacing(path_of("out", out)) as stream:
             for reply in self.endpoint.stream(request, api.DiscloseResponse):
                 stream.write(reply.chunk)
 
@@ -62,7 +69,7 @@ class Operator(Client):
             actor=text_of("actor", actor),
             lineage=text_of("lineage", lineage),
         )
-        with replacing(out, private=True) as stream:
+        with replacing(path_of("out", out), private=True) as stream:
             stream.write(self.endpoint.call(request, api.CreateTokenResponse).file)
 
     def create_grant(
@@ -75,14 +82,14 @@ class Operator(Client):
             fields=_choice(fields),
             expires=0 if expires is None else max(parse_time_from(expires, now), 1),
         )
-        with replacing(out, private=True) as stream:
+        with replacing(path_of("out", out), private=True) as stream:
             reply = self.endpoint.call(request, api.CreateGrantResponse)
             stream.write(reply.file)
         return reply.ref
 
     def join(self, manifest: StrPath) -> int:
         """Installs a fully signed manifest, and returns its version."""
-        request = api.JoinRequest(manifest=read_bytes(manifest))
+        request = api.JoinRequest(manifest=read_bytes(path_of("a manifest", manifest)))
         return self.endpoint.call(request, api.JoinResponse).version
 
     astatus = awaitable(status)
@@ -99,7 +106,7 @@ def _choice(fields: Fields) -> api.FieldChoice:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     return api.FieldChoice(
         reveal=texts_of("reveal", fields.get("reveal")),
-        reveal_all=fields.get("reveal_all", False),
+        reveal_all=flag_of("reveal_all", fields.get("reveal_all", False)),
         withhold=texts_of("withhold", fields.get("withhold")),
     )
 

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Self
 
 from fednode.daemon.directory import PeerDirectory
 from fednode.daemon.lock import EMBEDDED
 from fednode.daemon.owner_token import OWNER_TOKEN
 from fednode.daemon.peer import OpenPeer
-from fednode.errors import Unreachable
+from fednode.errors import InvalidInput, Unreachable
 from fednode.files import StrPath
 from fednode.graph.node import Node
 from fednode.graph.refs import Ref
-from fednode.partition.proposal import ref_of, text_of
+from fednode.partition.proposal import parents_of, ref_of, text_of
 from fednode.rpc.credentials import Token, read_credential
+from fednode.sdk.arguments import path_of
 from fednode.sdk.awaiting import in_thread
 from fednode.sdk.endpoint import Embedded, Remote
 from fednode.sdk.job import Job
 from fednode.sdk.operating import Operator
 from fednode.sdk.run import Run
+from fednode.sdk.step import Step
 from fednode.sdk.trail import Trail
 
 
@@ -33,11 +34,14 @@ class Peer(Operator):
         *,
         actor: str | None = None,
         zone: str | None = None,
-        parents: Sequence[str | Node] = (),
+        parents: Sequence[str | Node | Step] = (),
     ) -> Run:
         """`zone` and `parents` are those of the run's first step."""
-        start = [ref_of(parent) for parent in parents]
-        return Run(Trail(self, text_of("lineage", lineage), actor, zone, start))
+        start = parents_of(parents)
+        if any(parent.takes for parent in start):
+            raise InvalidInput("`takes` belongs to a step's own parents, not to those of a run")
+        refs = [parent.name for parent in start]
+        return Run(Trail(self, text_of("lineage", lineage), actor, zone, refs))
 
     def accept(
         self, delegation: str | Node, *, actor: str | None = None, zone: str | None = None
@@ -66,12 +70,12 @@ class Peer(Operator):
 
 def open(directory: StrPath) -> Peer:
     """Runs the peer in this process. It resolves foreign parents, but serves none."""
-    return Peer(Embedded(OpenPeer(directory, EMBEDDED)))
+    return Peer(Embedded(OpenPeer(path_of("a directory", directory), EMBEDDED)))
 
 
 def connect(where: StrPath) -> Peer:
     """Reaches a served peer, by its directory or by a token file."""
-    path = Path(where)
+    path = path_of("a directory or a token file", where)
     if path.is_dir():
         prefix = PeerDirectory.load(path).config.prefix
         path /= OWNER_TOKEN

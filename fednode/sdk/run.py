@@ -11,7 +11,7 @@ from fednode.graph import kinds
 from fednode.graph.node import Declined, Node
 from fednode.graph.refs import Ref
 from fednode.graph.times import When
-from fednode.partition.proposal import Proposal, ref_of
+from fednode.partition.proposal import Proposal, ref_of, text_of, texts_of
 from fednode.sdk.awaiting import awaitable
 from fednode.sdk.client import node_from
 from fednode.sdk.step import Step
@@ -48,10 +48,15 @@ class Run:
         **options: Unpack[Options],
     ) -> Step:
         """For `with` or `async with`. If the step is refused, the block never runs."""
+        if text_of("kind", kind) == kinds.DELEGATION:
+            raise InvalidInput(
+                "a delegation has no block: its outcome is its reply",
+                remedy="Use `run.delegate`, and then `run.receive`.",
+            )
         if kind not in kinds.STEPS:
             raise InvalidInput(
                 f"{kind!r:.60} is not a kind of step",
-                remedy=f"Use one of: {', '.join(sorted(kinds.STEPS))}.",
+                remedy=f"Use one of: {', '.join(sorted(kinds.STEPS - {kinds.DELEGATION}))}.",
             )
         return Step(self._trail, self._trail.proposal(kind, name, fields, record, options))
 
@@ -81,7 +86,7 @@ class Run:
         """Hands `fields` to the partition `to`, and there to the actor `delegate`, if named."""
         if isinstance(scope, str):
             raise InvalidInput(f"a scope is a list of globs, as in [{scope!r}]")
-        globs = None if scope is None else list(scope)
+        globs = None if scope is None else texts_of("scope", scope)
         record = {"to": to, "actor": delegate, "scope": globs, "expires": expires}
         return self.commit(kinds.DELEGATION, name, fields, record=record, **options)
 

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
-from fednode.errors import AlreadyRecorded, Closed, FednodeError, InDoubt, InvalidInput
+from fednode.errors import (
+    AlreadyRecorded,
+    Closed,
+    FednodeError,
+    InDoubt,
+    InvalidInput,
+    LimitExceeded,
+)
 from fednode.graph import kinds
-from fednode.graph.names import check_name
 from fednode.graph.node import Node
 from fednode.graph.values import RESERVED_PREFIX, check_body_size, encode_fields
+from fednode.partition.draft import name_set
 from fednode.partition.proposal import Proposal
+from fednode.sdk.arguments import fields_of
+from fednode.sdk.attempts import derived_key
 from fednode.sdk.awaiting import in_thread
 from fednode.sdk.trail import Trail
 from fednode.v1 import node_pb2 as pb
@@ -48,17 +58,15 @@ class Step:
     def output(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Adds fields to the outcome, which is committed when the block ends."""
         self._check_running()
-        fields = encode_fields({**(values or {}), **named}, lenient=True)
+        fields = encode_fields(fields_of(values, named), lenient=True)
         if reserved := [one.name for one in fields if one.name.startswith(RESERVED_PREFIX)]:
             raise InvalidInput(f"the field {reserved[0]!r} has a reserved name")
-        outputs = self._outputs | {field.name: field for field in fields}
-        check_body_size(list(outputs.values()))
-        self._outputs = outputs
+        self._add_outputs(fields)
 
     def label(self, *labels: str) -> None:
         """Labels the result, and so everything that descends from it."""
         self._check_running()
-        self._labels += (check_name("a label", label) for label in labels)
+        self._labels = name_set("a label", [*self._labels, *labels])
 
     def __enter__(self) -> Self:
         if self._node is not None:
@@ -89,9 +97,9 @@ class Step:
             self._record("ok", last)
         # After a cancellation or an interrupt, nobody knows whether the step took effect.
         elif isinstance(error, Exception):
-            self._outputs |= {
-                field.name: field for field in encode_fields(describe(error), lenient=True)
-            }
+            # Outputs that leave no room for the error must not cost the step its outcome.
+            with suppress(LimitExceeded):
+                self._add_outputs(encode_fields(describe(error), lenient=True))
             try:
                 self._record("failed", last)
             except FednodeError as failure:
@@ -108,6 +116,11 @@ class Step:
     ) -> None:
         await in_thread(partial(self.__exit__, kind, error, trace), shielded=True)
 
+    def _add_outputs(self, fields: list[pb.Field]) -> None:
+        outputs = self._outputs | {field.name: field for field in fields}
+        check_body_size(list(outputs.values()))
+        self._outputs = outputs
+
     def _record(self, status: str, last: tuple[str, ...]) -> None:
         # Steps inside the block may have fed its result, so their labels must reach it.
         inner = () if last == self._entered else last
@@ -116,7 +129,7 @@ class Step:
             self._trail.lineage,
             self.node.name,
             parents=[self.ref, *inner],
-            key=f"{self._key}/outcome",
+            key=derived_key(self._key, "/outcome"),
             actor=self.node.actor,
             labels=self._labels,
             record={"status": status},

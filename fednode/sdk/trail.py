@@ -8,7 +8,8 @@ from typing import Any, TypedDict
 
 from fednode.graph.names import check_lineage
 from fednode.graph.node import Node
-from fednode.partition.proposal import ParentLike, Proposal
+from fednode.graph.refs import is_meant_as_ref
+from fednode.partition.proposal import ParentLike, Proposal, text_of
 from fednode.sdk.attempts import Attempt, Attempts
 from fednode.sdk.client import Client
 from fednode.sdk.cursor import Cursor
@@ -40,9 +41,9 @@ class Trail:
     ) -> None:
         self.client = client
         self.lineage = check_lineage(lineage)
-        self.actor = actor
+        self.actor = text_of("actor", actor) or None
         self.cursor = Cursor(tuple(start))
-        self._zone = zone
+        self._zone = text_of("zone", zone)
         self._attempts = Attempts(client)
 
     def proposal(
@@ -53,7 +54,9 @@ class Trail:
         record: Mapping[str, Any] | None,
         options: Options,
     ) -> Proposal:
-        given: dict[str, Any] = {"actor": self.actor, "parents": None, **options}
+        given: dict[str, Any] = {"parents": None, **options}
+        if given.get("actor") is None:
+            given["actor"] = self.actor
         return Proposal(kind, self.lineage, name, fields=fields, record=record, **given)
 
     def attempt(self, proposal: Proposal) -> Attempt:
@@ -76,4 +79,5 @@ class Trail:
         return self.attempt(proposal).committed.node
 
     def _is_local(self, parent: Any) -> bool:
-        return "@" not in parent.name or parent.name.startswith(f"{self.client.partition}@")
+        name: str = parent.name
+        return not is_meant_as_ref(name) or name.startswith(f"{self.client.partition}@")

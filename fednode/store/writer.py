@@ -75,6 +75,8 @@ class Writer:
             except BaseException:
                 with suppress(ValueError):
                     self._waiting.remove(job)
+                # `close` may be waiting for this job alone.
+                self._changed.notify_all()
                 raise
             if job.done:
                 return []
