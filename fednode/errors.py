@@ -213,4 +213,26 @@ class NoAnswer(Unreachable):
 
 class InDoubt(FednodeError):
     code = "in-doubt"
-    remedy = "Find out whether the step took effect, and commit its outcome."
+    remedy = "Find out whether the step took effect, and say so with `fednode resolve`."
+
+
+class StepFailed(FednodeError):
+    """A resumed step's recorded failure."""
+
+    code = "step-failed"
+    remedy = "Handle it as the first run did, or give a new attempt its own key."
+    error = ""
+    error_type = ""
+
+    def __str__(self) -> str:
+        return self.error
+
+
+class NotResumable(FednodeError):
+    code = "not-resumable"
+    remedy = "Use a new lineage. A step can be resumed only if its result is JSON or bytes."
+
+
+class Erased(NotResumable):
+    code = "erased"
+    remedy = "An erased value cannot be brought back. Use a new lineage."

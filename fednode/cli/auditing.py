@@ -98,11 +98,24 @@ def disclose(
     Fields are withheld unless revealed.
     """
     with reach(directory, token) as peer:
-        peer.disclose(
+        disclosed = peer.disclose(
             *targets, out=out, reveal=reveal or (), reveal_all=reveal_all, withhold=withhold or ()
         )
-    size = out.stat().st_size
-    answer(as_json, {"file": str(out), "bytes": size}, f"Wrote {out} ({size:,} bytes).")
+    answer(
+        as_json,
+        {"file": str(out), **asdict(disclosed)},
+        f"Wrote {out}, with {count(disclosed.nodes, 'node')}.",
+        f"  opened: {', '.join(disclosed.opened) or 'nothing'}",
+        f"  withheld: {', '.join(disclosed.withheld) or 'nothing'}",
+    )
+    for name in sorted(
+        {*(reveal or ()), *(withhold or ())} - {*disclosed.opened, *disclosed.withheld}
+    ):
+        warn(
+            f"No disclosed node has a field {name!r}. Check the spelling before you send the file."
+        )
+    if not disclosed.witnessed:
+        warn("Its anchor has no quorum, so it verifies as insufficient. Disclose again later.")
 
 
 @grants.command(
@@ -132,7 +145,16 @@ def create_grant(
             reveal_all=reveal_all,
             withhold=withhold or (),
         )
-    answer(as_json, {"file": str(out), "ref": ref}, f"Wrote {out}, recorded as {ref}.")
+    opens = (
+        "every field, whatever its name," if reveal_all else ", ".join(reveal or ()) or "no field"
+    )
+    but = f" except one named exactly {' or '.join(map(repr, withhold))}" if withhold else ""
+    answer(
+        as_json,
+        {"file": str(out), "ref": ref},
+        f"Wrote {out}, recorded as {ref}.",
+        f"It opens {opens}{but} under {lineage}.",
+    )
 
 
 @app.command(

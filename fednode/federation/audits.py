@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from fednode.errors import NotAnchored, NotFound, WitnessesAbsent
 from fednode.federation.member import Member
@@ -13,7 +14,14 @@ from fednode.trust.heads import VerifiedHead
 from fednode.v1 import bundle_pb2 as bundle
 
 
-def disclose(member: Member, targets: Sequence[Target], terms: Terms) -> Iterator[bundle.Record]:
+class Disclosure(NamedTuple):
+    records: Iterator[bundle.Record]
+    witnessed: bool
+    # Some of what was asked for is newer than the anchor.
+    behind: bool = False
+
+
+def disclose(member: Member, targets: Sequence[Target], terms: Terms) -> Disclosure:
     """For the owner, who anchors first if no anchor covers the targets."""
     size = member.partition.store.size
     selection = _select(member, targets, terms, size, strict=True)
@@ -27,7 +35,7 @@ def disclose(member: Member, targets: Sequence[Target], terms: Terms) -> Iterato
     # A run must be whole as of the anchor, and may have grown while it was being made.
     if anchor.size > size + 1:
         selection = _select(member, targets, terms, anchor.size, strict=False)
-    return _records(member, selection, terms, anchor)
+    return Disclosure(_records(member, selection, terms, anchor), anchor.has_quorum)
 
 
 def prepare(member: Member) -> None:
@@ -37,9 +45,7 @@ def prepare(member: Member) -> None:
         member.anchoring.collect()
 
 
-def fetch(
-    member: Member, targets: Sequence[Target], terms: Terms, patience: float
-) -> Iterator[bundle.Record]:
+def fetch(member: Member, targets: Sequence[Target], terms: Terms, patience: float) -> Disclosure:
     """For an auditor, who waits up to `patience` seconds for the next anchor's quorum."""
     selection = _select(member, targets, terms, member.partition.store.size, strict=False)
     if not selection.shown:
@@ -56,7 +62,8 @@ def fetch(
         selection = _select(member, targets, terms, anchor.size, strict=False)
     if anchor is None or not selection.shown:
         raise NotAnchored(f"no anchor of {member.partition.prefix} covers what was asked for yet")
-    return _records(member, selection, terms, anchor)
+    records = _records(member, selection, terms, anchor)
+    return Disclosure(records, anchor.has_quorum, behind=anchor.size < needed)
 
 
 def _witnessed(member: Member, size: int) -> VerifiedHead | None:

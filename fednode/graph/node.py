@@ -38,9 +38,12 @@ class Node:
         fields: Fields | Callable[[], Fields] = (),
         *,
         index: int | None = None,
+        key: str | None = None,
         outcome: Header | None = None,
     ) -> None:
         self.header = header
+        # Known only for a node that was read from its own peer.
+        self.key = key
         self.index = index
         self._fields = fields
         self._outcome = outcome
@@ -285,3 +288,19 @@ class Declined(FednodeError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.outcome, self.reply)
+
+
+class Diverged(FednodeError):
+    """A program did something else than its lineage records. That is now on record too."""
+
+    code = "diverged"
+    remedy = 'Run the same program, use a new lineage, or pass on_divergence="branch" to carry on.'
+
+    def __init__(self, divergence: Node, recorded: Node, how: str) -> None:
+        self.divergence = divergence
+        self.recorded = recorded
+        self.how = how
+        super().__init__(f"{divergence.name!r} is not the recorded step {recorded.ref}: {how}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.divergence, self.recorded, self.how)

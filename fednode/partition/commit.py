@@ -23,6 +23,7 @@ from fednode.partition.draft import Draft
 from fednode.partition.facts import FactsWithoutRules, Policies, StoredFacts
 from fednode.partition.once import check_first
 from fednode.partition.placing import place
+from fednode.partition.query import may_cite
 from fednode.partition.retries import approval_for, refusal_retried
 from fednode.store.foreign import Evidence
 from fednode.store.nodes import Entry
@@ -148,9 +149,10 @@ class Committer:
                 )
             return entry
         if target in self.evidence:
-            return self.transaction.foreign.keep(self.evidence[target])
+            self.transaction.foreign.keep(self.evidence[target])
         entry = self.transaction.find(target)
-        if entry is None:
+        # A child would carry what the token may not read into a run that it may.
+        if entry is None or not may_cite(self.transaction, entry.header, self.caller):
             raise UnresolvedParent(f"{target.partition} has no node {target}")
         return entry
 

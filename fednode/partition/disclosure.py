@@ -9,6 +9,8 @@ from fednode.graph import kinds
 from fednode.graph.body import withholding
 from fednode.graph.hashing import algorithm_of
 from fednode.graph.header import Header
+from fednode.partition.caller import AGENT, Caller
+from fednode.partition.query import may_read
 from fednode.partition.selection import Selection, Terms
 from fednode.proof import census
 from fednode.store.store import Store
@@ -63,10 +65,11 @@ def _foreign_sections(store: Store, selection: Selection, terms: Terms) -> Itera
         for index, position in sorted(members):
             with store.reading() as tables:
                 evidence = tables.foreign.evidence(position)
+                addressed = may_read(tables, evidence.header, Caller(AGENT, lineage=terms.lineage))
             if not paths:
                 yield bundle.Record(head=bundle.Head(note=evidence.head))
             paths[index] = evidence.inclusion
-            opened = evidence.body if position in selection.shown else None
+            opened = evidence.body if addressed and position in selection.shown else None
             yield _entry(index, evidence.header, opened, terms)
         yield bundle.Record(inclusion=bundle.Inclusion(hashes=multi_from_inclusions(paths, size)))
         with store.reading() as tables:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from fednode.errors import InvalidInput, NotFound
 from fednode.graph import kinds
@@ -23,8 +24,7 @@ def get(store: Store, ref: Ref, caller: Caller) -> api.StoredNode:
     size = store.size
     with store.reading() as tables:
         entry = visible(tables, ref, caller, size)
-        outcome = tables.nodes.outcomes([entry.position], size).get(entry.position)
-        return stored_node(entry, tables.body(entry), outcome)
+        return _with_keys_and_outcomes(tables, [(entry, tables.body(entry))], size)[0]
 
 
 def query(
@@ -35,16 +35,38 @@ def query(
         wanted = _filter(request, caller, store.size, tables.partition)
         positions = _positions(tables, request, wanted, caller)
     first_local = next((at for at, one in enumerate(positions) if one >= 0), len(positions))
+    asked = replace(wanted, lineage=request.lineage.removesuffix("/"))
     for position in positions[:first_local]:
         with store.reading() as tables:
             evidence = tables.foreign.evidence(position)
-            body = evidence.body if may_read(tables, evidence.header, caller) else None
-        if wanted.passes(evidence.header.core):
-            yield [stored_node(Entry(position, evidence.header), body)]
-    for page in store.pages(positions[first_local:]):
+            allowed = may_cite(tables, evidence.header, caller)
+        if allowed and asked.passes(evidence.header.core):
+            yield [_stored_node(Entry(position, evidence.header), evidence.body)]
+    local = positions[first_local:]
+    for page in _headers(store, local) if request.headers_only else store.pages(local):
         with store.reading() as tables:
-            outcomes = tables.nodes.outcomes([entry.position for entry, _ in page], wanted.size)
-        yield [stored_node(entry, body, outcomes.get(entry.position)) for entry, body in page]
+            nodes = _with_keys_and_outcomes(tables, page, wanted.size)
+        yield nodes
+
+
+def _headers(store: Store, positions: Sequence[int]) -> Iterator[list[tuple[Entry, None]]]:
+    for chunk in chunks(positions):
+        with store.reading() as tables:
+            entries = tables.nodes.entries(chunk)
+        yield [(entry, None) for entry in entries]
+
+
+def _with_keys_and_outcomes(
+    tables: Tables, page: Sequence[tuple[Entry, pb.Body | None]], size: int
+) -> list[api.StoredNode]:
+    positions = [entry.position for entry, _ in page]
+    keys, outcomes = tables.nodes.keys(positions), tables.nodes.outcomes(positions, size)
+    nodes = [_stored_node(entry, body) for entry, body in page]
+    for position, node in zip(positions, nodes, strict=True):
+        node.key = keys.get(position, "")
+        if position in outcomes:
+            node.outcome = outcomes[position].header.raw
+    return nodes
 
 
 def visible(tables: Tables, ref: Ref, caller: Caller, size: int) -> Entry:
@@ -67,11 +89,16 @@ def may_read(tables: Tables, header: Header, caller: Caller) -> bool:
     return False
 
 
-def stored_node(entry: Entry, body: pb.Body | None, outcome: Entry | None = None) -> api.StoredNode:
+def may_cite(tables: Tables, header: Header, caller: Caller) -> bool:
+    """A foreign header with no fields was shared with the whole partition."""
+    foreign = header.ref.partition != tables.partition
+    return (foreign and header.core.kind not in kinds.MESSAGES) or may_read(tables, header, caller)
+
+
+def _stored_node(entry: Entry, body: pb.Body | None) -> api.StoredNode:
     node = api.StoredNode(
         header=entry.header.raw,
         index=entry.position if entry.position >= 0 else None,
-        outcome=b"" if outcome is None else outcome.header.raw,
         fields=() if body is None else body.fields,
     )
     for field in node.fields:
@@ -94,6 +121,7 @@ def _filter(request: api.QueryRequest, caller: Caller, size: int, partition: str
     return Filter(
         size=request.at if request.HasField("at") else size,
         lineage=lineage,
+        one_run=request.one_run,
         kind=request.kind,
         zone=request.zone.removeprefix(qualify(partition, "")),
         since=min(request.since, MAX_COUNT) if request.HasField("since") else None,

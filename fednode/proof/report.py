@@ -51,6 +51,10 @@ class Report:
     # How many decisions were made again, with the same result.
     rechecked: int = 0
 
+    def __bool__(self) -> bool:
+        """So that `if verify(...)` cannot say yes to a bundle that failed."""
+        return self.verdict == VERIFIED
+
     @property
     def exit_code(self) -> int:
         return EXIT_CODES[self.verdict]

@@ -91,8 +91,11 @@ class ApiService:
     ) -> Iterator[api.DiscloseResponse]:
         terms = _terms(caller.lineage or self.member.partition.prefix, request.fields)
         caller.check_operator(terms.lineage)
-        records = audits.disclose(self.member, parse_targets(request.targets), terms)
-        return (api.DiscloseResponse(chunk=chunk) for chunk in _chunks(records))
+        records, witnessed, _ = audits.disclose(self.member, parse_targets(request.targets), terms)
+        return (
+            api.DiscloseResponse(chunk=chunk, unwitnessed=not witnessed)
+            for chunk in _chunks(records)
+        )
 
     def create_token(
         self, caller: Caller, request: api.CreateTokenRequest
@@ -149,8 +152,10 @@ class AuditService:
     patience: float
 
     def fetch(self, terms: Terms, request: api.FetchRequest) -> Iterator[api.FetchResponse]:
-        records = audits.fetch(self.member, parse_targets(request.targets), terms, self.patience)
-        return (api.FetchResponse(chunk=chunk) for chunk in _chunks(records))
+        records, _, behind = audits.fetch(
+            self.member, parse_targets(request.targets), terms, self.patience
+        )
+        return (api.FetchResponse(chunk=chunk, behind=behind) for chunk in _chunks(records))
 
 
 def _terms(lineage: str, choice: api.FieldChoice) -> Terms:

@@ -1,38 +1,41 @@
 """Gives each step of a run its key, and turns the repeat of an approved step into its retry.
 
 Keys depend only on the order of a program's own calls, so that a second run of the same
-program meets the same nodes.
+program meets the same nodes, and sees the same refusals.
 """
 
 from __future__ import annotations
 
-import hashlib
 import threading
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fednode.errors import FednodeError, NotApproved
-from fednode.graph.refs import is_meant_as_ref
-from fednode.partition.draft import MAX_KEY_CHARS
+from fednode.admission.engine import ABSENT
+from fednode.errors import KeyConflict, NotApproved
+from fednode.graph.node import Node
 from fednode.sdk.client import Client, Committed
+from fednode.sdk.history import Differs
+from fednode.sdk.keys import derived_key
 from fednode.v1 import api_pb2 as api
 
 
 class Attempt(NamedTuple):
     committed: Committed
-    # The key that the node has, and the step's first key, which all its attempts share.
-    key: str
+    # The step's first key, which all its attempts share.
     stem: str
     # It is the retry of an earlier attempt, and has that attempt's parents.
     resumed_parents: bool = False
+    # What an earlier run of the program recorded as its result.
+    outcome: Node | None = None
 
 
 @dataclass
 class _Refused:
     stem: str
-    # Without its key and its parents.
+    # Without its parents, unless the program named them.
     content: api.Proposal
     count: int = 0
     # Each refused proposal that an approval would admit, naming its refusals.
@@ -45,19 +48,29 @@ class Attempts:
         self._lock = threading.Lock()
         self._occurrences: Counter[str] = Counter()
         self._refused: dict[str, list[_Refused]] = {}
+        # The recorded steps and refusals that this run has come by.
+        self.met: set[str] = set()
 
-    def make(self, proposal: api.Proposal, inside: str, *, default_parents: bool) -> Attempt:
+    def make(
+        self,
+        proposal: api.Proposal,
+        inside: str,
+        place: Callable[[str], tuple[api.Proposal, str]],
+        *,
+        default_parents: bool,
+    ) -> Attempt:
+        """`place` is given the step's key, and returns the proposal and the key to send."""
         name = f"{inside}>{proposal.name}" if inside else proposal.name
         with self._lock:
             history = self._take_refused(name, proposal, default_parents)
-            if history is None and not proposal.key:
-                self._occurrences[name] += 1
+            counted = history is None and not proposal.key
+            self._occurrences[name] += counted
             occurrence = self._occurrences[name]
         stem = history.stem if history else proposal.key or derived_key(name, f"#{occurrence}")
-        counted = history is None and not proposal.key
         try:
-            attempt = self._send(proposal, stem, history)
-        except FednodeError:
+            placed, key = place(stem)
+            attempt = self._send(placed, key, history)._replace(stem=stem)
+        except BaseException:
             # Nothing is known to be stored, so the program's next try must take the same key.
             with self._lock:
                 if history is not None:
@@ -67,7 +80,7 @@ class Attempts:
             raise
         if attempt.committed.is_refusal:
             history = history or _Refused(stem, _content(proposal, default_parents))
-            _remember(history, proposal, attempt)
+            _remember(history, placed, attempt.committed)
             with self._lock:
                 self._refused.setdefault(name, []).append(history)
         return attempt
@@ -83,45 +96,71 @@ class Attempts:
         return None
 
     def _send(self, proposal: api.Proposal, stem: str, history: _Refused | None) -> Attempt:
-        key = derived_key(stem, f"/{history.count + 1}") if history else stem
+        number = history.count + 1 if history else 1
+        key = stem if number == 1 else derived_key(stem, f"/{number}")
+        committed, sent = self._first(proposal, key, history)
+        resumed_parents = sent.parents != proposal.parents
+        # An earlier run of the program got this far. What has happened since may allow more.
+        while committed.replayed:
+            self.met.add(committed.node.ref)
+            if not committed.is_refusal:
+                outcome = self._outcome_of(committed.node)
+                if outcome is None or outcome.record["status"] != "retry":
+                    return Attempt(committed, stem, resumed_parents, outcome)
+            elif committed.node.record["approvable"]:
+                with suppress(NotApproved):
+                    key = derived_key(key, "/retry")
+                    committed = self._commit(_retry(proposal, committed), key)
+                    continue
+                break
+            elif not _lacked_evaluator(committed.node) or self._keyed(
+                proposal, derived_key(stem, f"/{number + 1}")
+            ):
+                break
+            key = derived_key(key, "/again")
+            committed, resumed_parents = self._commit(proposal, key), False
+        return Attempt(committed, stem, resumed_parents)
+
+    def _first(
+        self, proposal: api.Proposal, key: str, history: _Refused | None
+    ) -> tuple[Committed, api.Proposal]:
         for retry in history.retries if history else ():
             with suppress(NotApproved):
-                return Attempt(
-                    self._commit(retry, key), key, stem, retry.parents != proposal.parents
-                )
-        committed = self._commit(proposal, key)
-        if committed.replayed and committed.node.header.core.refusal.approvable:
-            # An earlier run of the program stopped here, and a person may have approved since.
-            with suppress(NotApproved):
-                retry = _retry(proposal, committed)
-                retry_key = derived_key(key, "/retry")
-                return Attempt(self._commit(retry, retry_key), retry_key, stem)
-        return Attempt(committed, key, stem)
+                return self._commit(retry, key), retry
+        return self._commit(proposal, key), proposal
 
     def _commit(self, proposal: api.Proposal, key: str) -> Committed:
         given, proposal.key = proposal.key, key
         try:
             return self._client.send([proposal])[0]
+        except KeyConflict as conflict:
+            recorded = self._keyed(proposal, key)
+            if recorded is None:
+                raise
+            raise Differs(recorded, f"it {str(conflict).rpartition(', which ')[2]}") from None
         finally:
             proposal.key = given
 
+    def _keyed(self, proposal: api.Proposal, key: str) -> Node | None:
+        return next(self._client.query(proposal.lineage, key=key), None)
 
-def derived_key(stem: str, suffix: str) -> str:
-    """Always a valid key, so that a step that was admitted can record its outcome."""
-    if len(stem) + len(suffix) > MAX_KEY_CHARS or is_meant_as_ref(stem):
-        stem = f"~{hashlib.sha256(stem.encode()).hexdigest()}"
-    return stem + suffix
+    def _outcome_of(self, step: Node) -> Node | None:
+        outcome = self._client.get(step).outcome
+        return None if outcome is None else self._client.get(outcome["ref"])
 
 
-def _remember(history: _Refused, proposal: api.Proposal, attempt: Attempt) -> None:
+def _lacked_evaluator(refusal: Node) -> bool:
+    return all(failure["cause"] == ABSENT for failure in refusal.record["failures"])
+
+
+def _remember(history: _Refused, proposal: api.Proposal, refused: Committed) -> None:
     history.count += 1
-    refusal = attempt.committed.node
-    if refusal.header.core.refusal.approvable:
+    if refused.node.record["approvable"]:
         same = next((one for one in history.retries if one.parents == proposal.parents), None)
         if same is None:
-            history.retries.append(_retry(proposal, attempt.committed))
+            history.retries.append(_retry(proposal, refused))
         else:
-            same.retry_of.append(refusal.ref)
+            same.retry_of.append(refused.node.ref)
 
 
 def _retry(proposal: api.Proposal, refused: Committed) -> api.Proposal:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from contextvars import copy_context
 from functools import partial, wraps
 from itertools import islice
 from typing import Any, ParamSpec, TypeVar
 
-from fednode.sdk.cursor import carry_over
+from fednode.sdk.cursor import on_our_behalf
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -20,13 +19,9 @@ async def in_thread(work: Callable[[], T], *, shielded: bool = False) -> T:
     """`shielded` work starts even in a task that is being cancelled."""
     import anyio.to_thread
 
-    context = copy_context()
-    try:
-        with anyio.CancelScope(shield=shielded):
-            result = await anyio.to_thread.run_sync(context.run, work)
-    finally:
-        carry_over(context)
-    return result
+    with on_our_behalf() as context, anyio.CancelScope(shield=shielded):
+        result = await anyio.to_thread.run_sync(context.run, work)
+    return result  # noqa: RET504 - a cancel scope may swallow, as far as types can tell
 
 
 def awaitable(blocking: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:

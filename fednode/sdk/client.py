@@ -123,6 +123,7 @@ def node_from(stored: api.StoredNode) -> Node:
         Header.load(stored.header),
         stored.fields,
         index=stored.index if stored.HasField("index") else None,
+        key=stored.key or None,
         outcome=Header.load(stored.outcome) if stored.outcome else None,
     )
 

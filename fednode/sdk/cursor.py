@@ -1,45 +1,126 @@
-"""Where each thread or task has got to in a run, which gives a step its default parents."""
+"""Where each thread or task has got to in a run, which gives a step its default parents.
+
+Invariant: default parents lose no label. A thread's next step follows its own last one, and
+also any work that it handed to another thread or task and that has gained a label since.
+"""
 
 from __future__ import annotations
 
+import threading
 import weakref
-from collections.abc import Mapping
-from contextvars import Context, ContextVar
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import Context, ContextVar, copy_context
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from fednode.graph.node import Node
 
 
 class Position(NamedTuple):
     last: tuple[str, ...]
+    labels: frozenset[str] = frozenset()
     # The key of the step whose block this is inside. It sets inner steps' keys apart.
     inside: str = ""
-    # It descends from the thread that opened the run.
-    at_home: bool = True
+    # This thread's last step was already on record.
+    replaying: bool = False
 
 
-_POSITIONS: ContextVar[Mapping[weakref.ref[Cursor], Position]] = ContextVar("fednode_positions")
+@dataclass(eq=False)
+class _Strand:
+    """One thread's or task's way through a run."""
+
+    worker: object
+    creator: _Strand | None
+    # Its context descends from the one that opened the run.
+    at_home: bool
+    # Where the strands that it started have got to.
+    handed_off: dict[_Strand, Position] = field(default_factory=dict)
+
+
+_HELD: ContextVar[Mapping[weakref.ref[Cursor], tuple[_Strand, Position]]] = ContextVar("fednode")
 
 
 class Cursor:
     """A task starts where its creator was. A new thread starts where the run's opener is."""
 
     def __init__(self, start: tuple[str, ...]) -> None:
-        self.set(Position(start))
+        self._lock = threading.Lock()
+        self._store(_Strand(_worker(), None, at_home=True), Position(start))
 
     def get(self) -> Position:
-        own = _POSITIONS.get({}).get(weakref.ref(self))
-        return own or self._home._replace(at_home=False)
+        return self._own()[1]
 
     def set(self, position: Position) -> None:
-        live = {ref: held for ref, held in _POSITIONS.get({}).items() if ref() is not None}
-        _POSITIONS.set({**live, weakref.ref(self): position})
-        if position.at_home:
-            self._home = position
+        self._store(self._own()[0], position)
 
-    def move_to(self, *last: str) -> None:
-        self.set(self.get()._replace(last=last))
+    def parents(self) -> tuple[str, ...]:
+        strand, position = self._own()
+        with self._lock:
+            tips = [tip for tip in strand.handed_off.values() if tip.labels - position.labels]
+        joined = sorted(ref for tip in tips for ref in tip.last)
+        return tuple(dict.fromkeys((*position.last, *joined)))
+
+    def move_to(self, node: Node, also: tuple[str, ...] = (), *, replaying: bool = False) -> None:
+        """`also` are earlier positions that the node does not descend from."""
+        strand, before = self._own()
+        labels = frozenset(node.header.envelope.labels) | (before.labels if also else frozenset())
+        with self._lock:
+            for other, tip in list(strand.handed_off.items()):
+                if tip.labels <= labels or set(tip.last) <= set(node.parents):
+                    del strand.handed_off[other]
+        self._store(strand, Position((node.ref, *also), labels, before.inside, replaying))
+
+    def _own(self) -> tuple[_Strand, Position]:
+        inherited = _HELD.get({}).get(weakref.ref(self))
+        strand, position = inherited or self._home
+        if strand.worker is (worker := _worker()):
+            return strand, position
+        at_home = strand.at_home and inherited is not None
+        return _Strand(worker, strand, at_home), position._replace(replaying=False)
+
+    def _store(self, strand: _Strand, position: Position) -> None:
+        live = {ref: held for ref, held in _HELD.get({}).items() if ref() is not None}
+        _HELD.set({**live, weakref.ref(self): (strand, position)})
+        if strand.at_home:
+            self._home = (strand, position)
+        creator = strand.creator
+        with self._lock:
+            while creator is not None:
+                creator.handed_off.pop(strand, None)
+                if position.labels:
+                    creator.handed_off[strand] = position
+                creator = creator.creator
 
 
-def carry_over(context: Context) -> None:
-    """Takes the positions that work on another thread has reached on this task's behalf."""
-    if _POSITIONS in context:
-        _POSITIONS.set(context[_POSITIONS])
+class _Seat:
+    """Tells a task from its creator: a copied context has the seat but cannot use its token."""
+
+    def __init__(self, worker: object) -> None:
+        self.worker = worker
+        self.token = _SEAT.set(self)
+
+
+_SEAT: ContextVar[_Seat] = ContextVar("fednode_seat")
+
+
+def _worker() -> object:
+    worker = object()
+    if (seat := _SEAT.get(None)) is not None:
+        with suppress(ValueError, RuntimeError):
+            _SEAT.reset(seat.token)
+            worker = seat.worker
+    return _Seat(worker).worker
+
+
+@contextmanager
+def on_our_behalf() -> Iterator[Context]:
+    """A context for another thread, whose steps count as the calling task's own."""
+    worker = _worker()
+    context = copy_context()
+    context.run(_Seat, worker)
+    try:
+        yield context
+    finally:
+        if _HELD in context:
+            _HELD.set(context[_HELD])

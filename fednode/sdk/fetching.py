@@ -130,10 +130,12 @@ class _Gathering:
             for one in targets
         ]
         part = self.stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        behind = False
         try:
             with closing(Remote(grant)) as owner:
                 for reply in owner.stream(api.FetchRequest(targets=names), api.FetchResponse):
                     part.write(reply.chunk)
+                    behind = reply.behind
         except FednodeError as error:
             for target in targets:
                 # Another grant's "not covered" must not hide an owner that is down.
@@ -145,6 +147,9 @@ class _Gathering:
         except FednodeError as error:
             raise BadProof(f"{grant.partition} sent no bundle: {error}") from error
         self.parts.append(part)
+        if behind:
+            reason = "it holds newer nodes, which no anchor covers yet"
+            self.gaps.append(Gap(grant.partition, names[0], reason))
 
     def _index(self, grant: Grant, part: BinaryIO, runs: Sequence[str]) -> None:
         """Only to know what to ask for next. Nothing is believed until the whole is verified."""

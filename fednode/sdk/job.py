@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any, Self
 
-from fednode.errors import FednodeError, InvalidInput
+from fednode.errors import FednodeError, InvalidInput, StepFailed
 from fednode.graph import kinds
 from fednode.graph.names import delegated_lineage
 from fednode.graph.node import Declined, Node, Refused
@@ -62,7 +62,9 @@ class Job(Run):
         if self.replied is not None or not isinstance(error, Exception):
             return
         # These say nothing of the work, which this or another process may still finish.
-        if isinstance(error, FednodeError) and not isinstance(error, Refused | Declined):
+        if isinstance(error, FednodeError) and not isinstance(
+            error, Refused | Declined | StepFailed
+        ):
             return
         try:
             reply = self._reply("refused" if isinstance(error, Refused) else "failed", {})
@@ -82,5 +84,5 @@ class Job(Run):
         proposal = trail.proposal(
             kinds.REPLY, self.request.name, fields, {"status": status}, Options()
         )
-        self.replied = trail.commit(proposal)
+        self.replied = trail.attempt(proposal).committed.node
         return self.replied

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from fednode.partition.proposal import flag_of, ref_of, text_of, texts_of
 from fednode.sdk.arguments import path_of
 from fednode.sdk.awaiting import awaitable
 from fednode.sdk.client import Client, node_from
+from fednode.sdk.disclosed import Disclosed
 from fednode.v1 import api_pb2 as api
 
 
@@ -52,18 +54,24 @@ class Operator(Client):
         request = api.AnchorRequest(unwitnessed=flag_of("unwitnessed", unwitnessed))
         return Anchor(**_plain(self.endpoint.call(request, api.AnchorResponse)))
 
-    def disclose(self, *targets: str | Node, out: StrPath, **fields: Unpack[Fields]) -> None:
+    def disclose(self, *targets: str | Node, out: StrPath, **fields: Unpack[Fields]) -> Disclosed:
         """Writes a bundle: for a ref its ancestry, and for a lineage every node under it."""
         request = api.DiscloseRequest(
             targets=[ref_of(one) for one in targets], fields=_choice(fields)
         )
-        with replacing(path_of("out", out)) as stream:
+        with replacing(path_of("out", out)) as stream, tempfile.TemporaryFile() as copy:
             for reply in self.endpoint.stream(request, api.DiscloseResponse):
                 stream.write(reply.chunk)
+                copy.write(reply.chunk)
+            copy.seek(0)
+            return Disclosed.read(copy, witnessed=not reply.unwitnessed)
 
     def create_token(
         self, scope: str, actor: str, *, out: StrPath, lineage: str | None = None
     ) -> None:
+        if lineage == "":
+            # An unset variable must not widen a token to the whole partition.
+            raise InvalidInput("a token's lineage cannot be empty")
         request = api.CreateTokenRequest(
             scope=text_of("scope", scope),
             actor=text_of("actor", actor),
@@ -103,7 +111,7 @@ class Operator(Client):
 
 def _choice(fields: Fields) -> api.FieldChoice:
     if unknown := fields.keys() - Fields.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        raise InvalidInput(f"there is no option {min(unknown)!r}")
     return api.FieldChoice(
         reveal=texts_of("reveal", fields.get("reveal")),
         reveal_all=flag_of("reveal_all", fields.get("reveal_all", False)),

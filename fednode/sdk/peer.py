@@ -34,13 +34,13 @@ class Peer(Operator):
         *,
         actor: str | None = None,
         zone: str | None = None,
-        parents: Sequence[str | Node | Step] = (),
+        parents: Sequence[str | Node | Step] | None = None,
     ) -> Run:
         """`zone` and `parents` are those of the run's first step."""
         start = parents_of(parents)
         if any(parent.takes for parent in start):
             raise InvalidInput("`takes` belongs to a step's own parents, not to those of a run")
-        refs = [parent.name for parent in start]
+        refs = None if parents is None else [parent.name for parent in start]
         return Run(Trail(self, text_of("lineage", lineage), actor, zone, refs))
 
     def accept(

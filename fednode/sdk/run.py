@@ -14,6 +14,7 @@ from fednode.graph.times import When
 from fednode.partition.proposal import Proposal, ref_of, text_of, texts_of
 from fednode.sdk.awaiting import awaitable
 from fednode.sdk.client import node_from
+from fednode.sdk.keys import key_about
 from fednode.sdk.step import Step
 from fednode.sdk.trail import Options, Trail
 from fednode.v1 import api_pb2 as api
@@ -36,7 +37,7 @@ class Run:
     @property
     def last(self) -> list[str]:
         """The parents that this thread's or task's next step would have."""
-        return list(self._trail.cursor.get().last)
+        return list(self._trail.cursor.parents())
 
     def step(
         self,
@@ -53,11 +54,6 @@ class Run:
                 "a delegation has no block: its outcome is its reply",
                 remedy="Use `run.delegate`, and then `run.receive`.",
             )
-        if kind not in kinds.STEPS:
-            raise InvalidInput(
-                f"{kind!r:.60} is not a kind of step",
-                remedy=f"Use one of: {', '.join(sorted(kinds.STEPS - {kinds.DELEGATION}))}.",
-            )
         return Step(self._trail, self._trail.proposal(kind, name, fields, record, options))
 
     def commit(
@@ -70,7 +66,8 @@ class Run:
         **options: Unpack[Options],
     ) -> Node:
         """Commits a step that has no block to run, and so no outcome yet."""
-        return self._trail.commit(self._trail.proposal(kind, name, fields, record, options))
+        proposal = self._trail.proposal(kind, name, fields, record, options)
+        return self._trail.attempt(proposal).committed.node
 
     def delegate(
         self,
@@ -103,25 +100,35 @@ class Run:
         order = trail.client.get(message.under)
         if order.lineage != self.lineage:
             raise InvalidInput(f"{message.ref} answers a delegation of {order.lineage}")
-        key = f"{order.header.ref.id.hex()}/outcome"
+        key = key_about(order, kinds.OUTCOME)
         parents = [order.ref, message.ref]
-        outcome = trail.client.commit(
-            Proposal(kinds.OUTCOME, self.lineage, order.name, parents, key=key, actor=order.actor)
+        proposal = Proposal(
+            kinds.OUTCOME, self.lineage, order.name, parents, key=key, actor=order.actor
         )
+        outcome, replayed, _ = trail.client.send([proposal.encode()])[0]
         # Whatever was done while the delegate worked stays among the next step's ancestors.
-        trail.cursor.move_to(
-            outcome.ref, *(ref for ref in self.last if ref not in (order.ref, outcome.ref))
+        meanwhile = tuple(
+            ref for ref in trail.cursor.get().last if ref not in (order.ref, outcome.ref)
         )
+        trail.cursor.move_to(outcome, meanwhile, replaying=replayed)
         if outcome.record["status"] != "ok":
             raise Declined(outcome, message)
         return outcome
 
     def close(self, status: str = "done", fields: Mapping[str, Any] | None = None) -> Node:
         """Ends the run for good: any later step in its lineage is refused."""
-        trail = self._trail
-        options = Options(key="~close", parents=self.last)
-        return trail.client.commit(
-            trail.proposal(kinds.CLOSE, kinds.CLOSE, fields, {"status": status}, options)
+        record = {"status": status}
+        return self._trail.client.commit(
+            Proposal(
+                kinds.CLOSE,
+                self.lineage,
+                kinds.CLOSE,
+                self.last,
+                fields,
+                "~close",
+                self.actor,
+                record=record,
+            )
         )
 
     acommit = awaitable(commit)

@@ -8,26 +8,18 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
-from fednode.errors import (
-    AlreadyRecorded,
-    Closed,
-    FednodeError,
-    InDoubt,
-    InvalidInput,
-    LimitExceeded,
-)
+from fednode.errors import AlreadyRecorded, Closed, FednodeError, InvalidInput, LimitExceeded
 from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.graph.values import RESERVED_PREFIX, check_body_size, encode_fields
 from fednode.partition.draft import name_set
 from fednode.partition.proposal import Proposal
 from fednode.sdk.arguments import fields_of
-from fednode.sdk.attempts import derived_key
 from fednode.sdk.awaiting import in_thread
+from fednode.sdk.keys import key_about
+from fednode.sdk.resuming import describe, in_doubt
 from fednode.sdk.trail import Trail
 from fednode.v1 import node_pb2 as pb
-
-_MOST_ERROR_CHARS = 65_536
 
 
 class Step:
@@ -52,6 +44,10 @@ class Step:
         return self.node.ref
 
     @property
+    def fields(self) -> dict[str, Any]:
+        return self.node.fields
+
+    @property
     def parent_ref(self) -> str:
         return (self.outcome or self.node).ref
 
@@ -68,93 +64,92 @@ class Step:
         self._check_running()
         self._labels = name_set("a label", [*self._labels, *labels])
 
-    def __enter__(self) -> Self:
+    def begin(self) -> bool:
+        """True if the work may now run. False if it ran before, and `outcome` is its result."""
         if self._node is not None:
             raise InvalidInput("a step runs once", remedy="Call `run.step` again for another.")
         cursor = self._trail.cursor
         self._before = cursor.get()
-        attempt = self._trail.attempt(self._proposal)
-        node = attempt.committed.node
-        if attempt.committed.replayed and not self._proposal.idempotent:
-            cursor.set(self._before)
-            raise _met_again(self._trail.client.get(node))
-        self._node, self._key, self._running = node, attempt.key, True
-        self._entered = cursor.get().last
-        cursor.set(cursor.get()._replace(inside=attempt.stem))
-        return self
+        node, stem = self._admit()
+        self._node, self._entered = node, cursor.get().last
+        if self.outcome is not None:
+            # A result that had inner steps descends from all that went before it.
+            waited = () if len(self.outcome.parents) > 1 else self._entered[1:]
+            cursor.move_to(self.outcome, waited, replaying=True)
+            return False
+        self._running = True
+        cursor.set(cursor.get()._replace(inside=stem))
+        return True
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    def end(self, error: BaseException | None = None) -> None:
         self._running = False
         cursor = self._trail.cursor
-        last = cursor.get().last
-        cursor.set(self._before._replace(last=last))
+        cursor.set(cursor.get()._replace(inside=self._before.inside))
         if error is None:
-            self._record("ok", last)
+            self._record("ok")
         # After a cancellation or an interrupt, nobody knows whether the step took effect.
         elif isinstance(error, Exception):
             # Outputs that leave no room for the error must not cost the step its outcome.
             with suppress(LimitExceeded):
                 self._add_outputs(encode_fields(describe(error), lenient=True))
             try:
-                self._record("failed", last)
+                self._record("failed")
             except FednodeError as failure:
                 error.add_note(f"fednode could not record this failure of {self.ref}: {failure}")
+
+    def __enter__(self) -> Self:
+        if not self.begin():
+            raise AlreadyRecorded(
+                f"{self.node.name!r} has already run in {self.node.lineage}, as {self.ref}",
+                remedy="A `with` block cannot be skipped. Use `run.call` or `@run.recorded` to "
+                "resume, or a new lineage for a new run.",
+            )
+        return self
+
+    def __exit__(
+        self, _kind: object, error: BaseException | None, _trace: TracebackType | None
+    ) -> None:
+        self.end(error)
 
     async def __aenter__(self) -> Self:
         return await in_thread(self.__enter__)
 
     async def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
+        self, _kind: object, error: BaseException | None, _trace: TracebackType | None
     ) -> None:
-        await in_thread(partial(self.__exit__, kind, error, trace), shielded=True)
+        await in_thread(partial(self.end, error), shielded=True)
+
+    def _admit(self) -> tuple[Node, str]:
+        attempt = self._trail.attempt(self._proposal)
+        node, self.outcome = attempt.committed.node, attempt.outcome
+        if attempt.committed.replayed and self.outcome is None and not node.header.core.idempotent:
+            self._trail.cursor.set(self._before)
+            raise in_doubt(node)
+        return node, attempt.stem
 
     def _add_outputs(self, fields: list[pb.Field]) -> None:
         outputs = self._outputs | {field.name: field for field in fields}
         check_body_size(list(outputs.values()))
         self._outputs = outputs
 
-    def _record(self, status: str, last: tuple[str, ...]) -> None:
+    def _record(self, status: str) -> None:
         # Steps inside the block may have fed its result, so their labels must reach it.
+        last = self._trail.cursor.parents()
         inner = () if last == self._entered else last
         outcome = Proposal(
             kinds.OUTCOME,
             self._trail.lineage,
             self.node.name,
             parents=[self.ref, *inner],
-            key=derived_key(self._key, "/outcome"),
-            actor=self.node.actor,
+            key=key_about(self.node, kinds.OUTCOME),
+            actor=self._proposal.actor,
             labels=self._labels,
             record={"status": status},
         ).encode()
         outcome.fields.extend(field for _, field in sorted(self._outputs.items()))
         self.outcome = self._trail.client.send([outcome])[0].node
-        self._trail.cursor.move_to(self.outcome.ref, *(() if inner else last[1:]))
+        self._trail.cursor.move_to(self.outcome, () if inner else last[1:])
 
     def _check_running(self) -> None:
         if not self._running:
             raise Closed("the step is not running", remedy="Call this inside its `with` block.")
-
-
-def describe(error: BaseException) -> dict[str, str]:
-    try:
-        message = str(error)[:_MOST_ERROR_CHARS]
-    except Exception:  # The error's own code failed, and the failure must still be recorded.
-        message = ""
-    return {"error": message, "error_type": type(error).__qualname__}
-
-
-def _met_again(step: Node) -> FednodeError:
-    if step.outcome is None:
-        return InDoubt(f"{step.name!r} was admitted as {step.ref}, and has no outcome")
-    return AlreadyRecorded(
-        f"{step.name!r} has already run in {step.lineage}, as {step.ref}",
-        remedy="Use a new lineage for a new run.",
-    )

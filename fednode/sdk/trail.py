@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import json
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict
 
+from fednode.errors import InvalidInput
+from fednode.graph import kinds
 from fednode.graph.names import check_lineage
-from fednode.graph.node import Node
 from fednode.graph.refs import is_meant_as_ref
-from fednode.partition.proposal import ParentLike, Proposal, text_of
+from fednode.partition.proposal import ParentLike, Proposal, parents_of, text_of
 from fednode.sdk.attempts import Attempt, Attempts
 from fednode.sdk.client import Client
 from fednode.sdk.cursor import Cursor
+from fednode.sdk.history import Differs, History, record_divergence
+from fednode.sdk.keys import derived_key
+from fednode.v1 import api_pb2 as api
+
+# Sets apart the first step of a program that adds to a run, from one that began it.
+_ADDED = "+"
 
 
 class Options(TypedDict, total=False):
@@ -25,7 +34,7 @@ class Options(TypedDict, total=False):
     labels: Iterable[str]
     clears: Iterable[str]
     share_with: Iterable[str]
-    predicate: str | None
+    predicate: str | Mapping[str, str] | None
     under: str | None
     idempotent: bool
 
@@ -37,14 +46,22 @@ class Trail:
         lineage: str,
         actor: str | None,
         zone: str | None,
-        start: Sequence[str],
+        start: Sequence[str] | None,
+        *,
+        branches: bool = False,
     ) -> None:
         self.client = client
         self.lineage = check_lineage(lineage)
         self.actor = text_of("actor", actor) or None
-        self.cursor = Cursor(tuple(start))
+        self.cursor = Cursor(tuple(start or ()))
         self._zone = text_of("zone", zone)
+        self._joins_on = start is None
+        self._branches = branches
+        # After a divergence, the prefix that keeps this program's keys from the recorded ones.
+        self._branch = ""
         self._attempts = Attempts(client)
+        self._lock = threading.Lock()
+        self._history: History | None = None
 
     def proposal(
         self,
@@ -54,6 +71,16 @@ class Trail:
         record: Mapping[str, Any] | None,
         options: Options,
     ) -> Proposal:
+        if text_of("kind", kind) not in kinds.STEPS:
+            raise InvalidInput(
+                f"{kind!r:.60} is not a kind of step",
+                remedy=f"Use one of: {', '.join(sorted(kinds.STEPS))}.",
+            )
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise InvalidInput(
+                f"a step has no option {min(unknown)!r}",
+                remedy=f"Use fields, record, or one of: {', '.join(Options.__annotations__)}.",
+            )
         given: dict[str, Any] = {"parents": None, **options}
         if given.get("actor") is None:
             given["actor"] = self.actor
@@ -61,23 +88,83 @@ class Trail:
 
     def attempt(self, proposal: Proposal) -> Attempt:
         """Asks for a step's admission, and moves the cursor to it. A refusal moves nothing."""
-        position = self.cursor.get()
+        before = self.cursor.parents()
         default_parents = proposal.parents is None
-        if default_parents:
-            proposal = replace(proposal, parents=position.last)
-        wire = proposal.encode()
-        if self._zone and not wire.zone and not any(map(self._is_local, wire.parents)):
-            wire.zone = self._zone
-        attempt = self._attempts.make(wire, position.inside, default_parents=default_parents)
+        wire = (replace(proposal, parents=before) if default_parents else proposal).encode()
+        attempt = self._make(wire, default_parents)
         node = attempt.committed.admitted()
         # What was done while the step waited for its approval stays among the ancestors.
-        self.cursor.move_to(node.ref, *(position.last if attempt.resumed_parents else ()))
+        waited = (
+            tuple(ref for ref in before if ref not in node.parents)
+            if attempt.resumed_parents
+            else ()
+        )
+        self.cursor.move_to(node, waited, replaying=attempt.committed.replayed)
         return attempt
 
-    def commit(self, proposal: Proposal) -> Node:
-        """For a step with nothing to run, which may therefore be met again."""
-        return self.attempt(proposal).committed.node
+    def _make(self, wire: api.Proposal, default_parents: bool) -> Attempt:
+        inside = self.cursor.get().inside
+        is_first = default_parents and not wire.parents and self._joins_on
 
-    def _is_local(self, parent: Any) -> bool:
-        name: str = parent.name
-        return not is_meant_as_ref(name) or name.startswith(f"{self.client.partition}@")
+        def place(key: str) -> tuple[api.Proposal, str]:
+            placed, key = wire, derived_key(self._branch + key)
+            if is_first:
+                placed, key = self._join_on(wire, key)
+            elif default_parents and not wire.key and self.cursor.get().replaying:
+                self._check_expected(wire, key)
+            if self._zone and not wire.zone and not any(map(self._is_local, placed.parents)):
+                placed = _starting_in(placed, self._zone)
+            return placed, key
+
+        while True:
+            try:
+                return self._attempts.make(wire, inside, place, default_parents=default_parents)
+            except Differs as differs:
+                diverged = record_divergence(self.client, differs, wire.name, self.actor)
+                if not self._branches:
+                    raise diverged from None
+                self._branch = f"{differs.recorded.header.ref.id.hex()[:12]}:"
+                self.cursor.set(self.cursor.get()._replace(replaying=False))
+
+    def _join_on(self, wire: api.Proposal, key: str) -> tuple[api.Proposal, str]:
+        """A first step that is not on record follows what is, so that no label is lost."""
+        history = self._recorded()
+        if not wire.key and key not in history.by_key and history.ends() and not self._branch:
+            key = derived_key(_ADDED + key)
+        recorded = history.by_key.get(key)
+        if recorded is not None:
+            parents = recorded.parents if wire.key or key.startswith(_ADDED) else []
+        else:
+            parents = [] if self._branch else history.ends()
+        if not parents:
+            return wire, key
+        placed = api.Proposal(parents=parents_of(parents))
+        placed.MergeFrom(wire)
+        return placed, key
+
+    def _check_expected(self, wire: api.Proposal, key: str) -> None:
+        history = self._recorded()
+        if key not in history.by_key and not self._branch:
+            parents = [parent.name for parent in wire.parents]
+            if other := history.next_after(parents, self._attempts.met):
+                raise Differs(other, f"the record has {other.name!r} in its place")
+
+    def _recorded(self) -> History:
+        with self._lock:
+            self._history = self._history or History(self.client, self.lineage)
+            return self._history
+
+    def _is_local(self, parent: api.ProposedParent) -> bool:
+        return not is_meant_as_ref(parent.name) or parent.name.startswith(
+            f"{self.client.partition}@"
+        )
+
+
+def _starting_in(wire: api.Proposal, zone: str) -> api.Proposal:
+    placed = api.Proposal()
+    placed.CopyFrom(wire)
+    if wire.kind == kinds.ZONE_TRANSITION:
+        placed.record = json.dumps({"source": zone, **json.loads(wire.record or "{}")})
+    else:
+        placed.zone = zone
+    return placed

@@ -36,10 +36,13 @@ class Filter:
     zone: str = ""
     since: int | None = None
     until: int | None = None
+    # The runs under the lineage are left out.
+    one_run: bool = False
 
     def passes(self, core: pb.Core) -> bool:
         return (
             (not self.lineage or f"{core.lineage}/".startswith(f"{self.lineage}/"))
+            and (not self.one_run or core.lineage == self.lineage)
             and self.kind in ("", core.kind)
             and self.zone in ("", core.zone)
             and (self.since is None or core.time >= self.since)
@@ -100,6 +103,10 @@ class Nodes:
         sql = f"{_SELECT} WHERE position IN ({placeholders(len(positions))}) ORDER BY position"
         return [read_entry(row) for row in self._session.all(sql, positions)]
 
+    def keys(self, positions: Sequence[int]) -> dict[int, str]:
+        sql = f"SELECT position, key FROM nodes WHERE position IN ({placeholders(len(positions))})"
+        return {row[0]: row[1] or "" for row in self._session.all(sql, positions)}
+
     def page(self, positions: Sequence[int], start: int) -> list[tuple[Entry, pb.Body]]:
         """The next few of some rising positions, with bodies, and never much more than a MiB."""
         chunk = positions[start : start + _PAGE_ROWS]
@@ -129,7 +136,9 @@ class Nodes:
         params: list[object] = [wanted.size]
         if wanted.lineage:
             clauses.append(_UNDER)
-            params += (wanted.lineage, f"{wanted.lineage}/", f"{wanted.lineage}0")
+            # "0" is the character after "/".
+            end = "/" if wanted.one_run else "0"
+            params += (wanted.lineage, f"{wanted.lineage}/", wanted.lineage + end)
         for clause, value in (
             (f"time{plus} >= ?", wanted.since),
             (f"time{plus} < ?", wanted.until),

@@ -134,11 +134,13 @@ class StoredNode(_message.Message):
     FIELDS_FIELD_NUMBER: _builtins.int
     INDEX_FIELD_NUMBER: _builtins.int
     OUTCOME_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
     header: _builtins.bytes
     index: _builtins.int
     """Its index in this partition's log. Absent for a foreign node."""
     outcome: _builtins.bytes
     """For a step that has one, the header of its outcome."""
+    key: _builtins.str
     @_builtins.property
     def fields(self) -> _containers.RepeatedCompositeFieldContainer[_node_pb2.Field]:
         """Without salts: a client is given values, not openings."""
@@ -150,10 +152,11 @@ class StoredNode(_message.Message):
         fields: _abc.Iterable[_node_pb2.Field] | None = ...,
         index: _builtins.int | None = ...,
         outcome: _builtins.bytes = ...,
+        key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "index", b"index"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "fields", b"fields", "header", b"header", "index", b"index", "outcome", b"outcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "fields", b"fields", "header", b"header", "index", b"index", "key", b"key", "outcome", b"outcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__index: _TypeAlias = _typing.Literal["index"]  # noqa: Y015
     _WhichOneofArgType__index: _TypeAlias = _typing.Literal["_index", b"_index"]  # noqa: Y015
@@ -283,6 +286,8 @@ class QueryRequest(_message.Message):
     ANCESTORS_OF_FIELD_NUMBER: _builtins.int
     DESCENDANTS_OF_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
+    ONE_RUN_FIELD_NUMBER: _builtins.int
+    HEADERS_ONLY_FIELD_NUMBER: _builtins.int
     lineage: _builtins.str
     kind: _builtins.str
     zone: _builtins.str
@@ -295,6 +300,9 @@ class QueryRequest(_message.Message):
     descendants_of: _builtins.str
     key: _builtins.str
     """With `lineage`: only the node that has this key."""
+    one_run: _builtins.bool
+    """With `lineage`: not the runs under it."""
+    headers_only: _builtins.bool
     def __init__(
         self,
         *,
@@ -307,10 +315,12 @@ class QueryRequest(_message.Message):
         ancestors_of: _builtins.str = ...,
         descendants_of: _builtins.str = ...,
         key: _builtins.str = ...,
+        one_run: _builtins.bool = ...,
+        headers_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "at", b"at", "since", b"since", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "ancestors_of", b"ancestors_of", "at", b"at", "descendants_of", b"descendants_of", "key", b"key", "kind", b"kind", "lineage", b"lineage", "since", b"since", "until", b"until", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "ancestors_of", b"ancestors_of", "at", b"at", "descendants_of", b"descendants_of", "headers_only", b"headers_only", "key", b"key", "kind", b"kind", "lineage", b"lineage", "one_run", b"one_run", "since", b"since", "until", b"until", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__at: _TypeAlias = _typing.Literal["at"]  # noqa: Y015
     _WhichOneofArgType__at: _TypeAlias = _typing.Literal["_at", b"_at"]  # noqa: Y015
@@ -632,16 +642,20 @@ class DiscloseResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     CHUNK_FIELD_NUMBER: _builtins.int
+    UNWITNESSED_FIELD_NUMBER: _builtins.int
     chunk: _builtins.bytes
     """The next bytes of the bundle."""
+    unwitnessed: _builtins.bool
+    """Its anchor has no quorum yet."""
     def __init__(
         self,
         *,
         chunk: _builtins.bytes = ...,
+        unwitnessed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "unwitnessed", b"unwitnessed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -804,15 +818,19 @@ class FetchResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     CHUNK_FIELD_NUMBER: _builtins.int
+    BEHIND_FIELD_NUMBER: _builtins.int
     chunk: _builtins.bytes
+    behind: _builtins.bool
+    """The owner holds more of what was asked for, which no anchor covers yet."""
     def __init__(
         self,
         *,
         chunk: _builtins.bytes = ...,
+        behind: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["behind", b"behind", "chunk", b"chunk"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
