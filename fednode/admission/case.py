@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from fednode.admission.languages import Compile, compile_predicate
 from fednode.admission.policy import Policy
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
@@ -20,6 +21,7 @@ SPENT = "spent"  # the retry that used the named approval
 
 VALUE_FIELD = "value"
 SOURCE_FIELD = "source"
+PREDICATE_FIELD = "fednode:predicate"
 
 
 class Unavailable(Exception):
@@ -52,6 +54,8 @@ class Case:
     body: pb.Body | None
     facts: Facts
     cited: dict[tuple[str, str], Header] = field(default_factory=dict)
+    # For the step's own predicate.
+    compile: Compile = compile_predicate
 
     def cite(self, role: str, name: str = "") -> Header | None:
         found = self.facts.lookup(role, name)

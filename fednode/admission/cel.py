@@ -13,19 +13,24 @@ from google.protobuf.message import DecodeError
 from fednode.admission.cel_tree import SORTED_KEYS, Tree
 from fednode.admission.cel_uses import uses_in
 from fednode.admission.cel_values import Unreadable, Use, cut, exact
-from fednode.admission.engine import BUDGET, ERROR, BadPredicate, Predicate, Reads, Verdict
+from fednode.admission.engine import (
+    BUDGET,
+    ERROR,
+    VARIABLES,
+    BadPredicate,
+    Predicate,
+    Reads,
+    Verdict,
+    printable,
+)
 from fednode.admission.spelling import choices
 
 if TYPE_CHECKING:
     from cel_expr_python import cel
 
-LANGUAGE = "cel"
-VARIABLES = ("node", "parents", "envelope", "fields", "labels", "approved", "state")
-
 MAX_SOURCE_CHARS = 32_768
 # The engine's own limit on all the loops of one evaluation. It cannot be set.
 MAX_LOOP_PASSES = 9_999
-MAX_DETAIL_CHARS = 300
 
 _DISTRIBUTION = "cel-expr-python"
 _HOLDS, _FAILS = Verdict(True), Verdict(False)
@@ -46,7 +51,6 @@ class _CelPredicate:
     reads: Reads
     uses: Mapping[str, Use] = field(repr=False, compare=False)
     program: cel.Expression = field(repr=False, compare=False)
-    language: str = LANGUAGE
 
     def evaluate(self, variables: Mapping[str, object]) -> Verdict:
         try:
@@ -109,8 +113,7 @@ def _failed(detail: str) -> Verdict:
 
 
 def _printable(text: str) -> str:
-    short = _STATUS.sub("", text[:MAX_DETAIL_CHARS])
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in short)
+    return _STATUS.sub("", printable(text))
 
 
 def _sorted_keys(mapping: Mapping[Any, object]) -> object:

@@ -13,7 +13,8 @@ from fednode.admission.approvals import approval_failures, approval_of, failed_r
 from fednode.admission.authority import authority_failures, declines, offered
 from fednode.admission.case import CLOSED, REVOCATION, STATE, Case, Unavailable, builtin
 from fednode.admission.engine import ABSENT, BUDGET, ERROR, Predicate, Verdict
-from fednode.admission.policy import Policy
+from fednode.admission.own_predicate import own_predicate
+from fednode.admission.policy import OWN_RULE, Policy
 from fednode.admission.variables import Variables
 from fednode.admission.zones import inherited_zone, starting_zone, zone_failures, zones_left
 from fednode.graph import kinds
@@ -46,7 +47,8 @@ class _Check(NamedTuple):
     warn: bool = False
 
 
-def decide(case: Case) -> Ruling:
+def decide(case: Case, *, without_own: bool = False) -> Ruling:
+    """`without_own` leaves out the step's own predicate, for an auditor who cannot read it."""
     core = case.core
     policy_id, policy = case.facts.policy()
     decision = pb.Decision(policy=policy_id)
@@ -58,7 +60,11 @@ def decide(case: Case) -> Ruling:
         ruling.approval, approved = found[0], failed_rules(found[1])
     judge = _Judge(case)
     failed = []
-    for check in _checks(case, policy):
+    checks = list(_checks(case, policy))
+    if core.predicate and not without_own:
+        reason = "The step does not meet its own predicate."
+        checks.append(_Check(OWN_RULE, None, own_predicate(case), reason))
+    for check in checks:
         verdict = judge.judge(check, approved=check.name in approved)
         if verdict.holds:
             continue
@@ -114,10 +120,6 @@ def _builtin_failures(case: Case, policy: Policy, decision: pb.Decision) -> Iter
         yield builtin("policy", "The policy in force was revoked, and no other has been set.")
     if case.cite(CLOSED):
         yield builtin("closed", "The run is closed, and takes no more steps.")
-    if core.predicate:
-        unjudged = builtin("predicate", "No evaluator here judges a step's own predicate.")
-        unjudged.cause = ABSENT
-        yield unjudged
     yield from zone_failures(case)
     yield from authority_failures(case)
     for label in core.clears:
@@ -192,5 +194,7 @@ class _Judge:
         return self._evaluate(check.require, approved)
 
     def _evaluate(self, predicate: Predicate, approved: bool) -> Verdict:
-        self.engines.add(predicate.engine)
-        return predicate.evaluate(self._variables.read_by(predicate.reads, approved=approved))
+        verdict = predicate.evaluate(self._variables.read_by(predicate.reads, approved=approved))
+        if verdict.cause != ABSENT and (engine := predicate.engine):
+            self.engines.add(engine)
+        return verdict

@@ -11,6 +11,10 @@ ERROR = "error"
 BUDGET = "budget"
 ABSENT = "absent"
 
+VARIABLES = ("node", "parents", "envelope", "fields", "labels", "approved", "state")
+
+MAX_DETAIL_CHARS = 300
+
 
 class Verdict(NamedTuple):
     """With a cause, the predicate gave no answer and does not hold."""
@@ -30,15 +34,11 @@ class Reads(NamedTuple):
 
 
 class Predicate(Protocol):
+    """A remote one may learn `reads` and `engine` late, so neither is kept by a caller."""
+
     @property
     def engine(self) -> str:
-        """`<name>/<version>`, as decisions record it."""
-
-    @property
-    def language(self) -> str: ...
-
-    @property
-    def source(self) -> str: ...
+        """`<name>/<version>`, as decisions record it. Read it after `evaluate`."""
 
     @property
     def reads(self) -> Reads: ...
@@ -53,3 +53,17 @@ class BadPredicate(BadPolicy):
     def __init__(self, message: str, *, remedy: str | None = None, line: int = 1) -> None:
         super().__init__(message, remedy=remedy)
         self.line = line
+
+
+class MissingEngine(BadPredicate):
+    """The language's extra is not installed, which says nothing about the source."""
+
+
+def failed(detail: str) -> Verdict:
+    return Verdict(False, ERROR, printable(detail))
+
+
+def printable(text: str) -> str:
+    """An engine's words, made short and safe for a terminal."""
+    short = text[:MAX_DETAIL_CHARS]
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in short)

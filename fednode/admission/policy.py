@@ -9,7 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
 from fednode.admission.engine import BadPredicate, Predicate
-from fednode.admission.languages import COMPILERS, DEFAULT_LANGUAGE
+from fednode.admission.languages import (
+    CEL,
+    DEFAULT_LANGUAGE,
+    LANGUAGES,
+    WASM,
+    Compile,
+    compile_predicate,
+)
 from fednode.admission.spelling import choices
 from fednode.admission.toml_lines import Path, line_of, syntax_error
 from fednode.errors import BadPolicy, InvalidInput
@@ -24,14 +31,17 @@ MAX_POLICY_BYTES = 2**20
 MAX_TABLES = 1024
 MAX_REASON_CHARS = 2000
 MAX_FAN_OUT = 1_000_000
+MAX_MODULE_NAME_CHARS = 255
 
 # Refusals name their other checks with these, and an approval answers checks by name.
 RESERVED_PREFIXES = ("builtin:", "gate:", "clear:")
+# The rule that a step's own predicate is judged as.
+OWN_RULE = "predicate"
 
 _KEYS = {
-    "rule": ("name", "when", "require", "reason", "warn"),
-    "gate": ("from", "to", "require", "reason"),
-    "clear": ("label", "require", "reason"),
+    "rule": ("name", "when", "require", "language", "reason", "warn"),
+    "gate": ("from", "to", "require", "language", "reason"),
+    "clear": ("label", "require", "language", "reason"),
     "zone": ("name", "fan_out"),
 }
 _TYPE_NAMES = {str: "text in quotes", bool: "true or false", int: "a whole number"}
@@ -96,14 +106,15 @@ class Policy:
 EMPTY_POLICY = Policy()
 
 
-def parse_policy(text: str) -> Policy:
-    _check_size(text)
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+def parse_policy(
+    text: str, modules: Mapping[str, bytes] | None = None, compile: Compile = compile_predicate
+) -> Policy:
+    """`modules` holds the bytes of each file in `module_names(text)`."""
     rules: dict[str, Rule] = {}
     gates: dict[tuple[str, str], Gate] = {}
     clearances: dict[str, Clearance] = {}
     fan_outs: dict[str, int] = {}
-    for table in _tables(text):
+    for table in _tables(text, modules or {}, compile):
         match table.kind:
             case "rule":
                 name = table.new_name("name", rules)
@@ -125,7 +136,15 @@ def parse_policy(text: str) -> Policy:
     return Policy(tuple(rules.values()), gates, clearances, fan_outs)
 
 
+def module_names(text: str) -> list[str]:
+    """The modules that a policy names, as paths inside its own folder, each once."""
+    tables = _tables(text, {}, compile_predicate)
+    return sorted({table.module_name() for table in tables if table.language() == WASM})
+
+
 def _rule(table: _Table, name: str) -> Rule:
+    if name == OWN_RULE:
+        table.refuse(f"the name {name!r} is reserved for a step's own predicate", "name")
     if name.startswith(RESERVED_PREFIXES):
         table.refuse(f"names that start with '{name.partition(':')[0]}:' are reserved", "name")
     return Rule(
@@ -141,6 +160,8 @@ def _gate(table: _Table, source: str, destination: str) -> Gate:
     for key, zone in (("from", source), ("to", destination)):
         if "->" in zone:
             table.refuse("a gate's zone cannot have '->' in its name", key)
+    if "language" in table.values and "require" not in table.values:
+        table.refuse("this [[gate]] has a `language` but no `require`", "language")
     return Gate(
         f"gate:{source}->{destination}",
         require=table.predicate("require") if "require" in table.values else None,
@@ -154,6 +175,8 @@ class _Table:
     kind: str
     number: int
     values: Mapping[str, Any]
+    modules: Mapping[str, bytes]
+    compile: Compile
 
     def refuse(self, message: str, key: str | None = None, within: int = 0) -> NoReturn:
         path = (self.kind, self.number)
@@ -192,14 +215,45 @@ class _Table:
             self.refuse("`reason` holds a control character", "reason")
         return reason or default
 
+    def language(self) -> str:
+        language = self.value("language", str) if "language" in self.values else DEFAULT_LANGUAGE
+        if language not in LANGUAGES:
+            advice = choices(language, LANGUAGES)
+            self.refuse(f"there is no language {language!r:.60}. {advice}", "language")
+        return language
+
+    def module_name(self) -> str:
+        name = self.value("require", str)
+        if not name.endswith((".wasm", ".wat")) or len(name) > MAX_MODULE_NAME_CHARS:
+            self.refuse("for wasm, `require` must name a .wasm or .wat file", "require")
+        parts = set(name.split("/"))
+        if parts & {"", ".", ".."} or set(name) & set("\\:") or _CONTROL.search(name):
+            where = "a path inside the policy's folder, such as 'gates/limit.wasm'"
+            self.refuse(f"a module is named by {where}", "require")
+        return name
+
     def predicate(self, key: str) -> Predicate:
+        language = self.language() if key == "require" else CEL
+        if language == WASM:
+            return self._module()
         try:
-            return COMPILERS[DEFAULT_LANGUAGE](self.value(key, str))
+            return self.compile(language, self.value(key, str).encode())
         except BadPredicate as error:
             self.refuse(f"`{key}` does not compile: {error}", key, error.line)
 
+    def _module(self) -> Predicate:
+        name = self.module_name()
+        if name not in self.modules:
+            self.refuse(f"the module {name!r} was not supplied with the policy", "require")
+        try:
+            return self.compile(WASM, self.modules[name])
+        except BadPredicate as error:
+            self.refuse(f"the module {name!r} does not compile: {error}", "require")
 
-def _tables(text: str) -> Iterator[_Table]:
+
+def _tables(text: str, modules: Mapping[str, bytes], compile: Compile) -> Iterator[_Table]:
+    _check_size(text)
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
     try:
         document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -213,7 +267,7 @@ def _tables(text: str) -> Iterator[_Table]:
         if len(tables) > MAX_TABLES:
             _refuse(text, (kind, MAX_TABLES), f"a policy has at most {MAX_TABLES:,} of [[{kind}]]")
         for number, values in enumerate(tables):
-            table = _Table(text, kind, number, values)
+            table = _Table(text, kind, number, values, modules, compile)
             for key in values:
                 if key not in _KEYS[kind]:
                     advice = choices(key, _KEYS[kind])

@@ -16,7 +16,6 @@ from fednode.admission.case import (
     CLOSED,
     HOLDER,
     REVOCATION,
-    SOURCE_FIELD,
     SPENT,
     STATE,
     Case,
@@ -24,15 +23,15 @@ from fednode.admission.case import (
 )
 from fednode.admission.decide import Ruling, decide, refusal_core
 from fednode.admission.engine import ABSENT, Predicate
-from fednode.admission.policy import EMPTY_POLICY, Policy, parse_policy
+from fednode.admission.own_predicate import own_predicate
+from fednode.admission.policy import EMPTY_POLICY, Policy
+from fednode.admission.policy_fields import policy_in
 from fednode.admission.zones import zone_failures
 from fednode.errors import BadPolicy, FednodeError
 from fednode.graph import kinds
-from fednode.graph.body import field_named
 from fednode.graph.header import Header, under_of
 from fednode.graph.names import delegated_lineage, is_delegated, own_lineage
 from fednode.graph.refs import Ref
-from fednode.graph.values import decode_value
 from fednode.v1 import node_pb2 as pb
 
 SAME = "same"
@@ -201,14 +200,12 @@ def _can_play(cited: pb.Core, role: str, name: str, core: pb.Core) -> bool:
 
 
 def _compile(body: pb.Body | None) -> Policy | str:
-    field = None if body is None else field_named(body, SOURCE_FIELD)
-    if body is None or (field is not None and field.commitment):
+    if body is None:
         return "its policy's source is not open"
-    source = None if field is None else decode_value(field)
-    if not isinstance(source, str):
-        raise _FalseCitation("its policy has no source text")
     try:
-        return parse_policy(source)
+        return policy_in(body)
+    except Unavailable:
+        return "its policy's source is not open"
     except BadPolicy:
         return "this release cannot compile its policy, or lacks its engine"
 
@@ -299,7 +296,7 @@ def _breach_of_readable_rules(case: Case, facts: _CitedFacts) -> Replay | None:
     _, policy = facts.policy()
     rules = [rule for rule in policy.rules if _is_readable(case, rule.when, rule.require)]
     facts.narrowed = replace(policy, rules=tuple(rules))
-    ruling = decide(case)
+    ruling = decide(case, without_own=not _own_is_readable(case))
     failed = _gist(failure for failure in ruling.failures if failure.cause != ABSENT)
     if not failed:
         return None
@@ -326,6 +323,13 @@ def _structural_failures(case: Case, has_parents: bool) -> Iterator[pb.Failure]:
         # The terms bind the step however it descends from the delegation.
         delegation = case.facts.header(under)
         yield from authority_failures(Case(core, [delegation], case.body, case.facts))
+
+
+def _own_is_readable(case: Case) -> bool:
+    try:
+        return _is_readable(case, own_predicate(case))
+    except Unavailable:
+        return False
 
 
 def _is_readable(case: Case, *predicates: Predicate | None) -> bool:

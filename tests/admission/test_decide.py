@@ -68,9 +68,9 @@ def test_a_rule_that_only_warns_is_recorded(bank):
     assert bank.admit("tool", "wire").core.decision.warnings == ["r"]
 
 
-def test_a_step_with_an_unjudged_predicate_is_refused(bank):
+def test_a_step_whose_predicate_has_no_source_is_refused(bank):
     (failure,) = bank.commit("tool", "wire", predicate="cel").core.refusal.failures
-    assert (failure.rule, failure.cause) == ("builtin:predicate", "absent")
+    assert (failure.rule, failure.cause) == ("predicate", "error")
 
 
 def test_only_the_fields_that_a_rule_reads_need_be_open(bank, advice):

@@ -1,0 +1,63 @@
+"""The predicate that a step brings with it. Its text is a field, and never enters the header."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+from fednode.admission.case import PREDICATE_FIELD, Case, Unavailable
+from fednode.admission.engine import (
+    ABSENT,
+    ERROR,
+    BadPredicate,
+    MissingEngine,
+    Predicate,
+    Reads,
+    Verdict,
+)
+from fednode.admission.languages import CEL, DATALOG, Compile
+from fednode.admission.variables import open_value
+from fednode.graph.body import field_named
+
+# A module is code, which only the policy's owner may supply.
+OWN_LANGUAGES = (CEL, DATALOG)
+
+_NOTHING = Reads(frozenset(), frozenset(), frozenset())
+
+
+@dataclass(frozen=True)
+class _Unusable:
+    verdict: Verdict
+    engine: str = ""
+    reads: Reads = _NOTHING
+
+    def evaluate(self, variables: Mapping[str, object]) -> Verdict:
+        return self.verdict
+
+
+def own_predicate(case: Case) -> Predicate:
+    """For a step whose core names a language. One that cannot be used never holds."""
+    if case.core.predicate not in OWN_LANGUAGES:
+        return _unusable(ERROR, f"its language must be {' or '.join(OWN_LANGUAGES)}")
+    if case.body is None:
+        raise Unavailable("its fields are withheld")
+    field = field_named(case.body, PREDICATE_FIELD)
+    source = None if field is None else open_value(field)
+    if not isinstance(source, str):
+        return _unusable(ERROR, "it has no source text")
+    try:
+        return _compiled(case.compile, case.core.predicate, source)
+    except MissingEngine as error:
+        return _unusable(ABSENT, str(error))
+    except BadPredicate as error:
+        return _unusable(ERROR, f"line {error.line} does not compile: {error}")
+
+
+@lru_cache(maxsize=256)
+def _compiled(compile: Compile, language: str, source: str) -> Predicate:
+    return compile(language, source.encode(errors="surrogatepass"))
+
+
+def _unusable(cause: str, detail: str) -> Predicate:
+    return _Unusable(Verdict(False, cause, f"the step's own predicate: {detail}"))
