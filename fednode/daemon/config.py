@@ -27,6 +27,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     anchor_every: float = 10.0
     gossip_every: float = 1.0
     parent_deadline: float = 5.0
+    claim_within: float = 60.0
 
     def __post_init__(self) -> None:
         checks = {
@@ -41,7 +42,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
                 check(getattr(self, key))
             except FednodeError as error:
                 raise error.at(key) from None
-        for key in ("anchor_every", "gossip_every", "parent_deadline"):
+        for key in ("anchor_every", "gossip_every", "parent_deadline", "claim_within"):
             if not 0 < getattr(self, key) <= MAX_SECONDS:
                 raise InvalidInput(f"{key} must be above 0 and at most {MAX_SECONDS:,.0f} seconds")
         listen, api = Address.parse(self.listen), Address.parse(self.api)
@@ -95,4 +96,7 @@ gossip_every = {gossip_every}
 
 # Seconds that a commit waits for the owner of a foreign parent.
 parent_deadline = {parent_deadline}
+
+# Seconds after which a queued step that no worker has claimed is overdue.
+claim_within = {claim_within}
 """

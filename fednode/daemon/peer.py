@@ -49,8 +49,8 @@ class OpenPeer:
             self._resources = stack.pop_all()
 
     def api(self, *, embedded: bool) -> ApiService:
-        partition = self.member.partition
-        return ApiService(self.member, self.join, lambda: partition.entry.api_address, embedded)
+        claim_within = self.directory.config.claim_within
+        return ApiService(self.member, self.join, claim_within, embedded)
 
     def tls_identity(self) -> tuple[bytes, bytes]:
         return self.directory.tls_key_pem(), self.directory.tls_certificate_pem()
