@@ -9,8 +9,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fednode.errors import FednodeError
-    from fednode.graph.node import Declined, Node, Refused
+    from fednode.errors import FednodeError, InDoubt, StepFailed
+    from fednode.graph.node import Declined, Diverged, Node, Refused
     from fednode.graph.values import Unencodable
     from fednode.partition.proposal import Parent, Proposal
     from fednode.proof.report import Report
@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Declined",
+    "Diverged",
     "FednodeError",
+    "InDoubt",
     "Job",
     "Node",
     "Parent",
@@ -33,6 +35,7 @@ __all__ = [
     "Report",
     "Run",
     "Step",
+    "StepFailed",
     "Unencodable",
     "connect",
     "fetch",
@@ -41,8 +44,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "errors": ("FednodeError",),
-    "graph.node": ("Declined", "Node", "Refused"),
+    "errors": ("FednodeError", "InDoubt", "StepFailed"),
+    "graph.node": ("Declined", "Diverged", "Node", "Refused"),
     "graph.values": ("Unencodable",),
     "partition.proposal": ("Parent", "Proposal"),
     "proof.report": ("Report",),

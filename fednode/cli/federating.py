@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fednode.cli.options import HERE, Directory, Json, TokenFile, group, reach
+from fednode.cli.options import HERE, Directory, Json, TokenFile, group, pairs, reach
 from fednode.cli.output import answer
 from fednode.errors import InvalidInput
 
@@ -99,12 +99,6 @@ def join(
     with reach(directory, token) as peer:
         version = peer.join(file)
         answer(as_json, {"version": version}, f"{peer.partition} has joined version {version}.")
-
-
-def pairs(option: str, given: list[str] | None) -> dict[str, str]:
-    if any("=" not in pair for pair in given or ()):
-        raise InvalidInput(f"{option} takes NAME=VALUE")
-    return dict(pair.split("=", 1) for pair in given or ())
 
 
 def _show(as_json: bool, done: str, summary: Summary) -> None:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fednode.errors import InvalidInput
+
 if TYPE_CHECKING:
     from fednode.sdk.peer import Peer
 
@@ -43,6 +45,12 @@ def group(summary: str | None = None, *, completion: bool = False) -> typer.Type
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
+
+
+def pairs(option: str, given: list[str] | None) -> dict[str, str]:
+    if any("=" not in pair for pair in given or ()):
+        raise InvalidInput(f"{option} takes NAME=VALUE")
+    return dict(pair.split("=", 1) for pair in given or ())
 
 
 def reach(directory: Path, token: Path | None) -> Peer:

@@ -1,21 +1,18 @@
-"""Commands that commit nodes, read them, and set the policy that judges them."""
+"""Commands that commit nodes and read them."""
 
 from __future__ import annotations
 
 import sys
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fednode.cli.options import HERE, Directory, Json, TokenFile, group, reach
 from fednode.cli.output import answer, complain, emit, node_line, say, warn
-from fednode.errors import BadPolicy, FednodeError
+from fednode.errors import FednodeError, InvalidInput
 
 app = group()
-policy = group("The rules that admit or refuse each step.")
-app.add_typer(policy, name="policy")
 
 Time = Annotated[
     str | None, typer.Option(metavar="T", help="As in 2026-03-01T14:30Z, or 2h for that long ago.")
@@ -86,11 +83,21 @@ def query(
     descendants: Annotated[
         str | None, typer.Option(metavar="REF", help="Only what it led to.")
     ] = None,
+    queued: Annotated[bool, typer.Option("--queued", help="Steps that wait for a worker.")] = False,
+    overdue: Annotated[
+        bool, typer.Option("--overdue", help="Those unclaimed past the bound.")
+    ] = False,
+    running: Annotated[
+        bool, typer.Option("--running", help="Those claimed, with no outcome.")
+    ] = False,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
     """List nodes in the order of the log. All the filters given must hold."""
+    if running and (queued or overdue):
+        raise InvalidInput("a step that is --running is neither --queued nor --overdue")
+    pending = "running" if running else "overdue" if overdue else "queued" if queued else None
     with reach(directory, token) as peer:
         for node in peer.query(
             lineage,
@@ -101,6 +108,7 @@ def query(
             at=at,
             ancestors_of=ancestors,
             descendants_of=descendants,
+            pending=pending,
         ):
             if as_json:
                 emit(node.to_json())
@@ -121,22 +129,3 @@ def get(
     with reach(directory, token) as peer:
         row = peer.get(ref).to_json()
     answer(as_json, row, *json.dumps(row, indent=2, ensure_ascii=False).split("\n"))
-
-
-@policy.command("set", epilog="Example: fednode policy set policy.toml -C bank")
-def set_policy(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The policy, in TOML.")],
-    directory: Directory = HERE,
-    token: TokenFile = None,
-    as_json: Json = False,
-) -> None:
-    """Commit a policy, and make it the one in force."""
-    from fednode.files import read_text
-
-    source = read_text(file)
-    with reach(directory, token) as peer:
-        try:
-            node = peer.set_policy(source)
-        except BadPolicy as error:
-            raise error.at(str(file)) from None
-    answer(as_json, node.to_json(), node.ref)

@@ -105,6 +105,13 @@ def status(directory: Directory = HERE, token: TokenFile = None, as_json: Json =
         ),
         f"policy: {now['policy'] or 'none'}",
     ]
+    if now["waiting"]:
+        lines.append(f"approvals: {now['waiting']:,} waiting")
+    if now["queued"] or now["running"]:
+        lines.append(
+            f"queued steps: {now['queued']:,} unclaimed, of which {now['overdue']:,} overdue; "
+            f"{now['running']:,} claimed and running"
+        )
     if now["frozen"]:
         lines.append(f"FROZEN: {now['frozen_because']}")
     width = max((len(other["partition"]) for other in now["peers"]), default=0)

@@ -12,11 +12,13 @@ from fednode.daemon.directory import CONFIG
 from fednode.daemon.local import LocalFederation
 from fednode.errors import BadFile, FednodeError
 from fednode.files import read_bytes, write_file
-from fednode.graph.node import Refused
+from fednode.graph.kinds import REFUSAL, STEPS, TOOL
+from fednode.graph.node import Node, Refused
 from fednode.proof.report import INVALID, VERIFIED
 from fednode.proof.verifier import verify
 from fednode.sdk.fetching import fetch
 from fednode.sdk.peer import Peer, connect
+from fednode.sdk.run import Run
 
 BANK, VENDOR, NOTARY = "bank.example", "vendor.example", "notary.example"
 RUN = f"{BANK}/payments/run-42"
@@ -46,11 +48,11 @@ def tell(out: Path, narrate: Narrate) -> dict[str, str]:
             for prefix, process in peers.processes.items():
                 narrate(f"     {prefix:<15} process {process.pid}")
             with connect(peers[BANK]) as bank, connect(peers[VENDOR]) as vendor:
-                wire = _pay(bank, vendor, account, narrate)
+                wire = _pay(bank, vendor, account, Path(scratch), narrate)
                 grants = _anchor_and_grant(bank, vendor, Path(scratch), narrate)
             fetched = fetch(wire, grants=grants, trust=manifest, out=bundle)
             owners = sorted({node.partition for node in fetched.report.nodes})
-            narrate(f"6. An auditor fetches the wire's ancestry from {' and '.join(owners)}.")
+            narrate(f"6. An auditor fetches the last wire's ancestry from {' and '.join(owners)}.")
         narrate("7. The peers stop. The auditor verifies the file offline.")
         _audit(bundle, manifest, wire, account, Path(scratch), narrate)
     narrate("")
@@ -58,7 +60,7 @@ def tell(out: Path, narrate: Narrate) -> dict[str, str]:
     return {"manifest": str(manifest), "bundle": str(bundle), "wire": wire}
 
 
-def _pay(bank: Peer, vendor: Peer, account: str, narrate: Narrate) -> str:
+def _pay(bank: Peer, vendor: Peer, account: str, scratch: Path, narrate: Narrate) -> str:
     bank.set_policy(POLICY)
     with bank.run(RUN, actor="treasury-agent") as run:
         with run.step("prompt", "plan", {"question": "Pay Acme's invoice?"}) as plan:
@@ -67,19 +69,29 @@ def _pay(bank: Peer, vendor: Peer, account: str, narrate: Narrate) -> str:
         narrate(f"2. The bank's agent plans, and delegates a check: {_short(order.ref)}")
         result = run.receive(_screen(vendor, order.ref))
         narrate(f"3. The vendor's agent works and answers. The bank proves it: {result.fields}")
-        narrate("4. The bank's policy judges two wires that rest on that answer.")
-        wires = []
-        for amount in (25_000, 900):
-            try:
-                with run.step("tool", "wire", {"amount": amount, "account": account}) as wire:
-                    wire.output(receipt=f"TX-{secrets.token_hex(4)}")
-            except Refused as refused:
-                narrate(f"     {amount:>6,}  refused: {refused.reason}")
-            else:
-                narrate(f"     {amount:>6,}  admitted: {_short(wire.ref)}")
-                wires.append(wire.ref)
-    _require(len(wires) == 1, "the policy did not admit exactly one wire")
-    return wires[0]
+        narrate("4. The bank's policy judges the wires that rest on that answer.")
+        _require(_wire(run, 900, account, narrate).kind == TOOL, "a small wire was refused")
+        refusal = _wire(run, 25_000, account, narrate)
+        _require(refusal.kind == REFUSAL, "a large wire ran with no approval")
+        narrate(f"             it carries the label {refusal.envelope.labels[0]}")
+        bank.create_token("approver", "treasurer", out=scratch / "treasurer.token")
+        with connect(scratch / "treasurer.token") as treasurer:
+            approval = treasurer.approve(refusal)
+        narrate(f"             the treasurer approves one retry: {_short(approval.ref)}")
+        wire = _wire(run, 25_000, account, narrate)
+        _require(wire.kind == TOOL, "the approved wire was refused")
+    return wire.ref
+
+
+def _wire(run: Run, amount: int, account: str, narrate: Narrate) -> Node:
+    try:
+        with run.step(TOOL, "wire", {"amount": amount, "account": account}) as wire:
+            wire.output(receipt=f"TX-{secrets.token_hex(4)}")
+    except Refused as refused:
+        narrate(f"     {amount:>6,}  refused: {refused.reason}")
+        return refused.refusal
+    narrate(f"     {amount:>6,}  admitted: {_short(wire.ref)}")
+    return wire.node
 
 
 def _screen(vendor: Peer, ref: str) -> str:
@@ -110,9 +122,13 @@ def _audit(
     data = read_bytes(bundle)
     _require(account.encode() not in data, "the bundle holds the account number")
     shown = next(node for node in report.nodes if node.ref == wire)
+    decided = [node for node in report.nodes if node.kind in STEPS | {REFUSAL}]
+    _require(report.rechecked == len(decided), "a decision could not be re-run")
+    refusal = next(node for node in decided if node.kind == REFUSAL)
+    narrate(f"     {report.verdict}: {count(len(report.nodes), 'node')} in {len(data):,} bytes")
     narrate(
-        f"     {report.verdict}: {count(len(report.nodes), 'node')} in {len(data):,} bytes, "
-        f"{count(report.rechecked, 'decision')} re-run"
+        f"     all {len(decided)} decisions re-run, with the refusal by "
+        f"{refusal.record['failures'][0]['rule']}"
     )
     narrate(f"     the wire shows {shown.fields}, and withholds {shown.withheld}")
     forged = scratch / "forged.fedproof"

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fednode.admission.annotations import answers, reply_among
-from fednode.admission.case import CLOSED, HOLDER, SPENT, STATE, Case, Unavailable, builtin
+from fednode.admission.case import Case, Unavailable, builtin
 from fednode.admission.decide import Ruling, decide, refusal_core
 from fednode.admission.engine import ABSENT
 from fednode.errors import InvalidInput, KeyConflict, UnresolvedParent
@@ -21,6 +21,7 @@ from fednode.graph.refs import Ref
 from fednode.partition.caller import Caller
 from fednode.partition.draft import Draft
 from fednode.partition.facts import FactsWithoutRules, Policies, StoredFacts
+from fednode.partition.marks import leave_marks
 from fednode.partition.once import check_first
 from fednode.partition.placing import place
 from fednode.partition.query import may_cite
@@ -69,10 +70,10 @@ class Committer:
             return Receipt(earlier, replayed=True)
         check_first(transaction, core, parents, self.caller)
         if core.kind in kinds.STEPS:
-            return self._admit(draft, parents, Case(core, headers, draft.body, facts))
+            case = Case(core, headers, draft.body, facts, compile=self.policies.compile)
+            return self._admit(draft, parents, case)
         entry = transaction.append(seal(core, headers), draft.body, parents, draft.key)
-        if core.kind == kinds.CLOSE:
-            transaction.mark(CLOSED, core.lineage, entry)
+        leave_marks(transaction, entry)
         return Receipt(entry)
 
     def _admit(self, draft: Draft, parents: Sequence[Entry], case: Case) -> Receipt:
@@ -88,32 +89,19 @@ class Committer:
             refusal = pb.Refusal(failures=ruling.failures, approvable=ruling.approvable)
             core = refusal_core(core, refusal, case.parents)
         entry = self.transaction.append(seal(core, case.parents), draft.body, parents, draft.key)
-        if not ruling.failures:
-            self._leave_marks(entry, ruling)
+        leave_marks(self.transaction, entry, None if ruling.failures else ruling.approval)
         return Receipt(entry, detail=ruling.detail)
 
     def _undecided(self, case: Case, parents: Sequence[Entry], missing: Unavailable) -> Ruling:
         """Refuses for want of an input, and still names the built-in rules that failed."""
         facts = FactsWithoutRules(self.transaction, self.policies, case.core.lineage, parents)
         try:
-            known = decide(Case(case.core, case.parents, case.body, facts))
+            known = decide(replace(case, facts=facts, cited={}))
         except Unavailable:
             known = Ruling(pb.Decision(policy=facts.policy()[0]), [])
         failure = builtin("input", f"A rule cannot be evaluated: {missing}.")
         failure.cause = ABSENT
         return Ruling(known.decision, [*known.failures, failure])
-
-    def _leave_marks(self, entry: Entry, ruling: Ruling) -> None:
-        transaction, core = self.transaction, entry.header.core
-        if ruling.approval is not None:
-            transaction.mark(SPENT, ruling.approval.ref.id.hex(), entry)
-        if core.kind == kinds.MUTATION:
-            transaction.mark(STATE, core.mutation.field, entry)
-        elif core.kind == kinds.REPLY:
-            transaction.mark(CLOSED, core.lineage, entry)
-        acts = core.HasField("under") and core.kind != kinds.APPROVAL
-        if acts and transaction.marked(HOLDER, core.lineage) is None:
-            transaction.mark(HOLDER, core.lineage, entry)
 
     def _link_parents(self, draft: Draft, earlier: Entry | None) -> list[Entry]:
         core = draft.core

@@ -8,7 +8,8 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from fednode.admission.case import VALUE_FIELD
+from fednode.admission.case import PREDICATE_FIELD, VALUE_FIELD
+from fednode.admission.languages import DEFAULT_LANGUAGE
 from fednode.errors import InvalidInput, LimitExceeded, NotOwned, UnresolvedParent
 from fednode.graph import kinds
 from fednode.graph.body import body_commitment, salt_fields
@@ -16,7 +17,7 @@ from fednode.graph.hashing import Algorithm, algorithm_of
 from fednode.graph.names import check_lineage, check_name, is_reserved
 from fednode.graph.refs import Ref, is_meant_as_ref
 from fednode.graph.shape import MAX_PARENTS, MAX_SET_ITEMS, VERSION
-from fednode.graph.values import RESERVED_PREFIX, check_body_size
+from fednode.graph.values import RESERVED_PREFIX, check_body_size, encode_fields
 from fednode.partition.caller import PROPOSED_KINDS, Caller
 from fednode.partition.records import DelegationRecord, Record, parse_record
 from fednode.trust.federation import Federation
@@ -24,6 +25,7 @@ from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 
 MAX_KEY_CHARS = 4096
+OWN_LANGUAGES = ("cel", "datalog")
 
 
 class Edge(NamedTuple):
@@ -93,7 +95,7 @@ class Drafter:
         if step_only and core.kind not in kinds.STEPS:
             raise InvalidInput("only a step has `clears`, `predicate`, `idempotent` or `queued`")
         if proposal.predicate:
-            raise InvalidInput("this release cannot evaluate a proposal's own predicate")
+            core.predicate = _language(proposal)
         if proposal.labels:
             core.labels.extend(name_set("a label", proposal.labels))
         if proposal.clears:
@@ -169,7 +171,6 @@ def _key(key: str) -> str:
 
 def _fields(proposal: api.Proposal) -> list[pb.Field]:
     fields = list(proposal.fields)
-    check_body_size(fields)
     names = [check_name("a field's name", field.name) for field in fields]
     if any(a >= b for a, b in pairwise(names)) or any(field.commitment for field in fields):
         raise InvalidInput("fields must be open, and sorted by names that are distinct")
@@ -178,4 +179,19 @@ def _fields(proposal: api.Proposal) -> list[pb.Field]:
             raise InvalidInput(f"the field {name!r} starts with the reserved {RESERVED_PREFIX!r}")
     if proposal.kind == kinds.MUTATION and VALUE_FIELD not in names:
         raise InvalidInput(f"a mutation holds its new value in the field {VALUE_FIELD!r}")
+    if proposal.predicate:
+        fields = sorted(
+            [*fields, *encode_fields({PREDICATE_FIELD: proposal.predicate})],
+            key=lambda field: field.name,
+        )
+    check_body_size(fields)
     return fields
+
+
+def _language(proposal: api.Proposal) -> str:
+    language = proposal.language or DEFAULT_LANGUAGE
+    if language not in OWN_LANGUAGES:
+        raise InvalidInput(
+            f"a step's own predicate is in {' or '.join(OWN_LANGUAGES)}, not {language!r:.40}"
+        )
+    return language

@@ -11,6 +11,7 @@ from fednode.graph.hashing import Algorithm
 from fednode.graph.names import DEFAULT_ZONE, own_lineage
 from fednode.graph.shape import VERSION
 from fednode.graph.values import check_body_size, encode_fields
+from fednode.partition.marks import leave_marks
 from fednode.store.nodes import Entry
 from fednode.store.tables import Transaction
 from fednode.v1 import node_pb2 as pb
@@ -46,4 +47,6 @@ class Events:
         core.time = self.clock()
         core.body = body_commitment(body, self.algorithm)
         header = seal(core, [parent.header for parent in parents])
-        return transaction.append(header, body, parents)
+        entry = transaction.append(header, body, parents)
+        leave_marks(transaction, entry)
+        return entry

@@ -2,47 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from fednode.admission.case import (
-    CLOSED,
-    HOLDER,
     REVOCATION,
-    SOURCE_FIELD,
     STATE,
     Unavailable,
 )
-from fednode.admission.policy import EMPTY_POLICY, Policy, parse_policy
+from fednode.admission.engine import ABSENT, Reads, Verdict
+from fednode.admission.languages import Compile
+from fednode.admission.policy import EMPTY_POLICY, Policy, Rule
+from fednode.admission.policy_fields import policy_in
+from fednode.errors import BadPolicy
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
-from fednode.graph.values import decode_fields
+from fednode.partition.marks import CURRENT_POLICY, mark_name
 from fednode.store.nodes import Entry
-from fednode.store.tables import Tables, Transaction
+from fednode.store.tables import Transaction
 from fednode.v1 import node_pb2 as pb
 
-# The mark on the policy that was set last.
-CURRENT_POLICY = "policy"
+_LOST = "This peer can no longer compile the policy in force."
 
 
 class Policies:
     """Compiles the policy in force once."""
 
-    def __init__(self) -> None:
+    def __init__(self, compile: Compile) -> None:
+        self.compile = compile
         self._compiled = (b"", EMPTY_POLICY)
 
     def current(self, transaction: Transaction) -> tuple[bytes, Policy]:
         entry = transaction.marked(CURRENT_POLICY)
         if entry is None:
             return b"", EMPTY_POLICY
-        if self._compiled[0] != entry.header.ref.id:
-            self._compiled = (entry.header.ref.id, parse_policy(source_of(transaction, entry)))
+        id = entry.header.ref.id
+        if self._compiled[0] != id:
+            self._compiled = (id, self._compile(transaction.nodes.body(entry)))
         return self._compiled
 
+    def _compile(self, body: pb.Body) -> Policy:
+        try:
+            return policy_in(body, self.compile)
+        except BadPolicy as error:
+            # It compiled when it was set, so its engine has gone since.
+            return Policy(rules=(Rule("builtin:policy", None, _Absent(str(error)), _LOST),))
 
-def source_of(tables: Tables, policy: Entry) -> str:
-    return str(decode_fields(tables.nodes.body(policy).fields)[SOURCE_FIELD])
+
+@dataclass(frozen=True)
+class _Absent:
+    detail: str
+    engine = ""
+    reads = Reads(frozenset(), frozenset(), frozenset())
+
+    def evaluate(self, variables: Mapping[str, object]) -> Verdict:
+        return Verdict(False, ABSENT, self.detail)
 
 
 class StoredFacts:
@@ -58,11 +73,8 @@ class StoredFacts:
         return self._policies.current(self._transaction)
 
     def lookup(self, role: str, name: str) -> Header | None:
-        if role in (CLOSED, HOLDER):
-            name = self._lineage
-        elif role == REVOCATION:
-            name = self.policy()[0].hex()
-        entry = self._transaction.marked(role, name)
+        policy = self.policy()[0] if role == REVOCATION else b""
+        entry = self._transaction.marked(role, mark_name(role, name, self._lineage, policy))
         return None if entry is None else entry.header
 
     def state_names(self) -> Iterable[str]:

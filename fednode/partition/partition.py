@@ -4,18 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from fednode.admission.case import REVOCATION, SOURCE_FIELD
+from fednode.admission.case import REVOCATION
+from fednode.admission.languages import Compile, compile_predicate
 from fednode.admission.policy import parse_policy
-from fednode.errors import BadManifest, FednodeError, LimitExceeded
+from fednode.admission.policy_fields import policy_values
+from fednode.errors import BadManifest, FednodeError, LimitExceeded, NotFound
 from fednode.graph import kinds
+from fednode.graph.body import holds_values
 from fednode.graph.hashing import Algorithm
 from fednode.graph.refs import Ref
+from fednode.graph.values import encode_fields
 from fednode.partition.access import Access
 from fednode.partition.caller import Caller
 from fednode.partition.commit import Committer, Receipt
 from fednode.partition.draft import Draft, Drafter
 from fednode.partition.events import Events
-from fednode.partition.facts import CURRENT_POLICY, Policies, source_of
+from fednode.partition.facts import Policies
+from fednode.partition.marks import CURRENT_POLICY
 from fednode.store.foreign import Evidence
 from fednode.store.nodes import Entry
 from fednode.store.store import Store
@@ -26,6 +31,8 @@ from fednode.v1 import node_pb2 as pb
 
 MAX_PROPOSALS = 100_000
 MAX_REQUEST_BYTES = 128 * 2**20
+
+_REVOCABLE = (kinds.POLICY, kinds.GRANT)
 
 # Gives checked evidence for each of these foreign nodes, or raises.
 Resolver = Callable[[set[Ref]], Mapping[Ref, Evidence]]
@@ -40,12 +47,16 @@ class Partition:
         federation: Federation,
         clock: Callable[[], int],
         random: Callable[[int], bytes],
+        compile: Compile = compile_predicate,
+        check: Compile | None = None,
     ) -> None:
+        """`check` compiles a new policy, and may raise where `compile` would put that off."""
         self.prefix = prefix
         self.store = store
         self.events = Events(algorithm, clock, random)
         self.access = Access(prefix, store, self.events)
-        self._policies = Policies()
+        self._policies = Policies(compile)
+        self._check = check or compile
         self.join(federation)
 
     @property
@@ -95,23 +106,36 @@ class Partition:
 
         return self.store.write(commit_all)
 
-    def set_policy(self, source: str, actor: str) -> Entry:
+    def set_policy(self, source: str, modules: Mapping[str, bytes], actor: str) -> Entry:
         """Setting the policy that is already in force changes nothing."""
-        parse_policy(source)
+        parse_policy(source, modules, self._check)
+        values = policy_values(source, modules)
+        fields = encode_fields(values)
 
         def make_current(transaction: Transaction) -> Entry:
             entry = transaction.marked(CURRENT_POLICY)
             if (
-                entry is None
-                or source_of(transaction, entry) != source
-                or transaction.marked(REVOCATION, entry.header.ref.id.hex())
+                entry is not None
+                and holds_values(transaction.nodes.body(entry), fields)
+                and not transaction.marked(REVOCATION, entry.header.ref.id.hex())
             ):
-                core = pb.Core(kind=kinds.POLICY, actor=actor)
-                entry = self.events.append(transaction, core, {SOURCE_FIELD: source})
-                transaction.mark(CURRENT_POLICY, "", entry)
-            return entry
+                return entry
+            return self.events.append(transaction, pb.Core(kind=kinds.POLICY, actor=actor), values)
 
         return self.store.write(make_current)
+
+    def revoke(self, ref: Ref, kind: str, actor: str) -> Entry:
+        """Revoking again changes nothing."""
+
+        def append(transaction: Transaction) -> Entry:
+            subject = transaction.find(ref) if ref.partition == self.prefix else None
+            if subject is None or subject.header.core.kind != kind or kind not in _REVOCABLE:
+                raise NotFound(f"{self.prefix} has no {kind:.20} {ref}")
+            core = pb.Core(kind=kinds.REVOCATION, actor=actor)
+            earlier = transaction.marked(REVOCATION, ref.id.hex())
+            return earlier or self.events.append(transaction, core, about=subject)
+
+        return self.store.write(append)
 
     def ends_in_census(self, size: int) -> bool:
         with self.store.reading() as tables:

@@ -45,7 +45,8 @@ class Proposal:
     labels: Iterable[str] | None = ()
     share_with: Iterable[str] | None = ()
     record: Mapping[str, Any] | None = None
-    predicate: str | None = None
+    # CEL, or a mapping with `language` and `source`.
+    predicate: str | Mapping[str, str] | None = None
     clears: Iterable[str] | None = ()
     under: str | None = None
     idempotent: bool = False
@@ -74,7 +75,6 @@ class Proposal:
             key=text_of("key", self.key),
             actor=text_of("actor", self.actor),
             zone=text_of("zone", self.zone),
-            predicate=text_of("predicate", self.predicate),
             under=text_of("under", self.under),
             labels=texts_of("labels", self.labels),
             clears=texts_of("clears", self.clears),
@@ -84,6 +84,8 @@ class Proposal:
             parents=parents_of(self.parents),
             record=_record(self.record),
         )
+        if self.predicate is not None:
+            wire.language, wire.predicate = _predicate(self.predicate)
         if self.fields is not None:
             wire.fields.extend(encode_fields(self.fields, lenient=self.kind == kinds.OUTCOME))
         return wire
@@ -148,6 +150,16 @@ def flag_of(what: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise InvalidInput(f"{what} must be true or false, not {value!r:.60}")
     return value
+
+
+def _predicate(given: object) -> tuple[str, str]:
+    language = None
+    if isinstance(given, Mapping) and given.keys() == {"language", "source"}:
+        language, given = given["language"], given["source"]
+    if not isinstance(given, str) or not given.strip():
+        # An empty one must not pass for no predicate at all.
+        raise InvalidInput("a predicate is CEL text, or has the keys 'language' and 'source'")
+    return text_of("language", language), text_of("predicate", given)
 
 
 def _record(record: object) -> str:

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from fednode.admission.case import STATE, VALUE_FIELD
 from fednode.errors import InvalidInput, NotFound
 from fednode.graph import kinds
+from fednode.graph.body import field_named
 from fednode.graph.header import Header
 from fednode.graph.names import check_lineage, delegated_lineage, is_under, qualify
 from fednode.graph.refs import Ref
 from fednode.graph.shape import MAX_COUNT
 from fednode.partition.caller import Caller
+from fednode.partition.pending import pending
 from fednode.partition.walks import ancestry, descendants
 from fednode.store.nodes import Entry, Filter, chunks
 from fednode.store.store import Store
@@ -28,12 +31,12 @@ def get(store: Store, ref: Ref, caller: Caller) -> api.StoredNode:
 
 
 def query(
-    store: Store, request: api.QueryRequest, caller: Caller
+    store: Store, request: api.QueryRequest, caller: Caller, overdue_before: int
 ) -> Iterator[list[api.StoredNode]]:
     """Pages of nodes, in the order of the log, after any foreign ancestors."""
     with store.reading() as tables:
         wanted = _filter(request, caller, store.size, tables.partition)
-        positions = _positions(tables, request, wanted, caller)
+        positions = _positions(tables, request, wanted, caller, overdue_before)
     first_local = next((at for at, one in enumerate(positions) if one >= 0), len(positions))
     asked = replace(wanted, lineage=request.lineage.removesuffix("/"))
     for position in positions[:first_local]:
@@ -67,6 +70,18 @@ def _with_keys_and_outcomes(
         if position in outcomes:
             node.outcome = outcomes[position].header.raw
     return nodes
+
+
+def state(store: Store, name: str) -> api.ReadStateResponse:
+    """Governed fields are the whole partition's, so any token reads them."""
+    with store.reading() as tables:
+        mutation = tables.nodes.marked(STATE, name)
+        if mutation is None:
+            return api.ReadStateResponse()
+        value = field_named(tables.nodes.body(mutation), VALUE_FIELD)
+    reply = api.ReadStateResponse(mutation=str(mutation.header.ref), value=value)
+    reply.value.salt = b""
+    return reply
 
 
 def visible(tables: Tables, ref: Ref, caller: Caller, size: int) -> Entry:
@@ -130,7 +145,7 @@ def _filter(request: api.QueryRequest, caller: Caller, size: int, partition: str
 
 
 def _positions(
-    tables: Tables, request: api.QueryRequest, wanted: Filter, caller: Caller
+    tables: Tables, request: api.QueryRequest, wanted: Filter, caller: Caller, overdue_before: int
 ) -> Sequence[int]:
     related: list[set[int]] = []
     if request.ancestors_of:
@@ -139,6 +154,11 @@ def _positions(
     if request.descendants_of:
         start = visible(tables, Ref.parse(request.descendants_of), caller, wanted.size)
         related.append(descendants(tables, start, wanted.size))
+    if request.pending:
+        if request.HasField("at"):
+            raise InvalidInput("what is pending is about now, and cannot be asked as of a size")
+        found = pending(tables, request.pending, overdue_before)
+        related.append({position for position in found if position < wanted.size})
     if request.key:
         if not request.lineage:
             raise InvalidInput("a key is looked up in a lineage, and none was given")

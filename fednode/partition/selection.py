@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from fednode.admission.case import PREDICATE_FIELD
 from fednode.errors import InvalidInput, LimitExceeded, NotFound
 from fednode.graph import kinds
 from fednode.graph.header import Header
@@ -32,7 +33,9 @@ class Terms:
         return is_under(header.core.lineage, self.lineage)
 
     def reveals(self, name: str) -> bool:
-        return name not in self.withhold and (self.reveal_all or name in self.reveal)
+        """A step's own predicate is opened like a policy, unless it is withheld by name."""
+        asked = self.reveal_all or name in self.reveal or name == PREDICATE_FIELD
+        return asked and name not in self.withhold
 
 
 @dataclass

@@ -6,18 +6,21 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from fednode.errors import Forbidden
+from fednode.admission.policy import parse_policy
+from fednode.errors import Forbidden, InvalidInput
 from fednode.federation import audits
 from fednode.federation.member import Member
 from fednode.federation.messages import receive
 from fednode.federation.status import status_of
+from fednode.graph.names import check_lineage
 from fednode.graph.refs import Ref
 from fednode.graph.shape import MAX_TIME
 from fednode.graph.times import SECOND, format_time
 from fednode.graph.values import check_encoded
-from fednode.partition import query
+from fednode.partition import pending, query
 from fednode.partition.caller import Caller
 from fednode.partition.draft import name_set
+from fednode.partition.review import review
 from fednode.partition.selection import Terms, parse_targets
 from fednode.proof import bundle
 from fednode.rpc.credentials import Grant, Token
@@ -35,8 +38,8 @@ class ApiService:
     member: Member
     # Checks a manifest file and installs it.
     install: Callable[[bytes], None]
-    # The address that tokens and grants name.
-    address: Callable[[], str]
+    # Seconds after which an unclaimed step is overdue.
+    claim_within: float
     # An embedded caller's values were encoded by this same program.
     embedded: bool = False
 
@@ -54,7 +57,9 @@ class ApiService:
         return api.GetResponse(node=query.get(store, Ref.parse(request.ref), caller))
 
     def query(self, caller: Caller, request: api.QueryRequest) -> Iterator[api.QueryResponse]:
-        for page in query.query(self.member.partition.store, request, caller):
+        for page in query.query(
+            self.member.partition.store, request, caller, self._overdue_before()
+        ):
             yield api.QueryResponse(nodes=page)
 
     def receive(self, caller: Caller, request: api.ReceiveRequest) -> api.ReceiveResponse:
@@ -62,13 +67,35 @@ class ApiService:
         return api.ReceiveResponse(node=query.get(self.member.partition.store, ref, caller))
 
     def status(self, _caller: Caller, _request: api.StatusRequest) -> api.StatusResponse:
-        return status_of(self.member)
+        status = status_of(self.member)
+        with self.member.partition.store.reading() as tables:
+            for sort in pending.SORTS:
+                setattr(status, sort, len(pending.pending(tables, sort, self._overdue_before())))
+        return status
 
     def set_policy(self, caller: Caller, request: api.SetPolicyRequest) -> api.SetPolicyResponse:
-        self._check_may_change(caller, self.member.partition.prefix)
-        entry = self.member.partition.set_policy(request.source, caller.actor)
-        node = query.get(self.member.partition.store, entry.header.ref, caller)
-        return api.SetPolicyResponse(node=node)
+        partition, files = self.member.partition, request.policy
+        self._check_may_change(caller, partition.prefix)
+        if not request.HasField("policy"):
+            raise InvalidInput("the request holds no policy")
+        entry = partition.set_policy(files.source, files.modules, caller.actor)
+        return api.SetPolicyResponse(node=query.get(partition.store, entry.header.ref, caller))
+
+    def revoke(self, caller: Caller, request: api.RevokeRequest) -> api.RevokeResponse:
+        partition = self.member.partition
+        self._check_may_change(caller, partition.prefix)
+        entry = partition.revoke(Ref.parse(request.ref), request.kind, caller.actor)
+        return api.RevokeResponse(node=query.get(partition.store, entry.header.ref, caller))
+
+    def read_state(self, _caller: Caller, request: api.ReadStateRequest) -> api.ReadStateResponse:
+        return query.state(self.member.partition.store, request.name)
+
+    def review(self, caller: Caller, request: api.ReviewRequest) -> Iterator[api.ReviewResponse]:
+        partition, files = self.member.partition, request.draft
+        lineage = request.lineage.removesuffix("/") or caller.lineage
+        caller.check_operator(check_lineage(lineage or partition.prefix))
+        draft = parse_policy(files.source, files.modules) if request.HasField("draft") else None
+        return review(partition.store, lineage, draft)
 
     def anchor(self, caller: Caller, request: api.AnchorRequest) -> api.AnchorResponse:
         member = self.member
@@ -135,6 +162,9 @@ class ApiService:
         self.install(request.manifest)
         return api.JoinResponse(version=self.member.partition.federation.version)
 
+    def _overdue_before(self) -> int:
+        return self.member.world.clock() - round(self.claim_within * SECOND)
+
     def _check_may_change(self, caller: Caller, lineage: str) -> None:
         caller.check_operator(lineage)
         self.member.signer.check_not_frozen()
@@ -142,7 +172,7 @@ class ApiService:
     def _whereabouts(self) -> dict[str, Any]:
         entry = self.member.partition.entry
         certificate = der_to_pem(entry.certificate).decode()
-        return {"partition": entry.prefix, "address": self.address(), "certificate": certificate}
+        return {"partition": entry.prefix, "address": entry.api_address, "certificate": certificate}
 
 
 @dataclass

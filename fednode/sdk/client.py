@@ -81,6 +81,7 @@ class Client:
         ancestors_of: str | Node | None = None,
         descendants_of: str | Node | None = None,
         key: str | None = None,
+        pending: str | None = None,
     ) -> Iterator[Node]:
         """Nodes in the order of the log. With the same `at`, the answer never changes."""
         if at is not None and (
@@ -93,6 +94,7 @@ class Client:
             kind=text_of("kind", kind),
             zone=text_of("zone", zone),
             key=text_of("key", key),
+            pending=text_of("pending", pending),
             since=None if since is None else parse_time_from(since, now, ago=True),
             until=None if until is None else parse_time_from(until, now, ago=True),
             at=at,

@@ -15,17 +15,22 @@ from fednode.sdk.arguments import fields_of
 from fednode.sdk.awaiting import awaitable, in_thread
 from fednode.sdk.client import Client
 from fednode.sdk.run import Run, receive_message
-from fednode.sdk.trail import Options, Trail
+from fednode.sdk.trail import OnDivergence, Options, Trail
 
 
 class Job(Run):
     """If its block raises, it replies `refused` or `failed`, with no field, and raises again."""
 
     def __init__(
-        self, client: Client, delegation: Ref, actor: str | None, zone: str | None
+        self,
+        client: Client,
+        delegation: Ref,
+        actor: str | None,
+        zone: str | None,
+        on_divergence: OnDivergence,
     ) -> None:
         lineage = delegated_lineage(client.partition, delegation.id)
-        super().__init__(Trail(client, lineage, actor, zone, [str(delegation)]))
+        super().__init__(Trail(client, lineage, actor, zone, [str(delegation)], on_divergence))
         self._delegation = str(delegation)
         self.replied: Node | None = None
 

@@ -1,4 +1,4 @@
-"""What an operator does to a peer: policies, anchors, tokens, grants and disclosures."""
+"""What an operator does to a peer: anchors, tokens, grants and disclosures."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from fednode.graph.times import When, parse_time_from
 from fednode.partition.proposal import flag_of, ref_of, text_of, texts_of
 from fednode.sdk.arguments import path_of
 from fednode.sdk.awaiting import awaitable
-from fednode.sdk.client import Client, node_from
+from fednode.sdk.client import Client
 from fednode.sdk.disclosed import Disclosed
 from fednode.v1 import api_pb2 as api
 
@@ -41,14 +41,6 @@ class Operator(Client):
     def status(self) -> dict[str, Any]:
         status = self.endpoint.call(api.StatusRequest(), api.StatusResponse)
         return {**_plain(status), "peers": [_plain(peer) for peer in status.peers]}
-
-    def set_policy(self, source: str) -> Node:
-        """Takes the policy's TOML text, and makes it the one in force."""
-        if source is None:
-            # It would otherwise be read as the empty policy, which admits everything.
-            raise InvalidInput("a policy must be text, not None")
-        request = api.SetPolicyRequest(source=text_of("a policy", source))
-        return node_from(self.endpoint.call(request, api.SetPolicyResponse).node)
 
     def anchor(self, *, unwitnessed: bool = False) -> Anchor:
         request = api.AnchorRequest(unwitnessed=flag_of("unwitnessed", unwitnessed))
@@ -101,7 +93,6 @@ class Operator(Client):
         return self.endpoint.call(request, api.JoinResponse).version
 
     astatus = awaitable(status)
-    aset_policy = awaitable(set_policy)
     aanchor = awaitable(anchor)
     adisclose = awaitable(disclose)
     acreate_token = awaitable(create_token)

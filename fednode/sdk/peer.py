@@ -3,29 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Self
 
 from fednode.daemon.directory import PeerDirectory
 from fednode.daemon.lock import EMBEDDED
 from fednode.daemon.owner_token import OWNER_TOKEN
 from fednode.daemon.peer import OpenPeer
-from fednode.errors import InvalidInput, Unreachable
+from fednode.errors import AlreadyRecorded, InvalidInput, Unreachable
 from fednode.files import StrPath
 from fednode.graph.node import Node
 from fednode.graph.refs import Ref
+from fednode.partition.pending import QUEUED
 from fednode.partition.proposal import parents_of, ref_of, text_of
 from fednode.rpc.credentials import Token, read_credential
 from fednode.sdk.arguments import path_of
-from fednode.sdk.awaiting import in_thread
+from fednode.sdk.awaiting import awaitable, in_thread
+from fednode.sdk.claims import Claim
 from fednode.sdk.endpoint import Embedded, Remote
+from fednode.sdk.governing import Governor
 from fednode.sdk.job import Job
 from fednode.sdk.operating import Operator
 from fednode.sdk.run import Run
 from fednode.sdk.step import Step
-from fednode.sdk.trail import Trail
+from fednode.sdk.trail import OnDivergence, Trail
 
 
-class Peer(Operator):
+class Peer(Operator, Governor):
     """Safe to share between threads and tasks."""
 
     def run(
@@ -35,19 +39,39 @@ class Peer(Operator):
         actor: str | None = None,
         zone: str | None = None,
         parents: Sequence[str | Node | Step] | None = None,
+        on_divergence: OnDivergence = "raise",
     ) -> Run:
         """`zone` and `parents` are those of the run's first step."""
         start = parents_of(parents)
         if any(parent.takes for parent in start):
             raise InvalidInput("`takes` belongs to a step's own parents, not to those of a run")
         refs = None if parents is None else [parent.name for parent in start]
-        return Run(Trail(self, text_of("lineage", lineage), actor, zone, refs))
+        return Run(Trail(self, text_of("lineage", lineage), actor, zone, refs, on_divergence))
 
     def accept(
-        self, delegation: str | Node, *, actor: str | None = None, zone: str | None = None
+        self,
+        delegation: str | Node,
+        *,
+        actor: str | None = None,
+        zone: str | None = None,
+        on_divergence: OnDivergence = "raise",
     ) -> Job:
         """Starts the work that a delegation to this partition asks for."""
-        return Job(self, Ref.parse(ref_of(delegation)), actor, zone)
+        return Job(self, Ref.parse(ref_of(delegation)), actor, zone, on_divergence)
+
+    def claim(self, step: str | Node, *, actor: str | None = None) -> Claim:
+        """Takes a queued step, or raises `already-recorded` if another worker has."""
+        return Claim(self, self.get(step), actor)
+
+    def claim_next(self, lineage: str | None = None, *, actor: str | None = None) -> Claim | None:
+        """Takes the oldest queued step that no other worker takes first."""
+        for step in self.query(lineage, pending=QUEUED):
+            with suppress(AlreadyRecorded):
+                return Claim(self, step, actor)
+        return None
+
+    aclaim = awaitable(claim)
+    aclaim_next = awaitable(claim_next)
 
     def close(self) -> None:
         self.endpoint.close()

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from datetime import timedelta
-from typing import Any, Self, Unpack
+from functools import partial, wraps
+from typing import Any, Self, TypeVar, Unpack, cast
 
+from fednode.admission.case import VALUE_FIELD
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
 from fednode.graph.node import Declined, Node
@@ -13,11 +17,15 @@ from fednode.graph.refs import Ref
 from fednode.graph.times import When
 from fednode.partition.proposal import Proposal, ref_of, text_of, texts_of
 from fednode.sdk.awaiting import awaitable
+from fednode.sdk.calls import acall_once, arguments_of, bound, call_once
 from fednode.sdk.client import node_from
+from fednode.sdk.governing import Governed
 from fednode.sdk.keys import key_about
 from fednode.sdk.step import Step
 from fednode.sdk.trail import Options, Trail
 from fednode.v1 import api_pb2 as api
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Run:
@@ -56,6 +64,51 @@ class Run:
             )
         return Step(self._trail, self._trail.proposal(kind, name, fields, record, options))
 
+    def call(
+        self,
+        kind: str,
+        name: str,
+        function: Callable[..., Any],
+        fields: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> Any:
+        """Runs `function(**fields)` as a step, or returns its recorded result if it has run."""
+        return call_once(self.step(kind, name, fields, **options), bound(function, fields))
+
+    async def acall(
+        self,
+        kind: str,
+        name: str,
+        function: Callable[..., Any],
+        fields: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> Any:
+        return await acall_once(self.step(kind, name, fields, **options), bound(function, fields))
+
+    def recorded(
+        self, kind: str, name: str | None = None, **options: Unpack[Options]
+    ) -> Callable[[F], F]:
+        """`call` as a decorator, for sync and async functions. The arguments are the fields."""
+        if not isinstance(kind, str):
+            raise InvalidInput('name the kind of step, as in @run.recorded("tool")')
+
+        def decorate(function: F) -> F:
+            signature = inspect.signature(function)
+
+            def call(*args: Any, **kwargs: Any) -> Any:
+                fields = arguments_of(signature, args, kwargs)
+                step = self.step(kind, name or function.__name__, fields, **options)
+                return once(step, partial(function, *args, **kwargs))
+
+            async def acall(*args: Any, **kwargs: Any) -> Any:
+                return await call(*args, **kwargs)
+
+            is_async = inspect.iscoroutinefunction(function)
+            once = acall_once if is_async else call_once
+            return cast("F", wraps(function)(acall if is_async else call))
+
+        return decorate
+
     def commit(
         self,
         kind: str,
@@ -68,6 +121,48 @@ class Run:
         """Commits a step that has no block to run, and so no outcome yet."""
         proposal = self._trail.proposal(kind, name, fields, record, options)
         return self._trail.attempt(proposal).committed.node
+
+    def enqueue(
+        self,
+        kind: str,
+        name: str,
+        fields: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> Node:
+        """Admits a step now, for a worker to `claim` later."""
+        proposal = replace(self._trail.proposal(kind, name, fields, None, options), queued=True)
+        return self._trail.attempt(proposal).committed.node
+
+    def transition(
+        self,
+        to: str,
+        fields: Mapping[str, Any] | None = None,
+        *,
+        source: str | None = None,
+        name: str | None = None,
+        **options: Unpack[Options],
+    ) -> Node:
+        """Moves into another zone, through the policy's gate. A join of zones names a `source`."""
+        record = {"destination": to} | ({} if source is None else {"source": source})
+        return self.commit(
+            kinds.ZONE_TRANSITION, name or f"to-{to}", fields, record=record, **options
+        )
+
+    def mutate(
+        self,
+        field: str,
+        value: Any,
+        *,
+        prior: str | Node | Governed | None = None,
+        policy: str | Node | None = None,
+        name: str | None = None,
+        **options: Unpack[Options],
+    ) -> Node:
+        """Sets a governed field, if `prior` is still the mutation that set it last."""
+        record = {"field": field, "prior": ref_of(prior), "policy": ref_of(policy)}
+        return self.commit(
+            kinds.MUTATION, name or field, {VALUE_FIELD: value}, record=record, **options
+        )
 
     def delegate(
         self,
@@ -132,6 +227,9 @@ class Run:
         )
 
     acommit = awaitable(commit)
+    aenqueue = awaitable(enqueue)
+    atransition = awaitable(transition)
+    amutate = awaitable(mutate)
     adelegate = awaitable(delegate)
     areceive = awaitable(receive)
     aclose = awaitable(close)

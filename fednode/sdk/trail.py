@@ -6,7 +6,7 @@ import json
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
@@ -22,6 +22,9 @@ from fednode.v1 import api_pb2 as api
 
 # Sets apart the first step of a program that adds to a run, from one that began it.
 _ADDED = "+"
+
+
+OnDivergence = Literal["raise", "branch"]
 
 
 class Options(TypedDict, total=False):
@@ -47,16 +50,17 @@ class Trail:
         actor: str | None,
         zone: str | None,
         start: Sequence[str] | None,
-        *,
-        branches: bool = False,
+        on_divergence: OnDivergence = "raise",
     ) -> None:
+        if on_divergence not in ("raise", "branch"):
+            raise InvalidInput(f"on_divergence is 'raise' or 'branch', not {on_divergence!r:.40}")
         self.client = client
         self.lineage = check_lineage(lineage)
         self.actor = text_of("actor", actor) or None
         self.cursor = Cursor(tuple(start or ()))
         self._zone = text_of("zone", zone)
         self._joins_on = start is None
-        self._branches = branches
+        self._branches = on_divergence == "branch"
         # After a divergence, the prefix that keeps this program's keys from the recorded ones.
         self._branch = ""
         self._attempts = Attempts(client)

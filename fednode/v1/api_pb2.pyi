@@ -44,6 +44,7 @@ class Proposal(_message.Message):
     IDEMPOTENT_FIELD_NUMBER: _builtins.int
     QUEUED_FIELD_NUMBER: _builtins.int
     RETRY_OF_FIELD_NUMBER: _builtins.int
+    LANGUAGE_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     lineage: _builtins.str
     name: _builtins.str
@@ -57,6 +58,8 @@ class Proposal(_message.Message):
     """The ref of the delegation that the step acts under."""
     idempotent: _builtins.bool
     queued: _builtins.bool
+    language: _builtins.str
+    """Of the predicate: cel if empty, or datalog."""
     @_builtins.property
     def parents(self) -> _containers.RepeatedCompositeFieldContainer[Global___ProposedParent]: ...
     @_builtins.property
@@ -93,10 +96,11 @@ class Proposal(_message.Message):
         idempotent: _builtins.bool = ...,
         queued: _builtins.bool = ...,
         retry_of: _abc.Iterable[_builtins.str] | None = ...,
+        language: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "clears", b"clears", "fields", b"fields", "idempotent", b"idempotent", "key", b"key", "kind", b"kind", "labels", b"labels", "lineage", b"lineage", "name", b"name", "parents", b"parents", "predicate", b"predicate", "queued", b"queued", "record", b"record", "retry_of", b"retry_of", "share_with", b"share_with", "under", b"under", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "clears", b"clears", "fields", b"fields", "idempotent", b"idempotent", "key", b"key", "kind", b"kind", "labels", b"labels", "language", b"language", "lineage", b"lineage", "name", b"name", "parents", b"parents", "predicate", b"predicate", "queued", b"queued", "record", b"record", "retry_of", b"retry_of", "share_with", b"share_with", "under", b"under", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -288,6 +292,7 @@ class QueryRequest(_message.Message):
     KEY_FIELD_NUMBER: _builtins.int
     ONE_RUN_FIELD_NUMBER: _builtins.int
     HEADERS_ONLY_FIELD_NUMBER: _builtins.int
+    PENDING_FIELD_NUMBER: _builtins.int
     lineage: _builtins.str
     kind: _builtins.str
     zone: _builtins.str
@@ -303,6 +308,8 @@ class QueryRequest(_message.Message):
     one_run: _builtins.bool
     """With `lineage`: not the runs under it."""
     headers_only: _builtins.bool
+    pending: _builtins.str
+    """waiting, queued, overdue or running. These are about now, and so cannot go with `at`."""
     def __init__(
         self,
         *,
@@ -317,10 +324,11 @@ class QueryRequest(_message.Message):
         key: _builtins.str = ...,
         one_run: _builtins.bool = ...,
         headers_only: _builtins.bool = ...,
+        pending: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "at", b"at", "since", b"since", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "ancestors_of", b"ancestors_of", "at", b"at", "descendants_of", b"descendants_of", "headers_only", b"headers_only", "key", b"key", "kind", b"kind", "lineage", b"lineage", "one_run", b"one_run", "since", b"since", "until", b"until", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "ancestors_of", b"ancestors_of", "at", b"at", "descendants_of", b"descendants_of", "headers_only", b"headers_only", "key", b"key", "kind", b"kind", "lineage", b"lineage", "one_run", b"one_run", "pending", b"pending", "since", b"since", "until", b"until", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__at: _TypeAlias = _typing.Literal["at"]  # noqa: Y015
     _WhichOneofArgType__at: _TypeAlias = _typing.Literal["_at", b"_at"]  # noqa: Y015
@@ -428,6 +436,10 @@ class StatusResponse(_message.Message):
     MANIFEST_VERSION_FIELD_NUMBER: _builtins.int
     POLICY_FIELD_NUMBER: _builtins.int
     FROZEN_BECAUSE_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    QUEUED_FIELD_NUMBER: _builtins.int
+    OVERDUE_FIELD_NUMBER: _builtins.int
+    RUNNING_FIELD_NUMBER: _builtins.int
     partition: _builtins.str
     size: _builtins.int
     frozen: _builtins.bool
@@ -436,6 +448,13 @@ class StatusResponse(_message.Message):
     manifest_version: _builtins.int
     policy: _builtins.str
     frozen_because: _builtins.str
+    waiting: _builtins.int
+    """Refusals that wait for an approval, and queued steps: all unclaimed, those past the bound,
+    and those claimed with no outcome yet.
+    """
+    queued: _builtins.int
+    overdue: _builtins.int
+    running: _builtins.int
     @_builtins.property
     def peers(self) -> _containers.RepeatedCompositeFieldContainer[Global___PeerStatus]: ...
     def __init__(
@@ -450,10 +469,14 @@ class StatusResponse(_message.Message):
         manifest_version: _builtins.int = ...,
         policy: _builtins.str = ...,
         frozen_because: _builtins.str = ...,
+        waiting: _builtins.int = ...,
+        queued: _builtins.int = ...,
+        overdue: _builtins.int = ...,
+        running: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchored_size", b"anchored_size", "frozen", b"frozen", "frozen_because", b"frozen_because", "manifest_version", b"manifest_version", "partition", b"partition", "peers", b"peers", "policy", b"policy", "size", b"size", "witnessed_size", b"witnessed_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchored_size", b"anchored_size", "frozen", b"frozen", "frozen_because", b"frozen_because", "manifest_version", b"manifest_version", "overdue", b"overdue", "partition", b"partition", "peers", b"peers", "policy", b"policy", "queued", b"queued", "running", b"running", "size", b"size", "waiting", b"waiting", "witnessed_size", b"witnessed_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -493,19 +516,65 @@ class PeerStatus(_message.Message):
 Global___PeerStatus: _TypeAlias = PeerStatus  # noqa: Y015
 
 @_typing.final
-class SetPolicyRequest(_message.Message):
+class PolicyFiles(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ModulesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SOURCE_FIELD_NUMBER: _builtins.int
+    MODULES_FIELD_NUMBER: _builtins.int
     source: _builtins.str
+    @_builtins.property
+    def modules(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
+        """WebAssembly, by the name that the source gives it."""
+
     def __init__(
         self,
         *,
         source: _builtins.str = ...,
+        modules: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["modules", b"modules", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PolicyFiles: _TypeAlias = PolicyFiles  # noqa: Y015
+
+@_typing.final
+class SetPolicyRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POLICY_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def policy(self) -> Global___PolicyFiles: ...
+    def __init__(
+        self,
+        *,
+        policy: Global___PolicyFiles | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["policy", b"policy"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["policy", b"policy"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -530,6 +599,180 @@ class SetPolicyResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SetPolicyResponse: _TypeAlias = SetPolicyResponse  # noqa: Y015
+
+@_typing.final
+class RevokeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REF_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    ref: _builtins.str
+    kind: _builtins.str
+    """What the caller takes it to be."""
+    def __init__(
+        self,
+        *,
+        ref: _builtins.str = ...,
+        kind: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "ref", b"ref"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RevokeRequest: _TypeAlias = RevokeRequest  # noqa: Y015
+
+@_typing.final
+class RevokeResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def node(self) -> Global___StoredNode: ...
+    def __init__(
+        self,
+        *,
+        node: Global___StoredNode | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["node", b"node"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["node", b"node"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RevokeResponse: _TypeAlias = RevokeResponse  # noqa: Y015
+
+@_typing.final
+class ReadStateRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadStateRequest: _TypeAlias = ReadStateRequest  # noqa: Y015
+
+@_typing.final
+class ReadStateResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MUTATION_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    mutation: _builtins.str
+    """The ref of the mutation that last set the field. Empty if none has."""
+    @_builtins.property
+    def value(self) -> _node_pb2.Field: ...
+    def __init__(
+        self,
+        *,
+        mutation: _builtins.str = ...,
+        value: _node_pb2.Field | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["mutation", b"mutation", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadStateResponse: _TypeAlias = ReadStateResponse  # noqa: Y015
+
+@_typing.final
+class ReviewRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LINEAGE_FIELD_NUMBER: _builtins.int
+    DRAFT_FIELD_NUMBER: _builtins.int
+    lineage: _builtins.str
+    @_builtins.property
+    def draft(self) -> Global___PolicyFiles:
+        """Without one, each step is judged by the policy that it cites."""
+
+    def __init__(
+        self,
+        *,
+        lineage: _builtins.str = ...,
+        draft: Global___PolicyFiles | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft", "lineage", b"lineage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReviewRequest: _TypeAlias = ReviewRequest  # noqa: Y015
+
+@_typing.final
+class ReviewResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DECISIONS_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
+    decisions: _builtins.int
+    """How many were judged for this page."""
+    @_builtins.property
+    def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rejudged]:
+        """Those of them that did not come out the same."""
+
+    def __init__(
+        self,
+        *,
+        decisions: _builtins.int = ...,
+        nodes: _abc.Iterable[Global___Rejudged] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decisions", b"decisions", "nodes", b"nodes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReviewResponse: _TypeAlias = ReviewResponse  # noqa: Y015
+
+@_typing.final
+class Rejudged(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HEADER_FIELD_NUMBER: _builtins.int
+    RESULT_FIELD_NUMBER: _builtins.int
+    WHY_FIELD_NUMBER: _builtins.int
+    WAS_FIELD_NUMBER: _builtins.int
+    NOW_FIELD_NUMBER: _builtins.int
+    RULES_FIELD_NUMBER: _builtins.int
+    header: _builtins.bytes
+    result: _builtins.str
+    """differs or not-rechecked."""
+    why: _builtins.str
+    was: _builtins.str
+    """Under a draft: admitted, warned or refused."""
+    now: _builtins.str
+    @_builtins.property
+    def rules(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        header: _builtins.bytes = ...,
+        result: _builtins.str = ...,
+        why: _builtins.str = ...,
+        was: _builtins.str = ...,
+        now: _builtins.str = ...,
+        rules: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["header", b"header", "now", b"now", "result", b"result", "rules", b"rules", "was", b"was", "why", b"why"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Rejudged: _TypeAlias = Rejudged  # noqa: Y015
 
 @_typing.final
 class AnchorRequest(_message.Message):

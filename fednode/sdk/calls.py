@@ -1,0 +1,77 @@
+"""Steps as function calls, which a second run of the program can skip."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from fednode.errors import InvalidInput, NotResumable
+from fednode.sdk.awaiting import in_thread
+from fednode.sdk.resuming import RESULT_FIELD, result_of
+from fednode.sdk.step import Step
+
+
+def call_once(step: Step, work: Callable[[], Any]) -> Any:
+    if not step.begin():
+        return _recorded(step)
+    try:
+        result = work()
+        if inspect.iscoroutine(result):
+            result.close()
+            raise InvalidInput(
+                "the function is async, and never ran", remedy="Use `await run.acall`."
+            )
+        step.output({RESULT_FIELD: result})
+    except BaseException as error:
+        step.end(error)
+        raise
+    step.end()
+    return _as_recorded(step, result)
+
+
+async def acall_once(step: Step, work: Callable[[], Any]) -> Any:
+    if not await in_thread(step.begin):
+        return _recorded(step)
+    try:
+        result = work()
+        if inspect.isawaitable(result):
+            result = await result
+        step.output({RESULT_FIELD: result})
+    except BaseException as error:
+        await in_thread(partial(step.end, error), shielded=True)
+        raise
+    await in_thread(step.end, shielded=True)
+    return _as_recorded(step, result)
+
+
+def bound(function: Callable[..., Any], fields: Mapping[str, Any] | None) -> Callable[[], Any]:
+    if not callable(function):
+        raise InvalidInput(f"expected a function, not {function!r:.60}")
+    return lambda: function(**(fields or {}))
+
+
+def arguments_of(signature: inspect.Signature, args: Any, kwargs: Any) -> dict[str, Any]:
+    """By name and with defaults, so that a rule sees each value however it was passed."""
+    given = signature.bind(*args, **kwargs)
+    given.apply_defaults()
+    fields: dict[str, Any] = {}
+    for name, value in given.arguments.items():
+        spread = signature.parameters[name].kind == inspect.Parameter.VAR_KEYWORD
+        if spread and (twice := fields.keys() & value.keys()):
+            raise InvalidInput(f"two arguments are named {min(twice)!r}")
+        fields.update(value if spread else {name: value})
+    return fields
+
+
+def _recorded(step: Step) -> Any:
+    return None if step.outcome is None else result_of(step.outcome)
+
+
+def _as_recorded(step: Step, result: Any) -> Any:
+    """The first run gets what a second would, where that can be: a tuple is a list in both."""
+    try:
+        return _recorded(step)
+    except NotResumable:
+        return result

@@ -1,0 +1,152 @@
+"""Approvals, governed fields, steps in doubt, and second opinions on decisions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fednode.admission.replay import DIFFERS
+from fednode.errors import InvalidInput
+from fednode.graph import kinds
+from fednode.graph.header import Header
+from fednode.graph.node import Node
+from fednode.graph.values import decode_value
+from fednode.partition.pending import WAITING
+from fednode.partition.proposal import Proposal, ref_of, text_of
+from fednode.sdk.awaiting import awaitable, iterable
+from fednode.sdk.client import Client, node_from
+from fednode.v1 import api_pb2 as api
+
+
+@dataclass(frozen=True)
+class Governed:
+    """A governed field's current value, and the mutation that set it."""
+
+    name: str
+    value: Any
+    ref: str
+    erased: bool = False
+
+
+@dataclass(frozen=True)
+class Rejudged:
+    node: Node
+    why: str
+    # Under a draft: admitted, warned or refused, then and now, and the rules that would fail.
+    was: str
+    now: str
+    rules: list[str]
+
+
+@dataclass
+class Review:
+    decisions: int = 0
+    differing: list[Rejudged] = field(default_factory=list)
+    not_rechecked: list[Rejudged] = field(default_factory=list)
+
+
+class Governor(Client):
+    def set_policy(self, source: str, modules: Mapping[str, bytes] | None = None) -> Node:
+        """Takes the policy's TOML text, with the modules that it names, and puts it in force."""
+        request = api.SetPolicyRequest(policy=_policy(source, modules))
+        return node_from(self.endpoint.call(request, api.SetPolicyResponse).node)
+
+    def revoke_policy(self, policy: str | Node) -> Node:
+        """If it is the policy in force, every step is refused until another is set."""
+        request = api.RevokeRequest(ref=ref_of(policy), kind=kinds.POLICY)
+        return node_from(self.endpoint.call(request, api.RevokeResponse).node)
+
+    def test_policy(
+        self, source: str, modules: Mapping[str, bytes] | None = None, *, lineage: str | None = None
+    ) -> Review:
+        """Judges each recorded step by a draft, and stores nothing."""
+        return self._review(lineage, _policy(source, modules))
+
+    def replay(self, lineage: str | None = None) -> Review:
+        """Makes each recorded decision again, refusals included."""
+        return self._review(lineage, None)
+
+    def state(self, name: str) -> Governed | None:
+        request = api.ReadStateRequest(name=text_of("a governed field", name))
+        reply = self.endpoint.call(request, api.ReadStateResponse)
+        if not reply.mutation:
+            return None
+        erased = bool(reply.value.commitment)
+        return Governed(name, None if erased else decode_value(reply.value), reply.mutation, erased)
+
+    def waiting(self, lineage: str | None = None) -> Iterator[Node]:
+        """The refusals that an approval would admit, with their fields."""
+        return self.query(lineage, pending=WAITING)
+
+    def approve(
+        self,
+        refusal: str | Node,
+        *,
+        actor: str | None = None,
+        fields: Mapping[str, Any] | None = None,
+    ) -> Node:
+        """Admits one retry of exactly what was refused."""
+        refused = self.get(refusal)
+        if refused.kind != kinds.REFUSAL:
+            raise InvalidInput(
+                f"{refused.ref} is of kind {refused.kind}, and only a refusal is approved"
+            )
+        return self.commit(
+            Proposal(kinds.APPROVAL, refused.lineage, "approve", [refused], fields, actor=actor)
+        )
+
+    def resolve(
+        self,
+        step: str | Node,
+        status: str,
+        fields: Mapping[str, Any] | None = None,
+        *,
+        actor: str | None = None,
+    ) -> Node:
+        """For a step in doubt: `ok` or `failed` as it really went, or `retry` if it never ran."""
+        doubted = self.get(step)
+        record = {"status": status, "resolved": True}
+        return self.commit(
+            Proposal(
+                kinds.OUTCOME,
+                doubted.lineage,
+                doubted.name,
+                [doubted],
+                fields,
+                actor=actor,
+                record=record,
+            )
+        )
+
+    aset_policy = awaitable(set_policy)
+    arevoke_policy = awaitable(revoke_policy)
+    atest_policy = awaitable(test_policy)
+    areplay = awaitable(replay)
+    astate = awaitable(state)
+    awaiting = iterable(waiting)
+    aapprove = awaitable(approve)
+    aresolve = awaitable(resolve)
+
+    def _review(self, lineage: str | None, draft: api.PolicyFiles | None) -> Review:
+        request = api.ReviewRequest(lineage=text_of("lineage", lineage), draft=draft)
+        review = Review()
+        for page in self.endpoint.stream(request, api.ReviewResponse):
+            review.decisions += page.decisions
+            for one in page.nodes:
+                found = Rejudged(
+                    Node(Header.load(one.header)), one.why, one.was, one.now, list(one.rules)
+                )
+                (review.differing if one.result == DIFFERS else review.not_rechecked).append(found)
+        return review
+
+
+def _policy(source: str, modules: Mapping[str, bytes] | None) -> api.PolicyFiles:
+    if source is None:
+        # It would otherwise be read as the empty policy, which admits everything.
+        raise InvalidInput("a policy must be text, not None")
+    if not isinstance(modules or {}, Mapping) or not all(
+        isinstance(name, str) and isinstance(data, bytes) for name, data in (modules or {}).items()
+    ):
+        raise InvalidInput("modules must map names to bytes")
+    return api.PolicyFiles(source=text_of("a policy", source), modules=modules or {})
