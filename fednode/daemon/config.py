@@ -15,6 +15,13 @@ from fednode.trust.addresses import Address
 
 MAX_SECONDS = 86_400.0
 
+_DURATIONS = (
+    "anchor_every",
+    "gossip_every",
+    "parent_deadline",
+    "claim_within",
+    "evaluator_deadline",
+)
 _STORE_URL = re.compile(r"[a-z][a-z0-9+.-]*://[ -~]*")
 
 
@@ -28,6 +35,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     gossip_every: float = 1.0
     parent_deadline: float = 5.0
     claim_within: float = 60.0
+    evaluator: str = ""
+    evaluator_deadline: float = 5.0
 
     def __post_init__(self) -> None:
         checks = {
@@ -36,13 +45,14 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             "listen": Address.parse,
             "api": Address.parse,
             "store": _check_store,
+            "evaluator": _check_evaluator,
         }
         for key, check in checks.items():
             try:
                 check(getattr(self, key))
             except FednodeError as error:
                 raise error.at(key) from None
-        for key in ("anchor_every", "gossip_every", "parent_deadline", "claim_within"):
+        for key in _DURATIONS:
             if not 0 < getattr(self, key) <= MAX_SECONDS:
                 raise InvalidInput(f"{key} must be above 0 and at most {MAX_SECONDS:,.0f} seconds")
         listen, api = Address.parse(self.listen), Address.parse(self.api)
@@ -59,8 +69,11 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             raise BadFile(f"{path}: {error}", remedy=error.remedy) from None
 
     def to_toml(self) -> str:
-        # Checked values are ASCII, and for those JSON and TOML spell a string alike.
-        values = {key: json.dumps(value) for key, value in msgspec.structs.asdict(self).items()}
+        # Checked values are printable, and for those JSON and TOML spell a string alike.
+        values = {
+            key: json.dumps(value, ensure_ascii=False)
+            for key, value in msgspec.structs.asdict(self).items()
+        }
         return _TEMPLATE.format(**values)
 
 
@@ -69,6 +82,14 @@ def _check_store(url: str) -> None:
         # The value is not quoted, since it may hold a password.
         raise InvalidInput(
             "this is not a URL", remedy="Leave it empty for SQLite in the peer's directory."
+        )
+
+
+def _check_evaluator(path: str) -> None:
+    if not path.isprintable():
+        raise InvalidInput(
+            f"{path!r:.200} is not a path",
+            remedy="Name the file that `fednode evaluator serve` wrote, or leave it empty.",
         )
 
 
@@ -99,4 +120,11 @@ parent_deadline = {parent_deadline}
 
 # Seconds after which a queued step that no worker has claimed is overdue.
 claim_within = {claim_within}
+
+# The credential that `fednode evaluator serve` wrote, as a path from this directory.
+# Empty means that rules are evaluated in the peer's own process.
+evaluator = {evaluator}
+
+# Seconds that one rule waits for that evaluator, before the step is refused.
+evaluator_deadline = {evaluator_deadline}
 """

@@ -9,16 +9,19 @@ from contextlib import ExitStack
 from functools import lru_cache
 from random import Random
 
-from fednode.daemon.directory import PeerDirectory
+from fednode.admission.languages import Compile, compile_predicate
+from fednode.daemon.directory import CONFIG, PeerDirectory
 from fednode.daemon.lock import DirectoryLock
 from fednode.daemon.membership import check_join
 from fednode.daemon.threads import ThreadedFanOut
+from fednode.errors import BadFile
 from fednode.federation.member import Member
 from fednode.federation.world import World
 from fednode.files import StrPath
 from fednode.graph.hashing import algorithm_named
 from fednode.partition.partition import Partition
 from fednode.rpc.api import ApiService
+from fednode.rpc.evaluator import RemoteEvaluator
 from fednode.rpc.transport import GrpcTransport
 from fednode.store.store import Store
 from fednode.store.urls import database_at
@@ -41,7 +44,10 @@ class OpenPeer:
             transport = GrpcTransport(self.tls_identity)
             stack.callback(transport.close)
             algorithm = algorithm_named(config.hash)
-            partition = Partition(config.prefix, algorithm, store, federation, _now, os.urandom)
+            compile, check = _compilers(directory, stack)
+            partition = Partition(
+                config.prefix, algorithm, store, federation, _now, os.urandom, compile, check
+            )
             world = World(
                 transport, fan_out, _Keys(directory), _now, Random(), config.parent_deadline
             )
@@ -77,6 +83,19 @@ class _Keys:
 
     def witness_signer(self, entry: PartitionEntry) -> SigningKey:
         return self._witness_signer(entry)
+
+
+def _compilers(directory: PeerDirectory, stack: ExitStack) -> tuple[Compile, Compile]:
+    """One to judge steps with, and one to check a new policy with."""
+    config = directory.config
+    if not config.evaluator:
+        return compile_predicate, compile_predicate
+    try:
+        remote = RemoteEvaluator(directory.path / config.evaluator, config.evaluator_deadline)
+    except BadFile as error:
+        raise error.at(f"{directory.path / CONFIG}: evaluator") from None
+    stack.callback(remote.close)
+    return remote.compile, remote.check
 
 
 def _now() -> int:

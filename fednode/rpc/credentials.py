@@ -1,4 +1,4 @@
-"""Token and grant files: an address, the certificate to expect there, and a secret."""
+"""Credential files: an address, the certificate to expect there, and a secret."""
 
 from __future__ import annotations
 
@@ -17,10 +17,16 @@ from fednode.trust.certificate import pem_to_der
 _SECRET = re.compile(r"[!-~]{1,256}")
 
 
-class Credential(
+class _File(
     msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True, tag_field="type"
 ):
     version: Literal[1] = 1
+
+    def to_bytes(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+
+
+class Credential(_File, frozen=True, kw_only=True):
     partition: str
     address: str
     certificate: str
@@ -30,9 +36,6 @@ class Credential(
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} for {self.partition} at {self.address}>"
-
-    def to_bytes(self) -> bytes:
-        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 
 
 class Token(Credential, frozen=True, kw_only=True, tag="fednode-token"):
@@ -45,18 +48,34 @@ class Grant(Credential, frozen=True, kw_only=True, tag="fednode-grant"):
     expires: str = ""
 
 
-C = TypeVar("C", Token, Grant)
+class EvaluatorCredential(_File, frozen=True, kw_only=True, tag="fednode-evaluator"):
+    address: str
+    certificate: str
+    secret: str
+
+    def __repr__(self) -> str:
+        return f"<EvaluatorCredential for {self.address}>"
+
+
+C = TypeVar("C", Token, Grant, EvaluatorCredential)
+
+# What each is called, and how to get one.
+_KINDS: dict[type[_File], tuple[str, str]] = {
+    Token: ("a token", "Ask the peer's operator for a file from `fednode token create`."),
+    Grant: ("a grant", "Ask the peer's operator for a file from `fednode grant create`."),
+    EvaluatorCredential: (
+        "an evaluator's credential",
+        "Name the file that `fednode evaluator serve` wrote.",
+    ),
+}
 
 
 def read_credential(path: StrPath, shape: type[C]) -> C:
-    either: Any = Token | Grant
-    credential: Credential = read_json(path, either)
+    any_kind: Any = Token | Grant | EvaluatorCredential
+    credential: _File = read_json(path, any_kind)
     if not isinstance(credential, shape):
-        found, needed = type(credential).__name__.lower(), shape.__name__.lower()
-        raise BadFile(
-            f"{path} is a {found}, and a {needed} is needed",
-            remedy=f"Ask the peer's operator for a file from `fednode {needed} create`.",
-        )
+        found, (needed, remedy) = _KINDS[type(credential)][0], _KINDS[shape]
+        raise BadFile(f"{path} is {found}, and {needed} is needed", remedy=remedy)
     checks: dict[str, Callable[[str], object]] = {
         "partition": check_partition,
         "address": Address.parse,
@@ -65,7 +84,8 @@ def read_credential(path: StrPath, shape: type[C]) -> C:
     }
     for key, check in checks.items():
         try:
-            check(getattr(credential, key))
+            if hasattr(credential, key):
+                check(getattr(credential, key))
         except FednodeError as error:
             raise BadFile(
                 f"{path}: {key}: {error}", remedy="Correct that value, or ask for a new file."

@@ -10,11 +10,12 @@ from google.protobuf.message import Message
 
 from fednode.graph.header import MAX_HEADER_BYTES
 from fednode.partition.partition import MAX_REQUEST_BYTES
-from fednode.v1 import api_pb2, peer_pb2
+from fednode.v1 import api_pb2, evaluator_pb2, peer_pb2
 
 API = api_pb2.DESCRIPTOR.services_by_name["ApiService"]
 AUDIT = api_pb2.DESCRIPTOR.services_by_name["AuditService"]
 PEER = peer_pb2.DESCRIPTOR.services_by_name["PeerService"]
+EVALUATOR = evaluator_pb2.DESCRIPTOR.services_by_name["EvaluatorService"]
 
 MAX_MESSAGE_BYTES = MAX_REQUEST_BYTES + MAX_HEADER_BYTES
 
@@ -36,7 +37,7 @@ def describe(method: MethodDescriptor) -> Method:
 
 _BY_REQUEST = {
     method.input_type.full_name: describe(method)
-    for service in (API, AUDIT, PEER)
+    for service in (API, AUDIT, PEER, EVALUATOR)
     for method in service.methods
 }
 
