@@ -56,7 +56,7 @@ class RemoteEvaluator:
         self._paused_because = ""
 
     def compile(self, language: str, source: bytes) -> Predicate:
-        """With the evaluator or its engine away, the predicate is compiled when it is next needed."""
+        """With the evaluator or its engine away, compiling is put off until it is needed."""
         try:
             return self.check(language, source)
         except (Unreachable, MissingEngine):

@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from fednode.daemon.config import Config
 from fednode.errors import BadFile
@@ -21,6 +22,13 @@ def test_a_resaved_file_reads_the_same(tmp_path, text):
     assert read(tmp_path, text) == CONFIG
 
 
+def test_an_evaluator_at_any_path_is_written_and_read_back(tmp_path):
+    config = replace(
+        CONFIG, evaluator='../r\u00e8gles \U0001f512/a\\"b.token', evaluator_deadline=0.5
+    )
+    assert read(tmp_path, config.to_toml()) == config
+
+
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
@@ -34,6 +42,9 @@ def test_a_resaved_file_reads_the_same(tmp_path, text):
         ("localhost:7401", "0.0.0.0:7400", "both use port 7400"),
         ('store = ""', 'store = "my.db"', "store: this is not a URL"),
         ('store = ""', "store = ", "line 14"),
+        ('evaluator = ""', "evaluator = true", "evaluator"),
+        ('evaluator = ""', r'evaluator = "a\u0000b"', "evaluator: .* is not a path"),
+        ("evaluator_deadline = 5.0", "evaluator_deadline = 0", "evaluator_deadline must be above"),
     ],
 )
 def test_a_mistake_is_named_with_its_file(tmp_path, old, new, cause):
