@@ -1,0 +1,41 @@
+"""Every program in examples/ runs as it is, says what it should, and leaves nothing behind."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+PRINTS = {
+    "audited_approval.py": [
+        "refused: A payment that descends from the vendor's output needs an approval.",
+        "the treasurer approved pay",
+        "paid 25,000",
+        "audit: verified",
+    ],
+    "crash_and_resume.py": [
+        "planned INV-7",
+        "paid 900",
+        "the agent died with exit code 1",
+        "in doubt: pay",
+        "sent receipt TX-1",
+    ],
+    "queued_workers.py": [
+        "refused press@news.example",
+        "sent to audit@bank.example",
+        "sent to risk@bank.example",
+        "still queued: 0",
+    ],
+}
+
+
+@pytest.mark.parametrize("name", sorted({*PRINTS, *(path.name for path in EXAMPLES.glob("*.py"))}))
+def test_an_example_runs(name, tmp_path):
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / name], cwd=tmp_path, capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 0, done.stderr
+    if name in PRINTS:
+        assert done.stdout.splitlines() == PRINTS[name]
+    assert list(tmp_path.iterdir()) == []
