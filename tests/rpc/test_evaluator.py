@@ -163,6 +163,18 @@ RULES = [
     "fields.x == state.x",
     "fields.exists(k, fields[k] == null) || approved",
 ]
+MODULE = """(module (@custom "fednode.reads" "fields.x") (memory (export "memory") 1)
+  (func (export "alloc") (param i32) (result i32) i32.const 0)
+  (func (export "decide") (param i32 i32) (result i32)
+    (if (i32.gt_u (local.get 1) (i32.const 300)) (then (loop (br 0))))
+    (i32.rem_u (local.get 1) (i32.const 3))))"""
+PREDICATES = [
+    *(("cel", rule) for rule in RULES),
+    ("datalog", 'allow if field("x", $x), $x <= 1000;'),
+    ("datalog", 'allow if field($name, $x), state("x", $x);'),
+    ("wasm", MODULE),
+]
+ENGINES = {"cel": "cel_expr_python", "datalog": "biscuit_auth", "wasm": "wasmtime"}
 
 
 def test_values_cross_exactly():
@@ -170,9 +182,11 @@ def test_values_cross_exactly():
     assert repr(wire.decode_input(wire.encode_input(variables))) == repr(variables)
 
 
-@pytest.mark.parametrize("rule", RULES)
-def test_the_verdicts_are_the_librarys(remote, rule):
-    here, there = compile_predicate("cel", rule.encode()), remote.compile("cel", rule.encode())
+@pytest.mark.parametrize(("language", "rule"), PREDICATES, ids=lambda text: text[:40])
+def test_the_verdicts_are_the_librarys(remote, language, rule):
+    pytest.importorskip(ENGINES[language])
+    source = rule.encode()
+    here, there = compile_predicate(language, source), remote.compile(language, source)
     assert (there.reads, there.engine) == (here.reads, here.engine)
     for value in VALUES:
         variables = {"fields": {"x": value}, "state": {"x": value}, "approved": False}
@@ -260,6 +274,20 @@ def test_no_tool_runs_on_a_rule_out_of_budget_or_wrong_in_type(process, tmp_path
         bank.set_policy(POLICY.replace(" <= 1000", ".all(a, fields.amount.all(b, a + b >= 0))"))
         assert [wire_money(bank, list(range(n))) for n in (200, 20)] == [["budget"], None]
         assert not bank.replay().differing
+
+
+def test_a_peer_needs_no_engine_of_its_own(process, tmp_path, monkeypatch):
+    for package in (ENGINES["datalog"], ENGINES["wasm"]):
+        pytest.importorskip(package)
+        monkeypatch.setitem(sys.modules, package, None)
+    policy = POLICY.replace("'fields.amount <= 1000'", "'gate.wat'\nlanguage = 'wasm'")
+    own = {"language": "datalog", "source": 'allow if field("amount", $x), $x <= 1000;'}
+    with fednode.open(bank_using(tmp_path, process.credential)[BANK]) as bank:
+        bank.set_policy(policy, {"gate.wat": MODULE.replace("fields.x", "fields.amount").encode()})
+        # The module answers with its input's length, modulo 3, and never ends on a long one.
+        causes = [wire_money(bank, amount) for amount in (1, 10, 100, "x" * 300)]
+        assert causes == [["error"], [""], None, ["budget"]]
+        assert [wire_money(bank, n, predicate=own) for n in (100, 100_000)] == [None, [""]]
 
 
 def test_a_wrong_pin_or_secret_is_absent_until_the_file_is_right(process, tmp_path):
