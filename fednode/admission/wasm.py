@@ -1,0 +1,145 @@
+"""WebAssembly predicates, on wasmtime. A module has no imports, and keeps nothing between steps."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from importlib.metadata import version
+from typing import Any
+
+import wasmtime
+
+from fednode.admission.cel_values import Unreadable
+from fednode.admission.engine import (
+    BUDGET,
+    BadPredicate,
+    Predicate,
+    Reads,
+    Verdict,
+    failed,
+    printable,
+)
+from fednode.admission.wasm_input import Declared, declared_in, input_of, reads_of
+
+MAX_MODULE_BYTES = 4 * 2**20
+MAX_INPUT_BYTES = 4 * 2**20
+MAX_MEMORY_BYTES = 16 * 2**20
+MAX_STACK_BYTES = 256 * 2**10
+MAX_TABLE_ELEMENTS = 10_000
+FUEL = 50_000_000
+
+_ENGINE = f"wasmtime/{version('wasmtime')}"
+_MAGIC = b"\0asm"
+# The number of i32 parameters of each. Both return one i32.
+_FUNCTIONS = {"alloc": 1, "decide": 2}
+_TEXT_PLACE = re.compile(r"<anon>:(\d+):\d+")
+
+
+@dataclass(frozen=True)
+class _WasmPredicate:
+    module: wasmtime.Module = field(repr=False)
+    declared: Declared = field(repr=False, compare=False)
+    reads: Reads
+    engine: str = _ENGINE
+
+    def evaluate(self, variables: Mapping[str, object]) -> Verdict:
+        try:
+            data = input_of(self.declared, variables)
+            if len(data) > MAX_INPUT_BYTES:
+                return Verdict(False, BUDGET, f"its input is over {MAX_INPUT_BYTES >> 20} MiB")
+            return self._run(data)
+        except Unreadable as error:
+            return failed(f"it reads {error}")
+        except wasmtime.Trap as trap:
+            if trap.trap_code == wasmtime.TrapCode.OUT_OF_FUEL:
+                return Verdict(False, BUDGET, f"it burnt its {FUEL:,} units of fuel")
+            return failed(_cause(trap))
+        except Exception as error:  # Whatever went wrong, the gate must stay shut.
+            return failed(f"{type(error).__name__}: {_cause(error)}")
+
+    def _run(self, data: bytes) -> Verdict:
+        with _instance(self.module) as (store, exports):
+            memory, start = exports["memory"], exports["alloc"](store, len(data))
+            if not 0 <= start <= memory.data_len(store) - len(data):
+                return failed("`alloc` gave a place outside the module's memory")
+            memory.write(store, data, start)
+            answer = exports["decide"](store, start, len(data))
+        return Verdict(answer == 1) if answer in (0, 1) else failed(f"it gave {answer}, not 1 or 0")
+
+
+@lru_cache(maxsize=64)
+def compile_wasm(source: bytes) -> Predicate:
+    """Takes the binary format or the text format."""
+    if len(source) > MAX_MODULE_BYTES:
+        raise BadPredicate(f"a module holds at most {MAX_MODULE_BYTES >> 20} MiB")
+    binary = source if source.startswith(_MAGIC) else _assemble(source)
+    try:
+        module = wasmtime.Module(_engine(), binary)
+        _check_interface(module)
+        declared = declared_in(binary)
+        # A module that cannot start would refuse every step.
+        with _instance(module):
+            return _WasmPredicate(module, declared, reads_of(declared))
+    except (wasmtime.WasmtimeError, wasmtime.Trap) as error:
+        raise BadPredicate(printable(_cause(error))) from None
+
+
+def _assemble(source: bytes) -> bytes:
+    try:
+        return bytes(wasmtime.wat2wasm(source.decode("utf-8-sig")))
+    except UnicodeDecodeError:
+        raise BadPredicate("it is neither binary WebAssembly nor UTF-8 text") from None
+    except wasmtime.WasmtimeError as error:
+        place = _TEXT_PLACE.search(str(error))
+        where = f" (its line {place[1]})" if place else ""
+        raise BadPredicate(printable(str(error).partition("\n")[0]) + where) from None
+
+
+def _check_interface(module: wasmtime.Module) -> None:
+    if imports := module.imports:
+        name = f"{imports[0].module}.{imports[0].name}"
+        raise BadPredicate(f"it imports {name!r:.80}, and a module may import nothing")
+    exports = {export.name: export.type for export in module.exports}
+    if not isinstance(exports.get("memory"), wasmtime.MemoryType):
+        raise BadPredicate("it must export its memory as `memory`")
+    for name, count in _FUNCTIONS.items():
+        found, wanted = exports.get(name), ["i32"] * count
+        if not (
+            isinstance(found, wasmtime.FuncType)
+            and list(map(str, found.params)) == wanted
+            and list(map(str, found.results)) == ["i32"]
+        ):
+            raise BadPredicate(f"it must export the function `{name}({', '.join(wanted)}) -> i32`")
+
+
+@contextmanager
+def _instance(module: wasmtime.Module) -> Iterator[tuple[wasmtime.Store, Any]]:
+    with wasmtime.Store(_engine()) as store:
+        store.set_fuel(FUEL)
+        store.set_limits(MAX_MEMORY_BYTES, MAX_TABLE_ELEMENTS, instances=1, tables=4, memories=1)
+        yield store, wasmtime.Instance(store, module, []).exports(store)
+
+
+def _cause(error: Exception) -> str:
+    """The engine's last line, which follows any backtrace."""
+    return str(error).strip("\0 \n").rpartition("\n")[2].strip()
+
+
+@cache
+def _engine() -> wasmtime.Engine:
+    config = wasmtime.Config()
+    config.consume_fuel = True
+    config.cranelift_nan_canonicalization = True
+    config.max_wasm_stack = MAX_STACK_BYTES
+    config.parallel_compilation = False
+    # These give answers that differ by machine, or memory that the limits do not count.
+    config.wasm_relaxed_simd = False
+    config.wasm_threads = False
+    config.wasm_gc = False
+    config.wasm_exceptions = False
+    config.wasm_memory64 = False
+    config.wasm_multi_memory = False
+    return wasmtime.Engine(config)
