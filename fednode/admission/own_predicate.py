@@ -39,7 +39,8 @@ class _Unusable:
 def own_predicate(case: Case) -> Predicate:
     """For a step whose core names a language. One that cannot be used never holds."""
     if case.core.predicate not in OWN_LANGUAGES:
-        return _unusable(ERROR, f"its language must be {' or '.join(OWN_LANGUAGES)}")
+        # A later release may take more, so a verifier must not call its admission false.
+        return _unusable(ABSENT, f"its language must be {' or '.join(OWN_LANGUAGES)}")
     if case.body is None:
         raise Unavailable("its fields are withheld")
     field = field_named(case.body, PREDICATE_FIELD)

@@ -112,7 +112,7 @@ def test_an_own_predicate_only_restricts(bank, language, source):
 
 @pytest.mark.parametrize(
     ("language", "source"),
-    [("cel", "secret +"), ("cel", 7), ("cel", "\ud800"), ("datalog", "secret"), ("wasm", MODULE)],
+    [("cel", "secret +"), ("cel", 7), ("cel", "\ud800"), ("datalog", "secret")],
     ids=lambda value: ascii(value)[:12],
 )
 def test_an_own_predicate_that_cannot_be_used_is_an_error(bank, language, source):
@@ -120,6 +120,10 @@ def test_an_own_predicate_that_cannot_be_used_is_an_error(bank, language, source
     assert failures(refusal) == [("predicate", "error")]
     assert b"secret" not in refusal.raw
     assert rerun(bank, refusal) == SAME
+
+
+def test_a_step_cannot_bring_a_module(bank):
+    assert failures(wire(bank, MODULE, "wasm", amount=1)) == [("predicate", "absent")]
 
 
 def test_withholding_an_own_predicate_hides_no_other_breach(bank):
