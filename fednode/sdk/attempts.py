@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from fednode.admission.engine import ABSENT
 from fednode.errors import KeyConflict, NotApproved
+from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.sdk.client import Client, Committed
 from fednode.sdk.history import Differs
@@ -30,6 +31,8 @@ class Attempt(NamedTuple):
     resumed_parents: bool = False
     # What an earlier run of the program recorded as its result.
     outcome: Node | None = None
+    # Earlier admissions of the step, which an operator has allowed to be retried.
+    superseded: tuple[Node, ...] = ()
 
 
 @dataclass
@@ -100,26 +103,49 @@ class Attempts:
         key = stem if number == 1 else derived_key(stem, f"/{number}")
         committed, sent = self._first(proposal, key, history)
         resumed_parents = sent.parents != proposal.parents
+        superseded: tuple[Node, ...] = ()
         # An earlier run of the program got this far. What has happened since may allow more.
         while committed.replayed:
-            self.met.add(committed.node.ref)
+            node = committed.node
+            self.met.add(node.ref)
             if not committed.is_refusal:
-                outcome = self._outcome_of(committed.node)
+                outcome = self._outcome_of(node)
                 if outcome is None or outcome.record["status"] != "retry":
-                    return Attempt(committed, stem, resumed_parents, outcome)
-            elif committed.node.record["approvable"]:
-                with suppress(NotApproved):
-                    key = derived_key(key, "/retry")
+                    return Attempt(committed, stem, resumed_parents, outcome, superseded)
+                superseded += (node,)
+            elif not self._may_go_past(node, proposal, key, stem, number):
+                break
+            key = _key_after(node, key)
+            if committed.is_refusal and node.record["approvable"]:
+                try:
                     committed = self._commit(_retry(proposal, committed), key)
-                    continue
-                break
-            elif not _lacked_evaluator(committed.node) or self._keyed(
-                proposal, derived_key(stem, f"/{number + 1}")
-            ):
-                break
-            key = derived_key(key, "/again")
-            committed, resumed_parents = self._commit(proposal, key), False
-        return Attempt(committed, stem, resumed_parents)
+                except NotApproved:
+                    break
+            else:
+                committed, resumed_parents = self._commit(proposal, key), False
+        return Attempt(committed, stem, resumed_parents, None, superseded)
+
+    def _may_go_past(
+        self, refusal: Node, proposal: api.Proposal, key: str, stem: str, number: int
+    ) -> bool:
+        """Not if the program repeated the step and got through: its effect would come twice."""
+        if not refusal.record["approvable"] and not _lacked_evaluator(refusal):
+            return False
+        if self._keyed(proposal, _key_after(refusal, key)):
+            return True
+        if not refusal.record["approvable"]:
+            return not self._keyed(proposal, derived_key(stem, f"/{number + 1}"))
+        approvals = self._client.query(kind=kinds.APPROVAL, descendants_of=refusal)
+        return any(approvals) and not self._admitted_later(proposal, stem, number)
+
+    def _admitted_later(self, proposal: api.Proposal, stem: str, number: int) -> bool:
+        while node := self._keyed(proposal, key := derived_key(stem, f"/{number + 1}")):
+            while node is not None:
+                if node.kind != kinds.REFUSAL:
+                    return True
+                node = self._keyed(proposal, key := _key_after(node, key))
+            number += 1
+        return False
 
     def _first(
         self, proposal: api.Proposal, key: str, history: _Refused | None
@@ -147,6 +173,11 @@ class Attempts:
     def _outcome_of(self, step: Node) -> Node | None:
         outcome = self._client.get(step).outcome
         return None if outcome is None else self._client.get(outcome["ref"])
+
+
+def _key_after(attempt: Node, key: str) -> str:
+    """The key of what a later run of the program commits in place of a recorded attempt."""
+    return derived_key(key, "/retry" if attempt.header.core.refusal.approvable else "/again")
 
 
 def _lacked_evaluator(refusal: Node) -> bool:

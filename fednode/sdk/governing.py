@@ -16,6 +16,7 @@ from fednode.partition.pending import WAITING
 from fednode.partition.proposal import Proposal, ref_of, text_of
 from fednode.sdk.awaiting import awaitable, iterable
 from fednode.sdk.client import Client, node_from
+from fednode.sdk.resuming import inner_steps
 from fednode.v1 import api_pb2 as api
 
 
@@ -105,14 +106,17 @@ class Governor(Client):
         actor: str | None = None,
     ) -> Node:
         """For a step in doubt: `ok` or `failed` as it really went, or `retry` if it never ran."""
+        if status not in ("ok", "failed", "retry"):
+            raise InvalidInput(f"a step is resolved as ok, failed or retry, not {status!r:.40}")
         doubted = self.get(step)
+        inner = [] if status == "retry" else self._labelled_inside(doubted)
         record = {"status": status, "resolved": True}
         return self.commit(
             Proposal(
                 kinds.OUTCOME,
                 doubted.lineage,
                 doubted.name,
-                [doubted],
+                [doubted, *inner],
                 fields,
                 actor=actor,
                 record=record,
@@ -127,6 +131,17 @@ class Governor(Client):
     awaiting = iterable(waiting)
     aapprove = awaitable(approve)
     aresolve = awaitable(resolve)
+
+    def _labelled_inside(self, step: Node) -> list[Node]:
+        """Steps inside it may have fed its result, so their labels must reach that."""
+        labels, sources = set(step.envelope.labels), []
+        for node in reversed(inner_steps(self, step)):
+            if node.kind != kinds.REFUSAL:
+                end = node if node.outcome is None else self.get(node.outcome["ref"])
+                if not labels.issuperset(end.envelope.labels):
+                    labels.update(end.envelope.labels)
+                    sources.append(end)
+        return sources
 
     def _review(self, lineage: str | None, draft: api.PolicyFiles | None) -> Review:
         request = api.ReviewRequest(lineage=text_of("lineage", lineage), draft=draft)

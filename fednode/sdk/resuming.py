@@ -7,8 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 from fednode.errors import Erased, InDoubt, NotResumable, StepFailed
+from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.graph.values import Unencodable
+from fednode.sdk.client import Client
 
 RESULT_FIELD = "result"
 
@@ -33,6 +35,15 @@ def in_doubt(step: Node) -> InDoubt:
         f"{step.name!r} was admitted as {step.ref} and has no outcome, so it may have taken effect",
         remedy=f"Find out, then run `fednode resolve {step.ref}` with --ok, --failed or --retry.",
     )
+
+
+def inner_steps(client: Client, step: Node) -> list[Node]:
+    """The steps and refusals made inside a step that never ended. Their keys say so."""
+    return [
+        node
+        for node in client.query(step.lineage, descendants_of=step)
+        if node.header.judged.kind in kinds.STEPS and ">" in (node.key or "")
+    ]
 
 
 def result_of(outcome: Node) -> Any:

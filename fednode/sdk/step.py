@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from types import TracebackType
@@ -17,7 +17,7 @@ from fednode.partition.proposal import Proposal
 from fednode.sdk.arguments import fields_of
 from fednode.sdk.awaiting import in_thread
 from fednode.sdk.keys import key_about
-from fednode.sdk.resuming import describe, in_doubt
+from fednode.sdk.resuming import describe, in_doubt, inner_steps
 from fednode.sdk.trail import Trail
 from fednode.v1 import node_pb2 as pb
 
@@ -125,7 +125,17 @@ class Step:
         if attempt.committed.replayed and self.outcome is None and not node.header.core.idempotent:
             self._trail.cursor.set(self._before)
             raise in_doubt(node)
+        if self.outcome is None:
+            self._rejoin_inner_steps(attempt.superseded)
         return node, attempt.stem
+
+    def _rejoin_inner_steps(self, superseded: Sequence[Node]) -> None:
+        """A retry resumes the steps inside an earlier attempt, and repeats none of them."""
+        cursor = self._trail.cursor
+        for earlier in superseded:
+            if inner_steps(self._trail.client, earlier):
+                cursor.move_to(earlier, cursor.get().last[1:], replaying=True)
+                return
 
     def _add_outputs(self, fields: list[pb.Field]) -> None:
         outputs = self._outputs | {field.name: field for field in fields}
