@@ -13,6 +13,7 @@ from fednode.admission.approvals import approval_of
 from fednode.admission.case import CLOSED, HOLDER, REVOCATION, STATE, Case, Unavailable
 from fednode.admission.decide import decide
 from fednode.admission.policy import EMPTY_POLICY, Policy
+from fednode.errors import NotFound
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
@@ -40,6 +41,9 @@ def review(store: Store, lineage: str, draft: Policy | None) -> Iterator[api.Rev
     size = store.size
     with store.reading() as tables:
         positions = set(tables.nodes.matching(Filter(size, lineage=lineage)))
+        if lineage and not positions:
+            # A misspelt lineage must not pass for a clean one.
+            raise NotFound(f"{tables.partition} has no node under {lineage}")
         for kind in _PARTITION_WIDE if lineage else ():
             positions.update(tables.nodes.matching(Filter(size, kind=kind)))
     wanted = Filter(size, lineage=lineage)
