@@ -116,6 +116,11 @@ class AlreadyRecorded(FednodeError):
     remedy = "Read the node that the message names. It can be recorded only once."
 
 
+class Lapsed(FednodeError):
+    code = "lapsed"
+    remedy = "Set a policy again, or end the step with `fednode resolve REF --failed`."
+
+
 class NotApproved(FednodeError):
     code = "not-approved"
     remedy = "Have an approver run `fednode approve REF`, then repeat the step."

@@ -68,7 +68,8 @@ def decide(case: Case, *, without_own: bool = False) -> Ruling:
         verdict = judge.judge(check, approved=check.name in approved)
         if verdict.holds:
             continue
-        if check.warn:
+        # With no evaluator there is no verdict to record, so even a warning refuses.
+        if check.warn and verdict.cause != ABSENT:
             decision.warnings.append(check.name)
             continue
         failed.append(check)
@@ -77,7 +78,11 @@ def decide(case: Case, *, without_own: bool = False) -> Ruling:
         ruling.detail = ruling.detail or verdict.detail
     # An approval is not itself approved, and a refused retry starts again as a new attempt.
     if failed and meets_builtins and core.kind != kinds.APPROVAL and ruling.approval is None:
-        ruling.approvable = all(judge.judge(check, approved=True).holds for check in failed)
+        verdicts = [judge.judge(check, approved=True) for check in failed]
+        ruling.approvable = all(verdict.holds for verdict in verdicts)
+        for failure, verdict in zip(ruling.failures, verdicts, strict=True):
+            if verdict.cause == ABSENT:
+                failure.cause = ABSENT
 
     decision.engines.extend(sorted(judge.engines))
     for (role, name), cited in sorted(case.cited.items()):

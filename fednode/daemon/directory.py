@@ -124,8 +124,8 @@ def init_directory(
         format=1,
         prefix=prefix,
         hash=algorithm,
-        peer_address=_advertised(listen, advertise),
-        api_address=_advertised(api, advertise),
+        peer_address=advertised(listen, advertise),
+        api_address=advertised(api, advertise),
         generation=1,
         admin_key=str(admin.verifier),
         log_key=str(log.verifier),
@@ -163,7 +163,7 @@ def _with_free_ports(listen: str | None, api: str | None) -> tuple[str, str]:
         return free() if listen is None else listen, free() if api is None else api
 
 
-def _advertised(listening: str, advertise: str | None) -> str:
+def advertised(listening: str, advertise: str | None) -> str:
     address = Address.parse(listening)
     if advertise is None:
         if address.is_wildcard:

@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives import serialization
 
 from fednode.admission.languages import DEFAULT_LANGUAGE, compile_predicate
 from fednode.daemon.certificates import new_certificate
-from fednode.daemon.directory import CONFIG, _advertised
+from fednode.daemon.directory import CONFIG, advertised
 from fednode.daemon.lock import SERVING, DirectoryLock
 from fednode.errors import BadFile, DirectoryBusy, InvalidInput, PortBusy, Unauthenticated
 from fednode.files import StrPath, read_text, write_file
@@ -51,7 +51,7 @@ async def _run(folder: Path, announce: Announce, listen: str | None, advertise: 
         last = read_credential(file, EvaluatorCredential) if file.exists() else None
         if listen is None:
             listen = f"{_LOOPBACK}:{Address.parse(last.address).port if last else _free_port()}"
-        address = check_dialable(_advertised(listen, advertise))
+        address = check_dialable(advertised(listen, advertise))
         stack.callback(_lock(folder).release)
         identity = _identity(folder / TLS_KEY)
         credential = EvaluatorCredential(

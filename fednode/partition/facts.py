@@ -38,16 +38,13 @@ class Policies:
         if entry is None:
             return b"", EMPTY_POLICY
         id = entry.header.ref.id
-        if self._compiled[0] != id:
-            self._compiled = (id, self._compile(transaction.nodes.body(entry)))
-        return self._compiled
-
-    def _compile(self, body: pb.Body) -> Policy:
         try:
-            return policy_in(body, self.compile)
+            if self._compiled[0] != id:
+                self._compiled = (id, policy_in(transaction.nodes.body(entry), self.compile))
         except BadPolicy as error:
             # It compiled when it was set, so its engine has gone since.
-            return Policy(rules=(Rule("builtin:policy", None, _Absent(str(error)), _LOST),))
+            return id, Policy(rules=(Rule("builtin:policy", None, _Absent(str(error)), _LOST),))
+        return self._compiled
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fednode.admission.case import CLOSED
-from fednode.errors import AlreadyRecorded, Forbidden, InvalidInput
+from fednode.admission.case import CLOSED, REVOCATION
+from fednode.errors import AlreadyRecorded, Forbidden, InvalidInput, Lapsed
 from fednode.graph import kinds
+from fednode.graph.header import Header
 from fednode.graph.names import is_delegated
 from fednode.partition.caller import OPERATOR, OWNER, Caller
+from fednode.partition.marks import CURRENT_POLICY
+from fednode.partition.walks import held
 from fednode.store.nodes import Entry
 from fednode.store.tables import Transaction
 from fednode.v1 import node_pb2 as pb
@@ -27,10 +30,23 @@ def check_first(
     for kind in dict.fromkeys((core.kind, kinds.OUTCOME)):
         for earlier in transaction.nodes.about(subject.position, kind):
             raise AlreadyRecorded(f"{subject.header.ref} has its {kind}: {earlier.header.ref}")
-    if core.kind == kinds.DISPATCH and not subject.header.core.queued:
-        raise InvalidInput(f"{subject.header.ref} was not queued, so nobody can claim it")
+    if core.kind == kinds.DISPATCH:
+        _check_claim(transaction, core, subject.header)
     if core.kind == kinds.OUTCOME:
         _check_reporter(transaction, core, subject, caller)
+
+
+def _check_claim(transaction: Transaction, core: pb.Core, step: Header) -> None:
+    """The step was admitted when it was queued, but it runs only now."""
+    if not step.core.queued:
+        raise InvalidInput(f"{step.ref} was not queued, so nobody can claim it")
+    policy = transaction.marked(CURRENT_POLICY)
+    if policy is not None and transaction.marked(REVOCATION, policy.header.ref.id.hex()):
+        raise Lapsed(f"{step.ref} cannot be claimed while the policy in force is revoked")
+    if step.under is not None:
+        expires = held(transaction, step.under).header.core.delegation.expires
+        if 0 < expires < core.time or transaction.marked(CLOSED, core.lineage):
+            raise Lapsed(f"the delegation behind {step.ref} has expired or been answered")
 
 
 def _check_close(transaction: Transaction, core: pb.Core) -> None:

@@ -33,6 +33,8 @@ class Attempt(NamedTuple):
     outcome: Node | None = None
     # Earlier admissions of the step, which an operator has allowed to be retried.
     superseded: tuple[Node, ...] = ()
+    # Makes the program's next try at this step meet the same node.
+    undo: Callable[[], None] = lambda: None
 
 
 @dataclass
@@ -70,16 +72,20 @@ class Attempts:
             self._occurrences[name] += counted
             occurrence = self._occurrences[name]
         stem = history.stem if history else proposal.key or derived_key(name, f"#{occurrence}")
-        try:
-            placed, key = place(stem)
-            attempt = self._send(placed, key, history)._replace(stem=stem)
-        except BaseException:
-            # Nothing is known to be stored, so the program's next try must take the same key.
+
+        def undo() -> None:
             with self._lock:
                 if history is not None:
                     self._refused[name].append(history)
                 elif counted and self._occurrences[name] == occurrence:
                     self._occurrences[name] -= 1
+
+        try:
+            placed, key = place(stem)
+            attempt = self._send(placed, key, history)._replace(stem=stem, undo=undo)
+        except BaseException:
+            # Nothing is known to be stored, so the program's next try must take the same key.
+            undo()
             raise
         if attempt.committed.is_refusal:
             history = history or _Refused(stem, _content(proposal, default_parents))

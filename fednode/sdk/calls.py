@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from fednode.errors import InvalidInput, NotResumable
+from fednode.errors import InvalidInput, LimitExceeded, NotResumable
+from fednode.graph.values import Unencodable
 from fednode.sdk.awaiting import in_thread
 from fednode.sdk.resuming import RESULT_FIELD, result_of
 from fednode.sdk.step import Step
@@ -15,7 +16,7 @@ from fednode.sdk.step import Step
 
 def call_once(step: Step, work: Callable[[], Any]) -> Any:
     if not step.begin():
-        return _recorded(step)
+        return _resumed(step)
     try:
         result = work()
         if inspect.iscoroutine(result):
@@ -23,7 +24,7 @@ def call_once(step: Step, work: Callable[[], Any]) -> Any:
             raise InvalidInput(
                 "the function is async, and never ran", remedy="Use `await run.acall`."
             )
-        step.output({RESULT_FIELD: result})
+        _output(step, result)
     except BaseException as error:
         step.end(error)
         raise
@@ -33,12 +34,12 @@ def call_once(step: Step, work: Callable[[], Any]) -> Any:
 
 async def acall_once(step: Step, work: Callable[[], Any]) -> Any:
     if not await in_thread(step.begin):
-        return _recorded(step)
+        return _resumed(step)
     try:
         result = work()
         if inspect.isawaitable(result):
             result = await result
-        step.output({RESULT_FIELD: result})
+        _output(step, result)
     except BaseException as error:
         await in_thread(partial(step.end, error), shielded=True)
         raise
@@ -49,6 +50,7 @@ async def acall_once(step: Step, work: Callable[[], Any]) -> Any:
 def bound(function: Callable[..., Any], fields: Mapping[str, Any] | None) -> Callable[[], Any]:
     if not callable(function):
         raise InvalidInput(f"expected a function, not {function!r:.60}")
+    check_not_lazy(function)
     return lambda: function(**(fields or {}))
 
 
@@ -63,6 +65,30 @@ def arguments_of(signature: inspect.Signature, args: Any, kwargs: Any) -> dict[s
             raise InvalidInput(f"two arguments are named {min(twice)!r}")
         fields.update(value if spread else {name: value})
     return fields
+
+
+def check_not_lazy(function: Callable[..., Any]) -> None:
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise InvalidInput(
+            "a generator would do its work after its step had ended",
+            remedy="Return a list, or consume it inside `with run.step(...)`.",
+        )
+
+
+def _output(step: Step, result: Any) -> None:
+    try:
+        step.output({RESULT_FIELD: result})
+    except LimitExceeded:
+        # The effect has happened, so the step must not be recorded as failed.
+        step.output({RESULT_FIELD: Unencodable(f"<a {type(result).__name__} too large to store>")})
+
+
+def _resumed(step: Step) -> Any:
+    try:
+        return _recorded(step)
+    except NotResumable:
+        step.give_back()
+        raise
 
 
 def _recorded(step: Step) -> Any:

@@ -10,7 +10,7 @@ from fednode.daemon.directory import PeerDirectory
 from fednode.daemon.lock import EMBEDDED
 from fednode.daemon.owner_token import OWNER_TOKEN
 from fednode.daemon.peer import OpenPeer
-from fednode.errors import AlreadyRecorded, InvalidInput, Unreachable
+from fednode.errors import AlreadyRecorded, InvalidInput, Lapsed, Unreachable
 from fednode.files import StrPath
 from fednode.graph.node import Node
 from fednode.graph.refs import Ref
@@ -66,7 +66,7 @@ class Peer(Operator, Governor):
     def claim_next(self, lineage: str | None = None, *, actor: str | None = None) -> Claim | None:
         """Takes the oldest queued step that no other worker takes first."""
         for step in self.query(lineage, pending=QUEUED):
-            with suppress(AlreadyRecorded):
+            with suppress(AlreadyRecorded, Lapsed):
                 return Claim(self, step, actor)
         return None
 

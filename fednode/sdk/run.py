@@ -17,7 +17,7 @@ from fednode.graph.refs import Ref
 from fednode.graph.times import When
 from fednode.partition.proposal import Proposal, ref_of, text_of, texts_of
 from fednode.sdk.awaiting import awaitable
-from fednode.sdk.calls import acall_once, arguments_of, bound, call_once
+from fednode.sdk.calls import acall_once, arguments_of, bound, call_once, check_not_lazy
 from fednode.sdk.client import node_from
 from fednode.sdk.governing import Governed
 from fednode.sdk.keys import key_about
@@ -93,6 +93,7 @@ class Run:
             raise InvalidInput('name the kind of step, as in @run.recorded("tool")')
 
         def decorate(function: F) -> F:
+            check_not_lazy(function)
             signature = inspect.signature(function)
 
             def call(*args: Any, **kwargs: Any) -> Any:

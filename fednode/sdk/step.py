@@ -97,8 +97,14 @@ class Step:
             except FednodeError as failure:
                 error.add_note(f"fednode could not record this failure of {self.ref}: {failure}")
 
+    def give_back(self) -> None:
+        """For a recorded step that cannot be resumed: a retry loop must not make it a new one."""
+        self._undo()
+        self._trail.cursor.set(self._before)
+
     def __enter__(self) -> Self:
         if not self.begin():
+            self.give_back()
             raise AlreadyRecorded(
                 f"{self.node.name!r} has already run in {self.node.lineage}, as {self.ref}",
                 remedy="A `with` block cannot be skipped. Use `run.call` or `@run.recorded` to "
@@ -122,8 +128,9 @@ class Step:
     def _admit(self) -> tuple[Node, str]:
         attempt = self._trail.attempt(self._proposal)
         node, self.outcome = attempt.committed.node, attempt.outcome
+        self._undo = attempt.undo
         if attempt.committed.replayed and self.outcome is None and not node.header.core.idempotent:
-            self._trail.cursor.set(self._before)
+            self.give_back()
             raise in_doubt(node)
         if self.outcome is None:
             self._rejoin_inner_steps(attempt.superseded)

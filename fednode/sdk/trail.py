@@ -151,7 +151,7 @@ class Trail:
         if key not in history.by_key and not self._branch:
             parents = [parent.name for parent in wire.parents]
             if other := history.next_after(parents, self._attempts.met):
-                raise Differs(other, f"the record has {other.name!r} in its place")
+                raise Differs(other, f"the record has {other.key!r} in the place of {key!r}")
 
     def _recorded(self) -> History:
         with self._lock:
