@@ -191,7 +191,7 @@ class Damaged(FednodeError):
 
 class Frozen(FednodeError):
     code = "frozen"
-    remedy = "Stop any other copy of this peer, and find the copy that holds that head."
+    remedy = "Stop every copy of this peer. Then serve the newest, or run `fednode recover`."
 
 
 class WitnessesAbsent(Unreachable):
@@ -205,6 +205,11 @@ class WitnessesAbsent(Unreachable):
 class Disputed(FednodeError):
     code = "disputed-log"
     remedy = "Run `fednode status`, and take the matter up with that partition's owner."
+
+
+class AcrossGap(FednodeError):
+    code = "across-gap"
+    remedy = "Find out what the run did, then have an operator run `fednode release LINEAGE`."
 
 
 class RetiredKey(Untrusted):

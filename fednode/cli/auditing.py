@@ -1,10 +1,12 @@
-"""Commands for anchors, for giving evidence out, and for checking it."""
+"""Commands for giving evidence out, and for checking it."""
 
 from __future__ import annotations
 
+import time
 from dataclasses import asdict
+from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
@@ -15,6 +17,7 @@ from fednode.cli.options import (
     Out,
     Reveal,
     RevealAll,
+    Since,
     Targets,
     TokenFile,
     Trust,
@@ -22,62 +25,12 @@ from fednode.cli.options import (
     group,
     reach,
 )
-from fednode.cli.output import answer, count, emit, report_lines, say, warn
-
-if TYPE_CHECKING:
-    from fednode.proof.report import Report
-
-EXIT_INSUFFICIENT = 3
+from fednode.cli.output import answer, conclude, count, warn
+from fednode.errors import InvalidInput
 
 app = group()
-anchors = group("Signed heads of the log, cosigned by its witnesses.")
 grants = group("Files that let an auditor fetch evidence.")
-app.add_typer(anchors, name="anchor")
 app.add_typer(grants, name="grant")
-
-
-@anchors.command("create", epilog="Example: fednode anchor create --out anchor.txt -C bank")
-def create_anchor(
-    out: Out,
-    unwitnessed: Annotated[
-        bool, typer.Option("--unwitnessed", help="Sign even with no witness in reach.")
-    ] = False,
-    directory: Directory = HERE,
-    token: TokenFile = None,
-    as_json: Json = False,
-) -> None:
-    """Anchor now, wait briefly for the quorum, and write the note. Exits 3 with no quorum."""
-    from fednode.files import write_file
-
-    with reach(directory, token) as peer:
-        anchor = peer.anchor(unwitnessed=unwitnessed)
-    write_file(out, anchor.note)
-    answer(
-        as_json,
-        {**asdict(anchor), "note": anchor.note.decode(), "file": str(out)},
-        f"Wrote {out}: size {anchor.size:,}, with {count(anchor.cosignatures, 'cosignature')} "
-        f"and a quorum of {anchor.quorum}.",
-    )
-    if not anchor.witnessed and not unwitnessed:
-        warn("It has no quorum yet. Run this again once the witnesses are in reach.")
-        raise typer.Exit(EXIT_INSUFFICIENT)
-
-
-@anchors.command(
-    "verify", epilog="Example: fednode anchor verify anchor.txt --trust federation.txt"
-)
-def verify_anchor(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The anchor.")],
-    trust: Trust,
-    _directory: Directory = HERE,
-    as_json: Json = False,
-) -> None:
-    """Check an anchor's signature and its quorum, offline."""
-    from fednode.files import read_bytes
-    from fednode.proof import anchors as checks
-    from fednode.trust.federation import Federation
-
-    _conclude(checks.verify_anchor(read_bytes(file), Federation.read(trust)), as_json)
 
 
 @app.command(
@@ -89,6 +42,7 @@ def disclose(
     reveal: Reveal = None,
     reveal_all: RevealAll = False,
     withhold: Withhold = None,
+    since: Since = None,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
@@ -99,7 +53,12 @@ def disclose(
     """
     with reach(directory, token) as peer:
         disclosed = peer.disclose(
-            *targets, out=out, reveal=reveal or (), reveal_all=reveal_all, withhold=withhold or ()
+            *targets,
+            out=out,
+            since=since,
+            reveal=reveal or (),
+            reveal_all=reveal_all,
+            withhold=withhold or (),
         )
     answer(
         as_json,
@@ -166,16 +125,17 @@ def fetch(
     grant: Annotated[list[Path], typer.Option(metavar="FILE", help="An owner's grant. Repeats.")],
     trust: Trust,
     out: Out,
+    since: Since = None,
     _directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
     """Ask each owner for its part, verify the answers, and write them as one bundle."""
     from fednode.sdk import fetching
 
-    fetched = fetching.fetch(*targets, grants=grant, trust=trust, out=out)
+    fetched = fetching.fetch(*targets, grants=grant, trust=trust, out=out, since=since)
     for gap in fetched.gaps:
         warn(f"The bundle ends short of {gap.partition}: {gap.reason}")
-    _conclude(fetched.report, as_json, gaps=[asdict(gap) for gap in fetched.gaps])
+    conclude(fetched.report, as_json, gaps=[asdict(gap) for gap in fetched.gaps])
 
 
 @app.command(epilog="Example: fednode verify decision.fedproof --trust federation.txt")
@@ -186,19 +146,30 @@ def verify(
         list[str] | None,
         typer.Option(metavar="TARGET", help="Require a ref's whole ancestry, or a whole lineage."),
     ] = None,
+    since: Since = None,
+    max_age: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SPAN", help="Require it to be true as of at most this long ago, as in 1h."
+        ),
+    ] = None,
     _directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
     """Check a bundle, offline. Exits 0 verified, 1 invalid, 3 insufficient or 4 untrusted."""
     from fednode.proof import verifier
 
-    _conclude(verifier.verify(file, trust=trust, expect=expect), as_json)
+    not_before = None if max_age is None else _ago(max_age)
+    report = verifier.verify(file, trust=trust, expect=expect, since=since, not_before=not_before)
+    conclude(report, as_json)
 
 
-def _conclude(report: Report, as_json: bool, **more: object) -> NoReturn:
-    if as_json:
-        emit({**report.to_json(), **more})
-    else:
-        for line in report_lines(report):
-            say(line)
-    raise typer.Exit(report.exit_code)
+def _ago(span: str) -> datetime:
+    from fednode.graph.times import parse_duration, to_datetime
+
+    micros = parse_duration(span if span[-1:].isalpha() else f"{span}s")
+    if micros is None:
+        raise InvalidInput(
+            f"{span!r:.40} is not a span", remedy="Write it as in 90s, 15m, 12h or 7d."
+        )
+    return to_datetime(max(time.time_ns() // 1000 - micros, 0))

@@ -8,7 +8,19 @@ from typing import Annotated
 
 import typer
 
-from fednode.cli import auditing, demo, evaluating, federating, governing, recording, serving
+from fednode.cli import (
+    anchoring,
+    auditing,
+    demo,
+    evaluating,
+    federating,
+    governing,
+    publishing,
+    recording,
+    recovering,
+    rotating,
+    serving,
+)
 from fednode.cli.options import group
 from fednode.cli.output import complain
 from fednode.errors import FednodeError
@@ -17,7 +29,19 @@ EXIT_REFUSED = 1
 EXIT_FAILED = 2
 
 app = group("Admit, record and prove AI agents' steps across organisations.", completion=True)
-for commands in (demo, serving, federating, recording, governing, auditing, evaluating):
+for commands in (
+    demo,
+    serving,
+    federating,
+    rotating,
+    recording,
+    governing,
+    anchoring,
+    publishing,
+    auditing,
+    recovering,
+    evaluating,
+):
     app.add_typer(commands.app)
 
 

@@ -26,6 +26,12 @@ Trust = Annotated[
     Path, typer.Option("--trust", metavar="MANIFEST", help="The manifest that you have pinned.")
 ]
 Targets = Annotated[list[str], typer.Argument(metavar="TARGET...", help="Refs and lineages.")]
+Since = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--since", metavar="ANCHOR", help="An anchor kept earlier, to be extended. Repeats."
+    ),
+]
 Reveal = Annotated[
     list[str] | None, typer.Option("--reveal", metavar="NAME", help="Open this field. Repeats.")
 ]

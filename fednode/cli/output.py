@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, NoReturn, TextIO
 
 if TYPE_CHECKING:
     from fednode.errors import FednodeError
@@ -76,3 +76,12 @@ def report_lines(report: Report) -> list[str]:
             )
             lines.append(f"  {title} [{finding.code}]: {finding.message}{where}")
     return lines
+
+
+def conclude(report: Report, as_json: bool, **more: object) -> NoReturn:
+    if as_json:
+        emit({**report.to_json(), **more})
+    else:
+        for line in report_lines(report):
+            say(line)
+    sys.exit(report.exit_code)

@@ -103,6 +103,10 @@ def status(directory: Directory = HERE, token: TokenFile = None, as_json: Json =
             f"{now['partition']}: {now['size']:,} entries, anchored to {now['anchored_size']:,}, "
             f"witnessed to {now['witnessed_size']:,}; manifest version {now['manifest_version']}"
         ),
+        (
+            f"generation {now['generation']}: {now['quorum']} of {now['witnesses']} witnesses must "
+            f"cosign, and up to {now['tolerated_liars']} may lie"
+        ),
         f"policy: {now['policy'] or 'none'}",
     ]
     if now["waiting"]:
@@ -120,6 +124,7 @@ def status(directory: Directory = HERE, token: TokenFile = None, as_json: Json =
         + (f"  ({other['detail']})" if other["detail"] else "")
         for other in now["peers"]
     )
+    lines += (f"  {sink['name']}: {sink['problem'] or 'ok'}" for sink in now["sinks"])
     answer(as_json, now, *lines)
 
 

@@ -7,6 +7,10 @@ import re
 
 import msgspec
 
+from fednode.daemon import publishing_config, timestamping_config, witness_service_config
+from fednode.daemon.publishing_config import PublishConfig
+from fednode.daemon.timestamping_config import TimestampsConfig
+from fednode.daemon.witness_service_config import WitnessConfig
 from fednode.errors import BadFile, FednodeError, InvalidInput
 from fednode.files import StrPath, read_toml
 from fednode.graph.hashing import algorithm_named
@@ -37,6 +41,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     claim_within: float = 60.0
     evaluator: str = ""
     evaluator_deadline: float = 5.0
+    publish: PublishConfig = PublishConfig()
+    timestamps: TimestampsConfig = TimestampsConfig()
+    witness: WitnessConfig = WitnessConfig()
 
     def __post_init__(self) -> None:
         checks = {
@@ -73,8 +80,10 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         values = {
             key: json.dumps(value, ensure_ascii=False)
             for key, value in msgspec.structs.asdict(self).items()
+            if not isinstance(value, msgspec.Struct)
         }
-        return _TEMPLATE.format(**values)
+        tables = (publishing_config, timestamping_config, witness_service_config)
+        return _TEMPLATE.format(**values) + "".join(table.TEMPLATE for table in tables)
 
 
 def _check_store(url: str) -> None:

@@ -51,7 +51,7 @@ class OpenPeer:
             world = World(
                 transport, fan_out, _Keys(directory), _now, Random(), config.parent_deadline
             )
-            self.member = Member(partition, world)
+            self.member = Member(partition, world, self.join)
             self._resources = stack.pop_all()
 
     def api(self, *, embedded: bool) -> ApiService:

@@ -11,6 +11,7 @@ from contextlib import ExitStack, closing
 import grpc
 import trio
 
+from fednode.daemon import publishing, timestamping, witness_service
 from fednode.daemon.lock import SERVING
 from fednode.daemon.owner_token import owner_secret, write_owner_token
 from fednode.daemon.peer import OpenPeer
@@ -36,7 +37,12 @@ _log = logging.getLogger(__name__)
 def serve(path: StrPath, announce: Announce, anchor_every: float | None = None) -> None:
     """Runs until SIGTERM or SIGINT, then drains and anchors."""
     with closing(OpenPeer(path, SERVING)) as peer:
-        trio.run(run_peer, peer, announce, anchor_every or peer.directory.config.anchor_every)
+        try:
+            trio.run(run_peer, peer, announce, anchor_every or peer.directory.config.anchor_every)
+        except ExceptionGroup as failures:
+            if isinstance(failures.exceptions[0], FednodeError):
+                raise failures.exceptions[0] from None
+            raise
 
 
 async def run_peer(peer: OpenPeer, announce: Announce, anchor_every: float) -> None:
@@ -46,8 +52,10 @@ async def run_peer(peer: OpenPeer, announce: Announce, anchor_every: float) -> N
         stack.callback(peers.stop, 1.0)
         agents = _listen_to_agents(peer, anchor_every)
         stack.callback(agents.stop, 0.0)
-        announce(config.prefix, config.listen, config.api)
         async with trio.open_nursery() as nursery:
+            for outside in (publishing.run, timestamping.run, witness_service.run):
+                await nursery.start(outside, peer)
+            announce(config.prefix, config.listen, config.api)
             nursery.start_soon(_repeat, member.anchor_round, anchor_every, peer, anchor_every)
             for work in (member.witness_round, member.gossip_round, member.evidence_round):
                 nursery.start_soon(_repeat, work, config.gossip_every, peer)

@@ -11,8 +11,10 @@ import threading
 from typing import NamedTuple
 
 from fednode.errors import FednodeError
+from fednode.federation.forks import Forks
 from fednode.federation.rumours import Rumours
 from fednode.partition.partition import Partition
+from fednode.proof.forks import fork_proof
 from fednode.store.tables import Transaction
 from fednode.tlog.note import Note, SignatureLine
 from fednode.trust.heads import VerifiedHead
@@ -27,9 +29,10 @@ class Anchors(NamedTuple):
 
 
 class AnchorBook:
-    def __init__(self, partition: Partition, rumours: Rumours) -> None:
+    def __init__(self, partition: Partition, rumours: Rumours, forks: Forks) -> None:
         self._partition = partition
         self._rumours = rumours
+        self._forks = forks
         self._logs: dict[str, Anchors] = {}
         self.changed = threading.Condition()
         self.reload()
@@ -56,6 +59,9 @@ class AnchorBook:
         origin = head.origin
         with self.changed:
             before = self.of(origin)
+            for rival in before:
+                if rival is not None and rival.size == head.size and rival.root != head.root:
+                    self._forks.add(fork_proof(_note(rival), _note(head)))
             after = self._joined(before, head)
             if list(map(_note, after)) == list(map(_note, before)):
                 return

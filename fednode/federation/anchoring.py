@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from functools import partial
 
 from fednode.errors import BadSignature, Damaged
 from fednode.federation.anchor_book import AnchorBook
 from fednode.federation.contacts import Contacts
+from fednode.federation.outside import OutsideWitnesses
 from fednode.federation.signer import Signer
 from fednode.federation.world import World
+from fednode.graph.times import SECOND
 from fednode.partition.census import take_census
 from fednode.partition.partition import Partition
 from fednode.trust.heads import VerifiedHead
@@ -35,6 +38,7 @@ class Anchoring:
         self._contacts = contacts
         self._world = world
         self._lock = threading.Lock()
+        self.outside = OutsideWitnesses(partition, signer, book, contacts, world)
 
     @property
     def newest(self) -> VerifiedHead | None:
@@ -58,20 +62,35 @@ class Anchoring:
             self._book.add(head)
             return head
 
-    def collect(self, *, patient: bool = False) -> VerifiedHead:
+    def collect(self, *, patient: bool = False, max_age: float | None = None) -> VerifiedHead:
         """Asks the witnesses that have not cosigned the newest anchor, until it has a quorum.
 
         `patient` is for background work, which spares the witnesses that were lately silent.
+        Cosignatures older than `max_age` seconds are renewed, if the log has been idle since.
         """
         anchor = self._require_newest()
+        renews = max_age is not None and not self.is_behind
+        oldest = int(self._world.clock() / SECOND - (max_age or 0)) if renews else 0
+        asks: dict[str, Callable[[], None]] = {
+            **{one.prefix: partial(self._ask, one, anchor) for one in self._signer.witnesses()},
+            **{
+                one.name: partial(self.outside.ask_cosignature, one, anchor)
+                for one in self.outside.listed()
+            },
+        }
         tasks = [
-            partial(self._ask, witness, anchor)
-            for witness in self._signer.witnesses()
-            if witness.prefix not in anchor.cosigned
-            and (not patient or self._contacts.is_due(witness.prefix))
+            ask
+            for name, ask in asks.items()
+            if anchor.cosigned.get(name, -1) < oldest
+            and (not patient or self._contacts.is_due(name))
         ]
+
+        def has_enough() -> bool:
+            best = self._best_from(anchor)
+            return best.has_quorum and (best.as_of is None or best.as_of >= oldest)
+
         if not self._signer.frozen:
-            self._world.fan_out(tasks, lambda: self._best_from(anchor).has_quorum)
+            self._world.fan_out(tasks, has_enough)
         return self._best_from(anchor)
 
     def _best_from(self, anchor: VerifiedHead) -> VerifiedHead:

@@ -6,12 +6,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from fednode.errors import NotAnchored, NotFound, WitnessesAbsent
+from fednode.errors import LimitExceeded, NotAnchored, NotFound, WitnessesAbsent
 from fednode.federation.member import Member
 from fednode.partition import disclosure
 from fednode.partition.selection import Selection, Target, Terms, select
 from fednode.trust.heads import VerifiedHead
 from fednode.v1 import bundle_pb2 as bundle
+
+_FRESH_SECONDS = 10
+_MOST_ANCHORS_TO_EXTEND = 100
 
 
 class Disclosure(NamedTuple):
@@ -21,11 +24,14 @@ class Disclosure(NamedTuple):
     behind: bool = False
 
 
-def disclose(member: Member, targets: Sequence[Target], terms: Terms) -> Disclosure:
+def disclose(
+    member: Member, targets: Sequence[Target], terms: Terms, since: Sequence[int] = ()
+) -> Disclosure:
     """For the owner, who anchors first if no anchor covers the targets."""
     size = member.partition.store.size
     selection = _select(member, targets, terms, size, strict=True)
-    needed = selection.size_needed
+    needed = _size_needed(member, selection, since)
+    _renew(member)
     anchor = _witnessed(member, needed)
     if anchor is None:
         newest = member.anchoring.newest
@@ -35,7 +41,7 @@ def disclose(member: Member, targets: Sequence[Target], terms: Terms) -> Disclos
     # A run must be whole as of the anchor, and may have grown while it was being made.
     if anchor.size > size + 1:
         selection = _select(member, targets, terms, anchor.size, strict=False)
-    return Disclosure(_records(member, selection, terms, anchor), anchor.has_quorum)
+    return Disclosure(_records(member, selection, terms, anchor, since), anchor.has_quorum)
 
 
 def prepare(member: Member) -> None:
@@ -45,7 +51,13 @@ def prepare(member: Member) -> None:
         member.anchoring.collect()
 
 
-def fetch(member: Member, targets: Sequence[Target], terms: Terms, patience: float) -> Disclosure:
+def fetch(
+    member: Member,
+    targets: Sequence[Target],
+    terms: Terms,
+    patience: float,
+    since: Sequence[int] = (),
+) -> Disclosure:
     """For an auditor, who waits up to `patience` seconds for the next anchor's quorum."""
     selection = _select(member, targets, terms, member.partition.store.size, strict=False)
     if not selection.shown:
@@ -53,7 +65,8 @@ def fetch(member: Member, targets: Sequence[Target], terms: Terms, patience: flo
             f"the grant from {member.partition.prefix} covers nothing that was asked for",
             remedy="Check the ref or the lineage, and ask its owner for a grant that covers it.",
         )
-    needed = selection.size_needed
+    needed = _size_needed(member, selection, since)
+    _renew(member)
     with member.book.changed:
         member.book.changed.wait_for(lambda: _witnessed(member, needed), patience)
     # Failing that, the newest anchor shows the most. The verifier will say what it lacks.
@@ -62,8 +75,21 @@ def fetch(member: Member, targets: Sequence[Target], terms: Terms, patience: flo
         selection = _select(member, targets, terms, anchor.size, strict=False)
     if anchor is None or not selection.shown:
         raise NotAnchored(f"no anchor of {member.partition.prefix} covers what was asked for yet")
-    records = _records(member, selection, terms, anchor)
+    records = _records(member, selection, terms, anchor, since)
     return Disclosure(records, anchor.has_quorum, behind=anchor.size < needed)
+
+
+def _size_needed(member: Member, selection: Selection, since: Sequence[int]) -> int:
+    if len(since) > _MOST_ANCHORS_TO_EXTEND:
+        raise LimitExceeded(f"a bundle extends at most {_MOST_ANCHORS_TO_EXTEND} older anchors")
+    held = (size for size in since if size <= member.partition.store.size)
+    return max(selection.size_needed, *held, 0)
+
+
+def _renew(member: Member) -> None:
+    """An idle log keeps its anchor, and fresh cosignatures show that it is still the newest."""
+    if member.anchoring.newest is not None:
+        member.anchoring.collect(patient=True, max_age=_FRESH_SECONDS)
 
 
 def _witnessed(member: Member, size: int) -> VerifiedHead | None:
@@ -79,9 +105,11 @@ def _select(
 
 
 def _records(
-    member: Member, selection: Selection, terms: Terms, anchor: VerifiedHead
+    member: Member, selection: Selection, terms: Terms, anchor: VerifiedHead, since: Sequence[int]
 ) -> Iterator[bundle.Record]:
     if min(selection.shown) < 0:
         member.back_foreign_parents()
     partition = member.partition
-    return disclosure.records(partition.store, selection, terms, anchor, partition.federation)
+    return disclosure.records(
+        partition.store, selection, terms, anchor, partition.federation, since
+    )

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from fednode.errors import BadProof
+from fednode.errors import BadProof, Untrusted
 from fednode.federation.contacts import Contacts
 from fednode.federation.signer import MAX_PROOFS_ASKED
 from fednode.federation.watcher import checkpoint_of, extends
 from fednode.store.foreign import LaterAnchor
 from fednode.store.store import Store
 from fednode.store.tables import Transaction
+from fednode.trust.federation import Federation
 from fednode.trust.heads import VerifiedHead
 from fednode.trust.manifest import PartitionEntry
 from fednode.v1 import peer_pb2 as rpc
@@ -39,3 +40,18 @@ def back_with(
 
     store.write(save)
     return len(notes) == MAX_PROOFS_ASKED
+
+
+def drop_disowned(origin: str, federation: Federation, store: Store) -> None:
+    """An anchor from a key that has since been retired gives way to one from the new key."""
+
+    def drop(transaction: Transaction) -> None:
+        for note in transaction.foreign.later_anchors(origin):
+            try:
+                counts = federation.check_head(note).has_quorum
+            except Untrusted:
+                counts = False
+            if not counts:
+                transaction.foreign.drop_later_anchor(origin, note)
+
+    store.write(drop)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from google.protobuf.message import Message
@@ -32,17 +34,20 @@ class Contacts:
         self, peer: PartitionEntry, request: Message, reply: type[M], seconds: float | None = None
     ) -> M:
         world = self._world
+        with self.recording(peer.prefix):
+            return world.transport.call(peer, request, reply, seconds or world.call_deadline)
+
+    @contextmanager
+    def recording(self, name: str, *, any_error: bool = False) -> Iterator[None]:
+        """A peer that answers with an error is in reach, unless `any_error` counts that too."""
         try:
-            answer = world.transport.call(peer, request, reply, seconds or world.call_deadline)
+            yield
         except FednodeError as error:
-            if isinstance(error, NoAnswer | UnpinnedCertificate):
-                failures = self._last.get(peer.prefix, Contact(0)).failures + 1
-                self._last[peer.prefix] = Contact(world.clock(), failures, str(error))
-            else:
-                self._last[peer.prefix] = Contact(world.clock())
+            failed = any_error or isinstance(error, NoAnswer | UnpinnedCertificate)
+            failures = self._last.get(name, Contact(0)).failures + 1 if failed else 0
+            self._last[name] = Contact(self._world.clock(), failures, str(error) if failed else "")
             raise
-        self._last[peer.prefix] = Contact(world.clock())
-        return answer
+        self._last[name] = Contact(self._world.clock())
 
     def last(self, prefix: str) -> Contact | None:
         return self._last.get(prefix)

@@ -81,7 +81,7 @@ class Exchange:
 
     def _fetch(self, owner: PartitionEntry, refs: Sequence[Ref]) -> dict[Ref, Evidence]:
         """The first few of `refs`, and at least one."""
-        self._watcher.check_undisputed(owner.origin)
+        self._watcher.check_undisputed(owner)
         seen = self._watcher.seen(owner.origin)
         request = rpc.ResolveRequest(ids=[ref.id for ref in refs], seen=seen)
         reply = self._ask(owner, request, rpc.ResolveResponse)

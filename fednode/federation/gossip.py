@@ -32,13 +32,24 @@ class Gossip:
         self._learn = learn
         self._contacts = contacts
         self._world = world
-
-    def partners(self, others: Sequence[PartitionEntry]) -> list[PartitionEntry]:
-        drawn = self._world.rng.sample(others, min(len(others), 4 * PARTNERS))
-        return [peer for peer in drawn if self._contacts.is_due(peer.prefix)][:PARTNERS]
+        self._busy: set[str] = set()
 
     def round(self, others: Sequence[PartitionEntry]) -> None:
-        self._world.fan_out([partial(self.exchange, peer) for peer in self.partners(others)])
+        """It waits for nobody, and leaves out a peer that is still busy with an earlier round."""
+        drawn = self._world.rng.sample(others, min(len(others), 4 * PARTNERS))
+        free = [
+            one
+            for one in drawn
+            if one.prefix not in self._busy and self._contacts.is_due(one.prefix)
+        ]
+        self._busy.update(peer.prefix for peer in free[:PARTNERS])
+        self._world.fan_out([partial(self._visit, peer) for peer in free[:PARTNERS]], lambda: True)
+
+    def _visit(self, peer: PartitionEntry) -> None:
+        try:
+            self.exchange(peer)
+        finally:
+            self._busy.discard(peer.prefix)
 
     def exchange(self, peer: PartitionEntry) -> None:
         def call(request: rpc.GossipRequest) -> rpc.GossipResponse:
@@ -68,7 +79,8 @@ class Gossip:
         )
 
     def _learn_all(self, source: PartitionEntry, rumours: Sequence[rpc.Rumour]) -> None:
-        for rumour in rumours[:MAX_RUMOURS]:
+        # Manifests first, and in order: what follows may be signed by a key that they bring.
+        for rumour in sorted(rumours[:MAX_RUMOURS], key=_order):
             try:
                 self._learn(rumour)
             except FednodeError as error:
@@ -84,3 +96,9 @@ class Gossip:
             chosen.append(rumour)
             held += rumour.ByteSize()
         return chosen
+
+
+def _order(rumour: rpc.Rumour) -> tuple[bool, int, bytes]:
+    """A version's second line is `version N`."""
+    line = b"".join(rumour.manifest[:100].split(b"\n")[1:2])
+    return not rumour.manifest, len(line), line

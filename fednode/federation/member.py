@@ -2,50 +2,74 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from fednode.federation.anchor_book import AnchorBook
 from fednode.federation.anchoring import Anchoring
-from fednode.federation.backing import back_with
+from fednode.federation.backing import back_with, drop_disowned
 from fednode.federation.contacts import Contacts
 from fednode.federation.exchange import Exchange
+from fednode.federation.forks import Forks
 from fednode.federation.gossip import Gossip
 from fednode.federation.rumours import Rumours
 from fednode.federation.signer import Signer
 from fednode.federation.watcher import Watcher
+from fednode.federation.witnessing import Witness
 from fednode.federation.world import World
 from fednode.partition.caller import Caller
 from fednode.partition.commit import Receipt
+from fednode.partition.gaps import begin_generation
 from fednode.partition.partition import Partition
+from fednode.proof.continuity import final_heads
+from fednode.proof.forks import fork_proof
 from fednode.trust.federation import Federation
+from fednode.trust.heads import VerifiedHead
 from fednode.trust.manifest import PartitionEntry
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import peer_pb2 as rpc
 
 
 class Member:
-    def __init__(self, partition: Partition, world: World) -> None:
+    def __init__(
+        self, partition: Partition, world: World, install: Callable[[bytes], None] | None = None
+    ) -> None:
+        """`install` keeps a manifest file that gossip brought, and then calls `join`."""
         self.partition = partition
         self.world = world
+        self._install = install or (lambda data: self.join(Federation.parse(data)))
         self.contacts = contacts = Contacts(world)
         self.rumours = Rumours()
+        self.forks = Forks(partition, self.rumours)
         self.signer = Signer(partition, contacts, world)
-        self.watcher = Watcher(partition, contacts, world)
-        self.book = AnchorBook(partition, self.rumours)
+        self.watcher = Watcher(partition, self.forks, contacts)
+        self.witness = Witness(partition, self.watcher, world)
+        self.book = AnchorBook(partition, self.rumours, self.forks)
         self.anchoring = Anchoring(partition, self.signer, self.book, contacts, world)
         self.exchange = Exchange(partition, self.watcher, contacts, world)
         self.gossip = Gossip(self.rumours, self._learn, contacts, world)
-        self.others = self._list_others()
+        # By name, what last went wrong with each sink outside the federation, or nothing.
+        self.sinks: dict[str, str] = {}
+        self.signer.ask_outside = self._outside_questions
+        self.signer.on_stranger = self._own_up
+        self._follow_manifest()
 
     def commit(self, proposals: Sequence[api.Proposal], caller: Caller) -> list[Receipt]:
-        self.signer.check_not_frozen()
+        self.signer.check_may_commit()
         return self.partition.commit(proposals, caller, self.exchange.resolve)
 
     def join(self, federation: Federation) -> None:
+        before = self.partition.federation
+        origin = self.partition.entry.origin
         self.partition.join(federation)
-        self.others = self._list_others()
+        if self.partition.entry.origin != origin:
+            self._begin_generation()
+            self.signer.start_log()
+        self._follow_manifest()
         self.book.reload()
+        for owner in self.others:
+            if federation.recorded_heads(owner.origin) != before.recorded_heads(owner.origin):
+                drop_disowned(owner.origin, federation, self.partition.store)
 
     def anchor_round(self) -> None:
         if self.anchoring.is_behind:
@@ -54,10 +78,9 @@ class Member:
 
     def witness_round(self) -> None:
         """Brings witnesses that were away up to date."""
+        self.signer.ask_witnesses(patient=True)
         if self.anchoring.newest is not None:
             self.anchoring.collect(patient=True)
-        elif not self.signer.is_cleared():
-            self.signer.ask_witnesses()
 
     def gossip_round(self) -> None:
         self.gossip.round(self.others)
@@ -95,8 +118,16 @@ class Member:
             pass
 
     def _learn(self, rumour: rpc.Rumour) -> None:
-        if rumour.anchor:
-            head = self.partition.federation.check_head(rumour.anchor)
+        federation = self.partition.federation
+        if rumour.manifest:
+            if (later := federation.extended([rumour.manifest])).version > federation.version:
+                self._install(later.to_bytes())
+        elif rumour.HasField("fork"):
+            fork = self.forks.add(rumour.fork)
+            if fork.larger.origin == self.partition.entry.origin:
+                self.signer.freeze(str(fork))
+        elif rumour.anchor:
+            head = federation.check_head(rumour.anchor)
             if head.origin == self.partition.entry.origin:
                 self.signer.check_held(head)
                 # A relay cannot tell an anchor from a head that was signed for an exchange.
@@ -104,6 +135,34 @@ class Member:
                     return
             self.book.add(head)
 
-    def _list_others(self) -> list[PartitionEntry]:
-        entries = self.partition.federation.current.partitions
-        return [entries[prefix] for prefix in sorted(entries) if prefix != self.partition.prefix]
+    def _own_up(self, stranger: VerifiedHead) -> None:
+        """If this copy has signed past the other's head, only it can prove the fork."""
+        ours = self.anchoring.newest
+        if ours is not None and ours.size >= stranger.size:
+            (proof,) = self.signer.prove([stranger.size], ours.size)
+            notes = (head.vouched_note.to_bytes() for head in (stranger, ours))
+            self.forks.add(fork_proof(next(notes), next(notes), proof.old_root, proof.hashes))
+
+    def _outside_questions(self) -> list[Callable[[], None]]:
+        outside = self.anchoring.outside
+        silent = [one for one in outside.listed() if one.name not in self.signer.seen_by]
+        return [partial(outside.ask_last_seen, witness) for witness in silent]
+
+    def _follow_manifest(self) -> None:
+        federation = self.partition.federation
+        entries = federation.current.partitions
+        self.others = [entries[one] for one in sorted(entries) if one != self.partition.prefix]
+        for version, note in enumerate(federation.notes_after(1), 2):
+            # Peers may hold other signatures of one version, so only its text names it.
+            text = federation.text_of(version)
+            self.rumours.put(f"manifest {version}", rpc.Rumour(manifest=note), named_by=text)
+        self._begin_generation()
+
+    def _begin_generation(self) -> None:
+        partition, generation = self.partition, self.partition.entry.generation
+        if generation > 1:
+            ends = final_heads(partition.federation, partition.prefix, generation)
+            gap = not self.signer.holds(ends[-1]) if ends else False
+            partition.store.write(
+                lambda tables: begin_generation(tables, partition.events, generation, gap=gap)
+            )

@@ -20,13 +20,13 @@ class Rumours:
         self._held: list[dict[int, rpc.Rumour]] = [{} for _ in range(BUCKETS)]
         self._sums = [0] * BUCKETS
 
-    def put(self, topic: str, rumour: rpc.Rumour | None) -> None:
+    def put(self, topic: str, rumour: rpc.Rumour | None, named_by: bytes | None = None) -> None:
         with self._lock:
             if (old := self._topics.pop(topic, None)) is not None:
                 del self._held[old % BUCKETS][old]
                 self._sums[old % BUCKETS] ^= old
             if rumour is not None:
-                content = topic.encode() + b"\0" + rumour.SerializeToString()
+                content = topic.encode() + b"\0" + (named_by or rumour.SerializeToString())
                 new = int.from_bytes(hashlib.sha256(content).digest()[:8], "big")
                 self._topics[topic] = new
                 self._held[new % BUCKETS][new] = rumour

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from fednode.admission.case import CLOSED
-from fednode.errors import NotFound
+from fednode.errors import Forbidden, NotFound
 from fednode.federation.exchange import MAX_IDS_ASKED, is_message_to
+from fednode.federation.fairness import Allowance
+from fednode.federation.gossip import MAX_RUMOURS
 from fednode.federation.member import Member
+from fednode.federation.signer import MAX_PROOFS_ASKED
 from fednode.graph.names import delegated_lineage
 from fednode.tlog.merkle import consistency_proof, inclusion_proof
 from fednode.trust.manifest import PartitionEntry
@@ -18,6 +21,7 @@ class PeerService:
     def __init__(self, member: Member) -> None:
         self._member = member
         self._partition = member.partition
+        self._allowance = Allowance(member.world.clock)
 
     def resolve(self, caller: PartitionEntry, request: rpc.ResolveRequest) -> rpc.ResolveResponse:
         signer = self._member.signer
@@ -60,11 +64,12 @@ class PeerService:
             return rpc.FindReplyResponse()
         return rpc.FindReplyResponse(reply=reply.header.ref.id)
 
-    def prove(self, _caller: PartitionEntry, request: rpc.ProveRequest) -> rpc.ProveResponse:
+    def prove(self, caller: PartitionEntry, request: rpc.ProveRequest) -> rpc.ProveResponse:
         if request.origin != self._partition.entry.origin:
             raise NotFound(
                 f"{self._partition.prefix} does not keep the log {request.origin!r:.300}"
             )
+        self._allowance.spend(caller.prefix, len(request.old_sizes[:MAX_PROOFS_ASKED]) / 20)
         return rpc.ProveResponse(
             proofs=self._member.signer.prove(request.old_sizes, request.new_size)
         )
@@ -72,11 +77,22 @@ class PeerService:
     def last_seen(
         self, _caller: PartitionEntry, request: rpc.LastSeenRequest
     ) -> rpc.LastSeenResponse:
-        return rpc.LastSeenResponse(seen=self._member.watcher.seen(request.origin))
+        watch = self._member.watcher.of(request.origin)
+        return rpc.LastSeenResponse(seen=watch.seen, cosigned=watch.cosigned)
 
     def witness(self, caller: PartitionEntry, request: rpc.WitnessRequest) -> rpc.WitnessResponse:
-        self._member.signer.check_not_frozen()
-        return self._member.watcher.witness(caller, request)
+        self._allowance.spend(caller.prefix, 1)
+        member = self._member
+        member.signer.check_not_frozen()
+        head = self._partition.federation.check_head(request.anchor)
+        if head.origin != caller.origin:
+            raise Forbidden(f"{head.origin} is not the log that {caller.prefix} keeps now")
+        try:
+            return member.witness.cosign(caller, head, request)
+        finally:
+            # Cosigned or not, it is a signed head that the others should be able to compare.
+            member.book.add(head)
 
     def gossip(self, caller: PartitionEntry, request: rpc.GossipRequest) -> rpc.GossipResponse:
+        self._allowance.spend(caller.prefix, 1 + min(len(request.rumours), MAX_RUMOURS))
         return self._member.gossip.answer(caller, request)

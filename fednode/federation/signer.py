@@ -8,7 +8,8 @@ open until enough witnesses have said what they last saw that one of them is in 
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -41,11 +42,21 @@ class Signer:
         self._store = partition.store
         self._contacts = contacts
         self._world = world
+        # The calls that ask the witnesses which are not peers.
+        self.ask_outside: Callable[[], list[Callable[[], None]]] = list
+        # Is told of each head of ours that this log does not hold.
+        self.on_stranger: Callable[[VerifiedHead], None] = lambda _: None
+        self._first_commit = threading.Lock()
+        self._last: tuple[PartitionEntry, OwnHead] | None = None
+        self.start_log()
+
+    def start_log(self) -> None:
+        """At an open, and again when a new generation begins."""
         # By witness, the size that it last said it had seen.
         self.seen_by: dict[str, int] = {}
         self._cleared_for: PartitionEntry | None = None
         self._signed: dict[bytes, int] = {}
-        self._last: tuple[PartitionEntry, OwnHead] | None = None
+        self._has_waited = False
         with self._store.reading() as tables:
             self.frozen = tables.meta.get(self._frozen_key) or ""
 
@@ -56,6 +67,15 @@ class Signer:
     def check_not_frozen(self) -> None:
         if self.frozen:
             raise Frozen(f"{self._partition.prefix} is frozen: {self.frozen}")
+
+    def check_may_commit(self) -> None:
+        """The first commits after an open wait, once, for the witnesses that are in reach."""
+        if not self._has_waited:
+            with self._first_commit:
+                if not (self._has_waited or self.frozen or self.is_cleared()):
+                    self.ask_witnesses()
+                self._has_waited = True
+        self.check_not_frozen()
 
     def head(self) -> OwnHead:
         self.require_clearance()
@@ -99,7 +119,7 @@ class Signer:
             self.ask_witnesses()
         self._cleared_for = self._partition.entry
 
-    def ask_witnesses(self) -> None:
+    def ask_witnesses(self, *, patient: bool = False) -> None:
         partition = self._partition
         request = rpc.LastSeenRequest(origin=partition.entry.origin)
 
@@ -107,8 +127,14 @@ class Signer:
             reply = self._contacts.call(witness, request, rpc.LastSeenResponse)
             self.hear(witness.prefix, reply.seen)
 
-        silent = [one for one in self.witnesses() if one.prefix not in self.seen_by]
-        self._world.fan_out([partial(ask, witness) for witness in silent], self.is_cleared)
+        tasks: list[Callable[[], None]] = [
+            partial(ask, witness)
+            for witness in self.witnesses()
+            if witness.prefix not in self.seen_by
+            and (not patient or self._contacts.is_due(witness.prefix))
+        ]
+        outside = [] if patient and self.is_cleared() else self.ask_outside()
+        self._world.fan_out(tasks + outside, lambda: bool(self.frozen) or self.is_cleared())
 
     def witnesses(self) -> list[PartitionEntry]:
         entries = map(self._partition.federation.entry, self._partition.entry.witnesses)
@@ -118,27 +144,35 @@ class Signer:
         """Takes a peer's word on the last head of ours that it saw, and returns that size."""
         size = self._signed.get(note, 0)
         if note and not size:
-            head = self._partition.federation.check_head(note)
-            if head.origin != self._partition.entry.origin:
-                raise InvalidInput(f"{peer} gave a head of {head.origin} as one of ours")
-            self.check_held(head)
-            size = head.size
+            claimed = Checkpoint.parse(Note.parse(note).text)
+            if claimed.origin != self._partition.entry.origin:
+                raise InvalidInput(f"{peer} gave a head of {claimed.origin!r:.300} as one of ours")
+            # A head that the log holds needs no signature: its key may have been retired since.
+            if not self.holds(claimed):
+                self.check_held(self._partition.federation.check_head(note))
+            size = claimed.size
         self.seen_by[peer] = size
         return size
 
+    def holds(self, head: Checkpoint) -> bool:
+        return head.size <= self._store.size and self._root_at(head.size) == head.root
+
     def check_held(self, head: VerifiedHead) -> None:
         """A head that our key signed, and that our log does not hold, comes from another copy."""
-        size = self._store.size
-        if head.size <= size and self._root_at(head.size) == head.root:
+        if self.holds(head.checkpoint):
             return
+        self.freeze(
+            f"its key signed a head of size {head.size} (root {head.root.hex()[:16]}) that "
+            f"is not part of this log, of size {self._store.size}"
+        )
+        self.on_stranger(head)
+        self.check_not_frozen()
+
+    def freeze(self, reason: str) -> None:
         if not self.frozen:
-            self.frozen = reason = (
-                f"its key signed a head of size {head.size} (root {head.root.hex()[:16]}) that "
-                f"is not part of this log, of size {size}"
-            )
+            self.frozen = reason
             _log.error("%s is frozen: %s", self._partition.prefix, reason)
             self._store.write(lambda tables: tables.meta.set(self._frozen_key, reason))
-        self.check_not_frozen()
 
     def prove(self, old_sizes: Sequence[int], new_size: int) -> list[rpc.ConsistencyProof]:
         if len(old_sizes) > MAX_PROOFS_ASKED:

@@ -31,8 +31,21 @@ def status_of(member: Member) -> api.StatusResponse:
         witnessed_size=_size(witnessed),
         manifest_version=partition.federation.version,
         policy="" if policy is None else str(policy.header.ref),
+        generation=partition.entry.generation,
+        witnesses=len(partition.entry.witnesses),
+        quorum=partition.entry.quorum,
+        tolerated_liars=partition.entry.tolerated,
+        sinks=_sinks(member),
         peers=[_peer_status(member, peer) for peer in member.others],
     )
+
+
+def _sinks(member: Member) -> list[api.SinkStatus]:
+    problems = dict(member.sinks)
+    for witness in member.anchoring.outside.listed():
+        contact = member.contacts.last(witness.name)
+        problems[f"witness {witness.name}"] = "not asked yet" if contact is None else contact.reason
+    return [api.SinkStatus(name=name, problem=problems[name]) for name in sorted(problems)]
 
 
 def _probe(member: Member) -> None:
@@ -52,7 +65,7 @@ def _peer_status(member: Member, peer: PartitionEntry) -> api.PeerStatus:
     newest, witnessed = member.book.of(peer.origin)
     seen = member.watcher.seen(peer.origin)
     contact = member.contacts.last(peer.prefix)
-    state = member.watcher.state(peer.origin)
+    state = member.watcher.state(peer)
     if state == OK and (contact is None or contact.failures):
         state = UNREACHABLE
     return api.PeerStatus(

@@ -10,21 +10,23 @@ import logging
 import threading
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
-from fednode.errors import BadProof, Closed, Disputed, FednodeError, Forbidden, UnpinnedCertificate
+from fednode.errors import BadProof, Closed, Disputed, FednodeError, UnpinnedCertificate, Untrusted
 from fednode.federation.contacts import Contacts
-from fednode.federation.world import World
-from fednode.graph.times import SECOND
+from fednode.federation.forks import Forks
 from fednode.partition.partition import Partition
+from fednode.proof.continuity import final_heads
+from fednode.proof.forks import fork_proof
 from fednode.store.heads import Watch
-from fednode.tlog.checkpoint import Checkpoint, cosign
+from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import verify_extends
 from fednode.tlog.note import Note
 from fednode.trust.heads import VerifiedHead
 from fednode.trust.manifest import PartitionEntry
 from fednode.v1 import peer_pb2 as rpc
 
-OK, UNRECONCILED = "ok", "unreconciled"
+OK, UNRECONCILED, FORKED = "ok", "unreconciled", "forked"
 
 # Consistency proofs that came unasked, by their two sizes.
 Proofs = Mapping[tuple[int, int], Sequence[bytes]]
@@ -33,30 +35,42 @@ _log = logging.getLogger(__name__)
 
 
 class Watcher:
-    def __init__(self, partition: Partition, contacts: Contacts, world: World) -> None:
+    def __init__(self, partition: Partition, forks: Forks, contacts: Contacts) -> None:
         self._partition = partition
+        self._forks = forks
         self._contacts = contacts
-        self._world = world
         self._lock = threading.Lock()
         # By log, the last few older heads that were found to lie on its history.
         self._joined: dict[str, deque[Checkpoint]] = defaultdict(lambda: deque(maxlen=4))
         with partition.store.reading() as tables:
-            self._watches: dict[str, Watch] = defaultdict(Watch, tables.heads.watches())
+            self._watches = tables.heads.watches()
+
+    def of(self, origin: str) -> Watch:
+        return self._watches.get(origin, Watch())
 
     def seen(self, origin: str) -> bytes:
-        return self._watches.get(origin, Watch()).seen
+        return self.of(origin).seen
 
-    def state(self, origin: str) -> str:
-        return UNRECONCILED if self._watches.get(origin, Watch()).disputed else OK
+    def state(self, owner: PartitionEntry) -> str:
+        if self._forks.of(owner.origin):
+            return FORKED
+        ends = final_heads(self._partition.federation, owner.prefix, owner.generation)
+        sheds = not all(map(self.is_covered_by, ends))
+        return UNRECONCILED if sheds or self.of(owner.origin).disputed else OK
 
-    def check_undisputed(self, origin: str) -> None:
-        if (state := self.state(origin)) != OK:
-            raise Disputed(f"{origin} is {state}: its owner has signed heads that do not agree")
+    def is_covered_by(self, end: Checkpoint) -> bool:
+        """As far as sizes show, a log that ends there keeps all that this peer cosigned."""
+        cosigned = self.of(end.origin).cosigned
+        return not cosigned or (ours := checkpoint_of(cosigned)).size < end.size or ours == end
+
+    def check_undisputed(self, owner: PartitionEntry) -> None:
+        if (state := self.state(owner)) != OK:
+            raise Disputed(f"{owner.prefix} is {state}: it has signed heads that do not agree")
 
     def accept(self, owner: PartitionEntry, head: VerifiedHead, proofs: Proofs) -> None:
         """Returns only once `head` lies on the one history that this peer has seen."""
         while True:
-            self.check_undisputed(head.origin)
+            self.check_undisputed(owner)
             seen = self.seen(head.origin)
             if head.checkpoint in tuple(self._joined[head.origin]):
                 return
@@ -66,72 +80,81 @@ class Watcher:
                     self._joined[head.origin].append(head.checkpoint)
                     return
             with self._lock:
-                watch = self._watches[head.origin]
+                watch = self.of(head.origin)
                 # Otherwise another thread has moved on, and the head must be joined to that.
                 if watch.seen == seen:
                     self._put(head.origin, watch._replace(seen=head.vouched_note.to_bytes()))
                     return
 
+    def record_cosigned(self, owner: PartitionEntry, head: VerifiedHead) -> None:
+        """For a head that was accepted. It is on disk before the cosignature leaves."""
+        with self._lock:
+            self.check_undisputed(owner)
+            current = self._partition.federation.entry(owner.prefix)
+            if current is None or current.origin != head.origin:
+                raise Disputed(f"{head.origin} has ended")
+            watch = self.of(head.origin)
+            if watch.cosigned and head.size < checkpoint_of(watch.cosigned).size:
+                raise Disputed(f"a later anchor of {head.origin} has been cosigned")
+            self._put(head.origin, watch._replace(cosigned=head.vouched_note.to_bytes()))
+
     def settle(self, owner: PartitionEntry) -> None:
         """Gives the owner of a disputed log another chance to reconcile its heads."""
-        watch = self._watches.get(owner.origin, Watch())
-        if watch.disputed:
+        watch = self.of(owner.origin)
+        if not watch.disputed or self._forks.of(owner.origin):
+            return
+        # A head from a key that has since been retired is no longer the owner's to explain.
+        with suppress(Untrusted):
             head = self._partition.federation.check_head(watch.disputed)
             self._join(owner, head, watch.seen, {})
-            with self._lock:
-                self._put(owner.origin, self._watches[owner.origin]._replace(disputed=b""))
-            self.accept(owner, head, {})
-
-    def witness(self, owner: PartitionEntry, request: rpc.WitnessRequest) -> rpc.WitnessResponse:
-        own = self._partition.entry
-        head = self._partition.federation.check_head(request.anchor)
-        if head.origin != owner.origin or own.prefix not in owner.witnesses:
-            raise Forbidden(f"{own.prefix} is no witness of {head.origin} for {owner.prefix}")
-        seen = self.seen(head.origin)
-        seen_size = checkpoint_of(seen).size if seen else 0
-        if request.seen_size != seen_size:
-            return rpc.WitnessResponse(seen=seen)
-        sizes = (min(seen_size, head.size), max(seen_size, head.size))
-        self.accept(owner, head, {sizes: request.consistency})
-        key = self._world.keys.witness_signer(own)
-        line = cosign(head.note.text, key, self._world.clock() // SECOND)
         with self._lock:
-            self.check_undisputed(head.origin)
-            watch = self._watches[head.origin]
-            if watch.cosigned and head.size < checkpoint_of(watch.cosigned).size:
-                raise Forbidden(f"{own.prefix} has cosigned a later anchor of {head.origin}")
-            self._put(head.origin, watch._replace(cosigned=head.vouched_note.to_bytes()))
-        cosigned = head.vouched_note.with_lines([line])
-        return rpc.WitnessResponse(cosigned=cosigned.to_bytes(), seen=watch.seen)
+            if self.of(owner.origin) == watch:
+                larger = max(watch.seen, watch.disputed, key=self._size_if_vouched)
+                self._put(owner.origin, watch._replace(seen=larger, disputed=b""))
+
+    def root_at(self, owner: PartitionEntry, size: int, head: Checkpoint) -> rpc.ConsistencyProof:
+        """What the tree under `head` held at a smaller size, as its owner proves it."""
+        request = rpc.ProveRequest(origin=head.origin, old_sizes=[size], new_size=head.size)
+        for proof in self._contacts.call(owner, request, rpc.ProveResponse).proofs[:1]:
+            verify_extends(size, head.size, proof.old_root, head.root, list(proof.hashes))
+            return proof
+        raise BadProof(f"{owner.prefix} gave no proof")
+
+    def _size_if_vouched(self, note: bytes) -> int:
+        if note != self.seen(checkpoint_of(note).origin):
+            try:
+                self._partition.federation.check_head(note)
+            except Untrusted:
+                return -1
+        return checkpoint_of(note).size
 
     def _join(self, owner: PartitionEntry, head: VerifiedHead, seen: bytes, proofs: Proofs) -> None:
-        old, new = sorted((checkpoint_of(seen), head.checkpoint), key=lambda one: one.size)
+        note = head.vouched_note.to_bytes()
+        smaller, larger = sorted((seen, note), key=lambda one: checkpoint_of(one).size)
+        old, new = checkpoint_of(smaller), checkpoint_of(larger)
         given = () if old.size in (0, new.size) else proofs.get((old.size, new.size))
         if given is not None and extends(old, new, given):
             return
         try:
-            if old.size < new.size and extends(old, new, self._ask_proof(owner, old, new).hashes):
+            if old.size == new.size:
+                self._forks.add(fork_proof(smaller, larger))
+            elif (proof := self.root_at(owner, old.size, new)).old_root == old.root:
                 return
+            else:
+                self._forks.add(fork_proof(smaller, larger, proof.old_root, proof.hashes))
         except FednodeError as error:
             # Silence proves nothing. An answer that is no proof is a refusal to reconcile.
             if error.retryable or isinstance(error, UnpinnedCertificate | Closed):
                 raise
         with self._lock:
-            watch = self._watches[head.origin]
+            watch = self.of(head.origin)
             if not watch.disputed:
                 _log.error("%s did not reconcile sizes %d and %d", head.origin, old.size, new.size)
-                self._put(head.origin, watch._replace(disputed=head.vouched_note.to_bytes()))
-        self.check_undisputed(head.origin)
-
-    def _ask_proof(
-        self, owner: PartitionEntry, old: Checkpoint, new: Checkpoint
-    ) -> rpc.ConsistencyProof:
-        request = rpc.ProveRequest(origin=new.origin, old_sizes=[old.size], new_size=new.size)
-        proofs = self._contacts.call(owner, request, rpc.ProveResponse).proofs
-        return proofs[0] if proofs else rpc.ConsistencyProof()
+                self._put(head.origin, watch._replace(disputed=note))
+        self.check_undisputed(owner)
 
     def _put(self, origin: str, watch: Watch) -> None:
-        if watch != self._watches[origin]:
+        if watch != self.of(origin):
             self._partition.store.write(lambda tables: tables.heads.put_watch(origin, watch))
             self._watches[origin] = watch
 

@@ -19,6 +19,9 @@ class Transport(Protocol):
     def call(self, peer: PartitionEntry, request: Message, reply: type[M], seconds: float) -> M:
         """Raises the peer's own error, or NoAnswer."""
 
+    def http(self, url: str, body: bytes | None, seconds: float) -> tuple[int, bytes]:
+        """A GET, or a POST if there is a body. Gives the status and the body."""
+
 
 class FanOut(Protocol):
     def __call__(

@@ -19,12 +19,14 @@ POLICY = "policy"
 REVOCATION = "revocation"
 CENSUS = "census"
 GRANT = "grant"
+HANDOVER = "handover"
+RECOVERY = "recovery"
 CLOSE = "close"
 
 STEPS = frozenset({PROMPT, TOOL, DELEGATION, REPLY, MUTATION, ZONE_TRANSITION, APPROVAL})
 ANNOTATIONS = frozenset({REFUSAL, OUTCOME, DISPATCH, DIVERGENCE})
 # These live in the partition's reserved lineages, and no proposal can make one.
-OWN_EVENTS = frozenset({POLICY, REVOCATION, CENSUS, GRANT})
+OWN_EVENTS = frozenset({POLICY, REVOCATION, CENSUS, GRANT, HANDOVER, RECOVERY})
 ALL = STEPS | ANNOTATIONS | OWN_EVENTS | {CLOSE}
 
 GOVERNANCE_EVENTS = frozenset({MUTATION, DELEGATION, ZONE_TRANSITION, APPROVAL})

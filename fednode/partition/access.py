@@ -40,7 +40,7 @@ class Access:
             )
         check_name("an actor", holder.actor)
         if holder.lineage:
-            self._check_own(holder.lineage)
+            self.check_own(holder.lineage)
         secret = self.new_secret()
         token = StoredToken(holder.scope, holder.actor, holder.lineage, self._events.clock())
         self._store.write(lambda tables: tables.secrets.add_token(_digest(secret), token))
@@ -56,7 +56,7 @@ class Access:
         )
 
     def create_grant(self, terms: Terms, expires: int, actor: str) -> tuple[str, Entry]:
-        self._check_own(terms.lineage)
+        self.check_own(terms.lineage)
         if expires <= self._events.clock():
             raise InvalidInput(f"the grant would expire in the past, at {format_time(expires)}")
         secret = self.new_secret()
@@ -84,7 +84,7 @@ class Access:
             )
         return msgspec.convert(stated, Terms)
 
-    def _check_own(self, lineage: str) -> None:
+    def check_own(self, lineage: str) -> None:
         if not is_under(check_lineage(lineage), self._partition):
             raise NotOwned(f"{lineage} is not under {self._partition}")
 

@@ -21,6 +21,7 @@ from fednode.graph.refs import Ref
 from fednode.partition.caller import Caller
 from fednode.partition.draft import Draft
 from fednode.partition.facts import FactsWithoutRules, Policies, StoredFacts
+from fednode.partition.gaps import check_not_across_gap
 from fednode.partition.marks import leave_marks
 from fednode.partition.once import check_first
 from fednode.partition.placing import place
@@ -50,6 +51,8 @@ class Committer:
 
     def commit(self, draft: Draft) -> Receipt:
         transaction, core = self.transaction, draft.core
+        if core.kind in kinds.STEPS:
+            check_not_across_gap(transaction, core.lineage)
         earlier = transaction.by_key(core.lineage, draft.key) if draft.key else None
         parents = self._link_parents(draft, earlier)
         headers = [parent.header for parent in parents]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from fednode.graph import kinds
 from fednode.graph.body import withholding
@@ -13,7 +13,9 @@ from fednode.partition.caller import AGENT, Caller
 from fednode.partition.query import may_read
 from fednode.partition.selection import Selection, Terms
 from fednode.proof import census
+from fednode.proof.continuity import final_heads
 from fednode.store.store import Store
+from fednode.tlog.merkle import consistency_proof, range_root
 from fednode.tlog.multiproof import multi_from_inclusions, multi_proof
 from fednode.trust.federation import Federation
 from fednode.trust.heads import VerifiedHead
@@ -22,12 +24,24 @@ from fednode.v1 import node_pb2 as pb
 
 
 def records(
-    store: Store, selection: Selection, terms: Terms, anchor: VerifiedHead, federation: Federation
+    store: Store,
+    selection: Selection,
+    terms: Terms,
+    anchor: VerifiedHead,
+    federation: Federation,
+    since: Sequence[int],
 ) -> Iterator[bundle.Record]:
     for note in federation.notes_after(1):
         yield bundle.Record(manifest=note)
     yield from _foreign_sections(store, selection, terms)
     yield from _own_section(store, selection, terms, anchor)
+    ends = final_heads(federation, anchor.partition, anchor.generation)
+    for size in sorted({*since, *(end.size for end in ends)}):
+        if 0 < size < anchor.size:
+            with store.reading() as tables:
+                read = tables.tree.reader()
+                root, hashes = range_root(0, size, read), consistency_proof(size, anchor.size, read)
+            yield bundle.Record(prefix=bundle.Prefix(size=size, root=root, hashes=hashes))
 
 
 def _own_section(

@@ -30,7 +30,7 @@ class Events:
         values: Mapping[str, object] | None = None,
         about: Entry | None = None,
     ) -> Entry:
-        """`core` gives the kind, the actor and the typed record."""
+        """`core` gives the kind, and any actor, name and typed record."""
         fields = encode_fields(values or {})
         check_body_size(fields)
         body = salt_fields(fields, self.algorithm, self.random)
@@ -42,7 +42,7 @@ class Events:
             core.lineage = about.header.core.lineage
             core.parents.add(id=about.header.ref.id)
         core.seq = transaction.next_seq(core.lineage)
-        core.name = core.kind
+        core.name = core.name or core.kind
         core.zone = DEFAULT_ZONE
         core.time = self.clock()
         core.body = body_commitment(body, self.algorithm)

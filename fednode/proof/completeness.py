@@ -24,6 +24,8 @@ class Completeness:
         self.whole: dict[str, list[Header]] = {}
         # Why each other run that is listed, or that is newer than its census, is not whole.
         self.lacking: dict[str, str] = {}
+        # Partitions whose census cannot speak for an earlier generation.
+        self.across_gap: set[str] = set()
         self._evidence = evidence
         self._findings = findings
         self._newest: dict[tuple[str, str], Section] = {}
@@ -34,7 +36,9 @@ class Completeness:
             for top, listing in section.listings.items():
                 for lineage in sorted({*listing, *under(names[log], top)}):
                     self._judge(section, lineage, listing, runs[log].get(lineage, ()))
-                if section.witnessed:
+                if section.gap:
+                    self.across_gap.add(log.partition)
+                elif section.witnessed:
                     self._newest[log.partition, top] = section
         self._lacking_names = sorted(self.lacking)
 
@@ -71,7 +75,7 @@ class Completeness:
         elif 0 < count == len(before) and root_of([leaf_hash(h.ref.id) for h in before]) != root:
             message = f"{census} commits to other nodes of {lineage} than the log holds"
             self._findings.invalid("false-census", before[0].ref, message)
-        if not section.witnessed:
+        if section.gap or not section.witnessed:
             return
         self.whole.pop(lineage, None)
         self.lacking.pop(lineage, None)

@@ -68,6 +68,14 @@ class Section:
     census: Header | None = None
     # For each lineage asked about, every run at or under it.
     listings: dict[str, dict[str, RunSummary]] = field(default_factory=dict)
+    # The roots that its tree is proven to have had at earlier sizes.
+    prefixes: dict[int, bytes] = field(default_factory=dict)
+    # An earlier generation held entries that this one is not shown to hold.
+    gap: bool = False
+
+    def root_at(self, size: int) -> bytes | None:
+        own = self.heads[0]
+        return own.root if size == own.size else self.prefixes.get(size)
 
     @property
     def witnessed(self) -> bool:

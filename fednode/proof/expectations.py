@@ -45,6 +45,10 @@ def check_lineage_whole(
     )
     unproven = [p for p, lineage in sorted(asked.items()) if runs.census_of(p, lineage) is None]
     for partition in unproven:
+        if partition in runs.across_gap:
+            message = f"{partition} was recovered, and its new log does not hold all of the old"
+            findings.insufficient("generation-gap", None, message)
+            continue
         message = f"the bundle has no witnessed census proof of {asked[partition]} from {partition}"
         findings.insufficient("no-census", None, message)
     lacking = under(sorted(runs.lacking), target)

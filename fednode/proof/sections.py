@@ -27,8 +27,10 @@ from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
 from fednode.graph.values import check_encoded
 from fednode.proof import census
+from fednode.proof.continuity import has_gap
 from fednode.proof.evidence import Evidence, Section
 from fednode.proof.findings import Fault, Findings
+from fednode.proof.forks import check_fork
 from fednode.proof.spool import Span
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import leaf_hash, verify_consistency
@@ -61,6 +63,8 @@ class Reader:
         self._records = records
         self._advance()
         self._extend_pin([record.manifest for record in self._take("manifest")])
+        if self._next.HasField("fork"):
+            self._read_fork(self._advance().fork)
         while self._next.HasField("head"):
             self._read_section(self._advance().head)
         if kind := self._next.WhichOneof("record"):
@@ -96,8 +100,17 @@ class Reader:
             checkpoint = Checkpoint.parse(Note.parse(record.note).text)
         entries, anchor = self._read_entries(record, checkpoint)
         extensions, listings = [], {}
-        for proof in self._take("consistency", "census"):
-            if proof.HasField("consistency"):
+        prefixes: dict[int, bytes] = {}
+        for proof in self._take("consistency", "census", "prefix"):
+            if proof.HasField("prefix"):
+                prefix = proof.prefix
+                with _failing("consistency"):
+                    hashes = list(prefix.hashes)
+                    verify_consistency(
+                        prefix.size, checkpoint.size, prefix.root, checkpoint.root, hashes
+                    )
+                prefixes[prefix.size] = prefix.root
+            elif proof.HasField("consistency"):
                 if later := self._check_consistency(proof.consistency, checkpoint):
                     extensions.append((later, list(proof.consistency.hashes)))
             elif anchor is None:
@@ -109,7 +122,19 @@ class Reader:
         # Asked last: damage is worse news than an unknown signer, and a later head may vouch.
         if head := self._vouched(record.note, extensions):
             heads = [head, *(later for later, _ in extensions)]
-            self._add(Section(self.evidence.log_of(head), heads, anchor, listings), entries)
+            section = Section(self.evidence.log_of(head), heads, anchor, listings, prefixes)
+            section.gap = has_gap(section, self.federation)
+            self._add(section, entries)
+
+    def _read_fork(self, proof: pb.Fork) -> None:
+        """Either way the file proves no node, so neither outcome is `verified`."""
+        try:
+            with _failing("bad-fork-proof", "this fork proof convicts nobody: "):
+                fork = check_fork(proof, self.federation)
+        except Untrusted as error:
+            self._findings.untrusted("untrusted-head", str(error))
+        else:
+            raise Fault("fork", str(fork))
 
     def _read_entries(
         self, head: pb.Head, checkpoint: Checkpoint

@@ -7,18 +7,21 @@ wrong `expect` or a newer format raises. docs/formats/bundle.md lists every chec
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import datetime
+from os import PathLike
 from typing import BinaryIO
 
-from fednode.errors import BadFile
-from fednode.files import StrPath, opened
+from fednode.errors import BadFile, Untrusted
+from fednode.files import StrPath, opened, read_bytes
 from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.graph.refs import Ref
 from fednode.graph.shape import MAX_TIME
-from fednode.graph.times import SECOND, to_datetime
+from fednode.graph.times import SECOND, parse_time, to_datetime
 from fednode.proof.bundle import read_records
 from fednode.proof.completeness import Completeness
+from fednode.proof.continuity import check_age, check_since
 from fednode.proof.decisions import check_decisions
 from fednode.proof.evidence import Evidence, Section
 from fednode.proof.expectations import (
@@ -32,23 +35,48 @@ from fednode.proof.findings import Fault, Findings
 from fednode.proof.links import check_links, check_witnesses
 from fednode.proof.report import INVALID, UNTRUSTED, Report
 from fednode.proof.sections import Reader
-from fednode.trust.federation import Federation
+from fednode.tlog.checkpoint import Checkpoint
+from fednode.tlog.note import Note
+from fednode.trust.federation import Federation, naming
 from fednode.trust.heads import VerifiedHead
 
 
 def verify(
-    path: StrPath, *, trust: StrPath | Federation, expect: str | Sequence[str] | None = None
+    path: StrPath,
+    *,
+    trust: StrPath | Federation,
+    expect: str | Sequence[str] | None = None,
+    since: StrPath | Sequence[StrPath] | None = None,
+    not_before: datetime | None = None,
 ) -> Report:
+    """`since` names anchors that were kept earlier. `not_before` bounds the report's `as_of`."""
     federation = trust if isinstance(trust, Federation) else Federation.read(trust)
+    kept = read_anchors(since)
     with opened(path) as stream:
         try:
-            return verify_stream(stream, federation, expect=expect)
+            return verify_stream(
+                stream, federation, expect=expect, since=kept, not_before=not_before
+            )
         except OSError as error:
             raise BadFile(f"cannot read {path}: {error.strerror}") from error
 
 
+def read_anchors(paths: StrPath | Sequence[StrPath] | None) -> list[bytes]:
+    notes = []
+    for path in [paths] if isinstance(paths, str | PathLike) else paths or ():
+        notes.append(read_bytes(path))
+        with naming(str(path)):
+            Checkpoint.parse(Note.parse(notes[-1]).text)
+    return notes
+
+
 def verify_stream(
-    stream: BinaryIO, federation: Federation, *, expect: str | Sequence[str] | None = ()
+    stream: BinaryIO,
+    federation: Federation,
+    *,
+    expect: str | Sequence[str] | None = (),
+    since: Sequence[bytes] = (),
+    not_before: datetime | None = None,
 ) -> Report:
     targets = parse_targets(expect)
     findings = Findings()
@@ -58,7 +86,24 @@ def verify_stream(
     except Fault as fault:
         findings.invalid(fault.code, fault.ref, str(fault))
         return Report(findings.verdict, findings.failures)
+    for note in since if findings.verdict != UNTRUSTED else ():
+        check_since(_kept(note, federation, reader.federation), reader.evidence, findings)
+    if not_before is not None:
+        check_age(_true_as_of(reader.evidence), to_datetime(parse_time(not_before)), findings)
     return _judge(reader.evidence, reader.federation, targets, findings)
+
+
+def _kept(note: bytes, pinned: Federation, extended: Federation) -> VerifiedHead:
+    """By the pin first, so that a later manifest cannot disown an anchor that the auditor holds."""
+    with suppress(Untrusted):
+        return pinned.check_head(note)
+    with naming("the anchor to extend"):
+        return extended.check_head(note)
+
+
+def _true_as_of(evidence: Evidence) -> datetime | None:
+    anchored = [section for section in evidence.sections if section.census is not None]
+    return _as_of(anchored) or _as_of(evidence.sections)
 
 
 def _judge(
@@ -86,7 +131,7 @@ def _judge(
         findings.failures,
         findings.not_checked,
         nodes=_nodes(evidence),
-        as_of=_as_of(anchored) or _as_of(evidence.sections),
+        as_of=_true_as_of(evidence),
         anchors=_in_order(s.log.heads[s.heads[0].size] for s in anchored),
         heads=_in_order(head for log in evidence.logs.values() for head in log.heads.values()),
         listed=dict(sorted(runs.listed.items())),

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from fednode.admission.policy import parse_policy
-from fednode.errors import Forbidden, InvalidInput
+from fednode.errors import InvalidInput
 from fednode.federation import audits
 from fednode.federation.member import Member
 from fednode.federation.messages import receive
@@ -24,6 +24,7 @@ from fednode.partition.review import review
 from fednode.partition.selection import Terms, parse_targets
 from fednode.proof import bundle
 from fednode.rpc.credentials import Grant, Token
+from fednode.rpc.membership import MembershipCalls
 from fednode.trust.certificate import der_to_pem
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import bundle_pb2
@@ -34,10 +35,7 @@ _CHUNK_BYTES = 2**20
 
 
 @dataclass
-class ApiService:
-    member: Member
-    # Checks a manifest file and installs it.
-    install: Callable[[bytes], None]
+class ApiService(MembershipCalls):
     # Seconds after which an unclaimed step is overdue.
     claim_within: float
     # An embedded caller's values were encoded by this same program.
@@ -103,7 +101,7 @@ class ApiService:
         if request.unwitnessed:
             member.signer.override()
         member.anchoring.anchor()
-        anchor = member.anchoring.collect()
+        anchor = member.anchoring.collect(max_age=1)
         member.signer.check_not_frozen()
         return api.AnchorResponse(
             note=anchor.vouched_note.to_bytes(),
@@ -118,7 +116,9 @@ class ApiService:
     ) -> Iterator[api.DiscloseResponse]:
         terms = _terms(caller.lineage or self.member.partition.prefix, request.fields)
         caller.check_operator(terms.lineage)
-        records, witnessed, _ = audits.disclose(self.member, parse_targets(request.targets), terms)
+        records, witnessed, _ = audits.disclose(
+            self.member, parse_targets(request.targets), terms, request.since
+        )
         return (
             api.DiscloseResponse(chunk=chunk, unwitnessed=not witnessed)
             for chunk in _chunks(records)
@@ -156,18 +156,12 @@ class ApiService:
         )
         return api.CreateGrantResponse(file=grant.to_bytes(), ref=grant.ref)
 
-    def join(self, caller: Caller, request: api.JoinRequest) -> api.JoinResponse:
-        if not caller.operates or caller.lineage:
-            raise Forbidden("only an operator of the whole partition joins a manifest")
-        self.install(request.manifest)
-        return api.JoinResponse(version=self.member.partition.federation.version)
-
     def _overdue_before(self) -> int:
         return self.member.world.clock() - round(self.claim_within * SECOND)
 
     def _check_may_change(self, caller: Caller, lineage: str) -> None:
         caller.check_operator(lineage)
-        self.member.signer.check_not_frozen()
+        self.member.signer.check_may_commit()
 
     def _whereabouts(self) -> dict[str, Any]:
         entry = self.member.partition.entry
@@ -183,7 +177,7 @@ class AuditService:
 
     def fetch(self, terms: Terms, request: api.FetchRequest) -> Iterator[api.FetchResponse]:
         records, _, behind = audits.fetch(
-            self.member, parse_targets(request.targets), terms, self.patience
+            self.member, parse_targets(request.targets), terms, self.patience, request.since
         )
         return (api.FetchResponse(chunk=chunk, behind=behind) for chunk in _chunks(records))
 

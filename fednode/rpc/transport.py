@@ -27,6 +27,11 @@ class GrpcTransport:
     def call(self, peer: PartitionEntry, request: Message, reply: type[M], seconds: float) -> M:
         return self._connection(peer).call(request, reply, seconds)
 
+    def http(self, url: str, body: bytes | None, seconds: float) -> tuple[int, bytes]:
+        from fednode.rpc.http import request
+
+        return request(url, body, seconds)
+
     def close(self) -> None:
         with self._lock:
             self._closed = True

@@ -18,9 +18,9 @@ from fednode.partition.proposal import items_of, ref_of
 from fednode.partition.selection import MAX_TARGETS, Target, parse_targets
 from fednode.proof import bundle
 from fednode.proof.report import INVALID, UNTRUSTED, Report
-from fednode.proof.verifier import verify_stream
+from fednode.proof.verifier import read_anchors, verify_stream
 from fednode.rpc.credentials import Grant, read_credential
-from fednode.sdk.arguments import path_of
+from fednode.sdk.arguments import path_of, sizes_of
 from fednode.sdk.endpoint import Remote
 from fednode.trust.federation import Federation
 from fednode.v1 import api_pb2 as api
@@ -42,21 +42,28 @@ class Fetched:
     gaps: list[Gap]
 
 
-def fetch(*targets: str, grants: Iterable[StrPath], trust: StrPath, out: StrPath) -> Fetched:
+def fetch(
+    *targets: str,
+    grants: Iterable[StrPath],
+    trust: StrPath,
+    out: StrPath,
+    since: StrPath | Sequence[StrPath] | None = None,
+) -> Fetched:
     """Writes `out` unless the answers are invalid or untrusted."""
     out = path_of("out", out)
     federation = Federation.read(path_of("trust", trust))
     wanted = parse_targets([ref_of(target) for target in targets])
     held = [read_credential(path_of("a grant", one), Grant) for one in items_of("grants", grants)]
+    kept = read_anchors(since)
     with ExitStack() as stack:
-        gathering = _Gathering(federation, held, stack)
+        gathering = _Gathering(federation, held, stack, kept)
         gathering.gather(wanted)
         merged = stack.enter_context(tempfile.TemporaryFile())
         merged.writelines(bundle.encode(_merged(gathering.parts)))
         merged.seek(0)
         # A ref's ancestry may end at another owner, which `gaps` names. A run must be whole.
         runs = [target for target in wanted if isinstance(target, str)]
-        report = verify_stream(merged, federation, expect=runs)
+        report = verify_stream(merged, federation, expect=runs, since=kept)
         if report.verdict not in (INVALID, UNTRUSTED):
             merged.seek(0)
             with replacing(out) as stream:
@@ -69,6 +76,7 @@ class _Gathering:
     federation: Federation
     grants: Sequence[Grant]
     stack: ExitStack
+    since: Sequence[bytes]
     parts: list[BinaryIO] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
     # The parents of each node that has come, and the nodes that came from their own owner.
@@ -130,10 +138,11 @@ class _Gathering:
             for one in targets
         ]
         part = self.stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        request = api.FetchRequest(targets=names, since=sizes_of(self.since, grant.partition))
         behind = False
         try:
             with closing(Remote(grant)) as owner:
-                for reply in owner.stream(api.FetchRequest(targets=names), api.FetchResponse):
+                for reply in owner.stream(request, api.FetchResponse):
                     part.write(reply.chunk)
                     behind = reply.behind
         except FednodeError as error:

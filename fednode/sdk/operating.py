@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
 from fednode.errors import InvalidInput
-from fednode.files import StrPath, read_bytes, replacing
+from fednode.files import StrPath, read_bytes, replacing, write_file
 from fednode.graph.node import Node
 from fednode.graph.times import When, parse_time_from
 from fednode.partition.proposal import flag_of, ref_of, text_of, texts_of
-from fednode.sdk.arguments import path_of
+from fednode.proof.verifier import read_anchors
+from fednode.sdk.arguments import path_of, sizes_of
 from fednode.sdk.awaiting import awaitable
-from fednode.sdk.client import Client
+from fednode.sdk.client import Client, node_from
 from fednode.sdk.disclosed import Disclosed
+from fednode.tlog.checkpoint import Checkpoint
+from fednode.trust.manifest import MAX_CHAIN_BYTES
 from fednode.v1 import api_pb2 as api
 
 
@@ -40,16 +43,28 @@ class Anchor:
 class Operator(Client):
     def status(self) -> dict[str, Any]:
         status = self.endpoint.call(api.StatusRequest(), api.StatusResponse)
-        return {**_plain(status), "peers": [_plain(peer) for peer in status.peers]}
+        return {
+            **_plain(status),
+            "peers": [_plain(peer) for peer in status.peers],
+            "sinks": [_plain(sink) for sink in status.sinks],
+        }
 
     def anchor(self, *, unwitnessed: bool = False) -> Anchor:
         request = api.AnchorRequest(unwitnessed=flag_of("unwitnessed", unwitnessed))
         return Anchor(**_plain(self.endpoint.call(request, api.AnchorResponse)))
 
-    def disclose(self, *targets: str | Node, out: StrPath, **fields: Unpack[Fields]) -> Disclosed:
+    def disclose(
+        self,
+        *targets: str | Node,
+        out: StrPath,
+        since: StrPath | Sequence[StrPath] | None = None,
+        **fields: Unpack[Fields],
+    ) -> Disclosed:
         """Writes a bundle: for a ref its ancestry, and for a lineage every node under it."""
         request = api.DiscloseRequest(
-            targets=[ref_of(one) for one in targets], fields=_choice(fields)
+            targets=[ref_of(one) for one in targets],
+            fields=_choice(fields),
+            since=sizes_of(read_anchors(since), self.partition),
         )
         with replacing(path_of("out", out)) as stream, tempfile.TemporaryFile() as copy:
             for reply in self.endpoint.stream(request, api.DiscloseResponse):
@@ -89,9 +104,35 @@ class Operator(Client):
 
     def join(self, manifest: StrPath) -> int:
         """Installs a fully signed manifest, and returns its version."""
-        request = api.JoinRequest(manifest=read_bytes(path_of("a manifest", manifest)))
+        request = api.JoinRequest(
+            manifest=read_bytes(path_of("a manifest", manifest), MAX_CHAIN_BYTES)
+        )
         return self.endpoint.call(request, api.JoinResponse).version
 
+    def vet(self, draft: StrPath) -> None:
+        """Raises if a draft manifest contradicts this peer's log, or what it has cosigned."""
+        request = api.VetRequest(manifest=read_bytes(path_of("a manifest", draft), MAX_CHAIN_BYTES))
+        self.endpoint.call(request, api.VetResponse)
+
+    def export_fork(self, partition: str, *, out: StrPath) -> None:
+        request = api.ExportForkRequest(partition=text_of("partition", partition))
+        write_file(path_of("out", out), self.endpoint.call(request, api.ExportForkResponse).file)
+
+    def find_final_head(self, *, unwitnessed: bool = False) -> tuple[Checkpoint, bool]:
+        """Freezes this log for recovery. Returns where it ends, and whether entries are lost."""
+        request = api.FindFinalHeadRequest(unwitnessed=flag_of("unwitnessed", unwitnessed))
+        reply = self.endpoint.call(request, api.FindFinalHeadResponse)
+        return Checkpoint.parse(reply.head), reply.gap
+
+    def release(self, lineage: str) -> Node:
+        """Lets the runs under a lineage carry on across a gap."""
+        request = api.ReleaseRequest(lineage=text_of("lineage", lineage))
+        return node_from(self.endpoint.call(request, api.ReleaseResponse).node)
+
+    avet = awaitable(vet)
+    aexport_fork = awaitable(export_fork)
+    afind_final_head = awaitable(find_final_head)
+    arelease = awaitable(release)
     astatus = awaitable(status)
     aanchor = awaitable(anchor)
     adisclose = awaitable(disclose)

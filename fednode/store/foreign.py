@@ -92,6 +92,14 @@ class Foreign:
         )
         return None if row is None else LaterAnchor(row[0], unpack_hashes(row[1]))
 
+    def later_anchors(self, origin: str) -> list[bytes]:
+        sql = "SELECT DISTINCT anchor FROM foreign_heads WHERE origin = ? AND anchor IS NOT NULL"
+        return [row[0] for row in self._session.all(sql, (origin,))]
+
+    def drop_later_anchor(self, origin: str, note: bytes) -> None:
+        sql = "UPDATE foreign_heads SET anchor = NULL WHERE origin = ? AND anchor = ?"
+        self._session.run(sql, (origin, note))
+
     def set_later_anchor(self, origin: str, size: int, later: LaterAnchor) -> None:
         self._session.run(
             "UPDATE foreign_heads SET anchor = ?, consistency = ? WHERE origin = ? AND size = ?",

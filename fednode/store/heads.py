@@ -14,7 +14,6 @@ class Watch(NamedTuple):
     cosigned: bytes = b""
     # A head that the owner signed and has not shown to lie on that history.
     disputed: bytes = b""
-    fork: bytes = b""
 
 
 class Heads:
@@ -36,13 +35,22 @@ class Heads:
         self._session.run(sql, (origin, *sizes))
 
     def watches(self) -> dict[str, Watch]:
-        rows = self._session.all("SELECT origin, seen, cosigned, disputed, fork FROM watched_logs")
+        rows = self._session.all("SELECT origin, seen, cosigned, disputed FROM watched_logs")
         return {row[0]: Watch(*row[1:]) for row in rows}
 
     def put_watch(self, origin: str, watch: Watch) -> None:
         self._session.run(
-            "INSERT INTO watched_logs VALUES (?, ?, ?, ?, ?) ON CONFLICT (origin) DO UPDATE SET "
-            "seen = excluded.seen, cosigned = excluded.cosigned, disputed = excluded.disputed, "
-            "fork = excluded.fork",
+            "INSERT INTO watched_logs VALUES (?, ?, ?, ?) ON CONFLICT (origin) DO UPDATE SET "
+            "seen = excluded.seen, cosigned = excluded.cosigned, disputed = excluded.disputed",
             (origin, *watch),
+        )
+
+    def forks(self) -> dict[str, bytes]:
+        return dict(self._session.all("SELECT origin, proof FROM forks"))
+
+    def put_fork(self, origin: str, proof: bytes) -> None:
+        self._session.run(
+            "INSERT INTO forks VALUES (?, ?) "
+            "ON CONFLICT (origin) DO UPDATE SET proof = excluded.proof",
+            (origin, proof),
         )

@@ -49,9 +49,9 @@ CREATE TABLE foreign_heads (
 );
 CREATE INDEX foreign_heads_unwitnessed ON foreign_heads (origin, size) WHERE anchor IS NULL;
 CREATE TABLE watched_logs (
-    origin TEXT PRIMARY KEY, seen BLOB NOT NULL, cosigned BLOB NOT NULL, disputed BLOB NOT NULL,
-    fork BLOB NOT NULL
+    origin TEXT PRIMARY KEY, seen BLOB NOT NULL, cosigned BLOB NOT NULL, disputed BLOB NOT NULL
 );
+CREATE TABLE forks (origin TEXT PRIMARY KEY, proof BLOB NOT NULL);
 
 CREATE TABLE tokens (
     digest BLOB PRIMARY KEY, scope TEXT NOT NULL, actor TEXT NOT NULL, lineage TEXT NOT NULL,

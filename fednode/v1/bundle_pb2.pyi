@@ -29,6 +29,8 @@ class Record(_message.Message):
     INCLUSION_FIELD_NUMBER: _builtins.int
     CONSISTENCY_FIELD_NUMBER: _builtins.int
     CENSUS_FIELD_NUMBER: _builtins.int
+    PREFIX_FIELD_NUMBER: _builtins.int
+    FORK_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
     manifest: _builtins.bytes
     """One signed version of the manifest."""
@@ -43,6 +45,10 @@ class Record(_message.Message):
     @_builtins.property
     def census(self) -> Global___CensusProof: ...
     @_builtins.property
+    def prefix(self) -> Global___Prefix: ...
+    @_builtins.property
+    def fork(self) -> Global___Fork: ...
+    @_builtins.property
     def end(self) -> Global___End: ...
     def __init__(
         self,
@@ -53,13 +59,15 @@ class Record(_message.Message):
         inclusion: Global___Inclusion | None = ...,
         consistency: Global___Consistency | None = ...,
         census: Global___CensusProof | None = ...,
+        prefix: Global___Prefix | None = ...,
+        fork: Global___Fork | None = ...,
         end: Global___End | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["census", b"census", "consistency", b"consistency", "end", b"end", "entry", b"entry", "head", b"head", "inclusion", b"inclusion", "manifest", b"manifest", "record", b"record"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["census", b"census", "consistency", b"consistency", "end", b"end", "entry", b"entry", "fork", b"fork", "head", b"head", "inclusion", b"inclusion", "manifest", b"manifest", "prefix", b"prefix", "record", b"record"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["census", b"census", "consistency", b"consistency", "end", b"end", "entry", b"entry", "head", b"head", "inclusion", b"inclusion", "manifest", b"manifest", "record", b"record"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["census", b"census", "consistency", b"consistency", "end", b"end", "entry", b"entry", "fork", b"fork", "head", b"head", "inclusion", b"inclusion", "manifest", b"manifest", "prefix", b"prefix", "record", b"record"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_record: _TypeAlias = _typing.Literal["manifest", "head", "entry", "inclusion", "consistency", "census", "end"]  # noqa: Y015
+    _WhichOneofReturnType_record: _TypeAlias = _typing.Literal["manifest", "head", "entry", "inclusion", "consistency", "census", "prefix", "fork", "end"]  # noqa: Y015
     _WhichOneofArgType_record: _TypeAlias = _typing.Literal["record", b"record"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_record) -> _WhichOneofReturnType_record | None: ...
 
@@ -251,6 +259,66 @@ class CensusRun(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CensusRun: _TypeAlias = CensusRun  # noqa: Y015
+
+@_typing.final
+class Prefix(_message.Message):
+    """The root that the section's tree had at an earlier size, with its consistency proof."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SIZE_FIELD_NUMBER: _builtins.int
+    ROOT_FIELD_NUMBER: _builtins.int
+    HASHES_FIELD_NUMBER: _builtins.int
+    size: _builtins.int
+    root: _builtins.bytes
+    @_builtins.property
+    def hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        size: _builtins.int = ...,
+        root: _builtins.bytes = ...,
+        hashes: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hashes", b"hashes", "root", b"root", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Prefix: _TypeAlias = Prefix  # noqa: Y015
+
+@_typing.final
+class Fork(_message.Message):
+    """Two heads of one log that cannot both be true. It is a file's only record, after any manifests."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SMALLER_FIELD_NUMBER: _builtins.int
+    LARGER_FIELD_NUMBER: _builtins.int
+    PREFIX_ROOT_FIELD_NUMBER: _builtins.int
+    HASHES_FIELD_NUMBER: _builtins.int
+    smaller: _builtins.bytes
+    larger: _builtins.bytes
+    prefix_root: _builtins.bytes
+    """Where the sizes differ: the larger tree's root at the smaller size, and its proof."""
+    @_builtins.property
+    def hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        smaller: _builtins.bytes = ...,
+        larger: _builtins.bytes = ...,
+        prefix_root: _builtins.bytes = ...,
+        hashes: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hashes", b"hashes", "larger", b"larger", "prefix_root", b"prefix_root", "smaller", b"smaller"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Fork: _TypeAlias = Fork  # noqa: Y015
 
 @_typing.final
 class End(_message.Message):

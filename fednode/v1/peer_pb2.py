@@ -22,46 +22,47 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from fednode.v1 import bundle_pb2 as fednode_dot_v1_dot_bundle__pb2
 from fednode.v1 import node_pb2 as fednode_dot_v1_dot_node__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x66\x65\x64node/v1/peer.proto\x12\nfednode.v1\x1a\x15\x66\x65\x64node/v1/node.proto\"+\n\x0eResolveRequest\x12\x0b\n\x03ids\x18\x01 \x03(\x0c\x12\x0c\n\x04seen\x18\x02 \x01(\x0c\"m\n\x0fResolveResponse\x12%\n\x05nodes\x18\x01 \x03(\x0b\x32\x16.fednode.v1.ProvenNode\x12\x0c\n\x04head\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63onsistency\x18\x03 \x03(\x0c\x12\x10\n\x08\x61nswered\x18\x04 \x01(\r\"^\n\nProvenNode\x12\x0e\n\x06header\x18\x01 \x01(\x0c\x12\r\n\x05index\x18\x02 \x01(\x04\x12\x11\n\tinclusion\x18\x03 \x03(\x0c\x12\x1e\n\x04\x62ody\x18\x04 \x01(\x0b\x32\x10.fednode.v1.Body\"&\n\x10\x46indReplyRequest\x12\x12\n\ndelegation\x18\x01 \x01(\x0c\"\"\n\x11\x46indReplyResponse\x12\r\n\x05reply\x18\x01 \x01(\x0c\"C\n\x0cProveRequest\x12\x0e\n\x06origin\x18\x01 \x01(\t\x12\x11\n\told_sizes\x18\x02 \x03(\x04\x12\x10\n\x08new_size\x18\x03 \x01(\x04\"=\n\rProveResponse\x12,\n\x06proofs\x18\x01 \x03(\x0b\x32\x1c.fednode.v1.ConsistencyProof\"4\n\x10\x43onsistencyProof\x12\x0e\n\x06hashes\x18\x01 \x03(\x0c\x12\x10\n\x08old_root\x18\x02 \x01(\x0c\"!\n\x0fLastSeenRequest\x12\x0e\n\x06origin\x18\x01 \x01(\t\" \n\x10LastSeenResponse\x12\x0c\n\x04seen\x18\x01 \x01(\x0c\"H\n\x0eWitnessRequest\x12\x0e\n\x06\x61nchor\x18\x01 \x01(\x0c\x12\x11\n\tseen_size\x18\x02 \x01(\x04\x12\x13\n\x0b\x63onsistency\x18\x03 \x03(\x0c\"1\n\x0fWitnessResponse\x12\x10\n\x08\x63osigned\x18\x01 \x01(\x0c\x12\x0c\n\x04seen\x18\x02 \x01(\x0c\"g\n\rGossipRequest\x12\x0f\n\x07summary\x18\x01 \x01(\x0c\x12\x0f\n\x07\x62uckets\x18\x02 \x03(\r\x12\x0f\n\x07\x64igests\x18\x03 \x03(\x06\x12#\n\x07rumours\x18\x04 \x03(\x0b\x32\x12.fednode.v1.Rumour\"V\n\x0eGossipResponse\x12\x0f\n\x07\x62uckets\x18\x01 \x01(\x0c\x12#\n\x07rumours\x18\x02 \x03(\x0b\x32\x12.fednode.v1.Rumour\x12\x0e\n\x06wanted\x18\x03 \x03(\x06\"$\n\x06Rumour\x12\x10\n\x06\x61nchor\x18\x01 \x01(\x0cH\x00\x42\x08\n\x06rumour2\xa5\x03\n\x0bPeerService\x12\x42\n\x07Resolve\x12\x1a.fednode.v1.ResolveRequest\x1a\x1b.fednode.v1.ResolveResponse\x12H\n\tFindReply\x12\x1c.fednode.v1.FindReplyRequest\x1a\x1d.fednode.v1.FindReplyResponse\x12<\n\x05Prove\x12\x18.fednode.v1.ProveRequest\x1a\x19.fednode.v1.ProveResponse\x12\x45\n\x08LastSeen\x12\x1b.fednode.v1.LastSeenRequest\x1a\x1c.fednode.v1.LastSeenResponse\x12\x42\n\x07Witness\x12\x1a.fednode.v1.WitnessRequest\x1a\x1b.fednode.v1.WitnessResponse\x12?\n\x06Gossip\x12\x19.fednode.v1.GossipRequest\x1a\x1a.fednode.v1.GossipResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x66\x65\x64node/v1/peer.proto\x12\nfednode.v1\x1a\x17\x66\x65\x64node/v1/bundle.proto\x1a\x15\x66\x65\x64node/v1/node.proto\"+\n\x0eResolveRequest\x12\x0b\n\x03ids\x18\x01 \x03(\x0c\x12\x0c\n\x04seen\x18\x02 \x01(\x0c\"m\n\x0fResolveResponse\x12%\n\x05nodes\x18\x01 \x03(\x0b\x32\x16.fednode.v1.ProvenNode\x12\x0c\n\x04head\x18\x02 \x01(\x0c\x12\x13\n\x0b\x63onsistency\x18\x03 \x03(\x0c\x12\x10\n\x08\x61nswered\x18\x04 \x01(\r\"^\n\nProvenNode\x12\x0e\n\x06header\x18\x01 \x01(\x0c\x12\r\n\x05index\x18\x02 \x01(\x04\x12\x11\n\tinclusion\x18\x03 \x03(\x0c\x12\x1e\n\x04\x62ody\x18\x04 \x01(\x0b\x32\x10.fednode.v1.Body\"&\n\x10\x46indReplyRequest\x12\x12\n\ndelegation\x18\x01 \x01(\x0c\"\"\n\x11\x46indReplyResponse\x12\r\n\x05reply\x18\x01 \x01(\x0c\"C\n\x0cProveRequest\x12\x0e\n\x06origin\x18\x01 \x01(\t\x12\x11\n\told_sizes\x18\x02 \x03(\x04\x12\x10\n\x08new_size\x18\x03 \x01(\x04\"=\n\rProveResponse\x12,\n\x06proofs\x18\x01 \x03(\x0b\x32\x1c.fednode.v1.ConsistencyProof\"4\n\x10\x43onsistencyProof\x12\x0e\n\x06hashes\x18\x01 \x03(\x0c\x12\x10\n\x08old_root\x18\x02 \x01(\x0c\"!\n\x0fLastSeenRequest\x12\x0e\n\x06origin\x18\x01 \x01(\t\"2\n\x10LastSeenResponse\x12\x0c\n\x04seen\x18\x01 \x01(\x0c\x12\x10\n\x08\x63osigned\x18\x02 \x01(\x0c\"H\n\x0eWitnessRequest\x12\x0e\n\x06\x61nchor\x18\x01 \x01(\x0c\x12\x11\n\tseen_size\x18\x02 \x01(\x04\x12\x13\n\x0b\x63onsistency\x18\x03 \x03(\x0c\"1\n\x0fWitnessResponse\x12\x10\n\x08\x63osigned\x18\x01 \x01(\x0c\x12\x0c\n\x04seen\x18\x02 \x01(\x0c\"g\n\rGossipRequest\x12\x0f\n\x07summary\x18\x01 \x01(\x0c\x12\x0f\n\x07\x62uckets\x18\x02 \x03(\r\x12\x0f\n\x07\x64igests\x18\x03 \x03(\x06\x12#\n\x07rumours\x18\x04 \x03(\x0b\x32\x12.fednode.v1.Rumour\"V\n\x0eGossipResponse\x12\x0f\n\x07\x62uckets\x18\x01 \x01(\x0c\x12#\n\x07rumours\x18\x02 \x03(\x0b\x32\x12.fednode.v1.Rumour\x12\x0e\n\x06wanted\x18\x03 \x03(\x06\"Z\n\x06Rumour\x12\x10\n\x06\x61nchor\x18\x01 \x01(\x0cH\x00\x12\x12\n\x08manifest\x18\x02 \x01(\x0cH\x00\x12 \n\x04\x66ork\x18\x03 \x01(\x0b\x32\x10.fednode.v1.ForkH\x00\x42\x08\n\x06rumour2\xa5\x03\n\x0bPeerService\x12\x42\n\x07Resolve\x12\x1a.fednode.v1.ResolveRequest\x1a\x1b.fednode.v1.ResolveResponse\x12H\n\tFindReply\x12\x1c.fednode.v1.FindReplyRequest\x1a\x1d.fednode.v1.FindReplyResponse\x12<\n\x05Prove\x12\x18.fednode.v1.ProveRequest\x1a\x19.fednode.v1.ProveResponse\x12\x45\n\x08LastSeen\x12\x1b.fednode.v1.LastSeenRequest\x1a\x1c.fednode.v1.LastSeenResponse\x12\x42\n\x07Witness\x12\x1a.fednode.v1.WitnessRequest\x1a\x1b.fednode.v1.WitnessResponse\x12?\n\x06Gossip\x12\x19.fednode.v1.GossipRequest\x1a\x1a.fednode.v1.GossipResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'fednode.v1.peer_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_RESOLVEREQUEST']._serialized_start=60
-  _globals['_RESOLVEREQUEST']._serialized_end=103
-  _globals['_RESOLVERESPONSE']._serialized_start=105
-  _globals['_RESOLVERESPONSE']._serialized_end=214
-  _globals['_PROVENNODE']._serialized_start=216
-  _globals['_PROVENNODE']._serialized_end=310
-  _globals['_FINDREPLYREQUEST']._serialized_start=312
-  _globals['_FINDREPLYREQUEST']._serialized_end=350
-  _globals['_FINDREPLYRESPONSE']._serialized_start=352
-  _globals['_FINDREPLYRESPONSE']._serialized_end=386
-  _globals['_PROVEREQUEST']._serialized_start=388
-  _globals['_PROVEREQUEST']._serialized_end=455
-  _globals['_PROVERESPONSE']._serialized_start=457
-  _globals['_PROVERESPONSE']._serialized_end=518
-  _globals['_CONSISTENCYPROOF']._serialized_start=520
-  _globals['_CONSISTENCYPROOF']._serialized_end=572
-  _globals['_LASTSEENREQUEST']._serialized_start=574
-  _globals['_LASTSEENREQUEST']._serialized_end=607
-  _globals['_LASTSEENRESPONSE']._serialized_start=609
-  _globals['_LASTSEENRESPONSE']._serialized_end=641
-  _globals['_WITNESSREQUEST']._serialized_start=643
-  _globals['_WITNESSREQUEST']._serialized_end=715
-  _globals['_WITNESSRESPONSE']._serialized_start=717
-  _globals['_WITNESSRESPONSE']._serialized_end=766
-  _globals['_GOSSIPREQUEST']._serialized_start=768
-  _globals['_GOSSIPREQUEST']._serialized_end=871
-  _globals['_GOSSIPRESPONSE']._serialized_start=873
-  _globals['_GOSSIPRESPONSE']._serialized_end=959
-  _globals['_RUMOUR']._serialized_start=961
-  _globals['_RUMOUR']._serialized_end=997
-  _globals['_PEERSERVICE']._serialized_start=1000
-  _globals['_PEERSERVICE']._serialized_end=1421
+  _globals['_RESOLVEREQUEST']._serialized_start=85
+  _globals['_RESOLVEREQUEST']._serialized_end=128
+  _globals['_RESOLVERESPONSE']._serialized_start=130
+  _globals['_RESOLVERESPONSE']._serialized_end=239
+  _globals['_PROVENNODE']._serialized_start=241
+  _globals['_PROVENNODE']._serialized_end=335
+  _globals['_FINDREPLYREQUEST']._serialized_start=337
+  _globals['_FINDREPLYREQUEST']._serialized_end=375
+  _globals['_FINDREPLYRESPONSE']._serialized_start=377
+  _globals['_FINDREPLYRESPONSE']._serialized_end=411
+  _globals['_PROVEREQUEST']._serialized_start=413
+  _globals['_PROVEREQUEST']._serialized_end=480
+  _globals['_PROVERESPONSE']._serialized_start=482
+  _globals['_PROVERESPONSE']._serialized_end=543
+  _globals['_CONSISTENCYPROOF']._serialized_start=545
+  _globals['_CONSISTENCYPROOF']._serialized_end=597
+  _globals['_LASTSEENREQUEST']._serialized_start=599
+  _globals['_LASTSEENREQUEST']._serialized_end=632
+  _globals['_LASTSEENRESPONSE']._serialized_start=634
+  _globals['_LASTSEENRESPONSE']._serialized_end=684
+  _globals['_WITNESSREQUEST']._serialized_start=686
+  _globals['_WITNESSREQUEST']._serialized_end=758
+  _globals['_WITNESSRESPONSE']._serialized_start=760
+  _globals['_WITNESSRESPONSE']._serialized_end=809
+  _globals['_GOSSIPREQUEST']._serialized_start=811
+  _globals['_GOSSIPREQUEST']._serialized_end=914
+  _globals['_GOSSIPRESPONSE']._serialized_start=916
+  _globals['_GOSSIPRESPONSE']._serialized_end=1002
+  _globals['_RUMOUR']._serialized_start=1004
+  _globals['_RUMOUR']._serialized_end=1094
+  _globals['_PEERSERVICE']._serialized_start=1097
+  _globals['_PEERSERVICE']._serialized_end=1518
 # @@protoc_insertion_point(module_scope)

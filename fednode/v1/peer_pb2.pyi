@@ -4,6 +4,7 @@ isort:skip_file
 What peers ask of each other, under mutual TLS. The caller is its pinned certificate."""
 
 from collections import abc as _abc
+from fednode.v1 import bundle_pb2 as _bundle_pb2
 from fednode.v1 import node_pb2 as _node_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -244,15 +245,18 @@ class LastSeenResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SEEN_FIELD_NUMBER: _builtins.int
+    COSIGNED_FIELD_NUMBER: _builtins.int
     seen: _builtins.bytes
+    cosigned: _builtins.bytes
     def __init__(
         self,
         *,
         seen: _builtins.bytes = ...,
+        cosigned: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["seen", b"seen"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cosigned", b"cosigned", "seen", b"seen"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -384,17 +388,25 @@ class Rumour(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ANCHOR_FIELD_NUMBER: _builtins.int
+    MANIFEST_FIELD_NUMBER: _builtins.int
+    FORK_FIELD_NUMBER: _builtins.int
     anchor: _builtins.bytes
+    manifest: _builtins.bytes
+    """One version."""
+    @_builtins.property
+    def fork(self) -> _bundle_pb2.Fork: ...
     def __init__(
         self,
         *,
         anchor: _builtins.bytes = ...,
+        manifest: _builtins.bytes = ...,
+        fork: _bundle_pb2.Fork | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "rumour", b"rumour"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "fork", b"fork", "manifest", b"manifest", "rumour", b"rumour"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "rumour", b"rumour"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchor", b"anchor", "fork", b"fork", "manifest", b"manifest", "rumour", b"rumour"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_rumour: _TypeAlias = _typing.Literal["anchor"]  # noqa: Y015
+    _WhichOneofReturnType_rumour: _TypeAlias = _typing.Literal["anchor", "manifest", "fork"]  # noqa: Y015
     _WhichOneofArgType_rumour: _TypeAlias = _typing.Literal["rumour", b"rumour"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_rumour) -> _WhichOneofReturnType_rumour | None: ...
 

@@ -1,0 +1,13 @@
+"""Publishing checkpoints and tiles outside the federation."""
+
+from __future__ import annotations
+
+import trio
+
+from fednode.daemon.peer import OpenPeer
+
+
+async def run(
+    peer: OpenPeer, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
+) -> None:
+    task_status.started()

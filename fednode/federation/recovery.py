@@ -1,0 +1,76 @@
+"""Ending a log and starting its next generation, which keeps every entry that is still held."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from fednode.errors import BadManifest, Untrusted, WitnessesAbsent
+from fednode.federation.member import Member
+from fednode.federation.watcher import checkpoint_of
+from fednode.tlog.checkpoint import Checkpoint
+from fednode.tlog.merkle import EMPTY_ROOT
+from fednode.trust.federation import Draft
+from fednode.trust.manifest import PartitionEntry
+from fednode.v1 import peer_pb2 as rpc
+
+
+def final_head(member: Member, *, unwitnessed: bool) -> Checkpoint:
+    """The furthest head that anyone holds, on the history that the witnesses cosigned."""
+    own, federation = member.partition.entry, member.partition.federation
+    answers: dict[str, rpc.LastSeenResponse] = {}
+
+    def ask(peer: PartitionEntry) -> None:
+        request = rpc.LastSeenRequest(origin=own.origin)
+        answers[peer.prefix] = member.contacts.call(peer, request, rpc.LastSeenResponse)
+        member.gossip.exchange(peer)
+
+    def vouched(notes: list[bytes]) -> list[Checkpoint]:
+        heads = []
+        for note in filter(None, notes):
+            try:
+                heads.append(federation.check_head(note).checkpoint)
+            except Untrusted:
+                continue
+        return [head for head in heads if head.origin == own.origin]
+
+    member.world.fan_out([partial(ask, peer) for peer in member.others])
+    silent = [peer.prefix for peer in member.signer.witnesses() if peer.prefix not in answers]
+    if silent and len(silent) >= own.quorum and not unwitnessed:
+        raise WitnessesAbsent(
+            f"the final head must cover what the witnesses cosigned, and {', '.join(silent)} "
+            "did not answer",
+            remedy="Start them. With --unwitnessed, any that cosigned more refuse the new log.",
+        )
+    # A witness's last head extends its last cosignature, so the side of one that we lack wins.
+    lost = [
+        answer
+        for answer in answers.values()
+        if not all(map(member.signer.holds, vouched([answer.cosigned])))
+    ]
+    heads = vouched([note for one in lost or answers.values() for note in (one.seen, one.cosigned)])
+    if not lost:
+        heads += [anchor.checkpoint for anchor in member.book.of(own.origin) if anchor]
+        log = member.partition.store.durable
+        if all(map(member.signer.holds, heads)):
+            heads.append(Checkpoint(own.origin, log.size, log.root()))
+    heads += [Checkpoint(own.origin, 0, EMPTY_ROOT), *federation.recorded_heads(own.origin)]
+    return max(heads, key=lambda head: head.size)
+
+
+def vet(member: Member, draft: Draft) -> None:
+    """What a member can check of a draft only by its own log and its own witness state."""
+    own = member.partition.entry
+    for head in draft.change.heads:
+        continues = any(entry.origin == head.origin for entry in draft.manifest.partitions.values())
+        if head.origin == own.origin and continues and not member.signer.holds(head):
+            raise BadManifest(f"it records a head of {own.origin} that this log does not hold")
+        cosigned = member.watcher.of(head.origin).cosigned
+        ours = checkpoint_of(cosigned) if cosigned else None
+        recovers = not continues and head.origin.partition("/_log/")[0] in draft.manifest.partitions
+        differs = ours is not None and ours.size == head.size and ours != head
+        if ours is not None and (differs or (recovers and not member.watcher.is_covered_by(head))):
+            raise BadManifest(
+                f"it records {head.origin} at size {head.size:,}, which does not cover the head "
+                f"of size {ours.size:,} that this peer cosigned",
+                remedy="Have its owner stop every copy of that peer, and draft again.",
+            )

@@ -1,0 +1,50 @@
+"""After a recovery that lost entries, a run that began earlier may have done more than it shows."""
+
+from __future__ import annotations
+
+from fednode.errors import AcrossGap
+from fednode.graph import kinds
+from fednode.partition.events import Events
+from fednode.store.nodes import Entry
+from fednode.store.tables import Transaction
+from fednode.trust.history import prefixes_of
+from fednode.v1 import node_pb2 as pb
+
+_GAP = "gap"
+_GENERATION = "generation"
+_RELEASED = "released"
+
+
+def begin_generation(
+    transaction: Transaction, events: Events, generation: int, *, gap: bool
+) -> None:
+    """Records the start of a later generation, once."""
+    if generation > int(transaction.meta.get(_GENERATION) or 1):
+        core = pb.Core(kind=kinds.RECOVERY, name=f"generation {generation}")
+        entry = events.append(transaction, core, {_GAP: gap})
+        transaction.meta.set(_GENERATION, str(generation))
+        if gap:
+            transaction.mark(_GAP, "", entry)
+
+
+def release(transaction: Transaction, events: Events, lineage: str, actor: str) -> Entry:
+    """An operator vouches that the runs under a lineage may carry on."""
+    core = pb.Core(kind=kinds.RECOVERY, name="release", actor=actor)
+    entry = events.append(transaction, core, {"lineage": lineage})
+    transaction.mark(_RELEASED, lineage, entry)
+    return entry
+
+
+def check_not_across_gap(transaction: Transaction, lineage: str) -> None:
+    gap = transaction.marked(_GAP)
+    if gap is None:
+        return
+    # A run is numbered by the position of its first node.
+    start = transaction.nodes.lineage_number(lineage)
+    releases = (transaction.marked(_RELEASED, prefix) for prefix in prefixes_of(lineage))
+    released = any(entry is not None and entry.position > gap.position for entry in releases)
+    if start is not None and start < gap.position and not released:
+        raise AcrossGap(
+            f"{lineage} began before a recovery that lost entries, so its later steps may have run",
+            remedy=f"Find out what it did, then have an operator run `fednode release {lineage}`.",
+        )

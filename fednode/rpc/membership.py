@@ -1,0 +1,73 @@
+"""The part of the API port that deals with forks, manifests and recovery."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fednode.errors import NotFound
+from fednode.federation import recovery
+from fednode.federation.member import Member
+from fednode.graph.names import check_lineage
+from fednode.partition import gaps, query
+from fednode.partition.caller import Caller
+from fednode.proof import bundle
+from fednode.trust.federation import Draft
+from fednode.trust.manifest import log_origin
+from fednode.v1 import api_pb2 as api
+from fednode.v1 import bundle_pb2
+
+
+@dataclass
+class MembershipCalls:
+    member: Member
+    # Checks a manifest file and installs it.
+    install: Callable[[bytes], None]
+
+    def join(self, caller: Caller, request: api.JoinRequest) -> api.JoinResponse:
+        caller.check_operator(self.member.partition.prefix)
+        self.install(request.manifest)
+        return api.JoinResponse(version=self.member.partition.federation.version)
+
+    def vet(self, caller: Caller, request: api.VetRequest) -> api.VetResponse:
+        caller.check_operator(self.member.partition.prefix)
+        recovery.vet(self.member, Draft.parse(request.manifest))
+        return api.VetResponse()
+
+    def export_fork(
+        self, _caller: Caller, request: api.ExportForkRequest
+    ) -> api.ExportForkResponse:
+        federation = self.member.partition.federation
+        entry = federation.history.last_entries.get(request.partition)
+        for generation in range(0 if entry is None else entry.generation, 0, -1):
+            if proof := self.member.forks.of(log_origin(request.partition, generation)):
+                records = [bundle_pb2.Record(manifest=note) for note in federation.notes_after(1)]
+                records.append(bundle_pb2.Record(fork=bundle_pb2.Fork.FromString(proof)))
+                return api.ExportForkResponse(file=b"".join(bundle.encode(records)))
+        raise NotFound(
+            f"this peer holds no fork proof for {request.partition!r:.200}",
+            remedy="There is one only where `fednode status` says forked.",
+        )
+
+    def find_final_head(
+        self, caller: Caller, request: api.FindFinalHeadRequest
+    ) -> api.FindFinalHeadResponse:
+        caller.check_operator(self.member.partition.prefix)
+        head = recovery.final_head(self.member, unwitnessed=request.unwitnessed)
+        gap = not self.member.signer.holds(head)
+        # Any later head of this generation would count for nothing.
+        self.member.signer.freeze(f"its recovery has begun, and ends this log at size {head.size}")
+        return api.FindFinalHeadResponse(head=head.text, gap=gap)
+
+    def release(self, caller: Caller, request: api.ReleaseRequest) -> api.ReleaseResponse:
+        partition = self.member.partition
+        lineage = check_lineage(request.lineage.removesuffix("/"))
+        caller.check_operator(lineage)
+        partition.access.check_own(lineage)
+        self.member.signer.check_may_commit()
+        entry = partition.store.write(
+            lambda transaction: gaps.release(transaction, partition.events, lineage, caller.actor)
+        )
+        return api.ReleaseResponse(
+            node=query.get(partition.store, entry.header.ref, Caller(caller.scope))
+        )
