@@ -49,11 +49,19 @@ def create(
     unanchored: Annotated[
         list[str] | None, typer.Option(metavar="PREFIX", help="That partition has no anchor yet.")
     ] = None,
+    outside_witness: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VKEY[,URL]", help="List a witness that is not a member."),
+    ] = None,
+    handover: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PREFIX=REF", help="The node by which a prefix was given up."),
+    ] = None,
     _directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
     """Draft a manifest, or its next version. By default, members witness each other."""
-    from fednode.daemon.membership import create_manifest
+    from fednode.daemon.membership import create_manifest, read_outside_witness
 
     tolerated = pairs("--tolerate", tolerate)
     if not all(number.isdecimal() and len(number) < 10 for number in tolerated.values()):
@@ -68,6 +76,11 @@ def create(
             for prefix, names in pairs("--witnesses", witnesses).items()
         },
         tolerated={prefix: int(number) for prefix, number in tolerated.items()},
+        outside_witnesses=[
+            read_outside_witness(name, text)
+            for name, text in pairs("--outside-witness", outside_witness).items()
+        ],
+        handovers=pairs("--handover", handover),
         heads=head or (),
         unanchored=unanchored or (),
     )

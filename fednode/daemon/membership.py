@@ -20,6 +20,7 @@ from fednode.errors import BadFile, BadManifest, InvalidInput
 from fednode.files import StrPath, opened, read_bytes, read_json, read_text, write_file
 from fednode.graph.refs import Ref
 from fednode.tlog.checkpoint import Checkpoint
+from fednode.tlog.note import VerifierKey
 from fednode.trust.certificate import pem_to_der
 from fednode.trust.describing import describe
 from fednode.trust.drafting import draft_version
@@ -76,6 +77,14 @@ def create_manifest(
     _check_overwritable(Path(out))
     write_file(out, draft.to_bytes())
     return _summarise(draft)
+
+
+def read_outside_witness(name: str, text: str) -> OutsideWitness:
+    """`text` is `VKEY[,URL]`. A key's name and a URL may hold a comma, but its last part cannot."""
+    key_name, _, rest = text.partition("+")
+    key, _, url = rest.partition(",")
+    with naming(f"outside witness {name:.200}"):
+        return OutsideWitness(name, VerifierKey.parse(f"{key_name}+{key}"), url or None)
 
 
 def sign_manifest(
