@@ -1,0 +1,116 @@
+"""`fednode recover`, and what it does to old refs, old bundles and completeness."""
+
+import pytest
+
+import fednode
+from fednode.daemon.directory import PeerDirectory
+from fednode.daemon.membership import sign_manifest
+from fednode.daemon.recovery import draft_recovery
+from fednode.errors import AcrossGap, Disputed, Frozen
+from fednode.federation.watcher import checkpoint_of
+from tests.support.peers import BANK, NOTARY, VENDOR, cli, eventually
+
+RUN = f"{BANK}/run"
+
+
+def codes(report):
+    return {finding.code for finding in report.findings}
+
+
+def recover(peers, draft):
+    made = cli("recover", "--out", draft, "-C", peers[BANK], "--json").json
+    peers.sign_and_join(draft)
+    return made
+
+
+def test_a_recovery_that_lost_entries_says_so_and_keeps_the_rest(peers, tmp_path):
+    before, after, draft = (tmp_path / name for name in ("before", "after", "next.txt"))
+    kept = peers.work("early")
+    old = peers.copy_bank("old")
+    lost = peers.work("lost", 3)
+    with fednode.connect(peers[BANK]) as bank:
+        bank.disclose(RUN, out=before)
+    peers.restore_bank(old)
+    eventually(lambda: peers.status(BANK)["frozen"])
+
+    assert recover(peers, draft) | {"file": ""} == {
+        "file": "",
+        "generation": 2,
+        "final_size": 6,
+        "gap": True,
+    }
+    with fednode.connect(peers[BANK]) as bank:
+        assert not bank.status()["frozen"]
+        bank.commit(fednode.Proposal("tool", f"{BANK}/fresh", "new", [kept.ref]))
+        with pytest.raises(AcrossGap):
+            bank.run(RUN).commit("tool", "resumed")
+        cli("release", RUN, "-C", peers[BANK])
+        resumed = bank.run(RUN).commit("tool", "resumed")
+        assert bank.anchor().witnessed
+        bank.disclose(RUN, out=after)
+
+    for pin in (peers.manifest, draft):
+        assert lost in fednode.verify(before, trust=pin, expect=RUN).nodes
+        assert fednode.verify(after, trust=pin, expect=resumed.ref).nodes[0] == kept
+        whole = fednode.verify(after, trust=pin, expect=RUN)
+        assert (whole.verdict, codes(whole)) == ("insufficient", {"generation-gap"})
+
+
+def test_a_recovery_that_lost_nothing_leaves_runs_whole(peers, tmp_path):
+    shared = fednode.Proposal("tool", RUN, "early", share_with=[VENDOR])
+    with fednode.connect(peers[BANK]) as bank:
+        early = bank.commit(shared)
+        (tmp_path / "kept").write_bytes(bank.anchor().note)
+        draft = tmp_path / "next.txt"
+        assert not cli("recover", "--out", draft, "-C", peers[BANK], "--json").json["gap"]
+        with pytest.raises(Frozen):
+            bank.commit(shared)
+        peers.sign_and_join(draft)
+        peers.work("later")
+        bank.disclose(RUN, out=tmp_path / "run", since=tmp_path / "kept")
+    report = fednode.verify(
+        tmp_path / "run", trust=peers.manifest, expect=RUN, since=tmp_path / "kept"
+    )
+    assert (report.verdict, report.anchors[0].generation) == ("verified", 2)
+    with fednode.connect(peers[VENDOR]) as vendor:
+        assert vendor.commit(fednode.Proposal("tool", f"{VENDOR}/run", "x", [early.ref]))
+
+
+def test_witnesses_refuse_a_final_head_that_sheds_what_they_cosigned(peers, tmp_path):
+    peers.work("early")
+    old = peers.copy_bank("old")
+    with fednode.connect(peers[BANK]) as bank:
+        short = checkpoint_of(bank.anchor().note)
+    peers.work("awkward", 3)
+    peers.restore_bank(old)
+    draft = tmp_path / "next.txt"
+    draft_recovery(PeerDirectory.load(peers[BANK]), short, draft)
+    refused = cli("federation", "sign", draft, "-C", peers[VENDOR], expect=2)
+    assert "does not cover" in refused.err
+
+    # Even if a majority signs it without looking, the witnesses cosign nothing of the new log.
+    for prefix in (BANK, VENDOR):
+        sign_manifest(PeerDirectory.load(peers[prefix]), draft)
+    for prefix in (VENDOR, NOTARY, BANK):
+        cli("federation", "join", draft, "-C", peers[prefix])
+    with fednode.connect(peers[BANK]) as bank:
+        node = bank.commit(fednode.Proposal("tool", f"{BANK}/new", "x", share_with=[VENDOR]))
+        assert bank.anchor().cosignatures == 0
+    assert peers.bank_as_seen_by(NOTARY)["state"] == "unreconciled"
+    with fednode.connect(peers[VENDOR]) as vendor, pytest.raises(Disputed):
+        vendor.commit(fednode.Proposal("tool", f"{VENDOR}/run", "x", [node.ref]))
+
+
+def test_since_and_max_age_from_the_command_line(peers, tmp_path):
+    kept, plain, proven = (tmp_path / name for name in ("kept", "plain", "proven"))
+    bank, trust = ("-C", peers[BANK]), ("--trust", peers.manifest)
+    peers.work("early")
+    cli("anchor", "create", "--out", kept, *bank)
+    peers.work("later", 4)
+    cli("disclose", RUN, "--out", plain, *bank)
+    cli("verify", plain, "--since", kept, *trust, expect=3)
+    cli("grant", "create", "--lineage", RUN, "--out", tmp_path / "grant", *bank)
+    cli("fetch", RUN, "--grant", tmp_path / "grant", "--since", kept, "--out", proven, *trust)
+    cli("verify", proven, "--since", kept, "--max-age", "1h", *trust)
+    assert "too-old" in cli("verify", proven, "--max-age", "0s", *trust, expect=3).out
+    cli("verify", proven, "--max-age", "soon", *trust, expect=2)
