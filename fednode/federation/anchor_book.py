@@ -45,20 +45,24 @@ class AnchorBook:
         with self.changed:
             with self._partition.store.reading() as tables:
                 notes = tables.heads.anchors()
-            for origin in list(self._logs):
-                self._publish(origin, Anchors())
+            # Readers take no lock, so a log must never look empty on the way.
+            logs = dict.fromkeys(self._logs, Anchors())
             for note in notes:
                 try:
                     head = self._partition.federation.check_head(note)
                 except FednodeError as error:
                     _log.warning("a stored anchor no longer counts: %s", error)
                 else:
-                    self._publish(head.origin, self._joined(self.of(head.origin), head))
+                    logs[head.origin] = self._joined(logs.get(head.origin, Anchors()), head)
+            for origin, anchors in logs.items():
+                self._publish(origin, anchors)
 
     def add(self, head: VerifiedHead) -> None:
         origin = head.origin
         with self.changed:
             before = self.of(origin)
+            if any(one is not None and one.note == head.note for one in before):
+                return
             for rival in before:
                 if rival is not None and rival.size == head.size and rival.root != head.root:
                     self._forks.add(fork_proof(_note(rival), _note(head)))

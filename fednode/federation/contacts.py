@@ -23,6 +23,7 @@ class Contact:
     # How many calls in a row have had no answer, and why the last had none.
     failures: int = 0
     reason: str = ""
+    pause: int = 0
 
 
 class Contacts:
@@ -45,7 +46,8 @@ class Contacts:
         except FednodeError as error:
             failed = any_error or isinstance(error, NoAnswer | UnpinnedCertificate)
             failures = self._last.get(name, Contact(0)).failures + 1 if failed else 0
-            self._last[name] = Contact(self._world.clock(), failures, str(error) if failed else "")
+            reason = str(error) if failed else ""
+            self._last[name] = Contact(self._world.clock(), failures, reason, self._pause(failures))
             raise
         self._last[name] = Contact(self._world.clock())
 
@@ -55,7 +57,11 @@ class Contacts:
     def is_due(self, prefix: str) -> bool:
         """Background work leaves a silent peer alone, for a pause that doubles."""
         last = self._last.get(prefix)
-        if last is None or not last.failures:
-            return True
-        pause = min(_FIRST_PAUSE << min(last.failures - 1, 16), _LONGEST_PAUSE)
-        return not 0 <= self._world.clock() - last.time < pause
+        return last is None or not 0 <= self._world.clock() - last.time < last.pause
+
+    def _pause(self, failures: int) -> int:
+        """With jitter, so that a peer which comes back is not called by all at once."""
+        if not failures:
+            return 0
+        longest = min(_FIRST_PAUSE << min(failures - 1, 16), _LONGEST_PAUSE)
+        return self._world.rng.randint(longest * 3 // 4, longest)

@@ -8,7 +8,7 @@ from functools import partial
 
 from fednode.errors import FednodeError
 from fednode.federation.contacts import Contacts
-from fednode.federation.rumours import Rumours
+from fednode.federation.rumours import BUCKETS, Rumours
 from fednode.federation.world import World
 from fednode.trust.manifest import PartitionEntry
 from fednode.v1 import peer_pb2 as rpc
@@ -16,6 +16,8 @@ from fednode.v1 import peer_pb2 as rpc
 PARTNERS = 3
 MAX_RUMOURS = 256
 MAX_RUMOUR_BYTES = 2**20
+# Beyond this many, what is left out is taken for missing, and comes again needlessly.
+MAX_DIGESTS = 2**15
 
 _log = logging.getLogger(__name__)
 
@@ -24,7 +26,7 @@ class Gossip:
     def __init__(
         self,
         rumours: Rumours,
-        learn: Callable[[rpc.Rumour], None],
+        learn: Callable[[rpc.Rumour, str], None],
         contacts: Contacts,
         world: World,
     ) -> None:
@@ -59,12 +61,12 @@ class Gossip:
         if not theirs:
             return
         buckets = self._rumours.differing(theirs)
-        offered = self._rumours.within(buckets)
+        offered = list(self._rumours.within(buckets))[:MAX_DIGESTS]
         reply = call(rpc.GossipRequest(buckets=buckets, digests=offered))
         self._learn_all(peer, reply.rumours)
         # What we have just replaced with something newer is not worth sending.
         current = self._rumours.within(buckets)
-        if wanted := [current[digest] for digest in set(reply.wanted) if digest in current]:
+        if wanted := [current[one] for one in sorted(current.keys() & reply.wanted[:MAX_DIGESTS])]:
             call(rpc.GossipRequest(rumours=self._bounded(wanted)))
 
     def answer(self, caller: PartitionEntry, request: rpc.GossipRequest) -> rpc.GossipResponse:
@@ -72,7 +74,8 @@ class Gossip:
             same = request.summary == self._rumours.summary()
             return rpc.GossipResponse(buckets=b"" if same else self._rumours.buckets())
         self._learn_all(caller, request.rumours)
-        ours, theirs = self._rumours.within(request.buckets), set(request.digests)
+        ours = self._rumours.within(request.buckets[:BUCKETS])
+        theirs = set(request.digests[:MAX_DIGESTS])
         return rpc.GossipResponse(
             rumours=self._bounded(ours[digest] for digest in sorted(ours.keys() - theirs)),
             wanted=sorted(theirs - ours.keys()),
@@ -82,19 +85,25 @@ class Gossip:
         # Manifests first, and in order: what follows may be signed by a key that they bring.
         for rumour in sorted(rumours[:MAX_RUMOURS], key=_order):
             try:
-                self._learn(rumour)
+                self._learn(rumour, source.prefix)
             except FednodeError as error:
                 _log.debug("a rumour from %s was dropped: %s", source.prefix, error)
 
     def _bounded(self, rumours: Iterable[rpc.Rumour]) -> list[rpc.Rumour]:
         """A random few, so that those which the other side keeps dropping cannot block the rest."""
         pool = list(rumours)
-        chosen, held = [], 0
-        for rumour in self._world.rng.sample(pool, min(len(pool), MAX_RUMOURS)):
-            if held > MAX_RUMOUR_BYTES:
+        self._world.rng.shuffle(pool)
+        # A version is of no use before those that precede it, so half the time they lead.
+        if self._world.rng.random() < 0.5:
+            pool.sort(key=_order)
+        chosen: list[rpc.Rumour] = []
+        held = 0
+        for rumour in pool[:MAX_RUMOURS]:
+            held += rumour.ByteSize()
+            # One version of a manifest may be larger than the limit, and then travels alone.
+            if chosen and held > MAX_RUMOUR_BYTES:
                 break
             chosen.append(rumour)
-            held += rumour.ByteSize()
         return chosen
 
 

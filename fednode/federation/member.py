@@ -50,9 +50,14 @@ class Member:
         self.gossip = Gossip(self.rumours, self._learn, contacts, world)
         # By name, what last went wrong with each sink outside the federation, or nothing.
         self.sinks: dict[str, str] = {}
+        # By log and by relay, a head that is older than the newest and may be of another history.
+        self._hearsay: dict[str, dict[str, VerifiedHead]] = {}
         self.signer.ask_outside = self._outside_questions
         self.signer.on_stranger = self._own_up
         self._follow_manifest()
+        # A crash may have come between keeping the proof and freezing.
+        if self.forks.of(partition.entry.origin):
+            self.signer.freeze(f"{partition.entry.origin} has signed two histories")
 
     def commit(self, proposals: Sequence[api.Proposal], caller: Caller) -> list[Receipt]:
         self.signer.check_may_commit()
@@ -93,6 +98,9 @@ class Member:
             if self.watcher.seen(owner.origin) and self.contacts.is_due(owner.prefix)
         ]
         self.world.fan_out([partial(self._reconcile, owner) for owner in due])
+        for origin in (owner.origin for owner in self.others):
+            head = self.watcher.contested(origin)
+            self.rumours.put(f"contested {origin}", rpc.Rumour(anchor=head) if head else None)
 
     def back_foreign_parents(self) -> None:
         """Before a disclosure: asks the owners in reach for the anchors that it would lack."""
@@ -116,8 +124,10 @@ class Member:
                 self.watcher.accept(owner, anchor, {})
         while witnessed and back_with(witnessed, owner, self.partition.store, self.contacts):
             pass
+        for head in list(self._hearsay.pop(owner.origin, {}).values()):
+            self.watcher.accept(owner, head, {})
 
-    def _learn(self, rumour: rpc.Rumour) -> None:
+    def _learn(self, rumour: rpc.Rumour, relay: str) -> None:
         federation = self.partition.federation
         if rumour.manifest:
             if (later := federation.extended([rumour.manifest])).version > federation.version:
@@ -134,6 +144,9 @@ class Member:
                 if not self.partition.ends_in_census(head.size):
                     return
             self.book.add(head)
+            newest = self.book.of(head.origin).newest
+            if newest is not None and head.size < newest.size and self.watcher.seen(head.origin):
+                self._hearsay.setdefault(head.origin, {})[relay] = head
 
     def _own_up(self, stranger: VerifiedHead) -> None:
         """If this copy has signed past the other's head, only it can prove the fork."""

@@ -21,7 +21,10 @@ class PeerService:
     def __init__(self, member: Member) -> None:
         self._member = member
         self._partition = member.partition
-        self._allowance = Allowance(member.world.clock)
+        # Apart, so that a caller with much to tell can still get proofs and cosignatures.
+        self._proving, self._witnessing, self._gossiping = (
+            Allowance(member.world.clock) for _ in range(3)
+        )
 
     def resolve(self, caller: PartitionEntry, request: rpc.ResolveRequest) -> rpc.ResolveResponse:
         signer = self._member.signer
@@ -69,7 +72,7 @@ class PeerService:
             raise NotFound(
                 f"{self._partition.prefix} does not keep the log {request.origin!r:.300}"
             )
-        self._allowance.spend(caller.prefix, len(request.old_sizes[:MAX_PROOFS_ASKED]) / 20)
+        self._proving.spend(caller.prefix, 1 + min(len(request.old_sizes), MAX_PROOFS_ASKED) / 20)
         return rpc.ProveResponse(
             proofs=self._member.signer.prove(request.old_sizes, request.new_size)
         )
@@ -81,7 +84,7 @@ class PeerService:
         return rpc.LastSeenResponse(seen=watch.seen, cosigned=watch.cosigned)
 
     def witness(self, caller: PartitionEntry, request: rpc.WitnessRequest) -> rpc.WitnessResponse:
-        self._allowance.spend(caller.prefix, 1)
+        self._witnessing.spend(caller.prefix, 1)
         member = self._member
         member.signer.check_not_frozen()
         head = self._partition.federation.check_head(request.anchor)
@@ -94,5 +97,5 @@ class PeerService:
             member.book.add(head)
 
     def gossip(self, caller: PartitionEntry, request: rpc.GossipRequest) -> rpc.GossipResponse:
-        self._allowance.spend(caller.prefix, 1 + min(len(request.rumours), MAX_RUMOURS))
+        self._gossiping.spend(caller.prefix, 1 + min(len(request.rumours), MAX_RUMOURS))
         return self._member.gossip.answer(caller, request)

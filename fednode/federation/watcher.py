@@ -12,7 +12,15 @@ from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from fednode.errors import BadProof, Closed, Disputed, FednodeError, UnpinnedCertificate, Untrusted
+from fednode.errors import (
+    BadProof,
+    Closed,
+    Disputed,
+    FednodeError,
+    StorageFailure,
+    UnpinnedCertificate,
+    Untrusted,
+)
 from fednode.federation.contacts import Contacts
 from fednode.federation.forks import Forks
 from fednode.partition.partition import Partition
@@ -63,9 +71,16 @@ class Watcher:
         cosigned = self.of(end.origin).cosigned
         return not cosigned or (ours := checkpoint_of(cosigned)).size < end.size or ours == end
 
+    def contested(self, origin: str) -> bytes:
+        """The smaller head of an open dispute, which the newest anchor would hide from others."""
+        watch = self.of(origin)
+        if not watch.disputed or self._forks.of(origin):
+            return b""
+        return min(watch.seen, watch.disputed, key=lambda note: checkpoint_of(note).size)
+
     def check_undisputed(self, owner: PartitionEntry) -> None:
         if (state := self.state(owner)) != OK:
-            raise Disputed(f"{owner.prefix} is {state}: it has signed heads that do not agree")
+            raise _disputed(owner, state)
 
     def accept(self, owner: PartitionEntry, head: VerifiedHead, proofs: Proofs) -> None:
         """Returns only once `head` lies on the one history that this peer has seen."""
@@ -143,20 +158,25 @@ class Watcher:
             else:
                 self._forks.add(fork_proof(smaller, larger, proof.old_root, proof.hashes))
         except FednodeError as error:
-            # Silence proves nothing. An answer that is no proof is a refusal to reconcile.
-            if error.retryable or isinstance(error, UnpinnedCertificate | Closed):
+            # Silence or a failing disk proves nothing. An answer that is no proof is a refusal.
+            if error.retryable or isinstance(error, UnpinnedCertificate | Closed | StorageFailure):
                 raise
         with self._lock:
             watch = self.of(head.origin)
             if not watch.disputed:
                 _log.error("%s did not reconcile sizes %d and %d", head.origin, old.size, new.size)
                 self._put(head.origin, watch._replace(disputed=note))
-        self.check_undisputed(owner)
+        # Not by the state alone: another thread may have settled an earlier dispute by now.
+        raise _disputed(owner, FORKED if self._forks.of(head.origin) else UNRECONCILED)
 
     def _put(self, origin: str, watch: Watch) -> None:
         if watch != self.of(origin):
             self._partition.store.write(lambda tables: tables.heads.put_watch(origin, watch))
             self._watches[origin] = watch
+
+
+def _disputed(owner: PartitionEntry, state: str) -> Disputed:
+    return Disputed(f"{owner.prefix} is {state}: it has signed heads that do not agree")
 
 
 def checkpoint_of(note: bytes) -> Checkpoint:

@@ -26,6 +26,7 @@ class Network:
         for prefix in (BANK, VENDOR, NOTARY):
             opened = stack.enter_context(closing(OpenPeer(self.files[prefix], EMBEDDED)))
             opened.member.world.transport.call = self._line_from(opened.member.partition.entry)
+            _finish_every_task(opened.member.world)
             self.members[prefix], self.peers[prefix] = opened.member, Peer(Embedded(opened))
         self.bank, self.vendor, self.notary = self.peers.values()
 
@@ -40,6 +41,12 @@ class Network:
             return reply
 
         return call
+
+
+def _finish_every_task(world):
+    """So that a round is over when it returns."""
+    fan_out = world.fan_out
+    object.__setattr__(world, "fan_out", lambda tasks, _enough=None: fan_out(tasks))
 
 
 @pytest.fixture

@@ -126,4 +126,4 @@ def test_a_call_that_breaks_off_is_no_dispute(net, failure):
     with pytest.raises(failure):
         use(net.vendor, later)
     vendor = net.members[VENDOR]
-    assert vendor.watcher.state(net.members[BANK].partition.entry.origin) == "ok"
+    assert vendor.watcher.state(net.members[BANK].partition.entry) == "ok"
