@@ -1,13 +1,34 @@
-"""Serving as a witness over HTTP."""
+"""Serving as a witness over HTTP, where fednode.toml asks for it."""
 
 from __future__ import annotations
 
 import trio
 
+from fednode.daemon.directory import CONFIG
 from fednode.daemon.peer import OpenPeer
+from fednode.errors import BadFile, InvalidInput
+from fednode.federation.guest_logs import GuestLogs
+from fednode.trust.addresses import Address
 
 
 async def run(
     peer: OpenPeer, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
 ) -> None:
-    task_status.started()
+    config, path = peer.directory.config.witness, peer.directory.path / CONFIG
+    if not config.listen:
+        task_status.started()
+        return
+    try:
+        from fednode.rpc import witness_server
+    except ImportError:
+        raise BadFile(
+            f"{path}: [witness] needs the extra fednode[witness], which is not installed",
+            remedy="In a clone of fednode, run: pip install '.[witness]'",
+        ) from None
+    try:
+        guests = GuestLogs(peer.member, config.keys_by_origin())
+    except InvalidInput as error:
+        raise BadFile(f"{path}: witness.logs: {error}", remedy=error.remedy) from None
+    with witness_server.listen(Address.parse(config.listen)) as listener:
+        task_status.started()
+        await witness_server.serve(guests, listener)
