@@ -246,3 +246,8 @@ class NotResumable(FednodeError):
 class Erased(NotResumable):
     code = "erased"
     remedy = "An erased value cannot be brought back. Use a new lineage."
+
+
+class MissingExtra(FednodeError):
+    code = "missing-extra"
+    remedy = "Install the extra that the message names."

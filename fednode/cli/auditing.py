@@ -28,6 +28,13 @@ from fednode.cli.options import (
 from fednode.cli.output import answer, conclude, count, warn
 from fednode.errors import InvalidInput
 
+TimestampRoot = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE", help="Require a timestamp on each anchor, under this certificate."
+    ),
+]
+
 app = group()
 grants = group("Files that let an auditor fetch evidence.")
 app.add_typer(grants, name="grant")
@@ -126,13 +133,16 @@ def fetch(
     trust: Trust,
     out: Out,
     since: Since = None,
+    timestamp_root: TimestampRoot = None,
     _directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
     """Ask each owner for its part, verify the answers, and write them as one bundle."""
     from fednode.sdk import fetching
 
-    fetched = fetching.fetch(*targets, grants=grant, trust=trust, out=out, since=since)
+    fetched = fetching.fetch(
+        *targets, grants=grant, trust=trust, out=out, since=since, timestamp_root=timestamp_root
+    )
     for gap in fetched.gaps:
         warn(f"The bundle ends short of {gap.partition}: {gap.reason}")
     conclude(fetched.report, as_json, gaps=[asdict(gap) for gap in fetched.gaps])
@@ -140,7 +150,7 @@ def fetch(
 
 @app.command(epilog="Example: fednode verify decision.fedproof --trust federation.txt")
 def verify(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The bundle.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The bundle, or a fork proof.")],
     trust: Trust,
     expect: Annotated[
         list[str] | None,
@@ -153,6 +163,7 @@ def verify(
             metavar="SPAN", help="Require it to be true as of at most this long ago, as in 1h."
         ),
     ] = None,
+    timestamp_root: TimestampRoot = None,
     _directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
@@ -160,7 +171,14 @@ def verify(
     from fednode.proof import verifier
 
     not_before = None if max_age is None else _ago(max_age)
-    report = verifier.verify(file, trust=trust, expect=expect, since=since, not_before=not_before)
+    report = verifier.verify(
+        file,
+        trust=trust,
+        expect=expect,
+        since=since,
+        not_before=not_before,
+        timestamp_root=timestamp_root,
+    )
     conclude(report, as_json)
 
 

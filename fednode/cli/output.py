@@ -62,10 +62,15 @@ def node_line(node: Node) -> str:
 def report_lines(report: Report) -> list[str]:
     shown = f": {count(len(report.nodes), 'node')}" if report.nodes else ""
     as_of = f", as of {report.as_of:%Y-%m-%d %H:%M:%S} UTC" if report.as_of else ""
+    if report.convicted:
+        shown = f": the fork proof holds, and convicts {report.convicted}"
     lines = [f"{report.verdict}{shown}{as_of}"]
     for head in report.anchors:
         signers = ", ".join(sorted(head.cosigned)) or "nobody"
         lines.append(f"  anchor: {head.origin} at size {head.size:,}, cosigned by {signers}")
+    for stamp in report.timestamps:
+        time = f"{stamp.time:%Y-%m-%d %H:%M:%S} UTC"
+        lines.append(f"  timestamp: {stamp.origin} at size {stamp.size:,} existed by {time}")
     lines += (f"  whole run: {lineage}" for lineage in report.runs)
     if report.rechecked:
         lines.append(f"  re-ran {count(report.rechecked, 'decision')}, with the same result")

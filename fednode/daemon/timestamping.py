@@ -1,13 +1,86 @@
-"""Getting RFC 3161 timestamps for anchors."""
+"""Gets an RFC 3161 timestamp for each new anchor. No commit or anchor waits for the authority."""
 
 from __future__ import annotations
+
+import logging
 
 import trio
 
 from fednode.daemon.peer import OpenPeer
+from fednode.errors import Closed, FednodeError, NoAnswer
+from fednode.federation.member import Member
+from fednode.proof.tokens import check_answer, require_library
+from fednode.rpc import http
+from fednode.store.timestamps import SINK
+from fednode.tlog.checkpoint import Checkpoint
+
+_ANSWER_SECONDS = 10.0
+_IDLE_SECONDS = 1.0
+_FIRST_PAUSE = 0.5
+_LONGEST_PAUSE = 60.0
+_HEADERS = {"Content-Type": "application/timestamp-query"}
+
+_log = logging.getLogger(__name__)
 
 
 async def run(
     peer: OpenPeer, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
 ) -> None:
+    member, authority = peer.member, peer.directory.config.timestamps.authority
+    if not authority:
+        task_status.started()
+        return
+    require_library()
+    member.sinks[SINK] = ""
     task_status.started()
+    pause = _FIRST_PAUSE
+    while True:
+        if await trio.to_thread.run_sync(_attempt, member, authority, abandon_on_cancel=True):
+            pause = _FIRST_PAUSE
+        else:
+            await trio.sleep(pause * member.world.rng.uniform(0.8, 1.0))
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def _attempt(member: Member, authority: str) -> bool:
+    problem = ""
+    try:
+        if anchor := _next_anchor(member):
+            token = _ask(authority, anchor.text)
+            member.partition.store.write(lambda tables: tables.timestamps.add(anchor, token))
+    except Closed:
+        return False
+    except FednodeError as error:
+        problem = str(error)
+    except Exception as error:  # Nothing that an authority sends may end the peer.
+        problem = f"the request failed with {type(error).__name__}"
+    if problem and problem != member.sinks[SINK]:
+        _log.warning("no timestamp from the authority: %s", problem)
+    # A disclosure may be waiting for the token, or to hear that none is coming.
+    with member.book.changed:
+        member.sinks[SINK] = problem
+        member.book.changed.notify_all()
+    return not problem
+
+
+def _next_anchor(member: Member) -> Checkpoint | None:
+    """Only the newest matters, because its token covers every anchor before it."""
+    newest = member.anchoring.newest
+    if newest is not None:
+        with member.partition.store.reading() as tables:
+            if tables.timestamps.first_from(newest.checkpoint) is None:
+                return newest.checkpoint
+    with member.book.changed:
+        member.book.changed.wait_for(lambda: member.anchoring.newest is not newest, _IDLE_SECONDS)
+    return None
+
+
+def _ask(authority: str, text: bytes) -> bytes:
+    from rfc3161_client import HashAlgorithm, TimestampRequestBuilder
+
+    request = TimestampRequestBuilder().data(text).hash_algorithm(HashAlgorithm.SHA256).build()
+    status, token = http.request(authority, request.as_bytes(), _ANSWER_SECONDS, _HEADERS)
+    if status != 200:
+        raise NoAnswer(f"the authority answered with HTTP status {status}")
+    check_answer(token, text, request.nonce)
+    return token

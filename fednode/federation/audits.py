@@ -10,10 +10,12 @@ from fednode.errors import LimitExceeded, NotAnchored, NotFound, WitnessesAbsent
 from fednode.federation.member import Member
 from fednode.partition import disclosure
 from fednode.partition.selection import Selection, Target, Terms, select
+from fednode.store.timestamps import SINK
 from fednode.trust.heads import VerifiedHead
 from fednode.v1 import bundle_pb2 as bundle
 
 _FRESH_SECONDS = 10
+_TIMESTAMP_SECONDS = 3.0
 _MOST_ANCHORS_TO_EXTEND = 100
 
 
@@ -97,6 +99,19 @@ def _witnessed(member: Member, size: int) -> VerifiedHead | None:
     return anchor if anchor is not None and anchor.size >= size else None
 
 
+def _await_timestamp(member: Member, anchor: VerifiedHead) -> None:
+    """Only while an authority is configured, and is not known to be down."""
+
+    def settled() -> bool:
+        if member.sinks.get(SINK) != "":
+            return True
+        with member.partition.store.reading() as tables:
+            return tables.timestamps.first_from(anchor.checkpoint) is not None
+
+    with member.book.changed:
+        member.book.changed.wait_for(settled, _TIMESTAMP_SECONDS)
+
+
 def _select(
     member: Member, targets: Sequence[Target], terms: Terms, size: int, *, strict: bool
 ) -> Selection:
@@ -109,6 +124,7 @@ def _records(
 ) -> Iterator[bundle.Record]:
     if min(selection.shown) < 0:
         member.back_foreign_parents()
+    _await_timestamp(member, anchor)
     partition = member.partition
     return disclosure.records(
         partition.store, selection, terms, anchor, partition.federation, since

@@ -42,6 +42,24 @@ def records(
                 read = tables.tree.reader()
                 root, hashes = range_root(0, size, read), consistency_proof(size, anchor.size, read)
             yield bundle.Record(prefix=bundle.Prefix(size=size, root=root, hashes=hashes))
+    if stamp := _timestamp(store, anchor):
+        yield bundle.Record(timestamp=stamp)
+
+
+def _timestamp(store: Store, anchor: VerifiedHead) -> bundle.Timestamp | None:
+    with store.reading() as tables:
+        found = tables.timestamps.first_from(anchor.checkpoint)
+        if found is None:
+            return None
+        stamped, token = found
+        if stamped == anchor.checkpoint:
+            return bundle.Timestamp(token=token)
+        read = tables.tree.reader()
+        held = anchor.size < stamped.size <= store.size
+        if not held or range_root(0, stamped.size, read) != stamped.root:
+            return None
+        hashes = consistency_proof(anchor.size, stamped.size, read)
+    return bundle.Timestamp(token=token, size=stamped.size, root=stamped.root, hashes=hashes)
 
 
 def _own_section(

@@ -36,10 +36,10 @@ class Completeness:
             for top, listing in section.listings.items():
                 for lineage in sorted({*listing, *under(names[log], top)}):
                     self._judge(section, lineage, listing, runs[log].get(lineage, ()))
-                if section.gap:
-                    self.across_gap.add(log.partition)
-                elif section.witnessed:
+                if self._speaks(section):
                     self._newest[log.partition, top] = section
+            if section.gap and section.census is not None:
+                self.across_gap.add(log.partition)
         self._lacking_names = sorted(self.lacking)
 
     def census_of(self, partition: str, lineage: str) -> Section | None:
@@ -58,6 +58,11 @@ class Completeness:
             return 0
         return section.heads[0].size - 1
 
+    def _speaks(self, section: Section) -> bool:
+        """An ended log's census knows nothing of what its successor has added or lost."""
+        superseded = self._evidence.is_superseded(section.log)
+        return section.witnessed and not section.gap and not superseded
+
     def _judge(
         self, section: Section, lineage: str, listing: Mapping[str, RunSummary], run: _Run
     ) -> None:
@@ -75,7 +80,7 @@ class Completeness:
         elif 0 < count == len(before) and root_of([leaf_hash(h.ref.id) for h in before]) != root:
             message = f"{census} commits to other nodes of {lineage} than the log holds"
             self._findings.invalid("false-census", before[0].ref, message)
-        if section.gap or not section.witnessed:
+        if not self._speaks(section):
             return
         self.whole.pop(lineage, None)
         self.lacking.pop(lineage, None)

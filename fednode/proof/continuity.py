@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from datetime import datetime
 
 from fednode.proof.evidence import Evidence, Section
@@ -27,23 +28,59 @@ def has_gap(section: Section, federation: Federation) -> bool:
 
 def check_since(kept: VerifiedHead, evidence: Evidence, findings: Findings) -> None:
     """Each anchor of that partition must extend the one that the auditor kept."""
-    sections = [
-        section
-        for section in evidence.sections
-        if section.log.partition == kept.partition and section.census is not None
-    ]
     what = f"the anchor of {kept.origin} at size {kept.size:,}"
-    if not sections:
-        findings.insufficient("not-extended", None, f"the bundle has no anchor to follow {what}")
-    for section in sections:
-        head, root = section.heads[0], section.root_at(kept.size)
-        if root is not None and root != kept.root and head.origin == kept.origin:
-            findings.invalid("fork", None, f"the bundle's history differs from {what}")
-        elif (head.generation, head.size) < (kept.generation, kept.size):
-            findings.insufficient("too-old", None, f"the bundle's anchor is older than {what}")
-        elif root != kept.root:
-            message = f"the bundle does not prove that it extends {what}; disclose with --since"
-            findings.insufficient("not-extended", None, message)
+    log = evidence.logs.get(kept.origin)
+    if log is not None and log.roots.get(kept.size, kept.root) != kept.root:
+        findings.invalid("fork", None, f"the bundle's history differs from {what}")
+        return
+    sections = [one for one in evidence.sections if one.log.partition == kept.partition]
+    anchored = [one for one in sections if one.census is not None]
+    shortfalls = [found for one in anchored if (found := _shortfall(one, kept, what))]
+    if not anchored:
+        shortfalls.append(("not-extended", f"the bundle has no anchor to follow {what}"))
+    for code, message in shortfalls:
+        findings.insufficient(code, None, message)
+    if not shortfalls:
+        heads = {kept.checkpoint, *(one.heads[0].checkpoint for one in anchored)}
+        _check_tied(sections, heads, evidence, findings, what)
+
+
+def _shortfall(section: Section, kept: VerifiedHead, what: str) -> tuple[str, str] | None:
+    head, root = section.heads[0], section.root_at(kept.size)
+    if (head.generation, head.size) < (kept.generation, kept.size):
+        return "too-old", f"the bundle's anchor is older than {what}"
+    if root == kept.root:
+        return None
+    if root is not None or head.size < kept.size:
+        return "generation-gap", f"{head.origin} does not hold all that was under {what}"
+    message = f"the bundle does not prove that it extends {what}; disclose with --since"
+    return "not-extended", message
+
+
+def _check_tied(
+    sections: Sequence[Section],
+    heads: set[Checkpoint],
+    evidence: Evidence,
+    findings: Findings,
+    what: str,
+) -> None:
+    """Or a section with no census could bring in nodes from another history."""
+    tied = {
+        ref
+        for section in sections
+        if any(head.checkpoint in heads for head in section.heads)
+        for ref in section.shown
+    }
+    # Another owner took these under a head of that time, and has no proof to give for it.
+    taken = {
+        parent
+        for ref, node in evidence.nodes.items()
+        for parent in node.parents
+        if parent.partition != ref.partition
+    }
+    for ref in dict.fromkeys(ref for one in sections for ref in one.shown if ref not in tied):
+        note = findings.unchecked if ref in taken else findings.insufficient
+        note("not-extended", ref, f"nothing shows that the node is on the history of {what}")
 
 
 def check_age(as_of: datetime | None, not_before: datetime, findings: Findings) -> None:

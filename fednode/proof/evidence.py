@@ -10,6 +10,8 @@ from fednode.graph.refs import Ref
 from fednode.proof.census import RunSummary
 from fednode.proof.findings import Fault
 from fednode.proof.spool import Span, Spool
+from fednode.tlog.checkpoint import Checkpoint
+from fednode.tlog.merkle import EMPTY_ROOT
 from fednode.trust.heads import VerifiedHead
 from fednode.v1 import node_pb2 as pb
 
@@ -40,15 +42,21 @@ class Log:
 
     origin: str
     partition: str
+    generation: int
     heads: dict[int, VerifiedHead] = field(default_factory=dict)
+    # By size: the heads' roots, and those that they are proven to extend.
+    roots: dict[int, bytes] = field(default_factory=dict)
     # Each anchor's census is here too, although it need not be shown as a node.
     entries: dict[int, Header] = field(default_factory=dict)
     index_of: dict[bytes, int] = field(default_factory=dict)
 
+    def add_root(self, size: int, root: bytes) -> None:
+        if self.roots.setdefault(size, root) != root:
+            raise Fault("fork", f"{self.origin} signed two different trees of size {size:,}")
+
     def add_head(self, head: VerifiedHead) -> None:
+        self.add_root(head.size, head.root)
         known = self.heads.setdefault(head.size, head)
-        if known.root != head.root:
-            raise Fault("fork", f"{self.origin} signed two different heads of size {head.size:,}")
         if len(head.cosigned) > len(known.cosigned):
             self.heads[head.size] = head
 
@@ -72,10 +80,15 @@ class Section:
     prefixes: dict[int, bytes] = field(default_factory=dict)
     # An earlier generation held entries that this one is not shown to hold.
     gap: bool = False
+    # Unchecked RFC 3161 responses, each with a checkpoint that is or extends the section's head.
+    tokens: list[tuple[Checkpoint, bytes]] = field(default_factory=list)
+    shown: list[Ref] = field(default_factory=list)
 
     def root_at(self, size: int) -> bytes | None:
         own = self.heads[0]
-        return own.root if size == own.size else self.prefixes.get(size)
+        if size == own.size:
+            return own.root
+        return self.prefixes.get(size) if size else EMPTY_ROOT
 
     @property
     def witnessed(self) -> bool:
@@ -92,9 +105,13 @@ class Evidence:
 
     def log_of(self, head: VerifiedHead) -> Log:
         if head.origin not in self.logs:
-            self.logs[head.origin] = Log(head.origin, head.partition)
+            self.logs[head.origin] = Log(head.origin, head.partition, head.generation)
             self._logs_of.setdefault(head.partition, []).append(self.logs[head.origin])
         return self.logs[head.origin]
+
+    def is_superseded(self, log: Log) -> bool:
+        """The bundle also holds a later generation of it."""
+        return any(other.generation > log.generation for other in self._logs_of[log.partition])
 
     def show(self, header: Header, index: int, opening: Span | None, witnessed: bool) -> None:
         node = self.nodes.get(header.ref)

@@ -31,6 +31,18 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Timestamp:
+    """An authority under a named root says that this head's tree existed by `time`."""
+
+    origin: str
+    size: int
+    time: datetime
+
+    def to_json(self) -> dict[str, Any]:
+        return {"origin": self.origin, "size": self.size, "time": _utc(self.time)}
+
+
+@dataclass(frozen=True)
 class Report:
     verdict: str
     findings: list[Finding]
@@ -50,6 +62,9 @@ class Report:
     missing: set[Ref] = field(default_factory=set)
     # How many decisions were made again, with the same result.
     rechecked: int = 0
+    timestamps: list[Timestamp] = field(default_factory=list)
+    # For a fork proof that holds, the log that it convicts.
+    convicted: str | None = None
 
     def __bool__(self) -> bool:
         """So that `if verify(...)` cannot say yes to a bundle that failed."""
@@ -62,10 +77,12 @@ class Report:
     def to_json(self) -> dict[str, Any]:
         return {
             "verdict": self.verdict,
-            "as_of": self.as_of and self.as_of.isoformat().replace("+00:00", "Z"),
+            "as_of": self.as_of and _utc(self.as_of),
             "findings": [finding.to_json() for finding in self.findings],
             "not_checked": [finding.to_json() for finding in self.not_checked],
             "anchors": [_head_view(head) for head in self.anchors],
+            "timestamps": [stamp.to_json() for stamp in self.timestamps],
+            "convicted": self.convicted,
             "listed": {lineage: run.count for lineage, run in self.listed.items()},
             "runs": self.runs,
             "closed": self.closed,
@@ -73,6 +90,10 @@ class Report:
             "rechecked": self.rechecked,
             "nodes": [node.to_json() for node in self.nodes],
         }
+
+
+def _utc(time: datetime) -> str:
+    return time.isoformat().replace("+00:00", "Z")
 
 
 def _head_view(head: VerifiedHead) -> dict[str, Any]:

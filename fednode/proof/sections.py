@@ -30,7 +30,7 @@ from fednode.proof import census
 from fednode.proof.continuity import has_gap
 from fednode.proof.evidence import Evidence, Section
 from fednode.proof.findings import Fault, Findings
-from fednode.proof.forks import check_fork
+from fednode.proof.forks import Fork, check_fork
 from fednode.proof.spool import Span
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import leaf_hash, verify_consistency
@@ -54,6 +54,7 @@ class Reader:
     def __init__(self, federation: Federation, findings: Findings) -> None:
         self.federation = federation
         self.evidence = Evidence()
+        self.fork: Fork | None = None
         self._findings = findings
         self._records: Iterator[pb.Record] = iter(())
         self._next = pb.Record()
@@ -101,8 +102,11 @@ class Reader:
         entries, anchor = self._read_entries(record, checkpoint)
         extensions, listings = [], {}
         prefixes: dict[int, bytes] = {}
-        for proof in self._take("consistency", "census", "prefix"):
-            if proof.HasField("prefix"):
+        tokens = []
+        for proof in self._take("consistency", "census", "prefix", "timestamp"):
+            if proof.HasField("timestamp"):
+                tokens.append((_stamped(proof.timestamp, checkpoint), proof.timestamp.token))
+            elif proof.HasField("prefix"):
                 prefix = proof.prefix
                 with _failing("consistency"):
                     hashes = list(prefix.hashes)
@@ -123,18 +127,21 @@ class Reader:
         if head := self._vouched(record.note, extensions):
             heads = [head, *(later for later, _ in extensions)]
             section = Section(self.evidence.log_of(head), heads, anchor, listings, prefixes)
-            section.gap = has_gap(section, self.federation)
+            section.gap, section.tokens = has_gap(section, self.federation), tokens
             self._add(section, entries)
 
     def _read_fork(self, proof: pb.Fork) -> None:
         """Either way the file proves no node, so neither outcome is `verified`."""
+        if self._next.WhichOneof("record"):
+            raise Fault("malformed", "a fork proof is followed by another record")
+        lead = "this fork proof convicts nobody: "
         try:
-            with _failing("bad-fork-proof", "this fork proof convicts nobody: "):
-                fork = check_fork(proof, self.federation)
+            with _failing("bad-fork-proof", lead):
+                self.fork = check_fork(proof, self.federation)
         except Untrusted as error:
-            self._findings.untrusted("untrusted-head", str(error))
+            self._findings.untrusted("untrusted-head", f"{lead}{error}")
         else:
-            raise Fault("fork", str(fork))
+            raise Fault("fork", str(self.fork))
 
     def _read_entries(
         self, head: pb.Head, checkpoint: Checkpoint
@@ -186,10 +193,13 @@ class Reader:
         id_size = algorithm_named(self.federation.algorithm_of(log.partition) or "").size
         for known in section.heads:
             log.add_head(known)
+        for size, root in section.prefixes.items():
+            log.add_root(size, root)
         for index, header, opening in entries:
             self._check_place(header, index, head, id_size)
             log.place(header, index)
             self.evidence.show(header, index, opening, witnessed)
+            section.shown.append(header.ref)
         if section.census is not None:
             self._check_place(section.census, head.size - 1, head, id_size)
             log.place(section.census, head.size - 1)
@@ -256,6 +266,17 @@ class _Leaves:
             verify_multi(self._hashes, tree.size, proof, tree.root)
         if self._newer is not None:
             raise self._newer
+
+
+def _stamped(stamp: pb.Timestamp, head: Checkpoint) -> Checkpoint:
+    """A later checkpoint needs no signature: its root alone shows that the head's tree existed."""
+    if not (stamp.size or stamp.root or stamp.hashes):
+        return head
+    if stamp.size <= head.size:
+        raise Fault("consistency", "a timestamp names a head that is not later than its section's")
+    with _failing("consistency"):
+        verify_consistency(head.size, stamp.size, head.root, stamp.root, list(stamp.hashes))
+        return Checkpoint(head.origin, stamp.size, stamp.root)
 
 
 @contextmanager

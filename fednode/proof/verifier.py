@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from os import PathLike
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from fednode.errors import BadFile, Untrusted
 from fednode.files import StrPath, opened, read_bytes
@@ -35,10 +35,15 @@ from fednode.proof.findings import Fault, Findings
 from fednode.proof.links import check_links, check_witnesses
 from fednode.proof.report import INVALID, UNTRUSTED, Report
 from fednode.proof.sections import Reader
+from fednode.proof.timestamps import check_timestamps
+from fednode.proof.tokens import read_roots
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import Note
 from fednode.trust.federation import Federation, naming
 from fednode.trust.heads import VerifiedHead
+
+if TYPE_CHECKING:
+    from cryptography.x509 import Certificate
 
 
 def verify(
@@ -48,14 +53,18 @@ def verify(
     expect: str | Sequence[str] | None = None,
     since: StrPath | Sequence[StrPath] | None = None,
     not_before: datetime | None = None,
+    timestamp_root: StrPath | None = None,
 ) -> Report:
-    """`since` names anchors that were kept earlier. `not_before` bounds the report's `as_of`."""
+    """`since` names anchors that were kept earlier. `not_before` bounds the report's `as_of`.
+
+    With `timestamp_root`, a file of certificates, each anchor needs a timestamp under one of them.
+    """
     federation = trust if isinstance(trust, Federation) else Federation.read(trust)
-    kept = read_anchors(since)
+    kept, roots = read_anchors(since), read_roots(timestamp_root)
     with opened(path) as stream:
         try:
             return verify_stream(
-                stream, federation, expect=expect, since=kept, not_before=not_before
+                stream, federation, expect=expect, since=kept, not_before=not_before, roots=roots
             )
         except OSError as error:
             raise BadFile(f"cannot read {path}: {error.strerror}") from error
@@ -77,27 +86,31 @@ def verify_stream(
     expect: str | Sequence[str] | None = (),
     since: Sequence[bytes] = (),
     not_before: datetime | None = None,
+    roots: Sequence[Certificate] = (),
 ) -> Report:
     targets = parse_targets(expect)
+    oldest = None if not_before is None else to_datetime(parse_time(not_before))
     findings = Findings()
     reader = Reader(federation, findings)
     try:
         reader.read(read_records(stream))
     except Fault as fault:
         findings.invalid(fault.code, fault.ref, str(fault))
-        return Report(findings.verdict, findings.failures)
-    for note in since if findings.verdict != UNTRUSTED else ():
-        check_since(_kept(note, federation, reader.federation), reader.evidence, findings)
-    if not_before is not None:
-        check_age(_true_as_of(reader.evidence), to_datetime(parse_time(not_before)), findings)
-    return _judge(reader.evidence, reader.federation, targets, findings)
+        convicted = reader.fork.larger.origin if reader.fork else None
+        return Report(findings.verdict, findings.failures, convicted=convicted)
+    if findings.verdict != UNTRUSTED:
+        for note in since:
+            check_since(_kept(note, federation, reader.federation), reader.evidence, findings)
+        if oldest is not None:
+            check_age(_true_as_of(reader.evidence), oldest, findings)
+    return _judge(reader.evidence, reader.federation, targets, roots, findings)
 
 
 def _kept(note: bytes, pinned: Federation, extended: Federation) -> VerifiedHead:
     """By the pin first, so that a later manifest cannot disown an anchor that the auditor holds."""
-    with suppress(Untrusted):
-        return pinned.check_head(note)
     with naming("the anchor to extend"):
+        with suppress(Untrusted):
+            return pinned.check_head(note)
         return extended.check_head(note)
 
 
@@ -107,13 +120,18 @@ def _true_as_of(evidence: Evidence) -> datetime | None:
 
 
 def _judge(
-    evidence: Evidence, federation: Federation, targets: Sequence[Target], findings: Findings
+    evidence: Evidence,
+    federation: Federation,
+    targets: Sequence[Target],
+    roots: Sequence[Certificate],
+    findings: Findings,
 ) -> Report:
     if findings.verdict != UNTRUSTED and not evidence.nodes and not answers_any(targets, evidence):
         findings.invalid("proves-nothing", None, "the bundle shows no node and lists no run")
     missing = check_links(evidence, findings)
     runs = Completeness(evidence, findings)
     rechecked = check_decisions(evidence, runs, findings)
+    timestamps = check_timestamps(evidence, roots, findings)
     if findings.verdict in (INVALID, UNTRUSTED):
         return Report(findings.verdict, findings.failures)
 
@@ -139,6 +157,7 @@ def _judge(
         closed=_closed(runs),
         missing=missing,
         rechecked=rechecked,
+        timestamps=timestamps,
     )
 
 

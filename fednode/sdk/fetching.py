@@ -18,6 +18,7 @@ from fednode.partition.proposal import items_of, ref_of
 from fednode.partition.selection import MAX_TARGETS, Target, parse_targets
 from fednode.proof import bundle
 from fednode.proof.report import INVALID, UNTRUSTED, Report
+from fednode.proof.tokens import read_roots
 from fednode.proof.verifier import read_anchors, verify_stream
 from fednode.rpc.credentials import Grant, read_credential
 from fednode.sdk.arguments import path_of, sizes_of
@@ -48,6 +49,7 @@ def fetch(
     trust: StrPath,
     out: StrPath,
     since: StrPath | Sequence[StrPath] | None = None,
+    timestamp_root: StrPath | None = None,
 ) -> Fetched:
     """Writes `out` unless the answers are invalid or untrusted."""
     out = path_of("out", out)
@@ -55,6 +57,7 @@ def fetch(
     wanted = parse_targets([ref_of(target) for target in targets])
     held = [read_credential(path_of("a grant", one), Grant) for one in items_of("grants", grants)]
     kept = read_anchors(since)
+    roots = [] if timestamp_root is None else read_roots(path_of("timestamp_root", timestamp_root))
     with ExitStack() as stack:
         gathering = _Gathering(federation, held, stack, kept)
         gathering.gather(wanted)
@@ -63,7 +66,7 @@ def fetch(
         merged.seek(0)
         # A ref's ancestry may end at another owner, which `gaps` names. A run must be whole.
         runs = [target for target in wanted if isinstance(target, str)]
-        report = verify_stream(merged, federation, expect=runs, since=kept)
+        report = verify_stream(merged, federation, expect=runs, since=kept, roots=roots)
         if report.verdict not in (INVALID, UNTRUSTED):
             merged.seek(0)
             with replacing(out) as stream:

@@ -59,6 +59,13 @@ CREATE TABLE tokens (
 );
 CREATE TABLE grants (digest BLOB PRIMARY KEY, position INTEGER NOT NULL)
 """
+# A store may lack this table and still be of this format, since nothing else refers to it.
+_TIMESTAMPS = """
+CREATE TABLE IF NOT EXISTS timestamps (
+    origin TEXT NOT NULL, size INTEGER NOT NULL, root BLOB NOT NULL, token BLOB NOT NULL,
+    PRIMARY KEY (origin, size)
+)
+"""
 
 
 class Meta:
@@ -95,6 +102,7 @@ def prepare(session: Session, partition: str, algorithm: str) -> None:
             f"the store belongs to {owner}, not to {partition}@{algorithm}",
             remedy="Restore the prefix, hash and store that fednode.toml had.",
         )
+    session.run(_TIMESTAMPS)
     # A killed process may have written entries that it never synced. This write syncs
     # them, before any head can cover them.
     meta.set("opened", str(int(meta.get("opened") or 0) + 1))

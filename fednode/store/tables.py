@@ -15,6 +15,7 @@ from fednode.store.heads import Heads
 from fednode.store.nodes import Entry, Nodes, short_id
 from fednode.store.schema import Meta
 from fednode.store.secrets import Secrets
+from fednode.store.timestamps import Timestamps
 from fednode.store.tree import Tree
 from fednode.tlog.frontier import Frontier
 from fednode.tlog.merkle import leaf_hash
@@ -36,6 +37,7 @@ class Tables:
         self.heads = Heads(session)
         self.census = CensusTables(session)
         self.secrets = Secrets(session)
+        self.timestamps = Timestamps(session)
 
     def find(self, ref: Ref) -> Entry | None:
         local = ref.partition == self.partition

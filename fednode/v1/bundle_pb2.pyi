@@ -31,6 +31,7 @@ class Record(_message.Message):
     CENSUS_FIELD_NUMBER: _builtins.int
     PREFIX_FIELD_NUMBER: _builtins.int
     FORK_FIELD_NUMBER: _builtins.int
+    TIMESTAMP_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
     manifest: _builtins.bytes
     """One signed version of the manifest."""
@@ -49,6 +50,8 @@ class Record(_message.Message):
     @_builtins.property
     def fork(self) -> Global___Fork: ...
     @_builtins.property
+    def timestamp(self) -> Global___Timestamp: ...
+    @_builtins.property
     def end(self) -> Global___End: ...
     def __init__(
         self,
@@ -61,13 +64,14 @@ class Record(_message.Message):
         census: Global___CensusProof | None = ...,
         prefix: Global___Prefix | None = ...,
         fork: Global___Fork | None = ...,
+        timestamp: Global___Timestamp | None = ...,
         end: Global___End | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["census", b"census", "consistency", b"consistency", "end", b"end", "entry", b"entry", "fork", b"fork", "head", b"head", "inclusion", b"inclusion", "manifest", b"manifest", "prefix", b"prefix", "record", b"record"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["census", b"census", "consistency", b"consistency", "end", b"end", "entry", b"entry", "fork", b"fork", "head", b"head", "inclusion", b"inclusion", "manifest", b"manifest", "prefix", b"prefix", "record", b"record", "timestamp", b"timestamp"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["census", b"census", "consistency", b"consistency", "end", b"end", "entry", b"entry", "fork", b"fork", "head", b"head", "inclusion", b"inclusion", "manifest", b"manifest", "prefix", b"prefix", "record", b"record"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["census", b"census", "consistency", b"consistency", "end", b"end", "entry", b"entry", "fork", b"fork", "head", b"head", "inclusion", b"inclusion", "manifest", b"manifest", "prefix", b"prefix", "record", b"record", "timestamp", b"timestamp"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_record: _TypeAlias = _typing.Literal["manifest", "head", "entry", "inclusion", "consistency", "census", "prefix", "fork", "end"]  # noqa: Y015
+    _WhichOneofReturnType_record: _TypeAlias = _typing.Literal["manifest", "head", "entry", "inclusion", "consistency", "census", "prefix", "fork", "timestamp", "end"]  # noqa: Y015
     _WhichOneofArgType_record: _TypeAlias = _typing.Literal["record", b"record"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_record) -> _WhichOneofReturnType_record | None: ...
 
@@ -319,6 +323,39 @@ class Fork(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Fork: _TypeAlias = Fork  # noqa: Y015
+
+@_typing.final
+class Timestamp(_message.Message):
+    """An authority's word that the section's tree existed by some time."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    ROOT_FIELD_NUMBER: _builtins.int
+    HASHES_FIELD_NUMBER: _builtins.int
+    token: _builtins.bytes
+    """A DER TimeStampResp (RFC 3161), over a checkpoint's text."""
+    size: _builtins.int
+    """Only where that checkpoint is a later one: its size and root, and the consistency proof."""
+    root: _builtins.bytes
+    @_builtins.property
+    def hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        token: _builtins.bytes = ...,
+        size: _builtins.int = ...,
+        root: _builtins.bytes = ...,
+        hashes: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hashes", b"hashes", "root", b"root", "size", b"size", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Timestamp: _TypeAlias = Timestamp  # noqa: Y015
 
 @_typing.final
 class End(_message.Message):

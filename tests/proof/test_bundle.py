@@ -38,7 +38,7 @@ def test_the_bytes_are_as_documented():
         (MAGIC + ONE + END + b"\n", "after its end"),
         (MAGIC + b"\x00" + END, "empty"),
         (MAGIC + b"\x83\x00\x0a\x01m" + END, "padded"),
-        (MAGIC + b"\x03\x3a\x01m" + END, "unknown"),
+        (MAGIC + b"\x03\x72\x01m" + END, "unknown"),
         (MAGIC + b"\x05\x0a\x01m\x22\x00" + END, "repeated"),
         (MAGIC + b"\xff\xff\xff\x7f", "claims more"),
         (MAGIC + b"\xff" * 12, "claims more"),

@@ -37,8 +37,8 @@ def to_bytes(*sections):
     return b"".join(encode(record for section in sections for record in section))
 
 
-def check(world, *sections, expect=()):
-    return verify_stream(io.BytesIO(to_bytes(*sections)), world.federation, expect=expect)
+def check(world, *sections, **options):
+    return verify_stream(io.BytesIO(to_bytes(*sections)), world.federation, **options)
 
 
 def codes(findings):
@@ -207,6 +207,19 @@ class Owner:
         hashes = consistency_proof(old_size, len(self.log), memory_reader(self._leaves(None)))
         proof = bundle.Consistency(note=self.head(**signing), hashes=hashes)
         return [bundle.Record(consistency=proof)]
+
+    def prefix_proof(self, size):
+        """Records that give the present tree's root at an earlier size."""
+        hashes = consistency_proof(size, len(self.log), memory_reader(self._leaves(None)))
+        proof = bundle.Prefix(size=size, root=root_of(self._leaves(size)), hashes=hashes)
+        return [bundle.Record(prefix=proof)]
+
+    def copy(self, size=None, *, world=None):
+        """An owner that holds the first `size` entries, and goes its own way from there."""
+        other = Owner(world or self.world, self.prefix, seed=self._random(8).hex())
+        for header in self.log[:size]:
+            other.append(header, self.bodies[header.ref])
+        return other
 
     def _leaves(self, size):
         return [leaf_hash(header.ref.id) for header in self.log[:size]]
