@@ -47,7 +47,7 @@ class Member:
         self.book = AnchorBook(partition, self.rumours, self.forks)
         self.anchoring = Anchoring(partition, self.signer, self.book, contacts, world)
         self.exchange = Exchange(partition, self.watcher, contacts, world)
-        self.gossip = Gossip(self.rumours, self._learn, contacts, world)
+        self.gossip = Gossip(self.rumours, self.learn, contacts, world)
         # By name, what last went wrong with each sink outside the federation, or nothing.
         self.sinks: dict[str, str] = {}
         # By log and by relay, a head that is older than the newest and may be of another history.
@@ -127,7 +127,7 @@ class Member:
         for head in list(self._hearsay.pop(owner.origin, {}).values()):
             self.watcher.accept(owner, head, {})
 
-    def _learn(self, rumour: rpc.Rumour, relay: str) -> None:
+    def learn(self, rumour: rpc.Rumour, relay: str) -> None:
         federation = self.partition.federation
         if rumour.manifest:
             if (later := federation.extended([rumour.manifest])).version > federation.version:

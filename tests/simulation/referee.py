@@ -1,0 +1,88 @@
+"""Sees every signature that is made, and judges by lists of ids, with no Merkle proof."""
+
+from collections import defaultdict
+from itertools import combinations
+
+from fednode.federation.watcher import OK, checkpoint_of
+
+
+class Violation(Exception):
+    pass
+
+
+def require(condition, message):
+    if not condition:
+        raise Violation(message)
+
+
+class Referee:
+    def __init__(self):
+        # Hosts that neither lie nor were restored, and the prefixes of those that cosign anything.
+        self.honest, self.liars = [], set()
+        self.notes = []
+        self._ids = {}
+        self._cosigners = defaultdict(set)
+        self._cosigned = defaultdict(list)
+        self._watches = {}
+
+    def started(self, host):
+        signer = host.member.signer
+        sign = signer.sign
+
+        def recorded(log):
+            head = sign(log)
+            if (checkpoint := checkpoint_of(head.note)) not in self._ids:
+                self._ids[checkpoint] = host.ids()[: head.size]
+                self.notes.append(head.note)
+            if hasattr(host, "sizes"):
+                host.sizes.add(head.size)
+            return head
+
+        signer.sign = recorded
+
+    def answered(self, witness, _request, reply):
+        if reply.DESCRIPTOR.name != "WitnessResponse" or not reply.cosigned:
+            return
+        head = checkpoint_of(reply.cosigned)
+        self._cosigners[head].add(witness.prefix)
+        if witness in self.honest:
+            self._cosigned[witness.prefix, head.origin].append(head)
+
+    def extends(self, later, earlier):
+        return self._ids[later][: earlier.size] == self._ids[earlier]
+
+    def conflict(self, one, other):
+        return one.origin == other.origin and not (
+            self.extends(one, other) or self.extends(other, one)
+        )
+
+    def check_quorums(self, federation):
+        def has_quorum(head):
+            owner = federation.entry(head.origin.partition("/")[0])
+            signers = (self._cosigners[head] | self.liars).intersection(owner.witnesses)
+            return len(signers) >= owner.quorum
+
+        for one, other in combinations(filter(has_quorum, list(self._cosigners)), 2):
+            require(not self.conflict(one, other), f"two histories of {one.origin} have a quorum")
+
+    def check_witnesses(self):
+        for (witness, origin), heads in self._cosigned.items():
+            for earlier, later in zip(heads, heads[1:], strict=False):
+                require(self.extends(later, earlier), f"{witness} was rolled back on {origin}")
+            del heads[:-1]
+        for host in self.honest:
+            for owner in host.member.others:
+                now = host.member.watcher.seen(owner.origin)
+                before = self._watches.get((host.prefix, owner.origin))
+                if before and before != now:
+                    kept = now and self.extends(checkpoint_of(now), checkpoint_of(before))
+                    require(kept, f"{host.prefix} was rolled back on {owner.origin}")
+                self._watches[host.prefix, owner.origin] = now
+
+    def check_innocent(self):
+        for host in self.honest:
+            frozen = host.member.signer.frozen
+            require(not frozen, f"honest {host.prefix} is frozen: {frozen}")
+            for owner in self.honest:
+                state = host.member.watcher.state(owner.entry)
+                require(state == OK, f"{host.prefix} holds honest {owner.prefix} to be {state}")

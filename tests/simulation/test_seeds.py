@@ -1,0 +1,89 @@
+"""The seeds, their replay, and bugs that they must catch."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from fednode.federation import forks, watcher
+from fednode.federation.contacts import Contacts
+from fednode.federation.member import Member
+from fednode.federation.signer import Signer
+from fednode.federation.watcher import Watcher
+from fednode.proof.forks import Fork
+from fednode.store.heads import Heads
+from fednode.trust.manifest import PartitionEntry
+from tests.simulation.referee import Violation
+from tests.simulation.replay import summary
+from tests.simulation.scenario import simulate
+
+SEEDS, BATCH = 200, 20
+FAULTS = ["lost request", "lost reply", "late request", "cut", "down", "restart", "power", "skew"]
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS, BATCH))
+def test_every_promise_holds(first):
+    runs = [simulate(seed) for seed in range(first, first + BATCH)]
+    counts = sum((run.net.counts for run in runs), Counter())
+    assert all(counts[event] for event in [*FAULTS, "foreign parent"])
+    assert {run.outcome for run in runs} == {"ok", "forked", "unreconciled"}
+
+
+@pytest.mark.parametrize("hash_seed", ["1", "2"])
+def test_seeds_replay_byte_for_byte_in_another_process(hash_seed):
+    replayed = subprocess.run(
+        [sys.executable, "-m", "tests.simulation.replay", "0", "5"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"PYTHONHASHSEED": hash_seed},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert replayed.stdout.splitlines() == [summary(seed) for seed in range(6)]
+
+
+def trusting(proof, federation):
+    return Fork(federation.check_head(proof.smaller), federation.check_head(proof.larger))
+
+
+def silence_is_refusal(self, *arguments, root_at=Watcher.root_at):
+    try:
+        return root_at(self, *arguments)
+    except watcher.FednodeError:
+        raise watcher.BadProof("no proof came") from None
+
+
+def deaf_to(field, learn=Member.learn):
+    return lambda self, rumour, relay: rumour.HasField(field) or learn(self, rumour, relay)
+
+
+def never_again(self, prefix):
+    return not (self.last(prefix) and self.last(prefix).failures)
+
+
+BUGS = {
+    "no consistency check": (watcher, "extends", lambda *_: True, "rolled back|have a quorum"),
+    "witness forgets on restart": (Heads, "watches", lambda _: {}, "rolled back"),
+    "quorum of one": (PartitionEntry, "quorum", property(lambda _: 1), "have a quorum"),
+    "fork proofs unchecked": (forks, "check_fork", trusting, "honest .* (frozen|forked)"),
+    "silence is a dispute": (Watcher, "root_at", silence_is_refusal, "honest .* unreconciled"),
+    "fork proofs not relayed": (Member, "learn", deaf_to("fork"), "not proven to every peer"),
+    "manifests not relayed": (Member, "learn", deaf_to("manifest"), "stays at version"),
+    "anchors not relayed": (Member, "learn", deaf_to("anchor"), "do not converge"),
+    "disputes kept quiet": (Watcher, "contested", lambda *_: b"", "passes for ok"),
+    "old copy never freezes": (Signer, "freeze", lambda *_: None, "is not frozen"),
+    "endless back-off": (Contacts, "is_due", never_again, "no quorum|version|converge"),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_caught_and_names_its_seed(monkeypatch, bug):
+    *planted, symptom = BUGS[bug]
+    monkeypatch.setattr(*planted)
+    with pytest.raises(Violation, match=symptom) as caught:
+        for seed in range(SEEDS):
+            simulate(seed)
+    assert caught.value.__notes__[0].endswith(f"-m tests.simulation.replay {seed}")
