@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,10 +11,11 @@ import typer
 
 from fednode.cli.options import HERE, Directory, Json, TokenFile, group, pairs, reach
 from fednode.cli.output import answer
-from fednode.errors import InvalidInput
+from fednode.errors import DirectoryBusy, InvalidInput, NotAPeer
 
 if TYPE_CHECKING:
     from fednode.daemon.membership import Summary
+    from fednode.trust.federation import Draft
 
 app = group()
 federation = group("The manifest: who the members are, and who witnesses whom.")
@@ -34,7 +36,8 @@ def create(
         Path | None, typer.Option("--from", metavar="OLD", help="Draft the version after this one.")
     ] = None,
     remove: Annotated[
-        list[str] | None, typer.Option(metavar="PREFIX", help="Drop a partition.")
+        list[str] | None,
+        typer.Option(metavar="PREFIX", help="Drop a partition, or an outside witness."),
     ] = None,
     witnesses: Annotated[
         list[str] | None, typer.Option(metavar="PREFIX=A,B", help="Choose a partition's witnesses.")
@@ -44,7 +47,9 @@ def create(
     ] = None,
     head: Annotated[
         list[Path] | None,
-        typer.Option(metavar="ANCHOR", help="Where a change of keys or witnesses starts from."),
+        typer.Option(
+            metavar="ANCHOR", help="Where old keys or witnesses end. Default: as -C knows."
+        ),
     ] = None,
     unanchored: Annotated[
         list[str] | None, typer.Option(metavar="PREFIX", help="That partition has no anchor yet.")
@@ -57,7 +62,7 @@ def create(
         list[str] | None,
         typer.Option(metavar="PREFIX=REF", help="The node by which a prefix was given up."),
     ] = None,
-    _directory: Directory = HERE,
+    directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
     """Draft a manifest, or its next version. By default, members witness each other."""
@@ -83,6 +88,7 @@ def create(
         handovers=pairs("--handover", handover),
         heads=head or (),
         unanchored=unanchored or (),
+        find_anchors=partial(_find_anchors, directory),
     )
     _show(as_json, f"Drafted version {summary.version} in {file}", summary)
 
@@ -96,11 +102,16 @@ def sign(
     directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
-    """Add this member's signature, in place."""
+    """Check a draft against this peer's keys and log, and add this member's signature in place."""
     from fednode.daemon.directory import PeerDirectory
     from fednode.daemon.membership import sign_manifest
 
-    summary = sign_manifest(PeerDirectory.load(directory), file, replace_draft=replace_draft)
+    summary = sign_manifest(
+        PeerDirectory.load(directory),
+        file,
+        replace_draft=replace_draft,
+        vet=partial(_vet, directory),
+    )
     _show(as_json, f"Signed version {summary.version} in {file}", summary)
 
 
@@ -114,9 +125,78 @@ def join(
         answer(as_json, {"version": version}, f"{peer.partition} has joined version {version}.")
 
 
+@federation.command(epilog="Example: fednode federation move --listen 10.0.0.7:7400 -C bank")
+def move(
+    listen: Annotated[str | None, typer.Option(metavar="H:P", help="For other peers.")] = None,
+    api: Annotated[str | None, typer.Option(metavar="H:P", help="For agents and auditors.")] = None,
+    advertise: Annotated[
+        str | None, typer.Option(metavar="HOST", help="The host that others dial.")
+    ] = None,
+    directory: Directory = HERE,
+    as_json: Json = False,
+) -> None:
+    """Announce new addresses. The peer moves when it joins a manifest that lists them."""
+    from fednode.daemon.directory import PeerDirectory
+    from fednode.daemon.rotation import stage_move
+
+    staged = stage_move(PeerDirectory.load(directory), listen, api, advertise)
+    answer(
+        as_json,
+        {"peer_address": staged.peer_address, "api_address": staged.api_address},
+        f"Announced {staged.peer_address} for peers, and {staged.api_address} for agents.",
+        *next_steps(directory),
+        "Tokens and grants hold the address for agents. If it changes, edit `address` in each.",
+    )
+
+
+@federation.command(epilog="Example: fednode federation handover bank.example/eu -C bank")
+def handover(
+    prefix: Annotated[str, typer.Argument(metavar="PREFIX", help="One that holds no lineage.")],
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Give up a longer prefix for good, and print the ref that `create --handover` cites."""
+    with reach(directory, token) as peer:
+        node = peer.hand_over(prefix)
+    answer(as_json, node.to_json(), node.ref)
+
+
+def next_steps(directory: Path) -> tuple[str, str]:
+    identity, joined = directory / "identity.json", directory / "federation.txt"
+    return (
+        "It takes effect once the members sign, and this peer joins, a version drafted with:",
+        f"  fednode federation create next.txt {identity} --from {joined} -C {directory}",
+    )
+
+
+def _find_anchors(directory: Path, partitions: list[str]) -> list[bytes]:
+    """With no peer to ask, drafting says which anchors it needs."""
+    try:
+        peer = reach(directory, None)
+    except (NotAPeer, DirectoryBusy):
+        return []
+    with peer:
+        return peer.find_anchors(partitions)
+
+
+def _vet(directory: Path, draft: Draft) -> None:
+    try:
+        peer = reach(directory, None)
+    except DirectoryBusy as busy:
+        if draft.change.heads or draft.change.handovers:
+            raise DirectoryBusy(
+                f"this draft must be checked against the peer's log, and {busy}",
+                remedy="Stop that program while you sign, or run the peer with `fednode serve`.",
+            ) from None
+        return
+    with peer:
+        peer.vet(draft.to_bytes())
+
+
 def _show(as_json: bool, done: str, summary: Summary) -> None:
     standing = (
         "Each peer can now join it." if summary.complete else f"Waiting for: {summary.waiting_for}"
     )
-    changes = (f"  {change}" for change in summary.changes)
+    changes = (f"  {change}" for change in (*summary.changes, *summary.kept))
     answer(as_json, asdict(summary), f"{done} (SHA-256 {summary.digest}).", *changes, standing)

@@ -1,5 +1,45 @@
-"""Commands."""
+"""Commands that replace a peer's keys."""
 
-from fednode.cli.options import group
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fednode.cli.options import HERE, Directory, Json, group
+from fednode.cli.output import answer
 
 app = group()
+keys = group("A peer's log, witness, admin and TLS keys.")
+app.add_typer(keys, name="key")
+
+_PINNED = (
+    "Tokens and grants pin the old certificate, so they stop working then. Make new ones, or "
+    "put the new `certificate` from identity.json in each file."
+)
+
+
+@keys.command(epilog="Example: fednode key rotate log -C bank")
+def rotate(
+    role: Annotated[str, typer.Argument(metavar="KEY", help="log, witness, admin or tls.")],
+    admin_key: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Take the key that another peer of this member staged."),
+    ] = None,
+    directory: Directory = HERE,
+    as_json: Json = False,
+) -> None:
+    """Stage a new key. The peer keeps the old one until it joins a manifest that lists the new."""
+    from fednode.cli.federating import next_steps
+    from fednode.daemon.directory import IDENTITY, PeerDirectory
+    from fednode.daemon.rotation import TLS, stage_key
+
+    fresh = stage_key(PeerDirectory.load(directory), role, admin_key)
+    answer(
+        as_json,
+        {"key": role, "new": fresh, "identity": str(directory / IDENTITY)},
+        f"Staged a new {role} key." if fresh else f"A new {role} key was staged already.",
+        *next_steps(directory),
+        *([_PINNED] if role == TLS else []),
+    )

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import fcntl
+import os
 import secrets
 import shutil
 import socket
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +19,7 @@ from fednode.files import StrPath, read_bytes, read_text, sync_directory, write_
 from fednode.graph.names import check_partition
 from fednode.tlog.note import COSIGNATURE, ED25519, SigningKey, VerifierKey
 from fednode.trust.addresses import Address, is_host
+from fednode.trust.certificate import pem_to_der
 from fednode.trust.drafting import draft_version
 from fednode.trust.federation import Federation
 from fednode.trust.identity import Identity
@@ -30,6 +34,9 @@ LOG_KEY = "keys/log.key"
 WITNESS_KEY = "keys/witness.key"
 TLS_KEY = "keys/tls.key"
 TLS_CERTIFICATE = "keys/tls.crt"
+# A staged key waits beside the one in use. A TLS key and its certificate wait in one file.
+NEXT = ".next"
+NEXT_TLS = "keys/tls.next"
 
 _LOOPBACK = "127.0.0.1"
 
@@ -66,6 +73,28 @@ class PeerDirectory:
     def admin_signer(self) -> SigningKey:
         return read_signing_key(self.path / ADMIN_KEY)
 
+    def admin_signers(self) -> list[SigningKey]:
+        return list(self._held(ADMIN_KEY))
+
+    def tls_identity(self, listed: bytes) -> tuple[bytes, bytes]:
+        """The staged key and certificate if that one is listed, and otherwise those in use."""
+        staged = self.staged_tls()
+        if staged is not None and pem_to_der(staged[1]) == listed:
+            return staged
+        return self.tls_key_pem(), self.tls_certificate_pem()
+
+    def staged_tls(self) -> tuple[bytes, bytes] | None:
+        path = self.path / NEXT_TLS
+        try:
+            key, start, rest = read_text(path).encode().partition(b"-----BEGIN CERTIFICATE")
+        except BadFile:
+            if path.exists():
+                raise
+            return None
+        if not start:
+            raise BadFile(f"{path} holds no certificate", remedy="Restore it from a backup.")
+        return key, start + rest
+
     def tls_key_pem(self) -> bytes:
         return read_bytes(self.path / TLS_KEY)
 
@@ -78,14 +107,38 @@ class PeerDirectory:
     def install(self, federation: Federation) -> None:
         write_file(self.path / FEDERATION, federation.to_bytes())
 
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """For changes to the keys and the identity, which commands make beside a running peer."""
+        # Files are replaced by renaming, so the lock is on their folder.
+        try:
+            folder = os.open(self.path / KEYS, os.O_RDONLY)
+        except OSError as error:
+            raise BadFile(f"cannot read {self.path / KEYS}: {error.strerror}") from error
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(folder)
+
+    def _held(self, name: str) -> Iterator[SigningKey]:
+        """The staged key comes first, so one that is being put in place is never missed."""
+        staged = self.path / (name + NEXT)
+        try:
+            yield read_signing_key(staged)
+        except BadFile:
+            if staged.exists():
+                raise
+        yield read_signing_key(self.path / name)
+
     def _signer_for(self, name: str, listed: VerifierKey) -> SigningKey:
-        signer = read_signing_key(self.path / name).renamed(listed.name)
-        if signer.verifier != listed:
-            raise BadManifest(
-                f"the manifest lists a key for {listed.name} that is not {self.path / name}",
-                remedy="Use a manifest drafted from this peer's identity.json, or restore its key.",
-            )
-        return signer
+        for held in self._held(name):
+            if (signer := held.renamed(listed.name)).verifier == listed:
+                return signer
+        raise BadManifest(
+            f"the manifest lists a key for {listed.name} that is not {self.path / name}",
+            remedy="Use a manifest drafted from this peer's identity.json, or restore its key.",
+        )
 
 
 def read_signing_key(path: StrPath) -> SigningKey:

@@ -6,23 +6,23 @@ text for that version. Two rival versions therefore cannot both gather an honest
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
 from fednode.daemon.certificates import check_certificates
-from fednode.daemon.directory import CONFIG, FEDERATION, LOG_KEY, PeerDirectory
-from fednode.errors import BadFile, BadManifest, InvalidInput
+from fednode.daemon.directory import ADMIN_KEY, CONFIG, FEDERATION, PeerDirectory
+from fednode.errors import BadFile, BadManifest, InvalidInput, Untrusted
 from fednode.files import StrPath, opened, read_bytes, read_json, read_text, write_file
 from fednode.graph.refs import Ref
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import VerifierKey
 from fednode.trust.certificate import pem_to_der
-from fednode.trust.describing import describe
+from fednode.trust.describing import describe, describe_kept
 from fednode.trust.drafting import draft_version
 from fednode.trust.federation import Draft, Federation, naming
 from fednode.trust.identity import Identity
@@ -41,6 +41,10 @@ class Summary:
     version: int
     digest: str
     changes: tuple[str, ...]
+    # The partitions that it leaves as they are.
+    kept: tuple[str, ...]
+    # For each partition, how many lying witnesses its quorum tolerates.
+    tolerated_liars: dict[str, int]
     signed: tuple[str, ...]
     missing: tuple[str, ...]
     votes_short: int
@@ -60,8 +64,19 @@ def create_manifest(
     handovers: Mapping[str, str] | None = None,
     heads: Iterable[StrPath] = (),
     unanchored: Collection[str] = (),
+    find_anchors: Callable[[list[str]], Iterable[bytes]] = lambda _: (),
 ) -> Summary:
+    """`find_anchors` is asked for the partitions whose head is needed, and was not given."""
     base = None if previous is None else Federation.read(previous)
+
+    def find_heads(prefixes: list[str]) -> list[Checkpoint]:
+        found = []
+        for note in find_anchors(prefixes):
+            with suppress(Untrusted):
+                if base is not None and (head := base.check_head(note)).has_quorum:
+                    found.append(head.checkpoint)
+        return found
+
     draft = draft_version(
         base,
         [Identity.read(path) for path in identity_paths],
@@ -72,6 +87,7 @@ def create_manifest(
         handovers={prefix: Ref.parse(ref) for prefix, ref in (handovers or {}).items()},
         heads=[_read_anchor(path, base) for path in heads],
         unanchored=unanchored,
+        find_heads=find_heads,
     )
     check_certificates(draft.manifest.partitions.values())
     _check_overwritable(Path(out))
@@ -88,9 +104,16 @@ def read_outside_witness(name: str, text: str) -> OutsideWitness:
 
 
 def sign_manifest(
-    directory: PeerDirectory, path: StrPath, *, replace_draft: bool = False
+    directory: PeerDirectory,
+    path: StrPath,
+    *,
+    replace_draft: bool = False,
+    vet: Callable[[Draft], None] = lambda _: None,
 ) -> Summary:
-    """`replace_draft` gives up an earlier draft of this version, which must never be joined."""
+    """`replace_draft` gives up an earlier draft of this version, which must never be joined.
+
+    `vet` checks what only the peer's store can show, and raises to withhold the signature.
+    """
     data = read_bytes(path, MAX_CHAIN_BYTES)
     installed = directory.federation()
     with naming(str(path)):
@@ -99,26 +122,61 @@ def sign_manifest(
         if not _stands_alone(installed):
             _check_follows(installed, draft)
         if directory.config.prefix not in draft.change.removed_partitions:
-            _check_own_addresses(directory, _own_entry(directory, draft.manifest), installed)
+            entry = _own_entry(directory, draft.manifest, installed)
+            _check_own_admin_key(directory, draft.manifest, installed)
+            _check_own_addresses(directory, entry, installed)
         check_certificates(draft.manifest.partitions.values())
-        draft = draft.signed(directory.admin_signer())
-        summary = _summarise(draft)
+        signed = _signed(directory, draft)
+        summary = _summarise(signed)
         if installed.text_of(version) != draft.note.text:
+            if signed.tally != draft.tally:
+                _check_may_vouch_for_splits(directory, draft)
+            vet(draft)
             _remember(directory, summary, replace_draft)
-    write_file(path, draft.to_bytes())
+    write_file(path, signed.to_bytes())
     return summary
 
 
 def check_join(directory: PeerDirectory, data: bytes) -> Federation:
     """The federation that the caller may now install."""
     offered, installed = Federation.parse(data), directory.federation()
-    _own_entry(directory, offered.current)
     if _stands_alone(installed):
+        _own_entry(directory, offered.current, installed)
+        _check_own_admin_key(directory, offered.current, installed)
         return offered
     # Finds a rival before the length does, since that is the graver news.
     installed.extended(offered.notes_after(0))
     _check_not_older(offered.version, installed)
+    # On the joined chain, any new admin key was signed for by the one before it.
+    _own_entry(directory, offered.current, installed)
     return offered
+
+
+def _signed(directory: PeerDirectory, draft: Draft) -> Draft:
+    """While the admin key rotates, both the old key and the staged one sign."""
+    asked = draft.consent.voters | draft.consent.required
+    keys = [key for key in directory.admin_signers() if key.verifier in asked]
+    if not keys:
+        raise BadManifest(
+            f"version {draft.change.version} takes no signature from this peer's admin key",
+            remedy=f"If this member rotated it at another peer, sign there or copy {ADMIN_KEY}.",
+        )
+    for key in keys:
+        draft = draft.signed(key)
+    return draft
+
+
+def _check_may_vouch_for_splits(directory: PeerDirectory, draft: Draft) -> None:
+    """A member's peers share one signature, and only one of them can check the handover."""
+    member, own = directory.identity().member().name, directory.config.prefix
+    parents = {ref.partition for _, ref in draft.change.handovers}
+    ours = sorted(one for one in parents if draft.base.current.partitions[one].member == member)
+    if ours and ours != [own]:
+        raise BadManifest(
+            f"it splits {', '.join(ours)}, and {own} cannot check that",
+            remedy="Sign it in the directory of the partition that is split. "
+            "One version splits at most one partition of a member.",
+        )
 
 
 def _stands_alone(installed: Federation) -> bool:
@@ -149,7 +207,10 @@ def _check_follows(installed: Federation, draft: Draft) -> None:
         )
 
 
-def _own_entry(directory: PeerDirectory, manifest: Manifest) -> PartitionEntry:
+def _own_entry(
+    directory: PeerDirectory, manifest: Manifest, installed: Federation
+) -> PartitionEntry:
+    """While a change is pending, both the joined value and the announced one are true."""
     prefix, identity = directory.config.prefix, directory.identity()
     entry = manifest.partitions.get(prefix)
     if entry is None:
@@ -157,22 +218,31 @@ def _own_entry(directory: PeerDirectory, manifest: Manifest) -> PartitionEntry:
     # Each raises unless this directory holds the private half.
     directory.log_signer(entry)
     directory.witness_signer(entry)
+    certificate = pem_to_der(directory.tls_identity(entry.certificate)[1])
+    joined = installed.entry(prefix) or identity
     _check_same(
         prefix,
         {
-            "admin key": manifest.members[entry.member].admin_key == identity.member().admin_key,
-            "certificate": entry.certificate == pem_to_der(directory.tls_certificate_pem()),
+            "owner": entry.member == identity.member().name,
+            "certificate": entry.certificate == certificate,
             "hash": entry.algorithm == directory.config.hash,
-            "generation": entry.generation == identity.generation,
+            "generation": entry.generation in (identity.generation, joined.generation),
         },
     )
     return entry
 
 
+def _check_own_admin_key(
+    directory: PeerDirectory, manifest: Manifest, installed: Federation
+) -> None:
+    announced = directory.identity().member()
+    true = (announced, installed.current.members.get(announced.name))
+    _check_same(directory.config.prefix, {"admin key": manifest.members[announced.name] in true})
+
+
 def _check_own_addresses(
     directory: PeerDirectory, entry: PartitionEntry, installed: Federation
 ) -> None:
-    # While a move is pending, both the joined address and the announced one are true.
     true = [directory.identity().entry(), *filter(None, [installed.entry(entry.prefix)])]
     _check_same(
         entry.prefix,
@@ -192,9 +262,7 @@ def _check_same(prefix: str, matches: Mapping[str, bool]) -> None:
 
 def _remember(directory: PeerDirectory, summary: Summary, replace_draft: bool) -> None:
     record = directory.path / SIGNED
-    # The record is replaced by renaming, so the lock is on a file that stays.
-    with opened(directory.path / LOG_KEY) as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with directory.locked():
         signed = read_json(record, dict[int, str]) if record.exists() else {}
         earlier = signed.get(summary.version, summary.digest)
         if earlier != summary.digest and not replace_draft:
@@ -239,6 +307,10 @@ def _summarise(draft: Draft) -> Summary:
         version=draft.change.version,
         digest=hashlib.sha256(draft.note.text).hexdigest(),
         changes=tuple(describe(draft.base.current, draft.change)),
+        kept=tuple(describe_kept(draft.manifest, draft.change)),
+        tolerated_liars={
+            prefix: entry.tolerated for prefix, entry in sorted(draft.manifest.partitions.items())
+        },
         signed=tuple(sorted({key.name for key in tally.signed})),
         missing=tuple(sorted({key.name for key in tally.missing})),
         votes_short=tally.votes_short,

@@ -22,13 +22,13 @@ def owner_secret(peer: OpenPeer) -> str:
     return peer.member.partition.access.new_secret()
 
 
-def write_owner_token(peer: OpenPeer, secret: str, port: int) -> Path:
+def write_owner_token(peer: OpenPeer, secret: str, address: str) -> Path:
     directory = peer.directory
-    host = directory.config.api.rpartition(":")[0]
+    host, _, port = address.rpartition(":")
     token = Token(
         partition=directory.config.prefix,
         address=f"{_LOOPBACK.get(host, host)}:{port}",
-        certificate=directory.tls_certificate_pem().decode(),
+        certificate=peer.tls_identity()[1].decode(),
         secret=secret,
         scope=OWNER,
     )

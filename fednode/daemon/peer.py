@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import threading
 import time
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from functools import lru_cache
 from random import Random
 
@@ -13,6 +14,8 @@ from fednode.admission.languages import Compile, compile_predicate
 from fednode.daemon.directory import CONFIG, PeerDirectory
 from fednode.daemon.lock import DirectoryLock
 from fednode.daemon.membership import check_join
+from fednode.daemon.notice import cut_off, give_notice
+from fednode.daemon.rotation import settle
 from fednode.daemon.threads import ThreadedFanOut
 from fednode.errors import BadFile
 from fednode.federation.member import Member
@@ -34,14 +37,18 @@ class OpenPeer:
         self.directory = directory = PeerDirectory.load(path)
         config = directory.config
         self._joining = threading.Lock()
+        # Is called once a manifest is in force, to make the listeners follow it.
+        self.on_join: Callable[[], None] = lambda: None
+        self._tls_identity = lru_cache(maxsize=1)(directory.tls_identity)
         with ExitStack() as stack:
             stack.callback(DirectoryLock(directory.path, purpose).release)
             federation = directory.federation()
+            self.directory = settle(directory, federation)
             store = Store(database_at(config.store, directory.path), config.prefix, config.hash)
             stack.callback(store.close)
             fan_out = ThreadedFanOut()
             stack.callback(fan_out.close)
-            transport = GrpcTransport(self.tls_identity)
+            self._transport = transport = GrpcTransport(self.tls_identity)
             stack.callback(transport.close)
             algorithm = algorithm_named(config.hash)
             compile, check = _compilers(directory, stack)
@@ -59,13 +66,26 @@ class OpenPeer:
         return ApiService(self.member, self.join, claim_within, embedded)
 
     def tls_identity(self) -> tuple[bytes, bytes]:
-        return self.directory.tls_key_pem(), self.directory.tls_certificate_pem()
+        return self._tls_identity(self.member.partition.entry.certificate)
 
     def join(self, manifest: bytes) -> None:
+        partition, identity = self.member.partition, None
         with self._joining:
+            before, certificate = partition.federation, partition.entry.certificate
             federation = check_join(self.directory, manifest)
+            if unaware := cut_off(partition.prefix, before, federation):
+                # A key that is lost must not stand in the way of its own replacement.
+                with suppress(BadFile):
+                    identity = self.tls_identity()
             self.directory.install(federation)
             self.member.join(federation)
+            if partition.entry.certificate != certificate:
+                self._transport.redial()
+            self.directory = settle(self.directory, federation)
+        self.on_join()
+        if identity is not None:
+            notes = federation.notes_after(before.version)
+            give_notice(unaware, notes, identity, self.member.world)
 
     def close(self) -> None:
         self._resources.close()

@@ -2,31 +2,20 @@
 
 from __future__ import annotations
 
-import hmac
 import logging
 import signal
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import closing
+from functools import partial
 
-import grpc
 import trio
 
 from fednode.daemon import publishing, timestamping, witness_service
+from fednode.daemon.listeners import Listeners
 from fednode.daemon.lock import SERVING
-from fednode.daemon.owner_token import owner_secret, write_owner_token
 from fednode.daemon.peer import OpenPeer
 from fednode.errors import Closed, FednodeError
-from fednode.federation.service import PeerService
 from fednode.files import StrPath
-from fednode.partition.caller import THE_OWNER, Caller
-from fednode.rpc import methods, server
-from fednode.rpc.api import AuditService
-from fednode.rpc.client import TlsIdentity
-from fednode.rpc.server import Binding, Listener
-
-_DRAIN_SECONDS = 5.0
-# An auditor waits for the next anchor only where anchors come this often.
-_LONGEST_AUDIT_WAIT = 15.0
 
 # Is given the prefix and the two addresses.
 Announce = Callable[[str, str, str], None]
@@ -47,11 +36,12 @@ def serve(path: StrPath, announce: Announce, anchor_every: float | None = None) 
 
 async def run_peer(peer: OpenPeer, announce: Announce, anchor_every: float) -> None:
     config, member = peer.directory.config, peer.member
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals, ExitStack() as stack:
-        peers = _listen_to_peers(peer)
-        stack.callback(peers.stop, 1.0)
-        agents = _listen_to_agents(peer, anchor_every)
-        stack.callback(agents.stop, 0.0)
+    with (
+        trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals,
+        closing(Listeners(peer, anchor_every)) as listeners,
+    ):
+        peer.on_join = partial(_follow, listeners)
+        listeners.follow()
         async with trio.open_nursery() as nursery:
             for outside in (publishing.run, timestamping.run, witness_service.run):
                 await nursery.start(outside, peer)
@@ -59,45 +49,16 @@ async def run_peer(peer: OpenPeer, announce: Announce, anchor_every: float) -> N
             nursery.start_soon(_repeat, member.anchor_round, anchor_every, peer, anchor_every)
             for work in (member.witness_round, member.gossip_round, member.evidence_round):
                 nursery.start_soon(_repeat, work, config.gossip_every, peer)
+            nursery.start_soon(_repeat, listeners.follow, config.gossip_every, peer)
             await anext(signals)
             nursery.cancel_scope.cancel()
-        await trio.to_thread.run_sync(agents.stop, _DRAIN_SECONDS)
+        await trio.to_thread.run_sync(listeners.drain_agents)
         await trio.to_thread.run_sync(_last_anchor, peer)
 
 
-def _listen_to_peers(peer: OpenPeer) -> Listener:
-    partition = peer.member.partition
-    credentials = server.mutual_tls(TlsIdentity(*peer.tls_identity()), lambda: partition.federation)
-    binding = Binding(
-        methods.PEER,
-        PeerService(peer.member),
-        lambda context: server.pinned_peer(context, partition.federation),
-    )
-    return Listener(peer.directory.config.listen, credentials, [binding])
-
-
-def _listen_to_agents(peer: OpenPeer, anchor_every: float) -> Listener:
-    access = peer.member.partition.access
-    secret = owner_secret(peer)
-
-    def identify(context: grpc.ServicerContext) -> Caller:
-        shown = server.bearer(context)
-        is_owner = hmac.compare_digest(shown.encode(), secret.encode())
-        return THE_OWNER if is_owner else access.caller(shown)
-
-    patience = 2.0 + (anchor_every if anchor_every <= _LONGEST_AUDIT_WAIT else 0)
-    bindings = [
-        Binding(methods.API, peer.api(embedded=False), identify),
-        Binding(
-            methods.AUDIT,
-            AuditService(peer.member, patience),
-            lambda context: access.granted(server.bearer(context)),
-        ),
-    ]
-    credentials = server.tls(TlsIdentity(*peer.tls_identity()))
-    listener = Listener(peer.directory.config.api, credentials, bindings)
-    write_owner_token(peer, secret, listener.port)
-    return listener
+def _follow(listeners: Listeners) -> None:
+    """The manifest is joined whether or not a port can be had. The rounds retry, and report."""
+    _attempt(listeners.follow)
 
 
 async def _repeat(

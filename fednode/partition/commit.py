@@ -22,6 +22,7 @@ from fednode.partition.caller import Caller
 from fednode.partition.draft import Draft
 from fednode.partition.facts import FactsWithoutRules, Policies, StoredFacts
 from fednode.partition.gaps import check_not_across_gap
+from fednode.partition.handover import check_not_handed_over
 from fednode.partition.marks import leave_marks
 from fednode.partition.once import check_first
 from fednode.partition.placing import place
@@ -51,6 +52,7 @@ class Committer:
 
     def commit(self, draft: Draft) -> Receipt:
         transaction, core = self.transaction, draft.core
+        check_not_handed_over(transaction, core.lineage)
         if core.kind in kinds.STEPS:
             check_not_across_gap(transaction, core.lineage)
         earlier = transaction.by_key(core.lineage, draft.key) if draft.key else None

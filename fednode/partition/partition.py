@@ -20,6 +20,7 @@ from fednode.partition.commit import Committer, Receipt
 from fednode.partition.draft import Draft, Drafter
 from fednode.partition.events import Events
 from fednode.partition.facts import Policies
+from fednode.partition.handover import hand_over
 from fednode.partition.marks import CURRENT_POLICY
 from fednode.store.foreign import Evidence
 from fednode.store.nodes import Entry
@@ -136,6 +137,11 @@ class Partition:
             return earlier or self.events.append(transaction, core, about=subject)
 
         return self.store.write(append)
+
+    def hand_over(self, prefix: str, actor: str) -> Entry:
+        return self.store.write(
+            lambda transaction: hand_over(transaction, self.events, self.federation, prefix, actor)
+        )
 
     def ends_in_census(self, size: int) -> bool:
         with self.store.reading() as tables:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from fednode.errors import NotFound
 from fednode.federation import recovery
 from fednode.federation.member import Member
 from fednode.graph.names import check_lineage
-from fednode.partition import gaps, query
+from fednode.partition import gaps, handover, query
 from fednode.partition.caller import Caller
 from fednode.proof import bundle
 from fednode.trust.federation import Draft
@@ -31,8 +32,31 @@ class MembershipCalls:
 
     def vet(self, caller: Caller, request: api.VetRequest) -> api.VetResponse:
         caller.check_operator(self.member.partition.prefix)
-        recovery.vet(self.member, Draft.parse(request.manifest))
+        draft, partition = Draft.parse(request.manifest), self.member.partition
+        recovery.vet(self.member, draft)
+        with partition.store.reading() as tables:
+            for prefix, ref in draft.change.handovers:
+                if ref.partition == partition.prefix:
+                    handover.check_cited(tables, prefix, ref)
         return api.VetResponse()
+
+    def hand_over(self, caller: Caller, request: api.HandOverRequest) -> api.HandOverResponse:
+        partition = self.member.partition
+        caller.check_operator(partition.prefix)
+        self.member.signer.check_may_commit()
+        entry = partition.hand_over(request.prefix.removesuffix("/"), caller.actor)
+        return api.HandOverResponse(node=query.get(partition.store, entry.header.ref, caller))
+
+    def find_anchors(
+        self, caller: Caller, request: api.FindAnchorsRequest
+    ) -> api.FindAnchorsResponse:
+        member, wanted = self.member, set(request.partitions)
+        caller.check_operator(member.partition.prefix)
+        owners = [one for one in member.others if one.prefix in wanted]
+        member.world.fan_out([partial(member.gossip.exchange, owner) for owner in owners])
+        entries = filter(None, map(member.partition.federation.entry, sorted(wanted)))
+        anchors = filter(None, (member.book.of(entry.origin).witnessed for entry in entries))
+        return api.FindAnchorsResponse(notes=[one.vouched_note.to_bytes() for one in anchors])
 
     def export_fork(
         self, _caller: Caller, request: api.ExportForkRequest

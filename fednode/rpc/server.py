@@ -81,10 +81,24 @@ def tls(identity: TlsIdentity) -> grpc.ServerCredentials:
     return grpc.ssl_server_credentials([identity])
 
 
+def changing_tls(identity: Callable[[], TlsIdentity]) -> grpc.ServerCredentials:
+    """Each handshake shows the certificate that is in force then."""
+    configured = None
+
+    def changed() -> Any:
+        nonlocal configured
+        if (current := identity()) == configured:
+            return None
+        configured = current
+        return grpc.ssl_server_certificate_configuration([current])
+
+    return grpc.dynamic_ssl_server_credentials(changed(), changed, False)
+
+
 def mutual_tls(
-    identity: TlsIdentity, federation: Callable[[], Federation]
+    identity: Callable[[], TlsIdentity], federation: Callable[[], Federation]
 ) -> grpc.ServerCredentials:
-    """Follows the manifest, so that a member can be added while the peer runs."""
+    """Follows the manifest, so that members and certificates can change while the peer runs."""
     configured = None
 
     def changed() -> Any:
@@ -93,7 +107,7 @@ def mutual_tls(
             return None
         configured = current
         roots = b"".join(der_to_pem(one.certificate) for one in current.current.partitions.values())
-        return grpc.ssl_server_certificate_configuration([identity], roots)
+        return grpc.ssl_server_certificate_configuration([identity()], roots)
 
     return grpc.dynamic_ssl_server_credentials(changed(), changed, True)
 
@@ -115,6 +129,10 @@ class Listener:
         except RuntimeError as error:
             raise PortBusy(f"cannot listen on {address}") from error
         self._server.start()
+
+    def retire(self, grace: float) -> None:
+        """As `stop`, but does not wait."""
+        self._server.stop(grace)
 
     def stop(self, grace: float) -> None:
         """Takes no new call, and lets those under way finish."""

@@ -32,6 +32,11 @@ class GrpcTransport:
 
         return request(url, body, seconds)
 
+    def redial(self) -> None:
+        """Later calls show the certificate that is now ours. Those under way finish."""
+        with self._lock:
+            self._connections = {}
+
     def close(self) -> None:
         with self._lock:
             self._closed = True

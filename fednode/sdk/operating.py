@@ -109,10 +109,21 @@ class Operator(Client):
         )
         return self.endpoint.call(request, api.JoinResponse).version
 
-    def vet(self, draft: StrPath) -> None:
+    def vet(self, draft: StrPath | bytes) -> None:
         """Raises if a draft manifest contradicts this peer's log, or what it has cosigned."""
-        request = api.VetRequest(manifest=read_bytes(path_of("a manifest", draft), MAX_CHAIN_BYTES))
-        self.endpoint.call(request, api.VetResponse)
+        if not isinstance(draft, bytes):
+            draft = read_bytes(path_of("a manifest", draft), MAX_CHAIN_BYTES)
+        self.endpoint.call(api.VetRequest(manifest=draft), api.VetResponse)
+
+    def hand_over(self, prefix: str) -> Node:
+        """Gives up, for good, a longer prefix that holds no lineage."""
+        request = api.HandOverRequest(prefix=text_of("prefix", prefix))
+        return node_from(self.endpoint.call(request, api.HandOverResponse).node)
+
+    def find_anchors(self, partitions: Iterable[str]) -> list[bytes]:
+        """The newest witnessed anchor that this peer can learn of, for each that has one."""
+        request = api.FindAnchorsRequest(partitions=texts_of("partitions", partitions))
+        return list(self.endpoint.call(request, api.FindAnchorsResponse).notes)
 
     def export_fork(self, partition: str, *, out: StrPath) -> None:
         request = api.ExportForkRequest(partition=text_of("partition", partition))
@@ -130,6 +141,8 @@ class Operator(Client):
         return node_from(self.endpoint.call(request, api.ReleaseResponse).node)
 
     avet = awaitable(vet)
+    ahand_over = awaitable(hand_over)
+    afind_anchors = awaitable(find_anchors)
     aexport_fork = awaitable(export_fork)
     afind_final_head = awaitable(find_final_head)
     arelease = awaitable(release)

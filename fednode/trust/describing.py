@@ -27,6 +27,11 @@ def describe(old: Manifest, change: Change) -> Iterator[str]:
         yield f"counts the old signers of {head.origin} only up to size {head.size:,}"
 
 
+def describe_kept(new: Manifest, change: Change) -> Iterator[str]:
+    for prefix in sorted(new.partitions.keys() - {entry.prefix for entry in change.partitions}):
+        yield f"keeps {prefix}: {_witnessing(new.partitions[prefix])}"
+
+
 def _changed(before: PartitionEntry, after: PartitionEntry) -> str:
     names = (field.name for field in fields(PartitionEntry))
     changed = (name for name in names if getattr(before, name) != getattr(after, name))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -26,6 +26,8 @@ from fednode.trust.manifest import (
 from fednode.trust.rules import affected_entries, applied, ending_entries
 
 T = TypeVar("T")
+# Gives what heads it can for these partitions.
+FindHeads = Callable[[list[str]], Iterable[Checkpoint]]
 
 
 def draft_version(
@@ -39,6 +41,7 @@ def draft_version(
     handovers: Mapping[str, Ref] | None = None,
     heads: Iterable[Checkpoint] = (),
     unanchored: Collection[str] = (),
+    find_heads: FindHeads = lambda _: (),
 ) -> Draft:
     """`remove` names partitions and outside witnesses. A member leaves with its last partition."""
     history = History() if base is None else base.history
@@ -78,7 +81,8 @@ def draft_version(
         removed_partitions=tuple(sorted(old.partitions.keys() & set(remove))),
         handovers=tuple(sorted((handovers or {}).items())),
     )
-    return Draft.of(base, replace(change, heads=_needed_heads(old, change, heads, unanchored)))
+    needed = _needed_heads(old, change, heads, unanchored, find_heads)
+    return Draft.of(base, replace(change, heads=needed))
 
 
 class _Ring:
@@ -135,18 +139,26 @@ def _differing(old: Mapping[str, T], new: Mapping[str, T]) -> tuple[T, ...]:
 
 
 def _needed_heads(
-    old: Manifest, change: Change, offered: Iterable[Checkpoint], unanchored: Collection[str]
+    old: Manifest,
+    change: Change,
+    offered: Iterable[Checkpoint],
+    unanchored: Collection[str],
+    find_heads: FindHeads,
 ) -> tuple[Checkpoint, ...]:
     new = applied(old, change)
     newest = {head.origin: head for head in sorted(offered, key=lambda head: head.size)}
     ending = ending_entries(old, new, affected_entries(old, new))
     lacking = [e.prefix for e in ending if e.origin not in newest and e.prefix not in unanchored]
     if lacking:
+        newest = {**{head.origin: head for head in find_heads(lacking)}, **newest}
+        lacking = [prefix for prefix in lacking if old.partitions[prefix].origin not in newest]
+    if lacking:
         raise BadManifest(
             f"version {change.version} changes the keys or witnesses of {', '.join(lacking)}, "
             "or removes it, so it must record the head of each, and no anchor was given",
-            remedy="Give the newest anchor of each, from `fednode anchor create --out FILE`, or "
-            "name one that never signed a head as unanchored. To add a member and keep a "
+            remedy="Add `-C DIR`, naming a member's peer that knows a witnessed anchor of each. "
+            "Or have each owner run `fednode anchor create --out FILE`, and add `--head FILE`. For "
+            "one that never signed a head, add `--unanchored PREFIX`. To add a member and keep a "
             "partition's witnesses as they are, leave out that partition's identity.",
         )
     return tuple(newest.get(e.origin, Checkpoint(e.origin, 0, EMPTY_ROOT)) for e in ending)

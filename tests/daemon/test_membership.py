@@ -6,6 +6,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 
 from fednode.daemon.directory import init_directory
 from fednode.daemon.membership import check_join, create_manifest, sign_manifest
+from fednode.daemon.recovery import draft_recovery
+from fednode.daemon.rotation import settle, stage_key
 from fednode.errors import BadFile, BadManifest, Untrusted
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import Note
@@ -118,6 +120,42 @@ def test_a_draft_that_misstates_this_peer_is_not_signed(tmp_path, peers, key):
     with pytest.raises(BadManifest, match="misstates the|lists a key for a/"):
         sign_manifest(a, tmp_path / "draft")
     assert not Draft.parse((tmp_path / "draft").read_bytes()).note.lines
+
+
+def test_a_peer_that_announced_its_next_generation_still_follows_the_others(tmp_path, peers, first):
+    a, b, _, d = peers
+    draft_recovery(a, Checkpoint("a/_log/1", 3, bytes(32)), tmp_path / "recovery")
+    create_manifest(tmp_path / "v2", identities(d), previous=first)
+    adopt(tmp_path / "v2", a, b, d)
+    assert (a.federation().entry("a").generation, a.identity().generation) == (1, 2)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_members_other_peer_follows_its_new_admin_key(tmp_path, peers, shared):
+    a, b, _, _ = peers
+    other = init_directory(tmp_path / "other", "other", admin_key=a.path / "keys/admin.key")
+    create_manifest(tmp_path / "v1", identities(a, b, other))
+    adopt(tmp_path / "v1", a, b, other)
+    stage_key(a, "admin")
+    if shared:
+        stage_key(other, "admin", a.path / "keys/admin.key.next")
+    create_manifest(tmp_path / "v2", identities(a), previous=tmp_path / "v1")
+    adopt(tmp_path / "v2", a, b)
+    settle(a, a.federation())
+    settle(other, check_join(other, (tmp_path / "v2").read_bytes()))
+    assert other.identity().admin_key == a.identity().admin_key
+    assert (other.admin_signer() == a.admin_signer()) == shared
+
+
+@pytest.mark.parametrize("role", ["log", "tls"])
+def test_a_lost_key_is_replaced(tmp_path, peers, first, role):
+    a, b, _, _ = peers
+    (a.path / f"keys/{role}.key").unlink()
+    stage_key(a, role)
+    create_manifest(tmp_path / "v2", identities(a), previous=first, unanchored=["a"])
+    adopt(tmp_path / "v2", a, b)
+    settle(a, a.federation())
+    assert (a.path / f"keys/{role}.key").stat().st_mode & 0o777 == 0o600
 
 
 def test_one_text_a_version_unless_the_draft_is_given_up(tmp_path, peers):

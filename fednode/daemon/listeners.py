@@ -1,0 +1,122 @@
+"""A served peer's two ports, which follow its manifest to a new address or certificate."""
+
+from __future__ import annotations
+
+import hmac
+import threading
+from collections.abc import Callable
+
+import grpc
+
+from fednode.daemon.owner_token import owner_secret, write_owner_token
+from fednode.daemon.peer import OpenPeer
+from fednode.federation.service import PeerService
+from fednode.partition.caller import THE_OWNER, Caller
+from fednode.rpc import methods, server
+from fednode.rpc.api import AuditService
+from fednode.rpc.client import TlsIdentity
+from fednode.rpc.server import Binding, Listener
+from fednode.trust.addresses import Address
+
+DRAIN_SECONDS = 5.0
+
+# An auditor waits for the next anchor only where anchors come this often.
+_LONGEST_AUDIT_WAIT = 15.0
+
+
+class Listeners:
+    def __init__(self, peer: OpenPeer, anchor_every: float) -> None:
+        self._peer = peer
+        self._secret = owner_secret(peer)
+        self._patience = 2.0 + (anchor_every if anchor_every <= _LONGEST_AUDIT_WAIT else 0)
+        self._lock = threading.Lock()
+        self._stopping = False
+        self._token_for: tuple[str, bytes] | None = None
+        self._peers = _Port(self._listen_to_peers)
+        self._agents = _Port(self._listen_to_agents)
+
+    def follow(self) -> None:
+        """Listens where the settings now say. After a failure, a later call tries again."""
+        with self._lock:
+            if self._stopping:
+                return
+            config = self._peer.directory.config
+            try:
+                self._peers.move_to(config.listen)
+                self._agents.move_to(config.api)
+            finally:
+                self._keep_token_true()
+
+    def drain_agents(self) -> None:
+        with self._lock:
+            self._stopping = True
+        self._agents.stop(DRAIN_SECONDS)
+
+    def close(self) -> None:
+        with self._lock:
+            self._stopping = True
+        self._agents.stop(0.0)
+        self._peers.stop(1.0)
+
+    def _keep_token_true(self) -> None:
+        now = (self._agents.address, self._peer.member.partition.entry.certificate)
+        if self._agents.address and now != self._token_for:
+            write_owner_token(self._peer, self._secret, self._agents.address)
+            self._token_for = now
+
+    def _identity(self) -> TlsIdentity:
+        return TlsIdentity(*self._peer.tls_identity())
+
+    def _listen_to_peers(self, address: str) -> Listener:
+        partition = self._peer.member.partition
+        binding = Binding(
+            methods.PEER,
+            PeerService(self._peer.member),
+            lambda context: server.pinned_peer(context, partition.federation),
+        )
+        credentials = server.mutual_tls(self._identity, lambda: partition.federation)
+        return Listener(address, credentials, [binding])
+
+    def _listen_to_agents(self, address: str) -> Listener:
+        peer = self._peer
+        access = peer.member.partition.access
+
+        def identify(context: grpc.ServicerContext) -> Caller:
+            shown = server.bearer(context)
+            is_owner = hmac.compare_digest(shown.encode(), self._secret.encode())
+            return THE_OWNER if is_owner else access.caller(shown)
+
+        bindings = [
+            Binding(methods.API, peer.api(embedded=False), identify),
+            Binding(
+                methods.AUDIT,
+                AuditService(peer.member, self._patience),
+                lambda context: access.granted(server.bearer(context)),
+            ),
+        ]
+        return Listener(address, server.changing_tls(self._identity), bindings)
+
+
+class _Port:
+    def __init__(self, listen: Callable[[str], Listener]) -> None:
+        self._listen = listen
+        self._listeners: list[Listener] = []
+        self.address = ""
+
+    def move_to(self, address: str) -> None:
+        """The old address serves on if the new one cannot be had, unless they share a port."""
+        if address == self.address:
+            return
+        old = list(self._listeners)
+        if self.address and Address.parse(address).port == Address.parse(self.address).port:
+            self.address = ""
+            old[-1].retire(DRAIN_SECONDS)
+        self._listeners.append(self._listen(address))
+        self.address = address
+        # The call that brought the manifest may be one of theirs, so nothing waits for them.
+        for listener in old:
+            listener.retire(DRAIN_SECONDS)
+
+    def stop(self, grace: float) -> None:
+        for listener in self._listeners:
+            listener.stop(grace)
