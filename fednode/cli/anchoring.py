@@ -1,16 +1,23 @@
-"""Commands that make and check anchors."""
+"""Commands that make, publish and check anchors."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fednode.cli.options import HERE, Directory, Json, Out, TokenFile, Trust, group, reach
-from fednode.cli.output import answer, conclude, count, warn
+from fednode.cli.output import answer, complain, conclude, count, warn
+from fednode.errors import FednodeError, InvalidInput
 
+if TYPE_CHECKING:
+    from fednode.daemon.directory import PeerDirectory
+
+EXIT_FAILED = 2
 EXIT_INSUFFICIENT = 3
 
 app = group()
@@ -40,9 +47,72 @@ def create_anchor(
         f"Wrote {out}: size {anchor.size:,}, with {count(anchor.cosignatures, 'cosignature')} "
         f"and a quorum of {anchor.quorum}.",
     )
+    if token is None:
+        from fednode.daemon.directory import PeerDirectory
+
+        local = PeerDirectory.load(directory)
+        # S3 may be slow or lack its key here, so it is left to `serve` and `anchor publish`.
+        folders = [one for one in local.config.publish.to if not one.startswith("s3://")]
+        _publish(local, folders, local.path)
     if not anchor.witnessed and not unwitnessed:
         warn("It has no quorum yet. Run this again once the witnesses are in reach.")
         raise typer.Exit(EXIT_INSUFFICIENT)
+
+
+@anchors.command("publish", epilog="Example: fednode anchor publish --to s3://audit/logs -C bank")
+def publish_anchor(
+    to: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--to", metavar="LOCATION", help="A directory or s3://BUCKET/PREFIX. Repeats."
+        ),
+    ] = None,
+    directory: Directory = HERE,
+    as_json: Json = False,
+) -> None:
+    """Publish the newest anchor and the log's tiles, by default where fednode.toml says."""
+    from fednode.daemon.directory import PeerDirectory
+
+    local = PeerDirectory.load(directory)
+    locations = to or local.config.publish.to
+    if not locations:
+        raise InvalidInput(
+            "there is nowhere to publish",
+            remedy="Add --to LOCATION, or set `to` under [publish] in fednode.toml.",
+        )
+    published = _publish(local, locations, HERE if to else local.path)
+    for location, origin, size in published:
+        answer(
+            as_json,
+            {"location": location, "origin": origin, "size": size},
+            f"{location} holds {origin} at size {size:,}.",
+        )
+    if len(published) < len(locations):
+        raise typer.Exit(EXIT_FAILED)
+
+
+def _publish(
+    directory: PeerDirectory, locations: Sequence[str], base: Path
+) -> list[tuple[str, str, int]]:
+    """Reports each location that fails, and goes on to the next."""
+    from fednode.daemon.stored_log import stored_log
+    from fednode.store.objects import objects_at
+    from fednode.store.publication import publish
+
+    if not locations:
+        return []
+    published = []
+    with stored_log(directory) as stored:
+        anchor = stored.newest()
+        for location in locations:
+            try:
+                objects = objects_at(location, base, writing=True)
+                size = publish(anchor.vouched_note, stored.log, objects)
+            except FednodeError as error:
+                complain(error.at("not published"))
+            else:
+                published.append((location, anchor.origin, size))
+    return published
 
 
 @anchors.command(
@@ -51,12 +121,30 @@ def create_anchor(
 def verify_anchor(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The anchor.")],
     trust: Trust,
+    since: Annotated[
+        Path | None,
+        typer.Option("--since", metavar="OLDER", help="An anchor kept earlier, to be extended."),
+    ] = None,
+    tiles: Annotated[
+        str | None,
+        typer.Option(
+            "--tiles", metavar="LOCATION", help="Where the log is published: a directory or a URL."
+        ),
+    ] = None,
     _directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
-    """Check an anchor's signature and its quorum, offline."""
+    """Check an anchor's signature and its quorum, and that it extends an older one."""
     from fednode.files import read_bytes
     from fednode.proof import anchors as checks
+    from fednode.store.objects import objects_at
+    from fednode.store.publication import published_tree
     from fednode.trust.federation import Federation
 
-    conclude(checks.verify_anchor(read_bytes(file), Federation.read(trust)), as_json)
+    note, federation = read_bytes(file), Federation.read(trust)
+    if since is None:
+        if tiles is not None:
+            raise InvalidInput("--tiles needs --since", remedy="Name the older anchor too.")
+        conclude(checks.verify_anchor(note, federation), as_json)
+    trees = None if tiles is None else partial(published_tree, objects=objects_at(tiles))
+    conclude(checks.verify_anchor_since(note, read_bytes(since), federation, trees), as_json)

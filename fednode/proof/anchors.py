@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
-from fednode.errors import BadSignature, Malformed, Untrusted
+from collections.abc import Callable
+from dataclasses import replace
+
+from fednode.errors import BadProof, BadSignature, Malformed, NotFound, RetiredKey, Untrusted
 from fednode.graph.shape import MAX_TIME
 from fednode.graph.times import SECOND, to_datetime
 from fednode.proof.report import INSUFFICIENT, INVALID, UNTRUSTED, VERIFIED, Finding, Report
+from fednode.tlog.checkpoint import Checkpoint
+from fednode.tlog.merkle import EMPTY_ROOT, SubtreeReader, consistency_proof, range_root
+from fednode.tlog.note import Note
 from fednode.trust.federation import Federation
+from fednode.trust.heads import VerifiedHead
+
+# Gives the tree under a head, tied to its root. A missing part is NotFound, a false one BadProof.
+Trees = Callable[[Checkpoint], SubtreeReader]
 
 
 def verify_anchor(note: bytes, federation: Federation) -> Report:
@@ -25,3 +35,74 @@ def verify_anchor(note: bytes, federation: Federation) -> Report:
     as_of = None if head.as_of is None else to_datetime(min(head.as_of * SECOND, MAX_TIME))
     verdict = INSUFFICIENT if findings else VERIFIED
     return Report(verdict, findings, not_checked, as_of=as_of, anchors=[head], heads=[head])
+
+
+def verify_anchor_since(
+    note: bytes, older: bytes, federation: Federation, trees: Trees | None
+) -> Report:
+    """`older` needs no quorum: the log's own signature binds its owner."""
+    report = verify_anchor(note, federation)
+    if not report.heads:
+        return report
+    (head,) = report.heads
+    try:
+        kept = _kept(older, head, federation, trees)
+        verdict, finding = _compare(kept, head, trees)
+    except Untrusted as error:
+        verdict, finding = UNTRUSTED, Finding(error.code, None, f"the older anchor: {error}")
+    except (Malformed, BadSignature) as error:
+        verdict, finding = INVALID, Finding(error.code, None, f"the older anchor: {error}")
+    except BadProof as error:
+        message = f"the tiles were altered, or are of another history: {error}"
+        verdict, finding = INVALID, Finding(error.code, None, message)
+    except NotFound as error:
+        verdict, finding = INSUFFICIENT, Finding("not-extended", None, f"no proof: {error}")
+    if finding is None:
+        return report
+    findings = [finding, *report.findings]
+    if verdict == INSUFFICIENT:
+        return replace(report, verdict=verdict, findings=findings)
+    return Report(verdict, findings)
+
+
+def _kept(
+    older: bytes, head: VerifiedHead, federation: Federation, trees: Trees | None
+) -> VerifiedHead:
+    try:
+        return federation.check_head(older)
+    except RetiredKey:
+        # A retired key's head counts only where a later one is shown to extend it.
+        old = Checkpoint.parse(Note.parse(older).text)
+        if trees is None or old.origin != head.origin or old.size >= head.size:
+            raise
+        read = trees(head.checkpoint)
+        if range_root(0, old.size, read) != old.root:
+            raise
+        proof = consistency_proof(old.size, head.size, read)
+        return federation.check_head(older, later=head, proof=proof)
+
+
+def _compare(
+    kept: VerifiedHead, head: VerifiedHead, trees: Trees | None
+) -> tuple[str, Finding | None]:
+    what = f"the anchor of {kept.origin} at size {kept.size:,}"
+    if kept.partition != head.partition:
+        return INSUFFICIENT, Finding("not-extended", None, f"{what} is of another partition")
+    if (head.generation, head.size) < (kept.generation, kept.size):
+        return INSUFFICIENT, Finding("too-old", None, f"this anchor is older than {what}")
+    if kept.size <= head.size and _root_at(kept.size, head, trees) == kept.root:
+        return VERIFIED, None
+    if kept.origin == head.origin:
+        return INVALID, Finding("fork", None, f"this anchor's history differs from {what}")
+    message = f"{head.origin} began after a recovery, and does not hold all of {what}"
+    return INSUFFICIENT, Finding("not-extended", None, message)
+
+
+def _root_at(size: int, head: VerifiedHead, trees: Trees | None) -> bytes:
+    if size == head.size:
+        return head.root
+    if size == 0:
+        return EMPTY_ROOT
+    if trees is None:
+        raise NotFound("the sizes differ, so name the log's tiles with --tiles")
+    return range_root(0, size, trees(head.checkpoint))

@@ -1,0 +1,121 @@
+"""Objects in S3.
+
+Invariant: the client always gets a key, even when it signs nothing. With none, it would look for
+credentials at the instance metadata address, which nobody configured.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from fednode.errors import InvalidInput, NoAnswer, Unauthenticated
+from fednode.store.objects import TIMEOUT_SECONDS, check_object_size
+from fednode.tlog.tiles import CHECKPOINT
+
+try:
+    from obstore import exceptions
+    from obstore.store import S3Store
+except ImportError:
+    raise InvalidInput(
+        "S3 needs the extra `s3`", remedy="Run `pip install '.[s3]'` in fednode's clone."
+    ) from None
+
+if TYPE_CHECKING:
+    from obstore import PutMode
+    from obstore.store import S3Config
+
+_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+_ENDPOINT = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[\w./-]*)?", re.ASCII)
+_CHANGING = {"Content-Type": "text/plain; charset=utf-8", "Cache-Control": "no-cache"}
+_IMMUTABLE = {
+    "Content-Type": "application/octet-stream",
+    "Cache-Control": "max-age=31536000, immutable",
+}
+
+
+def credentials(*, writing: bool) -> S3Config:
+    key, secret = os.environ.get("AWS_ACCESS_KEY_ID"), os.environ.get("AWS_SECRET_ACCESS_KEY")
+    if key and secret:
+        if not re.fullmatch(r"[!-~]+", key + secret + os.environ.get("AWS_SESSION_TOKEN", "")):
+            raise InvalidInput("an AWS credential has white space or is not ASCII")
+        return {"access_key_id": key, "secret_access_key": secret}
+    if writing or key or secret:
+        raise Unauthenticated(
+            "there are no credentials for S3",
+            remedy="Set both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.",
+        )
+    return {"skip_signature": True, "access_key_id": "unused", "secret_access_key": "unused"}
+
+
+class S3Objects:
+    def __init__(self, location: str, *, writing: bool) -> None:
+        self.location = location.rstrip("/")
+        bucket, _, prefix = self.location.removeprefix("s3://").partition("/")
+        config = credentials(writing=writing)
+        self._anonymous = "skip_signature" in config
+        endpoint = next(filter(None, map(os.environ.get, _ENDPOINTS)), "")
+        if endpoint and not _ENDPOINT.fullmatch(endpoint):
+            raise InvalidInput("the S3 endpoint in the environment is not a plain http(s) URL")
+        timeout = timedelta(seconds=TIMEOUT_SECONDS)
+        with self._translating():
+            self._store = S3Store(
+                bucket,
+                prefix=prefix or None,
+                config=config,
+                client_options={"allow_http": endpoint.startswith("http://"), "timeout": timeout},
+                retry_config={"max_retries": 2, "retry_timeout": timeout},
+            )
+
+    def get(self, name: str) -> bytes | None:
+        return self._versioned(name)[0]
+
+    def put(self, name: str, data: bytes, *, replacing: bytes | None = None) -> bool:
+        mode: PutMode = "create"
+        if replacing is not None:
+            held, tag = self._versioned(name)
+            if held != replacing:
+                return False
+            mode = {"e_tag": tag}
+        attributes = _CHANGING if name.rpartition("/")[2] == CHECKPOINT else _IMMUTABLE
+        with self._translating():
+            try:
+                self._store.put(name, data, mode=mode, attributes=attributes, use_multipart=False)
+            except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
+                return False
+        return True
+
+    def _versioned(self, name: str) -> tuple[bytes | None, str | None]:
+        with self._translating():
+            try:
+                result = self._store.get(name)
+            except (FileNotFoundError, exceptions.NotFoundError):
+                return None, None
+            except exceptions.PermissionDeniedError:
+                # A bucket that may not be listed answers so for what it lacks.
+                if self._anonymous:
+                    return None, None
+                raise
+            meta = result.meta
+            check_object_size(f"{self.location}/{name}", meta["size"])
+            return bytes(result.bytes()), meta["e_tag"]
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError):
+            raise Unauthenticated(
+                f"{self.location} refused these credentials",
+                remedy="Use a key that may list the bucket, and get and put its objects.",
+            ) from None
+        except (exceptions.BaseError, OSError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            raise NoAnswer(
+                f"{self.location} failed: {cause:.300}",
+                remedy="Check the bucket, AWS_REGION and AWS_ENDPOINT_URL.",
+            ) from None
