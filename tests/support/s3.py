@@ -32,6 +32,8 @@ def s3_server(tmp_path_factory):
         {"name": "anonymous", "actions": ["Read"]},
     ]
     (folder / "s3.json").write_text(json.dumps({"identities": identities}))
+    # A new master waits some seconds before each volume after its first.
+    (folder / "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")
     with ExitStack() as held:
         ports = {
             f"{service}.port{kind}": held.enter_context(
@@ -48,7 +50,6 @@ def s3_server(tmp_path_factory):
         "master.telemetry": "false",
         "master.volumeSizeLimitMB": 16,
         "master.peers": "none",
-        "master.electionTimeout": "500ms",
         "volume.max": 32,
         "volume.minFreeSpace": "10MiB",
         "s3": "true",
