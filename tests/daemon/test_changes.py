@@ -1,129 +1,25 @@
 """Each change of membership, made with the commands while real peers run."""
 
-import io
-import json
-import socket
-from contextlib import closing, redirect_stdout
-
 import pytest
 
 import fednode
 from fednode import Proposal
-from fednode.cli.main import app
-from fednode.daemon.directory import PeerDirectory, init_directory
-from fednode.daemon.local import LocalFederation
+from fednode.daemon.directory import init_directory
 from fednode.errors import (
     BadManifest,
     DirectoryBusy,
     InvalidInput,
     NotOwned,
     RetiredKey,
-    UnpinnedCertificate,
 )
-from fednode.rpc.transport import GrpcTransport
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import Note, VerifierKey
-from fednode.trust.certificate import pem_to_der
 from fednode.trust.federation import Draft, Federation
 from fednode.v1 import peer_pb2 as rpc
+from tests.support.members import RUN, Members, command, free_address
 from tests.support.peers import BANK, NOTARY, VENDOR, eventually
 
-NEW, EU, RUN = "new.example", f"{BANK}/eu", f"{BANK}/run"
-
-
-def command(*arguments):
-    with redirect_stdout(io.StringIO()) as out:
-        app([*map(str, arguments), "--json"], standalone_mode=False)
-    return json.loads(out.getvalue())
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
-
-
-class Members(LocalFederation):
-    def __init__(self, root, prefixes):
-        super().__init__(root, prefixes)
-        self.listed = list(prefixes)
-        self.next = self.root / "next.txt"
-        self.bundles = []
-
-    def serve(self, *prefixes):
-        for prefix in prefixes:
-            config = self[prefix] / "fednode.toml"
-            config.write_text(config.read_text().replace("every = 1.0", "every = 0.1"))
-        self.start(*prefixes, anchor_every=3600)
-
-    def directory(self, prefix):
-        return PeerDirectory.load(self[prefix])
-
-    def ask(self, prefix, method, *arguments, **options):
-        with fednode.connect(self[prefix]) as peer:
-            return getattr(peer, method)(*arguments, **options)
-
-    def draft(self, *identities, options=()):
-        files = [self[prefix] / "identity.json" for prefix in identities]
-        old = self[BANK] / "federation.txt"
-        return command(
-            "federation", "create", self.next, *files, "--from", old, *options, "-C", self[BANK]
-        )
-
-    def sign(self, *prefixes):
-        return [command("federation", "sign", self.next, "-C", self[one]) for one in prefixes][-1]
-
-    def join(self, prefix):
-        """The others must learn it by themselves."""
-        version = command("federation", "join", self.next, "-C", self[prefix])["version"]
-        for one in self.listed:
-            eventually(lambda one=one: self.has_joined(one, version))
-
-    def has_joined(self, prefix, version):
-        """Its owner.token is the last thing to follow a manifest."""
-        federation = self.directory(prefix).federation()
-        entry = federation.entry(prefix)
-        token = json.loads((self[prefix] / "owner.token").read_text())
-        pinned = (token["address"], pem_to_der(token["certificate"].encode()))
-        return (
-            federation.version == version
-            and pinned == (entry.api_address, entry.certificate)
-            and self.ask(prefix, "status")["manifest_version"] == version
-        )
-
-    def change(self, *identities, options=(), at=BANK):
-        self.draft(*identities, options=options)
-        self.sign(*self.listed)
-        self.join(at)
-
-    def step(self):
-        """One more step of the bank's run, on a parent from the vendor."""
-        offer = Proposal("tool", f"{VENDOR}/run", "offer", share_with=[BANK])
-        parents = [self.ask(VENDOR, "commit", offer)]
-        return self.ask(BANK, "commit", Proposal("tool", RUN, "use", parents=parents))
-
-    def work(self):
-        """Leaves every log with a cosigned anchor, and the run so far in a bundle."""
-        node = self.step()
-        for prefix in self.listed:
-            self.ask(prefix, "commit", Proposal("tool", f"{prefix}/other", "tick"))
-            eventually(lambda prefix=prefix: self.ask(prefix, "anchor").witnessed)
-        self.bundles.append(self.root / f"{len(self.bundles)}.fedproof")
-        self.ask(BANK, "disclose", RUN, out=self.bundles[-1])
-        report = fednode.verify(self.bundles[-1], trust=self.manifest, expect=[RUN, node.ref])
-        assert (report.verdict, report.runs) == ("verified", [RUN]), report.findings
-        return report
-
-    def call(self, identity, callee, request, reply):
-        with closing(GrpcTransport(lambda: identity)) as line:
-            return line.call(self.directory(callee).federation().entry(callee), request, reply, 30)
-
-    def tls_of(self, prefix):
-        directory = self.directory(prefix)
-        return directory.tls_key_pem(), directory.tls_certificate_pem()
-
-    def check_certificate_refused(self, identity, callee):
-        with pytest.raises(UnpinnedCertificate):
-            self.call(identity, callee, rpc.LastSeenRequest(), rpc.LastSeenResponse)
+NEW, EU = "new.example", f"{BANK}/eu"
 
 
 @pytest.fixture
@@ -225,6 +121,23 @@ def test_a_stolen_log_key_counts_only_up_to_its_recorded_head(running):
         running.call(running.tls_of(NOTARY), callee, rumour, rpc.GossipResponse)
     running.work()
     assert {peer["state"] for peer in running.ask(BANK, "status")["peers"]} == {"ok"}
+
+
+def test_a_peer_that_a_thief_has_frozen_recovers_under_a_new_key(running):
+    stolen = running.directory(VENDOR).log_signer(Federation.read(running.manifest).entry(VENDOR))
+    size = running.ask(VENDOR, "anchor").size
+    false = Note(Checkpoint(stolen.verifier.name, size, bytes(32)).text).sign(stolen)
+    rumour = rpc.GossipRequest(rumours=[rpc.Rumour(anchor=false.to_bytes())])
+    running.call(running.tls_of(NOTARY), VENDOR, rumour, rpc.GossipResponse)
+    eventually(lambda: running.ask(VENDOR, "status")["frozen"])
+    command("key", "rotate", "log", "-C", running[VENDOR])
+    assert not command("recover", "--out", running.next, "-C", running[VENDOR])["gap"]
+    running.sign(*running.listed)
+    running.join(BANK)
+    running.work()
+    entry = running.directory(BANK).federation().entry(VENDOR)
+    assert entry.generation == 2
+    assert entry.log_key.public != stolen.verifier.public
 
 
 def test_an_old_forged_or_rival_manifest_is_refused_by_join_and_by_gossip(running):
