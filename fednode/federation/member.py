@@ -29,6 +29,9 @@ from fednode.trust.manifest import PartitionEntry
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import peer_pb2 as rpc
 
+# All that an honest relay offers of one log: two anchors, and the two heads of a dispute.
+_HEADS_A_RELAY = 4
+
 
 class Member:
     def __init__(
@@ -50,8 +53,8 @@ class Member:
         self.gossip = Gossip(self.rumours, self.learn, contacts, world)
         # By name, what last went wrong with each sink outside the federation, or nothing.
         self.sinks: dict[str, str] = {}
-        # By log and by relay, a head that is older than the newest and may be of another history.
-        self._hearsay: dict[str, dict[str, VerifiedHead]] = {}
+        # By log and by relay, heads that are older than the newest and may be of another history.
+        self._hearsay: dict[str, dict[str, tuple[VerifiedHead, ...]]] = {}
         self.signer.ask_outside = self._outside_questions
         self.signer.on_stranger = self._own_up
         self._follow_manifest()
@@ -99,8 +102,9 @@ class Member:
         ]
         self.world.fan_out([partial(self._reconcile, owner) for owner in due])
         for origin in (owner.origin for owner in self.others):
-            head = self.watcher.contested(origin)
-            self.rumours.put(f"contested {origin}", rpc.Rumour(anchor=head) if head else None)
+            for side, head in enumerate(self.watcher.contested(origin)):
+                rumour = rpc.Rumour(anchor=head) if head else None
+                self.rumours.put(f"contested {side} {origin}", rumour)
 
     def back_foreign_parents(self) -> None:
         """Before a disclosure: asks the owners in reach for the anchors that it would lack."""
@@ -122,10 +126,11 @@ class Member:
         for anchor in (witnessed, newest):
             if anchor is not None:
                 self.watcher.accept(owner, anchor, {})
+        for heads in list(self._hearsay.pop(owner.origin, {}).values()):
+            for head in heads:
+                self.watcher.accept(owner, head, {})
         while witnessed and back_with(witnessed, owner, self.partition.store, self.contacts):
             pass
-        for head in list(self._hearsay.pop(owner.origin, {}).values()):
-            self.watcher.accept(owner, head, {})
 
     def learn(self, rumour: rpc.Rumour, relay: str) -> None:
         federation = self.partition.federation
@@ -146,7 +151,8 @@ class Member:
             self.book.add(head)
             newest = self.book.of(head.origin).newest
             if newest is not None and head.size < newest.size and self.watcher.seen(head.origin):
-                self._hearsay.setdefault(head.origin, {})[relay] = head
+                by_relay = self._hearsay.setdefault(head.origin, {})
+                by_relay[relay] = (*by_relay.get(relay, ()), head)[-_HEADS_A_RELAY:]
 
     def _own_up(self, stranger: VerifiedHead) -> None:
         """If this copy has signed past the other's head, only it can prove the fork."""

@@ -71,12 +71,12 @@ class Watcher:
         cosigned = self.of(end.origin).cosigned
         return not cosigned or (ours := checkpoint_of(cosigned)).size < end.size or ours == end
 
-    def contested(self, origin: str) -> bytes:
-        """The smaller head of an open dispute, which the newest anchor would hide from others."""
+    def contested(self, origin: str) -> tuple[bytes, bytes]:
+        """The two heads of an open dispute, which a newer anchor would hide from others."""
         watch = self.of(origin)
         if not watch.disputed or self._forks.of(origin):
-            return b""
-        return min(watch.seen, watch.disputed, key=lambda note: checkpoint_of(note).size)
+            return b"", b""
+        return watch.seen, watch.disputed
 
     def check_undisputed(self, owner: PartitionEntry) -> None:
         if (state := self.state(owner)) != OK:

@@ -1,7 +1,7 @@
 """Sees every signature that is made, and judges by lists of ids, with no Merkle proof."""
 
 from collections import defaultdict
-from itertools import combinations
+from itertools import combinations, pairwise
 
 from fednode.federation.watcher import OK, checkpoint_of
 
@@ -67,7 +67,7 @@ class Referee:
 
     def check_witnesses(self):
         for (witness, origin), heads in self._cosigned.items():
-            for earlier, later in zip(heads, heads[1:], strict=False):
+            for earlier, later in pairwise(heads):
                 require(self.extends(later, earlier), f"{witness} was rolled back on {origin}")
             del heads[:-1]
         for host in self.honest:

@@ -1,4 +1,4 @@
-"""Bounds, back-off, fairness and witness state, each on a calm network with a clock that we turn."""
+"""Bounds, back-off, fairness and witness state, on a calm network with a clock that we turn."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor

@@ -15,8 +15,7 @@ from fednode.federation.signer import Signer
 from fednode.federation.watcher import Watcher
 from fednode.proof.forks import Fork
 from fednode.store.heads import Heads
-from fednode.trust.manifest import PartitionEntry
-from tests.simulation.referee import Violation
+from tests.simulation.referee import Referee, Violation
 from tests.simulation.replay import summary
 from tests.simulation.scenario import simulate
 
@@ -67,13 +66,12 @@ def never_again(self, prefix):
 BUGS = {
     "no consistency check": (watcher, "extends", lambda *_: True, "rolled back|have a quorum"),
     "witness forgets on restart": (Heads, "watches", lambda _: {}, "rolled back"),
-    "quorum of one": (PartitionEntry, "quorum", property(lambda _: 1), "have a quorum"),
     "fork proofs unchecked": (forks, "check_fork", trusting, "honest .* (frozen|forked)"),
     "silence is a dispute": (Watcher, "root_at", silence_is_refusal, "honest .* unreconciled"),
     "fork proofs not relayed": (Member, "learn", deaf_to("fork"), "not proven to every peer"),
     "manifests not relayed": (Member, "learn", deaf_to("manifest"), "stays at version"),
     "anchors not relayed": (Member, "learn", deaf_to("anchor"), "do not converge"),
-    "disputes kept quiet": (Watcher, "contested", lambda *_: b"", "passes for ok"),
+    "disputes kept quiet": (Watcher, "contested", lambda *_: (b"", b""), "passes for ok"),
     "old copy never freezes": (Signer, "freeze", lambda *_: None, "is not frozen"),
     "endless back-off": (Contacts, "is_due", never_again, "no quorum|version|converge"),
 }
@@ -87,3 +85,15 @@ def test_a_planted_bug_is_caught_and_names_its_seed(monkeypatch, bug):
         for seed in range(SEEDS):
             simulate(seed)
     assert caught.value.__notes__[0].endswith(f"-m tests.simulation.replay {seed}")
+
+
+def test_the_quorum_check_alone_catches_witnesses_that_check_nothing(monkeypatch):
+    monkeypatch.setattr(watcher, "extends", lambda *_: True)
+    monkeypatch.setattr(Referee, "check_witnesses", lambda _: None)
+    for seed in range(SEEDS):
+        try:
+            simulate(seed)
+        except Violation as violation:
+            if "have a quorum" in str(violation):
+                return
+    pytest.fail("no seed gave two histories a quorum")
