@@ -32,8 +32,6 @@ def s3_server(tmp_path_factory):
         {"name": "anonymous", "actions": ["Read"]},
     ]
     (folder / "s3.json").write_text(json.dumps({"identities": identities}))
-    # A new master waits some seconds before each volume after its first.
-    (folder / "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")
     with ExitStack() as held:
         ports = {
             f"{service}.port{kind}": held.enter_context(
@@ -72,7 +70,11 @@ def s3_server(tmp_path_factory):
     try:
         eventually(is_ready)
         config = {"endpoint": endpoint, "access_key_id": KEY, "secret_access_key": SECRET}
-        store.S3Store(BUCKET, config=config, client_options={"allow_http": True}).put("up", b"1")
+        patient = {"allow_http": True, "timeout": "120s"}
+        bucket = store.S3Store(BUCKET, config=config, client_options=patient)
+        # A new server stalls one of its first writes for some seconds. Let it be one of these.
+        for name in ("first", "second"):
+            bucket.put(f"warm/{name}", bytes(9000), mode="create")
         yield endpoint
     finally:
         process.kill()
