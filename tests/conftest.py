@@ -1,5 +1,6 @@
 """Fixtures for outside material, and the rule that CI skips nothing."""
 
+import compileall
 import os
 import shutil
 import subprocess
@@ -20,6 +21,12 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+
+def pytest_sessionstart(session):
+    # Tests start hundreds of processes. Where Python writes no bytecode, each would compile anew.
+    if not hasattr(session.config, "workerinput"):
+        compileall.compile_dir(TESTS.parent / "fednode", quiet=2)
 
 
 def fail_if_skipped(report):

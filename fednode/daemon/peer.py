@@ -24,7 +24,6 @@ from fednode.files import StrPath
 from fednode.graph.hashing import algorithm_named
 from fednode.partition.partition import Partition
 from fednode.rpc.api import ApiService
-from fednode.rpc.evaluator import RemoteEvaluator
 from fednode.rpc.transport import GrpcTransport
 from fednode.store.store import Store
 from fednode.store.urls import database_at
@@ -110,6 +109,8 @@ def _compilers(directory: PeerDirectory, stack: ExitStack) -> tuple[Compile, Com
     config = directory.config
     if not config.evaluator:
         return compile_predicate, compile_predicate
+    from fednode.rpc.evaluator import RemoteEvaluator
+
     try:
         remote = RemoteEvaluator(directory.path / config.evaluator, config.evaluator_deadline)
     except BadFile as error:

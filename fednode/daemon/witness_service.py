@@ -6,7 +6,7 @@ import trio
 
 from fednode.daemon.directory import CONFIG
 from fednode.daemon.peer import OpenPeer
-from fednode.errors import BadFile, InvalidInput
+from fednode.errors import BadFile, InvalidInput, MissingExtra
 from fednode.federation.guest_logs import GuestLogs
 from fednode.trust.addresses import Address
 
@@ -21,7 +21,7 @@ async def run(
     try:
         from fednode.rpc import witness_server
     except ImportError:
-        raise BadFile(
+        raise MissingExtra(
             f"{path}: [witness] needs the extra fednode[witness], which is not installed",
             remedy="In a clone of fednode, run: pip install '.[witness]'",
         ) from None

@@ -66,6 +66,26 @@ class OutsideWitnesses:
         """Offers a newer anchor of that log in its place, if there is one by now."""
         self._ask(witness, anchor.origin)
 
+    def last_cosigned(self, witness: OutsideWitness) -> bytes:
+        """For a recovery, which needs the signed head itself. Empty if it has cosigned none."""
+        origin = self._partition.entry.origin
+        question = write_request(0, [], self._empty_head(origin))
+        status, body = self._call(witness, ADD_CHECKPOINT, question)
+        size = read_size(body) if status == HTTPStatus.CONFLICT else None
+        if status == HTTPStatus.OK:
+            return b""
+        for anchor in self._book.of(origin):
+            if anchor is not None and anchor.size == size and witness.name in anchor.cosigned:
+                return anchor.vouched_note.to_bytes()
+        status, body = self._call(witness, f"{origin_hash(origin)}/checkpoint", None)
+        if (
+            size is None
+            or status != HTTPStatus.OK
+            or Checkpoint.parse(Note.parse(body).text).size < size
+        ):
+            raise Unreachable(f"{witness.name} does not show the last head that it cosigned")
+        return body
+
     def _ask(self, witness: OutsideWitness, origin: str) -> None:
         self._signer.check_not_frozen()
         with self._contacts.recording(witness.name, any_error=True):

@@ -10,7 +10,7 @@ from fednode.federation.watcher import checkpoint_of
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import EMPTY_ROOT
 from fednode.trust.federation import Draft
-from fednode.trust.manifest import PartitionEntry
+from fednode.trust.manifest import OutsideWitness, PartitionEntry
 from fednode.v1 import peer_pb2 as rpc
 
 
@@ -24,6 +24,9 @@ def final_head(member: Member, *, unwitnessed: bool) -> Checkpoint:
         answers[peer.prefix] = member.contacts.call(peer, request, rpc.LastSeenResponse)
         member.gossip.exchange(peer)
 
+    def ask_outside(witness: OutsideWitness) -> None:
+        answers[witness.name] = rpc.LastSeenResponse(cosigned=outside.last_cosigned(witness))
+
     def vouched(notes: list[bytes]) -> list[Checkpoint]:
         heads = []
         for note in filter(None, notes):
@@ -33,8 +36,10 @@ def final_head(member: Member, *, unwitnessed: bool) -> Checkpoint:
                 continue
         return [head for head in heads if head.origin == own.origin]
 
-    member.world.fan_out([partial(ask, peer) for peer in member.others])
-    silent = [peer.prefix for peer in member.signer.witnesses() if peer.prefix not in answers]
+    outside = member.anchoring.outside
+    asks = [partial(ask, peer) for peer in member.others]
+    member.world.fan_out([*asks, *(partial(ask_outside, one) for one in outside.listed())])
+    silent = [name for name in own.witnesses if name not in answers]
     if silent and len(silent) >= own.quorum and not unwitnessed:
         raise WitnessesAbsent(
             f"the final head must cover what the witnesses cosigned, and {', '.join(silent)} "

@@ -84,6 +84,8 @@ class Watcher:
 
     def accept(self, owner: PartitionEntry, head: VerifiedHead, proofs: Proofs) -> None:
         """Returns only once `head` lies on the one history that this peer has seen."""
+        if head.origin not in self._watches:
+            self._load(head.origin)
         while True:
             self.check_undisputed(owner)
             seen = self.seen(head.origin)
@@ -168,6 +170,12 @@ class Watcher:
                 self._put(head.origin, watch._replace(disputed=note))
         # Not by the state alone: another thread may have settled an earlier dispute by now.
         raise _disputed(owner, FORKED if self._forks.of(head.origin) else UNRECONCILED)
+
+    def _load(self, origin: str) -> None:
+        """Before it joined, the log may have been witnessed over HTTP, with the same key."""
+        with self._lock:
+            stored = self._partition.store.write(lambda tables: tables.heads.watches().get(origin))
+            self._watches[origin] = stored or Watch()
 
     def _put(self, origin: str, watch: Watch) -> None:
         if watch != self.of(origin):

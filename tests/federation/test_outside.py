@@ -203,3 +203,15 @@ def test_a_log_that_joins_the_federation_is_no_guest_and_keeps_its_history(pair,
     pair.notary.close()
     with closing(OpenPeer(notary.path, EMBEDDED)) as reopened:
         assert reopened.member.watcher.of(pair.origin).cosigned == held
+
+
+def test_a_recovery_ends_the_log_where_the_outside_witness_saw_it(pair):
+    pair.grow()
+    backup = pair.backup()
+    pair.grow()
+    with pair.opened(backup) as peer:
+        monitor, pair.monitor = pair.monitor, refusing(404)
+        with pytest.raises(WitnessesAbsent):
+            peer.find_final_head()
+        pair.monitor = monitor
+        assert peer.find_final_head() == (checkpoint_of(pair.held()), True)
