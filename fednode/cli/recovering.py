@@ -35,7 +35,10 @@ def export_fork(
 def recover(
     out: Annotated[Path, typer.Option(metavar="FILE", help="The draft manifest to write.")],
     unwitnessed: Annotated[
-        bool, typer.Option("--unwitnessed", help="Go ahead even if too few witnesses answer.")
+        bool, typer.Option("--unwitnessed", help="Go ahead even if a witness does not answer.")
+    ] = False,
+    declare_gap: Annotated[
+        bool, typer.Option("--declare-gap", help="Admit that entries were lost, whatever is held.")
     ] = False,
     directory: Directory = HERE,
     as_json: Json = False,
@@ -46,8 +49,8 @@ def recover(
 
     check_draft_path(out)
     with reach(directory, None) as peer:
-        head, gap = peer.find_final_head(unwitnessed=unwitnessed)
-    generation = draft_recovery(PeerDirectory.load(directory), head, out)
+        head, gap, manifest = peer.find_final_head(unwitnessed=unwitnessed, declare_gap=declare_gap)
+    generation = draft_recovery(PeerDirectory.load(directory), head, out, manifest)
     answer(
         as_json,
         {"file": str(out), "generation": generation, "final_size": head.size, "gap": gap},

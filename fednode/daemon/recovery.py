@@ -12,6 +12,7 @@ from fednode.files import write_file
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import VerifierKey
 from fednode.trust.drafting import draft_version
+from fednode.trust.federation import Federation
 from fednode.trust.manifest import log_origin
 
 
@@ -21,9 +22,11 @@ def check_draft_path(out: Path) -> None:
         raise BadFile(f"{out} exists, or its folder does not", remedy="Name a new file.")
 
 
-def draft_recovery(directory: PeerDirectory, final: Checkpoint, out: Path) -> int:
+def draft_recovery(
+    directory: PeerDirectory, final: Checkpoint, out: Path, base: Federation | None = None
+) -> int:
     """Returns the new generation. Its witnesses are those of the old one."""
-    federation, identity = directory.federation(), directory.identity()
+    federation, identity = base or directory.federation(), directory.identity()
     entry = federation.entry(identity.prefix)
     if entry is None or entry.origin != final.origin:
         raise BadManifest(f"{final.origin} is not the log that this peer keeps")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from fednode.errors import BadManifest
 from fednode.federation.anchor_book import AnchorBook
 from fednode.federation.anchoring import Anchoring
 from fednode.federation.backing import back_with, drop_disowned
@@ -41,6 +42,7 @@ class Member:
         self.partition = partition
         self.world = world
         self._install = install or (lambda data: self.join(Federation.parse(data)))
+        self._heard = partition.federation
         self.contacts = contacts = Contacts(world)
         self.rumours = Rumours()
         self.forks = Forks(partition, self.rumours)
@@ -70,6 +72,8 @@ class Member:
         before = self.partition.federation
         origin = self.partition.entry.origin
         self.partition.join(federation)
+        if self._heard.text_of(federation.version) != federation.text_of(federation.version):
+            self._heard = federation
         if self.partition.entry.origin != origin:
             self._begin_generation()
             self.signer.start_log()
@@ -135,8 +139,7 @@ class Member:
     def learn(self, rumour: rpc.Rumour, relay: str) -> None:
         federation = self.partition.federation
         if rumour.manifest:
-            if (later := federation.extended([rumour.manifest])).version > federation.version:
-                self._install(later.to_bytes())
+            self._learn_manifest(rumour.manifest)
         elif rumour.HasField("fork"):
             fork = self.forks.add(rumour.fork)
             if fork.larger.origin == self.partition.entry.origin:
@@ -153,6 +156,25 @@ class Member:
             if newest is not None and head.size < newest.size and self.watcher.seen(head.origin):
                 by_relay = self._hearsay.setdefault(head.origin, {})
                 by_relay[relay] = (*by_relay.get(relay, ()), head)[-_HEADS_A_RELAY:]
+
+    @property
+    def newest_manifest(self) -> Federation:
+        """It is ahead of the one in force if this directory lacks the keys to join it."""
+        return max(self.partition.federation, self._heard, key=lambda one: one.version)
+
+    def _learn_manifest(self, note: bytes) -> None:
+        later = self._heard = self.newest_manifest.extended([note])
+        if later.version > self.partition.federation.version:
+            try:
+                self._install(later.to_bytes())
+            except BadManifest:
+                entry = later.entry(self.partition.prefix)
+                if entry is not None and entry.log_key != self.partition.entry.log_key:
+                    self.signer.freeze(
+                        f"version {later.version} of the manifest has a log key or generation "
+                        "that this copy lacks, so it is an old one"
+                    )
+                raise
 
     def _own_up(self, stranger: VerifiedHead) -> None:
         """If this copy has signed past the other's head, only it can prove the fork."""

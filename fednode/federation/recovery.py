@@ -13,16 +13,19 @@ from fednode.trust.federation import Draft
 from fednode.trust.manifest import OutsideWitness, PartitionEntry
 from fednode.v1 import peer_pb2 as rpc
 
+_HELD_BY_NO_LOG = bytes(32)
 
-def final_head(member: Member, *, unwitnessed: bool) -> Checkpoint:
+
+def final_head(member: Member, *, unwitnessed: bool, declare_gap: bool) -> Checkpoint:
     """The furthest head that anyone holds, on the history that the witnesses cosigned."""
-    own, federation = member.partition.entry, member.partition.federation
+    member.world.fan_out([partial(member.gossip.exchange, peer) for peer in member.others])
+    federation = member.newest_manifest
+    own = federation.entry(member.partition.prefix) or member.partition.entry
     answers: dict[str, rpc.LastSeenResponse] = {}
 
     def ask(peer: PartitionEntry) -> None:
         request = rpc.LastSeenRequest(origin=own.origin)
         answers[peer.prefix] = member.contacts.call(peer, request, rpc.LastSeenResponse)
-        member.gossip.exchange(peer)
 
     def ask_outside(witness: OutsideWitness) -> None:
         answers[witness.name] = rpc.LastSeenResponse(cosigned=outside.last_cosigned(witness))
@@ -40,7 +43,7 @@ def final_head(member: Member, *, unwitnessed: bool) -> Checkpoint:
     asks = [partial(ask, peer) for peer in member.others]
     member.world.fan_out([*asks, *(partial(ask_outside, one) for one in outside.listed())])
     silent = [name for name in own.witnesses if name not in answers]
-    if silent and len(silent) >= own.quorum and not unwitnessed:
+    if silent and not unwitnessed:
         raise WitnessesAbsent(
             f"the final head must cover what the witnesses cosigned, and {', '.join(silent)} "
             "did not answer",
@@ -59,7 +62,13 @@ def final_head(member: Member, *, unwitnessed: bool) -> Checkpoint:
         if all(map(member.signer.holds, heads)):
             heads.append(Checkpoint(own.origin, log.size, log.root()))
     heads += [Checkpoint(own.origin, 0, EMPTY_ROOT), *federation.recorded_heads(own.origin)]
-    return max(heads, key=lambda head: head.size)
+    final = max(heads, key=lambda head: head.size)
+    cosigned = vouched([answer.cosigned for answer in answers.values()])
+    furthest = max(head.size for head in [final, *cosigned])
+    if declare_gap or furthest > final.size:
+        # No real head covers both sides of a fork. One that no log holds admits the gap.
+        return Checkpoint(own.origin, furthest + 1, _HELD_BY_NO_LOG)
+    return final
 
 
 def vet(member: Member, draft: Draft) -> None:
@@ -72,10 +81,10 @@ def vet(member: Member, draft: Draft) -> None:
         cosigned = member.watcher.of(head.origin).cosigned
         ours = checkpoint_of(cosigned) if cosigned else None
         recovers = not continues and head.origin.partition("/_log/")[0] in draft.manifest.partitions
-        differs = ours is not None and ours.size == head.size and ours != head
+        differs = not recovers and ours is not None and ours.size == head.size and ours != head
         if ours is not None and (differs or (recovers and not member.watcher.is_covered_by(head))):
             raise BadManifest(
                 f"it records {head.origin} at size {head.size:,}, which does not cover the head "
                 f"of size {ours.size:,} that this peer cosigned",
-                remedy="Have its owner stop every copy of that peer, and draft again.",
+                remedy="Its owner must draft again, and sign with --replace-draft.",
             )

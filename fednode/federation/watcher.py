@@ -63,13 +63,13 @@ class Watcher:
         if self._forks.of(owner.origin):
             return FORKED
         ends = final_heads(self._partition.federation, owner.prefix, owner.generation)
-        sheds = not all(map(self.is_covered_by, ends))
+        sheds = not all(map(self.is_covered_by, ends[-1:]))
         return UNRECONCILED if sheds or self.of(owner.origin).disputed else OK
 
     def is_covered_by(self, end: Checkpoint) -> bool:
         """As far as sizes show, a log that ends there keeps all that this peer cosigned."""
         cosigned = self.of(end.origin).cosigned
-        return not cosigned or (ours := checkpoint_of(cosigned)).size < end.size or ours == end
+        return not cosigned or checkpoint_of(cosigned).size <= end.size
 
     def contested(self, origin: str) -> tuple[bytes, bytes]:
         """The two heads of an open dispute, which a newer anchor would hide from others."""

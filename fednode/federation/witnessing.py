@@ -48,16 +48,16 @@ class Witness:
                 raise Disputed(
                     f"{anchor.origin} does not extend the head that the manifest records"
                 )
-        # A log that holds its last generation's final head claims to have no gap. It must then
-        # hold what we cosigned too, or that head was itself a fork.
-        for end in final_heads(federation, owner.prefix, owner.generation):
-            ours = self._watcher.of(end.origin).cosigned
-            if (
-                ours
-                and self._holds(owner, anchor, end)
-                and not self._holds(owner, anchor, checkpoint_of(ours))
-            ):
-                raise Disputed(f"{anchor.origin} drops entries of {end.origin} that were cosigned")
+        # A log that holds every final head claims to have no gap. It must then hold what we
+        # cosigned too, or one of those heads was itself a fork.
+        ends = final_heads(federation, owner.prefix, owner.generation)
+        if all(self._holds(owner, anchor, end) for end in ends):
+            for end in ends:
+                ours = self._watcher.of(end.origin).cosigned
+                if ours and not self._holds(owner, anchor, checkpoint_of(ours)):
+                    raise Disputed(
+                        f"{anchor.origin} drops entries of {end.origin} that were cosigned"
+                    )
 
     def _holds(self, owner: PartitionEntry, anchor: Checkpoint, earlier: Checkpoint) -> bool:
         if not earlier.size or earlier.size >= anchor.size:

@@ -13,6 +13,7 @@ from fednode.graph.names import check_lineage
 from fednode.partition import gaps, handover, query
 from fednode.partition.caller import Caller
 from fednode.proof import bundle
+from fednode.store.nodes import Filter
 from fednode.trust.federation import Draft
 from fednode.trust.manifest import log_origin
 from fednode.v1 import api_pb2 as api
@@ -77,17 +78,23 @@ class MembershipCalls:
         self, caller: Caller, request: api.FindFinalHeadRequest
     ) -> api.FindFinalHeadResponse:
         caller.check_operator(self.member.partition.prefix)
-        head = recovery.final_head(self.member, unwitnessed=request.unwitnessed)
+        head = recovery.final_head(
+            self.member, unwitnessed=request.unwitnessed, declare_gap=request.declare_gap
+        )
         gap = not self.member.signer.holds(head)
         # Any later head of this generation would count for nothing.
         self.member.signer.freeze(f"its recovery has begun, and ends this log at size {head.size}")
-        return api.FindFinalHeadResponse(head=head.text, gap=gap)
+        return api.FindFinalHeadResponse(
+            head=head.text, gap=gap, manifest=self.member.newest_manifest.to_bytes()
+        )
 
     def release(self, caller: Caller, request: api.ReleaseRequest) -> api.ReleaseResponse:
         partition = self.member.partition
         lineage = check_lineage(request.lineage.removesuffix("/"))
         caller.check_operator(lineage)
-        partition.access.check_own(lineage)
+        with partition.store.reading() as tables:
+            if not tables.nodes.matching(Filter(partition.store.size, lineage=lineage)):
+                raise NotFound(f"{partition.prefix} has no run at or under {lineage}")
         self.member.signer.check_may_commit()
         entry = partition.store.write(
             lambda transaction: gaps.release(transaction, partition.events, lineage, caller.actor)

@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict, Unpack
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 from fednode.errors import InvalidInput
 from fednode.files import StrPath, read_bytes, replacing, write_file
@@ -19,6 +19,7 @@ from fednode.sdk.awaiting import awaitable
 from fednode.sdk.client import Client, node_from
 from fednode.sdk.disclosed import Disclosed
 from fednode.tlog.checkpoint import Checkpoint
+from fednode.trust.federation import Federation
 from fednode.trust.manifest import MAX_CHAIN_BYTES
 from fednode.v1 import api_pb2 as api
 
@@ -38,6 +39,13 @@ class Anchor:
     cosignatures: int
     quorum: int
     witnessed: bool
+
+
+class Ending(NamedTuple):
+    head: Checkpoint
+    # The store lacks entries that the head covers.
+    gap: bool
+    manifest: Federation
 
 
 class Operator(Client):
@@ -129,11 +137,14 @@ class Operator(Client):
         request = api.ExportForkRequest(partition=text_of("partition", partition))
         write_file(path_of("out", out), self.endpoint.call(request, api.ExportForkResponse).file)
 
-    def find_final_head(self, *, unwitnessed: bool = False) -> tuple[Checkpoint, bool]:
-        """Freezes this log for recovery. Returns where it ends, and whether entries are lost."""
-        request = api.FindFinalHeadRequest(unwitnessed=flag_of("unwitnessed", unwitnessed))
+    def find_final_head(self, *, unwitnessed: bool = False, declare_gap: bool = False) -> Ending:
+        """Freezes this log for recovery, and says where it ends."""
+        request = api.FindFinalHeadRequest(
+            unwitnessed=flag_of("unwitnessed", unwitnessed),
+            declare_gap=flag_of("declare_gap", declare_gap),
+        )
         reply = self.endpoint.call(request, api.FindFinalHeadResponse)
-        return Checkpoint.parse(reply.head), reply.gap
+        return Ending(Checkpoint.parse(reply.head), reply.gap, Federation.parse(reply.manifest))
 
     def release(self, lineage: str) -> Node:
         """Lets the runs under a lineage carry on across a gap."""

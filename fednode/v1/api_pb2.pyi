@@ -1242,16 +1242,20 @@ class FindFinalHeadRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     UNWITNESSED_FIELD_NUMBER: _builtins.int
+    DECLARE_GAP_FIELD_NUMBER: _builtins.int
     unwitnessed: _builtins.bool
-    """Go ahead even if too few witnesses answer."""
+    """Go ahead even if a witness does not answer."""
+    declare_gap: _builtins.bool
+    """End the log past anything that it holds."""
     def __init__(
         self,
         *,
         unwitnessed: _builtins.bool = ...,
+        declare_gap: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["unwitnessed", b"unwitnessed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["declare_gap", b"declare_gap", "unwitnessed", b"unwitnessed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1263,19 +1267,23 @@ class FindFinalHeadResponse(_message.Message):
 
     HEAD_FIELD_NUMBER: _builtins.int
     GAP_FIELD_NUMBER: _builtins.int
+    MANIFEST_FIELD_NUMBER: _builtins.int
     head: _builtins.bytes
     """The text of a checkpoint."""
     gap: _builtins.bool
     """This store lacks entries that the head covers."""
+    manifest: _builtins.bytes
+    """The newest manifest that the peer knows of, which the draft must follow."""
     def __init__(
         self,
         *,
         head: _builtins.bytes = ...,
         gap: _builtins.bool = ...,
+        manifest: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gap", b"gap", "head", b"head"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gap", b"gap", "head", b"head", "manifest", b"manifest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -9,6 +9,7 @@ from fednode.daemon.recovery import draft_recovery
 from fednode.errors import AcrossGap, Disputed, Frozen
 from fednode.federation.watcher import checkpoint_of
 from tests.support.peers import BANK, NOTARY, VENDOR, cli, eventually
+from tests.support.sites import NEVER
 
 RUN = f"{BANK}/run"
 
@@ -114,3 +115,39 @@ def test_since_and_max_age_from_the_command_line(peers, tmp_path):
     cli("verify", proven, "--since", kept, "--max-age", "1h", *trust)
     assert "too-old" in cli("verify", proven, "--max-age", "0s", *trust, expect=3).out
     cli("verify", proven, "--max-age", "soon", *trust, expect=2)
+
+
+def test_a_recovery_past_a_silent_witness_is_mended_by_declaring_the_gap(peers, tmp_path):
+    peers.work("early")
+    old = peers.copy_bank("old")
+    peers.stop(NOTARY)
+    with fednode.connect(peers[BANK]) as bank:
+        bank.commit(fednode.Proposal("tool", RUN, "lost"))
+        assert bank.anchor().cosignatures == 1
+    peers.stop(VENDOR)
+    peers.restore_bank(old)
+    peers.start(NOTARY, anchor_every=NEVER)
+    hasty, mended = tmp_path / "hasty.txt", tmp_path / "mended.txt"
+    assert VENDOR in cli("recover", "--out", hasty, "-C", peers[BANK], expect=2).err
+    cli("recover", "--out", hasty, "--unwitnessed", "-C", peers[BANK])
+    for prefix in (BANK, NOTARY):
+        cli("federation", "sign", hasty, "-C", peers[prefix])
+    cli("federation", "join", hasty, "-C", peers[BANK])
+    peers.start(VENDOR, anchor_every=NEVER)
+    eventually(lambda: peers.bank_as_seen_by(VENDOR)["state"] == "unreconciled")
+
+    cli("recover", "--out", mended, "--declare-gap", "-C", peers[BANK])
+    peers.sign_and_join(mended)
+    peers.work("later", lineage=f"{BANK}/new")
+    assert peers.bank_as_seen_by(VENDOR)["state"] == "ok"
+    with fednode.connect(peers[BANK]) as bank:
+        bank.disclose(RUN, out=tmp_path / "run")
+    assert codes(fednode.verify(tmp_path / "run", trust=mended, expect=RUN)) == {"generation-gap"}
+
+
+def test_a_copy_from_before_a_recovery_freezes(peers, tmp_path):
+    peers.work("early")
+    old = peers.copy_bank("old")
+    recover(peers, tmp_path / "next.txt")
+    peers.restore_bank(old)
+    assert "old one" in eventually(lambda: peers.status(BANK)["frozen_because"])

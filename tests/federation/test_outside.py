@@ -214,4 +214,4 @@ def test_a_recovery_ends_the_log_where_the_outside_witness_saw_it(pair):
         with pytest.raises(WitnessesAbsent):
             peer.find_final_head()
         pair.monitor = monitor
-        assert peer.find_final_head() == (checkpoint_of(pair.held()), True)
+        assert peer.find_final_head()[:2] == (checkpoint_of(pair.held()), True)
