@@ -12,6 +12,7 @@ import typer
 
 from fednode.cli.options import HERE, Directory, Json, TokenFile, group, pairs, reach
 from fednode.cli.output import answer, count, emit, say, warn
+from fednode.cli.progress import progress
 from fednode.errors import BadPolicy, InvalidInput
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ def revoke(
 ) -> None:
     """Revoke a policy. If it is in force, every step is refused until another is set."""
     with reach(directory, token) as peer:
-        node = peer.revoke_policy(ref)
+        node = peer.revoke_policy(peer.expand(ref))
     answer(as_json, node.to_json(), node.ref)
 
 
@@ -76,7 +77,7 @@ def replay(
     as_json: Json = False,
 ) -> None:
     """Make each recorded decision again, and list those that differ. Exits 1 if any does."""
-    with reach(directory, token) as peer:
+    with reach(directory, token) as peer, progress("Replaying"):
         review = peer.replay(lineage)
     _show_review(review, "differ", as_json)
     raise typer.Exit(int(bool(review.differing)))
@@ -96,7 +97,7 @@ def approve(
     with reach(directory, token) as peer:
         if ref is not None:
             fields = None if note is None else {"note": note}
-            node = peer.approve(ref, actor=_acting(actor, token), fields=fields)
+            node = peer.approve(peer.expand(ref), actor=_acting(actor, token), fields=fields)
             answer(as_json, node.to_json(), f"Approved one retry, as {node.ref}")
             return
         waiting = 0
@@ -131,7 +132,7 @@ def resolve(
     texts = pairs("--field", field) | ({} if result is None else {"result": result})
     fields = {name: _json_value(name, text) for name, text in texts.items()}
     with reach(directory, token) as peer:
-        node = peer.resolve(ref, chosen[0], fields, actor=_acting(actor, token))
+        node = peer.resolve(peer.expand(ref), chosen[0], fields, actor=_acting(actor, token))
     answer(as_json, node.to_json(), f"Recorded {chosen[0]}, as {node.ref}")
 
 

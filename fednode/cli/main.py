@@ -12,14 +12,18 @@ from fednode.cli import (
     anchoring,
     auditing,
     demo,
+    disclosing,
     evaluating,
     federating,
     governing,
+    granting,
     publishing,
     recording,
     recovering,
+    reporting,
     rotating,
     serving,
+    showing,
 )
 from fednode.cli.options import group
 from fednode.cli.output import complain
@@ -38,7 +42,11 @@ for commands in (
     governing,
     anchoring,
     publishing,
+    showing,
+    disclosing,
+    granting,
     auditing,
+    reporting,
     recovering,
     evaluating,
 ):

@@ -32,13 +32,11 @@ Since = Annotated[
         "--since", metavar="ANCHOR", help="An anchor kept earlier, to be extended. Repeats."
     ),
 ]
-Reveal = Annotated[
-    list[str] | None, typer.Option("--reveal", metavar="NAME", help="Open this field. Repeats.")
-]
-RevealAll = Annotated[bool, typer.Option("--reveal-all", help="Open every field.")]
-Withhold = Annotated[
-    list[str] | None,
-    typer.Option("--withhold", metavar="NAME", help="Never open this field. Repeats."),
+TimestampRoot = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE", help="Require a timestamp on each anchor, under this certificate."
+    ),
 ]
 
 

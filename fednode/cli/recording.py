@@ -10,6 +10,7 @@ import typer
 
 from fednode.cli.options import HERE, Directory, Json, TokenFile, group, reach
 from fednode.cli.output import answer, complain, emit, node_line, say, warn
+from fednode.cli.progress import progress
 from fednode.errors import FednodeError, InvalidInput
 
 app = group()
@@ -43,7 +44,8 @@ def commit(
         try:
             for batch in read_batches(stream, source):
                 try:
-                    results = peer.send(batch.proposals)
+                    with progress(f"Committing lines {batch.lines[0]:,} to {batch.lines[-1]:,}"):
+                        results = peer.send(batch.proposals)
                 except FednodeError as error:
                     raise batch.locate(error) from None
                 stored_to = batch.lines[-1]
@@ -127,5 +129,5 @@ def get(
     import json
 
     with reach(directory, token) as peer:
-        row = peer.get(ref).to_json()
+        row = peer.get(peer.expand(ref)).to_json()
     answer(as_json, row, *json.dumps(row, indent=2, ensure_ascii=False).split("\n"))

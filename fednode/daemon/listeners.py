@@ -13,8 +13,8 @@ from fednode.daemon.peer import OpenPeer
 from fednode.federation.service import PeerService
 from fednode.partition.caller import THE_OWNER, Caller
 from fednode.rpc import methods, server
-from fednode.rpc.api import AuditService
 from fednode.rpc.client import TlsIdentity
+from fednode.rpc.evidence import Auditor, AuditService
 from fednode.rpc.server import Binding, Listener
 from fednode.trust.addresses import Address
 
@@ -91,7 +91,7 @@ class Listeners:
             Binding(
                 methods.AUDIT,
                 AuditService(peer.member, self._patience),
-                lambda context: access.granted(server.bearer(context)),
+                lambda context: Auditor(access.grant(server.bearer(context)), context.peer()),
             ),
         ]
         return Listener(address, server.changing_tls(self._identity), bindings)

@@ -6,33 +6,34 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from fednode.errors import LimitExceeded, NotAnchored, NotFound, WitnessesAbsent
+from fednode.errors import NotAnchored, NotFound, WitnessesAbsent
 from fednode.federation.member import Member
+from fednode.graph.refs import Ref
 from fednode.partition import disclosure
-from fednode.partition.selection import Selection, Target, Terms, select
+from fednode.partition.selection import Ask, Selection, select
+from fednode.partition.terms import Terms
 from fednode.store.timestamps import SINK
 from fednode.trust.heads import VerifiedHead
 from fednode.v1 import bundle_pb2 as bundle
 
 _FRESH_SECONDS = 10
 _TIMESTAMP_SECONDS = 3.0
-_MOST_ANCHORS_TO_EXTEND = 100
 
 
 class Disclosure(NamedTuple):
     records: Iterator[bundle.Record]
     witnessed: bool
+    nodes: int
+    elsewhere: Sequence[Ref]
     # Some of what was asked for is newer than the anchor.
     behind: bool = False
 
 
-def disclose(
-    member: Member, targets: Sequence[Target], terms: Terms, since: Sequence[int] = ()
-) -> Disclosure:
+def disclose(member: Member, ask: Ask, terms: Terms) -> Disclosure:
     """For the owner, who anchors first if no anchor covers the targets."""
     size = member.partition.store.size
-    selection = _select(member, targets, terms, size, strict=True)
-    needed = _size_needed(member, selection, since)
+    selection = _select(member, ask, terms, size, strict=True)
+    needed = _size_needed(member, selection, ask)
     _renew(member)
     anchor = _witnessed(member, needed)
     if anchor is None:
@@ -42,8 +43,8 @@ def disclose(
         anchor = member.anchoring.collect()
     # A run must be whole as of the anchor, and may have grown while it was being made.
     if anchor.size > size + 1:
-        selection = _select(member, targets, terms, anchor.size, strict=False)
-    return Disclosure(_records(member, selection, terms, anchor, since), anchor.has_quorum)
+        selection = _select(member, ask, terms, anchor.size, strict=False)
+    return _disclosure(member, selection, terms, anchor, ask)
 
 
 def prepare(member: Member) -> None:
@@ -53,38 +54,30 @@ def prepare(member: Member) -> None:
         member.anchoring.collect()
 
 
-def fetch(
-    member: Member,
-    targets: Sequence[Target],
-    terms: Terms,
-    patience: float,
-    since: Sequence[int] = (),
-) -> Disclosure:
+def fetch(member: Member, ask: Ask, terms: Terms, patience: float) -> Disclosure:
     """For an auditor, who waits up to `patience` seconds for the next anchor's quorum."""
-    selection = _select(member, targets, terms, member.partition.store.size, strict=False)
-    if not selection.shown:
+    size = member.partition.store.size
+    selection = _select(member, ask, terms, size, strict=False)
+    if not selection:
         raise NotFound(
             f"the grant from {member.partition.prefix} covers nothing that was asked for",
             remedy="Check the ref or the lineage, and ask its owner for a grant that covers it.",
         )
-    needed = _size_needed(member, selection, since)
+    needed = _size_needed(member, selection, ask)
     _renew(member)
     with member.book.changed:
         member.book.changed.wait_for(lambda: _witnessed(member, needed), patience)
     # Failing that, the newest anchor shows the most. The verifier will say what it lacks.
     anchor = _witnessed(member, needed) or member.anchoring.newest
-    if anchor is not None:
-        selection = _select(member, targets, terms, anchor.size, strict=False)
-    if anchor is None or not selection.shown:
+    if anchor is not None and not needed <= anchor.size <= size + 1:
+        selection = _select(member, ask, terms, anchor.size, strict=False)
+    if anchor is None or not selection:
         raise NotAnchored(f"no anchor of {member.partition.prefix} covers what was asked for yet")
-    records = _records(member, selection, terms, anchor, since)
-    return Disclosure(records, anchor.has_quorum, behind=anchor.size < needed)
+    return _disclosure(member, selection, terms, anchor, ask)._replace(behind=anchor.size < needed)
 
 
-def _size_needed(member: Member, selection: Selection, since: Sequence[int]) -> int:
-    if len(since) > _MOST_ANCHORS_TO_EXTEND:
-        raise LimitExceeded(f"a bundle extends at most {_MOST_ANCHORS_TO_EXTEND} older anchors")
-    held = (size for size in since if size <= member.partition.store.size)
+def _size_needed(member: Member, selection: Selection, ask: Ask) -> int:
+    held = (size for size in ask.since if size <= member.partition.store.size)
     return max(selection.size_needed, *held, 0)
 
 
@@ -112,20 +105,18 @@ def _await_timestamp(member: Member, anchor: VerifiedHead) -> None:
         member.book.changed.wait_for(settled, _TIMESTAMP_SECONDS)
 
 
-def _select(
-    member: Member, targets: Sequence[Target], terms: Terms, size: int, *, strict: bool
-) -> Selection:
+def _select(member: Member, ask: Ask, terms: Terms, size: int, *, strict: bool) -> Selection:
     with member.partition.store.reading() as tables:
-        return select(tables, targets, terms, size, strict=strict)
+        return select(tables, ask, terms, size, strict=strict)
 
 
-def _records(
-    member: Member, selection: Selection, terms: Terms, anchor: VerifiedHead, since: Sequence[int]
-) -> Iterator[bundle.Record]:
-    if min(selection.shown) < 0:
+def _disclosure(
+    member: Member, selection: Selection, terms: Terms, anchor: VerifiedHead, ask: Ask
+) -> Disclosure:
+    if min(selection.shown, default=0) < 0:
         member.back_foreign_parents()
     _await_timestamp(member, anchor)
-    partition = member.partition
-    return disclosure.records(
-        partition.store, selection, terms, anchor, partition.federation, since
-    )
+    store, federation = member.partition.store, member.partition.federation
+    records = disclosure.records(store, selection, terms, anchor, federation, ask.since)
+    nodes = len(selection.shown | selection.cited)
+    return Disclosure(records, anchor.has_quorum, nodes, selection.histories.elsewhere)

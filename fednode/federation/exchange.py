@@ -123,7 +123,7 @@ class Exchange:
             check_opening(body, core.body)
             check_body_size(list(body.fields))
             if any(field.commitment for field in body.fields):
-                raise BadProof(f"a field of the message {header.ref} is withheld")
+                raise BadProof(f"a field of the message {header.ref} is withheld, or was erased")
             check_encoded(body.fields)
         return Evidence(header, body, node.index, inclusion, head.origin, head.size, note)
 

@@ -14,6 +14,8 @@ REFUSAL = "refusal"
 OUTCOME = "outcome"
 DISPATCH = "dispatch"
 DIVERGENCE = "divergence"
+# Its one parent has lost the fields that the edge names. That parent may be a foreign message.
+ERASURE = "erasure"
 
 POLICY = "policy"
 REVOCATION = "revocation"
@@ -24,7 +26,7 @@ RECOVERY = "recovery"
 CLOSE = "close"
 
 STEPS = frozenset({PROMPT, TOOL, DELEGATION, REPLY, MUTATION, ZONE_TRANSITION, APPROVAL})
-ANNOTATIONS = frozenset({REFUSAL, OUTCOME, DISPATCH, DIVERGENCE})
+ANNOTATIONS = frozenset({REFUSAL, OUTCOME, DISPATCH, DIVERGENCE, ERASURE})
 # These live in the partition's reserved lineages, and no proposal can make one.
 OWN_EVENTS = frozenset({POLICY, REVOCATION, CENSUS, GRANT, HANDOVER, RECOVERY})
 ALL = STEPS | ANNOTATIONS | OWN_EVENTS | {CLOSE}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from functools import cached_property
@@ -40,7 +40,9 @@ class Node:
         index: int | None = None,
         key: str | None = None,
         outcome: Header | None = None,
+        erased: Collection[str] = (),
     ) -> None:
+        self._erased = erased
         self.header = header
         # Known only for a node that was read from its own peer.
         self.key = key
@@ -103,7 +105,15 @@ class Node:
 
     @property
     def withheld(self) -> list[str]:
-        """The fields that are known to exist but are not open."""
+        """The fields that are known to exist, and are neither open nor known to be erased."""
+        return [name for name in self._closed if name not in self._erased]
+
+    @property
+    def erased(self) -> list[str]:
+        return [name for name in self._closed if name in self._erased]
+
+    @property
+    def _closed(self) -> list[str]:
         return [
             field.name
             for field in self.encoded_fields
@@ -180,6 +190,7 @@ class Node:
                 if isinstance(value, bytes | Unencodable)
             },
             "withheld": self.withheld,
+            "erased": self.erased,
             "record": self.record,
             "decision": self.decision,
             "outcome": self.outcome,

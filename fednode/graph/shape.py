@@ -40,6 +40,8 @@ def check_core(core: pb.Core) -> None:
         _require(not step_only, "has what only a step may have")
     if kind in kinds.ABOUT_FIRST_PARENT:
         _require(bool(core.parents) and not core.parents[0].partition, "has no local subject")
+    if kind == kinds.ERASURE:
+        _require(len(core.parents) == 1 and bool(core.parents[0].takes), "erases nothing")
     for names in (core.audience, core.labels, core.clears):
         _check_set(names)
     if record is not None:

@@ -7,6 +7,7 @@ import hashlib
 
 import msgspec
 
+from fednode.admission.case import REVOCATION
 from fednode.errors import InvalidInput, NotOwned, Unauthenticated
 from fednode.graph import kinds
 from fednode.graph.names import check_lineage, check_name, is_under
@@ -14,7 +15,7 @@ from fednode.graph.times import format_time
 from fednode.graph.values import decode_fields
 from fednode.partition.caller import TOKEN_SCOPES, Caller
 from fednode.partition.events import Events
-from fednode.partition.selection import Terms
+from fednode.partition.terms import Terms
 from fednode.store.nodes import Entry
 from fednode.store.secrets import StoredToken
 from fednode.store.store import Store
@@ -70,17 +71,24 @@ class Access:
 
         return secret, self._store.write(append)
 
-    def granted(self, secret: str) -> Terms:
+    def grant(self, secret: str) -> Entry:
+        """Its node, live or not."""
         with self._store.reading() as tables:
             position = tables.secrets.grant(_digest(secret))
             if position is None:
                 raise Unauthenticated(f"{self._partition} does not know this grant")
-            entry = tables.nodes.at(position)
-            stated = decode_fields(tables.nodes.body(entry).fields)[_TERMS_FIELD]
-        if (expires := entry.header.core.grant.expires) <= self._events.clock():
+            return tables.nodes.at(position)
+
+    def terms_of(self, grant: Entry) -> Terms:
+        """Raises unless the grant is live."""
+        with self._store.reading() as tables:
+            revoked = tables.nodes.marked(REVOCATION, grant.header.ref.id.hex())
+            stated = decode_fields(tables.nodes.body(grant).fields)[_TERMS_FIELD]
+        expires = grant.header.core.grant.expires
+        if revoked or expires <= self._events.clock():
+            ended = "was revoked" if revoked else f"expired at {format_time(expires)}"
             raise Unauthenticated(
-                f"the grant from {self._partition} expired at {format_time(expires)}",
-                remedy="Ask its owner for a new one.",
+                f"the grant from {self._partition} {ended}", remedy="Ask its owner for a new one."
             )
         return msgspec.convert(stated, Terms)
 

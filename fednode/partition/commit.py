@@ -10,7 +10,7 @@ from fednode.admission.annotations import answers, reply_among
 from fednode.admission.case import Case, Unavailable, builtin
 from fednode.admission.decide import Ruling, decide, refusal_core
 from fednode.admission.engine import ABSENT
-from fednode.errors import InvalidInput, KeyConflict, UnresolvedParent
+from fednode.errors import Erased, InvalidInput, KeyConflict, UnresolvedParent
 from fednode.graph import kinds
 from fednode.graph.body import body_commitment, holds_values, salt_fields
 from fednode.graph.envelope import seal
@@ -180,7 +180,7 @@ class Committer:
             return
         message = self.transaction.body(next(one for one in parents if one.header is reply))
         if message is None or any(field.commitment for field in message.fields):
-            raise InvalidInput(f"the fields of {reply.ref} are not all held here")
+            raise Erased(f"a field of {reply.ref} was erased, so it cannot be received")
         if not draft.body.fields:
             algorithm = algorithm_of(draft.core.body)
             draft.body = salt_fields(message.fields, algorithm, self.random)
@@ -200,7 +200,10 @@ class Committer:
             for field in pb.Core.DESCRIPTOR.fields
             if again != stored and getattr(again, field.name) != getattr(stored, field.name)
         ]
-        if not holds_values(self.transaction.nodes.body(earlier), draft.body.fields):
+        body = self.transaction.nodes.body(earlier)
+        if not differing and any(field.commitment for field in body.fields):
+            raise Erased(f"a field of {earlier.header.ref} was erased, so nothing can match it")
+        if not holds_values(body, draft.body.fields):
             differing.append("fields")
         if differing:
             raise KeyConflict(

@@ -11,7 +11,8 @@ from fednode.graph.hashing import algorithm_of
 from fednode.graph.header import Header
 from fednode.partition.caller import AGENT, Caller
 from fednode.partition.query import may_read
-from fednode.partition.selection import Selection, Terms
+from fednode.partition.selection import Selection
+from fednode.partition.terms import Terms
 from fednode.proof import census
 from fednode.proof.continuity import final_heads
 from fednode.store.store import Store
@@ -71,7 +72,7 @@ def _own_section(
     yield bundle.Record(head=bundle.Head(note=anchor.vouched_note.to_bytes(), census=last.raw))
     for page in store.pages(positions):
         for (position, header), body in page:
-            opened = body if header.core.kind == kinds.POLICY or terms.covers(header) else None
+            opened = None if position in selection.sealed else body
             yield _entry(position, header, opened, terms)
     with store.reading() as tables:
         hashes = multi_proof({*positions, anchor.size - 1}, anchor.size, tables.tree.reader())
@@ -82,6 +83,8 @@ def _own_section(
     yield bundle.Record(inclusion=bundle.Inclusion(hashes=hashes))
     for proof in proofs:
         yield bundle.Record(census=proof)
+    for _, history in sorted(selection.histories.records.items()):
+        yield bundle.Record(history=history)
 
 
 def _foreign_sections(store: Store, selection: Selection, terms: Terms) -> Iterator[bundle.Record]:

@@ -11,6 +11,8 @@ from fednode.store.nodes import Entry
 from fednode.store.tables import Transaction
 
 CURRENT_POLICY = "policy"
+# The last erasure, if there has been any.
+ERASED = "erased"
 # Each of these is named by its node's hex id, and lasts until something answers that node.
 WAITING = "waiting"
 QUEUED = "queued"

@@ -40,6 +40,9 @@ def _check_claim(transaction: Transaction, core: pb.Core, step: Header) -> None:
     """The step was admitted when it was queued, but it runs only now."""
     if not step.core.queued:
         raise InvalidInput(f"{step.ref} was not queued, so nobody can claim it")
+    queued = held(transaction, step.ref)
+    if any(field.commitment for field in transaction.nodes.body(queued).fields):
+        raise Lapsed(f"a field of {step.ref} was erased")
     policy = transaction.marked(CURRENT_POLICY)
     if policy is not None and transaction.marked(REVOCATION, policy.header.ref.id.hex()):
         raise Lapsed(f"{step.ref} cannot be claimed while the policy in force is revoked")

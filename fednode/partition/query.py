@@ -11,7 +11,7 @@ from fednode.graph import kinds
 from fednode.graph.body import field_named
 from fednode.graph.header import Header
 from fednode.graph.names import check_lineage, delegated_lineage, is_under, qualify
-from fednode.graph.refs import Ref
+from fednode.graph.refs import Ref, ShortRef
 from fednode.graph.shape import MAX_COUNT
 from fednode.partition.caller import Caller
 from fednode.partition.pending import pending
@@ -70,6 +70,16 @@ def _with_keys_and_outcomes(
         if position in outcomes:
             node.outcome = outcomes[position].header.raw
     return nodes
+
+
+def expand(store: Store, short: ShortRef, caller: Caller) -> Ref:
+    with store.reading() as tables:
+        found = tables.nodes.starting_with(short.digits) + tables.foreign.starting_with(
+            short.digits
+        )
+        return short.only_match(
+            one.header.ref for one in found if may_cite(tables, one.header, caller)
+        )
 
 
 def state(store: Store, name: str) -> api.ReadStateResponse:

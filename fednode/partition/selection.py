@@ -1,55 +1,74 @@
-"""Which nodes a disclosure shows, and which of their fields it opens."""
+"""Which nodes a disclosure shows."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from fednode.admission.case import PREDICATE_FIELD
 from fednode.errors import InvalidInput, LimitExceeded, NotFound
 from fednode.graph import kinds
-from fednode.graph.header import Header
-from fednode.graph.names import check_lineage, is_under
+from fednode.graph.names import check_lineage, delegated_lineage, is_under
 from fednode.graph.refs import Ref, is_meant_as_ref
+from fednode.partition.histories import Opened, open_histories
+from fednode.partition.marks import ERASED
+from fednode.partition.terms import Only, Terms
 from fednode.partition.walks import ancestry, held
 from fednode.store.nodes import Entry, Filter, chunks
 from fednode.store.tables import Tables
+from fednode.v1 import api_pb2 as api
 
 MAX_TARGETS = 100_000
+MAX_ANCHORS_TO_EXTEND = 100
+
+# What is shown of the targets: their nodes, the names of their runs, or their governance events.
+NODES, RUNS, GOVERNANCE = "", "runs", "governance"
 
 Target = Ref | str
 
 
 @dataclass(frozen=True)
-class Terms:
-    """What may leave: the nodes under a lineage, with these of their fields."""
+class Ask:
+    targets: Sequence[Target]
+    show: str = NODES
+    only: Only = Only()  # noqa: RUF009 - it is frozen
+    since: Sequence[int] = ()
 
-    lineage: str
-    reveal_all: bool = False
-    reveal: frozenset[str] = frozenset()
-    withhold: frozenset[str] = frozenset()
-
-    def covers(self, header: Header) -> bool:
-        return is_under(header.core.lineage, self.lineage)
-
-    def reveals(self, name: str) -> bool:
-        """A step's own predicate is opened like a policy, unless it is withheld by name."""
-        asked = self.reveal_all or name in self.reveal or name == PREDICATE_FIELD
-        return asked and name not in self.withhold
+    @classmethod
+    def of(cls, given: api.Ask) -> Ask:
+        targets = parse_targets(given.targets)
+        takes: dict[str, type | None] = {NODES: None, RUNS: str, GOVERNANCE: Ref}
+        if given.show not in takes:
+            raise InvalidInput(f"{given.show!r:.40} is not something that a bundle can show")
+        only, sort = Only.of(given.only), takes[given.show]
+        if sort is not None and (only or not all(isinstance(one, sort) for one in targets)):
+            raise InvalidInput(
+                f"{given.show} are shown for {'lineages' if sort is str else 'refs'} only, "
+                "and with no filter by kind, zone or time"
+            )
+        if len(given.since) > MAX_ANCHORS_TO_EXTEND:
+            raise LimitExceeded(f"a bundle extends at most {MAX_ANCHORS_TO_EXTEND} older anchors")
+        return cls(targets, given.show, only, tuple(given.since))
 
 
 @dataclass
 class Selection:
     # Positions, negative for stored foreign parents.
     shown: set[int] = field(default_factory=set)
-    # Nodes that a shown decision rests on. Only the header of one outside the terms leaves.
+    # Nodes that a shown decision rests on, and those of them whose fields may not leave.
     cited: set[int] = field(default_factory=set)
-    # Each of these gets a proof that all its runs are there.
+    sealed: set[int] = field(default_factory=set)
+    # Each of these gets a proof of all the runs that it has.
     lineages: list[str] = field(default_factory=list)
+    histories: Opened = field(default_factory=Opened)
+    # The last entry that such a proof must count.
+    last_listed: int = -1
+
+    def __bool__(self) -> bool:
+        return bool(self.shown or self.lineages)
 
     @property
     def size_needed(self) -> int:
-        return max(self.shown, default=-1) + 1
+        return max(self.last_listed, *self.shown, 0) + 1
 
 
 def parse_targets(targets: Sequence[str]) -> list[Target]:
@@ -63,40 +82,112 @@ def parse_targets(targets: Sequence[str]) -> list[Target]:
     ]
 
 
-def select(
-    tables: Tables, targets: Sequence[Target], terms: Terms, size: int, *, strict: bool
-) -> Selection:
+def select(tables: Tables, ask: Ask, terms: Terms, size: int, *, strict: bool) -> Selection:
     """Unless `strict`, what is absent and what is outside the terms are both passed over."""
-    selection = Selection()
-    starts = []
-    for target in targets:
-        if isinstance(target, Ref):
-            entry = tables.find(target)
-            if found := bool(entry and 0 <= entry.position < size and terms.covers(entry.header)):
-                starts.append(held(tables, target))
-        else:
-            allowed = is_under(target, terms.lineage)
-            positions = tables.nodes.matching(Filter(size, lineage=target)) if allowed else ()
-            if found := bool(positions):
-                selection.shown.update(positions)
-                selection.lineages.append(target)
-        if strict and not found:
+    selector = _Selector(tables, ask, terms, size)
+    for target in ask.targets:
+        if not selector.add(target) and strict:
             raise NotFound(f"{tables.partition} has no node to disclose for {target}")
-    selection.shown |= ancestry(tables, starts, terms.covers)
-    _add_what_they_bring(tables, selection, size)
-    return selection
+    return selector.finished()
 
 
-def _add_what_they_bring(tables: Tables, selection: Selection, size: int) -> None:
-    local = sorted(position for position in selection.shown if position >= 0)
-    foreign: set[Ref] = set()
-    cited: set[Ref] = set()
-    for chunk in chunks(local):
-        entries: list[Entry] = tables.nodes.entries(chunk)
-        steps = [entry.position for entry in entries if entry.header.core.kind in kinds.STEPS]
-        selection.shown.update(one.position for one in tables.nodes.outcomes(steps, size).values())
-        for _, header in entries:
-            if len(header.envelope.partitions) > 1:
+class _Selector:
+    def __init__(self, tables: Tables, ask: Ask, terms: Terms, size: int) -> None:
+        self._tables = tables
+        self._ask = ask
+        self._terms = terms
+        self._size = size
+        self._selection = Selection()
+        self._starts: list[Entry] = []
+        self._is_filtered = bool(ask.only or terms.only)
+        self._reach: set[int] | None = None
+        if terms.ref:
+            self._reach = ancestry(tables, [held(tables, Ref.parse(terms.ref))], terms.holds)
+            outcomes = tables.nodes.outcomes(sorted(self._reach), size)
+            self._reach.update(outcome.position for outcome in outcomes.values())
+
+    def add(self, target: Target) -> bool:
+        if isinstance(target, str):
+            return self._add_lineage(target)
+        entry = self._tables.find(target)
+        if entry is None or not 0 <= entry.position < self._size or not self._granted(entry):
+            return False
+        self._starts.append(entry)
+        return True
+
+    def finished(self) -> Selection:
+        tables, selection = self._tables, self._selection
+        if self._ask.show == GOVERNANCE:
+            selection.histories = open_histories(tables, self._starts, self._granted)
+            selection.shown = {
+                start.position for start in self._starts
+            } | selection.histories.events
+        else:
+            selection.shown |= self._kept(ancestry(tables, self._starts, self._terms.holds))
+            self._add_what_they_bring()
+        self._add_erasures()
+        return selection
+
+    def _granted(self, entry: Entry) -> bool:
+        terms = self._terms
+        reached = self._reach is None or entry.position in self._reach
+        return reached and terms.holds(entry.header) and terms.only.passes(entry.header)
+
+    def _add_lineage(self, lineage: str) -> bool:
+        selection, terms = self._selection, self._terms
+        listable = terms.may_list(lineage) and not self._ask.only
+        if is_under(terms.lineage, lineage):
+            lineage, listable = terms.lineage, terms.may_list(terms.lineage) and not self._ask.only
+        elif not is_under(lineage, terms.lineage):
+            return False
+        positions = self._tables.nodes.matching(Filter(self._size, lineage=lineage))
+        if self._ask.show == RUNS:
+            if listable:
+                selection.lineages.append(lineage)
+                selection.last_listed = max(selection.last_listed, *positions[-1:], 0)
+            return listable
+        kept = self._kept(positions)
+        selection.shown |= kept
+        if kept and listable:
+            selection.lineages.append(lineage)
+            self._follow_delegations(lineage)
+        return bool(kept)
+
+    def _follow_delegations(self, start: str) -> None:
+        """Into the runs of this partition's own delegates, so that the whole has no hole."""
+        nodes, selection, pending = self._tables.nodes, self._selection, [start]
+        while pending:
+            found = nodes.matching(Filter(self._size, lineage=pending.pop(), kind=kinds.DELEGATION))
+            for _, header in self._entries(found):
+                work = delegated_lineage(header.core.delegation.to, header.ref.id)
+                own = header.core.delegation.to == self._tables.partition
+                if own and self._terms.may_list(work) and not is_under(work, start):
+                    selection.shown.update(nodes.matching(Filter(self._size, lineage=work)))
+                    selection.lineages.append(work)
+                    pending.append(work)
+
+    def _kept(self, positions: Iterable[int]) -> set[int]:
+        if not self._is_filtered and self._reach is None:
+            return set(positions)
+        entries = self._entries(sorted(position for position in positions if position >= 0))
+        return {
+            entry.position
+            for entry in entries
+            if self._granted(entry) and self._ask.only.passes(entry.header)
+        }
+
+    def _entries(self, positions: Sequence[int]) -> Iterator[Entry]:
+        return (entry for chunk in chunks(positions) for entry in self._tables.nodes.entries(chunk))
+
+    def _add_what_they_bring(self) -> None:
+        tables, selection = self._tables, self._selection
+        foreign: set[Ref] = set()
+        cited: set[Ref] = set()
+        steps = []
+        for position, header in self._entries(sorted(p for p in selection.shown if p >= 0)):
+            if header.core.kind in kinds.STEPS:
+                steps.append(position)
+            if len(header.envelope.partitions) > 1 and not self._is_filtered:
                 foreign.update(ref for ref in header.parents if ref.partition != tables.partition)
             decision = header.judged.decision
             if decision.policy:
@@ -104,5 +195,19 @@ def _add_what_they_bring(tables: Tables, selection: Selection, size: int) -> Non
             cited.update(header.local(cite.id) for cite in decision.cites)
             if header.under is not None:
                 cited.add(header.under)
-    selection.shown.update(held(tables, ref).position for ref in foreign)
-    selection.cited = {held(tables, ref).position for ref in cited} - selection.shown
+        for chunk in chunks(steps):
+            outcomes = tables.nodes.outcomes(chunk, self._size).values()
+            selection.shown.update(one.position for one in outcomes if self._granted(one))
+        selection.shown.update(held(tables, ref).position for ref in foreign)
+        for entry in (held(tables, ref) for ref in cited):
+            if entry.position not in selection.shown:
+                selection.cited.add(entry.position)
+                if entry.header.core.kind != kinds.POLICY and not self._granted(entry):
+                    selection.sealed.add(entry.position)
+
+    def _add_erasures(self) -> None:
+        """They are what proves that a field is erased, and not merely withheld."""
+        selection, nodes = self._selection, self._tables.nodes
+        if nodes.marked(ERASED) is not None:
+            open_nodes = sorted(selection.shown | selection.cited - selection.sealed)
+            selection.shown.update(nodes.children(open_nodes, self._size, kinds.ERASURE))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, takewhile
 from typing import BinaryIO
 
 from fednode.errors import LimitExceeded, Malformed, NewerFormat
@@ -45,6 +46,20 @@ def read_records(stream: BinaryIO) -> Iterator[pb.Record]:
         raise Malformed(f"the bundle holds {count} records, and says {record.end.records}")
     if stream.read(1):
         raise Malformed("the bundle goes on after its end")
+
+
+def merged(parts: Sequence[BinaryIO]) -> Iterator[pb.Record]:
+    """Manifests come first, once each. Sections are simply put one after another."""
+
+    def records(part: BinaryIO) -> Iterator[pb.Record]:
+        part.seek(0)
+        return read_records(part)
+
+    leading = (takewhile(lambda one: one.HasField("manifest"), records(part)) for part in parts)
+    for note in dict.fromkeys(record.manifest for record in chain.from_iterable(leading)):
+        yield pb.Record(manifest=note)
+    for part in parts:
+        yield from (record for record in records(part) if not record.HasField("manifest"))
 
 
 def _framed(record: pb.Record) -> bytes:

@@ -2,40 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from fednode.admission.policy import parse_policy
 from fednode.errors import InvalidInput
-from fednode.federation import audits
-from fednode.federation.member import Member
 from fednode.federation.messages import receive
 from fednode.federation.status import status_of
 from fednode.graph.names import check_lineage
-from fednode.graph.refs import Ref
-from fednode.graph.shape import MAX_TIME
-from fednode.graph.times import SECOND, format_time
+from fednode.graph.refs import Ref, ShortRef
+from fednode.graph.times import SECOND
 from fednode.graph.values import check_encoded
 from fednode.partition import pending, query
 from fednode.partition.caller import Caller
-from fednode.partition.draft import name_set
 from fednode.partition.review import review
-from fednode.partition.selection import Terms, parse_targets
-from fednode.proof import bundle
-from fednode.rpc.credentials import Grant, Token
+from fednode.rpc.credentials import Token
+from fednode.rpc.evidence import EvidenceCalls
 from fednode.rpc.membership import MembershipCalls
-from fednode.trust.certificate import der_to_pem
 from fednode.v1 import api_pb2 as api
-from fednode.v1 import bundle_pb2
-
-DEFAULT_GRANT_LIFE = 30 * 86_400 * SECOND
-
-_CHUNK_BYTES = 2**20
 
 
 @dataclass
-class ApiService(MembershipCalls):
+class ApiService(MembershipCalls, EvidenceCalls):
     # Seconds after which an unclaimed step is overdue.
     claim_within: float
     # An embedded caller's values were encoded by this same program.
@@ -53,6 +41,10 @@ class ApiService(MembershipCalls):
     def get(self, caller: Caller, request: api.GetRequest) -> api.GetResponse:
         store = self.member.partition.store
         return api.GetResponse(node=query.get(store, Ref.parse(request.ref), caller))
+
+    def expand(self, caller: Caller, request: api.ExpandRequest) -> api.ExpandResponse:
+        ref = query.expand(self.member.partition.store, ShortRef.parse(request.short), caller)
+        return api.ExpandResponse(ref=str(ref))
 
     def query(self, caller: Caller, request: api.QueryRequest) -> Iterator[api.QueryResponse]:
         for page in query.query(
@@ -111,19 +103,6 @@ class ApiService(MembershipCalls):
             witnessed=anchor.has_quorum,
         )
 
-    def disclose(
-        self, caller: Caller, request: api.DiscloseRequest
-    ) -> Iterator[api.DiscloseResponse]:
-        terms = _terms(caller.lineage or self.member.partition.prefix, request.fields)
-        caller.check_operator(terms.lineage)
-        records, witnessed, _ = audits.disclose(
-            self.member, parse_targets(request.targets), terms, request.since
-        )
-        return (
-            api.DiscloseResponse(chunk=chunk, unwitnessed=not witnessed)
-            for chunk in _chunks(records)
-        )
-
     def create_token(
         self, caller: Caller, request: api.CreateTokenRequest
     ) -> api.CreateTokenResponse:
@@ -139,63 +118,5 @@ class ApiService(MembershipCalls):
         )
         return api.CreateTokenResponse(file=token.to_bytes())
 
-    def create_grant(
-        self, caller: Caller, request: api.CreateGrantRequest
-    ) -> api.CreateGrantResponse:
-        terms = _terms(request.lineage.removesuffix("/"), request.fields)
-        self._check_may_change(caller, terms.lineage)
-        expires = min(request.expires or self.member.world.clock() + DEFAULT_GRANT_LIFE, MAX_TIME)
-        secret, entry = self.member.partition.access.create_grant(terms, expires, caller.actor)
-        audits.prepare(self.member)
-        grant = Grant(
-            **self._whereabouts(),
-            secret=secret,
-            lineage=terms.lineage,
-            ref=str(entry.header.ref),
-            expires=format_time(expires),
-        )
-        return api.CreateGrantResponse(file=grant.to_bytes(), ref=grant.ref)
-
     def _overdue_before(self) -> int:
         return self.member.world.clock() - round(self.claim_within * SECOND)
-
-    def _check_may_change(self, caller: Caller, lineage: str) -> None:
-        caller.check_operator(lineage)
-        self.member.signer.check_may_commit()
-
-    def _whereabouts(self) -> dict[str, Any]:
-        entry = self.member.partition.entry
-        certificate = der_to_pem(entry.certificate).decode()
-        return {"partition": entry.prefix, "address": entry.api_address, "certificate": certificate}
-
-
-@dataclass
-class AuditService:
-    member: Member
-    # Seconds that a fetch may wait for the next anchor.
-    patience: float
-
-    def fetch(self, terms: Terms, request: api.FetchRequest) -> Iterator[api.FetchResponse]:
-        records, _, behind = audits.fetch(
-            self.member, parse_targets(request.targets), terms, self.patience, request.since
-        )
-        return (api.FetchResponse(chunk=chunk, behind=behind) for chunk in _chunks(records))
-
-
-def _terms(lineage: str, choice: api.FieldChoice) -> Terms:
-    return Terms(
-        lineage,
-        choice.reveal_all,
-        frozenset(name_set("a field's name", choice.reveal)),
-        frozenset(name_set("a field's name", choice.withhold)),
-    )
-
-
-def _chunks(records: Iterable[bundle_pb2.Record]) -> Iterator[bytes]:
-    pending = bytearray()
-    for piece in bundle.encode(records):
-        pending += piece
-        while len(pending) >= _CHUNK_BYTES:
-            yield bytes(pending[:_CHUNK_BYTES])
-            del pending[:_CHUNK_BYTES]
-    yield bytes(pending)

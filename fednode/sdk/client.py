@@ -69,6 +69,11 @@ class Client:
     def get(self, ref: str | Node) -> Node:
         return node_from(self.endpoint.call(api.GetRequest(ref=ref_of(ref)), api.GetResponse).node)
 
+    def expand(self, short: str) -> str:
+        """The whole ref of the one node whose id starts like this, with at least 4 digits."""
+        request = api.ExpandRequest(short=text_of("a ref", short))
+        return self.endpoint.call(request, api.ExpandResponse).ref
+
     def query(
         self,
         lineage: str | None = None,
@@ -108,6 +113,7 @@ class Client:
 
     acommit = awaitable(commit)
     acommit_many = awaitable(commit_many)
+    aexpand = awaitable(expand)
     aget = awaitable(get)
     aquery = iterable(query)
 
@@ -126,6 +132,8 @@ def node_from(stored: api.StoredNode) -> Node:
         stored.fields,
         index=stored.index if stored.HasField("index") else None,
         key=stored.key or None,
+        # A peer withholds nothing from its own clients.
+        erased=[field.name for field in stored.fields if field.commitment],
         outcome=Header.load(stored.outcome) if stored.outcome else None,
     )
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any, Self
 
-from fednode.errors import FednodeError, InvalidInput, StepFailed
+from fednode.errors import Erased, FednodeError, InvalidInput, StepFailed
 from fednode.graph import kinds
 from fednode.graph.names import delegated_lineage
 from fednode.graph.node import Declined, Node, Refused
@@ -40,6 +40,8 @@ class Job(Run):
         request = receive_message(self._trail, self._delegation, reply_to=False)
         if request.kind != kinds.DELEGATION:
             raise InvalidInput(f"{request.ref} is a {request.kind}, not a delegation")
+        if request.erased:
+            raise Erased(f"{request.erased[0]!r} of {request.ref} was erased")
         return request
 
     def reply(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> Node:

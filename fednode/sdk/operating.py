@@ -1,35 +1,22 @@
-"""What an operator does to a peer: anchors, tokens, grants and disclosures."""
+"""What an operator does to a peer: anchors, tokens, manifests and recovery."""
 
 from __future__ import annotations
 
-import tempfile
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypedDict, Unpack
+from typing import Any, NamedTuple
 
 from fednode.errors import InvalidInput
 from fednode.files import StrPath, read_bytes, replacing, write_file
 from fednode.graph.node import Node
-from fednode.graph.times import When, parse_time_from
-from fednode.partition.proposal import flag_of, ref_of, text_of, texts_of
-from fednode.proof.verifier import read_anchors
-from fednode.sdk.arguments import path_of, sizes_of
+from fednode.partition.proposal import flag_of, text_of, texts_of
+from fednode.sdk.arguments import path_of
 from fednode.sdk.awaiting import awaitable
 from fednode.sdk.client import Client, node_from
-from fednode.sdk.disclosed import Disclosed
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.trust.federation import Federation
 from fednode.trust.manifest import MAX_CHAIN_BYTES
 from fednode.v1 import api_pb2 as api
-
-
-class Fields(TypedDict, total=False):
-    """Which fields to open. By default none is, and `withhold` wins over the other two."""
-
-    reveal: Iterable[str]
-    reveal_all: bool
-    withhold: Iterable[str]
 
 
 @dataclass(frozen=True)
@@ -61,26 +48,6 @@ class Operator(Client):
         request = api.AnchorRequest(unwitnessed=flag_of("unwitnessed", unwitnessed))
         return Anchor(**_plain(self.endpoint.call(request, api.AnchorResponse)))
 
-    def disclose(
-        self,
-        *targets: str | Node,
-        out: StrPath,
-        since: StrPath | Sequence[StrPath] | None = None,
-        **fields: Unpack[Fields],
-    ) -> Disclosed:
-        """Writes a bundle: for a ref its ancestry, and for a lineage every node under it."""
-        request = api.DiscloseRequest(
-            targets=[ref_of(one) for one in targets],
-            fields=_choice(fields),
-            since=sizes_of(read_anchors(since), self.partition),
-        )
-        with replacing(path_of("out", out)) as stream, tempfile.TemporaryFile() as copy:
-            for reply in self.endpoint.stream(request, api.DiscloseResponse):
-                stream.write(reply.chunk)
-                copy.write(reply.chunk)
-            copy.seek(0)
-            return Disclosed.read(copy, witnessed=not reply.unwitnessed)
-
     def create_token(
         self, scope: str, actor: str, *, out: StrPath, lineage: str | None = None
     ) -> None:
@@ -94,21 +61,6 @@ class Operator(Client):
         )
         with replacing(path_of("out", out), private=True) as stream:
             stream.write(self.endpoint.call(request, api.CreateTokenResponse).file)
-
-    def create_grant(
-        self, lineage: str, *, out: StrPath, expires: When | None = None, **fields: Unpack[Fields]
-    ) -> str:
-        """Writes a file that lets an auditor fetch that much, and returns the grant's ref."""
-        now = time.time_ns() // 1000
-        request = api.CreateGrantRequest(
-            lineage=text_of("lineage", lineage),
-            fields=_choice(fields),
-            expires=0 if expires is None else max(parse_time_from(expires, now), 1),
-        )
-        with replacing(path_of("out", out), private=True) as stream:
-            reply = self.endpoint.call(request, api.CreateGrantResponse)
-            stream.write(reply.file)
-        return reply.ref
 
     def join(self, manifest: StrPath) -> int:
         """Installs a fully signed manifest, and returns its version."""
@@ -159,20 +111,8 @@ class Operator(Client):
     arelease = awaitable(release)
     astatus = awaitable(status)
     aanchor = awaitable(anchor)
-    adisclose = awaitable(disclose)
     acreate_token = awaitable(create_token)
-    acreate_grant = awaitable(create_grant)
     ajoin = awaitable(join)
-
-
-def _choice(fields: Fields) -> api.FieldChoice:
-    if unknown := fields.keys() - Fields.__annotations__.keys():
-        raise InvalidInput(f"there is no option {min(unknown)!r}")
-    return api.FieldChoice(
-        reveal=texts_of("reveal", fields.get("reveal")),
-        reveal_all=flag_of("reveal_all", fields.get("reveal_all", False)),
-        withhold=texts_of("withhold", fields.get("withhold")),
-    )
 
 
 def _plain(message: Any) -> dict[str, Any]:

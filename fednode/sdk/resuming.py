@@ -48,10 +48,8 @@ def inner_steps(client: Client, step: Node) -> list[Node]:
 
 def result_of(outcome: Node) -> Any:
     """Returns or raises what the step did."""
-    if outcome.withheld:
-        raise Erased(
-            f"{outcome.withheld[0]!r} of {outcome.ref} was erased, so it cannot be resumed"
-        )
+    if outcome.erased:
+        raise Erased(f"{outcome.erased[0]!r} of {outcome.ref} was erased, so it cannot be resumed")
     fields = outcome.fields
     if outcome.record["status"] != "ok":
         raise _failure(outcome, str(fields.get("error", "")), str(fields.get("error_type", "")))

@@ -24,6 +24,9 @@ class Session(Protocol):
     def scan(self, sql: str, params: Params = ()) -> AbstractContextManager[Iterator[Row]]:
         """Rows as they are read, for results too large to hold."""
 
+    def scrub(self) -> None:
+        """Outside a transaction: leaves no overwritten byte in any file."""
+
     def close(self) -> None: ...
 
 

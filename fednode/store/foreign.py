@@ -39,6 +39,18 @@ class Foreign:
         entry = None if row is None else read_entry(row)
         return entry if entry is not None and entry.header.ref == ref else None
 
+    def starting_with(self, digits: str) -> list[Entry]:
+        bounds = [
+            bytes.fromhex(digits[:8].ljust(8, "0")),
+            bytes.fromhex(digits[:8].ljust(130, "f")),
+        ]
+        sql = "SELECT -number, id, header FROM foreign_nodes WHERE id >= ? AND id <= ?"
+        return [read_entry(row) for row in self._session.all(sql, bounds)]
+
+    def messages(self) -> list[Entry]:
+        sql = "SELECT -number, id, header FROM foreign_nodes WHERE body IS NOT NULL"
+        return [read_entry(row) for row in self._session.all(sql)]
+
     def evidence(self, position: int) -> Evidence:
         (row,) = self._session.all(
             "SELECT -number, id, header, body, position, inclusion, origin, size, note "

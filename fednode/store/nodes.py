@@ -67,6 +67,12 @@ class Nodes:
     def by_id(self, id: bytes) -> Entry | None:
         return self._first("short_id = ? AND id = ?", short_id(id), id)
 
+    def starting_with(self, digits: str) -> list[Entry]:
+        """At least those whose hex id starts so."""
+        low, high = (int(digits[:12].ljust(12, fill), 16) for fill in "0f")
+        rows = self._session.all(f"{_SELECT} WHERE short_id >= ? AND short_id <= ?", (low, high))
+        return [read_entry(row) for row in rows]
+
     def by_key(self, lineage: int, key: str) -> Entry | None:
         return self._first("lineage = ? AND key = ?", lineage, key)
 
@@ -152,11 +158,14 @@ class Nodes:
         with self._session.scan(sql, params) as rows:
             return array("q", (row[0] for row in rows))
 
-    def children(self, parents: Sequence[int], size: int) -> list[int]:
+    def children(self, parents: Sequence[int], size: int, kind: str = "") -> list[int]:
         found: list[int] = []
         for chunk in chunks(parents):
             sql = f"SELECT child FROM edges WHERE parent IN ({placeholders(len(chunk))})"
-            found += (child for (child,) in self._session.all(sql, chunk) if child < size)
+            if kind:
+                sql += " AND (SELECT kind FROM nodes WHERE position = child) = ?"
+            rows = self._session.all(sql, (*chunk, kind) if kind else chunk)
+            found += (child for (child,) in rows if child < size)
         return found
 
     def count_children(self, parents: Sequence[int], kind: str) -> int:

@@ -57,6 +57,10 @@ CREATE TABLE tokens (
     digest BLOB PRIMARY KEY, scope TEXT NOT NULL, actor TEXT NOT NULL, lineage TEXT NOT NULL,
     created INTEGER NOT NULL, revoked INTEGER
 );
+CREATE TABLE accesses (
+    number INTEGER PRIMARY KEY, time INTEGER NOT NULL, grant_position INTEGER NOT NULL,
+    client TEXT NOT NULL, asked TEXT NOT NULL, nodes INTEGER NOT NULL, error TEXT NOT NULL
+);
 CREATE TABLE grants (digest BLOB PRIMARY KEY, position INTEGER NOT NULL)
 """
 # A store may lack this table and still be of this format, since nothing else refers to it.
@@ -66,6 +70,10 @@ CREATE TABLE IF NOT EXISTS timestamps (
     PRIMARY KEY (origin, size)
 )
 """
+
+
+# Set while erased bytes may still lie in the files.
+UNSCRUBBED = "unscrubbed"
 
 
 class Meta:

@@ -89,6 +89,17 @@ class _Session:
         except sqlite3.Error as error:
             raise self._failure(error) from error
 
+    def scrub(self) -> None:
+        # Zeroing freed space is not enough: moving a row leaves its old bytes in the page.
+        self.run("PRAGMA temp_store = FILE")
+        self.run("VACUUM")
+        self.run("PRAGMA temp_store = MEMORY")
+        if self.all("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+            raise StorageFailure(
+                f"{self._path}: a reader keeps erased bytes in the write-ahead log",
+                remedy="Stop whatever else has the file open, and erase again.",
+            )
+
     def close(self) -> None:
         self._connection.close()
 

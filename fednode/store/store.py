@@ -32,6 +32,8 @@ class Store:
         try:
             schema.prepare(session, partition, algorithm)
             self._writer = Writer(Transaction(session, partition))
+            # An erasure may have been cut short.
+            self.scrub()
         except BaseException:
             session.close()
             raise
@@ -72,6 +74,16 @@ class Store:
                 page = tables.nodes.page(positions, done)
             done += len(page)
             yield page
+
+    def scrub(self) -> None:
+        """If anything was erased, rewrites the files so that none holds it."""
+
+        def rewrite(transaction: Transaction) -> None:
+            if transaction.meta.get(schema.UNSCRUBBED):
+                transaction.session.scrub()
+                transaction.meta.set(schema.UNSCRUBBED, "")
+
+        self._writer.exclusively(rewrite)
 
     def close(self) -> None:
         with self._lock:

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
+from fednode.store.access_log import AccessLog
 from fednode.store.census import CensusTables
 from fednode.store.database import Session
 from fednode.store.foreign import Foreign
 from fednode.store.heads import Heads
 from fednode.store.nodes import Entry, Nodes, short_id
-from fednode.store.schema import Meta
+from fednode.store.schema import UNSCRUBBED, Meta
 from fednode.store.secrets import Secrets
 from fednode.store.timestamps import Timestamps
 from fednode.store.tree import Tree
@@ -37,6 +38,7 @@ class Tables:
         self.heads = Heads(session)
         self.census = CensusTables(session)
         self.secrets = Secrets(session)
+        self.accesses = AccessLog(session)
         self.timestamps = Timestamps(session)
 
     def find(self, ref: Ref) -> Entry | None:
@@ -121,6 +123,16 @@ class Transaction(Tables):
             _make_room(self._recent)
             self._recent[header.ref] = entry
         return entry
+
+    def replace_body(self, entry: Entry, body: pb.Body) -> None:
+        """The old bytes stay in the files until the store is scrubbed."""
+        table = (
+            "nodes SET body = ? WHERE position"
+            if entry.position >= 0
+            else "foreign_nodes SET body = ? WHERE number"
+        )
+        self.session.run(f"UPDATE {table} = ?", (body.SerializeToString(), abs(entry.position)))
+        self.meta.set(UNSCRUBBED, "yes")
 
     def _run(self, lineage: str) -> _Run | None:
         run = self._runs.get(lineage)

@@ -55,6 +55,20 @@ class Writer:
             raise job.error
         return job.result
 
+    def exclusively(self, work: Callable[[Transaction], None]) -> None:
+        """Runs `work` between two groups, outside any transaction."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._leading)
+            if self._closed:
+                raise Closed("the peer is closed")
+            self._leading = True
+        try:
+            work(self._transaction)
+        finally:
+            with self._changed:
+                self._leading = False
+                self._changed.notify_all()
+
     def close(self) -> None:
         with self._changed:
             self._closed = True

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from fednode.v1 import node_pb2 as fednode_dot_v1_dot_node__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x66\x65\x64node/v1/bundle.proto\x12\nfednode.v1\x1a\x15\x66\x65\x64node/v1/node.proto\"\x87\x03\n\x06Record\x12\x12\n\x08manifest\x18\x01 \x01(\x0cH\x00\x12 \n\x04head\x18\x02 \x01(\x0b\x32\x10.fednode.v1.HeadH\x00\x12\"\n\x05\x65ntry\x18\x03 \x01(\x0b\x32\x11.fednode.v1.EntryH\x00\x12*\n\tinclusion\x18\x04 \x01(\x0b\x32\x15.fednode.v1.InclusionH\x00\x12.\n\x0b\x63onsistency\x18\x05 \x01(\x0b\x32\x17.fednode.v1.ConsistencyH\x00\x12)\n\x06\x63\x65nsus\x18\x06 \x01(\x0b\x32\x17.fednode.v1.CensusProofH\x00\x12$\n\x06prefix\x18\x07 \x01(\x0b\x32\x12.fednode.v1.PrefixH\x00\x12 \n\x04\x66ork\x18\x08 \x01(\x0b\x32\x10.fednode.v1.ForkH\x00\x12*\n\ttimestamp\x18\t \x01(\x0b\x32\x15.fednode.v1.TimestampH\x00\x12\x1e\n\x03\x65nd\x18\x0f \x01(\x0b\x32\x0f.fednode.v1.EndH\x00\x42\x08\n\x06record\"$\n\x04Head\x12\x0c\n\x04note\x18\x01 \x01(\x0c\x12\x0e\n\x06\x63\x65nsus\x18\x02 \x01(\x0c\"F\n\x05\x45ntry\x12\r\n\x05index\x18\x01 \x01(\x04\x12\x0e\n\x06header\x18\x02 \x01(\x0c\x12\x1e\n\x04\x62ody\x18\x03 \x01(\x0b\x32\x10.fednode.v1.Body\"\x1b\n\tInclusion\x12\x0e\n\x06hashes\x18\x01 \x03(\x0c\"+\n\x0b\x43onsistency\x12\x0c\n\x04note\x18\x01 \x01(\x0c\x12\x0e\n\x06hashes\x18\x02 \x03(\x0c\"l\n\x0b\x43\x65nsusProof\x12\x0f\n\x07lineage\x18\x01 \x01(\t\x12\'\n\x06levels\x18\x02 \x03(\x0b\x32\x17.fednode.v1.CensusLevel\x12#\n\x04runs\x18\x03 \x03(\x0b\x32\x15.fednode.v1.CensusRun\"T\n\x0b\x43\x65nsusLevel\x12\x0b\n\x03run\x18\x01 \x01(\x0c\x12\x10\n\x08siblings\x18\x02 \x03(\x0c\x12\x11\n\tother_key\x18\x03 \x01(\x0c\x12\x13\n\x0bother_value\x18\x04 \x01(\x0c\"9\n\tCensusRun\x12\x0f\n\x07lineage\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\x12\x0c\n\x04root\x18\x03 \x01(\x0c\"4\n\x06Prefix\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x0c\n\x04root\x18\x02 \x01(\x0c\x12\x0e\n\x06hashes\x18\x03 \x03(\x0c\"L\n\x04\x46ork\x12\x0f\n\x07smaller\x18\x01 \x01(\x0c\x12\x0e\n\x06larger\x18\x02 \x01(\x0c\x12\x13\n\x0bprefix_root\x18\x03 \x01(\x0c\x12\x0e\n\x06hashes\x18\x04 \x03(\x0c\"F\n\tTimestamp\x12\r\n\x05token\x18\x01 \x01(\x0c\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0c\n\x04root\x18\x03 \x01(\x0c\x12\x0e\n\x06hashes\x18\x04 \x03(\x0c\"\x16\n\x03\x45nd\x12\x0f\n\x07records\x18\x01 \x01(\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x66\x65\x64node/v1/bundle.proto\x12\nfednode.v1\x1a\x15\x66\x65\x64node/v1/node.proto\"\xaf\x03\n\x06Record\x12\x12\n\x08manifest\x18\x01 \x01(\x0cH\x00\x12 \n\x04head\x18\x02 \x01(\x0b\x32\x10.fednode.v1.HeadH\x00\x12\"\n\x05\x65ntry\x18\x03 \x01(\x0b\x32\x11.fednode.v1.EntryH\x00\x12*\n\tinclusion\x18\x04 \x01(\x0b\x32\x15.fednode.v1.InclusionH\x00\x12.\n\x0b\x63onsistency\x18\x05 \x01(\x0b\x32\x17.fednode.v1.ConsistencyH\x00\x12)\n\x06\x63\x65nsus\x18\x06 \x01(\x0b\x32\x17.fednode.v1.CensusProofH\x00\x12$\n\x06prefix\x18\x07 \x01(\x0b\x32\x12.fednode.v1.PrefixH\x00\x12 \n\x04\x66ork\x18\x08 \x01(\x0b\x32\x10.fednode.v1.ForkH\x00\x12*\n\ttimestamp\x18\t \x01(\x0b\x32\x15.fednode.v1.TimestampH\x00\x12&\n\x07history\x18\n \x01(\x0b\x32\x13.fednode.v1.HistoryH\x00\x12\x1e\n\x03\x65nd\x18\x0f \x01(\x0b\x32\x0f.fednode.v1.EndH\x00\x42\x08\n\x06record\"$\n\x04Head\x12\x0c\n\x04note\x18\x01 \x01(\x0c\x12\x0e\n\x06\x63\x65nsus\x18\x02 \x01(\x0c\"F\n\x05\x45ntry\x12\r\n\x05index\x18\x01 \x01(\x04\x12\x0e\n\x06header\x18\x02 \x01(\x0c\x12\x1e\n\x04\x62ody\x18\x03 \x01(\x0b\x32\x10.fednode.v1.Body\"\x1b\n\tInclusion\x12\x0e\n\x06hashes\x18\x01 \x03(\x0c\"+\n\x0b\x43onsistency\x12\x0c\n\x04note\x18\x01 \x01(\x0c\x12\x0e\n\x06hashes\x18\x02 \x03(\x0c\"l\n\x0b\x43\x65nsusProof\x12\x0f\n\x07lineage\x18\x01 \x01(\t\x12\'\n\x06levels\x18\x02 \x03(\x0b\x32\x17.fednode.v1.CensusLevel\x12#\n\x04runs\x18\x03 \x03(\x0b\x32\x15.fednode.v1.CensusRun\"T\n\x0b\x43\x65nsusLevel\x12\x0b\n\x03run\x18\x01 \x01(\x0c\x12\x10\n\x08siblings\x18\x02 \x03(\x0c\x12\x11\n\tother_key\x18\x03 \x01(\x0c\x12\x13\n\x0bother_value\x18\x04 \x01(\x0c\"9\n\tCensusRun\x12\x0f\n\x07lineage\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\x12\x0c\n\x04root\x18\x03 \x01(\x0c\"4\n\x06Prefix\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x0c\n\x04root\x18\x02 \x01(\x0c\x12\x0e\n\x06hashes\x18\x03 \x03(\x0c\"L\n\x04\x46ork\x12\x0f\n\x07smaller\x18\x01 \x01(\x0c\x12\x0e\n\x06larger\x18\x02 \x01(\x0c\x12\x13\n\x0bprefix_root\x18\x03 \x01(\x0c\x12\x0e\n\x06hashes\x18\x04 \x03(\x0c\"F\n\tTimestamp\x12\r\n\x05token\x18\x01 \x01(\x0c\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0c\n\x04root\x18\x03 \x01(\x0c\x12\x0e\n\x06hashes\x18\x04 \x03(\x0c\">\n\x07History\x12\x11\n\talgorithm\x18\x01 \x01(\t\x12\x11\n\tinherited\x18\x02 \x03(\x0c\x12\r\n\x05\x65vent\x18\x03 \x01(\x0c\"\x16\n\x03\x45nd\x12\x0f\n\x07records\x18\x01 \x01(\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,27 +33,29 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'fednode.v1.bundle_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_RECORD']._serialized_start=63
-  _globals['_RECORD']._serialized_end=454
-  _globals['_HEAD']._serialized_start=456
-  _globals['_HEAD']._serialized_end=492
-  _globals['_ENTRY']._serialized_start=494
-  _globals['_ENTRY']._serialized_end=564
-  _globals['_INCLUSION']._serialized_start=566
-  _globals['_INCLUSION']._serialized_end=593
-  _globals['_CONSISTENCY']._serialized_start=595
-  _globals['_CONSISTENCY']._serialized_end=638
-  _globals['_CENSUSPROOF']._serialized_start=640
-  _globals['_CENSUSPROOF']._serialized_end=748
-  _globals['_CENSUSLEVEL']._serialized_start=750
-  _globals['_CENSUSLEVEL']._serialized_end=834
-  _globals['_CENSUSRUN']._serialized_start=836
-  _globals['_CENSUSRUN']._serialized_end=893
-  _globals['_PREFIX']._serialized_start=895
-  _globals['_PREFIX']._serialized_end=947
-  _globals['_FORK']._serialized_start=949
-  _globals['_FORK']._serialized_end=1025
-  _globals['_TIMESTAMP']._serialized_start=1027
-  _globals['_TIMESTAMP']._serialized_end=1097
-  _globals['_END']._serialized_start=1099
-  _globals['_END']._serialized_end=1121
+  _globals['_RECORD']._serialized_end=494
+  _globals['_HEAD']._serialized_start=496
+  _globals['_HEAD']._serialized_end=532
+  _globals['_ENTRY']._serialized_start=534
+  _globals['_ENTRY']._serialized_end=604
+  _globals['_INCLUSION']._serialized_start=606
+  _globals['_INCLUSION']._serialized_end=633
+  _globals['_CONSISTENCY']._serialized_start=635
+  _globals['_CONSISTENCY']._serialized_end=678
+  _globals['_CENSUSPROOF']._serialized_start=680
+  _globals['_CENSUSPROOF']._serialized_end=788
+  _globals['_CENSUSLEVEL']._serialized_start=790
+  _globals['_CENSUSLEVEL']._serialized_end=874
+  _globals['_CENSUSRUN']._serialized_start=876
+  _globals['_CENSUSRUN']._serialized_end=933
+  _globals['_PREFIX']._serialized_start=935
+  _globals['_PREFIX']._serialized_end=987
+  _globals['_FORK']._serialized_start=989
+  _globals['_FORK']._serialized_end=1065
+  _globals['_TIMESTAMP']._serialized_start=1067
+  _globals['_TIMESTAMP']._serialized_end=1137
+  _globals['_HISTORY']._serialized_start=1139
+  _globals['_HISTORY']._serialized_end=1201
+  _globals['_END']._serialized_start=1203
+  _globals['_END']._serialized_end=1225
 # @@protoc_insertion_point(module_scope)

@@ -32,6 +32,7 @@ class Record(_message.Message):
     PREFIX_FIELD_NUMBER: _builtins.int
     FORK_FIELD_NUMBER: _builtins.int
     TIMESTAMP_FIELD_NUMBER: _builtins.int
+    HISTORY_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
     manifest: _builtins.bytes
     """One signed version of the manifest."""
@@ -52,6 +53,8 @@ class Record(_message.Message):
     @_builtins.property
     def timestamp(self) -> Global___Timestamp: ...
     @_builtins.property
+    def history(self) -> Global___History: ...
+    @_builtins.property
     def end(self) -> Global___End: ...
     def __init__(
         self,
@@ -65,13 +68,14 @@ class Record(_message.Message):
         prefix: Global___Prefix | None = ...,
         fork: Global___Fork | None = ...,
         timestamp: Global___Timestamp | None = ...,
+        history: Global___History | None = ...,
         end: Global___End | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["census", b"census", "consistency", b"consistency", "end", b"end", "entry", b"entry", "fork", b"fork", "head", b"head", "inclusion", b"inclusion", "manifest", b"manifest", "prefix", b"prefix", "record", b"record", "timestamp", b"timestamp"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["census", b"census", "consistency", b"consistency", "end", b"end", "entry", b"entry", "fork", b"fork", "head", b"head", "history", b"history", "inclusion", b"inclusion", "manifest", b"manifest", "prefix", b"prefix", "record", b"record", "timestamp", b"timestamp"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["census", b"census", "consistency", b"consistency", "end", b"end", "entry", b"entry", "fork", b"fork", "head", b"head", "inclusion", b"inclusion", "manifest", b"manifest", "prefix", b"prefix", "record", b"record", "timestamp", b"timestamp"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["census", b"census", "consistency", b"consistency", "end", b"end", "entry", b"entry", "fork", b"fork", "head", b"head", "history", b"history", "inclusion", b"inclusion", "manifest", b"manifest", "prefix", b"prefix", "record", b"record", "timestamp", b"timestamp"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_record: _TypeAlias = _typing.Literal["manifest", "head", "entry", "inclusion", "consistency", "census", "prefix", "fork", "timestamp", "end"]  # noqa: Y015
+    _WhichOneofReturnType_record: _TypeAlias = _typing.Literal["manifest", "head", "entry", "inclusion", "consistency", "census", "prefix", "fork", "timestamp", "history", "end"]  # noqa: Y015
     _WhichOneofArgType_record: _TypeAlias = _typing.Literal["record", b"record"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_record) -> _WhichOneofReturnType_record | None: ...
 
@@ -356,6 +360,37 @@ class Timestamp(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Timestamp: _TypeAlias = Timestamp  # noqa: Y015
+
+@_typing.final
+class History(_message.Message):
+    """Opens one history digest: what was hashed to make it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ALGORITHM_FIELD_NUMBER: _builtins.int
+    INHERITED_FIELD_NUMBER: _builtins.int
+    EVENT_FIELD_NUMBER: _builtins.int
+    algorithm: _builtins.str
+    event: _builtins.bytes
+    """The hash of the core, if the node was itself a governance event."""
+    @_builtins.property
+    def inherited(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The parents' digests, sorted and distinct."""
+
+    def __init__(
+        self,
+        *,
+        algorithm: _builtins.str = ...,
+        inherited: _abc.Iterable[_builtins.bytes] | None = ...,
+        event: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["algorithm", b"algorithm", "event", b"event", "inherited", b"inherited"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___History: _TypeAlias = History  # noqa: Y015
 
 @_typing.final
 class End(_message.Message):

@@ -1,0 +1,132 @@
+"""Commands that let auditors in, shut them out, and destroy what nobody may see again."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from fednode.cli import scopes
+from fednode.cli.options import HERE, Directory, Json, Out, TokenFile, group, reach
+from fednode.cli.output import answer, count, warn
+from fednode.cli.progress import progress
+from fednode.errors import InvalidInput
+
+app = group()
+grants = group("Files that let an auditor fetch evidence.")
+app.add_typer(grants, name="grant")
+
+
+@grants.command(
+    epilog="Example: fednode grant create --lineage bank.example/payments --out bank.grant"
+)
+def create(
+    out: Out,
+    lineage: Annotated[
+        str | None, typer.Option(metavar="L", help="A run, or a prefix of runs.")
+    ] = None,
+    ref: Annotated[
+        str | None, typer.Option("--ref", metavar="REF", help="One node, and its ancestors.")
+    ] = None,
+    reveal: scopes.Reveal = None,
+    reveal_all: scopes.RevealAll = False,
+    withhold: scopes.Withhold = None,
+    kinds: scopes.Kinds = None,
+    zones: scopes.Zones = None,
+    after: scopes.After = None,
+    before: scopes.Before = None,
+    expires: Annotated[
+        str | None, typer.Option(metavar="T", help="A time, or a span such as 7d. Default: 30d.")
+    ] = None,
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Write a file that lets an auditor fetch that much. Fields are withheld unless revealed."""
+    if "" in (lineage, ref) or not (lineage or ref):
+        raise InvalidInput("give --lineage, --ref or both, and neither empty")
+    scope = scopes.scope(scopes.filters(kinds, zones, after, before), reveal, reveal_all, withhold)
+    with reach(directory, token) as peer:
+        made = peer.create_grant(lineage, ref=ref, out=out, expires=expires, **scope)
+    opens = (
+        "every field, whatever its name," if reveal_all else ", ".join(reveal or ()) or "no field"
+    )
+    but = f" except one named exactly {' or '.join(map(repr, withhold))}" if withhold else ""
+    answer(
+        as_json,
+        {"file": str(out), "ref": made},
+        f"Wrote {out}, recorded as {made}.",
+        f"It opens {opens}{but} {f'behind {ref}' if ref else f'under {lineage}'}.",
+    )
+
+
+@grants.command("list", epilog="Example: fednode grant list -C bank")
+def list_grants(
+    directory: Directory = HERE, token: TokenFile = None, as_json: Json = False
+) -> None:
+    """List every grant, and whether it is live, expired or revoked."""
+    with reach(directory, token) as peer:
+        for row in peer.grants():
+            covers = row["terms"]["ref"] or row["terms"]["lineage"]
+            answer(
+                as_json, row, f"{row['ref']}  {row['state']:<7}  until {row['expires']}  {covers}"
+            )
+
+
+@grants.command(epilog="Example: fednode grant revoke 5f1c09ab -C bank")
+def revoke(
+    ref: Annotated[str, typer.Argument(metavar="REF", help="The grant's node.")],
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """End a grant now. What its holder has already fetched stays theirs."""
+    with reach(directory, token) as peer:
+        node = peer.revoke_grant(peer.expand(ref))
+    answer(as_json, node.to_json(), f"Revoked, as {node.ref}")
+
+
+@grants.command(epilog="Example: fednode grant log -C bank")
+def log(directory: Directory = HERE, token: TokenFile = None, as_json: Json = False) -> None:
+    """List every request that was made with a grant, served or not."""
+    with reach(directory, token) as peer:
+        for row in peer.access_log():
+            result = row["error"] or count(row["nodes"], "node")
+            asked = " ".join(row["targets"])
+            answer(
+                as_json, row, f"{row['time']}  {row['grant']}  {row['client']}  {result}  {asked}"
+            )
+
+
+@app.command(epilog="Example: fednode erase bank.example/payments/run-42 --field account -C bank")
+def erase(
+    target: Annotated[
+        str, typer.Argument(metavar="REF|LINEAGE", help="A node, or every node under a lineage.")
+    ],
+    field: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="The field to erase. Repeats.")
+    ] = None,
+    all_fields: Annotated[bool, typer.Option("--all-fields", help="Erase every field.")] = False,
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Destroy a value and its salt, for good. Every proof still holds."""
+    with reach(directory, token) as peer, progress("Erasing"):
+        erased = peer.erase(target, field or (), all_fields=all_fields)
+    rows = [
+        {
+            "ref": node.parents[0],
+            "fields": list(node.header.core.parents[0].takes),
+            "record": node.ref,
+        }
+        for node in erased.records
+    ]
+    lines = [f"Erased {', '.join(row['fields'])} of {row['ref']}" for row in rows]
+    answer(
+        as_json,
+        {"erased": rows, "still_held": erased.still_held},
+        *lines or ["It was already erased."],
+    )
+    for ref in erased.still_held:
+        warn(f"The value also appears in {ref}, which was left as it is.")

@@ -1,0 +1,155 @@
+"""Giving evidence out and destroying it: the operator's calls, and the auditor's."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fednode.errors import FednodeError, InvalidInput
+from fednode.federation import audits
+from fednode.federation.member import Member
+from fednode.graph.refs import Ref
+from fednode.graph.shape import MAX_TIME
+from fednode.graph.times import SECOND, format_time
+from fednode.partition import erasure, query
+from fednode.partition.caller import Caller
+from fednode.partition.draft import name_set
+from fednode.partition.selection import Ask, parse_targets
+from fednode.partition.terms import Only, Terms
+from fednode.proof import bundle
+from fednode.rpc.credentials import Grant
+from fednode.store.access_log import Access
+from fednode.store.nodes import Entry
+from fednode.trust.certificate import der_to_pem
+from fednode.v1 import api_pb2 as api
+from fednode.v1 import bundle_pb2
+
+DEFAULT_GRANT_LIFE = 30 * 86_400 * SECOND
+
+_CHUNK_BYTES = 2**20
+_MOST_TARGETS_LOGGED = 100
+_LOG_PAGE = 100
+
+
+@dataclass
+class EvidenceCalls:
+    member: Member
+
+    def disclose(
+        self, caller: Caller, request: api.DiscloseRequest
+    ) -> Iterator[api.DiscloseResponse]:
+        terms = Terms.of(caller.lineage or self.member.partition.prefix, request.fields)
+        caller.check_operator(terms.lineage)
+        given = audits.disclose(self.member, Ask.of(request.ask), terms)
+        return (
+            api.DiscloseResponse(chunk=chunk, unwitnessed=not given.witnessed)
+            for chunk in _chunks(given.records)
+        )
+
+    def create_grant(
+        self, caller: Caller, request: api.CreateGrantRequest
+    ) -> api.CreateGrantResponse:
+        partition = self.member.partition
+        lineage, ref = request.lineage.removesuffix("/"), ""
+        if request.ref:
+            parsed = Ref.parse(request.ref)
+            if not query.get(partition.store, parsed, caller).HasField("index"):
+                raise InvalidInput(f"{parsed} is for {parsed.partition} to grant")
+            lineage, ref = lineage or caller.lineage or partition.prefix, str(parsed)
+        terms = Terms.of(lineage, request.fields, ref, Only.of(request.only))
+        self._check_may_change(caller, terms.lineage)
+        expires = min(request.expires or self.member.world.clock() + DEFAULT_GRANT_LIFE, MAX_TIME)
+        secret, entry = partition.access.create_grant(terms, expires, caller.actor)
+        audits.prepare(self.member)
+        grant = Grant(
+            **self._whereabouts(),
+            secret=secret,
+            lineage=terms.lineage,
+            ref=str(entry.header.ref),
+            expires=format_time(expires),
+        )
+        return api.CreateGrantResponse(file=grant.to_bytes(), ref=grant.ref)
+
+    def read_access_log(
+        self, caller: Caller, _request: api.ReadAccessLogRequest
+    ) -> Iterator[api.ReadAccessLogResponse]:
+        partition, number = self.member.partition, 0
+        caller.check_operator(partition.prefix)
+        while True:
+            page = api.ReadAccessLogResponse()
+            with partition.store.reading() as tables:
+                for number, access in tables.accesses.after(number, _LOG_PAGE):  # noqa: B020
+                    grant = str(tables.nodes.at(access.grant).header.ref)
+                    page.accesses.add(**access._asdict() | {"grant": grant, "number": number})
+            if not page.accesses:
+                return
+            yield page
+
+    def erase(self, caller: Caller, request: api.EraseRequest) -> api.EraseResponse:
+        partition = self.member.partition
+        (target,) = parse_targets([request.target])
+        if bool(request.fields) == request.all_fields:
+            raise InvalidInput("name the fields to erase, or ask for all of them")
+        whole = caller.lineage or partition.prefix
+        self._check_may_change(caller, target if isinstance(target, str) else whole)
+        names = None if request.all_fields else name_set("a field's name", request.fields)
+        erased = erasure.erase(partition.store, partition.events, target, names, caller)
+        return api.EraseResponse(
+            records=[entry.header.raw for entry in erased.records],
+            still_held=map(str, erased.still_held),
+        )
+
+    def _check_may_change(self, caller: Caller, lineage: str) -> None:
+        caller.check_operator(lineage)
+        self.member.signer.check_may_commit()
+
+    def _whereabouts(self) -> dict[str, Any]:
+        entry = self.member.partition.entry
+        certificate = der_to_pem(entry.certificate).decode()
+        return {"partition": entry.prefix, "address": entry.api_address, "certificate": certificate}
+
+
+class Auditor(NamedTuple):
+    grant: Entry
+    client: str
+
+
+@dataclass
+class AuditService:
+    member: Member
+    # Seconds that a fetch may wait for the next anchor.
+    patience: float
+
+    def fetch(self, auditor: Auditor, request: api.FetchRequest) -> Iterator[api.FetchResponse]:
+        """Nothing leaves until the request is logged. A refused one is logged too."""
+        try:
+            terms = self.member.partition.access.terms_of(auditor.grant)
+            given = audits.fetch(self.member, Ask.of(request.ask), terms, self.patience)
+        except FednodeError as error:
+            self._log(auditor, request.ask, 0, error.code)
+            raise
+        self._log(auditor, request.ask, given.nodes, "")
+        # Only the first message says what else there is to ask for.
+        more: dict[str, Any] = {"behind": given.behind, "elsewhere": map(str, given.elsewhere)}
+        for chunk in _chunks(given.records):
+            yield api.FetchResponse(chunk=chunk, **more)
+            more = {}
+
+    def _log(self, auditor: Auditor, ask: api.Ask, nodes: int, error: str) -> None:
+        targets = [target[:1024] for target in ask.targets[:_MOST_TARGETS_LOGGED]]
+        asked = json.dumps({"targets": targets, "count": len(ask.targets), "show": ask.show[:20]})
+        now = self.member.world.clock()
+        access = Access(now, auditor.grant.position, auditor.client, asked, nodes, error)
+        self.member.partition.store.write(lambda tables: tables.accesses.add(access))
+
+
+def _chunks(records: Iterable[bundle_pb2.Record]) -> Iterator[bytes]:
+    pending = bytearray()
+    for piece in bundle.encode(records):
+        pending += piece
+        while len(pending) >= _CHUNK_BYTES:
+            yield bytes(pending[:_CHUNK_BYTES])
+            del pending[:_CHUNK_BYTES]
+    yield bytes(pending)

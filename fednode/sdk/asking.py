@@ -1,0 +1,58 @@
+"""The options that say what a bundle or a grant is to cover."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypedDict
+
+from fednode.errors import InvalidInput
+from fednode.graph.times import When, parse_time_from
+from fednode.partition.proposal import flag_of, text_of, texts_of
+from fednode.partition.selection import NODES
+from fednode.v1 import api_pb2 as api
+
+
+class Filters(TypedDict, total=False):
+    """Only nodes of these kinds and zones, from `after` up to but not including `before`."""
+
+    kinds: Iterable[str]
+    zones: Iterable[str]
+    after: When | None
+    before: When | None
+
+
+class Scope(Filters, total=False):
+    """With the fields to open. By default none is, and `withhold` wins over the other two."""
+
+    reveal: Iterable[str]
+    reveal_all: bool
+    withhold: Iterable[str]
+
+
+def ask_for(targets: Sequence[str], show: str, only: api.Only, since: Sequence[int]) -> api.Ask:
+    shown = text_of("show", show)
+    return api.Ask(
+        targets=targets, show=NODES if shown == "nodes" else shown, only=only, since=since
+    )
+
+
+def only_of(options: Mapping[str, Any], known: Iterable[str]) -> api.Only:
+    if unknown := options.keys() - set(known):
+        raise InvalidInput(f"there is no option {min(unknown)!r}")
+    now = time.time_ns() // 1000
+    after, before = (options.get(bound) for bound in ("after", "before"))
+    return api.Only(
+        kinds=texts_of("kinds", options.get("kinds")),
+        zones=texts_of("zones", options.get("zones")),
+        after=None if after is None else parse_time_from(after, now, ago=True),
+        before=None if before is None else parse_time_from(before, now, ago=True),
+    )
+
+
+def choice_of(scope: Scope) -> api.FieldChoice:
+    return api.FieldChoice(
+        reveal=texts_of("reveal", scope.get("reveal")),
+        reveal_all=flag_of("reveal_all", scope.get("reveal_all", False)),
+        withhold=texts_of("withhold", scope.get("withhold")),
+    )

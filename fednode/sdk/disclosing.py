@@ -1,0 +1,192 @@
+"""The owner's side of an audit: bundles, grants, the access log, and erasure."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, BinaryIO, Unpack
+
+from fednode.files import StrPath, replacing
+from fednode.graph import kinds
+from fednode.graph.header import Header
+from fednode.graph.names import own_lineage
+from fednode.graph.node import Node
+from fednode.graph.times import When, format_time, parse_time_from
+from fednode.partition.proposal import flag_of, ref_of, text_of, texts_of
+from fednode.proof.bundle import read_records
+from fednode.proof.verifier import read_anchors
+from fednode.sdk.arguments import path_of, sizes_of
+from fednode.sdk.asking import Scope, ask_for, choice_of, only_of
+from fednode.sdk.awaiting import awaitable, iterable
+from fednode.sdk.client import Client, node_from
+from fednode.v1 import api_pb2 as api
+
+Anchors = StrPath | Sequence[StrPath] | None
+
+_COPY_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Disclosed:
+    """What a bundle gives away, read back from its own bytes."""
+
+    nodes: int
+    # The names of fields. Policies are always open, and are not counted here.
+    opened: list[str]
+    withheld: list[str]
+    # The runs that it names and counts.
+    runs: list[str]
+    witnessed: bool
+
+
+@dataclass(frozen=True)
+class Erasure:
+    records: list[Node]
+    # Nodes of the same runs in whose other fields an erased value still appears.
+    still_held: list[str]
+
+
+class Discloser(Client):
+    def disclose(
+        self,
+        *targets: str | Node,
+        out: StrPath,
+        show: str = "nodes",
+        since: Anchors = None,
+        **scope: Unpack[Scope],
+    ) -> Disclosed:
+        """Writes a bundle: for a ref its ancestry, and for a lineage every node under it.
+
+        `show="runs"` gives only the list of runs under each lineage, and `show="governance"`
+        only the governance events behind each ref.
+        """
+        path = path_of("out", out)
+        with (
+            self._bundle(targets, show, since, scope) as (copy, witnessed),
+            replacing(path) as stream,
+        ):
+            stream.writelines(iter(lambda: copy.read(_COPY_BYTES), b""))
+            return _summary(copy, witnessed)
+
+    def preview(
+        self,
+        *targets: str | Node,
+        show: str = "nodes",
+        since: Anchors = None,
+        **scope: Unpack[Scope],
+    ) -> tuple[Disclosed, list[Node]]:
+        """What `disclose` would write, with each node as it would leave."""
+        with self._bundle(targets, show, since, scope) as (copy, witnessed):
+            entries = [record.entry for record in read_records(copy) if record.HasField("entry")]
+            nodes = [
+                Node(Header.load(one.header), one.body.fields, index=one.index) for one in entries
+            ]
+            return _summary(copy, witnessed), nodes
+
+    def create_grant(
+        self,
+        lineage: str | None = None,
+        *,
+        out: StrPath,
+        ref: str | Node | None = None,
+        expires: When | None = None,
+        **scope: Unpack[Scope],
+    ) -> str:
+        """Writes a file that lets an auditor fetch that much, and returns the grant's ref."""
+        now = time.time_ns() // 1000
+        request = api.CreateGrantRequest(
+            lineage=text_of("lineage", lineage),
+            ref=ref_of(ref),
+            only=only_of(scope, Scope.__annotations__),
+            fields=choice_of(scope),
+            expires=0 if expires is None else max(parse_time_from(expires, now), 1),
+        )
+        with replacing(path_of("out", out), private=True) as stream:
+            reply = self.endpoint.call(request, api.CreateGrantResponse)
+            stream.write(reply.file)
+        return reply.ref
+
+    def revoke_grant(self, grant: str | Node) -> Node:
+        request = api.RevokeRequest(ref=ref_of(grant), kind=kinds.GRANT)
+        return node_from(self.endpoint.call(request, api.RevokeResponse).node)
+
+    def grants(self) -> list[dict[str, Any]]:
+        """Each grant's ref, terms and expiry, and whether it is live, expired or revoked."""
+        nodes = list(self.query(own_lineage(self.partition, kinds.GRANT)))
+        revoked = {node.parents[0] for node in nodes if node.kind == kinds.REVOCATION}
+        now = time.time_ns() // 1000
+        return [
+            {
+                "ref": node.ref,
+                "state": "revoked"
+                if node.ref in revoked
+                else "live"
+                if node.header.core.grant.expires > now
+                else "expired",
+                **node.record,
+                **node.fields,
+            }
+            for node in nodes
+            if node.kind == kinds.GRANT
+        ]
+
+    def access_log(self) -> Iterator[dict[str, Any]]:
+        for page in self.endpoint.stream(api.ReadAccessLogRequest(), api.ReadAccessLogResponse):
+            for one in page.accesses:
+                who = {"time": format_time(one.time), "grant": one.grant, "client": one.client}
+                yield {**who, **json.loads(one.asked), "nodes": one.nodes, "error": one.error}
+
+    def erase(
+        self, target: str | Node, fields: Iterable[str] = (), *, all_fields: bool = False
+    ) -> Erasure:
+        """Destroys values and their salts, in one node or in every node under a lineage."""
+        request = api.EraseRequest(
+            target=ref_of(target),
+            fields=texts_of("fields", fields),
+            all_fields=flag_of("all_fields", all_fields),
+        )
+        reply = self.endpoint.call(request, api.EraseResponse)
+        return Erasure([Node(Header.load(raw)) for raw in reply.records], list(reply.still_held))
+
+    adisclose = awaitable(disclose)
+    apreview = awaitable(preview)
+    acreate_grant = awaitable(create_grant)
+    arevoke_grant = awaitable(revoke_grant)
+    agrants = awaitable(grants)
+    aaccess_log = iterable(access_log)
+    aerase = awaitable(erase)
+
+    @contextmanager
+    def _bundle(
+        self, targets: Sequence[str | Node], show: str, since: Anchors, scope: Scope
+    ) -> Iterator[tuple[BinaryIO, bool]]:
+        sizes = sizes_of(read_anchors(since), self.partition)
+        ask = ask_for(
+            [ref_of(one) for one in targets], show, only_of(scope, Scope.__annotations__), sizes
+        )
+        request = api.DiscloseRequest(ask=ask, fields=choice_of(scope))
+        with tempfile.TemporaryFile() as copy:
+            for reply in self.endpoint.stream(request, api.DiscloseResponse):
+                copy.write(reply.chunk)
+            copy.seek(0)
+            yield copy, not reply.unwitnessed
+
+
+def _summary(stream: BinaryIO, witnessed: bool) -> Disclosed:
+    stream.seek(0)
+    nodes = 0
+    opened: set[str] = set()
+    withheld: set[str] = set()
+    runs: set[str] = set()
+    for record in read_records(stream):
+        runs.update(run.lineage for run in record.census.runs)
+        if record.HasField("entry"):
+            nodes += 1
+            if Header.load(record.entry.header).core.kind != kinds.POLICY:
+                for field in record.entry.body.fields:
+                    (withheld if field.commitment else opened).add(field.name)
+    return Disclosed(nodes, sorted(opened), sorted(withheld), sorted(runs), witnessed)

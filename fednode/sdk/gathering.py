@@ -1,0 +1,177 @@
+"""Asking each owner in turn, following parents and delegations from one partition to the next.
+
+What is read here only decides what to ask for next. Nothing is believed until it is verified.
+"""
+
+from __future__ import annotations
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from typing import BinaryIO
+
+from fednode.errors import BadProof, FednodeError, NotFound
+from fednode.graph import kinds
+from fednode.graph.header import Header
+from fednode.graph.names import delegated_lineage, is_under
+from fednode.graph.refs import Ref
+from fednode.partition.selection import GOVERNANCE, MAX_TARGETS, NODES, RUNS, Target
+from fednode.proof import bundle
+from fednode.rpc.credentials import Grant
+from fednode.sdk.arguments import sizes_of
+from fednode.sdk.endpoint import Remote
+from fednode.trust.federation import Federation
+from fednode.trust.history import prefixes_of
+from fednode.v1 import api_pb2 as api
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Something that the bundle ends short of, and why."""
+
+    partition: str
+    target: str
+    reason: str
+
+
+@dataclass
+class Gathering:
+    federation: Federation
+    grants: Sequence[Grant]
+    stack: ExitStack
+    since: Sequence[bytes]
+    show: str
+    only: api.Only
+    parts: list[BinaryIO] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+    _asked: set[Target] = field(default_factory=set)
+    _answered: set[Target] = field(default_factory=set)
+    _failures: dict[Target, FednodeError] = field(default_factory=dict)
+    _parents: dict[Ref, list[Ref]] = field(default_factory=dict)
+    # The nodes that came from their own owner, and those of them that lie in a wanted run.
+    _first_hand: set[Ref] = field(default_factory=set)
+    _in_runs: set[Ref] = field(default_factory=set)
+    _runs: set[str] = field(default_factory=set)
+    _elsewhere: set[Ref] = field(default_factory=set)
+
+    def gather(self, targets: Sequence[Target]) -> None:
+        self._runs.update(target for target in targets if isinstance(target, str))
+        self._ask_all(targets, self.show)
+        for target in targets:
+            if not self._has(target):
+                raise self._why_not(target)
+        while wanted := [one for one in self._further(targets) if one not in self._asked]:
+            # Runs first: they bring most of the parents.
+            runs = [one for one in wanted if isinstance(one, str)]
+            self._ask_all(runs or wanted, self.show)
+            # A delegate that never started has no run, and can prove that.
+            self._ask_all(
+                [run for run in runs if isinstance(self._failures.get(run), NotFound)], RUNS
+            )
+        for target in self._further(targets):
+            self.gaps.append(Gap(self._owner(target), str(target), str(self._why_not(target))))
+
+    def _further(self, targets: Sequence[Target]) -> list[Target]:
+        if self.show == GOVERNANCE:
+            return [ref for ref in sorted(self._elsewhere) if ref not in self._first_hand]
+        if self.show == RUNS or self.only.ByteSize():
+            return []
+        starts = [*(target for target in targets if isinstance(target, Ref)), *self._in_runs]
+        reached, pending = set(starts), starts
+        while pending:
+            fresh = set(self._parents.get(pending.pop(), ())) - reached
+            reached |= fresh
+            pending += fresh
+        return [*sorted(self._runs - self._answered), *sorted(reached - self._first_hand)]
+
+    def _has(self, target: Target) -> bool:
+        return target in (self._first_hand if isinstance(target, Ref) else self._answered)
+
+    def _owner(self, target: Target) -> str:
+        if isinstance(target, Ref):
+            return target.partition
+        owner = self.federation.owner_of(target)
+        return target if owner is None else owner.prefix
+
+    def _why_not(self, target: Target) -> FednodeError:
+        return self._failures.get(target) or NotFound(
+            f"no grant that was given covers {target}",
+            remedy=f"Ask {self._owner(target)} for a grant, and pass it with --grant.",
+        )
+
+    def _ask_all(self, targets: Iterable[Target], show: str) -> None:
+        batches: dict[Grant, list[Target]] = defaultdict(list)
+        for target in targets:
+            self._asked.add(target)
+            for grant in self.grants:
+                if _may_cover(grant, target):
+                    batches[grant].append(target)
+        for grant, batch in batches.items():
+            for at in range(0, len(batch), MAX_TARGETS):
+                self._ask(grant, batch[at : at + MAX_TARGETS], show)
+
+    def _ask(self, grant: Grant, targets: Sequence[Target], show: str) -> None:
+        names = [str(target) for target in targets]
+        since = sizes_of(self.since, grant.partition)
+        request = api.FetchRequest(
+            ask=api.Ask(targets=names, show=show, only=self.only, since=since)
+        )
+        part = self.stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        try:
+            with closing(Remote(grant)) as owner:
+                for reply in owner.stream(request, api.FetchResponse):
+                    part.write(reply.chunk)
+                    self._elsewhere.update(map(Ref.parse, reply.elsewhere))
+                    if reply.behind:
+                        reason = "it holds newer nodes, which no anchor covers yet"
+                        self.gaps.append(Gap(grant.partition, names[0], reason))
+        except FednodeError as error:
+            self._fail(targets, error)
+            return
+        try:
+            covered = self._index(grant, part, show)
+        except FednodeError as error:
+            raise BadProof(f"{grant.partition} sent no bundle: {error}") from error
+        self.parts.append(part)
+        self._answered.update(covered.intersection(targets))
+        lacking = NotFound(
+            f"the grant from {grant.partition} does not cover all that was asked for"
+        )
+        self._fail([target for target in targets if not self._has(target)], lacking)
+
+    def _fail(self, targets: Sequence[Target], error: FednodeError) -> None:
+        for target in targets:
+            # Another grant's "not covered" must not hide an owner that is down.
+            if isinstance(self._failures.get(target), NotFound | None):
+                self._failures[target] = error
+
+    def _index(self, grant: Grant, part: BinaryIO, show: str) -> set[Target]:
+        """Returns each lineage at or above something that the answer shows or lists."""
+        lineages: set[str] = set()
+        part.seek(0)
+        for record in bundle.read_records(part):
+            if record.HasField("census"):
+                lineages.add(record.census.lineage)
+                self._answered.add(record.census.lineage)
+            elif record.HasField("entry"):
+                header = Header.parse(record.entry.header)
+                self._parents[header.ref] = header.parents
+                if header.ref.partition == grant.partition:
+                    self._first_hand.add(header.ref)
+                    lineages.add(header.core.lineage)
+                    if show == NODES and self._runs.intersection(prefixes_of(header.core.lineage)):
+                        self._follow(header)
+        return {prefix for lineage in lineages for prefix in prefixes_of(lineage)}
+
+    def _follow(self, header: Header) -> None:
+        self._in_runs.add(header.ref)
+        if header.core.kind == kinds.DELEGATION:
+            self._runs.add(delegated_lineage(header.core.delegation.to, header.ref.id))
+
+
+def _may_cover(grant: Grant, target: Target) -> bool:
+    if isinstance(target, Ref):
+        return target.partition == grant.partition
+    return is_under(target, grant.lineage) or is_under(grant.lineage, target)
