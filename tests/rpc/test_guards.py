@@ -57,7 +57,7 @@ def status(token, secret, pinned=None):
 
 def fetch(token, secret):
     with dial(token, secret) as connection:
-        return list(connection.stream(api.FetchRequest(targets=[RUN]), api.FetchResponse))
+        return list(connection.stream(api.FetchRequest(ask=api.Ask(targets=[RUN])), api.FetchResponse))
 
 
 def ask_as_peer(peers, caller, pinned=None):
@@ -102,7 +102,7 @@ def test_the_api_port_serves_no_call_between_peers(token):
     [
         api.SetPolicyRequest(),
         api.AnchorRequest(),
-        api.DiscloseRequest(targets=[RUN]),
+        api.DiscloseRequest(ask=api.Ask(targets=[RUN])),
         api.CreateTokenRequest(scope="operator", actor="clerk"),
         api.CreateGrantRequest(lineage=RUN),
         api.JoinRequest(),
