@@ -32,6 +32,23 @@ def check_subject(core: pb.Core, parents: Sequence[Header]) -> None:
         _check_outcome(core, subject, parents[1:])
 
 
+def check_erasure(core: pb.Core, subject: Header, body: pb.Body | None) -> None:
+    if subject.ref.partition != core.partition:
+        if subject.core.kind not in kinds.MESSAGES:
+            raise InvalidInput("of another partition's nodes, only a message has fields to erase")
+    elif subject.core.lineage != core.lineage:
+        raise InvalidInput("an erasure lies in the lineage of its subject")
+    if body is not None and not {one.name for one in body.fields}.issuperset(core.parents[0].takes):
+        raise InvalidInput("an erasure names a field that its subject does not have")
+
+
+def addressee(message: Header) -> str | None:
+    """The partition that is handed a node's fields."""
+    if message.core.kind == kinds.REPLY and message.under is not None:
+        return message.under.partition
+    return message.core.delegation.to or None
+
+
 def reply_among(delegation: Header, parents: Sequence[Header]) -> Header | None:
     return next((parent for parent in parents if answers(parent, delegation)), None)
 

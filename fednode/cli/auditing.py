@@ -19,6 +19,7 @@ from fednode.cli.options import (
     group,
 )
 from fednode.cli.output import conclude
+from fednode.cli.progress import progress
 from fednode.errors import InvalidInput
 
 app = group()
@@ -31,6 +32,18 @@ def verify(
     expect: Annotated[
         list[str] | None,
         typer.Option(metavar="TARGET", help="Require a ref's whole ancestry, or a whole lineage."),
+    ] = None,
+    expect_runs: Annotated[
+        list[str] | None,
+        typer.Option(metavar="LINEAGE", help="Require the whole list of the runs under it."),
+    ] = None,
+    expect_absent: Annotated[
+        list[str] | None,
+        typer.Option(metavar="LINEAGE", help="Require proof that nothing is at or under it."),
+    ] = None,
+    expect_governance: Annotated[
+        list[str] | None,
+        typer.Option(metavar="REF", help="Require every governance event behind it."),
     ] = None,
     since: Since = None,
     max_age: Annotated[
@@ -47,14 +60,18 @@ def verify(
     from fednode.proof import verifier
 
     not_before = None if max_age is None else _ago(max_age)
-    report = verifier.verify(
-        file,
-        trust=trust,
-        expect=expect,
-        since=since,
-        not_before=not_before,
-        timestamp_root=timestamp_root,
-    )
+    with progress("verifying"):
+        report = verifier.verify(
+            file,
+            trust=trust,
+            expect=expect,
+            expect_runs=expect_runs,
+            expect_absent=expect_absent,
+            expect_governance=expect_governance,
+            since=since,
+            not_before=not_before,
+            timestamp_root=timestamp_root,
+        )
     conclude(report, as_json)
 
 

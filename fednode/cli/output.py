@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NoReturn, TextIO
 
 if TYPE_CHECKING:
@@ -71,7 +72,8 @@ def report_lines(report: Report) -> list[str]:
     for stamp in report.timestamps:
         time = f"{stamp.time:%Y-%m-%d %H:%M:%S} UTC"
         lines.append(f"  timestamp: {stamp.origin} at size {stamp.size:,} existed by {time}")
-    lines += (f"  whole run: {lineage}" for lineage in report.runs)
+    lines += _run_lines(report)
+    lines += _governance_lines(report)
     if report.rechecked:
         lines.append(f"  re-ran {count(report.rechecked, 'decision')}, with the same result")
     for title, findings in (("finding", report.findings), ("not checked", report.not_checked)):
@@ -81,6 +83,43 @@ def report_lines(report: Report) -> list[str]:
             )
             lines.append(f"  {title} [{finding.code}]: {finding.message}{where}")
     return lines
+
+
+def _run_lines(report: Report) -> Iterator[str]:
+    from fednode.graph.names import is_reserved
+    from fednode.proof.completeness import under
+
+    whole, listed = set(report.runs), sorted(report.listed)
+    for lineage in report.runs:
+        if lineage in report.closed:
+            state = f", closed with the outcome {report.closed[lineage]}"
+        elif lineage in report.last_outcomes:
+            state = f", still open; its last outcome is {report.last_outcomes[lineage]}"
+        else:
+            state = "" if is_reserved(lineage) else ", still open, with no outcome"
+        yield f"  whole run: {lineage} ({count(report.listed[lineage].count, 'node')}){state}"
+    for top in report.listed_under:
+        found = under(listed, top)
+        if found and (found != [top] or top not in whole):
+            yield f"  whole list: {count(len(found), 'run')} at or under {top}"
+    for lineage in listed:
+        if lineage not in whole:
+            yield f"  listed run: {lineage} ({count(report.listed[lineage].count, 'node')})"
+    for lineage in sorted(set(report.absent) - set(report.not_started)):
+        yield f"  absent: nothing is at or under {lineage}"
+    for lineage in report.not_started:
+        yield f"  not started: the delegated run {lineage} has no node as of its census"
+
+
+def _governance_lines(report: Report) -> Iterator[str]:
+    nodes = {node.ref: node for node in report.nodes} if report.governed else {}
+    for ref in report.governed:
+        events = report.governance[ref]
+        yield (
+            f"  governance: {count(len(events), 'event')} behind {ref}, "
+            "as its owner committed to at the time"
+        )
+        yield from (f"    {node_line(nodes[event])}" for event in events)
 
 
 def conclude(report: Report, as_json: bool, **more: object) -> NoReturn:

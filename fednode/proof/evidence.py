@@ -13,6 +13,7 @@ from fednode.proof.spool import Span, Spool
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import EMPTY_ROOT
 from fednode.trust.heads import VerifiedHead
+from fednode.v1 import bundle_pb2 as bundle
 from fednode.v1 import node_pb2 as pb
 
 
@@ -27,6 +28,9 @@ class Shown:
     openings: list[Span] = field(default_factory=list)
     witnessed: bool = False
     outcome: Header | None = None
+    # Its body came under an anchor, so from its owner and not as another partition's copy.
+    first_hand: bool = False
+    erased: frozenset[str] = frozenset()
 
     def body(self) -> pb.Body | None:
         return self.spool.united(self.openings) if self.openings else None
@@ -100,6 +104,8 @@ class Evidence:
         self.nodes: dict[Ref, Shown] = {}
         self.logs: dict[str, Log] = {}
         self.sections: list[Section] = []
+        # By the digest that each opens.
+        self.histories: dict[bytes, bundle.History] = {}
         self._logs_of: dict[str, list[Log]] = {}
         self.spool = Spool()
 
@@ -113,13 +119,14 @@ class Evidence:
         """The bundle also holds a later generation of it."""
         return any(other.generation > log.generation for other in self._logs_of[log.partition])
 
-    def show(self, header: Header, index: int, opening: Span | None, witnessed: bool) -> None:
+    def show(self, header: Header, index: int, opening: Span | None, section: Section) -> None:
         node = self.nodes.get(header.ref)
         if node is None:
             node = self.nodes[header.ref] = Shown(header, header.parents, index, self.spool)
         if opening is not None:
             node.openings.append(opening)
-        node.witnessed |= witnessed
+            node.first_hand |= section.census is not None
+        node.witnessed |= section.witnessed
 
     def header(self, ref: Ref) -> Header | None:
         node = self.nodes.get(ref)

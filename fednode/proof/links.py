@@ -14,8 +14,11 @@ from fednode.proof.findings import Findings
 _ONE_A_SUBJECT = (kinds.OUTCOME, kinds.DISPATCH, kinds.APPROVAL)
 
 
-def check_links(evidence: Evidence, findings: Findings) -> set[Ref]:
-    """Gives each step its outcome, and returns the parents that are not shown."""
+def check_links(evidence: Evidence, governed: set[Ref], findings: Findings) -> set[Ref]:
+    """Gives each step its outcome, and returns the parents that are not shown.
+
+    The cut edges of `governed` nodes are left to the one note on governance.
+    """
     missing: set[Ref] = set()
     recorded: set[tuple[str, Ref]] = set()
     for ref, node in evidence.nodes.items():
@@ -34,7 +37,7 @@ def check_links(evidence: Evidence, findings: Findings) -> set[Ref]:
                 findings.invalid("parent-order", ref, "a node comes before its parent in the log")
         if len(parents) == len(node.parents):
             _check_envelope(header, parents, findings)
-        else:
+        elif ref not in governed:
             findings.unchecked(
                 "cut-edge",
                 ref,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -65,6 +66,17 @@ class Report:
     timestamps: list[Timestamp] = field(default_factory=list)
     # For a fork proof that holds, the log that it convicts.
     convicted: str | None = None
+    # The lineages under which `listed` leaves no run out, and those with nothing at or under them.
+    listed_under: list[str] = field(default_factory=list)
+    absent: list[str] = field(default_factory=list)
+    # For each whole run that is still open and has an outcome, the status of the last.
+    last_outcomes: dict[str, str] = field(default_factory=dict)
+    # The delegated runs that `expect` followed, and that a census proves absent.
+    not_started: list[str] = field(default_factory=list)
+    # By ref, the events that its owner committed to, for each node whose history is wholly opened.
+    governance: Mapping[str, list[str]] = field(default_factory=dict)
+    # The keys of `governance` that the bundle is about. Only these are printed.
+    governed: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         """So that `if verify(...)` cannot say yes to a bundle that failed."""
@@ -84,8 +96,13 @@ class Report:
             "timestamps": [stamp.to_json() for stamp in self.timestamps],
             "convicted": self.convicted,
             "listed": {lineage: run.count for lineage, run in self.listed.items()},
+            "listed_under": self.listed_under,
+            "absent": self.absent,
             "runs": self.runs,
             "closed": self.closed,
+            "last_outcomes": self.last_outcomes,
+            "not_started": self.not_started,
+            "governance": {ref: self.governance[ref] for ref in self.governed},
             "missing": sorted(map(str, self.missing)),
             "rechecked": self.rechecked,
             "nodes": [node.to_json() for node in self.nodes],

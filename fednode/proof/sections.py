@@ -31,6 +31,7 @@ from fednode.proof.continuity import has_gap
 from fednode.proof.evidence import Evidence, Section
 from fednode.proof.findings import Fault, Findings
 from fednode.proof.forks import Fork, check_fork
+from fednode.proof.governance import digest_of
 from fednode.proof.spool import Span
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import leaf_hash, verify_consistency
@@ -103,8 +104,11 @@ class Reader:
         extensions, listings = [], {}
         prefixes: dict[int, bytes] = {}
         tokens = []
-        for proof in self._take("consistency", "census", "prefix", "timestamp"):
-            if proof.HasField("timestamp"):
+        for proof in self._take("consistency", "census", "prefix", "timestamp", "history"):
+            if proof.HasField("history"):
+                with _failing("history"):
+                    self.evidence.histories[digest_of(proof.history)] = proof.history
+            elif proof.HasField("timestamp"):
                 tokens.append((_stamped(proof.timestamp, checkpoint), proof.timestamp.token))
             elif proof.HasField("prefix"):
                 prefix = proof.prefix
@@ -189,7 +193,7 @@ class Reader:
                 return None
 
     def _add(self, section: Section, entries: list[_Entry]) -> None:
-        log, head, witnessed = section.log, section.heads[0], section.witnessed
+        log, head = section.log, section.heads[0]
         id_size = algorithm_named(self.federation.algorithm_of(log.partition) or "").size
         for known in section.heads:
             log.add_head(known)
@@ -198,7 +202,7 @@ class Reader:
         for index, header, opening in entries:
             self._check_place(header, index, head, id_size)
             log.place(header, index)
-            self.evidence.show(header, index, opening, witnessed)
+            self.evidence.show(header, index, opening, section)
             section.shown.append(header.ref)
         if section.census is not None:
             self._check_place(section.census, head.size - 1, head, id_size)

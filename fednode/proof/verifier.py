@@ -6,7 +6,7 @@ wrong `expect` or a newer format raises. docs/formats/bundle.md lists every chec
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from os import PathLike
@@ -23,17 +23,13 @@ from fednode.proof.bundle import read_records
 from fednode.proof.completeness import Completeness
 from fednode.proof.continuity import check_age, check_since
 from fednode.proof.decisions import check_decisions
+from fednode.proof.erasures import check_erasures
 from fednode.proof.evidence import Evidence, Section
-from fednode.proof.expectations import (
-    Target,
-    answers_any,
-    check_ancestry,
-    check_lineage_whole,
-    parse_targets,
-)
+from fednode.proof.expectations import Expected, Given, Population, check_ancestry, note_selection
 from fednode.proof.findings import Fault, Findings
+from fednode.proof.governance import Governance
 from fednode.proof.links import check_links, check_witnesses
-from fednode.proof.report import INVALID, UNTRUSTED, Report
+from fednode.proof.report import INVALID, UNTRUSTED, VERIFIED, Report
 from fednode.proof.sections import Reader
 from fednode.proof.timestamps import check_timestamps
 from fednode.proof.tokens import read_roots
@@ -50,13 +46,19 @@ def verify(
     path: StrPath,
     *,
     trust: StrPath | Federation,
-    expect: str | Sequence[str] | None = None,
+    expect: Given = None,
+    expect_runs: Given = None,
+    expect_absent: Given = None,
+    expect_governance: Given = None,
     since: StrPath | Sequence[StrPath] | None = None,
     not_before: datetime | None = None,
     timestamp_root: StrPath | None = None,
 ) -> Report:
-    """`since` names anchors that were kept earlier. `not_before` bounds the report's `as_of`.
+    """`expect` requires refs with their ancestry, and lineages with every node. `expect_runs`
+    requires the whole list of runs under lineages, `expect_absent` proof that there is none, and
+    `expect_governance` every governance event behind refs.
 
+    `since` names anchors that were kept earlier. `not_before` bounds the report's `as_of`.
     With `timestamp_root`, a file of certificates, each anchor needs a timestamp under one of them.
     """
     federation = trust if isinstance(trust, Federation) else Federation.read(trust)
@@ -64,7 +66,15 @@ def verify(
     with opened(path) as stream:
         try:
             return verify_stream(
-                stream, federation, expect=expect, since=kept, not_before=not_before, roots=roots
+                stream,
+                federation,
+                expect=expect,
+                expect_runs=expect_runs,
+                expect_absent=expect_absent,
+                expect_governance=expect_governance,
+                since=kept,
+                not_before=not_before,
+                roots=roots,
             )
         except OSError as error:
             raise BadFile(f"cannot read {path}: {error.strerror}") from error
@@ -83,12 +93,15 @@ def verify_stream(
     stream: BinaryIO,
     federation: Federation,
     *,
-    expect: str | Sequence[str] | None = (),
+    expect: Given = None,
+    expect_runs: Given = None,
+    expect_absent: Given = None,
+    expect_governance: Given = None,
     since: Sequence[bytes] = (),
     not_before: datetime | None = None,
     roots: Sequence[Certificate] = (),
 ) -> Report:
-    targets = parse_targets(expect)
+    expected = Expected.of(expect, expect_runs, expect_absent, expect_governance)
     oldest = None if not_before is None else to_datetime(parse_time(not_before))
     findings = Findings()
     reader = Reader(federation, findings)
@@ -103,7 +116,7 @@ def verify_stream(
             check_since(_kept(note, federation, reader.federation), reader.evidence, findings)
         if oldest is not None:
             check_age(_true_as_of(reader.evidence), oldest, findings)
-    return _judge(reader.evidence, reader.federation, targets, roots, findings)
+    return _judge(reader.evidence, reader.federation, expected, roots, findings)
 
 
 def _kept(note: bytes, pinned: Federation, extended: Federation) -> VerifiedHead:
@@ -122,27 +135,48 @@ def _true_as_of(evidence: Evidence) -> datetime | None:
 def _judge(
     evidence: Evidence,
     federation: Federation,
-    targets: Sequence[Target],
+    expected: Expected,
     roots: Sequence[Certificate],
     findings: Findings,
 ) -> Report:
-    if findings.verdict != UNTRUSTED and not evidence.nodes and not answers_any(targets, evidence):
+    tops = sorted({top for section in evidence.sections for top in section.listings})
+    if findings.verdict == UNTRUSTED:
+        # The nodes that they open may be under the head that was not vouched for.
+        evidence.histories.clear()
+    elif not (evidence.nodes or tops):
         findings.invalid("proves-nothing", None, "the bundle shows no node and lists no run")
-    missing = check_links(evidence, findings)
+    governed = _note_governance(evidence, expected, findings)
+    missing = check_links(evidence, governed, findings)
+    check_erasures(evidence, findings)
+    governance = Governance(evidence, findings)
     runs = Completeness(evidence, findings)
     rechecked = check_decisions(evidence, runs, findings)
     timestamps = check_timestamps(evidence, roots, findings)
     if findings.verdict in (INVALID, UNTRUSTED):
         return Report(findings.verdict, findings.failures)
 
-    required: set[Ref] = set()
-    for target in targets:
+    population = Population(federation, runs, findings)
+    required = governance.require(expected.governance, findings)
+    complete = {header.ref for headers in runs.whole.values() for header in headers}
+    for target in expected.whole:
         if isinstance(target, Ref):
-            check_ancestry(target, evidence, findings)
+            complete |= check_ancestry(target, evidence, findings)
             required.add(target)
         else:
-            required |= check_lineage_whole(target, federation, runs, findings)
+            required |= population.require_whole(target)
+    for lineage in expected.runs:
+        population.require_list(lineage)
+    for lineage in expected.absent:
+        population.require_absent(lineage)
     check_witnesses(evidence, required, findings)
+    note_selection(evidence, complete | required, findings)
+    asked = sorted({*tops, *expected.runs, *expected.absent})
+    listed_under = [lineage for lineage in asked if population.is_listed(lineage)]
+    if findings.verdict == VERIFIED and not (evidence.nodes or runs.listed or listed_under):
+        # Its only claim is an absence, which the partitions that it speaks for cannot settle.
+        for lineage in tops:
+            population.require_list(lineage)
+    closed = _closed(runs)
     anchored = [section for section in evidence.sections if section.census is not None]
     return Report(
         findings.verdict,
@@ -154,10 +188,16 @@ def _judge(
         heads=_in_order(head for log in evidence.logs.values() for head in log.heads.values()),
         listed=dict(sorted(runs.listed.items())),
         runs=sorted(runs.whole),
-        closed=_closed(runs),
+        closed=closed,
         missing=missing,
         rechecked=rechecked,
         timestamps=timestamps,
+        listed_under=listed_under,
+        absent=[lineage for lineage in listed_under if population.is_absent(lineage)],
+        last_outcomes=_last_outcomes(runs, closed),
+        not_started=sorted(population.not_started),
+        governance=governance,
+        governed=governance.subjects(expected.governance),
     )
 
 
@@ -176,7 +216,7 @@ def _nodes(evidence: Evidence) -> list[Node]:
             pending += (node, *reversed(waiting))
         else:
             listed[node.header.ref] = Node(
-                node.header, node.fields, index=node.index, outcome=node.outcome
+                node.header, node.fields, index=node.index, outcome=node.outcome, erased=node.erased
             )
     return list(listed.values())
 
@@ -211,3 +251,31 @@ def _closed(runs: Completeness) -> dict[str, str]:
             if core.kind in (kinds.CLOSE, kinds.REPLY):
                 closed.setdefault(lineage, core.close.status or core.reply.status)
     return closed
+
+
+def _last_outcomes(runs: Completeness, closed: Collection[str]) -> dict[str, str]:
+    return {
+        lineage: header.core.outcome.status
+        for lineage, headers in sorted(runs.whole.items())
+        if lineage not in closed
+        for header in headers
+        if header.core.kind == kinds.OUTCOME
+    }
+
+
+def _note_governance(evidence: Evidence, expected: Expected, findings: Findings) -> set[Ref]:
+    """Returns the nodes that the note speaks for."""
+    governed = {ref for ref in expected.governance if ref in evidence.nodes}
+    if evidence.histories:
+        governed.update(
+            ref
+            for ref, node in evidence.nodes.items()
+            if node.header.envelope.history in evidence.histories
+        )
+    if governed:
+        message = (
+            "an opened history is what the owner committed to at the time; where the steps "
+            "between its events are not shown, it and the rest of the envelope are only a claim"
+        )
+        findings.unchecked("governance", None, message)
+    return governed
