@@ -1,0 +1,185 @@
+"""The facts behind one decision. Each comes from the record, or is marked as not shown."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from fednode.admission.approvals import is_retry
+from fednode.admission.case import STATE, VALUE_FIELD
+from fednode.errors import NotFound
+from fednode.graph import kinds
+from fednode.graph.names import qualify
+from fednode.graph.node import Node
+from fednode.graph.refs import ShortRef
+from fednode.proof.report import Report
+from fednode.report.view import Row, party_of, standing
+
+if TYPE_CHECKING:
+    from fednode.sdk.peer import Peer
+
+
+def explain_from_peer(peer: Peer, short: str) -> Row:
+    asked = peer.get(peer.expand(short))
+    node = peer.get(asked.parents[0]) if asked.kind == kinds.OUTCOME else asked
+    known = [node]
+    if node.partition == peer.partition:
+        known += peer.query(node.lineage, descendants_of=node)
+        if node.envelope.labels or node.header.judged.clears:
+            known += peer.query(ancestors_of=node)
+    waits = node.record.get("approvable") and node.partition == peer.partition
+    waiting = node in peer.waiting(node.lineage) if waits else None
+    return _explain(_Record(known, peer), asked, node, waiting) | {"source": "peer"}
+
+
+def explain_from_bundle(report: Report, short: str) -> Row:
+    record = _Record(report.nodes, None)
+    ref = ShortRef.parse(short).only_match(node.header.ref for node in report.nodes)
+    asked = record.nodes[str(ref)]
+    node = record.get(asked.parents[0]) if asked.kind == kinds.OUTCOME else asked
+    if node is None:
+        raise NotFound(
+            f"the bundle holds this outcome, but not its step {asked.parents[0]}",
+            remedy="Ask for a bundle that discloses the step.",
+        )
+    # Only a whole run shows that no approval was given.
+    waiting = None
+    if node.record.get("approvable") and node.lineage in report.runs:
+        waiting = node.lineage not in report.closed and not record.about(node, kinds.APPROVAL)
+    facts = _explain(record, asked, node, waiting)
+    return facts | {"source": "bundle", **_rechecked(report, node)}
+
+
+class _Record:
+    def __init__(self, nodes: list[Node], peer: Peer | None) -> None:
+        self.nodes = {node.ref: node for node in nodes}
+        self._peer = peer
+
+    def get(self, ref: str) -> Node | None:
+        if ref not in self.nodes and self._peer is not None:
+            with suppress(NotFound):
+                self.nodes[ref] = self._peer.get(ref)
+        return self.nodes.get(ref)
+
+    def about(self, subject: Node, kind: str) -> list[Node]:
+        return [
+            node
+            for node in self.nodes.values()
+            if node.kind == kind
+            and node.parents[:1] == [subject.ref]
+            and (node.partition, node.lineage) == (subject.partition, subject.lineage)
+        ]
+
+    def mention(self, ref: str) -> Row:
+        node = self.get(ref)
+        if node is None:
+            return {"ref": ref, "shown": False}
+        row = node.to_json()
+        keys = ("ref", "kind", "name", "actor", "time", "record", "outcome")
+        return {key: row[key] for key in keys} | {"shown": True}
+
+
+def _explain(record: _Record, asked: Node, node: Node, waiting: bool | None) -> Row:
+    row, judged = node.to_json(), node.header.judged
+    decision = row["decision"] or {}
+    cites = decision.get("cites", [])
+    cleared = {qualify(node.partition, label) for label in row["clears"]}
+    outcome = asked.ref if asked != node else row["outcome"] and row["outcome"]["ref"]
+    ended = record.mention(outcome) if outcome else None
+    return {
+        "ref": node.ref,
+        "asked_about": asked.ref,
+        "decision": standing(row),
+        "node": row,
+        "queued": judged.queued,
+        "failures": row["record"].get("failures", []),
+        "policy": decision.get("policy"),
+        "warnings": decision.get("warnings", []),
+        "labels": [
+            {"label": label, "cleared": label in cleared, "from": _origins(record, node, label)}
+            for label in sorted({*node.envelope.labels, *cleared})
+        ],
+        "delegation": node.under and record.mention(node.under),
+        "state": [_state(record, cite) for cite in cites if cite["role"] == STATE],
+        "cites": [cite for cite in cites if cite["role"] != STATE],
+        "approvals": list(_approvals(record, node)),
+        "waiting": waiting,
+        "claims": [record.mention(one.ref) for one in record.about(node, kinds.DISPATCH)],
+        "outcome": ended,
+    }
+
+
+def _origins(record: _Record, start: Node, label: str) -> list[Row]:
+    """Walks back along the parents that carry the label, so a cleared path is not blamed."""
+    origins: dict[str, str] = {}
+    pending, met = [start], {start.ref}
+    while pending:
+        node = pending.pop()
+        if any(qualify(node.partition, own) == label for own in node.header.core.labels):
+            origins[node.ref] = "set"
+        for ref in node.parents:
+            party = party_of(ref)
+            if party != node.partition and label == qualify(node.partition, f"from:{party}"):
+                origins[ref] = "crossed"
+            elif ref not in met:
+                met.add(ref)
+                parent = record.get(ref)
+                if parent is None:
+                    origins.setdefault(ref, "possible")
+                elif label in parent.envelope.labels:
+                    pending.append(parent)
+    return [record.mention(ref) | {"how": how} for ref, how in origins.items()]
+
+
+def _state(record: _Record, cite: Row) -> Row:
+    read: dict[str, Any] = {"name": cite["name"], "set_by": record.mention(cite["ref"])}
+    mutation = record.get(cite["ref"])
+    if mutation is not None and VALUE_FIELD in mutation.fields:
+        read["value"] = mutation.to_json()["fields"][VALUE_FIELD]
+    return read | {"erased": mutation is not None and VALUE_FIELD in mutation.erased}
+
+
+def _approvals(record: _Record, node: Node) -> Iterator[Row]:
+    """Those given for a refusal, or the one that a retry rests on."""
+    if node.kind == kinds.REFUSAL:
+        pairs = [(approval, node) for approval in record.about(node, kinds.APPROVAL)]
+    else:
+        pairs = [
+            (approval, refusal)
+            for approval in map(record.get, node.parents)
+            if approval is not None
+            and approval.kind == kinds.APPROVAL
+            and (refusal := record.get(approval.parents[0]))
+            and _retries(node, approval, refusal)
+        ]
+    for approval, refusal in pairs:
+        retries = [one for one in record.nodes.values() if _retries(one, approval, refusal)]
+        yield record.mention(approval.ref) | {
+            "refusal": refusal.ref,
+            "rules": [failure["rule"] for failure in refusal.record["failures"]],
+            "retries": [record.mention(one.ref) for one in retries],
+        }
+
+
+def _retries(node: Node, approval: Node, refusal: Node) -> bool:
+    return approval.ref in node.parents and is_retry(
+        node.header.judged, approval.header, refusal.header
+    )
+
+
+def _rechecked(report: Report, node: Node) -> Row:
+    """A report counts the decisions made again, and names only the first of each other sort."""
+    skipped = {
+        finding.ref: finding.message
+        for finding in (*report.findings, *report.not_checked)
+        if finding.code in ("decision", "engine-version")
+    }
+    others = {
+        one.ref
+        for one in report.nodes
+        if one.decision is not None and one.ref not in skipped and not one.to_json().get("observed")
+    }
+    if node.ref not in others or not report.rechecked:
+        return {"rechecked": False, "not_rechecked_because": skipped.get(node.ref)}
+    return {"rechecked": len(others) == report.rechecked or None, "not_rechecked_because": None}

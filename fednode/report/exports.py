@@ -1,0 +1,120 @@
+"""A view in the formats of other tools. A format is one function, listed in `FORMATS`."""
+
+from __future__ import annotations
+
+import json
+import re
+import textwrap
+from collections.abc import Callable, Iterator
+
+from fednode.graph import kinds
+from fednode.report.provenance import prov_document
+from fednode.report.view import Item, View, party_of, quoted, title_of
+
+_FILLS = {kinds.REFUSAL: "#fde0dd", kinds.APPROVAL: "#d9f0f7"}
+_MERMAID_SYNTAX = re.compile(r"[^A-Za-z0-9 .,/\u0080-\U0010ffff-]")
+_LABEL_WIDTH = 48
+
+
+def jsonl(view: View) -> Iterator[str]:
+    return map(json.dumps, view.rows.values())
+
+
+def prov(view: View) -> Iterator[str]:
+    yield json.dumps(prov_document(view), indent=1)
+
+
+def mermaid(view: View) -> Iterator[str]:
+    def label(*lines: str) -> str:
+        escaped = (_MERMAID_SYNTAX.sub(lambda found: f"#{ord(found[0])};", one) for one in lines)
+        return '"' + "<br/>".join(escaped) + '"'
+
+    yield "flowchart TD"
+    if view.report is not None:
+        yield f"  verdict[{label(f'Bundle: {view.report.verdict}')}]"
+    for number, (party, items) in enumerate(_by_party(view).items()):
+        yield f"  subgraph party{number}[{label(party)}]"
+        for item in items:
+            style = f":::{item.row['kind']}" if item.row["kind"] in _FILLS else ""
+            yield f"    {_id(view, item.ref)}[{label(*_label(view, item))}]{style}"
+        yield "  end"
+    for ref in _cut(view):
+        yield f"  {_id(view, ref)}([{label(*_cut_label(view, ref))}])"
+    for parent, child, cut in _edges(view):
+        yield f"  {parent} {'-.->' if cut else '-->'} {child}"
+    for kind, fill in _FILLS.items():
+        yield f"  classDef {kind} fill:{fill},color:#000"
+
+
+def dot(view: View) -> Iterator[str]:
+    def label(*lines: str) -> str:
+        # Graphviz reads entities and backslash escapes even in a quoted string.
+        escaped = (
+            line.replace("&", "&amp;").replace("\\", "\\\\").replace('"', "&quot;")
+            for line in lines
+        )
+        return 'label="' + "\\n".join(escaped) + '"'
+
+    yield "digraph fednode {"
+    yield "  node [shape=box];"
+    if view.report is not None:
+        yield f"  {label(f'Bundle: {view.report.verdict}')}; labelloc=t;"
+    for number, (party, items) in enumerate(_by_party(view).items()):
+        yield f"  subgraph cluster_{number} {{"
+        yield f"    {label(party)};"
+        for item in items:
+            fill = _FILLS.get(item.row["kind"])
+            style = f', style=filled, fillcolor="{fill}"' if fill else ""
+            yield f"    {_id(view, item.ref)} [{label(*_label(view, item))}{style}];"
+        yield "  }"
+    for ref in _cut(view):
+        yield f"  {_id(view, ref)} [{label(*_cut_label(view, ref))}, style=dashed];"
+    for parent, child, cut in _edges(view):
+        yield f"  {parent} -> {child}{' [style=dashed]' if cut else ''};"
+    yield "}"
+
+
+FORMATS: dict[str, Callable[[View], Iterator[str]]] = {
+    "mermaid": mermaid,
+    "dot": dot,
+    "jsonl": jsonl,
+    "prov": prov,
+}
+
+
+def _id(view: View, ref: str) -> str:
+    # An edge names its parent's party, and nothing vouches for that in a cut edge.
+    return f"{'n' if ref in view.nodes else 'cut'}{view.short(ref)}"
+
+
+def _by_party(view: View) -> dict[str, list[Item]]:
+    parties: dict[str, list[Item]] = {}
+    for item in view.items:
+        parties.setdefault(party_of(item.ref), []).append(item)
+    return parties
+
+
+def _label(view: View, item: Item) -> list[str]:
+    row = item.row
+    facts = [view.short(item.ref)]
+    facts += (
+        f"{word} {quoted(row[key])}"
+        for word, key in (("by", "actor"), ("zone", "zone"))
+        if row[key]
+    )
+    lines = [title_of(row), item.state, ", ".join(facts), *view.notes(item)]
+    return [part for line in lines for part in textwrap.wrap(line, _LABEL_WIDTH)]
+
+
+def _cut(view: View) -> list[str]:
+    return list(dict.fromkeys(ref for item in view.items for ref in item.cut))
+
+
+def _cut_label(view: View, ref: str) -> list[str]:
+    return [f"{party_of(ref)}@{view.short(ref)}", "not shown"]
+
+
+def _edges(view: View) -> Iterator[tuple[str, str, bool]]:
+    for item in view.items:
+        for parent in (*item.parents, *item.cut):
+            yield _id(view, parent), _id(view, item.ref), parent not in view.nodes

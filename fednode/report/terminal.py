@@ -1,0 +1,67 @@
+"""A view drawn as lines of text, oldest first. The only escapes in them are our own colours."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from fednode.graph import kinds
+from fednode.report.rails import TO_ASCII, rails
+from fednode.report.view import UNKNOWN, Item, View, listing, party_of, quoted, status_of, title_of
+
+_DIM, _RED, _GREEN, _YELLOW, _CYAN = "2", "1;31", "32", "33", "1;36"
+_COLOURS = {
+    "REFUSED": _RED,
+    "failed": _RED,
+    "declined": _RED,
+    "APPROVED": _CYAN,
+    "ok": _GREEN,
+    "done": _GREEN,
+}
+
+
+def draw(view: View, *, colour: bool = False, ascii_only: bool = False) -> Iterator[str]:
+    def paint(text: str, code: str) -> str:
+        return f"\x1b[{code}m{text}\x1b[0m" if colour else text
+
+    items = view.items
+    if not items:
+        return
+    drawn = list(rails(items))
+    width = max(len(rail.beside) for rail in drawn)
+    state_width = max(len(item.state) for item in items)
+    glyphs = TO_ASCII if ascii_only else {}
+    run, below = None, ""
+    for item, rail in zip(items, drawn, strict=True):
+        row, short = item.row, view.short(item.ref)
+        place = party_of(item.ref), row["lineage"]
+        if place != run:
+            run = place
+            yield f"{below:<{width}}  " + paint(f"{place[0]}, run {quoted(place[1])}", "1")
+        beside, below = rail.beside.translate(glyphs), rail.below.translate(glyphs)
+        state = paint(f"{item.state:<{state_width}}", _COLOURS.get(item.state, _YELLOW))
+        actor = f" by {quoted(row['actor'])}" if row["actor"] else ""
+        zone = "  " + paint(f"[zone {quoted(row['zone'])}]", _DIM) if row["zone"] else ""
+        yield f"{beside:<{width}}  {paint(short, _DIM)}  {state}  {title_of(row)}{actor}{zone}"
+        notes = view.notes(item)
+        if rail.undrawn:
+            notes.append(f"follows {listing([view.short(ref) for ref in rail.undrawn])} (no line)")
+        if item.cut:
+            cut = [f"{party_of(ref)}@{view.short(ref)}" for ref in item.cut]
+            notes.append(f"cut: follows {listing(cut)}, not shown")
+        for note in notes:
+            yield f"{below:<{width + len(short) + state_width + 8}}{note}"
+    yield ""
+    yield _summary(view, items)
+
+
+def _summary(view: View, items: list[Item]) -> str:
+    by_kind = Counter(item.row["kind"] for item in items)
+    counts = {
+        "node": len(view.nodes),
+        "refusal": by_kind[kinds.REFUSAL],
+        "approval": by_kind[kinds.APPROVAL],
+        "unknown outcome": sum(status_of(item.row) == UNKNOWN for item in items),
+        "cut edge": sum(len(item.cut) for item in items),
+    }
+    return ", ".join(f"{n:,} {noun}{'s' * (n != 1)}" for noun, n in counts.items() if n)

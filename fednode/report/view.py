@@ -1,0 +1,173 @@
+"""The nodes being looked at, from a peer or a verified bundle, and the words for their state."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+from fednode.graph import kinds
+from fednode.graph.node import Node
+from fednode.proof.report import Report
+
+Row = dict[str, Any]
+
+ADMITTED, REFUSED, OBSERVED, UNKNOWN = "admitted", "refused", "observed", "unknown"
+# The other steps take effect by being recorded, so they wait for no outcome.
+AWAITS_OUTCOME = frozenset({kinds.PROMPT, kinds.TOOL, kinds.DELEGATION})
+
+_SHORT_DIGITS = 8
+_WORD = re.compile(r"[\w.:/@-]+")
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def quoted(text: str) -> str:
+    """Anything but one plain word goes in quotes, so that it cannot pass for our own words."""
+    if _WORD.fullmatch(text):
+        return text
+    return '"' + printable(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
+
+
+def listing(words: Sequence[str], most: int = 6) -> str:
+    rest = len(words) - most
+    return ", ".join(map(quoted, words[:most])) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def party_of(ref: str) -> str:
+    return ref.rpartition("@")[0]
+
+
+def standing(row: Row) -> str | None:
+    """What admission made of a node. None where it is not something that is decided."""
+    if row.get("observed"):
+        return OBSERVED
+    if row["kind"] == kinds.REFUSAL:
+        return REFUSED
+    return ADMITTED if row["decision"] is not None else None
+
+
+def status_of(row: Row) -> str:
+    if row["outcome"]:
+        return str(row["outcome"]["status"])
+    return UNKNOWN if row["kind"] in AWAITS_OUTCOME else str(row["record"].get("status", ""))
+
+
+def title_of(row: Row) -> str:
+    kind = row["record"]["kind"] if row["kind"] == kinds.REFUSAL else row["kind"]
+    return kind if row["name"] in ("", kind) else f"{kind} {quoted(row['name'])}"
+
+
+@dataclass(frozen=True)
+class Item:
+    """One thing to draw: a node, with its outcome folded in."""
+
+    row: Row
+    outcome: Row | None
+    # Parents that are drawn, and those that are outside the view.
+    parents: list[str]
+    cut: list[str]
+
+    @property
+    def ref(self) -> str:
+        return str(self.row["ref"])
+
+    @property
+    def state(self) -> str:
+        status = status_of(self.row)
+        if standing(self.row) == OBSERVED:
+            return f"{OBSERVED}, {status}" if status else OBSERVED
+        if self.row["kind"] == kinds.REFUSAL:
+            return "REFUSED"
+        if self.row["kind"] == kinds.APPROVAL:
+            return "APPROVED"
+        # A delegate's no is not the gate's.
+        return "declined" if status == "refused" else status
+
+
+class View:
+    """`nodes` has parents before children. `report` is given when they come from a bundle."""
+
+    def __init__(self, nodes: Iterable[Node], report: Report | None = None) -> None:
+        self.nodes = {node.ref: node for node in nodes}
+        self.report = report
+
+    @cached_property
+    def rows(self) -> dict[str, Row]:
+        return {ref: node.to_json() for ref, node in self.nodes.items()}
+
+    @cached_property
+    def _digits(self) -> int:
+        refs = {ref for node in self.nodes.values() for ref in (node.ref, *node.parents)}
+        digits = _SHORT_DIGITS
+        for one, following in pairwise(sorted({ref.rpartition(":")[2] for ref in refs})):
+            while one[:digits] == following[:digits]:
+                digits += 1
+        return digits
+
+    def short(self, ref: str) -> str:
+        return ref.rpartition(":")[2][: self._digits]
+
+    @cached_property
+    def items(self) -> list[Item]:
+        # An outcome that also rests on later nodes keeps its own place: folding it makes a cycle.
+        step_of = {
+            outcome["ref"]: ref
+            for ref, row in self.rows.items()
+            if row["outcome"]
+            and (outcome := self.rows.get(row["outcome"]["ref"]))
+            and outcome["parents"] == [ref]
+        }
+        items = []
+        for ref, row in self.rows.items():
+            if ref not in step_of:
+                parents = dict.fromkeys(step_of.get(one, one) for one in row["parents"])
+                ended = row["outcome"] and row["outcome"]["ref"]
+                items.append(
+                    Item(
+                        row,
+                        self.rows[ended] if ended in step_of else None,
+                        [one for one in parents if one in self.rows],
+                        [one for one in parents if one not in self.rows],
+                    )
+                )
+        return items
+
+    def notes(self, item: Item) -> list[str]:
+        """What a reader must not miss about an item, a line each."""
+        row, record = item.row, item.row["record"]
+        notes = ["imported after the fact, with no decision"] if standing(row) == OBSERVED else []
+        match row["kind"]:
+            case kinds.REFUSAL:
+                notes += (
+                    f"rule {quoted(failure['rule'])}: {printable(failure['reason'])}"
+                    for failure in record["failures"]
+                )
+            case kinds.APPROVAL:
+                notes.append(f"allows one retry of {self.short(row['parents'][0])}")
+            case kinds.DELEGATION:
+                notes.append(f"to {quoted(record['to'])}")
+            case kinds.ZONE_TRANSITION:
+                notes.append(
+                    f"from zone {quoted(record['source'])} to {quoted(record['destination'])}"
+                )
+            case kinds.MUTATION:
+                notes.append(f"sets {quoted(record['field'])}")
+        if row["decision"] and row["decision"]["warnings"]:
+            notes.append(f"warned by {listing(row['decision']['warnings'])}")
+        if row["clears"]:
+            notes.append(f"clears {listing(row['clears'])}")
+        for whose, part in (("", row), ("outcome ", item.outcome)):
+            notes += (
+                f"{whose}{how}: {listing(part[how])}"
+                for how in ("withheld", "erased")
+                if part and part[how]
+            )
+        if item.outcome and item.outcome["record"]["resolved"]:
+            notes.append("its outcome was recorded by an operator")
+        return notes
