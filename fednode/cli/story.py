@@ -8,13 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fednode.cli.output import count
+from fednode.cli.reporting import write_page
 from fednode.daemon.directory import CONFIG
 from fednode.daemon.local import LocalFederation
 from fednode.errors import BadFile, FednodeError
 from fednode.files import read_bytes, write_file
 from fednode.graph.kinds import REFUSAL, STEPS, TOOL
 from fednode.graph.node import Node, Refused
-from fednode.proof.report import INVALID, VERIFIED
+from fednode.proof.report import INVALID, VERIFIED, Report
 from fednode.proof.verifier import verify
 from fednode.sdk.fetching import fetch
 from fednode.sdk.peer import Peer, connect
@@ -54,10 +55,12 @@ def tell(out: Path, narrate: Narrate) -> dict[str, str]:
             owners = sorted({node.partition for node in fetched.report.nodes})
             narrate(f"6. An auditor fetches the last wire's ancestry from {' and '.join(owners)}.")
         narrate("7. The peers stop. The auditor verifies the file offline.")
-        _audit(bundle, manifest, wire, account, Path(scratch), narrate)
-    narrate("")
+        report = _audit(bundle, manifest, wire, account, Path(scratch), narrate)
+    page = out / "report.html"
+    write_page(report, page, bundle, manifest, [("--expect", wire)])
+    narrate(f"9. The auditor's page is written. Open {page}")
     narrate(f"Check it yourself: fednode verify {bundle} --trust {manifest}")
-    return {"manifest": str(manifest), "bundle": str(bundle), "wire": wire}
+    return {"manifest": str(manifest), "bundle": str(bundle), "page": str(page), "wire": wire}
 
 
 def _pay(bank: Peer, vendor: Peer, account: str, scratch: Path, narrate: Narrate) -> str:
@@ -116,7 +119,7 @@ def _anchor_and_grant(bank: Peer, vendor: Peer, folder: Path, narrate: Narrate) 
 
 def _audit(
     bundle: Path, manifest: Path, wire: str, account: str, scratch: Path, narrate: Narrate
-) -> None:
+) -> Report:
     report = verify(bundle, trust=manifest, expect=wire)
     _require(report.verdict == VERIFIED, f"the bundle is {report.verdict}")
     data = read_bytes(bundle)
@@ -137,6 +140,7 @@ def _audit(
     _require(tampered.verdict == INVALID, f"the tampered copy is {tampered.verdict}")
     narrate("8. A copy with the vendor's answer changed fails.")
     narrate(f"     {tampered.verdict}: {tampered.findings[0].message}")
+    return report
 
 
 def _short(ref: str) -> str:

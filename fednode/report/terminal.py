@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from fednode.graph import kinds
+from fednode.graph.names import DEFAULT_ZONE
 from fednode.report.rails import TO_ASCII, rails
 from fednode.report.view import UNKNOWN, Item, View, listing, party_of, quoted, status_of, title_of
 
@@ -31,6 +32,7 @@ def draw(view: View, *, colour: bool = False, ascii_only: bool = False) -> Itera
     width = max(len(rail.beside) for rail in drawn)
     state_width = max(len(item.state) for item in items)
     glyphs = TO_ASCII if ascii_only else {}
+    zoned = any(item.row["zone"] != DEFAULT_ZONE for item in items)
     run, below = None, ""
     for item, rail in zip(items, drawn, strict=True):
         row, short = item.row, view.short(item.ref)
@@ -41,7 +43,7 @@ def draw(view: View, *, colour: bool = False, ascii_only: bool = False) -> Itera
         beside, below = rail.beside.translate(glyphs), rail.below.translate(glyphs)
         state = paint(f"{item.state:<{state_width}}", _COLOURS.get(item.state, _YELLOW))
         actor = f" by {quoted(row['actor'])}" if row["actor"] else ""
-        zone = "  " + paint(f"[zone {quoted(row['zone'])}]", _DIM) if row["zone"] else ""
+        zone = "  " + paint(f"[zone {quoted(row['zone'])}]", _DIM) if zoned and row["zone"] else ""
         yield f"{beside:<{width}}  {paint(short, _DIM)}  {state}  {title_of(row)}{actor}{zone}"
         notes = view.notes(item)
         if rail.undrawn:

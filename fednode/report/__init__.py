@@ -1,0 +1,1 @@
+"""Renderings of a verified bundle, for people. None of them proves anything itself."""

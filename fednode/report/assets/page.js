@@ -1,0 +1,315 @@
+// Draws the graph. The bundle's text enters the document only as text nodes.
+"use strict";
+const data = JSON.parse(document.getElementById("data").textContent);
+const byId = (id) => document.getElementById(id);
+// A row's height is in pixels. Widths are shares of a lane, so the drawing stretches to fit.
+const ROW = 66, CARD = 52, BAND = 4, LANE = 400, LEFT = 40, RIGHT = 388, LEDGER_ROWS = 500;
+const AWAITS_OUTCOME = ["prompt", "tool", "delegation"];
+const FILTERS = ["refused", "approval", "failed", "unknown", "observed", "withheld", "erased", "cut edge"];
+const nodes = new Map(), rowOf = new Map(), cards = [];
+let selected = 0, filter = null, matches = [], haystacks = null;
+
+function el(tag, className, ...children) {
+  const made = document.createElement(tag);
+  if (className) made.className = className;
+  for (const child of children.flat(2)) if (child) made.append(child);
+  return made;
+}
+const text = (value, className) => el("bdi", className, String(value));
+const number = (value) => value.toLocaleString("en");
+const short = (ref) => ref.replace(/(:[0-9a-f]{12})[0-9a-f]{52,}$/, "$1…");
+const members = (row) => (row.folded ? [row.node, row.folded] : [row.node]);
+const kindOf = (node) => (node.kind === "refusal" ? node.record.kind : node.kind).replace("_", " ");
+
+// Each mark is a filter's name, a tone and words: colour never carries a meaning alone.
+function marks(row) {
+  const { node } = row, all = members(row), found = [];
+  if (node.observed) found.push(["observed", "warn", "◌ observed, not admitted"]);
+  if (node.kind === "refusal") found.push(["refused", "bad", "✕ refused"]);
+  if (node.kind === "approval") found.push(["approval", "accent", "★ approval"]);
+  if (node.kind === "divergence") found.push(["", "warn", "! diverged"]);
+  const status = node.outcome?.status ?? node.record.status;
+  if (["ok", "done"].includes(status)) found.push(["", "good", `✓ ${status}`]);
+  else if (status) found.push(["failed", "warn", `! ${node.outcome ? "outcome: " : ""}${status}`]);
+  else if (AWAITS_OUTCOME.includes(node.kind)) found.push(["unknown", "warn", "? outcome unknown"]);
+  if (node.parents.some((ref) => !nodes.has(ref))) found.push(["cut edge", "warn", "✂ cut edge"]);
+  if (node.kind === "zone_transition") {
+    found.push(["", "zone", `zone ${node.record.source} → ${node.record.destination}`]);
+  } else if (node.zone !== "default") found.push(["", "zone", `zone ${node.zone}`]);
+  const withheld = all.flatMap((one) => one.withheld).length;
+  const erased = all.flatMap((one) => one.erased).length;
+  if (all.some((one) => one.sealed)) found.push(["withheld", "quiet", "▨ fields withheld"]);
+  else if (withheld) found.push(["withheld", "quiet", `▨ ${withheld} withheld`]);
+  if (erased) found.push(["erased", "quiet", `⌫ ${erased} erased`]);
+  return found;
+}
+const chips = (list) => list.map(([, tone, words]) => text(words, `chip ${tone}`));
+
+function gist(node) {
+  if (node.kind === "refusal") return node.record.failures.map((one) => one.rule).join(", ");
+  if (node.kind === "delegation") return `to ${node.record.to}`;
+  if (node.kind === "approval") return `by ${node.actor}`;
+  if (node.kind === "policy") return "the rules that steps cite";
+  if (!node.fields.length) return node.actor;
+  return node.fields.slice(0, 3).map((one) => `${one.name}: ${one.text.slice(0, 60)}`).join(", ");
+}
+
+function card(row, place) {
+  const { node } = row, [first, ...rest] = chips(row.marks);
+  const made = el("button", `card ${node.kind}`,
+    el("span", "line", text(node.name, "title"), text(kindOf(node) === node.name ? "" : kindOf(node), "kind"), first),
+    el("span", "line", text(gist(node), "gist"), rest));
+  made.title = `${node.time}, log index ${node.index}`;
+  made.classList.toggle("cut", row.marks.some(([name]) => name === "cut edge"));
+  made.classList.toggle("observed", Boolean(node.observed));
+  made.tabIndex = -1;
+  made.style.top = `${(place % BAND) * ROW + ROW - CARD}px`;
+  made.style.left = `${((row.lane * LANE + LEFT) / (data.lanes.length * LANE)) * 100}%`;
+  made.style.width = `${((RIGHT - LEFT) / (data.lanes.length * LANE)) * 100}%`;
+  made.addEventListener("click", () => select(place));
+  return made;
+}
+
+function route([parent, child, track]) {
+  const from = data.rows[parent].lane * LANE, to = data.rows[child].lane * LANE;
+  const top = child * ROW + ROW - CARD, bottom = (parent + 1) * ROW;
+  const x = to + (track ? LEFT - 4 - track * 8 : LEFT + (from === to ? 22 : 44));
+  if (!track && from === to) return { x, d: `M${x} ${bottom}V${top}` };
+  const start = from + (from < to ? RIGHT : LEFT), y = bottom - CARD / 2 + 6;
+  const turn = `M${start} ${y}H${x + (start > x ? 8 : -8)}Q${x} ${y} ${x} ${y + 8}`;
+  const end = top + CARD / 2 - 6;
+  return { x, d: turn + (track ? `V${end - 8}Q${x} ${end} ${x + 8} ${end}H${to + LEFT}` : `V${top}`) };
+}
+
+function svg(d, top, height) {
+  const make = (tag) => document.createElementNS("http://www.w3.org/2000/svg", tag);
+  const picture = make("svg"), path = make("path");
+  picture.setAttribute("viewBox", `0 ${top} ${data.lanes.length * LANE} ${height}`);
+  picture.setAttribute("preserveAspectRatio", "none");
+  picture.setAttribute("aria-hidden", "true");
+  path.setAttribute("d", d);
+  picture.append(path);
+  return picture;
+}
+
+// A band is a few rows with their slice of the edges. The browser skips those out of view, and
+// breaks printed pages between them.
+function draw() {
+  const paths = Array.from({ length: Math.ceil(data.rows.length / BAND) }, () => new Set());
+  for (const edge of data.edges) {
+    const { x, d } = route(edge), first = Math.floor(edge[0] / BAND), last = Math.floor(edge[1] / BAND);
+    paths[first].add(d);
+    paths[last].add(d);
+    const through = `M${x} 0V${data.rows.length * ROW}`;
+    for (let band = first + 1; band < last; band++) paths[band].add(through);
+  }
+  paths.forEach((path, band) => {
+    const rows = data.rows.slice(band * BAND, (band + 1) * BAND);
+    const made = rows.map((row, place) => card(row, band * BAND + place));
+    const holder = el("div", "band", svg([...path].join(""), band * BAND * ROW, rows.length * ROW), made);
+    holder.style.height = `${rows.length * ROW}px`;
+    cards.push(...made);
+    byId("rows").append(holder);
+  });
+  byId("lanes").append(...data.lanes.map((lane) => el("div", "", text(lane))));
+  byId("chart").style.setProperty("--lanes", data.lanes.length);
+  byId("scroller").classList.toggle("wide", data.lanes.length > 2);
+}
+
+function link(ref) {
+  const node = nodes.get(ref);
+  if (!node) return el("span", "", text(short(ref), "name"), " ", el("b", "", "not in the bundle"));
+  const made = el("button", "link", text(`${node.name} #${node.index}`));
+  made.title = `${node.kind} ${ref}`;
+  made.addEventListener("click", () => select(rowOf.get(ref), true));
+  return made;
+}
+
+function facts(pairs) {
+  const known = pairs.filter(([, value]) => value !== null && value !== undefined && value.length !== 0);
+  const cell = (value) => (typeof value === "object" ? value : text(value));
+  return el("dl", "", known.map(([name, value]) =>
+    [el("dt", "", text(name)), el("dd", "", [value].flat().map((one) => el("div", "", cell(one))))]));
+}
+
+function value(field) {
+  const cut = field.cut && el("p", "note", `Cut in this page: the first ${number(field.cut[0])} of ` +
+    `${number(field.cut[1])} characters. The bundle holds it all, and search reads only this part.`);
+  const shown = el("pre", field.type === "JSON" ? "json" : "", field.text || " ");
+  shown.title = field.type;
+  return el("div", "", cut, shown, ["base64", "repr"].includes(field.type) && el("small", "", field.type));
+}
+
+function fields(node) {
+  if (node.sealed) return el("p", "", chips([["", "quiet", "▨ withheld"]]), " Only the header was disclosed.");
+  const pairs = [
+    ...node.fields.map((field) => [field.name, value(field)]),
+    ...node.withheld.map((name) => [name, text("▨ withheld", "chip quiet")]),
+    ...node.erased.map((name) => [name, text("⌫ erased", "chip quiet")]),
+  ];
+  return pairs.length ? facts(pairs) : el("p", "muted", "No fields.");
+}
+
+function ruling(node) {
+  if (node.observed) return [el("p", "note", "Imported after the fact. It was not admitted: no gate could have stopped it.")];
+  if (!node.decision) return [];
+  const { policy, cites, warnings, engines } = node.decision;
+  const source = nodes.get(policy)?.fields.find((field) => field.name === "source");
+  const said = node.kind === "refusal"
+    ? node.record.failures.map((one) => el("p", "reason", el("b", "", "Refused by ", text(one.rule)),
+      el("br"), text(one.reason), one.cause && text(` (${one.cause})`)))
+    : el("p", "", policy ? "Admitted under the policy that it cites." : "Admitted by the built-in checks. It cites no policy.");
+  const listing = source && el("details", "", el("summary", "", "The policy's source"), value(source));
+  if (listing) listing.open = node.kind === "refusal";
+  return [said, listing, policy && !source && el("p", "note", "The policy's source was not disclosed."),
+    facts([["policy", policy && link(policy)], ["warnings", warnings], ["engines", engines],
+      ...cites.map((cite) => [`${cite.role} ${cite.name}`, cite.ref ? link(cite.ref) : "none"])])];
+}
+
+function proof(node) {
+  const reaching = data.heads.filter((head) => node.ref.startsWith(`${head.partition}@`) && head.size > node.index);
+  const anchors = reaching.filter((head) => head.anchor && head.cosigned.length >= head.quorum);
+  const heads = anchors.length ? anchors : reaching;
+  return [facts([["ref", text(node.ref, "name")], ["log index", number(node.index)]]),
+    heads.length > 1 && el("p", "muted", "Each of these heads reaches that index. The node is proven under at least one."),
+    ...heads.map((head) => facts([
+      [head.anchor ? "anchor" : "head", `${head.origin} at size ${number(head.size)}`],
+      ["root", text(head.root, "name")],
+      ["cosigners", head.cosigned.length ? head.cosigned.map(([who, when]) => `${who}, ${when}`) : "nobody"],
+      ["quorum", `${head.cosigned.length} signed, ${head.quorum} needed`]]))];
+}
+
+function describe(row) {
+  const { node, folded } = row, rule = ruling(node);
+  const part = (title, ...body) => el("section", "", el("h4", "", title), body);
+  const record = Object.entries(node.kind === "refusal" ? node.record.record : node.record);
+  const notes = data.notes.filter((note) => members(row).some((one) => one.ref === note.ref));
+  const unknown = row.marks.some(([name]) => name === "unknown");
+  return [
+    el("h3", "", text(node.name), " ", text(kindOf(node), "kind")),
+    el("p", "marks", chips(row.marks)),
+    part("Fields", fields(node)),
+    node.outcome && part("Outcome", folded ? fields(folded) : link(node.outcome.ref)),
+    unknown && part("Outcome", el("p", "", "Unknown. The bundle holds none, which does not mean that the step never ran.")),
+    rule.length > 0 && part("Rule", ...rule),
+    notes.length > 0 && part("Not established", notes.map((note) => el("p", "note", text(note.message)))),
+    part("Proof", ...proof(node), folded && facts([["outcome", text(folded.ref, "name")], ["its index", number(folded.index)]])),
+    part("Header", facts([["time", node.time], ["actor", node.actor], ["run", node.lineage], ["place in run", node.seq],
+      ["zone", node.zone], ...record, ["rests on", node.parents.map((ref) => link(ref))],
+      ["acts under", node.under && link(node.under)], ["audience", node.audience],
+      ["labels", node.envelope.labels], ["clears", node.clears], ["zones behind", node.envelope.zones]])),
+  ].filter(Boolean);
+}
+
+function select(place, focus = false) {
+  cards[selected].removeAttribute("aria-current");
+  cards[selected].tabIndex = -1;
+  selected = place;
+  cards[place].setAttribute("aria-current", "true");
+  cards[place].tabIndex = 0;
+  byId("detail").replaceChildren(...describe(data.rows[place]));
+  byId("detail").scrollTop = 0;
+  const touching = data.edges.filter(([parent, child]) => parent === place || child === place);
+  const lit = svg(touching.map((edge) => route(edge).d).join(""), 0, data.rows.length * ROW);
+  byId("lit")?.remove();
+  lit.id = "lit";
+  byId("rows").append(lit);
+  if (focus) {
+    cards[place].focus({ preventScroll: true });
+    reveal();
+  }
+}
+const reveal = () => cards[selected].scrollIntoView({ block: "nearest", inline: "nearest" });
+
+function search() {
+  const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
+  haystacks ??= data.rows.map((row) => [row.marks.map((mark) => mark[2]), members(row).map((node) => [
+    node.ref, node.name, node.kind, node.actor, node.zone, node.lineage, node.time, node.withheld, node.erased,
+    node.envelope.labels, node.fields.map((field) => [field.name, field.text]),
+    (node.record.failures ?? []).map((one) => [one.rule, one.reason])])].flat(4).join("\n").toLowerCase());
+  const asked = words.length > 0 || filter !== null;
+  matches = [];
+  data.rows.forEach((row, place) => {
+    const hit = words.every((word) => haystacks[place].includes(word)) &&
+      (!filter || row.marks.some(([name]) => name === filter));
+    if (hit && asked) matches.push(place);
+    cards[place].classList.toggle("dim", !hit);
+  });
+  for (const button of byId("filters").children) button.setAttribute("aria-pressed", button.value === filter);
+  byId("matches").textContent = asked ? "No match" : `${number(nodes.size)} node${nodes.size === 1 ? "" : "s"}`;
+  if (matches.length) showMatch(0);
+}
+
+function showMatch(place) {
+  select(matches[place]);
+  reveal();
+  byId("matches").textContent = `${number(place + 1)} of ${number(matches.length)}`;
+}
+
+function listen() {
+  byId("search").addEventListener("input", search);
+  byId("search").addEventListener("keydown", (event) => {
+    if (event.key === "Enter" && matches.length) {
+      const now = matches.indexOf(selected), step = event.shiftKey ? matches.length - 1 : 1;
+      showMatch(now < 0 ? 0 : (now + step) % matches.length);
+    } else if (event.key === "ArrowDown") {
+      event.preventDefault();
+      select(selected, true);
+    }
+  });
+  byId("rows").addEventListener("keydown", (event) => {
+    const next = {
+      ArrowDown: selected + 1, ArrowUp: selected - 1, Home: 0, End: cards.length - 1,
+      PageDown: selected + 10, PageUp: selected - 10,
+      ArrowLeft: data.edges.find((edge) => edge[1] === selected)?.[0] ?? selected,
+      ArrowRight: data.edges.find((edge) => edge[0] === selected)?.[1] ?? selected,
+    }[event.key];
+    if (next === undefined || event.altKey || event.metaKey) return;
+    event.preventDefault();
+    select(Math.max(0, Math.min(next, cards.length - 1)), true);
+  });
+  document.addEventListener("keydown", (event) => {
+    if (event.key === "/" && event.target !== byId("search")) {
+      event.preventDefault();
+      byId("search").select();
+    } else if (event.key === "Escape" && byId("detail").contains(event.target)) select(selected, true);
+  });
+  for (const name of FILTERS) {
+    const total = data.rows.filter((row) => row.marks.some((mark) => mark[0] === name)).length;
+    if (!total) continue;
+    const button = el("button", "", `${name} `, el("b", "", number(total)));
+    button.value = name;
+    button.setAttribute("aria-pressed", false);
+    button.addEventListener("click", () => { filter = filter === name ? null : name; search(); });
+    byId("filters").append(button);
+  }
+}
+
+// Paper has no clicks, so every node's details follow the graph.
+function fillLedger() {
+  const rest = data.rows.length - LEDGER_ROWS;
+  byId("ledger").replaceChildren(el("h2", "", "The nodes"),
+    rest > 0 ? el("p", "note", `Details are printed for the first ${LEDGER_ROWS} rows, and not for ${number(rest)} more.`) : "",
+    ...data.rows.slice(0, LEDGER_ROWS).map((row) => el("article", "", describe(row))));
+}
+
+addEventListener("beforeprint", () => {
+  for (const list of document.querySelectorAll("section > details:has(ul)")) list.open = true;
+  if (data) fillLedger();
+});
+
+if (data) {
+  data.rows.forEach((row, place) => members(row).forEach((node) => {
+    nodes.set(node.ref, node);
+    rowOf.set(node.ref, place);
+  }));
+  for (const row of data.rows) row.marks = marks(row);
+  for (const code of document.querySelectorAll("code[data-ref]")) {
+    if (nodes.has(code.dataset.ref)) code.replaceWith(link(code.dataset.ref));
+  }
+  draw();
+  listen();
+  byId("matches").textContent = `${number(nodes.size)} node${nodes.size === 1 ? "" : "s"}`;
+  select(Math.max(0, data.rows.findIndex((row) => row.node.kind === "refusal")));
+  byId("explorer").hidden = false;
+}
