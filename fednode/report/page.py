@@ -35,7 +35,7 @@ _OPEN_LIST = 12
 # Pairs of one of `verify`'s options and its target.
 Expectations = Sequence[tuple[str, str]]
 _REQUIRED = {
-    "--expect": "the whole history of",
+    "--expect": "every node in or behind",
     "--expect-runs": "the list of runs under",
     "--expect-absent": "the absence of",
     "--expect-governance": "the governance behind",
@@ -45,14 +45,15 @@ _VERDICTS = {
     VERIFIED: ("✓", "Every node shown is in its owner's signed log, unaltered."),
     INSUFFICIENT: (
         "!",
-        "Nothing in the bundle was found false, but it does not prove what is required. "
-        "Do not take it as a pass.",
+        ("The bundle does not prove what is required. Do not take it as a pass."),
     ),
     INVALID: ("✕", "The bundle fails a check. Nothing in it is proven, so nothing is drawn."),
     UNTRUSTED: (
         "?",
-        "The pinned manifest does not vouch for this bundle. "
-        "Nothing in it is proven, so nothing is drawn.",
+        (
+            "The pinned manifest does not vouch for this bundle. "
+            "Nothing in it is proven, so nothing is drawn."
+        ),
     ),
 }
 
@@ -160,7 +161,7 @@ def _not_checked(report: Report, expect: Expectations) -> str:
 
 
 def _established(report: Report, expect: Expectations) -> str:
-    items = []
+    items: list[str] = []
     if report.verdict == VERIFIED:
         items += (
             f"<b>Required, and proven:</b> {_REQUIRED[option]} {_link(target)}."

@@ -79,7 +79,7 @@ def report(world, tmp_path, monkeypatch):
 
     def run(data, *options, trust=world, out="page.html"):
         (tmp_path / "run.fedproof").write_bytes(data)
-        trust.write(tmp_path / "federation.txt")
+        (tmp_path / "federation.txt").write_bytes(trust.federation.to_bytes())
         words = ["report", "run.fedproof", "--trust", "federation.txt", "--out", out, *options]
         return CliRunner().invoke(app, words)
 
@@ -224,11 +224,11 @@ def test_an_observed_step_is_never_admitted_and_erased_is_not_withheld(
 
 
 def test_absence_and_governance_are_stated(bank, report, tmp_path):
-    change = bank.mutate("limit", 5)
-    wire = str(bank.step("wire", [change]).ref)
+    order = bank.delegate("vendor.example")
+    wire = str(bank.step("wire", [order]).ref)
     bank.anchor()
     gone = "bank.example/refunds"
-    data = to_bytes(bank.section(lineages=[gone, "bank.example/payments"]))
+    data = to_bytes(bank.section(lineages=[gone, "bank.example/payments"]), bank.histories())
     done = report(data, "--expect-absent", gone, "--expect-governance", wire, "--json")
     assert (done.exit_code, json.loads(done.stdout)["page"]) == (0, "page.html")
     page = (tmp_path / "page.html").read_text()

@@ -20,11 +20,13 @@ const number = (value) => value.toLocaleString("en");
 const short = (ref) => ref.replace(/(:[0-9a-f]{12})[0-9a-f]{52,}$/, "$1…");
 const members = (row) => (row.folded ? [row.node, row.folded] : [row.node]);
 const kindOf = (node) => (node.kind === "refusal" ? node.record.kind : node.kind).replace("_", " ");
+const caption = (node) => text(`${kindOf(node) === node.name ? "" : kindOf(node)} #${node.index}`, "kind");
 
 // Each mark is a filter's name, a tone and words: colour never carries a meaning alone.
 function marks(row) {
   const { node } = row, all = members(row), found = [];
   if (node.observed) found.push(["observed", "warn", "◌ observed, not admitted"]);
+  else if (row.folded?.observed) found.push(["observed", "warn", "◌ outcome observed"]);
   if (node.kind === "refusal") found.push(["refused", "bad", "✕ refused"]);
   if (node.kind === "approval") found.push(["approval", "accent", "★ approval"]);
   if (node.kind === "divergence") found.push(["", "warn", "! diverged"]);
@@ -56,10 +58,11 @@ function gist(node) {
 
 function card(row, place) {
   const { node } = row, [first, ...rest] = chips(row.marks);
+  // Where they crowd, the marks push the gist out and then shorten, so that none goes unseen.
   const made = el("button", `card ${node.kind}`,
-    el("span", "line", text(node.name, "title"), text(kindOf(node) === node.name ? "" : kindOf(node), "kind"), first),
+    el("span", "line", text(node.name, "title"), caption(node), first),
     el("span", "line", text(gist(node), "gist"), rest));
-  made.title = `${node.time}, log index ${node.index}`;
+  made.title = [node.time, ...row.marks.map((mark) => mark[2])].join("\n");
   made.classList.toggle("cut", row.marks.some(([name]) => name === "cut edge"));
   made.classList.toggle("observed", Boolean(node.observed));
   made.tabIndex = -1;
@@ -186,7 +189,7 @@ function describe(row) {
   const notes = data.notes.filter((note) => members(row).some((one) => one.ref === note.ref));
   const unknown = row.marks.some(([name]) => name === "unknown");
   return [
-    el("h3", "", text(node.name), " ", text(kindOf(node), "kind")),
+    el("h3", "", text(node.name), " ", caption(node)),
     el("p", "marks", chips(row.marks)),
     part("Fields", fields(node)),
     node.outcome && part("Outcome", folded ? fields(folded) : link(node.outcome.ref)),
