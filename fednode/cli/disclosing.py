@@ -41,7 +41,7 @@ def disclose(
     targets: Targets,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="The bundle to write.")] = None,
     preview: Annotated[
-        bool, typer.Option("--preview", help="Show exactly what would leave, and write nothing.")
+        bool, typer.Option("--preview", help="Show exactly what would leave, and write no file.")
     ] = False,
     reveal: scopes.Reveal = None,
     reveal_all: scopes.RevealAll = False,

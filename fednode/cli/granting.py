@@ -52,11 +52,16 @@ def create(
         "every field, whatever its name," if reveal_all else ", ".join(reveal or ()) or "no field"
     )
     but = f" except one named exactly {' or '.join(map(repr, withhold))}" if withhold else ""
+    limits = {"of kind": kinds, "in zone": zones, "from": [after], "before": [before]}
+    only = [
+        f"{how} {' or '.join(filter(None, to))}" for how, to in limits.items() if to and any(to)
+    ]
     answer(
         as_json,
         {"file": str(out), "ref": made},
         f"Wrote {out}, recorded as {made}.",
         f"It opens {opens}{but} {f'behind {ref}' if ref else f'under {lineage}'}.",
+        *([f"It shows only nodes {', '.join(only)}, so it proves no run whole."] if only else []),
     )
 
 
@@ -82,7 +87,7 @@ def revoke(
 ) -> None:
     """End a grant now. What its holder has already fetched stays theirs."""
     with reach(directory, token) as peer:
-        node = peer.revoke_grant(peer.expand(ref))
+        node = peer.revoke_grant(ref)
     answer(as_json, node.to_json(), f"Revoked, as {node.ref}")
 
 
@@ -126,7 +131,7 @@ def erase(
     answer(
         as_json,
         {"erased": rows, "still_held": erased.still_held},
-        *lines or ["It was already erased."],
+        *lines or ["Nothing was left to erase."],
     )
     for ref in erased.still_held:
         warn(f"The value also appears in {ref}, which was left as it is.")

@@ -33,7 +33,7 @@ def disclose(member: Member, ask: Ask, terms: Terms) -> Disclosure:
     """For the owner, who anchors first if no anchor covers the targets."""
     size = member.partition.store.size
     selection = _select(member, ask, terms, size, strict=True)
-    needed = _size_needed(member, selection, ask)
+    needed = _size_needed(selection, ask, size)
     _renew(member)
     anchor = _witnessed(member, needed)
     if anchor is None:
@@ -63,7 +63,9 @@ def fetch(member: Member, ask: Ask, terms: Terms, patience: float) -> Disclosure
             f"the grant from {member.partition.prefix} covers nothing that was asked for",
             remedy="Check the ref or the lineage, and ask its owner for a grant that covers it.",
         )
-    needed = _size_needed(member, selection, ask)
+    # Only an anchor can have been kept. A larger size must not probe how far the log has grown.
+    newest = member.anchoring.newest
+    needed = _size_needed(selection, ask, 0 if newest is None else newest.size)
     _renew(member)
     with member.book.changed:
         member.book.changed.wait_for(lambda: _witnessed(member, needed), patience)
@@ -76,8 +78,8 @@ def fetch(member: Member, ask: Ask, terms: Terms, patience: float) -> Disclosure
     return _disclosure(member, selection, terms, anchor, ask)._replace(behind=anchor.size < needed)
 
 
-def _size_needed(member: Member, selection: Selection, ask: Ask) -> int:
-    held = (size for size in ask.since if size <= member.partition.store.size)
+def _size_needed(selection: Selection, ask: Ask, largest: int) -> int:
+    held = (size for size in ask.since if size <= largest)
     return max(selection.size_needed, *held, 0)
 
 
@@ -113,7 +115,7 @@ def _select(member: Member, ask: Ask, terms: Terms, size: int, *, strict: bool) 
 def _disclosure(
     member: Member, selection: Selection, terms: Terms, anchor: VerifiedHead, ask: Ask
 ) -> Disclosure:
-    if min(selection.shown, default=0) < 0:
+    if min(selection.shown | selection.cited, default=0) < 0:
         member.back_foreign_parents()
     _await_timestamp(member, anchor)
     store, federation = member.partition.store, member.partition.federation

@@ -72,8 +72,7 @@ def _own_section(
     yield bundle.Record(head=bundle.Head(note=anchor.vouched_note.to_bytes(), census=last.raw))
     for page in store.pages(positions):
         for (position, header), body in page:
-            opened = None if position in selection.sealed else body
-            yield _entry(position, header, opened, terms)
+            yield _entry(position, header, body, terms)
     with store.reading() as tables:
         hashes = multi_proof({*positions, anchor.size - 1}, anchor.size, tables.tree.reader())
         proofs = [

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
 
 from fednode.admission.annotations import answers
 from fednode.errors import InvalidInput, NotFound
@@ -12,10 +16,9 @@ from fednode.graph.body import body_commitment, salt_fields, withholding
 from fednode.graph.envelope import seal
 from fednode.graph.hashing import algorithm_of
 from fednode.graph.header import Header
-from fednode.graph.names import delegated_lineage, is_reserved
+from fednode.graph.names import delegated_lineage, is_reserved, is_under
 from fednode.graph.refs import Ref
 from fednode.graph.shape import VERSION
-from fednode.graph.values import JSON
 from fednode.partition.caller import Caller
 from fednode.partition.events import Events
 from fednode.partition.marks import ERASED, WAITING
@@ -28,13 +31,18 @@ from fednode.v1 import node_pb2 as pb
 
 # Shorter values turn up everywhere by chance.
 _SHORTEST_SOUGHT = 6
+# Of each run's values, so many are also sought inside other values. The search holds the writer.
+_MOST_SOUGHT_INSIDE = 100
+# What the SDK adds to a step's key for a later attempt, and for a repeat after a refusal.
+_LATER_ATTEMPT = re.compile("(/retry|/again)+$")
+_REPEAT = re.compile("/[0-9]+$")
 
 
 @dataclass
 class Erased:
     # The erasure nodes, one for each node that lost a field.
     records: list[Entry] = field(default_factory=list)
-    # Other nodes of the same runs in whose fields an erased value still appears.
+    # Nodes of the same runs, or of their delegates here, in which a value still appears.
     still_held: list[Ref] = field(default_factory=list)
 
 
@@ -53,15 +61,15 @@ def erase(
                     f"{target} is one of the partition's own events, which stay whole"
                 )
         else:
-            entries = list(_members(transaction, Filter(size, lineage=target)))
+            entries = eraser.members(target, size)
         known = [eraser.erase(entry, names) for entry in entries]
+        if not entries:
+            raise NotFound(f"this peer has no node under {target}")
         if missing := set(names or ()) - set().union(*known):
             raise NotFound(
                 f"{target} has no field {min(missing)!r}",
                 remedy="Check its name. Nothing was erased.",
             )
-        if not entries:
-            raise NotFound(f"this peer has no node under {target}")
         return eraser.finish(size)
 
     erased = store.write(work)
@@ -75,9 +83,8 @@ class _Eraser:
         self._events = events
         self._actor = actor
         self._result = Erased()
-        # By run, each value that is gone, with its field's name and the name of its node.
-        self._gone: dict[str, set[tuple[str, str, bytes]]] = {}
-        self._sought: set[bytes] = set()
+        # By run, and by its node's name, field and bytes, each value that is gone: the steps' keys.
+        self._gone: dict[str, dict[tuple[str, str, bytes], set[str]]] = {}
 
     def erase(self, entry: Entry, names: Sequence[str] | None) -> set[str]:
         """Returns the names of all the node's fields."""
@@ -88,30 +95,72 @@ class _Eraser:
         ]
         if body is not None and doomed:
             core = entry.header.core
-            gone = self._gone.setdefault(run_of(self._transaction, entry.header), set())
-            gone.update((core.name, one.name, one.value) for one in doomed)
-            self._sought.update(
-                one.value.strip(b'"') if one.encoding == JSON else one.value for one in doomed
-            )
+            gone = self._gone.setdefault(run_of(self._transaction, entry.header), defaultdict(set))
+            step = self._step_key(entry)
+            for one in doomed:
+                gone[core.name, one.name, one.value].add(step)
             self._destroy(entry, body, {one.name for one in doomed})
             for copy in self._copies(entry):
                 self.erase(copy, [one.name for one in doomed])
         return {one.name for one in fields}
 
     def finish(self, size: int) -> Erased:
-        """Takes the same values out of the step's refused attempts, and looks for what is left."""
-        sought = [value for value in self._sought if len(value) >= _SHORTEST_SOUGHT][:100]
-        for lineage, gone in list(self._gone.items()):
-            for entry in _members(self._transaction, Filter(size, lineage=lineage, one_run=True)):
-                body, core = self._transaction.body(entry), entry.header.core
-                fields = [one for one in body.fields if not one.commitment] if body else []
-                same = {one.name for one in fields if (core.name, one.name, one.value) in gone}
-                if same and core.kind == kinds.REFUSAL:
-                    self.erase(entry, sorted(same))
-                    fields = [one for one in fields if one.name not in same]
-                if any(value in one.value for one in fields for value in sought):
-                    self._result.still_held.append(entry.header.ref)
+        """Takes the same values out of each step's other attempts, and looks for what is left."""
+        for lineage in list(self._gone):
+            for entry, fields in self._open_in(lineage, size):
+                if same := [one.name for one in fields if self._is_repeated(lineage, entry, one)]:
+                    self.erase(entry, same)
+        found: set[Ref] = set()
+        for lineage, gone in self._gone.items():
+            found.update(self._holding(lineage, [value for _, _, value in gone], size))
+        self._result.still_held = sorted(found)
         return self._result
+
+    def _is_repeated(self, lineage: str, entry: Entry, one: pb.Field) -> bool:
+        """Another admitted step is its own record, even if it has the same name and value."""
+        core = entry.header.core
+        steps = self._gone[lineage].get((core.name, one.name, one.value))
+        if not steps:
+            return False
+        key = self._step_key(entry)
+        attempt = bool(steps & ({key, _REPEAT.sub("", key)} - {""}))
+        return core.kind == kinds.REFUSAL or (attempt and core.kind in kinds.STEPS)
+
+    def _step_key(self, entry: Entry) -> str:
+        key = self._transaction.nodes.keys([entry.position]).get(entry.position, "")
+        return _LATER_ATTEMPT.sub("", key)
+
+    def _holding(self, lineage: str, values: Sequence[bytes], size: int) -> Iterator[Ref]:
+        texts = [text for value in values if len(text := value.strip(b'"')) >= _SHORTEST_SOUGHT]
+        whole, inside = set(texts), list(dict.fromkeys(texts))[:_MOST_SOUGHT_INSIDE]
+        tables, pending = self._transaction, [lineage] if texts else []
+        while pending:
+            for (position, header), fields in self._open_in(pending.pop(), size):
+                if any(
+                    one.value.strip(b'"') in whole or any(text in one.value for text in inside)
+                    for one in fields
+                ):
+                    yield header.ref
+                if position >= 0 and header.core.delegation.to == tables.partition:
+                    pending.append(delegated_lineage(tables.partition, header.ref.id))
+
+    def _open_in(self, lineage: str, size: int) -> Iterator[tuple[Entry, list[pb.Field]]]:
+        run = Filter(size, lineage=lineage, one_run=True)
+        for entry in chain(_own_nodes(self._transaction, run), self._messages.get(lineage, ())):
+            body = self._transaction.body(entry)
+            yield entry, [one for one in body.fields if not one.commitment] if body else []
+
+    @cached_property
+    def _messages(self) -> dict[str, list[Entry]]:
+        """The other partitions' stored messages, by the run that each addresses."""
+        by_run = defaultdict(list)
+        for message in self._transaction.foreign.messages():
+            by_run[run_of(self._transaction, message.header)].append(message)
+        return by_run
+
+    def members(self, lineage: str, size: int) -> list[Entry]:
+        messages = (ones for run, ones in self._messages.items() if is_under(run, lineage))
+        return list(chain(_own_nodes(self._transaction, Filter(size, lineage=lineage)), *messages))
 
     def _copies(self, entry: Entry) -> Iterator[Entry]:
         """A refusal and its retry share one body. So, in value, do a reply and its outcome."""
@@ -120,7 +169,7 @@ class _Eraser:
         near = [] if entry.position < 0 else [held(tables, ref) for ref in header.parents]
         near += map(tables.nodes.at, tables.nodes.children([entry.position], size))
         for other in near:
-            if other.header.core.kind == kinds.APPROVAL:
+            if other.header.core.kind == kinds.APPROVAL and other.position >= 0:
                 beyond = [held(tables, other.header.parents[0])]
                 beyond += map(tables.nodes.at, tables.nodes.children([other.position], size))
                 yield from (one for one in beyond if one.header.core.body == header.core.body)
@@ -176,12 +225,8 @@ def _records_reply(tables: Tables, outcome: Header, reply: Header) -> bool:
     return is_outcome and answers(reply, held(tables, outcome.parents[0]).header)
 
 
-def _members(tables: Tables, wanted: Filter) -> Iterator[Entry]:
-    """The nodes of some runs, and the stored messages that address them."""
+def _own_nodes(tables: Tables, wanted: Filter) -> Iterator[Entry]:
     for chunk in chunks(tables.nodes.matching(wanted)):
         yield from (
             one for one in tables.nodes.entries(chunk) if not is_reserved(one.header.core.lineage)
         )
-    for message in tables.foreign.messages():
-        if wanted.passes(pb.Core(lineage=run_of(tables, message.header))):
-            yield message

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from fednode.graph import hashing
 from fednode.graph.envelope import is_governance_event
 from fednode.graph.hashing import algorithm_of
+from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.partition.walks import held
 from fednode.store.nodes import Entry
@@ -23,11 +24,17 @@ class Opened:
     # Foreign parents whose digests only their owners can open.
     elsewhere: list[Ref] = field(default_factory=list)
 
+    def __bool__(self) -> bool:
+        return bool(self.records or self.elsewhere)
+
 
 def open_histories(
-    tables: Tables, starts: Iterable[Entry], granted: Callable[[Entry], bool]
+    tables: Tables,
+    starts: Iterable[Entry],
+    within: Callable[[Header], bool],
+    granted: Callable[[Entry], bool],
 ) -> Opened:
-    """An event that is not granted stays a hash, so the auditor sees that there is one."""
+    """A digest stays closed where the walk leaves `within`, or meets an event not granted."""
     opened = Opened()
     foreign: dict[bytes, Ref] = {}
     pending = list(starts)
@@ -39,19 +46,23 @@ def open_histories(
         if entry.position < 0:
             foreign.setdefault(digest, header.ref)
             continue
+        is_event, is_granted = is_governance_event(header.core), granted(entry)
+        if not within(header) or (is_event and not is_granted):
+            continue
         parents = [held(tables, ref) for ref in header.parents]
         inherited = {parent.header.envelope.history for parent in parents} - {b""}
-        is_event = is_governance_event(header.core)
         if is_event or len(inherited) > 1:
             algorithm = algorithm_of(header.ref.id)
             event = algorithm.digest(hashing.CORE + header.core_bytes) if is_event else b""
             opened.records[digest] = bundle.History(
                 algorithm=algorithm.name, inherited=sorted(inherited), event=event
             )
-        if is_event and granted(entry):
+        if is_event:
             opened.events.add(entry.position)
         for parent in parents:
-            if parent.header.envelope.history and parent.position not in met:
+            # A foreign parent is named to the auditor, which only a granted child may do.
+            follows = is_granted or parent.position >= 0
+            if follows and parent.header.envelope.history and parent.position not in met:
                 met.add(parent.position)
                 pending.append(parent)
     opened.elsewhere = sorted(

@@ -22,6 +22,10 @@ MAX_ANCHORS_TO_EXTEND = 100
 
 # What is shown of the targets: their nodes, the names of their runs, or their governance events.
 NODES, RUNS, GOVERNANCE = "", "runs", "governance"
+# The same events without the targets, for a history that another partition's node continues.
+HISTORY = "history"
+
+_RULES = (kinds.POLICY, kinds.REVOCATION)
 
 Target = Ref | str
 
@@ -36,14 +40,14 @@ class Ask:
     @classmethod
     def of(cls, given: api.Ask) -> Ask:
         targets = parse_targets(given.targets)
-        takes: dict[str, type | None] = {NODES: None, RUNS: str, GOVERNANCE: Ref}
+        takes: dict[str, type | None] = {NODES: None, RUNS: str, GOVERNANCE: Ref, HISTORY: Ref}
         if given.show not in takes:
             raise InvalidInput(f"{given.show!r:.40} is not something that a bundle can show")
         only, sort = Only.of(given.only), takes[given.show]
         if sort is not None and (only or not all(isinstance(one, sort) for one in targets)):
             raise InvalidInput(
-                f"{given.show} are shown for {'lineages' if sort is str else 'refs'} only, "
-                "and with no filter by kind, zone or time"
+                f"a bundle of {given.show} takes only {'lineages' if sort is str else 'refs'}, "
+                "and no filter by kind, zone or time"
             )
         if len(given.since) > MAX_ANCHORS_TO_EXTEND:
             raise LimitExceeded(f"a bundle extends at most {MAX_ANCHORS_TO_EXTEND} older anchors")
@@ -54,9 +58,8 @@ class Ask:
 class Selection:
     # Positions, negative for stored foreign parents.
     shown: set[int] = field(default_factory=set)
-    # Nodes that a shown decision rests on, and those of them whose fields may not leave.
+    # Nodes that a shown decision rests on.
     cited: set[int] = field(default_factory=set)
-    sealed: set[int] = field(default_factory=set)
     # Each of these gets a proof of all the runs that it has.
     lineages: list[str] = field(default_factory=list)
     histories: Opened = field(default_factory=Opened)
@@ -64,7 +67,7 @@ class Selection:
     last_listed: int = -1
 
     def __bool__(self) -> bool:
-        return bool(self.shown or self.lineages)
+        return bool(self.shown or self.lineages or self.histories)
 
     @property
     def size_needed(self) -> int:
@@ -88,7 +91,10 @@ def select(tables: Tables, ask: Ask, terms: Terms, size: int, *, strict: bool) -
     for target in ask.targets:
         if not selector.add(target) and strict:
             raise NotFound(f"{tables.partition} has no node to disclose for {target}")
-    return selector.finished()
+    selection = selector.finished()
+    if strict and not selection:
+        raise NotFound(f"{tables.partition} has no node to disclose that meets the filters")
+    return selection
 
 
 class _Selector:
@@ -117,21 +123,26 @@ class _Selector:
 
     def finished(self) -> Selection:
         tables, selection = self._tables, self._selection
-        if self._ask.show == GOVERNANCE:
-            selection.histories = open_histories(tables, self._starts, self._granted)
-            selection.shown = {
-                start.position for start in self._starts
-            } | selection.histories.events
+        if self._ask.show in (GOVERNANCE, HISTORY):
+            opened = open_histories(tables, self._starts, self._terms.holds, self._granted)
+            selection.histories = opened
+            selection.shown |= opened.events
+            if self._ask.show == GOVERNANCE:
+                selection.shown.update(start.position for start in self._starts)
         else:
             selection.shown |= self._kept(ancestry(tables, self._starts, self._terms.holds))
             self._add_what_they_bring()
         self._add_erasures()
+        selection.lineages = list(dict.fromkeys(selection.lineages))
         return selection
 
     def _granted(self, entry: Entry) -> bool:
         terms = self._terms
         reached = self._reach is None or entry.position in self._reach
         return reached and terms.holds(entry.header) and terms.only.passes(entry.header)
+
+    def _wanted(self, entry: Entry) -> bool:
+        return self._granted(entry) and self._ask.only.passes(entry.header)
 
     def _add_lineage(self, lineage: str) -> bool:
         selection, terms = self._selection, self._terms
@@ -170,11 +181,7 @@ class _Selector:
         if not self._is_filtered and self._reach is None:
             return set(positions)
         entries = self._entries(sorted(position for position in positions if position >= 0))
-        return {
-            entry.position
-            for entry in entries
-            if self._granted(entry) and self._ask.only.passes(entry.header)
-        }
+        return {entry.position for entry in entries if self._wanted(entry)}
 
     def _entries(self, positions: Sequence[int]) -> Iterator[Entry]:
         return (entry for chunk in chunks(positions) for entry in self._tables.nodes.entries(chunk))
@@ -197,17 +204,27 @@ class _Selector:
                 cited.add(header.under)
         for chunk in chunks(steps):
             outcomes = tables.nodes.outcomes(chunk, self._size).values()
-            selection.shown.update(one.position for one in outcomes if self._granted(one))
+            selection.shown.update(one.position for one in outcomes if self._wanted(one))
         selection.shown.update(held(tables, ref).position for ref in foreign)
         for entry in (held(tables, ref) for ref in cited):
-            if entry.position not in selection.shown:
+            if entry.position not in selection.shown and self._may_cite(entry):
                 selection.cited.add(entry.position)
-                if entry.header.core.kind != kinds.POLICY and not self._granted(entry):
-                    selection.sealed.add(entry.position)
+
+    def _may_cite(self, entry: Entry) -> bool:
+        """Even a header names a run and an actor, so only the rules leave from past the terms."""
+        if entry.position < 0:
+            return not self._is_filtered
+        return entry.header.core.kind in _RULES or self._wanted(entry)
 
     def _add_erasures(self) -> None:
         """They are what proves that a field is erased, and not merely withheld."""
         selection, nodes = self._selection, self._tables.nodes
-        if nodes.marked(ERASED) is not None:
-            open_nodes = sorted(selection.shown | selection.cited - selection.sealed)
-            selection.shown.update(nodes.children(open_nodes, self._size, kinds.ERASURE))
+        if nodes.marked(ERASED) is None:
+            return
+        found = nodes.children(sorted(selection.shown | selection.cited), self._size, kinds.ERASURE)
+        # Each counts as the kind of its subject, and lies within reach if that does.
+        selection.shown.update(
+            position
+            for position, header in self._entries(found)
+            if self._terms.holds(header) and self._terms.only.passes(header, any_kind=True)
+        )

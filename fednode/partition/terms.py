@@ -39,11 +39,12 @@ class Only:
     def __bool__(self) -> bool:
         return self != Only()
 
-    def passes(self, header: Header) -> bool:
+    def passes(self, header: Header, *, any_kind: bool = False) -> bool:
         """An outcome also counts as the kind of its step."""
         core = header.core
+        of_kind = core.kind in self.kinds or core.outcome.step_kind in self.kinds
         return (
-            (not self.kinds or core.kind in self.kinds or core.outcome.step_kind in self.kinds)
+            (any_kind or not self.kinds or of_kind)
             and (not self.zones or core.zone in self.zones)
             and (self.after is None or core.time >= self.after)
             and (self.before is None or core.time < self.before)

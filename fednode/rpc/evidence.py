@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from fednode.errors import FednodeError, InvalidInput
 from fednode.federation import audits
 from fednode.federation.member import Member
+from fednode.graph.header import Header
+from fednode.graph.names import is_under
 from fednode.graph.refs import Ref
 from fednode.graph.shape import MAX_TIME
 from fednode.graph.times import SECOND, format_time
@@ -55,9 +57,12 @@ class EvidenceCalls:
         lineage, ref = request.lineage.removesuffix("/"), ""
         if request.ref:
             parsed = Ref.parse(request.ref)
-            if not query.get(partition.store, parsed, caller).HasField("index"):
+            node = query.get(partition.store, parsed, caller)
+            if not node.HasField("index"):
                 raise InvalidInput(f"{parsed} is for {parsed.partition} to grant")
             lineage, ref = lineage or caller.lineage or partition.prefix, str(parsed)
+            if not is_under(Header.load(node.header).core.lineage, lineage):
+                raise InvalidInput(f"{parsed} is not under {lineage:.200}")
         terms = Terms.of(lineage, request.fields, ref, Only.of(request.only))
         self._check_may_change(caller, terms.lineage)
         expires = min(request.expires or self.member.world.clock() + DEFAULT_GRANT_LIFE, MAX_TIME)
@@ -127,6 +132,8 @@ class AuditService:
         try:
             terms = self.member.partition.access.terms_of(auditor.grant)
             given = audits.fetch(self.member, Ask.of(request.ask), terms, self.patience)
+            # The grant may have ended during the wait for an anchor.
+            self.member.partition.access.terms_of(auditor.grant)
         except FednodeError as error:
             self._log(auditor, request.ask, 0, error.code)
             raise

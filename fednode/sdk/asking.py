@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from fednode.errors import InvalidInput
+from fednode.graph.refs import Ref, ShortRef
 from fednode.graph.times import When, parse_time_from
 from fednode.partition.proposal import flag_of, text_of, texts_of
-from fednode.partition.selection import NODES
+from fednode.partition.selection import GOVERNANCE, NODES, RUNS
 from fednode.v1 import api_pb2 as api
 
 
@@ -30,8 +31,22 @@ class Scope(Filters, total=False):
     withhold: Iterable[str]
 
 
+def is_short_ref(text: str) -> bool:
+    return _parses(ShortRef.parse, text) and not _parses(Ref.parse, text)
+
+
+def _parses(parse: Callable[[str], object], text: str) -> bool:
+    try:
+        parse(text)
+    except InvalidInput:
+        return False
+    return True
+
+
 def ask_for(targets: Sequence[str], show: str, only: api.Only, since: Sequence[int]) -> api.Ask:
     shown = text_of("show", show)
+    if shown not in ("nodes", NODES, RUNS, GOVERNANCE):
+        raise InvalidInput(f"`show` is nodes, {RUNS} or {GOVERNANCE}, not {shown!r:.40}")
     return api.Ask(
         targets=targets, show=NODES if shown == "nodes" else shown, only=only, since=since
     )

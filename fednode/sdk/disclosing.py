@@ -13,14 +13,14 @@ from typing import Any, BinaryIO, Unpack
 from fednode.files import StrPath, replacing
 from fednode.graph import kinds
 from fednode.graph.header import Header
-from fednode.graph.names import own_lineage
+from fednode.graph.names import is_under, own_lineage
 from fednode.graph.node import Node
 from fednode.graph.times import When, format_time, parse_time_from
 from fednode.partition.proposal import flag_of, ref_of, text_of, texts_of
 from fednode.proof.bundle import read_records
 from fednode.proof.verifier import read_anchors
 from fednode.sdk.arguments import path_of, sizes_of
-from fednode.sdk.asking import Scope, ask_for, choice_of, only_of
+from fednode.sdk.asking import Scope, ask_for, choice_of, is_short_ref, only_of
 from fednode.sdk.awaiting import awaitable, iterable
 from fednode.sdk.client import Client, node_from
 from fednode.v1 import api_pb2 as api
@@ -46,7 +46,7 @@ class Disclosed:
 @dataclass(frozen=True)
 class Erasure:
     records: list[Node]
-    # Nodes of the same runs in whose other fields an erased value still appears.
+    # Nodes of the same runs, or of their delegates here, in which an erased value still appears.
     still_held: list[str]
 
 
@@ -100,7 +100,7 @@ class Discloser(Client):
         now = time.time_ns() // 1000
         request = api.CreateGrantRequest(
             lineage=text_of("lineage", lineage),
-            ref=ref_of(ref),
+            ref=self._whole(ref),
             only=only_of(scope, Scope.__annotations__),
             fields=choice_of(scope),
             expires=0 if expires is None else max(parse_time_from(expires, now), 1),
@@ -111,7 +111,7 @@ class Discloser(Client):
         return reply.ref
 
     def revoke_grant(self, grant: str | Node) -> Node:
-        request = api.RevokeRequest(ref=ref_of(grant), kind=kinds.GRANT)
+        request = api.RevokeRequest(ref=self._whole(grant), kind=kinds.GRANT)
         return node_from(self.endpoint.call(request, api.RevokeResponse).node)
 
     def grants(self) -> list[dict[str, Any]]:
@@ -145,7 +145,7 @@ class Discloser(Client):
     ) -> Erasure:
         """Destroys values and their salts, in one node or in every node under a lineage."""
         request = api.EraseRequest(
-            target=ref_of(target),
+            target=self._whole(target),
             fields=texts_of("fields", fields),
             all_fields=flag_of("all_fields", all_fields),
         )
@@ -160,13 +160,22 @@ class Discloser(Client):
     aaccess_log = iterable(access_log)
     aerase = awaitable(erase)
 
+    def _whole(self, target: str | Node | None) -> str:
+        """Expands a short ref. A prefix of this partition is a lineage, however it is spelt."""
+        text = ref_of(target)
+        is_short = is_short_ref(text) and not is_under(self.partition, text)
+        return self.expand(text) if is_short else text
+
     @contextmanager
     def _bundle(
         self, targets: Sequence[str | Node], show: str, since: Anchors, scope: Scope
     ) -> Iterator[tuple[BinaryIO, bool]]:
         sizes = sizes_of(read_anchors(since), self.partition)
         ask = ask_for(
-            [ref_of(one) for one in targets], show, only_of(scope, Scope.__annotations__), sizes
+            [self._whole(one) for one in targets],
+            show,
+            only_of(scope, Scope.__annotations__),
+            sizes,
         )
         request = api.DiscloseRequest(ask=ask, fields=choice_of(scope))
         with tempfile.TemporaryFile() as copy:

@@ -8,16 +8,17 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Unpack
 
+from fednode.errors import InvalidInput
 from fednode.files import StrPath, replacing
 from fednode.partition.proposal import items_of, ref_of
-from fednode.partition.selection import GOVERNANCE, RUNS, Ask
+from fednode.partition.selection import GOVERNANCE, RUNS, Ask, Target
 from fednode.proof import bundle
 from fednode.proof.report import INVALID, UNTRUSTED, Report
 from fednode.proof.tokens import read_roots
 from fednode.proof.verifier import read_anchors, verify_stream
 from fednode.rpc.credentials import Grant, read_credential
 from fednode.sdk.arguments import path_of
-from fednode.sdk.asking import Filters, ask_for, only_of
+from fednode.sdk.asking import Filters, ask_for, is_short_ref, only_of
 from fednode.sdk.gathering import Gap, Gathering
 from fednode.trust.federation import Federation
 
@@ -43,6 +44,8 @@ def fetch(
     federation = Federation.read(path_of("trust", trust))
     only = only_of(filters, Filters.__annotations__)
     ask = Ask.of(ask_for([ref_of(target) for target in targets], show, only, ()))
+    for target in ask.targets:
+        _check_owned(target, federation)
     held = [read_credential(path_of("a grant", one), Grant) for one in items_of("grants", grants)]
     kept = read_anchors(since)
     roots = [] if timestamp_root is None else read_roots(path_of("timestamp_root", timestamp_root))
@@ -58,6 +61,14 @@ def fetch(
             with replacing(out) as stream:
                 stream.writelines(iter(lambda: merged.read(2**20), b""))
     return Fetched(report, gathering.gaps)
+
+
+def _check_owned(target: Target, federation: Federation) -> None:
+    if isinstance(target, str) and is_short_ref(target) and not federation.partitions_under(target):
+        raise InvalidInput(
+            f"{target} looks like a short ref, which only its owner can expand",
+            remedy="Give the whole ref, or a lineage.",
+        )
 
 
 def _expected(ask: Ask) -> dict[str, Any]:

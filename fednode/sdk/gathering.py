@@ -8,7 +8,7 @@ from __future__ import annotations
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
@@ -17,7 +17,7 @@ from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.names import delegated_lineage, is_under
 from fednode.graph.refs import Ref
-from fednode.partition.selection import GOVERNANCE, MAX_TARGETS, NODES, RUNS, Target
+from fednode.partition.selection import GOVERNANCE, HISTORY, MAX_TARGETS, NODES, RUNS, Target
 from fednode.proof import bundle
 from fednode.rpc.credentials import Grant
 from fednode.sdk.arguments import sizes_of
@@ -49,12 +49,15 @@ class Gathering:
     _asked: set[Target] = field(default_factory=set)
     _answered: set[Target] = field(default_factory=set)
     _failures: dict[Target, FednodeError] = field(default_factory=dict)
+    _not_found: set[tuple[Grant, Target]] = field(default_factory=set)
     _parents: dict[Ref, list[Ref]] = field(default_factory=dict)
     # The nodes that came from their own owner, and those of them that lie in a wanted run.
     _first_hand: set[Ref] = field(default_factory=set)
     _in_runs: set[Ref] = field(default_factory=set)
     _runs: set[str] = field(default_factory=set)
     _elsewhere: set[Ref] = field(default_factory=set)
+    # Each lineage that an owner has listed the runs of, with that owner.
+    _listed: set[tuple[str, str]] = field(default_factory=set)
 
     def gather(self, targets: Sequence[Target]) -> None:
         self._runs.update(target for target in targets if isinstance(target, str))
@@ -62,21 +65,19 @@ class Gathering:
         for target in targets:
             if not self._has(target):
                 raise self._why_not(target)
+        self._ask_absent(targets)
         while wanted := [one for one in self._further(targets) if one not in self._asked]:
             # Runs first: they bring most of the parents.
             runs = [one for one in wanted if isinstance(one, str)]
-            self._ask_all(runs or wanted, self.show)
-            # A delegate that never started has no run, and can prove that.
-            self._ask_all(
-                [run for run in runs if isinstance(self._failures.get(run), NotFound)], RUNS
-            )
+            self._ask_all(runs or wanted, HISTORY if self.show == GOVERNANCE else self.show)
+            self._ask_absent(runs)
         for target in self._further(targets):
             self.gaps.append(Gap(self._owner(target), str(target), str(self._why_not(target))))
 
     def _further(self, targets: Sequence[Target]) -> list[Target]:
         if self.show == GOVERNANCE:
-            return [ref for ref in sorted(self._elsewhere) if ref not in self._first_hand]
-        if self.show == RUNS or self.only.ByteSize():
+            return [ref for ref in sorted(self._elsewhere) if not self._has(ref)]
+        if self.only.ByteSize():
             return []
         starts = [*(target for target in targets if isinstance(target, Ref)), *self._in_runs]
         reached, pending = set(starts), starts
@@ -84,20 +85,30 @@ class Gathering:
             fresh = set(self._parents.get(pending.pop(), ())) - reached
             reached |= fresh
             pending += fresh
-        return [*sorted(self._runs - self._answered), *sorted(reached - self._first_hand)]
+        return [*sorted(filter(self._silent_on, self._runs)), *sorted(reached - self._first_hand)]
+
+    def _silent_on(self, lineage: str) -> list[str]:
+        """The partitions that may hold runs under it, and have not listed them."""
+        holders = {*self.federation.partitions_under(lineage)}
+        if owner := self.federation.owner_of(lineage):
+            holders.add(owner.prefix)
+        return sorted(one for one in holders or {lineage} if not self._is_listed(one, lineage))
 
     def _has(self, target: Target) -> bool:
-        return target in (self._first_hand if isinstance(target, Ref) else self._answered)
+        return target in self._first_hand or target in self._answered
+
+    def _is_listed(self, partition: str, lineage: str) -> bool:
+        tops = [partition] if is_under(partition, lineage) else prefixes_of(lineage)
+        return any((partition, top) in self._listed for top in tops)
 
     def _owner(self, target: Target) -> str:
         if isinstance(target, Ref):
             return target.partition
-        owner = self.federation.owner_of(target)
-        return target if owner is None else owner.prefix
+        return next(iter(self._silent_on(target)), target)
 
     def _why_not(self, target: Target) -> FednodeError:
         return self._failures.get(target) or NotFound(
-            f"no grant that was given covers {target}",
+            f"no grant that was given covers {'all of ' if self._has(target) else ''}{target}",
             remedy=f"Ask {self._owner(target)} for a grant, and pass it with --grant.",
         )
 
@@ -109,8 +120,27 @@ class Gathering:
                 if _may_cover(grant, target):
                     batches[grant].append(target)
         for grant, batch in batches.items():
-            for at in range(0, len(batch), MAX_TARGETS):
-                self._ask(grant, batch[at : at + MAX_TARGETS], show)
+            self._ask_in_parts(grant, batch, show)
+
+    def _ask_absent(self, targets: Sequence[Target]) -> None:
+        """A delegate that never started, or a partition with nothing there, can prove that."""
+        if self.show != NODES or self.only.ByteSize():
+            return
+        for grant in self.grants:
+            empty = [
+                run
+                for run in targets
+                if isinstance(run, str)
+                and (grant, run) in self._not_found
+                and not self._is_listed(grant.partition, run)
+            ]
+            self._ask_in_parts(grant, empty, RUNS)
+
+    def _ask_in_parts(self, grant: Grant, targets: Sequence[Target], show: str) -> None:
+        # A history comes without its node, so only an answer of its own shows that it was given.
+        step = 1 if show == HISTORY else MAX_TARGETS
+        for at in range(0, len(targets), step):
+            self._ask(grant, targets[at : at + step], show)
 
     def _ask(self, grant: Grant, targets: Sequence[Target], show: str) -> None:
         names = [str(target) for target in targets]
@@ -128,21 +158,26 @@ class Gathering:
                         reason = "it holds newer nodes, which no anchor covers yet"
                         self.gaps.append(Gap(grant.partition, names[0], reason))
         except FednodeError as error:
-            self._fail(targets, error)
+            self._fail(grant, targets, error)
             return
         try:
             covered = self._index(grant, part, show)
         except FednodeError as error:
             raise BadProof(f"{grant.partition} sent no bundle: {error}") from error
         self.parts.append(part)
+        if show == HISTORY:
+            covered.update(targets)
         self._answered.update(covered.intersection(targets))
         lacking = NotFound(
             f"the grant from {grant.partition} does not cover all that was asked for"
         )
-        self._fail([target for target in targets if not self._has(target)], lacking)
+        left = [one for one in targets if one not in covered and one not in self._first_hand]
+        self._fail(grant, left, lacking)
 
-    def _fail(self, targets: Sequence[Target], error: FednodeError) -> None:
+    def _fail(self, grant: Grant, targets: Sequence[Target], error: FednodeError) -> None:
         for target in targets:
+            if isinstance(error, NotFound):
+                self._not_found.add((grant, target))
             # Another grant's "not covered" must not hide an owner that is down.
             if isinstance(self._failures.get(target), NotFound | None):
                 self._failures[target] = error
@@ -152,9 +187,13 @@ class Gathering:
         lineages: set[str] = set()
         part.seek(0)
         for record in bundle.read_records(part):
-            if record.HasField("census"):
+            if record.HasField("manifest"):
+                # The pin may be older than a split. A bad version is for the verifier to report.
+                with suppress(FednodeError):
+                    self.federation = self.federation.extended([record.manifest])
+            elif record.HasField("census"):
                 lineages.add(record.census.lineage)
-                self._answered.add(record.census.lineage)
+                self._listed.add((grant.partition, record.census.lineage))
             elif record.HasField("entry"):
                 header = Header.parse(record.entry.header)
                 self._parents[header.ref] = header.parents

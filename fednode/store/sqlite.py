@@ -92,8 +92,10 @@ class _Session:
     def scrub(self) -> None:
         # Zeroing freed space is not enough: moving a row leaves its old bytes in the page.
         self.run("PRAGMA temp_store = FILE")
-        self.run("VACUUM")
-        self.run("PRAGMA temp_store = MEMORY")
+        try:
+            self.run("VACUUM")
+        finally:
+            self.run("PRAGMA temp_store = MEMORY")
         if self.all("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
             raise StorageFailure(
                 f"{self._path}: a reader keeps erased bytes in the write-ahead log",

@@ -1,12 +1,18 @@
 """Tokens, anchors, disclosures, grants and fetches, against served peers."""
 
 import json
+import os
+import pty
+import select
 import stat
+from contextlib import redirect_stderr
 
 import pytest
 
 import fednode
+from fednode.cli.progress import progress
 from fednode.daemon.local import LocalFederation
+from tests.support.members import command
 from tests.support.peers import BANK, VENDOR, cli, eventually
 
 RUN = f"{BANK}/payments/run-1"
@@ -151,3 +157,31 @@ def test_with_no_witness_in_reach_an_anchor_must_be_forced(tmp_path, lines):
     assert cli("anchor", "verify", file, "--trust", peers.manifest, expect=3).out.startswith(
         "insuff"
     )
+
+
+def test_a_preview_an_erasure_and_a_revocation_by_short_refs(paid, out, tmp_path):
+    here, grant = ("-C", paid.peers[BANK]), tmp_path / "one.grant"
+    step = paid.bank.commit(fednode.Proposal("tool", f"{BANK}/cards", "a", fields={"pan": "4111"}))
+    short = step.header.ref.id.hex()[:8]
+    preview = command("disclose", short, "--reveal", "pan", "--preview", *here)
+    assert [row["fields"] for row in preview["nodes"]] == [{"pan": "4111"}]
+    made = command("grant", "create", "--ref", short, "--out", grant, *here)["ref"]
+    (erased,) = command("erase", short, "--field", "pan", *here)["erased"]
+    assert (erased["ref"], erased["fields"]) == (step.ref, ["pan"])
+    command("grant", "revoke", made.rpartition(":")[2][:8], *here)
+    assert "was revoked" in fetch(paid, step.ref, [grant], out, expect=2).err
+
+
+def test_progress_shows_on_a_terminal_and_not_on_a_pipe(monkeypatch):
+    monkeypatch.setattr("fednode.cli.progress._QUIET_SECONDS", 0)
+    screen, terminal = pty.openpty()
+    with open(screen, "rb", buffering=0) as seen, open(terminal, "w") as stderr:
+        with redirect_stderr(stderr), progress("Erasing"):
+            assert select.select([seen], [], [], 60)[0]
+            assert b"Erasing" in seen.read(100)
+        assert seen.read(1000).endswith(b"\r\x1b[K")
+    reader, writer = os.pipe()
+    with open(reader, "rb") as seen:
+        with open(writer, "w") as stderr, redirect_stderr(stderr), progress("Erasing"):
+            assert not select.select([seen], [], [], 0.1)[0]
+        assert seen.read() == b""

@@ -4,9 +4,6 @@ import pytest
 
 import fednode
 from fednode.daemon.directory import init_directory
-from fednode.graph.body import withholding
-from fednode.graph.hashing import algorithm_of
-from fednode.store.tables import Tables
 from tests.sdk.governed import GONE, POLICY, governing, open_rigged, refusal
 from tests.support.peers import BANK
 from tests.support.sites import rejected
@@ -130,18 +127,12 @@ def test_a_repr_cannot_be_resumed(bank, again):
         again().call("tool", "get", never)
 
 
-@pytest.mark.parametrize("site", ["embedded"], indirect=True)
-def test_an_erased_result_cannot_be_resumed(bank, again, monkeypatch):
-    again().call("tool", "get", lambda: "private")
-    body = Tables.body
-
-    def erased(tables, entry):
-        algorithm = algorithm_of(entry.header.core.body)
-        return withholding(body(tables, entry), algorithm, lambda _: False)
-
-    monkeypatch.setattr(Tables, "body", erased)
+@pytest.mark.parametrize("kind", ["tool", "outcome"])
+def test_an_erased_input_or_result_cannot_be_resumed(bank, again, lineage, kind):
+    again().call("tool", "get", lambda whose: "private", {"whose": "ada"})
+    bank.erase(next(bank.query(lineage, kind=kind)), all_fields=True)
     with rejected(bank, "erased"):
-        again().call("tool", "get", never)
+        again().call("tool", "get", never, {"whose": "ada"})
 
 
 def test_typed_steps_return_their_recorded_nodes(bank, again):
