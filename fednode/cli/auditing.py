@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import time
+from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,14 +14,18 @@ from fednode.cli.options import (
     HERE,
     Directory,
     Json,
+    Out,
     Since,
     TimestampRoot,
     Trust,
     group,
 )
-from fednode.cli.output import conclude
+from fednode.cli.output import answer, conclude, count, warn
 from fednode.cli.progress import progress
 from fednode.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from fednode.proof.editing import Edited
 
 app = group()
 
@@ -73,6 +78,64 @@ def verify(
             timestamp_root=timestamp_root,
         )
     conclude(report, as_json)
+
+
+@app.command(
+    epilog="Example: fednode narrow all.fedproof --keep bank.example/payments/run-42 "
+    "--withhold account --out run.fedproof"
+)
+def narrow(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The bundle.")],
+    out: Out,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TARGET", help="Keep only this ref's ancestry, or lineage. Repeats."),
+    ] = None,
+    withhold: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Close this field. Repeats.")
+    ] = None,
+    withhold_all: Annotated[
+        bool, typer.Option("--withhold-all", help="Close every field, policies' sources too.")
+    ] = False,
+    _directory: Directory = HERE,
+    as_json: Json = False,
+) -> None:
+    """Make a bundle that shows less. It needs no key and no manifest."""
+    from fednode.proof import editing
+
+    with progress("narrowing"):
+        edited = editing.narrow(
+            file, out, keep=keep, withhold=withhold or (), withhold_all=withhold_all
+        )
+    _describe(edited, out, as_json)
+
+
+@app.command(epilog="Example: fednode merge bank.fedproof vendor.fedproof --out both.fedproof")
+def merge(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="The bundles.")],
+    out: Out,
+    _directory: Directory = HERE,
+    as_json: Json = False,
+) -> None:
+    """Join bundles into one. It needs no key and no manifest."""
+    from fednode.proof import editing
+
+    with progress("merging"):
+        edited = editing.merge(files, out)
+    _describe(edited, out, as_json)
+
+
+def _describe(edited: Edited, out: Path, as_json: bool) -> None:
+    for name in edited.unmatched:
+        warn(f"warning: {name!r} matched nothing")
+    dropped = f", and dropped {edited.dropped:,}" if edited.dropped else ""
+    answer(
+        as_json,
+        {"out": str(out), **asdict(edited)},
+        f"wrote {out}: kept {count(edited.nodes, 'node')}{dropped}",
+        *(f"  census proof: {lineage}" for lineage in edited.lineages),
+        *(f"  withheld: {name}" for name in edited.withheld),
+    )
 
 
 def _ago(span: str) -> datetime:

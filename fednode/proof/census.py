@@ -28,7 +28,7 @@ from fednode.proof.census_tree import (
 )
 from fednode.v1 import bundle_pb2 as pb
 
-__all__ = ["EMPTY_CENSUS", "CensusReader", "RunSummary", "check", "prove", "update"]
+__all__ = ["EMPTY_CENSUS", "CensusReader", "RunSummary", "check", "narrowed", "prove", "update"]
 
 EMPTY_CENSUS = EMPTY
 
@@ -63,6 +63,15 @@ def prove(read: CensusReader, root: bytes, partition: str, lineage: str) -> pb.C
     for name, summary in sorted(tree.runs(digest, lineage)):
         proof.runs.add(lineage=name, count=summary.count, root=summary.root)
     return proof
+
+
+def narrowed(proof: pb.CensusProof, lineage: str) -> pb.CensusProof:
+    """From a checked proof, the one for a lineage under it. Its runs give all that lies below."""
+    runs = {run.lineage: RunSummary(run.count, run.root) for run in proof.runs}
+    nothing_stored: dict[bytes, bytes] = {}
+    top, records = update(nothing_stored.__getitem__, EMPTY, proof.lineage, runs)
+    below = prove(records.__getitem__, top, proof.lineage, lineage)
+    return pb.CensusProof(lineage=lineage, levels=[*proof.levels, *below.levels], runs=below.runs)
 
 
 def check(proof: pb.CensusProof, root: bytes, partition: str) -> dict[str, RunSummary]:

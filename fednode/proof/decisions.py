@@ -9,7 +9,7 @@ from collections import Counter
 from functools import cache, partial
 
 from fednode.admission.approvals import is_retry
-from fednode.admission.case import REVOCATION, SPENT, STATE
+from fednode.admission.case import REVOCATION, SPENT, STATE, VALUE_FIELD
 from fednode.admission.replay import DIFFERS, SAME, PolicyCache, Replay, lacked_input, replay
 from fednode.graph import kinds
 from fednode.graph.header import Header
@@ -41,10 +41,23 @@ def check_decisions(evidence: Evidence, runs: Completeness, findings: Findings) 
                 if again.result == SAME:
                     same.add(header.ref)
                 else:
-                    _report(again, header.ref, findings)
+                    _report(_naming_erasure(again, node, evidence), header.ref, findings)
                 past.check(node, index, again)
             past.add(header)
     return len(same)
+
+
+def _naming_erasure(again: Replay, node: Shown, evidence: Evidence) -> Replay:
+    """Admission knows only that an input is not open. A shown erasure says why."""
+    erased = [f"the field {name!r}" for name in node.erased]
+    for cite in node.header.judged.decision.cites:
+        cited = evidence.nodes.get(node.header.local(cite.id))
+        if cite.role == STATE and cited is not None and VALUE_FIELD in cited.erased:
+            erased.append(f"the value of the governed field {cite.name!r}")
+    for what in erased:
+        if again.why == f"{what} is not open":
+            return again._replace(why=f"{what} was erased")
+    return again
 
 
 def _report(again: Replay, ref: Ref, findings: Findings) -> None:

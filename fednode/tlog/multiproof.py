@@ -47,6 +47,29 @@ def multi_from_inclusions(paths: Mapping[int, Sequence[bytes]], size: int) -> li
 def verify_multi(
     leaves: Mapping[int, bytes], size: int, proof: Sequence[bytes], root: bytes
 ) -> None:
+    if _rebuilt(leaves, size, proof, None) != root:
+        raise BadProof(f"the proof does not place these entries in the tree of size {size}")
+
+
+def narrowed_multi(
+    leaves: Mapping[int, bytes], size: int, proof: Sequence[bytes], kept: Iterable[int]
+) -> list[bytes]:
+    """The proof for some of a proof's entries, for a holder that does not have the tree."""
+    chosen = _chosen(kept, size)
+    if not all(index in leaves for index in chosen):
+        raise BadProof("a proof cannot be narrowed to an entry that it does not hold")
+    roots: dict[tuple[int, int], bytes] = {}
+    _rebuilt(leaves, size, proof, roots)
+    return [roots[gap.lo, gap.hi] for gap in _gaps(chosen, size)]
+
+
+def _rebuilt(
+    leaves: Mapping[int, bytes],
+    size: int,
+    proof: Sequence[bytes],
+    roots: dict[tuple[int, int], bytes] | None,
+) -> bytes:
+    """The tree's root. `roots` collects that of each subtree on the way."""
     chosen = _chosen(leaves, size)
     check_hashes(leaves.values())
     check_hashes(proof)
@@ -62,13 +85,15 @@ def verify_multi(
             return leaves[lo]
         middle = cut(lo, hi)
         split = bisect_left(chosen, middle, first, end)
-        return node_hash(rebuild(lo, middle, first, split), rebuild(middle, hi, split, end))
+        left, right = rebuild(lo, middle, first, split), rebuild(middle, hi, split, end)
+        if roots is not None:
+            roots[lo, middle], roots[middle, hi] = left, right
+        return node_hash(left, right)
 
     reached = rebuild(0, size, 0, len(chosen))
     if next(unused, None) is not None:
         raise BadProof("the inclusion proof has too many hashes")
-    if reached != root:
-        raise BadProof(f"the proof does not place these entries in the tree of size {size}")
+    return reached
 
 
 def _chosen(indexes: Iterable[int], size: int) -> list[int]:

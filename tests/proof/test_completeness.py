@@ -4,12 +4,8 @@ import pytest
 
 from fednode.errors import InvalidInput
 from fednode.graph.names import delegated_lineage
-from tests.support.logs import RUN, Owner, check, codes, summary
+from tests.support.logs import RUN, Owner, check, codes, outcome, summary
 from tests.support.trust import make_federation
-
-
-def outcome(report):
-    return report.verdict, codes(report.findings)
 
 
 @pytest.fixture

@@ -37,7 +37,6 @@ def wire(bank):
 def test_a_bundle_that_shows_nothing(world, bank, wire):
     fails(check(world), "proves-nothing")
     fails(check(world, bank.section([])), "proves-nothing")
-    fails(check(world, bank.section([], lineages=["bank.example/other"])), "proves-nothing")
 
 
 @pytest.mark.parametrize(

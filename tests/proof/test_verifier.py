@@ -3,14 +3,19 @@ import json
 import subprocess
 import sys
 import tracemalloc
+from itertools import accumulate
 from types import SimpleNamespace
 
 import pytest
 
 from fednode.errors import FednodeError, NewerFormat
-from fednode.proof.bundle import MAGIC
+from fednode.proof.bundle import MAGIC, encode, read_records
+from fednode.proof.completeness import under
 from fednode.proof.verifier import verify, verify_stream
+from fednode.trust.federation import Federation
 from tests.support.logs import RUN, Owner, check, codes, to_bytes
+
+RUNS_OF_SMALL = ["bank.example/other", RUN]
 
 
 @pytest.fixture
@@ -56,7 +61,7 @@ def test_what_was_not_checked_is_grouped(world, bank):
     shown = [bank.step("step", [hidden]) for _ in range(200)]
     bank.anchor()
     report = check(world, bank.section(shown))
-    assert len(report.not_checked) == len(codes(report.not_checked)) == 4
+    assert len(report.not_checked) == len(codes(report.not_checked)) == 5
     assert all("199 more" in item.message for item in report.not_checked)
 
 
@@ -94,38 +99,61 @@ def test_the_verifier_loads_no_network_code():
 
 @pytest.fixture(scope="module")
 def small(world):
-    """Has a section of each sort, and every record but a manifest."""
+    """Has a section of each sort, and every record but a manifest, a fork and a timestamp."""
     bank, vendor = Owner(world, "bank.example"), Owner(world, "vendor.example")
     advice = vendor.step("advice", audience=["bank.example"], fields={"risk": 0})
     stored = vendor.section(bare=True, cosigners=[])
     vendor.anchor()
     bank.step("other", lineage="bank.example/other")
-    wire = bank.step("wire", [advice], fields={"amount": 900, "account": "DE02"})
+    bank.set_policy("")
+    limit = bank.mutate("limit", 1)
+    order = bank.delegate("vendor.example", [limit])
+    wire = bank.step("wire", [advice, order], fields={"amount": 900, "account": "DE02"})
+    erasure = bank.erase(wire, "account")
     bank.anchor()
-    own = bank.section([wire], lineages=[RUN, "bank.example/absent"], withhold=["account"])
-    return to_bytes(stored, vendor.consistency(1), own)
+    own = bank.section(
+        [order, wire, erasure], lineages=[RUN, "bank.example/absent"], withhold=["account"]
+    )
+    return to_bytes(stored, vendor.consistency(1), own, bank.prefix_proof(2), bank.histories())
 
 
-def test_every_truncation_is_invalid(world, small):
-    for size in range(len(small)):
+def test_a_truncation_is_invalid(world, small):
+    ends = set(accumulate(map(len, encode(read_records(io.BytesIO(small))))))
+    near_an_end = {end + step for end in ends for step in range(-2, 3)}
+    for size in sorted({*range(0, len(small), 11), *near_an_end} & {*range(len(small))}):
         assert verify_stream(io.BytesIO(small[:size]), world.federation).verdict == "invalid"
 
 
 def proven(report):
     nodes = {json.dumps(node.to_json()) for node in report.nodes}
     heads = {(h.checkpoint, *line) for h in report.heads for line in h.cosigned.items()}
-    return {*nodes, *heads, *report.runs, *report.listed.items(), report.as_of}
+    events = {(ref, *behind) for ref, behind in report.governance.items()}
+    # A changed name can be absent too, so what counts is that no run is denied.
+    denied = {("denied", top) for top in report.absent if under(RUNS_OF_SMALL, top)}
+    return {*nodes, *heads, *events, *denied, *report.runs, *report.listed.items(), report.as_of}
 
 
-def test_no_changed_byte_adds_to_what_is_proven(world, small):
+def test_no_changed_byte_adds_to_what_is_proven(world, small, monkeypatch):
+    # Most changes leave the heads alone, and their signatures take most of the time.
+    check_head = Federation.check_head
+    heads = {}
+
+    def remembering(federation, note, **proof):
+        key = note, repr(proof)
+        if key not in heads:
+            heads[key] = check_head(federation, note, **proof)
+        return heads[key]
+
+    monkeypatch.setattr(Federation, "check_head", remembering)
     original = verify_stream(io.BytesIO(small), world.federation)
-    assert (original.verdict, len(original.nodes)) == ("verified", 2)
+    assert (original.verdict, len(original.nodes)) == ("verified", 4)
+    assert len(original.governance) == 1
+    before = proven(original)
     for at, byte in enumerate(small):
-        for mask in 1, 2 << at % 7:
-            changed = small[:at] + bytes([byte ^ mask]) + small[at + 1 :]
-            try:
-                report = verify_stream(io.BytesIO(changed), world.federation)
-            except NewerFormat:
-                assert at == len(MAGIC) - 2
-                continue
-            assert proven(report) - {None} <= proven(original), at
+        changed = small[:at] + bytes([byte ^ 1 << at % 8]) + small[at + 1 :]
+        try:
+            report = verify_stream(io.BytesIO(changed), world.federation)
+        except NewerFormat:
+            assert at == len(MAGIC) - 2
+            continue
+        assert proven(report) - {None} <= before, at

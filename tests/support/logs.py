@@ -13,9 +13,9 @@ import random
 from fednode.admission.case import CLOSED, HOLDER, REVOCATION, SPENT, STATE, Case
 from fednode.admission.decide import decide, refusal_core
 from fednode.admission.policy import EMPTY_POLICY, parse_policy
-from fednode.graph import kinds
+from fednode.graph import hashing, kinds
 from fednode.graph.body import body_commitment, salt_fields, withholding
-from fednode.graph.envelope import seal
+from fednode.graph.envelope import is_governance_event, seal
 from fednode.graph.hashing import algorithm_named
 from fednode.graph.names import delegated_lineage, own_lineage
 from fednode.graph.times import SECOND
@@ -43,6 +43,10 @@ def check(world, *sections, **options):
 
 def codes(findings):
     return {finding.code for finding in findings}
+
+
+def outcome(report):
+    return report.verdict, codes(report.findings)
 
 
 def summary(headers):
@@ -148,6 +152,27 @@ class Owner:
         header = self.record(kinds.CLOSE, "close", lineage=lineage, close=pb.Close(status="ok"))
         self.marks[CLOSED, lineage] = header
         return header
+
+    def erase(self, subject, *names, **details):
+        """Records an erasure. The body stays, so a test chooses what its sections withhold."""
+        core, body = self.draft(kinds.ERASURE, "erasure", [subject], **details)
+        core.parents[0].takes.extend(sorted(names))
+        return self.append(seal(core, [subject]), body)
+
+    def histories(self):
+        """Records that open every history digest made in this log."""
+        records = []
+        for header in self.log:
+            inherited = {self.headers[ref].envelope.history for ref in header.parents} - {b""}
+            event = b""
+            if is_governance_event(header.core):
+                event = self.algorithm.digest(hashing.CORE + header.core_bytes)
+            if event or len(inherited) > 1:
+                opening = bundle.History(
+                    algorithm=self.algorithm.name, inherited=sorted(inherited), event=event
+                )
+                records.append(bundle.Record(history=opening))
+        return records
 
     def set_policy(self, source):
         lineage = own_lineage(self.prefix, "policy")
