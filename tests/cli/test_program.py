@@ -16,7 +16,7 @@ def demo(tmp_path_factory):
 
 def test_the_demo_tells_its_story_and_leaves_no_process(demo):
     folder, done = demo
-    assert sorted(os.listdir(folder)) == ["decision.fedproof", "federation.txt"]
+    assert sorted(os.listdir(folder)) == ["decision.fedproof", "federation.txt", "report.html"]
     assert done.json["bundle"] == str(folder / "decision.fedproof")
     assert all(word in done.err for word in ("refused:", "admitted:", "verified:", "invalid:"))
     pids = re.findall(r"process ([0-9]+)", done.err)
