@@ -25,8 +25,8 @@ _Cites = dict[tuple[str, str], bytes]
 _DECIDED = kinds.STEPS | {kinds.REFUSAL}
 
 
-def check_decisions(evidence: Evidence, runs: Completeness, findings: Findings) -> int:
-    """Returns how many came out the same."""
+def check_decisions(evidence: Evidence, runs: Completeness, findings: Findings) -> set[Ref]:
+    """Returns those that came out the same."""
     same: set[Ref] = set()
     policies: PolicyCache = {}
     for log in evidence.logs.values():
@@ -44,7 +44,7 @@ def check_decisions(evidence: Evidence, runs: Completeness, findings: Findings) 
                     _report(_naming_erasure(again, node, evidence), header.ref, findings)
                 past.check(node, index, again)
             past.add(header)
-    return len(same)
+    return same
 
 
 def _naming_erasure(again: Replay, node: Shown, evidence: Evidence) -> Replay:

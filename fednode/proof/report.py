@@ -63,6 +63,7 @@ class Report:
     missing: set[Ref] = field(default_factory=set)
     # How many decisions were made again, with the same result.
     rechecked: int = 0
+    rechecked_refs: frozenset[str] = frozenset()
     timestamps: list[Timestamp] = field(default_factory=list)
     # For a fork proof that holds, the log that it convicts.
     convicted: str | None = None

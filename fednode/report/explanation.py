@@ -169,17 +169,11 @@ def _retries(node: Node, approval: Node, refusal: Node) -> bool:
 
 
 def _rechecked(report: Report, node: Node) -> Row:
-    """A report counts the decisions made again, and names only the first of each other sort."""
-    skipped = {
-        finding.ref: finding.message
+    """A report gives its reason only for the first of several decisions that were skipped alike."""
+    reasons = (
+        finding.message
         for finding in (*report.findings, *report.not_checked)
-        if finding.code in ("decision", "engine-version")
-    }
-    others = {
-        one.ref
-        for one in report.nodes
-        if one.decision is not None and one.ref not in skipped and not one.to_json().get("observed")
-    }
-    if node.ref not in others or not report.rechecked:
-        return {"rechecked": False, "not_rechecked_because": skipped.get(node.ref)}
-    return {"rechecked": len(others) == report.rechecked or None, "not_rechecked_because": None}
+        if finding.code in ("decision", "engine-version") and finding.ref == node.ref
+    )
+    rechecked = node.ref in report.rechecked_refs
+    return {"rechecked": rechecked, "not_rechecked_because": next(reasons, None)}

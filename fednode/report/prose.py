@@ -186,7 +186,5 @@ def _then(facts: Row) -> Iterator[str]:
 def _checked(facts: Row) -> str:
     if facts["rechecked"]:
         return "the decision was re-checked from the bundle, with the same result"
-    if facts["rechecked"] is None:
-        return "do not count it as re-checked: some decisions were not, and it may be among them"
     because = facts["not_rechecked_because"]
     return "the decision was NOT re-checked" + (f": {because}" if because else "")
