@@ -65,6 +65,8 @@ def _check_outcome(core: pb.Core, step: Header, others: Sequence[Header]) -> Non
     outcome = core.outcome
     if (outcome.step_kind, outcome.step_name or core.name) != (step.core.kind, step.core.name):
         raise InvalidInput("an outcome misnames its step")
+    if core.observed != step.core.observed:
+        raise InvalidInput("an outcome is observed exactly if its step is")
     if any(other.core.kind == kinds.REFUSAL for other in others):
         raise InvalidInput("an outcome may not cite a refusal")
     if step.core.kind != kinds.DELEGATION:
@@ -83,6 +85,7 @@ def _a(kind: str) -> str:
 _SUBJECTS = {
     kinds.OUTCOME: kinds.STEPS,
     kinds.DISPATCH: kinds.STEPS,
+    kinds.VERIFICATION: frozenset({kinds.OUTCOME}),
     kinds.DIVERGENCE: kinds.STEPS | {kinds.REFUSAL},
     kinds.APPROVAL: frozenset({kinds.REFUSAL}),
     kinds.REVOCATION: frozenset({kinds.POLICY, kinds.GRANT}),

@@ -10,6 +10,7 @@ from fednode.admission.languages import Compile, compile_predicate
 from fednode.admission.policy import Policy
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
+from fednode.structure.run_rules import RunRules
 from fednode.v1 import node_pb2 as pb
 
 # The roles of citations.
@@ -17,6 +18,7 @@ STATE = "state"  # the mutation that last set the named field
 REVOCATION = "revocation"  # of the policy in force
 CLOSED = "closed"  # the close or reply that ended the run
 HOLDER = "holder"  # the first step under a delegation that names no actor
+BINDING = "binding"  # to the topology or plan that the run must keep to
 SPENT = "spent"  # the retry that used the named approval
 
 VALUE_FIELD = "value"
@@ -41,9 +43,24 @@ class Facts(Protocol):
     def siblings(self) -> int:
         """The most delegations that any one of the candidate's parent steps has made."""
 
+    def run_node(self, seq: int) -> Header:
+        """An earlier node of the candidate's run."""
+
     def header(self, ref: Ref) -> Header: ...
 
     def body(self, ref: Ref) -> pb.Body: ...
+
+
+@dataclass
+class Fold:
+    """A bound run's rules, as they stand after one of its nodes."""
+
+    rules: RunRules
+    last: Header
+
+
+# By binding. Keeping one across steps saves reading each run from its start.
+Folds = dict[Ref, Fold]
 
 
 @dataclass
@@ -56,6 +73,7 @@ class Case:
     cited: dict[tuple[str, str], Header] = field(default_factory=dict)
     # For the step's own predicate.
     compile: Compile = compile_predicate
+    folds: Folds = field(default_factory=dict)
 
     def cite(self, role: str, name: str = "") -> Header | None:
         found = self.facts.lookup(role, name)

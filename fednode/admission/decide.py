@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from fednode.admission.approvals import approval_failures, approval_of, failed_rules
 from fednode.admission.authority import authority_failures, declines, offered
-from fednode.admission.case import CLOSED, REVOCATION, STATE, Case, Unavailable, builtin
+from fednode.admission.bindings import breaches
+from fednode.admission.case import BINDING, CLOSED, REVOCATION, STATE, Case, Unavailable, builtin
 from fednode.admission.engine import ABSENT, BUDGET, ERROR, Predicate, Verdict
 from fednode.admission.own_predicate import own_predicate
 from fednode.admission.policy import OWN_RULE, Policy
@@ -58,6 +59,12 @@ def decide(case: Case, *, without_own: bool = False) -> Ruling:
     approved: frozenset[str] = frozenset()
     if core.kind != kinds.APPROVAL and (found := approval_of(case)):
         ruling.approval, approved = found[0], failed_rules(found[1])
+    waits = False
+    for breach in () if core.kind == kinds.APPROVAL or _is_bare_no(case) else breaches(case):
+        failure = builtin(breach.rule, breach.reason)
+        if not (breach.approvable and failure.rule in approved):
+            ruling.failures.append(failure)
+            waits, meets_builtins = True, meets_builtins and breach.approvable
     judge = _Judge(case)
     failed = []
     checks = list(_checks(case, policy))
@@ -77,10 +84,15 @@ def decide(case: Case, *, without_own: bool = False) -> Ruling:
         ruling.failures.append(pb.Failure(rule=check.name, reason=reason, cause=verdict.cause))
         ruling.detail = ruling.detail or verdict.detail
     # An approval is not itself approved, and a refused retry starts again as a new attempt.
-    if failed and meets_builtins and core.kind != kinds.APPROVAL and ruling.approval is None:
+    if (
+        (failed or waits)
+        and meets_builtins
+        and core.kind != kinds.APPROVAL
+        and ruling.approval is None
+    ):
         verdicts = [judge.judge(check, approved=True) for check in failed]
         ruling.approvable = all(verdict.holds for verdict in verdicts)
-        for failure, verdict in zip(ruling.failures, verdicts, strict=True):
+        for failure, verdict in zip(ruling.failures[::-1], verdicts[::-1], strict=False):
             if verdict.cause == ABSENT:
                 failure.cause = ABSENT
 
@@ -123,6 +135,7 @@ def _builtin_failures(case: Case, policy: Policy, decision: pb.Decision) -> Iter
     core = case.core
     if decision.policy and case.cite(REVOCATION) and not _is_bare_no(case):
         yield builtin("policy", "The policy in force was revoked, and no other has been set.")
+    case.cite(BINDING)
     if case.cite(CLOSED):
         yield builtin("closed", "The run is closed, and takes no more steps.")
     yield from zone_failures(case)

@@ -13,12 +13,14 @@ from typing import NamedTuple, Protocol
 
 from fednode.admission.authority import authority_failures, declines
 from fednode.admission.case import (
+    BINDING,
     CLOSED,
     HOLDER,
     REVOCATION,
     SPENT,
     STATE,
     Case,
+    Folds,
     Unavailable,
 )
 from fednode.admission.decide import Ruling, decide, refusal_core
@@ -50,6 +52,12 @@ class Inputs(Protocol):
     def header(self, ref: Ref) -> Header | None: ...
 
     def body(self, ref: Ref) -> pb.Body | None: ...
+
+    def in_run(self, node: Header, seq: int) -> Header | None:
+        """Another node of that one's run."""
+
+    @property
+    def folds(self) -> Folds: ...
 
     def precedes(self, earlier: Ref, later: Ref) -> bool:
         """For two nodes of one partition, both of which it holds."""
@@ -83,7 +91,7 @@ def replay(header: Header, inputs: Inputs, policies: PolicyCache | None = None) 
         return Replay(DIFFERS, "the refusal does not match its own candidate")
     try:
         facts = _CitedFacts(header, inputs, {} if policies is None else policies)
-        case = Case(facts.core, parents, inputs.body(header.ref), facts)
+        case = Case(facts.core, parents, inputs.body(header.ref), facts, folds=inputs.folds)
         try:
             if not has_parents:
                 raise Unavailable("a parent is absent")
@@ -114,6 +122,7 @@ class _CitedFacts:
         # Stands in for the cited policy, when only some of its rules can be judged.
         self.narrowed: Policy | None = None
         self._ref = header.ref
+        self._header = header
         self._inputs = inputs
         self._policies = policies
         decision = self.core.decision
@@ -153,6 +162,12 @@ class _CitedFacts:
         self.read_all_state = True
         return [name for role, name in self._cites if role == STATE]
 
+    def run_node(self, seq: int) -> Header:
+        found = self._inputs.in_run(self._header, seq)
+        if found is None:
+            raise Unavailable("an earlier node of its bound run is absent")
+        return found
+
     def siblings(self) -> int:
         return self.core.decision.siblings
 
@@ -165,7 +180,7 @@ class _CitedFacts:
     def body(self, ref: Ref) -> pb.Body:
         body = self._inputs.body(ref)
         if body is None:
-            raise Unavailable("the value of a governed field is not open")
+            raise Unavailable("the fields of a node that it rests on are not open")
         return body
 
     def _cited(self, role: str, name: str, id: bytes) -> Header | None:
@@ -190,6 +205,8 @@ def _can_play(cited: pb.Core, role: str, name: str, core: pb.Core) -> bool:
         return kind == kinds.REVOCATION and cited.parents[0].id == core.decision.policy
     if cited.lineage != core.lineage:
         return False
+    if role == BINDING:
+        return kind == kinds.BINDING and cited.seq == 0
     if role == CLOSED:
         return kind in (kinds.CLOSE, kinds.REPLY)
     if role == HOLDER:

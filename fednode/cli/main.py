@@ -17,6 +17,8 @@ from fednode.cli import (
     federating,
     governing,
     granting,
+    importing,
+    plans,
     publishing,
     recording,
     recovering,
@@ -24,6 +26,7 @@ from fednode.cli import (
     rotating,
     serving,
     showing,
+    topologies,
 )
 from fednode.cli.options import group
 from fednode.cli.output import complain
@@ -47,6 +50,9 @@ for commands in (
     granting,
     auditing,
     reporting,
+    importing,
+    topologies,
+    plans,
     recovering,
     evaluating,
 ):

@@ -13,6 +13,7 @@ APPROVAL = "approval"
 REFUSAL = "refusal"
 OUTCOME = "outcome"
 DISPATCH = "dispatch"
+VERIFICATION = "verification"
 DIVERGENCE = "divergence"
 # Its one parent has lost the fields that the edge names. That parent may be a foreign message.
 ERASURE = "erasure"
@@ -23,23 +24,40 @@ CENSUS = "census"
 GRANT = "grant"
 HANDOVER = "handover"
 RECOVERY = "recovery"
+BINDING = "binding"
 CLOSE = "close"
 
 STEPS = frozenset({PROMPT, TOOL, DELEGATION, REPLY, MUTATION, ZONE_TRANSITION, APPROVAL})
-ANNOTATIONS = frozenset({REFUSAL, OUTCOME, DISPATCH, DIVERGENCE, ERASURE})
+ANNOTATIONS = frozenset({REFUSAL, OUTCOME, DISPATCH, VERIFICATION, DIVERGENCE, ERASURE})
 # These live in the partition's reserved lineages, and no proposal can make one.
 OWN_EVENTS = frozenset({POLICY, REVOCATION, CENSUS, GRANT, HANDOVER, RECOVERY})
-ALL = STEPS | ANNOTATIONS | OWN_EVENTS | {CLOSE}
+ALL = STEPS | ANNOTATIONS | OWN_EVENTS | {BINDING, CLOSE}
 
 GOVERNANCE_EVENTS = frozenset({MUTATION, DELEGATION, ZONE_TRANSITION, APPROVAL})
 # Their fields cross to the partition that they address.
 MESSAGES = frozenset({DELEGATION, REPLY})
 # Each says something of its first parent, its subject.
-ABOUT_FIRST_PARENT = frozenset({OUTCOME, DISPATCH, DIVERGENCE, APPROVAL, REVOCATION})
+ABOUT_FIRST_PARENT = frozenset({OUTCOME, DISPATCH, VERIFICATION, DIVERGENCE, APPROVAL, REVOCATION})
 # Each has the typed record of the same name.
 WITH_RECORD = frozenset(
-    {OUTCOME, REFUSAL, DELEGATION, REPLY, MUTATION, ZONE_TRANSITION, CENSUS, GRANT, CLOSE}
+    {
+        OUTCOME,
+        REFUSAL,
+        DELEGATION,
+        REPLY,
+        MUTATION,
+        ZONE_TRANSITION,
+        CENSUS,
+        GRANT,
+        CLOSE,
+        VERIFICATION,
+    }
 )
 
 OUTCOME_STATUSES = ("ok", "failed", "refused", "retry")
 REPLY_STATUSES = ("done", "refused", "failed")
+VERIFICATION_STATUSES = ("passed", "failed")
+
+# Only these can be imported after the fact. Each carries this label, so that rules can tell.
+OBSERVABLE = frozenset({PROMPT, TOOL, OUTCOME})
+OBSERVED_LABEL = "observed"

@@ -91,6 +91,11 @@ class Node:
         return [str(parent) for parent in self.header.parents]
 
     @property
+    def observed(self) -> bool:
+        """It was imported after the fact, and passed no gate."""
+        return self.header.core.observed
+
+    @property
     def under(self) -> str | None:
         """The delegation that the node acts under."""
         return None if self.header.under is None else str(self.header.under)
@@ -178,6 +183,7 @@ class Node:
                 if link.takes
             },
             "under": self.under,
+            "observed": core.observed,
             "audience": list(core.audience),
             "clears": list(core.clears),
             "fields": {
@@ -276,6 +282,9 @@ def record_view(core: pb.Core) -> dict[str, Any]:
             return {"root": core.census.root.hex(), "size": core.census.size}
         case kinds.GRANT:
             return {"expires": format_time(core.grant.expires)}
+        case kinds.VERIFICATION:
+            found = core.verification
+            return {"status": found.status, "evidence": list(found.evidence)}
         case kinds.CLOSE:
             return {"status": core.close.status}
     return {}

@@ -32,8 +32,12 @@ def check_core(core: pb.Core) -> None:
     _check_links(core, size)
     record = core.WhichOneof("record")
     _require(record == (kind if kind in kinds.WITH_RECORD else None), "has the wrong record")
-    _require(core.HasField("decision") == (kind in kinds.STEPS), "misplaces a decision")
-    if kind in kinds.STEPS:
+    admitted = kind in kinds.STEPS and not core.observed
+    _require(core.HasField("decision") == admitted, "misplaces a decision")
+    if core.observed:
+        plain = kind in kinds.OBSERVABLE and not core.HasField("under")
+        _require(plain and kinds.OBSERVED_LABEL in core.labels, "cannot be an observed one")
+    if admitted:
         _check_decision(core.decision, size)
     else:
         step_only = core.clears or core.predicate or core.idempotent or core.queued
@@ -97,8 +101,13 @@ def _check_record(core: pb.Core, size: int) -> None:
             _require(core.outcome.step_kind in kinds.STEPS, "is the outcome of no step")
         case kinds.REPLY:
             _require(core.reply.status in kinds.REPLY_STATUSES, "has an unknown status")
+        case kinds.VERIFICATION:
+            status = core.verification.status
+            _require(status in kinds.VERIFICATION_STATUSES, "has an unknown status")
+            _check_set(core.verification.evidence)
         case kinds.REFUSAL:
             _require(core.refusal.candidate.kind in kinds.STEPS, "refuses what is no step")
+            _require(not core.refusal.candidate.observed, "refuses what no gate saw")
             _require(bool(core.refusal.failures), "refuses for no reason")
             local = core.refusal.candidate.partition == core.partition
             _require(local, "refuses another partition's step")

@@ -16,11 +16,18 @@ OWNER = "owner"
 
 TOKEN_SCOPES = (AGENT, APPROVER, OPERATOR)
 
-PROPOSED_KINDS = kinds.STEPS | {kinds.OUTCOME, kinds.DISPATCH, kinds.DIVERGENCE, kinds.CLOSE}
+PROPOSED_KINDS = kinds.STEPS | {
+    kinds.OUTCOME,
+    kinds.DISPATCH,
+    kinds.DIVERGENCE,
+    kinds.VERIFICATION,
+    kinds.BINDING,
+    kinds.CLOSE,
+}
 _KINDS_BY_SCOPE = {
     AGENT: PROPOSED_KINDS - {kinds.APPROVAL},
-    APPROVER: frozenset({kinds.APPROVAL}),
-    OPERATOR: frozenset({kinds.OUTCOME, kinds.CLOSE}),
+    APPROVER: frozenset({kinds.APPROVAL, kinds.VERIFICATION}),
+    OPERATOR: frozenset({kinds.OUTCOME, kinds.VERIFICATION, kinds.BINDING, kinds.CLOSE}),
     OWNER: PROPOSED_KINDS,
 }
 

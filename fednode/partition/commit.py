@@ -28,6 +28,7 @@ from fednode.partition.once import check_first
 from fednode.partition.placing import place
 from fednode.partition.query import may_cite
 from fednode.partition.retries import approval_for, refusal_retried
+from fednode.partition.unjudged import check_place
 from fednode.store.foreign import Evidence
 from fednode.store.nodes import Entry
 from fednode.store.tables import Transaction
@@ -74,8 +75,13 @@ class Committer:
             self._check_same(draft, earlier)
             return Receipt(earlier, replayed=True)
         check_first(transaction, core, parents, self.caller)
-        if core.kind in kinds.STEPS:
-            case = Case(core, headers, draft.body, facts, compile=self.policies.compile)
+        if core.observed or core.kind == kinds.BINDING:
+            check_place(transaction, core, headers)
+        elif core.kind in kinds.STEPS:
+            policies = self.policies
+            case = Case(
+                core, headers, draft.body, facts, compile=policies.compile, folds=policies.folds
+            )
             return self._admit(draft, parents, case)
         entry = transaction.append(seal(core, headers), draft.body, parents, draft.key)
         leave_marks(transaction, entry)

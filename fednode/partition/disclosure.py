@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from fednode.graph import kinds
 from fednode.graph.body import withholding
@@ -115,6 +116,9 @@ def _foreign_sections(store: Store, selection: Selection, terms: Terms) -> Itera
 
 
 def _entry(index: int, header: Header, body: pb.Body | None, terms: Terms) -> bundle.Record:
+    if header.core.kind == kinds.BINDING:
+        # Like a policy, it is what decisions are checked against.
+        terms = replace(terms, reveal_all=True)
     if body is not None and header.core.kind != kinds.POLICY:
         body = withholding(body, algorithm_of(header.core.body), terms.reveals)
     return bundle.Record(entry=bundle.Entry(index=index, header=header.raw, body=body))

@@ -17,9 +17,10 @@ from fednode.graph.hashing import Algorithm, algorithm_of
 from fednode.graph.names import check_lineage, check_name, is_reserved
 from fednode.graph.refs import Ref, is_meant_as_ref
 from fednode.graph.shape import MAX_PARENTS, MAX_SET_ITEMS, VERSION
-from fednode.graph.values import RESERVED_PREFIX, check_body_size, encode_fields
+from fednode.graph.values import RESERVED_PREFIX, check_body_size, decode_fields, encode_fields
 from fednode.partition.caller import PROPOSED_KINDS, Caller
 from fednode.partition.records import DelegationRecord, Record, parse_record
+from fednode.structure.binding import rules_for
 from fednode.trust.federation import Federation
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
@@ -96,8 +97,16 @@ class Drafter:
             raise InvalidInput("only a step has `clears`, `predicate`, `idempotent` or `queued`")
         if proposal.predicate:
             core.predicate = _language(proposal)
-        if proposal.labels:
-            core.labels.extend(name_set("a label", proposal.labels))
+        labels = list(proposal.labels)
+        if proposal.observed:
+            if step_only or core.kind not in kinds.OBSERVABLE:
+                raise InvalidInput("only a plain prompt, tool or outcome can be observed")
+            core.observed = True
+            labels.append(kinds.OBSERVED_LABEL)
+        if core.kind == kinds.BINDING:
+            rules_for(core.name, decode_fields(proposal.fields))
+        if labels:
+            core.labels.extend(name_set("a label", labels))
         if proposal.clears:
             core.clears.extend(name_set("a label", proposal.clears))
         if proposal.under:

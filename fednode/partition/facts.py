@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from fednode.admission.case import (
     REVOCATION,
     STATE,
+    Folds,
     Unavailable,
 )
 from fednode.admission.engine import ABSENT, Reads, Verdict
@@ -27,10 +28,11 @@ _LOST = "This peer can no longer compile the policy in force."
 
 
 class Policies:
-    """Compiles the policy in force once."""
+    """Compiles the policy in force once, and keeps the state of bound runs between steps."""
 
     def __init__(self, compile: Compile) -> None:
         self.compile = compile
+        self.folds: Folds = {}
         self._compiled = (b"", EMPTY_POLICY)
 
     def current(self, transaction: Transaction) -> tuple[bytes, Policy]:
@@ -76,6 +78,9 @@ class StoredFacts:
 
     def state_names(self) -> Iterable[str]:
         return self._transaction.nodes.marks(STATE)
+
+    def run_node(self, seq: int) -> Header:
+        return self._transaction.nodes.by_seq(self._lineage, seq).header
 
     def siblings(self) -> int:
         count = self._transaction.nodes.count_children

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fednode.admission.case import CLOSED, HOLDER, REVOCATION, SPENT, STATE
+from fednode.admission.case import BINDING, CLOSED, HOLDER, REVOCATION, SPENT, STATE
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.store.nodes import Entry
@@ -44,6 +44,8 @@ def marks_read_by_admission(header: Header, approval: Header | None) -> Iterator
         yield STATE, core.mutation.field
     elif kind in (kinds.REPLY, kinds.CLOSE):
         yield CLOSED, core.lineage
+    elif kind == kinds.BINDING:
+        yield BINDING, core.lineage
     elif kind == kinds.POLICY:
         yield CURRENT_POLICY, ""
     elif kind == kinds.REVOCATION:
@@ -52,7 +54,7 @@ def marks_read_by_admission(header: Header, approval: Header | None) -> Iterator
 
 def mark_name(role: str, name: str, lineage: str, policy: bytes) -> str:
     """A citation leaves out what its own step implies."""
-    if role in (CLOSED, HOLDER):
+    if role in (BINDING, CLOSED, HOLDER):
         return lineage
     return policy.hex() if role == REVOCATION else name
 

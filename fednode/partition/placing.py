@@ -52,6 +52,9 @@ def place(
             core.mutation.field = check_name("a governed field", record.field or core.name)
             core.mutation.prior = _own_id(core, "prior", record.prior)
             core.mutation.policy = _own_id(core, "policy", record.policy)
+        case records.VerificationRecord():
+            core.verification.status = record.status
+            core.verification.evidence.extend(name_set("evidence", record.evidence))
         case records.CloseRecord():
             core.close.status = check_name("a status", record.status)
     if not core.zone:

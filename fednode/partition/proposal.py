@@ -51,6 +51,7 @@ class Proposal:
     under: str | None = None
     idempotent: bool = False
     queued: bool = False
+    observed: bool = False
 
     @classmethod
     def from_json(cls, row: object) -> Proposal:
@@ -81,6 +82,7 @@ class Proposal:
             share_with=texts_of("share_with", self.share_with),
             idempotent=flag_of("idempotent", self.idempotent),
             queued=flag_of("queued", self.queued),
+            observed=flag_of("observed", self.observed),
             parents=parents_of(self.parents),
             record=_record(self.record),
         )

@@ -44,6 +44,11 @@ class TransitionRecord(Record, frozen=True):
     source: str | None = None
 
 
+class VerificationRecord(Record, frozen=True):
+    status: Literal["passed", "failed"] = "passed"
+    evidence: list[str] = []
+
+
 class CloseRecord(Record, frozen=True):
     status: str = "done"
 
@@ -54,6 +59,7 @@ _SHAPES: dict[str, type[Record]] = {
     kinds.OUTCOME: OutcomeRecord,
     kinds.MUTATION: MutationRecord,
     kinds.ZONE_TRANSITION: TransitionRecord,
+    kinds.VERIFICATION: VerificationRecord,
     kinds.CLOSE: CloseRecord,
 }
 

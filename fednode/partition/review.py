@@ -10,7 +10,16 @@ from dataclasses import dataclass
 
 from fednode.admission import replay
 from fednode.admission.approvals import approval_of
-from fednode.admission.case import CLOSED, HOLDER, REVOCATION, STATE, Case, Unavailable
+from fednode.admission.case import (
+    BINDING,
+    CLOSED,
+    HOLDER,
+    REVOCATION,
+    STATE,
+    Case,
+    Folds,
+    Unavailable,
+)
 from fednode.admission.decide import decide
 from fednode.admission.policy import EMPTY_POLICY, Policy
 from fednode.errors import NotFound
@@ -48,11 +57,12 @@ def review(store: Store, lineage: str, draft: Policy | None) -> Iterator[api.Rev
             positions.update(tables.nodes.matching(Filter(size, kind=kind)))
     wanted = Filter(size, lineage=lineage)
     marks: _Marks = {}
+    folds: Folds = {}
     for chunk in chunks(sorted(positions)):
         with store.reading() as tables:
             page = api.ReviewResponse()
             for _, header in tables.nodes.entries(chunk):
-                _visit(_Past(tables, marks, header), wanted, judge, page)
+                _visit(_Past(tables, marks, header, folds), wanted, judge, page)
         yield page
 
 
@@ -63,7 +73,7 @@ def _visit(
     page: api.ReviewResponse,
 ) -> None:
     header, spent = past.node, None
-    if header.judged.kind in kinds.STEPS and wanted.passes(header.core):
+    if header.judged.HasField("decision") and wanted.passes(header.core):
         page.decisions += 1
         if found := judge(past):
             found.header = header.raw
@@ -82,11 +92,12 @@ class _Past:
     tables: Tables
     marks: _Marks
     node: Header
+    folds: Folds
     draft: Policy = EMPTY_POLICY
 
     def case(self, core: pb.Core) -> Case:
         parents = [self.header(ref) for ref in self.node.parents]
-        return Case(core, parents, self.body(self.node.ref), self)
+        return Case(core, parents, self.body(self.node.ref), self, folds=self.folds)
 
     def current(self, role: str, name: str = "") -> bytes:
         policy = self.marks.get((CURRENT_POLICY, ""), b"")
@@ -102,6 +113,12 @@ class _Past:
 
     def state_names(self) -> Iterable[str]:
         return [name for role, name in self.marks if role == STATE]
+
+    def run_node(self, seq: int) -> Header:
+        return self.in_run(self.node, seq)
+
+    def in_run(self, node: Header, seq: int) -> Header:
+        return self.tables.nodes.by_seq(node.core.lineage, seq).header
 
     def siblings(self) -> int:
         return self.node.judged.decision.siblings
@@ -130,7 +147,7 @@ def _stale_citation(past: _Past, again: replay.Replay) -> str:
     unset = past.state_names() if again.read_all_state else again.unset_state
     read = dict.fromkeys([(STATE, name) for name in unset], b"")
     if past.node.core.kind != kinds.REFUSAL:
-        read[CLOSED, ""] = read[REVOCATION, ""] = b""
+        read[BINDING, ""] = read[CLOSED, ""] = read[REVOCATION, ""] = b""
     read.update(((cite.role, cite.name), cite.id) for cite in decision.cites)
     stale = (
         f"{role} {name}".strip()

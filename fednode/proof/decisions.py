@@ -9,7 +9,7 @@ from collections import Counter
 from functools import cache, partial
 
 from fednode.admission.approvals import is_retry
-from fednode.admission.case import REVOCATION, SPENT, STATE, VALUE_FIELD
+from fednode.admission.case import BINDING, REVOCATION, SPENT, STATE, VALUE_FIELD
 from fednode.admission.replay import DIFFERS, SAME, PolicyCache, Replay, lacked_input, replay
 from fednode.graph import kinds
 from fednode.graph.header import Header
@@ -36,7 +36,11 @@ def check_decisions(evidence: Evidence, runs: Completeness, findings: Findings) 
             if node is None:
                 continue
             header = node.header
-            if header.core.kind in _DECIDED:
+            if header.core.observed:
+                message = "a node was imported after the fact, and no gate admitted it"
+                findings.unchecked("observed", header.ref, message)
+                past.check_observed(header)
+            elif header.core.kind in _DECIDED:
                 again = replay(header, evidence, policies)
                 if again.result == SAME:
                     same.add(header.ref)
@@ -86,6 +90,7 @@ class _Past:
         self._revoked: set[bytes] = set()
         self._state: dict[str, bytes] = {}
         self._closed: set[str] = set()
+        self._bound: set[str] = set()
         self._holders: dict[str, str] = {}
         self._spent: set[Ref] = set()
         self._delegations: Counter[Ref] = Counter()
@@ -99,8 +104,19 @@ class _Past:
                 self._revoked.add(core.parents[0].id)
             case kinds.MUTATION:
                 self._state[core.mutation.field] = header.ref.id
+            case kinds.BINDING:
+                self._bound.add(core.lineage)
             case kinds.CLOSE | kinds.REPLY:
                 self._closed.add(core.lineage)
+
+    def check_observed(self, header: Header) -> None:
+        core = header.core
+        if core.kind != kinds.OUTCOME and (
+            core.lineage in self._closed or core.lineage in self._bound
+        ):
+            self._findings.invalid(
+                "observed", header.ref, "a closed or bound run has an observed node"
+            )
 
     def check(self, node: Shown, index: int, again: Replay) -> None:
         header = node.header
@@ -115,6 +131,8 @@ class _Past:
             self._check_state(read, ref, index)
         if header.core.kind == kinds.REFUSAL:
             return
+        if core.lineage in self._bound and (BINDING, "") not in cites:
+            self._findings.invalid("unbound", ref, "a step ignores the binding of its run")
         if core.lineage in self._closed:
             self._findings.invalid("closed", ref, f"a step was admitted after {core.lineage} ended")
         if core.kind != kinds.APPROVAL:

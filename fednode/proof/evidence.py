@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from fednode.admission.case import Folds
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.proof.census import RunSummary
@@ -108,6 +109,8 @@ class Evidence:
         self.histories: dict[bytes, bundle.History] = {}
         self._logs_of: dict[str, list[Log]] = {}
         self.spool = Spool()
+        self.folds: Folds = {}
+        self._by_seq: dict[tuple[str, str, int], Header] = {}
 
     def log_of(self, head: VerifiedHead) -> Log:
         if head.origin not in self.logs:
@@ -135,6 +138,17 @@ class Evidence:
     def body(self, ref: Ref) -> pb.Body | None:
         node = self.nodes.get(ref)
         return None if node is None else node.body()
+
+    def in_run(self, node: Header, seq: int) -> Header | None:
+        """From a log that holds `node`: across a gap, a run's numbers may have been reused."""
+        if not self._by_seq:
+            self._by_seq = {
+                (log.origin, header.core.lineage, header.core.seq): header
+                for log in self.logs.values()
+                for header in log.entries.values()
+            }
+        logs = (log for log in self._logs_of[node.ref.partition] if node.ref.id in log.index_of)
+        return self._by_seq.get((next(logs).origin, node.core.lineage, seq))
 
     def precedes(self, earlier: Ref, later: Ref) -> bool:
         """False only if one log holds both, in the other order."""

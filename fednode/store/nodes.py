@@ -76,6 +76,13 @@ class Nodes:
     def by_key(self, lineage: int, key: str) -> Entry | None:
         return self._first("lineage = ? AND key = ?", lineage, key)
 
+    def by_seq(self, lineage: str, seq: int) -> Entry:
+        number = self.lineage_number(lineage)
+        entry = self._first("lineage = ? AND seq = ?", number, seq)
+        if entry is None:
+            raise Damaged(f"node {seq} of {lineage} is missing")
+        return entry
+
     def marked(self, role: str, name: str = "") -> Entry | None:
         mark = "position = (SELECT position FROM marks WHERE role = ? AND name = ?)"
         return self._first(mark, role, name)

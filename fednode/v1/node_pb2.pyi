@@ -76,6 +76,7 @@ class Core(_message.Message):
     PREDICATE_FIELD_NUMBER: _builtins.int
     IDEMPOTENT_FIELD_NUMBER: _builtins.int
     QUEUED_FIELD_NUMBER: _builtins.int
+    OBSERVED_FIELD_NUMBER: _builtins.int
     OUTCOME_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
     DELEGATION_FIELD_NUMBER: _builtins.int
@@ -85,6 +86,7 @@ class Core(_message.Message):
     CENSUS_FIELD_NUMBER: _builtins.int
     GRANT_FIELD_NUMBER: _builtins.int
     CLOSE_FIELD_NUMBER: _builtins.int
+    VERIFICATION_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     partition: _builtins.str
     lineage: _builtins.str
@@ -105,6 +107,8 @@ class Core(_message.Message):
     """The step may be run again when its outcome is unknown."""
     queued: _builtins.bool
     """The step waits for a worker's `dispatch`."""
+    observed: _builtins.bool
+    """Imported after the fact. No gate saw it, so it has no decision."""
     @_builtins.property
     def parents(self) -> _containers.RepeatedCompositeFieldContainer[Global___Link]: ...
     @_builtins.property
@@ -141,6 +145,8 @@ class Core(_message.Message):
     def grant(self) -> Global___Grant: ...
     @_builtins.property
     def close(self) -> Global___Close: ...
+    @_builtins.property
+    def verification(self) -> Global___Verification: ...
     def __init__(
         self,
         *,
@@ -163,6 +169,7 @@ class Core(_message.Message):
         predicate: _builtins.str = ...,
         idempotent: _builtins.bool = ...,
         queued: _builtins.bool = ...,
+        observed: _builtins.bool = ...,
         outcome: Global___Outcome | None = ...,
         refusal: Global___Refusal | None = ...,
         delegation: Global___Delegation | None = ...,
@@ -172,12 +179,13 @@ class Core(_message.Message):
         census: Global___Census | None = ...,
         grant: Global___Grant | None = ...,
         close: Global___Close | None = ...,
+        verification: Global___Verification | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["census", b"census", "close", b"close", "decision", b"decision", "delegation", b"delegation", "grant", b"grant", "mutation", b"mutation", "outcome", b"outcome", "record", b"record", "refusal", b"refusal", "reply", b"reply", "under", b"under", "zone_transition", b"zone_transition"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["census", b"census", "close", b"close", "decision", b"decision", "delegation", b"delegation", "grant", b"grant", "mutation", b"mutation", "outcome", b"outcome", "record", b"record", "refusal", b"refusal", "reply", b"reply", "under", b"under", "verification", b"verification", "zone_transition", b"zone_transition"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "audience", b"audience", "body", b"body", "census", b"census", "clears", b"clears", "close", b"close", "decision", b"decision", "delegation", b"delegation", "grant", b"grant", "idempotent", b"idempotent", "kind", b"kind", "labels", b"labels", "lineage", b"lineage", "mutation", b"mutation", "name", b"name", "outcome", b"outcome", "parents", b"parents", "partition", b"partition", "predicate", b"predicate", "queued", b"queued", "record", b"record", "refusal", b"refusal", "reply", b"reply", "seq", b"seq", "time", b"time", "under", b"under", "version", b"version", "zone", b"zone", "zone_transition", b"zone_transition"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "audience", b"audience", "body", b"body", "census", b"census", "clears", b"clears", "close", b"close", "decision", b"decision", "delegation", b"delegation", "grant", b"grant", "idempotent", b"idempotent", "kind", b"kind", "labels", b"labels", "lineage", b"lineage", "mutation", b"mutation", "name", b"name", "observed", b"observed", "outcome", b"outcome", "parents", b"parents", "partition", b"partition", "predicate", b"predicate", "queued", b"queued", "record", b"record", "refusal", b"refusal", "reply", b"reply", "seq", b"seq", "time", b"time", "under", b"under", "verification", b"verification", "version", b"version", "zone", b"zone", "zone_transition", b"zone_transition"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_record: _TypeAlias = _typing.Literal["outcome", "refusal", "delegation", "reply", "mutation", "zone_transition", "census", "grant", "close"]  # noqa: Y015
+    _WhichOneofReturnType_record: _TypeAlias = _typing.Literal["outcome", "refusal", "delegation", "reply", "mutation", "zone_transition", "census", "grant", "close", "verification"]  # noqa: Y015
     _WhichOneofArgType_record: _TypeAlias = _typing.Literal["record", b"record"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_record) -> _WhichOneofReturnType_record | None: ...
 
@@ -540,6 +548,34 @@ class Close(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Close: _TypeAlias = Close  # noqa: Y015
+
+@_typing.final
+class Verification(_message.Message):
+    """Outside evidence on a step's result."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: _builtins.int
+    EVIDENCE_FIELD_NUMBER: _builtins.int
+    status: _builtins.str
+    """passed or failed."""
+    @_builtins.property
+    def evidence(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the evidence that it gives, sorted."""
+
+    def __init__(
+        self,
+        *,
+        status: _builtins.str = ...,
+        evidence: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["evidence", b"evidence", "status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Verification: _TypeAlias = Verification  # noqa: Y015
 
 @_typing.final
 class Body(_message.Message):

@@ -34,6 +34,8 @@ def set_policy(bank, source, modules=None):
 
 
 class Auditor:
+    folds = property(lambda self: {})
+
     def __init__(self, bank, *withheld):
         self.bank, self.withheld = bank, withheld
 

@@ -1,0 +1,65 @@
+"""Holding a step to the topology or plan that its run is bound to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+
+from fednode.admission.case import BINDING, Case, Fold, Unavailable
+from fednode.admission.variables import open_value
+from fednode.graph.body import field_named
+from fednode.graph.header import Header
+from fednode.structure.binding import rules_for
+from fednode.structure.run_rules import Breach, Candidate, FieldNames, FieldValue, Recorded
+from fednode.v1 import node_pb2 as pb
+
+_MOST_FOLDS = 256
+
+
+def breaches(case: Case) -> list[Breach]:
+    binding = case.cite(BINDING)
+    if binding is None:
+        return []
+    facts, seq = case.facts, case.core.seq
+    # Taken out while it is advanced, so that a failure half way leaves nothing behind.
+    fold = case.folds.pop(binding.ref, None)
+    if (
+        fold is None
+        or fold.last.core.seq >= seq
+        or facts.run_node(fold.last.core.seq).ref != fold.last.ref
+    ):
+        fold = _start(case, binding)
+    for number in range(fold.last.core.seq + 1, seq):
+        fold.last = facts.run_node(number)
+        fold.rules.add(_recorded(case, fold.last))
+    if len(case.folds) >= _MOST_FOLDS:
+        case.folds.clear()
+    case.folds[binding.ref] = fold
+    return list(
+        fold.rules.breaches(Candidate(case.core, case.parents, *_readers(lambda: case.body)))
+    )
+
+
+def _start(case: Case, binding: Header) -> Fold:
+    fields = {field.name: open_value(field) for field in case.facts.body(binding.ref).fields}
+    rules = rules_for(binding.core.name, fields)
+    rules.add(_recorded(case, binding))
+    return Fold(rules, binding)
+
+
+def _recorded(case: Case, header: Header) -> Recorded:
+    return Recorded(header, *_readers(lambda: case.facts.body(header.ref)))
+
+
+def _readers(load: Callable[[], pb.Body | None]) -> tuple[FieldNames, FieldValue]:
+    @cache
+    def body() -> pb.Body:
+        if (found := load()) is None:
+            raise Unavailable("the fields of a node in its bound run are withheld")
+        return found
+
+    def value(name: str) -> object:
+        field = field_named(body(), name)
+        return None if field is None else open_value(field)
+
+    return lambda: [field.name for field in body().fields], value

@@ -1,0 +1,5 @@
+"""Commands."""
+
+from fednode.cli.options import group
+
+app = group()

@@ -1,0 +1,1 @@
+"""Frameworks and formats that users already have. Each framework is an extra."""

@@ -1,0 +1,1 @@
+"""Declared structure: topologies and plans. Pure."""
