@@ -10,7 +10,7 @@ from fednode.errors import NotAnchored, NotFound, WitnessesAbsent
 from fednode.federation.member import Member
 from fednode.graph.refs import Ref
 from fednode.partition import disclosure
-from fednode.partition.selection import Ask, Selection, select
+from fednode.partition.selection import RUNS, Ask, Selection, select
 from fednode.partition.terms import Terms
 from fednode.store.timestamps import SINK
 from fednode.trust.heads import VerifiedHead
@@ -34,7 +34,7 @@ def disclose(member: Member, ask: Ask, terms: Terms) -> Disclosure:
     size = member.partition.store.size
     selection = _select(member, ask, terms, size, strict=True)
     needed = _size_needed(selection, ask, size)
-    _renew(member)
+    _renew(member, ask)
     anchor = _witnessed(member, needed)
     if anchor is None:
         newest = member.anchoring.newest
@@ -66,7 +66,7 @@ def fetch(member: Member, ask: Ask, terms: Terms, patience: float) -> Disclosure
     # Only an anchor can have been kept. A larger size must not probe how far the log has grown.
     newest = member.anchoring.newest
     needed = _size_needed(selection, ask, 0 if newest is None else newest.size)
-    _renew(member)
+    _renew(member, ask)
     with member.book.changed:
         member.book.changed.wait_for(lambda: _witnessed(member, needed), patience)
     # Failing that, the newest anchor shows the most. The verifier will say what it lacks.
@@ -83,10 +83,12 @@ def _size_needed(selection: Selection, ask: Ask, largest: int) -> int:
     return max(selection.size_needed, *held, 0)
 
 
-def _renew(member: Member) -> None:
+def _renew(member: Member, ask: Ask) -> None:
     """An idle log keeps its anchor, and fresh cosignatures show that it is still the newest."""
     if member.anchoring.newest is not None:
-        member.anchoring.collect(patient=True, max_age=_FRESH_SECONDS)
+        # An absence is worth no more than the time that it is proven for.
+        max_age = 0 if ask.show == RUNS else _FRESH_SECONDS
+        member.anchoring.collect(patient=True, max_age=max_age)
 
 
 def _witnessed(member: Member, size: int) -> VerifiedHead | None:

@@ -10,6 +10,7 @@ from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.names import check_lineage, delegated_lineage
 from fednode.graph.refs import Ref, is_meant_as_ref
+from fednode.graph.times import SECOND
 from fednode.proof.completeness import Completeness, under
 from fednode.proof.evidence import Evidence
 from fednode.proof.findings import Findings
@@ -17,6 +18,8 @@ from fednode.trust.federation import Federation
 from fednode.trust.history import prefixes_of
 
 Target = Ref | str
+_WITH_RESULT = (kinds.PROMPT, kinds.TOOL, kinds.DELEGATION)
+
 Given = str | Sequence[str] | None
 
 
@@ -57,6 +60,9 @@ def check_ancestry(target: Ref, evidence: Evidence, findings: Findings) -> set[R
             what = "the expected node" if ref == target else f"an ancestor of {target}"
             findings.insufficient("missing-node", ref, f"{what} is not in the bundle")
             continue
+        if node.header.core.kind in _WITH_RESULT and node.outcome is None:
+            message = "a step's outcome is not shown, and only a whole run proves that it has none"
+            findings.unchecked("outcome", ref, message)
         pending += (parent for parent in node.parents if parent not in seen)
         seen.update(node.parents)
     return seen
@@ -137,15 +143,25 @@ class Population:
                 if work in seen:
                     continue
                 seen.add(work)
-                if work in runs.whole:
-                    pending.append(work)
-                elif work in runs.lacking:
-                    self._findings.insufficient("incomplete-run", None, runs.lacking[work])
-                elif self.is_absent(work):
+                whole, lacking = under(self._whole, work), under(self._lacking, work)
+                pending += (lineage for lineage in whole if lineage not in start)
+                for lineage in lacking:
+                    self._findings.insufficient("incomplete-run", None, runs.lacking[lineage])
+                if work in whole or lacking:
+                    continue
+                if self.is_absent(work) and self._is_newer(work, header):
                     self.not_started.add(work)
                 else:
                     message = f"the work under a delegation, {work}, is not shown whole"
                     self._findings.unchecked("delegation-not-followed", header.ref, message)
+
+    def _is_newer(self, work: str, delegation: Header) -> bool:
+        """A census from before the delegation cannot say that its work never started."""
+        section = self._runs.census_of(delegation.core.delegation.to, work)
+        if section is None or section.census is None:
+            return False
+        cosigned = section.heads[0].as_of or 0
+        return max(section.census.core.time // SECOND, cosigned) >= delegation.core.time // SECOND
 
 
 def relied_on(header: Header) -> Iterator[Ref]:

@@ -19,7 +19,7 @@ from fednode.graph.node import Node
 from fednode.graph.refs import Ref
 from fednode.graph.shape import MAX_TIME
 from fednode.graph.times import SECOND, parse_time, to_datetime
-from fednode.proof.bundle import read_records
+from fednode.proof.bundle import MAGIC, read_records
 from fednode.proof.completeness import Completeness
 from fednode.proof.continuity import check_age, check_since
 from fednode.proof.decisions import check_decisions
@@ -84,6 +84,11 @@ def read_anchors(paths: StrPath | Sequence[StrPath] | None) -> list[bytes]:
     notes = []
     for path in [paths] if isinstance(paths, str | PathLike) else paths or ():
         notes.append(read_bytes(path))
+        if notes[-1].startswith(MAGIC):
+            raise BadFile(
+                f"{path} is a bundle, not an anchor",
+                remedy="Give a file from `fednode anchor create`, or a published checkpoint.",
+            )
         with naming(str(path)):
             Checkpoint.parse(Note.parse(notes[-1]).text)
     return notes

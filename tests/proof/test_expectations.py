@@ -121,3 +121,33 @@ def test_only_what_answers_no_question_is_a_selection(world, bank):
 def test_a_target_of_the_wrong_sort(world, options):
     with pytest.raises(InvalidInput):
         check(world, **options)
+
+
+def test_a_census_older_than_a_delegation_says_nothing_of_its_work(world, bank, vendor):
+    vendor.anchor()
+    order = bank.delegate("vendor.example", time=2**52)
+    bank.anchor()
+    stale = vendor.section([], lineages=[delegated_lineage("vendor.example", order.ref.id)])
+    report = check(world, bank.section(lineages=[RUN]), stale, expect=RUN)
+    assert report.not_started == []
+    assert "delegation-not-followed" in codes(report.not_checked)
+
+
+def test_a_run_beneath_delegated_work_is_followed_too(world, bank, vendor):
+    order = bank.delegate("vendor.example")
+    work = delegated_lineage("vendor.example", order.ref.id)
+    looked = vendor.step("look", [order], under=order)
+    assert vendor.step("stray", lineage=f"{work}/sub").core.kind == "refusal"
+    bank.anchor()
+    vendor.anchor()
+    sections = bank.section(lineages=[RUN]), vendor.section([looked], lineages=[work])
+    assert outcome(check(world, *sections, expect=RUN)) == ("insufficient", {"incomplete-run"})
+
+
+def test_an_expected_step_with_no_outcome_is_noted(world, bank):
+    wire = bank.step("wire")
+    done = bank.outcome(wire)
+    bank.anchor()
+    for nodes, noted in (([wire], True), ([wire, done], False)):
+        report = check(world, bank.section(nodes), expect=str(wire.ref))
+        assert ("outcome" in codes(report.not_checked)) == noted
