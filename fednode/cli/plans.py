@@ -1,5 +1,76 @@
-"""Commands."""
+"""The command that checks a plan before anything runs."""
 
-from fednode.cli.options import group
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fednode.cli.options import Json, group
+from fednode.cli.output import answer, count
+from fednode.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from fednode.structure.plan_analysis import Analysis
 
 app = group()
+plan = group("Check a plan before it runs.")
+app.add_typer(plan, name="plan")
+
+
+class Drawing(StrEnum):
+    MERMAID = "mermaid"
+    DOT = "dot"
+
+
+@plan.command()
+def check(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A szl.governed-graph/v1 contract.")],
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Also block on the gaps that the format leaves.")
+    ] = False,
+    draw: Annotated[
+        Drawing | None, typer.Option(help="Print a drawing; with --json, under the key drawing.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Say whether a plan is ready, and exit 1 if not. This authorises nothing."""
+    from fednode.files import read_json
+    from fednode.report.plan_drawing import DRAWINGS
+    from fednode.structure.contract import parse_contract
+    from fednode.structure.plan_analysis import analyse
+
+    document = read_json(file, object)
+    try:
+        contract = parse_contract(document)
+    except InvalidInput as error:
+        raise error.at(str(file)) from error
+    analysis = analyse(contract, strict=strict)
+    if draw is None:
+        answer(as_json, analysis.to_json(), *_lines(analysis))
+    else:
+        drawing = list(DRAWINGS[draw](analysis))
+        answer(as_json, {**analysis.to_json(), "drawing": "\n".join(drawing)}, *drawing)
+    sys.exit(0 if analysis.ready else 1)
+
+
+def _lines(analysis: Analysis) -> Iterator[str]:
+    contract = analysis.contract
+    size = f"{count(len(contract.nodes), 'node')} in {count(len(analysis.layers), 'layer')}"
+    yield f"{analysis.decision}: {contract.graph_id} ({contract.plan_id}), {size}"
+    yield f"  digest: {contract.digest}"
+    for title, findings in (("blocker", analysis.blockers), ("advisory", analysis.advisories)):
+        for finding in findings:
+            where = f" ({', '.join(finding.nodes)})" if finding.nodes else ""
+            yield f"  {title} [{finding.code}]: {finding.message}{where}"
+    layer_of = {name: number for number, layer in enumerate(analysis.layers) for name in layer}
+    for number, batch in enumerate(analysis.batches):
+        yield f"  batch {number}, layer {layer_of[batch[0]]}: {', '.join(batch)}"
+    yield f"  critical path: {' -> '.join(analysis.critical_path)}"
+    for join in analysis.fan_in:
+        yield f"  fan-in: {join.node} takes from {join.received} of {join.expected}"
+    yield "Checking a plan authorises nothing."
