@@ -21,20 +21,25 @@ def breaches(case: Case) -> list[Breach]:
     if binding is None:
         return []
     facts, seq = case.facts, case.core.seq
-    # Taken out while it is advanced, so that a failure half way leaves nothing behind.
-    fold = case.folds.pop(binding.ref, None)
+    fold = case.folds.get(binding.ref)
     if (
         fold is None
         or fold.last.core.seq >= seq
         or facts.run_node(fold.last.core.seq).ref != fold.last.ref
     ):
         fold = _start(case, binding)
-    for number in range(fold.last.core.seq + 1, seq):
-        fold.last = facts.run_node(number)
-        fold.rules.add(_recorded(case, fold.last))
+    case.folds.pop(binding.ref, None)
     if len(case.folds) >= _MOST_FOLDS:
-        case.folds.clear()
+        del case.folds[next(iter(case.folds))]
+    # Kept even if a node turns out to be absent, or each later step would start over.
     case.folds[binding.ref] = fold
+    for number in range(fold.last.core.seq + 1, seq):
+        node = facts.run_node(number)
+        # Taken out while it is advanced, so that a failure half way leaves nothing behind.
+        del case.folds[binding.ref]
+        fold.rules.add(_recorded(case, node))
+        fold.last = node
+        case.folds[binding.ref] = fold
     return list(
         fold.rules.breaches(Candidate(case.core, case.parents, *_readers(lambda: case.body)))
     )

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Self
+from typing import Any, Self
 
 from fednode.daemon.directory import PeerDirectory
 from fednode.daemon.lock import EMBEDDED
@@ -41,13 +41,22 @@ class Peer(Operator, Governor, Discloser):
         zone: str | None = None,
         parents: Sequence[str | Node | Step] | None = None,
         on_divergence: OnDivergence = "raise",
+        topology: Mapping[str, Any] | StrPath | None = None,
+        gates: Mapping[str, Sequence[str]] | None = None,
+        joins: Sequence[str] | None = None,
+        max_passes: Mapping[str, int] | None = None,
     ) -> Run:
-        """`zone` and `parents` are those of the run's first step."""
+        """`zone` and `parents` are those of the run's first step. For the last four, see `bind`."""
+        if topology is None and (gates, joins, max_passes) != (None, None, None):
+            raise InvalidInput("gates, joins and max_passes need a topology")
         start = parents_of(parents)
         if any(parent.takes for parent in start):
             raise InvalidInput("`takes` belongs to a step's own parents, not to those of a run")
         refs = None if parents is None else [parent.name for parent in start]
-        return Run(Trail(self, text_of("lineage", lineage), actor, zone, refs, on_divergence))
+        run = Run(Trail(self, text_of("lineage", lineage), actor, zone, refs, on_divergence))
+        if topology is not None:
+            run.bind(topology, gates=gates, joins=joins, max_passes=max_passes)
+        return run
 
     def accept(
         self,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial, wraps
@@ -11,11 +11,13 @@ from typing import Any, Self, TypeVar, Unpack, cast
 
 from fednode.admission.case import VALUE_FIELD
 from fednode.errors import InvalidInput
+from fednode.files import StrPath
 from fednode.graph import kinds
 from fednode.graph.node import Declined, Node
 from fednode.graph.refs import Ref
 from fednode.graph.times import When
 from fednode.partition.proposal import Proposal, ref_of, text_of, texts_of
+from fednode.sdk.arguments import path_of
 from fednode.sdk.awaiting import awaitable
 from fednode.sdk.calls import acall_once, arguments_of, bound, call_once, check_not_lazy
 from fednode.sdk.client import node_from
@@ -23,9 +25,14 @@ from fednode.sdk.governing import Governed
 from fednode.sdk.keys import key_about
 from fednode.sdk.step import Step
 from fednode.sdk.trail import Options, Trail
+from fednode.structure.binding import OPTIONS, TOPOLOGY
+from fednode.structure.cage_files import read_document
+from fednode.structure.topology import topology_digest
 from fednode.v1 import api_pb2 as api
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+BINDING_KEY = "~binding"
 
 
 class Run:
@@ -46,6 +53,26 @@ class Run:
     def last(self) -> list[str]:
         """The parents that this thread's or task's next step would have."""
         return list(self._trail.cursor.parents())
+
+    def bind(
+        self,
+        topology: Mapping[str, Any] | StrPath,
+        *,
+        gates: Mapping[str, Sequence[str]] | None = None,
+        joins: Sequence[str] | None = None,
+        max_passes: Mapping[str, int] | None = None,
+    ) -> Node:
+        """Holds every step to a topology. It comes before the first, and may be repeated as it is."""
+        if isinstance(topology, Mapping):
+            declared = dict(topology)
+        else:
+            declared = read_document(path_of("a topology", topology))
+        given = {"gates": gates, "joins": joins, "max_passes": max_passes}
+        options = {name: value for name, value in given.items() if value is not None}
+        digest, fields = topology_digest(declared), {TOPOLOGY: declared, OPTIONS: options}
+        return self._trail.client.commit(
+            Proposal(kinds.BINDING, self.lineage, digest, [], fields, BINDING_KEY, self.actor)
+        )
 
     def step(
         self,
@@ -227,6 +254,7 @@ class Run:
             )
         )
 
+    abind = awaitable(bind)
     acommit = awaitable(commit)
     aenqueue = awaitable(enqueue)
     atransition = awaitable(transition)
