@@ -180,12 +180,9 @@ def _input_problems(contract: Contract, fan_in: Iterable[FanIn]) -> Iterator[Pro
             yield "INPUT_CONTRACT_GAP", [node.id], text
     for join in fan_in:
         if join.expected > 1 and join.missing:
-            yield (
-                "FAN_IN_INCOMPLETE",
-                [join.node, *contract.node(join.node).depends_on],
-                f"{join.node} takes from {join.received} of its {join.expected} data parents, "
-                f"and nothing from {', '.join(join.missing)}",
-            )
+            taken = f"{join.node} takes from {join.received} of its {join.expected} data parents"
+            text = f"{taken}, and nothing from {', '.join(join.missing)}"
+            yield "FAN_IN_INCOMPLETE", [join.node, *contract.node(join.node).depends_on], text
 
 
 def _conflicts(contract: Contract, layers: Iterable[Ids]) -> Iterator[Problem]:
