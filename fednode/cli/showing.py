@@ -98,10 +98,16 @@ _CHECKS = ("verdict", "as_of", "findings", "not_checked")
 def export_graph(
     target: Target,
     format: Annotated[
-        str, typer.Option("--format", metavar="FORMAT", help="mermaid, dot, jsonl or prov.")
+        str,
+        typer.Option(
+            "--format", metavar="FORMAT", help="mermaid, dot, jsonl, prov, cage or cage-topology."
+        ),
     ],
     out: Annotated[
         Path | None, typer.Option("--out", metavar="FILE", help="Write it here, not to stdout.")
+    ] = None,
+    run: Annotated[
+        str | None, typer.Option(metavar="LINEAGE", help="Which run of a bundle to write as CAGE.")
     ] = None,
     trust: BundleTrust = None,
     directory: Directory = HERE,
@@ -110,18 +116,28 @@ def export_graph(
 ) -> None:
     """Write a run, a node's ancestry or a bundle as a graph for another tool."""
     from fednode.files import write_file
-    from fednode.report.exports import FORMATS
+    from fednode.report.exports import CAGE_FORMATS, FORMATS, cage
 
-    if format not in FORMATS:
+    known = (*FORMATS, *CAGE_FORMATS)
+    if format not in known:
         raise InvalidInput(
-            f"{format!r:.40} is not a format", remedy=f"Use one of: {', '.join(FORMATS)}."
+            f"{format!r:.40} is not a format", remedy=f"Use one of: {', '.join(known)}."
+        )
+    if run is not None and (trust is None or format not in CAGE_FORMATS):
+        raise InvalidInput(
+            "--run chooses the run of a bundle's file for a CAGE format", remedy="Leave it out."
         )
     view = view_of(target, trust, directory, token)
     if view.report is not None:
         for line in report_lines(view.report):
             warn(line)
     if view.nodes:
-        text = "".join(f"{line}\n" for line in FORMATS[format](view))
+        if format in CAGE_FORMATS:
+            text, warnings = cage(view, format, run if trust else target.rstrip("/"))
+            for warning in warnings:
+                warn(warning)
+        else:
+            text = "".join(f"{line}\n" for line in FORMATS[format](view))
         summary = {"format": format, "nodes": len(view.nodes)}
         if out is not None:
             write_file(out, text.encode())

@@ -7,9 +7,11 @@ import re
 import textwrap
 from collections.abc import Callable, Iterator
 
+from fednode.errors import InvalidInput, NotFound
 from fednode.graph import kinds
+from fednode.graph.names import is_reserved
 from fednode.report.provenance import prov_document
-from fednode.report.view import Item, View, party_of, quoted, title_of
+from fednode.report.view import Item, View, listing, party_of, quoted, title_of
 
 _FILLS = {kinds.REFUSAL: "#fde0dd", kinds.APPROVAL: "#d9f0f7"}
 _MERMAID_SYNTAX = re.compile(r"[^A-Za-z0-9 .,/\u0080-\U0010ffff-]")
@@ -80,6 +82,37 @@ FORMATS: dict[str, Callable[[View], Iterator[str]]] = {
     "jsonl": jsonl,
     "prov": prov,
 }
+# These hold exactly one run.
+CAGE_FORMATS = ("cage", "cage-topology")
+
+
+def cage(view: View, format: str, run: str | None) -> tuple[str, list[str]]:
+    """The text, and warnings. With no `run`, the view must hold only one."""
+    # They load the SDK, which no other format needs.
+    from fednode.integrations.cage import is_head
+    from fednode.integrations.cage_export import export_run
+
+    nodes = view.nodes.values()
+    runs = sorted({node.lineage for node in nodes if not is_reserved(node.lineage)})
+    if run is None and len(runs) == 1:
+        run = runs[0]
+    if run is None or run not in runs:
+        raise InvalidInput(
+            f"a CAGE bundle holds one run, and those here are: {listing(runs) or 'none'}",
+            remedy="Give one as the target or, for a bundle's file, with --run.",
+        )
+    # An import states its own length. Any other run could have been cut short.
+    imported = any(node.lineage == run and node.seq == 0 and is_head(node) for node in nodes)
+    if view.report is not None and run not in view.report.runs and not imported:
+        raise InvalidInput(
+            f"the bundle does not prove that it holds all of {run}",
+            remedy="Disclose the whole run.",
+        )
+    exported = export_run(nodes, run)
+    text = exported.bundle if format == "cage" else exported.topology
+    if text is None:
+        raise NotFound(f"{run} has no topology", remedy="Export the bundle alone: --format cage.")
+    return text + "\n", exported.warnings
 
 
 def _id(view: View, ref: str) -> str:

@@ -1,0 +1,155 @@
+"""A CAGE bundle as observed nodes: one for the bundle, then one for each step.
+
+Each key is a field that holds the JSON as it was spelled. No value is stored twice, so
+withholding or erasing a field hides it.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, cast
+
+import msgspec
+
+from fednode.errors import FednodeError, InvalidInput, KeyConflict, LimitExceeded
+from fednode.graph import kinds
+from fednode.graph.names import MAX_NAME_CHARS, check_lineage
+from fednode.graph.node import Node
+from fednode.graph.values import JSON, check_encoded, without_repeated_keys
+from fednode.partition.partition import MAX_PROPOSALS
+from fednode.partition.proposal import Proposal, text_of
+from fednode.sdk.client import Client
+from fednode.structure import cage
+from fednode.structure.binding import TOPOLOGY
+from fednode.v1 import api_pb2 as api
+from fednode.v1 import node_pb2 as pb
+
+HEAD_NAME = "cage-bundle"
+# Fields are stored sorted, so this one lists the keys as they came.
+KEY_ORDER = "cage:keys"
+MAX_STEPS = MAX_PROPOSALS - 1
+
+Spelled = dict[str, msgspec.Raw]
+
+
+class Imported(NamedTuple):
+    lineage: str
+    # The bundle's own node, and then its steps in order.
+    nodes: list[Node]
+    # The same had been imported before, and nothing was stored.
+    replayed: bool
+
+
+class InvalidCageBundle(InvalidInput):
+    code = "invalid-cage-bundle"
+    remedy = "Correct the bundle, or the topology that it is checked against."
+
+    def __init__(
+        self, message: str, *, remedy: str | None = None, problems: Sequence[cage.Problem] = ()
+    ) -> None:
+        super().__init__(message, remedy=remedy)
+        self.problems = list(problems)
+
+
+def looks_like_bundle(document: object) -> bool:
+    marks = {"bundle", "bundleId", "steps", "terminalPath"}
+    return isinstance(document, dict) and not marks.isdisjoint(document)
+
+
+def parse(text: str) -> Any:
+    """Strict JSON: no repeated key, which readers would disagree on, and no NaN."""
+    try:
+        document = json.loads(text, object_pairs_hook=without_repeated_keys)
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise InvalidInput(f"not valid JSON: {error}") from None
+    return document
+
+
+def import_bundle(
+    peer: Client, text: str, lineage: str, *, topology: str | None = None, actor: str | None = None
+) -> Imported:
+    """`text` is the JSON of a bundle, or of `{"bundle", "topology"}`. All is stored, or nothing."""
+    check_lineage(text_of("lineage", lineage))
+    document = parse(text)
+    bundle, declared = cage.split(document)
+    spelled: str | msgspec.Raw = text
+    if bundle is not document:
+        spelled = _members(text)["bundle"]
+    if declared is not None:
+        if topology is not None:
+            raise InvalidInput("the file holds a topology already", remedy="Give only one.")
+        topology = bytes(_members(text)[TOPOLOGY]).decode()
+    elif topology is not None and (declared := parse(topology)) is None:
+        raise InvalidInput("the topology is null", remedy="Give a CAGE topology, or none.")
+    if problems := cage.check_bundle(bundle, declared):
+        first = problems[0]
+        raise InvalidCageBundle(
+            f"the bundle is not valid: {first.code} at {first.path}: {first.message}",
+            problems=problems,
+        )
+    steps = cast("dict[str, Any]", bundle)["steps"]
+    if len(steps) > MAX_STEPS:
+        raise LimitExceeded(f"an import holds at most {MAX_STEPS:,} steps")
+    proposals = list(_proposals(steps, _members(spelled), topology, lineage, actor))
+    first_node = next((node for node in peer.query(lineage) if node.lineage == lineage), None)
+    if first_node is not None and not is_head(first_node):
+        raise _taken(lineage, "another run")
+    try:
+        committed = peer.send(proposals)
+    except KeyConflict:
+        raise _taken(lineage, "an import with another bundle, topology or actor") from None
+    return Imported(lineage, [one.node for one in committed], committed[0].replayed)
+
+
+def is_head(node: Node) -> bool:
+    return node.observed and node.name == HEAD_NAME and not node.parents
+
+
+def _taken(lineage: str, what: str) -> KeyConflict:
+    return KeyConflict(f"{lineage} already holds {what}", remedy="Import under a new lineage.")
+
+
+def _members(text: str | msgspec.Raw) -> Spelled:
+    return msgspec.json.decode(text, type=Spelled)
+
+
+def _proposals(
+    steps: list[dict[str, Any]],
+    head: Spelled,
+    topology: str | None,
+    lineage: str,
+    actor: str | None,
+) -> Iterator[api.Proposal]:
+    def observed(name: str, key: str, parents: list[str], fields: Spelled) -> api.Proposal:
+        wire = Proposal(
+            kinds.TOOL, lineage, name, parents, key=key, actor=actor, observed=True
+        ).encode()
+        encoded = [
+            pb.Field(name=one, encoding=JSON, value=msgspec.json.format(fields[one], indent=-1))
+            for one in sorted(fields)
+        ]
+        try:
+            check_encoded(encoded)
+        except FednodeError as error:
+            raise error.at(f"{name!r:.60}") from None
+        wire.fields.extend(encoded)
+        return wire
+
+    spelled_steps = msgspec.json.decode(head["steps"], type=list[Spelled])
+    more = {"steps": _raw(len(steps)), KEY_ORDER: _raw(list(head))}
+    if topology is not None:
+        more[TOPOLOGY] = msgspec.Raw(topology)
+    yield observed(HEAD_NAME, "cage:bundle", [], head | more)
+    keys: dict[str, str] = {}
+    for number, (step, spelled) in enumerate(zip(steps, spelled_steps, strict=True)):
+        key = keys[step["stepId"]] = f"cage:step:{number}"
+        parents = [keys[parent] for parent in step["parentStepIds"]]
+        # The field has the exact name. A header takes only a short one.
+        name = step["nodeName"].replace("\0", "\ufffd")[:MAX_NAME_CHARS]
+        yield observed(name, key, parents, spelled | {KEY_ORDER: _raw(list(spelled))})
+
+
+def _raw(value: object) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode(value))
