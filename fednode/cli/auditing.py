@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import time
 from dataclasses import asdict
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fednode.cli import expectations
 from fednode.cli.options import (
     HERE,
     Directory,
@@ -22,7 +21,6 @@ from fednode.cli.options import (
 )
 from fednode.cli.output import answer, conclude, count, warn
 from fednode.cli.progress import progress
-from fednode.errors import InvalidInput
 
 if TYPE_CHECKING:
     from fednode.proof.editing import Edited
@@ -34,29 +32,12 @@ app = group()
 def verify(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The bundle, or a fork proof.")],
     trust: Trust,
-    expect: Annotated[
-        list[str] | None,
-        typer.Option(metavar="TARGET", help="Require a ref's whole ancestry, or a whole lineage."),
-    ] = None,
-    expect_runs: Annotated[
-        list[str] | None,
-        typer.Option(metavar="LINEAGE", help="Require the whole list of the runs under it."),
-    ] = None,
-    expect_absent: Annotated[
-        list[str] | None,
-        typer.Option(metavar="LINEAGE", help="Require proof that nothing is at or under it."),
-    ] = None,
-    expect_governance: Annotated[
-        list[str] | None,
-        typer.Option(metavar="REF", help="Require every governance event behind it."),
-    ] = None,
+    expect: expectations.Whole = None,
+    expect_runs: expectations.Runs = None,
+    expect_absent: expectations.Absent = None,
+    expect_governance: expectations.Governance = None,
     since: Since = None,
-    max_age: Annotated[
-        str | None,
-        typer.Option(
-            metavar="SPAN", help="Require it to be true as of at most this long ago, as in 1h."
-        ),
-    ] = None,
+    max_age: expectations.MaxAge = None,
     timestamp_root: TimestampRoot = None,
     _directory: Directory = HERE,
     as_json: Json = False,
@@ -64,7 +45,7 @@ def verify(
     """Check a bundle, offline. Exits 0 verified, 1 invalid, 3 insufficient or 4 untrusted."""
     from fednode.proof import verifier
 
-    not_before = None if max_age is None else _ago(max_age)
+    not_before = None if max_age is None else expectations.ago(max_age)
     with progress("verifying"):
         report = verifier.verify(
             file,
@@ -136,14 +117,3 @@ def _describe(edited: Edited, out: Path, as_json: bool) -> None:
         *(f"  census proof: {lineage}" for lineage in edited.lineages),
         *(f"  withheld: {name}" for name in edited.withheld),
     )
-
-
-def _ago(span: str) -> datetime:
-    from fednode.graph.times import parse_duration, to_datetime
-
-    micros = parse_duration(span if span[-1:].isalpha() else f"{span}s")
-    if micros is None:
-        raise InvalidInput(
-            f"{span!r:.40} is not a span", remedy="Write it as in 90s, 15m, 12h or 7d."
-        )
-    return to_datetime(max(time.time_ns() // 1000 - micros, 0))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fednode.cli.auditing import _ago
+from fednode.cli import expectations
 from fednode.cli.options import HERE, Directory, Json, Out, Since, TimestampRoot, Trust, group
 from fednode.cli.output import conclude, warn
 from fednode.cli.progress import progress
@@ -30,29 +30,12 @@ def report(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The bundle.")],
     trust: Trust,
     out: Out,
-    expect: Annotated[
-        list[str] | None,
-        typer.Option(metavar="TARGET", help="Require a ref's whole ancestry, or a whole lineage."),
-    ] = None,
-    expect_runs: Annotated[
-        list[str] | None,
-        typer.Option(metavar="LINEAGE", help="Require the whole list of the runs under it."),
-    ] = None,
-    expect_absent: Annotated[
-        list[str] | None,
-        typer.Option(metavar="LINEAGE", help="Require proof that nothing is at or under it."),
-    ] = None,
-    expect_governance: Annotated[
-        list[str] | None,
-        typer.Option(metavar="REF", help="Require every governance event behind it."),
-    ] = None,
+    expect: expectations.Whole = None,
+    expect_runs: expectations.Runs = None,
+    expect_absent: expectations.Absent = None,
+    expect_governance: expectations.Governance = None,
     since: Since = None,
-    max_age: Annotated[
-        str | None,
-        typer.Option(
-            metavar="SPAN", help="Require it to be true as of at most this long ago, as in 1h."
-        ),
-    ] = None,
+    max_age: expectations.MaxAge = None,
     timestamp_root: TimestampRoot = None,
     _directory: Directory = HERE,
     as_json: Json = False,
@@ -89,7 +72,7 @@ def report(
             expect_absent=expect_absent,
             expect_governance=expect_governance,
             since=since,
-            not_before=None if max_age is None else _ago(max_age),
+            not_before=None if max_age is None else expectations.ago(max_age),
             timestamp_root=timestamp_root,
         )
         write_page(found, out, file, trust, required, options)
