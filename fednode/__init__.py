@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from fednode.sdk.fetching import fetch
     from fednode.sdk.job import Job
     from fednode.sdk.peer import Peer, connect, open
+    from fednode.sdk.plan_runner import PlanRunner
+    from fednode.sdk.plan_status import PlanStatus
+    from fednode.sdk.plan_work import Work
     from fednode.sdk.run import Run
     from fednode.sdk.step import Step
 
@@ -30,6 +33,8 @@ __all__ = [
     "Node",
     "Parent",
     "Peer",
+    "PlanRunner",
+    "PlanStatus",
     "Proposal",
     "Refused",
     "Report",
@@ -37,6 +42,7 @@ __all__ = [
     "Step",
     "StepFailed",
     "Unencodable",
+    "Work",
     "connect",
     "fetch",
     "open",
@@ -53,6 +59,9 @@ _HOMES = {
     "sdk.fetching": ("fetch",),
     "sdk.job": ("Job",),
     "sdk.peer": ("Peer", "connect", "open"),
+    "sdk.plan_runner": ("PlanRunner",),
+    "sdk.plan_status": ("PlanStatus",),
+    "sdk.plan_work": ("Work",),
     "sdk.run": ("Run",),
     "sdk.step": ("Step",),
 }
