@@ -29,22 +29,25 @@ def shorten(text: str) -> str:
     return text.replace("very ", "", 1)
 
 
+def is_plain(text: str) -> bool:
+    return "very" not in text
+
+
 def publish(text: str) -> None:
     print(f"published: {text}")
 
 
 def write(run: fednode.Run, editor: fednode.Peer) -> None:
     text = "Rates are very very low."
+    text = run.call("prompt", "draft", shorten, {"text": text})
     try:
         run.call("tool", "publish", publish, {"text": text})
     except fednode.Refused as refused:
         print(f"refused: {refused.reason}")
 
-    accepted = False
-    while not accepted:
+    while not run.call("tool", "review", is_plain, {"text": text}):
+        print(f"sent back: {text}")
         text = run.call("prompt", "draft", shorten, {"text": text})
-        accepted = run.call("tool", "review", lambda text: "very" not in text, {"text": text})
-        print(f"reviewed: {text}")
 
     try:
         run.call("tool", "publish", publish, {"text": text})

@@ -27,7 +27,7 @@ from fednode.sdk.step import Step
 from fednode.sdk.trail import Options, Trail
 from fednode.structure.binding import OPTIONS, TOPOLOGY
 from fednode.structure.cage_files import read_document
-from fednode.structure.topology import topology_digest
+from fednode.structure.topology import in_key_order, topology_digest
 from fednode.v1 import api_pb2 as api
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -62,14 +62,16 @@ class Run:
         joins: Sequence[str] | None = None,
         max_passes: Mapping[str, int] | None = None,
     ) -> Node:
-        """Holds every step to a topology. It comes before the first, and may be repeated as it is."""
+        """Holds every step to a topology. Call it before the first step, and again to resume."""
         if isinstance(topology, Mapping):
             declared = dict(topology)
         else:
             declared = read_document(path_of("a topology", topology))
         given = {"gates": gates, "joins": joins, "max_passes": max_passes}
         options = {name: value for name, value in given.items() if value is not None}
-        digest, fields = topology_digest(declared), {TOPOLOGY: declared, OPTIONS: options}
+        digest = topology_digest(declared)
+        # Fields are compared as bytes, and the order of keys must not make a conflict.
+        fields = {TOPOLOGY: in_key_order(declared), OPTIONS: in_key_order(options)}
         return self._trail.client.commit(
             Proposal(kinds.BINDING, self.lineage, digest, [], fields, BINDING_KEY, self.actor)
         )

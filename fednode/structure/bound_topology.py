@@ -58,8 +58,9 @@ class TopologyRules:
         self._joins = set(self._options.joins)
         self._contraction = Contraction(self._topology)
         self._passes: Counter[str] = Counter()
-        # By the ref of the step, and of each of its outcomes.
         self._steps: dict[Ref, _Step] = {}
+        # What citing each node means: a step itself, or the nearest steps behind any other node.
+        self._stands_for: dict[Ref, frozenset[_Step]] = {}
         self._ancestry: dict[Ref, _Ancestry] = {}
         self._superseded: set[_Step] = set()
 
@@ -70,16 +71,19 @@ class TopologyRules:
         self._ancestry[ref] = self._inherited(parents)
         if core.kind in _RUNS_OF_NODES:
             step = self._steps[ref] = _Step(core.name, ref)
+            self._stands_for[ref] = frozenset({step})
             self._passes[step.name] += 1
             self._contraction.add(step.name, ref)
             if step.name in self._joins:
                 self._supersede_by(step)
             if core.kind in _IMMEDIATE:
                 self._succeed(step, ref)
-        elif core.kind == kinds.OUTCOME and parents[0] in self._steps:
-            step = self._steps[ref] = self._steps[parents[0]]
-            if core.outcome.status == "ok":
-                self._succeed(step, ref, step.ref)
+        elif core.kind == kinds.OUTCOME:
+            self._stands_for[ref] = self._cited(parents[:1])
+            if core.outcome.status == "ok" and parents[0] in self._steps:
+                self._succeed(self._steps[parents[0]], ref, parents[0])
+        else:
+            self._stands_for[ref] = self._cited(parents)
 
     def breaches(self, step: Candidate) -> Iterator[Breach]:
         for code, why in self._faults(step.core):
@@ -94,7 +98,7 @@ class TopologyRules:
         reach = self._contraction.reach(name, self._passes)
         if reach.unresolvable:
             yield UNRESOLVABLE_CYCLE, f"a loop before {name!r:.80} has no step yet"
-        for parent in (self._steps[ref] for ref in parents if ref in self._steps):
+        for parent in sorted(self._cited(parents)):
             if parent.name in self._joins and parent.name in reach.boundary:
                 legal = parent not in self._superseded
             else:
@@ -102,16 +106,19 @@ class TopologyRules:
             if not legal:
                 yield ILLEGAL_EDGE, why_illegal(reach, name, parent.name)
                 break
-        if required := self._options.gates.get(name):
-            if skipped := set(required) - self._inherited(parents).gates:
-                gate = min(skipped)
-                yield "GATE_SKIPPED", f"{gate!r:.80} has not succeeded on every path to this step"
+        if skipped := set(self._options.gates.get(name, ())) - self._inherited(parents).gates:
+            gate = min(skipped)
+            yield "GATE_SKIPPED", f"{gate!r:.80} has not succeeded on every path to this step"
         cap = self._options.max_passes.get(name)
         if cap is not None and self._passes[name] >= cap:
             yield "TOO_MANY_PASSES", f"{name!r:.80} has used all its passes in this run"
 
+    def _cited(self, parents: Iterable[Ref]) -> frozenset[_Step]:
+        known = [self._stands_for[ref] for ref in parents if ref in self._stands_for]
+        return known[0] if len(known) == 1 else frozenset().union(*known)
+
     def _inherited(self, parents: Iterable[Ref]) -> _Ancestry:
-        """It goes through refusals and other annotations too, so that none is a way round a gate."""
+        """It goes through annotations too, so that none is a way round a gate."""
         known = [self._ancestry[ref] for ref in parents if ref in self._ancestry]
         if len(known) <= 1:
             return known[0] if known else _Ancestry()

@@ -43,15 +43,15 @@ class Topology:
 def topology_digest(document: object) -> str:
     """SHA-256 of its RFC 8785 form. A topology holds no number, so only the key order is work."""
     Topology.parse(document)
-    text = json.dumps(_in_key_order(document), ensure_ascii=False, separators=(",", ":"))
+    text = json.dumps(in_key_order(document), ensure_ascii=False, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _in_key_order(value: object) -> object:
+def in_key_order(value: object) -> object:
     if not isinstance(value, dict):
         return value
-    keys = sorted(value, key=lambda key: key.encode("utf-16-be"))
-    return {key: _in_key_order(value[key]) for key in keys}
+    keys = sorted(value, key=lambda key: str(key).encode("utf-16-be", "surrogatepass"))
+    return {key: in_key_order(value[key]) for key in keys}
 
 
 def topology_problems(document: object) -> Iterator[Problem]:
