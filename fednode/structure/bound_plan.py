@@ -131,7 +131,8 @@ class PlanRules:
             and links.get(outcome.ref) == progress.artifacts(parent, id)
         }
         reduces = node.role in ("reducer", "synthesizer")
-        if missing := ", ".join(one for one in node.depends_on if one not in received.values()):
+        absent = [one for one in node.depends_on if one not in received.values()]
+        if missing := ", ".join(absent):
             if reduces:
                 counts = f"Expected {len(node.depends_on)} inputs, received {len(received)}."
                 yield Breach("plan-fan-in", f"{counts} Missing: {missing}.")
@@ -142,7 +143,7 @@ class PlanRules:
             order = ", ".join(node.depends_on)
             yield Breach("plan-input-order", f"Its inputs come in this order: {order}.")
         if any(
-            takes and ref not in received and progress.owner.get(ref, id) != id
+            takes and ref not in received and progress.owner.get(ref, id) not in (id, *absent)
             for ref, takes in links.items()
         ):
             yield Breach("plan-undeclared", "It takes artifacts along no data edge of the plan.")
