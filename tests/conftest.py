@@ -12,6 +12,11 @@ from hypothesis import HealthCheck, settings
 TESTS = Path(__file__).resolve().parent
 GOPATH = Path("/usr/share/gocode")
 
+# No framework may upload a trace.
+os.environ.update(
+    OPENAI_AGENTS_DISABLE_TRACING="1", LANGSMITH_TRACING="false", LANGCHAIN_TRACING_V2="false"
+)
+
 settings.register_profile(
     "quick",
     derandomize=True,

@@ -21,6 +21,23 @@ PRINTS = {
         "in doubt: pay",
         "sent receipt TX-1",
     ],
+    "plan_across_peers.py": [
+        "publish waits for a person",
+        "published: clear",
+        "evidence owed: {'publish': ['filed']}",
+        "audit: verified, 9 decisions made again",
+        *(f"{node}: VERIFIED" for node in ("history", "screen", "merge", "check", "publish")),
+    ],
+    "refinement_loop.py": [
+        (
+            "refused: GATE_SKIPPED: 'review' has not succeeded on every path to this step. "
+            "An editor approves what is published."
+        ),
+        "sent back: Rates are very low.",
+        "refused: An editor approves what is published.",
+        "published: Rates are low.",
+        "audit: verified, with 8 decisions made again",
+    ],
     "queued_workers.py": [
         "refused press@news.example",
         "sent to audit@bank.example",

@@ -17,6 +17,8 @@ from fednode.partition.proposal import Proposal, ref_of, text_of
 from fednode.sdk.awaiting import awaitable, iterable
 from fednode.sdk.client import Client, node_from
 from fednode.sdk.resuming import inner_steps
+from fednode.structure.binding import PLAN
+from fednode.structure.contract import parse_contract
 from fednode.v1 import api_pb2 as api
 
 
@@ -109,6 +111,8 @@ class Governor(Client):
         if status not in ("ok", "failed", "retry"):
             raise InvalidInput(f"a step is resolved as ok, failed or retry, not {status!r:.40}")
         doubted = self.get(step)
+        if status == "ok":
+            self._check_artifacts(doubted, fields or {})
         inner = [] if status == "retry" else self._labelled_inside(doubted)
         record = {"status": status, "resolved": True}
         return self.commit(
@@ -142,6 +146,18 @@ class Governor(Client):
                     labels.update(end.envelope.labels)
                     sources.append(end)
         return sources
+
+    def _check_artifacts(self, step: Node, fields: Mapping[str, Any]) -> None:
+        """A step has one outcome, so one that lacks an artifact would strand its plan."""
+        cites = (step.decision or {}).get("cites", ())
+        for binding in (self.get(cite["ref"]) for cite in cites if cite["role"] == kinds.BINDING):
+            if PLAN in (declared := binding.fields):
+                produces = parse_contract(declared[PLAN]).node(step.name).produces
+                if missing := [key for key in produces if key not in fields]:
+                    raise InvalidInput(
+                        f"the plan says that {step.name!r} produces {missing[0]!r}",
+                        remedy="Give each of its artifacts as a field.",
+                    )
 
     def _review(self, lineage: str | None, draft: api.PolicyFiles | None) -> Review:
         request = api.ReviewRequest(lineage=text_of("lineage", lineage), draft=draft)

@@ -59,6 +59,11 @@ class PlanRunner:
             if id not in known or not callable(one.function):
                 raise InvalidInput(f"{id!r:.80} must be a node of the plan, and map to a function")
             check_not_lazy(one.function)
+            if one.kind not in (kinds.TOOL, kinds.PROMPT):
+                # Any other kind might be no step at all, and so pass no gate.
+                raise InvalidInput(
+                    f"the work of {id!r} is a tool or a prompt, not {one.kind!r:.40}"
+                )
 
     def bind(self) -> Node:
         """`run` and `advance` do this themselves. An operator may do it first."""
@@ -133,7 +138,13 @@ class PlanRunner:
         with ThreadPoolExecutor(self._contract.budget.max_parallel) as pool:
             left = PlanStatus.at(rules.progress).in_doubt
             tasks = [self._task(nodes[ref], wait) for id, ref in left.items() if id in self._work]
-            list(pool.map(_resume, tasks))
+            progress = rules.progress
+            closed = any(node.kind == kinds.CLOSE for node in nodes.values())
+            may_run = [
+                not closed and not any(map(progress.halted, progress.ancestors(task.step.name)))
+                for task in tasks
+            ]
+            list(pool.map(_resume, tasks, may_run))
             refused: set[str] = set()
             while not stopped.is_set():
                 rules, nodes = self._read()
@@ -275,9 +286,9 @@ class PlanRunner:
         return rules, {node.ref: node for node in run}
 
 
-def _resume(task: Task) -> None:
+def _resume(task: Task, may_run: bool) -> None:
     answered = task.step.kind == kinds.DELEGATION and task.receive()
-    if not answered and task.step.header.core.idempotent:
+    if may_run and not answered and task.step.header.core.idempotent:
         task.perform()
 
 

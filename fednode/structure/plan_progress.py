@@ -73,11 +73,12 @@ class Progress:
             return AUTHORIZED
         if self.succeeded(id):
             checked = all(
-                self.succeeded(node.id) and not self.halted(node.id)
+                self.succeeded(node.id) and not self.halted(node.id) and not self.owed(node.id)
                 for node in self.contract.nodes
                 if node.role == "verifier" and id in node.verifier_for
             )
-            return VERIFIED if checked and not self.owed(id) else OBSERVED
+            sound = not any(map(self.halted, self.ancestors(id)))
+            return VERIFIED if checked and sound and not self.owed(id) else OBSERVED
         if track.refusal is not None:
             return DENIED
         return PROPOSED if track.outcome is None else OBSERVED
@@ -140,6 +141,11 @@ class Progress:
         made = self.contract.node(parent).produces
         return sorted(key for key in self.contract.node(child).consumes if key in made)
 
+    def _checks_own_work(self, id: str, actor: Actor) -> bool:
+        node = self.contract.node(id)
+        targets = node.verifier_for if node.role == "verifier" else ()
+        return any(not actor[1] or actor in self.tracks[target].actors for target in targets)
+
     def _annotate(self, id: str, header: Header) -> None:
         core, track = header.core, self.tracks[id]
         actor = (core.partition, core.actor)
@@ -157,6 +163,9 @@ class Progress:
                 else:
                     track.outcome, track.evidence = header, set()
                     track.passes += 1
+                    track.failed_evidence |= core.outcome.resolved and self._checks_own_work(
+                        id, actor
+                    )
             case kinds.VERIFICATION if core.verification.status != "passed":
                 track.failed_evidence = True
             case kinds.VERIFICATION if _is_about(header, track.outcome):

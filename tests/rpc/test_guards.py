@@ -57,7 +57,9 @@ def status(token, secret, pinned=None):
 
 def fetch(token, secret):
     with dial(token, secret) as connection:
-        return list(connection.stream(api.FetchRequest(ask=api.Ask(targets=[RUN])), api.FetchResponse))
+        return list(
+            connection.stream(api.FetchRequest(ask=api.Ask(targets=[RUN])), api.FetchResponse)
+        )
 
 
 def ask_as_peer(peers, caller, pinned=None):

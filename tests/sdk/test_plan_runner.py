@@ -11,7 +11,7 @@ import pytest
 
 import fednode
 from fednode import PlanRunner, PlanStatus, Work
-from tests.support.governed_plans import PAYING, loop, node, plan_of
+from tests.support.governed_plans import PAYING, loop, node, plan_of, verifier
 from tests.support.peers import BANK, VENDOR
 from tests.support.sites import rejected
 
@@ -164,3 +164,37 @@ def test_an_auditor_rechecks_a_whole_run_without_its_artifacts(
     assert PlanStatus.of(report.nodes, lineage).verified
     with pytest.raises(fednode.FednodeError, match="missing"):
         PlanStatus.of([one for one in report.nodes if one.seq != 2], lineage)
+
+
+def interrupted(_):
+    raise KeyboardInterrupt
+
+
+def test_work_must_be_a_step(bank, lineage):
+    with rejected(bank, "invalid-input"):
+        PlanRunner(bank, lineage, PAYING, {"pay": Work(dict, kind="verification")})
+
+
+def test_an_idempotent_effect_is_not_resumed_in_a_closed_run(bank, lineage):
+    calls = []
+    work, options = noting(PAYING, calls), {"nodes": ["quote", "pay"]}
+    with pytest.raises(KeyboardInterrupt):
+        crashing = work | {"pay": Work(interrupted, idempotent=True)}
+        PlanRunner(bank, lineage, PAYING, crashing, options=options).run()
+    bank.run(lineage).close()
+    resumed = work | {"pay": Work(work["pay"], idempotent=True)}
+    assert "pay" in PlanRunner(bank, lineage, PAYING, resumed).run().in_doubt
+    assert [id for id, _ in calls] == ["quote"]
+
+
+def test_an_author_cannot_resolve_their_own_verifier(bank, lineage):
+    plan = plan_of(node("draft"), verifier("review", "draft"))
+    work = {"draft": lambda _: {"draft.out": 1}, "review": Work(interrupted, actor="checker")}
+    runner = PlanRunner(bank, lineage, plan, work, actor="author")
+    with pytest.raises(KeyboardInterrupt):
+        runner.run()
+    doubted = runner.status().in_doubt["review"]
+    with rejected(bank, "invalid-input", "produces"):
+        bank.resolve(doubted, "ok", actor="author")
+    bank.resolve(doubted, "ok", {"review.out": 1}, actor="author")
+    assert runner.status().states == {"draft": "OBSERVED", "review": "HALTED"}
