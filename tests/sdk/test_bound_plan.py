@@ -163,7 +163,9 @@ def test_a_verifier_is_another_actor_with_only_its_declared_inputs(bind):
     assert run.refused("check", made, notes.ref, actor="checker") == {"verifier-inputs"}
     assert run.refused("check", made, actor="checker", fields={"hint": 1}) == {"verifier-inputs"}
     assert run.state("a") == "OBSERVED"
-    run.do("check", made, actor="checker", fields={"a.out": 1})
+    checked = run.do("check", made, actor="checker", fields={"a.out": 1})
+    assert run.state("a") == "OBSERVED"
+    run.vouch(checked, "checks")
     assert run.state("a") == "VERIFIED"
 
 
