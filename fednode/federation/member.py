@@ -59,6 +59,7 @@ class Member:
         self._hearsay: dict[str, dict[str, tuple[VerifiedHead, ...]]] = {}
         self.signer.ask_outside = self._outside_questions
         self.signer.on_stranger = self._own_up
+        self._check_own_anchor()
         self._follow_manifest()
         # A crash may have come between keeping the proof and freezing.
         if self.forks.of(partition.entry.origin):
@@ -175,6 +176,14 @@ class Member:
                         "that this copy lacks, so it is an old one"
                     )
                 raise
+
+    def _check_own_anchor(self) -> None:
+        """New heads rest on stored tree hashes, so a flipped one would be signed as a fork."""
+        newest = self.anchoring.newest
+        if newest is not None and not self.signer.holds(newest.checkpoint):
+            self.signer.freeze(
+                f"its store is damaged, and no longer gives its anchor of size {newest.size}"
+            )
 
     def _own_up(self, stranger: VerifiedHead) -> None:
         """If this copy has signed past the other's head, only it can prove the fork."""

@@ -13,7 +13,7 @@ from fednode.v1 import api_pb2 as api
 
 UNREACHABLE = "unreachable"
 
-_FRESH = 2 * SECOND
+_FRESH = SECOND // 5
 _MOST_PROBED = 32
 
 

@@ -1,0 +1,41 @@
+"""A flipped bit is never signed."""
+
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+import fednode
+from fednode.daemon.directory import init_directory
+from fednode.errors import Damaged, Frozen
+from tests.support.peers import BANK
+
+STEP = fednode.Proposal("tool", f"{BANK}/run", "pay")
+
+
+def flip(folder, table, column, where):
+    with closing(sqlite3.connect(folder / "store.sqlite")) as database, database:
+        ((stored,),) = database.execute(f"SELECT {column} FROM {table} WHERE {where}")
+        flipped = stored[:-1] + bytes([stored[-1] ^ 1])
+        database.execute(f"UPDATE {table} SET {column} = ? WHERE {where}", (flipped,))
+
+
+@pytest.mark.parametrize(
+    ("table", "column", "where", "error"),
+    [
+        ("tree", "hash", "place = 32 * 64 + 5", Frozen),
+        ("tree", "hash", "place = 48 * 64 + 4", Damaged),
+        ("nodes", "header", "position = 45", Damaged),
+    ],
+)
+def test_damage_under_or_after_an_anchor_stops_the_next(tmp_path, table, column, where, error):
+    init_directory(tmp_path, BANK)
+    with fednode.open(tmp_path) as bank:
+        bank.commit_many([STEP] * 40)
+        bank.anchor()
+        bank.commit_many([STEP] * 10)
+    flip(tmp_path, table, column, where)
+    with fednode.open(tmp_path) as bank:
+        with pytest.raises(error):
+            bank.anchor()
+        assert bank.status()["anchored_size"] == 41
