@@ -251,3 +251,13 @@ class Erased(NotResumable):
 class MissingExtra(FednodeError):
     code = "missing-extra"
     remedy = "Install the extra that the message names."
+
+
+class Unlinked(FednodeError):
+    code = "unlinked"
+    remedy = "Delegate first and send the delegation's ref, to a receiver that replies under it."
+
+
+class PayloadMismatch(FednodeError):
+    code = "payload-mismatch"
+    remedy = "Send exactly the committed name and fields, and find what changed them on the way."

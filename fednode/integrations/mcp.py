@@ -1,0 +1,268 @@
+"""MCP tool calls as delegations. The wire carries refs, and each side believes only its peer."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar, Unpack, cast
+
+from fednode.errors import (
+    Erased,
+    FednodeError,
+    InvalidInput,
+    LimitExceeded,
+    Malformed,
+    MissingExtra,
+    NotFound,
+    PayloadMismatch,
+    Unlinked,
+    error_class,
+)
+from fednode.graph import kinds
+from fednode.graph.node import Node, Refused
+from fednode.graph.times import When
+from fednode.integrations.carriers import META_KEY, from_meta, to_meta
+from fednode.integrations.receiving import Call, aaccept_call, reply_of
+from fednode.sdk.awaiting import in_thread
+from fednode.sdk.job import Job
+from fednode.sdk.peer import Peer
+from fednode.sdk.resuming import in_doubt
+from fednode.sdk.run import Run
+from fednode.sdk.trail import Options
+
+try:
+    from mcp import Client, ClientSession
+    from mcp.server import MCPServer, Server
+    from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
+    from mcp.types import CallToolResult, RequestParamsMeta
+    from pydantic import ValidationError
+except ImportError as error:
+    raise MissingExtra(
+        f"governing MCP needs mcp 2.4 or later: {error}",
+        remedy="From a clone of fednode, run `pip install '.[mcp]'`.",
+    ) from error
+
+S = TypeVar("S", bound="MCPServer[Any] | Server[Any]")
+
+# In a result's `_meta`: the code of the error that kept the server from replying.
+ERROR_KEY = "org.fednode/error"
+# The parts of a tool's result that its outcome and its reply hold, under MCP's own names.
+RESULT_FIELDS = ("content", "structuredContent")
+
+_log = logging.getLogger(__name__)
+
+
+async def call_tool(
+    run: Run,
+    session: Client | ClientSession,
+    name: str,
+    arguments: Mapping[str, Any] | None = None,
+    *,
+    to: str,
+    delegate: str | None = None,
+    expires: When | timedelta | None = None,
+    **options: Unpack[Options],
+) -> CallToolResult:
+    """Delegates the call to the partition `to`, and returns the result that its log proves.
+
+    Raises `Refused` if our policy stops the call, and `Declined` if theirs does or the tool fails.
+    """
+    delegation = await run.adelegate(
+        name, to=to, scope=[name], fields=arguments, delegate=delegate, expires=expires, **options
+    )
+    return await send_call(run, session, delegation)
+
+
+async def send_call(run: Run, session: Client | ClientSession, delegation: Node) -> CallToolResult:
+    """Sends a call that is already delegated. Sending it again never runs the tool again."""
+    meta = cast("RequestParamsMeta", to_meta(delegation))
+    try:
+        carried = await session.call_tool(delegation.name, delegation.fields, meta=meta)
+    except Exception as failure:
+        # The tool may have run, with only its answer lost or spoilt.
+        try:
+            return _proven(await run.areceive(delegation))
+        except NotFound:
+            failure.add_note(f"{delegation.ref} has no reply yet. `send_call` can send it again.")
+        raise
+    try:
+        outcome = await run.areceive(delegation)
+    except NotFound:
+        raise _unanswered(delegation, carried) from None
+    proven = _proven(outcome)
+    if _as_claimed(carried) != _as_claimed(proven):
+        _log.warning("the result on the wire is not %s, and was dropped", reply_of(outcome))
+    return proven
+
+
+def govern(
+    server: S,
+    peer: Peer,
+    *,
+    actor: str | None = None,
+    allow_unlinked: bool = False,
+    give_reasons: bool = False,
+) -> S:
+    """Gates every tool of the server, now or later. Call it after adding other middleware."""
+    if not isinstance(server, MCPServer | Server):
+        raise InvalidInput(f"expected an MCPServer or a Server, not a {type(server).__name__}")
+    if any(isinstance(layer, _Gate) for layer in server.middleware):
+        raise InvalidInput("this server is already governed", remedy="Call `govern` once.")
+    server.middleware.append(_Gate(peer, actor, allow_unlinked, give_reasons))
+    return server
+
+
+class ToolFailed(Exception):
+    """What a failed outcome records for a tool that returned an error, or no final result."""
+
+
+@dataclass(frozen=True)
+class _Gate:
+    peer: Peer
+    actor: str | None
+    allow_unlinked: bool
+    give_reasons: bool
+
+    async def __call__(
+        self, ctx: ServerRequestContext[Any, Any], call_next: CallNext
+    ) -> HandlerResult:
+        if ctx.method != "tools/call":
+            return await call_next(ctx)
+        try:
+            return await self._serve(ctx, call_next)
+        except FednodeError as error:
+            _log.warning("a tool call got no reply: %s", error.render())
+            # Other messages may describe this peer's insides.
+            detail = f": {error}" if isinstance(error, Unlinked | PayloadMismatch) else ""
+            return _result(_text(f"error[{error.code}]{detail}"), True, {ERROR_KEY: error.code})
+
+    async def _serve(
+        self, ctx: ServerRequestContext[Any, Any], call_next: CallNext
+    ) -> CallToolResult:
+        params = ctx.params or {}
+        name, arguments = params.get("name"), params.get("arguments")
+        if not isinstance(name, str) or not isinstance(arguments, Mapping | None):
+            raise InvalidInput("a tool call has a name, and an object of arguments")
+        call = await aaccept_call(
+            self.peer,
+            from_meta(params.get("_meta")),
+            name,
+            arguments or {},
+            actor=self.actor,
+            allow_unlinked=self.allow_unlinked,
+        )
+        reply = call.replied
+        if reply is None:
+            # Any other parameter, such as `inputResponses`, would be input that no rule has seen.
+            proven = {"name": name, "arguments": call.fields, "_meta": params.get("_meta") or {}}
+            status, fields = await self._work(call, partial(call_next, replace(ctx, params=proven)))
+            if call.job is None:
+                return _result(fields, status != "done", None)
+            reply = await in_thread(partial(_reply, call.job, status, fields), shielded=True)
+        _check_whole(reply)
+        return _result(reply.fields, reply.record["status"] != "done", to_meta(reply))
+
+    async def _work(
+        self, call: Call, tool: Callable[[], Awaitable[HandlerResult]]
+    ) -> tuple[str, dict[str, Any]]:
+        """Runs the tool if it is admitted and has not run. Gives the reply's status and fields."""
+        step = call.run.step(kinds.TOOL, call.name, call.fields)
+        try:
+            may_run = await in_thread(step.begin)
+        except Refused as refused:
+            return "refused", _text(refused.reason if self.give_reasons else "Refused by policy.")
+        if may_run:
+            failure: Exception | None = None
+            try:
+                fields, is_error = _fields_of(await tool())
+                try:
+                    step.output(fields)
+                except LimitExceeded:
+                    # The effect has happened, so the step must not be recorded as failed.
+                    step.output(_text("The tool ran, and its result is too large to record."))
+                if is_error:
+                    failure = ToolFailed("the tool returned an error")
+            except Exception as error:
+                _log.exception("the tool %r failed", call.name)
+                failure = error
+            await in_thread(partial(step.end, failure), shielded=True)
+        if step.outcome is None:
+            raise in_doubt(step.node)
+        _check_whole(step.outcome)
+        fields = _result_fields(step.outcome.fields)
+        if step.outcome.record["status"] == "ok":
+            return "done", fields
+        return "failed", fields or _text("The tool failed.")
+
+
+def _reply(job: Job, status: str, fields: dict[str, Any]) -> Node:
+    if status == "done":
+        with suppress(Refused):
+            return job.reply(fields)
+        fields = _text("The tool ran, and its result was not released.")
+    # After the tool has run, `refused` would tell the caller that nothing happened.
+    decline = job.refuse if status == "refused" else job.fail
+    with suppress(Refused):
+        return decline(fields)
+    # No policy can stop a no that has no fields.
+    return decline()
+
+
+def _fields_of(result: HandlerResult) -> tuple[dict[str, Any], bool]:
+    if result is not None and not isinstance(result, dict):
+        result = result.model_dump(mode="json", by_alias=True, exclude_none=True)
+    if result is None or result.get("resultType", "complete") != "complete":
+        return _text("A governed tool must answer in one round."), True
+    return _result_fields(result), bool(result.get("isError"))
+
+
+def _result_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: fields[name] for name in RESULT_FIELDS if name in fields}
+
+
+def _text(text: str) -> dict[str, Any]:
+    return {"content": [{"type": "text", "text": text}]}
+
+
+def _result(
+    fields: Mapping[str, Any], is_error: bool, meta: dict[str, Any] | None
+) -> CallToolResult:
+    parts = {"content": [], **_result_fields(fields), "isError": is_error, "_meta": meta}
+    try:
+        return CallToolResult.model_validate(parts)
+    except ValidationError:
+        raise Malformed(
+            "the reply's fields are not an MCP tool's result",
+            remedy="Read them with `run.receive`, and tell the delegate.",
+        ) from None
+
+
+def _check_whole(node: Node) -> None:
+    if node.erased:
+        raise Erased(f"{node.erased[0]!r} of {node.ref} was erased")
+
+
+def _proven(outcome: Node) -> CallToolResult:
+    _check_whole(outcome)
+    return _result(outcome.fields, False, to_meta(reply_of(outcome)))
+
+
+def _as_claimed(result: CallToolResult) -> tuple[object, ...]:
+    ref = (result.meta or {}).get(META_KEY)
+    return ref, result.content, result.structured_content, result.is_error
+
+
+def _unanswered(delegation: Node, carried: CallToolResult) -> FednodeError:
+    """The server's word only picks among our own codes. None of its text is passed on."""
+    message = f"{delegation.record['to']} has recorded no reply to {delegation.ref}"
+    kind = error_class(str((carried.meta or {}).get(ERROR_KEY)))
+    if kind is FednodeError:
+        return Unlinked(message, remedy="Check that the server is governed, by that partition.")
+    return Unlinked(
+        f"{message}; its server says, without proof: {kind.code}",
+        remedy="Once that is put right, send the same delegation again with `send_call`.",
+    )
