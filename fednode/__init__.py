@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fednode.proof.report import Report
     from fednode.proof.verifier import verify
     from fednode.sdk.fetching import fetch
+    from fednode.sdk.governed import carry, governed
     from fednode.sdk.job import Job
     from fednode.sdk.peer import Peer, connect, open
     from fednode.sdk.plan_runner import PlanRunner
@@ -43,8 +44,10 @@ __all__ = [
     "StepFailed",
     "Unencodable",
     "Work",
+    "carry",
     "connect",
     "fetch",
+    "governed",
     "open",
     "verify",
 ]
@@ -57,6 +60,7 @@ _HOMES = {
     "proof.report": ("Report",),
     "proof.verifier": ("verify",),
     "sdk.fetching": ("fetch",),
+    "sdk.governed": ("carry", "governed"),
     "sdk.job": ("Job",),
     "sdk.peer": ("Peer", "connect", "open"),
     "sdk.plan_runner": ("PlanRunner",),

@@ -261,3 +261,13 @@ class Unlinked(FednodeError):
 class PayloadMismatch(FednodeError):
     code = "payload-mismatch"
     remedy = "Send exactly the committed name and fields, and find what changed them on the way."
+
+
+class NoRun(FednodeError):
+    code = "no-run"
+    remedy = "Call it inside `with peer.run(...)`. Give a thread `fednode.carry(function)`."
+
+
+class Ungovernable(FednodeError):
+    code = "ungovernable"
+    remedy = "Remove it from the agent, or replace it with something that can be gated."

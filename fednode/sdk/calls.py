@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 from fednode.errors import InvalidInput, LimitExceeded, NotResumable
@@ -24,7 +24,7 @@ def call_once(step: Step, work: Callable[[], Any]) -> Any:
             raise InvalidInput(
                 "the function is async, and never ran", remedy="Use `await run.acall`."
             )
-        _output(step, result)
+        output_result(step, result)
     except BaseException as error:
         step.end(error)
         raise
@@ -39,12 +39,45 @@ async def acall_once(step: Step, work: Callable[[], Any]) -> Any:
         result = work()
         if inspect.isawaitable(result):
             result = await result
-        _output(step, result)
+        output_result(step, result)
     except BaseException as error:
         await in_thread(partial(step.end, error), shielded=True)
         raise
     await in_thread(step.end, shielded=True)
     return _as_recorded(step, result)
+
+
+def as_step(
+    function: Any, name: str | None, step_for: Callable[[str, dict[str, Any]], Step]
+) -> Any:
+    """Wraps a function, sync or async, so that each call is a step with its arguments as fields."""
+    if isinstance(function, staticmethod | classmethod):
+        return type(function)(as_step(function.__func__, name, step_for))
+    called = name or getattr(function, "__name__", None)
+    if not callable(function) or not called:
+        raise InvalidInput(f"expected a function with a name, not {function!r:.60}")
+    check_not_lazy(function)
+    signature = inspect.signature(function)
+    receiver = _receiver_of(function, signature)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        fields = arguments_of(signature, args, kwargs)
+        fields.pop(receiver, None)
+        return once(step_for(called, fields), partial(function, *args, **kwargs))
+
+    async def acall(*args: Any, **kwargs: Any) -> Any:
+        return await call(*args, **kwargs)
+
+    is_async = inspect.iscoroutinefunction(function)
+    once = acall_once if is_async else call_once
+    return wraps(function)(acall if is_async else call)
+
+
+def _receiver_of(function: Callable[..., Any], signature: inspect.Signature) -> str:
+    """A method's `self` or `cls`, which is no field."""
+    owner = getattr(function, "__qualname__", "").rpartition(".")[0]
+    first = next(iter(signature.parameters), "")
+    return first if first in ("self", "cls") and owner and not owner.endswith("<locals>") else ""
 
 
 def bound(function: Callable[..., Any], fields: Mapping[str, Any] | None) -> Callable[[], Any]:
@@ -75,7 +108,7 @@ def check_not_lazy(function: Callable[..., Any]) -> None:
         )
 
 
-def _output(step: Step, result: Any) -> None:
+def output_result(step: Step, result: Any) -> None:
     try:
         step.output({RESULT_FIELD: result})
     except LimitExceeded:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass, field
@@ -24,6 +24,8 @@ class Position(NamedTuple):
     inside: str = ""
     # This thread's last step was already on record.
     replaying: bool = False
+    # Handed-off work that its creator waited for, and so follows even if it has no label.
+    awaited: bool = False
 
 
 @dataclass(eq=False)
@@ -55,11 +57,38 @@ class Cursor:
         self._store(self._own()[0], position)
 
     def parents(self) -> tuple[str, ...]:
+        return self.gathered().last
+
+    def gathered(self) -> Position:
+        """This thread's position, joined with the handed-off work that it must follow."""
         strand, position = self._own()
         with self._lock:
-            tips = [tip for tip in strand.handed_off.values() if tip.labels - position.labels]
-        joined = sorted(ref for tip in tips for ref in tip.last)
-        return tuple(dict.fromkeys((*position.last, *joined)))
+            return _joined(position, strand.handed_off.values())
+
+    def start_at(self, position: Position) -> None:
+        """Sets this context apart: its steps follow `position`, and no creator hears of them."""
+        self._store(_Strand(_worker(), None, at_home=False), position)
+
+    def branch(self) -> tuple[Position, Callable[[Position], None]]:
+        """For work that a framework runs in tasks of its own, on behalf of their creator.
+
+        Gives where the work starts, and a function that tells the creator how far it has got.
+        """
+        creator, position = _HELD.get({}).get(weakref.ref(self)) or self._home
+        strand = _Strand(object(), creator, at_home=False)
+        with self._lock:
+            taken = dict(creator.handed_off)
+
+        def report(reached: Position) -> None:
+            self._tell_creators(strand, reached._replace(awaited=False))
+            if reached.awaited:
+                with self._lock:
+                    for other, tip in taken.items():
+                        if creator.handed_off.get(other) is tip:
+                            del creator.handed_off[other]
+                    creator.handed_off[strand] = reached
+
+        return _joined(position, taken.values())._replace(replaying=False), report
 
     def move_to(self, node: Node, also: tuple[str, ...] = (), *, replaying: bool = False) -> None:
         """`also` are earlier positions that the node does not descend from."""
@@ -67,7 +96,8 @@ class Cursor:
         labels = frozenset(node.header.envelope.labels) | (before.labels if also else frozenset())
         with self._lock:
             for other, tip in list(strand.handed_off.items()):
-                if tip.labels <= labels or set(tip.last) <= set(node.parents):
+                needless = tip.labels <= labels and not tip.awaited
+                if needless or set(tip.last) <= set(node.parents):
                     del strand.handed_off[other]
         self._store(strand, Position((node.ref, *also), labels, before.inside, replaying))
 
@@ -84,6 +114,9 @@ class Cursor:
         _HELD.set({**live, weakref.ref(self): (strand, position)})
         if strand.at_home:
             self._home = (strand, position)
+        self._tell_creators(strand, position)
+
+    def _tell_creators(self, strand: _Strand, position: Position) -> None:
         creator = strand.creator
         with self._lock:
             while creator is not None:
@@ -91,6 +124,15 @@ class Cursor:
                 if position.labels:
                     creator.handed_off[strand] = position
                 creator = creator.creator
+
+
+def _joined(position: Position, handed_off: Iterable[Position]) -> Position:
+    tips = [tip for tip in handed_off if tip.awaited or tip.labels - position.labels]
+    joined = sorted(ref for tip in tips for ref in tip.last)
+    return position._replace(
+        last=tuple(dict.fromkeys((*position.last, *joined))),
+        labels=position.labels.union(*(tip.labels for tip in tips)),
+    )
 
 
 class _Seat:

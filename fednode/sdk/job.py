@@ -11,6 +11,7 @@ from fednode.graph import kinds
 from fednode.graph.names import delegated_lineage
 from fednode.graph.node import Declined, Node, Refused
 from fednode.graph.refs import Ref
+from fednode.sdk import ambient
 from fednode.sdk.arguments import fields_of
 from fednode.sdk.awaiting import awaitable, in_thread
 from fednode.sdk.client import Client
@@ -59,13 +60,27 @@ class Job(Run):
     afail = awaitable(fail)
 
     def __enter__(self) -> Self:
+        self._begin()
+        return super().__enter__()
+
+    def __exit__(self, *raised: Any) -> None:
+        ambient.leave(self)
+        self._end(raised[1])
+
+    async def __aenter__(self) -> Self:
+        await in_thread(self._begin)
+        return super().__enter__()
+
+    async def __aexit__(self, *raised: Any) -> None:
+        ambient.leave(self)
+        await in_thread(partial(self._end, raised[1]), shielded=True)
+
+    def _begin(self) -> None:
         self._trail.actor = self._trail.actor or self.request.record["actor"] or None
         # The block must not start on a ref that proves nothing.
         self.request  # noqa: B018
-        return self
 
-    def __exit__(self, *raised: Any) -> None:
-        error = raised[1]
+    def _end(self, error: BaseException | None) -> None:
         if self.replied is not None or not isinstance(error, Exception):
             return
         # These say nothing of the work, which this or another process may still finish.
@@ -79,12 +94,6 @@ class Job(Run):
             error.add_note(f"fednode could not reply to {self._delegation}: {failure}")
         else:
             error.add_note(f"The delegator's answer is {reply.ref}")
-
-    async def __aenter__(self) -> Self:
-        return await in_thread(self.__enter__)
-
-    async def __aexit__(self, *raised: Any) -> None:
-        await in_thread(partial(self.__exit__, *raised), shielded=True)
 
     def _reply(self, status: str, fields: Mapping[str, Any]) -> Node:
         trail = self._trail

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial, wraps
 from typing import Any, Self, TypeVar, Unpack, cast
 
 from fednode.admission.case import VALUE_FIELD
@@ -17,10 +15,12 @@ from fednode.graph.node import Declined, Node
 from fednode.graph.refs import Ref
 from fednode.graph.times import When
 from fednode.partition.proposal import Proposal, ref_of, text_of, texts_of
+from fednode.sdk import ambient
 from fednode.sdk.arguments import path_of
 from fednode.sdk.awaiting import awaitable
-from fednode.sdk.calls import acall_once, arguments_of, bound, call_once, check_not_lazy
-from fednode.sdk.client import node_from
+from fednode.sdk.calls import acall_once, as_step, bound, call_once
+from fednode.sdk.client import Client, node_from
+from fednode.sdk.cursor import Cursor
 from fednode.sdk.governing import Governed
 from fednode.sdk.keys import key_about
 from fednode.sdk.step import Step
@@ -53,6 +53,15 @@ class Run:
     def last(self) -> list[str]:
         """The parents that this thread's or task's next step would have."""
         return list(self._trail.cursor.parents())
+
+    @property
+    def cursor(self) -> Cursor:
+        """For integrations, whose frameworks move work between tasks."""
+        return self._trail.cursor
+
+    @property
+    def client(self) -> Client:
+        return self._trail.client
 
     def bind(
         self,
@@ -121,23 +130,10 @@ class Run:
         if not isinstance(kind, str):
             raise InvalidInput('name the kind of step, as in @run.recorded("tool")')
 
-        def decorate(function: F) -> F:
-            check_not_lazy(function)
-            signature = inspect.signature(function)
+        def step_for(called: str, fields: dict[str, Any]) -> Step:
+            return self.step(kind, called, fields, **options)
 
-            def call(*args: Any, **kwargs: Any) -> Any:
-                fields = arguments_of(signature, args, kwargs)
-                step = self.step(kind, name or function.__name__, fields, **options)
-                return once(step, partial(function, *args, **kwargs))
-
-            async def acall(*args: Any, **kwargs: Any) -> Any:
-                return await call(*args, **kwargs)
-
-            is_async = inspect.iscoroutinefunction(function)
-            once = acall_once if is_async else call_once
-            return cast("F", wraps(function)(acall if is_async else call))
-
-        return decorate
+        return lambda function: cast("F", as_step(function, name, step_for))
 
     def commit(
         self,
@@ -266,16 +262,17 @@ class Run:
     aclose = awaitable(close)
 
     def __enter__(self) -> Self:
+        ambient.enter(self)
         return self
 
     def __exit__(self, *raised: Any) -> None:
-        return None
+        ambient.leave(self)
 
     async def __aenter__(self) -> Self:
-        return self
+        return self.__enter__()
 
     async def __aexit__(self, *raised: Any) -> None:
-        return None
+        self.__exit__(*raised)
 
     def _is_delegation(self, node: str | Node) -> bool:
         client, ref = self._trail.client, Ref.parse(ref_of(node))
