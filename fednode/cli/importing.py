@@ -15,12 +15,16 @@ app = group()
 
 @app.command("import", epilog="Example: fednode import run.json --lineage bank.example/cage/run-1")
 def import_(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A CAGE bundle.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A CAGE bundle, or OTLP JSON.")],
     lineage: Annotated[
-        str, typer.Option("--lineage", metavar="LINEAGE", help="The new run to hold it.")
+        str,
+        typer.Option(
+            "--lineage", metavar="LINEAGE", help="The new run, or the prefix of each trace's."
+        ),
     ],
     topology: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Check it against this, and keep both.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Check a bundle against this, and keep both."),
     ] = None,
     directory: Directory = HERE,
     token: TokenFile = None,

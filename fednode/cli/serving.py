@@ -78,6 +78,7 @@ def serve(
 ) -> None:
     """Run the peer, until SIGTERM or Ctrl-C."""
     from fednode.daemon.serve import serve as run
+    from fednode.integrations.otlp import receiver
 
     if anchor_every is not None and not 0 < anchor_every < float("inf"):
         raise InvalidInput("--anchor-every must be a number of seconds above 0")
@@ -90,7 +91,7 @@ def serve(
         answer(as_json, ready, f"ready {partition} peers={listen} api={api}")
         sys.stdout.flush()
 
-    run(directory, announce, anchor_every)
+    run(directory, announce, anchor_every, [receiver.run])
 
 
 @app.command(epilog="Example: fednode status -C bank")

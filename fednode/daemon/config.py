@@ -7,7 +7,13 @@ import re
 
 import msgspec
 
-from fednode.daemon import publishing_config, timestamping_config, witness_service_config
+from fednode.daemon import (
+    otlp_config,
+    publishing_config,
+    timestamping_config,
+    witness_service_config,
+)
+from fednode.daemon.otlp_config import OtlpConfig
 from fednode.daemon.publishing_config import PublishConfig
 from fednode.daemon.timestamping_config import TimestampsConfig
 from fednode.daemon.witness_service_config import WitnessConfig
@@ -44,6 +50,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     publish: PublishConfig = PublishConfig()
     timestamps: TimestampsConfig = TimestampsConfig()
     witness: WitnessConfig = WitnessConfig()
+    otlp: OtlpConfig = OtlpConfig()
 
     def __post_init__(self) -> None:
         checks = {
@@ -82,7 +89,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             for key, value in msgspec.structs.asdict(self).items()
             if not isinstance(value, msgspec.Struct)
         }
-        tables = (publishing_config, timestamping_config, witness_service_config)
+        tables = (publishing_config, timestamping_config, witness_service_config, otlp_config)
         return _TEMPLATE.format(**values) + "".join(table.TEMPLATE for table in tables)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import signal
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing
 from functools import partial
 
@@ -19,22 +19,32 @@ from fednode.files import StrPath
 
 # Is given the prefix and the two addresses.
 Announce = Callable[[str, str, str], None]
+# A task from a higher layer. It is given the peer, and a `task_status` to say that it has started.
+Service = Callable[..., Awaitable[None]]
 
 _log = logging.getLogger(__name__)
 
 
-def serve(path: StrPath, announce: Announce, anchor_every: float | None = None) -> None:
+def serve(
+    path: StrPath,
+    announce: Announce,
+    anchor_every: float | None = None,
+    services: Sequence[Service] = (),
+) -> None:
     """Runs until SIGTERM or SIGINT, then drains and anchors."""
     with closing(OpenPeer(path, SERVING)) as peer:
         try:
-            trio.run(run_peer, peer, announce, anchor_every or peer.directory.config.anchor_every)
+            period = anchor_every or peer.directory.config.anchor_every
+            trio.run(run_peer, peer, announce, period, services)
         except ExceptionGroup as failures:
             if isinstance(failures.exceptions[0], FednodeError):
                 raise failures.exceptions[0] from None
             raise
 
 
-async def run_peer(peer: OpenPeer, announce: Announce, anchor_every: float) -> None:
+async def run_peer(
+    peer: OpenPeer, announce: Announce, anchor_every: float, services: Sequence[Service] = ()
+) -> None:
     config, member = peer.directory.config, peer.member
     with (
         trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals,
@@ -43,13 +53,13 @@ async def run_peer(peer: OpenPeer, announce: Announce, anchor_every: float) -> N
         peer.on_join = partial(_follow, listeners)
         listeners.follow()
         async with trio.open_nursery() as nursery:
-            for outside in (publishing.run, timestamping.run, witness_service.run):
+            for outside in (publishing.run, timestamping.run, witness_service.run, *services):
                 await nursery.start(outside, peer)
             announce(config.prefix, config.listen, config.api)
-            nursery.start_soon(_repeat, member.anchor_round, anchor_every, peer, anchor_every)
+            nursery.start_soon(repeat, member.anchor_round, anchor_every, peer, anchor_every)
             for work in (member.witness_round, member.gossip_round, member.evidence_round):
-                nursery.start_soon(_repeat, work, config.gossip_every, peer)
-            nursery.start_soon(_repeat, listeners.follow, config.gossip_every, peer)
+                nursery.start_soon(repeat, work, config.gossip_every, peer)
+            nursery.start_soon(repeat, listeners.follow, config.gossip_every, peer)
             await anext(signals)
             nursery.cancel_scope.cancel()
         await trio.to_thread.run_sync(listeners.drain_agents)
@@ -61,9 +71,7 @@ def _follow(listeners: Listeners) -> None:
     _attempt(listeners.follow)
 
 
-async def _repeat(
-    work: Callable[[], None], period: float, peer: OpenPeer, delay: float = 0
-) -> None:
+async def repeat(work: Callable[[], None], period: float, peer: OpenPeer, delay: float = 0) -> None:
     """With jitter, so that peers which started together do not stay in step."""
     last_complaint = ""
     await trio.sleep(delay)

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from fednode.errors import BadFile, InvalidInput
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fednode.errors import BadFile, InvalidInput, LimitExceeded
 from fednode.files import StrPath, read_text
 from fednode.integrations import cage
 from fednode.integrations.cage import Imported
+from fednode.integrations.otlp import importing as otlp
 from fednode.sdk.client import Client
 
 MAX_FILE_BYTES = 64 * 2**20
 
 _WHAT_IS_READ = (
-    'Give a CAGE attestation bundle in JSON: alone, or as {"bundle": ..., "topology": ...}.'
+    'Give a CAGE attestation bundle in JSON: alone, or as {"bundle": ..., "topology": ...}. '
+    "Or give OTLP traces in JSON: one request with `resourceSpans`, an array of them, or lines."
 )
 
 
@@ -25,6 +30,14 @@ def import_file(
 ) -> Imported:
     """Stores all of the file as observed nodes, or nothing. Repeating it changes nothing."""
     text = read_text(path, MAX_FILE_BYTES)
+    with _reading(path, _WHAT_IS_READ):
+        requests = otlp.requests_in(text)
+    if requests is not None:
+        if topology is not None:
+            raise InvalidInput(f"{path} is OTLP, which has no topology", remedy="Leave it out.")
+        with _reading(path, "Correct or remove that part. Nothing was imported."):
+            spans = otlp.read_spans(requests)
+        return otlp.import_spans(peer, spans, lineage, actor=actor)
     if cage.looks_like_bundle(_parsed(path, text, _WHAT_IS_READ)):
         declared = None
         if topology is not None:
@@ -35,7 +48,15 @@ def import_file(
 
 
 def _parsed(path: StrPath, text: str, remedy: str) -> object:
-    try:
+    with _reading(path, remedy):
         return cage.parse(text)
+
+
+@contextmanager
+def _reading(path: StrPath, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except LimitExceeded:
+        raise
     except InvalidInput as error:
         raise BadFile(f"{path}: {error}", remedy=remedy) from None

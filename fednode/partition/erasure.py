@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
@@ -24,10 +24,15 @@ from fednode.partition.events import Events
 from fednode.partition.marks import ERASED, WAITING
 from fednode.partition.query import visible
 from fednode.partition.walks import held
+from fednode.store.held_spans import HeldSpan
 from fednode.store.nodes import Entry, Filter, chunks
+from fednode.store.schema import UNSCRUBBED
 from fednode.store.store import Store
 from fednode.store.tables import Tables, Transaction
 from fednode.v1 import node_pb2 as pb
+
+# The label of a span that lost a field before it had a node for an erasure to name.
+ERASED_WHILE_HELD = "erased-while-held"
 
 # Shorter values turn up everywhere by chance.
 _SHORTEST_SOUGHT = 6
@@ -63,7 +68,12 @@ def erase(
         else:
             entries = eraser.members(target, size)
         known = [eraser.erase(entry, names) for entry in entries]
-        if not entries:
+        spans = [] if isinstance(target, Ref) else transaction.held_spans.under(target)
+        known += (
+            _strip(transaction, span, lambda one: names is None or one.name in names)
+            for span in spans
+        )
+        if not entries and not spans:
             raise NotFound(f"this peer has no node under {target}")
         if missing := set(names or ()) - set().union(*known):
             raise NotFound(
@@ -113,8 +123,16 @@ class _Eraser:
         found: set[Ref] = set()
         for lineage, gone in self._gone.items():
             found.update(self._holding(lineage, [value for _, _, value in gone], size))
+            self._strip_held(lineage, [value for _, _, value in gone])
         self._result.still_held = sorted(found)
         return self._result
+
+    def _strip_held(self, lineage: str, values: Sequence[bytes]) -> None:
+        """A held span has no ref to report, so it loses each field in which a value appears."""
+        appears = _seeker(values)
+        for span in self._transaction.held_spans.under(lineage):
+            if span.lineage == lineage:
+                _strip(self._transaction, span, appears)
 
     def _is_repeated(self, lineage: str, entry: Entry, one: pb.Field) -> bool:
         """Another admitted step is its own record, even if it has the same name and value."""
@@ -131,15 +149,11 @@ class _Eraser:
         return _LATER_ATTEMPT.sub("", key)
 
     def _holding(self, lineage: str, values: Sequence[bytes], size: int) -> Iterator[Ref]:
-        texts = [text for value in values if len(text := value.strip(b'"')) >= _SHORTEST_SOUGHT]
-        whole, inside = set(texts), list(dict.fromkeys(texts))[:_MOST_SOUGHT_INSIDE]
-        tables, pending = self._transaction, [lineage] if texts else []
+        appears = _seeker(values)
+        tables, pending = self._transaction, [lineage] if _sought(values) else []
         while pending:
             for (position, header), fields in self._open_in(pending.pop(), size):
-                if any(
-                    one.value.strip(b'"') in whole or any(text in one.value for text in inside)
-                    for one in fields
-                ):
+                if any(map(appears, fields)):
                     yield header.ref
                 if position >= 0 and header.core.delegation.to == tables.partition:
                     pending.append(delegated_lineage(tables.partition, header.ref.id))
@@ -203,6 +217,34 @@ class _Eraser:
         record = transaction.append(seal(core, [header]), empty, [entry])
         transaction.mark(ERASED, "", record)
         self._result.records.append(record)
+
+
+def _sought(values: Sequence[bytes]) -> list[bytes]:
+    return [text for value in values if len(text := value.strip(b'"')) >= _SHORTEST_SOUGHT]
+
+
+def _seeker(values: Sequence[bytes]) -> Callable[[pb.Field], bool]:
+    texts = _sought(values)
+    whole, inside = set(texts), list(dict.fromkeys(texts))[:_MOST_SOUGHT_INSIDE]
+    return lambda one: one.value.strip(b'"') in whole or any(text in one.value for text in inside)
+
+
+def _strip(
+    transaction: Transaction, span: HeldSpan, is_doomed: Callable[[pb.Field], bool]
+) -> set[str]:
+    """Takes fields out of a span that waits for its parent. Returns the names of all it had."""
+    pair = transaction.held_spans.proposals(span)
+    names = {one.name for proposal in pair.proposals for one in proposal.fields}
+    size = pair.ByteSize()
+    for proposal in pair.proposals:
+        for index in reversed(range(len(proposal.fields))):
+            if is_doomed(proposal.fields[index]):
+                del proposal.fields[index]
+    if pair.ByteSize() < size:
+        pair.proposals[0].labels[:] = sorted({*pair.proposals[0].labels, ERASED_WHILE_HELD})
+        transaction.held_spans.put(span, pair)
+        transaction.meta.set(UNSCRUBBED, "yes")
+    return names
 
 
 def run_of(tables: Tables, header: Header) -> str:

@@ -14,7 +14,7 @@ from fednode.graph.names import qualify
 from fednode.graph.node import Node
 from fednode.graph.refs import ShortRef
 from fednode.proof.report import Report
-from fednode.report.view import Row, party_of, standing
+from fednode.report.view import Row, party_of, row_of, standing
 
 if TYPE_CHECKING:
     from fednode.sdk.peer import Peer
@@ -81,7 +81,7 @@ class _Record:
 
 
 def _explain(record: _Record, asked: Node, node: Node, waiting: bool | None) -> Row:
-    row, judged = node.to_json(), node.header.judged
+    row, judged = row_of(node), node.header.judged
     decision = row["decision"] or {}
     cites = decision.get("cites", [])
     cleared = {qualify(node.partition, label) for label in row["clears"]}
@@ -101,6 +101,7 @@ def _explain(record: _Record, asked: Node, node: Node, waiting: bool | None) -> 
             for label in sorted({*node.envelope.labels, *cleared})
         ],
         "delegation": node.under and record.mention(node.under),
+        **({"inside": record.mention(row["nested_in"])} if "nested_in" in row else {}),
         "state": [_state(record, cite) for cite in cites if cite["role"] == STATE],
         "cites": [cite for cite in cites if cite["role"] != STATE],
         "approvals": list(_approvals(record, node)),

@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterator
 from fednode.errors import InvalidInput, NotFound
 from fednode.graph import kinds
 from fednode.graph.names import is_reserved
+from fednode.graph.nesting import enclosing_span
 from fednode.report.provenance import prov_document
 from fednode.report.view import Item, View, listing, party_of, quoted, title_of
 
 _FILLS = {kinds.REFUSAL: "#fde0dd", kinds.APPROVAL: "#d9f0f7"}
 _MERMAID_SYNTAX = re.compile(r"[^A-Za-z0-9 .,/\u0080-\U0010ffff-]")
 _LABEL_WIDTH = 48
+_DOT_NESTING = " [style=dotted, dir=none, label=encloses]"
 
 
 def jsonl(view: View) -> Iterator[str]:
@@ -42,8 +44,9 @@ def mermaid(view: View) -> Iterator[str]:
         yield "  end"
     for ref in _cut(view):
         yield f"  {_id(view, ref)}([{label(*_cut_label(view, ref))}])"
-    for parent, child, cut in _edges(view):
-        yield f"  {parent} {'-.->' if cut else '-->'} {child}"
+    for parent, child, cut, nests in _edges(view):
+        arrow = "-. encloses .-" if nests else "-.->" if cut else "-->"
+        yield f"  {parent} {arrow} {child}"
     for kind, fill in _FILLS.items():
         yield f"  classDef {kind} fill:{fill},color:#000"
 
@@ -71,8 +74,9 @@ def dot(view: View) -> Iterator[str]:
         yield "  }"
     for ref in _cut(view):
         yield f"  {_id(view, ref)} [{label(*_cut_label(view, ref))}, style=dashed];"
-    for parent, child, cut in _edges(view):
-        yield f"  {parent} -> {child}{' [style=dashed]' if cut else ''};"
+    for parent, child, cut, nests in _edges(view):
+        style = _DOT_NESTING if nests else " [style=dashed]" if cut else ""
+        yield f"  {parent} -> {child}{style};"
     yield "}"
 
 
@@ -107,6 +111,11 @@ def cage(view: View, format: str, run: str | None) -> tuple[str, list[str]]:
         raise InvalidInput(
             f"the bundle does not prove that it holds all of {run}",
             remedy="Disclose the whole run.",
+        )
+    if any(node.lineage == run and enclosing_span(node) for node in nodes):
+        raise InvalidInput(
+            f"{run} holds nested spans, and a CAGE bundle would show their nesting as data flow",
+            remedy="Export another format.",
         )
     exported = export_run(nodes, run)
     text = exported.bundle if format == "cage" else exported.topology
@@ -147,7 +156,9 @@ def _cut_label(view: View, ref: str) -> list[str]:
     return [f"{party_of(ref)}@{view.short(ref)}", "not shown"]
 
 
-def _edges(view: View) -> Iterator[tuple[str, str, bool]]:
+def _edges(view: View) -> Iterator[tuple[str, str, bool, bool]]:
+    """Both ends, whether the edge is cut, and whether it is only a span's nesting."""
     for item in view.items:
         for parent in (*item.parents, *item.cut):
-            yield _id(view, parent), _id(view, item.ref), parent not in view.nodes
+            ends = _id(view, parent), _id(view, item.ref)
+            yield *ends, parent not in view.nodes, "nested_in" in item.row

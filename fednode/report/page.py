@@ -18,12 +18,14 @@ from typing import Any
 
 from fednode.graph import kinds
 from fednode.graph.names import is_reserved
+from fednode.graph.nesting import enclosing_span
 from fednode.graph.node import Node
 from fednode.graph.shape import MAX_TIME
 from fednode.graph.times import SECOND
 from fednode.proof.completeness import under
 from fednode.proof.report import INSUFFICIENT, INVALID, UNTRUSTED, VERIFIED, Finding, Report
 from fednode.report.layout import lay_out
+from fednode.report.view import row_of
 from fednode.trust.heads import VerifiedHead
 
 FIELD_CHARACTERS = 20_000
@@ -156,6 +158,8 @@ def _not_checked(report: Report, expect: Expectations) -> str:
     if report.nodes and all(map(is_reserved, report.runs)):
         items.append("No run is shown whole. Other steps and refusals may exist.")
     items += map(_finding, report.not_checked)
+    if any(map(enclosing_span, report.nodes)):
+        items.append("Where a span's input came from. Dotted lines show nesting, not data flow.")
     items.append("Whether an agent told the truth, or acted without going through the gate.")
     return _section("Not checked", items, "not-checked")
 
@@ -252,7 +256,7 @@ def _head(head: VerifiedHead, anchor: bool) -> Any:
 
 
 def _node(node: Node, budget: _FieldBudget) -> dict[str, Any]:
-    row = node.to_json()
+    row = row_of(node)
     values, encodings = row.pop("fields"), row.pop("encodings")
     view: dict[str, Any] = _shown(row)
     # An opened body with no fields gives its own empty list. Only an unopened one gives a tuple.

@@ -9,6 +9,8 @@ from fednode.graph import kinds
 from fednode.report.view import (
     ADMITTED,
     AWAITS_OUTCOME,
+    NO_PARENT_SPAN,
+    NOT_DATA_FLOW,
     OBSERVED,
     REFUSED,
     Row,
@@ -38,6 +40,7 @@ def in_words(facts: Row) -> Iterator[str]:
     sections = {
         "Asked" if decided else "Recorded": _asked(row),
         "Fields": _fields(row),
+        "Inside": _inside(facts),
         "Because": _because(facts) if decided else (),
         "Policy": _policy(facts) if decided else (),
         "Warnings": [f"rule {quoted(rule)} failed, but only warns" for rule in facts["warnings"]],
@@ -88,6 +91,14 @@ def _fields(row: Row) -> Iterator[str]:
     if names[_MOST_FIELDS:]:
         yield f"also {listing(names[_MOST_FIELDS:])}"
     yield from (f"{how}: {listing(row[how])}" for how in ("withheld", "erased") if row[how])
+
+
+def _inside(facts: Row) -> Iterator[str]:
+    if "inside" in facts:
+        yield _mention(facts["inside"])
+        yield f"this is {NOT_DATA_FLOW}: the trace does not say where its input came from"
+    if facts["node"].get("parent_span_missing"):
+        yield f"unknown: {NO_PARENT_SPAN}"
 
 
 def _because(facts: Row) -> Iterator[str]:
@@ -174,7 +185,8 @@ def _then(facts: Row) -> Iterator[str]:
     if (outcome := facts["outcome"]) and outcome["shown"]:
         how = f", as resolved by {_who(outcome)}" if outcome["record"]["resolved"] else ""
         status = outcome["record"]["status"]
-        yield f"it ended {status} at {outcome['time']} ({_short(outcome['ref'])}){how}"
+        when = ", as recorded at" if row["observed"] else " at"
+        yield f"it ended {status}{when} {outcome['time']} ({_short(outcome['ref'])}){how}"
     elif row["outcome"]:
         yield f"it ended {row['outcome']['status']} ({_short(row['outcome']['ref'])})"
     elif row["kind"] in AWAITS_OUTCOME:

@@ -38,6 +38,9 @@ def _relate_parents(document: _Document, view: View, row: Row) -> None:
     for number, ref in enumerate(row["parents"]):
         parent = _name("node", ref)
         follows_step = ref in view.rows and view.rows[ref]["kind"] in kinds.STEPS
+        if ref == row.get("nested_in"):
+            # Every PROV relation claims an influence, so nesting is only an attribute.
+            continue
         if row["kind"] == kinds.OUTCOME and number == 0:
             document.relate("wasGeneratedBy", entity=node, activity=parent)
         elif row["kind"] not in kinds.STEPS or ref not in view.rows:
@@ -60,6 +63,8 @@ def _attributes(view: View, row: Row) -> dict[str, Any]:
         "refusedBy": [failure["rule"] for failure in row["record"].get("failures", ())],
         "label": row["envelope"]["labels"],
         "under": row["under"],
+        "nestedIn": "nested_in" in row and _qualified(_name("node", row["nested_in"])),
+        "parentSpanMissing": row.get("parent_span_missing"),
         "record": row["record"] and json.dumps(row["record"]),
         "fields": row["fields"] and json.dumps(row["fields"]),
         "encodings": row["encodings"] and json.dumps(row["encodings"]),

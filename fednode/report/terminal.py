@@ -46,11 +46,12 @@ def draw(view: View, *, colour: bool = False, ascii_only: bool = False) -> Itera
         zone = "  " + paint(f"[zone {quoted(row['zone'])}]", _DIM) if zoned and row["zone"] else ""
         yield f"{beside:<{width}}  {paint(short, _DIM)}  {state}  {title_of(row)}{actor}{zone}"
         notes = view.notes(item)
-        if rail.undrawn:
+        if rail.undrawn and "nested_in" not in row:
             notes.append(f"follows {listing([view.short(ref) for ref in rail.undrawn])} (no line)")
         if item.cut:
             cut = [f"{party_of(ref)}@{view.short(ref)}" for ref in item.cut]
-            notes.append(f"cut: follows {listing(cut)}, not shown")
+            verb = "inside" if "nested_in" in row else "follows"
+            notes.append(f"cut: {verb} {listing(cut)}, not shown")
         for note in notes:
             yield f"{below:<{width + len(short) + state_width + 8}}{note}"
     yield ""

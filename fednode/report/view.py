@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 from fednode.graph import kinds
+from fednode.graph.nesting import enclosing_span, lacks_parent_span
 from fednode.graph.node import Node
 from fednode.proof.report import Report
 
@@ -18,6 +19,9 @@ Row = dict[str, Any]
 ADMITTED, REFUSED, OBSERVED, UNKNOWN = "admitted", "refused", "observed", "unknown"
 # The other steps take effect by being recorded, so they wait for no outcome.
 AWAITS_OUTCOME = frozenset({kinds.PROMPT, kinds.TOOL, kinds.DELEGATION})
+
+NOT_DATA_FLOW = "nesting, not data flow"
+NO_PARENT_SPAN = "its parent span is missing"
 
 _SHORT_DIGITS = 8
 _WORD = re.compile(r"[\w.:/@-]+")
@@ -41,6 +45,12 @@ def listing(words: Sequence[str], most: int = 6) -> str:
 
 def party_of(ref: str) -> str:
     return ref.rpartition("@")[0]
+
+
+def row_of(node: Node) -> Row:
+    """Only a span with a parent has the last two keys."""
+    nesting = {"nested_in": enclosing_span(node), "parent_span_missing": lacks_parent_span(node)}
+    return node.to_json() | {key: value for key, value in nesting.items() if value}
 
 
 def standing(row: Row) -> str | None:
@@ -99,7 +109,7 @@ class View:
 
     @cached_property
     def rows(self) -> dict[str, Row]:
-        return {ref: node.to_json() for ref, node in self.nodes.items()}
+        return {ref: row_of(node) for ref, node in self.nodes.items()}
 
     @cached_property
     def _digits(self) -> int:
@@ -142,6 +152,10 @@ class View:
         """What a reader must not miss about an item, a line each."""
         row, record = item.row, item.row["record"]
         notes = ["imported after the fact, with no decision"] if standing(row) == OBSERVED else []
+        if outer := row.get("nested_in"):
+            notes = [f"imported; ran inside {self.short(outer)} ({NOT_DATA_FLOW})"]
+        if row.get("parent_span_missing"):
+            notes.append(NO_PARENT_SPAN)
         match row["kind"]:
             case kinds.REFUSAL:
                 notes += (

@@ -61,14 +61,20 @@ CREATE TABLE accesses (
     number INTEGER PRIMARY KEY, time INTEGER NOT NULL, grant_position INTEGER NOT NULL,
     client TEXT NOT NULL, asked TEXT NOT NULL, nodes INTEGER NOT NULL, error TEXT NOT NULL
 );
-CREATE TABLE grants (digest BLOB PRIMARY KEY, position INTEGER NOT NULL)
-"""
-# A store may lack this table and still be of this format, since nothing else refers to it.
-_TIMESTAMPS = """
-CREATE TABLE IF NOT EXISTS timestamps (
+CREATE TABLE grants (digest BLOB PRIMARY KEY, position INTEGER NOT NULL);
+
+CREATE TABLE timestamps (
     origin TEXT NOT NULL, size INTEGER NOT NULL, root BLOB NOT NULL, token BLOB NOT NULL,
     PRIMARY KEY (origin, size)
-)
+);
+
+CREATE TABLE held_spans (
+    lineage TEXT NOT NULL, span TEXT NOT NULL, parent TEXT NOT NULL, started INTEGER NOT NULL,
+    received INTEGER NOT NULL, size INTEGER NOT NULL, proposals BLOB NOT NULL,
+    PRIMARY KEY (lineage, span)
+);
+CREATE INDEX held_spans_by_parent ON held_spans (lineage, parent);
+CREATE INDEX held_spans_by_age ON held_spans (received, size)
 """
 
 
@@ -110,7 +116,6 @@ def prepare(session: Session, partition: str, algorithm: str) -> None:
             f"the store belongs to {owner}, not to {partition}@{algorithm}",
             remedy="Restore the prefix, hash and store that fednode.toml had.",
         )
-    session.run(_TIMESTAMPS)
     # A killed process may have written entries that it never synced. This write syncs
     # them, before any head can cover them.
     meta.set("opened", str(int(meta.get("opened") or 0) + 1))

@@ -13,6 +13,7 @@ from fednode.store.census import CensusTables
 from fednode.store.database import Session
 from fednode.store.foreign import Foreign
 from fednode.store.heads import Heads
+from fednode.store.held_spans import HeldSpans
 from fednode.store.nodes import Entry, Nodes, short_id
 from fednode.store.schema import UNSCRUBBED, Meta
 from fednode.store.secrets import Secrets
@@ -40,6 +41,7 @@ class Tables:
         self.secrets = Secrets(session)
         self.accesses = AccessLog(session)
         self.timestamps = Timestamps(session)
+        self.held_spans = HeldSpans(session)
 
     def find(self, ref: Ref) -> Entry | None:
         local = ref.partition == self.partition

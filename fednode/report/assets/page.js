@@ -5,7 +5,9 @@ const byId = (id) => document.getElementById(id);
 // A row's height is in pixels. Widths are shares of a lane, so the drawing stretches to fit.
 const ROW = 66, CARD = 52, BAND = 4, LANE = 400, LEFT = 40, RIGHT = 388, LEDGER_ROWS = 500;
 const AWAITS_OUTCOME = ["prompt", "tool", "delegation"];
-const FILTERS = ["refused", "approval", "failed", "unknown", "observed", "withheld", "erased", "cut edge"];
+const FILTERS = ["refused", "approval", "failed", "unknown", "observed", "withheld", "erased", "cut edge", "parent missing"];
+// A span's fields that say little of what it did.
+const SPAN_DETAILS = ["span", "other_attributes", "span_events"];
 const nodes = new Map(), rowOf = new Map(), cards = [];
 let selected = 0, filter = null, matches = [], haystacks = null;
 
@@ -20,6 +22,8 @@ const number = (value) => value.toLocaleString("en");
 const short = (ref) => ref.replace(/(:[0-9a-f]{12})[0-9a-f]{52,}$/, "$1…");
 const members = (row) => (row.folded ? [row.node, row.folded] : [row.node]);
 const kindOf = (node) => (node.kind === "refusal" ? node.record.kind : node.kind).replace("_", " ");
+const isSpan = (node) => node.observed && node.fields.some((one) => one.name === "span");
+const nests = ([, child]) => Boolean(data.rows[child].node.nested_in);
 const caption = (node) => text(`${kindOf(node) === node.name ? "" : kindOf(node)} #${node.index}`, "kind");
 
 // Each mark is a filter's name, a tone and words: colour never carries a meaning alone.
@@ -35,6 +39,7 @@ function marks(row) {
   else if (status) found.push(["failed", "warn", `! ${node.outcome ? "outcome: " : ""}${status}`]);
   else if (AWAITS_OUTCOME.includes(node.kind)) found.push(["unknown", "warn", "? outcome unknown"]);
   if (node.parents.some((ref) => !nodes.has(ref))) found.push(["cut edge", "warn", "✂ cut edge"]);
+  if (node.parent_span_missing) found.push(["parent missing", "warn", "? parent span missing"]);
   if (node.kind === "zone_transition") {
     found.push(["", "zone", `zone ${node.record.source} → ${node.record.destination}`]);
   } else if (node.zone !== "default") found.push(["", "zone", `zone ${node.zone}`]);
@@ -47,7 +52,18 @@ function marks(row) {
 }
 const chips = (list) => list.map(([, tone, words]) => text(words, `chip ${tone}`));
 
-function gist(node) {
+function spanGist({ node, folded }) {
+  const first = (one, names) => names.map((name) => one?.fields.find((field) => field.name === name)).find(Boolean);
+  const asked = first(node, ["model", "input", "messages"]);
+  const got = first(folded, ["error", "messages", "documents", "output"]);
+  const said = (field, most) => field &&
+    `${field.name}: ${field.text.slice(0, most)}${field.text.length > most ? "…" : ""}`;
+  return [said(asked, got ? 40 : 120), said(got, 120)].filter(Boolean).join(" → ");
+}
+
+function gist(row) {
+  const { node } = row;
+  if (isSpan(node)) return spanGist(row);
   if (node.kind === "refusal") return node.record.failures.map((one) => one.rule).join(", ");
   if (node.kind === "delegation") return `to ${node.record.to}`;
   if (node.kind === "approval") return `by ${node.actor}`;
@@ -61,7 +77,7 @@ function card(row, place) {
   // Where they crowd, the marks push the gist out and then shorten, so that none goes unseen.
   const made = el("button", `card ${node.kind}`,
     el("span", "line", text(node.name, "title"), caption(node), first),
-    el("span", "line", text(gist(node), "gist"), rest));
+    el("span", "line", text(gist(row), "gist"), rest));
   made.title = [node.time, ...row.marks.map((mark) => mark[2])].join("\n");
   made.classList.toggle("cut", row.marks.some(([name]) => name === "cut edge"));
   made.classList.toggle("observed", Boolean(node.observed));
@@ -84,36 +100,46 @@ function route([parent, child, track]) {
   return { x, d: turn + (track ? `V${end - 8}Q${x} ${end} ${x + 8} ${end}H${to + LEFT}` : `V${top}`) };
 }
 
-function svg(d, top, height) {
+// `lines` holds two sets of paths: of dependence, and of nesting.
+const noLines = () => [new Set(), new Set()];
+
+function svg(lines, top, height) {
   const make = (tag) => document.createElementNS("http://www.w3.org/2000/svg", tag);
-  const picture = make("svg"), path = make("path");
+  const picture = make("svg");
   picture.setAttribute("viewBox", `0 ${top} ${data.lanes.length * LANE} ${height}`);
   picture.setAttribute("preserveAspectRatio", "none");
   picture.setAttribute("aria-hidden", "true");
-  path.setAttribute("d", d);
-  picture.append(path);
+  lines.forEach((parts, nesting) => {
+    if (nesting && !parts.size) return;
+    const path = make("path");
+    path.setAttribute("d", [...parts].join(""));
+    if (nesting) path.classList.add("nesting");
+    picture.append(path);
+  });
   return picture;
 }
 
 // A band is a few rows with their slice of the edges. The browser skips those out of view, and
 // breaks printed pages between them.
 function draw() {
-  const paths = Array.from({ length: Math.ceil(data.rows.length / BAND) }, () => new Set());
+  const paths = Array.from({ length: Math.ceil(data.rows.length / BAND) }, noLines);
   for (const edge of data.edges) {
     const { x, d } = route(edge), first = Math.floor(edge[0] / BAND), last = Math.floor(edge[1] / BAND);
-    paths[first].add(d);
-    paths[last].add(d);
+    const sort = Number(nests(edge));
+    paths[first][sort].add(d);
+    paths[last][sort].add(d);
     const through = `M${x} 0V${data.rows.length * ROW}`;
-    for (let band = first + 1; band < last; band++) paths[band].add(through);
+    for (let band = first + 1; band < last; band++) paths[band][sort].add(through);
   }
   paths.forEach((path, band) => {
     const rows = data.rows.slice(band * BAND, (band + 1) * BAND);
     const made = rows.map((row, place) => card(row, band * BAND + place));
-    const holder = el("div", "band", svg([...path].join(""), band * BAND * ROW, rows.length * ROW), made);
+    const holder = el("div", "band", svg(path, band * BAND * ROW, rows.length * ROW), made);
     holder.style.height = `${rows.length * ROW}px`;
     cards.push(...made);
     byId("rows").append(holder);
   });
+  byId("nesting").hidden = !data.edges.some(nests);
   byId("lanes").append(...data.lanes.map((lane) => el("div", "", text(lane))));
   byId("chart").style.setProperty("--lanes", data.lanes.length);
   byId("scroller").classList.toggle("wide", data.lanes.length > 2);
@@ -143,14 +169,18 @@ function value(field) {
   return el("div", "", cut, shown, ["base64", "repr"].includes(field.type) && el("small", "", field.type));
 }
 
+const isDetail = (node, field) => isSpan(node) && SPAN_DETAILS.includes(field.name);
+const spanDetails = (node) => node.fields.filter((field) => isDetail(node, field))
+  .map((field) => el("div", "", text(node.kind === "outcome" ? `${field.name}, at its end` : field.name, "muted"), value(field)));
+
 function fields(node) {
   if (node.sealed) return el("p", "", chips([["", "quiet", "▨ withheld"]]), " Only the header was disclosed.");
   const pairs = [
-    ...node.fields.map((field) => [field.name, value(field)]),
+    ...node.fields.filter((field) => !isDetail(node, field)).map((field) => [field.name, value(field)]),
     ...node.withheld.map((name) => [name, text("▨ withheld", "chip quiet")]),
     ...node.erased.map((name) => [name, text("⌫ erased", "chip quiet")]),
   ];
-  return pairs.length ? facts(pairs) : el("p", "muted", "No fields.");
+  return pairs.length ? facts(pairs) : el("p", "muted", isSpan(node) ? "None but the span's details, below." : "No fields.");
 }
 
 function ruling(node) {
@@ -187,18 +217,21 @@ function describe(row) {
   const part = (title, ...body) => el("section", "", el("h4", "", title), body);
   const record = Object.entries(node.kind === "refusal" ? node.record.record : node.record);
   const notes = data.notes.filter((note) => members(row).some((one) => one.ref === note.ref));
+  const details = members(row).flatMap(spanDetails);
   const unknown = row.marks.some(([name]) => name === "unknown");
   return [
     el("h3", "", text(node.name), " ", caption(node)),
     el("p", "marks", chips(row.marks)),
+    node.nested_in && el("p", "muted", "Ran inside ", link(node.nested_in), ". That is nesting, not data flow."),
     part("Fields", fields(node)),
     node.outcome && part("Outcome", folded ? fields(folded) : link(node.outcome.ref)),
     unknown && part("Outcome", el("p", "", "Unknown. The bundle holds none, which does not mean that the step never ran.")),
     rule.length > 0 && part("Rule", ...rule),
     notes.length > 0 && part("Not established", notes.map((note) => el("p", "note", text(note.message)))),
+    details.length > 0 && part("The span's details", details),
     part("Proof", ...proof(node), folded && facts([["outcome", text(folded.ref, "name")], ["its index", number(folded.index)]])),
     part("Header", facts([["time", node.time], ["actor", node.actor], ["run", node.lineage], ["place in run", node.seq],
-      ["zone", node.zone], ...record, ["rests on", node.parents.map((ref) => link(ref))],
+      ["zone", node.zone], ...record, [node.nested_in ? "ran inside" : "rests on", node.parents.map((ref) => link(ref))],
       ["acts under", node.under && link(node.under)], ["audience", node.audience],
       ["labels", node.envelope.labels], ["clears", node.clears], ["zones behind", node.envelope.zones]])),
   ].filter(Boolean);
@@ -213,7 +246,9 @@ function select(place, focus = false) {
   byId("detail").replaceChildren(...describe(data.rows[place]));
   byId("detail").scrollTop = 0;
   const touching = data.edges.filter(([parent, child]) => parent === place || child === place);
-  const lit = svg(touching.map((edge) => route(edge).d).join(""), 0, data.rows.length * ROW);
+  const lines = noLines();
+  for (const edge of touching) lines[Number(nests(edge))].add(route(edge).d);
+  const lit = svg(lines, 0, data.rows.length * ROW);
   byId("lit")?.remove();
   lit.id = "lit";
   byId("rows").append(lit);

@@ -1,0 +1,1 @@
+"""OpenTelemetry spans as observed nodes, from a file or from an exporter."""

@@ -1,0 +1,124 @@
+"""A file of OTLP JSON as observed nodes: one run for each trace, stored whole or not at all."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from fednode.errors import FednodeError, InvalidInput, KeyConflict, LimitExceeded
+from fednode.graph.names import check_lineage
+from fednode.graph.node import Node
+from fednode.graph.values import without_repeated_keys
+from fednode.integrations.cage import Imported
+from fednode.integrations.otlp.mapping import key_of, placed, proposals_for, run_of
+from fednode.integrations.otlp.spans import Span, spans_in
+from fednode.partition.partition import MAX_PROPOSALS
+from fednode.partition.proposal import text_of
+from fednode.sdk.client import Client
+from fednode.v1 import api_pb2 as api
+
+MAX_SPANS = MAX_PROPOSALS // 2
+
+
+def _without_nulls(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """In protobuf's JSON, null stands for a key that is left out."""
+    return {key: value for key, value in without_repeated_keys(pairs).items() if value is not None}
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_nulls)
+# Files that were joined end to end may each have begun with a byte order mark.
+_NEXT_VALUE = re.compile("[^ \t\r\n\ufeff]")
+
+
+def requests_in(text: str) -> list[object] | None:
+    """One request, an array or lines of them. None if the text is something else."""
+    requests: list[object] = []
+    end, is_otlp = 0, False
+    while start := _NEXT_VALUE.search(text, end):
+        try:
+            value, end = _DECODER.raw_decode(text, start.start())
+        except (ValueError, RecursionError) as error:
+            raise InvalidInput(f"not valid JSON: {error}") from None
+        found = value if isinstance(value, list) else [value]
+        is_otlp = is_otlp or any(isinstance(one, dict) and "resourceSpans" in one for one in found)
+        # An empty request is written with no key at all.
+        requests += (one for one in found if one != {})
+    return requests if is_otlp else None
+
+
+def read_spans(requests: list[object]) -> list[Span]:
+    spans: dict[tuple[str, str], Span] = {}
+    for number, request in enumerate(requests, 1):
+        try:
+            for span in spans_in(request):
+                if isinstance(span, InvalidInput):
+                    raise span
+                if spans.setdefault((span.trace, span.id), span) != span:
+                    raise InvalidInput(f"two spans that differ have the id {span.id}")
+                if len(spans) > MAX_SPANS:
+                    raise LimitExceeded(f"an import holds at most {MAX_SPANS:,} spans")
+        except FednodeError as error:
+            raise error.at(f"request {number}") from None
+    if not spans:
+        raise InvalidInput("it holds no span")
+    return list(spans.values())
+
+
+def import_spans(
+    peer: Client, spans: list[Span], lineage: str, *, actor: str | None = None
+) -> Imported:
+    check_lineage(text_of("lineage", lineage))
+    runs: dict[str, list[Span]] = defaultdict(list)
+    for span in sorted(spans, key=lambda span: (span.start, span.trace, span.id)):
+        runs[run_of(span, lineage)].append(span)
+    proposals: list[api.Proposal] = []
+    erased: list[Node] = []
+    for run, members in runs.items():
+        stored = {node.key: node for node in peer.query(run) if node.lineage == run}
+        known = set(stored)
+        for span in _outermost_first(members):
+            earlier = stored.get(key_of(span.id))
+            # A span that is stored keeps its place, even if its parent has come since.
+            found = key_of(span.parent) in known if earlier is None else bool(earlier.parents)
+            known.add(key_of(span.id))
+            try:
+                pair = proposals_for(span, lineage, actor)
+            except FednodeError as error:
+                raise error.at(f"span {span.id}") from None
+            for proposal in placed(pair, span.parent, found=found):
+                if (node := stored.get(proposal.key)) is not None and node.erased:
+                    erased.append(node)
+                else:
+                    proposals.append(proposal)
+    try:
+        committed = peer.send(proposals) if proposals else []
+    except KeyConflict as conflict:
+        raise KeyConflict(
+            f"{lineage} already holds one of these spans, with other contents: {conflict}",
+            remedy="Import under a new lineage.",
+        ) from None
+    nodes = erased + [one.node for one in committed]
+    return Imported(lineage, nodes, all(one.replayed for one in committed))
+
+
+def _outermost_first(spans: list[Span]) -> Iterator[Span]:
+    """Each span is followed by those inside it. A ring is cut at one of its members."""
+    by_id = {span.id: span for span in spans}
+    inside = defaultdict(list)
+    for span in spans:
+        inside[span.parent].append(span)
+    done: set[str] = set()
+    for top in spans:
+        climbed = set()
+        while top.id not in done and top.parent in by_id and top.id not in climbed:
+            climbed.add(top.id)
+            top = by_id[top.parent]
+        pending = [top]
+        while pending:
+            span = pending.pop()
+            if span.id not in done:
+                done.add(span.id)
+                yield span
+                pending += reversed(inside[span.id])

@@ -1,0 +1,241 @@
+"""Reads spans from OTLP's JSON form, which is also how received requests are read."""
+
+from __future__ import annotations
+
+import base64
+import math
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+
+from fednode.errors import InvalidInput
+
+T = TypeVar("T")
+
+_SPAN_KINDS = ("unspecified", "internal", "server", "client", "producer", "consumer")
+_STATUS_CODES = ("unset", "ok", "error")
+_HEX = re.compile("[0-9a-fA-F]*")
+
+
+class _Message(msgspec.Struct, rename="camel"):
+    """The protocol asks a reader to pass over keys that it does not know."""
+
+
+class _Array(_Message):
+    values: list[_Value] = []
+
+
+class _Pairs(_Message):
+    values: list[_Pair] = []
+
+
+class _Value(_Message):
+    string_value: str | None = None
+    bool_value: bool | None = None
+    int_value: int | None = None
+    double_value: float | None = None
+    bytes_value: str | None = None
+    array_value: _Array | None = None
+    kvlist_value: _Pairs | None = None
+
+
+class _Pair(_Message):
+    key: str = ""
+    value: _Value | None = None
+
+
+class _Described(_Message):
+    attributes: list[_Pair] = []
+
+
+class _Scope(_Described):
+    name: str = ""
+    version: str = ""
+
+
+class _Event(_Described):
+    name: str = ""
+    time_unix_nano: int = 0
+
+
+class _Link(_Described):
+    trace_id: str = ""
+    span_id: str = ""
+
+
+class _Status(_Message):
+    code: int | str = 0
+    message: str = ""
+
+
+class _Span(_Link):
+    parent_span_id: str | None = None
+    trace_state: str = ""
+    name: str = ""
+    kind: int | str = 0
+    start_time_unix_nano: int = 0
+    end_time_unix_nano: int = 0
+    events: list[_Event] = []
+    links: list[_Link] = []
+    status: _Status | None = None
+    dropped_attributes_count: int = 0
+    dropped_events_count: int = 0
+    dropped_links_count: int = 0
+
+
+class _ScopeSpans(_Message):
+    scope: _Scope | None = None
+    # Each is read apart, so that a bad one costs no other.
+    spans: list[Any] = []
+
+
+class _ResourceSpans(_Message):
+    resource: _Described | None = None
+    scope_spans: list[_ScopeSpans] = []
+    # The name before version 0.15 of the protocol.
+    instrumentation_library_spans: list[_ScopeSpans] = []
+
+
+class _Request(_Message):
+    resource_spans: list[_ResourceSpans]
+
+
+@dataclass(frozen=True)
+class Span:
+    # Ids are in lower-case hex. A root's parent is empty.
+    trace: str
+    id: str
+    parent: str
+    name: str
+    start: int
+    end: int
+    status: str
+    message: str
+    attributes: dict[str, Any]
+    events: list[dict[str, Any]]
+    # Its kind, links, resource and scope, and what its sender dropped.
+    context: dict[str, Any]
+
+
+def spans_in(request: object) -> Iterator[Span | InvalidInput]:
+    """Each span, or what is wrong with it. Raises if the request around them is wrong."""
+    number = 0
+    for group in _convert(request, _Request).resource_spans:
+        resource = _mapping(group.resource.attributes) if group.resource else {}
+        for scoped in (*group.scope_spans, *group.instrumentation_library_spans):
+            scope = scoped.scope or _Scope()
+            made_by = _filled(
+                name=scope.name, version=scope.version, attributes=_mapping(scope.attributes)
+            )
+            for raw in scoped.spans:
+                number += 1
+                try:
+                    yield _span(_convert(raw, _Span), resource, made_by)
+                except InvalidInput as error:
+                    yield InvalidInput(f"span {number}: {error}")
+
+
+def _convert(raw: object, shape: type[T]) -> T:
+    try:
+        # The protocol writes 64-bit numbers as text.
+        return msgspec.convert(raw, shape, strict=False)
+    except (msgspec.ValidationError, UnicodeError, RecursionError) as error:
+        raise InvalidInput(str(error)) from None
+
+
+def _span(raw: _Span, resource: dict[str, Any], scope: dict[str, Any]) -> Span:
+    status = raw.status or _Status()
+    trace, id = _id("traceId", raw.trace_id, 16), _id("spanId", raw.span_id, 8)
+    if not trace or not id:
+        raise InvalidInput(f"its {'spanId' if trace else 'traceId'} is absent or all zeros")
+    # One that is not understood must not be recorded as a success.
+    if (code := _named(status.code, "STATUS_CODE_", _STATUS_CODES)) not in _STATUS_CODES:
+        raise InvalidInput(f"its status code {status.code!r:.50} is not 0, 1 or 2")
+    links = [
+        _filled(
+            trace_id=_id("a link's traceId", link.trace_id, 16),
+            span_id=_id("a link's spanId", link.span_id, 8),
+            attributes=_mapping(link.attributes),
+        )
+        for link in raw.links
+    ]
+    dropped = _filled(
+        attributes=raw.dropped_attributes_count,
+        events=raw.dropped_events_count,
+        links=raw.dropped_links_count,
+    )
+    return Span(
+        trace,
+        id,
+        _id("parentSpanId", raw.parent_span_id or "", 8),
+        raw.name,
+        _time(raw.start_time_unix_nano),
+        _time(raw.end_time_unix_nano),
+        code,
+        status.message,
+        _mapping(raw.attributes),
+        [
+            _filled(
+                name=one.name,
+                time_unix_nano=str(_time(one.time_unix_nano)),
+                attributes=_mapping(one.attributes),
+            )
+            for one in raw.events
+        ],
+        _filled(
+            kind=_named(raw.kind, "SPAN_KIND_", _SPAN_KINDS),
+            trace_state=raw.trace_state,
+            links=links,
+            dropped=dropped,
+            resource=resource,
+            scope=scope,
+        ),
+    )
+
+
+def _id(what: str, text: str, size: int) -> str:
+    """Hex and base64 of one size differ in length, so neither can pass for the other."""
+    data = b""
+    if len(text) == 2 * size and _HEX.fullmatch(text):
+        data = bytes.fromhex(text)
+    else:
+        with suppress(ValueError):
+            data = base64.b64decode(text + "=" * (-len(text) % 4), b"-_", validate=True)
+    if text and len(data) != size:
+        raise InvalidInput(f"{what} {text!r:.50} is not {size} bytes in hex or base64")
+    return data.hex() if any(data) else ""
+
+
+def _time(nanoseconds: int) -> int:
+    if not 0 <= nanoseconds < 2**64:
+        raise InvalidInput("a time is not an unsigned 64-bit count of nanoseconds")
+    return nanoseconds
+
+
+def _named(given: int | str, prefix: str, names: tuple[str, ...]) -> str:
+    text = str(given).removeprefix(prefix).lower()
+    return {str(number): name for number, name in enumerate(names)}.get(text, text)
+
+
+def _filled(**values: object) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value}
+
+
+def _mapping(pairs: list[_Pair]) -> dict[str, Any]:
+    return {pair.key: _plain(pair.value) for pair in sorted(pairs, key=lambda pair: pair.key)}
+
+
+def _plain(value: _Value | None) -> object:
+    if value is None:
+        return None
+    if value.array_value is not None:
+        return [_plain(one) for one in value.array_value.values]
+    if value.kvlist_value is not None:
+        return _mapping(value.kvlist_value.values)
+    if value.double_value is not None and not math.isfinite(value.double_value):
+        return str(value.double_value)
+    return next((one for one in msgspec.structs.astuple(value) if one is not None), None)

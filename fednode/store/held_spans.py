@@ -1,0 +1,61 @@
+"""Spans that were acknowledged, and wait for their parent. They are not yet in the log."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fednode.store.database import Session
+from fednode.v1 import api_pb2 as api
+
+_COLUMNS = "SELECT lineage, span, parent, started, received FROM held_spans"
+_ONE = "WHERE lineage = ? AND span = ?"
+
+
+class HeldSpan(NamedTuple):
+    lineage: str
+    span: str
+    parent: str
+    # Both in microseconds: by the sender's clock, and by this peer's.
+    started: int
+    received: int
+
+
+class HeldSpans:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def put(self, held: HeldSpan, proposals: api.CommitRequest) -> None:
+        data = proposals.SerializeToString()
+        self.remove(held)
+        sql = "INSERT INTO held_spans VALUES (?, ?, ?, ?, ?, ?, ?)"
+        self._session.run(sql, (*held, len(data), data))
+
+    def remove(self, held: HeldSpan) -> None:
+        self._session.run(f"DELETE FROM held_spans {_ONE}", held[:2])
+
+    def proposals(self, held: HeldSpan) -> api.CommitRequest:
+        rows = self._session.all(f"SELECT proposals FROM held_spans {_ONE}", held[:2])
+        return api.CommitRequest.FromString(bytes(rows[0][0]))
+
+    def get(self, lineage: str, span: str) -> HeldSpan | None:
+        return next(iter(self._where(_ONE, lineage, span)), None)
+
+    def oldest(self) -> HeldSpan | None:
+        return next(iter(self._where("ORDER BY received LIMIT 1")), None)
+
+    def inside(self, lineage: str, parent: str) -> list[HeldSpan]:
+        found = self._where("WHERE lineage = ? AND parent = ?", lineage, parent)
+        return sorted(found, key=lambda held: (held.started, held.span))
+
+    def under(self, lineage: str) -> list[HeldSpan]:
+        below = lineage + "/"
+        clause = "WHERE lineage = ? OR substr(lineage, 1, ?) = ?"
+        return self._where(clause, lineage, len(below), below)
+
+    def totals(self) -> tuple[int, int]:
+        """How many are held, and their bytes."""
+        count, size = self._session.all("SELECT count(*), sum(size) FROM held_spans")[0]
+        return int(count), int(size or 0)
+
+    def _where(self, clause: str, *params: object) -> list[HeldSpan]:
+        return [HeldSpan(*row) for row in self._session.all(f"{_COLUMNS} {clause}", params)]
