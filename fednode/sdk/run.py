@@ -133,7 +133,10 @@ class Run:
         def step_for(called: str, fields: dict[str, Any]) -> Step:
             return self.step(kind, called, fields, **options)
 
-        return lambda function: cast("F", as_step(function, name, step_for))
+        def decorate(function: F) -> F:
+            return cast("F", as_step(function, name, step_for))
+
+        return decorate
 
     def commit(
         self,
