@@ -44,7 +44,9 @@ def run_line(line, folder, served):
 
 
 def test_the_guide_ends_in_a_verified_bundle(tmp_path):
-    assert follow((ROOT / "docs/guide.md").read_text(), tmp_path).startswith("verified")
+    assert follow((ROOT / "docs/guide.md").read_text(), tmp_path).startswith("Erased")
+    report = fednode.verify(tmp_path / "decision.fedproof", trust=tmp_path / "federation.txt")
+    assert report.verdict == "verified"
 
 
 def test_the_readme_example_ends_in_a_verified_bundle(tmp_path):

@@ -21,6 +21,11 @@ PRINTS = {
         "in doubt: pay",
         "sent receipt TX-1",
     ],
+    "langgraph_mcp.py": [
+        "waiting: A payment that rests on the vendor's answer needs an approval.",
+        "paid Acme 25,000",
+        "audit: verified, across bank.example and vendor.example",
+    ],
     "plan_across_peers.py": [
         "publish waits for a person",
         "published: clear",

@@ -72,7 +72,7 @@ def _check_outcome(core: pb.Core, step: Header, others: Sequence[Header]) -> Non
     if step.core.kind != kinds.DELEGATION:
         return
     reply = reply_among(step, others)
-    if reply is None and outcome.status in ("ok", "refused"):
+    if reply is None and outcome.status not in ("failed", "retry"):
         raise InvalidInput("a delegation's result is its reply, which must be a parent too")
     if reply is not None and REPLY_AS_OUTCOME[reply.core.reply.status] != outcome.status:
         raise InvalidInput("a delegation's outcome must have the status of its reply")

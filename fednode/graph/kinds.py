@@ -54,7 +54,7 @@ WITH_RECORD = frozenset(
     }
 )
 
-OUTCOME_STATUSES = ("ok", "failed", "refused", "retry")
+OUTCOME_STATUSES = ("ok", "failed", "refused", "retry", "interrupted")
 REPLY_STATUSES = ("done", "refused", "failed")
 VERIFICATION_STATUSES = ("passed", "failed")
 

@@ -29,7 +29,7 @@ class ReplyRecord(Record, frozen=True):
 
 
 class OutcomeRecord(Record, frozen=True):
-    status: Literal["ok", "failed", "refused", "retry"] | None = None
+    status: Literal["ok", "failed", "refused", "retry", "interrupted"] | None = None
     resolved: bool = False
 
 

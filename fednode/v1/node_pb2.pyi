@@ -305,7 +305,9 @@ class Outcome(_message.Message):
     RESOLVED_FIELD_NUMBER: _builtins.int
     STEP_NAME_FIELD_NUMBER: _builtins.int
     status: _builtins.str
-    """ok, failed, refused, or retry: the step did not take effect and may run again."""
+    """ok, failed, refused; retry: it did not take effect and may run again; interrupted: it stopped
+    part-way, and another step may take its work up.
+    """
     step_kind: _builtins.str
     resolved: _builtins.bool
     """An operator recorded it, not the step's actor."""

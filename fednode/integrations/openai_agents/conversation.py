@@ -11,12 +11,11 @@ from contextlib import suppress
 from contextvars import Context
 from typing import Any, TypeVar
 
-from pydantic_core import to_jsonable_python
-
 from fednode.errors import FednodeError
 from fednode.graph import kinds
 from fednode.graph.node import Declined, Node
 from fednode.graph.refs import Ref
+from fednode.integrations.plain import plain
 from fednode.sdk import ambient
 from fednode.sdk.awaiting import in_thread
 from fednode.sdk.calls import output_result
@@ -26,14 +25,6 @@ from fednode.sdk.run import Run
 from fednode.sdk.step import Step
 
 T = TypeVar("T")
-
-
-def plain(value: Any) -> Any:
-    """Models, enums and dates as JSON. What has no such form is left for the step to judge."""
-    try:
-        return value if isinstance(value, bytes) else to_jsonable_python(value, by_alias=False)
-    except ValueError:
-        return value
 
 
 class Conversation:

@@ -17,7 +17,8 @@ from agents.tool_context import ToolContext
 from fednode.errors import FednodeError, InvalidInput, Ungovernable
 from fednode.graph.node import Refused
 from fednode.integrations.openai_agents import internals
-from fednode.integrations.openai_agents.conversation import Conversation, plain
+from fednode.integrations.openai_agents.conversation import Conversation
+from fednode.integrations.plain import plain
 from fednode.sdk import ambient
 from fednode.sdk.run import Run
 

@@ -1,0 +1,14 @@
+"""Governs a LangGraph graph: its nodes, its tool and model calls, and edits of its state."""
+
+from importlib.util import find_spec
+
+from fednode.errors import MissingExtra
+
+if find_spec("langgraph") is None:
+    raise MissingExtra("governing a LangGraph graph needs the extra `langgraph`")
+
+from fednode.integrations.langgraph.governor import govern
+from fednode.integrations.langgraph.routes import Routes, routes
+from fednode.integrations.langgraph.work import current_run
+
+__all__ = ["Routes", "current_run", "govern", "routes"]

@@ -1,0 +1,58 @@
+"""Turns a refusal that waits for an approval into an interrupt.
+
+Resuming grants nothing: only the approval in the log admits the retry. `interrupt()` is not used,
+because it hands out answers by position, and parallel tools would get each other's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from langgraph.errors import GraphInterrupt
+from langgraph.types import Interrupt
+
+from fednode.graph.node import Refused
+from fednode.integrations.langgraph.internals import Task
+
+# In the outcome of an attempt that stopped for an approval.
+WAITING_FIELD = "waiting_for"
+
+
+class Answers:
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._answer: Any = None
+        self._asked: set[str] = set()
+
+    def take(self, refusals: Iterable[str]) -> None:
+        """For a task whose last attempt stopped for these."""
+        self._asked = set(refusals)
+        if self._asked:
+            self._answer = self._task.take_answer()
+
+    def waits(self, error: BaseException) -> bool:
+        """False once the caller has resumed with `False`, which gives the step up."""
+        if not isinstance(error, Refused) or not error.approvable:
+            return False
+        answers = (self._answer, self._task.answer_to(_interrupt_id(error)))
+        return error.refusal.ref not in self._asked or all(one is not False for one in answers)
+
+
+def interrupt_for(waiting: Iterable[Refused]) -> GraphInterrupt:
+    return GraphInterrupt([Interrupt(_question(one), id=_interrupt_id(one)) for one in waiting])
+
+
+def _question(refused: Refused) -> dict[str, Any]:
+    refusal = refused.refusal
+    return {
+        "refusal": refusal.ref,
+        "name": refusal.name,
+        "rules": refused.rules,
+        "reason": refused.reason,
+    }
+
+
+def _interrupt_id(refused: Refused) -> str:
+    # LangGraph takes a dictionary as answers by id only if each key is 32 hex digits.
+    return refused.refusal.header.ref.id[:16].hex()

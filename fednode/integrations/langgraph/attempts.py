@@ -1,0 +1,81 @@
+"""Admits a task or a call that LangGraph may run again: after a retry, an interrupt or a crash.
+
+Each attempt is a step of its own, under the next key of one stem, and is judged anew.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+
+from fednode.errors import Erased, KeyConflict, NotApproved
+from fednode.graph import kinds
+from fednode.graph.body import holds_values
+from fednode.graph.node import Node, Refused
+from fednode.partition.proposal import parents_of
+from fednode.sdk.client import Client
+from fednode.sdk.keys import derived_key
+from fednode.v1 import api_pb2 as api
+from fednode.v1 import node_pb2 as pb
+
+
+@dataclass
+class Attempts:
+    client: Client
+    proposal: api.Proposal
+    stem: str
+    # The labels of the proposal's parents.
+    carried: Collection[str]
+
+    def first(self) -> Node | None:
+        """Admits the first attempt, or raises `Refused`. None if there has been one already."""
+        with suppress(KeyConflict, Erased):
+            committed = self.client.send([self._keyed(self.proposal, 1)])[0]
+            if not committed.replayed:
+                return committed.admitted()
+        return None
+
+    def recorded(self) -> list[Node]:
+        """The attempts so far, each with its outcome."""
+        attempts = []
+        for number in count(1):
+            found = next(self.client.query(self.proposal.lineage, key=self._key(number)), None)
+            if found is None:
+                break
+            attempts.append(self.client.get(found))
+        return attempts
+
+    def next(self, earlier: list[Node]) -> Node:
+        """Admits another attempt, as the approved retry if the last one waits for an approval."""
+        proposal, last = self.proposal, earlier[-1]
+        waits = last.kind == kinds.REFUSAL and last.record["approvable"] and self.is_same(last)
+        if waits:
+            proposal = api.Proposal(retry_of=[last.ref])
+            proposal.MergeFrom(self.proposal)
+            # What ran before it in its node has run again, but the approval is for these parents.
+            proposal.ClearField("parents")
+            proposal.parents.extend(parents_of(last.parents))
+        try:
+            return self.client.send([self._keyed(proposal, len(earlier) + 1)])[0].admitted()
+        except NotApproved:
+            raise Refused(last) from None
+
+    def admit(self) -> Node:
+        return self.first() or self.next(self.recorded())
+
+    def has_values(self, attempt: Node) -> bool:
+        body = pb.Body(fields=attempt.encoded_fields)
+        return attempt.name == self.proposal.name and holds_values(body, self.proposal.fields)
+
+    def is_same(self, attempt: Node) -> bool:
+        """It had these values, and no fewer labels."""
+        return self.has_values(attempt) and set(self.carried) <= set(attempt.envelope.labels)
+
+    def _key(self, number: int) -> str:
+        return derived_key(self.stem, f"#{number}")
+
+    def _keyed(self, proposal: api.Proposal, number: int) -> api.Proposal:
+        proposal.key = self._key(number)
+        return proposal

@@ -1,0 +1,165 @@
+"""`govern`: a copy of a compiled graph, with a gate around each node."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Self, TypeVar, cast
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.channels import EphemeralValue
+from langgraph.constants import START
+from langgraph.graph.state import CompiledStateGraph
+from langgraph.prebuilt import ToolNode
+from langgraph.types import RetryPolicy
+
+from fednode.errors import InvalidInput, Ungovernable
+from fednode.graph.names import check_lineage
+from fednode.graph.node import Declined, Refused
+from fednode.integrations.langgraph import calls, internals  # noqa: F401 - `calls` registers itself
+from fednode.integrations.langgraph.edits import admitted_command, is_edit
+from fednode.integrations.langgraph.nodes import Gate, NoteWriter, Place
+from fednode.integrations.langgraph.notes import CHANNEL, NotesChannel
+from fednode.integrations.langgraph.scope import SCOPE, Scope, Settings, outermost_scope
+from fednode.integrations.langgraph.tools import gated_tools
+from fednode.integrations.langgraph.work import RUNNING
+from fednode.partition.proposal import texts_of
+from fednode.sdk.awaiting import in_thread
+from fednode.sdk.client import Client
+
+G = TypeVar("G", bound=CompiledStateGraph[Any, Any, Any, Any])
+
+
+def govern(
+    graph: G,
+    peer: Client,
+    *,
+    lineage: str | None = None,
+    actor: str | None = None,
+    zone: str | None = None,
+    labels: Mapping[str, Iterable[str]] | None = None,
+    state_keys: Iterable[str] | None = None,
+) -> G:
+    """Each thread is recorded under `lineage`. With none, the graph joins the enclosing run."""
+    internals.check_names()
+    if not isinstance(peer, Client):
+        raise InvalidInput(f"expected a peer from fednode.connect or open, not {peer!r:.60}")
+    settings = Settings(
+        peer,
+        None if lineage is None else check_lineage(lineage),
+        actor,
+        zone,
+        {name: texts_of(f"the labels of {name!r}", on) for name, on in (labels or {}).items()},
+        None if state_keys is None else frozenset(texts_of("state_keys", state_keys)),
+    )
+    return cast("G", _governed(graph, settings))
+
+
+class GovernedGraph(CompiledStateGraph[Any, Any, Any, Any]):
+    fednode_settings: Settings
+
+    def copy(self, update: dict[str, Any] | None = None) -> Self:
+        copied = super().copy(update)
+        copied.fednode_settings = self.fednode_settings
+        return copied
+
+    def stream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        def chunks() -> Iterator[Any]:
+            yield from super(GovernedGraph, self).stream(*self._enter(input, config), **kwargs)
+
+        return chunks()
+
+    async def astream(
+        self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> AsyncIterator[Any]:
+        chunks: Any = super().astream(
+            *await in_thread(partial(self._enter, input, config)), **kwargs
+        )
+        try:
+            async for chunk in chunks:
+                yield chunk
+        finally:
+            await chunks.aclose()
+
+    def _enter(self, given: Any, config: RunnableConfig | None) -> tuple[Any, RunnableConfig]:
+        scope, config = self._scope(config), config or {}
+        if is_edit(given):
+            given = admitted_command(scope, given)
+        return given, {**config, "configurable": {**config.get("configurable", {}), SCOPE: scope}}
+
+    def _scope(self, config: RunnableConfig | None) -> Scope:
+        settings, work = self.fednode_settings, RUNNING.get()
+        if work is not None:
+            return work.inner_scope(settings)
+        return outermost_scope(settings, internals.merged_configurable(self.config, config))
+
+
+def _governed(graph: Any, settings: Settings) -> GovernedGraph:
+    if isinstance(graph, GovernedGraph):
+        raise InvalidInput("the graph is governed already")
+    if type(graph) is not CompiledStateGraph:
+        raise Ungovernable(
+            f"a {type(graph).__name__} cannot be governed",
+            remedy="Pass what StateGraph.compile() returns.",
+        )
+    governed: Any = copy.copy(graph)
+    governed.__class__, governed.fednode_settings = GovernedGraph, settings
+    keys = frozenset(graph.builder.channels)
+    triggers = frozenset(trigger for node in graph.nodes.values() for trigger in node.triggers)
+    lasting = {name for name in triggers if not isinstance(graph.channels[name], EphemeralValue)}
+    governed.channels = {**graph.channels, CHANNEL: NotesChannel(lasting)}
+    governed.retry_policy = _sparing_refusals(graph.retry_policy)
+    governed.nodes = {}
+    for name, node in graph.nodes.items():
+        _check_not_cached(name, node.cache_policy or graph.cache_policy)
+        # A router has a schema of its own, and a tool can ask for the whole state.
+        reaches_all = bool(graph.builder.branches.get(name)) or isinstance(node.bound, ToolNode)
+        given = [node.channels] if isinstance(node.channels, str) else node.channels
+        place = Place(
+            name,
+            settings,
+            node.triggers,
+            given,
+            sorted(keys) if reaches_all else (),
+            keys,
+            triggers,
+        )
+        governed.nodes[name] = _gated(node, place)
+    return cast("GovernedGraph", governed)
+
+
+def _gated(node: Any, place: Place) -> Any:
+    bound, subgraphs = node.bound, node.subgraphs
+    if isinstance(bound, ToolNode):
+        bound = gated_tools(bound)
+    elif isinstance(bound, CompiledStateGraph) and not isinstance(bound, GovernedGraph):
+        bound = _governed(bound, place.settings)
+        subgraphs = [bound] if subgraphs else []
+    if not all(isinstance(subgraph, GovernedGraph) for subgraph in subgraphs):
+        raise Ungovernable(
+            f"the node {place.name!r} calls a graph whose nodes would run with no gate",
+            remedy="Govern that graph too, before you compile this one.",
+        )
+    return internals.rebuilt(
+        node,
+        bound if place.name == START else Gate(place, bound),
+        NoteWriter(place),
+        subgraphs=subgraphs,
+        retry_policy=node.retry_policy and _sparing_refusals(node.retry_policy),
+    )
+
+
+def _check_not_cached(name: str, cache_policy: object) -> None:
+    if cache_policy is not None and name != START:
+        raise Ungovernable(
+            f"the node {name!r} has a cache policy, and a cache hit would skip its gate",
+            remedy="Remove the cache policy, or cache inside the node.",
+        )
+
+
+def _sparing_refusals(policies: Sequence[RetryPolicy]) -> tuple[RetryPolicy, ...]:
+    def retries(policy: RetryPolicy, error: Exception) -> bool:
+        return not isinstance(error, Refused | Declined) and internals.would_retry(policy, error)
+
+    return tuple(policy._replace(retry_on=partial(retries, policy)) for policy in policies)

@@ -1,0 +1,140 @@
+"""Every private name of LangGraph that the gate rests on."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, MutableSequence
+from importlib import import_module
+from importlib.metadata import version
+from typing import Any
+
+from langchain_core.runnables import Runnable, RunnableConfig
+from langgraph.prebuilt import ToolNode
+
+from fednode.errors import Ungovernable
+
+SENDS = "__pregel_tasks"
+_WRITE = "__pregel_send"
+_READ = "__pregel_read"
+_TASK_ID = "__pregel_task_id"
+_SCRATCHPAD = "__pregel_scratchpad"
+_RESUME_MAP = "__pregel_resume_map"
+_NODE_ERROR = "__pregel_node_error"
+_PUSH = "__pregel_push"
+_CONSTANTS = {
+    "TASKS": SENDS,
+    "PUSH": _PUSH,
+    "CONFIG_KEY_SEND": _WRITE,
+    "CONFIG_KEY_READ": _READ,
+    "CONFIG_KEY_TASK_ID": _TASK_ID,
+    "CONFIG_KEY_SCRATCHPAD": _SCRATCHPAD,
+    "CONFIG_KEY_RESUME_MAP": _RESUME_MAP,
+    "CONFIG_KEY_NODE_ERROR": _NODE_ERROR,
+}
+_NAMES = {
+    "langgraph.pregel._retry": ["_should_retry_on"],
+    "langgraph.pregel._read": ["PregelNode.copy"],
+    "langgraph._internal._config": ["ensure_config"],
+    "langgraph._internal._scratchpad": ["PregelScratchpad.get_null_resume"],
+    "langgraph.types": ["Command._update_as_tuples"],
+    "langgraph.prebuilt": [
+        "ToolNode._execute_tool_sync",
+        "ToolNode._execute_tool_async",
+        "ToolNode._func",
+        "ToolNode._afunc",
+    ],
+}
+
+
+def unsupported(problem: str) -> Ungovernable:
+    return Ungovernable(
+        f"langgraph {version('langgraph')} cannot be governed: {problem}",
+        remedy="Install langgraph 1.3, or a later fednode.",
+    )
+
+
+def check_names() -> None:
+    for name, value in _CONSTANTS.items():
+        if _find("langgraph._internal._constants", name) != value:
+            raise unsupported(f"its {name} has changed")
+    for module, names in _NAMES.items():
+        for name in names:
+            _find(module, name)
+
+
+def _find(module: str, path: str) -> Any:
+    try:
+        found: Any = import_module(module)
+        for part in path.split("."):
+            found = getattr(found, part)
+    except (ImportError, AttributeError):
+        raise unsupported(f"it has no {module}.{path}") from None
+    return found
+
+
+def would_retry(policy: Any, error: Exception) -> bool:
+    return bool(_find("langgraph.pregel._retry", "_should_retry_on")(policy, error))
+
+
+def merged_configurable(*configs: RunnableConfig | None) -> dict[str, Any]:
+    return dict(_find("langgraph._internal._config", "ensure_config")(*configs)["configurable"])
+
+
+def updates_of(command: Any) -> list[tuple[str, Any]]:
+    return list(command._update_as_tuples())
+
+
+def with_gated_tools(tools: ToolNode, execute: Any, aexecute: Any) -> ToolNode:
+    """Each function is given the original and its arguments, inside any `wrap_tool_call`."""
+    gated: Any = copy.copy(tools)
+    original, aoriginal = gated._execute_tool_sync, gated._execute_tool_async
+    gated._execute_tool_sync = lambda request, *rest: execute(original, request, *rest)
+    gated._execute_tool_async = lambda request, *rest: aexecute(aoriginal, request, *rest)
+    gated.func, gated.afunc = gated._func, gated._afunc
+    return gated  # type: ignore[no-any-return]
+
+
+def rebuilt(node: Any, bound: Runnable[Any, Any], last_writer: Any, **changes: Any) -> Any:
+    return node.copy({"bound": bound, "writers": [*node.writers, last_writer], **changes})
+
+
+class Task:
+    """What LangGraph tells a running node, or its writers."""
+
+    def __init__(self, config: RunnableConfig) -> None:
+        self.configurable = config["configurable"]
+        self._metadata = config.get("metadata", {})
+
+    @property
+    def id(self) -> str:
+        return str(self.configurable[_TASK_ID])
+
+    @property
+    def node(self) -> str | None:
+        return self._metadata.get("langgraph_node")
+
+    @property
+    def writes(self) -> MutableSequence[tuple[str, Any]]:
+        return self.configurable[_WRITE].__self__  # type: ignore[no-any-return]
+
+    @property
+    def send_index(self) -> int | None:
+        """Which of the last step's `Send`s this task is."""
+        path = self._metadata["langgraph_path"]
+        return path[1] if path[0] == _PUSH and isinstance(path[1], int) else None
+
+    @property
+    def handled_error(self) -> BaseException | None:
+        return getattr(self.configurable.get(_NODE_ERROR), "error", None)
+
+    def read(self, channels: Collection[str]) -> dict[str, Any]:
+        """Those of the channels that have a value."""
+        read: Callable[..., dict[str, Any]] = self.configurable[_READ]
+        return read(list(channels), False)
+
+    def take_answer(self) -> Any:
+        """The value of `Command(resume=value)`, so that no `interrupt()` is given it."""
+        return self.configurable[_SCRATCHPAD].get_null_resume(True)
+
+    def answer_to(self, interrupt_id: str) -> Any:
+        return (self.configurable.get(_RESUME_MAP) or {}).get(interrupt_id)

@@ -1,0 +1,222 @@
+"""The gate around each node, and the writer after it that leaves the node's note."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from langchain_core.runnables import Runnable, RunnableConfig
+from langgraph.constants import START
+from langgraph.errors import GraphBubbleUp, ParentCommand
+
+from fednode.graph import kinds
+from fednode.graph.node import Node, Refused
+from fednode.integrations.langgraph.approvals import WAITING_FIELD, Answers, interrupt_for
+from fednode.integrations.langgraph.edits import record_edit
+from fednode.integrations.langgraph.internals import SENDS, Task, unsupported
+from fednode.integrations.langgraph.notes import CHANNEL, Note, Notes, Sources, with_labelled_state
+from fednode.integrations.langgraph.scope import SCOPE, Scope, Settings, outermost_scope
+from fednode.integrations.langgraph.values import result_fields, state_fields, written_fields
+from fednode.integrations.langgraph.work import Work, status_of
+from fednode.sdk.awaiting import in_thread
+
+# The key of a task's `Answers` in the config that its tools get.
+ANSWERS = "__fednode_answers"
+
+
+@dataclass(frozen=True)
+class Place:
+    """A node's place in its graph."""
+
+    name: str
+    settings: Settings
+    triggers: Sequence[str]
+    # The keys of the state that it is given, and those that it can reach otherwise.
+    given: Collection[str]
+    reachable: Collection[str]
+    all_keys: Collection[str]
+    all_triggers: Collection[str]
+
+
+class _Ran(NamedTuple):
+    """What the gate leaves for the writer, or on an error for the node that handles it."""
+
+    sources: Sources
+    follows: list[str]
+    fired: list[str]
+
+
+class Gate(Runnable[Any, Any]):
+    def __init__(self, place: Place, bound: Runnable[Any, Any]) -> None:
+        self._place = place
+        self._bound = bound
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        visit = _Visit(self._place, config)
+        work = visit.admit(input)
+        try:
+            with work.running():
+                result = self._bound.invoke(input, visit.config, **kwargs)
+        except Exception as error:
+            visit.stop(work, error)
+            raise
+        visit.finish(work, result)
+        return result
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        visit = _Visit(self._place, config)
+        work = await in_thread(partial(visit.admit, input))
+        try:
+            with work.running():
+                result = await self._bound.ainvoke(input, visit.config, **kwargs)
+        except Exception as error:
+            await in_thread(partial(visit.stop, work, error), shielded=True)
+            raise
+        await in_thread(partial(visit.finish, work, result), shielded=True)
+        return result
+
+
+class _Visit:
+    """One attempt at one task."""
+
+    def __init__(self, place: Place, config: RunnableConfig | None) -> None:
+        if config is None or SCOPE not in config.get("configurable", {}):
+            raise unsupported("a node was run outside the graph's `stream`")
+        self._place = place
+        self._task = task = Task(config)
+        self._scope: Scope = task.configurable[SCOPE]
+        self._answers = Answers(task)
+        self.config: RunnableConfig = {
+            **config,
+            "configurable": {**task.configurable, ANSWERS: self._answers},
+        }
+        self._parents, self._fired = _parents_of(task, place)
+
+    def admit(self, state: Any) -> Work:
+        scope, name = self._scope, self._place.name
+        fields = state_fields(state, self._place.settings.state_keys, "input")
+        attempts = scope.attempts(kinds.TOOL, name, fields, self._parents, self._task.id)
+        try:
+            if step := attempts.first():
+                return Work(scope, step, self._task.id)
+            earlier = attempts.recorded()
+            self._answers.take(self._waited_for(earlier[-1]))
+            same = [one for one in earlier if one.kind != kinds.REFUSAL and attempts.is_same(one)]
+            return Work(scope, attempts.next(earlier), self._task.id, same)
+        except Refused as refused:
+            if self._answers.waits(refused):
+                raise interrupt_for([refused]) from None
+            self._leave_on(refused, refused.refusal)
+            raise
+
+    def finish(self, work: Work, result: Any) -> None:
+        if work.failure is not None:
+            self.stop(work, work.failure)
+            raise work.failure
+        if work.waiting:
+            self._wait(work, work.waiting)
+        outcome = work.end("ok", result_fields(result, self._place.settings.state_keys))
+        self._task.writes.append((CHANNEL, self._ran(outcome)))
+
+    def stop(self, work: Work, error: Exception) -> None:
+        if isinstance(error, ParentCommand):
+            self.finish(work, error.args[0])
+        elif isinstance(error, GraphBubbleUp):
+            work.end("interrupted", {})
+        elif isinstance(error, Refused) and self._answers.waits(error):
+            self._wait(work, [*work.waiting, error])
+        else:
+            self._leave_on(error, work.fail(error) or work.step)
+
+    def _wait(self, work: Work, waiting: list[Refused]) -> None:
+        work.end("interrupted", {WAITING_FIELD: [one.refusal.ref for one in waiting]})
+        raise interrupt_for(waiting) from None
+
+    def _waited_for(self, attempt: Node) -> list[str]:
+        if attempt.kind == kinds.REFUSAL:
+            return [attempt.ref] if attempt.record["approvable"] else []
+        if attempt.outcome is None or status_of(attempt) != "interrupted":
+            return []
+        outcome = self._scope.settings.client.get(attempt.outcome["ref"])
+        return list(outcome.fields.get(WAITING_FIELD, ()))
+
+    def _ran(self, end: Node) -> _Ran:
+        return _Ran({end.ref: list(end.header.envelope.labels)}, list(self._parents), self._fired)
+
+    def _leave_on(self, error: Exception, end: Node) -> None:
+        vars(error)[CHANNEL] = self._ran(end)
+
+
+def _parents_of(task: Task, place: Place) -> tuple[Sources, list[str]]:
+    """The tasks that started this one, and the triggers by which they did."""
+    values = task.read([CHANNEL, *place.triggers])
+    notes: Notes = values.pop(CHANNEL)
+    parents: Sources = {}
+    fired, readable = list(values), place.reachable
+    if (error := task.handled_error) is not None:
+        failed = vars(error).get(CHANNEL)
+        # In a new process the error is a copy, and any end may be the task that failed.
+        parents, fired = (failed.sources, failed.fired) if failed else (notes["ends"], [])
+        readable = place.all_keys
+    elif (index := task.send_index) is not None:
+        # A thread that began ungoverned has no note of its pending tasks.
+        parents, fired = (notes["sends"][index] if index < len(notes["sends"]) else {}), []
+    else:
+        for trigger in fired:
+            parents |= notes["triggers"].get(trigger, {})
+        readable = [*place.given, *readable]
+    return with_labelled_state(notes, parents | notes["edits"], readable), fired
+
+
+class NoteWriter(Runnable[Any, Any]):
+    """LangGraph runs a node's writers after the node, and for `update_state` instead of it."""
+
+    def __init__(self, place: Place) -> None:
+        self._place = place
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **_: Any) -> Any:
+        task = Task(config or {})
+        self._write(task, self._ran(task) or self._edited(task))
+        return input
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **_: Any) -> Any:
+        task = Task(config or {})
+        self._write(task, self._ran(task) or await in_thread(partial(self._edited, task)))
+        return input
+
+    def _ran(self, task: Task) -> _Ran | None:
+        for at, (channel, value) in enumerate(task.writes):
+            if channel == CHANNEL and isinstance(value, _Ran):
+                del task.writes[at]
+                return value
+        place = self._place
+        if place.name != START or task.node != START:
+            return None
+        notes: Notes = task.read([CHANNEL])[CHANNEL]
+        before = notes["ends"] | task.configurable[SCOPE].entry
+        return _Ran(with_labelled_state(notes, before, place.reachable), [], [])
+
+    def _edited(self, task: Task) -> _Ran:
+        place = self._place
+        scope = outermost_scope(place.settings, task.configurable)
+        notes: Notes = task.read([CHANNEL])[CHANNEL]
+        # Whoever edits the state can read all of it.
+        parents = with_labelled_state(notes, notes["ends"], place.all_keys)
+        writes = [write for write in task.writes if write[0] in place.all_keys]
+        fields = written_fields(writes, place.settings.state_keys)
+        return _Ran(record_edit(scope, fields, parents, place.name), list(parents), [])
+
+    def _write(self, task: Task, ran: _Ran) -> None:
+        place, written = self._place, [channel for channel, _ in task.writes]
+        note = Note(
+            sources=ran.sources,
+            follows=ran.follows,
+            fired=ran.fired,
+            triggers=[channel for channel in written if channel in place.all_triggers],
+            state=[channel for channel in written if channel in place.all_keys],
+            sends=written.count(SENDS),
+            is_step=True,
+        )
+        task.writes.append((CHANNEL, note))

@@ -1,0 +1,54 @@
+"""A node's input and result as fields."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from langgraph.types import Command, Send
+from pydantic import BaseModel
+
+from fednode.integrations.langgraph.internals import updates_of
+from fednode.integrations.plain import plain
+from fednode.sdk.resuming import RESULT_FIELD
+
+ROUTE_FIELD = "__goto__"
+
+
+def state_fields(state: Any, keys: Collection[str] | None, whole: str) -> dict[str, Any]:
+    """A field for each key. A value that has no keys is the one field `whole`."""
+    items: Iterable[tuple[Any, Any]]
+    if isinstance(state, Mapping):
+        items = state.items()
+    elif isinstance(state, BaseModel):
+        items = state
+    elif is_dataclass(state):
+        items = ((field.name, getattr(state, field.name)) for field in fields(state))
+    else:
+        items = [] if state is None else [(whole, state)]
+    return {str(key): plain(value) for key, value in items if keys is None or key in keys}
+
+
+def result_fields(result: Any, keys: Collection[str] | None) -> dict[str, Any]:
+    if not isinstance(result, Command):
+        return state_fields(result, keys, RESULT_FIELD)
+    recorded = written_fields(updates_of(result), keys)
+    if targets := targets_of(result):
+        recorded[ROUTE_FIELD] = [getattr(target, "node", target) for target in targets]
+    return recorded
+
+
+def written_fields(
+    writes: Iterable[tuple[str, Any]], keys: Collection[str] | None
+) -> dict[str, Any]:
+    """A key that is written more than once has the list of its values."""
+    values: dict[str, list[Any]] = {}
+    for key, value in writes:
+        values.setdefault(key, []).append(value)
+    merged = {key: each[0] if len(each) == 1 else each for key, each in values.items()}
+    return state_fields(merged, keys, RESULT_FIELD)
+
+
+def targets_of(command: Command[Any]) -> list[str | Send]:
+    return [command.goto] if isinstance(command.goto, str | Send) else list(command.goto)

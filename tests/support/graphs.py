@@ -1,0 +1,98 @@
+"""Small LangGraph graphs, and what the log says of them."""
+
+import asyncio
+import operator
+from typing import Annotated, TypedDict
+
+import pytest
+from langgraph.graph import START, StateGraph
+
+import fednode
+from fednode.daemon.local import LocalFederation
+from tests.support.peers import BANK
+
+RULES = """
+[[rule]]
+name = "closed"
+when = 'node.name == "banned"'
+require = 'false'
+reason = "Not this one."
+
+[[rule]]
+name = "large-wires-need-a-person"
+when = 'node.name in ["wire", "update_state"] && "amount" in fields'
+require = 'fields.amount <= 1000 || approved'
+reason = "A wire above 1,000 needs an approval."
+
+[[rule]]
+name = "no-pii-out"
+when = 'node.name == "email"'
+require = '!("pii" in labels)'
+reason = "It carries personal data."
+"""
+THREAD = {"configurable": {"thread_id": "t"}}
+
+
+class State(TypedDict, total=False):
+    seen: Annotated[list, operator.add]
+    amount: int
+    customer: str
+    text: str
+
+
+@pytest.fixture(scope="module")
+def bank(tmp_path_factory):
+    root = tmp_path_factory.mktemp("graphs")
+    with LocalFederation(root, [BANK]) as peers, fednode.open(peers[BANK]) as bank:
+        bank.set_policy(RULES)
+        yield bank
+
+
+@pytest.fixture(params=["invoke", "ainvoke"])
+def start(request):
+    if request.param == "invoke":
+        return lambda graph, *given, **more: graph.invoke(*given, **more)
+    return lambda graph, *given, **more: asyncio.run(graph.ainvoke(*given, **more))
+
+
+def says(name):
+    return lambda state: {"seen": [name]}
+
+
+def build(edges, options=None, **bodies):
+    """From text such as "a>b a+b>c". A node that nothing leads to starts the graph."""
+    pairs = [edge.split(">") for edge in edges.split()]
+    names = dict.fromkeys(name for pair in pairs for side in pair for name in side.split("+"))
+    builder = StateGraph(State)
+    for name in filter(None, names):
+        builder.add_node(name, bodies.get(name) or says(name), **(options or {}).get(name, {}))
+        if not any(pair[1:] == [name] for pair in pairs):
+            builder.add_edge(START, name)
+    for source, target in (pair for pair in pairs if len(pair) == 2 and pair[0]):
+        builder.add_edge(source.split("+") if "+" in source else source, target)
+    return builder
+
+
+def parents(peer, lineage):
+    """Such as "d<b,c", for each step that ran to its end. A name's later runs get primes."""
+    nodes = {node.ref: node for node in peer.query(lineage)}
+    ended = {n.parents[0] for n in nodes.values() if n.kind == "outcome" and is_ok(n)}
+    names, counts = {}, {}
+    for node in nodes.values():
+        if node.kind == "outcome":
+            names[node.ref] = names[node.parents[0]]
+            continue
+        names[node.ref] = node.name + "'" * counts.get(node.name, 0)
+        counts[node.name] = counts.get(node.name, 0) + (node.ref in ended)
+    return {
+        f"{names[ref]}<{','.join(sorted(names[parent] for parent in nodes[ref].parents))}"
+        for ref in ended
+    }
+
+
+def is_ok(outcome):
+    return outcome.record["status"] == "ok"
+
+
+def named(peer, lineage, name, kind="tool"):
+    return [node for node in peer.query(lineage, kind=kind) if node.name == name]
