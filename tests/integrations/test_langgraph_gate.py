@@ -2,6 +2,9 @@
 
 import asyncio
 import threading
+from io import StringIO
+from typing import Annotated
+from uuid import uuid4
 
 import pytest
 
@@ -9,14 +12,16 @@ pytest.importorskip("langgraph")
 
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
 from langgraph._internal import _constants
 from langgraph.cache.memory import InMemoryCache
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.prebuilt import ToolNode
+from langgraph.prebuilt import InjectedState, ToolNode
 from langgraph.types import CachePolicy, Command, RetryPolicy, Send, interrupt
+from pydantic import AfterValidator, BaseModel, Field
 
 import fednode
 from fednode.daemon.local import LocalFederation
@@ -328,6 +333,99 @@ def test_what_has_no_gate_is_refused_at_once(bank, monkeypatch):
     monkeypatch.delattr(_constants, "CONFIG_KEY_SEND")
     with pytest.raises(Ungovernable, match=r"has no .*CONFIG_KEY_SEND"):
         govern(build("a").compile(), bank)
+
+
+def test_a_rule_sees_just_what_the_tool_gets(bank, lineage, governed, start, sent):
+    class Order(BaseModel):
+        amount: Annotated[int, AfterValidator(abs)] = Field(0, alias="Amount")
+        id: str = Field(default_factory=lambda: uuid4().hex)
+        state: Annotated[dict, InjectedState]
+
+    @tool(args_schema=Order)
+    def wire(amount, id, state):
+        """Sends money."""
+        sent.append({"amount": amount, "id": id})
+
+    graph = governed(agent([wire], ("wire", {"Amount": -5000}), ("wire", {"Amount": -5})))
+    assert len(waiting(start(graph, GO, THREAD))) == len(waiting(start(graph, None, THREAD))) == 1
+    assert (
+        sent == [step.fields for step in named(bank, lineage, "wire")] == [sent[0] | {"amount": 5}]
+    )
+
+
+def test_calls_that_share_an_id_each_run(governed, start, wire, sent):
+    calls = [{"name": "wire", "args": {"amount": amount}, "id": "0"} for amount in (1, 1, 2, 3)]
+    builder = StateGraph(MessagesState).add_node("tools", ToolNode([wire])).add_edge(START, "tools")
+    start(governed(builder), {"messages": [AIMessage("", tool_calls=calls)]}, THREAD)
+    assert sorted(sent) == [1, 1, 2, 3]
+
+
+def test_a_wrapper_can_execute_a_call_again(governed, start, wire, sent):
+    def twice(request, execute):
+        execute(request)
+        return execute(request)
+
+    start(governed(agent([wire], ("wire", {"amount": 1}), wrap_tool_call=twice)), GO, THREAD)
+    assert sent == [1, 1]
+
+
+@pytest.mark.parametrize("wrap", ["tool node", "tool"])
+def test_a_fallback_hides_no_wait_for_approval(bank, governed, start, wire, sent, wrap):
+    call = {"name": "wire", "args": {"amount": 5000}, "id": "0"}
+    inner = (
+        ToolNode([wire])
+        if wrap == "tool node"
+        else (lambda _: call["args"])
+        | wire.with_retry(wait_exponential_jitter=False)
+        | (lambda _: {})
+    )
+    node = inner.with_fallbacks([RunnableLambda(lambda state: {})])
+    graph = governed(StateGraph(MessagesState).add_node("tools", node).add_edge(START, "tools"))
+    bank.approve(
+        *waiting(start(graph, {"messages": [AIMessage("", tool_calls=[call])]}, THREAD)),
+        actor="treasurer",
+    )
+    assert ("__interrupt__" in start(graph, None, THREAD), sent) == (False, [5000])
+
+
+def test_a_turn_resumed_in_another_run_repeats_nothing(bank, lineage, start, wire, sent):
+    builder = agent([wire], ("wire", {"amount": 5}), ("wire", {"amount": 5000}))
+    graph = govern(builder.compile(checkpointer=InMemorySaver()), bank)
+    with bank.run(f"{lineage}/1"):
+        bank.approve(*waiting(start(graph, GO, THREAD)), actor="treasurer")
+    with bank.run(f"{lineage}/2"):
+        start(graph, None, THREAD)
+    assert sent == [5, 5000]
+
+
+def test_recording_consumes_no_file(bank):
+    builder = build(
+        "a>b", a=lambda s: {"text": [StringIO("x")]}, b=lambda s: {"text": s["text"][0].read()}
+    )
+    assert govern(builder.compile(), bank).invoke({})["text"] == "x"
+
+
+def test_the_handler_of_a_timeout_keeps_the_labels(bank, lineage, governed):
+    async def slow(state):
+        await asyncio.Event().wait()
+
+    options = {"slow": {"timeout": 0.5, "error_handler": lambda state: {}}}
+    asyncio.run(
+        governed(build("slow", options, slow=slow), labels={"slow": ["pii"]}).ainvoke({}, THREAD)
+    )
+    *_, last = bank.query(lineage)
+    assert (last.name != "slow", last.envelope.labels) == (True, [f"{BANK}:pii"])
+
+
+def test_no_edit_loses_a_label_or_goes_unrecorded(bank, lineage, governed, start):
+    graph = governed(build("a >email"), labels={"a": ["pii"]})
+    start(graph, {}, THREAD)
+    with pytest.raises(fednode.Refused, match="personal data"):
+        start(graph, Command(goto=Send("email", {})), THREAD)
+    with pytest.raises(fednode.Refused):
+        graph.update_state(THREAD, {"amount": 5000}, as_node="__input__")
+    asyncio.run(graph.aupdate_state(THREAD, None, as_node="__end__"))
+    assert named(bank, lineage, "update_state")[-1].fields == {"__as_node__": "__end__"}
 
 
 def test_only_the_named_keys_are_recorded(bank, lineage, governed):

@@ -65,13 +65,13 @@ class Attempts:
     def admit(self) -> Node:
         return self.first() or self.next(self.recorded())
 
-    def has_values(self, attempt: Node) -> bool:
-        body = pb.Body(fields=attempt.encoded_fields)
-        return attempt.name == self.proposal.name and holds_values(body, self.proposal.fields)
-
     def is_same(self, attempt: Node) -> bool:
-        """It had these values, and no fewer labels."""
-        return self.has_values(attempt) and set(self.carried) <= set(attempt.envelope.labels)
+        """It had this name and these values, and no fewer labels."""
+        return (
+            attempt.name == self.proposal.name
+            and holds_values(pb.Body(fields=attempt.encoded_fields), self.proposal.fields)
+            and set(self.carried) <= set(attempt.envelope.labels)
+        )
 
     def _key(self, number: int) -> str:
         return derived_key(self.stem, f"#{number}")

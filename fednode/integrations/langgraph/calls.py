@@ -12,7 +12,7 @@ from langgraph.errors import GraphBubbleUp
 
 from fednode.errors import FednodeError
 from fednode.graph import kinds
-from fednode.graph.node import Node
+from fednode.graph.node import Node, Refused
 from fednode.integrations.langgraph.scope import Scope
 from fednode.integrations.langgraph.values import state_fields
 from fednode.integrations.langgraph.work import RUNNING, record_outcome
@@ -71,7 +71,16 @@ class CallGate(BaseCallbackHandler):
             return
         scope = work.inner_scope()
         parents = work.ends.now() or work.entry
-        step = scope.attempts(kind, name, fields, parents, work.stem_for(name)).admit()
+        # A retry wrapper must not ask again, and a fallback must not hide a wait for approval.
+        if (asked := repr((name, fields))) in work.refused:
+            raise work.refused[asked]
+        try:
+            step = scope.attempts(kind, name, fields, parents, work.stem_for(name)).admit()
+        except Refused as refused:
+            work.refused[asked] = refused
+            if work.answers.waits(refused):
+                work.waiting.append(refused)
+            raise
         scope.reached(step)
         self._open[run_id] = (scope, step)
 

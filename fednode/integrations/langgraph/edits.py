@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +11,13 @@ from langgraph.types import Command, Send
 
 from fednode.graph import kinds
 from fednode.integrations.langgraph.internals import updates_of
-from fednode.integrations.langgraph.notes import CHANNEL, Note, Sources
+from fednode.integrations.langgraph.notes import CHANNEL, Note, Notes, Sources, with_labelled_state
 from fednode.integrations.langgraph.scope import Scope
 from fednode.integrations.langgraph.values import result_fields, targets_of
 
 EDIT = "update_state"
 AS_NODE_FIELD = "__as_node__"
+_NO_WRITERS = ("__end__", "__input__", "__copy__")
 
 
 def record_edit(
@@ -29,17 +30,35 @@ def record_edit(
     return {step.ref: step.envelope.labels}
 
 
+def parents_of_edit(scope: Scope, notes: Notes) -> Sources:
+    """Whoever edits the state can read all of it."""
+    return with_labelled_state(notes, notes["ends"] | scope.entry, notes["state"])
+
+
+def unwritten(supersteps: Sequence[Sequence[Sequence[Any]]]) -> list[Sequence[Any]]:
+    """Of the updates given to `update_state`, those that LangGraph passes to no node's writers."""
+    return [update for updates in supersteps for update in updates if update[1] in _NO_WRITERS]
+
+
+def record_unwritten(scope: Scope, updates: Sequence[Sequence[Any]], notes: Notes) -> None:
+    for values, as_node, *_ in updates:
+        fields = result_fields(values, scope.settings.state_keys)
+        record_edit(scope, fields, parents_of_edit(scope, notes), as_node)
+
+
 def is_edit(given: Any) -> bool:
     return isinstance(given, Command) and bool(given.update or given.goto)
 
 
-def admitted_command(scope: Scope, command: Command[Any]) -> Command[Any]:
+def admitted_command(scope: Scope, command: Command[Any], notes: Notes) -> Command[Any]:
     """The same command, with the note that makes the next tasks follow its step."""
     updates, targets = updates_of(command), targets_of(command)
     fields = result_fields(command, scope.settings.state_keys)
+    parents = parents_of_edit(scope, notes)
     note = Note(
-        sources=record_edit(scope, fields, scope.entry),
-        follows=[],
+        sources=record_edit(scope, fields, parents),
+        follows=list(parents),
+        lineage="",
         fired=[],
         triggers=[],
         state=[key for key, _ in updates],

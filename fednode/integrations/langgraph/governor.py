@@ -7,20 +7,27 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar, cast
 
-from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables import RunnableConfig, RunnableWithFallbacks
+from langchain_core.runnables.base import RunnableBindingBase
 from langgraph.channels import EphemeralValue
+from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.constants import START
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import RetryPolicy
 
-from fednode.errors import InvalidInput, Ungovernable
+from fednode.errors import InDoubt, InvalidInput, Ungovernable
 from fednode.graph.names import check_lineage
 from fednode.graph.node import Declined, Refused
 from fednode.integrations.langgraph import calls, internals  # noqa: F401 - `calls` registers itself
-from fednode.integrations.langgraph.edits import admitted_command, is_edit
+from fednode.integrations.langgraph.edits import (
+    admitted_command,
+    is_edit,
+    record_unwritten,
+    unwritten,
+)
 from fednode.integrations.langgraph.nodes import Gate, NoteWriter, Place
-from fednode.integrations.langgraph.notes import CHANNEL, NotesChannel
+from fednode.integrations.langgraph.notes import CHANNEL, Notes, NotesChannel, saved_notes
 from fednode.integrations.langgraph.scope import SCOPE, Scope, Settings, outermost_scope
 from fednode.integrations.langgraph.tools import gated_tools
 from fednode.integrations.langgraph.work import RUNNING
@@ -66,33 +73,67 @@ class GovernedGraph(CompiledStateGraph[Any, Any, Any, Any]):
 
     def stream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         def chunks() -> Iterator[Any]:
-            yield from super(GovernedGraph, self).stream(*self._enter(input, config), **kwargs)
+            scope, given = self._scope(config), input
+            if is_edit(input):
+                given = admitted_command(scope, input, self._notes(config))
+            yield from super(GovernedGraph, self).stream(given, _with(config, scope), **kwargs)
 
         return chunks()
 
     async def astream(
         self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[Any]:
-        chunks: Any = super().astream(
-            *await in_thread(partial(self._enter, input, config)), **kwargs
-        )
+        scope = await in_thread(partial(self._scope, config))
+        if is_edit(input):
+            input = await in_thread(
+                partial(admitted_command, scope, input, await self._anotes(config))
+            )
+        chunks: Any = super().astream(input, _with(config, scope), **kwargs)
         try:
             async for chunk in chunks:
                 yield chunk
         finally:
             await chunks.aclose()
 
-    def _enter(self, given: Any, config: RunnableConfig | None) -> tuple[Any, RunnableConfig]:
-        scope, config = self._scope(config), config or {}
-        if is_edit(given):
-            given = admitted_command(scope, given)
-        return given, {**config, "configurable": {**config.get("configurable", {}), SCOPE: scope}}
+    def bulk_update_state(self, config: RunnableConfig, supersteps: Any) -> RunnableConfig:
+        if updates := self._own_unwritten(supersteps):
+            record_unwritten(self._scope(config), updates, self._notes(config))
+        return super().bulk_update_state(config, supersteps)
+
+    async def abulk_update_state(self, config: RunnableConfig, supersteps: Any) -> RunnableConfig:
+        if updates := self._own_unwritten(supersteps):
+            notes = await self._anotes(config)
+            await in_thread(lambda: record_unwritten(self._scope(config), updates, notes))
+        return await super().abulk_update_state(config, supersteps)
+
+    def _own_unwritten(self, supersteps: Any) -> list[Sequence[Any]]:
+        """The graph that holds the checkpointer records them, also for its subgraphs."""
+        return unwritten(supersteps) if isinstance(self.checkpointer, BaseCheckpointSaver) else []
+
+    def _notes(self, config: RunnableConfig | None) -> Notes:
+        saver, where = self.checkpointer, self._where(config)
+        return saved_notes(
+            saver.get_tuple(where) if isinstance(saver, BaseCheckpointSaver) else None
+        )
+
+    async def _anotes(self, config: RunnableConfig | None) -> Notes:
+        saver, where = self.checkpointer, self._where(config)
+        has_saver = isinstance(saver, BaseCheckpointSaver)
+        return saved_notes(await cast("Any", saver).aget_tuple(where) if has_saver else None)
+
+    def _where(self, config: RunnableConfig | None) -> RunnableConfig:
+        return {"configurable": internals.merged_configurable(self.config, config)}
 
     def _scope(self, config: RunnableConfig | None) -> Scope:
         settings, work = self.fednode_settings, RUNNING.get()
         if work is not None:
             return work.inner_scope(settings)
-        return outermost_scope(settings, internals.merged_configurable(self.config, config))
+        return outermost_scope(settings, self._where(config)["configurable"])
+
+
+def _with(config: RunnableConfig | None, scope: Scope) -> RunnableConfig:
+    config = config or {}
+    return {**config, "configurable": {**config.get("configurable", {}), SCOPE: scope}}
 
 
 def _governed(graph: Any, settings: Settings) -> GovernedGraph:
@@ -114,7 +155,7 @@ def _governed(graph: Any, settings: Settings) -> GovernedGraph:
     for name, node in graph.nodes.items():
         _check_not_cached(name, node.cache_policy or graph.cache_policy)
         # A router has a schema of its own, and a tool can ask for the whole state.
-        reaches_all = bool(graph.builder.branches.get(name)) or isinstance(node.bound, ToolNode)
+        reaches_all = bool(graph.builder.branches.get(name)) or _with_gated_tools(node.bound)
         given = [node.channels] if isinstance(node.channels, str) else node.channels
         place = Place(
             name,
@@ -130,10 +171,8 @@ def _governed(graph: Any, settings: Settings) -> GovernedGraph:
 
 
 def _gated(node: Any, place: Place) -> Any:
-    bound, subgraphs = node.bound, node.subgraphs
-    if isinstance(bound, ToolNode):
-        bound = gated_tools(bound)
-    elif isinstance(bound, CompiledStateGraph) and not isinstance(bound, GovernedGraph):
+    bound, subgraphs = _with_gated_tools(node.bound) or node.bound, node.subgraphs
+    if isinstance(bound, CompiledStateGraph) and not isinstance(bound, GovernedGraph):
         bound = _governed(bound, place.settings)
         subgraphs = [bound] if subgraphs else []
     if not all(isinstance(subgraph, GovernedGraph) for subgraph in subgraphs):
@@ -150,6 +189,14 @@ def _gated(node: Any, place: Place) -> Any:
     )
 
 
+def _with_gated_tools(bound: Any) -> Any:
+    """None unless it is a `ToolNode`, perhaps under `with_fallbacks`, `with_config` or the like."""
+    for wrapper, part in ((RunnableWithFallbacks, "runnable"), (RunnableBindingBase, "bound")):
+        if isinstance(bound, wrapper) and (inner := _with_gated_tools(getattr(bound, part))):
+            return bound.model_copy(update={part: inner})
+    return gated_tools(bound) if isinstance(bound, ToolNode) else None
+
+
 def _check_not_cached(name: str, cache_policy: object) -> None:
     if cache_policy is not None and name != START:
         raise Ungovernable(
@@ -160,6 +207,8 @@ def _check_not_cached(name: str, cache_policy: object) -> None:
 
 def _sparing_refusals(policies: Sequence[RetryPolicy]) -> tuple[RetryPolicy, ...]:
     def retries(policy: RetryPolicy, error: Exception) -> bool:
-        return not isinstance(error, Refused | Declined) and internals.would_retry(policy, error)
+        return not isinstance(error, Refused | Declined | InDoubt) and internals.would_retry(
+            policy, error
+        )
 
     return tuple(policy._replace(retry_on=partial(retries, policy)) for policy in policies)

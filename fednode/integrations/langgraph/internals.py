@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Collection, MutableSequence
+from contextlib import AbstractContextManager
+from functools import partial
 from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.prebuilt import ToolNode
+from langgraph.prebuilt.tool_node import ToolCallRequest
 
 from fednode.errors import Ungovernable
 
@@ -42,7 +45,12 @@ _NAMES = {
         "ToolNode._execute_tool_async",
         "ToolNode._func",
         "ToolNode._afunc",
+        "ToolNode._parse_input",
+        "ToolNode._run_one",
+        "ToolNode._arun_one",
+        "ToolNode._inject_tool_args",
     ],
+    "langchain_core.tools": ["BaseTool._parse_input", "BaseTool._run", "BaseTool._arun"],
 }
 
 
@@ -84,14 +92,65 @@ def updates_of(command: Any) -> list[tuple[str, Any]]:
     return list(command._update_as_tuples())
 
 
-def with_gated_tools(tools: ToolNode, execute: Any, aexecute: Any) -> ToolNode:
-    """Each function is given the original and its arguments, inside any `wrap_tool_call`."""
+def with_gated_tools(tools: ToolNode, execute: Any, aexecute: Any, on_calls: Any) -> ToolNode:
+    """Each `execute` is given the original and its arguments, inside any `wrap_tool_call`.
+
+    `on_calls` is given the model's calls, and returns a context manager for each.
+    """
     gated: Any = copy.copy(tools)
-    original, aoriginal = gated._execute_tool_sync, gated._execute_tool_async
-    gated._execute_tool_sync = lambda request, *rest: execute(original, request, *rest)
-    gated._execute_tool_async = lambda request, *rest: aexecute(aoriginal, request, *rest)
+    kind: Any = type(tools)
+
+    def parse(given: Any) -> Any:
+        calls, form = kind._parse_input(gated, given)
+        return [
+            _Call(call, around) for call, around in zip(calls, on_calls(calls), strict=True)
+        ], form
+
+    def run_one(call: _Call, *rest: Any) -> Any:
+        with call.around:
+            return kind._run_one(gated, dict(call), *rest)
+
+    async def arun_one(call: _Call, *rest: Any) -> Any:
+        with call.around:
+            return await kind._arun_one(gated, dict(call), *rest)
+
+    gated._parse_input, gated._run_one, gated._arun_one = parse, run_one, arun_one
+    gated._execute_tool_sync = partial(execute, gated, gated._execute_tool_sync)
+    gated._execute_tool_async = partial(aexecute, gated, gated._execute_tool_async)
     gated.func, gated.afunc = gated._func, gated._afunc
     return gated  # type: ignore[no-any-return]
+
+
+class _Call(dict[str, Any]):
+    def __init__(self, call: dict[str, Any], around: AbstractContextManager[None]) -> None:
+        super().__init__(call)
+        self.around = around
+
+
+def pinned(tools: Any, request: ToolCallRequest) -> tuple[ToolCallRequest, dict[str, Any]]:
+    """Validates the arguments once. Returns them, and a request whose tool gets just those."""
+    call, tool = request.tool_call, request.tool
+    if tool is None:
+        return request, call["args"]
+    injected = tools._inject_tool_args(call, request.runtime, tool)["args"]
+    hidden = {name for name in injected if injected[name] is not call["args"].get(name, tool)}
+    try:
+        parsed: Any = tool._parse_input(dict(injected), call["id"])
+        shown = parsed if isinstance(parsed, dict) else {"input": parsed}
+    except Exception as error:  # The tool's own handling of it comes after the gate.
+        parsed, shown = error, call["args"]
+    hidden |= {name for name, value in shown.items() if value is call["id"]} - set(call["args"])
+
+    def parse(*_: object) -> Any:
+        if isinstance(parsed, Exception):
+            raise parsed
+        return parsed
+
+    double = copy.copy(tool)
+    # The original does the work, so a tool that keeps state keeps it.
+    vars(double).update(_parse_input=parse, _run=tool._run, _arun=tool._arun)
+    fields = {name: value for name, value in shown.items() if name not in hidden}
+    return request.override(tool=double), fields
 
 
 def rebuilt(node: Any, bound: Runnable[Any, Any], last_writer: Any, **changes: Any) -> Any:
@@ -124,8 +183,10 @@ class Task:
         return path[1] if path[0] == _PUSH and isinstance(path[1], int) else None
 
     @property
-    def handled_error(self) -> BaseException | None:
-        return getattr(self.configurable.get(_NODE_ERROR), "error", None)
+    def handles(self) -> tuple[str, BaseException] | None:
+        """For an error handler: the node that failed, and its error."""
+        failure = self.configurable.get(_NODE_ERROR)
+        return None if failure is None else (failure.node, failure.error)
 
     def read(self, channels: Collection[str]) -> dict[str, Any]:
         """Those of the channels that have a value."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,16 +14,13 @@ from langgraph.errors import GraphBubbleUp, ParentCommand
 from fednode.graph import kinds
 from fednode.graph.node import Node, Refused
 from fednode.integrations.langgraph.approvals import WAITING_FIELD, Answers, interrupt_for
-from fednode.integrations.langgraph.edits import record_edit
+from fednode.integrations.langgraph.edits import parents_of_edit, record_edit
 from fednode.integrations.langgraph.internals import SENDS, Task, unsupported
 from fednode.integrations.langgraph.notes import CHANNEL, Note, Notes, Sources, with_labelled_state
 from fednode.integrations.langgraph.scope import SCOPE, Scope, Settings, outermost_scope
 from fednode.integrations.langgraph.values import result_fields, state_fields, written_fields
 from fednode.integrations.langgraph.work import Work, status_of
 from fednode.sdk.awaiting import in_thread
-
-# The key of a task's `Answers` in the config that its tools get.
-ANSWERS = "__fednode_answers"
 
 
 @dataclass(frozen=True)
@@ -46,6 +43,8 @@ class _Ran(NamedTuple):
     sources: Sources
     follows: list[str]
     fired: list[str]
+    # Where the turn that this begins is recorded.
+    lineage: str = ""
 
 
 class Gate(Runnable[Any, Any]):
@@ -58,7 +57,7 @@ class Gate(Runnable[Any, Any]):
         work = visit.admit(input)
         try:
             with work.running():
-                result = self._bound.invoke(input, visit.config, **kwargs)
+                result = self._bound.invoke(input, config, **kwargs)
         except Exception as error:
             visit.stop(work, error)
             raise
@@ -70,7 +69,7 @@ class Gate(Runnable[Any, Any]):
         work = await in_thread(partial(visit.admit, input))
         try:
             with work.running():
-                result = await self._bound.ainvoke(input, visit.config, **kwargs)
+                result = await self._bound.ainvoke(input, config, **kwargs)
         except Exception as error:
             await in_thread(partial(visit.stop, work, error), shielded=True)
             raise
@@ -86,13 +85,13 @@ class _Visit:
             raise unsupported("a node was run outside the graph's `stream`")
         self._place = place
         self._task = task = Task(config)
-        self._scope: Scope = task.configurable[SCOPE]
+        values = task.read([CHANNEL, *place.triggers])
+        notes: Notes = values.pop(CHANNEL)
+        scope: Scope = task.configurable[SCOPE]
+        # A turn that is resumed inside another run must still find what it has done.
+        self._scope = replace(scope, lineage=notes["lineage"] or scope.lineage)
         self._answers = Answers(task)
-        self.config: RunnableConfig = {
-            **config,
-            "configurable": {**task.configurable, ANSWERS: self._answers},
-        }
-        self._parents, self._fired = _parents_of(task, place)
+        self._parents, self._fired = _parents_of(task, place, notes, list(values))
 
     def admit(self, state: Any) -> Work:
         scope, name = self._scope, self._place.name
@@ -100,18 +99,24 @@ class _Visit:
         attempts = scope.attempts(kinds.TOOL, name, fields, self._parents, self._task.id)
         try:
             if step := attempts.first():
-                return Work(scope, step, self._task.id)
+                return self._begin(step)
             earlier = attempts.recorded()
             self._answers.take(self._waited_for(earlier[-1]))
             same = [one for one in earlier if one.kind != kinds.REFUSAL and attempts.is_same(one)]
-            return Work(scope, attempts.next(earlier), self._task.id, same)
+            return self._begin(attempts.next(earlier), same)
         except Refused as refused:
             if self._answers.waits(refused):
                 raise interrupt_for([refused]) from None
             self._leave_on(refused, refused.refusal)
             raise
 
+    def _begin(self, step: Node, earlier: Sequence[Node] = ()) -> Work:
+        work = Work(self._scope, step, self._task.id, self._answers, earlier)
+        self._scope.unfinished[work.task_id] = (step, work.ends)
+        return work
+
     def finish(self, work: Work, result: Any) -> None:
+        self._scope.unfinished.pop(work.task_id, None)
         if work.failure is not None:
             self.stop(work, work.failure)
             raise work.failure
@@ -121,12 +126,13 @@ class _Visit:
         self._task.writes.append((CHANNEL, self._ran(outcome)))
 
     def stop(self, work: Work, error: Exception) -> None:
+        self._scope.unfinished.pop(work.task_id, None)
         if isinstance(error, ParentCommand):
             self.finish(work, error.args[0])
         elif isinstance(error, GraphBubbleUp):
             work.end("interrupted", {})
         elif isinstance(error, Refused) and self._answers.waits(error):
-            self._wait(work, [*work.waiting, error])
+            self._wait(work, list(dict.fromkeys([*work.waiting, error])))
         else:
             self._leave_on(error, work.fail(error) or work.step)
 
@@ -149,16 +155,14 @@ class _Visit:
         vars(error)[CHANNEL] = self._ran(end)
 
 
-def _parents_of(task: Task, place: Place) -> tuple[Sources, list[str]]:
+def _parents_of(
+    task: Task, place: Place, notes: Notes, fired: list[str]
+) -> tuple[Sources, list[str]]:
     """The tasks that started this one, and the triggers by which they did."""
-    values = task.read([CHANNEL, *place.triggers])
-    notes: Notes = values.pop(CHANNEL)
     parents: Sources = {}
-    fired, readable = list(values), place.reachable
-    if (error := task.handled_error) is not None:
-        failed = vars(error).get(CHANNEL)
-        # In a new process the error is a copy, and any end may be the task that failed.
-        parents, fired = (failed.sources, failed.fired) if failed else (notes["ends"], [])
+    readable = place.reachable
+    if task.handles is not None:
+        parents, fired = _failed(task.configurable[SCOPE], *task.handles, notes)
         readable = place.all_keys
     elif (index := task.send_index) is not None:
         # A thread that began ungoverned has no note of its pending tasks.
@@ -168,6 +172,20 @@ def _parents_of(task: Task, place: Place) -> tuple[Sources, list[str]]:
             parents |= notes["triggers"].get(trigger, {})
         readable = [*place.given, *readable]
     return with_labelled_state(notes, parents | notes["edits"], readable), fired
+
+
+def _failed(
+    scope: Scope, node: str, error: BaseException, notes: Notes
+) -> tuple[Sources, list[str]]:
+    if ran := vars(error).get(CHANNEL):
+        return ran.sources, ran.fired
+    # A timeout raises an error of LangGraph's own.
+    cancelled: Sources = {}
+    for step, ends in list(scope.unfinished.values()):
+        if step.name == node:
+            cancelled |= {step.ref: step.envelope.labels, **ends.now()}
+    # In a new process the error is a copy, and any end may have led to it.
+    return cancelled or notes["ends"], []
 
 
 class NoteWriter(Runnable[Any, Any]):
@@ -195,15 +213,15 @@ class NoteWriter(Runnable[Any, Any]):
         if place.name != START or task.node != START:
             return None
         notes: Notes = task.read([CHANNEL])[CHANNEL]
-        before = notes["ends"] | task.configurable[SCOPE].entry
-        return _Ran(with_labelled_state(notes, before, place.reachable), [], [])
+        scope: Scope = task.configurable[SCOPE]
+        before = with_labelled_state(notes, notes["ends"] | scope.entry, place.reachable)
+        return _Ran(before, [], [], scope.lineage)
 
     def _edited(self, task: Task) -> _Ran:
         place = self._place
         scope = outermost_scope(place.settings, task.configurable)
         notes: Notes = task.read([CHANNEL])[CHANNEL]
-        # Whoever edits the state can read all of it.
-        parents = with_labelled_state(notes, notes["ends"], place.all_keys)
+        parents = parents_of_edit(scope, notes)
         writes = [write for write in task.writes if write[0] in place.all_keys]
         fields = written_fields(writes, place.settings.state_keys)
         return _Ran(record_edit(scope, fields, parents, place.name), list(parents), [])
@@ -218,5 +236,6 @@ class NoteWriter(Runnable[Any, Any]):
             state=[channel for channel in written if channel in place.all_keys],
             sends=written.count(SENDS),
             is_step=True,
+            lineage=ran.lineage,
         )
         task.writes.append((CHANNEL, note))

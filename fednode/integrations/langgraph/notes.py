@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Self, TypedDict
 
 from langgraph.channels import BaseChannel
+from langgraph.checkpoint.base import CheckpointTuple
 
 CHANNEL = "__fednode_notes"
 
@@ -28,6 +29,7 @@ class Note(TypedDict):
     sends: int
     # False for a `Command` given as input, which starts no step and so cancels no task.
     is_step: bool
+    lineage: str
 
 
 class Notes(TypedDict):
@@ -39,10 +41,12 @@ class Notes(TypedDict):
     ends: Sources
     # Edits by a `Command`, which the next step's tasks follow.
     edits: Sources
+    # Where the present turn is recorded.
+    lineage: str
 
 
 def no_notes() -> Notes:
-    return Notes(triggers={}, sends=[], state={}, ends={}, edits={})
+    return Notes(triggers={}, sends=[], state={}, ends={}, edits={}, lineage="")
 
 
 def labels_of(sources: Sources) -> set[str]:
@@ -58,6 +62,14 @@ def with_labelled_state(notes: Notes, parents: Sources, readable: Iterable[str])
                 carried.add(label)
                 parents[writer] = [*parents.get(writer, ()), label]
     return parents
+
+
+def saved_notes(saved: CheckpointTuple | None) -> Notes:
+    """With those of the tasks that have ended since the checkpoint."""
+    if saved is None:
+        return no_notes()
+    pending = [note for _, channel, note in saved.pending_writes or () if channel == CHANNEL]
+    return _applied(saved.checkpoint["channel_values"].get(CHANNEL) or no_notes(), pending, ())
 
 
 class NotesChannel(BaseChannel[Notes, Note, Notes]):
@@ -103,6 +115,7 @@ def _applied(old: Notes, notes: Sequence[Note], lasting: Collection[str]) -> Not
         state=dict(old["state"]),
         ends={ref: labels for ref, labels in old["ends"].items() if ref not in followed},
         edits={} if is_step else dict(old["edits"]),
+        lineage=next((note["lineage"] for note in notes if note["lineage"]), old["lineage"]),
     )
     if not is_step and not new["sends"]:
         new["sends"] = old["sends"]

@@ -44,6 +44,8 @@ class Scope:
     entry: Sources = field(default_factory=dict)
     # Tells whatever encloses the graph of each step and outcome in it.
     reached: Callable[[Node], None] = lambda _node: None
+    # By task, each admitted node that has not ended, and the ends of what it has done.
+    unfinished: dict[str, tuple[Node, Ends]] = field(default_factory=dict)
 
     def attempts(
         self, kind: str, name: str, fields: Mapping[str, Any], parents: Sources, stem: str

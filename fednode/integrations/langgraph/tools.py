@@ -7,25 +7,24 @@ the log, and never runs twice.
 from __future__ import annotations
 
 import json
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
+from itertools import count
 from typing import Any
 
 from langchain_core.messages import ToolMessage
-from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.errors import GraphBubbleUp, ParentCommand
 from langgraph.prebuilt import ToolNode
 from langgraph.prebuilt.tool_node import ToolCallRequest
-from pydantic import BaseModel, ValidationError
 
 from fednode.errors import Erased, FednodeError, NotResumable
 from fednode.graph import kinds
 from fednode.graph.node import Node, Refused
-from fednode.integrations.langgraph.approvals import Answers
-from fednode.integrations.langgraph.internals import unsupported, with_gated_tools
-from fednode.integrations.langgraph.nodes import ANSWERS
+from fednode.integrations.langgraph.internals import pinned, unsupported, with_gated_tools
 from fednode.integrations.langgraph.values import result_fields
 from fednode.integrations.langgraph.work import RUNNING, Work, status_of
 from fednode.integrations.plain import plain
@@ -38,52 +37,73 @@ _PACKED = "checkpoint"
 _SERIALIZER = JsonPlusSerializer()
 
 
+# The model's call that is being served: its name in the task, and a count of its executions.
+_SERVING: ContextVar[tuple[str, Iterator[int]]] = ContextVar("fednode_tool_call")
+
+
 def gated_tools(tools: ToolNode) -> ToolNode:
-    return with_gated_tools(tools, _execute, _aexecute)
+    return with_gated_tools(tools, _execute, _aexecute, _name_calls)
+
+
+def _name_calls(calls: Sequence[dict[str, Any]]) -> Iterator[AbstractContextManager[None]]:
+    """Some models give several calls one id, or none."""
+    seen: Counter[str] = Counter()
+    for call in calls:
+        name = f"{call['name']}:{call['id']!r}"
+        seen[name] += 1
+        yield _serving(f"{name}:{seen[name]}")
+
+
+@contextmanager
+def _serving(name: str) -> Iterator[None]:
+    token = _SERVING.set((name, count(1)))
+    try:
+        yield
+    finally:
+        _SERVING.reset(token)
 
 
 def _execute(
-    execute: Callable[..., Any], request: ToolCallRequest, form: str, config: RunnableConfig
+    tools: ToolNode, execute: Callable[..., Any], request: ToolCallRequest, *rest: Any
 ) -> Any:
-    call = _Call(request, config)
+    call = _Call(tools, request)
     work = call.admit()
     if not isinstance(work, Work):
         return work
     try:
         with work.running():
-            result = execute(request, form, config)
+            result = execute(call.request, *rest)
     except Exception as error:
         return call.stop(work, error)
     return call.finish(work, result)
 
 
 async def _aexecute(
-    execute: Callable[..., Awaitable[Any]],
-    request: ToolCallRequest,
-    form: str,
-    config: RunnableConfig,
+    tools: ToolNode, execute: Callable[..., Awaitable[Any]], request: ToolCallRequest, *rest: Any
 ) -> Any:
-    call = _Call(request, config)
+    call = _Call(tools, request)
     work = await in_thread(call.admit)
     if not isinstance(work, Work):
         return work
     try:
         with work.running():
-            result = await execute(request, form, config)
+            result = await execute(call.request, *rest)
     except Exception as error:
         return await in_thread(partial(call.stop, work, error), shielded=True)
     return await in_thread(partial(call.finish, work, result), shielded=True)
 
 
 class _Call:
-    def __init__(self, request: ToolCallRequest, config: RunnableConfig) -> None:
-        node = RUNNING.get()
-        if node is None:
+    def __init__(self, tools: ToolNode, request: ToolCallRequest) -> None:
+        node, serving = RUNNING.get(), _SERVING.get(None)
+        if node is None or serving is None:
             raise unsupported("a tool call has lost the context of its node")
         self._node = node
-        self._request = request
+        self.request, self._arguments = pinned(tools, request)
         self._name = request.tool_call["name"]
-        self._answers: Answers = config["configurable"][ANSWERS]
+        self._answers = node.answers
+        # A `wrap_tool_call` may execute one call several times.
+        self._stem = f"{node.task_id}>{serving[0]}:{next(serving[1])}"
 
     def admit(self) -> Any:
         """The work to do, or else the result to give in its place."""
@@ -98,10 +118,15 @@ class _Call:
     def finish(self, work: Work, result: Any) -> Any:
         failed = isinstance(result, ToolMessage) and result.status == "error"
         try:
-            work.end("failed" if failed else "ok", _result_fields(result))
+            if work.waiting:
+                self._node.waiting += work.waiting
+                work.end("interrupted", {})
+            else:
+                work.end("failed" if failed else "ok", _result_fields(result))
         except FednodeError as error:
             self._node.failure = error
             raise
+        self._node.failure = self._node.failure or work.failure
         return result
 
     def stop(self, work: Work, error: Exception) -> ToolMessage:
@@ -116,20 +141,18 @@ class _Call:
         raise error
 
     def _admit(self) -> Any:
-        node, request = self._node, self._request
-        scope = node.inner_scope()
-        stem = f"{node.task_id}>{request.tool_call['id']}"
-        attempts = scope.attempts(kinds.TOOL, self._name, _arguments(request), node.entry, stem)
-        step, same = attempts.first(), []
+        node, scope = self._node, self._node.inner_scope()
+        fields = {name: plain(value) for name, value in self._arguments.items()}
+        attempts = scope.attempts(kinds.TOOL, self._name, fields, node.entry, self._stem)
+        step, admitted = attempts.first(), []
         if step is None:
             earlier = attempts.recorded()
-            same = [
-                one for one in earlier if one.kind != kinds.REFUSAL and attempts.has_values(one)
-            ]
-            if same and (result := self._recorded_result(same[-1])) is not None:
+            # Whatever its arguments were: a default or a wrapper may make them anew each time.
+            admitted = [one for one in earlier if one.kind != kinds.REFUSAL]
+            if admitted and (result := self._recorded_result(admitted[-1])) is not None:
                 return result
             step = attempts.next(earlier)
-        work = Work(scope, step, stem, same)
+        work = Work(scope, step, self._stem, self._answers, admitted)
         work.admitted_tool = self._name
         return work
 
@@ -160,19 +183,9 @@ class _Call:
         return ToolMessage(
             content,
             name=self._name,
-            tool_call_id=self._request.tool_call["id"],
+            tool_call_id=self.request.tool_call["id"],
             status="success" if ok else "error",
         )
-
-
-def _arguments(request: ToolCallRequest) -> dict[str, Any]:
-    """As the tool will get them, so that a rule sees 7 for "7", and sees the defaults."""
-    given = request.tool_call["args"]
-    schema = getattr(request.tool, "tool_call_schema", None)
-    if isinstance(schema, type) and issubclass(schema, BaseModel):
-        with suppress(ValidationError):
-            given = given | dict(schema.model_validate(given))
-    return {name: plain(value) for name, value in given.items()}
 
 
 def _result_fields(result: Any) -> dict[str, Any]:

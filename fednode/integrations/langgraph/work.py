@@ -14,6 +14,7 @@ from fednode.errors import FednodeError, InvalidInput, LimitExceeded, NoRun
 from fednode.graph import kinds
 from fednode.graph.node import Node, Refused
 from fednode.graph.values import RESERVED_PREFIX, Unencodable, check_body_size, encode_fields
+from fednode.integrations.langgraph.approvals import Answers
 from fednode.integrations.langgraph.notes import Sources, labels_of
 from fednode.integrations.langgraph.scope import Scope, Settings
 from fednode.partition.proposal import Proposal
@@ -41,12 +42,13 @@ def current_run() -> Run:
 
 class Work:
     def __init__(
-        self, scope: Scope, step: Node, task_id: str, earlier: Sequence[Node] = ()
+        self, scope: Scope, step: Node, task_id: str, answers: Answers, earlier: Sequence[Node] = ()
     ) -> None:
         """`earlier` are the admitted attempts that had the same input."""
         self.scope = scope
         self.step = step
         self.task_id = task_id
+        self.answers = answers
         # Inner steps follow the first attempt, so that a later one finds them and their approvals.
         anchor = earlier[0] if earlier else step
         self.entry: Sources = {anchor.ref: list(anchor.header.envelope.labels)}
@@ -55,6 +57,8 @@ class Work:
         # Tool calls that wait for an approval, and a failure that a `ToolNode` might hide.
         self.waiting: list[Refused] = []
         self.failure: FednodeError | None = None
+        # By name and fields, the refusals of the calls that it made itself.
+        self.refused: dict[str, Refused] = {}
         # The name of a tool that is about to start, and that is admitted already.
         self.admitted_tool: str | None = None
         self._lock = threading.Lock()
