@@ -179,6 +179,27 @@ class StorageFailure(FednodeError):
     remedy = "Check the disk's space and health, then send the same request with the same key."
 
 
+class DatabaseAway(StorageFailure):
+    code = "database-away"
+    retryable = True
+    remedy = "Check that the database is up and in reach, then send the same request."
+
+
+class StoreBusy(FednodeError):
+    code = "store-busy"
+    remedy = "Reach that peer with --token, or wait to take over with `fednode serve --standby`."
+
+
+class Fenced(Unreachable):
+    code = "fenced"
+    remedy = "Send the same request to the peer that took over. Restart this one with --standby."
+
+
+class ObjectsAway(Unreachable):
+    code = "objects-away"
+    remedy = "Check `[storage]` in fednode.toml, and that the location is mounted or in reach."
+
+
 class Closed(FednodeError):
     code = "closed"
     remedy = "Use the peer inside its `with` block, or open it again."

@@ -112,6 +112,14 @@ def write_file(path: StrPath, data: bytes, *, private: bool = False) -> None:
         stream.write(data)
 
 
+def make_folder(folder: Path, mode: int = 0o777) -> None:
+    """With its parents, and so that a crash loses none of them."""
+    if not folder.is_dir():
+        make_folder(folder.parent, mode)
+        folder.mkdir(mode, exist_ok=True)
+        sync_directory(folder.parent)
+
+
 def sync_directory(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -92,6 +92,9 @@ def query(
     running: Annotated[
         bool, typer.Option("--running", help="Those claimed, with no outcome.")
     ] = False,
+    headers_only: Annotated[
+        bool, typer.Option("--headers-only", help="With --json: no fields, so no cold storage.")
+    ] = False,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
@@ -111,6 +114,7 @@ def query(
             ancestors_of=ancestors,
             descendants_of=descendants,
             pending=pending,
+            headers_only=headers_only or not as_json,
         ):
             if as_json:
                 emit(node.to_json())

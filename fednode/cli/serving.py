@@ -38,7 +38,7 @@ def init(
         str, typer.Option("--hash", metavar="ALG", help="sha256 or sha3-512.")
     ] = "sha256",
     store: Annotated[
-        str | None, typer.Option(metavar="URL", help="Default: SQLite, in DIR.")
+        str | None, typer.Option(metavar="URL", help="postgresql://... Default: SQLite, in DIR.")
     ] = None,
     admin_key: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Belong to the member that holds this key.")
@@ -73,6 +73,9 @@ def serve(
     anchor_every: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Default: as in fednode.toml.")
     ] = None,
+    standby: Annotated[
+        bool, typer.Option("--standby", help="Wait until no other peer writes to the store.")
+    ] = False,
     directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
@@ -91,7 +94,7 @@ def serve(
         answer(as_json, ready, f"ready {partition} peers={listen} api={api}")
         sys.stdout.flush()
 
-    run(directory, announce, anchor_every, [receiver.run])
+    run(directory, announce, anchor_every, [receiver.run], standby=standby)
 
 
 @app.command(epilog="Example: fednode status -C bank")

@@ -10,11 +10,13 @@ import msgspec
 from fednode.daemon import (
     otlp_config,
     publishing_config,
+    storage_config,
     timestamping_config,
     witness_service_config,
 )
 from fednode.daemon.otlp_config import OtlpConfig
 from fednode.daemon.publishing_config import PublishConfig
+from fednode.daemon.storage_config import StorageConfig
 from fednode.daemon.timestamping_config import TimestampsConfig
 from fednode.daemon.witness_service_config import WitnessConfig
 from fednode.errors import BadFile, FednodeError, InvalidInput
@@ -31,6 +33,7 @@ _DURATIONS = (
     "parent_deadline",
     "claim_within",
     "evaluator_deadline",
+    "takeover_after",
 )
 _STORE_URL = re.compile(r"[a-z][a-z0-9+.-]*://[ -~]*")
 
@@ -41,12 +44,14 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     listen: str
     api: str
     store: str = ""
+    takeover_after: float = 10.0
     anchor_every: float = 10.0
     gossip_every: float = 1.0
     parent_deadline: float = 5.0
     claim_within: float = 60.0
     evaluator: str = ""
     evaluator_deadline: float = 5.0
+    storage: StorageConfig = StorageConfig()
     publish: PublishConfig = PublishConfig()
     timestamps: TimestampsConfig = TimestampsConfig()
     witness: WitnessConfig = WitnessConfig()
@@ -89,7 +94,13 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             for key, value in msgspec.structs.asdict(self).items()
             if not isinstance(value, msgspec.Struct)
         }
-        tables = (publishing_config, timestamping_config, witness_service_config, otlp_config)
+        tables = (
+            storage_config,
+            publishing_config,
+            timestamping_config,
+            witness_service_config,
+            otlp_config,
+        )
         return _TEMPLATE.format(**values) + "".join(table.TEMPLATE for table in tables)
 
 
@@ -124,6 +135,9 @@ api = {api}
 
 # The store's URL. Empty means SQLite, in this directory.
 store = {store}
+
+# With PostgreSQL: seconds of this peer's silence after which a standby may take over.
+takeover_after = {takeover_after}
 
 # Seconds between anchors, while the log grows.
 anchor_every = {anchor_every}

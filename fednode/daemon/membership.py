@@ -119,7 +119,7 @@ def sign_manifest(
     with naming(str(path)):
         draft = Draft.parse(data)
         version = draft.change.version
-        if not _stands_alone(installed):
+        if not stands_alone(installed):
             _check_follows(installed, draft)
         if directory.config.prefix not in draft.change.removed_partitions:
             entry = _own_entry(directory, draft.manifest, installed)
@@ -140,7 +140,7 @@ def sign_manifest(
 def check_join(directory: PeerDirectory, data: bytes) -> Federation:
     """The federation that the caller may now install."""
     offered, installed = Federation.parse(data), directory.federation()
-    if _stands_alone(installed):
+    if stands_alone(installed):
         _own_entry(directory, offered.current, installed)
         _check_own_admin_key(directory, offered.current, installed)
         return offered
@@ -179,7 +179,7 @@ def _check_may_vouch_for_splits(directory: PeerDirectory, draft: Draft) -> None:
         )
 
 
-def _stands_alone(installed: Federation) -> bool:
+def stands_alone(installed: Federation) -> bool:
     """True for the manifest that `init` wrote, on which nobody else relies."""
     manifest = installed.current
     return (manifest.version, len(manifest.partitions)) == (1, 1) and not manifest.outside_witnesses

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 import time
@@ -16,6 +17,7 @@ from fednode.daemon.lock import DirectoryLock
 from fednode.daemon.membership import check_join
 from fednode.daemon.notice import cut_off, give_notice
 from fednode.daemon.rotation import settle
+from fednode.daemon.storage import open_store, share_manifest, shared_manifest
 from fednode.daemon.threads import ThreadedFanOut
 from fednode.errors import BadFile
 from fednode.federation.member import Member
@@ -25,10 +27,10 @@ from fednode.graph.hashing import algorithm_named
 from fednode.partition.partition import Partition
 from fednode.rpc.api import ApiService
 from fednode.rpc.transport import GrpcTransport
-from fednode.store.store import Store
-from fednode.store.urls import database_at
 from fednode.tlog.note import SigningKey
 from fednode.trust.manifest import PartitionEntry
+
+_log = logging.getLogger(__name__)
 
 
 class OpenPeer:
@@ -41,10 +43,10 @@ class OpenPeer:
         self._tls_identity = lru_cache(maxsize=1)(directory.tls_identity)
         with ExitStack() as stack:
             stack.callback(DirectoryLock(directory.path, purpose).release)
-            federation = directory.federation()
-            self.directory = settle(directory, federation)
-            store = Store(database_at(config.store, directory.path), config.prefix, config.hash)
+            store = open_store(directory)
             stack.callback(store.close)
+            federation = shared_manifest(directory, store)
+            self.directory = settle(directory, federation)
             fan_out = ThreadedFanOut()
             stack.callback(fan_out.close)
             self._transport = transport = GrpcTransport(self.tls_identity)
@@ -58,6 +60,10 @@ class OpenPeer:
                 transport, fan_out, _Keys(directory), _now, Random(), config.parent_deadline
             )
             self.member = Member(partition, world, self.join)
+            if store.is_shared:
+                self.member.sinks["store"] = "; ".join(weaknesses := store.weaknesses())
+                for weakness in weaknesses:
+                    _log.warning("in the store, %s", weakness)
             self._resources = stack.pop_all()
 
     def api(self, *, embedded: bool) -> ApiService:
@@ -76,6 +82,7 @@ class OpenPeer:
                 # A key that is lost must not stand in the way of its own replacement.
                 with suppress(BadFile):
                     identity = self.tls_identity()
+            share_manifest(partition.store, federation)
             self.directory.install(federation)
             self.member.join(federation)
             if partition.entry.certificate != certificate:

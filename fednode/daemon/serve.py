@@ -14,6 +14,7 @@ from fednode.daemon import publishing, timestamping, witness_service
 from fednode.daemon.listeners import Listeners
 from fednode.daemon.lock import SERVING
 from fednode.daemon.peer import OpenPeer
+from fednode.daemon.standby import take_over, watch_fence
 from fednode.errors import Closed, FednodeError
 from fednode.files import StrPath
 
@@ -30,9 +31,11 @@ def serve(
     announce: Announce,
     anchor_every: float | None = None,
     services: Sequence[Service] = (),
+    *,
+    standby: bool = False,
 ) -> None:
     """Runs until SIGTERM or SIGINT, then drains and anchors."""
-    with closing(OpenPeer(path, SERVING)) as peer:
+    with closing(take_over(path) if standby else OpenPeer(path, SERVING)) as peer:
         try:
             period = anchor_every or peer.directory.config.anchor_every
             trio.run(run_peer, peer, announce, period, services)
@@ -60,6 +63,7 @@ async def run_peer(
             for work in (member.witness_round, member.gossip_round, member.evidence_round):
                 nursery.start_soon(repeat, work, config.gossip_every, peer)
             nursery.start_soon(repeat, listeners.follow, config.gossip_every, peer)
+            nursery.start_soon(watch_fence, peer)
             await anext(signals)
             nursery.cancel_scope.cancel()
         await trio.to_thread.run_sync(listeners.drain_agents)

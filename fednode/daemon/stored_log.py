@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from fednode.daemon.directory import PeerDirectory
+from fednode.daemon.storage import snapshot
 from fednode.errors import BadProof, Damaged, NotAnchored, NotFound, Untrusted
 from fednode.graph.refs import Ref
 from fednode.store.publication import Log
 from fednode.store.tables import Tables
-from fednode.store.urls import STORE_FILE, database_at
 from fednode.tlog.merkle import inclusion_proof
 from fednode.tlog.note import Note
 from fednode.tlog.tlog_proof import TlogProof
@@ -84,13 +84,10 @@ class StoredLog:
 
 @contextmanager
 def stored_log(directory: PeerDirectory) -> Iterator[StoredLog]:
-    config = directory.config
-    file = config.store.removeprefix("sqlite://") or STORE_FILE
-    # A reader would create the file, and without the mode that keeps it private.
-    if "://" not in file and not (directory.path / file).exists():
-        raise _no_anchor(directory)
-    with closing(database_at(config.store, directory.path).reader()) as session:
-        yield StoredLog(directory, Tables(session, config.prefix))
+    with snapshot(directory) as tables:
+        if tables is None:
+            raise _no_anchor(directory)
+        yield StoredLog(directory, tables)
 
 
 def _no_anchor(directory: PeerDirectory) -> NotAnchored:

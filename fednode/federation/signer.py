@@ -87,6 +87,7 @@ class Signer:
         entry, last = self._partition.entry, self._last
         if last is not None and last[0] is entry and last[1].size == log.size:
             return last[1]
+        self._store.confirm_writer()
         text = Checkpoint(entry.origin, log.size, log.root()).text
         head = OwnHead(log.size, Note(text).sign(self._world.keys.log_signer(entry)).to_bytes())
         if len(self._signed) >= _REMEMBERED_HEADS:

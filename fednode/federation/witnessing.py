@@ -36,6 +36,7 @@ class Witness:
         watcher.accept(owner, head, {sizes: request.consistency})
         self._check_recorded_heads(owner, head.checkpoint)
         watcher.record_cosigned(owner, head)
+        self._partition.store.confirm_writer()
         key = self._world.keys.witness_signer(own)
         line = cosign(head.note.text, key, self._world.clock() // SECOND)
         cosigned = head.vouched_note.with_lines([line])

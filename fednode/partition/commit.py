@@ -67,6 +67,7 @@ class Committer:
         refusal = refusal_retried(transaction, draft, parents)
         if refusal is not None:
             draft.body, core.body = transaction.nodes.body(refusal), refusal.header.core.body
+            draft.extent = transaction.extents.of(refusal.position)
         proposed_at = core.time if refusal is None else refusal.header.core.time
         place(core, draft.record, headers, facts.header, proposed_at)
         if core.kind == kinds.OUTCOME:
@@ -83,7 +84,9 @@ class Committer:
                 core, headers, draft.body, facts, compile=policies.compile, folds=policies.folds
             )
             return self._admit(draft, parents, case)
-        entry = transaction.append(seal(core, headers), draft.body, parents, draft.key)
+        entry = transaction.append(
+            seal(core, headers), draft.body, parents, draft.key, draft.extent
+        )
         leave_marks(transaction, entry)
         return Receipt(entry)
 
@@ -99,7 +102,9 @@ class Committer:
         if ruling.failures:
             refusal = pb.Refusal(failures=ruling.failures, approvable=ruling.approvable)
             core = refusal_core(core, refusal, case.parents)
-        entry = self.transaction.append(seal(core, case.parents), draft.body, parents, draft.key)
+        entry = self.transaction.append(
+            seal(core, case.parents), draft.body, parents, draft.key, draft.extent
+        )
         leave_marks(self.transaction, entry, None if ruling.failures else ruling.approval)
         return Receipt(entry, detail=ruling.detail)
 
@@ -156,7 +161,7 @@ class Committer:
         return entry
 
     def _check_takes(self, parent: Entry, takes: Sequence[str]) -> None:
-        body = self.transaction.body(parent)
+        body = self.transaction.body(parent, values=False)
         if body is not None and (absent := set(takes) - {field.name for field in body.fields}):
             raise InvalidInput(f"{parent.header.ref} has no field {min(absent)!r} to take")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from functools import partial
 
 from fednode.graph import kinds
 from fednode.graph.body import withholding
@@ -71,7 +71,7 @@ def _own_section(
     with store.reading() as tables:
         last = tables.nodes.at(anchor.size - 1).header
     yield bundle.Record(head=bundle.Head(note=anchor.vouched_note.to_bytes(), census=last.raw))
-    for page in store.pages(positions):
+    for page in store.pages(positions, partial(_opens, terms)):
         for (position, header), body in page:
             yield _entry(position, header, body, terms)
     with store.reading() as tables:
@@ -115,10 +115,15 @@ def _foreign_sections(store: Store, selection: Selection, terms: Terms) -> Itera
             )
 
 
+def _opens(terms: Terms, header: Header, name: str) -> bool:
+    """A policy and a binding are what decisions are checked against."""
+    kind = header.core.kind
+    if kind == kinds.BINDING:
+        return name not in terms.withhold
+    return kind == kinds.POLICY or terms.reveals(name)
+
+
 def _entry(index: int, header: Header, body: pb.Body | None, terms: Terms) -> bundle.Record:
-    if header.core.kind == kinds.BINDING:
-        # Like a policy, it is what decisions are checked against.
-        terms = replace(terms, reveal_all=True)
-    if body is not None and header.core.kind != kinds.POLICY:
-        body = withholding(body, algorithm_of(header.core.body), terms.reveals)
+    if body is not None:
+        body = withholding(body, algorithm_of(header.core.body), partial(_opens, terms, header))
     return bundle.Record(entry=bundle.Entry(index=index, header=header.raw, body=body))

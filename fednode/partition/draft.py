@@ -20,6 +20,7 @@ from fednode.graph.shape import MAX_PARENTS, MAX_SET_ITEMS, VERSION
 from fednode.graph.values import RESERVED_PREFIX, check_body_size, decode_fields, encode_fields
 from fednode.partition.caller import PROPOSED_KINDS, Caller
 from fednode.partition.records import DelegationRecord, Record, parse_record
+from fednode.store.extents import Extent
 from fednode.structure.binding import rules_for
 from fednode.trust.federation import Federation
 from fednode.v1 import api_pb2 as api
@@ -44,6 +45,8 @@ class Draft:
     key: str
     record: Record
     retry_of: list[Ref]
+    # Where a large body has been put.
+    extent: Extent | None = None
 
 
 class Drafter:

@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import chain
 
 from fednode.admission.annotations import answers
-from fednode.errors import InvalidInput, NotFound
+from fednode.errors import FednodeError, InvalidInput, NotFound
 from fednode.graph import kinds
 from fednode.graph.body import body_commitment, salt_fields, withholding
 from fednode.graph.envelope import seal
@@ -82,8 +82,14 @@ def erase(
             )
         return eraser.finish(size)
 
-    erased = store.write(work)
-    store.scrub()
+    with store.rewriting_bodies:
+        erased = store.write(work)
+        try:
+            store.scrub()
+        except FednodeError as error:
+            raise error.at(
+                "the erasure is recorded, but a copy remains until you erase again"
+            ) from None
     return erased
 
 

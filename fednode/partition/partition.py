@@ -34,6 +34,8 @@ MAX_PROPOSALS = 100_000
 MAX_REQUEST_BYTES = 128 * 2**20
 
 _REVOCABLE = (kinds.POLICY, kinds.GRANT)
+# Their bodies stay in the database, however large, since later commits read them.
+_READ_BY_RULES = (kinds.MUTATION, kinds.BINDING)
 
 # Gives checked evidence for each of these foreign nodes, or raises.
 Resolver = Callable[[set[Ref]], Mapping[Ref, Evidence]]
@@ -105,7 +107,18 @@ class Partition:
                 raise _naming(error, len(receipts), len(drafts)) from None
             return receipts
 
-        return self.store.write(commit_all)
+        bodies = self.store.bodies
+        large = [
+            one
+            for one in drafts
+            if bodies.is_large(one.body) and one.core.kind not in _READ_BY_RULES
+        ]
+        if not large:
+            return self.store.write(commit_all)
+        with bodies.uploaded({draft.core.body: draft.body for draft in large}) as extents:
+            for draft in large:
+                draft.extent = extents[draft.core.body]
+            return self.store.write(commit_all)
 
     def set_policy(self, source: str, modules: Mapping[str, bytes], actor: str) -> Entry:
         """Setting the policy that is already in force changes nothing."""

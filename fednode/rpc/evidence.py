@@ -15,7 +15,7 @@ from fednode.graph.names import is_under
 from fednode.graph.refs import Ref
 from fednode.graph.shape import MAX_TIME
 from fednode.graph.times import SECOND, format_time
-from fednode.partition import erasure, query
+from fednode.partition import compaction, erasure, query
 from fednode.partition.caller import Caller
 from fednode.partition.draft import name_set
 from fednode.partition.selection import Ask, parse_targets
@@ -104,6 +104,15 @@ class EvidenceCalls:
         return api.EraseResponse(
             records=[entry.header.raw for entry in erased.records],
             still_held=map(str, erased.still_held),
+        )
+
+    def compact(self, caller: Caller, request: api.CompactRequest) -> api.CompactResponse:
+        partition = self.member.partition
+        self._check_may_change(caller, partition.prefix)
+        before = min(request.before, MAX_TIME)
+        moved = compaction.compact(partition.store, partition.events, before, caller.actor)
+        return api.CompactResponse(
+            nodes=moved.nodes, bytes=moved.size, records=map(str, moved.records)
         )
 
     def _check_may_change(self, caller: Caller, lineage: str) -> None:

@@ -13,7 +13,7 @@ from fednode.graph.header import Header
 from fednode.graph.node import Node, Refused
 from fednode.graph.times import When, parse_time_from
 from fednode.partition.partition import MAX_PROPOSALS, MAX_REQUEST_BYTES
-from fednode.partition.proposal import Proposal, ref_of, text_of
+from fednode.partition.proposal import Proposal, flag_of, ref_of, text_of
 from fednode.sdk.awaiting import awaitable, iterable
 from fednode.sdk.endpoint import Endpoint
 from fednode.v1 import api_pb2 as api
@@ -87,6 +87,7 @@ class Client:
         descendants_of: str | Node | None = None,
         key: str | None = None,
         pending: str | None = None,
+        headers_only: bool = False,
     ) -> Iterator[Node]:
         """Nodes in the order of the log. With the same `at`, the answer never changes."""
         if at is not None and (
@@ -103,6 +104,7 @@ class Client:
             since=None if since is None else parse_time_from(since, now, ago=True),
             until=None if until is None else parse_time_from(until, now, ago=True),
             at=at,
+            headers_only=flag_of("headers_only", headers_only),
             ancestors_of=ref_of(ancestors_of),
             descendants_of=ref_of(descendants_of),
         )

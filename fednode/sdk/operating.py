@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 from fednode.errors import InvalidInput
 from fednode.files import StrPath, read_bytes, replacing, write_file
 from fednode.graph.node import Node
+from fednode.graph.times import When, parse_time_from
 from fednode.partition.proposal import flag_of, text_of, texts_of
 from fednode.sdk.arguments import path_of
 from fednode.sdk.awaiting import awaitable
@@ -103,6 +105,13 @@ class Operator(Client):
         request = api.ReleaseRequest(lineage=text_of("lineage", lineage))
         return node_from(self.endpoint.call(request, api.ReleaseResponse).node)
 
+    def compact(self, older_than: When) -> dict[str, Any]:
+        """Moves to cold storage the bodies from before a time, or an age such as `90d`."""
+        before = parse_time_from(older_than, time.time_ns() // 1000, ago=True)
+        moved = self.endpoint.call(api.CompactRequest(before=before), api.CompactResponse)
+        return {**_plain(moved), "records": list(moved.records)}
+
+    acompact = awaitable(compact)
     avet = awaitable(vet)
     ahand_over = awaitable(hand_over)
     afind_anchors = awaitable(find_anchors)

@@ -13,6 +13,9 @@ Row = tuple[Any, ...]
 class Session(Protocol):
     """One connection, used by one thread at a time. Every failure is a StorageFailure."""
 
+    # How many times it has connected.
+    connections: int
+
     def run(self, sql: str, params: Params = ()) -> None: ...
 
     def run_many(self, sql: str, rows: Iterable[Params]) -> None: ...
@@ -27,14 +30,35 @@ class Session(Protocol):
     def scrub(self) -> None:
         """Outside a transaction: leaves no overwritten byte in any file."""
 
+    def check_writer(self) -> None:
+        """Outside a transaction: raises `Fenced` if another peer has become the writer."""
+
     def close(self) -> None: ...
 
 
 class Database(Protocol):
+    name: str
+    # Peers on other machines can reach it.
+    is_shared: bool
+
     def writer(self) -> Session:
         """The one session that writes. When its COMMIT returns, the data is durable."""
 
     def reader(self) -> Session: ...
+
+    def snapshot(self) -> Session:
+        """A reader that sees no later write."""
+
+    def exists(self) -> bool:
+        """A writer has been here."""
+
+    def faults(self, session: Session) -> list[str]:
+        """What the database's own check finds wrong with its pages and indexes."""
+
+    def weaknesses(self) -> list[str]:
+        """The settings by which an acknowledged commit could be lost."""
+
+    def close(self) -> None: ...
 
 
 def placeholders(count: int) -> str:

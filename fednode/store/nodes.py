@@ -3,23 +3,34 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable, Sequence
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
 from fednode.errors import Damaged, FednodeError
 from fednode.graph.body import body_commitment
-from fednode.graph.hashing import algorithm_of
+from fednode.graph.hashing import NODE, Algorithm, algorithm_of
 from fednode.graph.header import Header
 from fednode.store.database import Row, Session, placeholders
+from fednode.store.extents import Extent
+from fednode.store.shelves import Shelves
 from fednode.v1 import node_pb2 as pb
 
 _PAGE_ROWS = 500
 _PAGE_BYTES = 2**20
-_SELECT = "SELECT position, id, header FROM nodes"
+_EDGE_SPAN = 10_000
+_WITH_EXTENTS = "FROM nodes LEFT JOIN extents USING (position) WHERE position"
+_SELECT = "SELECT position, short_id, header FROM nodes"
 _UNDER = "lineage IN (SELECT number FROM lineages WHERE name = ? OR (name > ? AND name < ?))"
+
+
+# Whether a field's value is needed, and so worth fetching.
+Wants = Callable[[Header, str], bool]
 
 
 class Entry(NamedTuple):
@@ -51,8 +62,9 @@ class Filter:
 
 
 class Nodes:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, shelves: Shelves) -> None:
         self._session = session
+        self._shelves = shelves
 
     def size(self) -> int:
         rows = self._session.all("SELECT position FROM nodes ORDER BY position DESC LIMIT 1")
@@ -65,7 +77,8 @@ class Nodes:
         return entry
 
     def by_id(self, id: bytes) -> Entry | None:
-        return self._first("short_id = ? AND id = ?", short_id(id), id)
+        rows = self._session.all(f"{_SELECT} WHERE short_id = ?", (short_id(id),))
+        return next((one for one in map(read_entry, rows) if one.header.ref.id == id), None)
 
     def starting_with(self, digits: str) -> list[Entry]:
         """At least those whose hex id starts so."""
@@ -74,7 +87,9 @@ class Nodes:
         return [read_entry(row) for row in rows]
 
     def by_key(self, lineage: int, key: str) -> Entry | None:
-        return self._first("lineage = ? AND key = ?", lineage, key)
+        # PostgreSQL cannot index a longer value.
+        where = "lineage = ? AND substr(key, 1, 500) = ? AND key = ?"
+        return self._first(where, lineage, key[:500], key)
 
     def by_seq(self, lineage: str, seq: int) -> Entry:
         number = self.lineage_number(lineage)
@@ -100,16 +115,38 @@ class Nodes:
         found = {}
         for chunk in chunks(steps):
             sql = (
-                "SELECT position, id, header, subject FROM nodes "
+                "SELECT position, short_id, header, subject FROM nodes "
                 f"WHERE subject IN ({placeholders(len(chunk))}) AND kind || '' = 'outcome'"
             )
             rows = self._session.all(sql, chunk)
             found.update({row[3]: read_entry(row) for row in rows if row[0] < size})
         return found
 
-    def body(self, entry: Entry) -> pb.Body:
-        row = self._session.one("SELECT body FROM nodes WHERE position = ?", (entry.position,))
-        return read_body(row[0] if row else b"", entry.header)
+    def body(self, entry: Entry, *, values: bool = True) -> pb.Body:
+        """Without `values`, a body that lies elsewhere comes with every field withheld."""
+        sql, failed = f"SELECT body, object, start, length {_WITH_EXTENTS} = ?", None
+        while True:
+            row = self._session.one(sql, (entry.position,)) or (b"", None)
+            if row[1] is None or not values:
+                return read_body(row[0], entry.header)
+            extent = Extent(*row[1:])
+            try:
+                return read_body(self._fetch(extent, entry), entry.header)
+            except Damaged:
+                # An erasure or a compaction may have moved it since the row was read.
+                if extent == failed:
+                    raise
+                failed = extent
+
+    def _fetch(self, extent: Extent, entry: Entry) -> bytes:
+        shelf = self._shelves.of(extent.object)
+        if (data := shelf.read(*extent)) is None:
+            raise Damaged(
+                f"the fields of {entry.header.ref} are missing: "
+                f"{shelf.location} has no object {extent.object:.200}",
+                remedy="Check [storage] in fednode.toml, or restore the object from a backup.",
+            )
+        return data
 
     def entries(self, positions: Sequence[int]) -> list[Entry]:
         """For at most a page of positions, in the order of the log."""
@@ -120,24 +157,49 @@ class Nodes:
         sql = f"SELECT position, key FROM nodes WHERE position IN ({placeholders(len(positions))})"
         return {row[0]: row[1] or "" for row in self._session.all(sql, positions)}
 
-    def page(self, positions: Sequence[int], start: int) -> list[tuple[Entry, pb.Body]]:
+    def page(
+        self, positions: Sequence[int], start: int, wants: Wants
+    ) -> list[tuple[Entry, pb.Body]]:
         """The next few of some rising positions, with bodies, and never much more than a MiB."""
-        chunk = positions[start : start + _PAGE_ROWS]
-        sql = (
-            "SELECT position, id, header, body FROM nodes "
-            f"WHERE position IN ({placeholders(len(chunk))}) ORDER BY position"
+        chunk = self._fitting(positions[start : start + _PAGE_ROWS])
+        rows = self._session.all(
+            "SELECT position, short_id, header, body, object, start, length "
+            f"{_WITH_EXTENTS} IN ({placeholders(len(chunk))}) ORDER BY position",
+            chunk,
         )
-        page, held = [], 0
-        with self._session.scan(sql, chunk) as rows:
-            for row in rows:
-                entry = read_entry(row)
-                page.append((entry, read_body(row[3], entry.header)))
-                held += len(row[2]) + len(row[3])
-                if held > _PAGE_BYTES:
-                    break
-        if not page or page[-1][0].position != chunk[len(page) - 1]:
+        if [row[0] for row in rows] != list(chunk):
             raise Damaged(f"an entry of the log from {chunk[0]} on is missing")
+        page: list[tuple[Entry, pb.Body]] = []
+        elsewhere = defaultdict(list)
+        for row in rows:
+            entry = read_entry(row)
+            body = read_body(row[3], entry.header)
+            if row[4] is not None and any(wants(entry.header, one.name) for one in body.fields):
+                elsewhere[row[4]].append((len(page), Extent(*row[4:])))
+            page.append((entry, body))
+        for name, members in elsewhere.items():
+            # One request for all that the page needs of a pack.
+            low = min(extent.start for _, extent in members)
+            high = max(extent.start + extent.length for _, extent in members)
+            data = self._shelves.of(name).read(name, low, high - low) or b""
+            for at, (_, offset, length) in members:
+                entry = page[at][0]
+                try:
+                    page[at] = (
+                        entry,
+                        read_body(data[offset - low : offset - low + length], entry.header),
+                    )
+                except Damaged:
+                    page[at] = entry, self.body(entry)
         return page
+
+    def _fitting(self, chunk: Sequence[int]) -> Sequence[int]:
+        rows = self._session.all(
+            "SELECT length(header) + coalesce(length, length(body)) "
+            f"{_WITH_EXTENTS} IN ({placeholders(len(chunk))}) ORDER BY position",
+            chunk,
+        )
+        return chunk[: 1 + bisect(list(accumulate(row[0] for row in rows)), _PAGE_BYTES)]
 
     def matching(self, wanted: Filter) -> array[int]:
         """Positions, rising. The narrowest sort of index is used, and the others are masked."""
@@ -175,6 +237,20 @@ class Nodes:
             found += (child for (child,) in rows if child < size)
         return found
 
+    def pinned(self, since: int, size: int) -> list[int]:
+        """The positions of the bindings and the policies, and of all from that time on."""
+        sql = "SELECT position FROM nodes WHERE position < ? AND (time >= ? OR kind IN (?, ?))"
+        return [row[0] for row in self._session.all(sql, (size, since, "binding", "policy"))]
+
+    def edges_down(self, size: int) -> Iterator[Row]:
+        """Each local parent and child, from the newest parent to the oldest."""
+        sql = (
+            "SELECT parent, child FROM edges WHERE parent >= ? AND parent < ? AND child < ? "
+            "ORDER BY parent DESC"
+        )
+        for end in range(size, 0, -_EDGE_SPAN):
+            yield from self._session.all(sql, (max(end - _EDGE_SPAN, 0), end, size))
+
     def count_children(self, parents: Sequence[int], kind: str) -> int:
         sql = (
             "SELECT count(DISTINCT child) FROM edges JOIN nodes ON position = child "
@@ -205,12 +281,21 @@ def chunks(items: Sequence[int]) -> Iterable[Sequence[int]]:
     return (items[at : at + _PAGE_ROWS] for at in range(0, len(items), _PAGE_ROWS))
 
 
+def read_id(row: Row, algorithm: Algorithm) -> bytes:
+    """Ids are not stored, but for their first bytes, which check the header."""
+    id = algorithm.digest(NODE + row[2]) if isinstance(row[2], bytes) else b""
+    if not id or short_id(id) != row[1]:
+        raise Damaged(f"the stored header of entry {row[0]} does not match its id")
+    return id
+
+
 def read_entry(row: Row) -> Entry:
+    """From a position, an id or its short form, and a header."""
     try:
         header = Header.load(row[2])
     except (FednodeError, DecodeError, TypeError):
         header = None
-    if header is None or header.ref.id != row[1]:
+    if header is None or row[1] not in (short_id(header.ref.id), header.ref.id):
         raise Damaged(f"the stored header of entry {row[0]} does not match its id")
     return Entry(row[0], header)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Protocol
 
 from fednode.errors import BadFile, InvalidInput, LimitExceeded, NoAnswer, StorageFailure
-from fednode.files import read_bytes, sync_directory, write_file
+from fednode.files import make_folder, read_bytes, write_file
 
 MAX_OBJECT_BYTES = 2**20
 TIMEOUT_SECONDS = 20
@@ -78,7 +78,7 @@ class DirectoryObjects:
     def put(self, name: str, data: bytes, *, replacing: bytes | None = None) -> bool:
         path = self._root / name
         try:
-            _make_folder(path.parent)
+            make_folder(path.parent)
             folder = os.open(path.parent, os.O_RDONLY)
             try:
                 fcntl.flock(folder, fcntl.LOCK_EX)
@@ -95,13 +95,6 @@ class DirectoryObjects:
                 f"cannot write {path}: {error.strerror}",
                 remedy="Check that the location is writable and has space.",
             ) from error
-
-
-def _make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        _make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
-        sync_directory(folder.parent)
 
 
 class HttpObjects:

@@ -6,15 +6,17 @@ credentials at the instance metadata address, which nobody configured.
 
 from __future__ import annotations
 
+import io
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from fednode.errors import InvalidInput, NoAnswer, Unauthenticated
+from fednode.errors import InvalidInput, NoAnswer, ObjectsAway, Unauthenticated, Unreachable
 from fednode.store.objects import TIMEOUT_SECONDS, check_object_size
+from fednode.store.shelves import CHUNK_BYTES
 from fednode.tlog.tiles import CHECKPOINT
 
 try:
@@ -26,11 +28,12 @@ except ImportError:
     ) from None
 
 if TYPE_CHECKING:
-    from obstore import PutMode
+    from obstore import GetOptions, PutMode
     from obstore.store import S3Config
 
 _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _ENDPOINT = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[\w./-]*)?", re.ASCII)
+_PART_BYTES = 8 * 2**20
 _CHANGING = {"Content-Type": "text/plain; charset=utf-8", "Cache-Control": "no-cache"}
 _IMMUTABLE = {
     "Content-Type": "application/octet-stream",
@@ -52,8 +55,10 @@ def credentials(*, writing: bool) -> S3Config:
     return {"skip_signature": True, "access_key_id": "unused", "secret_access_key": "unused"}
 
 
-class S3Objects:
-    def __init__(self, location: str, *, writing: bool) -> None:
+class _Bucket:
+    away: type[Unreachable] = NoAnswer
+
+    def __init__(self, location: str, *, writing: bool = True) -> None:
         self.location = location.rstrip("/")
         bucket, _, prefix = self.location.removeprefix("s3://").partition("/")
         config = credentials(writing=writing)
@@ -71,6 +76,24 @@ class S3Objects:
                 retry_config={"max_retries": 2, "retry_timeout": timeout},
             )
 
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError):
+            raise Unauthenticated(
+                f"{self.location} refused these credentials",
+                remedy="Use a key that may list the bucket, and get and put its objects.",
+            ) from None
+        except (exceptions.BaseError, OSError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            raise self.away(
+                f"{self.location} is out of reach: {cause:.300}",
+                remedy="Check the bucket, AWS_REGION and AWS_ENDPOINT_URL.",
+            ) from None
+
+
+class S3Objects(_Bucket):
     def get(self, name: str) -> bytes | None:
         return self._versioned(name)[0]
 
@@ -104,18 +127,22 @@ class S3Objects:
             check_object_size(f"{self.location}/{name}", meta["size"])
             return bytes(result.bytes()), meta["e_tag"]
 
-    @contextmanager
-    def _translating(self) -> Iterator[None]:
-        try:
-            yield
-        except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError):
-            raise Unauthenticated(
-                f"{self.location} refused these credentials",
-                remedy="Use a key that may list the bucket, and get and put its objects.",
-            ) from None
-        except (exceptions.BaseError, OSError, ValueError) as error:
-            cause = str(error).partition("\n")[0]
-            raise NoAnswer(
-                f"{self.location} failed: {cause:.300}",
-                remedy="Check the bucket, AWS_REGION and AWS_ENDPOINT_URL.",
-            ) from None
+
+class S3Shelf(_Bucket):
+    away = ObjectsAway
+
+    def put(self, name: str, data: bytes) -> None:
+        with self._translating():
+            self._store.put(name, io.BytesIO(data), chunk_size=_PART_BYTES, max_concurrency=2)
+
+    def read(self, name: str, start: int = 0, length: int | None = None) -> bytes | None:
+        options: GetOptions = {} if length is None else {"range": (start, start + length)}
+        with self._translating():
+            try:
+                return b"".join(self._store.get(name, options=options).stream(CHUNK_BYTES))
+            except (FileNotFoundError, exceptions.NotFoundError):
+                return None
+
+    def delete(self, name: str) -> None:
+        with self._translating(), suppress(FileNotFoundError, exceptions.NotFoundError):
+            self._store.delete(name)

@@ -2,27 +2,42 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable
+
 from fednode.errors import NewerFormat, StorageFailure
 from fednode.store.database import Session
 
 FORMAT = 1
+# By the format that it starts from, each step to the next. All run in one transaction.
+MIGRATIONS: dict[int, Callable[[Session], None]] = {}
 
 _META = "CREATE TABLE IF NOT EXISTS meta (name TEXT PRIMARY KEY, value TEXT NOT NULL)"
 _TABLES = """
 CREATE TABLE lineages (number INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE);
 
 CREATE TABLE nodes (
-    position INTEGER PRIMARY KEY, short_id INTEGER NOT NULL, id BLOB NOT NULL,
+    position INTEGER PRIMARY KEY, short_id INTEGER NOT NULL,
     lineage INTEGER NOT NULL, seq INTEGER NOT NULL, kind TEXT NOT NULL, zone TEXT NOT NULL,
     time INTEGER NOT NULL, key TEXT, subject INTEGER, header BLOB NOT NULL, body BLOB NOT NULL
 );
 CREATE INDEX nodes_by_id ON nodes (short_id);
 CREATE UNIQUE INDEX nodes_by_seq ON nodes (lineage, seq);
-CREATE UNIQUE INDEX nodes_by_key ON nodes (lineage, key) WHERE key IS NOT NULL;
+CREATE INDEX nodes_by_key ON nodes (lineage, substr(key, 1, 500)) WHERE key IS NOT NULL;
 CREATE INDEX nodes_by_subject ON nodes (subject) WHERE subject IS NOT NULL;
 CREATE INDEX nodes_by_kind ON nodes (kind);
 CREATE INDEX nodes_by_zone ON nodes (zone);
 CREATE INDEX nodes_by_time ON nodes (time);
+
+CREATE TABLE extents (
+    position INTEGER PRIMARY KEY, object TEXT NOT NULL, start INTEGER NOT NULL,
+    length INTEGER NOT NULL
+);
+CREATE INDEX extents_by_object ON extents (object);
+CREATE TABLE discards (
+    object TEXT NOT NULL, start INTEGER NOT NULL, length INTEGER NOT NULL,
+    PRIMARY KEY (object, start, length)
+) WITHOUT ROWID;
 
 CREATE TABLE edges (
     parent INTEGER NOT NULL, child INTEGER NOT NULL, PRIMARY KEY (parent, child)
@@ -76,10 +91,13 @@ CREATE TABLE held_spans (
 CREATE INDEX held_spans_by_parent ON held_spans (lineage, parent);
 CREATE INDEX held_spans_by_age ON held_spans (received, size)
 """
+TABLE_NAMES = ("meta", *re.findall(r"CREATE TABLE (\w+)", _TABLES))
 
-
-# Set while erased bytes may still lie in the files.
+# Set while erased or moved bytes may still lie in the files.
 UNSCRUBBED = "unscrubbed"
+# Set in a store that `migrate` has left, and in one that it has yet to finish, to the same id.
+MOVED_OUT = "moved out"
+MOVING_IN = "moving in"
 
 
 class Meta:
@@ -97,26 +115,46 @@ class Meta:
             (name, value),
         )
 
+    def bump(self, name: str) -> None:
+        self.set(name, str(int(self.get(name) or 0) + 1))
+
 
 def prepare(session: Session, partition: str, algorithm: str) -> None:
-    """Creates or checks the tables."""
+    """Creates the tables, or checks them and brings them to this release's format."""
     session.run("BEGIN")
     session.run(_META)
     meta = Meta(session)
-    stored = meta.get("format")
-    if stored is None:
+    if meta.get("format") is None:
         for statement in _TABLES.split(";"):
             session.run(statement)
         meta.set("format", str(FORMAT))
         meta.set("owner", f"{partition}@{algorithm}")
-    elif stored != str(FORMAT):
-        raise NewerFormat(f"the store has format {stored}; this release reads up to {FORMAT}")
+    for version in range(check_format(meta, partition, algorithm), FORMAT):
+        MIGRATIONS[version](session)
+        meta.set("format", str(version + 1))
+    # A killed process may have written entries that it never synced. This write syncs
+    # them, before any head can cover them. The count also tells an earlier writer that it is over.
+    meta.bump("opened")
+    session.run("COMMIT")
+
+
+def check_format(meta: Meta, partition: str, algorithm: str) -> int:
+    stored = meta.get("format") or ""
+    if not stored.isdecimal() or not 1 <= int(stored) <= FORMAT:
+        raise NewerFormat(f"the store has format {stored:.20}; this release reads up to {FORMAT}")
     if (owner := meta.get("owner")) != f"{partition}@{algorithm}":
         raise StorageFailure(
             f"the store belongs to {owner}, not to {partition}@{algorithm}",
             remedy="Restore the prefix, hash and store that fednode.toml had.",
         )
-    # A killed process may have written entries that it never synced. This write syncs
-    # them, before any head can cover them.
-    meta.set("opened", str(int(meta.get("opened") or 0) + 1))
-    session.run("COMMIT")
+    return int(stored)
+
+
+def check_in_use(meta: Meta) -> None:
+    """Two live copies of one log would fork it."""
+    if meta.get(MOVED_OUT) or meta.get(MOVING_IN):
+        how = "has moved out of" if meta.get(MOVED_OUT) else "is moving into"
+        raise StorageFailure(
+            f"the partition {how} this store",
+            remedy="Name the new store in fednode.toml, or run the same `fednode migrate` again.",
+        )

@@ -10,13 +10,16 @@ from pathlib import Path
 
 from fednode.errors import StorageFailure
 from fednode.files import sync_directory
-from fednode.store.database import Params, Row
+from fednode.store.database import Params, Row, Session
 
 _BUSY_SECONDS = 10
 
 
 class Sqlite:
+    is_shared = False
+
     def __init__(self, path: Path) -> None:
+        self.name = str(path)
         self._path = path
 
     def writer(self) -> _Session:
@@ -29,6 +32,8 @@ class Sqlite:
             raise StorageFailure(f"cannot create {self._path}: {error.strerror}") from error
         return _Session(
             self._path,
+            # Only for a new file. Rows of about a kilobyte waste less of a larger page.
+            "page_size = 8192",
             "journal_mode = WAL",
             "synchronous = FULL",
             "fullfsync = ON",
@@ -42,8 +47,31 @@ class Sqlite:
     def reader(self) -> _Session:
         return _Session(self._path, "query_only = ON")
 
+    def snapshot(self) -> _Session:
+        session = self.reader()
+        session.run("BEGIN")
+        return session
+
+    def exists(self) -> bool:
+        # Asked first, since a reader would create the file, without the mode that keeps it private.
+        if not self._path.exists():
+            return False
+        with closing(self.reader()) as session:
+            return session.one("SELECT 1 FROM sqlite_schema WHERE name = 'meta'") is not None
+
+    def faults(self, session: Session) -> list[str]:
+        return [row[0] for row in session.all("PRAGMA integrity_check(20)") if row[0] != "ok"]
+
+    def weaknesses(self) -> list[str]:
+        return []
+
+    def close(self) -> None:
+        pass
+
 
 class _Session:
+    connections = 1
+
     def __init__(self, path: Path, *pragmas: str) -> None:
         self._path = path
         try:
@@ -101,6 +129,9 @@ class _Session:
                 f"{self._path}: a reader keeps erased bytes in the write-ahead log",
                 remedy="Stop whatever else has the file open, and erase again.",
             )
+
+    def check_writer(self) -> None:
+        """The directory's lock has seen to that."""
 
     def close(self) -> None:
         self._connection.close()

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import logging
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TypeVar
 
-from fednode.errors import Closed
+from fednode.errors import Closed, FednodeError
+from fednode.graph.hashing import algorithm_named
 from fednode.store import schema
+from fednode.store.bodies import Bodies
 from fednode.store.database import Database
-from fednode.store.nodes import Entry
-from fednode.store.tables import Tables, Transaction
+from fednode.store.nodes import Entry, Wants
+from fednode.store.shelves import Shelves
+from fednode.store.tables import Owner, Tables, Transaction
 from fednode.store.writer import Writer
 from fednode.tlog.frontier import Frontier
 from fednode.v1 import node_pb2 as pb
@@ -19,21 +25,39 @@ from fednode.v1 import node_pb2 as pb
 T = TypeVar("T")
 
 _IDLE_READERS = 8
+_log = logging.getLogger(__name__)
 
 
 class Store:
-    def __init__(self, database: Database, partition: str, algorithm: str) -> None:
+    def __init__(
+        self,
+        database: Database,
+        partition: str,
+        algorithm: str,
+        shelves: Shelves | None = None,
+        object_threshold: int = sys.maxsize,
+    ) -> None:
         self._database = database
-        self._partition = partition
+        self.is_shared = database.is_shared
+        self._owner = owner = Owner(
+            partition, algorithm_named(algorithm), shelves or Shelves(Path())
+        )
         self._lock = threading.Lock()
+        # Held by whoever reads bodies in order to change them.
+        self.rewriting_bodies = threading.Lock()
         self._idle: list[Tables] = []
         self._closed = False
         session = database.writer()
         try:
             schema.prepare(session, partition, algorithm)
-            self._writer = Writer(Transaction(session, partition))
-            # An erasure may have been cut short.
-            self.scrub()
+            schema.check_in_use(schema.Meta(session))
+            self._writer = Writer(Transaction(session, owner))
+            self.bodies = Bodies(self._writer, owner.shelves, object_threshold, self.is_shared)
+            # An erasure or a compaction may have been cut short.
+            try:
+                self.scrub()
+            except FednodeError as error:
+                _log.warning("erased or moved values are not destroyed yet: %s", error)
         except BaseException:
             session.close()
             raise
@@ -42,6 +66,14 @@ class Store:
     def durable(self) -> Frontier:
         """The log as far as it has been synced, which is as far as a head may go."""
         return self._writer.durable
+
+    def confirm_writer(self) -> None:
+        """Raises unless this process is still the one writer, of all that it has acknowledged."""
+        if self.is_shared:
+            self._writer.confirm()
+
+    def weaknesses(self) -> list[str]:
+        return self._database.weaknesses()
 
     @property
     def size(self) -> int:
@@ -56,7 +88,7 @@ class Store:
             if self._closed:
                 raise Closed("the peer is closed")
             tables = self._idle.pop() if self._idle else None
-        tables = tables or Tables(self._database.reader(), self._partition)
+        tables = tables or Tables(self._database.reader(), self._owner)
         try:
             yield tables
         finally:
@@ -66,24 +98,29 @@ class Store:
                 else:
                     self._idle.append(tables)
 
-    def pages(self, positions: Sequence[int]) -> Iterator[list[tuple[Entry, pb.Body]]]:
+    def pages(
+        self, positions: Sequence[int], wants: Wants = lambda _header, _name: True
+    ) -> Iterator[list[tuple[Entry, pb.Body]]]:
         """Holds no session between pages, so a slow consumer costs the writer nothing."""
         done = 0
         while done < len(positions):
             with self.reading() as tables:
-                page = tables.nodes.page(positions, done)
+                page = tables.nodes.page(positions, done, wants)
             done += len(page)
             yield page
 
     def scrub(self) -> None:
-        """If anything was erased, rewrites the files so that none holds it."""
+        """If anything was erased or moved, rewrites the files and objects so that none holds it."""
 
         def rewrite(transaction: Transaction) -> None:
             if transaction.meta.get(schema.UNSCRUBBED):
                 transaction.session.scrub()
                 transaction.meta.set(schema.UNSCRUBBED, "")
 
-        self._writer.exclusively(rewrite)
+        try:
+            self.bodies.sweep()
+        finally:
+            self._writer.exclusively(rewrite)
 
     def close(self) -> None:
         with self._lock:
@@ -93,3 +130,4 @@ class Store:
             for tables in self._idle:
                 tables.session.close()
         self._writer.close()
+        self._database.close()

@@ -6,17 +6,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fednode.graph import kinds
+from fednode.graph.body import withholding
+from fednode.graph.hashing import Algorithm
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.store.access_log import AccessLog
 from fednode.store.census import CensusTables
 from fednode.store.database import Session
+from fednode.store.extents import Extent, Extents
 from fednode.store.foreign import Foreign
 from fednode.store.heads import Heads
 from fednode.store.held_spans import HeldSpans
 from fednode.store.nodes import Entry, Nodes, short_id
 from fednode.store.schema import UNSCRUBBED, Meta
 from fednode.store.secrets import Secrets
+from fednode.store.shelves import Shelves
 from fednode.store.timestamps import Timestamps
 from fednode.store.tree import Tree
 from fednode.tlog.frontier import Frontier
@@ -25,16 +29,27 @@ from fednode.v1 import node_pb2 as pb
 
 _CACHED_ITEMS = 4096
 _CACHED_HEADER_BYTES = 4096
-_INSERT_NODE = "INSERT INTO nodes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_INSERT_NODE = "INSERT INTO nodes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+
+
+@dataclass(frozen=True)
+class Owner:
+    """Whose tables they are, and where the bodies lie that they do not hold."""
+
+    partition: str
+    algorithm: Algorithm
+    shelves: Shelves
 
 
 class Tables:
-    def __init__(self, session: Session, partition: str) -> None:
+    def __init__(self, session: Session, owner: Owner) -> None:
         self.session = session
-        self.partition = partition
+        self.partition = owner.partition
+        self.algorithm = owner.algorithm
+        self.extents = Extents(session)
         self.meta = Meta(session)
-        self.nodes = Nodes(session)
-        self.tree = Tree(session)
+        self.nodes = Nodes(session, owner.shelves)
+        self.tree = Tree(session, owner.algorithm)
         self.foreign = Foreign(session)
         self.heads = Heads(session)
         self.census = CensusTables(session)
@@ -47,9 +62,10 @@ class Tables:
         local = ref.partition == self.partition
         return self.nodes.by_id(ref.id) if local else self.foreign.entry(ref)
 
-    def body(self, entry: Entry) -> pb.Body | None:
-        local = entry.position >= 0
-        return self.nodes.body(entry) if local else self.foreign.evidence(entry.position).body
+    def body(self, entry: Entry, *, values: bool = True) -> pb.Body | None:
+        if entry.position < 0:
+            return self.foreign.evidence(entry.position).body
+        return self.nodes.body(entry, values=values)
 
 
 @dataclass(slots=True)
@@ -61,8 +77,8 @@ class _Run:
 class Transaction(Tables):
     """It remembers what it lately wrote or read, until `reload` follows a rollback."""
 
-    def __init__(self, session: Session, partition: str) -> None:
-        super().__init__(session, partition)
+    def __init__(self, session: Session, owner: Owner) -> None:
+        super().__init__(session, owner)
         self._runs: dict[str, _Run] = {}
         self._recent: dict[Ref, Entry] = {}
         self._marks: dict[tuple[str, str], Entry | None] = {}
@@ -104,17 +120,23 @@ class Transaction(Tables):
         self._marks.pop((role, name), None)
 
     def append(
-        self, header: Header, body: pb.Body, parents: Sequence[Entry], key: str = ""
+        self,
+        header: Header,
+        body: pb.Body,
+        parents: Sequence[Entry],
+        key: str = "",
+        extent: Extent | None = None,
     ) -> Entry:
+        """With an `extent`, the body lies there already."""
         core, id = header.core, header.ref.id
         position = self.frontier.size
         run = self._run(core.lineage) or self._new_run(core.lineage)
         subject = parents[0].position if core.kind in kinds.ABOUT_FIRST_PARENT else None
         indexed = (run.number, core.seq, core.kind, core.zone, core.time, key or None, subject)
-        self.session.run(
-            _INSERT_NODE,
-            (position, short_id(id), id, *indexed, header.raw, body.SerializeToString()),
-        )
+        stored = body.SerializeToString() if extent is None else self._skeleton(body)
+        self.session.run(_INSERT_NODE, (position, short_id(id), *indexed, header.raw, stored))
+        if extent is not None:
+            self.extents.add(position, extent)
         if parents:
             edges = [(parent.position, position) for parent in parents]
             self.session.run_many("INSERT INTO edges VALUES (?, ?)", edges)
@@ -134,7 +156,18 @@ class Transaction(Tables):
             else "foreign_nodes SET body = ? WHERE number"
         )
         self.session.run(f"UPDATE {table} = ?", (body.SerializeToString(), abs(entry.position)))
+        self.extents.remove(entry.position)
         self.meta.set(UNSCRUBBED, "yes")
+
+    def move_body(self, entry: Entry, body: pb.Body, extent: Extent) -> None:
+        sql = "UPDATE nodes SET body = ? WHERE position = ?"
+        self.session.run(sql, (self._skeleton(body), entry.position))
+        self.extents.remove(entry.position)
+        self.extents.add(entry.position, extent)
+
+    def _skeleton(self, body: pb.Body) -> bytes:
+        """The names and commitments, which are all that most disclosures need."""
+        return withholding(body, self.algorithm, lambda _: False).SerializeToString()
 
     def _run(self, lineage: str) -> _Run | None:
         run = self._runs.get(lineage)

@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterable
 
 from fednode.errors import Damaged
+from fednode.graph.hashing import Algorithm
 from fednode.store.database import Session
-from fednode.tlog.merkle import SubtreeReader, leaf_hash, root_of
+from fednode.store.nodes import read_id
+from fednode.tlog.merkle import HASH_BYTES, SubtreeReader, leaf_hash, root_of
 
 LOWEST_STORED_LEVEL = 4
 _BLOCK = 1 << LOWEST_STORED_LEVEL
 
 
 class Tree:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, algorithm: Algorithm) -> None:
         self._session = session
+        self._algorithm = algorithm
 
     def add(self, completed: Iterable[tuple[int, int, bytes]]) -> None:
         for level, index, digest in completed:
             if level >= LOWEST_STORED_LEVEL:
-                self._session.run("INSERT INTO tree VALUES (?, ?)", (_place(level, index), digest))
+                self._session.run("INSERT INTO tree VALUES (?, ?)", tree_row(level, index, digest))
 
     def ids(self, start: int, end: int) -> list[bytes]:
-        sql = "SELECT id FROM nodes WHERE position >= ? AND position < ? ORDER BY position"
-        return [row[0] for row in self._session.all(sql, (start, end))]
+        sql = (
+            "SELECT position, short_id, header FROM nodes "
+            "WHERE position >= ? AND position < ? ORDER BY position"
+        )
+        return [read_id(row, self._algorithm) for row in self._session.all(sql, (start, end))]
 
     def reader(self) -> SubtreeReader:
         """For one proof, or for several at one size: it remembers the blocks that it read."""
@@ -49,7 +56,19 @@ class Tree:
         row = self._session.one("SELECT hash FROM tree WHERE place = ?", (_place(level, index),))
         if row is None:
             raise Damaged(f"the tree's hash {index} at level {level} is missing")
-        return bytes(row[0])
+        digest = bytes(row[0])[:HASH_BYTES]
+        if tree_row(level, index, digest)[1] != row[0]:
+            first = index << level
+            raise Damaged(
+                f"the tree's hash of entries {first} to {first + (1 << level) - 1} is damaged"
+            )
+        return digest
+
+
+def tree_row(level: int, index: int, digest: bytes) -> tuple[int, bytes]:
+    """With a checksum: new heads rest on these hashes, and a flipped one must not be signed."""
+    place = _place(level, index)
+    return place, digest + zlib.crc32(place.to_bytes(8) + digest).to_bytes(4)
 
 
 def _place(level: int, index: int) -> int:

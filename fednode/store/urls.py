@@ -11,17 +11,23 @@ from fednode.store.sqlite import Sqlite
 STORE_FILE = "store.sqlite"
 
 _SQLITE = "sqlite://"
+_POSTGRES = ("postgresql://", "postgres://")
 
 
 def check_store_url(url: str) -> None:
-    if url and not url.startswith(_SQLITE):
+    if url and not url.startswith((_SQLITE, *_POSTGRES)):
         # The rest is not quoted, since it may hold a password.
         raise InvalidInput(
             f"a store's URL cannot start with {url.partition(':')[0]!r:.40}",
-            remedy=f"Use {_SQLITE}PATH, or nothing for {STORE_FILE} in the peer's directory.",
+            remedy=f"Use {_POSTGRES[0]}HOST/DATABASE, {_SQLITE}PATH, or nothing for {STORE_FILE} "
+            "in the peer's directory.",
         )
 
 
-def database_at(url: str, directory: Path) -> Database:
+def database_at(url: str, directory: Path, lease: float = 10.0) -> Database:
     check_store_url(url)
+    if url.startswith(_POSTGRES):
+        from fednode.store.postgres import Postgres
+
+        return Postgres(url, lease)
     return Sqlite(directory / (url.removeprefix(_SQLITE) or STORE_FILE))

@@ -11,8 +11,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
-from fednode.errors import Closed, Overloaded, StorageFailure
+from fednode.errors import Closed, DatabaseAway, FednodeError, Fenced, Overloaded, StorageFailure
 from fednode.store.tables import Transaction
+from fednode.tlog.frontier import Frontier
 
 T = TypeVar("T")
 
@@ -36,6 +37,7 @@ class Writer:
         self._leading = False
         self._closed = False
         self._stale = False
+        self._connections = transaction.session.connections
         self.durable = transaction.frontier.copy()
 
     def submit(self, work: Callable[[Transaction], T]) -> T:
@@ -68,6 +70,13 @@ class Writer:
             with self._changed:
                 self._leading = False
                 self._changed.notify_all()
+
+    def confirm(self) -> None:
+        def check(transaction: Transaction) -> None:
+            transaction.session.check_writer()
+            self._check_nothing_lost()
+
+        self.exclusively(check)
 
     def close(self) -> None:
         with self._changed:
@@ -105,6 +114,7 @@ class Writer:
                 self._roll_back()
             self._stale = True
             transaction.session.run("BEGIN")
+            self._check_nothing_lost()
             for job in group:
                 self._attempt(job, alone=len(group) == 1)
             transaction.session.run("COMMIT")
@@ -114,7 +124,7 @@ class Writer:
             for job in group:
                 if job.error is not error:
                     job.error = _as_shared(error)
-            with suppress(StorageFailure):
+            with suppress(FednodeError):
                 self._roll_back()
             if not isinstance(error, Exception):
                 raise
@@ -135,6 +145,22 @@ class Writer:
         if not alone:
             session.run("RELEASE job")
 
+    def _check_nothing_lost(self) -> None:
+        """A new connection may be to a replica that was behind."""
+        transaction, durable = self._transaction, self.durable
+        if transaction.session.connections != self._connections:
+            transaction.reload()
+            held = transaction.frontier.size >= durable.size
+            if (
+                not held
+                or Frontier.read(durable.size, transaction.tree.reader()).root() != durable.root()
+            ):
+                raise Fenced(
+                    f"the database has lost some of this peer's {durable.size:,} entries",
+                    remedy="Go back to the server that has them, or run `fednode recover`.",
+                )
+            self._connections = transaction.session.connections
+
     def _roll_back(self) -> None:
         # After some failures the database has already ended the transaction.
         with suppress(StorageFailure):
@@ -143,6 +169,8 @@ class Writer:
         self._stale = False
 
 
-def _as_shared(error: BaseException) -> StorageFailure:
+def _as_shared(error: BaseException) -> FednodeError:
+    if isinstance(error, Fenced | DatabaseAway):
+        return error.at("the write may not have been stored")
     reason = error if isinstance(error, StorageFailure) else f"{type(error).__name__} in the writer"
     return StorageFailure(f"the write may not have been stored: {reason}")

@@ -7,7 +7,7 @@ import pytest
 
 import fednode
 from fednode.daemon.directory import init_directory
-from fednode.errors import Damaged, Frozen
+from fednode.errors import Damaged
 from tests.support.peers import BANK
 
 STEP = fednode.Proposal("tool", f"{BANK}/run", "pay")
@@ -21,21 +21,19 @@ def flip(folder, table, column, where):
 
 
 @pytest.mark.parametrize(
-    ("table", "column", "where", "error"),
+    ("table", "column", "where"),
     [
-        ("tree", "hash", "place = 32 * 64 + 5", Frozen),
-        ("tree", "hash", "place = 48 * 64 + 4", Damaged),
-        ("nodes", "header", "position = 45", Damaged),
+        ("tree", "hash", "place = 32 * 64 + 5"),
+        ("tree", "hash", "place = 48 * 64 + 4"),
+        ("nodes", "header", "position = 45"),
     ],
 )
-def test_damage_under_or_after_an_anchor_stops_the_next(tmp_path, table, column, where, error):
+def test_damage_under_or_after_an_anchor_stops_the_next(tmp_path, table, column, where):
     init_directory(tmp_path, BANK)
     with fednode.open(tmp_path) as bank:
         bank.commit_many([STEP] * 40)
         bank.anchor()
         bank.commit_many([STEP] * 10)
     flip(tmp_path, table, column, where)
-    with fednode.open(tmp_path) as bank:
-        with pytest.raises(error):
-            bank.anchor()
-        assert bank.status()["anchored_size"] == 41
+    with pytest.raises(Damaged), fednode.open(tmp_path) as bank:
+        bank.anchor()

@@ -12,6 +12,7 @@ from fednode.partition.caller import THE_OWNER
 from fednode.partition.partition import Partition
 from fednode.store.sqlite import _Session
 from fednode.store.store import Store
+from fednode.store.tree import Tree
 from fednode.trust.federation import Federation
 from fednode.v1 import api_pb2 as api
 
@@ -35,6 +36,7 @@ class Disk(_Session):
         return self
 
     reader = writer
+    is_shared = False
 
     def run(self, sql, params=()):
         if sql == "COMMIT" and self.commits_left is not None:
@@ -115,7 +117,7 @@ class Host:
             return tables.nodes.at(store.size - 1).header.ref
 
     def ids(self):
-        return tuple(id for (id,) in self.disk.all("SELECT id FROM nodes ORDER BY position"))
+        return tuple(Tree(self.disk, algorithm_named("sha256")).ids(0, 2**62))
 
     def answer(self, caller, handler, request):
         return getattr(self.service, handler)(caller, request)

@@ -210,7 +210,7 @@ def test_an_altered_row_is_not_served(directory, column):
     with fednode.open(directory) as peer:
         node, _ = peer.commit_many([Proposal("tool", BANK, "a", fields={"n": 1})] * 2)
     alter(directory, f"UPDATE nodes SET {column} = (SELECT {column} FROM nodes WHERE position = 1)")
-    with fednode.open(directory) as peer, pytest.raises(Damaged):
+    with pytest.raises(Damaged), fednode.open(directory) as peer:
         peer.get(node)
 
 

@@ -1,0 +1,46 @@
+"""Waiting to take over a shared store, and stopping once another peer has."""
+
+from __future__ import annotations
+
+import logging
+import time
+from contextlib import suppress
+
+import trio
+
+from fednode.daemon.lock import SERVING
+from fednode.daemon.peer import OpenPeer
+from fednode.errors import DatabaseAway, InvalidInput, StorageFailure, StoreBusy
+from fednode.files import StrPath
+
+_CHECK_SECONDS = 1.0
+_log = logging.getLogger(__name__)
+
+
+def take_over(path: StrPath) -> OpenPeer:
+    """Returns once this process is the writer. A database that is down is waited for too."""
+    last = ""
+    while True:
+        try:
+            peer = OpenPeer(path, SERVING)
+        except (StoreBusy, DatabaseAway) as busy:
+            if str(busy) != last:
+                _log.info("standing by: %s", last := str(busy))
+            time.sleep(_CHECK_SECONDS / 10)
+            continue
+        if not peer.member.partition.store.is_shared:
+            peer.close()
+            raise InvalidInput(
+                "a standby needs a store that two peers can reach",
+                remedy="Move to PostgreSQL with `fednode migrate`, or leave out --standby.",
+            )
+        return peer
+
+
+async def watch_fence(peer: OpenPeer) -> None:
+    """Raises `Fenced` once another peer writes, so that this one gives up its addresses."""
+    store = peer.member.partition.store
+    while store.is_shared:
+        await trio.sleep(_CHECK_SECONDS)
+        with suppress(StorageFailure):
+            await trio.to_thread.run_sync(store.confirm_writer, abandon_on_cancel=True)

@@ -1,0 +1,108 @@
+"""The folder or bucket that holds bodies. Invariant: when `put` returns, the object is durable."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+from fednode.errors import ObjectsAway, StorageFailure
+from fednode.files import make_folder, sync_directory
+from fednode.store.extents import BODIES, PACKS
+
+CHUNK_BYTES = 2**20
+OBJECTS_FOLDER = "objects"
+COLD_FOLDER = "cold"
+
+
+class Shelf(Protocol):
+    location: str
+
+    def put(self, name: str, data: bytes) -> None: ...
+
+    def read(self, name: str, start: int = 0, length: int | None = None) -> bytes | None:
+        """None if there is no such object. A short object gives fewer bytes."""
+
+    def delete(self, name: str) -> None: ...
+
+
+@dataclass
+class Shelves:
+    """Contacts nothing until a body is needed. An empty location is the default folder."""
+
+    base: Path
+    objects: str = ""
+    cold: str = ""
+
+    def of(self, name: str) -> Shelf:
+        return self._cold if name.startswith(PACKS) else self._objects
+
+    @cached_property
+    def _objects(self) -> Shelf:
+        return self._at(self.objects or OBJECTS_FOLDER, BODIES)
+
+    @cached_property
+    def _cold(self) -> Shelf:
+        return self._at(self.cold or COLD_FOLDER, PACKS)
+
+    def _at(self, location: str, top: str) -> Shelf:
+        if location.startswith("s3://"):
+            from fednode.store.s3_objects import S3Shelf
+
+            return S3Shelf(location)
+        return FolderShelf(self.base / location, top)
+
+
+class FolderShelf:
+    def __init__(self, root: Path, top: str) -> None:
+        self.location = str(root)
+        self._root = root
+        self._top = root / top
+
+    def put(self, name: str, data: bytes) -> None:
+        path = self._root / name
+        try:
+            make_folder(path.parent, 0o700)
+            # A fixed name, so that `delete` also finds what a crash left.
+            flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+            with open(os.open(_partial(path), flags, 0o600), "wb") as stream:
+                for start in range(0, len(data), CHUNK_BYTES):
+                    stream.write(memoryview(data)[start : start + CHUNK_BYTES])
+                stream.flush()
+                os.fsync(stream.fileno())
+            os.replace(_partial(path), path)
+            sync_directory(path.parent)
+        except OSError as error:
+            raise StorageFailure(f"cannot write {path}: {error.strerror}") from error
+
+    def read(self, name: str, start: int = 0, length: int | None = None) -> bytes | None:
+        with self._reaching(), (self._root / name).open("rb") as stream:
+            size = max(os.fstat(stream.fileno()).st_size - start, 0)
+            stream.seek(start)
+            return stream.read(size if length is None else min(length, size))
+        return None
+
+    def delete(self, name: str) -> None:
+        path = self._root / name
+        with self._reaching():
+            for file in (path, _partial(path)):
+                with suppress(FileNotFoundError):
+                    file.unlink()
+            sync_directory(path.parent)
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        """A file that is not there ends the block, unless the whole disk is not there."""
+        try:
+            yield
+        except OSError as error:
+            if not isinstance(error, FileNotFoundError) or not self._top.is_dir():
+                raise ObjectsAway(f"{self.location} is out of reach: {error.strerror}") from error
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(path.name + ".part")
