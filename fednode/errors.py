@@ -144,6 +144,11 @@ class Overloaded(FednodeError):
     remedy = "Wait a moment, then send the same request with the same key."
 
 
+class Draining(Unreachable):
+    code = "draining"
+    remedy = "Send the same request once the peer has restarted, or its standby has taken over."
+
+
 class UnpinnedCertificate(FednodeError):
     code = "unpinned-certificate"
     remedy = "Check that both sides joined the same manifest, or get a new token or grant file."

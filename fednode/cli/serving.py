@@ -9,12 +9,14 @@ from typing import Annotated
 
 import typer
 
+from fednode.cli import health
 from fednode.cli.options import HERE, Directory, Json, Out, TokenFile, group, reach
 from fednode.cli.output import answer, plain
 from fednode.errors import InvalidInput
 
 app = group()
 tokens = group("Tokens for agents, approvers and operators.")
+app.add_typer(health.app)
 app.add_typer(tokens, name="token")
 
 

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import json
 import re
+from typing import Any
 
 import msgspec
 
 from fednode.daemon import (
+    operations_config,
     otlp_config,
     publishing_config,
     storage_config,
     timestamping_config,
     witness_service_config,
 )
+from fednode.daemon.environment import Setting, overrides
+from fednode.daemon.operations_config import MetricsConfig, OverloadConfig
 from fednode.daemon.otlp_config import OtlpConfig
 from fednode.daemon.publishing_config import PublishConfig
 from fednode.daemon.storage_config import StorageConfig
@@ -35,6 +39,9 @@ _DURATIONS = (
     "evaluator_deadline",
     "takeover_after",
 )
+_CHOICES = {"log_format": ("text", "json"), "log_level": ("debug", "info", "warning", "error")}
+# Valid settings, beside which one variable is tried alone.
+_NEUTRAL = {"prefix": "a.example", "listen": "a.invalid:1", "api": "b.invalid:2"}
 _STORE_URL = re.compile(r"[a-z][a-z0-9+.-]*://[ -~]*")
 
 
@@ -51,11 +58,15 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     claim_within: float = 60.0
     evaluator: str = ""
     evaluator_deadline: float = 5.0
+    log_format: str = "text"
+    log_level: str = "info"
     storage: StorageConfig = StorageConfig()
     publish: PublishConfig = PublishConfig()
     timestamps: TimestampsConfig = TimestampsConfig()
     witness: WitnessConfig = WitnessConfig()
     otlp: OtlpConfig = OtlpConfig()
+    metrics: MetricsConfig = MetricsConfig()
+    overload: OverloadConfig = OverloadConfig()
 
     def __post_init__(self) -> None:
         checks = {
@@ -74,6 +85,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         for key in _DURATIONS:
             if not 0 < getattr(self, key) <= MAX_SECONDS:
                 raise InvalidInput(f"{key} must be above 0 and at most {MAX_SECONDS:,.0f} seconds")
+        for key, choices in _CHOICES.items():
+            if getattr(self, key) not in choices:
+                raise InvalidInput(f"{key} must be one of: {', '.join(choices)}")
         listen, api = Address.parse(self.listen), Address.parse(self.api)
         if listen.port == api.port and (listen == api or listen.is_wildcard or api.is_wildcard):
             raise InvalidInput(
@@ -81,11 +95,22 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             )
 
     @classmethod
-    def read(cls, path: StrPath) -> Config:
+    def read(cls, path: StrPath, *, environment: bool = True) -> Config:
+        """With `environment`, FEDNODE_* variables override the file."""
+        document = read_toml(path, dict[str, Any])
+        given = overrides(cls) if environment else {}
+        for setting, value in given.values():
+            _check_variable(setting, value)
+            document = setting.put(document, value)
+        # Only these two can be valid alone and yet clash.
+        addresses = [name for name in ("FEDNODE_LISTEN", "FEDNODE_API") if name in given]
+        source = f"{path}, with {' and '.join(addresses)}" if addresses else path
         try:
-            return read_toml(path, cls)
+            return msgspec.convert(document, cls)
         except InvalidInput as error:
-            raise BadFile(f"{path}: {error}", remedy=error.remedy) from None
+            raise BadFile(f"{source}: {error}", remedy=error.remedy) from None
+        except msgspec.ValidationError as error:
+            raise BadFile(f"{path}: {error}", remedy="Correct that part of the file.") from None
 
     def to_toml(self) -> str:
         # Checked values are printable, and for those JSON and TOML spell a string alike.
@@ -100,8 +125,25 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             timestamping_config,
             witness_service_config,
             otlp_config,
+            operations_config,
         )
         return _TEMPLATE.format(**values) + "".join(table.TEMPLATE for table in tables)
+
+
+def _check_variable(setting: Setting, value: object) -> None:
+    try:
+        msgspec.convert(setting.put(_NEUTRAL, value), Config)
+    except (InvalidInput, msgspec.ValidationError, ValueError) as error:
+        # A secret may have been put in the wrong variable, so a message that quotes is dropped.
+        quotes = any(mark in str(error) for mark in "'\"")
+        reason = f"this is not a valid {setting.name}" if quotes else error
+        remedy = getattr(error, "remedy", InvalidInput.remedy)
+        raise InvalidInput(
+            f"{setting.variable}: {reason}",
+            remedy="Correct that variable, or unset it."
+            if remedy == InvalidInput.remedy
+            else remedy,
+        ) from None
 
 
 def _check_store(url: str) -> None:
@@ -109,6 +151,13 @@ def _check_store(url: str) -> None:
         # The value is not quoted, since it may hold a password.
         raise InvalidInput(
             "this is not a URL", remedy="Leave it empty for SQLite in the peer's directory."
+        )
+    authority, _, rest = url.partition("://")[2].partition("/")
+    stray = authority.partition("?")[0].count("@") > 1 or "@" in rest.partition("?")[0]
+    if url.startswith("postgres") and stray:
+        # Part of the password would be taken for a host or a database, and named in errors.
+        raise InvalidInput(
+            "this URL has a stray @ or /", remedy="In a password, write @ as %40 and / as %2F."
         )
 
 
@@ -121,7 +170,7 @@ def _check_evaluator(path: str) -> None:
 
 
 _TEMPLATE = """\
-# The settings of one fednode peer, read when it starts.
+# The settings of one fednode peer, read when it starts. FEDNODE_<KEY> variables override them.
 
 # The lineages that this peer owns, and the hash of its refs. Neither can change.
 prefix = {prefix}
@@ -157,4 +206,8 @@ evaluator = {evaluator}
 
 # Seconds that one rule waits for that evaluator, before the step is refused.
 evaluator_deadline = {evaluator_deadline}
+
+# The log of `fednode serve`: text or json, from the level debug, info, warning or error.
+log_format = {log_format}
+log_level = {log_level}
 """

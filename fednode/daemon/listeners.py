@@ -50,7 +50,7 @@ class Listeners:
     def drain_agents(self) -> None:
         with self._lock:
             self._stopping = True
-        self._agents.stop(DRAIN_SECONDS)
+        self._agents.drain(DRAIN_SECONDS)
 
     def close(self) -> None:
         with self._lock:
@@ -94,7 +94,15 @@ class Listeners:
                 lambda context: Auditor(access.grant(server.bearer(context)), context.peer()),
             ),
         ]
-        return Listener(address, server.changing_tls(self._identity), bindings)
+        limits = peer.directory.config.overload
+        return Listener(
+            address,
+            server.changing_tls(self._identity),
+            bindings,
+            most_calls=limits.calls,
+            most_request_bytes=limits.request_bytes,
+            is_well=lambda: not peer.member.signer.frozen,
+        )
 
 
 class _Port:
@@ -116,6 +124,10 @@ class _Port:
         # The call that brought the manifest may be one of theirs, so nothing waits for them.
         for listener in old:
             listener.retire(DRAIN_SECONDS)
+
+    def drain(self, grace: float) -> None:
+        for listener in reversed(self._listeners):
+            listener.drain(grace)
 
     def stop(self, grace: float) -> None:
         for listener in self._listeners:

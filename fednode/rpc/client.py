@@ -73,7 +73,7 @@ class Connection:
             channel = self._open()
             try:
                 send: Any = channel.unary_unary(path)
-                return self._parse(reply, send(data, seconds, self._metadata))
+                return self._parse(reply, send(data, seconds, self._headers(data)))
             except (grpc.RpcError, ValueError) as error:
                 failure = self._translate(error, channel)
                 if not (isinstance(failure, NoAnswer) and _hung_up_after_handshake(error)):
@@ -85,7 +85,8 @@ class Connection:
         answers = None
         try:
             send: Any = channel.unary_stream(methods.method_for(request).path)
-            answers = send(request.SerializeToString(), None, self._metadata)
+            data = request.SerializeToString()
+            answers = send(data, None, self._headers(data))
             for answer in answers:
                 yield self._parse(reply, answer)
         except (grpc.RpcError, ValueError) as error:
@@ -94,10 +95,24 @@ class Connection:
             if answers is not None:
                 answers.cancel()
 
+    def is_serving(self, seconds: float) -> bool:
+        from grpc_health.v1.health_pb2 import HealthCheckResponse
+
+        channel = self._open()
+        try:
+            send: Any = channel.unary_unary(f"/{methods.HEALTH}/Check")
+            answer = self._parse(HealthCheckResponse, send(b"", seconds))
+        except (grpc.RpcError, ValueError) as error:
+            raise self._translate(error, channel) from None
+        return bool(answer.status == HealthCheckResponse.SERVING)
+
     def close(self) -> None:
         self._closed = True
         if (channel := self._channel) is not None:
             channel.close()
+
+    def _headers(self, data: bytes) -> tuple[tuple[str, str], ...]:
+        return (*self._metadata, (methods.SIZE_HEADER, str(len(data))))
 
     def _open(self) -> grpc.Channel:
         if self._closed:

@@ -16,9 +16,12 @@ API = api_pb2.DESCRIPTOR.services_by_name["ApiService"]
 AUDIT = api_pb2.DESCRIPTOR.services_by_name["AuditService"]
 PEER = peer_pb2.DESCRIPTOR.services_by_name["PeerService"]
 EVALUATOR = evaluator_pb2.DESCRIPTOR.services_by_name["EvaluatorService"]
+HEALTH = "grpc.health.v1.Health"
 
 MAX_MESSAGE_BYTES = MAX_REQUEST_BYTES + MAX_HEADER_BYTES
 
+# Lets a peer that has no room for a request refuse it unread.
+SIZE_HEADER = "fednode-bytes"
 CODE_TRAILER = "fednode-code"
 MESSAGE_TRAILER = "fednode-message-bin"
 REMEDY_TRAILER = "fednode-remedy-bin"

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import logging
 import socket
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -21,6 +23,8 @@ from fednode.errors import FednodeError, InvalidInput, PortBusy, Unauthenticated
 from fednode.federation.waiting import MOST_WAITING
 from fednode.rpc import methods
 from fednode.rpc.client import TlsIdentity
+from fednode.rpc.health import Health, on_pool
+from fednode.rpc.load import RequestMemory, Workers
 from fednode.trust.certificate import der_to_pem, pem_to_der
 from fednode.trust.federation import Federation
 from fednode.trust.manifest import PartitionEntry
@@ -28,6 +32,10 @@ from fednode.trust.manifest import PartitionEntry
 # Local work keeps its threads however many calls wait on other peers.
 _WORKERS = MOST_WAITING + 64
 _MOST_CALLS = 1024
+_MOST_REQUEST_BYTES = 256 * 2**20
+# For health checks, and calls that are being turned away. Past these, gRPC itself refuses.
+_SPARE_CALLS = 1024
+_PROMPT_SECONDS = 0.1
 _MOST_TRAILER_BYTES = 2500
 _OPTIONS = (
     # Otherwise a second peer would share a busy port without a word.
@@ -59,6 +67,10 @@ class Binding:
     descriptor: ServiceDescriptor
     service: object
     identify: Callable[[grpc.ServicerContext], object]
+
+
+# Is told of each answer: the method, the error's code or `ok`, and the seconds that it took.
+Observer = Callable[[str, str, float], None]
 
 
 def bearer(context: grpc.ServicerContext) -> str:
@@ -112,16 +124,37 @@ def mutual_tls(
     return grpc.dynamic_ssl_server_credentials(changed(), changed, True)
 
 
-class Listener:
+class Listener(grpc.ServerInterceptor):
     def __init__(
-        self, address: str, credentials: grpc.ServerCredentials, bindings: Sequence[Binding]
+        self,
+        address: str,
+        credentials: grpc.ServerCredentials,
+        bindings: Sequence[Binding],
+        *,
+        most_calls: int = _MOST_CALLS,
+        most_request_bytes: int = _MOST_REQUEST_BYTES,
+        is_well: Callable[[], bool] | None = None,
+        observe: Observer = lambda _method, _code, _seconds: None,
     ) -> None:
-        self._workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="fednode-rpc")
+        """With `is_well`, it also serves health, and reflection to callers of the first binding."""
+        self._most_calls = most_calls
+        self._observe = observe
+        self._draining = threading.Event()
+        self._workers = Workers(_WORKERS)
+        self._refusers = ThreadPoolExecutor(2, thread_name_prefix="fednode-refuse")
+        self._pools = [self._workers, self._refusers]
+        self._memory = RequestMemory(most_request_bytes)
+        handlers = [self._handlers(binding) for binding in bindings]
+        if is_well is not None:
+            health = Health(is_well, self._draining)
+            self._pools.append(health.threads)
+            handlers += [health.handler(), self._reflection(bindings)]
         self._server = grpc.server(
             self._workers,
-            handlers=[_handlers(binding) for binding in bindings],
+            handlers=handlers,
+            interceptors=[self],
             options=_OPTIONS,
-            maximum_concurrent_rpcs=_MOST_CALLS,
+            maximum_concurrent_rpcs=most_calls + _SPARE_CALLS,
         )
         _check_free(address)
         try:
@@ -134,10 +167,95 @@ class Listener:
         """As `stop`, but does not wait."""
         self._server.stop(grace)
 
+    def drain(self, grace: float) -> None:
+        """As `stop`, but answers NOT_SERVING and `draining` while the last calls finish."""
+        deadline = time.monotonic() + grace
+        self._draining.set()
+        self._workers.wait_until_idle(grace)
+        self.stop(max(0.0, deadline - time.monotonic()))
+
     def stop(self, grace: float) -> None:
         """Takes no new call, and lets those under way finish."""
+        self._draining.set()
         self._server.stop(grace).wait()
-        self._workers.shutdown()
+        for pool in self._pools:
+            pool.shutdown()
+
+    def intercept_service(
+        self, continuation: Callable[[Any], Any], handler_call_details: grpc.HandlerCallDetails
+    ) -> Any:
+        """Runs on gRPC's one accepting thread, before the call is queued."""
+        handler = continuation(handler_call_details)
+        service, _, method = handler_call_details.method[1:].partition("/")
+        if handler is None or service == methods.HEALTH:
+            return handler
+        if self._draining.is_set():
+            return self._refusing(method, errors.Draining("the peer is stopping"))
+        if self._workers.calls >= self._most_calls:
+            busy = errors.Overloaded(f"{self._most_calls:,} calls are already under way")
+            return self._refusing(method, busy)
+        return handler
+
+    def _refusing(self, method: str, error: FednodeError) -> grpc.RpcMethodHandler[bytes, bytes]:
+        def refuse(_requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+            with _reporting(context, method, self._observe):
+                raise error
+
+        return on_pool(self._refusers, refuse)
+
+    def _handlers(self, binding: Binding) -> grpc.GenericRpcHandler:
+        service = binding.descriptor
+        handlers = {method.name: self._handler(binding, method) for method in service.methods}
+        return grpc.method_handlers_generic_handler(service.full_name, handlers)
+
+    def _handler(
+        self, binding: Binding, method: MethodDescriptor
+    ) -> grpc.RpcMethodHandler[bytes, bytes]:
+        serve = getattr(binding.service, methods.describe(method).handler)
+        shape = GetMessageClass(method.input_type)
+
+        # The request is taken as a stream of one, so a stranger's large message is never read.
+        def run(requests: Iterator[bytes], context: grpc.ServicerContext, held: ExitStack) -> Any:
+            caller, asked = binding.identify(context), time.monotonic()
+            request = _parse(shape, self._memory.read(requests, _stated_size(context), held))
+            if time.monotonic() - asked > _PROMPT_SECONDS:
+                # A call that is held open must not outlive its token.
+                caller = binding.identify(context)
+            return serve(caller, request)
+
+        def unary(requests: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
+            with _reporting(context, method.name, self._observe), ExitStack() as held:
+                return bytes(run(requests, context, held).SerializeToString())
+
+        def streaming(requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+            with _reporting(context, method.name, self._observe), ExitStack() as held:
+                for page, answer in enumerate(run(requests, context, held)):
+                    if page:
+                        binding.identify(context)
+                    yield answer.SerializeToString()
+
+        if method.server_streaming:
+            return grpc.stream_stream_rpc_method_handler(streaming)
+        return grpc.stream_unary_rpc_method_handler(unary)
+
+    def _reflection(self, bindings: Sequence[Binding]) -> grpc.GenericRpcHandler:
+        from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+        names = [one.descriptor.full_name for one in bindings]
+        servicer = reflection.ReflectionServicer([*names, methods.HEALTH, reflection.SERVICE_NAME])
+        method = "ServerReflectionInfo"
+
+        def reflect(requests: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
+            with _reporting(context, method, self._observe):
+                bindings[0].identify(context)
+                yield from servicer.ServerReflectionInfo(requests, context)
+
+        handler = grpc.stream_stream_rpc_method_handler(
+            reflect,
+            reflection_pb2.ServerReflectionRequest.FromString,
+            reflection_pb2.ServerReflectionResponse.SerializeToString,
+        )
+        return grpc.method_handlers_generic_handler(reflection.SERVICE_NAME, {method: handler})
 
 
 def _check_free(address: str) -> None:
@@ -151,32 +269,17 @@ def _check_free(address: str) -> None:
         raise PortBusy(f"cannot listen on {address}: {reason}") from error
 
 
-def _handlers(binding: Binding) -> grpc.GenericRpcHandler:
-    handlers = {method.name: _handler(binding, method) for method in binding.descriptor.methods}
-    return grpc.method_handlers_generic_handler(binding.descriptor.full_name, handlers)
-
-
-def _handler(binding: Binding, method: MethodDescriptor) -> grpc.RpcMethodHandler[bytes, bytes]:
-    serve = getattr(binding.service, methods.describe(method).handler)
-    shape = GetMessageClass(method.input_type)
-
-    # The request is taken as a stream of one, so a stranger's large message is never read.
-    def run(requests: Iterator[bytes], context: grpc.ServicerContext) -> Any:
-        caller = binding.identify(context)
-        return serve(caller, _parse(shape, next(requests, None)))
-
-    def unary(requests: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
-        with _reporting(context):
-            return bytes(run(requests, context).SerializeToString())
-
-    def streaming(requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        with _reporting(context):
-            for answer in run(requests, context):
-                yield answer.SerializeToString()
-
-    if method.server_streaming:
-        return grpc.stream_stream_rpc_method_handler(streaming)
-    return grpc.stream_unary_rpc_method_handler(unary)
+def _stated_size(context: grpc.ServicerContext) -> int | None:
+    for name, value in context.invocation_metadata():
+        if name == methods.SIZE_HEADER:
+            if not (value.isdigit() and len(value) < 20):
+                raise InvalidInput(f"the header {name} must be a number of bytes")
+            if int(value) > methods.MAX_MESSAGE_BYTES:
+                raise errors.LimitExceeded(
+                    f"the request is larger than {methods.MAX_MESSAGE_BYTES:,} bytes"
+                )
+            return int(value)
+    return None
 
 
 def _parse(shape: type[Message], data: bytes | None) -> Message:
@@ -190,9 +293,11 @@ def _parse(shape: type[Message], data: bytes | None) -> Message:
 
 
 @contextmanager
-def _reporting(context: grpc.ServicerContext) -> Iterator[None]:
+def _reporting(context: grpc.ServicerContext, method: str, observe: Observer) -> Iterator[None]:
+    code, started = "cancelled", time.monotonic()
     try:
         yield
+        code = "ok"
     except grpc.RpcError:
         raise
     except Exception as caught:
@@ -201,6 +306,7 @@ def _reporting(context: grpc.ServicerContext) -> Iterator[None]:
         else:
             _log.exception("a call failed")
             error = FednodeError("the peer failed inside", remedy="Read the peer's log.")
+        code = error.code
         message = str(error).encode(errors="replace")[:_MOST_TRAILER_BYTES]
         context.set_trailing_metadata(
             (
@@ -211,3 +317,9 @@ def _reporting(context: grpc.ServicerContext) -> Iterator[None]:
         )
         status = next(status for kind, status in _STATUSES if isinstance(error, kind))
         context.abort(status, message[:500].decode(errors="ignore"))
+    finally:
+        seconds = time.monotonic() - started
+        observe(method, code, seconds)
+        # Only the code: an error's message is for the caller, and may quote what it sent.
+        facts = {"method": method, "code": code, "seconds": round(seconds, 6)}
+        _log.debug("%s: %s", method, code, extra={"facts": facts})

@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar, cast
 from google.protobuf.message import Message
 
 from fednode.daemon.peer import OpenPeer
-from fednode.errors import DatabaseAway, Fenced, NoAnswer, Overloaded
+from fednode.errors import DatabaseAway, Draining, Fenced, NoAnswer, Overloaded
 from fednode.partition.caller import THE_OWNER
 from fednode.rpc.credentials import Credential
 from fednode.rpc.methods import method_for
@@ -69,7 +69,7 @@ class Remote:
         for pause in () if isinstance(request, _SENT_ONCE) else _PAUSES:
             try:
                 return self._connection.call(request, reply)
-            except (NoAnswer, Overloaded, Fenced, DatabaseAway):
+            except (NoAnswer, Overloaded, Draining, Fenced, DatabaseAway):
                 time.sleep(pause)
         return self._connection.call(request, reply)
 

@@ -1,0 +1,47 @@
+"""The probe for containers and service managers."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fednode.cli.options import HERE, Directory, Json, TokenFile, group
+from fednode.cli.output import answer
+from fednode.errors import FednodeError, InvalidInput
+
+_LONGEST_TIMEOUT = 3600
+
+app = group()
+
+
+@app.command(epilog="Example: fednode health -C bank")
+def health(
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait.")] = 5.0,
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Exit with 0 if the peer is served and is neither frozen nor draining, and else with 1."""
+    if not 0 < timeout <= _LONGEST_TIMEOUT:
+        raise InvalidInput(f"--timeout must be above 0 and at most {_LONGEST_TIMEOUT:,} seconds")
+    try:
+        problem = _problem(directory, token, timeout)
+    except FednodeError as error:
+        problem = str(error)
+    line = f"unhealthy: {problem}" if problem else "healthy"
+    answer(as_json, {"healthy": not problem, "problem": problem}, line)
+    raise typer.Exit(1 if problem else 0)
+
+
+def _problem(directory: Path, token: Path | None, timeout: float) -> str:
+    """Never opens the directory: a probe that took its lock could keep the peer from starting."""
+    from fednode.daemon.owner_token import OWNER_TOKEN
+    from fednode.rpc.client import Connection
+    from fednode.rpc.credentials import Token, read_credential
+
+    peer = read_credential(token or directory / OWNER_TOKEN, Token)
+    with closing(Connection(peer.partition, peer.address, peer.certificate.encode())) as connection:
+        return "" if connection.is_serving(timeout) else f"{peer.partition} is frozen or draining"
