@@ -1,4 +1,4 @@
-"""Commands that replace a peer's keys."""
+"""Commands that replace and encrypt a peer's keys."""
 
 from __future__ import annotations
 
@@ -43,3 +43,38 @@ def rotate(
         *next_steps(directory),
         *([_PINNED] if role == TLS else []),
     )
+
+
+@keys.command(epilog="Example: fednode key encrypt -C bank")
+def encrypt(
+    new_passphrase_file: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Default: $FEDNODE_PASSPHRASE_FILE, else it asks."),
+    ] = None,
+    directory: Directory = HERE,
+    as_json: Json = False,
+) -> None:
+    """Encrypt a stopped peer's keys with a passphrase, or change it."""
+    from fednode.daemon.directory import PeerDirectory
+    from fednode.daemon.key_encryption import encrypt_keys
+    from fednode.daemon.key_files import read_passphrase
+
+    new = None if new_passphrase_file is None else read_passphrase(new_passphrase_file)
+    names = encrypt_keys(PeerDirectory.load(directory), new)
+    answer(
+        as_json,
+        {"encrypted": names},
+        f"Encrypted {', '.join(names) or 'nothing'}.",
+        "A lost passphrase cannot be recovered. Backups hold the keys as they were before.",
+    )
+
+
+@keys.command(epilog="Example: fednode key decrypt -C bank")
+def decrypt(directory: Directory = HERE, as_json: Json = False) -> None:
+    """Store a stopped peer's keys with no passphrase."""
+    from fednode.daemon.directory import PeerDirectory
+    from fednode.daemon.key_encryption import decrypt_keys
+
+    names = decrypt_keys(PeerDirectory.load(directory))
+    done = f"Decrypted {', '.join(names)}." if names else "No key was encrypted."
+    answer(as_json, {"decrypted": names}, done)

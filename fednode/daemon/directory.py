@@ -14,8 +14,9 @@ from pathlib import Path
 
 from fednode.daemon.certificates import new_certificate
 from fednode.daemon.config import Config
+from fednode.daemon.key_files import KeyFile, Seal, given_passphrase, stored_form
 from fednode.errors import BadFile, BadManifest, FednodeError, InvalidInput, NotAPeer
-from fednode.files import StrPath, read_bytes, read_text, sync_directory, write_file
+from fednode.files import StrPath, read_text, sync_directory, write_file
 from fednode.graph.names import check_partition
 from fednode.tlog.note import COSIGNATURE, ED25519, SigningKey, VerifierKey
 from fednode.trust.addresses import Address, is_host
@@ -37,6 +38,16 @@ TLS_CERTIFICATE = "keys/tls.crt"
 # A staged key waits beside the one in use. A TLS key and its certificate wait in one file.
 NEXT = ".next"
 NEXT_TLS = "keys/tls.next"
+PRIVATE_KEYS = (
+    LOG_KEY,
+    WITNESS_KEY,
+    TLS_KEY,
+    LOG_KEY + NEXT,
+    WITNESS_KEY + NEXT,
+    NEXT_TLS,
+    ADMIN_KEY + NEXT,
+    ADMIN_KEY,
+)
 
 _LOOPBACK = "127.0.0.1"
 
@@ -79,27 +90,48 @@ class PeerDirectory:
     def tls_identity(self, listed: bytes) -> tuple[bytes, bytes]:
         """The staged key and certificate if that one is listed, and otherwise those in use."""
         staged = self.staged_tls()
-        if staged is not None and pem_to_der(staged[1]) == listed:
-            return staged
+        if staged is not None and pem_to_der(staged.certificate) == listed:
+            return staged.key(), staged.certificate
         return self.tls_key_pem(), self.tls_certificate_pem()
 
-    def staged_tls(self) -> tuple[bytes, bytes] | None:
+    def staged_tls(self) -> KeyFile | None:
         path = self.path / NEXT_TLS
         try:
-            key, start, rest = read_text(path).encode().partition(b"-----BEGIN CERTIFICATE")
+            staged = KeyFile.read(path)
         except BadFile:
             if path.exists():
                 raise
             return None
-        if not start:
+        if not staged.certificate:
             raise BadFile(f"{path} holds no certificate", remedy="Restore it from a backup.")
-        return key, start + rest
+        return staged
 
     def tls_key_pem(self) -> bytes:
-        return read_bytes(self.path / TLS_KEY)
+        return KeyFile.read(self.path / TLS_KEY).key()
 
     def tls_certificate_pem(self) -> bytes:
         return read_text(self.path / TLS_CERTIFICATE).encode()
+
+    def key_files(self) -> list[KeyFile]:
+        """Those that are here. A key may be lost, not staged, or kept on another machine."""
+        files = []
+        for name in PRIVATE_KEYS:
+            try:
+                files.append(KeyFile.read(self.path / name))
+            except BadFile:
+                if _holds(self.path, name):
+                    raise
+        return files
+
+    def unlock(self) -> None:
+        """Opens each key that a running peer may need, so that none fails it later."""
+        for file in self.key_files():
+            if file.path != self.path / ADMIN_KEY:
+                file.key()
+
+    def seal(self) -> Seal | None:
+        """What a new key is encrypted under, so that a peer which is running can open it."""
+        return next((file.unlock()[1] for file in self.key_files() if file.is_encrypted), None)
 
     def federation(self) -> Federation:
         return Federation.read(self.path / FEDERATION)
@@ -142,7 +174,7 @@ class PeerDirectory:
 
 
 def read_signing_key(path: StrPath) -> SigningKey:
-    text = read_text(path).strip()
+    text = KeyFile.read(path).key().decode(errors="replace").strip()
     try:
         return SigningKey.parse(text)
     except FednodeError:
@@ -185,11 +217,12 @@ def init_directory(
         witness_key=str(witness.verifier),
         certificate=certificate.decode(),
     )
+    seal = _first_seal(admin_key)
     files = {
-        ADMIN_KEY: f"{admin.encode()}\n".encode(),
-        LOG_KEY: f"{log.encode()}\n".encode(),
-        WITNESS_KEY: f"{witness.encode()}\n".encode(),
-        TLS_KEY: tls_key,
+        ADMIN_KEY: stored_form(f"{admin.encode()}\n".encode(), seal),
+        LOG_KEY: stored_form(f"{log.encode()}\n".encode(), seal),
+        WITNESS_KEY: stored_form(f"{witness.encode()}\n".encode(), seal),
+        TLS_KEY: stored_form(tls_key, seal),
         TLS_CERTIFICATE: certificate,
         IDENTITY: identity.to_bytes(),
         FEDERATION: draft_version(None, [identity]).signed(admin).finished().to_bytes(),
@@ -199,6 +232,14 @@ def init_directory(
     folder = Path(path).absolute()
     _write_new(folder, files)
     return PeerDirectory(folder, config)
+
+
+def _first_seal(admin_key: StrPath | None) -> Seal | None:
+    """An admin key that was encrypted is never copied in the clear."""
+    if admin_key is not None and (seal := KeyFile.read(admin_key).unlock()[1]):
+        return seal
+    passphrase = given_passphrase()
+    return None if passphrase is None else Seal.new(passphrase)
 
 
 def _new_key(name: str, key_type: int) -> SigningKey:

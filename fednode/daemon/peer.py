@@ -13,7 +13,7 @@ from random import Random
 
 from fednode.admission.languages import Compile, compile_predicate
 from fednode.daemon.directory import CONFIG, PeerDirectory
-from fednode.daemon.lock import DirectoryLock
+from fednode.daemon.lock import COMMAND, DirectoryLock
 from fednode.daemon.membership import check_join
 from fednode.daemon.notice import cut_off, give_notice
 from fednode.daemon.rotation import settle
@@ -37,6 +37,9 @@ class OpenPeer:
     def __init__(self, path: StrPath, purpose: str) -> None:
         self.directory = directory = PeerDirectory.load(path)
         config = directory.config
+        if purpose != COMMAND:
+            # Before the store, for which a standby may wait for months.
+            directory.unlock()
         self._joining = threading.Lock()
         # Is called once a manifest is in force, to make the listeners follow it.
         self.on_join: Callable[[], None] = lambda: None

@@ -11,6 +11,7 @@ import re
 import secrets
 import tomllib
 from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 
@@ -31,6 +32,7 @@ from fednode.daemon.directory import (
     advertised,
     read_signing_key,
 )
+from fednode.daemon.key_files import KeyFile, stored_form
 from fednode.errors import BadFile, InvalidInput
 from fednode.files import StrPath, read_json, read_text, sync_directory, write_file
 from fednode.tlog.note import SigningKey, VerifierKey
@@ -66,9 +68,16 @@ def stage_key(directory: PeerDirectory, role: str, adopt: StrPath | None = None)
     with directory.locked():
         path = directory.path / (NEXT_TLS if role == TLS else _KEY_FILES[role] + NEXT)
         fresh, identity = not path.exists(), directory.identity()
+        seal = directory.seal()
         if role == TLS:
-            pair = directory.staged_tls() or new_certificate(identity.prefix)
-            data, announced = b"".join(pair), {"certificate": pair[1].decode()}
+            staged = directory.staged_tls()
+            pair = (
+                (staged.key(), staged.certificate) if staged else new_certificate(identity.prefix)
+            )
+            data, announced = (
+                stored_form(pair[0], seal) + pair[1],
+                {"certificate": pair[1].decode()},
+            )
         else:
             old = VerifierKey.parse(getattr(identity, f"{role}_key"))
             key = SigningKey(old.name, secrets.token_bytes(32), old.type)
@@ -76,7 +85,8 @@ def stage_key(directory: PeerDirectory, role: str, adopt: StrPath | None = None)
                 key = _adopted(adopt, old, staged=not fresh)
             elif not fresh:
                 key = read_signing_key(path).renamed(old.name)
-            data, announced = f"{key.encode()}\n".encode(), {f"{role}_key": str(key.verifier)}
+            data = stored_form(f"{key.encode()}\n".encode(), seal)
+            announced = {f"{role}_key": str(key.verifier)}
         write_file(path, data, private=True)
         _announce(directory, identity, **announced)
     return fresh
@@ -113,10 +123,10 @@ def settle(directory: PeerDirectory, joined: Federation) -> PeerDirectory:
         return directory
     admin = joined.current.members[entry.member].admin_key
     with directory.locked():
-        listed = {LOG_KEY: entry.log_key, WITNESS_KEY: entry.witness_key, ADMIN_KEY: admin}
-        for name, key in listed.items():
+        listed = {"log": entry.log_key, "witness": entry.witness_key, "admin": admin}
+        for role, name in _KEY_FILES.items():
             staged = directory.path / (name + NEXT)
-            if staged.exists() and read_signing_key(staged).verifier.public == key.public:
+            if staged.exists() and _is_listed(directory, role, staged, listed[role]):
                 os.replace(staged, directory.path / name)
                 sync_directory(directory.path / KEYS)
         _settle_tls(directory, entry)
@@ -124,11 +134,20 @@ def settle(directory: PeerDirectory, joined: Federation) -> PeerDirectory:
         return _settle_move(directory, entry)
 
 
+def _is_listed(directory: PeerDirectory, role: str, staged: Path, listed: VerifierKey) -> bool:
+    """Every command comes by here, so one that is still pending costs no passphrase."""
+    if KeyFile.read(staged).is_encrypted:
+        announced = VerifierKey.parse(getattr(directory.identity(), f"{role}_key"))
+        if announced.public != listed.public:
+            return False
+    return read_signing_key(staged).verifier.public == listed.public
+
+
 def _settle_tls(directory: PeerDirectory, entry: PartitionEntry) -> None:
-    pair = directory.staged_tls()
-    if pair is not None and pem_to_der(pair[1]) == entry.certificate:
-        write_file(directory.path / TLS_KEY, pair[0], private=True)
-        write_file(directory.path / TLS_CERTIFICATE, pair[1], private=True)
+    staged = directory.staged_tls()
+    if staged is not None and pem_to_der(staged.certificate) == entry.certificate:
+        write_file(directory.path / TLS_KEY, staged.stored, private=True)
+        write_file(directory.path / TLS_CERTIFICATE, staged.certificate, private=True)
         (directory.path / NEXT_TLS).unlink()
 
 
