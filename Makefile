@@ -5,13 +5,16 @@ INSTALLED := .venv/.installed
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PROTO_OUT ?= .
 
-.PHONY: demo test lint proto
+.PHONY: demo test crashes lint proto
 
 demo: $(RUNNABLE)
 	@$(BIN)/fednode demo
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+crashes: $(INSTALLED)
+	$(BIN)/python -m tests.faults.crashes
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

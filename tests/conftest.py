@@ -9,6 +9,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.postgres import postgres, postgres_server, store_url  # noqa: F401
+from tests.support.sites import on_postgresql  # noqa: F401
+
 TESTS = Path(__file__).resolve().parent
 GOPATH = Path("/usr/share/gocode")
 

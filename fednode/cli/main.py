@@ -18,6 +18,7 @@ from fednode.cli import (
     governing,
     granting,
     importing,
+    maintaining,
     plans,
     publishing,
     recording,
@@ -54,6 +55,7 @@ for commands in (
     topologies,
     plans,
     recovering,
+    maintaining,
     evaluating,
 ):
     app.add_typer(commands.app)

@@ -16,7 +16,7 @@ from fednode.tlog.frontier import Frontier
 from fednode.tlog.merkle import leaf_hash
 from fednode.v1 import node_pb2 as pb
 
-_LAST_CENSUS = "census"
+LAST_CENSUS = "census"
 
 
 def take_census(store: Store, events: Events) -> Frontier:
@@ -42,7 +42,7 @@ def take_census(store: Store, events: Events) -> Frontier:
             )
             transaction.census.save(records, tally.runs)
             core = pb.Core(kind=kinds.CENSUS, census=pb.Census(root=root, size=size))
-            transaction.mark(_LAST_CENSUS, "", events.append(transaction, core))
+            transaction.mark(LAST_CENSUS, "", events.append(transaction, core))
         return transaction.frontier.copy()
 
     return store.write(append)
@@ -52,7 +52,7 @@ class _Tally:
     """The runs that grew since the last census, which itself is counted by the next."""
 
     def __init__(self, tables: Tables) -> None:
-        entry = tables.nodes.marked(_LAST_CENSUS)
+        entry = tables.nodes.marked(LAST_CENSUS)
         self.last = None if entry is None else entry.header
         self.start = 0 if entry is None else entry.position
         self.log = Frontier.read(self.start, tables.tree.reader())

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from fednode.errors import AcrossGap
 from fednode.graph import kinds
 from fednode.partition.events import Events
@@ -23,16 +26,22 @@ def begin_generation(
         core = pb.Core(kind=kinds.RECOVERY, name=f"generation {generation}")
         entry = events.append(transaction, core, {_GAP: gap})
         transaction.meta.set(_GENERATION, str(generation))
-        if gap:
-            transaction.mark(_GAP, "", entry)
+        leave_marks(transaction, entry, {_GAP: gap})
 
 
 def release(transaction: Transaction, events: Events, lineage: str, actor: str) -> Entry:
     """An operator vouches that the runs under a lineage may carry on."""
     core = pb.Core(kind=kinds.RECOVERY, name="release", actor=actor)
     entry = events.append(transaction, core, {"lineage": lineage})
-    transaction.mark(_RELEASED, lineage, entry)
+    leave_marks(transaction, entry, {"lineage": lineage})
     return entry
+
+
+def leave_marks(transaction: Transaction, recovery: Entry, values: Mapping[str, Any]) -> None:
+    if values.get(_GAP):
+        transaction.mark(_GAP, "", recovery)
+    if "lineage" in values:
+        transaction.mark(_RELEASED, values["lineage"], recovery)
 
 
 def check_not_across_gap(transaction: Transaction, lineage: str) -> None:

@@ -38,9 +38,13 @@ def hand_over(
             remedy="Choose a prefix under which nothing has been committed.",
         )
     entry = events.append(transaction, pb.Core(kind=kinds.HANDOVER, name=prefix, actor=actor))
-    transaction.mark(_HANDED_OVER, prefix, entry)
-    transaction.mark(_HANDED_OVER, "", entry)
+    leave_marks(transaction, entry)
     return entry
+
+
+def leave_marks(transaction: Transaction, handover: Entry) -> None:
+    transaction.mark(_HANDED_OVER, handover.header.core.name, handover)
+    transaction.mark(_HANDED_OVER, "", handover)
 
 
 def check_not_handed_over(transaction: Transaction, lineage: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fednode.errors import Damaged
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.store.database import Session, pack_hashes, unpack_hashes
@@ -52,11 +53,13 @@ class Foreign:
         return [read_entry(row) for row in self._session.all(sql)]
 
     def evidence(self, position: int) -> Evidence:
-        (row,) = self._session.all(
+        row = self._session.one(
             "SELECT -number, id, header, body, position, inclusion, origin, size, note "
             "FROM foreign_nodes JOIN foreign_heads USING (origin, size) WHERE number = ?",
             (-position,),
         )
+        if row is None:
+            raise Damaged(f"the stored foreign node {-position}, or its head, is missing")
         header = read_entry(row).header
         body = None if row[3] is None else read_body(row[3], header)
         return Evidence(header, body, row[4], unpack_hashes(row[5]), row[6], row[7], row[8])

@@ -140,10 +140,11 @@ class Nodes:
 
     def _fetch(self, extent: Extent, entry: Entry) -> bytes:
         shelf = self._shelves.of(extent.object)
-        if (data := shelf.read(*extent)) is None:
+        data = shelf.read(*extent)
+        if data is None or len(data) != extent.length:
             raise Damaged(
                 f"the fields of {entry.header.ref} are missing: "
-                f"{shelf.location} has no object {extent.object:.200}",
+                f"{shelf.location} has no whole object {extent.object:.200}",
                 remedy="Check [storage] in fednode.toml, or restore the object from a backup.",
             )
         return data

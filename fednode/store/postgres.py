@@ -42,6 +42,9 @@ _LOCK = "SELECT pg_advisory_lock(1717920878, current_schema()::regnamespace::oid
 _OPENED = "SELECT value FROM meta WHERE name = 'opened'"
 # Names sort by their bytes, as in SQLite, so that a prefix is a range.
 _TYPES = {"INTEGER": "BIGINT", "BLOB": "BYTEA", "TEXT": 'TEXT COLLATE "C"', " WITHOUT ROWID": ""}
+_CREATED = re.compile(r"\s*CREATE TABLE (\w+)")
+# By table, the column that holds field values.
+_ERASABLE = {"nodes": "body", "foreign_nodes": "body", "held_spans": "proposals"}
 
 Connection = psycopg.Connection[Any]
 
@@ -181,7 +184,7 @@ class _Session:
             yield iter(self._execute(sql, params))
 
     def scrub(self) -> None:
-        self.run("VACUUM FULL nodes, foreign_nodes, held_spans")
+        self.run(f"VACUUM FULL {', '.join(_ERASABLE)}")
 
     def check_writer(self) -> None:
         self.run("SELECT 1")
@@ -272,6 +275,9 @@ class _Writer(_Session):
             if sql in ("COMMIT", "ROLLBACK"):
                 self._in_transaction = False
         self._in_transaction |= sql == "BEGIN"
+        if (table := _CREATED.match(sql)) and table[1] in _ERASABLE:
+            # The planner's statistics would keep samples of values, out of an erasure's reach.
+            self.run(f"ALTER TABLE {table[1]} ALTER {_ERASABLE[table[1]]} SET STATISTICS 0")
         if sql == "COMMIT":
             # PostgreSQL answers so, with no error, if a statement of the transaction had failed.
             if cursor.statusmessage != "COMMIT":

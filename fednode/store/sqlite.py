@@ -19,7 +19,7 @@ class Sqlite:
     is_shared = False
 
     def __init__(self, path: Path) -> None:
-        self.name = str(path)
+        self.name = os.path.realpath(path)
         self._path = path
 
     def writer(self) -> _Session:

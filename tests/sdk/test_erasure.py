@@ -55,10 +55,10 @@ def test_no_file_holds_what_was_erased(site, bank, run, audit, size, whole):
     run.close()
     churn(bank, run.lineage)
     needles = [*traces(fields["account"]), *salts(bank, audit, run.lineage)]
-    assert files_holding(site.peers[BANK], needles)
+    assert files_holding(site.data_folder(), needles)
 
     erased = bank.erase(run.lineage if whole else wire, ["account"])
-    assert files_holding(site.peers[BANK], needles) == []
+    assert files_holding(site.data_folder(), needles) == []
     assert {record.parents[0] for record in erased.records} == refs(*attempts, wire)
     assert erased.still_held == []
     assert (bank.get(wire).fields, bank.get(wire).erased) == ({"amount": 5000}, ["account"])

@@ -19,7 +19,7 @@ from fednode.graph.hashing import algorithm_named
 from fednode.partition.events import Events
 from fednode.store.sqlite import Sqlite
 from fednode.store.store import Store
-from fednode.store.urls import STORE_FILE
+from fednode.store.urls import STORE_FILE, database_at
 from fednode.tlog.merkle import leaf_hash, root_of
 from fednode.v1 import node_pb2 as pb
 from tests.support.peers import BANK, eventually
@@ -27,8 +27,8 @@ from tests.support.peers import BANK, eventually
 EVENTS = Events(algorithm_named("sha256"), lambda: time.time_ns() // 1000, os.urandom)
 
 
-def opened(path):
-    return closing(Store(Sqlite(path), BANK, "sha256"))
+def opened(path, url=""):
+    return closing(Store(database_at(url, path) if url else Sqlite(path), BANK, "sha256"))
 
 
 def append(transaction):
@@ -66,16 +66,16 @@ def directory(tmp_path):
     return init_directory(tmp_path / "bank", BANK).path
 
 
-def test_many_threads_give_a_dense_log_with_the_right_root(tmp_path):
-    with opened(tmp_path / "db") as store, ThreadPoolExecutor(16) as pool:
+def test_many_threads_give_a_dense_log_with_the_right_root(tmp_path, store_url):
+    with opened(tmp_path / "db", store_url) as store, ThreadPoolExecutor(16) as pool:
         entries = list(pool.map(store.write, [append] * 601))
         ids = checked_ids(store)
     assert {entry.position: entry.header.ref.id for entry in entries} == dict(enumerate(ids))
-    with opened(tmp_path / "db") as store:
+    with opened(tmp_path / "db", store_url) as store:
         assert checked_ids(store) == ids
 
 
-def test_a_failing_job_takes_back_only_its_own_writes(tmp_path):
+def test_a_failing_job_takes_back_only_its_own_writes(tmp_path, store_url):
     lost = []
 
     def fail(transaction):
@@ -84,7 +84,7 @@ def test_a_failing_job_takes_back_only_its_own_writes(tmp_path):
         transaction.mark("role", "", lost[-1])
         raise ValueError
 
-    with opened(tmp_path / "db") as store:
+    with opened(tmp_path / "db", store_url) as store:
         with pytest.raises(ValueError):
             store.write(fail)
         futures = as_one_group(store, [append, fail] * 10)

@@ -34,6 +34,14 @@ def cli(*arguments, expect=0, stdin=None, **popen):
     return finished
 
 
+def configure(directory, store="", **storage):
+    """Before a peer's first use: its store, and the keys of `[storage]`."""
+    path = directory / "fednode.toml"
+    text = path.read_text().replace('store = ""', f"store = {json.dumps(store)}")
+    lines = [f"{key} = {json.dumps(value)}\n" for key, value in storage.items()]
+    path.write_text(text + "[storage]\n" * bool(lines) + "".join(lines))
+
+
 def eventually(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

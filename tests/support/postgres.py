@@ -1,4 +1,4 @@
-"""A real PostgreSQL server on loopback. Import `postgres_server` with whichever fixture you use."""
+"""A real PostgreSQL server on loopback."""
 
 import itertools
 import os

@@ -6,12 +6,14 @@ Import the fixtures into a conftest. Tests share the peers, so each keeps to its
 import itertools
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
 import fednode
 from fednode.daemon.local import LocalFederation
-from tests.support.peers import BANK, VENDOR
+from tests.support.peers import BANK, VENDOR, cli, configure
+from tests.support.postgres import execute
 
 POLICY = """\
 [[rule]]
@@ -32,11 +34,20 @@ class Site:
     peers: LocalFederation
     bank: fednode.Peer
     vendor: fednode.Peer
+    server: object = None
+
+    def data_folder(self):
+        """Where the bank's tables lie. PostgreSQL's write-ahead log is not in it."""
+        if self.server is None:
+            return self.peers[BANK]
+        execute(self.server.url(), "ANALYZE; CHECKPOINT")
+        return Path(self.server.folder, "base")
 
 
 @contextmanager
-def running_site(root, way):
+def running_site(root, way, store=""):
     with LocalFederation(root, [BANK, VENDOR], {VENDOR: "sha3-512"}) as peers:
+        configure(peers[BANK], store=store)
         peers.start(*([VENDOR] if way == "open" else [BANK, VENDOR]), anchor_every=NEVER)
         with getattr(fednode, way)(peers[BANK]) as bank, fednode.connect(peers[VENDOR]) as vendor:
             for peer in (bank, vendor):
@@ -45,6 +56,8 @@ def running_site(root, way):
             # An embedded bank answers nobody, so the vendor then has no witness.
             vendor.anchor(unwitnessed=way == "open")
             yield Site(peers, bank, vendor)
+        # Whatever the tests did, the store must follow from its headers.
+        cli("fsck", "-C", peers[BANK])
 
 
 @contextmanager
@@ -70,7 +83,18 @@ def served(tmp_path_factory):
         yield site
 
 
-@pytest.fixture(params=["embedded", "served"], ids=["open", "connect"])
+@pytest.fixture(scope="session")
+def on_postgresql(tmp_path_factory, postgres_server):
+    with running_site(
+        tmp_path_factory.mktemp("pg"), "connect", postgres_server.new_store()
+    ) as site:
+        site.server = postgres_server
+        yield site
+
+
+@pytest.fixture(
+    params=["embedded", "served", "on_postgresql"], ids=["open", "connect", "postgresql"]
+)
 def site(request):
     return request.getfixturevalue(request.param)
 

@@ -1,0 +1,127 @@
+"""Commands that look after a store."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fednode.cli.options import HERE, Directory, Json, TokenFile, group, reach
+from fednode.cli.output import answer, count, warn
+from fednode.cli.progress import progress
+
+if TYPE_CHECKING:
+    from fednode.partition.fsck.findings import Findings
+
+app = group()
+
+
+@app.command(epilog="Example: fednode fsck -C bank")
+def fsck(
+    skip_objects: Annotated[
+        bool, typer.Option("--skip-objects", help="Read no body from object or cold storage.")
+    ] = False,
+    directory: Directory = HERE,
+    as_json: Json = False,
+) -> None:
+    """Recompute all that the store holds, and name the first bad node. The peer may be served."""
+    from fednode.daemon.checking import fsck as check
+    from fednode.daemon.directory import PeerDirectory
+    from fednode.partition.fsck.findings import Findings
+
+    with progress("Checking"):
+        found = check(PeerDirectory.load(directory), Findings(), objects=not skip_objects)
+    result = {
+        **_log(found),
+        "clean": not found.problems,
+        "problems": list(map(asdict, found.problems)),
+    }
+    if not found.problems:
+        unread = ", without reading objects" if skip_objects else ""
+        answer(as_json, result, f"clean: {_described(found)}{unread}")
+        return
+    lines = [f"damaged: {count(len(found.problems), 'problem')}, the first on top"]
+    for problem in found.problems:
+        where = [f"entry {problem.index}"] * (problem.index is not None) + [problem.ref or ""]
+        lines.append("  " + ": ".join(filter(None, [" ".join(where).strip(), problem.message])))
+    answer(as_json, result, *lines)
+    raise typer.Exit(1)
+
+
+@app.command(epilog="Example: fednode backup --out backups/bank-2027-01-31 -C bank")
+def backup(
+    out: Annotated[Path, typer.Option("--out", metavar="DIR", help="A new folder for the copy.")],
+    no_keys: Annotated[
+        bool, typer.Option("--no-keys", help="Leave out the keys and the settings' passwords.")
+    ] = False,
+    directory: Directory = HERE,
+    as_json: Json = False,
+) -> None:
+    """Copy the whole peer, with its objects, to a folder that opens alone. It may be served."""
+    from fednode.daemon.backup import back_up
+    from fednode.daemon.directory import PeerDirectory
+    from fednode.partition.fsck.findings import Findings
+
+    with progress("Copying"):
+        back_up(PeerDirectory.load(directory), out, found := Findings(), keys=not no_keys)
+    holds = "field values" if no_keys else "private keys and field values"
+    answer(
+        as_json,
+        {**_log(found), "backup": str(out)},
+        f"Wrote {out}: {_described(found)}. It holds {holds}.",
+    )
+
+
+@app.command(
+    epilog="Example: fednode migrate --to postgresql://fednode@db.bank.example/bank -C bank"
+)
+def migrate(
+    to: Annotated[
+        str,
+        typer.Option("--to", "--store", metavar="URL", help="postgresql://... or sqlite://PATH."),
+    ],
+    directory: Directory = HERE,
+    as_json: Json = False,
+) -> None:
+    """Move a stopped peer to another store, with the same root."""
+    from fednode.daemon.directory import PeerDirectory
+    from fednode.daemon.migration import migrate as move
+    from fednode.partition.fsck.findings import Findings
+
+    with progress("Moving"):
+        move(PeerDirectory.load(directory), to, found := Findings())
+    answer(
+        as_json,
+        _log(found),
+        f"Moved {_described(found)}. fednode.toml names the new store.",
+        "The old one no longer opens. Delete it: it holds values that no erasure will reach.",
+    )
+    if os.environ.get("FEDNODE_STORE"):
+        warn("FEDNODE_STORE still names the old store. Change it too.")
+
+
+@app.command(epilog="Example: fednode compact --older-than 90d -C bank")
+def compact(
+    older_than: Annotated[
+        str, typer.Option(metavar="AGE|TIME", help="The horizon, as in 90d or 2026-03-01.")
+    ],
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Move old bodies to cold storage. Every header and proof stays."""
+    with reach(directory, token) as peer, progress("Compacting"):
+        moved = peer.compact(older_than)
+    what = f"{count(moved['nodes'], 'node')} ({moved['bytes']:,} bytes)"
+    answer(as_json, moved, f"Moved the fields of {what} to cold storage.")
+
+
+def _log(found: Findings) -> dict[str, object]:
+    return {"size": found.nodes, "root": found.root.hex()}
+
+
+def _described(found: Findings) -> str:
+    return f"{count(found.nodes, 'node')}, with the root {found.root.hex()}"

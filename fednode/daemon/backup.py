@@ -1,0 +1,84 @@
+"""`fednode backup`: a whole peer's directory, on SQLite and folders, whatever the peer uses."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from fednode.daemon.checking import fsck, require_sound
+from fednode.daemon.config import Config
+from fednode.daemon.directory import CONFIG, FEDERATION, IDENTITY, KEYS, PeerDirectory
+from fednode.daemon.storage import database_of, open_store, owner_of, snapshot
+from fednode.errors import BadFile, NotFound
+from fednode.files import make_folder, read_bytes, sync_directory, write_file
+from fednode.partition.fsck.findings import Findings
+from fednode.store import schema
+from fednode.store.copying import copy_tables
+from fednode.store.shelves import Shelves
+from fednode.store.tables import Tables
+
+# The peer's own settings, which would lead a restored copy back to the live store.
+ORIGINAL_CONFIG = "fednode.toml.original"
+
+
+def back_up(directory: PeerDirectory, out: Path, findings: Findings, *, keys: bool = True) -> None:
+    """`out` appears only once the copy is durable and has passed fsck."""
+    if os.path.lexists(out):
+        raise BadFile(f"{out} exists", remedy="Name a new folder. No backup replaces another.")
+    make_folder(out.absolute().parent)
+    scratch = Path(tempfile.mkdtemp(prefix=f".{out.name:.48}.", dir=out.absolute().parent))
+    try:
+        with snapshot(directory) as tables:
+            if tables is None:
+                raise NotFound(
+                    f"{directory.config.prefix} has no store yet",
+                    remedy="Run `fednode status` to make it, or check `store` in fednode.toml.",
+                )
+            copy = _copy_files(directory, scratch, keys=keys)
+            _copy_store(tables, copy)
+            objects = tables.extents.objects()
+        _copy_objects(objects, owner_of(directory).shelves, owner_of(copy).shelves)
+        # The manifest comes last, so that it knows the keys of every head that was copied.
+        write_file(scratch / FEDERATION, read_bytes(directory.path / FEDERATION))
+        remedy = "Run `fednode fsck`. If it is clean, an erasure or compaction cut in: try again."
+        require_sound(fsck(copy, findings), "the backup", remedy)
+        # Opening it finishes any erasure that was under way.
+        open_store(copy).close()
+        scratch.rename(out)
+        sync_directory(out.absolute().parent)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _copy_files(directory: PeerDirectory, folder: Path, *, keys: bool) -> PeerDirectory:
+    live = directory.config
+    config = Config(prefix=live.prefix, hash=live.hash, listen=live.listen, api=live.api)
+    write_file(folder / CONFIG, config.to_toml().encode(), private=True)
+    write_file(folder / IDENTITY, read_bytes(directory.path / IDENTITY))
+    if keys:
+        write_file(folder / ORIGINAL_CONFIG, read_bytes(directory.path / CONFIG), private=True)
+        make_folder(folder / KEYS, 0o700)
+        with directory.locked():
+            for file in (directory.path / KEYS).iterdir():
+                if file.is_file():
+                    write_file(folder / KEYS / file.name, read_bytes(file), private=True)
+    return PeerDirectory(folder, config)
+
+
+def _copy_store(tables: Tables, copy: PeerDirectory) -> None:
+    with closing(database_of(copy).writer()) as session:
+        schema.prepare(session, copy.config.prefix, copy.config.hash)
+        session.run("BEGIN")
+        copy_tables(tables.session, session)
+        # A discarded object was not copied, unless a node still points into it.
+        session.run("DELETE FROM discards WHERE object NOT IN (SELECT object FROM extents)")
+        session.run("COMMIT")
+
+
+def _copy_objects(names: list[str], source: Shelves, target: Shelves) -> None:
+    for name in names:
+        # One that is missing is for fsck to name.
+        target.of(name).put(name, source.of(name).read(name) or b"")

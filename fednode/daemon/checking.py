@@ -1,0 +1,56 @@
+"""`fednode fsck`. It reads one snapshot and takes no lock, so the peer may be served."""
+
+from __future__ import annotations
+
+from contextlib import closing
+
+from fednode.daemon.directory import PeerDirectory
+from fednode.daemon.storage import database_of, owner_of, snapshot
+from fednode.errors import Damaged, NotFound
+from fednode.partition.fsck.findings import Findings
+from fednode.partition.fsck.walk import check_store
+from fednode.store.database import Database
+from fednode.store.nodes import Entry
+from fednode.store.tables import Tables
+from fednode.v1 import node_pb2 as pb
+
+
+def fsck(directory: PeerDirectory, findings: Findings, *, objects: bool = True) -> Findings:
+    with snapshot(directory) as tables, closing(database_of(directory)) as database:
+        if tables is None:
+            raise NotFound(
+                f"there is no store in {database.name}",
+                remedy="Check `store` in fednode.toml. A new peer has none until it is first used.",
+            )
+        check_snapshot(directory, database, tables, findings, objects=objects)
+    return findings
+
+
+def check_snapshot(
+    directory: PeerDirectory,
+    database: Database,
+    tables: Tables,
+    findings: Findings,
+    *,
+    objects: bool,
+) -> None:
+    def read_elsewhere(entry: Entry) -> pb.Body:
+        try:
+            return tables.nodes.body(entry)
+        except Damaged:
+            # An erasure or a compaction may have moved it since the snapshot.
+            with closing(database.reader()) as session:
+                return Tables(session, owner_of(directory)).nodes.body(entry)
+
+    with findings.noting():
+        check_store(tables, directory.federation(), findings, read_elsewhere if objects else None)
+    with findings.noting():
+        for fault in database.faults(tables.session):
+            findings.add(f"the database's own check says: {fault}")
+    findings.problems.sort(key=lambda problem: (problem.index is None, problem.index or 0))
+
+
+def require_sound(findings: Findings, what: str, remedy: str) -> None:
+    for problem in findings.problems[:1]:
+        where = "" if problem.index is None else f"entry {problem.index}: "
+        raise Damaged(f"{what} does not pass fsck: {where}{problem.message}", remedy=remedy)

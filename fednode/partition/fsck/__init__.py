@@ -1,0 +1,1 @@
+"""Recomputing all that a store holds from its headers and bodies."""

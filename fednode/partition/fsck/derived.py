@@ -1,0 +1,127 @@
+"""What the tree, the censuses and the marks must hold, given the headers so far."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+from fednode.admission.approvals import is_retry
+from fednode.admission.case import SPENT
+from fednode.graph import kinds
+from fednode.graph.header import Header
+from fednode.graph.values import decode_fields
+from fednode.partition import gaps, handover
+from fednode.partition.census import LAST_CENSUS
+from fednode.partition.fsck.findings import Findings, require
+from fednode.partition.marks import ERASED, WAITING, leave_marks
+from fednode.partition.walks import held
+from fednode.proof import census
+from fednode.store.nodes import Entry
+from fednode.store.tables import Tables
+from fednode.store.tree import LOWEST_STORED_LEVEL
+from fednode.tlog.frontier import Frontier
+from fednode.tlog.merkle import leaf_hash
+
+
+class Trees:
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+        self._stored = tables.tree.reader()
+        self.log = Frontier()
+        self.hashes = 0
+        self.runs: dict[str, Frontier] = {}
+        # Each run as the last census counted it, and the runs that have grown since.
+        self._counted: dict[str, bytes] = {}
+        self._grown: set[str] = set()
+        self._census_root = census.EMPTY_CENSUS
+
+    def add(self, entry: Entry, findings: Findings) -> None:
+        core, where = entry.header.core, (entry.position, entry.header.ref)
+        if core.kind == kinds.CENSUS:
+            with findings.noting(*where):
+                self._check_census(entry)
+        run, leaf = self.runs.setdefault(core.lineage, Frontier()), leaf_hash(entry.header.ref.id)
+        if core.seq != run.size:
+            findings.add(f"it is number {core.seq} of its run, where {run.size} belongs", *where)
+        run.append(leaf)
+        self._grown.add(core.lineage)
+        for level, index, digest in self.log.append(leaf):
+            if level >= LOWEST_STORED_LEVEL:
+                self.hashes += 1
+                with findings.noting(*where):
+                    require(
+                        self._stored(level, index) == digest, "a tree hash that ends here is wrong"
+                    )
+
+    def finish(self, findings: Findings) -> None:
+        for lineage, frontier in self._counted.items():
+            with findings.noting():
+                stored = self._tables.census.frontier(lineage).to_bytes()
+                require(stored == frontier, f"the census keeps a wrong state for {lineage}")
+
+    def _check_census(self, entry: Entry) -> None:
+        tables, stated = self._tables, entry.header.core.census
+        grown = {name: self.runs[name] for name in self._grown}
+        before, self._census_root, self._grown = self._census_root, stated.root, set()
+        self._counted.update((name, run.to_bytes()) for name, run in grown.items())
+        summaries = {name: census.RunSummary(run.size, run.root()) for name, run in grown.items()}
+        root, records = census.update(tables.census.record, before, tables.partition, summaries)
+        require(
+            (root, entry.position) == (stated.root, stated.size), "the census miscounts the log"
+        )
+        for digest, record in records.items():
+            require(tables.census.record(digest) == record, "a record of this census is damaged")
+
+
+class Marks:
+    """It stands in for the writer's transaction, so that the commit path's own code sets them."""
+
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+        self._expected: dict[tuple[str, str], int] = {}
+        self.find = tables.find
+
+    def marked(self, role: str, name: str = "") -> int | None:
+        return self._expected.get((role, name))
+
+    def mark(self, role: str, name: str, entry: Entry) -> None:
+        self._expected[role, name] = entry.position
+
+    def unmark(self, role: str, name: str) -> None:
+        self._expected.pop((role, name), None)
+
+    def add(self, entry: Entry, parents: Sequence[Entry]) -> None:
+        core, as_transaction = entry.header.core, cast("Any", self)
+        leave_marks(as_transaction, entry, self._spent_by(entry.header, parents))
+        if core.kind == kinds.CENSUS:
+            self.mark(LAST_CENSUS, "", entry)
+        elif core.kind == kinds.ERASURE:
+            self.mark(ERASED, "", entry)
+            self.unmark(WAITING, core.parents[0].id.hex())
+        elif core.kind == kinds.HANDOVER:
+            handover.leave_marks(as_transaction, entry)
+        elif core.kind == kinds.RECOVERY:
+            gaps.leave_marks(
+                as_transaction, entry, decode_fields(self._tables.nodes.body(entry).fields)
+            )
+
+    def finish(self, findings: Findings) -> None:
+        rows = self._tables.session.all("SELECT role, name, position FROM marks")
+        stored = {(role, name): position for role, name, position in rows}
+        for role, name in sorted(stored.keys() | self._expected.keys(), key=repr):
+            if (position := self.marked(role, name)) != stored.get((role, name)):
+                findings.add(f"the mark {role!r:.40} for {name!r:.100} is wrong", position)
+
+    def _spent_by(self, header: Header, parents: Sequence[Entry]) -> Header | None:
+        core = header.core
+        if core.kind not in kinds.STEPS or core.kind == kinds.APPROVAL or core.observed:
+            return None
+        for position, parent in parents:
+            if (
+                position >= 0
+                and (parent.core.kind, parent.core.lineage) == (kinds.APPROVAL, core.lineage)
+                and self.marked(SPENT, parent.ref.id.hex()) is None
+                and is_retry(core, parent, held(self._tables, parent.parents[0]).header)
+            ):
+                return parent
+        return None

@@ -1,0 +1,56 @@
+"""Checking what is signed: anchors, what this peer has witnessed, and foreign nodes."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from fednode.errors import RetiredKey
+from fednode.graph import kinds
+from fednode.graph.header import Header
+from fednode.partition.fsck.findings import Findings, require
+from fednode.store.tables import Tables
+from fednode.tlog.checkpoint import Checkpoint
+from fednode.tlog.frontier import Frontier
+from fednode.tlog.merkle import leaf_hash, verify_extends, verify_inclusion
+from fednode.tlog.note import Note
+from fednode.trust.federation import Federation
+
+
+def check_evidence(tables: Tables, federation: Federation, findings: Findings) -> None:
+    def signed(note: bytes) -> Checkpoint:
+        # A head was good when it was stored, and its key may have been replaced since.
+        with suppress(RetiredKey):
+            federation.check_head(note)
+        return Checkpoint.parse(Note.parse(note).text)
+
+    own = federation.entry(tables.partition)
+    for note in tables.heads.anchors():
+        with findings.noting():
+            anchor = signed(note)
+            if own is not None and anchor.origin == own.origin:
+                holds = anchor.size <= findings.nodes
+                root = Frontier.read(anchor.size, tables.tree.reader()).root() if holds else b""
+                require(
+                    root == anchor.root, f"the log does not give its anchor of size {anchor.size:,}"
+                )
+    for watch in tables.heads.watches().values():
+        for note in filter(None, watch):
+            with findings.noting():
+                signed(note)
+    count = tables.session.all("SELECT max(number) FROM foreign_nodes")[0][0] or 0
+    for number in range(1, count + 1):
+        with findings.noting():
+            evidence = tables.foreign.evidence(-number)
+            ref = Header.parse(evidence.header.raw).ref
+            with findings.noting(ref=ref):
+                head, leaf = signed(evidence.head), leaf_hash(ref.id)
+                verify_inclusion(leaf, evidence.index, head.size, evidence.inclusion, head.root)
+                if later := tables.foreign.later_anchor(evidence.origin, evidence.size):
+                    anchor = signed(later.note)
+                    verify_extends(
+                        head.size, anchor.size, head.root, anchor.root, later.consistency
+                    )
+    for (position,) in tables.session.all("SELECT position FROM grants"):
+        with findings.noting(position):
+            is_grant = tables.nodes.at(position).header.core.kind == kinds.GRANT
+            require(is_grant, "a grant's secret leads to a node that is no grant")

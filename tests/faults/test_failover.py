@@ -1,0 +1,156 @@
+"""Two peers share one PostgreSQL store, and only one of them ever writes or signs."""
+
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+import fednode
+from fednode.daemon.directory import init_directory
+from fednode.daemon.local import LocalFederation
+from fednode.errors import DatabaseAway, Fenced, InvalidInput, StoreBusy
+from tests.faults.load import make_tokens, proposal, under_load, witness_saw_one_history
+from tests.support.peers import BANK, VENDOR, cli, configure, eventually
+from tests.support.postgres import execute, new_server
+
+
+@contextmanager
+def running(*arguments):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, *map(str, arguments)], text=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def peer_on(url, folder, lease=10):
+    configure(init_directory(folder, BANK).path, url)
+    settings = folder / "fednode.toml"
+    settings.write_text(settings.read_text().replace("after = 10.0", f"after = {lease}"))
+    return folder
+
+
+def test_a_standby_takes_over_under_load_and_loses_nothing(tmp_path, postgres):
+    with LocalFederation(tmp_path, [BANK, VENDOR]) as peers:
+        configure(peers[BANK], postgres)
+        tokens = make_tokens(peers[BANK])
+        spare = shutil.copytree(peers[BANK], tmp_path / "standby")
+        peers.start(anchor_every=0.1)
+        with running("-m", "fednode", "serve", "--standby", "-C", spare) as standby:
+            assert "standing by" in standby.stderr.readline()
+            with under_load(tokens) as told:
+                told.grows(20)
+                eventually(lambda: told.heads)
+                peers.stop(BANK, kill=True)
+                assert standby.stdout.readline().startswith("ready")
+                told.grows(20)
+            witness_saw_one_history(peers[VENDOR], tokens)
+            told.check(spare)
+
+
+PAUSED = """
+import sys, fednode
+from fednode.partition.caller import THE_OWNER
+peer = fednode.open(sys.argv[1])
+step = fednode.Proposal("tool", "bank.example/load", "old")
+print(peer.commit(step).ref, flush=True)
+input()
+for attempt in (peer.endpoint._peer.member.signer.head, lambda: peer.commit(step), peer.anchor):
+    try:
+        print(attempt())
+    except fednode.FednodeError as error:
+        print(error.code)
+"""
+
+
+@pytest.mark.parametrize("successor", ["still running", "gone again"])
+def test_a_paused_writer_that_wakes_can_neither_commit_nor_sign(tmp_path, postgres, successor):
+    folder = peer_on(postgres, tmp_path / "old", lease=1)
+    spare = shutil.copytree(folder, tmp_path / "new")
+    with running("-c", PAUSED, folder) as old:
+        first = old.stdout.readline().strip()
+        old.send_signal(signal.SIGSTOP)
+        with fednode.open(spare) as new:
+            second = new.commit(proposal("new", 1)).ref
+            if successor == "gone again":
+                new.close()
+            old.send_signal(signal.SIGCONT)
+            assert old.communicate("\n")[0].split() == ["fenced"] * 3
+    assert [row["ref"] for row in cli("query", "--json", "-C", spare).rows] == [first, second]
+
+
+def test_a_fenced_peer_stops_serving(tmp_path, postgres):
+    folder = peer_on(postgres, tmp_path / "old", lease=1)
+    with running("-m", "fednode", "serve", "-C", folder) as old:
+        assert old.stdout.readline().startswith("ready")
+        spare = shutil.copytree(folder, tmp_path / "new")
+        with pytest.raises(StoreBusy):
+            fednode.open(spare)
+        old.send_signal(signal.SIGSTOP)
+        with fednode.open(spare):
+            old.send_signal(signal.SIGCONT)
+            assert "error[fenced]" in old.communicate(timeout=60)[1]
+        assert old.returncode == 2
+
+
+def test_a_standby_gets_the_manifest_that_was_joined_without_it(tmp_path, postgres):
+    folder = peer_on(postgres, tmp_path / "old")
+    spare, draft = shutil.copytree(folder, tmp_path / "new"), tmp_path / "federation.txt"
+    other = init_directory(tmp_path / "vendor", VENDOR).path
+    cli("federation", "create", draft, folder / "identity.json", other / "identity.json")
+    for signer in (folder, other):
+        cli("federation", "sign", draft, "-C", signer)
+    with fednode.open(folder) as peer:
+        peer.join(draft)
+    with fednode.open(spare) as peer:
+        assert [one["partition"] for one in peer.status()["peers"]] == [VENDOR]
+
+
+def test_a_peer_rides_out_a_crash_of_its_database_and_refuses_one_that_lost_entries(tmp_path):
+    with new_server(fsync="off", synchronous_commit="off") as server:
+        with fednode.open(peer_on(server.url(), tmp_path / "bank")) as peer:
+            (weak,) = peer.status()["sinks"]
+            assert "fsync is off" in weak["problem"]
+            assert "synchronous_commit is off" in weak["problem"]
+            kept = [peer.commit(proposal("before", 1))]
+            server.crash()
+            with pytest.raises(DatabaseAway):
+                peer.commit(proposal("during", 1))
+            server.start()
+            kept.append(peer.commit(proposal("during", 1)))
+            assert eventually(lambda: answer_of(peer)) == kept
+
+            # As a replica that was behind would be, once it is promoted.
+            execute(server.url(), "DELETE FROM nodes WHERE position = 1")
+            server.crash()
+            server.start()
+            for attempt in (lambda: peer.commit(proposal("after", 1)), peer.anchor):
+                with pytest.raises(Fenced, match="has lost"):
+                    attempt()
+        with new_server(replica_of=server), fednode.open(tmp_path / "bank") as peer:
+            eventually(lambda: execute(server.url(), "SELECT 1 FROM pg_stat_replication"))
+            weaknesses = peer.endpoint._peer.member.partition.store.weaknesses()
+            assert weaknesses == [
+                "no replica is synchronous, so promoting one can lose signed entries"
+            ]
+
+
+def answer_of(peer):
+    try:
+        return list(peer.query())
+    except DatabaseAway:
+        return None
+
+
+@pytest.mark.parametrize(
+    "url", ["postgresql://u:hunter2@127.0.0.1:1/x", "postgresql://u:hunter2@["]
+)
+def test_no_error_quotes_the_password(tmp_path, url):
+    pytest.importorskip("psycopg")
+    with pytest.raises((DatabaseAway, InvalidInput)) as raised:
+        fednode.open(peer_on(url, tmp_path / "bank"))
+    assert "hunter2" not in raised.value.render()

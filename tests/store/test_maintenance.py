@@ -1,0 +1,244 @@
+"""fsck, backup, migrate, and the store's format version."""
+
+import shutil
+import sqlite3
+from contextlib import closing
+from random import Random
+
+import pytest
+
+import fednode
+from fednode.daemon import migration
+from fednode.daemon.checking import fsck
+from fednode.daemon.directory import PeerDirectory
+from fednode.daemon.local import LocalFederation
+from fednode.errors import Damaged, NewerFormat, StorageFailure
+from fednode.partition.fsck.findings import Findings
+from fednode.store import schema
+from tests.faults.load import THRESHOLD, Told, make_tokens, under_load
+from tests.support.peers import BANK, VENDOR, cli, configure
+from tests.support.postgres import execute
+from tests.support.sites import POLICY
+
+RUN = f"{BANK}/run"
+
+
+@pytest.fixture(scope="module")
+def filled(tmp_path_factory):
+    """A stopped bank, with something in every table that fsck reads."""
+    with LocalFederation(tmp_path_factory.mktemp("filled"), [BANK, VENDOR]) as peers:
+        configure(peers[BANK], object_threshold=THRESHOLD)
+        peers.start()
+        with fednode.connect(peers[BANK]) as bank, fednode.connect(peers[VENDOR]) as vendor:
+            bank.set_policy(POLICY)
+            run = bank.run(RUN, actor="agent")
+            order = run.delegate("screen", to=VENDOR, fields={"payee": "Acme"})
+            job = vendor.accept(order)
+            job.call("tool", "lookup", dict)
+            run.receive(job.reply(verdict="clear"))
+            run.mutate("limit", 5)
+            for number in range(20):
+                run.call(
+                    "tool", "work", dict, {"number": number, "long": "x" * 5000 * (number == 7)}
+                )
+            bank.erase(order.ref, fields=["payee"])
+            bank.create_grant(RUN, out=peers.root / "grant")
+            bank.anchor()
+            vendor.anchor()
+            run.commit("tool", "late", {"number": 99})
+    return peers[BANK]
+
+
+@pytest.fixture
+def folder(filled, tmp_path):
+    return shutil.copytree(filled, tmp_path / "bank")
+
+
+def problems(folder):
+    return fsck(PeerDirectory.load(folder), Findings()).problems
+
+
+def rows(folder):
+    with fednode.open(folder) as peer:
+        return [node.to_json() for node in peer.query()]
+
+
+def sql(folder, statement, *params):
+    with closing(sqlite3.connect(folder / "store.sqlite")) as database, database:
+        return database.execute(statement, params).fetchall()
+
+
+def flipped(value, rng):
+    if isinstance(value, int):
+        return value ^ 1 << rng.randrange(4)
+    data = bytearray(value.encode() if isinstance(value, str) else value)
+    data[rng.randrange(len(data))] ^= 1 << rng.randrange(8 if isinstance(value, bytes) else 5)
+    return data.decode() if isinstance(value, str) else bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("table", "column"),
+    [
+        *(
+            ("nodes", one)
+            for one in ("header", "body", "short_id", "kind", "zone", "time", "subject")
+        ),
+        *(("foreign_nodes", one) for one in ("header", "body", "inclusion", "position")),
+        ("tree", "hash"),
+        ("extents", "length"),
+        ("lineages", "name"),
+        ("census_records", "record"),
+        ("census_runs", "frontier"),
+        ("marks", "position"),
+        ("grants", "position"),
+    ],
+)
+def test_a_flipped_bit_is_found_and_never_served(filled, folder, table, column):
+    rng, truth = Random(f"{table}.{column}"), rows(folder)
+    assert problems(folder) == []
+    values = [row[0] for row in sql(folder, f"SELECT DISTINCT {column} FROM {table}") if row[0]]
+    for value in rng.choices(values, k=6):
+        shutil.copy(filled / "store.sqlite", folder)
+        sql(
+            folder,
+            f"UPDATE {table} SET {column} = ? WHERE {column} = ?",
+            flipped(value, rng),
+            value,
+        )
+        found = problems(folder)
+        assert found
+        if table == "nodes":
+            (first,), *_ = sql(filled, f"SELECT min(position) FROM nodes WHERE {column} = ?", value)
+            assert found[0].index == first
+        if column in ("header", "body", "hash"):
+            try:
+                served = rows(folder)
+            except Damaged:
+                continue
+            assert served == truth
+
+
+@pytest.mark.parametrize(
+    ("statement", "says"),
+    [
+        ("DELETE FROM nodes WHERE position = 9", "entry 9: the log cannot be read"),
+        ("DELETE FROM nodes WHERE position >= 40", "does not give its anchor"),
+        ("DELETE FROM edges WHERE child = 9", "lacks an edge"),
+        ("INSERT INTO edges VALUES (0, 30)", "the table edges has"),
+        ("DELETE FROM extents", "no erasure took it"),
+        ("DELETE FROM marks WHERE role = 'state'", "the mark 'state'"),
+        (
+            "UPDATE anchors SET note = CAST(replace(CAST(note AS TEXT), '=', 'A') AS BLOB)",
+            "damaged",
+        ),
+    ],
+)
+def test_fsck_names_what_is_missing(folder, statement, says):
+    sql(folder, statement)
+    assert says in cli("fsck", "-C", folder, expect=1).out
+
+
+def test_fsck_finds_an_index_that_differs_from_its_table(folder):
+    data = (folder / "store.sqlite").read_bytes()
+    assert data.count(b"late#1") == 2
+    (folder / "store.sqlite").write_bytes(data.replace(b"late#1", b"late#3", 1))
+    assert "nodes_by_key" in problems(folder)[0].message
+
+
+def test_a_backup_under_load_is_a_whole_peer(tmp_path, store_url):
+    with LocalFederation(tmp_path, [BANK]) as peers:
+        configure(
+            peers[BANK], store_url, objects="../shelf", cold="../shelf", object_threshold=THRESHOLD
+        )
+        tokens = make_tokens(peers[BANK])
+        peers.start()
+        with under_load(tokens) as told, fednode.connect(peers[BANK]) as bank:
+            told.grows(10)
+            assert bank.compact("0s")["nodes"] >= 10
+            told.grows(10)
+            before = Told()
+            before.nodes, before.heads = dict(told.nodes), set(told.heads)
+            cli("backup", "--out", tmp_path / "backup", "-C", peers[BANK])
+        assert (
+            "exists" in cli("backup", "--out", tmp_path / "backup", "-C", peers[BANK], expect=2).err
+        )
+    shutil.rmtree(tmp_path / "shelf")
+    shutil.rmtree(peers[BANK])
+    before.check(tmp_path / "backup")
+    with fednode.open(tmp_path / "backup") as restored:
+        assert restored.anchor().size > 20
+    assert all(not path.stat().st_mode & 0o77 for path in (tmp_path / "backup").glob("keys/*"))
+
+
+def test_a_damaged_store_leaves_no_backup(folder, tmp_path):
+    shutil.rmtree(next(folder.glob("objects/bodies/*")))
+    assert (
+        "does not pass fsck" in cli("backup", "--out", tmp_path / "b", "-C", folder, expect=2).err
+    )
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_migrating_there_and_back_keeps_the_root(folder, postgres, tmp_path):
+    truth, root = rows(folder), cli("fsck", "--json", "-C", folder).json["root"]
+    stale = (folder / "fednode.toml").read_text()
+    assert cli("migrate", "--to", postgres, "--json", "-C", folder).json["root"] == root
+    assert (rows(folder), execute(postgres, "SELECT count(*) FROM nodes")) == (
+        truth,
+        [(len(truth),)],
+    )
+    assert "has already" in cli("migrate", "--to", postgres, "-C", folder, expect=2).err
+    old = shutil.copytree(folder, tmp_path / "old")
+    (old / "fednode.toml").write_text(stale)
+    with pytest.raises(StorageFailure, match="has moved out"):
+        fednode.open(old)
+    assert cli("migrate", "--to", "sqlite://", "--json", "-C", folder).json["root"] == root
+    assert rows(folder) == truth
+
+
+@pytest.mark.parametrize("stop", ["check_snapshot", "moved out", "write_file"])
+def test_a_migration_that_was_cut_short_is_finished_by_the_next(folder, monkeypatch, stop):
+    truth, real = rows(folder), schema.Meta.set
+
+    def die(*arguments, **_):
+        if stop != "moved out" or arguments[1:] == (schema.MOVING_IN, ""):
+            raise KeyboardInterrupt
+        real(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(*((schema.Meta, "set") if stop == "moved out" else (migration, stop)), die)
+        migration.migrate(PeerDirectory.load(folder), "sqlite://new.sqlite", Findings())
+    if stop != "check_snapshot":
+        assert (
+            "another store" in cli("migrate", "--to", "sqlite://third", "-C", folder, expect=2).err
+        )
+    migration.migrate(PeerDirectory.load(folder), "sqlite://new.sqlite", Findings())
+    assert (rows(folder), PeerDirectory.load(folder).config.store) == (truth, "sqlite://new.sqlite")
+
+
+def test_a_store_that_is_in_use_is_not_overwritten(folder):
+    shutil.copy(folder / "store.sqlite", folder / "other.sqlite")
+    for url in ("sqlite://other.sqlite", "sqlite://./store.sqlite"):
+        assert "already in use" in cli("migrate", "--to", url, "-C", folder, expect=2).err
+    assert problems(folder) == []
+
+
+def test_an_older_format_migrates_whole_or_not_at_all(tmp_path, store_url, monkeypatch):
+    def add_table(session):
+        session.run("CREATE TABLE added (number INTEGER PRIMARY KEY)")
+
+    with LocalFederation(tmp_path, [BANK]) as peers:
+        configure(folder := peers[BANK], store_url)
+    with fednode.open(folder) as peer:
+        node = peer.commit(fednode.Proposal("tool", RUN, "old"))
+    with monkeypatch.context() as later:
+        later.setattr(schema, "FORMAT", 3)
+        later.setattr(
+            schema, "MIGRATIONS", {1: add_table, 2: lambda session: session.run("BROKEN")}
+        )
+        with pytest.raises(StorageFailure):
+            fednode.open(folder)
+        schema.MIGRATIONS[2] = lambda session: session.run("INSERT INTO added VALUES (1)")
+        assert [row["ref"] for row in rows(folder)] == [node.ref]
+    for use in (fednode.open, problems):
+        with pytest.raises(NewerFormat, match="has format 3"):
+            use(folder)
