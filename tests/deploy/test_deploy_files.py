@@ -1,0 +1,215 @@
+"""deploy/, as far as it can be checked with no container engine and no running systemd."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+import fednode
+from tests.support.peers import BANK, VENDOR, cli, eventually
+from tests.support.postgres import execute, new_server
+
+yaml = pytest.importorskip("yaml")
+
+ROOT = Path(__file__).resolve().parents[2]
+DEPLOY = ROOT / "deploy"
+START = DEPLOY / "start.sh"
+ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+
+
+def tool(name, *arguments, **options):
+    path = f"{ROOT}/build/kubernetes-validate/bin:{os.environ['PATH']}"
+    if not (program := shutil.which(name, path=path)):
+        pytest.skip(f"needs {name}: bash .ci/install-deploy")
+    done = subprocess.run(
+        [program, *arguments], capture_output=True, text=True, check=False, **options
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def free_addresses(count):
+    with ExitStack() as held:
+        probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
+
+
+@pytest.fixture(scope="module")
+def database():
+    """Every role but the superuser must give its password."""
+    with new_server() as server:
+        rules = "host all postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 scram-sha-256\n"
+        Path(server.folder, "pg_hba.conf").write_text(rules)
+        execute(server.url(), "SELECT pg_reload_conf()")
+        yield server
+
+
+@pytest.fixture
+def start():
+    with ExitStack() as stack:
+
+        def run(variables, *arguments):
+            options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True}
+            process = subprocess.Popen([START, *arguments], env=ENVIRONMENT | variables, **options)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        yield run
+
+
+def is_ready(process):
+    return any(line.startswith("ready") for line in process.stdout)
+
+
+def test_the_script_passes_shellcheck():
+    assert tool("shellcheck", START) == ""
+
+
+def test_the_unit_is_valid_and_confined(tmp_path):
+    unit = tmp_path / "fednode.service"
+    text = (DEPLOY / unit.name).read_text()
+    unit.write_text(text.replace("/opt/fednode/bin/fednode-start", str(START)))
+    # An unknown setting is only a warning.
+    assert unit.name not in tool("systemd-analyze", "verify", unit)
+    tool("systemd-analyze", "security", "--offline=true", "--threshold=20", unit)
+
+
+def test_the_image_is_not_root_and_copies_only_what_is_let_through():
+    text = (DEPLOY / "Dockerfile").read_text()
+    assert re.findall(r"(?m)^USER (.*)", text) == ["10001:10001"]
+    copied = {name for line in re.findall(r"(?m)^COPY (\w.*) \S+$", text) for name in line.split()}
+    rules = [line for line in (ROOT / ".dockerignore").read_text().splitlines() if line[0] != "#"]
+    assert rules[0] == "*"
+    assert copied == {rule[1:] for rule in rules if rule[0] == "!"}
+    assert all((ROOT / name).exists() for name in copied)
+
+
+def test_the_manifests_fit_the_schema():
+    assert (
+        tool("kubernetes-validate", "--strict", DEPLOY / "kubernetes/peer.yaml").count("INFO") == 2
+    )
+
+
+def test_the_script_never_replaces_a_damaged_directory(tmp_path, start):
+    (tmp_path / "peer/keys").mkdir(parents=True)
+    variables = {"FEDNODE_DIR": f"{tmp_path}/peer", "PEER_PREFIX": BANK, "PEER_HOST": "127.0.0.1"}
+    assert start(variables).wait() == 2
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["keys", "peer"]
+
+
+def test_the_parties_of_the_compose_file_federate_and_restart(tmp_path, database, start):
+    services = yaml.safe_load(tool("docker-compose", "-f", DEPLOY / "compose.yaml", "config"))
+    services, addresses = services["services"], free_addresses(6)
+
+    def variables_of(service):
+        """Each volume becomes a folder."""
+        variables = {"FEDNODE_DIR": "/var/lib/fednode/peer"} | services[service]["environment"]
+        for volume in services[service]["volumes"]:
+            name, target = volume.split(":")[:2] if type(volume) is str else mounted(volume)
+            (tmp_path / name).mkdir(exist_ok=True)
+            variables = {k: v.replace(target, str(tmp_path / name)) for k, v in variables.items()}
+        return variables
+
+    def mounted(volume):
+        return volume["source"], volume["target"]
+
+    peers, passwords = {}, set()
+    for name in ("bank", "vendor", "notary"):
+        maker = (variables_of(f"{name}-password"), *services[f"{name}-password"]["command"])
+        assert start(*maker).wait() == 0
+        password = Path(variables_of(f"{name}-database")["POSTGRES_PASSWORD_FILE"]).read_text()
+        passwords.add(password)
+        # As at each later `up`. It must keep the password.
+        assert start(*maker).wait() == 0
+        execute(database.url(), f"CREATE ROLE {name} LOGIN PASSWORD '{password.strip()}'")
+        execute(database.url(), f"CREATE DATABASE {name} OWNER {name}")
+        peers[name] = variables_of(name) | {
+            "PEER_HOST": "127.0.0.1",
+            "FEDNODE_LISTEN": addresses.pop(),
+            "FEDNODE_API": addresses.pop(),
+            "FEDNODE_STORE": f"postgresql://{name}@127.0.0.1:{database.port}/{name}",
+        }
+    assert len(passwords) == 3
+
+    interrupted = start(peers["vendor"])
+    eventually((tmp_path / f"exchange/{VENDOR}.json").exists)
+    interrupted.kill()
+    running = {name: start(variables) for name, variables in peers.items()}
+    assert all(map(is_ready, running.values()))
+    running["vendor"].terminate()
+    assert running["vendor"].wait() == 0
+    assert is_ready(start(peers["vendor"]))
+
+    bank, anchor = tmp_path / "bank/peer", tmp_path / "anchor"
+    eventually(lambda: cli("anchor", "create", "--out", anchor, "-C", bank, expect=None).code == 0)
+    cli("anchor", "verify", anchor, "--trust", tmp_path / "notary/peer/federation.txt")
+    cli(*services["bank"]["healthcheck"]["test"][2:], env=ENVIRONMENT | peers["bank"])
+    assert list(tmp_path.rglob("*.sqlite")) == []
+    assert not any(b"PRIVATE" in file.read_bytes() for file in (tmp_path / "exchange").iterdir())
+
+
+def test_the_pods_standby_takes_over_with_the_joined_manifest(tmp_path, database, start):
+    _, stateful = yaml.safe_load_all((DEPLOY / "kubernetes/peer.yaml").read_text())
+    (container,) = stateful["spec"]["template"]["spec"]["containers"]
+    srv, manifest = tmp_path / "srv", tmp_path / "manifest.txt"
+    (srv / "seed").mkdir(parents=True)
+    (srv / "secrets").mkdir()
+    (srv / "secrets/passphrase").write_text("a passphrase\n")
+    operator = {"cwd": tmp_path, "env": os.environ | {"FEDNODE_PASSPHRASE": "a passphrase"}}
+    cli("init", "peer", "--prefix", BANK, "--store", database.new_store(), **operator)
+    cli("init", "vendor", "--prefix", VENDOR, cwd=tmp_path)
+    page = (ROOT / "docs/deploying.md").read_text()
+
+    def make_secret():
+        for name in re.findall(r"--from-file=(peer/\S+)", page):
+            (srv / "seed" / Path(name).name).unlink(missing_ok=True)
+            Path(shutil.copy(tmp_path / name, srv / "seed")).chmod(0o440)
+
+    make_secret()
+    cli("federation", "create", manifest, "peer/identity.json", "vendor/identity.json", **operator)
+    for member in ("peer", "vendor"):
+        cli("federation", "sign", manifest, "-C", member, **operator)
+
+    pod = {one["name"]: one.get("value", "").replace("/srv", str(srv)) for one in container["env"]}
+    first, second, third = (
+        pod | {"FEDNODE_DIR": f"{tmp_path}/pod-{number}", "FEDNODE_METRICS_LISTEN": address}
+        for number, address in enumerate(free_addresses(3))
+    )
+    active = start(first, *container["args"])
+    assert is_ready(active)
+    standby = start(second, *container["args"])
+    eventually((tmp_path / "pod-1/lock").exists)
+    in_pod = {"env": ENVIRONMENT | first}
+    cli("federation", "join", "/dev/stdin", stdin=manifest.read_bytes(), **in_pod)
+    cli("token", "create", "--scope=agent", "--actor=a", "--out", tmp_path / "token", **in_pod)
+    with fednode.connect(tmp_path / "token") as peer:
+        node = peer.commit(fednode.Proposal(kind="prompt", lineage=f"{BANK}/run", name="ask"))
+
+    active.kill()
+    assert is_ready(standby)
+    with fednode.connect(tmp_path / "token") as peer:
+        assert peer.get(node.ref).name == "ask"
+    assert (tmp_path / "pod-1/federation.txt").read_bytes() == manifest.read_bytes()
+
+    standby.terminate()
+    assert standby.wait() == 0
+    operator["env"] |= {"FEDNODE_DIR": "peer"}
+    for command in (
+        "status",
+        "key rotate tls",
+        "federation create next.txt peer/identity.json --from peer/federation.txt",
+        "federation sign next.txt",
+        "federation sign next.txt -C vendor",
+        "federation join next.txt",
+    ):
+        cli(*command.split(), **operator)
+    make_secret()
+    assert is_ready(start(third, *container["args"]))
+    assert cli("status", "--json", env=ENVIRONMENT | third).json["manifest_version"] == 2
