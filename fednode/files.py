@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +18,30 @@ T = TypeVar("T")
 StrPath = str | os.PathLike[str]
 
 MAX_SMALL_FILE_BYTES = 16 * 2**20
+
+# The TOML parser takes quadratic time and memory over the parts of one key. A key starts a line,
+# or follows a brace or a comma.
+LONG_TOML_KEY = re.compile(
+    r"""(?:^[ \t\[]*+|[{,][ \t]*+)"""
+    r"""(?:(?:[\w-]++|"(?:[^"\\\n]++|\\.)*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){64}""",
+    re.MULTILINE,
+)
+
+
+def memory_error(what: object) -> LimitExceeded:
+    """What is parsed can take thirty times the room of its bytes, so size limits are not enough."""
+    return LimitExceeded(
+        f"parsing {what} needs more memory than this process may use",
+        remedy="Allow the process more memory, or split the input.",
+    )
+
+
+@contextmanager
+def within_memory(what: object) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise memory_error(what) from None
 
 
 @contextmanager
@@ -62,13 +87,17 @@ def read_json(path: StrPath, shape: type[T]) -> T:
 
 def read_toml(path: StrPath, shape: type[T]) -> T:
     with _naming(path):
-        return msgspec.convert(tomllib.loads(read_text(path)), type=shape)
+        text = read_text(path)
+        if LONG_TOML_KEY.search(text):
+            raise ValueError("a name has too many dotted parts")
+        return msgspec.convert(tomllib.loads(text), type=shape)
 
 
 @contextmanager
 def _naming(path: StrPath) -> Iterator[None]:
     try:
-        yield
+        with within_memory(path):
+            yield
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
         raise BadFile(f"{path}: {error}", remedy="Correct that part of the file.") from error
 

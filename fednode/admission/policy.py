@@ -20,6 +20,7 @@ from fednode.admission.languages import (
 from fednode.admission.spelling import choices
 from fednode.admission.toml_lines import Path, line_of, syntax_error
 from fednode.errors import BadPolicy, InvalidInput
+from fednode.files import LONG_TOML_KEY
 from fednode.graph.names import check_name
 
 T = TypeVar("T")
@@ -46,10 +47,6 @@ _KEYS = {
 }
 _TYPE_NAMES = {str: "text in quotes", bool: "true or false", int: "a whole number"}
 _CONTROL = re.compile("[\0-\x1f\x7f-\x9f]")
-# The TOML parser takes quadratic time over the parts of one key.
-_LONG_KEY = re.compile(
-    r"""^[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){64}""", re.MULTILINE
-)
 
 
 @dataclass(frozen=True)
@@ -286,7 +283,7 @@ def _check_size(text: str) -> None:
     if len(data) > MAX_POLICY_BYTES:
         limit = f"a policy holds at most {MAX_POLICY_BYTES >> 20} MiB"
         refuse(data.count(b"\n", 0, MAX_POLICY_BYTES), limit)
-    if found := _LONG_KEY.search(text):
+    if found := LONG_TOML_KEY.search(text):
         refuse(text.count("\n", 0, found.start()), "a name has too many dotted parts")
 
 

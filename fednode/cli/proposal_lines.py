@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from fednode.errors import FednodeError, InvalidInput, LimitExceeded
-from fednode.files import decode_text
+from fednode.files import decode_text, within_memory
+from fednode.graph.names import MAX_NAME_CHARS
 from fednode.graph.values import without_repeated_keys
 from fednode.partition.partition import MAX_PROPOSALS, MAX_REQUEST_BYTES
 from fednode.partition.proposal import Proposal
@@ -45,7 +46,8 @@ def read_batches(stream: BinaryIO, source: str) -> Iterator[Batch]:
     batch = Batch(source)
     for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_BYTES + 1), b""), 1):
         try:
-            proposal = _parse(line)
+            with within_memory("it"):
+                proposal = _parse(line)
         except FednodeError as error:
             raise error.at(f"{source}, line {number}") from None
         if proposal is None:
@@ -77,6 +79,9 @@ def _parse(line: bytes) -> api.Proposal | None:
         raise InvalidInput(
             _fault(text, error), remedy="Write each proposal as one JSON object on one line."
         ) from None
+    if isinstance(row, dict) and any(len(key) > MAX_NAME_CHARS for key in row):
+        # Guessing which key was meant would take forty times its size.
+        raise InvalidInput(f"a proposal has no key of more than {MAX_NAME_CHARS} characters")
     if isinstance(row, dict) and "encodings" in row:
         _decode_bytes(row.get("fields"), row.pop("encodings"))
     return Proposal.from_json(row).encode()

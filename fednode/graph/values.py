@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fednode.errors import InvalidInput, LimitExceeded, Malformed, UnencodableField
+from fednode.files import memory_error
 from fednode.graph.names import check_name
 from fednode.v1 import node_pb2 as pb
 
@@ -20,7 +21,8 @@ MAX_NESTING = 200
 # Fields that fednode adds to a node. No proposal may use the prefix for its own.
 RESERVED_PREFIX = "fednode:"
 
-_SCALARS = (str, int, float, bool, type(None))
+_SCALARS = (int, float, bool, type(None))
+_WORTH_REMEMBERING_BYTES = 1024
 _SPLIT_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _encode_json = json.JSONEncoder(
     ensure_ascii=False, separators=(",", ":"), check_circular=False
@@ -38,14 +40,19 @@ def encode_fields(values: Mapping[str, object], *, lenient: bool = False) -> lis
     """Sorted, unsalted fields. `lenient` is for outputs, whose effect has already happened."""
     if not isinstance(values, Mapping):
         raise InvalidInput(f"fields must map names to values, not be a {type(values).__name__}")
-    fields = []
+    fields: list[pb.Field] = []
+    room = MAX_BODY_BYTES
     for name in sorted(check_name("a field's name", name) for name in values):
         try:
+            # What cannot fit is refused before it is copied.
+            if (least := _least_size(values[name])) > room:
+                raise _too_large([*_sizes(fields), (least, name)])
             encoding, data = _encode(values[name])
         except (TypeError, ValueError) as error:
             if not lenient:
                 raise UnencodableField(f"field {name!r} cannot be stored: {error}") from None
             encoding, data = _encode(Unencodable(_safe_repr(values[name])))
+        room -= len(data)
         fields.append(pb.Field(name=name, encoding=encoding, value=data))
     return fields
 
@@ -64,6 +71,8 @@ def decode_value(field: pb.Field) -> Any:
         return field.value
     try:
         value = json.loads(field.value.decode(), object_pairs_hook=without_repeated_keys)
+    except MemoryError:
+        raise memory_error(f"field {field.name!r:.600}") from None
     except (ValueError, RecursionError) as error:
         raise Malformed(f"field {field.name!r} is not valid JSON") from error
     if field.encoding == JSON:
@@ -78,7 +87,7 @@ def check_encoded(fields: Iterable[pb.Field]) -> None:
     for field in fields:
         try:
             if field.encoding != BYTES:
-                _check_json(decode_value(field), MAX_NESTING)
+                _measure_json(decode_value(field), MAX_NESTING, {})
         except (Malformed, ValueError) as error:
             raise UnencodableField(f"field {field.name!r} cannot be stored: {error}") from None
 
@@ -99,17 +108,31 @@ def check_body_size(fields: list[pb.Field]) -> None:
     if len(fields) > MAX_FIELDS:
         raise LimitExceeded(f"a node has at most {MAX_FIELDS:,} fields, not {len(fields):,}")
     if sum(field.ByteSize() for field in fields) > MAX_BODY_BYTES:
-        largest = max(fields, key=lambda field: field.ByteSize())
-        raise LimitExceeded(
-            f"a node's fields hold at most {MAX_BODY_BYTES >> 20} MiB; "
-            f"the largest here is {largest.name!r}, with {len(largest.value):,} bytes"
-        )
+        raise _too_large(_sizes(fields))
+
+
+def _sizes(fields: list[pb.Field]) -> list[tuple[int, str]]:
+    return [(len(field.value), field.name) for field in fields]
+
+
+def _too_large(sizes: list[tuple[int, str]]) -> LimitExceeded:
+    size, name = max(sizes)
+    return LimitExceeded(
+        f"a node's fields hold at most {MAX_BODY_BYTES >> 20} MiB; "
+        f"the largest here is {name!r}, with {size:,} bytes or more"
+    )
+
+
+def _least_size(value: object) -> int:
+    if isinstance(value, bytes | bytearray | memoryview):
+        return memoryview(value).nbytes
+    return _measure_json(value, MAX_NESTING, {})
 
 
 def _encode(value: object) -> tuple[int, bytes]:
+    """For a value that `_least_size` has accepted."""
     if isinstance(value, bytes | bytearray | memoryview):
         return BYTES, bytes(value)
-    _check_json(value, MAX_NESTING)
     text = _encode_json(value)
     try:
         data = text.encode()
@@ -120,25 +143,40 @@ def _encode(value: object) -> tuple[int, bytes]:
     return (REPR if isinstance(value, Unencodable) else JSON), data
 
 
-def _check_json(value: object, room: int) -> None:
-    """`json` would quietly turn other keys into strings. The depth also bounds a cycle."""
+def _measure_json(value: object, levels: int, known: dict[tuple[int, int], int]) -> int:
+    """The least size of its JSON. It refuses keys that `json` would quietly turn into strings.
+
+    The depth also bounds a cycle. `known` spares a second walk of a part that is held twice.
+    """
+    if isinstance(value, str):
+        return len(value) + 2
     if isinstance(value, _SCALARS):
-        return
-    if room == 0:
+        return 1
+    if levels == 0:
         raise ValueError(f"it is nested more than {MAX_NESTING} deep, or holds itself")
+    if known and (id(value), levels) in known:
+        return known[id(value), levels]
     items: Iterable[object]
     if isinstance(value, dict):
+        size = 1 + 5 * len(value)
         for key in value:
             if not isinstance(key, str):
                 raise TypeError(f"it has a key of type {type(key).__name__}")
+            size += len(key)
         items = value.values()
     elif isinstance(value, list | tuple):
-        items = value
+        size, items = 1 + 2 * len(value), value
     else:
         raise TypeError(f"{type(value).__name__} is not a JSON type")
+    # One byte of each item has been counted.
     for item in items:
-        if not isinstance(item, _SCALARS):
-            _check_json(item, room - 1)
+        if isinstance(item, str):
+            size += len(item) + 1
+        elif not isinstance(item, _SCALARS):
+            size += _measure_json(item, levels - 1, known) - 1
+    if size >= _WORTH_REMEMBERING_BYTES:
+        known[id(value), levels] = size
+    return size
 
 
 def _safe_repr(value: object) -> str:

@@ -7,6 +7,7 @@ from typing import TypeVar
 from google.protobuf.message import DecodeError, Message
 
 from fednode.errors import Malformed
+from fednode.files import memory_error
 
 M = TypeVar("M", bound=Message)
 
@@ -21,6 +22,8 @@ def parse_exact(shape: type[M], data: bytes) -> M:
         message = shape.FromString(data)
     except DecodeError as error:
         raise Malformed(f"a {shape.__name__} does not parse") from error
+    except MemoryError:
+        raise memory_error(f"a {shape.__name__}") from None
     message.DiscardUnknownFields()
     if message.ByteSize() != len(data):
         raise Malformed(f"a {shape.__name__} has an unknown, repeated or padded field")

@@ -74,6 +74,9 @@ def import_bundle(
     check_lineage(text_of("lineage", lineage))
     document = parse(text)
     bundle, declared = cage.split(document)
+    listed = bundle.get("steps") if isinstance(bundle, dict) else None
+    if isinstance(listed, list) and len(listed) > MAX_STEPS:
+        raise LimitExceeded(f"an import holds at most {MAX_STEPS:,} steps")
     spelled: str | msgspec.Raw = text
     if bundle is not document:
         spelled = _members(text)["bundle"]
@@ -90,8 +93,6 @@ def import_bundle(
             problems=problems,
         )
     steps = cast("dict[str, Any]", bundle)["steps"]
-    if len(steps) > MAX_STEPS:
-        raise LimitExceeded(f"an import holds at most {MAX_STEPS:,} steps")
     proposals = list(_proposals(steps, _members(spelled), topology, lineage, actor))
     first_node = next((node for node in peer.query(lineage) if node.lineage == lineage), None)
     if first_node is not None and not is_head(first_node):

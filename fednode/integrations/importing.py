@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fednode.errors import BadFile, InvalidInput, LimitExceeded
-from fednode.files import StrPath, read_text
+from fednode.files import StrPath, read_text, within_memory
 from fednode.integrations import cage
 from fednode.integrations.cage import Imported
 from fednode.integrations.otlp import importing as otlp
@@ -29,8 +29,8 @@ def import_file(
     actor: str | None = None,
 ) -> Imported:
     """Stores all of the file as observed nodes, or nothing. Repeating it changes nothing."""
-    text = read_text(path, MAX_FILE_BYTES)
     with _reading(path, _WHAT_IS_READ):
+        text = read_text(path, MAX_FILE_BYTES)
         requests = otlp.requests_in(text)
     if requests is not None:
         if topology is not None:
@@ -55,7 +55,8 @@ def _parsed(path: StrPath, text: str, remedy: str) -> object:
 @contextmanager
 def _reading(path: StrPath, remedy: str) -> Iterator[None]:
     try:
-        yield
+        with within_memory(path):
+            yield
     except LimitExceeded:
         raise
     except InvalidInput as error:

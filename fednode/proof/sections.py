@@ -15,6 +15,7 @@ from fednode.errors import (
     BadProof,
     BadSignature,
     InvalidInput,
+    LimitExceeded,
     Malformed,
     NewerFormat,
     Untrusted,
@@ -39,10 +40,14 @@ from fednode.tlog.multiproof import verify_multi
 from fednode.tlog.note import Note
 from fednode.trust.federation import Federation
 from fednode.trust.heads import VerifiedHead
+from fednode.trust.manifest import MAX_CHAIN_BYTES, MAX_VERSIONS
 from fednode.v1 import bundle_pb2 as pb
 
 _FAILED = (BadProof, BadSignature, InvalidInput, Malformed)
 _NO_RECORD = pb.Record()
+# A merged bundle may repeat versions, so there is room for the longest chain twice.
+_MOST_MANIFESTS = 2 * MAX_VERSIONS
+_MOST_MANIFEST_BYTES = 2 * MAX_CHAIN_BYTES
 
 
 class _Entry(NamedTuple):
@@ -64,7 +69,7 @@ class Reader:
     def read(self, records: Iterator[pb.Record]) -> None:
         self._records = records
         self._advance()
-        self._extend_pin([record.manifest for record in self._take("manifest")])
+        self._extend_pin(self._read_manifests())
         if self._next.HasField("fork"):
             self._read_fork(self._advance().fork)
         while self._next.HasField("head"):
@@ -83,6 +88,15 @@ class Reader:
     def _take(self, *names: str) -> Iterator[pb.Record]:
         while self._next.WhichOneof("record") in names:
             yield self._advance()
+
+    def _read_manifests(self) -> list[bytes]:
+        notes, size = [], 0
+        for record in self._take("manifest"):
+            notes.append(record.manifest)
+            size += len(notes[-1])
+            if len(notes) > _MOST_MANIFESTS or size > _MOST_MANIFEST_BYTES:
+                raise Fault("malformed", "the bundle has more manifests than a federation can")
+        return notes
 
     def _extend_pin(self, notes: list[bytes]) -> None:
         if not notes:
@@ -175,6 +189,9 @@ class Reader:
         try:
             check_opening(body, header.core.body)
             check_encoded([field for field in body.fields if not field.commitment])
+        except LimitExceeded:
+            # This process is short of memory, which says nothing of the bundle.
+            raise
         except _FAILED as error:
             raise Fault("field", str(error), header.ref) from None
         return self.evidence.spool.add(body)

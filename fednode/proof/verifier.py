@@ -1,7 +1,8 @@
 """The offline verifier: a bundle and a pinned manifest go in, and a report comes out.
 
 Invariant: whatever the bundle holds, the result is a verdict. Only an unreadable file, a
-wrong `expect` or a newer format raises. docs/formats/bundle.md lists every check.
+wrong `expect`, a newer format or a want of memory raises.
+docs/formats/bundle.md lists every check.
 """
 
 from __future__ import annotations

@@ -7,14 +7,15 @@ from collections import Counter
 from typing import Any, NoReturn
 
 from fednode.errors import BadFile
-from fednode.files import StrPath, read_text
+from fednode.files import StrPath, read_text, within_memory
 from fednode.structure.cage import MAX_FILE_BYTES
 
 
 def read_document(path: StrPath) -> Any:
-    text = read_text(path, MAX_FILE_BYTES)
     try:
-        return json.loads(text, object_pairs_hook=_distinct, parse_constant=_not_json)
+        with within_memory(path):
+            text = read_text(path, MAX_FILE_BYTES)
+            return json.loads(text, object_pairs_hook=_distinct, parse_constant=_not_json)
     except (ValueError, RecursionError) as error:
         why = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise BadFile(

@@ -6,6 +6,7 @@ meaning, so reading restores the exact bytes that were signed.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 
 from fednode.errors import BadManifest, LimitExceeded, Malformed
@@ -15,6 +16,7 @@ from fednode.trust.manifest import MAX_CHAIN_BYTES, MAX_VERSION_BYTES, MAX_VERSI
 from fednode.trust.text import TITLE, lay_out
 
 _SIGNATURE = "\N{EM DASH} "
+_LINE = re.compile(r"[^ \t\r\n][^\n]*")
 _RESEND = "Get the file again from whoever drafted it, and keep it as UTF-8 without editing it."
 
 
@@ -25,21 +27,26 @@ def join_notes(notes: Iterable[Note]) -> bytes:
 def split_notes(data: bytes) -> list[Note]:
     if len(data) > MAX_CHAIN_BYTES:
         raise LimitExceeded(f"a manifest file has at most {MAX_CHAIN_BYTES:,} bytes")
-    versions: list[tuple[list[str], list[str]]] = []
-    for row in decode_text(data, "the manifest").split("\n"):
-        line = row.strip(" \t\r")
-        if not line:
-            continue
+    # A line takes many times its size, so only those of one version are held.
+    notes: list[Note] = []
+    text: list[str] = []
+    signatures: list[str] = []
+    size = 0
+    for row in _LINE.finditer(decode_text(data, "the manifest")):
+        line = row[0].rstrip(" \t\r")
         if line.startswith(TITLE):
-            if len(versions) == MAX_VERSIONS:
+            if text:
+                notes.append(_restore(text, signatures))
+            if len(notes) == MAX_VERSIONS:
                 raise LimitExceeded(f"a manifest has at most {MAX_VERSIONS:,} versions")
-            versions.append(([], []))
-        elif not versions:
+            text, signatures, size = [], [], 0
+        elif not text:
             raise BadManifest(
                 f"this is not a manifest: it starts with {line!r:.60}",
                 remedy="Name a file made by `fednode federation create`, or a federation.txt.",
             )
-        text, signatures = versions[-1]
+        size += len(line) + 1
+        _check_length(size)
         if line.startswith(_SIGNATURE):
             signatures.append(line + "\n")
         elif signatures or not (line.isascii() and line.isprintable()):
@@ -48,9 +55,9 @@ def split_notes(data: bytes) -> list[Note]:
             )
         else:
             text.append(line)
-    if not versions:
+    if not text:
         raise BadManifest("the manifest is empty", remedy=_RESEND)
-    return [_restore(text, signatures) for text, signatures in versions]
+    return [*notes, _restore(text, signatures)]
 
 
 def parse_note(data: bytes) -> Note:
@@ -62,7 +69,11 @@ def parse_note(data: bytes) -> Note:
 
 
 def check_size(version: bytes) -> None:
-    if len(version) > MAX_VERSION_BYTES:
+    _check_length(len(version))
+
+
+def _check_length(length: int) -> None:
+    if length > MAX_VERSION_BYTES:
         raise LimitExceeded(f"one version of a manifest has at most {MAX_VERSION_BYTES:,} bytes")
 
 

@@ -1,0 +1,162 @@
+"""The rows of docs/limits.md that bound a node or a request, through the Python API."""
+
+import os
+from itertools import repeat
+from unittest.mock import patch
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fednode
+from fednode.daemon.directory import init_directory
+from fednode.graph.values import encode_fields
+from tests.limits.capped import MIB, cli
+from tests.support.peers import BANK
+
+RUN = f"{BANK}/run"
+
+
+def step(**parts):
+    return fednode.Proposal(**{"kind": "tool", "lineage": RUN, "name": "work"} | parts)
+
+
+def numbered(count, start="n"):
+    return [f"{start}{number}" for number in range(count)]
+
+
+def nested(depth, width=1):
+    value = 0
+    for _ in range(depth):
+        value = [value] * width
+    return value
+
+
+def delegation(**record):
+    return step(kind="delegation", record={"to": BANK, **record})
+
+
+def inheriting(peer, count, **parts):
+    """A child of parents that are each within the limits."""
+    made = [
+        step(lineage=f"{BANK}/p{n}", **{k: v(n) for k, v in parts.items()}) for n in range(count)
+    ]
+    return [step(parents=peer.commit_many(made))]
+
+
+def wide_header(peer):
+    names = numbered(1000, "n" * 500)
+    made = [step(lineage=f"{BANK}/p{n}", fields=dict.fromkeys(names, 0)) for n in range(40)]
+    return [step(parents=[fednode.Parent(one, names) for one in peer.commit_many(made)])]
+
+
+LONG = 8 * MIB
+PAST = {
+    "lineage": (lambda _: [step(lineage=f"{RUN}/" + "a" * LONG)], "1024 characters"),
+    "segments": (lambda _: [step(lineage=RUN + "/a" * 31)], "32 segments"),
+    "name": (lambda _: [step(name="a" * LONG)], "limit is 512"),
+    "actor": (lambda _: [step(actor="a" * LONG)], "limit is 512"),
+    "zone": (lambda _: [step(zone="a" * LONG)], "limit is 512"),
+    "label": (lambda _: [step(labels=["a" * LONG])], "limit is 512"),
+    "field name": (lambda _: [step(fields={"a" * LONG: 1})], "limit is 512"),
+    "key": (lambda _: [step(key="a" * LONG)], "4,096 characters"),
+    "fields": (lambda _: [step(fields=dict.fromkeys(numbered(50_000)))], "4,096 fields"),
+    "bytes": (lambda _: [step(fields={"a": bytes(600 * MIB)})], "64 MiB"),
+    "one byte over": (lambda _: [step(fields={"a": bytes(64 * MIB + 1)})], "64 MiB"),
+    "one value in many fields": (
+        lambda _: [step(fields=dict.fromkeys(numbered(4000), bytes(LONG)))],
+        "64 MiB",
+    ),
+    "one text in many places": (lambda _: [step(fields={"a": ["a" * MIB] * 10_000})], "64 MiB"),
+    "one list in many places": (lambda _: [step(fields={"a": nested(100, width=2)})], "64 MiB"),
+    "parents": (lambda _: [step(parents=repeat("key"))], "100,000"),
+    "header": (wide_header, "16 MiB"),
+    "labels": (lambda _: [step(labels=numbered(50_000))], "1,024"),
+    "inherited labels": (
+        lambda peer: inheriting(peer, 2, labels=lambda n: numbered(1000, f"{n}-")),
+        "1,024",
+    ),
+    "inherited zones": (lambda peer: inheriting(peer, 1025, zone=lambda n: f"z{n}"), "1,024"),
+    "scope": (lambda _: [delegation(scope=numbered(50_000))], "1,024"),
+    "record": (lambda _: [delegation(actor="a" * LONG)], "1,048,576 characters"),
+    "proposals": (lambda _: repeat(step()), "100,000 proposals"),
+    "request": (lambda _: repeat(step(fields={"a": bytes(MIB)})), "128 MiB"),
+}
+
+
+def commit_past(name):
+    with fednode.open("bank") as peer:
+        peer.commit_many(PAST[name][0](peer))
+
+
+@pytest.mark.parametrize("name", PAST)
+def test_a_proposal_past_a_limit_is_refused(capped, name):
+    printed = capped(commit_past, name)
+    assert "error[limit-exceeded]" in printed and PAST[name][1] in printed
+
+
+def share_widely():
+    with fednode.open("bank") as peer:
+        peer.commit(step(share_with=repeat(BANK)))
+
+
+def test_an_endless_audience(capped):
+    assert "error[limit-exceeded]" in capped(share_widely)
+
+
+def commit_nested(depth):
+    with fednode.open("bank") as peer:
+        peer.commit(step(fields={"a": nested(depth)}))
+
+
+def test_nesting(capped):
+    for depth in 201, 1_000_000:
+        printed = capped(commit_nested, depth)
+        assert "error[unencodable-field]" in printed and "200 deep" in printed
+    capped(commit_nested, 200, code=0)
+
+
+@pytest.mark.parametrize("prefix", ["a" * 100_000, "a/" * 16 + "a"], ids=["long", "deep"])
+def test_a_prefix(capped, prefix):
+    assert "200 characters and 16 segments" in capped(init_directory, "other", prefix)
+    assert not (capped.folder / "other").exists()
+
+
+def disclose(targets):
+    with fednode.open("bank") as peer:
+        peer.disclose(*numbered(targets, f"{RUN}/"), out="out.fedproof")
+
+
+def test_targets_of_a_disclosure(capped):
+    printed = capped(disclose, 200_000)
+    assert "error[limit-exceeded]" in printed and "100,000" in printed
+    assert not (capped.folder / "out.fedproof").exists()
+
+
+def commit_largest(bodies):
+    with fednode.open("bank") as peer:
+        scan = os.urandom(MIB) * 63 + bytes(MIB - 1024)
+        peer.commit_many(repeat(step(fields={"scan": scan}), bodies))
+
+
+def verify_largest():
+    report = fednode.verify("out.fedproof", trust="bank/federation.txt")
+    print([len(node.fields["scan"]) for node in report.nodes if node.lineage == RUN])
+
+
+def test_the_largest_bodies_in_the_largest_request_fit(capped):
+    capped(commit_largest, 2, code=0)
+    disclosing = "disclose", RUN, "--reveal", "scan", "--out", "out.fedproof", "-C", "bank"
+    capped(cli, *disclosing, code=0)
+    assert capped(verify_largest, code=0) == f"{[64 * MIB - 1024] * 2}\n"
+
+
+def containers(items):
+    return st.lists(items) | st.dictionaries(st.text(), items)
+
+
+@given(st.recursive(st.none() | st.integers() | st.text(), containers))
+def test_a_value_that_fits_is_never_refused_on_an_estimate(value):
+    (field,) = encode_fields({"a": value})
+    with patch("fednode.graph.values.MAX_BODY_BYTES", len(field.value)):
+        assert encode_fields({"a": value}) == [field]
