@@ -17,6 +17,8 @@ def fuzz(name, seconds, folder):
     flags = {
         "max_total_time": seconds,
         "max_len": 2**16,
+        # Seeds that run the same code still differ in what can be made of them.
+        "keep_seed": 1,
         "timeout": 20,
         "rss_limit_mb": 1024,
         "print_final_stats": 1,
