@@ -9,15 +9,16 @@ from typing import Annotated
 
 import typer
 
-from fednode.cli import health
-from fednode.cli.options import HERE, Directory, Json, Out, TokenFile, group, reach
-from fednode.cli.output import answer, plain
-from fednode.errors import InvalidInput
+from fednode.cli import health, tokens
+from fednode.cli.options import HERE, Directory, Json, TokenFile, group, reach
+from fednode.cli.output import answer
+from fednode.errors import FednodeError, InvalidInput
 
 app = group()
-tokens = group("Tokens for agents, approvers and operators.")
 app.add_typer(health.app)
-app.add_typer(tokens, name="token")
+app.add_typer(tokens.app, name="token")
+
+_log = logging.getLogger(__name__)
 
 
 @app.command(epilog="Example: fednode init bank --prefix bank.example")
@@ -82,21 +83,29 @@ def serve(
     as_json: Json = False,
 ) -> None:
     """Run the peer, until SIGTERM or Ctrl-C."""
+    from fednode.daemon import logs
+    from fednode.daemon.directory import PeerDirectory
     from fednode.daemon.serve import serve as run
     from fednode.integrations.otlp import receiver
 
     if anchor_every is not None and not 0 < anchor_every < float("inf"):
         raise InvalidInput("--anchor-every must be a number of seconds above 0")
-    handler = logging.StreamHandler()
-    handler.setFormatter(_PlainLog("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    config = PeerDirectory.load(directory).config
+    logs.configure(config.log_format, config.log_level)
 
     def announce(partition: str, listen: str, api: str) -> None:
         ready = {"ready": True, "partition": partition, "listen": listen, "api": api}
         answer(as_json, ready, f"ready {partition} peers={listen} api={api}")
         sys.stdout.flush()
 
-    run(directory, announce, anchor_every, [receiver.run], standby=standby)
+    try:
+        run(directory, announce, anchor_every, [receiver.run], standby=standby)
+    except FednodeError as error:
+        if config.log_format != "json":
+            raise
+        # Why the peer stopped is the line that a collector most needs to parse.
+        _log.error("%s", error, extra={"facts": {"code": error.code, "remedy": error.remedy}})
+        raise typer.Exit(2) from None
 
 
 @app.command(epilog="Example: fednode status -C bank")
@@ -124,6 +133,7 @@ def status(directory: Directory = HERE, token: TokenFile = None, as_json: Json =
         )
     if now["frozen"]:
         lines.append(f"FROZEN: {now['frozen_because']}")
+    lines += (f"WARNING: {warning}" for warning in now["warnings"])
     width = max((len(other["partition"]) for other in now["peers"]), default=0)
     lines += (
         f"  {other['partition']:<{width}}  {other['state']:<12}  {other['size']:,} entries"
@@ -132,30 +142,3 @@ def status(directory: Directory = HERE, token: TokenFile = None, as_json: Json =
     )
     lines += (f"  {sink['name']}: {sink['problem'] or 'ok'}" for sink in now["sinks"])
     answer(as_json, now, *lines)
-
-
-@tokens.command(
-    "create",
-    epilog="Example: fednode token create --scope agent --actor treasury --out agent.token",
-)
-def create_token(
-    scope: Annotated[str, typer.Option(metavar="agent|approver|operator", help="What it may do.")],
-    actor: Annotated[str, typer.Option(metavar="A", help="The name that its holder acts under.")],
-    out: Out,
-    lineage: Annotated[
-        str | None, typer.Option(metavar="L", help="Confine it to this prefix.")
-    ] = None,
-    directory: Directory = HERE,
-    token: TokenFile = None,
-    as_json: Json = False,
-) -> None:
-    """Write one file with the peer's address, its certificate and a secret."""
-    with reach(directory, token) as peer:
-        peer.create_token(scope, actor, lineage=lineage, out=out)
-    made = {"file": str(out), "scope": scope, "actor": actor, "lineage": lineage}
-    answer(as_json, made, f"Wrote {out}, for {actor} as {scope}. Keep it secret.")
-
-
-class _PlainLog(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return plain(super().formatMessage(record))

@@ -20,6 +20,9 @@ from fednode.errors import BadManifest
 from fednode.trust.certificate import TLS_NAME
 from fednode.trust.manifest import PartitionEntry
 
+# RFC 5280's date for a certificate that does not expire.
+NO_END = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)
+
 _USES = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
 _REMEDY = "Use the identity.json that `fednode init` wrote for that peer."
 _UNUSABLE = (
@@ -47,7 +50,7 @@ def new_certificate(prefix: str) -> tuple[bytes, bytes]:
         .public_key(key.public_key())
         .serial_number(x509.random_serial_number())
         .not_valid_before(datetime(2000, 1, 1, tzinfo=UTC))
-        .not_valid_after(datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC))
+        .not_valid_after(NO_END)
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
         .add_extension(x509.ExtendedKeyUsage(_USES), critical=False)
         .add_extension(x509.SubjectAlternativeName([x509.DNSName(TLS_NAME)]), critical=False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hmac
 import threading
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import grpc
 
@@ -18,6 +19,9 @@ from fednode.rpc.evidence import Auditor, AuditService
 from fednode.rpc.server import Binding, Listener
 from fednode.trust.addresses import Address
 
+if TYPE_CHECKING:
+    from fednode.daemon.metrics import Metrics
+
 DRAIN_SECONDS = 5.0
 
 # An auditor waits for the next anchor only where anchors come this often.
@@ -25,8 +29,9 @@ _LONGEST_AUDIT_WAIT = 15.0
 
 
 class Listeners:
-    def __init__(self, peer: OpenPeer, anchor_every: float) -> None:
+    def __init__(self, peer: OpenPeer, anchor_every: float, metrics: Metrics | None = None) -> None:
         self._peer = peer
+        self._metrics = metrics
         self._secret = owner_secret(peer)
         self._patience = 2.0 + (anchor_every if anchor_every <= _LONGEST_AUDIT_WAIT else 0)
         self._lock = threading.Lock()
@@ -86,8 +91,10 @@ class Listeners:
             is_owner = hmac.compare_digest(shown.encode(), self._secret.encode())
             return THE_OWNER if is_owner else access.caller(shown)
 
+        service, metrics = peer.api(embedded=False), self._metrics
+        service.on_commit = metrics.count_receipts if metrics else None
         bindings = [
-            Binding(methods.API, peer.api(embedded=False), identify),
+            Binding(methods.API, service, identify),
             Binding(
                 methods.AUDIT,
                 AuditService(peer.member, self._patience),
@@ -102,6 +109,7 @@ class Listeners:
             most_calls=limits.calls,
             most_request_bytes=limits.request_bytes,
             is_well=lambda: not peer.member.signer.frozen,
+            observe=metrics.count_call if metrics else None,
         )
 
 

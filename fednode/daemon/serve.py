@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import logging
 import signal
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import closing
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from functools import partial
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -16,12 +17,19 @@ from fednode.daemon.lock import SERVING
 from fednode.daemon.peer import OpenPeer
 from fednode.daemon.standby import take_over, watch_fence
 from fednode.errors import Closed, FednodeError
+from fednode.federation.expiry import expiry_warnings
 from fednode.files import StrPath
+
+if TYPE_CHECKING:
+    from fednode.daemon.metrics import Metrics
 
 # Is given the prefix and the two addresses.
 Announce = Callable[[str, str, str], None]
 # A task from a higher layer. It is given the peer, and a `task_status` to say that it has started.
 Service = Callable[..., Awaitable[None]]
+
+_EXPIRY_CHECK_SECONDS = 5.0
+_EXPIRY_REMINDER_SECONDS = 86_400.0
 
 _log = logging.getLogger(__name__)
 
@@ -51,7 +59,8 @@ async def run_peer(
     config, member = peer.directory.config, peer.member
     with (
         trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals,
-        closing(Listeners(peer, anchor_every)) as listeners,
+        _metrics(peer) as metrics,
+        closing(Listeners(peer, anchor_every, metrics)) as listeners,
     ):
         peer.on_join = partial(_follow, listeners)
         listeners.follow()
@@ -64,10 +73,37 @@ async def run_peer(
                 nursery.start_soon(repeat, work, config.gossip_every, peer)
             nursery.start_soon(repeat, listeners.follow, config.gossip_every, peer)
             nursery.start_soon(watch_fence, peer)
+            nursery.start_soon(_warn_of_expiry, peer)
             await anext(signals)
             nursery.cancel_scope.cancel()
         await trio.to_thread.run_sync(listeners.drain_agents)
         await trio.to_thread.run_sync(_last_anchor, peer)
+
+
+@contextmanager
+def _metrics(peer: OpenPeer) -> Iterator[Metrics | None]:
+    if not (listen := peer.directory.config.metrics.listen):
+        yield None
+        return
+    from fednode.daemon.metrics import Metrics
+    from fednode.daemon.metrics_server import serving
+
+    metrics = Metrics(peer)
+    with serving(listen, metrics.registry):
+        yield metrics
+
+
+async def _warn_of_expiry(peer: OpenPeer) -> None:
+    """Each warning is logged when it is new, and then daily."""
+    member = peer.member
+    due: dict[str, float] = {}
+    while True:
+        now = trio.current_time()
+        for warning in expiry_warnings(member.partition.federation, member.world.clock()):
+            if due.get(warning, now) <= now:
+                _log.warning("%s", warning)
+                due[warning] = now + _EXPIRY_REMINDER_SECONDS
+        await trio.sleep(_EXPIRY_CHECK_SECONDS)
 
 
 def _follow(listeners: Listeners) -> None:

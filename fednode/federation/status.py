@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from fednode.federation.expiry import expiry_warnings
 from fednode.federation.member import Member
 from fednode.federation.watcher import OK, checkpoint_of
 from fednode.graph.times import SECOND
@@ -35,12 +36,13 @@ def status_of(member: Member) -> api.StatusResponse:
         witnesses=len(partition.entry.witnesses),
         quorum=partition.entry.quorum,
         tolerated_liars=partition.entry.tolerated,
-        sinks=_sinks(member),
-        peers=[_peer_status(member, peer) for peer in member.others],
+        sinks=sinks_of(member),
+        warnings=expiry_warnings(partition.federation, member.world.clock()),
+        peers=[peer_status(member, peer) for peer in member.others],
     )
 
 
-def _sinks(member: Member) -> list[api.SinkStatus]:
+def sinks_of(member: Member) -> list[api.SinkStatus]:
     problems = dict(member.sinks)
     for witness in member.anchoring.outside.listed():
         contact = member.contacts.last(witness.name)
@@ -61,7 +63,7 @@ def _probe(member: Member) -> None:
     world.fan_out([partial(member.gossip.exchange, peer) for peer in stale[:_MOST_PROBED]])
 
 
-def _peer_status(member: Member, peer: PartitionEntry) -> api.PeerStatus:
+def peer_status(member: Member, peer: PartitionEntry) -> api.PeerStatus:
     newest, witnessed = member.book.of(peer.origin)
     seen = member.watcher.seen(peer.origin)
     contact = member.contacts.last(peer.prefix)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import re
 
 import msgspec
 
 from fednode.admission.case import REVOCATION
-from fednode.errors import InvalidInput, NotOwned, Unauthenticated
+from fednode.errors import InvalidInput, NotFound, NotOwned, Unauthenticated
 from fednode.graph import kinds
 from fednode.graph.names import check_lineage, check_name, is_under
 from fednode.graph.times import format_time
@@ -23,6 +24,8 @@ from fednode.store.tables import Transaction
 from fednode.v1 import node_pb2 as pb
 
 _TERMS_FIELD = "terms"
+_ID_BYTES = 8
+_ID = re.compile(f"[0-9a-fA-F]{{{2 * _ID_BYTES}}}")
 
 
 class Access:
@@ -47,11 +50,52 @@ class Access:
         self._store.write(lambda tables: tables.secrets.add_token(_digest(secret), token))
         return secret
 
+    def tokens(self, operator: Caller) -> list[tuple[str, StoredToken]]:
+        """With their ids: those that this operator could have made."""
+        operator.check_operator(operator.lineage or self._partition)
+        with self._store.reading() as tables:
+            tokens = self._within(operator, tables.secrets.tokens())
+        return [(digest[:_ID_BYTES].hex(), token) for digest, token in tokens.items()]
+
+    def revoke_token(self, token_id: str, operator: Caller) -> StoredToken:
+        """A token outside the operator's lineage looks like one that does not exist."""
+        operator.check_operator(operator.lineage or self._partition)
+        remedy = "Give an id from `fednode token list`."
+        if not _ID.fullmatch(token_id):
+            # It is not quoted, since it may be the secret itself.
+            raise InvalidInput(f"a token's id is {2 * _ID_BYTES} hex digits", remedy=remedy)
+
+        def revoke(transaction: Transaction) -> StoredToken:
+            secrets, start = transaction.secrets, bytes.fromhex(token_id)
+            digests = list(self._within(operator, secrets.tokens(start)))
+            if not digests:
+                where = operator.lineage or self._partition
+                raise NotFound(f"{where} has no token {token_id}", remedy=remedy)
+            for digest in digests:
+                secrets.revoke_token(digest, self._events.clock())
+            return secrets.tokens(start)[digests[0]]
+
+        return self._store.write(revoke)
+
+    def _within(
+        self, operator: Caller, tokens: dict[bytes, StoredToken]
+    ) -> dict[bytes, StoredToken]:
+        return {
+            digest: token
+            for digest, token in tokens.items()
+            if operator.sees(token.lineage or self._partition)
+        }
+
     def caller(self, secret: str) -> Caller:
         with self._store.reading() as tables:
             token = tables.secrets.token(_digest(secret))
-        if token is None or token.revoked is not None:
+        if token is None:
             raise Unauthenticated(f"{self._partition} does not know this token")
+        if token.revoked is not None:
+            raise Unauthenticated(
+                f"this token was revoked at {format_time(token.revoked)}",
+                remedy=f"Ask an operator of {self._partition} for a new one.",
+            )
         return Caller(
             token.scope, token.actor, "" if token.lineage == self._partition else token.lineage
         )
@@ -95,6 +139,10 @@ class Access:
     def check_own(self, lineage: str) -> None:
         if not is_under(check_lineage(lineage), self._partition):
             raise NotOwned(f"{lineage} is not under {self._partition}")
+
+
+def id_of(secret: str) -> str:
+    return _digest(secret)[:_ID_BYTES].hex()
 
 
 def _digest(secret: str) -> bytes:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from fednode.admission.policy import parse_policy
@@ -14,12 +15,19 @@ from fednode.graph.refs import Ref, ShortRef
 from fednode.graph.times import SECOND
 from fednode.graph.values import check_encoded
 from fednode.partition import pending, query
+from fednode.partition.access import id_of
 from fednode.partition.caller import Caller
+from fednode.partition.commit import Receipt
 from fednode.partition.review import review
 from fednode.rpc.credentials import Token
 from fednode.rpc.evidence import EvidenceCalls
 from fednode.rpc.membership import MembershipCalls
+from fednode.store.secrets import StoredToken
 from fednode.v1 import api_pb2 as api
+
+_TOKENS_A_PAGE = 1000
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -28,13 +36,17 @@ class ApiService(MembershipCalls, EvidenceCalls):
     claim_within: float
     # An embedded caller's values were encoded by this same program.
     embedded: bool = False
+    on_commit: Callable[[Sequence[Receipt]], None] | None = None
 
     def commit(self, caller: Caller, request: api.CommitRequest) -> api.CommitResponse:
         if not self.embedded:
             for proposal in request.proposals:
                 check_encoded(proposal.fields)
+        receipts = self.member.commit(request.proposals, caller)
+        if self.on_commit is not None:
+            self.on_commit(receipts)
         reply = api.CommitResponse()
-        for (index, header), replayed, detail in self.member.commit(request.proposals, caller):
+        for (index, header), replayed, detail in receipts:
             reply.receipts.add(header=header.raw, index=index, replayed=replayed, detail=detail)
         return reply
 
@@ -116,7 +128,30 @@ class ApiService(MembershipCalls, EvidenceCalls):
             scope=holder.scope,
             actor=holder.actor,
         )
-        return api.CreateTokenResponse(file=token.to_bytes())
+        token_id = id_of(token.secret)
+        _log.info("%s made the %s token %s", caller.actor or caller.scope, token.scope, token_id)
+        return api.CreateTokenResponse(file=token.to_bytes(), id=token_id)
+
+    def list_tokens(
+        self, caller: Caller, _request: api.ListTokensRequest
+    ) -> Iterator[api.ListTokensResponse]:
+        tokens = self.member.partition.access.tokens(caller)
+        for start in range(0, len(tokens), _TOKENS_A_PAGE):
+            page = tokens[start : start + _TOKENS_A_PAGE]
+            yield api.ListTokensResponse(tokens=[self._token_record(*one) for one in page])
+
+    def revoke_token(
+        self, caller: Caller, request: api.RevokeTokenRequest
+    ) -> api.RevokeTokenResponse:
+        # Also at a frozen peer, which still serves reads.
+        token = self.member.partition.access.revoke_token(request.id, caller)
+        token_id = request.id.lower()
+        _log.info("%s revoked the token %s", caller.actor or caller.scope, token_id)
+        return api.RevokeTokenResponse(token=self._token_record(token_id, token))
+
+    def _token_record(self, token_id: str, token: StoredToken) -> api.TokenRecord:
+        token = token._replace(lineage=token.lineage or self.member.partition.prefix)
+        return api.TokenRecord(id=token_id, **token._asdict())
 
     def _overdue_before(self) -> int:
         return self.member.world.clock() - round(self.claim_within * SECOND)

@@ -96,7 +96,7 @@ class Connection:
                 answers.cancel()
 
     def is_serving(self, seconds: float) -> bool:
-        from grpc_health.v1.health_pb2 import HealthCheckResponse
+        from grpc_health.v1.health_pb2 import HealthCheckResponse  # type: ignore[import-untyped]
 
         channel = self._open()
         try:

@@ -134,11 +134,11 @@ class Listener(grpc.ServerInterceptor):
         most_calls: int = _MOST_CALLS,
         most_request_bytes: int = _MOST_REQUEST_BYTES,
         is_well: Callable[[], bool] | None = None,
-        observe: Observer = lambda _method, _code, _seconds: None,
+        observe: Observer | None = None,
     ) -> None:
         """With `is_well`, it also serves health, and reflection to callers of the first binding."""
         self._most_calls = most_calls
-        self._observe = observe
+        self._observe = observe or (lambda _method, _code, _seconds: None)
         self._draining = threading.Event()
         self._workers = Workers(_WORKERS)
         self._refusers = ThreadPoolExecutor(2, thread_name_prefix="fednode-refuse")
@@ -239,7 +239,10 @@ class Listener(grpc.ServerInterceptor):
         return grpc.stream_unary_rpc_method_handler(unary)
 
     def _reflection(self, bindings: Sequence[Binding]) -> grpc.GenericRpcHandler:
-        from grpc_reflection.v1alpha import reflection, reflection_pb2
+        from grpc_reflection.v1alpha import (  # type: ignore[import-untyped]
+            reflection,
+            reflection_pb2,
+        )
 
         names = [one.descriptor.full_name for one in bindings]
         servicer = reflection.ReflectionServicer([*names, methods.HEALTH, reflection.SERVICE_NAME])

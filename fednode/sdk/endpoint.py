@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import random
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol, TypeVar, cast
 
 from google.protobuf.message import Message
 
 from fednode.daemon.peer import OpenPeer
-from fednode.errors import DatabaseAway, Draining, Fenced, NoAnswer, Overloaded
+from fednode.errors import DatabaseAway, Draining, FednodeError, Fenced, NoAnswer, Overloaded
 from fednode.partition.caller import THE_OWNER
 from fednode.rpc.credentials import Credential
 from fednode.rpc.methods import method_for
@@ -18,9 +19,18 @@ from fednode.v1 import api_pb2 as api
 
 M = TypeVar("M", bound=Message)
 
-_PAUSES = (0.05, 0.1, 0.25, 0.5, 1.0)
-# Sending one of these twice would make two secrets.
-_SENT_ONCE = (api.CreateTokenRequest, api.CreateGrantRequest)
+T = TypeVar("T")
+
+RETRY_SECONDS = 2.0
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+# After the first two, nothing was done. After the others, that is unknown.
+_NOT_DONE = (Overloaded, Draining)
+_PASSING = (*_NOT_DONE, NoAnswer, Fenced, DatabaseAway)
+# Doing one of these twice would make two secrets, or two records of one disclosure.
+_DONE_ONCE = (api.CreateTokenRequest, api.CreateGrantRequest, api.DiscloseRequest, api.FetchRequest)
+# A program that seeds `random` must not put all of its workers in step.
+_jitter = random.SystemRandom()
 
 
 class Endpoint(Protocol):
@@ -50,10 +60,11 @@ class Embedded:
 
 
 class Remote:
-    def __init__(self, credential: Credential) -> None:
+    def __init__(self, credential: Credential, retry_for: float = RETRY_SECONDS) -> None:
         from fednode.rpc.client import Connection
 
         self.partition = credential.partition
+        self._retry_for = retry_for
         self._connection = Connection(
             credential.partition,
             credential.address,
@@ -66,15 +77,36 @@ class Remote:
             # A key is what makes the resend safe.
             for proposal in request.proposals:
                 proposal.key = proposal.key or f"~{secrets.token_urlsafe(16)}"
-        for pause in () if isinstance(request, _SENT_ONCE) else _PAUSES:
-            try:
-                return self._connection.call(request, reply)
-            except (NoAnswer, Overloaded, Draining, Fenced, DatabaseAway):
-                time.sleep(pause)
-        return self._connection.call(request, reply)
+        return self._retrying(request, lambda: self._connection.call(request, reply))
 
     def stream(self, request: Message, reply: type[M]) -> Iterator[M]:
-        return self._connection.stream(request, reply)
+        """Is sent again only until its first answer, so that none arrives twice."""
+
+        def begin() -> tuple[M | None, Iterator[M]]:
+            answers = self._connection.stream(request, reply)
+            return next(answers, None), answers
+
+        first, rest = self._retrying(request, begin)
+        if first is not None:
+            yield first
+            yield from rest
 
     def close(self) -> None:
         self._connection.close()
+
+    def _retrying(self, request: Message, send: Callable[[], T]) -> T:
+        passing: tuple[type[FednodeError], ...] = (
+            _NOT_DONE if isinstance(request, _DONE_ONCE) else _PASSING
+        )
+        pause, deadline = _FIRST_PAUSE, None
+        while True:
+            try:
+                return send()
+            except passing:
+                # Counted from the first failure, which may itself have taken long to show.
+                now = time.monotonic()
+                deadline = deadline or now + self._retry_for
+                if now >= deadline:
+                    raise
+            time.sleep(min(pause * _jitter.uniform(0.5, 1.0), deadline - now))
+            pause = min(2 * pause, _LONGEST_PAUSE)

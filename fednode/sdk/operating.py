@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from fednode.errors import InvalidInput
 from fednode.files import StrPath, read_bytes, replacing, write_file
 from fednode.graph.node import Node
-from fednode.graph.times import When, parse_time_from
+from fednode.graph.times import When, format_time, parse_time_from
 from fednode.partition.proposal import flag_of, text_of, texts_of
 from fednode.sdk.arguments import path_of
 from fednode.sdk.awaiting import awaitable
@@ -44,6 +44,7 @@ class Operator(Client):
             **_plain(status),
             "peers": [_plain(peer) for peer in status.peers],
             "sinks": [_plain(sink) for sink in status.sinks],
+            "warnings": list(status.warnings),
         }
 
     def anchor(self, *, unwitnessed: bool = False) -> Anchor:
@@ -52,7 +53,8 @@ class Operator(Client):
 
     def create_token(
         self, scope: str, actor: str, *, out: StrPath, lineage: str | None = None
-    ) -> None:
+    ) -> str:
+        """Returns the id by which it is listed and revoked."""
         if lineage == "":
             # An unset variable must not widen a token to the whole partition.
             raise InvalidInput("a token's lineage cannot be empty")
@@ -62,7 +64,18 @@ class Operator(Client):
             lineage=text_of("lineage", lineage),
         )
         with replacing(path_of("out", out), private=True) as stream:
-            stream.write(self.endpoint.call(request, api.CreateTokenResponse).file)
+            made = self.endpoint.call(request, api.CreateTokenResponse)
+            stream.write(made.file)
+        return made.id
+
+    def tokens(self) -> list[dict[str, Any]]:
+        """Oldest first, and only those within the caller's own lineage."""
+        pages = self.endpoint.stream(api.ListTokensRequest(), api.ListTokensResponse)
+        return [_token_row(token) for page in pages for token in page.tokens]
+
+    def revoke_token(self, token_id: str) -> dict[str, Any]:
+        request = api.RevokeTokenRequest(id=text_of("a token's id", token_id))
+        return _token_row(self.endpoint.call(request, api.RevokeTokenResponse).token)
 
     def join(self, manifest: StrPath) -> int:
         """Installs a fully signed manifest, and returns its version."""
@@ -121,7 +134,18 @@ class Operator(Client):
     astatus = awaitable(status)
     aanchor = awaitable(anchor)
     acreate_token = awaitable(create_token)
+    atokens = awaitable(tokens)
+    arevoke_token = awaitable(revoke_token)
     ajoin = awaitable(join)
+
+
+def _token_row(token: api.TokenRecord) -> dict[str, Any]:
+    revoked = token.HasField("revoked")
+    return _plain(token) | {
+        "state": "revoked" if revoked else "live",
+        "created": format_time(token.created),
+        "revoked": format_time(token.revoked) if revoked else None,
+    }
 
 
 def _plain(message: Any) -> dict[str, Any]:

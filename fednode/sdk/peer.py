@@ -21,7 +21,7 @@ from fednode.sdk.arguments import path_of
 from fednode.sdk.awaiting import awaitable, in_thread
 from fednode.sdk.claims import Claim
 from fednode.sdk.disclosing import Discloser
-from fednode.sdk.endpoint import Embedded, Remote
+from fednode.sdk.endpoint import RETRY_SECONDS, Embedded, Remote
 from fednode.sdk.governing import Governor
 from fednode.sdk.job import Job
 from fednode.sdk.operating import Operator
@@ -107,8 +107,13 @@ def open(directory: StrPath) -> Peer:
     return Peer(Embedded(OpenPeer(path_of("a directory", directory), EMBEDDED)))
 
 
-def connect(where: StrPath) -> Peer:
-    """Reaches a served peer, by its directory or by a token file."""
+def connect(where: StrPath, *, retry_for: float = RETRY_SECONDS) -> Peer:
+    """Reaches a served peer, by its directory or by a token file.
+
+    While the peer is away or overloaded, a call is resent with its keys for `retry_for` seconds.
+    """
+    if isinstance(retry_for, bool) or not isinstance(retry_for, int | float) or not retry_for >= 0:
+        raise InvalidInput(f"retry_for is a number of seconds, 0 or more, not {retry_for!r:.40}")
     path = path_of("a directory or a token file", where)
     if path.is_dir():
         prefix = PeerDirectory.load(path).config.prefix
@@ -118,4 +123,4 @@ def connect(where: StrPath) -> Peer:
                 f"{prefix} is not being served",
                 remedy=f"Run `fednode serve -C {where}`, or use `fednode.open`.",
             )
-    return Peer(Remote(read_credential(path, Token)))
+    return Peer(Remote(read_credential(path, Token), retry_for))

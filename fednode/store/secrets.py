@@ -27,6 +27,19 @@ class Secrets:
     def add_token(self, digest: bytes, token: StoredToken) -> None:
         self._session.run("INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?)", (digest, *token))
 
+    def tokens(self, start: bytes = b"") -> dict[bytes, StoredToken]:
+        """By digest, oldest first: those whose digest has this start."""
+        sql = (
+            "SELECT digest, scope, actor, lineage, created, revoked FROM tokens "
+            "WHERE digest BETWEEN ? AND ? ORDER BY created, digest"
+        )
+        rows = self._session.all(sql, (start, start + b"\xff" * 32))
+        return {bytes(row[0]): StoredToken(*row[1:]) for row in rows}
+
+    def revoke_token(self, digest: bytes, time: int) -> None:
+        sql = "UPDATE tokens SET revoked = ? WHERE digest = ? AND revoked IS NULL"
+        self._session.run(sql, (time, digest))
+
     def grant(self, digest: bytes) -> int | None:
         """The position of the grant's node."""
         row = self._session.one("SELECT position FROM grants WHERE digest = ?", (digest,))

@@ -4,7 +4,8 @@ isort:skip_file
 What agents, approvers, operators and auditors ask of a peer, under TLS.
 Each call carries `authorization: Bearer <secret>`. An error's code and remedy
 come back in the trailers `fednode-code` and `fednode-remedy-bin`, and its whole
-message in `fednode-message-bin`.
+message in `fednode-message-bin`. A client should state its request's size in the
+header `fednode-bytes`, so that a peer with no room can refuse it unread.
 """
 
 from collections import abc as _abc
@@ -448,6 +449,7 @@ class StatusResponse(_message.Message):
     QUORUM_FIELD_NUMBER: _builtins.int
     TOLERATED_LIARS_FIELD_NUMBER: _builtins.int
     SINKS_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     partition: _builtins.str
     size: _builtins.int
     frozen: _builtins.bool
@@ -474,6 +476,10 @@ class StatusResponse(_message.Message):
     def sinks(self) -> _containers.RepeatedCompositeFieldContainer[Global___SinkStatus]:
         """Whatever is configured outside the federation."""
 
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What will stop the peer unless someone acts, such as a certificate near its end."""
+
     def __init__(
         self,
         *,
@@ -495,10 +501,11 @@ class StatusResponse(_message.Message):
         quorum: _builtins.int = ...,
         tolerated_liars: _builtins.int = ...,
         sinks: _abc.Iterable[Global___SinkStatus] | None = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchored_size", b"anchored_size", "frozen", b"frozen", "frozen_because", b"frozen_because", "generation", b"generation", "manifest_version", b"manifest_version", "overdue", b"overdue", "partition", b"partition", "peers", b"peers", "policy", b"policy", "queued", b"queued", "quorum", b"quorum", "running", b"running", "sinks", b"sinks", "size", b"size", "tolerated_liars", b"tolerated_liars", "waiting", b"waiting", "witnessed_size", b"witnessed_size", "witnesses", b"witnesses"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchored_size", b"anchored_size", "frozen", b"frozen", "frozen_because", b"frozen_because", "generation", b"generation", "manifest_version", b"manifest_version", "overdue", b"overdue", "partition", b"partition", "peers", b"peers", "policy", b"policy", "queued", b"queued", "quorum", b"quorum", "running", b"running", "sinks", b"sinks", "size", b"size", "tolerated_liars", b"tolerated_liars", "waiting", b"waiting", "warnings", b"warnings", "witnessed_size", b"witnessed_size", "witnesses", b"witnesses"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1053,20 +1060,135 @@ class CreateTokenResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     FILE_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
     file: _builtins.bytes
     """The contents of the token file."""
+    id: _builtins.str
     def __init__(
         self,
         *,
         file: _builtins.bytes = ...,
+        id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["file", b"file"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["file", b"file", "id", b"id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CreateTokenResponse: _TypeAlias = CreateTokenResponse  # noqa: Y015
+
+@_typing.final
+class TokenRecord(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    SCOPE_FIELD_NUMBER: _builtins.int
+    ACTOR_FIELD_NUMBER: _builtins.int
+    LINEAGE_FIELD_NUMBER: _builtins.int
+    CREATED_FIELD_NUMBER: _builtins.int
+    REVOKED_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The start of the hash of its secret, in hex."""
+    scope: _builtins.str
+    actor: _builtins.str
+    lineage: _builtins.str
+    created: _builtins.int
+    """Microseconds since 1970."""
+    revoked: _builtins.int
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        scope: _builtins.str = ...,
+        actor: _builtins.str = ...,
+        lineage: _builtins.str = ...,
+        created: _builtins.int = ...,
+        revoked: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_revoked", b"_revoked", "revoked", b"revoked"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_revoked", b"_revoked", "actor", b"actor", "created", b"created", "id", b"id", "lineage", b"lineage", "revoked", b"revoked", "scope", b"scope"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__revoked: _TypeAlias = _typing.Literal["revoked"]  # noqa: Y015
+    _WhichOneofArgType__revoked: _TypeAlias = _typing.Literal["_revoked", b"_revoked"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__revoked) -> _WhichOneofReturnType__revoked | None: ...
+
+Global___TokenRecord: _TypeAlias = TokenRecord  # noqa: Y015
+
+@_typing.final
+class ListTokensRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListTokensRequest: _TypeAlias = ListTokensRequest  # noqa: Y015
+
+@_typing.final
+class ListTokensResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenRecord]: ...
+    def __init__(
+        self,
+        *,
+        tokens: _abc.Iterable[Global___TokenRecord] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListTokensResponse: _TypeAlias = ListTokensResponse  # noqa: Y015
+
+@_typing.final
+class RevokeTokenRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RevokeTokenRequest: _TypeAlias = RevokeTokenRequest  # noqa: Y015
+
+@_typing.final
+class RevokeTokenResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def token(self) -> Global___TokenRecord: ...
+    def __init__(
+        self,
+        *,
+        token: Global___TokenRecord | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["token", b"token"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RevokeTokenResponse: _TypeAlias = RevokeTokenResponse  # noqa: Y015
 
 @_typing.final
 class CreateGrantRequest(_message.Message):

@@ -1,0 +1,61 @@
+"""Commands that let agents, approvers and operators in, and shut them out."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from fednode.cli.options import HERE, Directory, Json, Out, TokenFile, group, reach
+from fednode.cli.output import answer
+
+app = group("Tokens for agents, approvers and operators.")
+
+
+@app.command(
+    epilog="Example: fednode token create --scope agent --actor treasury --out agent.token"
+)
+def create(
+    scope: Annotated[str, typer.Option(metavar="agent|approver|operator", help="What it may do.")],
+    actor: Annotated[str, typer.Option(metavar="A", help="The name that its holder acts under.")],
+    out: Out,
+    lineage: Annotated[
+        str | None, typer.Option(metavar="L", help="Confine it to this prefix.")
+    ] = None,
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Write one file with the peer's address, its certificate and a secret."""
+    with reach(directory, token) as peer:
+        token_id = peer.create_token(scope, actor, lineage=lineage, out=out)
+    made = {"file": str(out), "id": token_id, "scope": scope, "actor": actor, "lineage": lineage}
+    answer(as_json, made, f"Wrote {out}, for {actor} as {scope}. Keep it secret. Id: {token_id}")
+
+
+@app.command("list", epilog="Example: fednode token list -C bank")
+def list_tokens(
+    directory: Directory = HERE, token: TokenFile = None, as_json: Json = False
+) -> None:
+    """List the tokens, oldest first, and whether each is live or revoked."""
+    with reach(directory, token) as peer:
+        for row in peer.tokens():
+            answer(
+                as_json,
+                row,
+                f"{row['id']}  {row['state']:<7}  {row['created']}  {row['scope']:<8}  "
+                f"{row['lineage']}  {row['actor']}",
+            )
+
+
+@app.command(epilog="Example: fednode token revoke 5f1c09ab33d2e671 -C bank")
+def revoke(
+    token_id: Annotated[str, typer.Argument(metavar="ID", help="From `fednode token list`.")],
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """End a token now."""
+    with reach(directory, token) as peer:
+        row = peer.revoke_token(token_id)
+    answer(as_json, row, f"Revoked {row['id']}, of {row['actor']} as {row['scope']}.")

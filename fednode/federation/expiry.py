@@ -1,0 +1,39 @@
+"""When the manifest's TLS certificates end. TLS refuses one that has, although it is pinned."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
+
+from fednode.graph.times import SECOND
+from fednode.trust.federation import Federation
+
+# A new certificate needs a manifest that the other members sign, which takes time.
+NOTICE = timedelta(days=30)
+
+
+def certificate_ends(federation: Federation) -> dict[str, datetime]:
+    """By partition. One that does not parse has no end, and fails in TLS with its own error."""
+    entries = federation.current.partitions
+    ends = {prefix: _end_of(entries[prefix].certificate) for prefix in sorted(entries)}
+    return {prefix: end for prefix, end in ends.items() if end is not None}
+
+
+def expiry_warnings(federation: Federation, now: int) -> list[str]:
+    today = datetime.fromtimestamp(now / SECOND, UTC)
+    return [
+        f"the TLS certificate of {prefix} {'expired' if end < today else 'expires'} at "
+        f"{end:%Y-%m-%d %H:%M} UTC: its operator must rotate it"
+        for prefix, end in certificate_ends(federation).items()
+        if end - today < NOTICE
+    ]
+
+
+@lru_cache(maxsize=4096)
+def _end_of(der: bytes) -> datetime | None:
+    from cryptography import x509
+
+    try:
+        return x509.load_der_x509_certificate(der).not_valid_after_utc
+    except (ValueError, x509.InvalidVersion):
+        return None
