@@ -35,11 +35,13 @@ def site(tmp_path_factory):
     with peers:
         peers.start(VENDOR)
         settings = {"metrics_listen": address, "anchor_every": 0.2, "claim_within": 0.01}
-        with served(peers[BANK], publish_to="public", **settings):
-            with fednode.connect(peers[BANK]) as bank:
-                bank.commit(fednode.Proposal("tool", RUN, "first"))
-                bank.anchor()
-                yield SimpleNamespace(peers=peers, bank=bank, address=address)
+        with (
+            served(peers[BANK], publish_to="public", **settings),
+            fednode.connect(peers[BANK]) as bank,
+        ):
+            bank.commit(fednode.Proposal("tool", RUN, "first"))
+            bank.anchor()
+            yield SimpleNamespace(peers=peers, bank=bank, address=address)
 
 
 def test_commits_refusals_and_overdue_steps_are_counted_once(site):

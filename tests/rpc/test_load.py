@@ -82,9 +82,11 @@ def crowded(path, probe, calls=1, stated=100):
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     path = init_directory(tmp_path_factory.mktemp("load"), BANK).path
-    with served(path, overload_calls=2, overload_request_bytes=MIB):
-        with fednode.connect(path, retry_for=0) as hasty:
-            yield SimpleNamespace(path=path, token=path / "owner.token", hasty=hasty)
+    with (
+        served(path, overload_calls=2, overload_request_bytes=MIB),
+        fednode.connect(path, retry_for=0) as hasty,
+    ):
+        yield SimpleNamespace(path=path, token=path / "owner.token", hasty=hasty)
 
 
 def test_past_the_call_limit_the_peer_is_overloaded_and_still_healthy(site):
@@ -149,22 +151,26 @@ def test_a_patient_client_rides_out_a_kill_and_a_restart(tmp_path):
         while not stop.is_set():
             acknowledged.append(bank.commit(step(f"{worker}-{len(acknowledged)}")).name)
 
-    with served(tmp_path) as first, ThreadPoolExecutor(9) as pool:
-        with fednode.connect(tmp_path, retry_for=120) as bank, fednode.connect(tmp_path) as usual:
-            workers = [pool.submit(work, number) for number in range(8)]
-            try:
-                eventually(lambda: len(acknowledged) > 50)
-                first.kill()
-                first.wait()
-                reader = pool.submit(lambda: next(bank.query(RUN)))
-                with pytest.raises(errors.Unreachable):
-                    usual.status()
-            finally:
-                stop.set()
-            with served(tmp_path):
-                for one in (*workers, reader):
-                    one.result()
-                assert Counter(node.name for node in bank.query(RUN)) == Counter(acknowledged)
+    with (
+        served(tmp_path) as first,
+        ThreadPoolExecutor(9) as pool,
+        fednode.connect(tmp_path, retry_for=120) as bank,
+        fednode.connect(tmp_path) as usual,
+    ):
+        workers = [pool.submit(work, number) for number in range(8)]
+        try:
+            eventually(lambda: len(acknowledged) > 50)
+            first.kill()
+            first.wait()
+            reader = pool.submit(lambda: next(bank.query(RUN)))
+            with pytest.raises(errors.Unreachable):
+                usual.status()
+        finally:
+            stop.set()
+        with served(tmp_path):
+            for one in (*workers, reader):
+                one.result()
+            assert Counter(node.name for node in bank.query(RUN)) == Counter(acknowledged)
 
 
 def test_a_draining_peer_says_so_and_finishes_its_calls(tmp_path):

@@ -4,6 +4,7 @@ import pytest
 
 import fednode
 from fednode import errors
+from fednode.daemon.directory import init_directory
 from fednode.daemon.local import LocalFederation
 from fednode.rpc.credentials import Token, read_credential
 from tests.support.peers import BANK, cli
@@ -66,6 +67,16 @@ def test_a_confined_operator_reaches_only_the_tokens_under_its_lineage(make):
             with fednode.connect(other) as holder:
                 assert holder.status()["partition"] == BANK
         assert operator.revoke_token(inside)["state"] == "revoked"
+
+
+def test_either_store_keeps_a_revocation(tmp_path, store_url):
+    init_directory(tmp_path, BANK, store=store_url)
+    with fednode.open(tmp_path) as bank:
+        ids = [bank.create_token("agent", actor, out=tmp_path / actor) for actor in "ab"]
+        bank.revoke_token(ids[0])
+    with fednode.open(tmp_path) as bank:
+        states = {row["id"]: row["state"] for row in bank.tokens()}
+    assert states == {ids[0]: "revoked", ids[1]: "live"}
 
 
 @pytest.mark.parametrize("scope", ["agent", "approver"])
