@@ -4,8 +4,9 @@ RUNNABLE := .venv/.runnable
 INSTALLED := .venv/.installed
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PROTO_OUT ?= .
+FUZZ_SECONDS ?= 30
 
-.PHONY: demo test crashes lint proto
+.PHONY: demo test crashes fuzz lint proto
 
 demo: $(RUNNABLE)
 	@$(BIN)/fednode demo
@@ -15,6 +16,10 @@ test: $(INSTALLED)
 
 crashes: $(INSTALLED)
 	$(BIN)/python -m tests.faults.crashes
+
+fuzz: $(INSTALLED)
+	$(INSTALL) atheris
+	$(BIN)/python -m tests.fuzz --seconds $(FUZZ_SECONDS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 from pathlib import Path
@@ -24,6 +25,12 @@ def demo(
 ) -> None:
     """Tell the whole story on real processes: two companies, one wire, one file to audit."""
     from fednode.cli.story import tell
+    from fednode.daemon.config import Config
+    from fednode.daemon.environment import settings_of
+
+    # These are meant for a real peer, and could lead the demo to its store.
+    for setting in settings_of(Config):
+        os.environ.pop(setting.variable, None)
 
     def narrate(line: str) -> None:
         say(line, file=sys.stderr if as_json else sys.stdout)

@@ -39,6 +39,9 @@ def fsck(
         "clean": not found.problems,
         "problems": list(map(asdict, found.problems)),
     }
+    result["unfinished"] = found.unfinished
+    if found.unfinished:
+        warn("An erasure or a compaction has not yet destroyed its old bytes. Run it again.")
     if not found.problems:
         unread = ", without reading objects" if skip_objects else ""
         answer(as_json, result, f"clean: {_described(found)}{unread}")

@@ -17,6 +17,7 @@ from fednode.files import make_folder, read_bytes, sync_directory, write_file
 from fednode.partition.fsck.findings import Findings
 from fednode.store import schema
 from fednode.store.copying import copy_tables
+from fednode.store.extents import BODIES, PACKS
 from fednode.store.shelves import Shelves
 from fednode.store.tables import Tables
 
@@ -75,6 +76,9 @@ def _copy_store(tables: Tables, copy: PeerDirectory) -> None:
         copy_tables(tables.session, session)
         # A discarded object was not copied, unless a node still points into it.
         session.run("DELETE FROM discards WHERE object NOT IN (SELECT object FROM extents)")
+        session.run_many(
+            "DELETE FROM meta WHERE name = ?", [(schema.SHELF + top,) for top in (BODIES, PACKS)]
+        )
         session.run("COMMIT")
 
 

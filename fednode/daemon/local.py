@@ -9,9 +9,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
+from fednode.daemon.config import Config
 from fednode.daemon.directory import IDENTITY, init_directory
+from fednode.daemon.environment import overrides
 from fednode.daemon.membership import check_join, create_manifest, sign_manifest
-from fednode.errors import Unreachable
+from fednode.errors import InvalidInput, Unreachable
 from fednode.files import StrPath, read_bytes, read_text
 
 _PATIENCE_SECONDS = 60
@@ -23,6 +25,8 @@ class LocalFederation:
     def __init__(
         self, root: StrPath, prefixes: Sequence[str], hashes: Mapping[str, str] | None = None
     ) -> None:
+        if variables := overrides(Config):
+            raise InvalidInput(f"{min(variables)} would apply to every peer", remedy="Unset it.")
         self.root = Path(root)
         self.manifest = self.root / "federation.txt"
         self.processes: dict[str, subprocess.Popen[bytes]] = {}

@@ -15,7 +15,7 @@ from contextlib import ExitStack, closing
 from fednode.daemon.checking import check_snapshot, require_sound
 from fednode.daemon.directory import CONFIG, PeerDirectory
 from fednode.daemon.lock import COMMAND, DirectoryLock
-from fednode.daemon.storage import database_of, owner_of
+from fednode.daemon.storage import check_shelves_shared, database_of, owner_of
 from fednode.errors import BadFile, InvalidInput, NotFound, StoreBusy
 from fednode.files import read_text, write_file
 from fednode.partition.fsck.findings import Findings
@@ -54,6 +54,8 @@ def migrate(directory: PeerDirectory, url: str, findings: Findings) -> None:
         move = Meta(old).get(MOVED_OUT)
         if not move:
             schema.check_in_use(Meta(old))
+            if target.is_shared:
+                check_shelves_shared(directory, Tables(old, owner_of(directory)))
             move = _copy(directory, source, target, new)
         elif Meta(new).get(_MOVED_IN) != move or Meta(new).get(MOVED_OUT):
             raise InvalidInput(

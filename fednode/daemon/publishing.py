@@ -66,7 +66,7 @@ class _Sink:
             return str(error)
         except Exception as error:  # No sink may end the peer.
             _log.exception("publishing failed")
-            return repr(error)
+            return type(error).__name__
         return ""
 
 

@@ -10,6 +10,7 @@ import trio
 
 from fednode.daemon.lock import SERVING
 from fednode.daemon.peer import OpenPeer
+from fednode.daemon.storage import check_shelves_shared
 from fednode.errors import DatabaseAway, InvalidInput, StorageFailure, StoreBusy
 from fednode.files import StrPath
 
@@ -28,13 +29,23 @@ def take_over(path: StrPath) -> OpenPeer:
                 _log.info("standing by: %s", last := str(busy))
             time.sleep(_CHECK_SECONDS / 10)
             continue
-        if not peer.member.partition.store.is_shared:
+        try:
+            _check_shared(peer)
+        except BaseException:
             peer.close()
-            raise InvalidInput(
-                "a standby needs a store that two peers can reach",
-                remedy="Move to PostgreSQL with `fednode migrate`, or leave out --standby.",
-            )
+            raise
         return peer
+
+
+def _check_shared(peer: OpenPeer) -> None:
+    store = peer.member.partition.store
+    if not store.is_shared:
+        raise InvalidInput(
+            "a standby needs a store that two peers can reach",
+            remedy="Move to PostgreSQL with `fednode migrate`, or leave out --standby.",
+        )
+    with store.reading() as tables:
+        check_shelves_shared(peer.directory, tables)
 
 
 async def watch_fence(peer: OpenPeer) -> None:

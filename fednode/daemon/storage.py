@@ -7,10 +7,12 @@ from contextlib import closing, contextmanager
 
 from fednode.daemon.directory import PeerDirectory
 from fednode.daemon.membership import check_join, stands_alone
-from fednode.errors import StorageFailure
+from fednode.errors import InvalidInput, StorageFailure
+from fednode.files import read_text, write_file
 from fednode.graph.hashing import algorithm_named
 from fednode.store import schema
 from fednode.store.database import Database
+from fednode.store.extents import BODIES, PACKS
 from fednode.store.shelves import Shelves
 from fednode.store.store import Store
 from fednode.store.tables import Owner, Tables
@@ -18,6 +20,7 @@ from fednode.store.urls import database_at
 from fednode.trust.federation import Federation
 
 _MANIFEST = "manifest"
+_STORE_ID_FILE = "store.id"
 
 
 def database_of(directory: PeerDirectory) -> Database:
@@ -32,8 +35,38 @@ def owner_of(directory: PeerDirectory) -> Owner:
 
 def open_store(directory: PeerDirectory) -> Store:
     config, shelves = directory.config, owner_of(directory).shelves
-    threshold = config.storage.object_threshold
-    return Store(database_of(directory), config.prefix, config.hash, shelves, threshold)
+    database, mark = database_of(directory), directory.path / _STORE_ID_FILE
+    # A second log under the same keys would be a fork.
+    other = StorageFailure(
+        f"{database.name} is not the store that this peer has been using",
+        remedy=f"Check `store` and FEDNODE_STORE. If that store is lost for good, delete {mark} "
+        "and run `fednode recover`.",
+    )
+    if mark.exists() and not database.exists():
+        raise other
+    store = Store(database, config.prefix, config.hash, shelves, config.storage.object_threshold)
+    try:
+        with store.reading() as tables:
+            id = tables.meta.get(schema.STORE_ID)
+        if not mark.exists():
+            write_file(mark, f"{id}\n".encode())
+        elif read_text(mark).strip() != id:
+            raise other
+    except BaseException:
+        store.close()
+        raise
+    return store
+
+
+def check_shelves_shared(directory: PeerDirectory, tables: Tables) -> None:
+    """Each peer of a shared store would otherwise have, and erase, only its own copy."""
+    shelves, storage = owner_of(directory).shelves, directory.config.storage
+    for top, key in ((BODIES, "objects"), (PACKS, "cold")):
+        if shelves.is_local(top) and (getattr(storage, key) or tables.extents.any_under(top)):
+            raise InvalidInput(
+                f"storage.{key} lies by this peer's directory, where a standby cannot reach it",
+                remedy=f"Move the folder to S3 or a shared mount, and name it in full as `{key}`.",
+            )
 
 
 @contextmanager

@@ -112,7 +112,7 @@ def _move(store: Store, events: Events, pack: _Pack, kept: _Kept, actor: str, mo
         pack = [(entry, body) for entry, body in pack if entry.position not in kept]
         if not pack:
             return
-        with store.bodies.packed([body for _, body in pack], events.random) as extents:
+        with store.bodies.packed([body for _, body in pack]) as extents:
             record = store.write(partial(_point_at, pack, extents, kept, events, actor))
         if record is not None:
             moved.nodes += len(pack)
@@ -137,7 +137,6 @@ def _point_at(
     transaction.meta.set(UNSCRUBBED, "yes")
     values = {
         "before": format_time(kept.before),
-        "pack": extents[0].object,
         "nodes": len(pack),
         "bytes": sum(extent.length for extent in extents),
         "first": pack[-1][0].position,

@@ -59,7 +59,9 @@ class Proposal:
             raise InvalidInput(f"a proposal is a JSON object, not {row!r:.40}")
         for key in row:
             if key not in _KEYS:
-                guess = "".join(f"; did you mean {m!r}?" for m in get_close_matches(key, _KEYS, 1))
+                guess = "".join(
+                    f"; did you mean {m!r}?" for m in get_close_matches(key[:100], _KEYS, 1)
+                )
                 raise InvalidInput(
                     f"a proposal has no key {key!r:.60}{guess}",
                     remedy=f"Use only these keys: {', '.join(_KEYS)}.",

@@ -1,22 +1,23 @@
 """Writing bodies outside the database, and destroying them there.
 
-Invariant: every object is named by a row before it is written, as an extent or as a discard. So
-nothing needs to list a bucket, and no crash leaves a value that an erasure would miss.
+Invariant: every object is named by a row before it is written, and is never written twice. So
+nothing needs to list a bucket, and neither a crash nor a fenced peer leaves a value that an
+erasure would miss.
 """
 
 from __future__ import annotations
 
 import logging
-import threading
+import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from itertools import accumulate
 
-from fednode.errors import FednodeError, InvalidInput
-from fednode.store.extents import BODIES, PACKS, Extent
-from fednode.store.shelves import Shelves
+from fednode.errors import FednodeError, InvalidInput, ObjectsAway
+from fednode.store.extents import BODIES, PACKS, Extent, announcement
+from fednode.store.schema import SHELF, STORE_ID
+from fednode.store.shelves import Shelf, Shelves
 from fednode.store.tables import Transaction
 from fednode.store.writer import Writer
 from fednode.v1 import node_pb2 as pb
@@ -28,17 +29,16 @@ class Bodies:
     def __init__(self, writer: Writer, shelves: Shelves, threshold: int, shared: bool) -> None:
         self._writer = writer
         self._shelves = shelves
+        self._shared = shared
         # A standby could not read this machine's folders, so only a named location will do.
         self._threshold = threshold if shelves.objects or not shared else None
-        self._has_cold = bool(shelves.cold) or not shared
         self._uploading: set[str] = set()
-        self._sweeping = threading.Lock()
 
     def is_large(self, body: pb.Body) -> bool:
         return self._threshold is not None and body.ByteSize() > self._threshold
 
     def check_cold(self) -> None:
-        if not self._has_cold:
+        if self._shared and not self._shelves.cold:
             raise InvalidInput(
                 "this peer has no cold storage",
                 remedy="Set `cold` under [storage] in fednode.toml.",
@@ -48,80 +48,103 @@ class Bodies:
     def uploaded(self, bodies: Mapping[bytes, pb.Body]) -> Iterator[dict[bytes, Extent]]:
         """Both are by commitment. What no node points at when the block ends is destroyed."""
         data = {_name(commitment): body.SerializeToString() for commitment, body in bodies.items()}
-        with self._written(data):
+        with self._written(BODIES, data):
             yield {one: Extent(_name(one), 0, len(data[_name(one)])) for one in bodies}
 
     @contextmanager
-    def packed(
-        self, bodies: Sequence[pb.Body], random: Callable[[int], bytes]
-    ) -> Iterator[list[Extent]]:
-        name, parts = PACKS + random(16).hex(), [body.SerializeToString() for body in bodies]
+    def packed(self, bodies: Sequence[pb.Body]) -> Iterator[list[Extent]]:
+        name, parts = _pack_name(), [body.SerializeToString() for body in bodies]
         starts = accumulate(map(len, parts), initial=0)
-        with self._written({name: b"".join(parts)}):
-            yield [
-                Extent(name, start, len(part)) for start, part in zip(starts, parts, strict=False)
-            ]
+        with self._written(PACKS, {name: b"".join(parts)}):
+            yield [Extent(name, at, len(part)) for at, part in zip(starts, parts, strict=False)]
 
     def sweep(self) -> None:
-        """Destroys every discarded extent that no node points at."""
-        with self._sweeping:
-            discarded, in_use = self._writer.submit(self._doomed)
-            for name, extents in discarded.items():
-                self._destroy(name, extents, in_use[name])
-                self._writer.submit(partial(_forget, extents, in_use[name]))
+        """Destroys each discarded extent that no node points at. No erasure may run beside it."""
+        failures = []
+        for name, extents in self._discarded(lambda name: name not in self._uploading).items():
+            # A peer that was fenced in the middle of an upload may yet finish it.
+            lasting = self._shared and extents == [announcement(name)]
+            try:
+                self._destroy(name, extents, forget=not lasting)
+            except FednodeError as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
 
-    def _doomed(
-        self, transaction: Transaction
-    ) -> tuple[dict[str, list[Extent]], dict[str, set[int]]]:
-        discarded = defaultdict(list)
-        for extent in transaction.extents.discarded():
-            if extent.object not in self._uploading:
-                discarded[extent.object].append(extent)
-        if discarded:
-            # A commit that seemed to fail can turn up after a crash, until another follows it.
-            transaction.meta.bump("sweeps")
-        return discarded, {name: transaction.extents.starts_in(name) for name in discarded}
+    def _discarded(self, wanted: Callable[[str], bool]) -> dict[str, list[Extent]]:
+        def find(transaction: Transaction) -> dict[str, list[Extent]]:
+            discarded = defaultdict(list)
+            for extent in transaction.extents.discarded():
+                if wanted(extent.object):
+                    discarded[extent.object].append(extent)
+            if discarded:
+                # A commit that seemed to fail can turn up after a crash, until another follows it.
+                transaction.meta.bump("sweeps")
+            return discarded
 
-    def _destroy(self, name: str, extents: Sequence[Extent], in_use: set[int]) -> None:
-        shelf = self._shelves.of(name)
+        return self._writer.submit(find)
+
+    def _destroy(self, name: str, extents: Sequence[Extent], *, forget: bool = True) -> None:
+        shelf = self._reached(PACKS if name.startswith(PACKS) else BODIES)
+        in_use = self._writer.submit(lambda tables: tables.extents.starts_in(name))
         unused = [extent for extent in extents if extent.start not in in_use]
-        if not in_use:
+        if in_use and unused:
+            self._repack(shelf, name, unused)
+        if unused:
             shelf.delete(name)
-        elif unused and (stored := shelf.read(name)) is not None:
+        if forget:
+            self._writer.submit(lambda tables: tables.extents.forget(extents))
+
+    def _repack(self, shelf: Shelf, name: str, unused: Sequence[Extent]) -> None:
+        stored, new = shelf.read(name), _pack_name()
+        if stored is not None:
             pack = bytearray(stored)
             for _, start, length in unused:
                 pack[start : start + length] = bytes(length)
-            shelf.put(name, bytes(pack))
+            with self._written(PACKS, {new: bytes(pack)}):
+                self._writer.submit(lambda tables: tables.extents.rename(name, new))
 
     @contextmanager
-    def _written(self, data: Mapping[str, bytes]) -> Iterator[None]:
+    def _written(self, top: str, data: Mapping[str, bytes]) -> Iterator[None]:
         def announce(transaction: Transaction) -> None:
+            transaction.meta.set(SHELF + top, "used")
             for name in data:
-                transaction.extents.discard(Extent(name, 0, 0))
+                transaction.extents.discard(announcement(name))
 
+        shelf = self._reached(top)
         self._uploading.update(data)
         try:
             self._writer.submit(announce)
             for name, content in data.items():
-                self._shelves.of(name).put(name, content)
+                shelf.put(name, content)
             yield
         finally:
-            self._uploading.difference_update(data)
-            self.tidy()
+            try:
+                for name, extents in self._discarded(data.__contains__).items():
+                    # Any other discard is an erasure's, which does its own sweep.
+                    if announcement(name) in extents:
+                        self._destroy(name, [announcement(name)])
+            except FednodeError as error:
+                _log.warning("an unused object is not destroyed yet: %s", error)
+            finally:
+                self._uploading.difference_update(data)
 
-    def tidy(self) -> None:
-        """A sweep whose failure fails nothing else: the discards wait for the next one."""
-        try:
-            self.sweep()
-        except FednodeError as error:
-            _log.warning("discarded bodies are not destroyed yet: %s", error)
+    def _reached(self, top: str) -> Shelf:
+        """An empty mount point or a wrong bucket must not pass for the place that was used."""
+        used, store = self._writer.submit(
+            lambda tables: (tables.meta.get(SHELF + top), tables.meta.get(STORE_ID))
+        )
+        shelf, marker = self._shelves.at(top), f"{top}store-{store}"
+        if not used:
+            shelf.put(marker, b"")
+        elif shelf.read(marker) is None:
+            raise ObjectsAway(f"{shelf.location} is out of reach, or has lost {marker}")
+        return shelf
 
 
 def _name(commitment: bytes) -> str:
     return f"{BODIES}{commitment[:1].hex()}/{commitment.hex()}"
 
 
-def _forget(extents: Sequence[Extent], in_use: set[int], transaction: Transaction) -> None:
-    # If a node that shared one has let go of it since, it is for the next sweep.
-    if transaction.extents.starts_in(extents[0].object) == in_use:
-        transaction.extents.forget(extents)
+def _pack_name() -> str:
+    return PACKS + secrets.token_hex(16)

@@ -18,6 +18,11 @@ class Extent(NamedTuple):
     length: int
 
 
+def announcement(name: str) -> Extent:
+    """The discard that stands for an object from before it is written until a node points at it."""
+    return Extent(name, 0, 0)
+
+
 class Extents:
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -29,6 +34,12 @@ class Extents:
 
     def add(self, position: int, extent: Extent) -> None:
         self._session.run("INSERT INTO extents VALUES (?, ?, ?, ?)", (position, *extent))
+        if not extent.start:
+            self.forget([announcement(extent.object)])
+
+    def rename(self, old: str, new: str) -> None:
+        self._session.run("UPDATE extents SET object = ? WHERE object = ?", (new, old))
+        self.forget([announcement(new)])
 
     def remove(self, position: int) -> None:
         if (extent := self.of(position)) is not None:
@@ -52,6 +63,10 @@ class Extents:
 
     def objects(self) -> list[str]:
         return [row[0] for row in self._session.all("SELECT DISTINCT object FROM extents")]
+
+    def any_under(self, top: str) -> bool:
+        sql = "SELECT 1 FROM extents WHERE object > ? AND object < ? LIMIT 1"
+        return self._session.one(sql, (top, top + "~")) is not None
 
     def not_cold(self, positions: Sequence[int]) -> set[int]:
         marks = placeholders(len(positions))

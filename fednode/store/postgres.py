@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
@@ -34,6 +35,7 @@ except ImportError:
     ) from None
 
 _READERS = 8
+_REMEDY = "Check the store's URL, the role's rights, and the database's own log."
 _PATIENCE_SECONDS = 10
 # Long enough for the server to see that a killed peer has gone.
 _LOCK_PATIENCE = "2s"
@@ -42,6 +44,15 @@ _LOCK = "SELECT pg_advisory_lock(1717920878, current_schema()::regnamespace::oid
 _OPENED = "SELECT value FROM meta WHERE name = 'opened'"
 # Names sort by their bytes, as in SQLite, so that a prefix is a range.
 _TYPES = {"INTEGER": "BIGINT", "BLOB": "BYTEA", "TEXT": 'TEXT COLLATE "C"', " WITHOUT ROWID": ""}
+_OLDER_THAN = """SELECT pg_snapshot_xmin(pg_current_snapshot()) <= ?::xid8
+    OR EXISTS (
+        SELECT 1 FROM pg_stat_activity WHERE age(backend_xmin) >= age(?::xid8::xid)
+        AND coalesce(datname = current_database(), true)
+    )
+    OR EXISTS (SELECT 1 FROM pg_replication_slots WHERE age(xmin) >= age(?::xid8::xid))"""
+# A transaction that sends nothing for this many leases is stuck, and loses the lock.
+_STUCK_LEASES = 6
+_MISCONFIGURED = re.compile("FATAL: .*(does not exist|authentication failed|no pg_hba.conf entry)")
 _CREATED = re.compile(r"\s*CREATE TABLE (\w+)")
 # By table, the column that holds field values.
 _ERASABLE = {"nodes": "body", "foreign_nodes": "body", "held_spans": "proposals"}
@@ -102,6 +113,7 @@ class Postgres:
             return session.all("SELECT to_regclass('meta')")[0][0] is not None
 
     def faults(self, session: Session) -> list[str]:
+        """PostgreSQL leaves that to its own pg_amcheck, which needs a superuser."""
         return []
 
     def weaknesses(self) -> list[str]:
@@ -143,7 +155,9 @@ class Postgres:
                 "08",
                 "57",
             )
-            raise (DatabaseAway if gone else StorageFailure)(f"{self.name}: {cause}") from error
+            if gone and not _MISCONFIGURED.search(cause):
+                raise DatabaseAway(f"{self.name}: {cause}") from error
+            raise StorageFailure(f"{self.name}: {cause}", remedy=_REMEDY) from error
 
 
 @lru_cache(maxsize=1024)
@@ -184,7 +198,23 @@ class _Session:
             yield iter(self._execute(sql, params))
 
     def scrub(self) -> None:
+        # VACUUM keeps any row that an older transaction might see, and says nothing of it.
+        now, deadline = self.all("SELECT pg_current_xact_id()::text")[0][0], time.monotonic() + 2
+        while self.all(_OLDER_THAN, (now,) * 3)[0][0]:
+            if time.monotonic() > deadline:
+                raise StorageFailure(
+                    f"{self._database.name} keeps the old rows for an older transaction or replica",
+                    remedy="Wait for it to end, as pg_stat_activity shows, and run this again.",
+                )
+            time.sleep(0.02)
+        files = "SELECT " + ", ".join(f"pg_relation_filenode('{table}')" for table in _ERASABLE)
+        (before,) = self.all(files)
         self.run(f"VACUUM FULL {', '.join(_ERASABLE)}")
+        if set(before) & set(self.all(files)[0]):
+            raise StorageFailure(
+                f"{self._database.name} did not rewrite its tables",
+                remedy="Make the peer's role the owner of the tables, and run this again.",
+            )
 
     def check_writer(self) -> None:
         self.run("SELECT 1")
@@ -241,6 +271,7 @@ class _Writer(_Session):
         # The count of opens, as this peer's own left it.
         self._opened: str | None = None
         self._in_transaction = False
+        self._last_sent = time.monotonic()
         self._fenced = False
         self._closed = threading.Event()
         threading.Thread(target=self._keep_alive, name="fednode-lease", daemon=True).start()
@@ -262,7 +293,9 @@ class _Writer(_Session):
                 except psycopg.errors.LockNotAvailable:
                     raise StoreBusy(f"another peer is writing to {database.name}") from None
             if not held:
-                raise StorageFailure(f"{database.name} has no schema that this user may use")
+                raise StorageFailure(
+                    f"{database.name} has no schema that this user may use", remedy=_REMEDY
+                )
         except BaseException:
             connection.close()
             raise
@@ -272,6 +305,7 @@ class _Writer(_Session):
         try:
             cursor = self._send(sql, params)
         finally:
+            self._last_sent = time.monotonic()
             if sql in ("COMMIT", "ROLLBACK"):
                 self._in_transaction = False
         self._in_transaction |= sql == "BEGIN"
@@ -328,8 +362,10 @@ class _Writer(_Session):
 
     def _keep_alive(self) -> None:
         while not self._closed.wait(self._database.lease / 4):
-            with suppress(psycopg.Error):
-                self._connection.execute("SELECT 1")
+            silent = time.monotonic() - self._last_sent
+            if not self._in_transaction or silent < _STUCK_LEASES * self._database.lease:
+                with suppress(psycopg.Error):
+                    self._connection.execute("SELECT 1")
 
     def close(self) -> None:
         self._closed.set()

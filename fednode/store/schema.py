@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import secrets
 from collections.abc import Callable
 
 from fednode.errors import NewerFormat, StorageFailure
@@ -95,6 +96,10 @@ TABLE_NAMES = ("meta", *re.findall(r"CREATE TABLE (\w+)", _TABLES))
 
 # Set while erased or moved bytes may still lie in the files.
 UNSCRUBBED = "unscrubbed"
+# Random, and the same in every copy of the store.
+STORE_ID = "id"
+# With a location's top folder: set once anything has been put there.
+SHELF = "shelf "
 # Set in a store that `migrate` has left, and in one that it has yet to finish, to the same id.
 MOVED_OUT = "moved out"
 MOVING_IN = "moving in"
@@ -128,6 +133,7 @@ def prepare(session: Session, partition: str, algorithm: str) -> None:
         for statement in _TABLES.split(";"):
             session.run(statement)
         meta.set("format", str(FORMAT))
+        meta.set(STORE_ID, secrets.token_hex(16))
         meta.set("owner", f"{partition}@{algorithm}")
     for version in range(check_format(meta, partition, algorithm), FORMAT):
         MIGRATIONS[version](session)

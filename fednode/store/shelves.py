@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -10,13 +11,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
-from fednode.errors import ObjectsAway, StorageFailure
+from fednode.errors import Damaged, ObjectsAway, StorageFailure
 from fednode.files import make_folder, sync_directory
 from fednode.store.extents import BODIES, PACKS
 
 CHUNK_BYTES = 2**20
 OBJECTS_FOLDER = "objects"
 COLD_FOLDER = "cold"
+
+_NAME = re.compile(f"({BODIES}[0-9a-f]{{2}}/|{PACKS})[0-9a-f]+")
 
 
 class Shelf(Protocol):
@@ -39,7 +42,17 @@ class Shelves:
     cold: str = ""
 
     def of(self, name: str) -> Shelf:
-        return self._cold if name.startswith(PACKS) else self._objects
+        if not _NAME.fullmatch(name):
+            raise Damaged(f"{name!r:.200} is not the name of an object")
+        return self.at(PACKS if name.startswith(PACKS) else BODIES)
+
+    def at(self, top: str) -> Shelf:
+        return self._cold if top == PACKS else self._objects
+
+    def is_local(self, top: str) -> bool:
+        """It lies by the peer's directory, so a copy of that directory has another."""
+        location = self.cold if top == PACKS else self.objects
+        return not (location.startswith("s3://") or os.path.isabs(location))
 
     @cached_property
     def _objects(self) -> Shelf:
@@ -82,7 +95,7 @@ class FolderShelf:
     def read(self, name: str, start: int = 0, length: int | None = None) -> bytes | None:
         with self._reaching(), (self._root / name).open("rb") as stream:
             size = max(os.fstat(stream.fileno()).st_size - start, 0)
-            stream.seek(start)
+            stream.seek(max(start, 0))
             return stream.read(size if length is None else min(length, size))
         return None
 

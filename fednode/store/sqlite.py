@@ -45,7 +45,8 @@ class Sqlite:
         )
 
     def reader(self) -> _Session:
-        return _Session(self._path, "query_only = ON")
+        # One that could write might take itself for the last user, and delete a live peer's log.
+        return _Session(self._path, mode="ro")
 
     def snapshot(self) -> _Session:
         session = self.reader()
@@ -53,7 +54,6 @@ class Sqlite:
         return session
 
     def exists(self) -> bool:
-        # Asked first, since a reader would create the file, without the mode that keeps it private.
         if not self._path.exists():
             return False
         with closing(self.reader()) as session:
@@ -72,11 +72,15 @@ class Sqlite:
 class _Session:
     connections = 1
 
-    def __init__(self, path: Path, *pragmas: str) -> None:
+    def __init__(self, path: Path, *pragmas: str, mode: str = "") -> None:
         self._path = path
         try:
             self._connection = sqlite3.connect(
-                path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+                f"{path.absolute().as_uri()}?mode={mode}" if mode else path,
+                uri=bool(mode),
+                timeout=_BUSY_SECONDS,
+                isolation_level=None,
+                check_same_thread=False,
             )
         except sqlite3.Error as error:
             raise self._failure(error) from error

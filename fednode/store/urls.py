@@ -16,9 +16,9 @@ _POSTGRES = ("postgresql://", "postgres://")
 
 def check_store_url(url: str) -> None:
     if url and not url.startswith((_SQLITE, *_POSTGRES)):
-        # The rest is not quoted, since it may hold a password.
+        # It is not quoted, since it may hold a password.
         raise InvalidInput(
-            f"a store's URL cannot start with {url.partition(':')[0]!r:.40}",
+            "the store's URL is of no kind that fednode knows",
             remedy=f"Use {_POSTGRES[0]}HOST/DATABASE, {_SQLITE}PATH, or nothing for {STORE_FILE} "
             "in the peer's directory.",
         )

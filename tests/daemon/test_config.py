@@ -33,7 +33,7 @@ def test_an_evaluator_at_any_path_is_written_and_read_back(tmp_path):
     ("old", "new", "cause"),
     [
         ("anchor_every", "anchor_evry", "anchor_evry"),
-        ("10.0", '"10s"', "anchor_every"),
+        ("anchor_every = 10.0", 'anchor_every = "10s"', "anchor_every"),
         ("10.0", "0", "anchor_every must be above 0"),
         ("5.0", "nan", "parent_deadline must be above 0"),
         ('"sha256"', '"md5"', "hash: 'md5'"),

@@ -113,7 +113,7 @@ class Injector:
             told.heads.add(peer.anchor().note)
             large = sum(len(node.fields["text"]) > THRESHOLD for node in peer.query(kind="tool"))
         told.check(self._copy)
-        assert sum(path.is_file() for path in self._copy.glob("objects/**/*")) == large
+        assert sum(path.is_file() for path in self._copy.glob("objects/bodies/*/*")) == large
         return bool(said["failed"])
 
     def _run(self, then, *options):

@@ -4,15 +4,24 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 
 import fednode
 from fednode.daemon.directory import init_directory
 from fednode.daemon.local import LocalFederation
-from fednode.errors import DatabaseAway, Fenced, InvalidInput, StoreBusy
-from tests.faults.load import make_tokens, proposal, under_load, witness_saw_one_history
+from fednode.errors import DatabaseAway, Fenced, InvalidInput, StorageFailure, StoreBusy
+from fednode.store.shelves import FolderShelf
+from tests.faults.load import (
+    LARGE,
+    THRESHOLD,
+    make_tokens,
+    proposal,
+    under_load,
+    witness_saw_one_history,
+)
+from tests.sdk.audited import files_holding
 from tests.support.peers import BANK, VENDOR, cli, configure, eventually
 from tests.support.postgres import execute, new_server
 
@@ -137,6 +146,80 @@ def test_a_peer_rides_out_a_crash_of_its_database_and_refuses_one_that_lost_entr
             assert weaknesses == [
                 "no replica is synchronous, so promoting one can lose signed entries"
             ]
+
+
+def test_a_peer_that_lost_its_store_setting_starts_no_second_log(tmp_path, postgres, monkeypatch):
+    init_directory(tmp_path, BANK)
+    monkeypatch.setenv("FEDNODE_STORE", postgres)
+    fednode.open(tmp_path).close()
+    monkeypatch.delenv("FEDNODE_STORE")
+    assert "is not the store" in cli("status", "-C", tmp_path, expect=2).err
+    assert not (tmp_path / "store.sqlite").exists()
+
+
+def test_a_missing_database_is_not_waited_for(tmp_path, postgres_server):
+    folder = peer_on(postgres_server.url("mistyped"), tmp_path / "bank")
+    assert "does not exist" in cli("serve", "--standby", "-C", folder, expect=2).err
+
+
+def test_a_writer_that_is_stuck_in_a_transaction_loses_the_lock(tmp_path, postgres):
+    folder = peer_on(postgres, tmp_path / "old", lease=0.2)
+
+    def opens():
+        with suppress(StoreBusy), fednode.open(spare):
+            return True
+
+    with fednode.open(folder) as old, pytest.raises((DatabaseAway, StorageFailure)):
+        spare = shutil.copytree(folder, tmp_path / "new")
+        old.endpoint._peer.member.partition.store.write(lambda _: eventually(opens))
+    assert opens()
+
+
+def test_an_erasure_says_so_while_an_older_transaction_keeps_the_value(tmp_path, postgres):
+    import psycopg
+
+    with fednode.open(peer_on(postgres, tmp_path / "bank")) as peer:
+        with psycopg.connect(postgres) as other:
+            other.execute("SELECT pg_current_xact_id()")
+            node = peer.commit(proposal("secret", 10))
+            with pytest.raises(StorageFailure, match="a copy remains"):
+                peer.erase(node.ref, all_fields=True)
+            assert cli("fsck", "--json", "-C", tmp_path / "bank").json["unfinished"]
+        peer.erase(node.ref, all_fields=True)
+    assert not cli("fsck", "--json", "-C", tmp_path / "bank").json["unfinished"]
+
+
+@pytest.mark.parametrize("late", ["a large body", "a pack with one value erased"])
+def test_what_a_fenced_peer_writes_late_is_still_erased(tmp_path, postgres, monkeypatch, late):
+    shelf, put = tmp_path / "shelf", FolderShelf.put
+    folder = init_directory(tmp_path / "old", BANK).path
+    configure(folder, postgres, objects=str(shelf), cold=str(shelf), object_threshold=THRESHOLD)
+
+    def after_a_takeover(self, name, data):
+        if data:
+            monkeypatch.setattr(FolderShelf, "put", put)
+            execute(
+                postgres,
+                "SELECT pg_terminate_backend(pid) FROM pg_locks "
+                "WHERE locktype = 'advisory' AND objid = current_schema()::regnamespace",
+            )
+            with fednode.open(spare) as new:
+                new.erase(f"{BANK}/load", all_fields=True)
+        put(self, name, data)
+
+    with fednode.open(folder) as old:
+        first, _ = old.commit_many([proposal("first", 100), proposal("second", 100)])
+        old.compact("0s")
+        spare = shutil.copytree(folder, tmp_path / "new")
+        monkeypatch.setattr(FolderShelf, "put", after_a_takeover)
+        with pytest.raises(fednode.FednodeError):
+            if late == "a large body":
+                old.commit(proposal("large", LARGE))
+            else:
+                old.erase(first.ref, all_fields=True)
+    assert files_holding(shelf, [b"x" * 100])
+    cli("erase", f"{BANK}/load", "--all-fields", "-C", spare)
+    assert files_holding(shelf, [b"x" * 100]) == []
 
 
 def answer_of(peer):

@@ -47,7 +47,10 @@ def place(request, tmp_path):
                 for one in bucket.list().collect()
             }
 
-    yield SimpleNamespace(folder=folder, objects=objects)
+    def unmarked():
+        return {name: data for name, data in objects().items() if data}
+
+    yield SimpleNamespace(folder=folder, objects=unmarked)
     cli("fsck", "-C", folder)
 
 
@@ -145,14 +148,15 @@ def test_a_node_that_gains_a_child_meanwhile_is_not_taken(folder, monkeypatch):
     with fednode.open(folder) as peer:
         parent, other = peer.commit_many([step(), step()])
 
-        def with_a_commit(*arguments):
-            monkeypatch.setattr(FolderShelf, "put", put)
-            peer.commit(step(parents=[parent]))
-            put(*arguments)
+        def with_a_commit(shelf, name, data):
+            if data:
+                monkeypatch.setattr(FolderShelf, "put", put)
+                peer.commit(step(parents=[parent]))
+            put(shelf, name, data)
 
         monkeypatch.setattr(FolderShelf, "put", with_a_commit)
         assert peer.compact("0s")["nodes"] == 1
-    (pack,) = folder.glob("cold/packs/*")
+    (pack,) = folder.glob("cold/packs/[!s]*")
     assert [one.fields["secret"].encode() in pack.read_bytes() for one in (parent, other)] == [
         False,
         True,
@@ -195,7 +199,7 @@ def test_a_damaged_object_is_never_served(folder, where, damage):
         node = peer.commit(step(size=5000))
         if where == "cold":
             peer.compact("0s")
-        (path,) = (path for path in folder.glob(f"{where}/**/*") if path.is_file())
+        (path,) = (path for path in folder.glob(f"{where}/**/[!s]*") if path.is_file())
         data = bytearray(path.read_bytes())
         data[500] ^= 1
         path.unlink() if damage == "remove" else path.write_bytes(
@@ -222,3 +226,15 @@ def test_a_shared_store_uses_no_folder_that_was_not_named(tmp_path, postgres):
         assert (peer.get(node).fields, (tmp_path / "objects").exists()) == (node.fields, False)
         with pytest.raises(InvalidInput, match="no cold storage"):
             peer.compact("0s")
+
+
+def test_an_empty_mount_point_gets_no_bodies(folder):
+    with fednode.open(folder) as peer:
+        peer.commit(step())
+        peer.compact("0s")
+        shutil.move(folder / "cold", folder / "unmounted")
+        (folder / "cold").mkdir()
+        node = peer.commit(step())
+        with pytest.raises(ObjectsAway):
+            peer.compact("0s")
+        assert (peer.get(node).fields, list((folder / "cold").iterdir())) == (node.fields, [])

@@ -2,6 +2,8 @@
 
 import shutil
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 from random import Random
 
@@ -86,6 +88,9 @@ def flipped(value, rng):
         *(("foreign_nodes", one) for one in ("header", "body", "inclusion", "position")),
         ("tree", "hash"),
         ("extents", "length"),
+        ("extents", "object"),
+        ("anchors", "size"),
+        ("watched_logs", "origin"),
         ("lineages", "name"),
         ("census_records", "record"),
         ("census_runs", "frontier"),
@@ -145,6 +150,23 @@ def test_fsck_finds_an_index_that_differs_from_its_table(folder):
     assert "nodes_by_key" in problems(folder)[0].message
 
 
+EMBEDDED = """
+import os, shutil, subprocess, sys, fednode
+peer, step = fednode.open(sys.argv[1]), fednode.Proposal("tool", "bank.example/late", "work")
+peer.commit(step)
+# Closing any copy of a file drops all of this process's locks on it.
+shutil.copytree(sys.argv[1], sys.argv[1] + "-copy")
+subprocess.run([sys.executable, "-m", "fednode", "fsck", "-C", sys.argv[1]], check=True)
+peer.commit(step)
+os._exit(0)
+"""
+
+
+def test_fsck_beside_a_peer_never_takes_its_write_ahead_log(folder):
+    subprocess.run([sys.executable, "-c", EMBEDDED, folder], check=True)
+    assert sum(row["lineage"].endswith("/late") for row in rows(folder)) == 2
+
+
 def test_a_backup_under_load_is_a_whole_peer(tmp_path, store_url):
     with LocalFederation(tmp_path, [BANK]) as peers:
         configure(
@@ -171,7 +193,7 @@ def test_a_backup_under_load_is_a_whole_peer(tmp_path, store_url):
 
 
 def test_a_damaged_store_leaves_no_backup(folder, tmp_path):
-    shutil.rmtree(next(folder.glob("objects/bodies/*")))
+    shutil.rmtree(next(folder.glob("objects/bodies/??")))
     assert (
         "does not pass fsck" in cli("backup", "--out", tmp_path / "b", "-C", folder, expect=2).err
     )
@@ -180,6 +202,9 @@ def test_a_damaged_store_leaves_no_backup(folder, tmp_path):
 
 def test_migrating_there_and_back_keeps_the_root(folder, postgres, tmp_path):
     truth, root = rows(folder), cli("fsck", "--json", "-C", folder).json["root"]
+    assert "standby cannot reach" in cli("migrate", "--to", postgres, "-C", folder, expect=2).err
+    settings = folder / "fednode.toml"
+    settings.write_text(f'{settings.read_text()}objects = "{folder}/objects"\n')
     stale = (folder / "fednode.toml").read_text()
     assert cli("migrate", "--to", postgres, "--json", "-C", folder).json["root"] == root
     assert (rows(folder), execute(postgres, "SELECT count(*) FROM nodes")) == (

@@ -24,19 +24,20 @@ def check_evidence(tables: Tables, federation: Federation, findings: Findings) -
         return Checkpoint.parse(Note.parse(note).text)
 
     own = federation.entry(tables.partition)
-    for note in tables.heads.anchors():
+    for origin, size, note in tables.session.all("SELECT origin, size, note FROM anchors"):
         with findings.noting():
             anchor = signed(note)
+            require((origin, size) == (anchor.origin, anchor.size), "an anchor is filed wrongly")
             if own is not None and anchor.origin == own.origin:
                 holds = anchor.size <= findings.nodes
                 root = Frontier.read(anchor.size, tables.tree.reader()).root() if holds else b""
                 require(
                     root == anchor.root, f"the log does not give its anchor of size {anchor.size:,}"
                 )
-    for watch in tables.heads.watches().values():
+    for origin, watch in tables.heads.watches().items():
         for note in filter(None, watch):
             with findings.noting():
-                signed(note)
+                require(signed(note).origin == origin, "a witnessed head is filed wrongly")
     count = tables.session.all("SELECT max(number) FROM foreign_nodes")[0][0] or 0
     for number in range(1, count + 1):
         with findings.noting():

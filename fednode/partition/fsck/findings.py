@@ -24,6 +24,8 @@ class Findings:
     nodes: int = 0
     root: bytes = b""
     problems: list[Problem] = field(default_factory=list)
+    # An erasure or a compaction is under way, or was cut short.
+    unfinished: bool = False
 
     def add(self, message: str, index: int | None = None, ref: object = None) -> None:
         if len(self.problems) < MOST_PROBLEMS:

@@ -17,6 +17,7 @@ from fednode.partition.fsck.findings import Findings, require
 from fednode.partition.walks import held
 from fednode.store.database import placeholders
 from fednode.store.nodes import Entry, chunks, read_entry
+from fednode.store.schema import UNSCRUBBED
 from fednode.store.tables import Tables
 from fednode.trust.federation import Federation
 from fednode.v1 import node_pb2 as pb
@@ -53,6 +54,8 @@ def check_store(
     if walk.through_log():
         walk.finish()
         with findings.noting():
+            discarded = any(extent.length for extent in tables.extents.discarded())
+            findings.unfinished = discarded or bool(tables.meta.get(UNSCRUBBED))
             check_evidence(tables, federation, findings)
 
 
