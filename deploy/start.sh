@@ -16,11 +16,23 @@ make_password() {
   mv "$1.new" "$1"
 }
 
+# A staged key may stand in for one that was lost.
+seed_has() {
+  [ -s "$PEER_SEED/$1" ] || [ -s "$PEER_SEED/$2" ] ||
+    fail "$PEER_SEED has no $1. Put the files of keys/ beside fednode.toml there."
+}
+
 # Beside its place and then renamed, so that no later start finds half a peer.
 make_directory() {
-  new=$FEDNODE_DIR.new
+  # This is deleted, so it has a name that nobody would give to a backup being restored.
+  new=$(dirname "$FEDNODE_DIR")/.$(basename "$FEDNODE_DIR").start-scratch
   rm -rf "$new"
   if [ -n "${PEER_SEED:-}" ]; then
+    # The seed is read only once, so a copy that lacked a key would stay broken.
+    seed_has log.key log.key.next
+    seed_has witness.key witness.key.next
+    seed_has tls.key tls.next
+    seed_has tls.crt tls.next
     mkdir -p "$new/keys"
     for name in fednode.toml identity.json federation.txt; do
       cat "$PEER_SEED/$name" >"$new/$name"

@@ -104,6 +104,25 @@ def test_the_script_never_replaces_a_damaged_directory(tmp_path, start):
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["keys", "peer"]
 
 
+def test_the_script_leaves_a_backup_that_is_being_restored(tmp_path, start):
+    key = tmp_path / "peer.new/keys/log.key"
+    key.parent.mkdir(parents=True)
+    key.write_text("the only copy")
+    assert start({"FEDNODE_DIR": f"{tmp_path}/peer"}).wait() == 2
+    assert key.read_text() == "the only copy"
+
+
+def test_a_seed_without_its_keys_makes_no_peer_and_can_be_corrected(tmp_path, start):
+    seed = tmp_path / "seed"
+    cli("init", seed, "--prefix", BANK)
+    variables = {"FEDNODE_DIR": f"{tmp_path}/peer", "PEER_SEED": str(seed)}
+    assert start(variables).wait() == 2
+    assert not (tmp_path / "peer").exists()
+    for file in (seed / "keys").iterdir():
+        shutil.copy(file, seed)
+    assert is_ready(start(variables))
+
+
 def test_the_parties_of_the_compose_file_federate_and_restart(tmp_path, database, start):
     services = yaml.safe_load(tool("docker-compose", "-f", DEPLOY / "compose.yaml", "config"))
     services, addresses = services["services"], free_addresses(6)
