@@ -124,8 +124,9 @@ class KeyFile:
             raise self._damaged()
         raise BadFile(
             f"the passphrase does not open {self.path}",
-            remedy="Check the passphrase. If `fednode key encrypt` was interrupted, run it again "
-            "with the same two. Otherwise the file is damaged: restore it from a backup.",
+            remedy="Check the passphrase. A key from a backup or another machine may have an "
+            "earlier one. Then, or if `fednode key encrypt` was interrupted, run it again with "
+            "the same two. Otherwise the file is damaged: restore it from a backup.",
         )
 
     def _parse(self) -> tuple[int, bytes, bytes]:

@@ -114,6 +114,24 @@ def test_every_key_is_encrypted_changed_and_decrypted(bank, tmp_path):
     assert contents(bank) == before
 
 
+def test_a_key_that_missed_a_change_of_passphrase_can_catch_up(bank, tmp_path, monkeypatch):
+    admin, away = bank.path / "keys/admin.key", tmp_path / "admin.key"
+    key = KeyFile.read(admin).key()
+    encrypt_keys(bank, "old")
+    admin.rename(away)
+    monkeypatch.setenv(PASSPHRASE, "old")
+    encrypt_keys(bank, "new")
+    away.rename(admin)
+
+    key_files._unlocked.clear()
+    with pytest.raises(BadFile) as refusal:
+        KeyFile.read(admin).unlock(lambda: ["new"])
+    assert "may have an earlier one" in refusal.value.remedy
+    encrypt_keys(bank, "new")
+    key_files._unlocked.clear()
+    assert KeyFile.read(admin).unlock(lambda: ["new"])[0] == key
+
+
 def test_only_what_needs_a_key_needs_the_passphrase(bank, tmp_path):
     encrypt_keys(bank, "right")
     cli("status", "-C", bank.path)
