@@ -1,0 +1,202 @@
+// The chain of versions, and whose signatures count: docs/formats/manifest.md.
+const { hex, need, sha256 } = require("./bytes");
+const { isUnder, ownerAmong } = require("./names");
+const { cosignedAt, parseNote, signedBy } = require("./note");
+const { parseVersion, splitFile } = require("./statements");
+const { EMPTY_ROOT, sameTree } = require("./tree");
+
+const check = (condition, message) => need(condition, "manifest", message);
+const TABLES = ["member", "outside-witness", "partition"];
+
+const witnessKeys = (state, { witnesses }) =>
+  witnesses.map((name) => (state.partition.get(name) ?? state["outside-witness"].get(name)).witnessKey);
+
+/** What must stay the same for a term to go on. */
+function signersOf(state, name) {
+  const entry = state.partition.get(name);
+  const keys = entry && [entry.logKey, ...witnessKeys(state, entry)].map((key) => key.text);
+  return entry && [entry.liars, ...entry.witnesses, ...keys].join(" ");
+}
+
+function applied(before, version) {
+  const after = {};
+  let changes = 0;
+  for (const table of TABLES) {
+    after[table] = new Map([...before[table], ...version[table]]);
+    for (const [name, { block }] of version[table]) {
+      check(before[table].get(name)?.block !== block, `${name} is restated unchanged`);
+    }
+    for (const name of version[`remove-${table}`].keys()) {
+      check(!version[table].has(name) && after[table].delete(name), `${name} cannot be removed`);
+    }
+    changes += version[table].size + version[`remove-${table}`].size;
+  }
+  check(changes > 0, "the version changes nothing");
+  return after;
+}
+
+function checkState({ member, partition, "outside-witness": outside }) {
+  const owners = new Set([...partition.values()].map(({ owner }) => owner));
+  check(owners.size > 0 && owners.size === member.size, "a member owns no partition");
+  for (const [name, { owner, witnesses }] of partition) {
+    check(member.has(owner) && !outside.has(name), `${name} has no owner, or is an outside witness`);
+    check(witnesses.every((by) => partition.has(by) || outside.has(by)), `${name} has an unknown witness`);
+    const parties = [owner, ...witnesses.filter((by) => partition.has(by)).map((by) => partition.get(by).owner)];
+    check(new Set(parties).size === parties.length, `${name}'s witnesses are not independent`);
+  }
+}
+
+/** Each key and certificate of a state, as `[role, value, key]`. */
+function rolesIn(state) {
+  const ofKeys = (table, use) =>
+    [...state[table]].map(([name, entry]) => [`${table} ${name} ${use}`, hex(entry[use].publicKey), entry[use]]);
+  return [
+    ...ofKeys("member", "adminKey"), ...ofKeys("outside-witness", "witnessKey"),
+    ...ofKeys("partition", "logKey"), ...ofKeys("partition", "witnessKey"),
+    ...[...state.partition].map(([name, { certificate }]) => [`certificate ${name}`, certificate]),
+  ];
+}
+
+class Manifest {
+  texts = [];
+  state = Object.fromEntries(TABLES.map((table) => [table, new Map()]));
+  /** Each prefix ever listed: its newest entry, with the prefixes that were listed beside it. */
+  listed = new Map();
+  terms = [];
+  adminKeys = new Map();
+  roleOf = new Map();
+  valueOf = new Map();
+  keyOfLine = new Map();
+
+  constructor(file) {
+    for (const version of splitFile(file)) this.add(version);
+    check(this.texts.length > 0, "the manifest is empty");
+  }
+
+  /** Take the next version, or one that is held. A refused one changes nothing. */
+  add(bytes) {
+    const note = parseNote(bytes, "manifest");
+    const version = parseVersion(note.text);
+    if (this.texts[version.number - 1] === note.text) return;
+    const previous = this.texts.length ? hex(sha256(this.texts.at(-1))) : undefined;
+    check(version.number === this.texts.length + 1 && version.previous === previous, "not the next version");
+    const after = applied(this.state, version);
+    checkState(after);
+    const roles = this.checkRoles(after);
+    this.checkPrefixes(version);
+    this.checkHeads(version, after);
+    this.checkSignatures(note, version, after);
+    Object.assign(this, roles);
+    this.record(note.text, version, after);
+  }
+
+  checkRoles(after) {
+    const [roleOf, valueOf, keyOfLine] = [this.roleOf, this.valueOf, this.keyOfLine].map((map) => new Map(map));
+    for (const [role, value, key] of rolesIn(after)) {
+      check(!roleOf.has(value) || valueOf.get(role) === value, `${role} was used before`);
+      check(!key || (keyOfLine.get(key.line) ?? key.text) === key.text, "two keys share a name and id");
+      roleOf.set(value, role);
+      valueOf.set(role, value);
+      if (key) keyOfLine.set(key.line, key.text);
+    }
+    return { roleOf, valueOf, keyOfLine };
+  }
+
+  checkPrefixes(version) {
+    const current = this.state.partition;
+    let handovers = 0;
+    for (const [name, { algorithm, generation, owner }] of version.partition) {
+      const last = this.listed.get(name) ?? { algorithm, generation: 0 };
+      const keeps = current.has(name) && generation === last.generation;
+      check(algorithm === last.algorithm, `${name}'s hash changed`);
+      check(keeps || generation === last.generation + 1, `${name}'s generation is wrong`);
+      const above = current.has(name) ? undefined : ownerAmong(current.keys(), name);
+      if (above === undefined) continue;
+      const giver = current.get(above);
+      const handed = version.handover.get(name)?.ref.startsWith(`${above}@${giver.algorithm}:`);
+      check(handed && giver.owner === owner, `${name} was not handed over`);
+      handovers += 1;
+    }
+    check(handovers === version.handover.size, "a handover of nothing");
+  }
+
+  checkHeads(version, after) {
+    const ending = [...this.state.partition].filter(([name]) => signersOf(this.state, name) !== signersOf(after, name));
+    check(ending.length === version.head.size, "a recorded head is missing or spare");
+    for (const [, { origin }] of ending) {
+      const head = version.head.get(origin);
+      const { start } = this.terms.findLast((term) => term.origin === origin);
+      check(head && (head.size > 0n || head.root.equals(EMPTY_ROOT)), `${origin} has no recorded head`);
+      check(!start || head.size > start.size || sameTree(head, start), `${origin}'s head goes back`);
+    }
+  }
+
+  checkSignatures(note, version, after) {
+    const voters = [...this.state.member.values()];
+    const votes = voters.filter(({ adminKey }) => signedBy(note, adminKey, "manifest")).length;
+    check(voters.length === 0 || 2 * votes > voters.length, "no majority signed");
+    const required = new Set(version.member.keys());
+    for (const [name, { owner }] of version.partition) {
+      required.add(owner);
+      const above = [...this.listed.keys()].filter((prefix) => isUnder(name, prefix));
+      for (const prefix of above.sort((a, b) => b.length - a.length)) {
+        required.add(this.listed.get(prefix).owner);
+        if (this.state.partition.has(prefix)) break;
+      }
+    }
+    const changed = (by) => version["outside-witness"].has(by) || version["remove-outside-witness"].has(by);
+    for (const { owner, witnesses } of after.partition.values()) {
+      if (witnesses.some(changed)) required.add(owner);
+    }
+    for (const name of required) {
+      const keys = [this.adminKeys.get(name), version.member.get(name)?.adminKey].filter(Boolean);
+      check(keys.every((key) => signedBy(note, key, "manifest")), `${name} did not sign`);
+    }
+  }
+
+  record(text, version, after) {
+    this.texts.push(text);
+    this.state = after;
+    for (const [name, { adminKey }] of version.member) this.adminKeys.set(name, adminKey);
+    for (const term of this.terms) term.end ??= version.head.get(term.origin);
+    const beside = [...after.partition.keys()];
+    for (const [name, entry] of after.partition) {
+      this.listed.set(name, { ...entry, beside });
+      const last = this.terms.findLast((term) => term.origin === entry.origin);
+      if (last && !last.end) continue;
+      this.terms.push({ ...entry, partition: name, witnessKeys: witnessKeys(after, entry), start: last?.end });
+    }
+  }
+
+  owns(partition, lineage) {
+    return ownerAmong(this.listed.get(partition).beside, lineage) === partition;
+  }
+
+  /** The final heads of the generations before `generation` that were not empty. */
+  finalHeads(partition, generation) {
+    const earlier = this.terms.filter((term) => term.partition === partition && term.generation < generation);
+    return [...new Map(earlier.map((term) => [term.origin, term.end])).values()].filter(({ size }) => size > 0n);
+  }
+
+  /** "Rules for a head": null if it is untrusted, else whether it has a quorum by itself. */
+  judge(head, extended = false) {
+    const terms = this.terms.filter((term) => term.origin === head.origin);
+    const signed = terms.filter((term) => signedBy(head, term.logKey, "head"));
+    const covers = ({ start, end }) =>
+      [start, end].some((bound) => bound && sameTree(bound, head)) ||
+      ((!start || start.size < head.size) && (!end || head.size < end.size));
+    const results = [];
+    for (const term of (extended && signed.length ? terms : signed).filter(covers)) {
+      const current = this.state.partition.get(term.partition);
+      const retired = !current?.logKey.publicKey.equals(term.logKey.publicKey);
+      const recorded = Boolean(term.end) && sameTree(term.end, head);
+      const replaced = term.end && term.quorum === 0 && !retired && !recorded;
+      const { quorum, witnessKeys: keys } = replaced ? this.terms.findLast((t) => t.origin === current.origin) : term;
+      const quorate = keys.filter((key) => cosignedAt(head, key) !== null).length >= quorum;
+      if (!retired || recorded || extended || (quorate && quorum > 0)) results.push(quorate);
+    }
+    return results.length ? { quorate: results.includes(true) } : null;
+  }
+}
+
+module.exports = { Manifest };
