@@ -1,0 +1,1 @@
+"""`python -m benchmarks` measures fednode beside its peers."""

@@ -1,0 +1,122 @@
+"""The targets that have no peer: memory, time to open, disk, syncs and imports."""
+
+from __future__ import annotations
+
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from benchmarks import probes, syncs
+from benchmarks.bench import FILLED, Bench, make_store
+from benchmarks.probes import in_new_process
+from benchmarks.workload import BANK, NODE_BYTES, check, run_lineage
+
+MB = 10**6
+_BUSY_NODES = 20_000
+_STREAMED_NODES = 2000
+_LARGE_BODY = 100_000
+
+
+@dataclass(frozen=True)
+class Fact:
+    title: str
+    figure: str
+    target: str
+    met: bool
+
+
+def syncs_a_commit(bench: Bench) -> list[Fact]:
+    found = syncs.trace(bench)
+    figure = (
+        f"{found.total:,} in {found.commits:,} commits, with {found.checkpoints} WAL checkpoints "
+        f"of {syncs.SYNCS_A_CHECKPOINT} syncs each"
+    )
+    if found.irregular:
+        figure += f"; {found.irregular:,} commits had another count"
+    target = "exactly 1 each, checkpoints apart"
+    return [Fact("Syncs of single commits", figure, target, not found.irregular)]
+
+
+def memory(bench: Bench) -> list[Fact]:
+    store = bench.large
+    work = (FILLED, store.nodes, bench.scaled(_BUSY_NODES))
+    peaks = {"embedded": in_new_process(probes.embedded_peak, store.directory, *work)}
+    with store.served() as peer:
+        probes.keep_busy(peer, *work)
+        peaks["served"] = probes.peak_bytes(store.peers.processes[BANK].pid)
+    title = f"Peak memory at {store.nodes:,} nodes, committing and querying"
+    return [
+        Fact(f"{title}, {way}", f"{peak / MB:.0f} MB", "under 300 MB", peak < 300 * MB)
+        for way, peak in peaks.items()
+    ]
+
+
+def opening(bench: Bench) -> list[Fact]:
+    store, run = bench.large, run_lineage(FILLED, 0)
+    tries = [
+        in_new_process(probes.open_and_read, store.directory, run) for _ in range(bench.repeats)
+    ]
+    whole = statistics.median(sum(one.values()) for one in tries)
+    importing = statistics.median(one["importing"] for one in tries)
+    title = f"Opening {store.nodes:,} nodes and reading a run"
+    return [Fact(title, f"{whole:.2f} s, {importing:.2f} s of it imports", "under 1 s", whole < 1)]
+
+
+def disk(bench: Bench) -> list[Fact]:
+    store = bench.large
+    each = store.disk_bytes / store.nodes
+    title = f"Disk at {store.nodes:,} nodes"
+    return [Fact(title, f"{each:,.0f} bytes a node", "at most 1,100", each <= 1100)]
+
+
+def streaming(bench: Bench) -> list[Fact]:
+    # With fewer, the one body that is being read would look like growth.
+    nodes = bench.scaled(_STREAMED_NODES, unit=200)
+    small, large = (_verifying_peak(bench, nodes, size) for size in (NODE_BYTES, _LARGE_BODY))
+    added = nodes * (_LARGE_BODY - NODE_BYTES)
+    figure = (
+        f"{small / MB:.0f} MB with {nodes * NODE_BYTES / MB:.2g} MB of bodies, "
+        f"{large / MB:.0f} MB with {nodes * _LARGE_BODY / MB:.0f} MB"
+    )
+    target = "no growth (under 5% of the added bytes)"
+    title = f"Peak memory of verifying {nodes:,} nodes"
+    return [Fact(title, figure, target, large - small < added * 0.05)]
+
+
+def _verifying_peak(bench: Bench, nodes: int, node_bytes: int) -> int:
+    with bench.scratch() as folder:
+        store, bundle = make_store(folder, nodes, node_bytes), folder / "all.fedproof"
+        store.disclose(bundle)
+        check("the bundle holds the bodies", bundle.stat().st_size > nodes * node_bytes, True)
+        return in_new_process(probes.verify, bundle, store.peers.manifest, FILLED, nodes)["peak"]
+
+
+def imports(bench: Bench) -> list[Fact]:
+    with bench.scratch() as folder:
+        store, bundle = make_store(folder, 1), folder / "one.fedproof"
+        store.disclose(bundle)
+        loaded = _modules_of("--help") | _modules_of(
+            "verify", str(bundle), "--trust", str(store.peers.manifest)
+        )
+    check("the verifier was seen to load", "fednode.proof.report" in loaded, True)
+    found = sum(name.partition(".")[0] == "grpc" for name in loaded)
+    title = "gRPC modules loaded by `fednode --help` and `fednode verify`"
+    return [Fact(title, str(found), "0", not found)]
+
+
+def _modules_of(*arguments: str) -> set[str]:
+    command = [sys.executable, "-X", "importtime", "-m", "fednode", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
+FACTS: dict[str, Callable[[Bench], list[Fact]]] = {
+    "syncs": syncs_a_commit,
+    "memory": memory,
+    "open": opening,
+    "disk": disk,
+    "streaming": streaming,
+    "imports": imports,
+}

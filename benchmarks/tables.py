@@ -1,0 +1,91 @@
+"""The results as Markdown."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import sqlite3
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from benchmarks.bench import Bench
+from benchmarks.facts import Fact
+from benchmarks.rows import Compared
+from benchmarks.workload import text, timed
+
+_SYNCS_TIMED = 500
+
+
+def hardware(bench: Bench) -> str:
+    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    scale = "" if bench.scale == 1 else f" Sizes are scaled by {bench.scale:g}."
+    return (
+        f"{len(os.sched_getaffinity(0))} cores of {models[0] if models else platform.machine()}, "
+        f"{memory / 2**30:.0f} GiB of memory, and a disk that appends and syncs "
+        f"{_syncs_a_second(bench):,.0f} times a second. Python {platform.python_version()}, "
+        f"SQLite {sqlite3.sqlite_version}. Medians of {bench.repeats}, "
+        f"with the lowest and highest ratio in brackets.{scale}"
+    )
+
+
+def _syncs_a_second(bench: Bench) -> float:
+    with bench.scratch() as folder, (folder / "appended").open("wb", buffering=0) as file:
+
+        def append() -> None:
+            for _ in range(_SYNCS_TIMED):
+                file.write(text().encode())
+                os.fdatasync(file.fileno())
+
+        return _SYNCS_TIMED / timed(append)[0]
+
+
+def comparisons(results: Iterable[Compared], bench: Bench) -> str:
+    columns = ["Operation", "fednode", "Beside", "Its figure", "It syncs", "It signs"]
+    return _table([*columns, "Ratio", "Target", "Result"], (_cells(one, bench) for one in results))
+
+
+def facts(found: Iterable[Fact]) -> str:
+    rows = ([one.title, one.figure, one.target, _result(one.met)] for one in found)
+    return _table(["Measure", "fednode", "Target", "Result"], rows)
+
+
+def _cells(compared: Compared, bench: Bench) -> list[str]:
+    row, beside = compared.row, compared.row.beside
+    names = {
+        "small": f"{bench.small_nodes:,}",
+        "large": f"{bench.large_nodes:,}",
+        "version": compared.version or "(not installed)",
+    }
+    theirs, ratio, result = "none", "none", "**not compared**"
+    if not compared.unavailable:
+        ratios = compared.ratios
+        theirs, result = _figure(compared.theirs, row.is_rate), _result(compared.met)
+        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    return [
+        row.title.format(**names),
+        _figure(compared.ours, row.is_rate),
+        beside.name.format(**names),
+        theirs,
+        beside.syncs,
+        beside.signs,
+        ratio,
+        f"{'at least' if row.is_rate else 'at most'} {row.target:g}",
+        result,
+    ]
+
+
+def _figure(figures: Sequence[float], is_rate: bool) -> str:
+    median = statistics.median(figures)
+    return f"{median:,.0f}/s" if is_rate else f"{median * 1000:.2f} ms"
+
+
+def _result(met: bool) -> str:
+    return "met" if met else "**missed**"
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    head, *body = (f"| {' | '.join(cells)} |" for cells in (columns, *rows))
+    return "\n".join([head, "|---" * len(columns) + "|", *body])
