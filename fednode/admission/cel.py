@@ -33,6 +33,7 @@ MAX_SOURCE_CHARS = 32_768
 MAX_LOOP_PASSES = 9_999
 
 _DISTRIBUTION = "cel-expr-python"
+_MOST_KNOWN = 256
 _HOLDS, _FAILS = Verdict(True), Verdict(False)
 _COMPILE_ERROR = re.compile(r"<input>:(-?\d+):-?\d+: (.*)")
 _UNDECLARED = re.compile(r"undeclared reference to '(.*?)' \(in container")
@@ -51,14 +52,21 @@ class _CelPredicate:
     reads: Reads
     uses: Mapping[str, Use] = field(repr=False, compare=False)
     program: cel.Expression = field(repr=False, compare=False)
+    # Verdicts by input, for one that reads no value: a `when` meets the same few names for ever.
+    known: dict[str | None, Verdict] | None = field(repr=False, compare=False)
 
     def evaluate(self, variables: Mapping[str, object]) -> Verdict:
         try:
             data = {name: cut(variables[name], use) for name, use in self.uses.items()}
+            seen = None if self.known is None else repr(data)
+            if self.known and seen in self.known:
+                return self.known[seen]
             result = self.program.eval(data=data)
             value = result.value()
             if isinstance(value, bool):
-                return _HOLDS if value else _FAILS
+                verdict = _HOLDS if value else _FAILS
+                self._remember(seen, verdict)
+                return verdict
             kind = result.type().name()
             return _failed(str(value) if kind == "ERROR" else f"it gave {kind}, not true or false")
         except Unreadable as error:
@@ -67,6 +75,11 @@ class _CelPredicate:
             if "Iteration budget exceeded" in str(error):
                 return Verdict(False, BUDGET, f"its loops made over {MAX_LOOP_PASSES:,} passes")
             return _failed(f"{type(error).__name__}: {error}")
+
+    def _remember(self, seen: str | None, verdict: Verdict) -> None:
+        known = self.known
+        if known is not None and seen and len(seen) <= _MOST_KNOWN and len(known) < _MOST_KNOWN:
+            known[seen] = verdict
 
 
 @lru_cache(maxsize=1024)
@@ -93,7 +106,8 @@ def compile_cel(source: str) -> Predicate:
         fields=uses.get("fields", Use()).named_keys(),
         state=uses.get("state", Use()).named_keys(),
     )
-    return _CelPredicate(source, runtime.name, reads, uses, program)
+    known: dict[str | None, Verdict] | None = None if uses.keys() & {"fields", "state"} else {}
+    return _CelPredicate(source, runtime.name, reads, uses, program, known)
 
 
 def _compile_error(text: str, source: str) -> BadPredicate:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 # The engine cuts a string short at a NUL, and cannot take a lone surrogate.
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_SCALARS = (int, float, str, type(None))
 _SMALLEST_INT, _LARGEST_INT = -(2**63), 2**64 - 1
 
 # An integer past 64 bits compares with any literal up to this as `_BEYOND_BOUNDS` does.
@@ -55,9 +56,9 @@ class Use:
 def cut(value: object, use: Use) -> object:
     if use.whole:
         return exact(value)
-    if isinstance(value, int | float) or value is None:
+    if isinstance(value, _SCALARS):
         return _cut_scalar(value, use)
-    if isinstance(value, Mapping):
+    if isinstance(value, (dict, Mapping)):
         kept = {} if use.items is None else dict.fromkeys(map(exact, value))
         for key, inner in use.keys.items():
             if key in value:

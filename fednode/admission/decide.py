@@ -140,7 +140,7 @@ def _builtin_failures(case: Case, policy: Policy, decision: pb.Decision) -> Iter
         yield builtin("closed", "The run is closed, and takes no more steps.")
     yield from zone_failures(case)
     yield from authority_failures(case)
-    for label in core.clears:
+    for label in core.clears[:]:
         if policy.clearance_for(label) is None:
             yield builtin("clear", f"The policy has no [[clear]] for the label {label!r}.")
     match core.kind:
@@ -176,7 +176,7 @@ def _checks(case: Case, policy: Policy) -> Iterator[_Check]:
         for gate in gates.values():
             if gate.require is not None:
                 yield _Check(gate.name, None, gate.require, gate.reason)
-    for label in core.clears:
+    for label in core.clears[:]:
         if clearance := policy.clearance_for(label):
             yield _Check(clearance.name, None, clearance.require, clearance.reason)
     if _is_bare_no(case):

@@ -34,7 +34,7 @@ class Variables:
                 variables[name] = getattr(self, name)
         return variables
 
-    @cached_property
+    @property
     def node(self) -> View[pb.Core]:
         return View(NODE_KEYS, self._case.core)
 
@@ -58,7 +58,7 @@ class Variables:
             raise Unavailable("its fields are withheld")
         return {
             field.name: self._value(field)
-            for field in self._case.body.fields
+            for field in self._case.body.fields[:]
             if (names is None or field.name in names) and not field.name.startswith(RESERVED_PREFIX)
         }
 

@@ -86,7 +86,8 @@ class Exchange:
         request = rpc.ResolveRequest(ids=[ref.id for ref in refs], seen=seen)
         reply = self._ask(owner, request, rpc.ResolveResponse)
         try:
-            found = self._checked(owner, reply) if reply.nodes else {}
+            head = self._partition.federation.check_head(reply.head) if reply.nodes else None
+            found = {} if head is None else self._checked(owner, head, reply)
         except FednodeError as error:
             raise BadProof(f"{owner.prefix} sent a node that does not check: {error}") from error
         answered = refs[: max(reply.answered, 1)]
@@ -95,13 +96,14 @@ class Exchange:
                 raise UnresolvedParent(
                     f"{owner.prefix} has no node {ref} that it shares with {self._partition.prefix}"
                 )
-        head = self._partition.federation.check_head(reply.head)
-        sizes = (checkpoint_of(seen).size if seen else 0, head.size)
-        self._watcher.accept(owner, head, {sizes: reply.consistency})
+        if head is not None:
+            sizes = (checkpoint_of(seen).size if seen else 0, head.size)
+            self._watcher.accept(owner, head, {sizes: reply.consistency})
         return {ref: found[ref] for ref in answered}
 
-    def _checked(self, owner: PartitionEntry, reply: rpc.ResolveResponse) -> dict[Ref, Evidence]:
-        head = self._partition.federation.check_head(reply.head)
+    def _checked(
+        self, owner: PartitionEntry, head: VerifiedHead, reply: rpc.ResolveResponse
+    ) -> dict[Ref, Evidence]:
         if head.origin != owner.origin:
             raise BadProof(f"its head is of {head.origin}")
         note = head.vouched_note.to_bytes()

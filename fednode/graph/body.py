@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from fednode.errors import BadProof, Malformed
 from fednode.graph import hashing
-from fednode.graph.hashing import Algorithm, algorithm_of, sized, u32
+from fednode.graph.hashing import Algorithm, algorithm_of, u32
 from fednode.graph.values import MAX_FIELDS, REPR
 from fednode.v1 import node_pb2 as pb
 
@@ -20,26 +20,33 @@ def salt_fields(
     size = algorithm.salt_size
     salts = random(size * (len(fields) + 1))
     body = pb.Body(nonce=salts[:size], fields=fields)
-    for number, field in enumerate(body.fields, 1):
+    for number, field in enumerate(body.fields[:], 1):
         field.salt = salts[number * size : (number + 1) * size]
     return body
 
 
 def field_commitment(field: pb.Field, algorithm: Algorithm) -> bytes:
-    if field.commitment:
-        return field.commitment
-    state = algorithm.new(
-        hashing.FIELD + field.salt + sized(field.name.encode()) + bytes((field.encoding,))
-    )
+    return field.commitment or _commit_to(field, _sized_name(field.name), algorithm)
+
+
+def body_commitment(body: pb.Body, algorithm: Algorithm) -> bytes:
+    fields = body.fields[:]
+    parts = [hashing.BODY, body.nonce, u32(len(fields))]
+    for field in fields:
+        name = _sized_name(field.name)
+        parts += (name, field.commitment or _commit_to(field, name, algorithm))
+    return algorithm.new(b"".join(parts)).digest()
+
+
+def _commit_to(field: pb.Field, name: bytes, algorithm: Algorithm) -> bytes:
+    state = algorithm.new(b"%b%b%b%c" % (hashing.FIELD, field.salt, name, field.encoding))
     state.update(field.value)
     return state.digest()
 
 
-def body_commitment(body: pb.Body, algorithm: Algorithm) -> bytes:
-    parts = [hashing.BODY, body.nonce, u32(len(body.fields))]
-    for field in body.fields:
-        parts += (sized(field.name.encode()), field_commitment(field, algorithm))
-    return algorithm.digest(b"".join(parts))
+def _sized_name(name: str) -> bytes:
+    data = name.encode()
+    return len(data).to_bytes(4) + data
 
 
 def check_opening(body: pb.Body, commitment: bytes) -> None:

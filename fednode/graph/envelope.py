@@ -23,16 +23,17 @@ def seal(core: pb.Core, parents: Sequence[Header]) -> Header:
 
 
 def envelope_of(core: pb.Core, core_bytes: bytes, parents: Sequence[Header]) -> pb.Envelope:
-    partition = core.partition
+    partition, zone = core.partition, core.zone
     depth = 0
-    zones = {qualify(partition, core.zone)} if core.zone else set()
+    zones = {qualify(partition, zone)} if zone else set()
     partitions = {partition}
     histories = set()
     for parent in parents:
         inherited = parent.envelope
         depth = max(depth, inherited.depth + 1)
-        zones.update(inherited.zones)
-        partitions.update(inherited.partitions)
+        # A slice is read in one call, where iterating ends in an exception.
+        zones.update(inherited.zones[:])
+        partitions.update(inherited.partitions[:])
         partitions.add(parent.ref.partition)
         histories.add(inherited.history)
     histories.discard(b"")
@@ -49,7 +50,7 @@ def envelope_of(core: pb.Core, core_bytes: bytes, parents: Sequence[Header]) -> 
         depth=min(depth, MAX_COUNT),
         zones=sorted(zones),
         partitions=sorted(partitions),
-        labels=sorted(labels),
+        labels=sorted(labels) or None,
         history=history_digest(sorted(histories), event, algorithm),
     )
 
@@ -57,9 +58,9 @@ def envelope_of(core: pb.Core, core_bytes: bytes, parents: Sequence[Header]) -> 
 def labels_reaching(core: pb.Core, parents: Sequence[Header]) -> set[str]:
     """Every label on a node before it clears any."""
     partition = core.partition
-    labels = {qualify(partition, label) for label in core.labels}
+    labels = {qualify(partition, label) for label in core.labels[:]}
     for parent in parents:
-        labels.update(parent.envelope.labels)
+        labels.update(parent.envelope.labels[:])
         if parent.ref.partition != partition:
             labels.add(qualify(partition, f"from:{parent.ref.partition}"))
     return labels

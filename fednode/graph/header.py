@@ -15,7 +15,8 @@ from fednode.v1 import node_pb2 as pb
 MAX_HEADER_BYTES = 16 * 2**20
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+# Not frozen, which would make each one several times slower to build.
+@dataclass(slots=True, eq=False)
 class Header:
     raw: bytes
     core: pb.Core
@@ -77,12 +78,12 @@ class Header:
 
 def node_id(raw: bytes, like: bytes) -> bytes:
     """The id of a header, by the algorithm that made the digest `like`."""
-    return algorithm_of(like).digest(hashing.NODE + raw)
+    return algorithm_of(like).new(hashing.NODE + raw).digest()
 
 
 def parents_of(core: pb.Core) -> list[Ref]:
     partition = core.partition
-    return [Ref(link.partition or partition, link.id) for link in core.parents]
+    return [Ref(link.partition or partition, link.id) for link in core.parents[:]]
 
 
 def under_of(core: pb.Core) -> Ref | None:

@@ -21,6 +21,7 @@ MAX_NESTING = 200
 # Fields that fednode adds to a node. No proposal may use the prefix for its own.
 RESERVED_PREFIX = "fednode:"
 
+_BYTES_LIKE = (bytes, bytearray, memoryview)
 _SCALARS = (int, float, bool, type(None))
 _WORTH_REMEMBERING_BYTES = 1024
 _SPLIT_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
@@ -38,11 +39,11 @@ class Unencodable(str):
 
 def encode_fields(values: Mapping[str, object], *, lenient: bool = False) -> list[pb.Field]:
     """Sorted, unsalted fields. `lenient` is for outputs, whose effect has already happened."""
-    if not isinstance(values, Mapping):
+    if not isinstance(values, (dict, Mapping)):
         raise InvalidInput(f"fields must map names to values, not be a {type(values).__name__}")
     fields: list[pb.Field] = []
     room = MAX_BODY_BYTES
-    for name in sorted(check_name("a field's name", name) for name in values):
+    for name in sorted([check_name("a field's name", name) for name in values]):
         try:
             # What cannot fit is refused before it is copied.
             if (least := _least_size(values[name])) > room:
@@ -70,7 +71,7 @@ def decode_value(field: pb.Field) -> Any:
     if field.encoding == BYTES:
         return field.value
     try:
-        value = json.loads(field.value.decode(), object_pairs_hook=without_repeated_keys)
+        value = _decode_json(field.value.decode())
     except MemoryError:
         raise memory_error(f"field {field.name!r:.600}") from None
     except (ValueError, RecursionError) as error:
@@ -104,10 +105,13 @@ def without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return merged
 
 
+_decode_json = json.JSONDecoder(object_pairs_hook=without_repeated_keys).decode
+
+
 def check_body_size(fields: list[pb.Field]) -> None:
     if len(fields) > MAX_FIELDS:
         raise LimitExceeded(f"a node has at most {MAX_FIELDS:,} fields, not {len(fields):,}")
-    if sum(field.ByteSize() for field in fields) > MAX_BODY_BYTES:
+    if sum([field.ByteSize() for field in fields]) > MAX_BODY_BYTES:
         raise _too_large(_sizes(fields))
 
 
@@ -124,16 +128,19 @@ def _too_large(sizes: list[tuple[int, str]]) -> LimitExceeded:
 
 
 def _least_size(value: object) -> int:
-    if isinstance(value, bytes | bytearray | memoryview):
+    if type(value) is str:
+        return len(value) + 2
+    if isinstance(value, _BYTES_LIKE):
         return memoryview(value).nbytes
     return _measure_json(value, MAX_NESTING, {})
 
 
 def _encode(value: object) -> tuple[int, bytes]:
     """For a value that `_least_size` has accepted."""
-    if isinstance(value, bytes | bytearray | memoryview):
+    if isinstance(value, _BYTES_LIKE):
         return BYTES, bytes(value)
-    text = _encode_json(value)
+    # The encoder is slow to start for anything but text.
+    text = repr(value) if type(value) is int else _encode_json(value)
     try:
         data = text.encode()
     except UnicodeEncodeError:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import pairwise
 from typing import NamedTuple
 
 from fednode.admission.case import PREDICATE_FIELD, VALUE_FIELD
@@ -90,8 +89,8 @@ class Drafter:
         self._add_options(core, proposal, record)
         if len(proposal.parents) > MAX_PARENTS:
             raise LimitExceeded(f"a node has at most {MAX_PARENTS:,} parents")
-        edges = [self._edge(parent) for parent in proposal.parents]
-        retry_of = [self._ref(ref) for ref in proposal.retry_of]
+        edges = [self._edge(parent) for parent in proposal.parents[:]]
+        retry_of = [self._ref(ref) for ref in proposal.retry_of[:]]
         return Draft(core, body, edges, _key(proposal.key), record, retry_of)
 
     def _add_options(self, core: pb.Core, proposal: api.Proposal, record: Record) -> None:
@@ -100,7 +99,7 @@ class Drafter:
             raise InvalidInput("only a step has `clears`, `predicate`, `idempotent` or `queued`")
         if proposal.predicate:
             core.predicate = _language(proposal)
-        labels = list(proposal.labels)
+        labels = proposal.labels[:]
         if proposal.observed:
             if step_only or core.kind not in kinds.OBSERVABLE:
                 raise InvalidInput("only a plain prompt, tool or outcome can be observed")
@@ -114,7 +113,7 @@ class Drafter:
             core.clears.extend(name_set("a label", proposal.clears))
         if proposal.under:
             core.under.CopyFrom(self._ref(proposal.under).link(self._partition))
-        audience = list(proposal.share_with)
+        audience = proposal.share_with[:]
         if isinstance(record, DelegationRecord) and record.to is not None:
             audience.append(record.to)
         if audience:
@@ -182,13 +181,15 @@ def _key(key: str) -> str:
 
 
 def _fields(proposal: api.Proposal) -> list[pb.Field]:
-    fields = list(proposal.fields)
-    names = [check_name("a field's name", field.name) for field in fields]
-    if any(a >= b for a, b in pairwise(names)) or any(field.commitment for field in fields):
-        raise InvalidInput("fields must be open, and sorted by names that are distinct")
-    for name in names:
+    fields = proposal.fields[:]
+    names = [""]
+    for field in fields:
+        name = check_name("a field's name", field.name)
+        if name <= names[-1] or field.commitment:
+            raise InvalidInput("fields must be open, and sorted by names that are distinct")
         if name.startswith(RESERVED_PREFIX):
             raise InvalidInput(f"the field {name!r} starts with the reserved {RESERVED_PREFIX!r}")
+        names.append(name)
     if proposal.kind == kinds.MUTATION and VALUE_FIELD not in names:
         raise InvalidInput(f"a mutation holds its new value in the field {VALUE_FIELD!r}")
     if proposal.predicate:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from datetime import datetime, timedelta
 from difflib import get_close_matches
 from itertools import islice
+from operator import attrgetter, is_not
 from typing import Any
 
 from fednode.errors import InvalidInput, LimitExceeded
@@ -77,6 +78,19 @@ class Proposal:
             name=text_of("name", self.name),
             key=text_of("key", self.key),
             actor=text_of("actor", self.actor),
+            parents=parents_of(self.parents),
+        )
+        # Most proposals give none of these, and an empty one costs as much to set as any.
+        if any(map(is_not, _options_of(self), _NO_OPTIONS)):
+            wire.MergeFrom(self._options())
+        if self.predicate is not None:
+            wire.language, wire.predicate = _predicate(self.predicate)
+        if self.fields is not None:
+            wire.fields.extend(encode_fields(self.fields, lenient=self.kind == kinds.OUTCOME))
+        return wire
+
+    def _options(self) -> api.Proposal:
+        return api.Proposal(
             zone=text_of("zone", self.zone),
             under=text_of("under", self.under),
             labels=texts_of("labels", self.labels),
@@ -85,17 +99,15 @@ class Proposal:
             idempotent=flag_of("idempotent", self.idempotent),
             queued=flag_of("queued", self.queued),
             observed=flag_of("observed", self.observed),
-            parents=parents_of(self.parents),
             record=_record(self.record),
         )
-        if self.predicate is not None:
-            wire.language, wire.predicate = _predicate(self.predicate)
-        if self.fields is not None:
-            wire.fields.extend(encode_fields(self.fields, lenient=self.kind == kinds.OUTCOME))
-        return wire
 
 
 _KEYS = [field.name for field in fields(Proposal)]
+_options_of = attrgetter(
+    "zone", "under", "labels", "clears", "share_with", "idempotent", "queued", "observed", "record"
+)
+_NO_OPTIONS = _options_of(Proposal("", "", ""))
 
 
 def ref_of(node: object) -> str:
@@ -108,6 +120,8 @@ def parents_of(parents: object) -> list[api.ProposedParent]:
 
 
 def _parent(parent: object) -> api.ProposedParent:
+    if isinstance(parent, str):
+        return api.ProposedParent(name=text_of("a ref", parent))
     if isinstance(parent, Mapping):
         if "ref" not in parent or not parent.keys() <= {"ref", "takes"}:
             raise InvalidInput("a parent given as an object has the keys 'ref' and 'takes'")
@@ -136,7 +150,9 @@ def text_of(what: str, value: object) -> str:
 def items_of(what: str, values: object) -> list[object]:
     if values is None:
         return []
-    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+    if not isinstance(values, list | tuple) and (
+        isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable)
+    ):
         raise InvalidInput(f"{what} must be a list, not {values!r:.60}")
     items = list(islice(values, _MOST_ITEMS + 1))
     if len(items) > _MOST_ITEMS:

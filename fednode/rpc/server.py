@@ -251,7 +251,9 @@ class Listener(grpc.ServerInterceptor):
         def reflect(requests: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
             with _reporting(context, method, self._observe):
                 bindings[0].identify(context)
-                yield from servicer.ServerReflectionInfo(requests, context)
+                for answer in servicer.ServerReflectionInfo(requests, context):
+                    bindings[0].identify(context)
+                    yield answer
 
         handler = grpc.stream_stream_rpc_method_handler(
             reflect,

@@ -121,8 +121,7 @@ class Client:
 
     def _committed(self, proposal: api.Proposal, receipt: api.Receipt) -> Committed:
         node = Node(Header.load(receipt.header), proposal.fields, index=receipt.index)
-        outcome = node.header.core.outcome
-        if outcome.step_kind == kinds.DELEGATION and not proposal.fields:
+        if not proposal.fields and node.header.core.outcome.step_kind == kinds.DELEGATION:
             # The peer has given it the fields of the reply.
             node = self.get(node)
         return Committed(node, receipt.replayed, receipt.detail)

@@ -6,15 +6,26 @@ import random
 import secrets
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Protocol, TypeVar, cast
 
 from google.protobuf.message import Message
 
 from fednode.daemon.peer import OpenPeer
-from fednode.errors import DatabaseAway, Draining, FednodeError, Fenced, NoAnswer, Overloaded
+from fednode.errors import (
+    DatabaseAway,
+    Draining,
+    FednodeError,
+    Fenced,
+    NoAnswer,
+    Overloaded,
+    Unauthenticated,
+)
+from fednode.graph.refs import is_meant_as_ref
 from fednode.partition.caller import THE_OWNER
 from fednode.rpc.credentials import Credential
 from fednode.rpc.methods import method_for
+from fednode.sdk.sharing import MOST_PART_BYTES, SharedCalls
 from fednode.v1 import api_pb2 as api
 
 M = TypeVar("M", bound=Message)
@@ -27,8 +38,15 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 # After the first two, nothing was done. After the others, that is unknown.
 _NOT_DONE = (Overloaded, Draining)
 _PASSING = (*_NOT_DONE, NoAnswer, Fenced, DatabaseAway)
-# Doing one of these twice would make two secrets, or two records of one disclosure.
-_DONE_ONCE = (api.CreateTokenRequest, api.CreateGrantRequest, api.DiscloseRequest, api.FetchRequest)
+# Doing one of these twice would make two secrets or two records, or undo a later policy.
+_DONE_ONCE = (
+    api.CreateTokenRequest,
+    api.CreateGrantRequest,
+    api.DiscloseRequest,
+    api.FetchRequest,
+    api.ReleaseRequest,
+    api.SetPolicyRequest,
+)
 # A program that seeds `random` must not put all of its workers in step.
 _jitter = random.SystemRandom()
 
@@ -71,12 +89,17 @@ class Remote:
             credential.certificate.encode(),
             secret=credential.secret,
         )
+        self._shared = SharedCalls(
+            lambda request: self._connection.call(request, api.CommitResponse)
+        )
 
     def call(self, request: Message, reply: type[M]) -> M:
         if isinstance(request, api.CommitRequest):
             # A key is what makes the resend safe.
             for proposal in request.proposals:
                 proposal.key = proposal.key or f"~{secrets.token_urlsafe(16)}"
+            if self._is_quick(request):
+                return cast("M", self._retrying(request, partial(self._shared.commit, request)))
         return self._retrying(request, lambda: self._connection.call(request, reply))
 
     def stream(self, request: Message, reply: type[M]) -> Iterator[M]:
@@ -94,19 +117,32 @@ class Remote:
     def close(self) -> None:
         self._connection.close()
 
-    def _retrying(self, request: Message, send: Callable[[], T]) -> T:
-        passing: tuple[type[FednodeError], ...] = (
-            _NOT_DONE if isinstance(request, _DONE_ONCE) else _PASSING
+    def _is_quick(self, request: api.CommitRequest) -> bool:
+        """A large commit, or one that waits for another peer, must hold up no other thread's."""
+        own = f"{self.partition}@"
+        return request.ByteSize() <= MOST_PART_BYTES and all(
+            parent.name.startswith(own) or not is_meant_as_ref(parent.name)
+            for proposal in request.proposals
+            for parent in proposal.parents
         )
-        pause, deadline = _FIRST_PAUSE, None
+
+    def _retrying(self, request: Message, send: Callable[[], T]) -> T:
+        caught: tuple[type[FednodeError], ...] = (
+            Unauthenticated,
+            *(_NOT_DONE if isinstance(request, _DONE_ONCE) else _PASSING),
+        )
+        pause, deadline, doubt = _FIRST_PAUSE, None, None
         while True:
             try:
                 return send()
-            except passing:
+            except caught as error:
+                # An attempt that may have been carried out is graver news than a later refusal.
+                if not isinstance(error, (*_NOT_DONE, Unauthenticated)):
+                    doubt = error
                 # Counted from the first failure, which may itself have taken long to show.
                 now = time.monotonic()
                 deadline = deadline or now + self._retry_for
-                if now >= deadline:
-                    raise
+                if now >= deadline or isinstance(error, Unauthenticated):
+                    raise (doubt or error) from None
             time.sleep(min(pause * _jitter.uniform(0.5, 1.0), deadline - now))
             pause = min(2 * pause, _LONGEST_PAUSE)

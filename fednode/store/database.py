@@ -13,8 +13,9 @@ Row = tuple[Any, ...]
 class Session(Protocol):
     """One connection, used by one thread at a time. Every failure is a StorageFailure."""
 
-    # How many times it has connected.
-    connections: int
+    @property
+    def connections(self) -> int:
+        """How many times it has connected."""
 
     def run(self, sql: str, params: Params = ()) -> None: ...
 

@@ -6,6 +6,7 @@ from array import array
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -16,15 +17,19 @@ from fednode.errors import Damaged, FednodeError
 from fednode.graph.body import body_commitment
 from fednode.graph.hashing import NODE, Algorithm, algorithm_of
 from fednode.graph.header import Header
+from fednode.graph.shape import MAX_COUNT
 from fednode.store.database import Row, Session, placeholders
 from fednode.store.extents import Extent
+from fednode.store.facets import kind_facet, spans_with, time_facet, zone_facet
 from fednode.store.shelves import Shelves
 from fednode.v1 import node_pb2 as pb
 
 _PAGE_ROWS = 500
 _PAGE_BYTES = 2**20
-_EDGE_SPAN = 10_000
-_WITH_EXTENTS = "FROM nodes LEFT JOIN extents USING (position) WHERE position"
+_SPAN = 10_000
+_WITH_EXTENTS = (
+    "FROM nodes JOIN bodies USING (position) LEFT JOIN extents USING (position) WHERE position"
+)
 _SELECT = "SELECT position, short_id, header FROM nodes"
 _UNDER = "lineage IN (SELECT number FROM lineages WHERE name = ? OR (name > ? AND name < ?))"
 
@@ -107,7 +112,7 @@ class Nodes:
 
     def about(self, subject: int, kind: str) -> list[Entry]:
         """The nodes of one kind that annotate a node, oldest first."""
-        sql = f"{_SELECT} WHERE subject = ? AND kind || '' = ? ORDER BY position"
+        sql = f"{_SELECT} WHERE subject = ? AND kind = ? ORDER BY position"
         return [read_entry(row) for row in self._session.all(sql, (subject, kind))]
 
     def outcomes(self, steps: Sequence[int], size: int) -> dict[int, Entry]:
@@ -116,7 +121,7 @@ class Nodes:
         for chunk in chunks(steps):
             sql = (
                 "SELECT position, short_id, header, subject FROM nodes "
-                f"WHERE subject IN ({placeholders(len(chunk))}) AND kind || '' = 'outcome'"
+                f"WHERE subject IN ({placeholders(len(chunk))}) AND kind = 'outcome'"
             )
             rows = self._session.all(sql, chunk)
             found.update({row[3]: read_entry(row) for row in rows if row[0] < size})
@@ -203,30 +208,40 @@ class Nodes:
         return chunk[: 1 + bisect(list(accumulate(row[0] for row in rows)), _PAGE_BYTES)]
 
     def matching(self, wanted: Filter) -> array[int]:
-        """Positions, rising. The narrowest sort of index is used, and the others are masked."""
-        timed = wanted.since is not None or wanted.until is not None
-        plus = " + 0" if wanted.lineage else ""
-        kind = "kind || ''" if wanted.lineage or timed else "kind"
-        zone = "zone || ''" if wanted.lineage or timed or wanted.kind else "zone"
-        clauses = ["position + 0 < ?"]
-        params: list[object] = [wanted.size]
-        if wanted.lineage:
-            clauses.append(_UNDER)
-            # "0" is the character after "/".
-            end = "/" if wanted.one_run else "0"
-            params += (wanted.lineage, f"{wanted.lineage}/", wanted.lineage + end)
-        for clause, value in (
-            (f"time{plus} >= ?", wanted.since),
-            (f"time{plus} < ?", wanted.until),
-            (f"{kind} = ?", wanted.kind or None),
-            (f"{zone} = ?", wanted.zone or None),
-        ):
-            if value is not None:
-                clauses.append(clause)
-                params.append(value)
-        sql = f"SELECT position FROM nodes WHERE {' AND '.join(clauses)} ORDER BY position + 0"
-        with self._session.scan(sql, params) as rows:
-            return array("q", (row[0] for row in rows))
+        """Positions, rising."""
+        tests = {
+            "time >= ?": wanted.since,
+            "time < ?": wanted.until,
+            "kind = ?": wanted.kind or None,
+            "zone = ?": wanted.zone or None,
+        }
+        given = {test: value for test, value in tests.items() if value is not None}
+        found = array("q")
+        for where, params in self._places(wanted):
+            sql = f"SELECT position FROM nodes WHERE {' AND '.join([where, *given])}"
+            with self._session.scan(sql, (*params, *given.values())) as rows:
+                found.extend(sorted(row[0] for row in rows))
+        return found
+
+    def _places(self, wanted: Filter) -> Iterator[tuple[str, Sequence[object]]]:
+        """Where to look, by the narrowest sort of filter that is given."""
+        size, lineage = wanted.size, wanted.lineage
+        if lineage:
+            # "0" is the character after "/". The sum keeps the planner to the lineage's index.
+            end = lineage + ("/" if wanted.one_run else "0")
+            yield f"{_UNDER} AND position + 0 < ?", (lineage, f"{lineage}/", end, size)
+            return
+        if wanted.since is not None or wanted.until is not None:
+            last = MAX_COUNT if wanted.until is None else wanted.until
+            spans = spans_with(self._session, time_facet(wanted.since or 0), time_facet(last), size)
+        elif wanted.kind or wanted.zone:
+            facet = kind_facet(wanted.kind) if wanted.kind else zone_facet(wanted.zone)
+            spans = spans_with(self._session, facet, facet, size)
+        else:
+            spans = [(0, size)]
+        for start, stop in spans:
+            for at in range(start, stop, _SPAN):
+                yield "position >= ? AND position < ?", (at, min(at + _SPAN, stop))
 
     def children(self, parents: Sequence[int], size: int, kind: str = "") -> list[int]:
         found: list[int] = []
@@ -249,13 +264,13 @@ class Nodes:
             "SELECT parent, child FROM edges WHERE parent >= ? AND parent < ? AND child < ? "
             "ORDER BY parent DESC"
         )
-        for end in range(size, 0, -_EDGE_SPAN):
-            yield from self._session.all(sql, (max(end - _EDGE_SPAN, 0), end, size))
+        for end in range(size, 0, -_SPAN):
+            yield from self._session.all(sql, (max(end - _SPAN, 0), end, size))
 
     def count_children(self, parents: Sequence[int], kind: str) -> int:
         sql = (
             "SELECT count(DISTINCT child) FROM edges JOIN nodes ON position = child "
-            f"WHERE parent IN ({placeholders(len(parents))}) AND kind || '' = ?"
+            f"WHERE parent IN ({placeholders(len(parents))}) AND kind = ?"
         )
         return int(self._session.all(sql, (*parents, kind))[0][0])
 
@@ -303,10 +318,8 @@ def read_entry(row: Row) -> Entry:
 
 def read_body(stored: bytes, header: Header) -> pb.Body:
     commitment = header.core.body
-    try:
+    with suppress(DecodeError, TypeError, OverflowError):
         body = pb.Body.FromString(stored)
-    except (DecodeError, TypeError):
-        body = None
-    if body is None or body_commitment(body, algorithm_of(commitment)) != commitment:
-        raise Damaged(f"the stored fields of {header.ref} do not match its header")
-    return body
+        if body_commitment(body, algorithm_of(commitment)) == commitment:
+            return body
+    raise Damaged(f"the stored fields of {header.ref} do not match its header")

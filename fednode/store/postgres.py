@@ -55,7 +55,7 @@ _STUCK_LEASES = 6
 _MISCONFIGURED = re.compile("FATAL: .*(does not exist|authentication failed|no pg_hba.conf entry)")
 _CREATED = re.compile(r"\s*CREATE TABLE (\w+)")
 # By table, the column that holds field values.
-_ERASABLE = {"nodes": "body", "foreign_nodes": "body", "held_spans": "proposals"}
+_ERASABLE = {"bodies": "body", "foreign_nodes": "body", "held_spans": "proposals"}
 
 Connection = psycopg.Connection[Any]
 

@@ -20,16 +20,17 @@ CREATE TABLE lineages (number INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE);
 CREATE TABLE nodes (
     position INTEGER PRIMARY KEY, short_id INTEGER NOT NULL,
     lineage INTEGER NOT NULL, seq INTEGER NOT NULL, kind TEXT NOT NULL, zone TEXT NOT NULL,
-    time INTEGER NOT NULL, key TEXT, subject INTEGER, header BLOB NOT NULL, body BLOB NOT NULL
+    time INTEGER NOT NULL, key TEXT, subject INTEGER, header BLOB NOT NULL
 );
 CREATE INDEX nodes_by_id ON nodes (short_id);
 CREATE UNIQUE INDEX nodes_by_seq ON nodes (lineage, seq);
 CREATE INDEX nodes_by_key ON nodes (lineage, substr(key, 1, 500)) WHERE key IS NOT NULL;
 CREATE INDEX nodes_by_subject ON nodes (subject) WHERE subject IS NOT NULL;
-CREATE INDEX nodes_by_kind ON nodes (kind);
-CREATE INDEX nodes_by_zone ON nodes (zone);
-CREATE INDEX nodes_by_time ON nodes (time);
+CREATE TABLE facets (
+    facet TEXT NOT NULL, block INTEGER NOT NULL, PRIMARY KEY (facet, block)
+) WITHOUT ROWID;
 
+CREATE TABLE bodies (position INTEGER PRIMARY KEY, body BLOB NOT NULL);
 CREATE TABLE extents (
     position INTEGER PRIMARY KEY, object TEXT NOT NULL, start INTEGER NOT NULL,
     length INTEGER NOT NULL

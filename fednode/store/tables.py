@@ -11,9 +11,11 @@ from fednode.graph.hashing import Algorithm
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.store.access_log import AccessLog
+from fednode.store.batching import Batching
 from fednode.store.census import CensusTables
 from fednode.store.database import Session
 from fednode.store.extents import Extent, Extents
+from fednode.store.facets import BLOCK, facets_of
 from fednode.store.foreign import Foreign
 from fednode.store.heads import Heads
 from fednode.store.held_spans import HeldSpans
@@ -22,14 +24,14 @@ from fednode.store.schema import UNSCRUBBED, Meta
 from fednode.store.secrets import Secrets
 from fednode.store.shelves import Shelves
 from fednode.store.timestamps import Timestamps
-from fednode.store.tree import Tree
+from fednode.store.tree import LOWEST_STORED_LEVEL, Tree, tree_row
 from fednode.tlog.frontier import Frontier
 from fednode.tlog.merkle import leaf_hash
 from fednode.v1 import node_pb2 as pb
 
-_CACHED_ITEMS = 4096
+_CACHED_ITEMS = 8192
 _CACHED_HEADER_BYTES = 4096
-_INSERT_NODE = "INSERT INTO nodes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_INSERT_NODE = "INSERT INTO nodes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 
 
 @dataclass(frozen=True)
@@ -72,13 +74,17 @@ class Tables:
 class _Run:
     number: int
     length: int
+    # It began since the caches were last emptied, so they hold every key that it has.
+    is_cached_whole: bool = False
 
 
 class Transaction(Tables):
     """It remembers what it lately wrote or read, until `reload` follows a rollback."""
 
     def __init__(self, session: Session, owner: Owner) -> None:
-        super().__init__(session, owner)
+        self._batching = Batching(session)
+        super().__init__(self._batching, owner)
+        self._keyed: dict[tuple[int, str], Entry] = {}
         self._runs: dict[str, _Run] = {}
         self._recent: dict[Ref, Entry] = {}
         self._marks: dict[tuple[str, str], Entry | None] = {}
@@ -87,6 +93,7 @@ class Transaction(Tables):
     def reload(self) -> None:
         self._runs.clear()
         self._recent.clear()
+        self._keyed.clear()
         self._marks.clear()
         self.frontier = Frontier.read(self.nodes.size(), self.tree.reader())
 
@@ -95,7 +102,10 @@ class Transaction(Tables):
 
     def by_key(self, lineage: str, key: str) -> Entry | None:
         run = self._run(lineage)
-        return None if run is None else self.nodes.by_key(run.number, key)
+        if run is None:
+            return None
+        entry = self._keyed.get((run.number, key))
+        return entry if entry or run.is_cached_whole else self.nodes.by_key(run.number, key)
 
     def next_seq(self, lineage: str) -> int:
         run = self._run(lineage)
@@ -134,24 +144,38 @@ class Transaction(Tables):
         subject = parents[0].position if core.kind in kinds.ABOUT_FIRST_PARENT else None
         indexed = (run.number, core.seq, core.kind, core.zone, core.time, key or None, subject)
         stored = body.SerializeToString() if extent is None else self._skeleton(body)
-        self.session.run(_INSERT_NODE, (position, short_id(id), *indexed, header.raw, stored))
+        insert = self._batching.insert
+        insert(_INSERT_NODE, (position, short_id(id), *indexed, header.raw))
+        insert("INSERT INTO bodies VALUES (?, ?)", (position, stored))
         if extent is not None:
             self.extents.add(position, extent)
-        if parents:
-            edges = [(parent.position, position) for parent in parents]
-            self.session.run_many("INSERT INTO edges VALUES (?, ?)", edges)
-        self.tree.add(self.frontier.append(leaf_hash(id)))
+        for parent in parents:
+            insert("INSERT INTO edges VALUES (?, ?)", (parent.position, position))
+        for level, index, digest in self.frontier.append(leaf_hash(id)):
+            if level >= LOWEST_STORED_LEVEL:
+                insert("INSERT INTO tree VALUES (?, ?)", tree_row(level, index, digest))
+        if position % BLOCK == BLOCK - 1:
+            for facet in facets_of(self.session, position // BLOCK):
+                insert("INSERT INTO facets VALUES (?, ?)", (facet, position // BLOCK))
         run.length += 1
         entry = Entry(position, header)
-        if len(header.raw) <= _CACHED_HEADER_BYTES:
-            _make_room(self._recent)
-            self._recent[header.ref] = entry
+        if len(header.raw) + len(key) > _CACHED_HEADER_BYTES:
+            run.is_cached_whole = False
+            return entry
+        if len(self._recent) >= _CACHED_ITEMS:
+            self._recent.clear()
+            self._keyed.clear()
+            for other in (run, *self._runs.values()):
+                other.is_cached_whole = False
+        self._recent[header.ref] = entry
+        if key:
+            self._keyed[run.number, key] = entry
         return entry
 
     def replace_body(self, entry: Entry, body: pb.Body) -> None:
         """The old bytes stay in the files until the store is scrubbed."""
         table = (
-            "nodes SET body = ? WHERE position"
+            "bodies SET body = ? WHERE position"
             if entry.position >= 0
             else "foreign_nodes SET body = ? WHERE number"
         )
@@ -160,7 +184,7 @@ class Transaction(Tables):
         self.meta.set(UNSCRUBBED, "yes")
 
     def move_body(self, entry: Entry, body: pb.Body, extent: Extent) -> None:
-        sql = "UPDATE nodes SET body = ? WHERE position = ?"
+        sql = "UPDATE bodies SET body = ? WHERE position = ?"
         self.session.run(sql, (self._skeleton(body), entry.position))
         self.extents.remove(entry.position)
         self.extents.add(entry.position, extent)
@@ -178,7 +202,7 @@ class Transaction(Tables):
 
     def _new_run(self, lineage: str) -> _Run:
         # The position of a run's first node numbers the run.
-        run = _Run(self.frontier.size, 0)
+        run = _Run(self.frontier.size, 0, is_cached_whole=True)
         self.session.run("INSERT INTO lineages VALUES (?, ?)", (run.number, lineage))
         _make_room(self._runs)
         self._runs[lineage] = run
@@ -186,7 +210,7 @@ class Transaction(Tables):
 
 
 def _make_room(
-    cache: dict[str, _Run] | dict[Ref, Entry] | dict[tuple[str, str], Entry | None],
+    cache: dict[str, _Run] | dict[tuple[str, str], Entry | None],
 ) -> None:
     if len(cache) >= _CACHED_ITEMS:
         cache.clear()

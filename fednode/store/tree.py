@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable
 
 from fednode.errors import Damaged
 from fednode.graph.hashing import Algorithm
@@ -19,11 +18,6 @@ class Tree:
     def __init__(self, session: Session, algorithm: Algorithm) -> None:
         self._session = session
         self._algorithm = algorithm
-
-    def add(self, completed: Iterable[tuple[int, int, bytes]]) -> None:
-        for level, index, digest in completed:
-            if level >= LOWEST_STORED_LEVEL:
-                self._session.run("INSERT INTO tree VALUES (?, ?)", tree_row(level, index, digest))
 
     def ids(self, start: int, end: int) -> list[bytes]:
         sql = (

@@ -136,14 +136,15 @@ class Writer:
             session.run("SAVEPOINT job")
         try:
             job.result = job.work(self._transaction)
+            if not alone:
+                session.run("RELEASE job")
         except Exception as error:
             job.error = error
             if alone:
                 raise
             session.run("ROLLBACK TO job")
-            self._transaction.reload()
-        if not alone:
             session.run("RELEASE job")
+            self._transaction.reload()
 
     def _check_nothing_lost(self) -> None:
         """A new connection may be to a replica that was behind."""

@@ -134,7 +134,10 @@ def test_a_peer_rides_out_a_crash_of_its_database_and_refuses_one_that_lost_entr
             assert eventually(lambda: answer_of(peer)) == kept
 
             # As a replica that was behind would be, once it is promoted.
-            execute(server.url(), "DELETE FROM nodes WHERE position = 1")
+            execute(
+                server.url(),
+                "DELETE FROM nodes WHERE position = 1; DELETE FROM bodies WHERE position = 1",
+            )
             server.crash()
             server.start()
             for attempt in (lambda: peer.commit(proposal("after", 1)), peer.anchor):

@@ -133,9 +133,14 @@ def test_under_overload_every_step_is_committed_once(tmp_path, size, settings):
         ThreadPoolExecutor(24) as pool,
     ):
 
+        def commit(name):
+            # Threads that shared a connection would share their calls too.
+            with fednode.connect(tmp_path, retry_for=120) as own:
+                return own.commit(step(name, size)).name
+
         def refused_enough():
             batch = [f"step-{len(names) + number}" for number in range(48)]
-            names.extend(pool.map(lambda name: bank.commit(step(name, size)).name, batch))
+            names.extend(pool.map(commit, batch))
             return scrape(address)["fednode_calls_total", "overloaded", "Commit"] >= 10
 
         eventually(refused_enough)

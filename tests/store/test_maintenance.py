@@ -39,7 +39,7 @@ def filled(tmp_path_factory):
             job.call("tool", "lookup", dict)
             run.receive(job.reply(verdict="clear"))
             run.mutate("limit", 5)
-            for number in range(20):
+            for number in range(62):
                 run.call(
                     "tool", "work", dict, {"number": number, "long": "x" * 5000 * (number == 7)}
                 )
@@ -81,11 +81,10 @@ def flipped(value, rng):
 @pytest.mark.parametrize(
     ("table", "column"),
     [
-        *(
-            ("nodes", one)
-            for one in ("header", "body", "short_id", "kind", "zone", "time", "subject")
-        ),
+        *(("nodes", one) for one in ("header", "short_id", "kind", "zone", "time", "subject")),
         *(("foreign_nodes", one) for one in ("header", "body", "inclusion", "position")),
+        ("bodies", "body"),
+        ("facets", "facet"),
         ("tree", "hash"),
         ("extents", "length"),
         ("extents", "object"),
@@ -112,8 +111,10 @@ def test_a_flipped_bit_is_found_and_never_served(filled, folder, table, column):
         )
         found = problems(folder)
         assert found
-        if table == "nodes":
-            (first,), *_ = sql(filled, f"SELECT min(position) FROM nodes WHERE {column} = ?", value)
+        if table in ("nodes", "bodies"):
+            (first,), *_ = sql(
+                filled, f"SELECT min(position) FROM {table} WHERE {column} = ?", value
+            )
             assert found[0].index == first
         if column in ("header", "body", "hash"):
             try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from fednode.partition.fsck.evidence import check_evidence
 from fednode.partition.fsck.findings import Findings, require
 from fednode.partition.walks import held
 from fednode.store.database import placeholders
+from fednode.store.facets import BLOCK, facets_of
 from fednode.store.nodes import Entry, chunks, read_entry
 from fednode.store.schema import UNSCRUBBED
 from fednode.store.tables import Tables
@@ -99,8 +101,10 @@ class _Walk:
         with findings.noting():
             self._trees.finish(findings)
             self._marks.finish(findings)
+            self._check_facets()
             for table, expected in (
                 ("nodes", findings.nodes),
+                ("bodies", findings.nodes),
                 ("edges", self._edge_count),
                 ("tree", self._trees.hashes),
                 ("lineages", len(self._trees.runs)),
@@ -172,6 +176,17 @@ class _Walk:
             body = self._tables.body(subject, values=False)
         kept = [one.name for one in (body.fields if body else ()) if not one.commitment]
         require(not set(kept) & set(names), f"{subject.header.ref} still holds what this erased")
+
+    def _check_facets(self) -> None:
+        session, stored = self._tables.session, defaultdict(set)
+        with session.scan("SELECT facet, block FROM facets") as rows:
+            for facet, block in rows:
+                stored[block].add(facet)
+        for block in range(self._findings.nodes // BLOCK):
+            if stored.pop(block, None) != facets_of(session, block):
+                where = f"the {BLOCK} entries from {block * BLOCK}"
+                self._findings.add(f"the index of kinds, zones and times is wrong for {where}")
+        require(not stored, "the index of kinds, zones and times goes beyond the log")
 
     def _check_edges(self) -> None:
         edges, self._edges = self._edges, []
