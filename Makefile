@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 PROTO_OUT ?= .
 FUZZ_SECONDS ?= 30
 
-.PHONY: demo test crashes fuzz lint proto
+.PHONY: demo test crashes fuzz bench lint proto
 
 demo: $(RUNNABLE)
 	@$(BIN)/fednode demo
@@ -20,6 +20,9 @@ crashes: $(INSTALLED)
 fuzz: $(INSTALLED)
 	$(INSTALL) atheris
 	$(BIN)/python -m tests.fuzz --seconds $(FUZZ_SECONDS)
+
+bench: $(INSTALLED)
+	@$(BIN)/python -m benchmarks $(BENCH)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

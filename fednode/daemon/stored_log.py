@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 
 from fednode.daemon.directory import PeerDirectory
 from fednode.daemon.storage import snapshot
@@ -42,7 +43,7 @@ class StoredLog:
         self.log = log_of(lambda: nullcontext(tables))
 
     def newest(self) -> VerifiedHead:
-        anchors = self._anchors()
+        anchors = self._anchors
         if not anchors:
             raise _no_anchor(self._directory)
         return anchors[-1]
@@ -53,7 +54,7 @@ class StoredLog:
         entry = self._tables.nodes.by_id(ref.id) if ref.partition == prefix else None
         if entry is None:
             raise NotFound(f"the log of {prefix} does not hold {ref}")
-        covering = [one for one in self._anchors() if one.has_quorum and one.size > entry.position]
+        covering = [one for one in self._anchors if one.has_quorum and one.size > entry.position]
         if not covering:
             raise NotAnchored(
                 f"no anchor with a quorum covers {ref}",
@@ -68,6 +69,7 @@ class StoredLog:
             raise Damaged(f"the stored log does not match its anchor: {error}") from None
         return proof
 
+    @cached_property
     def _anchors(self) -> list[VerifiedHead]:
         """Of the present generation, oldest first."""
         federation = self._directory.federation()
