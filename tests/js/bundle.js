@@ -33,7 +33,7 @@ function readBundle(file) {
   const bundle = { manifests: every("manifest"), fork: next("fork"), sections: [] };
   for (let head; !bundle.fork && (head = next("head")); ) {
     const section = { ...head, entries: every("entry"), inclusion: next("inclusion") };
-    check(section.inclusion, "a section has no inclusion proof");
+    need(section.inclusion, "inclusion", "a section has no inclusion proof");
     for (const kind of AFTER_INCLUSION) section[kind] = [];
     for (let kind; AFTER_INCLUSION.includes((kind = records[at]?.which)); ) section[kind].push(next(kind));
     bundle.sections.push(section);

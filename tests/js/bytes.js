@@ -16,6 +16,15 @@ function need(condition, code, message) {
   if (!condition) throw new Refused(code, message);
 }
 
+/** Run `check`, and give its refusal another code. */
+function refusedAs(code, check) {
+  try {
+    return check();
+  } catch (error) {
+    throw error instanceof Refused ? new Refused(code, error.message) : error;
+  }
+}
+
 const EMPTY = Buffer.alloc(0);
 const ZERO = Buffer.alloc(32);
 const LIMIT = 2n ** 63n;
@@ -70,5 +79,5 @@ function groupBy(items, keyOf) {
 
 module.exports = {
   ALGORITHMS, EMPTY, LIMIT, NewerFormat, Refused, ZERO, base64, compare, groupBy, hash, hex,
-  isSortedSet, join, label, need, sha256, sized, sortedSet, u32, u64, utf8,
+  isSortedSet, join, label, need, refusedAs, sha256, sized, sortedSet, u32, u64, utf8,
 };

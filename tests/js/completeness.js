@@ -1,34 +1,36 @@
 // The checks under "Completeness" and "Generations" in docs/formats/bundle.md.
 const { groupBy, hex, need } = require("./bytes");
 const { logsOf } = require("./graph");
-const { isUnder, ownerAmong } = require("./names");
+const { isUnder } = require("./names");
 const { rootOf } = require("./tree");
 
-/** Compare a census proof with its log's shown nodes. Gives the runs that it shows to be whole. */
-function wholeRuns({ lineage, runs, size }, log) {
+/** Compare a census proof with its log's known entries. Gives the runs that it shows to be whole. */
+function wholeRuns({ lineage, runs, size }, log, nodes) {
   const check = (condition, name) => need(condition, "false-census", `the census is false about ${name}`);
-  const covered = log.filter(({ node }) => isUnder(node.core.lineage, lineage));
+  const covered = log.filter(({ core }) => isUnder(core.lineage, lineage));
   const whole = new Set();
-  for (const [name, shown] of groupBy(covered, ({ node }) => node.core.lineage)) {
+  for (const [name, known] of groupBy(covered, ({ core }) => core.lineage)) {
     const { count, root } = runs.find((run) => run.lineage === name) ?? { count: 0n };
-    check(shown.every(({ index, node }) => index < size === node.core.seq < count), name);
-    const counted = shown.filter(({ index }) => index < size).map(({ node }) => node.id);
+    check(known.every(({ index, core }) => (index < size) === (core.seq < count)), name);
+    const counted = known.filter(({ index }) => index < size).map(({ id }) => id);
     if (count === 0n || BigInt(counted.length) < count) continue;
     check(rootOf(counted).equals(root), name);
-    if (shown.every(({ index, node }) => index < size || node.core.census)) whole.add(name);
+    if (known.every(({ index, core, ref }) => (index < size ? nodes.has(ref) : core.census))) whole.add(name);
   }
   return whole;
 }
 
 class Completeness {
   constructor(sections, nodes, manifest) {
-    const logs = logsOf(nodes);
+    const logs = logsOf(sections);
     this.nodes = nodes;
+    this.manifest = manifest;
+    this.acrossGap = new Set(sections.filter(({ gap, isAnchor }) => gap && isAnchor).map(({ partition }) => partition));
     this.prefixes = [...manifest.listed.keys()];
     this.runs = groupBy(nodes.values(), ({ core }) => core.lineage);
     const all = sections.flatMap((section) => section.proofs.map((proof) => {
       const dated = { ...section, ...proof, size: section.head.size - 1n };
-      return { ...dated, whole: wholeRuns(dated, logs.get(section.head.origin) ?? []) };
+      return { ...dated, whole: wholeRuns(dated, logs.get(section.head.origin), nodes) };
     }));
     const superseded = (proof) =>
       sections.some(({ partition, generation }) => partition === proof.partition && generation > proof.generation);
@@ -50,9 +52,9 @@ class Completeness {
 
   /** What the censuses list at or under `lineage`, and the partitions whose census is lacking. */
   survey(lineage) {
-    const owner = ownerAmong(this.prefixes, lineage);
-    const asked = this.prefixes.filter((prefix) => prefix === owner || isUnder(prefix, lineage));
-    const scope = (partition) => (partition === owner ? lineage : partition);
+    const owns = (partition) => this.manifest.owns(partition, lineage);
+    const asked = this.prefixes.filter((prefix) => owns(prefix) || isUnder(prefix, lineage));
+    const scope = (partition) => (owns(partition) ? lineage : partition);
     const lacking = asked.filter((partition) => !this.newest(partition, scope(partition)));
     const listed = this.witnessed.filter((proof) => !proof.gap).flatMap(({ runs }) => runs.map((run) => run.lineage));
     const under = (names) => [...new Set(names)].filter((name) => isUnder(name, lineage));
@@ -60,7 +62,7 @@ class Completeness {
   }
 
   reportLacking(lineage, lacking, find) {
-    const gap = this.witnessed.some((proof) => proof.gap && lacking.includes(proof.partition));
+    const gap = lacking.some((partition) => this.acrossGap.has(partition));
     find(gap ? "generation-gap" : "no-census", `no census covers ${lineage}`);
   }
 
@@ -71,8 +73,8 @@ class Completeness {
       const runs = new Set([...listed, ...shown]);
       if (lineage === expected && !covered) this.reportLacking(lineage, lacking, find);
       if (lineage === expected && covered && runs.size === 0) find("no-such-run", `nothing is under ${lineage}`);
-      if (!covered) continue;
       for (const run of runs) {
+        if (!this.prefixes.some((partition) => this.manifest.owns(partition, run) && this.newest(partition, run))) continue;
         if (!this.isWhole(run)) find("incomplete-run", `${run} is not whole`);
         for (const { core, id } of this.runs.get(run) ?? []) {
           if (core.delegation) lineages.add(`${core.delegation.to}/delegated/${hex(id)}`);
@@ -81,10 +83,11 @@ class Completeness {
     }
   }
 
-  expectList(lineage, find) {
-    const { covered, lacking, listed, shown } = this.survey(lineage);
-    if (!covered) this.reportLacking(lineage, lacking, find);
-    else if (shown.some((run) => !listed.includes(run))) find("incomplete-list", `a run under ${lineage} is not listed`);
+  /** A bundle with no node must list a run, or prove that some lineage has none. */
+  expectAnAnswer(lineages, find) {
+    const surveys = lineages.map((lineage) => this.survey(lineage));
+    if (surveys.some(({ covered, listed }) => covered || listed.length)) return;
+    surveys.forEach(({ lacking }, i) => this.reportLacking(lineages[i], lacking, find));
   }
 
   expectRef(expected, find) {

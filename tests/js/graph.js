@@ -7,7 +7,7 @@ const { ABOUT_A_PARENT, STEPS } = require("./header");
 const SUBJECT_KINDS = {
   outcome: STEPS,
   dispatch: STEPS,
-  verification: STEPS,
+  verification: ["outcome"],
   divergence: [...STEPS, "refusal"],
   approval: ["refusal"],
   revocation: ["policy", "grant"],
@@ -19,7 +19,6 @@ function gather(sections) {
   for (const { head, nodes: entries, witnessed } of sections) {
     for (const entry of entries) {
       const known = nodes.get(entry.ref) ?? { ...entry, places: new Map(), opened: [] };
-      need((known.places.get(head.origin) ?? entry.index) === entry.index, "repeated-seq", "a node is in its log twice");
       known.places.set(head.origin, entry.index);
       known.opened = [...new Set([...known.opened, ...entry.opened])];
       known.body ??= entry.body;
@@ -30,14 +29,16 @@ function gather(sections) {
   return nodes;
 }
 
-/** For each log, its shown nodes as `{index, node}`, in order. */
-function logsOf(nodes) {
-  const placed = [...nodes.values()].flatMap((node) => [...node.places].map(([origin, index]) => ({ origin, index, node })));
-  return groupBy(placed.sort((a, b) => Number(a.index - b.index)), ({ origin }) => origin);
+/** For each log, its known entries in order: the shown nodes, and the census of each anchor. */
+function logsOf(sections) {
+  return new Map([...groupBy(sections, ({ head }) => head.origin)].map(([origin, own]) => {
+    const byIndex = new Map(own.flatMap(({ leaves }) => leaves.map((leaf) => [leaf.index, leaf])));
+    return [origin, [...byIndex.values()].sort((a, b) => Number(a.index - b.index))];
+  }));
 }
 
 function checkOrder(log) {
-  for (const run of groupBy(log.map(({ node }) => node.core), (core) => core.lineage).values()) {
+  for (const run of groupBy(log.map(({ core }) => core), (core) => core.lineage).values()) {
     need(run.every(({ seq }, i) => i === 0 || run[i - 1].seq < seq), "repeated-seq", "seq does not rise");
   }
 }
@@ -55,6 +56,11 @@ function checkParents(node, parents) {
   need(Object.entries(envelopeOf(node, parents)).every(follows), "envelope", `the envelope of ${node.ref} is false`);
 }
 
+function inheritedZone(partition, parents) {
+  const zones = new Set(parents.filter(({ core }) => core.partition === partition).map(({ core }) => core.zone));
+  return zones.size === 1 ? [...zones][0] : "";
+}
+
 function checkSubject({ core, under }, [subject, ...further]) {
   const fits = (condition) => need(condition, "subject", `a ${core.kind} does not fit its subject`);
   if (!subject) return;
@@ -65,19 +71,23 @@ function checkSubject({ core, under }, [subject, ...further]) {
   }
   if (!ABOUT_A_PARENT.includes(core.kind)) return;
   fits(subject.core.lineage === core.lineage && SUBJECT_KINDS[core.kind].includes(subject.core.kind));
-  if (core.outcome) fits(core.outcome.stepKind === subject.core.kind && core.outcome.stepName === subject.core.name);
+  if (core.outcome) fits(core.outcome.stepKind === subject.core.kind && (core.outcome.stepName || core.name) === subject.core.name);
+  else fits(further.length === 0);
   if (!further.every(Boolean)) return;
-  fits(core.outcome ? further.every((parent) => !parent.core.refusal) : further.length === 0);
-  if (!["approval", "revocation"].includes(core.kind)) fits(under === subject.under);
+  fits(further.every((parent) => !parent.core.refusal));
+  if (!["approval", "revocation"].includes(core.kind)) {
+    fits(under === subject.under && core.zone === inheritedZone(core.partition, [subject, ...further]));
+  }
   if (core.outcome) fits(core.observed === subject.core.observed);
   if (core.outcome && subject.core.delegation) {
-    const replies = further.filter((parent) => parent.core.reply).map((parent) => parent.core.reply.status);
-    fits((replies.length ? replies : ["failed", "retry"]).some((status) => status.replace("done", "ok") === core.outcome.status));
+    const { to } = subject.core.delegation;
+    const reply = further.find((parent) => parent.core.reply && parent.under === subject.ref && parent.core.partition === to);
+    fits((reply ? [reply.core.reply.status.replace("done", "ok")] : ["failed", "retry"]).includes(core.outcome.status));
   }
 }
 
-function checkNodes(nodes) {
-  for (const log of logsOf(nodes).values()) checkOrder(log);
+function checkNodes(nodes, sections) {
+  for (const log of logsOf(sections).values()) checkOrder(log);
   const recorded = new Set();
   for (const node of nodes.values()) {
     const parents = node.parents.map((ref) => nodes.get(ref));

@@ -42,7 +42,6 @@ function checkLinks(core) {
   check(parents.length <= 100000 && isDistinct(parents.map((link) => target(core, link))), "a parent is repeated");
   check(!ABOUT_A_PARENT.includes(kind) || parents[0]?.partition === "", `a ${kind} has no local subject`);
   check(kind !== "erasure" || (parents.length === 1 && parents[0].takes.length > 0), "an erasure names no field");
-  check(kind !== "binding" || (parents.length === 0 && core.seq === 0n), "a binding does not start its run");
 }
 
 function checkGate(core) {
@@ -67,7 +66,6 @@ function checkCore(core) {
   check(lineage.includes("/_") === OWN_EVENTS.includes(kind), "a reserved lineage is for own events");
   check(core.seq < LIMIT && core.time < YEAR_10000 && ALGORITHMS.has(core.body.length), "wrong seq, time or body");
   check([core.audience, core.labels, core.clears].every(isSmallSet), "a list is no sorted set");
-  check(core.audience.every(isPartition), "an audience is of partitions");
   check(core.which === (kind in RECORD_RULES ? kind : null), `a ${kind} has the wrong record`);
   check(!core.which || RECORD_RULES[kind](core[kind], core), `a ${kind}'s record is malformed`);
   checkLinks(core);

@@ -2,7 +2,7 @@
 const { hex, need, sha256 } = require("./bytes");
 const { isUnder, ownerAmong } = require("./names");
 const { cosignedAt, parseNote, signedBy } = require("./note");
-const { parseVersion, splitFile } = require("./statements");
+const { parseVersion } = require("./statements");
 const { EMPTY_ROOT, sameTree } = require("./tree");
 
 const check = (condition, message) => need(condition, "manifest", message);
@@ -68,12 +68,13 @@ class Manifest {
   valueOf = new Map();
   keyOfLine = new Map();
 
-  constructor(file) {
-    for (const version of splitFile(file)) this.add(version);
+  constructor(versions) {
+    this.versions = versions;
+    for (const version of versions) this.add(version);
     check(this.texts.length > 0, "the manifest is empty");
   }
 
-  /** Take the next version, or one that is held. A refused one changes nothing. */
+  /** Take the next version, or one that is held. */
   add(bytes) {
     const note = parseNote(bytes, "manifest");
     const version = parseVersion(note.text);
@@ -82,16 +83,15 @@ class Manifest {
     check(version.number === this.texts.length + 1 && version.previous === previous, "not the next version");
     const after = applied(this.state, version);
     checkState(after);
-    const roles = this.checkRoles(after);
+    this.assignRoles(after);
     this.checkPrefixes(version);
     this.checkHeads(version, after);
     this.checkSignatures(note, version, after);
-    Object.assign(this, roles);
     this.record(note.text, version, after);
   }
 
-  checkRoles(after) {
-    const [roleOf, valueOf, keyOfLine] = [this.roleOf, this.valueOf, this.keyOfLine].map((map) => new Map(map));
+  assignRoles(after) {
+    const { roleOf, valueOf, keyOfLine } = this;
     for (const [role, value, key] of rolesIn(after)) {
       check(!roleOf.has(value) || valueOf.get(role) === value, `${role} was used before`);
       check(!key || (keyOfLine.get(key.line) ?? key.text) === key.text, "two keys share a name and id");
@@ -99,7 +99,6 @@ class Manifest {
       valueOf.set(role, value);
       if (key) keyOfLine.set(key.line, key.text);
     }
-    return { roleOf, valueOf, keyOfLine };
   }
 
   checkPrefixes(version) {

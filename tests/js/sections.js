@@ -1,5 +1,5 @@
 // The checks under "Sections" and "Fork proofs" in docs/formats/bundle.md.
-const { ALGORITHMS, NewerFormat, Refused, hex, need } = require("./bytes");
+const { ALGORITHMS, NewerFormat, Refused, hex, need, refusedAs } = require("./bytes");
 const { openBody } = require("./body");
 const { checkCensusProof } = require("./census");
 const { idOf, parseHeader } = require("./header");
@@ -31,9 +31,10 @@ function provenEntries({ census, entries, inclusion }, head) {
 /** The later heads, once every proof that ties the section's head to another size holds. */
 function laterHeads(section, head) {
   const holds = (condition) => need(condition, "consistency", "a consistency proof does not hold");
-  for (const prefix of section.prefix) holds(consistent(prefix, head, prefix.hashes));
+  for (const prefix of section.prefix) holds(prefix.size > 0n && consistent(prefix, head, prefix.hashes));
   for (const stamp of section.timestamp) {
-    if (stamp.size || stamp.root.length || stamp.hashes.length) holds(consistent(head, stamp, stamp.hashes));
+    const isOwn = !(stamp.size || stamp.root.length || stamp.hashes.length);
+    holds(isOwn || (stamp.size > head.size && consistent(head, stamp, stamp.hashes)));
   }
   return section.consistency.map(({ note, hashes }) => {
     const later = parseHead(note);
@@ -62,6 +63,7 @@ function checkCensuses(section, nodes) {
   for (const proof of section.censusProof) checkCensusProof(core.partition, core.census.root, proof);
 }
 
+/** What the section proves, or null if the manifest does not vouch for its head. */
 function checkSection(section, manifest, find) {
   const head = parseHead(section.note);
   const nodes = provenEntries(section, head);
@@ -71,12 +73,14 @@ function checkSection(section, manifest, find) {
   judged.push(manifest.judge(head, judged.some(Boolean)));
   if (judged.includes(null)) find("untrusted-head", `the manifest does not vouch for a head of ${head.origin}`);
   checkCensuses(section, nodes);
-  const { partition, generation } = manifest.terms.find(({ origin }) => origin === head.origin) ?? {};
-  if (judged.at(-1)) checkOwnership(manifest, partition, nodes, section.censusProof);
+  if (!judged.at(-1)) return null;
+  const { partition, generation } = manifest.terms.find(({ origin }) => origin === head.origin);
+  checkOwnership(manifest, partition, nodes, section.censusProof);
   const known = [head, ...section.prefix];
   return {
     head, partition, generation,
-    trees: [...known, ...later],
+    trees: [...known, ...later.filter((_, i) => judged[i])],
+    isAnchor: section.census.length > 0,
     leaves: nodes,
     nodes: nodes.slice(0, section.entries.length),
     proofs: section.censusProof,
@@ -100,9 +104,12 @@ function checkOneHistory(sections) {
 
 /** Always refuses: the code says whether the proof convicts the log. */
 function refuseFork({ smaller, larger, prefixRoot, hashes }, manifest) {
-  const [first, second] = [smaller, larger].map(parseHead);
-  need(manifest.judge(first) && manifest.judge(second), "untrusted-head", "the manifest does not vouch for a head");
-  const prefix = { size: first.size, root: first.size === second.size ? second.root : prefixRoot };
+  const [first, second] = [smaller, larger].map((note) => {
+    const head = refusedAs("bad-fork-proof", () => parseHead(note));
+    need(refusedAs("bad-fork-proof", () => manifest.judge(head)), "untrusted-head", "a head is not vouched for");
+    return head;
+  });
+  const prefix = { size: first.size, root: prefixRoot.length ? prefixRoot : second.root };
   const holds = first.origin === second.origin && consistent(prefix, second, hashes) && !sameTree(prefix, first);
   throw new Refused(holds ? "fork" : "bad-fork-proof", `a fork proof against ${first.origin}`);
 }

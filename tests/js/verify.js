@@ -8,17 +8,21 @@ const { Completeness } = require("./completeness");
 const { checkHistories, checkNodes, checkQuorum, gather } = require("./graph");
 const { Manifest } = require("./manifest");
 const { isLineage, isRef } = require("./names");
+const { parseNote } = require("./note");
 const { checkOneHistory, checkSection, refuseFork } = require("./sections");
+const { splitFile } = require("./statements");
 
 const USAGE = "usage: node verify.js BUNDLE --trust MANIFEST [--expect LINEAGE|REF]...\n       node verify.js --batch JOBS.json";
 const EXIT = { verified: 0, invalid: 1, error: 2, insufficient: 3, untrusted: 4 };
 const CODES = {
   untrusted: ["manifest", "untrusted-head"],
-  insufficient: ["no-quorum", "missing-node", "no-census", "generation-gap", "incomplete-run", "no-such-run", "incomplete-list"],
+  insufficient: ["no-quorum", "missing-node", "no-census", "generation-gap", "incomplete-run", "no-such-run"],
 };
-const LEFT_OUT = ["decisions", "timestamps", "zones of annotations"];
+const LEFT_OUT = ["decisions", "timestamps"];
 
 const verdictOf = (code) => Object.keys(CODES).find((verdict) => CODES[verdict].includes(code)) ?? "invalid";
+const worstOf = (findings) =>
+  ["invalid", "untrusted", "insufficient"].find((verdict) => findings.some((one) => one.verdict === verdict)) ?? "verified";
 
 /** Run `check`, and make a finding of its refusal. */
 function attempt(check, find) {
@@ -31,29 +35,34 @@ function attempt(check, find) {
   }
 }
 
-function examine(file, manifest, expect, find) {
-  const bundle = readBundle(file);
-  for (const version of bundle.manifests) {
-    need(!/^.*\nversion 1\n/.test(version.toString()), "malformed", "a bundle cannot bring its own first manifest");
-    attempt(() => manifest.add(version), find);
+/** The pin with all of the bundle's versions or, if one is refused, with none. */
+function extended(pin, versions, find) {
+  for (const version of versions) {
+    need(parseNote(version, "malformed").text !== pin.texts[0], "malformed", "a bundle holds version 1");
   }
+  return attempt(() => new Manifest([...pin.versions, ...versions]), find) ?? pin;
+}
+
+function examine(file, pin, expect, find, verdict) {
+  const bundle = readBundle(file);
+  const manifest = bundle.manifests.length ? extended(pin, bundle.manifests, find) : pin;
   if (bundle.fork) refuseFork(bundle.fork, manifest);
-  const sections = bundle.sections.map((section) => checkSection(section, manifest, find));
+  const sections = bundle.sections.map((section) => checkSection(section, manifest, find)).filter(Boolean);
   checkOneHistory(sections);
   const nodes = gather(sections);
   const proven = sections.flatMap(({ proofs }) => proofs.map(({ lineage }) => lineage));
-  need(nodes.size > 0 || proven.length > 0, "proves-nothing", "the bundle proves nothing");
-  checkNodes(nodes);
-  checkHistories(nodes, sections.flatMap(({ histories }) => histories));
+  checkNodes(nodes, sections);
+  if (verdict() !== "untrusted") {
+    need(nodes.size > 0 || proven.length > 0, "proves-nothing", "the bundle proves nothing");
+    checkHistories(nodes, sections.flatMap(({ histories }) => histories));
+  }
   checkQuorum(nodes, sections, expect, find);
   const completeness = new Completeness(sections, nodes, manifest);
   for (const name of expect) {
     if (isRef(name)) completeness.expectRef(name, find);
     else completeness.expectLineage(name, find);
   }
-  if (nodes.size === 0 && !proven.some((lineage) => completeness.survey(lineage).covered)) {
-    for (const lineage of proven) completeness.expectList(lineage, find);
-  }
+  if (nodes.size === 0 && verdict() === "verified") completeness.expectAnAnswer(proven, find);
   const opened = [...nodes].map(([ref, node]) => [ref, node.opened.sort()]);
   return { nodes: Object.fromEntries(opened), runs: completeness.whole() };
 }
@@ -64,10 +73,9 @@ function verify(file, trust, expect = []) {
   const find = (code, message) => findings.push({ code, verdict: verdictOf(code), message });
   try {
     need(expect.every((name) => isRef(name) || isLineage(name)), "expect", "expect a lineage or a ref");
-    const manifest = new Manifest(trust);
-    const shown = attempt(() => examine(file, manifest, expect, find), find);
-    const found = (verdict) => findings.some((finding) => finding.verdict === verdict);
-    const verdict = ["invalid", "untrusted", "insufficient"].find(found) ?? "verified";
+    const pin = new Manifest(splitFile(trust));
+    const shown = attempt(() => examine(file, pin, expect, find, () => worstOf(findings)), find);
+    const verdict = worstOf(findings);
     const authentic = verdict === "verified" || verdict === "insufficient";
     return { verdict, findings, ...(authentic ? shown : { nodes: {}, runs: [] }), left_out: LEFT_OUT };
   } catch (error) {
