@@ -11,14 +11,19 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fednode.cli.options import HERE, Directory, Json, Out, TokenFile, Trust, group, reach
-from fednode.cli.output import answer, complain, conclude, count, warn
+from fednode.cli.output import (
+    EXIT_FAILED,
+    EXIT_INSUFFICIENT,
+    answer,
+    complain,
+    conclude,
+    count,
+    warn,
+)
 from fednode.errors import FednodeError, InvalidInput
 
 if TYPE_CHECKING:
     from fednode.daemon.directory import PeerDirectory
-
-EXIT_FAILED = 2
-EXIT_INSUFFICIENT = 3
 
 app = group()
 anchors = group("Signed heads of the log, cosigned by its witnesses.")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fednode.cli.options import HERE, Directory, Json, TokenFile, group, pairs, reach
-from fednode.cli.output import answer, count, emit, say, warn
+from fednode.cli.output import EXIT_INVALID, answer, count, emit, say, warn
 from fednode.cli.progress import progress
 from fednode.errors import BadPolicy, InvalidInput
 
@@ -80,7 +80,7 @@ def replay(
     with reach(directory, token) as peer, progress("Replaying"):
         review = peer.replay(lineage)
     _show_review(review, "differ", as_json)
-    raise typer.Exit(int(bool(review.differing)))
+    raise typer.Exit(EXIT_INVALID if review.differing else 0)
 
 
 @app.command(epilog="Example: fednode approve bank.example@sha256:5f1c... --token approver.token")

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from fednode.cli.options import HERE, Directory, Json, TokenFile, group
-from fednode.cli.output import answer
+from fednode.cli.output import EXIT_INVALID, answer
 from fednode.errors import FednodeError, InvalidInput
 
 _LONGEST_TIMEOUT = 3600
@@ -24,7 +24,7 @@ def health(
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Exit with 0 if the peer is served and is neither frozen nor draining, and else with 1."""
+    """Probe a served peer. Exits 1 if it is stopped, frozen or draining."""
     if not 0 < timeout <= _LONGEST_TIMEOUT:
         raise InvalidInput(f"--timeout must be above 0 and at most {_LONGEST_TIMEOUT:,} seconds")
     try:
@@ -33,7 +33,7 @@ def health(
         problem = str(error)
     line = f"unhealthy: {problem}" if problem else "healthy"
     answer(as_json, {"healthy": not problem, "problem": problem}, line)
-    raise typer.Exit(1 if problem else 0)
+    raise typer.Exit(EXIT_INVALID if problem else 0)
 
 
 def _problem(directory: Path, token: Path | None, timeout: float) -> str:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from fednode.cli.options import HERE, Directory, Json, TokenFile, group, reach
-from fednode.cli.output import answer, count
+from fednode.cli.output import EXIT_INVALID, answer, count
 
 app = group()
 
@@ -45,7 +45,7 @@ def import_(
             f"invalid: {count(len(rows), 'problem')}. Nothing was imported.",
             *(f"  {p.code} at {p.path}: {p.message}" for p in invalid.problems),
         )
-        raise typer.Exit(1) from None
+        raise typer.Exit(EXIT_INVALID) from None
     nodes = count(len(imported.nodes), "observed node")
     answer(
         as_json,

@@ -30,11 +30,8 @@ from fednode.cli import (
     topologies,
 )
 from fednode.cli.options import group
-from fednode.cli.output import complain
+from fednode.cli.output import EXIT_FAILED, EXIT_INVALID, complain
 from fednode.errors import FednodeError
-
-EXIT_REFUSED = 1
-EXIT_FAILED = 2
 
 app = group("Admit, record and prove AI agents' steps across organisations.", completion=True)
 for commands in (
@@ -75,7 +72,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Admit, record and prove AI agents' steps across organisations. Start with: fednode demo"""
+    """Declares the options that come before a command."""
 
 
 def main() -> None:
@@ -85,7 +82,7 @@ def main() -> None:
         app(prog_name="fednode")
     except FednodeError as error:
         complain(error)
-        sys.exit(EXIT_REFUSED if error.code == "refused" else EXIT_FAILED)
+        sys.exit(EXIT_INVALID if error.code == "refused" else EXIT_FAILED)
     except OSError as error:
         complain(
             FednodeError(str(error), remedy="Check the disk's space, and the path's permissions.")

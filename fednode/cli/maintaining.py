@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fednode.cli.options import HERE, Directory, Json, TokenFile, group, reach
-from fednode.cli.output import answer, count, warn
+from fednode.cli.output import EXIT_INVALID, answer, count, warn
 from fednode.cli.progress import progress
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def fsck(
         where = [f"entry {problem.index}"] * (problem.index is not None) + [problem.ref or ""]
         lines.append("  " + ": ".join(filter(None, [" ".join(where).strip(), problem.message])))
     answer(as_json, result, *lines)
-    raise typer.Exit(1)
+    raise typer.Exit(EXIT_INVALID)
 
 
 @app.command(epilog="Example: fednode backup --out backups/bank-2027-01-31 -C bank")

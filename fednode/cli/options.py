@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fednode.cli.help import Commands, Group
 from fednode.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -41,7 +42,8 @@ TimestampRoot = Annotated[
 
 
 def group(summary: str | None = None, *, completion: bool = False) -> typer.Typer:
-    return typer.Typer(
+    return Commands(
+        cls=Group,
         help=summary,
         no_args_is_help=True,
         add_completion=completion,

@@ -7,22 +7,25 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NoReturn, TextIO
 
+from fednode.report.wording import count as count
+from fednode.report.wording import in_utc, printable
+
 if TYPE_CHECKING:
     from fednode.errors import FednodeError
     from fednode.graph.node import Node
     from fednode.proof.report import Report
 
 
-def plain(text: str) -> str:
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+EXIT_INVALID = 1
+EXIT_FAILED = 2
+EXIT_INSUFFICIENT = 3
 
 
 def say(line: str = "", *, file: TextIO | None = None) -> None:
     stream = file or sys.stdout
     print(
-        plain(line).encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream
+        printable(line).encode(stream.encoding, "backslashreplace").decode(stream.encoding),
+        file=stream,
     )
 
 
@@ -47,10 +50,6 @@ def answer(as_json: bool, value: object, *lines: str) -> None:
             say(line)
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def node_line(node: Node) -> str:
     core = node.header.core
     status = node.outcome["status"] if node.outcome else node.record.get("status", "")
@@ -62,7 +61,7 @@ def node_line(node: Node) -> str:
 
 def report_lines(report: Report) -> list[str]:
     shown = f": {count(len(report.nodes), 'node')}" if report.nodes else ""
-    as_of = f", as of {report.as_of:%Y-%m-%d %H:%M:%S} UTC" if report.as_of else ""
+    as_of = f", as of {in_utc(report.as_of)}" if report.as_of else ""
     if report.convicted:
         shown = f": the fork proof holds, and convicts {report.convicted}"
     lines = [f"{report.verdict}{shown}{as_of}"]
@@ -70,7 +69,7 @@ def report_lines(report: Report) -> list[str]:
         signers = ", ".join(sorted(head.cosigned)) or "nobody"
         lines.append(f"  anchor: {head.origin} at size {head.size:,}, cosigned by {signers}")
     for stamp in report.timestamps:
-        time = f"{stamp.time:%Y-%m-%d %H:%M:%S} UTC"
+        time = in_utc(stamp.time)
         lines.append(f"  timestamp: {stamp.origin} at size {stamp.size:,} existed by {time}")
     lines += _run_lines(report)
     lines += _governance_lines(report)

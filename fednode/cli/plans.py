@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
@@ -10,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fednode.cli.options import Json, group
-from fednode.cli.output import answer, count
+from fednode.cli.options import HERE, Directory, Json, group
+from fednode.cli.output import EXIT_INVALID, answer, count
 from fednode.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -27,7 +26,7 @@ class Drawing(StrEnum):
     DOT = "dot"
 
 
-@plan.command()
+@plan.command(epilog="Example: fednode plan check plan.json --strict")
 def check(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A szl.governed-graph/v1 contract.")],
     strict: Annotated[
@@ -36,6 +35,7 @@ def check(
     draw: Annotated[
         Drawing | None, typer.Option(help="Print a drawing; with --json, under the key drawing.")
     ] = None,
+    _directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
     """Say whether a plan is ready, and exit 1 if not. This authorises nothing."""
@@ -55,7 +55,7 @@ def check(
     else:
         drawing = list(DRAWINGS[draw](analysis))
         answer(as_json, {**analysis.to_json(), "drawing": "\n".join(drawing)}, *drawing)
-    sys.exit(0 if analysis.ready else 1)
+    raise typer.Exit(0 if analysis.ready else EXIT_INVALID)
 
 
 def _lines(analysis: Analysis) -> Iterator[str]:

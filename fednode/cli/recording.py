@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from fednode.cli.options import HERE, Directory, Json, TokenFile, group, reach
-from fednode.cli.output import answer, complain, emit, node_line, say, warn
+from fednode.cli.output import EXIT_INVALID, answer, complain, emit, node_line, say, warn
 from fednode.cli.progress import progress
 from fednode.errors import FednodeError, InvalidInput
 
@@ -62,7 +62,7 @@ def commit(
             raise
     if not stored_to:
         warn(f"Nothing was committed: {source} holds no proposal.")
-    raise typer.Exit(int(refused))
+    raise typer.Exit(EXIT_INVALID if refused else 0)
 
 
 @app.command(epilog="Example: fednode query --lineage bank.example/payments --kind refusal")

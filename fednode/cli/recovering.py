@@ -31,7 +31,7 @@ def export_fork(
     answer(as_json, {"file": str(out)}, f"Wrote {out}.")
 
 
-@app.command(epilog="Example: fednode recover --out next.txt -C bank")
+@app.command(epilog="Example: fednode recover --out recovery.txt -C bank")
 def recover(
     out: Annotated[Path, typer.Option(metavar="FILE", help="The draft manifest to write.")],
     unwitnessed: Annotated[

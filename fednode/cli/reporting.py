@@ -63,7 +63,7 @@ def report(
         options += ("--max-age", max_age)
     if timestamp_root is not None:
         options += ("--timestamp-root", timestamp_root.name)
-    with progress("verifying and drawing"):
+    with progress("Verifying and drawing"):
         found = verify(
             file,
             trust=trust,

@@ -11,7 +11,7 @@ import typer
 
 from fednode.cli import health, tokens
 from fednode.cli.options import HERE, Directory, Json, TokenFile, group, reach
-from fednode.cli.output import answer
+from fednode.cli.output import EXIT_FAILED, answer
 from fednode.errors import FednodeError, InvalidInput
 
 app = group()
@@ -105,7 +105,7 @@ def serve(
             raise
         # Why the peer stopped is the line that a collector most needs to parse.
         _log.error("%s", error, extra={"facts": {"code": error.code, "remedy": error.remedy}})
-        raise typer.Exit(2) from None
+        raise typer.Exit(EXIT_FAILED) from None
 
 
 @app.command(epilog="Example: fednode status -C bank")

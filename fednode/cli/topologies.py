@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fednode.cli.options import Json, group
-from fednode.cli.output import answer, count
+from fednode.cli.options import HERE, Directory, Json, group
+from fednode.cli.output import EXIT_INVALID, answer, count
 from fednode.errors import InvalidInput
 
 app = group()
@@ -17,7 +16,7 @@ topology = group("Check runs against declared topologies.")
 app.add_typer(topology, name="topology")
 
 
-@topology.command()
+@topology.command(epilog="Example: fednode topology check run.json --topology topology.json")
 def check(
     file: Annotated[
         Path, typer.Argument(metavar="BUNDLE", help='A CAGE bundle, or {"bundle", "topology"}.')
@@ -25,6 +24,7 @@ def check(
     topology_file: Annotated[
         Path | None, typer.Option("--topology", metavar="FILE", help="The topology to hold it to.")
     ] = None,
+    _directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
     """Check a CAGE bundle, and its edges if there is a topology. Exits 1 if it is invalid."""
@@ -45,4 +45,4 @@ def check(
         verdict = "valid" + (", with no topology to check against" if declared is None else "")
     report = {"valid": not problems, "errors": [problem._asdict() for problem in problems]}
     answer(as_json, report, verdict, *(f"  {problem}" for problem in problems))
-    sys.exit(1 if problems else 0)
+    raise typer.Exit(EXIT_INVALID if problems else 0)

@@ -43,7 +43,7 @@ try:
 except ImportError as error:
     raise MissingExtra(
         f"governing MCP needs mcp 2.4 or later: {error}",
-        remedy="From a clone of fednode, run `pip install '.[mcp]'`.",
+        remedy="In a clone of fednode, run: pip install '.[mcp]'",
     ) from error
 
 S = TypeVar("S", bound="MCPServer[Any] | Server[Any]")

@@ -1,6 +1,6 @@
 """The auditor's page: one HTML file that needs nothing else, and can ask for nothing else.
 
-Invariant: what others wrote passes through `_visible`, and then reaches the page only escaped or
+Invariant: what others wrote passes through `printable`, and then reaches the page only escaped or
 as JSON that the script sets as text. Under `invalid` or `untrusted` the page holds no node.
 """
 
@@ -26,6 +26,7 @@ from fednode.proof.completeness import under
 from fednode.proof.report import INSUFFICIENT, INVALID, UNTRUSTED, VERIFIED, Finding, Report
 from fednode.report.layout import lay_out
 from fednode.report.view import row_of
+from fednode.report.wording import count, in_utc, printable
 from fednode.trust.heads import VerifiedHead
 
 FIELD_CHARACTERS = 20_000
@@ -104,33 +105,18 @@ def _csp_hash(source: str) -> str:
     return "sha256-" + base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
 
 
-def _visible(text: str, keep: str = "") -> str:
-    """Controls, bidi overrides among them, are spelled out and so do nothing."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
-
-
 def _text(text: str) -> str:
-    return html.escape(_visible(text))
+    return html.escape(printable(text))
 
 
 def _name(text: str) -> str:
     return f"<bdi class=name>{_text(text)}</bdi>"
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def _time(time: datetime) -> str:
-    return f"{time:%Y-%m-%d %H:%M:%S} UTC"
-
-
 def _as_of(report: Report) -> str:
     if report.as_of is None:
         return "No witness dates this bundle, so it is not known when it was true."
-    return f"True as of <b>{_time(report.as_of)}</b>. It says nothing of what came later."
+    return f"True as of <b>{in_utc(report.as_of)}</b>. It says nothing of what came later."
 
 
 def _section(title: str, items: Iterable[str], name: str) -> str:
@@ -172,13 +158,13 @@ def _established(report: Report, expect: Expectations) -> str:
             for option, target in expect
         )
     if report.rechecked:
-        items.append(f"<b>{_count(report.rechecked, 'decision')}</b> re-run, with the same result.")
+        items.append(f"<b>{count(report.rechecked, 'decision')}</b> re-run, with the same result.")
     for head in report.anchors:
         signers = ", ".join(map(_name, sorted(head.cosigned))) or "nobody"
         short = "" if head.has_quorum else f" <b>Short of its quorum of {head.quorum}.</b>"
         items.append(f"{_name(head.origin)} at size {head.size:,}, cosigned by {signers}.{short}")
     items += (
-        f"{_name(stamp.origin)} at size {stamp.size:,} existed by {_time(stamp.time)}."
+        f"{_name(stamp.origin)} at size {stamp.size:,} existed by {in_utc(stamp.time)}."
         for stamp in report.timestamps
     )
     return _section("Checked", [*items, *_coverage(report), *_runs(report)], "checked")
@@ -188,7 +174,7 @@ def _coverage(report: Report) -> Iterator[str]:
     for ref in report.governed:
         events = report.governance[ref]
         yield (
-            f"<b>Governance:</b> {_count(len(events), 'event')} behind {_link(ref)}, as its owner "
+            f"<b>Governance:</b> {count(len(events), 'event')} behind {_link(ref)}, as its owner "
             f"committed to at the time{': ' if events else ''}{', '.join(map(_link, events))}."
         )
     not_started, listed = set(report.not_started), sorted(report.listed)
@@ -200,7 +186,7 @@ def _coverage(report: Report) -> Iterator[str]:
     for top in report.listed_under:
         found = under(listed, top)
         if found and (found != [top] or top not in report.runs):
-            yield f"<b>Whole list:</b> {_count(len(found), 'run')} at or under {_name(top)}."
+            yield f"<b>Whole list:</b> {count(len(found), 'run')} at or under {_name(top)}."
 
 
 def _runs(report: Report) -> Iterator[str]:
@@ -212,11 +198,11 @@ def _runs(report: Report) -> Iterator[str]:
             state = f", still open; its last outcome is {_name(report.last_outcomes[lineage])}"
         else:
             state = "" if is_reserved(lineage) else ", still open, with no outcome"
-        nodes = _count(report.listed[lineage].count, "node")
+        nodes = count(report.listed[lineage].count, "node")
         yield f"<b>Whole run:</b> {_name(lineage)}, of {nodes}{state}."
     for lineage, run in report.listed.items():
         if lineage not in whole:
-            nodes = _count(run.count, "node")
+            nodes = count(run.count, "node")
             yield f"<b>Listed, not shown whole:</b> {_name(lineage)}, of {nodes}."
 
 
@@ -240,7 +226,7 @@ def _data(report: Report) -> dict[str, Any]:
 
 def _head(head: VerifiedHead, anchor: bool) -> Any:
     signed = {
-        witness: _time(datetime.fromtimestamp(min(time, MAX_TIME // SECOND), UTC))
+        witness: in_utc(datetime.fromtimestamp(min(time, MAX_TIME // SECOND), UTC))
         for witness, time in sorted(head.cosigned.items())
     }
     view = {
@@ -278,10 +264,10 @@ class _FieldBudget:
         is_text = isinstance(value, str)
         text = value if is_text else json.dumps(value, ensure_ascii=False)
         limit = FIELD_CHARACTERS if favoured or self._left > 0 else EXCERPT_CHARACTERS
-        shown = _visible(text[:limit], keep="\n\t")
+        shown = printable(text[:limit], keep="\n\t")
         self._left -= len(shown)
         return {
-            "name": _visible(name),
+            "name": printable(name),
             "text": shown,
             "type": encoding or ("text" if is_text else "JSON"),
             "cut": [limit, len(text)] if len(text) > limit else None,
@@ -290,9 +276,9 @@ class _FieldBudget:
 
 def _shown(value: Any) -> Any:
     if isinstance(value, str):
-        return _visible(value)
+        return printable(value)
     if isinstance(value, dict):
-        return {_visible(key): _shown(item) for key, item in value.items()}
+        return {printable(key): _shown(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_shown(item) for item in value]
     return value

@@ -16,10 +16,10 @@ from fednode.report.view import (
     Row,
     listing,
     party_of,
-    printable,
     quoted,
     title_of,
 )
+from fednode.report.wording import printable
 
 _MOST_CHARACTERS, _MOST_FIELDS, _MOST_ORIGINS = 72, 12, 5
 _VERDICTS = {

@@ -13,6 +13,7 @@ from fednode.graph import kinds
 from fednode.graph.nesting import enclosing_span, lacks_parent_span
 from fednode.graph.node import Node
 from fednode.proof.report import Report
+from fednode.report.wording import printable
 
 Row = dict[str, Any]
 
@@ -25,10 +26,6 @@ NO_PARENT_SPAN = "its parent span is missing"
 
 _SHORT_DIGITS = 8
 _WORD = re.compile(r"[\w.:/@-]+")
-
-
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def quoted(text: str) -> str:
