@@ -1,10 +1,12 @@
 """The docs' commands and snippets run as they are written."""
 
+import json
 import os
 import re
 import shlex
 import subprocess
 import sys
+import tomllib
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,9 +14,11 @@ import pytest
 
 import fednode
 from fednode import errors
+from tests.support.command_tree import PROGRAM, unknown_in, walk
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"([^\n]*(?:\n[^\n`]+)*)\n\n```(\w+)\n(.*?)```", re.DOTALL)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 ENVIRONMENT = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
 
@@ -28,7 +32,7 @@ def follow(text, folder):
             elif language == "python":
                 subprocess.run([sys.executable, "-c", code], cwd=folder, check=True)
             elif language == "sh":
-                for line in code.splitlines():
+                for line in code.replace("\\\n", "").splitlines():
                     printed = run_line(line, folder, served)
     return printed
 
@@ -43,10 +47,105 @@ def run_line(line, folder, served):
     return ""
 
 
-def test_the_guide_ends_in_a_verified_bundle(tmp_path):
-    assert follow((ROOT / "docs/guide.md").read_text(), tmp_path).startswith("Erased")
-    report = fednode.verify(tmp_path / "decision.fedproof", trust=tmp_path / "federation.txt")
-    assert report.verdict == "verified"
+def page(name, *headings):
+    """A page of docs/, or some sections of it. The heading "" stands for its opening."""
+    text = (ROOT / f"docs/{name}.md").read_text()
+    opening, *others = text.split("\n## ")
+    sections = {"": opening} | {section.partition("\n")[0]: section for section in others}
+    return "\n".join(sections[heading] for heading in headings) if headings else text
+
+
+def commands(*lines):
+    """What a page takes as done already."""
+    return "\n\n```sh\n" + "\n".join(lines) + "\n```\n"
+
+
+def test_the_guide_and_the_pages_that_carry_on_from_it(tmp_path):
+    pages = [
+        page("guide"),
+        page("report"),
+        page("disclosing"),
+        commands(
+            "fednode disclose bank.example/payments --reveal-all --out all.fedproof -C bank",
+            "cp run.fedproof bank.fedproof",
+            "fednode disclose vendor.example/delegated --out vendor.fedproof -C vendor",
+        ),
+        page("auditor"),
+        page("publishing", "Export for other tools"),
+        page("recipes", ""),
+        page("erasure"),
+        page("runbooks/membership", "Rotate a key"),
+        commands(
+            "fednode federation sign next.txt -C bank",
+            "fednode federation sign next.txt -C vendor",
+            "fednode federation join next.txt -C bank",
+        ),
+    ]
+    follow("\n".join(pages).replace(" REF ", ' "$(cat wire.ref)" '), tmp_path)
+    for bundle in ("decision.fedproof", "run.fedproof", "both.fedproof"):
+        report = fednode.verify(tmp_path / bundle, trust=tmp_path / "bank/federation.txt")
+        assert report.verdict == "verified"
+    with fednode.open(tmp_path / "bank") as bank:
+        assert bank.status()["manifest_version"] == 2
+        assert bank.get((tmp_path / "wire.ref").read_text().strip()).fields == {}
+
+
+def test_the_pages_on_other_formats(tmp_path, shared):
+    topology = page("topologies").partition("```json\n")[2].partition("```")[0]
+    (tmp_path / "topology.json").write_text(topology)
+    (tmp_path / "trace.json").write_bytes((shared / "samples/otlp-reference-hex.json").read_bytes())
+    follow(page("opentelemetry", "Importing a file"), tmp_path)
+    with fednode.open(tmp_path / "bank") as bank:
+        run = bank.run("bank.example/news", topology=tmp_path / "topology.json")
+        for name in ("draft", "review", "publish"):
+            run.commit("tool", name)
+    made = commands("fednode export graph bank.example/news --format cage --out run.json -C bank")
+    assert json.loads(follow(made + page("importing"), tmp_path)) == json.loads(topology)
+    assert (tmp_path / "again.json").read_text() == (tmp_path / "run.json").read_text()
+    assert follow(page("plans"), tmp_path).startswith("READY_TO_ORCHESTRATE")
+
+
+def lines_shown(text):
+    """Each command line in a text, less `fednode`. Inline code may leave that word out."""
+    for block in re.findall(r"```(?:sh\n|text\n(?=\$ ))(.*?)```", text, re.DOTALL):
+        block = block.replace("\\\n", "")
+        yield from re.findall(r"(?:^|\$ |\$\(|exec .* )fednode ([^#|>\n]*)", block, re.MULTILINE)
+    for code in re.findall(r"`([^`]+)`", re.sub(r"```.*?```", "", text, flags=re.DOTALL)):
+        first, _, rest = code.partition(" ")
+        if first == "fednode":
+            yield rest
+        elif first in PROGRAM.commands and re.search("--| [A-Z]{3}", code):
+            yield code
+
+
+def test_a_wrong_command_or_option_would_be_noticed():
+    text = "`fednode anchor --out F`, `grant lost --json`\n```sh\nfednode fsck \\\n --all\n```"
+    assert [unknown_in(line) for line in lines_shown(text)] == ["--all", "--out", "lost"]
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_the_commands_and_options_on_a_page_exist(path):
+    text = path.read_text()
+    assert [line for line in lines_shown(text) if unknown_in(line)] == []
+    known = {name for _, command in walk() for option in command.params for name in option.opts}
+    # These belong to the fuzzer, Docker and Compose.
+    known |= {"--seconds", "--build-arg"}
+    assert set(re.findall(r"`(--[a-z-]+)[ `]", text)) <= known
+
+
+def test_the_commands_that_messages_advise_exist():
+    source = "".join(path.read_text() for path in ROOT.glob("fednode/**/*.py"))
+    advised = re.findall(r"`fednode ([^`\n]+)`", source)
+    assert advised
+    assert [line for line in advised if unknown_in(line)] == []
+
+
+def test_every_command_and_extra_is_documented():
+    names = [" ".join(path) for path, command in walk() if not hasattr(command, "commands")]
+    assert [name for name in names if not re.search(f"`{name}[ `]", page("commands"))] == []
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    assert [extra for extra in extras if f"`{extra}`" not in page("installing")] == []
 
 
 def test_the_readme_example_ends_in_a_verified_bundle(tmp_path):
@@ -57,18 +156,22 @@ def test_the_readme_example_ends_in_a_verified_bundle(tmp_path):
 
 
 def test_every_error_code_is_documented():
-    page = (ROOT / "docs/errors.md").read_text()
     pending, codes = [fednode.Refused, *errors.FednodeError.__subclasses__()], set()
     while pending:
         kind = pending.pop()
         codes.add(kind.code)
         pending += kind.__subclasses__()
-    assert {code for code in codes if f"`{code}`" not in page} == set()
+    assert {code for code in codes if f"`{code}`" not in page("errors")} == set()
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *ROOT.glob("docs/**/*.md")], ids=lambda p: p.name
-)
-def test_links_lead_to_files(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def fragments_of(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_to_files_and_headings(path):
+    for file, fragment in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text()):
+        target = path.parent / file if file else path
+        assert target.exists(), file
+        assert not fragment or fragment in fragments_of(target)
