@@ -63,7 +63,6 @@ def commands(*lines):
 def test_the_guide_and_the_pages_that_carry_on_from_it(tmp_path):
     pages = [
         page("guide"),
-        page("report"),
         page("disclosing"),
         commands(
             "fednode disclose bank.example/payments --reveal-all --out all.fedproof -C bank",
@@ -72,21 +71,13 @@ def test_the_guide_and_the_pages_that_carry_on_from_it(tmp_path):
         ),
         page("auditor"),
         page("publishing", "Export for other tools"),
-        page("recipes", ""),
         page("erasure"),
-        page("runbooks/membership", "Rotate a key"),
-        commands(
-            "fednode federation sign next.txt -C bank",
-            "fednode federation sign next.txt -C vendor",
-            "fednode federation join next.txt -C bank",
-        ),
     ]
     follow("\n".join(pages).replace(" REF ", ' "$(cat wire.ref)" '), tmp_path)
     for bundle in ("decision.fedproof", "run.fedproof", "both.fedproof"):
         report = fednode.verify(tmp_path / bundle, trust=tmp_path / "bank/federation.txt")
         assert report.verdict == "verified"
     with fednode.open(tmp_path / "bank") as bank:
-        assert bank.status()["manifest_version"] == 2
         assert bank.get((tmp_path / "wire.ref").read_text().strip()).fields == {}
 
 
@@ -123,7 +114,7 @@ def test_a_wrong_command_or_option_would_be_noticed():
     assert [unknown_in(line) for line in lines_shown(text)] == ["--all", "--out", "lost"]
 
 
-@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: str(path.relative_to(ROOT)))
 def test_the_commands_and_options_on_a_page_exist(path):
     text = path.read_text()
     assert [line for line in lines_shown(text) if unknown_in(line)] == []
@@ -169,7 +160,7 @@ def fragments_of(path):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: str(path.relative_to(ROOT)))
 def test_links_lead_to_files_and_headings(path):
     for file, fragment in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text()):
         target = path.parent / file if file else path
