@@ -124,6 +124,13 @@ def _opens(terms: Terms, header: Header, name: str) -> bool:
 
 
 def _entry(index: int, header: Header, body: pb.Body | None, terms: Terms) -> bundle.Record:
+    record = bundle.Record()
+    entry = record.entry
+    entry.index, entry.header = index, header.raw
     if body is not None:
-        body = withholding(body, algorithm_of(header.core.body), partial(_opens, terms, header))
-    return bundle.Record(entry=bundle.Entry(index=index, header=header.raw, body=body))
+        opens = partial(_opens, terms, header)
+        if not all(opens(field.name) for field in body.fields[:]):
+            body = withholding(body, algorithm_of(header.core.body), opens)
+        entry.body.CopyFrom(body)
+        entry.body.DiscardUnknownFields()
+    return record

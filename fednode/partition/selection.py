@@ -190,6 +190,7 @@ class _Selector:
         tables, selection = self._tables, self._selection
         foreign: set[Ref] = set()
         cited: set[Ref] = set()
+        cited_ids: set[bytes] = set()
         steps = []
         for position, header in self._entries(sorted(p for p in selection.shown if p >= 0)):
             if header.core.kind in kinds.STEPS:
@@ -197,11 +198,12 @@ class _Selector:
             if len(header.envelope.partitions) > 1 and not self._is_filtered:
                 foreign.update(ref for ref in header.parents if ref.partition != tables.partition)
             decision = header.judged.decision
-            if decision.policy:
-                cited.add(header.local(decision.policy))
-            cited.update(header.local(cite.id) for cite in decision.cites)
-            if header.under is not None:
-                cited.add(header.under)
+            cited_ids.add(decision.policy)
+            for cite in decision.cites[:]:
+                cited_ids.add(cite.id)
+            if (under := header.under) is not None:
+                cited.add(under)
+        cited.update(Ref(tables.partition, id) for id in cited_ids if id)
         for chunk in chunks(steps):
             outcomes = tables.nodes.outcomes(chunk, self._size).values()
             selection.shown.update(one.position for one in outcomes if self._wanted(one))

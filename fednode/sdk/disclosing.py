@@ -192,10 +192,12 @@ def _summary(stream: BinaryIO, witnessed: bool) -> Disclosed:
     withheld: set[str] = set()
     runs: set[str] = set()
     for record in read_records(stream):
-        runs.update(run.lineage for run in record.census.runs)
         if record.HasField("entry"):
             nodes += 1
-            if Header.load(record.entry.header).core.kind != kinds.POLICY:
-                for field in record.entry.body.fields:
+            entry = record.entry
+            if Header.load(entry.header).core.kind != kinds.POLICY:
+                for field in entry.body.fields[:]:
                     (withheld if field.commitment else opened).add(field.name)
+        else:
+            runs.update(run.lineage for run in record.census.runs)
     return Disclosed(nodes, sorted(opened), sorted(withheld), sorted(runs), witnessed)
