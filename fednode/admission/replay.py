@@ -129,7 +129,7 @@ class _CitedFacts:
         self._policy_id = decision.policy
         self._cites = {
             (cite.role, cite.name): self._cited(cite.role, cite.name, cite.id)
-            for cite in decision.cites
+            for cite in decision.cites[:]
         }
         self._policy = self._cited(kinds.POLICY, "", self._policy_id) if self._policy_id else None
 

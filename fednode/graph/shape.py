@@ -74,10 +74,12 @@ def _check_place(partition: str, lineage: str, own_event: bool) -> None:
 def _check_links(core: pb.Core, size: int) -> None:
     parents = core.parents
     _require(len(parents) <= MAX_PARENTS, "has too many parents")
-    if len(parents) > 1:
-        distinct = {(link.partition, link.id) for link in parents}
-        _require(len(distinct) == len(parents), "repeats a parent")
-    for link in [*parents, core.under] if core.HasField("under") else parents:
+    # A slice is read in one call, where iterating ends in an exception.
+    links = parents[:]
+    if len(links) > 1:
+        distinct = {(link.partition, link.id) for link in links}
+        _require(len(distinct) == len(links), "repeats a parent")
+    for link in [*links, core.under] if core.HasField("under") else links:
         if link.partition:
             _require(link.partition != core.partition, "spells out its own partition")
             _check_place(link.partition, link.partition, False)

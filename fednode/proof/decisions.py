@@ -31,24 +31,30 @@ def check_decisions(evidence: Evidence, runs: Completeness, findings: Findings) 
     policies: PolicyCache = {}
     for log in evidence.logs.values():
         past = _Past(log, evidence, runs, findings)
-        for index in sorted(log.entries):
-            node = evidence.nodes.get(log.entries[index].ref)
-            if node is None:
-                continue
+        refs = (log.entries[index].ref for index in sorted(log.entries))
+        nodes = [evidence.nodes[ref] for ref in refs if ref in evidence.nodes]
+        replays = [
+            replay(node.header, evidence, policies) if _was_decided(node.header.core) else None
+            for node in nodes
+        ]
+        for node, again in zip(nodes, replays, strict=True):
             header = node.header
-            if header.core.observed:
-                message = "a node was imported after the fact, and no gate admitted it"
-                findings.unchecked("observed", header.ref, message)
-                past.check_observed(header)
-            elif header.core.kind in _DECIDED:
-                again = replay(header, evidence, policies)
+            if again is not None:
                 if again.result == SAME:
                     same.add(header.ref)
                 else:
                     _report(_naming_erasure(again, node, evidence), header.ref, findings)
-                past.check(node, index, again)
+                past.check(node, log.index_of[header.ref.id], again)
+            elif header.core.observed:
+                message = "a node was imported after the fact, and no gate admitted it"
+                findings.unchecked("observed", header.ref, message)
+                past.check_observed(header)
             past.add(header)
     return same
+
+
+def _was_decided(core: pb.Core) -> bool:
+    return core.kind in _DECIDED and not core.observed
 
 
 def _naming_erasure(again: Replay, node: Shown, evidence: Evidence) -> Replay:
@@ -121,26 +127,27 @@ class _Past:
     def check(self, node: Shown, index: int, again: Replay) -> None:
         header = node.header
         core, ref = header.judged, header.ref
-        cites = {(cite.role, cite.name): cite.id for cite in core.decision.cites}
-        self._check_policy(header, cites, index)
-        if cites or again.unset_state or again.read_all_state or core.kind == kinds.MUTATION:
+        kind, lineage, is_refusal = core.kind, core.lineage, header.core.kind == kinds.REFUSAL
+        cites = {(cite.role, cite.name): cite.id for cite in core.decision.cites[:]}
+        self._check_policy(header, core.decision.policy, cites, index)
+        if cites or again.unset_state or again.read_all_state or kind == kinds.MUTATION:
             read = dict.fromkeys(self._state if again.read_all_state else again.unset_state, b"")
-            if header.core.kind == kinds.MUTATION:
+            if kind == kinds.MUTATION and not is_refusal:
                 read[core.mutation.field] = core.mutation.prior
             read.update((name, id) for (role, name), id in cites.items() if role == STATE)
             self._check_state(read, ref, index)
-        if header.core.kind == kinds.REFUSAL:
+        if is_refusal:
             return
-        if core.lineage in self._bound and (BINDING, "") not in cites:
+        if lineage in self._bound and (BINDING, "") not in cites:
             self._findings.invalid("unbound", ref, "a step ignores the binding of its run")
-        if core.lineage in self._closed:
-            self._findings.invalid("closed", ref, f"a step was admitted after {core.lineage} ended")
-        if core.kind != kinds.APPROVAL:
+        if lineage in self._closed:
+            self._findings.invalid("closed", ref, f"a step was admitted after {lineage} ended")
+        if kind != kinds.APPROVAL:
             self._check_holder(core, ref)
             self._check_approvals(node, cites)
-        if core.kind == kinds.DELEGATION:
+        if kind == kinds.DELEGATION:
             self._check_siblings(node)
-        if core.lineage not in self._runs.whole:
+        if lineage not in self._runs.whole:
             self._findings.unchecked(
                 "run-currency",
                 ref,
@@ -148,8 +155,8 @@ class _Past:
                 "actor or past its fan-out",
             )
 
-    def _check_policy(self, header: Header, cites: _Cites, index: int) -> None:
-        cited, ref = header.judged.decision.policy, header.ref
+    def _check_policy(self, header: Header, cited: bytes, cites: _Cites, index: int) -> None:
+        ref = header.ref
         complete = index < self._shown_below(self._policy_lineage)
         if self._is_stale(cited, self._policy, complete):
             self._findings.invalid("stale-policy", ref, "a decision ignores the policy in force")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from fednode.admission.case import Folds
 from fednode.graph.header import Header
@@ -95,7 +96,7 @@ class Section:
             return own.root
         return self.prefixes.get(size) if size else EMPTY_ROOT
 
-    @property
+    @cached_property
     def witnessed(self) -> bool:
         return any(head.has_quorum for head in self.heads)
 

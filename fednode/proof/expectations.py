@@ -169,7 +169,7 @@ def relied_on(header: Header) -> Iterator[Ref]:
     decision = header.judged.decision
     if decision.policy:
         yield header.local(decision.policy)
-    yield from (header.local(cite.id) for cite in decision.cites)
+    yield from (header.local(cite.id) for cite in decision.cites[:])
     if header.under is not None:
         yield header.under
 
@@ -185,15 +185,20 @@ def note_selection(evidence: Evidence, complete: set[Ref], findings: Findings) -
         for ref, node in rest.items()
         if node.header.core.kind == kinds.OUTCOME and node.parents[0] in complete
     )
-    for ref in brought & evidence.nodes.keys():
-        node = evidence.nodes[ref]
-        brought.update(relied_on(node.header))
-        brought.update(one for one in node.parents if one.partition != ref.partition)
+    # An erasure goes with its subject.
+    subjects = {
+        ref: node.parents[0] if node.header.core.kind == kinds.ERASURE else ref
+        for ref, node in rest.items()
+    }
+    unexplained = set(subjects.values()) - brought
+    for ref, node in evidence.nodes.items():
+        if unexplained and ref in brought:
+            unexplained.difference_update(relied_on(node.header))
+            unexplained.difference_update(p for p in node.parents if p.partition != ref.partition)
     message = (
         "the owner selected nodes outside any whole run or expected ancestry, "
         "and may have left out others like them"
     )
-    for ref, node in rest.items():
-        is_erasure = node.header.core.kind == kinds.ERASURE
-        if (node.parents[0] if is_erasure else ref) not in brought:
+    for ref, subject in subjects.items():
+        if subject in unexplained:
             findings.unchecked("selection", ref, message)

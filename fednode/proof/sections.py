@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
-from typing import NamedTuple
 
 from fednode.errors import (
     BadManifest,
@@ -42,18 +41,18 @@ from fednode.trust.federation import Federation
 from fednode.trust.heads import VerifiedHead
 from fednode.trust.manifest import MAX_CHAIN_BYTES, MAX_VERSIONS
 from fednode.v1 import bundle_pb2 as pb
+from fednode.v1.node_pb2 import Body, Envelope
 
 _FAILED = (BadProof, BadSignature, InvalidInput, Malformed)
 _NO_RECORD = pb.Record()
+_PAGE_BYTES = 2**16
 # A merged bundle may repeat versions, so there is room for the longest chain twice.
 _MOST_MANIFESTS = 2 * MAX_VERSIONS
 _MOST_MANIFEST_BYTES = 2 * MAX_CHAIN_BYTES
 
 
-class _Entry(NamedTuple):
-    position: int
-    header: Header
-    opening: Span | None
+# A node's index in its log, its header, and where its opened body is kept.
+_Entry = tuple[int, Header, Span | None]
 
 
 class Reader:
@@ -165,17 +164,11 @@ class Reader:
         self, head: pb.Head, checkpoint: Checkpoint
     ) -> tuple[list[_Entry], Header | None]:
         """The section's entries and its census, all proven to be in the checkpoint's tree."""
-        entries, leaves = [], _Leaves(checkpoint, self.federation)
-        previous = -1
-        while self._next.HasField("entry"):
-            entry = self._advance().entry
-            index = entry.index
-            if not previous < index < checkpoint.size:
-                raise Fault("malformed", f"entry {index:,} is out of order, or beyond its head")
-            previous = index
-            if header := leaves.add(index, entry.header):
-                opening = self._open(entry, header) if entry.HasField("body") else None
-                entries.append(_Entry(index, header, opening))
+        entries: list[_Entry] = []
+        leaves = _Leaves(checkpoint, self.federation)
+        for page in self._pages(checkpoint.size):
+            headers = [leaves.add(entry.index, entry.header) for entry in page]
+            entries += self._opened(page, headers)
         anchor = leaves.add(checkpoint.size - 1, head.census) if head.census else None
         if not self._next.HasField("inclusion"):
             raise Fault("inclusion", "a section has no inclusion proof")
@@ -184,17 +177,37 @@ class Reader:
             raise Fault("census", "the last entry under an anchor is not a census", anchor.ref)
         return entries, anchor
 
-    def _open(self, entry: pb.Entry, header: Header) -> Span:
-        body = entry.body
-        try:
-            check_opening(body, header.core.body)
-            check_encoded([field for field in body.fields if not field.commitment])
-        except LimitExceeded:
-            # This process is short of memory, which says nothing of the bundle.
-            raise
-        except _FAILED as error:
-            raise Fault("field", str(error), header.ref) from None
-        return self.evidence.spool.add(body)
+    def _pages(self, size: int) -> Iterator[list[pb.Entry]]:
+        """A few entries at a time, since one check runs faster over many than many over one."""
+        previous = -1
+        while self._next.HasField("entry"):
+            page, room = [], _PAGE_BYTES
+            while room > 0 and self._next.HasField("entry"):
+                entry = self._advance().entry
+                index = entry.index
+                if not previous < index < size:
+                    message = f"entry {index:,} is out of order, or beyond its head"
+                    raise Fault("malformed", message)
+                previous = index
+                page.append(entry)
+                room -= entry.ByteSize()
+            yield page
+
+    def _opened(self, page: Sequence[pb.Entry], headers: Sequence[Header | None]) -> list[_Entry]:
+        """A header is None if it is of a newer format, which the inclusion proof will settle."""
+        read = [
+            (entry.index, header, entry.body if entry.HasField("body") else None)
+            for entry, header in zip(page, headers, strict=True)
+            if header is not None
+        ]
+        for _, header, body in read:
+            if body is not None:
+                _check_body(body, header)
+        spool = self.evidence.spool
+        return [
+            (index, header, None if body is None else spool.add(body))
+            for index, header, body in read
+        ]
 
     def _vouched(
         self, note: bytes, extensions: Sequence[tuple[VerifiedHead, list[bytes]]] = ()
@@ -264,11 +277,12 @@ class _Leaves:
         self._checkpoint = checkpoint
         self._algorithm = federation.algorithm_of(checkpoint.origin.partition("/_log/")[0])
         self._hashes: dict[int, bytes] = {}
+        self._envelopes: dict[bytes, Envelope] = {}
         self._newer: NewerFormat | None = None
 
     def add(self, index: int, raw: bytes) -> Header | None:
         try:
-            header = Header.parse(raw)
+            header = self._sharing_envelope(Header.parse(raw))
             id = header.ref.id
         except NewerFormat as error:
             # An altered header can look newer too. Only its proof tells them apart.
@@ -281,12 +295,29 @@ class _Leaves:
             raise Fault("census", "the census is not the last entry under its anchor")
         return header
 
+    def _sharing_envelope(self, header: Header) -> Header:
+        """A parsed message takes 1.5 kB, and runs of one shape have the same envelopes."""
+        own = header.envelope
+        shared = self._envelopes.setdefault(own.SerializeToString(), own)
+        return Header(header.raw, header.core, shared, header.ref)
+
     def check(self, proof: list[bytes]) -> None:
         tree = self._checkpoint
         with _failing("inclusion", f"the entries are not in the log {tree.origin!a:.240}: "):
             verify_multi(self._hashes, tree.size, proof, tree.root)
         if self._newer is not None:
             raise self._newer
+
+
+def _check_body(body: Body, header: Header) -> None:
+    try:
+        check_opening(body, header.core.body)
+        check_encoded([field for field in body.fields[:] if not field.commitment])
+    except LimitExceeded:
+        # This process is short of memory, which says nothing of the bundle.
+        raise
+    except _FAILED as error:
+        raise Fault("field", str(error), header.ref) from None
 
 
 def _stamped(stamp: pb.Timestamp, head: Checkpoint) -> Checkpoint:

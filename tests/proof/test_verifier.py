@@ -2,7 +2,6 @@ import io
 import json
 import subprocess
 import sys
-import tracemalloc
 from itertools import accumulate
 from types import SimpleNamespace
 
@@ -56,6 +55,21 @@ def test_merged_sections_unite_their_fields(world, bank, story):
     assert len(report.anchors) == 1
 
 
+def test_every_body_of_a_long_section_is_checked(world, bank):
+    """They are read a few at a time, and none may be lost where one page meets the next."""
+    values = [b"%02d" % number * 10_000 for number in range(12)]
+    for value in values:
+        bank.step("load", fields={"blob": value})
+    bank.anchor()
+    data = to_bytes(bank.section())
+    report = verify_stream(io.BytesIO(data), world.federation)
+    assert [node.fields["blob"] for node in report.nodes] == values
+    for node, value in zip(report.nodes, values, strict=True):
+        changed = io.BytesIO(data.replace(value, value[:-1] + b"!"))
+        findings = verify_stream(changed, world.federation).findings
+        assert [(one.code, one.ref) for one in findings] == [("field", node.ref)]
+
+
 def test_what_was_not_checked_is_grouped(world, bank):
     hidden = bank.step("hidden")
     shown = [bank.step("step", [hidden]) for _ in range(200)]
@@ -65,18 +79,29 @@ def test_what_was_not_checked_is_grouped(world, bank):
     assert all("199 more" in item.message for item in report.not_checked)
 
 
-def test_memory_does_not_grow_with_bodies(world, bank, tmp_path):
-    for number in range(20):
-        bank.step("load", fields={"blob": bytes([number]) * 2**20})
-    bank.anchor()
-    (path := tmp_path / "large.fedproof").write_bytes(to_bytes(bank.section()))
-    tracemalloc.start()
-    try:
-        report = verify(path, trust=world.federation)
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak < 8 * 2**20
+_PEAK_OF_VERIFYING = """
+import pathlib, re, sys
+from fednode.proof.verifier import verify
+assert verify(sys.argv[1], trust=sys.argv[2])
+print(re.search(r"VmHWM:\\s*(\\d+) kB", pathlib.Path("/proc/self/status").read_text())[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_memory_does_not_grow_with_bodies(world, tmp_path):
+    """By the whole process, since `tracemalloc` does not see what protobuf holds."""
+    (trust := tmp_path / "federation.txt").write_bytes(world.federation.to_bytes())
+    path, peaks = tmp_path / "all.fedproof", []
+    for size in (1, 2**20):
+        bank = Owner(world, "bank.example")
+        for number in range(40):
+            bank.step("load", fields={"blob": bytes([number]) * size})
+        bank.anchor()
+        path.write_bytes(to_bytes(bank.section()))
+        kilobytes = subprocess.check_output([sys.executable, "-c", _PEAK_OF_VERIFYING, path, trust])
+        peaks.append(int(kilobytes) * 1024)
+    assert peaks[1] - peaks[0] < 16 * 2**20
+    report = verify(path, trust=trust)
     assert report.nodes[7].fields == {"blob": b"\7" * 2**20}
 
 
