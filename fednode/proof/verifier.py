@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from os import PathLike
 from typing import TYPE_CHECKING, BinaryIO
@@ -109,20 +110,52 @@ def verify_stream(
 ) -> Report:
     expected = Expected.of(expect, expect_runs, expect_absent, expect_governance)
     oldest = None if not_before is None else to_datetime(parse_time(not_before))
+    return read_bundle(stream, federation).judge(expected, since, oldest, roots)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The first half of a verification: each record is checked against the head of its section."""
+
+    pinned: Federation
+    reader: Reader
+    findings: Findings
+    cut_short: bool
+
+    @property
+    def is_sound(self) -> bool:
+        """So far. Only `judge` gives a verdict."""
+        return self.findings.verdict == VERIFIED
+
+    def judge(
+        self,
+        expected: Expected,
+        since: Sequence[bytes] = (),
+        oldest: datetime | None = None,
+        roots: Sequence[Certificate] = (),
+    ) -> Report:
+        """The second half, for one call only: it adds to the findings."""
+        reader, findings = self.reader, self.findings
+        if self.cut_short:
+            convicted = reader.fork.larger.origin if reader.fork else None
+            return Report(findings.verdict, findings.failures, convicted=convicted)
+        if findings.verdict != UNTRUSTED:
+            for note in since:
+                check_since(_kept(note, self.pinned, reader.federation), reader.evidence, findings)
+            if oldest is not None:
+                check_age(_true_as_of(reader.evidence), oldest, findings)
+        return _judge(reader.evidence, reader.federation, expected, roots, findings)
+
+
+def read_bundle(stream: BinaryIO, federation: Federation) -> Reading:
     findings = Findings()
     reader = Reader(federation, findings)
     try:
         reader.read(read_records(stream))
     except Fault as fault:
         findings.invalid(fault.code, fault.ref, str(fault))
-        convicted = reader.fork.larger.origin if reader.fork else None
-        return Report(findings.verdict, findings.failures, convicted=convicted)
-    if findings.verdict != UNTRUSTED:
-        for note in since:
-            check_since(_kept(note, federation, reader.federation), reader.evidence, findings)
-        if oldest is not None:
-            check_age(_true_as_of(reader.evidence), oldest, findings)
-    return _judge(reader.evidence, reader.federation, expected, roots, findings)
+        return Reading(federation, reader, findings, cut_short=True)
+    return Reading(federation, reader, findings, cut_short=False)
 
 
 def _kept(note: bytes, pinned: Federation, extended: Federation) -> VerifiedHead:
@@ -214,7 +247,8 @@ def _nodes(evidence: Evidence) -> list[Node]:
     pending = list(reversed(evidence.nodes.values()))
     while pending:
         node = pending.pop()
-        if node.header.ref in listed:
+        header = node.header
+        if header.ref in listed:
             continue
         waiting = [
             evidence.nodes[p] for p in node.parents if p not in listed and p in evidence.nodes
@@ -222,8 +256,8 @@ def _nodes(evidence: Evidence) -> list[Node]:
         if waiting:
             pending += (node, *reversed(waiting))
         else:
-            listed[node.header.ref] = Node(
-                node.header, node.fields, index=node.index, outcome=node.outcome, erased=node.erased
+            listed[header.ref] = Node(
+                header, node.fields, index=node.index, outcome=node.outcome, erased=node.erased
             )
     return list(listed.values())
 

@@ -6,20 +6,21 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Unpack
 
 from fednode.errors import InvalidInput
 from fednode.files import StrPath, replacing
 from fednode.partition.proposal import items_of, ref_of
 from fednode.partition.selection import GOVERNANCE, RUNS, Ask, Target
 from fednode.proof import bundle
+from fednode.proof.expectations import Expected
 from fednode.proof.report import INVALID, UNTRUSTED, Report
 from fednode.proof.tokens import read_roots
-from fednode.proof.verifier import read_anchors, verify_stream
+from fednode.proof.verifier import read_anchors, read_bundle
 from fednode.rpc.credentials import Grant, read_credential
 from fednode.sdk.arguments import path_of
 from fednode.sdk.asking import Filters, ask_for, is_short_ref, only_of
-from fednode.sdk.gathering import Gap, Gathering
+from fednode.sdk.gathering import Gap, Gathering, Unsound
 from fednode.trust.federation import Federation
 
 
@@ -49,17 +50,24 @@ def fetch(
     held = [read_credential(path_of("a grant", one), Grant) for one in items_of("grants", grants)]
     kept = read_anchors(since)
     roots = [] if timestamp_root is None else read_roots(path_of("timestamp_root", timestamp_root))
+    expected = _expected(ask)
     with ExitStack() as stack:
         gathering = Gathering(federation, held, stack, kept, ask.show, only)
-        gathering.gather(ask.targets)
-        merged = stack.enter_context(tempfile.TemporaryFile())
-        merged.writelines(bundle.encode(bundle.merged(gathering.parts)))
-        merged.seek(0)
-        report = verify_stream(merged, federation, since=kept, roots=roots, **_expected(ask))
+        try:
+            gathering.gather(ask.targets)
+        except Unsound as unsound:
+            return Fetched(unsound.reading.judge(expected), gathering.gaps)
+        whole, reading = gathering.parts[0], gathering.sole_reading
+        if reading is None:
+            whole = stack.enter_context(tempfile.TemporaryFile())
+            whole.writelines(bundle.encode(bundle.merged(gathering.parts)))
+            whole.seek(0)
+            reading = read_bundle(whole, federation)
+        report = reading.judge(expected, kept, roots=roots)
         if report.verdict not in (INVALID, UNTRUSTED):
-            merged.seek(0)
+            whole.seek(0)
             with replacing(out) as stream:
-                stream.writelines(iter(lambda: merged.read(2**20), b""))
+                stream.writelines(iter(lambda: whole.read(2**20), b""))
     return Fetched(report, gathering.gaps)
 
 
@@ -71,9 +79,13 @@ def _check_owned(target: Target, federation: Federation) -> None:
         )
 
 
-def _expected(ask: Ask) -> dict[str, Any]:
+def _expected(ask: Ask) -> Expected:
     """A ref's ancestry may end at another owner, which `gaps` names. The rest must be whole."""
     names = [str(target) for target in ask.targets]
-    if ask.show in (RUNS, GOVERNANCE):
-        return {f"expect_{ask.show}": names}
-    return {"expect": [] if ask.only else [one for one in ask.targets if isinstance(one, str)]}
+    lineages = [one for one in ask.targets if isinstance(one, str)]
+    return Expected.of(
+        whole=None if ask.only or ask.show in (RUNS, GOVERNANCE) else lineages,
+        runs=names if ask.show == RUNS else None,
+        absent=None,
+        governance=names if ask.show == GOVERNANCE else None,
+    )

@@ -1,25 +1,29 @@
 """Asking each owner in turn, following parents and delegations from one partition to the next.
 
-What is read here only decides what to ask for next. Nothing is believed until it is verified.
+An answer is followed only as far as it is proven, and an unsound one ends the gathering. That
+gives no verdict: the answers are judged together afterwards.
 """
 
 from __future__ import annotations
 
+import io
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
-from fednode.errors import BadProof, FednodeError, NotFound
+from fednode.errors import FednodeError, NotFound
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.names import delegated_lineage, is_under
 from fednode.graph.refs import Ref
 from fednode.partition.selection import GOVERNANCE, HISTORY, MAX_TARGETS, NODES, RUNS, Target
-from fednode.proof import bundle
+from fednode.proof.evidence import Evidence
+from fednode.proof.verifier import Reading, read_bundle
 from fednode.rpc.credentials import Grant
+from fednode.sdk.answers import Answer, Unanswered
 from fednode.sdk.arguments import sizes_of
 from fednode.sdk.endpoint import Remote
 from fednode.trust.federation import Federation
@@ -36,6 +40,14 @@ class Gap:
     reason: str
 
 
+class Unsound(Exception):
+    """An answer is invalid or untrusted, as any bundle that held it would be."""
+
+    def __init__(self, reading: Reading) -> None:
+        super().__init__(reading.findings.verdict)
+        self.reading = reading
+
+
 @dataclass
 class Gathering:
     federation: Federation
@@ -46,6 +58,8 @@ class Gathering:
     only: api.Only
     parts: list[BinaryIO] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
+    # While there is one part, it is the whole bundle, and has been read under the pin.
+    sole_reading: Reading | None = None
     _asked: set[Target] = field(default_factory=set)
     _answered: set[Target] = field(default_factory=set)
     _failures: dict[Target, FednodeError] = field(default_factory=dict)
@@ -66,12 +80,14 @@ class Gathering:
             if not self._has(target):
                 raise self._why_not(target)
         self._ask_absent(targets)
-        while wanted := [one for one in self._further(targets) if one not in self._asked]:
+        further = self._further(targets)
+        while wanted := [one for one in further if one not in self._asked]:
             # Runs first: they bring most of the parents.
             runs = [one for one in wanted if isinstance(one, str)]
             self._ask_all(runs or wanted, HISTORY if self.show == GOVERNANCE else self.show)
             self._ask_absent(runs)
-        for target in self._further(targets):
+            further = self._further(targets)
+        for target in further:
             self.gaps.append(Gap(self._owner(target), str(target), str(self._why_not(target))))
 
     def _further(self, targets: Sequence[Target]) -> list[Target]:
@@ -80,11 +96,10 @@ class Gathering:
         if self.only.ByteSize():
             return []
         starts = [*(target for target in targets if isinstance(target, Ref)), *self._in_runs]
-        reached, pending = set(starts), starts
-        while pending:
-            fresh = set(self._parents.get(pending.pop(), ())) - reached
+        reached, fresh = set(starts), set(starts)
+        while fresh:
+            fresh = {parent for ref in fresh for parent in self._parents.get(ref, ())} - reached
             reached |= fresh
-            pending += fresh
         return [*sorted(filter(self._silent_on, self._runs)), *sorted(reached - self._first_hand)]
 
     def _silent_on(self, lineage: str) -> list[str]:
@@ -151,20 +166,22 @@ class Gathering:
         part = self.stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         try:
             with closing(Remote(grant)) as owner:
-                for reply in owner.stream(request, api.FetchResponse):
-                    part.write(reply.chunk)
-                    self._elsewhere.update(map(Ref.parse, reply.elsewhere))
-                    if reply.behind:
-                        reason = "it holds newer nodes, which no anchor covers yet"
-                        self.gaps.append(Gap(grant.partition, names[0], reason))
-        except FednodeError as error:
-            self._fail(grant, targets, error)
+                answer = Answer(owner.stream(request, api.FetchResponse), part)
+                reading = read_bundle(io.BufferedReader(answer), self.federation)
+        except Unanswered as failure:
+            self._fail(grant, targets, failure.error)
             return
-        try:
-            covered = self._index(grant, part, show)
-        except FednodeError as error:
-            raise BadProof(f"{grant.partition} sent no bundle: {error}") from error
+        if not reading.is_sound:
+            raise Unsound(reading)
         self.parts.append(part)
+        self.sole_reading = reading if len(self.parts) == 1 else None
+        # The pin may be older than a split.
+        self.federation = reading.reader.federation
+        self._elsewhere |= answer.elsewhere
+        if answer.behind:
+            reason = "it holds newer nodes, which no anchor covers yet"
+            self.gaps.append(Gap(grant.partition, names[0], reason))
+        covered = self._index(grant, reading.reader.evidence, show)
         if show == HISTORY:
             covered.update(targets)
         self._answered.update(covered.intersection(targets))
@@ -182,27 +199,22 @@ class Gathering:
             if isinstance(self._failures.get(target), NotFound | None):
                 self._failures[target] = error
 
-    def _index(self, grant: Grant, part: BinaryIO, show: str) -> set[Target]:
+    def _index(self, grant: Grant, evidence: Evidence, show: str) -> set[Target]:
         """Returns each lineage at or above something that the answer shows or lists."""
-        lineages: set[str] = set()
-        part.seek(0)
-        for record in bundle.read_records(part):
-            if record.HasField("manifest"):
-                # The pin may be older than a split. A bad version is for the verifier to report.
-                with suppress(FednodeError):
-                    self.federation = self.federation.extended([record.manifest])
-            elif record.HasField("census"):
-                lineages.add(record.census.lineage)
-                self._listed.add((grant.partition, record.census.lineage))
-            elif record.HasField("entry"):
-                header = Header.parse(record.entry.header)
-                self._parents[header.ref] = header.parents
-                if header.ref.partition == grant.partition:
-                    self._first_hand.add(header.ref)
-                    lineages.add(header.core.lineage)
-                    if show == NODES and self._runs.intersection(prefixes_of(header.core.lineage)):
-                        self._follow(header)
-        return {prefix for lineage in lineages for prefix in prefixes_of(lineage)}
+        listed = {lineage for section in evidence.sections for lineage in section.listings}
+        self._listed.update((grant.partition, lineage) for lineage in listed)
+        runs: dict[str, list[Header]] = defaultdict(list)
+        for ref, node in evidence.nodes.items():
+            self._parents[ref] = node.parents
+            if ref.partition == grant.partition:
+                self._first_hand.add(ref)
+                runs[node.header.core.lineage].append(node.header)
+        # In the order of the log, so a delegate's run comes after the run that delegates to it.
+        for lineage, headers in runs.items():
+            if show == NODES and self._runs.intersection(prefixes_of(lineage)):
+                for header in headers:
+                    self._follow(header)
+        return {prefix for lineage in (*listed, *runs) for prefix in prefixes_of(lineage)}
 
     def _follow(self, header: Header) -> None:
         self._in_runs.add(header.ref)
