@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fednode.partition.proposal import Parent, Proposal
     from fednode.proof.report import Report
     from fednode.proof.verifier import verify
+    from fednode.sdk.async_forms import afetch, aopen, averify
     from fednode.sdk.fetching import fetch
     from fednode.sdk.governed import carry, governed
     from fednode.sdk.job import Job
@@ -44,6 +45,9 @@ __all__ = [
     "StepFailed",
     "Unencodable",
     "Work",
+    "afetch",
+    "aopen",
+    "averify",
     "carry",
     "connect",
     "fetch",
@@ -59,6 +63,7 @@ _HOMES = {
     "partition.proposal": ("Parent", "Proposal"),
     "proof.report": ("Report",),
     "proof.verifier": ("verify",),
+    "sdk.async_forms": ("afetch", "aopen", "averify"),
     "sdk.fetching": ("fetch",),
     "sdk.governed": ("carry", "governed"),
     "sdk.job": ("Job",),

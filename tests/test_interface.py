@@ -297,6 +297,8 @@ def test_the_async_forms(story, loop):
             await bank.acommit_many([fednode.Proposal(kind="tool", lineage=lineage, name="two")])
             await run.aclose()
             assert (await bank.aget(result.ref)).fields == {"verdict": "clear"}
+            await bank.adisclose(lineage, out="async.fedproof")
+            assert (await fednode.averify("async.fedproof", trust="federation.txt")).nodes
             return [node.kind async for node in bank.aquery(lineage=lineage)]
 
     kinds = asyncio.run(work()) if loop == "asyncio" else trio.run(work)

@@ -21,7 +21,7 @@ from fednode.admission.engine import (
     Predicate,
     Reads,
     Verdict,
-    printable,
+    brief,
 )
 from fednode.admission.spelling import choices
 
@@ -127,7 +127,7 @@ def _failed(detail: str) -> Verdict:
 
 
 def _printable(text: str) -> str:
-    return _STATUS.sub("", printable(text))
+    return _STATUS.sub("", brief(text))
 
 
 def _sorted_keys(mapping: Mapping[Any, object]) -> object:

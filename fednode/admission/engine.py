@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 from fednode.errors import BadPolicy
+from fednode.printable import printable
 
 ERROR = "error"
 BUDGET = "budget"
@@ -60,10 +61,9 @@ class MissingEngine(BadPredicate):
 
 
 def failed(detail: str) -> Verdict:
-    return Verdict(False, ERROR, printable(detail))
+    return Verdict(False, ERROR, brief(detail))
 
 
-def printable(text: str) -> str:
+def brief(text: str) -> str:
     """An engine's words, made short and safe for a terminal."""
-    short = text[:MAX_DETAIL_CHARS]
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in short)
+    return printable(text[:MAX_DETAIL_CHARS])

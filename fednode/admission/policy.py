@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
-from fednode.admission.engine import BadPredicate, Predicate
+from fednode.admission.engine import BadPredicate, MissingEngine, Predicate
 from fednode.admission.languages import (
     CEL,
     DEFAULT_LANGUAGE,
@@ -175,9 +175,11 @@ class _Table:
     modules: Mapping[str, bytes]
     compile: Compile
 
-    def refuse(self, message: str, key: str | None = None, within: int = 0) -> NoReturn:
+    def refuse(
+        self, message: str, key: str | None = None, within: int = 0, remedy: str | None = None
+    ) -> NoReturn:
         path = (self.kind, self.number)
-        _refuse(self.text, path if key is None else (*path, key), message, within)
+        _refuse(self.text, path if key is None else (*path, key), message, within, remedy)
 
     def value(self, key: str, kind: type[T]) -> T:
         if key not in self.values:
@@ -236,7 +238,7 @@ class _Table:
         try:
             return self.compile(language, self.value(key, str).encode())
         except BadPredicate as error:
-            self.refuse(f"`{key}` does not compile: {error}", key, error.line)
+            self.refuse(f"`{key}` does not compile: {error}", key, error.line, _remedy(error))
 
     def _module(self) -> Predicate:
         name = self.module_name()
@@ -245,7 +247,13 @@ class _Table:
         try:
             return self.compile(WASM, self.modules[name])
         except BadPredicate as error:
-            self.refuse(f"the module {name!r} does not compile: {error}", "require")
+            self.refuse(
+                f"the module {name!r} does not compile: {error}", "require", 0, _remedy(error)
+            )
+
+
+def _remedy(error: BadPredicate) -> str | None:
+    return error.remedy if isinstance(error, MissingEngine) else None
 
 
 def _tables(text: str, modules: Mapping[str, bytes], compile: Compile) -> Iterator[_Table]:
@@ -287,5 +295,7 @@ def _check_size(text: str) -> None:
         refuse(text.count("\n", 0, found.start()), "a name has too many dotted parts")
 
 
-def _refuse(text: str, path: Path, message: str, within: int = 0) -> NoReturn:
-    raise BadPolicy(f"line {line_of(text, path, within)}: {message}") from None
+def _refuse(
+    text: str, path: Path, message: str, within: int = 0, remedy: str | None = None
+) -> NoReturn:
+    raise BadPolicy(f"line {line_of(text, path, within)}: {message}", remedy=remedy) from None

@@ -19,8 +19,8 @@ from fednode.admission.engine import (
     Predicate,
     Reads,
     Verdict,
+    brief,
     failed,
-    printable,
 )
 from fednode.admission.wasm_input import Declared, declared_in, input_of, reads_of
 
@@ -84,7 +84,7 @@ def compile_wasm(source: bytes) -> Predicate:
         with _instance(module):
             return _WasmPredicate(module, declared, reads_of(declared))
     except (wasmtime.WasmtimeError, wasmtime.Trap) as error:
-        raise BadPredicate(printable(_cause(error))) from None
+        raise BadPredicate(brief(_cause(error))) from None
 
 
 def _assemble(source: bytes) -> bytes:
@@ -95,7 +95,7 @@ def _assemble(source: bytes) -> bytes:
     except wasmtime.WasmtimeError as error:
         place = _TEXT_PLACE.search(str(error))
         where = f" (its line {place[1]})" if place else ""
-        raise BadPredicate(printable(str(error).partition("\n")[0]) + where) from None
+        raise BadPredicate(brief(str(error).partition("\n")[0]) + where) from None
 
 
 def _check_interface(module: wasmtime.Module) -> None:

@@ -7,8 +7,9 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NoReturn, TextIO
 
+from fednode.printable import printable
 from fednode.report.wording import count as count
-from fednode.report.wording import in_utc, printable
+from fednode.report.wording import in_utc
 
 if TYPE_CHECKING:
     from fednode.errors import FednodeError

@@ -81,9 +81,6 @@ class PeerDirectory:
     def witness_signer(self, entry: PartitionEntry) -> SigningKey:
         return self._signer_for(WITNESS_KEY, entry.witness_key)
 
-    def admin_signer(self) -> SigningKey:
-        return read_signing_key(self.path / ADMIN_KEY)
-
     def admin_signers(self) -> list[SigningKey]:
         return list(self._held(ADMIN_KEY))
 

@@ -22,11 +22,12 @@ from fednode.graph.nesting import enclosing_span
 from fednode.graph.node import Node
 from fednode.graph.shape import MAX_TIME
 from fednode.graph.times import SECOND
+from fednode.printable import printable
 from fednode.proof.completeness import under
 from fednode.proof.report import INSUFFICIENT, INVALID, UNTRUSTED, VERIFIED, Finding, Report
 from fednode.report.layout import lay_out
 from fednode.report.view import row_of
-from fednode.report.wording import count, in_utc, printable
+from fednode.report.wording import count, in_utc
 from fednode.trust.heads import VerifiedHead
 
 FIELD_CHARACTERS = 20_000

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator
 
 from fednode.graph import kinds
+from fednode.printable import printable
 from fednode.report.view import (
     ADMITTED,
     AWAITS_OUTCOME,
@@ -19,7 +20,6 @@ from fednode.report.view import (
     quoted,
     title_of,
 )
-from fednode.report.wording import printable
 
 _MOST_CHARACTERS, _MOST_FIELDS, _MOST_ORIGINS = 72, 12, 5
 _VERDICTS = {

@@ -12,8 +12,8 @@ from typing import Any
 from fednode.graph import kinds
 from fednode.graph.nesting import enclosing_span, lacks_parent_span
 from fednode.graph.node import Node
+from fednode.printable import printable
 from fednode.proof.report import Report
-from fednode.report.wording import printable
 
 Row = dict[str, Any]
 

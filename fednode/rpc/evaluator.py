@@ -74,7 +74,7 @@ class RemoteEvaluator:
                 return wire.decode_compiled(reply.compiled)
             fault = wire.decode_fault(reply.fault)
         except FednodeError as error:
-            raise Unreachable(wire.printable(str(error)), remedy=_REMEDY) from None
+            raise Unreachable(wire.shown(str(error)), remedy=_REMEDY) from None
         raise fault
 
     def call(self, request: Message, reply: type[M]) -> M:
@@ -174,4 +174,4 @@ def _connect(credential: EvaluatorCredential) -> Connection:
 
 
 def _absent(why: object) -> Verdict:
-    return Verdict(False, ABSENT, wire.printable(str(why)))
+    return Verdict(False, ABSENT, wire.shown(str(why)))

@@ -23,6 +23,7 @@ from fednode.admission.engine import (
     Verdict,
 )
 from fednode.errors import InvalidInput, Malformed
+from fednode.printable import printable
 from fednode.v1 import evaluator_pb2 as pb
 
 _Reply = pb.EvaluateResponse
@@ -103,8 +104,8 @@ def decode_compiled(compiled: pb.CompiledPredicate) -> Compiled:
 
 def encode_fault(error: BadPredicate) -> pb.CompileFault:
     return pb.CompileFault(
-        message=printable(str(error)),
-        remedy=printable(error.remedy),
+        message=shown(str(error)),
+        remedy=shown(error.remedy),
         line=error.line,
         missing_engine=isinstance(error, MissingEngine),
     )
@@ -113,7 +114,7 @@ def encode_fault(error: BadPredicate) -> pb.CompileFault:
 def decode_fault(fault: pb.CompileFault) -> BadPredicate:
     if not fault.message or not fault.line:
         raise Malformed("the evaluator's answer does not say what is wrong with the source")
-    message, remedy = printable(fault.message), printable(fault.remedy) or None
+    message, remedy = shown(fault.message), shown(fault.remedy) or None
     if fault.missing_engine:
         return MissingEngine(f"at the evaluator, {message}", remedy=remedy, line=fault.line)
     return BadPredicate(message, remedy=remedy, line=fault.line)
@@ -122,7 +123,7 @@ def decode_fault(fault: pb.CompileFault) -> BadPredicate:
 def encode_verdict(verdict: Verdict, compiled: pb.CompiledPredicate) -> pb.EvaluateResponse:
     return _Reply(
         verdict=_NUMBERS[verdict._replace(detail="")],
-        detail=printable(verdict.detail) if verdict.cause else "",
+        detail=shown(verdict.detail) if verdict.cause else "",
         compiled=compiled,
     )
 
@@ -131,10 +132,9 @@ def decode_verdict(reply: pb.EvaluateResponse) -> Verdict:
     verdict = _VERDICTS.get(reply.verdict)
     if verdict is None or (reply.detail and not verdict.cause):
         raise Malformed("the evaluator's answer is not a verdict")
-    return verdict._replace(detail=printable(reply.detail))
+    return verdict._replace(detail=shown(reply.detail))
 
 
-def printable(text: str) -> str:
+def shown(text: str) -> str:
     # An engine's own detail fits, even with each of its characters escaped.
-    short = text[: 10 * MAX_DETAIL_CHARS]
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in short)
+    return printable(text[: 10 * MAX_DETAIL_CHARS])

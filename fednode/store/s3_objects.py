@@ -14,7 +14,14 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from fednode.errors import InvalidInput, NoAnswer, ObjectsAway, Unauthenticated, Unreachable
+from fednode.errors import (
+    InvalidInput,
+    MissingExtra,
+    NoAnswer,
+    ObjectsAway,
+    Unauthenticated,
+    Unreachable,
+)
 from fednode.store.objects import TIMEOUT_SECONDS, check_object_size
 from fednode.store.shelves import CHUNK_BYTES
 from fednode.tlog.tiles import CHECKPOINT
@@ -23,7 +30,7 @@ try:
     from obstore import exceptions
     from obstore.store import S3Store
 except ImportError:
-    raise InvalidInput(
+    raise MissingExtra(
         "S3 needs the extra `s3`", remedy="Run `pip install '.[s3]'` in fednode's clone."
     ) from None
 

@@ -14,7 +14,6 @@ from functools import cached_property
 from fednode.errors import BadManifest, BadProof, FednodeError, LimitExceeded, Untrusted
 from fednode.files import StrPath, read_bytes
 from fednode.graph.names import is_under
-from fednode.graph.refs import Ref
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import verify_extends
 from fednode.tlog.note import Note, SigningKey, VerifierKey
@@ -105,9 +104,6 @@ class Federation:
     def witness_keys(self, prefix: str) -> Mapping[str, VerifierKey]:
         term = self.history.open_term(prefix)
         return {} if term is None else term.witnesses
-
-    def handover_of(self, prefix: str) -> Ref | None:
-        return self.history.handovers.get(prefix)
 
     def recorded_heads(self, origin: str) -> list[Checkpoint]:
         """Oldest first. A new witness starts from the last; for an ended log it is final."""

@@ -148,7 +148,7 @@ def test_an_old_forged_or_rival_manifest_is_refused_by_join_and_by_gossip(runnin
         )
         draft = Draft.parse(running.next.read_bytes())
         for prefix in signers:
-            draft = draft.signed(running.directory(prefix).admin_signer())
+            draft = draft.signed(running.directory(prefix).admin_signers()[-1])
         return draft
 
     rival = signed(2, "rival", VENDOR, NOTARY)

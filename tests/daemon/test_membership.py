@@ -144,7 +144,7 @@ def test_a_members_other_peer_follows_its_new_admin_key(tmp_path, peers, shared)
     settle(a, a.federation())
     settle(other, check_join(other, (tmp_path / "v2").read_bytes()))
     assert other.identity().admin_key == a.identity().admin_key
-    assert (other.admin_signer() == a.admin_signer()) == shared
+    assert (other.admin_signers()[-1] == a.admin_signers()[-1]) == shared
 
 
 @pytest.mark.parametrize("role", ["log", "tls"])
@@ -176,7 +176,9 @@ def test_a_joined_version_has_no_rival(tmp_path, peers, first):
     create_manifest(rival, identities(a, d))
     with pytest.raises(BadManifest, match="rival of version 1"):
         sign_manifest(a, rival, replace_draft=True)
-    draft = Draft.parse(rival.read_bytes()).signed(a.admin_signer()).signed(d.admin_signer())
+    draft = (
+        Draft.parse(rival.read_bytes()).signed(a.admin_signers()[-1]).signed(d.admin_signers()[-1])
+    )
     with pytest.raises(BadManifest, match="version 1 is a rival"):
         check_join(a, draft.to_bytes())
 

@@ -216,7 +216,7 @@ def test_a_key_of_an_unknown_type_breaks_nothing():
 
 def test_a_split_cites_a_handover_and_moves_the_lineages():
     after = FIVE.change(SPLIT, handovers={"a/eu": HANDOVER}).federation
-    assert after.handover_of("a/eu") == HANDOVER
+    assert after.history.handovers["a/eu"] == HANDOVER
     assert [after.owner_of(name).prefix for name in ("a/eu/run", "a/europe")] == ["a/eu", "a"]
     assert after.may_hold("a/eu", "a/eu/run") and not after.may_hold("a", "a/eu/run")
     assert not after.may_hold("a", "a.evil/run") and not after.may_hold("z", "z/run")

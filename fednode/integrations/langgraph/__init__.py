@@ -5,7 +5,10 @@ from importlib.util import find_spec
 from fednode.errors import MissingExtra
 
 if find_spec("langgraph") is None:
-    raise MissingExtra("governing a LangGraph graph needs the extra `langgraph`")
+    raise MissingExtra(
+        "governing a LangGraph graph needs the extra `langgraph`",
+        remedy="In a clone of fednode, run: pip install '.[langgraph]'",
+    )
 
 from fednode.integrations.langgraph.governor import govern
 from fednode.integrations.langgraph.routes import Routes, routes

@@ -1,0 +1,12 @@
+"""The async forms of the package's own functions. They are apart so that `verify` loads no SDK."""
+
+from __future__ import annotations
+
+from fednode.proof.verifier import verify
+from fednode.sdk import peer
+from fednode.sdk.awaiting import awaitable
+from fednode.sdk.fetching import fetch
+
+aopen = awaitable(peer.open)
+afetch = awaitable(fetch)
+averify = awaitable(verify)
