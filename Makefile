@@ -5,14 +5,22 @@ INSTALLED := .venv/.installed
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PROTO_OUT ?= .
 FUZZ_SECONDS ?= 30
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+# These start, kill or simulate many processes. CI runs them too.
+SLOW := tests/deploy tests/faults tests/limits tests/test_benchmarks.py \
+	tests/daemon/test_changes.py tests/daemon/test_key_files.py tests/daemon/test_monitoring.py \
+	tests/rpc/test_load.py tests/sdk/test_killed.py tests/simulation/test_seeds.py
 
-.PHONY: demo test crashes fuzz bench lint proto
+.PHONY: demo test test-slow crashes fuzz bench lint proto
 
 demo: $(RUNNABLE)
 	@$(BIN)/fednode demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) $(addprefix --ignore=,$(SLOW))
+
+test-slow: $(INSTALLED)
+	$(PYTEST) $(SLOW)
 
 crashes: $(INSTALLED)
 	$(BIN)/python -m tests.faults.crashes

@@ -31,12 +31,13 @@ def export_proof(
     from fednode.tlog.checkpoint import Checkpoint
 
     node, local = Ref.parse(ref), PeerDirectory.load(directory)
-    with stored_log(local) as stored:
-        try:
+    try:
+        with stored_log(local) as stored:
             proof = stored.proof(node)
-        except NotAnchored:
-            with reach(directory, None) as peer:
-                peer.anchor()
+    except NotAnchored:
+        with reach(directory, None) as peer:
+            peer.anchor()
+        with stored_log(local) as stored:
             proof = stored.proof(node)
     write_file(out, proof.to_bytes())
     head = Checkpoint.parse(proof.note.text)

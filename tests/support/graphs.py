@@ -5,10 +5,16 @@ import operator
 from typing import Annotated, TypedDict
 
 import pytest
-from langgraph.graph import START, StateGraph
+from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.tools import tool
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
 
 import fednode
 from fednode.daemon.local import LocalFederation
+from fednode.integrations.langgraph import govern
 from tests.support.peers import BANK
 
 RULES = """
@@ -96,3 +102,50 @@ def is_ok(outcome):
 
 def named(peer, lineage, name, kind="tool"):
     return [node for node in peer.query(lineage, kind=kind) if node.name == name]
+
+
+@pytest.fixture
+def sent():
+    return []
+
+
+@pytest.fixture
+def wire(sent):
+    @tool
+    def wire(amount: int, memo: str = "none") -> str:
+        """Sends money."""
+        sent.append(amount)
+        return f"TX-{amount}"
+
+    return wire
+
+
+@pytest.fixture
+def governed(bank, lineage):
+    def compile_and_govern(builder, **options):
+        return govern(
+            builder.compile(checkpointer=InMemorySaver()), bank, lineage=lineage, **options
+        )
+
+    return compile_and_govern
+
+
+def agent(tools, *calls, **options):
+    """A model that asks for these calls at once, then their `ToolNode`."""
+    asked = [{"name": name, "args": args, "id": f"c{n}"} for n, (name, args) in enumerate(calls)]
+    model = GenericFakeChatModel(messages=iter([AIMessage("", tool_calls=asked)]))
+    builder = StateGraph(MessagesState)
+    builder.add_node("agent", lambda state: {"messages": [model.invoke(state["messages"])]})
+    builder.add_node("tools", ToolNode(tools, **options))
+    return builder.add_edge(START, "agent").add_edge("agent", "tools")
+
+
+GO = {"messages": [("user", "go")]}
+
+
+def answers(result):
+    return [(m.status, m.content) for m in result["messages"] if isinstance(m, ToolMessage)]
+
+
+def waiting(result):
+    return [one.value["refusal"] for one in result["__interrupt__"]]
