@@ -11,6 +11,7 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 
 from fednode.errors import (
     BadProof,
@@ -187,6 +188,7 @@ def _disputed(owner: PartitionEntry, state: str) -> Disputed:
     return Disputed(f"{owner.prefix} is {state}: it has signed heads that do not agree")
 
 
+@lru_cache(maxsize=256)
 def checkpoint_of(note: bytes) -> Checkpoint:
     """For a note that was verified before it was stored."""
     return Checkpoint.parse(Note.parse(note).text)

@@ -95,6 +95,7 @@ class Transaction(Tables):
         self._recent.clear()
         self._keyed.clear()
         self._marks.clear()
+        self.tree.forget()
         self.frontier = Frontier.read(self.nodes.size(), self.tree.reader())
 
     def find(self, ref: Ref) -> Entry | None:

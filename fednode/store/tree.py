@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from functools import lru_cache
 
 from fednode.errors import Damaged
 from fednode.graph.hashing import Algorithm
@@ -18,6 +19,12 @@ class Tree:
     def __init__(self, session: Session, algorithm: Algorithm) -> None:
         self._session = session
         self._algorithm = algorithm
+        # A committed hash never changes, and each proof shares most of its path with the last.
+        self._stored = lru_cache(maxsize=1024)(self._read_stored)
+
+    def forget(self) -> None:
+        """After a rollback."""
+        self._stored.cache_clear()
 
     def ids(self, start: int, end: int) -> list[bytes]:
         sql = (
@@ -46,7 +53,7 @@ class Tree:
 
         return read
 
-    def _stored(self, level: int, index: int) -> bytes:
+    def _read_stored(self, level: int, index: int) -> bytes:
         row = self._session.one("SELECT hash FROM tree WHERE place = ?", (_place(level, index),))
         if row is None:
             raise Damaged(f"the tree's hash {index} at level {level} is missing")
