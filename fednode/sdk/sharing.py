@@ -10,13 +10,15 @@ import threading
 from collections.abc import Callable
 from copy import copy
 
-from fednode.errors import FednodeError, StorageFailure
+from fednode.errors import DatabaseAway, Draining, FednodeError, Fenced, NoAnswer, Overloaded
 from fednode.v1 import api_pb2 as api
 
 # While the peer works on one call, the next is being filled.
 _CALLS_AT_ONCE = 2
 _MOST_PARTS = 256
 MOST_PART_BYTES = 16 * 1024
+# No one proposal can be the cause of these.
+_EVERYONES = (NoAnswer, Overloaded, Draining, Fenced, DatabaseAway)
 
 
 class _Part:
@@ -36,20 +38,23 @@ class SharedCalls:
         self._calls = 0
 
     def commit(self, request: api.CommitRequest) -> api.CommitResponse:
+        # A signal can end the main thread's call at any point, so it carries nobody else's.
+        if threading.current_thread() is threading.main_thread():
+            return self._send(request)
         part = _Part(request)
         with self._lock:
-            part.leads = self._calls < _CALLS_AT_ONCE
-            if part.leads:
+            at_once = part.leads = self._calls < _CALLS_AT_ONCE
+            if at_once:
                 self._calls += 1
             else:
                 self._waiting.append(part)
-        try:
-            if not part.leads:
-                part.woken.acquire()
-            if part.leads:
+        if not at_once:
+            part.woken.acquire()
+        if part.leads:
+            try:
                 self._lead(part)
-        finally:
-            self._leave(part)
+            finally:
+                self._hand_on()
         if isinstance(part.answer, FednodeError):
             raise part.answer
         return self._send(request) if part.answer is None else part.answer
@@ -69,20 +74,16 @@ class SharedCalls:
                 end = start + len(part.request.proposals)
                 part.answer, start = api.CommitResponse(receipts=receipts[start:end]), end
         except FednodeError as error:
-            if error.retryable or isinstance(error, StorageFailure):
+            if isinstance(error, _EVERYONES):
                 for part in parts:
                     part.answer = copy(error)
         finally:
             for part in others:
                 part.woken.release()
 
-    def _leave(self, part: _Part) -> None:
-        """Hands the lead on, also from a thread that was interrupted just as it got it."""
+    def _hand_on(self) -> None:
         with self._lock:
-            if not part.leads:
-                if part.answer is None and part in self._waiting:
-                    self._waiting.remove(part)
-            elif self._waiting:
+            if self._waiting:
                 successor = self._waiting.pop(0)
                 successor.leads = True
                 successor.woken.release()

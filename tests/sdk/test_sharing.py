@@ -7,12 +7,14 @@ import pytest
 
 import fednode
 from fednode import Proposal
-from fednode.errors import NoAnswer, Overloaded, UnresolvedParent
+from fednode.errors import NoAnswer, ObjectsAway, Overloaded, UnresolvedParent
+from fednode.sdk.sharing import SharedCalls
+from fednode.v1 import api_pb2 as api
 from tests.support.peers import BANK, eventually
 
 
-@pytest.mark.parametrize("bad", [None, 5])
-def test_one_thread_s_mistake_is_its_own(served, lineage, monkeypatch, bad):
+@pytest.mark.parametrize("fault", [None, UnresolvedParent, ObjectsAway])
+def test_one_thread_s_error_is_its_own(served, lineage, monkeypatch, fault):
     peer = fednode.connect(served.peers[BANK])
     remote, sizes, filled = peer.endpoint, [], threading.Event()
     call = remote._connection.call
@@ -20,10 +22,12 @@ def test_one_thread_s_mistake_is_its_own(served, lineage, monkeypatch, bad):
     def once_the_rest_wait(request, reply):
         sizes.append(len(request.proposals))
         filled.wait()
+        if fault is ObjectsAway and any(one.parents for one in request.proposals):
+            raise ObjectsAway("its body cannot be put")
         return call(request, reply)
 
     def commit(number):
-        parents = ["absent"] if number == bad else []
+        parents = ["absent"] if fault and number == 5 else []
         name = "wire" if number == 6 else "work"
         return peer.commit(Proposal("tool", lineage, name, parents, {"amount": 1000 + number}))
 
@@ -33,10 +37,30 @@ def test_one_thread_s_mistake_is_its_own(served, lineage, monkeypatch, bad):
         eventually(lambda: len(remote._shared._waiting) + sum(sizes) == 10)
         filled.set()
         errors = {number: type(f.exception()) for number, f in enumerate(futures) if f.exception()}
-    assert errors == {6: fednode.Refused} | ({} if bad is None else {bad: UnresolvedParent})
+    assert errors == {6: fednode.Refused} | ({5: fault} if fault else {})
     assert max(sizes) > 2
     stored = {node.ref: node.fields["amount"] for node in served.bank.query(lineage, kind="tool")}
     assert stored == {f.result().ref: 1000 + n for n, f in enumerate(futures) if n not in errors}
+
+
+def test_the_main_thread_waits_for_no_shared_call():
+    release, sent = threading.Event(), []
+
+    def send(request):
+        sent.append(len(request.proposals))
+        if threading.current_thread() is not threading.main_thread():
+            release.wait()
+        return api.CommitResponse(receipts=[api.Receipt()] * len(request.proposals))
+
+    shared, request = SharedCalls(send), api.CommitRequest(proposals=[api.Proposal()])
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(4):
+            pool.submit(shared.commit, request)
+        eventually(lambda: sum(sent) + len(shared._waiting) == 4)
+        waiting = len(shared._waiting)
+        shared.commit(request)
+        assert (sent[-1], len(shared._waiting)) == (1, waiting)
+        release.set()
 
 
 def test_a_lost_answer_is_not_reported_as_nothing_done(served, lineage, monkeypatch):
