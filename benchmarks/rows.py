@@ -129,7 +129,7 @@ ROWS = {
     "verify": Row(
         "Verify a {small}-node bundle offline",
         audits.verify,
-        Beside("git {version} `fsck --full`, SHA-256", git.fsck, "only reads", "no", git.version),
+        Beside("`git fsck --full` {version}, SHA-256", git.fsck, "only reads", "no", git.version),
         0.35,
     ),
     "langgraph": Row(

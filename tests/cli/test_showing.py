@@ -268,5 +268,6 @@ def test_a_wide_join_in_5000_nodes_stays_narrow(peer):
     peer.commit_many(Proposal("tool", lineage, k, list(up), key=k) for k, up in shape.items())
     lines = list(draw(View(peer.query(lineage))))
     assert lines[-1].startswith("5,000 nodes")
-    assert max(map(len, lines)) <= 130
+    # Short ids grow by a digit when two of these random ones start alike.
+    assert max(len(re.sub("[0-9a-f]{8,}", "x" * 8, line)) for line in lines) <= 130
     assert any(f"and {200 - MAX_LANES - 6} more (no line)" in line for line in lines)
