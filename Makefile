@@ -7,9 +7,8 @@ PROTO_OUT ?= .
 FUZZ_SECONDS ?= 30
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 # These start, kill or simulate many processes. CI runs them too.
-SLOW := tests/deploy tests/faults tests/limits tests/test_benchmarks.py \
-	tests/daemon/test_changes.py tests/daemon/test_key_files.py tests/daemon/test_monitoring.py \
-	tests/rpc/test_load.py tests/sdk/test_killed.py tests/simulation/test_seeds.py
+SLOW := tests/daemon tests/deploy tests/faults tests/limits tests/rpc tests/sdk/test_killed.py \
+	tests/simulation/test_seeds.py tests/test_benchmarks.py tests/test_examples.py
 
 .PHONY: demo test test-slow crashes fuzz bench lint proto
 
