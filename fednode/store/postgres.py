@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
@@ -167,14 +168,14 @@ def _dialect(sql: str) -> str:
     return sql.replace("?", "%b").replace("IN ()", "IN (NULL)")
 
 
-class _Session:
+class _Session(ABC):
     connections = 1
 
     def __init__(self, database: Postgres) -> None:
         self._database = database
 
-    def _execute(self, sql: str, params: Params) -> psycopg.Cursor[Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def _execute(self, sql: str, params: Params) -> psycopg.Cursor[Any]: ...
 
     def run(self, sql: str, params: Params = ()) -> None:
         with self._database.translating():
@@ -219,9 +220,6 @@ class _Session:
     def check_writer(self) -> None:
         self.run("SELECT 1")
 
-    def close(self) -> None:
-        pass
-
 
 def _execute(connection: Connection, sql: str, params: Params) -> psycopg.Cursor[Any]:
     return connection.execute(_dialect(sql).encode(), list(params) or None, binary=True)
@@ -231,6 +229,9 @@ class _Reader(_Session):
     def __init__(self, database: Postgres, pool: ConnectionPool[Connection]) -> None:
         super().__init__(database)
         self._pool = pool
+
+    def close(self) -> None:
+        """It holds no connection."""
 
     def _execute(self, sql: str, params: Params) -> psycopg.Cursor[Any]:
         with self._pool.connection() as connection:
