@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from fednode.errors import BadProof, Malformed
 from fednode.graph import hashing
-from fednode.graph.hashing import Algorithm, algorithm_of, u32
+from fednode.graph.hashing import Algorithm, algorithm_of, sized, u32
 from fednode.graph.values import MAX_FIELDS, REPR
 from fednode.v1 import node_pb2 as pb
 
@@ -26,27 +26,22 @@ def salt_fields(
 
 
 def field_commitment(field: pb.Field, algorithm: Algorithm) -> bytes:
-    return field.commitment or _commit_to(field, _sized_name(field.name), algorithm)
+    return field.commitment or _commit_to(field, sized(field.name.encode()), algorithm)
 
 
 def body_commitment(body: pb.Body, algorithm: Algorithm) -> bytes:
     fields = body.fields[:]
     parts = [hashing.BODY, body.nonce, u32(len(fields))]
     for field in fields:
-        name = _sized_name(field.name)
+        name = sized(field.name.encode())
         parts += (name, field.commitment or _commit_to(field, name, algorithm))
-    return algorithm.new(b"".join(parts)).digest()
+    return algorithm.digest(b"".join(parts))
 
 
 def _commit_to(field: pb.Field, name: bytes, algorithm: Algorithm) -> bytes:
     state = algorithm.new(b"%b%b%b%c" % (hashing.FIELD, field.salt, name, field.encoding))
     state.update(field.value)
     return state.digest()
-
-
-def _sized_name(name: str) -> bytes:
-    data = name.encode()
-    return len(data).to_bytes(4) + data
 
 
 def check_opening(body: pb.Body, commitment: bytes) -> None:

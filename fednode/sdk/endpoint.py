@@ -13,11 +13,8 @@ from google.protobuf.message import Message
 
 from fednode.daemon.peer import OpenPeer
 from fednode.errors import (
-    DatabaseAway,
     Draining,
     FednodeError,
-    Fenced,
-    NoAnswer,
     Overloaded,
     Unauthenticated,
 )
@@ -25,7 +22,7 @@ from fednode.graph.refs import is_meant_as_ref
 from fednode.partition.caller import THE_OWNER
 from fednode.rpc.credentials import Credential
 from fednode.rpc.methods import method_for
-from fednode.sdk.sharing import MOST_PART_BYTES, SharedCalls
+from fednode.sdk.sharing import MOST_PART_BYTES, PASSING, SharedCalls
 from fednode.v1 import api_pb2 as api
 
 M = TypeVar("M", bound=Message)
@@ -35,9 +32,8 @@ T = TypeVar("T")
 RETRY_SECONDS = 2.0
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
-# After the first two, nothing was done. After the others, that is unknown.
+# After these, nothing was done. After the other passing errors, that is unknown.
 _NOT_DONE = (Overloaded, Draining)
-_PASSING = (*_NOT_DONE, NoAnswer, Fenced, DatabaseAway)
 # Doing one of these twice would make two secrets or two records, or undo a later policy.
 _DONE_ONCE = (
     api.CreateTokenRequest,
@@ -129,7 +125,7 @@ class Remote:
     def _retrying(self, request: Message, send: Callable[[], T]) -> T:
         caught: tuple[type[FednodeError], ...] = (
             Unauthenticated,
-            *(_NOT_DONE if isinstance(request, _DONE_ONCE) else _PASSING),
+            *(_NOT_DONE if isinstance(request, _DONE_ONCE) else PASSING),
         )
         pause, deadline, doubt = _FIRST_PAUSE, None, None
         while True:

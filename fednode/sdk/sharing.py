@@ -17,8 +17,8 @@ from fednode.v1 import api_pb2 as api
 _CALLS_AT_ONCE = 2
 _MOST_PARTS = 256
 MOST_PART_BYTES = 16 * 1024
-# No one proposal can be the cause of these.
-_EVERYONES = (NoAnswer, Overloaded, Draining, Fenced, DatabaseAway)
+# These pass, and no one proposal can be their cause.
+PASSING = (NoAnswer, Overloaded, Draining, Fenced, DatabaseAway)
 
 
 class _Part:
@@ -74,7 +74,7 @@ class SharedCalls:
                 end = start + len(part.request.proposals)
                 part.answer, start = api.CommitResponse(receipts=receipts[start:end]), end
         except FednodeError as error:
-            if isinstance(error, _EVERYONES):
+            if isinstance(error, PASSING):
                 for part in parts:
                     part.answer = copy(error)
         finally:
