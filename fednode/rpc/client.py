@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import grpc
@@ -19,8 +21,9 @@ from fednode.errors import (
     UnpinnedCertificate,
     error_class,
 )
-from fednode.rpc import methods
+from fednode.rpc import chunks, methods
 from fednode.trust.certificate import TLS_NAME
+from fednode.v1.chunk_pb2 import CallRequest, CallResponse
 
 M = TypeVar("M", bound=Message)
 
@@ -68,11 +71,15 @@ class Connection:
         self._closed = False
 
     def call(self, request: Message, reply: type[M], seconds: float | None = None) -> M:
-        path, data = methods.method_for(request).path, request.SerializeToString()
+        method, data = methods.method_for(request), request.SerializeToString()
+        may_be_large = method.answers_with_fields or len(data) > chunks.CHUNK_BYTES
         for _ in range(_DIALS):
             channel = self._open()
             try:
-                send: Any = channel.unary_unary(path)
+                if may_be_large and method.takes_chunks:
+                    with self._in_chunks(channel, method, data, seconds) as answers:
+                        return self._parse(reply, self._only(answers))
+                send: Any = channel.unary_unary(method.path)
                 return self._parse(reply, send(data, seconds, self._headers(data)))
             except (grpc.RpcError, ValueError) as error:
                 failure = self._translate(error, channel)
@@ -82,18 +89,13 @@ class Connection:
 
     def stream(self, request: Message, reply: type[M]) -> Iterator[M]:
         channel = self._open()
-        answers = None
+        method, data = methods.method_for(request), request.SerializeToString()
         try:
-            send: Any = channel.unary_stream(methods.method_for(request).path)
-            data = request.SerializeToString()
-            answers = send(data, None, self._headers(data))
-            for answer in answers:
-                yield self._parse(reply, answer)
+            with self._in_chunks(channel, method, data, None) as answers:
+                for answer in answers:
+                    yield self._parse(reply, answer)
         except (grpc.RpcError, ValueError) as error:
             raise self._translate(error, channel) from None
-        finally:
-            if answers is not None:
-                answers.cancel()
 
     def is_serving(self, seconds: float) -> bool:
         from grpc_health.v1.health_pb2 import HealthCheckResponse  # type: ignore[import-untyped]
@@ -110,6 +112,30 @@ class Connection:
         self._closed = True
         if (channel := self._channel) is not None:
             channel.close()
+
+    @contextmanager
+    def _in_chunks(
+        self, channel: grpc.Channel, method: methods.Method, data: bytes, seconds: float | None
+    ) -> Iterator[Iterator[bytes]]:
+        headers = (*self._headers(data), (methods.METHOD_HEADER, method.path))
+        parts = chunks.cut(data, CallRequest)
+        if len(data) > chunks.CHUNK_BYTES:
+            send: Any = channel.stream_stream(methods.CHUNKED_PATH)
+            call = send(parts, seconds, headers)
+        else:
+            # The same on the wire, and with no thread to feed it.
+            send = channel.unary_stream(methods.CHUNKED_PATH)
+            call = send(next(parts), seconds, headers)
+        try:
+            yield chunks.join(call, CallResponse, methods.MAX_MESSAGE_BYTES)
+        finally:
+            call.cancel()
+
+    def _only(self, answers: Iterator[bytes]) -> bytes:
+        given = list(islice(answers, 2))
+        if len(given) != 1:
+            raise Malformed(f"{self._who} did not give exactly one answer")
+        return given[0]
 
     def _headers(self, data: bytes) -> tuple[tuple[str, str], ...]:
         return (*self._metadata, (methods.SIZE_HEADER, str(len(data))))

@@ -5,23 +5,28 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.descriptor import Descriptor, MethodDescriptor
 from google.protobuf.message import Message
 
 from fednode.graph.header import MAX_HEADER_BYTES
 from fednode.partition.partition import MAX_REQUEST_BYTES
-from fednode.v1 import api_pb2, evaluator_pb2, peer_pb2
+from fednode.v1 import api_pb2, chunk_pb2, evaluator_pb2, node_pb2, peer_pb2
 
 API = api_pb2.DESCRIPTOR.services_by_name["ApiService"]
 AUDIT = api_pb2.DESCRIPTOR.services_by_name["AuditService"]
 PEER = peer_pb2.DESCRIPTOR.services_by_name["PeerService"]
 EVALUATOR = evaluator_pb2.DESCRIPTOR.services_by_name["EvaluatorService"]
+CHUNK = chunk_pb2.DESCRIPTOR.services_by_name["ChunkService"]
 HEALTH = "grpc.health.v1.Health"
+# An evaluator may be anyone's program, and an exporter of traces knows no chunks.
+TAKE_CHUNKS = (API, AUDIT, PEER)
+CHUNKED_PATH = f"/{CHUNK.full_name}/Call"
 
 MAX_MESSAGE_BYTES = MAX_REQUEST_BYTES + MAX_HEADER_BYTES
 
 # Lets a peer that has no room for a request refuse it unread.
 SIZE_HEADER = "fednode-bytes"
+METHOD_HEADER = "fednode-method"
 CODE_TRAILER = "fednode-code"
 MESSAGE_TRAILER = "fednode-message-bin"
 REMEDY_TRAILER = "fednode-remedy-bin"
@@ -31,11 +36,23 @@ class Method(NamedTuple):
     path: str
     # The name of the function that serves it.
     handler: str
+    takes_chunks: bool
+    answers_with_fields: bool
 
 
 def describe(method: MethodDescriptor) -> Method:
     handler = re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()
-    return Method(f"/{method.containing_service.full_name}/{method.name}", handler)
+    service = method.containing_service
+    path = f"/{service.full_name}/{method.name}"
+    return Method(path, handler, service in TAKE_CHUNKS, _holds_fields(method.output_type))
+
+
+def _holds_fields(shape: Descriptor, within: tuple[Descriptor, ...] = ()) -> bool:
+    return shape is node_pb2.Field.DESCRIPTOR or any(
+        _holds_fields(inner, (*within, shape))
+        for field in shape.fields
+        if (inner := field.message_type) is not None and inner not in within
+    )
 
 
 _BY_REQUEST = {

@@ -18,9 +18,8 @@ from fednode.daemon.directory import init_directory
 from fednode.daemon.lock import COMMAND
 from fednode.daemon.peer import OpenPeer
 from fednode.rpc.credentials import Token, read_credential
-from fednode.trust.certificate import TLS_NAME
 from fednode.v1 import api_pb2 as api
-from tests.support.operations import free_address, scrape, served
+from tests.support.operations import channel_to, free_address, scrape, served
 from tests.support.peers import BANK, cli, eventually
 
 MIB = 2**20
@@ -29,12 +28,6 @@ RUN = f"{BANK}/run"
 
 def step(name, size=0):
     return fednode.Proposal("tool", RUN, name, fields={"data": bytes(size)})
-
-
-def channel_to(token):
-    credentials = grpc.ssl_channel_credentials(token.certificate.encode())
-    options = [("grpc.ssl_target_name_override", TLS_NAME), ("grpc.enable_http_proxy", 0)]
-    return grpc.secure_channel(token.address, credentials, options)
 
 
 @contextmanager

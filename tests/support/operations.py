@@ -8,9 +8,12 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import grpc
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+
+from fednode.trust.certificate import TLS_NAME
 
 INSTALLED = Path(__file__).parents[2] / "build/operations/bin"
 
@@ -55,3 +58,9 @@ def scrape(address):
         for family in text_string_to_metric_families(text)
         for one in family.samples
     }
+
+
+def channel_to(token):
+    credentials = grpc.ssl_channel_credentials(token.certificate.encode())
+    options = [("grpc.ssl_target_name_override", TLS_NAME), ("grpc.enable_http_proxy", 0)]
+    return grpc.secure_channel(token.address, credentials, options)
