@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from array import array
 from bisect import bisect
 from collections import defaultdict
@@ -93,8 +94,15 @@ class Nodes:
 
     def by_key(self, lineage: int, key: str) -> Entry | None:
         # PostgreSQL cannot index a longer value.
-        where = "lineage = ? AND substr(key, 1, 500) = ? AND key = ?"
-        return self._first(where, lineage, key[:500], key)
+        row = self._session.one(
+            "SELECT position, short_id, header, key_check FROM nodes "
+            "WHERE lineage = ? AND substr(key, 1, 500) = ? AND key = ?",
+            (lineage, key[:500], key),
+        )
+        if row is None:
+            return None
+        read_key(row[0], key, row[3])
+        return read_entry(row)
 
     def by_seq(self, lineage: str, seq: int) -> Entry:
         number = self.lineage_number(lineage)
@@ -160,8 +168,11 @@ class Nodes:
         return [read_entry(row) for row in self._session.all(sql, positions)]
 
     def keys(self, positions: Sequence[int]) -> dict[int, str]:
-        sql = f"SELECT position, key FROM nodes WHERE position IN ({placeholders(len(positions))})"
-        return {row[0]: row[1] or "" for row in self._session.all(sql, positions)}
+        sql = (
+            "SELECT position, key, key_check FROM nodes "
+            f"WHERE position IN ({placeholders(len(positions))})"
+        )
+        return {row[0]: read_key(*row) for row in self._session.all(sql, positions)}
 
     def page(
         self, positions: Sequence[int], start: int, wants: Wants
@@ -291,6 +302,19 @@ class Nodes:
 def short_id(id: bytes) -> int:
     """Six bytes index an id in a third of the space, and a collision only costs a comparison."""
     return int.from_bytes(id[:6], "big")
+
+
+def key_check(key: str, position: int) -> int:
+    """A key is in no header, so only this shows damage to it. It is signed, to take four bytes."""
+    return zlib.crc32(b"%d %b" % (position, key.encode())) - 2**31
+
+
+def read_key(position: int, key: object, check: object) -> str:
+    if key is None and check is None:
+        return ""
+    if not isinstance(key, str) or key_check(key, position) != check:
+        raise Damaged(f"the stored key of entry {position} does not match its checksum")
+    return key
 
 
 def chunks(items: Sequence[int]) -> Iterable[Sequence[int]]:

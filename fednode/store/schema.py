@@ -20,7 +20,7 @@ CREATE TABLE lineages (number INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE);
 CREATE TABLE nodes (
     position INTEGER PRIMARY KEY, short_id INTEGER NOT NULL,
     lineage INTEGER NOT NULL, seq INTEGER NOT NULL, kind TEXT NOT NULL, zone TEXT NOT NULL,
-    time INTEGER NOT NULL, key TEXT, subject INTEGER, header BLOB NOT NULL
+    time INTEGER NOT NULL, key TEXT, key_check INTEGER, subject INTEGER, header BLOB NOT NULL
 );
 CREATE INDEX nodes_by_id ON nodes (short_id);
 CREATE UNIQUE INDEX nodes_by_seq ON nodes (lineage, seq);

@@ -19,7 +19,7 @@ from fednode.store.facets import BLOCK, facets_of
 from fednode.store.foreign import Foreign
 from fednode.store.heads import Heads
 from fednode.store.held_spans import HeldSpans
-from fednode.store.nodes import Entry, Nodes, short_id
+from fednode.store.nodes import Entry, Nodes, key_check, short_id
 from fednode.store.schema import UNSCRUBBED, Meta
 from fednode.store.secrets import Secrets
 from fednode.store.shelves import Shelves
@@ -31,7 +31,7 @@ from fednode.v1 import node_pb2 as pb
 
 _CACHED_ITEMS = 8192
 _CACHED_HEADER_BYTES = 4096
-_INSERT_NODE = "INSERT INTO nodes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_INSERT_NODE = "INSERT INTO nodes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 
 
 @dataclass(frozen=True)
@@ -143,10 +143,11 @@ class Transaction(Tables):
         position = self.frontier.size
         run = self._run(core.lineage) or self._new_run(core.lineage)
         subject = parents[0].position if core.kind in kinds.ABOUT_FIRST_PARENT else None
-        indexed = (run.number, core.seq, core.kind, core.zone, core.time, key or None, subject)
+        indexed = (run.number, core.seq, core.kind, core.zone, core.time)
+        keyed = (key, key_check(key, position)) if key else (None, None)
         stored = body.SerializeToString() if extent is None else self._skeleton(body)
         insert = self._batching.insert
-        insert(_INSERT_NODE, (position, short_id(id), *indexed, header.raw))
+        insert(_INSERT_NODE, (position, short_id(id), *indexed, *keyed, subject, header.raw))
         insert("INSERT INTO bodies VALUES (?, ?)", (position, stored))
         if extent is not None:
             self.extents.add(position, extent)
@@ -175,20 +176,21 @@ class Transaction(Tables):
 
     def replace_body(self, entry: Entry, body: pb.Body) -> None:
         """The old bytes stay in the files until the store is scrubbed."""
+        self._rewrite(entry, body.SerializeToString())
+        self.meta.set(UNSCRUBBED, "yes")
+
+    def move_body(self, entry: Entry, body: pb.Body, extent: Extent) -> None:
+        self._rewrite(entry, self._skeleton(body))
+        self.extents.add(entry.position, extent)
+
+    def _rewrite(self, entry: Entry, stored: bytes) -> None:
         table = (
             "bodies SET body = ? WHERE position"
             if entry.position >= 0
             else "foreign_nodes SET body = ? WHERE number"
         )
-        self.session.run(f"UPDATE {table} = ?", (body.SerializeToString(), abs(entry.position)))
+        self.session.run(f"UPDATE {table} = ?", (stored, abs(entry.position)))
         self.extents.remove(entry.position)
-        self.meta.set(UNSCRUBBED, "yes")
-
-    def move_body(self, entry: Entry, body: pb.Body, extent: Extent) -> None:
-        sql = "UPDATE bodies SET body = ? WHERE position = ?"
-        self.session.run(sql, (self._skeleton(body), entry.position))
-        self.extents.remove(entry.position)
-        self.extents.add(entry.position, extent)
 
     def _skeleton(self, body: pb.Body) -> bytes:
         """The names and commitments, which are all that most disclosures need."""

@@ -82,6 +82,8 @@ def flipped(value, rng):
     ("table", "column"),
     [
         *(("nodes", one) for one in ("header", "short_id", "kind", "zone", "time", "subject")),
+        ("nodes", "key"),
+        ("nodes", "key_check"),
         *(("foreign_nodes", one) for one in ("header", "body", "inclusion", "position")),
         ("bodies", "body"),
         ("facets", "facet"),
@@ -116,7 +118,7 @@ def test_a_flipped_bit_is_found_and_never_served(filled, folder, table, column):
                 filled, f"SELECT min(position) FROM {table} WHERE {column} = ?", value
             )
             assert found[0].index == first
-        if column in ("header", "body", "hash"):
+        if column in ("header", "body", "hash", "key"):
             try:
                 served = rows(folder)
             except Damaged:
@@ -148,7 +150,13 @@ def test_fsck_finds_an_index_that_differs_from_its_table(folder):
     data = (folder / "store.sqlite").read_bytes()
     assert data.count(b"late#1") == 2
     (folder / "store.sqlite").write_bytes(data.replace(b"late#1", b"late#3", 1))
-    assert "nodes_by_key" in problems(folder)[0].message
+    assert any("nodes_by_key" in problem.message for problem in problems(folder))
+
+
+def test_a_key_that_was_damaged_into_another_replays_nothing(folder):
+    sql(folder, "UPDATE nodes SET key = 'late#3' WHERE key = 'late#1'")
+    with fednode.open(folder) as peer, pytest.raises(Damaged, match="does not match its checksum"):
+        peer.commit(fednode.Proposal("tool", RUN, "late", key="late#3"))
 
 
 EMBEDDED = """

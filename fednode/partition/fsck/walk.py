@@ -18,7 +18,7 @@ from fednode.partition.fsck.findings import Findings, require
 from fednode.partition.walks import held
 from fednode.store.database import placeholders
 from fednode.store.facets import BLOCK, facets_of
-from fednode.store.nodes import Entry, chunks, read_entry
+from fednode.store.nodes import Entry, chunks, read_entry, read_key
 from fednode.store.schema import UNSCRUBBED
 from fednode.store.tables import Tables
 from fednode.trust.federation import Federation
@@ -26,7 +26,8 @@ from fednode.v1 import node_pb2 as pb
 
 _RECENT = 10_000
 _ROWS = (
-    "SELECT position, short_id, header, name, seq, kind, zone, time, subject, object "
+    "SELECT position, short_id, header, name, seq, kind, zone, time, key, key_check, subject, "
+    "object "
     "FROM nodes LEFT JOIN extents USING (position) LEFT JOIN lineages ON number = lineage "
     "WHERE position >= ? AND position <= ? ORDER BY position"
 )
@@ -41,6 +42,8 @@ class Row(NamedTuple):
     kind: str
     zone: str
     time: int
+    key: str | None
+    key_check: int | None
     subject: int | None
     object: str | None
 
@@ -154,6 +157,7 @@ class _Walk:
                 getattr(row, name) == getattr(core, name), f"it is indexed under a wrong {name}"
             )
         require(row.subject == subject, "it is indexed under a wrong subject")
+        read_key(row.position, row.key, row.key_check)
 
     def _check_body(self, entry: Entry, row: Row) -> None:
         body = self._tables.nodes.body(entry, values=False)
