@@ -11,7 +11,7 @@ from fednode.cli.options import HERE, Directory, Json, group
 from fednode.cli.output import answer
 
 app = group()
-keys = group("A peer's log, witness, admin and TLS keys.")
+keys = group("The private keys of a peer or an evaluator.")
 app.add_typer(keys, name="key")
 
 _PINNED = (
@@ -54,13 +54,12 @@ def encrypt(
     directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
-    """Encrypt a stopped peer's keys with a passphrase, or change it."""
-    from fednode.daemon.directory import PeerDirectory
-    from fednode.daemon.key_encryption import encrypt_keys
+    """Encrypt the keys of a stopped peer or evaluator with a passphrase, or change it."""
+    from fednode.daemon.key_encryption import encrypt_keys, key_owner
     from fednode.daemon.key_files import read_passphrase
 
     new = None if new_passphrase_file is None else read_passphrase(new_passphrase_file)
-    names = encrypt_keys(PeerDirectory.load(directory), new)
+    names = encrypt_keys(key_owner(directory), new)
     answer(
         as_json,
         {"encrypted": names},
@@ -71,10 +70,9 @@ def encrypt(
 
 @keys.command(epilog="Example: fednode key decrypt -C bank")
 def decrypt(directory: Directory = HERE, as_json: Json = False) -> None:
-    """Store a stopped peer's keys with no passphrase."""
-    from fednode.daemon.directory import PeerDirectory
-    from fednode.daemon.key_encryption import decrypt_keys
+    """Store the keys of a stopped peer or evaluator with no passphrase."""
+    from fednode.daemon.key_encryption import decrypt_keys, key_owner
 
-    names = decrypt_keys(PeerDirectory.load(directory))
+    names = decrypt_keys(key_owner(directory))
     done = f"Decrypted {', '.join(names)}." if names else "No key was encrypted."
     answer(as_json, {"decrypted": names}, done)

@@ -84,13 +84,15 @@ def serve(
 ) -> None:
     """Run the peer, until SIGTERM or Ctrl-C."""
     from fednode.daemon import logs
+    from fednode.daemon.certificate_watch import watch_evaluator
     from fednode.daemon.directory import PeerDirectory
     from fednode.daemon.serve import serve as run
     from fednode.integrations.otlp import receiver
 
     if anchor_every is not None and not 0 < anchor_every < float("inf"):
         raise InvalidInput("--anchor-every must be a number of seconds above 0")
-    config = PeerDirectory.load(directory).config
+    files = PeerDirectory.load(directory)
+    config = files.config
     logs.configure(config.log_format, config.log_level)
 
     def announce(partition: str, listen: str, api: str) -> None:
@@ -99,7 +101,8 @@ def serve(
         sys.stdout.flush()
 
     try:
-        run(directory, announce, anchor_every, [receiver.run], standby=standby)
+        receiver.unlock(files)
+        run(directory, announce, anchor_every, [receiver.run, watch_evaluator], standby=standby)
     except FednodeError as error:
         if config.log_format != "json":
             raise

@@ -11,6 +11,7 @@ from pathlib import Path
 from fednode.daemon.checking import fsck, require_sound
 from fednode.daemon.config import Config
 from fednode.daemon.directory import CONFIG, FEDERATION, IDENTITY, KEYS, PeerDirectory
+from fednode.daemon.otlp_config import OTLP_CERTIFICATE
 from fednode.daemon.storage import database_of, open_store, owner_of, snapshot
 from fednode.errors import BadFile, NotFound
 from fednode.files import make_folder, read_bytes, sync_directory, write_file
@@ -66,6 +67,9 @@ def _copy_files(directory: PeerDirectory, folder: Path, *, keys: bool) -> PeerDi
             for file in (directory.path / KEYS).iterdir():
                 if file.is_file():
                     write_file(folder / KEYS / file.name, read_bytes(file), private=True)
+            # Exporters pin it, so a restored peer must not make another.
+            if (pinned := directory.path / OTLP_CERTIFICATE).exists():
+                write_file(folder / OTLP_CERTIFICATE, read_bytes(pinned))
     return PeerDirectory(folder, config)
 
 

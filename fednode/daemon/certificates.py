@@ -14,6 +14,7 @@ from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fednode.errors import BadManifest
@@ -37,9 +38,19 @@ _UNUSABLE = (
 )
 
 
+def new_tls_key() -> ec.EllipticCurvePrivateKey:
+    return ec.generate_private_key(ec.SECP256R1())
+
+
+def pem_of(key: PrivateKeyTypes) -> bytes:
+    return key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+
+
 def new_certificate(prefix: str) -> tuple[bytes, bytes]:
     """A private key and its self-signed certificate, both as PEM."""
-    key = ec.generate_private_key(ec.SECP256R1())
+    key = new_tls_key()
     # TLS libraries look a root up by its subject, so no two may have the same.
     label = f"{prefix[:31]} {secrets.token_hex(16)}"
     subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, label)])
@@ -56,10 +67,7 @@ def new_certificate(prefix: str) -> tuple[bytes, bytes]:
         .add_extension(x509.SubjectAlternativeName([x509.DNSName(TLS_NAME)]), critical=False)
         .sign(key, hashes.SHA256())
     )
-    key_pem = key.private_bytes(
-        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
-    return key_pem, certificate.public_bytes(serialization.Encoding.PEM)
+    return pem_of(key), certificate.public_bytes(serialization.Encoding.PEM)
 
 
 def check_certificates(entries: Iterable[PartitionEntry]) -> None:

@@ -17,18 +17,19 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 
 from fednode.admission.languages import DEFAULT_LANGUAGE, compile_predicate
+from fednode.daemon.certificate_watch import EVALUATOR, watch
 from fednode.daemon.certificates import new_certificate
 from fednode.daemon.directory import CONFIG, advertised
+from fednode.daemon.key_files import EVALUATOR_KEY, KeyFile, given_seal, stored_form
 from fednode.daemon.lock import SERVING, DirectoryLock
 from fednode.errors import BadFile, DirectoryBusy, InvalidInput, PortBusy, Unauthenticated
-from fednode.files import StrPath, read_text, write_file
+from fednode.files import StrPath, write_file
 from fednode.rpc import methods, server
 from fednode.rpc.client import TlsIdentity
 from fednode.rpc.credentials import EvaluatorCredential, read_credential
 from fednode.rpc.evaluator_service import EvaluatorService
 from fednode.trust.addresses import Address, check_dialable
 
-TLS_KEY = "tls.pem"
 CREDENTIAL = "evaluator.token"
 
 _LOOPBACK = "127.0.0.1"
@@ -46,14 +47,16 @@ def serve_evaluator(
 
 
 async def _run(folder: Path, announce: Announce, listen: str | None, advertise: str | None) -> None:
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals, ExitStack() as stack:
+    with ExitStack() as stack:
         file = folder / CREDENTIAL
         last = read_credential(file, EvaluatorCredential) if file.exists() else None
         if listen is None:
             listen = f"{_LOOPBACK}:{Address.parse(last.address).port if last else _free_port()}"
         address = check_dialable(advertised(listen, advertise))
         stack.callback(_lock(folder).release)
-        identity = _identity(folder / TLS_KEY)
+        identity = _identity(folder / EVALUATOR_KEY)
+        # Not before, so that Ctrl-C can end the prompt for a passphrase.
+        signals = stack.enter_context(trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT))
         credential = EvaluatorCredential(
             address=address,
             certificate=identity.certificate_pem.decode(),
@@ -65,7 +68,10 @@ async def _run(folder: Path, announce: Announce, listen: str | None, advertise: 
         if credential != last:
             write_file(file, credential.to_bytes(), private=True)
         announce(listen, file)
-        await anext(signals)
+        async with trio.open_nursery() as nursery:
+            await nursery.start(watch, EVALUATOR, lambda: identity.certificate_pem, {})
+            await anext(signals)
+            nursery.cancel_scope.cancel()
 
 
 def _listen(address: str, identity: TlsIdentity, secret: str) -> server.Listener:
@@ -98,12 +104,14 @@ def _lock(folder: Path) -> DirectoryLock:
 
 def _identity(path: Path) -> TlsIdentity:
     """The key and its certificate share a file, so a crash cannot leave one without the other."""
-    if not path.exists():
-        write_file(path, b"".join(new_certificate("evaluator")), private=True)
-    pem = read_text(path).encode()
+    if KeyFile.find(path) is None:
+        new_key, public = new_certificate("evaluator")
+        write_file(path, stored_form(new_key, given_seal()) + public, private=True)
+    file = KeyFile.read(path)
+    pem = file.key()
     try:
         key = serialization.load_pem_private_key(pem, None)
-        certificate = x509.load_pem_x509_certificate(pem)
+        certificate = x509.load_pem_x509_certificate(file.certificate)
         if certificate.public_key() == key.public_key():
             return TlsIdentity(pem, certificate.public_bytes(serialization.Encoding.PEM))
     except (ValueError, TypeError, UnsupportedAlgorithm):

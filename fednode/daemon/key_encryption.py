@@ -1,4 +1,4 @@
-"""Encrypting a directory's keys, changing their passphrase, and decrypting them.
+"""Encrypting a peer's or an evaluator's keys, changing their passphrase, and decrypting them.
 
 Invariant: every key is opened before any is written, and each file is replaced whole. After a
 crash each is in its old form or its new one, and the same call finishes the work.
@@ -6,13 +6,17 @@ crash each is in its old form or its new one, and the same call finishes the wor
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
-from fednode.daemon.directory import KEYS, PRIVATE_KEYS, PeerDirectory
+from fednode.daemon.directory import CONFIG, KEYS, PRIVATE_KEYS, PeerDirectory
 from fednode.daemon.key_files import (
+    EVALUATOR_KEY,
     KeyFile,
     Seal,
     ask_new_passphrase,
@@ -21,6 +25,7 @@ from fednode.daemon.key_files import (
     stored_form,
 )
 from fednode.daemon.lock import COMMAND, DirectoryLock
+from fednode.daemon.otlp_config import OTLP_KEY
 from fednode.errors import BadFile, DirectoryBusy
 from fednode.files import sync_directory, write_file
 
@@ -28,14 +33,28 @@ from fednode.files import sync_directory, write_file
 _SCRATCH = re.compile(r"\.(.+)\.[0-9a-f]{16}")
 
 
-def encrypt_keys(directory: PeerDirectory, new: str | None = None) -> list[str]:
+@dataclass(frozen=True)
+class EvaluatorDirectory:
+    path: Path
+
+
+KeyOwner = PeerDirectory | EvaluatorDirectory
+
+
+def key_owner(path: Path) -> KeyOwner:
+    if os.path.lexists(path / EVALUATOR_KEY) and not os.path.lexists(path / CONFIG):
+        return EvaluatorDirectory(path.absolute())
+    return PeerDirectory.load(path)
+
+
+def encrypt_keys(directory: KeyOwner, new: str | None = None) -> list[str]:
     """With no `new`, uses the environment's passphrase or asks. Returns the files' names."""
     with _alone(directory) as files:
         given = given_passphrase()
 
         @cache
         def old() -> str:
-            return given or passphrase_for(directory.path / KEYS)
+            return given or passphrase_for(_folder(directory))
 
         @cache
         def wanted() -> str:
@@ -53,39 +72,51 @@ def encrypt_keys(directory: PeerDirectory, new: str | None = None) -> list[str]:
         return _rewrite(directory, keys, Seal.new(wanted()))
 
 
-def decrypt_keys(directory: PeerDirectory) -> list[str]:
+def decrypt_keys(directory: KeyOwner) -> list[str]:
     with _alone(directory) as files:
         return _rewrite(directory, {file: file.key() for file in files if file.is_encrypted}, None)
 
 
+def _folder(directory: KeyOwner) -> Path:
+    return directory.path / KEYS if isinstance(directory, PeerDirectory) else directory.path
+
+
+def _paths(directory: KeyOwner) -> list[Path]:
+    names = (*PRIVATE_KEYS, OTLP_KEY) if isinstance(directory, PeerDirectory) else (EVALUATOR_KEY,)
+    return [directory.path / name for name in dict.fromkeys(names)]
+
+
 @contextmanager
-def _alone(directory: PeerDirectory) -> Iterator[list[KeyFile]]:
+def _alone(directory: KeyOwner) -> Iterator[list[KeyFile]]:
+    is_peer = isinstance(directory, PeerDirectory)
     try:
         lock = DirectoryLock(directory.path, COMMAND)
     except DirectoryBusy as busy:
+        remedy = "Stop the peer first: it could not open its keys afterwards."
         raise DirectoryBusy(
-            str(busy), remedy="Stop the peer first: it could not open its keys afterwards."
+            str(busy), remedy=remedy if is_peer else "Stop the evaluator first."
         ) from None
     try:
-        with directory.locked():
-            yield directory.key_files()
+        with directory.locked() if isinstance(directory, PeerDirectory) else nullcontext():
+            # One may be lost, not staged, or kept on another machine.
+            yield [KeyFile.read(path) for path in _paths(directory) if path.exists()]
     finally:
         lock.release()
 
 
-def _rewrite(directory: PeerDirectory, keys: dict[KeyFile, bytes], seal: Seal | None) -> list[str]:
+def _rewrite(directory: KeyOwner, keys: dict[KeyFile, bytes], seal: Seal | None) -> list[str]:
     _remove_scratch_copies(directory)
     for file, key in keys.items():
         write_file(file.path, stored_form(key, seal) + file.certificate, private=True)
     return sorted(file.path.name for file in keys)
 
 
-def _remove_scratch_copies(directory: PeerDirectory) -> None:
+def _remove_scratch_copies(directory: KeyOwner) -> None:
     """One may hold a key in the clear, or under a passphrase that is being retired."""
-    folder = directory.path / KEYS
+    folder, keys = _folder(directory), _paths(directory)
     try:
         for path in folder.iterdir():
-            if (match := _SCRATCH.fullmatch(path.name)) and f"{KEYS}/{match[1]}" in PRIVATE_KEYS:
+            if (match := _SCRATCH.fullmatch(path.name)) and folder / match[1] in keys:
                 path.unlink()
         sync_directory(folder)
     except OSError as error:

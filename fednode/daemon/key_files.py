@@ -28,6 +28,8 @@ from fednode.files import StrPath, read_bytes, read_text
 
 PASSPHRASE = "FEDNODE_PASSPHRASE"
 PASSPHRASE_FILE = "FEDNODE_PASSPHRASE_FILE"
+# In an evaluator's directory: its key, and then its certificate.
+EVALUATOR_KEY = "tls.pem"
 
 _TITLE = b"fednode encrypted key v"
 _VERSION = re.compile(re.escape(_TITLE) + rb"([1-9][0-9]{0,8})\s")
@@ -36,6 +38,7 @@ _VERSION_1 = re.compile(
     rb"scrypt (1[7-9]|20) ([0-9a-f]{32})\r?\n"
     rb"((?:[A-Za-z0-9+/]{4}){10,}(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?)\s*"
 )
+_PEM_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----.*?PRIVATE KEY-----", re.DOTALL)
 # 128 MiB of memory. The pattern above stops a file from asking for more than 1 GiB.
 _COST = 17
 _NONCE_BYTES = 12
@@ -80,7 +83,7 @@ _unlocking = threading.Lock()
 
 @dataclass(frozen=True)
 class KeyFile:
-    """A key as it is stored, and the certificate that follows it in a staged TLS file."""
+    """A key as it is stored, and the certificate that follows it where they share a file."""
 
     path: Path
     stored: bytes = field(repr=False)
@@ -93,7 +96,14 @@ class KeyFile:
         if data.startswith(_TITLE) or b"PRIVATE" in data:
             _check_private(Path(path))
         key, start, rest = data.partition(b"-----BEGIN CERTIFICATE")
-        return cls(Path(path), key, start + rest)
+        # A key after its certificate must not pass for part of it, and stay in the clear.
+        key += b"".join(late + b"\n" for late in _PEM_KEY.findall(rest))
+        return cls(Path(path), key, start + _PEM_KEY.sub(b"", rest))
+
+    @classmethod
+    def find(cls, path: Path) -> KeyFile | None:
+        """None if there is no such file. A link to a secret that is not mounted is an error."""
+        return cls.read(path) if os.path.lexists(path) else None
 
     @property
     def is_encrypted(self) -> bool:
@@ -142,6 +152,12 @@ class KeyFile:
 
 def stored_form(key: bytes, seal: Seal | None) -> bytes:
     return key if seal is None else seal.encrypt(key)
+
+
+def given_seal() -> Seal | None:
+    """For a directory's first key."""
+    passphrase = given_passphrase()
+    return None if passphrase is None else Seal.new(passphrase)
 
 
 def given_passphrase() -> str | None:

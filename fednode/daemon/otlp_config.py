@@ -7,6 +7,9 @@ import msgspec
 from fednode.errors import FednodeError, InvalidInput
 from fednode.trust.addresses import Address, is_host
 
+OTLP_KEY = "keys/otlp.key"
+OTLP_CERTIFICATE = "otlp.crt"
+
 _LONGEST_HOLD = 86_400
 
 

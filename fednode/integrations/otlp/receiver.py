@@ -6,11 +6,15 @@ import logging
 
 import trio
 
-from fednode.daemon.directory import CONFIG
+from fednode.daemon.certificate_watch import watch
+from fednode.daemon.directory import CONFIG, PeerDirectory
+from fednode.daemon.key_files import KeyFile
 from fednode.daemon.listeners import DRAIN_SECONDS
+from fednode.daemon.otlp_config import OTLP_CERTIFICATE, OTLP_KEY
 from fednode.daemon.peer import OpenPeer
 from fednode.daemon.serve import repeat
 from fednode.errors import MissingExtra
+from fednode.integrations.otlp.certificate import identity_for, stored_key
 from fednode.integrations.otlp.holding import Holding
 from fednode.rpc import server
 from fednode.trust.addresses import Address
@@ -21,25 +25,38 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _log = logging.getLogger(__name__)
 
 
+def unlock(directory: PeerDirectory) -> None:
+    """At the start, so that a standby does not learn of a bad key only when it takes over."""
+    if not directory.config.otlp.listen or stored_key(directory) is None:
+        return
+    path = directory.path / OTLP_KEY
+    others_are_encrypted = any(file.is_encrypted for file in directory.key_files())
+    if others_are_encrypted and not KeyFile.read(path).is_encrypted:
+        _log.warning("%s is not encrypted, unlike the other keys: run `fednode key encrypt`", path)
+
+
 async def run(
     peer: OpenPeer, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
 ) -> None:
     config = peer.directory.config.otlp
     holding = Holding(peer.member, config)
-    listener = _listen(peer, holding) if config.listen else None
+    listener, certificate = _listen(peer, holding) if config.listen else (None, b"")
     try:
-        task_status.started()
-        # Also with no listener, since spans may be held from when there was one.
-        await repeat(holding.release_overdue, min(_SWEEP_SECONDS, config.hold_seconds), peer)
+        async with trio.open_nursery() as nursery:
+            if listener is not None:
+                sinks = peer.member.sinks
+                await nursery.start(watch, "the OTLP receiver", lambda: certificate, sinks)
+            task_status.started()
+            # Also with no listener, since spans may be held from when there was one.
+            await repeat(holding.release_overdue, min(_SWEEP_SECONDS, config.hold_seconds), peer)
     finally:
         if listener is not None:
             with trio.CancelScope(shield=True):
                 await trio.to_thread.run_sync(listener.stop, DRAIN_SECONDS)
 
 
-def _listen(peer: OpenPeer, holding: Holding) -> server.Listener:
-    from fednode.integrations.otlp.certificate import CERTIFICATE, identity_for
-
+def _listen(peer: OpenPeer, holding: Holding) -> tuple[server.Listener, bytes]:
+    """Also returns the certificate that it shows."""
     config, path = peer.directory.config.otlp, peer.directory.path
     try:
         from fednode.integrations.otlp.service import DESCRIPTOR, TraceService
@@ -56,6 +73,7 @@ def _listen(peer: OpenPeer, holding: Holding) -> server.Listener:
         TraceService(holding),
         lambda context: partition.access.caller(server.bearer(context)),
     )
-    listener = server.Listener(config.listen, server.tls(identity_for(path, hosts)), [binding])
-    _log.info("OTLP on https://%s, with the certificate %s", config.listen, path / CERTIFICATE)
-    return listener
+    identity = identity_for(peer.directory, hosts)
+    listener = server.Listener(config.listen, server.tls(identity), [binding])
+    _log.info("OTLP on https://%s, with the certificate %s", config.listen, path / OTLP_CERTIFICATE)
+    return listener, identity.certificate_pem
