@@ -149,3 +149,13 @@ def test_a_held_span_survives_a_kill_and_is_committed_when_overdue(receiver):
     assert (receiver.path / "otlp.crt").read_bytes() == certificate
     assert receiver.peers.stop() == [0]
     receiver.start()
+
+
+def test_a_span_that_was_erased_while_held_can_be_sent_again(receiver):
+    spans = nested("a", "third-secret")
+    receiver.send(spans[1])
+    with closing(fednode.connect(receiver.path)) as peer:
+        peer.erase(run_of(spans[0]), ["input"])
+    receiver.send(spans[0])
+    assert not receiver.send(*spans).error_message
+    assert "input" not in receiver.steps(spans[0])["1"].fields

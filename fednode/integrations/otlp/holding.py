@@ -16,7 +16,7 @@ from fednode.errors import Damaged, Erased, FednodeError, KeyConflict, StorageFa
 from fednode.federation.member import Member
 from fednode.graph.times import SECOND
 from fednode.integrations.otlp.mapping import key_of, placed, proposals_for, run_of
-from fednode.integrations.otlp.spans import Span
+from fednode.integrations.otlp.spans import Span, outermost_first
 from fednode.partition.caller import AGENT, Caller
 from fednode.partition.commit import Committer
 from fednode.partition.draft import Drafter
@@ -29,6 +29,13 @@ from fednode.partition.unjudged import check_place
 from fednode.store.held_spans import HeldSpan
 from fednode.store.tables import Transaction
 from fednode.v1 import api_pb2 as api
+
+# Each span gets a copy of its resource, so a small request can be vast once it is mapped.
+_BATCH_BYTES = 8 * 2**20
+# A batch holds the writer, for which agents' steps wait.
+_BATCH_SPANS = 1000
+
+_Arrival = tuple[HeldSpan, api.CommitRequest]
 
 _log = logging.getLogger(__name__)
 
@@ -44,14 +51,26 @@ class Holding:
 
     def take(self, spans: Sequence[Span], lineage: str, actor: str) -> list[str]:
         """Returns once the spans are durable, with a reason for each that was rejected."""
-        self.member.signer.check_may_commit()
-        now, unfit, arrivals = self.partition.events.clock(), [], []
-        for span in sorted(spans, key=lambda span: span.start):
+        now, size = self.partition.events.clock(), 0
+        rejected: list[str] = []
+        batch: list[_Arrival] = []
+        # In this order, no span waits for a parent that is in a later batch.
+        for span in outermost_first(sorted(spans, key=lambda span: span.start)):
+            if size >= _BATCH_BYTES or len(batch) >= _BATCH_SPANS:
+                rejected += self._store(batch)
+                batch, size = [], 0
             held = HeldSpan(run_of(span, lineage), span.id, span.parent, span.start // 1000, now)
             try:
-                arrivals.append((held, proposals_for(span, lineage, actor)))
+                pair = proposals_for(span, lineage, actor)
             except FednodeError as error:
-                unfit.append(f"span {span.id}: {error}")
+                rejected.append(f"span {span.id}: {error}")
+            else:
+                batch.append((held, pair))
+                size += pair.ByteSize()
+        return rejected + self._store(batch)
+
+    def _store(self, arrivals: list[_Arrival]) -> list[str]:
+        self.member.signer.check_may_commit()
 
         def work(transaction: Transaction) -> list[str]:
             placer, rejected = _Placer(self.partition, transaction), []
@@ -65,7 +84,7 @@ class Holding:
             self._keep_bounds(placer, transaction)
             return rejected
 
-        return unfit + self.partition.store.write(work)
+        return self.partition.store.write(work)
 
     def release_overdue(self) -> None:
         with self.partition.store.reading() as tables:
@@ -102,6 +121,9 @@ class _Placer:
     def accept(self, span: HeldSpan, pair: api.CommitRequest) -> None:
         transaction = self._transaction
         if earlier := transaction.by_key(span.lineage, key_of(span.span)):
+            # What is stored lacks a field, so nothing can match it.
+            if ERASED_WHILE_HELD in earlier.header.core.labels:
+                return
             try:
                 self._commit(span, pair, found=bool(earlier.header.parents))
             except Erased:
@@ -115,10 +137,10 @@ class _Placer:
             self._release(self._held.inside(span.lineage, span.span))
         else:
             # What could never be committed must not be acknowledged.
-            core = self._drafter.draft(pair.proposals[0], Caller(AGENT)).core
+            step, _ = (self._drafter.draft(one, Caller(AGENT)) for one in pair.proposals)
             check_not_handed_over(transaction, span.lineage)
             check_not_across_gap(transaction, span.lineage)
-            check_place(transaction, core, [])
+            check_place(transaction, step.core, [])
             self._held.put(span, pair)
 
     def give_up(self, span: HeldSpan) -> list[int]:

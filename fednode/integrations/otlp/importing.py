@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 
 from fednode.errors import FednodeError, InvalidInput, KeyConflict, LimitExceeded
 from fednode.graph.names import check_lineage
@@ -13,8 +12,9 @@ from fednode.graph.node import Node
 from fednode.graph.values import without_repeated_keys
 from fednode.integrations.cage import Imported
 from fednode.integrations.otlp.mapping import key_of, placed, proposals_for, run_of
-from fednode.integrations.otlp.spans import Span, spans_in
-from fednode.partition.partition import MAX_PROPOSALS
+from fednode.integrations.otlp.spans import Span, outermost_first, spans_in
+from fednode.partition.erasure import ERASED_WHILE_HELD
+from fednode.partition.partition import MAX_PROPOSALS, MAX_REQUEST_BYTES
 from fednode.partition.proposal import text_of
 from fednode.sdk.client import Client
 from fednode.v1 import api_pb2 as api
@@ -75,10 +75,11 @@ def import_spans(
         runs[run_of(span, lineage)].append(span)
     proposals: list[api.Proposal] = []
     erased: list[Node] = []
+    size = 0
     for run, members in runs.items():
         stored = {node.key: node for node in peer.query(run) if node.lineage == run}
         known = set(stored)
-        for span in _outermost_first(members):
+        for span in outermost_first(members):
             earlier = stored.get(key_of(span.id))
             # A span that is stored keeps its place, even if its parent has come since.
             found = key_of(span.parent) in known if earlier is None else bool(earlier.parents)
@@ -87,11 +88,20 @@ def import_spans(
                 pair = proposals_for(span, lineage, actor)
             except FednodeError as error:
                 raise error.at(f"span {span.id}") from None
+            stripped = earlier is not None and ERASED_WHILE_HELD in earlier.header.core.labels
             for proposal in placed(pair, span.parent, found=found):
-                if (node := stored.get(proposal.key)) is not None and node.erased:
+                if (node := stored.get(proposal.key)) is not None and (node.erased or stripped):
                     erased.append(node)
                 else:
                     proposals.append(proposal)
+                    size += proposal.ByteSize()
+            # Checked as it grows, since a small file can hold a great many copies.
+            if size > MAX_REQUEST_BYTES:
+                raise LimitExceeded(
+                    f"an import's nodes hold at most {MAX_REQUEST_BYTES >> 20} MiB, "
+                    "and each span's has a copy of its resource",
+                    remedy="Split the file by trace.",
+                )
     try:
         committed = peer.send(proposals) if proposals else []
     except KeyConflict as conflict:
@@ -101,24 +111,3 @@ def import_spans(
         ) from None
     nodes = erased + [one.node for one in committed]
     return Imported(lineage, nodes, all(one.replayed for one in committed))
-
-
-def _outermost_first(spans: list[Span]) -> Iterator[Span]:
-    """Each span is followed by those inside it. A ring is cut at one of its members."""
-    by_id = {span.id: span for span in spans}
-    inside = defaultdict(list)
-    for span in spans:
-        inside[span.parent].append(span)
-    done: set[str] = set()
-    for top in spans:
-        climbed = set()
-        while top.id not in done and top.parent in by_id and top.id not in climbed:
-            climbed.add(top.id)
-            top = by_id[top.parent]
-        pending = [top]
-        while pending:
-            span = pending.pop()
-            if span.id not in done:
-                done.add(span.id)
-                yield span
-                pending += reversed(inside[span.id])

@@ -14,9 +14,10 @@ from datetime import UTC, datetime
 from typing import Any
 
 from fednode.graph import kinds
+from fednode.graph.density import has_too_many_values
 from fednode.graph.names import MAX_NAME_CHARS
 from fednode.graph.nesting import NESTED, PARENT_MISSING
-from fednode.graph.values import MAX_NESTING, check_body_size
+from fednode.graph.values import MAX_NESTING, check_new_fields
 from fednode.integrations.otlp.spans import Span
 from fednode.partition.proposal import Proposal
 from fednode.v1 import api_pb2 as api
@@ -83,7 +84,7 @@ def proposals_for(span: Span, lineage: str, actor: str | None) -> api.CommitRequ
     )
     pair = api.CommitRequest(proposals=[step.encode(), outcome.encode()])
     for proposal in pair.proposals:
-        check_body_size(list(proposal.fields))
+        check_new_fields(list(proposal.fields))
     return pair
 
 
@@ -146,6 +147,8 @@ def _unpacked(value: object) -> object:
     """JSON inside text becomes a value, where that changes no digit, key or order."""
     if isinstance(value, str) and value.startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
+            if has_too_many_values([value.encode()]):
+                return value
             parsed = json.loads(value)
             spellings = (
                 json.dumps(parsed, ensure_ascii=escaped, separators=marks, allow_nan=False)

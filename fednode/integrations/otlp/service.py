@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from google.protobuf.json_format import MessageToDict
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 
+from fednode.errors import LimitExceeded
 from fednode.graph import kinds
 from fednode.integrations.otlp.holding import Holding
+from fednode.integrations.otlp.importing import MAX_SPANS
 from fednode.integrations.otlp.spans import Span, spans_in
 from fednode.partition.caller import Caller
 
@@ -25,6 +27,9 @@ class TraceService:
         self, caller: Caller, request: otlp.ExportTraceServiceRequest
     ) -> otlp.ExportTraceServiceResponse:
         caller.check_kind(kinds.TOOL)
+        scopes = (scope for resource in request.resource_spans for scope in resource.scope_spans)
+        if sum(len(scope.spans) for scope in scopes) > MAX_SPANS:
+            raise LimitExceeded(f"one request holds at most {MAX_SPANS:,} spans")
         lineage = caller.lineage or f"{self.holding.member.partition.prefix}/otlp"
         read = list(spans_in({"resourceSpans": []} | MessageToDict(request)))
         rejected = [str(one) for one in read if not isinstance(one, Span)]

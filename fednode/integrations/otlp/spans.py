@@ -5,7 +5,8 @@ from __future__ import annotations
 import base64
 import math
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -137,6 +138,30 @@ def spans_in(request: object) -> Iterator[Span | InvalidInput]:
                     yield _span(_convert(raw, _Span), resource, made_by)
                 except InvalidInput as error:
                     yield InvalidInput(f"span {number}: {error}")
+
+
+def outermost_first(spans: Sequence[Span]) -> Iterator[Span]:
+    """Each span is followed by those inside it. A ring is cut at one of its members.
+
+    Spans that share an id all come out, so that one which differs can be rejected.
+    """
+    first: dict[tuple[str, str], int] = {}
+    inside = defaultdict(list)
+    for place, span in enumerate(spans):
+        first.setdefault((span.trace, span.id), place)
+        inside[span.trace, span.parent].append(place)
+    done: set[int] = set()
+    for start in range(len(spans)):
+        top, climbed = start, set()
+        while top not in done and top not in climbed:
+            climbed.add(top)
+            top = first.get((spans[top].trace, spans[top].parent), top)
+        pending = [start, top]
+        while pending:
+            if (place := pending.pop()) not in done:
+                done.add(place)
+                yield (span := spans[place])
+                pending += reversed(inside.pop((span.trace, span.id), []))
 
 
 def _convert(raw: object, shape: type[T]) -> T:

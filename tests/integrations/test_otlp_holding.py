@@ -1,0 +1,125 @@
+"""The receiver's work on a request, in this process."""
+
+from contextlib import closing
+
+import pytest
+from google.protobuf.json_format import MessageToDict
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from fednode.daemon.directory import init_directory
+from fednode.daemon.lock import EMBEDDED
+from fednode.daemon.otlp_config import OtlpConfig
+from fednode.daemon.peer import OpenPeer
+from fednode.errors import LimitExceeded
+from fednode.graph.density import MAX_JSON_VALUES
+from fednode.integrations.otlp import holding, importing
+from fednode.integrations.otlp.holding import Holding
+from fednode.integrations.otlp.importing import import_spans, read_spans
+from fednode.integrations.otlp.service import TraceService
+from fednode.partition.caller import AGENT, Caller
+from fednode.sdk.endpoint import Embedded
+from fednode.sdk.peer import Peer
+from tests.support.peers import BANK
+
+MIB = 2**20
+RUNS = f"{BANK}/traces"
+RUN = f"{RUNS}/{'ab' * 16}"
+
+
+class Site:
+    def __init__(self, opened):
+        self.member, self.peer = opened.member, Peer(Embedded(opened))
+
+    def send(self, request, lineage=RUNS, **bounds):
+        service = TraceService(Holding(self.member, OtlpConfig(**bounds)))
+        return service.export(Caller(AGENT, "shipper", lineage), request).partial_success
+
+    def steps(self, lineage=RUNS):
+        return {int(node.name): node for node in self.peer.query(lineage, kind="tool")}
+
+
+@pytest.fixture
+def site(tmp_path):
+    made = Site(OpenPeer(init_directory(tmp_path / "bank", BANK).path, EMBEDDED))
+    with closing(made.peer):
+        yield made
+
+
+def request(parents, resource=""):
+    """`parents` maps each span's number to its parent's, or to 0."""
+    made = ExportTraceServiceRequest()
+    group = made.resource_spans.add()
+    group.resource.attributes.add(key="shared").value.string_value = resource
+    spans = group.scope_spans.add().spans
+    for number, parent in parents.items():
+        ids = {"span_id": number.to_bytes(8), "parent_span_id": parent.to_bytes(8)}
+        spans.add(trace_id=b"\xab" * 16, name=str(number), **ids)
+    return made
+
+
+def made_by(module, monkeypatch, note):
+    """Calls `note` for each span that `module` turns into proposals."""
+    real = module.proposals_for
+
+    def noting(*arguments):
+        note()
+        return real(*arguments)
+
+    monkeypatch.setattr(module, "proposals_for", noting)
+
+
+def test_a_shared_resource_is_not_copied_for_every_span_at_once(site, monkeypatch):
+    store, stored_before = site.member.partition.store, []
+    made_by(holding, monkeypatch, lambda: stored_before.append(store.size))
+    # Children first, with no room to wait: each must still find its parent.
+    chain = request({number: number - 1 for number in range(30, 0, -1)}, "x" * MIB)
+    assert not site.send(chain, hold_spans=0).rejected_spans
+    assert max(map(stored_before.count, stored_before)) <= 10
+    steps = site.steps()
+    assert all(steps[number].parents == [steps[number - 1].ref] for number in range(2, 31))
+
+
+def test_an_import_stops_at_the_span_that_makes_it_too_large(site, monkeypatch):
+    made = []
+    made_by(importing, monkeypatch, lambda: made.append(1))
+    monkeypatch.setattr(importing, "MAX_REQUEST_BYTES", 4 * MIB)
+    spans = read_spans([MessageToDict(request(dict.fromkeys(range(1, 21), 0), "x" * MIB))])
+    with pytest.raises(LimitExceeded, match="resource"):
+        import_spans(site.peer, spans, RUNS)
+    assert (len(made), site.steps()) == (4, {})
+
+
+def test_a_span_whose_outcome_cannot_be_stored_is_not_acknowledged(site):
+    child = request({2: 1})
+    attributes = child.resource_spans[0].scope_spans[0].spans[0].attributes
+    for key in ("output.value", "gen_ai.output.messages"):
+        attributes.add(key=key).value.string_value = f"[{'0,' * (MAX_JSON_VALUES // 2)}0]"
+    assert "JSON values" in site.send(child).error_message
+
+
+def test_a_span_that_was_erased_while_held_can_be_imported(site):
+    site.send(request({2: 1}))
+    site.peer.erase(RUN, ["span"])
+    site.send(request({1: 0}))
+    spans = read_spans([MessageToDict(request({2: 1, 1: 0}))])
+    imported = import_spans(site.peer, spans, RUNS, actor="shipper")
+    assert (len(imported.nodes), imported.replayed) == (4, True)
+    assert site.steps()[2].fields == {}
+
+
+def test_a_second_span_with_one_id_is_rejected_and_a_ring_is_kept(site):
+    twins = request({1: 0, 2: 3, 3: 2})
+    spans = twins.resource_spans[0].scope_spans[0].spans
+    spans.add().CopyFrom(spans[0])
+    spans[-1].name = "4"
+    assert site.send(twins, hold_spans=0).rejected_spans == 1
+    assert sorted(site.steps()) == [1, 2, 3]
+
+
+def test_a_token_reaches_only_its_own_lineage(site):
+    other = f"{BANK}/other"
+    site.send(request({2: 1}))
+    site.send(request({1: 0}), other)
+    assert (list(site.steps(other)), site.steps()) == ([1], {})
+    for lineage in ("vendor.example/traces", f"{BANK}/_reserved"):
+        assert site.send(request({1: 0, 3: 4}), lineage).rejected_spans == 2
