@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from fednode.daemon.directory import PeerDirectory
 from fednode.daemon.storage import database_of, owner_of, snapshot
-from fednode.errors import Damaged, NotFound
+from fednode.errors import Damaged, NewerFormat, NotFound, StorageFailure
 from fednode.partition.fsck.findings import Findings
 from fednode.partition.fsck.walk import check_store
-from fednode.store.database import Database
+from fednode.store.database import Database, Session
 from fednode.store.nodes import Entry
 from fednode.store.tables import Tables
 from fednode.v1 import node_pb2 as pb
 
 
 def fsck(directory: PeerDirectory, findings: Findings, *, objects: bool = True) -> Findings:
-    with snapshot(directory) as tables, closing(database_of(directory)) as database:
+    with closing(database_of(directory)) as database, ExitStack() as stack:
+        try:
+            tables = stack.enter_context(snapshot(directory))
+        except (NewerFormat, StorageFailure) as error:
+            # The store's format and owner are read through an index too.
+            if database.is_shared and not error.retryable:
+                with closing(database.snapshot()) as session:
+                    _check_database(database, session, findings)
+            if not findings.problems:
+                raise
+            findings.add(f"nothing else was checked: {error}")
+            return findings
         if tables is None:
             raise NotFound(
                 f"there is no store in {database.name}",
@@ -42,12 +53,17 @@ def check_snapshot(
             with closing(database.reader()) as session:
                 return Tables(session, owner_of(directory)).nodes.body(entry)
 
+    # First, since a failed read ends a PostgreSQL snapshot, and a bad index can fill the list.
+    _check_database(database, tables.session, findings)
     with findings.noting():
         check_store(tables, directory.federation(), findings, read_elsewhere if objects else None)
-    with findings.noting():
-        for fault in database.faults(tables.session):
-            findings.add(f"the database's own check says: {fault}")
     findings.problems.sort(key=lambda problem: (problem.index is None, problem.index or 0))
+
+
+def _check_database(database: Database, session: Session, findings: Findings) -> None:
+    with findings.noting():
+        for fault in database.faults(session):
+            findings.add(f"the database's own check says: {fault}")
 
 
 def require_sound(findings: Findings, what: str, remedy: str) -> None:

@@ -51,7 +51,9 @@ def proposal(key, size):
 
 
 @contextmanager
-def under_load(tokens, agents=3):
+def under_load(tokens, agents=3, retry_for=None):
+    """With `retry_for`, resending is left to the client, and a commit that fails is a fault."""
+    options = {} if retry_for is None else {"retry_for": retry_for}
     told, stop, numbers, crashes = Told(), threading.Event(), itertools.count(), []
 
     def commit(peer):
@@ -62,6 +64,8 @@ def under_load(tokens, agents=3):
                 told.nodes[step.key] = (peer.commit(step).ref, step.fields)
                 return
             except fednode.FednodeError as error:
+                if retry_for is not None:
+                    raise
                 tolerate(error)
 
     def anchor(peer):
@@ -78,7 +82,7 @@ def under_load(tokens, agents=3):
 
     def work(action, scope):
         try:
-            with closing(fednode.connect(tokens[scope])) as peer:
+            with closing(fednode.connect(tokens[scope], **options)) as peer:
                 while not stop.is_set():
                     action(peer)
         except Exception as error:

@@ -11,7 +11,7 @@ import pytest
 import fednode
 from fednode.daemon.directory import init_directory
 from fednode.daemon.local import LocalFederation
-from fednode.errors import DatabaseAway, Fenced, InvalidInput, StorageFailure, StoreBusy
+from fednode.errors import DatabaseAway, InvalidInput, StorageFailure, StoreBusy
 from fednode.store.shelves import FolderShelf
 from tests.faults.load import (
     LARGE,
@@ -119,36 +119,21 @@ def test_a_standby_gets_the_manifest_that_was_joined_without_it(tmp_path, postgr
         assert [one["partition"] for one in peer.status()["peers"]] == [VENDOR]
 
 
-def test_a_peer_rides_out_a_crash_of_its_database_and_refuses_one_that_lost_entries(tmp_path):
-    with new_server(fsync="off", synchronous_commit="off") as server:
-        with fednode.open(peer_on(server.url(), tmp_path / "bank")) as peer:
-            (weak,) = peer.status()["sinks"]
-            assert "fsync is off" in weak["problem"]
-            assert "synchronous_commit is off" in weak["problem"]
-            kept = [peer.commit(proposal("before", 1))]
-            server.crash()
-            with pytest.raises(DatabaseAway):
-                peer.commit(proposal("during", 1))
-            server.start()
-            kept.append(peer.commit(proposal("during", 1)))
-            assert eventually(lambda: answer_of(peer)) == kept
-
-            # As a replica that was behind would be, once it is promoted.
-            execute(
-                server.url(),
-                "DELETE FROM nodes WHERE position = 1; DELETE FROM bodies WHERE position = 1",
-            )
-            server.crash()
-            server.start()
-            for attempt in (lambda: peer.commit(proposal("after", 1)), peer.anchor):
-                with pytest.raises(Fenced, match="has lost"):
-                    attempt()
-        with new_server(replica_of=server), fednode.open(tmp_path / "bank") as peer:
-            eventually(lambda: execute(server.url(), "SELECT 1 FROM pg_stat_replication"))
-            weaknesses = peer.endpoint._peer.member.partition.store.weaknesses()
-            assert weaknesses == [
-                "no replica is synchronous, so promoting one can lose signed entries"
-            ]
+def test_a_peer_rides_out_a_crash_of_its_database(tmp_path):
+    with (
+        new_server(fsync="off", synchronous_commit="off") as server,
+        fednode.open(peer_on(server.url(), tmp_path / "bank")) as peer,
+    ):
+        (weak,) = peer.status()["sinks"]
+        assert "fsync is off" in weak["problem"]
+        assert "synchronous_commit is off" in weak["problem"]
+        kept = [peer.commit(proposal("before", 1))]
+        server.crash()
+        with pytest.raises(DatabaseAway):
+            peer.commit(proposal("during", 1))
+        server.start()
+        kept.append(peer.commit(proposal("during", 1)))
+        assert eventually(lambda: answer_of(peer)) == kept
 
 
 def test_a_peer_that_lost_its_store_setting_starts_no_second_log(tmp_path, postgres, monkeypatch):

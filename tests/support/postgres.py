@@ -13,22 +13,23 @@ import pytest
 
 from tests.support.peers import eventually
 
+_AS_POSTGRES = ["setpriv", "--reuid=postgres", "--regid=postgres", "--clear-groups"]
 _numbers = itertools.count()
 
 
 class Server:
     def __init__(self, programs, folder):
         self._programs, self.folder, self._process = programs, folder, None
-        # PostgreSQL will not run as root.
-        self._user = {"user": "postgres", "cwd": "/"} if os.geteuid() == 0 else {}
+        # PostgreSQL will not run as root. Popen's `user=` forks, which can crash beside gRPC.
+        self._user = _AS_POSTGRES if os.geteuid() == 0 else []
         if self._user:
             shutil.chown(folder, "postgres")
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
 
     def run(self, program, *arguments):
-        command = [self._programs / program, *map(str, arguments)]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, **self._user)
+        command = [*self._user, self._programs / program, *map(str, arguments)]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, cwd="/")
 
     def start(self, **settings):
         settings |= {
@@ -36,9 +37,9 @@ class Server:
             "port": self.port,
             "unix_socket_directories": "",
         }
-        command = [self._programs / "postgres", "-D", self.folder]
+        command = [*self._user, self._programs / "postgres", "-D", self.folder]
         command += (f"--{name}={value}" for name, value in settings.items())
-        self._process = subprocess.Popen(command, stderr=subprocess.DEVNULL, **self._user)
+        self._process = subprocess.Popen(command, stderr=subprocess.DEVNULL, cwd="/")
         ready = [self._programs / "pg_isready", "-q", "-h", "127.0.0.1", "-p", str(self.port)]
         eventually(lambda: subprocess.run(ready, check=False).returncode == 0)
 
@@ -46,6 +47,14 @@ class Server:
         if self._process is not None and self._process.poll() is None:
             self.run("pg_ctl", "stop", "-D", self.folder, "-m", "immediate")
             self._process.wait()
+
+    def stop(self):
+        """Cleanly, so that the files are whole and no replay will mend them."""
+        self.run("pg_ctl", "stop", "-D", self.folder, "-m", "fast")
+        self._process.wait()
+
+    def promote(self):
+        self.run("pg_ctl", "promote", "-D", self.folder)
 
     def url(self, database="postgres"):
         return f"postgresql://postgres@127.0.0.1:{self.port}/{database}"
