@@ -25,6 +25,7 @@ from tests.faults.load import (
     under_load,
     witness_saw_one_history,
 )
+from tests.faults.postgres_writes import fail_each_write
 from tests.support.peers import BANK, VENDOR, configure
 from tests.support.postgres import new_server
 
@@ -169,6 +170,7 @@ def main():
         print(
             f"{len(points)} writes, each failed in 4 ways; {failed} errors reported, nothing lost"
         )
+        fail_each_write(Path(scratch))
 
 
 if __name__ == "__main__":

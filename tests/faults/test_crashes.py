@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from tests.faults.crashes import Injector, kill_compaction, kill_under_load
+from tests.faults.postgres_writes import server_injector
 
 needs_strace = pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 
@@ -28,3 +29,16 @@ def test_a_failed_write_loses_nothing(tmp_path):
     assert injector.inject(*syncs[-1], "EIO", "dies")
     assert injector.inject(*next(one for one in points if one[0] == "write"), "ENOSPC", "goes on")
     assert injector.inject(*points[0], "ENOSPC", "dies")
+
+
+@needs_strace
+def test_a_failed_write_in_the_writers_backend_loses_nothing(tmp_path):
+    with server_injector(tmp_path, "backend") as injector:
+        assert injector.inject("fdatasync", 1, "EIO", "goes on")["reported"]
+        assert injector.inject("pwrite64", 2, "ENOSPC", "stops")["reported"]
+
+
+@needs_strace
+def test_a_failed_write_in_the_wal_writer_loses_nothing(tmp_path):
+    with server_injector(tmp_path, "walwriter") as injector:
+        assert injector.inject("pwrite64", 1, "ENOSPC", "goes on")["restarts"]
