@@ -9,6 +9,7 @@ from typing import Any
 
 from fednode.errors import InvalidInput, LimitExceeded, Malformed, UnencodableField
 from fednode.files import memory_error
+from fednode.graph.density import MAX_JSON_VALUES, has_too_many_values
 from fednode.graph.names import check_name
 from fednode.v1 import node_pb2 as pb
 
@@ -93,6 +94,14 @@ def check_encoded(fields: Iterable[pb.Field]) -> None:
             raise UnencodableField(f"field {field.name!r} cannot be stored: {error}") from None
 
 
+def check_proposed(fields: list[pb.Field]) -> None:
+    """As `check_encoded`, but what a node could not hold is refused before it is parsed."""
+    in_json = [field for field in fields if field.encoding != BYTES]
+    if len(fields) > MAX_FIELDS or sum([len(field.value) for field in in_json]) > MAX_JSON_VALUES:
+        check_new_fields(fields)
+    check_encoded(in_json)
+
+
 def without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Parsers disagree on which of two equal keys wins, so a rule and a tool could too."""
     merged = dict(pairs)
@@ -108,11 +117,23 @@ def without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _decode_json = json.JSONDecoder(object_pairs_hook=without_repeated_keys).decode
 
 
-def check_body_size(fields: list[pb.Field]) -> None:
+def check_new_fields(fields: list[pb.Field]) -> None:
+    """Only a proposal's values are counted: what is in a log stays readable, however many."""
+    if check_body_size(fields) > MAX_JSON_VALUES and has_too_many_values(
+        [field.value for field in fields if field.encoding != BYTES]
+    ):
+        raise LimitExceeded(
+            f"a node's fields hold at most {MAX_JSON_VALUES:,} JSON values and keys",
+            remedy="Store the value as bytes, or split it over several nodes.",
+        )
+
+
+def check_body_size(fields: list[pb.Field]) -> int:
     if len(fields) > MAX_FIELDS:
         raise LimitExceeded(f"a node has at most {MAX_FIELDS:,} fields, not {len(fields):,}")
-    if sum([field.ByteSize() for field in fields]) > MAX_BODY_BYTES:
+    if (size := sum([field.ByteSize() for field in fields])) > MAX_BODY_BYTES:
         raise _too_large(_sizes(fields))
+    return size
 
 
 def _sizes(fields: list[pb.Field]) -> list[tuple[int, str]]:

@@ -6,8 +6,9 @@ from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from fednode.errors import Malformed
+from fednode.errors import LimitExceeded, Malformed
 from fednode.files import memory_error
+from fednode.graph.density import check_parts
 
 M = TypeVar("M", bound=Message)
 
@@ -19,9 +20,12 @@ def parse_exact(shape: type[M], data: bytes) -> M:
     them all without depending on the order in which a library writes fields.
     """
     try:
+        check_parts(shape.DESCRIPTOR, data)
         message = shape.FromString(data)
     except DecodeError as error:
         raise Malformed(f"a {shape.__name__} does not parse") from error
+    except LimitExceeded as error:
+        raise Malformed(str(error)) from None
     except MemoryError:
         raise memory_error(f"a {shape.__name__}") from None
     message.DiscardUnknownFields()

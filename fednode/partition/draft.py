@@ -16,7 +16,7 @@ from fednode.graph.hashing import Algorithm, algorithm_of
 from fednode.graph.names import check_lineage, check_name, is_reserved
 from fednode.graph.refs import Ref, is_meant_as_ref
 from fednode.graph.shape import MAX_PARENTS, MAX_SET_ITEMS, VERSION
-from fednode.graph.values import RESERVED_PREFIX, check_body_size, decode_fields, encode_fields
+from fednode.graph.values import RESERVED_PREFIX, check_new_fields, decode_fields, encode_fields
 from fednode.partition.caller import PROPOSED_KINDS, Caller
 from fednode.partition.records import DelegationRecord, Record, parse_record
 from fednode.store.extents import Extent
@@ -197,7 +197,7 @@ def _fields(proposal: api.Proposal) -> list[pb.Field]:
             [*fields, *encode_fields({PREDICATE_FIELD: proposal.predicate})],
             key=lambda field: field.name,
         )
-    check_body_size(fields)
+    check_new_fields(fields)
     return fields
 
 

@@ -41,6 +41,11 @@ _READ_BY_RULES = (kinds.MUTATION, kinds.BINDING)
 Resolver = Callable[[set[Ref]], Mapping[Ref, Evidence]]
 
 
+def check_count(proposals: Sequence[api.Proposal]) -> None:
+    if len(proposals) > MAX_PROPOSALS:
+        raise LimitExceeded(f"one request holds at most {MAX_PROPOSALS:,} proposals")
+
+
 class Partition:
     def __init__(
         self,
@@ -77,8 +82,7 @@ class Partition:
         self, proposals: Sequence[api.Proposal], caller: Caller, resolve: Resolver
     ) -> list[Receipt]:
         """Commits every proposal, as itself or as a refusal, or raises and stores nothing."""
-        if len(proposals) > MAX_PROPOSALS:
-            raise LimitExceeded(f"one request holds at most {MAX_PROPOSALS:,} proposals")
+        check_count(proposals)
         drafts: list[Draft] = []
         try:
             for proposal in proposals:

@@ -94,7 +94,8 @@ class Reader:
             notes.append(record.manifest)
             size += len(notes[-1])
             if len(notes) > _MOST_MANIFESTS or size > _MOST_MANIFEST_BYTES:
-                raise Fault("malformed", "the bundle has more manifests than a federation can")
+                most = f"{_MOST_MANIFESTS:,} manifests, of {_MOST_MANIFEST_BYTES >> 20} MiB in all"
+                raise Fault("malformed", f"a bundle has at most {most}")
         return notes
 
     def _extend_pin(self, notes: list[bytes]) -> None:

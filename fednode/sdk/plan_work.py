@@ -11,7 +11,7 @@ from typing import Any
 from fednode.errors import InvalidInput, NotFound
 from fednode.graph import kinds
 from fednode.graph.node import Node
-from fednode.graph.values import check_body_size
+from fednode.graph.values import check_new_fields
 from fednode.partition.proposal import Proposal, ref_of
 from fednode.sdk.client import Client, node_from
 from fednode.sdk.keys import key_about
@@ -97,7 +97,7 @@ class Task:
         if node.role == "loop" and made.get(EXIT_FIELD) not in (None, *node.exit_conditions):
             raise InvalidInput(f"the `exit` of {node.id!r} is none of its exit conditions")
         outcome = replace(self._outcome(made), fields=made)
-        check_body_size(list(outcome.encode().fields))
+        check_new_fields(list(outcome.encode().fields))
         return outcome
 
     def _outcome(self, made: Mapping[str, Any] | None = None) -> Proposal:

@@ -11,7 +11,7 @@ from typing import Any, Self
 from fednode.errors import AlreadyRecorded, Closed, FednodeError, InvalidInput, LimitExceeded
 from fednode.graph import kinds
 from fednode.graph.node import Node
-from fednode.graph.values import RESERVED_PREFIX, check_body_size, encode_fields
+from fednode.graph.values import RESERVED_PREFIX, check_new_fields, encode_fields
 from fednode.partition.draft import name_set
 from fednode.partition.proposal import Proposal
 from fednode.sdk.arguments import fields_of
@@ -146,7 +146,7 @@ class Step:
 
     def _add_outputs(self, fields: list[pb.Field]) -> None:
         outputs = self._outputs | {field.name: field for field in fields}
-        check_body_size(list(outputs.values()))
+        check_new_fields(list(outputs.values()))
         self._outputs = outputs
 
     def _record(self, status: str) -> None:

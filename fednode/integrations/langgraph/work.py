@@ -13,7 +13,7 @@ from typing import Any
 from fednode.errors import FednodeError, InvalidInput, LimitExceeded, NoRun
 from fednode.graph import kinds
 from fednode.graph.node import Node, Refused
-from fednode.graph.values import RESERVED_PREFIX, Unencodable, check_body_size, encode_fields
+from fednode.graph.values import RESERVED_PREFIX, Unencodable, check_new_fields, encode_fields
 from fednode.integrations.langgraph.approvals import Answers
 from fednode.integrations.langgraph.notes import Sources, labels_of
 from fednode.integrations.langgraph.scope import Scope, Settings
@@ -143,7 +143,7 @@ def _outputs(fields: Mapping[str, Any]) -> list[pb.Field]:
     for shape in (fields, {RESULT_FIELD: fields}):
         with suppress(InvalidInput, LimitExceeded):
             encoded = encode_fields(shape, lenient=True)
-            check_body_size(encoded)
+            check_new_fields(encoded)
             if not any(field.name.startswith(RESERVED_PREFIX) for field in encoded):
                 return encoded
     return encode_fields({RESULT_FIELD: Unencodable("<a result too large to store>")})
