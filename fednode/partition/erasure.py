@@ -69,10 +69,7 @@ def erase(
             entries = eraser.members(target, size)
         known = [eraser.erase(entry, names) for entry in entries]
         spans = [] if isinstance(target, Ref) else transaction.held_spans.under(target)
-        known += (
-            _strip(transaction, span, lambda one: names is None or one.name in names)
-            for span in spans
-        )
+        known += (eraser.erase_held(span, names) for span in spans)
         if not entries and not spans:
             raise NotFound(f"this peer has no node under {target}")
         if missing := set(names or ()) - set().union(*known):
@@ -119,6 +116,17 @@ class _Eraser:
             for copy in self._copies(entry):
                 self.erase(copy, [one.name for one in doomed])
         return {one.name for one in fields}
+
+    def erase_held(self, span: HeldSpan, names: Sequence[str] | None) -> set[str]:
+        """As `erase`, for a span that waits for its parent."""
+        pair = self._transaction.held_spans.proposals(span)
+        fields = [(proposal.name, one) for proposal in pair.proposals for one in proposal.fields]
+        for name, one in fields:
+            if names is None or one.name in names:
+                gone = self._gone.setdefault(span.lineage, defaultdict(set))
+                gone.setdefault((name, one.name, one.value), set())
+        _strip(self._transaction, span, lambda one: names is None or one.name in names)
+        return {one.name for _, one in fields}
 
     def finish(self, size: int) -> Erased:
         """Takes the same values out of each step's other attempts, and looks for what is left."""
@@ -235,12 +243,9 @@ def _seeker(values: Sequence[bytes]) -> Callable[[pb.Field], bool]:
     return lambda one: one.value.strip(b'"') in whole or any(text in one.value for text in inside)
 
 
-def _strip(
-    transaction: Transaction, span: HeldSpan, is_doomed: Callable[[pb.Field], bool]
-) -> set[str]:
-    """Takes fields out of a span that waits for its parent. Returns the names of all it had."""
+def _strip(transaction: Transaction, span: HeldSpan, is_doomed: Callable[[pb.Field], bool]) -> None:
+    """Takes fields out of a span that waits for its parent."""
     pair = transaction.held_spans.proposals(span)
-    names = {one.name for proposal in pair.proposals for one in proposal.fields}
     size = pair.ByteSize()
     for proposal in pair.proposals:
         for index in reversed(range(len(proposal.fields))):
@@ -250,7 +255,6 @@ def _strip(
         pair.proposals[0].labels[:] = sorted({*pair.proposals[0].labels, ERASED_WHILE_HELD})
         transaction.held_spans.put(span, pair)
         transaction.meta.set(UNSCRUBBED, "yes")
-    return names
 
 
 def run_of(tables: Tables, header: Header) -> str:

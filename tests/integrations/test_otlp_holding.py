@@ -107,6 +107,18 @@ def test_a_span_that_was_erased_while_held_can_be_imported(site):
     assert site.steps()[2].fields == {}
 
 
+def test_a_value_erased_from_a_held_span_goes_from_its_other_fields(site):
+    waiting = request({2: 1})
+    attributes = waiting.resource_spans[0].scope_spans[0].spans[0].attributes
+    for key, text in ("input.value", "DE89 3704 0044"), ("output.value", "Paid DE89 3704 0044"):
+        attributes.add(key=key).value.string_value = text
+    site.send(waiting)
+    site.peer.erase(RUN, ["input"])
+    site.send(request({1: 0}))
+    stored = [node.fields for node in site.peer.query(RUN) if node.name == "2"]
+    assert [sorted(fields) for fields in stored] == [["span"], ["span"]]
+
+
 def test_a_second_span_with_one_id_is_rejected_and_a_ring_is_kept(site):
     twins = request({1: 0, 2: 3, 3: 2})
     spans = twins.resource_spans[0].scope_spans[0].spans
