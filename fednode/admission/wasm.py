@@ -32,6 +32,7 @@ MAX_TABLE_ELEMENTS = 10_000
 FUEL = 50_000_000
 
 _ENGINE = f"wasmtime/{version('wasmtime')}"
+_PAGE_BYTES = 2**16
 _MAGIC = b"\0asm"
 # The number of i32 parameters of each. Both return one i32.
 _FUNCTIONS = {"alloc": 1, "decide": 2}
@@ -135,6 +136,10 @@ def _engine() -> wasmtime.Engine:
     config.cranelift_nan_canonicalization = True
     config.max_wasm_stack = MAX_STACK_BYTES
     config.parallel_compilation = False
+    # By default each instance sets aside 4 GiB of address space, which `ulimit -v` may not allow.
+    config.memory_reservation = MAX_MEMORY_BYTES
+    config.memory_guard_size = _PAGE_BYTES
+    config.memory_reservation_for_growth = 0
     # These give answers that differ by machine, or memory that the limits do not count.
     config.wasm_relaxed_simd = False
     config.wasm_threads = False
