@@ -6,9 +6,10 @@ A part of two bytes can take two hundred once parsed, so a limit on bytes does n
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from fednode.errors import LimitExceeded
 
@@ -49,17 +50,17 @@ def has_too_many_values(documents: Sequence[bytes]) -> bool:
     return room < 0
 
 
-def check_parts(shape: Descriptor, data: bytes) -> None:
+def check_parts(shape: type[Message], data: bytes) -> None:
     """Raises DecodeError where it cannot count, so that nothing uncounted gets to the parser."""
     if len(data) <= 2 * MAX_MESSAGES:
         return
     try:
-        messages, fields = _count_parts(shape, data)
+        messages, fields = _count_parts(cast("Descriptor", shape.DESCRIPTOR), data)
     except (IndexError, KeyError):
         raise DecodeError("a field is cut short, or is of no known type") from None
     if messages > MAX_MESSAGES or fields > MAX_WIRE_FIELDS:
         raise LimitExceeded(
-            f"a {shape.name} holds at most {MAX_MESSAGES:,} protobuf messages "
+            f"a {shape.__name__} holds at most {MAX_MESSAGES:,} protobuf messages "
             f"and {MAX_WIRE_FIELDS:,} protobuf fields"
         )
 
@@ -67,7 +68,8 @@ def check_parts(shape: Descriptor, data: bytes) -> None:
 def _count_parts(shape: Descriptor, data: bytes) -> tuple[int, int]:
     """Stops once either count is past its limit."""
     layouts = {shape: _layout(shape)}
-    (nested, packed), outer = layouts[shape], []
+    nested, packed = layouts[shape]
+    outer: list[tuple[dict[int, Descriptor], set[int], int]] = []
     at, end, messages, fields = 0, len(data), 0, 0
     while messages <= MAX_MESSAGES and fields <= MAX_WIRE_FIELDS:
         if at >= end:

@@ -20,7 +20,7 @@ def parse_exact(shape: type[M], data: bytes) -> M:
     them all without depending on the order in which a library writes fields.
     """
     try:
-        check_parts(shape.DESCRIPTOR, data)
+        check_parts(shape, data)
         message = shape.FromString(data)
     except DecodeError as error:
         raise Malformed(f"a {shape.__name__} does not parse") from error

@@ -3,6 +3,7 @@
 It imports fednode once, so that a case costs a fork and no more.
 """
 
+import gc
 import os
 import pickle
 import resource
@@ -11,16 +12,21 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 import fednode.sdk.peer
+from fednode.admission.cel import compile_cel
 from fednode.cli.main import main
+from fednode.v1.bundle_pb2 import Record
 
 MIB = 2**20
 MEMORY_BYTES = 1024 * MIB
 # Only a hang comes near these.
 CPU_SECONDS = 60
 WALL_SECONDS = 300
+PRELOADED = [f"tests.limits.{path.stem}" for path in Path(__file__).parent.glob("test_*.py")]
+PRELOADED.remove("tests.limits.test_served")
 
 
 def cli(*arguments):
@@ -29,9 +35,9 @@ def cli(*arguments):
 
 
 def starved(function, *arguments):
-    """Leaves it 128 MiB more than it has, since filling the whole cap takes seconds."""
+    """Leaves it 96 MiB more than it has, since filling the whole cap takes seconds."""
     pages = int(Path("/proc/self/statm").read_text().split()[0])
-    resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + 128 * MIB,) * 2)
+    resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + 96 * MIB,) * 2)
     function(*arguments)
 
 
@@ -47,6 +53,11 @@ def endless(name, start, repeated):
     os.mkfifo(name)
     threading.Thread(target=pour, daemon=True).start()
     return name
+
+
+def sized(tag, content):
+    """A length-delimited protobuf field, spelt out so that its content is never parsed here."""
+    return bytes([tag]) + Record(manifest=content).SerializeToString()[1:]
 
 
 def sparse(name, start=b""):
@@ -84,6 +95,11 @@ def _run(request):
 
 
 def serve():
+    # What the cases would otherwise each load or build for themselves.
+    for name in PRELOADED:
+        import_module(name)
+    compile_cel("true")
+    gc.freeze()
     while sys.stdin.buffer.peek(1):
         request = pickle.load(sys.stdin.buffer)
         if (child := os.fork()) == 0:

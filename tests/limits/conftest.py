@@ -1,3 +1,4 @@
+import os
 import pickle
 import shutil
 import subprocess
@@ -17,7 +18,9 @@ def fork_server():
         pytest.skip("needs Linux, which enforces RLIMIT_AS")
     command = [sys.executable, "-c", "from tests.limits.capped import serve; serve()"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=Path(__file__).parents[2], **pipes) as server:
+    # Otherwise each thread sets aside 64 MiB of address space that it never uses.
+    variables = os.environ | {"MALLOC_ARENA_MAX": "1"}
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], env=variables, **pipes) as server:
         yield server
 
 

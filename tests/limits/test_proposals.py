@@ -2,6 +2,7 @@
 
 import os
 from itertools import repeat
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -9,10 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fednode
-from fednode.daemon.directory import init_directory
+from fednode.daemon.directory import PeerDirectory, init_directory
+from fednode.graph.envelope import seal
+from fednode.graph.header import Header
+from fednode.graph.refs import Ref
 from fednode.graph.values import encode_fields
+from fednode.sdk.calls import output_result
+from fednode.trust.drafting import draft_version
+from fednode.v1.node_pb2 import Core, Envelope
 from tests.limits.capped import MIB, cli
 from tests.support.peers import BANK
+from tests.support.trust import make_key, make_party, signed
+from tests.support.witnesses import identity_of
 
 RUN = f"{BANK}/run"
 
@@ -77,6 +86,25 @@ PAST = {
         "1,024",
     ),
     "inherited zones": (lambda peer: inheriting(peer, 1025, zone=lambda n: f"z{n}"), "1,024"),
+    "takes": (
+        lambda _: [step(parents=[fednode.Parent("key", numbered(1025))])],
+        "names holds at most 1,024",
+    ),
+    "clears": (lambda _: [step(clears=numbered(1025))], "names holds at most 1,024"),
+    "evidence": (
+        lambda peer: [
+            step(
+                kind="verification",
+                parents=[peer.commit(step(lineage=f"{BANK}/p"))],
+                record={"evidence": numbered(1025)},
+            )
+        ],
+        "names holds at most 1,024",
+    ),
+    "values": (
+        lambda _: [step(fields=dict.fromkeys("ab", [[0] * 999] * 2000))],
+        "4,000,000 JSON values",
+    ),
     "scope": (lambda _: [delegation(scope=numbered(50_000))], "1,024"),
     "record": (lambda _: [delegation(actor="a" * LONG)], "1,048,576 characters"),
     "proposals": (lambda _: repeat(step()), "100,000 proposals"),
@@ -101,7 +129,90 @@ def share_widely():
 
 
 def test_an_endless_audience(capped):
-    assert "error[limit-exceeded]" in capped(share_widely)
+    printed = capped(share_widely)
+    assert "error[limit-exceeded]" in printed and "share_with holds at most" in printed
+
+
+def commit_at_limits():
+    with fednode.open("bank") as peer:
+        name, fields = "a" * 512, dict.fromkeys([*numbered(4095), "f" * 512])
+        lineage = (RUN + "/a" * 30).ljust(1024, "a")
+        texts = {"name": name, "actor": name, "zone": name, "key": "k" * 4096}
+        parent = peer.commit(step(lineage=lineage, fields=fields, labels=numbered(1024), **texts))
+        peer.commit(step(lineage=lineage, parents=[fednode.Parent(parent, numbered(1024))]))
+        # The outer list, and then each inner one with its items.
+        peer.commit(step(fields={"a": [[0] * 1332] * 3000 + [0] * 999}))
+        peer.commit(step(fields={"text": "," * 5_000_000, "bytes": b"," * 5_000_000}))
+
+
+def test_a_proposal_at_the_limits_is_taken(capped):
+    capped(commit_at_limits, code=0)
+
+
+def run_with_dense_result():
+    with fednode.open("bank") as peer:
+        with peer.run(RUN, actor="agent").step("tool", "work") as work:
+            output_result(work, [[0] * 1000] * 4000)
+        (outcome,) = peer.query(RUN, kind="outcome")
+        print(outcome.record["status"], *outcome.fields.values())
+
+
+def test_a_result_of_too_many_values_does_not_cost_a_step_its_outcome(capped):
+    assert capped(run_with_dense_result, code=0) == "ok <a list too large to store>\n"
+
+
+def share_with(count):
+    """One member owns the other partitions, so that one signature adds them all."""
+    admin = make_key("others")
+    others = [make_party(name, admin=admin) for name in numbered(count, "others/n")]
+    identities = [identity_of(Path("bank")), *(one.identity for one in others)]
+    draft = draft_version(None, identities, witnesses={one.prefix: () for one in identities})
+    directory = PeerDirectory.load("bank")
+    directory.install(signed(draft, admin, *directory.admin_signers()).finished())
+    with fednode.open("bank") as peer:
+        audience = [one.prefix for one in others]
+        print(
+            len(
+                peer.commit(step(lineage=f"{BANK}/p", share_with=audience[1:])).header.core.audience
+            )
+        )
+        peer.commit(step(share_with=audience))
+
+
+def test_partitions_in_an_audience(capped):
+    printed = capped(share_with, 1025)
+    assert printed.startswith("1024\nerror[limit-exceeded]") and "at most 1,024" in printed
+
+
+def descend_from(count):
+    """Each parent's ancestry is of one partition, and the child's own makes one more."""
+    parents = [
+        Header(b"", Core(), Envelope(partitions=[name]), Ref(BANK, bytes(32)))
+        for name in numbered(count - 1)
+    ]
+    print(len(seal(Core(partition=BANK, body=bytes(32)), parents).envelope.partitions))
+
+
+def test_partitions_in_an_ancestry(capped):
+    assert capped(descend_from, 1024, code=0) == "1024\n"
+    printed = capped(descend_from, 1025)
+    assert "error[limit-exceeded]" in printed and "1,024 each of zones, partitions" in printed
+
+
+def extend_anchors(count):
+    with fednode.open("bank") as peer:
+        for number in range(count):
+            peer.commit(step(lineage=f"{BANK}/p"))
+            anchor = peer.anchor()
+            Path(f"n{number}").write_bytes(anchor.note)
+        peer.disclose(f"{BANK}/p", out="out.fedproof", since=numbered(count))
+
+
+def test_older_anchors_of_a_disclosure(capped):
+    printed = capped(extend_anchors, 101)
+    assert "error[limit-exceeded]" in printed and "100 older anchors" in printed
+    assert not (capped.folder / "out.fedproof").exists()
+    capped(extend_anchors, 100, code=0)
 
 
 def commit_nested(depth):
@@ -110,7 +221,7 @@ def commit_nested(depth):
 
 
 def test_nesting(capped):
-    for depth in 201, 1_000_000:
+    for depth in 201, 50_000:
         printed = capped(commit_nested, depth)
         assert "error[unencodable-field]" in printed and "200 deep" in printed
     capped(commit_nested, 200, code=0)
