@@ -13,7 +13,7 @@ from fednode.graph import kinds
 from fednode.graph.body import holds_values
 from fednode.graph.hashing import Algorithm
 from fednode.graph.refs import Ref
-from fednode.graph.values import encode_fields
+from fednode.graph.values import check_proposed, encode_fields
 from fednode.partition.access import Access
 from fednode.partition.caller import Caller
 from fednode.partition.commit import Committer, Receipt
@@ -41,7 +41,17 @@ _READ_BY_RULES = (kinds.MUTATION, kinds.BINDING)
 Resolver = Callable[[set[Ref]], Mapping[Ref, Evidence]]
 
 
-def check_count(proposals: Sequence[api.Proposal]) -> None:
+def check_received(proposals: Sequence[api.Proposal]) -> None:
+    """For proposals that another program encoded."""
+    _check_count(proposals)
+    for index, proposal in enumerate(proposals):
+        try:
+            check_proposed(proposal.fields[:])
+        except FednodeError as error:
+            raise _naming(error, index, len(proposals)) from None
+
+
+def _check_count(proposals: Sequence[api.Proposal]) -> None:
     if len(proposals) > MAX_PROPOSALS:
         raise LimitExceeded(f"one request holds at most {MAX_PROPOSALS:,} proposals")
 
@@ -82,7 +92,7 @@ class Partition:
         self, proposals: Sequence[api.Proposal], caller: Caller, resolve: Resolver
     ) -> list[Receipt]:
         """Commits every proposal, as itself or as a refusal, or raises and stores nothing."""
-        check_count(proposals)
+        _check_count(proposals)
         drafts: list[Draft] = []
         try:
             for proposal in proposals:

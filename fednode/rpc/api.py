@@ -13,12 +13,11 @@ from fednode.federation.status import status_of
 from fednode.graph.names import check_lineage
 from fednode.graph.refs import Ref, ShortRef
 from fednode.graph.times import SECOND
-from fednode.graph.values import check_proposed
 from fednode.partition import pending, query
 from fednode.partition.access import id_of
 from fednode.partition.caller import Caller
 from fednode.partition.commit import Receipt
-from fednode.partition.partition import check_count
+from fednode.partition.partition import check_received
 from fednode.partition.review import review
 from fednode.rpc.credentials import Token
 from fednode.rpc.evidence import EvidenceCalls
@@ -41,9 +40,7 @@ class ApiService(MembershipCalls, EvidenceCalls):
 
     def commit(self, caller: Caller, request: api.CommitRequest) -> api.CommitResponse:
         if not self.embedded:
-            check_count(request.proposals)
-            for proposal in request.proposals:
-                check_proposed(proposal.fields[:])
+            check_received(request.proposals)
         receipts = self.member.commit(request.proposals, caller)
         if self.on_commit is not None:
             self.on_commit(receipts)
