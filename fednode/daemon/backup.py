@@ -21,6 +21,7 @@ from fednode.store.copying import copy_tables
 from fednode.store.extents import BODIES, PACKS
 from fednode.store.shelves import Shelves
 from fednode.store.tables import Tables
+from fednode.trust.manifest import MAX_CHAIN_BYTES
 
 # The peer's own settings, which would lead a restored copy back to the live store.
 ORIGINAL_CONFIG = "fednode.toml.original"
@@ -44,7 +45,7 @@ def back_up(directory: PeerDirectory, out: Path, findings: Findings, *, keys: bo
             objects = tables.extents.objects()
         _copy_objects(objects, owner_of(directory).shelves, owner_of(copy).shelves)
         # The manifest comes last, so that it knows the keys of every head that was copied.
-        write_file(scratch / FEDERATION, read_bytes(directory.path / FEDERATION))
+        write_file(scratch / FEDERATION, read_bytes(directory.path / FEDERATION, MAX_CHAIN_BYTES))
         remedy = "Run `fednode fsck`. If it is clean, an erasure or compaction cut in: try again."
         require_sound(fsck(copy, findings), "the backup", remedy)
         # Opening it finishes any erasure that was under way.

@@ -21,6 +21,7 @@ from fednode.errors import (
     UnpinnedCertificate,
     error_class,
 )
+from fednode.graph.density import check_parts
 from fednode.rpc import chunks, methods
 from fednode.trust.certificate import TLS_NAME
 from fednode.v1.chunk_pb2 import CallRequest, CallResponse
@@ -151,6 +152,9 @@ class Connection:
 
     def _parse(self, reply: type[M], data: bytes) -> M:
         try:
+            # Another member's answer. A program trusts its own peer.
+            if reply.DESCRIPTOR.file == methods.PEER.file:
+                check_parts(reply, data)
             return reply.FromString(data)
         except DecodeError:
             raise Malformed(f"the answer of {self._who} does not parse") from None

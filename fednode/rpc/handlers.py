@@ -16,6 +16,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from fednode import errors
 from fednode.errors import FednodeError, InvalidInput
+from fednode.graph.density import check_parts
 from fednode.rpc import chunks, methods
 from fednode.rpc.load import RequestMemory
 from fednode.v1.chunk_pb2 import CallRequest, CallResponse
@@ -112,6 +113,7 @@ def _joined(parts: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[b
 
 def _parse(shape: type[Message], data: bytes | None) -> Message:
     try:
+        check_parts(shape, data or b"")
         request = None if data is None else shape.FromString(data)
     except DecodeError:
         request = None

@@ -96,6 +96,12 @@ def test_a_peer_refuses_what_is_too_large(site, name):
     assert site.peer.status()["size"] == size
 
 
+def test_a_request_of_empty_messages(site):
+    with api_channel(site) as channel, refused("limit-exceeded", "2,000,000 protobuf messages"):
+        send = channel.unary_unary("/fednode.v1.ApiService/Commit")
+        send(b"\x0a\x00" * 20 * MIB, metadata=[bearer(site)])
+
+
 def test_it_then_takes_the_largest_body(site):
     (stored,) = site.peer.send(request(bytes(64 * MIB - 1024)).proposals)
     assert len(site.peer.get(stored.node).fields["scan"]) == 64 * MIB - 1024
