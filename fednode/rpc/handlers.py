@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -128,7 +129,9 @@ def reporting(context: grpc.ServicerContext, method: str, observe: Observer) -> 
     try:
         yield
         code = "ok"
-    except grpc.RpcError:
+    except grpc.RpcError as cancelled:
+        # gRPC keeps this error in a cycle, and its frames hold the chunks that had come.
+        traceback.clear_frames(cancelled.__traceback__)
         raise
     except Exception as caught:
         if isinstance(caught, FednodeError):
@@ -136,6 +139,7 @@ def reporting(context: grpc.ServicerContext, method: str, observe: Observer) -> 
         else:
             _log.exception("a call failed")
             error = FednodeError("the peer failed inside", remedy="Read the peer's log.")
+        _drop_frames(caught)
         code = error.code
         message = str(error).encode(errors="replace")[:_MOST_TRAILER_BYTES]
         context.set_trailing_metadata(
@@ -153,3 +157,8 @@ def reporting(context: grpc.ServicerContext, method: str, observe: Observer) -> 
         # Only the code: an error's message is for the caller, and may quote what it sent.
         facts = {"method": method, "code": code, "seconds": round(seconds, 6)}
         _log.debug("%s: %s", method, code, extra={"facts": facts})
+
+
+def _drop_frames(error: BaseException) -> None:
+    """They hold the request, in a cycle that would keep it long after it has left the bound."""
+    error.__traceback__ = error.__context__ = error.__cause__ = None

@@ -1,6 +1,8 @@
 """Large bodies cross gRPC in chunks, so that its usual limit of 4 MiB is enough."""
 
-from itertools import repeat
+import queue
+import signal
+from itertools import chain, repeat
 from random import Random
 
 import grpc
@@ -8,13 +10,14 @@ import pytest
 
 import fednode
 from fednode import errors
+from fednode.daemon.directory import init_directory
 from fednode.daemon.local import LocalFederation
 from fednode.rpc import chunks, client, methods
 from fednode.rpc.credentials import Token, read_credential
 from fednode.v1 import api_pb2 as api
 from fednode.v1.chunk_pb2 import CallRequest, CallResponse
 from tests.support.operations import channel_to, served
-from tests.support.peers import BANK, VENDOR
+from tests.support.peers import BANK, VENDOR, eventually
 from tests.support.sites import POLICY
 
 MIB = 2**20
@@ -123,3 +126,52 @@ def test_messages_come_back_as_they_were_cut(size):
     assert list(chunks.join(parts, CallResponse, max(size, 4))) == messages
     with pytest.raises(errors.LimitExceeded):
         list(chunks.join(parts, CallResponse, max(size, 4) - 1))
+
+
+# With no collector, whatever is caught in a cycle stays. A signal has the peer say what it holds.
+UNCOLLECTED = """
+import gc, pathlib, signal, tracemalloc
+gc.disable()
+tracemalloc.start()
+def tell(*_):
+    pathlib.Path({path!r}).write_text(str(tracemalloc.get_traced_memory()[0]))
+signal.signal(signal.SIGUSR1, tell)
+"""
+
+
+def test_a_call_that_fails_or_is_cancelled_frees_its_request_at_once(tmp_path):
+    bank, told, size = init_directory(tmp_path / "bank", BANK).path, tmp_path / "held", 16 * MIB
+    start = [chunk(bytes(MIB), True)] * (size // MIB)
+
+    def held():
+        told.write_text("")
+        process.send_signal(signal.SIGUSR1)
+        eventually(told.read_text)
+        return int(told.read_text())
+
+    def cancel():
+        token, gate = read_credential(bank / "owner.token", Token), queue.Queue()
+        headers = [("authorization", f"Bearer {token.secret}"), ("fednode-method", COMMIT)]
+        with channel_to(token) as channel:
+            parts = chain(start, iter(gate.get, None))
+            call = channel.stream_stream(methods.CHUNKED_PATH)(parts, metadata=headers)
+            eventually(lambda: held() > before + size)
+            call.cancel()
+            gate.put(None)
+
+    def miss_a_parent():
+        with fednode.connect(bank) as peer, pytest.raises(errors.FednodeError, match="absent"):
+            peer.commit_many(
+                [fednode.Proposal("tool", RUN, "work", ["absent"], {"a": bytes(size)})]
+            )
+
+    with served(bank, UNCOLLECTED.format(path=str(told))) as process:
+        before = held()
+        for fail in (
+            cancel,
+            lambda: refusal({BANK: bank}, start),
+            lambda: refusal({BANK: bank}, start, stated=size - 1),
+            miss_a_parent,
+        ):
+            fail()
+            eventually(lambda: held() < before + size / 2)
