@@ -11,7 +11,8 @@ from fednode.daemon.lock import EMBEDDED
 from fednode.daemon.otlp_config import OtlpConfig
 from fednode.daemon.peer import OpenPeer
 from fednode.errors import LimitExceeded
-from fednode.graph.density import MAX_JSON_VALUES
+from fednode.graph import density, values
+from fednode.graph.values import MAX_BODY_BYTES
 from fednode.integrations.otlp import holding, importing
 from fednode.integrations.otlp.holding import Holding
 from fednode.integrations.otlp.importing import import_spans, read_spans
@@ -92,9 +93,20 @@ def test_an_import_stops_at_the_span_that_makes_it_too_large(site, monkeypatch):
 def test_a_span_whose_outcome_cannot_be_stored_is_not_acknowledged(site):
     child = request({2: 1})
     attributes = child.resource_spans[0].scope_spans[0].spans[0].attributes
+    attributes.add(key="output.value").value.string_value = "x" * MAX_BODY_BYTES
+    assert "64 MiB" in site.send(child).error_message
+
+
+def test_texts_with_too_many_values_between_them_stay_text(site, monkeypatch):
+    for module in density, values:
+        monkeypatch.setattr(module, "MAX_JSON_VALUES", 1000)
+    span, text = request({1: 0}), f"[{'0,' * 600}0]"
+    attributes = span.resource_spans[0].scope_spans[0].spans[0].attributes
     for key in ("output.value", "gen_ai.output.messages"):
-        attributes.add(key=key).value.string_value = f"[{'0,' * (MAX_JSON_VALUES // 2)}0]"
-    assert "JSON values" in site.send(child).error_message
+        attributes.add(key=key).value.string_value = text
+    assert not site.send(span).rejected_spans
+    (outcome,) = site.peer.query(RUN, kind="outcome")
+    assert (outcome.fields["output"], outcome.fields["messages"]) == (text, text)
 
 
 def test_a_span_that_was_erased_while_held_can_be_imported(site):

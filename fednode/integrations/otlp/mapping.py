@@ -13,6 +13,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
+from fednode.errors import LimitExceeded
 from fednode.graph import kinds
 from fednode.graph.density import has_too_many_values
 from fednode.graph.names import MAX_NAME_CHARS
@@ -59,8 +60,15 @@ def key_of(span_id: str) -> str:
 
 def proposals_for(span: Span, lineage: str, actor: str | None) -> api.CommitRequest:
     """The step, which `placed` has yet to tie to its parent, and the outcome."""
+    # Texts that each fit once unpacked may hold too many values together. As text they do not.
+    with suppress(LimitExceeded):
+        return _pair(span, lineage, actor, unpack=True)
+    return _pair(span, lineage, actor, unpack=False)
+
+
+def _pair(span: Span, lineage: str, actor: str | None, *, unpack: bool) -> api.CommitRequest:
     rest = dict(span.attributes)
-    inputs, outputs = _take(rest, _INPUTS), _take(rest, _OUTPUTS)
+    inputs, outputs = _take(rest, _INPUTS, unpack=unpack), _take(rest, _OUTPUTS, unpack=unpack)
     after = {name: rest.pop(name) for name in list(rest) if name.startswith(_ABOUT_THE_RESULT)}
     identity = {"name": span.name, "trace_id": span.trace, "span_id": span.id}
     if span.parent:
@@ -116,7 +124,9 @@ def _name(span: Span) -> str:
     return _UNFIT_FOR_A_NAME.sub("\ufffd", name[:MAX_NAME_CHARS])
 
 
-def _take(attributes: dict[str, Any], wanted: dict[str, tuple[str, ...]]) -> dict[str, Any]:
+def _take(
+    attributes: dict[str, Any], wanted: dict[str, tuple[str, ...]], *, unpack: bool
+) -> dict[str, Any]:
     """Moves values out of `attributes`, so that erasing a field leaves no second copy."""
     lists: dict[str, dict[str, tuple[int, str]]] = defaultdict(dict)
     for name in attributes:
@@ -126,7 +136,8 @@ def _take(attributes: dict[str, Any], wanted: dict[str, tuple[str, ...]]) -> dic
     for field, sources in wanted.items():
         for source in sources:
             if source in attributes:
-                fields[field] = _unpacked(attributes.pop(source))
+                value = attributes.pop(source)
+                fields[field] = _unpacked(value) if unpack else value
                 break
             if source in lists and field not in ("input", "output"):
                 fields[field] = _gathered(attributes, lists[source])
