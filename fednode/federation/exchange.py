@@ -85,21 +85,24 @@ class Exchange:
         seen = self._watcher.seen(owner.origin)
         request = rpc.ResolveRequest(ids=[ref.id for ref in refs], seen=seen)
         reply = self._ask(owner, request, rpc.ResolveResponse)
+        if not reply.nodes:
+            raise self._not_shared(refs[0])
         try:
-            head = self._partition.federation.check_head(reply.head) if reply.nodes else None
-            found = {} if head is None else self._checked(owner, head, reply)
+            head = self._partition.federation.check_head(reply.head)
+            found = self._checked(owner, head, reply)
         except FednodeError as error:
             raise BadProof(f"{owner.prefix} sent a node that does not check: {error}") from error
         answered = refs[: max(reply.answered, 1)]
         for ref in answered:
             if ref not in found:
-                raise UnresolvedParent(
-                    f"{owner.prefix} has no node {ref} that it shares with {self._partition.prefix}"
-                )
-        if head is not None:
-            sizes = (checkpoint_of(seen).size if seen else 0, head.size)
-            self._watcher.accept(owner, head, {sizes: reply.consistency})
+                raise self._not_shared(ref)
+        sizes = (checkpoint_of(seen).size if seen else 0, head.size)
+        self._watcher.accept(owner, head, {sizes: reply.consistency})
         return {ref: found[ref] for ref in answered}
+
+    def _not_shared(self, ref: Ref) -> UnresolvedParent:
+        own = self._partition.prefix
+        return UnresolvedParent(f"{ref.partition} has no node {ref} that it shares with {own}")
 
     def _checked(
         self, owner: PartitionEntry, head: VerifiedHead, reply: rpc.ResolveResponse

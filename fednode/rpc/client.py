@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -73,15 +74,10 @@ class Connection:
 
     def call(self, request: Message, reply: type[M], seconds: float | None = None) -> M:
         method, data = methods.method_for(request), request.SerializeToString()
-        may_be_large = method.answers_with_fields or len(data) > chunks.CHUNK_BYTES
         for _ in range(_DIALS):
             channel = self._open()
             try:
-                if may_be_large and method.takes_chunks:
-                    with self._in_chunks(channel, method, data, seconds) as answers:
-                        return self._parse(reply, self._only(answers))
-                send: Any = channel.unary_unary(method.path)
-                return self._parse(reply, send(data, seconds, self._headers(data)))
+                return self._parse(reply, self._answer(channel, method, data, seconds))
             except (grpc.RpcError, ValueError) as error:
                 failure = self._translate(error, channel)
                 if not (isinstance(failure, NoAnswer) and _hung_up_after_handshake(error)):
@@ -114,6 +110,27 @@ class Connection:
         if (channel := self._channel) is not None:
             channel.close()
 
+    def _answer(
+        self, channel: grpc.Channel, method: methods.Method, data: bytes, seconds: float | None
+    ) -> bytes:
+        send: Any = channel.unary_unary(method.path)
+        is_small = len(data) <= chunks.CHUNK_BYTES
+        if not method.takes_chunks or (is_small and not method.answers_with_fields):
+            return bytes(send(data, seconds, self._headers(data)))
+        if is_small and method.only_reads:
+            # A stream costs a thread, and most answers are small.
+            started, headers = time.monotonic(), (*self._headers(data), (methods.SMALL_ONLY, "yes"))
+            answer, call = send.with_call(data, seconds, headers)
+            if methods.SMALL_ONLY not in dict(call.trailing_metadata()):
+                return bytes(answer)
+            if seconds is not None:
+                seconds -= time.monotonic() - started
+        with self._in_chunks(channel, method, data, seconds) as answers:
+            given = list(islice(answers, 2))
+        if len(given) != 1:
+            raise Malformed(f"{self._who} did not give exactly one answer")
+        return given[0]
+
     @contextmanager
     def _in_chunks(
         self, channel: grpc.Channel, method: methods.Method, data: bytes, seconds: float | None
@@ -131,12 +148,6 @@ class Connection:
             yield chunks.join(call, CallResponse, methods.MAX_MESSAGE_BYTES)
         finally:
             call.cancel()
-
-    def _only(self, answers: Iterator[bytes]) -> bytes:
-        given = list(islice(answers, 2))
-        if len(given) != 1:
-            raise Malformed(f"{self._who} did not give exactly one answer")
-        return given[0]
 
     def _headers(self, data: bytes) -> tuple[tuple[str, str], ...]:
         return (*self._metadata, (methods.SIZE_HEADER, str(len(data))))

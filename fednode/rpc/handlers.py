@@ -57,7 +57,8 @@ Observer = Callable[[str, str, float], None]
 def plain_and_chunked(
     binding: Binding, method: MethodDescriptor, memory: RequestMemory, observe: Observer
 ) -> tuple[Handler, Handler]:
-    serve = getattr(binding.service, methods.describe(method).handler)
+    described = methods.describe(method)
+    serve = getattr(binding.service, described.handler)
     shape = GetMessageClass(method.input_type)
 
     # The request is taken as a stream of one, so a stranger's large message is never read.
@@ -71,7 +72,15 @@ def plain_and_chunked(
 
     def unary(requests: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
         with reporting(context, method.name, observe), ExitStack() as held:
-            return bytes(run(requests, context, held).SerializeToString())
+            answer = bytes(run(requests, context, held).SerializeToString())
+        if (
+            len(answer) > chunks.CHUNK_BYTES
+            and described.only_reads
+            and methods.SMALL_ONLY in dict(context.invocation_metadata())
+        ):
+            context.set_trailing_metadata(((methods.SMALL_ONLY, "left out"),))
+            return b""
+        return answer
 
     def streaming(requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         with reporting(context, method.name, observe), ExitStack() as held:

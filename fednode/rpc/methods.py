@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 from google.protobuf.descriptor import Descriptor, MethodDescriptor
+from google.protobuf.descriptor_pb2 import MethodOptions
 from google.protobuf.message import Message
 
 from fednode.graph.header import MAX_HEADER_BYTES
@@ -27,6 +28,8 @@ MAX_MESSAGE_BYTES = MAX_REQUEST_BYTES + MAX_HEADER_BYTES
 # Lets a peer that has no room for a request refuse it unread.
 SIZE_HEADER = "fednode-bytes"
 METHOD_HEADER = "fednode-method"
+# Asks that an answer of more than one chunk be left out, and the trailer of this name set instead.
+SMALL_ONLY = "fednode-small-only"
 CODE_TRAILER = "fednode-code"
 MESSAGE_TRAILER = "fednode-message-bin"
 REMEDY_TRAILER = "fednode-remedy-bin"
@@ -38,13 +41,17 @@ class Method(NamedTuple):
     handler: str
     takes_chunks: bool
     answers_with_fields: bool
+    only_reads: bool
 
 
 def describe(method: MethodDescriptor) -> Method:
     handler = re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()
     service = method.containing_service
     path = f"/{service.full_name}/{method.name}"
-    return Method(path, handler, service in TAKE_CHUNKS, _holds_fields(method.output_type))
+    only_reads = method.GetOptions().idempotency_level == MethodOptions.NO_SIDE_EFFECTS
+    return Method(
+        path, handler, service in TAKE_CHUNKS, _holds_fields(method.output_type), only_reads
+    )
 
 
 def _holds_fields(shape: Descriptor, within: tuple[Descriptor, ...] = ()) -> bool:

@@ -175,3 +175,19 @@ def test_a_call_that_fails_or_is_cancelled_frees_its_request_at_once(tmp_path):
         ):
             fail()
             eventually(lambda: held() < before + size / 2)
+
+
+def test_only_a_read_ever_has_its_large_answer_left_out(peers):
+    token = read_credential(peers[BANK] / "owner.token", Token)
+    headers = [("authorization", f"Bearer {token.secret}"), ("fednode-small-only", "yes")]
+    with channel_to(token) as channel, fednode.connect(peers[BANK]) as bank:
+        receipts, _ = channel.unary_unary(COMMIT).with_call(
+            commit_of(f"{RUN}-many") * 6000, metadata=headers
+        )
+        assert len(receipts) > MIB
+        step = fednode.Proposal("tool", f"{RUN}-read", "work", fields={"scan": bytes(MIB)})
+        request = api.GetRequest(ref=bank.commit(step).ref).SerializeToString()
+        get = channel.unary_unary("/fednode.v1.ApiService/Get")
+        answer, call = get.with_call(request, metadata=headers)
+        assert (answer, list(dict(call.trailing_metadata()))) == (b"", ["fednode-small-only"])
+        assert len(get(request, metadata=headers[:1])) > MIB
