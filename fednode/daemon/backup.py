@@ -81,9 +81,13 @@ def _copy_store(tables: Tables, copy: PeerDirectory) -> None:
         copy_tables(tables.session, session)
         # A discarded object was not copied, unless a node still points into it.
         session.run("DELETE FROM discards WHERE object NOT IN (SELECT object FROM extents)")
-        session.run_many(
-            "DELETE FROM meta WHERE name = ?", [(schema.SHELF + top,) for top in (BODIES, PACKS)]
-        )
+        for top in (BODIES, PACKS):
+            if tables.extents.any_under(top):
+                # The marker goes with the objects, so a restored peer knows a wrong place too.
+                owner_of(copy).shelves.mark(top, tables.meta.get(schema.STORE_ID))
+                schema.Meta(session).set(schema.SHELF + top, "used")
+            else:
+                session.run("DELETE FROM meta WHERE name = ?", (schema.SHELF + top,))
         session.run("COMMIT")
 
 

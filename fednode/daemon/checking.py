@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack, closing
 
 from fednode.daemon.directory import PeerDirectory
-from fednode.daemon.storage import database_of, owner_of, snapshot
+from fednode.daemon.storage import check_shelves_reached, database_of, owner_of, snapshot
 from fednode.errors import Damaged, NewerFormat, NotFound, StorageFailure
 from fednode.partition.fsck.findings import Findings
 from fednode.partition.fsck.walk import check_store
@@ -56,6 +56,8 @@ def check_snapshot(
     # First, since a failed read ends a PostgreSQL snapshot, and a bad index can fill the list.
     _check_database(database, tables.session, findings)
     with findings.noting():
+        if objects:
+            check_shelves_reached(directory, tables)
         check_store(tables, directory.federation(), findings, read_elsewhere if objects else None)
     findings.problems.sort(key=lambda problem: (problem.index is None, problem.index or 0))
 

@@ -34,6 +34,8 @@ def configure(log_format: str, log_level: str) -> None:
     # Below warnings, libraries log the URLs and the data that they handle.
     logging.basicConfig(level=max(level, logging.WARNING), handlers=[handler], force=True)
     logging.getLogger("fednode").setLevel(level)
+    # It warns at every try to reconnect. The store says once that its database is away.
+    logging.getLogger("psycopg.pool").setLevel(max(level, logging.ERROR))
     logging.captureWarnings(True)
     # Its report of a failed write would print the record's arguments.
     logging.raiseExceptions = False

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING
 import trio
 
 from fednode.daemon import publishing, timestamping, witness_service
+from fednode.daemon.directory import PeerDirectory
+from fednode.daemon.extras import require_extras
 from fednode.daemon.listeners import Listeners
 from fednode.daemon.lock import SERVING
 from fednode.daemon.peer import OpenPeer
@@ -43,6 +45,7 @@ def serve(
     standby: bool = False,
 ) -> None:
     """Runs until SIGTERM or SIGINT, then drains and anchors."""
+    require_extras(PeerDirectory.load(path))
     with closing(take_over(path) if standby else OpenPeer(path, SERVING)) as peer:
         try:
             period = anchor_every or peer.directory.config.anchor_every

@@ -69,6 +69,14 @@ def check_shelves_shared(directory: PeerDirectory, tables: Tables) -> None:
             )
 
 
+def check_shelves_reached(directory: PeerDirectory, tables: Tables) -> None:
+    """So that a wrong bucket or an empty mount point is not taken for the loss of every object."""
+    shelves = owner_of(directory).shelves
+    for top in (BODIES, PACKS):
+        if tables.meta.get(schema.SHELF + top) and tables.extents.any_under(top):
+            shelves.check_marked(top, tables.meta.get(schema.STORE_ID))
+
+
 @contextmanager
 def snapshot(directory: PeerDirectory) -> Iterator[Tables | None]:
     """Takes no lock, so the peer may be served. None if it has never been opened."""

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 
-from fednode.errors import FednodeError, InvalidInput, ObjectsAway
+from fednode.errors import FednodeError, InvalidInput
 from fednode.store.extents import BODIES, PACKS, Extent, announcement
 from fednode.store.schema import SHELF, STORE_ID
 from fednode.store.shelves import Shelf, Shelves
@@ -130,16 +130,14 @@ class Bodies:
                 self._uploading.difference_update(data)
 
     def _reached(self, top: str) -> Shelf:
-        """An empty mount point or a wrong bucket must not pass for the place that was used."""
         used, store = self._writer.submit(
             lambda tables: (tables.meta.get(SHELF + top), tables.meta.get(STORE_ID))
         )
-        shelf, marker = self._shelves.at(top), f"{top}store-{store}"
-        if not used:
-            shelf.put(marker, b"")
-        elif shelf.read(marker) is None:
-            raise ObjectsAway(f"{shelf.location} is out of reach, or has lost {marker}")
-        return shelf
+        if used:
+            self._shelves.check_marked(top, store)
+        else:
+            self._shelves.mark(top, store)
+        return self._shelves.at(top)
 
 
 def _name(commitment: bytes) -> str:

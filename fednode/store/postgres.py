@@ -38,6 +38,12 @@ except ImportError:
 _READERS = 8
 _PATIENCE_SECONDS = 10
 _MISCONFIGURED = re.compile("FATAL: .*(does not exist|authentication failed|no pg_hba.conf entry)")
+# The peer's own settings are the likely cause, but one server of several may be, so it is retried.
+_REMEDIES = {
+    "certificate|SSL was required": "Check `sslmode` in the store's URL, and name the root of the "
+    "server's certificate in `sslrootcert` or PGSSLROOTCERT.",
+    "no password supplied": "Give the password in ~/.pgpass, PGPASSWORD or the store's URL.",
+}
 
 
 class Postgres:
@@ -138,5 +144,7 @@ class Postgres:
                 "57",
             )
             if gone and not _MISCONFIGURED.search(cause):
-                raise DatabaseAway(f"{self.name}: {cause}") from error
+                remedies = (text for sign, text in _REMEDIES.items() if re.search(sign, cause))
+                remedy = next(remedies, DatabaseAway.remedy)
+                raise DatabaseAway(f"{self.name}: {cause}", remedy=remedy) from error
             raise StorageFailure(f"{self.name}: {cause}", remedy=REMEDY) from error

@@ -6,6 +6,7 @@ that connection if it falls silent, and one that comes back writes only if nobod
 
 from __future__ import annotations
 
+import logging
 import re
 import threading
 import time
@@ -51,6 +52,8 @@ _CREATED = re.compile(r"\s*CREATE TABLE (\w+)")
 _ERASABLE = {"bodies": "body", "foreign_nodes": "body", "held_spans": "proposals"}
 
 Connection = psycopg.Connection[Any]
+
+_log = logging.getLogger(__name__)
 
 
 @lru_cache(maxsize=1024)
@@ -174,6 +177,7 @@ class WriterSession(_Session):
         self._in_transaction = False
         self._last_sent = time.monotonic()
         self._fenced: Fenced | None = None
+        self._is_away = False
         self._closed = threading.Event()
         threading.Thread(target=self._keep_alive, name="fednode-lease", daemon=True).start()
 
@@ -261,12 +265,17 @@ class WriterSession(_Session):
     def _reconnect(self) -> None:
         if self._fenced:
             raise Fenced(str(self._fenced), remedy=self._fenced.remedy)
+        if not self._is_away:
+            self._is_away = True
+            _log.warning("lost the connection to %s", self._database.name)
         try:
             self._connection = self._resumed()
         except Fenced as fenced:
             self._fenced = fenced
             raise
         self.connections += 1
+        self._is_away = False
+        _log.info("connected again to %s", self._database.name)
 
     def _resumed(self) -> Connection:
         try:

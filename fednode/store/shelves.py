@@ -49,6 +49,15 @@ class Shelves:
     def at(self, top: str) -> Shelf:
         return self._cold if top == PACKS else self._objects
 
+    def mark(self, top: str, store: str | None) -> None:
+        self.at(top).put(_marker(top, store), b"")
+
+    def check_marked(self, top: str, store: str | None) -> None:
+        """An empty mount point or a wrong bucket must not pass for the place that was used."""
+        shelf, marker = self.at(top), _marker(top, store)
+        if shelf.read(marker) is None:
+            raise ObjectsAway(f"{shelf.location} is out of reach, or has lost {marker}")
+
     def is_local(self, top: str) -> bool:
         """It lies by the peer's directory, so a copy of that directory has another."""
         location = self.cold if top == PACKS else self.objects
@@ -115,6 +124,10 @@ class FolderShelf:
         except OSError as error:
             if not isinstance(error, FileNotFoundError) or not self._top.is_dir():
                 raise ObjectsAway(f"{self.location} is out of reach: {error.strerror}") from error
+
+
+def _marker(top: str, store: str | None) -> str:
+    return f"{top}store-{store}"
 
 
 def _partial(path: Path) -> Path:

@@ -119,7 +119,8 @@ def test_a_standby_gets_the_manifest_that_was_joined_without_it(tmp_path, postgr
         assert [one["partition"] for one in peer.status()["peers"]] == [VENDOR]
 
 
-def test_a_peer_rides_out_a_crash_of_its_database(tmp_path):
+def test_a_peer_rides_out_a_crash_of_its_database(tmp_path, caplog):
+    caplog.set_level("INFO", "fednode.store")
     with (
         new_server(fsync="off", synchronous_commit="off") as server,
         fednode.open(peer_on(server.url(), tmp_path / "bank")) as peer,
@@ -134,6 +135,7 @@ def test_a_peer_rides_out_a_crash_of_its_database(tmp_path):
         server.start()
         kept.append(peer.commit(proposal("during", 1)))
         assert eventually(lambda: answer_of(peer)) == kept
+    assert caplog.text.count("lost the connection") == caplog.text.count("connected again") == 1
 
 
 def test_a_peer_that_lost_its_store_setting_starts_no_second_log(tmp_path, postgres, monkeypatch):
@@ -143,6 +145,11 @@ def test_a_peer_that_lost_its_store_setting_starts_no_second_log(tmp_path, postg
     monkeypatch.delenv("FEDNODE_STORE")
     assert "is not the store" in cli("status", "-C", tmp_path, expect=2).err
     assert not (tmp_path / "store.sqlite").exists()
+
+
+def test_a_failure_of_tls_names_its_settings(tmp_path, postgres):
+    configure(init_directory(tmp_path, BANK).path, f"{postgres}&sslmode=require")
+    assert "sslrootcert" in cli("status", "-C", tmp_path, expect=2).err
 
 
 def test_a_missing_database_is_not_waited_for(tmp_path, postgres_server):

@@ -238,3 +238,28 @@ def test_an_empty_mount_point_gets_no_bodies(folder):
         with pytest.raises(ObjectsAway):
             peer.compact("0s")
         assert (peer.get(node).fields, list((folder / "cold").iterdir())) == (node.fields, [])
+
+
+def test_a_wrong_location_is_not_reported_as_damage(place, tmp_path, monkeypatch):
+    with fednode.open(place.folder) as peer:
+        peer.commit(step(size=5000))
+    wrong = tmp_path / "wrong"
+    (wrong / "bodies").mkdir(parents=True)
+    with monkeypatch.context() as patch:
+        patch.setenv("FEDNODE_STORAGE_OBJECTS", str(wrong))
+        assert "objects-away" in cli("fsck", "-C", place.folder, expect=2).err
+
+
+def test_a_restored_peer_knows_an_empty_mount_point(folder, tmp_path):
+    with fednode.open(folder) as peer:
+        peer.commit(step(size=2**18))
+    copy = tmp_path / "copy"
+    cli("backup", "--out", copy, "-C", folder)
+    shutil.move(copy / "objects", copy / "unmounted")
+    with fednode.open(copy) as peer:
+        with pytest.raises(ObjectsAway):
+            peer.commit(step(size=2**18))
+        shutil.move(copy / "unmounted", copy / "objects")
+        peer.commit(step(size=2**18))
+        assert peer.compact("0s")["nodes"] == 2
+    cli("fsck", "-C", copy)

@@ -1,0 +1,32 @@
+"""A peer whose settings need an extra that is missing does not start, or stand by."""
+
+import sys
+
+import pytest
+
+from fednode.daemon.directory import init_directory
+from fednode.daemon.serve import serve
+from fednode.errors import MissingExtra
+from tests.support.peers import BANK
+
+
+@pytest.mark.parametrize(
+    ("table", "setting", "module", "extra"),
+    [
+        ("storage", 'objects = "s3://bucket/objects"', "obstore", "s3"),
+        ("storage", 'cold = "s3://bucket/cold"', "obstore", "s3"),
+        ("publish", 'to = ["public", "s3://bucket/logs"]', "obstore", "s3"),
+        ("timestamps", 'authority = "http://127.0.0.1:1/"', "rfc3161_client", "timestamps"),
+        ("otlp", 'listen = "127.0.0.1:1"', "opentelemetry.proto", "otlp"),
+        ("witness", 'listen = "127.0.0.1:1"', "hypercorn", "witness"),
+    ],
+)
+def test_a_missing_extra_is_named_before_the_store_is_opened(
+    tmp_path, monkeypatch, table, setting, module, extra
+):
+    with (init_directory(tmp_path, BANK).path / "fednode.toml").open("a") as settings:
+        settings.write(f"[{table}]\n{setting}\n")
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(MissingExtra, match=rf"\[{table}\] needs the extra fednode\[{extra}\]"):
+        serve(tmp_path, print, standby=True)
+    assert not (tmp_path / "store.sqlite").exists()
