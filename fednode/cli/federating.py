@@ -11,7 +11,7 @@ import typer
 
 from fednode.cli.options import HERE, Directory, Json, TokenFile, group, pairs, reach
 from fednode.cli.output import answer
-from fednode.errors import DirectoryBusy, InvalidInput, NotAPeer
+from fednode.errors import DirectoryBusy, InvalidInput, NotAPeer, RetiredKey
 
 if TYPE_CHECKING:
     from fednode.daemon.membership import Summary
@@ -99,6 +99,13 @@ def sign(
     replace_draft: Annotated[
         bool, typer.Option("--replace-draft", help="Give up a draft that nobody has joined.")
     ] = False,
+    abandon_parents: Annotated[
+        bool,
+        typer.Option(
+            "--abandon-parents",
+            help="Remove a partition although parents from it lose their proof.",
+        ),
+    ] = False,
     directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
@@ -110,7 +117,7 @@ def sign(
         PeerDirectory.load(directory),
         file,
         replace_draft=replace_draft,
-        vet=partial(_vet, directory),
+        vet=partial(_vet, directory, abandon_parents),
     )
     _show(as_json, f"Signed version {summary.version} in {file}", summary)
 
@@ -180,7 +187,7 @@ def _find_anchors(directory: Path, partitions: list[str]) -> list[bytes]:
         return peer.find_anchors(partitions)
 
 
-def _vet(directory: Path, draft: Draft) -> None:
+def _vet(directory: Path, abandon_parents: bool, draft: Draft) -> None:
     try:
         peer = reach(directory, None)
     except DirectoryBusy as busy:
@@ -191,7 +198,11 @@ def _vet(directory: Path, draft: Draft) -> None:
             ) from None
         return
     with peer:
-        peer.vet(draft.to_bytes())
+        try:
+            peer.vet(draft.to_bytes())
+        except RetiredKey:
+            if not abandon_parents:
+                raise
 
 
 def _show(as_json: bool, done: str, summary: Summary) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from fednode.errors import BadManifest, Untrusted, WitnessesAbsent
+from fednode.errors import BadManifest, RetiredKey, Untrusted, WitnessesAbsent
 from fednode.federation.member import Member
 from fednode.federation.watcher import checkpoint_of
 from fednode.tlog.checkpoint import Checkpoint
@@ -14,6 +14,7 @@ from fednode.trust.manifest import OutsideWitness, PartitionEntry
 from fednode.v1 import peer_pb2 as rpc
 
 _HELD_BY_NO_LOG = bytes(32)
+_NO_BOUND = 2**63 - 1
 
 
 def final_head(member: Member, *, unwitnessed: bool, declare_gap: bool) -> Checkpoint:
@@ -88,3 +89,26 @@ def vet(member: Member, draft: Draft) -> None:
                 f"of size {ours.size:,} that this peer cosigned",
                 remedy="Its owner must draft again, and sign with --replace-draft.",
             )
+    # Last, since an operator may overrule this check and none of the others.
+    _check_parents_outlive_removal(member, draft)
+
+
+def _check_parents_outlive_removal(member: Member, draft: Draft) -> None:
+    """A removed owner proves nothing again, so what it has not tied to its last head is lost."""
+    if not draft.change.removed_partitions:
+        return
+    member.back_foreign_parents()
+    stranded = []
+    with member.partition.store.reading() as tables:
+        for prefix in draft.change.removed_partitions:
+            origin = draft.base.current.partitions[prefix].origin
+            notes = tables.foreign.unwitnessed_heads(origin, _NO_BOUND, _NO_BOUND)
+            if not all(map(draft.would_accept, notes + tables.foreign.later_anchors(origin))):
+                stranded.append(prefix)
+    if stranded:
+        raise RetiredKey(
+            f"this peer took parents from {', '.join(stranded)} that no witnessed anchor up to the "
+            "recorded head covers, and after the removal they could never be proven",
+            remedy="Have that peer run `fednode anchor create`, and draft again. If it is gone, "
+            "or will not, sign with --abandon-parents.",
+        )

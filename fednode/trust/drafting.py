@@ -157,8 +157,9 @@ def _needed_heads(
             f"version {change.version} changes the keys or witnesses of {', '.join(lacking)}, "
             "or removes it, so it must record the head of each, and no anchor was given",
             remedy="Add `-C DIR`, naming a member's peer that knows a witnessed anchor of each. "
-            "Or have each owner run `fednode anchor create --out FILE`, and add `--head FILE`. For "
-            "one that never signed a head, add `--unanchored PREFIX`. To add a member and keep a "
-            "partition's witnesses as they are, leave out that partition's identity.",
+            "Or have each owner run `fednode anchor create --out FILE`, and add `--head FILE`, "
+            "which needs no quorum. For one that never signed a head, add `--unanchored PREFIX`. "
+            "To add a member and keep a partition's witnesses as they are, leave out that "
+            "partition's identity.",
         )
     return tuple(newest.get(e.origin, Checkpoint(e.origin, 0, EMPTY_ROOT)) for e in ending)

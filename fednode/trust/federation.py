@@ -170,6 +170,14 @@ class Draft:
         self.consent.verified(self.note)
         return self.consent.tally(self.note)
 
+    def would_accept(self, note_bytes: bytes) -> bool:
+        """Whether a head would still count, with no later one behind it, once this is joined."""
+        try:
+            Federation((), self.history, 0).check_head(note_bytes)
+        except Untrusted:
+            return False
+        return True
+
     def signed(self, admin: SigningKey) -> Draft:
         if admin.verifier not in self.consent.voters | self.consent.required:
             raise BadManifest(f"version {self.change.version} takes no signature from this key")

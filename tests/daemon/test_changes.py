@@ -140,6 +140,37 @@ def test_a_peer_that_a_thief_has_frozen_recovers_under_a_new_key(running):
     assert entry.log_key.public != stolen.verifier.public
 
 
+def test_a_removal_waits_until_the_parents_taken_from_that_member_are_anchored(running):
+    node = running.step()
+    running.listed.remove(VENDOR)
+    running.draft(options=["--remove", VENDOR])
+    with pytest.raises(RetiredKey, match=f"took parents from {VENDOR}"):
+        running.sign(BANK)
+    eventually(lambda: running.ask(VENDOR, "anchor").witnessed)
+    # That anchor lies past the head that this draft records.
+    with pytest.raises(RetiredKey):
+        running.sign(BANK)
+    running.change(options=["--remove", VENDOR])
+    eventually(lambda: running.ask(BANK, "anchor").witnessed)
+    bundle = running.root / "after.fedproof"
+    running.ask(BANK, "disclose", RUN, out=bundle)
+    report = fednode.verify(bundle, trust=running.manifest, expect=[RUN, node.ref])
+    assert report.verdict == "verified", report.findings
+
+
+def test_a_member_that_is_gone_is_removed_by_abandoning_its_last_parents(running):
+    running.step()
+    running.stop(VENDOR, kill=True)
+    running.listed.remove(VENDOR)
+    running.draft(options=["--remove", VENDOR])
+    with pytest.raises(RetiredKey) as raised:
+        running.sign(BANK)
+    assert "--abandon-parents" in raised.value.remedy
+    command("federation", "sign", running.next, "--abandon-parents", "-C", running[BANK])
+    assert running.sign(NOTARY)["complete"]
+    running.join(BANK)
+
+
 def test_an_old_forged_or_rival_manifest_is_refused_by_join_and_by_gossip(running):
     def signed(version, name, *signers):
         witness = VerifierKey(name, 0x7F, name.encode())
