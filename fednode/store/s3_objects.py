@@ -40,6 +40,8 @@ if TYPE_CHECKING:
 
 _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _ENDPOINT = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[\w./-]*)?", re.ASCII)
+# It differs at each try, so one outage would be logged as a new problem every time.
+_TIMING = re.compile(r" in [\d.]+\w?s\b.*?(?= - |$)")
 _PART_BYTES = 8 * 2**20
 _CHANGING = {"Content-Type": "text/plain; charset=utf-8", "Cache-Control": "no-cache"}
 _IMMUTABLE = {
@@ -93,7 +95,7 @@ class _Bucket:
                 remedy="Use a key that may list the bucket, and get and put its objects.",
             ) from None
         except (exceptions.BaseError, OSError, ValueError) as error:
-            cause = str(error).partition("\n")[0]
+            cause = _TIMING.sub("", str(error).partition("\n")[0])
             raise self.away(
                 f"{self.location} is out of reach: {cause:.300}",
                 remedy="Check the bucket, AWS_REGION and AWS_ENDPOINT_URL.",

@@ -2,6 +2,7 @@
 
 import secrets
 import shutil
+import socket
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,7 @@ from fednode import Parent, Proposal
 from fednode.daemon.directory import init_directory
 from fednode.errors import Damaged, InvalidInput, KeyConflict, ObjectsAway, StorageFailure
 from fednode.partition import compaction
-from fednode.store.shelves import FolderShelf
+from fednode.store.shelves import FolderShelf, Shelves
 from tests.support.peers import BANK, cli, configure
 from tests.support.s3 import s3, s3_server, set_aws  # noqa: F401
 
@@ -263,3 +264,17 @@ def test_a_restored_peer_knows_an_empty_mount_point(folder, tmp_path):
         peer.commit(step(size=2**18))
         assert peer.compact("0s")["nodes"] == 2
     cli("fsck", "-C", copy)
+
+
+def test_an_outage_of_s3_reads_the_same_at_each_try(tmp_path, monkeypatch):
+    pytest.importorskip("obstore")
+    messages = set()
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        set_aws(monkeypatch, endpoint, AWS_ACCESS_KEY_ID="key", AWS_SECRET_ACCESS_KEY="secret")
+        for _ in range(2):
+            with pytest.raises(ObjectsAway, match="error sending request") as caught:
+                Shelves(tmp_path, cold="s3://bucket/cold").of("packs/00").read("packs/00")
+            messages.add(str(caught.value))
+    assert len(messages) == 1
