@@ -55,7 +55,8 @@ def recover(
         as_json,
         {"file": str(out), "generation": generation, "final_size": head.size, "gap": gap},
         f"Drafted {out}: {head.origin} ends at size {head.size:,}. Next: generation {generation}.",
-        "This store lacks entries of the old log, so the new one will have a gap."
+        "This store lacks entries of the old log, so the new one will have a gap. Policies and "
+        "revocations may be among them: check `status`, `grant list` and `token list`."
         if gap
         else "This store holds all of the old log, so the new one will have no gap.",
         "Have the members, and this one, run `fednode federation sign` on it. Then join it.",
