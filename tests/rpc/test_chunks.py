@@ -182,7 +182,7 @@ def test_only_a_read_ever_has_its_large_answer_left_out(peers):
     headers = [("authorization", f"Bearer {token.secret}"), ("fednode-small-only", "yes")]
     with channel_to(token) as channel, fednode.connect(peers[BANK]) as bank:
         receipts, _ = channel.unary_unary(COMMIT).with_call(
-            commit_of(f"{RUN}-many") * 6000, metadata=headers
+            commit_of(f"{RUN}-many") * 8000, metadata=headers
         )
         assert len(receipts) > MIB
         step = fednode.Proposal("tool", f"{RUN}-read", "work", fields={"scan": bytes(MIB)})
