@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from fednode.errors import Untrusted
 from fednode.graph import kinds
 from fednode.graph.body import withholding
 from fednode.graph.hashing import algorithm_of
@@ -16,6 +17,7 @@ from fednode.partition.selection import Selection
 from fednode.partition.terms import Terms
 from fednode.proof import census
 from fednode.proof.continuity import final_heads
+from fednode.store.foreign import LaterAnchor
 from fednode.store.store import Store
 from fednode.tlog.merkle import consistency_proof, range_root
 from fednode.tlog.multiproof import multi_from_inclusions, multi_proof
@@ -35,7 +37,7 @@ def records(
 ) -> Iterator[bundle.Record]:
     for note in federation.notes_after(1):
         yield bundle.Record(manifest=note)
-    yield from _foreign_sections(store, selection, terms)
+    yield from _foreign_sections(store, selection, terms, federation)
     yield from _own_section(store, selection, terms, anchor)
     ends = final_heads(federation, anchor.partition, anchor.generation)
     for size in sorted({*since, *(end.size for end in ends)}):
@@ -87,7 +89,9 @@ def _own_section(
         yield bundle.Record(history=history)
 
 
-def _foreign_sections(store: Store, selection: Selection, terms: Terms) -> Iterator[bundle.Record]:
+def _foreign_sections(
+    store: Store, selection: Selection, terms: Terms, federation: Federation
+) -> Iterator[bundle.Record]:
     """One for each head under which foreign parents were taken."""
     by_head: dict[tuple[str, int], list[tuple[int, int]]] = defaultdict(list)
     with store.reading() as tables:
@@ -96,6 +100,12 @@ def _foreign_sections(store: Store, selection: Selection, terms: Terms) -> Itera
                 evidence = tables.foreign.evidence(position)
                 by_head[evidence.origin, evidence.size].append((evidence.index, position))
     for (origin, size), members in sorted(by_head.items()):
+        with store.reading() as tables:
+            head = tables.foreign.evidence(members[0][1]).head
+            later = tables.foreign.later_anchor(origin, size)
+        # One head that no longer counts would make the whole bundle untrusted.
+        if federation.recorded_heads(origin) and not _still_counts(head, later, federation):
+            continue
         paths: dict[int, list[bytes]] = {}
         for index, position in sorted(members):
             with store.reading() as tables:
@@ -107,12 +117,22 @@ def _foreign_sections(store: Store, selection: Selection, terms: Terms) -> Itera
             opened = evidence.body if addressed and position in selection.shown else None
             yield _entry(index, evidence.header, opened, terms)
         yield bundle.Record(inclusion=bundle.Inclusion(hashes=multi_from_inclusions(paths, size)))
-        with store.reading() as tables:
-            later = tables.foreign.later_anchor(origin, size)
         if later is not None:
             yield bundle.Record(
                 consistency=bundle.Consistency(note=later.note, hashes=later.consistency)
             )
+
+
+def _still_counts(head: bytes, later: LaterAnchor | None, federation: Federation) -> bool:
+    try:
+        if later is None:
+            federation.check_head(head)
+        else:
+            anchor = federation.check_head(later.note)
+            federation.check_head(head, later=anchor, proof=later.consistency)
+    except Untrusted:
+        return False
+    return True
 
 
 def _opens(terms: Terms, header: Header, name: str) -> bool:

@@ -159,7 +159,7 @@ def test_a_removal_waits_until_the_parents_taken_from_that_member_are_anchored(r
 
 
 def test_a_member_that_is_gone_is_removed_by_abandoning_its_last_parents(running):
-    running.step()
+    node = running.step()
     running.stop(VENDOR, kill=True)
     running.listed.remove(VENDOR)
     running.draft(options=["--remove", VENDOR])
@@ -169,6 +169,11 @@ def test_a_member_that_is_gone_is_removed_by_abandoning_its_last_parents(running
     command("federation", "sign", running.next, "--abandon-parents", "-C", running[BANK])
     assert running.sign(NOTARY)["complete"]
     running.join(BANK)
+    eventually(lambda: running.ask(BANK, "anchor").witnessed)
+    bundle = running.root / "after.fedproof"
+    running.ask(BANK, "disclose", RUN, out=bundle)
+    assert fednode.verify(bundle, trust=running.manifest, expect=RUN).verdict == "verified"
+    assert fednode.verify(bundle, trust=running.manifest, expect=node.ref).verdict == "insufficient"
 
 
 def test_an_old_forged_or_rival_manifest_is_refused_by_join_and_by_gossip(running):
