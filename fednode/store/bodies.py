@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from itertools import accumulate
 
 from fednode.errors import FednodeError, InvalidInput
-from fednode.store.extents import BODIES, PACKS, Extent, announcement
+from fednode.store.extents import BODIES, PACKS, Extent, announcement, top_of
 from fednode.store.schema import SHELF, STORE_ID
 from fednode.store.shelves import Shelf, Shelves
 from fednode.store.tables import Transaction
@@ -85,7 +85,7 @@ class Bodies:
         return self._writer.submit(find)
 
     def _destroy(self, name: str, extents: Sequence[Extent], *, forget: bool = True) -> None:
-        shelf = self._reached(PACKS if name.startswith(PACKS) else BODIES)
+        shelf = self._reached(top_of(name))
         in_use = self._writer.submit(lambda tables: tables.extents.starts_in(name))
         unused = [extent for extent in extents if extent.start not in in_use]
         if in_use and unused:

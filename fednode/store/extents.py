@@ -18,6 +18,10 @@ class Extent(NamedTuple):
     length: int
 
 
+def top_of(name: str) -> str:
+    return PACKS if name.startswith(PACKS) else BODIES
+
+
 def announcement(name: str) -> Extent:
     """The discard that stands for an object from before it is written until a node points at it."""
     return Extent(name, 0, 0)

@@ -20,8 +20,9 @@ from fednode.graph.hashing import NODE, Algorithm, algorithm_of
 from fednode.graph.header import Header
 from fednode.graph.shape import MAX_COUNT
 from fednode.store.database import Row, Session, placeholders
-from fednode.store.extents import Extent
+from fednode.store.extents import Extent, top_of
 from fednode.store.facets import kind_facet, spans_with, time_facet, zone_facet
+from fednode.store.schema import SHELF, STORE_ID, Meta
 from fednode.store.shelves import Shelves
 from fednode.v1 import node_pb2 as pb
 
@@ -154,6 +155,10 @@ class Nodes:
     def _fetch(self, extent: Extent, entry: Entry) -> bytes:
         shelf = self._shelves.of(extent.object)
         data = shelf.read(*extent)
+        if data is None:
+            top, meta = top_of(extent.object), Meta(self._session)
+            if meta.get(SHELF + top):
+                self._shelves.check_marked(top, meta.get(STORE_ID))
         if data is None or len(data) != extent.length:
             raise Damaged(
                 f"the fields of {entry.header.ref} are missing: "

@@ -13,7 +13,7 @@ from typing import Protocol
 
 from fednode.errors import Damaged, ObjectsAway, StorageFailure
 from fednode.files import make_folder, sync_directory
-from fednode.store.extents import BODIES, PACKS
+from fednode.store.extents import BODIES, PACKS, top_of
 
 CHUNK_BYTES = 2**20
 OBJECTS_FOLDER = "objects"
@@ -44,7 +44,7 @@ class Shelves:
     def of(self, name: str) -> Shelf:
         if not _NAME.fullmatch(name):
             raise Damaged(f"{name!r:.200} is not the name of an object")
-        return self.at(PACKS if name.startswith(PACKS) else BODIES)
+        return self.at(top_of(name))
 
     def at(self, top: str) -> Shelf:
         return self._cold if top == PACKS else self._objects

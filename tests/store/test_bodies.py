@@ -243,12 +243,14 @@ def test_an_empty_mount_point_gets_no_bodies(folder):
 
 def test_a_wrong_location_is_not_reported_as_damage(place, tmp_path, monkeypatch):
     with fednode.open(place.folder) as peer:
-        peer.commit(step(size=5000))
+        node = peer.commit(step(size=5000))
     wrong = tmp_path / "wrong"
     (wrong / "bodies").mkdir(parents=True)
     with monkeypatch.context() as patch:
         patch.setenv("FEDNODE_STORAGE_OBJECTS", str(wrong))
         assert "objects-away" in cli("fsck", "-C", place.folder, expect=2).err
+        with fednode.open(place.folder) as peer, pytest.raises(ObjectsAway):
+            peer.get(node)
 
 
 def test_a_restored_peer_knows_an_empty_mount_point(folder, tmp_path):
