@@ -59,7 +59,7 @@ def main() -> int:
     parser.add_argument(
         "--only", nargs="+", choices=NAMES, default=NAMES, metavar="ROW", help=", ".join(NAMES)
     )
-    parser.add_argument("--repeats", type=int, default=3, metavar="N", help="default: 3")
+    parser.add_argument("--repeats", type=int, default=5, metavar="N", help="default: 5")
     parser.add_argument(
         "--scale", type=float, default=1, metavar="F", help="multiplies every size, as in 0.02"
     )

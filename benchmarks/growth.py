@@ -11,9 +11,9 @@ from benchmarks.bench import FILLED, Bench, Store
 from benchmarks.commits import WARM_UP
 from benchmarks.workload import RUN_NODES, check, new_lineage, run_lineage, steps, timed
 
-# Few enough that the smaller store grows by under a tenth in a default run.
-_COMMITS = 1500
-_ANCHORS = 30
+# Few enough that the smaller store grows by under a fifth in a default run.
+_COMMITS = 1000
+_ANCHORS = 50
 _QUERIES = 1000
 
 
