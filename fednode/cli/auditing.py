@@ -46,7 +46,7 @@ def verify(
     from fednode.proof import verifier
 
     not_before = None if max_age is None else expectations.ago(max_age)
-    with progress("verifying"):
+    with progress("Verifying"):
         report = verifier.verify(
             file,
             trust=trust,
@@ -84,7 +84,7 @@ def narrow(
     """Make a bundle that shows less. It needs no key and no manifest."""
     from fednode.proof import editing
 
-    with progress("narrowing"):
+    with progress("Narrowing"):
         edited = editing.narrow(
             file, out, keep=keep, withhold=withhold or (), withhold_all=withhold_all
         )
@@ -101,7 +101,7 @@ def merge(
     """Join bundles into one. It needs no key and no manifest."""
     from fednode.proof import editing
 
-    with progress("merging"):
+    with progress("Merging"):
         edited = editing.merge(files, out)
     _describe(edited, out, as_json)
 

@@ -126,7 +126,7 @@ def _summary(disclosed: Disclosed) -> list[str]:
     return [
         f"  opened: {', '.join(disclosed.opened) or 'nothing'}",
         f"  withheld: {', '.join(disclosed.withheld) or 'nothing'}",
-        f"  it lists {count(len(disclosed.runs), 'run')}",
+        *([f"  it lists {count(len(disclosed.runs), 'run')}"] if disclosed.runs else []),
     ]
 
 

@@ -136,6 +136,9 @@ def status(directory: Directory = HERE, token: TokenFile = None, as_json: Json =
         )
     if now["frozen"]:
         lines.append(f"FROZEN: {now['frozen_because']}")
+        lines.append(
+            "  Stop every copy of this peer. Then serve the newest, or run `fednode recover`."
+        )
     lines += (f"WARNING: {warning}" for warning in now["warnings"])
     width = max((len(other["partition"]) for other in now["peers"]), default=0)
     lines += (

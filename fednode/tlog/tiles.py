@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from fednode.errors import BadProof, LimitExceeded, Malformed, NotFound
+from fednode.errors import BadProof, LimitExceeded, NotFound
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import HASH_BYTES, SubtreeReader, range_root, root_of
 
@@ -71,17 +71,6 @@ def pack_entries(entries: Iterable[bytes]) -> bytes:
             raise LimitExceeded(f"an entry of a tiled log has at most {_MAX_ENTRY_BYTES:,} bytes")
         packed += len(entry).to_bytes(2, "big") + entry
     return bytes(packed)
-
-
-def unpack_entries(packed: bytes) -> list[bytes]:
-    entries, at = [], 0
-    while at < len(packed):
-        start = at + 2
-        at = start + int.from_bytes(packed[at:start], "big")
-        if at > len(packed):
-            raise Malformed("an entry bundle ends inside an entry")
-        entries.append(packed[start:at])
-    return entries
 
 
 class TiledTree:

@@ -8,11 +8,10 @@ import fednode
 from fednode.daemon.directory import CONFIG, FEDERATION
 from fednode.daemon.local import LocalFederation
 from fednode.graph.refs import Ref
-from fednode.tlog.tlog_policy import TlogPolicy
-from fednode.tlog.tlog_proof import TlogProof
 from fednode.trust.federation import Federation
 from tests.support.peers import BANK, VENDOR, cli, eventually
 from tests.support.s3 import set_aws
+from tests.support.tlog_files import accepts, read_policy, read_proof
 
 STEP = fednode.Proposal("tool", f"{BANK}/run", "work")
 LOG = f"{BANK}/_log/1"
@@ -54,11 +53,11 @@ def test_a_served_peer_publishes_past_a_sink_that_is_down(tmp_path):
     assert witnessed("public") == size + 1
     assert "Traceback" not in peers.log(BANK).read_text()
 
-    proof = TlogProof.parse((tmp_path / "proof").read_bytes())
+    proof = read_proof((tmp_path / "proof").read_bytes())
     proof.check_inclusion(Ref.parse(ref).id)
     policy = cli("export", "quorum", "--trust", peers.manifest, BANK).out
     assert f"group _witnesses 1 {VENDOR}\n" in policy
-    assert TlogPolicy.parse(policy.encode()).accepts(proof.note)
+    assert accepts(read_policy(policy.encode()), proof.note)
 
     (tmp_path / "old").write_bytes(old.note)
     verify = ["anchor", "verify", home / "public" / LOG / "checkpoint", "--trust", peers.manifest]

@@ -24,8 +24,6 @@ class Target(NamedTuple):
 TARGETS = {
     "note": Target(texts.notes, texts.check_note),
     "witness-request": Target(texts.witness_requests, texts.check_witness_request),
-    "tlog-proof": Target(texts.tlog_proofs, texts.check_tlog_proof),
-    "tlog-policy": Target(texts.tlog_policies, texts.check_tlog_policy),
     "manifest": Target(texts.manifests, texts.check_manifest),
     "manifest-draft": Target(texts.versions, texts.check_version),
     "names": Target(texts.names, texts.check_names),

@@ -9,13 +9,10 @@ from fednode.graph.names import check_lineage, check_partition
 from fednode.graph.refs import Ref, ShortRef, is_meant_as_ref
 from fednode.tlog import witness_protocol
 from fednode.tlog.checkpoint import Checkpoint, cosigned_at
-from fednode.tlog.merkle import inclusion_proof, leaf_hash, memory_reader
 from fednode.tlog.note import Note, VerifierKey
-from fednode.tlog.tlog_policy import Group, Signer, TlogPolicy
-from fednode.tlog.tlog_proof import TlogProof
 from fednode.trust import text as manifest_text
 from fednode.trust.federation import Draft, Federation
-from tests.fuzz.samples import BANK, POLICY, THIRD, VENDOR, owners, worlds
+from tests.fuzz.samples import BANK, POLICY, owners, worlds
 from tests.support.trust import NOW
 
 
@@ -56,35 +53,6 @@ def check_witness_request(data):
     except witness_protocol.Refusal as refusal:
         raise FednodeError(str(refusal)) from None
     assert submission.old_size == held.size
-
-
-def tlog_proofs():
-    bank, _ = owners()
-    leaves = [leaf_hash(header.ref.id) for header in bank.log]
-    hashes = tuple(inclusion_proof(0, len(leaves), memory_reader(leaves)))
-    return [TlogProof(0, hashes, Note.parse(notes()[0]), x).to_bytes() for x in (None, b"more")]
-
-
-def check_tlog_proof(data):
-    proof = TlogProof.parse(data)
-    assert proof.to_bytes() == data
-    proof.check_inclusion(owners()[0].log[0].ref.id)
-    assert proof.index == 0
-
-
-def tlog_policies():
-    world = worlds()[0]
-    witnesses = {name: Signer(world[name].witness.verifier) for name in (VENDOR, THIRD)}
-    log = Signer(world[BANK].log.verifier, "https://bank.example/log")
-    policy = TlogPolicy([log], witnesses, {"both": Group(2, tuple(witnesses))}, "both")
-    return [policy.to_bytes(), b"# none\r\nquorum none\r\n"]
-
-
-def check_tlog_policy(data):
-    policy = TlogPolicy.parse(data)
-    assert TlogPolicy.parse(policy.to_bytes()) == policy
-    if policy.accepts(Note.parse(notes()[1])):
-        assert policy.quorum == "none"
 
 
 def manifests():

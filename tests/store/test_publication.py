@@ -20,9 +20,10 @@ from fednode.tlog import merkle
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.encoding import to_base64
 from fednode.tlog.note import Note
-from fednode.tlog.tiles import new_tiles, unpack_entries
+from fednode.tlog.tiles import new_tiles
 from tests.support.peers import BANK, VENDOR
 from tests.support.s3 import s3, s3_server, set_aws  # noqa: F401
+from tests.support.tlog_files import read_entries
 from tests.support.trust import make_federation
 
 WORLD = make_federation(BANK, VENDOR)
@@ -96,7 +97,7 @@ def whole_size(objects, history):
         hashes = [history.log.read(8 * tile.level, tile.start + at) for at in range(tile.width)]
         assert objects.get(f"{ORIGIN}/{tile.path}") == b"".join(hashes)
         if tile.level == 0:
-            ids += unpack_entries(objects.get(f"{ORIGIN}/{tile.entries_path}"))
+            ids += read_entries(objects.get(f"{ORIGIN}/{tile.entries_path}"))
     assert ids == history.ids[: head.size]
     return head.size
 

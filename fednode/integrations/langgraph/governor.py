@@ -154,8 +154,9 @@ def _governed(graph: Any, settings: Settings) -> GovernedGraph:
     governed.nodes = {}
     for name, node in graph.nodes.items():
         _check_not_cached(name, node.cache_policy or graph.cache_policy)
+        tools = _with_gated_tools(node.bound)
         # A router has a schema of its own, and a tool can ask for the whole state.
-        reaches_all = bool(graph.builder.branches.get(name)) or _with_gated_tools(node.bound)
+        reaches_all = bool(graph.builder.branches.get(name)) or tools is not None
         given = [node.channels] if isinstance(node.channels, str) else node.channels
         place = Place(
             name,
@@ -166,12 +167,12 @@ def _governed(graph: Any, settings: Settings) -> GovernedGraph:
             keys,
             triggers,
         )
-        governed.nodes[name] = _gated(node, place)
+        governed.nodes[name] = _gated(node, tools or node.bound, place)
     return cast("GovernedGraph", governed)
 
 
-def _gated(node: Any, place: Place) -> Any:
-    bound, subgraphs = _with_gated_tools(node.bound) or node.bound, node.subgraphs
+def _gated(node: Any, bound: Any, place: Place) -> Any:
+    subgraphs = node.subgraphs
     if isinstance(bound, CompiledStateGraph) and not isinstance(bound, GovernedGraph):
         bound = _governed(bound, place.settings)
         subgraphs = [bound] if subgraphs else []
