@@ -7,6 +7,7 @@ from functools import partial
 from fednode.errors import BadManifest, RetiredKey, Untrusted, WitnessesAbsent
 from fednode.federation.member import Member
 from fednode.federation.watcher import checkpoint_of
+from fednode.partition import handover
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import EMPTY_ROOT
 from fednode.trust.federation import Draft
@@ -89,6 +90,10 @@ def vet(member: Member, draft: Draft) -> None:
                 f"of size {ours.size:,} that this peer cosigned",
                 remedy="Its owner must draft again, and sign with --replace-draft.",
             )
+    with member.partition.store.reading() as tables:
+        for prefix, ref in draft.change.handovers:
+            if ref.partition == own.prefix:
+                handover.check_cited(tables, prefix, ref)
     # Last, since an operator may overrule this check and none of the others.
     _check_parents_outlive_removal(member, draft)
 

@@ -176,6 +176,15 @@ def test_a_member_that_is_gone_is_removed_by_abandoning_its_last_parents(running
     assert fednode.verify(bundle, trust=running.manifest, expect=node.ref).verdict == "insufficient"
 
 
+def test_abandoning_parents_overrules_no_other_check(running):
+    node = running.step()
+    running.stop(VENDOR, kill=True)
+    init_directory(running[EU], EU, admin_key=running[BANK] / "keys/admin.key")
+    running.draft(EU, options=["--remove", VENDOR, "--handover", f"{EU}={node.ref}"])
+    with pytest.raises(BadManifest, match="not the node by which this log handed over"):
+        command("federation", "sign", running.next, "--abandon-parents", "-C", running[BANK])
+
+
 def test_an_old_forged_or_rival_manifest_is_refused_by_join_and_by_gossip(running):
     def signed(version, name, *signers):
         witness = VerifierKey(name, 0x7F, name.encode())
