@@ -12,7 +12,13 @@ from fednode.daemon.checking import fsck, require_sound
 from fednode.daemon.config import Config
 from fednode.daemon.directory import CONFIG, FEDERATION, IDENTITY, KEYS, PeerDirectory
 from fednode.daemon.otlp_config import OTLP_CERTIFICATE
-from fednode.daemon.storage import database_of, open_store, owner_of, snapshot
+from fednode.daemon.storage import (
+    check_shelves_reached,
+    database_of,
+    open_store,
+    owner_of,
+    snapshot,
+)
 from fednode.errors import BadFile, NotFound
 from fednode.files import make_folder, read_bytes, sync_directory, write_file
 from fednode.partition.fsck.findings import Findings
@@ -40,6 +46,7 @@ def back_up(directory: PeerDirectory, out: Path, findings: Findings, *, keys: bo
                     f"{directory.config.prefix} has no store yet",
                     remedy="Run `fednode status` to make it, or check `store` in fednode.toml.",
                 )
+            check_shelves_reached(directory, tables)
             copy = _copy_files(directory, scratch, keys=keys)
             _copy_store(tables, copy)
             objects = tables.extents.objects()

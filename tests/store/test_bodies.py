@@ -249,6 +249,8 @@ def test_a_wrong_location_is_not_reported_as_damage(place, tmp_path, monkeypatch
     with monkeypatch.context() as patch:
         patch.setenv("FEDNODE_STORAGE_OBJECTS", str(wrong))
         assert "objects-away" in cli("fsck", "-C", place.folder, expect=2).err
+        backup = cli("backup", "--out", tmp_path / "copy", "-C", place.folder, expect=2)
+        assert "objects-away" in backup.err
         with fednode.open(place.folder) as peer, pytest.raises(ObjectsAway):
             peer.get(node)
 
