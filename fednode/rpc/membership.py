@@ -10,7 +10,7 @@ from fednode.errors import NotFound
 from fednode.federation import recovery
 from fednode.federation.member import Member
 from fednode.graph.names import check_lineage
-from fednode.partition import gaps, handover, query
+from fednode.partition import gaps, query
 from fednode.partition.caller import Caller
 from fednode.proof import bundle
 from fednode.store.nodes import Filter
@@ -33,12 +33,7 @@ class MembershipCalls:
 
     def vet(self, caller: Caller, request: api.VetRequest) -> api.VetResponse:
         caller.check_operator(self.member.partition.prefix)
-        draft, partition = Draft.parse(request.manifest), self.member.partition
-        recovery.vet(self.member, draft)
-        with partition.store.reading() as tables:
-            for prefix, ref in draft.change.handovers:
-                if ref.partition == partition.prefix:
-                    handover.check_cited(tables, prefix, ref)
+        recovery.vet(self.member, Draft.parse(request.manifest))
         return api.VetResponse()
 
     def hand_over(self, caller: Caller, request: api.HandOverRequest) -> api.HandOverResponse:
