@@ -12,7 +12,7 @@ import trio
 from cryptography import x509
 
 from fednode.errors import FednodeError
-from fednode.federation.expiry import NOTICE
+from fednode.federation.expiry import warning_of
 from fednode.rpc.credentials import EvaluatorCredential, read_credential
 
 if TYPE_CHECKING:
@@ -32,12 +32,7 @@ def expiry_warning(owner: str, pem: bytes, now: datetime) -> str:
         end = x509.load_pem_x509_certificate(pem).not_valid_after_utc
     except (ValueError, x509.InvalidVersion):
         return ""
-    if end - now >= NOTICE:
-        return ""
-    return (
-        f"the TLS certificate of {owner} {'expired' if end < now else 'expires'} at "
-        f"{end:%Y-%m-%d %H:%M} UTC: its operator must rotate it"
-    )
+    return warning_of(owner, end, now)
 
 
 async def watch(

@@ -17,6 +17,7 @@ def require_extras(directory: PeerDirectory) -> None:
         ("timestamps", config.timestamps.authority, "timestamps", "rfc3161_client"),
         ("otlp", config.otlp.listen, "otlp", "opentelemetry.proto"),
         ("witness", config.witness.listen, "witness", "hypercorn"),
+        ("witness", config.witness.listen, "witness", "starlette"),
     )
     for table, is_needed, extra, module in needs:
         if not is_needed:

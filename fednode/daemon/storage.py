@@ -73,8 +73,8 @@ def check_shelves_reached(directory: PeerDirectory, tables: Tables) -> None:
     """So that a wrong bucket or an empty mount point is not taken for the loss of every object."""
     shelves = owner_of(directory).shelves
     for top in (BODIES, PACKS):
-        if tables.meta.get(schema.SHELF + top) and tables.extents.any_under(top):
-            shelves.check_marked(top, tables.meta.get(schema.STORE_ID))
+        if tables.extents.any_under(top):
+            shelves.check_reached(top, tables.meta)
 
 
 @contextmanager

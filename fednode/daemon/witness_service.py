@@ -6,7 +6,7 @@ import trio
 
 from fednode.daemon.directory import CONFIG
 from fednode.daemon.peer import OpenPeer
-from fednode.errors import BadFile, InvalidInput, MissingExtra
+from fednode.errors import BadFile, InvalidInput
 from fednode.federation.guest_logs import GuestLogs
 from fednode.trust.addresses import Address
 
@@ -18,13 +18,9 @@ async def run(
     if not config.listen:
         task_status.started()
         return
-    try:
-        from fednode.rpc import witness_server
-    except ImportError:
-        raise MissingExtra(
-            f"{path}: [witness] needs the extra fednode[witness], which is not installed",
-            remedy="In a clone of fednode, run: pip install '.[witness]'",
-        ) from None
+    # Its extra was checked for at the start.
+    from fednode.rpc import witness_server
+
     try:
         guests = GuestLogs(peer.member, config.keys_by_origin())
     except InvalidInput as error:

@@ -21,12 +21,18 @@ def certificate_ends(federation: Federation) -> dict[str, datetime]:
 
 def expiry_warnings(federation: Federation, now: int) -> list[str]:
     today = datetime.fromtimestamp(now / SECOND, UTC)
-    return [
-        f"the TLS certificate of {prefix} {'expired' if end < today else 'expires'} at "
+    ends = certificate_ends(federation).items()
+    return [warning for prefix, end in ends if (warning := warning_of(prefix, end, today))]
+
+
+def warning_of(owner: str, end: datetime, now: datetime) -> str:
+    """Empty until the notice begins."""
+    if end - now >= NOTICE:
+        return ""
+    return (
+        f"the TLS certificate of {owner} {'expired' if end < now else 'expires'} at "
         f"{end:%Y-%m-%d %H:%M} UTC: its operator must rotate it"
-        for prefix, end in certificate_ends(federation).items()
-        if end - today < NOTICE
-    ]
+    )
 
 
 @lru_cache(maxsize=4096)

@@ -22,7 +22,7 @@ from fednode.graph.shape import MAX_COUNT
 from fednode.store.database import Row, Session, placeholders
 from fednode.store.extents import Extent, top_of
 from fednode.store.facets import kind_facet, spans_with, time_facet, zone_facet
-from fednode.store.schema import SHELF, STORE_ID, Meta
+from fednode.store.schema import Meta
 from fednode.store.shelves import Shelves
 from fednode.v1 import node_pb2 as pb
 
@@ -156,9 +156,7 @@ class Nodes:
         shelf = self._shelves.of(extent.object)
         data = shelf.read(*extent)
         if data is None:
-            top, meta = top_of(extent.object), Meta(self._session)
-            if meta.get(SHELF + top):
-                self._shelves.check_marked(top, meta.get(STORE_ID))
+            self._shelves.check_reached(top_of(extent.object), Meta(self._session))
         if data is None or len(data) != extent.length:
             raise Damaged(
                 f"the fields of {entry.header.ref} are missing: "

@@ -14,6 +14,7 @@ from typing import Protocol
 from fednode.errors import Damaged, ObjectsAway, StorageFailure
 from fednode.files import make_folder, sync_directory
 from fednode.store.extents import BODIES, PACKS, top_of
+from fednode.store.schema import SHELF, STORE_ID, Meta
 
 CHUNK_BYTES = 2**20
 OBJECTS_FOLDER = "objects"
@@ -57,6 +58,11 @@ class Shelves:
         shelf, marker = self.at(top), _marker(top, store)
         if shelf.read(marker) is None:
             raise ObjectsAway(f"{shelf.location} is out of reach, or has lost {marker}")
+
+    def check_reached(self, top: str, meta: Meta) -> None:
+        """As `check_marked`, if anything was ever put there."""
+        if meta.get(SHELF + top):
+            self.check_marked(top, meta.get(STORE_ID))
 
     def is_local(self, top: str) -> bool:
         """It lies by the peer's directory, so a copy of that directory has another."""

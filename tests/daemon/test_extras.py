@@ -19,6 +19,7 @@ from tests.support.peers import BANK
         ("timestamps", 'authority = "http://127.0.0.1:1/"', "rfc3161_client", "timestamps"),
         ("otlp", 'listen = "127.0.0.1:1"', "opentelemetry.proto", "otlp"),
         ("witness", 'listen = "127.0.0.1:1"', "hypercorn", "witness"),
+        ("witness", 'listen = "127.0.0.1:1"', "starlette", "witness"),
     ],
 )
 def test_a_missing_extra_is_named_before_the_store_is_opened(

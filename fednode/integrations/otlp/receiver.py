@@ -7,13 +7,12 @@ import logging
 import trio
 
 from fednode.daemon.certificate_watch import watch
-from fednode.daemon.directory import CONFIG, PeerDirectory
+from fednode.daemon.directory import PeerDirectory
 from fednode.daemon.key_files import KeyFile
 from fednode.daemon.listeners import DRAIN_SECONDS
 from fednode.daemon.otlp_config import OTLP_CERTIFICATE, OTLP_KEY
 from fednode.daemon.peer import OpenPeer
 from fednode.daemon.serve import repeat
-from fednode.errors import MissingExtra
 from fednode.integrations.otlp.certificate import identity_for, stored_key
 from fednode.integrations.otlp.holding import Holding
 from fednode.rpc import server
@@ -57,14 +56,10 @@ async def run(
 
 def _listen(peer: OpenPeer, holding: Holding) -> tuple[server.Listener, bytes]:
     """Also returns the certificate that it shows."""
+    # Its extra was checked for at the start.
+    from fednode.integrations.otlp.service import DESCRIPTOR, TraceService
+
     config, path = peer.directory.config.otlp, peer.directory.path
-    try:
-        from fednode.integrations.otlp.service import DESCRIPTOR, TraceService
-    except ImportError:
-        raise MissingExtra(
-            f"{path / CONFIG}: [otlp] needs the extra fednode[otlp], which is not installed",
-            remedy="In a clone of fednode, run: pip install '.[otlp]'",
-        ) from None
     partition = peer.member.partition
     addresses = map(Address.parse, (config.listen, partition.entry.api_address))
     hosts = [*_LOOPBACK, *config.hosts, *(one.host for one in addresses if not one.is_wildcard)]
