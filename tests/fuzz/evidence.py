@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 import fednode
 from fednode.cli.output import report_lines
 from fednode.errors import FednodeError, Malformed
+from fednode.graph import density
 from fednode.graph.body import check_opening, withholding
 from fednode.graph.envelope import seal
 from fednode.graph.header import Header, parents_of
@@ -16,8 +17,10 @@ from fednode.graph.node import Node
 from fednode.graph.values import check_encoded, decode_value, encode_fields
 from fednode.graph.wire import parse_exact
 from fednode.proof.forks import fork_proof
+from fednode.rpc import chunks
 from fednode.v1 import bundle_pb2 as bundle
 from fednode.v1 import node_pb2 as pb
+from fednode.v1.chunk_pb2 import CallRequest
 from tests.fuzz.samples import BANK, VENDOR, owners, worlds
 from tests.support.logs import RUN, Owner, summary, to_bytes
 
@@ -33,6 +36,49 @@ def check_header(data):
     assert sorted(again.raw) == sorted(data)
     assert (Header.parse(again.raw).ref == header.ref) == (again.raw == data)
     json.dumps(Node(header, [], index=0).to_json())
+
+
+def records():
+    entries = zip(headers(), bodies(), strict=False)
+    return [
+        bundle.Record(
+            entry=bundle.Entry(header=raw, body=pb.Body.FromString(body))
+        ).SerializeToString()
+        for raw, body in entries
+    ]
+
+
+def check_counted_parts(data):
+    """The counter skips small input, so it is called directly."""
+    try:
+        counted, _ = density._count_parts(bundle.Record.DESCRIPTOR, data)
+        record = bundle.Record.FromString(data)
+    except (DecodeError, IndexError, KeyError):
+        return
+    assert counted >= _messages_in(record)
+
+
+def _messages_in(message):
+    return sum(
+        1 + _messages_in(inner)
+        for field, value in message.ListFields()
+        if field.message_type
+        for inner in (value if field.is_repeated else [value])
+    )
+
+
+def chunk_streams():
+    parts = [CallRequest(data=b"first", more=True), CallRequest(data=b"last"), CallRequest()]
+    return [b"\xff".join(part.SerializeToString() for part in parts)]
+
+
+def check_chunks(data):
+    parts = data.split(b"\xff")
+    messages = list(chunks.join(parts, CallRequest, 32))
+    sent = list(map(CallRequest.FromString, parts))
+    assert b"".join(messages) == b"".join(chunk.data for chunk in sent)
+    assert len(messages) == sum(not chunk.more for chunk in sent)
+    assert max(map(len, messages)) <= 32
 
 
 def bodies():

@@ -28,6 +28,8 @@ TARGETS = {
     "manifest-draft": Target(texts.versions, texts.check_version),
     "names": Target(texts.names, texts.check_names),
     "policy": Target(texts.policies, texts.check_policy),
+    "parts": Target(evidence.records, evidence.check_counted_parts),
+    "chunks": Target(evidence.chunk_streams, evidence.check_chunks),
     "header": Target(evidence.headers, evidence.check_header, mutate_header),
     "body": Target(evidence.bodies, evidence.check_body, message_mutator(pb.Body)),
     "bundle": Target(evidence.bundles, evidence.check_bundle, mutate_bundle),

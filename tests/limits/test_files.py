@@ -13,7 +13,7 @@ from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import Note
 from fednode.trust.text import TITLE
 from fednode.v1 import bundle_pb2 as pb
-from fednode.v1.node_pb2 import Field
+from fednode.v1.node_pb2 import Core, Field
 from tests.limits.capped import MIB, cli, endless, sized, sparse, starved
 from tests.support.logs import Owner, to_bytes
 from tests.support.peers import BANK
@@ -178,6 +178,15 @@ def long_head(name):
     return name
 
 
+def long_header(name):
+    """Its lengths are true, so only the limit refuses it."""
+    core = Core(version=1, name="n" * 16 * MIB).SerializeToString()
+    entry = pb.Entry(header=len(core).to_bytes(4) + core + bytes(4))
+    head = pb.Head(note=long_checkpoint(2**10))
+    Path(name).write_bytes(to_bytes([pb.Record(head=head), pb.Record(entry=entry)]))
+    return name
+
+
 ENTRY, BODY, INCLUSION = 0x1A, 0x1A, 0x22
 MANIFESTS = "20,000 manifests, of 128 MiB"
 PARTS = "2,000,000 protobuf messages and 8,000,000 protobuf fields"
@@ -192,6 +201,7 @@ BUNDLES = {
         "note",
     ),
     "a checkpoint": ((long_head,), "larger than 65,536 bytes"),
+    "a header": ((long_header,), "entry 0: a header's lengths"),
     "empty messages": ((one_record, ENTRY, [BODY], b"\x12\x00", 20 * MIB), PARTS),
     "empty hashes": ((one_record, INCLUSION, [], b"\x0a\x00", 20 * MIB), PARTS),
 }
