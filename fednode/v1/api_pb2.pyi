@@ -1013,19 +1013,45 @@ class DiscloseResponse(_message.Message):
 
     CHUNK_FIELD_NUMBER: _builtins.int
     UNWITNESSED_FIELD_NUMBER: _builtins.int
+    COPIES_FIELD_NUMBER: _builtins.int
+    IN_HEADERS_FIELD_NUMBER: _builtins.int
+    LACKING_FIELD_NUMBER: _builtins.int
+    OTHER_RUNS_FIELD_NUMBER: _builtins.int
     chunk: _builtins.bytes
     """The next bytes of the bundle."""
     unwitnessed: _builtins.bool
     """Its anchor has no quorum yet."""
+    @_builtins.property
+    def copies(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The rest is only in the last message.
+        Fields that were closed because they hold a withheld value.
+        """
+
+    @_builtins.property
+    def in_headers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Nodes whose headers hold a withheld value."""
+
+    @_builtins.property
+    def lacking(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What a verifier will ask for and the bundle does not hold, a sentence each."""
+
+    @_builtins.property
+    def other_runs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Other runs of this partition, which a header that the decisions rest on names."""
+
     def __init__(
         self,
         *,
         chunk: _builtins.bytes = ...,
         unwitnessed: _builtins.bool = ...,
+        copies: _abc.Iterable[_builtins.str] | None = ...,
+        in_headers: _abc.Iterable[_builtins.str] | None = ...,
+        lacking: _abc.Iterable[_builtins.str] | None = ...,
+        other_runs: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "unwitnessed", b"unwitnessed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "copies", b"copies", "in_headers", b"in_headers", "lacking", b"lacking", "other_runs", b"other_runs", "unwitnessed", b"unwitnessed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1200,11 +1226,14 @@ class CreateGrantRequest(_message.Message):
     EXPIRES_FIELD_NUMBER: _builtins.int
     REF_FIELD_NUMBER: _builtins.int
     ONLY_FIELD_NUMBER: _builtins.int
+    FUTURE_FIELDS_FIELD_NUMBER: _builtins.int
     lineage: _builtins.str
     expires: _builtins.int
     """Microseconds since 1970."""
     ref: _builtins.str
     """If given, only this node and its ancestors."""
+    future_fields: _builtins.bool
+    """A withheld name may be one that no field has yet."""
     @_builtins.property
     def fields(self) -> Global___FieldChoice: ...
     @_builtins.property
@@ -1217,10 +1246,11 @@ class CreateGrantRequest(_message.Message):
         expires: _builtins.int = ...,
         ref: _builtins.str = ...,
         only: Global___Only | None = ...,
+        future_fields: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fields", b"fields", "only", b"only"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["expires", b"expires", "fields", b"fields", "lineage", b"lineage", "only", b"only", "ref", b"ref"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expires", b"expires", "fields", b"fields", "future_fields", b"future_fields", "lineage", b"lineage", "only", b"only", "ref", b"ref"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1232,17 +1262,23 @@ class CreateGrantResponse(_message.Message):
 
     FILE_FIELD_NUMBER: _builtins.int
     REF_FIELD_NUMBER: _builtins.int
+    COPIES_FIELD_NUMBER: _builtins.int
     file: _builtins.bytes
     ref: _builtins.str
+    @_builtins.property
+    def copies(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Fields that stay closed because they hold a withheld value, as things stand."""
+
     def __init__(
         self,
         *,
         file: _builtins.bytes = ...,
         ref: _builtins.str = ...,
+        copies: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["file", b"file", "ref", b"ref"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copies", b"copies", "file", b"file", "ref", b"ref"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
