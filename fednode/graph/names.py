@@ -56,6 +56,17 @@ def check_lineage(lineage: str) -> str:
     return lineage
 
 
+def typed_lineage(text: str) -> str:
+    """A lineage as a person types it to read: blanks, trailing slashes and capitals in the host.
+
+    Later segments keep their case, since two lineages may differ in nothing else.
+    """
+    _check_text("a lineage", text)
+    first, slash, rest = text.strip().rstrip("/").partition("/")
+    # Only ASCII: the Kelvin sign's lower case is a plain k.
+    return check_lineage((first.lower() if first.isascii() else first) + slash + rest or text)
+
+
 def check_name(what: str, name: object) -> str:
     """A step's name, an actor, a key, a zone, a label or a field's name: any short text."""
     if not isinstance(name, str) or not name:

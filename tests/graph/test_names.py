@@ -113,3 +113,21 @@ def test_durations_count_from_now_and_stay_printable():
     now = 1000 * times.SECOND
     assert times.parse_time_from("15m", now, ago=True) == 100 * times.SECOND
     assert times.format_time(times.parse_time_from("999999y", now)).startswith("9999-12-31")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("bank.example/", "bank.example"),
+        (" bank.example/pay//\n", "bank.example/pay"),
+        ("Bank.Example/Run-1/", "bank.example/Run-1"),
+    ],
+)
+def test_a_typed_lineage_is_tidied(typed, meant):
+    assert names.typed_lineage(typed) == meant
+
+
+@pytest.mark.parametrize("typed", ["", "/", " ", "/bank.example", "a//b", "ban\u212a.example", 7])
+def test_a_typed_lineage_is_still_checked(typed):
+    with pytest.raises(InvalidInput, match="lineage"):
+        names.typed_lineage(typed)
