@@ -1,4 +1,4 @@
-"""Commands that let auditors in, shut them out, and destroy what nobody may see again."""
+"""Commands that let auditors in, and shut them out."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ import typer
 
 from fednode.cli import scopes
 from fednode.cli.options import HERE, Directory, Json, Out, TokenFile, group, reach
-from fednode.cli.output import answer, count, warn
-from fednode.cli.progress import progress
+from fednode.cli.output import answer, count
 from fednode.errors import InvalidInput
 
 app = group()
@@ -101,37 +100,3 @@ def log(directory: Directory = HERE, token: TokenFile = None, as_json: Json = Fa
             answer(
                 as_json, row, f"{row['time']}  {row['grant']}  {row['client']}  {result}  {asked}"
             )
-
-
-@app.command(epilog="Example: fednode erase bank.example/payments/run-42 --field account -C bank")
-def erase(
-    target: Annotated[
-        str, typer.Argument(metavar="REF|LINEAGE", help="A node, or every node under a lineage.")
-    ],
-    field: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="The field to erase. Repeats.")
-    ] = None,
-    all_fields: Annotated[bool, typer.Option("--all-fields", help="Erase every field.")] = False,
-    directory: Directory = HERE,
-    token: TokenFile = None,
-    as_json: Json = False,
-) -> None:
-    """Destroy a value and its salt, for good. Every proof still holds."""
-    with reach(directory, token) as peer, progress("Erasing"):
-        erased = peer.erase(target, field or (), all_fields=all_fields)
-    rows = [
-        {
-            "ref": node.parents[0],
-            "fields": list(node.header.core.parents[0].takes),
-            "record": node.ref,
-        }
-        for node in erased.records
-    ]
-    lines = [f"Erased {', '.join(row['fields'])} of {row['ref']}" for row in rows]
-    answer(
-        as_json,
-        {"erased": rows, "still_held": erased.still_held},
-        *lines or ["Nothing was left to erase."],
-    )
-    for ref in erased.still_held:
-        warn(f"The value also appears in {ref}, which was left as it is.")

@@ -20,7 +20,7 @@ from fednode.partition.commit import Receipt
 from fednode.partition.partition import check_received
 from fednode.partition.review import review
 from fednode.rpc.credentials import Token
-from fednode.rpc.evidence import EvidenceCalls
+from fednode.rpc.erasing import ErasureCalls
 from fednode.rpc.membership import MembershipCalls
 from fednode.store.secrets import StoredToken
 from fednode.v1 import api_pb2 as api
@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass
-class ApiService(MembershipCalls, EvidenceCalls):
+class ApiService(MembershipCalls, ErasureCalls):
     # Seconds after which an unclaimed step is overdue.
     claim_within: float
     # An embedded caller's values were encoded by this same program.

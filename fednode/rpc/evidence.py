@@ -1,4 +1,4 @@
-"""Giving evidence out and destroying it: the operator's calls, and the auditor's."""
+"""Giving evidence out: the operator's calls, and the auditor's."""
 
 from __future__ import annotations
 
@@ -15,10 +15,9 @@ from fednode.graph.names import is_under
 from fednode.graph.refs import Ref
 from fednode.graph.shape import MAX_TIME
 from fednode.graph.times import SECOND, format_time
-from fednode.partition import compaction, erasure, query
+from fednode.partition import compaction, query
 from fednode.partition.caller import Caller
-from fednode.partition.draft import name_set
-from fednode.partition.selection import Ask, parse_targets
+from fednode.partition.selection import Ask
 from fednode.partition.terms import Only, Terms
 from fednode.proof import bundle
 from fednode.rpc.credentials import Grant
@@ -91,20 +90,6 @@ class EvidenceCalls:
             if not page.accesses:
                 return
             yield page
-
-    def erase(self, caller: Caller, request: api.EraseRequest) -> api.EraseResponse:
-        partition = self.member.partition
-        (target,) = parse_targets([request.target])
-        if bool(request.fields) == request.all_fields:
-            raise InvalidInput("name the fields to erase, or ask for all of them")
-        whole = caller.lineage or partition.prefix
-        self._check_may_change(caller, target if isinstance(target, str) else whole)
-        names = None if request.all_fields else name_set("a field's name", request.fields)
-        erased = erasure.erase(partition.store, partition.events, target, names, caller)
-        return api.EraseResponse(
-            records=[entry.header.raw for entry in erased.records],
-            still_held=map(str, erased.still_held),
-        )
 
     def compact(self, caller: Caller, request: api.CompactRequest) -> api.CompactResponse:
         partition = self.member.partition

@@ -1,11 +1,11 @@
-"""The owner's side of an audit: bundles, grants, the access log, and erasure."""
+"""The owner's side of an audit: bundles, grants and the access log."""
 
 from __future__ import annotations
 
 import json
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Unpack
@@ -16,7 +16,7 @@ from fednode.graph.header import Header
 from fednode.graph.names import is_under, own_lineage
 from fednode.graph.node import Node
 from fednode.graph.times import When, format_time, parse_time_from
-from fednode.partition.proposal import flag_of, ref_of, text_of, texts_of
+from fednode.partition.proposal import ref_of, text_of
 from fednode.proof.bundle import read_records
 from fednode.proof.verifier import read_anchors
 from fednode.sdk.arguments import path_of, sizes_of
@@ -41,13 +41,6 @@ class Disclosed:
     # The runs that it names and counts.
     runs: list[str]
     witnessed: bool
-
-
-@dataclass(frozen=True)
-class Erasure:
-    records: list[Node]
-    # Nodes of the same runs, or of their delegates here, in which an erased value still appears.
-    still_held: list[str]
 
 
 class Discloser(Client):
@@ -140,25 +133,12 @@ class Discloser(Client):
                 who = {"time": format_time(one.time), "grant": one.grant, "client": one.client}
                 yield {**who, **json.loads(one.asked), "nodes": one.nodes, "error": one.error}
 
-    def erase(
-        self, target: str | Node, fields: Iterable[str] = (), *, all_fields: bool = False
-    ) -> Erasure:
-        """Destroys values and their salts, in one node or in every node under a lineage."""
-        request = api.EraseRequest(
-            target=self._whole(target),
-            fields=texts_of("fields", fields),
-            all_fields=flag_of("all_fields", all_fields),
-        )
-        reply = self.endpoint.call(request, api.EraseResponse)
-        return Erasure([Node(Header.load(raw)) for raw in reply.records], list(reply.still_held))
-
     adisclose = awaitable(disclose)
     apreview = awaitable(preview)
     acreate_grant = awaitable(create_grant)
     arevoke_grant = awaitable(revoke_grant)
     agrants = awaitable(grants)
     aaccess_log = iterable(access_log)
-    aerase = awaitable(erase)
 
     def _whole(self, target: str | Node | None) -> str:
         """Expands a short ref. A prefix of this partition is a lineage, however it is spelt."""

@@ -20,8 +20,8 @@ from fednode.rpc.credentials import Token, read_credential
 from fednode.sdk.arguments import path_of
 from fednode.sdk.awaiting import awaitable, in_thread
 from fednode.sdk.claims import Claim
-from fednode.sdk.disclosing import Discloser
 from fednode.sdk.endpoint import RETRY_SECONDS, Embedded, Remote
+from fednode.sdk.erasing import Eraser
 from fednode.sdk.governing import Governor
 from fednode.sdk.job import Job
 from fednode.sdk.operating import Operator
@@ -30,7 +30,7 @@ from fednode.sdk.step import Step
 from fednode.sdk.trail import OnDivergence, Trail
 
 
-class Peer(Operator, Governor, Discloser):
+class Peer(Operator, Governor, Eraser):
     """Safe to share between threads and tasks."""
 
     def run(
