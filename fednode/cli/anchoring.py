@@ -140,16 +140,16 @@ def verify_anchor(
     as_json: Json = False,
 ) -> None:
     """Check an anchor's signature and its quorum, and that it extends an older one."""
-    from fednode.files import read_bytes
     from fednode.proof import anchors as checks
     from fednode.store.objects import objects_at
     from fednode.store.publication import published_tree
     from fednode.trust.federation import Federation
 
-    note, federation = read_bytes(file), Federation.read(trust)
+    note, federation = checks.read_note(file), Federation.read(trust)
     if since is None:
         if tiles is not None:
             raise InvalidInput("--tiles needs --since", remedy="Name the older anchor too.")
         conclude(checks.verify_anchor(note, federation), as_json)
     trees = None if tiles is None else partial(published_tree, objects=objects_at(tiles))
-    conclude(checks.verify_anchor_since(note, read_bytes(since), federation, trees), as_json)
+    older = checks.read_note(since)
+    conclude(checks.verify_anchor_since(note, older, federation, trees), as_json)

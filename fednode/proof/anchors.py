@@ -1,22 +1,51 @@
-"""Checking an anchor on its own, with the same four verdicts as a bundle."""
+"""Reading an anchor's file, and checking it on its own, with the same four verdicts as a bundle."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
 
-from fednode.errors import BadProof, BadSignature, Malformed, NotFound, RetiredKey, Untrusted
+from fednode.errors import (
+    BadFile,
+    BadProof,
+    BadSignature,
+    Malformed,
+    NotFound,
+    RetiredKey,
+    Untrusted,
+)
+from fednode.files import StrPath, read_bytes
 from fednode.graph.shape import MAX_TIME
 from fednode.graph.times import SECOND, to_datetime
+from fednode.proof.bundle import MAGIC
 from fednode.proof.report import INSUFFICIENT, INVALID, UNTRUSTED, VERIFIED, Finding, Report
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import EMPTY_ROOT, SubtreeReader, consistency_proof, range_root
-from fednode.tlog.note import Note
-from fednode.trust.federation import Federation
+from fednode.tlog.note import Note, restore_note
+from fednode.trust.federation import Federation, naming
 from fednode.trust.heads import VerifiedHead
 
 # Gives the tree under a head, tied to its root. A missing part is NotFound, a false one BadProof.
 Trees = Callable[[Checkpoint], SubtreeReader]
+
+
+def read_anchor(path: StrPath) -> bytes:
+    """The signed bytes, however the file was saved. It has an anchor's form, but is unverified."""
+    note = read_note(path)
+    with naming(str(path)):
+        Checkpoint.parse(Note.parse(note).text)
+    return note
+
+
+def read_note(path: StrPath) -> bytes:
+    """For a caller to which a damaged anchor is a verdict, and not an error."""
+    data = read_bytes(path)
+    if data.startswith(MAGIC):
+        raise BadFile(
+            f"{path} is a bundle, not an anchor",
+            remedy="Give a file from `fednode anchor create`, or a published checkpoint.",
+        )
+    return restore_note(data, path)
 
 
 def verify_anchor(note: bytes, federation: Federation) -> Report:

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import codecs
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from fednode.errors import BadSignature, Malformed
+from fednode.files import decode_text
 from fednode.tlog.encoding import from_base64, to_base64
 from fednode.tlog.keys import (
     COSIGNATURE,
@@ -31,6 +33,9 @@ __all__ = [
     "SigningKey",
     "VerifierKey",
     "decode_signed_text",
+    "is_signature",
+    "restore_note",
+    "saved_lines",
 ]
 
 MAX_NOTE_BYTES = 16 * 2**20
@@ -38,6 +43,7 @@ MAX_SIGNATURES = 1024
 
 _DASH = "\u2014"
 _CONTROL = re.compile(rb"[\x00-\x09\x0b-\x1f]")
+_SAVED_LINE = re.compile(r"[^ \t\r\n][^\r\n]*")
 _RESAVED = "Signed bytes must stay exact. Copy the original again, without opening it in an editor."
 
 
@@ -141,6 +147,29 @@ def decode_signed_text(data: bytes, what: str) -> str:
     if not text.endswith("\n"):
         raise Malformed(f"{what} does not end in a newline", remedy=_RESAVED)
     return text
+
+
+def saved_lines(data: bytes, source: object) -> Iterator[str]:
+    """The lines of a person's file, without what an editor or a mail program may have added.
+
+    That is a BOM, other line endings, blank lines and indents. No manifest or anchor signs any.
+    """
+    return (row[0].rstrip(" \t") for row in _SAVED_LINE.finditer(decode_text(data, source)))
+
+
+def is_signature(line: str) -> bool:
+    return line.startswith(f"{_DASH} ")
+
+
+def restore_note(data: bytes, source: object) -> bytes:
+    """The signed bytes of a note that a person saved. `Note.parse` says whether it is one."""
+    most = 2 * MAX_SIGNATURES
+    lines = list(islice(saved_lines(data, source), most + 1))
+    if len(lines) > most:
+        return data
+    if first := next((at for at, line in enumerate(lines) if is_signature(line)), None):
+        lines.insert(first, "")
+    return "".join(f"{line}\n" for line in lines).encode()
 
 
 def _check_signature_count(count: int) -> None:

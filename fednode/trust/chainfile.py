@@ -6,17 +6,13 @@ meaning, so reading restores the exact bytes that were signed.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 
 from fednode.errors import BadManifest, LimitExceeded, Malformed
-from fednode.files import decode_text
-from fednode.tlog.note import Note
+from fednode.tlog.note import Note, is_signature, saved_lines
 from fednode.trust.manifest import MAX_CHAIN_BYTES, MAX_VERSION_BYTES, MAX_VERSIONS
 from fednode.trust.text import TITLE, lay_out
 
-_SIGNATURE = "\N{EM DASH} "
-_LINE = re.compile(r"[^ \t\r\n][^\n]*")
 _RESEND = "Get the file again from whoever drafted it, and keep it as UTF-8 without editing it."
 
 
@@ -32,8 +28,7 @@ def split_notes(data: bytes) -> list[Note]:
     text: list[str] = []
     signatures: list[str] = []
     size = 0
-    for row in _LINE.finditer(decode_text(data, "the manifest")):
-        line = row[0].rstrip(" \t\r")
+    for line in saved_lines(data, "the manifest"):
         if line.startswith(TITLE):
             if text:
                 notes.append(_restore(text, signatures))
@@ -47,7 +42,7 @@ def split_notes(data: bytes) -> list[Note]:
             )
         size += len(line) + 1
         _check_length(size)
-        if line.startswith(_SIGNATURE):
+        if is_signature(line):
             signatures.append(line + "\n")
         elif signatures or not (line.isascii() and line.isprintable()):
             raise BadManifest(
