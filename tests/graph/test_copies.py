@@ -1,0 +1,137 @@
+"""The matcher behind erasure's search for copies, and behind withholding."""
+
+import html
+import json
+import random
+import subprocess
+import sys
+import time
+from urllib.parse import quote, quote_plus
+
+import pytest
+
+from fednode.graph.copies import Sought
+from fednode.graph.needles import Needles
+from fednode.graph.values import encode_fields
+from fednode.v1 import node_pb2 as pb
+
+ESCAPES = [
+    json.dumps,
+    lambda text: json.dumps(text, ensure_ascii=False),
+    lambda text: json.dumps(text).replace("/", "\\/"),
+    repr,
+    ascii,
+    lambda text: repr(text.encode()),
+    quote,
+    quote_plus,
+    html.escape,
+    lambda text: html.escape(text).encode("ascii", "xmlcharrefreplace").decode(),
+]
+PLAIN = [*"abnux019 /+'\"<;#\n\t\x00\x7f\xa0é€😀"]
+LOOK_ESCAPED = [*PLAIN, "\\", "%", "&", "\\n", "%41", "&amp;", "\\u00e9", "\\xe9"]
+# Enough other values for the automaton to be used.
+OTHERS = [f"another value {number}." for number in range(20)]
+
+
+def field(value):
+    return encode_fields({"f": value})[0]
+
+
+@pytest.mark.parametrize("others", [[], OTHERS])
+@pytest.mark.parametrize("alphabet", [PLAIN, LOOK_ESCAPED])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_value_is_found_under_any_escapes_and_another_is_not(seed, alphabet, others):
+    rng = random.Random(seed)
+    for _ in range(400):
+        value = "".join(rng.choices(alphabet, k=rng.choice([6, 7, 12, 50])))
+        text = value
+        for escape in rng.choices(ESCAPES, k=rng.randrange(4)):
+            text = escape(rng.choice(["", "got "]) + text + rng.choice(["", "n", "41", " so"]))
+        sought, other = Sought([value, *others]), Sought([value + "Z", *others])
+        assert sought.in_text(text), (value, text)
+        for holder in (text, text.encode(), [{"k": text}], {text: 1}):
+            assert sought.held_by(field(holder)), (value, holder)
+            assert not other.held_by(field(holder)), (value, holder)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_bytes_are_found_raw_in_a_repr_and_in_a_url(seed):
+    rng = random.Random(seed)
+    for _ in range(300):
+        value = rng.randbytes(rng.choice([6, 40]))
+        for holder in (b"<" + value + b">", f"got {value!r}", [repr(value)], quote(value)):
+            assert Sought([value]).held_by(field(holder)), (value, holder)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_needles_agree_with_a_plain_search(seed):
+    rng = random.Random(seed)
+    for _ in range(100):
+        stem = bytes(rng.choices(b"ab", k=rng.choice([0, 30, 60])))
+        needles = [stem + bytes(rng.choices(b"ab", k=rng.randrange(6, 12))) for _ in range(20)]
+        text = b"." * rng.choice([0, 2**16 - 20])
+        text += b"".join(stem + bytes(rng.choices(b"ab", k=9)) for _ in range(3))
+        assert Needles(needles).occur_in(text) == any(one in text for one in needles)
+
+
+@pytest.mark.parametrize(
+    ("value", "holder", "held"),
+    [
+        (123456, 123456, True),
+        (123456, "account 123456.", True),
+        (123456, [1, 123456, 2], True),
+        (123456, "2024-123456", True),
+        (123456, "a%20123456", True),
+        (123456, "123456.00 EUR", True),
+        (123456.0, 123456, True),
+        (1234.5, "1234.50", True),
+        (-123456, "a debit of 123456", True),
+        (-12345, [-12345], True),
+        (1.5e300, [1.5e300], True),
+        ("123456", 123456, True),
+        (123456, 1234567, False),
+        (123456, "9123456", False),
+        (123456, 0.123456, False),
+        (123456, 123456.5, False),
+        (1000.0, 1000, False),
+        ({"iban": "DE-1234", "n": 1}, "to DE-1234", True),
+        ({"a long key": "DE-1234"}, "a long key", False),
+        ({"pin": 1234}, [{"pin": 1234}], True),
+        ({"pin": 1234}, 'got {"pin": 1234}', True),
+        ({"pin": 1234}, "got {'pin': 1234}", True),
+        ({"pin": 1234}, 1234, False),
+        ("ééé", "&eacute;&#xE9;&#233;", True),
+        ("lone \ud800", ["a lone \ud800"], True),
+        ("nabcde", "\nabcde", False),
+        ("abcdef", "\\U99999999 &#99999999; &nothing; %zz", False),
+    ],
+)
+def test_what_counts_as_holding_a_value(value, holder, held):
+    assert Sought([value]).held_by(field(holder)) == held
+
+
+def test_short_values_and_closed_fields_do_not_count():
+    assert not Sought(["short", b"12345", 12345, None, False, [], {}, [1, 2]])
+    assert not Sought(["secret"]).held_by(pb.Field(name="f", commitment=b"secret" * 6))
+
+
+def test_many_values_that_start_alike_are_sought_in_many_fields():
+    stem = "You are a careful assistant who answers questions. " * 2
+    started = time.process_time()
+    sought = Sought(f"{stem}{number * 2}?" for number in range(100_000))
+    fields = (pb.Field(value=f'"{stem}{number}?"'.encode()) for number in range(100_000))
+    assert sum(map(sought.held_by, fields)) == 50_000
+    assert time.process_time() - started < 30
+
+
+def test_a_huge_value_is_told_from_one_that_differs_at_its_end():
+    value = random.Random(0).randbytes(2**24)
+    sought = Sought([value, bytes(2**20) + b"1", *OTHERS])
+    assert sought.held_by(field(b"<" + value))
+    assert not sought.held_by(field(value[:-1]))
+    assert not sought.held_by(field(bytes(2**21)))
+
+
+def test_the_library_is_loaded_only_on_use():
+    code = "import sys, fednode.graph.copies; sys.exit('ahocorasick_rs' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
