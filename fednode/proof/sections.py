@@ -5,7 +5,7 @@ Invariant: a node becomes evidence only once it is proven to be under a vouched 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
 
@@ -28,6 +28,7 @@ from fednode.graph.refs import Ref
 from fednode.graph.values import check_encoded
 from fednode.proof import census
 from fednode.proof.continuity import has_gap
+from fednode.proof.damage import FailedSection, entry_name, locate
 from fednode.proof.evidence import Evidence, Section
 from fednode.proof.findings import Fault, Findings
 from fednode.proof.forks import Fork, check_fork
@@ -166,14 +167,16 @@ class Reader:
     ) -> tuple[list[_Entry], Header | None]:
         """The section's entries and its census, all proven to be in the checkpoint's tree."""
         entries: list[_Entry] = []
-        leaves = _Leaves(checkpoint, self.federation)
+        leaves = _Leaves(checkpoint, self.federation, is_anchor=bool(head.census))
         for page in self._pages(checkpoint.size):
             headers = [leaves.add(entry.index, entry.header) for entry in page]
-            entries += self._opened(page, headers)
-        anchor = leaves.add(checkpoint.size - 1, head.census) if head.census else None
+            entries += self._opened(page, headers, leaves)
+        anchor = leaves.add_census(head.census) if head.census else None
         if not self._next.HasField("inclusion"):
             raise Fault("inclusion", "a section has no inclusion proof")
-        leaves.check(list(self._advance().inclusion.hashes))
+        proof = list(self._advance().inclusion.hashes)
+        earlier = (node.header for node in self.evidence.nodes.values())
+        leaves.check(proof, earlier, chain([self._next], self._records))
         if anchor is not None and anchor.core.kind != kinds.CENSUS:
             raise Fault("census", "the last entry under an anchor is not a census", anchor.ref)
         return entries, anchor
@@ -194,7 +197,9 @@ class Reader:
                 room -= entry.ByteSize()
             yield page
 
-    def _opened(self, page: Sequence[pb.Entry], headers: Sequence[Header | None]) -> list[_Entry]:
+    def _opened(
+        self, page: Sequence[pb.Entry], headers: Sequence[Header | None], leaves: _Leaves
+    ) -> list[_Entry]:
         """A header is None if it is of a newer format, which the inclusion proof will settle."""
         read = [
             (entry.index, header, entry.body if entry.HasField("body") else None)
@@ -203,7 +208,7 @@ class Reader:
         ]
         for _, header, body in read:
             if body is not None:
-                _check_body(body, header)
+                leaves.add_body(body, header)
         spool = self.evidence.spool
         return [
             (index, header, None if body is None else spool.add(body))
@@ -274,27 +279,41 @@ class Reader:
 class _Leaves:
     """The leaf hashes of one section, computed from its headers' bytes."""
 
-    def __init__(self, checkpoint: Checkpoint, federation: Federation) -> None:
-        self._checkpoint = checkpoint
-        self._algorithm = federation.algorithm_of(checkpoint.origin.partition("/_log/")[0])
+    def __init__(self, checkpoint: Checkpoint, federation: Federation, *, is_anchor: bool) -> None:
+        self._checkpoint, self._is_anchor = checkpoint, is_anchor
+        self._partition = checkpoint.origin.partition("/_log/")[0]
+        self._algorithm = algorithm_named(federation.algorithm_of(self._partition) or "sha256")
         self._hashes: dict[int, bytes] = {}
+        self._headers: dict[int, Header | bytes] = {}
         self._envelopes: dict[bytes, Envelope] = {}
+        # An altered header can look newer, or as if its body were false. Only its proof can tell.
         self._newer: NewerFormat | None = None
+        self._false_body: Fault | None = None
 
-    def add(self, index: int, raw: bytes) -> Header | None:
+    def add(self, index: int, raw: bytes, *, is_census: bool = False) -> Header | None:
         try:
             header = self._sharing_envelope(Header.parse(raw))
             id = header.ref.id
         except NewerFormat as error:
-            # An altered header can look newer too. Only its proof tells them apart.
             self._newer, header = error, None
-            id = algorithm_named(self._algorithm or "sha256").digest(hashing.NODE + raw)
+            id = self._algorithm.digest(hashing.NODE + raw)
         except Malformed as error:
-            raise Fault("malformed", f"entry {index:,}: {error}") from None
+            raise Fault("malformed", f"{entry_name(index, is_census)}: {error}") from None
         leaf = leaf_hash(id)
         if self._hashes.setdefault(index, leaf) != leaf:
-            raise Fault("census", "the census is not the last entry under its anchor")
+            message = f"the anchor's census differs from entry {index:,}, the last under it"
+            raise Fault("census", message)
+        self._headers[index] = header or raw
         return header
+
+    def add_census(self, raw: bytes) -> Header | None:
+        return self.add(self._checkpoint.size - 1, raw, is_census=True)
+
+    def add_body(self, body: Body, header: Header) -> None:
+        try:
+            _check_body(body, header)
+        except Fault as fault:
+            self._false_body = self._false_body or fault
 
     def _sharing_envelope(self, header: Header) -> Header:
         """A parsed message takes 1.5 kB, and runs of one shape have the same envelopes."""
@@ -302,12 +321,27 @@ class _Leaves:
         shared = self._envelopes.setdefault(own.SerializeToString(), own)
         return Header(header.raw, header.core, shared, header.ref)
 
-    def check(self, proof: list[bytes]) -> None:
+    def check(
+        self, proof: list[bytes], earlier: Iterable[Header], later: Iterable[pb.Record]
+    ) -> None:
+        """The rest of the bundle is read only if the proof fails, to find what was altered."""
         tree = self._checkpoint
-        with _failing("inclusion", f"the entries are not in the log {tree.origin!a:.240}: "):
+        try:
             verify_multi(self._hashes, tree.size, proof, tree.root)
-        if self._newer is not None:
-            raise self._newer
+        except _FAILED as error:
+            section = FailedSection(
+                tree,
+                self._partition,
+                self._algorithm,
+                self._hashes,
+                self._headers,
+                proof,
+                self._is_anchor,
+            )
+            plain = f"the entries are not in the log {tree.origin!a:.240}: {error}", None
+            raise Fault("inclusion", *(locate(section, earlier, later) or plain)) from None
+        if waiting := self._false_body or self._newer:
+            raise waiting
 
 
 def _check_body(body: Body, header: Header) -> None:
