@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from fednode.admission.cel_tree import SORTED_KEYS, Tree
+from fednode.admission import cel_zones
+from fednode.admission.cel_tree import SORTED_KEYS, ZONE_FILE, Tree
 from fednode.admission.cel_uses import uses_in
 from fednode.admission.cel_values import Unreadable, Use, cut, exact
 from fednode.admission.engine import (
+    ABSENT,
     BUDGET,
     ERROR,
     VARIABLES,
@@ -54,14 +56,28 @@ class _CelPredicate:
     program: cel.Expression = field(repr=False, compare=False)
     # Verdicts by input, for one that reads no value: a `when` meets the same few names for ever.
     known: dict[str | None, Verdict] | None = field(repr=False, compare=False)
+    reads_zones: bool
 
     def evaluate(self, variables: Mapping[str, object]) -> Verdict:
+        if not self.reads_zones:
+            return self._evaluate(variables, None)
+        zones = cel_zones.Zones()
+        verdict = self._evaluate(variables, [_zone_function(zones)])
+        # `true` or `false` did not depend on the zone. Any other result may, where it is known.
+        if verdict.cause and zones.unknown is not None:
+            detail = f"there is no time zone {zones.unknown!r:.80} in {cel_zones.VERSION}"
+            return Verdict(False, ABSENT, brief(detail))
+        return verdict
+
+    def _evaluate(
+        self, variables: Mapping[str, object], late: list[cel.Function] | None
+    ) -> Verdict:
         try:
             data = {name: cut(variables[name], use) for name, use in self.uses.items()}
             seen = None if self.known is None else repr(data)
             if self.known and seen in self.known:
                 return self.known[seen]
-            result = self.program.eval(data=data)
+            result = self.program.eval(data=data, functions=late)
             value = result.value()
             if isinstance(value, bool):
                 verdict = _HOLDS if value else _FAILS
@@ -71,6 +87,8 @@ class _CelPredicate:
             return _failed(str(value) if kind == "ERROR" else f"it gave {kind}, not true or false")
         except Unreadable as error:
             return _failed(f"it reads {error}")
+        except MemoryError:
+            return Verdict(False, ABSENT, "this process is short of memory")
         except Exception as error:  # Whatever went wrong, the gate must stay shut.
             if "Iteration budget exceeded" in str(error):
                 return Verdict(False, BUDGET, f"its loops made over {MAX_LOOP_PASSES:,} passes")
@@ -92,6 +110,7 @@ def compile_cel(source: str) -> Predicate:
         tree = Tree(checked.serialize())
         uses = uses_in(tree, source, VARIABLES)
         tree.sort_map_loops()
+        reads_zones = tree.redirect_zones(cel_zones.is_fixed)
         program = runtime.environment.deserialize(tree.to_bytes())
     except Unreadable as error:
         raise BadPredicate(f"an expression cannot be {error}") from None
@@ -107,7 +126,9 @@ def compile_cel(source: str) -> Predicate:
         state=uses.get("state", Use()).named_keys(),
     )
     known: dict[str | None, Verdict] | None = None if uses.keys() & {"fields", "state"} else {}
-    return _CelPredicate(source, runtime.name, reads, uses, program, known)
+    # Countries change their rules, so other zone data makes another version of the engine.
+    engine = f"{runtime.name}+{cel_zones.VERSION}" if reads_zones else runtime.name
+    return _CelPredicate(source, engine, reads, uses, program, known, reads_zones)
 
 
 def _compile_error(text: str, source: str) -> BadPredicate:
@@ -134,6 +155,12 @@ def _sorted_keys(mapping: Mapping[Any, object]) -> object:
     return exact(sorted(mapping, key=lambda key: (type(key).__name__, key)))
 
 
+def _zone_function(zones: cel_zones.Zones) -> cel.Function:
+    from cel_expr_python import cel
+
+    return cel.Function(ZONE_FILE, [cel.Type.STRING], False, zones.locate, cel.Type.STRING)
+
+
 @cache
 def _runtime() -> _Runtime:
     # Imported here, so that a program with no policy never loads the engine.
@@ -149,5 +176,7 @@ def _runtime() -> _Runtime:
         "approved": types.BOOL,
     }
     sort = cel.Overload("sorted_keys", types.LIST, [types.MAP], impl=_sorted_keys)
-    environment = cel.NewEnv(variables=declared, functions=[cel.FunctionDecl(SORTED_KEYS, [sort])])
+    zone = cel.Overload("zone_file", types.STRING, [types.STRING])
+    functions = [cel.FunctionDecl(SORTED_KEYS, [sort]), cel.FunctionDecl(ZONE_FILE, [zone])]
+    environment = cel.NewEnv(variables=declared, functions=functions)
     return _Runtime(environment, f"{_DISTRIBUTION}/{version(_DISTRIBUTION)}")

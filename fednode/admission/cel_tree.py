@@ -5,7 +5,7 @@ The schema below is the part of `cel.expr.CheckedExpr` that is read here. Protob
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import count
 from typing import Any
@@ -16,7 +16,14 @@ Expr = Any
 
 # No source can spell these names.
 SORTED_KEYS = "@sorted_keys"
+ZONE_FILE = "@zone_file"
 _RANGE = "@range"
+
+# The methods of a timestamp whose one argument is a time zone.
+_ZONED = frozenset(
+    {"getFullYear", "getMonth", "getDate", "getDayOfMonth", "getDayOfWeek", "getDayOfYear"}
+    | {"getHours", "getMinutes", "getSeconds", "getMilliseconds"}
+)
 
 # Each field is `name:number:type`. A `*` marks a repeated one.
 _SCHEMA = {
@@ -54,6 +61,19 @@ class Tree:
         for expr in exprs:
             if expr.HasField("loop"):
                 expr.loop.range.CopyFrom(_in_order(expr.loop.range, ids))
+
+    def redirect_zones(self, is_fixed: Callable[[str], bool]) -> bool:
+        """Passes each time zone through `ZONE_FILE`, but for fixed literals. True if any was."""
+        exprs = list(_innermost_first(self.root))
+        ids = count(max(expr.id for expr in exprs) + 1)
+        redirected = False
+        for expr in exprs:
+            for zone in expr.call.args if expr.call.function in _ZONED else ():
+                if not (zone.constant.HasField("string") and is_fixed(zone.constant.string)):
+                    call = {"function": ZONE_FILE, "args": [zone]}
+                    zone.CopyFrom(type(zone)(id=next(ids), call=call))
+                    redirected = True
+        return redirected
 
     def to_bytes(self) -> bytes:
         self._wrapper.value = self._checked.SerializeToString()

@@ -16,7 +16,7 @@ from fednode.admission.cel_values import Unreadable, exact
 from fednode.admission.datalog_cost import MAX_FACTS, MAX_ITERATIONS, MAX_STEPS, Cost
 from fednode.admission.datalog_facts import INPUTS, Wanted, facts_of, reads_of, wanted_by
 from fednode.admission.datalog_syntax import Atom, Statement, parse
-from fednode.admission.engine import BUDGET, BadPredicate, Predicate, Reads, Verdict, failed
+from fednode.admission.engine import ABSENT, BUDGET, BadPredicate, Predicate, Reads, Verdict, failed
 from fednode.admission.spelling import choices
 
 _ENGINE = f"biscuit-python/{version('biscuit-python')}"
@@ -47,6 +47,8 @@ class _DatalogPredicate:
             return failed(f"it reads {error}")
         except biscuit_auth.AuthorizationError as error:
             return _refusal(str(error))
+        except MemoryError:
+            return Verdict(False, ABSENT, "this process is short of memory")
         except Exception as error:  # Whatever went wrong, the gate must stay shut.
             return failed(f"{type(error).__name__}: {error}")
         return Verdict(True)

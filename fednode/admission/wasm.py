@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ import wasmtime
 
 from fednode.admission.cel_values import Unreadable
 from fednode.admission.engine import (
+    ABSENT,
     BUDGET,
     BadPredicate,
     Predicate,
@@ -31,7 +33,8 @@ MAX_STACK_BYTES = 256 * 2**10
 MAX_TABLE_ELEMENTS = 10_000
 FUEL = 50_000_000
 
-_ENGINE = f"wasmtime/{version('wasmtime')}"
+# The stack is counted in native frames, so how deep a module may call depends on the processor.
+_ENGINE = f"wasmtime/{version('wasmtime')}+{platform.machine()}"
 _PAGE_BYTES = 2**16
 _MAGIC = b"\0asm"
 # The number of i32 parameters of each. Both return one i32.
@@ -58,6 +61,9 @@ class _WasmPredicate:
             if trap.trap_code == wasmtime.TrapCode.OUT_OF_FUEL:
                 return Verdict(False, BUDGET, f"it burnt its {FUEL:,} units of fuel")
             return failed(_cause(trap))
+        except (MemoryError, wasmtime.WasmtimeError) as error:
+            # The module started once, and its own faults are traps. So this one is the host's.
+            return Verdict(False, ABSENT, brief(f"this process cannot run it: {_cause(error)}"))
         except Exception as error:  # Whatever went wrong, the gate must stay shut.
             return failed(f"{type(error).__name__}: {_cause(error)}")
 
