@@ -15,8 +15,12 @@ from fednode.errors import FednodeError, InvalidInput
 
 app = group()
 
-Time = Annotated[
-    str | None, typer.Option(metavar="T", help="As in 2026-03-01T14:30Z, or 2h for that long ago.")
+Since = Annotated[
+    str | None,
+    typer.Option(metavar="T", help="As in 2026-03-01, 2026-03-01T14:30Z, or 2h for that long ago."),
+]
+Until = Annotated[
+    str | None, typer.Option(metavar="T", help="Up to this time, or to the end of this day in UTC.")
 ]
 
 
@@ -74,8 +78,8 @@ def query(
     zone: Annotated[
         str | None, typer.Option(metavar="Z", help="The zone that a node is in.")
     ] = None,
-    since: Time = None,
-    until: Time = None,
+    since: Since = None,
+    until: Until = None,
     at: Annotated[
         int | None, typer.Option(metavar="SIZE", help="Answer as of this size of the log.")
     ] = None,
@@ -100,9 +104,12 @@ def query(
     as_json: Json = False,
 ) -> None:
     """List nodes in the order of the log. All the filters given must hold."""
+    from fednode.sdk.spelling import check_spelling
+
     if running and (queued or overdue):
         raise InvalidInput("a step that is --running is neither --queued nor --overdue")
     pending = "running" if running else "overdue" if overdue else "queued" if queued else None
+    found = False
     with reach(directory, token) as peer:
         for node in peer.query(
             lineage,
@@ -111,15 +118,22 @@ def query(
             since=since,
             until=until,
             at=at,
-            ancestors_of=ancestors,
-            descendants_of=descendants,
+            ancestors_of=ancestors and peer.expand(ancestors),
+            descendants_of=descendants and peer.expand(descendants),
             pending=pending,
             headers_only=headers_only or not as_json,
         ):
+            found = True
             if as_json:
                 emit(node.to_json())
             else:
                 say(node_line(node))
+        if not found:
+            check_spelling(peer, lineage)
+            exact = " Capitals count in a lineage and in a zone." if lineage or zone else ""
+            utc = " A time with no offset is UTC." if since or until else ""
+            if not as_json:
+                warn(f"No node of {peer.partition} matches.{exact}{utc}")
 
 
 @app.command(epilog="Example: fednode get bank.example@sha256:5f1c... -C bank")

@@ -30,7 +30,10 @@ After = Annotated[
     str | None, typer.Option("--after", metavar="T", help="Only nodes from this time on.")
 ]
 Before = Annotated[
-    str | None, typer.Option("--before", metavar="T", help="Only nodes before this time.")
+    str | None,
+    typer.Option(
+        "--before", metavar="T", help="Only nodes before this time, or before this day begins."
+    ),
 ]
 Runs = Annotated[
     bool,

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from fednode.cli.options import HERE, Directory, Json, Out, TokenFile, group, reach
-from fednode.cli.output import answer
+from fednode.cli.output import answer, warn
 
 app = group("Tokens for agents, approvers and operators.")
 
@@ -27,8 +27,15 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Write one file with the peer's address, its certificate and a secret."""
+    from fednode.graph.names import typed_lineage
+    from fednode.sdk.spelling import probably_meant
+
+    lineage = lineage and typed_lineage(lineage)
     with reach(directory, token) as peer:
         token_id = peer.create_token(scope, actor, lineage=lineage, out=out)
+        # Only a warning: a token is often made before its first run.
+        if meant := probably_meant(peer, lineage):
+            warn(f"No run is under {lineage} yet. Did you mean {meant}?")
     made = {"file": str(out), "id": token_id, "scope": scope, "actor": actor, "lineage": lineage}
     answer(as_json, made, f"Wrote {out}, for {actor} as {scope}. Keep it secret. Id: {token_id}")
 

@@ -6,6 +6,7 @@ Paths are ASCII, so two that look alike in a report are the same path.
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from fednode.errors import InvalidInput, LimitExceeded
 
@@ -65,6 +66,17 @@ def typed_lineage(text: str) -> str:
     first, slash, rest = text.strip().rstrip("/").partition("/")
     # Only ASCII: the Kelvin sign's lower case is a plain k.
     return check_lineage((first.lower() if first.isascii() else first) + slash + rest or text)
+
+
+def same_but_for_case(lineage: str, runs: Iterable[str]) -> str | None:
+    """Another spelling of a lineage, with other capitals, that one of these runs is at or under."""
+    folded = lineage.lower()
+    spellings = (run[: len(lineage)] for run in runs if is_under(run.lower(), folded))
+    return next((one for one in spellings if one != lineage), None)
+
+
+def typed_kind(text: str) -> str:
+    return text.strip().lower().replace("-", "_")
 
 
 def check_name(what: str, name: object) -> str:

@@ -10,7 +10,7 @@ from fednode.errors import InvalidInput, NotFound
 from fednode.graph import kinds
 from fednode.graph.body import field_named
 from fednode.graph.header import Header
-from fednode.graph.names import check_lineage, delegated_lineage, is_under, qualify
+from fednode.graph.names import delegated_lineage, is_under, qualify, typed_kind, typed_lineage
 from fednode.graph.refs import Ref, ShortRef
 from fednode.graph.shape import MAX_COUNT
 from fednode.partition.caller import Caller
@@ -34,11 +34,13 @@ def query(
     store: Store, request: api.QueryRequest, caller: Caller, overdue_before: int
 ) -> Iterator[list[api.StoredNode]]:
     """Pages of nodes, in the order of the log, after any foreign ancestors."""
+    request.lineage = request.lineage and typed_lineage(request.lineage)
+    request.kind = request.kind and (typed_kind(request.kind) or request.kind)
     with store.reading() as tables:
         wanted = _filter(request, caller, store.size, tables.partition)
         positions = _positions(tables, request, wanted, caller, overdue_before)
     first_local = next((at for at, one in enumerate(positions) if one >= 0), len(positions))
-    asked = replace(wanted, lineage=request.lineage.removesuffix("/"))
+    asked = replace(wanted, lineage=request.lineage)
     for position in positions[:first_local]:
         with store.reading() as tables:
             evidence = tables.foreign.evidence(position)
@@ -139,7 +141,7 @@ def _filter(request: api.QueryRequest, caller: Caller, size: int, partition: str
             f"{request.kind!r:.60} is not a kind",
             remedy=f"Use one of: {', '.join(sorted(kinds.ALL))}.",
         )
-    lineage = request.lineage and check_lineage(request.lineage.removesuffix("/"))
+    lineage = request.lineage
     if not lineage or is_under(caller.lineage, lineage):
         lineage = caller.lineage
     caller.check_lineage(lineage)
@@ -172,7 +174,7 @@ def _positions(
     if request.key:
         if not request.lineage:
             raise InvalidInput("a key is looked up in a lineage, and none was given")
-        number = tables.nodes.lineage_number(request.lineage.removesuffix("/"))
+        number = tables.nodes.lineage_number(request.lineage)
         keyed = None if number is None else tables.nodes.by_key(number, request.key)
         related.append({keyed.position} if keyed and keyed.position < wanted.size else set())
     if not related:

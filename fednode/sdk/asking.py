@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from fednode.errors import InvalidInput
+from fednode.graph.names import typed_kind
 from fednode.graph.refs import Ref, ShortRef
-from fednode.graph.times import When, parse_time_from
+from fednode.graph.times import When, parse_period
 from fednode.partition.proposal import flag_of, text_of, texts_of
 from fednode.partition.selection import GOVERNANCE, NODES, RUNS
 from fednode.v1 import api_pb2 as api
@@ -55,13 +56,19 @@ def ask_for(targets: Sequence[str], show: str, only: api.Only, since: Sequence[i
 def only_of(options: Mapping[str, Any], known: Iterable[str]) -> api.Only:
     if unknown := options.keys() - set(known):
         raise InvalidInput(f"there is no option {min(unknown)!r}")
-    now = time.time_ns() // 1000
-    after, before = (options.get(bound) for bound in ("after", "before"))
+    # "Before" a day leaves that day out. Reading it otherwise would disclose a day too much.
+    after, before = parse_period(
+        options.get("after"),
+        options.get("before"),
+        time.time_ns() // 1000,
+        names=("after", "before"),
+        with_last_day=False,
+    )
     return api.Only(
-        kinds=texts_of("kinds", options.get("kinds")),
+        kinds=map(typed_kind, texts_of("kinds", options.get("kinds"))),
         zones=texts_of("zones", options.get("zones")),
-        after=None if after is None else parse_time_from(after, now, ago=True),
-        before=None if before is None else parse_time_from(before, now, ago=True),
+        after=after,
+        before=before,
     )
 
 

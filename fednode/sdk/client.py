@@ -11,7 +11,7 @@ from fednode.errors import FednodeError, InvalidInput, LimitExceeded
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.node import Node, Refused
-from fednode.graph.times import When, parse_time_from
+from fednode.graph.times import When, parse_period
 from fednode.partition.partition import MAX_PROPOSALS, MAX_REQUEST_BYTES
 from fednode.partition.proposal import Proposal, flag_of, ref_of, text_of
 from fednode.sdk.awaiting import awaitable, iterable
@@ -94,15 +94,17 @@ class Client:
             isinstance(at, bool) or not isinstance(at, int) or not 0 <= at < 2**63
         ):
             raise InvalidInput(f"`at` is a size of the log, not {at!r:.40}")
-        now = time.time_ns() // 1000
+        start, end = parse_period(
+            since, until, time.time_ns() // 1000, names=("since", "until"), with_last_day=True
+        )
         request = api.QueryRequest(
             lineage=text_of("lineage", lineage),
             kind=text_of("kind", kind),
             zone=text_of("zone", zone),
             key=text_of("key", key),
             pending=text_of("pending", pending),
-            since=None if since is None else parse_time_from(since, now, ago=True),
-            until=None if until is None else parse_time_from(until, now, ago=True),
+            since=start,
+            until=end,
             at=at,
             headers_only=flag_of("headers_only", headers_only),
             ancestors_of=ref_of(ancestors_of),
