@@ -12,7 +12,7 @@ import typer
 from fednode.cli.options import HERE, Directory, Json, TokenFile, group, reach
 from fednode.cli.output import answer, conclude, count, emit, report_lines, say, warn
 from fednode.cli.publishing import exports
-from fednode.cli.viewing import verified, view_of
+from fednode.cli.viewing import is_ref, verified, view_of
 from fednode.errors import InvalidInput
 
 app = group()
@@ -100,7 +100,9 @@ def export_graph(
     format: Annotated[
         str,
         typer.Option(
-            "--format", metavar="FORMAT", help="mermaid, dot, jsonl, prov, cage or cage-topology."
+            "--format",
+            metavar="FORMAT",
+            help="csv, mermaid, dot, jsonl, prov, cage or cage-topology.",
         ),
     ],
     out: Annotated[
@@ -114,10 +116,12 @@ def export_graph(
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Write a run, a node's ancestry or a bundle as a graph for another tool."""
+    """Write a run, a node's ancestry or a bundle for another tool, or as a table of steps."""
     from fednode.files import write_file
+    from fednode.graph.names import typed_lineage
     from fednode.report.exports import CAGE_FORMATS, FORMATS, cage
 
+    format = format.strip().lower()
     known = (*FORMATS, *CAGE_FORMATS)
     if format not in known:
         raise InvalidInput(
@@ -127,20 +131,23 @@ def export_graph(
         raise InvalidInput(
             "--run chooses the run of a bundle's file for a CAGE format", remedy="Leave it out."
         )
-    view = view_of(target, trust, directory, token)
+    view = view_of(target, trust, directory, token, outcomes=format == "csv")
     if view.report is not None:
         for line in report_lines(view.report):
             warn(line)
     if view.nodes:
         if format in CAGE_FORMATS:
-            text, warnings = cage(view, format, run if trust else target.rstrip("/"))
+            named = run if trust else target
+            if named is not None and not is_ref(named):
+                named = typed_lineage(named)
+            text, warnings = cage(view, format, named)
             for warning in warnings:
                 warn(warning)
         else:
             text = "".join(f"{line}\n" for line in FORMATS[format](view))
         summary = {"format": format, "nodes": len(view.nodes)}
         if out is not None:
-            write_file(out, text.encode())
+            write_file(out, text.encode(), private=True)
             wrote = f"Wrote {out}: {count(len(view.nodes), 'node')}."
             answer(as_json, summary | {"file": str(out)}, wrote)
         elif as_json:

@@ -22,13 +22,20 @@ def verified(file: Path, trust: Path) -> Report:
         return verify(file, trust=trust)
 
 
-def view_of(target: str, trust: Path | None, directory: Path, token: Path | None) -> View:
-    """With `trust` the target is a bundle, and one that fails gives a view with no node."""
+def view_of(
+    target: str, trust: Path | None, directory: Path, token: Path | None, *, outcomes: bool = False
+) -> View:
+    """With `trust` the target is a bundle, and one that fails gives a view with no node.
+
+    `outcomes` adds to a ref's ancestry the outcome of each step in it.
+    """
     from fednode.report.view import View
 
     if trust is not None:
         report = verified(Path(target), trust)
         return View(report.nodes, report)
+    from fednode.sdk.spelling import check_spelling
+
     if not target.strip("/ "):
         raise InvalidInput("the target is empty", remedy="Give a run, a ref or a bundle.")
     if os.path.isfile(target):
@@ -37,19 +44,26 @@ def view_of(target: str, trust: Path | None, directory: Path, token: Path | None
             remedy="Add --trust MANIFEST.",
         )
     with reach(directory, token) as peer, progress("Reading"):
-        if _is_ref(target):
+        if is_ref(target):
             node = peer.get(peer.expand(target))
             nodes = [*peer.query(ancestors_of=node), node]
+            if outcomes:
+                held = {one.ref for one in nodes}
+                ends = [one.outcome["ref"] for one in nodes if one.outcome]
+                nodes += [peer.get(ref) for ref in ends if ref not in held]
         else:
             nodes = list(peer.query(target))
+            if not nodes:
+                check_spelling(peer, target)
     if not nodes:
         raise NotFound(
-            f"this peer has no run under {target}", remedy="List its nodes with `fednode query`."
+            f"this peer has no run under {target}",
+            remedy="Capitals count. List its nodes with `fednode query`.",
         )
     return View(nodes)
 
 
-def _is_ref(target: str) -> bool:
+def is_ref(target: str) -> bool:
     from fednode.graph.refs import ShortRef, is_meant_as_ref
 
     try:

@@ -12,12 +12,18 @@ from fednode.graph import kinds
 from fednode.graph.names import is_reserved
 from fednode.graph.nesting import enclosing_span
 from fednode.report.provenance import prov_document
+from fednode.report.spreadsheet import csv_lines
+from fednode.report.step_table import step_table
 from fednode.report.view import Item, View, listing, party_of, quoted, title_of
 
 _FILLS = {kinds.REFUSAL: "#fde0dd", kinds.APPROVAL: "#d9f0f7"}
 _MERMAID_SYNTAX = re.compile(r"[^A-Za-z0-9 .,/\u0080-\U0010ffff-]")
 _LABEL_WIDTH = 48
 _DOT_NESTING = " [style=dotted, dir=none, label=encloses]"
+
+
+def csv(view: View) -> Iterator[str]:
+    return csv_lines(step_table(view))
 
 
 def jsonl(view: View) -> Iterator[str]:
@@ -81,6 +87,7 @@ def dot(view: View) -> Iterator[str]:
 
 
 FORMATS: dict[str, Callable[[View], Iterator[str]]] = {
+    "csv": csv,
     "mermaid": mermaid,
     "dot": dot,
     "jsonl": jsonl,
