@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 
-from fednode.admission.case import BINDING, Case, Fold, Unavailable
+from fednode.admission.case import BINDING, Case, Fold
+from fednode.admission.lacks import Needs, Unavailable
 from fednode.admission.variables import open_value
 from fednode.graph.body import field_named
 from fednode.graph.header import Header
@@ -46,7 +47,10 @@ def breaches(case: Case) -> list[Breach]:
 
 
 def _start(case: Case, binding: Header) -> Fold:
-    fields = {field.name: open_value(field) for field in case.facts.body(binding.ref).fields}
+    try:
+        fields = {field.name: open_value(field) for field in case.facts.body(binding.ref).fields}
+    except Unavailable:
+        raise Unavailable("its run's plan or topology is not open", Needs.OWN_TEXT) from None
     rules = rules_for(binding.core.name, fields)
     rules.add(_recorded(case, binding))
     return Fold(rules, binding)

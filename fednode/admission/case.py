@@ -22,12 +22,7 @@ BINDING = "binding"  # to the topology or plan that the run must keep to
 SPENT = "spent"  # the retry that used the named approval
 
 VALUE_FIELD = "value"
-SOURCE_FIELD = "source"
 PREDICATE_FIELD = "fednode:predicate"
-
-
-class Unavailable(Exception):
-    """An input is withheld or erased. The gate refuses; a second evaluation gives no verdict."""
 
 
 class Facts(Protocol):
@@ -74,6 +69,8 @@ class Case:
     # For the step's own predicate.
     compile: Compile = compile_predicate
     folds: Folds = field(default_factory=dict)
+    # Given when a parent is absent: the node, whose envelope then stands in for the parents'.
+    claim: Header | None = None
 
     def cite(self, role: str, name: str = "") -> Header | None:
         found = self.facts.lookup(role, name)

@@ -7,15 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from fednode.admission.approvals import approval_failures, approval_of, failed_rules
 from fednode.admission.authority import authority_failures, declines, offered
 from fednode.admission.bindings import breaches
-from fednode.admission.case import BINDING, CLOSED, REVOCATION, STATE, Case, Unavailable, builtin
+from fednode.admission.case import BINDING, CLOSED, REVOCATION, STATE, Case, builtin
 from fednode.admission.engine import ABSENT, BUDGET, ERROR, Predicate, Verdict
+from fednode.admission.lacks import Unavailable
 from fednode.admission.own_predicate import own_predicate
-from fednode.admission.policy import OWN_RULE, Policy
+from fednode.admission.policy import OWN_RULE, Policy, Rule
 from fednode.admission.variables import Variables
 from fednode.admission.zones import inherited_zone, starting_zone, zone_failures, zones_left
 from fednode.graph import kinds
@@ -40,37 +40,28 @@ class Ruling:
     detail: str = ""
 
 
-class _Check(NamedTuple):
-    name: str
-    when: Predicate | None
-    require: Predicate
-    reason: str
-    warn: bool = False
-
-
-def decide(case: Case, *, without_own: bool = False) -> Ruling:
-    """`without_own` leaves out the step's own predicate, for an auditor who cannot read it."""
+def decide(case: Case) -> Ruling:
     core = case.core
     policy_id, policy = case.facts.policy()
     decision = pb.Decision(policy=policy_id)
-    ruling = Ruling(decision, list(_builtin_failures(case, policy, decision)))
+    sources = zones_left(case) if core.kind == kinds.ZONE_TRANSITION else []
+    ruling = Ruling(decision, list(_builtin_failures(case, policy, sources, decision)))
     meets_builtins = not ruling.failures
 
     approved: frozenset[str] = frozenset()
     if core.kind != kinds.APPROVAL and (found := approval_of(case)):
         ruling.approval, approved = found[0], failed_rules(found[1])
     waits = False
-    for breach in () if core.kind == kinds.APPROVAL or _is_bare_no(case) else breaches(case):
+    for breach in () if core.kind == kinds.APPROVAL or is_bare_no(case) else breaches(case):
         failure = builtin(breach.rule, breach.reason)
         if not (breach.approvable and failure.rule in approved):
             ruling.failures.append(failure)
             waits, meets_builtins = True, meets_builtins and breach.approvable
-    judge = _Judge(case)
+    judge = Judge(case)
     failed = []
-    checks = list(_checks(case, policy))
-    if core.predicate and not without_own:
-        reason = "The step does not meet its own predicate."
-        checks.append(_Check(OWN_RULE, None, own_predicate(case), reason))
+    checks = [*passages(core, policy, sources), *rules_for(case, policy)]
+    if core.predicate:
+        checks.append(own_rule(case))
     for check in checks:
         verdict = judge.judge(check, approved=check.name in approved)
         if verdict.holds:
@@ -80,8 +71,7 @@ def decide(case: Case, *, without_own: bool = False) -> Ruling:
             decision.warnings.append(check.name)
             continue
         failed.append(check)
-        reason = f"{_CAUSES[verdict.cause]} {check.reason}" if verdict.cause else check.reason
-        ruling.failures.append(pb.Failure(rule=check.name, reason=reason, cause=verdict.cause))
+        ruling.failures.append(failure_of(check, verdict))
         ruling.detail = ruling.detail or verdict.detail
     # An approval is not itself approved, and a refused retry starts again as a new attempt.
     if (
@@ -100,6 +90,11 @@ def decide(case: Case, *, without_own: bool = False) -> Ruling:
     for (role, name), cited in sorted(case.cited.items()):
         decision.cites.add(role=role, name=name, id=cited.ref.id)
     return ruling
+
+
+def failure_of(check: Rule, verdict: Verdict) -> pb.Failure:
+    reason = f"{_CAUSES[verdict.cause]} {check.reason}" if verdict.cause else check.reason
+    return pb.Failure(rule=check.name, reason=reason, cause=verdict.cause)
 
 
 def refusal_core(candidate: pb.Core, refusal: pb.Refusal, parents: Sequence[Header]) -> pb.Core:
@@ -131,64 +126,76 @@ def refusal_core(candidate: pb.Core, refusal: pb.Refusal, parents: Sequence[Head
     return core
 
 
-def _builtin_failures(case: Case, policy: Policy, decision: pb.Decision) -> Iterator[pb.Failure]:
-    core = case.core
-    if decision.policy and case.cite(REVOCATION) and not _is_bare_no(case):
+def _builtin_failures(
+    case: Case, policy: Policy, sources: Sequence[str], decision: pb.Decision
+) -> Iterator[pb.Failure]:
+    kind = case.core.kind
+    if decision.policy and case.cite(REVOCATION) and not is_bare_no(case):
         yield builtin("policy", "The policy in force was revoked, and no other has been set.")
     case.cite(BINDING)
     if case.cite(CLOSED):
         yield builtin("closed", "The run is closed, and takes no more steps.")
     yield from zone_failures(case)
     yield from authority_failures(case)
+    if kind == kinds.DELEGATION:
+        decision.siblings = case.facts.siblings()
+    yield from table_failures(case.core, policy, sources, decision.siblings)
+    if kind == kinds.MUTATION:
+        yield from mutation_failures(case, decision.policy)
+    elif kind == kinds.APPROVAL:
+        yield from approval_failures(case)
+
+
+def table_failures(
+    core: pb.Core, policy: Policy, sources: Sequence[str], siblings: int
+) -> Iterator[pb.Failure]:
+    """`sources` are the zones that a transition leaves."""
     for label in core.clears[:]:
         if policy.clearance_for(label) is None:
             yield builtin("clear", f"The policy has no [[clear]] for the label {label!r}.")
-    match core.kind:
-        case kinds.DELEGATION:
-            decision.siblings = case.facts.siblings()
-            if decision.siblings >= (bound := policy.fan_out(core.zone)):
-                yield builtin("fan-out", f"A step in this zone makes at most {bound} delegations.")
-        case kinds.ZONE_TRANSITION:
-            destination = core.zone_transition.destination
-            for source in zones_left(case):
-                if policy.gate_for(source, destination) is None:
-                    yield builtin(
-                        "gate", f"The policy has no gate from {source!r} to {destination!r}."
-                    )
-        case kinds.MUTATION:
-            if not decision.policy or core.mutation.policy != decision.policy:
-                yield builtin("policy", "A mutation must be authorised by the policy in force.")
-            current = case.cite(STATE, core.mutation.field)
-            if core.mutation.prior != (b"" if current is None else current.ref.id):
-                yield builtin("prior-value", "The prior value is stale. Read the field again.")
-        case kinds.APPROVAL:
-            yield from approval_failures(case)
+    if core.kind == kinds.DELEGATION and siblings >= (bound := policy.fan_out(core.zone)):
+        yield builtin("fan-out", f"A step in this zone makes at most {bound} delegations.")
+    for source in sources:
+        destination = core.zone_transition.destination
+        if policy.gate_for(source, destination) is None:
+            yield builtin("gate", f"The policy has no gate from {source!r} to {destination!r}.")
 
 
-def _checks(case: Case, policy: Policy) -> Iterator[_Check]:
-    core = case.core
-    if core.kind == kinds.ZONE_TRANSITION:
-        gates = {
-            gate.name: gate
-            for source in zones_left(case)
-            for gate in policy.gates_for(source, core.zone_transition.destination)
-        }
-        for gate in gates.values():
-            if gate.require is not None:
-                yield _Check(gate.name, None, gate.require, gate.reason)
+def mutation_failures(case: Case, policy_id: bytes) -> Iterator[pb.Failure]:
+    mutation = case.core.mutation
+    if not policy_id or mutation.policy != policy_id:
+        yield builtin("policy", "A mutation must be authorised by the policy in force.")
+    current = case.cite(STATE, mutation.field)
+    if mutation.prior != (b"" if current is None else current.ref.id):
+        yield builtin("prior-value", "The prior value is stale. Read the field again.")
+
+
+def passages(core: pb.Core, policy: Policy, sources: Sequence[str]) -> Iterator[Rule]:
+    """The gates that a step passes, and the clearances that it uses."""
+    if sources:
+        destination = core.zone_transition.destination
+        gates = (gate for source in sources for gate in policy.gates_for(source, destination))
+        yield from {gate.name: gate for gate in gates}.values()
     for label in core.clears[:]:
         if clearance := policy.clearance_for(label):
-            yield _Check(clearance.name, None, clearance.require, clearance.reason)
-    if _is_bare_no(case):
-        return
+            yield clearance
+
+
+def rules_for(case: Case, policy: Policy) -> Sequence[Rule]:
+    if is_bare_no(case):
+        return ()
+    if case.core.kind != kinds.APPROVAL:
+        return policy.rules
     # An approval carries its refusal's labels, so the rules that it answers would refuse it too.
-    answered = failed_rules(case.parents[0]) if core.kind == kinds.APPROVAL else ()
-    for rule in policy.rules:
-        if rule.name not in answered:
-            yield _Check(rule.name, rule.when, rule.require, rule.reason, rule.warn)
+    answered = failed_rules(case.parents[0])
+    return [rule for rule in policy.rules if rule.lack or rule.name not in answered]
 
 
-def _is_bare_no(case: Case) -> bool:
+def own_rule(case: Case) -> Rule:
+    return Rule(OWN_RULE, None, own_predicate(case), "The step does not meet its own predicate.")
+
+
+def is_bare_no(case: Case) -> bool:
     """A reply that declines, with no field and no label cleared, which no policy can stop."""
     if not declines(case.core) or case.core.clears:
         return False
@@ -197,19 +204,31 @@ def _is_bare_no(case: Case) -> bool:
     return not case.body.fields
 
 
-class _Judge:
+class Judge:
     def __init__(self, case: Case) -> None:
         self._variables = Variables(case)
         self.engines: set[str] = set()
 
-    def judge(self, check: _Check, *, approved: bool) -> Verdict:
+    def judge(self, check: Rule, *, approved: bool) -> Verdict:
+        if check.lack is not None:
+            if self.may_apply(check):
+                raise Unavailable(*check.lack)
+            return Verdict(True)
         if check.when is not None:
             applies = self._evaluate(check.when, approved)
             if applies.cause:
                 return applies
             if not applies.holds:
                 return Verdict(True)
-        return self._evaluate(check.require, approved)
+        return Verdict(True) if check.require is None else self._evaluate(check.require, approved)
+
+    def may_apply(self, check: Rule) -> bool:
+        """With or without an approval, which answers rules by names that may not be shown."""
+        if (when := check.when) is None:
+            return True
+        states = (False, True) if "approved" in when.reads.variables else (False,)
+        verdicts = (self._evaluate(when, approved) for approved in states)
+        return any(verdict.holds or verdict.cause for verdict in verdicts)
 
     def _evaluate(self, predicate: Predicate, approved: bool) -> Verdict:
         verdict = predicate.evaluate(self._variables.read_by(predicate.reads, approved=approved))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-from fednode.admission.case import PREDICATE_FIELD, Case, Unavailable
+from fednode.admission.case import PREDICATE_FIELD, Case
 from fednode.admission.engine import (
     ABSENT,
     ERROR,
@@ -16,6 +16,7 @@ from fednode.admission.engine import (
     Reads,
     Verdict,
 )
+from fednode.admission.lacks import Needs, Unavailable
 from fednode.admission.languages import CEL, DATALOG, Compile
 from fednode.admission.variables import open_value
 from fednode.graph.body import field_named
@@ -41,9 +42,9 @@ def own_predicate(case: Case) -> Predicate:
     if case.core.predicate not in OWN_LANGUAGES:
         # A later release may take more, so a verifier must not call its admission false.
         return _unusable(ABSENT, f"its language must be {' or '.join(OWN_LANGUAGES)}")
-    if case.body is None:
-        raise Unavailable("its fields are withheld")
-    field = field_named(case.body, PREDICATE_FIELD)
+    field = None if case.body is None else field_named(case.body, PREDICATE_FIELD)
+    if case.body is None or (field is not None and field.commitment):
+        raise Unavailable("the step's own predicate is not open", Needs.OWN_TEXT)
     source = None if field is None else open_value(field)
     if not isinstance(source, str):
         return _unusable(ERROR, "it has no source text")

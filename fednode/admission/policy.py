@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 import tomllib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
 from fednode.admission.engine import BadPredicate, MissingEngine, Predicate
+from fednode.admission.lacks import Lack, Unavailable
 from fednode.admission.languages import (
     CEL,
     DEFAULT_LANGUAGE,
@@ -39,7 +40,7 @@ RESERVED_PREFIXES = ("builtin:", "gate:", "clear:")
 # The rule that a step's own predicate is judged as.
 OWN_RULE = "predicate"
 
-_KEYS = {
+KEYS = {
     "rule": ("name", "when", "require", "language", "reason", "warn"),
     "gate": ("from", "to", "require", "language", "reason"),
     "clear": ("label", "require", "language", "reason"),
@@ -51,38 +52,31 @@ _CONTROL = re.compile("[\0-\x1f\x7f-\x9f]")
 
 @dataclass(frozen=True)
 class Rule:
+    """A rule, a gate or a clearance. Only a gate may require nothing."""
+
     name: str
     when: Predicate | None
-    require: Predicate
-    reason: str
-    warn: bool = False
-
-
-@dataclass(frozen=True)
-class Gate:
-    name: str
     require: Predicate | None
     reason: str
-
-
-@dataclass(frozen=True)
-class Clearance:
-    name: str
-    require: Predicate
-    reason: str
+    warn: bool = False
+    # Given when a bundle shows only which steps it is for.
+    lack: Lack | None = None
 
 
 @dataclass(frozen=True)
 class Policy:
     rules: tuple[Rule, ...] = ()
-    gates: Mapping[tuple[str, str], Gate] = field(default_factory=dict)
-    clearances: Mapping[str, Clearance] = field(default_factory=dict)
-    fan_outs: Mapping[str, int] = field(default_factory=dict)
+    gates: Mapping[tuple[str, str], Rule] = field(default_factory=dict)
+    clearances: Mapping[str, Rule] = field(default_factory=dict)
+    fan_outs: Mapping[str, int | Lack] = field(default_factory=dict)
 
     def fan_out(self, zone: str) -> int:
-        return self.fan_outs.get(zone, self.fan_outs.get(ANY_ZONE, DEFAULT_FAN_OUT))
+        bound = self.fan_outs.get(zone, self.fan_outs.get(ANY_ZONE, DEFAULT_FAN_OUT))
+        if isinstance(bound, Lack):
+            raise Unavailable(*bound)
+        return bound
 
-    def gates_for(self, source: str, destination: str) -> list[Gate]:
+    def gates_for(self, source: str, destination: str) -> list[Rule]:
         """The most exact gates. `*->b` and `a->*` tie, and a transition must pass both."""
         for tier in (
             [(source, destination)],
@@ -93,10 +87,10 @@ class Policy:
                 return found
         return []
 
-    def gate_for(self, source: str, destination: str) -> Gate | None:
+    def gate_for(self, source: str, destination: str) -> Rule | None:
         return next(iter(self.gates_for(source, destination)), None)
 
-    def clearance_for(self, label: str) -> Clearance | None:
+    def clearance_for(self, label: str) -> Rule | None:
         return self.clearances.get(label)
 
 
@@ -107,15 +101,20 @@ def parse_policy(
     text: str, modules: Mapping[str, bytes] | None = None, compile: Compile = compile_predicate
 ) -> Policy:
     """`modules` holds the bytes of each file in `module_names(text)`."""
-    rules: dict[str, Rule] = {}
-    gates: dict[tuple[str, str], Gate] = {}
-    clearances: dict[str, Clearance] = {}
-    fan_outs: dict[str, int] = {}
-    for table in _tables(text, modules or {}, compile):
+    return assemble(tables_in(text, modules, compile))
+
+
+def assemble(tables: Iterable[Table]) -> Policy:
+    rules: list[Rule] = []
+    names: set[str] = set()
+    gates: dict[tuple[str, str], Rule] = {}
+    clearances: dict[str, Rule] = {}
+    fan_outs: dict[str, int | Lack] = {}
+    for table in tables:
         match table.kind:
             case "rule":
-                name = table.new_name("name", rules)
-                rules[name] = _rule(table, name)
+                rules.append(_rule(table, names))
+                names.add(rules[-1].name)
             case "gate":
                 pair = table.name("from"), table.name("to")
                 if pair in gates:
@@ -123,23 +122,21 @@ def parse_policy(
                 gates[pair] = _gate(table, *pair)
             case "clear":
                 label = table.new_name("label", clearances)
-                reason = table.reason(f"The step may not clear the label {label!r}.")
-                clearances[label] = Clearance(f"clear:{label}", table.predicate("require"), reason)
+                clearances[label] = _clearance(table, label)
             case "zone":
                 zone = table.new_name("name", fan_outs)
-                fan_outs[zone] = table.value("fan_out", int)
-                if not 0 <= fan_outs[zone] <= MAX_FAN_OUT:
-                    table.refuse(f"`fan_out` must be from 0 to {MAX_FAN_OUT:,}", "fan_out")
-    return Policy(tuple(rules.values()), gates, clearances, fan_outs)
+                fan_outs[zone] = table.lack or _fan_out(table)
+    return Policy(tuple(rules), gates, clearances, fan_outs)
 
 
 def module_names(text: str) -> list[str]:
     """The modules that a policy names, as paths inside its own folder, each once."""
-    tables = _tables(text, {}, compile_predicate)
+    tables = tables_in(text)
     return sorted({table.module_name() for table in tables if table.language() == WASM})
 
 
-def _rule(table: _Table, name: str) -> Rule:
+def _rule(table: Table, taken: Collection[str]) -> Rule:
+    name = "" if table.lack else table.new_name("name", taken)
     if name == OWN_RULE:
         table.refuse(f"the name {name!r} is reserved for a step's own predicate", "name")
     if name.startswith(RESERVED_PREFIXES):
@@ -147,33 +144,58 @@ def _rule(table: _Table, name: str) -> Rule:
     return Rule(
         name,
         when=table.predicate("when") if "when" in table.values else None,
-        require=table.predicate("require"),
+        require=None if table.lack else table.predicate("require"),
         reason=table.reason("The step does not meet this rule."),
         warn="warn" in table.values and table.value("warn", bool),
+        lack=table.lack,
     )
 
 
-def _gate(table: _Table, source: str, destination: str) -> Gate:
+def _gate(table: Table, source: str, destination: str) -> Rule:
     for key, zone in (("from", source), ("to", destination)):
         if "->" in zone:
             table.refuse("a gate's zone cannot have '->' in its name", key)
     if "language" in table.values and "require" not in table.values:
         table.refuse("this [[gate]] has a `language` but no `require`", "language")
-    return Gate(
+    return Rule(
         f"gate:{source}->{destination}",
+        when=None,
         require=table.predicate("require") if "require" in table.values else None,
         reason=table.reason("The step does not meet the gate's condition."),
+        lack=table.lack,
     )
 
 
+def _clearance(table: Table, label: str) -> Rule:
+    reason = table.reason(f"The step may not clear the label {label!r}.")
+    require = None if table.lack else table.predicate("require")
+    return Rule(f"clear:{label}", None, require, reason, lack=table.lack)
+
+
+def _fan_out(table: Table) -> int:
+    bound = table.value("fan_out", int)
+    if not 0 <= bound <= MAX_FAN_OUT:
+        table.refuse(f"`fan_out` must be from 0 to {MAX_FAN_OUT:,}", "fan_out")
+    return bound
+
+
 @dataclass(frozen=True)
-class _Table:
+class Table:
+    # The TOML that it was read from, for the lines in errors.
     text: str
     kind: str
     number: int
     values: Mapping[str, Any]
     modules: Mapping[str, bytes]
     compile: Compile
+    # Given when `values` holds only the keys that select steps.
+    lack: Lack | None = None
+
+    def __post_init__(self) -> None:
+        for key in self.values:
+            if key not in KEYS[self.kind]:
+                advice = choices(key, KEYS[self.kind])
+                self.refuse(f"[[{self.kind}]] has no key {key!r:.60}. {advice}", key)
 
     def refuse(
         self, message: str, key: str | None = None, within: int = 0, remedy: str | None = None
@@ -256,7 +278,9 @@ def _remedy(error: BadPredicate) -> str | None:
     return error.remedy if isinstance(error, MissingEngine) else None
 
 
-def _tables(text: str, modules: Mapping[str, bytes], compile: Compile) -> Iterator[_Table]:
+def tables_in(
+    text: str, modules: Mapping[str, bytes] | None = None, compile: Compile = compile_predicate
+) -> Iterator[Table]:
     _check_size(text)
     text = text.removeprefix("\ufeff").replace("\r\n", "\n")
     try:
@@ -265,19 +289,14 @@ def _tables(text: str, modules: Mapping[str, bytes], compile: Compile) -> Iterat
         line, message = syntax_error(text, error)
         raise BadPolicy(f"line {line}: not valid TOML: {message:.200}") from None
     for kind, tables in document.items():
-        if kind not in _KEYS:
-            _refuse(text, (kind,), f"a policy has no table {kind!r:.60}. {choices(kind, _KEYS)}")
+        if kind not in KEYS:
+            _refuse(text, (kind,), f"a policy has no table {kind!r:.60}. {choices(kind, KEYS)}")
         if not isinstance(tables, list) or not all(isinstance(one, dict) for one in tables):
             _refuse(text, (kind,), f"start each {kind} with [[{kind}]], in double brackets")
         if len(tables) > MAX_TABLES:
             _refuse(text, (kind, MAX_TABLES), f"a policy has at most {MAX_TABLES:,} of [[{kind}]]")
         for number, values in enumerate(tables):
-            table = _Table(text, kind, number, values, modules, compile)
-            for key in values:
-                if key not in _KEYS[kind]:
-                    advice = choices(key, _KEYS[kind])
-                    table.refuse(f"[[{kind}]] has no key {key!r:.60}. {advice}", key)
-            yield table
+            yield Table(text, kind, number, values, modules or {}, compile)
 
 
 def _check_size(text: str) -> None:

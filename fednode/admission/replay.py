@@ -6,33 +6,20 @@ its kind is a question about the log, which the caller answers.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
-from fednode.admission.authority import authority_failures, declines
-from fednode.admission.case import (
-    BINDING,
-    CLOSED,
-    HOLDER,
-    REVOCATION,
-    SPENT,
-    STATE,
-    Case,
-    Folds,
-    Unavailable,
-)
+from fednode.admission.case import BINDING, CLOSED, HOLDER, REVOCATION, SPENT, STATE, Case, Folds
 from fednode.admission.decide import Ruling, decide, refusal_core
-from fednode.admission.engine import ABSENT, Predicate
-from fednode.admission.own_predicate import own_predicate
+from fednode.admission.engine import ABSENT
+from fednode.admission.lacks import Lack, Needs, Unavailable
+from fednode.admission.piecemeal import Piecemeal
 from fednode.admission.policy import EMPTY_POLICY, Policy
-from fednode.admission.policy_fields import policy_in
-from fednode.admission.zones import zone_failures
-from fednode.errors import BadPolicy, FednodeError
+from fednode.admission.policy_fields import PolicyFields
+from fednode.errors import BadPolicy, BadProof, FednodeError
 from fednode.graph import kinds
 from fednode.graph.header import Header, under_of
-from fednode.graph.names import delegated_lineage, is_delegated, own_lineage
+from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
 from fednode.v1 import node_pb2 as pb
 
@@ -41,9 +28,13 @@ DIFFERS = "differs"
 NOT_RECHECKED = "not-rechecked"
 
 # Compiled policies, or why one could not be compiled. Keep one for a series of replays.
-PolicyCache = dict[Ref, Policy | str]
+PolicyCache = dict[Ref, Policy | Lack]
 
 _BUILTIN = "builtin:"
+_ROLES = (kinds.POLICY, STATE, REVOCATION, BINDING, CLOSED, HOLDER, SPENT)
+_NO_PARENT = Lack("a parent is absent", Needs.PARENT)
+_NO_CITATION = Lack("a node that it cites is absent", Needs.CITATION)
+_CUT_SHORT = "an engine or an input was absent when it was decided"
 
 
 class Inputs(Protocol):
@@ -66,6 +57,8 @@ class Inputs(Protocol):
 class Replay(NamedTuple):
     result: str
     why: str = ""
+    # Everything that stood in the way, if it was not made again.
+    lacks: Sequence[Lack] = ()
     # It differs, but another engine version made it, so that proves no lie.
     other_engine: bool = False
     # The governed fields that the decision read, and took to have no value.
@@ -77,36 +70,40 @@ class Replay(NamedTuple):
 _UNCHANGED = Replay(SAME)
 
 
-class _FalseCitation(Exception):
-    pass
-
-
 def replay(header: Header, inputs: Inputs, policies: PolicyCache | None = None) -> Replay:
     """For an admitted step or a refusal."""
-    found = [inputs.header(ref) for ref in header.parents]
-    parents = [parent for parent in found if parent is not None]
-    has_parents = len(parents) == len(found)
-    refused = header.core.kind == kinds.REFUSAL
-    if refused and not _fits_candidate(header.core, parents, has_parents):
-        return Replay(DIFFERS, "the refusal does not match its own candidate")
     try:
-        facts = _CitedFacts(header, inputs, {} if policies is None else policies)
-        case = Case(facts.core, parents, inputs.body(header.ref), facts, folds=inputs.folds)
-        try:
-            if not has_parents:
-                raise Unavailable("a parent is absent")
-            if refused and lacked_input(header.core):
-                raise Unavailable("an engine or an input was absent when it was decided")
-            outcome = _compare(header.core, decide(case))
-        except Unavailable as lack:
-            outcome = Replay(NOT_RECHECKED, str(lack))
-            if not refused:
-                outcome = _evident_breach(case, facts, has_parents) or outcome
-    except (_FalseCitation, FednodeError) as fault:
+        facts = CitedFacts(header, inputs, {} if policies is None else policies)
+        outcome = _again(header, facts.case(), facts)
+    except FednodeError as fault:
         return Replay(DIFFERS, str(fault))
     if facts.unset_state or facts.read_all_state:
         return outcome._replace(unset_state=facts.unset_state, read_all_state=facts.read_all_state)
     return outcome
+
+
+def _again(header: Header, case: Case, facts: CitedFacts) -> Replay:
+    core = header.core
+    refused = core.kind == kinds.REFUSAL
+    if refused and not _fits_candidate(core, case.parents, case.claim is None):
+        return Replay(DIFFERS, "the refusal does not match its own candidate")
+    lacks = [_NO_CITATION] if facts.cites_absent else []
+    if refused and lacked_input(core):
+        # An approval rests on what its refusal says, so then that has to be checked.
+        needs = Needs.ENGINE if core.refusal.approvable else Needs.NOTHING
+        return _not_rechecked([*lacks, Lack(_CUT_SHORT, needs)])
+    try:
+        if case.claim is not None:
+            raise Unavailable(*_NO_PARENT)
+        return _compare(core, decide(case))
+    except Unavailable as lacking:
+        lacks.append(lacking.lack)
+    pieces = Piecemeal(case, refused=refused)
+    return _compare_pieces(header, pieces) or _not_rechecked([*lacks, *pieces.lacks])
+
+
+def _not_rechecked(lacks: Sequence[Lack]) -> Replay:
+    return Replay(NOT_RECHECKED, lacks[0].why, list(dict.fromkeys(lacks)))
 
 
 def lacked_input(core: pb.Core) -> bool:
@@ -114,13 +111,11 @@ def lacked_input(core: pb.Core) -> bool:
     return any(failure.cause == ABSENT for failure in core.refusal.failures)
 
 
-class _CitedFacts:
+class CitedFacts:
     def __init__(self, header: Header, inputs: Inputs, policies: PolicyCache) -> None:
         self.core = header.judged
         self.unset_state: list[str] = []
         self.read_all_state = False
-        # Stands in for the cited policy, when only some of its rules can be judged.
-        self.narrowed: Policy | None = None
         self._ref = header.ref
         self._header = header
         self._inputs = inputs
@@ -132,20 +127,28 @@ class _CitedFacts:
             for cite in decision.cites[:]
         }
         self._policy = self._cited(kinds.POLICY, "", self._policy_id) if self._policy_id else None
+        self.cites_absent = None in self._cites.values()
+
+    def case(self) -> Case:
+        header, inputs = self._header, self._inputs
+        found = [inputs.header(ref) for ref in header.parents]
+        parents = [parent for parent in found if parent is not None]
+        claim = None if len(parents) == len(found) else header
+        return Case(
+            self.core, parents, inputs.body(self._ref), self, folds=inputs.folds, claim=claim
+        )
 
     def policy(self) -> tuple[bytes, Policy]:
-        if self.narrowed is not None:
-            return self._policy_id, self.narrowed
         if not self._policy_id:
             return b"", EMPTY_POLICY
         if self._policy is None:
-            raise Unavailable("its policy is absent")
+            raise Unavailable("its policy is absent", Needs.POLICY_TEXT)
         ref = self._policy.ref
         if ref not in self._policies:
             self._policies[ref] = _compile(self._inputs.body(ref))
         compiled = self._policies[ref]
-        if isinstance(compiled, str):
-            raise Unavailable(compiled)
+        if isinstance(compiled, Lack):
+            raise Unavailable(*compiled)
         return ref.id, compiled
 
     def lookup(self, role: str, name: str) -> Header | None:
@@ -155,7 +158,7 @@ class _CitedFacts:
             return None
         cited = self._cites[role, name]
         if cited is None:
-            raise Unavailable(f"the node that it cites as {role!r} is absent")
+            raise Unavailable(*_NO_CITATION)
         return cited
 
     def state_names(self) -> Iterable[str]:
@@ -165,7 +168,7 @@ class _CitedFacts:
     def run_node(self, seq: int) -> Header:
         found = self._inputs.in_run(self._header, seq)
         if found is None:
-            raise Unavailable("an earlier node of its bound run is absent")
+            raise Unavailable("an earlier node of its bound run is absent", Needs.RUN)
         return found
 
     def siblings(self) -> int:
@@ -174,7 +177,9 @@ class _CitedFacts:
     def header(self, ref: Ref) -> Header:
         header = self._inputs.header(ref)
         if header is None:
-            raise Unavailable("its delegation, or the refusal behind its approval, is absent")
+            if ref == under_of(self.core):
+                raise Unavailable("the delegation that it acts under is absent", Needs.CITATION)
+            raise Unavailable("a parent's own parent is absent", Needs.PARENT)
         return header
 
     def body(self, ref: Ref) -> pb.Body:
@@ -187,11 +192,13 @@ class _CitedFacts:
         ref = Ref(self._ref.partition, id)
         cited = self._inputs.header(ref)
         if cited is None:
+            if role not in _ROLES:
+                raise BadProof(f"it cites a node as {role!r:.40}, which is no role")
             return None
         if not _can_play(cited.core, role, name, self.core):
-            raise _FalseCitation(f"it cites {ref} as {role!r:.40}, which that node is not")
+            raise BadProof(f"it cites {ref} as {role!r:.40}, which that node is not")
         if not self._inputs.precedes(ref, self._ref):
-            raise _FalseCitation(f"it cites {ref}, which comes later in the log")
+            raise BadProof(f"it cites {ref}, which comes later in the log")
         return cited
 
 
@@ -216,15 +223,13 @@ def _can_play(cited: pb.Core, role: str, name: str, core: pb.Core) -> bool:
     return False
 
 
-def _compile(body: pb.Body | None) -> Policy | str:
-    if body is None:
-        return "its policy's source is not open"
+def _compile(body: pb.Body | None) -> Policy | Lack:
     try:
-        return policy_in(body)
-    except Unavailable:
-        return "its policy's source is not open"
-    except BadPolicy:
-        return "this release cannot compile its policy, or lacks its engine"
+        return PolicyFields(body).as_far_as_it_runs()
+    except Unavailable as lacking:
+        return lacking.lack
+    except BadPolicy as error:
+        return Lack(f"its policy cannot be compiled here: {error}", Needs.ENGINE)
 
 
 def _fits_candidate(core: pb.Core, parents: Sequence[Header], has_parents: bool) -> bool:
@@ -245,7 +250,7 @@ def _compare(core: pb.Core, ruling: Ruling) -> Replay:
     if not failures and not ruling.failures and recorded == ruling.decision:
         return _UNCHANGED
     if any(failure.cause == ABSENT for failure in ruling.failures):
-        raise Unavailable("this verifier lacks an engine that it needs")
+        raise Unavailable(f"a rule cannot be run here: {ruling.detail}", Needs.ENGINE)
     then, now = _gist(failures), _gist(ruling.failures)
     why = _difference(then, now)
     if _builtins(then) != _builtins(now):
@@ -258,12 +263,32 @@ def _compare(core: pb.Core, ruling: Ruling) -> Replay:
     if refusal.approvable != ruling.approvable:
         why = why or "it misstates whether an approval would have admitted it"
     if why:
-        return Replay(DIFFERS, why, other_engine=_by_other_engine(recorded, decision))
+        return Replay(DIFFERS, why, other_engine=_by_other_engine(recorded, decision.engines))
     if _engine_names(recorded) == _engine_names(decision):
         return _UNCHANGED
-    if _by_other_engine(recorded, decision):
-        return Replay(NOT_RECHECKED, "this verifier lacks an engine that it names")
+    if _by_other_engine(recorded, decision.engines):
+        return _not_rechecked([Lack("it names an engine that is not installed", Needs.ENGINE)])
     return Replay(DIFFERS, "it misstates the engines that ran")
+
+
+def _compare_pieces(header: Header, pieces: Piecemeal) -> Replay | None:
+    """What the rules that could be judged say against the record."""
+    recorded = header.judged.decision
+    then, now = _gist(header.core.refusal.failures), _gist(pieces.failures)
+    # The record stands for each rule that could not be judged.
+    judged = pieces.passed | pieces.warned | {rule for rule, _, _ in now}
+    now += (one for one in then if one[0] not in judged)
+    warnings = set(recorded.warnings)
+    if set(then) != set(now):
+        why = _difference(then, now)
+    elif pieces.warned - warnings or pieces.passed & warnings:
+        why = "it records other warnings than its policy gives"
+    else:
+        return None
+    by_engine = _builtins(then) == _builtins(now)
+    return Replay(
+        DIFFERS, why, other_engine=by_engine and _by_other_engine(recorded, pieces.judge.engines)
+    )
 
 
 def _gist(failures: Iterable[pb.Failure]) -> list[tuple[str, str, str]]:
@@ -294,71 +319,5 @@ def _engine_names(decision: pb.Decision) -> set[str]:
     return {engine.partition("/")[0] for engine in decision.engines}
 
 
-def _by_other_engine(recorded: pb.Decision, ours: pb.Decision) -> bool:
-    return bool(ours.engines) and not set(recorded.engines) <= set(ours.engines)
-
-
-def _evident_breach(case: Case, facts: _CitedFacts, has_parents: bool) -> Replay | None:
-    """Withholding one input must not hide that an admitted step broke another rule."""
-    if has_parents:
-        with suppress(Unavailable):
-            return _breach_of_readable_rules(case, facts)
-    with suppress(Unavailable):
-        for failure in _structural_failures(case, has_parents):
-            return Replay(DIFFERS, _difference([], _gist([failure])))
-    return None
-
-
-def _breach_of_readable_rules(case: Case, facts: _CitedFacts) -> Replay | None:
-    _, policy = facts.policy()
-    rules = [rule for rule in policy.rules if _is_readable(case, rule.when, rule.require)]
-    facts.narrowed = replace(policy, rules=tuple(rules))
-    ruling = decide(case, without_own=not _own_is_readable(case))
-    failed = _gist(failure for failure in ruling.failures if failure.cause != ABSENT)
-    if not failed:
-        return None
-    other_engine = not _builtins(failed) and _by_other_engine(case.core.decision, ruling.decision)
-    return Replay(DIFFERS, _difference([], failed), other_engine)
-
-
-def _structural_failures(case: Case, has_parents: bool) -> Iterator[pb.Failure]:
-    core = case.core
-    roles = {cite.role for cite in core.decision.cites}
-    if CLOSED in roles:
-        yield pb.Failure(rule=f"{_BUILTIN}closed")
-    if REVOCATION in roles and not declines(core):
-        yield pb.Failure(rule=f"{_BUILTIN}policy")
-    if has_parents:
-        yield from zone_failures(case)
-        yield from authority_failures(case)
-    elif (under := under_of(core)) is None:
-        if core.kind == kinds.REPLY or is_delegated(core.lineage, core.partition):
-            yield pb.Failure(rule=f"{_BUILTIN}authority")
-    elif core.lineage != delegated_lineage(core.partition, under.id):
-        yield pb.Failure(rule=f"{_BUILTIN}authority")
-    else:
-        # The terms bind the step however it descends from the delegation.
-        delegation = case.facts.header(under)
-        yield from authority_failures(Case(core, [delegation], case.body, case.facts))
-
-
-def _own_is_readable(case: Case) -> bool:
-    try:
-        return _is_readable(case, own_predicate(case))
-    except Unavailable:
-        return False
-
-
-def _is_readable(case: Case, *predicates: Predicate | None) -> bool:
-    for reads in (predicate.reads for predicate in predicates if predicate is not None):
-        if "state" in reads.variables:
-            return False
-        if "fields" in reads.variables and (
-            case.body is None
-            or any(
-                field.commitment and (reads.fields is None or field.name in reads.fields)
-                for field in case.body.fields
-            )
-        ):
-            return False
-    return True
+def _by_other_engine(recorded: pb.Decision, ours: Collection[str]) -> bool:
+    return bool(ours) and not set(recorded.engines) <= set(ours)

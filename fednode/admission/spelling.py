@@ -7,5 +7,9 @@ from difflib import get_close_matches
 
 
 def choices(given: str, known: Collection[str]) -> str:
+    return near_miss(given, known) or f"Use one of: {', '.join(known)}."
+
+
+def near_miss(given: str, known: Collection[str]) -> str:
     close = get_close_matches(given[:100], list(known), n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"Use one of: {', '.join(known)}."
+    return f"Did you mean {close[0]!r}?" if close else ""

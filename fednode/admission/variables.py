@@ -5,9 +5,11 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any
 
-from fednode.admission.case import STATE, VALUE_FIELD, Case, Unavailable
+from fednode.admission.case import STATE, VALUE_FIELD, Case
 from fednode.admission.engine import Reads
+from fednode.admission.lacks import Needs, Unavailable
 from fednode.admission.views import ENVELOPE_KEYS, NODE_KEYS, PARENT_KEYS, View
+from fednode.graph import kinds
 from fednode.graph.body import field_named
 from fednode.graph.envelope import envelope_of, labels_reaching
 from fednode.graph.header import Header
@@ -40,17 +42,29 @@ class Variables:
 
     @cached_property
     def parents(self) -> list[View[Header]]:
+        if self._case.claim is not None:
+            raise Unavailable("a parent that a rule reads is absent", Needs.PARENT_READ)
         return [View(PARENT_KEYS, parent) for parent in self._case.parents]
 
     @cached_property
     def envelope(self) -> View[pb.Envelope]:
-        return View(ENVELOPE_KEYS, envelope_of(self._case.core, b"", self._case.parents))
+        case = self._case
+        if case.claim is None:
+            return View(ENVELOPE_KEYS, envelope_of(case.core, b"", case.parents))
+        if case.claim.core.kind == kinds.REFUSAL:
+            raise Unavailable("a parent is absent", Needs.PARENT)
+        return View(ENVELOPE_KEYS, case.claim.envelope)
 
     @cached_property
     def labels(self) -> list[str]:
         """Taken before the step clears any, so that a step cannot clear its own way."""
-        own = qualify(self._case.core.partition, "")
-        reaching = labels_reaching(self._case.core, self._case.parents)
+        core, claim = self._case.core, self._case.claim
+        own = qualify(core.partition, "")
+        reaching = labels_reaching(core, self._case.parents)
+        if claim is not None:
+            reaching.update(claim.envelope.labels)
+            if not reaching.issuperset(own + label for label in claim.core.clears):
+                raise Unavailable("a parent whose labels it clears is absent", Needs.PARENT_READ)
         return sorted(label.removeprefix(own) for label in reaching if label.startswith(own))
 
     def _fields(self, names: frozenset[str] | None) -> dict[str, Any]:

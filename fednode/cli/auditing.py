@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fednode.cli import expectations
+from fednode.cli import expectations, leaving
 from fednode.cli.options import (
     HERE,
     Directory,
@@ -39,6 +39,8 @@ def verify(
     since: Since = None,
     max_age: expectations.MaxAge = None,
     timestamp_root: TimestampRoot = None,
+    allow: expectations.Allow = None,
+    strict: expectations.Strict = False,
     _directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
@@ -57,6 +59,8 @@ def verify(
             since=since,
             not_before=not_before,
             timestamp_root=timestamp_root,
+            allow=allow,
+            strict=strict,
         )
     conclude(report, as_json)
 
@@ -73,10 +77,13 @@ def narrow(
         typer.Option(metavar="TARGET", help="Keep only this ref's ancestry, or lineage. Repeats."),
     ] = None,
     withhold: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Close this field. Repeats.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Close this field, and any that holds its value. Repeats."
+        ),
     ] = None,
     withhold_all: Annotated[
-        bool, typer.Option("--withhold-all", help="Close every field, policies' sources too.")
+        bool, typer.Option("--withhold-all", help="Close every field, and the text of every rule.")
     ] = False,
     _directory: Directory = HERE,
     as_json: Json = False,
@@ -116,4 +123,8 @@ def _describe(edited: Edited, out: Path, as_json: bool) -> None:
         f"wrote {out}: kept {count(edited.nodes, 'node')}{dropped}",
         *(f"  census proof: {lineage}" for lineage in edited.lineages),
         *(f"  withheld: {name}" for name in edited.withheld),
+        *leaving.copies(edited.copies),
+        *leaving.other_runs(edited.other_runs),
     )
+    for line in leaving.in_headers(edited.in_headers):
+        warn(line)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 from dataclasses import asdict
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fednode.cli import scopes
+from fednode.cli import expectations, leaving, scopes
 from fednode.cli.options import (
     HERE,
     Directory,
@@ -29,7 +30,7 @@ from fednode.errors import InvalidInput
 
 if TYPE_CHECKING:
     from fednode.graph.node import Node
-    from fednode.sdk.disclosing import Disclosed
+    from fednode.sdk.summary import Disclosed
 
 app = group()
 
@@ -74,13 +75,14 @@ def disclose(
         _show_preview(disclosed, nodes, as_json)
     else:
         wrote = f"Wrote {out}, with {count(disclosed.nodes, 'node')}."
-        answer(as_json, {"file": str(out), **asdict(disclosed)}, wrote, *_summary(disclosed))
-    for name in sorted(
-        {*(reveal or ()), *(withhold or ())} - {*disclosed.opened, *disclosed.withheld}
-    ):
+        answer(as_json, {"file": str(out), **asdict(disclosed)}, wrote, *leaving.summary(disclosed))
+    named = {*disclosed.opened, *disclosed.withheld}
+    if any(policy.whole for policy in disclosed.policies):
+        named.add("source")
+    for name in sorted(set(reveal or ()) - named):
         warn(f"No disclosed node has a field {name!r}. Check the spelling before you send it.")
-    if not disclosed.witnessed:
-        warn("Its anchor has no quorum, so it verifies as insufficient. Disclose again later.")
+    for line in leaving.warnings(disclosed):
+        warn(line)
 
 
 @app.command(
@@ -100,6 +102,8 @@ def fetch(
     before: scopes.Before = None,
     since: Since = None,
     timestamp_root: TimestampRoot = None,
+    allow: expectations.Allow = None,
+    strict: expectations.Strict = False,
     _directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
@@ -115,19 +119,13 @@ def fetch(
             show=scopes.shown(runs, governance),
             since=since,
             timestamp_root=timestamp_root,
+            allow=allow,
+            strict=strict,
             **scopes.filters(kinds, zones, after, before),
         )
     for gap in fetched.gaps:
         warn(f"The bundle ends short of {gap.partition}: {gap.reason}")
     conclude(fetched.report, as_json, gaps=[asdict(gap) for gap in fetched.gaps])
-
-
-def _summary(disclosed: Disclosed) -> list[str]:
-    return [
-        f"  opened: {', '.join(disclosed.opened) or 'nothing'}",
-        f"  withheld: {', '.join(disclosed.withheld) or 'nothing'}",
-        *([f"  it lists {count(len(disclosed.runs), 'run')}"] if disclosed.runs else []),
-    ]
 
 
 def _show_preview(disclosed: Disclosed, nodes: list[Node], as_json: bool) -> None:
@@ -143,7 +141,7 @@ def _show_preview(disclosed: Disclosed, nodes: list[Node], as_json: bool) -> Non
     for line in [
         *(f"lists {run}" for run in disclosed.runs),
         f"{count(len(nodes), 'node')} would leave.",
-        *_summary(disclosed),
+        *leaving.summary(disclosed),
     ]:
         say(line)
 
@@ -155,5 +153,7 @@ def _leaving(node: Node) -> dict[str, Any]:
     row = node.to_json()
     for field in node.encoded_fields:
         if not field.commitment and field.name not in row["fields"]:
-            row["fields"][field.name] = decode_value(field)
+            value = decode_value(field)
+            is_bytes = isinstance(value, bytes)
+            row["fields"][field.name] = base64.b64encode(value).decode() if is_bytes else value
     return row

@@ -30,6 +30,13 @@ MaxAge = Annotated[
         metavar="SPAN", help="Require it to be true as of at most this long ago, as in 1h."
     ),
 ]
+Allow = Annotated[
+    Names,
+    typer.Option("--allow", metavar="CODE", help="Accept one kind of missing evidence. Repeats."),
+]
+Strict = Annotated[
+    bool, typer.Option("--strict", help="Make anything that is not checked insufficient.")
+]
 
 
 def ago(span: str) -> datetime:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fednode.cli import scopes
+from fednode.cli import leaving, scopes
 from fednode.cli.options import HERE, Directory, Json, Out, TokenFile, group, reach
 from fednode.cli.output import answer, count
 from fednode.errors import InvalidInput
@@ -37,6 +37,9 @@ def create(
     expires: Annotated[
         str | None, typer.Option(metavar="T", help="A time, or a span such as 7d. Default: 30d.")
     ] = None,
+    yes: Annotated[
+        bool, typer.Option("--yes", help="Let --withhold name a field that is yet to come.")
+    ] = False,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
@@ -46,21 +49,26 @@ def create(
         raise InvalidInput("give --lineage, --ref or both, and neither empty")
     scope = scopes.scope(scopes.filters(kinds, zones, after, before), reveal, reveal_all, withhold)
     with reach(directory, token) as peer:
-        made = peer.create_grant(lineage, ref=ref, out=out, expires=expires, **scope)
+        made = peer.create_grant(lineage, ref=ref, out=out, expires=expires, yes=yes, **scope)
     opens = (
         "every field, whatever its name," if reveal_all else ", ".join(reveal or ()) or "no field"
     )
-    but = f" except one named exactly {' or '.join(map(repr, withhold))}" if withhold else ""
+    named = " or ".join(map(repr, withhold or ()))
+    but = f" except {named} and any that holds its value," if withhold else ""
     limits = {"of kind": kinds, "in zone": zones, "from": [after], "before": [before]}
     only = [
         f"{how} {' or '.join(filter(None, to))}" for how, to in limits.items() if to and any(to)
     ]
     answer(
         as_json,
-        {"file": str(out), "ref": made},
+        {"file": str(out), "ref": made, "copies": made.copies},
         f"Wrote {out}, recorded as {made}.",
         f"It opens {opens}{but} {f'behind {ref}' if ref else f'under {lineage}'}.",
         *([f"It shows only nodes {', '.join(only)}, so it proves no run whole."] if only else []),
+        *leaving.copies(made.copies),
+        "So that its decisions can be re-run, it also shows who set each policy and when, which",
+        "steps each rule is for, the rules, plans and predicates that judged its steps, and the",
+        "headers of the nodes that they rest on, which may name other runs.",
     )
 
 

@@ -14,12 +14,14 @@ from fednode.report.wording import in_utc
 if TYPE_CHECKING:
     from fednode.errors import FednodeError
     from fednode.graph.node import Node
-    from fednode.proof.report import Report
+    from fednode.proof.report import Finding, Report
 
 
 EXIT_INVALID = 1
 EXIT_FAILED = 2
 EXIT_INSUFFICIENT = 3
+
+_MOST_NODES_NAMED = 3
 
 
 def say(line: str = "", *, file: TextIO | None = None) -> None:
@@ -61,11 +63,8 @@ def node_line(node: Node) -> str:
 
 
 def report_lines(report: Report) -> list[str]:
-    shown = f": {count(len(report.nodes), 'node')}" if report.nodes else ""
-    as_of = f", as of {in_utc(report.as_of)}" if report.as_of else ""
-    if report.convicted:
-        shown = f": the fork proof holds, and convicts {report.convicted}"
-    lines = [f"{report.verdict}{shown}{as_of}"]
+    lines = [_first_line(report)]
+    lines += (line for one in report.findings for line in _finding_lines("finding", one))
     for head in report.anchors:
         signers = ", ".join(sorted(head.cosigned)) or "nobody"
         lines.append(f"  anchor: {head.origin} at size {head.size:,}, cosigned by {signers}")
@@ -74,15 +73,36 @@ def report_lines(report: Report) -> list[str]:
         lines.append(f"  timestamp: {stamp.origin} at size {stamp.size:,} existed by {time}")
     lines += _run_lines(report)
     lines += _governance_lines(report)
-    if report.rechecked:
-        lines.append(f"  re-ran {count(report.rechecked, 'decision')}, with the same result")
-    for title, findings in (("finding", report.findings), ("not checked", report.not_checked)):
-        for finding in findings:
-            where = (
-                f" ({finding.ref})" if finding.ref and finding.ref not in finding.message else ""
+    if report.unread_timestamp:
+        lines.append("  timestamp: there is one, which --timestamp-root would check")
+    for partition, policies in report.policies.items():
+        if len(policies) > 1:
+            lines.append(
+                f"  policies: {len(policies):,} judged the steps of {partition}. "
+                "Compare them with `fednode policy log --bundle`"
             )
-            lines.append(f"  {title} [{finding.code}]: {finding.message}{where}")
+    if report.allowed:
+        lines.append(f"  allowed by you: {', '.join(report.allowed)}")
+    lines += (line for one in report.not_checked for line in _finding_lines("not checked", one))
     return lines
+
+
+def _first_line(report: Report) -> str:
+    if report.convicted:
+        return f"{report.verdict}: the fork proof holds, and convicts {report.convicted}"
+    as_of = f", as of {in_utc(report.as_of)}" if report and report.as_of else ""
+    if not report.nodes:
+        return f"{report.verdict}{as_of}"
+    rerun = f"{report.rechecked:,} of {count(report.decisions, 'decision')} re-run"
+    return f"{report.verdict}: {count(len(report.nodes), 'node')}, {rerun}{as_of}"
+
+
+def _finding_lines(title: str, finding: Finding) -> Iterator[str]:
+    yield f"  {title} [{finding.code}]: {finding.message}"
+    refs = finding.refs or [finding.ref] * bool(finding.ref)
+    yield from (f"    {ref}" for ref in refs[:_MOST_NODES_NAMED])
+    if (rest := len(refs) - _MOST_NODES_NAMED) > 0:
+        yield f"    and {count(rest, 'more node')}, which --json lists"
 
 
 def _run_lines(report: Report) -> Iterator[str]:

@@ -37,6 +37,8 @@ def report(
     since: Since = None,
     max_age: expectations.MaxAge = None,
     timestamp_root: TimestampRoot = None,
+    allow: expectations.Allow = None,
+    strict: expectations.Strict = False,
     _directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
@@ -63,6 +65,8 @@ def report(
         options += ("--max-age", max_age)
     if timestamp_root is not None:
         options += ("--timestamp-root", timestamp_root.name)
+    options += (word for code in allow or () for word in ("--allow", code))
+    options += ["--strict"] * strict
     with progress("Verifying and drawing"):
         found = verify(
             file,
@@ -74,6 +78,8 @@ def report(
             since=since,
             not_before=None if max_age is None else expectations.ago(max_age),
             timestamp_root=timestamp_root,
+            allow=allow,
+            strict=strict,
         )
         write_page(found, out, file, trust, required, options)
     if not as_json:
@@ -96,7 +102,8 @@ def write_page(
     words += (word for pair in required for word in pair)
     # A pipe cannot be read again.
     digests = {path.name: _sha256(path) for path in (bundle, trust) if path.is_file()}
-    write_file(out, render(found, command=shlex.join(words), expect=required, digests=digests))
+    page = render(found, command=shlex.join(words), expect=required, digests=digests)
+    write_file(out, page, private=True)
 
 
 def _sha256(path: Path) -> str:

@@ -7,13 +7,13 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from fednode.cli.output import count
+from fednode.cli.output import count, report_lines
 from fednode.cli.reporting import write_page
 from fednode.daemon.directory import CONFIG
 from fednode.daemon.local import LocalFederation
 from fednode.errors import BadFile, FednodeError
 from fednode.files import read_bytes, write_file
-from fednode.graph.kinds import REFUSAL, STEPS, TOOL
+from fednode.graph.kinds import REFUSAL, TOOL
 from fednode.graph.node import Node, Refused
 from fednode.proof.report import INVALID, VERIFIED, Report
 from fednode.proof.verifier import verify
@@ -51,15 +51,15 @@ def tell(out: Path, narrate: Narrate) -> dict[str, str]:
             with connect(peers[BANK]) as bank, connect(peers[VENDOR]) as vendor:
                 wire = _pay(bank, vendor, account, Path(scratch), narrate)
                 grants = _anchor_and_grant(bank, vendor, Path(scratch), narrate)
-            fetched = fetch(wire, grants=grants, trust=manifest, out=bundle)
+            fetched = fetch(RUN, grants=grants, trust=manifest, out=bundle)
             owners = sorted({node.partition for node in fetched.report.nodes})
-            narrate(f"6. An auditor fetches the last wire's ancestry from {' and '.join(owners)}.")
+            narrate(f"6. An auditor fetches the whole run from {' and '.join(owners)}.")
         narrate("7. The peers stop. The auditor verifies the file offline.")
         report = _audit(bundle, manifest, wire, account, Path(scratch), narrate)
     page = out / "report.html"
-    write_page(report, page, bundle, manifest, [("--expect", wire)])
+    write_page(report, page, bundle, manifest, [("--expect", RUN)], ["--strict"])
     narrate(f"9. The auditor's page is written. Open {page}")
-    narrate(f"Check it yourself: fednode verify {bundle} --trust {manifest}")
+    narrate(f"Check it yourself: fednode verify {bundle} --trust {manifest} --strict")
     return {"manifest": str(manifest), "bundle": str(bundle), "page": str(page), "wire": wire}
 
 
@@ -120,19 +120,14 @@ def _anchor_and_grant(bank: Peer, vendor: Peer, folder: Path, narrate: Narrate) 
 def _audit(
     bundle: Path, manifest: Path, wire: str, account: str, scratch: Path, narrate: Narrate
 ) -> Report:
-    report = verify(bundle, trust=manifest, expect=wire)
+    report = verify(bundle, trust=manifest, expect=[RUN, wire], strict=True)
     _require(report.verdict == VERIFIED, f"the bundle is {report.verdict}")
     data = read_bytes(bundle)
     _require(account.encode() not in data, "the bundle holds the account number")
     shown = next(node for node in report.nodes if node.ref == wire)
-    decided = [node for node in report.nodes if node.kind in STEPS | {REFUSAL}]
-    _require(report.rechecked == len(decided), "a decision could not be re-run")
-    refusal = next(node for node in decided if node.kind == REFUSAL)
-    narrate(f"     {report.verdict}: {count(len(report.nodes), 'node')} in {len(data):,} bytes")
-    narrate(
-        f"     all {len(decided)} decisions re-run, with the refusal by "
-        f"{refusal.record['failures'][0]['rule']}"
-    )
+    _require(report.rechecked == report.decisions, "a decision could not be re-run")
+    for line in report_lines(report):
+        narrate(f"     {line}")
     narrate(f"     the wire shows {shown.fields}, and withholds {shown.withheld}")
     forged = scratch / "forged.fedproof"
     write_file(forged, data.replace(b'"clear"', b'"risky"', 1))

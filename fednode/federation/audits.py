@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from fednode.errors import NotAnchored, NotFound, WitnessesAbsent
 from fednode.federation.member import Member
-from fednode.graph.refs import Ref
 from fednode.partition import disclosure
 from fednode.partition.selection import RUNS, Ask, Selection, select
+from fednode.partition.shipment import Shipment
 from fednode.partition.terms import Terms
 from fednode.store.timestamps import SINK
 from fednode.trust.heads import VerifiedHead
@@ -23,8 +23,7 @@ _TIMESTAMP_SECONDS = 3.0
 class Disclosure(NamedTuple):
     records: Iterator[bundle.Record]
     witnessed: bool
-    nodes: int
-    elsewhere: Sequence[Ref]
+    shipment: Shipment
     # Some of what was asked for is newer than the anchor.
     behind: bool = False
 
@@ -44,7 +43,9 @@ def disclose(member: Member, ask: Ask, terms: Terms) -> Disclosure:
     # A run must be whole as of the anchor, and may have grown while it was being made.
     if anchor.size > size + 1:
         selection = _select(member, ask, terms, anchor.size, strict=False)
-    return _disclosure(member, selection, terms, anchor, ask)
+    given = _disclosure(member, selection, terms, anchor, ask, is_grant=False)
+    given.shipment.withholding.check_names()
+    return given
 
 
 def prepare(member: Member) -> None:
@@ -75,7 +76,8 @@ def fetch(member: Member, ask: Ask, terms: Terms, patience: float) -> Disclosure
         selection = _select(member, ask, terms, anchor.size, strict=False)
     if anchor is None or not selection:
         raise NotAnchored(f"no anchor of {member.partition.prefix} covers what was asked for yet")
-    return _disclosure(member, selection, terms, anchor, ask)._replace(behind=anchor.size < needed)
+    given = _disclosure(member, selection, terms, anchor, ask, is_grant=True)
+    return given._replace(behind=anchor.size < needed)
 
 
 def _size_needed(selection: Selection, ask: Ask, largest: int) -> int:
@@ -115,12 +117,19 @@ def _select(member: Member, ask: Ask, terms: Terms, size: int, *, strict: bool) 
 
 
 def _disclosure(
-    member: Member, selection: Selection, terms: Terms, anchor: VerifiedHead, ask: Ask
+    member: Member,
+    selection: Selection,
+    terms: Terms,
+    anchor: VerifiedHead,
+    ask: Ask,
+    *,
+    is_grant: bool,
 ) -> Disclosure:
-    if min(selection.shown | selection.cited, default=0) < 0:
+    store, federation = member.partition.store, member.partition.federation
+    with store.reading() as tables:
+        shipment = Shipment(tables, selection, terms, anchor.size, is_grant=is_grant)
+    if min(shipment.positions, default=0) < 0:
         member.back_foreign_parents()
     _await_timestamp(member, anchor)
-    store, federation = member.partition.store, member.partition.federation
-    records = disclosure.records(store, selection, terms, anchor, federation, ask.since)
-    nodes = len(selection.shown | selection.cited)
-    return Disclosure(records, anchor.has_quorum, nodes, selection.histories.elsewhere)
+    records = disclosure.records(store, shipment, anchor, federation, ask.since)
+    return Disclosure(records, anchor.has_quorum, shipment)

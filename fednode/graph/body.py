@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from fednode.errors import BadProof, Malformed
 from fednode.graph import hashing
 from fednode.graph.hashing import Algorithm, algorithm_of, sized, u32
+from fednode.graph.refs import Ref
 from fednode.graph.values import MAX_FIELDS, REPR
 from fednode.v1 import node_pb2 as pb
 
@@ -76,6 +77,13 @@ def withholding(body: pb.Body, algorithm: Algorithm, reveals: Callable[[str], bo
             for field in body.fields
         ],
     )
+
+
+def only(body: pb.Body, ref: Ref, opens: Callable[[str], bool]) -> pb.Body:
+    """The body of the node `ref`, with every other field closed."""
+    if all(opens(field.name) for field in body.fields[:]):
+        return body
+    return withholding(body, algorithm_of(ref.id), opens)
 
 
 def holds_values(body: pb.Body, fields: Sequence[pb.Field]) -> bool:

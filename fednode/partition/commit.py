@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fednode.admission.annotations import answers, reply_among
-from fednode.admission.case import Case, Unavailable, builtin
+from fednode.admission.case import Case, builtin
 from fednode.admission.decide import Ruling, decide, refusal_core
 from fednode.admission.engine import ABSENT
+from fednode.admission.lacks import Unavailable
 from fednode.errors import Erased, InvalidInput, KeyConflict, UnresolvedParent
 from fednode.graph import kinds
 from fednode.graph.body import body_commitment, holds_values, salt_fields

@@ -1,23 +1,17 @@
-"""Turning a selection into the records of a bundle."""
+"""Turning a shipment into the records of a bundle."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 from fednode.errors import Untrusted
-from fednode.graph import kinds
-from fednode.graph.body import withholding
-from fednode.graph.hashing import algorithm_of
 from fednode.graph.header import Header
-from fednode.partition.caller import AGENT, Caller
-from fednode.partition.query import may_read
-from fednode.partition.selection import Selection
-from fednode.partition.terms import Terms
+from fednode.partition.shipment import Shipment
 from fednode.proof import census
 from fednode.proof.continuity import final_heads
 from fednode.store.foreign import LaterAnchor
+from fednode.store.nodes import Entry
 from fednode.store.store import Store
 from fednode.tlog.merkle import consistency_proof, range_root
 from fednode.tlog.multiproof import multi_from_inclusions, multi_proof
@@ -29,16 +23,15 @@ from fednode.v1 import node_pb2 as pb
 
 def records(
     store: Store,
-    selection: Selection,
-    terms: Terms,
+    shipment: Shipment,
     anchor: VerifiedHead,
     federation: Federation,
     since: Sequence[int],
 ) -> Iterator[bundle.Record]:
     for note in federation.notes_after(1):
         yield bundle.Record(manifest=note)
-    yield from _foreign_sections(store, selection, terms, federation)
-    yield from _own_section(store, selection, terms, anchor)
+    yield from _foreign_sections(store, shipment, federation)
+    yield from _own_section(store, shipment, anchor)
     ends = final_heads(federation, anchor.partition, anchor.generation)
     for size in sorted({*since, *(end.size for end in ends)}):
         if 0 < size < anchor.size:
@@ -66,36 +59,34 @@ def _timestamp(store: Store, anchor: VerifiedHead) -> bundle.Timestamp | None:
     return bundle.Timestamp(token=token, size=stamped.size, root=stamped.root, hashes=hashes)
 
 
-def _own_section(
-    store: Store, selection: Selection, terms: Terms, anchor: VerifiedHead
-) -> Iterator[bundle.Record]:
-    positions = sorted(position for position in selection.shown | selection.cited if position >= 0)
+def _own_section(store: Store, shipment: Shipment, anchor: VerifiedHead) -> Iterator[bundle.Record]:
+    positions = sorted(position for position in shipment.positions if position >= 0)
     with store.reading() as tables:
         last = tables.nodes.at(anchor.size - 1).header
     yield bundle.Record(head=bundle.Head(note=anchor.vouched_note.to_bytes(), census=last.raw))
-    for page in store.pages(positions, partial(_opens, terms)):
-        for (position, header), body in page:
-            yield _entry(position, header, body, terms)
+    for page in store.pages(positions, shipment.may_need):
+        for entry, body in page:
+            yield _entry(entry.position, entry.header, shipment.body(entry, body))
     with store.reading() as tables:
         hashes = multi_proof({*positions, anchor.size - 1}, anchor.size, tables.tree.reader())
         proofs = [
             census.prove(tables.census.record, last.core.census.root, tables.partition, lineage)
-            for lineage in selection.lineages
+            for lineage in shipment.lineages
         ]
     yield bundle.Record(inclusion=bundle.Inclusion(hashes=hashes))
     for proof in proofs:
         yield bundle.Record(census=proof)
-    for _, history in sorted(selection.histories.records.items()):
+    for _, history in sorted(shipment.selection.histories.records.items()):
         yield bundle.Record(history=history)
 
 
 def _foreign_sections(
-    store: Store, selection: Selection, terms: Terms, federation: Federation
+    store: Store, shipment: Shipment, federation: Federation
 ) -> Iterator[bundle.Record]:
     """One for each head under which foreign parents were taken."""
     by_head: dict[tuple[str, int], list[tuple[int, int]]] = defaultdict(list)
     with store.reading() as tables:
-        for position in selection.shown | selection.cited:
+        for position in shipment.positions:
             if position < 0:
                 evidence = tables.foreign.evidence(position)
                 by_head[evidence.origin, evidence.size].append((evidence.index, position))
@@ -105,17 +96,23 @@ def _foreign_sections(
             later = tables.foreign.later_anchor(origin, size)
         # One head that no longer counts would make the whole bundle untrusted.
         if federation.recorded_heads(origin) and not _still_counts(head, later, federation):
+            with store.reading() as tables:
+                for _, position in members:
+                    ref = tables.foreign.evidence(position).header.ref
+                    shipment.lack(
+                        f"The parent {ref} is left out: the manifest no longer vouches for the "
+                        "head that proved it."
+                    )
             continue
         paths: dict[int, list[bytes]] = {}
         for index, position in sorted(members):
             with store.reading() as tables:
                 evidence = tables.foreign.evidence(position)
-                addressed = may_read(tables, evidence.header, Caller(AGENT, lineage=terms.lineage))
             if not paths:
                 yield bundle.Record(head=bundle.Head(note=evidence.head))
             paths[index] = evidence.inclusion
-            opened = evidence.body if addressed and position in selection.shown else None
-            yield _entry(index, evidence.header, opened, terms)
+            body = shipment.body(Entry(position, evidence.header), evidence.body)
+            yield _entry(index, evidence.header, body)
         yield bundle.Record(inclusion=bundle.Inclusion(hashes=multi_from_inclusions(paths, size)))
         if later is not None:
             yield bundle.Record(
@@ -135,22 +132,11 @@ def _still_counts(head: bytes, later: LaterAnchor | None, federation: Federation
     return True
 
 
-def _opens(terms: Terms, header: Header, name: str) -> bool:
-    """A policy and a binding are what decisions are checked against."""
-    kind = header.core.kind
-    if kind == kinds.BINDING:
-        return name not in terms.withhold
-    return kind == kinds.POLICY or terms.reveals(name)
-
-
-def _entry(index: int, header: Header, body: pb.Body | None, terms: Terms) -> bundle.Record:
+def _entry(index: int, header: Header, body: pb.Body | None) -> bundle.Record:
     record = bundle.Record()
     entry = record.entry
     entry.index, entry.header = index, header.raw
     if body is not None:
-        opens = partial(_opens, terms, header)
-        if not all(opens(field.name) for field in body.fields[:]):
-            body = withholding(body, algorithm_of(header.core.body), opens)
         entry.body.CopyFrom(body)
         entry.body.DiscardUnknownFields()
     return record

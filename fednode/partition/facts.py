@@ -9,12 +9,12 @@ from fednode.admission.case import (
     REVOCATION,
     STATE,
     Folds,
-    Unavailable,
 )
 from fednode.admission.engine import ABSENT, Reads, Verdict
+from fednode.admission.lacks import Unavailable
 from fednode.admission.languages import Compile
 from fednode.admission.policy import EMPTY_POLICY, Policy, Rule
-from fednode.admission.policy_fields import policy_in
+from fednode.admission.policy_fields import PolicyFields
 from fednode.errors import BadPolicy
 from fednode.graph import kinds
 from fednode.graph.header import Header
@@ -42,7 +42,8 @@ class Policies:
         id = entry.header.ref.id
         try:
             if self._compiled[0] != id:
-                self._compiled = (id, policy_in(transaction.nodes.body(entry), self.compile))
+                fields = PolicyFields(transaction.nodes.body(entry))
+                self._compiled = (id, fields.compiled(self.compile))
         except BadPolicy as error:
             # It compiled when it was set, so its engine has gone since.
             return id, Policy(rules=(Rule("builtin:policy", None, _Absent(str(error)), _LOST),))

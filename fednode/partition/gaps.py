@@ -8,12 +8,13 @@ from typing import Any
 from fednode.errors import AcrossGap
 from fednode.graph import kinds
 from fednode.partition.events import Events
+from fednode.proof.completeness import at_and_above
+from fednode.proof.continuity import generation_name
 from fednode.store.nodes import Entry
 from fednode.store.tables import Transaction
-from fednode.trust.history import prefixes_of
 from fednode.v1 import node_pb2 as pb
 
-_GAP = "gap"
+GAP = "gap"
 _GENERATION = "generation"
 _RELEASED = "released"
 
@@ -23,10 +24,10 @@ def begin_generation(
 ) -> None:
     """Records the start of a later generation, once."""
     if generation > int(transaction.meta.get(_GENERATION) or 1):
-        core = pb.Core(kind=kinds.RECOVERY, name=f"generation {generation}")
-        entry = events.append(transaction, core, {_GAP: gap})
+        core = pb.Core(kind=kinds.RECOVERY, name=generation_name(generation))
+        entry = events.append(transaction, core, {GAP: gap})
         transaction.meta.set(_GENERATION, str(generation))
-        leave_marks(transaction, entry, {_GAP: gap})
+        leave_marks(transaction, entry, {GAP: gap})
 
 
 def release(transaction: Transaction, events: Events, lineage: str, actor: str) -> Entry:
@@ -38,19 +39,19 @@ def release(transaction: Transaction, events: Events, lineage: str, actor: str) 
 
 
 def leave_marks(transaction: Transaction, recovery: Entry, values: Mapping[str, Any]) -> None:
-    if values.get(_GAP):
-        transaction.mark(_GAP, "", recovery)
+    if values.get(GAP):
+        transaction.mark(GAP, "", recovery)
     if "lineage" in values:
         transaction.mark(_RELEASED, values["lineage"], recovery)
 
 
 def check_not_across_gap(transaction: Transaction, lineage: str) -> None:
-    gap = transaction.marked(_GAP)
+    gap = transaction.marked(GAP)
     if gap is None:
         return
     # A run is numbered by the position of its first node.
     start = transaction.nodes.lineage_number(lineage)
-    releases = (transaction.marked(_RELEASED, prefix) for prefix in prefixes_of(lineage))
+    releases = (transaction.marked(_RELEASED, prefix) for prefix in at_and_above(lineage))
     released = any(entry is not None and entry.position > gap.position for entry in releases)
     if start is not None and start < gap.position and not released:
         raise AcrossGap(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from fednode.admission.case import REVOCATION
 from fednode.admission.languages import Compile, compile_predicate
 from fednode.admission.policy import parse_policy
-from fednode.admission.policy_fields import policy_values
+from fednode.admission.policy_fields import PolicyFields, policy_values
 from fednode.errors import BadManifest, FednodeError, LimitExceeded, NotFound
 from fednode.graph import kinds
 from fednode.graph.body import holds_values
@@ -20,6 +20,7 @@ from fednode.partition.commit import Committer, Receipt
 from fednode.partition.draft import Draft, Drafter
 from fednode.partition.events import Events
 from fednode.partition.facts import Policies
+from fednode.partition.gaps import GAP
 from fednode.partition.handover import hand_over
 from fednode.partition.marks import CURRENT_POLICY
 from fednode.store.foreign import Evidence
@@ -135,15 +136,17 @@ class Partition:
             return self.store.write(commit_all)
 
     def set_policy(self, source: str, modules: Mapping[str, bytes], actor: str) -> Entry:
-        """Setting the policy that is already in force changes nothing."""
+        """Setting the policy that is already in force changes nothing, but after a recovery."""
         parse_policy(source, modules, self._check)
         values = policy_values(source, modules)
         fields = encode_fields(values)
+        PolicyFields(pb.Body(fields=fields)).compiled(self._check)
 
         def make_current(transaction: Transaction) -> Entry:
-            entry = transaction.marked(CURRENT_POLICY)
+            entry, gap = transaction.marked(CURRENT_POLICY), transaction.marked(GAP)
             if (
                 entry is not None
+                and (gap is None or gap.position < entry.position)
                 and holds_values(transaction.nodes.body(entry), fields)
                 and not transaction.marked(REVOCATION, entry.header.ref.id.hex())
             ):

@@ -18,9 +18,9 @@ from fednode.admission.case import (
     STATE,
     Case,
     Folds,
-    Unavailable,
 )
 from fednode.admission.decide import decide
+from fednode.admission.lacks import Unavailable
 from fednode.admission.policy import EMPTY_POLICY, Policy
 from fednode.errors import NotFound
 from fednode.graph import kinds

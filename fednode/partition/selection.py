@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from fednode.errors import InvalidInput, LimitExceeded, NotFound
 from fednode.graph import kinds
-from fednode.graph.names import check_lineage, delegated_lineage, is_under
-from fednode.graph.refs import Ref, is_meant_as_ref
+from fednode.graph.names import delegated_lineage, is_under
+from fednode.graph.refs import Ref
 from fednode.partition.histories import Opened, open_histories
 from fednode.partition.marks import ERASED
 from fednode.partition.terms import Only, Terms
 from fednode.partition.walks import ancestry, held
+from fednode.proof.expectations import parse_target
 from fednode.store.nodes import Entry, Filter, chunks
 from fednode.store.tables import Tables
 from fednode.v1 import api_pb2 as api
@@ -24,8 +25,6 @@ MAX_ANCHORS_TO_EXTEND = 100
 NODES, RUNS, GOVERNANCE = "", "runs", "governance"
 # The same events without the targets, for a history that another partition's node continues.
 HISTORY = "history"
-
-_RULES = (kinds.POLICY, kinds.REVOCATION)
 
 Target = Ref | str
 
@@ -56,10 +55,13 @@ class Ask:
 
 @dataclass
 class Selection:
+    show: str
+    # Whether the terms cover a node, and whether it also meets the filters that were asked for.
+    is_granted: Callable[[Entry], bool]
+    is_wanted: Callable[[Entry], bool]
+    follows_ancestors: bool = False
     # Positions, negative for stored foreign parents.
     shown: set[int] = field(default_factory=set)
-    # Nodes that a shown decision rests on.
-    cited: set[int] = field(default_factory=set)
     # Each of these gets a proof of all the runs that it has.
     lineages: list[str] = field(default_factory=list)
     histories: Opened = field(default_factory=Opened)
@@ -79,10 +81,7 @@ def parse_targets(targets: Sequence[str]) -> list[Target]:
         raise InvalidInput("no ref or lineage was named")
     if len(targets) > MAX_TARGETS:
         raise LimitExceeded(f"one request names at most {MAX_TARGETS:,} refs and lineages")
-    return [
-        Ref.parse(target) if is_meant_as_ref(target) else check_lineage(target.removesuffix("/"))
-        for target in dict.fromkeys(targets)
-    ]
+    return list(dict.fromkeys(map(parse_target, targets)))
 
 
 def select(tables: Tables, ask: Ask, terms: Terms, size: int, *, strict: bool) -> Selection:
@@ -103,8 +102,9 @@ class _Selector:
         self._ask = ask
         self._terms = terms
         self._size = size
-        self._selection = Selection()
+        self._selection = Selection(ask.show, self._granted, self._wanted)
         self._starts: list[Entry] = []
+        self._cited: set[bytes] = set()
         self._is_filtered = bool(ask.only or terms.only)
         self._reach: set[int] | None = None
         if terms.ref:
@@ -131,6 +131,7 @@ class _Selector:
                 selection.shown.update(start.position for start in self._starts)
         else:
             selection.shown |= self._kept(ancestry(tables, self._starts, self._terms.holds))
+            selection.follows_ancestors = bool(self._starts)
             self._add_what_they_bring()
         self._add_erasures()
         selection.lineages = list(dict.fromkeys(selection.lineages))
@@ -189,41 +190,25 @@ class _Selector:
     def _add_what_they_bring(self) -> None:
         tables, selection = self._tables, self._selection
         foreign: set[Ref] = set()
-        cited: set[Ref] = set()
-        cited_ids: set[bytes] = set()
         steps = []
         for position, header in self._entries(sorted(p for p in selection.shown if p >= 0)):
             if header.core.kind in kinds.STEPS:
                 steps.append(position)
             if len(header.envelope.partitions) > 1 and not self._is_filtered:
                 foreign.update(ref for ref in header.parents if ref.partition != tables.partition)
-            decision = header.judged.decision
-            cited_ids.add(decision.policy)
-            for cite in decision.cites[:]:
-                cited_ids.add(cite.id)
-            if (under := header.under) is not None:
-                cited.add(under)
-        cited.update(Ref(tables.partition, id) for id in cited_ids if id)
+            self._cited.update(cite.id for cite in header.judged.decision.cites[:])
         for chunk in chunks(steps):
             outcomes = tables.nodes.outcomes(chunk, self._size).values()
             selection.shown.update(one.position for one in outcomes if self._wanted(one))
         selection.shown.update(held(tables, ref).position for ref in foreign)
-        for entry in (held(tables, ref) for ref in cited):
-            if entry.position not in selection.shown and self._may_cite(entry):
-                selection.cited.add(entry.position)
-
-    def _may_cite(self, entry: Entry) -> bool:
-        """Even a header names a run and an actor, so only the rules leave from past the terms."""
-        if entry.position < 0:
-            return not self._is_filtered
-        return entry.header.core.kind in _RULES or self._wanted(entry)
 
     def _add_erasures(self) -> None:
         """They are what proves that a field is erased, and not merely withheld."""
         selection, nodes = self._selection, self._tables.nodes
         if nodes.marked(ERASED) is None:
             return
-        found = nodes.children(sorted(selection.shown | selection.cited), self._size, kinds.ERASURE)
+        cited = {one.position for one in map(nodes.by_id, self._cited) if one and self._wanted(one)}
+        found = nodes.children(sorted(selection.shown | cited), self._size, kinds.ERASURE)
         # Each counts as the kind of its subject, and lies within reach if that does.
         selection.shown.update(
             position

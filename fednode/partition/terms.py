@@ -60,16 +60,24 @@ class Terms:
     # If given, only this node and its ancestors.
     ref: str = ""
     only: Only = Only()
+    # Where the header of a node that a decision rests on may come from: all that whoever gave the
+    # terms may read. A grant that names none lets out only what it covers.
+    reach: str = ""
 
     @classmethod
     def of(
-        cls, lineage: str, choice: api.FieldChoice, ref: str = "", only: Only | None = None
+        cls,
+        lineage: str,
+        choice: api.FieldChoice,
+        reach: str,
+        ref: str = "",
+        only: Only | None = None,
     ) -> Terms:
         reveal, withhold = (
             frozenset(name_set("a field's name", names))
             for names in (choice.reveal, choice.withhold)
         )
-        return cls(lineage, choice.reveal_all, reveal, withhold, ref, only or Only())
+        return cls(lineage, choice.reveal_all, reveal, withhold, ref, only or Only(), reach)
 
     def holds(self, header: Header) -> bool:
         return is_under(header.core.lineage, self.lineage)
@@ -79,6 +87,5 @@ class Terms:
         return is_under(lineage, self.lineage) and not self.ref and not self.only
 
     def reveals(self, name: str) -> bool:
-        """A step's own predicate is opened like a policy, unless it is withheld by name."""
-        asked = self.reveal_all or name in self.reveal or name == PREDICATE_FIELD
-        return asked and name not in self.withhold
+        """A step's own predicate is opened like a policy, since it is a rule."""
+        return self.reveal_all or name in self.reveal or name == PREDICATE_FIELD

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 
 from fednode.graph import kinds
 from fednode.graph.header import Header
+from fednode.graph.shape import MAX_COUNT
 from fednode.proof.census import RunSummary
+from fednode.proof.continuity import generation_name
 from fednode.proof.evidence import Evidence, Log, Section
 from fednode.proof.findings import Findings
 from fednode.tlog.merkle import leaf_hash, root_of
@@ -24,48 +27,51 @@ class Completeness:
         self.whole: dict[str, list[Header]] = {}
         # Why each other run that is listed, or that is newer than its census, is not whole.
         self.lacking: dict[str, str] = {}
-        # Partitions whose census cannot speak for an earlier generation.
-        self.across_gap: set[str] = set()
+        # For each log that lost entries of an earlier one, the index at which it carried on.
+        self.resumed_at = _resumptions(evidence)
         self._evidence = evidence
         self._findings = findings
         self._newest: dict[tuple[str, str], Section] = {}
+        # For each census proof, the entries that it counts, and the runs that lack one of them.
+        self._counted: dict[tuple[Log, str], list[tuple[int, list[str]]]] = defaultdict(list)
         runs = {log: _runs_of(log, findings) for log in evidence.logs.values()}
         names = {log: sorted(by_lineage) for log, by_lineage in runs.items()}
         for section in sorted(evidence.sections, key=_age):
             log = section.log
             for top, listing in section.listings.items():
-                for lineage in sorted({*listing, *under(names[log], top)}):
-                    self._judge(section, lineage, listing, runs[log].get(lineage, ()))
+                short = [
+                    lineage
+                    for lineage in sorted({*listing, *under(names[log], top)})
+                    if not self._judge(section, lineage, listing, runs[log].get(lineage, ()))
+                ]
+                if section.witnessed:
+                    self._counted[log, top].append((section.heads[0].size - 1, short))
                 if self._speaks(section):
                     self._newest[log.partition, top] = section
-            if section.gap and section.census is not None:
-                self.across_gap.add(log.partition)
-        self._lacking_names = sorted(self.lacking)
+        self._runs = runs
+
+    def began_before_gap(self, log: Log, lineage: str) -> bool:
+        """As far as the shown nodes of that run tell."""
+        return log in self.resumed_at and self._runs[log][lineage][0][0] < self.resumed_at[log]
 
     def census_of(self, partition: str, lineage: str) -> Section | None:
         """The newest witnessed anchor that lists everything at or under the lineage."""
-        found = []
-        while lineage:
-            if section := self._newest.get((partition, lineage)):
-                found.append(section)
-            lineage = lineage.rpartition("/")[0]
-        return max(found, key=_age, default=None)
+        found = (self._newest.get((partition, top)) for top in at_and_above(lineage))
+        return max(filter(None, found), key=_age, default=None)
 
     def shown_below(self, log: Log, lineage: str) -> int:
-        """The index below which no node at or under the lineage is left out."""
-        section = self.census_of(log.partition, lineage)
-        if section is None or section.log is not log or under(self._lacking_names, lineage):
-            return 0
-        return section.heads[0].size - 1
+        """The index below which no node of this log, at or under the lineage, is left out."""
+        proofs = (one for top in at_and_above(lineage) for one in self._counted.get((log, top), ()))
+        return max((size for size, short in proofs if not under(short, lineage)), default=0)
 
     def _speaks(self, section: Section) -> bool:
         """An ended log's census knows nothing of what its successor has added or lost."""
-        superseded = self._evidence.is_superseded(section.log)
-        return section.witnessed and not section.gap and not superseded
+        return section.witnessed and not self._evidence.is_superseded(section.log)
 
     def _judge(
         self, section: Section, lineage: str, listing: Mapping[str, RunSummary], run: _Run
-    ) -> None:
+    ) -> bool:
+        """Returns whether every node that the census counts is shown."""
         count, root = listing.get(lineage, (0, b""))
         split = bisect_left(run, section.heads[0].size - 1, key=lambda placed: placed[0])
         before = [header for _, header in run[:split]]
@@ -80,13 +86,13 @@ class Completeness:
         elif 0 < count == len(before) and root_of([leaf_hash(h.ref.id) for h in before]) != root:
             message = f"{census} commits to other nodes of {lineage} than the log holds"
             self._findings.invalid("false-census", before[0].ref, message)
+        shown = [header for header in before if header.ref in self._evidence.nodes]
         if not self._speaks(section):
-            return
+            return len(shown) >= count
         self.whole.pop(lineage, None)
         self.lacking.pop(lineage, None)
         if count:
             self.listed[lineage] = RunSummary(count, root)
-        shown = [header for header in before if header.ref in self._evidence.nodes]
         if len(shown) < count:
             gap = next((n for n, h in enumerate(shown) if h.core.seq != n), len(shown))
             self.lacking[lineage] = (
@@ -97,6 +103,13 @@ class Completeness:
             self.lacking[lineage] = f"{lineage} has nodes that are newer than its census proof"
         elif count:
             self.whole[lineage] = shown
+        return len(shown) >= count
+
+
+def at_and_above(lineage: str) -> Iterator[str]:
+    while lineage:
+        yield lineage
+        lineage = lineage.rpartition("/")[0]
 
 
 def under(names: Sequence[str], top: str) -> list[str]:
@@ -105,6 +118,25 @@ def under(names: Sequence[str], top: str) -> list[str]:
     # "0" is the character after "/".
     below = names[bisect_left(names, top + "/") : bisect_left(names, top + "0")]
     return [top, *below] if at < len(names) and names[at] == top else list(below)
+
+
+def _resumptions(evidence: Evidence) -> dict[Log, int]:
+    """A log that does not show where it carried on is taken to have done so after all it shows."""
+    lost: dict[Log, int] = {}
+    for section in evidence.sections:
+        if section.census is not None:
+            lost[section.log] = min(section.gap, lost.get(section.log, section.gap))
+    resumed = {}
+    for log, generation in lost.items():
+        later = {generation_name(number) for number in range(generation + 1, log.generation + 1)}
+        starts = (
+            index
+            for index, header in log.entries.items()
+            if header.core.kind == kinds.RECOVERY and header.core.name in later
+        )
+        if generation:
+            resumed[log] = min(starts, default=MAX_COUNT)
+    return resumed
 
 
 def _age(section: Section) -> tuple[int, int]:

@@ -13,17 +13,25 @@ from fednode.trust.heads import VerifiedHead
 from fednode.trust.manifest import log_origin
 
 
+def generation_name(generation: int) -> str:
+    """The name of the `recovery` node with which a generation carries on."""
+    return f"generation {generation}"
+
+
 def final_heads(federation: Federation, partition: str, generation: int) -> list[Checkpoint]:
     """Where the manifest says that each earlier generation of the log ended."""
     earlier = (log_origin(partition, number) for number in range(1, generation))
     return [heads[-1] for heads in map(federation.recorded_heads, earlier) if heads]
 
 
-def has_gap(section: Section, federation: Federation) -> bool:
-    """An earlier generation held entries that this one is not shown to hold."""
+def has_gap(section: Section, federation: Federation) -> int:
+    """The last earlier generation that held entries which this one is not shown to hold, or 0."""
     head = section.heads[0]
-    ends = final_heads(federation, head.partition, head.generation)
-    return any(end.size and section.root_at(end.size) != end.root for end in ends)
+    for number in range(head.generation - 1, 0, -1):
+        for end in federation.recorded_heads(log_origin(head.partition, number))[-1:]:
+            if end.size and section.root_at(end.size) != end.root:
+                return number
+    return 0
 
 
 def check_since(kept: VerifiedHead, evidence: Evidence, findings: Findings) -> None:
@@ -31,7 +39,7 @@ def check_since(kept: VerifiedHead, evidence: Evidence, findings: Findings) -> N
     what = f"the anchor of {kept.origin} at size {kept.size:,}"
     log = evidence.logs.get(kept.origin)
     if log is not None and log.roots.get(kept.size, kept.root) != kept.root:
-        findings.invalid("fork", None, f"the bundle's history differs from {what}")
+        findings.invalid("fork", None, f"the bundle's history differs from {what}", kept.partition)
         return
     sections = [one for one in evidence.sections if one.log.partition == kept.partition]
     anchored = [one for one in sections if one.census is not None]
@@ -39,8 +47,9 @@ def check_since(kept: VerifiedHead, evidence: Evidence, findings: Findings) -> N
     if not anchored:
         shortfalls.append(("not-extended", f"the bundle has no anchor to follow {what}"))
     for code, message in shortfalls:
-        findings.insufficient(code, None, message)
-    if not shortfalls:
+        note = findings.gap if code == "generation-gap" else findings.insufficient
+        note(code, None, message, kept.partition)
+    if all(code == "generation-gap" for code, _ in shortfalls):
         heads = {kept.checkpoint, *(one.heads[0].checkpoint for one in anchored)}
         _check_tied(sections, heads, evidence, findings, what)
 
@@ -53,8 +62,7 @@ def _shortfall(section: Section, kept: VerifiedHead, what: str) -> tuple[str, st
         return None
     if root is not None or head.size < kept.size:
         return "generation-gap", f"{head.origin} does not hold all that was under {what}"
-    message = f"the bundle does not prove that it extends {what}; disclose with --since"
-    return "not-extended", message
+    return "not-extended", f"nothing shows that it extends {what}"
 
 
 def _check_tied(
@@ -79,13 +87,16 @@ def _check_tied(
         if parent.partition != ref.partition
     }
     for ref in dict.fromkeys(ref for one in sections for ref in one.shown if ref not in tied):
-        note = findings.unchecked if ref in taken else findings.insufficient
-        note("not-extended", ref, f"nothing shows that the node is on the history of {what}")
+        if ref in taken:
+            findings.gap("not-extended", ref, what)
+        else:
+            message = f"nothing shows that the node is on the history of {what}"
+            findings.insufficient("not-extended", ref, message)
 
 
 def check_age(as_of: datetime | None, not_before: datetime, findings: Findings) -> None:
     if as_of is None:
         findings.insufficient("too-old", None, "no witness says when this was still the newest")
     elif as_of < not_before:
-        message = f"it is true as of {as_of:%Y-%m-%d %H:%M:%S} UTC, which is too long ago"
+        message = f"it dates from {as_of:%Y-%m-%d %H:%M:%S} UTC"
         findings.insufficient("too-old", None, message)

@@ -6,11 +6,15 @@ A shown node can prove a citation stale. Only a whole run can prove it current.
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import dataclass, field
 from functools import cache, partial
 
 from fednode.admission.approvals import is_retry
 from fednode.admission.case import BINDING, REVOCATION, SPENT, STATE, VALUE_FIELD
+from fednode.admission.lacks import Lack, Needs
+from fednode.admission.policy_fields import PolicyFields
 from fednode.admission.replay import DIFFERS, SAME, PolicyCache, Replay, lacked_input, replay
+from fednode.errors import BadPolicy, Malformed
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.names import own_lineage
@@ -18,74 +22,98 @@ from fednode.graph.refs import Ref
 from fednode.proof.completeness import Completeness
 from fednode.proof.evidence import Evidence, Log, Shown
 from fednode.proof.findings import Findings
+from fednode.proof.standing import Standing
 from fednode.v1 import node_pb2 as pb
 
 _Cites = dict[tuple[str, str], bytes]
 
-_DECIDED = kinds.STEPS | {kinds.REFUSAL}
+_GAP_FOR = {
+    Needs.VALUE: "decision",
+    Needs.PARENT: "decision",
+    Needs.PARENT_READ: "citation",
+    Needs.APPROVAL: "citation",
+    Needs.RUN: "decision",
+    Needs.CITATION: "citation",
+    Needs.POLICY_TEXT: "rule-text",
+    Needs.OWN_TEXT: "rule-text",
+    Needs.ENGINE: "engine",
+    Needs.NOTHING: "gate-lacked-input",
+}
 
 
-def check_decisions(evidence: Evidence, runs: Completeness, findings: Findings) -> set[Ref]:
-    """Returns those that came out the same."""
-    same: set[Ref] = set()
+@dataclass
+class Decisions:
+    count: int = 0
+    same: set[Ref] = field(default_factory=set)
+    # For each partition, the ids of the policies that they cite.
+    policies: dict[str, dict[bytes, None]] = field(default_factory=dict)
+
+
+def check_decisions(
+    evidence: Evidence, runs: Completeness, standing: Standing, findings: Findings
+) -> Decisions:
+    decisions = Decisions()
     policies: PolicyCache = {}
     for log in evidence.logs.values():
-        past = _Past(log, evidence, runs, findings)
+        past = _Past(log, evidence, runs, standing, findings)
         refs = (log.entries[index].ref for index in sorted(log.entries))
         nodes = [evidence.nodes[ref] for ref in refs if ref in evidence.nodes]
         replays = [
-            replay(node.header, evidence, policies) if _was_decided(node.header.core) else None
+            replay(node.header, evidence, policies) if _was_decided(node.header) else None
             for node in nodes
         ]
         for node, again in zip(nodes, replays, strict=True):
             header = node.header
-            if again is not None:
+            past.check(node, again)
+            if header.core.kind == kinds.POLICY:
+                _check_source(node, findings)
+            if again is not None and node.log is log:
+                decisions.count += 1
                 if again.result == SAME:
-                    same.add(header.ref)
-                else:
-                    _report(_naming_erasure(again, node, evidence), header.ref, findings)
-                past.check(node, log.index_of[header.ref.id], again)
-            elif header.core.observed:
-                message = "a node was imported after the fact, and no gate admitted it"
-                findings.unchecked("observed", header.ref, message)
-                past.check_observed(header)
-            past.add(header)
-    return same
+                    decisions.same.add(header.ref)
+                cited = decisions.policies.setdefault(log.partition, {})
+                if header.ref not in standing.background:
+                    cited[header.judged.decision.policy] = None
+    return decisions
 
 
-def _was_decided(core: pb.Core) -> bool:
-    return core.kind in _DECIDED and not core.observed
+def _was_decided(header: Header) -> bool:
+    return header.judged.HasField("decision")
 
 
-def _naming_erasure(again: Replay, node: Shown, evidence: Evidence) -> Replay:
+def _check_source(policy: Shown, findings: Findings) -> None:
+    ref = policy.header.ref
+    try:
+        if PolicyFields(policy.body()).disagrees_with_source():
+            findings.invalid("policy-source", ref, "a policy's text is not what its rules say")
+    except Malformed as error:
+        findings.invalid("policy-source", ref, str(error))
+    except BadPolicy as error:
+        findings.gap("engine", ref, f"its policy's text cannot be read here: {error}")
+
+
+def _naming_erasure(why: str, node: Shown, evidence: Evidence) -> str:
     """Admission knows only that an input is not open. A shown erasure says why."""
     erased = [f"the field {name!r}" for name in node.erased]
     for cite in node.header.judged.decision.cites:
         cited = evidence.nodes.get(node.header.local(cite.id))
         if cite.role == STATE and cited is not None and VALUE_FIELD in cited.erased:
             erased.append(f"the value of the governed field {cite.name!r}")
-    for what in erased:
-        if again.why == f"{what} is not open":
-            return again._replace(why=f"{what} was erased")
-    return again
-
-
-def _report(again: Replay, ref: Ref, findings: Findings) -> None:
-    if again.result != DIFFERS:
-        findings.unchecked("decision", ref, f"a decision was not made again: {again.why}")
-    elif again.other_engine:
-        message = f"a decision made by another engine version differs under this one: {again.why}"
-        findings.insufficient("engine-version", ref, message)
-    else:
-        findings.invalid("decision", ref, f"a decision is false: {again.why}")
+    return next((f"{what} was erased" for what in erased if why == f"{what} is not open"), why)
 
 
 class _Past:
     """What the shown nodes say of one log, up to the node being checked."""
 
     def __init__(
-        self, log: Log, evidence: Evidence, runs: Completeness, findings: Findings
+        self,
+        log: Log,
+        evidence: Evidence,
+        runs: Completeness,
+        standing: Standing,
+        findings: Findings,
     ) -> None:
+        self._standing = standing
         self._log = log
         self._evidence = evidence
         self._runs = runs
@@ -101,7 +129,30 @@ class _Past:
         self._spent: set[Ref] = set()
         self._delegations: Counter[Ref] = Counter()
 
-    def add(self, header: Header) -> None:
+    def check(self, node: Shown, again: Replay | None) -> None:
+        """`again` is given for a node that was decided."""
+        header = node.header
+        index = self._log.index_of[header.ref.id]
+        self._check_parents_exist(node, index)
+        if again is not None:
+            self._check_decision(node, index, again)
+            self._report(node, again)
+        elif header.core.observed:
+            self._check_observed(node)
+        if self._log in self._runs.resumed_at and header.core.kind not in kinds.OWN_EVENTS:
+            self._check_recovery(node)
+        self._add(header)
+
+    def _gap(self, node: Shown, code: str, detail: str = "") -> None:
+        """Of a copy, nothing more is said than that it is one."""
+        ref = node.header.ref
+        if ref in self._standing.copies:
+            code = "second-hand" if ref in self._standing.complete else "other-partition"
+            self._findings.gap(code, ref)
+        elif node.log is self._log:
+            self._findings.gap(code, ref, detail)
+
+    def _add(self, header: Header) -> None:
         core = header.core
         match core.kind:
             case kinds.POLICY:
@@ -115,27 +166,77 @@ class _Past:
             case kinds.CLOSE | kinds.REPLY:
                 self._closed.add(core.lineage)
 
-    def check_observed(self, header: Header) -> None:
-        core = header.core
+    def _report(self, node: Shown, again: Replay) -> None:
+        ref = node.header.ref
+        if again.result != DIFFERS:
+            for lack in again.lacks:
+                why = _naming_erasure(lack.why, node, self._evidence)
+                self._gap(node, self._gap_for(lack, node.header), why)
+        elif again.other_engine:
+            self._findings.gap("engine-version", ref, again.why)
+        else:
+            self._findings.invalid("decision", ref, f"in its decision, {again.why}")
+
+    def _gap_for(self, lack: Lack, header: Header) -> str:
+        if lack.needs is Needs.PARENT_READ and header.core.lineage not in self._runs.whole:
+            return "decision"
+        is_background = header.ref in self._standing.background
+        if is_background and lack.needs in (Needs.CITATION, Needs.OWN_TEXT):
+            return "decision"
+        return _GAP_FOR[lack.needs]
+
+    def _check_parents_exist(self, node: Shown, index: int) -> None:
+        ref, partition = node.header.ref, self._log.partition
+        for parent in node.parents:
+            if parent.partition != partition or parent in self._evidence.nodes:
+                continue
+            lineage = node.header.core.lineage
+            # A subject lies in the node's own run.
+            is_subject = node.header.core.kind in kinds.ABOUT_FIRST_PARENT
+            within = lineage if is_subject and parent == node.parents[0] else partition
+            if index < self._shown_below(within):
+                self._findings.invalid("no-such-node", ref, f"its parent {parent} does not exist")
+            elif lineage in self._runs.whole:
+                self._gap(node, "missing-parent")
+
+    def _check_citations_exist(self, header: Header, cites: _Cites, index: int) -> None:
+        lineages = {STATE: self._log.partition, REVOCATION: self._policy_lineage}
+        for (role, _), id in cites.items():
+            within = lineages.get(role, header.core.lineage)
+            if id not in self._log.index_of and index < self._shown_below(within):
+                message = f"it cites a node as {role!r:.40}, and {within} has no such node"
+                self._findings.invalid("no-such-node", header.ref, message)
+
+    def _check_recovery(self, node: Shown) -> None:
+        if node.header.ref in self._standing.background:
+            return
+        if self._runs.began_before_gap(self._log, node.header.core.lineage):
+            self._gap(node, "generation-gap", "a run that began before then may have done more")
+        else:
+            self._gap(node, "recovered")
+
+    def _check_observed(self, node: Shown) -> None:
+        core, ref = node.header.core, node.header.ref
+        self._findings.gap("observed", ref)
         if core.kind != kinds.OUTCOME and (
             core.lineage in self._closed or core.lineage in self._bound
         ):
-            self._findings.invalid(
-                "observed", header.ref, "a closed or bound run has an observed node"
-            )
+            self._findings.invalid("observed", ref, "a closed or bound run has an observed node")
 
-    def check(self, node: Shown, index: int, again: Replay) -> None:
+    def _check_decision(self, node: Shown, index: int, again: Replay) -> None:
         header = node.header
         core, ref = header.judged, header.ref
         kind, lineage, is_refusal = core.kind, core.lineage, header.core.kind == kinds.REFUSAL
         cites = {(cite.role, cite.name): cite.id for cite in core.decision.cites[:]}
-        self._check_policy(header, core.decision.policy, cites, index)
+        self._check_policy(node, core.decision.policy, cites, index)
         if cites or again.unset_state or again.read_all_state or kind == kinds.MUTATION:
+            self._check_citations_exist(header, cites, index)
             read = dict.fromkeys(self._state if again.read_all_state else again.unset_state, b"")
             if kind == kinds.MUTATION and not is_refusal:
                 read[core.mutation.field] = core.mutation.prior
             read.update((name, id) for (role, name), id in cites.items() if role == STATE)
-            self._check_state(read, ref, index)
+            if read or again.read_all_state:
+                self._check_state(node, read, index)
         if is_refusal:
             return
         if lineage in self._bound and (BINDING, "") not in cites:
@@ -146,42 +247,38 @@ class _Past:
             self._check_holder(core, ref)
             self._check_approvals(node, cites)
         if kind == kinds.DELEGATION:
-            self._check_siblings(node)
+            self._check_siblings(node, index)
         if lineage not in self._runs.whole:
-            self._findings.unchecked(
-                "run-currency",
-                ref,
-                "the step's run is not shown whole, so it may have been closed, held by another "
-                "actor or past its fan-out",
-            )
+            self._gap(node, "run-currency")
 
-    def _check_policy(self, header: Header, cited: bytes, cites: _Cites, index: int) -> None:
-        ref = header.ref
+    def _check_policy(self, node: Shown, cited: bytes, cites: _Cites, index: int) -> None:
+        ref = node.header.ref
         complete = index < self._shown_below(self._policy_lineage)
+        resumed = self._runs.resumed_at.get(self._log, 0)
         if self._is_stale(cited, self._policy, complete):
             self._findings.invalid("stale-policy", ref, "a decision ignores the policy in force")
         elif (
             cited in self._revoked
             and (REVOCATION, "") not in cites
-            and not lacked_input(header.core)
+            and not lacked_input(node.header.core)
         ):
-            self._findings.invalid(
-                "stale-policy", ref, "a decision ignores its policy's revocation"
-            )
+            message = "a decision ignores its policy's revocation"
+            self._findings.invalid("stale-policy", ref, message)
         elif not complete:
-            message = f"{self._policy_lineage} is not shown whole, so another policy may have held"
-            self._findings.unchecked("policy-currency", ref, message)
+            what = "cites one" if cited else "says that there was none"
+            self._gap(node, "policy-currency", f"the step {what}, and the list of them is not here")
+        elif resumed and self._log.index_of.get(cited, 0) < resumed < index:
+            self._gap(node, "policy-before-recovery")
 
-    def _check_state(self, read: dict[str, bytes], ref: Ref, index: int) -> None:
+    def _check_state(self, node: Shown, read: dict[str, bytes], index: int) -> None:
         # Any run may hold a mutation.
         complete = index < self._shown_below(self._log.partition)
         for name, cited in read.items():
             if self._is_stale(cited, self._state.get(name, b""), complete):
                 message = f"a decision ignores the current value of {name!r}"
-                self._findings.invalid("stale-state", ref, message)
-        if read and not complete:
-            message = f"{self._log.partition} is not shown whole, so the state read may be stale"
-            self._findings.unchecked("state-currency", ref, message)
+                self._findings.invalid("stale-state", node.header.ref, message)
+        if not complete or self._log in self._runs.resumed_at:
+            self._gap(node, "state-currency")
 
     def _is_stale(self, cited: bytes, newest_shown: bytes, complete: bool) -> bool:
         """A citation that is not shown may be newer still, unless nothing is left out."""
@@ -200,8 +297,7 @@ class _Past:
             if approval is None or approval.core.kind != kinds.APPROVAL:
                 continue
             if core.lineage not in self._runs.whole:
-                message = "the step's run is not shown whole, so its approval may have been spent"
-                self._findings.unchecked("approval-currency", ref, message)
+                self._gap(node, "approval-currency")
             refusal = self._evidence.header(approval.parents[0])
             if refusal is None or not is_retry(core, approval, refusal):
                 continue
@@ -209,11 +305,14 @@ class _Past:
                 self._findings.invalid("approval-spent", ref, f"{parent} admitted two retries")
             self._spent.add(parent)
 
-    def _check_siblings(self, node: Shown) -> None:
-        ref = node.header.ref
+    def _check_siblings(self, node: Shown, index: int) -> None:
+        ref, lineage = node.header.ref, node.header.core.lineage
         steps = set()
         for parent in node.parents:
             known = self._evidence.header(parent) if parent.partition == ref.partition else None
+            elsewhere = known is not None and known.core.lineage != lineage
+            if elsewhere and index >= self._shown_below(ref.partition):
+                self._gap(node, "fan-out")
             folds = known is not None and known.core.kind == kinds.OUTCOME
             steps.add(self._evidence.nodes[parent].parents[0] if folds else parent)
         # The true count may be higher, since a step can also delegate in runs that are not shown.

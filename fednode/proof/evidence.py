@@ -27,8 +27,12 @@ class Shown:
     parents: list[Ref]
     index: int
     spool: Spool
-    openings: list[Span] = field(default_factory=list)
+    # Of its commitment, which a refusal shares with its retry.
+    openings: list[Span]
+    # Where its owner showed it, if the node is in several generations.
+    log: Log
     witnessed: bool = False
+    anchored: bool = False
     outcome: Header | None = None
     # Its body came under an anchor, so from its owner and not as another partition's copy.
     first_hand: bool = False
@@ -84,8 +88,8 @@ class Section:
     listings: dict[str, dict[str, RunSummary]] = field(default_factory=dict)
     # The roots that its tree is proven to have had at earlier sizes.
     prefixes: dict[int, bytes] = field(default_factory=dict)
-    # An earlier generation held entries that this one is not shown to hold.
-    gap: bool = False
+    # The last earlier generation that held entries which this one is not shown to hold, or 0.
+    gap: int = 0
     # Unchecked RFC 3161 responses, each with a checkpoint that is or extends the section's head.
     tokens: list[tuple[Checkpoint, bytes]] = field(default_factory=list)
     shown: list[Ref] = field(default_factory=list)
@@ -111,6 +115,7 @@ class Evidence:
         self._logs_of: dict[str, list[Log]] = {}
         self.spool = Spool()
         self.folds: Folds = {}
+        self._openings: dict[bytes, list[Span]] = {}
         self._by_seq: dict[tuple[str, str, int], Header] = {}
 
     def log_of(self, head: VerifiedHead) -> Log:
@@ -126,7 +131,12 @@ class Evidence:
     def show(self, header: Header, index: int, opening: Span | None, section: Section) -> None:
         node = self.nodes.get(header.ref)
         if node is None:
-            node = self.nodes[header.ref] = Shown(header, header.parents, index, self.spool)
+            openings = self._openings.setdefault(header.core.body, [])
+            node = Shown(header, header.parents, index, self.spool, openings, section.log)
+            self.nodes[header.ref] = node
+        place = section.census is not None, section.log.generation
+        if place > (node.anchored, node.log.generation):
+            node.anchored, node.log = place[0], section.log
         if opening is not None:
             node.openings.append(opening)
             node.first_hand |= section.census is not None

@@ -1,19 +1,22 @@
-"""What the auditor asked for, and which of the shown nodes answer no such question."""
+"""What the auditor asked for, and whether the bundle holds it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from datetime import datetime
+from typing import TypedDict, Unpack
 
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
 from fednode.graph.header import Header
-from fednode.graph.names import check_lineage, delegated_lineage
+from fednode.graph.names import delegated_lineage, typed_lineage
 from fednode.graph.refs import Ref, is_meant_as_ref
-from fednode.graph.times import SECOND
+from fednode.graph.times import SECOND, parse_time, to_datetime
 from fednode.proof.completeness import Completeness, under
-from fednode.proof.evidence import Evidence
+from fednode.proof.evidence import Evidence, Section
 from fednode.proof.findings import Findings
+from fednode.proof.gaps import Demand
 from fednode.trust.federation import Federation
 from fednode.trust.history import prefixes_of
 
@@ -23,21 +26,53 @@ _WITH_RESULT = (kinds.PROMPT, kinds.TOOL, kinds.DELEGATION)
 Given = str | Sequence[str] | None
 
 
+class Asked(TypedDict, total=False):
+    """What an auditor requires of a bundle."""
+
+    # Refs with their ancestry, and lineages with every node.
+    expect: Given
+    # The whole list of the runs under these lineages, and proof that these have none.
+    expect_runs: Given
+    expect_absent: Given
+    # Every governance event behind these refs.
+    expect_governance: Given
+    # Bounds the report's `as_of`.
+    not_before: datetime | None
+    # The codes of missing evidence to accept. With `strict`, nothing else may go unchecked.
+    allow: str | Iterable[str] | None
+    strict: bool
+
+
 @dataclass(frozen=True)
 class Expected:
     whole: list[Target]
     runs: list[str]
     absent: list[str]
     governance: list[Ref]
+    not_before: datetime | None
+    demand: Demand
 
     @classmethod
-    def of(cls, whole: Given, runs: Given, absent: Given, governance: Given) -> Expected:
-        refs = [Ref.parse(text) for text in _texts(governance)]
-        return cls(parse_targets(whole), _lineages(runs), _lineages(absent), refs)
+    def of(cls, **asked: Unpack[Asked]) -> Expected:
+        if unknown := asked.keys() - Asked.__annotations__:
+            raise TypeError(f"there is no option {min(unknown)!r}")
+        oldest = asked.get("not_before")
+        return cls(
+            parse_targets(asked.get("expect")),
+            _lineages(asked.get("expect_runs")),
+            _lineages(asked.get("expect_absent")),
+            [Ref.parse(text) for text in _texts(asked.get("expect_governance"))],
+            None if oldest is None else to_datetime(parse_time(oldest)),
+            Demand.of(asked.get("allow"), asked.get("strict", False)),
+        )
 
 
 def parse_targets(given: Given) -> list[Target]:
-    return [Ref.parse(one) if is_meant_as_ref(one) else check_lineage(one) for one in _texts(given)]
+    return [parse_target(one) for one in _texts(given)]
+
+
+def parse_target(text: str) -> Target:
+    return Ref.parse(text.strip()) if is_meant_as_ref(text) else typed_lineage(text)
 
 
 def _texts(given: Given) -> Sequence[str]:
@@ -47,22 +82,26 @@ def _texts(given: Given) -> Sequence[str]:
 def _lineages(given: Given) -> list[str]:
     if any(map(is_meant_as_ref, _texts(given))):
         raise InvalidInput("a list of runs, or an absence, is expected of a lineage, not of a ref")
-    return [check_lineage(text) for text in _texts(given)]
+    return [typed_lineage(text) for text in _texts(given)]
 
 
-def check_ancestry(target: Ref, evidence: Evidence, findings: Findings) -> set[Ref]:
+def check_ancestry(
+    target: Ref, evidence: Evidence, runs: Completeness, findings: Findings
+) -> set[Ref]:
     """Returns the target and its ancestors."""
+    if target not in evidence.nodes:
+        findings.insufficient("missing-node", target)
+        return set()
     seen, pending = {target}, [target]
     while pending:
         ref = pending.pop()
         node = evidence.nodes.get(ref)
         if node is None:
-            what = "the expected node" if ref == target else f"an ancestor of {target}"
-            findings.insufficient("missing-node", ref, f"{what} is not in the bundle")
+            findings.gap("missing-node", ref, str(target))
             continue
-        if node.header.core.kind in _WITH_RESULT and node.outcome is None:
-            message = "a step's outcome is not shown, and only a whole run proves that it has none"
-            findings.unchecked("outcome", ref, message)
+        core = node.header.core
+        if core.kind in _WITH_RESULT and node.outcome is None and core.lineage not in runs.whole:
+            findings.gap("outcome", ref)
         pending += (parent for parent in node.parents if parent not in seen)
         seen.update(node.parents)
     return seen
@@ -81,7 +120,9 @@ class Population:
         self._unlisted = sorted(runs.lacking.keys() - runs.listed.keys())
 
     def is_listed(self, target: str) -> bool:
-        return not (any(self._unproven(target)) or under(self._unlisted, target))
+        censuses = self._censuses(target).values()
+        sound = (one is not None and one.log not in self._runs.resumed_at for one in censuses)
+        return bool(censuses) and all(sound) and not under(self._unlisted, target)
 
     def is_absent(self, target: str) -> bool:
         return self.is_listed(target) and not under(self._listed, target)
@@ -89,49 +130,54 @@ class Population:
     def require_list(self, target: str) -> None:
         self._require_censuses(target)
         for lineage in under(self._unlisted, target):
-            message = f"{lineage} is newer than the census, which therefore does not list it"
-            self._findings.insufficient("incomplete-list", None, message)
+            self._findings.insufficient("incomplete-list", None, lineage, self._owner(lineage))
 
     def require_absent(self, target: str) -> None:
         self._require_censuses(target)
         if found := under(self._listed, target) + under(self._unlisted, target):
-            message = f"{target} is not absent: the run {found[0]} exists"
-            self._findings.insufficient("not-absent", None, message)
+            detail = f"{target} holds the run {found[0]}"
+            self._findings.insufficient("not-absent", None, detail, self._owner(found[0]))
 
     def require_whole(self, target: str) -> set[Ref]:
         """Returns the nodes of the runs that are whole."""
-        proven = self._require_censuses(target)
         lacking, whole = under(self._lacking, target), under(self._whole, target)
-        for lineage in lacking:
-            self._findings.insufficient("incomplete-run", None, self._runs.lacking[lineage])
+        # What a gap means for one run is said of its nodes.
+        proven = self._require_censuses(target, one_run=whole == [target])
+        self._note_lacking(lacking)
         if proven and not (whole or lacking):
-            message = f"the census proves that {target} has no run"
-            self._findings.insufficient("no-such-run", None, message)
+            self._findings.insufficient("no-such-run", None, target, self._owner(target))
         self._follow_delegations(whole)
         return {header.ref for lineage in whole for header in self._runs.whole[lineage]}
 
-    def _require_censuses(self, target: str) -> bool:
-        unproven = list(self._unproven(target))
-        for code, message in unproven:
-            self._findings.insufficient(code, None, message)
-        return not unproven
+    def _note_lacking(self, lineages: Sequence[str]) -> None:
+        for lineage in lineages:
+            why = self._runs.lacking[lineage]
+            self._findings.insufficient("incomplete-run", None, why, self._owner(lineage))
 
-    def _unproven(self, target: str) -> Iterator[tuple[str, str]]:
+    def _owner(self, lineage: str) -> str:
+        holders = (one for one in prefixes_of(lineage) if self._federation.may_hold(one, lineage))
+        return max(holders, key=len, default="")
+
+    def _require_censuses(self, target: str, *, one_run: bool = False) -> bool:
+        censuses = self._censuses(target)
+        if not censuses:
+            detail = f"{target}, which no partition in your manifest owns"
+            self._findings.insufficient("no-census", None, detail)
+        for (partition, lineage), section in censuses.items():
+            if section is None:
+                self._findings.insufficient("no-census", None, lineage, partition)
+            elif section.log in self._runs.resumed_at and not one_run:
+                detail = f"this file does not prove which runs there were under {lineage}"
+                self._findings.gap("generation-gap", None, detail, partition)
+        return bool(censuses) and all(censuses.values())
+
+    def _censuses(self, target: str) -> dict[tuple[str, str], Section | None]:
+        """By each partition that has to answer, and the lineage that it has to answer for."""
         federation = self._federation
         asked = {partition: partition for partition in federation.partitions_under(target)}
         # A partition that has been removed still answers for what it held.
         asked.update((p, target) for p in prefixes_of(target) if federation.may_hold(p, target))
-        if not asked:
-            yield "no-census", f"no partition in the manifest owns {target}"
-        for partition, lineage in sorted(asked.items()):
-            if self._runs.census_of(partition, lineage) is not None:
-                continue
-            if partition in self._runs.across_gap:
-                message = f"{partition} was recovered, and its new log does not hold all of the old"
-                yield "generation-gap", message
-            else:
-                message = f"the bundle has no witnessed census proof of {lineage} from {partition}"
-                yield "no-census", message
+        return {pair: self._runs.census_of(*pair) for pair in sorted(asked.items())}
 
     def _follow_delegations(self, start: Sequence[str]) -> None:
         runs, seen, pending = self._runs, set(start), list(start)
@@ -145,15 +191,14 @@ class Population:
                 seen.add(work)
                 whole, lacking = under(self._whole, work), under(self._lacking, work)
                 pending += (lineage for lineage in whole if lineage not in start)
-                for lineage in lacking:
-                    self._findings.insufficient("incomplete-run", None, runs.lacking[lineage])
+                self._note_lacking(lacking)
                 if work in whole or lacking:
                     continue
                 if self.is_absent(work) and self._is_newer(work, header):
                     self.not_started.add(work)
                 else:
-                    message = f"the work under a delegation, {work}, is not shown whole"
-                    self._findings.unchecked("delegation-not-followed", header.ref, message)
+                    delegate = header.core.delegation.to
+                    self._findings.gap("delegation-not-followed", header.ref, work, delegate)
 
     def _is_newer(self, work: str, delegation: Header) -> bool:
         """A census from before the delegation cannot say that its work never started."""
@@ -162,43 +207,3 @@ class Population:
             return False
         cosigned = section.heads[0].as_of or 0
         return max(section.census.core.time // SECOND, cosigned) >= delegation.core.time // SECOND
-
-
-def relied_on(header: Header) -> Iterator[Ref]:
-    """Beside its parents, the nodes that a decision is made again from."""
-    decision = header.judged.decision
-    if decision.policy:
-        yield header.local(decision.policy)
-    yield from (header.local(cite.id) for cite in decision.cites[:])
-    if header.under is not None:
-        yield header.under
-
-
-def note_selection(evidence: Evidence, complete: set[Ref], findings: Findings) -> None:
-    """What a disclosure brings along for the `complete` nodes is no selection of its own."""
-    rest = {ref: node for ref, node in evidence.nodes.items() if ref not in complete}
-    if not rest:
-        return
-    brought = set(complete)
-    brought.update(
-        ref
-        for ref, node in rest.items()
-        if node.header.core.kind == kinds.OUTCOME and node.parents[0] in complete
-    )
-    # An erasure goes with its subject.
-    subjects = {
-        ref: node.parents[0] if node.header.core.kind == kinds.ERASURE else ref
-        for ref, node in rest.items()
-    }
-    unexplained = set(subjects.values()) - brought
-    for ref, node in evidence.nodes.items():
-        if unexplained and ref in brought:
-            unexplained.difference_update(relied_on(node.header))
-            unexplained.difference_update(p for p in node.parents if p.partition != ref.partition)
-    message = (
-        "the owner selected nodes outside any whole run or expected ancestry, "
-        "and may have left out others like them"
-    )
-    for ref, subject in subjects.items():
-        if subject in unexplained:
-            findings.unchecked("selection", ref, message)

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
 from fednode.graph.refs import Ref
+from fednode.proof.failures import FAILURES
+from fednode.proof.gaps import GAPS, Demand
 from fednode.proof.report import INSUFFICIENT, INVALID, UNTRUSTED, VERIFIED, Finding
 
 MAX_FINDINGS_OF_A_CODE = 100
 
 _WORST_FIRST = (INVALID, UNTRUSTED, INSUFFICIENT)
+_ANY_OWNER = "the owner"
 
 
 class Fault(Exception):
@@ -20,58 +27,82 @@ class Fault(Exception):
 
 
 class Findings:
+    """`owner` is whom to ask. It defaults to the partition of `ref`."""
+
     def __init__(self) -> None:
-        self._failed: dict[str, _Groups] = {verdict: _Groups() for verdict in _WORST_FIRST}
-        self._unchecked = _Groups()
+        self.demand = Demand()
+        self._failed = {verdict: _Groups() for verdict in _WORST_FIRST}
+        self._gaps = _Groups()
 
-    def invalid(self, code: str, ref: Ref | None, message: str) -> None:
-        self._failed[INVALID].add(code, ref, message)
+    def invalid(self, code: str, ref: Ref | None, detail: str, owner: str = "") -> None:
+        self._failed[INVALID].add(code, FAILURES[code], ref, detail, owner)
 
-    def untrusted(self, code: str, message: str) -> None:
-        self._failed[UNTRUSTED].add(code, None, message)
+    def untrusted(self, code: str, detail: str) -> None:
+        self._failed[UNTRUSTED].add(code, FAILURES[code], None, detail, "")
 
-    def insufficient(self, code: str, ref: Ref | None, message: str) -> None:
-        self._failed[INSUFFICIENT].add(code, ref, message)
+    def insufficient(self, code: str, ref: Ref | None, detail: str = "", owner: str = "") -> None:
+        self._failed[INSUFFICIENT].add(code, FAILURES[code], ref, detail, owner)
 
-    def unchecked(self, code: str, ref: Ref | None, message: str) -> None:
-        self._unchecked.add(code, ref, message)
+    def gap(self, code: str, ref: Ref | None, detail: str = "", owner: str = "") -> None:
+        self._gaps.add(code, GAPS[code].words, ref, detail, owner)
 
     @property
     def verdict(self) -> str:
-        return next((verdict for verdict in _WORST_FIRST if self._failed[verdict].counts), VERIFIED)
+        if failed := next((one for one in _WORST_FIRST if self._failed[one].refs), None):
+            return failed
+        refused = any(self.demand.refuses(said.code) for said in self._gaps.refs)
+        return INSUFFICIENT if refused else VERIFIED
 
     @property
     def failures(self) -> list[Finding]:
-        return [finding for groups in self._failed.values() for finding in groups.findings()]
+        """What falls short in a file that proves nothing is not worth saying."""
+        worst = [*self._failed[INVALID].findings(), *self._failed[UNTRUSTED].findings()]
+        return worst or [
+            *self._failed[INSUFFICIENT].findings(),
+            *self._gaps.findings(self.demand.refuses),
+        ]
 
     @property
     def not_checked(self) -> list[Finding]:
-        return self._unchecked.findings()
+        return list(self._gaps.findings(lambda code: not self.demand.refuses(code)))
+
+
+class _Said(NamedTuple):
+    code: str
+    words: str
+    detail: str
+    owner: str
 
 
 class _Groups:
-    """One finding for each code and message, which names the first node and counts the rest."""
+    """One finding for each code and message, with every node that it applies to."""
 
     def __init__(self) -> None:
-        self.counts: dict[tuple[str, str], int] = {}
-        self._first: dict[tuple[str, str], Ref | None] = {}
+        self.refs: dict[_Said, list[Ref]] = defaultdict(list)
 
-    def add(self, code: str, ref: Ref | None, message: str) -> None:
-        key = code, message
-        if key not in self.counts:
-            self.counts[key], self._first[key] = 1, ref
-        elif ref != self._first[key]:
-            self.counts[key] += 1
+    def add(self, code: str, words: str, ref: Ref | None, detail: str, owner: str) -> None:
+        refs = self.refs[_Said(code, words, detail, owner or (ref.partition if ref else ""))]
+        if ref is not None:
+            refs.append(ref)
 
-    def findings(self) -> list[Finding]:
-        by_code: dict[str, list[Finding]] = {}
-        for (code, message), count in self.counts.items():
-            ref = self._first[code, message]
-            text = message if count == 1 else f"{message} (this node and {count - 1:,} more)"
-            by_code.setdefault(code, []).append(Finding(code, ref and str(ref), text))
-        listed = []
+    def findings(self, wanted: Callable[[str], bool] = lambda _: True) -> Iterator[Finding]:
+        by_code: dict[str, list[_Said]] = defaultdict(list)
+        for said in self.refs:
+            if wanted(said.code):
+                by_code[said.code].append(said)
         for code, group in by_code.items():
-            listed += group[:MAX_FINDINGS_OF_A_CODE]
-            if (rest := len(group) - MAX_FINDINGS_OF_A_CODE) > 0:
-                listed.append(Finding(code, None, f"{rest:,} more of this kind are not listed"))
-        return listed
+            for said in group[:MAX_FINDINGS_OF_A_CODE]:
+                yield _finding(code, _sentences(said), self.refs[said])
+            if rest := group[MAX_FINDINGS_OF_A_CODE:]:
+                message = f"{len(rest):,} more of this kind are not listed one by one."
+                yield _finding(code, message, [ref for said in rest for ref in self.refs[said]])
+
+
+def _sentences(said: _Said) -> str:
+    text = said.words.format(detail=said.detail.rstrip("."), owner=said.owner or _ANY_OWNER)
+    return text if said.owner else text[0].upper() + text[1:]
+
+
+def _finding(code: str, message: str, refs: list[Ref]) -> Finding:
+    names = tuple(map(str, dict.fromkeys(refs)))
+    return Finding(code, names[0] if names else None, message, names)

@@ -73,8 +73,7 @@ class Governance(Mapping[str, list[str]]):
             if digest in whole:
                 self._opened[str(ref)] = node.header
             elif digest in self._histories:
-                message = "a history is only partly opened, so its events are not listed"
-                findings.unchecked("partial-history", ref, message)
+                findings.gap("partial-history", ref)
 
     def __getitem__(self, ref: str) -> list[str]:
         header = self._opened[ref]
@@ -112,9 +111,7 @@ class Governance(Mapping[str, list[str]]):
             if header := self._evidence.header(target):
                 headers.append(header)
             else:
-                findings.insufficient(
-                    "missing-node", target, "the expected node is not in the bundle"
-                )
+                findings.insufficient("missing-node", target)
         judged: set[bytes] = set()
         for header in headers:
             start = header.envelope.history
@@ -129,7 +126,7 @@ class Governance(Mapping[str, list[str]]):
     def _lack(self, digest: bytes) -> str | None:
         record = self._histories.get(digest)
         if record is None:
-            return f"the history {digest.hex()} is not opened; it may be another owner's to open"
+            return f"the history {digest.hex()} is not opened"
         if record.event and digest not in self._events:
             return f"the governance event whose core hashes to {record.event.hex()} is not shown"
         return None

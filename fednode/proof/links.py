@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import suppress
+
 from fednode.admission.annotations import check_subject
+from fednode.admission.zones import inherited_zone
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
 from fednode.graph.envelope import envelope_of
 from fednode.graph.header import Header
+from fednode.graph.names import qualify
 from fednode.graph.refs import Ref
 from fednode.proof.evidence import Evidence, Shown
 from fednode.proof.findings import Findings
@@ -37,12 +42,12 @@ def check_links(evidence: Evidence, governed: set[Ref], findings: Findings) -> s
                 findings.invalid("parent-order", ref, "a node comes before its parent in the log")
         if len(parents) == len(node.parents):
             _check_envelope(header, parents, findings)
-        elif ref not in governed:
-            findings.unchecked(
-                "cut-edge",
-                ref,
-                f"a parent is not in the bundle, so the envelope is only {ref.partition}'s claim",
-            )
+        else:
+            _check_envelope_covers(header, parents, findings)
+            if ref not in governed:
+                findings.gap("cut-edge", ref)
+        if not header.judged.HasField("decision"):
+            _check_zone(node, parents, findings)
         if header.core.kind in kinds.ABOUT_FIRST_PARENT:
             _check_subject(node, parents, findings)
             _attach(node, evidence, recorded, findings)
@@ -53,18 +58,16 @@ def check_witnesses(evidence: Evidence, required: set[Ref], findings: Findings) 
     """`required` are the nodes that were asked for by name, which get no allowance."""
     for section in evidence.sections:
         partition = section.log.partition
+        nodes: Sequence[Ref | None] = section.shown or [None]
         if section.witnessed and not any(h.quorum and h.has_quorum for h in section.heads):
-            message = f"{partition} has no witnesses: its history and its time are its own word"
-            findings.unchecked("unwitnessed", None, message)
+            for shown in nodes:
+                findings.gap("unwitnessed", shown, owner=partition)
         elif section.listings and not section.witnessed and not evidence.nodes:
-            findings.insufficient("no-quorum", None, f"too few cosigned {partition}'s census")
+            findings.insufficient("no-quorum", None, owner=partition)
         assumed = [head.assumed_prefix_of for head in section.heads if head.has_quorum]
         if assumed and all(assumed):
-            message = (
-                f"the signers of a head of {partition} have since been replaced, and only their "
-                "word ties it to the head that the manifest recorded then"
-            )
-            findings.unchecked("replaced-signers", None, message)
+            for shown in nodes:
+                findings.gap("replaced-signers", shown, owner=partition)
     lacking = [ref for ref, node in evidence.nodes.items() if not node.witnessed]
     if not lacking:
         return
@@ -77,11 +80,9 @@ def check_witnesses(evidence: Evidence, required: set[Ref], findings: Findings) 
     }
     for ref in lacking:
         if ref in taken and ref not in required:
-            message = f"a foreign parent is signed by {ref.partition}, but not by its witnesses"
-            findings.unchecked("unwitnessed-parent", ref, message)
+            findings.gap("unwitnessed-parent", ref)
         else:
-            message = f"too few of {ref.partition}'s witnesses cosigned a head that covers the node"
-            findings.insufficient("no-quorum", ref, message)
+            findings.insufficient("no-quorum", ref)
 
 
 def _check_envelope(header: Header, parents: list[Header], findings: Findings) -> None:
@@ -92,6 +93,34 @@ def _check_envelope(header: Header, parents: list[Header], findings: Findings) -
             )
     except InvalidInput as error:
         findings.invalid("envelope", header.ref, str(error))
+
+
+def _check_envelope_covers(header: Header, parents: list[Header], findings: Findings) -> None:
+    """Parents that are absent can only add to what the shown ones give."""
+    core, claimed = header.core, header.envelope
+    with suppress(InvalidInput):
+        least = envelope_of(core, header.core_bytes, parents)
+        others = {ref.partition for ref in header.parents} - {core.partition}
+        taken = {f"from:{other}" for other in others}.difference(core.clears)
+        if (
+            least.depth <= claimed.depth
+            and {*least.zones} <= {*claimed.zones}
+            and {*least.partitions, *others} <= {*claimed.partitions}
+            and {*least.labels, *(qualify(core.partition, one) for one in taken)}
+            <= {*claimed.labels}
+        ):
+            return
+    findings.invalid("envelope", header.ref, "the envelope drops what a parent gives it")
+
+
+def _check_zone(node: Shown, parents: list[Header], findings: Findings) -> None:
+    """What no gate judges must not carry its children into another zone."""
+    core = node.header.core
+    if core.kind == kinds.BINDING and (core.seq or node.parents):
+        findings.invalid("unbound", node.header.ref, "a binding is not the first node of its run")
+    inherited = inherited_zone(core.partition, parents)
+    if len(parents) == len(node.parents) and inherited not in (None, core.zone):
+        findings.invalid("zone", node.header.ref, "a node changes zone, and is no transition")
 
 
 def _check_subject(node: Shown, parents: list[Header], findings: Findings) -> None:

@@ -1,4 +1,4 @@
-"""A bundle without its bodies, as far as it can be checked with no manifest.
+"""A bundle, as far as it can be checked with no manifest.
 
 Nothing here is evidence: no signature is read. It only keeps an edit from passing on damage.
 """
@@ -15,11 +15,13 @@ from fednode.graph.refs import Ref
 from fednode.proof import census
 from fednode.proof.bundle import read_records
 from fednode.proof.governance import digest_of
+from fednode.proof.spool import Span, Spool
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import leaf_hash
 from fednode.tlog.multiproof import verify_multi
 from fednode.tlog.note import Note
 from fednode.v1 import bundle_pb2 as pb
+from fednode.v1.node_pb2 import Body
 
 _TRAILING = ("consistency", "census", "prefix", "timestamp", "history")
 
@@ -44,15 +46,22 @@ class Outline:
     parts: list[Part] = field(default_factory=list)
     nodes: dict[Ref, Header] = field(default_factory=dict)
     histories: dict[bytes, pb.History] = field(default_factory=dict)
+    # Given if the bodies are to be kept. They are found by their commitments.
+    spool: Spool | None = None
+    _openings: dict[bytes, list[Span]] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, stream: BinaryIO) -> Outline:
-        outline = cls()
+    def read(cls, stream: BinaryIO, spool: Spool | None = None) -> Outline:
+        outline = cls(spool=spool)
         for record in read_records(stream):
             outline._add(record)
         if not outline.parts or outline.parts[-1].inclusion is None:
             raise Malformed("the bundle has no section, or its last has no inclusion proof")
         return outline
+
+    def body(self, header: Header) -> Body | None:
+        openings = self._openings.get(header.core.body)
+        return self.spool.united(openings) if self.spool and openings else None
 
     def _add(self, record: pb.Record) -> None:
         kind = record.WhichOneof("record")
@@ -87,4 +96,6 @@ class Outline:
         header = Header.parse(entry.header)
         if entry.HasField("body"):
             check_opening(entry.body, header.core.body)
+            if self.spool is not None:
+                self._openings.setdefault(header.core.body, []).append(self.spool.add(entry.body))
         part.entries[entry.index] = self.nodes.setdefault(header.ref, header)

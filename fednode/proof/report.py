@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from fednode.graph.node import Node
@@ -26,9 +27,11 @@ class Finding:
     # The node concerned, or the first of several. None where there is no such node.
     ref: str | None
     message: str
+    # Every node that it applies to.
+    refs: tuple[str, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
-        return {"code": self.code, "ref": self.ref, "message": self.message}
+        return {"code": self.code, "ref": self.ref, "message": self.message, "refs": [*self.refs]}
 
 
 @dataclass(frozen=True)
@@ -61,10 +64,16 @@ class Report:
     closed: dict[str, str] = field(default_factory=dict)
     # Parents that the bundle does not hold.
     missing: set[Ref] = field(default_factory=set)
-    # How many decisions were made again, with the same result.
-    rechecked: int = 0
+    # How many decisions are shown, and those that were made again with the same result.
+    decisions: int = 0
     rechecked_refs: frozenset[str] = frozenset()
+    # For each partition, the policies that those decisions cite, oldest first. "" stands for none.
+    policies: dict[str, list[str]] = field(default_factory=dict)
+    # The codes in `not_checked` that would be findings, had the auditor not allowed them.
+    allowed: list[str] = field(default_factory=list)
     timestamps: list[Timestamp] = field(default_factory=list)
+    # It holds a timestamp, and no root was named to check it by.
+    unread_timestamp: bool = False
     # For a fork proof that holds, the log that it convicts.
     convicted: str | None = None
     # The lineages under which `listed` leaves no run out, and those with nothing at or under them.
@@ -82,6 +91,27 @@ class Report:
     def __bool__(self) -> bool:
         """So that `if verify(...)` cannot say yes to a bundle that failed."""
         return self.verdict == VERIFIED
+
+    @property
+    def rechecked(self) -> int:
+        return len(self.rechecked_refs)
+
+    def caveats(self, ref: str) -> list[Finding]:
+        """Every finding, and everything not checked, that applies to one node."""
+        return self._caveats.get(ref, [])
+
+    @cached_property
+    def _caveats(self) -> dict[str, list[Finding]]:
+        by_ref: dict[str, list[Finding]] = {}
+        for finding in (*self.findings, *self.not_checked):
+            for ref in finding.refs:
+                by_ref.setdefault(ref, []).append(finding)
+        return by_ref
+
+    def checks_of(self, ref: str) -> dict[str, Any]:
+        """What a node's row gains by being verified."""
+        caveats = [{"code": one.code, "message": one.message} for one in self.caveats(ref)]
+        return {"rechecked": ref in self.rechecked_refs, "not_checked": caveats}
 
     @property
     def exit_code(self) -> int:
@@ -105,8 +135,12 @@ class Report:
             "not_started": self.not_started,
             "governance": {ref: self.governance[ref] for ref in self.governed},
             "missing": sorted(map(str, self.missing)),
+            "decisions": self.decisions,
             "rechecked": self.rechecked,
-            "nodes": [node.to_json() for node in self.nodes],
+            "policies": self.policies,
+            "allowed": self.allowed,
+            "unread_timestamp": self.unread_timestamp,
+            "nodes": [node.to_json() | self.checks_of(node.ref) for node in self.nodes],
         }
 
 

@@ -22,9 +22,6 @@ def check_timestamps(
     evidence: Evidence, roots: Sequence[Certificate], findings: Findings
 ) -> list[Timestamp]:
     if not roots:
-        if any(section.tokens for section in evidence.sections):
-            message = "the bundle has a timestamp, which proves nothing without --timestamp-root"
-            findings.unchecked("timestamp", None, message)
         return []
     times: dict[Checkpoint, datetime] = {}
     strangers: dict[Checkpoint, str] = {}

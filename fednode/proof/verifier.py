@@ -7,36 +7,38 @@ docs/formats/bundle.md lists every check.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from os import PathLike
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, Unpack
 
 from fednode.errors import BadFile, Untrusted
-from fednode.files import StrPath, opened, read_bytes
+from fednode.files import StrPath, opened
 from fednode.graph import kinds
+from fednode.graph.header import Header
+from fednode.graph.names import own_lineage
 from fednode.graph.node import Node
 from fednode.graph.refs import Ref
 from fednode.graph.shape import MAX_TIME
-from fednode.graph.times import SECOND, parse_time, to_datetime
-from fednode.proof.bundle import MAGIC, read_records
+from fednode.graph.times import SECOND, to_datetime
+from fednode.proof.anchors import read_anchor
+from fednode.proof.bundle import read_records
 from fednode.proof.completeness import Completeness
 from fednode.proof.continuity import check_age, check_since
 from fednode.proof.decisions import check_decisions
 from fednode.proof.erasures import check_erasures
 from fednode.proof.evidence import Evidence, Section
-from fednode.proof.expectations import Expected, Given, Population, check_ancestry, note_selection
+from fednode.proof.expectations import Asked, Expected, Population, check_ancestry
 from fednode.proof.findings import Fault, Findings
 from fednode.proof.governance import Governance
 from fednode.proof.links import check_links, check_witnesses
 from fednode.proof.report import INVALID, UNTRUSTED, VERIFIED, Report
 from fednode.proof.sections import Reader
+from fednode.proof.standing import Standing
 from fednode.proof.timestamps import check_timestamps
 from fednode.proof.tokens import read_roots
-from fednode.tlog.checkpoint import Checkpoint
-from fednode.tlog.note import Note
 from fednode.trust.federation import Federation, naming
 from fednode.trust.heads import VerifiedHead
 
@@ -48,69 +50,36 @@ def verify(
     path: StrPath,
     *,
     trust: StrPath | Federation,
-    expect: Given = None,
-    expect_runs: Given = None,
-    expect_absent: Given = None,
-    expect_governance: Given = None,
     since: StrPath | Sequence[StrPath] | None = None,
-    not_before: datetime | None = None,
     timestamp_root: StrPath | None = None,
+    **asked: Unpack[Asked],
 ) -> Report:
-    """`expect` requires refs with their ancestry, and lineages with every node. `expect_runs`
-    requires the whole list of runs under lineages, `expect_absent` proof that there is none, and
-    `expect_governance` every governance event behind refs.
-
-    `since` names anchors that were kept earlier. `not_before` bounds the report's `as_of`.
-    With `timestamp_root`, a file of certificates, each anchor needs a timestamp under one of them.
+    """`since` names anchors that were kept earlier. With `timestamp_root`, a file of certificates,
+    each anchor needs a timestamp under one of them. `Asked` has the other options.
     """
     federation = trust if isinstance(trust, Federation) else Federation.read(trust)
     kept, roots = read_anchors(since), read_roots(timestamp_root)
     with opened(path) as stream:
         try:
-            return verify_stream(
-                stream,
-                federation,
-                expect=expect,
-                expect_runs=expect_runs,
-                expect_absent=expect_absent,
-                expect_governance=expect_governance,
-                since=kept,
-                not_before=not_before,
-                roots=roots,
-            )
+            return verify_stream(stream, federation, since=kept, roots=roots, **asked)
         except OSError as error:
             raise BadFile(f"cannot read {path}: {error.strerror}") from error
 
 
 def read_anchors(paths: StrPath | Sequence[StrPath] | None) -> list[bytes]:
-    notes = []
-    for path in [paths] if isinstance(paths, str | PathLike) else paths or ():
-        notes.append(read_bytes(path))
-        if notes[-1].startswith(MAGIC):
-            raise BadFile(
-                f"{path} is a bundle, not an anchor",
-                remedy="Give a file from `fednode anchor create`, or a published checkpoint.",
-            )
-        with naming(str(path)):
-            Checkpoint.parse(Note.parse(notes[-1]).text)
-    return notes
+    return list(map(read_anchor, [paths] if isinstance(paths, str | PathLike) else paths or ()))
 
 
 def verify_stream(
     stream: BinaryIO,
     federation: Federation,
     *,
-    expect: Given = None,
-    expect_runs: Given = None,
-    expect_absent: Given = None,
-    expect_governance: Given = None,
     since: Sequence[bytes] = (),
-    not_before: datetime | None = None,
     roots: Sequence[Certificate] = (),
+    **asked: Unpack[Asked],
 ) -> Report:
-    expected = Expected.of(expect, expect_runs, expect_absent, expect_governance)
-    oldest = None if not_before is None else to_datetime(parse_time(not_before))
-    return read_bundle(stream, federation).judge(expected, since, oldest, roots)
+    expected = Expected.of(**asked)
+    return read_bundle(stream, federation).judge(expected, since, roots)
 
 
 @dataclass(frozen=True)
@@ -128,22 +97,19 @@ class Reading:
         return self.findings.verdict == VERIFIED
 
     def judge(
-        self,
-        expected: Expected,
-        since: Sequence[bytes] = (),
-        oldest: datetime | None = None,
-        roots: Sequence[Certificate] = (),
+        self, expected: Expected, since: Sequence[bytes] = (), roots: Sequence[Certificate] = ()
     ) -> Report:
         """The second half, for one call only: it adds to the findings."""
         reader, findings = self.reader, self.findings
+        findings.demand = expected.demand
         if self.cut_short:
             convicted = reader.fork.larger.origin if reader.fork else None
             return Report(findings.verdict, findings.failures, convicted=convicted)
         if findings.verdict != UNTRUSTED:
             for note in since:
                 check_since(_kept(note, self.pinned, reader.federation), reader.evidence, findings)
-            if oldest is not None:
-                check_age(_true_as_of(reader.evidence), oldest, findings)
+            if expected.not_before is not None:
+                check_age(_true_as_of(reader.evidence), expected.not_before, findings)
         return _judge(reader.evidence, reader.federation, expected, roots, findings)
 
 
@@ -189,56 +155,80 @@ def _judge(
     check_erasures(evidence, findings)
     governance = Governance(evidence, findings)
     runs = Completeness(evidence, findings)
-    rechecked = check_decisions(evidence, runs, findings)
-    timestamps = check_timestamps(evidence, roots, findings)
-    if findings.verdict in (INVALID, UNTRUSTED):
-        return Report(findings.verdict, findings.failures)
-
     population = Population(federation, runs, findings)
     required = governance.require(expected.governance, findings)
     complete = {header.ref for headers in runs.whole.values() for header in headers}
     for target in expected.whole:
         if isinstance(target, Ref):
-            complete |= check_ancestry(target, evidence, findings)
+            complete |= check_ancestry(target, evidence, runs, findings)
             required.add(target)
         else:
             required |= population.require_whole(target)
+    standing = Standing(evidence, complete | required)
+    decisions = check_decisions(evidence, runs, standing, findings)
+    timestamps = check_timestamps(evidence, roots, findings)
+    if findings.verdict in (INVALID, UNTRUSTED):
+        return Report(findings.verdict, findings.failures)
+
     for lineage in expected.runs:
         population.require_list(lineage)
     for lineage in expected.absent:
         population.require_absent(lineage)
     check_witnesses(evidence, required, findings)
-    note_selection(evidence, complete | required, findings)
-    asked = sorted({*tops, *expected.runs, *expected.absent})
+    standing.note_selection(findings)
+    unasked = _unasked(decisions.policies, tops, expected)
+    asked = sorted({*tops, *expected.runs, *expected.absent} - unasked)
     listed_under = [lineage for lineage in asked if population.is_listed(lineage)]
-    if findings.verdict == VERIFIED and not (evidence.nodes or runs.listed or listed_under):
-        # Its only claim is an absence, which the partitions that it speaks for cannot settle.
+    settles = listed_under or (runs.listed and not runs.resumed_at)
+    if findings.verdict == VERIFIED and not (evidence.nodes or settles):
+        # Its only claim is a list, which the partitions that it speaks for cannot settle.
         for lineage in tops:
             population.require_list(lineage)
-    closed = _closed(runs)
+    whole = {
+        lineage: headers
+        for lineage, headers in sorted(runs.whole.items())
+        if lineage not in unasked
+        and not runs.began_before_gap(evidence.nodes[headers[0].ref].log, lineage)
+    }
+    closed = _closed(whole)
     anchored = [section for section in evidence.sections if section.census is not None]
+    not_checked = findings.not_checked
+    unallowed = replace(expected.demand, allow=frozenset())
     return Report(
         findings.verdict,
         findings.failures,
-        findings.not_checked,
+        not_checked,
         nodes=_nodes(evidence),
         as_of=_true_as_of(evidence),
         anchors=_in_order(s.log.heads[s.heads[0].size] for s in anchored),
         heads=_in_order(head for log in evidence.logs.values() for head in log.heads.values()),
-        listed=dict(sorted(runs.listed.items())),
-        runs=sorted(runs.whole),
+        listed={name: run for name, run in sorted(runs.listed.items()) if name not in unasked},
+        runs=list(whole),
         closed=closed,
         missing=missing,
-        rechecked=len(rechecked),
-        rechecked_refs=frozenset(map(str, rechecked)),
+        decisions=decisions.count,
+        rechecked_refs=frozenset(map(str, decisions.same)),
+        policies={
+            partition: [str(Ref(partition, id)) if id else "" for id in ids]
+            for partition, ids in sorted(decisions.policies.items())
+            if ids
+        },
+        allowed=sorted({one.code for one in not_checked if unallowed.refuses(one.code)}),
         timestamps=timestamps,
+        unread_timestamp=not roots and any(section.tokens for section in evidence.sections),
         listed_under=listed_under,
         absent=[lineage for lineage in listed_under if population.is_absent(lineage)],
-        last_outcomes=_last_outcomes(runs, closed),
+        last_outcomes=_last_outcomes(whole, closed),
         not_started=sorted(population.not_started),
         governance=governance,
         governed=governance.subjects(expected.governance),
     )
+
+
+def _unasked(deciders: Iterable[str], tops: Collection[str], expected: Expected) -> set[str]:
+    """The list of policies comes with every decision, so it is no run to report on."""
+    lists = {own_lineage(one, kinds.POLICY) for one in deciders if one not in tops}
+    return lists.difference(expected.runs, expected.absent, expected.whole)
 
 
 def _nodes(evidence: Evidence) -> list[Node]:
@@ -285,19 +275,19 @@ def _in_order(heads: Iterable[VerifiedHead]) -> list[VerifiedHead]:
     return [distinct[key] for key in sorted(distinct)]
 
 
-def _closed(runs: Completeness) -> dict[str, str]:
+def _closed(whole: Mapping[str, list[Header]]) -> dict[str, str]:
     closed: dict[str, str] = {}
-    for lineage, headers in sorted(runs.whole.items()):
+    for lineage, headers in whole.items():
         for core in (header.core for header in headers):
             if core.kind in (kinds.CLOSE, kinds.REPLY):
                 closed.setdefault(lineage, core.close.status or core.reply.status)
     return closed
 
 
-def _last_outcomes(runs: Completeness, closed: Collection[str]) -> dict[str, str]:
+def _last_outcomes(whole: Mapping[str, list[Header]], closed: Collection[str]) -> dict[str, str]:
     return {
         lineage: header.core.outcome.status
-        for lineage, headers in sorted(runs.whole.items())
+        for lineage, headers in whole.items()
         if lineage not in closed
         for header in headers
         if header.core.kind == kinds.OUTCOME
@@ -313,10 +303,6 @@ def _note_governance(evidence: Evidence, expected: Expected, findings: Findings)
             for ref, node in evidence.nodes.items()
             if node.header.envelope.history in evidence.histories
         )
-    if governed:
-        message = (
-            "an opened history is what the owner committed to at the time; where the steps "
-            "between its events are not shown, it and the rest of the envelope are only a claim"
-        )
-        findings.unchecked("governance", None, message)
+    for ref in sorted(governed):
+        findings.gap("governance", ref, owner="its owners")
     return governed

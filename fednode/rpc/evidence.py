@@ -11,13 +11,14 @@ from fednode.errors import FednodeError, InvalidInput
 from fednode.federation import audits
 from fednode.federation.member import Member
 from fednode.graph.header import Header
-from fednode.graph.names import is_under
+from fednode.graph.names import is_under, typed_lineage
 from fednode.graph.refs import Ref
 from fednode.graph.shape import MAX_TIME
 from fednode.graph.times import SECOND, format_time
 from fednode.partition import compaction, query
 from fednode.partition.caller import Caller
 from fednode.partition.selection import Ask
+from fednode.partition.shipment import copies_under
 from fednode.partition.terms import Only, Terms
 from fednode.proof import bundle
 from fednode.rpc.credentials import Grant
@@ -32,6 +33,7 @@ DEFAULT_GRANT_LIFE = 30 * 86_400 * SECOND
 _CHUNK_BYTES = 2**20
 _MOST_TARGETS_LOGGED = 100
 _LOG_PAGE = 100
+_MOST_LISTED = 200
 
 
 @dataclass
@@ -41,29 +43,30 @@ class EvidenceCalls:
     def disclose(
         self, caller: Caller, request: api.DiscloseRequest
     ) -> Iterator[api.DiscloseResponse]:
-        terms = Terms.of(caller.lineage or self.member.partition.prefix, request.fields)
-        caller.check_operator(terms.lineage)
-        given = audits.disclose(self.member, Ask.of(request.ask), terms)
-        return (
-            api.DiscloseResponse(chunk=chunk, unwitnessed=not given.witnessed)
-            for chunk in _chunks(given.records)
-        )
+        reach = caller.lineage or self.member.partition.prefix
+        caller.check_operator(reach)
+        terms = Terms.of(reach, request.fields, reach)
+        return _answers(audits.disclose(self.member, Ask.of(request.ask), terms))
 
     def create_grant(
         self, caller: Caller, request: api.CreateGrantRequest
     ) -> api.CreateGrantResponse:
         partition = self.member.partition
-        lineage, ref = request.lineage.removesuffix("/"), ""
+        reach = caller.lineage or partition.prefix
+        lineage, ref = request.lineage and typed_lineage(request.lineage), ""
         if request.ref:
             parsed = Ref.parse(request.ref)
             node = query.get(partition.store, parsed, caller)
             if not node.HasField("index"):
                 raise InvalidInput(f"{parsed} is for {parsed.partition} to grant")
-            lineage, ref = lineage or caller.lineage or partition.prefix, str(parsed)
+            lineage, ref = lineage or reach, str(parsed)
             if not is_under(Header.load(node.header).core.lineage, lineage):
                 raise InvalidInput(f"{parsed} is not under {lineage:.200}")
-        terms = Terms.of(lineage, request.fields, ref, Only.of(request.only))
+        terms = Terms.of(lineage, request.fields, reach, ref, Only.of(request.only))
         self._check_may_change(caller, terms.lineage)
+        partition.access.check_own(terms.lineage)
+        with partition.store.reading() as tables:
+            copies = copies_under(tables, terms, future_fields=request.future_fields)
         expires = min(request.expires or self.member.world.clock() + DEFAULT_GRANT_LIFE, MAX_TIME)
         secret, entry = partition.access.create_grant(terms, expires, caller.actor)
         audits.prepare(self.member)
@@ -74,7 +77,7 @@ class EvidenceCalls:
             ref=str(entry.header.ref),
             expires=format_time(expires),
         )
-        return api.CreateGrantResponse(file=grant.to_bytes(), ref=grant.ref)
+        return api.CreateGrantResponse(file=grant.to_bytes(), ref=grant.ref, copies=_few(copies))
 
     def read_access_log(
         self, caller: Caller, _request: api.ReadAccessLogRequest
@@ -131,9 +134,10 @@ class AuditService:
         except FednodeError as error:
             self._log(auditor, request.ask, 0, error.code)
             raise
-        self._log(auditor, request.ask, given.nodes, "")
+        self._log(auditor, request.ask, len(given.shipment.positions), "")
         # Only the first message says what else there is to ask for.
-        more: dict[str, Any] = {"behind": given.behind, "elsewhere": map(str, given.elsewhere)}
+        elsewhere = given.shipment.selection.histories.elsewhere
+        more: dict[str, Any] = {"behind": given.behind, "elsewhere": map(str, elsewhere)}
         for chunk in _chunks(given.records):
             yield api.FetchResponse(chunk=chunk, **more)
             more = {}
@@ -144,6 +148,24 @@ class AuditService:
         now = self.member.world.clock()
         access = Access(now, auditor.grant.position, auditor.client, asked, nodes, error)
         self.member.partition.store.write(lambda tables: tables.accesses.add(access))
+
+
+def _answers(given: audits.Disclosure) -> Iterator[api.DiscloseResponse]:
+    unwitnessed, shipment = not given.witnessed, given.shipment
+    for chunk in _chunks(given.records):
+        yield api.DiscloseResponse(chunk=chunk, unwitnessed=unwitnessed)
+    yield api.DiscloseResponse(
+        unwitnessed=unwitnessed,
+        copies=_few(sorted(shipment.withholding.copies)),
+        in_headers=_few(shipment.withholding.in_headers),
+        lacking=_few(list(shipment.lacking)),
+        other_runs=_few(shipment.other_runs),
+    )
+
+
+def _few(lines: list[str]) -> list[str]:
+    rest = len(lines) - _MOST_LISTED
+    return [*lines[:_MOST_LISTED], f"and {rest:,} more"] if rest > 0 else lines
 
 
 def _chunks(records: Iterable[bundle_pb2.Record]) -> Iterator[bytes]:

@@ -7,7 +7,6 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, BinaryIO, Unpack
 
 from fednode.files import StrPath, replacing
@@ -16,31 +15,19 @@ from fednode.graph.header import Header
 from fednode.graph.names import is_under, own_lineage
 from fednode.graph.node import Node
 from fednode.graph.times import When, format_time, parse_time_from
-from fednode.partition.proposal import ref_of, text_of
+from fednode.partition.proposal import flag_of, ref_of, text_of
 from fednode.proof.bundle import read_records
 from fednode.proof.verifier import read_anchors
 from fednode.sdk.arguments import path_of, sizes_of
 from fednode.sdk.asking import Scope, ask_for, choice_of, is_short_ref, only_of
 from fednode.sdk.awaiting import awaitable, iterable
 from fednode.sdk.client import Client, node_from
+from fednode.sdk.summary import Disclosed, Granted
 from fednode.v1 import api_pb2 as api
 
 Anchors = StrPath | Sequence[StrPath] | None
 
 _COPY_BYTES = 2**20
-
-
-@dataclass(frozen=True)
-class Disclosed:
-    """What a bundle gives away, read back from its own bytes."""
-
-    nodes: int
-    # The names of fields. Policies are always open, and are not counted here.
-    opened: list[str]
-    withheld: list[str]
-    # The runs that it names and counts.
-    runs: list[str]
-    witnessed: bool
 
 
 class Discloser(Client):
@@ -59,11 +46,11 @@ class Discloser(Client):
         """
         path = path_of("out", out)
         with (
-            self._bundle(targets, show, since, scope) as (copy, witnessed),
-            replacing(path) as stream,
+            self._bundle(targets, show, since, scope) as (copy, said),
+            replacing(path, private=True) as stream,
         ):
             stream.writelines(iter(lambda: copy.read(_COPY_BYTES), b""))
-            return _summary(copy, witnessed)
+            return Disclosed.of(copy, said)
 
     def preview(
         self,
@@ -73,12 +60,12 @@ class Discloser(Client):
         **scope: Unpack[Scope],
     ) -> tuple[Disclosed, list[Node]]:
         """What `disclose` would write, with each node as it would leave."""
-        with self._bundle(targets, show, since, scope) as (copy, witnessed):
+        with self._bundle(targets, show, since, scope) as (copy, said):
             entries = [record.entry for record in read_records(copy) if record.HasField("entry")]
             nodes = [
                 Node(Header.load(one.header), one.body.fields, index=one.index) for one in entries
             ]
-            return _summary(copy, witnessed), nodes
+            return Disclosed.of(copy, said), nodes
 
     def create_grant(
         self,
@@ -87,9 +74,13 @@ class Discloser(Client):
         out: StrPath,
         ref: str | Node | None = None,
         expires: When | None = None,
+        yes: bool = False,
         **scope: Unpack[Scope],
-    ) -> str:
-        """Writes a file that lets an auditor fetch that much, and returns the grant's ref."""
+    ) -> Granted:
+        """Writes a file that lets an auditor fetch that much, and returns the grant's ref.
+
+        With `yes`, `withhold` may name a field that no node under it has yet.
+        """
         now = time.time_ns() // 1000
         request = api.CreateGrantRequest(
             lineage=text_of("lineage", lineage),
@@ -97,11 +88,14 @@ class Discloser(Client):
             only=only_of(scope, Scope.__annotations__),
             fields=choice_of(scope),
             expires=0 if expires is None else max(parse_time_from(expires, now), 1),
+            future_fields=flag_of("yes", yes),
         )
         with replacing(path_of("out", out), private=True) as stream:
             reply = self.endpoint.call(request, api.CreateGrantResponse)
             stream.write(reply.file)
-        return reply.ref
+        granted = Granted(reply.ref)
+        granted.copies = list(reply.copies)
+        return granted
 
     def revoke_grant(self, grant: str | Node) -> Node:
         request = api.RevokeRequest(ref=self._whole(grant), kind=kinds.GRANT)
@@ -149,7 +143,7 @@ class Discloser(Client):
     @contextmanager
     def _bundle(
         self, targets: Sequence[str | Node], show: str, since: Anchors, scope: Scope
-    ) -> Iterator[tuple[BinaryIO, bool]]:
+    ) -> Iterator[tuple[BinaryIO, api.DiscloseResponse]]:
         sizes = sizes_of(read_anchors(since), self.partition)
         ask = ask_for(
             [self._whole(one) for one in targets],
@@ -162,22 +156,4 @@ class Discloser(Client):
             for reply in self.endpoint.stream(request, api.DiscloseResponse):
                 copy.write(reply.chunk)
             copy.seek(0)
-            yield copy, not reply.unwitnessed
-
-
-def _summary(stream: BinaryIO, witnessed: bool) -> Disclosed:
-    stream.seek(0)
-    nodes = 0
-    opened: set[str] = set()
-    withheld: set[str] = set()
-    runs: set[str] = set()
-    for record in read_records(stream):
-        if record.HasField("entry"):
-            nodes += 1
-            entry = record.entry
-            if Header.load(entry.header).core.kind != kinds.POLICY:
-                for field in entry.body.fields[:]:
-                    (withheld if field.commitment else opened).add(field.name)
-        else:
-            runs.update(run.lineage for run in record.census.runs)
-    return Disclosed(nodes, sorted(opened), sorted(withheld), sorted(runs), witnessed)
+            yield copy, reply

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Unpack
 
 from fednode.errors import InvalidInput
@@ -14,6 +14,7 @@ from fednode.partition.proposal import items_of, ref_of
 from fednode.partition.selection import GOVERNANCE, RUNS, Ask, Target
 from fednode.proof import bundle
 from fednode.proof.expectations import Expected
+from fednode.proof.gaps import Demand
 from fednode.proof.report import INVALID, UNTRUSTED, Report
 from fednode.proof.tokens import read_roots
 from fednode.proof.verifier import read_anchors, read_bundle
@@ -38,6 +39,8 @@ def fetch(
     show: str = "nodes",
     since: StrPath | Sequence[StrPath] | None = None,
     timestamp_root: StrPath | None = None,
+    allow: str | Iterable[str] | None = None,
+    strict: bool = False,
     **filters: Unpack[Filters],
 ) -> Fetched:
     """Writes `out` unless the answers are invalid or untrusted."""
@@ -50,7 +53,7 @@ def fetch(
     held = [read_credential(path_of("a grant", one), Grant) for one in items_of("grants", grants)]
     kept = read_anchors(since)
     roots = [] if timestamp_root is None else read_roots(path_of("timestamp_root", timestamp_root))
-    expected = _expected(ask)
+    expected = replace(_expected(ask), demand=Demand.of(allow, strict))
     with ExitStack() as stack:
         gathering = Gathering(federation, held, stack, kept, ask.show, only)
         try:
@@ -66,7 +69,7 @@ def fetch(
         report = reading.judge(expected, kept, roots=roots)
         if report.verdict not in (INVALID, UNTRUSTED):
             whole.seek(0)
-            with replacing(out) as stream:
+            with replacing(out, private=True) as stream:
                 stream.writelines(iter(lambda: whole.read(2**20), b""))
     return Fetched(report, gathering.gaps)
 
@@ -80,12 +83,10 @@ def _check_owned(target: Target, federation: Federation) -> None:
 
 
 def _expected(ask: Ask) -> Expected:
-    """A ref's ancestry may end at another owner, which `gaps` names. The rest must be whole."""
+    """What was asked for is required, unless a filter makes it a selection."""
     names = [str(target) for target in ask.targets]
-    lineages = [one for one in ask.targets if isinstance(one, str)]
-    return Expected.of(
-        whole=None if ask.only or ask.show in (RUNS, GOVERNANCE) else lineages,
-        runs=names if ask.show == RUNS else None,
-        absent=None,
-        governance=names if ask.show == GOVERNANCE else None,
-    )
+    if ask.show == RUNS:
+        return Expected.of(expect_runs=names)
+    if ask.show == GOVERNANCE:
+        return Expected.of(expect_governance=names)
+    return Expected.of(expect=None if ask.only else names)

@@ -20,6 +20,7 @@ from fednode.graph.header import Header
 from fednode.graph.names import delegated_lineage, is_under
 from fednode.graph.refs import Ref
 from fednode.partition.selection import GOVERNANCE, HISTORY, MAX_TARGETS, NODES, RUNS, Target
+from fednode.proof.completeness import at_and_above
 from fednode.proof.evidence import Evidence
 from fednode.proof.verifier import Reading, read_bundle
 from fednode.rpc.credentials import Grant
@@ -27,7 +28,6 @@ from fednode.sdk.answers import Answer, Unanswered
 from fednode.sdk.arguments import sizes_of
 from fednode.sdk.endpoint import Remote
 from fednode.trust.federation import Federation
-from fednode.trust.history import prefixes_of
 from fednode.v1 import api_pb2 as api
 
 
@@ -113,7 +113,7 @@ class Gathering:
         return target in self._first_hand or target in self._answered
 
     def _is_listed(self, partition: str, lineage: str) -> bool:
-        tops = [partition] if is_under(partition, lineage) else prefixes_of(lineage)
+        tops = [partition] if is_under(partition, lineage) else at_and_above(lineage)
         return any((partition, top) in self._listed for top in tops)
 
     def _owner(self, target: Target) -> str:
@@ -211,10 +211,10 @@ class Gathering:
                 runs[node.header.core.lineage].append(node.header)
         # In the order of the log, so a delegate's run comes after the run that delegates to it.
         for lineage, headers in runs.items():
-            if show == NODES and self._runs.intersection(prefixes_of(lineage)):
+            if show == NODES and self._runs.intersection(at_and_above(lineage)):
                 for header in headers:
                     self._follow(header)
-        return {prefix for lineage in (*listed, *runs) for prefix in prefixes_of(lineage)}
+        return {prefix for lineage in (*listed, *runs) for prefix in at_and_above(lineage)}
 
     def _follow(self, header: Header) -> None:
         self._in_runs.add(header.ref)

@@ -2,8 +2,9 @@
 
 import pytest
 
-from fednode.admission.case import REVOCATION, Unavailable
+from fednode.admission.case import REVOCATION
 from fednode.admission.decide import decide
+from fednode.admission.lacks import Unavailable
 from fednode.graph.body import withholding
 from fednode.graph.hashing import SHA256
 

@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 
 from fednode.admission import own_predicate
-from fednode.admission.case import PREDICATE_FIELD, Unavailable
+from fednode.admission.case import PREDICATE_FIELD
 from fednode.admission.decide import decide
 from fednode.admission.engine import ABSENT, Reads, Verdict
+from fednode.admission.lacks import Unavailable
 from fednode.admission.policy import module_names, parse_policy
-from fednode.admission.policy_fields import policy_in, policy_values
+from fednode.admission.policy_fields import PolicyFields, policy_values
 from fednode.admission.replay import DIFFERS, NOT_RECHECKED, SAME, replay
 from fednode.errors import BadPolicy
 from fednode.graph import kinds
@@ -29,7 +30,7 @@ NO_WIRES = "[[rule]]\nname = 'no-wires'\nrequire = 'node.name != \"wire\"'"
 def set_policy(bank, source, modules=None):
     lineage, fields = own_lineage(bank.prefix, "policy"), policy_values(source, modules)
     header = bank.commit(kinds.POLICY, "policy", lineage=lineage, fields=fields)
-    bank.policy = header.ref.id, policy_in(bank.bodies[header.ref])
+    bank.policy = header.ref.id, PolicyFields(bank.bodies[header.ref]).compiled()
     return header
 
 
@@ -163,7 +164,7 @@ def test_an_absent_evaluator_is_not_recorded_as_an_engine(bank):
 def test_a_withheld_module_is_unavailable(bank):
     policy = set_policy(bank, GATE, MODULES)
     with pytest.raises(Unavailable):
-        policy_in(Auditor(bank, "module:gates/small.wat").body(policy.ref))
+        PolicyFields(Auditor(bank, "source").body(policy.ref)).compiled()
 
 
 @pytest.mark.parametrize(

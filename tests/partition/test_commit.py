@@ -1,7 +1,7 @@
 import pytest
 
 import fednode
-from fednode.admission.case import Unavailable
+from fednode.admission.lacks import Unavailable
 from fednode.admission.variables import Variables
 
 

@@ -13,6 +13,7 @@ import random
 from fednode.admission.case import CLOSED, HOLDER, REVOCATION, SPENT, STATE, Case
 from fednode.admission.decide import decide, refusal_core
 from fednode.admission.policy import EMPTY_POLICY, parse_policy
+from fednode.admission.policy_fields import policy_values
 from fednode.graph import hashing, kinds
 from fednode.graph.body import body_commitment, salt_fields, withholding
 from fednode.graph.envelope import is_governance_event, seal
@@ -174,9 +175,11 @@ class Owner:
                 records.append(bundle.Record(history=opening))
         return records
 
-    def set_policy(self, source):
+    def set_policy(self, source, fields=None):
+        """`fields` are stored in place of the source's own."""
         lineage = own_lineage(self.prefix, "policy")
-        header = self.record(kinds.POLICY, "policy", lineage=lineage, fields={"source": source})
+        fields = fields or policy_values(source)
+        header = self.record(kinds.POLICY, "policy", lineage=lineage, fields=fields)
         self.policy = header.ref.id, parse_policy(source)
         return header
 
@@ -200,9 +203,21 @@ class Owner:
         return self.world.head(self.prefix, len(leaves), root_of(leaves), **signing)
 
     def section(
-        self, nodes=None, *, size=None, lineages=(), withhold=(), bare=False, note=None, **signing
+        self,
+        nodes=None,
+        *,
+        size=None,
+        lineages=(),
+        withhold=(),
+        bare=False,
+        currency=True,
+        note=None,
+        **signing,
     ):
-        """Shows `nodes`, or all but the censuses. `withhold` is field names, or True for bodies."""
+        """Shows `nodes`, or all but the censuses. `withhold` is field names, or True for bodies.
+
+        With `currency`, a decision comes with the census of the policies.
+        """
         leaves = self._leaves(size)
         last = self.log[len(leaves) - 1]
         chosen = None if nodes is None else {node.ref for node in nodes}
@@ -211,6 +226,11 @@ class Owner:
             for index, header in enumerate(self.log[: len(leaves)])
             if (header.core.kind != kinds.CENSUS if chosen is None else header.ref in chosen)
         ]
+        decides = any(self.log[one.index].judged.HasField("decision") for one in entries)
+        policies = own_lineage(self.prefix, "policy")
+        is_anchor = last.core.kind == kinds.CENSUS and not bare
+        if currency and decides and is_anchor and not {self.prefix, policies} & {*lineages}:
+            lineages = [*lineages, policies]
         indexes = [entry.index for entry in entries] + ([] if bare else [len(leaves) - 1])
         hashes = multi_proof(indexes, len(leaves), memory_reader(leaves))
         head = bundle.Head(

@@ -1,0 +1,59 @@
+"""Telling an owner what leaves in a bundle."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from fednode.report.wording import count
+
+if TYPE_CHECKING:
+    from fednode.sdk.summary import Disclosed, PolicyShown
+
+
+def summary(disclosed: Disclosed) -> Iterator[str]:
+    yield f"  opened: {', '.join(disclosed.opened) or 'no field'}"
+    yield f"  withheld: {', '.join(disclosed.withheld) or 'no field'}"
+    yield from copies(disclosed.copies)
+    if disclosed.policy_headers:
+        yield f"  policies: who set each and when ({count(disclosed.policy_headers, 'header')})"
+    yield from map(_policy, disclosed.policies)
+    if disclosed.plans:
+        yield f"  the text of the plan or topology of: {', '.join(disclosed.plans)}"
+    if disclosed.predicates:
+        yield f"  the text of the own predicate of {count(disclosed.predicates, 'step')}"
+    yield from other_runs(disclosed.other_runs)
+    if disclosed.runs:
+        yield f"  it lists {count(len(disclosed.runs), 'run')}"
+
+
+def warnings(disclosed: Disclosed) -> Iterator[str]:
+    yield from in_headers(disclosed.in_headers)
+    if disclosed.lacking:
+        yield "An auditor may find it insufficient, since it does not hold everything:"
+        yield from (f"  {sentence}" for sentence in disclosed.lacking)
+    if not disclosed.witnessed:
+        yield "Its anchor has no quorum, so it verifies as insufficient. Disclose again later."
+
+
+def copies(names: Sequence[str]) -> Iterator[str]:
+    if names:
+        yield f"  also withheld, where it holds a withheld value: {', '.join(names)}"
+
+
+def other_runs(lineages: Sequence[str]) -> Iterator[str]:
+    if lineages:
+        yield f"  nodes that a decision rests on, which name their runs: {', '.join(lineages)}"
+
+
+def in_headers(refs: Sequence[str]) -> Iterator[str]:
+    if refs:
+        yield "A withheld value leaves all the same, in a name or a label, which cannot be closed:"
+        yield from (f"  {ref}" for ref in refs)
+
+
+def _policy(policy: PolicyShown) -> str:
+    if policy.whole:
+        return f"  policy {policy.ref}: its whole text, with every rule and comment"
+    tables, texts = count(policy.tables, "table"), ", ".join(policy.opened) or "none"
+    return f"  policy {policy.ref}: which steps each of its {tables} is for; in full: {texts}"

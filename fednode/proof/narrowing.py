@@ -1,0 +1,192 @@
+"""Which of a bundle's nodes, proofs and fields stay when it is narrowed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO
+
+from fednode.admission.policy_fields import SOURCE
+from fednode.graph import kinds
+from fednode.graph.body import only
+from fednode.graph.header import Header
+from fednode.graph.names import is_under, own_lineage
+from fednode.graph.refs import Ref
+from fednode.proof import bundle, census
+from fednode.proof.completeness import at_and_above
+from fednode.proof.expectations import Target
+from fednode.proof.governance import event_hash, reachable
+from fednode.proof.outline import Outline, Part
+from fednode.proof.owed import Owed
+from fednode.proof.withholding import Withholding
+from fednode.tlog.multiproof import narrowed_multi
+from fednode.v1 import bundle_pb2 as pb
+from fednode.v1.node_pb2 import Body
+
+
+class Narrowing:
+    def __init__(
+        self, outline: Outline, targets: Sequence[Target], names: set[str], withhold_all: bool
+    ) -> None:
+        self._outline = outline
+        self._withhold_all = withhold_all
+        self._shown = self.kept = set(outline.nodes)
+        self.proofs = [part.proofs for part in outline.parts]
+        self.closed: set[str] = set()
+        self.other_runs: list[str] = []
+        self.withholding = Withholding(names, self._bodies())
+        self.withholding.check_names()
+        self._owed = Owed(self)
+        if targets:
+            lineages = {target for target in targets if isinstance(target, str)}
+            refs = [target for target in targets if isinstance(target, Ref)]
+            self._add_what_is_owed(self._choose(refs, lineages), lineages)
+
+    def records(self, stream: BinaryIO) -> Iterator[pb.Record]:
+        sections = zip(self._outline.parts, self.proofs, strict=True)
+        stays = True
+        for record in bundle.read_records(stream):
+            if record.HasField("head"):
+                part, proofs = next(sections)
+                kept = {index for index, one in part.entries.items() if one.ref in self.kept}
+                stays = bool(kept or proofs)
+            if not stays or record.HasField("census") or record.HasField("history"):
+                continue
+            if record.HasField("entry"):
+                if record.entry.index in kept:
+                    yield pb.Record(entry=self._entry(record.entry, part))
+            elif record.HasField("inclusion"):
+                tree = part.checkpoint
+                if part.anchor is not None:
+                    kept.add(tree.size - 1)
+                hashes = narrowed_multi(part.leaves(), tree.size, record.inclusion.hashes, kept)
+                yield pb.Record(inclusion=pb.Inclusion(hashes=hashes))
+                yield from (pb.Record(census=proof) for proof in proofs)
+            else:
+                yield record
+        yield from (pb.Record(history=history) for history in self._histories())
+
+    def header(self, ref: Ref) -> Header | None:
+        return self._outline.nodes.get(ref)
+
+    def is_shown(self, ref: Ref) -> bool:
+        return ref in self._shown
+
+    def may_bring(self, header: Header) -> bool:
+        return True
+
+    def may_open(self, header: Header) -> bool:
+        return False
+
+    def leaving(self, ref: Ref) -> Body | None:
+        header = self.header(ref)
+        body = None if header is None else self._outline.body(header)
+        return None if header is None or body is None else self._closing(header, body)
+
+    def _closing(self, header: Header, body: Body) -> Body:
+        if self._withhold_all:
+            return only(body, header.ref, lambda _: False)
+        return self.withholding.applied(header, body)
+
+    def _bodies(self) -> Iterator[tuple[Header, Body]]:
+        for header in self._outline.nodes.values():
+            if (body := self._outline.body(header)) is not None:
+                yield header, body
+
+    def _choose(self, refs: Sequence[Ref], lineages: set[str]) -> set[Ref]:
+        nodes, histories = self._outline.nodes, self._outline.histories
+        pending = [ref for ref in refs if ref in nodes]
+        if histories:
+            behind = reachable((nodes[ref].envelope.history for ref in pending), histories)
+            events = {histories[digest].event for digest in behind if digest in histories}
+            pending += (ref for ref, header in nodes.items() if event_hash(header) in events)
+        kept = set(pending)
+        while pending:
+            fresh = {ref for ref in nodes[pending.pop()].parents if ref in nodes} - kept
+            kept |= fresh
+            pending += fresh
+        kept.update(ref for ref, one in nodes.items() if _is_within(one, lineages))
+        kept |= self._about(kinds.OUTCOME, kept)
+        return kept | self._about(kinds.ERASURE, kept)
+
+    def _add_what_is_owed(self, chosen: set[Ref], lineages: set[str]) -> None:
+        nodes, owed = self._outline.nodes, self._owed
+        taken = self._taken_by(chosen)
+        messages = {ref for ref in taken if nodes[ref].core.kind in kinds.MESSAGES}
+        self._shown = chosen | messages | self._about(kinds.ERASURE, messages)
+        shown = [header for ref, header in nodes.items() if ref in chosen]
+        for header in shown:
+            owed.bring(header, in_whole_run=_is_within(header, lineages))
+        owed.bring_approvals()
+        owed.open_rules(shown)
+        self.withholding.copies.clear()
+        policies = {own_lineage(partition, kinds.POLICY) for partition in owed.deciders}
+        self.kept = self._shown | owed.brought.keys() | taken
+        self.kept.update(
+            ref
+            for ref, one in nodes.items()
+            if one.core.lineage in policies
+            or (one.core.kind == kinds.RECOVERY and ref.partition in owed.deciders)
+        )
+        self.proofs = [_proofs_within(part, lineages | policies) for part in self._outline.parts]
+        brought = (one.core for one in owed.brought.values())
+        self.other_runs = sorted({c.lineage for c in brought if c.kind not in kinds.OWN_EVENTS})
+
+    def _taken_by(self, children: set[Ref]) -> set[Ref]:
+        nodes = self._outline.nodes
+        return {
+            parent
+            for child in children
+            for parent in nodes[child].parents
+            if parent.partition != child.partition and parent in nodes
+        }
+
+    def _about(self, kind: str, subjects: set[Ref]) -> set[Ref]:
+        nodes = self._outline.nodes.items()
+        return {ref for ref, one in nodes if one.core.kind == kind and one.parents[0] in subjects}
+
+    def _entry(self, entry: pb.Entry, part: Part) -> pb.Entry:
+        header = part.entries[entry.index]
+        self.withholding.note_header(header)
+        body = self._wanted(header, entry.body) if entry.HasField("body") else None
+        if body is None:
+            return pb.Entry(index=entry.index, header=entry.header)
+        left = self._closing(header, body)
+        pairs = zip(body.fields, left.fields, strict=True)
+        closed = {was.name for was, now in pairs if now.commitment and not was.commitment}
+        self.closed |= {SOURCE} if closed and header.core.kind == kinds.POLICY else closed
+        return pb.Entry(index=entry.index, header=entry.header, body=left)
+
+    def _wanted(self, header: Header, body: Body) -> Body | None:
+        if header.ref in self._shown:
+            return body
+        if header.ref in self._owed.policies:
+            needed = self._owed.policies[header.ref]
+            return body if needed is None else only(body, header.ref, needed.__contains__)
+        opens = self._owed.opens(header)
+        return None if opens is None else only(body, header.ref, opens)
+
+    def _histories(self) -> list[pb.History]:
+        nodes, histories = self._outline.nodes, self._outline.histories
+        if not histories:
+            return []
+        gone = {event_hash(header) for ref, header in nodes.items() if ref not in self.kept}
+        left = {digest: one for digest, one in histories.items() if one.event not in gone}
+        reached = reachable((nodes[ref].envelope.history for ref in self.kept), left)
+        return [left[digest] for digest in sorted(reached & left.keys())]
+
+
+def _is_within(header: Header, lineages: set[str]) -> bool:
+    return not lineages.isdisjoint(at_and_above(header.core.lineage))
+
+
+def _proofs_within(part: Part, lineages: set[str]) -> list[pb.CensusProof]:
+    """A proof of more than is kept would name other runs, so it is cut down to what is."""
+    kept = {}
+    for proof in part.proofs:
+        if lineages.intersection(at_and_above(proof.lineage)):
+            kept[proof.lineage] = proof
+            continue
+        for lineage in sorted(lineages):
+            if is_under(lineage, proof.lineage):
+                kept[lineage] = census.narrowed(proof, lineage)
+    return list(kept.values())
