@@ -8,7 +8,8 @@ FUZZ_SECONDS ?= 30
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 # These start, kill or simulate many processes. CI runs them too.
 SLOW := tests/daemon tests/deploy tests/faults tests/limits tests/rpc tests/sdk/test_killed.py \
-	tests/simulation/test_seeds.py tests/test_benchmarks.py tests/test_examples.py
+	tests/released/test_beside.py tests/simulation/test_seeds.py \
+	tests/test_benchmarks.py tests/test_examples.py
 
 .PHONY: demo test test-slow crashes fuzz bench lint proto
 

@@ -7,22 +7,13 @@ from pathlib import Path
 import pytest
 
 import fednode
+from tests.released.rows import as_recorded
 from tests.support.peers import cli
 
 RELEASED = Path(__file__).parent / "1"
 PIN, ANCHOR = RELEASED / "federation.txt", RELEASED / "anchor.txt"
 RUN = "bank.example/payments/run-42"
 *OWN, REPLY = map(json.loads, (RELEASED / "nodes.jsonl").read_text().splitlines())
-
-
-def as_recorded(value, recorded):
-    """Later releases may add keys to a row."""
-    if isinstance(value, dict) and isinstance(recorded, dict):
-        return {
-            key: value[key] if key == "fields" else as_recorded(value[key], recorded[key])
-            for key in recorded
-        }
-    return value
 
 
 def named(kind, name):
