@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import logging
+import secrets
+from functools import lru_cache
 
 import trio
 
 from fednode.daemon.peer import OpenPeer
 from fednode.errors import Closed, FednodeError, NoAnswer
 from fednode.federation.member import Member
-from fednode.proof.tokens import check_answer, require_library
+from fednode.proof.tokens import UnsupportedToken, check_answer, require_library
 from fednode.rpc import http
 from fednode.store.timestamps import SINK
 from fednode.tlog.checkpoint import Checkpoint
@@ -76,11 +78,20 @@ def _next_anchor(member: Member) -> Checkpoint | None:
 
 
 def _ask(authority: str, text: bytes) -> bytes:
-    from rfc3161_client import HashAlgorithm, TimestampRequestBuilder
+    from fednode.proof.token_format import request_for
 
-    request = TimestampRequestBuilder().data(text).hash_algorithm(HashAlgorithm.SHA256).build()
-    status, token = http.request(authority, request.as_bytes(), _ANSWER_SECONDS, _HEADERS)
+    nonce = secrets.randbits(64)
+    status, token = http.request(authority, request_for(text, nonce), _ANSWER_SECONDS, _HEADERS)
     if status != 200:
         raise NoAnswer(f"the authority answered with HTTP status {status}")
-    check_answer(token, text, request.nonce)
+    try:
+        check_answer(token, text, nonce)
+    except UnsupportedToken as error:
+        # An auditor may be able to check it, and this time cannot be asked for again.
+        _warn_once(str(error))
     return token
+
+
+@lru_cache(maxsize=1)
+def _warn_once(problem: str) -> None:
+    _log.warning("the authority's timestamps are kept unchecked: %s", problem)

@@ -11,7 +11,7 @@ from fednode.graph.refs import Ref
 from fednode.proof.evidence import Evidence, Section
 from fednode.proof.findings import Findings
 from fednode.proof.report import Timestamp
-from fednode.proof.tokens import check_token
+from fednode.proof.tokens import UnsupportedToken, check_token
 from fednode.tlog.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
@@ -33,6 +33,8 @@ def check_timestamps(
             except BadProof as error:
                 findings.invalid("timestamp", None, f"{_name(head)}: {error}")
                 return []
+            except UnsupportedToken as error:
+                findings.insufficient("timestamp-unsupported", None, f"{_name(head)}: {error}")
             except Untrusted as error:
                 strangers[head] = str(error)
             else:

@@ -45,6 +45,26 @@ def test_disclosures_and_fetches_carry_the_token(peers, authority, tmp_path):
     assert [one["size"] for one in shown["timestamps"]] == [shown["anchors"][0]["size"]]
 
 
+@pytest.mark.parametrize(
+    ("options", "verdict"),
+    [("-keyopt rsa_padding_mode:pss", "verified"), ("-md sha1", "insufficient")],
+)
+def test_the_peer_keeps_tokens_however_they_are_signed(
+    peers, authority, tmp_path, options, verdict
+):
+    authority.certify("rsa", "stamping", "root", key="rsa:2048")
+    authority.answer = lambda query: (200, authority.resign(authority.reply(query), "rsa", options))
+    out = tmp_path / "run.fedproof"
+    with fednode.connect(peers[BANK]) as bank:
+        bank.commit(STEP)
+        bank.disclose(STEP.lineage, out=out)
+        assert not problem(bank)
+    report = fednode.verify(out, trust=peers.manifest, timestamp_root=authority.root)
+    assert report.verdict == verdict
+    is_unsupported = any(one.code == "timestamp-unsupported" for one in report.findings)
+    assert is_unsupported == (verdict == "insufficient")
+
+
 def test_a_failing_authority_is_reported_and_blocks_nothing(peers, authority, tmp_path):
     out, honest, released = tmp_path / "run.fedproof", authority.answer, threading.Event()
 

@@ -3,10 +3,10 @@ import sys
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from rfc3161_client import VerificationError, VerifierBuilder, decode_timestamp_response
+from asn1crypto import tsp
 
 from fednode.errors import BadFile, BadProof, MissingExtra, Untrusted
-from fednode.proof.tokens import check_token, read_roots
+from fednode.proof.tokens import UnsupportedToken, check_token, read_roots
 from fednode.tlog.note import Note
 from fednode.v1 import bundle_pb2 as pb
 from tests.support.authority import Authority
@@ -44,7 +44,8 @@ def test_a_token_dates_its_anchor(world, bank, authority, roots):
     records = stamp(authority, bank)
     report = check(world, bank.section(), records, roots=roots)
     (found,) = report.timestamps
-    signed = decode_timestamp_response(records[0].timestamp.token).tst_info.gen_time
+    content = tsp.TimeStampResp.load(records[0].timestamp.token)["time_stamp_token"]["content"]
+    signed = content["encap_content_info"]["content"].native["gen_time"]
     assert (report.verdict, found.origin, found.size) == ("verified", "bank.example/_log/1", 2)
     assert found.time == signed + timedelta(seconds=2)
     assert "timestamp" not in codes(report.not_checked)
@@ -88,6 +89,16 @@ def test_no_token_and_a_strangers_are_insufficient(world, bank, authority, stran
         assert check(world, bank.section(), records, stamp(authority, bank), roots=roots)
 
 
+def test_a_token_that_cannot_be_checked_is_insufficient(world, bank, authority, roots):
+    (record,) = stamp(authority, bank)
+    # ecdsa-with-SHA256 becomes an algorithm that nobody has defined.
+    before, _, after = record.timestamp.token.rpartition(bytes.fromhex("2a8648ce3d040302"))
+    record.timestamp.token = before + bytes.fromhex("2a8648ce3d04037f") + after
+    report = check(world, bank.section(), [record], roots=roots)
+    assert (report.verdict, report.timestamps) == ("insufficient", [])
+    assert "timestamp-unsupported" in codes(report.findings)
+
+
 def test_a_dated_anchor_covers_ancestors_and_no_other_node(world, bank, vendor, authority, roots):
     advice = vendor.step("advice", audience=[bank.prefix])
     bank.step("use", [advice])
@@ -99,7 +110,6 @@ def test_a_dated_anchor_covers_ancestors_and_no_other_node(world, bank, vendor, 
     assert [(one.code, one.ref) for one in report.findings] == [("no-timestamp", str(late.ref))]
 
 
-@pytest.mark.filterwarnings("ignore:Parsed a serial number")
 def test_no_changed_byte_gives_another_time(authority, roots):
     token = authority.stamp(b"text")
     time = check_token(token, b"text", roots)
@@ -112,22 +122,14 @@ def test_no_changed_byte_gives_another_time(authority, roots):
         changed = token[:at] + bytes([byte ^ 1 << at % 8]) + token[at + 1 :]
         try:
             outcome = check_token(changed, b"text", roots)
-        except (BadProof, Untrusted) as error:
+        except (BadProof, Untrusted, UnsupportedToken) as error:
             outcome = type(error)
-        assert outcome in ([BadProof] if at in signed else [BadProof, Untrusted, time]), at
+        unsigned = [BadProof, Untrusted, UnsupportedToken, time]
+        assert outcome in ([BadProof] if at in signed else unsigned), at
 
 
 def resigned(authority, name, options=""):
-    """A true token's content under another certificate, which `openssl ts` would not use."""
-    token = decode_timestamp_response(authority.stamp(b"text")).time_stamp_token()
-    content = authority.openssl("cms -verify -noverify -binary -inform DER", token)
-    signed = authority.openssl(
-        f"cms -sign -cades -binary -nodetach -outform DER -signer {name}.pem -inkey {name}.key "
-        f"-econtent_type 1.2.840.113549.1.9.16.1.4 -nosmimecap {options}",
-        content,
-    )
-    body = b"\x30\x03\x02\x01\x00" + signed
-    return b"\x30\x82" + len(body).to_bytes(2) + body
+    return authority.resign(authority.stamp(b"text"), name, options)
 
 
 def test_the_signer_needs_the_critical_usage(authority, roots):
@@ -148,11 +150,6 @@ def test_a_decoy_does_not_lend_its_usage_to_the_signer(authority, roots, tmp_pat
     token = resigned(authority, "mailer", "-certfile decoy.pem")
     with pytest.raises(Untrusted):
         check_token(token, b"text", roots)
-    # The chain's own check refuses it, whichever of the two is taken for the signer.
-    with pytest.raises(VerificationError, match="purpose"):
-        VerifierBuilder(roots=roots).build().verify_message(
-            decode_timestamp_response(token), b"text"
-        )
 
 
 def test_roots_are_read_however_they_were_saved(authority, stranger, roots, tmp_path):
@@ -170,7 +167,7 @@ def test_roots_are_read_however_they_were_saved(authority, stranger, roots, tmp_
 
 
 def test_only_a_named_root_needs_the_extra(world, bank, authority, monkeypatch):
-    monkeypatch.setitem(sys.modules, "rfc3161_client", None)
+    monkeypatch.setitem(sys.modules, "pyhanko_certvalidator.sig_validate", None)
     assert check(world, bank.section(), stamp(authority, bank))
     with pytest.raises(MissingExtra, match="timestamps"):
         read_roots(authority.root)

@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from asn1crypto import cms, tsp
+
+P256 = "ec -pkeyopt ec_paramgen_curve:P-256"
 
 _CONFIG = """
 [req]
@@ -55,19 +58,35 @@ class Authority:
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    def certify(self, name, profile, issuer=None, options=""):
+    def certify(self, name, profile, issuer=None, options="", key=P256):
         signer = f"-CA {issuer}.pem -CAkey {issuer}.key" if issuer else ""
         self.openssl(
             f"req -x509 -config tsa.cnf -extensions {profile} -subj /CN={self.name}-{name} -nodes "
-            f"-newkey ec -pkeyopt ec_paramgen_curve:P-256 -keyout {name}.key -out {name}.pem "
+            f"-newkey {key} -keyout {name}.key -out {name}.pem "
             f"{signer} {options}"
         )
+
+    def configure(self, **settings):
+        lines = "".join(f"{name} = {value}\n" for name, value in settings.items())
+        (self.folder / "tsa.cnf").write_text(_CONFIG + lines)
 
     def reply(self, query):
         return self.openssl("ts -reply -config tsa.cnf -queryfile /dev/stdin", query)
 
-    def stamp(self, text):
-        return self.reply(self.openssl("ts -query -config tsa.cnf -sha256 -cert", text))
+    def stamp(self, text, options="-sha256 -cert"):
+        return self.reply(self.openssl(f"ts -query -config tsa.cnf {options}", text))
+
+    def resign(self, answer, name, options=""):
+        """An answer's content, signed in a way that `openssl ts` does not offer."""
+        token = tsp.TimeStampResp.load(answer)["time_stamp_token"].dump()
+        content = self.openssl("cms -verify -noverify -binary -inform DER", token)
+        signed = self.openssl(
+            f"cms -sign -cades -binary -nodetach -outform DER -signer {name}.pem -inkey {name}.key "
+            f"-econtent_type 1.2.840.113549.1.9.16.1.4 -nosmimecap {options}",
+            content,
+        )
+        token = cms.ContentInfo.load(signed)
+        return tsp.TimeStampResp({"status": {"status": 0}, "time_stamp_token": token}).dump()
 
     @contextmanager
     def serving(self):
