@@ -32,8 +32,8 @@ class Completeness:
         self._evidence = evidence
         self._findings = findings
         self._newest: dict[tuple[str, str], Section] = {}
-        # For each census proof, the entries that it counts, and the runs that lack one of them.
-        self._counted: dict[tuple[Log, str], list[tuple[int, list[str]]]] = defaultdict(list)
+        # For each census proof, its section, and the runs that lack a node which it counts.
+        self._counted: dict[tuple[Log, str], list[tuple[Section, list[str]]]] = defaultdict(list)
         runs = {log: _runs_of(log, findings) for log in evidence.logs.values()}
         names = {log: sorted(by_lineage) for log, by_lineage in runs.items()}
         for section in sorted(evidence.sections, key=_age):
@@ -44,8 +44,7 @@ class Completeness:
                     for lineage in sorted({*listing, *under(names[log], top)})
                     if not self._judge(section, lineage, listing, runs[log].get(lineage, ()))
                 ]
-                if section.witnessed:
-                    self._counted[log, top].append((section.heads[0].size - 1, short))
+                self._counted[log, top].append((section, short))
                 if self._speaks(section):
                     self._newest[log.partition, top] = section
         self._runs = runs
@@ -59,10 +58,11 @@ class Completeness:
         found = (self._newest.get((partition, top)) for top in at_and_above(lineage))
         return max(filter(None, found), key=_age, default=None)
 
-    def shown_below(self, log: Log, lineage: str) -> int:
+    def shown_below(self, log: Log, lineage: str, witnessed: bool = True) -> int:
         """The index below which no node of this log, at or under the lineage, is left out."""
         proofs = (one for top in at_and_above(lineage) for one in self._counted.get((log, top), ()))
-        return max((size for size, short in proofs if not under(short, lineage)), default=0)
+        whole = (section for section, short in proofs if not under(short, lineage))
+        return max((s.heads[0].size - 1 for s in whole if s.witnessed or not witnessed), default=0)
 
     def _speaks(self, section: Section) -> bool:
         """An ended log's census knows nothing of what its successor has added or lost."""

@@ -135,8 +135,8 @@ class _Past:
         index = self._log.index_of[header.ref.id]
         self._check_parents_exist(node, index)
         if again is not None:
-            self._check_decision(node, index, again)
             self._report(node, again)
+            self._check_decision(node, index, again)
         elif header.core.observed:
             self._check_observed(node)
         if self._log in self._runs.resumed_at and header.core.kind not in kinds.OWN_EVENTS:
@@ -253,7 +253,8 @@ class _Past:
 
     def _check_policy(self, node: Shown, cited: bytes, cites: _Cites, index: int) -> None:
         ref = node.header.ref
-        complete = index < self._shown_below(self._policy_lineage)
+        # A census need be no better witnessed than the node, of which that is said already.
+        complete = index < self._shown_below(self._policy_lineage, node.witnessed)
         resumed = self._runs.resumed_at.get(self._log, 0)
         if self._is_stale(cited, self._policy, complete):
             self._findings.invalid("stale-policy", ref, "a decision ignores the policy in force")

@@ -145,7 +145,10 @@ class Population:
         proven = self._require_censuses(target, one_run=whole == [target])
         self._note_lacking(lacking)
         if proven and not (whole or lacking):
-            self._findings.insufficient("no-such-run", None, target, self._owner(target))
+            code, detail = "no-such-run", target
+            if not self.is_absent(target):
+                code, detail = "incomplete-run", f"nothing is left of {target} since a recovery"
+            self._findings.insufficient(code, None, detail, self._owner(target))
         self._follow_delegations(whole)
         return {header.ref for lineage in whole for header in self._runs.whole[lineage]}
 
