@@ -18,7 +18,10 @@ app.add_typer(forks, name="fork")
 @forks.command("export", epilog="Example: fednode fork export vendor.example --out fork.fedproof")
 def export_fork(
     partition: Annotated[
-        str, typer.Argument(metavar="PARTITION", help="One that status shows as forked.")
+        str,
+        typer.Argument(
+            metavar="PARTITION", help="One that status shows, or once showed, as forked."
+        ),
     ],
     out: Out,
     directory: Directory = HERE,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 
+from fednode.errors import RetiredKey
 from fednode.federation.rumours import Rumours
 from fednode.partition.partition import Partition
 from fednode.proof.forks import Fork, check_fork
@@ -29,14 +30,13 @@ class Forks:
 
     def add(self, proof: bundle.Fork) -> Fork:
         """Raises unless it holds. Of several for one log, every peer keeps the same one."""
-        fork = check_fork(proof, self._partition.federation)
-        kept = bundle.Fork(
-            smaller=fork.smaller.vouched_note.to_bytes(),
-            larger=fork.larger.vouched_note.to_bytes(),
-            prefix_root=proof.prefix_root,
-            hashes=proof.hashes,
-        ).SerializeToString()
+        federation = self._partition.federation
+        fork = check_fork(proof, federation)
         origin = fork.larger.origin
+        # The thief of a replaced key can make such a proof at will, so it must stop no log.
+        if fork.key != federation.log_keys(origin)[-1] and not fork.is_vouched:
+            raise RetiredKey(f"the key that forked {origin} has been replaced")
+        kept = fork.proof.SerializeToString()
         with self._lock:
             held = self.of(origin)
             if not held or kept < held:

@@ -66,7 +66,7 @@ class MembershipCalls:
                 return api.ExportForkResponse(file=b"".join(bundle.encode(records)))
         raise NotFound(
             f"this peer holds no fork proof for {request.partition!r:.200}",
-            remedy="There is one only where `fednode status` says forked.",
+            remedy="There is one only where `fednode status` says, or once said, forked.",
         )
 
     def find_final_head(

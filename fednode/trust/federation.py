@@ -109,6 +109,15 @@ class Federation:
         """Oldest first. A new witness starts from the last; for an ended log it is final."""
         return [term.end for term in self.history.terms.get(origin, ()) if term.end is not None]
 
+    def log_keys(self, origin: str) -> list[VerifierKey]:
+        """Every key that any version lists for that log, oldest first."""
+        return list(dict.fromkeys(one.entry.log_key for one in self.history.terms.get(origin, ())))
+
+    def is_retired(self, origin: str, key: VerifierKey) -> bool:
+        """For a key of that log. A later generation may have kept it, under another name."""
+        entry = self.entry(self.history.terms[origin][0].entry.prefix)
+        return entry is None or entry.log_key.public != key.public
+
     def check_head(
         self, note_bytes: bytes, *, later: VerifiedHead | None = None, proof: Sequence[bytes] = ()
     ) -> VerifiedHead:
