@@ -16,6 +16,7 @@ from prometheus_client.registry import Collector
 from fednode.daemon.peer import OpenPeer
 from fednode.errors import FednodeError
 from fednode.federation.expiry import certificate_ends
+from fednode.federation.lapses import unanchored_seconds
 from fednode.federation.status import UNREACHABLE, peer_status, sinks_of
 from fednode.federation.watcher import FORKED, OK, UNRECONCILED
 from fednode.graph import kinds
@@ -121,6 +122,12 @@ class _State(Collector):
         yield _gauges("sink_failing", "1 if the last attempt at it failed.", "sink", failing)
 
     def _stored(self, size: int, anchored: int, cosigned: int) -> Iterator[GaugeMetricFamily]:
+        yield _gauges(
+            "peer_unanchored_seconds",
+            "Since this witness saw a head of the partition that no anchor covers.",
+            "partition",
+            unanchored_seconds(self._member),
+        )
         now = self._member.world.clock()
         with self._member.partition.store.reading() as tables:
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import signal
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -19,7 +19,7 @@ from fednode.daemon.lock import SERVING
 from fednode.daemon.peer import OpenPeer
 from fednode.daemon.standby import take_over, watch_fence
 from fednode.errors import Closed, FednodeError
-from fednode.federation.expiry import expiry_warnings
+from fednode.federation.status import warnings_of
 from fednode.files import StrPath
 
 if TYPE_CHECKING:
@@ -30,8 +30,8 @@ Announce = Callable[[str, str, str], None]
 # A task from a higher layer. It is given the peer, and a `task_status` to say that it has started.
 Service = Callable[..., Awaitable[None]]
 
-_EXPIRY_CHECK_SECONDS = 5.0
-_EXPIRY_REMINDER_SECONDS = 86_400.0
+_WARNING_CHECK_SECONDS = 5.0
+_REMINDER_SECONDS = 86_400.0
 
 _log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ async def run_peer(
                 nursery.start_soon(repeat, work, config.gossip_every, peer)
             nursery.start_soon(repeat, listeners.follow, config.gossip_every, peer)
             nursery.start_soon(watch_fence, peer)
-            nursery.start_soon(_warn_of_expiry, peer)
+            nursery.start_soon(_log_warnings, peer)
             await anext(signals)
             nursery.cancel_scope.cancel()
         await trio.to_thread.run_sync(listeners.drain_agents)
@@ -96,17 +96,20 @@ def _metrics(peer: OpenPeer) -> Iterator[Metrics | None]:
         yield metrics
 
 
-async def _warn_of_expiry(peer: OpenPeer) -> None:
+async def _log_warnings(peer: OpenPeer) -> None:
     """Each warning is logged when it is new, and then daily."""
-    member = peer.member
     due: dict[str, float] = {}
     while True:
-        now = trio.current_time()
-        for warning in expiry_warnings(member.partition.federation, member.world.clock()):
-            if due.get(warning, now) <= now:
-                _log.warning("%s", warning)
-                due[warning] = now + _EXPIRY_REMINDER_SECONDS
-        await trio.sleep(_EXPIRY_CHECK_SECONDS)
+        # The store says for itself that its database is away.
+        with suppress(FednodeError):
+            found = await trio.to_thread.run_sync(warnings_of, peer.member, abandon_on_cancel=True)
+            now = trio.current_time()
+            due = {warning: due.get(warning, now) for warning in found}
+            for warning in found:
+                if due[warning] <= now:
+                    _log.warning("%s", warning)
+                    due[warning] = now + _REMINDER_SECONDS
+        await trio.sleep(_WARNING_CHECK_SECONDS)
 
 
 def _follow(listeners: Listeners) -> None:

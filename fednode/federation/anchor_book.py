@@ -10,12 +10,14 @@ import logging
 import threading
 from typing import NamedTuple
 
-from fednode.errors import FednodeError
+from fednode.errors import FednodeError, Untrusted
 from fednode.federation.forks import Forks
 from fednode.federation.rumours import Rumours
+from fednode.federation.sightings import Sightings
 from fednode.partition.partition import Partition
 from fednode.proof.forks import fork_proof
 from fednode.store.tables import Transaction
+from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import Note, SignatureLine
 from fednode.trust.heads import VerifiedHead
 from fednode.v1 import peer_pb2 as rpc
@@ -29,10 +31,13 @@ class Anchors(NamedTuple):
 
 
 class AnchorBook:
-    def __init__(self, partition: Partition, rumours: Rumours, forks: Forks) -> None:
+    def __init__(
+        self, partition: Partition, rumours: Rumours, forks: Forks, sightings: Sightings
+    ) -> None:
         self._partition = partition
         self._rumours = rumours
         self._forks = forks
+        self._sightings = sightings
         self._logs: dict[str, Anchors] = {}
         self.changed = threading.Condition()
         self.reload()
@@ -51,7 +56,8 @@ class AnchorBook:
                 try:
                     head = self._partition.federation.check_head(note)
                 except FednodeError as error:
-                    _log.warning("a stored anchor no longer counts: %s", error)
+                    if not self._was_dropped_before(note, error):
+                        _log.warning("a stored anchor no longer counts: %s", error)
                 else:
                     logs[head.origin] = self._joined(logs.get(head.origin, Anchors()), head)
             for origin, anchors in logs.items():
@@ -75,9 +81,19 @@ class AnchorBook:
                 for one in kept:
                     transaction.heads.put_anchor(origin, one.size, _note(one))
                 transaction.heads.keep_only_anchors(origin, (kept[0].size, kept[-1].size))
+                if head.partition != self._partition.prefix:
+                    self._sightings.see_head(head, transaction)
 
             self._partition.store.write(save)
             self._publish(origin, after)
+
+    def _was_dropped_before(self, note: bytes, error: FednodeError) -> bool:
+        """A version that ends a term may disown an anchor. That is news only when it is joined."""
+        if not isinstance(error, Untrusted):
+            return False
+        head = Checkpoint.parse(Note.parse(note).text)
+        held = [one.checkpoint for one in self.of(head.origin) if one is not None]
+        return head not in held and bool(self._partition.federation.recorded_heads(head.origin))
 
     def _joined(self, held: Anchors, head: VerifiedHead) -> Anchors:
         for one in held:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 
 from google.protobuf.message import Message
 
 from fednode.errors import BadProof, FednodeError, NotFound, UnresolvedParent
 from fednode.federation.contacts import Contacts
+from fednode.federation.sightings import Sightings
 from fednode.federation.waiting import WaitingRoom
-from fednode.federation.watcher import Watcher, checkpoint_of
+from fednode.federation.watcher import Watcher, size_of
 from fednode.federation.world import M, World
 from fednode.graph import kinds
 from fednode.graph.body import check_opening
@@ -37,10 +39,16 @@ def is_message_to(header: Header, partition: str) -> bool:
 
 class Exchange:
     def __init__(
-        self, partition: Partition, watcher: Watcher, contacts: Contacts, world: World
+        self,
+        partition: Partition,
+        watcher: Watcher,
+        sightings: Sightings,
+        contacts: Contacts,
+        world: World,
     ) -> None:
         self._partition = partition
         self._watcher = watcher
+        self._sightings = sightings
         self._contacts = contacts
         self._world = world
         self._room = WaitingRoom()
@@ -85,6 +93,17 @@ class Exchange:
         seen = self._watcher.seen(owner.origin)
         request = rpc.ResolveRequest(ids=[ref.id for ref in refs], seen=seen)
         reply = self._ask(owner, request, rpc.ResolveResponse)
+        try:
+            return self._take(owner, refs, seen, reply)
+        except FednodeError:
+            # No node is taken, but a signed head has still been seen.
+            with suppress(FednodeError):
+                self._sightings.see_head(self._partition.federation.check_head(reply.head))
+            raise
+
+    def _take(
+        self, owner: PartitionEntry, refs: Sequence[Ref], seen: bytes, reply: rpc.ResolveResponse
+    ) -> dict[Ref, Evidence]:
         if not reply.nodes:
             raise self._not_shared(refs[0])
         try:
@@ -96,8 +115,7 @@ class Exchange:
         for ref in answered:
             if ref not in found:
                 raise self._not_shared(ref)
-        sizes = (checkpoint_of(seen).size if seen else 0, head.size)
-        self._watcher.accept(owner, head, {sizes: reply.consistency})
+        self._watcher.accept(owner, head, {(size_of(seen), head.size): reply.consistency})
         return {ref: found[ref] for ref in answered}
 
     def _not_shared(self, ref: Ref) -> UnresolvedParent:

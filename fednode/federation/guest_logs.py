@@ -8,18 +8,22 @@ joins the federation is held to what it showed as a guest.
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from http import HTTPStatus
+from itertools import chain
 
 from fednode.errors import InvalidInput
 from fednode.federation.member import Member
-from fednode.federation.watcher import checkpoint_of
-from fednode.graph.times import SECOND
+from fednode.federation.sightings import ENDED
+from fednode.federation.watcher import checkpoint_of, size_of
 from fednode.store.heads import Watch
 from fednode.store.tables import Tables, Transaction
 from fednode.tlog.checkpoint import cosign
 from fednode.tlog.note import VerifierKey
 from fednode.tlog.witness_protocol import Refusal, Submission, origin_hash, read_request
+
+_GENERATION = re.compile(r"(.+)/_log/([0-9]{1,18})")
 
 _log = logging.getLogger(__name__)
 
@@ -37,26 +41,41 @@ class GuestLogs:
                     f"{origin} is a log of this peer's own federation",
                     remedy="Take it out of [witness]. The manifest says who witnesses it.",
                 )
+        self._align_sightings()
 
     def add_checkpoint(self, body: bytes) -> bytes:
         """Returns the cosignature line, or raises a Refusal."""
         member = self._member
         guests = {one: keys for one, keys in self._logs.items() if not self._is_federated(one)}
         submission = read_request(body, guests)
-        origin = submission.checkpoint.origin
+        origin, size = submission.checkpoint.origin, submission.checkpoint.size
+        key_id = submission.note.lines[0].key_id
         # A restored copy has lost its memory as a witness too, so it first hears its own.
         member.signer.check_may_commit()
+        for earlier in guests:
+            if _succeeds(origin, earlier):
+                member.sightings.see(earlier, ENDED, key_id)
         # Most refusals are found here, where they hold up no commit.
-        with self._store.reading() as tables:
-            self._check_follows(submission, tables)
+        try:
+            with self._store.reading() as tables:
+                self._check_follows(submission, tables)
+        except Refusal:
+            # Whatever is wrong with the proof, the log has signed this size.
+            member.sightings.see(origin, size, key_id)
+            raise
+        seconds = member.sightings.date_for(origin, size)
+        if seconds is None:
+            raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, "this witness has seen a later head")
         key = member.world.keys.witness_signer(member.partition.entry)
-        line = cosign(submission.note.text, key, member.world.clock() // SECOND)
+        line = cosign(submission.note.text, key, seconds)
 
         def compare_and_store(transaction: Transaction) -> None:
             self._check_still_willing(origin)
             self._check_follows(submission, transaction)
             cosigned = submission.note.with_lines([line]).to_bytes()
             transaction.heads.put_watch(origin, Watch(submission.note.to_bytes(), cosigned))
+            member.sightings.add(transaction, origin, size, key_id)
+            member.sightings.forget_below(transaction, origin, size)
 
         self._store.write(compare_and_store)
         # A manifest or a freeze may have arrived during the sync.
@@ -71,6 +90,15 @@ class GuestLogs:
                 if note := _last_cosigned(tables, origin):
                     return note
         raise Refusal(HTTPStatus.NOT_FOUND, "this witness has no checkpoint of that log")
+
+    def _align_sightings(self) -> None:
+        with self._store.reading() as tables:
+            watches = tables.heads.watches()
+        for origin, own in self._logs.items():
+            has_ended = any(_succeeds(other, origin) for other in watches)
+            size = ENDED if has_ended else size_of(watches.get(origin, Watch()).seen)
+            later = (keys for other, keys in self._logs.items() if _succeeds(other, origin))
+            self._member.sightings.align(origin, size, chain(own, *later))
 
     def _check_follows(self, submission: Submission, tables: Tables) -> None:
         origin = submission.checkpoint.origin
@@ -94,6 +122,12 @@ class GuestLogs:
         federation = self._member.partition.federation
         prefix, is_log, _ = origin.rpartition("/_log/")
         return origin in federation.history.terms or bool(is_log and federation.entry(prefix))
+
+
+def _succeeds(origin: str, other: str) -> bool:
+    """It is a later generation of the same partition's log."""
+    new, old = _GENERATION.fullmatch(origin), _GENERATION.fullmatch(other)
+    return bool(new and old and new[1] == old[1] and int(new[2]) > int(old[2]))
 
 
 def _last_cosigned(tables: Tables, origin: str) -> bytes:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
-from fednode.errors import BadManifest
+from fednode.errors import BadManifest, Untrusted
 from fednode.federation.anchor_book import AnchorBook
 from fednode.federation.anchoring import Anchoring
 from fednode.federation.backing import back_with, drop_disowned
@@ -14,8 +15,9 @@ from fednode.federation.exchange import Exchange
 from fednode.federation.forks import Forks
 from fednode.federation.gossip import Gossip
 from fednode.federation.rumours import Rumours
+from fednode.federation.sightings import ENDED, Sightings
 from fednode.federation.signer import Signer
-from fednode.federation.watcher import Watcher
+from fednode.federation.watcher import Watcher, size_of
 from fednode.federation.witnessing import Witness
 from fednode.federation.world import World
 from fednode.partition.caller import Caller
@@ -32,6 +34,8 @@ from fednode.v1 import peer_pb2 as rpc
 
 # All that an honest relay offers of one log: two anchors, and the two heads of a dispute.
 _HEADS_A_RELAY = 4
+# How long a head from an exchange waits for an anchor to cover it, before it is gossiped.
+_SPREAD_AFTER_SECONDS = 2
 
 
 class Member:
@@ -47,11 +51,12 @@ class Member:
         self.rumours = Rumours()
         self.forks = Forks(partition, self.rumours)
         self.signer = Signer(partition, contacts, world)
-        self.watcher = Watcher(partition, self.forks, contacts)
+        self.sightings = sightings = Sightings(partition.store, world.clock)
+        self.watcher = Watcher(partition, self.forks, contacts, sightings)
         self.witness = Witness(partition, self.watcher, world)
-        self.book = AnchorBook(partition, self.rumours, self.forks)
+        self.book = AnchorBook(partition, self.rumours, self.forks, sightings)
         self.anchoring = Anchoring(partition, self.signer, self.book, contacts, world)
-        self.exchange = Exchange(partition, self.watcher, contacts, world)
+        self.exchange = Exchange(partition, self.watcher, sightings, contacts, world)
         self.gossip = Gossip(self.rumours, self.learn, contacts, world)
         # By name, what last went wrong with each sink outside the federation, or nothing.
         self.sinks: dict[str, str] = {}
@@ -61,6 +66,7 @@ class Member:
         self.signer.on_stranger = self._own_up
         self._check_own_anchor()
         self._follow_manifest()
+        self._align_sightings(self.others)
         # A crash may have come between keeping the proof and freezing.
         if self.forks.of(partition.entry.origin):
             self.signer.freeze(f"{partition.entry.origin} has signed two histories")
@@ -83,6 +89,7 @@ class Member:
         for owner in self.others:
             if federation.recorded_heads(owner.origin) != before.recorded_heads(owner.origin):
                 drop_disowned(owner.origin, federation, self.partition.store)
+                self._align_sightings([owner])
 
     def anchor_round(self) -> None:
         if self.anchoring.is_behind:
@@ -100,6 +107,8 @@ class Member:
 
     def evidence_round(self) -> None:
         """Joins what gossip brought to what this peer has seen for itself."""
+        for owner in self.others:
+            self._spread_seen(owner)
         due = [
             owner
             for owner in self.others
@@ -124,6 +133,33 @@ class Member:
             one for one in self.others if one.origin in origins and self.contacts.is_due(one.prefix)
         ]
         self.world.fan_out([partial(refresh, owner) for owner in owners])
+
+    def _spread_seen(self, owner: PartitionEntry) -> None:
+        """Or a quorum that took no part in an exchange would go on renewing an older anchor."""
+        seen, newest = self.watcher.seen(owner.origin), self.book.of(owner.origin).newest
+        told = 0 if newest is None else newest.size
+        if (
+            owner.witnesses
+            and size_of(seen) > told
+            and self.sightings.seconds_beyond(owner.origin, told) >= _SPREAD_AFTER_SECONDS
+        ):
+            with suppress(Untrusted):
+                self.book.add(self.partition.federation.check_head(seen))
+
+    def _align_sightings(self, owners: Sequence[PartitionEntry]) -> None:
+        for owner in owners:
+            newest = self.book.of(owner.origin).newest
+            seen = size_of(self.watcher.seen(owner.origin))
+            size = max(seen, 0 if newest is None else newest.size)
+            self.sightings.align(owner.origin, size, [owner.log_key])
+
+    def _see_recorded_heads(self, unjoined: Federation) -> None:
+        """A joined version stops cosignatures below its heads. One that is only heard must too."""
+        for owner in self.others:
+            entry = unjoined.entry(owner.prefix)
+            goes_on = entry is not None and entry.origin == owner.origin
+            for head in unjoined.recorded_heads(owner.origin)[-1:]:
+                self.sightings.see(owner.origin, head.size if goes_on else ENDED, owner.log_key.id)
 
     def _reconcile(self, owner: PartitionEntry) -> None:
         self.watcher.settle(owner)
@@ -169,6 +205,7 @@ class Member:
             try:
                 self._install(later.to_bytes())
             except BadManifest:
+                self._see_recorded_heads(later)
                 entry = later.entry(self.partition.prefix)
                 if entry is not None and entry.log_key != self.partition.entry.log_key:
                     self.signer.freeze(

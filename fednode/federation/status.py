@@ -5,8 +5,9 @@ from __future__ import annotations
 from functools import partial
 
 from fednode.federation.expiry import expiry_warnings
+from fednode.federation.lapses import lapse_warnings
 from fednode.federation.member import Member
-from fednode.federation.watcher import OK, checkpoint_of
+from fednode.federation.watcher import OK, size_of
 from fednode.graph.times import SECOND
 from fednode.trust.heads import VerifiedHead
 from fednode.trust.manifest import PartitionEntry
@@ -37,9 +38,14 @@ def status_of(member: Member) -> api.StatusResponse:
         quorum=partition.entry.quorum,
         tolerated_liars=partition.entry.tolerated,
         sinks=sinks_of(member),
-        warnings=expiry_warnings(partition.federation, member.world.clock()),
+        warnings=warnings_of(member),
         peers=[peer_status(member, peer) for peer in member.others],
     )
+
+
+def warnings_of(member: Member) -> list[str]:
+    expiring = expiry_warnings(member.partition.federation, member.world.clock())
+    return [*expiring, *lapse_warnings(member)]
 
 
 def sinks_of(member: Member) -> list[api.SinkStatus]:
@@ -72,7 +78,7 @@ def peer_status(member: Member, peer: PartitionEntry) -> api.PeerStatus:
         state = UNREACHABLE
     return api.PeerStatus(
         partition=peer.prefix,
-        size=max(_size(newest), checkpoint_of(seen).size if seen else 0),
+        size=max(_size(newest), size_of(seen)),
         witnessed_size=_size(witnessed),
         state=state,
         detail="" if contact is None else contact.reason,

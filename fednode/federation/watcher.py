@@ -9,9 +9,9 @@ from __future__ import annotations
 import logging
 import threading
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from fednode.errors import (
     BadProof,
@@ -24,10 +24,12 @@ from fednode.errors import (
 )
 from fednode.federation.contacts import Contacts
 from fednode.federation.forks import Forks
+from fednode.federation.sightings import Sightings
 from fednode.partition.partition import Partition
 from fednode.proof.continuity import final_heads
 from fednode.proof.forks import fork_proof
 from fednode.store.heads import Watch
+from fednode.store.tables import Transaction
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import verify_extends
 from fednode.tlog.note import Note
@@ -44,10 +46,13 @@ _log = logging.getLogger(__name__)
 
 
 class Watcher:
-    def __init__(self, partition: Partition, forks: Forks, contacts: Contacts) -> None:
+    def __init__(
+        self, partition: Partition, forks: Forks, contacts: Contacts, sightings: Sightings
+    ) -> None:
         self._partition = partition
         self._forks = forks
         self._contacts = contacts
+        self._sightings = sightings
         self._lock = threading.Lock()
         # By log, the last few older heads that were found to lie on its history.
         self._joined: dict[str, deque[Checkpoint]] = defaultdict(lambda: deque(maxlen=4))
@@ -101,11 +106,12 @@ class Watcher:
                 watch = self.of(head.origin)
                 # Otherwise another thread has moved on, and the head must be joined to that.
                 if watch.seen == seen:
-                    self._put(head.origin, watch._replace(seen=head.vouched_note.to_bytes()))
+                    watch = watch._replace(seen=head.vouched_note.to_bytes())
+                    self._put(head.origin, watch, partial(self._sightings.see_head, head))
                     return
 
-    def record_cosigned(self, owner: PartitionEntry, head: VerifiedHead) -> None:
-        """For a head that was accepted. It is on disk before the cosignature leaves."""
+    def record_cosigned(self, owner: PartitionEntry, head: VerifiedHead) -> int:
+        """For a head that was accepted. Puts it on disk, and gives the cosignature's time."""
         with self._lock:
             self.check_undisputed(owner)
             current = self._partition.federation.entry(owner.prefix)
@@ -114,7 +120,15 @@ class Watcher:
             watch = self.of(head.origin)
             if watch.cosigned and head.size < checkpoint_of(watch.cosigned).size:
                 raise Disputed(f"a later anchor of {head.origin} has been cosigned")
-            self._put(head.origin, watch._replace(cosigned=head.vouched_note.to_bytes()))
+            seconds = self._sightings.date_for(head.origin, head.size)
+            if seconds is None:
+                raise Disputed(f"a later head of {head.origin} has been seen, at an unknown time")
+            self._put(
+                head.origin,
+                watch._replace(cosigned=head.vouched_note.to_bytes()),
+                partial(self._sightings.forget_below, origin=head.origin, size=head.size),
+            )
+            return seconds
 
     def settle(self, owner: PartitionEntry) -> None:
         """Gives the owner of a disputed log another chance to reconcile its heads."""
@@ -178,9 +192,15 @@ class Watcher:
             stored = self._partition.store.write(lambda tables: tables.heads.watches().get(origin))
             self._watches[origin] = stored or Watch()
 
-    def _put(self, origin: str, watch: Watch) -> None:
+    def _put(
+        self, origin: str, watch: Watch, also: Callable[[Transaction], None] = lambda _: None
+    ) -> None:
+        def save(transaction: Transaction) -> None:
+            transaction.heads.put_watch(origin, watch)
+            also(transaction)
+
         if watch != self.of(origin):
-            self._partition.store.write(lambda tables: tables.heads.put_watch(origin, watch))
+            self._partition.store.write(save)
             self._watches[origin] = watch
 
 
@@ -192,6 +212,10 @@ def _disputed(owner: PartitionEntry, state: str) -> Disputed:
 def checkpoint_of(note: bytes) -> Checkpoint:
     """For a note that was verified before it was stored."""
     return Checkpoint.parse(Note.parse(note).text)
+
+
+def size_of(note: bytes) -> int:
+    return checkpoint_of(note).size if note else 0
 
 
 def extends(old: Checkpoint, new: Checkpoint, proof: Sequence[bytes]) -> bool:

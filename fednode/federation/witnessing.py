@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from fednode.errors import Disputed, Forbidden
-from fednode.federation.watcher import Watcher, checkpoint_of
+from fednode.federation.watcher import Watcher, checkpoint_of, size_of
 from fednode.federation.world import World
-from fednode.graph.times import SECOND
 from fednode.partition.partition import Partition
 from fednode.proof.continuity import final_heads
 from fednode.tlog.checkpoint import Checkpoint, cosign
@@ -29,16 +28,16 @@ class Witness:
         if own.prefix not in owner.witnesses:
             raise Forbidden(f"{own.prefix} is no witness of {owner.prefix}")
         seen = watcher.seen(head.origin)
-        seen_size = checkpoint_of(seen).size if seen else 0
+        seen_size = size_of(seen)
         if request.seen_size != seen_size:
             return rpc.WitnessResponse(seen=seen)
         sizes = (min(seen_size, head.size), max(seen_size, head.size))
         watcher.accept(owner, head, {sizes: request.consistency})
         self._check_recorded_heads(owner, head.checkpoint)
-        watcher.record_cosigned(owner, head)
+        seconds = watcher.record_cosigned(owner, head)
         self._partition.store.confirm_writer()
         key = self._world.keys.witness_signer(own)
-        line = cosign(head.note.text, key, self._world.clock() // SECOND)
+        line = cosign(head.note.text, key, seconds)
         cosigned = head.vouched_note.with_lines([line])
         return rpc.WitnessResponse(cosigned=cosigned.to_bytes(), seen=watcher.seen(head.origin))
 

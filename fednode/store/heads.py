@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fednode.store.database import Session
+from fednode.store.schema import SIGHTINGS, Meta
 
 
 class Watch(NamedTuple):
@@ -14,6 +17,17 @@ class Watch(NamedTuple):
     cosigned: bytes = b""
     # A head that the owner signed and has not shown to lie on that history.
     disputed: bytes = b""
+
+
+class Sighting(NamedTuple):
+    """At that time, in Unix seconds, a log was first seen beyond the sighting before this one."""
+
+    size: int
+    seconds: int
+    # Of the log key that signed the head, in hex.
+    key_id: str
+    # False for a head that was found in the store, and so seen at some earlier time.
+    is_first_sight: bool = True
 
 
 class Heads:
@@ -44,6 +58,13 @@ class Heads:
             "seen = excluded.seen, cosigned = excluded.cosigned, disputed = excluded.disputed",
             (origin, *watch),
         )
+
+    def sightings(self, origin: str) -> list[Sighting]:
+        stored = Meta(self._session).get(SIGHTINGS + origin) or "[]"
+        return [Sighting(*one) for one in json.loads(stored)]
+
+    def put_sightings(self, origin: str, sightings: Sequence[Sighting]) -> None:
+        Meta(self._session).set(SIGHTINGS + origin, json.dumps(sightings))
 
     def forks(self) -> dict[str, bytes]:
         return dict(self._session.all("SELECT origin, proof FROM forks"))

@@ -101,6 +101,8 @@ UNSCRUBBED = "unscrubbed"
 STORE_ID = "id"
 # With a location's top folder: set once anything has been put there.
 SHELF = "shelf "
+# With another log's origin: when it was first seen at its last few sizes.
+SIGHTINGS = "sightings "
 # Set in a store that `migrate` has left, and in one that it has yet to finish, to the same id.
 MOVED_OUT = "moved out"
 MOVING_IN = "moving in"

@@ -1,6 +1,9 @@
 """Members that hold their real keys, and break the rules."""
 
+from functools import partial
+
 from fednode.errors import NotFound
+from fednode.partition.census import take_census
 from fednode.tlog.checkpoint import Checkpoint, cosign
 from fednode.tlog.note import Note
 from fednode.v1 import bundle_pb2 as bundle
@@ -116,6 +119,30 @@ class Face(Host):
         )
         if cosigned := self.network.call(self, witness.prefix, request).cosigned:
             self.member.book.add(self.federation.check_head(cosigned))
+
+
+class Staller(Host):
+    """An owner who works on and anchors no more, and wants its old census dated today."""
+
+    held_back = None
+
+    def start(self, image):
+        super().start(image)
+        self.member.anchor_round = lambda: None
+
+    def hold_back(self):
+        """Makes a last anchor, and shows it to nobody."""
+        partition = self.member.partition
+        head = self.member.signer.sign(take_census(partition.store, partition.events))
+        self.held_back = self.federation.check_head(head.note)
+
+    def renew(self):
+        anchoring = self.member.anchoring
+        if self.held_back and self.network.chance(0.3):
+            self.member.book.add(self.held_back)
+        if anchoring.newest:
+            for witness in self.member.signer.witnesses():
+                self.network.attempt(partial(anchoring._ask, witness, anchoring.newest))
 
 
 def _checkpoint(note):

@@ -3,7 +3,10 @@
 from collections import defaultdict
 from itertools import combinations, pairwise
 
-from fednode.federation.watcher import OK, checkpoint_of
+from fednode.federation.watcher import OK, checkpoint_of, size_of
+from fednode.graph.times import SECOND
+from fednode.tlog.checkpoint import cosigned_at
+from fednode.tlog.note import Note
 
 
 class Violation(Exception):
@@ -24,6 +27,9 @@ class Referee:
         self._cosigners = defaultdict(set)
         self._cosigned = defaultdict(list)
         self._watches = {}
+        # By witness and log, each size that it has held, and when it first did by its own clock.
+        self._first_held = defaultdict(dict)
+        self._dated = []
 
     def started(self, host):
         signer = host.member.signer
@@ -47,6 +53,8 @@ class Referee:
         self._cosigners[head].add(witness.prefix)
         if witness in self.honest:
             self._cosigned[witness.prefix, head.origin].append(head)
+            seconds = cosigned_at(Note.parse(reply.cosigned), witness.party.witness.verifier)
+            self._dated.append((witness.prefix, head, seconds))
 
     def extends(self, later, earlier):
         return self._ids[later][: earlier.size] == self._ids[earlier]
@@ -78,6 +86,20 @@ class Referee:
                     kept = now and self.extends(checkpoint_of(now), checkpoint_of(before))
                     require(kept, f"{host.prefix} was rolled back on {owner.origin}")
                 self._watches[host.prefix, owner.origin] = now
+
+    def check_dates(self):
+        """Cosignatures of this step, against what their witnesses held after the last one."""
+        for witness, head, seconds in self._dated:
+            for size, since in self._first_held[witness, head.origin].items():
+                fresh = size > head.size and seconds > since
+                require(not fresh, f"{witness} gave an old anchor of {head.origin} a new date")
+        self._dated.clear()
+        for host in self.honest:
+            for owner in host.member.others:
+                newest = host.member.book.of(owner.origin).newest
+                seen = size_of(host.member.watcher.seen(owner.origin))
+                held = self._first_held[host.prefix, owner.origin]
+                held.setdefault(max(seen, newest.size if newest else 0), host.now() // SECOND)
 
     def check_innocent(self):
         for host in self.honest:

@@ -9,12 +9,13 @@ from functools import cache, partial
 from itertools import combinations
 from unittest.mock import patch
 
+from fednode.federation.lapses import lapse_warnings
 from fednode.federation.watcher import FORKED, OK, UNRECONCILED, checkpoint_of
 from fednode.graph.times import SECOND
 from fednode.tlog.keys import VerifierKey
 from fednode.v1 import peer_pb2 as rpc
 from tests.simulation.host import Host
-from tests.simulation.liars import Face, Liar
+from tests.simulation.liars import Face, Liar, Staller
 from tests.simulation.network import Network
 from tests.simulation.referee import Referee, Violation, require
 from tests.support.trust import make_federation
@@ -22,7 +23,7 @@ from tests.support.trust import make_federation
 CORE = SUSPECT, LIAR, RELAY, *_ = [f"{name}.example" for name in "abcde"]
 FAR = "far.example"
 # What the suspect does.
-PLOTS = ("honest", "restored", "cloned", "equal", "proving", "withholding")
+PLOTS = ("honest", "restored", "cloned", "equal", "proving", "withholding", "stalling")
 STORM_STEPS = 50
 CALM_ROUNDS = 15
 
@@ -120,6 +121,11 @@ class Scenario:
         suspect = self.net.hosts[SUSPECT]
         if self.plot == "restored":
             suspect.restart(backup)
+        elif self.plot == "stalling":
+            suspect.crash()
+            staller = Staller(self.net, suspect.party, suspect.federation, suspect.disk.image())
+            self.net.hosts[SUSPECT] = staller
+            self.net.attempt(staller.hold_back)
         elif self.plot != "honest":
             make = partial(Host if self.plot == "cloned" else Face, self.net, suspect.party)
             suspect.crash()
@@ -187,6 +193,8 @@ class Scenario:
             for prefix in rng.sample(CORE[1:], 4):
                 if self.side[prefix] is face or self.net.chance(0.3):
                     self.net.attempt(partial(face.show, self.net.hosts[prefix]))
+        if isinstance(suspect := self.net.hosts[SUSPECT], Staller) and suspect.is_up:
+            suspect.renew()
         if isinstance(liar, Liar) and victim.prefix != LIAR:
             liar.pester(victim)
 
@@ -202,8 +210,12 @@ class Scenario:
         self.rng.choice(self.referee.honest).install(newest.to_bytes())
         if self.twins and self.plot != "cloned":
             self._show_both_histories()
+        if self.plot == "stalling":
+            self._work_with_one_peer()
         for _ in range(CALM_ROUNDS):
             net.time += 10 * SECOND
+            if self.plot == "stalling":
+                net.hosts[SUSPECT].renew()
             for host in self.rule_keepers:
                 member = host.member
                 for work in (member.anchor_round, member.gossip_round, member.evidence_round):
@@ -217,6 +229,14 @@ class Scenario:
             else:
                 return
         raise unmet
+
+    def _work_with_one_peer(self):
+        """The other witnesses can learn of it only from that one."""
+        self.net.time += 10 * SECOND
+        taker = self.net.hosts[self.rng.choice(CORE[2:])]
+        taker.commit([str(self.net.hosts[SUSPECT].commit(share_with=[taker.prefix]))])
+        self.hidden_size = self.net.hosts[SUSPECT].member.partition.store.size
+        self._check_safety()
 
     def _show_both_histories(self):
         for face in self.twins:
@@ -234,6 +254,7 @@ class Scenario:
     def _check_safety(self):
         self.referee.check_quorums(self.versions[0])
         self.referee.check_witnesses()
+        self.referee.check_dates()
         self.referee.check_innocent()
 
     def _check_converged(self, manifest):
@@ -244,6 +265,12 @@ class Scenario:
             own = host.member.book.of(host.entry.origin).witnessed
             size = host.member.partition.store.size
             require((own.size if own else 0) == size, f"{host.prefix} gets no quorum")
+            reported = {warning.split()[0] for warning in lapse_warnings(host.member)}
+            require(reported <= {SUSPECT}, f"{host.prefix} reports an owner that anchors")
+            if self.plot == "stalling" and host.prefix != FAR:
+                newest = host.member.book.of(self.net.hosts[SUSPECT].entry.origin).newest
+                told = newest is not None and newest.size >= self.hidden_size
+                require(told and reported, f"{host.prefix} misses an owner that stops anchoring")
         for owner in self.net.hosts.values():
             books = [host.member.book.of(owner.entry.origin) for host in honest]
             views = {

@@ -216,3 +216,34 @@ def test_the_benchmark_meets_its_goal_at_a_small_size():
     small, large = Crowd(8, seed=1), Crowd(32, seed=1)
     assert small.round() / 8 == large.round() / 32
     assert large.spread(loss=0.2)[0] <= 10
+
+
+def forked(party):
+    return bundle.Fork(smaller=party.head(5, bytes(32)), larger=party.head(5, EMPTY_ROOT))
+
+
+def test_a_proof_by_a_replaced_key_stops_no_log(hosts):
+    owner, witness, *_ = hosts
+    later = WORLD.change(owner.party.rotated("log"), heads=[anchored(owner).note.to_bytes()])
+    for host in owner, witness:
+        host.install(later.federation.to_bytes())
+        with pytest.raises(errors.RetiredKey):
+            host.member.learn(rpc.Rumour(fork=forked(owner.party)), "c.example")
+    assert not owner.member.signer.frozen
+    assert witness.member.watcher.state(owner.entry) == "ok"
+
+
+def test_a_removed_members_proof_still_spreads_and_its_anchor_is_reported_once(hosts, caplog):
+    owner, holder, late, *_ = hosts
+    heads = [anchored(host).note.to_bytes() for host in hosts]
+    holder.member.book.add(WORLD.federation.check_head(forked(owner.party).smaller))
+    holder.member.forks.add(forked(owner.party))
+    later = WORLD.change(remove=[owner.prefix], heads=heads)
+    for host in holder, late:
+        host.install(later.federation.to_bytes())
+    for _ in range(2):
+        holder.restart()
+        holder.member.book.reload()
+    assert caplog.text.count("no longer counts") == 1
+    late.member.gossip.exchange(holder.entry)
+    assert late.member.forks.of(owner.entry.origin) == holder.member.forks.of(owner.entry.origin)

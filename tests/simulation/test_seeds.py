@@ -11,6 +11,7 @@ import pytest
 from fednode.federation import forks, watcher
 from fednode.federation.contacts import Contacts
 from fednode.federation.member import Member
+from fednode.federation.sightings import Sightings
 from fednode.federation.signer import Signer
 from fednode.federation.watcher import Watcher
 from fednode.proof.forks import Fork
@@ -45,7 +46,10 @@ def test_seeds_replay_byte_for_byte_in_another_process(hash_seed):
 
 
 def trusting(proof, federation):
-    return Fork(federation.check_head(proof.smaller), federation.check_head(proof.larger))
+    smaller, larger = (
+        federation.check_head(one).checkpoint for one in (proof.smaller, proof.larger)
+    )
+    return Fork(smaller, larger, federation.log_keys(larger.origin)[-1], False, True, proof)
 
 
 def silence_is_refusal(self, *arguments, root_at=Watcher.root_at):
@@ -63,7 +67,16 @@ def never_again(self, prefix):
     return not (self.last(prefix) and self.last(prefix).failures)
 
 
+def from_this_life_only(self, *arguments, start=Sightings.__init__):
+    start(self, *arguments)
+    self._store.write(lambda t: t.session.run("DELETE FROM meta WHERE name LIKE 'sightings %'"))
+    self.align = lambda *_: None
+
+
 BUGS = {
+    "old anchors dated today": (Sightings, "date_for", lambda self, *_: self._now(), "a new date"),
+    "sightings lost on restart": (Sightings, "__init__", from_this_life_only, "a new date"),
+    "exchanged heads kept quiet": (Member, "_spread_seen", lambda *_: None, "stops anchoring"),
     "no consistency check": (watcher, "extends", lambda *_: True, "rolled back|have a quorum"),
     "witness forgets on restart": (Heads, "watches", lambda _: {}, "rolled back"),
     "fork proofs unchecked": (forks, "check_fork", trusting, "honest .* (frozen|forked)"),
@@ -73,7 +86,7 @@ BUGS = {
     "anchors not relayed": (Member, "learn", deaf_to("anchor"), "do not converge"),
     "disputes kept quiet": (Watcher, "contested", lambda *_: (b"", b""), "passes for ok"),
     "old copy never freezes": (Signer, "freeze", lambda *_: None, "is not frozen"),
-    "endless back-off": (Contacts, "is_due", never_again, "no quorum|version|converge"),
+    "endless back-off": (Contacts, "is_due", never_again, "quorum|version|converge|anchors"),
 }
 
 

@@ -1,0 +1,230 @@
+"""The time in a cosignature, on a calm network with a clock that we turn."""
+
+import pytest
+
+from fednode import errors
+from fednode.federation.guest_logs import GuestLogs
+from fednode.federation.lapses import PATIENCE_SECONDS, unanchored_seconds
+from fednode.federation.status import status_of
+from fednode.graph.times import SECOND
+from fednode.partition.census import take_census
+from fednode.tlog.checkpoint import cosigned_at
+from fednode.tlog.merkle import EMPTY_ROOT
+from fednode.tlog.note import Note
+from fednode.tlog.witness_protocol import Refusal, write_request
+from fednode.v1 import peer_pb2 as rpc
+from tests.simulation.host import Host
+from tests.simulation.network import Network
+from tests.support.trust import NOW, make_federation, make_party
+
+WORLD = make_federation(*(f"{name}.example" for name in "abcd"))
+SHOP = make_party("shop.example")
+
+
+@pytest.fixture
+def net():
+    net = Network(1)
+    net.hosts = {name: Host(net, party, WORLD.federation) for name, party in WORLD.parties.items()}
+    return net
+
+
+@pytest.fixture
+def hosts(net):
+    return list(net.hosts.values())
+
+
+def held_back(owner):
+    owner.commit()
+    partition = owner.member.partition
+    head = owner.member.signer.sign(take_census(partition.store, partition.events))
+    return owner.federation.check_head(head.note)
+
+
+def date(witness, owner, anchor):
+    """Seconds from the start, by the witness's own answer."""
+    replies = []
+    owner.network.answered = lambda _callee, _request, reply: replies.append(reply)
+    owner.member.anchoring._ask(witness.entry, anchor)
+    return cosigned_at(Note.parse(replies[-1].cosigned), witness.party.witness.verifier) - NOW
+
+
+def exchange(witness, owner):
+    witness.commit([str(owner.commit(share_with=[witness.prefix]))])
+
+
+def failed_exchange(witness, owner):
+    with pytest.raises(errors.UnresolvedParent):
+        witness.commit([str(owner.commit())])
+
+
+def gossip(witness, owner):
+    owner.commit()
+    witness.member.learn(rpc.Rumour(anchor=owner.member.signer.head().note), "c.example")
+
+
+def unfinished_request(witness, owner):
+    request = rpc.WitnessRequest(anchor=held_back(owner).note.to_bytes(), seen_size=999)
+    assert not witness.service.witness(owner.entry, request).cosigned
+
+
+def forget_sightings(host):
+    """As in a store of the first release."""
+    host.disk.run("DELETE FROM meta WHERE name LIKE 'sightings %'")
+    host.restart()
+
+
+@pytest.mark.parametrize("renewal", [False, True])
+@pytest.mark.parametrize("sight", [exchange, failed_exchange, gossip, unfinished_request])
+def test_an_old_anchor_is_dated_when_a_later_head_was_first_seen(net, hosts, sight, renewal):
+    owner, witness, *_ = hosts
+    anchor = held_back(owner)
+    if renewal:
+        assert date(witness, owner, anchor) == 0
+    for _ in range(3):
+        net.time += 5 * SECOND
+        sight(witness, owner)
+    witness.restart()
+    net.time += 100 * SECOND
+    assert date(witness, owner, anchor) == 5
+    assert date(witness, owner, held_back(owner)) == 115
+
+
+def test_a_busy_owner_gets_a_fresh_quorum_and_no_report(net, hosts):
+    owner, *witnesses = hosts
+    for _ in range(20):
+        owner.commit()
+        anchor, made = owner.member.anchoring.anchor(), net.time // SECOND
+        for _ in range(3):
+            net.time += SECOND
+            for witness in witnesses:
+                exchange(witness, owner)
+        best = owner.member.anchoring.collect()
+        net.drain()
+        assert (best.size, best.as_of) == (anchor.size, made + 1)
+        assert not any(status_of(witness.member).warnings for witness in witnesses)
+
+
+def test_a_long_lapse_takes_bounded_room_and_no_date_moves_later(net, hosts):
+    owner, witness, *_ = hosts
+    anchors = []
+    for _ in range(80):
+        anchors.append(held_back(owner))
+        net.time += SECOND
+        exchange(witness, owner)
+    with witness.member.partition.store.reading() as tables:
+        assert len(tables.heads.sightings(owner.entry.origin)) == 32
+    dates = [date(witness, owner, anchor) for anchor in anchors]
+    assert all(given <= true for true, given in enumerate(dates, 1))
+    assert dates[-20:] == list(range(61, 81))
+
+
+def test_witnesses_outside_an_exchange_hear_of_it_and_report_the_lapse(net, hosts):
+    owner, taker, *others = hosts
+    anchor = held_back(owner)
+    exchange(taker, owner)
+    net.time += 2 * SECOND
+    taker.member.evidence_round()
+    for other in others:
+        taker.member.gossip.exchange(other.entry)
+    net.time += (PATIENCE_SECONDS + 1) * SECOND
+    assert [date(one, owner, anchor) for one in (taker, *others)] == [0, 2, 2]
+    for witness in taker, *others:
+        witness.restart()
+        (warning,) = status_of(witness.member).warnings
+        assert warning.startswith("a.example has stopped anchoring")
+    assert unanchored_seconds(taker.member)[owner.prefix] == PATIENCE_SECONDS + 3
+    owner.member.anchor_round()
+    net.drain()
+    assert not any(status_of(witness.member).warnings for witness in hosts)
+
+
+def test_a_head_that_the_first_release_stored_bars_older_anchors(net, hosts):
+    owner, witness, *_ = hosts
+    anchor = held_back(owner)
+    exchange(witness, owner)
+    forget_sightings(witness)
+    net.time += 9 * SECOND
+    covering = held_back(owner)
+    exchange(witness, owner)
+    with pytest.raises(errors.Disputed, match="unknown time"):
+        date(witness, owner, anchor)
+    assert date(witness, owner, covering) == 9
+
+
+@pytest.mark.parametrize("joins", [True, False])
+def test_a_later_generation_ends_new_dates_for_the_old_one(net, hosts, joins):
+    owner, witness, *_ = hosts
+    anchor = held_back(owner)
+    later = WORLD.change(owner.party.next_generation(), heads=[anchor.note.to_bytes()])
+    rumour = rpc.Rumour(manifest=later.federation.notes_after(1)[0])
+    if joins:
+        witness.member.learn(rumour, "c.example")
+        with pytest.raises(errors.Disputed, match="has ended"):
+            date(witness, owner, anchor)
+        return
+
+    def lacks_keys(_manifest):
+        raise errors.BadManifest("it lists other keys for this peer")
+
+    witness.member._install = lacks_keys
+    with pytest.raises(errors.BadManifest):
+        witness.member.learn(rumour, "c.example")
+    witness.restart()
+    net.time += 9 * SECOND
+    assert date(witness, owner, anchor) == 0
+
+
+def test_a_thiefs_head_stops_the_clock_only_until_the_key_is_rotated(net, hosts):
+    owner, witness, *_ = hosts
+    anchor = held_back(owner)
+    witness.member.learn(rpc.Rumour(anchor=owner.party.head(10**9, bytes(32))), "c.example")
+    later = WORLD.change(owner.party.rotated("log"), heads=[anchor.note.to_bytes()])
+    owner.party = later[owner.prefix]
+    for host in hosts:
+        host.install(later.federation.to_bytes())
+    net.time += 9 * SECOND
+    assert date(witness, owner, held_back(owner)) == 9
+
+
+def test_rotating_the_key_does_not_shed_a_node_that_was_taken(net, hosts):
+    owner, witness, *_ = hosts
+    anchor = held_back(owner)
+    exchange(witness, owner)
+    later = WORLD.change(owner.party.rotated("log"), heads=[anchor.note.to_bytes()])
+    for host in hosts:
+        host.install(later.federation.to_bytes())
+    net.time += 9 * SECOND
+    assert date(witness, owner, anchor) == 0
+
+
+def guest_date(witness, parties, head, old=0):
+    """Each call is a new start of the service."""
+    logs = GuestLogs(witness.member, {one.origin: [one.log.verifier] for one in parties})
+    line = logs.add_checkpoint(write_request(old, [], Note.parse(head)))
+    return cosigned_at(Note.parse(head + line), witness.party.witness.verifier) - NOW
+
+
+def test_a_guests_refused_checkpoint_counts_as_seen_until_its_key_is_replaced(net, hosts):
+    witness, head = hosts[0], SHOP.head(1, bytes(32))
+    assert guest_date(witness, [SHOP], head) == 0
+    net.time += 5 * SECOND
+    with pytest.raises(Refusal):
+        guest_date(witness, [SHOP], SHOP.head(7, bytes(32)), old=1)
+    witness.restart()
+    net.time += 5 * SECOND
+    assert guest_date(witness, [SHOP], head, old=1) == 5
+    rotated = SHOP.rotated("log")
+    assert guest_date(witness, [rotated], rotated.head(1, bytes(32)), old=1) == 10
+
+
+def test_a_guests_later_generation_counts_as_a_later_head(net, hosts):
+    witness, head = hosts[0], SHOP.head(1, bytes(32))
+    both = [SHOP, SHOP.next_generation(), make_party("other.example")]
+    net.time += 5 * SECOND
+    assert guest_date(witness, both, both[1].head(0, EMPTY_ROOT)) == 5
+    net.time += 5 * SECOND
+    assert guest_date(witness, both, head) == 5
+    assert guest_date(witness, both, both[2].head(1, bytes(32))) == 10
+    forget_sightings(witness)
+    with pytest.raises(Refusal, match="later head"):
+        guest_date(witness, both, head, old=1)
