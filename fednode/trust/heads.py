@@ -35,6 +35,8 @@ class VerifiedHead:
 
     `assumed_prefix_of` is set when the signers have since been replaced and nothing but their
     word ties this head to the one that the manifest recorded then.
+
+    `as_of` is the latest time by which a whole quorum still saw this as the newest head.
     """
 
     note: Note
@@ -45,6 +47,7 @@ class VerifiedHead:
     witness_count: int
     quorum: int
     vouched_note: Note
+    as_of: int | None
     assumed_prefix_of: Checkpoint | None = None
 
     @property
@@ -64,11 +67,8 @@ class VerifiedHead:
         return len(self.cosigned) >= self.quorum
 
     @property
-    def as_of(self) -> int | None:
-        """The latest time by which a whole quorum still saw this as the newest head."""
-        if not (self.quorum and self.has_quorum):
-            return None
-        return sorted(self.cosigned.values(), reverse=True)[self.quorum - 1]
+    def is_witnessed(self) -> bool:
+        return bool(self.quorum) and self.has_quorum
 
 
 def judge(
@@ -92,8 +92,8 @@ def judge(
         retired = present is None or present.entry.log_key.public != term.entry.log_key.public
         # Or an owner could dodge its witnesses with a small head from before it had any.
         panel = term if recorded or term.witnesses or present is None or retired else present
-        reading = _count(note, head, term, panel)
-        if retired and not tied and reading.as_of is None:
+        reading = _count(note, head, term, panel, present)
+        if retired and not tied and not reading.is_witnessed:
             continue
         if not recorded:
             assumed = term.end if later is None else later.assumed_prefix_of
@@ -103,24 +103,41 @@ def judge(
     if not readings:
         raise _refusal(head, terms, signers)
     # Several terms cover a recorded head. Among equals, the newest speaks.
-    best = max(reversed(readings), key=lambda one: (one.as_of is not None, one.has_quorum))
+    best = max(reversed(readings), key=lambda one: (one.is_witnessed, one.has_quorum))
     lines = {note.line_of(key) for key in counted}
     vouched = Note(note.text).with_lines([line for line in note.lines if line in lines])
     return replace(best, vouched_note=vouched)
 
 
-def _count(note: Note, head: Checkpoint, term: Term, panel: Term) -> VerifiedHead:
+def _count(
+    note: Note, head: Checkpoint, term: Term, panel: Term, present: Term | None
+) -> VerifiedHead:
     times = {name: cosigned_at(note, key) for name, key in panel.witnesses.items()}
+    cosigned = {name: seconds for name, seconds in times.items() if seconds is not None}
     return VerifiedHead(
         note=note,
         checkpoint=head,
         partition=term.entry.prefix,
         generation=term.entry.generation,
-        cosigned={name: seconds for name, seconds in times.items() if seconds is not None},
+        cosigned=cosigned,
         witness_count=len(panel.witnesses),
         quorum=panel.entry.quorum,
         vouched_note=note,
+        as_of=_as_of(cosigned, panel, present or panel),
     )
+
+
+def _as_of(cosigned: Mapping[str, int], panel: Term, present: Term) -> int | None:
+    """A former witness sees no later head, so an honest one that still serves must agree."""
+    quorum, liars = panel.entry.quorum, panel.entry.tolerated
+    serving = [
+        seconds
+        for name, seconds in cosigned.items()
+        if present.witnesses.get(name) == panel.witnesses[name]
+    ]
+    if len(cosigned) < quorum or len(serving) <= liars:
+        return None
+    return min(sorted(cosigned.values())[-quorum], sorted(serving)[-1 - liars])
 
 
 def _refusal(head: Checkpoint, terms: Sequence[Term], signers: set[VerifierKey]) -> Untrusted:

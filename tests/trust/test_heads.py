@@ -6,7 +6,7 @@ from fednode.errors import BadProof, BadSignature, Malformed, RetiredKey, Untrus
 from fednode.tlog.checkpoint import Checkpoint, cosign
 from fednode.tlog.merkle import consistency_proof, leaf_hash, memory_reader, root_of
 from fednode.tlog.note import Note, SignatureLine
-from tests.support.trust import make_federation, make_party
+from tests.support.trust import NOW, make_federation, make_party
 
 LEAVES = [leaf_hash(bytes([number])) for number in range(20)]
 FALSE_ROOT = b"x" * 32
@@ -153,3 +153,25 @@ def test_a_removed_partitions_old_heads_still_verify():
     assert world.federation.witness_keys("a") == {}
     with pytest.raises(RetiredKey):
         world.federation.check_head(true_head(OLD, 11))
+
+
+def test_former_witnesses_give_an_old_anchor_no_new_date():
+    bank, first, second, third = (f"{name}.example" for name in ("bank", "w1", "w2", "w3"))
+    world = make_federation(bank, first, second, third, witnesses={bank: [first, second]})
+    old = world.head(bank, 5, bytes(32), at=NOW + 999)
+    assert world.federation.check_head(old).as_of == NOW + 999
+    for witnesses, as_of in ([third], None), ([second, third], NOW + 999):
+        later = world.change(world[bank], witnesses={bank: witnesses}, heads=[old])
+        head = later.federation.check_head(old)
+        assert (head.has_quorum, head.as_of) == (True, as_of)
+
+
+def test_a_witness_that_still_serves_bounds_the_date_that_former_ones_give():
+    bank, *names = (f"{name}.example" for name in ("bank", "w1", "w2", "w3"))
+    world = make_federation(bank, *names)
+    renewed = Note.parse(world.head(bank, 5, bytes(32), cosigners=names[:2], at=NOW + 999))
+    note = renewed.with_lines([cosign(renewed.text, world[names[2]].witness, NOW)]).to_bytes()
+    later = world.change(
+        world[bank], witnesses={bank: names[2:]}, heads=[world.head(bank, 9, bytes(32))]
+    )
+    assert later.federation.check_head(note).as_of == NOW
