@@ -82,7 +82,7 @@ def test_what_cannot_be_told_is_only_a_hint(world, bank, steps):
 
 def test_a_changed_proof_head_or_index_blames_no_node(world, bank, steps):
     records = bank.section(steps, lineages=[RUN])
-    (given,) = records[-2].inclusion.hashes
+    (given,) = (one for record in records for one in record.inclusion.hashes)
     root = bank.head().split(b"\n")[2]
     for old, new, message in (
         (given, bytes([given[0] ^ 4]) + given[1:], "a hash in the inclusion proof"),

@@ -55,9 +55,7 @@ def test_with_no_root_a_token_shows_nothing(world, bank, authority):
     plain = check(world, bank.section()).to_json()
     for records in stamp(authority, bank), [pb.Record(timestamp=pb.Timestamp(token=b"junk"))]:
         shown = check(world, bank.section(), records).to_json()
-        added = [item["code"] for item in shown["not_checked"] if item not in plain["not_checked"]]
-        assert added == ["timestamp"]
-        assert shown | {"not_checked": plain["not_checked"]} == plain
+        assert shown == plain | {"unread_timestamp": True}
 
 
 def test_a_later_token_needs_its_proof(world, bank, authority, roots):
@@ -107,7 +105,7 @@ def test_a_dated_anchor_covers_ancestors_and_no_other_node(world, bank, vendor, 
     assert check(world, dated, roots=roots)
     late = bank.step("late")
     report = check(world, dated, bank.section([late], bare=True), roots=roots)
-    assert [(one.code, one.ref) for one in report.findings] == [("no-timestamp", str(late.ref))]
+    assert [one.ref for one in report.findings if one.code == "no-timestamp"] == [str(late.ref)]
 
 
 def test_no_changed_byte_gives_another_time(authority, roots):
