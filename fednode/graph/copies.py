@@ -77,6 +77,10 @@ class Sought:
         return [form for form in forms if len(form) >= SHORTEST_SOUGHT]
 
 
+def is_worth_seeking(value: object) -> bool:
+    return any(_parts(value))
+
+
 def _parts(value: object) -> Iterator[tuple[bytes, bool]]:
     """Each text that gives the value away, and whether it is a number."""
     found = False

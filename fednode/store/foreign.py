@@ -52,6 +52,14 @@ class Foreign:
         sql = "SELECT -number, id, header FROM foreign_nodes WHERE body IS NOT NULL"
         return [read_entry(row) for row in self._session.all(sql)]
 
+    def after(self, number: int) -> list[Entry]:
+        """The next few, in the order in which they were stored."""
+        sql = (
+            "SELECT -number, id, header FROM foreign_nodes "
+            "WHERE number > ? ORDER BY number LIMIT 500"
+        )
+        return [read_entry(row) for row in self._session.all(sql, (number,))]
+
     def evidence(self, position: int) -> Evidence:
         row = self._session.one(
             "SELECT -number, id, header, body, position, inclusion, origin, size, note "

@@ -37,6 +37,11 @@ class HeldSpans:
         rows = self._session.all(f"SELECT proposals FROM held_spans {_ONE}", held[:2])
         return api.CommitRequest.FromString(bytes(rows[0][0]))
 
+    def still_waiting(self, lineage: str, span: str) -> list[api.Proposal]:
+        """For a reader, under whom a span may enter the log at any time."""
+        row = self._session.one(f"SELECT proposals FROM held_spans {_ONE}", (lineage, span))
+        return [] if row is None else list(api.CommitRequest.FromString(bytes(row[0])).proposals)
+
     def get(self, lineage: str, span: str) -> HeldSpan | None:
         return next(iter(self._where(_ONE, lineage, span)), None)
 

@@ -1652,7 +1652,7 @@ class EraseResponse(_message.Message):
 
     @_builtins.property
     def still_held(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Nodes of the same runs in which an erased value still appears."""
+        """Nodes at this peer in which an erased value still appears."""
 
     def __init__(
         self,
@@ -1667,6 +1667,129 @@ class EraseResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___EraseResponse: _TypeAlias = EraseResponse  # noqa: Y015
+
+@_typing.final
+class EraseFieldsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ERASE_FIELD_NUMBER: _builtins.int
+    WITH_COPIES_FIELD_NUMBER: _builtins.int
+    PREVIEW_FIELD_NUMBER: _builtins.int
+    UNCONFIRMED_FIELD_NUMBER: _builtins.int
+    ONLY_FIELD_NUMBER: _builtins.int
+    with_copies: _builtins.bool
+    preview: _builtins.bool
+    """Answers as the erasure would, and changes nothing."""
+    unconfirmed: _builtins.bool
+    """It is only a preview if it would erase copies, or in more than one run."""
+    only: _builtins.bytes
+    """The `listed` of an earlier answer. Nothing else is then erased."""
+    @_builtins.property
+    def erase(self) -> Global___EraseRequest: ...
+    def __init__(
+        self,
+        *,
+        erase: Global___EraseRequest | None = ...,
+        with_copies: _builtins.bool = ...,
+        preview: _builtins.bool = ...,
+        unconfirmed: _builtins.bool = ...,
+        only: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["erase", b"erase"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["erase", b"erase", "only", b"only", "preview", b"preview", "unconfirmed", b"unconfirmed", "with_copies", b"with_copies"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EraseFieldsRequest: _TypeAlias = EraseFieldsRequest  # noqa: Y015
+
+@_typing.final
+class EraseFieldsResponse(_message.Message):
+    """The pages add up, as protobuf merges messages."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RECORDS_FIELD_NUMBER: _builtins.int
+    ERASED_FIELD_NUMBER: _builtins.int
+    REMAINING_FIELD_NUMBER: _builtins.int
+    UNSOUGHT_FIELD_NUMBER: _builtins.int
+    CONFINED_TO_FIELD_NUMBER: _builtins.int
+    NEEDS_CONFIRMATION_FIELD_NUMBER: _builtins.int
+    LISTED_FIELD_NUMBER: _builtins.int
+    confined_to: _builtins.str
+    """The token's lineage, if it has one. The answer says nothing of copies outside it."""
+    needs_confirmation: _builtins.bool
+    """Nothing was erased. To confirm, ask again with `listed` as `only`."""
+    listed: _builtins.bytes
+    @_builtins.property
+    def records(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The headers of the erasure nodes."""
+
+    @_builtins.property
+    def erased(self) -> _containers.RepeatedCompositeFieldContainer[Global___ErasurePlace]: ...
+    @_builtins.property
+    def remaining(self) -> _containers.RepeatedCompositeFieldContainer[Global___ErasurePlace]:
+        """The copies that are left, as far as the caller may read."""
+
+    @_builtins.property
+    def unsought(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of fields with a value too short to look for."""
+
+    def __init__(
+        self,
+        *,
+        records: _abc.Iterable[_builtins.bytes] | None = ...,
+        erased: _abc.Iterable[Global___ErasurePlace] | None = ...,
+        remaining: _abc.Iterable[Global___ErasurePlace] | None = ...,
+        unsought: _abc.Iterable[_builtins.str] | None = ...,
+        confined_to: _builtins.str = ...,
+        needs_confirmation: _builtins.bool = ...,
+        listed: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confined_to", b"confined_to", "erased", b"erased", "listed", b"listed", "needs_confirmation", b"needs_confirmation", "records", b"records", "remaining", b"remaining", "unsought", b"unsought"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EraseFieldsResponse: _TypeAlias = EraseFieldsResponse  # noqa: Y015
+
+@_typing.final
+class ErasurePlace(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REF_FIELD_NUMBER: _builtins.int
+    RUN_FIELD_NUMBER: _builtins.int
+    FIELD_FIELD_NUMBER: _builtins.int
+    WHERE_FIELD_NUMBER: _builtins.int
+    PARTITION_FIELD_NUMBER: _builtins.int
+    SPAN_FIELD_NUMBER: _builtins.int
+    ref: _builtins.str
+    """Empty for a span that waits for its parent."""
+    run: _builtins.str
+    field: _builtins.str
+    where: _builtins.str
+    """field, own-event, sent, header, key or damaged. Only the first can be erased."""
+    partition: _builtins.str
+    """For `sent`, the partition that the field was handed to."""
+    span: _builtins.str
+    def __init__(
+        self,
+        *,
+        ref: _builtins.str = ...,
+        run: _builtins.str = ...,
+        field: _builtins.str = ...,
+        where: _builtins.str = ...,
+        partition: _builtins.str = ...,
+        span: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["field", b"field", "partition", b"partition", "ref", b"ref", "run", b"run", "span", b"span", "where", b"where"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ErasurePlace: _TypeAlias = ErasurePlace  # noqa: Y015
 
 @_typing.final
 class ReadAccessLogRequest(_message.Message):

@@ -213,7 +213,7 @@ def test_what_a_fenced_peer_writes_late_is_still_erased(tmp_path, postgres, monk
             else:
                 old.erase(first.ref, all_fields=True)
     assert files_holding(shelf, [b"x" * 100])
-    cli("erase", f"{BANK}/load", "--all-fields", "-C", spare)
+    cli("erase", f"{BANK}/load", "--all-fields", "--yes", "-C", spare)
     assert files_holding(shelf, [b"x" * 100]) == []
 
 

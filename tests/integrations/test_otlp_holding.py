@@ -6,6 +6,7 @@ import pytest
 from google.protobuf.json_format import MessageToDict
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from fednode import Proposal
 from fednode.daemon.directory import init_directory
 from fednode.daemon.lock import EMBEDDED
 from fednode.daemon.otlp_config import OtlpConfig
@@ -18,6 +19,7 @@ from fednode.integrations.otlp.holding import Holding
 from fednode.integrations.otlp.importing import import_spans, read_spans
 from fednode.integrations.otlp.service import TraceService
 from fednode.partition.caller import AGENT, Caller
+from fednode.partition.erasure.search import Search
 from fednode.sdk.endpoint import Embedded
 from fednode.sdk.peer import Peer
 from tests.support.peers import BANK
@@ -129,6 +131,36 @@ def test_a_value_erased_from_a_held_span_goes_from_its_other_fields(site):
     site.send(request({1: 0}))
     stored = [node.fields for node in site.peer.query(RUN) if node.name == "2"]
     assert [sorted(fields) for fields in stored] == [["span"], ["span"]]
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_a_copy_in_another_runs_held_span_is_listed_and_followed_into_the_log(site, released):
+    waiting, value = request({2: 1}), "DE89 3704 0044"
+    attributes = waiting.resource_spans[0].scope_spans[0].spans[0].attributes
+    attributes.add(key="output.value").value.string_value = f"Paid {value}"
+    site.send(waiting)
+    wire = site.peer.commit(Proposal("tool", f"{BANK}/pay", "wire", fields={"account": value}))
+    (copy,) = site.peer.erase(wire, ["account"]).remaining
+    assert (copy.ref, copy.run, copy.field, int(copy.span, 16)) == ("", RUN, "output", 2)
+    if released:
+        site.send(request({1: 0}))
+    erased = site.peer.erase(wire, ["account"], with_copies=True)
+    assert (erased.complete, len(erased.erased), len(erased.records)) == (True, 1, released)
+    site.send(request({1: 0}))
+    assert value not in str([node.fields for node in site.peer.query(RUN)])
+
+
+def test_a_held_span_that_enters_the_log_during_the_search_is_erased_there(site, monkeypatch):
+    site.send(request({2: 1}))
+    catch_up = Search.catch_up
+
+    def with_a_release(search, tables):
+        site.send(request({1: 0}))
+        catch_up(search, tables)
+
+    monkeypatch.setattr(Search, "catch_up", with_a_release)
+    site.peer.erase(RUN, ["span"])
+    assert site.steps()[2].erased == ["span"]
 
 
 def test_a_second_span_with_one_id_is_rejected_and_a_ring_is_kept(site):

@@ -1,0 +1,164 @@
+"""One erasure, from what it names to what it leaves. Only the destroying holds the writer."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+
+from fednode.errors import FednodeError, NotFound, ObjectsAway
+from fednode.graph.copies import is_worth_seeking
+from fednode.graph.refs import Ref
+from fednode.graph.values import decode_value
+from fednode.partition.caller import Caller
+from fednode.partition.erasure import notes
+from fednode.partition.erasure.destroying import destroy
+from fednode.partition.erasure.notes import Note
+from fednode.partition.erasure.places import FIELD, Place, Waiting, as_now, is_visible
+from fednode.partition.erasure.reach import Reach
+from fednode.partition.erasure.search import Search
+from fednode.partition.events import Events
+from fednode.store.nodes import Entry
+from fednode.store.store import Store
+from fednode.store.tables import Tables, Transaction
+
+
+@dataclass(frozen=True)
+class Order:
+    target: Ref | str
+    # None for every field.
+    names: Sequence[str] | None
+    with_copies: bool = False
+    preview: bool = False
+    # It is only a preview if it would erase copies, or in more than one run.
+    unconfirmed: bool = False
+    # If given, nothing else is erased.
+    only: Collection[Place] | None = None
+
+
+@dataclass
+class Result:
+    """It holds nothing that the caller may not read."""
+
+    erased: list[Place]
+    remaining: list[Place]
+    # The names of fields with a value too short to look for.
+    unsought: list[str]
+    needs_confirmation: bool = False
+    records: list[Entry] = field(default_factory=list)
+
+
+def erase(store: Store, events: Events, order: Order, caller: Caller) -> Result:
+    """Erasing again destroys nothing more, and reports the copies that still remain."""
+    if order.preview:
+        with store.reading() as tables:
+            return _Plan(tables, order, caller).result(tables)
+    with store.rewriting_bodies, store.reading() as tables:
+        plan = _Plan(tables, order, caller)
+        if order.unconfirmed and plan.is_wide:
+            result = plan.result(tables)
+            result.needs_confirmation = True
+            return result
+
+        def work(transaction: Transaction) -> list[Entry]:
+            plan.keep_notes(transaction)
+            return destroy(transaction, events, caller.actor, plan.doomed)
+
+        records = store.write(work)
+        try:
+            if plan.found_late(tables):
+                store.write(plan.keep_notes)
+        finally:
+            _scrub(store)
+        result = plan.result(tables)
+        result.records = records
+        return result
+
+
+def _scrub(store: Store) -> None:
+    try:
+        store.scrub()
+    except FednodeError as error:
+        raise error.at(
+            "the erasure is recorded, but a copy remains until you erase again"
+        ) from None
+
+
+class _Plan:
+    def __init__(self, tables: Tables, order: Order, caller: Caller) -> None:
+        self._caller = caller
+        self._reach = reach = Reach(tables, order.target, order.names, caller)
+        self._earlier = notes.recall(tables, order.target, order.names)
+        taken = {one.field for one in self._earlier.erased}
+        if missing := set(order.names or ()) - reach.names - taken:
+            raise NotFound(
+                f"{order.target} has no field {min(missing)!r}",
+                remedy="Check its name. Nothing was erased.",
+            )
+        self._name = notes.new_name()
+        self._search = Search(reach.fields, self._earlier.values)
+        try:
+            # The second pass reads what was committed during the first.
+            self._search.catch_up(tables)
+            self._search.catch_up(tables)
+        except ObjectsAway as error:
+            raise error.at("nothing was erased, since copies could not be sought") from None
+        runs = reach.changed_runs
+        copies = [
+            one
+            for one in self._copies()
+            if one.where == FIELD
+            # A waiting span has no ref by which it could be erased later.
+            and (
+                order.with_copies
+                or (isinstance(one.holder, Waiting) and one.holder.lineage in runs)
+            )
+            and is_visible(tables, one.holder, caller)
+        ]
+        listed = None if order.only is None else set(as_now(tables, order.only))
+        self.doomed = [
+            one
+            for one in as_now(tables, chain(reach.fields, copies))
+            if listed is None or one in listed
+        ]
+        self.is_wide = bool(self.doomed) and (order.with_copies or len(reach.runs) > 1)
+
+    def found_late(self, tables: Tables) -> bool:
+        """A commit may have come between the search and the write."""
+        before = len(self._search.found)
+        self._search.catch_up(tables)
+        return len(self._search.found) > before
+
+    def keep_notes(self, transaction: Transaction) -> None:
+        """They hold what the caller may not read too, for an operator who may."""
+        gone = set(as_now(transaction, self.doomed))
+        earlier, found = self._earlier, list(self._search.found)
+        kept = dict(earlier.notes)
+        if self._reach.fields or any(one not in earlier.copies for one in found):
+            erased = list(dict.fromkeys(self.doomed + earlier.erased))
+            kept[self._name] = Note(erased, found + self._reach.sent, list(self._search.whole))
+        for name, note in kept.items():
+            left = [one for one in as_now(transaction, note.copies) if one not in gone]
+            notes.keep(transaction, name, note._replace(copies=left))
+
+    def result(self, tables: Tables) -> Result:
+        reach, gone = self._reach, set(as_now(tables, self.doomed))
+        known = as_now(tables, chain(reach.fields, self._copies(), reach.sent))
+        return Result(
+            self.doomed,
+            [
+                one
+                for one in known
+                if one not in gone and is_visible(tables, one.holder, self._caller)
+            ],
+            sorted(
+                {
+                    one.name
+                    for one in reach.fields.values()
+                    if not is_worth_seeking(decode_value(one))
+                }
+            ),
+        )
+
+    def _copies(self) -> Iterable[Place]:
+        return chain(self._search.found, self._earlier.copies)

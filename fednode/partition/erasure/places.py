@@ -1,0 +1,119 @@
+"""Where a value can lie, and whose run that is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from fednode.admission.annotations import addressee
+from fednode.graph import kinds
+from fednode.graph.header import Header
+from fednode.graph.names import delegated_lineage, is_reserved
+from fednode.partition.caller import Caller
+from fednode.partition.query import may_read
+from fednode.store.nodes import Entry
+from fednode.store.tables import Tables
+from fednode.v1 import api_pb2 as api
+from fednode.v1 import node_pb2 as pb
+
+# Only this one can be erased.
+FIELD = "field"
+# A field of a policy, a grant or another of the partition's own events.
+OWN_EVENT = "own-event"
+# A field of a message to another partition, which keeps its own copy.
+SENT = "sent"
+HEADER = "header"
+KEY = "key"
+# The node's fields could not be searched.
+DAMAGED = "damaged"
+
+
+class Waiting(NamedTuple):
+    """The step or the outcome of a span that waits for its parent."""
+
+    lineage: str
+    span: str
+    key: str
+
+
+# A node is named by its position.
+Holder = int | Waiting
+
+
+class Place(NamedTuple):
+    holder: Holder
+    field: str = ""
+    where: str = FIELD
+
+
+def places_of(tables: Tables, entry: Entry, name: str) -> Iterator[Place]:
+    """Each place that has the value of a node's field."""
+    own_event = entry.position >= 0 and is_reserved(entry.header.core.lineage)
+    yield Place(entry.position, name, OWN_EVENT if own_event else FIELD)
+    if is_sent(tables, entry):
+        yield Place(entry.position, name, SENT)
+
+
+def is_sent(tables: Tables, entry: Entry) -> bool:
+    return entry.position >= 0 and addressee(entry.header) not in (None, tables.partition)
+
+
+def entry_at(tables: Tables, position: int) -> Entry:
+    if position >= 0:
+        return tables.nodes.at(position)
+    return Entry(position, tables.foreign.evidence(position).header)
+
+
+def open_fields(body: pb.Body | api.Proposal | None) -> list[pb.Field]:
+    return [] if body is None else [one for one in body.fields if not one.commitment]
+
+
+def waiting_under(tables: Tables, lineage: str) -> Iterator[tuple[Waiting, api.Proposal]]:
+    for span in tables.held_spans.under(lineage):
+        for proposal in tables.held_spans.still_waiting(span.lineage, span.span):
+            yield Waiting(span.lineage, span.span, proposal.key), proposal
+
+
+def followed(tables: Tables, holder: Holder) -> Holder | None:
+    """A span may since have entered the log, or have been dropped."""
+    if isinstance(holder, int) or tables.held_spans.get(holder.lineage, holder.span):
+        return holder
+    number = tables.nodes.lineage_number(holder.lineage)
+    entry = None if number is None else tables.nodes.by_key(number, holder.key)
+    return None if entry is None else entry.position
+
+
+def as_now(tables: Tables, places: Iterable[Place]) -> list[Place]:
+    """Each once, and as a node's if it was a span's that has entered the log."""
+    now = ((place, followed(tables, place.holder)) for place in places)
+    return list({one._replace(holder=holder): None for one, holder in now if holder is not None})
+
+
+def is_visible(tables: Tables, holder: Holder, caller: Caller) -> bool:
+    if isinstance(holder, Waiting):
+        return caller.sees(holder.lineage)
+    return not caller.lineage or may_read(tables, entry_at(tables, holder).header, caller)
+
+
+def run_of(tables: Tables, header: Header) -> str:
+    """A node's own run or, for another partition's message, the run here that it addresses."""
+    if header.ref.partition == tables.partition or header.core.kind not in kinds.MESSAGES:
+        return header.core.lineage
+    delegation = (
+        tables.find(header.under) if header.core.kind == kinds.REPLY and header.under else None
+    )
+    if delegation is not None and delegation.position >= 0:
+        return delegation.header.core.lineage
+    return delegated_lineage(tables.partition, header.ref.id)
+
+
+def describe(tables: Tables, place: Place) -> api.ErasurePlace:
+    told, holder = api.ErasurePlace(field=place.field, where=place.where), place.holder
+    if isinstance(holder, Waiting):
+        told.run, told.span = holder.lineage, holder.span
+    else:
+        header = entry_at(tables, holder).header
+        told.ref, told.run = str(header.ref), run_of(tables, header)
+        if place.where == SENT:
+            told.partition = addressee(header) or ""
+    return told

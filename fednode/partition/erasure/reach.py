@@ -1,0 +1,182 @@
+"""The fields that an erasure names, and those that are the same record under another ref."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import chain
+
+from fednode.admission.annotations import answers
+from fednode.errors import InvalidInput, NotFound
+from fednode.graph import kinds
+from fednode.graph.header import Header
+from fednode.graph.names import is_reserved, is_under
+from fednode.graph.refs import Ref
+from fednode.partition.caller import Caller
+from fednode.partition.erasure.places import (
+    SENT,
+    Place,
+    is_sent,
+    open_fields,
+    run_of,
+    waiting_under,
+)
+from fednode.partition.query import may_read, visible
+from fednode.partition.walks import held
+from fednode.store.nodes import Entry, Filter
+from fednode.store.tables import Tables
+from fednode.v1 import node_pb2 as pb
+
+# What the SDK adds to a step's key for a later attempt, and for a repeat after a refusal.
+_LATER_ATTEMPT = re.compile("(/retry|/again)+$")
+_REPEAT = re.compile("/[0-9]+$")
+
+
+class Reach:
+    """It only reads. `names` is None for every field."""
+
+    def __init__(
+        self, tables: Tables, target: Ref | str, names: Sequence[str] | None, caller: Caller
+    ) -> None:
+        self._tables, self._caller = tables, caller
+        self._size = tables.nodes.size()
+        self.fields: dict[Place, pb.Field] = {}
+        # The names of all the target's fields, erased or not.
+        self.names: set[str] = set()
+        # The runs in which the target itself has something to lose.
+        self.runs: set[str] = set()
+        # These are known without a search, so also of a value that is short or already gone.
+        self.sent: list[Place] = []
+        # By run, and by its node's name, field and bytes, each value that is to go: steps' keys.
+        self._going: dict[str, dict[tuple[str, str, bytes], set[str]]] = {}
+        self._is_empty = True
+        for entry, body in self._members(target):
+            self._is_empty = False
+            self.names.update(one.name for one in body.fields)
+            if any(names is None or one.name in names for one in open_fields(body)):
+                self.runs.add(run_of(tables, entry.header))
+            self._add(entry, body, names)
+        if isinstance(target, str):
+            self._add_waiting(target, names)
+        if self._is_empty:
+            raise NotFound(f"this peer has no node under {target}")
+        for lineage in list(self._going):
+            if isinstance(target, Ref) or not is_under(lineage, target):
+                self._add_repeats(lineage)
+
+    @property
+    def changed_runs(self) -> set[str]:
+        return self.runs | set(self._going)
+
+    def _members(self, target: Ref | str) -> Iterator[tuple[Entry, pb.Body]]:
+        if isinstance(target, str):
+            yield from self._nodes(Filter(self._size, lineage=target))
+            return
+        entry = visible(self._tables, target, self._caller, self._size)
+        if is_reserved(entry.header.core.lineage):
+            raise InvalidInput(f"{target} is one of the partition's own events, which stay whole")
+        yield entry, self._body(entry)
+
+    def _add(self, entry: Entry, body: pb.Body, names: Sequence[str] | None) -> None:
+        tables, position = self._tables, entry.position
+        named = [one for one in body.fields if names is None or one.name in names]
+        if is_sent(tables, entry):
+            self.sent += (Place(position, one.name, SENT) for one in named)
+        new = [
+            one
+            for one in named
+            if not one.commitment and Place(position, one.name) not in self.fields
+        ]
+        if not new:
+            return
+        going = self._going.setdefault(run_of(tables, entry.header), defaultdict(set))
+        step = self._step_key(position)
+        for one in new:
+            self.fields[Place(position, one.name)] = one
+            going[entry.header.core.name, one.name, one.value].add(step)
+        for twin in self._twins(entry):
+            if may_read(tables, twin.header, self._caller):
+                self._add(twin, self._body(twin), [one.name for one in new])
+
+    def _add_waiting(self, lineage: str, names: Sequence[str] | None) -> None:
+        for holder, proposal in waiting_under(self._tables, lineage):
+            self._is_empty = False
+            for one in proposal.fields:
+                self.names.add(one.name)
+                if names is None or one.name in names:
+                    self.fields[Place(holder, one.name)] = one
+                    self.runs.add(holder.lineage)
+
+    def _add_repeats(self, lineage: str) -> None:
+        """The same values in each step's other attempts."""
+        for entry, body in self._nodes(Filter(self._size, lineage=lineage, one_run=True)):
+            same = [one.name for one in open_fields(body) if self._is_repeated(lineage, entry, one)]
+            if same and may_read(self._tables, entry.header, self._caller):
+                self._add(entry, body, same)
+
+    def _is_repeated(self, lineage: str, entry: Entry, one: pb.Field) -> bool:
+        """Another admitted step is its own record, even if it has the same name and value."""
+        core = entry.header.core
+        steps = self._going[lineage].get((core.name, one.name, one.value))
+        if not steps:
+            return False
+        if core.kind not in kinds.STEPS:
+            return core.kind == kinds.REFUSAL
+        key = self._step_key(entry.position)
+        return bool(({key, _REPEAT.sub("", key)} - {""}) & steps)
+
+    def _step_key(self, position: int) -> str:
+        return _LATER_ATTEMPT.sub("", self._tables.nodes.keys([position]).get(position, ""))
+
+    def _nodes(self, wanted: Filter) -> Iterator[tuple[Entry, pb.Body]]:
+        """With the other partitions' messages that address those runs."""
+        nodes = self._tables.nodes
+        positions, done = nodes.matching(wanted), 0
+        while done < len(positions):
+            page = nodes.page(
+                positions, done, lambda header, _: not is_reserved(header.core.lineage)
+            )
+            done += len(page)
+            yield from (one for one in page if not is_reserved(one[0].header.core.lineage))
+        runs = (
+            [wanted.lineage]
+            if wanted.one_run
+            else [run for run in self._messages if is_under(run, wanted.lineage)]
+        )
+        for message in chain.from_iterable(self._messages.get(run, ()) for run in runs):
+            yield message, self._body(message)
+
+    @cached_property
+    def _messages(self) -> dict[str, list[Entry]]:
+        by_run = defaultdict(list)
+        for message in self._tables.foreign.messages():
+            by_run[run_of(self._tables, message.header)].append(message)
+        return by_run
+
+    def _body(self, entry: Entry) -> pb.Body:
+        return self._tables.body(entry) or pb.Body()
+
+    def _twins(self, entry: Entry) -> Iterator[Entry]:
+        """A refusal and its retry share one body. So, in value, do a reply and its outcome."""
+        tables, header, size = self._tables, entry.header, self._size
+        near = [] if entry.position < 0 else [held(tables, ref) for ref in header.parents]
+        near += map(tables.nodes.at, tables.nodes.children([entry.position], size))
+        for other in near:
+            if other.header.core.kind == kinds.APPROVAL and other.position >= 0:
+                beyond = [held(tables, other.header.parents[0])]
+                beyond += map(tables.nodes.at, tables.nodes.children([other.position], size))
+                yield from (one for one in beyond if one.header.core.body == header.core.body)
+            elif (
+                header.core.kind == kinds.REPLY and _records_reply(tables, other.header, header)
+            ) or _records_reply(tables, header, other.header):
+                yield other
+
+
+def _records_reply(tables: Tables, outcome: Header, reply: Header) -> bool:
+    is_outcome = (
+        outcome.core.outcome.step_kind == kinds.DELEGATION
+        and outcome.ref.partition == tables.partition
+    )
+    return is_outcome and answers(reply, held(tables, outcome.parents[0]).header)
