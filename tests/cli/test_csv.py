@@ -10,7 +10,8 @@ import pytest
 import fednode
 from fednode.daemon.local import LocalFederation
 from fednode.report.spreadsheet import cell, csv_lines
-from fednode.report.step_table import COLUMNS
+from fednode.report.step_table import COLUMNS, step_table
+from fednode.report.view import View
 from tests.support.peers import BANK, cli
 
 RUN = f"{BANK}/pay"
@@ -102,11 +103,15 @@ def test_a_bundle_says_what_was_withheld_and_what_was_run_again(bank, tmp_path):
     assert next(iter(less.values()))["field:secret"] == "[erased]"
 
 
-def test_a_selection_does_not_pass_for_a_step_that_nobody_approved(bank, tmp_path):
-    tools = from_bundle(bank, tmp_path / "tools", "--kind", "tool")
-    assert tools[bank.wire]["parents_not_shown"]
-    more = from_bundle(bank, tmp_path / "more", "--kind", "tool", "--kind", "approval")
-    assert more[bank.wire]["approvers"] == "[not shown]"
+@pytest.mark.parametrize(
+    ("left_out", "column", "says"),
+    [("approval", "parents_not_shown", f"{BANK}@"), ("refusal", "approvers", "[not shown]")],
+)
+def test_a_selection_does_not_pass_for_a_step_that_nobody_approved(bank, left_out, column, says):
+    with fednode.open(bank.home) as peer:
+        view = View(node for node in peer.query(RUN) if node.kind != left_out)
+    rows = {row["ref"]: row for row in rows_of("\n".join(csv_lines(step_table(view))))}
+    assert rows[bank.wire][column].startswith(says)
 
 
 def test_no_field_can_take_a_fixed_column():

@@ -13,6 +13,7 @@ from tests.support.peers import cli
 RELEASED = Path(__file__).parent / "1"
 PIN, ANCHOR = RELEASED / "federation.txt", RELEASED / "anchor.txt"
 RUN = "bank.example/payments/run-42"
+NO_DELEGATE = "delegation-not-followed"
 *OWN, REPLY = map(json.loads, (RELEASED / "nodes.jsonl").read_text().splitlines())
 
 
@@ -59,7 +60,8 @@ def test_the_log_goes_on_under_its_policy_and_extends_the_old_anchor(directory, 
             run.commit("tool", "wire", key="large", fields={"amount": 1001})
         small = run.commit("tool", "wire", key="small", fields={"amount": 5})
         peer.disclose("bank.example", out=bundle, reveal_all=True, since=ANCHOR)
-    report = fednode.verify(bundle, trust=PIN, expect=RUN, since=ANCHOR)
+    # The vendor's own log was not kept.
+    report = fednode.verify(bundle, trust=PIN, expect=RUN, since=ANCHOR, allow=[NO_DELEGATE])
     assert (report.verdict, report.findings) == ("verified", [])
     shown = {node.ref: node.to_json()["fields"] for node in report.nodes}
     assert shown[small.ref] == {"amount": 5}
@@ -70,7 +72,12 @@ def test_the_log_goes_on_under_its_policy_and_extends_the_old_anchor(directory, 
 
 @pytest.mark.parametrize("pin", [PIN, RELEASED / "peer/federation.txt"], ids=["first", "later"])
 def test_the_old_bundle_and_anchor_verify(pin):
-    report = fednode.verify(RELEASED / "run.fedproof", trust=pin, expect=RUN, since=ANCHOR)
+    bundle, options = RELEASED / "run.fedproof", {"trust": pin, "expect": RUN, "since": ANCHOR}
+    lacks = {NO_DELEGATE, "policy-currency"}
+    short = fednode.verify(bundle, **options)
+    assert (short.verdict, {one.code for one in short.findings}) == ("insufficient", lacks)
+    report = fednode.verify(bundle, **options, allow=sorted(lacks))
+    assert short.nodes == report.nodes
     assert (report.verdict, report.findings) == ("verified", [])
     shown = {node.ref: node for node in report.nodes}
     assert {row["ref"] for row in OWN if row["lineage"] == RUN} <= shown.keys()
