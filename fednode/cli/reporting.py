@@ -57,16 +57,13 @@ def report(
             ("--expect-runs", expect_runs),
             ("--expect-absent", expect_absent),
             ("--expect-governance", expect_governance),
+            ("--since", [anchor.name for anchor in since or ()]),
+            ("--max-age", max_age and [max_age]),
+            ("--timestamp-root", timestamp_root and [timestamp_root.name]),
         )
         for target in targets or ()
     ]
-    options = [word for anchor in since or () for word in ("--since", anchor.name)]
-    if max_age is not None:
-        options += ("--max-age", max_age)
-    if timestamp_root is not None:
-        options += ("--timestamp-root", timestamp_root.name)
-    options += (word for code in allow or () for word in ("--allow", code))
-    options += ["--strict"] * strict
+    options = [word for code in allow or () for word in ("--allow", code)] + ["--strict"] * strict
     with progress("Verifying and drawing"):
         found = verify(
             file,
@@ -102,7 +99,8 @@ def write_page(
     words += (word for pair in required for word in pair)
     # A pipe cannot be read again.
     digests = {path.name: _sha256(path) for path in (bundle, trust) if path.is_file()}
-    page = render(found, command=shlex.join(words), expect=required, digests=digests)
+    strict = "--strict" in options
+    page = render(found, command=shlex.join(words), expect=required, strict=strict, digests=digests)
     write_file(out, page, private=True)
 
 

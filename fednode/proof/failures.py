@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+DAMAGED = "This file was damaged or altered"
 _DAMAGED = (
-    "This file was damaged or altered, so nothing in it is proven. Ask its sender for a fresh "
-    "copy. What failed: {detail}."
+    DAMAGED + ", so nothing in it is proven. Ask its sender for a fresh copy. "
+    "What failed: {detail}."
 )
 _FALSE = (
     "{owner} signed a record that is false: {detail}. Nothing else in the file can be relied on. "
     "Keep it, since it proves this, and ask {owner} to explain."
 )
 _STRANGER = (
-    "Your manifest does not vouch for whoever signed this file, so nothing in it is proven. Ask a "
-    "source that you trust for the federation's current manifest. What failed: {detail}."
+    "Your manifest does not vouch for whoever signed this file, so nothing in it is proven. Either "
+    "the file was altered, or the manifest is not the right one. Ask a source that you trust for "
+    "the federation's current manifest. What failed: {detail}."
 )
 
 FAILURES = {

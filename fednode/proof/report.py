@@ -8,10 +8,13 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
+from fednode.admission.policy_fields import PolicyFields
+from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.graph.refs import Ref
 from fednode.proof.census import RunSummary
 from fednode.trust.heads import VerifiedHead
+from fednode.v1 import node_pb2 as pb
 
 VERIFIED = "verified"
 INVALID = "invalid"
@@ -140,8 +143,27 @@ class Report:
             "policies": self.policies,
             "allowed": self.allowed,
             "unread_timestamp": self.unread_timestamp,
-            "nodes": [node.to_json() | self.checks_of(node.ref) for node in self.nodes],
+            "nodes": list(map(self._row, self.nodes)),
         }
+
+    def _row(self, node: Node) -> dict[str, Any]:
+        rules = {"rules": tables_of(node)} if node.kind == kinds.POLICY else {}
+        return node.to_json() | rules | self.checks_of(node.ref)
+
+
+def body_of(node: Node) -> pb.Body | None:
+    """None for a node that came as a header alone."""
+    fields = node.encoded_fields
+    # An opened body with no fields gives its own empty list. Only an unopened one gives a tuple.
+    return None if isinstance(fields, tuple) and not fields else pb.Body(fields=fields)
+
+
+def tables_of(policy: Node) -> list[dict[str, Any]]:
+    """As far as they are open. A faulty policy can hold a date or the like, which JSON cannot."""
+    return [
+        {key: value if isinstance(value, str | int) else str(value) for key, value in one.items()}
+        for one in PolicyFields(body_of(policy)).shown()
+    ]
 
 
 def _utc(time: datetime) -> str:

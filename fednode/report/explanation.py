@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from fednode.admission.approvals import is_retry
 from fednode.admission.case import STATE, VALUE_FIELD
 from fednode.errors import NotFound
 from fednode.graph import kinds
@@ -14,10 +12,14 @@ from fednode.graph.names import qualify
 from fednode.graph.node import Node
 from fednode.graph.refs import ShortRef
 from fednode.proof.report import Report
+from fednode.report.approvals import approvals_by_ref
+from fednode.report.rules import Rulebook
 from fednode.report.view import Row, party_of, row_of, standing
 
 if TYPE_CHECKING:
     from fednode.sdk.peer import Peer
+
+_NOT_RERUN = ("decision", "rule-text", "engine", "engine-version", "citation", "gate-lacked-input")
 
 
 def explain_from_peer(peer: Peer, short: str) -> Row:
@@ -48,7 +50,7 @@ def explain_from_bundle(report: Report, short: str) -> Row:
     if node.record.get("approvable") and node.lineage in report.runs:
         waiting = node.lineage not in report.closed and not record.about(node, kinds.APPROVAL)
     facts = _explain(record, asked, node, waiting)
-    return facts | {"source": "bundle", **_rechecked(report, node)}
+    return facts | {"source": "bundle", **_checks(report, node, asked), **_rules(record, node)}
 
 
 class _Record:
@@ -104,7 +106,7 @@ def _explain(record: _Record, asked: Node, node: Node, waiting: bool | None) -> 
         **({"inside": record.mention(row["nested_in"])} if "nested_in" in row else {}),
         "state": [_state(record, cite) for cite in cites if cite["role"] == STATE],
         "cites": [cite for cite in cites if cite["role"] != STATE],
-        "approvals": list(_approvals(record, node)),
+        "approvals": _approvals(record, node),
         "waiting": waiting,
         "claims": [record.mention(one.ref) for one in record.about(node, kinds.DISPATCH)],
         "outcome": ended,
@@ -141,40 +143,44 @@ def _state(record: _Record, cite: Row) -> Row:
     return read | {"erased": mutation is not None and VALUE_FIELD in mutation.erased}
 
 
-def _approvals(record: _Record, node: Node) -> Iterator[Row]:
-    """Those given for a refusal, or the one that a retry rests on."""
-    if node.kind == kinds.REFUSAL:
-        pairs = [(approval, node) for approval in record.about(node, kinds.APPROVAL)]
-    else:
-        pairs = [
-            (approval, refusal)
-            for approval in map(record.get, node.parents)
-            if approval is not None
-            and approval.kind == kinds.APPROVAL
-            and (refusal := record.get(approval.parents[0]))
-            and _retries(node, approval, refusal)
-        ]
-    for approval, refusal in pairs:
-        retries = [one for one in record.nodes.values() if _retries(one, approval, refusal)]
-        yield record.mention(approval.ref) | {
+def _approvals(record: _Record, node: Node) -> list[Row]:
+    """Those that the node is part of, as the refusal, the approval or a retry."""
+    for parent in filter(None, map(record.get, node.parents)):
+        if parent.kind == kinds.APPROVAL:
+            record.get(parent.parents[0])
+    return [
+        record.mention(approval.ref)
+        | {
             "refusal": refusal.ref,
             "rules": [failure["rule"] for failure in refusal.record["failures"]],
             "retries": [record.mention(one.ref) for one in retries],
         }
+        for refusal, approval, retries in approvals_by_ref(record.nodes).get(node.ref, ())
+    ]
 
 
-def _retries(node: Node, approval: Node, refusal: Node) -> bool:
-    return approval.ref in node.parents and is_retry(
-        node.header.judged, approval.header, refusal.header
-    )
-
-
-def _rechecked(report: Report, node: Node) -> Row:
-    """A report gives its reason only for the first of several decisions that were skipped alike."""
-    reasons = (
-        finding.message
-        for finding in (*report.findings, *report.not_checked)
-        if finding.code in ("decision", "engine-version") and finding.ref == node.ref
-    )
+def _checks(report: Report, node: Node, asked: Node) -> Row:
+    """An outcome's caveats go with those of its step."""
+    refs = (node.ref, asked.ref, node.outcome["ref"] if node.outcome else "")
+    caveats = dict.fromkeys((one.code, one.message) for ref in refs for one in report.caveats(ref))
     rechecked = node.ref in report.rechecked_refs
-    return {"rechecked": rechecked, "not_rechecked_because": next(reasons, None)}
+    reasons = (message for code, message in caveats if code in _NOT_RERUN)
+    return {
+        "rechecked": rechecked,
+        "not_rechecked_because": None if rechecked else next(reasons, None),
+        "caveats": [{"code": code, "message": message} for code, message in caveats],
+    }
+
+
+def _rules(record: _Record, node: Node) -> Row:
+    """A policy's own tables, or those that judged a step."""
+    book = Rulebook(record.nodes)
+    if node.kind == kinds.POLICY:
+        return {"rules": book.tables[node.ref], "other_rules_withheld": 0}
+    tables = book.tables.get((node.decision or {}).get("policy", ""), [])
+    judging = book.judging(node)
+    others = (table for place, table in enumerate(tables) if place not in judging)
+    return {
+        "rules": [tables[place] | {"applied": how} for place, how in judging.items()],
+        "other_rules_withheld": sum(table["withheld"] for table in others),
+    }

@@ -11,70 +11,55 @@ import hashlib
 import html
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import UTC, datetime
 from importlib.resources import files
 from string import Template
-from typing import Any
 
-from fednode.graph import kinds
-from fednode.graph.names import is_reserved
 from fednode.graph.nesting import enclosing_span
-from fednode.graph.node import Node
-from fednode.graph.shape import MAX_TIME
-from fednode.graph.times import SECOND
 from fednode.printable import printable
-from fednode.proof.completeness import under
 from fednode.proof.report import INSUFFICIENT, INVALID, UNTRUSTED, VERIFIED, Finding, Report
-from fednode.report.layout import lay_out
-from fednode.report.view import row_of
-from fednode.report.wording import count, in_utc
-from fednode.trust.heads import VerifiedHead
+from fednode.report.page_data import page_data
+from fednode.report.statements import Statement, by_code, established, is_damaged, notices, rerun
+from fednode.report.wording import in_utc
 
-FIELD_CHARACTERS = 20_000
-# Once the page holds this much of fields, each later one is cut to a short excerpt.
-PAGE_CHARACTERS = 8_000_000
-EXCERPT_CHARACTERS = 200
+_OPEN_NODES, _OPEN_OF_A_CODE = 8, 3
 _OPEN_LIST = 12
 
 # Pairs of one of `verify`'s options and its target.
 Expectations = Sequence[tuple[str, str]]
 _REQUIRED = {
-    "--expect": "every node in or behind",
-    "--expect-runs": "the list of runs under",
-    "--expect-absent": "the absence of",
-    "--expect-governance": "the governance behind",
+    "--expect": "every node in or behind {}",
+    "--expect-runs": "the list of runs under {}",
+    "--expect-absent": "the absence of {}",
+    "--expect-governance": "the governance behind {}",
+    "--since": "that it continues the history in {}",
+    "--max-age": "that it is at most {} old",
+    "--timestamp-root": "a timestamp from an authority in {}",
 }
 
 _VERDICTS = {
     VERIFIED: ("✓", "Every node shown is in its owner's signed log, unaltered."),
-    INSUFFICIENT: (
-        "!",
-        ("The bundle does not prove what is required. Do not take it as a pass."),
-    ),
-    INVALID: ("✕", "The bundle fails a check. Nothing in it is proven, so nothing is drawn."),
-    UNTRUSTED: (
-        "?",
-        (
-            "The pinned manifest does not vouch for this bundle. "
-            "Nothing in it is proven, so nothing is drawn."
-        ),
-    ),
+    INSUFFICIENT: ("!", "This file does not prove enough. Do not take it as a pass."),
+    INVALID: ("✕", "This file fails a check. Nothing in it is proven, so nothing is drawn."),
+    UNTRUSTED: ("?", "Nothing in this file is proven, so nothing is drawn."),
 }
 
 
 def render(
-    report: Report, *, command: str, expect: Expectations = (), digests: Mapping[str, str]
+    report: Report,
+    *,
+    command: str,
+    expect: Expectations = (),
+    strict: bool = False,
+    digests: Mapping[str, str],
 ) -> bytes:
-    """`command` repeats the verification, and `expect` says what that required.
+    """`command` repeats the verification, and `expect` and `strict` say what that required.
 
     `digests` maps the names of its files to their SHA-256.
     """
     drawn = report.verdict in (VERIFIED, INSUFFICIENT)
-    data = _data(report) if drawn and report.nodes else None
+    data = page_data(report) if drawn and report.nodes else None
     style, script = _asset("page.css"), _asset("page.js")
-    mark, meaning = _VERDICTS[report.verdict]
-    if report.convicted:
-        meaning = f"The fork proof holds: {report.convicted} signed two histories that conflict."
+    checked = _section("Checked", map(_statement, established(report)), "checked")
     page = Template(_asset("page.html")).substitute(
         style=style,
         script=script,
@@ -82,11 +67,14 @@ def render(
         script_hash=_csp_hash(script),
         verdict=report.verdict,
         title=report.verdict.capitalize(),
-        mark=mark,
-        meaning=_text(meaning),
-        as_of=_as_of(report) if drawn else "",
-        findings=_section("Why", map(_finding, report.findings), "why"),
-        summary=_not_checked(report, expect) + _established(report, expect) if drawn else "",
+        mark=_VERDICTS[report.verdict][0],
+        rerun=rerun(report) if data else "",
+        meaning=_text(_meaning(report)),
+        as_of=_as_of(report) if report else "",
+        findings=_section("Findings", _findings(report.findings), "why"),
+        terms=_section("This verification", _terms(report, expect, strict), "terms") * drawn,
+        not_checked=_not_checked(report) if drawn else "",
+        checked=checked,
         graph=_asset("graph.html") if data else "",
         command=_text(command),
         digests="".join(
@@ -114,172 +102,75 @@ def _name(text: str) -> str:
     return f"<bdi class=name>{_text(text)}</bdi>"
 
 
+def _meaning(report: Report) -> str:
+    if report.convicted:
+        return f"The fork proof holds: {report.convicted} signed two histories that conflict."
+    if is_damaged(report):
+        return "This file was damaged or altered. Nothing in it is proven, so nothing is drawn."
+    meaning = _VERDICTS[report.verdict][1]
+    if report and report.allowed:
+        return f"{meaning} It passes only because some missing evidence was allowed."
+    return meaning
+
+
 def _as_of(report: Report) -> str:
     if report.as_of is None:
-        return "No witness dates this bundle, so it is not known when it was true."
+        return "No witness dates this file, so it is not known when it was true."
     return f"True as of <b>{in_utc(report.as_of)}</b>. It says nothing of what came later."
 
 
 def _section(title: str, items: Iterable[str], name: str) -> str:
-    lines = [f"<li>{item}</li>" for item in items]
-    if not lines:
-        return ""
-    first, rest = "".join(lines[:_OPEN_LIST]), lines[_OPEN_LIST:]
-    more = f"<details><summary>{len(rest):,} more</summary><ul>{''.join(rest)}</ul></details>"
-    return f"<section id={name}><h2>{title}</h2><ul>{first}</ul>{more if rest else ''}</section>"
+    found = list(items)
+    return f"<section id={name}><h2>{title}</h2>{_list(found)}</section>" if found else ""
 
 
-def _link(ref: str) -> str:
-    return f'<code data-ref="{_text(ref)}">{_text(ref)}</code>'
+def _list(items: Sequence[str], most: int = _OPEN_LIST, sort: str = "") -> str:
+    def whole(part: Sequence[str]) -> str:
+        return f'<ul class="{sort}">{"".join(f"<li>{item}</li>" for item in part)}</ul>'
+
+    rest = items[most:]
+    more = f"<details><summary>{len(rest):,} more</summary>{whole(rest)}</details>" if rest else ""
+    return whole(items[:most]) + more if items else ""
 
 
-def _finding(finding: Finding) -> str:
-    where = f" {_link(finding.ref)}" if finding.ref else ""
-    return f"<bdi>{_text(finding.message)}</bdi>{where} <small>{_text(finding.code)}</small>"
+def _link(name: str) -> str:
+    """The script makes a link of it, if it names a node that is drawn."""
+    return f'<bdi class=name data-ref="{_text(name)}">{_text(name)}</bdi>'
 
 
-def _not_checked(report: Report, expect: Expectations) -> str:
-    items = []
-    if not expect:
-        items.append("Nothing was required, so the bundle's maker chose what it shows.")
-    if report.nodes and all(map(is_reserved, report.runs)):
-        items.append("No run is shown whole. Other steps and refusals may exist.")
-    items += map(_finding, report.not_checked)
+def _nodes(refs: Sequence[str]) -> str:
+    return _list(list(map(_link, refs)), _OPEN_NODES, "nodes")
+
+
+def _findings(findings: list[Finding]) -> Iterator[str]:
+    for code, group in by_code(findings).items():
+        cases = [f"<p><bdi>{_text(words)}</bdi></p>{_nodes(refs)}" for words, refs in group]
+        said = _list(cases, _OPEN_OF_A_CODE, "cases")
+        yield f"<div class=finding><div>{said}</div><code>{_text(code)}</code></div>"
+
+
+def _statement(said: Statement) -> str:
+    return f"<b>{said.label.capitalize()}:</b> {said.text(_link)}.{_nodes(said.refs)}"
+
+
+def _terms(report: Report, expect: Expectations, strict: bool) -> Iterator[str]:
+    if expect:
+        result = "proven"
+        if not report:
+            result = "not proven" if len(expect) == 1 else "not all proven"
+        elif report.allowed:
+            result = "accepted with some evidence missing"
+        asked = "; ".join(_REQUIRED[option].format(_link(target)) for option, target in expect)
+        yield f"<b>Required, and {result}:</b> {asked}."
+    else:
+        yield "<b>Nothing was required:</b> whoever made this file chose which runs it shows."
+    if strict:
+        yield "<b>Strict:</b> with --strict, whatever is not checked counts against the verdict."
+    yield from map(_statement, notices(report))
+
+
+def _not_checked(report: Report) -> str:
+    items = list(_findings(report.not_checked))
     if any(map(enclosing_span, report.nodes)):
         items.append("Where a span's input came from. Dotted lines show nesting, not data flow.")
-    items.append("Whether an agent told the truth, or acted without going through the gate.")
     return _section("Not checked", items, "not-checked")
-
-
-def _established(report: Report, expect: Expectations) -> str:
-    items: list[str] = []
-    if report.verdict == VERIFIED:
-        items += (
-            f"<b>Required, and proven:</b> {_REQUIRED[option]} {_link(target)}."
-            for option, target in expect
-        )
-    if report.rechecked:
-        items.append(f"<b>{count(report.rechecked, 'decision')}</b> re-run, with the same result.")
-    for head in report.anchors:
-        signers = ", ".join(map(_name, sorted(head.cosigned))) or "nobody"
-        short = "" if head.has_quorum else f" <b>Short of its quorum of {head.quorum}.</b>"
-        items.append(f"{_name(head.origin)} at size {head.size:,}, cosigned by {signers}.{short}")
-    items += (
-        f"{_name(stamp.origin)} at size {stamp.size:,} existed by {in_utc(stamp.time)}."
-        for stamp in report.timestamps
-    )
-    return _section("Checked", [*items, *_coverage(report), *_runs(report)], "checked")
-
-
-def _coverage(report: Report) -> Iterator[str]:
-    for ref in report.governed:
-        events = report.governance[ref]
-        yield (
-            f"<b>Governance:</b> {count(len(events), 'event')} behind {_link(ref)}, as its owner "
-            f"committed to at the time{': ' if events else ''}{', '.join(map(_link, events))}."
-        )
-    not_started, listed = set(report.not_started), sorted(report.listed)
-    for lineage in report.absent:
-        if lineage not in not_started:
-            yield f"<b>Absent:</b> nothing is at or under {_name(lineage)}."
-    for lineage in report.not_started:
-        yield f"<b>Not started:</b> the delegated run {_name(lineage)} has no node."
-    for top in report.listed_under:
-        found = under(listed, top)
-        if found and (found != [top] or top not in report.runs):
-            yield f"<b>Whole list:</b> {count(len(found), 'run')} at or under {_name(top)}."
-
-
-def _runs(report: Report) -> Iterator[str]:
-    whole = set(report.runs)
-    for lineage in report.runs:
-        if lineage in report.closed:
-            state = f", closed with the outcome {_name(report.closed[lineage])}"
-        elif lineage in report.last_outcomes:
-            state = f", still open; its last outcome is {_name(report.last_outcomes[lineage])}"
-        else:
-            state = "" if is_reserved(lineage) else ", still open, with no outcome"
-        nodes = count(report.listed[lineage].count, "node")
-        yield f"<b>Whole run:</b> {_name(lineage)}, of {nodes}{state}."
-    for lineage, run in report.listed.items():
-        if lineage not in whole:
-            nodes = count(run.count, "node")
-            yield f"<b>Listed, not shown whole:</b> {_name(lineage)}, of {nodes}."
-
-
-def _data(report: Report) -> dict[str, Any]:
-    layout, fields = lay_out(report.nodes), _FieldBudget()
-    return {
-        "lanes": _shown(layout.lanes),
-        "rows": [
-            {
-                "lane": row.lane,
-                "node": _node(row.node, fields),
-                "folded": row.folded and _node(row.folded, fields),
-            }
-            for row in layout.rows
-        ],
-        "edges": [[edge.parent, edge.child, edge.track] for edge in layout.edges],
-        "heads": [_head(head, head in report.anchors) for head in report.heads],
-        "notes": _shown([f.to_json() for f in report.findings + report.not_checked if f.ref]),
-    }
-
-
-def _head(head: VerifiedHead, anchor: bool) -> Any:
-    signed = {
-        witness: in_utc(datetime.fromtimestamp(min(time, MAX_TIME // SECOND), UTC))
-        for witness, time in sorted(head.cosigned.items())
-    }
-    view = {
-        "partition": head.partition,
-        "origin": head.origin,
-        "size": head.size,
-        "root": head.root.hex(),
-        "cosigned": list(signed.items()),
-        "quorum": head.quorum,
-        "anchor": anchor,
-    }
-    return _shown(view)
-
-
-def _node(node: Node, budget: _FieldBudget) -> dict[str, Any]:
-    row = row_of(node)
-    values, encodings = row.pop("fields"), row.pop("encodings")
-    view: dict[str, Any] = _shown(row)
-    # An opened body with no fields gives its own empty list. Only an unopened one gives a tuple.
-    view["sealed"] = isinstance(node.encoded_fields, tuple) and not node.encoded_fields
-    view["fields"] = [
-        budget.view(name, value, encodings.get(name), favoured=node.kind == kinds.POLICY)
-        for name, value in values.items()
-    ]
-    return view
-
-
-class _FieldBudget:
-    """Values go as text, since a browser would round a large number."""
-
-    def __init__(self) -> None:
-        self._left = PAGE_CHARACTERS
-
-    def view(self, name: str, value: Any, encoding: str | None, favoured: bool) -> dict[str, Any]:
-        is_text = isinstance(value, str)
-        text = value if is_text else json.dumps(value, ensure_ascii=False)
-        limit = FIELD_CHARACTERS if favoured or self._left > 0 else EXCERPT_CHARACTERS
-        shown = printable(text[:limit], keep="\n\t")
-        self._left -= len(shown)
-        return {
-            "name": printable(name),
-            "text": shown,
-            "type": encoding or ("text" if is_text else "JSON"),
-            "cut": [limit, len(text)] if len(text) > limit else None,
-        }
-
-
-def _shown(value: Any) -> Any:
-    if isinstance(value, str):
-        return printable(value)
-    if isinstance(value, dict):
-        return {printable(key): _shown(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_shown(item) for item in value]
-    return value

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from fednode.graph import kinds
 from fednode.printable import printable
+from fednode.report.rules import MAYBE, table_terms, table_title
 from fednode.report.view import (
     ADMITTED,
     AWAITS_OUTCOME,
@@ -15,11 +16,14 @@ from fednode.report.view import (
     OBSERVED,
     REFUSED,
     Row,
+    caveat_line,
+    closed_fields,
     listing,
     party_of,
     quoted,
     title_of,
 )
+from fednode.report.wording import count
 
 _MOST_CHARACTERS, _MOST_FIELDS, _MOST_ORIGINS = 72, 12, 5
 _VERDICTS = {
@@ -43,13 +47,14 @@ def in_words(facts: Row) -> Iterator[str]:
         "Inside": _inside(facts),
         "Because": _because(facts) if decided else (),
         "Policy": _policy(facts) if decided else (),
+        "Rules": _rules(facts) if facts["source"] == "bundle" else (),
         "Warnings": [f"rule {quoted(rule)} failed, but only warns" for rule in facts["warnings"]],
         "Labels": _labels(facts),
         "Under": _delegation(facts["delegation"]) if facts["delegation"] else (),
         "Read": _read(facts),
         "Approval": _approval(facts),
         "Then": _then(facts),
-        "Checked": [_checked(facts)] if decided and facts["source"] == "bundle" else (),
+        "Checked": _checked(facts, decided) if facts["source"] == "bundle" else (),
     }
     for title, lines in sections.items():
         for number, line in enumerate(lines):
@@ -90,7 +95,7 @@ def _fields(row: Row) -> Iterator[str]:
     yield from (f"{quoted(name)} = {_value(row['fields'][name])}" for name in names[:_MOST_FIELDS])
     if names[_MOST_FIELDS:]:
         yield f"also {listing(names[_MOST_FIELDS:])}"
-    yield from (f"{how}: {listing(row[how])}" for how in ("withheld", "erased") if row[how])
+    yield from (f"{how}: {listing(names)}" for how, names in closed_fields(row).items() if names)
 
 
 def _inside(facts: Row) -> Iterator[str]:
@@ -114,6 +119,15 @@ def _because(facts: Row) -> Iterator[str]:
 def _policy(facts: Row) -> Iterator[str]:
     policy = facts["policy"]
     yield f"{_short(policy)} of {party_of(policy)}" if policy else "none had been set"
+
+
+def _rules(facts: Row) -> Iterator[str]:
+    for table in facts["rules"]:
+        maybe = ", which may have applied" if table.get("applied") == MAYBE else ""
+        yield table_title(table) + maybe + (" (its text is withheld)" if table["withheld"] else "")
+        yield from (f"  {key}: {' '.join(text.split())}" for key, text in table_terms(table))
+    if withheld := facts["other_rules_withheld"]:
+        yield f"withheld: the text of {count(withheld, 'rule')} that did not apply"
 
 
 def _labels(facts: Row) -> Iterator[str]:
@@ -154,9 +168,13 @@ def _read(facts: Row) -> Iterator[str]:
 def _approval(facts: Row) -> Iterator[str]:
     for approval in facts["approvals"]:
         yield f"given by {_who(approval)} at {approval['time']} ({_short(approval['ref'])})"
-        if facts["decision"] != REFUSED:
-            yield f"for its refusal {_short(approval['refusal'])} by {listing(approval['rules'])}"
-    if facts["decision"] != REFUSED or facts["approvals"]:
+        if approval["refusal"] != facts["ref"]:
+            whose = "the" if approval["ref"] == facts["ref"] else "its"
+            refusal = _short(approval["refusal"])
+            yield f"for {whose} refusal {refusal} by {listing(approval['rules'])}"
+    if facts["decision"] != REFUSED or any(
+        approval["refusal"] == facts["ref"] for approval in facts["approvals"]
+    ):
         return
     if not facts["node"]["record"]["approvable"]:
         yield "none could admit it"
@@ -172,15 +190,14 @@ def _approval(facts: Row) -> Iterator[str]:
 
 def _then(facts: Row) -> Iterator[str]:
     row = facts["node"]
-    if facts["decision"] == REFUSED:
-        for approval in facts["approvals"]:
+    for approval in facts["approvals"]:
+        if facts["ref"] in (approval["refusal"], approval["ref"]):
             for retry in approval["retries"]:
                 result = REFUSED if retry["kind"] == kinds.REFUSAL else ADMITTED
                 ended = f", and ended {retry['outcome']['status']}" if retry["outcome"] else ""
                 yield f"its retry {_short(retry['ref'])} was {result}{ended}"
             if not approval["retries"]:
                 yield "no retry is shown"
-        return
     yield from (f"claimed by {_who(claim)} at {claim['time']}" for claim in facts["claims"])
     if (outcome := facts["outcome"]) and outcome["shown"]:
         how = f", as resolved by {_who(outcome)}" if outcome["record"]["resolved"] else ""
@@ -195,8 +212,9 @@ def _then(facts: Row) -> Iterator[str]:
         yield "unknown: no outcome is shown, so it may or may not have taken effect"
 
 
-def _checked(facts: Row) -> str:
+def _checked(facts: Row, decided: bool) -> Iterator[str]:
     if facts["rechecked"]:
-        return "the decision was re-checked from the bundle, with the same result"
-    because = facts["not_rechecked_because"]
-    return "the decision was NOT re-checked" + (f": {because}" if because else "")
+        yield "the decision was re-run from the bundle, with the same result"
+    elif decided:
+        yield "the decision was NOT re-run"
+    yield from (caveat_line(one["code"], one["message"]) for one in facts["caveats"])

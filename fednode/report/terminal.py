@@ -7,8 +7,20 @@ from collections.abc import Iterator
 
 from fednode.graph import kinds
 from fednode.graph.names import DEFAULT_ZONE
+from fednode.report.approvals import Approved, approvals_by_ref
 from fednode.report.rails import TO_ASCII, rails
-from fednode.report.view import UNKNOWN, Item, View, listing, party_of, quoted, status_of, title_of
+from fednode.report.view import (
+    UNKNOWN,
+    Item,
+    View,
+    caveat_line,
+    listing,
+    party_of,
+    quoted,
+    status_of,
+    title_of,
+)
+from fednode.report.wording import count, not_drawn
 
 _DIM, _RED, _GREEN, _YELLOW, _CYAN = "2", "1;31", "32", "33", "1;36"
 _COLOURS = {
@@ -33,6 +45,7 @@ def draw(view: View, *, colour: bool = False, ascii_only: bool = False) -> Itera
     state_width = max(len(item.state) for item in items)
     glyphs = TO_ASCII if ascii_only else {}
     zoned = any(item.row["zone"] != DEFAULT_ZONE for item in items)
+    approvals = approvals_by_ref(view.nodes)
     run, below = None, ""
     for item, rail in zip(items, drawn, strict=True):
         row, short = item.row, view.short(item.ref)
@@ -44,18 +57,42 @@ def draw(view: View, *, colour: bool = False, ascii_only: bool = False) -> Itera
         state = paint(f"{item.state:<{state_width}}", _COLOURS.get(item.state, _YELLOW))
         actor = f" by {quoted(row['actor'])}" if row["actor"] else ""
         zone = "  " + paint(f"[zone {quoted(row['zone'])}]", _DIM) if zoned and row["zone"] else ""
-        yield f"{beside:<{width}}  {paint(short, _DIM)}  {state}  {title_of(row)}{actor}{zone}"
+        checked = ""
+        if view.report is not None and row["decision"]:
+            same = item.ref in view.report.rechecked_refs
+            checked = "  " + (paint("[re-run]", _DIM) if same else paint("[NOT re-run]", _YELLOW))
+        what = f"{title_of(row)}{actor}{zone}{checked}"
+        yield f"{beside:<{width}}  {paint(short, _DIM)}  {state}  {what}"
         notes = view.notes(item)
+        notes += (_approval_note(view, item, one) for one in approvals.get(item.ref, ()))
         if rail.undrawn and "nested_in" not in row:
             notes.append(f"follows {listing([view.short(ref) for ref in rail.undrawn])} (no line)")
         if item.cut:
             cut = [f"{party_of(ref)}@{view.short(ref)}" for ref in item.cut]
             verb = "inside" if "nested_in" in row else "follows"
             notes.append(f"cut: {verb} {listing(cut)}, not shown")
-        for note in notes:
+        for note in (*notes, *_caveats(view, item)):
             yield f"{below:<{width + len(short) + state_width + 8}}{note}"
     yield ""
     yield _summary(view, items)
+
+
+def _approval_note(view: View, item: Item, approved: Approved) -> str:
+    refusal, approval, retries = approved
+    by = f"approved by {quoted(approval.actor)} in {view.short(approval.ref)}"
+    shorts = [view.short(retry.ref) for retry in retries]
+    then = f"retried as {listing(shorts)}" if retries else "no retry is shown"
+    if item.ref == refusal.ref:
+        return f"{by}; {then}"
+    return then if item.ref == approval.ref else f"retry of {view.short(refusal.ref)}, {by}"
+
+
+def _caveats(view: View, item: Item) -> list[str]:
+    if view.report is None:
+        return []
+    rows = filter(None, (item.row, item.outcome))
+    found = (one for row in rows for one in view.report.caveats(row["ref"]))
+    return list(dict.fromkeys(caveat_line(one.code, one.message) for one in found))
 
 
 def _summary(view: View, items: list[Item]) -> str:
@@ -67,4 +104,5 @@ def _summary(view: View, items: list[Item]) -> str:
         "unknown outcome": sum(status_of(item.row) == UNKNOWN for item in items),
         "cut edge": sum(len(item.cut) for item in items),
     }
-    return ", ".join(f"{n:,} {noun}{'s' * (n != 1)}" for noun, n in counts.items() if n)
+    summary = ", ".join(count(number, noun) for noun, number in counts.items() if number)
+    return f"{summary}. {not_drawn(len(view.idle_policies))}" if view.idle_policies else summary

@@ -9,11 +9,14 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
+from fednode.admission.policy_fields import SOURCE
 from fednode.graph import kinds
 from fednode.graph.nesting import enclosing_span, lacks_parent_span
 from fednode.graph.node import Node
 from fednode.printable import printable
-from fednode.proof.report import Report
+from fednode.proof.report import Report, tables_of
+from fednode.report.rules import policy_gist
+from fednode.report.statements import first_sentence
 
 Row = dict[str, Any]
 
@@ -48,6 +51,31 @@ def row_of(node: Node) -> Row:
     """Only a span with a parent has the last two keys."""
     nesting = {"nested_in": enclosing_span(node), "parent_span_missing": lacks_parent_span(node)}
     return node.to_json() | {key: value for key, value in nesting.items() if value}
+
+
+def closed_fields(row: Row) -> dict[str, list[str]]:
+    """A policy's source is its file as typed. Its rules are told apart, and may well be open."""
+    withheld = [name for name in row["withheld"] if (row["kind"], name) != (kinds.POLICY, SOURCE)]
+    return {"withheld": withheld, "erased": row["erased"]}
+
+
+def caveat_line(code: str, message: str) -> str:
+    """The report above it has the other sentences."""
+    return f"[{code}] {printable(first_sentence(message))}"
+
+
+def idle_policies(report: Report) -> set[str]:
+    """Those that are in a bundle only to prove that none of them was in force."""
+    wanted = {parent for node in report.nodes for parent in node.parents}
+    wanted.update(node.decision["policy"] for node in report.nodes if node.decision)
+    return {
+        node.ref
+        for node in report.nodes
+        if node.kind == kinds.POLICY
+        and node.partition in report.policies
+        and node.lineage not in report.listed
+        and not (node.ref in wanted or node.encoded_fields or report.caveats(node.ref))
+    }
 
 
 def standing(row: Row) -> str | None:
@@ -121,6 +149,10 @@ class View:
         return ref.rpartition(":")[2][: self._digits]
 
     @cached_property
+    def idle_policies(self) -> set[str]:
+        return set() if self.report is None else idle_policies(self.report)
+
+    @cached_property
     def items(self) -> list[Item]:
         # An outcome that also rests on later nodes keeps its own place: folding it makes a cycle.
         step_of = {
@@ -131,8 +163,9 @@ class View:
             and outcome["parents"] == [ref]
         }
         items = []
-        for ref, row in self.rows.items():
-            if ref not in step_of:
+        # A bundle may have its policies anywhere, and they would split the run that they judged.
+        for ref, row in sorted(self.rows.items(), key=lambda pair: not _is_policy(pair[1])):
+            if ref not in step_of and ref not in self.idle_policies:
                 parents = dict.fromkeys(step_of.get(one, one) for one in row["parents"])
                 ended = row["outcome"] and row["outcome"]["ref"]
                 items.append(
@@ -169,16 +202,23 @@ class View:
                 )
             case kinds.MUTATION:
                 notes.append(f"sets {quoted(record['field'])}")
+            case kinds.POLICY if self.report is not None:
+                policy = self.nodes[item.ref]
+                notes.append(policy_gist(policy, tables_of(policy)))
         if row["decision"] and row["decision"]["warnings"]:
             notes.append(f"warned by {listing(row['decision']['warnings'])}")
         if row["clears"]:
             notes.append(f"clears {listing(row['clears'])}")
         for whose, part in (("", row), ("outcome ", item.outcome)):
             notes += (
-                f"{whose}{how}: {listing(part[how])}"
-                for how in ("withheld", "erased")
-                if part and part[how]
+                f"{whose}{how}: {listing(names)}"
+                for how, names in (closed_fields(part) if part else {}).items()
+                if names
             )
         if item.outcome and item.outcome["record"]["resolved"]:
             notes.append("its outcome was recorded by an operator")
         return notes
+
+
+def _is_policy(row: Row) -> bool:
+    return row["kind"] == kinds.POLICY and not row["parents"]

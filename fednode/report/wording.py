@@ -11,3 +11,8 @@ def count(number: int, noun: str) -> str:
 
 def in_utc(time: datetime) -> str:
     return f"{time:%Y-%m-%d %H:%M:%S} UTC"
+
+
+def not_drawn(policies: int) -> str:
+    which = "1 policy" if policies == 1 else f"{policies:,} policies"
+    return f"Not drawn: {which} that judged none of these steps."

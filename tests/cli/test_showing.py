@@ -190,8 +190,8 @@ def test_why_says_only_what_a_bundle_shows(bank):
         return run("why", short(bank.waits), "--bundle", bank.root / name, "--trust", bank.trust)
 
     whole, narrow = ask("run.fedproof"), ask("narrow.fedproof")
-    assert "was re-checked" in whole and "was waiting" in whole
-    assert "was re-checked" not in narrow and "None is shown" in narrow
+    assert "was re-run" in whole and "was waiting" in whole
+    assert "was NOT re-run" in narrow and "None is shown" in narrow
 
 
 def test_why_names_the_delegation(demo):

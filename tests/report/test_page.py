@@ -14,7 +14,8 @@ from fednode.graph.node import Node
 from fednode.graph.times import SECOND
 from fednode.proof.verifier import verify
 from fednode.report.layout import lay_out
-from fednode.report.page import EXCERPT_CHARACTERS, FIELD_CHARACTERS, render
+from fednode.report.page import render
+from fednode.report.page_data import EXCERPT_CHARACTERS, FIELD_CHARACTERS
 from tests.support.logs import COMMITTED_AT, RUN, Owner, check, to_bytes
 from tests.support.trust import make_federation
 
@@ -101,8 +102,7 @@ def test_the_page_leads_with_the_verdict_and_explains_a_refusal(bank, report, vi
     page = visit()
     expect(page.locator("h1")).to_have_text("Verified")
     expect(page.locator("#as-of")).to_contain_text("True as of")
-    expect(page.locator("#not-checked")).to_contain_text("policy-currency")
-    expect(page.locator("#checked")).to_contain_text(f"{RUN}, of 6 nodes, closed")
+    expect(page.locator("#checked")).to_contain_text(f"{RUN} (6 nodes), closed")
     cards = page.locator(".card").all_text_contents()
     assert len(cards) == 6
     assert ("✓ ok" in cards[1], "✕ refused" in cards[2], "unknown" in cards[4]) == (True,) * 3
@@ -116,6 +116,34 @@ def test_the_page_leads_with_the_verdict_and_explains_a_refusal(bank, report, vi
     assert "DE89-secret" not in (tmp_path / "page.html").read_text()
     again = CliRunner().invoke(app, shlex.split(page.inner_text("footer pre"))[1:])
     assert (again.exit_code, again.stdout.split(":")[0]) == (0, "verified")
+
+
+def test_a_policy_of_the_first_release_shows_its_rules_and_its_file(bank, report, visit):
+    bank.set_policy(POLICY, fields={"source": f"# As typed.\n{POLICY}"})
+    bank.step("wire", fields={"amount": 5})
+    bank.anchor()
+    assert report(to_bytes(bank.section(lineages=[RUN]))).exit_code == 0
+    page = visit()
+    assert "# As typed." in page.text_content("#detail")
+    page.click(".card.tool")
+    expect(page.locator("#detail .table")).to_contain_text("fields.amount <= 1000")
+
+
+def test_a_rule_whose_when_reads_a_withheld_field_may_have_applied(bank, report, visit):
+    bank.set_policy(POLICY.replace('node.name == "wire"', "fields.abroad"))
+    bank.step("wire", fields={"amount": 5, "abroad": False})
+    bank.anchor()
+    report(to_bytes(bank.section(lineages=[RUN], withhold=["abroad"])))
+    page = visit()
+    page.click(".card.tool")
+    expect(page.locator("#detail .table")).to_contain_text("rule limit may have applied")
+
+
+def test_an_unread_timestamp_is_pointed_out(world, bank):
+    bank.step("wire")
+    bank.anchor()
+    found = replace(check(world, bank.section(lineages=[RUN])), unread_timestamp=True)
+    assert "which was not read" in render(found, command="", digests={}).decode()
 
 
 def test_search_the_keyboard_print_and_dark(bank, report, visit):
@@ -199,7 +227,7 @@ def test_gaps_are_plain_to_see(bank, report, visit):
     for words in ("cut edge", "zone eu", "fields withheld", "outcome unknown"):
         expect(page.locator(".card")).to_contain_text(words)
     expect(page.locator("#detail")).to_contain_text("not in the bundle")
-    assert "Listed, not shown whole" in page.inner_text("#checked")
+    assert "not shown whole" in page.inner_text("#checked")
     assert "proven" not in page.inner_text("#checked")
 
 
@@ -254,7 +282,7 @@ def test_five_thousand_nodes_and_a_huge_field(world, bank, visit, tmp_path):
 
 
 def test_many_large_fields_cannot_swell_the_page(world, bank, monkeypatch):
-    monkeypatch.setattr("fednode.report.page.PAGE_CHARACTERS", FIELD_CHARACTERS)
+    monkeypatch.setattr("fednode.report.page_data.PAGE_CHARACTERS", FIELD_CHARACTERS)
     bank.step("read", fields={"a": "x" * FIELD_CHARACTERS, "b": "y" * FIELD_CHARACTERS})
     page = render(check(world, bank.section(bare=True)), command="", digests={}).decode()
     assert f'"cut":[{EXCERPT_CHARACTERS},{FIELD_CHARACTERS}]' in page

@@ -5,7 +5,7 @@ const byId = (id) => document.getElementById(id);
 // A row's height is in pixels. Widths are shares of a lane, so the drawing stretches to fit.
 const ROW = 66, CARD = 52, BAND = 4, LANE = 400, LEFT = 40, RIGHT = 388, LEDGER_ROWS = 500;
 const AWAITS_OUTCOME = ["prompt", "tool", "delegation"];
-const FILTERS = ["refused", "approval", "failed", "unknown", "observed", "withheld", "erased", "cut edge", "parent missing"];
+const FILTERS = ["not re-run", "caveat", "refused", "approval", "failed", "unknown", "observed", "withheld", "erased", "cut edge", "parent missing"];
 // A span's fields that say little of what it did.
 const SPAN_DETAILS = ["span", "other_attributes", "span_events"];
 const nodes = new Map(), rowOf = new Map(), cards = [];
@@ -23,6 +23,7 @@ const short = (ref) => ref.replace(/(:[0-9a-f]{12})[0-9a-f]{52,}$/, "$1…");
 const members = (row) => (row.folded ? [row.node, row.folded] : [row.node]);
 const kindOf = (node) => (node.kind === "refusal" ? node.record.kind : node.kind).replace("_", " ");
 const isSpan = (node) => node.observed && node.fields.some((one) => one.name === "span");
+const caveats = (row) => [...new Set(members(row).flatMap((node) => node.caveats))].map((at) => data.caveats[at]);
 const nests = ([, child]) => Boolean(data.rows[child].node.nested_in);
 const caption = (node) => text(`${kindOf(node) === node.name ? "" : kindOf(node)} #${node.index}`, "kind");
 
@@ -38,6 +39,10 @@ function marks(row) {
   if (["ok", "done"].includes(status)) found.push(["", "good", `✓ ${status}`]);
   else if (status) found.push(["failed", "warn", `! ${node.outcome ? "outcome: " : ""}${status}`]);
   else if (AWAITS_OUTCOME.includes(node.kind)) found.push(["unknown", "warn", "? outcome unknown"]);
+  if (node.decision && !node.rechecked) found.push(["not re-run", "warn", "! not re-run"]);
+  const open = caveats(row).length;
+  if (open) found.push(["caveat", "warn", `△ ${open} caveat${open === 1 ? "" : "s"}`]);
+  if (node.rechecked) found.push(["", "quiet", "↻ re-run"]);
   if (node.parents.some((ref) => !nodes.has(ref))) found.push(["cut edge", "warn", "✂ cut edge"]);
   if (node.parent_span_missing) found.push(["parent missing", "warn", "? parent span missing"]);
   if (node.kind === "zone_transition") {
@@ -45,7 +50,7 @@ function marks(row) {
   } else if (node.zone !== "default") found.push(["", "zone", `zone ${node.zone}`]);
   const withheld = all.flatMap((one) => one.withheld).length;
   const erased = all.flatMap((one) => one.erased).length;
-  if (all.some((one) => one.sealed)) found.push(["withheld", "quiet", "▨ fields withheld"]);
+  if (node.kind !== "policy" && all.some((one) => one.sealed)) found.push(["withheld", "quiet", "▨ fields withheld"]);
   else if (withheld) found.push(["withheld", "quiet", `▨ ${withheld} withheld`]);
   if (erased) found.push(["erased", "quiet", `⌫ ${erased} erased`]);
   return found;
@@ -67,7 +72,7 @@ function gist(row) {
   if (node.kind === "refusal") return node.record.failures.map((one) => one.rule).join(", ");
   if (node.kind === "delegation") return `to ${node.record.to}`;
   if (node.kind === "approval") return `by ${node.actor}`;
-  if (node.kind === "policy") return "the rules that steps cite";
+  if (node.kind === "policy") return node.gist;
   if (!node.fields.length) return node.actor;
   return node.fields.slice(0, 3).map((one) => `${one.name}: ${one.text.slice(0, 60)}`).join(", ");
 }
@@ -183,20 +188,48 @@ function fields(node) {
   return pairs.length ? facts(pairs) : el("p", "muted", isSpan(node) ? "None but the span's details, below." : "No fields.");
 }
 
+function table({ title, withheld, terms }, applied) {
+  return el("div", "table", el("b", "", text(title)), applied === "unknown" && " may have applied",
+    withheld && [" ", text("▨ text withheld", "chip quiet")], facts(terms.map((term) => [term.name, value(term)])));
+}
+
+function policyText(node) {
+  const source = node.fields.find((field) => field.name === "source");
+  return [node.tables.length ? node.tables.map((one) => table(one)) : el("p", "", `Here, ${node.gist}.`),
+    source ? el("details", "", el("summary", "", "The policy's file, as it was typed"), value(source))
+      : node.tables.length > 0 && el("p", "muted", "These rules are what judges a step. The file that they were typed in, with its comments, stays with its owner.")];
+}
+
+function judging(node) {
+  const { policy } = node.decision, tables = nodes.get(policy)?.tables ?? [], places = new Map(node.judging);
+  if (!tables.length) return policy && el("p", "note", "No rule of that policy is shown in this file.");
+  const others = tables.filter((_, place) => !places.has(place)), closed = others.filter((one) => one.withheld).length;
+  const rest = places.size ? `${number(others.length)} other rule${others.length === 1 ? "" : "s"} did not apply.` : "None of its rules applied to this step.";
+  return [node.judging.map(([place, applied]) => table(tables[place], applied)),
+    others.length > 0 && el("p", "muted", rest, closed > 0 && ` The text of ${number(closed)} is withheld.`)];
+}
+
 function ruling(node) {
   if (node.observed) return [el("p", "note", "Imported after the fact. It was not admitted: no gate could have stopped it.")];
   if (!node.decision) return [];
   const { policy, cites, warnings, engines } = node.decision;
-  const source = nodes.get(policy)?.fields.find((field) => field.name === "source");
   const said = node.kind === "refusal"
     ? node.record.failures.map((one) => el("p", "reason", el("b", "", "Refused by ", text(one.rule)),
       el("br"), text(one.reason), one.cause && text(` (${one.cause})`)))
     : el("p", "", policy ? "Admitted under the policy that it cites." : "Admitted by the built-in checks. It cites no policy.");
-  const listing = source && el("details", "", el("summary", "", "The policy's source"), value(source));
-  if (listing) listing.open = node.kind === "refusal";
-  return [said, listing, policy && !source && el("p", "note", "The policy's source was not disclosed."),
+  return [said, el("p", "", node.rechecked ? "This decision was re-run, with the same result." : el("b", "", "This decision was not re-run.")),
+    ...[judging(node)].flat(),
     facts([["policy", policy && link(policy)], ["warnings", warnings], ["engines", engines],
       ...cites.map((cite) => [`${cite.role} ${cite.name}`, cite.ref ? link(cite.ref) : "none"])])];
+}
+
+function approval(node, [refusal, given, retries]) {
+  const named = (ref, ...words) => el("span", "", ref === node.ref ? "this node" : link(ref), ...words);
+  const { actor, time } = nodes.get(given), rules = nodes.get(refusal).record.failures.map((one) => one.rule);
+  const retried = retries.map((ref) => named(ref, nodes.get(ref).kind === "refusal" ? ", refused" : ", admitted"));
+  return facts([["refusal", named(refusal, ", by ", text(rules.join(", ")))],
+    ["approval", named(given, ", given by ", el("b", "", text(actor)), ` at ${time}`)],
+    ["retry", retries.length ? retried : "none is shown"]]);
 }
 
 function proof(node) {
@@ -216,18 +249,19 @@ function describe(row) {
   const { node, folded } = row, rule = ruling(node);
   const part = (title, ...body) => el("section", "", el("h4", "", title), body);
   const record = Object.entries(node.kind === "refusal" ? node.record.record : node.record);
-  const notes = data.notes.filter((note) => members(row).some((one) => one.ref === note.ref));
+  const notes = caveats(row).map(([code, message]) => el("p", "note", text(message), el("code", "", code)));
   const details = members(row).flatMap(spanDetails);
   const unknown = row.marks.some(([name]) => name === "unknown");
   return [
     el("h3", "", text(node.name), " ", caption(node)),
     el("p", "marks", chips(row.marks)),
     node.nested_in && el("p", "muted", "Ran inside ", link(node.nested_in), ". That is nesting, not data flow."),
-    part("Fields", fields(node)),
+    notes.length > 0 && part("Not proven of this node", notes),
+    node.approvals.length > 0 && part("Approval", node.approvals.map((one) => approval(node, one))),
+    node.kind === "policy" ? part("Rules", ...policyText(node)) : part("Fields", fields(node)),
     node.outcome && part("Outcome", folded ? fields(folded) : link(node.outcome.ref)),
     unknown && part("Outcome", el("p", "", "Unknown. The bundle holds none, which does not mean that the step never ran.")),
-    rule.length > 0 && part("Rule", ...rule),
-    notes.length > 0 && part("Not established", notes.map((note) => el("p", "note", text(note.message)))),
+    rule.length > 0 && part("Decision", ...rule),
     details.length > 0 && part("The span's details", details),
     part("Proof", ...proof(node), folded && facts([["outcome", text(folded.ref, "name")], ["its index", number(folded.index)]])),
     part("Header", facts([["time", node.time], ["actor", node.actor], ["run", node.lineage], ["place in run", node.seq],
@@ -264,7 +298,8 @@ function search() {
   haystacks ??= data.rows.map((row) => [row.marks.map((mark) => mark[2]), members(row).map((node) => [
     node.ref, node.name, node.kind, node.actor, node.zone, node.lineage, node.time, node.withheld, node.erased,
     node.envelope.labels, node.fields.map((field) => [field.name, field.text]),
-    (node.record.failures ?? []).map((one) => [one.rule, one.reason])])].flat(4).join("\n").toLowerCase());
+    (node.tables ?? []).map((one) => [one.title, ...one.terms.map((term) => term.text)]),
+    (node.record.failures ?? []).map((one) => [one.rule, one.reason])])].flat(5).join("\n").toLowerCase());
   const asked = words.length > 0 || filter !== null;
   matches = [];
   data.rows.forEach((row, place) => {
@@ -332,7 +367,7 @@ function fillLedger() {
 }
 
 addEventListener("beforeprint", () => {
-  for (const list of document.querySelectorAll("section > details:has(ul)")) list.open = true;
+  for (const list of document.querySelectorAll("#why details, .summary details")) list.open = true;
   if (data) fillLedger();
 });
 
@@ -342,9 +377,10 @@ if (data) {
     rowOf.set(node.ref, place);
   }));
   for (const row of data.rows) row.marks = marks(row);
-  for (const code of document.querySelectorAll("code[data-ref]")) {
+  for (const code of document.querySelectorAll("[data-ref]")) {
     if (nodes.has(code.dataset.ref)) code.replaceWith(link(code.dataset.ref));
   }
+  byId("not-drawn").textContent = data.not_drawn;
   draw();
   listen();
   byId("matches").textContent = `${number(nodes.size)} node${nodes.size === 1 ? "" : "s"}`;

@@ -1,0 +1,125 @@
+"""What a report says, worded once for the terminal and the page."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from fednode.proof.failures import DAMAGED
+from fednode.report.wording import count, in_utc
+
+if TYPE_CHECKING:
+    from fednode.proof.report import Finding, Report
+
+
+class Statement(NamedTuple):
+    label: str
+    # Our own words, with a {} for each of `names`, which others wrote.
+    words: str
+    names: tuple[str, ...] = ()
+    # The nodes that it goes on to list.
+    refs: tuple[str, ...] = ()
+
+    def text(self, mark: Callable[[str], str] = str) -> str:
+        return self.words.format(*map(mark, self.names))
+
+
+def rerun(report: Report) -> str:
+    return f"{report.rechecked:,} of {count(report.decisions, 'decision')} re-run"
+
+
+def is_damaged(report: Report) -> bool:
+    return any(map(_says_damaged, report.findings))
+
+
+def _says_damaged(finding: Finding) -> bool:
+    return finding.message.startswith(DAMAGED)
+
+
+def by_code(findings: Iterable[Finding]) -> dict[str, list[tuple[str, tuple[str, ...]]]]:
+    """Each finding's words and nodes. Damage comes first, since it may explain the rest.
+
+    Findings of one code share most of their sentences, so each says only what the first did not.
+    """
+    groups: dict[str, list[tuple[str, tuple[str, ...]]]] = {}
+    said: dict[str, set[str]] = {}
+    for finding in sorted(findings, key=lambda one: not _says_damaged(one)):
+        sentences = _sentences(finding.message)
+        new = [one for one in sentences if one not in said.get(finding.code, ())]
+        said.setdefault(finding.code, set(sentences))
+        refs = finding.refs or ((finding.ref,) if finding.ref else ())
+        groups.setdefault(finding.code, []).append((" ".join(new or sentences), refs))
+    return groups
+
+
+def first_sentence(message: str) -> str:
+    return _sentences(message)[0]
+
+
+def _sentences(message: str) -> list[str]:
+    *first, last = message.split(". ")
+    return [*(f"{one}." for one in first), last]
+
+
+def notices(report: Report) -> Iterator[Statement]:
+    """What qualifies the verdict."""
+    if report.allowed:
+        yield Statement("allowed by you", "{}", (", ".join(report.allowed),))
+    for partition, policies in report.policies.items():
+        if len(policies) > 1:
+            words = f"{len(policies):,} judged the steps of {{}}. "
+            advice = "Compare them with `fednode policy log --bundle`"
+            yield Statement("policies", words + advice, (partition,))
+    if report.unread_timestamp:
+        yield Statement("timestamp", "there is one, which was not read. --timestamp-root checks it")
+
+
+def established(report: Report) -> Iterator[Statement]:
+    for head in report.anchors:
+        signers = ", ".join(sorted(head.cosigned)) or "nobody"
+        short = "" if head.has_quorum else f", where {head.quorum:,} must"
+        words = f"{{}} at size {head.size:,}, cosigned by {{}}{short}"
+        yield Statement("anchor", words, (head.origin, signers))
+    for stamp in report.timestamps:
+        words = f"{{}} at size {stamp.size:,} existed by {in_utc(stamp.time)}"
+        yield Statement("timestamp", words, (stamp.origin,))
+    yield from (_whole_run(report, lineage) for lineage in report.runs)
+    yield from _coverage(report)
+    for ref in report.governed:
+        events = tuple(report.governance[ref])
+        words = f"{count(len(events), 'event')} behind {{}}, as its owner committed to at the time"
+        yield Statement("governance", words, (ref,), events)
+
+
+def _whole_run(report: Report, lineage: str) -> Statement:
+    from fednode.graph.names import is_reserved
+
+    words = f"{{}} ({count(report.listed[lineage].count, 'node')})"
+    status = report.closed.get(lineage, report.last_outcomes.get(lineage, ""))
+    if lineage in report.closed:
+        words += ", closed with the outcome {}"
+    elif lineage in report.last_outcomes:
+        words += ", still open; its last outcome is {}"
+    elif not is_reserved(lineage):
+        words += ", still open, with no outcome"
+    return Statement("whole run", words, (lineage, status))
+
+
+def _coverage(report: Report) -> Iterator[Statement]:
+    # Every command loads this module, and most have no use for the verifier.
+    from fednode.proof.completeness import under
+
+    whole, listed = set(report.runs), sorted(report.listed)
+    for top in report.listed_under:
+        found = under(listed, top)
+        if found and (found != [top] or top not in whole):
+            yield Statement("whole list", f"{count(len(found), 'run')} at or under {{}}", (top,))
+    for lineage in listed:
+        if lineage not in whole:
+            words = f"{{}} ({count(report.listed[lineage].count, 'node')}), not shown whole"
+            yield Statement("listed run", words, (lineage,))
+    for lineage in sorted(set(report.absent) - set(report.not_started)):
+        yield Statement("absent", "nothing is at or under {}", (lineage,))
+    for lineage in report.not_started:
+        words = "the delegated run {} has no node as of its census"
+        yield Statement("not started", words, (lineage,))
