@@ -85,8 +85,8 @@ GAPS = {
     ),
     "decision": Gap(
         CHOSEN,
-        "A decision was not re-run, because {detail}. So it is only {owner}'s word that the step "
-        "met its rules. Ask {owner} for that input, if it still has it.",
+        "A decision was not re-run, because {detail}. So it is only {owner}'s word that the "
+        "rules give this result. Ask {owner} for that input, if it still has it.",
     ),
     "gate-lacked-input": Gap(
         CHOSEN,
@@ -103,7 +103,8 @@ GAPS = {
     "cut-edge": Gap(
         CHOSEN,
         "This file does not show all that led to the node, so its labels and zones are only "
-        "{owner}'s word. A dropped label could have let a step pass. Ask {owner} for its ancestry.",
+        "{owner}'s word. A dropped label could have let a step pass. Ask {owner} for all that "
+        "led to it.",
     ),
     "outcome": Gap(
         CHOSEN,
@@ -112,8 +113,8 @@ GAPS = {
     ),
     "run-currency": Gap(
         CHOSEN,
-        "This file shows only part of the run. It does not prove that the run was still open, or "
-        "that its other steps left room for this one. Ask {owner} for the whole run.",
+        "This file does not prove that the rest of the run allowed the step. The run may have "
+        "ended by then, or used up a limit. Ask {owner} for the whole run.",
     ),
     "approval-currency": Gap(
         CHOSEN,

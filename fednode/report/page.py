@@ -15,6 +15,7 @@ from importlib.resources import files
 from string import Template
 
 from fednode.graph.nesting import enclosing_span
+from fednode.graph.refs import is_meant_as_ref
 from fednode.printable import printable
 from fednode.proof.report import INSUFFICIENT, INVALID, UNTRUSTED, VERIFIED, Finding, Report
 from fednode.report.page_data import page_data
@@ -27,7 +28,7 @@ _OPEN_LIST = 12
 # Pairs of one of `verify`'s options and its target.
 Expectations = Sequence[tuple[str, str]]
 _REQUIRED = {
-    "--expect": "every node in or behind {}",
+    "--expect": "every run at or under {}, whole",
     "--expect-runs": "the list of runs under {}",
     "--expect-absent": "the absence of {}",
     "--expect-governance": "the governance behind {}",
@@ -160,13 +161,18 @@ def _terms(report: Report, expect: Expectations, strict: bool) -> Iterator[str]:
             result = "not proven" if len(expect) == 1 else "not all proven"
         elif report.allowed:
             result = "accepted with some evidence missing"
-        asked = "; ".join(_REQUIRED[option].format(_link(target)) for option, target in expect)
+        asked = "; ".join(_required(option, target) for option, target in expect)
         yield f"<b>Required, and {result}:</b> {asked}."
     else:
         yield "<b>Nothing was required:</b> whoever made this file chose which runs it shows."
     if strict:
         yield "<b>Strict:</b> with --strict, whatever is not checked counts against the verdict."
     yield from map(_statement, notices(report))
+
+
+def _required(option: str, target: str) -> str:
+    is_ancestry = option == "--expect" and is_meant_as_ref(target)
+    return ("everything that led to {}" if is_ancestry else _REQUIRED[option]).format(_link(target))
 
 
 def _not_checked(report: Report) -> str:

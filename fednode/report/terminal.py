@@ -60,7 +60,8 @@ def draw(view: View, *, colour: bool = False, ascii_only: bool = False) -> Itera
         checked = ""
         if view.report is not None and row["decision"]:
             same = item.ref in view.report.rechecked_refs
-            checked = "  " + (paint("[re-run]", _DIM) if same else paint("[NOT re-run]", _YELLOW))
+            words = "[decision re-run]" if same else "[decision NOT re-run]"
+            checked = "  " + paint(words, _DIM if same else _YELLOW)
         what = f"{title_of(row)}{actor}{zone}{checked}"
         yield f"{beside:<{width}}  {paint(short, _DIM)}  {state}  {what}"
         notes = view.notes(item)

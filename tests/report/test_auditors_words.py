@@ -161,7 +161,7 @@ def test_too_much_expected_is_named_and_has_no_date(ask, page_of):
     assert "as of" not in text
     page = page_of("whole", "--expect", f"{BANK}/pay", code=3)
     shown = page.inner_text("body")
-    assert f"Required, and not proven: every node in or behind {BANK}/pay" in shown
+    assert f"Required, and not proven: every run at or under {BANK}/pay" in shown
     assert "True as of" not in shown and "Required, and proven" not in shown
 
 
@@ -180,7 +180,7 @@ def test_every_wire_says_that_it_was_not_rerun(bank, ask, page_of):
     for wire in (bank.small, bank.refusal, bank.retry):
         expect(card(page, wire)).to_contain_text("not re-run")
         assert NOT_RERUN in panel(page, wire)
-        assert "[NOT re-run]" in drawn(text, wire) and NOT_RERUN in drawn(text, wire)
+        assert "[decision NOT re-run]" in drawn(text, wire) and NOT_RERUN in drawn(text, wire)
         assert NOT_RERUN in ask("why", "withheld", short(wire)).partition("was NOT re-run")[2]
         facts = ask("why", "withheld", short(wire), "--json")
         assert (facts["rechecked"], facts["caveats"][0]["code"]) == (False, "decision")
@@ -188,7 +188,7 @@ def test_every_wire_says_that_it_was_not_rerun(bank, ask, page_of):
             rows = {row["ref"]: row for row in ask(command, "withheld", "--json")["nodes"]}
             assert rows[wire.ref]["not_checked"] == facts["caveats"]
     assert "was re-run, with the same result" in panel(page, bank.plan)
-    assert "[re-run]" in drawn(text, bank.plan) and NOT_RERUN not in drawn(text, bank.plan)
+    assert "[decision re-run]" in drawn(text, bank.plan) and NOT_RERUN not in drawn(text, bank.plan)
 
 
 def test_a_refusal_its_approval_and_the_retry_name_each_other(bank, ask, page_of):

@@ -39,10 +39,9 @@ function marks(row) {
   if (["ok", "done"].includes(status)) found.push(["", "good", `✓ ${status}`]);
   else if (status) found.push(["failed", "warn", `! ${node.outcome ? "outcome: " : ""}${status}`]);
   else if (AWAITS_OUTCOME.includes(node.kind)) found.push(["unknown", "warn", "? outcome unknown"]);
-  if (node.decision && !node.rechecked) found.push(["not re-run", "warn", "! not re-run"]);
+  if (node.decision && !node.rechecked) found.push(["not re-run", "warn", "! decision not re-run"]);
   const open = caveats(row).length;
   if (open) found.push(["caveat", "warn", `△ ${open} caveat${open === 1 ? "" : "s"}`]);
-  if (node.rechecked) found.push(["", "quiet", "↻ re-run"]);
   if (node.parents.some((ref) => !nodes.has(ref))) found.push(["cut edge", "warn", "✂ cut edge"]);
   if (node.parent_span_missing) found.push(["parent missing", "warn", "? parent span missing"]);
   if (node.kind === "zone_transition") {
@@ -227,7 +226,7 @@ function approval(node, [refusal, given, retries]) {
   const named = (ref, ...words) => el("span", "", ref === node.ref ? "this node" : link(ref), ...words);
   const { actor, time } = nodes.get(given), rules = nodes.get(refusal).record.failures.map((one) => one.rule);
   const retried = retries.map((ref) => named(ref, nodes.get(ref).kind === "refusal" ? ", refused" : ", admitted"));
-  return facts([["refusal", named(refusal, ", by ", text(rules.join(", ")))],
+  return facts([["refusal", named(refusal, ", under ", text(rules.join(", ")))],
     ["approval", named(given, ", given by ", el("b", "", text(actor)), ` at ${time}`)],
     ["retry", retries.length ? retried : "none is shown"]]);
 }
@@ -254,7 +253,7 @@ function describe(row) {
   const unknown = row.marks.some(([name]) => name === "unknown");
   return [
     el("h3", "", text(node.name), " ", caption(node)),
-    el("p", "marks", chips(row.marks)),
+    el("p", "marks", chips(row.marks), node.rechecked && text("decision re-run", "chip quiet")),
     node.nested_in && el("p", "muted", "Ran inside ", link(node.nested_in), ". That is nesting, not data flow."),
     notes.length > 0 && part("Not proven of this node", notes),
     node.approvals.length > 0 && part("Approval", node.approvals.map((one) => approval(node, one))),
