@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fednode.graph.node import Declined, Diverged, Node, Refused
     from fednode.graph.values import Unencodable
     from fednode.partition.proposal import Parent, Proposal
+    from fednode.proof.audit import Audit, audit
     from fednode.proof.report import Report
     from fednode.proof.verifier import verify
     from fednode.sdk.async_forms import afetch, aopen, averify
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from fednode.sdk.step import Step
 
 __all__ = [
+    "Audit",
     "Declined",
     "Diverged",
     "FednodeError",
@@ -47,6 +49,7 @@ __all__ = [
     "Work",
     "afetch",
     "aopen",
+    "audit",
     "averify",
     "carry",
     "connect",
@@ -61,6 +64,7 @@ _HOMES = {
     "graph.node": ("Declined", "Diverged", "Node", "Refused"),
     "graph.values": ("Unencodable",),
     "partition.proposal": ("Parent", "Proposal"),
+    "proof.audit": ("Audit", "audit"),
     "proof.report": ("Report",),
     "proof.verifier": ("verify",),
     "sdk.async_forms": ("afetch", "aopen", "averify"),

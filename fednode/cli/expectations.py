@@ -18,6 +18,18 @@ Whole = Annotated[
 Runs = Annotated[
     Names, typer.Option(metavar="LINEAGE", help="Require the whole list of the runs under it.")
 ]
+After = Annotated[
+    str | None,
+    typer.Option(
+        "--after", metavar="T", help="With --expect-runs: those active from this time on."
+    ),
+]
+Before = Annotated[
+    str | None,
+    typer.Option(
+        "--before", metavar="T", help="With --expect-runs: before this time, or this day's start."
+    ),
+]
 Absent = Annotated[
     Names, typer.Option(metavar="LINEAGE", help="Require proof that nothing is at or under it.")
 ]

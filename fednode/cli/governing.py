@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fednode.cli import policies
 from fednode.cli.options import HERE, Directory, Json, TokenFile, group, pairs, reach
 from fednode.cli.output import EXIT_INVALID, answer, count, emit, say, warn
 from fednode.cli.progress import progress
-from fednode.errors import BadPolicy, InvalidInput
+from fednode.errors import InvalidInput
 
 if TYPE_CHECKING:
     from fednode.graph.node import Node
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 app = group()
 policy = group("The rules that admit or refuse each step.")
+policy.add_typer(policies.app)
 app.add_typer(policy, name="policy")
 
 PolicyFile = Annotated[Path, typer.Argument(metavar="FILE", help="The policy, in TOML.")]
@@ -35,24 +36,31 @@ _OPERATOR = "operator"
 
 @policy.command("set", epilog="Example: fednode policy set policy.toml -C bank")
 def set_policy(
-    file: PolicyFile, directory: Directory = HERE, token: TokenFile = None, as_json: Json = False
+    file: PolicyFile,
+    actor: Actor = None,
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
 ) -> None:
     """Commit a policy, and make it the one in force."""
-    with _policy_files(file) as files, reach(directory, token) as peer:
-        node = peer.set_policy(*files)
+    from fednode.admission.policy_files import policy_files
+
+    with policy_files(file) as files, reach(directory, token) as peer:
+        node = peer.set_policy(*files, actor=_acting(actor, token))
     answer(as_json, node.to_json(), node.ref)
 
 
 @policy.command(epilog="Example: fednode policy revoke bank.example@sha256:5f1c... -C bank")
 def revoke(
     ref: Annotated[str, typer.Argument(metavar="REF", help="The policy.")],
+    actor: Actor = None,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
     """Revoke a policy. If it is in force, every step is refused until another is set."""
     with reach(directory, token) as peer:
-        node = peer.revoke_policy(peer.expand(ref))
+        node = peer.revoke_policy(peer.expand(ref), actor=_acting(actor, token))
     answer(as_json, node.to_json(), node.ref)
 
 
@@ -65,7 +73,9 @@ def test_policy(
     as_json: Json = False,
 ) -> None:
     """Try a draft on the recorded steps, and list the verdicts that would change."""
-    with _policy_files(file) as files, reach(directory, token) as peer:
+    from fednode.admission.policy_files import policy_files
+
+    with policy_files(file) as files, reach(directory, token) as peer:
         _show_review(peer.test_policy(*files, lineage=lineage), "would change", as_json)
 
 
@@ -134,19 +144,6 @@ def resolve(
     with reach(directory, token) as peer:
         node = peer.resolve(peer.expand(ref), chosen[0], fields, actor=_acting(actor, token))
     answer(as_json, node.to_json(), f"Recorded {chosen[0]}, as {node.ref}")
-
-
-@contextmanager
-def _policy_files(file: Path) -> Iterator[tuple[str, dict[str, bytes]]]:
-    """A policy's text, and the modules that it names, which lie beside it."""
-    from fednode.admission.policy import module_names
-    from fednode.files import read_bytes, read_text
-
-    source = read_text(file)
-    try:
-        yield source, {name: read_bytes(file.parent / name) for name in module_names(source)}
-    except BadPolicy as error:
-        raise error.at(str(file)) from None
 
 
 def _acting(actor: str | None, token: Path | None) -> str | None:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from fednode.errors import NotAnchored, NotFound, WitnessesAbsent
+from fednode.federation.dated_anchors import DatedAnchors
 from fednode.federation.member import Member
 from fednode.partition import disclosure
 from fednode.partition.selection import RUNS, Ask, Selection, select
@@ -32,7 +33,7 @@ def disclose(member: Member, ask: Ask, terms: Terms) -> Disclosure:
     """For the owner, who anchors first if no anchor covers the targets."""
     size = member.partition.store.size
     selection = _select(member, ask, terms, size, strict=True)
-    needed = _size_needed(selection, ask, size)
+    needed = _size_needed(member, selection, ask, size)
     _renew(member, ask)
     anchor = _witnessed(member, needed)
     if anchor is None:
@@ -66,7 +67,7 @@ def fetch(member: Member, ask: Ask, terms: Terms, patience: float) -> Disclosure
         )
     # Only an anchor can have been kept. A larger size must not probe how far the log has grown.
     newest = member.anchoring.newest
-    needed = _size_needed(selection, ask, 0 if newest is None else newest.size)
+    needed = _size_needed(member, selection, ask, 0 if newest is None else newest.size)
     _renew(member, ask)
     with member.book.changed:
         member.book.changed.wait_for(lambda: _witnessed(member, needed), patience)
@@ -80,9 +81,16 @@ def fetch(member: Member, ask: Ask, terms: Terms, patience: float) -> Disclosure
     return given._replace(behind=anchor.size < needed)
 
 
-def _size_needed(selection: Selection, ask: Ask, largest: int) -> int:
-    held = (size for size in ask.since if size <= largest)
-    return max(selection.size_needed, *held, 0)
+def _size_needed(member: Member, selection: Selection, ask: Ask, largest: int) -> int:
+    held = [size for size in ask.since if size <= largest]
+    if not ask.period:
+        return max(selection.size_needed, *held, 0)
+    # Only an anchor that is still the newest gets fresh cosignatures, and so can end a period.
+    needed, witnessed = member.partition.store.size, _witnessed(member, 0)
+    if witnessed is not None and ask.period.before is not None:
+        closing = DatedAnchors(member.partition, witnessed).closing(ask.period.before)
+        needed = needed if closing is None else closing.size
+    return max(needed, *held, 0)
 
 
 def _renew(member: Member, ask: Ask) -> None:
@@ -131,5 +139,23 @@ def _disclosure(
     if min(shipment.positions, default=0) < 0:
         member.back_foreign_parents()
     _await_timestamp(member, anchor)
-    records = disclosure.records(store, shipment, anchor, federation, ask.since)
+    opening, closing = _enclosing(member, ask, anchor, shipment)
+    records = disclosure.records(store, shipment, anchor, federation, ask.since, opening, closing)
     return Disclosure(records, anchor.has_quorum, shipment)
+
+
+def _enclosing(
+    member: Member, ask: Ask, anchor: VerifiedHead, shipment: Shipment
+) -> tuple[VerifiedHead | None, VerifiedHead | None]:
+    """Without the first a list starts with the log, and without the second it ends at `anchor`."""
+    after, before = ask.period.after, ask.period.before
+    if not (ask.period and anchor.has_quorum):
+        return None, None
+    dated = DatedAnchors(member.partition, anchor)
+    closing = None if before is None else dated.closing(before, max(ask.since, default=0))
+    if closing is None and not dated.anchor_ends(ask.period):
+        shipment.lack(
+            "No anchor is dated after the period. Disclose again when one is, or name a period "
+            "that ends earlier. With no --before, it ends at the newest anchor."
+        )
+    return None if after is None else dated.opening(after), closing

@@ -27,10 +27,37 @@ def records(
     anchor: VerifiedHead,
     federation: Federation,
     since: Sequence[int],
+    opening: VerifiedHead | None = None,
+    closing: VerifiedHead | None = None,
 ) -> Iterator[bundle.Record]:
+    """A list for a period is given as of `opening`, and as of `closing` in place of the anchor."""
     for note in federation.notes_after(1):
         yield bundle.Record(manifest=note)
     yield from _foreign_sections(store, shipment, federation)
+    if opening is not None:
+        yield from _anchored(store, shipment, opening, federation, ())
+        yield _extended(store, opening, anchor)
+        since = [*since, opening.size]
+    yield from _anchored(store, shipment, closing or anchor, federation, since)
+    if closing is not None:
+        yield _extended(store, closing, anchor)
+
+
+def _extended(store: Store, old: VerifiedHead, anchor: VerifiedHead) -> bundle.Record:
+    """Today's anchor vouches for an older one, whose keys may have been replaced."""
+    with store.reading() as tables:
+        hashes = consistency_proof(old.size, anchor.size, tables.tree.reader())
+    note = anchor.vouched_note.to_bytes()
+    return bundle.Record(consistency=bundle.Consistency(note=note, hashes=hashes))
+
+
+def _anchored(
+    store: Store,
+    shipment: Shipment,
+    anchor: VerifiedHead,
+    federation: Federation,
+    since: Sequence[int],
+) -> Iterator[bundle.Record]:
     yield from _own_section(store, shipment, anchor)
     ends = final_heads(federation, anchor.partition, anchor.generation)
     for size in sorted({*since, *(end.size for end in ends)}):

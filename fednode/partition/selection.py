@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fednode.errors import InvalidInput, LimitExceeded, NotFound
 from fednode.graph import kinds
@@ -14,6 +14,7 @@ from fednode.partition.marks import ERASED
 from fednode.partition.terms import Only, Terms
 from fednode.partition.walks import ancestry, held
 from fednode.proof.expectations import parse_target
+from fednode.proof.periods import Bounds
 from fednode.store.nodes import Entry, Filter, chunks
 from fednode.store.tables import Tables
 from fednode.v1 import api_pb2 as api
@@ -35,6 +36,8 @@ class Ask:
     show: str = NODES
     only: Only = Only()  # noqa: RUF009 - it is frozen
     since: Sequence[int] = ()
+    # For a list of runs, the period that it is to cover.
+    period: Bounds = Bounds()  # noqa: RUF009 - it is frozen
 
     @classmethod
     def of(cls, given: api.Ask) -> Ask:
@@ -43,14 +46,17 @@ class Ask:
         if given.show not in takes:
             raise InvalidInput(f"{given.show!r:.40} is not something that a bundle can show")
         only, sort = Only.of(given.only), takes[given.show]
+        period = Bounds()
+        if given.show == RUNS:
+            period, only = Bounds(only.after, only.before), replace(only, after=None, before=None)
         if sort is not None and (only or not all(isinstance(one, sort) for one in targets)):
             raise InvalidInput(
                 f"a bundle of {given.show} takes only {'lineages' if sort is str else 'refs'}, "
-                "and no filter by kind, zone or time"
+                f"and no filter by {'kind or zone' if sort is str else 'kind, zone or time'}"
             )
         if len(given.since) > MAX_ANCHORS_TO_EXTEND:
             raise LimitExceeded(f"a bundle extends at most {MAX_ANCHORS_TO_EXTEND} older anchors")
-        return cls(targets, given.show, only, tuple(given.since))
+        return cls(targets, given.show, only, tuple(given.since), period)
 
 
 @dataclass

@@ -7,6 +7,7 @@ from datetime import datetime
 
 from fednode.proof.evidence import Evidence, Section
 from fednode.proof.findings import Findings
+from fednode.proof.periods import openings
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.trust.federation import Federation
 from fednode.trust.heads import VerifiedHead
@@ -42,7 +43,8 @@ def check_since(kept: VerifiedHead, evidence: Evidence, findings: Findings) -> N
         findings.invalid("fork", None, f"the bundle's history differs from {what}", kept.partition)
         return
     sections = [one for one in evidence.sections if one.log.partition == kept.partition]
-    anchored = [one for one in sections if one.census is not None]
+    earlier = openings(evidence)
+    anchored = [one for one in sections if one.census is not None and one not in earlier]
     shortfalls = [found for one in anchored if (found := _shortfall(one, kept, what))]
     if not anchored:
         shortfalls.append(("not-extended", f"the bundle has no anchor to follow {what}"))

@@ -12,11 +12,12 @@ from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.names import delegated_lineage, typed_lineage
 from fednode.graph.refs import Ref, is_meant_as_ref
-from fednode.graph.times import SECOND, parse_time, to_datetime
+from fednode.graph.times import SECOND, When, parse_time, to_datetime
 from fednode.proof.completeness import Completeness, under
 from fednode.proof.evidence import Evidence, Section
 from fednode.proof.findings import Findings
 from fednode.proof.gaps import Demand
+from fednode.proof.periods import Bounds
 from fednode.trust.federation import Federation
 from fednode.trust.history import prefixes_of
 
@@ -34,6 +35,9 @@ class Asked(TypedDict, total=False):
     # The whole list of the runs under these lineages, and proof that these have none.
     expect_runs: Given
     expect_absent: Given
+    # With `expect_runs`: the list must cover this period, which leaves out `before` itself.
+    after: When | None
+    before: When | None
     # Every governance event behind these refs.
     expect_governance: Given
     # Bounds the report's `as_of`.
@@ -51,12 +55,19 @@ class Expected:
     governance: list[Ref]
     not_before: datetime | None
     demand: Demand
+    bounds: Bounds
 
     @classmethod
     def of(cls, **asked: Unpack[Asked]) -> Expected:
         if unknown := asked.keys() - Asked.__annotations__:
             raise TypeError(f"there is no option {min(unknown)!r}")
         oldest = asked.get("not_before")
+        bounds = Bounds.of(asked.get("after"), asked.get("before"))
+        if bounds and not asked.get("expect_runs"):
+            raise InvalidInput(
+                "a period is required only of a list of runs",
+                remedy="Add --expect-runs LINEAGE.",
+            )
         return cls(
             parse_targets(asked.get("expect")),
             _lineages(asked.get("expect_runs")),
@@ -64,6 +75,7 @@ class Expected:
             [Ref.parse(text) for text in _texts(asked.get("expect_governance"))],
             None if oldest is None else to_datetime(parse_time(oldest)),
             Demand.of(asked.get("allow"), asked.get("strict", False)),
+            bounds,
         )
 
 
@@ -126,6 +138,11 @@ class Population:
 
     def is_absent(self, target: str) -> bool:
         return self.is_listed(target) and not under(self._listed, target)
+
+    def answering(self, targets: Sequence[str]) -> list[tuple[str, Section]]:
+        """Each lineage that a partition lists for the targets, with its newest census."""
+        found = (pair for target in targets for pair in self._censuses(target).items())
+        return [(lineage, section) for (_, lineage), section in found if section is not None]
 
     def require_list(self, target: str) -> None:
         self._require_censuses(target)

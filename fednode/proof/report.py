@@ -50,6 +50,23 @@ class Timestamp:
 
 
 @dataclass(frozen=True)
+class Period:
+    """Every run under a lineage that gained a node between two censuses, and how many."""
+
+    lineage: str
+    partition: str
+    # None for the start of the log.
+    start: datetime | None
+    end: datetime
+    # Otherwise the times are by the owner's own clock.
+    witnessed: bool
+    runs: dict[str, int]
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"start": self.start and _utc(self.start), "end": _utc(self.end)}
+
+
+@dataclass(frozen=True)
 class Report:
     verdict: str
     findings: list[Finding]
@@ -90,6 +107,7 @@ class Report:
     governance: Mapping[str, list[str]] = field(default_factory=dict)
     # The keys of `governance` that the bundle is about. Only these are printed.
     governed: list[str] = field(default_factory=list)
+    periods: list[Period] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         """So that `if verify(...)` cannot say yes to a bundle that failed."""
@@ -131,6 +149,7 @@ class Report:
             "convicted": self.convicted,
             "listed": {lineage: run.count for lineage, run in self.listed.items()},
             "listed_under": self.listed_under,
+            "periods": [period.to_json() for period in self.periods],
             "absent": self.absent,
             "runs": self.runs,
             "closed": self.closed,

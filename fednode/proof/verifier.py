@@ -34,6 +34,7 @@ from fednode.proof.expectations import Asked, Expected, Population, check_ancest
 from fednode.proof.findings import Fault, Findings
 from fednode.proof.governance import Governance
 from fednode.proof.links import check_links, check_witnesses
+from fednode.proof.periods import openings, periods_of
 from fednode.proof.report import INVALID, UNTRUSTED, VERIFIED, Report
 from fednode.proof.sections import Reader
 from fednode.proof.standing import Standing
@@ -57,11 +58,25 @@ def verify(
     """`since` names anchors that were kept earlier. With `timestamp_root`, a file of certificates,
     each anchor needs a timestamp under one of them. `Asked` has the other options.
     """
+    return examine(path, trust=trust, since=since, timestamp_root=timestamp_root, **asked)[0]
+
+
+def examine(
+    path: StrPath,
+    *,
+    trust: StrPath | Federation,
+    since: StrPath | Sequence[StrPath] | None = None,
+    timestamp_root: StrPath | None = None,
+    **asked: Unpack[Asked],
+) -> tuple[Report, Evidence]:
+    """The report, and what it rests on. That is proven only if the report shows nodes."""
     federation = trust if isinstance(trust, Federation) else Federation.read(trust)
     kept, roots = read_anchors(since), read_roots(timestamp_root)
+    expected = Expected.of(**asked)
     with opened(path) as stream:
         try:
-            return verify_stream(stream, federation, since=kept, roots=roots, **asked)
+            reading = read_bundle(stream, federation)
+            return reading.judge(expected, kept, roots), reading.reader.evidence
         except OSError as error:
             raise BadFile(f"cannot read {path}: {error.strerror}") from error
 
@@ -133,7 +148,8 @@ def _kept(note: bytes, pinned: Federation, extended: Federation) -> VerifiedHead
 
 
 def _true_as_of(evidence: Evidence) -> datetime | None:
-    anchored = [section for section in evidence.sections if section.census is not None]
+    earlier = openings(evidence)
+    anchored = [one for one in evidence.sections if one.census is not None and one not in earlier]
     return _as_of(anchored) or _as_of(evidence.sections)
 
 
@@ -167,6 +183,7 @@ def _judge(
     standing = Standing(evidence, complete | required)
     decisions = check_decisions(evidence, runs, standing, findings)
     timestamps = check_timestamps(evidence, roots, findings)
+    periods = periods_of(evidence, expected.bounds, population.answering(expected.runs), findings)
     if findings.verdict in (INVALID, UNTRUSTED):
         return Report(findings.verdict, findings.failures)
 
@@ -217,6 +234,7 @@ def _judge(
         timestamps=timestamps,
         unread_timestamp=not roots and any(section.tokens for section in evidence.sections),
         listed_under=listed_under,
+        periods=periods,
         absent=[lineage for lineage in listed_under if population.is_absent(lineage)],
         last_outcomes=_last_outcomes(whole, closed),
         not_started=sorted(population.not_started),

@@ -30,6 +30,8 @@ Expectations = Sequence[tuple[str, str]]
 _REQUIRED = {
     "--expect": "every run at or under {}, whole",
     "--expect-runs": "the list of runs under {}",
+    "--after": "those active from {} on",
+    "--before": "those active before {}",
     "--expect-absent": "the absence of {}",
     "--expect-governance": "the governance behind {}",
     "--since": "that it continues the history in {}",

@@ -9,7 +9,7 @@ from fednode.proof.failures import DAMAGED
 from fednode.report.wording import count, in_utc
 
 if TYPE_CHECKING:
-    from fednode.proof.report import Finding, Report
+    from fednode.proof.report import Finding, Period, Report
 
 
 class Statement(NamedTuple):
@@ -105,14 +105,31 @@ def _whole_run(report: Report, lineage: str) -> Statement:
     return Statement("whole run", words, (lineage, status))
 
 
+def _period(period: Period) -> Iterator[Statement]:
+    start = "the start of its log" if period.start is None else in_utc(period.start)
+    clock = "its witnesses' clocks" if period.witnessed else "its own clock, which nobody checked"
+    words = (
+        f"{{}} recorded nodes in exactly {count(len(period.runs), 'run')} under {{}} "
+        f"from {start} to {in_utc(period.end)}, by {clock}"
+    )
+    yield Statement("period", words, (period.partition, period.lineage))
+    for lineage, new in period.runs.items():
+        yield Statement("active run", f"{{}} ({count(new, 'new node')})", (lineage,))
+
+
 def _coverage(report: Report) -> Iterator[Statement]:
     # Every command loads this module, and most have no use for the verifier.
     from fednode.proof.completeness import under
 
-    whole, listed = set(report.runs), sorted(report.listed)
+    whole, every = set(report.runs), sorted(report.listed)
+    listed = every
+    for period in report.periods:
+        yield from _period(period)
+        # Its idle runs would only hide the others.
+        listed = sorted(set(listed).difference(under(listed, period.lineage)))
     for top in report.listed_under:
-        found = under(listed, top)
-        if found and (found != [top] or top not in whole):
+        found = under(every, top)
+        if under(listed, top) and (found != [top] or top not in whole):
             yield Statement("whole list", f"{count(len(found), 'run')} at or under {{}}", (top,))
     for lineage in listed:
         if lineage not in whole:

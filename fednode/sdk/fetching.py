@@ -86,7 +86,7 @@ def _expected(ask: Ask) -> Expected:
     """What was asked for is required, unless a filter makes it a selection."""
     names = [str(target) for target in ask.targets]
     if ask.show == RUNS:
-        return Expected.of(expect_runs=names)
+        return replace(Expected.of(expect_runs=names), bounds=ask.period)
     if ask.show == GOVERNANCE:
         return Expected.of(expect_governance=names)
     return Expected.of(expect=None if ask.only else names)

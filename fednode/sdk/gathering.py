@@ -93,7 +93,7 @@ class Gathering:
     def _further(self, targets: Sequence[Target]) -> list[Target]:
         if self.show == GOVERNANCE:
             return [ref for ref in sorted(self._elsewhere) if not self._has(ref)]
-        if self.only.ByteSize():
+        if self.show == NODES and self.only.ByteSize():
             return []
         starts = [*(target for target in targets if isinstance(target, Ref)), *self._in_runs]
         reached, fresh = set(starts), set(starts)

@@ -50,14 +50,20 @@ class Review:
 
 
 class Governor(Client):
-    def set_policy(self, source: str, modules: Mapping[str, bytes] | None = None) -> Node:
+    def set_policy(
+        self, source: str, modules: Mapping[str, bytes] | None = None, *, actor: str | None = None
+    ) -> Node:
         """Takes the policy's TOML text, with the modules that it names, and puts it in force."""
-        request = api.SetPolicyRequest(policy=_policy(source, modules))
+        request = api.SetPolicyRequest(
+            policy=_policy(source, modules), actor=text_of("actor", actor)
+        )
         return node_from(self.endpoint.call(request, api.SetPolicyResponse).node)
 
-    def revoke_policy(self, policy: str | Node) -> Node:
+    def revoke_policy(self, policy: str | Node, *, actor: str | None = None) -> Node:
         """If it is the policy in force, every step is refused until another is set."""
-        request = api.RevokeRequest(ref=ref_of(policy), kind=kinds.POLICY)
+        request = api.RevokeRequest(
+            ref=ref_of(policy), kind=kinds.POLICY, actor=text_of("actor", actor)
+        )
         return node_from(self.endpoint.call(request, api.RevokeResponse).node)
 
     def test_policy(

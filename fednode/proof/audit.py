@@ -1,0 +1,154 @@
+"""Verifies a bundle, and then judges each step that ran by the auditor's own policy file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Unpack
+
+from fednode.admission.policy import Policy, parse_policy
+from fednode.admission.policy_files import policy_files
+from fednode.errors import BadPolicy
+from fednode.files import StrPath
+from fednode.graph import kinds
+from fednode.graph.header import Header
+from fednode.graph.node import Node
+from fednode.graph.refs import Ref
+from fednode.proof.completeness import Completeness
+from fednode.proof.evidence import Evidence
+from fednode.proof.expectations import Asked
+from fednode.proof.findings import Findings
+from fednode.proof.own_rules import (
+    FAILED,
+    NOT_JUDGED,
+    PASSED,
+    WARNED,
+    Check,
+    Hearing,
+    Known,
+    names_in,
+)
+from fednode.proof.report import EXIT_CODES, INSUFFICIENT, INVALID, Report
+from fednode.proof.verifier import examine
+from fednode.trust.federation import Federation
+
+_WORST_FIRST = (FAILED, NOT_JUDGED, WARNED)
+
+
+@dataclass(frozen=True)
+class Row:
+    """A step that did not simply pass. `rules` and `reason` are those of its worst result."""
+
+    node: Node
+    # Every rule that did not pass, the worst first.
+    checks: list[Check]
+
+    @property
+    def result(self) -> str:
+        return self.checks[0].result
+
+    @property
+    def rules(self) -> list[str]:
+        return [one.rule for one in self.checks if one.result == self.result]
+
+    @property
+    def reason(self) -> str:
+        reasons = (one.reason for one in self.checks if one.result == self.result)
+        return "; ".join(dict.fromkeys(reasons))
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "ref": self.node.ref,
+            "lineage": self.node.lineage,
+            "name": self.node.name,
+            "result": self.result,
+            "rules": self.rules,
+            "reason": self.reason,
+            "checks": [
+                {"rule": one.rule, "result": one.result, "reason": one.reason}
+                for one in self.checks
+            ],
+        }
+
+
+@dataclass
+class Audit:
+    report: Report
+    # For each table of the file, how many steps it applied to.
+    applied: dict[str, int]
+    steps: int = 0
+    rows: list[Row] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        """So that `if audit(...)` says yes only if there were steps, and all of them passed."""
+        return self.exit_code == 0
+
+    def count(self, result: str) -> int:
+        return sum(row.result == result for row in self.rows)
+
+    @property
+    def exit_code(self) -> int:
+        if self.count(FAILED):
+            return EXIT_CODES[INVALID]
+        falls_short = not self.steps or self.count(NOT_JUDGED)
+        return self.report.exit_code or (EXIT_CODES[INSUFFICIENT] if falls_short else 0)
+
+
+def audit(
+    path: StrPath,
+    *,
+    trust: StrPath | Federation,
+    rules: StrPath,
+    since: StrPath | Sequence[StrPath] | None = None,
+    timestamp_root: StrPath | None = None,
+    **asked: Unpack[Asked],
+) -> Audit:
+    """`rules` is a policy file. The other options are those of `verify`."""
+    with policy_files(rules) as files:
+        policy = parse_policy(*files)
+        if not names_in(policy):
+            raise BadPolicy("it holds no rule", remedy="Add a [[rule]] for the steps to meet.")
+    report, evidence = examine(
+        path, trust=trust, since=since, timestamp_root=timestamp_root, **asked
+    )
+    found = Audit(report, dict.fromkeys(names_in(policy), 0))
+    # An invalid or untrusted bundle shows no node.
+    nodes = {node.header.ref: node for node in report.nodes}
+    for header, checks in _judged(policy, evidence, report.nodes) if nodes else ():
+        found.steps += 1
+        for check in checks:
+            if check.applies and check.rule in found.applied:
+                found.applied[check.rule] += 1
+        if short := [check for check in checks if check.result != PASSED]:
+            short.sort(key=lambda check: _WORST_FIRST.index(check.result))
+            found.rows.append(Row(nodes[header.ref], short))
+    return found
+
+
+def _judged(
+    policy: Policy, evidence: Evidence, nodes: Sequence[Node]
+) -> Iterator[tuple[Header, list[Check]]]:
+    runs, cut = Completeness(evidence, Findings()), _cut(evidence, nodes)
+    for log in evidence.logs.values():
+        whole_below = 0 if log in runs.resumed_at else runs.shown_below(log, log.partition)
+        state: dict[str, Header] = {}
+        for index, header in sorted(log.entries.items()):
+            core = header.core
+            if core.kind in kinds.STEPS and evidence.nodes[header.ref].log is log:
+                is_whole = core.lineage in runs.whole
+                known = Known(evidence, state if index < whole_below else None, cut, is_whole)
+                yield header, list(Hearing(header, known).checks(policy))
+            if core.kind == kinds.MUTATION:
+                state[core.mutation.field] = header
+
+
+def _cut(evidence: Evidence, parents_first: Sequence[Node]) -> set[Ref]:
+    """What another partition's node carries is that partition's word, and not the owner's."""
+    cut: set[Ref] = set()
+    for header in (node.header for node in parents_first):
+        if any(
+            ref not in evidence.nodes or (ref in cut and ref.partition == header.ref.partition)
+            for ref in header.parents
+        ):
+            cut.add(header.ref)
+    return cut

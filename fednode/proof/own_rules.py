@@ -1,0 +1,192 @@
+"""One step of a verified bundle, judged by an auditor's policy, one rule at a time.
+
+Invariant: a rule passes only on inputs that the bundle shows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from fednode.admission.approvals import approval_of
+from fednode.admission.case import STATE
+from fednode.admission.decide import Judge, failure_of, is_bare_no, passages, table_failures
+from fednode.admission.engine import ABSENT, Predicate, Verdict
+from fednode.admission.lacks import Unavailable
+from fednode.admission.policy import ANY_ZONE, Policy, Rule
+from fednode.admission.replay import CitedFacts
+from fednode.admission.zones import zones_left
+from fednode.graph import kinds
+from fednode.graph.header import Header
+from fednode.graph.refs import Ref
+from fednode.proof.evidence import Evidence
+
+FAILED, NOT_JUDGED, WARNED, PASSED = "failed", "not-judged", "warned", "passed"
+
+_INHERITED = frozenset({"labels", "envelope"})
+_CLAIMED = "an ancestor is not shown, so its labels and its envelope are only its owner's claim"
+
+
+class Check(NamedTuple):
+    rule: str
+    result: str
+    reason: str = ""
+    # False if it is not even known whether the rule is for this step.
+    applies: bool = True
+
+
+@dataclass
+class Known:
+    """What the bundle shows of the log before one step."""
+
+    evidence: Evidence
+    # The mutation that last set each governed field. None unless the partition is shown whole.
+    state: Mapping[str, Header] | None
+    # The nodes that lack a parent, and those that descend from one within its partition.
+    cut: set[Ref]
+    in_whole_run: bool
+
+
+def names_in(policy: Policy) -> list[str]:
+    rules = (*policy.rules, *policy.gates.values(), *policy.clearances.values())
+    return [*(rule.name for rule in rules), *(f"zone:{zone}" for zone in policy.fan_outs)]
+
+
+class _Facts(CitedFacts):
+    """The owner's policy may not have read a field, so citing none does not show it unset."""
+
+    def __init__(self, header: Header, known: Known) -> None:
+        super().__init__(header, known.evidence, {})
+        self._state = known.state
+
+    def lookup(self, role: str, name: str) -> Header | None:
+        if role == STATE and self._state is not None:
+            return self._state.get(name)
+        cited = super().lookup(role, name)
+        if role == STATE and cited is None:
+            raise Unavailable(
+                f"the step does not cite the governed field {name!r}, "
+                "and its partition is not shown whole"
+            )
+        return cited
+
+    def state_names(self) -> Iterable[str]:
+        if self._state is None:
+            raise Unavailable("a rule reads all of `state`, and the partition is not shown whole")
+        return self._state
+
+
+class Hearing:
+    def __init__(self, header: Header, known: Known) -> None:
+        self._header = header
+        self._known = known
+        self._case = _Facts(header, known).case()
+        self._judge = Judge(self._case)
+        self._lacks_local_parent = any(
+            ref.partition == header.ref.partition and ref not in known.evidence.nodes
+            for ref in header.parents
+        )
+        self._approved = self._may_be_approved()
+
+    def checks(self, policy: Policy) -> Iterator[Check]:
+        """One for each table that is, or may be, for this step."""
+        yield from self._table_checks(policy)
+        for rule in policy.rules:
+            if (check := self._check(rule)) is None:
+                continue
+            try:
+                # As at the gate: a reply that only declines, and an approval in what it answers.
+                if is_bare_no(self._case) or (check.result != PASSED and self._answers(rule)):
+                    continue
+            except Unavailable as lacking:
+                if check.result in (FAILED, WARNED):
+                    why = f"the rule may not be for this step, and {lacking}"
+                    check = Check(rule.name, NOT_JUDGED, why, applies=False)
+            yield check
+
+    def _may_be_approved(self) -> tuple[bool, ...]:
+        """The auditor's rules have names of their own, so an approval counts in all of them."""
+        if self._case.core.kind == kinds.APPROVAL:
+            return (False,)
+        try:
+            if approval_of(self._case):
+                return (True,)
+        except Unavailable:
+            return (False, True)
+        return (False, True) if self._lacks_local_parent else (False,)
+
+    def _table_checks(self, policy: Policy) -> Iterator[Check]:
+        """A file with no table of some kind has no opinion on it."""
+        core, sources = self._case.core, []
+        if policy.gates and core.kind == kinds.ZONE_TRANSITION:
+            try:
+                sources = self._zones_left()
+            except Unavailable as lacking:
+                yield Check("builtin:gate", NOT_JUDGED, str(lacking))
+        broken = list(table_failures(core, policy, sources, core.decision.siblings))
+        for failure in broken:
+            if failure.rule == "builtin:gate" or (
+                failure.rule == "builtin:clear" and policy.clearances
+            ):
+                yield Check(failure.rule, FAILED, failure.reason)
+        yield from filter(None, map(self._check, passages(core, policy, sources)))
+        zone = core.zone if core.zone in policy.fan_outs else ANY_ZONE
+        if core.kind == kinds.DELEGATION and zone in policy.fan_outs:
+            name = f"zone:{zone}"
+            if reasons := [one.reason for one in broken if one.rule == "builtin:fan-out"]:
+                yield Check(name, FAILED, reasons[0])
+            elif self._known.in_whole_run:
+                yield Check(name, PASSED)
+            else:
+                yield Check(name, NOT_JUDGED, "the run's other delegations are not shown")
+
+    def _zones_left(self) -> list[str]:
+        if self._lacks_local_parent:
+            raise Unavailable("a parent is not shown, so it may have left another zone too")
+        return zones_left(self._case)
+
+    def _answers(self, rule: Rule) -> bool:
+        """An approval carries its refusal's labels, so a rule that asks for it would fail it."""
+        reads = (one.reads.variables for one in (rule.when, rule.require) if one is not None)
+        if self._case.core.kind != kinds.APPROVAL or not any("approved" in one for one in reads):
+            return False
+        refused = Hearing(self._case.facts.header(self._header.parents[0]), self._known)
+        without, granted = (refused._judge.judge(rule, approved=one) for one in (False, True))
+        return granted.holds and not without.holds
+
+    def _check(self, rule: Rule) -> Check | None:
+        checks = [self._check_as(rule, approved) for approved in self._approved]
+        if len({PASSED if one is None else one.result for one in checks}) == 1:
+            return checks[0]
+        why = "a parent that may be its approval, or that one's refusal, is not shown"
+        return Check(rule.name, NOT_JUDGED, why)
+
+    def _check_as(self, rule: Rule, approved: bool) -> Check | None:
+        applies = False
+        try:
+            verdict = self._evaluate(rule, rule.when, approved)
+            if not (verdict.holds or verdict.cause):
+                self._check_not_claimed(rule.when)
+                return None
+            applies = True
+            if verdict.holds and (verdict := self._evaluate(rule, rule.require, approved)).holds:
+                self._check_not_claimed(rule.require)
+                return Check(rule.name, PASSED)
+        except Unavailable as lacking:
+            return Check(rule.name, NOT_JUDGED, str(lacking), applies)
+        reason = failure_of(rule, verdict).reason
+        reason += f" ({verdict.detail})" if verdict.detail else ""
+        return Check(rule.name, WARNED if rule.warn else FAILED, reason)
+
+    def _evaluate(self, rule: Rule, predicate: Predicate | None, approved: bool) -> Verdict:
+        verdict = self._judge.judge(replace(rule, when=None, require=predicate), approved=approved)
+        if verdict.cause == ABSENT:
+            raise Unavailable(f"the rule cannot be run here: {verdict.detail}")
+        return verdict
+
+    def _check_not_claimed(self, predicate: Predicate | None) -> None:
+        """An owner's own claim can convict it, and cannot clear it."""
+        is_cut = self._header.ref in self._known.cut
+        if is_cut and predicate is not None and predicate.reads.variables & _INHERITED:
+            raise Unavailable(_CLAIMED)

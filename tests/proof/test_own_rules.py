@@ -1,0 +1,146 @@
+"""An auditor's own rules pass a step only on what the bundle shows."""
+
+import pytest
+
+import fednode
+from fednode.graph import kinds
+from fednode.v1 import node_pb2 as pb
+from tests.support.logs import RUN, to_bytes
+
+BANK = "bank.example"
+
+
+def rule(name, require, when='node.name == "wire"', more=""):
+    selector = f"when = '{when}'\n" if when else ""
+    return f"[[rule]]\nname = '{name}'\n{selector}require = '{require}'\n{more}\n"
+
+
+@pytest.fixture
+def audit(world, tmp_path):
+    def run(rules, *sections, **options):
+        file, bundle = tmp_path / "mine.toml", tmp_path / "b.fedproof"
+        file.write_text(rules)
+        bundle.write_bytes(to_bytes(*sections))
+        return fednode.audit(bundle, trust=world.federation, rules=file, **options)
+
+    return run
+
+
+def results(found):
+    return [(row.node.name, one.rule, one.result) for row in found.rows for one in row.checks]
+
+
+def whole(bank, **options):
+    bank.anchor()
+    return bank.section(lineages=[RUN], **options)
+
+
+def test_steps_that_ran_are_judged_and_refusals_are_not(bank, audit):
+    bank.set_policy(rule("theirs", "fields.amount < 9000"))
+    for amount in (10, 5000, 9999):
+        bank.step("wire", fields={"amount": amount})
+    bank.record(kinds.TOOL, "wire", fields={"amount": 7000}, observed=True, labels=["observed"])
+    rules = rule("cap", "fields.amount < 1000") + rule("typo", "false", 'node.name == "wier"')
+    found = audit(rules, whole(bank))
+    assert [row.node.fields["amount"] for row in found.rows] == [5000, 7000]
+    assert (found.steps, found.applied, found.exit_code) == (3, {"cap": 3, "typo": 0}, 1)
+    assert not found
+
+
+def test_a_withheld_field_leaves_the_other_rules_judged_and_an_absent_one_fails(bank, audit):
+    bank.step("wire", fields={"amount": 5, "account": "DE89"})
+    section = whole(bank, withhold=["account"])
+    hidden = rule("german", 'fields.account.startsWith("DE")')
+    assert audit(rule("cap", "fields.amount < 9"), section)
+    assert audit(hidden, section).exit_code == 3
+    found = audit(hidden + rule("memo", 'fields.memo != ""'), section)
+    assert results(found) == [("wire", "memo", "failed"), ("wire", "german", "not-judged")]
+    assert found.exit_code == 1
+
+
+def test_a_warning_is_a_row_and_no_failure(bank, audit):
+    bank.step("wire")
+    found = audit(rule("note", "false", more="warn = true"), whole(bank))
+    assert (results(found), found.exit_code) == ([("wire", "note", "warned")], 0)
+
+
+def test_a_bundle_that_falls_short_is_never_a_pass(bank, audit):
+    bank.step("wire")
+    section, anything = whole(bank), rule("any", "true")
+    assert audit(anything, section, expect=f"{BANK}/other").exit_code == 3
+    assert audit(anything, bank.section([], lineages=[RUN])).exit_code == 3
+    broken = audit(rule("none", "false"), section[:-1] + section[:1])
+    assert (broken.report.verdict, broken.steps, broken.exit_code) == ("invalid", 0, 1)
+    with pytest.raises(fednode.FednodeError, match="no rule"):
+        audit("# nothing\n", section)
+
+
+def test_an_approval_counts_for_its_one_retry_whatever_the_rule_is_called(bank, audit):
+    bank.set_policy(rule("theirs", "approved"))
+    refusal = bank.step("wire", labels=["web"])
+    approval = bank.approve(refusal)
+    bank.retry(refusal, approval, labels=["web"])
+    mine = rule("mine", '!("web" in labels) || approved', when="")
+    assert audit(mine, whole(bank))
+    approver = rule("cfo", 'node.actor == "cfo"', 'node.kind == "approval"')
+    assert results(audit(approver, whole(bank))) == [("approve", "cfo", "failed")]
+
+    bank.set_policy("")
+    again = bank.retry(refusal, approval, labels=["web"])
+    other = bank.step("mail", [approval])
+    failed = [row.node.header.ref for row in audit(mine, whole(bank)).rows]
+    assert failed == [again.ref, other.ref]
+
+
+def test_a_missing_parent_makes_labels_and_approval_a_claim(bank, audit):
+    first = bank.step("browse", labels=["web"])
+    middle = bank.step("think", [first])
+    wire = bank.step("wire", [middle])
+    bank.anchor()
+    clean = rule("clean", '!("pii" in labels)')
+    assert audit(clean, bank.section([first, middle, wire]))
+    for shown in ([wire], [middle, wire]):
+        assert results(audit(clean, bank.section(shown))) == [("wire", "clean", "not-judged")]
+    rules = rule("web", '!("web" in labels)') + rule("ok", "approved")
+    assert results(audit(rules + rule("one", "size(parents) == 1"), bank.section([wire]))) == [
+        ("wire", "web", "failed"),
+        ("wire", "ok", "not-judged"),
+        ("wire", "one", "not-judged"),
+    ]
+
+
+def test_state_is_known_from_a_citation_or_a_whole_partition(bank, audit):
+    bank.set_policy("")
+    bank.step("wire")
+    bank.mutate("frozen", True)
+    uncited = bank.step("wire")
+    bank.set_policy(rule("reads", "has(state.frozen)"))
+    cited = bank.step("wire")
+    thawed = rule("thawed", "!has(state.frozen)")
+    found = audit(thawed, whole(bank))
+    assert [row.result for row in found.rows] == ["not-judged", "not-judged", "failed"]
+    found = audit(thawed, bank.section(lineages=[BANK], nodes=bank.log[:-1]))
+    assert [(row.node.header.ref, row.result) for row in found.rows] == [
+        (uncited.ref, "failed"),
+        (cited.ref, "failed"),
+    ]
+
+
+def test_gates_clearances_and_zones_apply_only_if_the_file_has_them(bank, audit):
+    bank.set_policy("[[gate]]\nfrom='*'\nto='*'\n[[clear]]\nlabel='pii'\nrequire='true'\n")
+    start = bank.step("read", labels=["pii"])
+    bank.step("redact", [start], clears=["pii"])
+    move = pb.ZoneTransition(source="default", destination="pay")
+    bank.step("enter", [start], kind=kinds.ZONE_TRANSITION, zone="pay", zone_transition=move)
+    bank.delegate("vendor.example", [start])
+    section = whole(bank)
+    assert audit(rule("any", "true", when=""), section).applied == {"any": 4}
+    for tables, expected in {
+        "[[gate]]\nfrom='default'\nto='pay'": [],
+        "[[gate]]\nfrom='default'\nto='hr'": [("enter", "builtin:gate", "failed")],
+        "[[gate]]\nfrom='*'\nto='*'\nrequire='false'": [("enter", "gate:*->*", "failed")],
+        "[[clear]]\nlabel='web'\nrequire='true'": [("redact", "builtin:clear", "failed")],
+        "[[zone]]\nname='default'\nfan_out=1": [],
+        "[[zone]]\nname='*'\nfan_out=0": [("screen", "zone:*", "failed")],
+    }.items():
+        assert results(audit(tables, section)) == expected
