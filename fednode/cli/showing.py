@@ -9,10 +9,11 @@ from typing import Annotated
 
 import typer
 
+from fednode.cli.expectations import Allow, Strict
 from fednode.cli.options import HERE, Directory, Json, TokenFile, group, reach
 from fednode.cli.output import answer, conclude, count, emit, report_lines, say, warn
 from fednode.cli.publishing import exports
-from fednode.cli.viewing import is_ref, verified, view_of
+from fednode.cli.viewing import check_no_demand, is_ref, verified, view_of
 from fednode.errors import InvalidInput
 
 app = group()
@@ -31,6 +32,8 @@ BundleTrust = Annotated[
 def show(
     target: Target,
     trust: BundleTrust = None,
+    allow: Allow = None,
+    strict: Strict = False,
     ascii_only: Annotated[bool, typer.Option("--ascii", help="Print only ASCII.")] = False,
     directory: Directory = HERE,
     token: TokenFile = None,
@@ -40,7 +43,7 @@ def show(
     from fednode.report.rails import GLYPHS
     from fednode.report.terminal import draw
 
-    view = view_of(target, trust, directory, token)
+    view = view_of(target, trust, directory, token, allow, strict)
     if view.report is not None and (as_json or not view.nodes):
         conclude(view.report, as_json)
     if as_json:
@@ -64,6 +67,8 @@ def why(
         Path | None, typer.Option(metavar="FILE", help="Answer from this bundle, not a peer.")
     ] = None,
     trust: BundleTrust = None,
+    allow: Allow = None,
+    strict: Strict = False,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
@@ -74,6 +79,7 @@ def why(
     from fednode.report.prose import in_words
 
     if bundle is None and trust is None:
+        check_no_demand(allow, strict)
         with reach(directory, token) as peer:
             facts = explain_from_peer(peer, ref)
         answer(as_json, facts, *in_words(facts))
@@ -82,7 +88,7 @@ def why(
         raise InvalidInput(
             "--bundle and --trust go together", remedy="Give both, or neither to ask a peer."
         )
-    report = verified(bundle, trust)
+    report = verified(bundle, trust, allow, strict)
     if report.verdict in (INVALID, UNTRUSTED):
         conclude(report, as_json)
     facts = explain_from_bundle(report, ref)
@@ -91,7 +97,7 @@ def why(
     raise typer.Exit(report.exit_code)
 
 
-_CHECKS = ("verdict", "as_of", "findings", "not_checked")
+_CHECKS = ("verdict", "as_of", "findings", "not_checked", "allowed")
 
 
 @exports.command("graph", epilog="Example: fednode export graph bank.example/pay --format dot")
@@ -112,6 +118,8 @@ def export_graph(
         str | None, typer.Option(metavar="LINEAGE", help="Which run of a bundle to write as CAGE.")
     ] = None,
     trust: BundleTrust = None,
+    allow: Allow = None,
+    strict: Strict = False,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
@@ -131,7 +139,7 @@ def export_graph(
         raise InvalidInput(
             "--run chooses the run of a bundle's file for a CAGE format", remedy="Leave it out."
         )
-    view = view_of(target, trust, directory, token, outcomes=format == "csv")
+    view = view_of(target, trust, directory, token, allow, strict, outcomes=format == "csv")
     if view.report is not None:
         for line in report_lines(view.report):
             warn(line)

@@ -15,15 +15,31 @@ if TYPE_CHECKING:
     from fednode.report.view import View
 
 
-def verified(file: Path, trust: Path) -> Report:
+def verified(file: Path, trust: Path, allow: list[str] | None, strict: bool) -> Report:
     from fednode.proof.verifier import verify
 
     with progress("Verifying"):
-        return verify(file, trust=trust)
+        return verify(file, trust=trust, allow=allow, strict=strict)
+
+
+def check_no_demand(allow: list[str] | None, strict: bool) -> None:
+    """What a peer answers is not verified, and these options must not suggest that it is."""
+    if allow or strict:
+        raise InvalidInput(
+            "--allow and --strict say how a bundle is verified",
+            remedy="Give a bundle and --trust MANIFEST, or leave them out.",
+        )
 
 
 def view_of(
-    target: str, trust: Path | None, directory: Path, token: Path | None, *, outcomes: bool = False
+    target: str,
+    trust: Path | None,
+    directory: Path,
+    token: Path | None,
+    allow: list[str] | None,
+    strict: bool,
+    *,
+    outcomes: bool = False,
 ) -> View:
     """With `trust` the target is a bundle, and one that fails gives a view with no node.
 
@@ -32,10 +48,11 @@ def view_of(
     from fednode.report.view import View
 
     if trust is not None:
-        report = verified(Path(target), trust)
+        report = verified(Path(target), trust, allow, strict)
         return View(report.nodes, report)
     from fednode.sdk.spelling import check_spelling
 
+    check_no_demand(allow, strict)
     if not target.strip("/ "):
         raise InvalidInput("the target is empty", remedy="Give a run, a ref or a bundle.")
     if os.path.isfile(target):

@@ -34,8 +34,9 @@ FAILURES = {
     "manifest": _STRANGER,
     "untrusted-head": _STRANGER,
     "no-quorum": (
-        "Too few of {owner}'s witnesses have cosigned this. Until they do, {owner} could still "
-        "replace it. Ask {owner} to disclose again when its witnesses are in reach."
+        "Too few of {owner}'s witnesses have cosigned this, or their signatures here are damaged. "
+        "Without them, {owner} could still replace it. Ask {owner} to disclose again when its "
+        "witnesses are in reach."
     ),
     "missing-node": (
         "You required a node that is not in this file, so nothing about it is proven. "

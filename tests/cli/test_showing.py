@@ -140,11 +140,27 @@ def test_a_changed_bundle_shows_nothing(demo, tmp_path, command):
     assert command == "export" or text.startswith("invalid")
 
 
+@pytest.mark.parametrize("command", ["show", "why", "export"])
+def test_allow_and_strict_decide_the_verdict(bank, command):
+    file = bank.root / "run.fedproof"
+    arguments = {
+        "show": [file],
+        "why": [short(bank.retry), "--bundle", file],
+        "export": ["graph", file, "--format", "dot"],
+    }[command]
+    codes = {one.code for one in fednode.verify(file, trust=bank.trust).not_checked}
+    strict = [command, *arguments, "--trust", bank.trust, "--strict"]
+    assert short(bank.retry) in run(*strict, expect=3)
+    assert short(bank.retry) in run(*strict, "--allow", ",".join(codes))
+
+
 def test_bad_targets_get_a_remedy(bank, demo):
     for arguments, match in [
         (["show", demo.file], "verified before"),
         (["show", f"{BANK}/nothing"], "no run"),
         (["show", ""], "empty"),
+        (["show", RUN, "--strict"], "how a bundle is verified"),
+        (["why", "abcd", "--allow", "engine"], "how a bundle is verified"),
         (["why", "abcd", "--bundle", demo.file], "go together"),
         (["export", "graph", RUN, "--format", "png"], "not a format"),
     ]:
