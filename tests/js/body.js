@@ -38,8 +38,10 @@ function checkJson(text) {
   }
 }
 
-/** The names of the opened fields, once the body is seen to open the node's commitment. */
-function openBody({ algorithm, core }, body) {
+const isOpen = (field) => field?.commitment.length === 0;
+const valueOf = ({ encoding, value }) => (encoding === RAW ? value : checkJson(value.toString()));
+
+function checkBody({ algorithm, core }, body) {
   const saltLength = core.body.length / 2;
   const names = body.fields.map(({ name }) => name);
   check(body.nonce.length === saltLength, "the nonce has the wrong length");
@@ -50,12 +52,10 @@ function openBody({ algorithm, core }, body) {
     check(withheld || open, "a field is neither open nor withheld");
   }
   check(bodyCommitment(algorithm, body).equals(core.body), "the body does not open its commitment");
-  const opened = body.fields.filter(({ salt }) => salt.length);
-  for (const { encoding, value } of opened.filter((field) => field.encoding !== RAW)) {
+  for (const { encoding, value } of body.fields.filter((field) => isOpen(field) && field.encoding !== RAW)) {
     const decoded = checkJson(utf8(value, "field"));
     check(encoding !== REPR || typeof decoded === "string", "a repr is no string");
   }
-  return opened.map(({ name }) => name);
 }
 
-module.exports = { bodyCommitment, fieldCommitment, openBody };
+module.exports = { bodyCommitment, checkBody, fieldCommitment, isOpen, valueOf };

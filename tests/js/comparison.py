@@ -6,10 +6,11 @@ from typing import NamedTuple
 import fednode
 from fednode.errors import NewerFormat
 
-# The checks under "Decisions" in docs/formats/bundle.md, which verify.js leaves out.
-DECISION_CODES = {
-    *("decision", "engine-version", "stale-policy", "stale-state"),
-    *("closed", "holder", "approval-spent", "siblings"),
+# What only the evaluation of a rule can show to be false, and to be lacking.
+FAULTS_OF_RULES = {"decision", "stale-state", "policy-source"}
+GAPS_OF_RULES = {
+    *("engine", "engine-version", "rule-text", "citation", "decision", "state-currency"),
+    *("other-partition", "second-hand"),
 }
 
 
@@ -18,34 +19,46 @@ class Case(NamedTuple):
     bundle: bytes
     trust: bytes
     expect: tuple = ()
+    allow: tuple = ()
+    strict: bool = False
+
+
+def answer(verdict, findings=(), not_checked=(), nodes=(), runs=(), unevaluated=()):
+    """A finding is a code and a ref, or None."""
+    return {
+        "verdict": verdict,
+        "codes": sorted({code for code, _ in findings}),
+        "findings": set(findings),
+        "not_checked": set(not_checked),
+        "nodes": dict(nodes),
+        "runs": list(runs),
+        "unevaluated": set(unevaluated),
+    }
 
 
 def ours(job):
+    asked = dict(job)
     try:
-        report = fednode.verify(job["bundle"], trust=job["trust"], expect=job["expect"])
+        report = fednode.verify(asked.pop("bundle"), **asked)
     except NewerFormat:
-        return {"verdict": "error", "codes": ["newer-format"], "nodes": {}, "runs": []}
-    return {
-        "verdict": report.verdict,
-        "codes": sorted({finding.code for finding in report.findings}),
-        "nodes": {
-            shown.ref: [field.name for field in shown.encoded_fields if not field.commitment]
-            for shown in report.nodes
-        },
-        "runs": list(report.runs),
+        return answer("error", [("newer-format", None)])
+    findings, not_checked = (
+        [(one.code, ref) for one in group for ref in one.refs or [None]]
+        for group in (report.findings, report.not_checked)
+    )
+    nodes = {
+        shown.ref: [field.name for field in shown.encoded_fields if not field.commitment]
+        for shown in report.nodes
     }
+    return answer(report.verdict, findings, not_checked, nodes, report.runs)
 
 
 def theirs(report):
-    findings = [
-        one for one in report["findings"] if one.get("verdict") in (None, report["verdict"])
-    ]
-    return {
-        "verdict": report["verdict"],
-        "codes": sorted({finding["code"] for finding in findings}),
-        "nodes": report.get("nodes", {}),
-        "runs": report.get("runs", []),
+    pairs = {
+        group: [(one["code"], one.get("ref")) for one in report.get(group, ())]
+        for group in ("findings", "not_checked")
     }
+    return answer(**report | pairs)
 
 
 def answers(node, folder, cases):
@@ -57,24 +70,38 @@ def answers(node, folder, cases):
             pins[case.trust].write_bytes(case.trust)
         path = folder / f"{number}.fedproof"
         path.write_bytes(case.bundle)
-        jobs.append({"bundle": str(path), "trust": str(pins[case.trust]), "expect": case.expect})
+        asked = {"expect": case.expect, "allow": case.allow, "strict": case.strict}
+        jobs.append({"bundle": str(path), "trust": str(pins[case.trust]), **asked})
     (folder / "jobs.json").write_text(json.dumps(jobs))
     _, reports = node("verify.js", "--batch", folder / "jobs.json")
     return list(zip(cases, map(ours, jobs), map(theirs, reports), strict=True))
 
 
-def agree(python, javascript):
+def differences(python, javascript):
     """Of several faults in an invalid file, either verifier may meet any one first."""
-    if python["codes"] and set(python["codes"]) <= DECISION_CODES:
-        return javascript["verdict"] in ("verified", "insufficient")
+    unevaluated = javascript["unevaluated"]
     if python["verdict"] == "invalid":
-        return javascript["verdict"] == "invalid"
-    return python == javascript
+        is_excused = unevaluated and set(python["codes"]) <= FAULTS_OF_RULES
+        return {} if is_excused or javascript["verdict"] == "invalid" else {"verdict": "invalid"}
+    found = {key: python[key] for key in ("nodes", "runs") if python[key] != javascript[key]}
+    for group in ("findings", "not_checked"):
+        found[group] = {
+            (code, ref)
+            for code, ref in python[group] ^ javascript[group]
+            if ref not in unevaluated or code not in GAPS_OF_RULES
+        }
+    if python["verdict"] != javascript["verdict"] and not unevaluated:
+        found["verdict"] = python["verdict"]
+    return {key: value for key, value in found.items() if value}
 
 
 def agreed(node, folder, cases):
-    """The answer to each case, by name."""
+    """By the name of each case, our answer, with that of verify.js under `javascript`."""
     compared = answers(node, folder, cases)
-    differing = [f"{case.name}: {both}" for case, *both in compared if not agree(*both)]
+    differing = [
+        f"{case.name}: {python['codes']} here, {javascript['codes']} there: {found}"
+        for case, python, javascript in compared
+        if (found := differences(python, javascript))
+    ]
     assert not differing, "\n".join(differing)
-    return {case.name: python for case, python, _ in compared}
+    return {case.name: python | {"javascript": other} for case, python, other in compared}

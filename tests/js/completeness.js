@@ -1,101 +1,80 @@
-// The checks under "Completeness" and "Generations" in docs/formats/bundle.md.
-const { groupBy, hex, need } = require("./bytes");
-const { logsOf } = require("./graph");
+// Which runs are whole: docs/formats/bundle.md, "Completeness" and "Recoveries".
+const { LIMIT, groupBy, need } = require("./bytes");
 const { isUnder } = require("./names");
 const { rootOf } = require("./tree");
 
-/** Compare a census proof with its log's known entries. Gives the runs that it shows to be whole. */
-function wholeRuns({ lineage, runs, size }, log, nodes) {
-  const check = (condition, name) => need(condition, "false-census", `the census is false about ${name}`);
-  const covered = log.filter(({ core }) => isUnder(core.lineage, lineage));
-  const whole = new Set();
-  for (const [name, known] of groupBy(covered, ({ core }) => core.lineage)) {
-    const { count, root } = runs.find((run) => run.lineage === name) ?? { count: 0n };
-    check(known.every(({ index, core }) => (index < size) === (core.seq < count)), name);
-    const counted = known.filter(({ index }) => index < size).map(({ id }) => id);
-    if (count === 0n || BigInt(counted.length) < count) continue;
-    check(rootOf(counted).equals(root), name);
-    if (known.every(({ index, core, ref }) => (index < size ? nodes.has(ref) : core.census))) whole.add(name);
+const byAge = (a, b) => a.generation - b.generation || Number(a.head.size - b.head.size);
+
+/** For each log that lost entries, the index at which it carried on. */
+function resumptions(sections, logs) {
+  const resumedAt = new Map();
+  for (const [origin, anchors] of groupBy(sections.filter(({ isAnchor }) => isAnchor), ({ head }) => head.origin)) {
+    const lost = Math.min(...anchors.map((anchor) => anchor.lost));
+    const carriesOn = ({ core }) => {
+      const generation = Number(/^generation ([1-9]\d*)$/.exec(core.name)?.[1]);
+      return core.kind === "recovery" && lost < generation && generation <= anchors[0].generation;
+    };
+    if (lost) resumedAt.set(origin, logs.get(origin).find(carriesOn)?.index ?? LIMIT);
   }
-  return whole;
+  return resumedAt;
 }
 
 class Completeness {
-  constructor(sections, nodes, manifest) {
-    const logs = logsOf(sections);
+  listed = new Set();
+  /** The nodes of each whole run. */
+  whole = new Map();
+  lacking = new Set();
+  /** The census proofs, oldest first. */
+  proofs = [];
+
+  constructor(sections, logs, nodes) {
     this.nodes = nodes;
-    this.manifest = manifest;
-    this.acrossGap = new Set(sections.filter(({ gap, isAnchor }) => gap && isAnchor).map(({ partition }) => partition));
-    this.prefixes = [...manifest.listed.keys()];
-    this.runs = groupBy(nodes.values(), ({ core }) => core.lineage);
-    const all = sections.flatMap((section) => section.proofs.map((proof) => {
-      const dated = { ...section, ...proof, size: section.head.size - 1n };
-      return { ...dated, whole: wholeRuns(dated, logs.get(section.head.origin), nodes) };
-    }));
-    const superseded = (proof) =>
-      sections.some(({ partition, generation }) => partition === proof.partition && generation > proof.generation);
-    this.witnessed = all.filter((proof) => proof.witnessed && !superseded(proof)).sort((a, b) => Number(b.size - a.size));
-  }
-
-  /** The newest proof that counts, from `partition`, of `lineage` or of one above it. */
-  newest(partition, lineage) {
-    return this.witnessed.find((proof) => !proof.gap && proof.partition === partition && isUnder(lineage, proof.lineage));
-  }
-
-  isWhole(run) {
-    return this.prefixes.some((partition) => this.newest(partition, run)?.whole.has(run));
-  }
-
-  whole() {
-    return [...this.runs.keys()].filter((run) => this.isWhole(run)).sort();
-  }
-
-  /** What the censuses list at or under `lineage`, and the partitions whose census is lacking. */
-  survey(lineage) {
-    const owns = (partition) => this.manifest.owns(partition, lineage);
-    const asked = this.prefixes.filter((prefix) => owns(prefix) || isUnder(prefix, lineage));
-    const scope = (partition) => (owns(partition) ? lineage : partition);
-    const lacking = asked.filter((partition) => !this.newest(partition, scope(partition)));
-    const listed = this.witnessed.filter((proof) => !proof.gap).flatMap(({ runs }) => runs.map((run) => run.lineage));
-    const under = (names) => [...new Set(names)].filter((name) => isUnder(name, lineage));
-    return { covered: asked.length > 0 && lacking.length === 0, lacking, listed: under(listed), shown: under(this.runs.keys()) };
-  }
-
-  reportLacking(lineage, lacking, find) {
-    const gap = lacking.some((partition) => this.acrossGap.has(partition));
-    find(gap ? "generation-gap" : "no-census", `no census covers ${lineage}`);
-  }
-
-  expectLineage(expected, find) {
-    const lineages = new Set([expected]);
-    for (const lineage of lineages) {
-      const { covered, lacking, listed, shown } = this.survey(lineage);
-      const runs = new Set([...listed, ...shown]);
-      if (lineage === expected && !covered) this.reportLacking(lineage, lacking, find);
-      if (lineage === expected && covered && runs.size === 0) find("no-such-run", `nothing is under ${lineage}`);
-      for (const run of runs) {
-        if (!this.prefixes.some((partition) => this.manifest.owns(partition, run) && this.newest(partition, run))) continue;
-        if (!this.isWhole(run)) find("incomplete-run", `${run} is not whole`);
-        for (const { core, id } of this.runs.get(run) ?? []) {
-          if (core.delegation) lineages.add(`${core.delegation.to}/delegated/${hex(id)}`);
-        }
-      }
+    this.resumedAt = resumptions(sections, logs);
+    this.known = new Map([...logs].map(([origin, log]) => [origin, groupBy(log, ({ core }) => core.lineage)]));
+    for (const section of sections.toSorted(byAge)) {
+      const superseded = sections.some(({ partition, generation }) => partition === section.partition && generation > section.generation);
+      for (const proof of section.proofs) this.compare(section, proof, section.witnessed && !superseded);
     }
   }
 
-  /** A bundle with no node must list a run, or prove that some lineage has none. */
-  expectAnAnswer(lineages, find) {
-    const surveys = lineages.map((lineage) => this.survey(lineage));
-    if (surveys.some(({ covered, listed }) => covered || listed.length)) return;
-    surveys.forEach(({ lacking }, i) => this.reportLacking(lineages[i], lacking, find));
+  compare(section, { lineage, runs }, speaks) {
+    const size = section.head.size - 1n;
+    const known = this.known.get(section.head.origin);
+    const listing = new Map(runs.map((run) => [run.lineage, run]));
+    const short = [];
+    for (const name of new Set([...listing.keys(), ...[...known.keys()].filter((one) => isUnder(one, lineage))])) {
+      const check = (condition) => need(condition, "false-census", `the census is false about ${name}`);
+      const { count, root } = listing.get(name) ?? { count: 0n };
+      const run = known.get(name) ?? [];
+      check(run.every(({ index, core }) => (index < size) === (core.seq < count)));
+      const counted = run.filter(({ index }) => index < size);
+      check(count === 0n || counted.length < count || rootOf(counted.map(({ id }) => id)).equals(root));
+      const isShort = counted.filter(({ ref }) => this.nodes.has(ref)).length < count;
+      if (isShort) short.push(name);
+      if (!speaks) continue;
+      this.whole.delete(name);
+      this.lacking.delete(name);
+      if (count) this.listed.add(name);
+      if (isShort || run.some(({ index, core }) => index >= size && !core.census)) this.lacking.add(name);
+      else if (count) this.whole.set(name, counted.map(({ ref }) => this.nodes.get(ref)));
+    }
+    this.proofs.push({ section, lineage, size, short, speaks });
   }
 
-  expectRef(expected, find) {
-    const ancestry = new Set([expected]);
-    for (const ref of ancestry) {
-      if (!this.nodes.has(ref)) find("missing-node", `${ref} is not shown`);
-      this.nodes.get(ref)?.parents.forEach((parent) => ancestry.add(parent));
-    }
+  /** The newest section of `partition` whose census proof counts, and covers `lineage`. */
+  censusOf(partition, lineage) {
+    return this.proofs.findLast((proof) => proof.speaks && proof.section.partition === partition && isUnder(lineage, proof.lineage))?.section;
+  }
+
+  /** The index below which no node of that log, at or under `lineage`, is left out. */
+  shownBelow(origin, lineage, witnessed) {
+    const settles = (proof) => (proof.section.witnessed || !witnessed) &&
+      proof.section.head.origin === origin && isUnder(lineage, proof.lineage) && !proof.short.some((name) => isUnder(name, lineage));
+    return this.proofs.findLast(settles)?.size ?? 0n;
+  }
+
+  beganBeforeGap(origin, lineage) {
+    return this.resumedAt.has(origin) && this.known.get(origin).get(lineage)[0].index < this.resumedAt.get(origin);
   }
 }
 

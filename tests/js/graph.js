@@ -1,5 +1,7 @@
 // The checks under "Nodes" and "Histories" in docs/formats/bundle.md.
 const { isDeepStrictEqual } = require("node:util");
+const { isOpen } = require("./body");
+const { inheritedZone } = require("./builtins");
 const { ALGORITHMS, groupBy, hex, isSortedSet, need } = require("./bytes");
 const { coreHash, envelopeOf, historyDigest, inheritedFrom, isEvent } = require("./envelope");
 const { ABOUT_A_PARENT, STEPS } = require("./header");
@@ -13,21 +15,33 @@ const SUBJECT_KINDS = {
   revocation: ["policy", "grant"],
 };
 
-/** Each shown node by its ref, with what all of its sections say about it. */
+/** For each body commitment, its fields by name. One that any entry opens is open. */
+function unitedBodies(entries) {
+  const bodies = new Map();
+  for (const { body, core } of entries.filter((entry) => entry.body)) {
+    const fields = bodies.get(hex(core.body)) ?? new Map();
+    for (const field of body.fields) if (!isOpen(fields.get(field.name))) fields.set(field.name, field);
+    bodies.set(hex(core.body), fields);
+  }
+  return bodies;
+}
+
+/** Each shown node by its ref, with what all of its sections say about it. `origin` is its own log. */
 function gather(sections) {
   const nodes = new Map();
-  for (const { head, nodes: entries, witnessed } of sections) {
-    for (const entry of entries) {
-      const known = nodes.get(entry.ref) ?? { ...entry, places: new Map(), opened: [] };
-      known.places.set(head.origin, entry.index);
-      known.opened = [...new Set([...known.opened, ...entry.opened])];
-      known.body ??= entry.body;
-      known.witnessed ||= witnessed;
-      nodes.set(entry.ref, known);
+  const bodies = unitedBodies(sections.flatMap((section) => section.nodes));
+  for (const section of sections.toSorted((a, b) => a.isAnchor - b.isAnchor || a.generation - b.generation)) {
+    for (const entry of section.nodes) {
+      const known = nodes.get(entry.ref) ?? { ...entry, places: new Map(), fields: bodies.get(hex(entry.core.body)) };
+      known.places.set(section.head.origin, entry.index);
+      known.witnessed ||= section.witnessed;
+      nodes.set(entry.ref, Object.assign(known, { anchored: section.isAnchor, origin: section.head.origin }));
     }
   }
   return nodes;
 }
+
+const precedes = (earlier, later) => [...later.places].every(([origin, index]) => (earlier.places.get(origin) ?? -1n) < index);
 
 /** For each log, its known entries in order: the shown nodes, and the census of each anchor. */
 function logsOf(sections) {
@@ -45,20 +59,28 @@ function checkOrder(log) {
 
 function checkParents(node, parents) {
   for (const parent of parents.filter(Boolean)) {
-    for (const [origin, index] of node.places) {
-      need((parent.places.get(origin) ?? -1n) < index, "parent-order", "a parent follows its child");
-    }
+    need(precedes(parent, node), "parent-order", "a parent follows its child");
     const { partition } = node.core;
     need(parent.core.partition === partition || parent.core.audience.includes(partition), "audience", "a parent was not offered");
   }
-  if (!parents.every(Boolean)) return;
-  const follows = ([field, value]) => isDeepStrictEqual(node.envelope[field], value);
-  need(Object.entries(envelopeOf(node, parents)).every(follows), "envelope", `the envelope of ${node.ref} is false`);
+  const holds = parents.every(Boolean) ? isDeepStrictEqual(node.envelope, { ...envelopeOf(node, parents), which: null }) : covers(node, parents);
+  need(holds, "envelope", `the envelope of ${node.ref} is false`);
 }
 
-function inheritedZone(partition, parents) {
-  const zones = new Set(parents.filter(({ core }) => core.partition === partition).map(({ core }) => core.zone));
-  return zones.size === 1 ? [...zones][0] : "";
+/** An absent parent gives at least what its link says. */
+function covers(node, parents) {
+  const { core, envelope } = node;
+  const least = envelopeOf(node, parents.filter(Boolean));
+  const others = core.parents.map(({ partition }) => partition).filter(Boolean);
+  const taken = others.map((other) => `from:${other}`).filter((label) => !core.clears.includes(label));
+  least.partitions.push(...others);
+  least.labels.push(...taken.map((label) => `${core.partition}:${label}`));
+  return least.depth <= envelope.depth && ["zones", "partitions", "labels"].every((list) => least[list].every((item) => envelope[list].includes(item)));
+}
+
+function checkUngated({ core }, parents) {
+  need(core.kind !== "binding" || (core.seq === 0n && !parents.length), "unbound", "a binding does not start its run");
+  need(!parents.every(Boolean) || (inheritedZone(core.partition, parents) ?? core.zone) === core.zone, "zone", `a ${core.kind} changes zone`);
 }
 
 function checkSubject({ core, under }, [subject, ...further]) {
@@ -67,7 +89,7 @@ function checkSubject({ core, under }, [subject, ...further]) {
   if (core.kind === "erasure") {
     const local = subject.core.partition === core.partition;
     fits(local ? subject.core.lineage === core.lineage : ["delegation", "reply"].includes(subject.core.kind));
-    fits(!subject.body || core.parents[0].takes.every((name) => subject.body.fields.some((field) => field.name === name)));
+    fits(!subject.fields || core.parents[0].takes.every((name) => subject.fields.has(name)));
   }
   if (!ABOUT_A_PARENT.includes(core.kind)) return;
   fits(subject.core.lineage === core.lineage && SUBJECT_KINDS[core.kind].includes(subject.core.kind));
@@ -86,13 +108,14 @@ function checkSubject({ core, under }, [subject, ...further]) {
   }
 }
 
-function checkNodes(nodes, sections) {
-  for (const log of logsOf(sections).values()) checkOrder(log);
+function checkNodes(nodes, logs) {
+  for (const log of logs.values()) checkOrder(log);
   const recorded = new Set();
   for (const node of nodes.values()) {
     const parents = node.parents.map((ref) => nodes.get(ref));
     checkParents(node, parents);
     checkSubject(node, parents);
+    if (!node.judged.decision) checkUngated(node, parents);
     if (!["outcome", "dispatch", "approval"].includes(node.core.kind)) continue;
     const claim = `${node.core.kind} of ${node.parents[0]}`;
     need(!recorded.has(claim), "recorded-twice", `a second ${claim}`);
@@ -100,6 +123,7 @@ function checkNodes(nodes, sections) {
   }
 }
 
+/** Gives the records by their digests. */
 function checkHistories(nodes, histories) {
   const check = (condition, message) => need(condition, "history", message);
   const records = new Map();
@@ -128,19 +152,43 @@ function checkHistories(nodes, histories) {
     const holds = isEvent(node) ? inherits && record.event.equals(coreHash(node)) : unchanged || (inherits && !record.event.length);
     check(holds, `the history of ${node.ref} drops a parent's`);
   }
+  return records;
 }
 
-function checkQuorum(nodes, sections, expect, find) {
+function noteCutEdges(nodes, records, findings) {
+  const events = new Set([...nodes.values()].map((node) => hex(coreHash(node))));
+  function isWhole(start) {
+    const digests = new Set([start]);
+    for (const digest of digests) {
+      const record = records.get(digest);
+      if (!record || (record.event.length && !events.has(hex(record.event)))) return false;
+      record.inherited.forEach((earlier) => digests.add(hex(earlier)));
+    }
+    return true;
+  }
+  for (const { envelope, parents, ref } of nodes.values()) {
+    if (records.has(hex(envelope.history))) {
+      findings.gap("governance", ref);
+      if (!isWhole(hex(envelope.history))) findings.gap("partial-history", ref);
+    } else if (!parents.every((parent) => nodes.has(parent))) findings.gap("cut-edge", ref);
+  }
+}
+
+function checkQuorum(nodes, sections, required, findings) {
   const vouched = new Set();
   for (const { core, parents, witnessed } of nodes.values()) {
     parents.filter((_, i) => witnessed && core.parents[i].partition).forEach((ref) => vouched.add(ref));
   }
-  for (const { ref, witnessed } of nodes.values()) {
-    if (!witnessed && (!vouched.has(ref) || expect.includes(ref))) find("no-quorum", `${ref} is not witnessed`);
+  for (const { ref } of [...nodes.values()].filter(({ witnessed }) => !witnessed)) {
+    if (vouched.has(ref) && !required.has(ref)) findings.gap("unwitnessed-parent", ref);
+    else findings.insufficient("no-quorum", ref, `${ref} is not witnessed`);
   }
-  if (nodes.size === 0 && sections.some(({ proofs, witnessed }) => proofs.length && !witnessed)) {
-    find("no-quorum", "a census proof is not witnessed");
+  for (const { nodes: shown, proofs, quorate, witnessed } of sections) {
+    const note = (code) => (shown.length ? shown : [{ ref: null }]).forEach(({ ref }) => findings.gap(code, ref));
+    if (witnessed && !quorate.some(({ cosigned }) => cosigned)) note("unwitnessed");
+    if (witnessed && quorate.every(({ assumed }) => assumed)) note("replaced-signers");
+    if (!witnessed && proofs.length && !nodes.size) findings.insufficient("no-quorum", null, "a census proof is not witnessed");
   }
 }
 
-module.exports = { checkHistories, checkNodes, checkQuorum, gather, logsOf };
+module.exports = { checkHistories, checkNodes, checkQuorum, gather, logsOf, noteCutEdges, precedes };

@@ -96,7 +96,7 @@ function parseHeader(header) {
   const id = idOf(algorithm, header);
   const parents = core.parents.map((link) => target(core, link));
   const under = core.under && target(core, core.under);
-  return { algorithm, core, coreBytes, envelope, id, parents, under, ref: refOf(core.partition, id) };
+  return { algorithm, core, coreBytes, envelope, id, judged: core.refusal?.candidate ?? core, parents, under, ref: refOf(core.partition, id) };
 }
 
-module.exports = { ABOUT_A_PARENT, STEPS, idOf, parseHeader };
+module.exports = { ABOUT_A_PARENT, OWN_EVENTS, STEPS, idOf, parseHeader };

@@ -1,6 +1,6 @@
 """Writes docs/formats/vectors. From the checkout: python -m tests.js.make_vectors
 
-Run it only to add cases. A published case never changes.
+Run it only to add cases. The input of a published case never changes.
 """
 
 import base64
@@ -15,12 +15,30 @@ from fednode.tlog.merkle import consistency_proof, leaf_hash, memory_reader, roo
 from fednode.tlog.multiproof import multi_proof
 from fednode.v1 import bundle_pb2 as pb
 from tests.graph.cores import core_of
+from tests.js import stories
 from tests.js.vectors import FOLDER, output_of
 from tests.support.logs import RUN, Owner, to_bytes
-from tests.support.peers import BANK, NOTARY, VENDOR
-from tests.support.trust import make_federation, make_party
+from tests.support.peers import BANK, VENDOR
 
-WORLD = make_federation(BANK, make_party(VENDOR, algorithm="sha3-512"), NOTARY)
+WORLD = stories.WORLD
+PUBLISHED = (
+    stories.a_gate_that_requires_nothing,
+    stories.a_closed_gate,
+    stories.no_policy_cited,
+    stories.a_source_with_comments,
+    stories.a_source_that_disagrees,
+    stories.a_made_up_citation_in_a_whole_run,
+    stories.a_cited_mutation_left_out,
+    stories.a_made_up_parent,
+    stories.a_made_up_parent_in_a_whole_partition,
+    stories.a_step_outside_its_scope,
+    stories.a_close_in_another_zone,
+    stories.delegated_work_left_out,
+    stories.an_expected_copy,
+    stories.a_run_across_a_recovery,
+    stories.a_run_after_a_recovery,
+    stories.a_fork_by_a_removed_member,
+)
 IDS = [(sha3_512 if n == 5 else sha256)(bytes([n])).digest() for n in range(7)]
 LEAVES = [leaf_hash(id) for id in IDS]
 
@@ -144,22 +162,27 @@ def heads():
         yield name, {"note": note} | {role: str(key.verifier) for role, key in keys.items()}
 
 
+def shown(owner, *nodes, **options):
+    """The first cases were published with no census of the policies."""
+    return owner.section(*nodes, currency=False, **options)
+
+
 def lying_sections(bank, wire):
     hiding, forging, forking = bank.copy(2), bank.copy(1), bank.copy(1)
     hiding.anchor(claim={RUN: None})
-    yield "a census that hides a run", hiding.section(lineages=[RUN])
+    yield "a census that hides a run", shown(hiding, lineages=[RUN])
     forging.append(Header.seal(wire.core, wire.core_bytes, bank.log[0].envelope))
     forging.anchor()
-    yield "a false envelope", forging.section()
+    yield "a false envelope", shown(forging)
     forking.step("other")
     forking.anchor()
     yield "a fork proof", [pb.Record(fork=fork_proof(bank.head(3), forking.head()))]
 
 
 def bundles():
-    def case(*sections, expect=(), cut=None):
+    def case(*sections, expect=(), cut=None, **asked):
         encoded = base64.b64encode(to_bytes(*sections)[:cut]).decode()
-        return {"trust": "federation.txt", "expect": list(expect), "bundle": encoded}
+        return {"trust": "federation.txt", "expect": list(expect), **asked, "bundle": encoded}
 
     bank, vendor = Owner(WORLD, BANK), Owner(WORLD, VENDOR)
     plan = bank.step("plan", fields={"question": "Pay Acme?"})
@@ -167,19 +190,19 @@ def bundles():
     taken = vendor.step("note", [wire])
     bank.anchor()
     vendor.anchor()
-    whole, last = bank.section(lineages=[RUN], withhold=["question"]), bank.section([wire])
+    whole, last = shown(bank, lineages=[RUN], withhold=["question"]), shown(bank, [wire])
     yield "a whole run, with a withheld field", case(whole, expect=[RUN])
-    yield "an ancestry in two algorithms", case(whole, vendor.section(), expect=[str(taken.ref)])
+    yield "an ancestry in two algorithms", case(whole, shown(vendor), expect=[str(taken.ref)])
     yield "a missing ancestor", case(last, expect=[str(wire.ref)])
-    yield "a run with a node left out", case(bank.section([wire], lineages=[RUN]), expect=[RUN])
+    yield "a run with a node left out", case(shown(bank, [wire], lineages=[RUN]), expect=[RUN])
     yield "no census proof", case(last, expect=[RUN])
-    yield "an absence", case(bank.section([], lineages=[f"{BANK}/none"]), expect=[f"{BANK}/none"])
-    yield "one cosignature of two", case(bank.section([wire], cosigners=[VENDOR]))
+    yield "an absence", case(shown(bank, [], lineages=[f"{BANK}/none"]), expect=[f"{BANK}/none"])
+    yield "one cosignature of two", case(shown(bank, [wire], cosigners=[VENDOR]))
     yield "a prefix", case(last, bank.prefix_proof(1))
     yield "a prefix of size 0", case(last, bank.prefix_proof(0))
     yield "cut short", case(last, cut=-1)
     yield "no record", case()
-    altered, moved = bank.section([wire]), bank.section([wire])
+    altered, moved = shown(bank, [wire]), shown(bank, [wire])
     altered[1].entry.body.fields[0].value = b"901"
     moved[1].entry.index = 0
     yield "an altered value", case(altered)
@@ -190,8 +213,16 @@ def bundles():
     rotated = bank.copy(world=later)
     rotated.anchor()
     versions = [pb.Record(manifest=note) for note in later.federation.notes_after(1)]
-    yield "a new log key, with its manifest", case(versions, rotated.section([wire]))
-    yield "a new log key, without its manifest", case(rotated.section([wire]))
+    yield "a new log key, with its manifest", case(versions, shown(rotated, [wire]))
+    yield "a new log key, without its manifest", case(shown(rotated, [wire]))
+    current = bank.section(lineages=[RUN])
+    yield "a whole run, with the census of its policies", case(current, expect=[RUN], strict=True)
+    yield "an owed gap that is allowed", case(whole, expect=[RUN], allow=["policy-currency"])
+    yield "chosen gaps", case(bank.section([wire]))
+    yield "chosen gaps, under strict", case(bank.section([wire]), strict=True, allow=["cut-edge"])
+    for story in PUBLISHED:
+        told = stories.tell(story)
+        yield told.name, case(*told.sections, expect=told.expect)
 
 
 if __name__ == "__main__":

@@ -57,6 +57,16 @@ function rolesIn(state) {
   ];
 }
 
+/** `cosigned` is a quorum above 0. `asOf` is null for a head that has no time. */
+function cosignatures(head, { liars, quorum, witnessKeys: keys }, present) {
+  const newestFirst = (by) => by.map((key) => cosignedAt(head, key)).filter((time) => time !== null).sort((a, b) => Number(b - a));
+  const times = newestFirst(keys);
+  const serving = keys.filter((key) => present.witnessKeys.some(({ text }) => text === key.text));
+  const [first, second] = [times[quorum - 1], (serving.length === keys.length ? times : newestFirst(serving))[liars]];
+  const asOf = first === undefined || second === undefined ? null : first < second ? first : second;
+  return { quorate: times.length >= quorum, cosigned: first !== undefined, asOf };
+}
+
 class Manifest {
   texts = [];
   state = Object.fromEntries(TABLES.map((table) => [table, new Map()]));
@@ -171,30 +181,30 @@ class Manifest {
     return ownerAmong(this.listed.get(partition).beside, lineage) === partition;
   }
 
-  /** The final heads of the generations before `generation` that were not empty. */
-  finalHeads(partition, generation) {
+  /** The last generation before `generation` whose final head is neither empty nor among `trees`, or 0. */
+  lastLost(partition, generation, trees) {
     const earlier = this.terms.filter((term) => term.partition === partition && term.generation < generation);
-    return [...new Map(earlier.map((term) => [term.origin, term.end])).values()].filter(({ size }) => size > 0n);
+    const finals = [...new Map(earlier.map((term) => [term.generation, term.end]))];
+    return finals.findLast(([, end]) => end.size > 0n && !trees.some((tree) => sameTree(tree, end)))?.[0] ?? 0;
   }
 
-  /** "Rules for a head": null if it is untrusted, else whether it has a quorum by itself. */
-  judge(head, extended = false) {
+  /** "Rules for a head": null if it is untrusted. `later` is the result for a head that extends it. */
+  judge(head, later = null) {
     const terms = this.terms.filter((term) => term.origin === head.origin);
     const signed = terms.filter((term) => signedBy(head, term.logKey, "head"));
     const covers = ({ start, end }) =>
       [start, end].some((bound) => bound && sameTree(bound, head)) ||
       ((!start || start.size < head.size) && (!end || head.size < end.size));
     const results = [];
-    for (const term of (extended && signed.length ? terms : signed).filter(covers)) {
-      const current = this.state.partition.get(term.partition);
-      const retired = !current?.logKey.publicKey.equals(term.logKey.publicKey);
-      const recorded = Boolean(term.end) && sameTree(term.end, head);
-      const replaced = term.end && term.quorum === 0 && !retired && !recorded;
-      const { quorum, witnessKeys: keys } = replaced ? this.terms.findLast((t) => t.origin === current.origin) : term;
-      const quorate = keys.filter((key) => cosignedAt(head, key) !== null).length >= quorum;
-      if (!retired || recorded || extended || (quorate && quorum > 0)) results.push(quorate);
+    for (const term of (later && signed.length ? terms : signed).filter(covers)) {
+      const present = this.terms.find(({ partition, end }) => partition === term.partition && !end);
+      const retired = !present?.logKey.publicKey.equals(term.logKey.publicKey);
+      const recorded = !term.end || sameTree(term.end, head);
+      const panel = recorded || retired || term.quorum > 0 ? term : present;
+      const counted = cosignatures(head, panel, present ?? panel);
+      if (!retired || recorded || later || counted.cosigned) results.push({ ...counted, assumed: !recorded && (later?.assumed ?? true) });
     }
-    return results.length ? { quorate: results.includes(true) } : null;
+    return results.findLast(({ cosigned }) => cosigned) ?? results.findLast(({ quorate }) => quorate) ?? results.at(-1) ?? null;
   }
 }
 

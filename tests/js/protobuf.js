@@ -45,6 +45,8 @@ const MESSAGES = {
 const DEFAULTS = { bytes: EMPTY, string: "", uint32: 0n, uint64: 0n, bool: false };
 const NUMBER_BITS = { uint32: 32n, uint64: 64n, bool: 7n };
 const MAX_DEPTH = 16;
+const MAX_MESSAGES = 2000000;
+const MAX_FIELDS = 8000000;
 
 function fieldsOf(text) {
   const declared = [...text.matchAll(/(\d+) (\w+) ([*|]?)(\w+)/g)];
@@ -70,7 +72,8 @@ class Reader {
   varint() {
     let value = 0n;
     for (let shift = 0n; ; shift += 7n) {
-      const [byte] = this.take(1);
+      need(!this.done, "malformed", "the input is cut short");
+      const byte = this.bytes[this.at++];
       value |= BigInt(byte & 0x7f) << shift;
       need(shift < 70n && value < 2n ** 64n, "malformed", "a number is too large");
       need(byte !== 0 || shift === 0n, "malformed", "a number is padded");
@@ -86,13 +89,32 @@ function readValue(reader, { name, mark, type }, depth) {
     return type === "bool" ? true : number;
   }
   const bytes = reader.take(reader.varint());
-  if (type in FIELDS) return decode(type, bytes, depth + 1);
+  if (type in FIELDS) return parse(type, bytes, depth + 1);
   need(bytes.length > 0 || mark !== "", "malformed", `${name} spells out its default`);
   return type === "string" ? utf8(bytes, "malformed") : bytes;
 }
 
+function count(type, bytes, totals, depth) {
+  for (const reader = new Reader(bytes); !reader.done; ) {
+    const [tag, number] = [reader.varint(), reader.varint()];
+    const inner = FIELDS[type].get(tag >> 3n)?.type;
+    totals.fields += 1;
+    totals.messages += inner in FIELDS;
+    need(totals.fields <= MAX_FIELDS && totals.messages <= MAX_MESSAGES && depth <= MAX_DEPTH, "malformed", "a message has too many parts");
+    if ((tag & 7n) !== 2n || number === 0n) continue;
+    const value = reader.take(number);
+    if (inner in FIELDS) count(inner, value, totals, depth + 1);
+  }
+}
+
 /** The message as an object. `which` names the member of its oneof; an absent message is null. */
-function decode(type, bytes, depth = 0) {
+function decode(type, bytes) {
+  // A field takes at least two bytes, so a shorter string cannot pass a limit.
+  if (bytes.length > 2 * MAX_MESSAGES) count(type, bytes, { fields: 0, messages: 0 }, 0);
+  return parse(type, bytes, 0);
+}
+
+function parse(type, bytes, depth) {
   need(depth <= MAX_DEPTH, "malformed", "messages are nested too deep");
   const message = { which: null };
   for (const field of FIELDS[type].values()) {

@@ -1,10 +1,10 @@
-// The checks under "Sections" and "Fork proofs" in docs/formats/bundle.md.
-const { ALGORITHMS, NewerFormat, Refused, hex, need, refusedAs } = require("./bytes");
-const { openBody } = require("./body");
+// The checks under "Sections" in docs/formats/bundle.md.
+const { ALGORITHMS, NewerFormat, hex, need } = require("./bytes");
+const { checkBody } = require("./body");
 const { checkCensusProof } = require("./census");
 const { idOf, parseHeader } = require("./header");
 const { parseHead } = require("./note");
-const { consistent, includes, sameTree } = require("./tree");
+const { consistent, includes } = require("./tree");
 
 /** The section's entries and its census, parsed and proved to be under `head`. */
 function provenEntries({ census, entries, inclusion }, head) {
@@ -64,14 +64,14 @@ function checkCensuses(section, nodes) {
 }
 
 /** What the section proves, or null if the manifest does not vouch for its head. */
-function checkSection(section, manifest, find) {
+function checkSection(section, manifest, findings) {
   const head = parseHead(section.note);
   const nodes = provenEntries(section, head);
-  for (const node of nodes) node.opened = node.body ? openBody(node, node.body) : [];
+  for (const node of nodes) if (node.body) checkBody(node, node.body);
   const later = laterHeads(section, head);
   const judged = later.map((other) => manifest.judge(other));
-  judged.push(manifest.judge(head, judged.some(Boolean)));
-  if (judged.includes(null)) find("untrusted-head", `the manifest does not vouch for a head of ${head.origin}`);
+  judged.push(manifest.judge(head, judged.find(Boolean)));
+  if (judged.includes(null)) findings.refused({ code: "untrusted-head", message: `the manifest does not vouch for a head of ${head.origin}` });
   checkCensuses(section, nodes);
   if (!judged.at(-1)) return null;
   const { partition, generation } = manifest.terms.find(({ origin }) => origin === head.origin);
@@ -85,8 +85,10 @@ function checkSection(section, manifest, find) {
     nodes: nodes.slice(0, section.entries.length),
     proofs: section.censusProof,
     histories: section.history,
+    quorate: judged.filter((result) => result?.quorate),
     witnessed: judged.some((result) => result?.quorate),
-    gap: !manifest.finalHeads(partition, generation).every((final) => known.some((tree) => sameTree(tree, final))),
+    asOf: judged.at(-1).asOf,
+    lost: manifest.lastLost(partition, generation, known),
   };
 }
 
@@ -102,16 +104,4 @@ function checkOneHistory(sections) {
   }
 }
 
-/** Always refuses: the code says whether the proof convicts the log. */
-function refuseFork({ smaller, larger, prefixRoot, hashes }, manifest) {
-  const [first, second] = [smaller, larger].map((note) => {
-    const head = refusedAs("bad-fork-proof", () => parseHead(note));
-    need(refusedAs("bad-fork-proof", () => manifest.judge(head)), "untrusted-head", "a head is not vouched for");
-    return head;
-  });
-  const prefix = { size: first.size, root: prefixRoot.length ? prefixRoot : second.root };
-  const holds = first.origin === second.origin && consistent(prefix, second, hashes) && !sameTree(prefix, first);
-  throw new Refused(holds ? "fork" : "bad-fork-proof", `a fork proof against ${first.origin}`);
-}
-
-module.exports = { checkOneHistory, checkSection, refuseFork };
+module.exports = { checkOneHistory, checkSection };

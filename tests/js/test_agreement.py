@@ -10,6 +10,7 @@ import pytest
 
 import fednode
 from fednode.daemon.local import LocalFederation
+from fednode.graph.density import MAX_MESSAGES, MAX_WIRE_FIELDS
 from fednode.graph.header import Header, node_id
 from fednode.graph.refs import Ref
 from fednode.proof.bundle import encode, merged, read_records
@@ -84,11 +85,16 @@ def test_good_bundles(node, tmp_path, real):
     ]
     cases += [
         Case("whole", real.both, real.pin, (RUN, real.work, real.wire)),
-        Case("later whole", real.later, real.pin, (RUN, real.plan)),
+        Case("later whole", real.later, real.pin, (RUN, real.plan), ("delegation-not-followed",)),
         Case("saved as text", real.later, b"\xef\xbb\xbf" + real.later_pin.replace(b"\n", b"\r\n")),
     ]
     answers = agreed(node, tmp_path, cases)
     assert verdicts(answers) == {"verified": len(cases)}
+    agreed(node, tmp_path, [case._replace(strict=True) for case in cases])
+    allowed = agreed(
+        node, tmp_path, [case._replace(allow=(*case.allow, "engine")) for case in cases]
+    )
+    assert {one["javascript"]["verdict"] for one in allowed.values()} == {"verified"}
     assert {RUN, real.work} <= set(answers["whole"]["runs"])
     assert {ref.split("@")[1].split(":")[0] for ref in answers["whole"]["nodes"]} == {
         "sha256",
@@ -106,6 +112,7 @@ def test_unmet_expectations_wrong_pins_and_too_few_cosignatures(node, tmp_path, 
     stranger = make_federation(BANK, make_party(VENDOR, algorithm="sha3-512")).federation.to_bytes()
     cases = [
         Case("missing-node", real.run, real.pin, (real.last,)),
+        Case("delegation-not-followed", real.run, real.pin, (RUN,)),
         Case("no-census", real.run, real.pin, (real.work,)),
         Case("incomplete-run", real.listing, real.pin, (RUN,)),
         Case("no-such-run", real.absence, real.pin, (f"{BANK}/nothing",)),
@@ -186,10 +193,34 @@ def test_an_owner_that_signs_altered_headers(node, tmp_path):
     assert verdicts(answers)["verified"] > 0
 
 
+def test_a_record_with_too_many_parts_is_malformed(node, tmp_path):
+    """Had it been parsed, its proof would have failed instead."""
+    world = make_federation(BANK, VENDOR)
+    bank = Owner(world, BANK)
+    bank.anchor()
+    head, inclusion = bank.section()
+    levels = pb.Record(census=pb.CensusProof.FromString(b"\x12\x00" * MAX_MESSAGES))
+    hashes = pb.Record(inclusion=pb.Inclusion.FromString(b"\x0a\x00" * MAX_WIRE_FIELDS))
+    pin = world.federation.to_bytes()
+    cases = [
+        Case("messages", framed([head, inclusion, levels]), pin),
+        Case("fields", framed([head, hashes]), pin),
+    ]
+    for answer in agreed(node, tmp_path, cases).values():
+        assert answer["codes"] == answer["javascript"]["codes"] == ["malformed"]
+
+
 def test_the_command_line_exits_as_ours_does(node, tmp_path, real):
     bundle, pin = tmp_path / "run.fedproof", tmp_path / "federation.txt"
     bundle.write_bytes(real.run)
     pin.write_bytes(real.pin)
-    for expected, exit in {RUN: 0, real.work: 3}.items():
-        code, report = node("verify.js", bundle, "--trust", pin, "--expect", expected)
-        assert (code, report["left_out"]) == (exit, ["decisions", "timestamps"])
+    for options, exit in {
+        (): 3,
+        ("--allow", "engine"): 0,
+        ("--allow", "engine", "--strict"): 3,
+        ("--allow", "engine", "--expect", real.work): 3,
+    }.items():
+        code, report = node("verify.js", bundle, "--trust", pin, *options)
+        assert code == exit
+        assert real.wire in report["unevaluated"]
+    assert node("verify.js", bundle, "--trust", pin, "--allow", "envelope")[0] == 2

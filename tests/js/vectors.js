@@ -41,8 +41,8 @@ const COMPUTE = {
       cosigned_at: time === null ? null : Number(time),
     };
   },
-  bundles({ bundle, trust, expect }, folder) {
-    const report = verify(Buffer.from(bundle, "base64"), fs.readFileSync(path.join(folder, trust)), expect);
+  bundles({ bundle, trust, ...asked }, folder) {
+    const report = verify(Buffer.from(bundle, "base64"), fs.readFileSync(path.join(folder, trust)), asked);
     const codes = [...new Set(report.findings.map(({ code }) => code))].sort();
     return { verdict: report.verdict, codes, nodes: Object.keys(report.nodes).sort(), runs: report.runs };
   },

@@ -83,9 +83,9 @@ def heads(note, log_key, witness_key):
     }
 
 
-def bundles(bundle, trust, expect):
+def bundles(bundle, trust, **asked):
     stream = io.BytesIO(base64.b64decode(bundle))
-    report = verify_stream(stream, Federation.read(FOLDER / trust), expect=expect)
+    report = verify_stream(stream, Federation.read(FOLDER / trust), **asked)
     return {
         "verdict": report.verdict,
         "codes": sorted({finding.code for finding in report.findings}),

@@ -2,82 +2,88 @@
 // A second verifier of .fedproof bundles, written from docs/formats/. README.md says what it leaves out.
 const fs = require("node:fs");
 const { parseArgs } = require("node:util");
+const { isOpen } = require("./body");
 const { readBundle } = require("./bundle");
 const { NewerFormat, Refused, need } = require("./bytes");
 const { Completeness } = require("./completeness");
-const { checkHistories, checkNodes, checkQuorum, gather } = require("./graph");
+const { Expectations } = require("./expectations");
+const { Findings } = require("./findings");
+const { refuseFork } = require("./forks");
+const { checkHistories, checkNodes, checkQuorum, gather, logsOf, noteCutEdges } = require("./graph");
 const { Manifest } = require("./manifest");
 const { isLineage, isRef } = require("./names");
 const { parseNote } = require("./note");
-const { checkOneHistory, checkSection, refuseFork } = require("./sections");
+const { checkDecisions } = require("./past");
+const { checkOneHistory, checkSection } = require("./sections");
+const { Standing } = require("./standing");
 const { splitFile } = require("./statements");
 
-const USAGE = "usage: node verify.js BUNDLE --trust MANIFEST [--expect LINEAGE|REF]...\n       node verify.js --batch JOBS.json";
+const USAGE = `usage: node verify.js BUNDLE --trust MANIFEST [--expect LINEAGE|REF]... [--allow CODE]... [--strict]
+       node verify.js --batch JOBS.json`;
 const EXIT = { verified: 0, invalid: 1, error: 2, insufficient: 3, untrusted: 4 };
-const CODES = {
-  untrusted: ["manifest", "untrusted-head"],
-  insufficient: ["no-quorum", "missing-node", "no-census", "generation-gap", "incomplete-run", "no-such-run"],
-};
-const LEFT_OUT = ["decisions", "timestamps"];
-
-const verdictOf = (code) => Object.keys(CODES).find((verdict) => CODES[verdict].includes(code)) ?? "invalid";
-const worstOf = (findings) =>
-  ["invalid", "untrusted", "insufficient"].find((verdict) => findings.some((one) => one.verdict === verdict)) ?? "verified";
 
 /** Run `check`, and make a finding of its refusal. */
-function attempt(check, find) {
+function attempt(check, findings) {
   try {
     return check();
   } catch (error) {
     if (!(error instanceof Refused)) throw error;
-    find(error.code, error.message);
+    findings.refused(error);
     return undefined;
   }
 }
 
 /** The pin with all of the bundle's versions or, if one is refused, with none. */
-function extended(pin, versions, find) {
+function extended(pin, versions, findings) {
   for (const version of versions) {
     need(parseNote(version, "malformed").text !== pin.texts[0], "malformed", "a bundle holds version 1");
   }
-  return attempt(() => new Manifest([...pin.versions, ...versions]), find) ?? pin;
+  return attempt(() => new Manifest([...pin.versions, ...versions]), findings) ?? pin;
 }
 
-function examine(file, pin, expect, find, verdict) {
+/** The whole runs, but for those that a recovery cut, and a list of policies that only came along. */
+function reportedRuns(nodes, runs, proven, expect) {
+  const deciders = [...nodes.values()].filter(({ judged }) => judged.decision).map(({ core }) => core.partition);
+  const unasked = new Set(deciders.filter((partition) => !proven.includes(partition)).map((partition) => `${partition}/_policy`));
+  const isReported = ([lineage, [first]]) => (expect.includes(lineage) || !unasked.has(lineage)) && !runs.beganBeforeGap(first.origin, lineage);
+  return [...runs.whole].filter(isReported).map(([lineage]) => lineage).sort();
+}
+
+function examine(file, pin, expect, findings) {
   const bundle = readBundle(file);
-  const manifest = bundle.manifests.length ? extended(pin, bundle.manifests, find) : pin;
+  const manifest = bundle.manifests.length ? extended(pin, bundle.manifests, findings) : pin;
   if (bundle.fork) refuseFork(bundle.fork, manifest);
-  const sections = bundle.sections.map((section) => checkSection(section, manifest, find)).filter(Boolean);
+  const sections = bundle.sections.map((section) => checkSection(section, manifest, findings)).filter(Boolean);
   checkOneHistory(sections);
-  const nodes = gather(sections);
+  const [nodes, logs] = [gather(sections), logsOf(sections)];
   const proven = sections.flatMap(({ proofs }) => proofs.map(({ lineage }) => lineage));
-  checkNodes(nodes, sections);
-  if (verdict() !== "untrusted") {
+  checkNodes(nodes, logs);
+  if (findings.isAuthentic) {
     need(nodes.size > 0 || proven.length > 0, "proves-nothing", "the bundle proves nothing");
-    checkHistories(nodes, sections.flatMap(({ histories }) => histories));
+    noteCutEdges(nodes, checkHistories(nodes, sections.flatMap(({ histories }) => histories)), findings);
   }
-  checkQuorum(nodes, sections, expect, find);
-  const completeness = new Completeness(sections, nodes, manifest);
-  for (const name of expect) {
-    if (isRef(name)) completeness.expectRef(name, find);
-    else completeness.expectLineage(name, find);
-  }
-  if (nodes.size === 0 && verdict() === "verified") completeness.expectAnAnswer(proven, find);
-  const opened = [...nodes].map(([ref, node]) => [ref, node.opened.sort()]);
-  return { nodes: Object.fromEntries(opened), runs: completeness.whole() };
+  const runs = new Completeness(sections, logs, nodes);
+  const expected = new Expectations(manifest, nodes, runs, findings);
+  const required = new Set([...expect.filter(isRef), ...expect.filter(isLineage).flatMap((name) => expected.requireLineage(name))]);
+  const ancestors = expect.filter(isRef).flatMap((ref) => expected.requireAncestry(ref));
+  const standing = new Standing(nodes, new Set([...required, ...ancestors, ...[...runs.whole.values()].flat().map(({ ref }) => ref)]));
+  checkDecisions(logs, { nodes, runs, standing, findings });
+  checkQuorum(nodes, sections, required, findings);
+  standing.noteSelection(findings);
+  const settles = proven.some((lineage) => expected.isListed(lineage)) || (runs.listed.size && !runs.resumedAt.size);
+  if (!nodes.size && !settles && findings.verdict === "verified") proven.forEach((lineage) => expected.requireList(lineage));
+  const opened = [...nodes].map(([ref, { fields }]) => [ref, [...(fields?.values() ?? [])].filter(isOpen).map(({ name }) => name)]);
+  return { nodes: Object.fromEntries(opened), runs: reportedRuns(nodes, runs, proven, expect) };
 }
 
 /** The report on a bundle's bytes: `nodes` maps each ref to its open fields, and `runs` are whole. */
-function verify(file, trust, expect = []) {
-  const findings = [];
-  const find = (code, message) => findings.push({ code, verdict: verdictOf(code), message });
+function verify(file, trust, { expect = [], allow = [], strict = false } = {}) {
   try {
     need(expect.every((name) => isRef(name) || isLineage(name)), "expect", "expect a lineage or a ref");
+    const findings = new Findings(allow, strict);
     const pin = new Manifest(splitFile(trust));
-    const shown = attempt(() => examine(file, pin, expect, find, () => worstOf(findings)), find);
-    const verdict = worstOf(findings);
-    const authentic = verdict === "verified" || verdict === "insufficient";
-    return { verdict, findings, ...(authentic ? shown : { nodes: {}, runs: [] }), left_out: LEFT_OUT };
+    const shown = attempt(() => examine(file, pin, expect, findings), findings);
+    return { ...findings.report(), ...(findings.isAuthentic ? shown : { nodes: {}, runs: [] }) };
   } catch (error) {
     if (!(error instanceof Refused || error instanceof NewerFormat)) throw error;
     return { verdict: "error", findings: [{ code: error.code ?? "newer-format", message: error.message }] };
@@ -85,9 +91,10 @@ function verify(file, trust, expect = []) {
 }
 
 function main() {
-  const options = { trust: { type: "string" }, batch: { type: "string" }, expect: { type: "string", multiple: true } };
+  const [one, many] = [{ type: "string" }, { type: "string", multiple: true }];
+  const options = { trust: one, batch: one, expect: many, allow: many, strict: { type: "boolean" } };
   const { values, positionals } = parseArgs({ options, allowPositionals: true });
-  const run = ({ bundle, trust, expect }) => verify(fs.readFileSync(bundle), fs.readFileSync(trust), expect);
+  const run = ({ bundle, trust, ...asked }) => verify(fs.readFileSync(bundle), fs.readFileSync(trust), asked);
   if (values.batch) {
     console.log(JSON.stringify(JSON.parse(fs.readFileSync(values.batch)).map(run)));
     return 0;
