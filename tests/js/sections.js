@@ -76,10 +76,10 @@ function checkSection(section, manifest, findings) {
   if (!judged.at(-1)) return null;
   const { partition, generation } = manifest.terms.find(({ origin }) => origin === head.origin);
   checkOwnership(manifest, partition, nodes, section.censusProof);
-  const known = [head, ...section.prefix];
   return {
     head, partition, generation,
-    trees: [...known, ...later.filter((_, i) => judged[i])],
+    prefixes: section.prefix,
+    later: later.filter((_, i) => judged[i]),
     isAnchor: section.census.length > 0,
     leaves: nodes,
     nodes: nodes.slice(0, section.entries.length),
@@ -88,7 +88,7 @@ function checkSection(section, manifest, findings) {
     quorate: judged.filter((result) => result?.quorate),
     witnessed: judged.some((result) => result?.quorate),
     asOf: judged.at(-1).asOf,
-    lost: manifest.lastLost(partition, generation, known),
+    lost: manifest.lastLost(partition, generation, [head, ...section.prefix]),
   };
 }
 
@@ -98,8 +98,8 @@ function checkOneHistory(sections) {
     need((seen.get(place) ?? value) === value, "fork", `two values for the ${place}`);
     seen.set(place, value);
   }
-  for (const { head, leaves, trees } of sections) {
-    for (const { size, root } of trees) settle(`root ${size} of ${head.origin}`, hex(root));
+  for (const { head, later, leaves, prefixes } of sections) {
+    for (const { size, root } of [head, ...prefixes, ...later]) settle(`root ${size} of ${head.origin}`, hex(root));
     for (const { index, id } of leaves) settle(`entry ${index} of ${head.origin}`, hex(id));
   }
 }

@@ -457,6 +457,20 @@ def a_head_of_a_retired_key(bank, _):
     return [manifests(WORLD.change(WORLD[BANK].rotated("log"), heads=[bank.head()])), section]
 
 
+@gives("verified", expect=())
+def a_period(bank, _, claim=None):
+    bank.step("plan")
+    opening = whole(bank, [])
+    bank.step("wire")
+    bank.anchor(claim=claim)
+    return [opening, bank.consistency(2), bank.section([], lineages=[RUN]), bank.prefix_proof(2)]
+
+
+@gives("invalid", "false-census", expect=())
+def a_run_that_vanishes_within_a_period(bank, vendor):
+    return a_period(bank, vendor, {RUN: None})
+
+
 def fork(later, one, other):
     heads = (party.head(1, bytes([n]) * 32) for n, party in enumerate((one, other)))
     return [manifests(later), [bundle.Record(fork=fork_proof(*heads))]]

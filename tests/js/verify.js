@@ -14,6 +14,7 @@ const { Manifest } = require("./manifest");
 const { isLineage, isRef } = require("./names");
 const { parseNote } = require("./note");
 const { checkDecisions } = require("./past");
+const { checkGrowth } = require("./periods");
 const { checkOneHistory, checkSection } = require("./sections");
 const { Standing } = require("./standing");
 const { splitFile } = require("./statements");
@@ -63,6 +64,7 @@ function examine(file, pin, expect, findings) {
     noteCutEdges(nodes, checkHistories(nodes, sections.flatMap(({ histories }) => histories)), findings);
   }
   const runs = new Completeness(sections, logs, nodes);
+  checkGrowth(sections);
   const expected = new Expectations(manifest, nodes, runs, findings);
   const required = new Set([...expect.filter(isRef), ...expect.filter(isLineage).flatMap((name) => expected.requireLineage(name))]);
   const ancestors = expect.filter(isRef).flatMap((ref) => expected.requireAncestry(ref));
