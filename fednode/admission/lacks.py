@@ -30,7 +30,7 @@ class Needs(Enum):
 class Lack(NamedTuple):
     why: str
     needs: Needs = Needs.VALUE
-    # For a policy's text, the field of its node that holds it.
+    # For a policy's text or a step's own predicate, the field that holds it.
     field: str = ""
 
 

@@ -44,7 +44,7 @@ def own_predicate(case: Case) -> Predicate:
         return _unusable(ABSENT, f"its language must be {' or '.join(OWN_LANGUAGES)}")
     field = None if case.body is None else field_named(case.body, PREDICATE_FIELD)
     if case.body is None or (field is not None and field.commitment):
-        raise Unavailable("the step's own predicate is not open", Needs.OWN_TEXT)
+        raise Unavailable("the step's own predicate is not open", Needs.OWN_TEXT, PREDICATE_FIELD)
     source = None if field is None else open_value(field)
     if not isinstance(source, str):
         return _unusable(ERROR, "it has no source text")

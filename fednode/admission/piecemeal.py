@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from fednode.admission.approvals import approval_failures, approval_of, failed_rules
 from fednode.admission.authority import authority_failures, declines
@@ -45,9 +46,7 @@ class Piecemeal:
         self._case = case
         self._refused = refused
         self._sources = _sources(case)
-        shown = {parent.ref for parent in case.parents}
-        absent = {ref.partition for ref in parents_of(case.core) if ref not in shown}
-        self._lacks_local_parent = case.core.partition in absent
+        self._lacks_local_parent = _lacks_local_parent(case)
         # The rules that an approval answers. None if that cannot be told.
         self._approved = self._answered()
         if not refused:
@@ -57,7 +56,7 @@ class Piecemeal:
         if case.core.predicate:
             with self._trying():
                 self._judge_rule(own_rule(case))
-        if case.claim is None and case.core.kind != kinds.APPROVAL:
+        if case.core.kind != kinds.APPROVAL:
             with self._trying():
                 self._judge_binding()
 
@@ -90,6 +89,8 @@ class Piecemeal:
         crosses = core.kind in (kinds.ZONE_TRANSITION, kinds.APPROVAL)
         if not (crosses and self._lacks_local_parent):
             self._collect(zone_failures(case))
+        elif core.kind == kinds.ZONE_TRANSITION:
+            self._collect(zone_failures(replace(case, parents=[])))
         self._collect(authority_failures(case) if case.claim is None else _terms_failures(case))
         if core.kind == kinds.MUTATION:
             self._collect(mutation_failures(case, core.decision.policy))
@@ -152,12 +153,18 @@ def _applicable(case: Case, policy: Policy, sources: list[str]) -> Iterator[Rule
         yield from rules_for(case, policy)
 
 
+def _lacks_local_parent(case: Case) -> bool:
+    """Only a local parent gives a zone or an approval, so a foreign one excuses neither."""
+    absent = {*parents_of(case.core)}.difference(parent.ref for parent in case.parents)
+    return any(ref.partition == case.core.partition for ref in absent)
+
+
 def _sources(case: Case) -> list[str]:
     """A transition leaves at least the zone that it names."""
     if case.core.kind != kinds.ZONE_TRANSITION:
         return []
     with suppress(Unavailable):
-        if case.claim is None:
+        if not _lacks_local_parent(case):
             return zones_left(case)
     return [source] if (source := case.core.zone_transition.source) else []
 

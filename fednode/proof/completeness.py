@@ -44,6 +44,8 @@ class Completeness:
                     for lineage in sorted({*listing, *under(names[log], top)})
                     if not self._judge(section, lineage, listing, runs[log].get(lineage, ()))
                 ]
+                if top == log.partition:
+                    _check_total(section, listing, findings)
                 self._counted[log, top].append((section, short))
                 if self._speaks(section):
                     self._newest[log.partition, top] = section
@@ -104,6 +106,14 @@ class Completeness:
         elif count:
             self.whole[lineage] = shown
         return len(shown) >= count
+
+
+def _check_total(section: Section, listing: Mapping[str, RunSummary], findings: Findings) -> None:
+    """Each entry before a census is in one run, so a list of all the runs can hide none."""
+    counted, size = sum(run.count for run in listing.values()), section.heads[0].size - 1
+    if counted != size and section.census is not None:
+        message = f"the census of {section.log.origin} counts {counted:,} of its {size:,} entries"
+        findings.invalid("false-census", section.census.ref, message)
 
 
 def at_and_above(lineage: str) -> Iterator[str]:

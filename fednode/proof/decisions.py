@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 
 from fednode.admission.approvals import is_retry
-from fednode.admission.case import BINDING, REVOCATION, SPENT, STATE, VALUE_FIELD
+from fednode.admission.case import BINDING, PREDICATE_FIELD, REVOCATION, SPENT, STATE, VALUE_FIELD
 from fednode.admission.lacks import Lack, Needs
 from fednode.admission.policy_fields import PolicyFields
 from fednode.admission.replay import DIFFERS, SAME, PolicyCache, Replay, lacked_input, replay
@@ -171,19 +171,34 @@ class _Past:
         if again.result != DIFFERS:
             for lack in again.lacks:
                 why = _naming_erasure(lack.why, node, self._evidence)
-                self._gap(node, self._gap_for(lack, node.header), why)
+                self._gap(node, self._gap_for(lack, node), why)
         elif again.other_engine:
             self._findings.gap("engine-version", ref, again.why)
         else:
             self._findings.invalid("decision", ref, f"in its decision, {again.why}")
 
-    def _gap_for(self, lack: Lack, header: Header) -> str:
+    def _gap_for(self, lack: Lack, node: Shown) -> str:
+        header = node.header
         if lack.needs is Needs.PARENT_READ and header.core.lineage not in self._runs.whole:
             return "decision"
-        is_background = header.ref in self._standing.background
-        if is_background and lack.needs in (Needs.CITATION, Needs.OWN_TEXT):
+        if lack.needs is Needs.OWN_TEXT and self._was_erased(lack, node):
             return "decision"
+        if header.ref in self._standing.background:
+            # Any step can be given a child, so one whose fields are open owes what it read.
+            is_read = lack.needs is Needs.CITATION or lack.field == PREDICATE_FIELD
+            if is_read and any(not one.commitment for one in node.fields()):
+                return _GAP_FOR[lack.needs]
+            if lack.needs in (Needs.CITATION, Needs.OWN_TEXT):
+                return "decision"
         return _GAP_FOR[lack.needs]
+
+    def _was_erased(self, lack: Lack, node: Shown) -> bool:
+        """The rule, and all the step's fields with it. To erase a rule alone is to withhold it."""
+        if node.body() is None or any(one.name not in node.erased for one in node.fields()):
+            return False
+        cites = (cite for cite in node.header.judged.decision.cites if cite.role == BINDING)
+        bindings = (self._evidence.nodes.get(node.header.local(cite.id)) for cite in cites)
+        return lack.field == PREDICATE_FIELD or any(one and one.erased for one in bindings)
 
     def _check_parents_exist(self, node: Shown, index: int) -> None:
         ref, partition = node.header.ref, self._log.partition

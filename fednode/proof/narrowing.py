@@ -17,6 +17,7 @@ from fednode.proof.expectations import Target
 from fednode.proof.governance import event_hash, reachable
 from fednode.proof.outline import Outline, Part
 from fednode.proof.owed import Owed
+from fednode.proof.standing import background_of, relied_on
 from fednode.proof.withholding import Withholding
 from fednode.tlog.multiproof import narrowed_multi
 from fednode.v1 import bundle_pb2 as pb
@@ -105,8 +106,23 @@ class Narrowing:
             kept |= fresh
             pending += fresh
         kept.update(ref for ref, one in nodes.items() if _is_within(one, lineages))
+        # What was only brought along came without its past, which a shown node would owe.
+        bare = {ref for ref in background_of(nodes, {*refs}) & kept if self._lacks_past(nodes[ref])}
+        while bare and (alone := bare - background_of({ref: nodes[ref] for ref in kept}, set())):
+            kept -= alone
+            bare -= alone
         kept |= self._about(kinds.OUTCOME, kept)
         return kept | self._about(kinds.ERASURE, kept)
+
+    def _lacks_past(self, header: Header) -> bool:
+        """Nothing is dropped from a run that is listed, as that one came with all it owes."""
+        outline = self._outline
+        if _is_within(header, {proof.lineage for part in outline.parts for proof in part.proofs}):
+            return False
+        cited = [outline.nodes.get(ref) for ref in relied_on(header)]
+        rules = [one for one in cited if one and one.core.kind == kinds.BINDING]
+        rules += [header] if header.judged.predicate else []
+        return None in cited or any(outline.body(one) is None for one in rules)
 
     def _add_what_is_owed(self, chosen: set[Ref], lineages: set[str]) -> None:
         nodes, owed = self._outline.nodes, self._owed
@@ -121,6 +137,8 @@ class Narrowing:
         self.withholding.copies.clear()
         policies = {own_lineage(partition, kinds.POLICY) for partition in owed.deciders}
         self.kept = self._shown | owed.brought.keys() | taken
+        bindings = {ref for ref, one in owed.brought.items() if one.core.kind == kinds.BINDING}
+        self.kept |= self._about(kinds.ERASURE, bindings)
         self.kept.update(
             ref
             for ref, one in nodes.items()

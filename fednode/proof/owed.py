@@ -72,6 +72,33 @@ class Owed:
         self._bring_cited(header, may_open=True)
 
     def bring_approvals(self) -> None:
+        """And what is cited by each node that was brought with an open field."""
+        self._bring_needed_approvals()
+        while self._bring_for_opened():
+            self._bring_needed_approvals()
+
+    def _bring_for_opened(self) -> bool:
+        """As headers, so that it ends. Returns whether there was such a node."""
+        retries = (header for header, _ in self._retries)
+        bodies = {
+            one.core.body for one in (*retries, *self.brought.values()) if self._has_fields(one)
+        }
+        opened = [
+            header
+            for ref, header in self.brought.items()
+            if header.core.body in bodies
+            and header.judged.HasField("decision")
+            and ref not in self._with_rules
+            and (body := self._holder.leaving(ref)) is not None
+            and any(not one.commitment for one in body.fields)
+        ]
+        for header in opened:
+            self._with_rules.add(header.ref)
+            for ref in relied_on(header):
+                self._add(ref)
+        return bool(opened)
+
+    def _bring_needed_approvals(self) -> None:
         """Only for a step that its rules would otherwise be seen to refuse."""
         view = _View(self._shown_header, self.body)
         policies: PolicyCache = {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from fednode.graph import kinds
 from fednode.graph.header import Header
@@ -18,24 +18,32 @@ def relied_on(header: Header) -> Iterator[Ref]:
         yield header.under
 
 
+def background_of(nodes: Mapping[Ref, Header], complete: set[Ref]) -> set[Ref]:
+    """Those that are here because another node rests on them. Owing their past has no end."""
+    rest = nodes.keys() - complete
+    if not rest:
+        return rest
+    found = {
+        ref
+        for header in nodes.values()
+        for ref in header.parents
+        if ref in rest and nodes[ref].core.lineage != header.core.lineage
+    }
+    found |= rest.intersection(ref for header in nodes.values() for ref in relied_on(header))
+    for kind in (kinds.APPROVAL, kinds.REFUSAL):
+        parents = rest.intersection(ref for child in found for ref in nodes[child].parents)
+        found |= {ref for ref in parents if nodes[ref].core.kind == kind}
+    return found
+
+
 class Standing:
     """`complete` are the nodes of whole runs, and those that the auditor expected."""
 
     def __init__(self, evidence: Evidence, complete: set[Ref]) -> None:
         self.complete = complete
         self._evidence = evidence
-        # Here only because another node rests on it. Owing its past would have no end.
-        self.background: set[Ref] = set()
-        for node in evidence.nodes.values():
-            lineage = node.header.core.lineage
-            self.background.update(relied_on(node.header))
-            for ref in node.parents:
-                parent = None if ref in complete else evidence.header(ref)
-                if parent is not None and parent.core.lineage != lineage:
-                    self.background.add(ref)
-        self.background = {ref for ref in self.background if ref in evidence.nodes} - complete
-        for kind in (kinds.APPROVAL, kinds.REFUSAL):
-            self.background |= set(self._parents(self.background, kind)) - complete
+        headers = {ref: node.header for ref, node in evidence.nodes.items()}
+        self.background = background_of(headers, complete)
         # Another partition's copy, which comes with nothing of its owner's inside.
         self.copies = {
             ref
@@ -46,12 +54,6 @@ class Standing:
             and ref in evidence.nodes
             and not evidence.nodes[ref].anchored
         }
-
-    def _parents(self, children: set[Ref], kind: str) -> Iterator[Ref]:
-        for child in children:
-            for ref in self._evidence.nodes[child].parents:
-                if (parent := self._evidence.header(ref)) is not None and parent.core.kind == kind:
-                    yield ref
 
     def note_selection(self, findings: Findings) -> None:
         """What a disclosure brings along for the complete nodes is no selection of its own."""
