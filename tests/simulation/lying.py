@@ -4,6 +4,7 @@ for case in cases(seed):
     verify_stream(io.BytesIO(case.bundle), case.world.federation, **case.options["strict"])
 """
 
+import os
 import random
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from fednode.errors import FednodeError
 from fednode.graph import kinds
 from fednode.graph.body import only
 from fednode.graph.header import Header
+from fednode.graph.refs import Ref
 from tests.simulation.lying_oracle import POLICIES, Breach, breaches
 from tests.simulation.lying_owner import Liar
 from tests.simulation.lying_rules import BANK
@@ -35,6 +37,11 @@ class Case:
     @property
     def world(self):
         return self.owner.world
+
+
+def seeds(usual):
+    """LYING_SEEDS=50 runs that many in place of the usual few."""
+    return range(int(os.environ.get("LYING_SEEDS", usual)))
 
 
 def cases(seed, lies=2):
@@ -83,7 +90,7 @@ class Selected:
 
     def __init__(self, owner, step, selection):
         self._owner, self._step, self._selection = owner, step, selection
-        self._expect, self._lineages = str(step.ref), [POLICIES]
+        self._expect, self._lineages = str(Ref(BANK, step.ref.id)), [POLICIES]
         log = [one for one in owner.log if one.core.kind != kinds.CENSUS]
         chosen = [step]
         if selection == "partition":

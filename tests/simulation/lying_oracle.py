@@ -19,6 +19,9 @@ STALE_VALUE = "the newer value is outside the nodes shown"
 REUSE = "the approval's first use is outside the nodes shown"
 REST_OF_RUN = "the close, binding, holder or sibling is outside the nodes shown"
 CUT_EDGE = "an ancestor that gives the label or the zone is not shown"
+# A node that another run rests on. To owe all that is behind it would have no end.
+ONLY_A_HEADER = "the step is only a header that another node rests on"
+PLAN_OF_ANOTHER_RUN = "the plan is that of a run which another node only rests on"
 CLOSED_SOURCE = "the parts differ from a source that is closed, and it is the parts that judge"
 
 
@@ -159,9 +162,18 @@ class Step:
         if core.kind == "zone_transition" and core.zone != move.destination:
             yield "zone"
         start = move.source if core.kind == "zone_transition" else core.zone
-        zones = {parent.zone for parent in self.parents() if parent.partition == BANK}
+        zones = self._parent_zones()
         if zones and (start not in zones or (len(zones) > 1 and core.kind != "zone_transition")):
             yield "zone"
+        for zone in zones - {start, move.destination, ""} if start in zones and move.source else ():
+            self._parent_zones()
+            if self._table("gate", (zone, move.destination)) is None:
+                yield "join"
+
+    def _parent_zones(self):
+        local = [ref for ref in self._header.parents if ref.partition == BANK]
+        self._needs.update(Need(CUT_EDGE, ref) for ref in local)
+        return {one.core.zone for one in self._parents(self._header) if one.ref in local}
 
     def _in_run(self):
         core = self.core
@@ -173,6 +185,7 @@ class Step:
             self._note_unless_cited(binding)
             # A bound step is judged by all that came before it, as many nodes as it says.
             self._needs.update(Need(REST_OF_RUN, one.ref) for one in self._run[1:])
+            self._needs.add(Need(PLAN_OF_ANOTHER_RUN, binding.ref, "topology"))
             if core.seq > len(self._run):
                 self._needs.add(Need(REST_OF_RUN, Ref(BANK, bytes(32))))
             yield "topology"

@@ -16,6 +16,8 @@ _CAVEATS = {
     oracle.REUSE: {"approval-currency"},
     oracle.REST_OF_RUN: {"run-currency", "fan-out"},
     oracle.CUT_EDGE: {"cut-edge"},
+    oracle.ONLY_A_HEADER: {"decision"},
+    oracle.PLAN_OF_ANOTHER_RUN: {"decision"},
     oracle.CLOSED_SOURCE: set(),
 }
 
@@ -33,6 +35,11 @@ def judged(case, option, bundle=None):
     seen, excuse = Seen(case, bundle), "verified"
     for breach in (one for one in case.breaches if one.ref in seen.opened):
         excuses = {need.excuse for need in breach.needs if seen.lacks(need, breach)}
+        is_expected = option == "expect" and breach.ref == case.step.ref
+        if is_expected or not seen.is_rested_on(breach.ref):
+            excuses.discard(oracle.PLAN_OF_ANOTHER_RUN)
+        elif not seen.opened[breach.ref]:
+            excuses.add(oracle.ONLY_A_HEADER)
         if option == "strict":
             excuses &= {oracle.CLOSED_SOURCE}
         said = {finding.code for finding in report.not_checked}
@@ -70,6 +77,16 @@ class Seen:
             is_local_parent = need.ref in step.parents and need.ref.partition == BANK
             return not (is_local_parent and self._is_whole(step.core.lineage))
         return not self._is_whole(step.core.lineage)
+
+    def is_rested_on(self, ref):
+        """A shown node cites it, or descends from it in another run, and its own is not whole."""
+        run = self._owner.headers[ref].core.lineage
+        shown = [self._owner.headers[one] for one in self.opened if one.partition == BANK]
+        return not self._is_whole(run) and any(
+            (ref in one.parents and one.core.lineage != run)
+            or ref.id in [one.core.under.id, *(cite.id for cite in one.judged.decision.cites)]
+            for one in shown
+        )
 
     def _is_whole(self, lineage):
         nodes = (one for one in self._owner.log[:-1] if is_under(one.core.lineage, lineage))

@@ -168,6 +168,12 @@ def a_gate_from_another_zone(bank):
     return move(bank, [bank.step("browse", zone="web")], "default", "vault")
 
 
+@scenario("join")
+def a_join_past_a_gate(bank):
+    bank.rule_by(r.TO_VAULT)
+    return move(bank, [bank.step("plan"), bank.step("browse", zone="web")], "default", "vault")
+
+
 @scenario("clear", unmet=[r.CLEAR_TAINT], missing=[])
 def a_clearance(bank, tables):
     bank.rule_by(*tables)
