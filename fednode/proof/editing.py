@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from fednode.errors import BadFile, BadProof, InvalidInput, Malformed, NotFound
 from fednode.files import StrPath, opened, replacing
+from fednode.graph.names import is_reserved
 from fednode.graph.refs import Ref
 from fednode.proof import bundle
 from fednode.proof.completeness import at_and_above
@@ -26,7 +27,7 @@ class Edited:
 
     nodes: int
     dropped: int
-    # The lineages that have a census proof.
+    # The lineages that have a census proof, the partition's own apart.
     lineages: list[str]
     # The names of the fields that this edit closed.
     withheld: list[str] = field(default_factory=list)
@@ -53,7 +54,7 @@ def merge(paths: Sequence[StrPath], out: StrPath) -> Edited:
             lineages.update(proof.lineage for part in outline.parts for proof in part.proofs)
         with replacing(out, private=True) as written:
             written.writelines(bundle.encode(bundle.merged(streams)))
-    return Edited(len(refs), 0, sorted(lineages))
+    return Edited(len(refs), 0, _of_runs(lineages))
 
 
 def narrow(
@@ -80,13 +81,17 @@ def narrow(
     return Edited(
         len(narrowing.kept),
         len(outline.nodes) - len(narrowing.kept),
-        sorted({proof.lineage for proofs in narrowing.proofs for proof in proofs}),
+        _of_runs({proof.lineage for proofs in narrowing.proofs for proof in proofs}),
         sorted(narrowing.closed),
         sorted(narrowing.withholding.copies),
         narrowing.withholding.in_headers,
         narrowing.other_runs,
         _unmatched(targets, outline),
     )
+
+
+def _of_runs(lineages: set[str]) -> list[str]:
+    return sorted(lineage for lineage in lineages if not is_reserved(lineage))
 
 
 def _load(path: StrPath, stack: ExitStack, spool: Spool | None = None) -> tuple[BinaryIO, Outline]:

@@ -95,7 +95,7 @@ def test_the_wasm_example(bank):
         assert failures(refusal) == [("gate:default->payments", "")]
         assert rerun(bank, refusal) == SAME
     assert rerun(bank, small, "memo") == SAME
-    assert rerun(bank, small, "module:gates/small.wat") == NOT_RECHECKED
+    assert rerun(bank, small, "fednode:module/0") == NOT_RECHECKED
 
 
 def test_the_example_of_a_steps_own_predicate(bank):
@@ -163,8 +163,8 @@ def test_an_absent_evaluator_is_not_recorded_as_an_engine(bank):
 
 def test_a_withheld_module_is_unavailable(bank):
     policy = set_policy(bank, GATE, MODULES)
-    with pytest.raises(Unavailable):
-        PolicyFields(Auditor(bank, "source").body(policy.ref)).compiled()
+    (gate,) = PolicyFields(Auditor(bank, "fednode:module/0").body(policy.ref)).compiled().gates.values()
+    assert gate.lack.field == "fednode:module/0"
 
 
 @pytest.mark.parametrize(

@@ -124,8 +124,8 @@ def test_delegations_are_followed_or_named(world, bank, vendor):
 
     def unfollowed(*more):
         report = check(world, bank.section(lineages=[RUN]), *more, expect=RUN)
-        assert report.verdict == "verified"
-        return [item.ref for item in report.not_checked if item.code == "delegation-not-followed"]
+        assert outcome(report) == ("insufficient", {"delegation-not-followed"})
+        return [item.ref for item in report.findings]
 
     assert unfollowed() == unfollowed(vendor.section()) == [str(order.ref)]
     assert unfollowed(vendor.section(lineages=[work])) == [str(onward.ref)]

@@ -45,7 +45,8 @@ def test_since_needs_the_proof(world, bank):
         [bank.section(), bank.prefix_proof(2)],
         [bank.section(bare=True)],
     ):
-        assert outcome(check(world, *parts, since=kept)) == ("insufficient", "not-extended")
+        report = check(world, *parts, since=kept, allow="policy-currency")
+        assert outcome(report) == ("insufficient", "not-extended")
     report = check(world, bank.section(size=3), since=[bank.head()])
     assert outcome(report) == ("insufficient", "too-old")
 
@@ -66,7 +67,8 @@ def test_since_is_not_dodged_by_a_section_with_no_census(world, bank, vendor):
     kept, rival = [work(bank).head()], work(bank.copy(1), 3)
     foreign = rival.step("advice", lineage="bank.example/other", audience=[vendor.prefix])
     parts = bank.section(), rival.section([foreign], bare=True)
-    assert outcome(check(world, *parts, since=kept)) == ("insufficient", "not-extended")
+    report = check(world, *parts, since=kept, allow="policy-currency")
+    assert outcome(report) == ("insufficient", "not-extended")
     vendor.step("use", [foreign], lineage="vendor.example/run")
     report = check(world, *parts, work(vendor, 0).section(), since=kept)
     assert report and "not-extended" in codes(report.not_checked)
@@ -82,7 +84,8 @@ def test_since_across_generations(bank):
     kept, old = [work(bank).head()], bank.section()
     new = work(recovered(bank))
     assert check(new.world, new.section(), new.prefix_proof(3), since=kept)
-    assert outcome(check(new.world, new.section(), since=kept)) == ("insufficient", "not-extended")
+    report = check(new.world, new.section(), since=kept)
+    assert outcome(report) == ("insufficient", "generation-gap", "not-extended")
     assert outcome(check(new.world, old, since=[new.head()])) == ("insufficient", "too-old")
     short, long = work(recovered(bank, 1), 0), work(recovered(bank, 1), 4)
     for parts in [short.section()], [long.section(), long.prefix_proof(3)]:
@@ -140,8 +143,10 @@ def test_a_gap_proves_neither_a_run_nor_its_absence(bank, target):
     later = [*third.section(lineages=[target]), *third.prefix_proof(3), *third.prefix_proof(5)]
     for parts in [after], [later], [old, after], [after, old], [old, second.section()]:
         report = check(third.world, *parts, expect=target)
-        assert outcome(report) == ("insufficient", "generation-gap")
-        assert (report.runs, report.listed) == ([], {})
+        assert report.verdict == "insufficient" and "generation-gap" in outcome(report)
+        assert (report.runs, report.listed_under, report.absent) == ([], [], [])
+    allowed = check(third.world, after, expect=target, allow="generation-gap")
+    assert (bool(allowed), allowed.allowed) == (target == RUN, ["generation-gap"])
 
 
 def test_an_old_census_does_not_make_a_grown_run_whole(bank):
@@ -150,5 +155,5 @@ def test_an_old_census_does_not_make_a_grown_run_whole(bank):
     _, last = new.step("hidden"), new.step("last")
     new.anchor()
     for newer in new.section([last], bare=True), new.section([last]) + new.prefix_proof(3):
-        report = check(new.world, old, newer, expect=RUN)
+        report = check(new.world, old, newer, expect=RUN, allow="policy-currency")
         assert (*outcome(report), report.runs) == ("insufficient", "no-census", [])

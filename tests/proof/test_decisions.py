@@ -36,6 +36,11 @@ def skipped(report, saying):
     assert any(item.code == "decision" and saying in item.message for item in report.not_checked)
 
 
+def owed(report, code, saying=""):
+    assert (report.verdict, report.rechecked) == ("insufficient", 0), report.findings
+    assert any(item.code == code and saying in item.message for item in report.findings)
+
+
 def test_honest_decisions_come_out_the_same(bank):
     policy = bank.set_policy(LIMIT + rule("fields.amount < state.usual", "usual", "warn = true"))
     bank.mutate("usual", 10)
@@ -50,7 +55,6 @@ def test_honest_decisions_come_out_the_same(bank):
     assert (report.verdict, report.rechecked, report.not_checked) == ("verified", 6, [])
     doubts = codes(check(bank.world, bank.section()).not_checked)
     assert doubts - {"selection"} == {
-        "policy-currency",
         "state-currency",
         "approval-currency",
         "run-currency",
@@ -63,8 +67,10 @@ def test_a_step_admitted_against_the_policy(bank):
     caught(audit(bank), saying="refused by 'limit'")
     caught(audit(bank, withhold=["account"]))
     skipped(audit(bank, withhold=["amount"]), "'amount' is not open")
-    skipped(audit(bank, withhold=["source"]), "source is not open")
-    skipped(audit(bank, [wire]), "policy is absent")
+    caught(audit(bank, withhold=["source"]))
+    owed(audit(bank, withhold=["source", "fednode:table/0"]), "rule-text", "a rule that applies")
+    owed(audit(bank, withhold=["fednode:selectors"]), "rule-text", "text of its policy")
+    owed(audit(bank, [wire]), "rule-text", "policy is absent")
 
 
 def test_withholding_one_input_does_not_hide_another_breach(bank):
@@ -83,7 +89,7 @@ def test_a_built_in_rule_is_checked_without_the_policy(bank):
 def test_a_predicate_that_nobody_can_run_hides_nothing(bank):
     bank.set_policy(LIMIT)
     bank.step("wire", fields={"amount": 1}, predicate="wasm", admit=True)
-    skipped(audit(bank), "lacks an engine")
+    owed(audit(bank), "engine", "cannot be run here")
     bank.step("wire", fields=LARGE, predicate="wasm", admit=True)
     caught(audit(bank), saying="'limit'")
 
@@ -140,12 +146,12 @@ def by_engine(engine):
 def test_another_engine_version(bank):
     policy = bank.set_policy(LIMIT)
     foreign = bank.step("wire", fields={"amount": 1}, edit=by_engine("other/1"))
-    skipped(audit(bank, [policy, foreign]), "lacks an engine")
+    owed(audit(bank, [policy, foreign]), "engine", "not installed")
     bank.step("wire", fields={"amount": 1}, edit=by_engine(None))
     assert audit(bank).rechecked == 1
     bank.step("wire", fields=LARGE, admit=True, edit=by_engine(None))
     report = audit(bank)
-    assert (report.verdict, codes(report.findings)) == ("insufficient", {"engine-version"})
+    assert (report.verdict, codes(report.findings)) == ("insufficient", {"engine", "engine-version"})
     bank.step("wire", fields=LARGE, zone="", admit=True, edit=by_engine(None))
     assert audit(bank).verdict == "invalid"
 
@@ -156,7 +162,7 @@ def test_a_policy_that_cannot_be_compiled_or_has_no_source(bank):
         bank.policy = policy.ref.id, EMPTY_POLICY
         return audit(bank, [policy, bank.step("wire")])
 
-    skipped(under({"source": "[[from_the_future]]"}), "cannot compile")
+    owed(under({"source": "[[from_the_future]]"}), "engine", "cannot be compiled")
     caught(under({"source": 7}), saying="no source")
 
 
@@ -194,14 +200,14 @@ def test_a_stale_policy(bank, earlier):
     bank.policy = lenient
     wire = bank.step("wire", fields=LARGE)
     caught(audit(bank), "stale-policy")
-    assert "policy-currency" in codes(audit(bank, [wire]).not_checked)
+    assert "policy-currency" in codes(audit(bank, [wire]).findings)
 
 
 def test_a_policy_that_is_not_among_all_the_policies(bank):
     bank.set_policy(LIMIT)
     bank.policy = bytes(32), EMPTY_POLICY
     bank.step("wire", fields=LARGE)
-    skipped(audit(bank), "policy is absent")
+    owed(audit(bank, currency=False), "policy-currency")
     caught(audit(bank, lineages=[POLICIES]), "stale-policy")
 
 

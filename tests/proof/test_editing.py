@@ -11,9 +11,10 @@ from fednode.proof.editing import merge, narrow
 from fednode.proof.verifier import verify
 from fednode.tlog.merkle import leaf_hash, memory_reader
 from fednode.tlog.multiproof import multi_proof, narrowed_multi
-from tests.support.logs import RUN, to_bytes
+from tests.support.logs import RUN, codes, to_bytes
 
 OTHER = "bank.example/payments/merger"
+POLICIES = "bank.example/_policy"
 
 
 @pytest.fixture
@@ -33,7 +34,8 @@ def source(bank, vendor, tmp_path):
 def test_narrowing_gives_what_the_owner_would_have(world, bank, source, tmp_path):
     edited = narrow(source, out := tmp_path / "out", keep=RUN, withhold="account")
     kept = [bank.log[0], *bank.runs[RUN]]
-    assert out.read_bytes() == to_bytes(bank.section(kept, lineages=[RUN], withhold=["account"]))
+    own = bank.section(kept, lineages=[POLICIES, RUN], withhold=["account", "source"])
+    assert out.read_bytes() == to_bytes(own)
     assert (edited.nodes, edited.dropped, edited.withheld) == (3, 2, ["account"])
     assert verify(out, trust=world.federation, expect=RUN)
     for gone in b"merger", b"Initech", b"DE02-1203", b"unrelated":
@@ -43,7 +45,8 @@ def test_narrowing_gives_what_the_owner_would_have(world, bank, source, tmp_path
 def test_a_ref_keeps_its_ancestry_and_no_census_proof(world, bank, source):
     ref = str(bank.runs[RUN][-1].ref)
     narrow(source, source, keep=[ref], withhold_all=True)
-    report = verify(source, trust=world.federation, expect=ref)
+    assert codes(verify(source, trust=world.federation, expect=ref).findings) == {"rule-text"}
+    report = verify(source, trust=world.federation, expect=ref, allow="rule-text")
     assert (report.verdict, report.listed) == ("verified", {})
     shown = [(node.name, node.fields) for node in report.nodes]
     assert shown == [("policy", {}), ("plan", {}), ("wire", {})]
@@ -56,7 +59,7 @@ def test_a_cited_node_of_another_run_loses_its_fields(world, bank, tmp_path):
     bank.step("wire")
     bank.anchor()
     (path := tmp_path / "file").write_bytes(to_bytes(bank.section(lineages=["bank.example"])))
-    assert narrow(path, path, keep=RUN).nodes == 3
+    assert narrow(path, path, keep=RUN).other_runs == [OTHER]
     assert b"classified" not in path.read_bytes()
     assert verify(path, trust=world.federation, expect=RUN)
 
@@ -123,8 +126,11 @@ def test_the_commands(world, source, tmp_path):
     out, trust = tmp_path / "out", tmp_path / "trust"
     trust.write_bytes(world.federation.to_bytes())
     result = run("narrow", source, "--out", out, "--keep", RUN, "--withhold", "acount")
+    assert "Did you mean 'account'?" in result.exception.remedy and not out.exists()
+    result = run("narrow", source, "--out", out, "--keep", RUN, "--keep", "else.example")
     assert "kept 3 nodes, and dropped 2" in result.stdout
-    assert "'acount' matched nothing" in result.stderr
+    assert "'else.example' matched nothing" in result.stderr
+    assert out.stat().st_mode & 0o777 == 0o600
     asking = "verify", out, "--trust", trust, "--expect-runs", "bank.example"
     assert run(*asking).exit_code == 3
     assert json.loads(run("merge", out, source, "--out", out, "--json").stdout)["nodes"] == 5

@@ -130,7 +130,7 @@ def test_a_census_older_than_a_delegation_says_nothing_of_its_work(world, bank, 
     stale = vendor.section([], lineages=[delegated_lineage("vendor.example", order.ref.id)])
     report = check(world, bank.section(lineages=[RUN]), stale, expect=RUN)
     assert report.not_started == []
-    assert "delegation-not-followed" in codes(report.not_checked)
+    assert "delegation-not-followed" in codes(report.findings)
 
 
 def test_a_run_beneath_delegated_work_is_followed_too(world, bank, vendor):

@@ -14,7 +14,7 @@ from tests.support.logs import check, codes, outcome, to_bytes
 
 @pytest.fixture
 def story(bank, vendor):
-    bank.set_policy("")
+    policy = bank.set_policy("")
     limit = bank.mutate("limit", 5)
     order = bank.delegate("vendor.example", [bank.step("plan", [limit])])
     onward = vendor.delegate("third.example", [order], under=order)
@@ -29,7 +29,7 @@ def story(bank, vendor):
         order=order,
         ref=str(wire.ref),
         events=[str(one.ref) for one in (limit, cap, order, onward)],
-        own=bank.section([limit, order, cap, wire]) + bank.histories(),
+        own=bank.section([policy, limit, order, cap, wire]) + bank.histories(),
         theirs=vendor.section([onward, reply]) + vendor.histories(),
     )
 
@@ -53,7 +53,7 @@ def test_events_across_partitions_and_algorithms(world, story, tmp_path):
 
 def test_an_unopened_digest_or_a_hidden_event(world, bank, story):
     hidden = [one for one in story.own if one.HasField("history")]
-    for sections in [story.own], [bank.section([story.wire]), hidden, story.theirs]:
+    for sections in [story.own], [bank.section([bank.log[0], story.wire]), hidden, story.theirs]:
         report = check(world, *sections, expect_governance=story.ref)
         assert outcome(report) == ("insufficient", {"incomplete-history"})
         unasked = check(world, *sections)

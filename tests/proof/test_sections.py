@@ -242,7 +242,7 @@ def test_a_retired_key_needs_a_quorum_or_a_later_head(world, bank, wire):
     bank.anchor()
     fails(check(later, alone), "untrusted-head", "untrusted")
     assert "replaced-signers" in codes(check(later, cosigned).not_checked)
-    report = check(later, alone, bank.consistency(1))
+    report = check(later, alone, bank.consistency(1), allow="policy-currency")
     assert report.verdict == "verified"
     assert "replaced-signers" not in codes(report.not_checked)
 

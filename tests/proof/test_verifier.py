@@ -30,7 +30,9 @@ def story(bank, vendor):
 
 
 def test_a_decision_across_two_partitions(world, bank, vendor, story, tmp_path):
-    data = to_bytes(bank.section(lineages=[RUN], withhold=["account"]), vendor.section())
+    work = story.reply.core.lineage
+    delegated = vendor.section(lineages=[work])
+    data = to_bytes(bank.section(lineages=[RUN], withhold=["account"]), delegated)
     assert b"DE02-1203" not in data
     (path := tmp_path / "decision.fedproof").write_bytes(data)
     (trust := tmp_path / "federation.txt").write_bytes(world.federation.to_bytes())
@@ -38,7 +40,7 @@ def test_a_decision_across_two_partitions(world, bank, vendor, story, tmp_path):
     path.write_bytes(bytes(len(data)))
 
     assert (report.verdict, report.exit_code, report.findings) == ("verified", 0, [])
-    assert (report.rechecked, report.missing, report.runs) == (3, set(), [RUN])
+    assert (report.rechecked, report.missing, report.runs) == (3, set(), [RUN, work])
     _, order, reply, result, wire = report.nodes
     assert (reply.fields, wire.fields) == ({"verdict": "clear"}, {"amount": 900})
     assert wire.withheld == ["account"]
@@ -75,8 +77,10 @@ def test_what_was_not_checked_is_grouped(world, bank):
     shown = [bank.step("step", [hidden]) for _ in range(200)]
     bank.anchor()
     report = check(world, bank.section(shown))
-    assert len(report.not_checked) == len(codes(report.not_checked)) == 5
-    assert all("199 more" in item.message for item in report.not_checked)
+    assert len(report.not_checked) == len(codes(report.not_checked)) == 4
+    refs = tuple(str(step.ref) for step in shown)
+    assert all(item.refs == refs for item in report.not_checked)
+    assert all(report.caveats(ref) == report.not_checked for ref in refs)
 
 
 _PEAK_OF_VERIFYING = """
