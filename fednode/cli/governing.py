@@ -17,6 +17,7 @@ from fednode.errors import InvalidInput
 
 if TYPE_CHECKING:
     from fednode.graph.node import Node
+    from fednode.sdk.client import Client
     from fednode.sdk.governing import Review
 
 app = group()
@@ -76,6 +77,7 @@ def test_policy(
     from fednode.admission.policy_files import policy_files
 
     with policy_files(file) as files, reach(directory, token) as peer:
+        _check_spelling(peer, lineage)
         _show_review(peer.test_policy(*files, lineage=lineage), "would change", as_json)
 
 
@@ -88,6 +90,7 @@ def replay(
 ) -> None:
     """Make each recorded decision again, and list those that differ. Exits 1 if any does."""
     with reach(directory, token) as peer, progress("Replaying"):
+        _check_spelling(peer, lineage)
         review = peer.replay(lineage)
     _show_review(review, "differ", as_json)
     raise typer.Exit(EXIT_INVALID if review.differing else 0)
@@ -110,6 +113,7 @@ def approve(
             node = peer.approve(peer.expand(ref), actor=_acting(actor, token), fields=fields)
             answer(as_json, node.to_json(), f"Approved one retry, as {node.ref}")
             return
+        _check_spelling(peer, lineage)
         waiting = 0
         for node in peer.waiting(lineage):
             waiting += 1
@@ -173,6 +177,12 @@ def _waiting_lines(node: Node) -> Iterator[str]:
     for name, value in row["fields"].items():
         yield f"    {name} = {json.dumps(value, ensure_ascii=False)}"
     yield ""
+
+
+def _check_spelling(peer: Client, lineage: str | None) -> None:
+    from fednode.sdk.spelling import check_spelling
+
+    check_spelling(peer, lineage)
 
 
 def _show_review(review: Review, verb: str, as_json: bool) -> None:

@@ -8,7 +8,7 @@ import typer
 
 from fednode.cli import leaving, scopes
 from fednode.cli.options import HERE, Directory, Json, Out, TokenFile, group, reach
-from fednode.cli.output import answer, count
+from fednode.cli.output import answer, count, warn
 from fednode.errors import InvalidInput
 
 app = group()
@@ -45,11 +45,15 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Write a file that lets an auditor fetch that much. Fields are withheld unless revealed."""
+    from fednode.sdk.spelling import probably_meant
+
     if "" in (lineage, ref) or not (lineage or ref):
         raise InvalidInput("give --lineage, --ref or both, and neither empty")
     scope = scopes.scope(scopes.filters(kinds, zones, after, before), reveal, reveal_all, withhold)
     with reach(directory, token) as peer:
         made = peer.create_grant(lineage, ref=ref, out=out, expires=expires, yes=yes, **scope)
+        if meant := probably_meant(peer, lineage):
+            warn(f"No run is under {lineage} yet. Did you mean {meant}?")
     opens = (
         "every field, whatever its name," if reveal_all else ", ".join(reveal or ()) or "no field"
     )

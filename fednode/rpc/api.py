@@ -10,7 +10,7 @@ from fednode.admission.policy import parse_policy
 from fednode.errors import InvalidInput
 from fednode.federation.messages import receive
 from fednode.federation.status import status_of
-from fednode.graph.names import check_lineage
+from fednode.graph.names import typed_lineage
 from fednode.graph.refs import Ref, ShortRef
 from fednode.graph.times import SECOND
 from fednode.partition import pending, query
@@ -93,8 +93,8 @@ class ApiService(MembershipCalls, ErasureCalls):
 
     def review(self, caller: Caller, request: api.ReviewRequest) -> Iterator[api.ReviewResponse]:
         partition, files = self.member.partition, request.draft
-        lineage = request.lineage.removesuffix("/") or caller.lineage
-        caller.check_operator(check_lineage(lineage or partition.prefix))
+        lineage = typed_lineage(request.lineage) if request.lineage else caller.lineage
+        caller.check_operator(lineage or partition.prefix)
         draft = parse_policy(files.source, files.modules) if request.HasField("draft") else None
         return review(partition.store, lineage, draft)
 
@@ -118,7 +118,9 @@ class ApiService(MembershipCalls, ErasureCalls):
         self, caller: Caller, request: api.CreateTokenRequest
     ) -> api.CreateTokenResponse:
         partition = self.member.partition
-        holder = Caller(request.scope, request.actor, request.lineage.removesuffix("/"))
+        holder = Caller(
+            request.scope, request.actor, request.lineage and typed_lineage(request.lineage)
+        )
         caller.check_operator(holder.lineage or partition.prefix)
         token = Token(
             **self._whereabouts(),

@@ -9,7 +9,7 @@ from functools import partial
 from fednode.errors import NotFound
 from fednode.federation import recovery
 from fednode.federation.member import Member
-from fednode.graph.names import check_lineage
+from fednode.graph.names import typed_lineage
 from fednode.partition import gaps, query
 from fednode.partition.caller import Caller
 from fednode.proof import bundle
@@ -85,7 +85,7 @@ class MembershipCalls:
 
     def release(self, caller: Caller, request: api.ReleaseRequest) -> api.ReleaseResponse:
         partition = self.member.partition
-        lineage = check_lineage(request.lineage.removesuffix("/"))
+        lineage = typed_lineage(request.lineage)
         caller.check_operator(lineage)
         with partition.store.reading() as tables:
             if not tables.nodes.matching(Filter(partition.store.size, lineage=lineage)):

@@ -123,7 +123,12 @@ def test_the_lineage_that_was_meant(bank, typed, meant):
 
 
 @pytest.mark.parametrize(
-    "command", [["query", "--lineage"], ["show"], ["export", "graph", "--format", "csv"]]
+    "command",
+    [
+        *([one, "--lineage"] for one in ("query", "replay", "approve")),
+        ["show"],
+        ["export", "graph", "--format", "csv"],
+    ],
 )
 def test_other_capitals_do_not_pass_for_an_empty_run(bank, command):
     assert f"Did you mean {MIXED}?" in bank.cli(*command, MIXED.lower(), expect=2).err
@@ -149,3 +154,10 @@ def test_a_token_gets_the_tidied_lineage_and_no_hint_from_outside_it(bank, tmp_p
     assert f"Did you mean {BANK}/Hiring?" in done.err
     with fednode.connect(file) as agent:
         assert probably_meant(agent, f"{BANK}/hiring/run-7") is None
+
+
+def test_replay_and_grants_take_a_lineage_as_typed(bank, tmp_path):
+    assert bank.peer.replay(" Bank.Example/pay//").decisions == 1
+    create = ["grant", "create", "--out", tmp_path / "grant", "--lineage", "Bank.Example/Pay/"]
+    assert f"Did you mean {BANK}/pay?" in bank.cli(*create).err
+    assert bank.peer.grants()[-1]["terms"]["lineage"] == f"{BANK}/Pay"
