@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from fednode.proof.audit import Audit, audit
     from fednode.proof.report import Report
     from fednode.proof.verifier import verify
-    from fednode.sdk.async_forms import afetch, aopen, averify
+    from fednode.sdk.async_forms import aaudit, afetch, aopen, averify
     from fednode.sdk.fetching import fetch
     from fednode.sdk.governed import carry, governed
     from fednode.sdk.job import Job
@@ -47,6 +47,7 @@ __all__ = [
     "StepFailed",
     "Unencodable",
     "Work",
+    "aaudit",
     "afetch",
     "aopen",
     "audit",
@@ -67,7 +68,7 @@ _HOMES = {
     "proof.audit": ("Audit", "audit"),
     "proof.report": ("Report",),
     "proof.verifier": ("verify",),
-    "sdk.async_forms": ("afetch", "aopen", "averify"),
+    "sdk.async_forms": ("aaudit", "afetch", "aopen", "averify"),
     "sdk.fetching": ("fetch",),
     "sdk.governed": ("carry", "governed"),
     "sdk.job": ("Job",),

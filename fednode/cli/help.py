@@ -18,9 +18,9 @@ _TASKS = {
     "Federate": ("federation", "key", "anchor"),
     "Record and govern": ("commit", "import", "policy", "approve", "resolve", "replay"),
     "Check a workflow": ("plan", "topology"),
-    "Read": ("query", "get", "show", "why", "export"),
+    "Read": ("query", "runs", "get", "show", "why", "export"),
     "Give out evidence": ("disclose", "grant", "erase"),
-    "Audit": ("fetch", "verify", "report", "narrow", "merge"),
+    "Audit": ("fetch", "verify", "audit", "report", "narrow", "merge"),
     "Look after the store": ("fsck", "backup", "compact", "migrate"),
     "Handle an incident": ("fork", "recover", "release"),
 }

@@ -37,7 +37,9 @@ Before = Annotated[
 ]
 Runs = Annotated[
     bool,
-    typer.Option("--runs", help="Only the list of runs under each lineage, which may be empty."),
+    typer.Option(
+        "--runs", help="Only the list of runs under each lineage, or of those in a period."
+    ),
 ]
 Governance = Annotated[
     bool, typer.Option("--governance", help="Only the governance events behind each ref.")

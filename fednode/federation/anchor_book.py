@@ -11,6 +11,7 @@ import threading
 from typing import NamedTuple
 
 from fednode.errors import FednodeError, Untrusted
+from fednode.federation import dated_anchors
 from fednode.federation.forks import Forks
 from fednode.federation.rumours import Rumours
 from fednode.federation.sightings import Sightings
@@ -83,6 +84,8 @@ class AnchorBook:
                 transaction.heads.keep_only_anchors(origin, (kept[0].size, kept[-1].size))
                 if head.partition != self._partition.prefix:
                     self._sightings.see_head(head, transaction)
+                elif after.witnessed is not None:
+                    dated_anchors.keep(transaction, after.witnessed)
 
             self._partition.store.write(save)
             self._publish(origin, after)

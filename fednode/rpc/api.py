@@ -10,7 +10,7 @@ from fednode.admission.policy import parse_policy
 from fednode.errors import InvalidInput
 from fednode.federation.messages import receive
 from fednode.federation.status import status_of
-from fednode.graph.names import typed_lineage
+from fednode.graph.names import check_name, typed_lineage
 from fednode.graph.refs import Ref, ShortRef
 from fednode.graph.times import SECOND
 from fednode.partition import pending, query
@@ -79,13 +79,15 @@ class ApiService(MembershipCalls, ErasureCalls):
         self._check_may_change(caller, partition.prefix)
         if not request.HasField("policy"):
             raise InvalidInput("the request holds no policy")
-        entry = partition.set_policy(files.source, files.modules, caller.actor)
+        entry = partition.set_policy(files.source, files.modules, _actor(caller, request.actor))
         return api.SetPolicyResponse(node=query.get(partition.store, entry.header.ref, caller))
 
     def revoke(self, caller: Caller, request: api.RevokeRequest) -> api.RevokeResponse:
         partition = self.member.partition
         self._check_may_change(caller, partition.prefix)
-        entry = partition.revoke(Ref.parse(request.ref), request.kind, caller.actor)
+        entry = partition.revoke(
+            Ref.parse(request.ref), request.kind, _actor(caller, request.actor)
+        )
         return api.RevokeResponse(node=query.get(partition.store, entry.header.ref, caller))
 
     def read_state(self, _caller: Caller, request: api.ReadStateRequest) -> api.ReadStateResponse:
@@ -156,3 +158,7 @@ class ApiService(MembershipCalls, ErasureCalls):
 
     def _overdue_before(self) -> int:
         return self.member.world.clock() - round(self.claim_within * SECOND)
+
+
+def _actor(caller: Caller, named: str) -> str:
+    return caller.acting_as(named and check_name("actor", named))

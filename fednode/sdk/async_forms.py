@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fednode.proof.audit import audit
 from fednode.proof.verifier import verify
 from fednode.sdk import peer
 from fednode.sdk.awaiting import awaitable
@@ -9,4 +10,5 @@ from fednode.sdk.fetching import fetch
 
 aopen = awaitable(peer.open)
 afetch = awaitable(fetch)
+aaudit = awaitable(audit)
 averify = awaitable(verify)

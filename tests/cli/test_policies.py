@@ -128,3 +128,13 @@ def test_runs_lists_those_of_a_period(story):
     (row,) = cli("runs", "--since", "1h", "-C", story.bank, "--json").rows
     assert (row["lineage"], row["nodes"]) == (RUN, 3)
     assert cli("runs", BANK, "--until", "1h", "-C", story.bank, "--json").rows == []
+
+
+def test_whoever_holds_the_directory_is_named(bank, tmp_path):
+    file = tmp_path / "policy.toml"
+    file.write_text(HIRING)
+    ref = cli("policy", "set", file, "--actor", "dana", "-C", bank).out.strip()
+    cli("policy", "revoke", ref, "-C", bank)
+    rows = cli("policy", "log", "-C", bank, "--json").rows
+    assert [row["actor"] for row in rows] == ["dana", "operator"]
+    assert "refuses every step" in cli("policy", "log", "-C", bank).out
