@@ -86,6 +86,12 @@ groups:
         annotations:
           summary: "{{ $value }} queued steps at {{ $labels.instance }} have no worker."
 
+      - alert: FednodePeerNotAnchoring
+        expr: fednode_peer_unanchored_seconds > 300
+        labels: {severity: ticket}
+        annotations:
+          summary: "A peer of {{ $labels.instance }} keeps working, and has stopped anchoring."
+
       - alert: FednodeCertificateExpiring
         expr: fednode_certificate_expiry_timestamp_seconds - time() < 30 * 86400
         labels: {severity: ticket}

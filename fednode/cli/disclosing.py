@@ -62,11 +62,16 @@ def disclose(
 
     Fields are withheld unless revealed.
     """
+    from fednode.sdk.spelling import probably_meant
+
     if out is None and not preview:
         raise InvalidInput("give --out FILE, or --preview")
     scope = scopes.scope(scopes.filters(kinds, zones, after, before), reveal, reveal_all, withhold)
     show = scopes.shown(runs, governance)
     with reach(directory, token) as peer, progress("Disclosing"):
+        for target in targets:
+            if "/" in target and "@" not in target and (meant := probably_meant(peer, target)):
+                warn(f"This peer has no run under {target}. Did you mean {meant}?")
         if preview or out is None:
             disclosed, nodes = peer.preview(*targets, show=show, since=since, **scope)
         else:

@@ -14,7 +14,7 @@ def require_extras(directory: PeerDirectory) -> None:
     needs = (
         ("storage", _any_in_s3(config.storage.objects, config.storage.cold), "s3", "obstore"),
         ("publish", _any_in_s3(*config.publish.to), "s3", "obstore"),
-        ("timestamps", config.timestamps.authority, "timestamps", "rfc3161_client"),
+        ("timestamps", config.timestamps.authority, "timestamps", "pyhanko_certvalidator"),
         ("otlp", config.otlp.listen, "otlp", "opentelemetry.proto"),
         ("witness", config.witness.listen, "witness", "hypercorn"),
         ("witness", config.witness.listen, "witness", "starlette"),

@@ -17,8 +17,9 @@ import msgspec
 from fednode.daemon.certificates import check_certificates
 from fednode.daemon.directory import ADMIN_KEY, CONFIG, FEDERATION, PeerDirectory
 from fednode.errors import BadFile, BadManifest, InvalidInput, Untrusted
-from fednode.files import StrPath, opened, read_bytes, read_json, read_text, write_file
+from fednode.files import StrPath, opened, read_bytes, read_json, write_file
 from fednode.graph.refs import Ref
+from fednode.proof.anchors import read_anchor
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import VerifierKey
 from fednode.trust.certificate import pem_to_der
@@ -279,9 +280,9 @@ def _remember(directory: PeerDirectory, summary: Summary, replace_draft: bool) -
 def _read_anchor(path: StrPath, base: Federation | None) -> Checkpoint:
     if base is None:
         raise InvalidInput("version 1 records no heads", remedy="Name the previous manifest.")
-    note = read_text(path).replace("\r\n", "\n").strip() + "\n"
+    note = read_anchor(path)
     with naming(str(path)):
-        return base.check_head(note.encode()).checkpoint
+        return base.check_head(note).checkpoint
 
 
 def _check_overwritable(out: Path) -> None:

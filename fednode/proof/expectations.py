@@ -10,7 +10,7 @@ from typing import TypedDict, Unpack
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
 from fednode.graph.header import Header
-from fednode.graph.names import delegated_lineage, typed_lineage
+from fednode.graph.names import delegated_lineage, same_but_for_case, typed_lineage
 from fednode.graph.refs import Ref, is_meant_as_ref
 from fednode.graph.times import SECOND, When, parse_time, to_datetime
 from fednode.proof.completeness import Completeness, under
@@ -151,9 +151,11 @@ class Population:
 
     def require_absent(self, target: str) -> None:
         self._require_censuses(target)
-        if found := under(self._listed, target) + under(self._unlisted, target):
-            detail = f"{target} holds the run {found[0]}"
-            self._findings.insufficient("not-absent", None, detail, self._owner(found[0]))
+        meant = same_but_for_case(target, self._listed + self._unlisted) or target
+        for top in dict.fromkeys((target, meant)):
+            if found := under(self._listed, top) + under(self._unlisted, top):
+                detail = f"{top} holds the run {found[0]}"
+                self._findings.insufficient("not-absent", None, detail, self._owner(found[0]))
 
     def require_whole(self, target: str) -> set[Ref]:
         """Returns the nodes of the runs that are whole."""
@@ -163,6 +165,8 @@ class Population:
         self._note_lacking(lacking)
         if proven and not (whole or lacking):
             code, detail = "no-such-run", target
+            if meant := same_but_for_case(target, self._listed):
+                detail = f"{target} (did you mean {meant}?)"
             if not self.is_absent(target):
                 code, detail = "incomplete-run", f"nothing is left of {target} since a recovery"
             self._findings.insufficient(code, None, detail, self._owner(target))

@@ -138,8 +138,8 @@ GAPS = {
     ),
     "recovered": Gap(
         CHOSEN,
-        "{owner} lost part of its log before this run began. This file does not prove that no run "
-        "of the same name was among what was lost. Ask {owner} what it lost.",
+        "{owner} lost part of its log before these nodes were recorded. This file does not prove "
+        "that nothing under this run's name was among what was lost. Ask {owner} what it lost.",
     ),
     "observed": Gap(
         CHOSEN,

@@ -24,7 +24,7 @@ def check_timestamps(
     if not roots:
         return []
     times: dict[Checkpoint, datetime] = {}
-    strangers: dict[Checkpoint, str] = {}
+    strangers: dict[Checkpoint, tuple[str, str]] = {}
     for section in evidence.sections:
         head = section.heads[0].checkpoint
         for stamped, token in section.tokens:
@@ -34,16 +34,17 @@ def check_timestamps(
                 findings.invalid("timestamp", None, f"{_name(head)}: {error}")
                 return []
             except UnsupportedToken as error:
-                findings.insufficient("timestamp-unsupported", None, f"{_name(head)}: {error}")
+                strangers[head] = "timestamp-unsupported", str(error)
             except Untrusted as error:
-                strangers[head] = str(error)
+                strangers[head] = "timestamp-authority", str(error)
             else:
                 times[head] = min(time, times.get(head, time))
     anchors = (one.heads[0].checkpoint for one in evidence.sections if one.census is not None)
     lacking = [head for head in dict.fromkeys(anchors) if head not in times]
     for head in lacking:
         if head in strangers:
-            findings.insufficient("timestamp-authority", None, f"{_name(head)}: {strangers[head]}")
+            code, why = strangers[head]
+            findings.insufficient(code, None, f"{_name(head)}: {why}")
         else:
             findings.insufficient("no-timestamp", None, f"{_name(head)} has no timestamp")
     if not lacking:

@@ -150,7 +150,9 @@ def _kept(note: bytes, pinned: Federation, extended: Federation) -> VerifiedHead
 def _true_as_of(evidence: Evidence) -> datetime | None:
     earlier = openings(evidence)
     anchored = [one for one in evidence.sections if one.census is not None and one not in earlier]
-    return _as_of(anchored) or _as_of(evidence.sections)
+    dated = [one for one in anchored or evidence.sections if one.witnessed]
+    times = [time for section in dated if (time := _time_of(section)) is not None]
+    return to_datetime(min(*times, MAX_TIME)) if dated and len(times) == len(dated) else None
 
 
 def _judge(
@@ -270,21 +272,13 @@ def _nodes(evidence: Evidence) -> list[Node]:
     return list(listed.values())
 
 
-def _as_of(sections: Iterable[Section]) -> datetime | None:
-    times = [time for section in sections if (time := _time_of(section)) is not None]
-    return to_datetime(min(*times, MAX_TIME)) if times else None
-
-
 def _time_of(section: Section) -> int | None:
-    if not section.witnessed:
-        return None
     own = section.heads[0]
-    if own.has_quorum and own.as_of is not None:
-        return own.as_of * SECOND
-    times = [h.as_of * SECOND for h in section.heads if h.has_quorum and h.as_of is not None]
-    # A later head's cosignatures do not make an old census any fresher.
-    if section.census is not None:
-        times.append(section.census.core.time)
+    if section.census is not None and not own.quorum:
+        return section.census.core.time
+    # A later head's cosignatures do not date an old census, and its own time is the owner's word.
+    heads = section.heads if section.census is None else [own]
+    times = (head.as_of * SECOND for head in heads if head.has_quorum and head.as_of is not None)
     return min(times, default=None)
 
 

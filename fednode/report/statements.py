@@ -136,7 +136,8 @@ def _coverage(report: Report) -> Iterator[Statement]:
             words = f"{{}} ({count(report.listed[lineage].count, 'node')}), not shown whole"
             yield Statement("listed run", words, (lineage,))
     for lineage in sorted(set(report.absent) - set(report.not_started)):
-        yield Statement("absent", "nothing is at or under {}", (lineage,))
+        exactly = "" if lineage.islower() else ", spelt with exactly these capitals"
+        yield Statement("absent", "nothing is at or under {}" + exactly, (lineage,))
     for lineage in report.not_started:
         words = "the delegated run {} has no node as of its census"
         yield Statement("not started", words, (lineage,))

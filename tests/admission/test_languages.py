@@ -10,7 +10,6 @@ from fednode.admission import own_predicate
 from fednode.admission.case import PREDICATE_FIELD
 from fednode.admission.decide import decide
 from fednode.admission.engine import ABSENT, Reads, Verdict
-from fednode.admission.lacks import Unavailable
 from fednode.admission.policy import module_names, parse_policy
 from fednode.admission.policy_fields import PolicyFields, policy_values
 from fednode.admission.replay import DIFFERS, NOT_RECHECKED, SAME, replay
@@ -163,7 +162,9 @@ def test_an_absent_evaluator_is_not_recorded_as_an_engine(bank):
 
 def test_a_withheld_module_is_unavailable(bank):
     policy = set_policy(bank, GATE, MODULES)
-    (gate,) = PolicyFields(Auditor(bank, "fednode:module/0").body(policy.ref)).compiled().gates.values()
+    (gate,) = (
+        PolicyFields(Auditor(bank, "fednode:module/0").body(policy.ref)).compiled().gates.values()
+    )
     assert gate.lack.field == "fednode:module/0"
 
 

@@ -63,7 +63,9 @@ def test_a_binary_module_stays_as_it_is():
 PIECES = st.lists(st.sampled_from(["//", "/", "a", " ", "\\\\", "\\'", '\\"', "'", '"', "\n"]))
 
 
-@given(PIECES, st.sampled_from(["'", '"', "'''", '"""']), st.sampled_from(["", "r", "R", "b", "bR"]))
+@given(
+    PIECES, st.sampled_from(["'", '"', "'''", '"""']), st.sampled_from(["", "r", "R", "b", "bR"])
+)
 def test_a_string_is_never_taken_for_a_comment(pieces, quote, prefix):
     literal = f"{prefix}{quote}{''.join(pieces)}{quote}"
     source = f"// it's a note\nsize({literal}) == fields.n // \"note\n"

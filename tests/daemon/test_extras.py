@@ -16,7 +16,7 @@ from tests.support.peers import BANK
         ("storage", 'objects = "s3://bucket/objects"', "obstore", "s3"),
         ("storage", 'cold = "s3://bucket/cold"', "obstore", "s3"),
         ("publish", 'to = ["public", "s3://bucket/logs"]', "obstore", "s3"),
-        ("timestamps", 'authority = "http://127.0.0.1:1/"', "rfc3161_client", "timestamps"),
+        ("timestamps", 'authority = "http://127.0.0.1:1/"', "pyhanko_certvalidator", "timestamps"),
         ("otlp", 'listen = "127.0.0.1:1"', "opentelemetry.proto", "otlp"),
         ("witness", 'listen = "127.0.0.1:1"', "hypercorn", "witness"),
         ("witness", 'listen = "127.0.0.1:1"', "starlette", "witness"),

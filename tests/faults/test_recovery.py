@@ -42,7 +42,13 @@ def test_a_recovery_that_lost_entries_says_so_and_keeps_the_rest(peers, tmp_path
     }
     with fednode.connect(peers[BANK]) as bank:
         assert not bank.status()["frozen"]
+        bank.commit(fednode.Proposal("tool", f"{BANK}/hasty", "new"))
+        assert "No policy had been set" in bank.disclose(f"{BANK}/hasty", out=after).lacking[0]
+        assert codes(fednode.verify(after, trust=draft)) == {"policy-before-recovery"}
+        bank.set_policy("[[rule]]\nname = 'any'\nrequire = 'true'")
         bank.commit(fednode.Proposal("tool", f"{BANK}/fresh", "new", [kept.ref]))
+        assert bank.disclose(f"{BANK}/fresh", out=after).lacking == []
+        assert fednode.verify(after, trust=draft, expect=f"{BANK}/fresh").verdict == "verified"
         with pytest.raises(AcrossGap):
             bank.run(RUN).commit("tool", "resumed")
         cli("release", RUN, "-C", peers[BANK])
@@ -52,7 +58,7 @@ def test_a_recovery_that_lost_entries_says_so_and_keeps_the_rest(peers, tmp_path
 
     for pin in (peers.manifest, draft):
         assert lost in fednode.verify(before, trust=pin, expect=RUN).nodes
-        assert fednode.verify(after, trust=pin, expect=resumed.ref).nodes[0] == kept
+        assert kept in fednode.verify(after, trust=pin, expect=resumed.ref).nodes
         whole = fednode.verify(after, trust=pin, expect=RUN)
         assert (whole.verdict, codes(whole)) == ("insufficient", {"generation-gap"})
 

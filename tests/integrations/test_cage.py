@@ -175,7 +175,7 @@ def test_an_auditor_sees_observed_and_never_admitted(peer, folder, file, tmp_pat
     assert "only observed" in why
     assert "was admitted" not in why
     command("report", proof, *trust, "--out", page)
-    assert "no gate admitted it" in page.read_text()
+    assert "no gate judged it" in page.read_text()
     export = ("export", "graph", proof, *trust, "--format", "cage")
     assert spelling(command(*export)) == spelling(json.dumps(sample()))
     peer.disclose(RUN, out=proof, reveal_all=True, withhold=["signals"])

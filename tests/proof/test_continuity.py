@@ -146,7 +146,7 @@ def test_a_gap_proves_neither_a_run_nor_its_absence(bank, target):
         assert report.verdict == "insufficient" and "generation-gap" in outcome(report)
         assert (report.runs, report.listed_under, report.absent) == ([], [], [])
     allowed = check(third.world, after, expect=target, allow="generation-gap")
-    assert (bool(allowed), allowed.allowed) == (target == RUN, ["generation-gap"])
+    assert (bool(allowed), allowed.allowed) == (target != ABSENT, ["generation-gap"])
 
 
 def test_an_old_census_does_not_make_a_grown_run_whole(bank):

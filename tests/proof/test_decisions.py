@@ -151,7 +151,10 @@ def test_another_engine_version(bank):
     assert audit(bank).rechecked == 1
     bank.step("wire", fields=LARGE, admit=True, edit=by_engine(None))
     report = audit(bank)
-    assert (report.verdict, codes(report.findings)) == ("insufficient", {"engine", "engine-version"})
+    assert (report.verdict, codes(report.findings)) == (
+        "insufficient",
+        {"engine", "engine-version"},
+    )
     bank.step("wire", fields=LARGE, zone="", admit=True, edit=by_engine(None))
     assert audit(bank).verdict == "invalid"
 

@@ -76,7 +76,7 @@ def test_merging_unites_what_narrowing_parted(world, source, tmp_path):
     narrow(source, parts[1], keep=[RUN, OTHER], withhold=["account"])
     assert merge(parts, parts[0]).lineages == [OTHER, RUN]
     report = verify(parts[0], trust=world.federation, expect=[RUN, OTHER])
-    assert report and not any(node.withheld for node in report.nodes)
+    assert report and not any(node.withheld for node in report.nodes if node.kind != "policy")
 
 
 def test_a_failed_edit_writes_nothing(source, tmp_path):

@@ -46,7 +46,9 @@ def test_nothing_is_reported_without_its_words_and_its_kind():
     source = "".join(path.read_text() for path in Path(fednode.__file__).parent.glob("proof/*.py"))
     gaps = re.findall(r'\.gap\(\s*"([\w-]+)"|_gap\(node, "([\w-]+)"', source)
     assert {"".join(pair) for pair in gaps} <= GAPS.keys()
-    failures = re.findall(r'(?:\.invalid|\.untrusted|\.insufficient|Fault|_failing)\(\s*"([\w-]+)"', source)
+    failures = re.findall(
+        r'(?:\.invalid|\.untrusted|\.insufficient|Fault|_failing)\(\s*"([\w-]+)"', source
+    )
     assert len(failures) > 40 and set(failures) <= FAILURES.keys()
     for words in (*FAILURES.values(), *(gap.words for gap in GAPS.values())):
         assert re.search(r"\b[Aa]sk\b", words) and words.count(". ") >= 1, words
@@ -131,7 +133,9 @@ def test_no_narrowing_makes_a_breach_verify(bank, tmp_path, narrowing, in_parts)
     bank.anchor()
     (path := tmp_path / "file").write_bytes(to_bytes(bank.section(lineages=["bank.example"])))
     narrow(path, path, **narrowing)
-    expected = ("insufficient", {"rule-text"}) if "withhold" in narrowing else ("invalid", {"decision"})
+    expected = (
+        ("insufficient", {"rule-text"}) if "withhold" in narrowing else ("invalid", {"decision"})
+    )
     assert outcome(fednode.verify(path, trust=bank.world.federation)) == expected
 
 
@@ -144,9 +148,13 @@ def test_a_source_that_disagrees_with_its_parts(bank, told):
 
 
 def test_a_refusal_cannot_excuse_its_approval_from_a_rule(bank):
-    only_cfo = "[[rule]]\nname='cfo'\nwhen='node.kind == \"approval\"'\nrequire='node.actor == \"cfo\"'"
+    only_cfo = (
+        "[[rule]]\nname='cfo'\nwhen='node.kind == \"approval\"'\nrequire='node.actor == \"cfo\"'"
+    )
     bank.set_policy(LIMIT + only_cfo)
-    refusal = bank.step("wire", fields=HUGE, edit=lambda core: core.refusal.failures.add(rule="cfo"))
+    refusal = bank.step(
+        "wire", fields=HUGE, edit=lambda core: core.refusal.failures.add(rule="cfo")
+    )
     assert bank.approve(refusal).core.kind == "approval"
     bank.anchor()
     report = check(bank.world, bank.section(withhold=["amount"]))

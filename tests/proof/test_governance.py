@@ -54,9 +54,9 @@ def test_events_across_partitions_and_algorithms(world, story, tmp_path):
 def test_an_unopened_digest_or_a_hidden_event(world, bank, story):
     hidden = [one for one in story.own if one.HasField("history")]
     for sections in [story.own], [bank.section([bank.log[0], story.wire]), hidden, story.theirs]:
-        report = check(world, *sections, expect_governance=story.ref)
+        report = check(world, *sections, expect_governance=story.ref, allow="citation")
         assert outcome(report) == ("insufficient", {"incomplete-history"})
-        unasked = check(world, *sections)
+        unasked = check(world, *sections, allow="citation")
         assert unasked and story.ref not in unasked.governance
         assert "partial-history" in codes(unasked.not_checked)
     report = check(world, bank.section([story.limit]), expect_governance=story.ref)

@@ -134,14 +134,14 @@ def small(world):
     stored = vendor.section(bare=True, cosigners=[])
     vendor.anchor()
     bank.step("other", lineage="bank.example/other")
-    bank.set_policy("")
+    policy = bank.set_policy("")
     limit = bank.mutate("limit", 1)
     order = bank.delegate("vendor.example", [limit])
     wire = bank.step("wire", [advice, order], fields={"amount": 900, "account": "DE02"})
     erasure = bank.erase(wire, "account")
     bank.anchor()
     own = bank.section(
-        [order, wire, erasure], lineages=[RUN, "bank.example/absent"], withhold=["account"]
+        [policy, order, wire, erasure], lineages=[RUN, "bank.example/absent"], withhold=["account"]
     )
     return to_bytes(stored, vendor.consistency(1), own, bank.prefix_proof(2), bank.histories())
 
@@ -175,7 +175,7 @@ def test_no_changed_byte_adds_to_what_is_proven(world, small, monkeypatch):
 
     monkeypatch.setattr(Federation, "check_head", remembering)
     original = verify_stream(io.BytesIO(small), world.federation)
-    assert (original.verdict, len(original.nodes)) == ("verified", 4)
+    assert (original.verdict, len(original.nodes)) == ("verified", 5)
     assert len(original.governance) == 1
     before = proven(original)
     for at, byte in enumerate(small):

@@ -63,7 +63,10 @@ def test_an_honest_whole_run_leaves_nothing_unchecked(bank, run, audit):
     (shown,) = left.policies
     assert (shown.whole, shown.tables, shown.opened) == (False, 5, ["rule large-wires"])
     assert (left.lacking, left.runs, audit.out.stat().st_mode & 0o777) == ([], [run.lineage], 0o600)
-    for report in audit.verify(strict=True), audit.fetch(run.lineage, audit.grant(run.lineage, reveal_all=True)).report:
+    for report in (
+        audit.verify(strict=True),
+        audit.fetch(run.lineage, audit.grant(run.lineage, reveal_all=True)).report,
+    ):
         assert (report.verdict, report.not_checked, report.runs) == ("verified", [], [run.lineage])
         assert (report.rechecked, report.decisions) == (1, 1)
     assert held(audit, *UNRELATED) == []
@@ -96,7 +99,9 @@ def test_the_source_leaves_only_by_name_and_the_rules_stay_when_it_is_withheld(b
     assert held(audit, b"INTERNAL", b"a web page") == [b"a web page"]
 
 
-def test_a_cited_node_of_another_run_comes_as_a_header_and_is_named(site, bank, run, audit, tmp_path):
+def test_a_cited_node_of_another_run_comes_as_a_header_and_is_named(
+    site, bank, run, audit, tmp_path
+):
     limits = bank.run(f"{run.lineage}-limits", actor="risk")
     limit = limits.mutate("spending", 73519, prior=None)
     run.commit("tool", "spend", {"amount": 5})
@@ -133,11 +138,12 @@ def test_a_filter_brings_an_approval_only_where_the_step_is_seen_to_need_it(bank
 
 
 def test_the_summary_names_a_plan_and_a_predicate(site, bank, lineage, audit):
-    topology = {"nodes": ["draft"], "edges": [], "start": "draft"}
-    run = bank.run(lineage, actor="agent")
+    topology = {"nodes": ["draft"], "parentEdges": {"draft": []}, "terminalNode": "draft"}
+    run = bank.run(lineage, actor="agent", topology=topology)
     run.commit("tool", "draft", {"pages": 1}, predicate="fields.pages < 73519")
     said = cli("disclose", lineage, "--out", audit.out, "-C", site.peers[BANK]).out
     assert "own predicate of 1 step" in said and "which steps each of its 5 tables" in said
+    assert f"plan or topology of: {lineage}" in said
     left = bank.disclose(lineage, out=audit.out, withhold=["fednode:predicate"])
     assert (left.predicates, held(audit, b"73519")) == (0, [])
     assert left.lacking and codes(audit.verify().findings) == {"rule-text"}
