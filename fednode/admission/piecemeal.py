@@ -45,7 +45,7 @@ class Piecemeal:
         self.judge = Judge(case)
         self._case = case
         self._refused = refused
-        self._sources = _sources(case)
+        self._sources = zones_surely_left(case)
         self._lacks_local_parent = _lacks_local_parent(case)
         # The rules that an approval answers. None if that cannot be told.
         self._approved = self._answered()
@@ -140,7 +140,7 @@ def tables_needed(case: Case, policy: Policy) -> Iterator[str]:
     except Unavailable as lacking:
         yield lacking.lack.field
     with suppress(Unavailable):
-        for rule in _applicable(case, policy, _sources(case)):
+        for rule in _applicable(case, policy, zones_surely_left(case)):
             with suppress(Unavailable):
                 if rule.lack is not None and judge.may_apply(rule):
                     yield rule.lack.field
@@ -159,7 +159,7 @@ def _lacks_local_parent(case: Case) -> bool:
     return any(ref.partition == case.core.partition for ref in absent)
 
 
-def _sources(case: Case) -> list[str]:
+def zones_surely_left(case: Case) -> list[str]:
     """A transition leaves at least the zone that it names."""
     if case.core.kind != kinds.ZONE_TRANSITION:
         return []

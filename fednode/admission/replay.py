@@ -320,4 +320,7 @@ def _engine_names(decision: pb.Decision) -> set[str]:
 
 
 def _by_other_engine(recorded: pb.Decision, ours: Collection[str]) -> bool:
-    return bool(ours) and not set(recorded.engines) <= set(ours)
+    """It names one that did not run here, or one that ran here also in another version."""
+    theirs, names = set(recorded.engines), _engine_names(recorded)
+    variants = (one for one in ours if one not in theirs and one.partition("/")[0] in names)
+    return bool(ours) and (not theirs <= set(ours) or any(variants))

@@ -270,7 +270,7 @@ class _Past:
         ref = node.header.ref
         # A census need be no better witnessed than the node, of which that is said already.
         complete = index < self._shown_below(self._policy_lineage, node.witnessed)
-        resumed = self._runs.resumed_at.get(self._log, 0)
+        resumed = self._runs.resumed_at.get(self._log, index)
         if self._is_stale(cited, self._policy, complete):
             self._findings.invalid("stale-policy", ref, "a decision ignores the policy in force")
         elif (
@@ -283,7 +283,7 @@ class _Past:
         elif not complete:
             what = "cites one" if cited else "says that there was none"
             self._gap(node, "policy-currency", f"the step {what}, and the list of them is not here")
-        elif resumed and self._log.index_of.get(cited, 0) < resumed < index:
+        elif self._log.index_of.get(cited, -1) < resumed < index:
             self._gap(node, "policy-before-recovery")
 
     def _check_state(self, node: Shown, read: dict[str, bytes], index: int) -> None:

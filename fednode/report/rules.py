@@ -12,10 +12,10 @@ from typing import Any
 from fednode.admission.case import Case, Folds
 from fednode.admission.decide import Judge, passages, rules_for
 from fednode.admission.lacks import Unavailable
+from fednode.admission.piecemeal import zones_surely_left
 from fednode.admission.policy import ANY_ZONE, Policy
 from fednode.admission.policy_fields import SOURCE, PolicyFields
 from fednode.admission.replay import CitedFacts, PolicyCache
-from fednode.admission.zones import zones_left
 from fednode.errors import FednodeError
 from fednode.graph import kinds
 from fednode.graph.header import Header
@@ -92,7 +92,7 @@ class Rulebook:
 
 def _judging(case: Case, policy: Policy, tables: list[Table]) -> Iterator[tuple[int, str]]:
     core, judge = case.core, Judge(case)
-    passed = {rule.name for rule in passages(core, policy, _zones_left(case))}
+    passed = {rule.name for rule in passages(core, policy, zones_surely_left(case))}
     zone = core.zone if core.zone in policy.fan_outs else ANY_ZONE
     rules = iter(policy.rules)
     asked = None
@@ -115,12 +115,3 @@ def _judging(case: Case, policy: Policy, tables: list[Table]) -> Iterator[tuple[
                         yield place, MAYBE if asked is None else APPLIED
                 except Unavailable:
                     yield place, MAYBE
-
-
-def _zones_left(case: Case) -> list[str]:
-    if case.core.kind != kinds.ZONE_TRANSITION:
-        return []
-    with suppress(Unavailable):
-        if case.claim is None:
-            return zones_left(case)
-    return [case.core.zone_transition.source]

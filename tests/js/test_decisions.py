@@ -115,12 +115,11 @@ def no_policy_since_the_whole_log_was_lost(bank, vendor):
     return stories.a_run_after_a_recovery(bank, vendor, held=0, policy=None)
 
 
-@pytest.mark.xfail(strict=True, reason="fednode.verify calls these verified")
 @pytest.mark.parametrize(
     "story",
     [a_join_past_a_gate_with_a_made_up_foreign_parent, no_policy_since_the_whole_log_was_lost],
 )
-def test_a_lie_that_only_javascript_sees(node, tmp_path, story):
+def test_a_lie_at_the_edge_of_what_is_shown(node, tmp_path, story):
     story.expect = (stories.RUN,)
     [answer] = agreed(node, tmp_path, [case_of(story)]).values()
     assert answer["verdict"] != "verified"

@@ -167,10 +167,11 @@ def test_a_cited_node_owes_no_past_of_its_own(bank):
     limit = bank.mutate("limit", 9, lineage=OTHER)
     wire = bank.step("wire", fields={"amount": 7})
     bank.anchor()
-    report = check(bank.world, bank.section([policy, limit, wire], lineages=[RUN]), expect=RUN)
+    closed = bank.section([policy, limit, wire], lineages=[RUN], withhold=["value"])
+    report = check(bank.world, closed, expect=RUN)
     assert report.verdict == "verified"
-    assert codes(report.caveats(str(wire.ref))) == {"state-currency"}
-    expected = check(bank.world, bank.section([policy, limit, wire]), expect=str(limit.ref))
+    assert codes(report.caveats(str(wire.ref))) == {"state-currency", "decision"}
+    expected = check(bank.world, closed, expect=str(limit.ref))
     assert outcome(expected) == ("insufficient", {"citation"})
 
 

@@ -59,7 +59,7 @@ def test_an_unopened_digest_or_a_hidden_event(world, bank, story):
         unasked = check(world, *sections, allow="citation")
         assert unasked and story.ref not in unasked.governance
         assert "partial-history" in codes(unasked.not_checked)
-    report = check(world, bank.section([story.limit]), expect_governance=story.ref)
+    report = check(world, bank.section([bank.log[0], story.limit]), expect_governance=story.ref)
     assert outcome(report) == ("insufficient", {"missing-node"})
 
 

@@ -186,7 +186,7 @@ def test_a_later_head_lends_its_witnesses_but_not_its_time(world, bank, wire):
     bank.step("later")
     bank.anchor()
     report = check(world, old, bank.consistency(3, at=NOW + 9000), expect=RUN)
-    assert (report.verdict, report.as_of) == ("verified", to_datetime(COMMITTED_AT))
+    assert (report.verdict, report.as_of) == ("verified", None)
     fails(check(world, old, bank.consistency(2)), "consistency")
 
 

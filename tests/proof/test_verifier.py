@@ -176,7 +176,7 @@ def test_no_changed_byte_adds_to_what_is_proven(world, small, monkeypatch):
     monkeypatch.setattr(Federation, "check_head", remembering)
     original = verify_stream(io.BytesIO(small), world.federation)
     assert (original.verdict, len(original.nodes)) == ("verified", 5)
-    assert len(original.governance) == 1
+    assert len(original.governance) == 2
     before = proven(original)
     for at, byte in enumerate(small):
         changed = small[:at] + bytes([byte ^ 1 << at % 8]) + small[at + 1 :]
