@@ -213,7 +213,12 @@ class _Selector:
         selection, nodes = self._selection, self._tables.nodes
         if nodes.marked(ERASED) is None:
             return
-        cited = {one.position for one in map(nodes.by_id, self._cited) if one and self._wanted(one)}
+        cited = {
+            one.position
+            for one in filter(None, map(nodes.by_id, self._cited))
+            # A binding leaves whatever the filters are.
+            if self._wanted(one) or (one.header.core.kind == kinds.BINDING and self._granted(one))
+        }
         found = nodes.children(sorted(selection.shown | cited), self._size, kinds.ERASURE)
         # Each counts as the kind of its subject, and lies within reach if that does.
         selection.shown.update(

@@ -46,6 +46,9 @@ class Program:
         self._commit(Proposal("close", self.own_runs[1], "close", record={"status": "ok"}))
         self._step(self.own_runs[1])
         self.runs = {lineage: nodes for lineage, nodes in self.runs.items() if nodes}
+        # Only at the end: a step that comes after its plan was erased rightly owes that plan.
+        if not plain and chance.random() < 0.4:
+            peer.erase(next(iter(self.runs)), all_fields=True)
         self.nodes = [node for nodes in self.runs.values() for node in nodes]
 
     def _set_policy(self):
@@ -115,9 +118,7 @@ class Program:
         self._commit(self._proposal("mutation", lineage, "set", record=record, fields=fields))
 
     def _erase(self, lineage):
-        if self.runs[lineage] and self._chance.random() < 0.3:
-            self._peer.erase(lineage, all_fields=True)
-        elif holders := [node for node in self.runs[lineage] if node.fields]:
+        if holders := [node for node in self.runs[lineage] if node.fields]:
             self._peer.erase(self._chance.choice(holders), all_fields=True)
 
 

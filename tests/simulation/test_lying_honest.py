@@ -14,7 +14,7 @@ from fednode.proof.bundle import read_records
 from fednode.proof.editing import narrow
 from tests.simulation.lying import seeds
 from tests.simulation.lying_programs import COMMENT, FIELDS, Program, could_apply
-from tests.simulation.lying_rules import BANK
+from tests.simulation.lying_rules import BANK, TOPOLOGY
 from tests.support.sites import running_site
 
 KINDS = ["tool", "refusal", "approval", "outcome", "mutation", "delegation", "zone_transition"]
@@ -110,6 +110,14 @@ def test_a_whole_open_run_leaves_nothing_unchecked(site, tmp_path, seed):
         site.bank.disclose(run, out=tmp_path / "out", reveal_all=True)
         report = verified(site, tmp_path / "out", run, expect=run, strict=True)
         assert (report.not_checked, report.rechecked) == ([], report.decisions)
+
+
+def test_a_filter_keeps_the_erasure_of_a_plan(site, tmp_path):
+    run = site.bank.run(f"{BANK}/erased", actor="agent", topology=TOPOLOGY)
+    run.commit("tool", "plan", {"amount": 1})
+    site.bank.erase(run.lineage, all_fields=True)
+    site.bank.disclose(run.lineage, out=tmp_path / "out", kinds=["tool"])
+    assert verified(site, tmp_path / "out", run.lineage).decisions == 1
 
 
 def test_the_whole_partition_is_verified(site, tmp_path):
