@@ -215,7 +215,10 @@ def test_anchors(story):
 
 def test_disclose_verify_report_and_each_exit_code(story, alone):
     one(f"disclose {RUN} --out run.fedproof --reveal amount --since older.txt -C bank")
-    found = one(f"verify run.fedproof {TRUST} --expect {RUN} --since older.txt")
+    expecting = f"verify run.fedproof {TRUST} --expect {RUN} --since older.txt"
+    assert [each["code"] for each in one(expecting, 3)["findings"]] == ["delegation-not-followed"]
+    assert one(f"{expecting} --allow delegation-not-followed --strict", 3)["findings"]
+    found = one(f"{expecting} --allow delegation-not-followed")
     assert (found["verdict"], found["findings"]) == ("verified", [])
     assert [node["fields"] for node in found["nodes"] if node["ref"] == story.wire] == [
         {"amount": 900}
@@ -245,7 +248,7 @@ def test_grants_and_fetch(story):
     one(f"grant create --lineage {BANK} --out bank.grant {fields} -C bank")
     one(f"grant create --lineage {VENDOR} --out vendor.grant --reveal verdict -C vendor")
     fetch = f"fetch {story.wire} {TRUST} --out got.fedproof --since older.txt --grant bank.grant"
-    assert {gap["partition"] for gap in one(fetch)["gaps"]} == {VENDOR}
+    assert {gap["partition"] for gap in one(fetch, 3)["gaps"]} == {VENDOR}
     one(f"{fetch} --grant vendor.grant")
     nodes = one(f"verify got.fedproof {TRUST} --expect {story.wire}")["nodes"]
     assert "lookup-payee" in {node["name"] for node in nodes}
@@ -275,7 +278,7 @@ def test_an_embedded_peer_and_erasure(alone):
             peer.commit(fednode.Proposal(kind="tool", lineage=f"{VENDOR}/run", name="a"))
         assert (raised.value.code, bool(raised.value.remedy)) == ("lineage-not-owned", True)
     assert isinstance(node, fednode.Node)
-    one(f"disclose {node.ref} --out all.fedproof --reveal-all --withhold other -C {alone}")
+    one(f"disclose {node.ref} --out all.fedproof --reveal-all --withhold account -C {alone}")
     one(f"erase {node.ref} --field account -C {alone}")
     assert one(f"query --kind tool -C {alone}")["fields"] == {}
     one(f"fsck -C {alone}")

@@ -96,7 +96,8 @@ class Shipment:
         body = self._chosen(header, stored if opens is None else only(stored, header.ref, opens))
         is_binding = header.core.kind == kinds.BINDING
         if (is_binding or header.judged.predicate) and any(
-            one.commitment and (is_binding or one.name == PREDICATE_FIELD) for one in body.fields
+            now.commitment and not was.commitment and (is_binding or now.name == PREDICATE_FIELD)
+            for was, now in zip(stored.fields, body.fields, strict=True)
         ):
             self.lack("A run's plan or topology, or a step's own predicate, is withheld.")
         return body
@@ -156,7 +157,7 @@ class Shipment:
         position, header = entry
         core, own = header.core, self._tables.partition
         if position < 0:
-            if self.selection.follows_ancestors:
+            if self.selection.follows_ancestors and (core.parents or header.under):
                 party = header.ref.partition
                 self.lack(f"What led to {header.ref} is for {party} to disclose or grant.")
             return

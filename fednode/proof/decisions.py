@@ -147,7 +147,9 @@ class _Past:
         """Of a copy, nothing more is said than that it is one."""
         ref = node.header.ref
         if ref in self._standing.copies:
-            code = "second-hand" if ref in self._standing.complete else "other-partition"
+            code = (
+                "second-hand" if self._standing.needs_its_owner(node.header) else "other-partition"
+            )
             self._findings.gap(code, ref)
         elif node.log is self._log:
             self._findings.gap(code, ref, detail)

@@ -37,10 +37,11 @@ def background_of(nodes: Mapping[Ref, Header], complete: set[Ref]) -> set[Ref]:
 
 
 class Standing:
-    """`complete` are the nodes of whole runs, and those that the auditor expected."""
+    """`complete` are the nodes of whole runs and expected ancestries. `named` were asked for."""
 
-    def __init__(self, evidence: Evidence, complete: set[Ref]) -> None:
+    def __init__(self, evidence: Evidence, complete: set[Ref], named: set[Ref]) -> None:
         self.complete = complete
+        self._named = named
         self._evidence = evidence
         headers = {ref: node.header for ref, node in evidence.nodes.items()}
         self.background = background_of(headers, complete)
@@ -54,6 +55,10 @@ class Standing:
             and ref in evidence.nodes
             and not evidence.nodes[ref].anchored
         }
+
+    def needs_its_owner(self, copy: Header) -> bool:
+        """A copy stands in as an ancestor, unless it is a delegate's work, which was asked for."""
+        return copy.ref in self._named or (copy.ref in self.complete and copy.under is not None)
 
     def note_selection(self, findings: Findings) -> None:
         """What a disclosure brings along for the complete nodes is no selection of its own."""

@@ -182,7 +182,7 @@ def _judge(
             required.add(target)
         else:
             required |= population.require_whole(target)
-    standing = Standing(evidence, complete | required)
+    standing = Standing(evidence, complete | required, required)
     decisions = check_decisions(evidence, runs, standing, findings)
     timestamps = check_timestamps(evidence, roots, findings)
     periods = periods_of(evidence, expected.bounds, population.answering(expected.runs), findings)

@@ -103,7 +103,7 @@ def test_a_real_run_is_committed_disclosed_and_verified(bank, shared, out):
 
 def test_a_fetch_from_two_owners_is_whole_and_writes_no_node(paid, grants, out):
     sizes = [peer.status()["size"] for peer in (paid.bank, paid.vendor)]
-    assert fetch(paid, paid.wire, grants, out).json["gaps"] == []
+    assert fetch(paid, paid.wire, grants, out, expect=3).json["gaps"] == []
     assert [peer.status()["size"] for peer in (paid.bank, paid.vendor)] == sizes
     report = fednode.verify(out, trust=paid.peers.manifest, expect=paid.wire)
     assert report.verdict == "verified"
@@ -113,7 +113,8 @@ def test_a_fetch_from_two_owners_is_whole_and_writes_no_node(paid, grants, out):
 
 
 def test_a_fetch_names_the_grant_that_it_lacked(paid, grants, out):
-    done = fetch(paid, paid.wire, grants[:1], out)
+    done = fetch(paid, paid.wire, grants[:1], out, expect=3)
+    assert "Ask vendor.example for a grant" in done.json["findings"][0]["message"]
     assert {gap["partition"] for gap in done.json["gaps"]} == {VENDOR}
     assert f"short of {VENDOR}: no grant" in done.err
     report = fednode.verify(out, trust=paid.peers.manifest, expect=paid.wire)

@@ -51,7 +51,7 @@ def test_the_report_is_that_of_the_file_however_it_was_cut(run, work, grants, au
     relay(BANK, lambda data: [b"", *(data[at : at + 7] for at in range(0, len(data), 7)), b""])
     for given in (grants[:1], grants):
         report = audit.fetch(run.lineage, *given).report
-        assert report.verdict == "verified"
+        assert report.verdict == ("verified" if given == grants else "insufficient")
         assert report.to_json() == audit.verify(expect=run.lineage).to_json()
         assert (work.ref in refs(*report.nodes)) == (given == grants)
 
@@ -81,7 +81,7 @@ def test_a_call_that_fails_is_a_gap(run, work, grants, audit, relay, error, end)
 
     relay(VENDOR, broken)
     fetched = audit.fetch(run.lineage, *grants)
-    assert fetched.report.verdict == audit.verify(expect=run.lineage).verdict == "verified"
+    assert fetched.report.verdict == audit.verify(expect=run.lineage).verdict == "insufficient"
     assert [(gap.partition, gap.reason) for gap in fetched.gaps] == [(VENDOR, "the line dropped")]
     assert work.ref not in audit.left()
     assert isinstance(audit.refused(work.lineage, *grants), error)

@@ -93,25 +93,25 @@ def test_only_the_granted_fields_open(run, audit, terms, opened):
     assert "".join(name for name in "ab" if f"value-of-{name}".encode() in data) == opened
 
 
-def test_a_cited_node_outside_the_grant_stays_home(bank, run, audit):
+def test_a_cited_node_outside_the_grant_leaves_as_a_header(bank, run, audit):
     limits = bank.run(f"{run.lineage}-hidden", actor="hidden-officer")
     limit = limits.mutate("limit", 50, prior=bank.state("limit"))
     spend = run.commit("tool", "spend", {"amount": 1})
     report = audit.fetch(run.lineage, audit.grant(run.lineage, reveal_all=True)).report
-    assert (report.verdict, report.rechecked, audit.left()) == ("verified", 0, refs(spend))
-    assert b"hidden" not in audit.out.read_bytes()
-    assert audit.fetch(spend, audit.grant(BANK, reveal_all=True)).report.rechecked
-    assert audit.left() == refs(spend, limit)
-    audit.fetch(spend, audit.grant(BANK, kinds=["tool"]))
-    assert audit.left() == refs(spend)
+    assert report.verdict == "verified" and audit.left() == refs(spend, limit)
+    assert spend.ref not in report.rechecked_refs
+    assert [node.encoded_fields for node in report.nodes if node == limit] == [()]
+    assert spend.ref in audit.fetch(spend, audit.grant(BANK, reveal_all=True)).report.rechecked_refs
+    report = audit.fetch(spend, audit.grant(BANK, kinds=["tool"], reveal_all=True)).report
+    assert [node.encoded_fields for node in report.nodes if node == limit] == [()]
 
 
-def test_a_filter_keeps_the_delegation_home(site, run, audit):
+def test_a_filter_brings_the_header_of_the_delegation(site, run, audit):
     order = run.delegate("screen", to=VENDOR)
     job = site.vendor.accept(order, actor="screener")
     step = job.commit("tool", "lookup")
     assert audit.fetch(step, audit.grant(job.lineage, by=site.vendor, kinds=["tool"])).report
-    assert audit.left() == refs(step)
+    assert audit.left() == refs(step, order)
 
 
 def test_an_erasure_is_shown_only_within_the_grant(bank, run, audit):
