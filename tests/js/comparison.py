@@ -1,6 +1,7 @@
 """Puts the same files to `fednode.verify` and to verify.js, and requires the same answers."""
 
 import json
+from datetime import datetime
 from typing import NamedTuple
 
 import fednode
@@ -21,9 +22,10 @@ class Case(NamedTuple):
     expect: tuple = ()
     allow: tuple = ()
     strict: bool = False
+    absent: tuple = ()
 
 
-def answer(verdict, findings=(), not_checked=(), nodes=(), runs=(), unevaluated=()):
+def answer(verdict, findings=(), not_checked=(), nodes=(), runs=(), as_of=None, unevaluated=()):
     """A finding is a code and a ref, or None."""
     return {
         "verdict": verdict,
@@ -32,6 +34,7 @@ def answer(verdict, findings=(), not_checked=(), nodes=(), runs=(), unevaluated=
         "not_checked": set(not_checked),
         "nodes": dict(nodes),
         "runs": list(runs),
+        "as_of": as_of,
         "unevaluated": set(unevaluated),
     }
 
@@ -50,7 +53,7 @@ def ours(job):
         shown.ref: [field.name for field in shown.encoded_fields if not field.commitment]
         for shown in report.nodes
     }
-    return answer(report.verdict, findings, not_checked, nodes, report.runs)
+    return answer(report.verdict, findings, not_checked, nodes, report.runs, report.as_of)
 
 
 def theirs(report):
@@ -58,7 +61,8 @@ def theirs(report):
         group: [(one["code"], one.get("ref")) for one in report.get(group, ())]
         for group in ("findings", "not_checked")
     }
-    return answer(**report | pairs)
+    as_of = report.get("as_of") and datetime.fromisoformat(report["as_of"])
+    return answer(**report | pairs | {"as_of": as_of})
 
 
 def answers(node, folder, cases):
@@ -71,6 +75,7 @@ def answers(node, folder, cases):
         path = folder / f"{number}.fedproof"
         path.write_bytes(case.bundle)
         asked = {"expect": case.expect, "allow": case.allow, "strict": case.strict}
+        asked["expect_absent"] = case.absent
         jobs.append({"bundle": str(path), "trust": str(pins[case.trust]), **asked})
     (folder / "jobs.json").write_text(json.dumps(jobs))
     _, reports = node("verify.js", "--batch", folder / "jobs.json")
@@ -83,7 +88,8 @@ def differences(python, javascript):
     if python["verdict"] == "invalid":
         is_excused = unevaluated and set(python["codes"]) <= FAULTS_OF_RULES
         return {} if is_excused or javascript["verdict"] == "invalid" else {"verdict": "invalid"}
-    found = {key: python[key] for key in ("nodes", "runs") if python[key] != javascript[key]}
+    pairs = {key: (python[key], javascript[key]) for key in ("nodes", "runs", "as_of")}
+    found = {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
     for group in ("findings", "not_checked"):
         found[group] = {
             (code, ref)

@@ -41,6 +41,8 @@ class Completeness {
     const size = section.head.size - 1n;
     const known = this.known.get(section.head.origin);
     const listing = new Map(runs.map((run) => [run.lineage, run]));
+    const total = runs.reduce((sum, { count }) => sum + count, 0n);
+    need(lineage !== section.partition || total === size, "false-census", `the census counts ${total} of ${size} entries`);
     const short = [];
     for (const name of new Set([...listing.keys(), ...[...known.keys()].filter((one) => isUnder(one, lineage))])) {
       const check = (condition) => need(condition, "false-census", `the census is false about ${name}`);

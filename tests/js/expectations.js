@@ -1,8 +1,8 @@
 // "What the auditor expects" in docs/formats/bundle.md.
 const { workOf } = require("./builtins");
 const { isUnder } = require("./names");
+const { SECOND } = require("./time");
 
-const SECOND = 1000000n;
 const under = (names, lineage) => [...names].filter((name) => isUnder(name, lineage));
 
 class Expectations {
@@ -43,6 +43,12 @@ class Expectations {
     for (const run of under(this.unlisted, lineage)) this.findings.insufficient("incomplete-list", null, `${run} is newer than its census`);
   }
 
+  requireAbsent(lineage) {
+    this.requireCensuses(lineage);
+    const found = [...this.runs.listed, ...this.unlisted].find((run) => isUnder(run.toLowerCase(), lineage.toLowerCase()));
+    if (found) this.findings.insufficient("not-absent", null, `${lineage} holds the run ${found}`);
+  }
+
   /** Gives the whole runs at or under the lineage, and whether any other is not whole. */
   survey(lineage) {
     const lacking = under(this.runs.lacking, lineage);
@@ -71,7 +77,7 @@ class Expectations {
   neverStarted({ core }, work) {
     const section = this.runs.censusOf(core.delegation.to, work);
     if (!section || !this.isAbsent(work)) return false;
-    return [section.leaves.at(-1).core.time / SECOND, section.asOf ?? 0n].some((time) => time >= core.time / SECOND);
+    return [section.leaves.at(-1).core.time / SECOND, section.own.asOf ?? 0n].some((time) => time >= core.time / SECOND);
   }
 
   /** Gives the ref and its ancestors. */

@@ -26,17 +26,27 @@ function unitedBodies(entries) {
   return bodies;
 }
 
+function mayErase(partition, { core, isFirstHand }) {
+  const addressee = core.reply ? core.under?.partition : core.delegation?.to;
+  return partition === core.partition || (partition === addressee && !isFirstHand);
+}
+
 /** Each shown node by its ref, with what all of its sections say about it. `origin` is its own log. */
 function gather(sections) {
   const nodes = new Map();
   const bodies = unitedBodies(sections.flatMap((section) => section.nodes));
   for (const section of sections.toSorted((a, b) => a.isAnchor - b.isAnchor || a.generation - b.generation)) {
     for (const entry of section.nodes) {
-      const known = nodes.get(entry.ref) ?? { ...entry, places: new Map(), fields: bodies.get(hex(entry.core.body)) };
+      const known = nodes.get(entry.ref) ?? { ...entry, places: new Map(), erased: new Set(), fields: bodies.get(hex(entry.core.body)) };
       known.places.set(section.head.origin, entry.index);
       known.witnessed ||= section.witnessed;
+      known.isFirstHand ||= section.isAnchor && Boolean(entry.body);
       nodes.set(entry.ref, Object.assign(known, { anchored: section.isAnchor, origin: section.head.origin }));
     }
+  }
+  for (const { core, parents } of nodes.values()) {
+    const subject = core.kind === "erasure" && nodes.get(parents[0]);
+    if (subject && mayErase(core.partition, subject)) core.parents[0].takes.forEach((name) => subject.erased.add(name));
   }
   return nodes;
 }

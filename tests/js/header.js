@@ -99,4 +99,4 @@ function parseHeader(header) {
   return { algorithm, core, coreBytes, envelope, id, judged: core.refusal?.candidate ?? core, parents, under, ref: refOf(core.partition, id) };
 }
 
-module.exports = { ABOUT_A_PARENT, OWN_EVENTS, STEPS, idOf, parseHeader };
+module.exports = { ABOUT_A_PARENT, OWN_EVENTS, STEPS, YEAR_10000, idOf, parseHeader };

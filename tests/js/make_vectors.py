@@ -38,6 +38,19 @@ PUBLISHED = (
     stories.a_run_across_a_recovery,
     stories.a_run_after_a_recovery,
     stories.a_fork_by_a_removed_member,
+    stories.an_open_background_step_without_its_citation,
+    stories.a_closed_background_step_without_its_citation,
+    stories.an_open_background_step_with_a_closed_predicate,
+    stories.a_closed_plan_beside_an_absent_parent,
+    stories.a_join_past_a_gate_beside_an_absent_foreign_parent,
+    stories.a_transition_with_no_source_beside_an_absent_parent,
+    stories.a_run_hidden_from_the_whole_partition,
+    stories.a_predicate_erased_with_every_field,
+    stories.a_predicate_erased_alone,
+    stories.a_plan_erased_with_every_field,
+    stories.a_plan_withheld_from_an_erased_step,
+    stories.a_copy_in_an_expected_ancestry,
+    stories.a_copy_of_delegated_work_in_an_expected_ancestry,
 )
 IDS = [(sha3_512 if n == 5 else sha256)(bytes([n])).digest() for n in range(7)]
 LEAVES = [leaf_hash(id) for id in IDS]

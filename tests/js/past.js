@@ -1,13 +1,15 @@
 // Each node against the earlier ones of its log: docs/formats/bundle.md, "Against the log".
+const { isOpen } = require("./body");
 const { isRetry } = require("./builtins");
 const { hex, need } = require("./bytes");
 const { ABOUT_A_PARENT, OWN_EVENTS } = require("./header");
+const { refOf } = require("./names");
 const { Lack, checkSource } = require("./policy");
 const { replay, wasCutShort } = require("./replay");
 
 const GAP_FOR = {
-  input: "decision", citation: "citation", "policy text": "rule-text", "own text": "rule-text",
-  engine: "engine", nothing: "gate-lacked-input",
+  input: "decision", citation: "citation", "policy text": "rule-text", "predicate text": "rule-text",
+  "plan text": "rule-text", engine: "engine", nothing: "gate-lacked-input",
 };
 
 class Past {
@@ -26,8 +28,9 @@ class Past {
     this.resumed = runs.resumedAt.get(origin);
   }
 
-  gap({ origin, ref }, code) {
-    if (this.standing.copies.has(ref)) this.findings.gap(this.standing.complete.has(ref) ? "second-hand" : "other-partition", ref);
+  gap(node, code) {
+    const { origin, ref } = node;
+    if (this.standing.copies.has(ref)) this.findings.gap(this.standing.needsItsOwner(node) ? "second-hand" : "other-partition", ref);
     else if (origin === this.origin) this.findings.gap(code, ref);
   }
 
@@ -70,10 +73,20 @@ class Past {
 
   noteLacks(node, lacks) {
     for (const needs of lacks) {
-      const excused = this.standing.background.has(node.ref) && ["citation", "own text"].includes(needs);
       if (needs === "evaluation") this.findings.notEvaluated(node.ref);
-      else this.gap(node, excused ? "decision" : GAP_FOR[needs]);
+      else this.gap(node, this.wasErased(node, needs) || this.isOnlyBackground(node, needs) ? "decision" : GAP_FOR[needs]);
     }
+  }
+
+  wasErased({ core, erased, fields, judged }, needs) {
+    if (!fields || ![...fields.keys()].every((name) => erased.has(name))) return false;
+    const isErasedBinding = ({ role, id }) => role === "binding" && this.nodes.get(refOf(core.partition, id))?.erased.size > 0;
+    return needs === "predicate text" || (needs === "plan text" && judged.decision.cites.some(isErasedBinding));
+  }
+
+  isOnlyBackground({ fields, ref }, needs) {
+    const excused = [...(fields?.values() ?? [])].some(isOpen) ? ["plan text"] : ["plan text", "predicate text", "citation"];
+    return this.standing.background.has(ref) && excused.includes(needs);
   }
 
   checkParentsExist(node) {

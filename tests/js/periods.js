@@ -9,18 +9,22 @@ function closes(opening, { head, later, prefixes, proofs }) {
     opening.proofs.every(({ lineage }) => proofs.some((proof) => isUnder(lineage, proof.lineage)));
 }
 
-function checkGrowth(sections) {
+/** Each period, as the sections that open and close it. */
+function periodsOf(sections) {
   const listing = sections.filter(({ proofs, witnessed }) => proofs.length && witnessed);
+  const openings = listing.filter(({ later, nodes }) => later.length && !nodes.length);
+  return openings.flatMap((opening) => listing.filter((section) => closes(opening, section)).map((closing) => [opening, closing]));
+}
+
+function checkGrowth(sections) {
   const runsOf = ({ proofs }) => proofs.flatMap(({ runs }) => runs);
-  for (const opening of listing.filter(({ later, nodes }) => later.length && !nodes.length)) {
-    for (const closing of listing.filter((section) => closes(opening, section))) {
-      const listed = new Map(runsOf(closing).map((run) => [run.lineage, run]));
-      for (const { lineage, count, root } of runsOf(opening)) {
-        const now = listed.get(lineage);
-        need(now?.count > count || (now?.count === count && now.root.equals(root)), "false-census", `a later census drops nodes of ${lineage}`);
-      }
+  for (const [opening, closing] of periodsOf(sections)) {
+    const listed = new Map(runsOf(closing).map((run) => [run.lineage, run]));
+    for (const { lineage, count, root } of runsOf(opening)) {
+      const now = listed.get(lineage);
+      need(now?.count > count || (now?.count === count && now.root.equals(root)), "false-census", `a later census drops nodes of ${lineage}`);
     }
   }
 }
 
-module.exports = { checkGrowth };
+module.exports = { checkGrowth, periodsOf };

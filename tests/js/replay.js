@@ -93,14 +93,14 @@ class Step {
     if (!this.core.predicate) return false;
     if (!["cel", "datalog"].includes(this.core.predicate)) throw new Lack("evaluation");
     const field = this.shown.fields?.get("fednode:predicate");
-    if (!this.shown.fields || (field && !isOpen(field))) throw new Lack("own text");
+    if (!this.shown.fields || (field && !isOpen(field))) throw new Lack("predicate text");
     if (field && typeof valueOf(field) === "string") throw new Lack("evaluation");
     return true;
   }
 
   judgeBinding() {
     const binding = this.core.kind !== "approval" && !this.isBareNo() && this.cite("binding");
-    if (binding) throw new Lack(binding.fields && [...binding.fields.values()].every(isOpen) ? "evaluation" : "own text");
+    if (binding) throw new Lack(binding.fields && [...binding.fields.values()].every(isOpen) ? "evaluation" : "plan text");
   }
 }
 
@@ -161,6 +161,7 @@ function decideEachRule(step, attempt) {
     const cites = (role) => core.decision.cites.some((cite) => cite.role === role);
     attempt(() => check(!cites("closed") && (!cites("revocation") || step.isBareNo()), "it cites what refuses it"));
     if (!(step.lacksLocalParent && ["zone_transition", "approval"].includes(core.kind))) meets(rules.zoneFailures(step));
+    else if (core.zone_transition) meets(rules.zoneFailures({ core, parents: [] }));
     [rules.authorityFailures, rules.mutationFailures, rules.approvalFailures].forEach((failures) => meets(failures(step)));
   }
   const failed = (name) => Boolean(refusal?.failures.some(({ rule }) => rule === name));
@@ -175,7 +176,7 @@ function decideEachRule(step, attempt) {
     }
   });
   attempt(() => check(!step.failsOwnPredicate() || failed("predicate"), "its own predicate has no text"));
-  if (!step.isCut) attempt(() => step.judgeBinding());
+  attempt(() => step.judgeBinding());
 }
 
 /** Refuses a false decision. Gives what it lacked, which is nothing if it was made again. */

@@ -87,7 +87,7 @@ function checkSection(section, manifest, findings) {
     histories: section.history,
     quorate: judged.filter((result) => result?.quorate),
     witnessed: judged.some((result) => result?.quorate),
-    asOf: judged.at(-1).asOf,
+    own: judged.at(-1),
     lost: manifest.lastLost(partition, generation, [head, ...section.prefix]),
   };
 }

@@ -5,8 +5,8 @@ const reliedOn = ({ core, judged, under }) =>
   [...(judged.decision?.cites ?? []).map(({ id }) => refOf(core.partition, id)), ...(under ? [under] : [])];
 
 class Standing {
-  constructor(nodes, complete) {
-    Object.assign(this, { nodes, complete, background: new Set(), copies: new Set() });
+  constructor(nodes, complete, named) {
+    Object.assign(this, { nodes, complete, named, background: new Set(), copies: new Set() });
     const shown = (refs) => refs.map((ref) => nodes.get(ref)).filter(Boolean);
     const setBack = (found) => found.filter(({ ref }) => !complete.has(ref)).forEach(({ ref }) => this.background.add(ref));
     for (const node of nodes.values()) {
@@ -19,6 +19,10 @@ class Standing {
     for (const kind of ["approval", "refusal"]) {
       setBack(shown([...this.background]).flatMap(({ parents }) => shown(parents)).filter(({ core }) => core.kind === kind));
     }
+  }
+
+  needsItsOwner({ ref, under }) {
+    return this.named.has(ref) || (this.complete.has(ref) && Boolean(under));
   }
 
   noteSelection(findings) {

@@ -13,12 +13,13 @@ from fednode.graph.header import Header
 from fednode.proof.forks import fork_proof
 from fednode.v1 import bundle_pb2 as bundle
 from fednode.v1 import node_pb2 as pb
-from tests.support.logs import COMMITTED_AT, RUN, Owner
+from tests.support.logs import COMMITTED_AT, RUN, Owner, summary
 from tests.support.peers import BANK, NOTARY, VENDOR
 from tests.support.trust import make_federation, make_party
 
 WORLD = make_federation(BANK, make_party(VENDOR, algorithm="sha3-512"), NOTARY)
 POLICIES, OTHER_RUN, MADE_UP = f"{BANK}/_policy", f"{BANK}/other", bytes(32)
+PREDICATE = "fednode:predicate"
 TABLES = """\
 [[gate]]
 from = "default"
@@ -87,9 +88,9 @@ def citing(role, id=MADE_UP, name=""):
     return lambda core: core.decision.cites.add(role=role, name=name, id=id)
 
 
-def move(bank, parents=(), to="payments", **details):
-    record = pb.ZoneTransition(source="default", destination=to)
-    details |= {"kind": kinds.ZONE_TRANSITION, "zone": to, "zone_transition": record}
+def move(bank, parents=(), to="payments", source="default", **details):
+    record = pb.ZoneTransition(source=source, destination=to)
+    details = {"kind": kinds.ZONE_TRANSITION, "zone": to, "zone_transition": record} | details
     return bank.step("move", parents, **details)
 
 
@@ -180,12 +181,95 @@ def closed_selectors(bank, _):
 @gives("insufficient", "rule-text")
 def a_closed_predicate(bank, _):
     bank.step("wire", predicate="cel", admit=True, body=predicate_body(bank))
-    return [whole(bank, withhold=["fednode:predicate"])]
+    return [whole(bank, withhold=[PREDICATE])]
 
 
-def predicate_body(bank):
-    text = pb.Field(name="fednode:predicate", value=b'"false"')
-    return bank.draft(kinds.TOOL, "wire", fields=[text])[1]
+def predicate_body(bank, *others):
+    text = pb.Field(name=PREDICATE, value=b'"false"')
+    return bank.draft(kinds.TOOL, "wire", fields=[*others, text])[1]
+
+
+def guarded_wire(bank, **details):
+    body = predicate_body(bank, pb.Field(name="amount", value=b"900"))
+    return bank.step("wire", predicate="cel", admit=True, body=body, **details)
+
+
+def bound_wire(bank, parents=(), **details):
+    binding = bank.record(kinds.BINDING, "digest", fields={"plan": {}}, **details)
+    details |= {"fields": {"amount": 900}, "edit": citing("binding", binding.ref.id)}
+    return binding, bank.step("wire", parents, **details)
+
+
+@gives("verified", "decision")
+def a_predicate_erased_with_every_field(bank, _):
+    bank.erase(guarded_wire(bank), "amount", PREDICATE)
+    return [whole(bank, withhold=["amount", PREDICATE])]
+
+
+@gives("insufficient", "rule-text")
+def a_predicate_erased_alone(bank, _):
+    bank.erase(guarded_wire(bank), PREDICATE)
+    return [whole(bank, withhold=["amount", PREDICATE])]
+
+
+@gives("insufficient", "rule-text")
+def an_erased_predicate_with_no_body(bank, _):
+    bank.erase(guarded_wire(bank), "amount", PREDICATE)
+    return [whole(bank, withhold=True)]
+
+
+@gives("verified", "decision")
+def a_plan_erased_with_every_field(bank, _, erased=("plan", "amount")):
+    for subject, name in zip(bound_wire(bank), ("plan", "amount"), strict=True):
+        if name in erased:
+            bank.erase(subject, name)
+    return [whole(bank, withhold=["amount", "plan"])]
+
+
+@gives("insufficient", "rule-text")
+def a_plan_erased_alone(bank, vendor):
+    return a_plan_erased_with_every_field(bank, vendor, ["plan"])
+
+
+@gives("insufficient", "rule-text")
+def a_plan_withheld_from_an_erased_step(bank, vendor):
+    return a_plan_erased_with_every_field(bank, vendor, ["amount"])
+
+
+@gives("insufficient", "rule-text")
+def a_closed_plan_beside_an_absent_parent(bank, vendor):
+    bound_wire(bank, [vendor.step("note", audience=[BANK])])
+    return [whole(bank, withhold=["plan"])]
+
+
+@gives("insufficient", "rule-text")
+def an_open_background_step_with_a_closed_predicate(bank, _, withhold=()):
+    bank.step("notify", [guarded_wire(bank, lineage=OTHER_RUN)], lineage=RUN)
+    return [whole(bank, withhold=[PREDICATE, *withhold])]
+
+
+@gives("verified", "decision")
+def a_closed_background_step_with_a_closed_predicate(bank, vendor):
+    return an_open_background_step_with_a_closed_predicate(bank, vendor, ["amount"])
+
+
+@gives("verified", "decision")
+def an_open_background_step_with_a_closed_plan(bank, _):
+    bank.step("notify", [bound_wire(bank, lineage=OTHER_RUN)[1]], lineage=RUN)
+    return [whole(bank, withhold=["plan"])]
+
+
+@gives("insufficient", "citation")
+def an_open_background_step_without_its_citation(bank, _, withhold=()):
+    policy = bank.set_policy("")
+    _, limit = (bank.mutate("limit", value, lineage=OTHER_RUN) for value in (1, 2))
+    wire = bank.step("wire", [limit], lineage=RUN)
+    return [whole(bank, [policy, limit, wire], withhold=withhold)]
+
+
+@gives("verified", "decision")
+def a_closed_background_step_without_its_citation(bank, vendor):
+    return an_open_background_step_without_its_citation(bank, vendor, ["value"])
 
 
 @gives("insufficient", "rule-text")
@@ -320,6 +404,38 @@ def a_join_past_a_gate(bank, _):
     move(bank, [bank.step("plan"), bank.step("read", zone="web")], admit=True)
 
 
+@gives("invalid", "decision")
+def a_join_past_a_gate_beside_an_absent_foreign_parent(bank, vendor):
+    stranger = vendor.step("note", audience=[BANK])
+    bank.set_policy(TABLES)
+    move(bank, [bank.step("plan"), bank.step("read", zone="web"), stranger], admit=True)
+
+
+def past_an_absent_parent(bank, **details):
+    bank.set_policy(TABLES)
+    hidden = bank.step("hidden", lineage=OTHER_RUN)
+    move(bank, [hidden], lineage=RUN, admit=True, **details)
+    return [whole(bank, [*bank.runs[POLICIES], *bank.runs[RUN]])]
+
+
+@gives("insufficient", "missing-parent")
+def a_join_past_a_gate_beside_an_absent_local_parent(bank, _):
+    policy = bank.set_policy(TABLES)
+    parents = [bank.step("plan"), bank.step("read", zone="web")]
+    join = move(bank, [*parents, bank.step("hidden", lineage=OTHER_RUN)], admit=True)
+    return [whole(bank, [policy, *parents, join])]
+
+
+@gives("invalid", "decision")
+def a_transition_with_no_source_beside_an_absent_parent(bank, _):
+    return past_an_absent_parent(bank, source="")
+
+
+@gives("invalid", "decision")
+def a_transition_outside_its_destination_beside_an_absent_parent(bank, _):
+    return past_an_absent_parent(bank, zone="web")
+
+
 @gives("invalid", "closed")
 def a_step_after_the_close(bank, _):
     bank.close()
@@ -426,6 +542,33 @@ def an_expected_copy(bank, vendor):
     return a_copy(bank, vendor)
 
 
+@gives("verified", "other-partition", expect=lambda bank: [str(bank.runs[RUN][-1].ref)])
+def a_copy_in_an_expected_ancestry(bank, vendor):
+    bank.outcome(bank.step("wire", [vendor.step("note", audience=[BANK])]))
+    return [vendor.section(bare=True), whole(bank)]
+
+
+@gives("insufficient", "second-hand", expect=lambda bank: [str(bank.runs[RUN][-1].ref)])
+def a_copy_of_delegated_work_in_an_expected_ancestry(bank, vendor):
+    order = bank.delegate(VENDOR)
+    bank.outcome(order, vendor.reply(order, [order]))
+    return [vendor.section(bare=True), whole(bank)]
+
+
+@gives("invalid", "false-census")
+def a_run_hidden_from_the_whole_partition(bank, _):
+    wire = bank.step("wire")
+    bank.step("hidden", lineage=OTHER_RUN)
+    bank.anchor(claim={OTHER_RUN: None})
+    return [bank.section([wire], lineages=[BANK])]
+
+
+@gives("invalid", "false-census", expect=())
+def a_run_made_up_in_the_whole_partition(bank, _):
+    bank.anchor(claim={OTHER_RUN: summary([bank.step("wire")])})
+    return [bank.section([], lineages=[BANK])]
+
+
 @gives("insufficient", "generation-gap")
 def a_run_across_a_recovery(bank, _):
     bank.step("wire", [bank.step("plan")])
@@ -447,6 +590,11 @@ def a_run_after_a_recovery(bank, _, held=1, policy=TABLES):
 @gives("insufficient", "policy-before-recovery")
 def no_policy_since_a_recovery(bank, vendor):
     return a_run_after_a_recovery(bank, vendor, policy=None)
+
+
+@gives("insufficient", "policy-before-recovery")
+def no_policy_since_the_whole_log_was_lost(bank, vendor):
+    return a_run_after_a_recovery(bank, vendor, held=0, policy=None)
 
 
 @gives("verified", "replaced-signers")

@@ -13,14 +13,16 @@ from fednode.daemon.local import LocalFederation
 from fednode.graph.density import MAX_MESSAGES, MAX_WIRE_FIELDS
 from fednode.graph.header import Header, node_id
 from fednode.graph.refs import Ref
+from fednode.graph.shape import MAX_TIME
+from fednode.graph.times import SECOND, to_datetime
 from fednode.proof.bundle import encode, merged, read_records
 from fednode.v1 import bundle_pb2 as pb
 from tests.js.comparison import Case, agreed
 from tests.released.story import RUN, pay
-from tests.support.logs import Owner, to_bytes
-from tests.support.peers import BANK, VENDOR, cli
+from tests.support.logs import COMMITTED_AT, Owner, to_bytes
+from tests.support.peers import BANK, NOTARY, VENDOR, cli
 from tests.support.sites import NEVER
-from tests.support.trust import make_federation, make_party
+from tests.support.trust import NOW, make_federation, make_party
 
 
 def records_of(bundle):
@@ -125,6 +127,54 @@ def test_unmet_expectations_wrong_pins_and_too_few_cosignatures(node, tmp_path, 
         assert code in answer["codes"]
 
 
+def test_an_absence_fails_if_a_run_differs_only_in_capitals(node, tmp_path):
+    world = make_federation(BANK, VENDOR)
+    bank = Owner(world, BANK)
+    bank.step("wire", lineage=f"{BANK}/Payments/run-1")
+    bank.anchor()
+    listing, pin = to_bytes(bank.section([], lineages=[BANK])), world.federation.to_bytes()
+    codes = {name: ["not-absent"] for name in ("Payments", "payments", "PAYMENTS/Run-1")}
+    codes |= {"pay": [], "payments/run-2": []}
+    cases = [Case(name, listing, pin, absent=(f"{BANK}/{name}",)) for name in codes]
+    assert {name: one["codes"] for name, one in agreed(node, tmp_path, cases).items()} == codes
+
+
+def test_the_reports_time(node, tmp_path):
+    world, lonely = make_federation(BANK, VENDOR, NOTARY), make_federation(BANK)
+    bank, vendor, alone = Owner(world, BANK), Owner(world, VENDOR), Owner(lonely, BANK)
+    for owner in bank, vendor, alone:
+        owner.step("wire")
+        owner.anchor()
+    own, uncosigned = bank.section(), bank.section(cosigners=[])
+    bare, other = bank.section(size=1, bare=True, cosigners=[]), vendor.section(at=NOW - 5)
+    bank.anchor()
+    later = bank.consistency(2, at=NOW + 9000)
+    rotated = world.change(
+        world[VENDOR].rotated("witness"),
+        world[NOTARY].rotated("witness"),
+        heads=[bank.head(), vendor.head(), Owner(world, NOTARY).head()],
+    )
+    now = NOW * SECOND
+    times = {
+        "its own cosignatures": (world, [own, later], now),
+        "the earliest anchor": (world, [own, other], now - 5 * SECOND),
+        "only a later head's": (world, [uncosigned, later], None),
+        "one anchor of two has none": (world, [uncosigned, later, other], None),
+        "one anchor of two is not witnessed": (world, [uncosigned, other], now - 5 * SECOND),
+        "no anchor": (world, [bare, bank.consistency(1)], now),
+        "no witnesses": (lonely, [alone.section()], COMMITTED_AT),
+        "former witnesses": (rotated, [own], None),
+        "past the year 9999": (world, [bank.section(at=2**62)], MAX_TIME),
+    }
+    cases = [
+        Case(name, to_bytes(*sections), pin.federation.to_bytes())
+        for name, (pin, sections, _) in times.items()
+    ]
+    for name, answer in agreed(node, tmp_path, cases).items():
+        time = times[name][-1]
+        assert answer["nodes"] and answer["as_of"] == (time and to_datetime(time)), name
+
+
 def test_flipped_bits(node, tmp_path, real):
     chance, cases = random.Random(1), []
     for name, count in {"both": 400, "later": 300, "governance": 150, "absence": 150}.items():
@@ -219,6 +269,7 @@ def test_the_command_line_exits_as_ours_does(node, tmp_path, real):
         ("--allow", "engine"): 0,
         ("--allow", "engine", "--strict"): 3,
         ("--allow", "engine", "--expect", real.work): 3,
+        ("--allow", "engine", "--expect-absent", RUN): 3,
     }.items():
         code, report = node("verify.js", bundle, "--trust", pin, *options)
         assert code == exit

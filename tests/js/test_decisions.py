@@ -105,21 +105,19 @@ def test_the_simulators_lying_owner(node, tmp_path):
     assert sum(not answer["unevaluated"] for answer in answers) > len(cases) / 4
 
 
-def a_join_past_a_gate_with_a_made_up_foreign_parent(bank, vendor):
-    stranger = vendor.step("note", audience=[bank.prefix])
-    bank.set_policy(stories.TABLES)
-    stories.move(bank, [bank.step("plan"), bank.step("read", zone="web"), stranger], admit=True)
+def test_an_engine_that_also_runs_in_a_version_that_is_not_named(node, tmp_path):
+    """Only the second rule reads the time zone data, which is part of the engine's version."""
 
+    def name_only_the_plain_engine(core):
+        assert len(core.decision.engines) == 2
+        del core.decision.engines[1]
 
-def no_policy_since_the_whole_log_was_lost(bank, vendor):
-    return stories.a_run_after_a_recovery(bank, vendor, held=0, policy=None)
+    def a_late_wire(bank, _):
+        hours = 'timestamp(fields.at).getHours("Europe/Kyiv") < 17'
+        bank.set_policy(f"{stories.LIMIT}[[rule]]\nname = 'hours'\nrequire = '{hours}'")
+        fields = {"amount": 1, "at": "2026-07-01T14:30:00Z"}
+        bank.step("wire", fields=fields, admit=True, edit=name_only_the_plain_engine)
 
-
-@pytest.mark.parametrize(
-    "story",
-    [a_join_past_a_gate_with_a_made_up_foreign_parent, no_policy_since_the_whole_log_was_lost],
-)
-def test_a_lie_at_the_edge_of_what_is_shown(node, tmp_path, story):
-    story.expect = (stories.RUN,)
-    [answer] = agreed(node, tmp_path, [case_of(story)]).values()
-    assert answer["verdict"] != "verified"
+    a_late_wire.expect = ()
+    [answer] = agreed(node, tmp_path, [case_of(a_late_wire)]).values()
+    assert (answer["codes"], answer["javascript"]["codes"]) == (["engine-version"], ["engine"])

@@ -18,8 +18,10 @@ const { checkGrowth } = require("./periods");
 const { checkOneHistory, checkSection } = require("./sections");
 const { Standing } = require("./standing");
 const { splitFile } = require("./statements");
+const { reportedTime } = require("./time");
 
-const USAGE = `usage: node verify.js BUNDLE --trust MANIFEST [--expect LINEAGE|REF]... [--allow CODE]... [--strict]
+const USAGE = `usage: node verify.js BUNDLE --trust MANIFEST [--expect LINEAGE|REF]...
+           [--expect-absent LINEAGE]... [--allow CODE]... [--strict]
        node verify.js --batch JOBS.json`;
 const EXIT = { verified: 0, invalid: 1, error: 2, insufficient: 3, untrusted: 4 };
 
@@ -50,7 +52,7 @@ function reportedRuns(nodes, runs, proven, expect) {
   return [...runs.whole].filter(isReported).map(([lineage]) => lineage).sort();
 }
 
-function examine(file, pin, expect, findings) {
+function examine(file, pin, { expect, absent }, findings) {
   const bundle = readBundle(file);
   const manifest = bundle.manifests.length ? extended(pin, bundle.manifests, findings) : pin;
   if (bundle.fork) refuseFork(bundle.fork, manifest);
@@ -68,24 +70,26 @@ function examine(file, pin, expect, findings) {
   const expected = new Expectations(manifest, nodes, runs, findings);
   const required = new Set([...expect.filter(isRef), ...expect.filter(isLineage).flatMap((name) => expected.requireLineage(name))]);
   const ancestors = expect.filter(isRef).flatMap((ref) => expected.requireAncestry(ref));
-  const standing = new Standing(nodes, new Set([...required, ...ancestors, ...[...runs.whole.values()].flat().map(({ ref }) => ref)]));
+  const standing = new Standing(nodes, new Set([...required, ...ancestors, ...[...runs.whole.values()].flat().map(({ ref }) => ref)]), required);
   checkDecisions(logs, { nodes, runs, standing, findings });
+  absent.forEach((lineage) => expected.requireAbsent(lineage));
   checkQuorum(nodes, sections, required, findings);
   standing.noteSelection(findings);
-  const settles = proven.some((lineage) => expected.isListed(lineage)) || (runs.listed.size && !runs.resumedAt.size);
+  const settles = [...proven, ...absent].some((lineage) => expected.isListed(lineage)) || (runs.listed.size && !runs.resumedAt.size);
   if (!nodes.size && !settles && findings.verdict === "verified") proven.forEach((lineage) => expected.requireList(lineage));
   const opened = [...nodes].map(([ref, { fields }]) => [ref, [...(fields?.values() ?? [])].filter(isOpen).map(({ name }) => name)]);
-  return { nodes: Object.fromEntries(opened), runs: reportedRuns(nodes, runs, proven, expect) };
+  return { nodes: Object.fromEntries(opened), runs: reportedRuns(nodes, runs, proven, [...expect, ...absent]), as_of: reportedTime(sections) };
 }
 
 /** The report on a bundle's bytes: `nodes` maps each ref to its open fields, and `runs` are whole. */
-function verify(file, trust, { expect = [], allow = [], strict = false } = {}) {
+function verify(file, trust, { expect = [], expect_absent: absent = [], allow = [], strict = false } = {}) {
   try {
     need(expect.every((name) => isRef(name) || isLineage(name)), "expect", "expect a lineage or a ref");
+    need(absent.every(isLineage), "expect", "expect the absence of a lineage");
     const findings = new Findings(allow, strict);
     const pin = new Manifest(splitFile(trust));
-    const shown = attempt(() => examine(file, pin, expect, findings), findings);
-    return { ...findings.report(), ...(findings.isAuthentic ? shown : { nodes: {}, runs: [] }) };
+    const shown = attempt(() => examine(file, pin, { expect, absent }, findings), findings);
+    return { ...findings.report(), ...(findings.isAuthentic ? shown : { nodes: {}, runs: [], as_of: null }) };
   } catch (error) {
     if (!(error instanceof Refused || error instanceof NewerFormat)) throw error;
     return { verdict: "error", findings: [{ code: error.code ?? "newer-format", message: error.message }] };
@@ -94,7 +98,7 @@ function verify(file, trust, { expect = [], allow = [], strict = false } = {}) {
 
 function main() {
   const [one, many] = [{ type: "string" }, { type: "string", multiple: true }];
-  const options = { trust: one, batch: one, expect: many, allow: many, strict: { type: "boolean" } };
+  const options = { trust: one, batch: one, expect: many, "expect-absent": many, allow: many, strict: { type: "boolean" } };
   const { values, positionals } = parseArgs({ options, allowPositionals: true });
   const run = ({ bundle, trust, ...asked }) => verify(fs.readFileSync(bundle), fs.readFileSync(trust), asked);
   if (values.batch) {
@@ -102,7 +106,7 @@ function main() {
     return 0;
   }
   if (positionals.length !== 1 || !values.trust) throw new Error(USAGE);
-  const report = run({ bundle: positionals[0], ...values });
+  const report = run({ bundle: positionals[0], ...values, expect_absent: values["expect-absent"] });
   console.log(JSON.stringify(report, null, 2));
   return EXIT[report.verdict];
 }
