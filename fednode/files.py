@@ -12,7 +12,7 @@ from typing import BinaryIO, TypeVar
 
 import msgspec
 
-from fednode.errors import BadFile, LimitExceeded
+from fednode.errors import BadFile, InvalidInput, LimitExceeded
 
 T = TypeVar("T")
 StrPath = str | os.PathLike[str]
@@ -134,6 +134,14 @@ def replacing(path: StrPath, *, private: bool = False) -> Iterator[BinaryIO]:
         if scratch is not None:
             with suppress(FileNotFoundError):
                 os.unlink(scratch)
+
+
+def check_not_an_input(out: StrPath | None, *inputs: StrPath | None) -> None:
+    for source in filter(None, inputs):
+        if out and os.path.isfile(out) and os.path.isfile(source) and os.path.samefile(out, source):
+            raise InvalidInput(
+                f"the output would replace {source}", remedy="Give --out another file."
+            )
 
 
 def write_file(path: StrPath, data: bytes, *, private: bool = False) -> None:

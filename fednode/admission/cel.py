@@ -63,10 +63,10 @@ class _CelPredicate:
             return self._evaluate(variables, None)
         zones = cel_zones.Zones()
         verdict = self._evaluate(variables, [_zone_function(zones)])
-        # `true` or `false` did not depend on the zone. Any other result may, where it is known.
+        # `true` or `false` did not depend on the zone. Any other result may have.
         if verdict.cause and zones.unknown is not None:
             detail = f"there is no time zone {zones.unknown!r:.80} in {cel_zones.VERSION}"
-            return Verdict(False, ABSENT, brief(detail))
+            return Verdict(False, ERROR, brief(detail))
         return verdict
 
     def _evaluate(

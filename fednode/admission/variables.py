@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -86,7 +87,9 @@ class Variables:
         state = {}
         for name in sorted(case.facts.state_names() if names is None else names):
             if mutation := case.cite(STATE, name):
-                field = field_named(case.facts.body(mutation.ref), VALUE_FIELD)
+                field = None
+                with suppress(Unavailable):
+                    field = field_named(case.facts.body(mutation.ref), VALUE_FIELD)
                 if field is None or field.commitment:
                     raise Unavailable(f"the value of the governed field {name!r} is not open")
                 state[name] = decode_value(field)

@@ -103,7 +103,5 @@ def _summary(found: Audit) -> Iterator[str]:
         yield f"  {rule} applied to {count(steps, 'step')}{note}"
     if not found.report:
         yield "The bundle is insufficient, so this is no pass. Its findings are above."
-    yield (
-        "This says nothing of steps that the bundle leaves out. "
-        "With --expect LINEAGE, none under that lineage may be."
-    )
+    whole = count(len(found.report.runs), "run")
+    yield f"The bundle shows {whole} whole. This says nothing of steps that it leaves out."

@@ -14,8 +14,7 @@ from fednode.cli import expectations
 from fednode.cli.options import HERE, Directory, Json, Out, Since, TimestampRoot, Trust, group
 from fednode.cli.output import conclude, warn
 from fednode.cli.progress import progress
-from fednode.errors import InvalidInput
-from fednode.files import opened, write_file
+from fednode.files import check_not_an_input, opened, write_file
 
 if TYPE_CHECKING:
     from fednode.proof.report import Report
@@ -47,11 +46,7 @@ def report(
     """Verify a bundle, and write it as one HTML page. Exits as `verify` does."""
     from fednode.proof.verifier import verify
 
-    for source in (file, trust, timestamp_root, *(since or ())):
-        if source is not None and source.exists() and out.exists() and out.samefile(source):
-            raise InvalidInput(
-                f"the page would replace {source}", remedy="Give --out another file."
-            )
+    check_not_an_input(out, file, trust, timestamp_root, *(since or ()))
     required = [
         (option, target)
         for option, targets in (

@@ -125,7 +125,7 @@ def export_graph(
     as_json: Json = False,
 ) -> None:
     """Write a run, a node's ancestry or a bundle for another tool, or as a table of steps."""
-    from fednode.files import write_file
+    from fednode.files import check_not_an_input, write_file
     from fednode.graph.names import typed_lineage
     from fednode.report.exports import CAGE_FORMATS, FORMATS, cage
 
@@ -139,6 +139,7 @@ def export_graph(
         raise InvalidInput(
             "--run chooses the run of a bundle's file for a CAGE format", remedy="Leave it out."
         )
+    check_not_an_input(out, target, trust, token)
     view = view_of(target, trust, directory, token, allow, strict, outcomes=format == "csv")
     if view.report is not None:
         for line in report_lines(view.report):

@@ -95,7 +95,8 @@ def select(tables: Tables, ask: Ask, terms: Terms, size: int, *, strict: bool) -
     selector = _Selector(tables, ask, terms, size)
     for target in ask.targets:
         if not selector.add(target) and strict:
-            raise NotFound(f"{tables.partition} has no node to disclose for {target}")
+            meeting = " that meets the filters" if ask.only else ""
+            raise NotFound(f"{tables.partition} has no node to disclose for {target}{meeting}")
     selection = selector.finished()
     if strict and not selection:
         raise NotFound(f"{tables.partition} has no node to disclose that meets the filters")

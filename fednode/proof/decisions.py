@@ -102,6 +102,12 @@ def _naming_erasure(why: str, node: Shown, evidence: Evidence) -> str:
     return next((f"{what} was erased" for what in erased if why == f"{what} is not open"), why)
 
 
+def _is_wholly_erased(node: Shown | None) -> bool:
+    if node is None or node.body() is None:
+        return False
+    return all(one.commitment and one.name in node.erased for one in node.fields())
+
+
 class _Past:
     """What the shown nodes say of one log, up to the node being checked."""
 
@@ -190,17 +196,18 @@ class _Past:
             is_read = lack.needs is Needs.CITATION or lack.field == PREDICATE_FIELD
             if is_read and any(not one.commitment for one in node.fields()):
                 return _GAP_FOR[lack.needs]
-            if lack.needs in (Needs.CITATION, Needs.OWN_TEXT):
+            is_header = lack.needs is Needs.POLICY_TEXT and node.body() is None
+            if is_header or lack.needs in (Needs.CITATION, Needs.OWN_TEXT):
                 return "decision"
         return _GAP_FOR[lack.needs]
 
     def _was_erased(self, lack: Lack, node: Shown) -> bool:
         """The rule, and all the step's fields with it. To erase a rule alone is to withhold it."""
-        if node.body() is None or any(one.name not in node.erased for one in node.fields()):
-            return False
         cites = (cite for cite in node.header.judged.decision.cites if cite.role == BINDING)
         bindings = (self._evidence.nodes.get(node.header.local(cite.id)) for cite in cites)
-        return lack.field == PREDICATE_FIELD or any(one and one.erased for one in bindings)
+        return _is_wholly_erased(node) and (
+            lack.field == PREDICATE_FIELD or any(map(_is_wholly_erased, bindings))
+        )
 
     def _check_parents_exist(self, node: Shown, index: int) -> None:
         ref, partition = node.header.ref, self._log.partition

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -20,6 +21,8 @@ from fednode.proof.gaps import Demand
 from fednode.proof.periods import Bounds
 from fednode.trust.federation import Federation
 from fednode.trust.history import prefixes_of
+
+_HEX = re.compile("[0-9a-f]{4,}")
 
 Target = Ref | str
 _WITH_RESULT = (kinds.PROMPT, kinds.TOOL, kinds.DELEGATION)
@@ -184,6 +187,11 @@ class Population:
 
     def _require_censuses(self, target: str, *, one_run: bool = False) -> bool:
         censuses = self._censuses(target)
+        if not censuses and _HEX.fullmatch(target):
+            raise InvalidInput(
+                f"{target} looks like the start of a ref, which another node could share",
+                remedy="Give the whole ref, as `fednode verify --json` prints it, or a lineage.",
+            )
         if not censuses:
             detail = f"{target}, which no partition in your manifest owns"
             self._findings.insufficient("no-census", None, detail)

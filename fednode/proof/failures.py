@@ -64,7 +64,8 @@ FAILURES = {
     ),
     "incomplete-history": (
         "You required every governance event behind a node, and {detail}. An approval or a change "
-        "may be missing. Ask each owner behind it for a grant."
+        "may be missing. Ask for `disclose --governance`, or use `fetch --governance` with a grant "
+        "from each owner."
     ),
     "too-old": (
         "This file is not as recent as you required: {detail}. More may have happened since. "

@@ -52,6 +52,7 @@ class Owed:
         # For each policy that judged something, the fields that are needed. None means all.
         self.policies: dict[Ref, set[str] | None] = {}
         self._holder = holder
+        self._judging_shown: set[Ref] = set()
         # Those brought with the chosen fields, and those brought with only their rules.
         self._with_fields: set[Ref] = set()
         self._with_rules: set[Ref] = set()
@@ -69,6 +70,7 @@ class Owed:
         else:
             self._note_retry(header, in_front=True)
         self._note_policy(header)
+        self._judging_shown.add(header.local(header.judged.decision.policy))
         self._bring_cited(header, may_open=True)
 
     def bring_approvals(self) -> None:
@@ -117,10 +119,19 @@ class Owed:
     def open_rules(self, shown: Iterable[Header]) -> None:
         view = _View(self._holder.header, self._with_selectors_only)
         policies: PolicyCache = {}
-        parts = {ref: PolicyFields(self._holder.leaving(ref)) for ref in self.policies}
+        # What judged a node that comes as a bare header stays home.
+        brought = [
+            one
+            for one in self.brought.values()
+            if self._has_fields(one) or one.ref in self._with_rules
+        ]
+        judging = self._judging_shown | {one.local(one.judged.decision.policy) for one in brought}
+        parts = {
+            ref: PolicyFields(self._holder.leaving(ref)) for ref in self.policies if ref in judging
+        }
         closed = {ref: fields.table_fields() for ref, fields in parts.items()}
         self.policies = {ref: {SELECTORS} if one.has_parts else None for ref, one in parts.items()}
-        for group in (self.brought.values(), shown):
+        for group in (brought, shown):
             for header in group:
                 if not any(closed.values()):
                     return

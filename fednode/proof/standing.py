@@ -70,7 +70,7 @@ class Standing:
             ref
             for ref, node in nodes.items()
             if ref not in rest
-            or node.header.core.kind == kinds.RECOVERY
+            or node.header.core.kind in (kinds.RECOVERY, kinds.CENSUS)
             or (node.header.core.kind == kinds.OUTCOME and node.parents[0] in self.complete)
         }
         pending = list(brought)

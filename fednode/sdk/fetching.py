@@ -6,10 +6,11 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from os import PathLike
 from typing import Unpack
 
 from fednode.errors import InvalidInput
-from fednode.files import StrPath, replacing
+from fednode.files import StrPath, check_not_an_input, replacing
 from fednode.partition.proposal import items_of, ref_of
 from fednode.partition.selection import GOVERNANCE, RUNS, Ask, Target
 from fednode.proof import bundle
@@ -50,7 +51,10 @@ def fetch(
     ask = Ask.of(ask_for([ref_of(target) for target in targets], show, only, ()))
     for target in ask.targets:
         _check_owned(target, federation)
-    held = [read_credential(path_of("a grant", one), Grant) for one in items_of("grants", grants)]
+    files = [path_of("a grant", one) for one in items_of("grants", grants)]
+    anchors = [since] if isinstance(since, str | PathLike) else since or ()
+    check_not_an_input(out, trust, timestamp_root, *files, *anchors)
+    held = [read_credential(file, Grant) for file in files]
     kept = read_anchors(since)
     roots = [] if timestamp_root is None else read_roots(path_of("timestamp_root", timestamp_root))
     expected = replace(_expected(ask), demand=Demand.of(allow, strict))

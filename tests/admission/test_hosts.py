@@ -93,17 +93,17 @@ def test_every_zone_agrees_with_pythons_reading_of_it():
 def test_every_part_of_a_time_takes_the_same_zones(part):
     get = f'timestamp("2026-12-31T23:00:00.5Z").get{part}'
     assert judge(f'{get}("Asia/Kolkata") == {get}("+05:30")') == Verdict(True)
-    assert judge(f'{get}("localtime") >= 0').cause == "absent"
+    assert judge(f'{get}("localtime") >= 0').cause == "error"
 
 
 @pytest.mark.parametrize(
     "zone", ["Mars/Base", "libc:localtime", "/etc/localtime", "file:Japan", "../zoneinfo/Japan"]
 )
-def test_an_unknown_zone_cannot_be_checked_here(zone):
+def test_an_unknown_zone_is_an_error(zone):
     hours = f"{SUMMER}.getHours(fields.zone) < 17"
     for rule in hours, f"fields.missing || {hours}", f"[1].all(n, {hours})":
         verdict = judge(rule, zone=zone)
-        assert (verdict.holds, verdict.cause, zone in verdict.detail) == (False, "absent", True)
+        assert (verdict.holds, verdict.cause, zone in verdict.detail) == (False, "error", True)
     assert judge(f"{hours} || true", zone=zone) == Verdict(True)
     assert judge(hours, zone=5).cause == "error"
 
@@ -141,11 +141,15 @@ def test_a_difference_is_invalid_only_under_the_same_zone_data(bank):
 
 
 def test_a_zone_that_the_verifier_lacks_is_not_invalid(bank, monkeypatch):
-    bank.step("wire", fields=NOON)
+    def with_newer_zones(core):
+        core.decision.engines[:] = [
+            one.replace("tzdata.", "tzdata.9") for one in core.decision.engines
+        ]
+
+    bank.step("wire", fields=NOON, edit=with_newer_zones)
     monkeypatch.setattr(cel_zones, "_names", frozenset)
     report = audit(bank)
-    assert (report.verdict != "invalid", report.rechecked) == (True, 0)
-    assert bank.step("wire", fields=NOON).core.refusal.failures[0].cause == "absent"
+    assert (report.verdict, codes(report.findings)) == ("insufficient", {"engine-version"})
 
 
 def test_a_host_that_cannot_start_a_module_gives_no_verdict(monkeypatch):

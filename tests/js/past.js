@@ -78,14 +78,15 @@ class Past {
     }
   }
 
-  wasErased({ core, erased, fields, judged }, needs) {
-    if (!fields || ![...fields.keys()].every((name) => erased.has(name))) return false;
-    const isErasedBinding = ({ role, id }) => role === "binding" && this.nodes.get(refOf(core.partition, id))?.erased.size > 0;
-    return needs === "predicate text" || (needs === "plan text" && judged.decision.cites.some(isErasedBinding));
+  wasErased(node, needs) {
+    const isGone = (one) => Boolean(one?.fields) && [...one.fields].every(([name, field]) => !isOpen(field) && one.erased.has(name));
+    const isGoneBinding = ({ role, id }) => role === "binding" && isGone(this.nodes.get(refOf(node.core.partition, id)));
+    return isGone(node) && (needs === "predicate text" || (needs === "plan text" && node.judged.decision.cites.some(isGoneBinding)));
   }
 
   isOnlyBackground({ fields, ref }, needs) {
     const excused = [...(fields?.values() ?? [])].some(isOpen) ? ["plan text"] : ["plan text", "predicate text", "citation"];
+    if (!fields) excused.push("policy text");
     return this.standing.background.has(ref) && excused.includes(needs);
   }
 

@@ -211,3 +211,24 @@ def test_a_recovery_is_owed_for_what_began_before_it(bank):
     assert (later.verdict, codes(later.not_checked)) == ("verified", {"recovered"})
     assert later.runs == [f"{OTHER}2"]
     assert outcome(whole(f"{OTHER}3")) == ("insufficient", {"generation-gap"})
+
+
+def test_an_erasure_excuses_no_rule_while_a_field_is_open(bank):
+    fields = {"amount": 900, "fednode:predicate": "false"}
+    wire = bank.step("wire", fields=fields, predicate="cel", admit=True)
+    bank.erase(wire, *fields)
+    bank.anchor()
+    report = check(bank.world, bank.section(withhold=["fednode:predicate"]))
+    assert outcome(report) == ("insufficient", {"rule-text"})
+    assert check(bank.world, bank.section(withhold=fields))
+
+
+def test_a_whole_partition_with_its_last_census_leaves_nothing_unchecked(bank):
+    bank.set_policy(BY_STATE)
+    bank.mutate("limit", 5, lineage=OTHER)
+    bank.step("wire", fields={"amount": 1})
+    bank.anchor()
+    whole = bank.section(bank.log, lineages=["bank.example"])
+    assert check(bank.world, whole, expect="bank.example", strict=True)
+    with pytest.raises(InvalidInput, match="start of a ref"):
+        check(bank.world, whole, expect="715e3c70")

@@ -38,7 +38,7 @@ class Audit:
             return list(read_records(stream))
 
     def left(self):
-        """The ref of each node in the file but for its policies, whatever a verifier makes of it."""
+        """The ref of each node in the file outside `_policy`, whatever a verifier makes of it."""
         headers = [Header.load(one.entry.header) for one in self.records() if one.HasField("entry")]
         return {str(header.ref) for header in headers if "/_policy" not in header.core.lineage}
 

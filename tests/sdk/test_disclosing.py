@@ -82,7 +82,7 @@ def test_governance_crosses_partitions_without_the_work(site, run, audit, throug
     run.commit("prompt", "plan")
     order = run.delegate("screen", to=VENDOR)
     job = site.vendor.accept(order, actor="screener")
-    job.commit("prompt", "think")
+    holder = job.commit("prompt", "think")
     onward = job.delegate("onward")
     lookup = job.commit("tool", "lookup", parents=[onward], share_with=[BANK])
     joined = run.receive(job.reply().ref) if through == "reply" else lookup
@@ -92,7 +92,7 @@ def test_governance_crosses_partitions_without_the_work(site, run, audit, throug
     grants = audit.grant(run.lineage), audit.grant(job.lineage, by=site.vendor)
     fetched = audit.fetch(wire, *grants, show="governance")
     assert (fetched.report.verdict, fetched.gaps) == ("verified", [])
-    assert audit.left() == refs(order, onward, move, wire)
+    assert audit.left() == refs(order, holder, onward, move, wire)
     fetched = audit.fetch(wire, grants[0], show="governance")
     assert fetched.report.verdict == "insufficient"
     assert [gap.partition for gap in fetched.gaps] == [VENDOR]

@@ -44,7 +44,7 @@ def test_a_ref_gives_its_ancestors_and_their_outcomes(bank, run, audit):
     for target in (work, run.lineage, BANK):
         audit.fetch(target, grant)
         assert audit.left() == refs(plan, plan.outcome, work)
-        assert not any(record.HasField("census") for record in audit.records())
+        assert {record.census.lineage for record in audit.records()} == {"", f"{BANK}/_policy"}
     assert {audit.refused(one, grant).code for one in (aside, later)} == {"not-found"}
     assert audit.refused(run.lineage, grant, show="runs").code == "not-found"
     with rejected(bank, "invalid-input", "is not under"):

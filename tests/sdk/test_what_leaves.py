@@ -103,7 +103,7 @@ def test_a_cited_node_of_another_run_comes_as_a_header_and_is_named(
     site, bank, run, audit, tmp_path
 ):
     limits = bank.run(f"{run.lineage}-limits", actor="risk")
-    limit = limits.mutate("spending", 73519, prior=None)
+    limit = limits.mutate("spending", 73519, prior=bank.state("spending"))
     run.commit("tool", "spend", {"amount": 5})
     assert bank.disclose(run.lineage, out=audit.out).other_runs == [limits.lineage]
     report = audit.fetch(run.lineage, audit.grant(run.lineage, reveal_all=True)).report
@@ -200,3 +200,38 @@ def test_a_misspelt_name_writes_nothing(site, run, audit, spread):
     run.commit("tool", "note", {"acount": "a later value", "text": "It is a later value."})
     grant = audit.out.rename(audit.out.with_suffix(".grant"))
     assert audit.fetch(run.lineage, grant).report and held(audit, b"later value") == []
+
+
+def test_what_judged_a_bare_header_stays_home(bank, run, audit):
+    bank.set_policy(
+        POLICY + "[[rule]]\nname='who-sets'\nwhen='node.kind == \"mutation\"'\nrequire='true'"
+    )
+    bank.run(f"{run.lineage}-limits", actor="risk").mutate(
+        "spending", 9, prior=bank.state("spending")
+    )
+    run.commit("tool", "spend", {"amount": 5})
+    bank.disclose(run.lineage, out=audit.out, reveal=["amount"])
+    report = audit.fetch(run.lineage, audit.grant(run.lineage, reveal_all=True)).report
+    assert report and held(audit, b"who-sets") == []
+    assert any("governed field 'spending'" in one.message for one in report.not_checked)
+
+
+def test_no_output_replaces_an_input(run, audit):
+    run.commit("tool", "note")
+    grant = audit.grant(run.lineage)
+    assert audit.fetch(run.lineage, grant).report
+    cli(
+        "export",
+        "graph",
+        audit.out,
+        "--trust",
+        audit.trust,
+        "--format",
+        "csv",
+        "--out",
+        audit.out,
+        expect=2,
+    )
+    assert audit.verify()
+    audit.out = grant
+    assert "would replace" in str(audit.refused(run.lineage, grant))
