@@ -85,7 +85,7 @@ class AnchorBook:
                 if head.partition != self._partition.prefix:
                     self._sightings.see_head(head, transaction)
                 elif after.witnessed is not None:
-                    dated_anchors.keep(transaction, after.witnessed)
+                    dated_anchors.keep(transaction, after.witnessed, before.witnessed)
 
             self._partition.store.write(save)
             self._publish(origin, after)

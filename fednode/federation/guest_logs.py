@@ -49,23 +49,24 @@ class GuestLogs:
         guests = {one: keys for one, keys in self._logs.items() if not self._is_federated(one)}
         submission = read_request(body, guests)
         origin, size = submission.checkpoint.origin, submission.checkpoint.size
-        key_id = submission.note.lines[0].key_id
         # A restored copy has lost its memory as a witness too, so it first hears its own.
         member.signer.check_may_commit()
         for earlier in guests:
             if _succeeds(origin, earlier):
-                member.sightings.see(earlier, ENDED, key_id)
+                member.sightings.see(earlier, ENDED, submission.note)
         # Most refusals are found here, where they hold up no commit.
         try:
             with self._store.reading() as tables:
                 self._check_follows(submission, tables)
+                is_known = size == size_of(_last_cosigned(tables, origin))
         except Refusal:
             # Whatever is wrong with the proof, the log has signed this size.
-            member.sightings.see(origin, size, key_id)
+            member.sightings.see(origin, size, submission.note)
             raise
-        seconds = member.sightings.date_for(origin, size)
+        # A guest cannot be asked for a proof, so only a tree that was here first is backdated.
+        seconds = member.sightings.date_for(origin, size, is_known=is_known)
         if seconds is None:
-            raise Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, "this witness has seen a later head")
+            raise self._overtaken(origin, size)
         key = member.world.keys.witness_signer(member.partition.entry)
         line = cosign(submission.note.text, key, seconds)
 
@@ -74,7 +75,7 @@ class GuestLogs:
             self._check_follows(submission, transaction)
             cosigned = submission.note.with_lines([line]).to_bytes()
             transaction.heads.put_watch(origin, Watch(submission.note.to_bytes(), cosigned))
-            member.sightings.add(transaction, origin, size, key_id)
+            member.sightings.see(origin, size, submission.note, transaction, is_proven=True)
             member.sightings.forget_below(transaction, origin, size)
 
         self._store.write(compare_and_store)
@@ -90,6 +91,14 @@ class GuestLogs:
                 if note := _last_cosigned(tables, origin):
                     return note
         raise Refusal(HTTPStatus.NOT_FOUND, "this witness has no checkpoint of that log")
+
+    def _overtaken(self, origin: str, size: int) -> Refusal:
+        """It shows the later head. If a relay brought that, the owner can submit its proof."""
+        reason = "this witness has seen a later head"
+        later = self._member.sightings.beyond(origin, size)
+        if note := max(later, key=lambda one: one.size).note if later else "":
+            reason += "\n\n" + note.removesuffix("\n")
+        return Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, reason)
 
     def _align_sightings(self) -> None:
         with self._store.reading() as tables:

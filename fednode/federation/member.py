@@ -150,8 +150,9 @@ class Member:
         for owner in owners:
             newest = self.book.of(owner.origin).newest
             seen = size_of(self.watcher.seen(owner.origin))
-            size = max(seen, 0 if newest is None else newest.size)
-            self.sightings.align(owner.origin, size, [owner.log_key])
+            self.sightings.align(owner.origin, seen, [owner.log_key])
+            if newest is not None:
+                self.sightings.bar(owner.origin, newest.size, owner.log_key)
 
     def _see_recorded_heads(self, unjoined: Federation) -> None:
         """A joined version stops cosignatures below its heads. One that is only heard must too."""
@@ -159,7 +160,7 @@ class Member:
             entry = unjoined.entry(owner.prefix)
             goes_on = entry is not None and entry.origin == owner.origin
             for head in unjoined.recorded_heads(owner.origin)[-1:]:
-                self.sightings.see(owner.origin, head.size if goes_on else ENDED, owner.log_key.id)
+                self.sightings.bar(owner.origin, head.size if goes_on else ENDED, owner.log_key)
 
     def _reconcile(self, owner: PartitionEntry) -> None:
         self.watcher.settle(owner)

@@ -108,6 +108,10 @@ class OutsideWitnesses:
         status, body = self._call(witness, ADD_CHECKPOINT, write_request(old, proof, note))
         if status == HTTPStatus.CONFLICT and (named := read_size(body)) not in (None, old):
             return named
+        if status == HTTPStatus.UNPROCESSABLE_ENTITY and (
+            proven := self._prove_shown(witness, origin, old, body)
+        ):
+            return proven
         if status != HTTPStatus.OK:
             if status in (HTTPStatus.CONFLICT, HTTPStatus.UNPROCESSABLE_ENTITY):
                 self._inspect(witness, origin)
@@ -119,6 +123,26 @@ class OutsideWitnesses:
         self._sizes[witness.name, origin] = size
         self._signer.hear(witness.name, note.to_bytes())
         return None
+
+    def _prove_shown(self, witness: OutsideWitness, origin: str, old: int, refusal: bytes) -> int:
+        """Submits the later head that a refusal shows, and gives its size if it is cosigned.
+
+        Or a relay, by passing on a head with no proof, could keep the witness from being heard.
+        """
+        signed = refusal.partition(b"\n\n")[2]
+        try:
+            note = Note.parse(signed)
+            head = Checkpoint.parse(note.text)
+            if head.origin != origin or head.size <= old:
+                return 0
+            if not self._signer.holds(head):
+                self._signer.check_held(self._partition.federation.check_head(signed))
+        except FednodeError:
+            self._signer.check_not_frozen()
+            return 0
+        proof = self._signer.prove([old], head.size)[0].hashes
+        status, _ = self._call(witness, ADD_CHECKPOINT, write_request(old, proof, note))
+        return head.size if status == HTTPStatus.OK else 0
 
     def _empty_head(self, origin: str) -> Note:
         """A question that only a signed head can put. Every history extends this one."""

@@ -107,11 +107,33 @@ class Watcher:
                 # Otherwise another thread has moved on, and the head must be joined to that.
                 if watch.seen == seen:
                     watch = watch._replace(seen=head.vouched_note.to_bytes())
-                    self._put(head.origin, watch, partial(self._sightings.see_head, head))
+                    see = partial(self._sightings.see_head, head, is_proven=True)
+                    self._put(head.origin, watch, see)
                     return
 
     def record_cosigned(self, owner: PartitionEntry, head: VerifiedHead) -> int:
         """For a head that was accepted. Puts it on disk, and gives the cosignature's time."""
+        while (seconds := self._record_if_dated(owner, head)) is None:
+            self._prove_first_beyond(owner, head)
+        return seconds
+
+    def _prove_first_beyond(self, owner: PartitionEntry, head: VerifiedHead) -> None:
+        """An owner that cannot prove the head which would date this one is in dispute."""
+        for first in self._sightings.beyond(head.origin, head.size)[:1]:
+            if not first.is_first_sight or not (first.is_proven or first.note):
+                raise Disputed(f"a later head of {head.origin} has been seen, at an unknown time")
+            if first.is_proven:
+                return
+            try:
+                later = self._partition.federation.check_head(first.note.encode())
+            except Untrusted:
+                # Its key has been retired, so it is no longer the owner's to explain.
+                self._sightings.forget(head.origin, first)
+            else:
+                self.accept(owner, later, {})
+                self._sightings.see_head(later, is_proven=True)
+
+    def _record_if_dated(self, owner: PartitionEntry, head: VerifiedHead) -> int | None:
         with self._lock:
             self.check_undisputed(owner)
             current = self._partition.federation.entry(owner.prefix)
@@ -122,7 +144,7 @@ class Watcher:
                 raise Disputed(f"a later anchor of {head.origin} has been cosigned")
             seconds = self._sightings.date_for(head.origin, head.size)
             if seconds is None:
-                raise Disputed(f"a later head of {head.origin} has been seen, at an unknown time")
+                return None
             self._put(
                 head.origin,
                 watch._replace(cosigned=head.vouched_note.to_bytes()),
@@ -142,7 +164,14 @@ class Watcher:
         with self._lock:
             if self.of(owner.origin) == watch:
                 larger = max(watch.seen, watch.disputed, key=self._size_if_vouched)
-                self._put(owner.origin, watch._replace(seen=larger, disputed=b""))
+                see = partial(
+                    self._sightings.see,
+                    owner.origin,
+                    size_of(larger),
+                    Note.parse(larger),
+                    is_proven=True,
+                )
+                self._put(owner.origin, watch._replace(seen=larger, disputed=b""), see)
 
     def root_at(self, owner: PartitionEntry, size: int, head: Checkpoint) -> rpc.ConsistencyProof:
         """What the tree under `head` held at a smaller size, as its owner proves it."""

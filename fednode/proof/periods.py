@@ -56,7 +56,8 @@ def dates_of(head: VerifiedHead, census_time: int, *, has_witnesses: bool) -> Da
         return Dates(census_time, census_time)
     if head.as_of is None:
         return None
-    # With a date at all, one of these is from an honest witness that still serves.
+    # With a date at all, one of these is from an honest witness that still serves. It gives
+    # a past time only if it had seen this tree by then, or a head that is proven to extend it.
     existed = max(head.cosigned.values())
     return Dates(min(existed * SECOND, MAX_TIME), min(head.as_of * SECOND, MAX_TIME))
 

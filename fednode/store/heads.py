@@ -20,14 +20,18 @@ class Watch(NamedTuple):
 
 
 class Sighting(NamedTuple):
-    """At that time, in Unix seconds, a log was first seen beyond the sighting before this one."""
+    """At that time, in Unix seconds, a log was first seen beyond the sightings before this one."""
 
     size: int
     seconds: int
-    # Of the log key that signed the head, in hex.
-    key_id: str
-    # False for a head that was found in the store, and so seen at some earlier time.
+    # Of the log keys that signed the head, in hex, with spaces between.
+    key_ids: str
+    # False where the time is not true of every size that this stands for.
     is_first_sight: bool = True
+    # The head lies on the one history that this peer has accepted.
+    is_proven: bool = False
+    # Until then, the signed head, for its owner to prove.
+    note: str = ""
 
 
 class Heads:

@@ -103,6 +103,8 @@ STORE_ID = "id"
 SHELF = "shelf "
 # With another log's origin: when it was first seen at its last few sizes.
 SIGHTINGS = "sightings "
+# With this log's origin, a size and its census's time: that anchor, as it first had a quorum.
+DATED_ANCHOR = "anchor "
 # Set in a store that `migrate` has left, and in one that it has yet to finish, to the same id.
 MOVED_OUT = "moved out"
 MOVING_IN = "moving in"
@@ -122,6 +124,13 @@ class Meta:
             "ON CONFLICT (name) DO UPDATE SET value = excluded.value",
             (name, value),
         )
+
+    def delete(self, name: str) -> None:
+        self._session.run("DELETE FROM meta WHERE name = ?", (name,))
+
+    def names(self, prefix: str) -> list[str]:
+        sql = "SELECT name FROM meta WHERE substr(name, 1, ?) = ?"
+        return [row[0] for row in self._session.all(sql, (len(prefix), prefix))]
 
     def bump(self, name: str) -> None:
         self.set(name, str(int(self.get(name) or 0) + 1))

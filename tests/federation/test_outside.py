@@ -215,3 +215,20 @@ def test_a_recovery_ends_the_log_where_the_outside_witness_saw_it(pair):
             peer.find_final_head()
         pair.monitor = monitor
         assert peer.find_final_head()[:2] == (checkpoint_of(pair.held()), True)
+
+
+@pytest.mark.parametrize("is_cosigned", [False, True])
+def test_a_head_that_is_relayed_with_no_proof_does_not_lock_its_owner_out(pair, is_cosigned):
+    pair.grow()
+    with pair.opened() as peer:
+        peer.commit(STEP)
+        if not is_cosigned:
+            pair.submit = refusing(503)
+            pair.member.anchoring.anchor()
+            peer.commit(STEP)
+        head = Note.parse(pair.member.signer.head().note)
+        pair.submit = refusing(503)
+    pair.submit = pair.guests.add_checkpoint
+    with pytest.raises(Refusal):
+        pair.submit(write_request(0, [], head))
+    pair.grow()

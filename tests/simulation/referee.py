@@ -30,6 +30,10 @@ class Referee:
         # By witness and log, each size that it has held, and when it first did by its own clock.
         self._first_held = defaultdict(dict)
         self._dated = []
+        # When each head was first signed. By witness, each step's time and its lowest clock.
+        self._signed_at = {}
+        self._readings = defaultdict(list)
+        self._skews = defaultdict(int)
 
     def started(self, host):
         signer = host.member.signer
@@ -39,6 +43,7 @@ class Referee:
             head = sign(log)
             if (checkpoint := checkpoint_of(head.note)) not in self._ids:
                 self._ids[checkpoint] = host.ids()[: head.size]
+                self._signed_at[checkpoint] = host.network.time
                 self.notes.append(head.note)
             if hasattr(host, "sizes"):
                 host.sizes.add(head.size)
@@ -89,7 +94,13 @@ class Referee:
 
     def check_dates(self):
         """Cosignatures of this step, against what their witnesses held after the last one."""
+        for host in self.honest:
+            time, skew = host.network.time, min(host.skew, self._skews[host.prefix])
+            self._readings[host.prefix].append((time, (time + skew) // SECOND))
+            self._skews[host.prefix] = host.skew
         for witness, head, seconds in self._dated:
+            existed = seconds >= self._earliest_date(witness, head)
+            require(existed, f"{witness} dated an anchor of {head.origin} before it existed")
             for size, since in self._first_held[witness, head.origin].items():
                 fresh = size > head.size and seconds > since
                 require(not fresh, f"{witness} gave an old anchor of {head.origin} a new date")
@@ -100,6 +111,15 @@ class Referee:
                 seen = size_of(host.member.watcher.seen(owner.origin))
                 held = self._first_held[host.prefix, owner.origin]
                 held.setdefault(max(seen, newest.size if newest else 0), host.now() // SECOND)
+
+    def _earliest_date(self, witness, head):
+        """The least that the witness's clock has read since a signed head first held that tree."""
+        born = min(
+            time
+            for other, time in self._signed_at.items()
+            if other.origin == head.origin and self.extends(other, head)
+        )
+        return min(seconds for time, seconds in self._readings[witness] if time >= born)
 
     def check_innocent(self):
         for host in self.honest:

@@ -1,17 +1,30 @@
 """The time in a cosignature, on a calm network with a clock that we turn."""
 
+from unittest.mock import patch
+
 import pytest
 
+import fednode
 from fednode import errors
+from fednode.federation import audits
+from fednode.federation.dated_anchors import DatedAnchors
 from fednode.federation.guest_logs import GuestLogs
 from fednode.federation.lapses import PATIENCE_SECONDS, unanchored_seconds
 from fednode.federation.status import status_of
 from fednode.graph.times import SECOND
+from fednode.partition import disclosure
+from fednode.partition.caller import THE_OWNER
 from fednode.partition.census import take_census
+from fednode.partition.selection import RUNS, Ask
+from fednode.partition.terms import Terms
+from fednode.proof import bundle
+from fednode.proof.periods import Bounds
+from fednode.store.schema import DATED_ANCHOR
 from fednode.tlog.checkpoint import cosigned_at
 from fednode.tlog.merkle import EMPTY_ROOT
 from fednode.tlog.note import Note
 from fednode.tlog.witness_protocol import Refusal, write_request
+from fednode.v1 import api_pb2 as api
 from fednode.v1 import peer_pb2 as rpc
 from tests.simulation.host import Host
 from tests.simulation.network import Network
@@ -104,7 +117,7 @@ def test_a_busy_owner_gets_a_fresh_quorum_and_no_report(net, hosts):
         assert not any(status_of(witness.member).warnings for witness in witnesses)
 
 
-def test_a_long_lapse_takes_bounded_room_and_no_date_moves_later(net, hosts):
+def test_a_long_lapse_takes_bounded_room_and_gives_a_true_date_or_none(net, hosts):
     owner, witness, *_ = hosts
     anchors = []
     for _ in range(80):
@@ -113,9 +126,108 @@ def test_a_long_lapse_takes_bounded_room_and_no_date_moves_later(net, hosts):
         exchange(witness, owner)
     with witness.member.partition.store.reading() as tables:
         assert len(tables.heads.sightings(owner.entry.origin)) == 32
-    dates = [date(witness, owner, anchor) for anchor in anchors]
-    assert all(given <= true for true, given in enumerate(dates, 1))
-    assert dates[-20:] == list(range(61, 81))
+    for true, anchor in enumerate(anchors, 1):
+        if 8 < true <= 57:
+            with pytest.raises(errors.Disputed, match="unknown time"):
+                date(witness, owner, anchor)
+        else:
+            assert date(witness, owner, anchor) == true
+
+
+def boast_in_an_exchange(witness, owner, head):
+    with patch.object(owner.service, "resolve", lambda *_: rpc.ResolveResponse(head=head)):
+        failed_exchange(witness, owner)
+
+
+def boast_by_gossip(witness, _owner, head):
+    witness.member.learn(rpc.Rumour(anchor=head), "c.example")
+
+
+def boast_in_a_request(witness, owner, head):
+    witness.service.witness(owner.entry, rpc.WitnessRequest(anchor=head, seen_size=999))
+
+
+@pytest.mark.parametrize("grows_first", [False, True])
+@pytest.mark.parametrize("boast", [boast_in_an_exchange, boast_by_gossip, boast_in_a_request])
+def test_a_made_up_head_dates_nothing_and_is_a_dispute(net, hosts, boast, grows_first):
+    owner, witness, *_ = hosts
+    boast(witness, owner, owner.party.head(12, bytes(32)))
+    witness.restart()
+    net.time += 100 * SECOND
+    anchor = held_back(owner)
+    while grows_first and owner.member.partition.store.size < 11:
+        owner.commit()
+    if grows_first:
+        exchange(witness, owner)
+    with pytest.raises(errors.Disputed):
+        date(witness, owner, anchor)
+    assert witness.member.watcher.state(owner.entry) == (
+        "forked" if grows_first else "unreconciled"
+    )
+
+
+@pytest.mark.parametrize("lies", [False, True])
+def test_a_made_up_head_hides_no_run_from_a_period(net, hosts, tmp_path, lies):
+    owner, *witnesses = hosts
+    member, top, out = owner.member, "a.example/pay", tmp_path / "list.fedproof"
+
+    def work(*runs):
+        for run in runs:
+            member.commit([api.Proposal(kind="tool", lineage=f"{top}/{run}", name="w")], THE_OWNER)
+        net.time += 5 * SECOND
+        member.anchor_round()
+        net.drain()
+        return member.anchoring.newest
+
+    work("old")
+    for witness in witnesses if lies else ():
+        boast_in_an_exchange(witness, owner, owner.party.head(12, bytes(32)))
+    net.time += 100 * SECOND
+    period = Bounds(net.time, net.time + 8 * SECOND)
+    hidden, last = work("hidden"), work(*["shown"] * 12)
+    shipment = audits.disclose(
+        member, Ask([top], RUNS, period=period), Terms("a.example", reach="a.example")
+    ).shipment
+    store = member.partition.store
+    records = disclosure.records(store, shipment, last, WORLD.federation, (), hidden, None)
+    out.write_bytes(b"".join(bundle.encode(records)))
+    bounds = {"after": period.after // SECOND, "before": period.before // SECOND}
+    report = fednode.verify(out, trust=WORLD.federation, expect_runs=top, strict=True, **bounds)
+    assert report.verdict == "insufficient"
+    assert hidden.has_quorum != lies
+    assert all((one.member.watcher.state(owner.entry) == "ok") != lies for one in witnesses)
+
+
+def test_an_owner_that_is_silent_about_a_head_gets_no_date_until_it_proves_it(net, hosts):
+    owner, witness, *_ = hosts
+    anchor = held_back(owner)
+    net.time += 5 * SECOND
+    gossip(witness, owner)
+    net.time += 5 * SECOND
+    net.linked = lambda caller, _callee: caller != witness.prefix
+    with pytest.raises(errors.NoAnswer):
+        date(witness, owner, anchor)
+    assert witness.member.watcher.state(owner.entry) == "ok"
+    net.linked = lambda *_: True
+    assert date(witness, owner, anchor) == 5
+
+
+def test_a_retired_keys_made_up_head_lends_its_time_to_no_real_one(net, hosts):
+    owner, witness, *_ = hosts
+    start = held_back(owner)
+    boast_in_an_exchange(witness, owner, owner.party.head(99, bytes(32)))
+    net.time += 50 * SECOND
+    exchange(witness, owner)
+    anchor = held_back(owner)
+    net.time += 5 * SECOND
+    exchange(witness, owner)
+    later = WORLD.change(owner.party.rotated("log"), heads=[start.note.to_bytes()])
+    owner.party = later[owner.prefix]
+    for host in hosts:
+        host.install(later.federation.to_bytes())
+    net.time += 5 * SECOND
+    anchor = owner.federation.check_head(owner.party.head(anchor.size, anchor.root))
+    assert date(witness, owner, anchor) == 55
 
 
 def test_witnesses_outside_an_exchange_hear_of_it_and_report_the_lapse(net, hosts):
@@ -170,11 +282,11 @@ def test_a_later_generation_ends_new_dates_for_the_old_one(net, hosts, joins):
     with pytest.raises(errors.BadManifest):
         witness.member.learn(rumour, "c.example")
     witness.restart()
-    net.time += 9 * SECOND
-    assert date(witness, owner, anchor) == 0
+    with pytest.raises(errors.Disputed, match="later head"):
+        date(witness, owner, anchor)
 
 
-def test_a_thiefs_head_stops_the_clock_only_until_the_key_is_rotated(net, hosts):
+def test_a_thiefs_head_stops_cosignatures_only_until_the_key_is_rotated(net, hosts):
     owner, witness, *_ = hosts
     anchor = held_back(owner)
     witness.member.learn(rpc.Rumour(anchor=owner.party.head(10**9, bytes(32))), "c.example")
@@ -220,11 +332,55 @@ def test_a_guests_refused_checkpoint_counts_as_seen_until_its_key_is_replaced(ne
 def test_a_guests_later_generation_counts_as_a_later_head(net, hosts):
     witness, head = hosts[0], SHOP.head(1, bytes(32))
     both = [SHOP, SHOP.next_generation(), make_party("other.example")]
+    assert guest_date(witness, both, head) == 0
     net.time += 5 * SECOND
     assert guest_date(witness, both, both[1].head(0, EMPTY_ROOT)) == 5
     net.time += 5 * SECOND
-    assert guest_date(witness, both, head) == 5
+    assert guest_date(witness, both, head, old=1) == 5
     assert guest_date(witness, both, both[2].head(1, bytes(32))) == 10
     forget_sightings(witness)
     with pytest.raises(Refusal, match="later head"):
         guest_date(witness, both, head, old=1)
+
+
+@pytest.mark.parametrize("later", [SHOP, SHOP.next_generation()])
+def test_a_guests_unproven_checkpoint_dates_no_new_one(net, hosts, later):
+    witness, both = hosts[0], [SHOP, SHOP.next_generation()]
+    with pytest.raises(Refusal):
+        guest_date(witness, both, later.head(12, bytes(32)), old=3)
+    net.time += 100 * SECOND
+    with pytest.raises(Refusal, match="later head"):
+        guest_date(witness, both, SHOP.head(4, bytes(32)))
+    assert guest_date(witness, both, later.head(13, bytes(32))) == 100
+
+
+def test_old_anchors_are_thinned_and_still_enclose_every_period(net, hosts):
+    owner, hour = hosts[0], 3600 * SECOND
+    day, member = 24 * hour, owner.member
+    midnight = net.time = (net.time // day + 1) * day
+
+    def anchor_at(time):
+        net.time = time
+        owner.commit()
+        member.anchor_round()
+        net.drain()
+        return member.anchoring.newest.size
+
+    def kept():
+        with member.partition.store.reading() as tables:
+            return sorted(int(name.split()[2]) for name in tables.meta.names(DATED_ANCHOR))
+
+    def enclosing(after, before):
+        dated = DatedAnchors(member.partition, member.anchoring.newest)
+        return dated.opening(midnight + after).size, dated.closing(midnight + before).size
+
+    sizes = [anchor_at(midnight + SECOND + step * hour // 4) for step in range(12)]
+    assert kept() == sizes
+    assert enclosing(hour * 3 // 2, hour * 3 // 2) == (sizes[5], sizes[6])
+    recent = [anchor_at(midnight + 2 * day + step * SECOND) for step in range(3)]
+    assert kept() == [*(sizes[at] for at in (0, 3, 4, 7, 8, 11)), *recent]
+    assert enclosing(hour * 3 // 2, hour * 3 // 2) == (sizes[4], sizes[7])
+    assert enclosing(hour, 2 * hour) == (sizes[3], sizes[8])
+    last = anchor_at(midnight + 100 * day)
+    assert kept() == [sizes[0], sizes[11], recent[0], recent[2], last]
+    assert enclosing(hour, 2 * hour) == (sizes[0], sizes[11])

@@ -70,10 +70,15 @@ def never_again(self, prefix):
 def from_this_life_only(self, *arguments, start=Sightings.__init__):
     start(self, *arguments)
     self._store.write(lambda t: t.session.run("DELETE FROM meta WHERE name LIKE 'sightings %'"))
-    self.align = lambda *_: None
+    self.align = self.bar = lambda *_: None
+
+
+def by_any_head(self, origin, size, date_for=Sightings.date_for):
+    return date_for(self, origin, size, is_known=True)
 
 
 BUGS = {
+    "unproven heads give dates": (Sightings, "date_for", by_any_head, "before it existed"),
     "old anchors dated today": (Sightings, "date_for", lambda self, *_: self._now(), "a new date"),
     "sightings lost on restart": (Sightings, "__init__", from_this_life_only, "a new date"),
     "exchanged heads kept quiet": (Member, "_spread_seen", lambda *_: None, "stops anchoring"),
