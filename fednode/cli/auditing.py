@@ -130,5 +130,5 @@ def _describe(edited: Edited, out: Path, as_json: bool) -> None:
         *leaving.copies(edited.copies),
         *leaving.other_runs(edited.other_runs),
     )
-    for line in leaving.in_headers(edited.in_headers):
+    for line in (*leaving.in_headers(edited.in_headers), *leaving.unsought(edited.unsought)):
         warn(line)

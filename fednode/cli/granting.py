@@ -65,7 +65,13 @@ def create(
     ]
     answer(
         as_json,
-        {"file": str(out), "ref": made, "copies": made.copies},
+        {
+            "file": str(out),
+            "ref": made,
+            "copies": made.copies,
+            "in_headers": made.in_headers,
+            "unsought": made.unsought,
+        },
         f"Wrote {out}, recorded as {made}.",
         f"It opens {opens}{but} {f'behind {ref}' if ref else f'under {lineage}'}.",
         *([f"It shows only nodes {', '.join(only)}, so it proves no run whole."] if only else []),
@@ -74,6 +80,8 @@ def create(
         "steps each rule is for, the rules, plans and predicates that judged its steps, and the",
         "headers of the nodes that they rest on, which may name other runs.",
     )
+    for line in (*leaving.in_headers(made.in_headers), *leaving.unsought(made.unsought)):
+        warn(line)
 
 
 @grants.command("list", epilog="Example: fednode grant list -C bank")

@@ -29,6 +29,7 @@ def summary(disclosed: Disclosed) -> Iterator[str]:
 
 def warnings(disclosed: Disclosed) -> Iterator[str]:
     yield from in_headers(disclosed.in_headers)
+    yield from unsought(disclosed.unsought)
     if disclosed.lacking:
         yield "An auditor may find it insufficient, since it does not hold everything:"
         yield from (f"  {sentence}" for sentence in disclosed.lacking)
@@ -38,7 +39,7 @@ def warnings(disclosed: Disclosed) -> Iterator[str]:
 
 def copies(names: Sequence[str]) -> Iterator[str]:
     if names:
-        yield f"  also withheld, where it holds a withheld value: {', '.join(names)}"
+        yield f"  also withheld, where it holds a withheld or erased value: {', '.join(names)}"
 
 
 def other_runs(lineages: Sequence[str]) -> Iterator[str]:
@@ -48,8 +49,16 @@ def other_runs(lineages: Sequence[str]) -> Iterator[str]:
 
 def in_headers(refs: Sequence[str]) -> Iterator[str]:
     if refs:
-        yield "A withheld value leaves all the same, in a name or a label, which cannot be closed:"
+        yield "A withheld or erased value leaves all the same, in a name or a label:"
         yield from (f"  {ref}" for ref in refs)
+
+
+def unsought(names: Sequence[str]) -> Iterator[str]:
+    for name in names:
+        yield (
+            f"Copies of {name!r} could not be sought, since it is already closed or erased. "
+            "An open field may hold its value."
+        )
 
 
 def _policy(policy: PolicyShown) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 
 from fednode.admission.case import PREDICATE_FIELD
@@ -12,18 +12,19 @@ from fednode.graph.body import only
 from fednode.graph.header import Header
 from fednode.graph.names import delegated_lineage, is_under, own_lineage
 from fednode.graph.refs import Ref
-from fednode.graph.shape import MAX_COUNT
 from fednode.partition.caller import AGENT, Caller
+from fednode.partition.erasure.notes import Remains
+from fednode.partition.erasure.places import entries_at
 from fednode.partition.gaps import GAP
-from fednode.partition.marks import CURRENT_POLICY
 from fednode.partition.query import may_read
 from fednode.partition.selection import NODES, Selection
+from fednode.partition.sources import bodies_with_messages, covered, in_runs, withholding_from
 from fednode.partition.terms import Terms
 from fednode.partition.walks import held
 from fednode.proof.completeness import at_and_above
+from fednode.proof.narrowing import runs_named_by
 from fednode.proof.owed import Owed
-from fednode.proof.withholding import Withholding
-from fednode.store.nodes import Entry, Filter, chunks
+from fednode.store.nodes import Entry, Filter
 from fednode.store.tables import Tables
 from fednode.v1 import node_pb2 as pb
 
@@ -51,26 +52,24 @@ class Shipment:
         for entry in self._entries(selection.shown):
             self._bring(entry)
         self._means_policy = SOURCE in terms.reveal and not (is_grant or self._has(SOURCE))
-        self.withholding = Withholding(terms.withhold, self._sources())
+        self.withholding = withholding_from(tables, terms, self._sources())
+        # After the values were read, so that an erasure meanwhile is met in one or the other.
+        self._remains = Remains(tables, terms.withhold)
+        self.withholding.remains = self._remains.found
         owed.bring_approvals()
         owed.open_rules(entry.header for entry in self._entries(selection.shown))
         self.withholding.copies.clear()
         brought = {self._held(ref).position: header for ref, header in owed.brought.items()}
         self._opens = {position: owed.opens(header) for position, header in brought.items()}
         self.positions = selection.shown | brought.keys() | self._for_currency(size)
+        self._remains.look_up(entry.header for entry in self._entries(self.positions))
         self._unaddressed = {
             entry.position
             for entry in self._entries(one for one in self.positions if one < 0)
             if not may_read(tables, entry.header, Caller(AGENT, lineage=terms.lineage))
         }
         # A header names its run.
-        self.other_runs = sorted(
-            {
-                header.core.lineage
-                for position, header in brought.items()
-                if position >= 0 and header.core.kind not in kinds.OWN_EVENTS
-            }
-        )
+        self.other_runs = runs_named_by(one for position, one in brought.items() if position >= 0)
         for ref in sorted(owed.out_of_reach):
             self.lack(f"A decision rests on {ref}, which lies outside what you may show.")
 
@@ -83,8 +82,12 @@ class Shipment:
 
     def body(self, entry: Entry, stored: pb.Body | None) -> pb.Body | None:
         """As it leaves."""
+        body = self._body(entry, stored)
+        self.withholding.note_header(entry.header, body)
+        return body
+
+    def _body(self, entry: Entry, stored: pb.Body | None) -> pb.Body | None:
         position, header = entry
-        self.withholding.note_header(header)
         is_shown = position in self.selection.shown
         if stored is None or position in self._unaddressed:
             return None
@@ -129,6 +132,7 @@ class Shipment:
         body = None if entry is None else self._tables.body(entry)
         if entry is None or body is None:
             return None
+        self._remains.look_up([entry.header])
         if entry.header.core.kind == kinds.POLICY:
             return self.withholding.applied(entry.header, body)
         return self._chosen(entry.header, body)
@@ -196,35 +200,24 @@ class Shipment:
     def _has(self, name: str) -> bool:
         return any(
             field.name == name
-            for header, body in self._bodies(self.selection.shown)
+            for (_, header), body in bodies_with_messages(self._tables, self.selection.shown)
             if header.core.kind != kinds.POLICY
             for field in body.fields
         )
 
-    def _sources(self) -> Iterator[tuple[Header, pb.Body]]:
-        positions = {self._held(ref).position for ref in self._owed.brought} | self.selection.shown
-        positions.update(one.position for one in map(self._find, self._owed.policies) if one)
+    def _sources(self) -> Iterator[int]:
+        yield from self.selection.shown
+        yield from (self._held(ref).position for ref in self._owed.brought)
+        yield from (one.position for one in map(self._find, self._owed.policies) if one)
         # The holder of a grant can put its answers together, so all that it covers is searched.
-        scopes = [Filter(MAX_COUNT, lineage=run, one_run=True) for run in self._runs]
-        if self._is_grant:
-            scopes = [Filter(MAX_COUNT, lineage=self._terms.lineage)]
-        for scope in scopes:
-            positions.update(self._tables.nodes.matching(scope))
-        yield from self._bodies(positions)
-
-    def _bodies(self, positions: Iterable[int]) -> Iterator[tuple[Header, pb.Body]]:
-        return _bodies_with_messages(self._tables, sorted(one for one in positions if one >= 0))
+        tables = self._tables
+        yield from covered(tables, self._terms) if self._is_grant else in_runs(tables, self._runs)
 
     def _entries(self, positions: Iterable[int]) -> Iterator[Entry]:
-        tables, ordered = self._tables, sorted(positions)
-        for position in ordered:
-            if position < 0:
-                yield Entry(position, tables.foreign.evidence(position).header)
-        for chunk in chunks([position for position in ordered if position >= 0]):
-            for entry in tables.nodes.entries(chunk):
-                # Its children usually follow.
-                self._remember(entry.header.ref, entry)
-                yield entry
+        for entry in entries_at(self._tables, positions):
+            # Its children usually follow.
+            self._remember(entry.header.ref, entry)
+            yield entry
 
     def _find(self, ref: Ref) -> Entry | None:
         if ref not in self._found:
@@ -238,37 +231,3 @@ class Shipment:
 
     def _held(self, ref: Ref) -> Entry:
         return self._find(ref) or held(self._tables, ref)
-
-
-def copies_under(tables: Tables, terms: Terms, *, future_fields: bool) -> list[str]:
-    """For a new grant: the fields that it would keep closed today, for the values in them."""
-    if not terms.withhold:
-        return []
-    positions = set(tables.nodes.matching(Filter(MAX_COUNT, lineage=terms.lineage)))
-    if policy := tables.nodes.marked(CURRENT_POLICY):
-        positions.add(policy.position)
-    withholding = Withholding(terms.withhold, _bodies_with_messages(tables, sorted(positions)))
-    if not future_fields:
-        withholding.check_names("For a field that is yet to come, add --yes.")
-    for header, body in _bodies_with_messages(tables, sorted(positions)):
-        is_rules = header.core.kind in (kinds.POLICY, kinds.BINDING)
-        withholding.applied(header, body if is_rules else only(body, header.ref, terms.reveals))
-    return sorted(withholding.copies)
-
-
-def _bodies_with_messages(
-    tables: Tables, positions: Sequence[int]
-) -> Iterator[tuple[Header, pb.Body]]:
-    """Of these nodes, and of the messages that they took from other partitions."""
-    taken: set[Ref] = set()
-    done = 0
-    while done < len(positions):
-        page = tables.nodes.page(positions, done, lambda _header, _name: True)
-        done += len(page)
-        for (_, header), body in page:
-            yield header, body
-            if len(header.envelope.partitions) > 1:
-                taken.update(ref for ref in header.parents if ref.partition != tables.partition)
-    for entry in filter(None, map(tables.find, taken)):
-        if (message := tables.body(entry)) is not None:
-            yield entry.header, message

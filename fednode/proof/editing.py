@@ -38,6 +38,8 @@ class Edited:
     other_runs: list[str] = field(default_factory=list)
     # Targets that matched nothing.
     unmatched: list[str] = field(default_factory=list)
+    # Names to withhold that were closed already, so that copies of their values were not sought.
+    unsought: list[str] = field(default_factory=list)
 
 
 def merge(paths: Sequence[StrPath], out: StrPath) -> Edited:
@@ -87,6 +89,7 @@ def narrow(
         narrowing.withholding.in_headers,
         narrowing.other_runs,
         _unmatched(targets, outline),
+        [] if withhold_all else sorted(narrowing.withholding.unsought),
     )
 
 

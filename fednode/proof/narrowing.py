@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO
 
 from fednode.admission.policy_fields import SOURCE
@@ -146,8 +146,7 @@ class Narrowing:
             or (one.core.kind == kinds.RECOVERY and ref.partition in owed.deciders)
         )
         self.proofs = [_proofs_within(part, lineages | policies) for part in self._outline.parts]
-        brought = (one.core for one in owed.brought.values())
-        self.other_runs = sorted({c.lineage for c in brought if c.kind not in kinds.OWN_EVENTS})
+        self.other_runs = runs_named_by(owed.brought.values())
 
     def _taken_by(self, children: set[Ref]) -> set[Ref]:
         nodes = self._outline.nodes
@@ -164,8 +163,8 @@ class Narrowing:
 
     def _entry(self, entry: pb.Entry, part: Part) -> pb.Entry:
         header = part.entries[entry.index]
-        self.withholding.note_header(header)
         body = self._wanted(header, entry.body) if entry.HasField("body") else None
+        self.withholding.note_header(header, body)
         if body is None:
             return pb.Entry(index=entry.index, header=entry.header)
         left = self._closing(header, body)
@@ -191,6 +190,10 @@ class Narrowing:
         left = {digest: one for digest, one in histories.items() if one.event not in gone}
         reached = reachable((nodes[ref].envelope.history for ref in self.kept), left)
         return [left[digest] for digest in sorted(reached & left.keys())]
+
+
+def runs_named_by(headers: Iterable[Header]) -> list[str]:
+    return sorted({one.core.lineage for one in headers if one.core.kind not in kinds.OWN_EVENTS})
 
 
 def _is_within(header: Header, lineages: set[str]) -> bool:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
+from fednode.admission.case import PREDICATE_FIELD
 from fednode.admission.policy_fields import SOURCE
 from fednode.admission.spelling import near_miss
 from fednode.errors import InvalidInput
@@ -12,12 +12,16 @@ from fednode.graph import kinds
 from fednode.graph.body import only
 from fednode.graph.copies import Sought
 from fednode.graph.header import Header
-from fednode.graph.values import JSON, decode_value
+from fednode.graph.keyed import Keyed
+from fednode.graph.values import decode_value
 from fednode.v1 import node_pb2 as pb
 
 POLICY_TEXT = "a policy's text"
 
-_RULES = (kinds.POLICY, kinds.BINDING)
+
+def is_rule(kind: str, name: str) -> bool:
+    """Its numbers are limits, so an amount of 100000 is no part of its 1000000."""
+    return kind in (kinds.POLICY, kinds.BINDING) or name == PREDICATE_FIELD
 
 
 class Withholding:
@@ -25,13 +29,13 @@ class Withholding:
 
     def __init__(self, names: Collection[str], nodes: Iterable[tuple[Header, pb.Body]]) -> None:
         self._names = frozenset(names)
-        # As a key reads inside JSON, with and without its letters escaped.
-        self._keys = {
-            json.dumps(name, ensure_ascii=escaped).encode()
-            for name in names
-            for escaped in (False, True)
-        }
+        self._keyed = Keyed(names)
         self._met: set[str] = set()
+        # The names of which a field was closed already, so that its value cannot be sought.
+        self.unsought: set[str] = set()
+        # What holds an erased value. By a body's commitment, the names of its fields, of which an
+        # empty one stands for all. A node's id is here if its header does.
+        self.remains: Mapping[bytes, Collection[str]] = {}
         self._sought = Sought(self._values(nodes) if names else ())
         # The names of the other fields that were closed, and the nodes whose headers tell.
         self.copies: set[str] = set()
@@ -47,7 +51,7 @@ class Withholding:
             )
 
     def applied(self, header: Header, body: pb.Body) -> pb.Body:
-        if not self._names:
+        if not self._names and header.core.body not in self.remains:
             return body
         closing = {field.name for field in body.fields if self._closes(header, field)}
         return only(body, header.ref, lambda name: name not in closing)
@@ -58,13 +62,25 @@ class Withholding:
         is_policy = header.core.kind == kinds.POLICY
         if field.name in self._names or (is_policy and SOURCE in self._names):
             return True
-        if self._sought.held_by(field) or any(True for _ in self._nested(header, field)):
+        remains = self.remains.get(header.core.body, ())
+        if (
+            field.name in remains
+            or "" in remains
+            or self._sought.held_by(field, in_digits=not is_rule(header.core.kind, field.name))
+            or any(True for _ in self._nested(header, field))
+        ):
             self.copies.add(POLICY_TEXT if is_policy else field.name)
             return True
         return False
 
-    def note_header(self, header: Header) -> None:
-        if self._sought and self._sought.in_text(header.core_bytes.decode(errors="replace")):
+    def note_header(self, header: Header, body: pb.Body | None) -> None:
+        """`body` is as it leaves. The names of its fields cannot be closed either."""
+        tells = header.ref.id in self.remains
+        if self._sought and not tells:
+            names = () if body is None else (field.name for field in body.fields)
+            text = "\0".join((header.core_bytes.decode(errors="replace"), *names))
+            tells = self._sought.in_text(text, in_digits=True)
+        if tells:
             self.in_headers.append(str(header.ref))
 
     def _values(self, nodes: Iterable[tuple[Header, pb.Body]]) -> Iterator[object]:
@@ -74,23 +90,16 @@ class Withholding:
                 continue
             for field in body.fields:
                 self._met.add(field.name)
-                if field.name in self._names and not field.commitment:
-                    yield decode_value(field)
-                else:
+                if field.name not in self._names:
                     yield from self._nested(header, field)
+                elif field.commitment:
+                    self.unsought.add(field.name)
+                else:
+                    yield decode_value(field)
 
     def _nested(self, header: Header, field: pb.Field) -> Iterator[object]:
         """A tool's arguments are often one field, with the named value under a key inside it."""
-        if field.commitment or field.encoding != JSON or header.core.kind in _RULES:
-            return
-        stored = field.value
-        pending = [decode_value(field)] if any(key in stored for key in self._keys) else []
-        while pending:
-            value = pending.pop()
-            if isinstance(value, dict):
-                named = self._names & value.keys()
-                self._met |= named
-                yield from (value[name] for name in named)
-                pending += value.values()
-            elif isinstance(value, list):
-                pending += value
+        if not is_rule(header.core.kind, field.name):
+            for name, value in self._keyed.within(field):
+                self._met.add(name)
+                yield value

@@ -26,7 +26,9 @@ class ErasureCalls(EvidenceCalls):
         for page in self.erase_fields(caller, api.EraseFieldsRequest(erase=request)):
             records += page.records
             held.update(one.ref for one in page.remaining if one.where not in (SENT, DAMAGED))
-        return api.EraseResponse(records=records, still_held=sorted(held - {""}))
+        refs = sorted(held - {""})
+        more = len(refs[_A_PAGE:])
+        return api.EraseResponse(records=records, still_held=refs[:_A_PAGE], more_held=more)
 
     def erase_fields(
         self, caller: Caller, request: api.EraseFieldsRequest

@@ -18,9 +18,10 @@ from fednode.graph.times import SECOND, format_time
 from fednode.partition import compaction, query
 from fednode.partition.caller import Caller
 from fednode.partition.selection import Ask
-from fednode.partition.shipment import copies_under
+from fednode.partition.sources import under_grant
 from fednode.partition.terms import Only, Terms
 from fednode.proof import bundle
+from fednode.proof.withholding import Withholding
 from fednode.rpc.credentials import Grant
 from fednode.store.access_log import Access
 from fednode.store.nodes import Entry
@@ -66,7 +67,7 @@ class EvidenceCalls:
         self._check_may_change(caller, terms.lineage)
         partition.access.check_own(terms.lineage)
         with partition.store.reading() as tables:
-            copies = copies_under(tables, terms, future_fields=request.future_fields)
+            withholding = under_grant(tables, terms, future_fields=request.future_fields)
         expires = min(request.expires or self.member.world.clock() + DEFAULT_GRANT_LIFE, MAX_TIME)
         secret, entry = partition.access.create_grant(terms, expires, caller.actor)
         audits.prepare(self.member)
@@ -77,7 +78,9 @@ class EvidenceCalls:
             ref=str(entry.header.ref),
             expires=format_time(expires),
         )
-        return api.CreateGrantResponse(file=grant.to_bytes(), ref=grant.ref, copies=_few(copies))
+        return api.CreateGrantResponse(
+            file=grant.to_bytes(), ref=grant.ref, **_said_of(withholding)
+        )
 
     def read_access_log(
         self, caller: Caller, _request: api.ReadAccessLogRequest
@@ -156,11 +159,19 @@ def _answers(given: audits.Disclosure) -> Iterator[api.DiscloseResponse]:
         yield api.DiscloseResponse(chunk=chunk, unwitnessed=unwitnessed)
     yield api.DiscloseResponse(
         unwitnessed=unwitnessed,
-        copies=_few(sorted(shipment.withholding.copies)),
-        in_headers=_few(shipment.withholding.in_headers),
+        **_said_of(shipment.withholding),
         lacking=_few(list(shipment.lacking)),
         other_runs=_few(shipment.other_runs),
     )
+
+
+def _said_of(withholding: Withholding) -> dict[str, Any]:
+    return {
+        "withholds_copies": True,
+        "copies": _few(sorted(withholding.copies)),
+        "in_headers": _few(withholding.in_headers),
+        "unsought": sorted(withholding.unsought),
+    }
 
 
 def _few(lines: list[str]) -> list[str]:

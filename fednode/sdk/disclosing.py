@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO, Unpack
 
+from fednode.errors import FednodeError, InvalidInput
 from fednode.files import StrPath, replacing
 from fednode.graph import kinds
 from fednode.graph.header import Header
@@ -92,9 +93,12 @@ class Discloser(Client):
         )
         with replacing(path_of("out", out), private=True) as stream:
             reply = self.endpoint.call(request, api.CreateGrantResponse)
+            if request.fields.withhold and not reply.withholds_copies:
+                raise self._cannot_withhold(self._take_back(reply.ref))
             stream.write(reply.file)
         granted = Granted(reply.ref)
         granted.copies = list(reply.copies)
+        granted.in_headers, granted.unsought = list(reply.in_headers), list(reply.unsought)
         return granted
 
     def revoke_grant(self, grant: str | Node) -> Node:
@@ -134,6 +138,20 @@ class Discloser(Client):
     agrants = awaitable(grants)
     aaccess_log = iterable(access_log)
 
+    def _take_back(self, grant: str) -> str:
+        try:
+            self.revoke_grant(grant)
+        except FednodeError as error:
+            return f". Its grant {grant} could not be revoked ({error}), but nobody has its secret"
+        return f", and its grant {grant} is revoked"
+
+    def _cannot_withhold(self, more: str = "") -> InvalidInput:
+        return InvalidInput(
+            f"the peer of {self.partition} is too old to withhold safely: it would neither check "
+            f"the names nor close copies of their values. Nothing was written{more}",
+            remedy="Upgrade the peer, or withhold nothing and reveal only the fields to show.",
+        )
+
     def _whole(self, target: str | Node | None) -> str:
         """Expands a short ref. A prefix of this partition is a lineage, however it is spelt."""
         text = ref_of(target)
@@ -155,5 +173,7 @@ class Discloser(Client):
         with tempfile.TemporaryFile() as copy:
             for reply in self.endpoint.stream(request, api.DiscloseResponse):
                 copy.write(reply.chunk)
+            if request.fields.withhold and not reply.withholds_copies:
+                raise self._cannot_withhold()
             copy.seek(0)
             yield copy, reply

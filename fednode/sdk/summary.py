@@ -18,9 +18,12 @@ from fednode.v1 import node_pb2 as pb
 class Granted(str):
     """A grant's ref."""
 
-    __slots__ = ("copies",)
-    # The fields that it keeps closed today, because they hold a withheld value.
+    __slots__ = ("copies", "in_headers", "unsought")
+    # The fields that it keeps closed today, because they hold a withheld or erased value.
     copies: list[str]
+    # These are as in `Disclosed`.
+    in_headers: list[str]
+    unsought: list[str]
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class PolicyShown:
 
 @dataclass
 class Disclosed:
-    """Read back from the bundle's own bytes, but for the last four, which its peer says."""
+    """Read back from the bundle's own bytes, but for the last five, which its peer says."""
 
     witnessed: bool
     nodes: int = 0
@@ -50,13 +53,15 @@ class Disclosed:
     # The runs whose plan or topology leaves, and how many steps' own predicates do.
     plans: list[str] = field(default_factory=list)
     predicates: int = 0
-    # Fields that hold a withheld value, and were closed for that. Nodes whose headers hold one.
+    # Fields that were closed for a withheld or erased value. Nodes whose headers hold one.
     copies: list[str] = field(default_factory=list)
     in_headers: list[str] = field(default_factory=list)
     # The runs of nodes that were not asked for, and that a decision rests on.
     other_runs: list[str] = field(default_factory=list)
     # What a verifier will miss, a sentence each.
     lacking: list[str] = field(default_factory=list)
+    # Names to withhold of which a value is gone, so that some copies could not be sought.
+    unsought: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, stream: BinaryIO, said: api.DiscloseResponse) -> Disclosed:
@@ -66,6 +71,7 @@ class Disclosed:
             in_headers=list(said.in_headers),
             other_runs=list(said.other_runs),
             lacking=list(said.lacking),
+            unsought=list(said.unsought),
         )
         opened: set[str] = set()
         withheld: set[str] = set()

@@ -20,6 +20,7 @@ from fednode.store.foreign import Foreign
 from fednode.store.heads import Heads
 from fednode.store.held_spans import HeldSpans
 from fednode.store.nodes import Entry, Nodes, key_check, short_id
+from fednode.store.notes import Notes
 from fednode.store.schema import UNSCRUBBED, Meta
 from fednode.store.secrets import Secrets
 from fednode.store.shelves import Shelves
@@ -59,6 +60,7 @@ class Tables:
         self.accesses = AccessLog(session)
         self.timestamps = Timestamps(session)
         self.held_spans = HeldSpans(session)
+        self.notes = Notes(session)
 
     def find(self, ref: Ref) -> Entry | None:
         local = ref.partition == self.partition

@@ -1025,14 +1025,20 @@ class DiscloseResponse(_message.Message):
     IN_HEADERS_FIELD_NUMBER: _builtins.int
     LACKING_FIELD_NUMBER: _builtins.int
     OTHER_RUNS_FIELD_NUMBER: _builtins.int
+    UNSOUGHT_FIELD_NUMBER: _builtins.int
+    WITHHOLDS_COPIES_FIELD_NUMBER: _builtins.int
     chunk: _builtins.bytes
     """The next bytes of the bundle."""
     unwitnessed: _builtins.bool
     """Its anchor has no quorum yet."""
+    withholds_copies: _builtins.bool
+    """The peer checked the names to withhold, and closed the copies of their values. Version 0.1.0
+    does neither, and a client that withholds a name must then discard the bundle.
+    """
     @_builtins.property
     def copies(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The rest is only in the last message.
-        Fields that were closed because they hold a withheld value.
+        Fields that were closed because they hold a withheld or erased value.
         """
 
     @_builtins.property
@@ -1047,6 +1053,10 @@ class DiscloseResponse(_message.Message):
     def other_runs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Other runs of this partition, which a header that the decisions rest on names."""
 
+    @_builtins.property
+    def unsought(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Names to withhold of which a value is gone, so that some copies could not be sought."""
+
     def __init__(
         self,
         *,
@@ -1056,10 +1066,12 @@ class DiscloseResponse(_message.Message):
         in_headers: _abc.Iterable[_builtins.str] | None = ...,
         lacking: _abc.Iterable[_builtins.str] | None = ...,
         other_runs: _abc.Iterable[_builtins.str] | None = ...,
+        unsought: _abc.Iterable[_builtins.str] | None = ...,
+        withholds_copies: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "copies", b"copies", "in_headers", b"in_headers", "lacking", b"lacking", "other_runs", b"other_runs", "unwitnessed", b"unwitnessed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "copies", b"copies", "in_headers", b"in_headers", "lacking", b"lacking", "other_runs", b"other_runs", "unsought", b"unsought", "unwitnessed", b"unwitnessed", "withholds_copies", b"withholds_copies"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1271,22 +1283,35 @@ class CreateGrantResponse(_message.Message):
     FILE_FIELD_NUMBER: _builtins.int
     REF_FIELD_NUMBER: _builtins.int
     COPIES_FIELD_NUMBER: _builtins.int
+    IN_HEADERS_FIELD_NUMBER: _builtins.int
+    UNSOUGHT_FIELD_NUMBER: _builtins.int
+    WITHHOLDS_COPIES_FIELD_NUMBER: _builtins.int
     file: _builtins.bytes
     ref: _builtins.str
+    withholds_copies: _builtins.bool
     @_builtins.property
     def copies(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Fields that stay closed because they hold a withheld value, as things stand."""
 
+    @_builtins.property
+    def in_headers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """These are as in DiscloseResponse."""
+
+    @_builtins.property
+    def unsought(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
         file: _builtins.bytes = ...,
         ref: _builtins.str = ...,
         copies: _abc.Iterable[_builtins.str] | None = ...,
+        in_headers: _abc.Iterable[_builtins.str] | None = ...,
+        unsought: _abc.Iterable[_builtins.str] | None = ...,
+        withholds_copies: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["copies", b"copies", "file", b"file", "ref", b"ref"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copies", b"copies", "file", b"file", "in_headers", b"in_headers", "ref", b"ref", "unsought", b"unsought", "withholds_copies", b"withholds_copies"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1646,23 +1671,27 @@ class EraseResponse(_message.Message):
 
     RECORDS_FIELD_NUMBER: _builtins.int
     STILL_HELD_FIELD_NUMBER: _builtins.int
+    MORE_HELD_FIELD_NUMBER: _builtins.int
+    more_held: _builtins.int
+    """How many more there are."""
     @_builtins.property
     def records(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """The headers of the erasure nodes."""
 
     @_builtins.property
     def still_held(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Nodes at this peer in which an erased value still appears."""
+        """Nodes at this peer in which an erased value still appears: at most 1,000. EraseFields lists all."""
 
     def __init__(
         self,
         *,
         records: _abc.Iterable[_builtins.bytes] | None = ...,
         still_held: _abc.Iterable[_builtins.str] | None = ...,
+        more_held: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["records", b"records", "still_held", b"still_held"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["more_held", b"more_held", "records", b"records", "still_held", b"still_held"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -270,3 +270,17 @@ class TestMixedFederation:
         assert f"\n\u2014 {other}/_witness " in anchor.read_text()
         for version in mixed.versions.values():
             version.cli("anchor", "verify", anchor, "--trust", mixed.pin)
+
+
+def test_nothing_is_withheld_through_an_old_peer(old, tmp_path):
+    bank, out = tmp_path / BANK, tmp_path / "out"
+    old.cli("init", bank, "--prefix", BANK)
+    with old.serving(bank):
+        old.call(programs.pay, bank, RUN)
+        options = "--reveal-all", "--out", out, "-C", bank
+        for command in ("disclose", RUN), ("grant", "create", "--lineage", RUN):
+            refused = TODAY.cli(*command, *options, "--withhold", "account", expect=2)
+            assert "too old to withhold" in refused.err and not out.exists()
+        (made,) = TODAY.cli("grant", "list", "-C", bank, "--json").rows
+        assert made["state"] == "revoked"
+        TODAY.cli("disclose", RUN, *options)

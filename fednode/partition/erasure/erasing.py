@@ -13,12 +13,13 @@ from fednode.graph.values import decode_value
 from fednode.partition.caller import Caller
 from fednode.partition.erasure import notes
 from fednode.partition.erasure.destroying import destroy
-from fednode.partition.erasure.notes import Note
+from fednode.partition.erasure.notes import Closed
 from fednode.partition.erasure.places import FIELD, Place, Waiting, as_now, is_visible
 from fednode.partition.erasure.reach import Reach
 from fednode.partition.erasure.search import Search
 from fednode.partition.events import Events
 from fednode.store.nodes import Entry
+from fednode.store.notes import UNINDEXED
 from fednode.store.store import Store
 from fednode.store.tables import Tables, Transaction
 
@@ -50,6 +51,9 @@ class Result:
 
 def erase(store: Store, events: Events, order: Order, caller: Caller) -> Result:
     """Erasing again destroys nothing more, and reports the copies that still remain."""
+    with store.reading() as tables:
+        if tables.notes.has(UNINDEXED):
+            store.write(notes.index_old)
     if order.preview:
         with store.reading() as tables:
             return _Plan(tables, order, caller).result(tables)
@@ -88,7 +92,7 @@ class _Plan:
     def __init__(self, tables: Tables, order: Order, caller: Caller) -> None:
         self._caller = caller
         self._reach = reach = Reach(tables, order.target, order.names, caller)
-        self._earlier = notes.recall(tables, order.target, order.names)
+        self._earlier = notes.recall(tables, order.target, order.names, caller)
         taken = {one.field for one in self._earlier.erased}
         if missing := set(order.names or ()) - reach.names - taken:
             raise NotFound(
@@ -125,21 +129,29 @@ class _Plan:
 
     def found_late(self, tables: Tables) -> bool:
         """A commit may have come between the search and the write."""
-        before = len(self._search.found)
-        self._search.catch_up(tables)
-        return len(self._search.found) > before
+        search = self._search
+        before = len(search.found), len(search.in_digits)
+        search.catch_up(tables)
+        return before != (len(search.found), len(search.in_digits))
 
     def keep_notes(self, transaction: Transaction) -> None:
         """They hold what the caller may not read too, for an operator who may."""
+        reach, earlier, search = self._reach, self._earlier, self._search
         gone = set(as_now(transaction, self.doomed))
-        earlier, found = self._earlier, list(self._search.found)
-        kept = dict(earlier.notes)
-        if self._reach.fields or any(one not in earlier.copies for one in found):
-            erased = list(dict.fromkeys(self.doomed + earlier.erased))
-            kept[self._name] = Note(erased, found + self._reach.sent, list(self._search.whole))
-        for name, note in kept.items():
-            left = [one for one in as_now(transaction, note.copies) if one not in gone]
-            notes.keep(transaction, name, note._replace(copies=left))
+
+        def left(places: Iterable[Place]) -> list[Place]:
+            return [one for one in as_now(transaction, places) if one not in gone]
+
+        copies = left(chain(reach.fields, search.found, reach.sent))
+        if self.doomed or any(one not in earlier.copies for one in copies):
+            sought = set(as_now(transaction, reach.fields))
+            erased = {
+                one: search.size if one in sought else 0
+                for one in as_now(transaction, self.doomed + earlier.erased)
+            }
+            whole = {name: left(places) for name, places in search.whole.items()}
+            notes.keep(transaction, self._name, erased, copies, whole)
+        notes.close(transaction, [*map(Closed, copies), *search.in_digits])
 
     def result(self, tables: Tables) -> Result:
         reach, gone = self._reach, set(as_now(tables, self.doomed))

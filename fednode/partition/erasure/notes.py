@@ -1,41 +1,73 @@
 """Where each erasure left copies. Once the value is gone, no search could find them again.
 
 A note names places, never a value or a hash of one. It lies beside the log, so no bundle has it.
+A later erasure finds it by the run that lost the value, and a disclosure by the node with the copy.
 """
 
 from __future__ import annotations
 
+import hashlib
 import secrets
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import islice
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from fednode.errors import Damaged
-from fednode.graph.names import is_under
+from fednode.graph.header import Header
 from fednode.graph.refs import Ref
+from fednode.partition.caller import Caller
 from fednode.partition.erasure.places import (
+    DAMAGED,
     FIELD,
+    HEADER,
+    OWN_EVENT,
     Place,
     Waiting,
     as_now,
+    entries_at,
     entry_at,
-    followed,
+    is_visible,
     open_fields,
     run_of,
 )
+from fednode.store.notes import BY_NODE, BY_RUN, UNINDEXED, WAITING
 from fednode.store.tables import Tables, Transaction
 from fednode.v1 import node_pb2 as pb
 
-_PREFIX = "copies "
+T = TypeVar("T")
+
+# No lineage holds it.
+_AFTER_RUN = "\t"
+_A_LOOKUP = 500
 
 
 class Note(NamedTuple):
+    """One run's part of an erasure. The lists of places are shared, and it has their names."""
+
+    # Each with how much of the log was searched for its own value.
+    erased: list[tuple[Place, int]]
+    copies: str
+    # By the erased field's name, the copies that are the value and nothing more.
+    # While one is left, the search can be repeated.
+    whole: dict[str, str]
+
+
+class Closed(NamedTuple):
+    """A place that is not to leave."""
+
+    place: Place
+    # If given, only while a field of this name is withheld.
+    with_name: str = ""
+
+
+class _Unindexed(NamedTuple):
     erased: list[Place]
     copies: list[Place]
-    # The copies that are the value and nothing more. While one is left, the search can be repeated.
     whole: list[Place]
 
 
@@ -43,65 +75,201 @@ class Note(NamedTuple):
 class Recalled:
     """What earlier erasures of a target's fields noted, less what has been erased since."""
 
-    notes: dict[str, Note] = field(default_factory=dict)
     # Those of the target's fields that the notes are about.
     erased: list[Place] = field(default_factory=list)
     copies: dict[Place, None] = field(default_factory=dict)
     values: list[pb.Field] = field(default_factory=list)
 
 
-def keep(transaction: Transaction, name: str, note: Note) -> None:
-    if note.erased and note.copies:
-        transaction.meta.set(name, msgspec.json.encode(note).decode())
-    else:
-        transaction.session.run("DELETE FROM meta WHERE name = ?", (name,))
-
-
 def new_name() -> str:
-    return _PREFIX + secrets.token_hex(16)
+    return secrets.token_hex(8)
 
 
-def recall(tables: Tables, target: Ref | str, names: Sequence[str] | None) -> Recalled:
-    sql = "SELECT name, value FROM meta WHERE substr(name, 1, ?) = ? ORDER BY name"
+def keep(
+    transaction: Transaction,
+    name: str,
+    erased: Mapping[Place, int],
+    copies: Collection[Place],
+    whole: Mapping[str, Collection[Place]],
+) -> None:
+    by_run: dict[str, list[tuple[Place, int]]] = defaultdict(list)
+    for place, size in erased.items():
+        by_run[_run_at(transaction, place)].append((place, size))
+    listed = _share(transaction, copies)
+    values = {one: _share(transaction, places) for one, places in whole.items() if places}
+    rows = {}
+    for run, taken in by_run.items():
+        own = {place.field: values[place.field] for place, _ in taken if place.field in values}
+        rows[run + _AFTER_RUN + name] = _encode(Note(taken, listed, own))
+    transaction.notes.put(BY_RUN, rows)
+
+
+def close(transaction: Transaction, places: Iterable[Closed]) -> None:
+    """Those in spans that have entered the log since are filed under their nodes too."""
+    notes = transaction.notes
+    earlier = notes.starting(WAITING)
+    now = _as_now(transaction, [*places, *(_decode(one, Closed) for one in earlier.values())])
+    texts = (_encode(one) for one in now if isinstance(one.place.holder, Waiting))
+    waiting = {hashlib.sha256(text.encode()).hexdigest()[:32]: text for text in texts}
+    notes.remove(WAITING, earlier.keys() - waiting.keys())
+    notes.put(WAITING, waiting)
+    rows = {_key(digest): held for digest, held in _by_node(transaction, now).items()}
+    for key, text in notes.get(BY_NODE, list(rows)).items():
+        rows[key] |= _decode(text, set[tuple[str, str]])
+    notes.put(BY_NODE, {key: _encode(sorted(held)) for key, held in rows.items()})
+
+
+def index_old(transaction: Transaction) -> None:
+    for name, text in transaction.notes.starting(UNINDEXED).items():
+        erased, copies, whole = _decode(text, _Unindexed)
+        values = {one.field: whole for one in erased}
+        keep(transaction, name, dict.fromkeys(erased, 0), copies, values)
+        close(transaction, map(Closed, copies))
+        transaction.notes.remove(UNINDEXED, [name])
+
+
+def recall(
+    tables: Tables, target: Ref | str, names: Sequence[str] | None, caller: Caller
+) -> Recalled:
     subject = tables.find(target) if isinstance(target, Ref) else None
-
-    def is_targeted(place: Place) -> bool:
-        if isinstance(target, Ref):
-            return subject is not None and followed(tables, place.holder) == subject.position
-        if isinstance(place.holder, Waiting):
-            return is_under(place.holder.lineage, target)
-        return is_under(run_of(tables, entry_at(tables, place.holder).header), target)
-
-    recalled = Recalled()
-    for name, text in tables.session.all(sql, (len(_PREFIX), _PREFIX)):
-        try:
-            note = msgspec.json.decode(text, type=Note)
-        except msgspec.DecodeError:
-            raise Damaged("a stored note of an erasure's copies does not parse") from None
-        named = (one for one in note.erased if names is None or one.field in names)
-        if erased := list(filter(is_targeted, named)):
-            whole, left = set(as_now(tables, note.whole)), []
-            for copy in as_now(tables, note.copies):
-                try:
-                    values = _open_at(tables, copy) if copy.where == FIELD else None
-                except Damaged:
-                    values = None
-                if values != []:
-                    left.append(copy)
-                if values and copy in whole:
-                    recalled.values += values
-            recalled.notes[name] = note._replace(copies=left)
-            recalled.erased += erased
-            recalled.copies.update(dict.fromkeys(left))
+    notes = []
+    if isinstance(target, str):
+        notes = of_run(tables, target) + _starting(tables, f"{target}/")
+    elif subject is not None:
+        notes = of_run(tables, run_of(tables, subject.header))
+    recalled, lists = Recalled(), []
+    whole: list[tuple[str, str]] = []
+    for note in notes:
+        named = [one for one, _ in note.erased if names is None or one.field in names]
+        if subject is not None:
+            named = [one for one in as_now(tables, named) if one.holder == subject.position]
+        recalled.erased += named
+        lists += [note.copies] if named else []
+        whole += ((one.field, note.whole.get(one.field, "")) for one in named)
+    recalled.copies = {
+        copy: None
+        for copy in _shared(tables, lists)
+        if copy.where != FIELD or _open_at(tables, copy) != []
+    }
+    recalled.values = values_in(tables, whole, caller)
     return recalled
 
 
-def _open_at(tables: Tables, place: Place) -> list[pb.Field]:
+def of_run(tables: Tables, run: str) -> list[Note]:
+    return _starting(tables, run + _AFTER_RUN)
+
+
+def values_in(tables: Tables, whole: Iterable[tuple[str, str]], caller: Caller) -> list[pb.Field]:
+    """Erased values, under the names that they had, from items of a note's `whole`.
+
+    Only from what the caller may read: a search for any other would confirm a guess about it.
+    """
+    lists = defaultdict(set)
+    for name, listed in whole:
+        lists[name].add(listed)
+    values = {}
+    for name in lists:
+        for copy in _shared(tables, sorted(lists[name])):
+            if copy.where == FIELD and is_visible(tables, copy.holder, caller):
+                for one in _open_at(tables, copy) or ():
+                    one.name = name
+                    values[name, one.encoding, one.value] = one
+    return list(values.values())
+
+
+class Remains:
+    """What erasures left in some nodes. It reads only the rows of those that it is asked about."""
+
+    def __init__(self, tables: Tables, withheld: Collection[str]) -> None:
+        self._notes, self._names = tables.notes, {"", *withheld}
+        # In this order, since an erasure may meanwhile move a place from each to the next.
+        old = (_decode(one, _Unindexed) for one in self._notes.starting(UNINDEXED).values())
+        loose = [Closed(copy) for note in old for copy in note.copies]
+        loose += (_decode(one, Closed) for one in self._notes.starting(WAITING).values())
+        self._is_indexed = self._notes.has(BY_NODE)
+        # As `Withholding.remains` has it.
+        self.found: dict[bytes, set[str]] = {}
+        for digest, held in _by_node(tables, _as_now(tables, loose)).items():
+            self._add(digest, held)
+
+    def look_up(self, headers: Iterable[Header]) -> None:
+        digests = (digest for one in headers for digest in (one.ref.id, one.core.body))
+        while self._is_indexed and (some := {_key(one): one for one in islice(digests, _A_LOOKUP)}):
+            for key, text in self._notes.get(BY_NODE, list(some)).items():
+                self._add(some[key], _decode(text, set[tuple[str, str]]))
+
+    def _add(self, digest: bytes, held: Iterable[tuple[str, str]]) -> None:
+        if names := {name for name, with_name in held if with_name in self._names}:
+            self.found.setdefault(digest, set()).update(names)
+
+
+def _by_node(tables: Tables, places: Sequence[Closed]) -> dict[bytes, set[tuple[str, str]]]:
+    """A field goes by its body, which a refusal shares with a retry that may be yet to come."""
+    by_position = defaultdict(list)
+    for one in places:
+        if isinstance(one.place.holder, int):
+            by_position[one.place.holder].append(one)
+    rows = defaultdict(set)
+    for position, header in entries_at(tables, by_position):
+        for place, with_name in by_position[position]:
+            if place.where in (FIELD, OWN_EVENT, DAMAGED, HEADER):
+                digest = header.ref.id if place.where == HEADER else header.core.body
+                rows[digest].add((place.field, with_name))
+    return rows
+
+
+def _key(digest: bytes) -> str:
+    return digest[-16:].hex()
+
+
+def _as_now(tables: Tables, places: Iterable[Closed]) -> list[Closed]:
+    return [Closed(now, name) for place, name in places for now in as_now(tables, [place])]
+
+
+def _starting(tables: Tables, start: str) -> list[Note]:
+    return [_decode(text, Note) for text in tables.notes.starting(BY_RUN, start).values()]
+
+
+def _run_at(tables: Tables, place: Place) -> str:
+    if isinstance(place.holder, Waiting):
+        return place.holder.lineage
+    return run_of(tables, entry_at(tables, place.holder).header)
+
+
+def _share(transaction: Transaction, places: Collection[Place]) -> str:
+    """By field first, so that the copies of one value lie together."""
+    lines = {
+        _encode(one): (one.field, one.where, one.holder if isinstance(one.holder, int) else 0)
+        for one in places
+    }
+    return transaction.notes.share(sorted(lines, key=lambda line: (lines[line], line)))
+
+
+def _shared(tables: Tables, lists: Iterable[str]) -> Iterator[Place]:
+    yield from as_now(tables, [_decode(line, Place) for line in tables.notes.shared(lists)])
+
+
+def _encode(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _decode(text: str, sort: type[T]) -> T:
+    try:
+        return msgspec.json.decode(text, type=sort)
+    except msgspec.DecodeError:
+        raise Damaged("a stored note of an erasure's copies does not parse") from None
+
+
+def _open_at(tables: Tables, place: Place) -> list[pb.Field] | None:
+    """None if the body cannot be read."""
     holder = place.holder
     if isinstance(holder, Waiting):
         proposals = tables.held_spans.still_waiting(holder.lineage, holder.span)
         fields = [one for part in proposals if part.key == holder.key for one in part.fields]
     else:
-        fields = open_fields(tables.body(entry_at(tables, holder)))
+        try:
+            fields = open_fields(tables.body(entry_at(tables, holder)))
+        except Damaged:
+            return None
     # A copy, so that it does not keep the whole body in memory.
     return [deepcopy(one) for one in fields if one.name == place.field]

@@ -11,7 +11,7 @@ from fednode.graph.header import Header
 from fednode.graph.names import delegated_lineage, is_reserved
 from fednode.partition.caller import Caller
 from fednode.partition.query import may_read
-from fednode.store.nodes import Entry
+from fednode.store.nodes import Entry, chunks
 from fednode.store.tables import Tables
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
@@ -62,6 +62,13 @@ def entry_at(tables: Tables, position: int) -> Entry:
     if position >= 0:
         return tables.nodes.at(position)
     return Entry(position, tables.foreign.evidence(position).header)
+
+
+def entries_at(tables: Tables, positions: Iterable[int]) -> Iterator[Entry]:
+    ordered = sorted(positions)
+    yield from (entry_at(tables, position) for position in ordered if position < 0)
+    for chunk in chunks([position for position in ordered if position >= 0]):
+        yield from tables.nodes.entries(chunk)
 
 
 def open_fields(body: pb.Body | api.Proposal | None) -> list[pb.Field]:

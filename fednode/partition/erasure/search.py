@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from google.protobuf.message import Message
 
 from fednode.errors import Damaged
 from fednode.graph import kinds
-from fednode.graph.copies import Sought
+from fednode.graph.copies import Sought, numbers_in
 from fednode.graph.names import DEFAULT_ZONE, is_reserved
+from fednode.graph.shape import MAX_COUNT
 from fednode.graph.values import decode_value
+from fednode.partition.erasure.notes import Closed
 from fednode.partition.erasure.places import (
     DAMAGED,
     HEADER,
@@ -21,6 +24,7 @@ from fednode.partition.erasure.places import (
     places_of,
     waiting_under,
 )
+from fednode.proof.withholding import is_rule
 from fednode.store.nodes import Entry, chunks
 from fednode.store.tables import Tables
 from fednode.v1 import node_pb2 as pb
@@ -42,12 +46,31 @@ class Search:
     def __init__(self, fields: Mapping[Place, pb.Field], more: Sequence[pb.Field]) -> None:
         """It seeks the values of both, and passes over the places of `fields`."""
         self._known = fields
-        self._values = {(one.encoding, one.value): one for one in (*fields.values(), *more)}
-        self._sought = Sought(map(decode_value, self._values.values()))
+        # The names of the fields that had each value.
+        self._names: dict[tuple[int, bytes], set[str]] = defaultdict(set)
+        numbers: dict[str, list[object]] = defaultdict(list)
+        values = {}
+        for one in (*fields.values(), *more):
+            key = one.encoding, one.value
+            if key not in values:
+                values[key] = decode_value(one)
+            if one.name not in self._names[key]:
+                self._names[key].add(one.name)
+                numbers[one.name] += numbers_in(values[key])
+        self._sought = Sought(values.values())
+        self._numbers = {name: sought for name in numbers if (sought := Sought(numbers[name]))}
+        self._any_number = Sought(number for some in numbers.values() for number in some)
         self._size = self._foreign = 0
         self.found: dict[Place, None] = {}
-        # The fields found that are one of the values, and nothing more.
-        self.whole: set[Place] = set()
+        # By the erased field's name, the fields found that are its value and nothing more.
+        self.whole: dict[str, set[Place]] = defaultdict(set)
+        # A number inside a longer one is no copy to erase, but withholding its field closes it.
+        self.in_digits: list[Closed] = []
+
+    @property
+    def size(self) -> int:
+        """How much of the log holds no other copy."""
+        return self._size if self._sought else MAX_COUNT
 
     def catch_up(self, tables: Tables) -> None:
         """Reads what has been stored since the last call."""
@@ -97,7 +120,7 @@ class Search:
         # An erasure repeats only what its subject's header says.
         if core.kind == kinds.ERASURE:
             return
-        for name in self._holding(entry.position, open_fields(body)):
+        for name in self._holding(entry.position, open_fields(body), core.kind):
             self._note(*places_of(tables, entry, name))
         texts = list(_free_text(core))
         if not is_reserved(core.lineage):
@@ -105,14 +128,22 @@ class Search:
             texts += () if body is None else (one.name for one in body.fields)
         self._in_texts(entry.position, texts, key)
 
-    def _holding(self, holder: Holder, fields: list[pb.Field]) -> list[str]:
+    def _holding(self, holder: Holder, fields: list[pb.Field], kind: str = "") -> list[str]:
         names = []
         for one in fields:
             place = Place(holder, one.name)
-            if place not in self._known and self._sought.held_by(one):
+            if place in self._known:
+                continue
+            if self._sought.held_by(one):
                 names.append(one.name)
-                if (one.encoding, one.value) in self._values:
-                    self.whole.add(place)
+                for name in self._names.get((one.encoding, one.value), ()):
+                    self.whole[name].add(place)
+            elif self._any_number.held_by(one, in_digits=True) and not is_rule(kind, one.name):
+                self.in_digits += (
+                    Closed(place, name)
+                    for name, numbers in self._numbers.items()
+                    if numbers.held_by(one, in_digits=True)
+                )
         return names
 
     def _in_texts(self, holder: Holder, texts: list[str], key: str) -> None:
