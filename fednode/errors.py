@@ -126,6 +126,11 @@ class NotApproved(FednodeError):
     remedy = "Have an approver run `fednode approve REF`, then repeat the step."
 
 
+class ApprovalOutdated(NotApproved):
+    code = "approval-outdated"
+    remedy = "Send the step as a new attempt, with a new key. It is judged with that label."
+
+
 class NotAnchored(FednodeError):
     code = "not-anchored"
     retryable = True

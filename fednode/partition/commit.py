@@ -19,11 +19,13 @@ from fednode.graph.hashing import algorithm_of
 from fednode.graph.header import Header
 from fednode.graph.names import qualify
 from fednode.graph.refs import Ref
+from fednode.partition import following
 from fednode.partition.caller import Caller
 from fednode.partition.draft import Draft
 from fednode.partition.facts import FactsWithoutRules, Policies, StoredFacts
 from fednode.partition.gaps import check_not_across_gap
 from fednode.partition.handover import check_not_handed_over
+from fednode.partition.labels import note_labels
 from fednode.partition.marks import leave_marks
 from fednode.partition.once import check_first
 from fednode.partition.placing import place
@@ -59,7 +61,6 @@ class Committer:
             check_not_across_gap(transaction, core.lineage)
         earlier = transaction.by_key(core.lineage, draft.key) if draft.key else None
         parents = self._link_parents(draft, earlier)
-        headers = [parent.header for parent in parents]
         facts = StoredFacts(transaction, self.policies, core.lineage, parents)
         if earlier is None:
             core.seq, core.time = transaction.next_seq(core.lineage), self.clock()
@@ -69,6 +70,11 @@ class Committer:
         if refusal is not None:
             draft.body, core.body = transaction.nodes.body(refusal), refusal.header.core.body
             draft.extent = transaction.extents.of(refusal.position)
+        if draft.run_labels and refusal is not None:
+            following.repeat_refused(transaction, core, parents, refusal, earlier)
+        elif draft.run_labels and earlier is not None:
+            following.repeat_additions(transaction, core, parents, earlier)
+        headers = [parent.header for parent in parents]
         proposed_at = core.time if refusal is None else refusal.header.core.time
         place(core, draft.record, headers, facts.header, proposed_at)
         if core.kind == kinds.OUTCOME:
@@ -80,6 +86,9 @@ class Committer:
         if core.observed or core.kind == kinds.BINDING:
             check_place(transaction, core, headers)
         elif core.kind in kinds.STEPS:
+            if draft.run_labels and refusal is None and core.kind != kinds.APPROVAL:
+                following.add_labels(transaction, core, parents)
+                headers = [parent.header for parent in parents]
             policies = self.policies
             case = Case(
                 core, headers, draft.body, facts, compile=policies.compile, folds=policies.folds
@@ -89,6 +98,7 @@ class Committer:
             seal(core, headers), draft.body, parents, draft.key, draft.extent
         )
         leave_marks(transaction, entry)
+        note_labels(transaction, entry, parents)
         return Receipt(entry)
 
     def _admit(self, draft: Draft, parents: Sequence[Entry], case: Case) -> Receipt:
@@ -107,6 +117,7 @@ class Committer:
             seal(core, case.parents), draft.body, parents, draft.key, draft.extent
         )
         leave_marks(self.transaction, entry, None if ruling.failures else ruling.approval)
+        note_labels(self.transaction, entry, parents)
         return Receipt(entry, detail=ruling.detail)
 
     def _undecided(self, case: Case, parents: Sequence[Entry], missing: Unavailable) -> Ruling:

@@ -44,6 +44,7 @@ class Draft:
     key: str
     record: Record
     retry_of: list[Ref]
+    run_labels: bool
     # Where a large body has been put.
     extent: Extent | None = None
 
@@ -91,7 +92,7 @@ class Drafter:
             raise LimitExceeded(f"a node has at most {MAX_PARENTS:,} parents")
         edges = [self._edge(parent) for parent in proposal.parents[:]]
         retry_of = [self._ref(ref) for ref in proposal.retry_of[:]]
-        return Draft(core, body, edges, _key(proposal.key), record, retry_of)
+        return Draft(core, body, edges, _key(proposal.key), record, retry_of, proposal.run_labels)
 
     def _add_options(self, core: pb.Core, proposal: api.Proposal, record: Record) -> None:
         step_only = proposal.clears or proposal.predicate or core.idempotent or core.queued

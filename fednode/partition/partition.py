@@ -22,6 +22,7 @@ from fednode.partition.events import Events
 from fednode.partition.facts import Policies
 from fednode.partition.gaps import GAP
 from fednode.partition.handover import hand_over
+from fednode.partition.labels import track_labels
 from fednode.partition.marks import CURRENT_POLICY
 from fednode.store.foreign import Evidence
 from fednode.store.nodes import Entry
@@ -77,6 +78,7 @@ class Partition:
         self._policies = Policies(compile)
         self._check = check or compile
         self.join(federation)
+        track_labels(store)
 
     @property
     def federation(self) -> Federation:

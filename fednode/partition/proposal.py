@@ -38,7 +38,7 @@ class Proposal:
     kind: str
     lineage: str
     name: str
-    parents: Sequence[ParentLike] | None = ()
+    parents: Sequence[ParentLike] | None = None
     fields: Mapping[str, Any] | None = None
     key: str | None = None
     actor: str | None = None
@@ -53,6 +53,8 @@ class Proposal:
     idempotent: bool = False
     queued: bool = False
     observed: bool = False
+    # Whether the step gets the labels of its run. By default it does unless it names parents.
+    run_labels: bool | None = None
 
     @classmethod
     def from_json(cls, row: object) -> Proposal:
@@ -79,6 +81,9 @@ class Proposal:
             key=text_of("key", self.key),
             actor=text_of("actor", self.actor),
             parents=parents_of(self.parents),
+            run_labels=self.parents is None
+            if self.run_labels is None
+            else flag_of("run_labels", self.run_labels),
         )
         # Most proposals give none of these, and an empty one costs as much to set as any.
         if any(map(is_not, _options_of(self), _NO_OPTIONS)):

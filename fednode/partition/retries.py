@@ -9,13 +9,15 @@ from fednode.errors import NotApproved
 from fednode.graph import kinds
 from fednode.graph.body import holds_values
 from fednode.partition.draft import Draft
+from fednode.partition.following import check_no_label_gained
 from fednode.store.nodes import Entry
 from fednode.store.tables import Transaction
 
 
 def approval_for(transaction: Transaction, draft: Draft, earlier: Entry | None) -> Entry:
     """For a proposal that names the refusals that it retries. `earlier` already has its key."""
-    for ref in draft.retry_of:
+    # The newest first, since it has the most labels.
+    for ref in reversed(draft.retry_of):
         refusal = transaction.find(ref)
         if refusal is None or refusal.header.core.lineage != draft.core.lineage:
             continue
@@ -26,6 +28,9 @@ def approval_for(transaction: Transaction, draft: Draft, earlier: Entry | None) 
                     return approval
             elif approval_ref in earlier.header.parents:
                 return approval
+            elif draft.run_labels:
+                # The resend of a new attempt, which took the retry's place.
+                check_no_label_gained(refusal.header, [earlier.header])
     raise NotApproved(f"no unused approval answers {draft.retry_of[-1]}")
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fednode.admission.engine import ABSENT
-from fednode.errors import KeyConflict, NotApproved
+from fednode.errors import ApprovalOutdated, KeyConflict, NotApproved
 from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.sdk.client import Client, Committed
@@ -125,6 +125,8 @@ class Attempts:
             if committed.is_refusal and node.record["approvable"]:
                 try:
                     committed = self._commit(_retry(proposal, committed), key)
+                except ApprovalOutdated:
+                    committed, resumed_parents = self._commit(proposal, key), False
                 except NotApproved:
                     break
             else:

@@ -1,31 +1,30 @@
 """Where each thread or task has got to in a run, which gives a step its default parents.
 
-Invariant: default parents lose no label. A thread's next step follows its own last one, and
-also any work that it handed to another thread or task and that has gained a label since.
+No label depends on this: the peer holds a run's labels, whoever makes its steps.
 """
 
 from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fednode.graph.node import Node
+from fednode.sdk.ends import Ends
 
 
 class Position(NamedTuple):
     last: tuple[str, ...]
-    labels: frozenset[str] = frozenset()
     # The key of the step whose block this is inside. It sets inner steps' keys apart.
     inside: str = ""
     # This thread's last step was already on record.
     replaying: bool = False
-    # Handed-off work that its creator waited for, and so follows even if it has no label.
-    awaited: bool = False
+    # For each block that this is inside, what has been done in it, by any task.
+    blocks: tuple[Ends, ...] = ()
 
 
 @dataclass(eq=False)
@@ -33,11 +32,10 @@ class _Strand:
     """One thread's or task's way through a run."""
 
     worker: object
-    creator: _Strand | None
     # Its context descends from the one that opened the run.
     at_home: bool
-    # Where the strands that it started have got to.
-    handed_off: dict[_Strand, Position] = field(default_factory=dict)
+    # The ends of the work that a framework has done for it, which its next step follows.
+    awaited: dict[object, tuple[str, ...]] = field(default_factory=dict)
 
 
 _HELD: ContextVar[Mapping[weakref.ref[Cursor], tuple[_Strand, Position]]] = ContextVar("fednode")
@@ -48,7 +46,7 @@ class Cursor:
 
     def __init__(self, start: tuple[str, ...]) -> None:
         self._lock = threading.Lock()
-        self._store(_Strand(_worker(), None, at_home=True), Position(start))
+        self._store(_Strand(_worker(), at_home=True), Position(start))
 
     def get(self) -> Position:
         return self._own()[1]
@@ -60,46 +58,43 @@ class Cursor:
         return self.gathered().last
 
     def gathered(self) -> Position:
-        """This thread's position, joined with the handed-off work that it must follow."""
+        """This thread's position, joined with the work that it waited for."""
         strand, position = self._own()
         with self._lock:
-            return _joined(position, strand.handed_off.values())
+            return _joined(position, strand.awaited)
 
     def start_at(self, position: Position) -> None:
-        """Sets this context apart: its steps follow `position`, and no creator hears of them."""
-        self._store(_Strand(_worker(), None, at_home=False), position)
+        """Sets this context apart: its steps follow `position`."""
+        self._store(_Strand(_worker(), at_home=False), position)
 
-    def branch(self) -> tuple[Position, Callable[[Position], None]]:
+    def branch(self) -> tuple[Position, Callable[[tuple[str, ...]], None]]:
         """For work that a framework runs in tasks of its own, on behalf of their creator.
 
-        Gives where the work starts, and a function that tells the creator how far it has got.
+        Gives where the work starts, and a function that tells the creator where it ends so far.
         """
         creator, position = _HELD.get({}).get(weakref.ref(self)) or self._home
-        strand = _Strand(object(), creator, at_home=False)
         with self._lock:
-            taken = dict(creator.handed_off)
+            taken = dict(creator.awaited)
 
-        def report(reached: Position) -> None:
-            self._tell_creators(strand, reached._replace(awaited=False))
-            if reached.awaited:
-                with self._lock:
-                    for other, tip in taken.items():
-                        if creator.handed_off.get(other) is tip:
-                            del creator.handed_off[other]
-                    creator.handed_off[strand] = reached
+        def report(ends: tuple[str, ...]) -> None:
+            with self._lock:
+                for other, tip in taken.items():
+                    if creator.awaited.get(other) is tip:
+                        del creator.awaited[other]
+                creator.awaited[report] = ends
 
-        return _joined(position, taken.values())._replace(replaying=False), report
+        return _joined(position, taken)._replace(replaying=False), report
 
     def move_to(self, node: Node, also: tuple[str, ...] = (), *, replaying: bool = False) -> None:
         """`also` are earlier positions that the node does not descend from."""
         strand, before = self._own()
-        labels = frozenset(node.header.envelope.labels) | (before.labels if also else frozenset())
         with self._lock:
-            for other, tip in list(strand.handed_off.items()):
-                needless = tip.labels <= labels and not tip.awaited
-                if needless or set(tip.last) <= set(node.parents):
-                    del strand.handed_off[other]
-        self._store(strand, Position((node.ref, *also), labels, before.inside, replaying))
+            for other, tip in list(strand.awaited.items()):
+                if set(tip) <= set(node.parents):
+                    del strand.awaited[other]
+        for block in before.blocks:
+            block.add(node)
+        self._store(strand, before._replace(last=(node.ref, *also), replaying=replaying))
 
     def _own(self) -> tuple[_Strand, Position]:
         inherited = _HELD.get({}).get(weakref.ref(self))
@@ -107,32 +102,18 @@ class Cursor:
         if strand.worker is (worker := _worker()):
             return strand, position
         at_home = strand.at_home and inherited is not None
-        return _Strand(worker, strand, at_home), position._replace(replaying=False)
+        return _Strand(worker, at_home), position._replace(replaying=False)
 
     def _store(self, strand: _Strand, position: Position) -> None:
         live = {ref: held for ref, held in _HELD.get({}).items() if ref() is not None}
         _HELD.set({**live, weakref.ref(self): (strand, position)})
         if strand.at_home:
             self._home = (strand, position)
-        self._tell_creators(strand, position)
-
-    def _tell_creators(self, strand: _Strand, position: Position) -> None:
-        creator = strand.creator
-        with self._lock:
-            while creator is not None:
-                creator.handed_off.pop(strand, None)
-                if position.labels:
-                    creator.handed_off[strand] = position
-                creator = creator.creator
 
 
-def _joined(position: Position, handed_off: Iterable[Position]) -> Position:
-    tips = [tip for tip in handed_off if tip.awaited or tip.labels - position.labels]
-    joined = sorted(ref for tip in tips for ref in tip.last)
-    return position._replace(
-        last=tuple(dict.fromkeys((*position.last, *joined))),
-        labels=position.labels.union(*(tip.labels for tip in tips)),
-    )
+def _joined(position: Position, awaited: Mapping[object, tuple[str, ...]]) -> Position:
+    joined = sorted(ref for ends in awaited.values() for ref in ends)
+    return position._replace(last=tuple(dict.fromkeys((*position.last, *joined))))
 
 
 class _Seat:

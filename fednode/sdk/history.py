@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 
 from fednode.errors import KeyConflict
@@ -15,6 +16,8 @@ from fednode.sdk.keys import key_about
 from fednode.v1 import api_pb2 as api
 
 _COUNTED_KEY = re.compile(r".*#[0-9]+", re.DOTALL)
+_WORK = kinds.STEPS - {kinds.APPROVAL} | {kinds.OUTCOME}
+_MOST_COMPARED = 16
 
 
 class Differs(Exception):
@@ -31,24 +34,27 @@ class History:
         self.by_key = {node.key: node for node in self._nodes}
         # Steps with keys of their own are left out: they may run in any order.
         self._counted: dict[frozenset[str], list[Node]] = defaultdict(list)
+        labelled = {node.ref for node in self._nodes if node.header.envelope.labels}
         for node in self._nodes:
             if node.header.judged.kind in kinds.STEPS and _COUNTED_KEY.fullmatch(node.key or ""):
-                self._counted[frozenset(node.parents)].append(node)
-
-    def ends(self) -> list[str]:
-        """Where new work joins on: the last step, and any loose end with a label that it lacks."""
-        done = kinds.STEPS - {kinds.APPROVAL} | {kinds.OUTCOME}
-        work = [node for node in self._nodes if node.kind in done]
-        if not work:
-            return []
-        labels = set(work[-1].envelope.labels)
-        used = {parent for node in work for parent in node.parents}
-        loose = [n.ref for n in work if n.ref not in used and set(n.envelope.labels) - labels]
-        return [work[-1].ref, *loose]
+                for given in _as_proposed(node, labelled):
+                    self._counted[given].append(node)
+        work = [node.ref for node in self._nodes if node.kind in _WORK]
+        # Where new work joins on.
+        self.last = work[-1:]
 
     def next_after(self, parents: list[str], met: set[str]) -> Node | None:
         following = self._counted.get(frozenset(parents), ())
         return next((node for node in following if node.ref not in met), None)
+
+
+def _as_proposed(node: Node, labelled: set[str]) -> Iterator[frozenset[str]]:
+    """Its parents, and those without the last few, which the peer may have added for labels."""
+    parents = node.parents
+    yield frozenset(parents)
+    while len(parents) > 1 and parents.pop() in labelled:
+        if len(parents) <= _MOST_COMPARED:
+            yield frozenset(parents)
 
 
 def record_divergence(client: Client, differs: Differs, name: str, actor: str | None) -> Diverged:

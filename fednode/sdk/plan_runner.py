@@ -10,7 +10,14 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from fednode.errors import Erased, Forbidden, InvalidInput, KeyConflict, NotResumable
+from fednode.errors import (
+    ApprovalOutdated,
+    Erased,
+    Forbidden,
+    InvalidInput,
+    KeyConflict,
+    NotResumable,
+)
 from fednode.graph import kinds
 from fednode.graph.names import check_lineage, check_name
 from fednode.graph.node import Node
@@ -184,7 +191,13 @@ class PlanRunner:
         self, proposal: Proposal, wait: Wait | None, *, shared_key: bool = False
     ) -> Committed:
         client = self._work[proposal.name].peer or self._peer
-        sent = client.send([proposal.encode()])[0]
+        wire = proposal.encode()
+        try:
+            sent = client.send([wire])[0]
+        except ApprovalOutdated:
+            # The approval is its last parent. Without it, the step is judged anew.
+            del wire.parents[-1]
+            sent = client.send([wire])[0]
         # Another caller with the same request id may be doing the work.
         if not sent.is_refusal and not (shared_key and sent.replayed):
             self._task(sent.node, wait).perform()
@@ -240,6 +253,7 @@ class PlanRunner:
             labels=work.labels,
             record=None if work.to is None else terms,
             idempotent=work.idempotent,
+            run_labels=True,
         )
 
     def _external(self, id: str) -> list[str]:

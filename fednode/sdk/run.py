@@ -252,6 +252,7 @@ class Run:
                 "~close",
                 self.actor,
                 record=record,
+                run_labels=True,
             )
         )
 

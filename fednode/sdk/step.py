@@ -16,6 +16,7 @@ from fednode.partition.draft import name_set
 from fednode.partition.proposal import Proposal
 from fednode.sdk.arguments import fields_of
 from fednode.sdk.awaiting import in_thread
+from fednode.sdk.ends import Ends
 from fednode.sdk.keys import key_about
 from fednode.sdk.resuming import describe, in_doubt, inner_steps
 from fednode.sdk.trail import Trail
@@ -29,6 +30,7 @@ class Step:
         self._node: Node | None = None
         self._outputs: dict[str, pb.Field] = {}
         self._labels: list[str] = []
+        self._inner = Ends()
         self._running = False
         self.outcome: Node | None = None
 
@@ -78,13 +80,13 @@ class Step:
             cursor.move_to(self.outcome, waited, replaying=True)
             return False
         self._running = True
-        cursor.set(cursor.get()._replace(inside=stem))
+        cursor.set(cursor.get()._replace(inside=stem, blocks=(*self._before.blocks, self._inner)))
         return True
 
     def end(self, error: BaseException | None = None) -> None:
         self._running = False
         cursor = self._trail.cursor
-        cursor.set(cursor.get()._replace(inside=self._before.inside))
+        cursor.set(cursor.get()._replace(inside=self._before.inside, blocks=self._before.blocks))
         if error is None:
             self._record("ok")
         # After a cancellation or an interrupt, nobody knows whether the step took effect.
@@ -152,7 +154,8 @@ class Step:
     def _record(self, status: str) -> None:
         # Steps inside the block may have fed its result, so their labels must reach it.
         last = self._trail.cursor.parents()
-        inner = () if last == self._entered else last
+        labelled = (ref for ref, labels in self._inner.now().items() if labels)
+        inner = dict.fromkeys((*(() if last == self._entered else last), *sorted(labelled)))
         outcome = Proposal(
             kinds.OUTCOME,
             self._trail.lineage,
@@ -165,7 +168,7 @@ class Step:
         ).encode()
         outcome.fields.extend(field for _, field in sorted(self._outputs.items()))
         self.outcome = self._trail.client.send([outcome])[0].node
-        self._trail.cursor.move_to(self.outcome, () if inner else last[1:])
+        self._trail.cursor.move_to(self.outcome, last[1:] if last == self._entered else ())
 
     def _check_running(self) -> None:
         if not self._running:

@@ -94,7 +94,9 @@ class Trail:
         """Asks for a step's admission, and moves the cursor to it. A refusal moves nothing."""
         before = self.cursor.parents()
         default_parents = proposal.parents is None
-        wire = (replace(proposal, parents=before) if default_parents else proposal).encode()
+        if default_parents:
+            proposal = replace(proposal, parents=before, run_labels=True)
+        wire = proposal.encode()
         attempt = self._make(wire, default_parents)
         node = attempt.committed.admitted()
         # What was done while the step waited for its approval stays among the ancestors.
@@ -131,15 +133,15 @@ class Trail:
                 self.cursor.set(self.cursor.get()._replace(replaying=False))
 
     def _join_on(self, wire: api.Proposal, key: str) -> tuple[api.Proposal, str]:
-        """A first step that is not on record follows what is, so that no label is lost."""
+        """A first step that is not on record follows the last one that is."""
         history = self._recorded()
-        if not wire.key and key not in history.by_key and history.ends() and not self._branch:
+        if not wire.key and key not in history.by_key and history.last and not self._branch:
             key = derived_key(_ADDED + key)
         recorded = history.by_key.get(key)
         if recorded is not None:
             parents = recorded.parents if wire.key or key.startswith(_ADDED) else []
         else:
-            parents = [] if self._branch else history.ends()
+            parents = [] if self._branch else history.last
         if not parents:
             return wire, key
         placed = api.Proposal(parents=parents_of(parents))

@@ -19,7 +19,7 @@ from fednode.store.facets import BLOCK, facets_of
 from fednode.store.foreign import Foreign
 from fednode.store.heads import Heads
 from fednode.store.held_spans import HeldSpans
-from fednode.store.nodes import Entry, Nodes, key_check, short_id
+from fednode.store.nodes import Entry, Nodes, chunks, key_check, short_id
 from fednode.store.notes import Notes
 from fednode.store.schema import UNSCRUBBED, Meta
 from fednode.store.secrets import Secrets
@@ -119,6 +119,13 @@ class Transaction(Tables):
             _make_room(self._marks)
             self._marks[role, name] = self.nodes.marked(role, name)
         return self._marks[role, name]
+
+    def marked_in(self, role: str, lineage: str) -> list[Entry]:
+        """Those whose name is the lineage, a space and more, in the order of the log."""
+        sql = "SELECT position FROM marks WHERE role = ? AND name > ? AND name < ?"
+        rows = self.session.all(sql, (role, f"{lineage} ", f"{lineage}!"))
+        positions = sorted(row[0] for row in rows)
+        return [entry for chunk in chunks(positions) for entry in self.nodes.entries(chunk)]
 
     def mark(self, role: str, name: str, entry: Entry) -> None:
         self.session.run(

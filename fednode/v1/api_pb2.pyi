@@ -48,6 +48,7 @@ class Proposal(_message.Message):
     RETRY_OF_FIELD_NUMBER: _builtins.int
     LANGUAGE_FIELD_NUMBER: _builtins.int
     OBSERVED_FIELD_NUMBER: _builtins.int
+    RUN_LABELS_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     lineage: _builtins.str
     name: _builtins.str
@@ -64,6 +65,10 @@ class Proposal(_message.Message):
     language: _builtins.str
     """Of the predicate: cel if empty, or datalog."""
     observed: _builtins.bool
+    run_labels: _builtins.bool
+    """The peer gives the step every label that its run holds. Set it, unless a person chose the
+    parents in order to keep a label away.
+    """
     @_builtins.property
     def parents(self) -> _containers.RepeatedCompositeFieldContainer[Global___ProposedParent]: ...
     @_builtins.property
@@ -102,10 +107,11 @@ class Proposal(_message.Message):
         retry_of: _abc.Iterable[_builtins.str] | None = ...,
         language: _builtins.str = ...,
         observed: _builtins.bool = ...,
+        run_labels: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "clears", b"clears", "fields", b"fields", "idempotent", b"idempotent", "key", b"key", "kind", b"kind", "labels", b"labels", "language", b"language", "lineage", b"lineage", "name", b"name", "observed", b"observed", "parents", b"parents", "predicate", b"predicate", "queued", b"queued", "record", b"record", "retry_of", b"retry_of", "share_with", b"share_with", "under", b"under", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "clears", b"clears", "fields", b"fields", "idempotent", b"idempotent", "key", b"key", "kind", b"kind", "labels", b"labels", "language", b"language", "lineage", b"lineage", "name", b"name", "observed", b"observed", "parents", b"parents", "predicate", b"predicate", "queued", b"queued", "record", b"record", "retry_of", b"retry_of", "run_labels", b"run_labels", "share_with", b"share_with", "under", b"under", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

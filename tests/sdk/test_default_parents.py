@@ -43,13 +43,13 @@ def test_a_label_gained_by_handed_off_work_reaches_the_next_step(run, hand_off):
     assert run.commit("tool", "later").parents == [after.ref]
 
 
-def test_a_sibling_task_does_not_take_the_label(run):
+def test_a_sibling_task_takes_the_label(run):
     async def both():
         await asyncio.create_task(aread_secret(run))
         return await asyncio.create_task(run.acommit("tool", "other"))
 
     run.commit("prompt", "plan")
-    assert asyncio.run(both()).envelope.labels == []
+    assert asyncio.run(both()).envelope.labels == [SECRET]
 
 
 def test_a_program_that_adds_to_a_run_follows_it(bank, lineage):
@@ -57,7 +57,8 @@ def test_a_program_that_adds_to_a_run_follows_it(bank, lineage):
     added = bank.run(lineage).commit("tool", "send")
     assert added.envelope.labels == [SECRET]
     assert bank.run(lineage).commit("tool", "send") == added
-    assert bank.run(lineage, parents=[]).commit("tool", "apart").parents == []
+    assert bank.run(lineage, parents=[]).commit("tool", "anew").envelope.labels == [SECRET]
+    assert bank.run(lineage).commit("tool", "apart", parents=[]).parents == []
 
 
 def test_an_idempotent_block_that_has_its_outcome_does_not_run_again(bank, lineage):

@@ -16,7 +16,6 @@ from fednode.integrations.langgraph.notes import Sources, labels_of
 from fednode.partition.proposal import Proposal
 from fednode.sdk import ambient
 from fednode.sdk.client import Client
-from fednode.sdk.cursor import Position
 from fednode.sdk.ends import Ends
 from fednode.sdk.run import Run
 
@@ -60,6 +59,7 @@ class Scope:
             actor=self.actor,
             zone=None if parents else settings.zone,
             labels=settings.labels.get(name),
+            run_labels=True,
         )
         return Attempts(settings.client, proposal.encode(), stem, labels_of(parents))
 
@@ -86,14 +86,12 @@ def _lineage_of(prefix: str, thread: str) -> str:
 
 def _within(settings: Settings, run: Run) -> Scope:
     start, report = run.cursor.branch()
-    # The cursor knows its labels only as a whole, and a label here must name its carrier.
     entry = {ref: run.client.get(ref).envelope.labels for ref in start.last}
     ends = Ends(entry)
 
     def reached(node: Node) -> None:
         with ends.lock:
             ends.add(node)
-            now = ends.now()
-            report(Position(tuple(now), frozenset(labels_of(now)), awaited=True))
+            report(tuple(ends.now()))
 
     return Scope(settings, run.lineage, settings.actor or run.actor, entry, reached)

@@ -15,12 +15,12 @@ from fednode.graph import kinds
 from fednode.graph.node import Node, Refused
 from fednode.graph.values import RESERVED_PREFIX, Unencodable, check_new_fields, encode_fields
 from fednode.integrations.langgraph.approvals import Answers
-from fednode.integrations.langgraph.notes import Sources, labels_of
+from fednode.integrations.langgraph.notes import Sources
 from fednode.integrations.langgraph.scope import Scope, Settings
 from fednode.partition.proposal import Proposal
 from fednode.sdk import ambient
 from fednode.sdk.client import Client, Committed
-from fednode.sdk.cursor import Cursor, Position
+from fednode.sdk.cursor import Position
 from fednode.sdk.ends import Ends
 from fednode.sdk.keys import key_about
 from fednode.sdk.resuming import RESULT_FIELD, describe
@@ -66,17 +66,13 @@ class Work:
         # A retry repeats the inner steps, where the return from an interrupt resumes them.
         failures = sum(status_of(attempt) == "failed" for attempt in earlier)
         self._stem = f"{anchor.header.ref.id[:8].hex()}.{failures}"
-        trail = Trail(_Watched(self), scope.lineage, scope.actor, None, ())
-        trail.cursor = _LabelKeeping(self.ends)
-        self.run = Run(trail)
+        self.run = Run(Trail(_Watched(self), scope.lineage, scope.actor, None, ()))
         scope.reached(step)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         token = RUNNING.set(self)
-        self.run.cursor.start_at(
-            Position(tuple(self.entry), frozenset(labels_of(self.entry)), self._stem)
-        )
+        self.run.cursor.start_at(Position(tuple(self.entry), self._stem))
         try:
             with ambient.within(self.run):
                 yield
@@ -161,19 +157,3 @@ class _Watched(Client):
         for receipt in receipts:
             self._ends.add(receipt.node)
         return receipts
-
-
-class _LabelKeeping(Cursor):
-    """Also follows any labelled call or subgraph that has ended in the same node."""
-
-    def __init__(self, ends: Ends) -> None:
-        super().__init__(())
-        self._ends = ends
-
-    def gathered(self) -> Position:
-        position = super().gathered()
-        more = {ref: on for ref, on in self._ends.now().items() if set(on) - position.labels}
-        return position._replace(
-            last=tuple(dict.fromkeys((*position.last, *more))),
-            labels=position.labels | labels_of(more),
-        )

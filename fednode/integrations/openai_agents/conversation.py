@@ -80,7 +80,6 @@ class Conversation:
                 raise
         finally:
             tools[slot] = run.cursor.gathered()
-            self._tell_caller()
         return result
 
     async def hand_off(
@@ -92,7 +91,7 @@ class Conversation:
         )
         self._delegators.append((run, self._at))
         self.run = Context().run(Job, run.client, Ref.parse(order.ref), to, None, "raise")
-        self._at = Position((order.ref,), self._at.labels)
+        self._at = Position((order.ref,))
 
     async def hand_back(self, output: Any = None, *, failed: bool = False) -> None:
         """Answers the latest hand-off."""
@@ -114,7 +113,7 @@ class Conversation:
             raise self.failure
         while self._delegators:
             await self.hand_back(output, failed=failed)
-        self._report(self._reached()._replace(awaited=True))
+        self._report(self._reached().last)
 
     def _reached(self) -> Position:
         ends = [end for end in self._tools if end is not None]
@@ -122,13 +121,7 @@ class Conversation:
             return self._at
         return self._at._replace(
             last=tuple(dict.fromkeys(ref for end in ends for ref in end.last)),
-            labels=self._at.labels.union(*(end.labels for end in ends)),
         )
-
-    def _tell_caller(self) -> None:
-        """So that a run that ends in an exception still leaves its labels with the caller."""
-        if not self._delegators:
-            self._report(self._reached())
 
     async def _advance(self, work: Callable[[], T]) -> T:
         if self.failure is not None:
@@ -141,5 +134,4 @@ class Conversation:
 
         result, self._at = await in_thread(lambda: Context().run(apart))
         self._tools = []
-        self._tell_caller()
         return result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -10,7 +11,7 @@ from fednode.admission.case import SPENT
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.values import decode_fields
-from fednode.partition import gaps, handover
+from fednode.partition import gaps, handover, labels
 from fednode.partition.census import LAST_CENSUS
 from fednode.partition.fsck.findings import Findings, require
 from fednode.partition.marks import ERASED, WAITING, leave_marks
@@ -79,20 +80,33 @@ class Marks:
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
         self._expected: dict[tuple[str, str], int] = {}
+        self._in_run: dict[tuple[str, str], set[str]] = defaultdict(set)
+        self._tracks_labels = bool(tables.meta.get(labels.TRACKED))
         self.find = tables.find
 
-    def marked(self, role: str, name: str = "") -> int | None:
-        return self._expected.get((role, name))
+    def marked(self, role: str, name: str = "") -> Entry | None:
+        position = self._expected.get((role, name))
+        return None if position is None else self._tables.nodes.at(position)
+
+    def marked_in(self, role: str, lineage: str) -> list[Entry]:
+        positions = sorted(self._expected[role, name] for name in self._in_run[role, lineage])
+        return list(map(self._tables.nodes.at, positions))
 
     def mark(self, role: str, name: str, entry: Entry) -> None:
         self._expected[role, name] = entry.position
+        if role == labels.END:
+            self._in_run[role, name.partition(" ")[0]].add(name)
 
     def unmark(self, role: str, name: str) -> None:
         self._expected.pop((role, name), None)
+        if role == labels.END:
+            self._in_run[role, name.partition(" ")[0]].discard(name)
 
     def add(self, entry: Entry, parents: Sequence[Entry]) -> None:
         core, as_transaction = entry.header.core, cast("Any", self)
         leave_marks(as_transaction, entry, self._spent_by(entry.header, parents))
+        if self._tracks_labels:
+            labels.note_labels(self, entry, parents)
         if core.kind == kinds.CENSUS:
             self.mark(LAST_CENSUS, "", entry)
         elif core.kind == kinds.ERASURE:
@@ -109,7 +123,7 @@ class Marks:
         rows = self._tables.session.all("SELECT role, name, position FROM marks")
         stored = {(role, name): position for role, name, position in rows}
         for role, name in sorted(stored.keys() | self._expected.keys(), key=repr):
-            if (position := self.marked(role, name)) != stored.get((role, name)):
+            if (position := self._expected.get((role, name))) != stored.get((role, name)):
                 findings.add(f"the mark {role!r:.40} for {name!r:.100} is wrong", position)
 
     def _spent_by(self, header: Header, parents: Sequence[Entry]) -> Header | None:
