@@ -79,7 +79,7 @@ def test_redact_before_sending(bank):
     refused_by("pii-stays-inside", run.delegate, "screen", to=VENDOR)
     refused_by("pii-stays-inside", run.commit, "tool", "publish", share_with=[VENDOR])
     refused_by("clear:pii", run.commit, "tool", "summarise", clears=["pii"])
-    run.commit("tool", "redact", clears=["pii"])
+    run.call("tool", "redact", str, clears=["pii"])
     run.commit("tool", "send-email")
     run.delegate("screen", to=VENDOR)
 

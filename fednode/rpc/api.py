@@ -10,6 +10,8 @@ from fednode.admission.policy import parse_policy
 from fednode.errors import InvalidInput
 from fednode.federation.messages import receive
 from fednode.federation.status import status_of
+from fednode.graph import kinds
+from fednode.graph.header import Header
 from fednode.graph.names import check_name, typed_lineage
 from fednode.graph.refs import Ref, ShortRef
 from fednode.graph.times import SECOND
@@ -46,7 +48,12 @@ class ApiService(MembershipCalls, ErasureCalls):
             self.on_commit(receipts)
         reply = api.CommitResponse()
         for (index, header), replayed, detail in receipts:
-            reply.receipts.add(header=header.raw, index=index, replayed=replayed, detail=detail)
+            receipt = reply.receipts.add(
+                header=header.raw, index=index, replayed=replayed, detail=detail
+            )
+            # An embedded caller is the SDK, which reads the header.
+            if not self.embedded:
+                _add_verdict(receipt, header)
         return reply
 
     def get(self, caller: Caller, request: api.GetRequest) -> api.GetResponse:
@@ -162,3 +169,13 @@ class ApiService(MembershipCalls, ErasureCalls):
 
 def _actor(caller: Caller, named: str) -> str:
     return caller.acting_as(named and check_name("actor", named))
+
+
+def _add_verdict(receipt: api.Receipt, header: Header) -> None:
+    core = header.core
+    receipt.ref = str(header.ref)
+    receipt.verdict = "admitted" if core.HasField("decision") else "recorded"
+    if core.kind == kinds.REFUSAL:
+        receipt.verdict, receipt.approvable = "refused", core.refusal.approvable
+        receipt.rules.extend(failure.rule for failure in core.refusal.failures)
+        receipt.reason = " ".join(failure.reason for failure in core.refusal.failures)

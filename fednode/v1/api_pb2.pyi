@@ -227,12 +227,26 @@ class Receipt(_message.Message):
     INDEX_FIELD_NUMBER: _builtins.int
     REPLAYED_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
+    VERDICT_FIELD_NUMBER: _builtins.int
+    REF_FIELD_NUMBER: _builtins.int
+    RULES_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    APPROVABLE_FIELD_NUMBER: _builtins.int
     header: _builtins.bytes
     index: _builtins.int
     replayed: _builtins.bool
     """The key had been used, and this is the node from then."""
     detail: _builtins.str
     """What an engine said of a rule that it could not evaluate. Never stored."""
+    verdict: _builtins.str
+    """admitted: the step may run. refused: it must not. recorded: no gate judges this kind of node."""
+    ref: _builtins.str
+    reason: _builtins.str
+    approvable: _builtins.bool
+    @_builtins.property
+    def rules(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For a refusal: the rules that failed, why, and whether an approval would admit it."""
+
     def __init__(
         self,
         *,
@@ -240,10 +254,15 @@ class Receipt(_message.Message):
         index: _builtins.int = ...,
         replayed: _builtins.bool = ...,
         detail: _builtins.str = ...,
+        verdict: _builtins.str = ...,
+        ref: _builtins.str = ...,
+        rules: _abc.Iterable[_builtins.str] | None = ...,
+        reason: _builtins.str = ...,
+        approvable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "header", b"header", "index", b"index", "replayed", b"replayed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approvable", b"approvable", "detail", b"detail", "header", b"header", "index", b"index", "reason", b"reason", "ref", b"ref", "replayed", b"replayed", "rules", b"rules", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -77,11 +77,11 @@ def test_steps_in_between_stay_among_the_ancestors(bank, lineage, wire, sent):
         run = bank.run(lineage, actor="agent")
         run.call("prompt", "plan", str)
         refused = refusal(wire, run)
-        run.call("tool", "ask", lambda: bank.approve(refused, actor="ada").ref, labels=["asked"])
+        run.call("tool", "ask", lambda: bank.approve(refused, actor="ada").ref)
         return wire(run), run.commit("tool", "after")
 
     first = program()
-    assert first[1].envelope.labels == [f"{bank.partition}:asked"]
+    assert "ask" in [node.name for node in bank.query(ancestors_of=first[1])]
     assert (program(), sent) == (first, [5000])
 
 

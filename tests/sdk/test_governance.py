@@ -69,7 +69,8 @@ def test_a_label_travels_through_an_outcome_until_it_is_cleared(run):
     refusal(run.commit, "tool", "publish", by="no-pii-out")
     refusal(run.commit, "tool", "shortcut", clears=["pii"], by="clear:pii")
     refusal(run.commit, "tool", "redact", clears=["secret"], by="builtin:clear")
-    clean = run.commit("tool", "redact", clears=["pii"])
+    with run.step("tool", "redact", clears=["pii"]) as clean:
+        pass
     assert run.commit("tool", "publish").envelope.labels == [f"{BANK}:secret"]
     refusal(run.commit, "tool", "publish", parents=[clean, read], by="no-pii-out")
 
