@@ -129,7 +129,12 @@ class Narrowing:
         taken = self._taken_by(chosen)
         messages = {ref for ref in taken if nodes[ref].core.kind in kinds.MESSAGES}
         self._shown = chosen | messages | self._about(kinds.ERASURE, messages)
-        shown = [header for ref, header in nodes.items() if ref in chosen]
+        # What its own owner showed is no mere copy, and still owes what it did before.
+        parts = (part for part in self._outline.parts if part.anchor is not None)
+        first_hand = taken.intersection(one.ref for part in parts for one in part.entries.values())
+        owed.deciders.update(ref.partition for ref in first_hand)
+        owing = chosen | (messages & first_hand)
+        shown = [header for ref, header in nodes.items() if ref in owing]
         for header in shown:
             owed.bring(header, in_whole_run=_is_within(header, lineages))
         owed.bring_approvals()

@@ -103,7 +103,7 @@ def test_a_real_run_is_committed_disclosed_and_verified(bank, shared, out):
 
 def test_a_fetch_from_two_owners_is_whole_and_writes_no_node(paid, grants, out):
     sizes = [peer.status()["size"] for peer in (paid.bank, paid.vendor)]
-    assert fetch(paid, paid.wire, grants, out, expect=3).json["gaps"] == []
+    assert fetch(paid, paid.wire, grants, out).json["gaps"] == []
     assert [peer.status()["size"] for peer in (paid.bank, paid.vendor)] == sizes
     report = fednode.verify(out, trust=paid.peers.manifest, expect=paid.wire)
     assert report.verdict == "verified"
@@ -141,7 +141,7 @@ def test_a_grant_expires(paid, out, tmp_path):
 def test_a_fetch_names_an_owner_that_is_down(paid, grants, out):
     paid.peers.stop(VENDOR)
     try:
-        gaps = fetch(paid, paid.wire, grants, out).json["gaps"]
+        gaps = fetch(paid, paid.wire, grants, out, expect=3).json["gaps"]
         assert {gap["partition"] for gap in gaps} == {VENDOR}
         assert "cannot be reached" in gaps[0]["reason"]
         assert "error[unreachable]" in fetch(paid, paid.lookup, grants, out, expect=2).err

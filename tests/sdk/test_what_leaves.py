@@ -11,7 +11,7 @@ from tests.sdk.audited import only_served, refs
 from tests.sdk.governed import refusal
 from tests.support import sites
 from tests.support.logs import codes
-from tests.support.peers import BANK, cli
+from tests.support.peers import BANK, VENDOR, cli
 
 pytestmark = only_served
 
@@ -235,3 +235,15 @@ def test_no_output_replaces_an_input(run, audit):
     assert audit.verify()
     audit.out = grant
     assert "would replace" in str(audit.refused(run.lineage, grant))
+
+
+def test_either_side_of_two_owners_bundle_can_be_kept(site, run, audit, tmp_path):
+    job = site.vendor.accept(run.delegate("screen", to=VENDOR), actor="screener")
+    job.commit("tool", "lookup")
+    run.receive(job.reply(verdict="clear"))
+    grants = audit.grant(run.lineage), audit.grant(job.lineage, by=site.vendor, reveal_all=True)
+    assert audit.fetch(run.lineage, *grants).report
+    for lineage in run.lineage, job.lineage:
+        narrow(audit.out, tmp_path / "one", keep=lineage)
+        report = fednode.verify(tmp_path / "one", trust=audit.trust)
+        assert (report.findings, report.runs) == ([], [lineage])

@@ -64,11 +64,6 @@ def verified(site, path, what, **options):
     return report
 
 
-def excused(left):
-    """A rule stays closed if it is a copy of one that was erased, and the summary says so."""
-    return ["rule-text"] if {"fednode:predicate", "topology"} & {*left.copies} else []
-
-
 def tables_in(path):
     """Checks that each table in the file is for some node in it, and counts them."""
     assert COMMENT.encode() not in path.read_bytes()
@@ -93,17 +88,17 @@ def test_every_disclosure_and_narrowing_is_verified(site, tmp_path, seed):
     counts = Counter()
     for targets, options in asks(program, chance):
         try:
-            allow = excused(site.bank.disclose(*targets, out=out, **options))
+            site.bank.disclose(*targets, out=out, **options)
         except NotFound:
             assert "kinds" in options or "zones" in options
             continue
-        report = verified(site, out, (targets, options), allow=allow)
+        report = verified(site, out, (targets, options))
         if not {"kinds", "zones", "show"} & options.keys():
-            verified(site, out, (targets, options), expect=targets, allow=allow)
+            verified(site, out, (targets, options), expect=targets)
         counts["tables"] += tables_in(out)
         for keep in keeps(report, targets, options, chance):
             narrow(out, narrowed, keep=keep)
-            kept = verified(site, narrowed, (targets, options, keep), allow=allow)
+            kept = verified(site, narrowed, (targets, options, keep))
             counts["decisions"] += kept.decisions
             tables_in(narrowed)
     assert counts["tables"] > 3 and counts["decisions"] > 10
@@ -128,6 +123,6 @@ def test_a_filter_keeps_the_erasure_of_a_plan(site, tmp_path):
 
 def test_the_whole_partition_is_verified(site, tmp_path):
     Program(site.bank, "partition", plain=False)
-    allow = excused(site.bank.disclose(BANK, out=tmp_path / "out"))
-    assert verified(site, tmp_path / "out", BANK, expect=BANK, allow=allow).decisions > 20
+    site.bank.disclose(BANK, out=tmp_path / "out")
+    assert verified(site, tmp_path / "out", BANK, expect=BANK).decisions > 20
     assert tables_in(tmp_path / "out")

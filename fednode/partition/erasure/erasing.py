@@ -100,7 +100,8 @@ class _Plan:
                 remedy="Check its name. Nothing was erased.",
             )
         self._name = notes.new_name()
-        self._search = Search(reach.fields, self._earlier.values)
+        values = {place: one for place, one in reach.fields.items() if place not in reach.rules}
+        self._search = Search(values, self._earlier.values)
         try:
             # The second pass reads what was committed during the first.
             self._search.catch_up(tables)

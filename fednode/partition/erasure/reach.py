@@ -25,6 +25,7 @@ from fednode.partition.erasure.places import (
 )
 from fednode.partition.query import may_read, visible
 from fednode.partition.walks import held
+from fednode.proof.withholding import is_rule
 from fednode.store.nodes import Entry, Filter
 from fednode.store.tables import Tables
 from fednode.v1 import node_pb2 as pb
@@ -43,6 +44,8 @@ class Reach:
         self._tables, self._caller = tables, caller
         self._size = tables.nodes.size()
         self.fields: dict[Place, pb.Field] = {}
+        # Rules that go only because every field does. Other runs have them by design.
+        self.rules: set[Place] = set()
         # The names of all the target's fields, erased or not.
         self.names: set[str] = set()
         # The runs in which the target itself has something to lose.
@@ -91,6 +94,9 @@ class Reach:
         ]
         if not new:
             return
+        if names is None:
+            kind = entry.header.core.kind
+            self.rules.update(Place(position, one.name) for one in new if is_rule(kind, one.name))
         going = self._going.setdefault(run_of(tables, entry.header), defaultdict(set))
         step = self._step_key(position)
         for one in new:
