@@ -3,8 +3,10 @@
 `python programs.py FUNCTION ARGUMENT...` prints the function's result as JSON.
 """
 
+import asyncio
 import json
 import sys
+from contextlib import suppress
 
 import fednode
 
@@ -41,6 +43,36 @@ def pay(peer, lineage):
         except fednode.Refused as refused:
             return {"plan": plan.ref, "refusal": refused.refusal.ref, "rules": refused.rules}
         return {"plan": plan.ref, "wire": wire.ref}
+
+
+def research(directory, lineage):
+    """Its label reaches one step by the first release's own tracking, and misses the wire."""
+    ran = []
+
+    def step(name, **fields):
+        labels = ["web"] * (name == "browse")
+        return run.call("tool", name, lambda **_: ran.append(name), fields, labels=labels)
+
+    async def in_task(name, **fields):
+        async def work():
+            return step(name, **fields)
+
+        return await asyncio.create_task(work())
+
+    async def main():
+        await in_task("browse")
+        with suppress(fednode.Refused):
+            await in_task("wire", amount=5000)
+
+    with fednode.open(directory) as bank, bank.run(lineage, actor="agent") as run:
+        bank.set_policy(POLICY)
+        step("plan")
+        asyncio.run(main())
+        step("note")
+        for refusal in bank.waiting(lineage):
+            bank.approve(refusal, actor="treasurer")
+        later = fednode.Proposal("tool", lineage, "later", key=f"later {len(ran)}")
+        return {"ran": ran, "labels": bank.commit(later).envelope.labels}
 
 
 def approve(peer, lineage):

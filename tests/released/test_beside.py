@@ -28,7 +28,10 @@ def old(commit):
 
 def assert_opens(report, rows):
     """The one judgement of evidence that an earlier release wrote, served or read."""
-    assert report["verdict"] not in ("invalid", "untrusted"), report["findings"]
+    # These are the codes for which the changelog gives a step.
+    assert {one["code"] for one in report["findings"]} <= {
+        *("policy-currency", "delegation-not-followed", "missing-node", "second-hand")
+    }
     assert rows
     assert {row["ref"] for row in rows} <= {node["ref"] for node in report["nodes"]}
 
@@ -284,3 +287,12 @@ def test_nothing_is_withheld_through_an_old_peer(old, tmp_path):
         (made,) = TODAY.cli("grant", "list", "-C", bank, "--json").rows
         assert made["state"] == "revoked"
         TODAY.cli("disclose", RUN, *options)
+
+
+def test_a_labelled_run_resumes_and_its_approval_still_works(old, tmp_path):
+    old.cli("init", tmp_path, "--prefix", BANK)
+    before = old.call(programs.research, tmp_path, RUN)
+    assert before == {"ran": ["plan", "browse", "note"], "labels": []}
+    after = TODAY.call(programs.research, tmp_path, RUN)
+    assert after == {"ran": ["wire"], "labels": [f"{BANK}:web"]}
+    TODAY.cli("fsck", "-C", tmp_path)
