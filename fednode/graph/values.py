@@ -5,25 +5,31 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Mapping
+from enum import Enum
 from typing import Any
 
 from fednode.errors import InvalidInput, LimitExceeded, Malformed, UnencodableField
 from fednode.files import memory_error
 from fednode.graph.density import MAX_JSON_VALUES, has_too_many_values
+from fednode.graph.forms import MAX_NESTING as MAX_NESTING
+from fednode.graph.forms import TOO_DEEP, Former, to_text
 from fednode.graph.names import check_name
 from fednode.v1 import node_pb2 as pb
 
 JSON, BYTES, REPR = 0, 1, 2
+# JSON with secrets that the client has yet to key. It is never sent, and no peer takes it.
+UNBOUND = 255
 
 MAX_BODY_BYTES = 64 * 2**20
 MAX_FIELDS = 4096
-MAX_NESTING = 200
 
 # Fields that fednode adds to a node. No proposal may use the prefix for its own.
 RESERVED_PREFIX = "fednode:"
+# In an outcome, how to give its result back to a program that resumes.
+TYPES_FIELD = "fednode:types"
 
 _BYTES_LIKE = (bytes, bytearray, memoryview)
-_SCALARS = (int, float, bool, type(None))
+_SCALARS = frozenset({int, float, bool, type(None)})
 _WORTH_REMEMBERING_BYTES = 1024
 _SPLIT_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _encode_json = json.JSONEncoder(
@@ -46,10 +52,13 @@ def encode_fields(values: Mapping[str, object], *, lenient: bool = False) -> lis
     room = MAX_BODY_BYTES
     for name in sorted([check_name("a field's name", name) for name in values]):
         try:
-            # What cannot fit is refused before it is copied.
-            if (least := _least_size(values[name])) > room:
-                raise _too_large([*_sizes(fields), (least, name)])
-            encoding, data = _encode(values[name])
+            try:
+                # What cannot fit is refused before it is copied.
+                if (least := _least_size(values[name])) > room:
+                    raise _too_large([*_sizes(fields), (least, name)])
+                encoding, data = _encode(values[name])
+            except TypeError:
+                encoding, data = _encode_form(values[name], with_secrets=not lenient)
         except (TypeError, ValueError) as error:
             if not lenient:
                 raise UnencodableField(f"field {name!r} cannot be stored: {error}") from None
@@ -148,6 +157,15 @@ def _too_large(sizes: list[tuple[int, str]]) -> LimitExceeded:
     )
 
 
+def is_plain(value: object) -> bool:
+    """It is stored as it is, and not by its form."""
+    try:
+        _least_size(value)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
 def _least_size(value: object) -> int:
     if type(value) is str:
         return len(value) + 2
@@ -162,13 +180,24 @@ def _encode(value: object) -> tuple[int, bytes]:
         return BYTES, bytes(value)
     # The encoder is slow to start for anything but text.
     text = repr(value) if type(value) is int else _encode_json(value)
+    return (REPR if isinstance(value, Unencodable) else JSON), _utf8(text)
+
+
+def _encode_form(value: object, *, with_secrets: bool) -> tuple[int, bytes]:
+    former = Former(loose=False)
+    form, _ = former.form(value)
+    if former.has_secret and not with_secrets:
+        raise ValueError("it holds a secret")
+    return (UNBOUND if former.has_secret else JSON), _utf8(to_text(form))
+
+
+def _utf8(text: str) -> bytes:
     try:
-        data = text.encode()
+        return text.encode()
     except UnicodeEncodeError:
         if _SPLIT_PAIR.search(text):
             raise ValueError("two lone surrogates in a row would read back as one") from None
-        data = _SURROGATE.sub(lambda lone: f"\\u{ord(lone[0]):04x}", text).encode()
-    return (REPR if isinstance(value, Unencodable) else JSON), data
+        return _SURROGATE.sub(lambda lone: f"\\u{ord(lone[0]):04x}", text).encode()
 
 
 def _measure_json(value: object, levels: int, known: dict[tuple[int, int], int]) -> int:
@@ -176,19 +205,21 @@ def _measure_json(value: object, levels: int, known: dict[tuple[int, int], int])
 
     The depth also bounds a cycle. `known` spares a second walk of a part that is held twice.
     """
-    if isinstance(value, str):
-        return len(value) + 2
-    if isinstance(value, _SCALARS):
+    if type(value) in _SCALARS:
         return 1
+    if isinstance(value, (str, int, float)):
+        if isinstance(value, Enum) or hasattr(value, "get_secret_value"):
+            raise TypeError(f"{type(value).__name__} is not a JSON type")
+        return len(value) + 2 if isinstance(value, str) else 1
     if levels == 0:
-        raise ValueError(f"it is nested more than {MAX_NESTING} deep, or holds itself")
+        raise ValueError(TOO_DEEP)
     if known and (id(value), levels) in known:
         return known[id(value), levels]
     items: Iterable[object]
     if isinstance(value, dict):
         size = 1 + 5 * len(value)
         for key in value:
-            if not isinstance(key, str):
+            if type(key) is not str:
                 raise TypeError(f"it has a key of type {type(key).__name__}")
             size += len(key)
         items = value.values()
@@ -198,9 +229,9 @@ def _measure_json(value: object, levels: int, known: dict[tuple[int, int], int])
         raise TypeError(f"{type(value).__name__} is not a JSON type")
     # One byte of each item has been counted.
     for item in items:
-        if isinstance(item, str):
+        if type(item) is str:
             size += len(item) + 1
-        elif not isinstance(item, _SCALARS):
+        elif type(item) not in _SCALARS:
             size += _measure_json(item, levels - 1, known) - 1
     if size >= _WORTH_REMEMBERING_BYTES:
         known[id(value), levels] = size

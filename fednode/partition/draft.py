@@ -16,7 +16,14 @@ from fednode.graph.hashing import Algorithm, algorithm_of
 from fednode.graph.names import check_lineage, check_name, is_reserved
 from fednode.graph.refs import Ref, is_meant_as_ref
 from fednode.graph.shape import MAX_PARENTS, MAX_SET_ITEMS, VERSION
-from fednode.graph.values import RESERVED_PREFIX, check_new_fields, decode_fields, encode_fields
+from fednode.graph.values import (
+    RESERVED_PREFIX,
+    TYPES_FIELD,
+    UNBOUND,
+    check_new_fields,
+    decode_fields,
+    encode_fields,
+)
 from fednode.partition.caller import PROPOSED_KINDS, Caller
 from fednode.partition.records import DelegationRecord, Record, parse_record
 from fednode.store.extents import Extent
@@ -27,6 +34,7 @@ from fednode.v1 import node_pb2 as pb
 
 MAX_KEY_CHARS = 4096
 OWN_LANGUAGES = ("cel", "datalog")
+_TYPES_OF_A_RESULT = (TYPES_FIELD, kinds.OUTCOME)
 
 
 class Edge(NamedTuple):
@@ -188,7 +196,9 @@ def _fields(proposal: api.Proposal) -> list[pb.Field]:
         name = check_name("a field's name", field.name)
         if name <= names[-1] or field.commitment:
             raise InvalidInput("fields must be open, and sorted by names that are distinct")
-        if name.startswith(RESERVED_PREFIX):
+        if field.encoding == UNBOUND:
+            raise InvalidInput(f"the field {name!r} holds a secret that has no digest")
+        if name.startswith(RESERVED_PREFIX) and (name, proposal.kind) != _TYPES_OF_A_RESULT:
             raise InvalidInput(f"the field {name!r} starts with the reserved {RESERVED_PREFIX!r}")
         names.append(name)
     if proposal.kind == kinds.MUTATION and VALUE_FIELD not in names:

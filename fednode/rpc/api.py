@@ -21,6 +21,7 @@ from fednode.partition.caller import Caller
 from fednode.partition.commit import Receipt
 from fednode.partition.partition import check_received
 from fednode.partition.review import review
+from fednode.partition.secret_digests import digests_of
 from fednode.rpc.credentials import Token
 from fednode.rpc.erasing import ErasureCalls
 from fednode.rpc.membership import MembershipCalls
@@ -59,6 +60,12 @@ class ApiService(MembershipCalls, ErasureCalls):
     def get(self, caller: Caller, request: api.GetRequest) -> api.GetResponse:
         store = self.member.partition.store
         return api.GetResponse(node=query.get(store, Ref.parse(request.ref), caller))
+
+    def digest_secrets(
+        self, caller: Caller, request: api.DigestSecretsRequest
+    ) -> api.DigestSecretsResponse:
+        store = self.member.partition.store
+        return api.DigestSecretsResponse(digests=digests_of(store, request, caller))
 
     def expand(self, caller: Caller, request: api.ExpandRequest) -> api.ExpandResponse:
         ref = query.expand(self.member.partition.store, ShortRef.parse(request.short), caller)

@@ -16,6 +16,7 @@ from fednode.partition.partition import MAX_PROPOSALS, MAX_REQUEST_BYTES
 from fednode.partition.proposal import Proposal, flag_of, ref_of, text_of
 from fednode.sdk.awaiting import awaitable, iterable
 from fednode.sdk.endpoint import Endpoint
+from fednode.sdk.secret_fields import with_digests
 from fednode.v1 import api_pb2 as api
 
 
@@ -61,6 +62,7 @@ class Client:
         return [committed.node for committed in self.send(encoded)]
 
     def send(self, proposals: Sequence[api.Proposal]) -> list[Committed]:
+        proposals = [with_digests(self.endpoint, proposal) for proposal in proposals]
         request = api.CommitRequest(proposals=proposals)
         _check_request_size(request.ByteSize())
         receipts = self.endpoint.call(request, api.CommitResponse).receipts

@@ -1,0 +1,44 @@
+"""A call's arguments and its result, as values that fields can hold."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from fednode.errors import UnencodableField
+from fednode.graph.forms import Former, to_text
+from fednode.graph.values import Unencodable
+
+
+def arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Raises `UnencodableField`, naming an argument that an approval could not be bound to.
+
+    The values are for a proposal. They are JSON, but for a `Decimal` and a `Secret`.
+    """
+    fields = {}
+    for name, value in given.items():
+        try:
+            fields[name] = value if isinstance(value, bytes) else Former(loose=True).form(value)[0]
+        except (TypeError, ValueError) as error:
+            raise UnencodableField(
+                f"the argument {name!r} cannot be bound: {error}",
+                remedy="Pass JSON, a dataclass or a model, and keep other objects in a closure.",
+            ) from None
+    return fields
+
+
+def result(value: Any) -> Any:
+    """Never raises, since the effect has happened. What lost a part is an `Unencodable`."""
+    if isinstance(value, bytes):
+        return value
+    former = Former(loose=True, stand_in=_type_of)
+    try:
+        form, _ = former.form(value)
+        return Unencodable(to_text(form, "")) if former.has_stand_in else form
+    except Exception:  # The value's own code may fail too.
+        return Unencodable(_type_of(value))
+
+
+def _type_of(value: object) -> str:
+    # A repr may hold an address, and then a second process would not record the same.
+    return f"<{type(value).__module__}.{type(value).__qualname__}>"
