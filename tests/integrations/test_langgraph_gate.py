@@ -10,7 +10,6 @@ pytest.importorskip("langgraph")
 from langchain_core.language_models import GenericFakeChatModel
 from langgraph._internal import _constants
 from langgraph.cache.memory import InMemoryCache
-from langgraph.func import entrypoint
 from langgraph.graph import START
 from langgraph.types import CachePolicy, Command, RetryPolicy, Send, interrupt
 
@@ -144,7 +143,7 @@ def test_a_graph_called_by_a_node_must_be_governed_too(bank, lineage):
 
 def test_what_has_no_gate_is_refused_at_once(bank, monkeypatch):
     cached = build("a", {"a": {"cache_policy": CachePolicy()}}).compile(cache=InMemoryCache())
-    for graph in (cached, build("s", s=cached).compile(), entrypoint()(lambda x: x), build("a")):
+    for graph in (cached, build("s", s=cached).compile(), build("a")):
         with pytest.raises(Ungovernable):
             govern(graph, bank)
     monkeypatch.delattr(_constants, "CONFIG_KEY_SEND")

@@ -17,6 +17,7 @@ from fednode.integrations.langgraph.internals import Task
 
 # In the outcome of an attempt that stopped for an approval.
 WAITING_FIELD = "waiting_for"
+_GIVEN_UP = "_fednode_given_up"
 
 
 class Answers:
@@ -33,10 +34,17 @@ class Answers:
 
     def waits(self, error: BaseException) -> bool:
         """False once the caller has resumed with `False`, which gives the step up."""
-        if not isinstance(error, Refused) or not error.approvable:
+        if not isinstance(error, Refused) or not error.approvable or _GIVEN_UP in vars(error):
             return False
         answers = (self._answer, self._task.answer_to(_interrupt_id(error)))
-        return error.refusal.ref not in self._asked or all(one is not False for one in answers)
+        if error.refusal.ref in self._asked and any(one is False for one in answers):
+            self.give_up(error)
+        return _GIVEN_UP not in vars(error)
+
+    def give_up(self, refused: Refused) -> Refused:
+        """The steps around it, through which it is raised, must not ask for it again."""
+        vars(refused)[_GIVEN_UP] = True
+        return refused
 
 
 def interrupt_for(waiting: Iterable[Refused]) -> GraphInterrupt:

@@ -14,11 +14,10 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.constants import START
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.prebuilt import ToolNode
-from langgraph.types import RetryPolicy
+from langgraph.pregel import Pregel
 
-from fednode.errors import InDoubt, InvalidInput, Ungovernable
+from fednode.errors import InvalidInput, Ungovernable
 from fednode.graph.names import check_lineage
-from fednode.graph.node import Declined, Refused
 from fednode.integrations.langgraph import calls, internals  # noqa: F401 - `calls` registers itself
 from fednode.integrations.langgraph.edits import (
     admitted_command,
@@ -26,16 +25,19 @@ from fednode.integrations.langgraph.edits import (
     record_unwritten,
     unwritten,
 )
+from fednode.integrations.langgraph.functional import KeepsItsRun, gated_entrypoint, is_entrypoint
 from fednode.integrations.langgraph.nodes import Gate, NoteWriter, Place
 from fednode.integrations.langgraph.notes import CHANNEL, Notes, NotesChannel, saved_notes
+from fednode.integrations.langgraph.retries import sparing_refusals
 from fednode.integrations.langgraph.scope import SCOPE, Scope, Settings, outermost_scope
+from fednode.integrations.langgraph.tasks import AskingOnce
 from fednode.integrations.langgraph.tools import gated_tools
 from fednode.integrations.langgraph.work import RUNNING
 from fednode.partition.proposal import texts_of
 from fednode.sdk.awaiting import in_thread
 from fednode.sdk.client import Client
 
-G = TypeVar("G", bound=CompiledStateGraph[Any, Any, Any, Any])
+G = TypeVar("G", bound=Pregel[Any, Any, Any, Any])
 
 
 def govern(
@@ -63,7 +65,7 @@ def govern(
     return cast("G", _governed(graph, settings))
 
 
-class GovernedGraph(CompiledStateGraph[Any, Any, Any, Any]):
+class GovernedGraph(Pregel[Any, Any, Any, Any]):
     fednode_settings: Settings
 
     def copy(self, update: dict[str, Any] | None = None) -> Self:
@@ -131,6 +133,14 @@ class GovernedGraph(CompiledStateGraph[Any, Any, Any, Any]):
         return outermost_scope(settings, self._where(config)["configurable"])
 
 
+class GovernedStateGraph(GovernedGraph, CompiledStateGraph[Any, Any, Any, Any]):
+    pass
+
+
+class GovernedEntrypoint(GovernedGraph, KeepsItsRun):
+    pass
+
+
 def _with(config: RunnableConfig | None, scope: Scope) -> RunnableConfig:
     config = config or {}
     return {**config, "configurable": {**config.get("configurable", {}), SCOPE: scope}}
@@ -139,18 +149,20 @@ def _with(config: RunnableConfig | None, scope: Scope) -> RunnableConfig:
 def _governed(graph: Any, settings: Settings) -> GovernedGraph:
     if isinstance(graph, GovernedGraph):
         raise InvalidInput("the graph is governed already")
+    if is_entrypoint(graph):
+        return _governed_entrypoint(graph, settings)
     if type(graph) is not CompiledStateGraph:
         raise Ungovernable(
             f"a {type(graph).__name__} cannot be governed",
-            remedy="Pass what StateGraph.compile() returns.",
+            remedy="Pass what StateGraph.compile() returns, or an @entrypoint.",
         )
     governed: Any = copy.copy(graph)
-    governed.__class__, governed.fednode_settings = GovernedGraph, settings
+    governed.__class__, governed.fednode_settings = GovernedStateGraph, settings
     keys = frozenset(graph.builder.channels)
     triggers = frozenset(trigger for node in graph.nodes.values() for trigger in node.triggers)
     lasting = {name for name in triggers if not isinstance(graph.channels[name], EphemeralValue)}
     governed.channels = {**graph.channels, CHANNEL: NotesChannel(lasting)}
-    governed.retry_policy = _sparing_refusals(graph.retry_policy)
+    governed.retry_policy = sparing_refusals(graph.retry_policy)
     governed.nodes = {}
     for name, node in graph.nodes.items():
         _check_not_cached(name, node.cache_policy or graph.cache_policy)
@@ -171,9 +183,19 @@ def _governed(graph: Any, settings: Settings) -> GovernedGraph:
     return cast("GovernedGraph", governed)
 
 
+def _governed_entrypoint(graph: Any, settings: Settings) -> GovernedGraph:
+    governed: Any = copy.copy(graph)
+    governed.__class__, governed.fednode_settings = GovernedEntrypoint, settings
+    governed.channels = {**graph.channels, CHANNEL: NotesChannel(())}
+    governed.retry_policy = sparing_refusals(graph.retry_policy)
+    governed.nodes = gated_entrypoint(graph, settings, _gated)
+    return cast("GovernedGraph", governed)
+
+
 def _gated(node: Any, bound: Any, place: Place) -> Any:
     subgraphs = node.subgraphs
-    if isinstance(bound, CompiledStateGraph) and not isinstance(bound, GovernedGraph):
+    is_graph = isinstance(bound, CompiledStateGraph) or is_entrypoint(bound)
+    if is_graph and not isinstance(bound, GovernedGraph):
         bound = _governed(bound, place.settings)
         subgraphs = [bound] if subgraphs else []
     if not all(isinstance(subgraph, GovernedGraph) for subgraph in subgraphs):
@@ -183,10 +205,10 @@ def _gated(node: Any, bound: Any, place: Place) -> Any:
         )
     return internals.rebuilt(
         node,
-        bound if place.name == START else Gate(place, bound),
+        bound if place.name == START else Gate(place, AskingOnce(bound)),
         NoteWriter(place),
         subgraphs=subgraphs,
-        retry_policy=node.retry_policy and _sparing_refusals(node.retry_policy),
+        retry_policy=node.retry_policy and sparing_refusals(node.retry_policy),
     )
 
 
@@ -204,12 +226,3 @@ def _check_not_cached(name: str, cache_policy: object) -> None:
             f"the node {name!r} has a cache policy, and a cache hit would skip its gate",
             remedy="Remove the cache policy, or cache inside the node.",
         )
-
-
-def _sparing_refusals(policies: Sequence[RetryPolicy]) -> tuple[RetryPolicy, ...]:
-    def retries(policy: RetryPolicy, error: Exception) -> bool:
-        return not isinstance(error, Refused | Declined | InDoubt) and internals.would_retry(
-            policy, error
-        )
-
-    return tuple(policy._replace(retry_on=partial(retries, policy)) for policy in policies)

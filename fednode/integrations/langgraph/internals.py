@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Collection, MutableSequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from importlib import import_module
 from importlib.metadata import version
@@ -17,6 +17,9 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from fednode.errors import Ungovernable
 
 SENDS = "__pregel_tasks"
+PREVIOUS = "__previous__"
+_RESUME = "__resume__"
+_INTERRUPT = "__interrupt__"
 _WRITE = "__pregel_send"
 _READ = "__pregel_read"
 _TASK_ID = "__pregel_task_id"
@@ -27,6 +30,9 @@ _PUSH = "__pregel_push"
 _CONSTANTS = {
     "TASKS": SENDS,
     "PUSH": _PUSH,
+    "PREVIOUS": PREVIOUS,
+    "RESUME": _RESUME,
+    "INTERRUPT": _INTERRUPT,
     "CONFIG_KEY_SEND": _WRITE,
     "CONFIG_KEY_READ": _READ,
     "CONFIG_KEY_TASK_ID": _TASK_ID,
@@ -34,7 +40,10 @@ _CONSTANTS = {
     "CONFIG_KEY_RESUME_MAP": _RESUME_MAP,
     "CONFIG_KEY_NODE_ERROR": _NODE_ERROR,
 }
+# The modules through which a `@task` is scheduled.
+_SCHEDULERS = ("langgraph.func", "langgraph.pregel._call")
 _NAMES = {
+    **{module: ["_call_with_options"] for module in _SCHEDULERS},
     "langgraph.pregel._retry": ["_should_retry_on"],
     "langgraph.pregel._read": ["PregelNode.copy"],
     "langgraph._internal._config": ["ensure_config"],
@@ -78,6 +87,14 @@ def _find(module: str, path: str) -> Any:
     except (ImportError, AttributeError):
         raise unsupported(f"it has no {module}.{path}") from None
     return found
+
+
+def intercept_tasks(schedule: Callable[..., Any]) -> None:
+    """`schedule` is given the original and its arguments. `check_names` reports a missing one."""
+    for module in _SCHEDULERS:
+        with suppress(Ungovernable):
+            original = _find(module, "_call_with_options")
+            vars(import_module(module))["_call_with_options"] = partial(schedule, original)
 
 
 def would_retry(policy: Any, error: Exception) -> bool:
@@ -196,6 +213,14 @@ class Task:
     def take_answer(self) -> Any:
         """The value of `Command(resume=value)`, so that no `interrupt()` is given it."""
         return self.configurable[_SCRATCHPAD].get_null_resume(True)
+
+    def give_up(self, refusal: str) -> None:
+        """Withdraws the task's question, and has that saved with the error that it raises."""
+        answers = [*self.configurable[_SCRATCHPAD].resume, {"given_up": refusal}]
+        self.writes.extend([(_INTERRUPT, ()), (_RESUME, answers)])
+
+    def has_given_up(self, refusal: str) -> bool:
+        return {"given_up": refusal} in self.configurable[_SCRATCHPAD].resume
 
     def answer_to(self, interrupt_id: str) -> Any:
         return (self.configurable.get(_RESUME_MAP) or {}).get(interrupt_id)

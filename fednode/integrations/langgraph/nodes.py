@@ -167,6 +167,9 @@ def _parents_of(
     elif (index := task.send_index) is not None:
         # A thread that began ungoverned has no note of its pending tasks.
         parents, fired = (notes["sends"][index] if index < len(notes["sends"]) else {}), []
+    elif START in fired:
+        # An entrypoint takes the input itself, with no node before it to leave a note.
+        parents, readable = notes["ends"] | task.configurable[SCOPE].entry, place.given
     else:
         for trigger in fired:
             parents |= notes["triggers"].get(trigger, {})

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from fednode.errors import FednodeError, InvalidInput, LimitExceeded, NoRun
@@ -94,7 +95,7 @@ class Work:
 
     def end(self, status: str, fields: Mapping[str, Any]) -> Node:
         if self._earlier:
-            self._add_earlier_work()
+            self._add_earlier_work(self.ends)
         return record_outcome(self.scope, self.step, status, fields, list(self.ends.now()))
 
     def fail(self, error: Exception) -> Node | None:
@@ -104,12 +105,20 @@ class Work:
             error.add_note(f"fednode could not record this failure of {self.step.ref}: {failure}")
             return None
 
-    def _add_earlier_work(self) -> None:
+    @cached_property
+    def earlier_ends(self) -> Sources:
+        """What earlier attempts did. LangGraph hands back their tasks' results past the gate."""
+        ends = Ends()
+        if self._earlier:
+            self._add_earlier_work(ends)
+        return ends.now()
+
+    def _add_earlier_work(self, ends: Ends) -> None:
         """What ended inside an earlier attempt, perhaps in another process, feeds this one too."""
         client, attempts = self.scope.settings.client, {one.ref for one in self._earlier}
         for node in client.query(self.scope.lineage, descendants_of=self._earlier[0]):
             if node.kind != kinds.OUTCOME or node.parents[0] not in attempts:
-                self.ends.add(node)
+                ends.add(node)
 
 
 def status_of(step: Node) -> str | None:
