@@ -16,6 +16,7 @@ from fednode.admission.views import ENVELOPE_KEYS, NODE_KEYS, PARENT_ENVELOPE_KE
 
 Scope = Mapping[str, Use]
 
+_ROUNDING = frozenset({"_+_", "_-_", "_*_", "_/_", "_%_", "int", "uint", "string", "format"})
 _COMPARISONS = frozenset({"_<_", "_<=_", "_>_", "_>=_", "_==_", "_!=_"})
 # Any other name that compiles is a protobuf type, which another process may not have loaded.
 _TYPES = frozenset(
@@ -28,6 +29,8 @@ def uses_in(tree: Tree, source: str, variables: Collection[str]) -> dict[str, Us
     """Only the variables that the expression names."""
     walk = _Walk(tree, source, variables)
     walk.consume(tree.root, {})
+    for use in walk.consumed:
+        use.computed = walk.computes
     return {name: walk.roots[name] for name in sorted(walk.named)}
 
 
@@ -37,6 +40,8 @@ class _Walk:
         self._source = source
         self.roots = {name: Use() for name in variables}
         self.named: set[str] = set()
+        self.consumed: list[Use] = []
+        self.computes = False
         # By the id of a Use: what to call that value, and the only keys that it has.
         self._closed: dict[int, tuple[str, Collection[str]]] = {
             id(self.roots["node"]): ("node", NODE_KEYS),
@@ -45,7 +50,9 @@ class _Walk:
         }
 
     def consume(self, expr: Expr, scope: Scope) -> None:
-        self._follow(expr, scope).whole = True
+        use = self._follow(expr, scope)
+        use.whole = True
+        self.consumed.append(use)
 
     def _follow(self, expr: Expr, scope: Scope) -> Use:
         """The part of a variable that `expr` is. A computed value gets a Use of its own."""
@@ -87,6 +94,7 @@ class _Walk:
 
     def _call(self, expr: Expr, scope: Scope) -> Use:
         function, args = expr.call.function, children(expr)
+        self.computes |= _may_round(function, args)
         if function == "_[_]" and _is_text(args[1]):
             return self._key(expr, self._follow(args[0], scope), args[1].constant.string)
         if function == "_[_]" and args[1].constant.HasField("int"):
@@ -101,9 +109,9 @@ class _Walk:
             holder = self._follow(args[0], scope)
             holder.counted = True
             holder.each()
-        elif function in _COMPARISONS and any(map(_is_bound, args)):
+        elif function in _COMPARISONS and (bounds := _bounds(args)):
             for arg in args:
-                self._follow(arg, scope).bounded = True
+                self._follow(arg, scope).bounds += bounds
         else:
             for arg in args:
                 self.consume(arg, scope)
@@ -132,9 +140,16 @@ def _is_text(expr: Expr) -> bool:
     return bool(expr.constant.HasField("string")) and "\0" not in expr.constant.string
 
 
-def _is_bound(expr: Expr) -> bool:
-    constant = expr.constant
-    return any(
-        constant.HasField(kind) and abs(getattr(constant, kind)) <= LARGEST_BOUND
+def _bounds(args: list[Expr]) -> list[int | float]:
+    return [
+        getattr(arg.constant, kind)
+        for arg in args
         for kind in ("int", "uint", "double")
-    )
+        if arg.constant.HasField(kind) and abs(getattr(arg.constant, kind)) <= LARGEST_BOUND
+    ]
+
+
+def _may_round(function: str, args: list[Expr]) -> bool:
+    # Adding to text or to a list, as `map` and `filter` do, is no arithmetic.
+    joins = function == "_+_" and any(_is_text(arg) or arg.HasField("list") for arg in args)
+    return (function in _ROUNDING and not joins) or function.startswith("math.")

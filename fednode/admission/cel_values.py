@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import NoReturn
 
 # The engine cuts a string short at a NUL, and cannot take a lone surrogate.
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -18,6 +20,8 @@ _SMALLEST_INT, _LARGEST_INT = -(2**63), 2**64 - 1
 # An integer past 64 bits compares with any literal up to this as `_BEYOND_BOUNDS` does.
 LARGEST_BOUND = 2**63
 _BEYOND_BOUNDS = 1e300
+# From here on, a double may stand for more than one integer.
+_DOUBLE_INTEGERS = 2**53
 
 
 class Unreadable(ValueError):
@@ -30,8 +34,10 @@ class Use:
 
     # It goes to an operation that may look at any part of it.
     whole: bool = False
-    # It is compared with a literal number.
-    bounded: bool = False
+    # The expression does arithmetic, which a value that is read whole may reach.
+    computed: bool = False
+    # The literal numbers that it is compared with.
+    bounds: list[int | float] = field(default_factory=list)
     # It is on the right of `"text" in`, which reads one key of a map but all of a list.
     searched: bool = False
     # Its length or order matters, which is not so for `all` and `exists`.
@@ -55,7 +61,7 @@ class Use:
 
 def cut(value: object, use: Use) -> object:
     if use.whole:
-        return exact(value)
+        return exact(value, _no_double if use.computed else _double)
     if isinstance(value, _SCALARS):
         return _cut_scalar(value, use)
     if isinstance(value, (dict, Mapping)):
@@ -74,13 +80,33 @@ def cut(value: object, use: Use) -> object:
 
 
 def _cut_scalar(value: object, use: Use) -> object:
-    if use.bounded and isinstance(value, int) and not _SMALLEST_INT <= value <= _LARGEST_INT:
+    if use.bounds and isinstance(value, Decimal):
+        return _double_among(value, use.bounds)
+    if use.bounds and isinstance(value, int) and not _SMALLEST_INT <= value <= _LARGEST_INT:
         return _BEYOND_BOUNDS if value > 0 else -_BEYOND_BOUNDS
     # Where only its presence is tested, any value will do.
-    return exact(value) if use.bounded or use.counted else None
+    return exact(value) if use.bounds or use.counted else None
 
 
-def exact(value: object) -> object:
+def _double_among(value: Decimal, bounds: list[int | float]) -> float:
+    """Rounding keeps order, so it misleads only where it lands on a bound."""
+    double = max(-_BEYOND_BOUNDS, min(float(value), _BEYOND_BOUNDS))
+    return _double(value) if any(double == float(bound) for bound in bounds) else double
+
+
+def _double(value: Decimal) -> float:
+    """Decimals that print as their doubles do compare as those do."""
+    double = float(value)
+    if abs(double) >= _DOUBLE_INTEGERS or Decimal(repr(double)) != value:
+        raise Unreadable("a decimal that it would have to round")
+    return double
+
+
+def _no_double(_value: Decimal) -> NoReturn:
+    raise Unreadable("a decimal beside arithmetic, which could round it")
+
+
+def exact(value: object, decimal: Callable[[Decimal], object] = _double) -> object:
     if isinstance(value, str):
         if "\0" in value or (not value.isascii() and _SURROGATE.search(value)):
             raise Unreadable("text with a NUL or a lone surrogate")
@@ -99,7 +125,9 @@ def exact(value: object) -> object:
         # The engine cuts `bytes` short at a NUL too, but not a bytearray.
         return bytearray(value)
     if isinstance(value, list | tuple):
-        return [exact(item) for item in value]
+        return [exact(item, decimal) for item in value]
     if isinstance(value, Mapping):
-        return {exact(key): exact(item) for key, item in value.items()}
+        return {exact(key): exact(item, decimal) for key, item in value.items()}
+    if isinstance(value, Decimal):
+        return decimal(value)
     raise Unreadable(f"a value of type {type(value).__name__}")

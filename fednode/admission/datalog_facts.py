@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from fednode.admission.cel_values import Unreadable, exact
@@ -105,6 +106,10 @@ def _spread(values: Mapping[str, object], keys: Iterable[str] | None) -> list[tu
 def _constant(value: object) -> Constant:
     if isinstance(value, str):
         return str(exact(value))
+    if isinstance(value, Decimal):
+        if value != value.to_integral_value() or not -(2**63) <= value < 2**63:
+            raise Unreadable("a decimal that Datalog would have to round")
+        return int(value)
     if not isinstance(value, int):
         kind = "null" if value is None else f"a value of type {type(value).__name__}"
         raise Unreadable(f"{kind}, which Datalog cannot hold")

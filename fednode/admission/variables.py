@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
@@ -92,11 +93,11 @@ class Variables:
                     field = field_named(case.facts.body(mutation.ref), VALUE_FIELD)
                 if field is None or field.commitment:
                     raise Unavailable(f"the value of the governed field {name!r} is not open")
-                state[name] = decode_value(field)
+                state[name] = decode_value(field, Decimal)
         return state
 
 
 def open_value(field: pb.Field) -> Any:
     if field.commitment:
         raise Unavailable(f"the field {field.name!r} is not open")
-    return decode_value(field)
+    return decode_value(field, Decimal)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NoReturn
+from contextlib import suppress
+from typing import Any
 
 from fednode.admission.cel_values import Unreadable, exact
 from fednode.admission.engine import VARIABLES, BadPredicate, Reads
 from fednode.admission.spelling import choices
 from fednode.admission.views import ENVELOPE_KEYS, NODE_KEYS, PARENT_KEYS
+from fednode.graph.forms import to_text
 
 READS_SECTION = "fednode.reads"
 
@@ -61,10 +63,14 @@ def reads_of(declared: Declared) -> Reads:
 
 def input_of(declared: Declared, variables: Mapping[str, object]) -> bytes:
     """Keys are sorted and spaces left out, so that the same step always burns the same fuel."""
-    data = exact({name: _only(keys, variables[name]) for name, keys in declared.items()})
-    return json.dumps(
-        data, ensure_ascii=False, sort_keys=True, separators=(",", ":"), default=_refuse_bytes
-    ).encode()
+    read = {name: _only(keys, variables[name]) for name, keys in declared.items()}
+    data = exact(read, lambda decimal: decimal)
+    with suppress(TypeError):
+        return json.dumps(data, ensure_ascii=False, sort_keys=True, separators=(",", ":")).encode()
+    try:
+        return to_text(data, "", sort_keys=True).encode()
+    except TypeError:
+        raise Unreadable("raw bytes, which JSON cannot hold") from None
 
 
 def _only(keys: frozenset[str] | None, value: Any) -> object:
@@ -73,10 +79,6 @@ def _only(keys: frozenset[str] | None, value: Any) -> object:
     if isinstance(value, list | tuple):
         return [_only(keys, item) for item in value]
     return {key: value[key] for key in sorted(keys) if key in value}
-
-
-def _refuse_bytes(value: object) -> NoReturn:
-    raise Unreadable("raw bytes, which JSON cannot hold")
 
 
 def _sections_named(module: bytes, name: bytes) -> Iterator[bytes]:

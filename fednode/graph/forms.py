@@ -26,6 +26,7 @@ DECIMAL_MARK = "E-0"
 UNBOUND_PREFIX = "fednode:unbound-secret:"
 
 Shape = list[Any] | None
+FromDigits = Callable[[str], object]
 
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 _MOST_DIGITS = 4300
@@ -224,6 +225,12 @@ def to_text(form: Any, mark: str = DECIMAL_MARK, *, sort_keys: bool = False) -> 
         return _scalar_text(UNBOUND_PREFIX + part.unkeyed if isinstance(part, Secret) else part)
 
     return text(form)
+
+
+def read_number(text: str, decimal: FromDigits = Decimal) -> object:
+    """For a JSON number that is not an integer."""
+    digits = text.removesuffix(DECIMAL_MARK)
+    return float(text) if digits == text else decimal(digits)
 
 
 _scalar_text = json.JSONEncoder(ensure_ascii=False).encode

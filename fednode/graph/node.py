@@ -6,6 +6,7 @@ import base64
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass
 from datetime import datetime
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
@@ -106,7 +107,7 @@ class Node:
 
     @property
     def fields(self) -> dict[str, Any]:
-        return decode_fields(self.encoded_fields)
+        return decode_fields(self.encoded_fields, Decimal)
 
     @property
     def withheld(self) -> list[str]:
@@ -166,7 +167,8 @@ class Node:
 
     def to_json(self) -> dict[str, Any]:
         core = self.header.core
-        values = self.fields
+        # A decimal is text here, since most readers of JSON would round a number.
+        values = decode_fields(self.encoded_fields, str)
         return {
             "ref": self.ref,
             "kind": core.kind,

@@ -6,13 +6,14 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from enum import Enum
+from functools import partial
 from typing import Any
 
 from fednode.errors import InvalidInput, LimitExceeded, Malformed, UnencodableField
 from fednode.files import memory_error
 from fednode.graph.density import MAX_JSON_VALUES, has_too_many_values
+from fednode.graph.forms import DECIMAL_MARK, TOO_DEEP, Former, FromDigits, read_number, to_text
 from fednode.graph.forms import MAX_NESTING as MAX_NESTING
-from fednode.graph.forms import TOO_DEEP, Former, to_text
 from fednode.graph.names import check_name
 from fednode.v1 import node_pb2 as pb
 
@@ -68,20 +69,26 @@ def encode_fields(values: Mapping[str, object], *, lenient: bool = False) -> lis
     return fields
 
 
-def decode_fields(fields: Iterable[pb.Field]) -> dict[str, Any]:
+def decode_fields(fields: Iterable[pb.Field], decimal: FromDigits = float) -> dict[str, Any]:
     """The open fields that the node's author gave."""
     return {
-        field.name: decode_value(field)
+        field.name: decode_value(field, decimal)
         for field in fields
         if not field.commitment and not field.name.startswith(RESERVED_PREFIX)
     }
 
 
-def decode_value(field: pb.Field) -> Any:
+def decode_value(field: pb.Field, decimal: FromDigits = float) -> Any:
+    """`decimal` is given the digits of each number that was stored as a decimal."""
     if field.encoding == BYTES:
         return field.value
     try:
-        value = _decode_json(field.value.decode())
+        text = field.value.decode()
+        if decimal is float or DECIMAL_MARK not in text:
+            value = _decode_json(text)
+        else:
+            number = partial(read_number, decimal=decimal)
+            value = json.loads(text, object_pairs_hook=without_repeated_keys, parse_float=number)
     except MemoryError:
         raise memory_error(f"field {field.name!r:.600}") from None
     except (ValueError, RecursionError) as error:

@@ -6,6 +6,7 @@ import math
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 from fednode.errors import PayloadMismatch, Unlinked
@@ -112,6 +113,13 @@ def same_value(committed: object, carried: object) -> bool:
         return committed is carried
     if isinstance(committed, float) and math.isnan(committed):
         return isinstance(carried, float) and math.isnan(carried)
+    if isinstance(committed, Decimal) and isinstance(carried, str | float):
+        # A carrier of JSON writes a decimal as text, or as a double if that loses no digit.
+        return (
+            Decimal(repr(carried)) == committed
+            if isinstance(carried, float)
+            else carried == str(committed)
+        )
     return committed == carried
 
 

@@ -9,6 +9,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from decimal import Decimal
 
 # A spreadsheet keeps 15 digits of a number.
 _LEAST_ROUNDED = 10**15
@@ -51,8 +52,10 @@ def cell(value: object) -> str | int | float:
         return _fitted(f"[base64] {base64.b64encode(value).decode()}")
     if isinstance(value, str):
         return _text(value)
+    if isinstance(value, Decimal):
+        return float(value) if Decimal(f"{float(value):.15g}") == value else f"'{value:f}"
     if isinstance(value, bool) or not isinstance(value, int | float):
-        return _fitted(json.dumps(value, ensure_ascii=False))
+        return _fitted(json.dumps(value, ensure_ascii=False, default=str))
     exact = abs(value) < _LEAST_ROUNDED if isinstance(value, int) else math.isfinite(value)
     return value if exact else f"'{value}"
 

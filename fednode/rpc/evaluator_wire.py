@@ -9,6 +9,7 @@ import json
 import re
 import secrets
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from fednode.admission.engine import (
@@ -23,6 +24,7 @@ from fednode.admission.engine import (
     Verdict,
 )
 from fednode.errors import InvalidInput, Malformed
+from fednode.graph.forms import DECIMAL_MARK, read_number, to_text
 from fednode.printable import printable
 from fednode.v1 import evaluator_pb2 as pb
 
@@ -54,12 +56,16 @@ def encode_input(variables: Mapping[str, object]) -> pb.PredicateInput:
         if isinstance(value, bytes | bytearray):
             encoded.blobs.append(bytes(value))
             return {encoded.marker: len(encoded.blobs) - 1}
+        if isinstance(value, Decimal):
+            return encoded.marker + to_text(value)
         raise TypeError(f"it holds a {type(value).__name__}")
 
     try:
         text = json.dumps(variables, ensure_ascii=False, separators=(",", ":"), default=plain)
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidInput(f"the input cannot be sent: {error}") from None
+    # A decimal goes as the number that it is stored as.
+    text = re.sub(f'"{encoded.marker}([^"]+)"', r"\1", text) if DECIMAL_MARK in text else text
     encoded.json = text.encode(errors="surrogatepass")
     return encoded
 
@@ -72,7 +78,9 @@ def decode_input(encoded: pb.PredicateInput) -> dict[str, object]:
 
     try:
         text = encoded.json.decode(errors="surrogatepass")
-        variables = json.loads(text, object_hook=restore if blobs else None)
+        variables = json.loads(
+            text, object_hook=restore if blobs else None, parse_float=read_number
+        )
     except (ValueError, TypeError, IndexError, RecursionError):
         variables = None
     if not isinstance(variables, dict):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
 from fednode.admission.replay import DIFFERS
@@ -82,7 +83,9 @@ class Governor(Client):
         if not reply.mutation:
             return None
         erased = bool(reply.value.commitment)
-        return Governed(name, None if erased else decode_value(reply.value), reply.mutation, erased)
+        return Governed(
+            name, None if erased else decode_value(reply.value, Decimal), reply.mutation, erased
+        )
 
     def waiting(self, lineage: str | None = None) -> Iterator[Node]:
         """The refusals that an approval would admit, with their fields."""

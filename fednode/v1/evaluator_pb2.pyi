@@ -180,7 +180,7 @@ class PredicateInput(_message.Message):
     BLOBS_FIELD_NUMBER: _builtins.int
     json: _builtins.bytes
     """One JSON object, by variable. It may hold NaN, Infinity, integers of any size, and lone
-    surrogates as three bytes each.
+    surrogates as three bytes each. A number that ends in `E-0` is an exact decimal.
     """
     marker: _builtins.str
     """An object whose only key is `marker` stands for the blob with that index."""
