@@ -82,10 +82,10 @@ class Former:
         if (named := parts_of(value)) is not None:
             forms, shapes = self._each(named.values(), levels, True)
             is_root = getattr(kind, "__pydantic_root_model__", False)
-            return forms[0] if is_root else dict(zip(named, forms, strict=True)), [
-                name_of(kind),
-                *shapes,
-            ]
+            given = getattr(value, "model_fields_set", named)
+            unset = [at for at, name in enumerate(named) if name not in given]
+            form = forms[0] if is_root else dict(zip(named, forms, strict=True))
+            return form, [name_of(kind), unset, *shapes]
         if isinstance(value, Mapping):
             return self._mapping(value, levels, loose)
         if isinstance(value, _COLLECTIONS if loose else (list, tuple)):

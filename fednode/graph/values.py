@@ -63,7 +63,7 @@ def encode_fields(values: Mapping[str, object], *, lenient: bool = False) -> lis
         except (TypeError, ValueError) as error:
             if not lenient:
                 raise UnencodableField(f"field {name!r} cannot be stored: {error}") from None
-            encoding, data = _encode(Unencodable(_safe_repr(values[name])))
+            encoding, data = _encode(Unencodable(safe_repr(values[name])))
         room -= len(data)
         fields.append(pb.Field(name=name, encoding=encoding, value=data))
     return fields
@@ -245,7 +245,7 @@ def _measure_json(value: object, levels: int, known: dict[tuple[int, int], int])
     return size
 
 
-def _safe_repr(value: object) -> str:
+def safe_repr(value: object) -> str:
     try:
         return repr(value).encode(errors="backslashreplace").decode()
     except Exception:  # The value's own code failed, and the outcome must still be recorded.

@@ -71,6 +71,21 @@ def adopt(run: Run) -> None:
     _ENCLOSING.set((run,))
 
 
+def enclosing() -> tuple[Run, ...]:
+    return _ENCLOSING.get()
+
+
+@contextmanager
+def among(runs: tuple[Run, ...]) -> Iterator[None]:
+    """For code that belongs to the runs in which it began, wherever it is carried on."""
+    before = _ENCLOSING.get()
+    _ENCLOSING.set(runs)
+    try:
+        yield
+    finally:
+        _ENCLOSING.set(before)
+
+
 def current_run(caller: str) -> Run:
     if runs := _ENCLOSING.get():
         return runs[-1]

@@ -7,16 +7,21 @@ from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from typing import Any
 
-from fednode.errors import InvalidInput, LimitExceeded, NotResumable
-from fednode.graph.values import Unencodable
+from fednode.errors import InvalidInput, NotResumable
+from fednode.sdk.arguments import fields_of
 from fednode.sdk.awaiting import in_thread
-from fednode.sdk.resuming import RESULT_FIELD, result_of
+from fednode.sdk.results import ErrorResult, error_in
+from fednode.sdk.results import output_result as output_result
+from fednode.sdk.resuming import failure_of, notes_of, recorded_value, result_of
 from fednode.sdk.step import Step
+from fednode.sdk.streams import ASYNC, SYNC, UnopenedStream, replayed, stream_kind, stream_of
 
 
-def call_once(step: Step, work: Callable[[], Any]) -> Any:
+def call_once(step: Step, work: partial[Any]) -> Any:
+    if inspect.isasyncgenfunction(work):
+        return UnopenedStream(partial(acall_once, step, work))
     if not step.begin():
-        return _resumed(step)
+        return _resumed(step, work)
     try:
         result = work()
         if inspect.iscoroutine(result):
@@ -24,27 +29,31 @@ def call_once(step: Step, work: Callable[[], Any]) -> Any:
             raise InvalidInput(
                 "the function is async, and never ran", remedy="Use `await run.acall`."
             )
-        output_result(step, result)
+        if kind := stream_kind(result):
+            return stream_of(step, result, kind)
+        is_typed, reported = _output(step, result)
     except BaseException as error:
         step.end(error)
         raise
-    step.end()
-    return _as_recorded(step, result)
+    step.end(reported)
+    return result if is_typed or reported else _as_recorded(step, result)
 
 
-async def acall_once(step: Step, work: Callable[[], Any]) -> Any:
+async def acall_once(step: Step, work: partial[Any]) -> Any:
     if not await in_thread(step.begin):
-        return _resumed(step)
+        return _resumed(step, work)
     try:
         result = work()
         if inspect.isawaitable(result):
             result = await result
-        output_result(step, result)
+        if kind := stream_kind(result):
+            return stream_of(step, result, kind)
+        is_typed, reported = _output(step, result)
     except BaseException as error:
         await in_thread(partial(step.end, error), shielded=True)
         raise
-    await in_thread(step.end, shielded=True)
-    return _as_recorded(step, result)
+    await in_thread(partial(step.end, reported), shielded=True)
+    return result if is_typed or reported else _as_recorded(step, result)
 
 
 def as_step(
@@ -56,7 +65,6 @@ def as_step(
     called = name or getattr(function, "__name__", None)
     if not callable(function) or not called:
         raise InvalidInput(f"expected a function with a name, not {function!r:.60}")
-    check_not_lazy(function)
     signature = inspect.signature(function)
     receiver = _receiver_of(function, signature)
 
@@ -80,11 +88,12 @@ def _receiver_of(function: Callable[..., Any], signature: inspect.Signature) -> 
     return first if first in ("self", "cls") and owner and not owner.endswith("<locals>") else ""
 
 
-def bound(function: Callable[..., Any], fields: Mapping[str, Any] | None) -> Callable[[], Any]:
+def bound(function: Callable[..., Any], fields: Mapping[str, Any] | None) -> partial[Any]:
     if not callable(function):
         raise InvalidInput(f"expected a function, not {function!r:.60}")
-    check_not_lazy(function)
-    return lambda: function(**(fields or {}))
+    # A name that is not text is refused with the proposal, by a coded error.
+    named = {name: value for name, value in fields_of(fields, {}).items() if isinstance(name, str)}
+    return partial(function, **named)
 
 
 def arguments_of(signature: inspect.Signature, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -100,37 +109,36 @@ def arguments_of(signature: inspect.Signature, args: Any, kwargs: Any) -> dict[s
     return fields
 
 
-def check_not_lazy(function: Callable[..., Any]) -> None:
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise InvalidInput(
-            "a generator would do its work after its step had ended",
-            remedy="Return a list, or consume it inside `with run.step(...)`.",
-        )
+def _output(step: Step, result: Any) -> tuple[bool, ErrorResult | None]:
+    reported = error_in(result)
+    return output_result(step, result, **({"returned": True} if reported else {})), reported
 
 
-def output_result(step: Step, result: Any) -> None:
+def _resumed(step: Step, work: partial[Any]) -> Any:
+    if (outcome := step.outcome) is None:
+        return None
+    notes = notes_of(outcome)
     try:
-        step.output({RESULT_FIELD: result})
-    except LimitExceeded:
-        # The effect has happened, so the step must not be recorded as failed.
-        step.output({RESULT_FIELD: Unencodable(f"<a {type(result).__name__} too large to store>")})
-
-
-def _resumed(step: Step) -> Any:
-    try:
-        return _recorded(step)
+        # An operator's outcome has no notes.
+        if kind := notes.get("stream") or _generator_kind(work):
+            items, failure = recorded_value(outcome, work.func), failure_of(outcome)
+            items = [] if items is None else items
+            return replayed(step, kind, items, failure, returns="returns" in notes)
+        return result_of(outcome, work.func)
     except NotResumable:
         step.give_back()
         raise
 
 
-def _recorded(step: Step) -> Any:
-    return None if step.outcome is None else result_of(step.outcome)
+def _generator_kind(work: partial[Any]) -> str | None:
+    if inspect.isasyncgenfunction(work):
+        return ASYNC
+    return SYNC if inspect.isgeneratorfunction(work) else None
 
 
 def _as_recorded(step: Step, result: Any) -> Any:
     """The first run gets what a second would, where that can be: a tuple is a list in both."""
     try:
-        return _recorded(step)
+        return None if step.outcome is None else result_of(step.outcome)
     except NotResumable:
         return result

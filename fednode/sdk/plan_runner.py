@@ -21,14 +21,13 @@ from fednode.errors import (
 from fednode.graph import kinds
 from fednode.graph.names import check_lineage, check_name
 from fednode.graph.node import Node
-from fednode.graph.values import Unencodable, encode_fields
+from fednode.graph.values import UNBOUND, Unencodable, encode_fields
 from fednode.partition.proposal import Parent, Proposal
 from fednode.sdk.awaiting import awaitable, in_thread
-from fednode.sdk.calls import check_not_lazy
 from fednode.sdk.client import Client, Committed
 from fednode.sdk.keys import derived_key
 from fednode.sdk.plan_status import PlanStatus, bound_rules
-from fednode.sdk.plan_work import Task, Wait, Work
+from fednode.sdk.plan_work import Task, Wait, Work, check_not_lazy
 from fednode.structure.binding import OPTIONS, PLAN
 from fednode.structure.bound_plan import PlanRules
 from fednode.structure.contract import parse_contract
@@ -268,6 +267,11 @@ class PlanRunner:
             if wait is None and inspect.iscoroutinefunction(work.function):
                 raise InvalidInput(f"{id!r} is async", remedy="Use `arun` or `aadvance`.")
         given = {one.name: (one.encoding, one.value) for one in encode_fields(self._inputs)}
+        if secret := [name for name, (encoding, _) in given.items() if encoding == UNBOUND]:
+            raise InvalidInput(
+                f"the input {secret[0]!r} holds a secret, which no node could read back",
+                remedy="Give it to the node's function in a closure.",
+            )
         self.bind()
         rules, nodes = self._read()
         for id, track in rules.progress.tracks.items():

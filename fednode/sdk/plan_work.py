@@ -41,6 +41,14 @@ class Work:
     scope: Sequence[str] | None = None
 
 
+def check_not_lazy(function: Callable[..., Any]) -> None:
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise InvalidInput(
+            "a generator cannot do the work of a plan's node",
+            remedy="Return the node's artifacts by name, in a dict.",
+        )
+
+
 @dataclass(frozen=True)
 class Task:
     """An admitted step, and all that it takes to finish it."""

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import sys
 from contextlib import suppress
 from typing import Any
 
 from fednode.errors import Erased, InDoubt, NotResumable, StepFailed
 from fednode.graph import kinds
 from fednode.graph.node import Node
-from fednode.graph.values import Unencodable
+from fednode.graph.values import TYPES_FIELD, Unencodable, decode_value
 from fednode.sdk.client import Client
+from fednode.sdk.reviving import Reviver, as_annotated, imported, return_annotation
 
 RESULT_FIELD = "result"
 
@@ -46,26 +46,56 @@ def inner_steps(client: Client, step: Node) -> list[Node]:
     ]
 
 
-def result_of(outcome: Node) -> Any:
-    """Returns or raises what the step did."""
+def result_of(outcome: Node, function: object = None) -> Any:
+    """Returns or raises what the step did. `function` is the step's, for its annotation."""
+    value = recorded_value(outcome, function)
+    if (failure := failure_of(outcome)) is not None:
+        raise failure
+    return value
+
+
+def notes_of(outcome: Node) -> dict[str, Any]:
+    """What the first run noted of its result, beside the value."""
+    for field in outcome.encoded_fields:
+        if field.name == TYPES_FIELD and not field.commitment:
+            notes = decode_value(field)
+            return notes if isinstance(notes, dict) else {"shape": ["what was not recorded"]}
+    return {}
+
+
+def recorded_value(outcome: Node, function: object = None) -> Any:
     if outcome.erased:
         raise Erased(f"{outcome.erased[0]!r} of {outcome.ref} was erased, so it cannot be resumed")
-    fields = outcome.fields
-    if outcome.record["status"] != "ok":
-        raise _failure(outcome, str(fields.get("error", "")), str(fields.get("error_type", "")))
-    result = fields[RESULT_FIELD] if fields.keys() == {RESULT_FIELD} else fields or None
+    fields, notes = outcome.fields, notes_of(outcome)
+    if outcome.record["status"] != "ok" and not notes:
+        return None
+    is_result = notes or fields.keys() == {RESULT_FIELD}
+    result = fields.get(RESULT_FIELD) if is_result else fields or None
     if isinstance(result, Unencodable):
         raise NotResumable(f"only the repr of the result is on record, in {outcome.ref}")
-    return result
+    if "shape" not in notes:
+        is_given = outcome.record["resolved"]
+        return as_annotated(result, return_annotation(function)) if is_given else result
+    try:
+        return Reviver(return_annotation(function)).revive(result, notes["shape"])
+    except Exception as error:  # The class's own code may fail too.
+        raise NotResumable(
+            f"the result in {outcome.ref} cannot be given its type: {error}",
+            remedy="Import its class, as the first run had it, before the step.",
+        ) from None
+
+
+def failure_of(outcome: Node) -> StepFailed | None:
+    """None also for a failure that the function returned, and did not raise."""
+    if outcome.record["status"] == "ok" or notes_of(outcome).get("returned"):
+        return None
+    fields = outcome.fields
+    return _failure(outcome, str(fields.get("error", "")), str(fields.get("error_type", "")))
 
 
 def _failure(outcome: Node, error: str, error_type: str) -> StepFailed:
     """It is also of the first error's type, so that the program's handlers catch it again."""
-    module, _, path = error_type.rpartition(":")
-    # Only what the program has already imported: a recorded name must not make it load code.
-    original: Any = sys.modules.get(module or "builtins")
-    for part in path.split("."):
-        original = getattr(original, "__dict__", {}).get(part)
+    original = imported(error_type)
     kind: Any = StepFailed
     if isinstance(original, type) and issubclass(original, Exception):
         with suppress(TypeError):

@@ -16,6 +16,7 @@ from fednode.partition.draft import name_set
 from fednode.partition.proposal import Proposal
 from fednode.sdk.arguments import fields_of
 from fednode.sdk.awaiting import in_thread
+from fednode.sdk.cursor import Cursor, Position
 from fednode.sdk.ends import Ends
 from fednode.sdk.keys import key_about
 from fednode.sdk.resuming import describe, in_doubt, inner_steps
@@ -53,13 +54,22 @@ class Step:
     def parent_ref(self) -> str:
         return (self.outcome or self.node).ref
 
+    @property
+    def cursor(self) -> Cursor:
+        return self._trail.cursor
+
+    @property
+    def outside(self) -> Position:
+        """Where its caller stands while it has begun and not ended."""
+        return self._before._replace(last=self._entered, replaying=False)
+
     def output(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Adds fields to the outcome, which is committed when the block ends."""
         self._check_running()
         fields = encode_fields(fields_of(values, named), lenient=True)
         if reserved := [one.name for one in fields if one.name.startswith(RESERVED_PREFIX)]:
             raise InvalidInput(f"the field {reserved[0]!r} has a reserved name")
-        self._add_outputs(fields)
+        self.output_encoded(fields)
 
     def label(self, *labels: str) -> None:
         """Labels the result, and so everything that descends from it."""
@@ -93,7 +103,7 @@ class Step:
         elif isinstance(error, Exception):
             # Outputs that leave no room for the error must not cost the step its outcome.
             with suppress(LimitExceeded):
-                self._add_outputs(encode_fields(describe(error), lenient=True))
+                self.output_encoded(encode_fields(describe(error), lenient=True))
             try:
                 self._record("failed")
             except FednodeError as failure:
@@ -146,7 +156,7 @@ class Step:
                 cursor.move_to(earlier, cursor.get().last[1:], replaying=True)
                 return
 
-    def _add_outputs(self, fields: list[pb.Field]) -> None:
+    def output_encoded(self, fields: list[pb.Field]) -> None:
         outputs = self._outputs | {field.name: field for field in fields}
         check_new_fields(list(outputs.values()))
         self._outputs = outputs

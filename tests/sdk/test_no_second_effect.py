@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 
 import fednode
-from fednode.errors import InvalidInput, Lapsed, NotResumable
+from fednode.errors import Lapsed, NotResumable
 from tests.support.sites import rejected
 
 
@@ -31,16 +31,6 @@ def test_a_result_too_large_to_store_is_still_a_success(embedded, lineage):
     assert embedded.bank.run(lineage).call("tool", "dump", lambda: huge) is huge
     (step,) = embedded.bank.query(lineage, kind="tool")
     assert step.outcome["status"] == "ok"
-
-
-def test_a_generator_is_no_step(run):
-    def lazy():
-        yield 1
-
-    with pytest.raises(InvalidInput, match="generator"):
-        run.recorded("tool")(lazy)
-    with pytest.raises(InvalidInput, match="generator"):
-        run.call("tool", "lazy", lazy)
 
 
 def test_a_queued_step_lapses_with_its_delegation(bank, run):
