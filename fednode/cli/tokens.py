@@ -11,6 +11,10 @@ from fednode.cli.output import answer, warn
 
 app = group("Tokens for agents, approvers and operators.")
 
+By = Annotated[
+    str | None, typer.Option(metavar="A", help="Who you are. Default: your token's actor.")
+]
+
 
 @app.command(
     epilog="Example: fednode token create --scope agent --actor treasury --out agent.token"
@@ -22,6 +26,7 @@ def create(
     lineage: Annotated[
         str | None, typer.Option(metavar="L", help="Confine it to this prefix.")
     ] = None,
+    by: By = None,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
@@ -32,7 +37,7 @@ def create(
 
     lineage = lineage and typed_lineage(lineage)
     with reach(directory, token) as peer:
-        token_id = peer.create_token(scope, actor, lineage=lineage, out=out)
+        token_id = peer.create_token(scope, actor, lineage=lineage, out=out, by=by)
         # Only a warning: a token is often made before its first run.
         if meant := probably_meant(peer, lineage):
             warn(f"No run is under {lineage} yet. Did you mean {meant}?")
@@ -58,11 +63,12 @@ def list_tokens(
 @app.command(epilog="Example: fednode token revoke 5f1c09ab33d2e671 -C bank")
 def revoke(
     token_id: Annotated[str, typer.Argument(metavar="ID", help="From `fednode token list`.")],
+    by: By = None,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
     """End a token now."""
     with reach(directory, token) as peer:
-        row = peer.revoke_token(token_id)
+        row = peer.revoke_token(token_id, by=by)
     answer(as_json, row, f"Revoked {row['id']}, of {row['actor']} as {row['scope']}.")

@@ -17,6 +17,7 @@ from fednode.graph.values import decode_fields
 from fednode.partition.caller import TOKEN_SCOPES, Caller
 from fednode.partition.events import Events
 from fednode.partition.terms import Terms
+from fednode.partition.token_nodes import record_made, record_revoked
 from fednode.store.nodes import Entry
 from fednode.store.secrets import StoredToken
 from fednode.store.store import Store
@@ -37,7 +38,7 @@ class Access:
     def new_secret(self) -> str:
         return base64.urlsafe_b64encode(self._events.random(32)).decode().rstrip("=")
 
-    def create_token(self, holder: Caller) -> str:
+    def create_token(self, holder: Caller, by: str) -> str:
         if holder.scope not in TOKEN_SCOPES:
             raise InvalidInput(
                 f"{holder.scope!r:.40} is not a scope", remedy=f"Use {', '.join(TOKEN_SCOPES)}."
@@ -47,7 +48,12 @@ class Access:
             self.check_own(holder.lineage)
         secret = self.new_secret()
         token = StoredToken(holder.scope, holder.actor, holder.lineage, self._events.clock())
-        self._store.write(lambda tables: tables.secrets.add_token(_digest(secret), token))
+
+        def add(transaction: Transaction) -> None:
+            transaction.secrets.add_token(_digest(secret), token)
+            record_made(transaction, self._events, id_of(secret), token, by)
+
+        self._store.write(add)
         return secret
 
     def tokens(self, operator: Caller) -> list[tuple[str, StoredToken]]:
@@ -57,8 +63,13 @@ class Access:
             tokens = self._within(operator, tables.secrets.tokens())
         return [(digest[:_ID_BYTES].hex(), token) for digest, token in tokens.items()]
 
-    def revoke_token(self, token_id: str, operator: Caller) -> StoredToken:
-        """A token outside the operator's lineage looks like one that does not exist."""
+    def revoke_token(
+        self, token_id: str, operator: Caller, by: str, *, frozen: bool
+    ) -> StoredToken:
+        """A token outside the operator's lineage looks like one that does not exist.
+
+        A frozen log takes no node, but its peer serves reads, so the token still ends.
+        """
         operator.check_operator(operator.lineage or self._partition)
         remedy = "Give an id from `fednode token list`."
         if not _ID.fullmatch(token_id):
@@ -73,7 +84,10 @@ class Access:
                 raise NotFound(f"{where} has no token {token_id}", remedy=remedy)
             for digest in digests:
                 secrets.revoke_token(digest, self._events.clock())
-            return secrets.tokens(start)[digests[0]]
+            token = secrets.tokens(start)[digests[0]]
+            if not frozen:
+                record_revoked(transaction, self._events, start.hex(), token, by)
+            return token
 
         return self._store.write(revoke)
 

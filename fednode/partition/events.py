@@ -29,15 +29,16 @@ class Events:
         core: pb.Core,
         values: Mapping[str, object] | None = None,
         about: Entry | None = None,
+        key: str = "",
     ) -> Entry:
-        """`core` gives the kind, and any actor, name and typed record."""
+        """`core` gives the kind, and any lineage, actor, name and typed record."""
         fields = encode_fields(values or {})
         check_body_size(fields)
         body = salt_fields(fields, self.algorithm, self.random)
         parents: Sequence[Entry] = () if about is None else (about,)
         core.version = VERSION
         core.partition = transaction.partition
-        core.lineage = own_lineage(core.partition, core.kind)
+        core.lineage = core.lineage or own_lineage(core.partition, core.kind)
         if about is not None:
             core.lineage = about.header.core.lineage
             core.parents.add(id=about.header.ref.id)
@@ -47,6 +48,6 @@ class Events:
         core.time = self.clock()
         core.body = body_commitment(body, self.algorithm)
         header = seal(core, [parent.header for parent in parents])
-        entry = transaction.append(header, body, parents)
+        entry = transaction.append(header, body, parents, key)
         leave_marks(transaction, entry)
         return entry

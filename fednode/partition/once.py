@@ -11,6 +11,7 @@ from fednode.graph.header import Header
 from fednode.graph.names import is_delegated
 from fednode.partition.caller import OPERATOR, OWNER, Caller
 from fednode.partition.marks import CURRENT_POLICY
+from fednode.partition.vouching import check_may_vouch
 from fednode.partition.walks import held
 from fednode.store.nodes import Entry
 from fednode.store.tables import Transaction
@@ -24,6 +25,8 @@ def check_first(
 ) -> None:
     if core.kind == kinds.CLOSE:
         _check_close(transaction, core)
+    if core.kind == kinds.VERIFICATION:
+        check_may_vouch(transaction, core, caller)
     if core.kind not in _ONE_PER_SUBJECT:
         return
     subject = parents[0]

@@ -12,6 +12,7 @@ from fednode.errors import BadManifest, FednodeError, LimitExceeded, NotFound
 from fednode.graph import kinds
 from fednode.graph.body import holds_values
 from fednode.graph.hashing import Algorithm
+from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
 from fednode.graph.values import check_proposed, encode_fields
 from fednode.partition.access import Access
@@ -164,6 +165,11 @@ class Partition:
             subject = transaction.find(ref) if ref.partition == self.prefix else None
             if subject is None or subject.header.core.kind != kind or kind not in _REVOCABLE:
                 raise NotFound(f"{self.prefix} has no {kind:.20} {ref}")
+            if subject.header.core.lineage != own_lineage(self.prefix, kind):
+                raise NotFound(
+                    f"{ref} records a token, and is no auditor's grant",
+                    remedy="End a token with `fednode token revoke ID`.",
+                )
             core = pb.Core(kind=kinds.REVOCATION, actor=actor)
             earlier = transaction.marked(REVOCATION, ref.id.hex())
             return earlier or self.events.append(transaction, core, about=subject)

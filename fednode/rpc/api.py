@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from fednode.admission.policy import parse_policy
-from fednode.errors import InvalidInput
+from fednode.errors import Frozen, InvalidInput
 from fednode.federation.messages import receive
 from fednode.federation.status import status_of
 from fednode.graph import kinds
@@ -17,7 +18,7 @@ from fednode.graph.refs import Ref, ShortRef
 from fednode.graph.times import SECOND
 from fednode.partition import pending, query
 from fednode.partition.access import id_of
-from fednode.partition.caller import Caller
+from fednode.partition.caller import OPERATOR, Caller
 from fednode.partition.commit import Receipt
 from fednode.partition.partition import check_received
 from fednode.partition.review import review
@@ -137,10 +138,10 @@ class ApiService(MembershipCalls, ErasureCalls):
         holder = Caller(
             request.scope, request.actor, request.lineage and typed_lineage(request.lineage)
         )
-        caller.check_operator(holder.lineage or partition.prefix)
+        self._check_may_change(caller, holder.lineage or partition.prefix)
         token = Token(
             **self._whereabouts(),
-            secret=partition.access.create_token(holder),
+            secret=partition.access.create_token(holder, _actor(caller, request.by) or OPERATOR),
             lineage=holder.lineage,
             scope=holder.scope,
             actor=holder.actor,
@@ -160,8 +161,11 @@ class ApiService(MembershipCalls, ErasureCalls):
     def revoke_token(
         self, caller: Caller, request: api.RevokeTokenRequest
     ) -> api.RevokeTokenResponse:
-        # Also at a frozen peer, which still serves reads.
-        token = self.member.partition.access.revoke_token(request.id, caller)
+        member, by = self.member, _actor(caller, request.by) or OPERATOR
+        with suppress(Frozen):
+            self._check_may_change(caller, caller.lineage or member.partition.prefix)
+        frozen = bool(member.signer.frozen)
+        token = member.partition.access.revoke_token(request.id, caller, by, frozen=frozen)
         token_id = request.id.lower()
         _log.info("%s revoked the token %s", caller.actor or caller.scope, token_id)
         return api.RevokeTokenResponse(token=self._token_record(token_id, token))

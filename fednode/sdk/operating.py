@@ -52,9 +52,15 @@ class Operator(Client):
         return Anchor(**_plain(self.endpoint.call(request, api.AnchorResponse)))
 
     def create_token(
-        self, scope: str, actor: str, *, out: StrPath, lineage: str | None = None
+        self,
+        scope: str,
+        actor: str,
+        *,
+        out: StrPath,
+        lineage: str | None = None,
+        by: str | None = None,
     ) -> str:
-        """Returns the id by which it is listed and revoked."""
+        """Returns the id by which it is listed and revoked. Its node names `by` as its maker."""
         if lineage == "":
             # An unset variable must not widen a token to the whole partition.
             raise InvalidInput("a token's lineage cannot be empty")
@@ -62,6 +68,7 @@ class Operator(Client):
             scope=text_of("scope", scope),
             actor=text_of("actor", actor),
             lineage=text_of("lineage", lineage),
+            by=text_of("by", by),
         )
         with replacing(path_of("out", out), private=True) as stream:
             made = self.endpoint.call(request, api.CreateTokenResponse)
@@ -73,8 +80,8 @@ class Operator(Client):
         pages = self.endpoint.stream(api.ListTokensRequest(), api.ListTokensResponse)
         return [_token_row(token) for page in pages for token in page.tokens]
 
-    def revoke_token(self, token_id: str) -> dict[str, Any]:
-        request = api.RevokeTokenRequest(id=text_of("a token's id", token_id))
+    def revoke_token(self, token_id: str, *, by: str | None = None) -> dict[str, Any]:
+        request = api.RevokeTokenRequest(id=text_of("a token's id", token_id), by=text_of("by", by))
         return _token_row(self.endpoint.call(request, api.RevokeTokenResponse).token)
 
     def join(self, manifest: StrPath) -> int:

@@ -94,3 +94,72 @@ def test_what_is_not_an_id_revokes_nothing_and_is_not_quoted(home, wrong):
     with fednode.connect(home) as owner, pytest.raises(errors.InvalidInput) as raised:
         owner.revoke_token(wrong)
     assert "s3cret" not in raised.value.render()
+
+
+def token_nodes(peer, token_id):
+    return [node for node in peer.query(f"{BANK}/_token") if node.fields["id"] == token_id]
+
+
+def test_making_and_revoking_a_token_are_nodes_that_say_who_did_it(home, make, tmp_path):
+    _, file = make("operator", "olga", f"{BANK}/pay")
+    with fednode.connect(file) as olga, fednode.connect(home) as owner:
+        token_id = olga.create_token("approver", "cfo", lineage=f"{BANK}/pay", out=tmp_path / "t")
+        with pytest.raises(errors.Forbidden):
+            olga.revoke_token(token_id, by="someone-else")
+        for _ in range(2):
+            owner.revoke_token(token_id.upper(), by="root")
+        made, revoked = token_nodes(owner, token_id)
+        owner.disclose(f"{BANK}/_token", out=tmp_path / "bundle", reveal_all=True)
+    assert (made.kind, made.actor) == ("grant", "olga")
+    assert (revoked.kind, revoked.actor, revoked.parents) == ("revocation", "root", [made.ref])
+    stated = {"id": token_id, "scope": "approver", "actor": "cfo", "lineage": f"{BANK}/pay"}
+    assert made.fields == revoked.fields == stated
+    secret = read_credential(tmp_path / "t", Token).secret
+    assert secret.encode() not in (tmp_path / "bundle").read_bytes()
+    assert fednode.verify(tmp_path / "bundle", trust=home / "federation.txt")
+
+
+def test_a_tokens_node_is_no_auditors_grant(home, make):
+    token_id, _ = make("agent", "clerk")
+    with fednode.connect(home) as owner:
+        (made,) = token_nodes(owner, token_id)
+        assert (made.actor, list(owner.grants())) == ("operator", [])
+        for revoke in (owner.revoke_grant, owner.revoke_policy):
+            with pytest.raises(errors.NotFound):
+                revoke(made.ref)
+        assert token_nodes(owner, token_id) == [made]
+
+
+def test_a_token_and_its_node_are_stored_together_or_not_at_all(tmp_path, monkeypatch):
+    init_directory(tmp_path, BANK)
+
+    def fail(*_):
+        raise errors.LimitExceeded("no room")
+
+    monkeypatch.setattr("fednode.partition.access.record_made", fail)
+    with fednode.open(tmp_path) as bank:
+        with pytest.raises(errors.LimitExceeded):
+            bank.create_token("agent", "a", out=tmp_path / "a")
+        assert bank.tokens() == []
+
+
+def test_a_token_with_no_node_gets_one_when_it_is_revoked(tmp_path, monkeypatch):
+    init_directory(tmp_path, BANK)
+    monkeypatch.setattr("fednode.partition.access.record_made", lambda *_: None)
+    with fednode.open(tmp_path) as bank:
+        token_id = bank.create_token("agent", "a", out=tmp_path / "a")
+        bank.revoke_token(token_id)
+        found = [(node.kind, node.actor) for node in token_nodes(bank, token_id)]
+    assert found == [("grant", ""), ("revocation", "operator")]
+    cli("fsck", "-C", tmp_path)
+
+
+def test_a_frozen_peer_revokes_with_no_node_and_makes_no_token(tmp_path):
+    init_directory(tmp_path, BANK)
+    with fednode.open(tmp_path) as bank:
+        token_id = bank.create_token("agent", "a", out=tmp_path / "a")
+        bank.find_final_head(unwitnessed=True)
+        assert bank.revoke_token(token_id)["state"] == "revoked"
+        with pytest.raises(errors.Frozen):
+            bank.create_token("agent", "b", out=tmp_path / "b")
+        assert [node.kind for node in bank.query(f"{BANK}/_token")] == ["grant"]

@@ -198,3 +198,21 @@ def test_an_author_cannot_resolve_their_own_verifier(bank, lineage):
         bank.resolve(doubted, "ok", actor="author")
     bank.resolve(doubted, "ok", {"review.out": 1}, actor="author")
     assert runner.status().states == {"draft": "OBSERVED", "review": "HALTED"}
+
+
+def test_only_an_approver_vouches_for_a_persons_evidence(site, bank, lineage, tmp_path):
+    plan = plan_of(node("draft"))
+    plan["anchors"].append({"id": "signed", "type": "human", "nodes": ["draft"]})
+    runner = PlanRunner(bank, lineage, plan, noting(plan, []), actor="writer")
+    runner.run()
+    for scope in ("agent", "operator", "approver"):
+        bank.create_token(scope, scope, out=tmp_path / scope)
+        with fednode.connect(tmp_path / scope) as holder:
+            runner.record_evidence("draft", "checks", peer=holder)
+            assert runner.status().owed == {"draft": ["signed"]}
+            if scope == "approver":
+                runner.record_evidence("draft", "signed", peer=holder)
+            else:
+                with rejected(bank, "forbidden", "'signed'"):
+                    runner.record_evidence("draft", "checks", "signed", peer=holder)
+    assert runner.status().verified
