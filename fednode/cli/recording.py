@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from fednode.cli.options import HERE, Directory, Json, TokenFile, group, reach
-from fednode.cli.output import EXIT_INVALID, answer, complain, emit, node_line, say, warn
+from fednode.cli.output import EXIT_INVALID, answer, complain, emit, kind_of, node_line, say, warn
 from fednode.cli.progress import progress
 from fednode.errors import FednodeError, InvalidInput
 
@@ -56,7 +56,8 @@ def commit(
                 for proposal, result in zip(batch.proposals, results, strict=True):
                     node, key = result.node, proposal.key
                     row = {"key": key or None, "ref": node.ref, "kind": node.kind}
-                    answer(as_json, row, f"{node.ref}  {node.kind:<10}  {key}".rstrip())
+                    marked = row | {"observed": True} if node.observed else row
+                    answer(as_json, marked, f"{node.ref}  {kind_of(node):<10}  {key}".rstrip())
                     if result.is_refusal:
                         refused = True
                         complain(Refused(node, result.detail))

@@ -32,12 +32,14 @@ def runs(
     from fednode.sdk.spelling import check_spelling
 
     nodes: Counter[str] = Counter()
+    observed: Counter[str] = Counter()
     firsts: dict[str, int] = {}
     lasts: dict[str, int] = {}
     with reach(directory, token) as peer, progress("Reading"):
         for node in peer.query(lineage, since=since, until=until, headers_only=True):
             if is_reserved(lineage or "") or not is_reserved(node.lineage):
                 nodes[node.lineage] += 1
+                observed[node.lineage] += node.observed
                 firsts.setdefault(node.lineage, node.header.core.time)
                 lasts[node.lineage] = node.header.core.time
         if not nodes:
@@ -45,6 +47,10 @@ def runs(
     for run, number in nodes.items():
         first, last = format_time(firsts[run]), format_time(lasts[run])
         row = {"lineage": run, "nodes": number, "first": first, "last": last}
-        answer(as_json, row, f"{run}  {count(number, 'node')}  {first}  {last}")
+        size = count(number, "node")
+        if observed[run]:
+            row["observed"] = observed[run]
+            size += f" ({observed[run]:,} observed)"
+        answer(as_json, row, f"{run}  {size}  {first}  {last}")
     if not nodes and not as_json:
         warn("No run has a node there. A time with no offset is UTC.")

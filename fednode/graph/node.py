@@ -213,7 +213,7 @@ class Node:
         return hash(self.header.ref)
 
     def __repr__(self) -> str:
-        return f"<Node {self.kind} {self.name!r} {self.ref}>"
+        return f"<Node {'observed ' * self.observed}{self.kind} {self.name!r} {self.ref}>"
 
 
 class Refused(FednodeError):

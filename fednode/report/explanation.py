@@ -78,7 +78,7 @@ class _Record:
         if node is None:
             return {"ref": ref, "shown": False}
         row = node.to_json()
-        keys = ("ref", "kind", "name", "actor", "time", "record", "outcome")
+        keys = ("ref", "kind", "name", "actor", "time", "record", "outcome", "observed")
         return {key: row[key] for key in keys} | {"shown": True}
 
 

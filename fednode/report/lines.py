@@ -20,9 +20,14 @@ def node_line(node: Node) -> str:
     core = node.header.core
     status = node.outcome["status"] if node.outcome else node.record.get("status", "")
     detail = ", ".join(failure.rule for failure in core.refusal.failures) or status
-    return f"{node.ref}  {node.kind:<10}  {node.lineage}  {node.name}" + (
+    return f"{node.ref}  {kind_of(node):<10}  {node.lineage}  {node.name}" + (
         f"  [{detail}]" if detail else ""
     )
+
+
+def kind_of(node: Node) -> str:
+    """The mark comes before the name, which its author could pad to push a mark out of sight."""
+    return f"observed {node.kind}" if node.observed else node.kind
 
 
 def report_lines(report: Report) -> list[str]:

@@ -73,7 +73,8 @@ def _who(node: Row) -> str:
 def _mention(node: Row) -> str:
     if not node["shown"]:
         return f"{_short(node['ref'])} of {party_of(node['ref'])}, which is not shown"
-    return f"{title_of(node)} ({_short(node['ref'])}) by {_who(node)}"
+    mark = "observed " if node["observed"] else ""
+    return f"{mark}{title_of(node)} ({_short(node['ref'])}) by {_who(node)}"
 
 
 def _value(value: object) -> str:
