@@ -47,8 +47,8 @@ def refused_by(rule, action, *args, **options):
     return raised.value.refusal
 
 
-def test_the_page_has_ten_recipes_that_fit_in_one_policy(bank):
-    assert list(RECIPES) == list(range(1, 11))
+def test_the_page_has_twelve_recipes_that_fit_in_one_policy(bank):
+    assert list(RECIPES) == list(range(1, 13))
     assert PAGE.count("```toml") == len(RECIPES)
     assert len(RECIPES[1].splitlines()) == 5
     assert bank.set_policy("\n".join(RECIPES.values())).kind == "policy"
@@ -181,3 +181,23 @@ def test_office_hours(bank, monkeypatch, moment, in_hours):
     if not in_hours:
         bank.approve(refused_by("office-hours", pay, run), actor="treasurer")
     assert pay(run).kind == "tool"
+
+
+def test_which_models_may_be_called(bank):
+    bank.set_policy(RECIPES[11])
+    run = new_run(bank)
+    run.commit("prompt", "plan", {"model": "in-house-large"})
+    refused_by("known-models", run.commit, "prompt", "plan", {"model": "other"})
+    refused_by("known-models", run.commit, "prompt", "plan")
+    run.commit("prompt", "plan", {"model": "hosted-small"})
+    run.commit("tool", "read-customer", labels=["pii"])
+    run.commit("prompt", "plan", {"model": "in-house-large"})
+    refused_by("pii-stays-in-house", run.commit, "prompt", "plan", {"model": "hosted-small"})
+
+
+def test_mail_only_to_our_own_domain(bank):
+    bank.set_policy(RECIPES[12])
+    run = new_run(bank)
+    run.commit("tool", "send-email", {"to": "Ann@Bank.Example, bob@bank.example"})
+    for to in ("ann@bank.example,eve@evil.example", "eve@evil.example;ann@bank.example", ""):
+        refused_by("own-domain", run.commit, "tool", "send-email", {"to": to})

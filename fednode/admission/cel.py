@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from fednode.admission import cel_zones
-from fednode.admission.cel_tree import SORTED_KEYS, ZONE_FILE, Tree
+from fednode.admission import cel_extensions, cel_zones
+from fednode.admission.cel_tree import SORTED_KEYS, SPEND, ZONE_FILE, Tree
 from fednode.admission.cel_uses import uses_in
 from fednode.admission.cel_values import Unreadable, Use, cut, exact
 from fednode.admission.engine import (
@@ -57,12 +58,16 @@ class _CelPredicate:
     # Verdicts by input, for one that reads no value: a `when` meets the same few names for ever.
     known: dict[str | None, Verdict] | None = field(repr=False, compare=False)
     reads_zones: bool
+    is_metered: bool
 
     def evaluate(self, variables: Mapping[str, object]) -> Verdict:
-        if not self.reads_zones:
+        if not (self.reads_zones or self.is_metered):
             return self._evaluate(variables, None)
-        zones = cel_zones.Zones()
-        verdict = self._evaluate(variables, [_zone_function(zones)])
+        zones, meter = cel_zones.Zones(), cel_extensions.Meter()
+        verdict = self._evaluate(variables, _late_functions(zones, meter))
+        if meter.is_spent:
+            most = cel_extensions.MAX_WORK
+            return Verdict(False, BUDGET, f"its functions need over {most:,} units of work")
         # `true` or `false` did not depend on the zone. Any other result may have.
         if verdict.cause and zones.unknown is not None:
             detail = f"there is no time zone {zones.unknown!r:.80} in {cel_zones.VERSION}"
@@ -104,13 +109,13 @@ class _CelPredicate:
 def compile_cel(source: str) -> Predicate:
     if len(source) > MAX_SOURCE_CHARS:
         raise BadPredicate(f"an expression has at most {MAX_SOURCE_CHARS:,} characters")
-    runtime = _runtime()
     try:
-        checked = runtime.environment.compile(str(exact(source)))
+        runtime, checked = _checked(source)
         tree = Tree(checked.serialize())
         uses = uses_in(tree, source, VARIABLES)
         tree.sort_map_loops()
         reads_zones = tree.redirect_zones(cel_zones.is_fixed)
+        is_metered = tree.meter(cel_extensions.COSTS, cel_extensions.SECOND_OPERAND)
         program = runtime.environment.deserialize(tree.to_bytes())
     except Unreadable as error:
         raise BadPredicate(f"an expression cannot be {error}") from None
@@ -125,10 +130,26 @@ def compile_cel(source: str) -> Predicate:
         fields=uses.get("fields", Use()).named_keys(),
         state=uses.get("state", Use()).named_keys(),
     )
-    known: dict[str | None, Verdict] | None = None if uses.keys() & {"fields", "state"} else {}
+    varies = is_metered or uses.keys() & {"fields", "state"}
+    known: dict[str | None, Verdict] | None = None if varies else {}
     # Countries change their rules, so other zone data makes another version of the engine.
     engine = f"{runtime.name}+{cel_zones.VERSION}" if reads_zones else runtime.name
-    return _CelPredicate(source, engine, reads, uses, program, known, reads_zones)
+    return _CelPredicate(source, engine, reads, uses, program, known, reads_zones, is_metered)
+
+
+def checked_tree(source: str) -> Tree:
+    """As it was written, for a source that `compile_cel` accepts."""
+    return Tree(_checked(source)[1].serialize())
+
+
+def _checked(source: str) -> tuple[_Runtime, cel.Expression]:
+    """What compiles with no extension runs with none, exactly as in every earlier release."""
+    text = str(exact(source))
+    with suppress(RuntimeError):
+        plain = _runtime(extended=False)
+        return plain, plain.environment.compile(text)
+    extended = _runtime(extended=True)
+    return extended, extended.environment.compile(text)
 
 
 def _compile_error(text: str, source: str) -> BadPredicate:
@@ -155,14 +176,18 @@ def _sorted_keys(mapping: Mapping[Any, object]) -> object:
     return exact(sorted(mapping, key=lambda key: (type(key).__name__, key)))
 
 
-def _zone_function(zones: cel_zones.Zones) -> cel.Function:
+def _late_functions(zones: cel_zones.Zones, meter: cel_extensions.Meter) -> list[cel.Function]:
     from cel_expr_python import cel
 
-    return cel.Function(ZONE_FILE, [cel.Type.STRING], False, zones.locate, cel.Type.STRING)
+    text, number = cel.Type.STRING, cel.Type.INT
+    return [
+        cel.Function(ZONE_FILE, [text], False, zones.locate, text),
+        cel.Function(SPEND, [text, number, number], False, meter.spend, cel.Type.BOOL),
+    ]
 
 
 @cache
-def _runtime() -> _Runtime:
+def _runtime(*, extended: bool) -> _Runtime:
     # Imported here, so that a program with no policy never loads the engine.
     from importlib.metadata import version
 
@@ -177,6 +202,12 @@ def _runtime() -> _Runtime:
     }
     sort = cel.Overload("sorted_keys", types.LIST, [types.MAP], impl=_sorted_keys)
     zone = cel.Overload("zone_file", types.STRING, [types.STRING])
-    functions = [cel.FunctionDecl(SORTED_KEYS, [sort]), cel.FunctionDecl(ZONE_FILE, [zone])]
-    environment = cel.NewEnv(variables=declared, functions=functions)
-    return _Runtime(environment, f"{_DISTRIBUTION}/{version(_DISTRIBUTION)}")
+    spend = cel.Overload("spend", types.BOOL, [types.STRING, types.INT, types.INT])
+    own = {SORTED_KEYS: sort, ZONE_FILE: zone, SPEND: spend}
+    environment = cel.NewEnv(
+        variables=declared,
+        functions=[cel.FunctionDecl(name, [overload]) for name, overload in own.items()],
+        extensions=cel_extensions.extensions() if extended else [],
+    )
+    name = f"{_DISTRIBUTION}/{version(_DISTRIBUTION)}"
+    return _Runtime(environment, name + cel_extensions.VERSION * extended)

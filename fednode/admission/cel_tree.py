@@ -5,7 +5,7 @@ The schema below is the part of `cel.expr.CheckedExpr` that is read here. Protob
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache
 from itertools import count
 from typing import Any
@@ -17,7 +17,9 @@ Expr = Any
 # No source can spell these names.
 SORTED_KEYS = "@sorted_keys"
 ZONE_FILE = "@zone_file"
+SPEND = "@spend"
 _RANGE = "@range"
+_UNUSED = "#unused"
 
 # The methods of a timestamp whose one argument is a time zone.
 _ZONED = frozenset(
@@ -32,7 +34,8 @@ _SCHEMA = {
     "Position": "id:1:int64 offset:2:int32",
     "Expr": "id:2:int64 constant:3:Constant ident:4:Ident select:5:Select call:6:Call "
     "list:7:List struct:8:Struct loop:9:Loop",
-    "Constant": "bool:2:bool int:3:int64 uint:4:uint64 double:5:double string:6:string",
+    "Constant": "null:1:int32 bool:2:bool int:3:int64 uint:4:uint64 double:5:double "
+    "string:6:string bytes:7:bytes",
     "Ident": "name:1:string",
     "Select": "operand:1:Expr field:2:string test_only:3:bool",
     "Call": "target:1:Expr function:2:string args:3:*Expr",
@@ -59,8 +62,9 @@ class Tree:
         exprs = list(_innermost_first(self.root))
         ids = count(max(expr.id for expr in exprs) + 1)
         for expr in exprs:
-            if expr.HasField("loop"):
-                expr.loop.range.CopyFrom(_in_order(expr.loop.range, ids))
+            # The engine knows a binding by this name and its empty list.
+            if expr.HasField("loop") and expr.loop.variable != _UNUSED:
+                expr.loop.range.CopyFrom(_in_order(expr.loop.range, _Builder(expr, ids)))
 
     def redirect_zones(self, is_fixed: Callable[[str], bool]) -> bool:
         """Passes each time zone through `ZONE_FILE`, but for fixed literals. True if any was."""
@@ -74,6 +78,15 @@ class Tree:
                     zone.CopyFrom(type(zone)(id=next(ids), call=call))
                     redirected = True
         return redirected
+
+    def meter(self, functions: Collection[str], second: Mapping[str, int]) -> bool:
+        """Makes each call of these functions ask `SPEND` first. True if there was any."""
+        exprs = list(_innermost_first(self.root))
+        ids = count(max(expr.id for expr in exprs) + 1)
+        calls = [expr for expr in exprs if expr.call.function in functions]
+        for expr in calls:
+            expr.CopyFrom(_metered(expr, second.get(expr.call.function), _Builder(expr, ids)))
+        return bool(calls)
 
     def to_bytes(self) -> bytes:
         self._wrapper.value = self._checked.SerializeToString()
@@ -93,36 +106,74 @@ def children(expr: Expr) -> list[Expr]:
     return [*expr.list.elements, *(part for entry in entries for part in (entry.key, entry.value))]
 
 
+def is_binding(loop: Expr) -> bool:
+    """A loop of no passes, which only gives a name to its start, as `cel.bind` does."""
+    return bool(loop.variable == _UNUSED)
+
+
 def _innermost_first(expr: Expr) -> Iterator[Expr]:
     for child in children(expr):
         yield from _innermost_first(child)
     yield expr
 
 
-def _in_order(source: Expr, ids: Iterator[int]) -> Expr:
-    """`type(r) == map ? sorted_keys(r) : r`. A loop of no passes binds r, to evaluate it once."""
+class _Builder:
+    def __init__(self, like: Expr, ids: Iterator[int]) -> None:
+        self._class = type(like)
+        self._ids = ids
 
-    def new(**kind: object) -> Expr:
-        return type(source)(id=next(ids), **kind)
+    def new(self, **kind: object) -> Expr:
+        return self._class(id=next(self._ids), **kind)
 
-    def name(text: str) -> Expr:
-        return new(ident={"name": text})
+    def name(self, text: str) -> Expr:
+        return self.new(ident={"name": text})
 
-    def call(function: str, *args: Expr) -> Expr:
-        return new(call={"function": function, "args": args})
+    def call(self, function: str, *args: Expr) -> Expr:
+        return self.new(call={"function": function, "args": args})
 
-    is_map = call("_==_", call("type", name(_RANGE)), call("type", new(struct={})))
-    return new(
-        loop={
-            "variable": "#unused",
-            "range": new(list={}),
-            "accumulator": _RANGE,
-            "start": source,
-            "condition": new(constant={"bool": False}),
-            "step": name(_RANGE),
-            "result": call("_?_:_", is_map, call(SORTED_KEYS, name(_RANGE)), name(_RANGE)),
-        }
-    )
+    def bind(self, name: str, value: Expr, result: Expr) -> Expr:
+        """A loop of no passes, so that `value` is evaluated once."""
+        return self.new(
+            loop={
+                "variable": _UNUSED,
+                "range": self.new(list={}),
+                "accumulator": name,
+                "start": value,
+                "condition": self.new(constant={"bool": False}),
+                "step": self.name(name),
+                "result": result,
+            }
+        )
+
+
+def _in_order(source: Expr, build: _Builder) -> Expr:
+    """`type(r) == map ? sorted_keys(r) : r`"""
+    call, name = build.call, build.name
+    is_map = call("_==_", call("type", name(_RANGE)), call("type", build.new(struct={})))
+    ordered = call("_?_:_", is_map, call(SORTED_KEYS, name(_RANGE)), name(_RANGE))
+    return build.bind(_RANGE, source, ordered)
+
+
+def _metered(source: Expr, second: int | None, build: _Builder) -> Expr:
+    """`spend("f", size(a), size(b)) ? a.f(b) : null`. With no target, `a` is itself a size."""
+    call = type(source)()
+    call.CopyFrom(source)
+    bound, sizes = {}, []
+    operands = children(call)
+    for number in (0, second):
+        if number is None or number >= len(operands):
+            sizes.append(build.new(constant={"int": 0}))
+            continue
+        name = f"@operand{source.id}_{number}"
+        bound[name] = children(source)[number]
+        operands[number].CopyFrom(build.name(name))
+        has_size = source.call.HasField("target")
+        sizes.append(build.call("size", build.name(name)) if has_size else build.name(name))
+    may = build.call(SPEND, build.new(constant={"string": source.call.function}), *sizes)
+    result = build.call("_?_:_", may, call, build.new(constant={"null": 0}))
+    for name, value in bound.items():
+        result = build.bind(name, value, result)
+    return result
 
 
 @cache

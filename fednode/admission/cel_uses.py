@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import NoReturn
 
-from fednode.admission.cel_tree import Expr, Tree, children
+from fednode.admission.cel_tree import Expr, Tree, children, is_binding
 from fednode.admission.cel_values import LARGEST_BOUND, Use
 from fednode.admission.engine import BadPredicate
 from fednode.admission.spelling import choices
@@ -121,6 +121,11 @@ class _Walk:
         loop = expr.loop
         if loop.variable in self.roots:
             self._refuse(expr, f"{loop.variable!r} is a variable. Give the loop another name")
+        if loop.accumulator in self.roots:
+            self._refuse(expr, f"{loop.accumulator!r} is a variable. Bind another name")
+        if is_binding(loop):
+            self.consume(loop.result, {**scope, loop.accumulator: self._follow(loop.start, scope)})
+            return
         holder = self._follow(loop.range, scope)
         # Of the macros, only `all` and `exists` start from a bool.
         holder.counted |= not loop.start.constant.HasField("bool")

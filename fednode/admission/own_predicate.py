@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
+from fednode.admission import cel_extensions
 from fednode.admission.case import PREDICATE_FIELD, Case
 from fednode.admission.engine import (
     ABSENT,
@@ -49,11 +50,22 @@ def own_predicate(case: Case) -> Predicate:
     if not isinstance(source, str):
         return _unusable(ERROR, "it has no source text")
     try:
-        return _compiled(case.compile, case.core.predicate, source)
+        predicate = _compiled(case.compile, case.core.predicate, source)
     except MissingEngine as error:
         return _unusable(ABSENT, str(error))
     except BadPredicate as error:
         return _unusable(ERROR, f"line {error.line} does not compile: {error}")
+    if _predates_extensions(case) and cel_extensions.VERSION in predicate.engine:
+        return _unusable(ERROR, "CEL had no extensions when it was judged")
+    return predicate
+
+
+def _predates_extensions(case: Case) -> bool:
+    """A step's own predicate always runs, so a recorded decision names any that it could use."""
+    engines = case.core.decision.engines
+    return case.core.HasField("decision") and not any(
+        cel_extensions.VERSION in engine for engine in engines
+    )
 
 
 @lru_cache(maxsize=256)

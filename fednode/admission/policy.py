@@ -278,16 +278,24 @@ def _remedy(error: BadPredicate) -> str | None:
     return error.remedy if isinstance(error, MissingEngine) else None
 
 
-def tables_in(
-    text: str, modules: Mapping[str, bytes] | None = None, compile: Compile = compile_predicate
-) -> Iterator[Table]:
+def toml_document(text: str) -> dict[str, Any]:
     _check_size(text)
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+    text = _plain(text)
     try:
-        document = tomllib.loads(text)
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         line, message = syntax_error(text, error)
         raise BadPolicy(f"line {line}: not valid TOML: {message:.200}") from None
+
+
+def _plain(text: str) -> str:
+    return text.removeprefix("\ufeff").replace("\r\n", "\n")
+
+
+def tables_in(
+    text: str, modules: Mapping[str, bytes] | None = None, compile: Compile = compile_predicate
+) -> Iterator[Table]:
+    document, text = toml_document(text), _plain(text)
     for kind, tables in document.items():
         if kind not in KEYS:
             _refuse(text, (kind,), f"a policy has no table {kind!r:.60}. {choices(kind, KEYS)}")

@@ -43,12 +43,25 @@ def set_policy(
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Commit a policy, and make it the one in force."""
+    """Commit a policy, make it the one in force, and show what that changes."""
     from fednode.admission.policy_files import policy_files
+    from fednode.graph import kinds
+    from fednode.graph.names import own_lineage
+    from fednode.report.policy_diff import Diff, Version
 
+    warnings: list[str] = []
     with policy_files(file) as files, reach(directory, token) as peer:
-        node = peer.set_policy(*files, actor=_acting(actor, token))
-    answer(as_json, node.to_json(), node.ref)
+        lineage = own_lineage(peer.partition, kinds.POLICY)
+        before = peer.query(lineage, kind=kinds.POLICY, headers_only=True)
+        refs = [one.ref for one in before]
+        node = peer.set_policy(*files, actor=_acting(actor, token), warn=warnings.append)
+        old = Version.of(peer.get(refs[-1]).encoded_fields) if refs else Version(typed="")
+    diff = Diff.of(old, Version.of(node.encoded_fields))
+    # Standard output holds only the ref, for scripts.
+    for line in () if as_json else diff.lines():
+        warn(line)
+    _show_warnings(warnings)
+    answer(as_json, node.to_json() | {"diff": diff.to_json(), "warnings": warnings}, node.ref)
 
 
 @policy.command(epilog="Example: fednode policy revoke bank.example@sha256:5f1c... -C bank")
@@ -185,7 +198,13 @@ def _check_spelling(peer: Client, lineage: str | None) -> None:
     check_spelling(peer, lineage)
 
 
+def _show_warnings(warnings: list[str]) -> None:
+    for warning in warnings:
+        warn(f"warning: {warning}")
+
+
 def _show_review(review: Review, verb: str, as_json: bool) -> None:
+    _show_warnings(review.warnings)
     for result, found in (("differs", review.differing), ("not re-checked", review.not_rechecked)):
         for one in found:
             node = one.node

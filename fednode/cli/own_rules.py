@@ -74,7 +74,7 @@ def audit(
         answer(
             as_json,
             row.to_json(),
-            f"{row.result}  {node.ref}  {node.lineage}  {node.name}",
+            f"{row.result}  {node.ref}  {'observed  ' * node.observed}{node.lineage}  {node.name}",
             *(f"  {one.rule} [{one.result}]: {one.reason}" for one in row.checks),
         )
     for line in _summary(found):

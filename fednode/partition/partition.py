@@ -8,6 +8,7 @@ from fednode.admission.case import REVOCATION
 from fednode.admission.languages import Compile, compile_predicate
 from fednode.admission.policy import parse_policy
 from fednode.admission.policy_fields import PolicyFields, policy_values
+from fednode.admission.vetting import vet
 from fednode.errors import BadManifest, FednodeError, LimitExceeded, NotFound
 from fednode.graph import kinds
 from fednode.graph.body import holds_values
@@ -16,7 +17,7 @@ from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
 from fednode.graph.values import check_proposed, encode_fields
 from fednode.partition.access import Access
-from fednode.partition.caller import Caller
+from fednode.partition.caller import THE_OWNER, Caller
 from fednode.partition.commit import Committer, Receipt
 from fednode.partition.draft import Draft, Drafter
 from fednode.partition.events import Events
@@ -25,6 +26,7 @@ from fednode.partition.gaps import GAP
 from fednode.partition.handover import hand_over
 from fednode.partition.labels import track_labels
 from fednode.partition.marks import CURRENT_POLICY
+from fednode.partition.unseen import unseen_names
 from fednode.store.foreign import Evidence
 from fednode.store.nodes import Entry
 from fednode.store.store import Store
@@ -138,9 +140,16 @@ class Partition:
                 draft.extent = extents[draft.core.body]
             return self.store.write(commit_all)
 
-    def set_policy(self, source: str, modules: Mapping[str, bytes], actor: str) -> Entry:
-        """Setting the policy that is already in force changes nothing, but after a recovery."""
+    def vet_policy(self, source: str, caller: Caller) -> list[str]:
+        """Raises for a new policy that would fail open, and warns of names that may be wrong."""
+        return unseen_names(vet(source), self.store, self.prefix, self.federation, caller)
+
+    def set_policy(
+        self, source: str, modules: Mapping[str, bytes], actor: str
+    ) -> tuple[Entry, list[str]]:
+        """With warnings. Setting the policy in force changes nothing, but after a recovery."""
         parse_policy(source, modules, self._check)
+        warnings = self.vet_policy(source, THE_OWNER)
         values = policy_values(source, modules)
         fields = encode_fields(values)
         PolicyFields(pb.Body(fields=fields)).compiled(self._check)
@@ -156,7 +165,7 @@ class Partition:
                 return entry
             return self.events.append(transaction, pb.Core(kind=kinds.POLICY, actor=actor), values)
 
-        return self.store.write(make_current)
+        return self.store.write(make_current), warnings
 
     def revoke(self, ref: Ref, kind: str, actor: str) -> Entry:
         """Revoking again changes nothing."""

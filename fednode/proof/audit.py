@@ -8,6 +8,7 @@ from typing import Any, Unpack
 
 from fednode.admission.policy import Policy, parse_policy
 from fednode.admission.policy_files import policy_files
+from fednode.admission.vetting import vet
 from fednode.errors import BadPolicy
 from fednode.files import StrPath
 from fednode.graph import kinds
@@ -61,6 +62,7 @@ class Row:
             "ref": self.node.ref,
             "lineage": self.node.lineage,
             "name": self.node.name,
+            **({"observed": True} if self.node.observed else {}),
             "result": self.result,
             "rules": self.rules,
             "reason": self.reason,
@@ -108,6 +110,7 @@ def audit(
         policy = parse_policy(*files)
         if not names_in(policy):
             raise BadPolicy("it holds no rule", remedy="Add a [[rule]] for the steps to meet.")
+        vet(files[0])
     report, evidence = examine(
         path, trust=trust, since=since, timestamp_root=timestamp_root, **asked
     )

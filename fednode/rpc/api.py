@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 
 from fednode.admission.policy import parse_policy
 from fednode.errors import Frozen, InvalidInput
@@ -94,8 +95,10 @@ class ApiService(MembershipCalls, ErasureCalls):
         self._check_may_change(caller, partition.prefix)
         if not request.HasField("policy"):
             raise InvalidInput("the request holds no policy")
-        entry = partition.set_policy(files.source, files.modules, _actor(caller, request.actor))
-        return api.SetPolicyResponse(node=query.get(partition.store, entry.header.ref, caller))
+        actor = _actor(caller, request.actor)
+        entry, warnings = partition.set_policy(files.source, files.modules, actor)
+        node = query.get(partition.store, entry.header.ref, caller)
+        return api.SetPolicyResponse(node=node, warnings=warnings)
 
     def revoke(self, caller: Caller, request: api.RevokeRequest) -> api.RevokeResponse:
         partition = self.member.partition
@@ -112,8 +115,11 @@ class ApiService(MembershipCalls, ErasureCalls):
         partition, files = self.member.partition, request.draft
         lineage = typed_lineage(request.lineage) if request.lineage else caller.lineage
         caller.check_operator(lineage or partition.prefix)
-        draft = parse_policy(files.source, files.modules) if request.HasField("draft") else None
-        return review(partition.store, lineage, draft)
+        if not request.HasField("draft"):
+            return review(partition.store, lineage, None)
+        draft = parse_policy(files.source, files.modules)
+        first = api.ReviewResponse(warnings=partition.vet_policy(files.source, caller))
+        return chain([first], review(partition.store, lineage, draft))
 
     def anchor(self, caller: Caller, request: api.AnchorRequest) -> api.AnchorResponse:
         member = self.member

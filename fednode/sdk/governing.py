@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import logging
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
@@ -21,6 +22,8 @@ from fednode.sdk.resuming import inner_steps
 from fednode.structure.binding import PLAN
 from fednode.structure.contract import parse_contract
 from fednode.v1 import api_pb2 as api
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,17 +51,32 @@ class Review:
     decisions: int = 0
     differing: list[Rejudged] = field(default_factory=list)
     not_rechecked: list[Rejudged] = field(default_factory=list)
+    # For a draft: a sentence for each name in it that the partition has not seen.
+    warnings: list[str] = field(default_factory=list)
 
 
 class Governor(Client):
     def set_policy(
-        self, source: str, modules: Mapping[str, bytes] | None = None, *, actor: str | None = None
+        self,
+        source: str,
+        modules: Mapping[str, bytes] | None = None,
+        *,
+        actor: str | None = None,
+        warn: Callable[[str], object] = _log.warning,
     ) -> Node:
-        """Takes the policy's TOML text, with the modules that it names, and puts it in force."""
+        """Takes the policy's TOML text, with the modules that it names, and puts it in force.
+
+        `warn` is given a sentence for each name in it that the partition has not seen.
+        """
         request = api.SetPolicyRequest(
             policy=_policy(source, modules), actor=text_of("actor", actor)
         )
-        return node_from(self.endpoint.call(request, api.SetPolicyResponse).node)
+        if not callable(warn):
+            raise InvalidInput(f"`warn` must be a function, not {warn!r:.40}")
+        reply = self.endpoint.call(request, api.SetPolicyResponse)
+        for warning in reply.warnings:
+            warn(warning)
+        return node_from(reply.node)
 
     def revoke_policy(self, policy: str | Node, *, actor: str | None = None) -> Node:
         """If it is the policy in force, every step is refused until another is set."""
@@ -173,6 +191,7 @@ class Governor(Client):
         review = Review()
         for page in self.endpoint.stream(request, api.ReviewResponse):
             review.decisions += page.decisions
+            review.warnings += page.warnings
             for one in page.nodes:
                 found = Rejudged(
                     Node(Header.load(one.header)), one.why, one.was, one.now, list(one.rules)
@@ -183,7 +202,7 @@ class Governor(Client):
 
 def _policy(source: str, modules: Mapping[str, bytes] | None) -> api.PolicyFiles:
     if source is None:
-        # It would otherwise be read as the empty policy, which admits everything.
+        # A peer of the first release would read it as the empty policy, which admits everything.
         raise InvalidInput("a policy must be text, not None")
     if not isinstance(modules or {}, Mapping) or not all(
         isinstance(name, str) and isinstance(data, bytes) for name, data in (modules or {}).items()

@@ -205,7 +205,7 @@ def test_maps_are_walked_in_sorted_order():
         ('parents.all(p, p.knd == "tool")', "a parent has no key"),
         ("parents[0].envelope.dept == 1", "Did you mean 'depth'"),
         ("labels.all(fields, true)", "another name"),
-        ("fields.a.lowerAscii() == ''", "no function 'lowerAscii'"),
+        ("fields.a.lower() == ''", "no function 'lower'"),
         ("google.protobuf.Struct{} == {}", "protobuf message"),
         ("1 + 1", "not true or false"),
         ("approved == 1", "overload"),

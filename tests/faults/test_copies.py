@@ -22,7 +22,7 @@ def test_a_peer_restored_from_an_old_copy_freezes_and_signs_nothing(peers, tmp_p
         for attempt in (
             lambda: bank.commit(step("again")),
             lambda: bank.anchor(unwitnessed=True),
-            lambda: bank.set_policy(""),
+            lambda: bank.set_policy("rule = []"),
         ):
             with pytest.raises(Frozen, match="not part of this log"):
                 attempt()

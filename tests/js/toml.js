@@ -1,8 +1,10 @@
-// The TOML that policies are usually written in: `[[name]]` tables of strings, booleans and decimal integers.
+// The TOML that policies are usually written in: `[[name]]` tables of strings, booleans and decimal integers,
+// or only `rule = []`.
 const SPACE = String.raw`(?:[ \t\n]|#[^\n]*(?![^\n]))*`;
 const END = String.raw`[ \t]*(?:#[^\n]*)?(?:\n|$)`;
 const VALUE = String.raw`"""(?:\\[^]|[^\\])*?"{3,5}|'''[^]*?'{3,5}|"(?:\\.|[^\\"\n])*"|'[^'\n]*'|true|false|0|[1-9](?:_?\d)*`;
 const LINE = new RegExp(String.raw`${SPACE}(?:\[\[[ \t]*(\w+)[ \t]*\]\]${END}|(\w+)[ \t]*=[ \t]*(${VALUE})${END}|$)`, "y");
+const NO_RULES = new RegExp(String.raw`^${SPACE}rule[ \t]*=[ \t]*\[[ \t]*\]${SPACE}$`);
 const ESCAPES = { b: "\b", t: "\t", n: "\n", f: "\f", r: "\r", '"': '"', "\\": "\\" };
 
 function unescaped(text) {
@@ -27,6 +29,7 @@ function readTables(source) {
   const text = source.replace(/^\ufeff/, "").replaceAll("\r\n", "\n");
   if (/[\0-\b\v-\x1f\x7f]/.test(text)) return null;
   const tables = new Map();
+  if (NO_RULES.test(text)) return tables;
   let table = null;
   for (LINE.lastIndex = 0; LINE.lastIndex < text.length; ) {
     const [line, name, key, token] = LINE.exec(text) ?? [];

@@ -35,7 +35,7 @@ def set_policy(peer, policy):
 
 # A policy of a given size, the largest size that is taken, and the words that refuse more.
 POLICIES = {
-    "bytes": (lambda n: "#" * n, MIB, "at most 1 MiB"),
+    "bytes": (lambda n: "rule = []".ljust(n, "#"), MIB, "at most 1 MiB"),
     "rules": (tables(rule(name="r#")), 1024, "1,024 of [[rule]]"),
     "gates": (tables("[[gate]]\nfrom = 'a'\nto = 'z#'\n"), 1024, "1,024 of [[gate]]"),
     "clears": (tables("[[clear]]\nlabel = 'l#'\nrequire = 'true'\n"), 1024, "1,024 of [[clear]]"),

@@ -102,3 +102,12 @@ def test_a_missing_or_unknown_token(served, lineage, tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"secret": "unknown"}))
     with fednode.connect(path) as peer, rejected(served.bank, "unauthenticated"):
         peer.commit(Proposal("tool", lineage, "a"))
+
+
+def test_a_bound_operator_learns_no_name_from_outside_its_lineage(served, holder, lineage):
+    served.bank.commit(Proposal("tool", f"{lineage}/other", "secret-merger"))
+    served.bank.commit(Proposal("tool", f"{lineage}/mine", "work"))
+    draft = "[[rule]]\nname = 'r'\nrequire = 'node.name != \"secret-merge\"'"
+    (warning,) = holder("operator", "olga", f"{lineage}/mine").test_policy(draft).warnings
+    assert "merger" not in warning
+    assert "merger" in served.bank.test_policy(draft, lineage=lineage).warnings[0]
