@@ -40,8 +40,9 @@ def test_only_an_operator_operates(served, holder, scope, tmp_path):
     ("scope", "kind"), [("approver", "tool"), ("operator", "tool"), ("agent", "approval")]
 )
 def test_a_scope_limits_the_kinds(served, holder, lineage, scope, kind):
+    peer = holder(scope, "ada")
     with rejected(served.bank, "forbidden", scope):
-        holder(scope, "ada").commit(Proposal(kind, lineage, "a"))
+        peer.commit(Proposal(kind, lineage, "a"))
 
 
 def test_a_token_binds_its_actor(served, holder, lineage):
