@@ -54,8 +54,9 @@ def test_only_an_approvers_token_approves(bank, run, wire, tmp_path):
             return peer.approve(refused)
 
     for scope in ("agent", "operator"):
-        with rejected(bank, "forbidden"):
-            approve(scope, "ada")
+        bank.create_token(scope, "ada", out=tmp_path / scope)
+        with fednode.connect(tmp_path / scope) as peer, rejected(bank, "forbidden"):
+            peer.approve(refused)
     refusal(approve, "approver", "agent", by="builtin:approval")
     assert approve("approver", "ada").actor == "ada"
 
