@@ -55,6 +55,8 @@ class Attempts:
         self._refused: dict[str, list[_Refused]] = {}
         # The recorded steps and refusals that this run has come by.
         self.met: set[str] = set()
+        # Recorded keys that counting skips.
+        self.passed: set[str] = set()
 
     def make(
         self,
@@ -70,6 +72,8 @@ class Attempts:
             history = self._take_refused(name, proposal, default_parents)
             counted = history is None and not proposal.key
             self._occurrences[name] += counted
+            while counted and derived_key(name, f"#{self._occurrences[name]}") in self.passed:
+                self._occurrences[name] += 1
             occurrence = self._occurrences[name]
         stem = history.stem if history else proposal.key or derived_key(name, f"#{occurrence}")
 
@@ -93,6 +97,11 @@ class Attempts:
             with self._lock:
                 self._refused.setdefault(name, []).append(history)
         return attempt
+
+    def forget(self, stem: str) -> None:
+        with self._lock:
+            for refused in self._refused.values():
+                refused[:] = [history for history in refused if history.stem != stem]
 
     def _take_refused(
         self, name: str, proposal: api.Proposal, default_parents: bool

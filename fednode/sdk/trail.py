@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import threading
 from collections.abc import Iterable, Mapping, Sequence
@@ -107,6 +108,20 @@ class Trail:
         )
         self.cursor.move_to(node, waited, replaying=attempt.committed.replayed)
         return attempt
+
+    def acting_as(self, actor: str) -> Trail:
+        """The same run, with the same keys and cursor, for another actor."""
+        other = copy.copy(self)
+        other.actor = actor or None
+        return other
+
+    def pass_over(self, keys: Iterable[str]) -> None:
+        """For a framework that resumes from a state of its own, and so repeats no step."""
+        self._attempts.passed.update(keys)
+
+    def forget(self, key: str) -> None:
+        """A repeat of this refused step then meets its refusal, as it would in a new process."""
+        self._attempts.forget(key)
 
     def _make(self, wire: api.Proposal, default_parents: bool) -> Attempt:
         inside = self.cursor.get().inside

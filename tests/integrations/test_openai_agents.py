@@ -7,10 +7,21 @@ import pytest
 os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
 pytest.importorskip("agents")
 
-from agents import Agent, ModelSettings, RunConfig, Runner, WebSearchTool, function_tool
+from agents import (
+    Agent,
+    GuardrailFunctionOutput,
+    InputGuardrail,
+    ModelSettings,
+    RunConfig,
+    Runner,
+    WebSearchTool,
+    function_tool,
+)
 from agents.mcp import MCPServer
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 from mcp.types import CallToolResult, TextContent, Tool
+from openai.types.responses import ResponseFunctionWebSearch
+from pydantic import BaseModel
 
 import fednode
 from fednode.daemon.local import LocalFederation
@@ -25,6 +36,12 @@ name = "closed"
 when = 'node.name in ["banned", "transfer_to_banned"]'
 require = 'false'
 reason = "Not this one."
+
+[[rule]]
+name = "models"
+when = 'node.kind == "prompt" && "model" in fields'
+require = 'fields.model != "far-away"'
+reason = "Not that model."
 """
 DONE = [assistant_message("done")]
 
@@ -99,18 +116,15 @@ def start(request):
 
 def test_parallel_tools_have_true_parents(run, wire, sent, start):
     turn = [call("read"), call("wire", amount="900"), call("wire", 2, amount=5000)]
-    agent = scripted("Pay clerk", turn, tools=[read, wire])
-    result = start(govern(agent, run, labels={"read": ["pii"]}))
+    result = start(govern(scripted("Pay clerk", turn, tools=[read, wire]), run))
     assert (result.final_output, sent) == ("done", [900])
     assert "A wire is at most 1,000." in str(result.to_input_list())
     first, second = nodes(run, "prompt")
     tools = {node.name: node for node in nodes(run, "tool")}
     assert tools["wire"].fields == {"amount": 900, "memo": "none"}
-    assert not has_pii(tools["wire"])
     for node in [*tools.values(), *nodes(run, "refusal")]:
         assert node.parents == [first.outcome["ref"]]
     assert set(second.parents) == {node.outcome["ref"] for node in tools.values()}
-    assert has_pii(second)
     assert run.last == [second.outcome["ref"]]
 
 
@@ -166,10 +180,12 @@ def test_a_hand_off_is_a_delegation(bank, run, wire, sent, start):
     payer.handoffs.append(triage)
     assert start(govern(triage, run, labels={"read": ["pii"]})).final_output == "done"
     (order,) = nodes(run, "delegation")
-    assert [node.name for node in nodes(run, "refusal")] == ["transfer_to_banned"]
+    assert [node.name for node in nodes(run, "refusal")] == ["transfer_to_banned", "wire"]
     (refusal,) = bank.query(kind="refusal", descendants_of=order)
     assert (refusal.actor, sent, order.outcome["status"]) == ("Pay clerk", [], "ok")
-    assert run.last[-1] == order.outcome["ref"]
+    last = nodes(run, "prompt")[-1]
+    assert (last.actor, run.last) == ("Pay clerk", [last.outcome["ref"]])
+    assert "A wire is at most 1,000." in str(last.fields["input"])
     assert has_pii(run.commit("tool", "after"))
 
 
@@ -181,6 +197,7 @@ def test_an_agent_used_as_a_tool_is_governed(run, wire, sent, start):
     prompts = nodes(run, "prompt")
     assert [node.name for node in prompts] == ["outer", "inner", "inner", "outer"]
     assert prompts[1].parents == [nodes(run, "tool")[0].ref]
+    assert "A wire is at most 1,000." in str(prompts[2].fields["input"])
     assert (sent, has_pii(prompts[-1]), inner.hooks) == ([], True, None)
 
 
@@ -214,21 +231,143 @@ def test_a_failing_tool_has_a_failed_outcome(run):
     assert nodes(run, "tool")[0].outcome["status"] == "failed"
 
 
-def test_mcp_tools_are_gated(run, sent, start):
-    class Server(MCPServer):
-        name = "payments"
-        connect = cleanup = list_prompts = get_prompt = None
+class Payments(MCPServer):
+    name = "payments"
+    connect = cleanup = list_prompts = get_prompt = None
 
-        async def list_tools(self, *_, **__):
-            return [Tool(name="wire", inputSchema={"type": "object"})]
+    def __init__(self):
+        super().__init__()
+        self.calls = []
 
-        async def call_tool(self, tool_name, arguments, meta=None):
-            sent.append(arguments["amount"])
-            return CallToolResult(content=[TextContent(type="text", text="TX-1")])
+    async def list_tools(self, *_, **__):
+        properties = {
+            "amount": {"type": "integer"},
+            "terms": {"anyOf": [{"$ref": "#/$defs/Terms"}, {"type": "null"}], "default": None},
+        }
+        terms = {
+            "type": "object",
+            "properties": {"rush": {"type": "boolean"}, "days": {"default": 3}},
+        }
+        schema = {"type": "object", "properties": properties, "$defs": {"Terms": terms}}
+        return [Tool(name="wire", inputSchema=schema)]
 
-    turn = [call("wire", amount=5000), call("wire", 2, amount=5)]
-    start(govern(scripted("clerk", turn, mcp_servers=[Server()]), run))
-    assert (sent, len(nodes(run, "refusal"))) == ([5], 1)
+    async def call_tool(self, tool_name, arguments, meta=None):
+        self.calls.append(arguments)
+        content = [TextContent(type="text", text="TX-1")]
+        return CallToolResult(content=content, isError=arguments["amount"] == 13)
+
+
+def test_mcp_tools_are_gated(run, start):
+    server, turn = Payments(), [call("wire", amount=5000), call("wire", 2, amount=5)]
+    start(govern(scripted("clerk", turn, mcp_servers=[server]), run, labels={"wire": ["pii"]}))
+    assert (server.calls, len(nodes(run, "refusal"))) == ([{"amount": 5}], 1)
+    assert [(has_pii(n), n.outcome["status"]) for n in nodes(run, "tool")] == [(True, "ok")]
+
+
+def test_an_mcp_tool_is_judged_with_its_schemas_types_and_defaults(run):
+    server = Payments()
+    turn = [call("wire", amount="7", terms='{"rush": "yes"}'), call("wire", 2, amount="lots")]
+    plainly(govern(scripted("clerk", turn, mcp_servers=[server]), run))
+    (step,) = nodes(run, "tool")
+    assert server.calls == [step.fields] == [{"amount": 7, "terms": {"rush": True, "days": 3}}]
+
+
+def test_an_agent_as_a_tool_is_judged_with_its_validated_parameters(run):
+    class Order(BaseModel):
+        amount: int
+        rush: bool = False
+
+    ask = scripted("inner").as_tool("ask", "Ask.", parameters=Order)
+    plainly(govern(scripted("outer", [call("ask", amount="7")], tools=[ask]), run))
+    assert nodes(run, "tool")[0].fields == {"amount": 7, "rush": False}
+
+
+def test_an_error_in_a_result_is_a_failure(run):
+    @function_tool
+    def relay() -> CallToolResult:
+        return CallToolResult(content=[], isError=True)
+
+    turn = [call("wire", amount=13), call("relay")]
+    result = plainly(govern(scripted("clerk", turn, tools=[relay], mcp_servers=[Payments()]), run))
+    assert [node.outcome["status"] for node in nodes(run, "tool")] == ["failed", "failed"]
+    assert "TX-1" in str(result.to_input_list())
+
+
+def test_labels_that_name_nothing_are_refused(bank, run):
+    with rejected(bank, "ungovernable", "raed"):
+        govern(scripted("clerk", tools=[read]), run, labels={"raed": ["pii"]})
+    agent = govern(scripted("clerk", mcp_servers=[Payments()]), run, labels={"wier": ["pii"]})
+    with rejected(bank, "ungovernable", "wier"):
+        plainly(agent)
+
+
+@pytest.mark.parametrize("name", ["clerk", "ScriptedModel", "web_search"])
+def test_a_prompt_has_the_labels_of_its_agent_model_and_ungated_tools(run, name):
+    agent = scripted("clerk", tools=[WebSearchTool()])
+    plainly(govern(agent, run, labels={name: ["pii"]}, ungated=["web_search"]))
+    assert has_pii(nodes(run, "prompt")[0])
+
+
+def test_rules_see_the_model_that_is_really_called(run):
+    agent, other = govern(scripted("clerk"), run), ScriptedModel([DONE])
+    other.model = "far-away"
+    with pytest.raises(fednode.Refused, match="Not that model"):
+        asyncio.run(Runner.run(agent, "go", run_config=RunConfig(model=other)))
+    plainly(agent)
+    assert nodes(run, "prompt")[0].fields["model"] == "ScriptedModel"
+
+
+def test_a_label_outlives_a_runner_that_fails_after_a_hand_off(bank, run, start):
+    def fail(_):
+        raise ValueError("overloaded")
+
+    reader = scripted("reader", [call("read")], ModelStep.respond(fail), tools=[read])
+    triage = scripted("triage", [call("transfer_to_reader")], handoffs=[reader])
+    with pytest.raises(ValueError, match="overloaded"):
+        start(govern(triage, run, labels={"read": ["pii"]}))
+    assert nodes(run, "prompt")[-1].outcome["status"] == "failed"
+    assert has_pii(bank.run(run.lineage).commit("tool", "mail"))
+
+
+def test_a_hand_off_under_a_delegation_keeps_its_delegate(bank, run):
+    job = bank.accept(run.delegate("work", delegate="worker"))
+    triage = scripted("triage", [call("transfer_to_payer")], handoffs=[scripted("payer")])
+    with job:
+        plainly(govern(triage))
+    assert [node.actor for node in nodes(job, "prompt")] == ["worker", "worker"]
+
+
+def test_an_agent_that_a_tool_or_a_guardrail_runs_is_governed(run, wire, sent, start):
+    async def errand(name):
+        await Runner.run(scripted(name, [call("wire", amount=5000)], tools=[wire]), "go")
+
+    @function_tool
+    async def delegate() -> None:
+        await errand("helper")
+
+    async def screen(*_):
+        await errand("screener")
+        return GuardrailFunctionOutput(None, False)
+
+    guardrails = [InputGuardrail(screen)]
+    agent = scripted("clerk", [call("delegate")], tools=[delegate], input_guardrails=guardrails)
+    start(govern(agent, run))
+    assert (sent, len(nodes(run, "refusal"))) == ([], 2)
+    asyncio.run(errand("outside"))
+    assert sent == [5000]
+
+
+def test_hosted_tools_of_a_run_config_or_a_model_are_refused(bank, run):
+    config = RunConfig(model_settings=ModelSettings(extra_args={"web_search_options": {}}))
+    with rejected(bank, "ungovernable", "web_search_options"):
+        asyncio.run(Runner.run(govern(scripted("clerk"), run), "go", run_config=config))
+    with rejected(bank, "ungovernable", "built into"):
+        govern(Agent("clerk", model="gpt-4o-search-preview"), run)
+    search = ResponseFunctionWebSearch(
+        id="1", action={"type": "search", "query": "q"}, status="completed", type="web_search_call"
+    )
+    with pytest.raises(fednode.errors.Ungovernable, match="has used"):
+        plainly(govern(scripted("clerk", [search, *DONE]), run))
 
 
 def test_what_has_no_gate_is_refused(bank, run):

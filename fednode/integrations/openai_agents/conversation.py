@@ -2,27 +2,31 @@
 
 The framework runs each hook and tool in a task of its own, so the conversation keeps the
 position itself: a tool follows the answer that asked for it, and a prompt follows every tool.
+All its steps are in one lineage, even after a hand-off, since labels hold within a lineage.
 """
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import Context
+from functools import partial
 from typing import Any, TypeVar
 
-from fednode.errors import FednodeError
+from fednode.errors import FednodeError, Ungovernable
 from fednode.graph import kinds
-from fednode.graph.node import Declined, Node
+from fednode.graph.names import is_delegated
+from fednode.graph.node import Declined, Node, Refused
 from fednode.graph.refs import Ref
-from fednode.integrations.plain import plain
+from fednode.integrations.openai_agents.resuming import Call, calls_in, next_key, turn_of
 from fednode.sdk import ambient
 from fednode.sdk.awaiting import in_thread
-from fednode.sdk.calls import output_result
-from fednode.sdk.cursor import Position
 from fednode.sdk.job import Job
+from fednode.sdk.keys import key_about
+from fednode.sdk.results import output_result
 from fednode.sdk.run import Run
 from fednode.sdk.step import Step
+from fednode.sdk.trail import Options
 
 T = TypeVar("T")
 
@@ -30,108 +34,160 @@ T = TypeVar("T")
 class Conversation:
     def __init__(self, run: Run) -> None:
         self.run = run
-        # Where it began. `run` changes with each hand-off.
-        self.lineage = run.lineage
         self._at, self._report = run.cursor.branch()
-        # The ends of this turn's tools, in the order of their calls.
-        self._tools: list[Position | None] = []
         self._prompt: Step | None = None
-        # For each open hand-off: the run that made it, and that run's position.
-        self._delegators: list[tuple[Run, Position]] = []
+        # The latest answer, and the calls that it asked for.
+        self._answer: Node | None = None
+        self._calls: Sequence[Call] = ()
+        # How many prompts have tried to follow that answer.
+        self._tries = 0
+        # The ends of this turn's tools, by the place of their calls.
+        self._ends: dict[int, tuple[str, ...]] = {}
         # The framework shows a tool's exceptions to the model, but this one must end the run.
         self.failure: FednodeError | None = None
 
+    async def resume(self, calls: Sequence[Call], first_input: Any) -> None:
+        """Takes up the turn in which a model asked for these calls, from the log alone."""
+        turn = await in_thread(partial(turn_of, self.run, calls, first_input))
+        self.run._trail.pass_over(turn.used_keys)
+        self._act_as(turn.answer.actor)
+        self._answer, self._calls, self._tries = turn.answer, calls, turn.tries
+        self._at, self._ends = self._at._replace(last=(turn.answer.ref,)), turn.ends
+
     async def ask(self, name: str, fields: Mapping[str, Any], labels: Iterable[str]) -> None:
-        step = self.run.step(kinds.PROMPT, name, fields, labels=labels)
+        key = next_key(self._answer, self._tries) if self._answer else None
+        self._tries += 1
+        step = self.run.step(kinds.PROMPT, name, fields, labels=labels, key=key)
         await self._advance(step.__enter__)
         self._prompt = step
 
     async def answered(self, output: Any) -> None:
         if (step := self._prompt) is not None:
             self._prompt = None
-            output_result(step, plain(output))
+            output_result(step, output)
             await self._advance(step.end)
+            self._answer, self._calls, self._tries = step.outcome, calls_in(output), 0
 
-    async def use_tool(
+    async def admit_tool(
         self,
+        call_id: str,
         name: str,
         fields: Mapping[str, Any],
         labels: Iterable[str],
-        work: Callable[[], Awaitable[T]],
-    ) -> T:
-        """Call it in the tool's own task."""
-        run, tools, slot = self.run, self._tools, len(self._tools)
-        tools.append(None)
-        run.cursor.start_at(self._at)
-        step = run.step(kinds.TOOL, name, fields, labels=labels)
-        await step.__aenter__()
+        *,
+        again: bool,
+    ) -> Step:
+        """Call it in the tool's own task. `again` is for an agent that paused inside the step."""
+        self.check()
+        answer, place = self._asked(call_id)
+        # The same key in any process, so the call has one refusal and one effect.
+        key = key_about(answer, f"call/{place}")
+        trail = self.run._trail
+        proposal = trail.proposal(kinds.TOOL, name, fields, None, Options(labels=labels, key=key))
+        step = (_Reentered if again else Step)(trail, proposal)
+        trail.cursor.start_at(self._at._replace(last=(answer.ref,), replaying=False))
         try:
-            try:
-                with ambient.within(run):
-                    result = await work()
-                output_result(step, plain(result))
-            except BaseException as error:
-                await step.__aexit__(type(error), error, None)
-                raise
-            try:
-                await step.__aexit__(None, None, None)
-            except FednodeError as error:
-                self.failure = error
-                raise
-        finally:
-            tools[slot] = run.cursor.gathered()
-        return result
+            await in_thread(step.begin)
+        except Refused:
+            trail.forget(key)
+            raise
+        self._tool_reached(call_id)
+        return step
+
+    async def work(self, work: Callable[[], Awaitable[T]]) -> T:
+        with ambient.within(self.run):
+            return await work()
+
+    async def end_tool(self, call_id: str, step: Step, error: BaseException | None) -> None:
+        try:
+            await in_thread(partial(step.end, error), shielded=True)
+        except FednodeError as failure:
+            self.failure = failure
+            raise
+        self._tool_reached(call_id)
 
     async def hand_off(
-        self, name: str, to: str, fields: Mapping[str, Any], labels: Iterable[str]
-    ) -> None:
+        self,
+        name: str,
+        to: str,
+        fields: Mapping[str, Any],
+        labels: Iterable[str],
+        transfer: Callable[[], Awaitable[T]],
+    ) -> T:
+        """A delegation, which is answered as soon as control has passed, or has failed to."""
         run = self.run
-        order: Node = await self._advance(
+        order = await self._advance(
             lambda: run.delegate(name, delegate=to, fields=fields, labels=labels)
         )
-        self._delegators.append((run, self._at))
-        self.run = Context().run(Job, run.client, Ref.parse(order.ref), to, None, "raise")
-        self._at = Position((order.ref,))
 
-    async def hand_back(self, output: Any = None, *, failed: bool = False) -> None:
-        """Answers the latest hand-off."""
-        job = self.run
-        if isinstance(job, Job) and self._delegators:
-            reply = await self._advance(
-                job.fail if failed else lambda: job.reply(result=plain(output))
+        def answer(reply: Callable[[Job], Node]) -> None:
+            node = Context().run(
+                lambda: reply(Job(run.client, Ref.parse(order.ref), to, None, "raise"))
             )
-            self.run, self._at = self._delegators.pop()
+            with suppress(Declined):
+                run.receive(node)
 
-            def receive() -> None:
-                with suppress(Declined):
-                    self.run.receive(reply)
+        try:
+            result = await self.work(transfer)
+        except Exception:
+            await self._advance(partial(answer, Job.fail))
+            raise
+        try:
+            await self._advance(partial(answer, Job.reply))
+        except Refused:
+            await self._advance(partial(answer, Job.refuse))
+            raise
+        self._act_as(to)
+        return result
 
-            await self._advance(receive)
+    async def failed(self, error: Exception) -> None:
+        """The runner ends in this error, and so does a model call that is under way."""
+        if (step := self._prompt) is not None:
+            self._prompt = None
+            with suppress(FednodeError):
+                await self._advance(partial(step.end, error))
 
-    async def finish(self, output: Any = None, *, failed: bool = False) -> None:
+    def check(self) -> None:
         if self.failure is not None:
             raise self.failure
-        while self._delegators:
-            await self.hand_back(output, failed=failed)
-        self._report(self._reached().last)
 
-    def _reached(self) -> Position:
-        ends = [end for end in self._tools if end is not None]
-        if not ends:
-            return self._at
-        return self._at._replace(
-            last=tuple(dict.fromkeys(ref for end in ends for ref in end.last)),
-        )
+    def _act_as(self, actor: str) -> None:
+        # Under a delegation, only its delegate may act.
+        if not is_delegated(self.run.lineage, self.run.client.partition):
+            self.run = Run(self.run._trail.acting_as(actor))
+
+    def _asked(self, call_id: str) -> tuple[Node, int]:
+        ids = [call.id for call in self._calls]
+        if self._answer is None or call_id not in ids:
+            raise Ungovernable(f"no recorded model call asked for the call {call_id!r:.60}")
+        return self._answer, ids.index(call_id)
+
+    def _tool_reached(self, call_id: str) -> None:
+        self._ends[self._asked(call_id)[1]] = self.run.cursor.parents()
+        self._report(self._reached())
+
+    def _reached(self) -> tuple[str, ...]:
+        ends = (ref for _, end in sorted(self._ends.items()) for ref in end)
+        return tuple(dict.fromkeys(ends)) or self._at.last
 
     async def _advance(self, work: Callable[[], T]) -> T:
-        if self.failure is not None:
-            raise self.failure
-        cursor, start = self.run.cursor, self._reached()
+        self.check()
+        cursor, start = self.run.cursor, self._at._replace(last=self._reached())
 
-        def apart() -> tuple[T, Position]:
+        def apart() -> T:
             cursor.start_at(start)
-            return work(), cursor.get()
+            result = work()
+            self._at, self._ends = cursor.get(), {}
+            self._report(self._at.last)
+            return result
 
-        result, self._at = await in_thread(lambda: Context().run(apart))
-        self._tools = []
-        return result
+        return await in_thread(lambda: Context().run(apart))
+
+
+class _Reentered(Step):
+    """Its lack of an outcome leaves no doubt: the agent inside paused, and now carries on."""
+
+    def _admit(self) -> tuple[Node, str]:
+        attempt = self._trail.attempt(self._proposal)
+        self.outcome = attempt.outcome
+        return attempt.committed.node, attempt.stem

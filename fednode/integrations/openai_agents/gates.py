@@ -5,118 +5,112 @@ from __future__ import annotations
 import copy
 import inspect
 import json
-import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 from agents import Agent, AgentHooks, FunctionTool, Handoff, ModelBehaviorError, RunContextWrapper
 from agents.items import ModelResponse
 from agents.tool_context import ToolContext
+from pydantic import ValidationError
 
 from fednode.errors import FednodeError, InvalidInput, Ungovernable
 from fednode.graph.node import Refused
-from fednode.integrations.openai_agents import internals
+from fednode.integrations.openai_agents import hosted, internals
 from fednode.integrations.openai_agents.conversation import Conversation
-from fednode.integrations.plain import plain
-from fednode.sdk import ambient
+from fednode.integrations.openai_agents.runner import Adopt, current_visit
+from fednode.integrations.openai_agents.schemas import conformed
+from fednode.sdk import ambient, values
+from fednode.sdk.results import error_in, output_result
+from fednode.sdk.resuming import result_of
 from fednode.sdk.run import Run
+from fednode.sdk.step import Step
 
 Context = RunContextWrapper[Any]
 
-# The conversations begun inside the tool call that this task belongs to.
-_NESTED: ContextVar[dict[int, Conversation] | None] = ContextVar("fednode_nested", default=None)
+_IN_TOOL = ContextVar("fednode_in_tool", default=False)
 
 
 class Gates:
-    def __init__(self, run: Run | None, labels: Mapping[str, Sequence[str]]) -> None:
+    def __init__(
+        self, run: Run | None, labels: Mapping[str, Sequence[str]], ungated: set[str]
+    ) -> None:
         self._run = run
-        self._labels = labels
-        # By their `usage`: the one object that all the contexts of a `Runner.run` share.
-        self._open: dict[int, Conversation] = {}
-        # By the calls that they wait on, since a run that is resumed has a new context. The
-        # lineage is part of the key: another run's history may hold the same call id.
-        self._waiting: dict[tuple[str, str], Conversation] = {}
+        self.labels = labels
+        self.ungated = ungated
+        self._take_secrets: set[str] = set()
 
-    async def before_model(self, context: Context, name: str, system: Any, items: Any) -> None:
-        items = plain(items)
-        calls = [item.get("call_id") for item in items if isinstance(item, dict)]
-        conversation = self._find(context, calls) or self._begin(context)
-        self._forget_calls(conversation)
-        fields = {"instructions": system, "input": items}
-        await conversation.ask(name, fields, self._labels.get(name, ()))
+    def check_allowed(self, without_gate: Mapping[str, str]) -> None:
+        for name, what in without_gate.items():
+            if name not in self.ungated:
+                raise Ungovernable(
+                    f"fednode cannot gate {what}",
+                    remedy="Remove it, or let it run with no gate: "
+                    f"govern(..., ungated=[{name!r}]).",
+                )
 
-    async def after_model(self, context: Context, response: ModelResponse) -> None:
-        conversation = self._asking(context)
-        await conversation.answered(response.output)
-        for item in response.output:
-            if call := getattr(item, "call_id", None):
-                self._waiting[conversation.lineage, call] = conversation
+    async def before_model(self, agent: Agent[Any], system: Any, items: Any) -> None:
+        config = current_visit().config
+        model = hosted.model_of(agent, config)
+        without_gate = hosted.without_gate(agent, model, config)
+        self.check_allowed(without_gate)
+        conversation = await self._conversation()
+        fields = {"model": model, "instructions": system, "input": self._recorded(items)}
+        # An ungated tool has no step, so its labels go on each prompt that may use it.
+        await conversation.ask(agent.name, fields, self._labels(agent.name, model, *without_gate))
 
-    async def after_run(self, context: Context, output: Any) -> None:
-        if (conversation := self._scope().pop(id(context.usage), None)) is not None:
-            self._forget_calls(conversation)
-            await conversation.finish(output)
+    async def after_model(self, response: ModelResponse) -> None:
+        await (await self._conversation()).answered(self._recorded(response.output))
+        if not self.ungated:
+            used = hosted.run_by_provider(response.output)
+            self.check_allowed({name: f"{name!r}, which the model has used" for name in used})
 
     def tool(self, tool: FunctionTool) -> FunctionTool:
         body, name = internals.body_of(tool), tool.qualified_name
+        # That is how Pydantic describes a secret.
+        if '"writeOnly": true' in json.dumps(tool.params_json_schema, default=str):
+            self._take_secrets.add(tool.name)
 
         async def gated(context: ToolContext[Any], text: str) -> Any:
-            conversation = self._asking(context, [context.tool_call_id])
-            arguments = internals.typed_arguments(body, context, text)
-            if arguments is None:
-                arguments = _object_in(text)
-                text = json.dumps(arguments)
-            fields = {key: plain(value) for key, value in arguments.items()}
-            admitted = False
-
-            async def work() -> Any:
-                nonlocal admitted
-                admitted = True
-                nested: dict[int, Conversation] = {}
-                token = _NESTED.set(nested)
-                try:
-                    return await body(context, text)
-                except Exception:
-                    for unfinished in list(nested.values()):
-                        await unfinished.finish(failed=True)
-                    raise
-                finally:
-                    _NESTED.reset(token)
-
+            conversation, call = await self._conversation(), context.tool_call_id
+            arguments, text = _arguments(tool, context, text)
+            fields = values.arguments(arguments)
             try:
-                return await conversation.use_tool(name, fields, self._labels.get(name, ()), work)
+                step = await conversation.admit_tool(
+                    call, name, fields, self._labels(name), again=internals.has_paused(context)
+                )
             except Refused as refused:
-                if admitted:
-                    raise
+                if refused.approvable:
+                    raise internals.Pause from None
                 internals.mark_as_error(context)
                 return _told(refused)
             except FednodeError as error:
-                if not admitted and not isinstance(error, InvalidInput):
+                if not isinstance(error, InvalidInput):
                     conversation.failure = error
                 raise
+            if step.outcome is not None:
+                return result_of(step.outcome)
+            return await _run_tool(conversation, step, context, lambda: body(context, text))
 
         return internals.with_body(tool, gated)
 
-    def handoff(
-        self, original: Handoff[Any, Any], govern: Callable[[Any], Agent[Any]]
-    ) -> Handoff[Any, Any]:
+    def handoff(self, original: Handoff[Any, Any], govern: Adopt) -> Handoff[Any, Any]:
         name, to = original.tool_name, original.agent_name
 
         async def invoke(context: Context, text: str) -> Agent[Any]:
-            conversation, fields = self._asking(context), _object_in(text)
-            await conversation.hand_off(name, to, fields, self._labels.get(name, ()))
-            try:
+            conversation = await self._conversation()
+            fields = conformed(_object_in(text), original.input_json_schema)
+
+            async def transfer() -> Agent[Any]:
                 agent = govern(await original.on_invoke_handoff(context, json.dumps(fields)))
                 if agent.name != to:
                     raise Ungovernable(
                         f"{name!r} was admitted for {to!r}, but leads to {agent.name!r}",
                         remedy="Give each agent a hand-off of its own.",
                     )
-            except Exception:
-                await conversation.hand_back(failed=True)
-                raise
-            return agent
+                return agent
+
+            return await conversation.hand_off(name, to, fields, self._labels(name), transfer)
 
         async def on_failure(context: Context, error: Exception) -> str:
             if isinstance(error, Refused):
@@ -132,42 +126,26 @@ class Gates:
             internals.set_target(gated, govern(target))
         return gated
 
-    def _scope(self) -> dict[int, Conversation]:
-        nested = _NESTED.get()
-        return self._open if nested is None else nested
+    def _recorded(self, items: Any) -> Any:
+        """A model's request for a tool spells out its arguments, secrets included."""
+        recorded = values.result(items)
+        for item in recorded if isinstance(recorded, list) else ():
+            if (
+                isinstance(item, dict)
+                and "arguments" in item
+                and item.get("name") in self._take_secrets
+            ):
+                item["arguments"] = "<holds a secret>"
+        return recorded
 
-    def _enclosing_run(self) -> Run:
-        run = self._run if _NESTED.get() is None else None
-        return run or ambient.current_run("a governed agent")
+    def _labels(self, *names: str) -> Iterable[str]:
+        return sorted({label for name in names for label in self.labels.get(name, ())})
 
-    def _begin(self, context: Context) -> Conversation:
-        return self._keep(context, Conversation(self._enclosing_run()))
-
-    def _keep(self, context: Context, conversation: Conversation) -> Conversation:
-        scope, key = self._scope(), id(context.usage)
-        scope[key] = conversation
-        weakref.finalize(context.usage, scope.pop, key, None)
-        return conversation
-
-    def _find(self, context: Context, calls: Iterable[Any]) -> Conversation | None:
-        if (conversation := self._scope().get(id(context.usage))) is not None:
-            return conversation
-        lineage = self._enclosing_run().lineage
-        waiting = next(filter(None, (self._waiting.get((lineage, call)) for call in calls)), None)
-        return waiting and self._keep(context, waiting)
-
-    def _asking(self, context: Context, calls: Iterable[str] = ()) -> Conversation:
-        if (conversation := self._find(context, calls)) is None:
-            raise Ungovernable(
-                "the model call that asked for this is not known, and so neither are its labels",
-                remedy="Resume a RunState with the governed agent and the run that began it.",
-            )
-        return conversation
-
-    def _forget_calls(self, conversation: Conversation) -> None:
-        for call, waiting in list(self._waiting.items()):
-            if waiting is conversation:
-                self._waiting.pop(call, None)
+    async def _conversation(self) -> Conversation:
+        run = None if _IN_TOOL.get() else self._run
+        return await current_visit().conversation(
+            lambda: run or ambient.current_run("a governed agent"), self._recorded
+        )
 
 
 class Hooks(AgentHooks[Any]):
@@ -183,17 +161,58 @@ class Hooks(AgentHooks[Any]):
         self, context: Context, agent: Agent[Any], system_prompt: str | None, input_items: Any
     ) -> None:
         await self._own.on_llm_start(context, agent, system_prompt, input_items)
-        await self._gates.before_model(context, agent.name, system_prompt, input_items)
+        await self._gates.before_model(agent, system_prompt, input_items)
 
     async def on_llm_end(
         self, context: Context, agent: Agent[Any], response: ModelResponse
     ) -> None:
-        await self._gates.after_model(context, response)
+        await self._gates.after_model(response)
         await self._own.on_llm_end(context, agent, response)
 
     async def on_end(self, context: Any, agent: Agent[Any], output: Any) -> None:
-        await self._gates.after_run(context, output)
+        current_visit().check()
         await self._own.on_end(context, agent, output)
+
+
+async def _run_tool(
+    conversation: Conversation,
+    step: Step,
+    context: ToolContext[Any],
+    body: Callable[[], Awaitable[Any]],
+) -> Any:
+    token = _IN_TOOL.set(True)
+    try:
+        result = await conversation.work(body)
+        if internals.has_paused(context, still=True):
+            # The step stays open until the agent inside it has finished.
+            return result
+        output_result(step, values.result(result))
+    except BaseException as error:
+        await conversation.end_tool(context.tool_call_id, step, error)
+        if isinstance(error, Ungovernable):
+            conversation.failure = error
+        raise
+    finally:
+        _IN_TOOL.reset(token)
+    failure = error_in(internals.mcp_result_of(context) or result)
+    await conversation.end_tool(context.tool_call_id, step, failure)
+    return result
+
+
+def _arguments(
+    tool: FunctionTool, context: ToolContext[Any], text: str
+) -> tuple[dict[str, Any], str]:
+    """What will really run, and the text that makes it so."""
+    if (typed := internals.typed_arguments(internals.body_of(tool), context, text)) is not None:
+        return typed, text
+    given = _object_in(text)
+    if (parameters := internals.parameters_of(tool)) is not None:
+        try:
+            return dict(parameters.dump_python(parameters.validate_python(given))), text
+        except ValidationError:
+            raise ModelBehaviorError(f"Invalid JSON input for tool {tool.name}") from None
+    given = conformed(given, tool.params_json_schema)
+    return given, json.dumps(given)
 
 
 def _object_in(text: str) -> dict[str, Any]:

@@ -10,15 +10,12 @@ from agents import Agent, FunctionTool, Handoff, RunContextWrapper, Tool, handof
 from agents.sandbox import SandboxAgent
 
 from fednode.errors import InvalidInput, Ungovernable
-from fednode.integrations.openai_agents import internals
+from fednode.integrations.openai_agents import hosted, internals, runner
 from fednode.integrations.openai_agents.gates import Gates, Hooks
 from fednode.partition.proposal import texts_of
 from fednode.sdk.run import Run
 
 A = TypeVar("A", bound=Agent[Any])
-
-# Raw request keys by which a provider runs tools of its own.
-_HOSTED_SETTINGS = {"tools", "prompt", "web_search_options"}
 
 
 def govern(
@@ -37,9 +34,12 @@ def govern(
     if labels is not None and not isinstance(labels, Mapping):
         raise InvalidInput('labels are given by name, as in {"read_customer": ["pii"]}')
     internals.check_version()
+    runner.install()
     by_name = {name: list(texts_of("labels", given)) for name, given in (labels or {}).items()}
-    governor = _Governor(Gates(run, by_name), set(texts_of("ungated", ungated)))
-    return cast("A", governor.agent(agent))
+    governor = _Governor(Gates(run, by_name, set(texts_of("ungated", ungated))))
+    governed = governor.agent(agent)
+    governor.find_labelled()
+    return cast("A", governed)
 
 
 class _Governed:
@@ -52,19 +52,30 @@ class _Governed:
             value = Hooks(self._governor.gates, value)
         elif name == "handoffs":
             value = [self._governor.handoff(one) for one in value]
+        elif name == "tools":
+            # A `RunState` that is read back looks here for the agents behind tools.
+            value = [self._governor.with_governed_agent(one) for one in value]
         super().__setattr__(name, value)
+
+    def _fednode_adopt(self, agent: Agent[Any]) -> Agent[Any]:
+        """Governs an agent that a tool, a hook or a guardrail of this one runs."""
+        return _Governor(self._governor.gates, adopts=True).agent(agent)
 
     async def get_all_tools(self, run_context: RunContextWrapper[Any]) -> list[Tool]:
         """The framework asks before every model call, and the answer includes MCP tools."""
         self._governor.check(cast("Agent[Any]", self))
+        runner.govern_inner_runs(self._fednode_adopt)
+        await self._governor.find_labelled_in_servers(run_context)
         tools = await cast("Agent[Any]", super()).get_all_tools(run_context)
         return [self._governor.tool(tool) for tool in tools]
 
 
 class _Governor:
-    def __init__(self, gates: Gates, ungated: set[str]) -> None:
+    def __init__(self, gates: Gates, *, adopts: bool = False) -> None:
         self.gates = gates
-        self._ungated = ungated
+        self._adopts = adopts
+        # The names in `labels=` that only an MCP server can still account for.
+        self._unmatched: set[str] = set()
         # By id. Each original is kept, so that its id is not used again.
         self._agents: dict[int, tuple[Agent[Any], Agent[Any]]] = {}
         self._handoffs: dict[int, Handoff[Any, Any]] = {}
@@ -73,7 +84,7 @@ class _Governor:
         if not isinstance(original, Agent):
             raise InvalidInput(f"expected an agents.Agent, not {original!r:.60}")
         if isinstance(original, _Governed):
-            if original._governor is self:
+            if original._governor is self or self._adopts:
                 return original
             raise InvalidInput(
                 f"{original.name!r} is already governed", remedy="Govern the first agent only."
@@ -86,7 +97,7 @@ class _Governor:
             governed: Agent[Any] = object.__new__(mixed)
             vars(governed).update(vars(copy.copy(original)))
             self._agents[id(original)] = original, governed
-            governed.tools = list(original.tools)
+            governed.tools = original.tools
             governed.hooks, governed.handoffs = original.hooks, original.handoffs
             self.check(governed)
             for tool in governed.tools:
@@ -94,24 +105,41 @@ class _Governor:
         return self._agents[id(original)][1]
 
     def check(self, agent: Agent[Any]) -> None:
-        if agent.prompt is not None:
-            self._check_allowed("prompt", "a stored prompt, which may bring hosted tools")
-        for extra in (agent.model_settings.extra_body, agent.model_settings.extra_args):
-            if isinstance(extra, Mapping) and (hosted := extra.keys() & _HOSTED_SETTINGS):
-                for setting in sorted(hosted):
-                    self._check_allowed(setting, f"the model setting {setting!r}")
+        self.gates.check_allowed(hosted.without_gate(agent, hosted.model_of(agent)))
         if any(id(one) not in self._handoffs for one in agent.handoffs):
             raise Ungovernable(
                 f"a hand-off was appended to {agent.name!r} after it was governed",
                 remedy="Assign `agent.handoffs = [...]`, or add it before `govern`.",
             )
 
-    def tool(self, tool: Tool) -> Tool:
-        if not isinstance(tool, FunctionTool):
-            self._check_allowed(tool.name, f"the {type(tool).__name__} {tool.name!r}")
+    def find_labelled(self) -> None:
+        self._unmatched = set(self.gates.labels)
+        reached = [governed for _, governed in self._agents.values()]
+        for agent in reached:
+            model = hosted.model_of(agent)
+            self._unmatched -= {agent.name, model, *hosted.without_gate(agent, model)}
+            self._unmatched -= {getattr(tool, "qualified_name", "") for tool in agent.tools}
+        self._unmatched -= {one.tool_name for one in self._handoffs.values()}
+        if not any(agent.mcp_servers for agent in reached):
+            self._check_matched()
+
+    async def find_labelled_in_servers(self, context: RunContextWrapper[Any]) -> None:
+        for _, agent in list(self._agents.values()):
+            if self._unmatched and agent.mcp_servers:
+                self._unmatched -= {tool.name for tool in await agent.get_mcp_tools(context)}
+        self._check_matched()
+
+    def with_governed_agent(self, tool: Tool) -> Tool:
+        inner = internals.agent_behind(tool) if isinstance(tool, FunctionTool) else None
+        if inner is None or (governed := self.agent(inner)) is inner:
             return tool
-        if (inner := internals.agent_behind(tool)) is not None:
-            tool = internals.running(tool, self.agent(inner))
+        return internals.running(cast("FunctionTool", tool), governed)
+
+    def tool(self, tool: Tool) -> Tool:
+        tool = self.with_governed_agent(tool)
+        if not isinstance(tool, FunctionTool):
+            self.gates.check_allowed({tool.name: f"the {type(tool).__name__} {tool.name!r}"})
+            return tool
         return self.gates.tool(tool)
 
     def handoff(self, given: Any) -> Handoff[Any, Any]:
@@ -122,9 +150,9 @@ class _Governor:
         self._handoffs[id(gated)] = gated
         return gated
 
-    def _check_allowed(self, name: str, what: str) -> None:
-        if name not in self._ungated:
+    def _check_matched(self) -> None:
+        if self._unmatched:
             raise Ungovernable(
-                f"fednode cannot gate {what}",
-                remedy=f"Remove it, or let it run with no gate: govern(..., ungated=[{name!r}]).",
+                f"labels= names {min(self._unmatched)!r}, which is no tool, agent or model",
+                remedy="Correct the name. As it is, no step would get those labels.",
             )

@@ -6,18 +6,27 @@ import copy
 import inspect
 import weakref
 from collections.abc import Awaitable, Callable
-from functools import update_wrapper
+from functools import update_wrapper, wraps
 from types import CellType, FunctionType
 from typing import Any
 
 import agents.tool
-from agents import Agent, FunctionTool, Handoff
+from agents import Agent, FunctionTool, Handoff, RunConfig, RunState, ToolApprovalItem
+from agents.mcp import MCPUtil
 from agents.tool_context import ToolContext
+from pydantic import TypeAdapter
 
 from fednode.errors import Ungovernable
 from fednode.sdk.calls import arguments_of
 
 Invoke = Callable[[ToolContext[Any], str], Awaitable[Any]]
+
+
+_MCP_RESULTS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+class Pause(BaseException):
+    """Makes a call an interruption. The framework would show an `Exception` to the model."""
 
 
 def _unknown(what: str) -> Ungovernable:
@@ -37,8 +46,11 @@ def check_version() -> None:
         context = ToolContext(None, tool_name="probe", tool_call_id="1", tool_arguments="")
         mark_as_error(context)
         known = typed_arguments(body, context, '{"number": "1"}') == {"number": 1}
-        running(Agent("probe").as_tool("probe", ""), Agent("probe"))
-    except (AttributeError, KeyError, TypeError) as error:
+        parameters_of(running(Agent("probe").as_tool("probe", ""), Agent("probe")))
+        parts_of(RunState(context, "", Agent("probe")))
+        has_paused(context)
+        run_config(None)
+    except (AttributeError, ImportError, KeyError, TypeError) as error:
         raise _unknown("a tool's arguments") from error
     if not known:
         raise _unknown("a tool's arguments")
@@ -97,7 +109,11 @@ def agent_behind(tool: FunctionTool) -> Agent[Any] | None:
 
 def running(tool: FunctionTool, agent: Agent[Any]) -> FunctionTool:
     """`as_tool` keeps its agent and all its options in a closure, so only that cell is changed."""
-    copied = with_body(tool, _rebound(body_of(tool), agent_behind(tool), agent))
+    body = _rebound(body_of(tool), agent_behind(tool), agent)
+    inner = vars(body).get("__wrapped__")
+    copied = with_body(tool, body)
+    if inner:
+        vars(body)["__wrapped__"] = inner
     copied._agent_instance = agent
     return copied
 
@@ -111,7 +127,19 @@ def _rebound(function: Any, old: Any, new: Agent[Any]) -> Invoke:
     if not any(cell.cell_contents is old for cell in cells):
         raise _unknown(f"the agent behind a tool that runs {new.name!r}")
     closure = tuple(CellType(replacement) if cell.cell_contents is old else cell for cell in cells)
-    return FunctionType(function.__code__, function.__globals__, closure=closure)
+    rebound = FunctionType(function.__code__, function.__globals__, closure=closure)
+    if inner:
+        vars(rebound)["__wrapped__"] = replacement
+    return rebound
+
+
+def parameters_of(tool: FunctionTool) -> TypeAdapter[Any] | None:
+    """What validates the arguments of an agent that is used as a tool."""
+    if agent_behind(tool) is None:
+        return None
+    closure = inspect.getclosurevars(inspect.unwrap(body_of(tool))).nonlocals
+    adapter: TypeAdapter[Any] = closure["params_adapter"]
+    return adapter
 
 
 def target_of(handoff: Handoff[Any, Any]) -> Any:
@@ -120,3 +148,87 @@ def target_of(handoff: Handoff[Any, Any]) -> Any:
 
 def set_target(handoff: Handoff[Any, Any], agent: Agent[Any]) -> None:
     handoff._agent_ref = weakref.ref(agent)
+
+
+def run_config(given: Any) -> RunConfig:
+    from agents.run_config import _coerce_run_config
+
+    return _coerce_run_config({} if given is None else given)
+
+
+def parts_of(state: RunState[Any, Any]) -> tuple[Any, Any, list[Any]]:
+    """The agent that it goes on with, its first input, and the model's latest output."""
+    output = [item for response in state._model_responses[-1:] for item in response.output]
+    return state._current_agent, state._original_input, output
+
+
+def has_paused(context: ToolContext[Any], *, still: bool = False) -> bool:
+    """Whether the agent behind this call has paused. `still` asks once the call has returned."""
+    from agents.agent_tool_state import (
+        get_agent_tool_resume_state,
+        get_agent_tool_state_scope,
+        peek_agent_tool_run_result,
+    )
+
+    scope = get_agent_tool_state_scope(context)
+    held = context.tool_call and peek_agent_tool_run_result(context.tool_call, scope_id=scope)
+    return bool(getattr(held, "interruptions", None)) or (
+        not still and get_agent_tool_resume_state(held) is not None
+    )
+
+
+def mcp_result_of(context: ToolContext[Any]) -> Any:
+    return _MCP_RESULTS.pop(context, None)
+
+
+def install() -> None:
+    try:
+        _let_calls_pause()
+        _note_mcp_results()
+    except (AttributeError, ImportError) as error:
+        raise _unknown("the runner") from error
+
+
+def _let_calls_pause() -> None:
+    """`needs_approval` will not do: it comes before guardrails, and `approve` goes around it."""
+    from agents.run_internal import tool_execution
+
+    inside = vars(tool_execution)
+    executor: Any = tool_execution._FunctionToolBatchExecutor
+    execute = executor._execute_single_tool_body
+
+    @wraps(execute)
+    async def pausing(self: Any, **given: Any) -> Any:
+        try:
+            return await execute(self, **given)
+        except Pause:
+            tool, call = given["func_tool"], given["task_state"].tool_run.tool_call
+        item = ToolApprovalItem(
+            agent=self.public_agent,
+            raw_item=call,
+            tool_name=tool.name,
+            tool_namespace=given["tool_context"].tool_namespace,
+            tool_origin=inside["get_function_tool_origin"](tool),
+            tool_lookup_key=inside["get_function_tool_lookup_key_for_tool"](tool),
+        )
+        context = self.context_wrapper
+        context._tool_invocations[call.call_id].executed = False
+        if inside["has_mcp_approval_policy"](tool._mcp_tool_binding):
+            context._bind_mcp_request(item)
+        # The framework's own checks have passed, so on resuming only the peer is left to ask.
+        context.approve_tool(item)
+        return agents.FunctionToolResult(tool=tool, output=None, run_item=item)
+
+    executor._execute_single_tool_body = pausing
+
+
+def _note_mcp_results() -> None:
+    """Nothing else sees an MCP result before its `isError` is dropped."""
+    extract = MCPUtil._extract_custom_data
+
+    async def noting(**given: Any) -> Any:
+        if isinstance(given["context"], ToolContext):
+            _MCP_RESULTS[given["context"]] = given["result"]
+        return await extract(**given)
+
+    setattr(MCPUtil, extract.__name__, staticmethod(noting))

@@ -1,0 +1,154 @@
+"""Wraps the framework's runner, for what no hook of an agent is told or may do.
+
+That is the `RunConfig`, the `RunState`, the error that ends a run, a pause once a call is under
+way, and an agent that a tool or a guardrail runs. Outside a governed agent, it changes nothing.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from functools import cache, wraps
+from typing import Any
+
+import agents.run
+from agents import Agent, ItemHelpers, RunConfig, RunState
+from agents.run import AgentRunner
+
+from fednode.errors import Ungovernable
+from fednode.integrations.openai_agents import internals
+from fednode.integrations.openai_agents.conversation import Conversation
+from fednode.integrations.openai_agents.resuming import calls_in
+from fednode.sdk.run import Run
+
+Adopt = Callable[[Agent[Any]], Agent[Any]]
+
+
+class Visit:
+    """One use of the runner."""
+
+    def __init__(self, config: Any, given: Any, adopt: Adopt | None) -> None:
+        self.config: RunConfig = internals.run_config(config)
+        # Governs an agent that is run from inside this one.
+        self.adopt = adopt
+        self._conversation: Conversation | None = None
+        self._lock = asyncio.Lock()
+        self._first_input: list[Any] = []
+        self._last_output: list[Any] = []
+        if adopt is not None and isinstance(given, RunState):
+            _, first_input, self._last_output = internals.parts_of(given)
+            self._first_input = ItemHelpers.input_to_new_input_list(first_input)
+        # Why there is no conversation. The framework would show it to the model, and go on.
+        self._failure: Exception | None = None
+
+    async def conversation(
+        self, run: Callable[[], Run], recorded: Callable[[Any], Any]
+    ) -> Conversation:
+        """`recorded` gives the framework's items as the log holds them."""
+        async with self._lock:
+            self.check()
+            if self._conversation is None:
+                try:
+                    conversation = Conversation(run())
+                    if calls := calls_in(recorded(self._last_output)):
+                        await conversation.resume(calls, recorded(self._first_input))
+                except Exception as error:
+                    self._failure = error
+                    raise
+                self._conversation = conversation
+            return self._conversation
+
+    def check(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+        if self._conversation is not None:
+            self._conversation.check()
+
+    @asynccontextmanager
+    async def ending(self) -> AsyncIterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self._conversation is not None:
+                await self._conversation.failed(error)
+            raise
+        self.check()
+
+
+_VISIT: ContextVar[Visit | None] = ContextVar("fednode_visit", default=None)
+
+
+def current_visit() -> Visit:
+    if (visit := _VISIT.get()) is None:
+        raise Ungovernable(
+            "a governed agent was used outside the framework's runner",
+            remedy="Use `Runner.run`, `run_sync` or `run_streamed`.",
+        )
+    return visit
+
+
+def govern_inner_runs(adopt: Adopt) -> None:
+    """For a governed agent that an ungoverned one has handed off to."""
+    if (visit := _VISIT.get()) is not None and visit.adopt is None:
+        visit.adopt = adopt
+
+
+def _adopter(agent: Any) -> Adopt | None:
+    return getattr(agent, "_fednode_adopt", None)
+
+
+def _prepare(agent: Agent[Any], given: Any, config: Any) -> tuple[Agent[Any], Visit]:
+    outer = _VISIT.get()
+    adopt = _adopter(agent) or (outer.adopt if outer else None)
+    if isinstance(given, RunState):
+        # The runner goes on with the state's agent, whichever it is passed.
+        current = internals.parts_of(given)[0]
+        if adopt is not None and _adopter(current) is None:
+            raise Ungovernable(
+                "the state holds an agent that is not governed",
+                remedy="Pass the governed agent to `RunState.from_string` or `from_json`.",
+            )
+        adopt = _adopter(current)
+    elif adopt is not None:
+        agent = adopt(agent)
+    return agent, Visit(config, given, adopt)
+
+
+@cache
+def install() -> None:
+    run, run_streamed = AgentRunner.run, AgentRunner.run_streamed
+    start_streaming = vars(agents.run)["start_streaming"]
+
+    @wraps(run)
+    async def governed_run(self: Any, starting_agent: Any, input: Any, **options: Any) -> Any:
+        agent, visit = _prepare(starting_agent, input, options.get("run_config"))
+        token = _VISIT.set(visit)
+        try:
+            async with visit.ending():
+                return await run(self, agent, input, **options)
+        finally:
+            _VISIT.reset(token)
+
+    @wraps(run_streamed)
+    def governed_stream(self: Any, starting_agent: Any, input: Any, **options: Any) -> Any:
+        agent, visit = _prepare(starting_agent, input, options.get("run_config"))
+        token = _VISIT.set(visit)
+        try:
+            return run_streamed(self, agent, input, **options)
+        finally:
+            _VISIT.reset(token)
+
+    @wraps(start_streaming)
+    async def governed_loop(*args: Any, **kwargs: Any) -> None:
+        async with current_visit().ending():
+            await start_streaming(*args, **kwargs)
+
+    internals.install()
+    for owner, name, wrapper in (
+        (AgentRunner, "run", governed_run),
+        (AgentRunner, "run_streamed", governed_stream),
+        (agents.run, "start_streaming", governed_loop),
+    ):
+        setattr(owner, name, wrapper)

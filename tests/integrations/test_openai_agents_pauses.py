@@ -1,0 +1,259 @@
+"""A call that waits for an approval pauses the runner, which resumes from its state and the log."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+from decimal import Decimal
+
+import pytest
+
+os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
+pytest.importorskip("agents")
+
+from agents import Agent, Runner, RunState, function_tool
+from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
+from pydantic import SecretStr
+
+import fednode
+from fednode.daemon.local import LocalFederation
+from fednode.integrations.openai_agents import govern
+from tests.support.peers import BANK
+from tests.support.sites import lineage  # noqa: F401
+from tests.test_docs import ROOT
+
+POLICY = """
+[[rule]]
+name = "large-wires"
+when = 'node.name == "wire"'
+require = 'fields.amount <= 1000 || approved'
+reason = "A large wire needs an approval."
+"""
+SHAPES = ["plain", "hand-off", "as-tool", "hand-off in as-tool", "as-tool in as-tool"]
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    with LocalFederation(tmp_path_factory.mktemp("pauses"), [BANK]) as peers:
+        peers.start(BANK)
+        yield peers[BANK]
+
+
+@pytest.fixture(scope="module")
+def bank(home):
+    with fednode.connect(home) as bank:
+        bank.set_policy(POLICY)
+        yield bank
+
+
+def agent_of(name, *turns, **options):
+    """Its model goes by its input, so that a new process finds its place."""
+
+    def answer(asked):
+        answered = {item.get("call_id") for item in asked.input}
+        for turn, calls in enumerate(turns):
+            ids = [f"{name}-{turn}-{place}" for place in range(len(calls))]
+            if ids[0] not in answered:
+                return [
+                    function_call(tool, given, call_id=id)
+                    for id, (tool, given) in zip(ids, calls, strict=True)
+                ]
+        return [assistant_message("done")]
+
+    return Agent(name, model=ScriptedModel([ModelStep.respond(answer)] * 9), **options)
+
+
+def wires(*amounts):
+    return [("wire", {"amount": amount}) for amount in amounts]
+
+
+class Desk:
+    """Unless it is `kept`, each use has a new run and new agents, as a new process has."""
+
+    def __init__(self, bank, lineage, shape, *turns, kept=False, streams=False):  # noqa: F811
+        self.bank, self.lineage, self.shape, self.turns = bank, lineage, shape, turns
+        self.kept, self.streams, self.agent, self.sent = kept, streams, None, []
+
+    def build(self):
+        @function_tool
+        def wire(amount: int) -> str:
+            self.sent.append(amount)
+            return "TX"
+
+        @function_tool
+        def read() -> str:
+            return "Ada"
+
+        agent = agent_of("payer", *self.turns, tools=[wire, read])
+        for level, how in enumerate(self.shape.split(" in ")):
+            name = f"boss{level}"
+            if how == "hand-off":
+                agent = agent_of(name, [(f"transfer_to_{agent.name}", {})], handoffs=[agent])
+            elif how == "as-tool":
+                ask = agent.as_tool(f"ask{level}", "Ask.")
+                agent = agent_of(name, [(ask.name, {"input": "pay"})], tools=[ask])
+        return agent
+
+    def go(self, saved=None, decide=lambda state, item: state.approve(item)):
+        if self.agent is None or not self.kept:
+            self.run = self.bank.run(self.lineage, actor="agent")
+            self.agent = govern(self.build(), self.run, labels={"read": ["pii"]})
+
+        async def work():
+            given = saved or "go"
+            if saved is not None:
+                if isinstance(saved, str):
+                    given = await RunState.from_string(self.agent, saved)
+                for item in given.get_interruptions():
+                    decide(given, item)
+            if not self.streams:
+                return await Runner.run(self.agent, given)
+            result = Runner.run_streamed(self.agent, given)
+            async for _ in result.stream_events():
+                pass
+            return result
+
+        self.result = asyncio.run(work())
+        if not self.result.interruptions:
+            return None
+        return self.result.to_state() if self.kept else self.result.to_state().to_string()
+
+    def nodes(self, kind):
+        return [n for n in self.bank.query(self.lineage, kind=kind) if n.lineage == self.lineage]
+
+    def approve(self, amount):
+        (refusal,) = (n for n in self.bank.waiting(self.lineage) if n.fields["amount"] == amount)
+        self.bank.approve(refusal, actor="boss")
+
+
+def has_pii(node):
+    return f"{BANK}:pii" in node.envelope.labels
+
+
+@pytest.mark.parametrize("how", [{}, {"kept": True}, {"streams": True}], ids=str)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_calls_that_wait_pause_and_each_runs_once(bank, lineage, shape, how):  # noqa: F811
+    desk = Desk(bank, lineage, shape, [("read", {})], wires(5, 2000, 3000), **how)
+    saved = desk.go()
+    assert [item.tool_name for item in desk.result.interruptions] == ["wire", "wire"]
+    saved = desk.go(saved)  # Approved only in the framework.
+    assert (desk.sent, len(desk.result.interruptions)) == ([5], 2)
+    desk.approve(3000)
+    saved = desk.go(saved)
+    assert (desk.sent, len(desk.result.interruptions)) == ([5, 3000], 1)
+    desk.approve(2000)
+    assert desk.go(saved) is None
+    assert (desk.sent, desk.result.final_output) == ([5, 3000, 2000], "done")
+    assert len(desk.nodes("refusal")) == 2
+    steps = desk.nodes("tool") + desk.nodes("prompt") + desk.nodes("delegation")
+    assert {node.outcome["status"] for node in steps} == {"ok"}
+    paid = [node for node in desk.nodes("tool") if node.name == "wire"]
+    last = [node for node in desk.nodes("prompt") if node.name == "payer"][-1]
+    assert {node.outcome["ref"] for node in paid} <= set(last.parents)
+    assert {node.actor for node in [*paid, last]} == {"payer" if "hand" in shape else "agent"}
+    assert has_pii(last)
+
+
+@pytest.mark.parametrize("shape", SHAPES[:3])
+def test_the_peers_approval_is_enough_and_an_old_state_repeats_nothing(bank, lineage, shape):  # noqa: F811
+    desk = Desk(bank, lineage, shape, wires(2000), wires(7))
+    saved = desk.go()
+    desk.approve(2000)
+    assert desk.go(saved, decide=lambda *_: None) is None
+    with pytest.raises(fednode.errors.AlreadyRecorded):
+        desk.go(saved)
+    assert desk.sent == [2000, 7]
+
+
+def test_a_call_that_ran_before_a_crash_gives_its_recorded_result(bank, lineage):  # noqa: F811
+    desk = Desk(bank, lineage, "plain", wires(2000, 3000))
+    saved = desk.go()
+    desk.approve(2000)
+    desk.go(saved)  # Its state is lost.
+    desk.approve(3000)
+    assert (desk.go(saved), desk.sent) == (None, [2000, 3000])
+
+
+@pytest.mark.parametrize("shape", SHAPES[:3])
+def test_a_rejected_call_goes_to_the_model(bank, lineage, shape):  # noqa: F811
+    desk = Desk(bank, lineage, shape, wires(2000))
+    desk.go(desk.go(), decide=lambda state, item: state.reject(item, rejection_message="Not now."))
+    assert (desk.sent, desk.result.final_output) == ([], "done")
+    assert any("Not now." in str(node.fields) for node in desk.nodes("prompt"))
+
+
+@pytest.mark.parametrize("shape", SHAPES[1:4])
+def test_a_label_holds_while_the_runner_is_paused(bank, lineage, shape):  # noqa: F811
+    Desk(bank, lineage, shape, [("read", {})], wires(2000)).go()
+    assert has_pii(bank.run(lineage).commit("tool", "mail"))
+
+
+def test_a_label_gained_in_the_pause_needs_a_new_approval(bank, lineage):  # noqa: F811
+    desk = Desk(bank, lineage, "hand-off", wires(2000))
+    saved = desk.go()
+    desk.approve(2000)
+    desk.run.commit("tool", "browse", labels=["pii"])
+    saved = desk.go(desk.go(saved))
+    assert (desk.sent, [has_pii(node) for node in desk.nodes("refusal")]) == ([], [False, True])
+    desk.approve(2000)
+    assert (desk.go(saved), desk.sent) == (None, [2000])
+
+
+def test_the_next_conversation_follows_a_resumed_one(bank, lineage):  # noqa: F811
+    desk = Desk(bank, lineage, "hand-off", [("read", {})], wires(2000))
+    saved = desk.go()
+    desk.approve(2000)
+    desk.go(saved)
+    asyncio.run(Runner.run(desk.agent, "again"))
+    assert has_pii(next(n for n in desk.nodes("prompt") if "again" in str(n.fields["input"])))
+
+
+def test_a_state_resumes_only_governed_and_in_its_own_run(bank, lineage):  # noqa: F811
+    desk = Desk(bank, lineage, "plain", wires(2000))
+    saved = desk.go()
+    ungoverned = asyncio.run(RunState.from_string(desk.build(), saved))
+    with pytest.raises(fednode.errors.Ungovernable, match="not governed"):
+        asyncio.run(Runner.run(desk.agent, ungoverned))
+    desk.lineage += "-other"
+    with pytest.raises(fednode.errors.Ungovernable, match="no model call"):
+        desk.go(saved)
+    assert desk.sent == []
+
+
+def test_an_approval_binds_a_secret_and_a_decimal(bank, lineage):  # noqa: F811
+    sent = []
+
+    @function_tool
+    def wire(amount: Decimal, account: SecretStr) -> Decimal:
+        sent.append((amount, account.get_secret_value()))
+        return amount
+
+    given = [("9.50", "DE-1"), ("2000.10", "DE-2"), ("2000.10", "DE-3")]
+    calls = [("wire", {"amount": amount, "account": account}) for amount, account in given]
+    agent = govern(agent_of("payer", calls, tools=[wire]), bank.run(lineage, actor="agent"))
+    state = asyncio.run(Runner.run(agent, "go")).to_state()
+    first, second = bank.waiting(lineage)
+    assert first.fields["account"] != second.fields["account"]
+    bank.approve(first, actor="boss")
+    assert len(asyncio.run(Runner.run(agent, state)).interruptions) == 1
+    assert [str(amount) for amount, _ in sent] == ["9.50", "2000.10"]
+    assert "DE-" not in str([node.fields for node in bank.query(lineage)])
+
+
+def test_a_state_resumes_in_a_new_process(home, bank, lineage):  # noqa: F811
+    desk = Desk(bank, lineage, "hand-off in as-tool", wires(5, 2000))
+    saved = desk.go()
+    desk.approve(2000)
+    program = f"""
+import sys, fednode
+from tests.integrations.test_openai_agents_pauses import Desk, wires
+with fednode.connect({str(home)!r}) as bank:
+    desk = Desk(bank, {lineage!r}, {desk.shape!r}, wires(5, 2000))
+    assert desk.go(sys.stdin.read()) is None
+print(desk.sent)
+"""
+    output = subprocess.check_output(
+        [sys.executable, "-c", program], input=saved.encode(), cwd=ROOT
+    )
+    assert (desk.sent, json.loads(output)) == ([5], [2000])
