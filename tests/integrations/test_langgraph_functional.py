@@ -14,10 +14,11 @@ from langgraph.cache.memory import InMemoryCache
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
 from langgraph.types import CachePolicy, Command, RetryPolicy, StreamWriter, interrupt
+from pydantic import SecretStr
 
 import fednode
 from fednode.daemon.local import LocalFederation
-from fednode.errors import InDoubt, Ungovernable
+from fednode.errors import InDoubt, UnencodableField, Ungovernable
 from fednode.integrations.langgraph import govern
 from tests.support.graphs import (  # noqa: F401
     RULES,
@@ -182,6 +183,22 @@ def test_parallel_tasks_that_wait_are_each_asked_for_once(bank, lineage, flow, s
     bank.approve(first, actor="treasurer")
     assert start(graph, Command(resume=True), THREAD) == ["TX-2000", "TX-3000", "TX-5"]
     assert (sent, len(named(bank, lineage, "wire", "refusal"))) == ([5, 3000, 2000], 2)
+
+
+def test_an_approval_binds_a_secret(bank, lineage, flow, pay, sent):
+    accounts = ["first", "second"]
+    graph = flow(lambda _: pay(2000, SecretStr(accounts.pop(0))).result())
+    (refusal,) = waiting(graph.invoke(0, THREAD))
+    bank.approve(refusal, actor="treasurer")
+    (another,) = waiting(graph.invoke(None, THREAD))
+    assert (another != refusal, sent) == (True, [])
+    assert "first" not in str(bank.get(refusal).fields)
+
+
+def test_an_argument_that_cannot_be_bound_is_named(flow, pay, sent):
+    with pytest.raises(UnencodableField, match="memo"):
+        flow(lambda _: pay(5, object()).result()).invoke(0, THREAD)
+    assert sent == []
 
 
 def test_async_tasks_wait_and_resume(bank, flow, sent):
@@ -364,6 +381,7 @@ def test_a_task_that_was_cut_short_is_in_doubt(flow, sent):
 
 PROGRAM = """
 import os, sys
+from decimal import Decimal
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.func import entrypoint, task
 from langgraph.types import Command, interrupt
@@ -373,7 +391,7 @@ from fednode.integrations.langgraph import govern
 @task
 def wire(amount):
     print("wire", amount, flush=True)
-    return amount
+    return Decimal(amount) / 100
 
 @task
 def email(text):
@@ -417,4 +435,4 @@ def test_a_new_process_repeats_no_effect_and_loses_no_label(tmp_path):
             ).stdout
             for stage in ("crash", "resume")
         ]
-    assert printed == ["wire 5\nwire 2000\n", "2005\n"]
+    assert printed == ["wire 5\nwire 2000\n", "20.05\n"]

@@ -19,15 +19,17 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
 from fednode.errors import Ungovernable
 from fednode.graph import kinds
 from fednode.graph.node import Node, Refused
+from fednode.graph.values import TYPES_FIELD
 from fednode.integrations.langgraph.approvals import WAITING_FIELD, Answers, interrupt_for
 from fednode.integrations.langgraph.internals import Task, intercept_tasks
 from fednode.integrations.langgraph.retries import sparing_refusals
 from fednode.integrations.langgraph.scope import SCOPE
 from fednode.integrations.langgraph.values import result_fields
 from fednode.integrations.langgraph.work import RUNNING, Work, status_of
-from fednode.integrations.plain import plain
 from fednode.sdk.awaiting import in_thread
+from fednode.sdk.results import formed
 from fednode.sdk.resuming import RESULT_FIELD, in_doubt, result_of
+from fednode.sdk.values import arguments
 
 # The futures of the tasks that the running node or task has called.
 _CALLED: ContextVar[list[Any] | None] = ContextVar("fednode_langgraph_called", default=None)
@@ -92,7 +94,7 @@ class _Call:
             except Exception as error:
                 self._stop(work, error)
                 raise
-            self._finish(work, {RESULT_FIELD: plain(result)})
+            self._finish(work, _outputs(result))
             return result
 
         async def arun(*args: Any, **kwargs: Any) -> Any:
@@ -105,7 +107,7 @@ class _Call:
             except Exception as error:
                 await in_thread(partial(self._stop, work, error), shielded=True)
                 raise
-            fields = {RESULT_FIELD: plain(result)}
+            fields = _outputs(result)
             await in_thread(partial(self._finish, work, fields), shielded=True)
             return result
 
@@ -116,7 +118,7 @@ class _Call:
 
     def _admit(self, task: Task, args: Any, kwargs: Mapping[str, Any]) -> Any:
         """The work to do, or else the result that is on record."""
-        fields = {name: plain(value) for name, value in self._arguments(args, kwargs).items()}
+        fields = arguments(self._arguments(args, kwargs))
         parents = self._parents or self._caller.earlier_ends or self._caller.entry
         attempts = self._scope.attempts(kinds.TOOL, self._name, fields, parents, task.id)
         answers, admitted = Answers(task), []
@@ -126,7 +128,7 @@ class _Call:
                 admitted = [one for one in earlier if one.kind != kinds.REFUSAL]
                 if admitted and (outcome := self._result_on_record(admitted[-1])):
                     self._report(admitted[-1], outcome)
-                    return result_of(outcome)
+                    return result_of(outcome, self._function)
                 if task.has_given_up(earlier[-1].ref):
                     raise answers.give_up(Refused(earlier[-1]))
                 answers.take(self._waited_for(earlier[-1]))
@@ -200,6 +202,12 @@ class _Call:
         with ends.lock:
             ends.add(step)
             ends.add(end)
+
+
+def _outputs(result: Any) -> dict[str, Any]:
+    """With its types, so that the log can give the result back."""
+    form, shape = (result, None) if isinstance(result, bytes) else formed(result)
+    return {RESULT_FIELD: form, TYPES_FIELD: {"shape": shape}} if shape else {RESULT_FIELD: form}
 
 
 def _is_config(value: Any) -> bool:

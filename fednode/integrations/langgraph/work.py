@@ -14,7 +14,13 @@ from typing import Any
 from fednode.errors import FednodeError, InvalidInput, LimitExceeded, NoRun
 from fednode.graph import kinds
 from fednode.graph.node import Node, Refused
-from fednode.graph.values import RESERVED_PREFIX, Unencodable, check_new_fields, encode_fields
+from fednode.graph.values import (
+    RESERVED_PREFIX,
+    TYPES_FIELD,
+    Unencodable,
+    check_new_fields,
+    encode_fields,
+)
 from fednode.integrations.langgraph.approvals import Answers
 from fednode.integrations.langgraph.notes import Sources
 from fednode.integrations.langgraph.scope import Scope, Settings
@@ -145,11 +151,12 @@ def record_outcome(
 
 def _outputs(fields: Mapping[str, Any]) -> list[pb.Field]:
     """The effect has happened, so no result may cost a step its outcome."""
+    own = {TYPES_FIELD} if fields.keys() == {RESULT_FIELD, TYPES_FIELD} else set()
     for shape in (fields, {RESULT_FIELD: fields}):
         with suppress(InvalidInput, LimitExceeded):
             encoded = encode_fields(shape, lenient=True)
             check_new_fields(encoded)
-            if not any(field.name.startswith(RESERVED_PREFIX) for field in encoded):
+            if not any(name.startswith(RESERVED_PREFIX) for name in shape.keys() - own):
                 return encoded
     return encode_fields({RESULT_FIELD: Unencodable("<a result too large to store>")})
 
