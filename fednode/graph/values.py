@@ -212,10 +212,11 @@ def _measure_json(value: object, levels: int, known: dict[tuple[int, int], int])
 
     The depth also bounds a cycle. `known` spares a second walk of a part that is held twice.
     """
-    if type(value) in _SCALARS:
-        return 1
-    if isinstance(value, (str, int, float)):
-        if isinstance(value, Enum) or hasattr(value, "get_secret_value"):
+    if not isinstance(value, (dict, list, tuple)):
+        if type(value) in _SCALARS:
+            return 1
+        is_scalar = isinstance(value, (str, int, float))
+        if not is_scalar or isinstance(value, Enum) or hasattr(value, "get_secret_value"):
             raise TypeError(f"{type(value).__name__} is not a JSON type")
         return len(value) + 2 if isinstance(value, str) else 1
     if levels == 0:
@@ -230,10 +231,8 @@ def _measure_json(value: object, levels: int, known: dict[tuple[int, int], int])
                 raise TypeError(f"it has a key of type {type(key).__name__}")
             size += len(key)
         items = value.values()
-    elif isinstance(value, list | tuple):
-        size, items = 1 + 2 * len(value), value
     else:
-        raise TypeError(f"{type(value).__name__} is not a JSON type")
+        size, items = 1 + 2 * len(value), value
     # One byte of each item has been counted.
     for item in items:
         if type(item) is str:
