@@ -233,5 +233,6 @@ class Judge:
     def _evaluate(self, predicate: Predicate, approved: bool) -> Verdict:
         verdict = predicate.evaluate(self._variables.read_by(predicate.reads, approved=approved))
         if verdict.cause != ABSENT and (engine := predicate.engine):
-            self.engines.add(engine)
+            # A verifier that rounds decimals then reports another engine, and not a lie.
+            self.engines.add(engine + "+decimal" * self._variables.has_read_decimal)
         return verdict

@@ -14,6 +14,7 @@ from fednode.admission.views import ENVELOPE_KEYS, NODE_KEYS, PARENT_KEYS, View
 from fednode.graph import kinds
 from fednode.graph.body import field_named
 from fednode.graph.envelope import envelope_of, labels_reaching
+from fednode.graph.forms import FromDigits
 from fednode.graph.header import Header
 from fednode.graph.names import qualify
 from fednode.graph.values import RESERVED_PREFIX, decode_value
@@ -24,6 +25,7 @@ class Variables:
     def __init__(self, case: Case) -> None:
         self._case = case
         self._decoded: dict[str, Any] = {}
+        self.has_read_decimal = False
 
     def read_by(self, reads: Reads, *, approved: bool) -> dict[str, object]:
         variables: dict[str, object] = {}
@@ -80,8 +82,12 @@ class Variables:
 
     def _value(self, field: pb.Field) -> Any:
         if field.name not in self._decoded:
-            self._decoded[field.name] = open_value(field)
+            self._decoded[field.name] = open_value(field, self._decimal)
         return self._decoded[field.name]
+
+    def _decimal(self, digits: str) -> Decimal:
+        self.has_read_decimal = True
+        return Decimal(digits)
 
     def _state(self, names: frozenset[str] | None) -> dict[str, Any]:
         case = self._case
@@ -93,11 +99,11 @@ class Variables:
                     field = field_named(case.facts.body(mutation.ref), VALUE_FIELD)
                 if field is None or field.commitment:
                     raise Unavailable(f"the value of the governed field {name!r} is not open")
-                state[name] = decode_value(field, Decimal)
+                state[name] = decode_value(field, self._decimal)
         return state
 
 
-def open_value(field: pb.Field) -> Any:
+def open_value(field: pb.Field, decimal: FromDigits = float) -> Any:
     if field.commitment:
         raise Unavailable(f"the field {field.name!r} is not open")
-    return decode_value(field, Decimal)
+    return decode_value(field, decimal)

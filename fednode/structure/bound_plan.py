@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from decimal import Decimal
 
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
@@ -201,8 +200,6 @@ def _amount(reported: object) -> float:
     """A cost that makes no sense uses up the budget."""
     if reported is None:
         return 0
-    if isinstance(reported, Decimal):
-        reported = float(reported)
     if isinstance(reported, bool) or not isinstance(reported, int | float):
         return math.inf
     return reported if 0 <= reported <= 1e18 else math.inf

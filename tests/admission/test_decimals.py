@@ -31,6 +31,7 @@ LIMIT = "fields.a <= 1000"
         ("fields.a <= fields.b", "0.10000000000000000001", "0.1", ERROR),
         ("fields.a + fields.b > 0.3", "0.1", "0.2", ERROR),
         ("[fields.a].all(x, x + 0.2 > 0.3)", "0.1", "0", ERROR),
+        ("math.floor(fields.a) <= 1000", "1000.9", "0", ERROR),
         ("int(fields.a) <= 1000", "1000.9", "0", ERROR),
         ("fields.a < 1 && 1 + 1 == 2", "0.1", "0", True),
         ("[fields.a].filter(x, x > 1).size() == 0", "0.1", "0", True),
@@ -43,7 +44,7 @@ def test_cel_is_exact_or_an_error(source, a, b, expected):
 
 def test_a_long_number_without_the_mark_is_still_a_double():
     stored = pb.Field(name="a", value=b"1000.0000000000000001")
-    assert compile_cel(LIMIT).evaluate({"fields": {"a": open_value(stored)}}).holds
+    assert compile_cel(LIMIT).evaluate({"fields": {"a": open_value(stored, Decimal)}}).holds
 
 
 def test_datalog_takes_only_a_whole_decimal():

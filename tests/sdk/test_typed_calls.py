@@ -124,6 +124,7 @@ def test_a_rule_reads_a_decimal_and_a_reader_gets_its_digits(run):
     node = run.commit("tool", "wire", {"amount": Decimal("9.50")})
     assert repr(node.fields) == "{'amount': Decimal('9.50')}"
     assert node.to_json()["fields"] == {"amount": "9.50"}
+    assert any(engine.endswith("+decimal") for engine in node.decision["engines"])
     for amount in ("1000.01", "1000.0000000000000001"):
         with pytest.raises(fednode.Refused):
             run.commit("tool", "wire", {"amount": Decimal(amount)})
