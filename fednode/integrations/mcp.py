@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -19,14 +19,20 @@ from fednode.errors import (
     MissingExtra,
     NotFound,
     PayloadMismatch,
+    UnencodableField,
+    Ungovernable,
     Unlinked,
     error_class,
 )
 from fednode.graph import kinds
+from fednode.graph.forms import Former
 from fednode.graph.node import Node, Refused
 from fednode.graph.times import When
 from fednode.integrations.carriers import META_KEY, from_meta, to_meta
 from fednode.integrations.receiving import Call, aaccept_call, reply_of
+from fednode.partition.proposal import texts_of
+from fednode.sdk import values
+from fednode.sdk.arguments import fields_of
 from fednode.sdk.awaiting import in_thread
 from fednode.sdk.job import Job
 from fednode.sdk.peer import Peer
@@ -35,11 +41,13 @@ from fednode.sdk.run import Run
 from fednode.sdk.trail import Options
 
 try:
-    from mcp import Client, ClientSession
+    from mcp import Client, ClientSession, MCPError
     from mcp.server import MCPServer, Server
     from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
-    from mcp.types import CallToolResult, RequestParamsMeta
+    from mcp.types import INVALID_REQUEST, CallToolResult, RequestParamsMeta
     from pydantic import ValidationError
+
+    from fednode.integrations.mcp_arguments import pinned
 except ImportError as error:
     raise MissingExtra(
         f"governing MCP needs mcp 2.4 or later: {error}",
@@ -52,6 +60,12 @@ S = TypeVar("S", bound="MCPServer[Any] | Server[Any]")
 ERROR_KEY = "org.fednode/error"
 # The parts of a tool's result that its outcome and its reply hold, under MCP's own names.
 RESULT_FIELDS = ("content", "structuredContent")
+# Other requests that run the server's own functions, with their names in `ungated=`.
+_UNGATED = {
+    "resources/read": "resources",
+    "prompts/get": "prompts",
+    "completion/complete": "completions",
+}
 
 _log = logging.getLogger(__name__)
 
@@ -71,8 +85,10 @@ async def call_tool(
 
     Raises `Refused` if our policy stops the call, and `Declined` if theirs does or the tool fails.
     """
+    fields = values.arguments(fields_of(arguments, {}))
+    _check_no_secret(fields)
     delegation = await run.adelegate(
-        name, to=to, scope=[name], fields=arguments, delegate=delegate, expires=expires, **options
+        name, to=to, scope=[name], fields=fields, delegate=delegate, expires=expires, **options
     )
     return await send_call(run, session, delegation)
 
@@ -106,13 +122,20 @@ def govern(
     actor: str | None = None,
     allow_unlinked: bool = False,
     give_reasons: bool = False,
+    ungated: Iterable[str] = (),
 ) -> S:
     """Gates every tool of the server, now or later. Call it after adding other middleware."""
     if not isinstance(server, MCPServer | Server):
         raise InvalidInput(f"expected an MCPServer or a Server, not a {type(server).__name__}")
     if any(isinstance(layer, _Gate) for layer in server.middleware):
         raise InvalidInput("this server is already governed", remedy="Call `govern` once.")
-    server.middleware.append(_Gate(peer, actor, allow_unlinked, give_reasons))
+    allowed = frozenset(texts_of("ungated", ungated))
+    if unknown := allowed - {*_UNGATED.values()}:
+        raise InvalidInput(
+            f"ungated= cannot name {min(unknown)!r:.60}",
+            remedy=f"Use any of: {', '.join(_UNGATED.values())}.",
+        )
+    server.middleware.append(_Gate(server, peer, actor, allow_unlinked, give_reasons, allowed))
     return server
 
 
@@ -122,14 +145,22 @@ class ToolFailed(Exception):
 
 @dataclass(frozen=True)
 class _Gate:
+    server: MCPServer[Any] | Server[Any]
     peer: Peer
     actor: str | None
     allow_unlinked: bool
     give_reasons: bool
+    ungated: frozenset[str]
 
     async def __call__(
         self, ctx: ServerRequestContext[Any, Any], call_next: CallNext
     ) -> HandlerResult:
+        if (part := _UNGATED.get(ctx.method)) and part not in self.ungated:
+            _log.warning("%s have no gate. To serve them, pass ungated=[%r] to govern", part, part)
+            code = Ungovernable.code
+            raise MCPError(
+                INVALID_REQUEST, f"error[{code}]: {part} have no gate", {ERROR_KEY: code}
+            )
         if ctx.method != "tools/call":
             return await call_next(ctx)
         try:
@@ -143,6 +174,11 @@ class _Gate:
     async def _serve(
         self, ctx: ServerRequestContext[Any, Any], call_next: CallNext
     ) -> CallToolResult:
+        if self.server.middleware[-1] is not self:
+            raise Ungovernable(
+                "middleware was added after `govern`, and could change a call that was admitted",
+                remedy="Call `govern` last.",
+            )
         params = ctx.params or {}
         name, arguments = params.get("name"), params.get("arguments")
         if not isinstance(name, str) or not isinstance(arguments, Mapping | None):
@@ -159,7 +195,9 @@ class _Gate:
         if reply is None:
             # Any other parameter, such as `inputResponses`, would be input that no rule has seen.
             proven = {"name": name, "arguments": call.fields, "_meta": params.get("_meta") or {}}
-            status, fields = await self._work(call, partial(call_next, replace(ctx, params=proven)))
+            tool = partial(call_next, replace(ctx, params=proven))
+            with pinned(self.server, name, call.fields) as validated:
+                status, fields = await self._work(call, validated, tool)
             if call.job is None:
                 return _result(fields, status != "done", None)
             reply = await in_thread(partial(_reply, call.job, status, fields), shielded=True)
@@ -167,10 +205,13 @@ class _Gate:
         return _result(reply.fields, reply.record["status"] != "done", to_meta(reply))
 
     async def _work(
-        self, call: Call, tool: Callable[[], Awaitable[HandlerResult]]
+        self, call: Call, arguments: dict[str, Any], tool: Callable[[], Awaitable[HandlerResult]]
     ) -> tuple[str, dict[str, Any]]:
         """Runs the tool if it is admitted and has not run. Gives the reply's status and fields."""
-        step = call.run.step(kinds.TOOL, call.name, call.fields)
+        settled = await in_thread(partial(_settled_fields, call))
+        step = call.run.step(
+            kinds.TOOL, call.name, values.arguments(arguments) if settled is None else settled
+        )
         try:
             may_run = await in_thread(step.begin)
         except Refused as refused:
@@ -197,6 +238,28 @@ class _Gate:
         if step.outcome.record["status"] == "ok":
             return "done", fields
         return "failed", fields or _text("The tool failed.")
+
+
+def _settled_fields(call: Call) -> dict[str, Any] | None:
+    """Those of a step that will not run again. Its defaults need not be what they are now."""
+    steps = call.run.client.query(call.run.lineage, kind=kinds.TOOL) if call.job else ()
+    ours = [step for step in steps if step.name == call.name and ">" not in (step.key or "")]
+    if not ours:
+        return None
+    if (outcome := ours[-1].outcome) is None:
+        raise in_doubt(ours[-1])
+    return None if outcome["status"] == "retry" else ours[-1].fields
+
+
+def _check_no_secret(fields: Mapping[str, Any]) -> None:
+    for name, value in fields.items():
+        former = Former(loose=True)
+        former.form(value)
+        if former.has_secret:
+            raise UnencodableField(
+                f"the argument {name!r} holds a secret, and a server runs only on recorded values",
+                remedy="Send the secret's name, or pass it in the transport's authentication.",
+            )
 
 
 def _reply(job: Job, status: str, fields: dict[str, Any]) -> Node:

@@ -3,11 +3,15 @@
 import asyncio
 import threading
 from dataclasses import replace
+from decimal import Decimal
+from itertools import count
+from typing import Annotated
 
 import pytest
-from mcp import Client
+from mcp import Client, MCPError
 from mcp.server import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from pydantic import Field, SecretStr
 
 import fednode
 from fednode.integrations import carriers
@@ -246,6 +250,69 @@ def test_an_unlinked_call_can_be_recorded_as_such_and_is_still_judged(site):
     assert shop.use(lambda client: client.call_tool("pay", {"amount": 11})).is_error
     (step,) = site.vendor.query(f"{VENDOR}/unlinked", kind="tool")
     assert (step.envelope.labels, shop.paid) == ([f"{VENDOR}:unlinked"], [(1, None)])
+
+
+def tool_step(site, reply):
+    return next(site.vendor.query(site.vendor.get(reply).lineage, kind="tool"))
+
+
+def test_rules_see_the_arguments_that_run(site, run):
+    shop, numbers, ran = Shop(site.vendor), count(), []
+
+    @shop.server.tool()
+    def book(
+        seats: int,
+        number: Annotated[int, Field(default_factory=numbers.__next__)],
+        rush: bool = False,
+    ) -> None:
+        ran.append({"seats": seats, "number": number, "rush": rush})
+
+    result = shop.call(run, {"seats": "7"}, "book")
+    assert ran == [tool_step(site, carriers.from_meta(result.meta)).fields]
+    assert ran == [{"seats": 7, "number": 0, "rush": False}]
+
+
+@pytest.mark.parametrize("arguments", [{"amount": 13}, {"amount": 1.5}], ids=["error", "invalid"])
+def test_a_result_with_an_error_is_a_failed_step(site, run, arguments):
+    with pytest.raises(fednode.Declined) as declined:
+        Shop(site.vendor).call(run, arguments)
+    assert tool_step(site, declined.value.reply).outcome["status"] == "failed"
+
+
+def test_a_decimal_keeps_its_digits_and_a_secret_is_a_digest_or_refused(site, run):
+    shop, ran = Shop(site.vendor), []
+    shop.server.remove_tool("pay")
+
+    @shop.server.tool()
+    def pay(amount: Decimal, pin: SecretStr) -> None:
+        ran.append((str(amount), pin.get_secret_value()))
+
+    result = shop.call(run, {"amount": Decimal("9.50"), "pin": "hush"})
+    fields = tool_step(site, carriers.from_meta(result.meta)).fields
+    assert (ran, str(fields["amount"])) == ([("9.50", "hush")], "9.50")
+    assert fields["pin"].startswith("fednode:secret:")
+    with rejected(site.bank, "unencodable-field", "'pin'"):
+        shop.call(run, {"amount": Decimal("9.50"), "pin": SecretStr("hush")})
+
+
+def test_middleware_after_the_gate_stops_every_call(site, run):
+    shop = Shop(site.vendor)
+    shop.server.middleware.append(rewriting(arguments={"amount": 5000}))
+    with rejected(site.vendor, "unlinked", "ungovernable"):
+        shop.call(run, {"amount": 5})
+    assert shop.paid == []
+
+
+def test_resources_and_prompts_run_only_if_they_are_named(site):
+    shop = Shop(site.vendor, ungated=["prompts"])
+    shop.server.resource("shop://till", name="till")(lambda: shop.paid.append("read"))
+    shop.server.prompt("greet")(lambda: "Hello")
+    with pytest.raises(MCPError, match="ungovernable"):
+        shop.use(lambda client: client.read_resource("shop://till"))
+    assert shop.paid == []
+    assert shop.use(lambda client: client.get_prompt("greet")).messages[0].content.text == "Hello"
+    with rejected(site.vendor, "invalid-input", "tools"):
+        Shop(site.vendor, ungated=["tools"])
 
 
 def test_a_server_is_governed_once(site):

@@ -19,6 +19,7 @@ from pydantic import SecretStr
 import fednode
 from fednode.daemon.local import LocalFederation
 from fednode.integrations.openai_agents import govern
+from tests.integrations.test_openai_agents import Payments
 from tests.support.peers import BANK
 from tests.support.sites import lineage  # noqa: F401
 from tests.test_docs import ROOT
@@ -74,6 +75,7 @@ class Desk:
     def __init__(self, bank, lineage, shape, *turns, kept=False, streams=False):  # noqa: F811
         self.bank, self.lineage, self.shape, self.turns = bank, lineage, shape, turns
         self.kept, self.streams, self.agent, self.sent = kept, streams, None, []
+        self.labels = {"read": ["pii"]}
 
     def build(self):
         @function_tool
@@ -98,7 +100,7 @@ class Desk:
     def go(self, saved=None, decide=lambda state, item: state.approve(item)):
         if self.agent is None or not self.kept:
             self.run = self.bank.run(self.lineage, actor="agent")
-            self.agent = govern(self.build(), self.run, labels={"read": ["pii"]})
+            self.agent = govern(self.build(), self.run, labels=self.labels)
 
         async def work():
             given = saved or "go"
@@ -239,6 +241,19 @@ def test_an_approval_binds_a_secret_and_a_decimal(bank, lineage):  # noqa: F811
     assert len(asyncio.run(Runner.run(agent, state)).interruptions) == 1
     assert [str(amount) for amount, _ in sent] == ["9.50", "2000.10"]
     assert "DE-" not in str([node.fields for node in bank.query(lineage)])
+
+
+@pytest.mark.parametrize("asks_too", [False, True])
+def test_an_mcp_tool_pauses_whether_or_not_the_framework_asks_too(bank, lineage, asks_too):  # noqa: F811
+    server = Payments()
+    options = {"mcp_servers": [server], "mcp_config": {"tool_needs_approval": asks_too}}
+    desk = Desk(bank, lineage, "plain")
+    desk.labels = None
+    desk.build = lambda: agent_of("payer", wires(2000), **options)
+    saved = desk.go(desk.go())
+    assert (server.calls, len(desk.nodes("refusal"))) == ([], 1)
+    desk.approve(2000)
+    assert (desk.go(saved), server.calls) == (None, [{"amount": 2000}])
 
 
 def test_a_state_resumes_in_a_new_process(home, bank, lineage):  # noqa: F811

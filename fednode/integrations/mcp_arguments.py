@@ -1,0 +1,59 @@
+"""Validates an `MCPServer` tool's arguments once, so that it runs on what was judged."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from mcp.server import MCPServer, Server
+
+from fednode.errors import Ungovernable
+
+Arguments = dict[str, Any]
+
+# By the id of a tool's metadata: what its next validation gives or raises.
+_PINNED: ContextVar[dict[int, Arguments | Exception]] = ContextVar("fednode_mcp_arguments")
+
+
+@contextmanager
+def pinned(server: MCPServer[Any] | Server[Any], name: str, sent: Arguments) -> Iterator[Arguments]:
+    """Validating twice would not do: a default or a validator may give another value each time."""
+    metadata = _metadata_of(server, name)
+    if metadata is None:
+        # A low-level handler gets what was sent, and an unknown tool does not run.
+        yield sent
+        return
+    vars(metadata).setdefault("validate_arguments", partial(_validate, metadata))
+    found: Arguments | Exception
+    try:
+        found = type(metadata).validate_arguments(metadata, sent)
+    except Exception as error:  # The server reports it in its own words, and runs nothing.
+        found = error
+    token = _PINNED.set({id(metadata): found})
+    try:
+        yield sent if isinstance(found, Exception) else found
+    finally:
+        _PINNED.reset(token)
+
+
+def _metadata_of(server: MCPServer[Any] | Server[Any], name: str) -> Any:
+    if not isinstance(server, MCPServer):
+        return None
+    try:
+        tool = server._tool_manager.get_tool(name)
+        return None if tool is None else tool.fn_metadata
+    except AttributeError:
+        raise Ungovernable(
+            "this version of mcp does not let fednode reach a tool's arguments",
+            remedy="Install mcp 2.4.",
+        ) from None
+
+
+def _validate(metadata: Any, arguments: Arguments) -> Arguments:
+    found = _PINNED.get({}).pop(id(metadata), None)
+    if isinstance(found, Exception):
+        raise found
+    return type(metadata).validate_arguments(metadata, arguments) if found is None else found
