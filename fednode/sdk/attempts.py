@@ -125,7 +125,7 @@ class Attempts:
             self.met.add(node.ref)
             if not committed.is_refusal:
                 outcome = self._outcome_of(node)
-                if outcome is None or outcome.record["status"] != "retry":
+                if outcome is None or outcome.record["status"] not in ("retry", "interrupted"):
                     return Attempt(committed, stem, resumed_parents, outcome, superseded)
                 superseded += (node,)
             elif not self._may_go_past(node, proposal, key, stem, number):

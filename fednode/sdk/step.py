@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from fednode.errors import AlreadyRecorded, Closed, FednodeError, InvalidInput, LimitExceeded
 from fednode.graph import kinds
@@ -22,6 +23,19 @@ from fednode.sdk.keys import key_about
 from fednode.sdk.resuming import describe, in_doubt, inner_steps
 from fednode.sdk.trail import Trail
 from fednode.v1 import node_pb2 as pb
+
+
+class Pauses(Protocol):
+    """For a framework that stops to ask a person by raising, and then runs the code again."""
+
+    def asked(self, error: BaseException) -> Mapping[str, Any] | None:
+        """The fields of an interrupted outcome, or None if the error is no such pause."""
+
+    def skip(self, attempts: Sequence[Node]) -> None:
+        """Told of the earlier attempts at a step that will not run, and so will not ask."""
+
+
+PAUSES: ContextVar[Pauses | None] = ContextVar("fednode_pauses", default=None)
 
 
 class Step:
@@ -97,8 +111,13 @@ class Step:
         self._running = False
         cursor = self._trail.cursor
         cursor.set(cursor.get()._replace(inside=self._before.inside, blocks=self._before.blocks))
+        pauses = PAUSES.get()
         if error is None:
             self._record("ok")
+        elif pauses is not None and (asked := pauses.asked(error)) is not None:
+            with suppress(LimitExceeded):
+                self.output_encoded(encode_fields(asked, lenient=True))
+            self._record("interrupted")
         # After a cancellation or an interrupt, nobody knows whether the step took effect.
         elif isinstance(error, Exception):
             # Outputs that leave no room for the error must not cost the step its outcome.
@@ -146,6 +165,8 @@ class Step:
             raise in_doubt(node)
         if self.outcome is None:
             self._rejoin_inner_steps(attempt.superseded)
+        elif pauses := PAUSES.get():
+            pauses.skip(attempt.superseded)
         return node, attempt.stem
 
     def _rejoin_inner_steps(self, superseded: Sequence[Node]) -> None:

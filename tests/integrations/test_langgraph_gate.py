@@ -131,13 +131,13 @@ def test_streams_are_as_before(bank, lineage, mode):
     assert graph.get_graph(xray=True).edges == compiled.get_graph(xray=True).edges
 
 
-def test_a_graph_called_by_a_node_must_be_governed_too(bank, lineage):
+@pytest.mark.parametrize("form", ["plain", "hidden", "governed"])
+def test_a_graph_called_by_a_node_is_governed_too(bank, lineage, start, form):
     inner = build("i").compile()
-    with pytest.raises(Ungovernable, match="'outer' calls a graph"):
-        govern(build("outer", outer=lambda state: inner.invoke({})).compile(), bank)
-    inner = govern(inner, bank)
-    outer = build("outer", outer=lambda state: inner.invoke({})).compile()
-    govern(outer, bank, lineage=lineage).invoke({})
+    inner = govern(inner, bank) if form == "governed" else inner
+    hidden = [inner]
+    call = (lambda s: hidden[0].invoke({})) if form == "hidden" else (lambda s: inner.invoke({}))
+    start(govern(build("outer", outer=call).compile(), bank, lineage=lineage), {})
     assert parents(bank, lineage) == {"outer<", "i<outer"}
 
 

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from typing import TypedDict
 
 import pytest
 
@@ -116,28 +115,6 @@ def test_a_later_turn_and_a_replay_follow_their_own_past(bank, lineage):
     graph.invoke({}, THREAD)
     graph.invoke(None, before_b.config)
     assert parents(bank, lineage) == {"a<", "b<a", "a'<b", "b'<a'", "b''<a"}
-
-
-def test_labels_follow_the_state_that_a_node_can_read(bank, lineage, start):
-    class Narrow(TypedDict):
-        text: str
-
-    builder = build(
-        "read wait>wide wait>narrow",
-        {"narrow": {"input_schema": Narrow}},
-        read=lambda state: {"customer": "Ada"},
-    )
-    start(govern(builder.compile(), bank, lineage=lineage, labels={"read": ["pii"]}), {})
-    assert parents(bank, lineage) == {"read<", "wait<", "wide<read,wait", "narrow<wait"}
-    assert named(bank, lineage, "wide")[0].envelope.labels == [f"{BANK}:pii"]
-
-
-def test_a_label_in_another_lane_refuses_a_node_that_could_read_it(bank, lineage, start):
-    sent = []
-    builder = build("read wait>email", read=lambda s: {"customer": "Ada"}, email=sent.append)
-    with pytest.raises(fednode.Refused, match="personal data"):
-        start(govern(builder.compile(), bank, lineage=lineage, labels={"read": ["pii"]}), {})
-    assert sent == []
 
 
 def test_a_graph_joins_the_enclosing_run(bank, lineage, start):

@@ -5,8 +5,9 @@ import operator
 from typing import Annotated, TypedDict
 
 import pytest
-from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.language_models import BaseChatModel, GenericFakeChatModel
 from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
@@ -149,3 +150,62 @@ def answers(result):
 
 def waiting(result):
     return [one.value["refusal"] for one in result["__interrupt__"]]
+
+
+class Scripted(BaseChatModel):
+    """Gives its answers by how many it has given in the chat, so that it survives a restart."""
+
+    script: list
+    model: str = "scripted-1"
+
+    @property
+    def _llm_type(self):
+        return "scripted"
+
+    def bind_tools(self, tools, **_):
+        return self
+
+    def _generate(self, messages, stop=None, run_manager=None, **_):
+        own = {"script": str([one.tool_calls for one in self.script])}
+        given = sum(one.additional_kwargs == own for one in messages)
+        last = AIMessage(f"done: {messages[-1].content}")
+        answer = self.script[given] if given < len(self.script) else last
+        answer = answer.model_copy(update={"additional_kwargs": own}, deep=True)
+        return ChatResult(generations=[ChatGeneration(message=answer)])
+
+
+def scripted(*turns):
+    """Each turn is a message, or a list of calls as (name, arguments)."""
+
+    def message(number, calls):
+        asked = [
+            {"name": name, "args": args, "id": f"{name}-{number}-{at}"}
+            for at, (name, args) in enumerate(calls)
+        ]
+        return AIMessage("", tool_calls=asked)
+
+    return Scripted(
+        script=[
+            message(n, turn) if isinstance(turn, list) else turn for n, turn in enumerate(turns)
+        ]
+    )
+
+
+@tool
+def read() -> str:
+    """Reads a customer's record."""
+    return "Ada"
+
+
+@pytest.fixture
+def email(sent):
+    @tool
+    def email() -> str:
+        """Sends mail."""
+        sent.append("email")
+        return "sent"
+
+    return email
+
+
+PII = {"read": ["pii"]}

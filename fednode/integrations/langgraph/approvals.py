@@ -6,14 +6,16 @@ because it hands out answers by position, and parallel tools would get each othe
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Interrupt
 
-from fednode.graph.node import Refused
+from fednode.graph.node import Node, Refused
 from fednode.integrations.langgraph.internals import Task
+from fednode.sdk.client import Client
 
 # In the outcome of an attempt that stopped for an approval.
 WAITING_FIELD = "waiting_for"
@@ -22,21 +24,41 @@ _GIVEN_UP = "_fednode_given_up"
 
 class Answers:
     def __init__(self, task: Task) -> None:
-        self._task = task
+        self.task = task
         self._answer: Any = None
         self._asked: set[str] = set()
+        self._refusals: list[Node] | None = None
+        self._claimed: set[str] = set()
+        self._lock = threading.Lock()
 
     def take(self, refusals: Iterable[str]) -> None:
         """For a task whose last attempt stopped for these."""
         self._asked = set(refusals)
         if self._asked:
-            self._answer = self._task.take_answer()
+            self._answer = self.task.take_answer()
+
+    def refusals(self, client: Client) -> list[Node]:
+        """Those that the last attempt stopped for."""
+        with self._lock:
+            if self._refusals is None:
+                self._refusals = [client.get(ref) for ref in sorted(self._asked)]
+            return self._refusals
+
+    def claim(self, client: Client, fits: Callable[[Node], bool]) -> Node | None:
+        """One of those refusals. No other call is given it."""
+        refusals = self.refusals(client)
+        with self._lock:
+            for refusal in refusals:
+                if refusal.ref not in self._claimed and fits(refusal):
+                    self._claimed.add(refusal.ref)
+                    return refusal
+        return None
 
     def waits(self, error: BaseException) -> bool:
         """False once the caller has resumed with `False`, which gives the step up."""
         if not isinstance(error, Refused) or not error.approvable or _GIVEN_UP in vars(error):
             return False
-        answers = (self._answer, self._task.answer_to(_interrupt_id(error)))
+        answers = (self._answer, self.task.answer_to(_interrupt_id(error)))
         if error.refusal.ref in self._asked and any(one is False for one in answers):
             self.give_up(error)
         return _GIVEN_UP not in vars(error)

@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import ToolMessage
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.errors import GraphBubbleUp
 
-from fednode.errors import FednodeError
+from fednode.errors import FednodeError, Ungovernable
 from fednode.graph import kinds
 from fednode.graph.node import Node, Refused
-from fednode.integrations.langgraph.scope import Scope
-from fednode.integrations.langgraph.values import state_fields
-from fednode.integrations.langgraph.work import RUNNING, record_outcome
+from fednode.integrations.langgraph import hosted
+from fednode.integrations.langgraph.attempts import MODEL_FIELD
+from fednode.integrations.langgraph.commands import commanded_fields
+from fednode.integrations.langgraph.threads import site_of_call
+from fednode.integrations.langgraph.work import Site, record_outcome
 from fednode.integrations.plain import plain
+from fednode.sdk import values
 from fednode.sdk.resuming import RESULT_FIELD, describe
+
+
+class _Open(NamedTuple):
+    site: Site
+    step: Node
+    # The hosted tools that a model is offered.
+    hosted: Collection[str]
 
 
 class CallGate(BaseCallbackHandler):
@@ -26,73 +38,104 @@ class CallGate(BaseCallbackHandler):
     ignore_chain = ignore_retriever = ignore_retry = ignore_custom_event = True
 
     def __init__(self) -> None:
-        self._open: dict[UUID, tuple[Scope, Node]] = {}
+        self._open: dict[UUID, _Open] = {}
 
     def on_tool_start(
         self, serialized: dict[str, Any], input_str: str, *, run_id: UUID, **kwargs: Any
     ) -> None:
-        work, name = RUNNING.get(), serialized["name"]
-        if work is not None and work.admitted_tool == name:
-            work.admitted_tool = None
-            return
-        given = kwargs.get("inputs")
-        fields = state_fields(input_str if given is None else given, None, "input")
-        self._begin(run_id, kinds.TOOL, name, fields)
+        name, given = serialized["name"], kwargs.get("inputs")
+        site = site_of_call(name)
+        if site is not None and not site.take_admission(name, given):
+            fields = values.arguments({"input": input_str} if given is None else given)
+            self._open[run_id] = _Open(site, _admit(site, kinds.TOOL, name, fields), ())
 
     def on_chat_model_start(
-        self, serialized: dict[str, Any], messages: list[list[Any]], *, run_id: UUID, **_: Any
+        self, serialized: dict[str, Any], messages: list[list[Any]], *, run_id: UUID, **kwargs: Any
     ) -> None:
-        self._begin(run_id, kinds.PROMPT, serialized["name"], {"messages": plain(messages[0])})
+        self._prompt(run_id, serialized["name"], {"messages": messages[0]}, kwargs)
 
     def on_llm_start(
-        self, serialized: dict[str, Any], prompts: list[str], *, run_id: UUID, **_: Any
+        self, serialized: dict[str, Any], prompts: list[str], *, run_id: UUID, **kwargs: Any
     ) -> None:
-        self._begin(run_id, kinds.PROMPT, serialized["name"], {"prompt": prompts[0]})
+        self._prompt(run_id, serialized["name"], {"prompt": prompts[0]}, kwargs)
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
-        self._end(run_id, "ok", {RESULT_FIELD: plain(getattr(output, "content", output))})
+        if opened := self._open.pop(run_id, None):
+            failed = isinstance(output, ToolMessage) and output.status == "error"
+            fields = commanded_fields(output, opened.site.scope.settings.state_keys)
+            if fields is None:
+                fields = {RESULT_FIELD: values.result(getattr(output, "content", output))}
+            _end(opened, "failed" if failed else "ok", fields)
 
     def on_llm_end(self, response: Any, *, run_id: UUID, **_: Any) -> None:
-        answers = [getattr(one, "message", one.text) for one in response.generations[0]]
-        self._end(run_id, "ok", {RESULT_FIELD: plain(answers[0] if len(answers) == 1 else answers)})
+        if opened := self._open.pop(run_id, None):
+            answers = [getattr(one, "message", one.text) for one in response.generations[0]]
+            used = hosted.used(answers)
+            fields = {RESULT_FIELD: plain(answers[0] if len(answers) == 1 else answers)}
+            _end(opened._replace(hosted={*opened.hosted, *used}), "ok", fields)
+            # An answer may have another name for an offered tool, so only a surprise counts.
+            _check_hosted(opened.site, () if opened.hosted else used)
 
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
-        if isinstance(error, GraphBubbleUp):
-            self._end(run_id, "interrupted", {})
-        elif isinstance(error, Exception):
-            self._end(run_id, "failed", describe(error))
-        else:
-            self._open.pop(run_id, None)
+        opened = self._open.pop(run_id, None)
+        if opened and isinstance(error, GraphBubbleUp):
+            _end(opened, "interrupted", {})
+        elif opened and isinstance(error, Exception):
+            _end(opened, "failed", describe(error))
 
     on_llm_error = on_tool_error
 
-    def _begin(self, run_id: UUID, kind: str, name: str, fields: dict[str, Any]) -> None:
-        if (work := RUNNING.get()) is None:
+    def _prompt(
+        self, run_id: UUID, name: str, given: dict[str, Any], call: Mapping[str, Any]
+    ) -> None:
+        if (site := site_of_call(name)) is None:
             return
-        scope = work.inner_scope()
-        parents = work.ends.now() or work.entry
-        # A retry wrapper must not ask again, and a fallback must not hide a wait for approval.
-        if (asked := repr((name, fields))) in work.refused:
-            raise work.refused[asked]
-        try:
-            step = scope.attempts(kind, name, fields, parents, work.stem_for(name)).admit()
-        except Refused as refused:
-            work.refused[asked] = refused
-            if work.answers.waits(refused):
-                work.waiting.append(refused)
-            raise
-        scope.reached(step)
-        self._open[run_id] = (scope, step)
+        parameters = call.get("invocation_params") or {}
+        offered = hosted.offered(parameters)
+        _check_hosted(site, offered)
+        fields = {key: plain(value) for key, value in given.items()}
+        models = [parameters.get(key) for key in ("model", "model_name", "model_id")]
+        models.append((call.get("metadata") or {}).get("ls_model_name"))
+        if model := next((one for one in models if one and isinstance(one, str)), None):
+            fields[MODEL_FIELD] = model
+        self._open[run_id] = _Open(site, _admit(site, kinds.PROMPT, name, fields), offered)
 
-    def _end(self, run_id: UUID, status: str, fields: dict[str, Any]) -> None:
-        if opened := self._open.pop(run_id, None):
-            try:
-                record_outcome(*opened, status, fields)
-            except FednodeError as error:
-                # The node may catch it, and go on with a result that is not on record.
-                if work := RUNNING.get():
-                    work.failure = error
-                raise
+
+def _admit(site: Site, kind: str, name: str, fields: dict[str, Any]) -> Node:
+    scope = site.inner_scope()
+    attempts = scope.attempts(kind, name, fields, site.ends.now() or site.entry)
+    # A retry wrapper must not ask again, and a fallback must not hide a wait for approval.
+    asked = (name.encode(), *(field.SerializeToString() for field in attempts.proposal.fields))
+    if asked in site.refused:
+        raise site.refused[asked]
+    try:
+        step = site.admit_call(attempts)
+    except Refused as refused:
+        site.refused[asked] = refused
+        if site.answers.waits(refused):
+            site.waiting.append(refused)
+        raise
+    scope.note(step)
+    return step
+
+
+def _check_hosted(site: Site, names: Collection[str]) -> None:
+    try:
+        hosted.check_allowed(names, site.scope.settings.ungated)
+    except Ungovernable as error:
+        site.failure = error
+        raise
+
+
+def _end(opened: _Open, status: str, fields: dict[str, Any]) -> None:
+    scope = opened.site.inner_scope()
+    labels = {label for name in opened.hosted for label in scope.settings.labels.get(name, ())}
+    try:
+        record_outcome(scope, opened.step, status, fields, labels=sorted(labels))
+    except FednodeError as error:
+        # The node may catch it, and go on with a result that is not on record.
+        opened.site.failure = error
+        raise
 
 
 # With a default, every call in the process meets the gate, which acts only in a governed node.

@@ -11,7 +11,7 @@ from langgraph.types import Command, Send
 
 from fednode.graph import kinds
 from fednode.integrations.langgraph.internals import updates_of
-from fednode.integrations.langgraph.notes import CHANNEL, Note, Notes, Sources, with_labelled_state
+from fednode.integrations.langgraph.notes import CHANNEL, Note, Notes, Sources
 from fednode.integrations.langgraph.scope import Scope
 from fednode.integrations.langgraph.values import result_fields, targets_of
 
@@ -26,13 +26,12 @@ def record_edit(
     """Admits the edit, or raises `Refused`. It has no outcome: the checkpointer makes it."""
     fields = {**fields, AS_NODE_FIELD: as_node}
     step = scope.attempts(kinds.TOOL, EDIT, fields, parents, uuid.uuid4().hex).admit()
-    scope.reached(step)
+    scope.note(step)
     return {step.ref: step.envelope.labels}
 
 
 def parents_of_edit(scope: Scope, notes: Notes) -> Sources:
-    """Whoever edits the state can read all of it."""
-    return with_labelled_state(notes, notes["ends"] | scope.entry, notes["state"])
+    return notes["ends"] | scope.entry
 
 
 def unwritten(supersteps: Sequence[Sequence[Sequence[Any]]]) -> list[Sequence[Any]]:

@@ -50,7 +50,7 @@ def gated_entrypoint(
             return {first: given}
         return {first: given, "previous": Task(config).read([PREVIOUS]).get(PREVIOUS)}
 
-    place = Place(name, settings, [START], [PREVIOUS], (), [PREVIOUS], [START])
+    place = Place(name, settings, [START], None, [PREVIOUS], [START])
     node = gated(node, _Given(lambda arguments, _: arguments[first], node.bound), place)
     return {name: node.copy({"bound": _Given(named, node.bound)})}
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
+from difflib import get_close_matches
+from functools import cache, partial, wraps
 from typing import Any, Self, TypeVar, cast
 
 from langchain_core.runnables import RunnableConfig, RunnableWithFallbacks
@@ -18,8 +20,9 @@ from langgraph.pregel import Pregel
 
 from fednode.errors import InvalidInput, Ungovernable
 from fednode.graph.names import check_lineage
-from fednode.integrations.langgraph import calls, internals  # noqa: F401 - `calls` registers itself
+from fednode.integrations.langgraph import calls, hosted, internals, stores  # noqa: F401 - `calls` registers itself
 from fednode.integrations.langgraph.edits import (
+    EDIT,
     admitted_command,
     is_edit,
     record_unwritten,
@@ -29,8 +32,11 @@ from fednode.integrations.langgraph.functional import KeepsItsRun, gated_entrypo
 from fednode.integrations.langgraph.nodes import Gate, NoteWriter, Place
 from fednode.integrations.langgraph.notes import CHANNEL, Notes, NotesChannel, saved_notes
 from fednode.integrations.langgraph.retries import sparing_refusals
+from fednode.integrations.langgraph.routers import gated_writer
 from fednode.integrations.langgraph.scope import SCOPE, Scope, Settings, outermost_scope
+from fednode.integrations.langgraph.survey import survey
 from fednode.integrations.langgraph.tasks import AskingOnce
+from fednode.integrations.langgraph.threads import follow_threads
 from fednode.integrations.langgraph.tools import gated_tools
 from fednode.integrations.langgraph.work import RUNNING
 from fednode.partition.proposal import texts_of
@@ -49,11 +55,16 @@ def govern(
     zone: str | None = None,
     labels: Mapping[str, Iterable[str]] | None = None,
     state_keys: Iterable[str] | None = None,
+    ungated: Iterable[str] = (),
+    dynamic: Iterable[str] = (),
 ) -> G:
     """Each thread is recorded under `lineage`. With none, the graph joins the enclosing run."""
     internals.check_names()
     if not isinstance(peer, Client):
         raise InvalidInput(f"expected a peer from fednode.connect or open, not {peer!r:.60}")
+    if labels is not None and not isinstance(labels, Mapping):
+        raise InvalidInput('labels are given by name, as in {"read_customer": ["pii"]}')
+    found, allowed = survey(graph), frozenset(texts_of("ungated", ungated))
     settings = Settings(
         peer,
         None if lineage is None else check_lineage(lineage),
@@ -61,8 +72,52 @@ def govern(
         zone,
         {name: texts_of(f"the labels of {name!r}", on) for name, on in (labels or {}).items()},
         None if state_keys is None else frozenset(texts_of("state_keys", state_keys)),
+        allowed,
+        frozenset({*found.calls, *texts_of("dynamic", dynamic)}),
+        frozenset({*found.names, *allowed, EDIT, stores.READ} - {START}),
     )
-    return cast("G", _governed(graph, settings))
+    governed = _governed(graph, settings)
+    hosted.check_allowed(found.hosted, settings.ungated)
+    _check_labelled(settings)
+    for store in found.stores:
+        stores.watch(store)
+    follow_threads()
+    _govern_inner_graphs()
+    return cast("G", governed)
+
+
+def _check_labelled(settings: Settings) -> None:
+    """A label under a mistyped name would be on no step."""
+    names = settings.names | settings.calls
+    for name in settings.labels:
+        if name not in names:
+            nearest = "".join(
+                f" Did you mean {one!r}?" for one in get_close_matches(str(name), names, 1)
+            )
+            raise Ungovernable(
+                f"`labels` names {name!r}, which is no node, tool or model of the graph",
+                remedy=f"If the graph gets it only as it runs, add dynamic=[{name!r}].{nearest}",
+            )
+
+
+@cache
+def _govern_inner_graphs() -> None:
+    """A graph that a governed node or tool calls, such as a sub-agent, is governed by that."""
+
+    def governing(name: str) -> Any:
+        stream = getattr(Pregel, name)
+
+        @wraps(stream)
+        def call(graph: Any, *args: Any, **kwargs: Any) -> Any:
+            site = RUNNING.get()
+            if site is None or isinstance(graph, GovernedGraph):
+                return stream(graph, *args, **kwargs)
+            return getattr(_governed(graph, site.scope.settings), name)(*args, **kwargs)
+
+        return call
+
+    for name in ("stream", "astream"):
+        setattr(Pregel, name, governing(name))
 
 
 class GovernedGraph(Pregel[Any, Any, Any, Any]):
@@ -130,7 +185,12 @@ class GovernedGraph(Pregel[Any, Any, Any, Any]):
         settings, work = self.fednode_settings, RUNNING.get()
         if work is not None:
             return work.inner_scope(settings)
-        return outermost_scope(settings, self._where(config)["configurable"])
+        scope = outermost_scope(settings, self._where(config)["configurable"])
+        gates = (node.bound for node in self.nodes.values() if isinstance(node.bound, Gate))
+        if all(gate.place.narrowed_to is None for gate in gates):
+            return scope
+        past = next(settings.client.query(scope.lineage, headers_only=True), None)
+        return replace(scope, has_past=past is not None)
 
 
 class GovernedStateGraph(GovernedGraph, CompiledStateGraph[Any, Any, Any, Any]):
@@ -159,6 +219,7 @@ def _governed(graph: Any, settings: Settings) -> GovernedGraph:
     governed: Any = copy.copy(graph)
     governed.__class__, governed.fednode_settings = GovernedStateGraph, settings
     keys = frozenset(graph.builder.channels)
+    whole = keys & {*graph.builder.schemas[graph.builder.state_schema]}
     triggers = frozenset(trigger for node in graph.nodes.values() for trigger in node.triggers)
     lasting = {name for name in triggers if not isinstance(graph.channels[name], EphemeralValue)}
     governed.channels = {**graph.channels, CHANNEL: NotesChannel(lasting)}
@@ -170,15 +231,8 @@ def _governed(graph: Any, settings: Settings) -> GovernedGraph:
         # A router has a schema of its own, and a tool can ask for the whole state.
         reaches_all = bool(graph.builder.branches.get(name)) or tools is not None
         given = [node.channels] if isinstance(node.channels, str) else node.channels
-        place = Place(
-            name,
-            settings,
-            node.triggers,
-            given,
-            sorted(keys) if reaches_all else (),
-            keys,
-            triggers,
-        )
+        is_narrow = name != START and not reaches_all and not whole <= set(given)
+        place = Place(name, settings, node.triggers, given if is_narrow else None, keys, triggers)
         governed.nodes[name] = _gated(node, tools or node.bound, place)
     return cast("GovernedGraph", governed)
 
@@ -193,22 +247,22 @@ def _governed_entrypoint(graph: Any, settings: Settings) -> GovernedGraph:
 
 
 def _gated(node: Any, bound: Any, place: Place) -> Any:
-    subgraphs = node.subgraphs
     is_graph = isinstance(bound, CompiledStateGraph) or is_entrypoint(bound)
     if is_graph and not isinstance(bound, GovernedGraph):
         bound = _governed(bound, place.settings)
-        subgraphs = [bound] if subgraphs else []
-    if not all(isinstance(subgraph, GovernedGraph) for subgraph in subgraphs):
-        raise Ungovernable(
-            f"the node {place.name!r} calls a graph whose nodes would run with no gate",
-            remedy="Govern that graph too, before you compile this one.",
-        )
-    return internals.rebuilt(
-        node,
-        bound if place.name == START else Gate(place, AskingOnce(bound)),
-        NoteWriter(place),
-        subgraphs=subgraphs,
-        retry_policy=node.retry_policy and sparing_refusals(node.retry_policy),
+    # LangGraph reads and edits a subgraph's state through these.
+    subgraphs = [
+        one if isinstance(one, GovernedGraph) else _governed(one, place.settings)
+        for one in ([bound] if is_graph and node.subgraphs else node.subgraphs)
+    ]
+    notes = NoteWriter(place)
+    return node.copy(
+        {
+            "bound": bound if place.name == START else Gate(place, AskingOnce(bound)),
+            "writers": [*(gated_writer(one, notes.routing) for one in node.writers), notes],
+            "subgraphs": subgraphs,
+            "retry_policy": node.retry_policy and sparing_refusals(node.retry_policy),
+        }
     )
 
 

@@ -8,9 +8,11 @@ from contextlib import AbstractContextManager, suppress
 from functools import partial
 from importlib import import_module
 from importlib.metadata import version
+from itertools import count
 from typing import Any
 
-from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.prebuilt import ToolNode
 from langgraph.prebuilt.tool_node import ToolCallRequest
 
@@ -27,12 +29,16 @@ _SCRATCHPAD = "__pregel_scratchpad"
 _RESUME_MAP = "__pregel_resume_map"
 _NODE_ERROR = "__pregel_node_error"
 _PUSH = "__pregel_push"
+_CHECKPOINTER = "__pregel_checkpointer"
+_RUNTIME = "__pregel_runtime"
 _CONSTANTS = {
     "TASKS": SENDS,
     "PUSH": _PUSH,
     "PREVIOUS": PREVIOUS,
     "RESUME": _RESUME,
     "INTERRUPT": _INTERRUPT,
+    "CONFIG_KEY_CHECKPOINTER": _CHECKPOINTER,
+    "CONFIG_KEY_RUNTIME": _RUNTIME,
     "CONFIG_KEY_SEND": _WRITE,
     "CONFIG_KEY_READ": _READ,
     "CONFIG_KEY_TASK_ID": _TASK_ID,
@@ -48,7 +54,8 @@ _NAMES = {
     "langgraph.pregel._read": ["PregelNode.copy"],
     "langgraph._internal._config": ["ensure_config"],
     "langgraph._internal._scratchpad": ["PregelScratchpad.get_null_resume"],
-    "langgraph.types": ["Command._update_as_tuples"],
+    "langgraph.types": ["Command._update_as_tuples", "_interrupt_id"],
+    "langgraph.graph._branch": ["BranchSpec._route", "BranchSpec._aroute"],
     "langgraph.prebuilt": [
         "ToolNode._execute_tool_sync",
         "ToolNode._execute_tool_async",
@@ -109,10 +116,25 @@ def updates_of(command: Any) -> list[tuple[str, Any]]:
     return list(command._update_as_tuples())
 
 
-def with_gated_tools(tools: ToolNode, execute: Any, aexecute: Any, on_calls: Any) -> ToolNode:
+def task_name(one: Any) -> str | None:
+    """None unless `@task` made it."""
+    if type(one) is not _find("langgraph.func", "_TaskFunction"):
+        return None
+    return getattr(one, "__name__", None) or type(one.func).__name__
+
+
+def is_router(writer: Any) -> bool:
+    function = getattr(getattr(writer, "func", None), "__func__", None)
+    return function is _find("langgraph.graph._branch", "BranchSpec._route")
+
+
+def with_gated_tools(
+    tools: ToolNode, *, execute: Any, aexecute: Any, wrap: Any, awrap: Any, on_calls: Any
+) -> ToolNode:
     """Each `execute` is given the original and its arguments, inside any `wrap_tool_call`.
 
-    `on_calls` is given the model's calls, and returns a context manager for each.
+    Each `wrap` is given the same of that wrapper. `on_calls` is given the model's calls, and
+    returns a context manager for each.
     """
     gated: Any = copy.copy(tools)
     kind: Any = type(tools)
@@ -134,6 +156,10 @@ def with_gated_tools(tools: ToolNode, execute: Any, aexecute: Any, on_calls: Any
     gated._parse_input, gated._run_one, gated._arun_one = parse, run_one, arun_one
     gated._execute_tool_sync = partial(execute, gated, gated._execute_tool_sync)
     gated._execute_tool_async = partial(aexecute, gated, gated._execute_tool_async)
+    if gated._wrap_tool_call is not None:
+        gated._wrap_tool_call = partial(wrap, gated, gated._wrap_tool_call)
+    if gated._awrap_tool_call is not None:
+        gated._awrap_tool_call = partial(awrap, gated, gated._awrap_tool_call)
     gated.func, gated.afunc = gated._func, gated._afunc
     return gated  # type: ignore[no-any-return]
 
@@ -170,10 +196,6 @@ def pinned(tools: Any, request: ToolCallRequest) -> tuple[ToolCallRequest, dict[
     return request.override(tool=double), fields
 
 
-def rebuilt(node: Any, bound: Runnable[Any, Any], last_writer: Any, **changes: Any) -> Any:
-    return node.copy({"bound": bound, "writers": [*node.writers, last_writer], **changes})
-
-
 class Task:
     """What LangGraph tells a running node, or its writers."""
 
@@ -204,6 +226,37 @@ class Task:
         """For an error handler: the node that failed, and its error."""
         failure = self.configurable.get(_NODE_ERROR)
         return None if failure is None else (failure.node, failure.error)
+
+    @property
+    def store(self) -> Any:
+        return getattr(self.configurable.get(_RUNTIME), "store", None)
+
+    @property
+    def checkpoint(self) -> tuple[BaseCheckpointSaver[Any] | None, RunnableConfig]:
+        """The checkpointer, if there is one, and the checkpoint that the task starts from."""
+        saver = self.configurable.get(_CHECKPOINTER)
+        if not isinstance(saver, BaseCheckpointSaver):
+            return None, {}
+        graph = self.configurable["checkpoint_ns"].rpartition("|")[0]
+        at = {"checkpoint_ns": graph, "checkpoint_id": self.configurable["checkpoint_map"][graph]}
+        return saver, {"configurable": {**self.configurable, **at}}
+
+    @property
+    def answers(self) -> list[Any]:
+        """What `interrupt()` has been given, in this start of the task and the earlier ones."""
+        return list(self.configurable[_SCRATCHPAD].resume)
+
+    def next_question(self) -> tuple[int, str]:
+        """The position and the id of the first `interrupt()` that has no answer."""
+        number = len(self.answers)
+        id_of = _find("langgraph.types", "_interrupt_id")
+        return number, id_of(self.configurable["checkpoint_ns"], number)
+
+    def skip_question(self, number: int) -> None:
+        """The next `interrupt()` takes a later position."""
+        pad = self.configurable[_SCRATCHPAD]
+        position = max(pad.interrupt_counter(), min(number + 1, len(pad.resume)))
+        object.__setattr__(pad, "interrupt_counter", count(position).__next__)
 
     def read(self, channels: Collection[str]) -> dict[str, Any]:
         """Those of the channels that have a value."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import uuid
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,13 +15,15 @@ from langgraph.errors import GraphBubbleUp, ParentCommand
 
 from fednode.graph import kinds
 from fednode.graph.node import Node, Refused
+from fednode.integrations.langgraph import stores
 from fednode.integrations.langgraph.approvals import WAITING_FIELD, Answers, interrupt_for
+from fednode.integrations.langgraph.commands import commanded_fields
 from fednode.integrations.langgraph.edits import parents_of_edit, record_edit
 from fednode.integrations.langgraph.internals import SENDS, Task, unsupported
 from fednode.integrations.langgraph.notes import CHANNEL, Note, Notes, Sources, with_labelled_state
 from fednode.integrations.langgraph.scope import SCOPE, Scope, Settings, outermost_scope
 from fednode.integrations.langgraph.values import result_fields, state_fields, written_fields
-from fednode.integrations.langgraph.work import Work, status_of
+from fednode.integrations.langgraph.work import Site, Work, status_of
 from fednode.sdk.awaiting import in_thread
 
 
@@ -30,9 +34,8 @@ class Place:
     name: str
     settings: Settings
     triggers: Sequence[str]
-    # The keys of the state that it is given, and those that it can reach otherwise.
-    given: Collection[str]
-    reachable: Collection[str]
+    # If its `input_schema` keeps a part of the state from it: the keys that it can read.
+    narrowed_to: Collection[str] | None
     all_keys: Collection[str]
     all_triggers: Collection[str]
 
@@ -45,15 +48,16 @@ class _Ran(NamedTuple):
     fired: list[str]
     # Where the turn that this begins is recorded.
     lineage: str = ""
+    has_past: bool = False
 
 
 class Gate(Runnable[Any, Any]):
     def __init__(self, place: Place, bound: Runnable[Any, Any]) -> None:
-        self._place = place
+        self.place = place
         self._bound = bound
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        visit = _Visit(self._place, config)
+        visit = _Visit(self.place, config)
         work = visit.admit(input)
         try:
             with work.running():
@@ -65,7 +69,7 @@ class Gate(Runnable[Any, Any]):
         return result
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        visit = _Visit(self._place, config)
+        visit = _Visit(self.place, config)
         work = await in_thread(partial(visit.admit, input))
         try:
             with work.running():
@@ -89,14 +93,29 @@ class _Visit:
         notes: Notes = values.pop(CHANNEL)
         scope: Scope = task.configurable[SCOPE]
         # A turn that is resumed inside another run must still find what it has done.
-        self._scope = replace(scope, lineage=notes["lineage"] or scope.lineage)
+        scope = replace(scope, lineage=notes["lineage"] or scope.lineage)
         self._answers = Answers(task)
-        self._parents, self._fired = _parents_of(task, place, notes, list(values))
+        if "before" not in notes:
+            scope = replace(scope, first_release=scope.first_release or self._answers)
+        self._scope, self._keys = scope, scope.settings.state_keys
+        parents, self._fired = _parents_of(task, notes, list(values))
+        # A turn's input may hold anything that the run has seen, and no key says so.
+        before = notes.get("before", [])
+        takes_input = before is not None and parents.keys() <= {*before}
+        self._narrow = place.narrowed_to is not None and not (takes_input or task.handles)
+        parents = (parents | notes["edits"]) or scope.entry
+        if self._narrow:
+            parents = with_labelled_state(notes, parents, place.narrowed_to or ())
+        self._parents = parents
+        if task.store is not None:
+            stores.watch(task.store)
 
     def admit(self, state: Any) -> Work:
         scope, name = self._scope, self._place.name
-        fields = state_fields(state, self._place.settings.state_keys, "input")
-        attempts = scope.attempts(kinds.TOOL, name, fields, self._parents, self._task.id)
+        fields = state_fields(state, self._keys, "input")
+        attempts = scope.attempts(
+            kinds.TOOL, name, fields, self._parents, self._task.id, narrow=self._narrow
+        )
         try:
             if step := attempts.first():
                 return self._begin(step)
@@ -112,6 +131,8 @@ class _Visit:
 
     def _begin(self, step: Node, earlier: Sequence[Node] = ()) -> Work:
         work = Work(self._scope, step, self._task.id, self._answers, earlier)
+        if self._narrow:
+            work.keep_apart()
         self._scope.unfinished[work.task_id] = (step, work.ends)
         return work
 
@@ -122,7 +143,8 @@ class _Visit:
             raise work.failure
         if work.waiting:
             self._wait(work, work.waiting)
-        outcome = work.end("ok", result_fields(result, self._place.settings.state_keys))
+        fields = commanded_fields(result, self._keys)
+        outcome = work.end("ok", result_fields(result, self._keys) if fields is None else fields)
         self._task.writes.append((CHANNEL, self._ran(outcome)))
 
     def stop(self, work: Work, error: Exception) -> None:
@@ -130,7 +152,7 @@ class _Visit:
         if isinstance(error, ParentCommand):
             self.finish(work, error.args[0])
         elif isinstance(error, GraphBubbleUp):
-            work.end("interrupted", {})
+            work.pause(error)
         elif isinstance(error, Refused) and self._answers.waits(error):
             self._wait(work, list(dict.fromkeys([*work.waiting, error])))
         else:
@@ -155,26 +177,18 @@ class _Visit:
         vars(error)[CHANNEL] = self._ran(end)
 
 
-def _parents_of(
-    task: Task, place: Place, notes: Notes, fired: list[str]
-) -> tuple[Sources, list[str]]:
+def _parents_of(task: Task, notes: Notes, fired: list[str]) -> tuple[Sources, list[str]]:
     """The tasks that started this one, and the triggers by which they did."""
-    parents: Sources = {}
-    readable = place.reachable
     if task.handles is not None:
-        parents, fired = _failed(task.configurable[SCOPE], *task.handles, notes)
-        readable = place.all_keys
-    elif (index := task.send_index) is not None:
+        return _failed(task.configurable[SCOPE], *task.handles, notes)
+    if (index := task.send_index) is not None:
         # A thread that began ungoverned has no note of its pending tasks.
-        parents, fired = (notes["sends"][index] if index < len(notes["sends"]) else {}), []
-    elif START in fired:
+        return (notes["sends"][index] if index < len(notes["sends"]) else {}), []
+    if START in fired:
         # An entrypoint takes the input itself, with no node before it to leave a note.
-        parents, readable = notes["ends"] | task.configurable[SCOPE].entry, place.given
-    else:
-        for trigger in fired:
-            parents |= notes["triggers"].get(trigger, {})
-        readable = [*place.given, *readable]
-    return with_labelled_state(notes, parents | notes["edits"], readable), fired
+        return notes["ends"] | task.configurable[SCOPE].entry, fired
+    writers = (notes["triggers"].get(trigger, {}) for trigger in fired)
+    return {ref: labels for sources in writers for ref, labels in sources.items()}, fired
 
 
 def _failed(
@@ -207,18 +221,52 @@ class NoteWriter(Runnable[Any, Any]):
         self._write(task, self._ran(task) or await in_thread(partial(self._edited, task)))
         return input
 
+    @contextmanager
+    def routing(self, config: RunnableConfig) -> Iterator[None]:
+        """Around a router. Its calls follow the node, and the next tasks follow them."""
+        task = Task(config)
+        ran = self._ran(task)
+        notes: Notes = task.read([CHANNEL])[CHANNEL]
+        if ran is None:
+            scope = outermost_scope(self._place.settings, task.configurable)
+            site = Site(scope, parents_of_edit(scope, notes), uuid.uuid4().hex, Answers(task))
+        else:
+            scope = task.configurable[SCOPE]
+            scope = replace(scope, lineage=ran.lineage or notes["lineage"] or scope.lineage)
+            site = Site(scope, ran.sources, uuid.uuid4().hex, Answers(task))
+            # When the task starts again, a call finds the approval that it lacked.
+            site.call_stem = task.id
+        site.has_ended = True
+        try:
+            with site.running():
+                yield
+            if hidden := site.failure or next(iter(site.waiting), None):
+                raise hidden
+        except Exception as error:
+            if site.waiting and task.node == START:
+                # LangGraph shows no interrupt of this task. With no writes, a resume repeats it.
+                task.writes.clear()
+            elif ran is not None:
+                site.answers.take(one.refusal.ref for one in site.waiting)
+                if waiting := [one for one in site.waiting if site.answers.waits(one)]:
+                    raise interrupt_for(waiting) from None
+                # LangGraph keeps what the node wrote, so the note of it is due too.
+                if not isinstance(error, GraphBubbleUp):
+                    self._write(task, ran)
+            raise
+        if ran is not None:
+            task.writes.append((CHANNEL, ran._replace(sources=site.ends.now() or ran.sources)))
+
     def _ran(self, task: Task) -> _Ran | None:
         for at, (channel, value) in enumerate(task.writes):
             if channel == CHANNEL and isinstance(value, _Ran):
                 del task.writes[at]
                 return value
-        place = self._place
-        if place.name != START or task.node != START:
+        if self._place.name != START or task.node != START:
             return None
         notes: Notes = task.read([CHANNEL])[CHANNEL]
         scope: Scope = task.configurable[SCOPE]
-        before = with_labelled_state(notes, notes["ends"] | scope.entry, place.reachable)
-        return _Ran(before, [], [], scope.lineage)
+        return _Ran(notes["ends"] | scope.entry, [], [], scope.lineage, scope.has_past)
 
     def _edited(self, task: Task) -> _Ran:
         place = self._place
@@ -241,4 +289,6 @@ class NoteWriter(Runnable[Any, Any]):
             is_step=True,
             lineage=ran.lineage,
         )
+        if ran.lineage:
+            note["has_past"] = ran.has_past
         task.writes.append((CHANNEL, note))

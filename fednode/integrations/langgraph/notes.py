@@ -7,7 +7,7 @@ wrote, and LangGraph hands a step's notes over in the order in which it numbers 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict
 
 from langgraph.channels import BaseChannel
 from langgraph.checkpoint.base import CheckpointTuple
@@ -30,6 +30,8 @@ class Note(TypedDict):
     # False for a `Command` given as input, which starts no step and so cancels no task.
     is_step: bool
     lineage: str
+    # With `lineage`: the run had steps before this turn.
+    has_past: NotRequired[bool]
 
 
 class Notes(TypedDict):
@@ -43,10 +45,13 @@ class Notes(TypedDict):
     edits: Sources
     # Where the present turn is recorded.
     lineage: str
+    # What the turn's first tasks follow, or None if nothing in the run can have fed its input.
+    # A turn that the first release began lacks it.
+    before: NotRequired[list[str] | None]
 
 
 def no_notes() -> Notes:
-    return Notes(triggers={}, sends=[], state={}, ends={}, edits={}, lineage="")
+    return Notes(triggers={}, sends=[], state={}, ends={}, edits={}, lineage="", before=None)
 
 
 def labels_of(sources: Sources) -> set[str]:
@@ -54,7 +59,7 @@ def labels_of(sources: Sources) -> set[str]:
 
 
 def with_labelled_state(notes: Notes, parents: Sources, readable: Iterable[str]) -> Sources:
-    """Adds a writer of the readable state for each label that the parents lack."""
+    """For a node that is kept apart: adds a writer for each label on the keys that it reads."""
     carried, parents = labels_of(parents), dict(parents)
     for key in readable:
         for label, writer in notes["state"].get(key, {}).items():
@@ -117,6 +122,11 @@ def _applied(old: Notes, notes: Sequence[Note], lasting: Collection[str]) -> Not
         edits={} if is_step else dict(old["edits"]),
         lineage=next((note["lineage"] for note in notes if note["lineage"]), old["lineage"]),
     )
+    if "before" in old:
+        new["before"] = old["before"]
+    for note in notes:
+        if "has_past" in note:
+            new["before"] = list(note["sources"]) if note["has_past"] else None
     if not is_step and not new["sends"]:
         new["sends"] = old["sends"]
     for note in notes:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import hashlib
 import uuid
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fednode.errors import FednodeError, NoRun
 from fednode.graph.names import check_lineage
 from fednode.graph.node import Node
+from fednode.integrations.langgraph.apart import Apart
+from fednode.integrations.langgraph.approvals import Answers
 from fednode.integrations.langgraph.attempts import Attempts
 from fednode.integrations.langgraph.notes import Sources, labels_of
 from fednode.partition.proposal import Proposal
@@ -18,6 +20,7 @@ from fednode.sdk import ambient
 from fednode.sdk.client import Client
 from fednode.sdk.ends import Ends
 from fednode.sdk.run import Run
+from fednode.sdk.secret_fields import with_digests
 
 # Its key in a config. LangGraph keeps a key that starts like this out of checkpoints and traces.
 SCOPE = "__fednode_scope"
@@ -33,6 +36,25 @@ class Settings:
     zone: str | None
     labels: Mapping[str, Iterable[str]]
     state_keys: frozenset[str] | None
+    ungated: frozenset[str] = frozenset()
+    # The names of the tools and models that the graph can call.
+    calls: frozenset[str] = frozenset()
+    # The other names that `labels` may have.
+    names: frozenset[str] = frozenset()
+
+    def inside(self, outer: Settings) -> Settings:
+        """For a graph that runs in another. It keeps what either `govern` asked for."""
+        keys = [one for one in (self.state_keys, outer.state_keys) if one is not None]
+        return replace(
+            self,
+            labels={
+                name: sorted({*self.labels.get(name, ()), *outer.labels.get(name, ())})
+                for name in {*self.labels, *outer.labels}
+            },
+            state_keys=frozenset.intersection(*keys) if keys else None,
+            ungated=self.ungated | outer.ungated,
+            calls=self.calls | outer.calls,
+        )
 
 
 @dataclass(frozen=True)
@@ -45,9 +67,33 @@ class Scope:
     reached: Callable[[Node], None] = lambda _node: None
     # By task, each admitted node that has not ended, and the ends of what it has done.
     unfinished: dict[str, tuple[Node, Ends]] = field(default_factory=dict)
+    # By step, the results of tools, for a graph with no checkpointer.
+    results: dict[str, Any] = field(default_factory=dict)
+    apart: Apart | None = None
+    # The run has earlier steps. It is looked up only for a graph with a node that is kept apart.
+    has_past: bool = False
+    # In a turn that the first release began, what the outermost node waited for.
+    first_release: Answers | None = None
+
+    @property
+    def is_apart(self) -> bool:
+        return self.apart is not None and self.apart.holds
+
+    def note(self, node: Node) -> None:
+        """Of each step and outcome that is made here."""
+        if self.apart is not None:
+            self.apart.see(node)
+        self.reached(node)
 
     def attempts(
-        self, kind: str, name: str, fields: Mapping[str, Any], parents: Sources, stem: str
+        self,
+        kind: str,
+        name: str,
+        fields: Mapping[str, Any],
+        parents: Sources,
+        stem: str = "",
+        *,
+        narrow: bool = False,
     ) -> Attempts:
         settings = self.settings
         proposal = Proposal(
@@ -59,9 +105,11 @@ class Scope:
             actor=self.actor,
             zone=None if parents else settings.zone,
             labels=settings.labels.get(name),
-            run_labels=True,
+            run_labels=not (narrow or self.is_apart),
         )
-        return Attempts(settings.client, proposal.encode(), stem, labels_of(parents))
+        # As it will be stored, so that an earlier attempt with the same secret is found the same.
+        encoded = with_digests(settings.client.endpoint, proposal.encode())
+        return Attempts(settings.client, encoded, stem, labels_of(parents))
 
 
 def outermost_scope(settings: Settings, configurable: Mapping[str, Any]) -> Scope:

@@ -22,6 +22,7 @@ from fednode.graph.node import Node, Refused
 from fednode.graph.values import TYPES_FIELD
 from fednode.integrations.langgraph.approvals import WAITING_FIELD, Answers, interrupt_for
 from fednode.integrations.langgraph.internals import Task, intercept_tasks
+from fednode.integrations.langgraph.questions import without_answers
 from fednode.integrations.langgraph.retries import sparing_refusals
 from fednode.integrations.langgraph.scope import SCOPE
 from fednode.integrations.langgraph.values import result_fields
@@ -43,7 +44,7 @@ def _schedule(
         return schedule(function, args, kwargs, **options)
     name = getattr(getattr(function, "func", None), "__name__", type(function).__name__)
     name = getattr(function, "__name__", name)
-    if caller is None:
+    if not isinstance(caller, Work):
         raise Ungovernable(
             f"the task {name!r} was called outside any step, as by a router",
             remedy="Call it in a node.",
@@ -128,7 +129,7 @@ class _Call:
                 admitted = [one for one in earlier if one.kind != kinds.REFUSAL]
                 if admitted and (outcome := self._result_on_record(admitted[-1])):
                     self._report(admitted[-1], outcome)
-                    return result_of(outcome, self._function)
+                    return result_of(without_answers(outcome), self._function)
                 if task.has_given_up(earlier[-1].ref):
                     raise answers.give_up(Refused(earlier[-1]))
                 answers.take(self._waited_for(earlier[-1]))
@@ -187,7 +188,7 @@ class _Call:
         if isinstance(error, ParentCommand):
             self._finish(work, result_fields(error.args[0], self._scope.settings.state_keys))
         elif isinstance(error, GraphBubbleUp):
-            work.end("interrupted", {})
+            work.pause(error)
         elif isinstance(error, Refused) and work.answers.waits(error):
             self._wait(work, list(dict.fromkeys([*work.waiting, error])))
         else:
@@ -198,10 +199,10 @@ class _Call:
         raise interrupt_for(waiting) from None
 
     def _report(self, step: Node, end: Node) -> None:
-        ends = self._caller.ends
-        with ends.lock:
-            ends.add(step)
-            ends.add(end)
+        scope = self._caller.inner_scope()
+        with self._caller.ends.lock:
+            scope.note(step)
+            scope.note(end)
 
 
 def _outputs(result: Any) -> dict[str, Any]:

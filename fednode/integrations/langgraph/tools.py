@@ -1,16 +1,19 @@
 """The gate around each call of a `ToolNode`.
 
 A `ToolNode` starts again from its top after an interrupt, so a call that has run is answered from
-the log, and never runs twice.
+the log, and never runs twice. A `wrap_tool_call` may execute a call by itself, so the call is
+admitted before the wrapper is given it.
 """
 
 from __future__ import annotations
 
+import copy
 import json
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from typing import Any
@@ -24,39 +27,65 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from fednode.errors import Erased, FednodeError, NotResumable
 from fednode.graph import kinds
 from fednode.graph.node import Node, Refused
-from fednode.integrations.langgraph.internals import pinned, unsupported, with_gated_tools
+from fednode.graph.values import encode_fields
+from fednode.integrations.langgraph.commands import commanded_fields
+from fednode.integrations.langgraph.internals import (
+    pinned,
+    unsupported,
+    with_gated_tools,
+)
+from fednode.integrations.langgraph.kept import keep, kept
 from fednode.integrations.langgraph.values import result_fields
-from fednode.integrations.langgraph.work import RUNNING, Work, status_of
+from fednode.integrations.langgraph.work import RUNNING, Site, Work, status_of
 from fednode.integrations.plain import plain
+from fednode.sdk import values
 from fednode.sdk.awaiting import in_thread
-from fednode.sdk.resuming import in_doubt
+from fednode.sdk.resuming import RESULT_FIELD, in_doubt
+from fednode.v1 import node_pb2 as pb
 
 _CONTENT = "content"
-# A result that is more than a message's content, in the form that a checkpoint gives it.
+_ARTIFACT = "artifact"
+# In an outcome: the wrapper gave this result, and did not pass the call on as it was.
+_BY_WRAPPER = "__by_wrapper__"
+# Where the first release kept a result that is more than a message's content.
 _PACKED = "checkpoint"
-_SERIALIZER = JsonPlusSerializer()
 
 
-# The model's call that is being served: its name in the task, and a count of its executions.
-_SERVING: ContextVar[tuple[str, Iterator[int]]] = ContextVar("fednode_tool_call")
+@dataclass(frozen=True)
+class _Serving:
+    """One of the model's calls. A wrapper may execute it several times."""
+
+    node: Site
+    stem: str
+    executions: Iterator[int] = field(default_factory=lambda: count(1))
+    # The call as the model made it, if a wrapper has been given that.
+    wrapped: _Call | None = None
+
+
+_SERVING: ContextVar[_Serving] = ContextVar("fednode_tool_call")
 
 
 def gated_tools(tools: ToolNode) -> ToolNode:
-    return with_gated_tools(tools, _execute, _aexecute, _name_calls)
+    return with_gated_tools(
+        tools, execute=_execute, aexecute=_aexecute, wrap=_wrap, awrap=_awrap, on_calls=_name_calls
+    )
 
 
 def _name_calls(calls: Sequence[dict[str, Any]]) -> Iterator[AbstractContextManager[None]]:
     """Some models give several calls one id, or none."""
+    node = RUNNING.get()
+    if not isinstance(node, Work):
+        raise unsupported("a tool call has lost the context of its node")
     seen: Counter[str] = Counter()
     for call in calls:
         name = f"{call['name']}:{call['id']!r}"
         seen[name] += 1
-        yield _serving(f"{name}:{seen[name]}")
+        yield _serving(_Serving(node, f"{node.task_id}>{name}:{seen[name]}"))
 
 
 @contextmanager
-def _serving(name: str) -> Iterator[None]:
-    token = _SERVING.set((name, count(1)))
+def _serving(serving: _Serving) -> Iterator[None]:
+    token = _SERVING.set(serving)
     try:
         yield
     finally:
@@ -66,116 +95,229 @@ def _serving(name: str) -> Iterator[None]:
 def _execute(
     tools: ToolNode, execute: Callable[..., Any], request: ToolCallRequest, *rest: Any
 ) -> Any:
-    call = _Call(tools, request)
-    work = call.admit()
-    if not isinstance(work, Work):
-        return work
+    call = _call_to_execute(tools, request)
+    if call.work is None:
+        return call.result
     try:
-        with work.running():
+        with call.work.running():
             result = execute(call.request, *rest)
     except Exception as error:
-        return call.stop(work, error)
-    return call.finish(work, result)
+        return call.stop(error)
+    return call.finish(result)
 
 
 async def _aexecute(
     tools: ToolNode, execute: Callable[..., Awaitable[Any]], request: ToolCallRequest, *rest: Any
 ) -> Any:
-    call = _Call(tools, request)
-    work = await in_thread(call.admit)
-    if not isinstance(work, Work):
-        return work
+    call = await in_thread(partial(_call_to_execute, tools, request))
+    if call.work is None:
+        return call.result
     try:
-        with work.running():
+        with call.work.running():
             result = await execute(call.request, *rest)
     except Exception as error:
-        return await in_thread(partial(call.stop, work, error), shielded=True)
-    return await in_thread(partial(call.finish, work, result), shielded=True)
+        return await in_thread(partial(call.stop, error), shielded=True)
+    return await in_thread(partial(call.finish, result), shielded=True)
+
+
+def _wrap(
+    tools: ToolNode, wrapper: Callable[..., Any], request: ToolCallRequest, handler: Any
+) -> Any:
+    call = _Call(tools, request, _SERVING.get()).admit(for_wrapper=True)
+    if call.is_settled:
+        return call.result
+    serving = replace(_SERVING.get(), wrapped=call)
+
+    def handle(request: ToolCallRequest) -> Any:
+        with _serving(serving):
+            return handler(request)
+
+    try:
+        with call.wrapping():
+            result = wrapper(request, handle)
+    except Exception as error:
+        return call.stop(error)
+    return call.finish(result, by_wrapper=True)
+
+
+async def _awrap(
+    tools: ToolNode, wrapper: Callable[..., Awaitable[Any]], request: ToolCallRequest, handler: Any
+) -> Any:
+    call = await in_thread(partial(_Call(tools, request, _SERVING.get()).admit, for_wrapper=True))
+    if call.is_settled:
+        return call.result
+    serving = replace(_SERVING.get(), wrapped=call)
+
+    async def handle(request: ToolCallRequest) -> Any:
+        with _serving(serving):
+            return await handler(request)
+
+    try:
+        with call.wrapping():
+            result = await wrapper(request, handle)
+    except Exception as error:
+        return await in_thread(partial(call.stop, error), shielded=True)
+    return await in_thread(partial(call.finish, result, by_wrapper=True), shielded=True)
+
+
+def _call_to_execute(tools: ToolNode, request: ToolCallRequest) -> _Call:
+    serving = _SERVING.get()
+    if (wrapped := serving.wrapped) is not None:
+        if wrapped.passes_on(request):
+            return wrapped
+        if wrapped.work is not None and not wrapped.work.has_ended:
+            serving = replace(serving, node=wrapped.work)
+    return _Call(tools, request, serving).admit()
 
 
 class _Call:
-    def __init__(self, tools: ToolNode, request: ToolCallRequest) -> None:
-        node, serving = RUNNING.get(), _SERVING.get(None)
-        if node is None or serving is None:
-            raise unsupported("a tool call has lost the context of its node")
-        self._node = node
-        self.request, self._arguments = pinned(tools, request)
+    def __init__(self, tools: ToolNode, request: ToolCallRequest, serving: _Serving) -> None:
+        self._tools, self._serving, self._node = tools, serving, serving.node
+        # A wrapper may change the call in place.
+        self._asked = request.override(tool_call=copy.deepcopy(request.tool_call))
+        self.request, self._arguments = pinned(tools, self._asked)
         self._name = request.tool_call["name"]
-        self._answers = node.answers
-        # A `wrap_tool_call` may execute one call several times.
-        self._stem = f"{node.task_id}>{serving[0]}:{next(serving[1])}"
+        self._answers = self._node.answers
+        self._keys = self._node.scope.settings.state_keys
+        # The work to do, or else the result to give in its place.
+        self.work: Work | None = None
+        self.result: Any = None
+        # That result is the wrapper's too, so the wrapper does not run.
+        self.is_settled = True
+        self._passes = count()
+        self._recorded_otherwise = False
 
-    def admit(self) -> Any:
-        """The work to do, or else the result to give in its place."""
+    def admit(self, *, for_wrapper: bool = False) -> _Call:
         try:
-            return self._admit()
+            self._admit()
         except Refused as refused:
-            return self._refused(refused)
+            self.result = self._refused(refused)
         except FednodeError as error:
             self._node.failure = error
             raise
+        if self.work is not None:
+            given = self._asked.tool_call["args"] if for_wrapper else None
+            self.work.admitted_tool = (self._name, given)
+        return self
 
-    def finish(self, work: Work, result: Any) -> Any:
+    def wrapping(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.work is None else self.work.running()
+
+    def passes_on(self, request: ToolCallRequest) -> bool:
+        """True, once, if the wrapper hands on the call that was admitted."""
+        asked, given = self._asked, self.request
+        parts = ("tool", "state", "runtime")
+        if request.tool_call != asked.tool_call or any(
+            getattr(request, part) is not getattr(asked, part) for part in parts
+        ):
+            given, arguments = pinned(self._tools, request)
+            is_same = request.tool_call["name"] == self._name and _encoded(arguments) == _encoded(
+                self._arguments
+            )
+            if not is_same and not self._recorded_otherwise:
+                return False
+        if self.work is None:
+            return next(self._passes) == 0
+        if not self.work.take_admission(self._name, asked.tool_call["args"]) or next(self._passes):
+            return False
+        # The wrapper may have taken long: the peer may be gone, or the step resolved.
+        if self.work.scope.settings.client.get(self.work.step).outcome is not None:
+            return False
+        self.request, self.work.admitted_tool = given, (self._name, None)
+        return True
+
+    def finish(self, result: Any, *, by_wrapper: bool = False) -> Any:
+        work = self.work
+        if work is None:
+            return result
+        self._node.waiting += [one for one in work.waiting if one not in self._node.waiting]
+        self._node.failure = self._node.failure or work.failure
+        if work.has_ended:
+            return result
         failed = isinstance(result, ToolMessage) and result.status == "error"
         try:
             if work.waiting:
-                self._node.waiting += work.waiting
                 work.end("interrupted", {})
-            else:
-                work.end("failed" if failed else "ok", _result_fields(result))
+                return result
+            fields = _result_fields(result, self._keys)
+            if fields.keys() != {_CONTENT} or not isinstance(result, ToolMessage):
+                keep(work.scope, self._answers.task, work.step, result)
+            if by_wrapper:
+                fields[_BY_WRAPPER] = True
+            work.end("failed" if failed else "ok", fields)
         except FednodeError as error:
             self._node.failure = error
             raise
-        self._node.failure = self._node.failure or work.failure
         return result
 
-    def stop(self, work: Work, error: Exception) -> ToolMessage:
-        if isinstance(error, ParentCommand):
-            work.end("ok", result_fields(error.args[0], None))
+    def stop(self, error: Exception) -> ToolMessage:
+        work = self.work
+        if work is not None:
+            self._node.failure = self._node.failure or work.failure
+        if work is None or work.has_ended:
+            pass
+        elif isinstance(error, ParentCommand):
+            work.end("ok", result_fields(error.args[0], self._keys))
         elif isinstance(error, GraphBubbleUp) or self._answers.waits(error):
-            work.end("interrupted", {})
+            work.pause(error)
         else:
             work.fail(error)
-        if isinstance(error, Refused):
-            return self._refused(error)
-        raise error
+        if not isinstance(error, Refused):
+            raise error
+        # Its other calls may wait too.
+        for refused in work.waiting if work and self._answers.waits(error) else ():
+            self._refused(refused)
+        return self._refused(error)
 
-    def _admit(self) -> Any:
+    def _admit(self) -> None:
         node, scope = self._node, self._node.inner_scope()
-        fields = {name: plain(value) for name, value in self._arguments.items()}
-        attempts = scope.attempts(kinds.TOOL, self._name, fields, node.entry, self._stem)
-        step, admitted = attempts.first(), []
+        stem = f"{self._serving.stem}:{next(self._serving.executions)}"
+        fields = values.arguments(self._arguments)
+        attempts = scope.attempts(kinds.TOOL, self._name, fields, node.entry, stem)
+        step, admitted, waited = None, [], scope.first_release
+        if waited is None:
+            step = attempts.first()
         if step is None:
             earlier = attempts.recorded()
             # Whatever its arguments were: a default or a wrapper may make them anew each time.
             admitted = [one for one in earlier if one.kind != kinds.REFUSAL]
-            if admitted and (result := self._recorded_result(admitted[-1])) is not None:
-                return result
-            step = attempts.next(earlier)
-        work = Work(scope, step, self._stem, self._answers, admitted)
-        work.admitted_tool = self._name
-        return work
+            if admitted and self._answer_from(admitted[-1]):
+                self._recorded_otherwise = not attempts.is_same(admitted[-1])
+                node.questions.skip(admitted[:-1])
+                return
+            # The first release gave other keys to a sub-agent's calls, and to a changed call.
+            refusal = waited.claim(attempts.client, attempts.is_same) if waited else None
+            step = attempts.next(earlier, refusal)
+        self.work, self.is_settled = Work(scope, step, stem, self._answers, admitted), False
 
-    def _recorded_result(self, step: Node) -> Any:
+    def _answer_from(self, step: Node) -> bool:
+        """False if the call may run again."""
         if step.outcome is None:
             raise in_doubt(step)
-        outcome = self._node.scope.settings.client.get(step.outcome["ref"])
+        scope = self._node.scope
+        outcome = scope.settings.client.get(step.outcome["ref"])
         fields, status = outcome.fields, status_of(step)
         if status in ("retry", "interrupted") or (
             status == "failed" and not {_CONTENT} & {*fields, *outcome.erased}
         ):
-            return None
-        self._node.ends.add(outcome)
+            return False
+        self._node.inner_scope().note(outcome)
         if outcome.erased:
             raise Erased(f"the result of {step.ref} was erased, so it cannot be resumed")
-        if _PACKED in fields:
-            return _SERIALIZER.loads_typed(("msgpack", fields[_PACKED]))
-        if _CONTENT not in fields and not outcome.record["resolved"]:
+        self.is_settled = _BY_WRAPPER in fields or outcome.record["resolved"]
+        if (result := kept(scope, self._answers.task, step)) is not None:
+            self.result = result
+        elif isinstance(fields.get(_PACKED), bytes):
+            self.result = JsonPlusSerializer().loads_typed(("msgpack", fields[_PACKED]))
+        elif outcome.record["resolved"] or fields.keys() - {_BY_WRAPPER} == {_CONTENT}:
+            content = fields[_CONTENT] if _CONTENT in fields else json.dumps(plain(fields))
+            self.result = self._message(content, status == "ok")
+        else:
             raise NotResumable(f"the result of {step.ref} is not on record in a usable form")
-        return self._message(fields.get(_CONTENT, json.dumps(plain(fields))), status == "ok")
+        return True
 
     def _refused(self, refused: Refused) -> ToolMessage:
-        if self._answers.waits(refused):
+        if self._answers.waits(refused) and refused not in self._node.waiting:
             self._node.waiting.append(refused)
         return self._message(f"Refused: {refused.reason}", ok=False)
 
@@ -188,10 +330,14 @@ class _Call:
         )
 
 
-def _result_fields(result: Any) -> dict[str, Any]:
-    is_message = isinstance(result, ToolMessage)
-    fields = {_CONTENT: plain(result.content)} if is_message else result_fields(result, None)
-    if not is_message or result.artifact is not None:
-        with suppress(TypeError):
-            fields[_PACKED] = _SERIALIZER.dumps_typed(result)[1]
-    return fields
+def _encoded(arguments: dict[str, Any]) -> list[pb.Field]:
+    """Python takes 1, 1.0 and True for the same, and a rule may not."""
+    return encode_fields(values.arguments(arguments))
+
+
+def _result_fields(result: Any, keys: Collection[str] | None) -> dict[str, Any]:
+    if not isinstance(result, ToolMessage):
+        fields = commanded_fields(result, keys)
+        return {RESULT_FIELD: values.result(result)} if fields is None else fields
+    artifact = {} if result.artifact is None else {_ARTIFACT: values.result(result.artifact)}
+    return {_CONTENT: values.result(result.content), **artifact}

@@ -21,22 +21,33 @@ from fednode.graph.values import (
     check_new_fields,
     encode_fields,
 )
+from fednode.integrations.langgraph.apart import Apart
 from fednode.integrations.langgraph.approvals import Answers
-from fednode.integrations.langgraph.notes import Sources
+from fednode.integrations.langgraph.attempts import Attempts
+from fednode.integrations.langgraph.notes import Sources, labels_of
+from fednode.integrations.langgraph.questions import ANSWERS_FIELD, Questions
 from fednode.integrations.langgraph.scope import Scope, Settings
 from fednode.partition.proposal import Proposal
 from fednode.sdk import ambient
 from fednode.sdk.client import Client, Committed
 from fednode.sdk.cursor import Position
 from fednode.sdk.ends import Ends
-from fednode.sdk.keys import key_about
+from fednode.sdk.keys import derived_key, key_about
 from fednode.sdk.resuming import RESULT_FIELD, describe
 from fednode.sdk.run import Run
+from fednode.sdk.step import PAUSES
 from fednode.sdk.trail import Trail
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 
-RUNNING: ContextVar[Work | None] = ContextVar("fednode_langgraph_work", default=None)
+RUNNING: ContextVar[Site | None] = ContextVar("fednode_langgraph_work", default=None)
+
+_OPEN: list[Site] = []
+
+
+def open_sites() -> list[Site]:
+    """Those that are running, in any thread."""
+    return list(_OPEN)
 
 
 def current_run() -> Run:
@@ -47,62 +58,130 @@ def current_run() -> Run:
     return work.run
 
 
-class Work:
-    def __init__(
-        self, scope: Scope, step: Node, task_id: str, answers: Answers, earlier: Sequence[Node] = ()
-    ) -> None:
-        """`earlier` are the admitted attempts that had the same input."""
+class Site:
+    """Where calls are made for a governed graph: in a step, or in a router."""
+
+    def __init__(self, scope: Scope, entry: Sources, stem: str, answers: Answers) -> None:
         self.scope = scope
-        self.step = step
-        self.task_id = task_id
+        self.entry = entry
         self.answers = answers
-        # Inner steps follow the first attempt, so that a later one finds them and their approvals.
-        anchor = earlier[0] if earlier else step
-        self.entry: Sources = {anchor.ref: list(anchor.header.envelope.labels)}
+        self.questions = Questions(answers.task, scope.settings.client)
         self.ends = Ends()
-        self._earlier = earlier
         # Tool calls that wait for an approval, and a failure that a `ToolNode` might hide.
         self.waiting: list[Refused] = []
         self.failure: FednodeError | None = None
         # By name and fields, the refusals of the calls that it made itself.
-        self.refused: dict[str, Refused] = {}
-        # The name of a tool that is about to start, and that is admitted already.
-        self.admitted_tool: str | None = None
+        self.refused: dict[tuple[bytes, ...], Refused] = {}
+        # A tool that is admitted already: its name, and its arguments if they may have changed.
+        self.admitted_tool: tuple[str, Mapping[str, Any] | None] | None = None
+        self.has_ended = False
         self._lock = threading.Lock()
         self._calls: Counter[str] = Counter()
-        # A retry repeats the inner steps, where the return from an interrupt resumes them.
-        failures = sum(status_of(attempt) == "failed" for attempt in earlier)
-        self._stem = f"{anchor.header.ref.id[:8].hex()}.{failures}"
+        self._stem = self.call_stem = stem
         self.run = Run(Trail(_Watched(self), scope.lineage, scope.actor, None, ()))
-        scope.reached(step)
+
+    @property
+    def is_open(self) -> bool:
+        return self in _OPEN
+
+    def shares_run_with(self, other: Site) -> bool:
+        return self.scope.lineage == other.scope.lineage
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        token = RUNNING.set(self)
+        token, pauses = RUNNING.set(self), PAUSES.set(self.questions)
         self.run.cursor.start_at(Position(tuple(self.entry), self._stem))
+        _OPEN.append(self)
         try:
             with ambient.within(self.run):
                 yield
         finally:
+            _OPEN.remove(self)
+            PAUSES.reset(pauses)
             RUNNING.reset(token)
 
-    def inner_scope(self, settings: Settings | None = None) -> Scope:
-        return replace(
-            self.scope,
-            settings=settings or self.scope.settings,
-            entry=self.entry | self.ends.now(),
-            reached=self.ends.add,
-        )
+    def sources(self) -> Sources:
+        """Between them they carry each label that it has been given, or has gained."""
+        return self.entry | self.ends.now()
 
-    def stem_for(self, name: str) -> str:
+    def inner_scope(self, settings: Settings | None = None) -> Scope:
+        """`settings` are those of a governed graph that runs in it."""
+        scope = replace(self.scope, entry=self.sources(), reached=self._reached, has_past=False)
+        if settings is None:
+            return scope
+        actor = settings.actor or scope.actor
+        return replace(scope, settings=settings.inside(scope.settings), actor=actor)
+
+    def admit_call(self, attempts: Attempts) -> Node:
+        """Parallel calls start in any order, so one that waited finds its refusal by its values."""
+        client, prefix = attempts.client, f"{self.call_stem}>call:{attempts.proposal.name}:"
+        refusal = self.answers.claim(
+            client, lambda one: _stem_of(one).startswith(prefix) and attempts.is_same(one)
+        )
+        taken = {_stem_of(one) for one in self.answers.refusals(client)}
+        stem = refusal and _stem_of(refusal)
+        while not stem or (refusal is None and stem in taken):
+            with self._lock:
+                self._calls[prefix] += 1
+                stem = derived_key(f"{prefix}{self._calls[prefix]}")
+        return replace(attempts, stem=stem).admit()
+
+    def take_admission(self, name: str, arguments: Any) -> bool:
+        """True, once, for the call that this step was admitted for."""
         with self._lock:
-            self._calls[name] += 1
-            return f"{self._stem}>call:{name}:{self._calls[name]}"
+            if self.admitted_tool not in ((name, None), (name, arguments)):
+                return False
+            self.admitted_tool = None
+            return True
+
+    def _reached(self, node: Node) -> None:
+        self.ends.add(node)
+        # It can no longer feed this outcome, so it feeds the enclosing one.
+        if self.has_ended:
+            self.scope.reached(node)
+
+
+def _stem_of(attempt: Node) -> str:
+    return (attempt.key or "").rpartition("#")[0]
+
+
+class Work(Site):
+    def __init__(
+        self, scope: Scope, step: Node, task_id: str, answers: Answers, earlier: Sequence[Node] = ()
+    ) -> None:
+        """`earlier` are the admitted attempts that had the same input."""
+        # Inner steps follow the first attempt, so that a later one finds them and their approvals.
+        anchor = earlier[0] if earlier else step
+        # A retry repeats the inner steps, where the return from an interrupt resumes them.
+        failures = sum(status_of(attempt) == "failed" for attempt in earlier)
+        stem = f"{anchor.header.ref.id[:8].hex()}.{failures}"
+        super().__init__(scope, {anchor.ref: list(anchor.header.envelope.labels)}, stem, answers)
+        self.step = step
+        self.task_id = task_id
+        self._earlier = earlier
+        # Several steps may share a LangGraph task. Its answers go in the task's own outcome.
+        self.hears_answers = task_id == answers.task.id
+        scope.note(step)
+
+    def keep_apart(self) -> None:
+        apart = Apart(labels_of(self.entry), self.scope.apart)
+        self.scope = replace(self.scope, apart=apart)
+        apart.see(self.step)
+        if self._earlier:
+            for node in self.scope.settings.client.query(
+                self.scope.lineage, descendants_of=self._earlier[0], headers_only=True
+            ):
+                apart.see(node)
 
     def end(self, status: str, fields: Mapping[str, Any]) -> Node:
         if self._earlier:
             self._add_earlier_work(self.ends)
+        self.has_ended = True
+        fields = {**fields, **self.questions.answered()} if self.hears_answers else fields
         return record_outcome(self.scope, self.step, status, fields, list(self.ends.now()))
+
+    def pause(self, error: BaseException) -> None:
+        self.end("interrupted", self.questions.asked(error) or {})
 
     def fail(self, error: Exception) -> Node | None:
         try:
@@ -132,7 +211,12 @@ def status_of(step: Node) -> str | None:
 
 
 def record_outcome(
-    scope: Scope, step: Node, status: str, fields: Mapping[str, Any], inner: Sequence[str] = ()
+    scope: Scope,
+    step: Node,
+    status: str,
+    fields: Mapping[str, Any],
+    inner: Sequence[str] = (),
+    labels: Sequence[str] = (),
 ) -> Node:
     outcome = Proposal(
         kinds.OUTCOME,
@@ -141,17 +225,18 @@ def record_outcome(
         [step.ref, *inner],
         key=key_about(step, kinds.OUTCOME),
         actor=scope.actor,
+        labels=labels,
         record={"status": status},
     ).encode()
     outcome.fields.extend(_outputs(fields))
     node = scope.settings.client.send([outcome])[0].node
-    scope.reached(node)
+    scope.note(node)
     return node
 
 
 def _outputs(fields: Mapping[str, Any]) -> list[pb.Field]:
     """The effect has happened, so no result may cost a step its outcome."""
-    own = {TYPES_FIELD} if fields.keys() == {RESULT_FIELD, TYPES_FIELD} else set()
+    own = {TYPES_FIELD} if fields.keys() - {ANSWERS_FIELD} == {RESULT_FIELD, TYPES_FIELD} else set()
     for shape in (fields, {RESULT_FIELD: fields}):
         with suppress(InvalidInput, LimitExceeded):
             encoded = encode_fields(shape, lenient=True)
@@ -164,12 +249,20 @@ def _outputs(fields: Mapping[str, Any]) -> list[pb.Field]:
 class _Watched(Client):
     """Whatever is committed through the run, in any thread, becomes a parent of the outcome."""
 
-    def __init__(self, work: Work) -> None:
-        super().__init__(work.scope.settings.client.endpoint)
-        self._ends = work.ends
+    def __init__(self, site: Site) -> None:
+        super().__init__(site.scope.settings.client.endpoint)
+        self._site = site
 
     def send(self, proposals: Sequence[api.Proposal]) -> list[Committed]:
-        receipts = super().send(proposals)
+        scope = self._site.inner_scope()
+        receipts = super().send([*map(_kept_apart, proposals)] if scope.is_apart else proposals)
         for receipt in receipts:
-            self._ends.add(receipt.node)
+            scope.note(receipt.node)
         return receipts
+
+
+def _kept_apart(proposal: api.Proposal) -> api.Proposal:
+    apart = api.Proposal()
+    apart.CopyFrom(proposal)
+    apart.run_labels = False
+    return apart

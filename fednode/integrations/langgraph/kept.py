@@ -1,0 +1,38 @@
+"""A tool's whole result, kept until its `ToolNode` ends, so that the tool need not run again.
+
+It is kept by the graph's checkpointer and not in the log, since it may hold any key of the state.
+"""
+
+from __future__ import annotations
+
+import uuid
+from typing import Any
+
+from fednode.graph.node import Node
+from fednode.integrations.langgraph.internals import Task
+from fednode.integrations.langgraph.scope import Scope
+
+_CHANNEL = "__fednode_result"
+
+
+def keep(scope: Scope, task: Task, step: Node, result: Any) -> None:
+    saver, where = task.checkpoint
+    if saver is None:
+        # Only a retry policy can ask for it.
+        scope.results[step.ref] = result
+    else:
+        # LangGraph passes over the writes of a task that it does not know.
+        saver.put_writes(where, [(_CHANNEL, result)], _owner(step))
+
+
+def kept(scope: Scope, task: Task, step: Node) -> Any:
+    saver, where = task.checkpoint
+    if saver is None:
+        return scope.results.get(step.ref)
+    saved = saver.get_tuple(where)
+    writes = (saved and saved.pending_writes) or ()
+    return next((value for owner, _, value in writes if owner == _owner(step)), None)
+
+
+def _owner(step: Node) -> str:
+    return str(uuid.UUID(bytes=step.header.ref.id[:16]))

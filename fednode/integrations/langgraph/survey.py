@@ -1,0 +1,143 @@
+"""What a graph can call, found by following what its nodes refer to. Nothing is run."""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, islice
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+from langchain_core.language_models import BaseLanguageModel
+from langchain_core.runnables.base import RunnableBindingBase
+from langchain_core.tools import BaseTool
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.pregel import Pregel
+from langgraph.store.base import BaseStore
+
+from fednode.integrations.langgraph import hosted
+from fednode.integrations.langgraph.internals import task_name
+from fednode.sdk.client import Client
+
+# A node may refer to any amount of data.
+_MOST_OBJECTS = 100_000
+_MOST_ITEMS = 2_000
+_LIBRARIES = ("langchain", "langgraph", "langsmith", "deepagents", "pydantic", "fednode.")
+# In the closure of the model node of LangChain's `create_agent`.
+_AGENT_TOOLS = "default_tools"
+
+
+@dataclass
+class Survey:
+    # Of the nodes, and of whatever else can be labelled.
+    names: set[str] = field(default_factory=set)
+    # The names of tools and of models.
+    calls: set[str] = field(default_factory=set)
+    hosted: set[str] = field(default_factory=set)
+    stores: list[BaseStore] = field(default_factory=list)
+
+
+def survey(graph: Any) -> Survey:
+    found, queue = Survey(), deque([graph])
+    # Holds each object, so that its id is not used again.
+    seen = {id(graph): graph}
+    while queue and len(seen) < _MOST_OBJECTS:
+        for part in _parts(queue.popleft(), found):
+            if id(part) not in seen and type(part) not in (str, bytes, int, float):
+                seen[id(part)] = part
+                queue.append(part)
+    return found
+
+
+def _parts(one: Any, found: Survey) -> list[Any]:
+    # Not `isinstance`, which asks a lazy proxy for its class.
+    is_a = partial(issubclass, type(one))
+    if is_a(Pregel):
+        found.names.update(one.nodes)
+        parts = (part for node in one.nodes.values() for part in (node.bound, *node.writers))
+        # A graph that is governed already has had its own survey.
+        if settings := getattr(one, "fednode_settings", None):
+            found.calls |= settings.calls
+            found.names |= settings.names
+            return []
+        return [one.store, *parts]
+    if is_a(BaseLanguageModel):
+        found.calls.add(one.get_name())
+        return []
+    if is_a(BaseStore):
+        found.stores.append(one)
+        return []
+    if is_a(BaseTool):
+        found.calls.add(one.name)
+    elif name := task_name(one):
+        found.names.add(name)
+    elif is_a(RunnableBindingBase):
+        found.hosted |= hosted.offered(one.kwargs)
+    elif is_a(FunctionType):
+        closure = _closure(one)
+        if one.__module__ == "langchain.agents.factory":
+            found.hosted |= hosted.offered({"tools": closure.get(_AGENT_TOOLS)})
+        return [*closure.values(), one.__defaults__, one.__kwdefaults__, *_globals(one)]
+    return _members(one)
+
+
+def _members(one: Any) -> list[Any]:
+    kind = type(one)
+    if issubclass(kind, dict):
+        return list(islice(dict.values(one), _MOST_ITEMS))
+    if issubclass(kind, list | tuple | set | frozenset):
+        return list(islice(one, _MOST_ITEMS))
+    if kind is MethodType:
+        return [one.__self__, one.__func__]
+    if kind is partial:
+        return [one.func, one.args, one.keywords]
+    if kind in (staticmethod, classmethod):
+        return [one.__func__]
+    if issubclass(kind, type):
+        return [] if _is_library(one.__module__) else [*vars(one).values(), *one.__bases__]
+    is_standard = _package(kind.__module__) in sys.stdlib_module_names
+    if issubclass(kind, Client | BaseCheckpointSaver) or (
+        is_standard and kind is not SimpleNamespace
+    ):
+        return []
+    with suppress(AttributeError):
+        return [kind, *object.__getattribute__(one, "__dict__").values()]
+    return [kind]
+
+
+def _closure(function: FunctionType) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):
+            values[name] = cell.cell_contents
+    return values
+
+
+def _globals(function: FunctionType) -> list[Any]:
+    if _is_library(function.__globals__.get("__name__")):
+        return []
+    names, spaces, values = set(_names(function.__code__)), [function.__globals__], []
+    for space in spaces:
+        for value in (space[name] for name in names & space.keys()):
+            if type(value) is not ModuleType:
+                values.append(value)
+            elif not _is_library(value.__name__) and all(vars(value) is not s for s in spaces):
+                spaces.append(vars(value))
+    return values
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    inner = (_names(one) for one in code.co_consts if isinstance(one, CodeType))
+    return chain(code.co_names, *inner)
+
+
+def _package(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def _is_library(module: object) -> bool:
+    return _package(module) in sys.stdlib_module_names or str(module).startswith(_LIBRARIES)

@@ -1,0 +1,98 @@
+"""Keeps a thread that a node starts, or work that it gives to a pool, inside the node's step.
+
+Python gives neither a context, so a call made there would meet no gate.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from functools import cache, partial, wraps
+from typing import Any
+
+from fednode.errors import Ungovernable
+from fednode.integrations.langgraph.work import RUNNING, Site, open_sites
+from fednode.sdk import ambient
+
+# This work is known to be done for no node.
+_OUTSIDE = ContextVar("fednode_langgraph_outside", default=False)
+
+
+@contextmanager
+def ungoverned() -> Iterator[None]:
+    """Says that this thread works for no governed node. Inside a node it changes nothing."""
+    token = _OUTSIDE.set(True)
+    try:
+        yield
+    finally:
+        _OUTSIDE.reset(token)
+
+
+def site_of_call(name: str) -> Site | None:
+    """Where a call of this tool or model belongs. It never guesses."""
+    site = RUNNING.get()
+    if (site is not None and site.is_open) or (site is None and _is_outside()):
+        return site
+    # Such as a worker that reads a queue, which any node may have filled.
+    for other in open_sites():
+        if name in other.scope.settings.calls and not (site and site.shares_run_with(other)):
+            raise Ungovernable(
+                f"{name!r} was called in a thread that may be working for a governed node",
+                remedy="Start the thread in the node, or use a ThreadPoolExecutor. "
+                "If it works for no node, make the call inside `with ungoverned():`.",
+            )
+    return site
+
+
+def _is_outside() -> bool:
+    return _OUTSIDE.get() or threading.current_thread() is threading.main_thread()
+
+
+def _carried(function: Callable[..., Any], site: Site) -> Callable[..., Any]:
+    run = ambient.current_run("a thread")
+    position = run.cursor.gathered()
+
+    def inside(*args: Any, **kwargs: Any) -> Any:
+        RUNNING.set(site)
+        ambient.adopt(run)
+        run.cursor.start_at(position)
+        return function(*args, **kwargs)
+
+    # A copy, so that a pool's thread keeps nothing for its next task.
+    return lambda *args, **kwargs: copy_context().run(inside, *args, **kwargs)
+
+
+def _outside(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with ungoverned():
+        return function(*args, **kwargs)
+
+
+@cache
+def follow_threads() -> None:
+    start = threading.Thread.start
+    submit: Any = ThreadPoolExecutor.submit
+
+    @wraps(start)
+    def start_inside(thread: threading.Thread) -> None:
+        if (site := RUNNING.get()) is not None:
+            vars(thread)["run"] = _carried(thread.run, site)
+        start(thread)
+
+    @wraps(submit)
+    def submit_inside(pool: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (site := RUNNING.get()) is not None:
+            function = _carried(function, site)
+        elif _is_outside():
+            function = partial(_outside, function)
+        # A thread that the pool starts now will also serve others.
+        token = RUNNING.set(None)
+        try:
+            return submit(pool, function, *args, **kwargs)
+        finally:
+            RUNNING.reset(token)
+
+    threading.Thread.start = start_inside  # type: ignore[method-assign, assignment]
+    ThreadPoolExecutor.submit = submit_inside  # type: ignore[method-assign, assignment]

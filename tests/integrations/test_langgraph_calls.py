@@ -1,0 +1,111 @@
+"""The calls that a node makes by itself: in a thread, a pool or a router."""
+
+import queue
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+import pytest
+
+pytest.importorskip("langgraph")
+
+from langgraph.graph import END, START
+
+import fednode
+from fednode.errors import Ungovernable
+from fednode.integrations.langgraph import ungoverned
+from tests.support.graphs import (  # noqa: F401
+    GO,
+    PII,
+    THREAD,
+    State,
+    agent,
+    answers,
+    bank,
+    build,
+    email,
+    governed,
+    named,
+    parents,
+    read,
+    scripted,
+    sent,
+    start,
+    waiting,
+    wire,
+)
+from tests.support.sites import lineage  # noqa: F401
+
+# ruff: noqa: F811
+
+
+def test_calls_in_a_pool_are_judged_and_each_asked_for_once(bank, governed, start, wire, sent):
+    amounts = [5000, 6000]
+
+    def pay(state):
+        # They start in another order each time.
+        amounts.reverse()
+        for call in [pool.submit(wire.invoke, {"amount": amount}) for amount in amounts]:
+            call.exception()
+
+    with ThreadPoolExecutor(1) as pool:
+        graph = governed(build("pay", pay=pay))
+        asked = waiting(start(graph, {}, THREAD))
+        assert (len(asked), sent) == (2, [])
+        for refusal in asked:
+            bank.approve(refusal, actor="treasurer")
+        assert "__interrupt__" not in start(graph, None, THREAD)
+        # The pool's thread began in the node, and now serves the program.
+        pool.submit(wire.invoke, {"amount": 7000}).result()
+    assert sent == [5000, 6000, 7000]
+
+
+def test_a_bare_thread_is_inside_its_node(bank, lineage, governed, start, wire):
+    def work():
+        wire.invoke({"amount": 5})
+        fednode.governed(name="note")(lambda: None)()
+
+    def pay(state):
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+
+    start(governed(build("pay", pay=pay)), {}, THREAD)
+    assert parents(bank, lineage) == {"pay<", "wire<pay", "note<pay"}
+
+
+@pytest.mark.parametrize("says", [nullcontext, ungoverned])
+def test_a_worker_that_no_node_started_must_say_whom_it_serves(governed, wire, sent, says):
+    orders, results = queue.Queue(), queue.Queue()
+
+    def serve():
+        order = orders.get()
+        try:
+            with says():
+                results.put(wire.invoke(order))
+        except Ungovernable as error:
+            results.put(error.code)
+
+    def pay(state):
+        orders.put({"amount": 5000})
+        return {"text": results.get()}
+
+    graph = governed(build("pay", pay=pay), dynamic=["wire"])
+    threading.Thread(target=serve).start()
+    expected = ("TX-5000", [5000]) if says is ungoverned else ("ungovernable", [])
+    assert (graph.invoke({}, THREAD)["text"], sent) == expected
+
+
+@pytest.mark.parametrize("source", [START, "a"])
+def test_a_routers_call_is_judged_and_followed(bank, lineage, governed, start, wire, sent, source):
+    def route(state):
+        wire.invoke({"amount": 5000})
+        return "z"
+
+    graph = governed(build("a >z").add_conditional_edges(source, route, ["z", END]))
+    with pytest.raises(fednode.Refused) if source == START else nullcontext():
+        assert len(waiting(start(graph, {}, THREAD))) == 1
+    bank.approve(*bank.waiting(lineage), actor="treasurer")
+    start(graph, None, THREAD)
+    (call,) = named(bank, lineage, "wire")
+    assert (named(bank, lineage, "z")[0].parents, sent) == ([call.outcome["ref"]], [5000])
