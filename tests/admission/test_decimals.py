@@ -31,7 +31,7 @@ LIMIT = "fields.a <= 1000"
         ("fields.a <= fields.b", "0.10000000000000000001", "0.1", ERROR),
         ("fields.a + fields.b > 0.3", "0.1", "0.2", ERROR),
         ("[fields.a].all(x, x + 0.2 > 0.3)", "0.1", "0", ERROR),
-        ("math.floor(fields.a) <= 1000", "1000.9", "0", ERROR),
+        ("math.floor(fields.a) <= 1000.0", "1000.9", "0", ERROR),
         ("int(fields.a) <= 1000", "1000.9", "0", ERROR),
         ("fields.a < 1 && 1 + 1 == 2", "0.1", "0", True),
         ("[fields.a].filter(x, x > 1).size() == 0", "0.1", "0", True),
