@@ -296,3 +296,23 @@ def test_a_labelled_run_resumes_and_its_approval_still_works(old, tmp_path):
     after = TODAY.call(programs.research, tmp_path, RUN)
     assert after == {"ran": ["wire"], "labels": [f"{BANK}:web"]}
     TODAY.cli("fsck", "-C", tmp_path)
+
+
+def test_an_old_release_reads_tokens_nodes_and_a_policy_of_no_rules(old, tmp_path):
+    bank, bundle, policy = tmp_path / BANK, tmp_path / "bundle", tmp_path / "policy.toml"
+    TODAY.cli("init", bank, "--prefix", BANK)
+    with TODAY.serving(bank):
+        operator = "--token", token(old, bank, "operator")
+        policy.write_text("")
+        assert "rule = []" in old.cli("policy", "set", policy, *operator, expect=2).err
+        policy.write_text("rule = []\n")
+        old.cli("policy", "set", policy, *operator)
+        assert old.cli("grant", "list", "--json", *operator).rows == []
+        (made,) = TODAY.cli("token", "list", "--json", *operator).rows
+        TODAY.cli("token", "revoke", made["id"], "-C", bank)
+        rows = old.cli("query", "--lineage", f"{BANK}/_token", "--json", "-C", bank).rows
+        TODAY.cli("disclose", BANK, "--reveal-all", "--out", bundle, "-C", bank)
+    assert [row["kind"] for row in rows] == ["grant", "revocation"]
+    report = verify(old, bundle, bank / "federation.txt")
+    assert (report["verdict"], report["findings"]) == ("verified", [])
+    assert {row["ref"] for row in rows} <= {node["ref"] for node in report["nodes"]}
