@@ -4,8 +4,12 @@ import asyncio
 import subprocess
 import sys
 import threading
+from decimal import Decimal
 
 import pytest
+from langchain_core.tools import tool
+
+from fednode.sdk.resuming import result_of
 
 pytest.importorskip("langgraph")
 
@@ -21,8 +25,11 @@ from fednode.daemon.local import LocalFederation
 from fednode.errors import InDoubt, UnencodableField, Ungovernable
 from fednode.integrations.langgraph import govern
 from tests.support.graphs import (  # noqa: F401
+    GO,
     RULES,
     THREAD,
+    agent,
+    answers,
     bank,
     build,
     governed,
@@ -35,6 +42,7 @@ from tests.support.graphs import (  # noqa: F401
 )
 from tests.support.peers import BANK
 from tests.support.sites import lineage  # noqa: F401
+from tests.test_docs import ROOT, follow
 
 # ruff: noqa: F811
 
@@ -311,6 +319,58 @@ def test_graphs_and_tools_in_a_task_are_steps(bank, lineage, flow, start, wire, 
     assert parents(bank, lineage) >= {"i<work", "wire<approve,i"}
 
 
+def test_a_graph_that_a_task_calls_is_governed_by_it(flow, start, sent):
+    inner = build("banned", banned=sent.append).compile()
+    work = task(name="work")(lambda: inner.invoke({}))
+    with pytest.raises(fednode.Refused):
+        start(flow(lambda _: work().result()), 0, THREAD)
+    assert sent == []
+
+
+def test_a_task_in_a_tool_waits_for_its_approval(bank, governed, start, pay, sent):
+    @tool
+    def settle() -> str:
+        """Pays the bill."""
+        return pay(2000).result()
+
+    graph = governed(agent([settle], ("settle", {})))
+    (refusal,) = waiting(start(graph, GO, THREAD))
+    bank.approve(refusal, actor="treasurer")
+    assert (answers(start(graph, None, THREAD)), sent) == ([("success", "TX-2000")], [2000])
+
+
+def test_a_question_in_a_task_is_recorded_and_repeats_no_step(bank, lineage, flow, start, sent):
+    @fednode.governed
+    def book():
+        sent.append(1)
+
+    @task
+    def ask():
+        book()
+        return interrupt("Sure?")
+
+    graph = flow(lambda _: ask().result())
+    start(graph, 0, THREAD)
+    assert (start(graph, Command(resume="yes"), THREAD), sent) == ("yes", [1])
+    assert result_of(named(bank, lineage, "ask", "outcome")[-1]) == "yes"
+    (_, paused), (_, ended) = outcomes(bank, lineage, "ask")
+    assert (paused["__question__"], ended["__answers__"]) == ("Sure?", ["yes"])
+
+
+def test_an_answered_task_keeps_the_types_of_its_result(bank, lineage, flow):
+    ask = task(name="ask")(lambda: Decimal(interrupt("How much?")))
+    graph = flow(lambda _: ask().result())
+    graph.invoke(0, THREAD)
+    graph.invoke(Command(resume="9.50"), THREAD)
+    outcome = named(bank, lineage, "ask", "outcome")[-1]
+    assert (result_of(outcome), outcome.fields["__answers__"]) == (Decimal("9.50"), ["9.50"])
+
+
+def test_a_label_must_name_a_task(flow):
+    with pytest.raises(Ungovernable, match="raed"):
+        flow(lambda _: read().result(), labels={"raed": ["pii"]})
+
+
 def test_streams_are_those_of_the_ungoverned_entrypoint(bank):
     @entrypoint()
     def main(name):
@@ -436,3 +496,10 @@ def test_a_new_process_repeats_no_effect_and_loses_no_label(tmp_path):
             for stage in ("crash", "resume")
         ]
     assert printed == ["wire 5\nwire 2000\n", "20.05\n"]
+
+
+def test_the_docs_run_as_written(tmp_path, capfd):
+    setup = (ROOT / "docs/langgraph.md").read_text().partition("```python")[0]
+    page = (ROOT / "docs/langgraph-functional.md").read_text().partition("\n## ")[0]
+    follow(setup + page, tmp_path)
+    assert capfd.readouterr().out.strip() == "['TX-1', 'TX-1']"

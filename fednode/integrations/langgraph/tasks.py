@@ -16,7 +16,7 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.config import get_config
 from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
 
-from fednode.errors import Ungovernable
+from fednode.errors import NotResumable, Ungovernable
 from fednode.graph import kinds
 from fednode.graph.node import Node, Refused
 from fednode.graph.values import TYPES_FIELD
@@ -95,7 +95,7 @@ class _Call:
             except Exception as error:
                 self._stop(work, error)
                 raise
-            self._finish(work, _outputs(result))
+            self._finish(work, _outputs(work, result))
             return result
 
         async def arun(*args: Any, **kwargs: Any) -> Any:
@@ -108,7 +108,7 @@ class _Call:
             except Exception as error:
                 await in_thread(partial(self._stop, work, error), shielded=True)
                 raise
-            fields = _outputs(result)
+            fields = _outputs(work, result)
             await in_thread(partial(self._finish, work, fields), shielded=True)
             return result
 
@@ -163,8 +163,12 @@ class _Call:
             if step == self._running:
                 return None
             raise in_doubt(step)
-        is_ok = status_of(step) == "ok"
-        return self._scope.settings.client.get(step.outcome["ref"]) if is_ok else None
+        if status_of(step) != "ok":
+            return None
+        outcome = self._scope.settings.client.get(step.outcome["ref"])
+        if not (RESULT_FIELD in outcome.fields or outcome.erased or outcome.record["resolved"]):
+            raise NotResumable(f"{step.ref} ended with a command to a graph, and has no result")
+        return outcome
 
     def _waited_for(self, attempt: Node) -> list[str]:
         if attempt.kind == kinds.REFUSAL:
@@ -205,10 +209,13 @@ class _Call:
             scope.note(end)
 
 
-def _outputs(result: Any) -> dict[str, Any]:
+def _outputs(work: Work, result: Any) -> dict[str, Any]:
     """With its types, so that the log can give the result back."""
     form, shape = (result, None) if isinstance(result, bytes) else formed(result)
-    return {RESULT_FIELD: form, TYPES_FIELD: {"shape": shape}} if shape else {RESULT_FIELD: form}
+    # The types also say that the result is this one field, where answers are recorded beside it.
+    if shape or work.questions.answered():
+        return {RESULT_FIELD: form, TYPES_FIELD: {"shape": shape}}
+    return {RESULT_FIELD: form}
 
 
 def _is_config(value: Any) -> bool:
