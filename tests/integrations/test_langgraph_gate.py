@@ -151,11 +151,14 @@ def test_what_has_no_gate_is_refused_at_once(bank, monkeypatch):
         govern(build("a").compile(), bank)
 
 
-def test_recording_consumes_no_file(bank):
+def test_a_file_in_the_state_is_not_read_and_must_be_left_out(bank):
     builder = build(
         "a>b", a=lambda s: {"text": [StringIO("x")]}, b=lambda s: {"text": s["text"][0].read()}
     )
-    assert govern(builder.compile(), bank).invoke({})["text"] == "x"
+    with pytest.raises(fednode.FednodeError, match="'text' cannot be bound") as raised:
+        govern(builder.compile(), bank).invoke({})
+    assert "state_keys" in raised.value.remedy
+    assert govern(builder.compile(), bank, state_keys=[]).invoke({})["text"] == "x"
 
 
 def test_the_handler_of_a_timeout_keeps_the_labels(bank, lineage, governed):

@@ -20,7 +20,6 @@ from fednode.integrations.langgraph.attempts import MODEL_FIELD
 from fednode.integrations.langgraph.commands import commanded_fields
 from fednode.integrations.langgraph.threads import site_of_call
 from fednode.integrations.langgraph.work import Site, record_outcome
-from fednode.integrations.plain import plain
 from fednode.sdk import values
 from fednode.sdk.resuming import RESULT_FIELD, describe
 
@@ -52,7 +51,9 @@ class CallGate(BaseCallbackHandler):
     def on_chat_model_start(
         self, serialized: dict[str, Any], messages: list[list[Any]], *, run_id: UUID, **kwargs: Any
     ) -> None:
-        self._prompt(run_id, serialized["name"], {"messages": messages[0]}, kwargs)
+        self._prompt(
+            run_id, serialized["name"], {"messages": [*map(_as_sent, messages[0])]}, kwargs
+        )
 
     def on_llm_start(
         self, serialized: dict[str, Any], prompts: list[str], *, run_id: UUID, **kwargs: Any
@@ -71,7 +72,7 @@ class CallGate(BaseCallbackHandler):
         if opened := self._open.pop(run_id, None):
             answers = [getattr(one, "message", one.text) for one in response.generations[0]]
             used = hosted.used(answers)
-            fields = {RESULT_FIELD: plain(answers[0] if len(answers) == 1 else answers)}
+            fields = {RESULT_FIELD: values.result(answers[0] if len(answers) == 1 else answers)}
             _end(opened._replace(hosted={*opened.hosted, *used}), "ok", fields)
             # An answer may have another name for an offered tool, so only a surprise counts.
             _check_hosted(opened.site, () if opened.hosted else used)
@@ -93,12 +94,18 @@ class CallGate(BaseCallbackHandler):
         parameters = call.get("invocation_params") or {}
         offered = hosted.offered(parameters)
         _check_hosted(site, offered)
-        fields = {key: plain(value) for key, value in given.items()}
+        fields = values.arguments(given)
         models = [parameters.get(key) for key in ("model", "model_name", "model_id")]
         models.append((call.get("metadata") or {}).get("ls_model_name"))
         if model := next((one for one in models if one and isinstance(one, str)), None):
             fields[MODEL_FIELD] = model
         self._open[run_id] = _Open(site, _admit(site, kinds.PROMPT, name, fields), offered)
+
+
+def _as_sent(message: Any) -> Any:
+    """A tool's artifact may be any object, and no model is sent it."""
+    has_artifact = isinstance(message, ToolMessage) and message.artifact is not None
+    return message.model_copy(update={"artifact": None}) if has_artifact else message
 
 
 def _admit(site: Site, kind: str, name: str, fields: dict[str, Any]) -> Node:

@@ -37,7 +37,6 @@ from fednode.integrations.langgraph.internals import (
 from fednode.integrations.langgraph.kept import keep, kept
 from fednode.integrations.langgraph.values import result_fields
 from fednode.integrations.langgraph.work import RUNNING, Site, Work, status_of
-from fednode.integrations.plain import plain
 from fednode.sdk import values
 from fednode.sdk.awaiting import in_thread
 from fednode.sdk.resuming import RESULT_FIELD, in_doubt
@@ -310,7 +309,7 @@ class _Call:
         elif isinstance(fields.get(_PACKED), bytes):
             self.result = JsonPlusSerializer().loads_typed(("msgpack", fields[_PACKED]))
         elif outcome.record["resolved"] or fields.keys() - {_BY_WRAPPER} == {_CONTENT}:
-            content = fields[_CONTENT] if _CONTENT in fields else json.dumps(plain(fields))
+            content = fields[_CONTENT] if _CONTENT in fields else json.dumps(fields, default=str)
             self.result = self._message(content, status == "ok")
         else:
             raise NotResumable(f"the result of {step.ref} is not on record in a usable form")

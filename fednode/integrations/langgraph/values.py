@@ -9,14 +9,27 @@ from typing import Any
 from langgraph.types import Command, Send
 from pydantic import BaseModel
 
+from fednode.errors import UnencodableField
 from fednode.integrations.langgraph.internals import updates_of
-from fednode.integrations.plain import plain
+from fednode.sdk import values
 from fednode.sdk.resuming import RESULT_FIELD
 
 ROUTE_FIELD = "__goto__"
 
 
 def state_fields(state: Any, keys: Collection[str] | None, whole: str) -> dict[str, Any]:
+    """A node's input, which its approval binds."""
+    try:
+        return values.arguments(_by_key(state, keys, whole))
+    except UnencodableField as error:
+        raise UnencodableField(str(error), remedy="Leave that key out of `state_keys`.") from None
+
+
+def _results(state: Any, keys: Collection[str] | None) -> dict[str, Any]:
+    return {key: values.result(value) for key, value in _by_key(state, keys, RESULT_FIELD).items()}
+
+
+def _by_key(state: Any, keys: Collection[str] | None, whole: str) -> dict[str, Any]:
     """A field for each key. A value that has no keys is the one field `whole`."""
     items: Iterable[tuple[Any, Any]]
     if isinstance(state, Mapping):
@@ -27,12 +40,12 @@ def state_fields(state: Any, keys: Collection[str] | None, whole: str) -> dict[s
         items = ((field.name, getattr(state, field.name)) for field in fields(state))
     else:
         items = [] if state is None else [(whole, state)]
-    return {str(key): plain(value) for key, value in items if keys is None or key in keys}
+    return {str(key): value for key, value in items if keys is None or key in keys}
 
 
 def result_fields(result: Any, keys: Collection[str] | None) -> dict[str, Any]:
     if not isinstance(result, Command):
-        return state_fields(result, keys, RESULT_FIELD)
+        return _results(result, keys)
     recorded = written_fields(updates_of(result), keys)
     if targets := targets_of(result):
         recorded[ROUTE_FIELD] = [getattr(target, "node", target) for target in targets]
@@ -43,11 +56,11 @@ def written_fields(
     writes: Iterable[tuple[str, Any]], keys: Collection[str] | None
 ) -> dict[str, Any]:
     """A key that is written more than once has the list of its values."""
-    values: dict[str, list[Any]] = {}
+    written: dict[str, list[Any]] = {}
     for key, value in writes:
-        values.setdefault(key, []).append(value)
-    merged = {key: each[0] if len(each) == 1 else each for key, each in values.items()}
-    return state_fields(merged, keys, RESULT_FIELD)
+        written.setdefault(key, []).append(value)
+    merged = {key: each[0] if len(each) == 1 else each for key, each in written.items()}
+    return _results(merged, keys)
 
 
 def targets_of(command: Command[Any]) -> list[str | Send]:
