@@ -9,7 +9,9 @@ import pytest
 
 pytest.importorskip("langgraph")
 
+from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.graph import END, START
+from langgraph.prebuilt import ToolNode
 
 import fednode
 from fednode.errors import Ungovernable
@@ -109,3 +111,21 @@ def test_a_routers_call_is_judged_and_followed(bank, lineage, governed, start, w
     start(graph, None, THREAD)
     (call,) = named(bank, lineage, "wire")
     assert (named(bank, lineage, "z")[0].parents, sent) == ([call.outcome["ref"]], [5000])
+
+
+def test_the_wrapper_of_a_tool_node_in_a_function_is_judged(bank, governed, start, wire, sent):
+    def elsewhere(request, execute):
+        return ToolMessage(wire.func(**request.tool_call["args"]), tool_call_id="0")
+
+    tools = ToolNode([wire], wrap_tool_call=elsewhere)
+
+    def pay(state):
+        for amount in (1, 5000):
+            call = {"name": "wire", "args": {"amount": amount}, "id": "0"}
+            tools.invoke([AIMessage("", tool_calls=[call])])
+
+    graph = governed(build("pay", pay=pay))
+    bank.approve(*waiting(start(graph, {}, THREAD)), actor="treasurer")
+    assert sent == [1]
+    start(graph, None, THREAD)
+    assert sent == [1, 1, 5000]

@@ -1,5 +1,6 @@
 """What a graph's outcomes hold, and what they leave out."""
 
+import asyncio
 from typing import Annotated
 
 import pytest
@@ -9,6 +10,7 @@ pytest.importorskip("langgraph")
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.tools import InjectedToolCallId, ToolException, tool
 from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, interrupt
@@ -141,3 +143,23 @@ def test_an_approval_binds_a_secret_argument(bank, lineage, governed, sent):
     account = object()
     with pytest.raises(UnencodableField, match="'account'"):
         graph.invoke({}, THREAD)
+
+
+@pytest.mark.parametrize("wrapper", [None, lambda request, execute: execute(request)])
+def test_an_async_checkpointer_keeps_an_artifact(bank, lineage, wire, sent, wrapper):
+    @tool(response_format="content_and_artifact")
+    def fetch() -> tuple[str, bytes]:
+        """Gets a file."""
+        sent.append("fetch")
+        return "got it", b"file"
+
+    calls = ("fetch", {}), ("wire", {"amount": 5000})
+    builder = agent([fetch, wire], *calls, wrap_tool_call=wrapper)
+
+    async def both_turns():
+        async with AsyncSqliteSaver.from_conn_string(":memory:") as saver:
+            graph = govern(builder.compile(checkpointer=saver), bank, lineage=lineage)
+            bank.approve(*waiting(await graph.ainvoke(GO, THREAD)), actor="treasurer")
+            return await graph.ainvoke(None, THREAD)
+
+    assert (asyncio.run(both_turns())["messages"][-2].artifact, sent) == (b"file", ["fetch", 5000])

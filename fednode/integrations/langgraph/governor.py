@@ -37,7 +37,7 @@ from fednode.integrations.langgraph.scope import SCOPE, Scope, Settings, outermo
 from fednode.integrations.langgraph.survey import survey
 from fednode.integrations.langgraph.tasks import AskingOnce
 from fednode.integrations.langgraph.threads import follow_threads
-from fednode.integrations.langgraph.tools import gated_tools
+from fednode.integrations.langgraph.tools import gate_inner_wrappers, gated_tools
 from fednode.integrations.langgraph.work import RUNNING
 from fednode.partition.proposal import texts_of
 from fednode.sdk.awaiting import in_thread
@@ -82,6 +82,7 @@ def govern(
     for store in found.stores:
         stores.watch(store)
     follow_threads()
+    gate_inner_wrappers()
     _govern_inner_graphs()
     return cast("G", governed)
 

@@ -17,6 +17,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.prebuilt.tool_node import ToolCallRequest
 
 from fednode.errors import Ungovernable
+from fednode.sdk.awaiting import in_thread
 
 SENDS = "__pregel_tasks"
 PREVIOUS = "__previous__"
@@ -128,6 +129,11 @@ def is_router(writer: Any) -> bool:
     return function is _find("langgraph.graph._branch", "BranchSpec._route")
 
 
+def has_ungated_wrapper(tools: ToolNode) -> bool:
+    wrappers = (tools._wrap_tool_call, tools._awrap_tool_call)
+    return "_run_one" not in vars(tools) and any(one is not None for one in wrappers)
+
+
 def with_gated_tools(
     tools: ToolNode, *, execute: Any, aexecute: Any, wrap: Any, awrap: Any, on_calls: Any
 ) -> ToolNode:
@@ -150,6 +156,9 @@ def with_gated_tools(
             return kind._run_one(gated, dict(call), *rest)
 
     async def arun_one(call: _Call, *rest: Any) -> Any:
+        if gated._wrap_tool_call is not None and gated._awrap_tool_call is None:
+            # LangGraph would block its event loop with it, and the gate may need that loop.
+            return await in_thread(partial(run_one, call, *rest))
         with call.around:
             return await kind._arun_one(gated, dict(call), *rest)
 

@@ -6,7 +6,10 @@ It is kept by the graph's checkpointer and not in the log, since it may hold any
 from __future__ import annotations
 
 import uuid
+from contextlib import suppress
 from typing import Any
+
+import anyio.from_thread
 
 from fednode.graph.node import Node
 from fednode.integrations.langgraph.internals import Task
@@ -22,16 +25,25 @@ def keep(scope: Scope, task: Task, step: Node, result: Any) -> None:
         scope.results[step.ref] = result
     else:
         # LangGraph passes over the writes of a task that it does not know.
-        saver.put_writes(where, [(_CHANNEL, result)], _owner(step))
+        with suppress(TypeError):
+            _call(saver.put_writes, saver.aput_writes, where, [(_CHANNEL, result)], _owner(step))
 
 
 def kept(scope: Scope, task: Task, step: Node) -> Any:
     saver, where = task.checkpoint
     if saver is None:
         return scope.results.get(step.ref)
-    saved = saver.get_tuple(where)
+    saved = _call(saver.get_tuple, saver.aget_tuple, where)
     writes = (saved and saved.pending_writes) or ()
     return next((value for owner, _, value in writes if owner == _owner(step)), None)
+
+
+def _call(blocking: Any, awaitable: Any, *arguments: Any) -> Any:
+    """A checkpointer may have only the async form. The gate then runs in a worker of its loop."""
+    try:
+        return blocking(*arguments)
+    except NotImplementedError:
+        return anyio.from_thread.run(awaitable, *arguments)
 
 
 def _owner(step: Node) -> str:

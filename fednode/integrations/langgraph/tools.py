@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial, wraps
 from itertools import count
 from typing import Any
 
@@ -30,6 +30,7 @@ from fednode.graph.node import Node, Refused
 from fednode.graph.values import encode_fields
 from fednode.integrations.langgraph.commands import commanded_fields
 from fednode.integrations.langgraph.internals import (
+    has_ungated_wrapper,
     pinned,
     unsupported,
     with_gated_tools,
@@ -56,6 +57,8 @@ class _Serving:
 
     node: Site
     stem: str
+    # False if a function invokes the `ToolNode`: its next start may make other calls.
+    resumes: bool = True
     executions: Iterator[int] = field(default_factory=lambda: count(1))
     # The call as the model made it, if a wrapper has been given that.
     wrapped: _Call | None = None
@@ -64,10 +67,37 @@ class _Serving:
 _SERVING: ContextVar[_Serving] = ContextVar("fednode_tool_call")
 
 
-def gated_tools(tools: ToolNode) -> ToolNode:
+def gated_tools(tools: ToolNode, inside: Site | None = None) -> ToolNode:
+    """`inside` is for one that is no node itself."""
+    naming = _name_calls if inside is None else partial(_number_calls, inside)
     return with_gated_tools(
-        tools, execute=_execute, aexecute=_aexecute, wrap=_wrap, awrap=_awrap, on_calls=_name_calls
+        tools, execute=_execute, aexecute=_aexecute, wrap=_wrap, awrap=_awrap, on_calls=naming
     )
+
+
+@cache
+def gate_inner_wrappers() -> None:
+    """The wrapper of a `ToolNode` that a function invokes may also execute a call by itself."""
+
+    def gating(invoke: Any) -> Any:
+        @wraps(invoke)
+        def call(tools: ToolNode, *args: Any, **kwargs: Any) -> Any:
+            if (site := RUNNING.get()) is not None and has_ungated_wrapper(tools):
+                tools = gated_tools(tools, site)
+            return invoke(tools, *args, **kwargs)
+
+        return call
+
+    for name in ("invoke", "ainvoke"):
+        setattr(ToolNode, name, gating(getattr(ToolNode, name)))
+
+
+def _number_calls(
+    site: Site, calls: Sequence[dict[str, Any]]
+) -> Iterator[AbstractContextManager[None]]:
+    for call in calls:
+        stem = site.next_stem(f"{site.call_stem}>wrapped:{call['name']}:")
+        yield _serving(_Serving(site, stem, resumes=False))
 
 
 def _name_calls(calls: Sequence[dict[str, Any]]) -> Iterator[AbstractContextManager[None]]:
@@ -239,11 +269,14 @@ class _Call:
                 work.end("interrupted", {})
                 return result
             fields = _result_fields(result, self._keys)
-            if fields.keys() != {_CONTENT} or not isinstance(result, ToolMessage):
-                keep(work.scope, self._answers.task, work.step, result)
+            is_whole = isinstance(result, ToolMessage) and result.artifact is None
             if by_wrapper:
                 fields[_BY_WRAPPER] = True
-            work.end("failed" if failed else "ok", fields)
+            try:
+                if self._serving.resumes and not is_whole:
+                    keep(work.scope, self._answers.task, work.step, result)
+            finally:
+                work.end("failed" if failed else "ok", fields)
         except FednodeError as error:
             self._node.failure = error
             raise
@@ -279,7 +312,8 @@ class _Call:
         if step is None:
             earlier = attempts.recorded()
             # Whatever its arguments were: a default or a wrapper may make them anew each time.
-            admitted = [one for one in earlier if one.kind != kinds.REFUSAL]
+            resumed = earlier if self._serving.resumes else []
+            admitted = [one for one in resumed if one.kind != kinds.REFUSAL]
             if admitted and self._answer_from(admitted[-1]):
                 self._recorded_otherwise = not attempts.is_same(admitted[-1])
                 node.questions.skip(admitted[:-1])

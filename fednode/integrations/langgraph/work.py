@@ -121,10 +121,13 @@ class Site:
         taken = {_stem_of(one) for one in self.answers.refusals(client)}
         stem = refusal and _stem_of(refusal)
         while not stem or (refusal is None and stem in taken):
-            with self._lock:
-                self._calls[prefix] += 1
-                stem = derived_key(f"{prefix}{self._calls[prefix]}")
+            stem = self.next_stem(prefix)
         return replace(attempts, stem=stem).admit()
+
+    def next_stem(self, prefix: str) -> str:
+        with self._lock:
+            self._calls[prefix] += 1
+            return derived_key(f"{prefix}{self._calls[prefix]}")
 
     def take_admission(self, name: str, arguments: Any) -> bool:
         """True, once, for the call that this step was admitted for."""
