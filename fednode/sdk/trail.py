@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import json
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypedDict
 
@@ -67,6 +67,9 @@ class Trail:
         self._attempts = Attempts(client)
         self._lock = threading.Lock()
         self._history: History | None = None
+        # Work in other lineages whose labels hold here too, by its delegation. Each puts them on
+        # this run's record, and returns those that it could not.
+        self.label_sources: dict[str, Callable[[], set[str]]] = {}
 
     def proposal(
         self,
@@ -98,6 +101,8 @@ class Trail:
         if default_parents:
             proposal = replace(proposal, parents=before, run_labels=True)
         wire = proposal.encode()
+        if default_parents and self.label_sources:
+            wire.labels.extend(sorted(self.outside_labels() - set(wire.labels)))
         attempt = self._make(wire, default_parents)
         node = attempt.committed.admitted()
         # What was done while the step waited for its approval stays among the ancestors.
@@ -108,6 +113,11 @@ class Trail:
         )
         self.cursor.move_to(node, waited, replaying=attempt.committed.replayed)
         return attempt
+
+    def outside_labels(self, besides: str = "") -> set[str]:
+        """Brings the run's labels up to date, and returns those that a step must declare."""
+        sources = self.label_sources.copy()
+        return {label for ref, source in sources.items() if ref != besides for label in source()}
 
     def acting_as(self, actor: str) -> Trail:
         """The same run, with the same keys and cursor, for another actor."""

@@ -11,6 +11,7 @@ from agents import (
     Agent,
     GuardrailFunctionOutput,
     InputGuardrail,
+    MaxTurnsExceeded,
     ModelSettings,
     RunConfig,
     Runner,
@@ -180,12 +181,10 @@ def test_a_hand_off_is_a_delegation(bank, run, wire, sent, start):
     payer.handoffs.append(triage)
     assert start(govern(triage, run, labels={"read": ["pii"]})).final_output == "done"
     (order,) = nodes(run, "delegation")
-    assert [node.name for node in nodes(run, "refusal")] == ["transfer_to_banned", "wire"]
+    assert [node.name for node in nodes(run, "refusal")] == ["transfer_to_banned"]
     (refusal,) = bank.query(kind="refusal", descendants_of=order)
     assert (refusal.actor, sent, order.outcome["status"]) == ("Pay clerk", [], "ok")
-    last = nodes(run, "prompt")[-1]
-    assert (last.actor, run.last) == ("Pay clerk", [last.outcome["ref"]])
-    assert "A wire is at most 1,000." in str(last.fields["input"])
+    assert run.last[-1] == order.outcome["ref"]
     assert has_pii(run.commit("tool", "after"))
 
 
@@ -325,16 +324,87 @@ def test_a_label_outlives_a_runner_that_fails_after_a_hand_off(bank, run, start)
     triage = scripted("triage", [call("transfer_to_reader")], handoffs=[reader])
     with pytest.raises(ValueError, match="overloaded"):
         start(govern(triage, run, labels={"read": ["pii"]}))
-    assert nodes(run, "prompt")[-1].outcome["status"] == "failed"
+    (order,) = nodes(run, "delegation")
+    *_, last = bank.query(kind="prompt", descendants_of=order)
+    assert last.outcome["status"] == order.outcome["status"] == "failed"
     assert has_pii(bank.run(run.lineage).commit("tool", "mail"))
 
 
-def test_a_hand_off_under_a_delegation_keeps_its_delegate(bank, run):
+def test_nested_hand_offs_are_answered_with_the_final_output(bank, run, start):
+    middle = scripted("middle", [call("transfer_to_payer")], handoffs=[scripted("payer")])
+    start(govern(scripted("triage", [call("transfer_to_middle")], handoffs=[middle]), run))
+    (order,) = nodes(run, "delegation")
+    replies = bank.query(kind="reply", descendants_of=order)
+    assert [(node.actor, node.fields) for node in replies] == [
+        ("payer", {"result": "done"}),
+        ("middle", {"result": "done"}),
+    ]
+    assert bank.get(order.outcome["ref"]).fields == {"result": "done"}
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_hand_off_fails_when_the_turns_run_out(run, streams):
+    reader = scripted("reader", [call("read")], tools=[read])
+    triage = scripted("triage", [call("transfer_to_reader")], handoffs=[reader])
+    agent = govern(triage, run, labels={"read": ["pii"]})
+
+    async def work():
+        if not streams:
+            await Runner.run(agent, "go", max_turns=2)
+        async for _ in Runner.run_streamed(agent, "go", max_turns=2).stream_events():
+            pass
+
+    with pytest.raises(MaxTurnsExceeded):
+        asyncio.run(work())
+    assert nodes(run, "delegation")[0].outcome["status"] == "failed"
+    assert has_pii(run.commit("tool", "mail"))
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_label_outlives_a_cancelled_hand_off(bank, run, waits):
+    async def work():
+        reached = asyncio.Event()
+
+        @function_tool
+        async def hang() -> None:
+            reached.set()
+            await asyncio.Event().wait()
+
+        reader = scripted("reader", [call("read")], [call("hang")], tools=[read, hang])
+        middle = scripted("middle", [call("transfer_to_reader")], handoffs=[reader])
+        triage = scripted("triage", [call("transfer_to_middle")], handoffs=[middle])
+        task = asyncio.create_task(Runner.run(govern(triage, run, labels={"read": ["pii"]}), "go"))
+        await reached.wait()
+        task.cancel()
+        if waits:
+            await asyncio.wait([task])
+        return (bank.run(run.lineage) if waits else run).commit("tool", "mail")
+
+    assert has_pii(asyncio.run(work()))
+    assert nodes(run, "delegation")[0].outcome is None
+
+
+def test_a_label_holds_where_the_step_that_carries_it_is_refused(bank, run, wire):
+    wire.needs_approval = True
+    payer = scripted("payer", [call("read")], [call("wire", amount=5)], tools=[read, wire])
+    triage = scripted("triage", [call("transfer_to_payer")], handoffs=[payer])
+    with bank.accept(run.delegate("work", delegate="worker")) as job:
+        bank.set_policy(POLICY + RULES.replace('"banned",', '"banned", "carry-labels",'))
+        try:
+            assert plainly(govern(triage, labels={"read": ["pii"]})).interruptions
+            assert has_pii(job.commit("tool", "mail"))
+        finally:
+            bank.set_policy(POLICY + RULES)
+    assert [node.name for node in nodes(job, "refusal")] == ["carry-labels"]
+
+
+def test_a_hand_off_under_a_delegation_delegates_onward(bank, run):
     job = bank.accept(run.delegate("work", delegate="worker"))
     triage = scripted("triage", [call("transfer_to_payer")], handoffs=[scripted("payer")])
     with job:
         plainly(govern(triage))
-    assert [node.actor for node in nodes(job, "prompt")] == ["worker", "worker"]
+    prompts = bank.query(kind="prompt", descendants_of=job.request)
+    assert [node.actor for node in prompts] == ["worker", "payer"]
 
 
 def test_an_agent_that_a_tool_or_a_guardrail_runs_is_governed(run, wire, sent, start):

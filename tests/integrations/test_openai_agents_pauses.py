@@ -18,6 +18,7 @@ from pydantic import SecretStr
 
 import fednode
 from fednode.daemon.local import LocalFederation
+from fednode.graph.names import delegated_lineage
 from fednode.integrations.openai_agents import govern
 from tests.integrations.test_openai_agents import Payments
 from tests.support.peers import BANK
@@ -32,6 +33,7 @@ require = 'fields.amount <= 1000 || approved'
 reason = "A large wire needs an approval."
 """
 SHAPES = ["plain", "hand-off", "as-tool", "hand-off in as-tool", "as-tool in as-tool"]
+SHAPES += ["hand-off in hand-off", "hand-off in as-tool in hand-off"]
 
 
 @pytest.fixture(scope="module")
@@ -121,11 +123,20 @@ class Desk:
             return None
         return self.result.to_state() if self.kept else self.result.to_state().to_string()
 
+    def lineages(self):
+        found = [self.lineage]
+        for one in found:
+            orders = (n for n in self.bank.query(one, kind="delegation") if n.lineage == one)
+            found += [delegated_lineage(BANK, order.header.ref.id) for order in orders]
+        return found
+
     def nodes(self, kind):
-        return [n for n in self.bank.query(self.lineage, kind=kind) if n.lineage == self.lineage]
+        found = self.lineages()
+        return [n for n in self.bank.query(kind=kind) if n.lineage in found]
 
     def approve(self, amount):
-        (refusal,) = (n for n in self.bank.waiting(self.lineage) if n.fields["amount"] == amount)
+        waiting = (n for n in self.bank.waiting() if n.lineage in self.lineages())
+        (refusal,) = (n for n in waiting if n.fields["amount"] == amount)
         self.bank.approve(refusal, actor="boss")
 
 
@@ -154,6 +165,7 @@ def test_calls_that_wait_pause_and_each_runs_once(bank, lineage, shape, how):  #
     last = [node for node in desk.nodes("prompt") if node.name == "payer"][-1]
     assert {node.outcome["ref"] for node in paid} <= set(last.parents)
     assert {node.actor for node in [*paid, last]} == {"payer" if "hand" in shape else "agent"}
+    assert {node.lineage for node in [*paid, last]} == {desk.lineages()[-1]}
     assert has_pii(last)
 
 
@@ -185,14 +197,20 @@ def test_a_rejected_call_goes_to_the_model(bank, lineage, shape):  # noqa: F811
     assert any("Not now." in str(node.fields) for node in desk.nodes("prompt"))
 
 
-@pytest.mark.parametrize("shape", SHAPES[1:4])
+@pytest.mark.parametrize("shape", SHAPES[1:])
 def test_a_label_holds_while_the_runner_is_paused(bank, lineage, shape):  # noqa: F811
-    Desk(bank, lineage, shape, [("read", {})], wires(2000)).go()
+    desk = Desk(bank, lineage, shape, [("read", {})], wires(2000))
+    saved = desk.go()
+    assert not any(order.outcome for order in desk.nodes("delegation"))
     assert has_pii(bank.run(lineage).commit("tool", "mail"))
+    assert has_pii(desk.run.commit("tool", "post"))
+    desk.approve(2000)
+    assert (desk.go(saved), desk.sent, desk.nodes("divergence")) == (None, [2000], [])
 
 
-def test_a_label_gained_in_the_pause_needs_a_new_approval(bank, lineage):  # noqa: F811
-    desk = Desk(bank, lineage, "hand-off", wires(2000))
+@pytest.mark.parametrize("shape", ["hand-off", SHAPES[-1]])
+def test_a_label_gained_in_the_pause_needs_a_new_approval(bank, lineage, shape):  # noqa: F811
+    desk = Desk(bank, lineage, shape, wires(2000))
     saved = desk.go()
     desk.approve(2000)
     desk.run.commit("tool", "browse", labels=["pii"])
@@ -257,7 +275,7 @@ def test_an_mcp_tool_pauses_whether_or_not_the_framework_asks_too(bank, lineage,
 
 
 def test_a_state_resumes_in_a_new_process(home, bank, lineage):  # noqa: F811
-    desk = Desk(bank, lineage, "hand-off in as-tool", wires(5, 2000))
+    desk = Desk(bank, lineage, SHAPES[-1], wires(5, 2000))
     saved = desk.go()
     desk.approve(2000)
     program = f"""

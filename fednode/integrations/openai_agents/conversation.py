@@ -2,7 +2,7 @@
 
 The framework runs each hook and tool in a task of its own, so the conversation keeps the
 position itself: a tool follows the answer that asked for it, and a prompt follows every tool.
-All its steps are in one lineage, even after a hand-off, since labels hold within a lineage.
+After a hand-off, steps go in the delegation's lineage, and the final output is the reply.
 """
 
 from __future__ import annotations
@@ -13,14 +13,15 @@ from contextvars import Context
 from functools import partial
 from typing import Any, TypeVar
 
-from fednode.errors import FednodeError, Ungovernable
+from fednode.errors import AlreadyRecorded, FednodeError, InDoubt, Ungovernable, Unreachable
 from fednode.graph import kinds
 from fednode.graph.names import is_delegated
 from fednode.graph.node import Declined, Node, Refused
-from fednode.graph.refs import Ref
+from fednode.integrations.openai_agents.handoffs import HandOff
 from fednode.integrations.openai_agents.resuming import Call, calls_in, next_key, turn_of
 from fednode.sdk import ambient
 from fednode.sdk.awaiting import in_thread
+from fednode.sdk.cursor import Position
 from fednode.sdk.job import Job
 from fednode.sdk.keys import key_about
 from fednode.sdk.results import output_result
@@ -33,7 +34,9 @@ T = TypeVar("T")
 
 class Conversation:
     def __init__(self, run: Run) -> None:
+        # It changes with each hand-off.
         self.run = run
+        self._hand_offs: list[HandOff] = []
         self._at, self._report = run.cursor.branch()
         self._prompt: Step | None = None
         # The latest answer, and the calls that it asked for.
@@ -50,7 +53,12 @@ class Conversation:
         """Takes up the turn in which a model asked for these calls, from the log alone."""
         turn = await in_thread(partial(turn_of, self.run, calls, first_input))
         self.run._trail.pass_over(turn.used_keys)
-        self._act_as(turn.answer.actor)
+        if not turn.hand_offs:
+            self._act_as(turn.answer.actor)
+        for order, used_keys in turn.hand_offs:
+            self._at = self._at._replace(last=(order.ref,))
+            self._pass_control(order)
+            self.run._trail.pass_over(used_keys)
         self._answer, self._calls, self._tries = turn.answer, calls, turn.tries
         self._at, self._ends = self._at._replace(last=(turn.answer.ref,)), turn.ends
 
@@ -114,42 +122,69 @@ class Conversation:
         labels: Iterable[str],
         transfer: Callable[[], Awaitable[T]],
     ) -> T:
-        """A delegation, which is answered as soon as control has passed, or has failed to."""
+        """A delegation, which stays open until the conversation ends."""
         run = self.run
         order = await self._advance(
             lambda: run.delegate(name, delegate=to, fields=fields, labels=labels)
         )
-
-        def answer(reply: Callable[[Job], Node]) -> None:
-            node = Context().run(
-                lambda: reply(Job(run.client, Ref.parse(order.ref), to, None, "raise"))
-            )
-            with suppress(Declined):
-                run.receive(node)
-
+        self._pass_control(order)
         try:
-            result = await self.work(transfer)
+            with ambient.within(run):
+                return await transfer()
         except Exception:
-            await self._advance(partial(answer, Job.fail))
+            await self._hand_back(Job.fail)
             raise
-        try:
-            await self._advance(partial(answer, Job.reply))
-        except Refused:
-            await self._advance(partial(answer, Job.refuse))
-            raise
-        self._act_as(to)
-        return result
+
+    async def finish(self, output: Any) -> None:
+        self.check()
+        while self._hand_offs:
+            await self._hand_back(lambda job: job.reply(result=output))
 
     async def failed(self, error: Exception) -> None:
-        """The runner ends in this error, and so does a model call that is under way."""
+        """The runner ends in this error, and so do a model call under way and the hand-offs."""
         if (step := self._prompt) is not None:
             self._prompt = None
             with suppress(FednodeError):
                 await self._advance(partial(step.end, error))
+        # These say nothing of the work, which a resume may still finish.
+        if not isinstance(error, AlreadyRecorded | InDoubt | Unreachable):
+            with suppress(FednodeError):
+                while self._hand_offs:
+                    await self._hand_back(Job.fail)
+
+    async def stopped(self) -> None:
+        """A hand-off that is still open keeps no label from the caller."""
+        # After an error here, the caller's next step tries again.
+        with suppress(FednodeError):
+            for hand_off in reversed(self._hand_offs):
+                await in_thread(hand_off.leave_open, shielded=True)
 
     def check(self) -> None:
         if self.failure is not None:
             raise self.failure
+
+    def _pass_control(self, order: Node) -> None:
+        hand_off = HandOff(self.run, order, self._at)
+        self._hand_offs.append(hand_off)
+        self.run, self._at = hand_off.job, Position((order.ref,))
+
+    async def _hand_back(self, answer: Callable[[Job], Node]) -> None:
+        """Answers the latest hand-off."""
+        hand_off = self._hand_offs[-1]
+        reply = hand_off.job.replied or await self._move(partial(answer, hand_off.job))
+
+        def receive() -> None:
+            with suppress(Declined):
+                hand_off.delegator.receive(reply)
+            hand_off.release()
+            self._hand_offs.pop()
+
+        self.run, self._at = hand_off.delegator, hand_off.at
+        await self._move(receive)
+
+    def _tell_caller(self) -> None:
+        """The caller's steps cannot follow those of a delegate."""
+        self._report(self._hand_offs[0].at.last if self._hand_offs else self._reached())
 
     def _act_as(self, actor: str) -> None:
         # Under a delegation, only its delegate may act.
@@ -164,7 +199,7 @@ class Conversation:
 
     def _tool_reached(self, call_id: str) -> None:
         self._ends[self._asked(call_id)[1]] = self.run.cursor.parents()
-        self._report(self._reached())
+        self._tell_caller()
 
     def _reached(self) -> tuple[str, ...]:
         ends = (ref for _, end in sorted(self._ends.items()) for ref in end)
@@ -172,13 +207,16 @@ class Conversation:
 
     async def _advance(self, work: Callable[[], T]) -> T:
         self.check()
+        return await self._move(work)
+
+    async def _move(self, work: Callable[[], T]) -> T:
         cursor, start = self.run.cursor, self._at._replace(last=self._reached())
 
         def apart() -> T:
             cursor.start_at(start)
             result = work()
             self._at, self._ends = cursor.get(), {}
-            self._report(self._at.last)
+            self._tell_caller()
             return result
 
         return await in_thread(lambda: Context().run(apart))

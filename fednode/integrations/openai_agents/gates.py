@@ -65,6 +65,9 @@ class Gates:
             used = hosted.run_by_provider(response.output)
             self.check_allowed({name: f"{name!r}, which the model has used" for name in used})
 
+    async def after_run(self, output: Any) -> None:
+        await (await self._conversation()).finish(values.result(output))
+
     def tool(self, tool: FunctionTool) -> FunctionTool:
         body, name = internals.body_of(tool), tool.qualified_name
         # That is how Pydantic describes a secret.
@@ -170,7 +173,7 @@ class Hooks(AgentHooks[Any]):
         await self._own.on_llm_end(context, agent, response)
 
     async def on_end(self, context: Any, agent: Agent[Any], output: Any) -> None:
-        current_visit().check()
+        await self._gates.after_run(output)
         await self._own.on_end(context, agent, output)
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
 from fednode.errors import AlreadyRecorded, Ungovernable
 from fednode.graph import kinds
+from fednode.graph.names import delegated_lineage
 from fednode.graph.node import Node
 from fednode.sdk.keys import key_about
 from fednode.sdk.resuming import RESULT_FIELD
@@ -28,6 +29,8 @@ class Turn(NamedTuple):
     tries: int
     # Those of the run's prompts and hand-offs.
     used_keys: set[str]
+    # The hand-offs that lead to it, outermost first, each with the used keys of its lineage.
+    hand_offs: list[tuple[Node, set[str]]]
 
 
 def calls_in(output: Any) -> list[Call]:
@@ -43,9 +46,10 @@ def next_key(answer: Node, tries: int) -> str:
 
 
 def turn_of(run: Run, calls: Sequence[Call], first_input: Any) -> Turn:
-    found = run.client.query(run.lineage, headers_only=True)
-    nodes = {node.key or "": node for node in found if node.lineage == run.lineage}
-    answer = _answer(run, list(nodes.values()), calls, first_input)
+    found = sorted(_conversed(run, _nodes(run, run.lineage)), key=lambda node: node.index or 0)
+    answer = _answer(run, found, calls, first_input)
+    # The keys that name an answer are the same in no two lineages.
+    nodes = {node.key or "": node for node in found}
     for tries in count():
         if (following := nodes.get(next_key(answer, tries))) is None:
             break
@@ -60,9 +64,44 @@ def turn_of(run: Run, calls: Sequence[Call], first_input: Any) -> Turn:
         # A `>` marks a step inside a call.
         if stem in key and ">" not in key and node.outcome:
             ends[int(key.partition(stem)[2].partition("/")[0])] = (node.outcome["ref"],)
-    ours = (kinds.PROMPT, kinds.DELEGATION)
-    used = {key for key, node in nodes.items() if node.header.judged.kind in ours}
-    return Turn(answer, ends, tries, used)
+    orders = {_lineage_under(node): node for node in found if node.kind == kinds.DELEGATION}
+    hand_offs: list[tuple[Node, set[str]]] = []
+    lineage = answer.lineage
+    while lineage != run.lineage:
+        order = orders[lineage]
+        if order.outcome:
+            raise AlreadyRecorded(
+                f"this state was resumed before, and its hand-off ended as {order.outcome['ref']}",
+                remedy="Begin a new conversation.",
+            )
+        hand_offs.insert(0, (order, _used_keys(found, lineage)))
+        lineage = order.lineage
+    return Turn(answer, ends, tries, _used_keys(found, lineage), hand_offs)
+
+
+def _nodes(run: Run, lineage: str) -> list[Node]:
+    found = run.client.query(lineage, headers_only=True)
+    return [node for node in found if node.lineage == lineage]
+
+
+def _lineage_under(order: Node) -> str:
+    return delegated_lineage(order.partition, order.header.ref.id)
+
+
+def _conversed(run: Run, nodes: list[Node]) -> Iterator[Node]:
+    """A lineage's nodes, and those under its hand-offs, where a prompt follows its answer."""
+    yield from nodes
+    stems = {key_about(node, "next") for node in nodes if node.kind == kinds.OUTCOME}
+    for order in nodes:
+        if order.kind == kinds.DELEGATION and order.record["to"] == order.partition:
+            under = _nodes(run, _lineage_under(order))
+            if any((node.key or "").rpartition("/")[0] in stems for node in under):
+                yield from _conversed(run, under)
+
+
+def _used_keys(nodes: list[Node], lineage: str) -> set[str]:
+    ours = (kinds.PROMPT, kinds.DELEGATION, kinds.REPLY)
+    return {n.key or "" for n in nodes if n.lineage == lineage and n.header.judged.kind in ours}
 
 
 def _answer(run: Run, nodes: list[Node], calls: Sequence[Call], first_input: Any) -> Node:

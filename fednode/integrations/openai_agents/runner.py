@@ -14,7 +14,7 @@ from functools import cache, wraps
 from typing import Any
 
 import agents.run
-from agents import Agent, ItemHelpers, RunConfig, RunState
+from agents import Agent, ItemHelpers, MaxTurnsExceeded, RunConfig, RunState
 from agents.run import AgentRunner
 
 from fednode.errors import Ungovernable
@@ -71,10 +71,16 @@ class Visit:
         try:
             yield
         except Exception as error:
-            if self._conversation is not None:
-                await self._conversation.failed(error)
+            await self.failed(error)
             raise
+        finally:
+            if self._conversation is not None:
+                await self._conversation.stopped()
         self.check()
+
+    async def failed(self, error: Exception) -> None:
+        if self._conversation is not None:
+            await self._conversation.failed(error)
 
 
 _VISIT: ContextVar[Visit | None] = ContextVar("fednode_visit", default=None)
@@ -144,6 +150,10 @@ def install() -> None:
     async def governed_loop(*args: Any, **kwargs: Any) -> None:
         async with current_visit().ending():
             await start_streaming(*args, **kwargs)
+            # The loop ends quietly here, and it is the stream that raises.
+            result = kwargs["streamed_result"]
+            if result.max_turns is not None and result.current_turn > result.max_turns:
+                await current_visit().failed(MaxTurnsExceeded("Max turns exceeded"))
 
     internals.install()
     for owner, name, wrapper in (

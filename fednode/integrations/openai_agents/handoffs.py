@@ -1,0 +1,95 @@
+"""A hand-off that is not yet answered.
+
+The peer holds labels within a lineage. A delegation takes them down and its reply brings them
+back, but in between both sides may take steps. So a label that one side gains is put on record
+in the other, where it holds for any process.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from contextvars import Context
+
+from fednode.graph import kinds
+from fednode.graph.names import qualify
+from fednode.graph.node import Node, Refused
+from fednode.graph.refs import Ref
+from fednode.partition.proposal import Proposal
+from fednode.sdk.cursor import Position
+from fednode.sdk.job import Job
+from fednode.sdk.keys import key_about
+from fednode.sdk.run import Run
+
+CARRY = "carry-labels"
+
+_CARRYING = kinds.STEPS - {kinds.APPROVAL} | {kinds.OUTCOME}
+
+
+class HandOff:
+    def __init__(self, delegator: Run, order: Node, at: Position) -> None:
+        self.delegator, self.order = delegator, order
+        # Where the delegator stands until the reply.
+        self.at = at
+        to = order.record["actor"]
+        self.job = Context().run(Job, delegator.client, Ref.parse(order.ref), to, None, "raise")
+        delegator._trail.label_sources[order.ref] = self._carry_up
+        self.job._trail.label_sources[order.ref] = self._carry_down
+
+    def leave_open(self) -> None:
+        """The runner has stopped, so the delegate gains no more labels."""
+        if not self._carry_up():
+            self.release()
+
+    def release(self) -> None:
+        self.delegator._trail.label_sources.pop(self.order.ref, None)
+
+    def _carry_up(self) -> set[str]:
+        return self._carry(self.job, self.delegator, self.order.actor)
+
+    def _carry_down(self) -> set[str]:
+        return self._carry(self.delegator, self.job, self.job.actor)
+
+    def _carry(self, source: Run, target: Run, actor: str | None) -> set[str]:
+        """Returns the labels that the target's policy would not put on record."""
+        order, client = self.order, target.client
+        stem = key_about(order, CARRY)
+        gained = source._trail.outside_labels(besides=order.ref)
+        for node in self._since(source):
+            if not (node.key or "").startswith(stem):
+                gained |= _own_labels(node)
+        gained -= _own_labels(order)
+        for latest in self._since(target)[-1:] if gained else ():
+            gained -= _own_labels(latest)
+        if not gained:
+            return set()
+        labels = sorted(gained)
+        key = f"{stem}/{hashlib.sha256(repr(labels).encode()).hexdigest()[:16]}"
+        try:
+            step = client.commit(
+                Proposal(
+                    kinds.TOOL, target.lineage, CARRY, [order], None, key, actor, labels=labels
+                )
+            )
+        except Refused:
+            return gained
+        key, record = f"{key}/{kinds.OUTCOME}", {"status": "ok"}
+        client.commit(
+            Proposal(kinds.OUTCOME, step.lineage, CARRY, [step], None, key, actor, record=record)
+        )
+        return set()
+
+    def _since(self, run: Run) -> list[Node]:
+        order = self.order
+        return [
+            node
+            for node in run.client.query(run.lineage, since=order.time, headers_only=True)
+            if node.lineage == run.lineage
+            and node.kind in _CARRYING
+            and not node.observed
+            and (node.lineage != order.lineage or node.seq > order.seq)
+        ]
+
+
+def _own_labels(node: Node) -> set[str]:
+    own = qualify(node.partition, "")
+    return {label.removeprefix(own) for label in node.envelope.labels if label.startswith(own)}
