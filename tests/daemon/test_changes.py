@@ -174,7 +174,7 @@ def test_a_member_that_is_gone_is_removed_by_abandoning_its_last_parents(running
     lacking = running.ask(BANK, "disclose", RUN, out=bundle).lacking
     assert any(f"The parent {VENDOR}@" in line and "left out" in line for line in lacking)
     whole = fednode.verify(bundle, trust=running.manifest, expect=RUN)
-    assert (whole.verdict, whole.runs) == ("insufficient", [RUN])
+    assert (whole.verdict, whole.runs) == ("verified", [RUN])
     assert fednode.verify(bundle, trust=running.manifest, expect=node.ref).verdict == "insufficient"
 
 

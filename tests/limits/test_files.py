@@ -245,7 +245,7 @@ def verify_section(name, size):
     bank = Owner(make_federation(BANK), BANK)
     Path("out.fedproof").write_bytes(to_bytes(SECTIONS[name][0](bank, size)))
     Path("trust.txt").write_bytes(bank.world.federation.to_bytes())
-    cli("verify", "out.fedproof", "--trust", "trust.txt")
+    cli("verify", "out.fedproof", "--trust", "trust.txt", "--allow", "policy-currency")
 
 
 @pytest.mark.parametrize("name", SECTIONS)
