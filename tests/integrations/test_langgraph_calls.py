@@ -4,13 +4,15 @@ import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from typing import Annotated, TypedDict
 
 import pytest
 
 pytest.importorskip("langgraph")
 
 from langchain_core.messages import AIMessage, ToolMessage
-from langgraph.graph import END, START
+from langgraph.channels import DeltaChannel
+from langgraph.graph import END, START, StateGraph
 from langgraph.prebuilt import ToolNode
 
 import fednode
@@ -129,3 +131,19 @@ def test_the_wrapper_of_a_tool_node_in_a_function_is_judged(bank, governed, star
     assert sent == [1]
     start(graph, None, THREAD)
     assert sent == [1, 1, 5000]
+
+
+@pytest.mark.parametrize("how", ["plain", "pool", "delta"])
+def test_a_reducer_can_make_no_call(governed, start, wire, sent, how):
+    def reduce(old, new):
+        with ThreadPoolExecutor(1) as pool:
+            call = {"amount": 5}
+            return pool.submit(wire.invoke, call).result() if how == "pool" else wire.invoke(call)
+
+    class Reduced(TypedDict):
+        text: Annotated[str, DeltaChannel(reduce) if how == "delta" else reduce]
+
+    builder = StateGraph(Reduced).add_node("a", lambda state: {"text": "x"}).add_edge(START, "a")
+    with pytest.raises(Ungovernable, match="reducer"):
+        start(governed(builder), {}, THREAD)
+    assert sent == []

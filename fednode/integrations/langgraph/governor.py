@@ -31,6 +31,7 @@ from fednode.integrations.langgraph.edits import (
 from fednode.integrations.langgraph.functional import KeepsItsRun, gated_entrypoint, is_entrypoint
 from fednode.integrations.langgraph.nodes import Gate, NoteWriter, Place
 from fednode.integrations.langgraph.notes import CHANNEL, Notes, NotesChannel, saved_notes
+from fednode.integrations.langgraph.reducers import guarded
 from fednode.integrations.langgraph.retries import sparing_refusals
 from fednode.integrations.langgraph.routers import gated_writer
 from fednode.integrations.langgraph.scope import SCOPE, Scope, Settings, outermost_scope
@@ -223,7 +224,8 @@ def _governed(graph: Any, settings: Settings) -> GovernedGraph:
     whole = keys & {*graph.builder.schemas[graph.builder.state_schema]}
     triggers = frozenset(trigger for node in graph.nodes.values() for trigger in node.triggers)
     lasting = {name for name in triggers if not isinstance(graph.channels[name], EphemeralValue)}
-    governed.channels = {**graph.channels, CHANNEL: NotesChannel(lasting)}
+    state = {key: guarded(graph.channels[key]) for key in keys}
+    governed.channels = {**graph.channels, **state, CHANNEL: NotesChannel(lasting)}
     governed.retry_policy = sparing_refusals(graph.retry_policy)
     governed.nodes = {}
     for name, node in graph.nodes.items():

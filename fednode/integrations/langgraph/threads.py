@@ -19,6 +19,7 @@ from fednode.sdk import ambient
 
 # This work is known to be done for no node.
 _OUTSIDE = ContextVar("fednode_langgraph_outside", default=False)
+REDUCING = ContextVar("fednode_langgraph_reducing", default=False)
 
 
 @contextmanager
@@ -33,6 +34,11 @@ def ungoverned() -> Iterator[None]:
 
 def site_of_call(name: str) -> Site | None:
     """Where a call of this tool or model belongs. It never guesses."""
+    if REDUCING.get():
+        raise Ungovernable(
+            f"{name!r} was called in a reducer, where it can be no step",
+            remedy="Make the call in a node, and return its result.",
+        )
     site = RUNNING.get()
     if (site is not None and site.is_open) or (site is None and _is_outside()):
         return site
@@ -70,6 +76,14 @@ def _outside(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
 
+def _reducing(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    token = REDUCING.set(True)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        REDUCING.reset(token)
+
+
 @cache
 def follow_threads() -> None:
     start = threading.Thread.start
@@ -77,21 +91,26 @@ def follow_threads() -> None:
 
     @wraps(start)
     def start_inside(thread: threading.Thread) -> None:
-        if (site := RUNNING.get()) is not None:
+        if REDUCING.get():
+            vars(thread)["run"] = partial(_reducing, thread.run)
+        elif (site := RUNNING.get()) is not None:
             vars(thread)["run"] = _carried(thread.run, site)
         start(thread)
 
     @wraps(submit)
     def submit_inside(pool: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (site := RUNNING.get()) is not None:
+        if REDUCING.get():
+            function = partial(_reducing, function)
+        elif (site := RUNNING.get()) is not None:
             function = _carried(function, site)
         elif _is_outside():
             function = partial(_outside, function)
         # A thread that the pool starts now will also serve others.
-        token = RUNNING.set(None)
+        token, reducing = RUNNING.set(None), REDUCING.set(False)
         try:
             return submit(pool, function, *args, **kwargs)
         finally:
+            REDUCING.reset(reducing)
             RUNNING.reset(token)
 
     threading.Thread.start = start_inside  # type: ignore[method-assign, assignment]
