@@ -1,5 +1,6 @@
 """The calls that a node makes by itself: in a thread, a pool or a router."""
 
+import asyncio
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -147,3 +148,26 @@ def test_a_reducer_can_make_no_call(governed, start, wire, sent, how):
     with pytest.raises(Ungovernable, match="reducer"):
         start(governed(builder), {}, THREAD)
     assert sent == []
+
+
+@pytest.mark.parametrize("way", ["func", "_run", "coroutine", "_arun"])
+@pytest.mark.parametrize(
+    ("passes", "amount", "ran"), [(0, 5, [5]), (1, 5, [5, 5]), (0, 5000, []), (1, 5000, [5])]
+)
+def test_a_wrapper_that_calls_the_tools_code_is_judged(
+    bank, lineage, governed, wire, sent, way, passes, amount, ran
+):
+    async def send(amount: int, memo: str = "none"):
+        return wire.func(amount)
+
+    async def wrapper(request, execute):
+        if passes:
+            await execute(request)
+        result = getattr(request.tool, way)(amount, **({"config": {}} if way[0] == "_" else {}))
+        return ToolMessage(result if isinstance(result, str) else await result, tool_call_id="c0")
+
+    wire.coroutine = send
+    graph = governed(agent([wire], ("wire", {"amount": 5}), awrap_tool_call=wrapper))
+    result = asyncio.run(graph.ainvoke(GO, THREAD))
+    assert (sent, "__interrupt__" in result) == (ran, amount > 5)
+    assert len(named(bank, lineage, "wire")) == max(len(ran), 1)

@@ -15,13 +15,15 @@ from langgraph.errors import GraphBubbleUp
 from fednode.errors import FednodeError, Ungovernable
 from fednode.graph import kinds
 from fednode.graph.node import Node, Refused
+from fednode.graph.values import encode_fields
 from fednode.integrations.langgraph import hosted
 from fednode.integrations.langgraph.attempts import MODEL_FIELD
 from fednode.integrations.langgraph.commands import commanded_fields
 from fednode.integrations.langgraph.threads import site_of_call
-from fednode.integrations.langgraph.work import Site, record_outcome
+from fednode.integrations.langgraph.work import RUNNING, Site, record_outcome
 from fednode.sdk import values
 from fednode.sdk.resuming import RESULT_FIELD, describe
+from fednode.v1 import node_pb2 as pb
 
 
 class _Open(NamedTuple):
@@ -29,6 +31,17 @@ class _Open(NamedTuple):
     step: Node
     # The hosted tools that a model is offered.
     hosted: Collection[str]
+
+
+class InRun(NamedTuple):
+    """A tool whose `run` has begun, and where it was called."""
+
+    name: str
+    site: Site | None
+    arguments: Mapping[str, Any] | None
+
+
+IN_RUN: ContextVar[InRun | None] = ContextVar("fednode_tool_run", default=None)
 
 
 class CallGate(BaseCallbackHandler):
@@ -43,9 +56,14 @@ class CallGate(BaseCallbackHandler):
         self, serialized: dict[str, Any], input_str: str, *, run_id: UUID, **kwargs: Any
     ) -> None:
         name, given = serialized["name"], kwargs.get("inputs")
+        if (run := IN_RUN.get()) and run.name == name and run.site is RUNNING.get():
+            given = run.arguments
+        self.start_tool(run_id, name, {"input": input_str} if given is None else given)
+
+    def start_tool(self, run_id: UUID, name: str, given: Mapping[str, Any]) -> None:
         site = site_of_call(name)
-        if site is not None and not site.take_admission(name, given):
-            fields = values.arguments({"input": input_str} if given is None else given)
+        if site is not None and not site.take_admission(name, lambda: encoded(given)):
+            fields = values.arguments(given)
             self._open[run_id] = _Open(site, _admit(site, kinds.TOOL, name, fields), ())
 
     def on_chat_model_start(
@@ -102,6 +120,11 @@ class CallGate(BaseCallbackHandler):
         self._open[run_id] = _Open(site, _admit(site, kinds.PROMPT, name, fields), offered)
 
 
+def encoded(arguments: Mapping[str, Any]) -> list[pb.Field]:
+    """Python takes 1, 1.0 and True for the same, and a rule may not."""
+    return encode_fields(values.arguments(arguments))
+
+
 def _as_sent(message: Any) -> Any:
     """A tool's artifact may be any object, and no model is sent it."""
     has_artifact = isinstance(message, ToolMessage) and message.artifact is not None
@@ -145,5 +168,6 @@ def _end(opened: _Open, status: str, fields: dict[str, Any]) -> None:
         raise
 
 
+GATE = CallGate()
 # With a default, every call in the process meets the gate, which acts only in a governed node.
-register_configure_hook(ContextVar("fednode_call_gate", default=CallGate()), inheritable=True)  # noqa: B039
+register_configure_hook(ContextVar("fednode_call_gate", default=GATE), inheritable=True)

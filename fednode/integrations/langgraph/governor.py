@@ -21,6 +21,7 @@ from langgraph.pregel import Pregel
 from fednode.errors import InvalidInput, Ungovernable
 from fednode.graph.names import check_lineage
 from fednode.integrations.langgraph import calls, hosted, internals, stores  # noqa: F401 - `calls` registers itself
+from fednode.integrations.langgraph.direct import follow_runs
 from fednode.integrations.langgraph.edits import (
     EDIT,
     admitted_command,
@@ -83,6 +84,7 @@ def govern(
     for store in found.stores:
         stores.watch(store)
     follow_threads()
+    follow_runs()
     gate_inner_wrappers()
     _govern_inner_graphs()
     return cast("G", governed)

@@ -67,7 +67,12 @@ _NAMES = {
         "ToolNode._arun_one",
         "ToolNode._inject_tool_args",
     ],
-    "langchain_core.tools": ["BaseTool._parse_input", "BaseTool._run", "BaseTool._arun"],
+    "langchain_core.tools": [
+        "BaseTool._parse_input",
+        "BaseTool._run",
+        "BaseTool._arun",
+        "BaseTool._filter_injected_args",
+    ],
 }
 
 
@@ -186,14 +191,23 @@ def pinned(tools: Any, request: ToolCallRequest) -> tuple[ToolCallRequest, dict[
         return request, call["args"]
     injected = tools._inject_tool_args(call, request.runtime, tool)["args"]
     hidden = {name for name in injected if injected[name] is not call["args"].get(name, tool)}
+    double, shown = validated(tool, injected, call["id"])
+    if shown is None:
+        shown = call["args"]
+    hidden |= {name for name, value in shown.items() if value is call["id"]} - set(call["args"])
+    fields = {name: value for name, value in shown.items() if name not in hidden}
+    return request.override(tool=double), fields
+
+
+def validated(tool: Any, given: Any, call_id: str | None) -> tuple[Any, dict[str, Any] | None]:
+    """A tool that gets just these arguments, and the arguments if they are valid."""
     try:
-        parsed: Any = tool._parse_input(dict(injected), call["id"])
+        parsed: Any = tool._parse_input(copy.copy(given), call_id)
         shown = parsed if isinstance(parsed, dict) else {"input": parsed}
     except Exception as error:  # The tool's own handling of it comes after the gate.
-        parsed, shown = error, call["args"]
-    hidden |= {name for name, value in shown.items() if value is call["id"]} - set(call["args"])
+        parsed, shown = error, None
 
-    def parse(*_: object) -> Any:
+    def parse(*_: object, **__: object) -> Any:
         if isinstance(parsed, Exception):
             raise parsed
         return parsed
@@ -201,8 +215,7 @@ def pinned(tools: Any, request: ToolCallRequest) -> tuple[ToolCallRequest, dict[
     double = copy.copy(tool)
     # The original does the work, so a tool that keeps state keeps it.
     vars(double).update(_parse_input=parse, _run=tool._run, _arun=tool._arun)
-    fields = {name: value for name, value in shown.items() if name not in hidden}
-    return request.override(tool=double), fields
+    return double, shown
 
 
 class Task:

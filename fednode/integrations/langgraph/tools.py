@@ -27,8 +27,9 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from fednode.errors import Erased, FednodeError, NotResumable
 from fednode.graph import kinds
 from fednode.graph.node import Node, Refused
-from fednode.graph.values import encode_fields
+from fednode.integrations.langgraph.calls import encoded
 from fednode.integrations.langgraph.commands import commanded_fields
+from fednode.integrations.langgraph.direct import with_gated_code
 from fednode.integrations.langgraph.internals import (
     has_ungated_wrapper,
     pinned,
@@ -41,7 +42,6 @@ from fednode.integrations.langgraph.work import RUNNING, Site, Work, status_of
 from fednode.sdk import values
 from fednode.sdk.awaiting import in_thread
 from fednode.sdk.resuming import RESULT_FIELD, in_doubt
-from fednode.v1 import node_pb2 as pb
 
 _CONTENT = "content"
 _ARTIFACT = "artifact"
@@ -152,6 +152,7 @@ async def _aexecute(
 def _wrap(
     tools: ToolNode, wrapper: Callable[..., Any], request: ToolCallRequest, handler: Any
 ) -> Any:
+    request = _for_wrapper(request)
     call = _Call(tools, request, _SERVING.get()).admit(for_wrapper=True)
     if call.is_settled:
         return call.result
@@ -172,6 +173,7 @@ def _wrap(
 async def _awrap(
     tools: ToolNode, wrapper: Callable[..., Awaitable[Any]], request: ToolCallRequest, handler: Any
 ) -> Any:
+    request = _for_wrapper(request)
     call = await in_thread(partial(_Call(tools, request, _SERVING.get()).admit, for_wrapper=True))
     if call.is_settled:
         return call.result
@@ -187,6 +189,11 @@ async def _awrap(
     except Exception as error:
         return await in_thread(partial(call.stop, error), shielded=True)
     return await in_thread(partial(call.finish, result, by_wrapper=True), shielded=True)
+
+
+def _for_wrapper(request: ToolCallRequest) -> ToolCallRequest:
+    tool = request.tool
+    return request if tool is None else request.override(tool=with_gated_code(tool))
 
 
 def _call_to_execute(tools: ToolNode, request: ToolCallRequest) -> _Call:
@@ -225,7 +232,7 @@ class _Call:
             self._node.failure = error
             raise
         if self.work is not None:
-            given = self._asked.tool_call["args"] if for_wrapper else None
+            given = encoded(self._arguments) if for_wrapper else None
             self.work.admitted_tool = (self._name, given)
         return self
 
@@ -240,14 +247,16 @@ class _Call:
             getattr(request, part) is not getattr(asked, part) for part in parts
         ):
             given, arguments = pinned(self._tools, request)
-            is_same = request.tool_call["name"] == self._name and _encoded(arguments) == _encoded(
+            is_same = request.tool_call["name"] == self._name and encoded(arguments) == encoded(
                 self._arguments
             )
             if not is_same and not self._recorded_otherwise:
                 return False
         if self.work is None:
             return next(self._passes) == 0
-        if not self.work.take_admission(self._name, asked.tool_call["args"]) or next(self._passes):
+        if not self.work.take_admission(self._name, partial(encoded, self._arguments)) or next(
+            self._passes
+        ):
             return False
         # The wrapper may have taken long: the peer may be gone, or the step resolved.
         if self.work.scope.settings.client.get(self.work.step).outcome is not None:
@@ -361,11 +370,6 @@ class _Call:
             tool_call_id=self.request.tool_call["id"],
             status="success" if ok else "error",
         )
-
-
-def _encoded(arguments: dict[str, Any]) -> list[pb.Field]:
-    """Python takes 1, 1.0 and True for the same, and a rule may not."""
-    return encode_fields(values.arguments(arguments))
 
 
 def _result_fields(result: Any, keys: Collection[str] | None) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
@@ -73,7 +73,7 @@ class Site:
         # By name and fields, the refusals of the calls that it made itself.
         self.refused: dict[tuple[bytes, ...], Refused] = {}
         # A tool that is admitted already: its name, and its arguments if they may have changed.
-        self.admitted_tool: tuple[str, Mapping[str, Any] | None] | None = None
+        self.admitted_tool: tuple[str, list[pb.Field] | None] | None = None
         self.has_ended = False
         self._lock = threading.Lock()
         self._calls: Counter[str] = Counter()
@@ -129,10 +129,11 @@ class Site:
             self._calls[prefix] += 1
             return derived_key(f"{prefix}{self._calls[prefix]}")
 
-    def take_admission(self, name: str, arguments: Any) -> bool:
+    def take_admission(self, name: str, arguments: Callable[[], list[pb.Field]]) -> bool:
         """True, once, for the call that this step was admitted for."""
         with self._lock:
-            if self.admitted_tool not in ((name, None), (name, arguments)):
+            tool, admitted = self.admitted_tool or (None, None)
+            if self.has_ended or tool != name or (admitted is not None and admitted != arguments()):
                 return False
             self.admitted_tool = None
             return True

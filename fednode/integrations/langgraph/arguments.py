@@ -1,0 +1,52 @@
+"""What a tool's schema says of the arguments of a call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, get_args, get_type_hints
+
+from langchain_core.tools.base import get_all_basemodel_annotations
+from langchain_core.utils.pydantic import is_basemodel_subclass
+from pydantic import Secret
+
+
+def masked(tool: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """For arguments that no schema has turned into secrets."""
+    names = secret_names(tool)
+    return {
+        name: Secret(value) if name in names and not hasattr(value, "get_secret_value") else value
+        for name, value in given.items()
+    }
+
+
+def secret_names(tool: Any) -> set[str]:
+    """The arguments that are secrets or hold one, also by their aliases."""
+    schema = tool.args_schema or tool.get_input_schema()
+    names = {name for name, kind in _fields(schema).items() if _holds_secret(kind, set())}
+    for name in names & getattr(schema, "model_fields", {}).keys():
+        alias = schema.model_fields[name].validation_alias
+        for one in getattr(alias, "choices", [alias]):
+            names.add(getattr(one, "path", [one])[0] or name)
+    return names
+
+
+def _fields(kind: Any) -> Mapping[str, Any]:
+    if not isinstance(kind, type):
+        return {}
+    if fields := getattr(kind, "model_fields", None):
+        return {name: field.annotation for name, field in fields.items()}
+    if is_basemodel_subclass(kind):
+        return get_all_basemodel_annotations(kind)
+    with suppress(NameError, TypeError):
+        return get_type_hints(kind)
+    return {}
+
+
+def _holds_secret(kind: Any, seen: set[type]) -> bool:
+    if isinstance(kind, type):
+        if kind in seen:
+            return False
+        seen.add(kind)
+    parts = (*get_args(kind), *_fields(kind).values())
+    return hasattr(kind, "get_secret_value") or any(_holds_secret(one, seen) for one in parts)
