@@ -7,7 +7,7 @@ because it hands out answers by position, and parallel tools would get each othe
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from langgraph.errors import GraphInterrupt
@@ -25,6 +25,8 @@ _GIVEN_UP = "_fednode_given_up"
 class Answers:
     def __init__(self, task: Task) -> None:
         self.task = task
+        # By interrupt id, answers that waited for an approval of this task or of one around it.
+        self.held: dict[str, Any] = {}
         self._answer: Any = None
         self._asked: set[str] = set()
         self._refusals: list[Node] | None = None
@@ -36,6 +38,10 @@ class Answers:
         self._asked = set(refusals)
         if self._asked:
             self._answer = self.task.take_answer()
+
+    def hold(self, by_id: Mapping[str, Any]) -> None:
+        self.held |= by_id
+        self.task.answer_from(self.held)
 
     def refusals(self, client: Client) -> list[Node]:
         """Those that the last attempt stopped for."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, MutableSequence
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableSequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from importlib import import_module
@@ -178,6 +178,17 @@ def with_gated_tools(
     return gated  # type: ignore[no-any-return]
 
 
+def withdrawals(
+    saved: Iterable[tuple[str, str, Any]], answered: Collection[str]
+) -> dict[str, list[tuple[str, Any]]]:
+    """By task, the writes after which LangGraph no longer takes these interrupts for pending."""
+    return {
+        owner: [(_INTERRUPT, tuple(one for one in asked if one.id not in answered))]
+        for owner, channel, asked in saved
+        if channel == _INTERRUPT and any(one.id in answered for one in asked)
+    }
+
+
 class _Call(dict[str, Any]):
     def __init__(self, call: dict[str, Any], around: AbstractContextManager[None]) -> None:
         super().__init__(call)
@@ -259,8 +270,11 @@ class Task:
         saver = self.configurable.get(_CHECKPOINTER)
         if not isinstance(saver, BaseCheckpointSaver):
             return None, {}
-        graph = self.configurable["checkpoint_ns"].rpartition("|")[0]
-        at = {"checkpoint_ns": graph, "checkpoint_id": self.configurable["checkpoint_map"][graph]}
+        ids = self.configurable["checkpoint_map"]
+        own = ids[self.configurable["checkpoint_ns"].rpartition("|")[0]]
+        # For a `@task`, the map also lists each of its callers, with their graph's checkpoint.
+        graph = min((space for space in ids if ids[space] == own), key=len)
+        at = {"checkpoint_ns": graph, "checkpoint_id": own}
         return saver, {"configurable": {**self.configurable, **at}}
 
     @property
@@ -271,8 +285,30 @@ class Task:
     def next_question(self) -> tuple[int, str]:
         """The position and the id of the first `interrupt()` that has no answer."""
         number = len(self.answers)
+        return number, self._question_id(number)
+
+    def _question_id(self, number: int) -> str:
         id_of = _find("langgraph.types", "_interrupt_id")
-        return number, id_of(self.configurable["checkpoint_ns"], number)
+        return str(id_of(self.configurable["checkpoint_ns"], number))
+
+    def answers_by_id(self, saved: Iterable[tuple[str, str, Any]]) -> dict[str, Any]:
+        """Its answers so far, and those just given to the interrupts that it last raised."""
+        asked = [
+            one.id
+            for owner, channel, interrupts in saved
+            if (owner, channel) == (self.id, _INTERRUPT)
+            for one in interrupts
+        ]
+        given = self.configurable.get(_RESUME_MAP) or {}
+        if not given and len(asked) == 1 and (answer := self.take_answer()) is not None:
+            given = {asked[0]: answer}
+        own = {self._question_id(number): one for number, one in enumerate(self.answers)}
+        return {one: given[one] for one in asked if one in given} | own
+
+    def answer_from(self, by_id: Mapping[str, Any]) -> None:
+        """Its next calls of `interrupt()` are given those of the answers that are theirs."""
+        while by_id and (question := self.next_question()[1]) in by_id:
+            self.configurable[_SCRATCHPAD].resume.append(by_id[question])
 
     def skip_question(self, number: int) -> None:
         """The next `interrupt()` takes a later position."""

@@ -19,23 +19,32 @@ _CHANNEL = "__fednode_result"
 
 
 def keep(scope: Scope, task: Task, step: Node, result: Any) -> None:
-    saver, where = task.checkpoint
-    if saver is None:
+    if task.checkpoint[0] is None:
         # Only a retry policy can ask for it.
         scope.results[step.ref] = result
     else:
         # LangGraph passes over the writes of a task that it does not know.
         with suppress(TypeError):
-            _call(saver.put_writes, saver.aput_writes, where, [(_CHANNEL, result)], _owner(step))
+            save_writes(task, _owner(step), [(_CHANNEL, result)])
 
 
 def kept(scope: Scope, task: Task, step: Node) -> Any:
-    saver, where = task.checkpoint
-    if saver is None:
+    if task.checkpoint[0] is None:
         return scope.results.get(step.ref)
-    saved = _call(saver.get_tuple, saver.aget_tuple, where)
-    writes = (saved and saved.pending_writes) or ()
-    return next((value for owner, _, value in writes if owner == _owner(step)), None)
+    return next((value for owner, _, value in saved_writes(task) if owner == _owner(step)), None)
+
+
+def saved_writes(task: Task) -> list[tuple[str, str, Any]]:
+    """Those of every task that starts from the same checkpoint."""
+    saver, where = task.checkpoint
+    saved = None if saver is None else _call(saver.get_tuple, saver.aget_tuple, where)
+    return list((saved and saved.pending_writes) or ())
+
+
+def save_writes(task: Task, owner: str, writes: list[tuple[str, Any]]) -> None:
+    saver, where = task.checkpoint
+    if saver is not None:
+        _call(saver.put_writes, saver.aput_writes, where, writes, owner)
 
 
 def _call(blocking: Any, awaitable: Any, *arguments: Any) -> Any:

@@ -19,11 +19,12 @@ from fednode.integrations.langgraph import stores
 from fednode.integrations.langgraph.approvals import WAITING_FIELD, Answers, interrupt_for
 from fednode.integrations.langgraph.commands import commanded_fields
 from fednode.integrations.langgraph.edits import parents_of_edit, record_edit
+from fednode.integrations.langgraph.held import restore, wait_for
 from fednode.integrations.langgraph.internals import SENDS, Task, unsupported
 from fednode.integrations.langgraph.notes import CHANNEL, Note, Notes, Sources, with_labelled_state
 from fednode.integrations.langgraph.scope import SCOPE, Scope, Settings, outermost_scope
 from fednode.integrations.langgraph.values import result_fields, state_fields, written_fields
-from fednode.integrations.langgraph.work import Site, Work, status_of
+from fednode.integrations.langgraph.work import RUNNING, Site, Work, status_of
 from fednode.sdk.awaiting import in_thread
 
 
@@ -95,6 +96,8 @@ class _Visit:
         # A turn that is resumed inside another run must still find what it has done.
         scope = replace(scope, lineage=notes["lineage"] or scope.lineage)
         self._answers = Answers(task)
+        if (around := RUNNING.get()) is not None:
+            self._answers.hold(around.answers.held)
         if "before" not in notes:
             scope = replace(scope, first_release=scope.first_release or self._answers)
         self._scope, self._keys = scope, scope.settings.state_keys
@@ -121,11 +124,12 @@ class _Visit:
                 return self._begin(step)
             earlier = attempts.recorded()
             self._answers.take(self._waited_for(earlier[-1]))
+            restore(scope, self._answers)
             same = [one for one in earlier if one.kind != kinds.REFUSAL and attempts.is_same(one)]
             return self._begin(attempts.next(earlier), same)
         except Refused as refused:
             if self._answers.waits(refused):
-                raise interrupt_for([refused]) from None
+                raise wait_for(scope, self._answers, [refused]) from None
             self._leave_on(refused, refused.refusal)
             raise
 
@@ -160,7 +164,7 @@ class _Visit:
 
     def _wait(self, work: Work, waiting: list[Refused]) -> None:
         work.end("interrupted", {WAITING_FIELD: [one.refusal.ref for one in waiting]})
-        raise interrupt_for(waiting) from None
+        raise wait_for(self._scope, self._answers, waiting) from None
 
     def _waited_for(self, attempt: Node) -> list[str]:
         if attempt.kind == kinds.REFUSAL:

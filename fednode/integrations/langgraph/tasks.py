@@ -20,7 +20,8 @@ from fednode.errors import NotResumable, Ungovernable
 from fednode.graph import kinds
 from fednode.graph.node import Node, Refused
 from fednode.graph.values import TYPES_FIELD
-from fednode.integrations.langgraph.approvals import WAITING_FIELD, Answers, interrupt_for
+from fednode.integrations.langgraph.approvals import WAITING_FIELD, Answers
+from fednode.integrations.langgraph.held import restore, wait_for
 from fednode.integrations.langgraph.internals import Task, intercept_tasks
 from fednode.integrations.langgraph.questions import without_answers
 from fednode.integrations.langgraph.retries import sparing_refusals
@@ -123,6 +124,7 @@ class _Call:
         parents = self._parents or self._caller.earlier_ends or self._caller.entry
         attempts = self._scope.attempts(kinds.TOOL, self._name, fields, parents, task.id)
         answers, admitted = Answers(task), []
+        answers.hold(self._caller.answers.held)
         try:
             if (step := attempts.first()) is None:
                 earlier = attempts.recorded()
@@ -133,10 +135,11 @@ class _Call:
                 if task.has_given_up(earlier[-1].ref):
                     raise answers.give_up(Refused(earlier[-1]))
                 answers.take(self._waited_for(earlier[-1]))
+                restore(self._scope, answers)
                 step = attempts.next(earlier)
         except Refused as refused:
             if answers.waits(refused):
-                raise interrupt_for([refused]) from None
+                raise wait_for(self._scope, answers, [refused]) from None
             if refused.approvable and not task.has_given_up(refused.refusal.ref):
                 task.give_up(refused.refusal.ref)
             raise
@@ -200,7 +203,7 @@ class _Call:
 
     def _wait(self, work: Work, waiting: list[Refused]) -> None:
         work.end("interrupted", {WAITING_FIELD: [one.refusal.ref for one in waiting]})
-        raise interrupt_for(waiting) from None
+        raise wait_for(self._scope, work.answers, waiting) from None
 
     def _report(self, step: Node, end: Node) -> None:
         scope = self._caller.inner_scope()
