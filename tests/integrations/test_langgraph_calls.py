@@ -4,7 +4,7 @@ import asyncio
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Annotated, TypedDict
 
 import pytest
@@ -12,9 +12,11 @@ import pytest
 pytest.importorskip("langgraph")
 
 from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.tools import tool
 from langgraph.channels import DeltaChannel
 from langgraph.graph import END, START, StateGraph
 from langgraph.prebuilt import ToolNode
+from pydantic import BaseModel, Field, SecretStr, ValidationError
 
 import fednode
 from fednode.errors import Ungovernable
@@ -171,3 +173,39 @@ def test_a_wrapper_that_calls_the_tools_code_is_judged(
     result = asyncio.run(graph.ainvoke(GO, THREAD))
     assert (sent, "__interrupt__" in result) == (ran, amount > 5)
     assert len(named(bank, lineage, "wire")) == max(len(ran), 1)
+
+
+@pytest.mark.parametrize(
+    "given", [{"password": "hunter2", "pin": 1}, {"password": "hunter2"}, "hunter2"]
+)
+def test_a_secret_argument_is_not_stored(bank, lineage, governed, start, given):
+    @tool
+    def login(password: SecretStr, pin: int) -> str:
+        """Logs in."""
+        return "in"
+
+    graph = governed(build("a", a=lambda state: {"text": login.invoke(given)}))
+    with suppress(ValidationError):
+        start(graph, {}, THREAD)
+    assert len(named(bank, lineage, "login")) == 1
+    assert "hunter2" not in str([node.fields for node in bank.query(lineage)])
+
+
+def test_an_approval_is_bound_to_a_calls_defaults(bank, governed, start, sent):
+    amounts = [5000]
+
+    class Order(BaseModel):
+        amount: int = Field(default_factory=lambda: amounts[-1])
+
+    @tool("wire", args_schema=Order)
+    def pay(amount):
+        """Pays."""
+        sent.append(amount)
+
+    graph = governed(build("a", a=lambda state: pay.invoke({})))
+    bank.approve(*waiting(start(graph, {}, THREAD)), actor="treasurer")
+    amounts.append(9000)
+    bank.approve(*waiting(start(graph, None, THREAD)), actor="treasurer")
+    assert sent == []
+    start(graph, None, THREAD)
+    assert sent == [9000]

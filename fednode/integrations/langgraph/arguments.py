@@ -8,7 +8,8 @@ from typing import Any, get_args, get_type_hints
 
 from langchain_core.tools.base import get_all_basemodel_annotations
 from langchain_core.utils.pydantic import is_basemodel_subclass
-from pydantic import Secret
+from pydantic import Secret, ValidationError
+from pydantic_core import PydanticCustomError
 
 
 def masked(tool: Any, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -18,6 +19,22 @@ def masked(tool: Any, given: Mapping[str, Any]) -> dict[str, Any]:
         name: Secret(value) if name in names and not hasattr(value, "get_secret_value") else value
         for name, value in given.items()
     }
+
+
+def as_text(tool: Any, given: Any) -> dict[str, Any]:
+    """For an input that names no argument. The tool gets it as it is."""
+    return {"input": Secret(given) if secret_names(tool) else given}
+
+
+def without_secrets(tool: Any, error: Exception) -> Exception:
+    """Pydantic quotes the input in its error, and a failed step's outcome holds that text."""
+    if not isinstance(error, ValidationError) or not secret_names(tool):
+        return error
+    lines: Any = [
+        {"type": PydanticCustomError(one["type"], one["msg"]), "loc": one["loc"], "input": None}
+        for one in error.errors()
+    ]
+    return ValidationError.from_exception_data(error.title, lines, hide_input=True)
 
 
 def secret_names(tool: Any) -> set[str]:

@@ -17,6 +17,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.prebuilt.tool_node import ToolCallRequest
 
 from fednode.errors import Ungovernable
+from fednode.integrations.langgraph.arguments import as_text, masked, without_secrets
 from fednode.sdk.awaiting import in_thread
 
 SENDS = "__pregel_tasks"
@@ -204,7 +205,7 @@ def pinned(tools: Any, request: ToolCallRequest) -> tuple[ToolCallRequest, dict[
     hidden = {name for name in injected if injected[name] is not call["args"].get(name, tool)}
     double, shown = validated(tool, injected, call["id"])
     if shown is None:
-        shown = call["args"]
+        shown = masked(tool, call["args"])
     hidden |= {name for name, value in shown.items() if value is call["id"]} - set(call["args"])
     fields = {name: value for name, value in shown.items() if name not in hidden}
     return request.override(tool=double), fields
@@ -214,9 +215,9 @@ def validated(tool: Any, given: Any, call_id: str | None) -> tuple[Any, dict[str
     """A tool that gets just these arguments, and the arguments if they are valid."""
     try:
         parsed: Any = tool._parse_input(copy.copy(given), call_id)
-        shown = parsed if isinstance(parsed, dict) else {"input": parsed}
+        shown = parsed if isinstance(parsed, dict) else as_text(tool, parsed)
     except Exception as error:  # The tool's own handling of it comes after the gate.
-        parsed, shown = error, None
+        parsed, shown = without_secrets(tool, error), None
 
     def parse(*_: object, **__: object) -> Any:
         if isinstance(parsed, Exception):
