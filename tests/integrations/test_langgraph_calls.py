@@ -209,3 +209,19 @@ def test_an_approval_is_bound_to_a_calls_defaults(bank, governed, start, sent):
     assert sent == []
     start(graph, None, THREAD)
     assert sent == [9000]
+
+
+@pytest.mark.parametrize("says", [nullcontext, ungoverned])
+def test_a_pools_worker_inherits_only_what_was_said(governed, wire, sent, says):
+    orders = queue.Queue()
+
+    def pay(state):
+        orders.put({"amount": 5000})
+        return {"text": type(worker.exception()).__name__}
+
+    graph = governed(build("pay", pay=pay), dynamic=["wire"])
+    with ThreadPoolExecutor(1) as pool:
+        with says():
+            worker = pool.submit(lambda: wire.invoke(orders.get(timeout=30)))
+        result = graph.invoke({}, THREAD)["text"]
+    assert (result, sent) == (("NoneType", [5000]) if says is ungoverned else ("Ungovernable", []))

@@ -107,7 +107,7 @@ class CallGate(BaseCallbackHandler):
     def _prompt(
         self, run_id: UUID, name: str, given: dict[str, Any], call: Mapping[str, Any]
     ) -> None:
-        if (site := site_of_call(name)) is None:
+        if (site := site_of_call(name, is_model=True)) is None:
             return
         parameters = call.get("invocation_params") or {}
         offered = hosted.offered(parameters)

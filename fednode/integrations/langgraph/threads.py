@@ -19,6 +19,8 @@ from fednode.sdk import ambient
 
 # This work is known to be done for no node.
 _OUTSIDE = ContextVar("fednode_langgraph_outside", default=False)
+# A pool was given this work by the program, and not by a node.
+_FOR_PROGRAM = ContextVar("fednode_langgraph_for_program", default=False)
 REDUCING = ContextVar("fednode_langgraph_reducing", default=False)
 
 
@@ -32,7 +34,7 @@ def ungoverned() -> Iterator[None]:
         _OUTSIDE.reset(token)
 
 
-def site_of_call(name: str) -> Site | None:
+def site_of_call(name: str, *, is_model: bool = False) -> Site | None:
     """Where a call of this tool or model belongs. It never guesses."""
     if REDUCING.get():
         raise Ungovernable(
@@ -40,21 +42,23 @@ def site_of_call(name: str) -> Site | None:
             remedy="Make the call in a node, and return its result.",
         )
     site = RUNNING.get()
-    if (site is not None and site.is_open) or (site is None and _is_outside()):
+    is_outside = _OUTSIDE.get() or (is_model and _serves_program())
+    if (site is not None and site.is_open) or (site is None and is_outside):
         return site
     # Such as a worker that reads a queue, which any node may have filled.
     for other in open_sites():
         if name in other.scope.settings.calls and not (site and site.shares_run_with(other)):
             raise Ungovernable(
-                f"{name!r} was called in a thread that may be working for a governed node",
-                remedy="Start the thread in the node, or use a ThreadPoolExecutor. "
+                f"{name!r} was called in a thread or task that may be working for a governed node",
+                remedy="Start it in the node, or have the node submit the call to a pool. "
                 "If it works for no node, make the call inside `with ungoverned():`.",
             )
     return site
 
 
-def _is_outside() -> bool:
-    return _OUTSIDE.get() or threading.current_thread() is threading.main_thread()
+def _serves_program() -> bool:
+    """A model is named for its class, so the program's own calls have the graph's names too."""
+    return threading.current_thread() is threading.main_thread() or _FOR_PROGRAM.get()
 
 
 def _carried(function: Callable[..., Any], site: Site) -> Callable[..., Any]:
@@ -74,6 +78,14 @@ def _carried(function: Callable[..., Any], site: Site) -> Callable[..., Any]:
 def _outside(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with ungoverned():
         return function(*args, **kwargs)
+
+
+def _for_program(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    token = _FOR_PROGRAM.set(True)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _FOR_PROGRAM.reset(token)
 
 
 def _reducing(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -103,8 +115,10 @@ def follow_threads() -> None:
             function = partial(_reducing, function)
         elif (site := RUNNING.get()) is not None:
             function = _carried(function, site)
-        elif _is_outside():
+        elif _OUTSIDE.get():
             function = partial(_outside, function)
+        elif _serves_program():
+            function = partial(_for_program, function)
         # A thread that the pool starts now will also serve others.
         token, reducing = RUNNING.set(None), REDUCING.set(False)
         try:
