@@ -225,3 +225,36 @@ def test_a_pools_worker_inherits_only_what_was_said(governed, wire, sent, says):
             worker = pool.submit(lambda: wire.invoke(orders.get(timeout=30)))
         result = graph.invoke({}, THREAD)["text"]
     assert (result, sent) == (("NoneType", [5000]) if says is ungoverned else ("Ungovernable", []))
+
+
+@pytest.mark.parametrize("in_main", [True, False])
+def test_an_unrelated_task_may_call_a_model_but_no_tool(
+    bank, lineage, governed, wire, sent, in_main
+):
+    model = scripted()
+
+    async def serve():
+        began, done = asyncio.Event(), asyncio.Event()
+
+        async def wait(state):
+            began.set()
+            await done.wait()
+
+        graph = governed(build("a", a=wait), dynamic=["wire", "Scripted"])
+        running = asyncio.create_task(graph.ainvoke({}, THREAD))
+        await began.wait()
+        try:
+            await model.ainvoke("title")
+            await asyncio.to_thread(model.batch, ["one", "two"])
+            await pytest.importorskip("anyio.to_thread").run_sync(model.invoke, "title")
+            with pytest.raises(Ungovernable):
+                await wire.ainvoke({"amount": 5000})
+            with ungoverned():
+                await wire.ainvoke({"amount": 1})
+        finally:
+            done.set()
+            await running
+
+    with ThreadPoolExecutor(1) as pool:
+        asyncio.run(serve()) if in_main else pool.submit(asyncio.run, serve()).result()
+    assert (sent, parents(bank, lineage)) == ([1], {"a<"})

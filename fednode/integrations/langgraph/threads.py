@@ -5,10 +5,11 @@ Python gives neither a context, so a call made there would meet no gate.
 
 from __future__ import annotations
 
+import asyncio
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from functools import cache, partial, wraps
 from typing import Any
@@ -19,8 +20,8 @@ from fednode.sdk import ambient
 
 # This work is known to be done for no node.
 _OUTSIDE = ContextVar("fednode_langgraph_outside", default=False)
-# A pool was given this work by the program, and not by a node.
-_FOR_PROGRAM = ContextVar("fednode_langgraph_for_program", default=False)
+# Marks a pool's thread while it works for the program. Such work often brings its own context.
+_POOLED = threading.local()
 REDUCING = ContextVar("fednode_langgraph_reducing", default=False)
 
 
@@ -58,7 +59,13 @@ def site_of_call(name: str, *, is_model: bool = False) -> Site | None:
 
 def _serves_program() -> bool:
     """A model is named for its class, so the program's own calls have the graph's names too."""
-    return threading.current_thread() is threading.main_thread() or _FOR_PROGRAM.get()
+    with suppress(RuntimeError):
+        asyncio.get_running_loop()
+        return True
+    thread = threading.current_thread()
+    # An ASGI server runs a handler that is not async in one of AnyIO's threads.
+    is_servers = type(thread).__module__.startswith("anyio.")
+    return thread is threading.main_thread() or is_servers or getattr(_POOLED, "for_program", False)
 
 
 def _carried(function: Callable[..., Any], site: Site) -> Callable[..., Any]:
@@ -81,11 +88,11 @@ def _outside(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _for_program(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    token = _FOR_PROGRAM.set(True)
+    _POOLED.for_program = True
     try:
         return function(*args, **kwargs)
     finally:
-        _FOR_PROGRAM.reset(token)
+        _POOLED.for_program = False
 
 
 def _reducing(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
