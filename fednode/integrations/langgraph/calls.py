@@ -16,7 +16,7 @@ from fednode.errors import FednodeError, Ungovernable
 from fednode.graph import kinds
 from fednode.graph.node import Node, Refused
 from fednode.graph.values import encode_fields
-from fednode.integrations.langgraph import hosted
+from fednode.integrations.langgraph import hosted, masks
 from fednode.integrations.langgraph.attempts import MODEL_FIELD
 from fednode.integrations.langgraph.commands import commanded_fields
 from fednode.integrations.langgraph.threads import site_of_call
@@ -63,7 +63,7 @@ class CallGate(BaseCallbackHandler):
     def start_tool(self, run_id: UUID, name: str, given: Mapping[str, Any]) -> None:
         site = site_of_call(name)
         if site is not None and not site.take_admission(name, lambda: encoded(given)):
-            fields = values.arguments(given)
+            fields = masks.bound_calls(values.arguments(given))
             self._open[run_id] = _Open(site, _admit(site, kinds.TOOL, name, fields), ())
 
     def on_chat_model_start(
@@ -83,14 +83,14 @@ class CallGate(BaseCallbackHandler):
             failed = isinstance(output, ToolMessage) and output.status == "error"
             fields = commanded_fields(output, opened.site.scope.settings.state_keys)
             if fields is None:
-                fields = {RESULT_FIELD: values.result(getattr(output, "content", output))}
+                fields = {RESULT_FIELD: masks.result(getattr(output, "content", output))}
             _end(opened, "failed" if failed else "ok", fields)
 
     def on_llm_end(self, response: Any, *, run_id: UUID, **_: Any) -> None:
         if opened := self._open.pop(run_id, None):
             answers = [getattr(one, "message", one.text) for one in response.generations[0]]
             used = hosted.used(answers)
-            fields = {RESULT_FIELD: values.result(answers[0] if len(answers) == 1 else answers)}
+            fields = {RESULT_FIELD: masks.result(answers[0] if len(answers) == 1 else answers)}
             _end(opened._replace(hosted={*opened.hosted, *used}), "ok", fields)
             # An answer may have another name for an offered tool, so only a surprise counts.
             _check_hosted(opened.site, () if opened.hosted else used)
@@ -110,9 +110,10 @@ class CallGate(BaseCallbackHandler):
         if (site := site_of_call(name, is_model=True)) is None:
             return
         parameters = call.get("invocation_params") or {}
+        masks.learn_offered(parameters)
         offered = hosted.offered(parameters)
         _check_hosted(site, offered)
-        fields = values.arguments(given)
+        fields = masks.masked(values.arguments(given))
         models = [parameters.get(key) for key in ("model", "model_name", "model_id")]
         models.append((call.get("metadata") or {}).get("ls_model_name"))
         if model := next((one for one in models if one and isinstance(one, str)), None):

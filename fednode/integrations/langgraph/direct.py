@@ -13,6 +13,7 @@ from uuid import uuid4
 from langchain_core.tools import BaseTool
 from langchain_core.tools.base import _get_runnable_config_param
 
+from fednode.integrations.langgraph import masks
 from fednode.integrations.langgraph.arguments import as_text, masked
 from fednode.integrations.langgraph.calls import GATE, IN_RUN, InRun
 from fednode.integrations.langgraph.internals import validated
@@ -47,6 +48,7 @@ def _running(tool: BaseTool, given: Any, call_id: str | None) -> Iterator[BaseTo
         tool, shown = validated(tool, given, call_id)
         if shown is None:
             shown = masked(tool, given) if isinstance(given, dict) else as_text(tool, given)
+            shown = masks.bound(tool.name, shown)
         arguments = tool._filter_injected_args(shown)
     token = IN_RUN.set(InRun(tool.name, site, arguments))
     try:

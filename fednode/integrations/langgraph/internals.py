@@ -17,6 +17,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.prebuilt.tool_node import ToolCallRequest
 
 from fednode.errors import Ungovernable
+from fednode.integrations.langgraph import masks
 from fednode.integrations.langgraph.arguments import as_text, masked, without_secrets
 from fednode.sdk.awaiting import in_thread
 
@@ -200,12 +201,12 @@ def pinned(tools: Any, request: ToolCallRequest) -> tuple[ToolCallRequest, dict[
     """Validates the arguments once. Returns them, and a request whose tool gets just those."""
     call, tool = request.tool_call, request.tool
     if tool is None:
-        return request, call["args"]
+        return request, masks.bound(call["name"], call["args"])
     injected = tools._inject_tool_args(call, request.runtime, tool)["args"]
     hidden = {name for name in injected if injected[name] is not call["args"].get(name, tool)}
     double, shown = validated(tool, injected, call["id"])
     if shown is None:
-        shown = masked(tool, call["args"])
+        shown = masks.bound(tool.name, masked(tool, call["args"]))
     hidden |= {name for name, value in shown.items() if value is call["id"]} - set(call["args"])
     fields = {name: value for name, value in shown.items() if name not in hidden}
     return request.override(tool=double), fields
@@ -213,9 +214,13 @@ def pinned(tools: Any, request: ToolCallRequest) -> tuple[ToolCallRequest, dict[
 
 def validated(tool: Any, given: Any, call_id: str | None) -> tuple[Any, dict[str, Any] | None]:
     """A tool that gets just these arguments, and the arguments if they are valid."""
+    masks.learn(tool)
     try:
         parsed: Any = tool._parse_input(copy.copy(given), call_id)
         shown = parsed if isinstance(parsed, dict) else as_text(tool, parsed)
+        if isinstance(tool.args_schema, dict):
+            # A JSON schema turns no value into a secret.
+            shown = masks.bound(tool.name, shown)
     except Exception as error:  # The tool's own handling of it comes after the gate.
         parsed, shown = without_secrets(tool, error), None
 

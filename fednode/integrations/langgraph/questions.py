@@ -8,8 +8,8 @@ from typing import Any
 from langgraph.errors import GraphInterrupt
 
 from fednode.graph.node import Node
+from fednode.integrations.langgraph import masks
 from fednode.integrations.langgraph.internals import Task
-from fednode.sdk import values
 from fednode.sdk.client import Client
 
 QUESTION_FIELD = "__question__"
@@ -37,12 +37,12 @@ class Questions:
         number, own = self._task.next_question()
         for one in error.args[0]:
             if one.id == own:
-                return {QUESTION_FIELD: values.result(one.value), NUMBER_FIELD: number}
+                return {QUESTION_FIELD: masks.result(one.value), NUMBER_FIELD: number}
         return {}
 
     def answered(self) -> dict[str, Any]:
         answers = self._task.answers
-        return {ANSWERS_FIELD: values.result(answers)} if answers else {}
+        return {ANSWERS_FIELD: masks.result(answers)} if answers else {}
 
     def skip(self, attempts: Sequence[Node]) -> None:
         """For a step that is answered from the log, and so does not ask again.

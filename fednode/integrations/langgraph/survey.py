@@ -19,7 +19,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.pregel import Pregel
 from langgraph.store.base import BaseStore
 
-from fednode.integrations.langgraph import hosted
+from fednode.integrations.langgraph import hosted, masks
 from fednode.integrations.langgraph.internals import task_name
 from fednode.sdk.client import Client
 
@@ -73,6 +73,7 @@ def _parts(one: Any, found: Survey) -> list[Any]:
         return []
     if is_a(BaseTool):
         found.calls.add(one.name)
+        masks.learn(one)
     elif name := task_name(one):
         found.names.add(name)
     elif is_a(RunnableBindingBase):

@@ -20,6 +20,7 @@ from fednode.errors import NotResumable, Ungovernable
 from fednode.graph import kinds
 from fednode.graph.node import Node, Refused
 from fednode.graph.values import TYPES_FIELD
+from fednode.integrations.langgraph import masks
 from fednode.integrations.langgraph.approvals import WAITING_FIELD, Answers
 from fednode.integrations.langgraph.held import restore, wait_for
 from fednode.integrations.langgraph.internals import Task, intercept_tasks
@@ -120,7 +121,7 @@ class _Call:
 
     def _admit(self, task: Task, args: Any, kwargs: Mapping[str, Any]) -> Any:
         """The work to do, or else the result that is on record."""
-        fields = arguments(self._arguments(args, kwargs))
+        fields = masks.bound_calls(arguments(self._arguments(args, kwargs)))
         parents = self._parents or self._caller.earlier_ends or self._caller.entry
         attempts = self._scope.attempts(kinds.TOOL, self._name, fields, parents, task.id)
         answers, admitted = Answers(task), []
@@ -215,6 +216,9 @@ class _Call:
 def _outputs(work: Work, result: Any) -> dict[str, Any]:
     """With its types, so that the log can give the result back."""
     form, shape = (result, None) if isinstance(result, bytes) else formed(result)
+    if masks.hides_part_of(result):
+        # The log must not give back a call that has a mask for its secret.
+        form, shape = masks.as_text(result), None
     # The types also say that the result is this one field, where answers are recorded beside it.
     if shape or work.questions.answered():
         return {RESULT_FIELD: form, TYPES_FIELD: {"shape": shape}}

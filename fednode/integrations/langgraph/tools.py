@@ -27,6 +27,7 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from fednode.errors import Erased, FednodeError, NotResumable
 from fednode.graph import kinds
 from fednode.graph.node import Node, Refused
+from fednode.integrations.langgraph import masks
 from fednode.integrations.langgraph.calls import encoded
 from fednode.integrations.langgraph.commands import commanded_fields
 from fednode.integrations.langgraph.direct import with_gated_code
@@ -69,10 +70,16 @@ _SERVING: ContextVar[_Serving] = ContextVar("fednode_tool_call")
 
 def gated_tools(tools: ToolNode, inside: Site | None = None) -> ToolNode:
     """`inside` is for one that is no node itself."""
+    _learn(tools)
     naming = _name_calls if inside is None else partial(_number_calls, inside)
     return with_gated_tools(
         tools, execute=_execute, aexecute=_aexecute, wrap=_wrap, awrap=_awrap, on_calls=naming
     )
+
+
+def _learn(tools: ToolNode) -> None:
+    for tool in tools.tools_by_name.values():
+        masks.learn(tool)
 
 
 @cache
@@ -82,6 +89,8 @@ def gate_inner_wrappers() -> None:
     def gating(invoke: Any) -> Any:
         @wraps(invoke)
         def call(tools: ToolNode, *args: Any, **kwargs: Any) -> Any:
+            # Also in a graph that is not governed, whose history may reach one that is.
+            _learn(tools)
             if (site := RUNNING.get()) is not None and has_ungated_wrapper(tools):
                 tools = gated_tools(tools, site)
             return invoke(tools, *args, **kwargs)
@@ -313,7 +322,7 @@ class _Call:
     def _admit(self) -> None:
         node, scope = self._node, self._node.inner_scope()
         stem = f"{self._serving.stem}:{next(self._serving.executions)}"
-        fields = values.arguments(self._arguments)
+        fields = masks.bound_calls(values.arguments(self._arguments))
         attempts = scope.attempts(kinds.TOOL, self._name, fields, node.entry, stem)
         step, admitted, waited = None, [], scope.first_release
         if waited is None:
@@ -375,6 +384,6 @@ class _Call:
 def _result_fields(result: Any, keys: Collection[str] | None) -> dict[str, Any]:
     if not isinstance(result, ToolMessage):
         fields = commanded_fields(result, keys)
-        return {RESULT_FIELD: values.result(result)} if fields is None else fields
-    artifact = {} if result.artifact is None else {_ARTIFACT: values.result(result.artifact)}
-    return {_CONTENT: values.result(result.content), **artifact}
+        return {RESULT_FIELD: masks.result(result)} if fields is None else fields
+    artifact = {} if result.artifact is None else {_ARTIFACT: masks.result(result.artifact)}
+    return {_CONTENT: masks.result(result.content), **artifact}

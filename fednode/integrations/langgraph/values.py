@@ -10,6 +10,7 @@ from langgraph.types import Command, Send
 from pydantic import BaseModel
 
 from fednode.errors import UnencodableField
+from fednode.integrations.langgraph import masks
 from fednode.integrations.langgraph.internals import updates_of
 from fednode.sdk import values
 from fednode.sdk.resuming import RESULT_FIELD
@@ -20,13 +21,13 @@ ROUTE_FIELD = "__goto__"
 def state_fields(state: Any, keys: Collection[str] | None, whole: str) -> dict[str, Any]:
     """A node's input, which its approval binds."""
     try:
-        return values.arguments(_by_key(state, keys, whole))
+        return dict(masks.masked(values.arguments(_by_key(state, keys, whole))))
     except UnencodableField as error:
         raise UnencodableField(str(error), remedy="Leave that key out of `state_keys`.") from None
 
 
 def _results(state: Any, keys: Collection[str] | None) -> dict[str, Any]:
-    return {key: values.result(value) for key, value in _by_key(state, keys, RESULT_FIELD).items()}
+    return {key: masks.result(value) for key, value in _by_key(state, keys, RESULT_FIELD).items()}
 
 
 def _by_key(state: Any, keys: Collection[str] | None, whole: str) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from fednode.graph.values import (
     check_new_fields,
     encode_fields,
 )
+from fednode.integrations.langgraph import masks
 from fednode.integrations.langgraph.apart import Apart
 from fednode.integrations.langgraph.approvals import Answers
 from fednode.integrations.langgraph.attempts import Attempts
@@ -232,7 +233,7 @@ def record_outcome(
         labels=labels,
         record={"status": status},
     ).encode()
-    outcome.fields.extend(_outputs(fields))
+    outcome.fields.extend(_outputs(masks.masked(dict(fields))))
     node = scope.settings.client.send([outcome])[0].node
     scope.note(node)
     return node

@@ -1,0 +1,236 @@
+"""Keeps a tool's secret arguments out of the messages that spell out a call to it.
+
+The model writes them as plain text, and the history may reach any graph. So the schemas are kept
+for the whole process, by the tool's name.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+from langchain_core.tools import BaseTool
+
+from fednode.graph.forms import Former, to_text
+from fednode.graph.values import Unencodable
+from fednode.integrations.langgraph.arguments import secret_names
+from fednode.sdk import values
+
+MASK = "<secret>"
+# Where LangChain and the providers put a call's arguments, beside its `name`.
+_ARGUMENTS = ("args", "arguments", "input", "partial_json")
+# Where LangGraph, LangChain's review of calls and Pydantic quote them in a text.
+_QUOTES = [
+    (re.compile(names), re.compile(quote, re.DOTALL))
+    for names, quote in (
+        (r"Error \w+ tool '([^']+)' with kwargs ", r"(?<= with kwargs ).*?(?= with error:\n|\Z)"),
+        (r"\n\nTool: (.+)\nArgs: ", r"(?<=\nArgs: ).*"),
+        (r"validation errors? for (\S+)\n", r"(?<=input_value=).*?(?=, input_type=|\Z)"),
+    )
+]
+
+Hide = Callable[[Any], Any]
+
+
+class _Schema(NamedTuple):
+    part: Any
+    # What its `$ref`s point into.
+    root: Mapping[str, Any]
+
+
+_SCHEMAS: dict[str, list[Mapping[str, Any]]] = {}
+_TAKE_SECRETS: set[str] = set()
+_MET: WeakValueDictionary[int, BaseTool] = WeakValueDictionary()
+
+
+def learn(tool: Any) -> None:
+    if isinstance(tool, BaseTool) and _MET.get(id(tool)) is not tool:
+        # A tool with no JSON schema cannot be offered to a model.
+        with suppress(Exception):
+            schema = tool.tool_call_schema
+            model: Any = schema
+            _learn(tool.name, schema if isinstance(schema, dict) else model.model_json_schema())
+        # It does not mark every secret, such as a `Secret[int]`, or one under an alias.
+        with suppress(Exception):
+            schemas = _options(_Schema(one, one) for one in _SCHEMAS.get(tool.name, ()))
+            names = [one for one in secret_names(tool) if not _holds_secret(_under(schemas, one))]
+            if names:
+                _learn(tool.name, {"properties": {one: {"writeOnly": True} for one in names}})
+        _MET[id(tool)] = tool
+
+
+def learn_offered(parameters: Mapping[str, Any]) -> None:
+    """From a model's call, since middleware may add a tool that the graph does not refer to."""
+    offered = parameters.get("tools")
+    for one in offered if isinstance(offered, list | tuple) else ():
+        learn(one)
+        described = one.get("function", one) if isinstance(one, Mapping) else None
+        if isinstance(described, Mapping) and isinstance(name := described.get("name"), str):
+            _learn(name, described.get("parameters") or described.get("input_schema"))
+
+
+def _learn(name: str, schema: Any) -> None:
+    if isinstance(schema, Mapping) and schema not in (known := _SCHEMAS.setdefault(name, [])):
+        known.append(schema)
+        if _holds_secret([_Schema(schema, schema)]):
+            _TAKE_SECRETS.add(name)
+
+
+@dataclass(frozen=True)
+class _Bound:
+    """It is recorded as a keyed digest."""
+
+    held: Any = field(repr=False)
+
+    def get_secret_value(self) -> Any:
+        return self.held
+
+
+def bound(name: str, arguments: Any) -> Any:
+    """A tool's arguments before validation, with each secret marked as one."""
+    return _in_arguments(name, arguments, _Bound) if isinstance(arguments, dict) else arguments
+
+
+def bound_calls(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A step's arguments, which may hold calls. Its approval must bind their secrets too."""
+    if not _TAKE_SECRETS:
+        return dict(fields)
+    return values.arguments({name: _in_calls(one, _Bound) for name, one in fields.items()})
+
+
+def masked(form: Any) -> Any:
+    """A JSON form, with a mask for each secret of each call in it."""
+    return _in_calls(form, lambda _: MASK) if _TAKE_SECRETS else form
+
+
+def result(value: Any) -> Any:
+    """As `values.result`, with masks also in what is recorded as text."""
+    form = values.result(value)
+    if isinstance(form, Unencodable) and _TAKE_SECRETS:
+        with suppress(Exception):
+            former = Former(loose=True, stand_in=lambda one: values.result(one).strip('"'))
+            return Unencodable(to_text(masked(former.form(value)[0]), ""))
+    return masked(form)
+
+
+def hides_part_of(value: Any) -> bool:
+    return bool(_TAKE_SECRETS) and bool(result(value) != values.result(value))
+
+
+def as_text(value: Any) -> Unencodable:
+    form = result(value)
+    return form if isinstance(form, Unencodable) else Unencodable(to_text(form, ""))
+
+
+def _in_calls(form: Any, hide: Hide) -> Any:
+    if isinstance(form, list):
+        return [_in_calls(one, hide) for one in form]
+    if isinstance(form, str):
+        return _in_text(form, hide)
+    if not isinstance(form, dict):
+        return form
+    name = form.get("name")
+    is_call = isinstance(name, str) and name in _TAKE_SECRETS
+    return {
+        key: _in_arguments(str(name), one, hide)
+        if is_call and key in _ARGUMENTS
+        else _in_calls(one, hide)
+        for key, one in form.items()
+    } | _parse_error(form if is_call else {}, hide)
+
+
+def _parse_error(call: Mapping[str, Any], hide: Hide) -> dict[str, Any]:
+    """The error of a call that is not JSON quotes its arguments."""
+    return {"error": hide(call["error"])} if call.get("error") and "args" in call else {}
+
+
+def _in_text(text: str, hide: Hide) -> Any:
+    for names, quote in _QUOTES:
+        if _TAKE_SECRETS.intersection(names.findall(text)):
+            return hide(text) if hide is _Bound else type(text)(quote.sub(MASK, text))
+    return text
+
+
+def _in_arguments(name: str, arguments: Any, hide: Hide) -> Any:
+    if name not in _TAKE_SECRETS:
+        return arguments
+    return _hidden(arguments, [_Schema(one, one) for one in _SCHEMAS[name]], hide)
+
+
+def _hidden(value: Any, schemas: Iterable[_Schema], hide: Hide) -> Any:
+    """Beside a secret, what fits no schema is hidden too: a mistyped key, or JSON as text."""
+    options = _options(schemas)
+    if value is None or hasattr(value, "get_secret_value") or not _holds_secret(options):
+        return value
+    if any(_is_secret(one.part) for one in options):
+        return hide(value)
+    if isinstance(value, dict):
+        under = {key: _under(options, key) for key in value}
+        return {
+            key: _hidden(one, under[key], hide) if under[key] else hide(one)
+            for key, one in value.items()
+        }
+    if isinstance(value, list | tuple) and (items := _items(options)):
+        return [_hidden(one, items, hide) for one in value]
+    # A model's instance has its secrets marked already.
+    return value if hasattr(value, "model_dump") else hide(value)
+
+
+def _options(schemas: Iterable[_Schema]) -> list[_Schema]:
+    """With each reference followed, and each union taken apart."""
+    found: dict[int, _Schema] = {}
+    todo = list(schemas)
+    while todo:
+        part, root = schema = todo.pop()
+        if not isinstance(part, Mapping) or id(part) in found:
+            continue
+        found[id(part)] = schema
+        todo += [
+            _Schema(one, root) for key in ("anyOf", "oneOf", "allOf") for one in part.get(key) or ()
+        ]
+        if isinstance(reference := part.get("$ref"), str):
+            target: Any = root
+            for key in reference.split("/")[1:]:
+                target = target.get(key) if isinstance(target, Mapping) else None
+            todo.append(_Schema(target, root))
+    return list(found.values())
+
+
+def _under(options: Iterable[_Schema], key: object) -> list[_Schema]:
+    found = (
+        _Schema((part.get("properties") or {}).get(key, part.get("additionalProperties")), root)
+        for part, root in options
+    )
+    return [one for one in found if isinstance(one.part, Mapping)]
+
+
+def _items(options: Iterable[_Schema]) -> list[_Schema]:
+    return [
+        _Schema(one, root)
+        for part, root in options
+        for one in (part.get("items"), *(part.get("prefixItems") or ()))
+        if isinstance(one, Mapping)
+    ]
+
+
+def _holds_secret(schemas: Iterable[_Schema]) -> bool:
+    seen: set[int] = set()
+    while options := [one for one in _options(schemas) if id(one.part) not in seen]:
+        if any(_is_secret(one.part) for one in options):
+            return True
+        seen.update(id(one.part) for one in options)
+        schemas = _items(options) + [
+            _Schema(one, root)
+            for part, root in options
+            for one in (*(part.get("properties") or {}).values(), part.get("additionalProperties"))
+        ]
+    return False
+
+
+def _is_secret(part: Mapping[str, Any]) -> bool:
+    # That is how Pydantic describes a secret.
+    return part.get("writeOnly") is True

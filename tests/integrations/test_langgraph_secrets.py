@@ -1,0 +1,98 @@
+"""A model spells out a tool's secret, and the log does not."""
+
+import json
+
+import pytest
+
+pytest.importorskip("langchain")
+
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain_core.language_models import GenericFakeChatModel
+from langchain_core.messages import AIMessage
+from langchain_core.tools import tool
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.func import entrypoint, task
+from pydantic import BaseModel, SecretStr
+
+from fednode.integrations.langgraph import govern
+from tests.support.graphs import GO, THREAD, bank, named, sent  # noqa: F401
+from tests.support.sites import lineage  # noqa: F401
+
+# ruff: noqa: F811
+
+PIN = "hunter2"
+GOOD = {"pin": PIN, "cards": [{"owner": "Ada", "code": PIN}]}
+
+
+class Card(BaseModel):
+    owner: str
+    code: SecretStr | None = None
+
+
+class Model(GenericFakeChatModel):
+    def bind_tools(self, tools, **_):
+        return self
+
+
+def scripted(*answers):
+    return Model(messages=iter([*answers, "done"]))
+
+
+def calling(args, *content, **more):
+    return AIMessage([*content], tool_calls=[{"name": "unlock", "args": args, "id": "c"}], **more)
+
+
+@pytest.fixture
+def unlock(sent):
+    @tool
+    def unlock(pin: SecretStr, cards: list[Card]) -> str:
+        """Opens an account."""
+        sent.append(pin.get_secret_value())
+        return "open"
+
+    return unlock
+
+
+def leaks(bank, lineage):
+    nodes = list(bank.query(lineage))
+    assert nodes
+    return [(n.kind, n.name, k) for n in nodes for k, v in n.fields.items() if PIN in str(v)]
+
+
+@pytest.mark.parametrize("args", [GOOD, {"PIN": PIN}, {**GOOD, "cards": json.dumps(GOOD["cards"])}])
+def test_no_copy_of_a_call_holds_its_secret(bank, lineage, unlock, sent, args):
+    raw = {"function": {"name": "unlock", "arguments": json.dumps(args)}}
+    block = {"type": "tool_use", "id": "c", "name": "unlock", "input": args}
+    model = scripted(calling(args, block, additional_kwargs={"tool_calls": [raw]}))
+    history = govern(create_agent(model, [unlock]), bank, lineage=lineage).invoke(GO, THREAD)
+    assert sent == [PIN] * (args is GOOD)
+    assert "fednode:secret:" in str(named(bank, f"{lineage}/t", "unlock")[0].fields)
+    assert PIN in str(history)
+    govern(create_agent(scripted(), []), bank, lineage=lineage).invoke(history, THREAD)
+    assert leaks(bank, f"{lineage}/t") == []
+
+
+def test_a_question_about_a_call_holds_no_secret(bank, lineage, unlock):
+    review = HumanInTheLoopMiddleware({"unlock": True})
+    graph = create_agent(
+        scripted(calling(GOOD)), [unlock], middleware=[review], checkpointer=InMemorySaver()
+    )
+    assert govern(graph, bank, lineage=lineage).invoke(GO, THREAD)["__interrupt__"]
+    assert leaks(bank, f"{lineage}/t") == []
+
+
+def test_tasks_and_their_agents_hold_no_secret(bank, lineage, unlock, sent):
+    @task
+    def ask():
+        return create_agent(scripted(calling(GOOD)), [unlock]).invoke(GO)["messages"][1]
+
+    @task
+    def run(message):
+        return [unlock.invoke(message.tool_calls[0]), message]
+
+    flow = entrypoint()(lambda _: [run(ask().result()).result(), object()])
+    govern(flow, bank, lineage=lineage).invoke(0, THREAD)
+    assert (sent, leaks(bank, f"{lineage}/t")) == ([PIN, PIN], [])
+    (card,) = named(bank, f"{lineage}/t", "unlock")[-1].fields["cards"]
+    assert (card["owner"], card["code"][:15]) == ("Ada", "fednode:secret:")
