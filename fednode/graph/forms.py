@@ -170,15 +170,28 @@ def parts_of(value: Any) -> dict[str, Any] | None:
     """The fields of a dataclass or a Pydantic model."""
     kind = type(value)
     if dataclasses.is_dataclass(kind):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
-    if not is_model(kind):
+        parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
+    elif is_model(kind):
+        held = vars(value)
+        parts = {name: held[name] for name in kind.model_fields if name in held}
+        parts |= value.model_extra or {}
+    else:
         return None
-    held, parts = vars(value), {}
-    for name, field in kind.model_fields.items():
-        if name in held:
-            is_hidden = field.exclude and held[name] is not None
-            parts[name] = _Hidden(held[name]) if is_hidden else held[name]
-    return parts | (value.model_extra or {})
+    for name in excluded_fields(kind):
+        if parts.get(name) is not None:
+            parts[name] = _Hidden(parts[name])
+    return parts
+
+
+def excluded_fields(kind: Any) -> list[str]:
+    """Those with `exclude=True`, of a Pydantic model or a Pydantic dataclass."""
+    fields = kind.model_fields if is_model(kind) else getattr(kind, "__pydantic_fields__", {})
+    return [name for name, field in fields.items() if field.exclude]
+
+
+def type_name(value: object) -> str:
+    # A repr may hold an address, and then a second process would not record the same.
+    return f"<{type(value).__module__}.{type(value).__qualname__}>"
 
 
 def _leaf(value: Any, loose: bool) -> tuple[Any, Shape] | None:

@@ -15,6 +15,7 @@ from fednode.graph.density import MAX_JSON_VALUES, has_too_many_values
 from fednode.graph.forms import DECIMAL_MARK, TOO_DEEP, Former, FromDigits, read_number, to_text
 from fednode.graph.forms import MAX_NESTING as MAX_NESTING
 from fednode.graph.names import check_name
+from fednode.graph.reprs import safe_repr
 from fednode.v1 import node_pb2 as pb
 
 JSON, BYTES, REPR = 0, 1, 2
@@ -242,10 +243,3 @@ def _measure_json(value: object, levels: int, known: dict[tuple[int, int], int])
     if size >= _WORTH_REMEMBERING_BYTES:
         known[id(value), levels] = size
     return size
-
-
-def safe_repr(value: object) -> str:
-    try:
-        return repr(value).encode(errors="backslashreplace").decode()
-    except Exception:  # The value's own code failed, and the outcome must still be recorded.
-        return object.__repr__(value)

@@ -7,7 +7,8 @@ from typing import Any
 
 from fednode.errors import LimitExceeded
 from fednode.graph.forms import Former, Shape
-from fednode.graph.values import TYPES_FIELD, Unencodable, encode_fields, is_plain, safe_repr
+from fednode.graph.reprs import safe_repr
+from fednode.graph.values import TYPES_FIELD, Unencodable, encode_fields, is_plain
 from fednode.sdk.resuming import RESULT_FIELD
 from fednode.sdk.step import Step
 
@@ -24,7 +25,7 @@ def output_result(step: Step, result: Any, **notes: object) -> bool:
 
 
 def formed(value: Any) -> tuple[Any, Shape]:
-    """A value with a secret, or with no form, is left for the step to record as its `repr`."""
+    """A value with a secret, or with no form, is recorded as text that shows no secret."""
     former = Former(loose=True)
     try:
         form, shape = former.form(value)

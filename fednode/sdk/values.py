@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fednode.errors import UnencodableField
-from fednode.graph.forms import Former, to_text
+from fednode.graph.forms import Former, to_text, type_name
 from fednode.graph.values import Unencodable
 
 
@@ -31,14 +31,9 @@ def result(value: Any) -> Any:
     """Never raises, since the effect has happened. What lost a part is an `Unencodable`."""
     if isinstance(value, bytes):
         return value
-    former = Former(loose=True, stand_in=_type_of)
+    former = Former(loose=True, stand_in=type_name)
     try:
         form, _ = former.form(value)
         return Unencodable(to_text(form, "")) if former.has_stand_in else form
     except Exception:  # The value's own code may fail too.
-        return Unencodable(_type_of(value))
-
-
-def _type_of(value: object) -> str:
-    # A repr may hold an address, and then a second process would not record the same.
-    return f"<{type(value).__module__}.{type(value).__qualname__}>"
+        return Unencodable(type_name(value))

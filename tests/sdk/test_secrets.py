@@ -1,8 +1,10 @@
 import hashlib
 import shutil
+from types import SimpleNamespace
 
+import pydantic
 import pytest
-from pydantic import SecretStr
+from pydantic import BaseModel, Field, SecretStr
 
 import fednode
 from fednode.v1 import api_pb2 as api
@@ -63,3 +65,28 @@ def test_only_who_could_make_a_step_learns_its_digest(served, lineage, tmp_path)
 def test_a_secret_cannot_be_queued(embedded, lineage):
     with rejected(embedded.bank, "unencodable-field", "'pin' holds a secret"):
         embedded.bank.run(lineage).enqueue("tool", "pay", {"pin": SecretStr("1")})
+
+
+class Login(BaseModel):
+    password: str = Field(exclude=True)
+
+
+@pydantic.dataclasses.dataclass
+class Card:
+    password: str = Field(exclude=True)
+
+
+@pytest.mark.parametrize("kind", [Login, Card])
+def test_an_excluded_field_of_a_result_is_never_stored(embedded, lineage, kind):
+    held = kind(password="hunter2")
+    cycle = [held]
+    cycle.append(cycle)
+    run = embedded.bank.run(lineage)
+    for value in (held, {"a": held}, [object(), held], SimpleNamespace(a=held), cycle):
+        assert run.call("tool", "load", lambda value=value: value) is value
+        list(run.call("tool", "stream", lambda value=value: iter([value])))
+        with run.step("tool", "block") as step:
+            step.output(value=value)
+    stored = str([node.fields for node in embedded.bank.query(lineage)])
+    assert "hunter2" not in stored
+    assert "<secret>" in stored
