@@ -290,3 +290,17 @@ print(desk.sent)
         [sys.executable, "-c", program], input=saved.encode(), cwd=ROOT
     )
     assert (desk.sent, json.loads(output)) == ([5], [2000])
+
+
+def test_an_agent_that_lacks_a_tool_does_not_record_its_secret(bank, lineage):  # noqa: F811
+    @function_tool
+    def unlock(pin: SecretStr) -> str:
+        return "open"
+
+    first = govern(agent_of("opener", [("unlock", {"pin": "hunter2"})], tools=[unlock]))
+    with bank.run(lineage, actor="agent"):
+        items = asyncio.run(Runner.run(first, "go")).to_input_list()
+        asyncio.run(Runner.run(govern(agent_of("summary")), items))
+    stored = str([node.fields for node in bank.query(lineage)])
+    assert "hunter2" not in stored
+    assert "<may hold a secret>" in stored

@@ -16,6 +16,7 @@ from pydantic import ValidationError
 
 from fednode.errors import FednodeError, InvalidInput, Ungovernable
 from fednode.graph.node import Refused
+from fednode.graph.values import Unencodable
 from fednode.integrations.openai_agents import hosted, internals
 from fednode.integrations.openai_agents.conversation import Conversation
 from fednode.integrations.openai_agents.runner import Adopt, current_visit
@@ -39,6 +40,8 @@ class Gates:
         self.labels = labels
         self.ungated = ungated
         self._take_secrets: set[str] = set()
+        # The tools and hand-offs whose parameters have been seen.
+        self._known: set[str] = set()
 
     def check_allowed(self, without_gate: Mapping[str, str]) -> None:
         for name, what in without_gate.items():
@@ -55,7 +58,7 @@ class Gates:
         without_gate = hosted.without_gate(agent, model, config)
         self.check_allowed(without_gate)
         conversation = await self._conversation()
-        fields = {"model": model, "instructions": system, "input": self._recorded(items)}
+        fields = {"model": model, "instructions": system, "input": self._recorded_input(items)}
         # An ungated tool has no step, so its labels go on each prompt that may use it.
         await conversation.ask(agent.name, fields, self._labels(agent.name, model, *without_gate))
 
@@ -70,6 +73,7 @@ class Gates:
 
     def tool(self, tool: FunctionTool) -> FunctionTool:
         body, name = internals.body_of(tool), tool.qualified_name
+        self._known.add(tool.name)
         # That is how Pydantic describes a secret.
         if '"writeOnly": true' in json.dumps(tool.params_json_schema, default=str):
             self._take_secrets.add(tool.name)
@@ -99,6 +103,7 @@ class Gates:
 
     def handoff(self, original: Handoff[Any, Any], govern: Adopt) -> Handoff[Any, Any]:
         name, to = original.tool_name, original.agent_name
+        self._known.add(name)
 
         async def invoke(context: Context, text: str) -> Agent[Any]:
             conversation = await self._conversation()
@@ -132,13 +137,23 @@ class Gates:
     def _recorded(self, items: Any) -> Any:
         """A model's request for a tool spells out its arguments, secrets included."""
         recorded = values.result(items)
-        for item in recorded if isinstance(recorded, list) else ():
-            if (
-                isinstance(item, dict)
-                and "arguments" in item
-                and item.get("name") in self._take_secrets
-            ):
+        if isinstance(recorded, Unencodable) and isinstance(items, list):
+            # As one text, it would hold every call's arguments.
+            recorded = [values.result(item) for item in items]
+        for item in _calls(recorded):
+            if item.get("name") in self._take_secrets:
                 item["arguments"] = "<holds a secret>"
+        return recorded
+
+    def _recorded_input(self, items: Any) -> Any:
+        """It may hold another agent's calls, and nothing says which of those took a secret."""
+        recorded = self._recorded(items)
+        for item in _calls(recorded):
+            if (
+                item.get("type", "function_call") == "function_call"
+                and item.get("name") not in self._known
+            ):
+                item["arguments"] = "<may hold a secret>"
         return recorded
 
     def _labels(self, *names: str) -> Iterable[str]:
@@ -147,7 +162,9 @@ class Gates:
     async def _conversation(self) -> Conversation:
         run = None if _IN_TOOL.get() else self._run
         return await current_visit().conversation(
-            lambda: run or ambient.current_run("a governed agent"), self._recorded
+            lambda: run or ambient.current_run("a governed agent"),
+            self._recorded,
+            self._recorded_input,
         )
 
 
@@ -200,6 +217,11 @@ async def _run_tool(
     failure = error_in(internals.mcp_result_of(context) or result)
     await conversation.end_tool(context.tool_call_id, step, failure)
     return result
+
+
+def _calls(recorded: Any) -> list[dict[str, Any]]:
+    items = recorded if isinstance(recorded, list) else ()
+    return [item for item in items if isinstance(item, dict) and "arguments" in item]
 
 
 def _arguments(

@@ -44,16 +44,19 @@ class Visit:
         self._failure: Exception | None = None
 
     async def conversation(
-        self, run: Callable[[], Run], recorded: Callable[[Any], Any]
+        self,
+        run: Callable[[], Run],
+        as_output: Callable[[Any], Any],
+        as_input: Callable[[Any], Any],
     ) -> Conversation:
-        """`recorded` gives the framework's items as the log holds them."""
+        """`as_output` and `as_input` give the framework's items as the log holds them."""
         async with self._lock:
             self.check()
             if self._conversation is None:
                 try:
                     conversation = Conversation(run())
-                    if calls := calls_in(recorded(self._last_output)):
-                        await conversation.resume(calls, recorded(self._first_input))
+                    if calls := calls_in(as_output(self._last_output)):
+                        await conversation.resume(calls, as_input(self._first_input))
                 except Exception as error:
                     self._failure = error
                     raise
