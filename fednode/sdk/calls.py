@@ -13,6 +13,7 @@ from fednode.sdk.awaiting import in_thread
 from fednode.sdk.results import ErrorResult, error_in
 from fednode.sdk.results import output_result as output_result
 from fednode.sdk.resuming import failure_of, notes_of, recorded_value, result_of
+from fednode.sdk.snapshots import is_generator, snapshot
 from fednode.sdk.step import Step
 from fednode.sdk.streams import ASYNC, SYNC, UnopenedStream, replayed, stream_kind, stream_of
 
@@ -67,8 +68,15 @@ def as_step(
         raise InvalidInput(f"expected a function with a name, not {function!r:.60}")
     signature = inspect.signature(function)
     receiver = _receiver_of(function, signature)
+    runs_later = is_generator(function)
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        if runs_later:
+            given = signature.bind(*args, **kwargs)
+            given.apply_defaults()
+            own = {name: value for name, value in given.arguments.items() if name != receiver}
+            given.arguments.update(snapshot(own))
+            args, kwargs = given.args, given.kwargs
         fields = arguments_of(signature, args, kwargs)
         fields.pop(receiver, None)
         return once(step_for(called, fields), partial(function, *args, **kwargs))
@@ -86,6 +94,11 @@ def _receiver_of(function: Callable[..., Any], signature: inspect.Signature) -> 
     owner = getattr(function, "__qualname__", "").rpartition(".")[0]
     first = next(iter(signature.parameters), "")
     return first if first in ("self", "cls") and owner and not owner.endswith("<locals>") else ""
+
+
+def fields_for(function: object, fields: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """A generator gets copies, since its caller goes on before it runs."""
+    return snapshot(fields_of(fields, {})) if is_generator(function) else fields
 
 
 def bound(function: Callable[..., Any], fields: Mapping[str, Any] | None) -> partial[Any]:

@@ -18,7 +18,7 @@ from fednode.partition.proposal import Proposal, ref_of, text_of, texts_of
 from fednode.sdk import ambient
 from fednode.sdk.arguments import path_of
 from fednode.sdk.awaiting import awaitable
-from fednode.sdk.calls import acall_once, as_step, bound, call_once
+from fednode.sdk.calls import acall_once, as_step, bound, call_once, fields_for
 from fednode.sdk.client import Client, node_from
 from fednode.sdk.cursor import Cursor
 from fednode.sdk.governing import Governed
@@ -111,6 +111,7 @@ class Run:
         **options: Unpack[Options],
     ) -> Any:
         """Runs `function(**fields)` as a step, or returns its recorded result if it has run."""
+        fields = fields_for(function, fields)
         return call_once(self.step(kind, name, fields, **options), bound(function, fields))
 
     async def acall(
@@ -121,6 +122,7 @@ class Run:
         fields: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
     ) -> Any:
+        fields = fields_for(function, fields)
         return await acall_once(self.step(kind, name, fields, **options), bound(function, fields))
 
     def recorded(

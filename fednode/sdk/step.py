@@ -77,6 +77,13 @@ class Step:
         """Where its caller stands while it has begun and not ended."""
         return self._before._replace(last=self._entered, replaying=False)
 
+    def arguments_now(self) -> list[pb.Field] | None:
+        """Its fields as the program's own objects now give them, if they can be stored."""
+        try:
+            return encode_fields(self._proposal.fields or {})
+        except FednodeError:
+            return None
+
     def output(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Adds fields to the outcome, which is committed when the block ends."""
         self._check_running()

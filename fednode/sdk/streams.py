@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Self
 
-from fednode.errors import FednodeError, NotResumable
+from fednode.errors import FednodeError, InvalidInput, NotResumable
 from fednode.graph.forms import Shape, to_text
 from fednode.graph.values import MAX_BODY_BYTES, Unencodable
 from fednode.sdk import ambient
@@ -49,7 +49,19 @@ class Reading:
         self._shapes: list[Shape] = []
         self._size = 0
         self.is_over = False
+        self._is_unread = self._is_live
+        self._arguments = step.arguments_now() if self._is_live else None
         step.cursor.set(step.outside)
+
+    def check_arguments(self) -> None:
+        """Before the first read. An iterator that a function returns holds the caller's objects."""
+        if self._is_unread:
+            arguments, self._arguments, self._is_unread = self._arguments, None, False
+            if self._step.arguments_now() != arguments:
+                raise InvalidInput(
+                    f"an argument of {self._step.node.name!r} changed after it was admitted",
+                    remedy="Pass a copy, or read the stream before changing it.",
+                )
 
     @contextmanager
     def inside(self) -> Iterator[None]:
@@ -146,6 +158,7 @@ class Stream(_Wrapper):
         if reading.is_over:
             raise StopIteration
         try:
+            reading.check_arguments()
             with reading.inside():
                 item = next(self._source)
         except StopIteration as stop:
@@ -183,6 +196,7 @@ class AsyncStream(_Wrapper):
         if reading is None or reading.is_over:
             raise StopAsyncIteration
         try:
+            reading.check_arguments()
             with reading.inside():
                 item = await anext(self._source)
         except BaseException as error:

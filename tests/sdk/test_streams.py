@@ -158,3 +158,27 @@ def test_async_streams(bank, lineage):
         **dict.fromkeys(["tokens", "opened", "note"], "ok"),
         **dict.fromkeys(["cut", "left"], "failed"),
     }
+
+
+def test_a_stream_runs_on_what_was_judged_or_not_at_all(bank, lineage):
+    def each(to):
+        yield from to["all"]
+
+    async def later(to):
+        for one in to["all"]:
+            yield one
+
+    async def read(stream):
+        return [one async for one in stream]
+
+    to = {"all": ["a"]}
+    with bank.run(lineage) as run:
+        plain, called = fednode.governed(each)(to), run.call("tool", "each", each, {"to": to})
+        awaited = fednode.governed(later)(to)
+        lazy = fednode.governed(name="lazy")(lambda to: iter(to["all"]))(to)
+        to["all"].append("evil")
+        assert list(plain) == list(called) == asyncio.run(read(awaited)) == ["a"]
+        with pytest.raises(fednode.FednodeError, match="changed after it was admitted"):
+            next(lazy)
+    assert all(node.fields == {"to": {"all": ["a"]}} for node in bank.query(lineage, kind="tool"))
+    assert statuses(bank, lineage) == {"each": "ok", "later": "ok", "lazy": "failed"}
