@@ -53,6 +53,8 @@ class Attempts:
         self._lock = threading.Lock()
         self._occurrences: Counter[str] = Counter()
         self._refused: dict[str, list[_Refused]] = {}
+        # By the step's name alone, those that were refused inside another step.
+        self._inner: dict[str, list[_Refused]] = {}
         # The recorded steps and refusals that this run has come by.
         self.met: set[str] = set()
         # Recorded keys that counting skips.
@@ -67,9 +69,11 @@ class Attempts:
         default_parents: bool,
     ) -> Attempt:
         """`place` is given the step's key, and returns the proposal and the key to send."""
-        name = f"{inside}>{proposal.name}" if inside else proposal.name
+        # A step with a key of its own is the same step wherever it is made.
+        name = f"{inside}>{proposal.name}" if inside and not proposal.key else proposal.name
         with self._lock:
             history = self._take_refused(name, proposal, default_parents)
+            elsewhere = self._refused_elsewhere(proposal, default_parents)
             counted = history is None and not proposal.key
             self._occurrences[name] += counted
             while counted and derived_key(name, f"#{self._occurrences[name]}") in self.passed:
@@ -86,7 +90,7 @@ class Attempts:
 
         try:
             placed, key = place(stem)
-            attempt = self._send(placed, key, history)._replace(stem=stem, undo=undo)
+            attempt = self._send(placed, key, history, elsewhere)._replace(stem=stem, undo=undo)
         except BaseException:
             # Nothing is known to be stored, so the program's next try must take the same key.
             undo()
@@ -96,6 +100,8 @@ class Attempts:
             _remember(history, placed, attempt.committed)
             with self._lock:
                 self._refused.setdefault(name, []).append(history)
+                if inside and not proposal.key and history.count == 1:
+                    self._inner.setdefault(proposal.name, []).append(history)
         return attempt
 
     def forget(self, stem: str) -> None:
@@ -113,11 +119,20 @@ class Attempts:
                     return refused.pop(at)
         return None
 
-    def _send(self, proposal: api.Proposal, stem: str, history: _Refused | None) -> Attempt:
+    def _refused_elsewhere(self, proposal: api.Proposal, default_parents: bool) -> list[str]:
+        """The refusals of this same step inside other steps. Their repeats have other keys."""
+        if not (inner := self._inner.get(proposal.name)):
+            return []
+        content = _content(proposal, default_parents)
+        same = (history for history in inner if history.content == content)
+        return [ref for history in same for retry in history.retries for ref in retry.retry_of]
+
+    def _send(
+        self, proposal: api.Proposal, stem: str, history: _Refused | None, elsewhere: list[str]
+    ) -> Attempt:
         number = history.count + 1 if history else 1
         key = stem if number == 1 else derived_key(stem, f"/{number}")
-        committed, sent = self._first(proposal, key, history)
-        resumed_parents = sent.parents != proposal.parents
+        committed, resumed_parents = self._first(proposal, key, history, elsewhere)
         superseded: tuple[Node, ...] = ()
         # An earlier run of the program got this far. What has happened since may allow more.
         while committed.replayed:
@@ -165,12 +180,32 @@ class Attempts:
         return False
 
     def _first(
-        self, proposal: api.Proposal, key: str, history: _Refused | None
-    ) -> tuple[Committed, api.Proposal]:
+        self, proposal: api.Proposal, key: str, history: _Refused | None, elsewhere: list[str]
+    ) -> tuple[Committed, bool]:
+        """Also says whether the step has the parents of an earlier attempt."""
         for retry in history.retries if history else ():
             with suppress(NotApproved):
-                return self._commit(retry, key), retry
-        return self._commit(proposal, key), proposal
+                return self._commit(retry, key), retry.parents != proposal.parents
+        if elsewhere:
+            with suppress(NotApproved):
+                return self._commit(_retry_of(proposal, elsewhere), key), True
+        try:
+            return self._commit(proposal, key), False
+        except Differs as differs:
+            # A program that resumes skips the failed step, and never meets the refusal inside it.
+            if refusal := self._refusal_behind(differs.recorded):
+                with suppress(NotApproved):
+                    return self._commit(_retry_of(proposal, [refusal]), key), True
+            raise
+
+    def _refusal_behind(self, recorded: Node) -> str | None:
+        """The refusal that it is the retry of, if any."""
+        for ref in recorded.parents[-1:]:
+            if ref.startswith(f"{self._client.partition}@"):
+                last = self._client.get(ref)
+                if last.kind == kinds.APPROVAL:
+                    return last.parents[0]
+        return None
 
     def _commit(self, proposal: api.Proposal, key: str) -> Committed:
         given, proposal.key = proposal.key, key
@@ -212,7 +247,11 @@ def _remember(history: _Refused, proposal: api.Proposal, refused: Committed) -> 
 
 
 def _retry(proposal: api.Proposal, refused: Committed) -> api.Proposal:
-    retry = api.Proposal(retry_of=[refused.node.ref])
+    return _retry_of(proposal, [refused.node.ref])
+
+
+def _retry_of(proposal: api.Proposal, refusals: list[str]) -> api.Proposal:
+    retry = api.Proposal(retry_of=refusals)
     retry.MergeFrom(proposal)
     return retry
 

@@ -208,3 +208,46 @@ def test_an_approval_after_an_absent_evaluator_resumes(tmp_path, lineage):
         run = peer.run(lineage)
         refusal(wire, run)
         assert wire(run) == "TX"
+
+
+@pytest.mark.parametrize("crashes", [None, "after-wire", "after-note"])
+def test_the_repeat_of_an_outer_step_commits_an_inner_retry_once(bank, again, lineage, crashes):
+    sent, crash = [], [crashes]
+
+    @fednode.governed
+    def wire(amount):
+        sent.append(amount)
+        return "TX"
+
+    @fednode.governed
+    def pay(amount):
+        receipt = wire(amount)
+        if crash == ["after-wire"]:
+            interrupt()
+        fednode.governed(name="note")(lambda: sent.append("note"))()
+        if crash == ["after-note"]:
+            interrupt()
+        return receipt
+
+    def program():
+        with again():
+            for _ in range(2):
+                with pytest.raises(fednode.Refused):
+                    pay(5000)
+            if not sent:
+                bank.approve(next(bank.waiting(lineage)), actor="boss")
+            assert pay(5000) == "TX"
+            with pytest.raises(fednode.Refused):
+                pay(5000)
+
+    with governing(bank):
+        if crashes:
+            with pytest.raises(KeyboardInterrupt):
+                program()
+            crash.clear()
+            (doubted,) = [node for node in bank.query(lineage, kind="tool") if not node.outcome]
+            bank.resolve(doubted, "retry")
+        program()
+        size = len(list(bank.query(lineage)))
+        program()
+    assert (sent, len(list(bank.query(lineage)))) == ([5000, "note"], size)
