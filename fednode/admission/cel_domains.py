@@ -16,6 +16,8 @@ NULL, BYTES, TIME = "null", "bytes", "a timestamp"
 # The sorts of name that a partition may or may not have seen.
 NAME, ACTOR, ZONE, LABEL, PARTITION = "name", "actor", "zone", "label", "partition"
 QUALIFIED_LABEL, QUALIFIED_ZONE = "qualified label", "qualified zone"
+# No name, but a read of `node.labels`, which is easily written for `labels`.
+OWN_LABELS = "own labels"
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,7 @@ _PARENT = _NODE | {
 }
 
 DOMAINS = {
-    "node": Domain((MAP,), keys=_NODE),
+    "node": Domain((MAP,), keys=_NODE | {"labels": replace(_LABELS, topic=OWN_LABELS)}),
     "parents": _list(Domain((MAP,), keys=_PARENT)),
     "envelope": Domain((MAP,), keys=_ENVELOPE),
     "fields": Domain((MAP,)),

@@ -17,6 +17,7 @@ from fednode.admission.cel_domains import (
     MAP,
     NULL,
     NUMBER,
+    OWN_LABELS,
     TEXT,
     TIME,
     Domain,
@@ -129,6 +130,8 @@ class _Walk:
             self._refuse(of, f"{_title(of)} has no key {key!r:.60}. {choices(key, holder.keys)}")
         if is_test and not holder.varies:
             self._refuse(of, f"{_title(of)} always has {key!r}. Test whether it is empty")
+        if holder.keys[key].topic == OWN_LABELS:
+            self.names.append((OWN_LABELS, key))
         return Domain((BOOL,)) if is_test else holder.keys[key]
 
     def _membership(self, one: Expr, among: Expr, scope: Scope) -> None:

@@ -11,6 +11,7 @@ from fednode.admission.cel_domains import (
     ACTOR,
     LABEL,
     NAME,
+    OWN_LABELS,
     PARTITION,
     QUALIFIED_LABEL,
     QUALIFIED_ZONE,
@@ -30,6 +31,10 @@ MOST_NODES = 20_000
 _MOST_WARNINGS = 20
 _MOST_COMPARED = 2_000
 
+_ONLY_OWN = (
+    "`node.labels` holds only the step's own labels. "
+    "For those that reach it from earlier steps too, write `labels`."
+)
 _CROSSED = "from:"
 # By topic, the most recently seen first.
 _Seen = defaultdict[str, dict[str, None]]
@@ -47,7 +52,8 @@ def unseen_names(
             seen[LABEL][_CROSSED + party.prefix] = None
             seen[QUALIFIED_LABEL][qualify(prefix, _CROSSED + party.prefix)] = None
     size = store.size
-    missing = _lacking(list(dict.fromkeys(mentions)), seen)
+    distinct = list(dict.fromkeys(mentions))
+    missing = _lacking([one for one in distinct if one.topic != OWN_LABELS], seen)
     for chunk in chunks(range(size - 1, max(size - MOST_NODES, 0) - 1, -1)):
         if not missing:
             break
@@ -63,12 +69,13 @@ def unseen_names(
         missing = [one for one in missing if one.topic == PARTITION or _CROSSED in one.name]
     where = caller.lineage or prefix
     lately = f" in the last {MOST_NODES:,} nodes" if size > MOST_NODES else ""
-    warnings = [
+    own = [f"{one.table}: {_ONLY_OWN}" for one in distinct if one.topic == OWN_LABELS]
+    warnings = own[:_MOST_WARNINGS] + [
         f"{one.table}: {where} has not seen the {one.topic} {one.name!r}{lately}."
         + _nearest(one.name, seen[one.topic])
         for one in missing[:_MOST_WARNINGS]
     ]
-    rest = len(missing) - len(warnings)
+    rest = len(own) + len(missing) - len(warnings)
     return warnings + [f"The same goes for {rest:,} more."] * bool(rest)
 
 

@@ -104,3 +104,11 @@ def test_only_the_end_of_a_large_log_is_read(peer, monkeypatch):
     peer.commit_many([fednode.Proposal("tool", RUN, name) for name in ["old"] + ["new"] * 5])
     (warning,) = warnings_for(peer, 'node.name in ["old", "new"]')
     assert "'old' in the last 5 nodes" in warning
+
+
+def test_a_read_of_the_steps_own_labels_is_warned_of(peer):
+    for when in ('!("web" in node.labels)', 'node["labels"].exists(l, l == "web")'):
+        (warning,) = warnings_for(peer, when)
+        assert warning.startswith("rule r: `node.labels` holds only the step's own")
+        assert "write `labels`" in warning
+    assert warnings_for(peer, '"web" in labels || parents.exists(p, "web" in p.labels)') == []
