@@ -14,7 +14,7 @@ from fednode.graph.header import Header
 from fednode.graph.names import qualify
 from fednode.graph.shape import MAX_PARENTS
 from fednode.partition.draft import name_set
-from fednode.partition.labels import END, FIRST, labels_of, sources
+from fednode.partition.labels import FIRST, ends_with, labels_of, sources
 from fednode.partition.walks import held
 from fednode.store.nodes import Entry
 from fednode.store.tables import Transaction
@@ -31,7 +31,7 @@ def add_labels(transaction: Transaction, core: pb.Core, parents: list[Entry]) ->
     own = qualify(core.partition, "")
     # A clear frees the run only of the carriers that it descends from.
     clearing = {own + label for label in core.clears}
-    ends = transaction.marked_in(END, core.lineage) if clearing else []
+    ends = ends_with(transaction, core.lineage, clearing) if clearing else []
     taken = {parent.position for parent in parents}
     takes_parents = _takes_parents(transaction, core, headers)
     for is_end, carrier in [*((True, one) for one in ends), *((False, one) for one in carriers)]:

@@ -1,17 +1,20 @@
 """The labels that a run holds, and the nodes that carry them.
 
 Invariant: a label on an admitted step or an outcome stays with the run until a step that clears
-it, and that descends from each of its carriers, has ended `ok`.
+it, and that descends from each of its carriers, has taken effect.
 
 Two sets of marks are a fold over the run. The *ends* are the carriers that no later carrier
-descends from, which only a clear reads. The *sources* are a few carriers that have every label
-between them, which is all that any other step reads.
+descends from, grouped by their labels so that a clear reads only its own. The *sources* are a few
+carriers that have every label between them, which is all that any other step reads.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from hashlib import sha256
 from itertools import count
+from operator import attrgetter
+from sys import maxsize
 from typing import Protocol
 
 from fednode.graph import kinds
@@ -27,6 +30,8 @@ END, SOURCE, FIRST = ROLES = ("label-end", "label-source", "label-first")
 TRACKED = "labels-tracked"
 
 _CARRYING = kinds.STEPS - {kinds.APPROVAL} | {kinds.OUTCOME}
+# These do their work by being admitted, and no outcome follows.
+_IMMEDIATE = {kinds.MUTATION, kinds.ZONE_TRANSITION}
 
 
 class Marks(Protocol):
@@ -34,8 +39,8 @@ class Marks(Protocol):
 
     def marked(self, role: str, name: str = "") -> Entry | None: ...
 
-    def marked_in(self, role: str, lineage: str) -> list[Entry]:
-        """Those whose name is the lineage, a space and more, in the order of the log."""
+    def marked_between(self, role: str, low: str, high: str, limit: int) -> list[Entry]:
+        """Those with the last names between the two, in the order of the log."""
 
     def mark(self, role: str, name: str, entry: Entry) -> None: ...
 
@@ -55,12 +60,34 @@ def sources(marks: Marks, lineage: str) -> list[Entry]:
     return found
 
 
+def ends_with(marks: Marks, lineage: str, labels: set[str]) -> list[Entry]:
+    """Those that carry one of the labels, in the order of the log."""
+    groups = [_group(end) for end in _newest_ends(marks, lineage) if labels & labels_of(end.header)]
+    ends = (end for one in groups for end in marks.marked_between(END, one, f"{one}!", maxsize))
+    return sorted(ends, key=attrgetter("position"))
+
+
+def _newest_ends(marks: Marks, lineage: str) -> list[Entry]:
+    """One of each group, in the order of the log."""
+    found: list[Entry] = []
+    high = f"{lineage}!"
+    while newest := marks.marked_between(END, f"{lineage} ", high, 1):
+        found += newest
+        high = _group(newest[0])
+    return sorted(found, key=attrgetter("position"))
+
+
 def note_labels(marks: Marks, entry: Entry, parents: Sequence[Entry]) -> None:
     header = entry.header
     core, lineage = header.core, header.core.lineage
-    if core.kind not in _CARRYING or core.observed:
+    # A divergence has labels of its own when it stands in for a cancelled step's outcome.
+    if core.observed or not (
+        core.kind in _CARRYING or (core.kind == kinds.DIVERGENCE and core.labels)
+    ):
         return
-    if core.outcome.status == "ok" and parents[0].header.core.clears:
+    if core.kind in _IMMEDIATE and core.clears:
+        _free(marks, header, labels_of(header))
+    elif core.outcome.status == "ok" and parents[0].header.core.clears:
         _free(marks, parents[0].header, labels_of(header))
     if not header.envelope.labels:
         return
@@ -86,7 +113,7 @@ def _free(marks: Marks, step: Header, left: set[str]) -> None:
         if _is_carrier(parent, core.lineage) and labels_of(parent.header) <= answered:
             marks.unmark(END, _end(parent))
     remaining: list[Entry] = []
-    for end in marks.marked_in(END, core.lineage):
+    for end in _newest_ends(marks, core.lineage):
         remaining = _with(remaining, end)
     _store(marks, core.lineage, sources(marks, core.lineage), remaining)
 
@@ -117,8 +144,13 @@ def _is_among(entry: Entry, others: Sequence[Entry]) -> bool:
     return any(other.position == entry.position for other in others)
 
 
+def _group(entry: Entry) -> str:
+    digest = sha256("\n".join(entry.header.envelope.labels).encode()).hexdigest()
+    return f"{entry.header.core.lineage} {digest[:32]}"
+
+
 def _end(entry: Entry) -> str:
-    return f"{entry.header.core.lineage} {entry.position}"
+    return f"{_group(entry)} {entry.position:019}"
 
 
 def track_labels(store: Store) -> None:

@@ -125,15 +125,30 @@ class Step:
             with suppress(LimitExceeded):
                 self.output_encoded(encode_fields(asked, lenient=True))
             self._record("interrupted")
-        # After a cancellation or an interrupt, nobody knows whether the step took effect.
-        elif isinstance(error, Exception):
+        else:
+            try:
+                self._record_error(error)
+            except FednodeError as failure:
+                error.add_note(f"fednode could not record this failure of {self.ref}: {failure}")
+
+    def _record_error(self, error: BaseException) -> None:
+        if isinstance(error, Exception):
             # Outputs that leave no room for the error must not cost the step its outcome.
             with suppress(LimitExceeded):
                 self.output_encoded(encode_fields(describe(error), lenient=True))
-            try:
-                self._record("failed")
-            except FednodeError as failure:
-                error.add_note(f"fednode could not record this failure of {self.ref}: {failure}")
+            self._record("failed")
+        elif self._labels:
+            # Nobody knows whether a cancelled step took effect, so no outcome can hold its labels.
+            note = Proposal(
+                kinds.DIVERGENCE,
+                self._trail.lineage,
+                self.node.name,
+                parents=[self.ref],
+                fields={"how": "cancelled"},
+                actor=self._proposal.actor,
+                labels=self._labels,
+            )
+            self._trail.client.send([note.encode()])
 
     def give_back(self) -> None:
         """For a recorded step that cannot be resumed: a retry loop must not make it a new one."""

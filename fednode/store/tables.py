@@ -120,10 +120,13 @@ class Transaction(Tables):
             self._marks[role, name] = self.nodes.marked(role, name)
         return self._marks[role, name]
 
-    def marked_in(self, role: str, lineage: str) -> list[Entry]:
-        """Those whose name is the lineage, a space and more, in the order of the log."""
-        sql = "SELECT position FROM marks WHERE role = ? AND name > ? AND name < ?"
-        rows = self.session.all(sql, (role, f"{lineage} ", f"{lineage}!"))
+    def marked_between(self, role: str, low: str, high: str, limit: int) -> list[Entry]:
+        """Those with the last names between the two, in the order of the log."""
+        rows = self.session.all(
+            "SELECT position FROM marks WHERE role = ? AND name > ? AND name < ? "
+            "ORDER BY name DESC LIMIT ?",
+            (role, low, high, limit),
+        )
         positions = sorted(row[0] for row in rows)
         return [entry for chunk in chunks(positions) for entry in self.nodes.entries(chunk)]
 

@@ -12,7 +12,8 @@ import fednode
 from fednode import Proposal
 from fednode.errors import KeyConflict
 from fednode.report.explanation import explain_from_peer
-from tests.sdk.governed import policy, refusal  # noqa: F401
+from fednode.store.tables import Transaction
+from tests.sdk.governed import governing, policy, refusal  # noqa: F401
 from tests.support.peers import BANK, cli
 
 PII = f"{BANK}:pii"
@@ -279,3 +280,60 @@ def test_the_marks_are_those_that_the_log_gives_and_an_earlier_store_gets_them(t
         later = [peer.commit(Proposal("tool", run.lineage, "note")) for run in (held, freed)]
     assert [node.envelope.labels for node in later] == [[PII], []]
     cli("fsck", "-C", tmp_path)
+
+
+def test_a_cancelled_step_leaves_its_label_and_stays_in_doubt(bank, run):
+    async def cancelled():
+        async with run.step("tool", "read") as step:
+            step.label("pii")
+            asyncio.current_task().cancel()
+            await asyncio.Event().wait()
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(cancelled())
+    refusal(publish, run, by="no-pii-out")
+    with pytest.raises(fednode.InDoubt):
+        read(bank.run(run.lineage, actor=run.actor))
+    redact(run)
+    assert not is_held(run)
+
+
+def test_a_divergence_from_a_step_whose_label_was_cleared_does_not_bring_it_back(bank, run):
+    run.call("tool", "read", lambda: 1, labels=["pii"])
+    redact(run)
+    with pytest.raises(fednode.Diverged):
+        bank.run(run.lineage, actor=run.actor).commit("tool", "read", {"other": 1})
+    assert not is_held(run)
+
+
+def test_a_transition_or_a_mutation_clears_as_it_is_admitted(run):
+    read(run)
+    run.mutate("limit", 1, name="redact", clears=["pii"])
+    assert not is_held(run)
+    read(run)
+    assert is_held(run)
+    run.transition("payments", name="redact", clears=["pii"])
+    assert PII not in elsewhere(publish, run).envelope.labels
+
+
+def test_a_clear_reads_no_more_for_the_carriers_of_other_labels(embedded, lineage, monkeypatch):
+    run = embedded.bank.run(lineage)
+    read_back = []
+    between = Transaction.marked_between
+
+    def counting(*args):
+        read_back.extend(found := between(*args))
+        return found
+
+    monkeypatch.setattr(Transaction, "marked_between", counting)
+    run.call("tool", "web", lambda: 1, labels=["web"])
+    counts = []
+    with governing(embedded.bank):
+        for batch in range(3):
+            for branch in range(10):
+                elsewhere(run.commit, "tool", "work", key=f"{batch}-{branch}")
+            read(run)
+            read_back.clear()
+            redact(run)
+            counts.append(len(read_back))
+    assert counts[0] == counts[2] > 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from heapq import nlargest
 from typing import Any, cast
 
 from fednode.admission.approvals import is_retry
@@ -88,8 +89,9 @@ class Marks:
         position = self._expected.get((role, name))
         return None if position is None else self._tables.nodes.at(position)
 
-    def marked_in(self, role: str, lineage: str) -> list[Entry]:
-        positions = sorted(self._expected[role, name] for name in self._in_run[role, lineage])
+    def marked_between(self, role: str, low: str, high: str, limit: int) -> list[Entry]:
+        names = (name for name in self._in_run[role, low.partition(" ")[0]] if low < name < high)
+        positions = sorted(self._expected[role, name] for name in nlargest(limit, names))
         return list(map(self._tables.nodes.at, positions))
 
     def mark(self, role: str, name: str, entry: Entry) -> None:
