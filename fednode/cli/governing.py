@@ -189,6 +189,8 @@ def _waiting_lines(node: Node) -> Iterator[str]:
         yield f"  record: {json.dumps(record['record'], ensure_ascii=False)}"
     for name, value in row["fields"].items():
         yield f"    {name} = {json.dumps(value, ensure_ascii=False)}"
+    if node.types:
+        yield f"  types: {json.dumps(node.types, ensure_ascii=False)}"
     yield ""
 
 

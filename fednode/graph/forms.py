@@ -74,7 +74,7 @@ class Former:
         if levels == 0:
             raise ValueError(TOO_DEEP)
         levels -= 1
-        if kind is Secret or kind is _Hidden or hasattr(kind, "get_secret_value"):
+        if kind is Secret or kind is Hidden or hasattr(kind, "get_secret_value"):
             return self._secret(value, levels), None
         if isinstance(value, Enum):
             form, shape = self._form(value.value, levels, True)
@@ -145,14 +145,14 @@ class Former:
         self.has_secret = True
         if isinstance(value, Secret):
             return value
-        held = value.held if isinstance(value, _Hidden) else value.get_secret_value()
+        held = value.held if isinstance(value, Hidden) else value.get_secret_value()
         form, _ = self._form(held, levels, True)
         text = f"{isinstance(held, bytes)}:{to_text(form)}"
         return Secret(hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest())
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class _Hidden:
+class Hidden:
     """A field that its model keeps out of dumps. It still decides what a call does."""
 
     held: object
@@ -179,7 +179,7 @@ def parts_of(value: Any) -> dict[str, Any] | None:
         return None
     for name in excluded_fields(kind):
         if parts.get(name) is not None:
-            parts[name] = _Hidden(parts[name])
+            parts[name] = Hidden(parts[name])
     return parts
 
 

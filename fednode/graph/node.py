@@ -15,7 +15,13 @@ from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.graph.times import format_time, to_datetime
-from fednode.graph.values import RESERVED_PREFIX, Unencodable, decode_fields
+from fednode.graph.values import (
+    RESERVED_PREFIX,
+    TYPES_FIELD,
+    Unencodable,
+    decode_fields,
+    decode_value,
+)
 from fednode.v1 import node_pb2 as pb
 
 Fields = Sequence[pb.Field]
@@ -110,6 +116,14 @@ class Node:
         return decode_fields(self.encoded_fields, Decimal)
 
     @property
+    def types(self) -> dict[str, Any]:
+        """For a step or a refusal, the classes in each argument, which an approval binds too."""
+        for field in self.encoded_fields if self.kind != "outcome" else ():
+            if field.name == TYPES_FIELD and not field.commitment:
+                return types if isinstance(types := decode_value(field), dict) else {}
+        return {}
+
+    @property
     def withheld(self) -> list[str]:
         """The fields that are known to exist, and are neither open nor known to be erased."""
         return [name for name in self._closed if name not in self._erased]
@@ -197,6 +211,7 @@ class Node:
                 for name, value in values.items()
                 if isinstance(value, bytes | Unencodable)
             },
+            **({"types": types} if (types := self.types) else {}),
             "withheld": self.withheld,
             "erased": self.erased,
             "record": self.record,

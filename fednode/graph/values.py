@@ -27,7 +27,8 @@ MAX_FIELDS = 4096
 
 # Fields that fednode adds to a node. No proposal may use the prefix for its own.
 RESERVED_PREFIX = "fednode:"
-# In an outcome, how to give its result back to a program that resumes.
+# In an outcome, how to give its result back to a program that resumes. In a step, the classes
+# of its arguments.
 TYPES_FIELD = "fednode:types"
 
 _BYTES_LIKE = (bytes, bytearray, memoryview)

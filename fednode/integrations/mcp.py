@@ -25,9 +25,11 @@ from fednode.errors import (
     error_class,
 )
 from fednode.graph import kinds
+from fednode.graph.classes import Types
 from fednode.graph.forms import Former
 from fednode.graph.node import Node, Refused
 from fednode.graph.times import When
+from fednode.graph.values import TYPES_FIELD
 from fednode.integrations.carriers import META_KEY, from_meta, to_meta
 from fednode.integrations.receiving import Call, aaccept_call, reply_of
 from fednode.partition.proposal import texts_of
@@ -85,7 +87,7 @@ async def call_tool(
 
     Raises `Refused` if our policy stops the call, and `Declined` if theirs does or the tool fails.
     """
-    fields = values.arguments(fields_of(arguments, {}))
+    fields = values.arguments(fields_of(arguments, {}), typed=False)
     _check_no_secret(fields)
     delegation = await run.adelegate(
         name, to=to, scope=[name], fields=fields, delegate=delegate, expires=expires, **options
@@ -248,7 +250,10 @@ def _settled_fields(call: Call) -> dict[str, Any] | None:
         return None
     if (outcome := ours[-1].outcome) is None:
         raise in_doubt(ours[-1])
-    return None if outcome["status"] == "retry" else ours[-1].fields
+    if outcome["status"] == "retry":
+        return None
+    types = ours[-1].types
+    return ours[-1].fields | ({TYPES_FIELD: Types(types)} if types else {})
 
 
 def _check_no_secret(fields: Mapping[str, Any]) -> None:

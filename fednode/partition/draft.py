@@ -12,6 +12,7 @@ from fednode.admission.languages import DEFAULT_LANGUAGE
 from fednode.errors import InvalidInput, LimitExceeded, NotOwned, UnresolvedParent
 from fednode.graph import kinds
 from fednode.graph.body import body_commitment, salt_fields
+from fednode.graph.classes import CALLS
 from fednode.graph.hashing import Algorithm, algorithm_of
 from fednode.graph.names import check_lineage, check_name, is_reserved
 from fednode.graph.refs import Ref, is_meant_as_ref
@@ -34,7 +35,7 @@ from fednode.v1 import node_pb2 as pb
 
 MAX_KEY_CHARS = 4096
 OWN_LANGUAGES = ("cel", "datalog")
-_TYPES_OF_A_RESULT = (TYPES_FIELD, kinds.OUTCOME)
+_WITH_TYPES = frozenset((TYPES_FIELD, kind) for kind in (kinds.OUTCOME, *CALLS))
 
 
 class Edge(NamedTuple):
@@ -198,7 +199,7 @@ def _fields(proposal: api.Proposal) -> list[pb.Field]:
             raise InvalidInput("fields must be open, and sorted by names that are distinct")
         if field.encoding == UNBOUND:
             raise InvalidInput(f"the field {name!r} holds a secret that has no digest")
-        if name.startswith(RESERVED_PREFIX) and (name, proposal.kind) != _TYPES_OF_A_RESULT:
+        if name.startswith(RESERVED_PREFIX) and (name, proposal.kind) not in _WITH_TYPES:
             raise InvalidInput(f"the field {name!r} starts with the reserved {RESERVED_PREFIX!r}")
         names.append(name)
     if proposal.kind == kinds.MUTATION and VALUE_FIELD not in names:

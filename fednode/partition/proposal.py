@@ -13,10 +13,12 @@ from typing import Any
 
 from fednode.errors import InvalidInput, LimitExceeded
 from fednode.graph import kinds
+from fednode.graph.classes import CALLS, Types, types_of
 from fednode.graph.node import Node
 from fednode.graph.shape import MAX_PARENTS
-from fednode.graph.values import encode_fields
+from fednode.graph.values import TYPES_FIELD, encode_fields
 from fednode.v1 import api_pb2 as api
+from fednode.v1 import node_pb2 as pb
 
 # No list in a proposal may be longer than its parents.
 _MOST_ITEMS = MAX_PARENTS
@@ -91,8 +93,20 @@ class Proposal:
         if self.predicate is not None:
             wire.language, wire.predicate = _predicate(self.predicate)
         if self.fields is not None:
-            wire.fields.extend(encode_fields(self.fields, lenient=self.kind == kinds.OUTCOME))
+            wire.fields.extend(self._encoded(self.fields))
         return wire
+
+    def _encoded(self, given: Mapping[str, Any]) -> list[pb.Field]:
+        if self.kind == kinds.OUTCOME:
+            return encode_fields(given, lenient=True)
+        encoded = encode_fields(given)
+        if isinstance(types := given.get(TYPES_FIELD), Types):
+            return encoded if types else [one for one in encoded if one.name != TYPES_FIELD]
+        # Only here does a function get the objects. A worker or a delegate gets their forms.
+        is_call = self.kind in CALLS and not (self.queued or self.observed)
+        if (is_call or TYPES_FIELD in given) and (types := types_of(given)):
+            return sorted([*encoded, *encode_fields({TYPES_FIELD: types})], key=attrgetter("name"))
+        return encoded
 
     def _options(self) -> api.Proposal:
         return api.Proposal(

@@ -6,20 +6,24 @@ program meets the same nodes, and sees the same refusals.
 
 from __future__ import annotations
 
+import json
 import threading
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fednode.admission.engine import ABSENT
 from fednode.errors import ApprovalOutdated, KeyConflict, NotApproved
 from fednode.graph import kinds
+from fednode.graph.classes import EXTENDS
 from fednode.graph.node import Node
+from fednode.graph.values import JSON, TYPES_FIELD, decode_value, encode_fields
 from fednode.sdk.client import Client, Committed
 from fednode.sdk.history import Differs
 from fednode.sdk.keys import derived_key
+from fednode.sdk.secret_fields import with_digests
 from fednode.v1 import api_pb2 as api
 
 
@@ -90,7 +94,13 @@ class Attempts:
 
         try:
             placed, key = place(stem)
-            attempt = self._send(placed, key, history, elsewhere)._replace(stem=stem, undo=undo)
+            try:
+                attempt = self._send(placed, key, history, elsewhere)
+            except Differs as differs:
+                if (untyped := _as_first_release(placed, differs.recorded)) is None:
+                    raise
+                placed, attempt = untyped, self._send(untyped, key, history, elsewhere)
+            attempt = attempt._replace(stem=stem, undo=undo)
         except BaseException:
             # Nothing is known to be stored, so the program's next try must take the same key.
             undo()
@@ -152,7 +162,11 @@ class Attempts:
                 except ApprovalOutdated:
                     committed, resumed_parents = self._commit(proposal, key), False
                 except NotApproved:
-                    break
+                    types = _types_of(with_digests(self._client.endpoint, proposal))
+                    if types == node.types or not _is_rebuilt(proposal, node):
+                        break
+                    # The approval is for the object as it was, so this one needs its own.
+                    committed, resumed_parents = self._commit(proposal, key), False
             else:
                 committed, resumed_parents = self._commit(proposal, key), False
         return Attempt(committed, stem, resumed_parents, None, superseded)
@@ -215,9 +229,30 @@ class Attempts:
             recorded = self._keyed(proposal, key)
             if recorded is None:
                 raise
+            if replayed := self._replay_rebuilt(proposal, recorded):
+                return replayed
             raise Differs(recorded, f"it {str(conflict).rpartition(', which ')[2]}") from None
         finally:
             proposal.key = given
+
+    def _replay_rebuilt(self, proposal: api.Proposal, recorded: Node) -> Committed | None:
+        """A checkpoint gives an object back without its unset fields or its private state.
+
+        It meets the recorded node all the same, unless it could then run on that admission.
+        """
+        recorded = self._client.get(recorded)
+        has_ended = recorded.kind == kinds.REFUSAL or recorded.outcome is not None
+        if not has_ended or not _is_rebuilt(proposal, recorded):
+            return None
+        fields = [one for one in proposal.fields if one.name != TYPES_FIELD]
+        fields += encode_fields({TYPES_FIELD: recorded.types})
+        as_it_was = api.Proposal()
+        as_it_was.CopyFrom(proposal)
+        as_it_was.ClearField("fields")
+        as_it_was.fields.extend(sorted(fields, key=lambda one: one.name))
+        with suppress(KeyConflict):
+            return self._client.send([as_it_was])[0]
+        return None
 
     def _keyed(self, proposal: api.Proposal, key: str) -> Node | None:
         return next(self._client.query(proposal.lineage, key=key), None)
@@ -225,6 +260,37 @@ class Attempts:
     def _outcome_of(self, step: Node) -> Node | None:
         outcome = self._client.get(step).outcome
         return None if outcome is None else self._client.get(outcome["ref"])
+
+
+def _types_of(proposal: api.Proposal) -> dict[str, Any]:
+    found = (json.loads(one.value) for one in proposal.fields if one.name == TYPES_FIELD)
+    return next(found, {})
+
+
+def _is_rebuilt(proposal: api.Proposal, recorded: Node) -> bool:
+    """Each of its classes is in the same place in the recorded arguments."""
+
+    def classes(types: dict[str, Any]) -> set[tuple[str, str, str]]:
+        return {
+            (name, mark.get("at"), mark.get("class"))
+            for name, marks in types.items()
+            for mark in marks
+        }
+
+    return bool(recorded.types) and classes(_types_of(proposal)) <= classes(recorded.types)
+
+
+def _as_first_release(proposal: api.Proposal, recorded: Node) -> api.Proposal | None:
+    """It recorded a `StrEnum`, a named tuple and the like as the JSON value that each equals."""
+    types = next((one for one in proposal.fields if one.name == TYPES_FIELD), None)
+    if types is None or types.encoding != JSON or recorded.types:
+        return None
+    if not all(EXTENDS in mark for marks in decode_value(types).values() for mark in marks):
+        return None
+    untyped = api.Proposal()
+    untyped.CopyFrom(proposal)
+    untyped.fields.remove(types)
+    return untyped
 
 
 def _key_after(attempt: Node, key: str) -> str:

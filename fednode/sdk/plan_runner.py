@@ -19,6 +19,7 @@ from fednode.errors import (
     NotResumable,
 )
 from fednode.graph import kinds
+from fednode.graph.classes import unmarked
 from fednode.graph.names import check_lineage, check_name
 from fednode.graph.node import Node
 from fednode.graph.values import UNBOUND, Unencodable, encode_fields
@@ -246,7 +247,7 @@ class PlanRunner:
             self.lineage,
             id,
             parents,
-            fields,
+            unmarked(fields),
             derived_key(key),
             work.actor or (self._actor if work.peer is None else None),
             labels=work.labels,

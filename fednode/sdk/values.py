@@ -6,14 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from fednode.errors import UnencodableField
+from fednode.graph.classes import types_of, unmarked
 from fednode.graph.forms import Former, to_text, type_name
-from fednode.graph.values import Unencodable
+from fednode.graph.values import TYPES_FIELD, Unencodable
 
 
-def arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+def arguments(given: Mapping[str, Any], *, typed: bool = True) -> dict[str, Any]:
     """Raises `UnencodableField`, naming an argument that an approval could not be bound to.
 
-    The values are for a proposal. They are JSON, but for a `Decimal` and a `Secret`.
+    The values are for a proposal. They are JSON, but for a `Decimal` and a `Secret`. Unless
+    `typed` is false, a reserved field binds their classes and what else their forms leave out.
     """
     fields = {}
     for name, value in given.items():
@@ -24,6 +26,10 @@ def arguments(given: Mapping[str, Any]) -> dict[str, Any]:
                 f"the argument {name!r} cannot be bound: {error}",
                 remedy="Pass JSON, a dataclass or a model, and keep other objects in a closure.",
             ) from None
+    if not typed:
+        return unmarked(fields)
+    if types := types_of(given):
+        fields[TYPES_FIELD] = types
     return fields
 
 

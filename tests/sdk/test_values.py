@@ -33,7 +33,7 @@ class Box:
 
 
 def stored(value):
-    return encode_fields(arguments({"x": value}))[0].value
+    return encode_fields(arguments({"x": value}))[-1].value
 
 
 def test_arguments_have_a_json_form():

@@ -63,7 +63,7 @@ class CallGate(BaseCallbackHandler):
     def start_tool(self, run_id: UUID, name: str, given: Mapping[str, Any]) -> None:
         site = site_of_call(name)
         if site is not None and not site.take_admission(name, lambda: encoded(given)):
-            fields = masks.bound_calls(values.arguments(given))
+            fields = masks.bound_calls(values.arguments(given, typed=site.scope.binds_types))
             self._open[run_id] = _Open(site, _admit(site, kinds.TOOL, name, fields), ())
 
     def on_chat_model_start(
@@ -113,7 +113,7 @@ class CallGate(BaseCallbackHandler):
         masks.learn_offered(parameters)
         offered = hosted.offered(parameters)
         _check_hosted(site, offered)
-        fields = masks.masked(values.arguments(given))
+        fields = masks.masked(values.arguments(given, typed=False))
         models = [parameters.get(key) for key in ("model", "model_name", "model_id")]
         models.append((call.get("metadata") or {}).get("ls_model_name"))
         if model := next((one for one in models if one and isinstance(one, str)), None):

@@ -15,8 +15,9 @@ from weakref import WeakValueDictionary
 
 from langchain_core.tools import BaseTool
 
+from fednode.graph.classes import Types
 from fednode.graph.forms import Former, to_text
-from fednode.graph.values import Unencodable
+from fednode.graph.values import TYPES_FIELD, Unencodable
 from fednode.integrations.langgraph.arguments import secret_names
 from fednode.sdk import values
 
@@ -99,7 +100,8 @@ def bound_calls(fields: Mapping[str, Any]) -> dict[str, Any]:
     """A step's arguments, which may hold calls. Its approval must bind their secrets too."""
     if not _TAKE_SECRETS:
         return dict(fields)
-    return values.arguments({name: _in_calls(one, _Bound) for name, one in fields.items()})
+    forms = {name: _in_calls(one, _Bound) for name, one in fields.items() if name != TYPES_FIELD}
+    return values.arguments(forms, typed=False) | {TYPES_FIELD: fields.get(TYPES_FIELD, Types())}
 
 
 def masked(form: Any) -> Any:
@@ -131,7 +133,7 @@ def _in_calls(form: Any, hide: Hide) -> Any:
         return [_in_calls(one, hide) for one in form]
     if isinstance(form, str):
         return _in_text(form, hide)
-    if not isinstance(form, dict):
+    if not isinstance(form, dict) or isinstance(form, Types):
         return form
     name = form.get("name")
     is_call = isinstance(name, str) and name in _TAKE_SECRETS

@@ -79,6 +79,11 @@ class Scope:
     def is_apart(self) -> bool:
         return self.apart is not None and self.apart.holds
 
+    @property
+    def binds_types(self) -> bool:
+        """The first release recorded no classes, and its approvals must still work."""
+        return self.first_release is None
+
     def note(self, node: Node) -> None:
         """Of each step and outcome that is made here."""
         if self.apart is not None:

@@ -121,7 +121,9 @@ class _Call:
 
     def _admit(self, task: Task, args: Any, kwargs: Mapping[str, Any]) -> Any:
         """The work to do, or else the result that is on record."""
-        fields = masks.bound_calls(arguments(self._arguments(args, kwargs)))
+        fields = masks.bound_calls(
+            arguments(self._arguments(args, kwargs), typed=self._scope.binds_types)
+        )
         parents = self._parents or self._caller.earlier_ends or self._caller.entry
         attempts = self._scope.attempts(kinds.TOOL, self._name, fields, parents, task.id)
         answers, admitted = Answers(task), []

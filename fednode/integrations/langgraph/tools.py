@@ -322,7 +322,7 @@ class _Call:
     def _admit(self) -> None:
         node, scope = self._node, self._node.inner_scope()
         stem = f"{self._serving.stem}:{next(self._serving.executions)}"
-        fields = masks.bound_calls(values.arguments(self._arguments))
+        fields = masks.bound_calls(values.arguments(self._arguments, typed=scope.binds_types))
         attempts = scope.attempts(kinds.TOOL, self._name, fields, node.entry, stem)
         step, admitted, waited = None, [], scope.first_release
         if waited is None:

@@ -19,9 +19,9 @@ ROUTE_FIELD = "__goto__"
 
 
 def state_fields(state: Any, keys: Collection[str] | None, whole: str) -> dict[str, Any]:
-    """A node's input, which its approval binds."""
+    """A node's input, which its approval binds. Its classes are the checkpoint's to choose."""
     try:
-        return dict(masks.masked(values.arguments(_by_key(state, keys, whole))))
+        return dict(masks.masked(values.arguments(_by_key(state, keys, whole), typed=False)))
     except UnencodableField as error:
         raise UnencodableField(str(error), remedy="Leave that key out of `state_keys`.") from None
 
