@@ -7,10 +7,9 @@ for the whole process, by the tool's name.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 from langchain_core.tools import BaseTool
@@ -19,6 +18,15 @@ from fednode.graph.classes import Types
 from fednode.graph.forms import Former, to_text
 from fednode.graph.values import TYPES_FIELD, Unencodable
 from fednode.integrations.langgraph.arguments import secret_names
+from fednode.integrations.secret_schemas import (
+    Bound,
+    Hide,
+    Schema,
+    hidden,
+    holds_secret,
+    options_of,
+    parts_under,
+)
 from fednode.sdk import values
 
 MASK = "<secret>"
@@ -34,15 +42,6 @@ _QUOTES = [
     )
 ]
 
-Hide = Callable[[Any], Any]
-
-
-class _Schema(NamedTuple):
-    part: Any
-    # What its `$ref`s point into.
-    root: Mapping[str, Any]
-
-
 _SCHEMAS: dict[str, list[Mapping[str, Any]]] = {}
 _TAKE_SECRETS: set[str] = set()
 _MET: WeakValueDictionary[int, BaseTool] = WeakValueDictionary()
@@ -57,8 +56,10 @@ def learn(tool: Any) -> None:
             _learn(tool.name, schema if isinstance(schema, dict) else model.model_json_schema())
         # It does not mark every secret, such as a `Secret[int]`, or one under an alias.
         with suppress(Exception):
-            schemas = _options(_Schema(one, one) for one in _SCHEMAS.get(tool.name, ()))
-            names = [one for one in secret_names(tool) if not _holds_secret(_under(schemas, one))]
+            schemas = options_of(Schema(one, one) for one in _SCHEMAS.get(tool.name, ()))
+            names = [
+                one for one in secret_names(tool) if not holds_secret(parts_under(schemas, one))
+            ]
             if names:
                 _learn(tool.name, {"properties": {one: {"writeOnly": True} for one in names}})
         _MET[id(tool)] = tool
@@ -77,30 +78,20 @@ def learn_offered(parameters: Mapping[str, Any]) -> None:
 def _learn(name: str, schema: Any) -> None:
     if isinstance(schema, Mapping) and schema not in (known := _SCHEMAS.setdefault(name, [])):
         known.append(schema)
-        if _holds_secret([_Schema(schema, schema)]):
+        if holds_secret([Schema(schema, schema)]):
             _TAKE_SECRETS.add(name)
-
-
-@dataclass(frozen=True)
-class _Bound:
-    """It is recorded as a keyed digest."""
-
-    held: Any = field(repr=False)
-
-    def get_secret_value(self) -> Any:
-        return self.held
 
 
 def bound(name: str, arguments: Any) -> Any:
     """A tool's arguments before validation, with each secret marked as one."""
-    return _in_arguments(name, arguments, _Bound) if isinstance(arguments, dict) else arguments
+    return _in_arguments(name, arguments, Bound) if isinstance(arguments, dict) else arguments
 
 
 def bound_calls(fields: Mapping[str, Any]) -> dict[str, Any]:
     """A step's arguments, which may hold calls. Its approval must bind their secrets too."""
     if not _TAKE_SECRETS:
         return dict(fields)
-    forms = {name: _in_calls(one, _Bound) for name, one in fields.items() if name != TYPES_FIELD}
+    forms = {name: _in_calls(one, Bound) for name, one in fields.items() if name != TYPES_FIELD}
     return values.arguments(forms, typed=False) | {TYPES_FIELD: fields.get(TYPES_FIELD, Types())}
 
 
@@ -153,86 +144,11 @@ def _parse_error(call: Mapping[str, Any], hide: Hide) -> dict[str, Any]:
 def _in_text(text: str, hide: Hide) -> Any:
     for names, quote in _QUOTES:
         if _TAKE_SECRETS.intersection(names.findall(text)):
-            return hide(text) if hide is _Bound else type(text)(quote.sub(MASK, text))
+            return hide(text) if hide is Bound else type(text)(quote.sub(MASK, text))
     return text
 
 
 def _in_arguments(name: str, arguments: Any, hide: Hide) -> Any:
     if name not in _TAKE_SECRETS:
         return arguments
-    return _hidden(arguments, [_Schema(one, one) for one in _SCHEMAS[name]], hide)
-
-
-def _hidden(value: Any, schemas: Iterable[_Schema], hide: Hide) -> Any:
-    """Beside a secret, what fits no schema is hidden too: a mistyped key, or JSON as text."""
-    options = _options(schemas)
-    if value is None or hasattr(value, "get_secret_value") or not _holds_secret(options):
-        return value
-    if any(_is_secret(one.part) for one in options):
-        return hide(value)
-    if isinstance(value, dict):
-        under = {key: _under(options, key) for key in value}
-        return {
-            key: _hidden(one, under[key], hide) if under[key] else hide(one)
-            for key, one in value.items()
-        }
-    if isinstance(value, list | tuple) and (items := _items(options)):
-        return [_hidden(one, items, hide) for one in value]
-    # A model's instance has its secrets marked already.
-    return value if hasattr(value, "model_dump") else hide(value)
-
-
-def _options(schemas: Iterable[_Schema]) -> list[_Schema]:
-    """With each reference followed, and each union taken apart."""
-    found: dict[int, _Schema] = {}
-    todo = list(schemas)
-    while todo:
-        part, root = schema = todo.pop()
-        if not isinstance(part, Mapping) or id(part) in found:
-            continue
-        found[id(part)] = schema
-        todo += [
-            _Schema(one, root) for key in ("anyOf", "oneOf", "allOf") for one in part.get(key) or ()
-        ]
-        if isinstance(reference := part.get("$ref"), str):
-            target: Any = root
-            for key in reference.split("/")[1:]:
-                target = target.get(key) if isinstance(target, Mapping) else None
-            todo.append(_Schema(target, root))
-    return list(found.values())
-
-
-def _under(options: Iterable[_Schema], key: object) -> list[_Schema]:
-    found = (
-        _Schema((part.get("properties") or {}).get(key, part.get("additionalProperties")), root)
-        for part, root in options
-    )
-    return [one for one in found if isinstance(one.part, Mapping)]
-
-
-def _items(options: Iterable[_Schema]) -> list[_Schema]:
-    return [
-        _Schema(one, root)
-        for part, root in options
-        for one in (part.get("items"), *(part.get("prefixItems") or ()))
-        if isinstance(one, Mapping)
-    ]
-
-
-def _holds_secret(schemas: Iterable[_Schema]) -> bool:
-    seen: set[int] = set()
-    while options := [one for one in _options(schemas) if id(one.part) not in seen]:
-        if any(_is_secret(one.part) for one in options):
-            return True
-        seen.update(id(one.part) for one in options)
-        schemas = _items(options) + [
-            _Schema(one, root)
-            for part, root in options
-            for one in (*(part.get("properties") or {}).values(), part.get("additionalProperties"))
-        ]
-    return False
-
-
-def _is_secret(part: Mapping[str, Any]) -> bool:
-    # That is how Pydantic describes a secret.
-    return part.get("writeOnly") is True
+    return hidden(arguments, [Schema(one, one) for one in _SCHEMAS[name]], hide)

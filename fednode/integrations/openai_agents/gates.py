@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from fednode.errors import FednodeError, InvalidInput, Ungovernable
 from fednode.graph.node import Refused
 from fednode.graph.values import Unencodable
-from fednode.integrations.openai_agents import hosted, internals
+from fednode.integrations.openai_agents import hosted, internals, secrets
 from fednode.integrations.openai_agents.conversation import Conversation
 from fednode.integrations.openai_agents.runner import Adopt, current_visit
 from fednode.integrations.openai_agents.schemas import conformed
@@ -73,10 +73,7 @@ class Gates:
 
     def tool(self, tool: FunctionTool) -> FunctionTool:
         body, name = internals.body_of(tool), tool.qualified_name
-        self._known.add(tool.name)
-        # That is how Pydantic describes a secret.
-        if '"writeOnly": true' in json.dumps(tool.params_json_schema, default=str):
-            self._take_secrets.add(tool.name)
+        self._learn(tool.name, tool.params_json_schema)
 
         async def gated(context: ToolContext[Any], text: str) -> Any:
             conversation, call = await self._conversation(), context.tool_call_id
@@ -103,7 +100,8 @@ class Gates:
 
     def handoff(self, original: Handoff[Any, Any], govern: Adopt) -> Handoff[Any, Any]:
         name, to = original.tool_name, original.agent_name
-        self._known.add(name)
+        schema = secrets.marked_schema(internals.input_of(original), original.input_json_schema)
+        self._learn(name, schema)
 
         async def invoke(context: Context, text: str) -> Agent[Any]:
             conversation = await self._conversation()
@@ -118,7 +116,8 @@ class Gates:
                     )
                 return agent
 
-            return await conversation.hand_off(name, to, fields, self._labels(name), transfer)
+            shown = secrets.bound(fields, schema)
+            return await conversation.hand_off(name, to, shown, self._labels(name), transfer)
 
         async def on_failure(context: Context, error: Exception) -> str:
             if isinstance(error, Refused):
@@ -134,27 +133,33 @@ class Gates:
             internals.set_target(gated, govern(target))
         return gated
 
+    def _learn(self, name: str, schema: Mapping[str, Any]) -> None:
+        self._known.add(name)
+        if secrets.takes_secret(schema):
+            self._take_secrets.add(name)
+
     def _recorded(self, items: Any) -> Any:
         """A model's request for a tool spells out its arguments, secrets included."""
         recorded = values.result(items)
         if isinstance(recorded, Unencodable) and isinstance(items, list):
             # As one text, it would hold every call's arguments.
             recorded = [values.result(item) for item in items]
-        for item in _calls(recorded):
-            if item.get("name") in self._take_secrets:
-                item["arguments"] = "<holds a secret>"
+        secrets.mask_calls(recorded, self._mask_if_secret)
         return recorded
 
     def _recorded_input(self, items: Any) -> Any:
         """It may hold another agent's calls, and nothing says which of those took a secret."""
         recorded = self._recorded(items)
-        for item in _calls(recorded):
-            if (
-                item.get("type", "function_call") == "function_call"
-                and item.get("name") not in self._known
-            ):
-                item["arguments"] = "<may hold a secret>"
+        secrets.mask_calls(recorded, self._mask_if_unknown)
         return recorded
+
+    def _mask_if_secret(self, call: dict[str, Any]) -> str | None:
+        return "<holds a secret>" if str(call.get("name")) in self._take_secrets else None
+
+    def _mask_if_unknown(self, call: dict[str, Any]) -> str | None:
+        is_function = call.get("type", "function_call") == "function_call"
+        is_unknown = is_function and str(call.get("name")) not in self._known
+        return "<may hold a secret>" if is_unknown else None
 
     def _labels(self, *names: str) -> Iterable[str]:
         return sorted({label for name in names for label in self.labels.get(name, ())})
@@ -217,11 +222,6 @@ async def _run_tool(
     failure = error_in(internals.mcp_result_of(context) or result)
     await conversation.end_tool(context.tool_call_id, step, failure)
     return result
-
-
-def _calls(recorded: Any) -> list[dict[str, Any]]:
-    items = recorded if isinstance(recorded, list) else ()
-    return [item for item in items if isinstance(item, dict) and "arguments" in item]
 
 
 def _arguments(

@@ -50,6 +50,10 @@ def check_version() -> None:
         parts_of(RunState(context, "", Agent("probe")))
         has_paused(context)
         run_config(None)
+        handoff = agents.handoff(
+            Agent("probe"), on_handoff=lambda _context, _input: None, input_type=int
+        )
+        known = known and input_of(handoff) is not None
     except (AttributeError, ImportError, KeyError, TypeError) as error:
         raise _unknown("a tool's arguments") from error
     if not known:
@@ -140,6 +144,17 @@ def parameters_of(tool: FunctionTool) -> TypeAdapter[Any] | None:
     closure = inspect.getclosurevars(inspect.unwrap(body_of(tool))).nonlocals
     adapter: TypeAdapter[Any] = closure["params_adapter"]
     return adapter
+
+
+def input_of(handoff: Handoff[Any, Any]) -> TypeAdapter[Any] | None:
+    """What validates an `input_type`. A `Handoff` that was built directly has none."""
+    for part in getattr(handoff.on_invoke_handoff, "args", ()):
+        if getattr(part, "__name__", "") == "_invoke_handoff_impl":
+            adapter: TypeAdapter[Any] | None = inspect.getclosurevars(part).nonlocals[
+                "type_adapter"
+            ]
+            return adapter
+    return None
 
 
 def target_of(handoff: Handoff[Any, Any]) -> Any:

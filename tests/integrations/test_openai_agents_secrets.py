@@ -1,0 +1,118 @@
+"""A model spells out a secret argument, and the log does not."""
+
+import asyncio
+import os
+from typing import Annotated
+
+import pytest
+
+os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
+pytest.importorskip("agents")
+
+from agents import Agent, FunctionTool, Runner, function_tool, handoff
+from agents.testing import ScriptedModel, assistant_message, function_call
+from pydantic import BaseModel, Field, Secret, SecretStr
+
+from fednode.graph.names import delegated_lineage
+from fednode.integrations.openai_agents import govern
+from tests.integrations.test_openai_agents_pauses import bank, home  # noqa: F401
+from tests.support.sites import lineage  # noqa: F401
+
+# ruff: noqa: F811
+
+PIN = "hunter2"
+GIVEN = {"owner": "Ada", "pin": PIN}
+
+
+class Typed(BaseModel):
+    owner: str
+    pin: SecretStr
+
+
+class Generic(BaseModel):
+    owner: str
+    code: Secret[str] = Field(alias="pin")
+
+
+class Excluded(BaseModel):
+    owner: str
+    pin: str = Field(exclude=True)
+
+
+def agent_of(name, *calls, **options):
+    turns = [[function_call(tool, given, call_id=tool)] for tool, given in calls]
+    return Agent(name, model=ScriptedModel([*turns, [assistant_message("done")]]), **options)
+
+
+def step_of(bank, lineage, agent, name):
+    """Runs the agent, and checks that no node holds the secret."""
+    asyncio.run(Runner.run(govern(agent, bank.run(lineage, actor="agent")), "go"))
+    nodes = list(bank.query(lineage))
+    for order in [node for node in nodes if node.kind == "delegation"]:
+        nodes += bank.query(delegated_lineage(order.partition, order.header.ref.id))
+    assert [(n.kind, k) for n in nodes for k, v in n.fields.items() if PIN in str(v)] == []
+    return next(node for node in nodes if node.name == name)
+
+
+def is_bound(fields):
+    return fields["owner"] == "Ada" and fields["pin"].startswith("fednode:secret:")
+
+
+@pytest.mark.parametrize("nests", [False, True])
+@pytest.mark.parametrize("kind", [Typed, Generic, Excluded])
+def test_a_hand_off_keeps_a_digest_of_its_secret(bank, lineage, kind, nests):
+    got = []
+    to_payer = handoff(
+        agent_of("payer"),
+        input_type=kind,
+        on_handoff=lambda _, given: got.append(given),
+        nest_handoff_history=nests,
+    )
+    desk = agent_of("desk", ("transfer_to_payer", GIVEN), handoffs=[to_payer])
+    assert is_bound(step_of(bank, lineage, desk, "transfer_to_payer").fields)
+    assert got == [kind(**GIVEN)]
+
+
+# 2
+
+
+def test_an_excluded_parameter_is_a_secret(bank, lineage):
+    got = []
+
+    @function_tool
+    def unlock(owner: str, pin: Annotated[str, Field(exclude=True)]) -> None:
+        got.append(pin)
+
+    desk = agent_of("desk", ("unlock", GIVEN), tools=[unlock])
+    assert is_bound(step_of(bank, lineage, desk, "unlock").fields)
+    assert got == [PIN]
+
+
+def test_an_excluded_field_of_a_parameter_is_a_secret(bank, lineage):
+    got = []
+
+    @function_tool
+    def unlock(cards: list[Excluded]) -> None:
+        got.append(cards[0].pin)
+
+    desk = agent_of("desk", ("unlock", {"cards": [GIVEN]}), tools=[unlock])
+    assert is_bound(step_of(bank, lineage, desk, "unlock").fields["cards"][0])
+    assert got == [PIN]
+
+
+def test_an_excluded_parameter_of_an_agent_is_left_out(bank, lineage):
+    tool = agent_of("opener").as_tool("unlock", "", parameters=Excluded)
+    desk = agent_of("desk", ("unlock", GIVEN), tools=[tool])
+    assert step_of(bank, lineage, desk, "unlock").fields == {"owner": "Ada"}
+
+
+def test_a_tool_with_only_a_schema_keeps_a_digest_of_its_secret(bank, lineage):
+    got = []
+
+    async def unlock(_context, text):
+        got.append(Typed.model_validate_json(text))
+
+    tool = FunctionTool("unlock", "", Typed.model_json_schema(), unlock)
+    desk = agent_of("desk", ("unlock", GIVEN), tools=[tool])
+    assert is_bound(step_of(bank, lineage, desk, "unlock").fields)
+    assert got == [Typed(**GIVEN)]
