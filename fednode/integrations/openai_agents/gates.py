@@ -12,7 +12,7 @@ from typing import Any
 from agents import Agent, AgentHooks, FunctionTool, Handoff, ModelBehaviorError, RunContextWrapper
 from agents.items import ModelResponse
 from agents.tool_context import ToolContext
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from fednode.errors import FednodeError, InvalidInput, Ungovernable
 from fednode.graph.node import Refused
@@ -73,7 +73,9 @@ class Gates:
 
     def tool(self, tool: FunctionTool) -> FunctionTool:
         body, name = internals.body_of(tool), tool.qualified_name
-        self._learn(tool.name, tool.params_json_schema)
+        model = internals.model_of(body)
+        adapter = internals.parameters_of(tool) if model is None else TypeAdapter(model)
+        self._learn(tool.name, secrets.marked_schema(adapter, tool.params_json_schema))
 
         async def gated(context: ToolContext[Any], text: str) -> Any:
             conversation, call = await self._conversation(), context.tool_call_id
@@ -228,8 +230,9 @@ def _arguments(
     tool: FunctionTool, context: ToolContext[Any], text: str
 ) -> tuple[dict[str, Any], str]:
     """What will really run, and the text that makes it so."""
-    if (typed := internals.typed_arguments(internals.body_of(tool), context, text)) is not None:
-        return typed, text
+    body = internals.body_of(tool)
+    if (typed := internals.typed_arguments(body, context, text)) is not None:
+        return secrets.with_excluded_bound(typed, internals.model_of(body)), text
     given = _object_in(text)
     if (parameters := internals.parameters_of(tool)) is not None:
         try:
@@ -237,7 +240,7 @@ def _arguments(
         except ValidationError:
             raise ModelBehaviorError(f"Invalid JSON input for tool {tool.name}") from None
     given = conformed(given, tool.params_json_schema)
-    return given, json.dumps(given)
+    return secrets.bound(given, tool.params_json_schema), json.dumps(given)
 
 
 def _object_in(text: str) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import agents.tool
 from agents import Agent, FunctionTool, Handoff, RunConfig, RunState, ToolApprovalItem
 from agents.mcp import MCPUtil
 from agents.tool_context import ToolContext
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 
 from fednode.errors import Ungovernable
 from fednode.sdk.calls import arguments_of
@@ -53,7 +53,7 @@ def check_version() -> None:
         handoff = agents.handoff(
             Agent("probe"), on_handoff=lambda _context, _input: None, input_type=int
         )
-        known = known and input_of(handoff) is not None
+        known = known and None not in (input_of(handoff), model_of(body))
     except (AttributeError, ImportError, KeyError, TypeError) as error:
         raise _unknown("a tool's arguments") from error
     if not known:
@@ -99,6 +99,14 @@ def typed_arguments(body: Invoke, context: ToolContext[Any], text: str) -> dict[
     if closure["schema"].takes_context:
         signature = signature.replace(parameters=list(signature.parameters.values())[1:])
     return arguments_of(signature, prepared.args, prepared.kwargs)
+
+
+def model_of(body: Invoke) -> type[BaseModel] | None:
+    """What validates a `function_tool`'s arguments."""
+    if not hasattr(body, "__agents_prepare_arguments__"):
+        return None
+    model: type[BaseModel] = inspect.getclosurevars(body).nonlocals["schema"].params_pydantic_model
+    return model
 
 
 def mark_as_error(context: ToolContext[Any]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
+from fednode.graph.forms import excluded_fields
 from fednode.integrations.secret_schemas import Bound, Schema, hidden, holds_secret
 
 # How `nest_handoff_history` writes an earlier call into the text of a message.
@@ -46,6 +47,15 @@ def bound(arguments: dict[str, Any], schema: Mapping[str, Any]) -> dict[str, Any
         return marked
     # The whole object is the secret, and a step still needs fields.
     return {name: Bound(value) for name, value in arguments.items()}
+
+
+def with_excluded_bound(arguments: dict[str, Any], model: Any) -> dict[str, Any]:
+    """A function's arguments have been taken out of the `model` that excludes some of them."""
+    return arguments | {
+        name: Bound(value)
+        for name in excluded_fields(model)
+        if (value := arguments.get(name)) is not None and not hasattr(value, "get_secret_value")
+    }
 
 
 def mask_calls(recorded: Any, mask_for: Callable[[dict[str, Any]], str | None]) -> None:
