@@ -8,6 +8,7 @@ from functools import partial, wraps
 from typing import Any
 
 from fednode.errors import InvalidInput, NotResumable
+from fednode.sdk import masking
 from fednode.sdk.arguments import fields_of
 from fednode.sdk.awaiting import in_thread
 from fednode.sdk.results import ErrorResult, error_in
@@ -124,7 +125,8 @@ def arguments_of(signature: inspect.Signature, args: Any, kwargs: Any) -> dict[s
 
 def _output(step: Step, result: Any) -> tuple[bool, ErrorResult | None]:
     reported = error_in(result)
-    return output_result(step, result, **({"returned": True} if reported else {})), reported
+    notes = {"returned": True} if reported else {}
+    return output_result(step, masking.result(result), **notes), reported
 
 
 def _resumed(step: Step, work: partial[Any]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
-from fednode.sdk import ambient
+from fednode.sdk import ambient, masking
 from fednode.sdk.calls import as_step
 from fednode.sdk.step import Step
 from fednode.sdk.trail import Options
@@ -30,7 +30,8 @@ def governed(kind: Any = kinds.TOOL, name: str | None = None, **options: Unpack[
     """`run.recorded` with no run in hand. Outside a run, the function raises and does not run."""
 
     def step_for(called: str, fields: dict[str, Any]) -> Step:
-        return ambient.current_run(repr(called)).step(step_kind, called, fields, **options)
+        run = ambient.current_run(repr(called))
+        return run.step(step_kind, called, masking.arguments(step_kind, fields), **options)
 
     if isinstance(kind, str):
         step_kind = kind

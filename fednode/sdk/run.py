@@ -15,7 +15,7 @@ from fednode.graph.node import Declined, Node
 from fednode.graph.refs import Ref
 from fednode.graph.times import When
 from fednode.partition.proposal import Proposal, ref_of, text_of, texts_of
-from fednode.sdk import ambient
+from fednode.sdk import ambient, masking
 from fednode.sdk.arguments import path_of
 from fednode.sdk.awaiting import awaitable
 from fednode.sdk.calls import acall_once, as_step, bound, call_once, fields_for
@@ -112,7 +112,8 @@ class Run:
     ) -> Any:
         """Runs `function(**fields)` as a step, or returns its recorded result if it has run."""
         fields = fields_for(function, fields)
-        return call_once(self.step(kind, name, fields, **options), bound(function, fields))
+        step = self.step(kind, name, masking.arguments(kind, fields), **options)
+        return call_once(step, bound(function, fields))
 
     async def acall(
         self,
@@ -123,7 +124,8 @@ class Run:
         **options: Unpack[Options],
     ) -> Any:
         fields = fields_for(function, fields)
-        return await acall_once(self.step(kind, name, fields, **options), bound(function, fields))
+        step = self.step(kind, name, masking.arguments(kind, fields), **options)
+        return await acall_once(step, bound(function, fields))
 
     def recorded(
         self, kind: str, name: str | None = None, **options: Unpack[Options]
@@ -133,7 +135,7 @@ class Run:
             raise InvalidInput('name the kind of step, as in @run.recorded("tool")')
 
         def step_for(called: str, fields: dict[str, Any]) -> Step:
-            return self.step(kind, called, fields, **options)
+            return self.step(kind, called, masking.arguments(kind, fields), **options)
 
         def decorate(function: F) -> F:
             return cast("F", as_step(function, name, step_for))

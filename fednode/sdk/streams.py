@@ -15,7 +15,7 @@ from typing import Any, Self
 from fednode.errors import FednodeError, InvalidInput, NotResumable
 from fednode.graph.forms import Shape, to_text
 from fednode.graph.values import MAX_BODY_BYTES, Unencodable
-from fednode.sdk import ambient
+from fednode.sdk import ambient, masking
 from fednode.sdk.awaiting import in_thread
 from fednode.sdk.results import formed, output_form, too_large
 from fednode.sdk.step import Step
@@ -79,7 +79,7 @@ class Reading:
         """At once, since the reader may change the item."""
         if not self._is_live or isinstance(self._forms, Unencodable):
             return
-        form, shape = formed(item)
+        form, shape = formed(masking.result(item))
         self._size += len(form) + 3 if isinstance(form, str) else len(to_text(form))
         if isinstance(form, Unencodable):
             self._forms = Unencodable(f"<a stream with the item {form}>")

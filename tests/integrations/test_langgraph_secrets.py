@@ -1,6 +1,7 @@
 """A model spells out a tool's secret, and the log does not."""
 
 import json
+import math
 
 import pytest
 
@@ -15,6 +16,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
 from pydantic import BaseModel, SecretStr
 
+import fednode
 from fednode.integrations.langgraph import govern
 from tests.support.graphs import GO, THREAD, bank, named, sent  # noqa: F401
 from tests.support.sites import lineage  # noqa: F401
@@ -96,3 +98,57 @@ def test_tasks_and_their_agents_hold_no_secret(bank, lineage, unlock, sent):
     assert (sent, leaks(bank, f"{lineage}/t")) == ([PIN, PIN], [])
     (card,) = named(bank, f"{lineage}/t", "unlock")[-1].fields["cards"]
     assert (card["owner"], card["code"][:15]) == ("Ada", "fednode:secret:")
+
+
+@pytest.mark.parametrize("shape", ["message", "call", "beside an object", "stream", "run.call"])
+def test_a_governed_function_holds_no_secret_of_a_call(bank, lineage, unlock, shape):
+    govern(create_agent(scripted(), [unlock]), bank, lineage=lineage)
+    message = calling(GOOD)
+    given = message.tool_calls[0] if shape == "call" else message
+
+    def echo(said):
+        if shape == "stream":
+            return iter([said])
+        return [said, object()] if shape == "beside an object" else [said]
+
+    def call(run):
+        if shape == "run.call":
+            return run.call("tool", "echo", echo, {"said": given})
+        return list(fednode.governed(echo)(given))
+
+    with bank.run(lineage, actor="agent") as run:
+        assert call(run)[0] == given
+    assert leaks(bank, lineage) == []
+    assert "'pin': 'fednode:secret:" in str(named(bank, lineage, "echo")[0].fields)
+    with bank.run(lineage, actor="agent") as run, pytest.raises(fednode.errors.NotResumable):
+        call(run)
+
+
+def test_a_masked_argument_keeps_its_class(bank, lineage, unlock):
+    class Turn(BaseModel):
+        said: AIMessage
+
+    govern(create_agent(scripted(), [unlock]), bank, lineage=lineage)
+    with bank.run(lineage, actor="agent"):
+        fednode.governed(name="echo")(lambda turn: None)(Turn(said=calling(GOOD)))
+    assert leaks(bank, lineage) == []
+    assert named(bank, lineage, "echo")[0].types["turn"][0]["class"].endswith("Turn")
+
+
+def test_a_result_with_no_secret_still_resumes(bank, lineage, unlock):
+    govern(create_agent(scripted(), [unlock]), bank, lineage=lineage)
+    echo = fednode.governed(name="echo")(lambda said: said)
+    for _ in range(2):
+        with bank.run(lineage, actor="agent"):
+            assert echo(AIMessage("hello", id="m")) == AIMessage("hello", id="m")
+            assert math.isnan(echo(math.nan))
+
+
+def test_a_stream_still_notices_that_a_masked_argument_changed(bank, lineage, unlock):
+    govern(create_agent(scripted(), [unlock]), bank, lineage=lineage)
+    message = calling(dict(GOOD))
+    with bank.run(lineage, actor="agent"):
+        stream = fednode.governed(name="echo")(lambda said: iter([said]))(message)
+        message.tool_calls[0]["args"]["pin"] = "other"
+        with pytest.raises(fednode.errors.InvalidInput, match="changed"):
+            next(stream)

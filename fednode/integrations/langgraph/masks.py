@@ -27,7 +27,7 @@ from fednode.integrations.secret_schemas import (
     options_of,
     parts_under,
 )
-from fednode.sdk import values
+from fednode.sdk import masking, values
 
 MASK = "<secret>"
 # Where LangChain and the providers put a call's arguments, beside its `name`.
@@ -80,6 +80,7 @@ def _learn(name: str, schema: Any) -> None:
         known.append(schema)
         if holds_secret([Schema(schema, schema)]):
             _TAKE_SECRETS.add(name)
+            masking.add(masking.Masker(_function_argument, _function_result))
 
 
 def bound(name: str, arguments: Any) -> Any:
@@ -111,12 +112,28 @@ def result(value: Any) -> Any:
 
 
 def hides_part_of(value: Any) -> bool:
-    return bool(_TAKE_SECRETS) and bool(result(value) != values.result(value))
+    # In lists, a NaN is equal to itself.
+    return bool(_TAKE_SECRETS) and [result(value)] != [values.result(value)]
 
 
 def as_text(value: Any) -> Unencodable:
     form = result(value)
     return form if isinstance(form, Unencodable) else Unencodable(to_text(form, ""))
+
+
+def _function_argument(value: Any) -> Any:
+    try:
+        form, _ = Former(loose=False).form(value)
+    except (TypeError, ValueError):
+        # Bytes hold no call, and the proposal refuses anything else that has no form.
+        return value
+    marked = _in_calls(form, Bound)
+    return value if [marked] == [form] else marked
+
+
+def _function_result(value: Any) -> Any:
+    """As text, since the log must not give back a call that has a mask for its secret."""
+    return as_text(value) if hides_part_of(value) else value
 
 
 def _in_calls(form: Any, hide: Hide) -> Any:
