@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+
 Hide = Callable[[Any], Any]
 
 
@@ -23,6 +25,18 @@ class Bound:
 
     def get_secret_value(self) -> Any:
         return self.held
+
+
+class Marking(GenerateJsonSchema):
+    """Pydantic marks a `SecretStr`, but neither a `Secret[...]` nor an excluded field."""
+
+    def generate_inner(self, schema: Any) -> JsonSchemaValue:
+        described = super().generate_inner(schema)
+        serializer = schema.get("serialization", {}).get("function")
+        is_secret = getattr(serializer, "__name__", "") == "_serialize_secret"
+        if is_secret or schema.get("serialization_exclude"):
+            return {**described, "writeOnly": True}
+        return described
 
 
 def hidden(value: Any, schemas: Iterable[Schema], hide: Hide) -> Any:

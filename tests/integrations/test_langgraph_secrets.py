@@ -2,6 +2,7 @@
 
 import json
 import math
+from typing import Annotated
 
 import pytest
 
@@ -14,7 +15,7 @@ from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
-from pydantic import BaseModel, SecretStr
+from pydantic import BaseModel, Field, SecretStr
 
 import fednode
 from fednode.integrations.langgraph import govern
@@ -73,6 +74,24 @@ def test_no_copy_of_a_call_holds_its_secret(bank, lineage, unlock, sent, args):
     assert PIN in str(history)
     govern(create_agent(scripted(), []), bank, lineage=lineage).invoke(history, THREAD)
     assert leaks(bank, f"{lineage}/t") == []
+
+
+@pytest.mark.parametrize("args", [GOOD, {"pin": PIN, "cards": [{"code": PIN}]}])
+def test_an_excluded_argument_is_a_secret(bank, lineage, sent, args):
+    class Plain(BaseModel):
+        owner: str
+        code: str = Field(exclude=True)
+
+    @tool
+    def enter(pin: Annotated[str, Field(exclude=True)], cards: list[Plain]) -> str:
+        """Opens an account."""
+        sent.append((pin, cards[0].code))
+        return "open"
+
+    model = scripted(AIMessage("", tool_calls=[{"name": "enter", "args": args, "id": "c"}]))
+    govern(create_agent(model, [enter]), bank, lineage=lineage).invoke(GO, THREAD)
+    assert (sent, leaks(bank, f"{lineage}/t")) == ([(PIN, PIN)] * (args is GOOD), [])
+    assert named(bank, f"{lineage}/t", "enter")[0].fields["pin"].startswith("fednode:secret:")
 
 
 def test_a_question_about_a_call_holds_no_secret(bank, lineage, unlock):

@@ -18,7 +18,12 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 
 from fednode.errors import Ungovernable
 from fednode.integrations.langgraph import masks
-from fednode.integrations.langgraph.arguments import as_text, masked, without_secrets
+from fednode.integrations.langgraph.arguments import (
+    as_text,
+    masked,
+    with_excluded_masked,
+    without_secrets,
+)
 from fednode.sdk.awaiting import in_thread
 
 SENDS = "__pregel_tasks"
@@ -217,7 +222,11 @@ def validated(tool: Any, given: Any, call_id: str | None) -> tuple[Any, dict[str
     masks.learn(tool)
     try:
         parsed: Any = tool._parse_input(copy.copy(given), call_id)
-        shown = parsed if isinstance(parsed, dict) else as_text(tool, parsed)
+        shown = (
+            with_excluded_masked(tool, parsed)
+            if isinstance(parsed, dict)
+            else as_text(tool, parsed)
+        )
         if isinstance(tool.args_schema, dict):
             # A JSON schema turns no value into a secret.
             shown = masks.bound(tool.name, shown)

@@ -21,6 +21,7 @@ from fednode.integrations.langgraph.arguments import secret_names
 from fednode.integrations.secret_schemas import (
     Bound,
     Hide,
+    Marking,
     Schema,
     hidden,
     holds_secret,
@@ -51,10 +52,11 @@ def learn(tool: Any) -> None:
     if isinstance(tool, BaseTool) and _MET.get(id(tool)) is not tool:
         # A tool with no JSON schema cannot be offered to a model.
         with suppress(Exception):
-            schema = tool.tool_call_schema
-            model: Any = schema
-            _learn(tool.name, schema if isinstance(schema, dict) else model.model_json_schema())
-        # It does not mark every secret, such as a `Secret[int]`, or one under an alias.
+            schema: Any = tool.tool_call_schema
+            if not isinstance(schema, dict):
+                schema = schema.model_json_schema(schema_generator=Marking)
+            _learn(tool.name, schema)
+        # It does not mark every secret, such as an excluded parameter, or one under an alias.
         with suppress(Exception):
             schemas = options_of(Schema(one, one) for one in _SCHEMAS.get(tool.name, ()))
             names = [

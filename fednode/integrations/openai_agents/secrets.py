@@ -8,30 +8,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pydantic import TypeAdapter
-from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from fednode.graph.forms import excluded_fields
-from fednode.integrations.secret_schemas import Bound, Schema, hidden, holds_secret
+from fednode.integrations.secret_schemas import Bound, Marking, Schema, hidden, holds_secret
 
 # How `nest_handoff_history` writes an earlier call into the text of a message.
 _NESTED_CALL = re.compile(r'^(\d+\. )(\{.*"arguments".*\})$', re.MULTILINE)
 
 
-class _Marking(GenerateJsonSchema):
-    """Pydantic marks a `SecretStr`, but neither a `Secret[...]` nor an excluded field."""
-
-    def generate_inner(self, schema: Any) -> JsonSchemaValue:
-        described = super().generate_inner(schema)
-        serializer = schema.get("serialization", {}).get("function")
-        is_secret = getattr(serializer, "__name__", "") == "_serialize_secret"
-        if is_secret or schema.get("serialization_exclude"):
-            return {**described, "writeOnly": True}
-        return described
-
-
 def marked_schema(adapter: TypeAdapter[Any] | None, offered: dict[str, Any]) -> dict[str, Any]:
     """With each secret marked. Without its type, there is only what the model is `offered`."""
-    return offered if adapter is None else adapter.json_schema(schema_generator=_Marking)
+    return offered if adapter is None else adapter.json_schema(schema_generator=Marking)
 
 
 def takes_secret(schema: Mapping[str, Any]) -> bool:
