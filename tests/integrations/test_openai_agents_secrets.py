@@ -73,7 +73,18 @@ def test_a_hand_off_keeps_a_digest_of_its_secret(bank, lineage, kind, nests):
     assert got == [kind(**GIVEN)]
 
 
-# 2
+def test_a_secret_that_the_model_omits_has_its_real_default(bank, lineage):
+    class Defaulted(BaseModel):
+        owner: str
+        pin: SecretStr = SecretStr(PIN)
+
+    got = []
+    to_payer = handoff(
+        agent_of("payer"), input_type=Defaulted, on_handoff=lambda _, given: got.append(given)
+    )
+    desk = agent_of("desk", ("transfer_to_payer", {"owner": "Ada"}), handoffs=[to_payer])
+    step_of(bank, lineage, desk, "transfer_to_payer")
+    assert [one.pin.get_secret_value() for one in got] == [PIN]
 
 
 def test_an_excluded_parameter_is_a_secret(bank, lineage):

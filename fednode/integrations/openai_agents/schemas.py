@@ -52,11 +52,12 @@ def _parts(value: Any, form: dict[str, Any], root: Any, name: str) -> Any:
     if not isinstance(value, dict):
         return value
     known, other = form.get("properties", {}), form.get("additionalProperties")
-    # Schemas often give null as the default of a type that does not allow it.
+    # Schemas often give null as the default of a type that does not allow it. A secret's is
+    # only a mask.
     defaults = {
         key: one["default"]
         for key, one in known.items()
-        if isinstance(one, dict) and one.get("default") is not None
+        if isinstance(one, dict) and one.get("default") is not None and not one.get("writeOnly")
     }
     return defaults | {
         key: _value(item, known.get(key, other), root, key) for key, item in value.items()
