@@ -138,6 +138,8 @@ def test_envelopes_match_a_walk_and_every_decision_is_made_again(tmp_path, seed)
             assert any(fnmatchcase(node.name, glob) for glob in held[0].record["scope"])
             held = [walk.nodes[held[0].under]] if held[0].under else []
     decisions = len(nodes) - kinds["outcome"]
-    assert review == draft == Review(decisions)
+    assert review == Review(decisions)
+    unseen = f"rule watched: {BANK} has not seen the name 'risky'."
+    assert draft == Review(decisions, warnings=[unseen])
     report = fednode.verify(tmp_path / "bundle", trust=directory.federation(), expect=BANK)
     assert (report.verdict, report.findings, report.rechecked) == ("verified", [], decisions)

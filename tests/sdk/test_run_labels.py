@@ -308,7 +308,7 @@ def test_a_divergence_from_a_step_whose_label_was_cleared_does_not_bring_it_back
 
 def test_a_transition_or_a_mutation_clears_as_it_is_admitted(run):
     read(run)
-    run.mutate("limit", 1, name="redact", clears=["pii"])
+    run.mutate(f"field of {run.lineage}", 1, name="redact", clears=["pii"])
     assert not is_held(run)
     read(run)
     assert is_held(run)
