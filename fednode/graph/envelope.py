@@ -16,6 +16,8 @@ from fednode.graph.names import qualify
 from fednode.graph.shape import MAX_COUNT, MAX_SET_ITEMS
 from fednode.v1 import node_pb2 as pb
 
+_CARRYING = kinds.STEPS - {kinds.APPROVAL} | {kinds.OUTCOME}
+
 
 def seal(core: pb.Core, parents: Sequence[Header]) -> Header:
     core_bytes = core.SerializeToString()
@@ -64,6 +66,13 @@ def labels_reaching(core: pb.Core, parents: Sequence[Header]) -> set[str]:
         if parent.ref.partition != partition:
             labels.add(qualify(partition, f"from:{parent.ref.partition}"))
     return labels
+
+
+def gives_run_labels(core: pb.Core) -> bool:
+    """A divergence has labels of its own when it stands in for a cancelled step's outcome."""
+    return not core.observed and (
+        core.kind in _CARRYING or (core.kind == kinds.DIVERGENCE and bool(core.labels))
+    )
 
 
 def is_governance_event(core: pb.Core) -> bool:

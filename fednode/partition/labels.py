@@ -18,6 +18,7 @@ from sys import maxsize
 from typing import Protocol
 
 from fednode.graph import kinds
+from fednode.graph.envelope import gives_run_labels
 from fednode.graph.header import Header
 from fednode.graph.names import qualify
 from fednode.graph.refs import Ref
@@ -29,7 +30,6 @@ END, SOURCE, FIRST = ROLES = ("label-end", "label-source", "label-first")
 # Set in `meta` once the marks cover the whole log.
 TRACKED = "labels-tracked"
 
-_CARRYING = kinds.STEPS - {kinds.APPROVAL} | {kinds.OUTCOME}
 # These do their work by being admitted, and no outcome follows.
 _IMMEDIATE = {kinds.MUTATION, kinds.ZONE_TRANSITION}
 
@@ -80,10 +80,7 @@ def _newest_ends(marks: Marks, lineage: str) -> list[Entry]:
 def note_labels(marks: Marks, entry: Entry, parents: Sequence[Entry]) -> None:
     header = entry.header
     core, lineage = header.core, header.core.lineage
-    # A divergence has labels of its own when it stands in for a cancelled step's outcome.
-    if core.observed or not (
-        core.kind in _CARRYING or (core.kind == kinds.DIVERGENCE and core.labels)
-    ):
+    if not gives_run_labels(core):
         return
     if core.kind in _IMMEDIATE and core.clears:
         _free(marks, header, labels_of(header))

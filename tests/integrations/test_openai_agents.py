@@ -398,6 +398,22 @@ def test_a_label_holds_where_the_step_that_carries_it_is_refused(bank, run, wire
     assert [node.name for node in nodes(job, "refusal")] == ["carry-labels"]
 
 
+def test_the_label_of_a_cancelled_step_crosses_an_open_hand_off(bank, run, wire):
+    @function_tool
+    def peek() -> None:
+        job = bank.accept(nodes(run, "delegation")[0], actor="payer")
+        with pytest.raises(asyncio.CancelledError), job.step("tool", "inner") as step:
+            step.label("pii")
+            raise asyncio.CancelledError
+
+    wire.needs_approval = True
+    # In one turn, so that no later step of the delegate has the label.
+    payer = scripted("payer", [call("peek"), call("wire", amount=5)], tools=[peek, wire])
+    triage = scripted("triage", [call("transfer_to_payer")], handoffs=[payer])
+    assert plainly(govern(triage, run)).interruptions
+    assert has_pii(bank.run(run.lineage).commit("tool", "mail"))
+
+
 def test_a_hand_off_under_a_delegation_delegates_onward(bank, run):
     job = bank.accept(run.delegate("work", delegate="worker"))
     triage = scripted("triage", [call("transfer_to_payer")], handoffs=[scripted("payer")])

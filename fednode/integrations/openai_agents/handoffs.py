@@ -11,6 +11,7 @@ import hashlib
 from contextvars import Context
 
 from fednode.graph import kinds
+from fednode.graph.envelope import gives_run_labels
 from fednode.graph.names import qualify
 from fednode.graph.node import Node, Refused
 from fednode.graph.refs import Ref
@@ -21,8 +22,6 @@ from fednode.sdk.keys import key_about
 from fednode.sdk.run import Run
 
 CARRY = "carry-labels"
-
-_CARRYING = kinds.STEPS - {kinds.APPROVAL} | {kinds.OUTCOME}
 
 
 class HandOff:
@@ -84,8 +83,7 @@ class HandOff:
             node
             for node in run.client.query(run.lineage, since=order.time, headers_only=True)
             if node.lineage == run.lineage
-            and node.kind in _CARRYING
-            and not node.observed
+            and gives_run_labels(node.header.core)
             and (node.lineage != order.lineage or node.seq > order.seq)
         ]
 
