@@ -24,7 +24,7 @@ from fednode.integrations.langgraph.internals import SENDS, Task, unsupported
 from fednode.integrations.langgraph.notes import CHANNEL, Note, Notes, Sources, with_labelled_state
 from fednode.integrations.langgraph.scope import SCOPE, Scope, Settings, outermost_scope
 from fednode.integrations.langgraph.values import result_fields, state_fields, written_fields
-from fednode.integrations.langgraph.work import RUNNING, Site, Work, status_of
+from fednode.integrations.langgraph.work import RUNNING, Site, Work, waited_for
 from fednode.sdk.awaiting import in_thread
 
 
@@ -123,7 +123,7 @@ class _Visit:
             if step := attempts.first():
                 return self._begin(step)
             earlier = attempts.recorded()
-            self._answers.take(self._waited_for(earlier[-1]))
+            self._answers.take(waited_for(self._scope.settings.client, earlier[-1]))
             restore(scope, self._answers)
             same = [one for one in earlier if one.kind != kinds.REFUSAL and attempts.is_same(one)]
             return self._begin(attempts.next(earlier), same)
@@ -165,14 +165,6 @@ class _Visit:
     def _wait(self, work: Work, waiting: list[Refused]) -> None:
         work.end("interrupted", {WAITING_FIELD: [one.refusal.ref for one in waiting]})
         raise wait_for(self._scope, self._answers, waiting) from None
-
-    def _waited_for(self, attempt: Node) -> list[str]:
-        if attempt.kind == kinds.REFUSAL:
-            return [attempt.ref] if attempt.record["approvable"] else []
-        if attempt.outcome is None or status_of(attempt) != "interrupted":
-            return []
-        outcome = self._scope.settings.client.get(attempt.outcome["ref"])
-        return list(outcome.fields.get(WAITING_FIELD, ()))
 
     def _ran(self, end: Node) -> _Ran:
         return _Ran({end.ref: list(end.header.envelope.labels)}, list(self._parents), self._fired)

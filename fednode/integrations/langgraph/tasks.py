@@ -28,7 +28,7 @@ from fednode.integrations.langgraph.questions import without_answers
 from fednode.integrations.langgraph.retries import sparing_refusals
 from fednode.integrations.langgraph.scope import SCOPE
 from fednode.integrations.langgraph.values import result_fields
-from fednode.integrations.langgraph.work import RUNNING, Work, status_of
+from fednode.integrations.langgraph.work import RUNNING, Work, status_of, waited_for
 from fednode.sdk.awaiting import in_thread
 from fednode.sdk.results import formed
 from fednode.sdk.resuming import RESULT_FIELD, in_doubt, result_of
@@ -137,7 +137,7 @@ class _Call:
                     return result_of(without_answers(outcome), self._function)
                 if task.has_given_up(earlier[-1].ref):
                     raise answers.give_up(Refused(earlier[-1]))
-                answers.take(self._waited_for(earlier[-1]))
+                answers.take(waited_for(self._scope.settings.client, earlier[-1]))
                 restore(self._scope, answers)
                 step = attempts.next(earlier)
         except Refused as refused:
@@ -175,14 +175,6 @@ class _Call:
         if not (RESULT_FIELD in outcome.fields or outcome.erased or outcome.record["resolved"]):
             raise NotResumable(f"{step.ref} ended with a command to a graph, and has no result")
         return outcome
-
-    def _waited_for(self, attempt: Node) -> list[str]:
-        if attempt.kind == kinds.REFUSAL:
-            return [attempt.ref] if attempt.record["approvable"] else []
-        if attempt.outcome is None or status_of(attempt) != "interrupted":
-            return []
-        outcome = self._scope.settings.client.get(attempt.outcome["ref"])
-        return list(outcome.fields.get(WAITING_FIELD, ()))
 
     def _finish(self, work: Work, fields: Mapping[str, Any]) -> None:
         self._running = None

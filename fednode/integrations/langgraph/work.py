@@ -23,7 +23,7 @@ from fednode.graph.values import (
 )
 from fednode.integrations.langgraph import masks
 from fednode.integrations.langgraph.apart import Apart
-from fednode.integrations.langgraph.approvals import Answers
+from fednode.integrations.langgraph.approvals import WAITING_FIELD, Answers
 from fednode.integrations.langgraph.attempts import Attempts
 from fednode.integrations.langgraph.notes import Sources, labels_of
 from fednode.integrations.langgraph.questions import ANSWERS_FIELD, Questions
@@ -271,3 +271,12 @@ def _kept_apart(proposal: api.Proposal) -> api.Proposal:
     apart.CopyFrom(proposal)
     apart.run_labels = False
     return apart
+
+
+def waited_for(client: Client, attempt: Node) -> list[str]:
+    if attempt.kind == kinds.REFUSAL:
+        return [attempt.ref] if attempt.record["approvable"] else []
+    if attempt.outcome is None or status_of(attempt) != "interrupted":
+        return []
+    outcome = client.get(attempt.outcome["ref"])
+    return list(outcome.fields.get(WAITING_FIELD, ()))
