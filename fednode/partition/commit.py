@@ -30,6 +30,7 @@ from fednode.partition.marks import leave_marks
 from fednode.partition.once import check_first
 from fednode.partition.placing import place
 from fednode.partition.query import may_cite
+from fednode.partition.result_labels import settle_labels
 from fednode.partition.retries import approval_for, refusal_retried
 from fednode.partition.unjudged import check_place
 from fednode.store.foreign import Evidence
@@ -79,6 +80,7 @@ class Committer:
         place(core, draft.record, headers, facts.header, proposed_at)
         if core.kind == kinds.OUTCOME:
             self._take_reply_fields(draft, parents)
+            settle_labels(transaction, core, parents[0])
         if earlier is not None:
             self._check_same(draft, earlier)
             return Receipt(earlier, replayed=True)

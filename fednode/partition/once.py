@@ -67,8 +67,13 @@ def _check_reporter(transaction: Transaction, core: pb.Core, step: Entry, caller
         caller.check_operator(core.lineage)
         if not core.outcome.resolved:
             raise InvalidInput("an outcome that an operator gives is marked `resolved`")
-    elif caller.scope != OWNER:
+    else:
+        check_runner(transaction, step, core.actor, caller)
+
+
+def check_runner(transaction: Transaction, step: Entry, actor: str, caller: Caller) -> None:
+    if caller.scope != OWNER:
         claims = transaction.nodes.about(step.position, kinds.DISPATCH)
         runner = (claims[0] if claims else step).header.core.actor
-        if core.actor != runner:
+        if actor != runner:
             raise Forbidden(f"only {runner!r}, who runs {step.header.ref}, records its outcome")

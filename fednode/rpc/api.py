@@ -22,6 +22,7 @@ from fednode.partition.access import id_of
 from fednode.partition.caller import OPERATOR, Caller
 from fednode.partition.commit import Receipt
 from fednode.partition.partition import check_received
+from fednode.partition.result_labels import label_result
 from fednode.partition.review import review
 from fednode.partition.secret_digests import digests_of
 from fednode.rpc.credentials import Token
@@ -68,6 +69,13 @@ class ApiService(MembershipCalls, ErasureCalls):
     ) -> api.DigestSecretsResponse:
         store = self.member.partition.store
         return api.DigestSecretsResponse(digests=digests_of(store, request, caller))
+
+    def label_result(
+        self, caller: Caller, request: api.LabelResultRequest
+    ) -> api.LabelResultResponse:
+        self.member.signer.check_may_commit()
+        label_result(self.member.partition.store, request, caller)
+        return api.LabelResultResponse()
 
     def expand(self, caller: Caller, request: api.ExpandRequest) -> api.ExpandResponse:
         ref = query.expand(self.member.partition.store, ShortRef.parse(request.short), caller)

@@ -16,12 +16,13 @@ from fednode.graph.values import RESERVED_PREFIX, check_new_fields, encode_field
 from fednode.partition.draft import name_set
 from fednode.partition.proposal import Proposal
 from fednode.sdk.arguments import fields_of
-from fednode.sdk.awaiting import in_thread
+from fednode.sdk.awaiting import awaitable, in_thread
 from fednode.sdk.cursor import Cursor, Position
 from fednode.sdk.ends import Ends
 from fednode.sdk.keys import key_about
 from fednode.sdk.resuming import describe, in_doubt, inner_steps
 from fednode.sdk.trail import Trail
+from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 
 
@@ -93,9 +94,13 @@ class Step:
         self.output_encoded(fields)
 
     def label(self, *labels: str) -> None:
-        """Labels the result, and so everything that descends from it."""
+        """Labels the result, and so everything that descends from it. It waits for the peer."""
         self._check_running()
         self._labels = name_set("a label", [*self._labels, *labels])
+        request = api.LabelResultRequest(step=self.ref, labels=labels)
+        self._trail.client.endpoint.call(request, api.LabelResultResponse)
+
+    alabel = awaitable(label)
 
     def begin(self) -> bool:
         """True if the work may now run. False if it ran before, and `outcome` is its result."""

@@ -10,9 +10,12 @@ import pytest
 
 import fednode
 from fednode import Proposal
-from fednode.errors import KeyConflict
+from fednode.daemon.directory import init_directory
+from fednode.errors import Forbidden, KeyConflict, NotFound
+from fednode.partition.caller import Caller
 from fednode.report.explanation import explain_from_peer
 from fednode.store.tables import Transaction
+from fednode.v1.api_pb2 import LabelResultRequest
 from tests.sdk.governed import governing, policy, refusal  # noqa: F401
 from tests.support.peers import BANK, cli
 
@@ -296,6 +299,33 @@ def test_a_cancelled_step_leaves_its_label_and_stays_in_doubt(bank, run):
         read(bank.run(run.lineage, actor=run.actor))
     redact(run)
     assert not is_held(run)
+
+
+@pytest.mark.parametrize("status", ["ok", "failed", "retry"])
+def test_an_operators_outcome_has_the_labels_of_a_step_that_never_ended(bank, run, status):
+    step = run.step("tool", "read")
+    step.begin()
+    step.label("pii")
+    asyncio.run(step.alabel("web"))
+    outcome = bank.resolve(step.ref, status)
+    assert list(outcome.header.core.labels) == ["pii", "web"]
+    refusal(publish, bank.run(run.lineage, actor=run.actor), by="no-pii-out")
+    with pytest.raises(fednode.errors.AlreadyRecorded):
+        step.label("late")
+
+
+@pytest.mark.parametrize(
+    "caller",
+    [Caller("agent", "other"), Caller("approver", "clerk"), Caller("agent", "clerk", f"{BANK}/x")],
+)
+def test_only_a_steps_runner_labels_its_result(tmp_path, caller):
+    init_directory(tmp_path, BANK)
+    with fednode.open(tmp_path) as peer:
+        step = peer.commit(Proposal("tool", f"{BANK}/run", "read", actor="clerk"))
+        request = LabelResultRequest(step=step.ref, labels=["pii"])
+        with pytest.raises((Forbidden, NotFound)):
+            peer.endpoint._api.label_result(caller, request)
+        assert peer.resolve(step, "ok").envelope.labels == []
 
 
 def test_a_divergence_from_a_step_whose_label_was_cleared_does_not_bring_it_back(bank, run):

@@ -1,0 +1,55 @@
+"""Labels that a running step has put on its result.
+
+The peer keeps them until the outcome, so that they survive the step's process: if that is
+killed, the outcome that an operator gives has them too.
+"""
+
+from __future__ import annotations
+
+import json
+
+from fednode.errors import AlreadyRecorded, InvalidInput
+from fednode.graph import kinds
+from fednode.graph.refs import Ref
+from fednode.partition.caller import Caller
+from fednode.partition.draft import name_set
+from fednode.partition.once import check_runner
+from fednode.partition.query import visible
+from fednode.store.nodes import Entry
+from fednode.store.store import Store
+from fednode.store.tables import Transaction
+from fednode.v1 import api_pb2 as api
+from fednode.v1 import node_pb2 as pb
+
+
+def label_result(store: Store, request: api.LabelResultRequest, caller: Caller) -> None:
+    caller.check_kind(kinds.TOOL)
+
+    def keep(transaction: Transaction) -> None:
+        step = visible(transaction, Ref.parse(request.step), caller, transaction.frontier.size)
+        if step.position < 0 or step.header.core.kind not in kinds.STEPS:
+            raise InvalidInput(f"{request.step} is no step of this partition")
+        check_runner(transaction, step, caller.actor, caller)
+        for outcome in transaction.nodes.about(step.position, kinds.OUTCOME):
+            raise AlreadyRecorded(f"{request.step} has its outcome: {outcome.header.ref}")
+        labels = name_set("a label", [*_kept(transaction, step), *request.labels])
+        transaction.meta.set(_name(step), json.dumps(labels))
+
+    store.write(keep)
+
+
+def settle_labels(transaction: Transaction, outcome: pb.Core, step: Entry) -> None:
+    """The step's own program names its labels itself. An operator cannot know them."""
+    if outcome.outcome.resolved:
+        outcome.labels[:] = name_set("a label", [*outcome.labels, *_kept(transaction, step)])
+    elif outcome.labels:
+        transaction.meta.delete(_name(step))
+
+
+def _kept(transaction: Transaction, step: Entry) -> list[str]:
+    labels: list[str] = json.loads(transaction.meta.get(_name(step)) or "[]")
+    return labels
+
+
+def _name(step: Entry) -> str:
+    return f"result labels {step.position}"
