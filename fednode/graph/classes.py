@@ -6,30 +6,38 @@ mapping's keys, so the marks hold nothing of a value that is later erased or wit
 
 from __future__ import annotations
 
-import dataclasses
 import re
+import secrets
+import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
+from datetime import datetime, time
+from decimal import Decimal
 from enum import Enum
-from functools import cached_property
-from types import MemberDescriptorType
 from typing import Any
 
 from fednode.errors import InvalidInput, UnencodableField
 from fednode.graph import kinds
 from fednode.graph.forms import TOO_DEEP, Former, Hidden, is_model, parts_of, to_text
+from fednode.graph.state import attributes_of, package_of, state_of
 from fednode.graph.values import RESERVED_PREFIX, TYPES_FIELD
 
 # The steps whose arguments are marked.
 CALLS = (kinds.TOOL, kinds.PROMPT)
 # In the mark of an object that is also a JSON value, and equal to it.
 EXTENDS = "extends"
+# In the mark of a tuple, a date or another value of the standard library.
+STDLIB = "stdlib"
+# Among a call's fields, and then among its types, the object that it is a method of.
+RECEIVER = "fednode:self"
 
 Mark = dict[str, Any]
 
-_SCALARS = frozenset({str, int, float, bool, type(None), bytes})
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 _JSON_TYPES = (str, int, float, dict, list, tuple)
-_UNMARKED_PACKAGES = frozenset({"builtins", "collections", "fednode"})
+# Their stored form is no other type's.
+_UNMARKED = frozenset({dict, list, Decimal})
+_MOST_MARKS = 100
 # A checkpoint rebuilds these, and does not keep which fields were set or the classes inside.
 _FRAMEWORKS = frozenset({"langchain", "langchain_core", "langgraph"})
 _QUALIFIER = re.compile(r"[\w<>]+\.")
@@ -42,13 +50,32 @@ class Types(dict[str, list[Mark]]):
     """
 
 
+class Receiver(Mark):
+    """The mark of a method's `self` or `cls`. No other value may be given as `RECEIVER`."""
+
+    def __init__(self, receiver: object) -> None:
+        kind = receiver if isinstance(receiver, type) else type(receiver)
+        super().__init__({"class": _name_of(kind)} | _state(receiver))
+
+
+def passes_for_json(mark: Mark) -> bool:
+    """The first release stored such an argument as the JSON or the bytes that it equals."""
+    is_builtin = STDLIB in mark and mark["class"] in ("tuple", "bytearray", "memoryview")
+    return is_builtin or EXTENDS in mark or "more" in mark
+
+
 def types_of(given: Mapping[str, Any]) -> Types:
     """For values that are known to have a form. Raises `UnencodableField`, naming the argument."""
     check_not_reserved(given)
     types = Types()
-    for name in sorted([name for name in given if type(given[name]) not in _SCALARS], key=str):
+    names = [name for name in given if type(given[name]) not in (*_SCALARS, bytes, Receiver)]
+    for name in sorted(names, key=str):
         try:
-            if marks := list(_marks(given[name], (), Former(loose=True))):
+            marks = list(_marks(given[name], (), Former(loose=True)))
+            # A mark for each of a million rows would not fit in the step.
+            if rest := marks[_MOST_MARKS:]:
+                marks[_MOST_MARKS:] = [{"more": len(rest), "private": _hidden(rest)}]
+            if marks:
                 types[name] = marks
         except (TypeError, ValueError, RecursionError) as error:
             reason = TOO_DEEP if isinstance(error, RecursionError) else error
@@ -74,23 +101,28 @@ def unmarked(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _marks(value: Any, path: tuple[str | int, ...], former: Former) -> Iterator[Mark]:
     kind = type(value)
-    package = str(kind.__module__).partition(".")[0]
-    if kind in _SCALARS or package in _FRAMEWORKS:
+    if kind in _SCALARS or (package := package_of(kind)) in _FRAMEWORKS:
         return
-    at = {"at": ".".join(map(str, path))} if path and kind not in _JSON_TYPES else {}
+    at = {"at": ".".join(map(str, path))} if path else {}
     if kind is Hidden or hasattr(kind, "get_secret_value"):
         held = value.held if kind is Hidden else value.get_secret_value()
         if inner := list(_marks(held, (), former)):
-            yield at | {"private": former.form(Hidden(inner))[0]}
+            yield at | {"private": _hidden(inner)}
+        # A program's own class may hold more than the secret, and none of that is stored.
+        if package not in ("fednode", "pydantic"):
+            yield at | {"class": _name_of(kind)} | _state(value)
         return
-    named = None if isinstance(value, Enum) else parts_of(value)
-    if package not in _UNMARKED_PACKAGES and (
-        named is not None or isinstance(value, (Enum, Mapping, set, frozenset, *_JSON_TYPES))
-    ):
+    named = None if kind in _UNMARKED or isinstance(value, Enum) else parts_of(value)
+    if kind not in _UNMARKED and package != "fednode":
         yield at | _mark(value, named, former)
     for step, part in _parts(value, named, former):
         if type(part) not in _SCALARS:
             yield from _marks(part, (*path, step), former)
+    # A stored key is text, whatever it was.
+    for number, key in enumerate(value) if named is None and isinstance(value, Mapping) else ():
+        if type(key) is not str and type(key) in (*_SCALARS, Decimal):
+            place = ".".join(map(str, (*path, f"key{number}")))
+            yield {"at": place, "class": type(key).__name__, STDLIB: True}
 
 
 def _parts(
@@ -119,40 +151,42 @@ def _parts(
 
 def _mark(value: Any, named: dict[str, Any] | None, former: Former) -> Mark:
     kind = type(value)
-    # No module is named, not even in `Box[list[app.Item]]`: a script's is `__main__` only at times.
-    name, bracket, parameters = kind.__qualname__.partition("[")
-    mark: Mark = {"class": name + bracket + _QUALIFIER.sub("", parameters)}
-    if base := next((one for one in _JSON_TYPES if isinstance(value, one)), None):
+    mark: Mark = {"class": _name_of(kind)}
+    base = next((one for one in _JSON_TYPES if isinstance(value, one)), None)
+    if base is not None and base is not kind:
         mark[EXTENDS] = base.__name__
+    is_own = named is not None or isinstance(value, Enum)
+    if not is_own and package_of(kind) in sys.stdlib_module_names:
+        mark[STDLIB] = True
+    # Its text has only the offset, and tomorrow's may be another.
+    if isinstance(value, datetime | time) and (zone := getattr(value.tzinfo, "key", None)):
+        mark["private"] = _hidden(zone)
     if is_model(kind) and (unset := sorted(kind.model_fields.keys() - value.model_fields_set)):
         mark["unset"] = unset
     has_state = named is not None or (base is not None and not isinstance(value, Enum))
-    if has_state and (state := _private_state(value, named or {})):
+    state = attributes_of(value) if has_state and kind is not tuple else {}
+    if state := {name: held for name, held in state.items() if name not in (named or ())}:
         forms = {}
         for attribute, held in sorted(state.items()):
             try:
                 forms[attribute] = [former.form(Hidden(held))[0], list(_marks(held, (), former))]
             except TypeError as error:
-                raise TypeError(f"in {name}.{attribute}, {error}") from None
+                raise TypeError(f"in {kind.__qualname__}.{attribute}, {error}") from None
         mark["private"] = former.form(Hidden(forms))[0]
     return mark
 
 
-def _private_state(value: Any, named: Mapping[str, Any]) -> dict[str, Any]:
-    """What an object holds besides its fields. A cached property comes and goes, and is left."""
-    kind = type(value)
-    state = dict(getattr(value, "__dict__", ()))
-    for base in kind.__mro__:
-        for name in vars(base) if "__slots__" in vars(base) else ():
-            is_slot = isinstance(vars(base)[name], MemberDescriptorType)
-            if is_slot and not name.startswith("__") and hasattr(value, name):
-                state[name] = getattr(value, name)
-    if is_model(kind) and not dataclasses.is_dataclass(kind):
-        state |= value.__pydantic_private__ or {}
-    return {
-        name: held
-        for name, held in state.items()
-        if name not in named
-        and not (name.startswith("__") and name.endswith("__"))
-        and not any(isinstance(vars(base).get(name), cached_property) for base in kind.__mro__)
-    }
+def _name_of(kind: type) -> str:
+    # No module is named, not even in `Box[list[app.Item]]`: a script's is `__main__` only at times.
+    name, bracket, parameters = kind.__qualname__.partition("[")
+    return name + bracket + _QUALIFIER.sub("", parameters)
+
+
+def _state(value: object) -> Mark:
+    """State that cannot be read equals no other, so that no approval admits it."""
+    state = state_of(value)
+    return {"unbound": secrets.token_hex(16)} if state is None else {"private": state}
+
+
+def _hidden(value: object) -> Any:
+    return Former(loose=True).form(Hidden(value))[0]

@@ -13,7 +13,7 @@ from typing import Any
 
 from fednode.errors import InvalidInput, LimitExceeded
 from fednode.graph import kinds
-from fednode.graph.classes import CALLS, Types, types_of
+from fednode.graph.classes import CALLS, RECEIVER, Receiver, Types, types_of
 from fednode.graph.node import Node
 from fednode.graph.shape import MAX_PARENTS
 from fednode.graph.values import TYPES_FIELD, encode_fields
@@ -99,14 +99,22 @@ class Proposal:
     def _encoded(self, given: Mapping[str, Any]) -> list[pb.Field]:
         if self.kind == kinds.OUTCOME:
             return encode_fields(given, lenient=True)
+        receiver = given.get(RECEIVER) if isinstance(given, Mapping) else None
+        types = given.get(TYPES_FIELD) if isinstance(given, Mapping) else None
+        if isinstance(receiver, Receiver) or isinstance(types, Types):
+            given = {
+                name: one for name, one in given.items() if not isinstance(one, Receiver | Types)
+            }
         encoded = encode_fields(given)
-        if isinstance(types := given.get(TYPES_FIELD), Types):
-            return encoded if types else [one for one in encoded if one.name != TYPES_FIELD]
         # Only here does a function get the objects. A worker or a delegate gets their forms.
         is_call = self.kind in CALLS and not (self.queued or self.observed)
-        if (is_call or TYPES_FIELD in given) and (types := types_of(given)):
-            return sorted([*encoded, *encode_fields({TYPES_FIELD: types})], key=attrgetter("name"))
-        return encoded
+        if not isinstance(types, Types):
+            types = types_of(given) if is_call or TYPES_FIELD in given else {}
+        if is_call and isinstance(receiver, Receiver):
+            types = {**types, RECEIVER: [receiver]}
+        if not types:
+            return encoded
+        return sorted([*encoded, *encode_fields({TYPES_FIELD: types})], key=attrgetter("name"))
 
     def _options(self) -> api.Proposal:
         return api.Proposal(

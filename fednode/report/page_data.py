@@ -75,12 +75,16 @@ class _Nodes:
     def view(self, node: Node) -> dict[str, Any]:
         row = row_of(node)
         values, encodings = row.pop("fields"), row.pop("encodings")
+        types = row.pop("types", {})
         is_policy = node.kind == kinds.POLICY
         view: dict[str, Any] = _shown(row | closed_fields(row) | self._checks(node))
         view["sealed"] = body_of(node) is None
         view["fields"] = [
             self._budget.view(name, value, encodings.get(name), favoured=is_policy)
             for name, value in values.items()
+        ]
+        view["types"] = [
+            self._budget.view(name, marks, None, favoured=False) for name, marks in types.items()
         ]
         if is_policy:
             tables = self._rules.tables[node.ref]

@@ -6,24 +6,21 @@ program meets the same nodes, and sees the same refusals.
 
 from __future__ import annotations
 
-import json
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fednode.admission.engine import ABSENT
 from fednode.errors import ApprovalOutdated, KeyConflict, NotApproved
 from fednode.graph import kinds
-from fednode.graph.classes import EXTENDS
 from fednode.graph.node import Node
-from fednode.graph.values import JSON, TYPES_FIELD, decode_value, encode_fields
 from fednode.sdk.client import Client, Committed
 from fednode.sdk.history import Differs
 from fednode.sdk.keys import derived_key
-from fednode.sdk.secret_fields import with_digests
+from fednode.sdk.likeness import Given, Likeness, drop_receiver_state, with_fields
 from fednode.v1 import api_pb2 as api
 
 
@@ -37,6 +34,8 @@ class Attempt(NamedTuple):
     outcome: Node | None = None
     # Earlier admissions of the step, which an operator has allowed to be retried.
     superseded: tuple[Node, ...] = ()
+    # A recorded refusal gave way to it, so the program does not repeat the step as it once did.
+    cut_short: bool = False
     # Makes the program's next try at this step meet the same node.
     undo: Callable[[], None] = lambda: None
 
@@ -44,10 +43,11 @@ class Attempt(NamedTuple):
 @dataclass
 class _Refused:
     stem: str
-    # Without its parents, unless the program named them.
+    # Without its parents, unless the program named them. Without the state of its `self` too,
+    # which a second run need not reach, and so no key may depend on.
     content: api.Proposal
     count: int = 0
-    # Each refused proposal that an approval would admit, naming its refusals.
+    # Each refused proposal that an approval would admit, as recorded, naming its refusals.
     retries: list[api.Proposal] = field(default_factory=list)
 
 
@@ -57,7 +57,8 @@ class Attempts:
         self._lock = threading.Lock()
         self._occurrences: Counter[str] = Counter()
         self._refused: dict[str, list[_Refused]] = {}
-        # By the step's name alone, those that were refused inside another step.
+        # By the step's name alone, those whose repeat may have another key: they were refused
+        # inside another step, or share their key with the calls of another `self`.
         self._inner: dict[str, list[_Refused]] = {}
         # The recorded steps and refusals that this run has come by.
         self.met: set[str] = set()
@@ -67,6 +68,7 @@ class Attempts:
     def make(
         self,
         proposal: api.Proposal,
+        given: Given,
         inside: str,
         place: Callable[[str], tuple[api.Proposal, str]],
         *,
@@ -94,12 +96,7 @@ class Attempts:
 
         try:
             placed, key = place(stem)
-            try:
-                attempt = self._send(placed, key, history, elsewhere)
-            except Differs as differs:
-                if (untyped := _as_first_release(placed, differs.recorded)) is None:
-                    raise
-                placed, attempt = untyped, self._send(untyped, key, history, elsewhere)
+            attempt = self._send(placed, given, key, history, elsewhere)
             attempt = attempt._replace(stem=stem, undo=undo)
         except BaseException:
             # Nothing is known to be stored, so the program's next try must take the same key.
@@ -107,11 +104,20 @@ class Attempts:
             raise
         if attempt.committed.is_refusal:
             history = history or _Refused(stem, _content(proposal, default_parents))
-            _remember(history, placed, attempt.committed)
+            _remember(history, placed, attempt.committed.node)
             with self._lock:
                 self._refused.setdefault(name, []).append(history)
-                if inside and not proposal.key and history.count == 1:
+                if (inside or given.has_receiver) and not proposal.key and history.count == 1:
                     self._inner.setdefault(proposal.name, []).append(history)
+        elif attempt.cut_short and given.has_receiver and not proposal.key:
+            # The refusals that followed it may have been another object's, whose turn is to come.
+            later = _Refused(stem, _content(proposal, default_parents))
+            for node in self._later(placed, key, history.count + 1 if history else 1):
+                if node.kind == kinds.REFUSAL:
+                    _remember(later, placed, node)
+            if later.retries:
+                with self._lock:
+                    self._inner.setdefault(proposal.name, []).append(later)
         return attempt
 
     def forget(self, stem: str) -> None:
@@ -129,47 +135,77 @@ class Attempts:
                     return refused.pop(at)
         return None
 
-    def _refused_elsewhere(self, proposal: api.Proposal, default_parents: bool) -> list[str]:
-        """The refusals of this same step inside other steps. Their repeats have other keys."""
+    def _refused_elsewhere(
+        self, proposal: api.Proposal, default_parents: bool
+    ) -> list[api.Proposal]:
+        """The retries of this same step under other keys."""
         if not (inner := self._inner.get(proposal.name)):
             return []
         content = _content(proposal, default_parents)
-        same = (history for history in inner if history.content == content)
-        return [ref for history in same for retry in history.retries for ref in retry.retry_of]
+        return [retry for one in inner if one.content == content for retry in one.retries]
 
     def _send(
-        self, proposal: api.Proposal, stem: str, history: _Refused | None, elsewhere: list[str]
+        self,
+        proposal: api.Proposal,
+        given: Given,
+        stem: str,
+        history: _Refused | None,
+        elsewhere: list[api.Proposal],
     ) -> Attempt:
         number = history.count + 1 if history else 1
         key = stem if number == 1 else derived_key(stem, f"/{number}")
-        committed, resumed_parents = self._first(proposal, key, history, elsewhere)
+        committed, resumed_parents = self._first(proposal, given, key, history, elsewhere)
         superseded: tuple[Node, ...] = ()
+        outcome, cut_short = None, False
         # An earlier run of the program got this far. What has happened since may allow more.
         while committed.replayed:
             node = committed.node
             self.met.add(node.ref)
+            after, retried = _key_after(node, key), None
             if not committed.is_refusal:
                 outcome = self._outcome_of(node)
-                if outcome is None or outcome.record["status"] not in ("retry", "interrupted"):
-                    return Attempt(committed, stem, resumed_parents, outcome, superseded)
-                superseded += (node,)
+                if not self._is_superseded(node, outcome, proposal, given, after):
+                    break
+                superseded, outcome = (*superseded, node), None
             elif not self._may_go_past(node, proposal, key, stem, number):
                 break
-            key = _key_after(node, key)
-            if committed.is_refusal and node.record["approvable"]:
+            elif node.record["approvable"]:
                 try:
-                    committed = self._commit(_retry(proposal, committed), key)
-                except ApprovalOutdated:
-                    committed, resumed_parents = self._commit(proposal, key), False
+                    retried = self._retry_approved(node, proposal, given, after)
                 except NotApproved:
-                    types = _types_of(with_digests(self._client.endpoint, proposal))
-                    if types == node.types or not _is_rebuilt(proposal, node):
+                    if not self._keyed(proposal, after):
                         break
-                    # The approval is for the object as it was, so this one needs its own.
-                    committed, resumed_parents = self._commit(proposal, key), False
-            else:
-                committed, resumed_parents = self._commit(proposal, key), False
-        return Attempt(committed, stem, resumed_parents, None, superseded)
+            key, cut_short = after, cut_short or committed.is_refusal
+            committed, is_retry = (retried, True) if retried else self._commit(proposal, given, key)
+            resumed_parents = resumed_parents and is_retry
+        return Attempt(committed, stem, resumed_parents, outcome, superseded, cut_short)
+
+    def _is_superseded(
+        self, step: Node, outcome: Node | None, proposal: api.Proposal, given: Given, after: str
+    ) -> bool:
+        if outcome is not None:
+            return outcome.record["status"] in ("retry", "interrupted")
+        # It would run again under this admission, whose approval may be for another `self`.
+        if not (step.header.core.idempotent and given.has_receiver and self._refusal_behind(step)):
+            return False
+        is_same = given.likeness(step.encoded_fields) is Likeness.SAME
+        return not is_same or self._keyed(proposal, after) is not None
+
+    def _retry_approved(
+        self, refusal: Node, proposal: api.Proposal, given: Given, key: str
+    ) -> Committed | None:
+        """None if the step needs an approval of its own. Raises `NotApproved` if none is left."""
+        if given.likeness(refusal.encoded_fields) is Likeness.SAME:
+            retry = _retry_of(with_fields(proposal, refusal.encoded_fields), [refusal.ref])
+            with suppress(ApprovalOutdated):
+                return self._commit(retry, given, key)[0]
+            return None
+        later = list(self._client.query(refusal.lineage, descendants_of=refusal, headers_only=True))
+        approvals = {one.ref for one in later if one.parents[0] == refusal.ref}
+        admitted = (one for one in later if one.kind == refusal.header.judged.kind)
+        if any(approvals.intersection(one.parents) for one in admitted):
+            raise NotApproved(f"the approval of {refusal.ref} has been used")
+        return None
 
     def _may_go_past(
         self, refusal: Node, proposal: api.Proposal, key: str, stem: str, number: int
@@ -185,73 +221,79 @@ class Attempts:
         return any(approvals) and not self._admitted_later(proposal, stem, number)
 
     def _admitted_later(self, proposal: api.Proposal, stem: str, number: int) -> bool:
+        return any(node.kind != kinds.REFUSAL for node in self._later(proposal, stem, number))
+
+    def _later(self, proposal: api.Proposal, stem: str, number: int) -> Iterator[Node]:
+        """The recorded attempts of the program's later tries at the step."""
         while node := self._keyed(proposal, key := derived_key(stem, f"/{number + 1}")):
             while node is not None:
-                if node.kind != kinds.REFUSAL:
-                    return True
+                yield node
                 node = self._keyed(proposal, key := _key_after(node, key))
             number += 1
-        return False
 
     def _first(
-        self, proposal: api.Proposal, key: str, history: _Refused | None, elsewhere: list[str]
+        self,
+        proposal: api.Proposal,
+        given: Given,
+        key: str,
+        history: _Refused | None,
+        elsewhere: list[api.Proposal],
     ) -> tuple[Committed, bool]:
         """Also says whether the step has the parents of an earlier attempt."""
         for retry in history.retries if history else ():
-            with suppress(NotApproved):
-                return self._commit(retry, key), retry.parents != proposal.parents
-        if elsewhere:
-            with suppress(NotApproved):
-                return self._commit(_retry_of(proposal, elsewhere), key), True
-        try:
-            return self._commit(proposal, key), False
-        except Differs as differs:
-            # A program that resumes skips the failed step, and never meets the refusal inside it.
-            if refusal := self._refusal_behind(differs.recorded):
+            if given.likeness(retry.fields) is Likeness.SAME:
                 with suppress(NotApproved):
-                    return self._commit(_retry_of(proposal, [refusal]), key), True
-            raise
+                    return self._commit(retry, given, key)[0], retry.parents != proposal.parents
+        if same := [one for one in elsewhere if given.likeness(one.fields) is Likeness.SAME]:
+            fields = same[-1].fields
+            refusals = [ref for one in same if one.fields == fields for ref in one.retry_of]
+            with suppress(NotApproved):
+                retry = _retry_of(with_fields(proposal, fields), refusals)
+                return self._commit(retry, given, key)[0], True
+        committed, is_retry = self._commit(proposal, given, key)
+        return committed, is_retry and (history is None or proposal.run_labels)
 
-    def _refusal_behind(self, recorded: Node) -> str | None:
-        """The refusal that it is the retry of, if any."""
-        for ref in recorded.parents[-1:]:
-            if ref.startswith(f"{self._client.partition}@"):
-                last = self._client.get(ref)
-                if last.kind == kinds.APPROVAL:
-                    return last.parents[0]
-        return None
-
-    def _commit(self, proposal: api.Proposal, key: str) -> Committed:
-        given, proposal.key = proposal.key, key
+    def _commit(self, proposal: api.Proposal, given: Given, key: str) -> tuple[Committed, bool]:
+        """Also says whether it met a recorded retry whose refusal it did not name."""
+        own, proposal.key = proposal.key, key
         try:
-            return self._client.send([proposal])[0]
+            return self._client.send([proposal])[0], False
         except KeyConflict as conflict:
             recorded = self._keyed(proposal, key)
             if recorded is None:
                 raise
-            if replayed := self._replay_rebuilt(proposal, recorded):
-                return replayed
+            if met := self._meet(proposal, given, self._client.get(recorded)):
+                return met
             raise Differs(recorded, f"it {str(conflict).rpartition(', which ')[2]}") from None
         finally:
-            proposal.key = given
+            proposal.key = own
 
-    def _replay_rebuilt(self, proposal: api.Proposal, recorded: Node) -> Committed | None:
-        """A checkpoint gives an object back without its unset fields or its private state.
-
-        It meets the recorded node all the same, unless it could then run on that admission.
-        """
-        recorded = self._client.get(recorded)
-        has_ended = recorded.kind == kinds.REFUSAL or recorded.outcome is not None
-        if not has_ended or not _is_rebuilt(proposal, recorded):
+    def _meet(
+        self, proposal: api.Proposal, given: Given, recorded: Node
+    ) -> tuple[Committed, bool] | None:
+        """Sends the step as it was recorded, if it is that call. The peer compares the rest."""
+        likeness = given.likeness(recorded.encoded_fields)
+        # What has not ended could be run on this admission. For a method, `_send` sees to that.
+        is_open = recorded.kind != kinds.REFUSAL and recorded.outcome is None
+        if likeness < (Likeness.SAME if is_open and not given.has_receiver else Likeness.ALIKE):
             return None
-        fields = [one for one in proposal.fields if one.name != TYPES_FIELD]
-        fields += encode_fields({TYPES_FIELD: recorded.types})
-        as_it_was = api.Proposal()
-        as_it_was.CopyFrom(proposal)
-        as_it_was.ClearField("fields")
-        as_it_was.fields.extend(sorted(fields, key=lambda one: one.name))
-        with suppress(KeyConflict):
-            return self._client.send([as_it_was])[0]
+        as_it_was = with_fields(proposal, recorded.encoded_fields)
+        with suppress(KeyConflict, NotApproved):
+            return self._client.send([as_it_was])[0], False
+        # A program that resumes skips a failed step, and never meets the refusal inside it.
+        if refusal := self._refusal_behind(recorded):
+            as_it_was.retry_of[:] = [refusal]
+            with suppress(KeyConflict, NotApproved):
+                return self._client.send([as_it_was])[0], True
+        return None
+
+    def _refusal_behind(self, recorded: Node) -> str | None:
+        """The refusal that it is the retry of, if any."""
+        for ref in reversed(recorded.parents):
+            if ref.startswith(f"{self._client.partition}@"):
+                parent = self._client.get(ref)
+                if parent.kind == kinds.APPROVAL:
+                    return parent.parents[0]
         return None
 
     def _keyed(self, proposal: api.Proposal, key: str) -> Node | None:
@@ -260,37 +302,6 @@ class Attempts:
     def _outcome_of(self, step: Node) -> Node | None:
         outcome = self._client.get(step).outcome
         return None if outcome is None else self._client.get(outcome["ref"])
-
-
-def _types_of(proposal: api.Proposal) -> dict[str, Any]:
-    found = (json.loads(one.value) for one in proposal.fields if one.name == TYPES_FIELD)
-    return next(found, {})
-
-
-def _is_rebuilt(proposal: api.Proposal, recorded: Node) -> bool:
-    """Each of its classes is in the same place in the recorded arguments."""
-
-    def classes(types: dict[str, Any]) -> set[tuple[str, str, str]]:
-        return {
-            (name, mark.get("at"), mark.get("class"))
-            for name, marks in types.items()
-            for mark in marks
-        }
-
-    return bool(recorded.types) and classes(_types_of(proposal)) <= classes(recorded.types)
-
-
-def _as_first_release(proposal: api.Proposal, recorded: Node) -> api.Proposal | None:
-    """It recorded a `StrEnum`, a named tuple and the like as the JSON value that each equals."""
-    types = next((one for one in proposal.fields if one.name == TYPES_FIELD), None)
-    if types is None or types.encoding != JSON or recorded.types:
-        return None
-    if not all(EXTENDS in mark for marks in decode_value(types).values() for mark in marks):
-        return None
-    untyped = api.Proposal()
-    untyped.CopyFrom(proposal)
-    untyped.fields.remove(types)
-    return untyped
 
 
 def _key_after(attempt: Node, key: str) -> str:
@@ -302,18 +313,15 @@ def _lacked_evaluator(refusal: Node) -> bool:
     return all(failure["cause"] == ABSENT for failure in refusal.record["failures"])
 
 
-def _remember(history: _Refused, proposal: api.Proposal, refused: Committed) -> None:
+def _remember(history: _Refused, proposal: api.Proposal, refusal: Node) -> None:
     history.count += 1
-    if refused.node.record["approvable"]:
-        same = next((one for one in history.retries if one.parents == proposal.parents), None)
-        if same is None:
-            history.retries.append(_retry(proposal, refused))
-        else:
-            same.retry_of.append(refused.node.ref)
-
-
-def _retry(proposal: api.Proposal, refused: Committed) -> api.Proposal:
-    return _retry_of(proposal, [refused.node.ref])
+    if refusal.record["approvable"]:
+        retry = _retry_of(with_fields(proposal, refusal.encoded_fields), [refusal.ref])
+        for one in history.retries:
+            if (one.parents, one.fields) == (retry.parents, retry.fields):
+                one.retry_of.extend(retry.retry_of)
+                return
+        history.retries.append(retry)
 
 
 def _retry_of(proposal: api.Proposal, refusals: list[str]) -> api.Proposal:
@@ -327,4 +335,5 @@ def _content(proposal: api.Proposal, default_parents: bool) -> api.Proposal:
     content.CopyFrom(proposal)
     if default_parents:
         content.ClearField("parents")
+    drop_receiver_state(content)
     return content

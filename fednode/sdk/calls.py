@@ -5,9 +5,11 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial, wraps
+from types import ModuleType
 from typing import Any
 
 from fednode.errors import InvalidInput, NotResumable
+from fednode.graph.classes import RECEIVER, Receiver
 from fednode.sdk import masking
 from fednode.sdk.arguments import fields_of
 from fednode.sdk.awaiting import in_thread
@@ -79,7 +81,7 @@ def as_step(
             given.arguments.update(snapshot(own))
             args, kwargs = given.args, given.kwargs
         fields = arguments_of(signature, args, kwargs)
-        fields.pop(receiver, None)
+        fields |= {RECEIVER: Receiver(fields.pop(receiver))} if receiver else _carried_by(function)
         return once(step_for(called, fields), partial(function, *args, **kwargs))
 
     async def acall(*args: Any, **kwargs: Any) -> Any:
@@ -99,14 +101,29 @@ def _receiver_of(function: Callable[..., Any], signature: inspect.Signature) -> 
 
 def fields_for(function: object, fields: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
     """A generator gets copies, since its caller goes on before it runs."""
-    return snapshot(fields_of(fields, {})) if is_generator(function) else fields
+    if is_generator(function):
+        fields = snapshot(fields_of(fields, {}))
+    carried = _carried_by(function)
+    return fields_of(fields, carried) if carried else fields
+
+
+def _carried_by(function: Any) -> dict[str, Receiver]:
+    """A bound method's object, a callable object or a partial. A function carries no state."""
+    if not callable(function):
+        return {}
+    function = inspect.unwrap(function, stop=lambda one: not inspect.isfunction(one))
+    if inspect.isroutine(function) or isinstance(function, type):
+        function = getattr(function, "__self__", None)
+    is_plain = function is None or isinstance(function, ModuleType)
+    return {} if is_plain else {RECEIVER: Receiver(function)}
 
 
 def bound(function: Callable[..., Any], fields: Mapping[str, Any] | None) -> partial[Any]:
     if not callable(function):
         raise InvalidInput(f"expected a function, not {function!r:.60}")
     # A name that is not text is refused with the proposal, by a coded error.
-    named = {name: value for name, value in fields_of(fields, {}).items() if isinstance(name, str)}
+    given = fields_of(fields, {}).items()
+    named = {name: value for name, value in given if isinstance(name, str) and name != RECEIVER}
     return partial(function, **named)
 
 
@@ -119,7 +136,8 @@ def arguments_of(signature: inspect.Signature, args: Any, kwargs: Any) -> dict[s
         spread = signature.parameters[name].kind == inspect.Parameter.VAR_KEYWORD
         if spread and (twice := fields.keys() & value.keys()):
             raise InvalidInput(f"two arguments are named {min(twice)!r}")
-        fields.update(value if spread else {name: value})
+        is_rest = signature.parameters[name].kind == inspect.Parameter.VAR_POSITIONAL
+        fields.update(value if spread else {name: list(value) if is_rest else value})
     return fields
 
 

@@ -1,9 +1,15 @@
 import dataclasses
 import enum
+from collections import OrderedDict
+from datetime import date, datetime, timedelta, timezone
+from decimal import Decimal
 from functools import cached_property
+from pathlib import Path
+from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import pytest
-from pydantic import BaseModel, Field, PrivateAttr, create_model
+from pydantic import BaseModel, Field, PrivateAttr, SecretStr, create_model
 
 import fednode
 from fednode.graph.classes import types_of, unmarked
@@ -37,6 +43,19 @@ class Payee:
         self._iban = iban
 
 
+@dataclasses.dataclass
+class Box:
+    held: object
+
+
+@dataclasses.dataclass
+class Token:
+    account: str
+
+    def get_secret_value(self):
+        return "the same"
+
+
 def account(iban):
     made = Account()
     made._iban = iban
@@ -60,6 +79,25 @@ def wire(run, op, sent):
         (Account(inner=Credit(amount=5)), Account(inner=Debit(amount=5))),
         (Payee("GOOD"), Payee("OTHER")),
         (Patch(name="n"), Patch(name="n", limit=None)),
+        (date(2030, 1, 2), "2030-01-02"),
+        (str(UUID(int=1)), UUID(int=1)),
+        ([Path("a")], ["a"]),
+        (Speed.FAST, "fast"),
+        (Decimal(5), 5),
+        (Decimal("0.5"), 0.5),
+        ({Decimal(5): 1}, {"5": 1}),
+        ((1, 2), [1, 2]),
+        ([(1,), [1]], [[1], (1,)]),
+        ([(1,)] * 200, [(1,)] * 199 + [[1]]),
+        (OrderedDict(a=1), {"a": 1}),
+        (Box({1}), Box([1])),
+        (Box(b"a"), Box("YQ==")),
+        (Box({1: 0}), Box({"1": 0})),
+        (Token("GOOD"), Token("OTHER")),
+        (
+            datetime(2030, 1, 2, tzinfo=ZoneInfo("Europe/Paris")),
+            datetime(2030, 1, 2, tzinfo=timezone(timedelta(hours=1))),
+        ),
     ],
 )
 def test_an_approval_admits_no_look_alike(bank, run, formed, approved, other):
@@ -115,8 +153,68 @@ def test_a_rebuilt_argument_does_not_repeat_an_approved_call(bank, run):
     assert len(sent) == 1
 
 
-def test_an_enum_resumes_a_step_that_has_its_plain_value(bank, run):
-    sent, fields = [], unmarked({"amount": 5000, "op": "fast"})
+def test_many_objects_take_few_marks():
+    assert len(types_of({"rows": [(1, 2)] * 5000})["rows"]) == 101
+
+
+@pytest.mark.parametrize(
+    ("approved", "other"), [("2030-01-02", date(2030, 1, 2)), ((1,), [1]), (Path("a"), "a")]
+)
+def test_a_resumed_run_asks_once_more_for_another_type(bank, run, approved, other):
+    sent = []
+
+    def resume():
+        return wire(bank.run(run.lineage, actor="agent"), other, sent)
+
+    bank.approve(refusal(wire, run, approved, sent), actor="ada")
+    bank.approve(refusal(resume), actor="ada")
+    resume()
+    resume()
+    assert sent == [other]
+
+
+def test_a_rebuilt_argument_with_named_parents_can_be_approved(bank, run):
+    def commit(op):
+        again = bank.run(run.lineage, actor="agent")
+        return again.commit("tool", "wire", {"amount": 5000, "op": op}, parents=[])
+
+    bank.approve(refusal(commit, (1,)), actor="ada")
+    bank.approve(refusal(commit, [1]), actor="ada")
+    assert commit([1]).kind == "tool"
+
+
+@pytest.mark.parametrize(
+    ("recorded", "given"),
+    [
+        ("fast", Speed.FAST),
+        ([[1]] * 200, [(1,)] * 200),
+        ("PIN", SecretStr("PIN")),
+    ],
+)
+def test_an_approval_from_the_first_release_admits_what_it_stored_so(bank, run, recorded, given):
+    sent, fields = [], unmarked({"amount": 5000, "op": recorded})
     bank.approve(refusal(run.commit, "tool", "wire", fields), actor="ada")
-    wire(bank.run(run.lineage, actor="agent"), Speed.FAST, sent)
-    assert sent == [Speed.FAST]
+    for _ in range(2):
+        wire(bank.run(run.lineage, actor="agent"), given, sent)
+    assert sent == [given]
+
+
+def test_a_secret_that_was_recorded_in_clear_admits_no_other(bank, run):
+    bank.approve(refusal(wire, run, "PIN", []), actor="ada")
+    with pytest.raises(fednode.Diverged):
+        wire(bank.run(run.lineage, actor="agent"), SecretStr("OTHER"), [])
+
+
+@pytest.mark.parametrize(
+    ("recorded", "given"), [("**********", SecretStr("PIN")), ({}, Account(inner="PIN"))]
+)
+def test_a_secret_that_was_left_out_resumes_and_needs_a_new_approval(bank, run, recorded, given):
+    def program(run, op, form):
+        assert run.call("tool", "read", lambda **_: sent.append(1), form({"op": op})) is None
+        return refusal(run.commit, "tool", "wire", form({"amount": 5000, "op": op}))
+
+    sent = []
+    first = program(run, recorded, dict)
+    bank.approve(first, actor="ada")
+    assert program(bank.run(run.lineage, actor="agent"), given, arguments) != first
+    assert sent == [1]

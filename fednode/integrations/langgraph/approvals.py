@@ -86,6 +86,7 @@ def _question(refused: Refused) -> dict[str, Any]:
         "name": refusal.name,
         "rules": refused.rules,
         "reason": refused.reason,
+        **({"types": types} if (types := refusal.types) else {}),
     }
 
 

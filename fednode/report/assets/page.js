@@ -258,6 +258,7 @@ function describe(row) {
     notes.length > 0 && part("Not proven of this node", notes),
     node.approvals.length > 0 && part("Approval", node.approvals.map((one) => approval(node, one))),
     node.kind === "policy" ? part("Rules", ...policyText(node)) : part("Fields", fields(node)),
+    node.types.length > 0 && part("Types", facts(node.types.map((one) => [one.name, value(one)]))),
     node.outcome && part("Outcome", folded ? fields(folded) : link(node.outcome.ref)),
     unknown && part("Outcome", el("p", "", "Unknown. The bundle holds none, which does not mean that the step never ran.")),
     rule.length > 0 && part("Decision", ...rule),
@@ -296,7 +297,7 @@ function search() {
   const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
   haystacks ??= data.rows.map((row) => [row.marks.map((mark) => mark[2]), members(row).map((node) => [
     node.ref, node.name, node.kind, node.actor, node.zone, node.lineage, node.time, node.withheld, node.erased,
-    node.envelope.labels, node.fields.map((field) => [field.name, field.text]),
+    node.envelope.labels, [...node.fields, ...node.types].map((field) => [field.name, field.text]),
     (node.tables ?? []).map((one) => [one.title, ...one.terms.map((term) => term.text)]),
     (node.record.failures ?? []).map((one) => [one.rule, one.reason])])].flat(5).join("\n").toLowerCase());
   const asked = words.length > 0 || filter !== null;
