@@ -68,13 +68,13 @@ class Attempts:
     def make(
         self,
         proposal: api.Proposal,
-        given: Given,
         inside: str,
         place: Callable[[str], tuple[api.Proposal, str]],
         *,
         default_parents: bool,
     ) -> Attempt:
         """`place` is given the step's key, and returns the proposal and the key to send."""
+        given = Given(self._client.endpoint, proposal)
         # A step with a key of its own is the same step wherever it is made.
         name = f"{inside}>{proposal.name}" if inside and not proposal.key else proposal.name
         with self._lock:

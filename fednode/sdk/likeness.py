@@ -4,38 +4,32 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from decimal import Decimal
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
 
 from fednode.graph.classes import RECEIVER, STDLIB, Mark, passes_for_json
 from fednode.graph.forms import UNBOUND_PREFIX, Former, Hidden, read_number, to_text
-from fednode.graph.values import BYTES, TYPES_FIELD
+from fednode.graph.values import JSON, TYPES_FIELD, UNBOUND
 from fednode.sdk.endpoint import Endpoint
 from fednode.sdk.secret_fields import with_digests
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 
-# What the first release recorded for a `SecretStr`.
-_MASK = "**********"
-
 
 class Likeness(IntEnum):
     OTHER = 0
-    # The same call, but its `self` has changed, or a checkpoint has rebuilt an argument, or the
-    # record left a secret out. The recorded result is its result, and the approval is not its own.
+    # The same call, but its `self` has changed, or a checkpoint has rebuilt an argument. The
+    # recorded result is its result, but the approval is not its own.
     ALIKE = 1
     # As far as the record can say. The first release kept no classes, and some secrets in clear.
     SAME = 2
 
 
 class Given:
-    def __init__(self, endpoint: Endpoint, proposal: api.Proposal, *, by_schema: bool) -> None:
-        """`by_schema` says that a tool's schema made the arguments from a model's JSON."""
+    def __init__(self, endpoint: Endpoint, proposal: api.Proposal) -> None:
         self._endpoint = endpoint
         self._proposal = proposal
-        self._by_schema = by_schema
 
     @cached_property
     def has_receiver(self) -> bool:
@@ -51,46 +45,27 @@ class Given:
             return Likeness.OTHER
         if any(one.commitment for one in theirs.values()):
             return Likeness.OTHER
-        found = [self._of_types(_types_in(theirs.values()))]
         for ours in self._proposal.fields:
             if ours.name == TYPES_FIELD:
                 continue
             keyed, other = self._keyed[ours.name], theirs[ours.name]
             if (keyed.encoding, keyed.value) == (other.encoding, other.value):
                 continue
-            if TYPES_FIELD in theirs or BYTES in (ours.encoding, other.encoding):
+            may_be_in_clear = ours.encoding == UNBOUND and other.encoding == JSON
+            if TYPES_FIELD in theirs or not may_be_in_clear:
                 return Likeness.OTHER
-            found.append(self._of_first_release(_parsed(ours), _parsed(other)))
-        return min(found)
+            if not _is_in_clear(_parsed(ours), _parsed(other)):
+                return Likeness.OTHER
+        return self._of_types(_types_in(theirs.values()))
 
     def _of_types(self, theirs: dict[str, list[Mark]]) -> Likeness:
         ours = _types_in(self._keyed.values())
         if ours == theirs:
             return Likeness.SAME
         marks = (mark for name in ours.keys() - {RECEIVER} for mark in ours[name])
-        if not theirs and (self._by_schema or all(map(passes_for_json, marks))):
+        if not theirs and all(map(passes_for_json, marks)):
             return Likeness.SAME
         return Likeness.ALIKE if _classes(ours) <= _classes(theirs) else Likeness.OTHER
-
-    def _of_first_release(self, ours: Any, theirs: Any) -> Likeness:
-        if _is_secret(ours):
-            if to_text(Former(loose=True).form(Hidden(theirs))[0]) == to_text(ours):
-                return Likeness.SAME
-            return Likeness.ALIKE if theirs == _MASK else Likeness.OTHER
-        if isinstance(ours, dict) and isinstance(theirs, dict):
-            # It left a model's excluded fields out.
-            left_out = [ours[key] for key in ours if key not in theirs]
-            if [key for key in ours if key in theirs] != list(theirs) or not all(
-                _is_secret(one) or (one is None and self._by_schema) for one in left_out
-            ):
-                return Likeness.OTHER
-            found = [self._of_first_release(ours[key], theirs[key]) for key in theirs]
-            return min([*found, Likeness.ALIKE if left_out else Likeness.SAME])
-        if isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
-            return min(map(self._of_first_release, ours, theirs), default=Likeness.SAME)
-        if isinstance(ours, Decimal) and isinstance(theirs, str) and self._by_schema:
-            ours = str(ours)
-        return Likeness.SAME if to_text(ours) == to_text(theirs) else Likeness.OTHER
 
 
 def with_fields(proposal: api.Proposal, fields: Iterable[pb.Field]) -> api.Proposal:
@@ -127,5 +102,12 @@ def _parsed(field: pb.Field) -> Any:
     return json.loads(field.value, parse_float=read_number)
 
 
-def _is_secret(form: object) -> bool:
-    return isinstance(form, str) and form.startswith(UNBOUND_PREFIX)
+def _is_in_clear(ours: Any, theirs: Any) -> bool:
+    """The forms are equal, but that `theirs` has each secret itself."""
+    if isinstance(ours, str) and ours.startswith(UNBOUND_PREFIX):
+        theirs = Former(loose=True).form(Hidden(theirs))[0]
+    elif isinstance(ours, dict) and isinstance(theirs, dict):
+        return list(ours) == list(theirs) and all(map(_is_in_clear, ours.values(), theirs.values()))
+    elif isinstance(ours, list) and isinstance(theirs, list):
+        return len(ours) == len(theirs) and all(map(_is_in_clear, ours, theirs))
+    return to_text(ours) == to_text(theirs)

@@ -11,17 +11,14 @@ from typing import Any, Literal, TypedDict
 
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
-from fednode.graph.classes import Types
 from fednode.graph.names import check_lineage
 from fednode.graph.refs import is_meant_as_ref
-from fednode.graph.values import TYPES_FIELD
 from fednode.partition.proposal import ParentLike, Proposal, parents_of, text_of
 from fednode.sdk.attempts import Attempt, Attempts
 from fednode.sdk.client import Client
 from fednode.sdk.cursor import Cursor
 from fednode.sdk.history import Differs, History, record_divergence
 from fednode.sdk.keys import derived_key
-from fednode.sdk.likeness import Given
 from fednode.v1 import api_pb2 as api
 
 # Sets apart the first step of a program that adds to a run, from one that began it.
@@ -106,10 +103,7 @@ class Trail:
         wire = proposal.encode()
         if default_parents and self.label_sources:
             wire.labels.extend(sorted(self.outside_labels() - set(wire.labels)))
-        fields = proposal.fields
-        by_schema = isinstance(fields, dict) and isinstance(fields.get(TYPES_FIELD), Types)
-        given = Given(self.client.endpoint, wire, by_schema=by_schema)
-        attempt = self._make(wire, given, default_parents)
+        attempt = self._make(wire, default_parents)
         node = attempt.committed.admitted()
         # What was done while the step waited for its approval stays among the ancestors.
         waited = (
@@ -139,7 +133,7 @@ class Trail:
         """A repeat of this refused step then meets its refusal, as it would in a new process."""
         self._attempts.forget(key)
 
-    def _make(self, wire: api.Proposal, given: Given, default_parents: bool) -> Attempt:
+    def _make(self, wire: api.Proposal, default_parents: bool) -> Attempt:
         inside = self.cursor.get().inside
         is_first = default_parents and not wire.parents and self._joins_on
 
@@ -155,9 +149,7 @@ class Trail:
 
         while True:
             try:
-                return self._attempts.make(
-                    wire, given, inside, place, default_parents=default_parents
-                )
+                return self._attempts.make(wire, inside, place, default_parents=default_parents)
             except Differs as differs:
                 diverged = record_divergence(self.client, differs, wire.name, self.actor)
                 if not self._branches:

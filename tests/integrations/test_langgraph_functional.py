@@ -100,6 +100,21 @@ def test_arguments_are_fields_and_results_are_outcomes(bank, lineage, flow, star
         assert outcomes(bank, lineage, name) == [("ok", {"result": "TX-5"})]
 
 
+def test_a_tuple_that_a_checkpoint_makes_a_list_asks_only_once_more(bank, flow, sent):
+    @task(name="wire")
+    def pay(amount, to):
+        sent.append(to)
+
+    graph = flow(lambda order: pay(5000, order["to"]).result())
+    asked, given = [], {"to": ("ann", "bob")}
+    while len(asked) < 4 and (paused := graph.invoke(given, THREAD)):
+        (one,), given = paused["__interrupt__"], None
+        asked.append(one.value.get("types"))
+        bank.approve(one.value["refusal"], actor="treasurer")
+    assert asked == [{"to": [{"class": "tuple", "stdlib": True}]}, None]
+    assert sent == [["ann", "bob"]]
+
+
 def test_injected_arguments_are_no_fields(bank, lineage, flow):
     @task
     def note(text, /, config: RunnableConfig, writer: StreamWriter, **more):

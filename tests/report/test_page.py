@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 from dataclasses import replace
+from fractions import Fraction
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -16,6 +17,7 @@ from fednode.proof.verifier import verify
 from fednode.report.layout import lay_out
 from fednode.report.page import render
 from fednode.report.page_data import EXCERPT_CHARACTERS, FIELD_CHARACTERS
+from fednode.sdk.values import arguments
 from tests.support.logs import COMMITTED_AT, RUN, Owner, check, to_bytes
 from tests.support.trust import make_federation
 
@@ -116,6 +118,15 @@ def test_the_page_leads_with_the_verdict_and_explains_a_refusal(bank, report, vi
     assert "DE89-secret" not in (tmp_path / "page.html").read_text()
     again = CliRunner().invoke(app, shlex.split(page.inner_text("footer pre"))[1:])
     assert (again.exit_code, again.stdout.split(":")[0]) == (0, "verified")
+
+
+def test_a_steps_types_are_shown(bank, report, visit):
+    bank.step("book", fields=arguments({"share": Fraction(1, 3)}))
+    bank.anchor()
+    assert report(to_bytes(bank.section(lineages=[RUN]))).exit_code == 0
+    page = visit()
+    page.locator(".card", has_text="book").click()
+    expect(page.locator("#detail")).to_contain_text('"class": "Fraction"')
 
 
 def test_a_policy_of_the_first_release_shows_its_rules_and_its_file(bank, report, visit):

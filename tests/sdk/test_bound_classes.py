@@ -203,18 +203,3 @@ def test_a_secret_that_was_recorded_in_clear_admits_no_other(bank, run):
     bank.approve(refusal(wire, run, "PIN", []), actor="ada")
     with pytest.raises(fednode.Diverged):
         wire(bank.run(run.lineage, actor="agent"), SecretStr("OTHER"), [])
-
-
-@pytest.mark.parametrize(
-    ("recorded", "given"), [("**********", SecretStr("PIN")), ({}, Account(inner="PIN"))]
-)
-def test_a_secret_that_was_left_out_resumes_and_needs_a_new_approval(bank, run, recorded, given):
-    def program(run, op, form):
-        assert run.call("tool", "read", lambda **_: sent.append(1), form({"op": op})) is None
-        return refusal(run.commit, "tool", "wire", form({"amount": 5000, "op": op}))
-
-    sent = []
-    first = program(run, recorded, dict)
-    bank.approve(first, actor="ada")
-    assert program(bank.run(run.lineage, actor="agent"), given, arguments) != first
-    assert sent == [1]
