@@ -58,6 +58,9 @@ class Receiver(Mark):
         super().__init__({"class": _name_of(kind)} | _state(receiver))
 
 
+_NEED_NO_MARKS = _SCALARS | {bytes, Receiver}
+
+
 def passes_for_json(mark: Mark) -> bool:
     """The first release stored such an argument as the JSON or the bytes that it equals."""
     is_builtin = STDLIB in mark and mark["class"] in ("tuple", "bytearray", "memoryview")
@@ -68,7 +71,7 @@ def types_of(given: Mapping[str, Any]) -> Types:
     """For values that are known to have a form. Raises `UnencodableField`, naming the argument."""
     check_not_reserved(given)
     types = Types()
-    names = [name for name in given if type(given[name]) not in (*_SCALARS, bytes, Receiver)]
+    names = [name for name in given if type(given[name]) not in _NEED_NO_MARKS]
     for name in sorted(names, key=str):
         try:
             marks = list(_marks(given[name], (), Former(loose=True)))
@@ -86,11 +89,9 @@ def types_of(given: Mapping[str, Any]) -> Types:
     return types
 
 
-def check_not_reserved(given: Mapping[str, Any]) -> None:
-    if TYPES_FIELD in given:
-        raise InvalidInput(
-            f"the field {TYPES_FIELD!r} starts with the reserved {RESERVED_PREFIX!r}"
-        )
+def check_not_reserved(given: Mapping[str, Any], name: str = TYPES_FIELD) -> None:
+    if name in given:
+        raise InvalidInput(f"the field {name!r} starts with the reserved {RESERVED_PREFIX!r}")
 
 
 def unmarked(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -120,7 +121,7 @@ def _marks(value: Any, path: tuple[str | int, ...], former: Former) -> Iterator[
             yield from _marks(part, (*path, step), former)
     # A stored key is text, whatever it was.
     for number, key in enumerate(value) if named is None and isinstance(value, Mapping) else ():
-        if type(key) is not str and type(key) in (*_SCALARS, Decimal):
+        if type(key) is not str and (type(key) in _SCALARS or type(key) is Decimal):
             place = ".".join(map(str, (*path, f"key{number}")))
             yield {"at": place, "class": type(key).__name__, STDLIB: True}
 

@@ -99,18 +99,19 @@ class Proposal:
     def _encoded(self, given: Mapping[str, Any]) -> list[pb.Field]:
         if self.kind == kinds.OUTCOME:
             return encode_fields(given, lenient=True)
-        receiver = given.get(RECEIVER) if isinstance(given, Mapping) else None
-        types = given.get(TYPES_FIELD) if isinstance(given, Mapping) else None
-        if isinstance(receiver, Receiver) or isinstance(types, Types):
-            given = {
-                name: one for name, one in given.items() if not isinstance(one, Receiver | Types)
-            }
+        receiver = types = None
+        if isinstance(given, Mapping) and (RECEIVER in given or TYPES_FIELD in given):
+            given = dict(given)
+            if isinstance(given.get(RECEIVER), Receiver):
+                receiver = given.pop(RECEIVER)
+            if isinstance(given.get(TYPES_FIELD), Types):
+                types = given.pop(TYPES_FIELD)
         encoded = encode_fields(given)
         # Only here does a function get the objects. A worker or a delegate gets their forms.
         is_call = self.kind in CALLS and not (self.queued or self.observed)
-        if not isinstance(types, Types):
+        if types is None:
             types = types_of(given) if is_call or TYPES_FIELD in given else {}
-        if is_call and isinstance(receiver, Receiver):
+        if is_call and receiver is not None:
             types = {**types, RECEIVER: [receiver]}
         if not types:
             return encoded

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from fednode.errors import InvalidInput, NotResumable
-from fednode.graph.classes import RECEIVER, Receiver
+from fednode.graph.classes import RECEIVER, Receiver, check_not_reserved
 from fednode.sdk import masking
 from fednode.sdk.arguments import fields_of
 from fednode.sdk.awaiting import in_thread
@@ -81,6 +81,7 @@ def as_step(
             given.arguments.update(snapshot(own))
             args, kwargs = given.args, given.kwargs
         fields = arguments_of(signature, args, kwargs)
+        check_not_reserved(fields, RECEIVER)
         fields |= {RECEIVER: Receiver(fields.pop(receiver))} if receiver else _carried_by(function)
         return once(step_for(called, fields), partial(function, *args, **kwargs))
 
@@ -103,8 +104,10 @@ def fields_for(function: object, fields: Mapping[str, Any] | None) -> Mapping[st
     """A generator gets copies, since its caller goes on before it runs."""
     if is_generator(function):
         fields = snapshot(fields_of(fields, {}))
-    carried = _carried_by(function)
-    return fields_of(fields, carried) if carried else fields
+    if carried := _carried_by(function):
+        check_not_reserved(fields_of(fields, {}), RECEIVER)
+        return fields_of(fields, carried)
+    return fields
 
 
 def _carried_by(function: Any) -> dict[str, Receiver]:

@@ -178,3 +178,15 @@ def test_a_step_in_doubt_stays_so_when_its_object_has_changed(run, anew):
         anew(Cancelled("A").wire, 5)
     with pytest.raises(fednode.InDoubt):
         anew(Cancelled("A", 1).wire, 5)
+
+
+def test_no_argument_can_take_the_place_of_self(run):
+    class Open:
+        def __call__(self, **given):
+            SENT.append(given)
+
+    with run, pytest.raises(fednode.FednodeError, match="reserved"):
+        fednode.governed(name="read")(Open())(**{RECEIVER: 1})
+    with pytest.raises(fednode.FednodeError, match="reserved"):
+        run.call("tool", "read", Open(), {RECEIVER: 1})
+    assert SENT == []
