@@ -1,7 +1,6 @@
 """The calls that a node makes by itself: in a thread, a pool or a router."""
 
 import asyncio
-import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
@@ -20,7 +19,6 @@ from pydantic import BaseModel, Field, SecretStr, ValidationError
 
 import fednode
 from fednode.errors import Ungovernable
-from fednode.integrations.langgraph import ungoverned
 from tests.support.graphs import (  # noqa: F401
     GO,
     PII,
@@ -79,28 +77,6 @@ def test_a_bare_thread_is_inside_its_node(bank, lineage, governed, start, wire):
 
     start(governed(build("pay", pay=pay)), {}, THREAD)
     assert parents(bank, lineage) == {"pay<", "wire<pay", "note<pay"}
-
-
-@pytest.mark.parametrize("says", [nullcontext, ungoverned])
-def test_a_worker_that_no_node_started_must_say_whom_it_serves(governed, wire, sent, says):
-    orders, results = queue.Queue(), queue.Queue()
-
-    def serve():
-        order = orders.get()
-        try:
-            with says():
-                results.put(wire.invoke(order))
-        except Ungovernable as error:
-            results.put(error.code)
-
-    def pay(state):
-        orders.put({"amount": 5000})
-        return {"text": results.get()}
-
-    graph = governed(build("pay", pay=pay), dynamic=["wire"])
-    threading.Thread(target=serve).start()
-    expected = ("TX-5000", [5000]) if says is ungoverned else ("ungovernable", [])
-    assert (graph.invoke({}, THREAD)["text"], sent) == expected
 
 
 @pytest.mark.parametrize("source", [START, "a"])
@@ -211,50 +187,22 @@ def test_an_approval_is_bound_to_a_calls_defaults(bank, governed, start, sent):
     assert sent == [9000]
 
 
-@pytest.mark.parametrize("says", [nullcontext, ungoverned])
-def test_a_pools_worker_inherits_only_what_was_said(governed, wire, sent, says):
-    orders = queue.Queue()
-
-    def pay(state):
-        orders.put({"amount": 5000})
-        return {"text": type(worker.exception()).__name__}
-
-    graph = governed(build("pay", pay=pay), dynamic=["wire"])
-    with ThreadPoolExecutor(1) as pool:
-        with says():
-            worker = pool.submit(lambda: wire.invoke(orders.get(timeout=30)))
-        result = graph.invoke({}, THREAD)["text"]
-    assert (result, sent) == (("NoneType", [5000]) if says is ungoverned else ("Ungovernable", []))
-
-
-@pytest.mark.parametrize("in_main", [True, False])
-def test_an_unrelated_task_may_call_a_model_but_no_tool(
-    bank, lineage, governed, wire, sent, in_main
+@pytest.mark.parametrize("way", ["func", "_run"])
+@pytest.mark.parametrize("other", ["arguments", "tool"])
+def test_a_wrapper_that_holds_a_tool_cannot_call_past_the_gate(
+    governed, start, wire, sent, way, other
 ):
-    model = scripted()
+    def wrapper(request, execute):
+        getattr(wire, way)(5000, **({"config": {}} if way == "_run" else {}))
+        return execute(request)
 
-    async def serve():
-        began, done = asyncio.Event(), asyncio.Event()
+    call = ("wire", {"amount": 5}) if other == "arguments" else ("read", {})
+    graph = governed(agent([wire, read], call, wrap_tool_call=wrapper))
+    assert (len(waiting(start(graph, GO, THREAD))), sent) == (1, [])
 
-        async def wait(state):
-            began.set()
-            await done.wait()
 
-        graph = governed(build("a", a=wait), dynamic=["wire", "Scripted"])
-        running = asyncio.create_task(graph.ainvoke({}, THREAD))
-        await began.wait()
-        try:
-            await model.ainvoke("title")
-            await asyncio.to_thread(model.batch, ["one", "two"])
-            await pytest.importorskip("anyio.to_thread").run_sync(model.invoke, "title")
-            with pytest.raises(Ungovernable):
-                await wire.ainvoke({"amount": 5000})
-            with ungoverned():
-                await wire.ainvoke({"amount": 1})
-        finally:
-            done.set()
-            await running
-
-    with ThreadPoolExecutor(1) as pool:
-        asyncio.run(serve()) if in_main else pool.submit(asyncio.run, serve()).result()
-    assert (sent, parents(bank, lineage)) == ([1], {"a<"})
+def test_a_node_that_calls_a_tools_function_makes_one_step(bank, lineage, governed, start, wire):
+    function = wire.func
+    start(governed(build("pay", pay=lambda state: {"text": wire.func(5)})), {}, THREAD)
+    (step,) = named(bank, lineage, "wire")
+    assert (step.fields, wire.func) == ({"amount": 5, "memo": "none"}, function)

@@ -1,6 +1,10 @@
 import asyncio
 import os
+import queue
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 
@@ -26,7 +30,7 @@ from pydantic import BaseModel
 
 import fednode
 from fednode.daemon.local import LocalFederation
-from fednode.integrations.openai_agents import govern
+from fednode.integrations.openai_agents import govern, ungoverned
 from tests.support.peers import BANK
 from tests.support.sites import POLICY, lineage, rejected  # noqa: F401
 from tests.test_docs import ROOT, follow
@@ -441,6 +445,59 @@ def test_an_agent_that_a_tool_or_a_guardrail_runs_is_governed(run, wire, sent, s
     assert (sent, len(nodes(run, "refusal"))) == ([], 2)
     asyncio.run(errand("outside"))
     assert sent == [5000]
+
+
+@pytest.mark.parametrize("how", ["thread", "pool", "carry", "queue", "ungoverned"])
+def test_an_agent_that_a_tool_runs_in_another_thread(run, wire, sent, start, how):
+    orders, results = queue.Queue(), queue.Queue()
+
+    def errand():
+        try:
+            plainly(scripted("helper", [call("wire", amount=5000)], tools=[wire]))
+            results.put("ran")
+        except fednode.errors.Ungovernable as error:
+            results.put(error.code)
+
+    @function_tool
+    async def delegate() -> str:
+        if how == "thread":
+            threading.Thread(target=errand).start()
+        elif how == "pool":
+            pool.submit(errand)
+        else:
+            orders.put(fednode.carry(errand) if how == "carry" else errand)
+        seen.append(await asyncio.to_thread(results.get, timeout=30))
+        return "ok"
+
+    seen = []
+    with ThreadPoolExecutor(2) as pool:
+        with ungoverned() if how == "ungoverned" else nullcontext():
+            pool.submit(lambda: orders.get(timeout=30)())  # noqa: PLW0108
+        start(govern(scripted("clerk", [call("delegate")], tools=[delegate]), run))
+        orders.put(lambda: None)
+    expected = {"queue": (["ungovernable"], [], 0), "ungoverned": (["ran"], [5000], 0)}
+    assert (seen, sent, len(nodes(run, "refusal"))) == expected.get(how, (["ran"], [], 1))
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"extra_body": {"search_parameters": {"mode": "on"}}}, "search_parameters"),
+        ({"extra_args": {"extra_body": {"plugins": [{"id": "web"}]}}}, "plugins"),
+        ({"extra_args": {"mcp_servers": [{"name": "crm"}]}}, "mcp_servers"),
+    ],
+)
+def test_another_providers_switch_is_refused(bank, run, settings, name):
+    agent = scripted("clerk", model_settings=ModelSettings(**settings))
+    with rejected(bank, "ungovernable", name):
+        govern(agent, run)
+    assert plainly(govern(agent, run, ungated=[name])).final_output == "done"
+
+
+def test_a_hosted_tool_in_the_input_is_refused(bank, run):
+    added = {"type": "additional_tools", "role": "developer", "tools": [{"type": "web_search"}]}
+    with rejected(bank, "ungovernable", "the input offers"):
+        asyncio.run(Runner.run(govern(scripted("clerk"), run), [added]))
 
 
 def test_hosted_tools_of_a_run_config_or_a_model_are_refused(bank, run):

@@ -12,7 +12,7 @@ if find_spec("langgraph") is None:
 
 from fednode.integrations.langgraph.governor import govern
 from fednode.integrations.langgraph.routes import Routes, routes
-from fednode.integrations.langgraph.threads import ungoverned
 from fednode.integrations.langgraph.work import current_run
+from fednode.integrations.outside import ungoverned
 
 __all__ = ["Routes", "current_run", "govern", "routes", "ungoverned"]

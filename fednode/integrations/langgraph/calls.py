@@ -107,14 +107,14 @@ class CallGate(BaseCallbackHandler):
     def _prompt(
         self, run_id: UUID, name: str, given: dict[str, Any], call: Mapping[str, Any]
     ) -> None:
-        if (site := site_of_call(name, is_model=True)) is None:
+        if (site := site_of_call(name)) is None:
             return
         parameters = call.get("invocation_params") or {}
         masks.learn_offered(parameters)
-        offered = hosted.offered(parameters)
+        offered = hosted.offered_in_call(call, given.get("messages", ()))
         _check_hosted(site, offered)
         fields = masks.masked(values.arguments(given, typed=False))
-        models = [parameters.get(key) for key in ("model", "model_name", "model_id")]
+        models = [parameters.get(key) for key in hosted.MODEL_KEYS]
         models.append((call.get("metadata") or {}).get("ls_model_name"))
         if model := next((one for one in models if one and isinstance(one, str)), None):
             fields[MODEL_FIELD] = model

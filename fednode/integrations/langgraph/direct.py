@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,9 +15,13 @@ from langchain_core.tools.base import _get_runnable_config_param
 from fednode.integrations.langgraph import masks
 from fednode.integrations.langgraph.arguments import as_text, masked
 from fednode.integrations.langgraph.calls import GATE, IN_RUN, InRun
-from fednode.integrations.langgraph.internals import validated
+from fednode.integrations.langgraph.internals import own, validated
+from fednode.integrations.langgraph.threads import may_be_for_node
 from fednode.integrations.langgraph.work import RUNNING
 from fednode.sdk.awaiting import in_thread
+
+# The attributes that hold a tool's code.
+_CODE = frozenset({"func", "_run", "coroutine", "_arun"})
 
 
 @cache
@@ -36,6 +39,15 @@ def follow_runs() -> None:
         with _running(tool, tool_input, kwargs.get("tool_call_id")) as ready:
             return await arun(ready, tool_input, *args, **kwargs)
 
+    def attribute(tool: BaseTool, name: str) -> Any:
+        """Middleware or a node may hold any tool, and call its code with no `run`."""
+        code = object.__getattribute__(tool, name)
+        if name in _CODE and callable(code) and may_be_for_node() and not _has_met_gate(tool):
+            is_async = name in ("coroutine", "_arun") or inspect.iscoroutinefunction(code)
+            return (_agated if is_async else _gated)(tool, code)
+        return code
+
+    BaseTool.__getattribute__ = attribute  # type: ignore[method-assign, assignment]
     BaseTool.run = run_inside  # type: ignore[method-assign, assignment]
     BaseTool.arun = arun_inside  # type: ignore[method-assign, assignment]
 
@@ -50,25 +62,17 @@ def _running(tool: BaseTool, given: Any, call_id: str | None) -> Iterator[BaseTo
             shown = masked(tool, given) if isinstance(given, dict) else as_text(tool, given)
             shown = masks.bound(tool.name, shown)
         arguments = tool._filter_injected_args(shown)
-    token = IN_RUN.set(InRun(tool.name, site, arguments))
-    try:
+    with _in_run(tool, arguments):
         yield tool
+
+
+@contextmanager
+def _in_run(tool: BaseTool, arguments: dict[str, Any] | None = None) -> Iterator[None]:
+    token = IN_RUN.set(InRun(tool.name, RUNNING.get(), arguments))
+    try:
+        yield
     finally:
         IN_RUN.reset(token)
-
-
-def with_gated_code(tool: BaseTool) -> BaseTool:
-    """A copy for a `wrap_tool_call`, which may call the tool's functions with no `run`."""
-    double = copy.copy(tool)
-    for name, gate in (
-        ("func", _gated),
-        ("_run", _gated),
-        ("coroutine", _agated),
-        ("_arun", _agated),
-    ):
-        if callable(code := getattr(tool, name, None)):
-            vars(double)[name] = gate(tool, code)
-    return double
 
 
 def _gated(tool: BaseTool, code: Callable[..., Any]) -> Any:
@@ -79,7 +83,8 @@ def _gated(tool: BaseTool, code: Callable[..., Any]) -> Any:
         run_id = uuid4()
         GATE.start_tool(run_id, tool.name, _named(tool, code, args, kwargs))
         try:
-            result = code(*args, **kwargs)
+            with _in_run(tool):
+                result = code(*args, **kwargs)
         except BaseException as error:
             GATE.on_tool_error(error, run_id=run_id)
             raise
@@ -99,7 +104,8 @@ def _agated(tool: BaseTool, code: Callable[..., Any]) -> Any:
             partial(GATE.start_tool, run_id, tool.name, _named(tool, code, args, kwargs))
         )
         try:
-            result = await code(*args, **kwargs)
+            with _in_run(tool):
+                result = await code(*args, **kwargs)
         except BaseException as error:
             await in_thread(partial(GATE.on_tool_error, error, run_id=run_id), shielded=True)
             raise
@@ -116,12 +122,13 @@ def _has_met_gate(tool: BaseTool) -> bool:
 
 def _named(tool: Any, code: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments as the tool's own function gets them, without the injected ones."""
-    if code in (tool._run, tool._arun):
+    run, arun = own(tool, "_run"), own(tool, "_arun")
+    if code in (run, arun):
         # These may only pass on what they are given.
-        inner = getattr(tool, "coroutine", None) if code == tool._arun else None
-        if inner := inner or getattr(tool, "func", None):
+        inner = own(tool, "coroutine") if code == arun else None
+        if inner := inner or own(tool, "func"):
             kwargs = {name: value for name, value in kwargs.items() if name != "config"}
-        code = inner or (tool._run if type(tool)._arun is BaseTool._arun else code)
+        code = inner or (run if type(tool)._arun is BaseTool._arun else code)
     signature = inspect.signature(code)
     bound = signature.bind_partial(*args, **tool._filter_injected_args(kwargs))
     bound.apply_defaults()

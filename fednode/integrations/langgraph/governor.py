@@ -20,6 +20,7 @@ from langgraph.pregel import Pregel
 
 from fednode.errors import InvalidInput, Ungovernable
 from fednode.graph.names import check_lineage
+from fednode.integrations.following import follow_threads
 from fednode.integrations.langgraph import calls, hosted, internals, stores  # noqa: F401 - `calls` registers itself
 from fednode.integrations.langgraph.direct import follow_runs
 from fednode.integrations.langgraph.edits import (
@@ -36,9 +37,9 @@ from fednode.integrations.langgraph.reducers import guarded
 from fednode.integrations.langgraph.retries import sparing_refusals
 from fednode.integrations.langgraph.routers import gated_writer
 from fednode.integrations.langgraph.scope import SCOPE, Scope, Settings, outermost_scope
-from fednode.integrations.langgraph.survey import survey
+from fednode.integrations.langgraph.survey import check_middleware, survey
 from fednode.integrations.langgraph.tasks import AskingOnce
-from fednode.integrations.langgraph.threads import follow_threads
+from fednode.integrations.langgraph.threads import carried
 from fednode.integrations.langgraph.tools import gate_inner_wrappers, gated_tools
 from fednode.integrations.langgraph.work import RUNNING
 from fednode.partition.proposal import texts_of
@@ -67,6 +68,7 @@ def govern(
     if labels is not None and not isinstance(labels, Mapping):
         raise InvalidInput('labels are given by name, as in {"read_customer": ["pii"]}')
     found, allowed = survey(graph), frozenset(texts_of("ungated", ungated))
+    names = {*found.names, *texts_of("dynamic", dynamic)}
     settings = Settings(
         peer,
         None if lineage is None else check_lineage(lineage),
@@ -75,15 +77,16 @@ def govern(
         {name: texts_of(f"the labels of {name!r}", on) for name, on in (labels or {}).items()},
         None if state_keys is None else frozenset(texts_of("state_keys", state_keys)),
         allowed,
-        frozenset({*found.calls, *texts_of("dynamic", dynamic)}),
-        frozenset({*found.names, *allowed, EDIT, stores.READ} - {START}),
+        frozenset({*names, *allowed, EDIT, stores.READ} - {START}),
     )
     governed = _governed(graph, settings)
     hosted.check_allowed(found.hosted, settings.ungated)
     _check_labelled(settings)
+    check_middleware(found)
     for store in found.stores:
         stores.watch(store)
-    follow_threads()
+    follow_threads(carried)
+    hosted.follow_models()
     follow_runs()
     gate_inner_wrappers()
     _govern_inner_graphs()
@@ -92,7 +95,7 @@ def govern(
 
 def _check_labelled(settings: Settings) -> None:
     """A label under a mistyped name would be on no step."""
-    names = settings.names | settings.calls
+    names = settings.names
     for name in settings.labels:
         if name not in names:
             nearest = "".join(

@@ -2,45 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from functools import cache, wraps
 from typing import Any
 
-from fednode.errors import Ungovernable
+from langchain_core.language_models import BaseChatModel, BaseLanguageModel
 
-# The provider defines these, but the model's call of one comes back to the graph.
-_RUN_BY_THE_CALLER = (
-    "function",
-    "custom",
-    "namespace",
-    "bash_",
-    "text_editor_",
-    "memory_",
-    "computer",
-    "local_shell",
-    "apply_patch",
-)
-_SCHEMAS = {"input_schema", "parameters", "properties", "function_declarations", "toolSpec"}
+from fednode.errors import Ungovernable
+from fednode.integrations import hosted
+from fednode.integrations.langgraph.work import RUNNING
+
+# In a call's metadata: the hosted tools that the model's own fields switch on.
+_IN_FIELDS = "fednode_hosted"
+_METADATA = "_get_ls_params_with_defaults"
+MODEL_KEYS = ("model", "model_name", "model_id")
 
 
 def offered(parameters: Mapping[str, Any]) -> set[str]:
-    """The hosted tools among a model's parameters."""
-    tools = parameters.get("tools")
-    names = {name for tool in tools for name in _names(tool)} if isinstance(tools, list) else set()
-    if parameters.get("web_search_options") is not None:
-        names.add("web_search")
-    return names | {str(server.get("name")) for server in parameters.get("mcp_servers") or ()}
+    """The hosted tools among a model's fields, or a call's parameters."""
+    models = (parameters.get(key) for key in MODEL_KEYS)
+    names = {hosted.WEB_SEARCH for one in models if isinstance(one, str) and hosted.searches(one)}
+    for key, value in hosted.switches(parameters):
+        if key == "tools":
+            names.update(hosted.among(value))
+        elif key == "mcp_servers" and isinstance(value, list | tuple):
+            names.update(
+                str(one.get("name", key) if isinstance(one, Mapping) else key) for one in value
+            )
+        else:
+            names.add(hosted.WEB_SEARCH if key == "web_search_options" else key)
+    return names
 
 
-def _names(tool: Any) -> Iterator[str]:
-    if not isinstance(tool, Mapping):
-        return
-    given = {key: value for key, value in tool.items() if value is not None}
-    if "type" in given:
-        if given["type"] != "object" and not str(given["type"]).startswith(_RUN_BY_THE_CALLER):
-            yield str(given.get("name", given["type"]))
-    elif not given.keys() & {"name", "cachePoint", *_SCHEMAS}:
-        # As in {"google_search": {}}.
-        yield from given
+def offered_in_call(call: Mapping[str, Any], messages: Iterable[Any]) -> set[str]:
+    """`call` is what a callback is told."""
+    blocks = (block for one in messages if isinstance(one.content, list) for block in one.content)
+    return {
+        *offered(call.get("invocation_params") or {}),
+        *(call.get("metadata") or {}).get(_IN_FIELDS, ()),
+        *hosted.added_by(blocks),
+    }
+
+
+@cache
+def follow_models() -> None:
+    """A callback is told only some of a model's fields, and `mcp_servers` is not among them."""
+
+    def telling(metadata_of: Any) -> Any:
+        @wraps(metadata_of)
+        def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            metadata = metadata_of(model, *args, **kwargs)
+            names = () if RUNNING.get() is None else offered(dict(model))
+            return {**metadata, _IN_FIELDS: sorted(names)} if names else metadata
+
+        return call
+
+    for kind in (BaseLanguageModel, BaseChatModel):
+        setattr(kind, _METADATA, telling(getattr(kind, _METADATA)))
 
 
 def used(answers: Iterable[Any]) -> set[str]:

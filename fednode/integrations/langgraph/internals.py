@@ -74,6 +74,7 @@ _NAMES = {
         "ToolNode._arun_one",
         "ToolNode._inject_tool_args",
     ],
+    "langchain_core.language_models": ["BaseLanguageModel._get_ls_params_with_defaults"],
     "langchain_core.tools": [
         "BaseTool._parse_input",
         "BaseTool._run",
@@ -141,9 +142,12 @@ def is_router(writer: Any) -> bool:
     return function is _find("langgraph.graph._branch", "BranchSpec._route")
 
 
+def wrappers_of(tools: ToolNode) -> list[Any]:
+    return [one for one in (tools._wrap_tool_call, tools._awrap_tool_call) if one is not None]
+
+
 def has_ungated_wrapper(tools: ToolNode) -> bool:
-    wrappers = (tools._wrap_tool_call, tools._awrap_tool_call)
-    return "_run_one" not in vars(tools) and any(one is not None for one in wrappers)
+    return "_run_one" not in vars(tools) and bool(wrappers_of(tools))
 
 
 def with_gated_tools(
@@ -217,6 +221,14 @@ def pinned(tools: Any, request: ToolCallRequest) -> tuple[ToolCallRequest, dict[
     return request.override(tool=double), fields
 
 
+def own(tool: Any, name: str) -> Any:
+    """One of a tool's functions, with no gate before it."""
+    try:
+        return object.__getattribute__(tool, name)
+    except AttributeError:
+        return None
+
+
 def validated(tool: Any, given: Any, call_id: str | None) -> tuple[Any, dict[str, Any] | None]:
     """A tool that gets just these arguments, and the arguments if they are valid."""
     masks.learn(tool)
@@ -240,7 +252,7 @@ def validated(tool: Any, given: Any, call_id: str | None) -> tuple[Any, dict[str
 
     double = copy.copy(tool)
     # The original does the work, so a tool that keeps state keeps it.
-    vars(double).update(_parse_input=parse, _run=tool._run, _arun=tool._arun)
+    vars(double).update(_parse_input=parse, _run=own(tool, "_run"), _arun=own(tool, "_arun"))
     return double, shown
 
 

@@ -37,9 +37,7 @@ class Settings:
     labels: Mapping[str, Iterable[str]]
     state_keys: frozenset[str] | None
     ungated: frozenset[str] = frozenset()
-    # The names of the tools and models that the graph can call.
-    calls: frozenset[str] = frozenset()
-    # The other names that `labels` may have.
+    # The names that `labels` may have.
     names: frozenset[str] = frozenset()
 
     def inside(self, outer: Settings) -> Settings:
@@ -53,7 +51,6 @@ class Settings:
             },
             state_keys=frozenset.intersection(*keys) if keys else None,
             ungated=self.ungated | outer.ungated,
-            calls=self.calls | outer.calls,
         )
 
 

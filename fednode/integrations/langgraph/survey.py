@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from inspect import getattr_static
 from itertools import chain, islice
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -16,11 +17,13 @@ from langchain_core.language_models import BaseLanguageModel
 from langchain_core.runnables.base import RunnableBindingBase
 from langchain_core.tools import BaseTool
 from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.store.base import BaseStore
 
+from fednode.errors import Ungovernable
 from fednode.integrations.langgraph import hosted, masks
-from fednode.integrations.langgraph.internals import task_name
+from fednode.integrations.langgraph.internals import own, task_name, wrappers_of
 from fednode.sdk.client import Client
 
 # A node may refer to any amount of data.
@@ -35,22 +38,65 @@ _AGENT_TOOLS = "default_tools"
 class Survey:
     # Of the nodes, and of whatever else can be labelled.
     names: set[str] = field(default_factory=set)
-    # The names of tools and of models.
-    calls: set[str] = field(default_factory=set)
     hosted: set[str] = field(default_factory=set)
     stores: list[BaseStore] = field(default_factory=list)
+    tools: list[BaseTool] = field(default_factory=list)
+    # Each `wrap_tool_call`.
+    wrappers: list[Any] = field(default_factory=list)
 
 
 def survey(graph: Any) -> Survey:
-    found, queue = Survey(), deque([graph])
-    # Holds each object, so that its id is not used again.
-    seen = {id(graph): graph}
-    while queue and len(seen) < _MOST_OBJECTS:
-        for part in _parts(queue.popleft(), found):
-            if id(part) not in seen and type(part) not in (str, bytes, int, float):
-                seen[id(part)] = part
-                queue.append(part)
+    found = Survey()
+    _walk(graph, partial(_parts, found=found))
     return found
+
+
+def check_middleware(found: Survey) -> None:
+    """A tool's function that is not reached through the tool meets no gate."""
+    reached = _walk(found.wrappers, _held_by_middleware)
+    for tool in found.tools:
+        for code in (own(tool, "func"), own(tool, "coroutine")):
+            function = code.__func__ if type(code) is MethodType else code
+            is_own = type(function) is FunctionType and not _is_library(function.__module__)
+            if is_own and id(function) in reached:
+                raise Ungovernable(
+                    f"middleware refers to {function.__qualname__}, the function of the tool "
+                    f"{tool.name!r}, and could call it with no step",
+                    remedy="Have it call the tool, as in `tool.invoke(arguments)`.",
+                )
+
+
+def _walk(start: Any, parts_of: Callable[[Any], list[Any]]) -> dict[object, Any]:
+    queue = deque([start])
+    # Holds each object, so that its id is not used again.
+    seen: dict[object, Any] = {id(start): start}
+    while queue and len(seen) < _MOST_OBJECTS:
+        for part in parts_of(queue.popleft()):
+            # A method is made anew at each look-up.
+            is_method = type(part) is MethodType
+            key = (id(part.__self__), id(part.__func__)) if is_method else id(part)
+            if key not in seen and type(part) not in (str, bytes, int, float):
+                seen[key] = part
+                queue.append(part)
+    return seen
+
+
+def _held_by_middleware(one: Any) -> list[Any]:
+    """Not what only a library's object holds, nor a method that the middleware does not name."""
+    kind = type(one)
+    if kind is FunctionType:
+        return [*_closure(one).values(), one.__defaults__, one.__kwdefaults__, *_globals(one)]
+    if kind is MethodType and type(one.__func__) is FunctionType:
+        named = set(_names(one.__func__.__code__))
+        found = (getattr_static(one.__self__, name, None) for name in named)
+        return [one.__func__, *(_bound(part, one.__self__) for part in found)]
+    if issubclass(kind, type | BaseTool) or str(kind.__module__).startswith(_LIBRARIES):
+        return []
+    return [_bound(getattr_static(kind, "__call__", None), one), *_members(one)]
+
+
+def _bound(part: Any, owner: Any) -> Any:
+    return MethodType(part, owner) if type(part) is FunctionType else part
 
 
 def _parts(one: Any, found: Survey) -> list[Any]:
@@ -61,19 +107,22 @@ def _parts(one: Any, found: Survey) -> list[Any]:
         parts = (part for node in one.nodes.values() for part in (node.bound, *node.writers))
         # A graph that is governed already has had its own survey.
         if settings := getattr(one, "fednode_settings", None):
-            found.calls |= settings.calls
             found.names |= settings.names
             return []
         return [one.store, *parts]
     if is_a(BaseLanguageModel):
-        found.calls.add(one.get_name())
+        found.names.add(one.get_name())
+        found.hosted |= hosted.offered(dict(one))
         return []
     if is_a(BaseStore):
         found.stores.append(one)
         return []
     if is_a(BaseTool):
-        found.calls.add(one.name)
+        found.names.add(one.name)
+        found.tools.append(one)
         masks.learn(one)
+    elif is_a(ToolNode):
+        found.wrappers += wrappers_of(one)
     elif name := task_name(one):
         found.names.add(name)
     elif is_a(RunnableBindingBase):

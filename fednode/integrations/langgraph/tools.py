@@ -30,7 +30,6 @@ from fednode.graph.node import Node, Refused
 from fednode.integrations.langgraph import masks
 from fednode.integrations.langgraph.calls import encoded
 from fednode.integrations.langgraph.commands import commanded_fields
-from fednode.integrations.langgraph.direct import with_gated_code
 from fednode.integrations.langgraph.internals import (
     has_ungated_wrapper,
     pinned,
@@ -161,7 +160,6 @@ async def _aexecute(
 def _wrap(
     tools: ToolNode, wrapper: Callable[..., Any], request: ToolCallRequest, handler: Any
 ) -> Any:
-    request = _for_wrapper(request)
     call = _Call(tools, request, _SERVING.get()).admit(for_wrapper=True)
     if call.is_settled:
         return call.result
@@ -182,7 +180,6 @@ def _wrap(
 async def _awrap(
     tools: ToolNode, wrapper: Callable[..., Awaitable[Any]], request: ToolCallRequest, handler: Any
 ) -> Any:
-    request = _for_wrapper(request)
     call = await in_thread(partial(_Call(tools, request, _SERVING.get()).admit, for_wrapper=True))
     if call.is_settled:
         return call.result
@@ -198,11 +195,6 @@ async def _awrap(
     except Exception as error:
         return await in_thread(partial(call.stop, error), shielded=True)
     return await in_thread(partial(call.finish, result, by_wrapper=True), shielded=True)
-
-
-def _for_wrapper(request: ToolCallRequest) -> ToolCallRequest:
-    tool = request.tool
-    return request if tool is None else request.override(tool=with_gated_code(tool))
 
 
 def _call_to_execute(tools: ToolNode, request: ToolCallRequest) -> _Call:

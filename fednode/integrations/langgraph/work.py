@@ -28,6 +28,7 @@ from fednode.integrations.langgraph.attempts import Attempts
 from fednode.integrations.langgraph.notes import Sources, labels_of
 from fednode.integrations.langgraph.questions import ANSWERS_FIELD, Questions
 from fednode.integrations.langgraph.scope import Scope, Settings
+from fednode.integrations.outside import OUTSIDE
 from fednode.partition.proposal import Proposal
 from fednode.sdk import ambient
 from fednode.sdk.client import Client, Committed
@@ -91,6 +92,8 @@ class Site:
     @contextmanager
     def running(self) -> Iterator[None]:
         token, pauses = RUNNING.set(self), PAUSES.set(self.questions)
+        # What the graph's caller said of itself does not hold for a node's threads and tasks.
+        outside = OUTSIDE.set(0)
         self.run.cursor.start_at(Position(tuple(self.entry), self._stem))
         _OPEN.append(self)
         try:
@@ -98,6 +101,7 @@ class Site:
                 yield
         finally:
             _OPEN.remove(self)
+            OUTSIDE.reset(outside)
             PAUSES.reset(pauses)
             RUNNING.reset(token)
 

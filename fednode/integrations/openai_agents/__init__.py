@@ -11,5 +11,6 @@ if find_spec("agents") is None:
     )
 
 from fednode.integrations.openai_agents.governor import govern
+from fednode.integrations.outside import ungoverned
 
-__all__ = ["govern"]
+__all__ = ["govern", "ungoverned"]

@@ -6,7 +6,6 @@ import copy
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 from agents import Agent, AgentHooks, FunctionTool, Handoff, ModelBehaviorError, RunContextWrapper
@@ -19,7 +18,7 @@ from fednode.graph.node import Refused
 from fednode.graph.values import Unencodable
 from fednode.integrations.openai_agents import hosted, internals, secrets
 from fednode.integrations.openai_agents.conversation import Conversation
-from fednode.integrations.openai_agents.runner import Adopt, current_visit
+from fednode.integrations.openai_agents.runner import IN_TOOL, Adopt, current_visit
 from fednode.integrations.openai_agents.schemas import conformed
 from fednode.sdk import ambient, values
 from fednode.sdk.results import error_in, output_result
@@ -28,8 +27,6 @@ from fednode.sdk.run import Run
 from fednode.sdk.step import Step
 
 Context = RunContextWrapper[Any]
-
-_IN_TOOL = ContextVar("fednode_in_tool", default=False)
 
 
 class Gates:
@@ -55,7 +52,7 @@ class Gates:
     async def before_model(self, agent: Agent[Any], system: Any, items: Any) -> None:
         config = current_visit().config
         model = hosted.model_of(agent, config)
-        without_gate = hosted.without_gate(agent, model, config)
+        without_gate = hosted.without_gate(agent, model, config) | hosted.added_by(items)
         self.check_allowed(without_gate)
         conversation = await self._conversation()
         fields = {"model": model, "instructions": system, "input": self._recorded_input(items)}
@@ -167,7 +164,7 @@ class Gates:
         return sorted({label for name in names for label in self.labels.get(name, ())})
 
     async def _conversation(self) -> Conversation:
-        run = None if _IN_TOOL.get() else self._run
+        run = None if IN_TOOL.get() else self._run
         return await current_visit().conversation(
             lambda: run or ambient.current_run("a governed agent"),
             self._recorded,
@@ -207,7 +204,7 @@ async def _run_tool(
     context: ToolContext[Any],
     body: Callable[[], Awaitable[Any]],
 ) -> Any:
-    token = _IN_TOOL.set(True)
+    token = IN_TOOL.set(True)
     try:
         result = await conversation.work(body)
         if internals.has_paused(context, still=True):
@@ -220,7 +217,7 @@ async def _run_tool(
             conversation.failure = error
         raise
     finally:
-        _IN_TOOL.reset(token)
+        IN_TOOL.reset(token)
     failure = error_in(internals.mcp_result_of(context) or result)
     await conversation.end_tool(context.tool_call_id, step, failure)
     return result

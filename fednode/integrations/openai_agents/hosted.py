@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 from agents import Agent, FunctionTool, RunConfig
 from agents.models import get_default_model
 
-# Raw request keys by which a provider runs tools of its own.
-_SETTINGS = {"tools", "prompt", "web_search_options"}
+from fednode.integrations import hosted
 
 
 def model_of(agent: Agent[Any], config: RunConfig | None = None) -> str:
@@ -29,14 +27,16 @@ def without_gate(agent: Agent[Any], model: str, config: RunConfig | None = None)
     }
     if agent.prompt is not None:
         found["prompt"] = "a stored prompt, which may bring hosted tools"
-    if "search" in model.split("-"):
-        found["web_search"] = f"the web search that is built into {model!r}"
+    if hosted.searches(model):
+        found[hosted.WEB_SEARCH] = f"the web search that is built into {model!r}"
     for settings in filter(None, (agent.model_settings, config.model_settings if config else None)):
-        for extra in (settings.extra_body, settings.extra_args):
-            if isinstance(extra, Mapping):
-                for key in sorted(extra.keys() & _SETTINGS):
-                    found[key] = f"the model setting {key!r}"
+        for key, _ in hosted.switches(vars(settings)):
+            found[key] = f"the model setting {key!r}"
     return found
+
+
+def added_by(items: list[Any]) -> dict[str, str]:
+    return {name: f"{name!r}, which the input offers" for name in hosted.added_by(items)}
 
 
 def run_by_provider(output: list[Any]) -> list[str]:

@@ -1,7 +1,7 @@
 """Wraps the framework's runner, for what no hook of an agent is told or may do.
 
 That is the `RunConfig`, the `RunState`, the error that ends a run, a pause once a call is under
-way, and an agent that a tool or a guardrail runs. Outside a governed agent, it changes nothing.
+way, and an agent that a tool or a guardrail runs.
 """
 
 from __future__ import annotations
@@ -18,9 +18,11 @@ from agents import Agent, ItemHelpers, MaxTurnsExceeded, RunConfig, RunState
 from agents.run import AgentRunner
 
 from fednode.errors import Ungovernable
+from fednode.integrations.following import carrying, follow_threads
 from fednode.integrations.openai_agents import internals
 from fednode.integrations.openai_agents.conversation import Conversation
 from fednode.integrations.openai_agents.resuming import calls_in
+from fednode.integrations.outside import OUTSIDE
 from fednode.sdk.run import Run
 
 Adopt = Callable[[Agent[Any]], Agent[Any]]
@@ -71,12 +73,14 @@ class Visit:
 
     @asynccontextmanager
     async def ending(self) -> AsyncIterator[None]:
+        _OPEN.append(self)
         try:
             yield
         except Exception as error:
             await self.failed(error)
             raise
         finally:
+            _OPEN.remove(self)
             if self._conversation is not None:
                 await self._conversation.stopped()
         self.check()
@@ -87,6 +91,9 @@ class Visit:
 
 
 _VISIT: ContextVar[Visit | None] = ContextVar("fednode_visit", default=None)
+IN_TOOL = ContextVar("fednode_in_tool", default=False)
+# Those that are running, in any thread.
+_OPEN: list[Visit] = []
 
 
 def current_visit() -> Visit:
@@ -122,7 +129,22 @@ def _prepare(agent: Agent[Any], given: Any, config: Any) -> tuple[Agent[Any], Vi
         adopt = _adopter(current)
     elif adopt is not None:
         agent = adopt(agent)
+    if adopt is None and not OUTSIDE.get() and any(one.adopt for one in list(_OPEN)):
+        # Such as a worker that reads a queue, which any tool may have filled.
+        raise Ungovernable(
+            f"{agent.name!r} was run in a thread or task that may be working for a governed agent",
+            remedy="If it works for none, put `@ungoverned()` on its handler or "
+            "`with ungoverned():` around the call, after "
+            "`from fednode.integrations.openai_agents import ungoverned`. If it works for a tool, "
+            "have the tool submit it to a ThreadPoolExecutor, "
+            "or hand over `fednode.carry(function)`.",
+        )
     return agent, Visit(config, given, adopt)
+
+
+def _carried(function: Callable[..., Any]) -> Callable[..., Any]:
+    visit = _VISIT.get()
+    return carrying(function, _VISIT, IN_TOOL) if visit and visit.adopt else function
 
 
 @cache
@@ -159,6 +181,7 @@ def install() -> None:
                 await current_visit().failed(MaxTurnsExceeded("Max turns exceeded"))
 
     internals.install()
+    follow_threads(_carried)
     for owner, name, wrapper in (
         (AgentRunner, "run", governed_run),
         (AgentRunner, "run_streamed", governed_stream),
