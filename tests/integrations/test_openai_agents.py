@@ -1,10 +1,11 @@
 import asyncio
+import contextvars
 import os
 import queue
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 
 import pytest
 
@@ -31,7 +32,8 @@ from pydantic import BaseModel
 import fednode
 from fednode.daemon.local import LocalFederation
 from fednode.integrations.openai_agents import govern, ungoverned
-from tests.support.peers import BANK
+from fednode.sdk import ambient
+from tests.support.peers import BANK, VENDOR
 from tests.support.sites import POLICY, lineage, rejected  # noqa: F401
 from tests.test_docs import ROOT, follow
 
@@ -388,18 +390,50 @@ def test_a_label_outlives_a_cancelled_hand_off(bank, run, waits):
     assert nodes(run, "delegation")[0].outcome is None
 
 
-def test_a_label_holds_where_the_step_that_carries_it_is_refused(bank, run, wire):
+def test_a_label_holds_where_the_step_that_carries_it_is_refused(bank, run, wire, start):
     wire.needs_approval = True
     payer = scripted("payer", [call("read")], [call("wire", amount=5)], tools=[read, wire])
     triage = scripted("triage", [call("transfer_to_payer")], handoffs=[payer])
     with bank.accept(run.delegate("work", delegate="worker")) as job:
         bank.set_policy(POLICY + RULES.replace('"banned",', '"banned", "carry-labels",'))
         try:
-            assert plainly(govern(triage, labels={"read": ["pii"]})).interruptions
-            assert has_pii(job.commit("tool", "mail"))
+            with pytest.raises(fednode.Refused, match="carry-labels"):
+                start(govern(triage, labels={"read": ["pii"]}))
+            # As in another process, which knows only what is on record.
+            assert has_pii(bank.accept(job.request, actor="worker").commit("tool", "mail"))
         finally:
             bank.set_policy(POLICY + RULES)
     assert [node.name for node in nodes(job, "refusal")] == ["carry-labels"]
+
+
+@pytest.mark.parametrize("gains", ["delegate", "delegator"])
+def test_another_partitions_label_crosses_an_open_hand_off(tmp_path, wire, gains):
+    def ask_vendor(run):
+        order = run.delegate("screen", to=VENDOR, scope=["look"])
+        job = vendor.accept(order)
+        job.commit("tool", "look", labels=["pii"])
+        run.receive(job.reply())
+
+    @function_tool
+    def screen() -> None:
+        if gains == "delegate":
+            ask_vendor(ambient.current_run("screen"))
+        else:
+            contextvars.Context().run(ask_vendor, run)
+
+    wire.needs_approval = True
+    payer = scripted("payer", [call("screen")], [call("wire", amount=5)], tools=[screen, wire])
+    middle = scripted("middle", [call("transfer_to_payer")], handoffs=[payer])
+    triage = scripted("triage", [call("transfer_to_middle")], handoffs=[middle])
+    with ExitStack() as stack:
+        peers = stack.enter_context(LocalFederation(tmp_path, [BANK, VENDOR]))
+        peers.start()
+        bank, vendor = (stack.enter_context(fednode.connect(peers[one])) for one in (BANK, VENDOR))
+        run = bank.run(f"{BANK}/pay", actor="agent")
+        assert plainly(govern(triage, run)).interruptions
+        *_, prompt = bank.query(kind="prompt")
+        assert has_pii(prompt)
+        assert has_pii(bank.run(run.lineage).commit("tool", "mail"))
 
 
 def test_the_label_of_a_cancelled_step_crosses_an_open_hand_off(bank, run, wire):

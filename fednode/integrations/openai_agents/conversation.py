@@ -156,8 +156,13 @@ class Conversation:
         """A hand-off that is still open keeps no label from the caller."""
         # After an error here, the caller's next step tries again.
         with suppress(FednodeError):
-            for hand_off in reversed(self._hand_offs):
-                await in_thread(hand_off.leave_open, shielded=True)
+            try:
+                for hand_off in reversed(self._hand_offs):
+                    await in_thread(hand_off.leave_open, shielded=True)
+            except Refused as refused:
+                # Only a reply can now put the labels on record, so the runner cannot pause.
+                self.failure = refused
+                await self.failed(refused)
 
     def check(self) -> None:
         if self.failure is not None:

@@ -16,6 +16,7 @@ from fednode.graph.names import qualify
 from fednode.graph.node import Node, Refused
 from fednode.graph.refs import Ref
 from fednode.partition.proposal import Proposal
+from fednode.sdk.client import Client
 from fednode.sdk.cursor import Position
 from fednode.sdk.job import Job
 from fednode.sdk.keys import key_about
@@ -35,9 +36,9 @@ class HandOff:
         self.job._trail.label_sources[order.ref] = self._carry_down
 
     def leave_open(self) -> None:
-        """The runner has stopped, so the delegate gains no more labels."""
-        if not self._carry_up():
-            self.release()
+        """The runner has stopped, so the delegate gains no more labels. It may raise `Refused`."""
+        self._carry(self.job, self.delegator, self.order.actor, on_record=True)
+        self.release()
 
     def release(self) -> None:
         self.delegator._trail.label_sources.pop(self.order.ref, None)
@@ -48,28 +49,44 @@ class HandOff:
     def _carry_down(self) -> set[str]:
         return self._carry(self.delegator, self.job, self.job.actor)
 
-    def _carry(self, source: Run, target: Run, actor: str | None) -> set[str]:
-        """Returns the labels that the target's policy would not put on record."""
+    def _carry(
+        self, source: Run, target: Run, actor: str | None, *, on_record: bool = False
+    ) -> set[str]:
+        """Returns the labels that the target's policy would not put on record, to be declared."""
         order, client = self.order, target.client
         stem = key_about(order, CARRY)
         gained = source._trail.outside_labels(besides=order.ref)
+        # By another partition's label, the first node that has it.
+        foreign: dict[str, Node] = {}
         for node in self._since(source):
             if not (node.key or "").startswith(stem):
                 gained |= _own_labels(node)
-        gained -= _own_labels(order)
-        for latest in self._since(target)[-1:] if gained else ():
-            gained -= _own_labels(latest)
-        if not gained:
+                foreign = dict.fromkeys(_foreign_labels(node), node) | foreign
+        for holder in [order, *self._since(target)[-1:]] if gained or foreign else ():
+            gained -= _own_labels(holder)
+            foreign = {label: foreign[label] for label in foreign.keys() - _foreign_labels(holder)}
+        if not gained and not foreign:
             return set()
-        labels = sorted(gained)
-        key = f"{stem}/{hashlib.sha256(repr(labels).encode()).hexdigest()[:16]}"
+        # Such a label cannot be declared, and a delegate's own step cannot be a parent.
+        bringers = {_bringer(client, label, node) for label, node in foreign.items()}
+        labels, parents = sorted(gained), sorted(bringers)
+        key = f"{stem}/{hashlib.sha256(repr(labels + parents).encode()).hexdigest()[:16]}"
         try:
             step = client.commit(
                 Proposal(
-                    kinds.TOOL, target.lineage, CARRY, [order], None, key, actor, labels=labels
+                    kinds.TOOL,
+                    target.lineage,
+                    CARRY,
+                    [order, *parents],
+                    None,
+                    key,
+                    actor,
+                    labels=labels,
                 )
             )
         except Refused:
+            if foreign or on_record:
+                raise
             return gained
         key, record = f"{key}/{kinds.OUTCOME}", {"status": "ok"}
         client.commit(
@@ -86,6 +103,16 @@ class HandOff:
             and gives_run_labels(node.header.core)
             and (node.lineage != order.lineage or node.seq > order.seq)
         ]
+
+
+def _bringer(client: Client, label: str, node: Node) -> str:
+    """The parent from which it has the label, such as the other partition's reply."""
+    return next(ref for ref in node.parents if label in client.get(ref).envelope.labels)
+
+
+def _foreign_labels(node: Node) -> set[str]:
+    own = qualify(node.partition, "")
+    return {label for label in node.envelope.labels if not label.startswith(own)}
 
 
 def _own_labels(node: Node) -> set[str]:
