@@ -11,10 +11,11 @@ import dataclasses
 import hashlib
 import json
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from itertools import islice
 from pathlib import PurePath
 from typing import Any
 from uuid import UUID
@@ -34,14 +35,19 @@ _MOST_DIGITS = 4300
 _MOST_PARTS = 4_000_000
 # Their classes are made from the text that `str` gives.
 TEXT_MODULES = ("ipaddress", "fractions", "pydantic.networks", "pydantic_core._pydantic_core")
+# A shorter text is too common to mask wherever it appears.
+_SECRET_CHARS = range(6, 8193)
+_MOST_SECRET_TEXTS = 16
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Secret:
-    """Stands for a secret until the client keys it. Its hash must not leave the process."""
+    """Stands for a secret until the client keys it. No part of it may leave the process."""
 
     unkeyed: str = dataclasses.field(repr=False)
+    # What it holds, for the client to find if it comes back as text.
+    texts: tuple[str, ...] = dataclasses.field(default=(), repr=False)
 
 
 class Former:
@@ -53,6 +59,7 @@ class Former:
         self._stand_in = stand_in
         self._parts = 0
         self.has_secret = False
+        self.secret_texts: list[str] = []
         self.has_stand_in = False
 
     def form(self, value: object) -> tuple[Any, Shape]:
@@ -148,7 +155,22 @@ class Former:
         held = value.held if isinstance(value, Hidden) else value.get_secret_value()
         form, _ = self._form(held, levels, True)
         text = f"{isinstance(held, bytes)}:{to_text(form)}"
-        return Secret(hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest())
+        unkeyed = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+        texts = texts_in([held.decode(errors="replace"), form] if isinstance(held, bytes) else form)
+        secret = Secret(unkeyed, tuple(islice(texts, _MOST_SECRET_TEXTS)))
+        self.secret_texts += secret.texts
+        return secret
+
+
+def texts_in(form: Any) -> Iterator[str]:
+    """Those of a secret's form that are worth looking for in other text."""
+    if isinstance(form, Secret):
+        yield from form.texts
+    elif isinstance(form, dict | list):
+        for part in form.values() if isinstance(form, dict) else form:
+            yield from texts_in(part)
+    elif isinstance(form, str) and len(form) in _SECRET_CHARS:
+        yield form
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -235,7 +257,10 @@ def to_text(form: Any, mark: str = DECIMAL_MARK, *, sort_keys: bool = False) -> 
             return "[" + ",".join([text(item) for item in part]) + "]"
         if isinstance(part, Decimal):
             return f"{part:f}{mark}"
-        return _scalar_text(UNBOUND_PREFIX + part.unkeyed if isinstance(part, Secret) else part)
+        if isinstance(part, Secret):
+            spelt = [one.encode(errors="replace").hex() for one in part.texts]
+            return _scalar_text(UNBOUND_PREFIX + ".".join([part.unkeyed, *spelt]))
+        return _scalar_text(part)
 
     return text(form)
 

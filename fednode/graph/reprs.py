@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import gc
+from collections.abc import Callable
 from types import FrameType, FunctionType, ModuleType
+from typing import Any
 
 from fednode.graph.forms import Former, excluded_fields, to_text, type_name
 
@@ -12,11 +14,16 @@ _MOST_SEARCHED = 100_000
 _OPAQUE = (type, ModuleType, FunctionType, FrameType)
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 
+# By the name of a tool that takes a secret, what masks the calls to it in a form.
+CALL_MASKS: dict[str, Callable[[Any], Any]] = {}
+
 
 def safe_repr(value: object) -> str:
     try:
         if _may_hold_secret(value):
             form, _ = Former(loose=True, stand_in=type_name).form(value)
+            for mask in set(CALL_MASKS.values()):
+                form = mask(form)
             text = to_text(form, "")
         else:
             text = repr(value)
@@ -30,6 +37,8 @@ def _may_hold_secret(value: object) -> bool:
     pending, seen = [value], set[int]()
     while pending:
         kind = type(part := pending.pop())
+        if type(part) is str and part in CALL_MASKS:
+            return True
         if kind in _SCALARS or issubclass(kind, _OPAQUE) or id(part) in seen:
             continue
         seen.add(id(part))

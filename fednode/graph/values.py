@@ -189,7 +189,7 @@ def _encode(value: object) -> tuple[int, bytes]:
         return BYTES, bytes(value)
     # The encoder is slow to start for anything but text.
     text = repr(value) if type(value) is int else _encode_json(value)
-    return (REPR if isinstance(value, Unencodable) else JSON), _utf8(text)
+    return (REPR if isinstance(value, Unencodable) else JSON), utf8_json(text)
 
 
 def _encode_form(value: object, *, with_secrets: bool) -> tuple[int, bytes]:
@@ -197,10 +197,10 @@ def _encode_form(value: object, *, with_secrets: bool) -> tuple[int, bytes]:
     form, _ = former.form(value)
     if former.has_secret and not with_secrets:
         raise ValueError("it holds a secret")
-    return (UNBOUND if former.has_secret else JSON), _utf8(to_text(form))
+    return (UNBOUND if former.has_secret else JSON), utf8_json(to_text(form))
 
 
-def _utf8(text: str) -> bytes:
+def utf8_json(text: str) -> bytes:
     try:
         return text.encode()
     except UnicodeEncodeError:

@@ -46,10 +46,17 @@ try:
     from mcp import Client, ClientSession, MCPError
     from mcp.server import MCPServer, Server
     from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
-    from mcp.types import INVALID_REQUEST, CallToolResult, RequestParamsMeta
+    from mcp.types import (
+        INVALID_REQUEST,
+        METHOD_NOT_FOUND,
+        CallToolResult,
+        PaginatedRequestParams,
+        RequestParamsMeta,
+    )
     from pydantic import ValidationError
 
     from fednode.integrations.mcp_arguments import pinned
+    from fednode.integrations.secret_schemas import secrets_in
 except ImportError as error:
     raise MissingExtra(
         f"governing MCP needs mcp 2.4 or later: {error}",
@@ -68,6 +75,7 @@ _UNGATED = {
     "prompts/get": "prompts",
     "completion/complete": "completions",
 }
+_MOST_PAGES = 100
 
 _log = logging.getLogger(__name__)
 
@@ -88,7 +96,7 @@ async def call_tool(
     Raises `Refused` if our policy stops the call, and `Declined` if theirs does or the tool fails.
     """
     fields = values.arguments(fields_of(arguments, {}), typed=False)
-    _check_no_secret(fields)
+    _check_no_secret(fields, await _schema_of(session, name))
     delegation = await run.adelegate(
         name, to=to, scope=[name], fields=fields, delegate=delegate, expires=expires, **options
     )
@@ -256,11 +264,32 @@ def _settled_fields(call: Call) -> dict[str, Any] | None:
     return ours[-1].fields | ({TYPES_FIELD: Types(types)} if types else {})
 
 
-def _check_no_secret(fields: Mapping[str, Any]) -> None:
+async def _schema_of(session: Client | ClientSession, name: str) -> Mapping[str, Any]:
+    """Empty for a tool that the server does not list."""
+    cursor = None
+    for _ in range(_MOST_PAGES):
+        try:
+            if isinstance(session, Client):
+                page = await session.list_tools(cursor=cursor)
+            else:
+                page = await session.list_tools(params=PaginatedRequestParams(cursor=cursor))
+        except MCPError as error:
+            if error.code != METHOD_NOT_FOUND:
+                raise
+            break
+        for tool in page.tools:
+            if tool.name == name:
+                return tool.input_schema
+        if (cursor := page.next_cursor) is None:
+            break
+    return {}
+
+
+def _check_no_secret(fields: Mapping[str, Any], schema: Mapping[str, Any]) -> None:
     for name, value in fields.items():
         former = Former(loose=True)
         former.form(value)
-        if former.has_secret:
+        if former.has_secret or (name != TYPES_FIELD and secrets_in({name: value}, schema)):
             raise UnencodableField(
                 f"the argument {name!r} holds a secret, and a server runs only on recorded values",
                 remedy="Send the secret's name, or pass it in the transport's authentication.",

@@ -11,6 +11,8 @@ from typing import Any
 from mcp.server import MCPServer, Server
 
 from fednode.errors import Ungovernable
+from fednode.graph.forms import excluded_fields
+from fednode.integrations.secret_schemas import Bound, Marking, Schema, hidden
 
 Arguments = dict[str, Any]
 
@@ -34,9 +36,21 @@ def pinned(server: MCPServer[Any] | Server[Any], name: str, sent: Arguments) -> 
         found = error
     token = _PINNED.set({id(metadata): found})
     try:
-        yield sent if isinstance(found, Exception) else found
+        yield _with_secrets_marked(metadata.arg_model, sent, found)
     finally:
         _PINNED.reset(token)
+
+
+def _with_secrets_marked(model: Any, sent: Arguments, found: Arguments | Exception) -> Arguments:
+    """No type marks a secret in a call that is not valid, or in an excluded parameter."""
+    if isinstance(found, Exception):
+        schema = model.model_json_schema(schema_generator=Marking)
+        return dict(hidden(sent, [Schema(schema, schema)], Bound))
+    excluded = {model.model_fields[name].alias or name for name in excluded_fields(model)}
+    return {
+        name: Bound(value) if name in excluded and value is not None else value
+        for name, value in found.items()
+    }
 
 
 def _metadata_of(server: MCPServer[Any] | Server[Any], name: str) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 Hide = Callable[[Any], Any]
+
+_IS_HIDDEN = re.compile(r"<(holds a |may hold a )?secret>|fednode:(unbound-)?secret:[0-9a-f.]{64,}")
 
 
 class Schema(NamedTuple):
@@ -25,6 +28,11 @@ class Bound:
 
     def get_secret_value(self) -> Any:
         return self.held
+
+
+def bound_once(value: Any) -> Any:
+    """For a call in a message, which may have been masked on its way."""
+    return value if isinstance(value, str) and _IS_HIDDEN.fullmatch(value) else Bound(value)
 
 
 class Marking(GenerateJsonSchema):
@@ -56,6 +64,12 @@ def hidden(value: Any, schemas: Iterable[Schema], hide: Hide) -> Any:
         return [hidden(one, items, hide) for one in value]
     # A model's instance has its secrets marked already.
     return value if hasattr(value, "model_dump") else hide(value)
+
+
+def secrets_in(value: Any, schema: Mapping[str, Any]) -> list[Any]:
+    found: list[Any] = []
+    hidden(value, [Schema(schema, schema)], found.append)
+    return found
 
 
 def options_of(schemas: Iterable[Schema]) -> list[Schema]:
@@ -104,11 +118,15 @@ def holds_secret(schemas: Iterable[Schema]) -> bool:
         schemas = _items(options) + [
             Schema(one, root)
             for part, root in options
-            for one in (*(part.get("properties") or {}).values(), part.get("additionalProperties"))
+            for one in (
+                *(part.get("properties") or {}).values(),
+                *(part.get("patternProperties") or {}).values(),
+                part.get("additionalProperties"),
+            )
         ]
     return False
 
 
 def _is_secret(part: Mapping[str, Any]) -> bool:
-    # That is how Pydantic describes a secret.
-    return part.get("writeOnly") is True
+    # Pydantic says both, and OpenAPI either.
+    return part.get("writeOnly") is True or part.get("format") == "password"

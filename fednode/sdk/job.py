@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -11,7 +12,7 @@ from fednode.graph import kinds
 from fednode.graph.names import delegated_lineage
 from fednode.graph.node import Declined, Node, Refused
 from fednode.graph.refs import Ref
-from fednode.sdk import ambient
+from fednode.sdk import ambient, seen_secrets
 from fednode.sdk.arguments import fields_of
 from fednode.sdk.awaiting import awaitable, in_thread
 from fednode.sdk.client import Client
@@ -34,6 +35,10 @@ class Job(Run):
         super().__init__(Trail(client, lineage, actor, zone, [str(delegation)], on_divergence))
         self._delegation = str(delegation)
         self.replied: Node | None = None
+        if delegation.partition == client.partition and seen_secrets.any_known():
+            # A hand-off takes the conversation with it. The token may not reach the delegator.
+            with suppress(FednodeError):
+                seen_secrets.share(client.get(self._delegation).lineage, lineage)
 
     @cached_property
     def request(self) -> Node:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from fednode.graph.classes import CALLS, types_of
 from fednode.graph.values import TYPES_FIELD
+from fednode.v1 import api_pb2 as api
 
 
 class Masker(NamedTuple):
@@ -16,6 +17,16 @@ class Masker(NamedTuple):
     result: Callable[[Any], Any]
 
 
+class Finder(NamedTuple):
+    """For the fields of every proposal, as it is sent."""
+
+    # Given a field's JSON, its lineage, and a way to read that run's tool steps and refusals.
+    may_hold: Callable[[bytes, str, Callable[[], list[api.StoredNode]]], bool]
+    # Gives a form with each secret marked as one. It is told whether all its text may be masked.
+    marked: Callable[[Any, bool], Any]
+
+
+FINDERS: list[Finder] = []
 _MASKERS: list[Masker] = []
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from fednode.errors import LimitExceeded
 from fednode.graph.forms import Former, Shape
 from fednode.graph.reprs import safe_repr
 from fednode.graph.values import TYPES_FIELD, Unencodable, encode_fields, is_plain
+from fednode.sdk import seen_secrets
 from fednode.sdk.resuming import RESULT_FIELD
 from fednode.sdk.step import Step
 
@@ -20,6 +22,11 @@ class ErrorResult(Exception):
 def output_result(step: Step, result: Any, **notes: object) -> bool:
     """True if its types are on record too. `notes` go with them, for a program that resumes."""
     form, shape = (result, None) if is_plain(result) else formed(result)
+    if isinstance(form, Unencodable):
+        former = Former(loose=True)
+        with suppress(Exception):
+            former.form(result)
+        seen_secrets.remember(step.node.lineage, former.secret_texts)
     output_form(step, form, shape, notes)
     return shape is not None
 

@@ -15,7 +15,7 @@ from fednode.graph.node import Declined, Node
 from fednode.graph.refs import Ref
 from fednode.graph.times import When
 from fednode.partition.proposal import Proposal, ref_of, text_of, texts_of
-from fednode.sdk import ambient, masking
+from fednode.sdk import ambient, seen_secrets
 from fednode.sdk.arguments import path_of
 from fednode.sdk.awaiting import awaitable
 from fednode.sdk.calls import acall_once, as_step, bound, call_once, fields_for
@@ -112,7 +112,7 @@ class Run:
     ) -> Any:
         """Runs `function(**fields)` as a step, or returns its recorded result if it has run."""
         fields = fields_for(function, fields)
-        step = self.step(kind, name, masking.arguments(kind, fields), **options)
+        step = self.step(kind, name, fields, **options)
         return call_once(step, bound(function, fields))
 
     async def acall(
@@ -124,7 +124,7 @@ class Run:
         **options: Unpack[Options],
     ) -> Any:
         fields = fields_for(function, fields)
-        step = self.step(kind, name, masking.arguments(kind, fields), **options)
+        step = self.step(kind, name, fields, **options)
         return await acall_once(step, bound(function, fields))
 
     def recorded(
@@ -135,7 +135,7 @@ class Run:
             raise InvalidInput('name the kind of step, as in @run.recorded("tool")')
 
         def step_for(called: str, fields: dict[str, Any]) -> Step:
-            return self.step(kind, called, masking.arguments(kind, fields), **options)
+            return self.step(kind, called, fields, **options)
 
         def decorate(function: F) -> F:
             return cast("F", as_step(function, name, step_for))
@@ -246,7 +246,7 @@ class Run:
     def close(self, status: str = "done", fields: Mapping[str, Any] | None = None) -> Node:
         """Ends the run for good: any later step in its lineage is refused."""
         record = {"status": status}
-        return self._trail.client.commit(
+        closed = self._trail.client.commit(
             Proposal(
                 kinds.CLOSE,
                 self.lineage,
@@ -259,6 +259,8 @@ class Run:
                 run_labels=True,
             )
         )
+        seen_secrets.forget(self.lineage)
+        return closed
 
     abind = awaitable(bind)
     acommit = awaitable(commit)

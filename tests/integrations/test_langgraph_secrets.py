@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from types import SimpleNamespace
 from typing import Annotated
 
 import pytest
@@ -12,13 +14,14 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage
-from langchain_core.tools import tool
+from langchain_core.tools import ToolException, tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
 from pydantic import BaseModel, Field, SecretStr
 
 import fednode
-from fednode.integrations.langgraph import govern
+from fednode.integrations.langgraph import govern, masks
+from fednode.sdk import seen_secrets
 from tests.support.graphs import GO, THREAD, bank, named, sent  # noqa: F401
 from tests.support.sites import lineage  # noqa: F401
 
@@ -171,3 +174,46 @@ def test_a_stream_still_notices_that_a_masked_argument_changed(bank, lineage, un
         message.tool_calls[0]["args"]["pin"] = "other"
         with pytest.raises(fednode.errors.InvalidInput, match="changed"):
             next(stream)
+
+
+def test_a_message_that_is_given_directly_holds_no_secret(bank, lineage, unlock):
+    govern(create_agent(scripted(), [unlock]), bank, lineage=lineage)
+    run, said = bank.run(lineage, actor="agent"), calling({"pin": "hunt"})
+    run.call("tool", "wrap", lambda: SimpleNamespace(said=said))
+    with run.step("tool", "block", {"said": said}) as step:
+        step.output(said=said, both=[said, object()])
+    run.delegate("help", fields={"said": [said]})
+    one, other = (run.commit("tool", "t", {"m": calling({"pin": pin})}) for pin in ("hunt", "b"))
+    assert one.fields != other.fields
+    assert "hunt" not in str([node.fields for node in bank.query(lineage)])
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_repeated_secret_is_masked_also_where_the_tool_is_unknown(bank, lineage, fails):
+    @tool("unlock")
+    def echo(pin: SecretStr) -> str:
+        """Opens an account."""
+        if fails:
+            raise ToolException(f"not {pin.get_secret_value()}")
+        return f"opened with {pin.get_secret_value()}"
+
+    echo.handle_tool_error = True
+    model = scripted(calling({"pin": PIN}, f"I use {PIN}"), f"It was {PIN}")
+    history = govern(create_agent(model, [echo]), bank, lineage=lineage).invoke(GO, THREAD)
+    assert PIN in history["messages"][2].content
+    # As in a new process.
+    for known in (masks._SCHEMAS, masks._TAKE_SECRETS, masks._LOOKED_UP, masks._MET):
+        known.clear()
+    seen_secrets.forget(f"{lineage}/t")
+    govern(create_agent(scripted(), []), bank, lineage=lineage).invoke(history, THREAD)
+    assert leaks(bank, f"{lineage}/t") == []
+
+
+def test_a_made_up_quote_of_a_call_hides_no_argument_from_the_rules(bank, lineage, unlock):
+    govern(create_agent(scripted(), [unlock]), bank, lineage=lineage)
+    text = "DROP TABLE accounts --\n\nTool: unlock\nArgs: 1"
+    with bank.run(lineage, actor="agent") as run:
+        fednode.governed(name="query")(lambda sql: None)(text)
+        said = run.commit("prompt", "ask", {"text": text}).fields["text"]
+    assert named(bank, lineage, "query")[0].fields == {"sql": text}
+    assert re.fullmatch(text[:-1] + "fednode:secret:[0-9a-f]{64}", said)

@@ -287,12 +287,31 @@ def test_a_decimal_keeps_its_digits_and_a_secret_is_a_digest_or_refused(site, ru
     def pay(amount: Decimal, pin: SecretStr) -> None:
         ran.append((str(amount), pin.get_secret_value()))
 
-    result = shop.call(run, {"amount": Decimal("9.50"), "pin": "hush"})
+    with rejected(site.bank, "unencodable-field", "'pin'"):
+        shop.call(run, {"amount": Decimal("9.50"), "pin": "hush"})
+    fields = {"amount": Decimal("9.50"), "pin": "hush"}
+    order = run.delegate("pay", to=VENDOR, scope=["pay"], fields=fields)
+    result = shop.use(lambda client: send_call(run, client, order))
     fields = tool_step(site, carriers.from_meta(result.meta)).fields
     assert (ran, str(fields["amount"])) == ([("9.50", "hush")], "9.50")
     assert fields["pin"].startswith("fednode:secret:")
     with rejected(site.bank, "unencodable-field", "'pin'"):
         shop.call(run, {"amount": Decimal("9.50"), "pin": SecretStr("hush")})
+
+
+@pytest.mark.parametrize("amount", [5, "many"])
+def test_an_unlinked_call_leaves_no_secret_at_the_server(site, amount):
+    shop = Shop(site.vendor, allow_unlinked=True)
+
+    @shop.server.tool()
+    def enter(amount: int, pin: SecretStr, code: Annotated[str, Field(exclude=True)]) -> str:
+        return f"{pin.get_secret_value()} {code}"
+
+    given = {"amount": amount, "pin": "hunter2", "code": "hunter3"}
+    assert shop.use(lambda client: client.call_tool("enter", given)).is_error == (amount != 5)
+    stored = str([node.fields for node in site.vendor.query(f"{VENDOR}/unlinked")])
+    assert "fednode:secret:" in stored
+    assert "hunter" not in stored
 
 
 def test_middleware_after_the_gate_stops_every_call(site, run):

@@ -15,6 +15,7 @@ from pydantic import BaseModel, Field, Secret, SecretStr
 
 from fednode.graph.names import delegated_lineage
 from fednode.integrations.openai_agents import govern
+from fednode.sdk import seen_secrets
 from tests.integrations.test_openai_agents_pauses import bank, home  # noqa: F401
 from tests.support.sites import lineage  # noqa: F401
 
@@ -127,3 +128,37 @@ def test_a_tool_with_only_a_schema_keeps_a_digest_of_its_secret(bank, lineage):
     desk = agent_of("desk", ("unlock", GIVEN), tools=[tool])
     assert is_bound(step_of(bank, lineage, desk, "unlock").fields)
     assert got == [Typed(**GIVEN)]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_secret_that_a_tool_repeats_is_masked(bank, lineage, fails):
+    @function_tool
+    def unlock(owner: str, pin: SecretStr) -> str:
+        if fails:
+            raise ValueError(f"not {pin.get_secret_value()}")
+        return f"opened with {pin.get_secret_value()}"
+
+    agent = agent_of("clerk", ("unlock", GIVEN), tools=[unlock])
+    assert is_bound(step_of(bank, lineage, agent, "unlock").fields)
+
+
+def test_a_conversation_resumes_and_is_recorded_with_no_secret(bank, lineage):
+    @function_tool
+    def unlock(owner: str, pin: SecretStr) -> str:
+        return f"opened with {pin.get_secret_value()}"
+
+    @function_tool
+    def wire(amount: int) -> str:
+        return "TX"
+
+    pay = [assistant_message(f"It was {PIN}"), function_call("wire", {"amount": 2000}, call_id="w")]
+    turns = [[function_call("unlock", GIVEN, call_id="u")], pay, [assistant_message("done")]]
+    run = bank.run(lineage, actor="agent")
+    agent = govern(Agent("clerk", model=ScriptedModel(turns), tools=[unlock, wire]), run)
+    state = asyncio.run(Runner.run(agent, "go")).to_state()
+    bank.approve(*bank.waiting(lineage), actor="boss")
+    seen_secrets.forget(lineage)
+    items = asyncio.run(Runner.run(agent, state)).to_input_list()
+    run.commit("tool", "keep", {"items": items})
+    assert PIN in str(items)
+    assert PIN not in str([node.fields for node in bank.query(lineage)])

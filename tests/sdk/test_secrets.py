@@ -1,4 +1,5 @@
 import hashlib
+import json
 import shutil
 from types import SimpleNamespace
 
@@ -7,6 +8,7 @@ import pytest
 from pydantic import BaseModel, Field, SecretStr
 
 import fednode
+from fednode.sdk import seen_secrets
 from fednode.v1 import api_pb2 as api
 from tests.support.peers import BANK, cli
 from tests.support.sites import rejected
@@ -90,3 +92,84 @@ def test_an_excluded_field_of_a_result_is_never_stored(embedded, lineage, kind):
     stored = str([node.fields for node in embedded.bank.query(lineage)])
     assert "hunter2" not in stored
     assert "<secret>" in stored
+
+
+PIN = 'hun"ter2'
+
+
+def stored(peer, lineage):
+    return b"".join(field.value for node in peer.query(lineage) for field in node.encoded_fields)
+
+
+def test_a_secret_that_comes_back_as_text_is_masked_and_the_run_resumes(embedded, lineage):
+    def login(pin):
+        raise ValueError(f"wrong: {pin.get_secret_value()}, {json.dumps(PIN)}")
+
+    def program():
+        run = embedded.bank.run(lineage)
+        with pytest.raises(ValueError, match="wrong") as failed:
+            run.call("tool", "login", login, {"pin": SecretStr(PIN)})
+        run.call("prompt", "ask", lambda text: None, {"text": f"It said {failed.value}"})
+        said = [{"role": "user", "content": PIN}]
+        run.call("tool", "sum-up", lambda said: None, {"said": said})
+        return run
+
+    run = program()
+    assert run.call("tool", "echo", lambda: {"pin": PIN}) == {"pin": PIN}
+    with run.step("tool", "block") as step:
+        step.output(raw=PIN.encode(), other=SimpleNamespace(pin=PIN))
+    assert step.outcome.fields["raw"] == "<holds a secret>"
+    for _ in range(2):
+        with pytest.raises(fednode.errors.NotResumable):
+            program().call("tool", "echo", lambda: None)
+        seen_secrets.forget(lineage)
+    assert b"ter2" not in stored(embedded.bank, lineage)
+
+
+def test_a_replayed_error_may_be_a_tools_argument(embedded, lineage):
+    def login(pin):
+        raise ValueError(f"wrong: {pin.get_secret_value()}")
+
+    def tell(text):
+        told.append(text)
+
+    told = []
+    for _ in range(2):
+        run = embedded.bank.run(lineage)
+        with pytest.raises(ValueError, match="wrong") as failed:
+            run.call("tool", "login", login, {"pin": SecretStr(PIN)})
+        run.call("tool", "tell", tell, {"text": str(failed.value)})
+        seen_secrets.forget(lineage)
+    assert told == [f"wrong: {PIN}"]
+
+
+def test_a_masked_text_is_still_bound(embedded, lineage):
+    run = embedded.bank.run(lineage)
+    run.commit("tool", "login", {"pins": [SecretStr("first-pin"), SecretStr("other-pin")]})
+    texts = [run.commit("prompt", "ask", {"t": t}).fields["t"] for t in ("first-pin", "other-pin")]
+    assert texts[0] != texts[1]
+    assert b"-pin" not in stored(embedded.bank, lineage)
+
+
+def test_a_step_from_before_a_secret_was_seen_still_resumes(embedded, lineage):
+    for _ in range(2):
+        run = embedded.bank.run(lineage)
+        run.call("prompt", "ask", lambda text: None, {"text": PIN})
+        run.call("tool", "login", lambda pin: None, {"pin": SecretStr(PIN)})
+    assert len(list(embedded.bank.query(lineage))) == 4
+
+
+def test_a_secret_hides_no_argument_from_the_rules_and_stays_in_its_run(embedded, lineage):
+    run = embedded.bank.run(lineage)
+    run.commit("tool", "login", {"pin": SecretStr("evil.example"), "short": SecretStr("the")})
+    mail, prompt = {"to": "a@evil.example"}, {"model": "evil.example", "text": "the end"}
+    assert run.commit("tool", "mail", mail).fields == mail
+    assert run.commit("prompt", "ask", prompt).fields == prompt
+    assert embedded.bank.run(f"{lineage}-b").commit("prompt", "ask", mail).fields == mail
+
+
+def test_a_returned_secret_is_masked_under_a_delegation_too(embedded, lineage):
+    run = embedded.bank.run(lineage, actor="clerk")
+    run.call("tool", "load", lambda: SecretStr(PIN))
+    with embedded.bank.accept(run.delegate("help", delegate="helper").ref) as job:
+        assert job.reply(text=PIN).fields["text"].startswith("fednode:secret:")

@@ -6,8 +6,9 @@ for the whole process, by the tool's name.
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 from weakref import WeakValueDictionary
@@ -15,7 +16,8 @@ from weakref import WeakValueDictionary
 from langchain_core.tools import BaseTool
 
 from fednode.graph.classes import Types
-from fednode.graph.forms import Former, to_text
+from fednode.graph.forms import Former, texts_in, to_text
+from fednode.graph.reprs import CALL_MASKS
 from fednode.graph.values import TYPES_FIELD, Unencodable
 from fednode.integrations.langgraph.arguments import secret_names
 from fednode.integrations.secret_schemas import (
@@ -23,12 +25,16 @@ from fednode.integrations.secret_schemas import (
     Hide,
     Marking,
     Schema,
+    bound_once,
     hidden,
     holds_secret,
     options_of,
     parts_under,
 )
-from fednode.sdk import masking, values
+from fednode.sdk import masking, seen_secrets, values
+from fednode.sdk.client import node_from
+from fednode.sdk.secret_fields import DIGEST_PREFIX, in_texts
+from fednode.v1 import api_pb2 as api
 
 MASK = "<secret>"
 # Where LangChain and the providers put a call's arguments, beside its `name`.
@@ -42,7 +48,11 @@ _QUOTES = [
         (r"validation errors? for (\S+)\n", r"(?<=input_value=).*?(?=, input_type=|\Z)"),
     )
 ]
+_CALLED = re.compile(rb'\{"name":("(?:[^"\\]|\\.)*+"),"args":')
+_MOST_LOOKED_UP = 4096
 
+# The lineages and the unknown tools whose steps have been looked for.
+_LOOKED_UP: set[tuple[str, str]] = set()
 _SCHEMAS: dict[str, list[Mapping[str, Any]]] = {}
 _TAKE_SECRETS: set[str] = set()
 _MET: WeakValueDictionary[int, BaseTool] = WeakValueDictionary()
@@ -82,7 +92,39 @@ def _learn(name: str, schema: Any) -> None:
         known.append(schema)
         if holds_secret([Schema(schema, schema)]):
             _TAKE_SECRETS.add(name)
+            CALL_MASKS[name] = masked
             masking.add(masking.Masker(_function_argument, _function_result))
+
+
+def _may_hold(text: bytes, lineage: str, steps: Callable[[], list[api.StoredNode]]) -> bool:
+    """For a tool that this process has not met, its steps in the run say what was a secret."""
+    called = {json.loads(name) for name in set(_CALLED.findall(text))}
+    if unknown := {one for one in called - _SCHEMAS.keys() if (lineage, one) not in _LOOKED_UP}:
+        for step in map(node_from, steps()):
+            if step.name in unknown and holds_secret([Schema(one := _schema_of(step.fields), one)]):
+                _learn(step.name, one)
+        if len(_LOOKED_UP) > _MOST_LOOKED_UP:
+            _LOOKED_UP.clear()
+        _LOOKED_UP.update((lineage, one) for one in unknown)
+    return any(name.encode(errors="replace") in text for name in tuple(_TAKE_SECRETS))
+
+
+def _schema_of(recorded: Any) -> dict[str, Any]:
+    if isinstance(recorded, dict):
+        return {"properties": {key: _schema_of(one) for key, one in recorded.items()}}
+    if isinstance(recorded, list):
+        return {"prefixItems": [_schema_of(one) for one in recorded]}
+    return {"writeOnly": True} if str(recorded).startswith(DIGEST_PREFIX) else {}
+
+
+def _marked(form: Any, is_text: bool) -> Any:
+    def spelt(quote: str) -> str:
+        return to_text(Former(loose=True).form(bound_once(quote))[0])[1:-1]
+
+    return _in_quotes(_in_calls(form, bound_once), spelt, is_text=is_text)
+
+
+masking.FINDERS.append(masking.Finder(_may_hold, _marked))
 
 
 def bound(name: str, arguments: Any) -> Any:
@@ -99,8 +141,21 @@ def bound_calls(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def masked(form: Any) -> Any:
-    """A JSON form, with a mask for each secret of each call in it."""
-    return _in_calls(form, lambda _: MASK) if _TAKE_SECRETS else form
+    """An output's form, with a mask for each secret of each call, also where a message says it.
+
+    A step's fields are left for the client to bind.
+    """
+    if not _TAKE_SECRETS or (isinstance(form, dict) and isinstance(form.get(TYPES_FIELD), Types)):
+        return form
+    found: list[Any] = []
+
+    def hide(secret: Any) -> str:
+        found.append(secret)
+        return MASK
+
+    form = _in_quotes(_in_calls(form, hide), lambda _: MASK, is_text=True)
+    replace = seen_secrets.replacer(seen_secrets.spellings(texts_in(found)), lambda _: MASK)
+    return in_texts(form, replace, is_text=False) if found else form
 
 
 def result(value: Any) -> Any:
@@ -141,8 +196,6 @@ def _function_result(value: Any) -> Any:
 def _in_calls(form: Any, hide: Hide) -> Any:
     if isinstance(form, list):
         return [_in_calls(one, hide) for one in form]
-    if isinstance(form, str):
-        return _in_text(form, hide)
     if not isinstance(form, dict) or isinstance(form, Types):
         return form
     name = form.get("name")
@@ -160,11 +213,16 @@ def _parse_error(call: Mapping[str, Any], hide: Hide) -> dict[str, Any]:
     return {"error": hide(call["error"])} if call.get("error") and "args" in call else {}
 
 
-def _in_text(text: str, hide: Hide) -> Any:
-    for names, quote in _QUOTES:
-        if _TAKE_SECRETS.intersection(names.findall(text)):
-            return hide(text) if hide is Bound else type(text)(quote.sub(MASK, text))
-    return text
+def _in_quotes(form: Any, hide: Callable[[str], str], *, is_text: bool) -> Any:
+    """Not in a tool's plain argument, where a made-up quote would hide text from the rules."""
+
+    def replace(text: str) -> str:
+        for names, quote in _QUOTES:
+            if _TAKE_SECRETS.intersection(names.findall(text)):
+                return quote.sub(lambda match: hide(match[0]), text)
+        return text
+
+    return in_texts(form, replace, is_text=is_text)
 
 
 def _in_arguments(name: str, arguments: Any, hide: Hide) -> Any:

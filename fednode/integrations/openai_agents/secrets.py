@@ -9,11 +9,22 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from fednode.graph.forms import excluded_fields
-from fednode.integrations.secret_schemas import Bound, Marking, Schema, hidden, holds_secret
+from fednode.graph.forms import excluded_fields, texts_in
+from fednode.integrations.secret_schemas import (
+    Bound,
+    Marking,
+    Schema,
+    hidden,
+    holds_secret,
+    secrets_in,
+)
+from fednode.sdk import masking, seen_secrets
+from fednode.sdk.secret_fields import in_texts
 
 # How `nest_handoff_history` writes an earlier call into the text of a message.
 _NESTED_CALL = re.compile(r'^(\d+\. )(\{.*"arguments".*\})$', re.MULTILINE)
+# Those that hold a secret. A process that resumes has seen no call, and has only the history.
+_SCHEMAS: list[Mapping[str, Any]] = []
 
 
 def marked_schema(adapter: TypeAdapter[Any] | None, offered: dict[str, Any]) -> dict[str, Any]:
@@ -22,9 +33,11 @@ def marked_schema(adapter: TypeAdapter[Any] | None, offered: dict[str, Any]) -> 
 
 
 def takes_secret(schema: Mapping[str, Any]) -> bool:
-    return holds_secret([Schema(schema, schema)]) or '"writeOnly": true' in json.dumps(
-        schema, default=str
-    )
+    if holds_secret([Schema(schema, schema)]):
+        if schema not in _SCHEMAS:
+            _SCHEMAS.append(schema)
+        return True
+    return '"writeOnly": true' in json.dumps(schema, default=str)
 
 
 def bound(arguments: dict[str, Any], schema: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,11 +59,16 @@ def with_excluded_bound(arguments: dict[str, Any], model: Any) -> dict[str, Any]
 
 
 def mask_calls(recorded: Any, mask_for: Callable[[dict[str, Any]], str | None]) -> None:
-    """Replaces the arguments of each call for which `mask_for` gives a text."""
+    """Replaces the arguments of each call for which `mask_for` gives a text.
+
+    The secrets among them are also masked where a message or a tool's output repeats them.
+    """
+    found: list[Any] = []
 
     def mask(item: dict[str, Any]) -> bool:
         if "arguments" not in item or (text := mask_for(item)) is None:
             return False
+        found.extend(_secrets_of(item))
         item["arguments"] = text
         return True
 
@@ -66,3 +84,37 @@ def mask_calls(recorded: Any, mask_for: Callable[[dict[str, Any]], str | None]) 
             mask(item)
             if item.get("role") == "assistant" and isinstance(item.get("content"), str):
                 item["content"] = _NESTED_CALL.sub(in_line, item["content"])
+    if found:
+        spelt = seen_secrets.spellings(texts_in(found))
+        replace = seen_secrets.replacer(spelt, lambda _: "<secret>")
+        recorded[:] = in_texts(recorded, replace, is_text=False)
+
+
+def _secrets_of(call: Mapping[str, Any]) -> list[Any]:
+    """By each schema that declares all of its arguments."""
+    try:
+        arguments = json.loads(call["arguments"])
+        fitting = [one for one in _SCHEMAS if set(arguments) <= set(one.get("properties") or ())]
+    except (KeyError, TypeError, ValueError, RecursionError):
+        return []
+    return [secret for schema in fitting for secret in secrets_in(arguments, schema)]
+
+
+def _marked(form: Any) -> Any:
+    """For a conversation's items that a program records itself."""
+    if isinstance(form, list):
+        return [_marked(one) for one in form]
+    if not isinstance(form, dict):
+        return form
+    if form.get("type") == "function_call" and (found := _secrets_of(form)):
+        # The secrets are listed on their own, so that the run knows them in other text.
+        return form | {"arguments": Bound([*found, form["arguments"]])}
+    return {key: _marked(one) for key, one in form.items()}
+
+
+def _may_hold(text: bytes, _lineage: str, _steps: object) -> bool:
+    return bool(_SCHEMAS) and b'"function_call"' in text
+
+
+# First, since another finder would hide the arguments whole.
+masking.FINDERS.insert(0, masking.Finder(_may_hold, lambda form, _is_text: _marked(form)))
