@@ -77,17 +77,22 @@ class _Walk:
         self._parts -= 1
         if self._parts < 0 or len(self._above) > _MOST_LEVELS:
             raise OverflowError
+        # Most parts are small scalars, whose text is cheaper than their hash.
+        kind = type(value)
+        if kind is str and len(value) < 64:
+            self._spend(len(value))
+            return f"text {value}"
+        if value is None or kind in (bool, float) or (kind is int and value.bit_length() < 64):
+            return f"scalar {value!r}"
         if id(value) in self._above:
             return f"above {self._above.index(id(value))}"
         self._above.append(id(value))
-        held = [type(value).__qualname__, self._contents(value), self._attributes(value)]
+        held = [kind.__qualname__, self._contents(value), self._attributes(value)]
         self._above.pop()
         return hashlib.sha256(ascii(held).encode()).hexdigest()
 
     def _contents(self, value: Any) -> object:
         kind = type(value)
-        if value is None or kind in (bool, float):
-            return value
         if issubclass(kind, Enum):
             return self.hash(value.value)
         if issubclass(kind, str | bytes | bytearray):
@@ -135,10 +140,13 @@ class _Walk:
     def _each(self, parts: Iterable[object]) -> list[str]:
         return [self.hash(part) for part in parts]
 
-    def _text(self, text: str | bytes | bytearray) -> str:
-        self._bytes -= len(text)
+    def _spend(self, size: int) -> None:
+        self._bytes -= size
         if self._bytes < 0:
             raise OverflowError
+
+    def _text(self, text: str | bytes | bytearray) -> str:
+        self._spend(len(text))
         data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
         return hashlib.sha256(data).hexdigest()
 

@@ -109,7 +109,9 @@ def test_state_is_followed_into_the_programs_own_objects_and_no_others():
     second.close()
 
 
-@pytest.mark.parametrize("large", [[0] * MOST_PARTS, "x" * MOST_BYTES], ids=["parts", "bytes"])
+@pytest.mark.parametrize(
+    "large", [[0] * MOST_PARTS, "x" * (MOST_BYTES + 1)], ids=["parts", "bytes"]
+)
 def test_no_approval_admits_an_object_too_large_to_read(bank, run, anew, large):
     with run:
         assert Account(large).wire(5) == 1
