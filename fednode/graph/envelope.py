@@ -69,7 +69,7 @@ def labels_reaching(core: pb.Core, parents: Sequence[Header]) -> set[str]:
 
 
 def gives_run_labels(core: pb.Core) -> bool:
-    """A divergence has labels of its own when it stands in for a cancelled step's outcome."""
+    """A divergence has labels of its own when it stands in for a step's missing outcome."""
     return not core.observed and (
         core.kind in _CARRYING or (core.kind == kinds.DIVERGENCE and bool(core.labels))
     )

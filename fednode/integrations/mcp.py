@@ -32,7 +32,7 @@ from fednode.graph.times import When
 from fednode.graph.values import TYPES_FIELD
 from fednode.integrations.carriers import META_KEY, from_meta, to_meta
 from fednode.integrations.receiving import Call, aaccept_call, reply_of
-from fednode.partition.proposal import texts_of
+from fednode.partition.proposal import Proposal, texts_of
 from fednode.sdk import values
 from fednode.sdk.arguments import fields_of
 from fednode.sdk.awaiting import in_thread
@@ -114,6 +114,7 @@ async def send_call(run: Run, session: Client | ClientSession, delegation: Node)
             return _proven(await run.areceive(delegation))
         except NotFound:
             failure.add_note(f"{delegation.ref} has no reply yet. `send_call` can send it again.")
+        await run.client.acommit(_unproven_error(run, delegation))
         raise
     try:
         outcome = await run.areceive(delegation)
@@ -351,6 +352,19 @@ def _proven(outcome: Node) -> CallToolResult:
 def _as_claimed(result: CallToolResult) -> tuple[object, ...]:
     ref = (result.meta or {}).get(META_KEY)
     return ref, result.content, result.structured_content, result.is_error
+
+
+def _unproven_error(run: Run, delegation: Node) -> Proposal:
+    """The error's text may be the server's, and no reply brings its label into the run."""
+    return Proposal(
+        kinds.DIVERGENCE,
+        delegation.lineage,
+        delegation.name,
+        parents=[delegation],
+        fields={"how": "an error with no reply"},
+        actor=run.actor,
+        labels=[f"from:{delegation.record['to']}"],
+    )
 
 
 def _unanswered(delegation: Node, carried: CallToolResult) -> FednodeError:

@@ -11,6 +11,7 @@ from fednode.graph.node import Node
 from fednode.graph.values import TYPES_FIELD, Unencodable, decode_value
 from fednode.sdk.client import Client
 from fednode.sdk.reviving import Reviver, as_annotated, imported, return_annotation
+from fednode.sdk.secret_fields import SECRET_SHAPE
 
 RESULT_FIELD = "result"
 
@@ -76,6 +77,8 @@ def recorded_value(outcome: Node, function: object = None) -> Any:
     if "shape" not in notes:
         is_given = outcome.record["resolved"]
         return as_annotated(result, return_annotation(function)) if is_given else result
+    if notes["shape"] == SECRET_SHAPE:
+        raise NotResumable(f"the result in {outcome.ref} held a secret, which is never stored")
     try:
         return Reviver(return_annotation(function)).revive(result, notes["shape"])
     except Exception as error:  # The class's own code may fail too.

@@ -33,6 +33,8 @@ from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 
 DIGEST_PREFIX = "fednode:secret:"
+# No value has this shape, so the log never gives back a mask for the secret.
+SECRET_SHAPE = ["a secret"]
 
 _UNKEYED = re.compile(UNBOUND_PREFIX.encode() + rb"([0-9a-f]{64})((?:\.(?:[0-9a-f]{2})+)*)")
 _RESULT_FIELD = "result"
@@ -238,10 +240,9 @@ def _drop_spoilt(outcome: api.Proposal, changed: list[str]) -> None:
 
 
 def _make_not_resumable(outcome: api.Proposal) -> None:
-    """No value has this shape, so the log never gives back a mask for the secret."""
     fields = {field.name: field for field in outcome.fields}
     notes = decode_value(fields[TYPES_FIELD]) if TYPES_FIELD in fields else {}
-    value = json.dumps({**notes, "shape": ["a secret"]}).encode()
+    value = json.dumps({**notes, "shape": SECRET_SHAPE}).encode()
     fields[TYPES_FIELD] = pb.Field(name=TYPES_FIELD, encoding=JSON, value=value)
     ordered = api.Proposal(fields=[field for _, field in sorted(fields.items())])
     outcome.ClearField("fields")
