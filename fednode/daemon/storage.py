@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from fednode.daemon.directory import PeerDirectory
+from fednode.daemon.lock import COMMAND, DirectoryLock
 from fednode.daemon.membership import check_join, stands_alone
 from fednode.errors import InvalidInput, StorageFailure
 from fednode.files import read_text, write_file
@@ -79,18 +80,22 @@ def check_shelves_reached(directory: PeerDirectory, tables: Tables) -> None:
 
 @contextmanager
 def snapshot(directory: PeerDirectory) -> Iterator[Tables | None]:
-    """Takes no lock, so the peer may be served. None if it has never been opened."""
+    """Takes no lock, but to upgrade an older format. None if the store has never been opened."""
     config = directory.config
     with closing(database_of(directory)) as database:
         if not database.exists():
             yield None
             return
         with closing(database.snapshot()) as session:
+            version = schema.check_format(schema.Meta(session), config.prefix, config.hash)
+        if version < schema.FORMAT:
+            lock = DirectoryLock(directory.path, COMMAND)
+            try:
+                open_store(directory).close()
+            finally:
+                lock.release()
+        with closing(database.snapshot()) as session:
             tables = Tables(session, owner_of(directory))
-            if schema.check_format(tables.meta, config.prefix, config.hash) < schema.FORMAT:
-                raise StorageFailure(
-                    "the store has an older format", remedy="Run `fednode status` to upgrade it."
-                )
             schema.check_in_use(tables.meta)
             yield tables
 

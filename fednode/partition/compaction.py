@@ -20,14 +20,15 @@ from fednode.partition.events import Events
 from fednode.partition.walks import ancestry
 from fednode.store.extents import Extent
 from fednode.store.nodes import Entry, chunks
-from fednode.store.schema import UNSCRUBBED
 from fednode.store.store import Store
-from fednode.store.tables import Tables, Transaction
+from fednode.store.tables import Tables, Transaction, skeleton
+from fednode.store.values import shrink
 from fednode.v1 import node_pb2 as pb
 
-PACK_BYTES = 8 * 2**20
+# Commits wait while one transaction points at a whole pack.
+PACK_BYTES = 4 * 2**20
+_MOST_IN_PACK = 500
 
-_MOST_IN_PACK = 10_000
 # The commit path reads these nodes' values, and must not wait for cold storage.
 _IN_USE = (STATE, marks.WAITING, marks.QUEUED, marks.CLAIMED)
 
@@ -112,8 +113,9 @@ def _move(store: Store, events: Events, pack: _Pack, kept: _Kept, actor: str, mo
         pack = [(entry, body) for entry, body in pack if entry.position not in kept]
         if not pack:
             return
+        skeletons = {entry.position: skeleton(body, events.algorithm) for entry, body in pack}
         with store.bodies.packed([body for _, body in pack]) as extents:
-            record = store.write(partial(_point_at, pack, extents, kept, events, actor))
+            record = store.write(partial(_point_at, skeletons, extents, kept, events, actor))
         if record is not None:
             moved.nodes += len(pack)
             moved.size += sum(extent.length for extent in extents)
@@ -122,7 +124,7 @@ def _move(store: Store, events: Events, pack: _Pack, kept: _Kept, actor: str, mo
 
 
 def _point_at(
-    pack: _Pack,
+    skeletons: dict[int, bytes],
     extents: list[Extent],
     kept: _Kept,
     events: Events,
@@ -130,16 +132,17 @@ def _point_at(
     transaction: Transaction,
 ) -> Entry | None:
     kept.catch_up(transaction, transaction.frontier.size)
-    if any(entry.position in kept for entry, _ in pack):
+    if any(position in kept for position in skeletons):
         return None
-    for (entry, body), extent in zip(pack, extents, strict=True):
-        transaction.move_body(entry, body, extent)
-    transaction.meta.set(UNSCRUBBED, "yes")
+    shrink(transaction.session, skeletons)
+    for position, extent in zip(skeletons, extents, strict=True):
+        transaction.extents.remove(position)
+        transaction.extents.add(position, extent)
     values = {
         "before": format_time(kept.before),
-        "nodes": len(pack),
+        "nodes": len(skeletons),
         "bytes": sum(extent.length for extent in extents),
-        "first": pack[-1][0].position,
-        "last": pack[0][0].position,
+        "first": min(skeletons),
+        "last": max(skeletons),
     }
     return events.append(transaction, pb.Core(kind=kinds.COMPACTION, actor=actor), values)

@@ -38,9 +38,6 @@ class Batching:
     def scan(self, sql: str, params: Params = ()) -> AbstractContextManager[Iterator[Row]]:
         return self._flushed().scan(sql, params)
 
-    def scrub(self) -> None:
-        self._session.scrub()
-
     def check_writer(self) -> None:
         self._session.check_writer()
 

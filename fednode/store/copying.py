@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from fednode.store.database import Row, Session, placeholders
 from fednode.store.schema import TABLE_NAMES, Meta
+from fednode.store.values import APPENDED
 
+# Rows that hold values must only ever be appended.
+_ORDERS = {table.name: f"ORDER BY {table.key}" for table in APPENDED}
 _BATCH_ROWS = 2000
 _BATCH_BYTES = 8 * 2**20
 
@@ -17,7 +20,7 @@ def copy_tables(source: Session, target: Session) -> None:
         target.run(f"DELETE FROM {table}")
         batch: list[Row] = []
         size = 0
-        with source.scan(f"SELECT * FROM {table}") as rows:
+        with source.scan(f"SELECT * FROM {table} {_ORDERS.get(table, '')}") as rows:
             for row in rows:
                 batch.append(row)
                 size += sum(len(value) for value in row if isinstance(value, bytes))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -28,13 +28,45 @@ class Session(Protocol):
     def scan(self, sql: str, params: Params = ()) -> AbstractContextManager[Iterator[Row]]:
         """Rows as they are read, for results too large to hold."""
 
-    def scrub(self) -> None:
-        """Outside a transaction: leaves no overwritten byte in any file."""
-
     def check_writer(self) -> None:
         """Outside a transaction: raises `Fenced` if another peer has become the writer."""
 
     def close(self) -> None: ...
+
+
+# Runs some work on the writer's session, outside any transaction.
+BetweenCommits = Callable[[Callable[[Session], None]], None]
+
+
+class Files(Protocol):
+    """What one scrub needs of a database. Each `session` is the writer's, in a transaction."""
+
+    # An update of the same size, or a deletion, leaves none of the old bytes in the table.
+    blanks_in_place: bool
+
+    def rewriting(self, between_commits: BetweenCommits) -> AbstractContextManager[None]:
+        """The other methods are called inside this."""
+
+    def has(self, session: Session, table: str) -> bool: ...
+
+    def make_like(self, session: Session, table: str, name: str) -> None: ...
+
+    def try_lock(self, session: Session, table: str) -> bool:
+        """False if renaming or clearing it would have to wait for a reader."""
+
+    def rename(self, session: Session, table: str, name: str) -> None: ...
+
+    def clear(self, session: Session, table: str) -> None:
+        """Leaves no byte of any row that it has had."""
+
+    def keep_up(self) -> None:
+        """Does the upkeep for what was just written, so that it falls to no commit."""
+
+    def give_back_some(self) -> bool:
+        """False once there is no free space left to return to the file system."""
+
+    def try_empty_log(self) -> bool:
+        """False while a reader needs old pages."""
 
 
 class Database(Protocol):
@@ -55,6 +87,8 @@ class Database(Protocol):
 
     def faults(self, session: Session) -> list[str]:
         """What the database's own check finds wrong with its pages and indexes."""
+
+    def files(self) -> Files: ...
 
     def weaknesses(self) -> list[str]:
         """The settings by which an acknowledged commit could be lost."""

@@ -10,6 +10,7 @@ from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.store.database import Session, pack_hashes, unpack_hashes
 from fednode.store.nodes import Entry, read_body, read_entry
+from fednode.store.values import with_revision
 from fednode.v1 import node_pb2 as pb
 
 
@@ -62,8 +63,9 @@ class Foreign:
 
     def evidence(self, position: int) -> Evidence:
         row = self._session.one(
-            "SELECT -number, id, header, body, position, inclusion, origin, size, note "
-            "FROM foreign_nodes JOIN foreign_heads USING (origin, size) WHERE number = ?",
+            "SELECT -number, id, header, coalesce(revised, body), position, inclusion, origin, "
+            "size, note FROM foreign_nodes JOIN foreign_heads USING (origin, size) "
+            f"{with_revision('-number')} WHERE number = ?",
             (-position,),
         )
         if row is None:

@@ -24,13 +24,15 @@ from fednode.store.extents import Extent, top_of
 from fednode.store.facets import kind_facet, spans_with, time_facet, zone_facet
 from fednode.store.schema import Meta
 from fednode.store.shelves import Shelves
+from fednode.store.values import with_revision
 from fednode.v1 import node_pb2 as pb
 
 _PAGE_ROWS = 500
 _PAGE_BYTES = 2**20
 _SPAN = 10_000
 _WITH_EXTENTS = (
-    "FROM nodes JOIN bodies USING (position) LEFT JOIN extents USING (position) WHERE position"
+    "FROM nodes JOIN bodies USING (position) LEFT JOIN extents USING (position) "
+    f"{with_revision('nodes.position')} WHERE position"
 )
 _SELECT = "SELECT position, short_id, header FROM nodes"
 _UNDER = "lineage IN (SELECT number FROM lineages WHERE name = ? OR (name > ? AND name < ?))"
@@ -138,7 +140,8 @@ class Nodes:
 
     def body(self, entry: Entry, *, values: bool = True) -> pb.Body:
         """Without `values`, a body that lies elsewhere comes with every field withheld."""
-        sql, failed = f"SELECT body, object, start, length {_WITH_EXTENTS} = ?", None
+        sql = f"SELECT coalesce(revised, body), object, start, length {_WITH_EXTENTS} = ?"
+        failed = None
         while True:
             row = self._session.one(sql, (entry.position,)) or (b"", None)
             if row[1] is None or not values:
@@ -183,7 +186,7 @@ class Nodes:
         """The next few of some rising positions, with bodies, and never much more than a MiB."""
         chunk = self._fitting(positions[start : start + _PAGE_ROWS])
         rows = self._session.all(
-            "SELECT position, short_id, header, body, object, start, length "
+            "SELECT position, short_id, header, coalesce(revised, body), object, start, length "
             f"{_WITH_EXTENTS} IN ({placeholders(len(chunk))}) ORDER BY position",
             chunk,
         )
@@ -215,7 +218,7 @@ class Nodes:
 
     def _fitting(self, chunk: Sequence[int]) -> Sequence[int]:
         rows = self._session.all(
-            "SELECT length(header) + coalesce(length, length(body)) "
+            "SELECT length(header) + coalesce(length, length(revised), length(body)) "
             f"{_WITH_EXTENTS} IN ({placeholders(len(chunk))}) ORDER BY position",
             chunk,
         )

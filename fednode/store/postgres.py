@@ -14,7 +14,8 @@ from fednode.errors import (
     MissingExtra,
     StorageFailure,
 )
-from fednode.store.database import Session
+from fednode.store.database import Files, Session
+from fednode.store.postgres_files import PostgresFiles
 from fednode.store.postgres_indexes import index_faults
 
 try:
@@ -103,6 +104,9 @@ class Postgres:
 
     def faults(self, session: Session) -> list[str]:
         return index_faults(session)
+
+    def files(self) -> Files:
+        return PostgresFiles()
 
     def weaknesses(self) -> list[str]:
         session = self.reader()

@@ -21,6 +21,7 @@ from psycopg_pool import ConnectionPool
 
 from fednode.errors import DatabaseAway, Fenced, StorageFailure, StoreBusy
 from fednode.store.database import Params, Row
+from fednode.store.values import APPENDED, HELD_SPANS
 
 if TYPE_CHECKING:
     from fednode.store.postgres import Postgres
@@ -39,17 +40,11 @@ _COUNT_UNLOGGED = """INSERT INTO meta SELECT 'unlogged', '1'
     ON CONFLICT (name) DO UPDATE SET value = (meta.value::bigint + 1)::text RETURNING value"""
 # Names sort by their bytes, as in SQLite, so that a prefix is a range.
 _TYPES = {"INTEGER": "BIGINT", "BLOB": "BYTEA", "TEXT": 'TEXT COLLATE "C"', " WITHOUT ROWID": ""}
-_OLDER_THAN = """SELECT pg_snapshot_xmin(pg_current_snapshot()) <= ?::xid8
-    OR EXISTS (
-        SELECT 1 FROM pg_stat_activity WHERE age(backend_xmin) >= age(?::xid8::xid)
-        AND coalesce(datname = current_database(), true)
-    )
-    OR EXISTS (SELECT 1 FROM pg_replication_slots WHERE age(xmin) >= age(?::xid8::xid))"""
 # A transaction that sends nothing for this many leases is stuck, and loses the lock.
 _STUCK_LEASES = 6
 _CREATED = re.compile(r"\s*CREATE TABLE (\w+)")
 # By table, the column that holds field values.
-_ERASABLE = {"bodies": "body", "foreign_nodes": "body", "held_spans": "proposals"}
+_ERASABLE = {table.name: table.column for table in APPENDED} | {HELD_SPANS: "proposals"}
 
 Connection = psycopg.Connection[Any]
 
@@ -93,25 +88,6 @@ class _Session(ABC):
         with self._database.translating():
             yield iter(self._execute(sql, params))
 
-    def scrub(self) -> None:
-        # VACUUM keeps any row that an older transaction might see, and says nothing of it.
-        now, deadline = self.all("SELECT pg_current_xact_id()::text")[0][0], time.monotonic() + 2
-        while self.all(_OLDER_THAN, (now,) * 3)[0][0]:
-            if time.monotonic() > deadline:
-                raise StorageFailure(
-                    f"{self._database.name} keeps the old rows for an older transaction or replica",
-                    remedy="Wait for it to end, as pg_stat_activity shows, and run this again.",
-                )
-            time.sleep(0.02)
-        files = "SELECT " + ", ".join(f"pg_relation_filenode('{table}')" for table in _ERASABLE)
-        (before,) = self.all(files)
-        self.run(f"VACUUM FULL {', '.join(_ERASABLE)}")
-        if set(before) & set(self.all(files)[0]):
-            raise StorageFailure(
-                f"{self._database.name} did not rewrite its tables",
-                remedy="Make the peer's role the owner of the tables, and run this again.",
-            )
-
     def check_writer(self) -> None:
         self.run("SELECT 1")
 
@@ -150,7 +126,11 @@ class SnapshotSession(_Session):
     def __init__(self, database: Postgres) -> None:
         super().__init__(database)
         self._connection = database.connect()
+        tables = [name for name in _ERASABLE if self.all("SELECT to_regclass(?)", (name,))[0][0]]
         self.run("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        # A table that a scrub wrote anew after the snapshot began would look empty in it.
+        for table in tables:
+            self.run(f"LOCK TABLE {table} IN ACCESS SHARE MODE")
 
     def _execute(self, sql: str, params: Params) -> psycopg.Cursor[Any]:
         return _execute(self._connection, sql, params)
@@ -220,9 +200,10 @@ class WriterSession(_Session):
                 self._in_transaction = False
         self._in_transaction |= sql == "BEGIN"
         self._track_entries(sql)
-        if (table := _CREATED.match(sql)) and table[1] in _ERASABLE:
+        created = _CREATED.match(sql)
+        if created and (column := _ERASABLE.get(created[1].removesuffix("_new"))):
             # The planner's statistics would keep samples of values, out of an erasure's reach.
-            self.run(f"ALTER TABLE {table[1]} ALTER {_ERASABLE[table[1]]} SET STATISTICS 0")
+            self.run(f"ALTER TABLE {created[1]} ALTER {column} SET STATISTICS 0")
         if sql == "COMMIT":
             # PostgreSQL answers so, with no error, if a statement of the transaction had failed.
             if cursor.statusmessage != "COMMIT":

@@ -5,15 +5,15 @@ from __future__ import annotations
 import re
 import secrets
 from collections.abc import Callable
+from functools import partial
 
 from fednode.errors import NewerFormat, StorageFailure
 from fednode.store.database import Session
 
-FORMAT = 1
-# By the format that it starts from, each step to the next. All run in one transaction.
-MIGRATIONS: dict[int, Callable[[Session], None]] = {}
+FORMAT = 2
 
 _META = "CREATE TABLE IF NOT EXISTS meta (name TEXT PRIMARY KEY, value TEXT NOT NULL)"
+# A new store starts as these, of format 1, and is migrated like any other.
 _TABLES = """
 CREATE TABLE lineages (number INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE);
 
@@ -93,7 +93,16 @@ CREATE TABLE held_spans (
 CREATE INDEX held_spans_by_parent ON held_spans (lineage, parent);
 CREATE INDEX held_spans_by_age ON held_spans (received, size)
 """
-TABLE_NAMES = ("meta", *re.findall(r"CREATE TABLE (\w+)", _TABLES))
+# Format 1 let rows move, so its first erasure copies those tables anew: see values.py.
+_TO_FORMAT_2 = """
+CREATE TABLE revisions (
+    revision INTEGER PRIMARY KEY, node INTEGER NOT NULL, revised BLOB NOT NULL,
+    UNIQUE (node, revision)
+);
+INSERT INTO meta SELECT 'unscrubbed bodies', 'shuffled' FROM bodies LIMIT 1;
+INSERT INTO meta SELECT 'unscrubbed foreign_nodes', 'shuffled' FROM foreign_nodes LIMIT 1
+"""
+TABLE_NAMES = ("meta", *re.findall(r"CREATE TABLE (\w+)", _TABLES + _TO_FORMAT_2))
 
 # Set while erased or moved bytes may still lie in the files.
 UNSCRUBBED = "unscrubbed"
@@ -136,15 +145,23 @@ class Meta:
         self.set(name, str(int(self.get(name) or 0) + 1))
 
 
+def _run_all(statements: str, session: Session) -> None:
+    for statement in statements.split(";"):
+        session.run(statement)
+
+
+# By the format that it starts from, each step to the next. All run in one transaction.
+MIGRATIONS: dict[int, Callable[[Session], None]] = {1: partial(_run_all, _TO_FORMAT_2)}
+
+
 def prepare(session: Session, partition: str, algorithm: str) -> None:
     """Creates the tables, or checks them and brings them to this release's format."""
     session.run("BEGIN")
     session.run(_META)
     meta = Meta(session)
     if meta.get("format") is None:
-        for statement in _TABLES.split(";"):
-            session.run(statement)
-        meta.set("format", str(FORMAT))
+        _run_all(_TABLES, session)
+        meta.set("format", "1")
         meta.set(STORE_ID, secrets.token_hex(16))
         meta.set("owner", f"{partition}@{algorithm}")
     for version in range(check_format(meta, partition, algorithm), FORMAT):

@@ -16,6 +16,7 @@ from fednode.store import schema
 from fednode.store.bodies import Bodies
 from fednode.store.database import Database
 from fednode.store.nodes import Entry, Wants
+from fednode.store.scrubbing import Scrub
 from fednode.store.shelves import Shelves
 from fednode.store.tables import Owner, Tables, Transaction
 from fednode.store.writer import Writer
@@ -23,6 +24,8 @@ from fednode.tlog.frontier import Frontier
 from fednode.v1 import node_pb2 as pb
 
 T = TypeVar("T")
+
+READER_PATIENCE_SECONDS = 600
 
 _IDLE_READERS = 8
 _log = logging.getLogger(__name__)
@@ -55,7 +58,7 @@ class Store:
             self.bodies = Bodies(self._writer, owner.shelves, object_threshold, self.is_shared)
             # An erasure or a compaction may have been cut short.
             try:
-                self.scrub()
+                self.scrub(patience=0)
             except FednodeError as error:
                 _log.warning("erased or moved values are not destroyed yet: %s", error)
         except BaseException:
@@ -109,18 +112,12 @@ class Store:
             done += len(page)
             yield page
 
-    def scrub(self) -> None:
-        """If anything was erased or moved, rewrites the files and objects so that none holds it."""
-
-        def rewrite(transaction: Transaction) -> None:
-            if transaction.meta.get(schema.UNSCRUBBED):
-                transaction.session.scrub()
-                transaction.meta.set(schema.UNSCRUBBED, "")
-
+    def scrub(self, patience: float = READER_PATIENCE_SECONDS) -> None:
+        """Returns once no file or object holds what was erased or moved."""
         try:
             self.bodies.sweep()
         finally:
-            self._writer.exclusively(rewrite)
+            Scrub(self._database, self._writer, patience).run()
 
     def close(self) -> None:
         with self._lock:

@@ -21,11 +21,12 @@ from fednode.store.heads import Heads
 from fednode.store.held_spans import HeldSpans
 from fednode.store.nodes import Entry, Nodes, chunks, key_check, short_id
 from fednode.store.notes import Notes
-from fednode.store.schema import UNSCRUBBED, Meta
+from fednode.store.schema import Meta
 from fednode.store.secrets import Secrets
 from fednode.store.shelves import Shelves
 from fednode.store.timestamps import Timestamps
 from fednode.store.tree import LOWEST_STORED_LEVEL, Tree, tree_row
+from fednode.store.values import revise
 from fednode.tlog.frontier import Frontier
 from fednode.tlog.merkle import leaf_hash
 from fednode.v1 import node_pb2 as pb
@@ -157,7 +158,7 @@ class Transaction(Tables):
         subject = parents[0].position if core.kind in kinds.ABOUT_FIRST_PARENT else None
         indexed = (run.number, core.seq, core.kind, core.zone, core.time)
         keyed = (key, key_check(key, position)) if key else (None, None)
-        stored = body.SerializeToString() if extent is None else self._skeleton(body)
+        stored = body.SerializeToString() if extent is None else skeleton(body, self.algorithm)
         insert = self._batching.insert
         insert(_INSERT_NODE, (position, short_id(id), *indexed, *keyed, subject, header.raw))
         insert("INSERT INTO bodies VALUES (?, ?)", (position, stored))
@@ -188,25 +189,8 @@ class Transaction(Tables):
 
     def replace_body(self, entry: Entry, body: pb.Body) -> None:
         """The old bytes stay in the files until the store is scrubbed."""
-        self._rewrite(entry, body.SerializeToString())
-        self.meta.set(UNSCRUBBED, "yes")
-
-    def move_body(self, entry: Entry, body: pb.Body, extent: Extent) -> None:
-        self._rewrite(entry, self._skeleton(body))
-        self.extents.add(entry.position, extent)
-
-    def _rewrite(self, entry: Entry, stored: bytes) -> None:
-        table = (
-            "bodies SET body = ? WHERE position"
-            if entry.position >= 0
-            else "foreign_nodes SET body = ? WHERE number"
-        )
-        self.session.run(f"UPDATE {table} = ?", (stored, abs(entry.position)))
+        revise(self.session, entry.position, body.SerializeToString())
         self.extents.remove(entry.position)
-
-    def _skeleton(self, body: pb.Body) -> bytes:
-        """The names and commitments, which are all that most disclosures need."""
-        return withholding(body, self.algorithm, lambda _: False).SerializeToString()
 
     def _run(self, lineage: str) -> _Run | None:
         run = self._runs.get(lineage)
@@ -222,6 +206,11 @@ class Transaction(Tables):
         _make_room(self._runs)
         self._runs[lineage] = run
         return run
+
+
+def skeleton(body: pb.Body, algorithm: Algorithm) -> bytes:
+    """The names and commitments, which are all that most disclosures need."""
+    return withholding(body, algorithm, lambda _: False).SerializeToString()
 
 
 def _make_room(

@@ -265,14 +265,14 @@ def test_an_older_format_migrates_whole_or_not_at_all(tmp_path, store_url, monke
     with fednode.open(folder) as peer:
         node = peer.commit(fednode.Proposal("tool", RUN, "old"))
     with monkeypatch.context() as later:
-        later.setattr(schema, "FORMAT", 3)
+        later.setattr(schema, "FORMAT", 4)
         later.setattr(
-            schema, "MIGRATIONS", {1: add_table, 2: lambda session: session.run("BROKEN")}
+            schema, "MIGRATIONS", {2: add_table, 3: lambda session: session.run("BROKEN")}
         )
         with pytest.raises(StorageFailure):
             fednode.open(folder)
-        schema.MIGRATIONS[2] = lambda session: session.run("INSERT INTO added VALUES (1)")
+        schema.MIGRATIONS[3] = lambda session: session.run("INSERT INTO added VALUES (1)")
         assert [row["ref"] for row in rows(folder)] == [node.ref]
     for use in (fednode.open, problems):
-        with pytest.raises(NewerFormat, match="has format 3"):
+        with pytest.raises(NewerFormat, match="has format 4"):
             use(folder)

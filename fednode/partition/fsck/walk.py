@@ -21,6 +21,7 @@ from fednode.store.facets import BLOCK, facets_of
 from fednode.store.nodes import Entry, chunks, read_entry, read_key
 from fednode.store.schema import UNSCRUBBED
 from fednode.store.tables import Tables
+from fednode.store.values import is_blank_where_revised
 from fednode.trust.federation import Federation
 from fednode.v1 import node_pb2 as pb
 
@@ -165,6 +166,8 @@ class _Walk:
         if row.object is None:
             if closed := {field.name for field in body.fields if field.commitment}:
                 self._closed[entry.position] = closed
+                is_blank = is_blank_where_revised(self._tables.session, entry.position)
+                require(is_blank, "the row that held its erased field is not blank")
         elif self._read_elsewhere is not None:
             check_opening(self._read_elsewhere(entry), entry.header.core.body)
 

@@ -1,0 +1,139 @@
+"""Leaving no old value in the database's files. It may wait for readers, and commits never do.
+
+It holds the writer only for short turns. If it is cut short, the next scrub starts again.
+"""
+
+from __future__ import annotations
+
+import time
+from bisect import bisect
+from collections.abc import Callable
+from itertools import accumulate
+from typing import TypeVar
+
+from fednode.errors import StorageFailure
+from fednode.store.database import Database, Session, placeholders
+from fednode.store.schema import UNSCRUBBED
+from fednode.store.tables import Transaction
+from fednode.store.values import APPENDED, BLANKED, HELD_SPANS, SHUFFLED, ValueTable
+from fednode.store.writer import Writer
+
+T = TypeVar("T")
+
+_TURN_ROWS = 1000
+_TURN_BYTES = 2**19
+_PAUSE_SECONDS = 0.05
+
+
+class Scrub:
+    """Nothing else may erase or move a body while it runs."""
+
+    def __init__(self, database: Database, writer: Writer, patience: float) -> None:
+        self._name = database.name
+        self._files = database.files()
+        self._writer = writer
+        self._patience = patience
+
+    def run(self) -> None:
+        flags = [UNSCRUBBED, *(table.flag for table in APPENDED)]
+        due, *states = self._writer.submit(lambda tables: [*map(tables.meta.get, flags)])
+        if not due:
+            return
+        with self._files.rewriting(self._between_commits):
+            for table, state in zip(APPENDED, states, strict=True):
+                if state == SHUFFLED or (state == BLANKED and not self._files.blanks_in_place):
+                    self._copy_anew(table)
+            self._wait_for(lambda: self._turn(self._rewrite_spans))
+            while self._files.give_back_some():
+                self._files.keep_up()
+            self._wait_for(self._files.try_empty_log)
+        self._writer.submit(lambda tables: [*map(tables.meta.delete, flags)])
+
+    def _copy_anew(self, table: ValueTable) -> None:
+        new, old = (table._replace(name=f"{table.name}_{end}") for end in ("new", "old"))
+        self._drop(new)
+        self._drop(old)
+        self._turn(lambda tables: self._files.make_like(tables.session, table.name, new.name))
+
+        def copy_some(transaction: Transaction) -> bool | None:
+            """None while more is to come. Then whether the copy has taken the table's place."""
+            session = transaction.session
+            ((copied,),) = session.all(f"SELECT max({new.key}) FROM {new.name}")
+            after = -1 if copied is None else copied
+            last, is_all = _next_rows(transaction, table, after)
+            rows = f"SELECT * FROM {table.name} WHERE {table.key} > ? AND {table.key} <= ?"
+            session.run(f"INSERT INTO {new.name} {rows} ORDER BY {table.key}", (after, last))
+            if not is_all:
+                return None
+            if not self._files.try_lock(session, table.name):
+                return False
+            self._files.rename(session, table.name, old.name)
+            self._files.rename(session, new.name, table.name)
+            return True
+
+        def try_replace() -> bool:
+            while (is_replaced := self._turn(copy_some)) is None:
+                pass
+            return is_replaced
+
+        self._wait_for(try_replace)
+        self._drop(old)
+        self._turn(lambda tables: tables.meta.delete(table.flag))
+
+    def _drop(self, table: ValueTable) -> None:
+        def drop_some(transaction: Transaction) -> bool:
+            session = transaction.session
+            if not self._files.has(session, table.name):
+                return True
+            # Such a database blanks all that it frees, which takes as long as the table is large.
+            if self._files.blanks_in_place:
+                last, is_all = _next_rows(transaction, table, -1)
+                if not is_all:
+                    session.run(f"DELETE FROM {table.name} WHERE {table.key} <= ?", (last,))
+                    return False
+            session.run(f"DROP TABLE {table.name}")
+            return True
+
+        while not self._turn(drop_some):
+            pass
+
+    def _rewrite_spans(self, transaction: Transaction) -> bool:
+        session = transaction.session
+        if not self._files.try_lock(session, HELD_SPANS):
+            return False
+        rows = session.all(f"SELECT * FROM {HELD_SPANS}")
+        self._files.clear(session, HELD_SPANS)
+        if rows:
+            insert = f"INSERT INTO {HELD_SPANS} VALUES ({placeholders(len(rows[0]))})"
+            session.run_many(insert, rows)
+        return True
+
+    def _turn(self, work: Callable[[Transaction], T]) -> T:
+        result = self._writer.submit(work)
+        self._files.keep_up()
+        return result
+
+    def _between_commits(self, work: Callable[[Session], None]) -> None:
+        self._writer.exclusively(lambda transaction: work(transaction.session))
+
+    def _wait_for(self, attempt: Callable[[], bool]) -> None:
+        deadline = None
+        while not attempt():
+            deadline = deadline or time.monotonic() + self._patience
+            if time.monotonic() >= deadline:
+                raise StorageFailure(
+                    f"{self._name}: a reader keeps the old bytes",
+                    remedy="Let any fsck, backup or other reader end, and run this again.",
+                )
+            time.sleep(_PAUSE_SECONDS)
+
+
+def _next_rows(transaction: Transaction, table: ValueTable, after: int) -> tuple[int, bool]:
+    """The last key of one turn's rows, and whether no row follows."""
+    rows = transaction.session.all(
+        f"SELECT {table.key}, length({table.column}) FROM {table.name} "
+        f"WHERE {table.key} > ? ORDER BY {table.key} LIMIT ?",
+        (after, _TURN_ROWS),
+    )
+    taken = rows[: 1 + bisect(list(accumulate(size or 0 for _, size in rows)), _TURN_BYTES)]
+    return (taken[-1][0] if taken else after), len(taken) == len(rows) < _TURN_ROWS
