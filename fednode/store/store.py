@@ -58,7 +58,7 @@ class Store:
             self.bodies = Bodies(self._writer, owner.shelves, object_threshold, self.is_shared)
             # An erasure or a compaction may have been cut short.
             try:
-                self.scrub(patience=0)
+                self.scrub(waits=False)
             except FednodeError as error:
                 _log.warning("erased or moved values are not destroyed yet: %s", error)
         except BaseException:
@@ -112,11 +112,12 @@ class Store:
             done += len(page)
             yield page
 
-    def scrub(self, patience: float = READER_PATIENCE_SECONDS) -> None:
+    def scrub(self, *, waits: bool = True) -> None:
         """Returns once no file or object holds what was erased or moved."""
         try:
             self.bodies.sweep()
         finally:
+            patience = READER_PATIENCE_SECONDS if waits else 0
             Scrub(self._database, self._writer, patience).run()
 
     def close(self) -> None:

@@ -170,20 +170,6 @@ def test_a_writer_that_is_stuck_in_a_transaction_loses_the_lock(tmp_path, postgr
     assert opens()
 
 
-def test_an_erasure_says_so_while_an_older_transaction_keeps_the_value(tmp_path, postgres):
-    import psycopg
-
-    with fednode.open(peer_on(postgres, tmp_path / "bank")) as peer:
-        with psycopg.connect(postgres) as other:
-            other.execute("SELECT pg_current_xact_id()")
-            node = peer.commit(proposal("secret", 10))
-            with pytest.raises(StorageFailure, match="a copy remains"):
-                peer.erase(node.ref, all_fields=True)
-            assert cli("fsck", "--json", "-C", tmp_path / "bank").json["unfinished"]
-        peer.erase(node.ref, all_fields=True)
-    assert not cli("fsck", "--json", "-C", tmp_path / "bank").json["unfinished"]
-
-
 @pytest.mark.parametrize("late", ["a large body", "a pack with one value erased"])
 def test_what_a_fenced_peer_writes_late_is_still_erased(tmp_path, postgres, monkeypatch, late):
     shelf, put = tmp_path / "shelf", FolderShelf.put

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from fednode.graph import kinds
 from fednode.graph.body import body_commitment, salt_fields, withholding
@@ -24,30 +25,59 @@ from fednode.partition.events import Events
 from fednode.partition.marks import ERASED, WAITING
 from fednode.store.nodes import Entry
 from fednode.store.schema import UNSCRUBBED
-from fednode.store.tables import Transaction
+from fednode.store.tables import Tables, Transaction
 from fednode.v1 import node_pb2 as pb
+
+_TURN_NODES = 25
+_TURN_BYTES = 2**19
+
+
+class Doomed(NamedTuple):
+    holder: Holder
+    names: set[str]
+    # Read beforehand, since it may lie in object storage.
+    body: pb.Body | None
+
+
+def turns(tables: Tables, places: Iterable[Place]) -> Iterator[list[Doomed]]:
+    """As much as one transaction takes, from the last places to the first.
+
+    The first are those that the erasure names. If it is cut short, they lead to the rest again.
+    """
+    by_holder: dict[Holder, set[str]] = defaultdict(set)
+    for place in places:
+        by_holder[place.holder].add(place.field)
+    turn: list[Doomed] = []
+    size = 0
+    for holder, names in reversed(by_holder.items()):
+        if len(turn) >= _TURN_NODES or size >= _TURN_BYTES:
+            yield turn
+            turn, size = [], 0
+        body = None if isinstance(holder, Waiting) else tables.body(entry_at(tables, holder))
+        turn.insert(0, Doomed(holder, names, body))
+        size += 0 if body is None else body.ByteSize()
+    yield turn
 
 
 def destroy(
-    transaction: Transaction, events: Events, actor: str, places: Iterable[Place]
+    events: Events, actor: str, turn: Iterable[Doomed], transaction: Transaction
 ) -> list[Entry]:
     """Returns the erasure nodes, one for each node that lost a field."""
-    by_holder: dict[Holder | None, set[str]] = defaultdict(set)
-    for place in places:
-        by_holder[followed(transaction, place.holder)].add(place.field)
     records = []
-    for holder, names in by_holder.items():
+    for was, names, body in turn:
+        holder = followed(transaction, was)
         if isinstance(holder, Waiting):
             _strip(transaction, holder, names)
         elif holder is not None:
             entry = entry_at(transaction, holder)
-            if taken := _close(transaction, entry, names):
+            if taken := _close(transaction, entry, body or transaction.body(entry), names):
                 records.append(_record(transaction, events, actor, entry, taken))
     return records
 
 
-def _close(transaction: Transaction, entry: Entry, names: set[str]) -> set[str]:
-    body = transaction.body(entry)
+def _close(
+    transaction: Transaction, entry: Entry, body: pb.Body | None, names: set[str]
+) -> set[str]:
     taken = names & {one.name for one in open_fields(body)}
     if body is not None and taken:
         algorithm = algorithm_of(entry.header.core.body)

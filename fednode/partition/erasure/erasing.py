@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 
 from fednode.errors import FednodeError, NotFound, ObjectsAway
@@ -12,7 +13,7 @@ from fednode.graph.refs import Ref
 from fednode.graph.values import decode_value
 from fednode.partition.caller import Caller
 from fednode.partition.erasure import notes
-from fednode.partition.erasure.destroying import destroy
+from fednode.partition.erasure.destroying import destroy, turns
 from fednode.partition.erasure.notes import Closed
 from fednode.partition.erasure.places import FIELD, Place, Waiting, as_now, is_visible
 from fednode.partition.erasure.reach import Reach
@@ -63,15 +64,15 @@ def erase(store: Store, events: Events, order: Order, caller: Caller) -> Result:
             result = plan.result(tables)
             result.needs_confirmation = True
             return result
-
-        def work(transaction: Transaction) -> list[Entry]:
-            plan.keep_notes(transaction)
-            return destroy(transaction, events, caller.actor, plan.doomed)
-
-        records = store.write(work)
+        records: list[Entry] = []
         try:
+            store.write(plan.keep_notes)
+            for turn in turns(tables, plan.doomed):
+                records[:0] = store.write(partial(destroy, events, caller.actor, turn))
             if plan.found_late(tables):
                 store.write(plan.keep_notes)
+        except FednodeError as error:
+            raise error.at("only a part is erased, so erase again") if records else error from None
         finally:
             _scrub(store)
         result = plan.result(tables)

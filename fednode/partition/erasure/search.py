@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -87,6 +88,8 @@ class Search:
             keys = tables.nodes.keys(chunk)
             for entry, body in self._readable(tables, chunk):
                 self._in_node(tables, entry, body, keys[entry.position])
+                # Python would keep a committing thread waiting 5 ms each time that it woke.
+                time.sleep(0)
         while page := tables.foreign.after(self._foreign):
             for entry in page:
                 self._in_node(tables, entry, self._body(tables, entry), "")
