@@ -33,9 +33,16 @@ make_directory() {
     seed_has witness.key witness.key.next
     seed_has tls.key tls.next
     seed_has tls.crt tls.next
+    # Each copy would make its own, and exporters trust only one.
+    [ ! -e "$PEER_SEED/otlp.key" ] || [ -s "$PEER_SEED/otlp.crt" ] ||
+      fail "$PEER_SEED has otlp.key but no otlp.crt. Put the peer's otlp.crt there too."
     mkdir -p "$new/keys"
     for name in fednode.toml identity.json federation.txt; do
       cat "$PEER_SEED/$name" >"$new/$name"
+    done
+    # By name, so that a passphrase in the same folder is not put beside the keys.
+    for name in otlp.crt store.id move.json signed-manifests.json evaluator.token; do
+      [ ! -e "$PEER_SEED/$name" ] || cat "$PEER_SEED/$name" >"$new/$name"
     done
     for file in "$PEER_SEED"/*.key "$PEER_SEED"/*.next "$PEER_SEED/tls.crt"; do
       [ ! -e "$file" ] || cat "$file" >"$new/keys/${file##*/}"

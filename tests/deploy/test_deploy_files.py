@@ -9,9 +9,15 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import msgspec
 import pytest
 
 import fednode
+from fednode.daemon.evaluator import CREDENTIAL
+from fednode.daemon.membership import SIGNED
+from fednode.daemon.owner_token import OWNER_TOKEN
+from fednode.daemon.rotation import MOVE, Move
+from fednode.files import write_file
 from tests.support.peers import BANK, VENDOR, cli, eventually
 from tests.support.postgres import execute, new_server
 
@@ -121,6 +127,34 @@ def test_a_seed_without_its_keys_makes_no_peer_and_can_be_corrected(tmp_path, st
     for file in (seed / "keys").iterdir():
         shutil.copy(file, seed)
     assert is_ready(start(variables))
+
+
+def test_a_seed_gives_every_file_of_a_peer_but_those_of_one_process(tmp_path, database, start):
+    first, seed, second = (tmp_path / name for name in ("first", "seed", "second"))
+    cli("init", first, "--prefix", BANK, "--store", database.new_store())
+    otlp, moved = free_addresses(2)
+    served = start({"FEDNODE_DIR": str(first), "FEDNODE_OTLP_LISTEN": otlp})
+    assert is_ready(served)
+    served.terminate()
+    assert served.wait() == 0
+    write_file(first / MOVE, msgspec.json.encode(Move(moved, moved, moved, moved)))
+    for name in (SIGNED, CREDENTIAL):
+        (first / name).write_text("{}")
+
+    def files(folder):
+        found = (one for one in folder.rglob("*") if one.is_file())
+        own = ("lock", OWNER_TOKEN)
+        return {one.relative_to(folder): one.read_bytes() for one in found if one.name not in own}
+
+    seed.mkdir()
+    (seed / "passphrase").write_text("not for the volume")
+    for name in files(first).keys() - {Path("otlp.crt")}:
+        shutil.copy(first / name, seed)
+    variables = {"FEDNODE_DIR": str(second), "PEER_SEED": str(seed), "FEDNODE_OTLP_LISTEN": otlp}
+    assert start(variables).wait() == 2
+    shutil.copy(first / "otlp.crt", seed)
+    assert is_ready(start(variables))
+    assert files(second) == files(first)
 
 
 def test_the_parties_of_the_compose_file_federate_and_restart(tmp_path, database, start):
