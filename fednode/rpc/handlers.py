@@ -18,7 +18,7 @@ from google.protobuf.message_factory import GetMessageClass
 from fednode import errors
 from fednode.errors import FednodeError, InvalidInput
 from fednode.graph.density import check_parts
-from fednode.rpc import chunks, methods
+from fednode.rpc import chunks, exporters, methods
 from fednode.rpc.load import RequestMemory
 from fednode.v1.chunk_pb2 import CallRequest, CallResponse
 
@@ -159,6 +159,8 @@ def reporting(context: grpc.ServicerContext, method: str, observe: Observer) -> 
             )
         )
         status = next(status for kind, status in _STATUSES if isinstance(error, kind))
+        if exporters.must_retry(method, error):
+            status = grpc.StatusCode.UNAVAILABLE
         context.abort(status, message[:500].decode(errors="ignore"))
     finally:
         seconds = time.monotonic() - started

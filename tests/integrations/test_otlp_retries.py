@@ -1,0 +1,128 @@
+"""The standard exporter outlasts each failure that is not its own."""
+
+import json
+import logging
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+import grpc
+import pytest
+from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.trace.export import SpanExportResult
+
+from fednode.daemon.directory import init_directory
+from fednode.daemon.lock import EMBEDDED
+from fednode.daemon.peer import OpenPeer
+from fednode.integrations.otlp import receiver
+from fednode.integrations.otlp.holding import Holding
+from fednode.sdk.endpoint import Embedded
+from fednode.sdk.peer import Peer
+from tests.integrations.test_otlp_receiver import RUNS, nested
+from tests.support.peers import BANK, configure, eventually
+from tests.support.postgres import new_server
+
+
+@pytest.fixture(autouse=True)
+def every_warning(monkeypatch):
+    """The exporter would leave out one that it gave lately."""
+    log = logging.getLogger("opentelemetry.exporter.otlp.proto.grpc.exporter")
+    monkeypatch.setattr(log, "filters", [])
+
+
+class Site:
+    def __init__(self, folder, store=""):
+        path = init_directory(folder / "bank", BANK).path
+        configure(path, store)
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.address = f"127.0.0.1:{free.getsockname()[1]}"
+        with (path / "fednode.toml").open("a") as settings:
+            settings.write(f'[otlp]\nlisten = "{self.address}"\n')
+        self.opened = OpenPeer(path, EMBEDDED)
+        self.member, self.peer = self.opened.member, Peer(Embedded(self.opened))
+        self.peer.create_token("agent", "tracer", lineage=RUNS, out=folder / "token")
+        self.secret = json.loads((folder / "token").read_text())["secret"]
+        self.listen()
+
+    def listen(self):
+        holding = Holding(self.member, self.opened.directory.config.otlp)
+        self.listener, self.certificate = receiver._listen(self.opened, holding)
+
+    def close(self):
+        self.listener.stop(0)
+        self.peer.close()
+
+    def assert_outlasts(self, failure, caplog):
+        exporter = OTLPSpanExporter(
+            f"https://{self.address}",
+            credentials=grpc.ssl_channel_credentials(self.certificate),
+            headers={"authorization": f"Bearer {self.secret}"},
+            timeout=60,
+        )
+        with ThreadPoolExecutor(1) as thread, caplog.at_level(logging.WARNING):
+            with failure:
+                sent = thread.submit(exporter.export, nested("x" * 100_000))
+                eventually(lambda: sent.done() or "Transient error" in caplog.text)
+            assert sent.result() is SpanExportResult.SUCCESS
+        exporter.shutdown()
+        # This exporter retries more statuses than OTLP asks of the others.
+        assert "Transient error StatusCode.UNAVAILABLE" in caplog.text
+        assert caplog.text.count("Transient error") == caplog.text.count("StatusCode.UNAVAILABLE")
+        assert [node.kind for node in self.peer.query(RUNS)] == ["tool", "outcome"]
+
+
+@contextmanager
+def full_disk(site):
+    def limit(pages):
+        sql = f"PRAGMA max_page_count = {pages}"
+        site.member.partition.store.write(lambda tables: tables.session.run(sql))
+
+    limit(1)
+    yield
+    limit(10**6)
+
+
+@contextmanager
+def frozen(site):
+    site.member.signer.frozen = "a witness holds a later head"
+    yield
+    site.member.signer.frozen = ""
+
+
+@contextmanager
+def too_many_calls(site):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(site.listener, "_most_calls", 0)
+        yield
+
+
+@contextmanager
+def too_many_writes(site):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fednode.store.writer.MAX_WAITING", 0)
+        yield
+
+
+@contextmanager
+def draining(site):
+    site.listener._draining.set()
+    yield
+    site.listener.stop(0)
+    site.listen()
+
+
+@pytest.mark.parametrize("failure", [full_disk, frozen, too_many_calls, too_many_writes, draining])
+def test_a_failure_of_the_peer(failure, tmp_path, caplog):
+    with closing(Site(tmp_path)) as site:
+        site.assert_outlasts(failure(site), caplog)
+
+
+def test_an_outage_of_postgresql(tmp_path, caplog):
+    @contextmanager
+    def outage():
+        server.stop()
+        yield
+        server.start()
+
+    with new_server() as server, closing(Site(tmp_path, server.url())) as site:
+        site.assert_outlasts(outage(), caplog)
