@@ -37,6 +37,11 @@ def hand_over(
             f"{prefix} cannot be split off, since it holds {lineage}",
             remedy="Choose a prefix under which nothing has been committed.",
         )
+    if waiting := transaction.held_spans.under(prefix):
+        raise InvalidInput(
+            f"{prefix} cannot be split off, since spans wait to enter {waiting[0].lineage}",
+            remedy="Choose a prefix under which nothing has been committed or traced.",
+        )
     entry = events.append(transaction, pb.Core(kind=kinds.HANDOVER, name=prefix, actor=actor))
     leave_marks(transaction, entry)
     return entry

@@ -27,6 +27,7 @@ from fednode.partition.handover import hand_over
 from fednode.partition.labels import track_labels
 from fednode.partition.marks import CURRENT_POLICY
 from fednode.partition.unseen import unseen_names
+from fednode.partition.waiting_spans import SHUTS_SPANS_OUT, WaitingSpans
 from fednode.store.foreign import Evidence
 from fednode.store.nodes import Entry
 from fednode.store.store import Store
@@ -122,6 +123,8 @@ class Partition:
             receipts: list[Receipt] = []
             try:
                 for draft in drafts:
+                    if draft.core.kind in SHUTS_SPANS_OUT:
+                        self.waiting_spans(transaction).make_way_for(draft.core)
                     receipts.append(committer.commit(draft))
             except FednodeError as error:
                 raise _naming(error, len(receipts), len(drafts)) from None
@@ -139,6 +142,9 @@ class Partition:
             for draft in large:
                 draft.extent = extents[draft.core.body]
             return self.store.write(commit_all)
+
+    def waiting_spans(self, transaction: Transaction) -> WaitingSpans:
+        return WaitingSpans(transaction, self._drafter, self.events, self._policies)
 
     def vet_policy(self, source: str, caller: Caller) -> list[str]:
         """Raises for a new policy that would fail open, and warns of names that may be wrong."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fednode.store.database import Session
+from fednode.store.schema import Meta
 from fednode.v1 import api_pb2 as api
 
 _COLUMNS = "SELECT lineage, span, parent, started, received FROM held_spans"
@@ -33,6 +34,16 @@ class HeldSpans:
     def remove(self, held: HeldSpan) -> None:
         self._session.run(f"DELETE FROM held_spans {_ONE}", held[:2])
 
+    def requeue(self, held: HeldSpan, received: int) -> None:
+        self._session.run(f"UPDATE held_spans SET received = ? {_ONE}", (received, *held[:2]))
+
+    def note_moved(self, held: HeldSpan, run: str) -> None:
+        Meta(self._session).set(_moved(held.lineage, held.span), run)
+
+    def run_entered(self, lineage: str, span: str) -> str:
+        """For a span that has left. An erasure that found a copy in it must follow it there."""
+        return Meta(self._session).get(_moved(lineage, span)) or lineage
+
     def proposals(self, held: HeldSpan) -> api.CommitRequest:
         rows = self._session.all(f"SELECT proposals FROM held_spans {_ONE}", held[:2])
         return api.CommitRequest.FromString(bytes(rows[0][0]))
@@ -49,8 +60,10 @@ class HeldSpans:
         return next(iter(self._where("ORDER BY received LIMIT 1")), None)
 
     def inside(self, lineage: str, parent: str) -> list[HeldSpan]:
-        found = self._where("WHERE lineage = ? AND parent = ?", lineage, parent)
-        return sorted(found, key=lambda held: (held.started, held.span))
+        return _as_started(self._where("WHERE lineage = ? AND parent = ?", lineage, parent))
+
+    def of_run(self, lineage: str) -> list[HeldSpan]:
+        return _as_started(self._where("WHERE lineage = ?", lineage))
 
     def under(self, lineage: str) -> list[HeldSpan]:
         below = lineage + "/"
@@ -64,3 +77,11 @@ class HeldSpans:
 
     def _where(self, clause: str, *params: object) -> list[HeldSpan]:
         return [HeldSpan(*row) for row in self._session.all(f"{_COLUMNS} {clause}", params)]
+
+
+def _as_started(spans: list[HeldSpan]) -> list[HeldSpan]:
+    return sorted(spans, key=lambda held: (held.started, held.span))
+
+
+def _moved(lineage: str, span: str) -> str:
+    return f"moved span {span} of {lineage}"

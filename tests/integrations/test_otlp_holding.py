@@ -22,7 +22,7 @@ from fednode.partition.caller import AGENT, Caller
 from fednode.partition.erasure.search import Search
 from fednode.sdk.endpoint import Embedded
 from fednode.sdk.peer import Peer
-from tests.support.peers import BANK
+from tests.support.peers import BANK, configure
 
 MIB = 2**20
 RUNS = f"{BANK}/traces"
@@ -42,8 +42,11 @@ class Site:
 
 
 @pytest.fixture
-def site(tmp_path):
-    made = Site(OpenPeer(init_directory(tmp_path / "bank", BANK).path, EMBEDDED))
+def site(tmp_path, request):
+    path = init_directory(tmp_path / "bank", BANK).path
+    if getattr(request, "param", "") == "postgresql":
+        configure(path, request.getfixturevalue("postgres"))
+    made = Site(OpenPeer(path, EMBEDDED))
     with closing(made.peer):
         yield made
 

@@ -6,26 +6,22 @@ can come between the two.
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fednode.admission.languages import compile_predicate
 from fednode.daemon.otlp_config import OtlpConfig
-from fednode.errors import Damaged, Erased, FednodeError, KeyConflict, StorageFailure
+from fednode.errors import FednodeError, KeyConflict
 from fednode.federation.member import Member
 from fednode.graph.times import SECOND
-from fednode.integrations.otlp.mapping import key_of, placed, proposals_for, run_of
+from fednode.integrations.otlp.mapping import proposals_for, run_of
 from fednode.integrations.otlp.spans import Span, outermost_first
 from fednode.partition.caller import AGENT, Caller
-from fednode.partition.commit import Committer
-from fednode.partition.draft import Drafter
 from fednode.partition.erasure import ERASED_WHILE_HELD
-from fednode.partition.facts import Policies
 from fednode.partition.gaps import check_not_across_gap
 from fednode.partition.handover import check_not_handed_over
 from fednode.partition.partition import Partition
 from fednode.partition.unjudged import check_place
+from fednode.partition.waiting_spans import WaitingSpans, is_peers_fault, key_of
 from fednode.store.held_spans import HeldSpan
 from fednode.store.tables import Transaction
 from fednode.v1 import api_pb2 as api
@@ -36,8 +32,6 @@ _BATCH_BYTES = 8 * 2**20
 _BATCH_SPANS = 1000
 
 _Arrival = tuple[HeldSpan, api.CommitRequest]
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -73,109 +67,59 @@ class Holding:
         self.member.signer.check_may_commit()
 
         def work(transaction: Transaction) -> list[str]:
-            placer, rejected = _Placer(self.partition, transaction), []
+            waiting, rejected = self.partition.waiting_spans(transaction), []
             for held, pair in arrivals:
                 try:
-                    placer.accept(held, pair)
-                except (StorageFailure, Damaged):
-                    raise
+                    _accept(waiting, held, pair)
                 except FednodeError as error:
+                    if is_peers_fault(error):
+                        raise
                     rejected.append(f"span {held.span}: {error}")
-            self._keep_bounds(placer, transaction)
+            self._keep_bounds(waiting)
             return rejected
 
         return self.partition.store.write(work)
 
     def release_overdue(self) -> None:
-        with self.partition.store.reading() as tables:
+        partition = self.partition
+        with partition.store.reading() as tables:
             oldest = tables.held_spans.oldest()
         if oldest is not None and self._is_overdue(oldest):
             self.member.signer.check_may_commit()
-            self.partition.store.write(
-                lambda writing: self._keep_bounds(_Placer(self.partition, writing), writing)
-            )
+            partition.store.write(lambda tables: self._keep_bounds(partition.waiting_spans(tables)))
 
     def _is_overdue(self, held: HeldSpan) -> bool:
         return self.partition.events.clock() - held.received >= self.bounds.hold_seconds * SECOND
 
-    def _keep_bounds(self, placer: _Placer, transaction: Transaction) -> None:
-        count, size = transaction.held_spans.totals()
-        while oldest := transaction.held_spans.oldest():
+    def _keep_bounds(self, waiting: WaitingSpans) -> None:
+        held = waiting.transaction.held_spans
+        count, size = held.totals()
+        while (oldest := held.oldest()) and oldest[:2] not in waiting.stuck:
             fits = count <= self.bounds.hold_spans and size <= self.bounds.hold_bytes
             if fits and not self._is_overdue(oldest):
                 return
-            freed = placer.give_up(oldest)
+            freed = waiting.give_up(oldest)
             count, size = count - len(freed), size - sum(freed)
 
 
-class _Placer:
-    def __init__(self, partition: Partition, transaction: Transaction) -> None:
-        self._events = events = partition.events
-        self._transaction = transaction
-        self._held = transaction.held_spans
-        self._policies = Policies(compile_predicate)
-        self._drafter = Drafter(
-            partition.prefix, events.algorithm, partition.federation, events.random
-        )
-
-    def accept(self, span: HeldSpan, pair: api.CommitRequest) -> None:
-        transaction = self._transaction
-        if earlier := transaction.by_key(span.lineage, key_of(span.span)):
-            # What is stored lacks a field, so nothing can match it.
-            if ERASED_WHILE_HELD in earlier.header.core.labels:
-                return
-            try:
-                self._commit(span, pair, found=bool(earlier.header.parents))
-            except Erased:
-                return
-        elif twin := self._held.get(span.lineage, span.span):
-            waiting = self._held.proposals(twin)
-            if waiting != pair and ERASED_WHILE_HELD not in waiting.proposals[0].labels:
-                raise KeyConflict("another span with this id is held")
-        elif not span.parent or transaction.by_key(span.lineage, key_of(span.parent)):
-            self._commit(span, pair, found=True)
-            self._release(self._held.inside(span.lineage, span.span))
-        else:
-            # What could never be committed must not be acknowledged.
-            step, _ = (self._drafter.draft(one, Caller(AGENT)) for one in pair.proposals)
-            check_not_handed_over(transaction, span.lineage)
-            check_not_across_gap(transaction, span.lineage)
-            check_place(transaction, step.core, [])
-            self._held.put(span, pair)
-
-    def give_up(self, span: HeldSpan) -> list[int]:
-        """Only the outermost held span lacks its parent. Returns the size of each that left."""
-        climbed = set()
-        while span not in climbed and (outer := self._held.get(span.lineage, span.parent)):
-            climbed.add(span)
-            span = outer
-        return self._release([span])
-
-    def _release(self, spans: list[HeldSpan]) -> list[int]:
-        pending, sizes = spans[::-1], []
-        while pending:
-            span = pending.pop()
-            pair = self._held.proposals(span)
-            self._held.remove(span)
-            sizes.append(pair.ByteSize())
-            parent = self._transaction.by_key(span.lineage, key_of(span.parent))
-            try:
-                self._commit(span, pair, found=parent is not None)
-            except (StorageFailure, Damaged):
-                raise
-            except FednodeError as error:
-                _log.warning("dropped the held span %s of %s: %s", span.span, span.lineage, error)
-            pending += reversed(self._held.inside(span.lineage, span.span))
-        return sizes
-
-    def _commit(self, span: HeldSpan, pair: api.CommitRequest, *, found: bool) -> None:
-        # The token was checked when the span came, and gave it its actor and lineage.
-        caller, events = Caller(AGENT, pair.proposals[0].actor), self._events
-        drafts = [
-            self._drafter.draft(one, caller) for one in placed(pair, span.parent, found=found)
-        ]
-        committer = Committer(
-            self._transaction, self._policies, caller, {}, events.clock, events.random
-        )
-        for draft in drafts:
-            committer.commit(draft)
+def _accept(waiting: WaitingSpans, span: HeldSpan, pair: api.CommitRequest) -> None:
+    transaction = waiting.transaction
+    held = transaction.held_spans
+    if earlier := transaction.by_key(span.lineage, key_of(span.span)):
+        # What is stored lacks a field, so nothing can match it.
+        if ERASED_WHILE_HELD not in earlier.header.core.labels:
+            waiting.commit(span, pair, found=bool(earlier.header.parents))
+    elif twin := held.get(span.lineage, span.span):
+        first = held.proposals(twin)
+        if first != pair and ERASED_WHILE_HELD not in first.proposals[0].labels:
+            raise KeyConflict("another span with this id is held")
+    elif not span.parent or transaction.by_key(span.lineage, key_of(span.parent)):
+        waiting.commit(span, pair, found=True)
+        waiting.release(held.inside(span.lineage, span.span))
+    else:
+        # What its run would not take must not be acknowledged.
+        step, _ = (waiting.drafter.draft(one, Caller(AGENT)) for one in pair.proposals)
+        check_not_handed_over(transaction, span.lineage)
+        check_not_across_gap(transaction, span.lineage)
+        check_place(transaction, step.core, [])
+        held.put(span, pair)

@@ -11,11 +11,12 @@ from fednode.graph.names import check_lineage
 from fednode.graph.node import Node
 from fednode.graph.values import without_repeated_keys
 from fednode.integrations.cage import Imported
-from fednode.integrations.otlp.mapping import key_of, placed, proposals_for, run_of
+from fednode.integrations.otlp.mapping import proposals_for, run_of
 from fednode.integrations.otlp.spans import Span, outermost_first, spans_in
 from fednode.partition.erasure import ERASED_WHILE_HELD
 from fednode.partition.partition import MAX_PROPOSALS, MAX_REQUEST_BYTES
 from fednode.partition.proposal import text_of
+from fednode.partition.waiting_spans import key_of, placed
 from fednode.sdk.client import Client
 from fednode.v1 import api_pb2 as api
 

@@ -17,10 +17,10 @@ from fednode.errors import LimitExceeded
 from fednode.graph import kinds
 from fednode.graph.density import has_too_many_values
 from fednode.graph.names import MAX_NAME_CHARS
-from fednode.graph.nesting import NESTED, PARENT_MISSING
 from fednode.graph.values import MAX_NESTING, check_new_fields
 from fednode.integrations.otlp.spans import Span
 from fednode.partition.proposal import Proposal
+from fednode.partition.waiting_spans import key_of
 from fednode.v1 import api_pb2 as api
 
 _MODEL_OPERATIONS = ("chat", "text_completion", "generate_content", "embeddings", "call_llm")
@@ -52,10 +52,6 @@ _UNFIT_FOR_A_NAME = re.compile("[\0\ud800-\udfff]")
 
 def run_of(span: Span, lineage: str) -> str:
     return f"{lineage}/{span.trace}"
-
-
-def key_of(span_id: str) -> str:
-    return f"otel:{span_id}"
 
 
 def proposals_for(span: Span, lineage: str, actor: str | None) -> api.CommitRequest:
@@ -94,16 +90,6 @@ def _pair(span: Span, lineage: str, actor: str | None, *, unpack: bool) -> api.C
     for proposal in pair.proposals:
         check_new_fields(list(proposal.fields))
     return pair
-
-
-def placed(pair: api.CommitRequest, parent: str, *, found: bool) -> list[api.Proposal]:
-    step = api.Proposal()
-    step.CopyFrom(pair.proposals[0])
-    if parent:
-        step.labels.append(NESTED if found else PARENT_MISSING)
-        if found:
-            step.parents.add(name=key_of(parent))
-    return [step, pair.proposals[1]]
 
 
 def _kind(span: Span) -> str:

@@ -82,10 +82,10 @@ def waiting_under(tables: Tables, lineage: str) -> Iterator[tuple[Waiting, api.P
 
 
 def followed(tables: Tables, holder: Holder) -> Holder | None:
-    """A span may since have entered the log, or have been dropped."""
+    """A span may since have entered the log, in its own run or in one for late spans."""
     if isinstance(holder, int) or tables.held_spans.get(holder.lineage, holder.span):
         return holder
-    number = tables.nodes.lineage_number(holder.lineage)
+    number = tables.nodes.lineage_number(tables.held_spans.run_entered(*holder[:2]))
     entry = None if number is None else tables.nodes.by_key(number, holder.key)
     return None if entry is None else entry.position
 

@@ -1,0 +1,158 @@
+"""Moves spans that waited for a parent into the log.
+
+Invariant: each was acknowledged, so it leaves the table only in the transaction that appends it.
+One that its run no longer takes goes to a run below that, and one that no run takes stays held.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from fednode.errors import Damaged, Erased, FednodeError, Frozen, InvalidInput, StorageFailure
+from fednode.graph import kinds
+from fednode.graph.names import is_under
+from fednode.graph.nesting import NESTED, PARENT_MISSING
+from fednode.partition.caller import AGENT, Caller
+from fednode.partition.commit import Committer
+from fednode.partition.draft import Drafter
+from fednode.partition.events import Events
+from fednode.partition.facts import Policies
+from fednode.proof.completeness import at_and_above
+from fednode.store.held_spans import HeldSpan
+from fednode.store.tables import Transaction
+from fednode.v1 import api_pb2 as api
+from fednode.v1 import node_pb2 as pb
+
+# After one of these, a run takes no observed node.
+SHUTS_SPANS_OUT = (kinds.CLOSE, kinds.REPLY, kinds.BINDING)
+_LATE = "late"
+
+_log = logging.getLogger(__name__)
+
+
+def key_of(span_id: str) -> str:
+    return f"otel:{span_id}"
+
+
+def placed(pair: api.CommitRequest, parent: str, *, found: bool) -> list[api.Proposal]:
+    step = api.Proposal()
+    step.CopyFrom(pair.proposals[0])
+    if parent:
+        step.labels.append(NESTED if found else PARENT_MISSING)
+        if found:
+            step.parents.add(name=key_of(parent))
+    return [step, pair.proposals[1]]
+
+
+def is_peers_fault(error: FednodeError) -> bool:
+    """It says nothing of the span, which may succeed once the peer is mended."""
+    return error.retryable or isinstance(error, StorageFailure | Damaged | Frozen)
+
+
+@dataclass
+class WaitingSpans:
+    transaction: Transaction
+    drafter: Drafter
+    events: Events
+    policies: Policies
+    # Those that no run took. They go to the back of the queue.
+    stuck: set[tuple[str, str]] = field(default_factory=set)
+    _late_runs: dict[str, str] = field(default_factory=dict)
+
+    def make_way_for(self, core: pb.Core) -> None:
+        """So that a run which is proven whole has every span that was acknowledged for it."""
+        held = self.transaction.held_spans
+        for span in held.of_run(core.lineage):
+            if core.kind == kinds.BINDING and not self.transaction.next_seq(core.lineage):
+                raise InvalidInput(
+                    f"a binding is the first node of its run, and spans wait in {core.lineage}",
+                    remedy="Bind a run to which no trace is sent.",
+                )
+            if span[:2] not in self.stuck and held.get(span.lineage, span.span):
+                self.give_up(span)
+
+    def give_up(self, span: HeldSpan) -> list[int]:
+        """Only the outermost held span lacks its parent. Returns the size of each that left."""
+        climbed = set()
+        while span not in climbed:
+            climbed.add(span)
+            outer = self.transaction.held_spans.get(span.lineage, span.parent)
+            if outer is not None and outer[:2] not in self.stuck:
+                span = outer
+        return self.release([span])
+
+    def release(self, spans: list[HeldSpan]) -> list[int]:
+        """With those inside them."""
+        held, pending, sizes = self.transaction.held_spans, spans[::-1], []
+        while pending:
+            span = pending.pop()
+            if span[:2] in self.stuck:
+                continue
+            pair = held.proposals(span)
+            if self._enter(span, pair):
+                held.remove(span)
+                sizes.append(pair.ByteSize())
+            else:
+                held.requeue(span, self.events.clock())
+                self.stuck.add(span[:2])
+            pending += reversed(held.inside(span.lineage, span.span))
+        return sizes
+
+    def commit(self, span: HeldSpan, pair: api.CommitRequest, *, found: bool) -> None:
+        """What is stored already and has lost a field counts as the same."""
+        # The token was checked when the span came, and gave it its actor and lineage.
+        caller, events = Caller(AGENT, pair.proposals[0].actor), self.events
+        for proposal in pair.proposals:
+            proposal.lineage = span.lineage
+        drafts = [self.drafter.draft(one, caller) for one in placed(pair, span.parent, found=found)]
+        committer = Committer(
+            self.transaction, self.policies, caller, {}, events.clock, events.random
+        )
+        for draft in drafts:
+            with suppress(Erased):
+                committer.commit(draft)
+
+    def _enter(self, span: HeldSpan, pair: api.CommitRequest) -> bool:
+        refusals = []
+        for run in self._runs_for(span.lineage):
+            has_parent = self.transaction.by_key(run, key_of(span.parent)) is not None
+            for found in dict.fromkeys((has_parent, False)):
+                if refusal := self._try(span._replace(lineage=run), pair, found=found):
+                    refusals.append(refusal)
+                    continue
+                if run != span.lineage:
+                    self._late_runs[span.lineage] = run
+                    self.transaction.held_spans.note_moved(span, run)
+                    _log.warning("the held span %s went to %s: %s", span.span, run, refusals[0])
+                return True
+        _log.warning("the span %s of %s stays held: %s", span.span, span.lineage, refusals[0])
+        return False
+
+    def _runs_for(self, lineage: str) -> Iterator[str]:
+        """Below its own run if possible, where the same tokens and erasures reach it."""
+        yield lineage
+        yield f"{lineage}/{_LATE}"
+        if lineage in self._late_runs:
+            yield self._late_runs[lineage]
+        # Nobody can have closed a run whose name is drawn now.
+        for above in at_and_above(lineage):
+            if is_under(above, self.transaction.partition):
+                yield f"{above}/{_LATE}-{self.events.random(8).hex()}"
+
+    def _try(self, span: HeldSpan, pair: api.CommitRequest, *, found: bool) -> str:
+        """Commits both nodes, or neither and says why."""
+        session, refusal = self.transaction.session, ""
+        session.run("SAVEPOINT span")
+        try:
+            self.commit(span, pair, found=found)
+        except FednodeError as error:
+            if is_peers_fault(error):
+                raise
+            session.run("ROLLBACK TO span")
+            self.transaction.reload()
+            refusal = str(error)
+        session.run("RELEASE span")
+        return refusal
