@@ -24,13 +24,15 @@ def final_head(member: Member, *, unwitnessed: bool, declare_gap: bool) -> Check
     federation = member.newest_manifest
     own = federation.entry(member.partition.prefix) or member.partition.entry
     answers: dict[str, rpc.LastSeenResponse] = {}
+    unproven: dict[str, int] = {}
 
     def ask(peer: PartitionEntry) -> None:
         request = rpc.LastSeenRequest(origin=own.origin)
         answers[peer.prefix] = member.contacts.call(peer, request, rpc.LastSeenResponse)
 
     def ask_outside(witness: OutsideWitness) -> None:
-        answers[witness.name] = rpc.LastSeenResponse(cosigned=outside.last_cosigned(witness))
+        note, unproven[witness.name] = outside.last_cosigned(witness)
+        answers[witness.name] = rpc.LastSeenResponse(cosigned=note)
 
     def vouched(notes: list[bytes]) -> list[Checkpoint]:
         heads = []
@@ -66,8 +68,9 @@ def final_head(member: Member, *, unwitnessed: bool, declare_gap: bool) -> Check
     heads += [Checkpoint(own.origin, 0, EMPTY_ROOT), *federation.recorded_heads(own.origin)]
     final = max(heads, key=lambda head: head.size)
     cosigned = vouched([answer.cosigned for answer in answers.values()])
-    furthest = max(head.size for head in [final, *cosigned])
-    if declare_gap or furthest > final.size:
+    furthest = max([final.size, *(head.size for head in cosigned), *unproven.values()])
+    is_doubted = any(unproven.values()) and member.signer.holds(final)
+    if declare_gap or is_doubted or furthest > final.size:
         # No real head covers both sides of a fork. One that no log holds admits the gap.
         return Checkpoint(own.origin, furthest + 1, _HELD_BY_NO_LOG)
     return final

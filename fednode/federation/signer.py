@@ -46,6 +46,8 @@ class Signer:
         self.ask_outside: Callable[[], list[Callable[[], None]]] = list
         # Is told of each head of ours that this log does not hold.
         self.on_stranger: Callable[[VerifiedHead], None] = lambda _: None
+        # Is told of each new head before anyone else is.
+        self.on_signed: Callable[[OwnHead], None] = lambda _: None
         self._first_commit = threading.Lock()
         self._last: tuple[PartitionEntry, OwnHead] | None = None
         self.start_log()
@@ -90,6 +92,7 @@ class Signer:
         self._store.confirm_writer()
         text = Checkpoint(entry.origin, log.size, log.root()).text
         head = OwnHead(log.size, Note(text).sign(self._world.keys.log_signer(entry)).to_bytes())
+        self.on_signed(head)
         if len(self._signed) >= _REMEMBERED_HEADS:
             self._signed = {}
         self._signed[head.note] = head.size

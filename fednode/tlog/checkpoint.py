@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from dataclasses import dataclass, field
 
 from fednode.errors import BadSignature, Malformed
@@ -70,13 +71,26 @@ def cosign(text: bytes, signing_key: SigningKey, seconds: int) -> SignatureLine:
 def cosigned_at(note: Note, key: VerifierKey) -> int | None:
     """When this witness says that it saw the head, in Unix seconds; None if it has no line."""
     line = note.line_of(key)
-    if line is None or key.type != COSIGNATURE:
+    if line is None or not key.can_cosign:
         return None
     seconds = int.from_bytes(line.signature[:_TIME_BYTES], "big")
-    message = _cosigned_message(note.text, seconds)
+    if key.type == COSIGNATURE:
+        message = _cosigned_message(note.text, seconds)
+    else:
+        message = _subtree_message(key.name, Checkpoint.parse(note.text), seconds)
     if seconds > _MAX_SECONDS or not key.verifies(message, line.signature[_TIME_BYTES:]):
         raise BadSignature(f"the cosignature of {key.name!r:.200} does not match the head")
-    return seconds
+    # With the time 0 an ML-DSA cosigner signs any older tree too, so such a line dates nothing.
+    return seconds if seconds or key.type == COSIGNATURE else None
+
+
+def _subtree_message(cosigner: str, head: Checkpoint, seconds: int) -> bytes:
+    name, origin = cosigner.encode(), head.origin.encode()
+    if len(origin) > 0xFF:
+        raise BadSignature("no ML-DSA-44 cosignature covers an origin of more than 255 bytes")
+    layout = f">12sB{len(name)}sQB{len(origin)}sQQ{HASH_BYTES}s"
+    parts = (len(name), name, seconds, len(origin), origin, 0, head.size, head.root)
+    return struct.pack(layout, b"subtree/v1\n\0", *parts)
 
 
 def _cosigned_message(text: bytes, seconds: int) -> bytes:

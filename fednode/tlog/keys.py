@@ -6,20 +6,28 @@ import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
+from typing import TYPE_CHECKING
 
-from cryptography.exceptions import InvalidSignature
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from fednode.errors import Malformed
+from fednode.errors import Malformed, MissingExtra
 from fednode.tlog.encoding import from_base64, to_base64
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.asymmetric.mldsa import MLDSA44PublicKey
 
 ED25519 = 1
 COSIGNATURE = 4
+ML_DSA_COSIGNATURE = 6
 KEY_ID_BYTES = 4
 
 _ECDSA = 2
 _ED25519_TYPES = (ED25519, COSIGNATURE)
 _KEY_BYTES = 32
+_ML_DSA_KEY_BYTES = 1312
+# The signed message gives the name's length in one byte.
+_ML_DSA_NAME_BYTES = 255
 _PRIVATE_PREFIX = "PRIVATE+KEY+"
 _NAME = re.compile(r"[^\s+\x00-\x1f\ud800-\udfff]+")
 
@@ -31,7 +39,7 @@ def check_key_name(name: str) -> None:
 
 @dataclass(frozen=True)
 class VerifierKey:
-    """A key of another type than ED25519 or COSIGNATURE parses, and verifies nothing."""
+    """A key of an unknown type, or an ML-DSA key out of shape, parses and verifies nothing."""
 
     name: str
     type: int
@@ -56,11 +64,22 @@ class VerifierKey:
         context = b"" if self.type == _ECDSA else self.name.encode() + bytes((0x0A, self.type))
         return sha256(context + self.public).digest()[:KEY_ID_BYTES]
 
+    @property
+    def can_cosign(self) -> bool:
+        return self.type == COSIGNATURE or (
+            self.type == ML_DSA_COSIGNATURE
+            and len(self.public) == _ML_DSA_KEY_BYTES
+            and len(self.name.encode()) <= _ML_DSA_NAME_BYTES
+        )
+
     def verifies(self, message: bytes, signature: bytes) -> bool:
-        if self.type not in _ED25519_TYPES:
-            return False
         try:
-            Ed25519PublicKey.from_public_bytes(self.public).verify(signature, message)
+            if self.type in _ED25519_TYPES:
+                Ed25519PublicKey.from_public_bytes(self.public).verify(signature, message)
+            elif self.can_cosign:
+                ml_dsa_key(self).verify(signature, message)
+            else:
+                return False
         except InvalidSignature:
             return False
         return True
@@ -107,6 +126,19 @@ class SigningKey:
 
     def encode(self) -> str:
         return _PRIVATE_PREFIX + _join(self.verifier, self.seed)
+
+
+def ml_dsa_key(key: VerifierKey) -> MLDSA44PublicKey:
+    """An error where the library lacks it, since to skip the line would change a verdict."""
+    try:
+        from cryptography.hazmat.primitives.asymmetric.mldsa import MLDSA44PublicKey
+
+        return MLDSA44PublicKey.from_public_bytes(key.public)
+    except (ImportError, UnsupportedAlgorithm):
+        raise MissingExtra(
+            f"{key.name!r:.200} has an ML-DSA-44 key, which this build of cryptography cannot use",
+            remedy="Run: pip install --upgrade --only-binary cryptography 'cryptography>=51'",
+        ) from None
 
 
 def _join(key: VerifierKey, material: bytes) -> str:

@@ -10,6 +10,7 @@ from typing import TypeVar
 from fednode.errors import BadManifest, InvalidInput
 from fednode.graph.refs import Ref
 from fednode.tlog.checkpoint import Checkpoint
+from fednode.tlog.keys import COSIGNATURE, ED25519, ML_DSA_COSIGNATURE, VerifierKey, ml_dsa_key
 from fednode.tlog.merkle import EMPTY_ROOT
 from fednode.trust.federation import Draft, Federation
 from fednode.trust.history import History
@@ -81,6 +82,7 @@ def draft_version(
         removed_partitions=tuple(sorted(old.partitions.keys() & set(remove))),
         handovers=tuple(sorted((handovers or {}).items())),
     )
+    _check_keys_count(old, change)
     needed = _needed_heads(old, change, heads, unanchored, find_heads)
     return Draft.of(base, replace(change, heads=needed))
 
@@ -125,6 +127,38 @@ def _check_names(action: str, names: Iterable[str], known: Collection[str]) -> N
     for name in names:
         if name not in known:
             raise InvalidInput(f"cannot {action} {name!r:.250}: the manifest does not list it")
+
+
+def _check_keys_count(old: Manifest, change: Change) -> None:
+    """Only what this version adds, so that a federation with such a key can still be rid of it."""
+    new = applied(old, change)
+    for witness in change.outside_witnesses:
+        if witness.key != old.witness_key(witness.name):
+            _check_cosigns(witness.name, witness.key)
+    for entry in change.partitions:
+        before = old.partitions.get(entry.prefix)
+        held = () if before is None else (before.log_key, before.witness_key)
+        for key, wanted in ((entry.log_key, ED25519), (entry.witness_key, COSIGNATURE)):
+            if key.type != wanted and key not in held:
+                raise BadManifest(
+                    f"the key {key.name} has type {key.type}, and a peer signs with type {wanted}",
+                    remedy="Give the identity.json that the peer wrote.",
+                )
+        for name in entry.witnesses:
+            if (before is None or name not in before.witnesses) and (its := new.witness_key(name)):
+                _check_cosigns(name, its)
+
+
+def _check_cosigns(name: str, key: VerifierKey) -> None:
+    if not key.can_cosign:
+        raise BadManifest(
+            f"the key of {name} has type {key.type} and {len(key.public):,} bytes, "
+            "so its cosignatures would never count",
+            remedy="Ask its operator for an Ed25519 cosignature key (type 4), or an ML-DSA-44 one "
+            "(type 6, of 1,312 bytes, with a name of at most 255).",
+        )
+    if key.type == ML_DSA_COSIGNATURE:
+        ml_dsa_key(key)
 
 
 def _kept_tolerance(before: PartitionEntry | None, count: int) -> int:

@@ -161,7 +161,7 @@ class Manifest:
 
 
 def _check_key(key: VerifierKey, what: str, name: str, *, unlike: int) -> None:
-    """A key of an unknown type passes here, and then never verifies anything."""
+    """A signed version may hold a key of an unknown type, though `drafting` never adds one."""
     if key.name != name:
         raise BadManifest(f"{what} must be named {name}, not {key.name!r:.100}")
     if key.type == unlike:

@@ -65,8 +65,8 @@ def test_a_run_spans_every_change_and_verifies_from_version_1(running):
     assert (config.listen, config.api) == (listen, api)
     members.work()
 
-    unknown = VerifierKey("future.example", 0x7F, bytes(48))
-    members.change(options=["--outside-witness", f"future.example={unknown}"])
+    unused = VerifierKey("future.example", 6, bytes(1312))
+    members.change(options=["--outside-witness", f"future.example={unused}"])
     members.work()
 
     init_directory(members[NEW], NEW)
@@ -189,7 +189,7 @@ def test_abandoning_parents_overrules_no_other_check(running):
 
 def test_an_old_forged_or_rival_manifest_is_refused_by_join_and_by_gossip(running):
     def signed(version, name, *signers):
-        witness = VerifierKey(name, 0x7F, name.encode())
+        witness = VerifierKey(name, 4, name.encode().ljust(32))
         assert (
             running.draft(options=["--outside-witness", f"{name}={witness}"])["version"] == version
         )
@@ -236,7 +236,7 @@ def test_announced_changes_survive_a_restart_and_another_version(members):
     command("federation", "move", *moves, "-C", members[BANK])
     members.serve(*members.listed)
     members.work()
-    members.change(options=["--outside-witness", f"w={VerifierKey('w', 0x7F, b'w')}"], at=VENDOR)
+    members.change(options=["--outside-witness", f"w={VerifierKey('w', 4, bytes(32))}"], at=VENDOR)
     assert members.directory(BANK).config.api == before.api
     members.change(BANK)
     assert members.directory(BANK).config.api == f"127.0.0.2:{port}"

@@ -211,10 +211,35 @@ def test_a_recovery_ends_the_log_where_the_outside_witness_saw_it(pair):
     pair.grow()
     with pair.opened(backup) as peer:
         monitor, pair.monitor = pair.monitor, refusing(404)
-        with pytest.raises(WitnessesAbsent):
-            peer.find_final_head()
+        head, gap, _ = peer.find_final_head()
+        assert gap and head.size == checkpoint_of(pair.held()).size + 1
         pair.monitor = monitor
         assert peer.find_final_head()[:2] == (checkpoint_of(pair.held()), True)
+
+
+@pytest.mark.parametrize("answer", [refusing(409, str(2**63 - 1)), refusing(409), lambda _: b""])
+def test_an_answer_that_names_no_size_and_signs_nothing_is_silence(pair, answer):
+    pair.grow()
+    pair.submit = answer
+    with pair.opened() as peer, pytest.raises(WitnessesAbsent):
+        peer.find_final_head()
+
+
+def test_a_bare_size_never_shows_that_there_is_no_gap(pair):
+    pair.grow()
+    pair.submit, pair.monitor = refusing(409, str(checkpoint_of(pair.held()).size)), refusing(404)
+    with pair.opened() as peer:
+        assert peer.find_final_head(unwitnessed=True).gap
+
+
+def test_a_head_for_monitors_that_the_log_did_not_sign_hides_no_gap(pair):
+    pair.grow()
+    backup = pair.backup()
+    pair.grow()
+    held = Note.parse(pair.held())
+    pair.monitor = lambda _: Note(held.text, held.lines[1:]).to_bytes()
+    with pair.opened(backup) as peer:
+        assert peer.find_final_head().gap
 
 
 @pytest.mark.parametrize("is_cosigned", [False, True])

@@ -12,6 +12,11 @@ class Refused extends Error {
 /** Input of a later format, which is an error and no verdict. */
 class NewerFormat extends Error {}
 
+/** A check that this Node.js cannot make, which is an error and no verdict. */
+class Unsupported extends Error {
+  code = "unsupported";
+}
+
 function need(condition, code, message) {
   if (!condition) throw new Refused(code, message);
 }
@@ -78,6 +83,6 @@ function groupBy(items, keyOf) {
 }
 
 module.exports = {
-  ALGORITHMS, EMPTY, LIMIT, NewerFormat, Refused, ZERO, base64, compare, groupBy, hash, hex,
+  ALGORITHMS, EMPTY, LIMIT, NewerFormat, Refused, Unsupported, ZERO, base64, compare, groupBy, hash, hex,
   isSortedSet, join, label, need, refusedAs, sha256, sized, sortedSet, u32, u64, utf8,
 };

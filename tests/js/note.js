@@ -1,9 +1,12 @@
 // Signed notes, checkpoints and cosignatures: docs/formats/log.md.
 const crypto = require("node:crypto");
-const { LIMIT, base64, hex, join, need, sha256, utf8 } = require("./bytes");
+const { LIMIT, Unsupported, base64, hex, join, need, sha256, utf8 } = require("./bytes");
 
 const SIGNS = 1;
 const COSIGNS = 4;
+const COSIGNS_ML_DSA = 6;
+// What comes before an ML-DSA-44 key in a SubjectPublicKeyInfo.
+const ML_DSA_INFO = Buffer.from("30820532300b06096086480165030403110382052100", "hex");
 const isKeyName = (name) => /^[^+\p{White_Space}]+$/u.test(name);
 
 function parseKey(text, code) {
@@ -47,9 +50,29 @@ function signedBy(note, key, code) {
   return true;
 }
 
+function mlDsaKey(key) {
+  try {
+    return crypto.createPublicKey({ key: join(ML_DSA_INFO, key.publicKey), format: "der", type: "spki" });
+  } catch {
+    throw new Unsupported(`Node.js ${process.versions.node} cannot check the ML-DSA-44 cosignature of ${key.name}`);
+  }
+}
+
+function subtreeSignedAt(head, key, signature) {
+  const [name, origin, size] = [join(key.name), join(head.origin), Buffer.alloc(8)];
+  if (key.publicKey.length !== 1312 || name.length > 255) return null;
+  need(signature.length === 2428 && origin.length <= 255, "head", `bad cosignature of ${key.name}`);
+  size.writeBigUInt64BE(head.size);
+  const time = signature.readBigUInt64BE();
+  const message = join("subtree/v1\n\0", [name.length], name, signature.subarray(0, 8), [origin.length], origin, Buffer.alloc(8), size, head.root);
+  need(time < LIMIT && crypto.verify(null, message, mlDsaKey(key), signature.subarray(8)), "head", `bad cosignature of ${key.name}`);
+  return time || null;
+}
+
 /** When `key` cosigned the note, or null. A wrong line of that key is refused. */
 function cosignedAt(note, key) {
   const signature = note.signatures.get(key.line);
+  if (signature && key.type === COSIGNS_ML_DSA) return subtreeSignedAt(note, key, signature);
   if (!signature || key.type !== COSIGNS) return null;
   need(signature.length === 72, "head", `bad cosignature of ${key.name}`);
   const time = signature.readBigUInt64BE();

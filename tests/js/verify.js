@@ -4,7 +4,7 @@ const fs = require("node:fs");
 const { parseArgs } = require("node:util");
 const { isOpen } = require("./body");
 const { readBundle } = require("./bundle");
-const { NewerFormat, Refused, need } = require("./bytes");
+const { NewerFormat, Refused, Unsupported, need } = require("./bytes");
 const { Completeness } = require("./completeness");
 const { Expectations } = require("./expectations");
 const { Findings } = require("./findings");
@@ -91,7 +91,7 @@ function verify(file, trust, { expect = [], expect_absent: absent = [], allow = 
     const shown = attempt(() => examine(file, pin, { expect, absent }, findings), findings);
     return { ...findings.report(), ...(findings.isAuthentic ? shown : { nodes: {}, runs: [], as_of: null }) };
   } catch (error) {
-    if (!(error instanceof Refused || error instanceof NewerFormat)) throw error;
+    if (!(error instanceof Refused || error instanceof NewerFormat || error instanceof Unsupported)) throw error;
     return { verdict: "error", findings: [{ code: error.code ?? "newer-format", message: error.message }] };
   }
 }

@@ -2,13 +2,15 @@
 
 from dataclasses import replace
 
+import msgspec
 import pytest
 
 from fednode.errors import BadManifest, InvalidInput
 from fednode.graph.refs import Ref
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import COSIGNATURE, VerifierKey
-from fednode.trust.federation import Draft
+from fednode.trust import drafting
+from fednode.trust.federation import Draft, Federation
 from fednode.trust.manifest import Member, OutsideWitness
 from tests.support.trust import World, make_federation, make_key, make_party, signed
 
@@ -205,11 +207,42 @@ def test_those_who_rely_on_an_outside_witness_answer_for_it():
     assert required(swap) == ["b", "notary"]
 
 
-def test_a_key_of_an_unknown_type_breaks_nothing():
-    future = OutsideWitness("future", VerifierKey("future", 6, b"k" * 1312))
-    world = make_federation(
-        *"abcd", outside_witnesses=[future], witnesses={"a": ["b", "c", "d", "future"]}
-    )
+UNCOUNTED = [
+    VerifierKey("future", 0x7F, b"k" * 48),
+    VerifierKey("future", 2, b"k" * 91),
+    VerifierKey("future", 6, b"k" * 1311),
+    VerifierKey("f" * 256, 6, b"k" * 1312),
+]
+
+
+@pytest.mark.parametrize("key", UNCOUNTED)
+def test_a_witness_that_would_never_count_is_not_drafted(key):
+    with pytest.raises(BadManifest, match="would never count"):
+        make_federation("a", outside_witnesses=[OutsideWitness("future", key)])
+
+
+@pytest.mark.parametrize("role", ["log_key", "witness_key"])
+@pytest.mark.parametrize("type", [6, 0x7F])
+def test_a_key_that_no_peer_signs_with_is_not_drafted(role, type):
+    identity = make_party("a").identity
+    key = VerifierKey(VerifierKey.parse(getattr(identity, role)).name, type, b"k" * 1312)
+    with pytest.raises(BadManifest, match="a peer signs with"):
+        drafting.draft_version(None, [msgspec.structs.replace(identity, **{role: str(key)})])
+
+
+@pytest.mark.parametrize("key", UNCOUNTED)
+def test_such_a_key_in_a_signed_version_breaks_nothing(key, monkeypatch):
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(drafting, "_check_keys_count", lambda *_: None)
+        world = make_federation(
+            *"abcd",
+            outside_witnesses=[OutsideWitness("future", key)],
+            witnesses={"a": ["b", "c", "d", "future"]},
+        )
+    assert Federation.parse(world.federation.to_bytes()).version == 1
+    assert world.change(remove=["future"], unanchored=["a"]).federation.version == 2
+    with pytest.raises(BadManifest, match="would never count"):
+        world.draft(witnesses={"b": ["future"]}, unanchored=["b"])
     head = world.federation.check_head(world.head("a", 1, ROOT))
     assert (head.witness_count, sorted(head.cosigned), head.has_quorum) == (4, list("bcd"), True)
 
