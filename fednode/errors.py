@@ -233,6 +233,11 @@ class WitnessesAbsent(Unreachable):
     )
 
 
+class Unconfirmed(Unreachable):
+    code = "unconfirmed"
+    remedy = "Have whoever holds the peer's directory run `fednode confirm` there."
+
+
 class Disputed(FednodeError):
     code = "disputed-log"
     remedy = "Run `fednode status`, and take the matter up with that partition's owner."

@@ -1,18 +1,33 @@
-"""Commands for when a log has forked or lost entries."""
+"""Commands for when a log has forked, lost entries or been restored."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from fednode.cli.options import HERE, Directory, Json, Out, TokenFile, group, reach
-from fednode.cli.output import answer
+from fednode.cli.output import answer, count
+from fednode.cli.tokens import By
+from fednode.errors import InvalidInput
 
 app = group()
 forks = group("Proofs that a partition has signed two histories.")
 app.add_typer(forks, name="fork")
+
+_MOST_SHOWN = 20
+# By kind of row: its heading, which says what confirming does with it.
+_REVIVED = {
+    "token": "Tokens that may have been revoked since. Each is revoked unless you --keep it:",
+    "grant": "Grants that may have been revoked since. Each is revoked unless you --keep it:",
+    "policy": "The last policy that was set here. It may have been replaced or revoked since:",
+    "approval": "Approvals that may have been spent since. Each waits with its run:",
+    "queued": "Queued steps that may have run since. Each waits with its run:",
+    "run": "Runs that may have gone on, or been closed. Each waits until you --release it:",
+    "state": "Governed fields that may have changed since. Set again any that did:",
+}
 
 
 @forks.command("export", epilog="Example: fednode fork export vendor.example --out fork.fedproof")
@@ -58,11 +73,11 @@ def recover(
         as_json,
         {"file": str(out), "generation": generation, "final_size": head.size, "gap": gap},
         f"Drafted {out}: {head.origin} ends at size {head.size:,}. Next: generation {generation}.",
-        "This store lacks entries of the old log, so the new one will have a gap. Policies and "
-        "revocations may be among them: check `status`, `grant list` and `token list`."
+        "This store lacks entries of the old log, so the new one will have a gap."
         if gap
         else "This store holds all of the old log, so the new one will have no gap.",
         "Have the members, and this one, run `fednode federation sign` on it. Then join it.",
+        "After that, run `fednode policy set FILE` and `fednode confirm`.",
     )
 
 
@@ -77,3 +92,77 @@ def release(
     with reach(directory, token) as peer:
         node = peer.release(lineage)
     answer(as_json, node.to_json(), f"Released {lineage}, as {node.ref}")
+
+
+@app.command(epilog="Example: fednode confirm --keep 5f1c09ab33d2e671 --yes -C bank")
+def confirm(
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ID|REF", help="A token or a grant that stays live. Repeats."),
+    ] = None,
+    keep_all: Annotated[
+        bool, typer.Option("--keep-all", help="Keep every token and grant but those in --revoke.")
+    ] = False,
+    revoke: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ID|REF", help="With --keep-all, one that ends. Repeats."),
+    ] = None,
+    release: Annotated[
+        list[str] | None,
+        typer.Option(metavar="LINEAGE", help="Runs that may carry on. Repeats."),
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Confirm. Without it, only list.")] = False,
+    by: By = None,
+    directory: Directory = HERE,
+    as_json: Json = False,
+) -> None:
+    """List what a restored or recovered peer would revive. With --yes, let it serve again."""
+    if (keep or keep_all or revoke or release) and not yes:
+        raise InvalidInput("nothing was confirmed", remedy="Add --yes.")
+    with reach(directory, None) as peer:
+        found = peer.revived()
+        if not (yes and found["because"]):
+            if keep or revoke or release:
+                raise InvalidInput(
+                    f"{peer.partition} has nothing to confirm",
+                    remedy="Use `fednode token revoke`, `fednode grant revoke` or "
+                    "`fednode release`.",
+                )
+            answer(as_json, found, *_listing(found), *_policy_advice(found))
+            return
+        done = peer.confirm(
+            keep=keep or (), keep_all=keep_all, revoke=revoke or (), release=release or (), by=by
+        )
+    answer(
+        as_json,
+        done,
+        f"Confirmed, as {done['ref']}",
+        f"Tokens and grants: {len(done['kept']):,} kept, {len(done['revoked']):,} revoked.",
+        *_policy_advice(done),
+    )
+
+
+def _listing(found: dict[str, Any]) -> Iterator[str]:
+    if not found["because"]:
+        yield "There is nothing to confirm."
+        return
+    yield f"This peer serves no token, grant or other peer: {found['because']}."
+    for kind, heading in _REVIVED.items():
+        rows = [row for row in found["revived"] if row["kind"] == kind]
+        # Each token and grant needs a decision of its own.
+        shown = rows if kind in ("token", "grant") else rows[:_MOST_SHOWN]
+        if rows:
+            yield from ("", heading)
+        yield from (f"  {row['id']}  {row['time']}  {row['about']}".rstrip() for row in shown)
+        if rest := len(rows) - len(shown):
+            yield f"  and {count(rest, 'other')}, which --json lists"
+    yield ""
+    yield "Values that were erased since are back, and this store cannot know which."
+    if found["frozen"]:
+        yield "It is frozen, so run `fednode recover` before anything else."
+    yield "Erase them again, and then run `fednode confirm --yes`."
+
+
+def _policy_advice(result: dict[str, Any]) -> Iterator[str]:
+    if result["needs_policy"]:
+        yield "Every step is refused until you run `fednode policy set FILE`."

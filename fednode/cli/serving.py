@@ -139,6 +139,11 @@ def status(directory: Directory = HERE, token: TokenFile = None, as_json: Json =
         lines.append(
             "  Stop every copy of this peer. Then serve the newest, or run `fednode recover`."
         )
+    if now["unconfirmed"]:
+        lines.append(f"UNCONFIRMED: {now['unconfirmed']}")
+        lines.append("  It serves no token, grant or other peer. Run `fednode confirm`.")
+    if now["needs_policy"]:
+        lines.append("NO POLICY: every step is refused. Run `fednode policy set FILE`.")
     lines += (f"WARNING: {warning}" for warning in now["warnings"])
     width = max((len(other["partition"]) for other in now["peers"]), default=0)
     lines += (

@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
+import time
 from contextlib import closing
 from pathlib import Path
 
 from fednode.daemon.checking import fsck, require_sound
 from fednode.daemon.config import Config
+from fednode.daemon.copies import MARKS_BACKUPS, ORIGINAL_CONFIG
 from fednode.daemon.directory import CONFIG, FEDERATION, IDENTITY, KEYS, PeerDirectory
 from fednode.daemon.otlp_config import OTLP_CERTIFICATE
 from fednode.daemon.storage import (
@@ -21,16 +23,15 @@ from fednode.daemon.storage import (
 )
 from fednode.errors import BadFile, NotFound
 from fednode.files import make_folder, read_bytes, sync_directory, write_file
+from fednode.graph.times import format_time
 from fednode.partition.fsck.findings import Findings
+from fednode.partition.hold import UNCONFIRMED, mark_restored
 from fednode.store import schema
 from fednode.store.copying import copy_tables
 from fednode.store.extents import BODIES, PACKS
 from fednode.store.shelves import Shelves
 from fednode.store.tables import Tables
 from fednode.trust.manifest import MAX_CHAIN_BYTES
-
-# The peer's own settings, which would lead a restored copy back to the live store.
-ORIGINAL_CONFIG = "fednode.toml.original"
 
 
 def back_up(directory: PeerDirectory, out: Path, findings: Findings, *, keys: bool = True) -> None:
@@ -39,6 +40,7 @@ def back_up(directory: PeerDirectory, out: Path, findings: Findings, *, keys: bo
         raise BadFile(f"{out} exists", remedy="Name a new folder. No backup replaces another.")
     make_folder(out.absolute().parent)
     scratch = Path(tempfile.mkdtemp(prefix=f".{out.name:.48}.", dir=out.absolute().parent))
+    began = format_time(time.time_ns() // 1000)
     try:
         with snapshot(directory) as tables:
             if tables is None:
@@ -48,7 +50,7 @@ def back_up(directory: PeerDirectory, out: Path, findings: Findings, *, keys: bo
                 )
             check_shelves_reached(directory, tables)
             copy = _copy_files(directory, scratch, keys=keys)
-            _copy_store(tables, copy)
+            _copy_store(tables, copy, began)
             objects = tables.extents.objects()
         _copy_objects(objects, owner_of(directory).shelves, owner_of(copy).shelves)
         # The manifest comes last, so that it knows the keys of every head that was copied.
@@ -81,18 +83,22 @@ def _copy_files(directory: PeerDirectory, folder: Path, *, keys: bool) -> PeerDi
     return PeerDirectory(folder, config)
 
 
-def _copy_store(tables: Tables, copy: PeerDirectory) -> None:
+def _copy_store(tables: Tables, copy: PeerDirectory, began: str) -> None:
     with closing(database_of(copy).writer()) as session:
         schema.prepare(session, copy.config.prefix, copy.config.hash)
         session.run("BEGIN")
         copy_tables(tables.session, session)
+        meta = schema.Meta(session)
+        # A copy of an unconfirmed copy is as old as that one.
+        mark_restored(meta, meta.get(UNCONFIRMED) or f"it is a backup from {began}")
+        meta.set(MARKS_BACKUPS, "yes")
         # A discarded object was not copied, unless a node still points into it.
         session.run("DELETE FROM discards WHERE object NOT IN (SELECT object FROM extents)")
         for top in (BODIES, PACKS):
             if tables.extents.any_under(top):
                 # The marker goes with the objects, so a restored peer knows a wrong place too.
                 owner_of(copy).shelves.mark(top, tables.meta.get(schema.STORE_ID))
-                schema.Meta(session).set(schema.SHELF + top, "used")
+                meta.set(schema.SHELF + top, "used")
             else:
                 session.run("DELETE FROM meta WHERE name = ?", (schema.SHELF + top,))
         session.run("COMMIT")

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import hmac
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import grpc
 
-from fednode.daemon.owner_token import owner_secret, write_owner_token
+from fednode.daemon.owner_token import OwnerToken
 from fednode.daemon.peer import OpenPeer
 from fednode.federation.service import PeerService
 from fednode.partition.caller import THE_OWNER, Caller
@@ -32,11 +31,10 @@ class Listeners:
     def __init__(self, peer: OpenPeer, anchor_every: float, metrics: Metrics | None = None) -> None:
         self._peer = peer
         self._metrics = metrics
-        self._secret = owner_secret(peer)
+        self._owner = OwnerToken(peer)
         self._patience = 2.0 + (anchor_every if anchor_every <= _LONGEST_AUDIT_WAIT else 0)
         self._lock = threading.Lock()
         self._stopping = False
-        self._token_for: tuple[str, bytes] | None = None
         self._peers = _Port(self._listen_to_peers)
         self._agents = _Port(self._listen_to_agents)
 
@@ -50,7 +48,7 @@ class Listeners:
                 self._peers.move_to(config.listen)
                 self._agents.move_to(config.api)
             finally:
-                self._keep_token_true()
+                self._owner.keep_true(self._agents.address)
 
     def drain_agents(self) -> None:
         with self._lock:
@@ -62,12 +60,6 @@ class Listeners:
             self._stopping = True
         self._agents.stop(0.0)
         self._peers.stop(1.0)
-
-    def _keep_token_true(self) -> None:
-        now = (self._agents.address, self._peer.member.partition.entry.certificate)
-        if self._agents.address and now != self._token_for:
-            write_owner_token(self._peer, self._secret, self._agents.address)
-            self._token_for = now
 
     def _identity(self) -> TlsIdentity:
         return TlsIdentity(*self._peer.tls_identity())
@@ -88,8 +80,7 @@ class Listeners:
 
         def identify(context: grpc.ServicerContext) -> Caller:
             shown = server.bearer(context)
-            is_owner = hmac.compare_digest(shown.encode(), self._secret.encode())
-            return THE_OWNER if is_owner else access.caller(shown)
+            return THE_OWNER if self._owner.accepts(shown) else access.caller(shown)
 
         service, metrics = peer.api(embedded=False), self._metrics
         service.on_commit = metrics.count_receipts if metrics else None
@@ -108,7 +99,7 @@ class Listeners:
             bindings,
             most_calls=limits.calls,
             most_request_bytes=limits.request_bytes,
-            is_well=lambda: not peer.member.signer.frozen,
+            is_well=lambda: not (peer.member.signer.frozen or peer.member.partition.hold.because),
             observe=metrics.count_call if metrics else None,
         )
 

@@ -13,6 +13,7 @@ import tomllib
 from contextlib import ExitStack, closing
 
 from fednode.daemon.checking import check_snapshot, require_sound
+from fednode.daemon.copies import notice_keyless_backup
 from fednode.daemon.directory import CONFIG, PeerDirectory
 from fednode.daemon.lock import COMMAND, DirectoryLock
 from fednode.daemon.storage import check_shelves_shared, database_of, owner_of
@@ -34,6 +35,7 @@ _STORE_LINE = re.compile(r"""^[ \t]*["']?store["']?[ \t]*=.*$""", re.MULTILINE)
 def migrate(directory: PeerDirectory, url: str, findings: Findings) -> None:
     config, settings = directory.config, _with_store(directory, url)
     with ExitStack() as held:
+        notice_keyless_backup(directory)
         held.callback(DirectoryLock(directory.path, COMMAND).release)
         source = held.enter_context(closing(database_of(directory)))
         target = held.enter_context(

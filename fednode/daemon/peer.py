@@ -12,6 +12,7 @@ from functools import lru_cache
 from random import Random
 
 from fednode.admission.languages import Compile, compile_predicate
+from fednode.daemon.copies import notice_copy, notice_keyless_backup
 from fednode.daemon.directory import CONFIG, PeerDirectory
 from fednode.daemon.lock import COMMAND, DirectoryLock
 from fednode.daemon.membership import check_join
@@ -44,10 +45,12 @@ class OpenPeer:
         # Is called once a manifest is in force, to make the listeners follow it.
         self.on_join: Callable[[], None] = lambda: None
         self._tls_identity = lru_cache(maxsize=1)(directory.tls_identity)
+        notice_keyless_backup(directory)
         with ExitStack() as stack:
             stack.callback(DirectoryLock(directory.path, purpose).release)
             store = open_store(directory)
             stack.callback(store.close)
+            notice_copy(directory, store)
             federation = shared_manifest(directory, store)
             self.directory = settle(directory, federation)
             fan_out = ThreadedFanOut()

@@ -22,7 +22,6 @@ from fednode.federation.witnessing import Witness
 from fednode.federation.world import World
 from fednode.partition.caller import Caller
 from fednode.partition.commit import Receipt
-from fednode.partition.gaps import begin_generation
 from fednode.partition.partition import Partition
 from fednode.proof.continuity import final_heads
 from fednode.proof.forks import fork_proof
@@ -251,6 +250,4 @@ class Member:
         if generation > 1:
             ends = final_heads(partition.federation, partition.prefix, generation)
             gap = not self.signer.holds(ends[-1]) if ends else False
-            partition.store.write(
-                lambda tables: begin_generation(tables, partition.events, generation, gap=gap)
-            )
+            partition.hold.begin_generation(generation, gap=gap)

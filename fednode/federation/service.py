@@ -29,6 +29,7 @@ class PeerService:
     def resolve(self, caller: PartitionEntry, request: rpc.ResolveRequest) -> rpc.ResolveResponse:
         signer = self._member.signer
         seen_size = signer.hear(caller.prefix, request.seen)
+        self._partition.hold.check_may_serve()
         head = signer.head()
         reply = rpc.ResolveResponse(head=head.note)
         held = 0
@@ -60,6 +61,7 @@ class PeerService:
     def find_reply(
         self, caller: PartitionEntry, request: rpc.FindReplyRequest
     ) -> rpc.FindReplyResponse:
+        self._partition.hold.check_may_serve()
         lineage = delegated_lineage(self._partition.prefix, request.delegation[:64])
         with self._partition.store.reading() as tables:
             reply = tables.nodes.marked(CLOSED, lineage)

@@ -1,7 +1,7 @@
 """Signing this partition's heads.
 
 Invariant: every head that we sign extends all our earlier heads. So only what is durable is
-signed. And since a copied directory cannot know that it is a copy, nothing is signed after an
+signed. And since a copied directory may not know that it is a copy, nothing is signed after an
 open until enough witnesses have said what they last saw that one of them is in every quorum.
 """
 
@@ -17,6 +17,7 @@ from fednode.errors import Frozen, InvalidInput, NotFound, WitnessesAbsent
 from fednode.federation.contacts import Contacts
 from fednode.federation.world import World
 from fednode.partition.partition import Partition
+from fednode.store.tables import Transaction
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.frontier import Frontier
 from fednode.tlog.merkle import EMPTY_ROOT, consistency_proof, range_root
@@ -48,9 +49,10 @@ class Signer:
         self.on_stranger: Callable[[VerifiedHead], None] = lambda _: None
         # Is told of each new head before anyone else is.
         self.on_signed: Callable[[OwnHead], None] = lambda _: None
-        self._first_commit = threading.Lock()
+        self._first_call = threading.Lock()
         self._last: tuple[PartitionEntry, OwnHead] | None = None
         self.start_log()
+        partition.hold.check_current = self.check_current
 
     def start_log(self) -> None:
         """At an open, and again when a new generation begins."""
@@ -61,6 +63,9 @@ class Signer:
         self._has_waited = False
         with self._store.reading() as tables:
             self.frozen = tables.meta.get(self._frozen_key) or ""
+        # The first release froze with no hold.
+        if self.frozen and not self._partition.hold.because:
+            self._store.write(self._record_freeze)
 
     @property
     def _frozen_key(self) -> str:
@@ -70,14 +75,24 @@ class Signer:
         if self.frozen:
             raise Frozen(f"{self._partition.prefix} is frozen: {self.frozen}")
 
-    def check_may_commit(self) -> None:
-        """The first commits after an open wait, once, for the witnesses that are in reach."""
+    def await_witnesses(self) -> None:
+        """The first calls after an open wait, once, for the witnesses that are in reach."""
         if not self._has_waited:
-            with self._first_commit:
+            with self._first_call:
                 if not (self._has_waited or self.frozen or self.is_cleared()):
                     self.ask_witnesses()
                 self._has_waited = True
+
+    def check_current(self) -> None:
+        """A restart goes on with no witness. A directory that is known to be a copy does not."""
+        if self._partition.hold.is_copy:
+            self.require_clearance("is a copied or moved directory, so it serves nothing")
+        self.await_witnesses()
         self.check_not_frozen()
+
+    def check_may_commit(self) -> None:
+        self.check_current()
+        self._partition.hold.record()
 
     def head(self) -> OwnHead:
         self.require_clearance()
@@ -105,7 +120,7 @@ class Signer:
         needed = len(entry.witnesses) - entry.quorum + 1 if entry.witnesses else 0
         return heard >= needed or self._cleared_for is entry
 
-    def require_clearance(self) -> None:
+    def require_clearance(self, waits: str = "signs nothing") -> None:
         if not self.frozen and not self.is_cleared():
             self.ask_witnesses()
         self.check_not_frozen()
@@ -113,7 +128,7 @@ class Signer:
             entry = self._partition.entry
             silent = ", ".join(name for name in entry.witnesses if name not in self.seen_by)
             raise WitnessesAbsent(
-                f"{entry.prefix} signs nothing until its witnesses have said what they last "
+                f"{entry.prefix} {waits} until its witnesses have said what they last "
                 f"saw, and it has not heard from {silent}"
             )
 
@@ -122,6 +137,7 @@ class Signer:
         if not self.is_cleared():
             self.ask_witnesses()
         self._cleared_for = self._partition.entry
+        self._partition.hold.trust_copy()
 
     def ask_witnesses(self, *, patient: bool = False) -> None:
         partition = self._partition
@@ -156,6 +172,8 @@ class Signer:
                 self.check_held(self._partition.federation.check_head(note))
             size = claimed.size
         self.seen_by[peer] = size
+        if self._partition.hold.is_copy and self.is_cleared():
+            self._partition.hold.trust_copy()
         return size
 
     def holds(self, head: Checkpoint) -> bool:
@@ -176,7 +194,11 @@ class Signer:
         if not self.frozen:
             self.frozen = reason
             _log.error("%s is frozen: %s", self._partition.prefix, reason)
-            self._store.write(lambda tables: tables.meta.set(self._frozen_key, reason))
+            self._store.write(self._record_freeze)
+
+    def _record_freeze(self, transaction: Transaction) -> None:
+        transaction.meta.set(self._frozen_key, self.frozen)
+        self._partition.hold.begin(transaction, f"it froze, since {self.frozen}")
 
     def prove(self, old_sizes: Sequence[int], new_size: int) -> list[rpc.ConsistencyProof]:
         if len(old_sizes) > MAX_PROOFS_ASKED:

@@ -29,6 +29,8 @@ def status_of(member: Member) -> api.StatusResponse:
         size=partition.store.size,
         frozen=bool(member.signer.frozen),
         frozen_because=member.signer.frozen,
+        unconfirmed=partition.hold.because,
+        needs_policy=partition.hold.needs_policy(),
         anchored_size=_size(newest),
         witnessed_size=_size(witnessed),
         manifest_version=partition.federation.version,

@@ -16,6 +16,7 @@ from fednode.graph.times import format_time
 from fednode.graph.values import decode_fields
 from fednode.partition.caller import TOKEN_SCOPES, Caller
 from fednode.partition.events import Events
+from fednode.partition.hold import Hold
 from fednode.partition.terms import Terms
 from fednode.partition.token_nodes import record_made, record_revoked
 from fednode.store.nodes import Entry
@@ -30,10 +31,11 @@ _ID = re.compile(f"[0-9a-fA-F]{{{2 * _ID_BYTES}}}")
 
 
 class Access:
-    def __init__(self, partition: str, store: Store, events: Events) -> None:
+    def __init__(self, partition: str, store: Store, events: Events, hold: Hold) -> None:
         self._partition = partition
         self._store = store
         self._events = events
+        self._hold = hold
 
     def new_secret(self) -> str:
         return base64.urlsafe_b64encode(self._events.random(32)).decode().rstrip("=")
@@ -46,6 +48,7 @@ class Access:
         check_name("an actor", holder.actor)
         if holder.lineage:
             self.check_own(holder.lineage)
+        self._hold.check_confirmed()
         secret = self.new_secret()
         token = StoredToken(holder.scope, holder.actor, holder.lineage, self._events.clock())
 
@@ -61,14 +64,14 @@ class Access:
         operator.check_operator(operator.lineage or self._partition)
         with self._store.reading() as tables:
             tokens = self._within(operator, tables.secrets.tokens())
-        return [(digest[:_ID_BYTES].hex(), token) for digest, token in tokens.items()]
+        return [(short_id(digest), token) for digest, token in tokens.items()]
 
     def revoke_token(
         self, token_id: str, operator: Caller, by: str, *, frozen: bool
     ) -> StoredToken:
         """A token outside the operator's lineage looks like one that does not exist.
 
-        A frozen log takes no node, but its peer serves reads, so the token still ends.
+        A frozen log takes no node, and the token still ends.
         """
         operator.check_operator(operator.lineage or self._partition)
         remedy = "Give an id from `fednode token list`."
@@ -110,6 +113,7 @@ class Access:
                 f"this token was revoked at {format_time(token.revoked)}",
                 remedy=f"Ask an operator of {self._partition} for a new one.",
             )
+        self._hold.check_may_serve()
         return Caller(
             token.scope, token.actor, "" if token.lineage == self._partition else token.lineage
         )
@@ -118,6 +122,7 @@ class Access:
         self.check_own(terms.lineage)
         if expires <= self._events.clock():
             raise InvalidInput(f"the grant would expire in the past, at {format_time(expires)}")
+        self._hold.check_confirmed()
         secret = self.new_secret()
 
         def append(transaction: Transaction) -> Entry:
@@ -138,7 +143,7 @@ class Access:
             return tables.nodes.at(position)
 
     def terms_of(self, grant: Entry) -> Terms:
-        """Raises unless the grant is live."""
+        """Raises unless the grant is live, and the peer may serve it."""
         with self._store.reading() as tables:
             revoked = tables.nodes.marked(REVOCATION, grant.header.ref.id.hex())
             stated = decode_fields(tables.nodes.body(grant).fields)[_TERMS_FIELD]
@@ -148,6 +153,7 @@ class Access:
             raise Unauthenticated(
                 f"the grant from {self._partition} {ended}", remedy="Ask its owner for a new one."
             )
+        self._hold.check_may_serve()
         return msgspec.convert(stated, Terms)
 
     def check_own(self, lineage: str) -> None:
@@ -156,7 +162,11 @@ class Access:
 
 
 def id_of(secret: str) -> str:
-    return _digest(secret)[:_ID_BYTES].hex()
+    return short_id(_digest(secret))
+
+
+def short_id(digest: bytes) -> str:
+    return digest[:_ID_BYTES].hex()
 
 
 def _digest(secret: str) -> bytes:

@@ -1,33 +1,88 @@
-"""After a recovery that lost entries, a run that began earlier may have done more than it shows."""
+"""After a restore or a recovery, a later policy may be lost, and a run may have done more."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
-from fednode.errors import AcrossGap
+from fednode.admission.policy_fields import policy_values
+from fednode.errors import AcrossGap, FednodeError, NotFound
 from fednode.graph import kinds
+from fednode.graph.names import own_lineage
 from fednode.partition.events import Events
+from fednode.partition.marks import CURRENT_POLICY
 from fednode.proof.completeness import at_and_above
 from fednode.proof.continuity import generation_name
-from fednode.store.nodes import Entry
-from fednode.store.tables import Transaction
+from fednode.store.nodes import Entry, Filter
+from fednode.store.tables import Tables, Transaction
 from fednode.v1 import node_pb2 as pb
 
 GAP = "gap"
 _GENERATION = "generation"
 _RELEASED = "released"
+_RESTORED = "restored"
+# The name of the policy node that stands in until an operator sets one.
+_SUSPENDED = "suspended"
+_REFUSE_ALL = """\
+[[rule]]
+name = "set-the-policy-again"
+require = 'false'
+reason = "The partition was restored or recovered, so an operator must set its policy again."
+"""
+
+
+def generation_of(tables: Tables) -> int:
+    return int(tables.meta.get(_GENERATION) or 1)
 
 
 def begin_generation(
     transaction: Transaction, events: Events, generation: int, *, gap: bool
 ) -> None:
-    """Records the start of a later generation, once."""
-    if generation > int(transaction.meta.get(_GENERATION) or 1):
-        core = pb.Core(kind=kinds.RECOVERY, name=generation_name(generation))
-        entry = events.append(transaction, core, {GAP: gap})
-        transaction.meta.set(_GENERATION, str(generation))
-        leave_marks(transaction, entry, {GAP: gap})
+    core = pb.Core(kind=kinds.RECOVERY, name=generation_name(generation))
+    entry = events.append(transaction, core, {GAP: gap})
+    transaction.meta.set(_GENERATION, str(generation))
+    leave_marks(transaction, entry, {GAP: gap})
+
+
+def record_restore(transaction: Transaction, events: Events, because: str) -> None:
+    """Nobody can show that the original wrote nothing more, so it counts as a gap."""
+    values = {_RESTORED: because}
+    entry = events.append(transaction, pb.Core(kind=kinds.RECOVERY, name="restore"), values)
+    leave_marks(transaction, entry, values)
+
+
+def suspend_policy(transaction: Transaction, events: Events) -> None:
+    """By plain nodes, so that every verifier re-runs the refusals.
+
+    The rule gives the reason, and the revocation stops what was queued from being claimed.
+    """
+    core = pb.Core(kind=kinds.POLICY, name=_SUSPENDED)
+    policy = events.append(transaction, core, policy_values(_REFUSE_ALL, {}))
+    events.append(transaction, pb.Core(kind=kinds.REVOCATION), about=policy)
+
+
+def lacks_policy_since_gap(tables: Tables) -> bool:
+    gap, policy = _last_gap(tables), _marked(tables, CURRENT_POLICY)
+    return gap is not None and (policy is None or policy.position < gap.position)
+
+
+def needs_policy(tables: Tables) -> bool:
+    policy = _marked(tables, CURRENT_POLICY)
+    is_suspended = policy is not None and policy.header.core.name == _SUSPENDED
+    return is_suspended or lacks_policy_since_gap(tables)
+
+
+def last_policy_set(tables: Tables) -> Entry | None:
+    """By an operator."""
+    lineage = own_lineage(tables.partition, kinds.POLICY)
+    found = tables.nodes.matching(Filter(tables.nodes.size(), lineage=lineage, kind=kinds.POLICY))
+    policies = map(tables.nodes.at, reversed(found))
+    return next((one for one in policies if one.header.core.name != _SUSPENDED), None)
+
+
+def check_has_run(tables: Tables, lineage: str) -> None:
+    if not tables.nodes.matching(Filter(tables.nodes.size(), lineage=lineage)):
+        raise NotFound(f"{tables.partition} has no run at or under {lineage}")
 
 
 def release(transaction: Transaction, events: Events, lineage: str, actor: str) -> Entry:
@@ -41,20 +96,40 @@ def release(transaction: Transaction, events: Events, lineage: str, actor: str) 
 def leave_marks(transaction: Transaction, recovery: Entry, values: Mapping[str, Any]) -> None:
     if values.get(GAP):
         transaction.mark(GAP, "", recovery)
+    if _RESTORED in values:
+        transaction.mark(_RESTORED, "", recovery)
     if "lineage" in values:
         transaction.mark(_RELEASED, values["lineage"], recovery)
 
 
-def check_not_across_gap(transaction: Transaction, lineage: str) -> None:
-    gap = transaction.marked(GAP)
+def is_across_gap(tables: Tables, lineage: str) -> bool:
+    gap = _last_gap(tables)
     if gap is None:
-        return
+        return False
     # A run is numbered by the position of its first node.
-    start = transaction.nodes.lineage_number(lineage)
-    releases = (transaction.marked(_RELEASED, prefix) for prefix in at_and_above(lineage))
-    released = any(entry is not None and entry.position > gap.position for entry in releases)
-    if start is not None and start < gap.position and not released:
-        raise AcrossGap(
-            f"{lineage} began before a recovery that lost entries, so its later steps may have run",
+    start = tables.nodes.lineage_number(lineage)
+    if start is None or start > gap.position:
+        return False
+    releases = (_marked(tables, _RELEASED, prefix) for prefix in at_and_above(lineage))
+    return not any(entry is not None and entry.position > gap.position for entry in releases)
+
+
+def check_not_across_gap(
+    transaction: Transaction, lineage: str, error: type[FednodeError] = AcrossGap
+) -> None:
+    if is_across_gap(transaction, lineage):
+        raise error(
+            f"{lineage} began before a restore or a recovery, so it may have done more than "
+            "the log shows",
             remedy=f"Find out what it did, then have an operator run `fednode release {lineage}`.",
         )
+
+
+def _last_gap(tables: Tables) -> Entry | None:
+    gap, restore = _marked(tables, GAP), _marked(tables, _RESTORED)
+    return restore if gap is None or (restore and restore.position > gap.position) else gap
+
+
+def _marked(tables: Tables, role: str, name: str = "") -> Entry | None:
+    """The writer remembers its marks."""
+    return (tables if isinstance(tables, Transaction) else tables.nodes).marked(role, name)

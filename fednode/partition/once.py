@@ -10,6 +10,7 @@ from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.names import is_delegated
 from fednode.partition.caller import OPERATOR, OWNER, Caller
+from fednode.partition.gaps import check_not_across_gap
 from fednode.partition.marks import CURRENT_POLICY
 from fednode.partition.vouching import check_may_vouch
 from fednode.partition.walks import held
@@ -49,6 +50,7 @@ def _check_claim(transaction: Transaction, core: pb.Core, step: Header) -> None:
     policy = transaction.marked(CURRENT_POLICY)
     if policy is not None and transaction.marked(REVOCATION, policy.header.ref.id.hex()):
         raise Lapsed(f"{step.ref} cannot be claimed while the policy in force is revoked")
+    check_not_across_gap(transaction, step.core.lineage, Lapsed)
     if step.under is not None:
         expires = held(transaction, step.under).header.core.delegation.expires
         if 0 < expires < core.time or transaction.marked(CLOSED, core.lineage):

@@ -22,8 +22,8 @@ from fednode.partition.commit import Committer, Receipt
 from fednode.partition.draft import Draft, Drafter
 from fednode.partition.events import Events
 from fednode.partition.facts import Policies
-from fednode.partition.gaps import GAP
 from fednode.partition.handover import hand_over
+from fednode.partition.hold import Hold
 from fednode.partition.labels import track_labels
 from fednode.partition.marks import CURRENT_POLICY
 from fednode.partition.unseen import unseen_names
@@ -78,7 +78,8 @@ class Partition:
         self.prefix = prefix
         self.store = store
         self.events = Events(algorithm, clock, random)
-        self.access = Access(prefix, store, self.events)
+        self.hold = Hold(prefix, store, self.events)
+        self.access = Access(prefix, store, self.events, self.hold)
         self._policies = Policies(compile)
         self._check = check or compile
         self.join(federation)
@@ -153,7 +154,7 @@ class Partition:
     def set_policy(
         self, source: str, modules: Mapping[str, bytes], actor: str
     ) -> tuple[Entry, list[str]]:
-        """With warnings. Setting the policy in force changes nothing, but after a recovery."""
+        """With warnings. Setting the policy in force changes nothing."""
         parse_policy(source, modules, self._check)
         warnings = self.vet_policy(source, THE_OWNER)
         values = policy_values(source, modules)
@@ -161,10 +162,9 @@ class Partition:
         PolicyFields(pb.Body(fields=fields)).compiled(self._check)
 
         def make_current(transaction: Transaction) -> Entry:
-            entry, gap = transaction.marked(CURRENT_POLICY), transaction.marked(GAP)
+            entry = transaction.marked(CURRENT_POLICY)
             if (
                 entry is not None
-                and (gap is None or gap.position < entry.position)
                 and holds_values(transaction.nodes.body(entry), fields)
                 and not transaction.marked(REVOCATION, entry.header.ref.id.hex())
             ):

@@ -131,9 +131,10 @@ class ApiService(MembershipCalls, ErasureCalls):
 
     def anchor(self, caller: Caller, request: api.AnchorRequest) -> api.AnchorResponse:
         member = self.member
-        self._check_may_change(caller, member.partition.prefix)
+        caller.check_operator(member.partition.prefix)
         if request.unwitnessed:
             member.signer.override()
+        member.signer.check_may_commit()
         member.anchoring.anchor()
         anchor = member.anchoring.collect(max_age=1)
         member.signer.check_not_frozen()

@@ -68,7 +68,7 @@ class Connection:
         self._who = f"{name} at {address}"
         self._address = address
         self._credentials = grpc.ssl_channel_credentials(pinned_pem, *(identity or ()))
-        self._metadata = (("authorization", f"Bearer {secret}"),) if secret else ()
+        self.secret = secret
         self._channel: grpc.Channel | None = None
         self._closed = False
 
@@ -150,7 +150,8 @@ class Connection:
             call.cancel()
 
     def _headers(self, data: bytes) -> tuple[tuple[str, str], ...]:
-        return (*self._metadata, (methods.SIZE_HEADER, str(len(data))))
+        bearer = (("authorization", f"Bearer {self.secret}"),) if self.secret else ()
+        return (*bearer, (methods.SIZE_HEADER, str(len(data))))
 
     def _open(self) -> grpc.Channel:
         if self._closed:

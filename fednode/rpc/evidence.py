@@ -142,6 +142,8 @@ class AuditService:
         elsewhere = given.shipment.selection.histories.elsewhere
         more: dict[str, Any] = {"behind": given.behind, "elsewhere": map(str, elsewhere)}
         for chunk in _chunks(given.records):
+            # It may end, or the peer freeze, while the auditor reads.
+            self.member.partition.access.terms_of(auditor.grant)
             yield api.FetchResponse(chunk=chunk, **more)
             more = {}
 

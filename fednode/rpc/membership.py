@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from fednode.errors import NotFound
+from fednode.errors import Forbidden, NotFound
 from fednode.federation import recovery
 from fednode.federation.member import Member
-from fednode.graph.names import typed_lineage
-from fednode.partition import gaps, query
-from fednode.partition.caller import Caller
+from fednode.graph.names import check_name, typed_lineage
+from fednode.partition import confirming, gaps, query
+from fednode.partition.caller import OPERATOR, OWNER, Caller
 from fednode.proof import bundle
-from fednode.store.nodes import Filter
 from fednode.trust.federation import Draft
 from fednode.trust.manifest import log_origin
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import bundle_pb2
+
+_A_PAGE = 1000
 
 
 @dataclass
@@ -88,12 +89,39 @@ class MembershipCalls:
         lineage = typed_lineage(request.lineage)
         caller.check_operator(lineage)
         with partition.store.reading() as tables:
-            if not tables.nodes.matching(Filter(partition.store.size, lineage=lineage)):
-                raise NotFound(f"{partition.prefix} has no run at or under {lineage}")
+            gaps.check_has_run(tables, lineage)
         self.member.signer.check_may_commit()
         entry = partition.store.write(
             lambda transaction: gaps.release(transaction, partition.events, lineage, caller.actor)
         )
         return api.ReleaseResponse(
             node=query.get(partition.store, entry.header.ref, Caller(caller.scope))
+        )
+
+    def list_revived(
+        self, caller: Caller, _request: api.ListRevivedRequest
+    ) -> Iterator[api.ListRevivedResponse]:
+        partition, signer = self.member.partition, self.member.signer
+        _check_owner(caller)
+        signer.await_witnesses()
+        because, frozen = partition.hold.because, bool(signer.frozen)
+        rows = confirming.revived(partition, is_frozen=frozen) if because else []
+        yield api.ListRevivedResponse(
+            because=because, frozen=frozen, needs_policy=partition.hold.needs_policy()
+        )
+        for start in range(0, len(rows), _A_PAGE):
+            yield api.ListRevivedResponse(revived=rows[start : start + _A_PAGE])
+
+    def confirm(self, caller: Caller, request: api.ConfirmRequest) -> api.ConfirmResponse:
+        _check_owner(caller)
+        by = check_name("actor", request.by or OPERATOR)
+        self.member.signer.check_may_commit()
+        return confirming.confirm(self.member.partition, request, by)
+
+
+def _check_owner(caller: Caller) -> None:
+    if caller.scope != OWNER:
+        raise Forbidden(
+            "no token can confirm a peer, since it may be one that was revoked",
+            remedy="Run `fednode confirm` in the peer's directory.",
         )

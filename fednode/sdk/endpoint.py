@@ -74,11 +74,18 @@ class Embedded:
 
 
 class Remote:
-    def __init__(self, credential: Credential, retry_for: float = RETRY_SECONDS) -> None:
+    def __init__(
+        self,
+        credential: Credential,
+        retry_for: float = RETRY_SECONDS,
+        reread: Callable[[], str] | None = None,
+    ) -> None:
+        """`reread` gives the owner's secret, which a peer replaces when it freezes."""
         from fednode.rpc.client import Connection
 
         self.partition = credential.partition
         self._retry_for = retry_for
+        self._reread = reread
         self._connection = Connection(
             credential.partition,
             credential.address,
@@ -129,9 +136,14 @@ class Remote:
         )
         pause, deadline, doubt = _FIRST_PAUSE, None, None
         while True:
+            secret = self._connection.secret
             try:
                 return send()
             except caught as error:
+                if isinstance(error, Unauthenticated) and self._reread is not None:
+                    self._connection.secret = self._reread() or secret
+                    if self._connection.secret != secret:
+                        continue
                 # An attempt that may have been carried out is graver news than a later refusal.
                 if not isinstance(error, (*_NOT_DONE, Unauthenticated)):
                     doubt = error

@@ -125,6 +125,34 @@ class Operator(Client):
         request = api.ReleaseRequest(lineage=text_of("lineage", lineage))
         return node_from(self.endpoint.call(request, api.ReleaseResponse).node)
 
+    def revived(self) -> dict[str, Any]:
+        """Why the peer waits to be confirmed, and what in it may have ended since it was copied."""
+        whole = api.ListRevivedResponse()
+        for page in self.endpoint.stream(api.ListRevivedRequest(), api.ListRevivedResponse):
+            whole.MergeFrom(page)
+        rows = [_plain(one) | {"time": format_time(one.time)} for one in whole.revived]
+        return _plain(whole) | {"revived": rows}
+
+    def confirm(
+        self,
+        *,
+        keep: Iterable[str] = (),
+        keep_all: bool = False,
+        revoke: Iterable[str] = (),
+        release: Iterable[str] = (),
+        by: str | None = None,
+    ) -> dict[str, Any]:
+        """Lets a restored peer serve again. Each token and grant that is not kept is revoked."""
+        request = api.ConfirmRequest(
+            keep=texts_of("keep", keep),
+            keep_all=flag_of("keep_all", keep_all),
+            revoke=texts_of("revoke", revoke),
+            release=texts_of("release", release),
+            by=text_of("by", by),
+        )
+        done = self.endpoint.call(request, api.ConfirmResponse)
+        return _plain(done) | {"kept": done.kept[:], "revoked": done.revoked[:]}
+
     def compact(self, older_than: When) -> dict[str, Any]:
         """Moves to cold storage the bodies from before a time, or an age such as `90d`."""
         before = parse_time_from(older_than, time.time_ns() // 1000, ago=True)
@@ -138,6 +166,8 @@ class Operator(Client):
     aexport_fork = awaitable(export_fork)
     afind_final_head = awaitable(find_final_head)
     arelease = awaitable(release)
+    arevived = awaitable(revived)
+    aconfirm = awaitable(confirm)
     astatus = awaitable(status)
     aanchor = awaitable(anchor)
     acreate_token = awaitable(create_token)

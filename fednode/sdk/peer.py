@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 from fednode.daemon.directory import PeerDirectory
 from fednode.daemon.lock import EMBEDDED
-from fednode.daemon.owner_token import OWNER_TOKEN
+from fednode.daemon.owner_token import OWNER_TOKEN, secret_in
 from fednode.daemon.peer import OpenPeer
 from fednode.errors import AlreadyRecorded, InvalidInput, Lapsed, Unreachable
 from fednode.files import StrPath
@@ -123,4 +124,5 @@ def connect(where: StrPath, *, retry_for: float = RETRY_SECONDS) -> Peer:
                 f"{prefix} is not being served",
                 remedy=f"Run `fednode serve -C {where}`, or use `fednode.open`.",
             )
+        return Peer(Remote(read_credential(path, Token), retry_for, partial(secret_in, path)))
     return Peer(Remote(read_credential(path, Token), retry_for))

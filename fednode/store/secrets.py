@@ -14,6 +14,9 @@ class StoredToken(NamedTuple):
     created: int
     revoked: int | None = None
 
+    def is_live(self, now: int) -> bool:
+        return self.revoked is None
+
 
 class Secrets:
     def __init__(self, session: Session) -> None:

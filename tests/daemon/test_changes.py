@@ -134,6 +134,8 @@ def test_a_peer_that_a_thief_has_frozen_recovers_under_a_new_key(running):
     assert not command("recover", "--out", running.next, "-C", running[VENDOR])["gap"]
     running.sign(*running.listed)
     running.join(BANK)
+    running.ask(VENDOR, "set_policy", "rule = []")
+    running.ask(VENDOR, "confirm")
     running.work()
     entry = running.directory(BANK).federation().entry(VENDOR)
     assert entry.generation == 2

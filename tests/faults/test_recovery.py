@@ -42,9 +42,10 @@ def test_a_recovery_that_lost_entries_says_so_and_keeps_the_rest(peers, tmp_path
     }
     with fednode.connect(peers[BANK]) as bank:
         assert not bank.status()["frozen"]
-        bank.commit(fednode.Proposal("tool", f"{BANK}/hasty", "new"))
-        assert "No policy had been set" in bank.disclose(f"{BANK}/hasty", out=after).lacking[0]
-        assert codes(fednode.verify(after, trust=draft)) == {"policy-before-recovery"}
+        with pytest.raises(fednode.Refused, match="set its policy again"):
+            bank.commit(fednode.Proposal("tool", f"{BANK}/hasty", "new"))
+        assert bank.disclose(f"{BANK}/hasty", out=after).lacking == []
+        assert fednode.verify(after, trust=draft, expect=f"{BANK}/hasty").verdict == "verified"
         bank.set_policy("[[rule]]\nname = 'any'\nrequire = 'true'")
         bank.commit(fednode.Proposal("tool", f"{BANK}/fresh", "new", [kept.ref]))
         assert bank.disclose(f"{BANK}/fresh", out=after).lacking == []
@@ -73,6 +74,7 @@ def test_a_recovery_that_lost_nothing_leaves_runs_whole(peers, tmp_path):
         with pytest.raises(Frozen):
             bank.commit(shared)
         peers.sign_and_join(draft)
+        peers.resume_bank()
         peers.work("later")
         bank.disclose(RUN, out=tmp_path / "run", since=tmp_path / "kept")
     report = fednode.verify(
@@ -101,6 +103,7 @@ def test_witnesses_refuse_a_final_head_that_sheds_what_they_cosigned(peers, tmp_
     for prefix in (VENDOR, NOTARY, BANK):
         cli("federation", "join", draft, "-C", peers[prefix])
     with fednode.connect(peers[BANK]) as bank:
+        peers.resume_bank()
         node = bank.commit(fednode.Proposal("tool", f"{BANK}/new", "x", share_with=[VENDOR]))
         assert bank.anchor().cosignatures == 0
     assert peers.bank_as_seen_by(NOTARY)["state"] == "unreconciled"
@@ -144,6 +147,7 @@ def test_a_recovery_past_a_silent_witness_is_mended_by_declaring_the_gap(peers, 
 
     cli("recover", "--out", mended, "--declare-gap", "-C", peers[BANK])
     peers.sign_and_join(mended)
+    peers.resume_bank()
     peers.work("later", lineage=f"{BANK}/new")
     assert peers.bank_as_seen_by(VENDOR)["state"] == "ok"
     with fednode.connect(peers[BANK]) as bank:

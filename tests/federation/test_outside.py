@@ -53,7 +53,9 @@ class Pair:
             assert peer.anchor().witnessed
 
     def backup(self):
-        return shutil.copytree(self.path, self.path.with_name("backup"))
+        """Like a disk's snapshot, it cannot tell that it is a copy."""
+        unaware = shutil.ignore_patterns("store.place")
+        return shutil.copytree(self.path, self.path.with_name("backup"), ignore=unaware)
 
     def held(self):
         return self.guests.checkpoint(origin_hash(self.origin))

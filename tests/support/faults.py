@@ -43,6 +43,12 @@ class Served(LocalFederation):
         shutil.copytree(copy, self[BANK])
         self.start(BANK, anchor_every=NEVER)
 
+    def resume_bank(self):
+        """What its operator does after a restore or a recovery."""
+        with fednode.connect(self[BANK]) as bank:
+            bank.set_policy("rule = []")
+            bank.confirm()
+
     def status(self, prefix):
         with fednode.connect(self[prefix]) as peer:
             return peer.status()
