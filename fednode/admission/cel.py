@@ -137,6 +137,13 @@ def compile_cel(source: str) -> Predicate:
     return _CelPredicate(source, engine, reads, uses, program, known, reads_zones, is_metered)
 
 
+def node_keys_read(predicate: Predicate | None) -> frozenset[str] | None:
+    """None unless it is CEL, and reads nothing but some named keys of `node`."""
+    if not isinstance(predicate, _CelPredicate) or predicate.uses.keys() - {"node"}:
+        return None
+    return predicate.uses.get("node", Use()).named_keys()
+
+
 def checked_tree(source: str) -> Tree:
     """As it was written, for a source that `compile_cel` accepts."""
     return Tree(_checked(source)[1].serialize())

@@ -182,13 +182,13 @@ def passages(core: pb.Core, policy: Policy, sources: Sequence[str]) -> Iterator[
 
 
 def rules_for(case: Case, policy: Policy) -> Sequence[Rule]:
-    if is_bare_no(case):
-        return ()
-    if case.core.kind != kinds.APPROVAL:
-        return policy.rules
-    # An approval carries its refusal's labels, so the rules that it answers would refuse it too.
-    answered = failed_rules(case.parents[0])
-    return [rule for rule in policy.rules if rule.lack or rule.name not in answered]
+    """Most of those whose `when` is known to be false are left out."""
+    return () if is_bare_no(case) else policy.index.left_for(case.core, answered_by(case))
+
+
+def answered_by(case: Case) -> frozenset[str]:
+    """An approval carries its refusal's labels, so the rules that it answers would refuse it."""
+    return failed_rules(case.parents[0]) if case.core.kind == kinds.APPROVAL else frozenset()
 
 
 def own_rule(case: Case) -> Rule:

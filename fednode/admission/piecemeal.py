@@ -15,6 +15,7 @@ from fednode.admission.bindings import breaches
 from fednode.admission.case import CLOSED, REVOCATION, Case, builtin
 from fednode.admission.decide import (
     Judge,
+    answered_by,
     failure_of,
     is_bare_no,
     mutation_failures,
@@ -103,6 +104,8 @@ class Piecemeal:
         for rule in _applicable(self._case, policy, self._sources):
             with self._trying():
                 self._judge_rule(rule)
+        if _meets_rules(self._case) and not is_bare_no(self._case):
+            self.passed |= policy.index.left_out(core, answered_by(self._case))
 
     def _judge_rule(self, rule: Rule) -> None:
         states = (False, True) if self._approved is None else (rule.name in self._approved,)
@@ -148,9 +151,13 @@ def tables_needed(case: Case, policy: Policy) -> Iterator[str]:
 
 def _applicable(case: Case, policy: Policy, sources: list[str]) -> Iterator[Rule]:
     yield from passages(case.core, policy, sources)
-    # Without its refusal, nothing says which rules an approval answers.
-    if case.core.kind != kinds.APPROVAL or case.claim is None:
+    if _meets_rules(case):
         yield from rules_for(case, policy)
+
+
+def _meets_rules(case: Case) -> bool:
+    """Without its refusal, nothing says which rules an approval answers."""
+    return case.core.kind != kinds.APPROVAL or case.claim is None
 
 
 def _lacks_local_parent(case: Case) -> bool:

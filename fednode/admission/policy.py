@@ -6,6 +6,7 @@ import re
 import tomllib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NoReturn, TypeVar
 
 from fednode.admission.engine import BadPredicate, MissingEngine, Predicate
@@ -18,6 +19,7 @@ from fednode.admission.languages import (
     Compile,
     compile_predicate,
 )
+from fednode.admission.rule_index import RuleIndex
 from fednode.admission.spelling import choices
 from fednode.admission.toml_lines import Path, line_of, syntax_error
 from fednode.errors import BadPolicy, InvalidInput
@@ -69,6 +71,10 @@ class Policy:
     gates: Mapping[tuple[str, str], Rule] = field(default_factory=dict)
     clearances: Mapping[str, Rule] = field(default_factory=dict)
     fan_outs: Mapping[str, int | Lack] = field(default_factory=dict)
+
+    @cached_property
+    def index(self) -> RuleIndex:
+        return RuleIndex(self.rules)
 
     def fan_out(self, zone: str) -> int:
         bound = self.fan_outs.get(zone, self.fan_outs.get(ANY_ZONE, DEFAULT_FAN_OUT))
