@@ -145,8 +145,7 @@ class _State(Collector):
                 "witness_lag_seconds", "The age of the oldest unwitnessed entry.", age(cosigned)
             )
             for sort, (name, meaning) in _PENDING.items():
-                waiting = pending.pending(tables, sort, now - self._claim_within)
-                yield _gauge(name, meaning, len(waiting))
+                yield _gauge(name, meaning, pending.count(tables, sort, now - self._claim_within))
 
 
 def _gauge(name: str, meaning: str, value: float) -> GaugeMetricFamily:

@@ -15,9 +15,9 @@ from fednode.graph import kinds
 from fednode.graph.names import is_reserved
 from fednode.graph.refs import Ref
 from fednode.graph.times import format_time
-from fednode.partition import marks
 from fednode.partition.events import Events
 from fednode.partition.walks import ancestry
+from fednode.store import backlog
 from fednode.store.extents import Extent
 from fednode.store.nodes import Entry, chunks
 from fednode.store.store import Store
@@ -30,7 +30,7 @@ PACK_BYTES = 4 * 2**20
 _MOST_IN_PACK = 500
 
 # The commit path reads these nodes' values, and must not wait for cold storage.
-_IN_USE = (STATE, marks.WAITING, marks.QUEUED, marks.CLAIMED)
+_IN_USE = (STATE, *backlog.ROLES)
 
 _Pack = list[tuple[Entry, pb.Body]]
 

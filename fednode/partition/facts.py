@@ -16,10 +16,10 @@ from fednode.admission.languages import Compile
 from fednode.admission.policy import EMPTY_POLICY, Policy, Rule
 from fednode.admission.policy_fields import PolicyFields
 from fednode.errors import BadPolicy
-from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
-from fednode.partition.marks import CURRENT_POLICY, mark_name
+from fednode.partition.marks import CURRENT_POLICY, mark_name, step_of
+from fednode.store.counts import delegations_from
 from fednode.store.nodes import Entry
 from fednode.store.tables import Transaction
 from fednode.v1 import node_pb2 as pb
@@ -84,11 +84,9 @@ class StoredFacts:
         return self._transaction.nodes.by_seq(self._lineage, seq).header
 
     def siblings(self) -> int:
-        count = self._transaction.nodes.count_children
-        return max(
-            (count(self._step_and_outcome(parent), kinds.DELEGATION) for parent in self._parents),
-            default=0,
-        )
+        transaction = self._transaction
+        steps = (step_of(transaction, parent) for parent in self._parents)
+        return max((transaction.total(delegations_from(step)) for step in steps), default=0)
 
     def header(self, ref: Ref) -> Header:
         return self._entry(ref).header
@@ -101,15 +99,6 @@ class StoredFacts:
         if entry is None:
             raise Unavailable(f"{ref} is not in this store")
         return entry
-
-    def _step_and_outcome(self, parent: Entry) -> list[int]:
-        """An outcome folds onto its step, so that naming it does not double the bound."""
-        if parent.position < 0:
-            return [parent.position]
-        if parent.header.core.kind == kinds.OUTCOME:
-            return [self._entry(parent.header.parents[0]).position, parent.position]
-        outcomes = self._transaction.nodes.about(parent.position, kinds.OUTCOME)
-        return [parent.position, *(outcome.position for outcome in outcomes)]
 
 
 class FactsWithoutRules(StoredFacts):

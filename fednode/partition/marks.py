@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from sys import maxsize
 
 from fednode.admission.case import BINDING, CLOSED, HOLDER, REVOCATION, SPENT, STATE
 from fednode.graph import kinds
 from fednode.graph.header import Header
+from fednode.partition.walks import held
+from fednode.store.backlog import CLAIMED, QUEUED, WAITING, count_names, mark_names, only_run
+from fednode.store.counts import delegations_from
+from fednode.store.filing import bounds_of
 from fednode.store.nodes import Entry
 from fednode.store.tables import Transaction
 
 CURRENT_POLICY = "policy"
 # The last erasure, if there has been any.
 ERASED = "erased"
-# Each of these is named by its node's hex id, and lasts until something answers that node.
-WAITING = "waiting"
-QUEUED = "queued"
-CLAIMED = "claimed"
 
 
 def leave_marks(transaction: Transaction, entry: Entry, approval: Header | None = None) -> None:
@@ -26,10 +27,32 @@ def leave_marks(transaction: Transaction, entry: Entry, approval: Header | None 
         if role != HOLDER or transaction.marked(role, name) is None:
             transaction.mark(role, name, entry)
     core = header.core
-    if core.queued or core.refusal.approvable:
-        transaction.mark(QUEUED if core.queued else WAITING, header.ref.id.hex(), entry)
+    if core.queued:
+        _enter(transaction, QUEUED, entry)
+    elif core.refusal.approvable and transaction.marked(CLOSED, core.lineage) is None:
+        _enter(transaction, WAITING, entry)
     if core.kind in (kinds.APPROVAL, kinds.DISPATCH, kinds.OUTCOME):
         _answer(transaction, header)
+    elif core.kind in (kinds.REPLY, kinds.CLOSE):
+        # No approval can admit a step to a run that has ended.
+        bounds = bounds_of(only_run(core.lineage))
+        for refusal in transaction.marked_between(WAITING, *bounds, maxsize):
+            stop_waiting(transaction, refusal)
+    elif core.kind == kinds.DELEGATION:
+        for step in {step_of(transaction, held(transaction, ref)) for ref in header.parents}:
+            transaction.count(delegations_from(step), 1)
+
+
+def stop_waiting(transaction: Transaction, refusal: Entry) -> None:
+    if refusal.header.core.refusal.approvable:
+        _leave(transaction, WAITING, refusal)
+
+
+def step_of(transaction: Transaction, parent: Entry) -> int:
+    """An outcome folds onto its step, so that naming it does not double the bound on fan-out."""
+    if parent.position >= 0 and parent.header.core.kind == kinds.OUTCOME:
+        return held(transaction, parent.header.parents[0]).position
+    return parent.position
 
 
 def marks_read_by_admission(header: Header, approval: Header | None) -> Iterator[tuple[str, str]]:
@@ -61,12 +84,31 @@ def mark_name(role: str, name: str, lineage: str, policy: bytes) -> str:
 
 def _answer(transaction: Transaction, header: Header) -> None:
     subject = transaction.find(header.parents[0])
-    name = header.parents[0].id.hex()
+    if subject is None:
+        return
     if header.core.kind == kinds.APPROVAL:
-        transaction.unmark(WAITING, name)
-    elif subject is not None and subject.header.core.queued:
-        transaction.unmark(QUEUED, name)
+        stop_waiting(transaction, subject)
+    elif subject.header.core.queued:
+        _leave(transaction, QUEUED, subject)
         if header.core.kind == kinds.DISPATCH:
-            transaction.mark(CLAIMED, name, subject)
+            _enter(transaction, CLAIMED, subject)
         else:
-            transaction.unmark(CLAIMED, name)
+            _leave(transaction, CLAIMED, subject)
+
+
+def _enter(transaction: Transaction, role: str, entry: Entry) -> None:
+    core = entry.header.core
+    for name in mark_names(core.partition, core.lineage, entry.position):
+        transaction.mark(role, name, entry)
+    for name in count_names(role, core.time):
+        transaction.count(name, 1)
+
+
+def _leave(transaction: Transaction, role: str, entry: Entry) -> None:
+    core = entry.header.core
+    names = mark_names(core.partition, core.lineage, entry.position)
+    if transaction.marked(role, names[0]) is not None:
+        for name in names:
+            transaction.unmark(role, name)
+        for name in count_names(role, core.time):
+            transaction.count(name, -1)

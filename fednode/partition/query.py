@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from fednode.admission.case import STATE, VALUE_FIELD
 from fednode.errors import InvalidInput, NotFound
@@ -14,7 +15,7 @@ from fednode.graph.names import delegated_lineage, is_under, qualify, typed_kind
 from fednode.graph.refs import Ref, ShortRef
 from fednode.graph.shape import MAX_COUNT
 from fednode.partition.caller import Caller
-from fednode.partition.pending import pending
+from fednode.partition.listing import PAGE, Listing
 from fednode.partition.walks import ancestry, descendants
 from fednode.store.nodes import Entry, Filter, chunks
 from fednode.store.store import Store
@@ -38,19 +39,33 @@ def query(
     request.kind = request.kind and (typed_kind(request.kind) or request.kind)
     with store.reading() as tables:
         wanted = _filter(request, caller, store.size, tables.partition)
-        positions = _positions(tables, request, wanted, caller, overdue_before)
-    first_local = next((at for at, one in enumerate(positions) if one >= 0), len(positions))
-    asked = replace(wanted, lineage=request.lineage)
-    for position in positions[:first_local]:
+        after = _named(tables, request.after, caller, wanted.size)
+        if after is not None and after.position < 0:
+            raise InvalidInput(f"`after` names {after.header.ref}, which is not in this log")
+        listing = Listing(store, tables.partition, wanted, after, min(request.limit or PAGE, PAGE))
+        chosen = _chosen(tables, request, wanted, caller)
+        parent = _named(tables, request.children_of, caller, wanted.size)
+    positions = _positions(listing, request, chosen, parent, overdue_before)
+    asked, left = replace(wanted, lineage=request.lineage), request.limit or MAX_COUNT
+    while left and (some := list(islice(positions, min(left, PAGE)))):
+        for page in _pages(store, some, asked, caller, headers_only=request.headers_only):
+            left -= len(page)
+            yield page
+
+
+def _pages(
+    store: Store, positions: list[int], asked: Filter, caller: Caller, *, headers_only: bool
+) -> Iterator[list[api.StoredNode]]:
+    for position in (one for one in positions if one < 0):
         with store.reading() as tables:
             evidence = tables.foreign.evidence(position)
             allowed = may_cite(tables, evidence.header, caller)
         if allowed and asked.passes(evidence.header.core):
             yield [_stored_node(Entry(position, evidence.header), evidence.body)]
-    local = positions[first_local:]
-    for page in _headers(store, local) if request.headers_only else store.pages(local):
+    local = [one for one in positions if one >= 0]
+    for page in _headers(store, local) if headers_only else store.pages(local):
         with store.reading() as tables:
-            nodes = _with_keys_and_outcomes(tables, page, wanted.size)
+            nodes = _with_keys_and_outcomes(tables, page, asked.size)
         yield nodes
 
 
@@ -156,35 +171,51 @@ def _filter(request: api.QueryRequest, caller: Caller, size: int, partition: str
     )
 
 
-def _positions(
-    tables: Tables, request: api.QueryRequest, wanted: Filter, caller: Caller, overdue_before: int
-) -> Sequence[int]:
+def _named(tables: Tables, ref: str, caller: Caller, size: int) -> Entry | None:
+    return visible(tables, Ref.parse(ref), caller, size) if ref else None
+
+
+def _chosen(
+    tables: Tables, request: api.QueryRequest, wanted: Filter, caller: Caller
+) -> set[int] | None:
+    """By the parts of the request that are answered at once. None if it has none."""
     related: list[set[int]] = []
-    if request.ancestors_of:
-        start = visible(tables, Ref.parse(request.ancestors_of), caller, wanted.size)
+    if start := _named(tables, request.ancestors_of, caller, wanted.size):
         related.append(ancestry(tables, [start]) - {start.position})
-    if request.descendants_of:
-        start = visible(tables, Ref.parse(request.descendants_of), caller, wanted.size)
+    if start := _named(tables, request.descendants_of, caller, wanted.size):
         related.append(descendants(tables, start, wanted.size))
+    if request.key or request.run_ends:
+        if not request.lineage:
+            what = "a key is" if request.key else "a run's ends are"
+            raise InvalidInput(f"{what} looked up in a lineage, and none was given")
+        number = tables.nodes.lineage_number(request.lineage)
+        if number is None:
+            return set()
+        if request.key:
+            keyed = tables.nodes.by_key(number, request.key)
+            related.append({keyed.position} if keyed and keyed.position < wanted.size else set())
+        if request.run_ends:
+            related.append(tables.runs.ends(request.lineage, number, wanted.size))
+    return set.intersection(*related) if related else None
+
+
+def _positions(
+    listing: Listing,
+    request: api.QueryRequest,
+    chosen: set[int] | None,
+    parent: Entry | None,
+    overdue_before: int,
+) -> Iterator[int]:
+    wanted = listing.wanted
+    found = None if chosen is None else listing.following(sorted(chosen))
+    if parent is not None:
+        found = (one for one in listing.children(parent) if chosen is None or one in chosen)
     if request.pending:
         if request.HasField("at"):
             raise InvalidInput("what is pending is about now, and cannot be asked as of a size")
-        found = pending(tables, request.pending, overdue_before)
-        related.append({position for position in found if position < wanted.size})
-    if request.key:
-        if not request.lineage:
-            raise InvalidInput("a key is looked up in a lineage, and none was given")
-        number = tables.nodes.lineage_number(request.lineage)
-        keyed = None if number is None else tables.nodes.by_key(number, request.key)
-        related.append({keyed.position} if keyed and keyed.position < wanted.size else set())
-    if not related:
-        return tables.nodes.matching(wanted)
-    positions = sorted(set.intersection(*related))
+        found = listing.pending(request.pending, overdue_before, found)
+    if found is None:
+        return listing.matching()
     if wanted == Filter(wanted.size):
-        return positions
-    return [position for position in positions if position < 0] + [
-        entry.position
-        for chunk in chunks(positions)
-        for entry in tables.nodes.entries(chunk)
-        if wanted.passes(entry.header.core)
-    ]
+        return found
+    return listing.where(found, lambda header: wanted.passes(header.core))

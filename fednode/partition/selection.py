@@ -159,13 +159,13 @@ class _Selector:
             lineage, listable = terms.lineage, terms.may_list(terms.lineage) and not self._ask.only
         elif not is_under(lineage, terms.lineage):
             return False
-        positions = self._tables.nodes.matching(Filter(self._size, lineage=lineage))
         if self._ask.show == RUNS:
             if listable:
                 selection.lineages.append(lineage)
-                selection.last_listed = max(selection.last_listed, *positions[-1:], 0)
+                last = self._tables.runs.last_under(lineage, self._size)
+                selection.last_listed = max(selection.last_listed, last, 0)
             return listable
-        kept = self._kept(positions)
+        kept = self._kept(self._tables.nodes.matching(Filter(self._size, lineage=lineage)))
         selection.shown |= kept
         if kept and listable:
             selection.lineages.append(lineage)

@@ -95,7 +95,7 @@ class ApiService(MembershipCalls, ErasureCalls):
         status = status_of(self.member)
         with self.member.partition.store.reading() as tables:
             for sort in pending.SORTS:
-                setattr(status, sort, len(pending.pending(tables, sort, self._overdue_before())))
+                setattr(status, sort, pending.count(tables, sort, self._overdue_before()))
         return status
 
     def set_policy(self, caller: Caller, request: api.SetPolicyRequest) -> api.SetPolicyResponse:

@@ -22,6 +22,7 @@ from fednode.graph.shape import MAX_COUNT
 from fednode.store.database import Row, Session, placeholders
 from fednode.store.extents import Extent, top_of
 from fednode.store.facets import kind_facet, spans_with, time_facet, zone_facet
+from fednode.store.runs import COMMON_KINDS, IS_UNCOMMON
 from fednode.store.schema import Meta
 from fednode.store.shelves import Shelves
 from fednode.store.values import with_revision
@@ -58,6 +59,13 @@ class Filter:
     until: int | None = None
     # The runs under the lineage are left out.
     one_run: bool = False
+
+    @property
+    def facet(self) -> str | None:
+        """The one that narrows it best, if that is not a period."""
+        if self.since is None and self.until is None and (self.kind or self.zone):
+            return kind_facet(self.kind) if self.kind else zone_facet(self.zone)
+        return None
 
     def passes(self, core: pb.Core) -> bool:
         return (
@@ -96,10 +104,11 @@ class Nodes:
         return [read_entry(row) for row in rows]
 
     def by_key(self, lineage: int, key: str) -> Entry | None:
-        # PostgreSQL cannot index a longer value.
+        # PostgreSQL cannot index a longer value. Given a plain `key = ?`, SQLite would put that
+        # value into the `substr`, and then fail to see the index.
         row = self._session.one(
             "SELECT position, short_id, header, key_check FROM nodes "
-            "WHERE lineage = ? AND substr(key, 1, 500) = ? AND key = ?",
+            "WHERE lineage = ? AND substr(key, 1, 500) = ? AND key IS NOT NULL AND key || '' = ?",
             (lineage, key[:500], key),
         )
         if row is None:
@@ -226,39 +235,52 @@ class Nodes:
 
     def matching(self, wanted: Filter) -> array[int]:
         """Positions, rising."""
-        tests = {
-            "time >= ?": wanted.since,
-            "time < ?": wanted.until,
-            "kind = ?": wanted.kind or None,
-            "zone = ?": wanted.zone or None,
-        }
-        given = {test: value for test, value in tests.items() if value is not None}
         found = array("q")
-        for where, params in self._places(wanted):
-            sql = f"SELECT position FROM nodes WHERE {' AND '.join([where, *given])}"
-            with self._session.scan(sql, (*params, *given.values())) as rows:
-                found.extend(sorted(row[0] for row in rows))
-        return found
-
-    def _places(self, wanted: Filter) -> Iterator[tuple[str, Sequence[object]]]:
-        """Where to look, by the narrowest sort of filter that is given."""
-        size, lineage = wanted.size, wanted.lineage
-        if lineage:
+        if lineage := wanted.lineage:
             # "0" is the character after "/". The sum keeps the planner to the lineage's index.
             end = lineage + ("/" if wanted.one_run else "0")
-            yield f"{_UNDER} AND position + 0 < ?", (lineage, f"{lineage}/", end, size)
-            return
-        if wanted.since is not None or wanted.until is not None:
-            last = MAX_COUNT if wanted.until is None else wanted.until
-            spans = spans_with(self._session, time_facet(wanted.since or 0), time_facet(last), size)
-        elif wanted.kind or wanted.zone:
-            facet = kind_facet(wanted.kind) if wanted.kind else zone_facet(wanted.zone)
-            spans = spans_with(self._session, facet, facet, size)
-        else:
-            spans = [(0, size)]
-        for start, stop in spans:
+            tests, values = _tests_in_run(wanted)
+            sql = f"SELECT position FROM nodes WHERE {_UNDER} AND position + 0 < ?{tests}"
+            under = (lineage, f"{lineage}/", end, wanted.size)
+            with self._session.scan(sql, (*under, *values)) as rows:
+                found.extend(sorted(row[0] for row in rows))
+            return found
+        for start, stop in self.spans(wanted):
             for at in range(start, stop, _SPAN):
-                yield "position >= ? AND position < ?", (at, min(at + _SPAN, stop))
+                found.extend(self.in_span(wanted, at, min(at + _SPAN, stop)))
+        return found
+
+    def spans(self, wanted: Filter) -> list[tuple[int, int]]:
+        """Where in the log to look, by the narrowest sort of filter that is given."""
+        if (facet := wanted.facet) is not None:
+            return spans_with(self._session, facet, facet, wanted.size)
+        if wanted.since is None and wanted.until is None:
+            return [(0, wanted.size)]
+        first, last = wanted.since or 0, MAX_COUNT if wanted.until is None else wanted.until
+        return spans_with(self._session, time_facet(first), time_facet(last), wanted.size)
+
+    def blocks_after(self, facet: str, block: int, limit: int) -> list[int]:
+        sql = "SELECT block FROM facets WHERE facet = ? AND block > ? ORDER BY block LIMIT ?"
+        return [row[0] for row in self._session.all(sql, (facet, block, limit))]
+
+    def in_span(self, wanted: Filter, start: int, stop: int) -> list[int]:
+        """Whatever their lineage."""
+        tests, values = _tests(wanted)
+        sql = f"SELECT position FROM nodes WHERE position >= ? AND position < ?{tests}"
+        return sorted(row[0] for row in self._session.all(sql, (start, stop, *values)))
+
+    def in_run(self, wanted: Filter, lineage: int, seq: int, limit: int) -> list[Row]:
+        """The next few after that `seq`, whatever the size: the `seq` and the position of each."""
+        tests, values = _tests_in_run(wanted)
+        sql = (
+            f"SELECT seq, position FROM nodes WHERE lineage = ? AND seq > ?{tests} "
+            "ORDER BY seq LIMIT ?"
+        )
+        return self._session.all(sql, (lineage, seq, *values, limit))
+
+    def children_after(self, parent: int, child: int, limit: int) -> list[int]:
+        sql = "SELECT child FROM edges WHERE parent = ? AND child > ? ORDER BY child LIMIT ?"
+        return [row[0] for row in self._session.all(sql, (parent, child, limit))]
 
     def children(self, parents: Sequence[int], size: int, kind: str = "") -> list[int]:
         found: list[int] = []
@@ -284,13 +306,6 @@ class Nodes:
         for end in range(size, 0, -_SPAN):
             yield from self._session.all(sql, (max(end - _SPAN, 0), end, size))
 
-    def count_children(self, parents: Sequence[int], kind: str) -> int:
-        sql = (
-            "SELECT count(DISTINCT child) FROM edges JOIN nodes ON position = child "
-            f"WHERE parent IN ({placeholders(len(parents))}) AND kind = ?"
-        )
-        return int(self._session.all(sql, (*parents, kind))[0][0])
-
     def lineage_number(self, name: str) -> int | None:
         row = self._session.one("SELECT number FROM lineages WHERE name = ?", (name,))
         return None if row is None else int(row[0])
@@ -303,6 +318,25 @@ class Nodes:
     def _first(self, where: str, *params: object) -> Entry | None:
         row = self._session.one(f"{_SELECT} WHERE {where}", params)
         return None if row is None else read_entry(row)
+
+
+def _tests(wanted: Filter) -> tuple[str, list[object]]:
+    tests = {
+        " AND time >= ?": wanted.since,
+        " AND time < ?": wanted.until,
+        " AND kind = ?": wanted.kind or None,
+        " AND zone = ?": wanted.zone or None,
+    }
+    given = {test: value for test, value in tests.items() if value is not None}
+    return "".join(given), list(given.values())
+
+
+def _tests_in_run(wanted: Filter) -> tuple[str, list[object]]:
+    """A partial index is used only by a statement that repeats its condition."""
+    tests, values = _tests(wanted)
+    if wanted.kind and wanted.kind not in COMMON_KINDS:
+        tests += f" AND {IS_UNCOMMON}"
+    return tests, values
 
 
 def short_id(id: bytes) -> int:

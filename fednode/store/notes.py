@@ -34,8 +34,14 @@ class Notes:
         return self._session.one(sql, _range(sort)) is not None
 
     def starting(self, sort: str, start: str = "") -> dict[str, str]:
+        return self._named(sort, *_range(sort + start))
+
+    def between(self, sort: str, low: str, high: str) -> dict[str, str]:
+        return self._named(sort, sort + low, sort + high)
+
+    def _named(self, sort: str, low: str, high: str) -> dict[str, str]:
         sql = "SELECT name, value FROM meta WHERE name >= ? AND name < ? ORDER BY name"
-        rows = self._session.all(sql, _range(sort + start))
+        rows = self._session.all(sql, (low, high))
         return {name.removeprefix(sort): value for name, value in rows}
 
     def get(self, sort: str, keys: Sequence[str]) -> dict[str, str]:

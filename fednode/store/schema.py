@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 import secrets
 from collections.abc import Callable
-from functools import partial
 
 from fednode.errors import NewerFormat, StorageFailure
 from fednode.store.database import Session
+from fednode.store.indexing import index_history
 
 FORMAT = 2
 
@@ -99,6 +99,7 @@ CREATE TABLE revisions (
     revision INTEGER PRIMARY KEY, node INTEGER NOT NULL, revised BLOB NOT NULL,
     UNIQUE (node, revision)
 );
+CREATE TABLE counts (name TEXT PRIMARY KEY, total INTEGER NOT NULL) WITHOUT ROWID;
 INSERT INTO meta SELECT 'unscrubbed bodies', 'shuffled' FROM bodies LIMIT 1;
 INSERT INTO meta SELECT 'unscrubbed foreign_nodes', 'shuffled' FROM foreign_nodes LIMIT 1
 """
@@ -138,8 +139,9 @@ class Meta:
         self._session.run("DELETE FROM meta WHERE name = ?", (name,))
 
     def names(self, prefix: str) -> list[str]:
-        sql = "SELECT name FROM meta WHERE substr(name, 1, ?) = ?"
-        return [row[0] for row in self._session.all(sql, (len(prefix), prefix))]
+        sql = "SELECT name FROM meta WHERE name >= ? AND name < ?"
+        end = prefix[:-1] + chr(ord(prefix[-1]) + 1)
+        return [row[0] for row in self._session.all(sql, (prefix, end))]
 
     def bump(self, name: str) -> None:
         self.set(name, str(int(self.get(name) or 0) + 1))
@@ -150,8 +152,13 @@ def _run_all(statements: str, session: Session) -> None:
         session.run(statement)
 
 
+def _to_format_2(session: Session) -> None:
+    _run_all(_TO_FORMAT_2, session)
+    index_history(session, (Meta(session).get("owner") or "").rpartition("@")[0])
+
+
 # By the format that it starts from, each step to the next. All run in one transaction.
-MIGRATIONS: dict[int, Callable[[Session], None]] = {1: partial(_run_all, _TO_FORMAT_2)}
+MIGRATIONS: dict[int, Callable[[Session], None]] = {1: _to_format_2}
 
 
 def prepare(session: Session, partition: str, algorithm: str) -> None:

@@ -11,8 +11,9 @@ from fednode.graph.hashing import Algorithm
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.store.access_log import AccessLog
-from fednode.store.batching import Batching
+from fednode.store.backlog import Backlog
 from fednode.store.census import CensusTables
+from fednode.store.counts import Counting, Counts
 from fednode.store.database import Session
 from fednode.store.extents import Extent, Extents
 from fednode.store.facets import BLOCK, facets_of
@@ -21,6 +22,7 @@ from fednode.store.heads import Heads
 from fednode.store.held_spans import HeldSpans
 from fednode.store.nodes import Entry, Nodes, chunks, key_check, short_id
 from fednode.store.notes import Notes
+from fednode.store.runs import FIRST_OF_RUN, MARK_LAST_WORK, Runs, first_marks, may_follow_work
 from fednode.store.schema import Meta
 from fednode.store.secrets import Secrets
 from fednode.store.shelves import Shelves
@@ -62,6 +64,8 @@ class Tables:
         self.timestamps = Timestamps(session)
         self.held_spans = HeldSpans(session)
         self.notes = Notes(session)
+        self.runs = Runs(session)
+        self.backlog = Backlog(session)
 
     def find(self, ref: Ref) -> Entry | None:
         local = ref.partition == self.partition
@@ -85,7 +89,7 @@ class Transaction(Tables):
     """It remembers what it lately wrote or read, until `reload` follows a rollback."""
 
     def __init__(self, session: Session, owner: Owner) -> None:
-        self._batching = Batching(session)
+        self._batching = Counting(session)
         super().__init__(self._batching, owner)
         self._keyed: dict[tuple[int, str], Entry] = {}
         self._runs: dict[str, _Run] = {}
@@ -143,6 +147,12 @@ class Transaction(Tables):
         self.session.run("DELETE FROM marks WHERE role = ? AND name = ?", (role, name))
         self._marks.pop((role, name), None)
 
+    def count(self, name: str, change: int) -> None:
+        self._batching.unwritten[name] += change
+
+    def total(self, name: str) -> int:
+        return Counts(self.session).get(name) + self._batching.unwritten[name]
+
     def append(
         self,
         header: Header,
@@ -161,6 +171,8 @@ class Transaction(Tables):
         stored = body.SerializeToString() if extent is None else skeleton(body, self.algorithm)
         insert = self._batching.insert
         insert(_INSERT_NODE, (position, short_id(id), *indexed, *keyed, subject, header.raw))
+        if core.seq and may_follow_work(core.lineage, core.kind):
+            insert(MARK_LAST_WORK, (core.lineage, run.number, core.seq - 1))
         insert("INSERT INTO bodies VALUES (?, ?)", (position, stored))
         if extent is not None:
             self.extents.add(position, extent)
@@ -203,6 +215,9 @@ class Transaction(Tables):
         # The position of a run's first node numbers the run.
         run = _Run(self.frontier.size, 0, is_cached_whole=True)
         self.session.run("INSERT INTO lineages VALUES (?, ?)", (run.number, lineage))
+        for name in first_marks(self.partition, lineage, run.number):
+            mark = (FIRST_OF_RUN, name, run.number)
+            self._batching.insert("INSERT INTO marks VALUES (?, ?, ?)", mark)
         _make_room(self._runs)
         self._runs[lineage] = run
         return run

@@ -323,6 +323,10 @@ class QueryRequest(_message.Message):
     ONE_RUN_FIELD_NUMBER: _builtins.int
     HEADERS_ONLY_FIELD_NUMBER: _builtins.int
     PENDING_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    CHILDREN_OF_FIELD_NUMBER: _builtins.int
+    RUN_ENDS_FIELD_NUMBER: _builtins.int
     lineage: _builtins.str
     kind: _builtins.str
     zone: _builtins.str
@@ -340,6 +344,15 @@ class QueryRequest(_message.Message):
     headers_only: _builtins.bool
     pending: _builtins.str
     """waiting, queued, overdue or running. These are about now, and so cannot go with `at`."""
+    limit: _builtins.int
+    """At most this many nodes. 0 is for all."""
+    after: _builtins.str
+    """Only what follows this node in the log. With `limit`, the last ref of a page asks for the next."""
+    children_of: _builtins.str
+    run_ends: _builtins.bool
+    """With `lineage`: only that run's newest node, and its newest that is an outcome or a step other
+    than an approval.
+    """
     def __init__(
         self,
         *,
@@ -355,10 +368,14 @@ class QueryRequest(_message.Message):
         one_run: _builtins.bool = ...,
         headers_only: _builtins.bool = ...,
         pending: _builtins.str = ...,
+        limit: _builtins.int = ...,
+        after: _builtins.str = ...,
+        children_of: _builtins.str = ...,
+        run_ends: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "at", b"at", "since", b"since", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "ancestors_of", b"ancestors_of", "at", b"at", "descendants_of", b"descendants_of", "headers_only", b"headers_only", "key", b"key", "kind", b"kind", "lineage", b"lineage", "one_run", b"one_run", "pending", b"pending", "since", b"since", "until", b"until", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "after", b"after", "ancestors_of", b"ancestors_of", "at", b"at", "children_of", b"children_of", "descendants_of", b"descendants_of", "headers_only", b"headers_only", "key", b"key", "kind", b"kind", "limit", b"limit", "lineage", b"lineage", "one_run", b"one_run", "pending", b"pending", "run_ends", b"run_ends", "since", b"since", "until", b"until", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__at: _TypeAlias = _typing.Literal["at"]  # noqa: Y015
     _WhichOneofArgType__at: _TypeAlias = _typing.Literal["_at", b"_at"]  # noqa: Y015

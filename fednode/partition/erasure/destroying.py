@@ -22,7 +22,7 @@ from fednode.partition.erasure.places import (
     run_of,
 )
 from fednode.partition.events import Events
-from fednode.partition.marks import ERASED, WAITING
+from fednode.partition.marks import ERASED, stop_waiting
 from fednode.store.nodes import Entry
 from fednode.store.schema import UNSCRUBBED
 from fednode.store.tables import Tables, Transaction
@@ -82,7 +82,7 @@ def _close(
     if body is not None and taken:
         algorithm = algorithm_of(entry.header.core.body)
         transaction.replace_body(entry, withholding(body, algorithm, lambda one: one not in taken))
-        transaction.unmark(WAITING, entry.header.ref.id.hex())
+        stop_waiting(transaction, entry)
     return taken
 
 

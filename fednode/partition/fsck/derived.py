@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from heapq import nlargest
 from typing import Any, cast
@@ -15,14 +15,18 @@ from fednode.graph.values import decode_fields
 from fednode.partition import gaps, handover, labels
 from fednode.partition.census import LAST_CENSUS
 from fednode.partition.fsck.findings import Findings, require
-from fednode.partition.marks import ERASED, WAITING, leave_marks
+from fednode.partition.marks import ERASED, leave_marks, stop_waiting
 from fednode.partition.walks import held
 from fednode.proof import census
+from fednode.store import backlog, runs
 from fednode.store.nodes import Entry
 from fednode.store.tables import Tables
 from fednode.store.tree import LOWEST_STORED_LEVEL
 from fednode.tlog.frontier import Frontier
 from fednode.tlog.merkle import leaf_hash
+
+# The roles that are read by a range of names.
+_RANGED = (labels.END, backlog.WAITING)
 
 
 class Trees:
@@ -83,6 +87,9 @@ class Marks:
         self._expected: dict[tuple[str, str], int] = {}
         self._in_run: dict[tuple[str, str], set[str]] = defaultdict(set)
         self._tracks_labels = bool(tables.meta.get(labels.TRACKED))
+        self._counts: Counter[str] = Counter()
+        # By run, its newest node, if that is work.
+        self._work: dict[str, int] = {}
         self.find = tables.find
 
     def marked(self, role: str, name: str = "") -> Entry | None:
@@ -96,24 +103,30 @@ class Marks:
 
     def mark(self, role: str, name: str, entry: Entry) -> None:
         self._expected[role, name] = entry.position
-        if role == labels.END:
+        if role in _RANGED:
             self._in_run[role, name.partition(" ")[0]].add(name)
 
     def unmark(self, role: str, name: str) -> None:
         self._expected.pop((role, name), None)
-        if role == labels.END:
+        if role in _RANGED:
             self._in_run[role, name.partition(" ")[0]].discard(name)
+
+    def count(self, name: str, change: int) -> None:
+        self._counts[name] += change
+        if not self._counts[name]:
+            del self._counts[name]
 
     def add(self, entry: Entry, parents: Sequence[Entry]) -> None:
         core, as_transaction = entry.header.core, cast("Any", self)
         leave_marks(as_transaction, entry, self._spent_by(entry.header, parents))
+        self._add_to_run(entry)
         if self._tracks_labels:
             labels.note_labels(self, entry, parents)
         if core.kind == kinds.CENSUS:
             self.mark(LAST_CENSUS, "", entry)
         elif core.kind == kinds.ERASURE:
             self.mark(ERASED, "", entry)
-            self.unmark(WAITING, core.parents[0].id.hex())
+            stop_waiting(as_transaction, parents[0])
         elif core.kind == kinds.HANDOVER:
             handover.leave_marks(as_transaction, entry)
         elif core.kind == kinds.RECOVERY:
@@ -127,6 +140,22 @@ class Marks:
         for role, name in sorted(stored.keys() | self._expected.keys(), key=repr):
             if (position := self._expected.get((role, name))) != stored.get((role, name)):
                 findings.add(f"the mark {role!r:.40} for {name!r:.100} is wrong", position)
+        rows = self._tables.session.all("SELECT name, total FROM counts")
+        totals = {row[0]: row[1] for row in rows}
+        for name in sorted(totals.keys() | self._counts.keys(), key=repr):
+            if totals.get(name) != self._counts.get(name):
+                findings.add(f"the count {name!r:.100} is wrong")
+
+    def _add_to_run(self, entry: Entry) -> None:
+        core = entry.header.core
+        if core.seq == 0:
+            for name in runs.first_marks(core.partition, core.lineage, entry.position):
+                self.mark(runs.FIRST_OF_RUN, name, entry)
+        work = self._work.pop(core.lineage, None)
+        if core.kind in kinds.WORK:
+            self._work[core.lineage] = entry.position
+        elif work is not None and runs.may_follow_work(core.lineage, core.kind):
+            self._expected[runs.LAST_WORK, core.lineage] = work
 
     def _spent_by(self, header: Header, parents: Sequence[Entry]) -> Header | None:
         core = header.core

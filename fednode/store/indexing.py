@@ -1,0 +1,71 @@
+"""Gives a store of format 1 the marks and counts that the writer has kept since."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from fednode.graph.names import is_reserved
+from fednode.store import backlog
+from fednode.store.counts import add_counts, delegations_from
+from fednode.store.database import Session
+from fednode.store.runs import FIRST_OF_RUN, IS_UNCOMMON, IS_WORK, LAST_WORK, first_marks
+
+_MARK = "INSERT INTO marks VALUES (?, ?, ?)"
+_A_PAGE = 10_000
+
+
+def index_history(session: Session, partition: str) -> None:
+    session.run(f"CREATE INDEX nodes_by_kind ON nodes (lineage, kind, seq) WHERE {IS_UNCOMMON}")
+    _refile_backlog(session, partition)
+    _mark_runs(session, partition)
+    delegations = session.all(
+        "SELECT CASE WHEN above.kind = 'outcome' THEN above.subject ELSE parent END, "
+        "count(DISTINCT child) FROM edges JOIN nodes AS below ON below.position = child "
+        "LEFT JOIN nodes AS above ON above.position = parent "
+        "WHERE below.kind = 'delegation' GROUP BY 1"
+    )
+    add_counts(session, Counter({delegations_from(step): total for step, total in delegations}))
+
+
+def _refile_backlog(session: Session, partition: str) -> None:
+    """Each had one mark, named by its id, which a refusal kept when its run was closed."""
+    counts: Counter[str] = Counter()
+    for role in backlog.ROLES:
+        rows = session.all(
+            "SELECT marks.position, lineages.name, time FROM marks "
+            "JOIN nodes USING (position) JOIN lineages ON number = lineage "
+            "WHERE role = ? AND NOT (role = 'waiting' AND EXISTS "
+            "(SELECT 1 FROM marks AS ended WHERE ended.role = 'closed' "
+            "AND ended.name = lineages.name))",
+            (role,),
+        )
+        session.run("DELETE FROM marks WHERE role = ?", (role,))
+        session.run_many(
+            _MARK,
+            (
+                (role, name, position)
+                for position, lineage, _ in rows
+                for name in backlog.mark_names(partition, lineage, position)
+            ),
+        )
+        counts.update(name for _, _, time in rows for name in backlog.count_names(role, time))
+    add_counts(session, counts)
+
+
+def _mark_runs(session: Session, partition: str) -> None:
+    sql = (
+        "SELECT number, name, (SELECT position FROM nodes WHERE lineage = number "
+        f"AND {IS_WORK} AND seq < (SELECT max(seq) FROM nodes WHERE lineage = number "
+        f"AND NOT {IS_WORK}) ORDER BY seq DESC LIMIT 1) "
+        "FROM lineages WHERE number > ? ORDER BY number LIMIT ?"
+    )
+    done = -1
+    while runs := session.all(sql, (done, _A_PAGE)):
+        marks: list[tuple[str, str, int]] = []
+        for number, lineage, work in runs:
+            names = first_marks(partition, lineage, number)
+            marks += ((FIRST_OF_RUN, name, number) for name in names)
+            if work is not None and not is_reserved(lineage):
+                marks.append((LAST_WORK, lineage, work))
+        session.run_many(_MARK, marks)
+        done = runs[-1][0]
