@@ -26,6 +26,7 @@ from fednode.partition.erasure.places import (
     FIELD,
     HEADER,
     OWN_EVENT,
+    Holder,
     Place,
     Waiting,
     as_now,
@@ -43,6 +44,10 @@ T = TypeVar("T")
 
 # No lineage holds it.
 _AFTER_RUN = "\t"
+# A run's notes are split by where their nodes lie, so that one node's are found without the rest.
+# This sorts after the name of every note.
+_OF_NODES = "~"
+_NODES_A_PART = 16
 _A_LOOKUP = 500
 
 
@@ -92,15 +97,16 @@ def keep(
     copies: Collection[Place],
     whole: Mapping[str, Collection[Place]],
 ) -> None:
-    by_run: dict[str, list[tuple[Place, int]]] = defaultdict(list)
+    by_part: dict[str, list[tuple[Place, int]]] = defaultdict(list)
     for place, size in erased.items():
-        by_run[_run_at(transaction, place)].append((place, size))
+        part = _run_at(transaction, place) + _AFTER_RUN + _part_of(place.holder)
+        by_part[part].append((place, size))
     listed = _share(transaction, copies)
     values = {one: _share(transaction, places) for one, places in whole.items() if places}
     rows = {}
-    for run, taken in by_run.items():
+    for part, taken in by_part.items():
         own = {place.field: values[place.field] for place, _ in taken if place.field in values}
-        rows[run + _AFTER_RUN + name] = _encode(Note(taken, listed, own))
+        rows[part + name] = _encode(Note(taken, listed, own))
     transaction.notes.put(BY_RUN, rows)
 
 
@@ -136,7 +142,11 @@ def recall(
     if isinstance(target, str):
         notes = of_run(tables, target) + _starting(tables, f"{target}/")
     elif subject is not None:
-        notes = of_run(tables, run_of(tables, subject.header))
+        run = run_of(tables, subject.header) + _AFTER_RUN
+        # A span's note stays where it is when the span enters the log.
+        texts = tables.notes.between(BY_RUN, run, run + _OF_NODES).values()
+        notes = [_decode(text, Note) for text in texts]
+        notes += _starting(tables, run + _part_of(subject.position))
     recalled, lists = Recalled(), []
     whole: list[tuple[str, str]] = []
     for note in notes:
@@ -228,6 +238,10 @@ def _as_now(tables: Tables, places: Iterable[Closed]) -> list[Closed]:
 
 def _starting(tables: Tables, start: str) -> list[Note]:
     return [_decode(text, Note) for text in tables.notes.starting(BY_RUN, start).values()]
+
+
+def _part_of(holder: Holder) -> str:
+    return "" if isinstance(holder, Waiting) else f"{_OF_NODES}{holder // _NODES_A_PART} "
 
 
 def _run_at(tables: Tables, place: Place) -> str:

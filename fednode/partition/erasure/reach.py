@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property
-from itertools import chain
+from heapq import heappop, heappush
 
 from fednode.admission.annotations import answers
 from fednode.errors import InvalidInput, NotFound
@@ -33,6 +32,8 @@ from fednode.v1 import node_pb2 as pb
 # What the SDK adds to a step's key for a later attempt, and for a repeat after a refusal.
 _LATER_ATTEMPT = re.compile("(/retry|/again)+$")
 _REPEAT = re.compile("/[0-9]+$")
+# From the first of a pair to the second lie the step's own key, and each of those above.
+_SUFFIXES = (("", ""), ("/0", "/:"), ("/again", "/again0"), ("/retry", "/retry0"))
 
 
 class Reach:
@@ -54,6 +55,9 @@ class Reach:
         self.sent: list[Place] = []
         # By run, and by its node's name, field and bytes, each value that is to go: steps' keys.
         self._going: dict[str, dict[tuple[str, str, bytes], set[str]]] = {}
+        self._node_names: set[str] = set()
+        # By run, the steps' keys whose other attempts are yet to be looked up.
+        self._new_steps: dict[str, list[str]] = defaultdict(list)
         self._is_empty = True
         for entry, body in self._members(target):
             self._is_empty = False
@@ -75,7 +79,7 @@ class Reach:
 
     def _members(self, target: Ref | str) -> Iterator[tuple[Entry, pb.Body]]:
         if isinstance(target, str):
-            yield from self._nodes(Filter(self._size, lineage=target))
+            yield from self._nodes_under(target)
             return
         entry = visible(self._tables, target, self._caller, self._size)
         if is_reserved(entry.header.core.lineage):
@@ -97,8 +101,10 @@ class Reach:
         if names is None:
             kind = entry.header.core.kind
             self.rules.update(Place(position, one.name) for one in new if is_rule(kind, one.name))
-        going = self._going.setdefault(run_of(tables, entry.header), defaultdict(set))
-        step = self._step_key(position)
+        run, step = run_of(tables, entry.header), self._step_key(position)
+        going = self._going.setdefault(run, defaultdict(set))
+        self._node_names.add(entry.header.core.name)
+        self._new_steps[run].append(step)
         for one in new:
             self.fields[Place(position, one.name)] = one
             going[entry.header.core.name, one.name, one.value].add(step)
@@ -116,8 +122,29 @@ class Reach:
                     self.runs.add(holder.lineage)
 
     def _add_repeats(self, lineage: str) -> None:
-        """The same values in each step's other attempts."""
-        for entry, body in self._nodes(Filter(self._size, lineage=lineage, one_run=True)):
+        """The same values in each step's other attempts, taken in the order of the log."""
+        nodes, new_steps = self._tables.nodes, self._new_steps[lineage]
+        ahead = list(nodes.matching(Filter(self._size, lineage, kinds.REFUSAL, one_run=True)))
+        sought, done = {""}, -1
+        while ahead or new_steps:
+            if new_steps:
+                if (step := new_steps.pop()) not in sought:
+                    sought.add(step)
+                    for position in self._attempts(lineage, step):
+                        heappush(ahead, position)
+            elif done < (position := heappop(ahead)) < self._size:
+                done = position
+                self._add_if_repeat(lineage, nodes.at(position))
+
+    def _attempts(self, lineage: str, key: str) -> Iterator[int]:
+        """At least the nodes whose keys the SDK could have made from this one."""
+        if (number := self._tables.nodes.lineage_number(lineage)) is not None:
+            for low, high in _SUFFIXES:
+                yield from self._tables.runs.keyed_between(number, key + low, key + high)
+
+    def _add_if_repeat(self, lineage: str, entry: Entry) -> None:
+        if entry.header.core.name in self._node_names:
+            body = self._body(entry)
             same = [one.name for one in open_fields(body) if self._is_repeated(lineage, entry, one)]
             if same and may_read(self._tables, entry.header, self._caller):
                 self._add(entry, body, same)
@@ -136,30 +163,19 @@ class Reach:
     def _step_key(self, position: int) -> str:
         return _LATER_ATTEMPT.sub("", self._tables.nodes.keys([position]).get(position, ""))
 
-    def _nodes(self, wanted: Filter) -> Iterator[tuple[Entry, pb.Body]]:
+    def _nodes_under(self, lineage: str) -> Iterator[tuple[Entry, pb.Body]]:
         """With the other partitions' messages that address those runs."""
-        nodes = self._tables.nodes
-        positions, done = nodes.matching(wanted), 0
+        tables = self._tables
+        positions, done = tables.nodes.matching(Filter(self._size, lineage)), 0
         while done < len(positions):
-            page = nodes.page(
+            page = tables.nodes.page(
                 positions, done, lambda header, _: not is_reserved(header.core.lineage)
             )
             done += len(page)
             yield from (one for one in page if not is_reserved(one[0].header.core.lineage))
-        runs = (
-            [wanted.lineage]
-            if wanted.one_run
-            else [run for run in self._messages if is_under(run, wanted.lineage)]
-        )
-        for message in chain.from_iterable(self._messages.get(run, ()) for run in runs):
-            yield message, self._body(message)
-
-    @cached_property
-    def _messages(self) -> dict[str, list[Entry]]:
-        by_run = defaultdict(list)
-        for message in self._tables.foreign.messages():
-            by_run[run_of(self._tables, message.header)].append(message)
-        return by_run
+        for message in tables.foreign.messages():
+            if is_under(run_of(tables, message.header), lineage):
+                yield message, self._body(message)
 
     def _body(self, entry: Entry) -> pb.Body:
         return self._tables.body(entry) or pb.Body()
