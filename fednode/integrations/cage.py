@@ -20,6 +20,7 @@ from fednode.graph.values import JSON, check_encoded, without_repeated_keys
 from fednode.partition.partition import MAX_PROPOSALS
 from fednode.partition.proposal import Proposal, text_of
 from fednode.sdk.client import Client
+from fednode.sdk.lookups import ask
 from fednode.structure import cage
 from fednode.structure.binding import TOPOLOGY
 from fednode.v1 import api_pb2 as api
@@ -94,8 +95,8 @@ def import_bundle(
         )
     steps = cast("dict[str, Any]", bundle)["steps"]
     proposals = list(_proposals(steps, _members(spelled), topology, lineage, actor))
-    first_node = next((node for node in peer.query(lineage) if node.lineage == lineage), None)
-    if first_node is not None and not is_head(first_node):
+    begun = ask(peer, lineage=lineage, one_run=True, limit=1)
+    if begun and not is_head(begun[0]):
         raise _taken(lineage, "another run")
     try:
         committed = peer.send(proposals)

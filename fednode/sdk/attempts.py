@@ -10,7 +10,6 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fednode.admission.engine import ABSENT
@@ -20,7 +19,9 @@ from fednode.graph.node import Node
 from fednode.sdk.client import Client, Committed
 from fednode.sdk.history import Differs
 from fednode.sdk.keys import derived_key
-from fednode.sdk.likeness import Given, Likeness, drop_receiver_state, with_fields
+from fednode.sdk.likeness import Given, Likeness, with_fields
+from fednode.sdk.lookups import in_run
+from fednode.sdk.refusals import Approvals, RefusedStep, Retry, content_of
 from fednode.v1 import api_pb2 as api
 
 
@@ -40,15 +41,8 @@ class Attempt(NamedTuple):
     undo: Callable[[], None] = lambda: None
 
 
-@dataclass
-class _Refused:
-    stem: str
-    # Without its parents, unless the program named them. Without the state of its `self` too,
-    # which a second run need not reach, and so no key may depend on.
-    content: api.Proposal
-    count: int = 0
-    # Each refused proposal that an approval would admit, as recorded, naming its refusals.
-    retries: list[api.Proposal] = field(default_factory=list)
+# By a step's name, and then by its content.
+_ByContent = dict[str, dict[bytes, list[RefusedStep]]]
 
 
 class Attempts:
@@ -56,10 +50,12 @@ class Attempts:
         self._client = client
         self._lock = threading.Lock()
         self._occurrences: Counter[str] = Counter()
-        self._refused: dict[str, list[_Refused]] = {}
+        self._refused: _ByContent = {}
+        self._by_stem: dict[str, list[tuple[str, RefusedStep]]] = {}
+        self._approvals = Approvals(client)
         # By the step's name alone, those whose repeat may have another key: they were refused
         # inside another step, or share their key with the calls of another `self`.
-        self._inner: dict[str, list[_Refused]] = {}
+        self._inner: _ByContent = {}
         # The recorded steps and refusals that this run has come by.
         self.met: set[str] = set()
         # Recorded keys that counting skips.
@@ -90,7 +86,7 @@ class Attempts:
         def undo() -> None:
             with self._lock:
                 if history is not None:
-                    self._refused[name].append(history)
+                    _file(self._refused, name, history)
                 elif counted and self._occurrences[name] == occurrence:
                     self._occurrences[name] -= 1
 
@@ -103,54 +99,57 @@ class Attempts:
             undo()
             raise
         if attempt.committed.is_refusal:
-            history = history or _Refused(stem, _content(proposal, default_parents))
-            _remember(history, placed, attempt.committed.node)
+            history = history or RefusedStep(stem, content_of(proposal, default_parents))
+            self._remember(history, placed, attempt.committed.node)
             with self._lock:
-                self._refused.setdefault(name, []).append(history)
+                _file(self._refused, name, history)
+                if history.count == 1:
+                    self._by_stem.setdefault(stem, []).append((name, history))
                 if (inside or given.has_receiver) and not proposal.key and history.count == 1:
-                    self._inner.setdefault(proposal.name, []).append(history)
+                    _file(self._inner, proposal.name, history)
         elif attempt.cut_short and given.has_receiver and not proposal.key:
             # The refusals that followed it may have been another object's, whose turn is to come.
-            later = _Refused(stem, _content(proposal, default_parents))
+            later = RefusedStep(stem, content_of(proposal, default_parents))
             for node in self._later(placed, key, history.count + 1 if history else 1):
                 if node.kind == kinds.REFUSAL:
-                    _remember(later, placed, node)
+                    self._remember(later, placed, node)
             if later.retries:
                 with self._lock:
-                    self._inner.setdefault(proposal.name, []).append(later)
+                    _file(self._inner, proposal.name, later)
         return attempt
 
     def forget(self, stem: str) -> None:
         with self._lock:
-            for refused in self._refused.values():
-                refused[:] = [history for history in refused if history.stem != stem]
+            for name, history in self._by_stem.get(stem, ()):
+                if history in (alike := self._refused[name][history.content]):
+                    alike.remove(history)
+
+    def _remember(self, history: RefusedStep, proposal: api.Proposal, refusal: Node) -> None:
+        self._approvals.watch(refusal)
+        with self._lock:
+            history.add(proposal, refusal)
 
     def _take_refused(
         self, name: str, proposal: api.Proposal, default_parents: bool
-    ) -> _Refused | None:
-        if refused := self._refused.get(name):
-            content = _content(proposal, default_parents)
-            for at, history in enumerate(refused):
-                if history.content == content:
-                    return refused.pop(at)
-        return None
+    ) -> RefusedStep | None:
+        refused = self._refused.get(name)
+        alike = refused and refused.get(content_of(proposal, default_parents))
+        return alike.pop(0) if alike else None
 
-    def _refused_elsewhere(
-        self, proposal: api.Proposal, default_parents: bool
-    ) -> list[api.Proposal]:
+    def _refused_elsewhere(self, proposal: api.Proposal, default_parents: bool) -> list[Retry]:
         """The retries of this same step under other keys."""
         if not (inner := self._inner.get(proposal.name)):
             return []
-        content = _content(proposal, default_parents)
-        return [retry for one in inner if one.content == content for retry in one.retries]
+        alike = inner.get(content_of(proposal, default_parents), ())
+        return [retry for one in alike for retry in one.retries.values()]
 
     def _send(
         self,
         proposal: api.Proposal,
         given: Given,
         stem: str,
-        history: _Refused | None,
-        elsewhere: list[api.Proposal],
+        history: RefusedStep | None,
+        elsewhere: list[Retry],
     ) -> Attempt:
         number = history.count + 1 if history else 1
         key = stem if number == 1 else derived_key(stem, f"/{number}")
@@ -200,10 +199,8 @@ class Attempts:
             with suppress(ApprovalOutdated):
                 return self._commit(retry, given, key)[0]
             return None
-        later = list(self._client.query(refusal.lineage, descendants_of=refusal, headers_only=True))
-        approvals = {one.ref for one in later if one.parents[0] == refusal.ref}
-        admitted = (one for one in later if one.kind == refusal.header.judged.kind)
-        if any(approvals.intersection(one.parents) for one in admitted):
+        answers = (one for one in self._children(refusal) if one.parents[0] == refusal.ref)
+        if any(self._children(one, refusal.header.judged.kind) for one in answers):
             raise NotApproved(f"the approval of {refusal.ref} has been used")
         return None
 
@@ -217,8 +214,8 @@ class Attempts:
             return True
         if not refusal.record["approvable"]:
             return not self._keyed(proposal, derived_key(stem, f"/{number + 1}"))
-        approvals = self._client.query(kind=kinds.APPROVAL, descendants_of=refusal)
-        return any(approvals) and not self._admitted_later(proposal, stem, number)
+        approvals = self._children(refusal, kinds.APPROVAL)
+        return bool(approvals) and not self._admitted_later(proposal, stem, number)
 
     def _admitted_later(self, proposal: api.Proposal, stem: str, number: int) -> bool:
         return any(node.kind != kinds.REFUSAL for node in self._later(proposal, stem, number))
@@ -236,17 +233,20 @@ class Attempts:
         proposal: api.Proposal,
         given: Given,
         key: str,
-        history: _Refused | None,
-        elsewhere: list[api.Proposal],
+        history: RefusedStep | None,
+        elsewhere: list[Retry],
     ) -> tuple[Committed, bool]:
         """Also says whether the step has the parents of an earlier attempt."""
-        for retry in history.retries if history else ():
-            if given.likeness(retry.fields) is Likeness.SAME:
+        narrow = self._approvals.narrow
+        for refused, refusals in narrow([*history.retries.values()]) if history else ():
+            if given.likeness(refused.fields) is Likeness.SAME:
                 with suppress(NotApproved):
-                    return self._commit(retry, given, key)[0], retry.parents != proposal.parents
-        if same := [one for one in elsewhere if given.likeness(one.fields) is Likeness.SAME]:
-            fields = same[-1].fields
-            refusals = [ref for one in same if one.fields == fields for ref in one.retry_of]
+                    committed, _ = self._commit(_retry_of(refused, refusals), given, key)
+                    return committed, refused.parents != proposal.parents
+        others = narrow(elsewhere) if elsewhere else ()
+        if same := [one for one in others if given.likeness(one[0].fields) is Likeness.SAME]:
+            fields = same[-1][0].fields
+            refusals = [ref for one, refs in same if one.fields == fields for ref in refs]
             with suppress(NotApproved):
                 retry = _retry_of(with_fields(proposal, fields), refusals)
                 return self._commit(retry, given, key)[0], True
@@ -296,6 +296,9 @@ class Attempts:
                     return parent.parents[0]
         return None
 
+    def _children(self, parent: Node, kind: str = "") -> list[Node]:
+        return in_run(self._client, parent.lineage, children_of=parent.ref, kind=kind)
+
     def _keyed(self, proposal: api.Proposal, key: str) -> Node | None:
         return next(self._client.query(proposal.lineage, key=key), None)
 
@@ -313,27 +316,11 @@ def _lacked_evaluator(refusal: Node) -> bool:
     return all(failure["cause"] == ABSENT for failure in refusal.record["failures"])
 
 
-def _remember(history: _Refused, proposal: api.Proposal, refusal: Node) -> None:
-    history.count += 1
-    if refusal.record["approvable"]:
-        retry = _retry_of(with_fields(proposal, refusal.encoded_fields), [refusal.ref])
-        for one in history.retries:
-            if (one.parents, one.fields) == (retry.parents, retry.fields):
-                one.retry_of.extend(retry.retry_of)
-                return
-        history.retries.append(retry)
+def _file(steps: _ByContent, name: str, refused: RefusedStep) -> None:
+    steps.setdefault(name, {}).setdefault(refused.content, []).append(refused)
 
 
 def _retry_of(proposal: api.Proposal, refusals: list[str]) -> api.Proposal:
     retry = api.Proposal(retry_of=refusals)
     retry.MergeFrom(proposal)
     return retry
-
-
-def _content(proposal: api.Proposal, default_parents: bool) -> api.Proposal:
-    content = api.Proposal()
-    content.CopyFrom(proposal)
-    if default_parents:
-        content.ClearField("parents")
-    drop_receiver_state(content)
-    return content

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from fednode.errors import AlreadyRecorded, Lapsed, NotFound
 from fednode.graph import kinds
 from fednode.graph.node import Node
+from fednode.partition.once import FOR_GOOD, WHILE_REVOKED
+from fednode.partition.pending import QUEUED
 from fednode.partition.proposal import Proposal
 from fednode.sdk.client import Client
+from fednode.sdk.lookups import as_needed
 from fednode.sdk.step import Step
 from fednode.sdk.trail import Trail
+
+_MOST_QUEUES = 1024
 
 
 class Claim(Step):
@@ -31,3 +37,41 @@ class Claim(Step):
 
     def _admit(self) -> tuple[Node, str]:
         return self._queued, ""
+
+
+class Queues:
+    """A step that has lapsed stays queued until an operator resolves it, so each is tried once."""
+
+    def __init__(self) -> None:
+        # By lineage, the step up to which this worker found all that are queued lapsed for good.
+        self._lapsed: dict[str, str] = {}
+
+    def claim_next(self, client: Client, lineage: str, actor: str | None) -> Claim | None:
+        after = self._lapsed.get(lineage, "")
+        try:
+            return self._claim_after(client, lineage, after, actor)
+        except NotFound:
+            if not after:
+                raise
+        # The peer has been restored to before that step.
+        self._lapsed.pop(lineage, None)
+        return self._claim_after(client, lineage, "", actor)
+
+    def _claim_after(
+        self, client: Client, lineage: str, after: str, actor: str | None
+    ) -> Claim | None:
+        all_for_good = True
+        for step in as_needed(client, lineage=lineage, pending=QUEUED, after=after):
+            try:
+                return Claim(client, step, actor)
+            except AlreadyRecorded:
+                pass
+            except Lapsed as lapsed:
+                if WHILE_REVOKED in str(lapsed):
+                    break
+                all_for_good &= any(why in str(lapsed) for why in FOR_GOOD)
+                if all_for_good:
+                    if len(self._lapsed) >= _MOST_QUEUES:
+                        self._lapsed.clear()
+                    self._lapsed[lineage] = step.ref
+        return None

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 
-from fednode.errors import KeyConflict
+from fednode.errors import KeyConflict, NotFound
 from fednode.graph import kinds
 from fednode.graph.node import Diverged, Node
 from fednode.partition.proposal import Proposal
-from fednode.sdk.client import Client, node_from
+from fednode.sdk.client import Client
 from fednode.sdk.keys import key_about
-from fednode.v1 import api_pb2 as api
+from fednode.sdk.lookups import as_needed, in_run
 
 _COUNTED_KEY = re.compile(r".*#[0-9]+", re.DOTALL)
-_WORK = kinds.STEPS - {kinds.APPROVAL} | {kinds.OUTCOME}
 _MOST_COMPARED = 16
 
 
@@ -27,34 +25,56 @@ class Differs(Exception):
 
 
 class History:
+    """The run as it stood when this was made. Each question reads only its own few nodes."""
+
     def __init__(self, client: Client, lineage: str) -> None:
-        request = api.QueryRequest(lineage=lineage, one_run=True, headers_only=True)
-        pages = client.endpoint.stream(request, api.QueryResponse)
-        self._nodes = [node_from(node) for page in pages for node in page.nodes]
-        self.by_key = {node.key: node for node in self._nodes}
-        # Steps with keys of their own are left out: they may run in any order.
-        self._counted: dict[frozenset[str], list[Node]] = defaultdict(list)
-        labelled = {node.ref for node in self._nodes if node.header.envelope.labels}
-        for node in self._nodes:
-            if node.header.judged.kind in kinds.STEPS and _COUNTED_KEY.fullmatch(node.key or ""):
-                for given in _as_proposed(node, labelled):
-                    self._counted[given].append(node)
-        work = [node.ref for node in self._nodes if node.kind in _WORK]
+        self._client, self._lineage = client, lineage
+        ends = in_run(client, lineage, run_ends=True)
+        self._size = (ends[-1].index or 0) + 1 if ends else 0
         # Where new work joins on.
-        self.last = work[-1:]
+        self.last = [node.ref for node in ends if node.kind in kinds.WORK][-1:]
+
+    def keyed(self, key: str) -> Node | None:
+        found = in_run(self._client, self._lineage, at=self._size, key=key) if self._size else []
+        return found[0] if found else None
 
     def next_after(self, parents: list[str], met: set[str]) -> Node | None:
-        following = self._counted.get(frozenset(parents), ())
-        return next((node for node in following if node.ref not in met), None)
+        """Steps with keys of their own are left out: they may run in any order."""
+        # A parent that is newer than this history has no child in it.
+        with suppress(NotFound):
+            for node in self._children(parents[0]) if parents and self._size else ():
+                if (
+                    node.header.judged.kind in kinds.STEPS
+                    and _COUNTED_KEY.fullmatch(node.key or "")
+                    and node.ref not in met
+                    and self._was_proposed_with(node, set(parents))
+                ):
+                    return node
+        return None
 
+    def _was_proposed_with(self, node: Node, given: set[str]) -> bool:
+        """The peer may have added the last few of its parents, for their labels."""
+        first, added = node.parents[: len(given)], node.parents[len(given) :]
+        return set(first) == given and (
+            not added or (len(given) <= _MOST_COMPARED and all(map(self._has_labels, added)))
+        )
 
-def _as_proposed(node: Node, labelled: set[str]) -> Iterator[frozenset[str]]:
-    """Its parents, and those without the last few, which the peer may have added for labels."""
-    parents = node.parents
-    yield frozenset(parents)
-    while len(parents) > 1 and parents.pop() in labelled:
-        if len(parents) <= _MOST_COMPARED:
-            yield frozenset(parents)
+    def _has_labels(self, ref: str) -> bool:
+        if ref.startswith(f"{self._client.partition}@"):
+            with suppress(NotFound):
+                node = self._client.get(ref)
+                return node.lineage == self._lineage and bool(node.envelope.labels)
+        return False
+
+    def _children(self, parent: str) -> Iterator[Node]:
+        return as_needed(
+            self._client,
+            lineage=self._lineage,
+            one_run=True,
+            headers_only=True,
+            at=self._size,
+            children_of=parent,
+        )
 
 
 def record_divergence(client: Client, differs: Differs, name: str, actor: str | None) -> Diverged:

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 from fednode.daemon.directory import PeerDirectory
 from fednode.daemon.lock import EMBEDDED
 from fednode.daemon.owner_token import OWNER_TOKEN, secret_in
 from fednode.daemon.peer import OpenPeer
-from fednode.errors import AlreadyRecorded, InvalidInput, Lapsed, Unreachable
+from fednode.errors import InvalidInput, Unreachable
 from fednode.files import StrPath
 from fednode.graph.node import Node
 from fednode.graph.refs import Ref
-from fednode.partition.pending import QUEUED
 from fednode.partition.proposal import parents_of, ref_of, text_of
 from fednode.rpc.credentials import Token, read_credential
 from fednode.sdk.arguments import path_of
 from fednode.sdk.awaiting import awaitable, in_thread
-from fednode.sdk.claims import Claim
+from fednode.sdk.claims import Claim, Queues
 from fednode.sdk.endpoint import RETRY_SECONDS, Embedded, Remote
 from fednode.sdk.erasing import Eraser
 from fednode.sdk.governing import Governor
@@ -76,10 +74,11 @@ class Peer(Operator, Governor, Eraser):
 
     def claim_next(self, lineage: str | None = None, *, actor: str | None = None) -> Claim | None:
         """Takes the oldest queued step that no other worker takes first."""
-        for step in self.query(lineage, pending=QUEUED):
-            with suppress(AlreadyRecorded, Lapsed):
-                return Claim(self, step, actor)
-        return None
+        return self._queues.claim_next(self, text_of("lineage", lineage), actor)
+
+    @cached_property
+    def _queues(self) -> Queues:
+        return Queues()
 
     aclaim = awaitable(claim)
     aclaim_next = awaitable(claim_next)

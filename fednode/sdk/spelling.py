@@ -6,11 +6,11 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from itertools import islice
 
 from fednode.errors import Forbidden, LimitExceeded, NotFound
 from fednode.graph.names import is_under, same_but_for_case, typed_lineage
 from fednode.sdk.client import Client
+from fednode.sdk.lookups import ask, holds_runs
 
 # A hint is not worth reading a whole large log for.
 _MOST_NODES_SEARCHED = 20_000
@@ -33,7 +33,7 @@ def probably_meant(client: Client, typed: str | None) -> str | None:
     above = lineage
     while above := above.rpartition("/")[0]:
         if _holds_runs(client, above):
-            nodes = islice(client.query(above, headers_only=True), _MOST_NODES_SEARCHED)
+            nodes = ask(client, lineage=above, headers_only=True, limit=_MOST_NODES_SEARCHED)
             return same_but_for_case(lineage, (node.lineage for node in nodes))
     return None
 
@@ -41,5 +41,5 @@ def probably_meant(client: Client, typed: str | None) -> str | None:
 def _holds_runs(client: Client, lineage: str) -> bool:
     # A guess may lie outside the caller's token, or be too long for a lineage.
     with suppress(Forbidden, LimitExceeded):
-        return next(client.query(lineage, headers_only=True), None) is not None
+        return holds_runs(client, lineage)
     return False

@@ -160,9 +160,10 @@ class Trail:
     def _join_on(self, wire: api.Proposal, key: str) -> tuple[api.Proposal, str]:
         """A first step that is not on record follows the last one that is."""
         history = self._recorded()
-        if not wire.key and key not in history.by_key and history.last and not self._branch:
+        recorded = history.keyed(key)
+        if not wire.key and recorded is None and history.last and not self._branch:
             key = derived_key(_ADDED + key)
-        recorded = history.by_key.get(key)
+            recorded = history.keyed(key)
         if recorded is not None:
             parents = recorded.parents if wire.key or key.startswith(_ADDED) else []
         else:
@@ -175,7 +176,7 @@ class Trail:
 
     def _check_expected(self, wire: api.Proposal, key: str) -> None:
         history = self._recorded()
-        if key not in history.by_key and not self._branch:
+        if not self._branch and history.keyed(key) is None:
             parents = [parent.name for parent in wire.parents]
             if other := history.next_after(parents, self._attempts.met):
                 raise Differs(other, f"the record has {other.key!r} in the place of {key!r}")

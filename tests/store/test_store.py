@@ -265,7 +265,7 @@ def test_a_store_that_is_not_ours_is_not_opened(directory):
     fednode.open(directory).close()
     with pytest.raises(StorageFailure, match="belongs to bank.example@sha256"):
         Store(Sqlite(path), BANK, "sha3-512")
-    alter(directory, "UPDATE meta SET value = '2' WHERE name = 'format'")
+    alter(directory, "UPDATE meta SET value = '999' WHERE name = 'format'")
     with pytest.raises(NewerFormat):
         fednode.open(directory)
     path.write_bytes(b"not a database" * 100)

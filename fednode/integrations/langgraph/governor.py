@@ -45,6 +45,7 @@ from fednode.integrations.langgraph.work import RUNNING
 from fednode.partition.proposal import texts_of
 from fednode.sdk.awaiting import in_thread
 from fednode.sdk.client import Client
+from fednode.sdk.lookups import holds_runs
 
 G = TypeVar("G", bound=Pregel[Any, Any, Any, Any])
 
@@ -196,8 +197,7 @@ class GovernedGraph(Pregel[Any, Any, Any, Any]):
         gates = (node.bound for node in self.nodes.values() if isinstance(node.bound, Gate))
         if all(gate.place.narrowed_to is None for gate in gates):
             return scope
-        past = next(settings.client.query(scope.lineage, headers_only=True), None)
-        return replace(scope, has_past=past is not None)
+        return replace(scope, has_past=holds_runs(settings.client, scope.lineage))
 
 
 class GovernedStateGraph(GovernedGraph, CompiledStateGraph[Any, Any, Any, Any]):

@@ -8,6 +8,7 @@ in the other, where it holds for any process.
 from __future__ import annotations
 
 import hashlib
+import threading
 from contextvars import Context
 
 from fednode.graph import kinds
@@ -20,6 +21,7 @@ from fednode.sdk.client import Client
 from fednode.sdk.cursor import Position
 from fednode.sdk.job import Job
 from fednode.sdk.keys import key_about
+from fednode.sdk.lookups import in_run
 from fednode.sdk.run import Run
 
 CARRY = "carry-labels"
@@ -32,37 +34,34 @@ class HandOff:
         self.at = at
         to = order.record["actor"]
         self.job = Context().run(Job, delegator.client, Ref.parse(order.ref), to, None, "raise")
+        self._above, self._below = _Since(delegator, order), _Since(self.job, order)
         delegator._trail.label_sources[order.ref] = self._carry_up
         self.job._trail.label_sources[order.ref] = self._carry_down
 
     def leave_open(self) -> None:
         """The runner has stopped, so the delegate gains no more labels. It may raise `Refused`."""
-        self._carry(self.job, self.delegator, self.order.actor, on_record=True)
+        self._carry(self._below, self._above, self.order.actor, on_record=True)
         self.release()
 
     def release(self) -> None:
         self.delegator._trail.label_sources.pop(self.order.ref, None)
 
     def _carry_up(self) -> set[str]:
-        return self._carry(self.job, self.delegator, self.order.actor)
+        return self._carry(self._below, self._above, self.order.actor)
 
     def _carry_down(self) -> set[str]:
-        return self._carry(self.delegator, self.job, self.job.actor)
+        return self._carry(self._above, self._below, self.job.actor)
 
     def _carry(
-        self, source: Run, target: Run, actor: str | None, *, on_record: bool = False
+        self, source: _Since, target: _Since, actor: str | None, *, on_record: bool = False
     ) -> set[str]:
         """Returns the labels that the target's policy would not put on record, to be declared."""
-        order, client = self.order, target.client
+        order, client = self.order, target.run.client
         stem = key_about(order, CARRY)
-        gained = source._trail.outside_labels(besides=order.ref)
-        # By another partition's label, the first node that has it.
-        foreign: dict[str, Node] = {}
-        for node in self._since(source):
-            if not (node.key or "").startswith(stem):
-                gained |= _own_labels(node)
-                foreign = dict.fromkeys(_foreign_labels(node), node) | foreign
-        for holder in [order, *self._since(target)[-1:]] if gained or foreign else ():
+        gained = source.run._trail.outside_labels(besides=order.ref)
+        own, foreign = source.labels()
+        gained |= own
+        for holder in [order, *target.last()] if gained or foreign else ():
             gained -= _own_labels(holder)
             foreign = {label: foreign[label] for label in foreign.keys() - _foreign_labels(holder)}
         if not gained and not foreign:
@@ -75,7 +74,7 @@ class HandOff:
             step = client.commit(
                 Proposal(
                     kinds.TOOL,
-                    target.lineage,
+                    target.run.lineage,
                     CARRY,
                     [order, *parents],
                     None,
@@ -94,15 +93,39 @@ class HandOff:
         )
         return set()
 
-    def _since(self, run: Run) -> list[Node]:
-        order = self.order
-        return [
-            node
-            for node in run.client.query(run.lineage, since=order.time, headers_only=True)
-            if node.lineage == run.lineage
-            and gives_run_labels(node.header.core)
-            and (node.lineage != order.lineage or node.seq > order.seq)
-        ]
+
+class _Since:
+    """The labels that one side has had since the order. Each look reads only what is new."""
+
+    def __init__(self, run: Run, order: Node) -> None:
+        self.run, self._order = run, order
+        self._lock = threading.Lock()
+        self._read_to = order.ref if run.lineage == order.lineage else ""
+        self._own: set[str] = set()
+        # By another partition's label, the first node that has it.
+        self._foreign: dict[str, Node] = {}
+        self._last: list[Node] = []
+
+    def labels(self) -> tuple[set[str], dict[str, Node]]:
+        """Not those that the other side carried here."""
+        with self._lock:
+            self._catch_up()
+            return set(self._own), dict(self._foreign)
+
+    def last(self) -> list[Node]:
+        with self._lock:
+            self._catch_up()
+            return self._last
+
+    def _catch_up(self) -> None:
+        stem = key_about(self._order, CARRY)
+        for node in in_run(self.run.client, self.run.lineage, after=self._read_to):
+            self._read_to = node.ref
+            if gives_run_labels(node.header.core):
+                self._last = [node]
+                if not (node.key or "").startswith(stem):
+                    self._own |= _own_labels(node)
+                    self._foreign = dict.fromkeys(_foreign_labels(node), node) | self._foreign
 
 
 def _bringer(client: Client, label: str, node: Node) -> str:
