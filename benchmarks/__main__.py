@@ -17,15 +17,20 @@ from pathlib import Path
 from benchmarks import tables
 from benchmarks.bench import Bench, say
 from benchmarks.facts import FACTS, Fact
+from benchmarks.growth import Grown, at_ten_times
 from benchmarks.peers.install import HOME, Unavailable
 from benchmarks.rows import ROWS, Compared, compare
+from benchmarks.shapes import SHAPES
 
-NAMES = [*ROWS, *FACTS]
+# It stands for every shape.
+HISTORY = "history"
+NAMES = [*ROWS, *FACTS, *SHAPES]
 
 
 def run(names: Sequence[str], bench: Bench) -> int:
     compared: list[Compared] = []
     facts: list[Fact] = []
+    grown: list[Grown] = []
     problems: list[str] = []
     print(tables.hardware(bench))
     for name in names:
@@ -34,6 +39,8 @@ def run(names: Sequence[str], bench: Bench) -> int:
         try:
             if name in FACTS:
                 facts += FACTS[name](bench)
+            elif name in SHAPES:
+                grown.append(at_ten_times(SHAPES[name], bench))
             else:
                 compared.append(compare(ROWS[name], bench))
                 if reason := compared[-1].unavailable:
@@ -49,6 +56,8 @@ def run(names: Sequence[str], bench: Bench) -> int:
         print(f"\n{tables.comparisons(compared, bench)}")
     if facts:
         print(f"\n{tables.facts(facts)}")
+    if grown:
+        print(f"\n{tables.growth(grown)}")
     for problem in problems:
         print(f"\n{problem}")
     return 1 if problems else 0
@@ -56,8 +65,9 @@ def run(names: Sequence[str], bench: Bench) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    choices = [*NAMES, HISTORY]
     parser.add_argument(
-        "--only", nargs="+", choices=NAMES, default=NAMES, metavar="ROW", help=", ".join(NAMES)
+        "--only", nargs="+", choices=choices, default=NAMES, metavar="ROW", help=", ".join(choices)
     )
     parser.add_argument("--repeats", type=int, default=5, metavar="N", help="default: 5")
     parser.add_argument(
@@ -70,7 +80,8 @@ def main() -> int:
     # Not the system's temporary folder, which may be in memory and sync for free.
     with tempfile.TemporaryDirectory(prefix="run-", dir=HOME) as root:
         bench = Bench(Path(root), options.scale, options.repeats)
-        return run([name for name in NAMES if name in options.only], bench)
+        chosen = {*options.only, *(SHAPES if HISTORY in options.only else ())}
+        return run([name for name in NAMES if name in chosen], bench)
 
 
 if __name__ == "__main__":

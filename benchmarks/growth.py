@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import statistics
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import count, islice
 from random import Random
 
 import fednode
 from benchmarks import workload
 from benchmarks.bench import FILLED, Bench, Store
 from benchmarks.commits import WARM_UP
+from benchmarks.shapes import MOST_CALLS, POLICY, Operation, Shape
 from benchmarks.workload import RUN_NODES, check, new_lineage, run_lineage, steps, timed
+from fednode.daemon.local import LocalFederation
 
 # Few enough that the smaller store grows by under a fifth in a default run.
 _COMMITS = 1000
 _ANCHORS = 50
 _QUERIES = 1000
+_CALLS = 10
+
+# At ten times the history, an operation may cost this many times as much.
+BOUND = 1.5
 
 
 def commit(bench: Bench, store: Store) -> float:
@@ -49,3 +59,44 @@ def anchor(bench: Bench, store: Store) -> float:
             size = made.size
             times.append(seconds)
     return statistics.median(times)
+
+
+@dataclass(frozen=True)
+class Grown:
+    shape: Shape
+    size: int
+    # For each repeat, the seconds of one operation with that much history, and with ten times it.
+    small: list[float]
+    large: list[float]
+
+    @property
+    def ratios(self) -> list[float]:
+        return [large / small for small, large in zip(self.small, self.large, strict=True)]
+
+
+def at_ten_times(shape: Shape, bench: Bench) -> Grown:
+    """In processor time, with the two peers taking turns call by call."""
+    size = max(round(shape.size * bench.scale), min(shape.size, 10))
+    calls = max(1, min(bench.scaled(_CALLS, unit=1), _CALLS, (MOST_CALLS - 1) // bench.repeats))
+    with bench.scratch() as root, ExitStack() as peers:
+        operations = []
+        for history in (size, 10 * size):
+            folder = root / str(history)
+            directory = LocalFederation(folder, [workload.BANK])[workload.BANK]
+            with fednode.open(directory) as peer:
+                peer.set_policy(POLICY)
+                start = shape.build(peer, history, folder)
+            operations.append(start(peers.enter_context(fednode.open(directory))))
+            operations[-1](0)
+        small, large, numbers = [], [], count(1)
+        for _ in range(bench.repeats):
+            pairs = [[_used(one, n) for one in operations] for n in islice(numbers, calls)]
+            small.append(statistics.median(pair[0] for pair in pairs))
+            large.append(statistics.median(pair[1] for pair in pairs))
+    return Grown(shape, size, small, large)
+
+
+def _used(operation: Operation, number: int) -> float:
+    started = time.process_time()
+    operation(number)
+    return time.process_time() - started

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from benchmarks.bench import Bench
 from benchmarks.facts import Fact
+from benchmarks.growth import BOUND, Grown
 from benchmarks.rows import Compared
 from benchmarks.workload import text, timed
 
@@ -52,6 +53,26 @@ def facts(found: Iterable[Fact]) -> str:
     return _table(["Measure", "fednode", "Target", "Result"], rows)
 
 
+def growth(found: Iterable[Grown]) -> str:
+    columns = ["Operation", "History", "At 1x", "At 10x", "Ratio", f"At most {BOUND:g}"]
+    rows = (
+        [
+            one.shape.title,
+            f"{one.size:,} {one.shape.unit}",
+            _figure(one.small, is_rate=False),
+            _figure(one.large, is_rate=False),
+            _ratio(one.ratios),
+            _result(statistics.median(one.ratios) <= BOUND),
+        ]
+        for one in found
+    )
+    return _table(columns, rows)
+
+
+def _ratio(ratios: Sequence[float]) -> str:
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
 def _cells(compared: Compared, bench: Bench) -> list[str]:
     row, beside = compared.row, compared.row.beside
     names = {
@@ -61,9 +82,8 @@ def _cells(compared: Compared, bench: Bench) -> list[str]:
     }
     theirs, ratio, result = "none", "none", "**not compared**"
     if not compared.unavailable:
-        ratios = compared.ratios
         theirs, result = _figure(compared.theirs, row.is_rate), _result(compared.met)
-        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        ratio = _ratio(compared.ratios)
     return [
         row.title.format(**names),
         _figure(compared.ours, row.is_rate),

@@ -34,6 +34,11 @@ def test_a_fact_is_measured(bench, name):
     assert found and all(fact.figure in tables.facts(found) for fact in found)
 
 
+def test_a_shape_is_timed_at_both_sizes(bench, capsys):
+    assert run(["keyed_request"], bench) == 0
+    assert "| 10 nodes in the run |" in capsys.readouterr().out
+
+
 def test_a_bundle_that_withholds_its_fields_does_not_count_as_verified_work(bench, tmp_path):
     store, out = bench.small, tmp_path / "withheld.fedproof"
     with fednode.open(store.directory) as peer:

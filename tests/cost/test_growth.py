@@ -1,0 +1,142 @@
+"""At ten times the history, the same operation does at most 1.5 times the work. None is timed."""
+
+import sqlite3
+import sys
+from collections import Counter
+from contextlib import contextmanager, suppress
+
+import pytest
+
+import fednode
+from benchmarks.growth import BOUND
+from benchmarks.shapes import POLICY, RUN, SHAPES, chain, store
+from fednode.daemon.local import LocalFederation
+from tests.support.peers import BANK
+
+CALLS = 3
+
+
+@pytest.fixture
+def counting(monkeypatch):
+    """Counts this thread's function calls, and the steps of SQLite's virtual machine."""
+    work, connect = Counter(), sqlite3.connect
+
+    def step():
+        work["steps"] += 1
+
+    def call(frame, event, _argument):
+        work["calls"] += event in ("call", "c_call") and frame.f_code is not step.__code__
+
+    def connected(*arguments, **options):
+        connection = connect(*arguments, **options)
+        connections.append(connection)
+        if sys.getprofile():
+            connection.set_progress_handler(step, 1)
+        return connection
+
+    def watch(handler):
+        for connection in connections:
+            # It may have been closed.
+            with suppress(sqlite3.ProgrammingError):
+                connection.set_progress_handler(handler, 1)
+
+    @contextmanager
+    def counted():
+        work.clear()
+        result = Counter()
+        watch(step)
+        sys.setprofile(call)
+        try:
+            yield result
+        finally:
+            sys.setprofile(None)
+            watch(None)
+        result.update(work)
+
+    connections = []
+    monkeypatch.setattr(sqlite3, "connect", connected)
+    return counted
+
+
+def work_of(build, size, folder, counting):
+    directory = LocalFederation(folder, [BANK])[BANK]
+    with fednode.open(directory) as peer:
+        peer.set_policy(POLICY)
+        start = build(peer, size, folder)
+    # Opened again, so that no cache of the writer's holds the history.
+    with fednode.open(directory) as peer:
+        operation = start(peer)
+        operation(0)
+        with counting() as work:
+            for number in range(1, 1 + CALLS):
+                operation(number)
+    assert work["steps"] and work["calls"]
+    return work
+
+
+def growth(build, size, folder, counting):
+    small, large = (work_of(build, n, folder / str(n), counting) for n in (size, 10 * size))
+    return {sort: large[sort] / small[sort] for sort in small}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_cost_does_not_follow_history(name, tmp_path, counting):
+    shape = SHAPES[name]
+    ratios = growth(shape.build, max(shape.size // 20, min(shape.size, 10)), tmp_path, counting)
+    assert max(ratios.values()) <= BOUND, ratios
+
+
+def test_the_count_notices_a_reread(tmp_path, counting):
+    def reread(peer, size, _folder):
+        store(peer, chain(RUN, size))
+        return lambda peer: lambda _: list(peer.query(RUN, headers_only=True))
+
+    assert min(growth(reread, 20, tmp_path, counting).values()) > 5
+
+
+def test_a_step_under_a_hand_off_reads_neither_side_again(tmp_path, counting):
+    pytest.importorskip("agents")
+    from fednode.integrations.openai_agents.handoffs import HandOff
+
+    def hand_off(peer, size, _folder):
+        store(peer, chain(RUN, size))
+
+        def start(peer):
+            run = peer.run(RUN, actor="triage")
+            order = run.delegate("help", to=BANK, delegate="helper", key="order")
+            job = HandOff(run, order, run.cursor.get()).job
+            for _ in range(size):
+                job.commit("tool", "work", labels=["pii"])
+            return lambda _: (job.commit("tool", "work"), run.commit("tool", "meanwhile"))
+
+        return start
+
+    assert max(growth(hand_off, 20, tmp_path, counting).values()) <= BOUND
+
+
+def test_a_refusal_in_a_planned_run_does_not_read_the_earlier_ones(tmp_path, counting):
+    from fednode.sdk.plan_runner import PlanRunner
+    from tests.support.governed_plans import PAYING
+
+    stray = fednode.Proposal("tool", RUN, "stray")
+
+    def planned(peer, size, _folder):
+        PlanRunner(peer, RUN, PAYING, {"quote": lambda _: {"quote.out": 1}}).run()
+        assert {node.kind for node in store(peer, [stray] * size)} == {"refusal"}
+        return lambda peer: lambda _: peer.commit_many([stray])
+
+    assert max(growth(planned, 50, tmp_path, counting).values()) <= BOUND
+
+
+@pytest.mark.parametrize("fields", [["n"], ["said"]], ids=["short", "sought"])
+def test_erasing_a_whole_run_is_linear(fields, tmp_path, counting):
+    def work(size):
+        with fednode.open(LocalFederation(tmp_path / str(size), [BANK])[BANK]) as peer:
+            store(peer, chain(RUN, size))
+            with counting() as counted:
+                peer.erase(RUN, fields)
+            assert all(node.erased == fields for node in peer.query(RUN, kind="tool"))
+        return counted
+
+    small, large = work(40), work(400)
+    assert all(large[sort] <= 10 * BOUND * small[sort] for sort in small), (small, large)
