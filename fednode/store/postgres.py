@@ -30,6 +30,7 @@ try:
         SnapshotSession,
         WriterSession,
     )
+    from fednode.store.postgres_settings import configure
 except ImportError:
     raise MissingExtra(
         "PostgreSQL needs the extra `postgresql`",
@@ -87,6 +88,7 @@ class Postgres:
             self._pool = self._pool or ConnectionPool(
                 self._conninfo,
                 kwargs={"autocommit": True},
+                configure=configure,
                 min_size=1,
                 max_size=_READERS,
                 timeout=_PATIENCE_SECONDS / 2,
@@ -134,7 +136,9 @@ class Postgres:
 
     def connect(self) -> Connection:
         with self.translating():
-            return psycopg.connect(self._conninfo, autocommit=True)
+            connection = psycopg.connect(self._conninfo, autocommit=True)
+            configure(connection)
+        return connection
 
     @contextmanager
     def translating(self) -> Iterator[None]:

@@ -21,6 +21,7 @@ from psycopg_pool import ConnectionPool
 
 from fednode.errors import DatabaseAway, Fenced, StorageFailure, StoreBusy
 from fednode.store.database import Params, Row
+from fednode.store.postgres_settings import Watch
 from fednode.store.values import APPENDED, HELD_SPANS
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ REMEDY = "Check the store's URL, the role's rights, and the database's own log."
 _LOCK_PATIENCE = "2s"
 # One lock for each schema. The first number is arbitrary.
 _LOCK = "SELECT pg_advisory_lock(1717920878, current_schema()::regnamespace::oid::int)"
+_STILL_THERE = "SELECT 1"
 _OPENED = "SELECT value FROM meta WHERE name = 'opened'"
 # The log's root vouches for every write up to its last entry. This counts the commits that add no
 # entry, such as a cosignature or a token's revocation, so that their loss shows too.
@@ -89,7 +91,7 @@ class _Session(ABC):
             yield iter(self._execute(sql, params))
 
     def check_writer(self) -> None:
-        self.run("SELECT 1")
+        self.run(_STILL_THERE)
 
 
 def _execute(connection: Connection, sql: str, params: Params) -> psycopg.Cursor[Any]:
@@ -149,7 +151,7 @@ class WriterSession(_Session):
     def __init__(self, database: Postgres) -> None:
         super().__init__(database)
         self._wait_cancelled = False
-        self._connection = self._locked()
+        self._connection, self._watch = self._locked()
         # The count of opens, as this peer's own left it.
         self._opened = 0
         self._unlogged = 0
@@ -161,12 +163,13 @@ class WriterSession(_Session):
         self._closed = threading.Event()
         threading.Thread(target=self._keep_alive, name="fednode-lease", daemon=True).start()
 
-    def _locked(self) -> Connection:
+    def _locked(self) -> tuple[Connection, Watch]:
         database, lease = self._database, round(self._database.lease * 1000)
         connection = database.connect()
         connection.add_notice_handler(self._note_cancelled_wait)
         try:
             with database.translating():
+                watch = Watch(database.name, connection, database.connect)
                 connection.execute(
                     f"SET idle_session_timeout = {lease}; SET tcp_user_timeout = {lease}; "
                     f"SET idle_in_transaction_session_timeout = {lease}; "
@@ -185,7 +188,7 @@ class WriterSession(_Session):
         except BaseException:
             connection.close()
             raise
-        return connection
+        return connection, watch
 
     def _execute(self, sql: str, params: Params) -> psycopg.Cursor[Any]:
         unlogged = self._unlogged
@@ -230,11 +233,16 @@ class WriterSession(_Session):
 
     def _send(self, sql: str, params: Params) -> psycopg.Cursor[Any]:
         try:
-            return _execute(self._connection, sql, params)
+            return self._send_once(sql, params)
         except psycopg.Error:
             if self._in_transaction or not self._connection.closed or self._closed.is_set():
                 raise
         self._reconnect()
+        return self._send_once(sql, params)
+
+    def _send_once(self, sql: str, params: Params) -> psycopg.Cursor[Any]:
+        if sql in ("BEGIN", _STILL_THERE):
+            return self._watch.check(begin=sql == "BEGIN")
         return _execute(self._connection, sql, params)
 
     def run_many(self, sql: str, rows: Iterable[Params]) -> None:
@@ -250,7 +258,7 @@ class WriterSession(_Session):
             self._is_away = True
             _log.warning("lost the connection to %s", self._database.name)
         try:
-            self._connection = self._resumed()
+            self._connection, self._watch = self._resumed()
         except Fenced as fenced:
             self._fenced = fenced
             raise
@@ -258,9 +266,9 @@ class WriterSession(_Session):
         self._is_away = False
         _log.info("connected again to %s", self._database.name)
 
-    def _resumed(self) -> Connection:
+    def _resumed(self) -> tuple[Connection, Watch]:
         try:
-            connection = self._locked()
+            connection, watch = self._locked()
         except StoreBusy:
             # It may be this peer's own old connection, which the server has yet to miss.
             with closing(self._database.connect()) as connection:
@@ -276,7 +284,7 @@ class WriterSession(_Session):
         except BaseException:
             connection.close()
             raise
-        return connection
+        return connection, watch
 
     def _check_as_left(self, connection: Connection) -> None:
         name, opened = self._database.name, _number(connection.execute(_OPENED))

@@ -31,7 +31,7 @@ class Server:
         command = [*self._user, self._programs / program, *map(str, arguments)]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL, cwd="/")
 
-    def start(self, **settings):
+    def start(self, log=subprocess.DEVNULL, **settings):
         settings |= {
             "listen_addresses": "127.0.0.1",
             "port": self.port,
@@ -39,7 +39,7 @@ class Server:
         }
         command = [*self._user, self._programs / "postgres", "-D", self.folder]
         command += (f"--{name}={value}" for name, value in settings.items())
-        self._process = subprocess.Popen(command, stderr=subprocess.DEVNULL, cwd="/")
+        self._process = subprocess.Popen(command, stderr=log, cwd="/")
         ready = [self._programs / "pg_isready", "-q", "-h", "127.0.0.1", "-p", str(self.port)]
         eventually(lambda: subprocess.run(ready, check=False).returncode == 0)
 
