@@ -117,6 +117,10 @@ fi
 trap 'exit 143' TERM INT
 : "${FEDNODE_DIR:?name the directory of the peer}"
 export FEDNODE_DIR="${FEDNODE_DIR%/}"
+if [ -n "${CREDENTIALS_DIRECTORY:-}" ] && [ -e "$CREDENTIALS_DIRECTORY/passphrase" ] &&
+  [ -z "${FEDNODE_PASSPHRASE_FILE+set}${FEDNODE_PASSPHRASE+set}" ]; then
+  export FEDNODE_PASSPHRASE_FILE="$CREDENTIALS_DIRECTORY/passphrase"
+fi
 if [ -n "${PEER_PASSWORD_FILE:-}" ]; then
   PGPASSWORD=$(cat "$PEER_PASSWORD_FILE")
   export PGPASSWORD

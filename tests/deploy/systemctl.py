@@ -19,7 +19,8 @@ def start(name):
     with open(f"/var/log/{name}.log", "wb") as log:
         subprocess.Popen(
             unit["ExecStart"].split(),
-            env=dict(one.replace("%d", str(credentials)).split("=", 1) for one in variables),
+            env=dict(one.split("=", 1) for one in variables)
+            | {"CREDENTIALS_DIRECTORY": str(credentials)},
             user=unit["User"],
             group=unit["Group"],
             extra_groups=[],

@@ -87,6 +87,16 @@ def test_the_unit_is_valid_and_confined(tmp_path):
     tool("systemd-analyze", "security", "--offline=true", "--threshold=20", unit)
 
 
+def test_the_script_finds_the_passphrase_where_systemd_247_puts_it(tmp_path, start):
+    assert not re.search("^[^#].*%d", (DEPLOY / "fednode.service").read_text(), re.MULTILINE)
+    write_file(tmp_path / "passphrase", b"a passphrase", private=True)
+    sealed = os.environ | {"FEDNODE_PASSPHRASE": "a passphrase"}
+    cli("init", tmp_path / "peer", "--prefix", BANK, env=sealed)
+    variables = {"FEDNODE_DIR": f"{tmp_path}/peer"}
+    assert start(variables).wait() != 0
+    assert is_ready(start(variables | {"CREDENTIALS_DIRECTORY": str(tmp_path)}))
+
+
 def test_the_image_is_not_root_and_copies_only_what_is_let_through():
     text = (DEPLOY / "Dockerfile").read_text()
     assert re.findall(r"(?m)^USER (.*)", text) == ["10001:10001"]
