@@ -24,6 +24,7 @@ from fednode.store import schema
 from fednode.store.copying import copy_tables
 from fednode.store.database import Database, Session
 from fednode.store.schema import MOVED_OUT, MOVING_IN, Meta
+from fednode.store.sqlite_host import check_local
 from fednode.store.tables import Tables
 from fednode.store.urls import database_at
 
@@ -41,6 +42,7 @@ def migrate(directory: PeerDirectory, url: str, findings: Findings) -> None:
         target = held.enter_context(
             closing(database_at(url, directory.path, config.takeover_after))
         )
+        check_local(target)
         if not source.exists():
             raise NotFound(
                 f"there is no store in {source.name}",

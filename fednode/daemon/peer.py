@@ -18,7 +18,7 @@ from fednode.daemon.lock import COMMAND, DirectoryLock
 from fednode.daemon.membership import check_join
 from fednode.daemon.notice import cut_off, give_notice
 from fednode.daemon.rotation import settle
-from fednode.daemon.storage import open_store, share_manifest, shared_manifest
+from fednode.daemon.storage import database_of, open_store, share_manifest, shared_manifest
 from fednode.daemon.threads import ThreadedFanOut
 from fednode.errors import BadFile
 from fednode.federation.member import Member
@@ -28,6 +28,7 @@ from fednode.graph.hashing import algorithm_named
 from fednode.partition.partition import Partition
 from fednode.rpc.api import ApiService
 from fednode.rpc.transport import GrpcTransport
+from fednode.store.sqlite_host import check_local
 from fednode.tlog.note import SigningKey
 from fednode.trust.manifest import PartitionEntry
 
@@ -45,6 +46,7 @@ class OpenPeer:
         # Is called once a manifest is in force, to make the listeners follow it.
         self.on_join: Callable[[], None] = lambda: None
         self._tls_identity = lru_cache(maxsize=1)(directory.tls_identity)
+        check_local(database_of(directory))
         notice_keyless_backup(directory)
         with ExitStack() as stack:
             stack.callback(DirectoryLock(directory.path, purpose).release)

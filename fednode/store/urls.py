@@ -7,6 +7,7 @@ from pathlib import Path
 from fednode.errors import InvalidInput
 from fednode.store.database import Database
 from fednode.store.sqlite import Sqlite
+from fednode.store.sqlite_host import check_version
 
 STORE_FILE = "store.sqlite"
 
@@ -30,4 +31,5 @@ def database_at(url: str, directory: Path, lease: float = 10.0) -> Database:
         from fednode.store.postgres import Postgres
 
         return Postgres(url, lease)
+    check_version()
     return Sqlite(directory / (url.removeprefix(_SQLITE) or STORE_FILE))
