@@ -8,15 +8,14 @@ from __future__ import annotations
 import fcntl
 import os
 import re
-import time
 from pathlib import Path
 from typing import Protocol
 
 from fednode.errors import BadFile, InvalidInput, LimitExceeded, NoAnswer, StorageFailure
 from fednode.files import make_folder, read_bytes, write_file
+from fednode.store import deadlines
 
 MAX_OBJECT_BYTES = 2**20
-TIMEOUT_SECONDS = 20
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _S3 = re.compile(r"s3://[A-Za-z0-9][\w.-]*(/(?!\.\.?(/|$))[\w.=+-]+)*/?", re.ASCII)
@@ -108,9 +107,13 @@ class HttpObjects:
 
         url, data = f"{self.location}/{name}", bytearray()
         remedy = "Check the URL, and that its server is up."
-        deadline = time.monotonic() + TIMEOUT_SECONDS
+        deadline = deadlines.Deadline(deadlines.seconds_for(0))
         try:
-            with httpx.stream("GET", url, timeout=TIMEOUT_SECONDS) as response:
+            with (
+                httpx.Client(timeout=deadlines.SILENCE_SECONDS) as client,
+                deadline,
+                client.stream("GET", url, extensions={"trace": deadline.trace}) as response,
+            ):
                 # A bucket that may not be listed answers 403 for what it lacks.
                 if response.status_code in (403, 404, 410):
                     return None
@@ -119,10 +122,13 @@ class HttpObjects:
                 for chunk in response.iter_bytes():
                     data += chunk
                     check_object_size(url, len(data))
-                    if time.monotonic() > deadline:
-                        raise NoAnswer(f"{url} did not arrive in time", remedy=remedy)
+                    deadline.seconds = deadlines.seconds_for(len(data))
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-            raise NoAnswer(f"no answer from {url}: {error!r:.200}", remedy=remedy) from None
+            if not deadline.has_passed:
+                raise NoAnswer(f"no answer from {url}: {error!r:.200}", remedy=remedy) from None
+        # Also with no error, since a cut looks like the end of a body that states no length.
+        if deadline.has_passed:
+            raise NoAnswer(f"{url} did not arrive in time", remedy=remedy)
         return bytes(data)
 
     def put(self, name: str, data: bytes, *, replacing: bytes | None = None) -> bool:

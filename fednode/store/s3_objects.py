@@ -9,9 +9,11 @@ from __future__ import annotations
 import io
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING
 
 from fednode.errors import (
@@ -22,8 +24,9 @@ from fednode.errors import (
     Unauthenticated,
     Unreachable,
 )
-from fednode.store.objects import TIMEOUT_SECONDS, check_object_size
-from fednode.store.shelves import CHUNK_BYTES
+from fednode.graph.values import MAX_BODY_BYTES
+from fednode.store import deadlines
+from fednode.store.objects import MAX_OBJECT_BYTES, check_object_size
 from fednode.tlog.tiles import CHECKPOINT
 
 try:
@@ -35,14 +38,18 @@ except ImportError:
     ) from None
 
 if TYPE_CHECKING:
-    from obstore import GetOptions, PutMode
-    from obstore.store import S3Config
+    from obstore import GetOptions, GetResult, PutMode
+    from obstore.store import ClientConfig, S3Config
 
 _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _ENDPOINT = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[\w./-]*)?", re.ASCII)
 # It differs at each try, so one outage would be logged as a new problem every time.
 _TIMING = re.compile(r" in [\d.]+\w?s\b.*?(?= - |$)")
-_PART_BYTES = 8 * 2**20
+# The smallest part that S3 takes.
+_PART_BYTES = 5 * 2**20
+_PARTS_AT_ONCE = 2
+# A pack may end with a body of the largest size.
+_MOST_SHELVED_BYTES = 2 * MAX_BODY_BYTES
 _CHANGING = {"Content-Type": "text/plain; charset=utf-8", "Cache-Control": "no-cache"}
 _IMMUTABLE = {
     "Content-Type": "application/octet-stream",
@@ -66,6 +73,7 @@ def credentials(*, writing: bool) -> S3Config:
 
 class _Bucket:
     away: type[Unreachable] = NoAnswer
+    most_bytes = MAX_OBJECT_BYTES
 
     def __init__(self, location: str, *, writing: bool = True) -> None:
         self.location = location.rstrip("/")
@@ -75,15 +83,32 @@ class _Bucket:
         endpoint = next(filter(None, map(os.environ.get, _ENDPOINTS)), "")
         if endpoint and not _ENDPOINT.fullmatch(endpoint):
             raise InvalidInput("the S3 endpoint in the environment is not a plain http(s) URL")
-        timeout = timedelta(seconds=TIMEOUT_SECONDS)
+        silence = timedelta(seconds=deadlines.SILENCE_SECONDS)
+        self._options: ClientConfig = {"allow_http": endpoint.startswith("http://")}
+        self._new_client = partial(
+            S3Store,
+            bucket,
+            prefix=prefix or None,
+            config=config,
+            retry_config={"max_retries": 2, "retry_timeout": silence},
+        )
+        self._senders: dict[int, S3Store] = {}
         with self._translating():
-            self._store = S3Store(
-                bucket,
-                prefix=prefix or None,
-                config=config,
-                client_options={"allow_http": endpoint.startswith("http://"), "timeout": timeout},
-                retry_config={"max_retries": 2, "retry_timeout": timeout},
-            )
+            self._fetcher = self._client(self.most_bytes, {"read_timeout": silence})
+
+    def _client(self, size: int, options: ClientConfig) -> S3Store:
+        whole = timedelta(seconds=deadlines.seconds_for(size))
+        return self._new_client(client_options=self._options | options | {"timeout": whole})
+
+    def _sender(self, size: int) -> S3Store:
+        """It has no `read_timeout`, which runs on while a request's body is sent. Silence then is
+        left to the kernel: the client sets TCP_USER_TIMEOUT to 30 seconds."""
+        # A timeout belongs to a client, so sizes are rounded up to keep the clients few.
+        size = min(1 << max(size - 1, 0).bit_length(), _PARTS_AT_ONCE * _PART_BYTES)
+        size = max(size, deadlines.SLOWEST_BYTES_A_SECOND)
+        if size not in self._senders:
+            self._senders[size] = self._client(size, {})
+        return self._senders[size]
 
     @contextmanager
     def _translating(self) -> Iterator[None]:
@@ -116,7 +141,8 @@ class S3Objects(_Bucket):
         attributes = _CHANGING if name.rpartition("/")[2] == CHECKPOINT else _IMMUTABLE
         with self._translating():
             try:
-                self._store.put(name, data, mode=mode, attributes=attributes, use_multipart=False)
+                sender = self._sender(len(data))
+                sender.put(name, data, mode=mode, attributes=attributes, use_multipart=False)
             except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
                 return False
         return True
@@ -124,7 +150,7 @@ class S3Objects(_Bucket):
     def _versioned(self, name: str) -> tuple[bytes | None, str | None]:
         with self._translating():
             try:
-                result = self._store.get(name)
+                result = self._fetcher.get(name)
             except (FileNotFoundError, exceptions.NotFoundError):
                 return None, None
             except exceptions.PermissionDeniedError:
@@ -134,24 +160,36 @@ class S3Objects(_Bucket):
                 raise
             meta = result.meta
             check_object_size(f"{self.location}/{name}", meta["size"])
-            return bytes(result.bytes()), meta["e_tag"]
+            return _body(result), meta["e_tag"]
 
 
 class S3Shelf(_Bucket):
     away = ObjectsAway
+    most_bytes = _MOST_SHELVED_BYTES
 
     def put(self, name: str, data: bytes) -> None:
         with self._translating():
-            self._store.put(name, io.BytesIO(data), chunk_size=_PART_BYTES, max_concurrency=2)
+            self._sender(len(data)).put(
+                name, io.BytesIO(data), chunk_size=_PART_BYTES, max_concurrency=_PARTS_AT_ONCE
+            )
 
     def read(self, name: str, start: int = 0, length: int | None = None) -> bytes | None:
         options: GetOptions = {} if length is None else {"range": (start, start + length)}
         with self._translating():
             try:
-                return b"".join(self._store.get(name, options=options).stream(CHUNK_BYTES))
+                return _body(self._fetcher.get(name, options=options))
             except (FileNotFoundError, exceptions.NotFoundError):
                 return None
 
     def delete(self, name: str) -> None:
         with self._translating(), suppress(FileNotFoundError, exceptions.NotFoundError):
-            self._store.delete(name)
+            self._sender(0).delete(name)
+
+
+def _body(result: GetResult) -> bytes:
+    began, data = time.monotonic(), io.BytesIO()
+    for chunk in result.stream(min_chunk_size=1):
+        data.write(chunk)
+        if time.monotonic() - began > deadlines.seconds_for(data.tell()):
+            raise TimeoutError("the object arrives too slowly")
+    return data.getvalue()
