@@ -26,6 +26,9 @@ def create(
     lineage: Annotated[
         str | None, typer.Option(metavar="L", help="Confine it to this prefix.")
     ] = None,
+    expires: Annotated[
+        str | None, typer.Option(metavar="T", help="A time, or a span such as 90d. Default: never.")
+    ] = None,
     by: By = None,
     directory: Directory = HERE,
     token: TokenFile = None,
@@ -37,7 +40,7 @@ def create(
 
     lineage = lineage and typed_lineage(lineage)
     with reach(directory, token) as peer:
-        token_id = peer.create_token(scope, actor, lineage=lineage, out=out, by=by)
+        token_id = peer.create_token(scope, actor, lineage=lineage, expires=expires, out=out, by=by)
         # Only a warning: a token is often made before its first run.
         if meant := probably_meant(peer, lineage):
             warn(f"No run is under {lineage} yet. Did you mean {meant}?")
@@ -49,14 +52,15 @@ def create(
 def list_tokens(
     directory: Directory = HERE, token: TokenFile = None, as_json: Json = False
 ) -> None:
-    """List the tokens, oldest first, and whether each is live or revoked."""
+    """List the tokens, oldest first, and whether each is live, expired or revoked."""
     with reach(directory, token) as peer:
         for row in peer.tokens():
             answer(
                 as_json,
                 row,
                 f"{row['id']}  {row['state']:<7}  {row['created']}  {row['scope']:<8}  "
-                f"{row['lineage']}  {row['actor']}",
+                f"{row['lineage']}  {row['actor']}"
+                + (f"  until {row['expires']}" if row["expires"] else ""),
             )
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from contextlib import closing
 
 from fednode.daemon.directory import PeerDirectory
-from fednode.daemon.storage import database_of
 from fednode.files import read_text, write_file
 from fednode.partition import hold
 from fednode.store.schema import STORE_ID, Meta
 from fednode.store.store import Store
 from fednode.store.tables import Transaction
+from fednode.store.urls import database_at
 
 # The peer's own settings, which would lead a restored copy back to the live store.
 ORIGINAL_CONFIG = "fednode.toml.original"
@@ -30,7 +30,8 @@ def notice_keyless_backup(directory: PeerDirectory) -> None:
     """
     if any((directory.path / name).exists() for name in ("lock", _PLACE, ORIGINAL_CONFIG)):
         return
-    with closing(database_of(directory)) as database:
+    config = directory.config
+    with closing(database_at(config.store, directory.path, config.takeover_after)) as database:
         if database.is_shared or not database.exists():
             return
         with closing(database.snapshot()) as session:

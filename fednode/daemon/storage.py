@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
+from fednode.daemon.copies import notice_keyless_backup
 from fednode.daemon.directory import PeerDirectory
 from fednode.daemon.lock import COMMAND, DirectoryLock
 from fednode.daemon.membership import check_join, stands_alone
@@ -89,6 +90,7 @@ def snapshot(directory: PeerDirectory) -> Iterator[Tables | None]:
         with closing(database.snapshot()) as session:
             version = schema.check_format(schema.Meta(session), config.prefix, config.hash)
         if version < schema.FORMAT:
+            notice_keyless_backup(directory)
             lock = DirectoryLock(directory.path, COMMAND)
             try:
                 open_store(directory).close()

@@ -40,7 +40,7 @@ class Access:
     def new_secret(self) -> str:
         return base64.urlsafe_b64encode(self._events.random(32)).decode().rstrip("=")
 
-    def create_token(self, holder: Caller, by: str) -> str:
+    def create_token(self, holder: Caller, by: str, expires: int | None = None) -> str:
         if holder.scope not in TOKEN_SCOPES:
             raise InvalidInput(
                 f"{holder.scope!r:.40} is not a scope", remedy=f"Use {', '.join(TOKEN_SCOPES)}."
@@ -48,9 +48,12 @@ class Access:
         check_name("an actor", holder.actor)
         if holder.lineage:
             self.check_own(holder.lineage)
+        now = self._events.clock()
+        if expires is not None and expires <= now:
+            raise InvalidInput(f"the token would expire in the past, at {format_time(expires)}")
         self._hold.check_confirmed()
         secret = self.new_secret()
-        token = StoredToken(holder.scope, holder.actor, holder.lineage, self._events.clock())
+        token = StoredToken(holder.scope, holder.actor, holder.lineage, now, expires=expires)
 
         def add(transaction: Transaction) -> None:
             transaction.secrets.add_token(_digest(secret), token)
@@ -108,9 +111,10 @@ class Access:
             token = tables.secrets.token(_digest(secret))
         if token is None:
             raise Unauthenticated(f"{self._partition} does not know this token")
-        if token.revoked is not None:
+        if not token.is_live(self._events.clock()):
+            ended = "expired" if token.revoked is None else "was revoked"
             raise Unauthenticated(
-                f"this token was revoked at {format_time(token.revoked)}",
+                f"this token {ended} at {format_time(token.revoked or token.expires or 0)}",
                 remedy=f"Ask an operator of {self._partition} for a new one.",
             )
         self._hold.check_may_serve()

@@ -23,12 +23,9 @@ _RELEASED = "released"
 _RESTORED = "restored"
 # The name of the policy node that stands in until an operator sets one.
 _SUSPENDED = "suspended"
-_REFUSE_ALL = """\
-[[rule]]
-name = "set-the-policy-again"
-require = 'false'
-reason = "The partition was restored or recovered, so an operator must set its policy again."
-"""
+_NO_RULES = "# Revoked at once: the partition was restored or recovered.\nrule = []\n"
+
+NEEDS_POLICY = "the partition was restored or recovered, so an operator must set its policy again"
 
 
 def generation_of(tables: Tables) -> int:
@@ -52,12 +49,12 @@ def record_restore(transaction: Transaction, events: Events, because: str) -> No
 
 
 def suspend_policy(transaction: Transaction, events: Events) -> None:
-    """By plain nodes, so that every verifier re-runs the refusals.
+    """A revoked policy stops steps and claims, and every verifier re-runs that with no engine.
 
-    The rule gives the reason, and the revocation stops what was queued from being claimed.
+    It is a new one, since there may be none, and a decision after a gap must cite a later one.
     """
     core = pb.Core(kind=kinds.POLICY, name=_SUSPENDED)
-    policy = events.append(transaction, core, policy_values(_REFUSE_ALL, {}))
+    policy = events.append(transaction, core, policy_values(_NO_RULES, {}))
     events.append(transaction, pb.Core(kind=kinds.REVOCATION), about=policy)
 
 
@@ -66,10 +63,13 @@ def lacks_policy_since_gap(tables: Tables) -> bool:
     return gap is not None and (policy is None or policy.position < gap.position)
 
 
-def needs_policy(tables: Tables) -> bool:
+def is_suspended(tables: Tables) -> bool:
     policy = _marked(tables, CURRENT_POLICY)
-    is_suspended = policy is not None and policy.header.core.name == _SUSPENDED
-    return is_suspended or lacks_policy_since_gap(tables)
+    return policy is not None and policy.header.core.name == _SUSPENDED
+
+
+def needs_policy(tables: Tables) -> bool:
+    return is_suspended(tables) or lacks_policy_since_gap(tables)
 
 
 def last_policy_set(tables: Tables) -> Entry | None:

@@ -22,6 +22,7 @@ from fednode.partition.commit import Committer, Receipt
 from fednode.partition.draft import Draft, Drafter
 from fednode.partition.events import Events
 from fednode.partition.facts import Policies
+from fednode.partition.gaps import NEEDS_POLICY, is_suspended
 from fednode.partition.handover import hand_over
 from fednode.partition.hold import Hold
 from fednode.partition.labels import track_labels
@@ -129,7 +130,7 @@ class Partition:
                     receipts.append(committer.commit(draft))
             except FednodeError as error:
                 raise _naming(error, len(receipts), len(drafts)) from None
-            return receipts
+            return list(map(_say_why, receipts)) if is_suspended(transaction) else receipts
 
         bodies = self.store.bodies
         large = [
@@ -203,6 +204,11 @@ class Partition:
     def current_policy(self) -> Entry | None:
         with self.store.reading() as tables:
             return tables.nodes.marked(CURRENT_POLICY)
+
+
+def _say_why(receipt: Receipt) -> Receipt:
+    is_refused = receipt.entry.header.core.kind == kinds.REFUSAL and not receipt.replayed
+    return receipt._replace(detail=NEEDS_POLICY) if is_refused else receipt
 
 
 def _naming(error: FednodeError, index: int, count: int) -> FednodeError:

@@ -26,7 +26,7 @@ def record_made(
         lineage=own_lineage(transaction.partition, _TOPIC),
         name=_name(token_id, token),
         actor=by,
-        grant=pb.Grant(expires=MAX_TIME),
+        grant=pb.Grant(expires=token.expires or MAX_TIME),
     )
     return events.append(transaction, core, _values(transaction, token_id, token), key=token_id)
 

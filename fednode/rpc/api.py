@@ -16,6 +16,7 @@ from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.names import check_name, typed_lineage
 from fednode.graph.refs import Ref, ShortRef
+from fednode.graph.shape import MAX_TIME
 from fednode.graph.times import SECOND
 from fednode.partition import pending, query
 from fednode.partition.access import id_of
@@ -154,16 +155,18 @@ class ApiService(MembershipCalls, ErasureCalls):
             request.scope, request.actor, request.lineage and typed_lineage(request.lineage)
         )
         self._check_may_change(caller, holder.lineage or partition.prefix)
+        expires = min(request.expires, MAX_TIME) if request.HasField("expires") else None
+        by = _actor(caller, request.by) or OPERATOR
         token = Token(
             **self._whereabouts(),
-            secret=partition.access.create_token(holder, _actor(caller, request.by) or OPERATOR),
+            secret=partition.access.create_token(holder, by, expires),
             lineage=holder.lineage,
             scope=holder.scope,
             actor=holder.actor,
         )
         token_id = id_of(token.secret)
         _log.info("%s made the %s token %s", caller.actor or caller.scope, token.scope, token_id)
-        return api.CreateTokenResponse(file=token.to_bytes(), id=token_id)
+        return api.CreateTokenResponse(file=token.to_bytes(), id=token_id, expires=expires)
 
     def list_tokens(
         self, caller: Caller, _request: api.ListTokensRequest
@@ -187,7 +190,8 @@ class ApiService(MembershipCalls, ErasureCalls):
 
     def _token_record(self, token_id: str, token: StoredToken) -> api.TokenRecord:
         token = token._replace(lineage=token.lineage or self.member.partition.prefix)
-        return api.TokenRecord(id=token_id, **token._asdict())
+        expired = not token._replace(revoked=None).is_live(self.member.world.clock())
+        return api.TokenRecord(id=token_id, expired=expired, **token._asdict())
 
     def _overdue_before(self) -> int:
         return self.member.world.clock() - round(self.claim_within * SECOND)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fednode.errors import InvalidInput
+from fednode.errors import InvalidInput, NewerFormat
 from fednode.files import StrPath, read_bytes, replacing, write_file
 from fednode.graph.node import Node
 from fednode.graph.times import When, format_time, parse_time_from
@@ -58,9 +58,13 @@ class Operator(Client):
         *,
         out: StrPath,
         lineage: str | None = None,
+        expires: When | None = None,
         by: str | None = None,
     ) -> str:
-        """Returns the id by which it is listed and revoked. Its node names `by` as its maker."""
+        """Returns the id by which it is listed and revoked. Its node names `by` as its maker.
+
+        `expires` is a time, or a span such as `90d`. Without it, the token lasts until revoked.
+        """
         if lineage == "":
             # An unset variable must not widen a token to the whole partition.
             raise InvalidInput("a token's lineage cannot be empty")
@@ -68,10 +72,17 @@ class Operator(Client):
             scope=text_of("scope", scope),
             actor=text_of("actor", actor),
             lineage=text_of("lineage", lineage),
+            expires=None if expires is None else parse_time_from(expires, time.time_ns() // 1000),
             by=text_of("by", by),
         )
         with replacing(path_of("out", out), private=True) as stream:
             made = self.endpoint.call(request, api.CreateTokenResponse)
+            if expires is not None and not made.HasField("expires"):
+                self.revoke_token(made.id)
+                raise NewerFormat(
+                    f"{self.partition} is too old to let a token expire, so none was written",
+                    remedy="Upgrade the peer first.",
+                )
             stream.write(made.file)
         return made.id
 
@@ -178,8 +189,11 @@ class Operator(Client):
 
 def _token_row(token: api.TokenRecord) -> dict[str, Any]:
     revoked = token.HasField("revoked")
-    return _plain(token) | {
-        "state": "revoked" if revoked else "live",
+    row = _plain(token)
+    expired = row.pop("expired")
+    return row | {
+        "state": "revoked" if revoked else "expired" if expired else "live",
+        "expires": format_time(token.expires) if token.HasField("expires") else None,
         "created": format_time(token.created),
         "revoked": format_time(token.revoked) if revoked else None,
     }

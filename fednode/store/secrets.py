@@ -13,9 +13,13 @@ class StoredToken(NamedTuple):
     lineage: str
     created: int
     revoked: int | None = None
+    expires: int | None = None
 
     def is_live(self, now: int) -> bool:
-        return self.revoked is None
+        return self.revoked is None and (self.expires is None or now < self.expires)
+
+
+_COLUMNS = ", ".join(StoredToken._fields)
 
 
 class Secrets:
@@ -23,17 +27,17 @@ class Secrets:
         self._session = session
 
     def token(self, digest: bytes) -> StoredToken | None:
-        sql = "SELECT scope, actor, lineage, created, revoked FROM tokens WHERE digest = ?"
+        sql = f"SELECT {_COLUMNS} FROM tokens WHERE digest = ?"
         row = self._session.one(sql, (digest,))
         return None if row is None else StoredToken(*row)
 
     def add_token(self, digest: bytes, token: StoredToken) -> None:
-        self._session.run("INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?)", (digest, *token))
+        self._session.run("INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?, ?)", (digest, *token))
 
     def tokens(self, start: bytes = b"") -> dict[bytes, StoredToken]:
         """By digest, oldest first: those whose digest has this start."""
         sql = (
-            "SELECT digest, scope, actor, lineage, created, revoked FROM tokens "
+            f"SELECT digest, {_COLUMNS} FROM tokens "
             "WHERE digest BETWEEN ? AND ? ORDER BY created, digest"
         )
         rows = self._session.all(sql, (start, start + b"\xff" * 32))

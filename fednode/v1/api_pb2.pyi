@@ -1147,11 +1147,14 @@ class CreateTokenRequest(_message.Message):
     ACTOR_FIELD_NUMBER: _builtins.int
     LINEAGE_FIELD_NUMBER: _builtins.int
     BY_FIELD_NUMBER: _builtins.int
+    EXPIRES_FIELD_NUMBER: _builtins.int
     scope: _builtins.str
     actor: _builtins.str
     lineage: _builtins.str
     by: _builtins.str
     """Who makes it. Empty for the actor of the caller's token."""
+    expires: _builtins.int
+    """Microseconds since 1970. Absent for never."""
     def __init__(
         self,
         *,
@@ -1159,12 +1162,15 @@ class CreateTokenRequest(_message.Message):
         actor: _builtins.str = ...,
         lineage: _builtins.str = ...,
         by: _builtins.str = ...,
+        expires: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "expires", b"expires"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "by", b"by", "lineage", b"lineage", "scope", b"scope"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "actor", b"actor", "by", b"by", "expires", b"expires", "lineage", b"lineage", "scope", b"scope"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__expires: _TypeAlias = _typing.Literal["expires"]  # noqa: Y015
+    _WhichOneofArgType__expires: _TypeAlias = _typing.Literal["_expires", b"_expires"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__expires) -> _WhichOneofReturnType__expires | None: ...
 
 Global___CreateTokenRequest: _TypeAlias = CreateTokenRequest  # noqa: Y015
 
@@ -1174,20 +1180,28 @@ class CreateTokenResponse(_message.Message):
 
     FILE_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
+    EXPIRES_FIELD_NUMBER: _builtins.int
     file: _builtins.bytes
     """The contents of the token file."""
     id: _builtins.str
+    expires: _builtins.int
+    """Version 0.1.0 ignores an expiry and leaves this out. A client that asked for one must then
+    discard the token.
+    """
     def __init__(
         self,
         *,
         file: _builtins.bytes = ...,
         id: _builtins.str = ...,
+        expires: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "expires", b"expires"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["file", b"file", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "expires", b"expires", "file", b"file", "id", b"id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__expires: _TypeAlias = _typing.Literal["expires"]  # noqa: Y015
+    _WhichOneofArgType__expires: _TypeAlias = _typing.Literal["_expires", b"_expires"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__expires) -> _WhichOneofReturnType__expires | None: ...
 
 Global___CreateTokenResponse: _TypeAlias = CreateTokenResponse  # noqa: Y015
 
@@ -1201,6 +1215,8 @@ class TokenRecord(_message.Message):
     LINEAGE_FIELD_NUMBER: _builtins.int
     CREATED_FIELD_NUMBER: _builtins.int
     REVOKED_FIELD_NUMBER: _builtins.int
+    EXPIRES_FIELD_NUMBER: _builtins.int
+    EXPIRED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The start of the hash of its secret, in hex."""
     scope: _builtins.str
@@ -1209,6 +1225,9 @@ class TokenRecord(_message.Message):
     created: _builtins.int
     """Microseconds since 1970."""
     revoked: _builtins.int
+    expires: _builtins.int
+    expired: _builtins.bool
+    """By the peer's clock."""
     def __init__(
         self,
         *,
@@ -1218,13 +1237,20 @@ class TokenRecord(_message.Message):
         lineage: _builtins.str = ...,
         created: _builtins.int = ...,
         revoked: _builtins.int | None = ...,
+        expires: _builtins.int | None = ...,
+        expired: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_revoked", b"_revoked", "revoked", b"revoked"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "_revoked", b"_revoked", "expires", b"expires", "revoked", b"revoked"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_revoked", b"_revoked", "actor", b"actor", "created", b"created", "id", b"id", "lineage", b"lineage", "revoked", b"revoked", "scope", b"scope"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "_revoked", b"_revoked", "actor", b"actor", "created", b"created", "expired", b"expired", "expires", b"expires", "id", b"id", "lineage", b"lineage", "revoked", b"revoked", "scope", b"scope"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__expires: _TypeAlias = _typing.Literal["expires"]  # noqa: Y015
+    _WhichOneofArgType__expires: _TypeAlias = _typing.Literal["_expires", b"_expires"]  # noqa: Y015
     _WhichOneofReturnType__revoked: _TypeAlias = _typing.Literal["revoked"]  # noqa: Y015
     _WhichOneofArgType__revoked: _TypeAlias = _typing.Literal["_revoked", b"_revoked"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__expires) -> _WhichOneofReturnType__expires | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__revoked) -> _WhichOneofReturnType__revoked | None: ...
 
 Global___TokenRecord: _TypeAlias = TokenRecord  # noqa: Y015

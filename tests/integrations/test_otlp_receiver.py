@@ -13,7 +13,7 @@ from opentelemetry.trace import set_span_in_context
 
 import fednode
 from fednode.daemon.local import LocalFederation
-from tests.support.peers import BANK, eventually
+from tests.support.peers import BANK, cli, eventually
 from tests.support.sites import NEVER
 
 RUNS = f"{BANK}/traces"
@@ -159,3 +159,20 @@ def test_a_span_that_was_erased_while_held_can_be_sent_again(receiver):
     receiver.send(spans[0])
     assert not receiver.send(*spans).error_message
     assert "input" not in receiver.steps(spans[0])["1"].fields
+
+
+def test_a_restored_receiver_has_its_exporters_wait_until_it_is_confirmed(tmp_path):
+    with LocalFederation(tmp_path, [BANK]) as peers:
+        receiver = Receiver(peers)
+        cli("backup", "--out", tmp_path / "backup", "-C", receiver.path)
+        peers.stop()
+        receiver.path.rename(tmp_path / "lost")
+        (tmp_path / "backup").rename(receiver.path)
+        receiver.start()
+        with fednode.connect(receiver.path) as peer:
+            for status in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.UNAUTHENTICATED):
+                with pytest.raises(grpc.RpcError) as raised:
+                    receiver.send(*nested("a"))
+                assert raised.value.code() == status
+                if peer.status()["unconfirmed"]:
+                    peer.confirm()

@@ -1,4 +1,4 @@
-"""Listing and revoking tokens."""
+"""Listing, revoking and expiring tokens."""
 
 import pytest
 
@@ -7,7 +7,7 @@ from fednode import errors
 from fednode.daemon.directory import init_directory
 from fednode.daemon.local import LocalFederation
 from fednode.rpc.credentials import Token, read_credential
-from tests.support.peers import BANK, cli
+from tests.support.peers import BANK, cli, eventually
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +53,37 @@ def test_revoking_ends_a_query_that_is_under_way(home, make):
         owner.revoke_token(token_id)
         with pytest.raises(errors.Unauthenticated):
             list(nodes)
+
+
+def test_an_expired_token_fails_at_its_next_page_and_its_next_call(home, tmp_path):
+    run, file = f"{BANK}/long", tmp_path / "brief"
+    with fednode.connect(home) as owner:
+        for _ in range(12):
+            owner.commit(fednode.Proposal("tool", run, "work", fields={"data": bytes(5 * 2**20)}))
+        token_id = owner.create_token("agent", "brief", expires="10s", out=file)
+        with fednode.connect(file) as agent:
+            nodes = agent.query(run)
+            next(nodes)
+            eventually(lambda: owner.tokens()[-1]["state"] == "expired")
+            for attempt in (lambda: list(nodes), agent.status):
+                with pytest.raises(errors.Unauthenticated, match="expired at 20"):
+                    attempt()
+        assert owner.revoke_token(token_id)["state"] == "revoked"
+
+
+def test_an_expiry_is_listed_and_recorded(tmp_path, store_url):
+    init_directory(tmp_path, BANK, store=store_url)
+    options = "--scope", "agent", "--actor", "a", "--out", tmp_path / "a", "-C", tmp_path
+    cli("token", "create", "--expires", "2999-01-01", *options)
+    assert "until 2999-01-01" in cli("token", "list", "-C", tmp_path).out
+    with fednode.open(tmp_path) as bank:
+        for wrong in ("2001-01-01", "1970-01-01", "0s", "soon", "", True):
+            with pytest.raises(errors.InvalidInput):
+                bank.create_token("agent", "b", expires=wrong, out=tmp_path / "b")
+        (row,) = bank.tokens()
+        (node,) = token_nodes(bank, row["id"])
+    assert (row["state"], row["expires"]) == ("live", node.record["expires"])
+    assert not (tmp_path / "b").exists()
 
 
 def test_a_confined_operator_reaches_only_the_tokens_under_its_lineage(make):
