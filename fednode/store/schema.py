@@ -99,11 +99,8 @@ CREATE TABLE revisions (
     revision INTEGER PRIMARY KEY, node INTEGER NOT NULL, revised BLOB NOT NULL,
     UNIQUE (node, revision)
 );
-<<<<<<< HEAD
 CREATE TABLE counts (name TEXT PRIMARY KEY, total INTEGER NOT NULL) WITHOUT ROWID;
-=======
 ALTER TABLE tokens ADD COLUMN expires BIGINT;
->>>>>>> 2f20f94 (Let tokens expire, and add a runbook for upgrades)
 INSERT INTO meta SELECT 'unscrubbed bodies', 'shuffled' FROM bodies LIMIT 1;
 INSERT INTO meta SELECT 'unscrubbed foreign_nodes', 'shuffled' FROM foreign_nodes LIMIT 1
 """
