@@ -11,11 +11,12 @@ from fednode.graph import kinds
 from fednode.graph.names import is_reserved, own_lineage, typed_lineage
 from fednode.graph.times import format_time
 from fednode.graph.values import decode_fields
-from fednode.partition import gaps, marks
+from fednode.partition import gaps
 from fednode.partition.access import short_id
 from fednode.partition.hold import UNCONFIRMED, UNRECORDED
 from fednode.partition.partition import Partition
 from fednode.partition.token_nodes import record_revoked
+from fednode.store.backlog import QUEUED
 from fednode.store.nodes import Entry, Filter, chunks
 from fednode.store.secrets import StoredToken
 from fednode.store.tables import Tables, Transaction
@@ -115,7 +116,7 @@ def _unfinished(tables: Tables) -> Iterator[tuple[str, Entry]]:
         header = approval.header
         if header.ref.id.hex() not in spent and header.core.lineage not in closed:
             yield "approval", approval
-    for chunk in chunks(sorted(nodes.marks(marks.QUEUED).values())):
+    for chunk in chunks(sorted({*nodes.marks(QUEUED).values()})):
         yield from (("queued", step) for step in nodes.entries(chunk))
     # A run is numbered by the position of its first node.
     runs = tables.session.all("SELECT number, name FROM lineages ORDER BY number")
