@@ -42,7 +42,7 @@ def inner_steps(client: Client, step: Node) -> list[Node]:
     """The steps and refusals made inside a step that never ended. Their keys say so."""
     return [
         node
-        for node in client.query(step.lineage, descendants_of=step)
+        for node in client.query(step.lineage, descendants_of=step, headers_only=True)
         if node.header.judged.kind in kinds.STEPS and ">" in (node.key or "")
     ]
 

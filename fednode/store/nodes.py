@@ -22,7 +22,7 @@ from fednode.graph.shape import MAX_COUNT
 from fednode.store.database import Row, Session, placeholders
 from fednode.store.extents import Extent, top_of
 from fednode.store.facets import kind_facet, spans_with, time_facet, zone_facet
-from fednode.store.runs import COMMON_KINDS, IS_UNCOMMON
+from fednode.store.runs import COMMON_KINDS, IS_UNCOMMON, NUMBERS_UNDER, bounds_under
 from fednode.store.schema import Meta
 from fednode.store.shelves import Shelves
 from fednode.store.values import with_revision
@@ -36,7 +36,6 @@ _WITH_EXTENTS = (
     f"{with_revision('nodes.position')} WHERE position"
 )
 _SELECT = "SELECT position, short_id, header FROM nodes"
-_UNDER = "lineage IN (SELECT number FROM lineages WHERE name = ? OR (name > ? AND name < ?))"
 
 
 # Whether a field's value is needed, and so worth fetching.
@@ -237,14 +236,20 @@ class Nodes:
         """Positions, rising."""
         found = array("q")
         if lineage := wanted.lineage:
-            # "0" is the character after "/". The sum keeps the planner to the lineage's index.
-            end = lineage + ("/" if wanted.one_run else "0")
+            # Joined to `lineages`, one long run would make PostgreSQL read all nodes for any run.
+            numbers = self._session.all(
+                NUMBERS_UNDER, bounds_under(lineage, one_run=wanted.one_run)
+            )
             tests, values = _tests_in_run(wanted)
-            sql = f"SELECT position FROM nodes WHERE {_UNDER} AND position + 0 < ?{tests}"
-            under = (lineage, f"{lineage}/", end, wanted.size)
-            with self._session.scan(sql, (*under, *values)) as rows:
-                found.extend(sorted(row[0] for row in rows))
-            return found
+            for chunk in chunks([row[0] for row in numbers]):
+                # The sum keeps the planner to the lineage's index.
+                sql = (
+                    f"SELECT position FROM nodes WHERE lineage IN ({placeholders(len(chunk))}) "
+                    f"AND position + 0 < ?{tests}"
+                )
+                with self._session.scan(sql, (*chunk, wanted.size, *values)) as rows:
+                    found.extend(row[0] for row in rows)
+            return array("q", sorted(found))
         for start, stop in self.spans(wanted):
             for at in range(start, stop, _SPAN):
                 found.extend(self.in_span(wanted, at, min(at + _SPAN, stop)))

@@ -24,6 +24,15 @@ MARK_LAST_WORK = (
     f"WHERE lineage = ? AND seq = ? AND {IS_WORK} "
     "ON CONFLICT (role, name) DO UPDATE SET position = excluded.position"
 )
+NUMBERS_UNDER = (
+    "SELECT number FROM lineages WHERE name = ? "
+    "UNION ALL SELECT number FROM lineages WHERE name > ? AND name < ?"
+)
+
+
+def bounds_under(lineage: str, *, one_run: bool = False) -> tuple[str, str, str]:
+    # "0" is the character after "/".
+    return lineage, f"{lineage}/", lineage + ("/" if one_run else "0")
 
 
 def first_marks(partition: str, lineage: str, position: int) -> Iterator[str]:
@@ -49,9 +58,9 @@ class Runs:
         """The position of the newest node at or under it, or -1."""
         sql = (
             "SELECT max((SELECT position FROM nodes WHERE lineage = number AND position + 0 < ? "
-            "ORDER BY seq DESC LIMIT 1)) FROM lineages WHERE name = ? OR (name > ? AND name < ?)"
+            f"ORDER BY seq DESC LIMIT 1)) FROM ({NUMBERS_UNDER}) AS runs"
         )
-        ((last,),) = self._session.all(sql, (size, lineage, f"{lineage}/", f"{lineage}0"))
+        ((last,),) = self._session.all(sql, (size, *bounds_under(lineage)))
         return -1 if last is None else int(last)
 
     def ends(self, lineage: str, number: int, size: int) -> set[int]:

@@ -38,7 +38,8 @@ HELD_SPANS = "held_spans"
 
 def with_revision(position: str) -> str:
     """A join after which `coalesce(revised, body)` is the body as it now is."""
-    newest = f"SELECT max(revision) FROM revisions WHERE node = {position}"
+    # Without the sum, PostgreSQL may read all revisions from the newest back, for each body.
+    newest = f"SELECT max(revision + 0) FROM revisions WHERE node = {position}"
     return f"LEFT JOIN revisions ON revision = ({newest})"
 
 
