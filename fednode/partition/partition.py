@@ -9,7 +9,7 @@ from fednode.admission.languages import Compile, compile_predicate
 from fednode.admission.policy import parse_policy
 from fednode.admission.policy_fields import PolicyFields, policy_values
 from fednode.admission.vetting import vet
-from fednode.errors import BadManifest, FednodeError, LimitExceeded, NotFound
+from fednode.errors import BadManifest, FednodeError, Lapsed, LimitExceeded, NotFound
 from fednode.graph import kinds
 from fednode.graph.body import holds_values
 from fednode.graph.hashing import Algorithm
@@ -130,7 +130,9 @@ class Partition:
                     receipts.append(committer.commit(draft))
             except FednodeError as error:
                 raise _naming(error, len(receipts), len(drafts)) from None
-            return list(map(_say_why, receipts)) if is_suspended(transaction) else receipts
+            if is_suspended(transaction):
+                return [_while_suspended(transaction, receipt) for receipt in receipts]
+            return receipts
 
         bodies = self.store.bodies
         large = [
@@ -206,9 +208,14 @@ class Partition:
             return tables.nodes.marked(CURRENT_POLICY)
 
 
-def _say_why(receipt: Receipt) -> Receipt:
-    is_refused = receipt.entry.header.core.kind == kinds.REFUSAL and not receipt.replayed
-    return receipt._replace(detail=NEEDS_POLICY) if is_refused else receipt
+def _while_suspended(transaction: Transaction, receipt: Receipt) -> Receipt:
+    position, header = receipt.entry
+    if header.core.kind == kinds.REFUSAL and not receipt.replayed:
+        return receipt._replace(detail=NEEDS_POLICY)
+    # It would run again under its old admission.
+    if header.core.idempotent and not transaction.nodes.about(position, kinds.OUTCOME):
+        raise Lapsed(f"{header.ref} cannot run again yet: {NEEDS_POLICY}")
+    return receipt
 
 
 def _naming(error: FednodeError, index: int, count: int) -> FednodeError:

@@ -199,8 +199,13 @@ def test_a_released_run_still_waits_for_the_policy(bank, restore):
     (refusal,) = bank.commit_many([wire(RUN, 5000)])
     approval = bank.approve(refusal, actor="cfo")
     queued = bank.commit(Proposal("tool", RUN, "mail", queued=True))
+    unfinished = Proposal("tool", RUN, "look", key="look", idempotent=True)
+    bank.commit(unfinished)
     with restore() as copy:
+        assert [row["kind"] for row in copy.revived()["revived"]].count("queued") == 1
         copy.confirm(release=[RUN])
+        with pytest.raises(errors.Lapsed, match="cannot run again"):
+            copy.commit(unfinished)
         with pytest.raises(errors.Lapsed, match="policy"):
             copy.claim(queued)
         with pytest.raises(fednode.Refused, match="must set its policy again"):
@@ -238,6 +243,39 @@ def test_a_wrong_confirmation_changes_nothing(bank, restore, tmp_path):
     with fednode.open(tmp_path / "backup") as copy:
         done = copy.confirm(keep_all=True, revoke=[made.id])
         assert (done["kept"], done["revoked"]) == ([made.ref], [made.id])
+
+
+def test_a_recovery_that_lost_nothing_waits_too(bank, tmp_path):
+    place, draft = tmp_path / "bank", tmp_path / "next.txt"
+    made = let_in(bank, tmp_path)
+    bank.close()
+    assert not cli("recover", "--out", draft, "--json", "-C", place).json["gap"]
+    for action in ("sign", "join"):
+        cli("federation", action, draft, "-C", place)
+    with fednode.open(place) as peer:
+        with pytest.raises(fednode.Refused, match="must set its policy again"):
+            peer.commit(wire(RUN))
+        assert peer.confirm()["revoked"] == [made.id, made.ref]
+        peer.set_policy(POLICY)
+        assert peer.commit(wire(RUN)).kind == "tool"
+    with fednode.open(place) as peer:
+        assert not (peer.status()["unconfirmed"] or peer.status()["needs_policy"])
+
+
+def test_a_freeze_ends_every_credential_of_a_running_peer(alone, tmp_path):
+    alone.start(anchor_every=0.2)
+    with fednode.connect(alone[BANK]) as bank:
+        made = let_in(bank, tmp_path)
+        old_owner = shutil.copy(alone[BANK] / "owner.token", tmp_path / "old-owner.token")
+        bank.find_final_head()
+        with pytest.raises(errors.Unauthenticated):
+            read_with(old_owner)
+        with pytest.raises(errors.Frozen):
+            read_with(made.token)
+        with pytest.raises(errors.FednodeError, match="frozen"):
+            fetch_with(made.grant, alone.manifest)
+        assert list(bank.query(RUN)) == [made.node]
+        assert [row["error"] for row in bank.access_log()] == ["frozen"]
 
 
 def test_no_token_confirms(alone, tmp_path):

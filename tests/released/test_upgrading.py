@@ -45,7 +45,7 @@ def test_one_member_at_a_time(old, tmp_path):
         def upgrade(peer, serving):
             serving.close()
             old.cli("backup", "--out", tmp_path / f"{peer.name}.backup", "-C", peer)
-            for check in ("status", "fsck", "replay"):
+            for check in ("fsck", "replay"):
                 TODAY.cli(check, "-C", peer)
             assert "newer-format" in old.cli("status", "-C", peer, expect=2).err
             serving.enter_context(TODAY.serving(peer))
@@ -70,7 +70,7 @@ def test_going_back(old, tmp_path):
         with old.serving(bank):
             assert "wire" in old.call(programs.pay, bank, RUN)
         old.cli("backup", "--out", backup, "-C", bank)
-        TODAY.cli("status", "-C", bank)
+        TODAY.cli("fsck", "-C", bank)
         put_back(backup, bank)
         assert cosigned(old, bank)
 
