@@ -27,6 +27,7 @@ from fednode.admission.engine import (
     brief,
 )
 from fednode.admission.spelling import choices
+from fednode.graph.allowance import note_want_of_memory
 
 if TYPE_CHECKING:
     from cel_expr_python import cel
@@ -93,6 +94,7 @@ class _CelPredicate:
         except Unreadable as error:
             return _failed(f"it reads {error}")
         except MemoryError:
+            note_want_of_memory("a rule")
             return Verdict(False, ABSENT, "this process is short of memory")
         except Exception as error:  # Whatever went wrong, the gate must stay shut.
             if "Iteration budget exceeded" in str(error):

@@ -19,6 +19,7 @@ from fednode.admission.policy import OWN_RULE, Policy, Rule
 from fednode.admission.variables import Variables
 from fednode.admission.zones import inherited_zone, starting_zone, zone_failures, zones_left
 from fednode.graph import kinds
+from fednode.graph.allowance import check_time
 from fednode.graph.header import Header, under_of
 from fednode.v1 import node_pb2 as pb
 
@@ -231,6 +232,7 @@ class Judge:
         return any(verdict.holds or verdict.cause for verdict in verdicts)
 
     def _evaluate(self, predicate: Predicate, approved: bool) -> Verdict:
+        check_time()
         verdict = predicate.evaluate(self._variables.read_by(predicate.reads, approved=approved))
         if verdict.cause != ABSENT and (engine := predicate.engine):
             # A verifier that rounds decimals then reports another engine, and not a lie.

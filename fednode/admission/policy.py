@@ -24,6 +24,7 @@ from fednode.admission.spelling import choices
 from fednode.admission.toml_lines import Path, line_of, syntax_error
 from fednode.errors import BadPolicy, InvalidInput
 from fednode.files import LONG_TOML_KEY
+from fednode.graph.allowance import check_time
 from fednode.graph.names import check_name
 
 T = TypeVar("T")
@@ -117,6 +118,7 @@ def assemble(tables: Iterable[Table]) -> Policy:
     clearances: dict[str, Rule] = {}
     fan_outs: dict[str, int | Lack] = {}
     for table in tables:
+        check_time()
         match table.kind:
             case "rule":
                 rules.append(_rule(table, names))

@@ -18,6 +18,7 @@ from fednode.admission.policy import EMPTY_POLICY, Policy
 from fednode.admission.policy_fields import PolicyFields
 from fednode.errors import BadPolicy, BadProof, FednodeError
 from fednode.graph import kinds
+from fednode.graph.allowance import check_time
 from fednode.graph.header import Header, under_of
 from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
@@ -72,6 +73,7 @@ _UNCHANGED = Replay(SAME)
 
 def replay(header: Header, inputs: Inputs, policies: PolicyCache | None = None) -> Replay:
     """For an admitted step or a refusal."""
+    check_time()
     try:
         facts = CitedFacts(header, inputs, {} if policies is None else policies)
         outcome = _again(header, facts.case(), facts)

@@ -17,7 +17,7 @@ from fednode.graph.envelope import envelope_of, labels_reaching
 from fednode.graph.forms import FromDigits
 from fednode.graph.header import Header
 from fednode.graph.names import qualify
-from fednode.graph.values import RESERVED_PREFIX, decode_value
+from fednode.graph.values import RESERVED_PREFIX, check_affordable, decode_value
 from fednode.v1 import node_pb2 as pb
 
 
@@ -74,11 +74,13 @@ class Variables:
     def _fields(self, names: frozenset[str] | None) -> dict[str, Any]:
         if self._case.body is None:
             raise Unavailable("its fields are withheld")
-        return {
-            field.name: self._value(field)
+        read = [
+            field
             for field in self._case.body.fields[:]
             if (names is None or field.name in names) and not field.name.startswith(RESERVED_PREFIX)
-        }
+        ]
+        check_affordable(field for field in read if field.name not in self._decoded)
+        return {field.name: self._value(field) for field in read}
 
     def _value(self, field: pb.Field) -> Any:
         if field.name not in self._decoded:
@@ -91,7 +93,7 @@ class Variables:
 
     def _state(self, names: frozenset[str] | None) -> dict[str, Any]:
         case = self._case
-        state = {}
+        fields = {}
         for name in sorted(case.facts.state_names() if names is None else names):
             if mutation := case.cite(STATE, name):
                 field = None
@@ -99,8 +101,9 @@ class Variables:
                     field = field_named(case.facts.body(mutation.ref), VALUE_FIELD)
                 if field is None or field.commitment:
                     raise Unavailable(f"the value of the governed field {name!r} is not open")
-                state[name] = decode_value(field, self._decimal)
-        return state
+                fields[name] = field
+        check_affordable(fields.values())
+        return {name: decode_value(field, self._decimal) for name, field in fields.items()}
 
 
 def open_value(field: pb.Field, decimal: FromDigits = float) -> Any:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fednode.cli import expectations, leaving
+from fednode.cli.confining import Limit, confined
 from fednode.cli.options import (
     HERE,
     Directory,
@@ -29,6 +30,7 @@ app = group()
 
 
 @app.command(epilog="Example: fednode verify decision.fedproof --trust federation.txt")
+@confined
 def verify(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The bundle, or a fork proof.")],
     trust: Trust,
@@ -43,6 +45,7 @@ def verify(
     timestamp_root: TimestampRoot = None,
     allow: expectations.Allow = None,
     strict: expectations.Strict = False,
+    _limit: Limit = None,
     _directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
@@ -73,6 +76,7 @@ def verify(
     epilog="Example: fednode narrow all.fedproof --keep bank.example/payments/run-42 "
     "--withhold account --out run.fedproof"
 )
+@confined
 def narrow(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The bundle.")],
     out: Out,
@@ -89,6 +93,7 @@ def narrow(
     withhold_all: Annotated[
         bool, typer.Option("--withhold-all", help="Close every field, and the text of every rule.")
     ] = False,
+    _limit: Limit = None,
     _directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
@@ -103,9 +108,11 @@ def narrow(
 
 
 @app.command(epilog="Example: fednode merge bank.fedproof vendor.fedproof --out both.fedproof")
+@confined
 def merge(
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="The bundles.")],
     out: Out,
+    _limit: Limit = None,
     _directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fednode.cli import expectations, leaving, scopes
+from fednode.cli.confining import Limit, confined
 from fednode.cli.options import (
     HERE,
     Directory,
@@ -94,6 +95,7 @@ def disclose(
     epilog="Example: fednode fetch REF --grant bank.grant --grant vendor.grant "
     "--trust federation.txt --out decision.fedproof"
 )
+@confined
 def fetch(
     targets: Targets,
     grant: Annotated[list[Path], typer.Option(metavar="FILE", help="An owner's grant. Repeats.")],
@@ -109,6 +111,7 @@ def fetch(
     timestamp_root: TimestampRoot = None,
     allow: expectations.Allow = None,
     strict: expectations.Strict = False,
+    _limit: Limit = None,
     _directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fednode.cli import expectations
+from fednode.cli.confining import Limit, confined
 from fednode.cli.options import HERE, Directory, Json, Since, TimestampRoot, Trust, group
 from fednode.cli.output import answer, count, report_lines, say, warn
 from fednode.cli.progress import progress
@@ -20,6 +21,7 @@ app = group()
 
 
 @app.command(epilog="Example: fednode audit run.fedproof --trust federation.txt --rules mine.toml")
+@confined
 def audit(
     file: Annotated[Path, typer.Argument(metavar="BUNDLE", help="The bundle.")],
     trust: Trust,
@@ -35,6 +37,7 @@ def audit(
     timestamp_root: TimestampRoot = None,
     allow: expectations.Allow = None,
     strict: expectations.Strict = False,
+    _limit: Limit = None,
     _directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:

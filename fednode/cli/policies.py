@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fednode.cli import expectations
+from fednode.cli.confining import Limit, confined
 from fednode.cli.options import HERE, Directory, Json, TokenFile, group, reach
 from fednode.cli.output import answer, emit, report_lines, say, warn
 from fednode.cli.progress import progress
@@ -32,10 +33,12 @@ _POLICY = "A policy's ref or short ref, or a draft's file."
 
 
 @app.command(epilog="Example: fednode policy log --bundle run.fedproof --trust federation.txt")
+@confined
 def log(
     bundle: Bundle = None,
     trust: BundleTrust = None,
     allow: expectations.Allow = None,
+    _limit: Limit = None,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
@@ -57,12 +60,14 @@ def log(
 
 
 @app.command(epilog="Example: fednode policy diff 5f1c09ab draft.toml -C bank")
+@confined
 def diff(
     old: Annotated[str, typer.Argument(metavar="OLD", help=_POLICY)],
     new: Annotated[str, typer.Argument(metavar="NEW", help=_POLICY)],
     bundle: Bundle = None,
     trust: BundleTrust = None,
     allow: expectations.Allow = None,
+    _limit: Limit = None,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 
 from fednode.errors import FednodeError, InvalidInput, LimitExceeded
 from fednode.files import decode_text, within_memory
+from fednode.graph.density import check_file_values
 from fednode.graph.names import MAX_NAME_CHARS
 from fednode.graph.values import without_repeated_keys
 from fednode.partition.partition import MAX_PROPOSALS, MAX_REQUEST_BYTES
@@ -71,6 +72,7 @@ def _parse(line: bytes) -> api.Proposal | None:
     text = decode_text(line, "it").strip()
     if not text:
         return None
+    check_file_values(text, "a line")
     try:
         row = json.loads(text, object_pairs_hook=without_repeated_keys)
     except RecursionError:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fednode.cli import expectations
+from fednode.cli.confining import Limit, confined
 from fednode.cli.options import HERE, Directory, Json, Out, Since, TimestampRoot, Trust, group
 from fednode.cli.output import conclude, warn
 from fednode.cli.progress import progress
@@ -25,6 +26,7 @@ app = group()
 @app.command(
     epilog="Example: fednode report decision.fedproof --trust federation.txt --out report.html"
 )
+@confined
 def report(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The bundle.")],
     trust: Trust,
@@ -40,6 +42,7 @@ def report(
     timestamp_root: TimestampRoot = None,
     allow: expectations.Allow = None,
     strict: expectations.Strict = False,
+    _limit: Limit = None,
     _directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
@@ -63,6 +66,7 @@ def report(
         for target in targets or ()
     ]
     options = [word for code in allow or () for word in ("--allow", code)] + ["--strict"] * strict
+    options += (word for limit in _limit or () for word in ("--limit", limit))
     with progress("Verifying and drawing"):
         found = verify(
             file,

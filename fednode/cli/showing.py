@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from fednode.cli.confining import Limit, confined
 from fednode.cli.expectations import Allow, Strict
 from fednode.cli.options import HERE, Directory, Json, TokenFile, group, reach
 from fednode.cli.output import answer, conclude, count, emit, report_lines, say, warn
@@ -29,12 +30,14 @@ BundleTrust = Annotated[
 
 
 @app.command(epilog="Example: fednode show decision.fedproof --trust federation.txt")
+@confined
 def show(
     target: Target,
     trust: BundleTrust = None,
     allow: Allow = None,
     strict: Strict = False,
     ascii_only: Annotated[bool, typer.Option("--ascii", help="Print only ASCII.")] = False,
+    _limit: Limit = None,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
@@ -61,6 +64,7 @@ def show(
 
 
 @app.command(epilog="Example: fednode why 5f1c09ab -C bank")
+@confined
 def why(
     ref: Annotated[str, typer.Argument(metavar="REF", help="A step, a refusal or an outcome.")],
     bundle: Annotated[
@@ -69,6 +73,7 @@ def why(
     trust: BundleTrust = None,
     allow: Allow = None,
     strict: Strict = False,
+    _limit: Limit = None,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
@@ -101,6 +106,7 @@ _CHECKS = ("verdict", "as_of", "findings", "not_checked", "allowed")
 
 
 @exports.command("graph", epilog="Example: fednode export graph bank.example/pay --format dot")
+@confined
 def export_graph(
     target: Target,
     format: Annotated[
@@ -120,6 +126,7 @@ def export_graph(
     trust: BundleTrust = None,
     allow: Allow = None,
     strict: Strict = False,
+    _limit: Limit = None,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from google.protobuf.message import Message
 
-from fednode.errors import BadProof, FednodeError, NotFound, UnresolvedParent
+from fednode.errors import BadProof, FednodeError, LimitExceeded, NotFound, UnresolvedParent
 from fednode.federation.contacts import Contacts
 from fednode.federation.sightings import Sightings
 from fednode.federation.waiting import WaitingRoom
@@ -16,9 +16,10 @@ from fednode.federation.watcher import Watcher, size_of
 from fednode.federation.world import M, World
 from fednode.graph import kinds
 from fednode.graph.body import check_opening
+from fednode.graph.density import MAX_JSON_VALUES, has_too_many_values
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
-from fednode.graph.values import check_body_size, check_encoded
+from fednode.graph.values import BYTES, check_body_size, check_encoded
 from fednode.partition.partition import Partition
 from fednode.store.foreign import Evidence
 from fednode.tlog.merkle import leaf_hash, verify_inclusion
@@ -106,6 +107,13 @@ class Exchange:
     ) -> dict[Ref, Evidence]:
         if not reply.nodes:
             raise self._not_shared(refs[0])
+        for node in reply.nodes:
+            # No `BadProof`: the first release let an honest member commit such a node.
+            if has_too_many_values([f.value for f in node.body.fields if f.encoding != BYTES]):
+                raise LimitExceeded(
+                    f"{owner.prefix} sent a message of more than {MAX_JSON_VALUES:,} JSON values",
+                    remedy="Ask it to send the value as bytes, or in several messages.",
+                )
         try:
             head = self._partition.federation.check_head(reply.head)
             found = self._checked(owner, head, reply)

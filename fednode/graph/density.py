@@ -15,9 +15,13 @@ from fednode.errors import LimitExceeded
 
 # 64 MiB of doubles at full precision have fewer.
 MAX_JSON_VALUES = 4_000_000
+# The fullest proposal has fewer, with its parents.
+MAX_FILE_VALUES = 6_000_000
 # The fullest census record of a bundle has fewer of each, and so has the fullest header.
 MAX_MESSAGES = 2_000_000
 MAX_WIRE_FIELDS = 8_000_000
+# Each message of an OTLP request goes on to take up to 1 kB, as dicts and structs.
+MAX_OTLP_MESSAGES = 500_000
 
 # One of these comes before each key, and each value but the outermost.
 _MARKS = b",:[{"
@@ -39,28 +43,53 @@ def has_too_many_values(documents: Sequence[bytes]) -> bool:
     if sum(len(one.translate(None, _ALL_BUT_MARKS_AND_QUOTES)) for one in documents) <= room:
         return False
     for document in documents:
-        unescaped = document.replace(b"\\\\", b"").replace(b'\\"', b"")
-        marks, in_text = unescaped.translate(None, _ALL_BUT_MARKS_AND_QUOTES), 0
-        for start in range(0, len(marks), _PIECE_BYTES):
-            between_quotes = marks[start : start + _PIECE_BYTES].split(b'"')
-            room -= sum(map(len, between_quotes[in_text::2]))
-            if room < 0:
-                return True
-            in_text = (in_text + len(between_quotes) - 1) % 2
+        room -= count_values(document, room + 1) - 1
     return room < 0
+
+
+def count_values(document: bytes, enough: int) -> int:
+    """As `has_too_many_values` counts. It stops once it is past `enough`."""
+    return _count_values(_marks_of(document), enough)
+
+
+def check_file_values(text: str, what: object) -> None:
+    """For JSON that a command parses whole, which may be a series of documents."""
+    if len(text) <= MAX_FILE_VALUES:
+        return
+    marks = _marks_of(text.encode(errors="surrogatepass"))
+    # Strings in a series have no mark before them.
+    if max(marks.count(b'"') // 2, _count_values(marks, MAX_FILE_VALUES)) > MAX_FILE_VALUES:
+        raise LimitExceeded(f"{what} holds at most {MAX_FILE_VALUES:,} JSON values and keys")
+
+
+def _marks_of(document: bytes) -> bytes:
+    unescaped = document.replace(b"\\\\", b"").replace(b'\\"', b"")
+    return unescaped.translate(None, _ALL_BUT_MARKS_AND_QUOTES)
+
+
+def _count_values(marks: bytes, enough: int) -> int:
+    count, in_text = 1, 0
+    for start in range(0, len(marks), _PIECE_BYTES):
+        between_quotes = marks[start : start + _PIECE_BYTES].split(b'"')
+        count += sum(map(len, between_quotes[in_text::2]))
+        if count > enough:
+            break
+        in_text = (in_text + len(between_quotes) - 1) % 2
+    return count
 
 
 def check_parts(shape: type[Message], data: bytes) -> None:
     """Raises DecodeError where it cannot count, so that nothing uncounted gets to the parser."""
-    if len(data) <= 2 * MAX_MESSAGES:
+    most = MAX_OTLP_MESSAGES if shape.__name__ == "ExportTraceServiceRequest" else MAX_MESSAGES
+    if len(data) <= 2 * most:
         return
     try:
         messages, fields = _count_parts(cast("Descriptor", shape.DESCRIPTOR), data)
     except (IndexError, KeyError):
         raise DecodeError("a field is cut short, or is of no known type") from None
-    if messages > MAX_MESSAGES or fields > MAX_WIRE_FIELDS:
+    if messages > most or fields > MAX_WIRE_FIELDS:
         raise LimitExceeded(
-            f"a {shape.__name__} holds at most {MAX_MESSAGES:,} protobuf messages "
+            f"a {shape.__name__} holds at most {most:,} protobuf messages "
             f"and {MAX_WIRE_FIELDS:,} protobuf fields"
         )
 

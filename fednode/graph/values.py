@@ -11,6 +11,7 @@ from typing import Any
 
 from fednode.errors import InvalidInput, LimitExceeded, Malformed, UnencodableField
 from fednode.files import memory_error
+from fednode.graph.allowance import check_values, note_want_of_memory
 from fednode.graph.density import MAX_JSON_VALUES, has_too_many_values
 from fednode.graph.forms import DECIMAL_MARK, TOO_DEEP, Former, FromDigits, read_number, to_text
 from fednode.graph.forms import MAX_NESTING as MAX_NESTING
@@ -73,25 +74,31 @@ def encode_fields(values: Mapping[str, object], *, lenient: bool = False) -> lis
 
 def decode_fields(fields: Iterable[pb.Field], decimal: FromDigits = float) -> dict[str, Any]:
     """The open fields that the node's author gave."""
-    return {
-        field.name: decode_value(field, decimal)
-        for field in fields
-        if not field.commitment and not field.name.startswith(RESERVED_PREFIX)
-    }
+    given = [one for one in fields if not (one.commitment or one.name.startswith(RESERVED_PREFIX))]
+    check_affordable(given)
+    return {field.name: decode_value(field, decimal) for field in given}
+
+
+def check_affordable(fields: Iterable[pb.Field]) -> None:
+    """For fields of a bundle that will be in memory together."""
+    check_values(field.value for field in fields if field.encoding != BYTES)
 
 
 def decode_value(field: pb.Field, decimal: FromDigits = float) -> Any:
     """`decimal` is given the digits of each number that was stored as a decimal."""
     if field.encoding == BYTES:
         return field.value
+    data = field.value
+    check_values((data,))
     try:
-        text = field.value.decode()
+        text = data.decode()
         if decimal is float or DECIMAL_MARK not in text:
             value = _decode_json(text)
         else:
             number = partial(read_number, decimal=decimal)
             value = json.loads(text, object_pairs_hook=without_repeated_keys, parse_float=number)
     except MemoryError:
+        note_want_of_memory(f"field {field.name!r:.600}")
         raise memory_error(f"field {field.name!r:.600}") from None
     except (ValueError, RecursionError) as error:
         raise Malformed(f"field {field.name!r} is not valid JSON") from error
@@ -105,11 +112,17 @@ def decode_value(field: pb.Field, decimal: FromDigits = float) -> Any:
 def check_encoded(fields: Iterable[pb.Field]) -> None:
     """For values that another program encoded."""
     for field in fields:
-        try:
-            if field.encoding != BYTES:
-                _measure_json(decode_value(field), MAX_NESTING, {})
-        except (Malformed, ValueError) as error:
-            raise UnencodableField(f"field {field.name!r} cannot be stored: {error}") from None
+        if field.encoding != BYTES:
+            checked_value(field)
+
+
+def checked_value(field: pb.Field) -> Any:
+    try:
+        value = decode_value(field)
+        _measure_json(value, MAX_NESTING, {})
+    except (Malformed, ValueError) as error:
+        raise UnencodableField(f"field {field.name!r} cannot be stored: {error}") from None
+    return value
 
 
 def check_proposed(fields: list[pb.Field]) -> None:

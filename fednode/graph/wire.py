@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError, Message
 
 from fednode.errors import LimitExceeded, Malformed
 from fednode.files import memory_error
+from fednode.graph.allowance import note_want_of_memory
 from fednode.graph.density import check_parts
 
 M = TypeVar("M", bound=Message)
@@ -27,6 +28,7 @@ def parse_exact(shape: type[M], data: bytes) -> M:
     except LimitExceeded as error:
         raise Malformed(str(error)) from None
     except MemoryError:
+        note_want_of_memory(f"a {shape.__name__}")
         raise memory_error(f"a {shape.__name__}") from None
     message.DiscardUnknownFields()
     if message.ByteSize() != len(data):

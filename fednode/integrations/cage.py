@@ -14,6 +14,7 @@ import msgspec
 
 from fednode.errors import FednodeError, InvalidInput, KeyConflict, LimitExceeded
 from fednode.graph import kinds
+from fednode.graph.density import check_file_values
 from fednode.graph.names import MAX_NAME_CHARS, check_lineage
 from fednode.graph.node import Node
 from fednode.graph.values import JSON, check_encoded, without_repeated_keys
@@ -60,6 +61,7 @@ def looks_like_bundle(document: object) -> bool:
 
 def parse(text: str) -> Any:
     """Strict JSON: no repeated key, which readers would disagree on, and no NaN."""
+    check_file_values(text, "a CAGE file")
     try:
         document = json.loads(text, object_pairs_hook=without_repeated_keys)
         msgspec.json.decode(text, type=msgspec.Raw)

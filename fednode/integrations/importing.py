@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from fednode.errors import BadFile, InvalidInput, LimitExceeded
 from fednode.files import StrPath, read_text, within_memory
+from fednode.graph.density import check_file_values
 from fednode.integrations import cage
 from fednode.integrations.cage import Imported
 from fednode.integrations.otlp import importing as otlp
@@ -31,6 +32,7 @@ def import_file(
     """Stores all of the file as observed nodes, or nothing. Repeating it changes nothing."""
     with _reading(path, _WHAT_IS_READ):
         text = read_text(path, MAX_FILE_BYTES)
+        check_file_values(text, "an import")
         requests = otlp.requests_in(text)
     if requests is not None:
         if topology is not None:

@@ -12,6 +12,7 @@ from fednode.admission.vetting import vet
 from fednode.errors import BadPolicy
 from fednode.files import StrPath
 from fednode.graph import kinds
+from fednode.graph.allowance import Raised, check_time, limited
 from fednode.graph.header import Header
 from fednode.graph.node import Node
 from fednode.graph.refs import Ref
@@ -103,6 +104,7 @@ def audit(
     rules: StrPath,
     since: StrPath | Sequence[StrPath] | None = None,
     timestamp_root: StrPath | None = None,
+    limits: Raised | None = None,
     **asked: Unpack[Asked],
 ) -> Audit:
     """`rules` is a policy file. The other options are those of `verify`."""
@@ -111,9 +113,12 @@ def audit(
         if not names_in(policy):
             raise BadPolicy("it holds no rule", remedy="Add a [[rule]] for the steps to meet.")
         vet(files[0])
-    report, evidence = examine(
-        path, trust=trust, since=since, timestamp_root=timestamp_root, **asked
-    )
+    with limited(limits):
+        examined = examine(path, trust=trust, since=since, timestamp_root=timestamp_root, **asked)
+        return _audit(policy, *examined)
+
+
+def _audit(policy: Policy, report: Report, evidence: Evidence) -> Audit:
     found = Audit(report, dict.fromkeys(names_in(policy), 0))
     # An invalid or untrusted bundle shows no node.
     nodes = {node.header.ref: node for node in report.nodes}
@@ -136,6 +141,7 @@ def _judged(
         whole_below = 0 if log in runs.resumed_at else runs.shown_below(log, log.partition)
         state: dict[str, Header] = {}
         for index, header in sorted(log.entries.items()):
+            check_time()
             core = header.core
             if core.kind in kinds.STEPS and evidence.nodes[header.ref].log is log:
                 is_whole = core.lineage in runs.whole

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, takewhile
 from typing import BinaryIO
 
 from fednode.errors import LimitExceeded, Malformed, NewerFormat
+from fednode.graph.allowance import Allowance
 from fednode.graph.header import MAX_HEADER_BYTES
 from fednode.graph.values import MAX_BODY_BYTES
 from fednode.graph.wire import parse_exact
@@ -21,6 +24,12 @@ MAX_RECORD_BYTES = MAX_BODY_BYTES + MAX_HEADER_BYTES + 2**20
 
 _ANY_MAGIC = re.compile(rb"fedproof/([1-9][0-9]{0,3})\n")
 _MAX_LENGTH_BYTES = 4
+# What stays in memory of a record: this much, and a multiple of its bytes, a body's apart.
+_HELD_OF_A_RECORD = 2048
+_HELD_OF_A_BYTE = 10
+_HELD_OF_A_MANIFEST_BYTE = 4
+# A smaller file is judged about as soon as it could be weighed.
+_WORTH_WEIGHING_BYTES = 2**22
 
 
 def encode(records: Iterable[pb.Record]) -> Iterator[bytes]:
@@ -32,12 +41,17 @@ def encode(records: Iterable[pb.Record]) -> Iterator[bytes]:
     yield _framed(pb.Record(end=pb.End(records=count)))
 
 
-def read_records(stream: BinaryIO) -> Iterator[pb.Record]:
+def read_records(stream: BinaryIO, allowance: Allowance | None = None) -> Iterator[pb.Record]:
     """Nothing read is known to be a whole bundle until the iterator ends."""
     _check_magic(stream.readline(len(MAGIC) + 3))
     count = 0
     while True:
-        record = parse_exact(pb.Record, _read_exactly(stream, _read_length(stream)))
+        length = _read_length(stream)
+        if allowance:
+            allowance.read(length)
+        record = parse_exact(pb.Record, _read_exactly(stream, length))
+        if allowance:
+            allowance.hold(_held(record, length), nodes=record.HasField("entry"))
         if record.HasField("end"):
             break
         yield record
@@ -46,6 +60,26 @@ def read_records(stream: BinaryIO) -> Iterator[pb.Record]:
         raise Malformed(f"the bundle holds {count} records, and says {record.end.records}")
     if stream.read(1):
         raise Malformed("the bundle goes on after its end")
+
+
+def weigh(file: BinaryIO, allowance: Allowance) -> None:
+    """Refuses a file that is too large before any of it is verified. Damage is left for that."""
+    size = os.fstat(file.fileno()).st_size
+    if size < _WORTH_WEIGHING_BYTES or not file.seekable():
+        return
+    start = file.tell()
+    with suppress(Malformed):
+        for _ in read_records(file, allowance):
+            allowance.check_size(size)
+    file.seek(start)
+    allowance.start_over()
+
+
+def _held(record: pb.Record, length: int) -> int:
+    if record.HasField("entry"):
+        length = len(record.entry.header)
+    each = _HELD_OF_A_MANIFEST_BYTE if record.HasField("manifest") else _HELD_OF_A_BYTE
+    return _HELD_OF_A_RECORD + each * length
 
 
 def merged(parts: Sequence[BinaryIO]) -> Iterator[pb.Record]:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from fednode.graph import kinds
+from fednode.graph.allowance import check_time
 from fednode.graph.header import Header
 from fednode.graph.shape import MAX_COUNT
 from fednode.proof.census import RunSummary
@@ -39,6 +40,7 @@ class Completeness:
         for section in sorted(evidence.sections, key=_age):
             log = section.log
             for top, listing in section.listings.items():
+                check_time()
                 short = [
                     lineage
                     for lineage in sorted({*listing, *under(names[log], top)})

@@ -16,6 +16,7 @@ from fednode.admission.policy_fields import PolicyFields
 from fednode.admission.replay import DIFFERS, SAME, PolicyCache, Replay, lacked_input, replay
 from fednode.errors import BadPolicy, Malformed
 from fednode.graph import kinds
+from fednode.graph.allowance import check_time
 from fednode.graph.header import Header
 from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
@@ -138,6 +139,7 @@ class _Past:
     def check(self, node: Shown, again: Replay | None) -> None:
         """`again` is given for a node that was decided."""
         header = node.header
+        check_time()
         index = self._log.index_of[header.ref.id]
         self._check_parents_exist(node, index)
         if again is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import tempfile
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
@@ -11,6 +10,7 @@ from typing import BinaryIO
 
 from fednode.errors import BadFile, BadProof, InvalidInput, Malformed, NotFound
 from fednode.files import StrPath, opened, replacing
+from fednode.graph.allowance import limited
 from fednode.graph.names import is_reserved
 from fednode.graph.refs import Ref
 from fednode.proof import bundle
@@ -47,7 +47,7 @@ def merge(paths: Sequence[StrPath], out: StrPath) -> Edited:
         raise InvalidInput("no bundle was named")
     refs: set[Ref] = set()
     lineages: set[str] = set()
-    with ExitStack() as stack:
+    with limited(), ExitStack() as stack:
         streams = []
         for path in paths:
             stream, outline = _load(path, stack)
@@ -70,7 +70,7 @@ def narrow(
     """With no `keep`, every node stays. A ref keeps its ancestry, and a lineage its runs."""
     targets = parse_targets(keep)
     names = {withhold} if isinstance(withhold, str) else set(withhold)
-    with ExitStack() as stack:
+    with limited(), ExitStack() as stack:
         stream, outline = _load(path, stack, Spool())
         narrowing = Narrowing(outline, targets, names, withhold_all)
         if not narrowing.kept and not any(narrowing.proofs):
@@ -101,8 +101,10 @@ def _load(path: StrPath, stack: ExitStack, spool: Spool | None = None) -> tuple[
     """A private copy, since it is read twice and may be a pipe or change meanwhile."""
     try:
         copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        with opened(path) as stream:
-            shutil.copyfileobj(stream, copy)
+        with limited() as allowance, opened(path) as stream:
+            while chunk := stream.read(2**20):
+                allowance.check_size(copy.tell() + len(chunk))
+                copy.write(chunk)
         copy.seek(0)
         outline = Outline.read(copy, spool)
         copy.seek(0)

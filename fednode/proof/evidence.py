@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from fednode.admission.case import Folds
+from fednode.graph.allowance import check_time
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.proof.census import RunSummary
@@ -152,6 +153,7 @@ class Evidence:
 
     def in_run(self, node: Header, seq: int) -> Header | None:
         """From a log that holds `node`: across a gap, a run's numbers may have been reused."""
+        check_time()
         if not self._by_seq:
             self._by_seq = {
                 (log.origin, header.core.lineage, header.core.seq): header

@@ -10,6 +10,7 @@ from itertools import pairwise
 
 from fednode.errors import Malformed
 from fednode.graph import hashing
+from fednode.graph.allowance import check_time
 from fednode.graph.envelope import history_digest, is_governance_event
 from fednode.graph.hashing import algorithm_named, algorithm_of
 from fednode.graph.header import Header
@@ -37,6 +38,7 @@ def digest_of(record: pb.History) -> bytes:
 
 def reachable(starts: Iterable[bytes], histories: Histories) -> set[bytes]:
     """Those that no record opens are included."""
+    check_time()
     met = set(starts) - {b""}
     pending = list(met)
     while pending:

@@ -9,6 +9,7 @@ from fednode.admission.annotations import check_subject
 from fednode.admission.zones import inherited_zone
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
+from fednode.graph.allowance import check_time
 from fednode.graph.envelope import envelope_of
 from fednode.graph.header import Header
 from fednode.graph.names import qualify
@@ -27,6 +28,7 @@ def check_links(evidence: Evidence, governed: set[Ref], findings: Findings) -> s
     missing: set[Ref] = set()
     recorded: set[tuple[str, Ref]] = set()
     for ref, node in evidence.nodes.items():
+        check_time()
         header = node.header
         parents = []
         for parent_ref in node.parents:

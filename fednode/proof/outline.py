@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from fednode.errors import InvalidInput, Malformed
+from fednode.graph.allowance import current
 from fednode.graph.body import check_opening
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
@@ -53,7 +54,7 @@ class Outline:
     @classmethod
     def read(cls, stream: BinaryIO, spool: Spool | None = None) -> Outline:
         outline = cls(spool=spool)
-        for record in read_records(stream):
+        for record in read_records(stream, current()):
             outline._add(record)
         if not outline.parts or outline.parts[-1].inclusion is None:
             raise Malformed("the bundle has no section, or its last has no inclusion proof")

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fednode.graph.allowance import check_time
 from fednode.graph.names import is_reserved, is_under
 from fednode.graph.shape import MAX_TIME
 from fednode.graph.times import SECOND, When, format_time, parse_period, to_datetime
@@ -136,6 +137,7 @@ def _paired(evidence: Evidence) -> Iterator[_Span]:
     for opening in (one for one in listing if len(one.heads) > 1 and not one.shown):
         first = opening.heads[0]
         for closing in listing:
+            check_time()
             if (
                 closing.log is opening.log
                 and (first.size < closing.heads[0].size or len(closing.heads) == 1)
@@ -187,5 +189,6 @@ def _covers(section: Section, lineage: str) -> bool:
 
 
 def _listed(section: Section, lineage: str) -> dict[str, RunSummary]:
+    check_time()
     listings = section.listings.values()
     return {name: run for one in listings for name, run in one.items() if is_under(name, lineage)}

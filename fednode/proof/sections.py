@@ -20,12 +20,13 @@ from fednode.errors import (
     Untrusted,
 )
 from fednode.graph import hashing, kinds
+from fednode.graph.allowance import check_time
 from fednode.graph.body import check_opening
 from fednode.graph.hashing import algorithm_named, algorithm_of
 from fednode.graph.header import Header
 from fednode.graph.names import own_lineage
+from fednode.graph.piecewise import check_in_pieces
 from fednode.graph.refs import Ref
-from fednode.graph.values import check_encoded
 from fednode.proof import census
 from fednode.proof.continuity import has_gap
 from fednode.proof.damage import FailedSection, entry_name, locate
@@ -106,7 +107,7 @@ class Reader:
             if self.federation.text_of(1) in {Note.parse(note).text for note in notes}:
                 raise Fault("malformed", "a bundle never carries the manifest's first version")
             try:
-                self.federation = self.federation.extended(notes)
+                self.federation = self.federation.extended(_timed(notes))
             except (BadManifest, Untrusted) as error:
                 self._findings.untrusted(
                     "manifest", f"the bundle's manifests do not follow from the pinned one: {error}"
@@ -220,6 +221,7 @@ class Reader:
     ) -> VerifiedHead | None:
         with _failing("head"):
             for later, proof in extensions:
+                check_time()
                 with suppress(Untrusted):
                     return self.federation.check_head(note, later=later, proof=proof)
             try:
@@ -236,6 +238,7 @@ class Reader:
         for size, root in section.prefixes.items():
             log.add_root(size, root)
         for index, header, opening in entries:
+            check_time()
             self._check_place(header, index, head, id_size)
             log.place(header, index)
             self.evidence.show(header, index, opening, section)
@@ -347,12 +350,18 @@ class _Leaves:
 def _check_body(body: Body, header: Header) -> None:
     try:
         check_opening(body, header.core.body)
-        check_encoded([field for field in body.fields[:] if not field.commitment])
+        check_in_pieces([field for field in body.fields[:] if not field.commitment])
     except LimitExceeded:
         # This process is short of memory, which says nothing of the bundle.
         raise
     except _FAILED as error:
         raise Fault("field", str(error), header.ref) from None
+
+
+def _timed(notes: Iterable[bytes]) -> Iterator[bytes]:
+    for note in notes:
+        check_time()
+        yield note
 
 
 def _stamped(stamp: pb.Timestamp, head: Checkpoint) -> Checkpoint:

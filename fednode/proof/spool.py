@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Sequence
 
 from fednode.errors import StorageFailure
+from fednode.graph.allowance import check_time
 from fednode.v1 import node_pb2 as pb
 
 _IN_MEMORY_BYTES = 2**20
@@ -46,6 +47,7 @@ class Spool:
         return body
 
     def _read(self, span: Span) -> pb.Body:
+        check_time()
         try:
             with self._lock:
                 self._file.seek(span[0])

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 from fednode.errors import BadProof, Untrusted
+from fednode.graph.allowance import check_time
 from fednode.graph.refs import Ref
 from fednode.proof.evidence import Evidence, Section
 from fednode.proof.findings import Findings
@@ -28,6 +29,7 @@ def check_timestamps(
     for section in evidence.sections:
         head = section.heads[0].checkpoint
         for stamped, token in section.tokens:
+            check_time()
             try:
                 time = check_token(token, stamped.text, roots)
             except BadProof as error:

@@ -1,7 +1,7 @@
 """The offline verifier: a bundle and a pinned manifest go in, and a report comes out.
 
 Invariant: whatever the bundle holds, the result is a verdict. Only an unreadable file, a
-wrong `expect`, a newer format or a want of memory raises.
+wrong `expect`, a newer format, a limit or a want of memory raises.
 docs/formats/bundle.md lists every check.
 """
 
@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, BinaryIO, Unpack
 from fednode.errors import BadFile, Untrusted
 from fednode.files import StrPath, opened
 from fednode.graph import kinds
+from fednode.graph.allowance import Raised, current, limited
 from fednode.graph.header import Header
 from fednode.graph.names import own_lineage
 from fednode.graph.node import Node
@@ -24,7 +25,7 @@ from fednode.graph.refs import Ref
 from fednode.graph.shape import MAX_TIME
 from fednode.graph.times import SECOND, to_datetime
 from fednode.proof.anchors import read_anchor
-from fednode.proof.bundle import read_records
+from fednode.proof.bundle import read_records, weigh
 from fednode.proof.completeness import Completeness
 from fednode.proof.continuity import check_age, check_since
 from fednode.proof.decisions import check_decisions
@@ -53,12 +54,16 @@ def verify(
     trust: StrPath | Federation,
     since: StrPath | Sequence[StrPath] | None = None,
     timestamp_root: StrPath | None = None,
+    limits: Raised | None = None,
     **asked: Unpack[Asked],
 ) -> Report:
     """`since` names anchors that were kept earlier. With `timestamp_root`, a file of certificates,
-    each anchor needs a timestamp under one of them. `Asked` has the other options.
+    each anchor needs a timestamp under one of them. `limits` raises what the bundle may cost.
+    `Asked` has the other options.
     """
-    return examine(path, trust=trust, since=since, timestamp_root=timestamp_root, **asked)[0]
+    return examine(
+        path, trust=trust, since=since, timestamp_root=timestamp_root, limits=limits, **asked
+    )[0]
 
 
 def examine(
@@ -67,14 +72,16 @@ def examine(
     trust: StrPath | Federation,
     since: StrPath | Sequence[StrPath] | None = None,
     timestamp_root: StrPath | None = None,
+    limits: Raised | None = None,
     **asked: Unpack[Asked],
 ) -> tuple[Report, Evidence]:
     """The report, and what it rests on. That is proven only if the report shows nodes."""
     federation = trust if isinstance(trust, Federation) else Federation.read(trust)
     kept, roots = read_anchors(since), read_roots(timestamp_root)
     expected = Expected.of(**asked)
-    with opened(path) as stream:
+    with limited(limits) as allowance, opened(path) as stream:
         try:
+            weigh(stream, allowance)
             reading = read_bundle(stream, federation)
             return reading.judge(expected, kept, roots), reading.reader.evidence
         except OSError as error:
@@ -94,7 +101,8 @@ def verify_stream(
     **asked: Unpack[Asked],
 ) -> Report:
     expected = Expected.of(**asked)
-    return read_bundle(stream, federation).judge(expected, since, roots)
+    with limited():
+        return read_bundle(stream, federation).judge(expected, since, roots)
 
 
 @dataclass(frozen=True)
@@ -132,7 +140,7 @@ def read_bundle(stream: BinaryIO, federation: Federation) -> Reading:
     findings = Findings()
     reader = Reader(federation, findings)
     try:
-        reader.read(read_records(stream))
+        reader.read(read_records(stream, current()))
     except Fault as fault:
         findings.invalid(fault.code, fault.ref, str(fault))
         return Reading(federation, reader, findings, cut_short=True)

@@ -7,11 +7,14 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, BinaryIO
 
 from fednode.errors import FednodeError
+from fednode.graph.allowance import current
 from fednode.graph.refs import Ref
 from fednode.v1 import api_pb2 as api
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
+
+_HELD_OF_A_REF = 256
 
 
 class Unanswered(Exception):
@@ -48,6 +51,9 @@ class Answer(io.RawIOBase):
 
     def _take(self, reply: api.FetchResponse) -> None:
         chunk = reply.chunk
+        if allowance := current():
+            # The reader counts what is in the chunks.
+            allowance.hold(sum(_HELD_OF_A_REF + 2 * len(ref) for ref in reply.elsewhere))
         self._copy.write(chunk)
         self._chunk = io.BytesIO(chunk)
         self.elsewhere.update(map(Ref.parse, reply.elsewhere))

@@ -11,6 +11,7 @@ from typing import Unpack
 
 from fednode.errors import InvalidInput
 from fednode.files import StrPath, check_not_an_input, replacing
+from fednode.graph.allowance import Raised, limited
 from fednode.partition.proposal import items_of, ref_of
 from fednode.partition.selection import GOVERNANCE, RUNS, Ask, Target
 from fednode.proof import bundle
@@ -42,6 +43,7 @@ def fetch(
     timestamp_root: StrPath | None = None,
     allow: str | Iterable[str] | None = None,
     strict: bool = False,
+    limits: Raised | None = None,
     **filters: Unpack[Filters],
 ) -> Fetched:
     """Writes `out` unless the answers are invalid or untrusted."""
@@ -58,7 +60,7 @@ def fetch(
     kept = read_anchors(since)
     roots = [] if timestamp_root is None else read_roots(path_of("timestamp_root", timestamp_root))
     expected = replace(_expected(ask), demand=Demand.of(allow, strict))
-    with ExitStack() as stack:
+    with limited(limits) as allowance, ExitStack() as stack:
         gathering = Gathering(federation, held, stack, kept, ask.show, only)
         try:
             gathering.gather(ask.targets)
@@ -69,6 +71,7 @@ def fetch(
             whole = stack.enter_context(tempfile.TemporaryFile())
             whole.writelines(bundle.encode(bundle.merged(gathering.parts)))
             whole.seek(0)
+            allowance.start_over()
             reading = read_bundle(whole, federation)
         report = reading.judge(expected, kept, roots=roots)
         if report.verdict not in (INVALID, UNTRUSTED):

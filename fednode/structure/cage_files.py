@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from fednode.errors import BadFile
 from fednode.files import StrPath, read_text, within_memory
+from fednode.graph.density import check_file_values
 from fednode.structure.cage import MAX_FILE_BYTES
 
 
@@ -15,6 +16,7 @@ def read_document(path: StrPath) -> Any:
     try:
         with within_memory(path):
             text = read_text(path, MAX_FILE_BYTES)
+            check_file_values(text, "a CAGE file")
             return json.loads(text, object_pairs_hook=_distinct, parse_constant=_not_json)
     except (ValueError, RecursionError) as error:
         why = "it is nested too deeply" if isinstance(error, RecursionError) else error

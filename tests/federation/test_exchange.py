@@ -127,3 +127,19 @@ def test_a_call_that_breaks_off_is_no_dispute(net, failure):
         use(net.vendor, later)
     vendor = net.members[VENDOR]
     assert vendor.watcher.state(net.members[BANK].partition.entry) == "ok"
+
+
+@pytest.mark.parametrize("is_reply", [False, True])
+def test_a_message_of_too_many_values_is_refused_before_it_is_parsed(net, monkeypatch, is_reply):
+    fields = {"many": [0] * 200}
+    run = net.bank.run(f"{BANK}/run")
+    order = run.delegate("screen", to=VENDOR, scope=["*"], fields=fields)
+    take, ref = (lambda ref: net.vendor.accept(ref).request), order.ref
+    if is_reply:
+        take, ref = run.receive, net.vendor.accept(order.ref).reply(**fields).ref
+    with monkeypatch.context() as lowered:
+        lowered.setattr("fednode.graph.density.MAX_JSON_VALUES", 200)
+        lowered.setattr("fednode.federation.exchange.check_encoded", None)
+        with pytest.raises(errors.LimitExceeded, match="JSON values"):
+            take(ref)
+    assert take(ref)

@@ -71,3 +71,10 @@ def nested_cores(depth):
 def test_what_cannot_be_counted_is_not_parsed(start):
     with pytest.raises(DecodeError):
         check(Core, start + sized(0x12, b"a" * 999), 200, 999)
+
+
+def test_an_otlp_request_holds_fewer_messages():
+    otlp = pytest.importorskip("opentelemetry.proto.collector.trace.v1.trace_service_pb2")
+    density.check_parts(otlp.ExportTraceServiceRequest, b"\x0a\x00" * 500_000)
+    with pytest.raises(LimitExceeded, match="at most 500,000 protobuf messages"):
+        density.check_parts(otlp.ExportTraceServiceRequest, b"\x0a\x00" * 500_001)

@@ -1,7 +1,6 @@
 """The rows of docs/limits.md that bound a file, through the command line."""
 
 import json
-import mmap
 import os
 from pathlib import Path
 
@@ -88,7 +87,7 @@ VERSION = f"{TITLE}1\n".encode()
 PAST = {
     "a body": (COMMIT, STEP + b', "fields": {"a": "', b"a", 70 * MIB, b'"}}', "64 MiB"),
     "a long key": (COMMIT, b'{"', b"a", 40 * MIB, b'": 1}', "no key"),
-    "a deep line": (COMMIT, b"", b"[", 8 * MIB, b"", "nested too deeply"),
+    "a deep line": (COMMIT, b"", b"[", 4 * MIB, b"", "nested too deeply"),
     "a policy": (POLICY, b"", b"#\n", 15 * MIB, b"", "1 MiB"),
     "a dotted key": (POLICY, b"rule = [{", b"a.", MIB - 99, b"a = 1}]", "dotted parts"),
     "a version's lines": (MANIFEST, VERSION, b"ab\n", 8 * MIB, b"", "4,000,000 bytes"),
@@ -105,24 +104,24 @@ def test_a_file_that_is_small_enough_to_read_is_refused_for_what_it_holds(capped
     assert reason in capped(read, command, filled, *content, code=1 if "anchor" in command else 2)
 
 
-def read_dense(command, start, end):
-    # Untouched, so it takes room under the cap and no time.
-    with mmap.mmap(-1, 500 * MIB):
-        read(command, filled, start, DENSE, 32 * MIB, end)
+JSON_FILES = {
+    "commit": (COMMIT, STEP + b', "fields": {"a": [', b"0]}}"),
+    "import": (IMPORT, b"[", b"0]"),
+    "topology": ("topology check FILE", b"[", b"0]"),
+}
 
 
-@pytest.mark.parametrize(
-    ("command", "start", "end"),
-    [
-        (COMMIT, STEP + b', "fields": {"a": [', b"0]}}"),
-        (IMPORT, b"[", b"0]"),
-        ("topology check FILE", b"[", b"0]"),
-    ],
-    ids=["commit", "import", "topology"],
-)
-def test_a_file_of_more_values_than_memory_holds(capped, command, start, end):
-    printed = capped(read_dense, command, start, end)
+@pytest.mark.parametrize("name", JSON_FILES)
+def test_the_values_of_a_file_are_counted_before_it_is_parsed(capped, name):
+    command, start, end = JSON_FILES[name]
+    printed = capped(read, command, filled, start, DENSE, 60 * MIB, end)
+    assert "error[limit-exceeded]" in printed and "6,000,000 JSON values" in printed
+    printed = capped(starved, read, command, filled, start, DENSE, 6 * MIB, end)
     assert "error[limit-exceeded]" in printed and "more memory" in printed
+
+
+def test_a_series_of_strings_counts_too(capped):
+    assert "6,000,000 JSON values" in capped(read, IMPORT, filled, b"", b'"ab" ', 60 * MIB, b"")
 
 
 def long_checkpoint(size):
@@ -284,8 +283,5 @@ def test_a_node_with_more_values_than_a_proposal_may_have_still_verifies(capped)
 
 
 def test_a_want_of_memory_is_an_error_and_no_verdict(capped):
-    for printed in (
-        capped(starved, verify_dense_field, DENSE, 1_500_000),
-        capped(starved, read, VERIFY, one_record, ENTRY, [BODY], b"\x12\x00", 1_900_000),
-    ):
-        assert "error[limit-exceeded]" in printed and "more memory" in printed
+    printed = capped(starved, read, VERIFY, one_record, ENTRY, [BODY], b"\x12\x00", 1_900_000)
+    assert "error[limit-exceeded]" in printed and "more memory" in printed

@@ -1,0 +1,165 @@
+"""What reading one stranger's bundle may cost. The functions do nothing outside `limited`.
+
+Invariant: a limit gives an error and never a verdict, so the clock here decides none.
+"""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, fields, replace
+
+from fednode.errors import InvalidInput, LimitExceeded
+from fednode.files import memory_error
+from fednode.graph.density import MAX_JSON_VALUES, count_values
+
+# By a limit's name, a number, or text such as "2G".
+Raised = Mapping[str, int | str]
+
+_UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+_AMOUNT = re.compile(r"([1-9][0-9]{0,14})([KMGT]?)")
+_SECONDS_A_NODE = 1 / 500
+_SECONDS_A_BYTE = 1 / (8 * 2**20)
+
+
+@dataclass(frozen=True)
+class Limits:
+    # What the headers and proofs are estimated to take once parsed.
+    memory: int = 768 * 2**20
+    # The bundle's size, which bounds the temporary files.
+    bytes: int = 4 * 2**30
+    # In those fields of one node that have to be parsed.
+    values: int = MAX_JSON_VALUES
+    # Of processor time, besides what the bundle's nodes and bytes earn.
+    seconds: int = 30
+
+    @classmethod
+    def of(cls, raised: Raised) -> Limits:
+        names, amounts = [one.name for one in fields(cls)], {}
+        for name, amount in raised.items():
+            match = _AMOUNT.fullmatch(str(amount).upper())
+            if name not in names or not match:
+                raise InvalidInput(
+                    f"{name!s:.40}={amount!s:.40} is not a limit",
+                    remedy=f"Give one of {', '.join(names)} a whole number, as in memory=2G.",
+                )
+            amounts[name] = int(match[1]) * _UNITS[match[2]]
+        return replace(cls(), **amounts)
+
+    def passed(self, name: str, what: str) -> LimitExceeded:
+        limit = getattr(self, name)
+        return LimitExceeded(
+            f"{what} than the limit {name}={_spelt(name, limit)} allows, so there is no verdict",
+            remedy=f"If you expect that much, add --limit {name}={_spelt(name, 4 * limit)}, or in "
+            f'Python limits={{"{name}": ...}}. Otherwise ask for a smaller bundle.',
+        )
+
+
+def _spelt(name: str, amount: int) -> str:
+    units = _UNITS if name in ("memory", "bytes") else {"": 1}
+    unit = next(one for one in reversed(units) if amount % units[one] == 0)
+    return f"{amount // units[unit]}{unit}"
+
+
+class Spent(Exception):
+    """It is no `FednodeError` until it leaves `limited`, so no check can take it for a lie."""
+
+    def __init__(self, error: LimitExceeded) -> None:
+        super().__init__(str(error))
+        self.error = error
+
+
+class Allowance:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self._memory = self._bytes = self._nodes = 0
+        self._earned_before = 0.0
+        self._started = time.thread_time()
+        self._next_check = 0.0
+
+    @property
+    def seconds(self) -> float:
+        earned = self._nodes * _SECONDS_A_NODE + self._bytes * _SECONDS_A_BYTE
+        return self.limits.seconds + max(earned, self._earned_before)
+
+    def hold(self, memory: int, nodes: int = 0) -> None:
+        self._memory += memory
+        self._nodes += nodes
+        if self._memory > self.limits.memory:
+            raise Spent(
+                self.limits.passed("memory", "the bundle's nodes and proofs need more memory")
+            )
+        self.check_time()
+
+    def read(self, size: int) -> None:
+        self._bytes += size
+        self.check_size(self._bytes)
+
+    def check_size(self, size: int) -> None:
+        if size > self.limits.bytes:
+            raise Spent(self.limits.passed("bytes", "the bundle is larger"))
+
+    def start_over(self) -> None:
+        """For a second reading of the same records, once the first has been let go."""
+        self._earned_before = self.seconds - self.limits.seconds
+        self._memory = self._bytes = self._nodes = 0
+
+    def check_time(self) -> None:
+        # The wall clock is the cheaper, and a thread's time cannot outrun it.
+        if (now := time.monotonic()) >= self._next_check:
+            left = self.seconds - (time.thread_time() - self._started)
+            if left < 0:
+                raise Spent(self.out_of_time())
+            self._next_check = now + left
+
+    def out_of_time(self) -> LimitExceeded:
+        return self.limits.passed("seconds", "the bundle needs more processor time")
+
+
+_CURRENT: ContextVar[Allowance | None] = ContextVar("fednode_allowance", default=None)
+
+
+@contextmanager
+def limited(raised: Raised | None = None) -> Iterator[Allowance]:
+    """With no limits of its own, an inner block shares the allowance of an outer one."""
+    outer = _CURRENT.get()
+    if outer is not None and raised is None:
+        yield outer
+        return
+    allowance = Allowance(Limits.of(raised or {}))
+    token = _CURRENT.set(allowance)
+    try:
+        yield allowance
+    except Spent as spent:
+        raise spent.error from None
+    except MemoryError:
+        raise memory_error("the bundle") from None
+    finally:
+        _CURRENT.reset(token)
+
+
+def current() -> Allowance | None:
+    return _CURRENT.get()
+
+
+def check_time() -> None:
+    """For each turn of a loop whose length a bundle's author chooses."""
+    if allowance := _CURRENT.get():
+        allowance.check_time()
+
+
+def check_values(documents: Iterable[bytes]) -> None:
+    """Before JSON is parsed."""
+    if allowance := _CURRENT.get():
+        held, most = list(documents), allowance.limits.values
+        if sum(map(len, held)) > most and sum(count_values(one, most) for one in held) > most:
+            raise Spent(allowance.limits.passed("values", "a node to read has more JSON values"))
+
+
+def note_want_of_memory(what: str) -> None:
+    """Where a failed allocation would otherwise be judged as a fault of the input."""
+    if _CURRENT.get():
+        raise Spent(memory_error(what))
