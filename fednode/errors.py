@@ -159,6 +159,11 @@ class UnpinnedCertificate(FednodeError):
     remedy = "Check that both sides joined the same manifest, or get a new token or grant file."
 
 
+class ExpiredCertificate(UnpinnedCertificate):
+    code = "expired-certificate"
+    remedy = "Its operator must replace it, with that peer stopped: see docs/operations.md."
+
+
 class Unauthenticated(FednodeError):
     code = "unauthenticated"
     remedy = "Pass a file from `fednode token create` or `fednode grant create` for this peer."
@@ -255,6 +260,10 @@ class RetiredKey(Untrusted):
 
 class NoAnswer(Unreachable):
     """The transport failed, so whether the request was carried out is unknown."""
+
+
+class CutOff(NoAnswer):
+    remedy = "Send it again. A busy peer ends a call whose client reads or sends too slowly."
 
 
 class InDoubt(FednodeError):

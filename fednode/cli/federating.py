@@ -210,4 +210,18 @@ def _show(as_json: bool, done: str, summary: Summary) -> None:
         "Each peer can now join it." if summary.complete else f"Waiting for: {summary.waiting_for}"
     )
     changes = (f"  {change}" for change in (*summary.changes, *summary.kept))
-    answer(as_json, asdict(summary), f"{done} (SHA-256 {summary.digest}).", *changes, standing)
+    title = f"{done} (SHA-256 {summary.digest})."
+    answer(as_json, asdict(summary), title, *changes, *_outages(summary), standing)
+
+
+def _outages(summary: Summary) -> list[str]:
+    spare = summary.tolerated_outages
+    if not spare:
+        return []
+    if fewest := min(spare.values()):
+        return [f"Anchors keep their quorum with up to {fewest} of their witnesses away."]
+    fragile = ", ".join(prefix for prefix, count in spare.items() if not count)
+    return [
+        f"No outage is tolerated: anchors of {fragile} get no quorum while any witness is away.",
+        "Commits go on. Four members, or three witnesses each, are the fewest that survive one.",
+    ]

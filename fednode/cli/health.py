@@ -24,7 +24,7 @@ def health(
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Probe a served peer. Exits 1 if it is stopped, frozen or draining."""
+    """Probe a served peer. Exits 1, and says why, if a commit would fail."""
     if not 0 < timeout <= _LONGEST_TIMEOUT:
         raise InvalidInput(f"--timeout must be above 0 and at most {_LONGEST_TIMEOUT:,} seconds")
     try:
@@ -44,4 +44,5 @@ def _problem(directory: Path, token: Path | None, timeout: float) -> str:
 
     peer = read_credential(token or directory / OWNER_TOKEN, Token)
     with closing(Connection(peer.partition, peer.address, peer.certificate.encode())) as connection:
-        return "" if connection.is_serving(timeout) else f"{peer.partition} is frozen or draining"
+        ailment = connection.ailment(timeout)
+    return ailment and f"{peer.partition} takes no commit: {ailment}"

@@ -11,7 +11,7 @@ import typer
 
 from fednode.cli import health, tokens
 from fednode.cli.options import HERE, Directory, Json, TokenFile, group, reach
-from fednode.cli.output import EXIT_FAILED, answer
+from fednode.cli.output import EXIT_FAILED, EXIT_INVALID, answer
 from fednode.errors import FednodeError, InvalidInput
 
 app = group()
@@ -113,7 +113,7 @@ def serve(
 
 @app.command(epilog="Example: fednode status -C bank")
 def status(directory: Directory = HERE, token: TokenFile = None, as_json: Json = False) -> None:
-    """Show the size of the log, and how the other peers stand."""
+    """Show how the peers stand. Exits 1 if frozen, after a fork, or with no quorum."""
     with reach(directory, token) as peer:
         now = peer.status()
     lines = [
@@ -152,4 +152,9 @@ def status(directory: Directory = HERE, token: TokenFile = None, as_json: Json =
         for other in now["peers"]
     )
     lines += (f"  {sink['name']}: {sink['problem'] or 'ok'}" for sink in now["sinks"])
+    lines += (f"PROBLEM: {problem}" for problem in now["problems"])
     answer(as_json, now, *lines)
+    # A peer of the first release names no problems.
+    forked = any(other["state"] == "forked" for other in now["peers"])
+    if now["problems"] or now["frozen"] or forked:
+        raise typer.Exit(EXIT_INVALID)

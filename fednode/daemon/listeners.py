@@ -10,6 +10,7 @@ import grpc
 
 from fednode.daemon.owner_token import OwnerToken
 from fednode.daemon.peer import OpenPeer
+from fednode.daemon.write_probe import WriteProbe
 from fednode.federation.service import PeerService
 from fednode.partition.caller import THE_OWNER, Caller
 from fednode.rpc import methods, server
@@ -29,6 +30,7 @@ _LONGEST_AUDIT_WAIT = 15.0
 
 class Listeners:
     def __init__(self, peer: OpenPeer, anchor_every: float, metrics: Metrics | None = None) -> None:
+        self.probe = WriteProbe(peer)
         self._peer = peer
         self._metrics = metrics
         self._owner = OwnerToken(peer)
@@ -93,15 +95,23 @@ class Listeners:
             ),
         ]
         limits = peer.directory.config.overload
-        return Listener(
+        listener = Listener(
             address,
             server.changing_tls(self._identity),
             bindings,
             most_calls=limits.calls,
             most_request_bytes=limits.request_bytes,
-            is_well=lambda: not (peer.member.signer.frozen or peer.member.partition.hold.because),
-            observe=metrics.count_call if metrics else None,
+            ailment=self.probe.ailment,
+            observe=self._observe,
         )
+        if metrics:
+            metrics.healthy.set_function(lambda: not listener.ailment())
+        return listener
+
+    def _observe(self, method: str, code: str, seconds: float) -> None:
+        self.probe.hear(method, code)
+        if self._metrics:
+            self._metrics.count_call(method, code, seconds)
 
 
 class _Port:

@@ -46,6 +46,8 @@ class Summary:
     kept: tuple[str, ...]
     # For each partition, how many lying witnesses its quorum tolerates.
     tolerated_liars: dict[str, int]
+    # And how many of its witnesses may be away.
+    tolerated_outages: dict[str, int]
     signed: tuple[str, ...]
     missing: tuple[str, ...]
     votes_short: int
@@ -311,6 +313,11 @@ def _summarise(draft: Draft) -> Summary:
         kept=tuple(describe_kept(draft.manifest, draft.change)),
         tolerated_liars={
             prefix: entry.tolerated for prefix, entry in sorted(draft.manifest.partitions.items())
+        },
+        tolerated_outages={
+            prefix: len(entry.witnesses) - entry.quorum
+            for prefix, entry in sorted(draft.manifest.partitions.items())
+            if entry.witnesses
         },
         signed=tuple(sorted({key.name for key in tally.signed})),
         missing=tuple(sorted({key.name for key in tally.missing})),

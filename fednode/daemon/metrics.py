@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from fednode.daemon.peer import OpenPeer
@@ -51,7 +51,9 @@ class Metrics:
         # A rate misses the first rise of a series that did not start at 0.
         for code in ("ok", "overloaded", "storage-failure", "database-away", "damaged", "error"):
             self._calls.labels("Commit", code)
+        self.healthy = Gauge("fednode_healthy", "1 if health says SERVING.", registry=registry)
         registry.register(_State(peer))
+        registry.register(_Errors(peer))
         ProcessCollector(registry=registry)
 
     def count_call(self, method: str, code: str, seconds: float) -> None:
@@ -63,6 +65,19 @@ class Metrics:
         stored = [one.entry.header.core.kind for one in receipts if not one.replayed]
         self._commits.inc(len(stored))
         self._refusals.inc(stored.count(kinds.REFUSAL))
+
+
+class _Errors(Collector):
+    def __init__(self, peer: OpenPeer) -> None:
+        self._troubles = peer.member.troubles
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        family = CounterMetricFamily(
+            "fednode_background_errors", "Failures of background work.", labels=["work", "code"]
+        )
+        for labels, count in sorted(self._troubles.counts().items()):
+            family.add_metric(labels, count)
+        yield family
 
 
 class _State(Collector):

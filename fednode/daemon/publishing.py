@@ -62,10 +62,12 @@ class _Sink:
         try:
             self._objects = self._objects or objects_at(self._location, self._base, writing=True)
             publish(note, log_of(self._member.partition.store.reading), self._objects)
-        except FednodeError as error:
-            return str(error)
         except Exception as error:  # No sink may end the peer.
-            _log.exception("publishing failed")
+            self._member.troubles.count("publishing", error)
+            if isinstance(error, FednodeError):
+                return str(error)
+            if self._member.sinks[self._name] != type(error).__name__:
+                _log.exception("publishing failed")
             return type(error).__name__
         return ""
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import signal
+import sys
+import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -11,15 +13,16 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from fednode.daemon import publishing, timestamping, witness_service
+from fednode.daemon import publishing, timestamping, witness_service, write_probe
 from fednode.daemon.directory import PeerDirectory
 from fednode.daemon.extras import require_extras
 from fednode.daemon.listeners import Listeners
 from fednode.daemon.lock import SERVING
 from fednode.daemon.peer import OpenPeer
 from fednode.daemon.standby import take_over, watch_fence
-from fednode.errors import Closed, FednodeError
+from fednode.errors import FednodeError
 from fednode.federation.status import warnings_of
+from fednode.federation.troubles import WRITE_PROBE
 from fednode.files import StrPath
 
 if TYPE_CHECKING:
@@ -30,6 +33,8 @@ Announce = Callable[[str, str, str], None]
 # A task from a higher layer. It is given the peer, and a `task_status` to say that it has started.
 Service = Callable[..., Awaitable[None]]
 
+_SWITCH_SECONDS = 0.0005
+_LISTENING = "listening"
 _WARNING_CHECK_SECONDS = 5.0
 _REMINDER_SECONDS = 86_400.0
 
@@ -45,6 +50,9 @@ def serve(
     standby: bool = False,
 ) -> None:
     """Runs until SIGTERM or SIGINT, then drains and anchors."""
+    # A commit takes the interpreter's lock dozens of times, and beside a busy reader it waits
+    # this long for each.
+    sys.setswitchinterval(_SWITCH_SECONDS)
     require_extras(PeerDirectory.load(path))
     with closing(take_over(path) if standby else OpenPeer(path, SERVING)) as peer:
         try:
@@ -65,16 +73,24 @@ async def run_peer(
         _metrics(peer) as metrics,
         closing(Listeners(peer, anchor_every, metrics)) as listeners,
     ):
-        peer.on_join = partial(_follow, listeners)
+        # The manifest is joined whether or not a port can be had. The rounds retry.
+        peer.on_join = partial(_attempt, peer, _LISTENING, listeners.follow)
         listeners.follow()
         async with trio.open_nursery() as nursery:
             for outside in (publishing.run, timestamping.run, witness_service.run, *services):
                 await nursery.start(outside, peer)
             announce(config.prefix, config.listen, config.api)
-            nursery.start_soon(repeat, member.anchor_round, anchor_every, peer, anchor_every)
-            for work in (member.witness_round, member.gossip_round, member.evidence_round):
-                nursery.start_soon(repeat, work, config.gossip_every, peer)
-            nursery.start_soon(repeat, listeners.follow, config.gossip_every, peer)
+            nursery.start_soon(
+                repeat, member.anchor_round, anchor_every, peer, anchor_every, "anchoring"
+            )
+            for name, work, period in (
+                ("witnessing", member.witness_round, config.gossip_every),
+                ("gossip", member.gossip_round, config.gossip_every),
+                ("comparing heads", member.evidence_round, config.gossip_every),
+                (_LISTENING, listeners.follow, config.gossip_every),
+                (WRITE_PROBE, listeners.probe.run, write_probe.PERIOD_SECONDS),
+            ):
+                nursery.start_soon(repeat, work, period, peer, 0, name)
             nursery.start_soon(watch_fence, peer)
             nursery.start_soon(_log_warnings, peer)
             await anext(signals)
@@ -99,46 +115,34 @@ def _metrics(peer: OpenPeer) -> Iterator[Metrics | None]:
 async def _log_warnings(peer: OpenPeer) -> None:
     """Each warning is logged when it is new, and then daily."""
     due: dict[str, float] = {}
-    while True:
-        # The store says for itself that its database is away.
-        with suppress(FednodeError):
-            found = await trio.to_thread.run_sync(warnings_of, peer.member, abandon_on_cancel=True)
-            now = trio.current_time()
-            due = {warning: due.get(warning, now) for warning in found}
-            for warning in found:
-                if due[warning] <= now:
-                    _log.warning("%s", warning)
-                    due[warning] = now + _REMINDER_SECONDS
-        await trio.sleep(_WARNING_CHECK_SECONDS)
+
+    def check() -> None:
+        nonlocal due
+        now = time.monotonic()
+        due = {warning: due.get(warning, now) for warning in warnings_of(peer.member)}
+        for warning, when in due.items():
+            if when <= now:
+                _log.warning("%s", warning)
+                due[warning] = now + _REMINDER_SECONDS
+
+    await repeat(check, _WARNING_CHECK_SECONDS, peer, name="checking for warnings")
 
 
-def _follow(listeners: Listeners) -> None:
-    """The manifest is joined whether or not a port can be had. The rounds retry, and report."""
-    _attempt(listeners.follow)
-
-
-async def repeat(work: Callable[[], None], period: float, peer: OpenPeer, delay: float = 0) -> None:
+async def repeat(
+    work: Callable[[], None], period: float, peer: OpenPeer, delay: float = 0, name: str = ""
+) -> None:
     """With jitter, so that peers which started together do not stay in step."""
-    last_complaint = ""
+    name = name or work.__name__.replace("_", " ")
     await trio.sleep(delay)
     while True:
-        complaint = await trio.to_thread.run_sync(_attempt, work, abandon_on_cancel=True)
-        if complaint and complaint != last_complaint:
-            _log.warning("%s", complaint)
-        last_complaint = complaint
+        await trio.to_thread.run_sync(_attempt, peer, name, work, abandon_on_cancel=True)
         await trio.sleep(period * peer.member.world.rng.uniform(0.8, 1.0))
 
 
-def _attempt(work: Callable[[], None]) -> str:
-    try:
-        work()
-    except Closed:
-        return ""
-    except FednodeError as error:
-        return str(error)
-    except Exception:  # Nothing that another peer sends may end this one.
-        _log.exception("a round failed")
-    return ""
+def _attempt(peer: OpenPeer, name: str, work: Callable[[], None]) -> None:
+    # It has been logged, and nothing that another peer sends may end this one.
+    with suppress(Exception):
+        peer.member.troubles.attempt(name, "", work)
 
 
 def _last_anchor(peer: OpenPeer) -> None:

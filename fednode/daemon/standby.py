@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import time
-from contextlib import suppress
 
 import trio
 
@@ -53,5 +52,7 @@ async def watch_fence(peer: OpenPeer) -> None:
     store = peer.member.partition.store
     while store.is_shared:
         await trio.sleep(_CHECK_SECONDS)
-        with suppress(StorageFailure):
+        try:
             await trio.to_thread.run_sync(store.confirm_writer, abandon_on_cancel=True)
+        except StorageFailure as error:
+            peer.member.troubles.note("confirming the writer's lock", "", error)

@@ -53,8 +53,10 @@ def _attempt(member: Member, authority: str) -> bool:
     except Closed:
         return False
     except FednodeError as error:
+        member.troubles.count("timestamping", error)
         problem = str(error)
     except Exception as error:  # Nothing that an authority sends may end the peer.
+        member.troubles.count("timestamping", error)
         problem = f"the request failed with {type(error).__name__}"
     if problem and problem != member.sinks[SINK]:
         _log.warning("no timestamp from the authority: %s", problem)

@@ -11,6 +11,7 @@ from fednode.federation.anchor_book import AnchorBook
 from fednode.federation.contacts import Contacts
 from fednode.federation.outside import OutsideWitnesses
 from fednode.federation.signer import Signer
+from fednode.federation.troubles import COSIGNING
 from fednode.federation.world import World
 from fednode.graph.times import SECOND
 from fednode.partition.census import take_census
@@ -79,7 +80,7 @@ class Anchoring:
             },
         }
         tasks = [
-            ask
+            partial(self._contacts.troubles.attempt, COSIGNING, name, ask)
             for name, ask in asks.items()
             if anchor.cosigned.get(name, -1) < oldest
             and (not patient or self._contacts.is_due(name))

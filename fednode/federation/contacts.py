@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from google.protobuf.message import Message
 
 from fednode.errors import FednodeError, NoAnswer, UnpinnedCertificate
+from fednode.federation.troubles import Troubles
 from fednode.federation.world import M, World
 from fednode.graph.times import SECOND
 from fednode.trust.manifest import PartitionEntry
@@ -29,6 +30,7 @@ class Contact:
 class Contacts:
     def __init__(self, world: World) -> None:
         self._world = world
+        self.troubles = Troubles(world.clock)
         self._last: dict[str, Contact] = {}
 
     def call(

@@ -25,6 +25,12 @@ def expiry_warnings(federation: Federation, now: int) -> list[str]:
     return [warning for prefix, end in ends if (warning := warning_of(prefix, end, today))]
 
 
+def expired(owner: str, der: bytes, now: int) -> str:
+    """Says so if it has."""
+    end, today = _end_of(der), datetime.fromtimestamp(now / SECOND, UTC)
+    return warning_of(owner, end, today) if end is not None and end < today else ""
+
+
 def warning_of(owner: str, end: datetime, now: datetime) -> str:
     """Empty until the notice begins."""
     if end - now >= NOTICE:

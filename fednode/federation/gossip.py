@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
@@ -18,8 +17,6 @@ MAX_RUMOURS = 256
 MAX_RUMOUR_BYTES = 2**20
 # Beyond this many, what is left out is taken for missing, and comes again needlessly.
 MAX_DIGESTS = 2**15
-
-_log = logging.getLogger(__name__)
 
 
 class Gossip:
@@ -47,9 +44,12 @@ class Gossip:
         self._busy.update(peer.prefix for peer in free[:PARTNERS])
         self._world.fan_out([partial(self._visit, peer) for peer in free[:PARTNERS]], lambda: True)
 
+    def attempt(self, peer: PartitionEntry) -> None:
+        self._contacts.troubles.attempt("gossip", peer.prefix, partial(self.exchange, peer))
+
     def _visit(self, peer: PartitionEntry) -> None:
         try:
-            self.exchange(peer)
+            self.attempt(peer)
         finally:
             self._busy.discard(peer.prefix)
 
@@ -87,7 +87,7 @@ class Gossip:
             try:
                 self._learn(rumour, source.prefix)
             except FednodeError as error:
-                _log.debug("a rumour from %s was dropped: %s", source.prefix, error)
+                self._contacts.troubles.note("checking a rumour", source.prefix, error)
 
     def _bounded(self, rumours: Iterable[rpc.Rumour]) -> list[rpc.Rumour]:
         """A random few, so that those which the other side keeps dropping cannot block the rest."""

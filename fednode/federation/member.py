@@ -17,6 +17,7 @@ from fednode.federation.gossip import Gossip
 from fednode.federation.rumours import Rumours
 from fednode.federation.sightings import ENDED, Sightings
 from fednode.federation.signer import Signer
+from fednode.federation.troubles import LAST_SEEN
 from fednode.federation.watcher import Watcher, size_of
 from fednode.federation.witnessing import Witness
 from fednode.federation.world import World
@@ -47,6 +48,7 @@ class Member:
         self._install = install or (lambda data: self.join(Federation.parse(data)))
         self._heard = partition.federation
         self.contacts = contacts = Contacts(world)
+        self.troubles = contacts.troubles
         self.rumours = Rumours()
         self.forks = Forks(partition, self.rumours)
         self.signer = Signer(partition, contacts, world)
@@ -113,7 +115,7 @@ class Member:
             for owner in self.others
             if self.watcher.seen(owner.origin) and self.contacts.is_due(owner.prefix)
         ]
-        self.world.fan_out([partial(self._reconcile, owner) for owner in due])
+        self._with_each(due, self._reconcile)
         for origin in (owner.origin for owner in self.others):
             for side, head in enumerate(self.watcher.contested(origin)):
                 rumour = rpc.Rumour(anchor=head) if head else None
@@ -131,7 +133,13 @@ class Member:
         owners = [
             one for one in self.others if one.origin in origins and self.contacts.is_due(one.prefix)
         ]
-        self.world.fan_out([partial(refresh, owner) for owner in owners])
+        self._with_each(owners, refresh)
+
+    def _with_each(
+        self, owners: Sequence[PartitionEntry], compare: Callable[[PartitionEntry], None]
+    ) -> None:
+        attempt = partial(self.troubles.attempt, "comparing heads")
+        self.world.fan_out([partial(attempt, one.prefix, partial(compare, one)) for one in owners])
 
     def _spread_seen(self, owner: PartitionEntry) -> None:
         """Or a quorum that took no part in an exchange would go on renewing an older anchor."""
@@ -233,7 +241,8 @@ class Member:
     def _outside_questions(self) -> list[Callable[[], None]]:
         outside = self.anchoring.outside
         silent = [one for one in outside.listed() if one.name not in self.signer.seen_by]
-        return [partial(outside.ask_last_seen, witness) for witness in silent]
+        attempt = partial(self.troubles.attempt, LAST_SEEN)
+        return [partial(attempt, one.name, partial(outside.ask_last_seen, one)) for one in silent]
 
     def _follow_manifest(self) -> None:
         federation = self.partition.federation

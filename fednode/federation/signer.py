@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from fednode.errors import Frozen, InvalidInput, NotFound, WitnessesAbsent
 from fednode.federation.contacts import Contacts
+from fednode.federation.troubles import LAST_SEEN
 from fednode.federation.world import World
 from fednode.partition.partition import Partition
 from fednode.store.tables import Transaction
@@ -147,8 +148,9 @@ class Signer:
             reply = self._contacts.call(witness, request, rpc.LastSeenResponse)
             self.hear(witness.prefix, reply.seen)
 
+        attempt = partial(self._contacts.troubles.attempt, LAST_SEEN)
         tasks: list[Callable[[], None]] = [
-            partial(ask, witness)
+            partial(attempt, witness.prefix, partial(ask, witness))
             for witness in self.witnesses()
             if witness.prefix not in self.seen_by
             and (not patient or self._contacts.is_due(witness.prefix))

@@ -7,6 +7,7 @@ from functools import partial
 from fednode.federation.expiry import expiry_warnings
 from fednode.federation.lapses import lapse_warnings
 from fednode.federation.member import Member
+from fednode.federation.problems import problems_of
 from fednode.federation.watcher import OK, size_of
 from fednode.graph.times import SECOND
 from fednode.trust.heads import VerifiedHead
@@ -41,6 +42,7 @@ def status_of(member: Member) -> api.StatusResponse:
         tolerated_liars=partition.entry.tolerated,
         sinks=sinks_of(member),
         warnings=warnings_of(member),
+        problems=problems_of(member),
         peers=[peer_status(member, peer) for peer in member.others],
     )
 
@@ -68,7 +70,7 @@ def _probe(member: Member) -> None:
 
     stale = [peer for peer in member.others if world.clock() - last_called(peer) > _FRESH]
     stale.sort(key=last_called)
-    world.fan_out([partial(member.gossip.exchange, peer) for peer in stale[:_MOST_PROBED]])
+    world.fan_out([partial(member.gossip.attempt, peer) for peer in stale[:_MOST_PROBED]])
 
 
 def peer_status(member: Member, peer: PartitionEntry) -> api.PeerStatus:

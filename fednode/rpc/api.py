@@ -83,10 +83,13 @@ class ApiService(MembershipCalls, ErasureCalls):
         return api.ExpandResponse(ref=str(ref))
 
     def query(self, caller: Caller, request: api.QueryRequest) -> Iterator[api.QueryResponse]:
+        size = request.at if request.HasField("at") else self.member.partition.store.size
+        if not request.pending:
+            request.at = size
         for page in query.query(
             self.member.partition.store, request, caller, self._overdue_before()
         ):
-            yield api.QueryResponse(nodes=page)
+            yield api.QueryResponse(nodes=page, size=size)
 
     def receive(self, caller: Caller, request: api.ReceiveRequest) -> api.ReceiveResponse:
         ref = receive(self.member, request.ref, caller, reply_to=request.reply_to)

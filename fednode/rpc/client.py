@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +13,8 @@ from google.protobuf.message import DecodeError, Message
 
 from fednode.errors import (
     Closed,
+    CutOff,
+    ExpiredCertificate,
     FednodeError,
     LimitExceeded,
     Malformed,
@@ -22,9 +24,10 @@ from fednode.errors import (
     UnpinnedCertificate,
     error_class,
 )
+from fednode.federation.expiry import expired
 from fednode.graph.density import check_parts
 from fednode.rpc import chunks, methods
-from fednode.trust.certificate import TLS_NAME
+from fednode.trust.certificate import TLS_NAME, pem_to_der
 from fednode.v1.chunk_pb2 import CallRequest, CallResponse
 
 M = TypeVar("M", bound=Message)
@@ -67,6 +70,9 @@ class Connection:
     ) -> None:
         self._who = f"{name} at {address}"
         self._address = address
+        self._certificates = {name: pinned_pem}
+        if identity:
+            self._certificates["this peer"] = identity.certificate_pem
         self._credentials = grpc.ssl_channel_credentials(pinned_pem, *(identity or ()))
         self.secret = secret
         self._channel: grpc.Channel | None = None
@@ -82,7 +88,7 @@ class Connection:
                 failure = self._translate(error, channel)
                 if not (isinstance(failure, NoAnswer) and _hung_up_after_handshake(error)):
                     raise failure from None
-        raise UnpinnedCertificate(f"{self._who} does not accept our certificate")
+        raise self._tls_failure("does not accept our certificate")
 
     def stream(self, request: Message, reply: type[M]) -> Iterator[M]:
         channel = self._open()
@@ -94,16 +100,20 @@ class Connection:
         except (grpc.RpcError, ValueError) as error:
             raise self._translate(error, channel) from None
 
-    def is_serving(self, seconds: float) -> bool:
+    def ailment(self, seconds: float) -> str:
+        """Why the peer's health check fails, or nothing."""
         from grpc_health.v1.health_pb2 import HealthCheckResponse  # type: ignore[import-untyped]
 
         channel = self._open()
         try:
             send: Any = channel.unary_unary(f"/{methods.HEALTH}/Check")
-            answer = self._parse(HealthCheckResponse, send(b"", seconds))
+            answer, call = send.with_call(b"", seconds)
         except (grpc.RpcError, ValueError) as error:
             raise self._translate(error, channel) from None
-        return bool(answer.status == HealthCheckResponse.SERVING)
+        if self._parse(HealthCheckResponse, answer).status == HealthCheckResponse.SERVING:
+            return ""
+        trailers = dict(call.trailing_metadata())
+        return str(trailers.get(methods.AILMENT_TRAILER, "it is frozen or draining"))
 
     def close(self) -> None:
         self._closed = True
@@ -171,6 +181,14 @@ class Connection:
         except DecodeError:
             raise Malformed(f"the answer of {self._who} does not parse") from None
 
+    def _tls_failure(self, otherwise: str) -> UnpinnedCertificate:
+        """TLS does not say why it failed, but both certificates are known here."""
+        for owner, pem in self._certificates.items():
+            with suppress(Malformed):
+                if ended := expired(owner, pem_to_der(pem), time.time_ns() // 1000):
+                    return ExpiredCertificate(f"no connection to {self._who}, since {ended}")
+        return UnpinnedCertificate(f"{self._who} {otherwise}")
+
     def _translate(self, error: Any, channel: grpc.Channel) -> FednodeError:
         if self._closed or isinstance(error, ValueError):
             return Closed(f"the connection to {self._who} is closed")
@@ -191,12 +209,14 @@ class Connection:
             )
         if status == grpc.StatusCode.DEADLINE_EXCEEDED:
             return NoAnswer(f"{self._who} did not answer in time")
+        if status == grpc.StatusCode.CANCELLED:
+            return CutOff(f"{self._who} ended the call before its answer was complete")
         # A failed channel waits before it dials again. A new one dials at once.
         if self._channel is channel:
             self._channel = None
         if any(fault in details.lower() for fault in _TLS_FAULTS):
-            return UnpinnedCertificate(
-                f"{self._who} does not have the pinned certificate, or does not accept ours"
+            return self._tls_failure(
+                "does not have the pinned certificate, or does not accept ours"
             )
         return NoAnswer(f"{self._who} cannot be reached: {details.rpartition('last error: ')[2]}")
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import logging
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
@@ -19,9 +20,15 @@ from fednode import errors
 from fednode.errors import FednodeError, InvalidInput
 from fednode.graph.density import check_parts
 from fednode.rpc import chunks, exporters, methods
-from fednode.rpc.load import RequestMemory
+from fednode.rpc.lanes import Lane
+from fednode.rpc.load import Call
 from fednode.v1.chunk_pb2 import CallRequest, CallResponse
 
+# The attribute by which gRPC runs a handler on threads of its own.
+POOL = "experimental_thread_pool"
+
+# Sending takes a moment, however short the message.
+_LEAST_CREDIT_BYTES = 32 * 1024
 _PROMPT_SECONDS = 0.1
 _MOST_TRAILER_BYTES = 2500
 _STATUSES = (
@@ -55,51 +62,94 @@ Observer = Callable[[str, str, float], None]
 
 
 def plain_and_chunked(
-    binding: Binding, method: MethodDescriptor, memory: RequestMemory, observe: Observer
+    binding: Binding, method: MethodDescriptor, lane: Lane, observe: Observer
 ) -> tuple[Handler, Handler]:
     described = methods.describe(method)
     serve = getattr(binding.service, described.handler)
     shape = GetMessageClass(method.input_type)
 
+    def each(caller: object, request: Message) -> Iterator[Message]:
+        if method.server_streaming:
+            yield from serve(caller, request)
+        else:
+            yield serve(caller, request)
+
     # The request is taken as a stream of one, so a stranger's large message is never read.
-    def run(requests: Iterator[bytes], context: grpc.ServicerContext, held: ExitStack) -> Any:
+    def answers(call: Call, requests: Iterator[bytes], held: ExitStack) -> Iterator[bytes]:
+        context = call.context
         caller, asked = binding.identify(context), time.monotonic()
-        request = _parse(shape, memory.read(requests, _stated_size(context), held))
-        if time.monotonic() - asked > _PROMPT_SECONDS:
-            # A call that is held open must not outlive its token.
-            caller = binding.identify(context)
-        return serve(caller, request)
+        held.enter_context(lane.serving(call))
+        request = parse(shape, lane.requests.read(call, requests, _stated_size(context), held))
+        with lane.computing(call, is_first=True):
+            if time.monotonic() - asked > _PROMPT_SECONDS:
+                # A call that is held open must not outlive its token.
+                caller = binding.identify(context)
+            pages = map(_serialised, each(caller, request))
+            page = _counted(call, lane, next(pages, None))
+        while page is not None:
+            yield page
+            lane.answers.leave(call)
+            if not method.server_streaming:
+                return
+            with lane.computing(call, is_first=False):
+                page = _counted(call, lane, next(pages, None))
+            if page is not None:
+                binding.identify(context)
 
-    def unary(requests: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
-        with reporting(context, method.name, observe), ExitStack() as held:
-            answer = bytes(run(requests, context, held).SerializeToString())
-        if (
-            len(answer) > chunks.CHUNK_BYTES
-            and described.only_reads
-            and methods.SMALL_ONLY in dict(context.invocation_metadata())
-        ):
-            context.set_trailing_metadata(((methods.SMALL_ONLY, "left out"),))
-            return b""
-        return answer
+    def plain(call: Call, requests: Iterator[bytes], held: ExitStack) -> Iterator[bytes]:
+        for answer in answers(call, requests, held):
+            is_left_out = (
+                len(answer) > chunks.CHUNK_BYTES
+                and described.only_reads
+                and methods.SMALL_ONLY in dict(call.context.invocation_metadata())
+            )
+            if is_left_out:
+                call.context.set_trailing_metadata(((methods.SMALL_ONLY, "left out"),))
+            yield b"" if is_left_out else answer
 
-    def streaming(requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        with reporting(context, method.name, observe), ExitStack() as held:
-            answers = run(requests, context, held)
-            for page, answer in enumerate(answers if method.server_streaming else [answers]):
-                if page:
-                    binding.identify(context)
-                yield answer.SerializeToString()
-
-    def chunked(parts: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        for answer in streaming(_joined(parts, context), context):
+    def chunked(call: Call, parts: Iterator[bytes], held: ExitStack) -> Iterator[bytes]:
+        for answer in answers(call, _joined(parts, call.context), held):
             yield from chunks.cut(answer, CallResponse)
 
-    plain: Handler = (
-        grpc.stream_stream_rpc_method_handler(streaming)
-        if method.server_streaming
-        else grpc.stream_unary_rpc_method_handler(unary)
-    )
-    return plain, grpc.stream_stream_rpc_method_handler(chunked)
+    # A lone answer goes as a stream too. Sent with its status, it could no longer be taken back
+    # from a client that does not read it.
+    def handler(form: Callable[[Call, Iterator[bytes], ExitStack], Iterator[bytes]]) -> Handler:
+        def stream(requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+            call = Call(context)
+            with reporting(context, method.name, observe, call), ExitStack() as held:
+                held.callback(lane.answers.leave, call)
+                yield from sending(call, form(call, call.receiving(requests), held))
+
+        return on_pool(lane.workers, stream)
+
+    return handler(plain), handler(chunked)
+
+
+def on_pool(
+    threads: ThreadPoolExecutor,
+    serve: Callable[[Iterator[bytes], grpc.ServicerContext], Iterator[bytes]],
+) -> Handler:
+    vars(serve)[POOL] = threads
+    return grpc.stream_stream_rpc_method_handler(serve)
+
+
+def sending(call: Call, messages: Iterable[bytes]) -> Iterator[bytes]:
+    """gRPC asks for the next message only once the client has room for the last."""
+    for message in messages:
+        call.begin_wait()
+        yield message
+        call.end_wait(max(len(message), _LEAST_CREDIT_BYTES))
+        call.check_wanted()
+
+
+def _serialised(answer: Message) -> bytes:
+    return answer.SerializeToString()
+
+
+def _counted(call: Call, lane: Lane, page: bytes | None) -> bytes | None:
+    if page is not None:
+        lane.answers.add(call, len(page))
+    return page
 
 
 def _stated_size(context: grpc.ServicerContext) -> int | None:
@@ -121,7 +171,7 @@ def _joined(parts: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[b
     yield from chunks.join(parts, CallRequest, most)
 
 
-def _parse(shape: type[Message], data: bytes | None) -> Message:
+def parse(shape: type[Message], data: bytes | None) -> Message:
     try:
         check_parts(shape, data or b"")
         request = None if data is None else shape.FromString(data)
@@ -133,7 +183,9 @@ def _parse(shape: type[Message], data: bytes | None) -> Message:
 
 
 @contextmanager
-def reporting(context: grpc.ServicerContext, method: str, observe: Observer) -> Iterator[None]:
+def reporting(
+    context: grpc.ServicerContext, method: str, observe: Observer, call: Call | None = None
+) -> Iterator[None]:
     code, started = "cancelled", time.monotonic()
     try:
         yield
@@ -164,6 +216,7 @@ def reporting(context: grpc.ServicerContext, method: str, observe: Observer) -> 
         context.abort(status, message[:500].decode(errors="ignore"))
     finally:
         seconds = time.monotonic() - started
+        code = "stalled" if call is not None and call.was_ended else code
         observe(method, code, seconds)
         # Only the code: an error's message is for the caller, and may quote what it sent.
         facts = {"method": method, "code": code, "seconds": round(seconds, 6)}

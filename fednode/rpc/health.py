@@ -14,6 +14,7 @@ import grpc
 from grpc_health.v1 import health_pb2  # type: ignore[import-untyped]
 
 from fednode.rpc import methods
+from fednode.rpc.handlers import POOL, Handler, on_pool
 
 _Answer = health_pb2.HealthCheckResponse
 _MOST_WATCHERS = 8
@@ -21,15 +22,19 @@ _WATCH_SECONDS = 0.2
 
 
 class Health:
-    def __init__(self, is_well: Callable[[], bool], draining: threading.Event) -> None:
-        self._is_well = is_well
+    def __init__(self, ailment: Callable[[], str], draining: threading.Event) -> None:
+        """`ailment` must answer at once, from what is already known."""
+        self._ailment = ailment
         self._draining = draining
         self._watchers = threading.Semaphore(_MOST_WATCHERS)
         self.threads = ThreadPoolExecutor(_MOST_WATCHERS + 2, thread_name_prefix="fednode-health")
 
     def handler(self) -> grpc.GenericRpcHandler:
-        def check(_requests: Iterator[bytes], _context: grpc.ServicerContext) -> Iterator[bytes]:
-            yield self._answer()
+        # Not a stream, whose thread would wait for a caller that does not read.
+        def check(_requests: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
+            if ailment := self._ailment():
+                context.set_trailing_metadata(((methods.AILMENT_TRAILER, ailment),))
+            return _answer(ailment)
 
         def watch(_requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
             if not self._watchers.acquire(blocking=False):
@@ -39,27 +44,22 @@ class Health:
             finally:
                 self._watchers.release()
 
-        handlers = {"Check": on_pool(self.threads, check), "Watch": on_pool(self.threads, watch)}
+        vars(check)[POOL] = self.threads
+        handlers: dict[str, Handler] = {
+            "Check": grpc.stream_unary_rpc_method_handler(check),
+            "Watch": on_pool(self.threads, watch),
+        }
         return grpc.method_handlers_generic_handler(methods.HEALTH, handlers)
-
-    def _answer(self) -> bytes:
-        serving = not self._draining.is_set() and self._is_well()
-        answer = _Answer(status=_Answer.SERVING if serving else _Answer.NOT_SERVING)
-        return bytes(answer.SerializeToString())
 
     def _changes(self, context: grpc.ServicerContext) -> Iterator[bytes]:
         last, ending = None, False
         while context.is_active() and not ending:
             ending = self._draining.is_set()
-            if (answer := self._answer()) != last:
+            if (answer := _answer(self._ailment())) != last:
                 yield (last := answer)
             self._draining.wait(_WATCH_SECONDS)
 
 
-def on_pool(
-    threads: ThreadPoolExecutor,
-    serve: Callable[[Iterator[bytes], grpc.ServicerContext], Iterator[bytes]],
-) -> grpc.RpcMethodHandler[bytes, bytes]:
-    """A handler that does not queue behind the port's workers."""
-    vars(serve)["experimental_thread_pool"] = threads
-    return grpc.stream_stream_rpc_method_handler(serve)
+def _answer(ailment: str) -> bytes:
+    answer = _Answer(status=_Answer.NOT_SERVING if ailment else _Answer.SERVING)
+    return bytes(answer.SerializeToString())

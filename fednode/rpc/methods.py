@@ -30,6 +30,8 @@ SIZE_HEADER = "fednode-bytes"
 METHOD_HEADER = "fednode-method"
 # Asks that an answer of more than one chunk be left out, and the trailer of this name set instead.
 SMALL_ONLY = "fednode-small-only"
+# Why a health check says NOT_SERVING.
+AILMENT_TRAILER = "fednode-ailment"
 CODE_TRAILER = "fednode-code"
 MESSAGE_TRAILER = "fednode-message-bin"
 REMEDY_TRAILER = "fednode-remedy-bin"

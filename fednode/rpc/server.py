@@ -14,19 +14,25 @@ import grpc
 
 from fednode import errors
 from fednode.errors import FednodeError, PortBusy, Unauthenticated
-from fednode.federation.waiting import MOST_WAITING
 from fednode.rpc import methods
 from fednode.rpc.client import TlsIdentity
 from fednode.rpc.handlers import Binding as Binding
-from fednode.rpc.handlers import Handler, Observer, plain_and_chunked, reporting
-from fednode.rpc.health import Health, on_pool
-from fednode.rpc.load import RequestMemory, Workers
+from fednode.rpc.handlers import (
+    Handler,
+    Observer,
+    on_pool,
+    parse,
+    plain_and_chunked,
+    reporting,
+    sending,
+)
+from fednode.rpc.health import Health
+from fednode.rpc.lanes import REFLECTION, Lanes
+from fednode.rpc.load import Call
 from fednode.trust.certificate import der_to_pem, pem_to_der
 from fednode.trust.federation import Federation
 from fednode.trust.manifest import PartitionEntry
 
-# Local work keeps its threads however many calls wait on other peers.
-_WORKERS = MOST_WAITING + 64
 _MOST_CALLS = 1024
 _MOST_REQUEST_BYTES = 256 * 2**20
 # For health checks, and calls that are being turned away. Past these, gRPC itself refuses.
@@ -37,6 +43,8 @@ _OPTIONS = (
     ("grpc.max_receive_message_length", methods.MAX_MESSAGE_BYTES),
     ("grpc.http2.min_ping_interval_without_data_ms", 5000),
     ("grpc.keepalive_time_ms", 30_000),
+    # Of one connection. gRPC keeps a stream whose answer is unread after its call has ended.
+    ("grpc.max_concurrent_streams", 4096),
 )
 
 _der_of = lru_cache(maxsize=1024)(pem_to_der)
@@ -102,29 +110,28 @@ class Listener(grpc.ServerInterceptor):
         *,
         most_calls: int = _MOST_CALLS,
         most_request_bytes: int = _MOST_REQUEST_BYTES,
-        is_well: Callable[[], bool] | None = None,
+        ailment: Callable[[], str] | None = None,
         observe: Observer | None = None,
     ) -> None:
-        """With `is_well`, it also serves health, and reflection to callers of the first binding."""
-        self._most_calls = most_calls
+        """With `ailment`, it also serves health, and reflection to callers of the first binding."""
+        self._ailment = ailment or str
         self._observe = observe or (lambda _method, _code, _seconds: None)
         self._draining = threading.Event()
-        self._workers = Workers(_WORKERS)
+        self._lanes = lanes = Lanes(most_calls, most_request_bytes)
         self._refusers = ThreadPoolExecutor(2, thread_name_prefix="fednode-refuse")
-        self._pools = [self._workers, self._refusers]
-        self._memory = RequestMemory(most_request_bytes)
+        self._pools = [self._refusers]
         self._chunked: dict[str, Handler] = {}
         handlers = [self._handlers(binding) for binding in bindings]
-        if is_well is not None:
-            health = Health(is_well, self._draining)
+        if ailment is not None:
+            health = Health(self.ailment, self._draining)
             self._pools.append(health.threads)
             handlers += [health.handler(), self._reflection(bindings)]
         self._server = grpc.server(
-            self._workers,
+            self._refusers,
             handlers=handlers,
             interceptors=[self],
             options=_OPTIONS,
-            maximum_concurrent_rpcs=most_calls + _SPARE_CALLS,
+            maximum_concurrent_rpcs=sum(lane.most_calls for lane in lanes.all) + _SPARE_CALLS,
         )
         _check_free(address)
         try:
@@ -132,6 +139,14 @@ class Listener(grpc.ServerInterceptor):
         except RuntimeError as error:
             raise PortBusy(f"cannot listen on {address}") from error
         self._server.start()
+        lanes.start()
+
+    def ailment(self) -> str:
+        """Why a commit would fail now, or nothing."""
+        if self._draining.is_set():
+            return "it is draining"
+        has_thread = self._lanes.has_thread_for_commit
+        return self._ailment() or ("" if has_thread else "it has no thread free for a commit")
 
     def retire(self, grace: float) -> None:
         """As `stop`, but does not wait."""
@@ -141,13 +156,15 @@ class Listener(grpc.ServerInterceptor):
         """As `stop`, but answers NOT_SERVING and `draining` while the last calls finish."""
         deadline = time.monotonic() + grace
         self._draining.set()
-        self._workers.wait_until_idle(grace)
+        for lane in self._lanes.all:
+            lane.workers.wait_until_idle(max(0.0, deadline - time.monotonic()))
         self.stop(max(0.0, deadline - time.monotonic()))
 
     def stop(self, grace: float) -> None:
         """Takes no new call, and lets those under way finish."""
         self._draining.set()
         self._server.stop(grace).wait()
+        self._lanes.close()
         for pool in self._pools:
             pool.shutdown()
 
@@ -166,8 +183,8 @@ class Listener(grpc.ServerInterceptor):
             return handler
         if self._draining.is_set():
             return self._refusing(method, errors.Draining("the peer is stopping"))
-        if self._workers.calls >= self._most_calls:
-            busy = errors.Overloaded(f"{self._most_calls:,} calls are already under way")
+        if (lane := self._lanes.of(method)).is_full:
+            busy = errors.Overloaded(f"{lane.most_calls:,} calls are already under way")
             return self._refusing(method, busy)
         return handler
 
@@ -183,7 +200,7 @@ class Listener(grpc.ServerInterceptor):
         handlers = {}
         for method in service.methods:
             handlers[method.name], chunked = plain_and_chunked(
-                binding, method, self._memory, self._observe
+                binding, method, self._lanes.of(method.name), self._observe
             )
             if service in methods.TAKE_CHUNKS:
                 self._chunked[methods.describe(method).path] = chunked
@@ -197,21 +214,21 @@ class Listener(grpc.ServerInterceptor):
 
         names = [*(one.descriptor.full_name for one in bindings), methods.CHUNK.full_name]
         servicer = reflection.ReflectionServicer([*names, methods.HEALTH, reflection.SERVICE_NAME])
-        method = "ServerReflectionInfo"
+        lane, identify = self._lanes.of(REFLECTION), bindings[0].identify
 
-        def reflect(requests: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
-            with reporting(context, method, self._observe):
-                bindings[0].identify(context)
-                for answer in servicer.ServerReflectionInfo(requests, context):
-                    bindings[0].identify(context)
-                    yield answer
+        def reflect(requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+            call = Call(context)
+            with reporting(context, REFLECTION, self._observe, call):
+                identify(context)
+                shape = reflection_pb2.ServerReflectionRequest
+                asked = (parse(shape, data) for data in call.receiving(requests))
+                with lane.serving(call):
+                    for answer in servicer.ServerReflectionInfo(asked, context):
+                        identify(context)
+                        yield from sending(call, [answer.SerializeToString()])
 
-        handler = grpc.stream_stream_rpc_method_handler(
-            reflect,
-            reflection_pb2.ServerReflectionRequest.FromString,
-            reflection_pb2.ServerReflectionResponse.SerializeToString,
-        )
-        return grpc.method_handlers_generic_handler(reflection.SERVICE_NAME, {method: handler})
+        handlers = {REFLECTION: on_pool(lane.workers, reflect)}
+        return grpc.method_handlers_generic_handler(reflection.SERVICE_NAME, handlers)
 
 
 def _check_free(address: str) -> None:

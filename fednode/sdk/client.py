@@ -16,6 +16,7 @@ from fednode.partition.partition import MAX_PROPOSALS, MAX_REQUEST_BYTES
 from fednode.partition.proposal import Proposal, flag_of, ref_of, text_of
 from fednode.sdk.awaiting import awaitable, iterable
 from fednode.sdk.endpoint import Endpoint
+from fednode.sdk.paging import pages_of
 from fednode.sdk.secret_fields import with_digests
 from fednode.v1 import api_pb2 as api
 
@@ -112,7 +113,7 @@ class Client:
             ancestors_of=ref_of(ancestors_of),
             descendants_of=ref_of(descendants_of),
         )
-        pages = self.endpoint.stream(request, api.QueryResponse)
+        pages = pages_of(self.endpoint, request)
         # Read at once, so that the answer is as of this call and an error is raised by it.
         first = list(islice(pages, 1))
         return (node_from(node) for page in chain(first, pages) for node in page.nodes)

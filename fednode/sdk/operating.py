@@ -45,6 +45,7 @@ class Operator(Client):
             "peers": [_plain(peer) for peer in status.peers],
             "sinks": [_plain(sink) for sink in status.sinks],
             "warnings": list(status.warnings),
+            "problems": list(status.problems),
         }
 
     def anchor(self, *, unwitnessed: bool = False) -> Anchor:

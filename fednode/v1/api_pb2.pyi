@@ -397,16 +397,20 @@ class QueryResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NODES_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    size: _builtins.int
+    """The size of the log that the answer is as of. With `at` and `after`, a query can carry on."""
     @_builtins.property
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredNode]: ...
     def __init__(
         self,
         *,
         nodes: _abc.Iterable[Global___StoredNode] | None = ...,
+        size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["nodes", b"nodes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["nodes", b"nodes", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -495,6 +499,7 @@ class StatusResponse(_message.Message):
     WARNINGS_FIELD_NUMBER: _builtins.int
     UNCONFIRMED_FIELD_NUMBER: _builtins.int
     NEEDS_POLICY_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
     partition: _builtins.str
     size: _builtins.int
     frozen: _builtins.bool
@@ -529,6 +534,10 @@ class StatusResponse(_message.Message):
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What will stop the peer unless someone acts, such as a certificate near its end."""
 
+    @_builtins.property
+    def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What stops it now: being frozen, a fork, a quorum out of reach, or a store that takes no write."""
+
     def __init__(
         self,
         *,
@@ -553,10 +562,11 @@ class StatusResponse(_message.Message):
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         unconfirmed: _builtins.str = ...,
         needs_policy: _builtins.bool = ...,
+        problems: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchored_size", b"anchored_size", "frozen", b"frozen", "frozen_because", b"frozen_because", "generation", b"generation", "manifest_version", b"manifest_version", "needs_policy", b"needs_policy", "overdue", b"overdue", "partition", b"partition", "peers", b"peers", "policy", b"policy", "queued", b"queued", "quorum", b"quorum", "running", b"running", "sinks", b"sinks", "size", b"size", "tolerated_liars", b"tolerated_liars", "unconfirmed", b"unconfirmed", "waiting", b"waiting", "warnings", b"warnings", "witnessed_size", b"witnessed_size", "witnesses", b"witnesses"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchored_size", b"anchored_size", "frozen", b"frozen", "frozen_because", b"frozen_because", "generation", b"generation", "manifest_version", b"manifest_version", "needs_policy", b"needs_policy", "overdue", b"overdue", "partition", b"partition", "peers", b"peers", "policy", b"policy", "problems", b"problems", "queued", b"queued", "quorum", b"quorum", "running", b"running", "sinks", b"sinks", "size", b"size", "tolerated_liars", b"tolerated_liars", "unconfirmed", b"unconfirmed", "waiting", b"waiting", "warnings", b"warnings", "witnessed_size", b"witnessed_size", "witnesses", b"witnesses"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -27,7 +27,7 @@ def test_a_peer_restored_from_an_old_copy_freezes_and_signs_nothing(peers, tmp_p
             with pytest.raises(Frozen, match="not part of this log"):
                 attempt()
         assert bank.get(kept) == kept
-    assert "FROZEN" in cli("status", "-C", peers[BANK]).out
+    assert "FROZEN" in cli("status", "-C", peers[BANK], expect=1).out
     assert peers.stop(BANK) == [0]
     assert peers.bank_as_seen_by(VENDOR)["size"] == seen
 
@@ -78,4 +78,6 @@ def test_two_copies_that_both_commit_are_caught_within_ten_rounds(peers, tmp_pat
     peers.stop()
     report = cli("verify", proof, "--trust", peers.manifest, "--json", expect=1).json
     assert [finding["code"] for finding in report["findings"]] == ["fork"]
-    assert cli("status", "-C", peers[VENDOR], "--json").json["peers"][0]["state"] == "forked"
+    status = cli("status", "-C", peers[VENDOR], "--json", expect=1).json
+    assert status["peers"][0]["state"] == "forked"
+    assert status["problems"][0].startswith(f"{BANK} has forked")

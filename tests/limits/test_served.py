@@ -21,6 +21,7 @@ from fednode.v1 import api_pb2 as api
 from tests.limits.capped import MEMORY_BYTES, MIB
 from tests.support.operations import free_address, served
 from tests.support.peers import BANK, eventually
+from tests.support.stalls import NEVER_STALLED
 from tests.support.witnesses import follow
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux, for RLIMIT_DATA")
@@ -42,7 +43,7 @@ def site(tmp_path_factory):
     witness, otlp = follow(path, free_address(), []), free_address()
     settings = {"otlp_hold_spans": HELD_SPANS, "otlp_hold_bytes": MIB, "anchor_every": 3600}
     with (
-        served(path, CAP, otlp_listen=otlp, **settings),
+        served(path, CAP + NEVER_STALLED, otlp_listen=otlp, **settings),
         fednode.connect(path, retry_for=0) as peer,
     ):
         peer.create_token("agent", "agent", out=path / "agent.token")
@@ -124,7 +125,7 @@ def test_overload(site, calls, stated, words):
     """Each call says how large its request is, and sends it only at the end."""
     gate, held = queue.SimpleQueue(), []
     headers = [bearer(site), ("fednode-bytes", str(stated))]
-    probe = api.ReadStateRequest(name="a" * 2**17)
+    probe = request(bytes(2**17))
 
     def slowly():
         yield gate.get()
@@ -134,13 +135,13 @@ def test_overload(site, calls, stated, words):
         held[:] = [call for call in held if not call.done()]
         held.extend(send.future(slowly(), metadata=headers) for _ in range(calls - len(held)))
         try:
-            site.peer.endpoint.call(probe, api.ReadStateResponse)
+            site.peer.endpoint.call(probe, api.CommitResponse)
         except Overloaded as error:
             return words in str(error)
         return False
 
     with api_channel(site) as channel:
-        send = channel.stream_unary("/fednode.v1.ApiService/Status")
+        send = channel.stream_unary("/fednode.v1.ApiService/Commit")
         try:
             eventually(is_full)
         finally:

@@ -21,6 +21,7 @@ from fednode.rpc.credentials import Token, read_credential
 from fednode.v1 import api_pb2 as api
 from tests.support.operations import channel_to, free_address, scrape, served
 from tests.support.peers import BANK, cli, eventually
+from tests.support.stalls import NEVER_STALLED
 
 MIB = 2**20
 RUN = f"{BANK}/run"
@@ -32,11 +33,11 @@ def step(name, size=0):
 
 @contextmanager
 def slow_call(path, stated=100):
-    """A Status call whose request is sent only when the block ends."""
+    """An empty commit whose request is sent only when the block ends."""
     token, gate = read_credential(path, Token), queue.Queue()
     headers = [("authorization", f"Bearer {token.secret}"), ("fednode-bytes", str(stated))]
     with channel_to(token) as channel:
-        send = channel.stream_unary("/fednode.v1.ApiService/Status")
+        send = channel.stream_unary("/fednode.v1.ApiService/Commit")
         call = send.future(iter(gate.get, None), metadata=headers)
         try:
             yield call
@@ -76,16 +77,17 @@ def crowded(path, probe, calls=1, stated=100):
 def site(tmp_path_factory):
     path = init_directory(tmp_path_factory.mktemp("load"), BANK).path
     with (
-        served(path, overload_calls=2, overload_request_bytes=MIB),
+        served(path, NEVER_STALLED, overload_calls=2, overload_request_bytes=MIB),
         fednode.connect(path, retry_for=0) as hasty,
     ):
         yield SimpleNamespace(path=path, token=path / "owner.token", hasty=hasty)
 
 
-def test_past_the_call_limit_the_peer_is_overloaded_and_still_healthy(site):
-    with crowded(site.token, site.hasty.status, calls=2):
-        assert cli("health", "-C", site.path).out == "healthy\n"
-    eventually(lambda: not fails(site.hasty.status, errors.Overloaded))
+def test_past_the_call_limit_the_peer_is_overloaded_and_unhealthy(site):
+    with crowded(site.token, lambda: site.hasty.commit(step("a")), calls=2):
+        assert "no thread free" in cli("health", "-C", site.path, expect=1).out
+        assert site.hasty.status()["partition"] == BANK
+    eventually(lambda: cli("health", "-C", site.path, expect=None).out == "healthy\n")
 
 
 def test_large_requests_wait_for_memory_and_small_ones_do_not(site):
@@ -174,7 +176,7 @@ def test_a_patient_client_rides_out_a_kill_and_a_restart(tmp_path):
 def test_a_draining_peer_says_so_and_finishes_its_calls(tmp_path):
     init_directory(tmp_path, BANK)
     owner = tmp_path / "owner.token"
-    prelude = "from fednode.daemon import listeners; listeners.DRAIN_SECONDS = 60"
+    prelude = f"{NEVER_STALLED}; from fednode.daemon import listeners; listeners.DRAIN_SECONDS = 60"
     with (
         served(tmp_path, prelude, overload_calls=1) as process,
         fednode.connect(tmp_path, retry_for=0) as bank,
@@ -182,13 +184,13 @@ def test_a_draining_peer_says_so_and_finishes_its_calls(tmp_path):
     ):
         watch = HealthStub(channel).Watch(HealthCheckRequest())
         assert next(watch).status == HealthCheckResponse.SERVING
-        with crowded(owner, bank.status) as (call,):
+        with crowded(owner, lambda: bank.commit(step("early"))) as (call,):
             process.terminate()
             assert [one.status for one in watch] == [HealthCheckResponse.NOT_SERVING]
             assert "draining" in cli("health", "-C", tmp_path, expect=1).out
             with pytest.raises(errors.Draining):
                 bank.commit(step("late"))
-        assert api.StatusResponse.FromString(call.result()).partition == BANK
+        assert call.code() == grpc.StatusCode.OK
         assert process.wait() == 0
     assert "cannot be reached" in cli("health", "-C", tmp_path, expect=1).out
 
