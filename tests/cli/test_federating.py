@@ -28,7 +28,7 @@ def test_a_running_peer_joins_and_sees_the_other_come_and_go(tmp_path):
     assert VENDOR in cli("federation", "sign", manifest, "-C", bank).out.splitlines()[-1]
 
     def states():
-        peers = cli("status", "-C", bank, "--json").json["peers"]
+        peers = cli("status", "-C", bank, "--json", expect=None).json["peers"]
         return [(peer["partition"], peer["state"]) for peer in peers]
 
     with served(bank):

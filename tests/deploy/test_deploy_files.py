@@ -264,8 +264,9 @@ def test_the_pods_standby_takes_over_with_the_joined_manifest(tmp_path, database
     standby.terminate()
     assert standby.wait() == 0
     operator["env"] |= {"FEDNODE_DIR": "peer"}
+    # Its witness is not running.
+    cli("status", expect=1, **operator)
     for command in (
-        "status",
         "key rotate tls",
         "federation create next.txt peer/identity.json --from peer/federation.txt",
         "federation sign next.txt",
@@ -275,4 +276,4 @@ def test_the_pods_standby_takes_over_with_the_joined_manifest(tmp_path, database
         cli(*command.split(), **operator)
     make_secret()
     assert is_ready(start(third, *container["args"]))
-    assert cli("status", "--json", env=ENVIRONMENT | third).json["manifest_version"] == 2
+    assert cli("status", "--json", env=ENVIRONMENT | third, expect=1).json["manifest_version"] == 2

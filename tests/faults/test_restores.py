@@ -100,7 +100,7 @@ def test_a_backup_with_no_witness_serves_nothing_until_it_is_confirmed(alone, tm
         read_with(old_owner)
     assert read_with(place) == [made.node]
     cli("health", "-C", place, expect=1)
-    assert "UNCONFIRMED" in cli("status", "-C", place, expect=None).out
+    assert "UNCONFIRMED" in cli("status", "-C", place, expect=1).out
     listed = cli("confirm", "-C", place).out
     assert all(one in listed for one in (made.id, stays, made.ref, RUN, "erased", "policy set"))
     with pytest.raises(errors.Unconfirmed):
