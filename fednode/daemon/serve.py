@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import signal
-import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -20,6 +19,7 @@ from fednode.daemon.listeners import Listeners
 from fednode.daemon.lock import SERVING
 from fednode.daemon.peer import OpenPeer
 from fednode.daemon.standby import take_over, watch_fence
+from fednode.daemon.tuning import tune_process
 from fednode.errors import FednodeError
 from fednode.federation.status import warnings_of
 from fednode.federation.troubles import WRITE_PROBE
@@ -33,7 +33,6 @@ Announce = Callable[[str, str, str], None]
 # A task from a higher layer. It is given the peer, and a `task_status` to say that it has started.
 Service = Callable[..., Awaitable[None]]
 
-_SWITCH_SECONDS = 0.0005
 _LISTENING = "listening"
 _WARNING_CHECK_SECONDS = 5.0
 _REMINDER_SECONDS = 86_400.0
@@ -50,9 +49,7 @@ def serve(
     standby: bool = False,
 ) -> None:
     """Runs until SIGTERM or SIGINT, then drains and anchors."""
-    # A commit takes the interpreter's lock dozens of times, and beside a busy reader it waits
-    # this long for each.
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    tune_process()
     require_extras(PeerDirectory.load(path))
     with closing(take_over(path) if standby else OpenPeer(path, SERVING)) as peer:
         try:

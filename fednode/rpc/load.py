@@ -35,6 +35,8 @@ _UNSIZED_LENIENCE = 3
 _POLL_SECONDS = 0.05
 # A turn that lasts longer is probably waiting for storage or for another peer.
 _TURN_SECONDS = 1.0
+# Each may still be making a large answer, so even those are bounded.
+_MOST_TURNS = 4
 
 
 class Call:
@@ -235,7 +237,8 @@ class Turns:
         with self._lock:
             now = time.monotonic()
             taken = sum(now - start < _TURN_SECONDS for start in self._started.values())
-            for _ in range(min(self._at_once - taken, len(self._queue))):
+            spare = max(self._at_once, _MOST_TURNS) - len(self._started)
+            for _ in range(min(self._at_once - taken, spare, len(self._queue))):
                 given = heapq.heappop(self._queue)[2]
                 self._started[given] = now
                 given.set()

@@ -125,7 +125,7 @@ def test_unread_large_answers(site, in_chunks):
     with stalling_with(site.token) as owner:
         for _ in range(100):
             owner.ask(api.GetRequest(ref=site.large), in_chunks=in_chunks)
-        eventually(lambda: stalled(site, "Get") > 16)
+        eventually(lambda: stalled(site, "Get") > 8)
         check_unharmed(site, BOUND_WITH_LARGE_BODIES)
         assert len(site.patient.get(site.large).fields["data"]) == 16 * MIB
 
