@@ -35,7 +35,7 @@ class Session(Protocol):
 
 
 # Runs some work on the writer's session, outside any transaction.
-BetweenCommits = Callable[[Callable[[Session], None]], None]
+BetweenCommits = Callable[[Callable[[Session], object]], None]
 
 
 class Files(Protocol):
@@ -43,9 +43,6 @@ class Files(Protocol):
 
     # An update of the same size, or a deletion, leaves none of the old bytes in the table.
     blanks_in_place: bool
-
-    def rewriting(self, between_commits: BetweenCommits) -> AbstractContextManager[None]:
-        """The other methods are called inside this."""
 
     def has(self, session: Session, table: str) -> bool: ...
 
@@ -62,7 +59,7 @@ class Files(Protocol):
     def keep_up(self) -> None:
         """Does the upkeep for what was just written, so that it falls to no commit."""
 
-    def give_back_some(self) -> bool:
+    def give_back_some(self, session: Session) -> bool:
         """False once there is no free space left to return to the file system."""
 
     def try_empty_log(self) -> bool:
@@ -88,7 +85,7 @@ class Database(Protocol):
     def faults(self, session: Session) -> list[str]:
         """What the database's own check finds wrong with its pages and indexes."""
 
-    def files(self) -> Files: ...
+    def files(self, between_commits: BetweenCommits) -> Files: ...
 
     def weaknesses(self) -> list[str]:
         """The settings by which an acknowledged commit could be lost."""

@@ -14,7 +14,7 @@ from fednode.errors import (
     MissingExtra,
     StorageFailure,
 )
-from fednode.store.database import Files, Session
+from fednode.store.database import BetweenCommits, Files, Session
 from fednode.store.postgres_files import PostgresFiles
 from fednode.store.postgres_indexes import index_faults
 
@@ -107,7 +107,7 @@ class Postgres:
     def faults(self, session: Session) -> list[str]:
         return index_faults(session)
 
-    def files(self) -> Files:
+    def files(self, between_commits: BetweenCommits) -> Files:
         return PostgresFiles()
 
     def weaknesses(self) -> list[str]:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
-
 from fednode.errors import StorageFailure
-from fednode.store.database import BetweenCommits, Session
+from fednode.store.database import Session
 
 _LOCK_NOT_AVAILABLE = "55P03"
 _INDEXES = """SELECT relname::text FROM pg_index JOIN pg_class ON oid = indexrelid
@@ -17,9 +15,6 @@ _GRANTS = """SELECT privilege_type,
 
 class PostgresFiles:
     blanks_in_place = False
-
-    def rewriting(self, between_commits: BetweenCommits) -> AbstractContextManager[None]:
-        return nullcontext()
 
     def has(self, session: Session, table: str) -> bool:
         return session.all("SELECT to_regclass(?)", (table,))[0][0] is not None
@@ -54,7 +49,7 @@ class PostgresFiles:
     def keep_up(self) -> None:
         """The server does its own."""
 
-    def give_back_some(self) -> bool:
+    def give_back_some(self, session: Session) -> bool:
         return False
 
     def try_empty_log(self) -> bool:

@@ -30,7 +30,7 @@ class Scrub:
 
     def __init__(self, database: Database, writer: Writer, patience: float) -> None:
         self._name = database.name
-        self._files = database.files()
+        self._files = database.files(self._between_commits)
         self._writer = writer
         self._patience = patience
 
@@ -39,14 +39,13 @@ class Scrub:
         due, *states = self._writer.submit(lambda tables: [*map(tables.meta.get, flags)])
         if not due:
             return
-        with self._files.rewriting(self._between_commits):
-            for table, state in zip(APPENDED, states, strict=True):
-                if state == SHUFFLED or (state == BLANKED and not self._files.blanks_in_place):
-                    self._copy_anew(table)
-            self._wait_for(lambda: self._turn(self._rewrite_spans))
-            while self._files.give_back_some():
-                self._files.keep_up()
-            self._wait_for(self._files.try_empty_log)
+        for table, state in zip(APPENDED, states, strict=True):
+            if state == SHUFFLED or (state == BLANKED and not self._files.blanks_in_place):
+                self._copy_anew(table)
+        self._wait_for(lambda: self._turn(self._rewrite_spans))
+        while self._turn(lambda tables: self._files.give_back_some(tables.session)):
+            pass
+        self._wait_for(self._files.try_empty_log)
         self._writer.submit(lambda tables: [*map(tables.meta.delete, flags)])
 
     def _copy_anew(self, table: ValueTable) -> None:
@@ -113,8 +112,11 @@ class Scrub:
         self._files.keep_up()
         return result
 
-    def _between_commits(self, work: Callable[[Session], None]) -> None:
-        self._writer.exclusively(lambda transaction: work(transaction.session))
+    def _between_commits(self, work: Callable[[Session], object]) -> None:
+        def on_session(transaction: Transaction) -> None:
+            work(transaction.session)
+
+        self._writer.exclusively(on_session)
 
     def _wait_for(self, attempt: Callable[[], bool]) -> None:
         deadline = None

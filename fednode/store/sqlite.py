@@ -5,17 +5,15 @@ from __future__ import annotations
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from fednode.errors import StorageFailure
 from fednode.files import sync_directory
 from fednode.store.database import BetweenCommits, Params, Row, Session
 
-_SAFE = ("synchronous = FULL", "fullfsync = ON")
 _DEFINITION = "SELECT sql FROM sqlite_schema WHERE name = ?"
 _BUSY_SECONDS = 10
-_CHECKPOINT_PAGES = 4000
 # Each of these is about as much as commits may be kept waiting for.
 _TURN_PAGES = 128
 _TURN_MILLISECONDS = 20
@@ -42,11 +40,12 @@ class Sqlite:
             # Rows of about a kilobyte waste less of a larger page.
             *(("page_size = 8192", "auto_vacuum = INCREMENTAL") if is_new else ()),
             "journal_mode = WAL",
-            *_SAFE,
+            "synchronous = FULL",
+            "fullfsync = ON",
             "secure_delete = ON",
             "cache_size = -65536",
             "temp_store = MEMORY",
-            f"wal_autocheckpoint = {_CHECKPOINT_PAGES}",
+            "wal_autocheckpoint = 4000",
             "journal_size_limit = 67108864",
         )
 
@@ -68,8 +67,8 @@ class Sqlite:
     def faults(self, session: Session) -> list[str]:
         return [row[0] for row in session.all("PRAGMA integrity_check(20)") if row[0] != "ok"]
 
-    def files(self) -> _Files:
-        return _Files(self._path)
+    def files(self, between_commits: BetweenCommits) -> _Files:
+        return _Files(between_commits)
 
     def weaknesses(self) -> list[str]:
         return []
@@ -81,24 +80,9 @@ class Sqlite:
 class _Files:
     blanks_in_place = True
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    @contextmanager
-    def rewriting(self, between_commits: BetweenCommits) -> Iterator[None]:
-        """Checkpoints move to this thread, since one may have a long read's backlog to copy."""
-
-        def checkpoint_after(pages: int) -> None:
-            between_commits(lambda writer: writer.run(f"PRAGMA wal_autocheckpoint = {pages}"))
-
+    def __init__(self, between_commits: BetweenCommits) -> None:
+        # Before 3.51.3, a checkpoint beside another connection's commit can corrupt the file.
         self._between_commits = between_commits
-        busy = f"busy_timeout = {_TURN_MILLISECONDS}"
-        with closing(_Session(self._path, *_SAFE, busy, mode="rw")) as self._own:
-            checkpoint_after(0)
-            try:
-                yield
-            finally:
-                checkpoint_after(_CHECKPOINT_PAGES)
 
     def has(self, session: Session, table: str) -> bool:
         return session.one(_DEFINITION, (table,)) is not None
@@ -117,36 +101,28 @@ class _Files:
         session.run(f"DELETE FROM {table}")
 
     def keep_up(self) -> None:
-        self._pages_behind()
+        self._between_commits(lambda writer: writer.all("PRAGMA wal_checkpoint(PASSIVE)"))
 
-    def give_back_some(self) -> bool:
-        def shrink(writer: Session) -> None:
-            writer.run("BEGIN")
-            try:
-                # Python runs this statement for only one page at a time.
-                for _ in range(_TURN_PAGES):
-                    writer.run("PRAGMA incremental_vacuum(1)")
-                writer.run("COMMIT")
-            except BaseException:
-                with suppress(StorageFailure):
-                    writer.run("ROLLBACK")
-                raise
-
+    def give_back_some(self, session: Session) -> bool:
         sql = "SELECT auto_vacuum AND freelist_count FROM pragma_auto_vacuum, pragma_freelist_count"
-        if can_shrink := bool(self._own.all(sql)[0][0]):
-            self._between_commits(shrink)
-        return can_shrink
+        if not session.all(sql)[0][0]:
+            return False
+        # Python runs this statement for only one page at a time.
+        for _ in range(_TURN_PAGES):
+            session.run("PRAGMA incremental_vacuum(1)")
+        return True
 
     def try_empty_log(self) -> bool:
-        answers: list[Row] = []
-        if self._pages_behind() <= _TURN_PAGES:
-            truncate = "PRAGMA wal_checkpoint(TRUNCATE)"
-            self._between_commits(lambda _: answers.extend(self._own.all(truncate)))
-        return any(not is_busy for is_busy, *_ in answers)
+        def truncate(writer: Session) -> bool:
+            writer.run(f"PRAGMA busy_timeout = {_TURN_MILLISECONDS}")
+            try:
+                return not writer.all("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]
+            finally:
+                writer.run(f"PRAGMA busy_timeout = {1000 * _BUSY_SECONDS}")
 
-    def _pages_behind(self) -> int:
-        ((_, logged, copied),) = self._own.all("PRAGMA wal_checkpoint(PASSIVE)")
-        return int(logged - copied)
+        emptied: list[bool] = []
+        self._between_commits(lambda writer: emptied.append(truncate(writer)))
+        return all(emptied)
 
 
 class _Session:

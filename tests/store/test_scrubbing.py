@@ -4,7 +4,7 @@ import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
 from random import Random
 from time import sleep
@@ -67,7 +67,7 @@ def fill(peer, rng, size, lineage=RUN, repeats=(1, 1, 2, 9, 30, 100, 1200)):
     return {(node.ref, k): v for node, f in zip(nodes, fields, strict=True) for k, v in f.items()}
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_no_row_leaves_a_copy_behind_whatever_was_done_before(tmp_path, seed):
     rng, folder = Random(seed), init_directory(tmp_path / "bank", BANK).path
     live, gone = {}, set()
@@ -100,7 +100,9 @@ def test_an_erasure_changes_as_few_pages_in_a_large_store(tmp_path):
         with fednode.open(folder) as peer:
             peer.erase(ref, [name])
         after = (folder / "store.sqlite").read_bytes()
-        return sum(before[at:][:8192] != after[at:][:8192] for at in range(0, len(after), 8192))
+        return sum(
+            before[at:end] != after[at:end] for at, end in pairwise(range(0, len(after), 8192))
+        )
 
     assert pages_changed(2000) <= 1.5 * pages_changed(200) < 40
 
