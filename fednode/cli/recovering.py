@@ -158,9 +158,9 @@ def _listing(found: dict[str, Any]) -> Iterator[str]:
             yield f"  and {count(rest, 'other')}, which --json lists"
     yield ""
     yield "Values that were erased since are back, and this store cannot know which."
-    if found["frozen"]:
-        yield "It is frozen, so run `fednode recover` before anything else."
     yield "Erase them again, and then run `fednode confirm --yes`."
+    if found["frozen"]:
+        yield "The peer is frozen, so run `fednode recover` before any of this."
 
 
 def _policy_advice(result: dict[str, Any]) -> Iterator[str]:

@@ -53,6 +53,8 @@ def serve(
     require_extras(PeerDirectory.load(path))
     with closing(take_over(path) if standby else OpenPeer(path, SERVING)) as peer:
         try:
+            if because := peer.member.partition.hold.because:
+                _log.warning("serving nobody until `fednode confirm` is run: %s", because)
             period = anchor_every or peer.directory.config.anchor_every
             trio.run(run_peer, peer, announce, period, services)
         except ExceptionGroup as failures:

@@ -101,6 +101,7 @@ def test_a_backup_with_no_witness_serves_nothing_until_it_is_confirmed(alone, tm
     assert read_with(place) == [made.node]
     cli("health", "-C", place, expect=1)
     assert "UNCONFIRMED" in cli("status", "-C", place, expect=1).out
+    assert "fednode confirm" in alone.log(BANK).read_text()
     listed = cli("confirm", "-C", place).out
     assert all(one in listed for one in (made.id, stays, made.ref, RUN, "erased", "policy set"))
     with pytest.raises(errors.Unconfirmed):
