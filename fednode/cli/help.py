@@ -22,7 +22,7 @@ _TASKS = {
     "Give out evidence": ("disclose", "grant", "erase"),
     "Audit": ("fetch", "verify", "audit", "report", "narrow", "merge"),
     "Look after the store": ("fsck", "backup", "compact", "migrate"),
-    "Handle an incident": ("fork", "recover", "release"),
+    "Handle an incident": ("fork", "recover", "confirm", "release"),
 }
 
 

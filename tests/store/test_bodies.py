@@ -262,6 +262,8 @@ def test_a_restored_peer_knows_an_empty_mount_point(folder, tmp_path):
     cli("backup", "--out", copy, "-C", folder)
     shutil.move(copy / "objects", copy / "unmounted")
     with fednode.open(copy) as peer:
+        peer.set_policy("rule = []")
+        peer.confirm(release=[BANK])
         with pytest.raises(ObjectsAway):
             peer.commit(step(size=2**18))
         shutil.move(copy / "unmounted", copy / "objects")
