@@ -96,13 +96,14 @@ def test_a_whole_store_recovers_with_no_gap(bank, witness, anchors, relayed):
 def test_an_old_copy_signs_nothing_and_recovers_with_a_gap(bank, witness, commits):
     grow(bank)
     copy = shutil.copytree(bank, bank.with_name("copy"))
+    if commits:
+        # Enough to outgrow the size that the witness will name.
+        with fednode.open(copy) as peer:
+            peer.commit_many([STEP] * commits)
     cosigned = grow(bank).size
-    with fednode.open(copy) as peer:
-        for _ in range(commits):
-            peer.commit(STEP)
-        if commits:
-            with pytest.raises(WitnessesAbsent):
-                peer.anchor()
+    if commits:
+        with fednode.open(copy) as peer, pytest.raises(WitnessesAbsent):
+            peer.anchor()
     size, gap = recover(copy, witness)
     assert gap and size > cosigned
 
