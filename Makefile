@@ -9,7 +9,7 @@ PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 # These start, kill or simulate many processes. CI runs them too.
 SLOW := tests/daemon tests/deploy tests/faults tests/limits tests/rpc tests/sdk/test_killed.py \
 	tests/released/test_beside.py tests/simulation/test_seeds.py \
-	tests/test_benchmarks.py tests/test_examples.py
+	tests/cost/test_growth.py tests/test_benchmarks.py tests/test_examples.py
 
 .PHONY: demo test test-slow crashes fuzz bench lint proto
 
