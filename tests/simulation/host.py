@@ -10,7 +10,7 @@ from fednode.federation.world import World
 from fednode.graph.hashing import algorithm_named
 from fednode.partition.caller import THE_OWNER
 from fednode.partition.partition import Partition
-from fednode.store.sqlite import _Session
+from fednode.store.sqlite import Sqlite, _Session
 from fednode.store.store import Store
 from fednode.store.tree import Tree
 from fednode.trust.federation import Federation
@@ -37,6 +37,8 @@ class Disk(_Session):
 
     reader = writer
     is_shared = False
+    name = "the simulated disk"
+    files = Sqlite.files
 
     def run(self, sql, params=()):
         if sql == "COMMIT" and self.commits_left is not None:
