@@ -11,7 +11,7 @@ from fednode.admission.case import Case, builtin
 from fednode.admission.decide import Ruling, decide, refusal_core
 from fednode.admission.engine import ABSENT
 from fednode.admission.lacks import Unavailable
-from fednode.errors import Erased, InvalidInput, KeyConflict, UnresolvedParent
+from fednode.errors import Erased, InvalidInput, KeyConflict, LimitExceeded, UnresolvedParent
 from fednode.graph import kinds
 from fednode.graph.body import body_commitment, holds_values, salt_fields
 from fednode.graph.envelope import seal
@@ -19,17 +19,18 @@ from fednode.graph.hashing import algorithm_of
 from fednode.graph.header import Header
 from fednode.graph.names import qualify
 from fednode.graph.refs import Ref
-from fednode.partition import following
+from fednode.partition import following, overflow
 from fednode.partition.caller import Caller
 from fednode.partition.draft import Draft
 from fednode.partition.facts import FactsWithoutRules, Policies, StoredFacts
 from fednode.partition.gaps import check_not_across_gap
 from fednode.partition.handover import check_not_handed_over
-from fednode.partition.labels import note_labels
+from fednode.partition.labels import note_labels, sources
 from fednode.partition.marks import leave_marks
 from fednode.partition.once import check_first
 from fednode.partition.placing import place
 from fednode.partition.query import may_cite
+from fednode.partition.records import OutcomeRecord
 from fednode.partition.result_labels import settle_labels
 from fednode.partition.retries import approval_for, refusal_retried
 from fednode.partition.unjudged import check_place
@@ -37,6 +38,11 @@ from fednode.store.foreign import Evidence
 from fednode.store.nodes import Entry
 from fednode.store.tables import Transaction
 from fednode.v1 import node_pb2 as pb
+
+# What a client will take. It is checked here, while nothing is stored yet.
+MAX_ANSWER_BYTES = 144 * 2**20
+# More than a receipt needs for its id, index and verdict.
+_RECEIPT_BYTES = 192
 
 
 class Receipt(NamedTuple):
@@ -54,8 +60,22 @@ class Committer:
     evidence: Mapping[Ref, Evidence]
     clock: Callable[[], int]
     random: Callable[[int], bytes]
+    answer_bytes: int = 0
 
     def commit(self, draft: Draft) -> Receipt:
+        receipt = self._commit(draft)
+        header = receipt.entry.header
+        # The receipt of a refusal repeats its rules and reasons.
+        copies = 2 if header.core.kind == kinds.REFUSAL else 1
+        self.answer_bytes += copies * len(header.raw) + len(receipt.detail.encode())
+        self.answer_bytes += len(header.ref.partition) + _RECEIPT_BYTES
+        if self.answer_bytes > MAX_ANSWER_BYTES:
+            raise LimitExceeded(
+                f"the headers of one request's nodes take at most {MAX_ANSWER_BYTES >> 20} MiB"
+            )
+        return receipt
+
+    def _commit(self, draft: Draft) -> Receipt:
         transaction, core = self.transaction, draft.core
         check_not_handed_over(transaction, core.lineage)
         if core.kind in kinds.STEPS:
@@ -75,12 +95,15 @@ class Committer:
             following.repeat_refused(transaction, core, parents, refusal, earlier)
         elif draft.run_labels and earlier is not None:
             following.repeat_additions(transaction, core, parents, earlier)
+        if isinstance(draft.record, OutcomeRecord) and parents:
+            settle_labels(transaction, core, parents[0], resolved=draft.record.resolved)
+        if overflow.must_fit(core, parents):
+            overflow.fit(transaction, core, parents)
         headers = [parent.header for parent in parents]
         proposed_at = core.time if refusal is None else refusal.header.core.time
         place(core, draft.record, headers, facts.header, proposed_at)
         if core.kind == kinds.OUTCOME:
             self._take_reply_fields(draft, parents)
-            settle_labels(transaction, core, parents[0])
         if earlier is not None:
             self._check_same(draft, earlier)
             return Receipt(earlier, replayed=True)
@@ -88,6 +111,8 @@ class Committer:
         if core.observed or core.kind == kinds.BINDING:
             check_place(transaction, core, headers)
         elif core.kind in kinds.STEPS:
+            carriers = sources(transaction, core.lineage) if draft.run_labels else []
+            overflow.check_no_label_lost(transaction, core, [*parents, *carriers])
             if draft.run_labels and refusal is None and core.kind != kinds.APPROVAL:
                 following.add_labels(transaction, core, parents)
                 headers = [parent.header for parent in parents]
@@ -96,6 +121,7 @@ class Committer:
                 core, headers, draft.body, facts, compile=policies.compile, folds=policies.folds
             )
             return self._admit(draft, parents, case)
+        overflow.pass_on_loss(transaction, core, parents)
         entry = transaction.append(
             seal(core, headers), draft.body, parents, draft.key, draft.extent
         )

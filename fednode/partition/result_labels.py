@@ -12,8 +12,8 @@ from fednode.errors import AlreadyRecorded, InvalidInput
 from fednode.graph import kinds
 from fednode.graph.refs import Ref
 from fednode.partition.caller import Caller
-from fednode.partition.draft import name_set
 from fednode.partition.once import check_runner
+from fednode.partition.overflow import held_labels
 from fednode.partition.query import visible
 from fednode.store.nodes import Entry
 from fednode.store.store import Store
@@ -32,16 +32,18 @@ def label_result(store: Store, request: api.LabelResultRequest, caller: Caller) 
         check_runner(transaction, step, caller.actor, caller)
         for outcome in transaction.nodes.about(step.position, kinds.OUTCOME):
             raise AlreadyRecorded(f"{request.step} has its outcome: {outcome.header.ref}")
-        labels = name_set("a label", [*_kept(transaction, step), *request.labels])
+        labels = held_labels([*_kept(transaction, step), *request.labels])
         transaction.meta.set(_name(step), json.dumps(labels))
 
     store.write(keep)
 
 
-def settle_labels(transaction: Transaction, outcome: pb.Core, step: Entry) -> None:
+def settle_labels(
+    transaction: Transaction, outcome: pb.Core, step: Entry, *, resolved: bool
+) -> None:
     """The step's own program names its labels itself. An operator cannot know them."""
-    if outcome.outcome.resolved:
-        outcome.labels[:] = name_set("a label", [*outcome.labels, *_kept(transaction, step)])
+    if resolved:
+        outcome.labels[:] = held_labels([*outcome.labels, *_kept(transaction, step)])
     elif outcome.labels:
         transaction.meta.delete(_name(step))
 

@@ -29,6 +29,7 @@ from fednode.partition.secret_digests import digests_of
 from fednode.rpc.credentials import Token
 from fednode.rpc.erasing import ErasureCalls
 from fednode.rpc.membership import MembershipCalls
+from fednode.rpc.pages import fitting
 from fednode.store.secrets import StoredToken
 from fednode.v1 import api_pb2 as api
 
@@ -89,7 +90,7 @@ class ApiService(MembershipCalls, ErasureCalls):
         for page in query.query(
             self.member.partition.store, request, caller, self._overdue_before()
         ):
-            yield api.QueryResponse(nodes=page, size=size)
+            yield from (api.QueryResponse(nodes=nodes, size=size) for nodes in fitting(page))
 
     def receive(self, caller: Caller, request: api.ReceiveRequest) -> api.ReceiveResponse:
         ref = receive(self.member, request.ref, caller, reply_to=request.reply_to)
@@ -128,10 +129,10 @@ class ApiService(MembershipCalls, ErasureCalls):
         lineage = typed_lineage(request.lineage) if request.lineage else caller.lineage
         caller.check_operator(lineage or partition.prefix)
         if not request.HasField("draft"):
-            return review(partition.store, lineage, None)
+            return _in_pages(review(partition.store, lineage, None))
         draft = parse_policy(files.source, files.modules)
         first = api.ReviewResponse(warnings=partition.vet_policy(files.source, caller))
-        return chain([first], review(partition.store, lineage, draft))
+        return chain([first], _in_pages(review(partition.store, lineage, draft)))
 
     def anchor(self, caller: Caller, request: api.AnchorRequest) -> api.AnchorResponse:
         member = self.member
@@ -198,6 +199,12 @@ class ApiService(MembershipCalls, ErasureCalls):
 
     def _overdue_before(self) -> int:
         return self.member.world.clock() - round(self.claim_within * SECOND)
+
+
+def _in_pages(pages: Iterator[api.ReviewResponse]) -> Iterator[api.ReviewResponse]:
+    for page in pages:
+        yield api.ReviewResponse(decisions=page.decisions, warnings=page.warnings)
+        yield from (api.ReviewResponse(nodes=nodes) for nodes in fitting(page.nodes) if nodes)
 
 
 def _actor(caller: Caller, named: str) -> str:
