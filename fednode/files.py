@@ -117,7 +117,9 @@ def replacing(path: StrPath, *, private: bool = False) -> Iterator[BinaryIO]:
         target = Path(os.path.realpath(target))
         beside = target.parent / f".{target.name:.48}.{os.urandom(8).hex()}"
         mode = 0o600 if private else 0o644
-        descriptor = os.open(beside, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        # Without O_BINARY, Windows would rewrite each line's end.
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+        descriptor = os.open(beside, flags, mode)
         scratch = beside
         with os.fdopen(descriptor, "wb") as stream:
             yield stream
@@ -157,7 +159,34 @@ def make_folder(folder: Path, mode: int = 0o777) -> None:
         sync_directory(folder.parent)
 
 
+def check_can_lock() -> None:
+    try:
+        import fcntl  # noqa: F401
+    except ImportError:
+        raise InvalidInput(
+            "this system has no `flock`, so it cannot hold a peer's directory or a published log",
+            remedy="Run the peer on Linux, and reach it from here with a token.",
+        ) from None
+
+
+def lock_file(descriptor: int, *, wait: bool = True) -> None:
+    """Without `wait`, raises `BlockingIOError` if another holds the lock."""
+    check_can_lock()
+    import fcntl
+
+    fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+
+
+def unlock_file(descriptor: int) -> None:
+    import fcntl
+
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
 def sync_directory(path: Path) -> None:
+    if not hasattr(os, "O_DIRECTORY"):
+        # Windows cannot open a folder.
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import secrets
 import shutil
@@ -16,7 +15,7 @@ from fednode.daemon.certificates import new_certificate
 from fednode.daemon.config import Config
 from fednode.daemon.key_files import KeyFile, Seal, given_passphrase, stored_form
 from fednode.errors import BadFile, BadManifest, FednodeError, InvalidInput, NotAPeer
-from fednode.files import StrPath, read_text, sync_directory, write_file
+from fednode.files import StrPath, lock_file, read_text, sync_directory, write_file
 from fednode.graph.names import check_partition
 from fednode.tlog.note import COSIGNATURE, ED25519, SigningKey, VerifierKey
 from fednode.trust.addresses import Address, is_host
@@ -145,7 +144,7 @@ class PeerDirectory:
         except OSError as error:
             raise BadFile(f"cannot read {self.path / KEYS}: {error.strerror}") from error
         try:
-            fcntl.flock(folder, fcntl.LOCK_EX)
+            lock_file(folder)
             yield
         finally:
             os.close(folder)

@@ -10,6 +10,7 @@ import httpx
 
 from fednode.errors import LimitExceeded, NoAnswer
 from fednode.store.deadlines import Deadline
+from fednode.trust.addresses import is_loopback
 
 MAX_ANSWER_BYTES = 2**20
 
@@ -23,7 +24,9 @@ def request(
     try:
         with (
             deadline,
-            httpx.Client(timeout=seconds, verify=_tls()) as client,
+            httpx.Client(
+                timeout=seconds, verify=_tls(), trust_env=not is_loopback(httpx.URL(url).host)
+            ) as client,
             client.stream(
                 "GET" if body is None else "POST",
                 url,

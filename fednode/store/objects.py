@@ -5,15 +5,15 @@ Invariant: a write is atomic and conditional, so of two writers that race, one l
 
 from __future__ import annotations
 
-import fcntl
 import os
 import re
 from pathlib import Path
 from typing import Protocol
 
 from fednode.errors import BadFile, InvalidInput, LimitExceeded, NoAnswer, StorageFailure
-from fednode.files import make_folder, read_bytes, write_file
+from fednode.files import lock_file, make_folder, read_bytes, write_file
 from fednode.store import deadlines
+from fednode.trust.addresses import is_loopback
 
 MAX_OBJECT_BYTES = 2**20
 
@@ -80,7 +80,7 @@ class DirectoryObjects:
             make_folder(path.parent)
             folder = os.open(path.parent, os.O_RDONLY)
             try:
-                fcntl.flock(folder, fcntl.LOCK_EX)
+                lock_file(folder)
                 if self.get(name) != replacing:
                     # Its writer may have died between the rename and the sync.
                     os.fsync(folder)
@@ -110,7 +110,11 @@ class HttpObjects:
         deadline = deadlines.Deadline(deadlines.seconds_for(0))
         try:
             with (
-                httpx.Client(timeout=deadlines.SILENCE_SECONDS) as client,
+                httpx.Client(
+                    timeout=deadlines.SILENCE_SECONDS,
+                    verify=httpx.create_ssl_context(),
+                    trust_env=not is_loopback(httpx.URL(url).host),
+                ) as client,
                 deadline,
                 client.stream("GET", url, extensions={"trace": deadline.trace}) as response,
             ):

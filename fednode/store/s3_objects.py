@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 from fednode.errors import (
     InvalidInput,
@@ -28,6 +29,7 @@ from fednode.graph.values import MAX_BODY_BYTES
 from fednode.store import deadlines
 from fednode.store.objects import MAX_OBJECT_BYTES, check_object_size
 from fednode.tlog.tiles import CHECKPOINT
+from fednode.trust.addresses import is_loopback
 
 try:
     from obstore import exceptions
@@ -85,6 +87,9 @@ class _Bucket:
             raise InvalidInput("the S3 endpoint in the environment is not a plain http(s) URL")
         silence = timedelta(seconds=deadlines.SILENCE_SECONDS)
         self._options: ClientConfig = {"allow_http": endpoint.startswith("http://")}
+        if is_loopback(urlsplit(endpoint).hostname or ""):
+            # Only a proxy of our own, which nothing goes to, turns the environment's off.
+            self._options |= {"proxy_url": endpoint, "proxy_excludes": "*,0.0.0.0/0,::/0"}
         self._new_client = partial(
             S3Store,
             bucket,

@@ -58,3 +58,11 @@ def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         return None if "%" in host else ipaddress.ip_address(host)
     except ValueError:
         return None
+
+
+def is_loopback(host: str) -> bool:
+    """A proxy would take such a host for itself, so it is reached with none."""
+    number = _ip(host)
+    number = getattr(number, "ipv4_mapped", None) or number
+    name = host.lower().removesuffix(".")
+    return number.is_loopback if number else name == "localhost" or name.endswith(".localhost")
