@@ -220,6 +220,11 @@ class Closed(FednodeError):
     remedy = "Use the peer inside its `with` block, or open it again."
 
 
+class Inherited(FednodeError):
+    code = "inherited"
+    remedy = "Serve the peer, `fednode.connect` to it, and open each run after the fork."
+
+
 class Damaged(FednodeError):
     code = "damaged"
     remedy = "Stop the peer, keep a copy of its directory, and restore the store from a backup."

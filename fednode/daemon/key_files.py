@@ -12,7 +12,6 @@ import re
 import shlex
 import stat
 import sys
-import threading
 import unicodedata
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -25,6 +24,7 @@ from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
 from fednode.errors import BadFile, InvalidInput, NewerFormat
 from fednode.files import StrPath, read_bytes, read_text
+from fednode.processes import process_lock
 
 PASSPHRASE = "FEDNODE_PASSPHRASE"
 PASSPHRASE_FILE = "FEDNODE_PASSPHRASE_FILE"
@@ -78,7 +78,7 @@ class Seal:
 
 # A peer reads its keys again at each join, when nobody is there to type a passphrase.
 _unlocked: dict[tuple[int, bytes], Seal] = {}
-_unlocking = threading.Lock()
+_unlocking = process_lock()
 
 
 @dataclass(frozen=True)

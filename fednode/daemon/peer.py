@@ -23,9 +23,10 @@ from fednode.daemon.threads import ThreadedFanOut
 from fednode.errors import BadFile
 from fednode.federation.member import Member
 from fednode.federation.world import World
-from fednode.files import StrPath
+from fednode.files import StrPath, check_can_lock
 from fednode.graph.hashing import algorithm_named
 from fednode.partition.partition import Partition
+from fednode.processes import STORE, Origin, in_children, never_free
 from fednode.rpc.api import ApiService
 from fednode.rpc.transport import GrpcTransport
 from fednode.store.sqlite_host import check_local
@@ -37,6 +38,7 @@ _log = logging.getLogger(__name__)
 
 class OpenPeer:
     def __init__(self, path: StrPath, purpose: str) -> None:
+        check_can_lock()
         self.directory = directory = PeerDirectory.load(path)
         config = directory.config
         if purpose != COMMAND:
@@ -48,6 +50,9 @@ class OpenPeer:
         self._tls_identity = lru_cache(maxsize=1)(directory.tls_identity)
         check_local(database_of(directory))
         notice_keyless_backup(directory)
+        self.origin = Origin()
+        # Freeing SQLite's connection closes it, which can delete the parent's write-ahead log.
+        in_children(self, never_free)
         with ExitStack() as stack:
             stack.callback(DirectoryLock(directory.path, purpose).release)
             store = open_store(directory)
@@ -102,7 +107,9 @@ class OpenPeer:
             give_notice(unaware, notes, identity, self.member.world)
 
     def close(self) -> None:
-        self._resources.close()
+        if self.origin.is_here:
+            with STORE:
+                self._resources.close()
 
 
 class _Keys:

@@ -35,11 +35,12 @@ from fednode.integrations.receiving import Call, aaccept_call, reply_of
 from fednode.partition.proposal import Proposal, texts_of
 from fednode.sdk import values
 from fednode.sdk.arguments import fields_of
-from fednode.sdk.awaiting import in_thread
+from fednode.sdk.awaiting import admitting, in_thread
 from fednode.sdk.job import Job
 from fednode.sdk.peer import Peer
 from fednode.sdk.resuming import in_doubt
 from fednode.sdk.run import Run
+from fednode.sdk.step import Step
 from fednode.sdk.trail import Options
 
 try:
@@ -202,33 +203,31 @@ class _Gate:
             actor=self.actor,
             allow_unlinked=self.allow_unlinked,
         )
-        reply = call.replied
-        if reply is None:
-            # Any other parameter, such as `inputResponses`, would be input that no rule has seen.
-            proven = {"name": name, "arguments": call.fields, "_meta": params.get("_meta") or {}}
-            tool = partial(call_next, replace(ctx, params=proven))
-            with pinned(self.server, name, call.fields) as validated:
-                status, fields = await self._work(call, validated, tool)
-            if call.job is None:
-                return _result(fields, status != "done", None)
-            reply = await in_thread(partial(_reply, call.job, status, fields), shielded=True)
-        _check_whole(reply)
-        return _result(reply.fields, reply.record["status"] != "done", to_meta(reply))
+        if call.replied is not None:
+            return _result_of(call.replied)
+        # Any other parameter, such as `inputResponses`, would be input that no rule has seen.
+        proven = {"name": name, "arguments": call.fields, "_meta": params.get("_meta") or {}}
+        tool = partial(call_next, replace(ctx, params=proven))
+        with pinned(self.server, name, call.fields) as validated:
+            finish = await self._work(call, validated, tool)
+        # In one go, so that no cancellation comes between the outcome and the reply.
+        return await in_thread(lambda: _answer(call, *finish()), shielded=True)
 
     async def _work(
         self, call: Call, arguments: dict[str, Any], tool: Callable[[], Awaitable[HandlerResult]]
-    ) -> tuple[str, dict[str, Any]]:
-        """Runs the tool if it is admitted and has not run. Gives the reply's status and fields."""
+    ) -> Callable[[], tuple[str, dict[str, Any]]]:
+        """Runs the tool if it is admitted and has not run. What it gives records the outcome."""
         settled = await in_thread(partial(_settled_fields, call))
         step = call.run.step(
             kinds.TOOL, call.name, values.arguments(arguments) if settled is None else settled
         )
         try:
-            may_run = await in_thread(step.begin)
+            may_run = await admitting(step.begin)
         except Refused as refused:
-            return "refused", _text(refused.reason if self.give_reasons else "Refused by policy.")
+            reason = refused.reason if self.give_reasons else "Refused by policy."
+            return lambda: ("refused", _text(reason))
+        failure: Exception | None = None
         if may_run:
-            failure: Exception | None = None
             try:
                 fields, is_error = _fields_of(await tool())
                 try:
@@ -241,14 +240,31 @@ class _Gate:
             except Exception as error:
                 _log.exception("the tool %r failed", call.name)
                 failure = error
-            await in_thread(partial(step.end, failure), shielded=True)
-        if step.outcome is None:
-            raise in_doubt(step.node)
-        _check_whole(step.outcome)
-        fields = _result_fields(step.outcome.fields)
-        if step.outcome.record["status"] == "ok":
-            return "done", fields
-        return "failed", fields or _text("The tool failed.")
+        return partial(_finish, step, failure, has_run=may_run)
+
+
+def _finish(step: Step, failure: Exception | None, *, has_run: bool) -> tuple[str, dict[str, Any]]:
+    """Gives the reply's status and fields."""
+    if has_run:
+        step.end(failure)
+    if step.outcome is None:
+        raise in_doubt(step.node)
+    _check_whole(step.outcome)
+    fields = _result_fields(step.outcome.fields)
+    if step.outcome.record["status"] == "ok":
+        return "done", fields
+    return "failed", fields or _text("The tool failed.")
+
+
+def _answer(call: Call, status: str, fields: dict[str, Any]) -> CallToolResult:
+    if call.job is None:
+        return _result(fields, status != "done", None)
+    return _result_of(_reply(call.job, status, fields))
+
+
+def _result_of(reply: Node) -> CallToolResult:
+    _check_whole(reply)
+    return _result(reply.fields, reply.record["status"] != "done", to_meta(reply))
 
 
 def _settled_fields(call: Call) -> dict[str, Any] | None:
@@ -259,7 +275,7 @@ def _settled_fields(call: Call) -> dict[str, Any] | None:
         return None
     if (outcome := ours[-1].outcome) is None:
         raise in_doubt(ours[-1])
-    if outcome["status"] == "retry":
+    if outcome["status"] in ("retry", "interrupted"):
         return None
     types = ours[-1].types
     return ours[-1].fields | ({TYPES_FIELD: Types(types)} if types else {})

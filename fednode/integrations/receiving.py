@@ -86,7 +86,7 @@ def receive_result(
 
 
 aaccept_call = awaitable(accept_call)
-areceive_result = awaitable(receive_result)
+areceive_result = awaitable(receive_result, shielded=True)
 
 
 def reply_of(outcome: Node) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -26,7 +26,9 @@ from fednode.errors import (
 )
 from fednode.federation.expiry import expired
 from fednode.graph.density import check_parts
+from fednode.processes import GRPC, Origin, in_children, never_free
 from fednode.rpc import chunks, methods
+from fednode.rpc.forked import check_grpc_may_work, prove_grpc_works
 from fednode.trust.certificate import TLS_NAME, pem_to_der
 from fednode.v1.chunk_pb2 import CallRequest, CallResponse
 
@@ -73,6 +75,9 @@ class Connection:
         self._certificates = {name: pinned_pem}
         if identity:
             self._certificates["this peer"] = identity.certificate_pem
+        check_grpc_may_work()
+        self._origin = Origin()
+        in_children(self, never_free)
         self._credentials = grpc.ssl_channel_credentials(pinned_pem, *(identity or ()))
         self.secret = secret
         self._channel: grpc.Channel | None = None
@@ -83,7 +88,9 @@ class Connection:
         for _ in range(_DIALS):
             channel = self._open()
             try:
-                return self._parse(reply, self._answer(channel, method, data, seconds))
+                with GRPC:
+                    answer = self._answer(channel, method, data, seconds)
+                return self._parse(reply, answer)
             except (grpc.RpcError, ValueError) as error:
                 failure = self._translate(error, channel)
                 if not (isinstance(failure, NoAnswer) and _hung_up_after_handshake(error)):
@@ -94,8 +101,10 @@ class Connection:
         channel = self._open()
         method, data = methods.method_for(request), request.SerializeToString()
         try:
-            with self._in_chunks(channel, method, data, None) as answers:
-                for answer in answers:
+            with ExitStack() as stack:
+                with GRPC:
+                    answers = stack.enter_context(self._in_chunks(channel, method, data, None))
+                while (answer := self._next(answers)) is not None:
                     yield self._parse(reply, answer)
         except (grpc.RpcError, ValueError) as error:
             raise self._translate(error, channel) from None
@@ -107,7 +116,8 @@ class Connection:
         channel = self._open()
         try:
             send: Any = channel.unary_unary(f"/{methods.HEALTH}/Check")
-            answer, call = send.with_call(b"", seconds)
+            with GRPC:
+                answer, call = send.with_call(b"", seconds)
         except (grpc.RpcError, ValueError) as error:
             raise self._translate(error, channel) from None
         if self._parse(HealthCheckResponse, answer).status == HealthCheckResponse.SERVING:
@@ -117,8 +127,16 @@ class Connection:
 
     def close(self) -> None:
         self._closed = True
-        if (channel := self._channel) is not None:
+        if (channel := self._channel) is not None and self._origin.is_here:
             channel.close()
+
+    def _next(self, answers: Iterator[bytes]) -> bytes | None:
+        self._check_process()
+        with GRPC:
+            return next(answers, None)
+
+    def _check_process(self) -> None:
+        self._origin.check(f"this call to {self._who}", "Make the call again in this process.")
 
     def _answer(
         self, channel: grpc.Channel, method: methods.Method, data: bytes, seconds: float | None
@@ -154,10 +172,13 @@ class Connection:
             # The same on the wire, and with no thread to feed it.
             send = channel.unary_stream(methods.CHUNKED_PATH)
             call = send(next(parts), seconds, headers)
+        # Freeing a call cancels it.
+        in_children(call, never_free)
         try:
             yield chunks.join(call, CallResponse, methods.MAX_MESSAGE_BYTES)
         finally:
-            call.cancel()
+            if self._origin.is_here:
+                call.cancel()
 
     def _headers(self, data: bytes) -> tuple[tuple[str, str], ...]:
         bearer = (("authorization", f"Bearer {self.secret}"),) if self.secret else ()
@@ -166,11 +187,25 @@ class Connection:
     def _open(self) -> grpc.Channel:
         if self._closed:
             raise Closed(f"the connection to {self._who} is closed")
-        # With no scheme, gRPC would take a host named `unix` or `ipv4` for one.
-        target = f"dns:///{self._address}"
-        channel = self._channel or grpc.secure_channel(target, self._credentials, _OPTIONS)
-        self._channel = channel
+        self._check_process()
+        if (channel := self._channel) is None:
+            prove_grpc_works(self._probe)
+            channel = self._channel = self._dial()
         return channel
+
+    def _dial(self) -> grpc.Channel:
+        # With no scheme, gRPC would take a host named `unix` or `ipv4` for one.
+        with GRPC:
+            return grpc.secure_channel(f"dns:///{self._address}", self._credentials, _OPTIONS)
+
+    def _probe(self, seconds: float) -> bool:
+        """Any answer will do, and so will any failure but silence."""
+        with self._dial() as channel:
+            try:
+                _ask_health(channel, seconds)
+            except grpc.RpcError as error:
+                return error.code() != grpc.StatusCode.DEADLINE_EXCEEDED
+        return True
 
     def _parse(self, reply: type[M], data: bytes) -> M:
         try:
@@ -219,6 +254,12 @@ class Connection:
                 "does not have the pinned certificate, or does not accept ours"
             )
         return NoAnswer(f"{self._who} cannot be reached: {details.rpartition('last error: ')[2]}")
+
+
+def _ask_health(channel: grpc.Channel, seconds: float) -> bytes:
+    send: Any = channel.unary_unary(f"/{methods.HEALTH}/Check")
+    with GRPC:
+        return bytes(send(b"", seconds))
 
 
 def _hung_up_after_handshake(error: Any) -> bool:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from fednode.errors import NoRun
+from fednode.processes import in_children
 
 if TYPE_CHECKING:
     from fednode.sdk.run import Run
@@ -30,6 +31,10 @@ class _Blocks:
     """The open blocks of the whole process."""
 
     def __init__(self) -> None:
+        self.forget()
+        in_children(self, _Blocks.forget)
+
+    def forget(self) -> None:
         self.lock = threading.Lock()
         self.count = 0
         self.alone: _Alone | None = None
@@ -40,6 +45,7 @@ _ENCLOSING: ContextVar[tuple[Run, ...]] = ContextVar("fednode_runs", default=())
 
 
 def enter(run: Run) -> None:
+    run.cursor.check_process()
     _ENCLOSING.set((*_ENCLOSING.get(), run))
     with _BLOCKS.lock:
         _BLOCKS.alone = None if _BLOCKS.count else _Alone(run, WeakSet(threading.enumerate()))
@@ -52,9 +58,10 @@ def leave(run: Run) -> None:
     if run in runs:
         at = len(runs) - 1 - runs[::-1].index(run)
         _ENCLOSING.set(runs[:at] + runs[at + 1 :])
-    with _BLOCKS.lock:
-        _BLOCKS.count -= 1
-        _BLOCKS.alone = None
+    if run.cursor.origin.is_here:
+        with _BLOCKS.lock:
+            _BLOCKS.count -= 1
+            _BLOCKS.alone = None
 
 
 @contextmanager

@@ -39,6 +39,8 @@ class Attempt(NamedTuple):
     cut_short: bool = False
     # Makes the program's next try at this step meet the same node.
     undo: Callable[[], None] = lambda: None
+    # The same, but a different call of that name gets a key of its own.
+    set_aside: Callable[[], None] = lambda: None
 
 
 # By a step's name, and then by its content.
@@ -90,10 +92,15 @@ class Attempts:
                 elif counted and self._occurrences[name] == occurrence:
                     self._occurrences[name] -= 1
 
+        def set_aside() -> None:
+            unbegun = RefusedStep(stem, content_of(proposal, default_parents), unbegun=placed)
+            with self._lock:
+                _file(self._refused, name, history or unbegun)
+
         try:
             placed, key = place(stem)
             attempt = self._send(placed, given, key, history, elsewhere)
-            attempt = attempt._replace(stem=stem, undo=undo)
+            attempt = attempt._replace(stem=stem, undo=undo, set_aside=set_aside)
         except BaseException:
             # Nothing is known to be stored, so the program's next try must take the same key.
             undo()
@@ -237,6 +244,8 @@ class Attempts:
         elsewhere: list[Retry],
     ) -> tuple[Committed, bool]:
         """Also says whether the step has the parents of an earlier attempt."""
+        if history and history.unbegun and not history.count:
+            return self._commit(history.unbegun, given, key)[0], False
         narrow = self._approvals.narrow
         for refused, refusals in narrow([*history.retries.values()]) if history else ():
             if given.likeness(refused.fields) is Likeness.SAME:

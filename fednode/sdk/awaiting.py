@@ -2,32 +2,72 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from functools import partial, wraps
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import cache, partial, wraps
 from itertools import islice
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
+from fednode.errors import Closed
+from fednode.processes import in_children
 from fednode.sdk.cursor import on_our_behalf
+from fednode.sdk.errands import GRACE_SECONDS, Errand
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _ITEMS_PER_HOP = 16
+_RECORDERS = 40
+
+_LOOP: ContextVar[AbstractEventLoop | None] = ContextVar("fednode_loop", default=None)
 
 
 async def in_thread(work: Callable[[], T], *, shielded: bool = False) -> T:
-    """`shielded` work starts even in a task that is being cancelled."""
+    """`shielded` work is done whatever becomes of the task, and a cancellation waits for it."""
     import anyio.to_thread
 
-    with on_our_behalf() as context, anyio.CancelScope(shield=shielded):
-        result = await anyio.to_thread.run_sync(context.run, work)
-    return result  # noqa: RET504 - a cancel scope may swallow, as far as types can tell
+    with on_our_behalf() as context:
+        context.run(_LOOP.set, _asyncio_loop())
+        if not shielded:
+            return await anyio.to_thread.run_sync(context.run, work)
+        errand = Errand(work, context)
+        await _outlast(_begin(errand.run))
+        return errand.result()
 
 
-def awaitable(blocking: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+async def admitting(admit: Callable[[], T]) -> T:
+    """For work that admits a step. If the task is cancelled, the step ends as never begun."""
+    import anyio.lowlevel
+    import anyio.to_thread
+
+    with on_our_behalf() as context:
+        context.run(_LOOP.set, _asyncio_loop())
+        errand = Errand(admit, context, admits=True)
+        try:
+            await anyio.to_thread.run_sync(errand.run)
+            await anyio.lowlevel.checkpoint_if_cancelled()
+        except BaseException as error:
+            errand.is_abandoned = True
+            settling = _begin(errand.settle)
+            if not isinstance(error, GeneratorExit):
+                await _outlast(settling, GRACE_SECONDS)
+            raise
+        return errand.result()
+
+
+def awaitable(
+    blocking: Callable[P, T], *, shielded: bool = False
+) -> Callable[P, Coroutine[Any, Any, T]]:
     @wraps(blocking)
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        return await in_thread(partial(blocking, *args, **kwargs))
+        return await in_thread(partial(blocking, *args, **kwargs), shielded=shielded)
 
     return call
 
@@ -41,3 +81,84 @@ def iterable(blocking: Callable[P, Iterator[T]]) -> Callable[P, AsyncIterator[T]
                 yield item
 
     return iterate
+
+
+def on_callers_loop(pending: Coroutine[Any, Any, T]) -> T:
+    """From work that an asyncio task has given to a thread."""
+    import asyncio
+
+    if (loop := _LOOP.get()) is not None and not loop.is_closed():
+        running = asyncio.run_coroutine_threadsafe(pending, loop)
+        while loop.is_running() or running.done():
+            if wait([running], GRACE_SECONDS).done:
+                return running.result()
+        running.cancel()
+    else:
+        pending.close()
+    raise Closed("no event loop is running for this async call", remedy="Call the async form.")
+
+
+@cache
+def _recorders() -> ThreadPoolExecutor:
+    """Not anyio's threads, for which an outcome would queue behind any other work."""
+    pool = ThreadPoolExecutor(_RECORDERS, thread_name_prefix="fednode-outcome")
+    in_children(pool, lambda _: _recorders.cache_clear())
+    return pool
+
+
+def _begin(work: Callable[[], None]) -> Future[None]:
+    """With no `await` on the way. The program's exit waits for the work."""
+    try:
+        return _recorders().submit(work)
+    except RuntimeError:
+        # The program is ending, or may have no more threads.
+        done: Future[None] = Future()
+        work()
+        done.set_result(None)
+        return done
+
+
+async def _outlast(running: Future[None], seconds: float = math.inf) -> None:
+    """Waits for the work, and only then lets a cancellation through."""
+    import anyio
+
+    if (loop := _asyncio_loop()) is None:
+        import trio
+
+        ended, token = trio.Event(), trio.lowlevel.current_trio_token()
+        running.add_done_callback(lambda _: _tell(token.run_sync_soon, ended.set))
+        with trio.move_on_after(seconds, shield=True):
+            await ended.wait()
+        return
+    import asyncio
+
+    # Not a task, which the loop's shutdown would cancel too.
+    done, cancelled = asyncio.Event(), None
+    running.add_done_callback(lambda _: _tell(loop.call_soon_threadsafe, done.set))
+    timer = loop.call_later(seconds, done.set) if seconds < math.inf else None
+    # This shield stops anyio's own cancellations, but not asyncio's.
+    with anyio.CancelScope(shield=True):
+        while not done.is_set():
+            try:
+                await done.wait()
+            except asyncio.CancelledError as error:
+                cancelled = error
+    if timer is not None:
+        timer.cancel()
+    if cancelled is not None:
+        raise cancelled
+
+
+def _tell(soon: Callable[[Callable[[], None]], object], news: Callable[[], None]) -> None:
+    # The loop may have ended.
+    with suppress(RuntimeError):
+        soon(news)
+
+
+def _asyncio_loop() -> AbstractEventLoop | None:
+    asyncio = sys.modules.get("asyncio")
+    try:
+        task = asyncio and asyncio.current_task()
+    except RuntimeError:
+        return None
+    return task.get_loop() if task else None

@@ -12,7 +12,7 @@ from fednode.errors import InvalidInput, NotResumable
 from fednode.graph.classes import RECEIVER, Receiver, check_not_reserved
 from fednode.sdk import masking
 from fednode.sdk.arguments import fields_of
-from fednode.sdk.awaiting import in_thread
+from fednode.sdk.awaiting import admitting, in_thread
 from fednode.sdk.results import ErrorResult, error_in
 from fednode.sdk.results import output_result as output_result
 from fednode.sdk.resuming import failure_of, notes_of, recorded_value, result_of
@@ -44,7 +44,7 @@ def call_once(step: Step, work: partial[Any]) -> Any:
 
 
 async def acall_once(step: Step, work: partial[Any]) -> Any:
-    if not await in_thread(step.begin):
+    if not await admitting(step.begin):
         return _resumed(step, work)
     try:
         result = work()

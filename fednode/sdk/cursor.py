@@ -9,11 +9,12 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from contextvars import Context, ContextVar, copy_context
+from contextvars import Context, ContextVar, Token, copy_context
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fednode.graph.node import Node
+from fednode.processes import Origin
 from fednode.sdk.ends import Ends
 
 
@@ -46,7 +47,12 @@ class Cursor:
 
     def __init__(self, start: tuple[str, ...]) -> None:
         self._lock = threading.Lock()
+        self.origin = Origin()
         self._store(_Strand(_worker(), at_home=True), Position(start))
+
+    def check_process(self) -> None:
+        """Two processes that count one run's steps would each take the other's for its own."""
+        self.origin.check("this run", "Open a run of its own in each worker, with `peer.run`.")
 
     def get(self) -> Position:
         return self._own()[1]
@@ -72,6 +78,7 @@ class Cursor:
 
         Gives where the work starts, and a function that tells the creator where it ends so far.
         """
+        self.check_process()
         creator, position = _HELD.get({}).get(weakref.ref(self)) or self._home
         with self._lock:
             taken = dict(creator.awaited)
@@ -97,6 +104,7 @@ class Cursor:
         self._store(strand, before._replace(last=(node.ref, *also), replaying=replaying))
 
     def _own(self) -> tuple[_Strand, Position]:
+        self.check_process()
         inherited = _HELD.get({}).get(weakref.ref(self))
         strand, position = inherited or self._home
         if strand.worker is (worker := _worker()):
@@ -119,6 +127,9 @@ def _joined(position: Position, awaited: Mapping[object, tuple[str, ...]]) -> Po
 class _Seat:
     """Tells a task from its creator: a copied context has the seat but cannot use its token."""
 
+    # An interrupt may come before it is set.
+    token: Token[_Seat] | None = None
+
     def __init__(self, worker: object) -> None:
         self.worker = worker
         self.token = _SEAT.set(self)
@@ -129,7 +140,7 @@ _SEAT: ContextVar[_Seat] = ContextVar("fednode_seat")
 
 def _worker() -> object:
     worker = object()
-    if (seat := _SEAT.get(None)) is not None:
+    if (seat := _SEAT.get(None)) is not None and seat.token is not None:
         with suppress(ValueError, RuntimeError):
             _SEAT.reset(seat.token)
             worker = seat.worker

@@ -4,26 +4,34 @@ from __future__ import annotations
 
 import random
 import secrets
+import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 
 from google.protobuf.message import Message
 
 from fednode.daemon.peer import OpenPeer
 from fednode.errors import (
+    Closed,
     Draining,
     FednodeError,
+    Inherited,
     Overloaded,
     Unauthenticated,
 )
 from fednode.graph.refs import is_meant_as_ref
 from fednode.partition.caller import THE_OWNER
+from fednode.processes import GRPC, STORE, in_children
 from fednode.rpc.credentials import Credential
 from fednode.rpc.methods import method_for
+from fednode.sdk.errands import is_abandoned, sheltered, sheltered_items
 from fednode.sdk.sharing import MOST_PART_BYTES, PASSING, SharedCalls
 from fednode.v1 import api_pb2 as api
+
+if TYPE_CHECKING:
+    from fednode.rpc.client import Connection
 
 M = TypeVar("M", bound=Message)
 
@@ -64,13 +72,41 @@ class Embedded:
         self._api = peer.api(embedded=True)
 
     def call(self, request: Message, reply: type[M]) -> M:
-        return cast("M", getattr(self._api, method_for(request).handler)(THE_OWNER, request))
+        handler = getattr(self._api, method_for(request).handler)
+        return cast("M", self._do(partial(handler, THE_OWNER, request)))
 
     def stream(self, request: Message, reply: type[M]) -> Iterator[M]:
-        return cast("Iterator[M]", self.call(request, reply))
+        return self._each(cast("Iterator[M]", self.call(request, reply)))
 
     def close(self) -> None:
-        self._peer.close()
+        sheltered(self._peer.close)
+
+    def _each(self, pages: Iterator[M]) -> Iterator[M]:
+        while (page := self._do(partial(next, pages, None))) is not None:
+            yield page
+
+    def _do(self, work: Callable[[], T]) -> T:
+        def inside() -> T:
+            with STORE:
+                return work()
+
+        self._peer.origin.check("this embedded peer", Inherited.remedy)
+        return sheltered(inside)
+
+
+class _Link:
+    """One process's way to the peer."""
+
+    def __init__(self, credential: Credential) -> None:
+        from fednode.rpc.client import Connection
+
+        self.connection = connection = Connection(
+            credential.partition,
+            credential.address,
+            credential.certificate.encode(),
+            secret=credential.secret,
+        )
+        self.shared = SharedCalls(lambda request: connection.call(request, api.CommitResponse))
 
 
 class Remote:
@@ -81,31 +117,59 @@ class Remote:
         reread: Callable[[], str] | None = None,
     ) -> None:
         """`reread` gives the owner's secret, which a peer replaces when it freezes."""
-        from fednode.rpc.client import Connection
-
-        self.partition = credential.partition
-        self._retry_for = retry_for
         self._reread = reread
-        self._connection = Connection(
-            credential.partition,
-            credential.address,
-            credential.certificate.encode(),
-            secret=credential.secret,
-        )
-        self._shared = SharedCalls(
-            lambda request: self._connection.call(request, api.CommitResponse)
-        )
+        self.partition = credential.partition
+        self._credential = credential
+        self._retry_for = retry_for
+        self._closed = False
+        self._unlink()
+        in_children(self, Remote._unlink)
 
     def call(self, request: Message, reply: type[M]) -> M:
+        return sheltered(partial(self._call, request, reply))
+
+    def stream(self, request: Message, reply: type[M]) -> Iterator[M]:
+        return sheltered_items(self._stream(request, reply))
+
+    def close(self) -> None:
+        sheltered(self._close)
+
+    def _unlink(self) -> None:
+        self._linking = threading.Lock()
+        self._link: _Link | None = None
+
+    def _linked(self) -> _Link:
+        """Not before the first call, so that a server's parent process need never start gRPC."""
+        with self._linking:
+            if self._closed:
+                raise Closed(f"the connection to {self.partition} is closed")
+            if self._link is None:
+                # A child that was forked during the import would wait for it for ever.
+                with GRPC:
+                    self._link = _Link(self._credential)
+            return self._link
+
+    @property
+    def _connection(self) -> Connection:
+        return self._linked().connection
+
+    def _close(self) -> None:
+        with self._linking:
+            self._closed = True
+        if self._link is not None:
+            self._link.connection.close()
+
+    def _call(self, request: Message, reply: type[M]) -> M:
+        link = self._linked()
         if isinstance(request, api.CommitRequest):
             # A key is what makes the resend safe.
             for proposal in request.proposals:
                 proposal.key = proposal.key or f"~{secrets.token_urlsafe(16)}"
             if self._is_quick(request):
-                return cast("M", self._retrying(request, partial(self._shared.commit, request)))
-        return self._retrying(request, lambda: self._connection.call(request, reply))
+                return cast("M", self._retrying(request, partial(link.shared.commit, request)))
+        return self._retrying(request, lambda: link.connection.call(request, reply))
 
-    def stream(self, request: Message, reply: type[M]) -> Iterator[M]:
+    def _stream(self, request: Message, reply: type[M]) -> Iterator[M]:
         """Is sent again only until its first answer, so that none arrives twice."""
 
         def begin() -> tuple[M | None, Iterator[M]]:
@@ -116,9 +180,6 @@ class Remote:
         if first is not None:
             yield first
             yield from rest
-
-    def close(self) -> None:
-        self._connection.close()
 
     def _is_quick(self, request: api.CommitRequest) -> bool:
         """A large commit, or one that waits for another peer, must hold up no other thread's."""
@@ -150,7 +211,7 @@ class Remote:
                 # Counted from the first failure, which may itself have taken long to show.
                 now = time.monotonic()
                 deadline = deadline or now + self._retry_for
-                if now >= deadline or isinstance(error, Unauthenticated):
+                if now >= deadline or isinstance(error, Unauthenticated) or is_abandoned():
                     raise (doubt or error) from None
             time.sleep(min(pause * _jitter.uniform(0.5, 1.0), deadline - now))
             pause = min(2 * pause, _LONGEST_PAUSE)

@@ -60,9 +60,9 @@ class Job(Run):
     def fail(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> Node:
         return self._reply("failed", fields_of(values, named))
 
-    areply = awaitable(reply)
-    arefuse = awaitable(refuse)
-    afail = awaitable(fail)
+    areply = awaitable(reply, shielded=True)
+    arefuse = awaitable(refuse, shielded=True)
+    afail = awaitable(fail, shielded=True)
 
     def __enter__(self) -> Self:
         self._begin()

@@ -15,6 +15,7 @@ from fednode.files import StrPath
 from fednode.graph.node import Node
 from fednode.graph.refs import Ref
 from fednode.partition.proposal import parents_of, ref_of, text_of
+from fednode.processes import STORE
 from fednode.rpc.credentials import Token, read_credential
 from fednode.sdk.arguments import path_of
 from fednode.sdk.awaiting import awaitable, in_thread
@@ -104,7 +105,9 @@ class Peer(Operator, Governor, Eraser):
 
 def open(directory: StrPath) -> Peer:
     """Runs the peer in this process. It resolves foreign parents, but serves none."""
-    return Peer(Embedded(OpenPeer(path_of("a directory", directory), EMBEDDED)))
+    path = path_of("a directory", directory)
+    with STORE:
+        return Peer(Embedded(OpenPeer(path, EMBEDDED)))
 
 
 def connect(where: StrPath, *, retry_for: float = RETRY_SECONDS) -> Peer:

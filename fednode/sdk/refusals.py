@@ -32,6 +32,8 @@ class RefusedStep:
     count: int = 0
     # By their parents and fields.
     retries: dict[bytes, Retry] = field(default_factory=dict)
+    # As it was admitted, if its caller went away before it began.
+    unbegun: api.Proposal | None = None
 
     def add(self, proposal: api.Proposal, refusal: Node) -> None:
         self.count += 1

@@ -268,7 +268,7 @@ class Run:
     atransition = awaitable(transition)
     amutate = awaitable(mutate)
     adelegate = awaitable(delegate)
-    areceive = awaitable(receive)
+    areceive = awaitable(receive, shielded=True)
     aclose = awaitable(close)
 
     def __enter__(self) -> Self:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import json
 import re
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+
+from fednode.processes import process_lock
 
 _MOST_RUNS = 1024
 _MOST_CHARS_OF_A_RUN = 65_536
 
-_LOCK = threading.Lock()
+_LOCK = process_lock()
 # By lineage, with the run that was used last at the end.
 _RUNS: OrderedDict[str, dict[str, None]] = OrderedDict()
 

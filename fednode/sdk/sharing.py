@@ -38,9 +38,7 @@ class SharedCalls:
         self._calls = 0
 
     def commit(self, request: api.CommitRequest) -> api.CommitResponse:
-        # A signal can end the main thread's call at any point, so it carries nobody else's.
-        if threading.current_thread() is threading.main_thread():
-            return self._send(request)
+        """Not for the main thread, whose call a signal could end at any point."""
         part = _Part(request)
         with self._lock:
             at_once = part.leads = self._calls < _CALLS_AT_ONCE

@@ -13,12 +13,14 @@ from fednode.errors import AlreadyRecorded, Closed, FednodeError, InvalidInput, 
 from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.graph.values import RESERVED_PREFIX, check_new_fields, encode_fields
-from fednode.partition.draft import name_set
+from fednode.partition.overflow import held_labels
 from fednode.partition.proposal import Proposal
 from fednode.sdk.arguments import fields_of
-from fednode.sdk.awaiting import awaitable, in_thread
-from fednode.sdk.cursor import Cursor, Position
+from fednode.sdk.attempts import Attempt
+from fednode.sdk.awaiting import admitting, awaitable, in_thread
+from fednode.sdk.cursor import Cursor, Position, on_our_behalf
 from fednode.sdk.ends import Ends
+from fednode.sdk.errands import Errand, if_abandoned, is_exposed, wait_for
 from fednode.sdk.keys import key_about
 from fednode.sdk.resuming import describe, in_doubt, inner_steps
 from fednode.sdk.trail import Trail
@@ -96,14 +98,30 @@ class Step:
     def label(self, *labels: str) -> None:
         """Labels the result, and so everything that descends from it. It waits for the peer."""
         self._check_running()
-        self._labels = name_set("a label", [*self._labels, *labels])
-        request = api.LabelResultRequest(step=self.ref, labels=labels)
+        self._labels = held_labels([*self._labels, *labels])
+        request = api.LabelResultRequest(step=self.ref, labels=held_labels(labels))
         self._trail.client.endpoint.call(request, api.LabelResultResponse)
 
-    alabel = awaitable(label)
+    alabel = awaitable(label, shielded=True)
 
     def begin(self) -> bool:
         """True if the work may now run. False if it ran before, and `outcome` is its result."""
+        if is_exposed():
+            with on_our_behalf() as context:
+                return wait_for(Errand(self._begin, context, admits=True))
+        return self._begin()
+
+    def end(self, error: BaseException | None = None) -> None:
+        if error is not None and not self.cursor.origin.is_here:
+            # A child that was forked inside the block is leaving. The step is its parent's.
+            return
+        if is_exposed():
+            with on_our_behalf() as context:
+                wait_for(Errand(partial(self._end, error), context), must_run=True)
+        else:
+            self._end(error)
+
+    def _begin(self) -> bool:
         if self._node is not None:
             raise InvalidInput("a step runs once", remedy="Call `run.step` again for another.")
         cursor = self._trail.cursor
@@ -119,7 +137,15 @@ class Step:
         cursor.set(cursor.get()._replace(inside=stem, blocks=(*self._before.blocks, self._inner)))
         return True
 
-    def end(self, error: BaseException | None = None) -> None:
+    def _withdraw(self, attempt: Attempt) -> None:
+        """Its caller went away before the block began, so the next try may run it."""
+        self._running = False
+        self.cursor.set(self._before)
+        attempt.set_aside()
+        if not attempt.committed.replayed:
+            self._send_outcome("interrupted", [])
+
+    def _end(self, error: BaseException | None) -> None:
         self._running = False
         cursor = self._trail.cursor
         cursor.set(cursor.get()._replace(inside=self._before.inside, blocks=self._before.blocks))
@@ -176,7 +202,7 @@ class Step:
         self.end(error)
 
     async def __aenter__(self) -> Self:
-        return await in_thread(self.__enter__)
+        return await admitting(self.__enter__)
 
     async def __aexit__(
         self, _kind: object, error: BaseException | None, _trace: TracebackType | None
@@ -191,6 +217,7 @@ class Step:
             self.give_back()
             raise in_doubt(node)
         if self.outcome is None:
+            if_abandoned(partial(self._withdraw, attempt))
             self._rejoin_inner_steps(attempt.superseded)
         elif pauses := PAUSES.get():
             pauses.skip(attempt.superseded)
@@ -214,6 +241,10 @@ class Step:
         last = self._trail.cursor.parents()
         labelled = (ref for ref, labels in self._inner.now().items() if labels)
         inner = dict.fromkeys((*(() if last == self._entered else last), *sorted(labelled)))
+        self.outcome = self._send_outcome(status, list(inner))
+        self._trail.cursor.move_to(self.outcome, last[1:] if last == self._entered else ())
+
+    def _send_outcome(self, status: str, inner: list[str]) -> Node:
         outcome = Proposal(
             kinds.OUTCOME,
             self._trail.lineage,
@@ -225,9 +256,9 @@ class Step:
             record={"status": status},
         ).encode()
         outcome.fields.extend(field for _, field in sorted(self._outputs.items()))
-        self.outcome = self._trail.client.send([outcome])[0].node
-        self._trail.cursor.move_to(self.outcome, last[1:] if last == self._entered else ())
+        return self._trail.client.send([outcome])[0].node
 
     def _check_running(self) -> None:
+        self.cursor.check_process()
         if not self._running:
             raise Closed("the step is not running", remedy="Call this inside its `with` block.")

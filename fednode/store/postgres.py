@@ -14,6 +14,7 @@ from fednode.errors import (
     MissingExtra,
     StorageFailure,
 )
+from fednode.processes import in_children, let_go
 from fednode.store.database import BetweenCommits, Files, Session
 from fednode.store.postgres_files import PostgresFiles
 from fednode.store.postgres_indexes import index_faults
@@ -138,6 +139,8 @@ class Postgres:
         with self.translating():
             connection = psycopg.connect(self._conninfo, autocommit=True)
             configure(connection)
+        # A child's copy of the socket would keep the writer's lock after this process has died.
+        in_children(connection, lambda copy: None if copy.closed else let_go(copy.fileno()))
         return connection
 
     @contextmanager

@@ -8,8 +8,6 @@ import pytest
 import fednode
 from fednode import Proposal
 from fednode.errors import NoAnswer, ObjectsAway, Overloaded, UnresolvedParent
-from fednode.sdk.sharing import SharedCalls
-from fednode.v1 import api_pb2 as api
 from tests.support.peers import BANK, eventually
 
 
@@ -34,33 +32,13 @@ def test_one_thread_s_error_is_its_own(served, lineage, monkeypatch, fault):
     monkeypatch.setattr(remote._connection, "call", once_the_rest_wait)
     with peer, ThreadPoolExecutor(10) as pool:
         futures = [pool.submit(commit, number) for number in range(10)]
-        eventually(lambda: len(remote._shared._waiting) + sum(sizes) == 10)
+        eventually(lambda: len(remote._linked().shared._waiting) + sum(sizes) == 10)
         filled.set()
         errors = {number: type(f.exception()) for number, f in enumerate(futures) if f.exception()}
     assert errors == {6: fednode.Refused} | ({5: fault} if fault else {})
     assert max(sizes) > 2
     stored = {node.ref: node.fields["amount"] for node in served.bank.query(lineage, kind="tool")}
     assert stored == {f.result().ref: 1000 + n for n, f in enumerate(futures) if n not in errors}
-
-
-def test_the_main_thread_waits_for_no_shared_call():
-    release, sent = threading.Event(), []
-
-    def send(request):
-        sent.append(len(request.proposals))
-        if threading.current_thread() is not threading.main_thread():
-            release.wait()
-        return api.CommitResponse(receipts=[api.Receipt()] * len(request.proposals))
-
-    shared, request = SharedCalls(send), api.CommitRequest(proposals=[api.Proposal()])
-    with ThreadPoolExecutor(4) as pool:
-        for _ in range(4):
-            pool.submit(shared.commit, request)
-        eventually(lambda: sum(sent) + len(shared._waiting) == 4)
-        waiting = len(shared._waiting)
-        shared.commit(request)
-        assert (sent[-1], len(shared._waiting)) == (1, waiting)
-        release.set()
 
 
 def test_a_lost_answer_is_not_reported_as_nothing_done(served, lineage, monkeypatch):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.callbacks import BaseCallbackHandler, manager
 from langchain_core.messages import ToolMessage
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.errors import GraphBubbleUp
@@ -22,6 +23,8 @@ from fednode.integrations.langgraph.commands import commanded_fields
 from fednode.integrations.langgraph.threads import site_of_call
 from fednode.integrations.langgraph.work import RUNNING, Site, record_outcome
 from fednode.sdk import values
+from fednode.sdk.awaiting import admitting, in_thread
+from fednode.sdk.errands import if_abandoned
 from fednode.sdk.resuming import RESULT_FIELD, describe
 from fednode.v1 import node_pb2 as pb
 
@@ -47,6 +50,8 @@ IN_RUN: ContextVar[InRun | None] = ContextVar("fednode_tool_run", default=None)
 class CallGate(BaseCallbackHandler):
     # LangChain swallows a handler's error without this flag, and an async handler's even with it.
     raise_error = True
+    # So that an async call awaits `_handle` itself, and not a task that could be cancelled unrun.
+    run_inline = True
     ignore_chain = ignore_retriever = ignore_retry = ignore_custom_event = True
 
     def __init__(self) -> None:
@@ -65,6 +70,7 @@ class CallGate(BaseCallbackHandler):
         if site is not None and not site.take_admission(name, lambda: encoded(given)):
             fields = masks.bound_calls(values.arguments(given, typed=site.scope.binds_types))
             self._open[run_id] = _Open(site, _admit(site, kinds.TOOL, name, fields), ())
+            if_abandoned(partial(self._withdraw, run_id))
 
     def on_chat_model_start(
         self, serialized: dict[str, Any], messages: list[list[Any]], *, run_id: UUID, **kwargs: Any
@@ -119,6 +125,13 @@ class CallGate(BaseCallbackHandler):
         if model := next((one for one in models if one and isinstance(one, str)), None):
             fields[MODEL_FIELD] = model
         self._open[run_id] = _Open(site, _admit(site, kinds.PROMPT, name, fields), offered)
+        if_abandoned(partial(self._withdraw, run_id))
+
+    def _withdraw(self, run_id: UUID) -> None:
+        _end(self._open.pop(run_id)._replace(hosted=()), "interrupted", {})
+
+    def is_open(self, run_id: UUID) -> bool:
+        return run_id in self._open
 
 
 def encoded(arguments: Mapping[str, Any]) -> list[pb.Field]:
@@ -168,6 +181,21 @@ def _end(opened: _Open, status: str, fields: dict[str, Any]) -> None:
         opened.site.failure = error
         raise
 
+
+async def _handle(handler: Any, event: str, ignored: str | None, *args: Any, **kwargs: Any) -> None:
+    """LangChain would give the gate to an executor, whose queued work a cancellation drops."""
+    if handler is GATE and event in _STARTS:
+        await admitting(partial(getattr(GATE, event), *args, **kwargs))
+    elif handler is GATE and event in _ENDS and GATE.is_open(kwargs["run_id"]):
+        await in_thread(partial(getattr(GATE, event), *args, **kwargs), shielded=True)
+    else:
+        await _handle_as_usual(handler, event, ignored, *args, **kwargs)
+
+
+_STARTS = ("on_tool_start", "on_chat_model_start", "on_llm_start")
+_ENDS = ("on_tool_end", "on_tool_error", "on_llm_end", "on_llm_error")
+_handle_as_usual = manager._ahandle_event_for_handler
+manager._ahandle_event_for_handler = _handle  # type: ignore[assignment]
 
 GATE = CallGate()
 # With a default, every call in the process meets the gate, which acts only in a governed node.

@@ -18,7 +18,7 @@ from fednode.integrations.langgraph.calls import GATE, IN_RUN, InRun
 from fednode.integrations.langgraph.internals import own, validated
 from fednode.integrations.langgraph.threads import may_be_for_node
 from fednode.integrations.langgraph.work import RUNNING
-from fednode.sdk.awaiting import in_thread
+from fednode.sdk.awaiting import admitting, in_thread
 
 # The attributes that hold a tool's code.
 _CODE = frozenset({"func", "_run", "coroutine", "_arun"})
@@ -100,7 +100,7 @@ def _agated(tool: BaseTool, code: Callable[..., Any]) -> Any:
         if _has_met_gate(tool):
             return await code(*args, **kwargs)
         run_id = uuid4()
-        await in_thread(
+        await admitting(
             partial(GATE.start_tool, run_id, tool.name, _named(tool, code, args, kwargs))
         )
         try:

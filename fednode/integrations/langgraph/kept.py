@@ -9,11 +9,10 @@ import uuid
 from contextlib import suppress
 from typing import Any
 
-import anyio.from_thread
-
 from fednode.graph.node import Node
 from fednode.integrations.langgraph.internals import Task
 from fednode.integrations.langgraph.scope import Scope
+from fednode.sdk.awaiting import on_callers_loop
 
 _CHANNEL = "__fednode_result"
 
@@ -52,7 +51,7 @@ def _call(blocking: Any, awaitable: Any, *arguments: Any) -> Any:
     try:
         return blocking(*arguments)
     except NotImplementedError:
-        return anyio.from_thread.run(awaitable, *arguments)
+        return on_callers_loop(awaitable(*arguments))
 
 
 def _owner(step: Node) -> str:

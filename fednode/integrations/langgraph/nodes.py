@@ -25,7 +25,7 @@ from fednode.integrations.langgraph.notes import CHANNEL, Note, Notes, Sources, 
 from fednode.integrations.langgraph.scope import SCOPE, Scope, Settings, outermost_scope
 from fednode.integrations.langgraph.values import result_fields, state_fields, written_fields
 from fednode.integrations.langgraph.work import RUNNING, Site, Work, waited_for
-from fednode.sdk.awaiting import in_thread
+from fednode.sdk.awaiting import admitting, in_thread
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Gate(Runnable[Any, Any]):
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         visit = _Visit(self.place, config)
-        work = await in_thread(partial(visit.admit, input))
+        work = await admitting(partial(visit.admit, input))
         try:
             with work.running():
                 result = await self._bound.ainvoke(input, config, **kwargs)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import threading
 from collections.abc import Callable, Generator, Iterable
 from contextvars import ContextVar
 from functools import partial, wraps
@@ -21,13 +20,14 @@ from fednode.errors import FednodeError
 from fednode.graph import kinds
 from fednode.integrations.langgraph.notes import Sources, labels_of
 from fednode.integrations.langgraph.work import RUNNING, Site, record_outcome
+from fednode.processes import process_lock
 from fednode.sdk.awaiting import in_thread
 
 READ = "read_store"
 _NAMESPACE = "fednode-labels"
 _MOST_LABELS = 10_000
 
-_LOCK = threading.Lock()
+_LOCK = process_lock()
 _WATCHED: set[type] = set()
 # One form of `batch` may call the other.
 _INSIDE = ContextVar("fednode_langgraph_store", default=False)

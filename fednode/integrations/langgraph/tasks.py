@@ -29,7 +29,7 @@ from fednode.integrations.langgraph.retries import sparing_refusals
 from fednode.integrations.langgraph.scope import SCOPE
 from fednode.integrations.langgraph.values import result_fields
 from fednode.integrations.langgraph.work import RUNNING, Work, status_of, waited_for
-from fednode.sdk.awaiting import in_thread
+from fednode.sdk.awaiting import admitting, in_thread
 from fednode.sdk.results import formed
 from fednode.sdk.resuming import RESULT_FIELD, in_doubt, result_of
 from fednode.sdk.values import arguments
@@ -101,7 +101,7 @@ class _Call:
             return result
 
         async def arun(*args: Any, **kwargs: Any) -> Any:
-            work = await in_thread(partial(self._admit, Task(get_config()), args, kwargs))
+            work = await admitting(partial(self._admit, Task(get_config()), args, kwargs))
             if not isinstance(work, Work):
                 return work
             try:

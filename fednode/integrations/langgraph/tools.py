@@ -40,7 +40,7 @@ from fednode.integrations.langgraph.kept import keep, kept
 from fednode.integrations.langgraph.values import result_fields
 from fednode.integrations.langgraph.work import RUNNING, Site, Work, status_of
 from fednode.sdk import values
-from fednode.sdk.awaiting import in_thread
+from fednode.sdk.awaiting import admitting, in_thread
 from fednode.sdk.resuming import RESULT_FIELD, in_doubt
 
 _CONTENT = "content"
@@ -146,7 +146,7 @@ def _execute(
 async def _aexecute(
     tools: ToolNode, execute: Callable[..., Awaitable[Any]], request: ToolCallRequest, *rest: Any
 ) -> Any:
-    call = await in_thread(partial(_call_to_execute, tools, request))
+    call = await admitting(partial(_call_to_execute, tools, request))
     if call.work is None:
         return call.result
     try:
@@ -180,7 +180,7 @@ def _wrap(
 async def _awrap(
     tools: ToolNode, wrapper: Callable[..., Awaitable[Any]], request: ToolCallRequest, handler: Any
 ) -> Any:
-    call = await in_thread(partial(_Call(tools, request, _SERVING.get()).admit, for_wrapper=True))
+    call = await admitting(partial(_Call(tools, request, _SERVING.get()).admit, for_wrapper=True))
     if call.is_settled:
         return call.result
     serving = replace(_SERVING.get(), wrapped=call)

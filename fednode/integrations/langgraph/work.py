@@ -34,6 +34,7 @@ from fednode.sdk import ambient
 from fednode.sdk.client import Client, Committed
 from fednode.sdk.cursor import Position
 from fednode.sdk.ends import Ends
+from fednode.sdk.errands import if_abandoned
 from fednode.sdk.keys import derived_key, key_about
 from fednode.sdk.resuming import RESULT_FIELD, describe
 from fednode.sdk.run import Run
@@ -171,6 +172,7 @@ class Work(Site):
         # Several steps may share a LangGraph task. Its answers go in the task's own outcome.
         self.hears_answers = task_id == answers.task.id
         scope.note(step)
+        if_abandoned(lambda: self.end("interrupted", {}))
 
     def keep_apart(self) -> None:
         apart = Apart(labels_of(self.entry), self.scope.apart)

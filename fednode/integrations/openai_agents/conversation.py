@@ -20,7 +20,7 @@ from fednode.graph.node import Declined, Node, Refused
 from fednode.integrations.openai_agents.handoffs import HandOff
 from fednode.integrations.openai_agents.resuming import Call, calls_in, next_key, turn_of
 from fednode.sdk import ambient
-from fednode.sdk.awaiting import in_thread
+from fednode.sdk.awaiting import admitting, in_thread
 from fednode.sdk.cursor import Position
 from fednode.sdk.job import Job
 from fednode.sdk.keys import key_about
@@ -30,6 +30,12 @@ from fednode.sdk.step import Step
 from fednode.sdk.trail import Options
 
 T = TypeVar("T")
+Hop = Callable[[Callable[[], T]], Awaitable[T]]
+
+
+async def _recording(work: Callable[[], T]) -> T:
+    """For the record of work that is done."""
+    return await in_thread(work, shielded=True)
 
 
 class Conversation:
@@ -66,14 +72,14 @@ class Conversation:
         key = next_key(self._answer, self._tries) if self._answer else None
         self._tries += 1
         step = self.run.step(kinds.PROMPT, name, fields, labels=labels, key=key)
-        await self._advance(step.__enter__)
+        await self._advance(step.__enter__, admitting)
         self._prompt = step
 
     async def answered(self, output: Any) -> None:
         if (step := self._prompt) is not None:
             self._prompt = None
             output_result(step, output)
-            await self._advance(step.end)
+            await self._advance(step.end, _recording)
             self._answer, self._calls, self._tries = step.outcome, calls_in(output), 0
 
     async def admit_tool(
@@ -95,7 +101,7 @@ class Conversation:
         step = (_Reentered if again else Step)(trail, proposal)
         trail.cursor.start_at(self._at._replace(last=(answer.ref,), replaying=False))
         try:
-            await in_thread(step.begin)
+            await admitting(step.begin)
         except Refused:
             trail.forget(key)
             raise
@@ -145,7 +151,7 @@ class Conversation:
         if (step := self._prompt) is not None:
             self._prompt = None
             with suppress(FednodeError):
-                await self._advance(partial(step.end, error))
+                await self._advance(partial(step.end, error), _recording)
         # These say nothing of the work, which a resume may still finish.
         if not isinstance(error, AlreadyRecorded | InDoubt | Unreachable):
             with suppress(FednodeError):
@@ -157,12 +163,16 @@ class Conversation:
         # After an error here, the caller's next step tries again.
         with suppress(FednodeError):
             try:
-                for hand_off in reversed(self._hand_offs):
-                    await in_thread(hand_off.leave_open, shielded=True)
+                if self._hand_offs:
+                    await _recording(self._leave_open)
             except Refused as refused:
                 # Only a reply can now put the labels on record, so the runner cannot pause.
                 self.failure = refused
                 await self.failed(refused)
+
+    def _leave_open(self) -> None:
+        for hand_off in reversed(self._hand_offs):
+            hand_off.leave_open()
 
     def check(self) -> None:
         if self.failure is not None:
@@ -210,11 +220,11 @@ class Conversation:
         ends = (ref for _, end in sorted(self._ends.items()) for ref in end)
         return tuple(dict.fromkeys(ends)) or self._at.last
 
-    async def _advance(self, work: Callable[[], T]) -> T:
+    async def _advance(self, work: Callable[[], T], hop: Hop[T] = in_thread) -> T:
         self.check()
-        return await self._move(work)
+        return await self._move(work, hop)
 
-    async def _move(self, work: Callable[[], T]) -> T:
+    async def _move(self, work: Callable[[], T], hop: Hop[T] = _recording) -> T:
         cursor, start = self.run.cursor, self._at._replace(last=self._reached())
 
         def apart() -> T:
@@ -224,7 +234,7 @@ class Conversation:
             self._tell_caller()
             return result
 
-        return await in_thread(lambda: Context().run(apart))
+        return await hop(lambda: Context().run(apart))
 
 
 class _Reentered(Step):
