@@ -5,13 +5,14 @@ INSTALLED := .venv/.installed
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PROTO_OUT ?= .
 FUZZ_SECONDS ?= 30
+SOAK_SECONDS ?= 600
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 # These start, kill or simulate many processes. CI runs them too.
 SLOW := tests/daemon tests/deploy tests/faults tests/limits tests/rpc tests/sdk/test_killed.py \
 	tests/released/test_beside.py tests/simulation/test_seeds.py \
 	tests/cost/test_growth.py tests/test_benchmarks.py tests/test_examples.py
 
-.PHONY: demo test test-slow crashes fuzz bench lint proto
+.PHONY: demo test test-slow crashes soak fuzz bench lint proto
 
 demo: $(RUNNABLE)
 	@$(BIN)/fednode demo
@@ -24,6 +25,9 @@ test-slow: $(INSTALLED)
 
 crashes: $(INSTALLED)
 	$(BIN)/python -m tests.faults.crashes
+
+soak: $(INSTALLED)
+	$(BIN)/python -m tests.faults.soak --seconds $(SOAK_SECONDS)
 
 fuzz: $(INSTALLED)
 	$(INSTALL) atheris
