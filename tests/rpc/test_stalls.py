@@ -255,6 +255,27 @@ def test_few_readers_compute_at_once_and_a_first_turn_goes_ahead():
     assert order == ["short", "long"]
 
 
+def test_turns_that_last_long_let_others_begin_up_to_four(monkeypatch):
+    monkeypatch.setattr("fednode.rpc.load._TURN_SECONDS", 0)
+    turns, begun, done = Turns(1), [], threading.Event()
+
+    def compute():
+        with turns.turn(is_first=True):
+            begun.append(True)
+            done.wait()
+
+    with ThreadPoolExecutor(6) as pool:
+        try:
+            for _ in range(6):
+                pool.submit(compute)
+            eventually(lambda: (len(begun), len(turns._queue)) == (4, 2))
+            turns.give()
+            assert len(turns._queue) == 2
+        finally:
+            done.set()
+    assert len(begun) == 6
+
+
 def test_only_waiting_for_the_client_counts_against_a_call():
     call = Call(context=None)
     call.begin_wait()
