@@ -50,7 +50,7 @@ proto: $(INSTALLED)
 
 # pip arrives last, so a half-made environment is made again.
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 15) or sys.exit("fednode needs Python 3.11 to 3.14. Name one: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("fednode needs Python 3.11 or later. Name one: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 
 # The demo needs none of the frameworks and tools that the tests do.

@@ -6,16 +6,13 @@ import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
-from typing import TYPE_CHECKING
 
-from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.mldsa import MLDSA44PublicKey
 
-from fednode.errors import Malformed, MissingExtra
+from fednode.errors import Malformed
 from fednode.tlog.encoding import from_base64, to_base64
-
-if TYPE_CHECKING:
-    from cryptography.hazmat.primitives.asymmetric.mldsa import MLDSA44PublicKey
 
 ED25519 = 1
 COSIGNATURE = 4
@@ -77,7 +74,7 @@ class VerifierKey:
             if self.type in _ED25519_TYPES:
                 Ed25519PublicKey.from_public_bytes(self.public).verify(signature, message)
             elif self.can_cosign:
-                ml_dsa_key(self).verify(signature, message)
+                MLDSA44PublicKey.from_public_bytes(self.public).verify(signature, message)
             else:
                 return False
         except InvalidSignature:
@@ -126,19 +123,6 @@ class SigningKey:
 
     def encode(self) -> str:
         return _PRIVATE_PREFIX + _join(self.verifier, self.seed)
-
-
-def ml_dsa_key(key: VerifierKey) -> MLDSA44PublicKey:
-    """An error where the library lacks it, since to skip the line would change a verdict."""
-    try:
-        from cryptography.hazmat.primitives.asymmetric.mldsa import MLDSA44PublicKey
-
-        return MLDSA44PublicKey.from_public_bytes(key.public)
-    except (ImportError, UnsupportedAlgorithm):
-        raise MissingExtra(
-            f"{key.name!r:.200} has an ML-DSA-44 key, which this build of cryptography cannot use",
-            remedy="Run: pip install --upgrade --only-binary cryptography 'cryptography>=51'",
-        ) from None
 
 
 def _join(key: VerifierKey, material: bytes) -> str:

@@ -10,7 +10,7 @@ from typing import TypeVar
 from fednode.errors import BadManifest, InvalidInput
 from fednode.graph.refs import Ref
 from fednode.tlog.checkpoint import Checkpoint
-from fednode.tlog.keys import COSIGNATURE, ED25519, ML_DSA_COSIGNATURE, VerifierKey, ml_dsa_key
+from fednode.tlog.keys import COSIGNATURE, ED25519, VerifierKey
 from fednode.tlog.merkle import EMPTY_ROOT
 from fednode.trust.federation import Draft, Federation
 from fednode.trust.history import History
@@ -157,8 +157,6 @@ def _check_cosigns(name: str, key: VerifierKey) -> None:
             remedy="Ask its operator for an Ed25519 cosignature key (type 4), or an ML-DSA-44 one "
             "(type 6, of 1,312 bytes, with a name of at most 255).",
         )
-    if key.type == ML_DSA_COSIGNATURE:
-        ml_dsa_key(key)
 
 
 def _kept_tolerance(before: PartitionEntry | None, count: int) -> int:

@@ -1,12 +1,11 @@
 """ML-DSA-44 cosignatures, as Go's torchwood makes them."""
 
-import sys
 import time
 from dataclasses import replace
 
 import pytest
 
-from fednode.errors import BadSignature, MissingExtra
+from fednode.errors import BadSignature
 from fednode.tlog.checkpoint import Checkpoint, cosigned_at
 from fednode.tlog.note import Note, SignatureLine, VerifierKey
 from tests.support.litewitness import ml_dsa_key, ml_dsa_line
@@ -62,9 +61,3 @@ def test_a_key_out_of_shape_parses_and_verifies_nothing(key, line):
     for odd in replace(key, public=key.public[1:]), replace(key, name="n" * 256):
         note = Note(HEAD.text, (SignatureLine(odd.name, odd.id, line.signature),))
         assert cosigned_at(note, VerifierKey.parse(str(odd))) is None
-
-
-def test_a_library_without_it_is_an_error_and_no_verdict(key, line, monkeypatch):
-    monkeypatch.setitem(sys.modules, "cryptography.hazmat.primitives.asymmetric.mldsa", None)
-    with pytest.raises(MissingExtra, match="ML-DSA-44"):
-        cosigned_at(Note(HEAD.text, (line,)), key)
