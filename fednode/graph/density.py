@@ -53,12 +53,10 @@ def count_values(document: bytes, enough: int) -> int:
 
 
 def check_file_values(text: str, what: object) -> None:
-    """For JSON that a command parses whole, which may be a series of documents."""
+    """For JSON that a command parses whole, which may be a series of lists and objects."""
     if len(text) <= MAX_FILE_VALUES:
         return
-    marks = _marks_of(text.encode(errors="surrogatepass"))
-    # Strings in a series have no mark before them.
-    if max(marks.count(b'"') // 2, _count_values(marks, MAX_FILE_VALUES)) > MAX_FILE_VALUES:
+    if count_values(text.encode(errors="surrogatepass"), MAX_FILE_VALUES) > MAX_FILE_VALUES:
         raise LimitExceeded(f"{what} holds at most {MAX_FILE_VALUES:,} JSON values and keys")
 
 

@@ -120,8 +120,12 @@ def test_the_values_of_a_file_are_counted_before_it_is_parsed(capped, name):
     assert "error[limit-exceeded]" in printed and "more memory" in printed
 
 
-def test_a_series_of_strings_counts_too(capped):
-    assert "6,000,000 JSON values" in capped(read, IMPORT, filled, b"", b'"ab" ', 60 * MIB, b"")
+@pytest.mark.parametrize("value", [b'"ab" ', b"1e1 ", b"null "])
+@pytest.mark.parametrize(
+    "start, reason", [(b"", "not valid JSON"), (b'{"resourceSpans": []} ', "request 2")]
+)
+def test_a_series_of_bare_values_is_refused_at_the_first(capped, start, reason, value):
+    assert reason in capped(read, IMPORT, filled, start, value, 60 * MIB, b"{")
 
 
 def long_checkpoint(size):

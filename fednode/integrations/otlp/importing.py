@@ -46,6 +46,9 @@ def requests_in(text: str) -> list[object] | None:
         is_otlp = is_otlp or any(isinstance(one, dict) and "resourceSpans" in one for one in found)
         # An empty request is written with no key at all.
         requests += (one for one in found if one != {})
+        # It is no request, so the file fails here. Bare values have no marks to be counted by.
+        if not isinstance(value, list | dict):
+            break
     return requests if is_otlp else None
 
 
