@@ -18,6 +18,7 @@ from fednode.admission.datalog_facts import INPUTS, Wanted, facts_of, reads_of, 
 from fednode.admission.datalog_syntax import Atom, Statement, parse
 from fednode.admission.engine import ABSENT, BUDGET, BadPredicate, Predicate, Reads, Verdict, failed
 from fednode.admission.spelling import choices
+from fednode.graph.allowance import note_want_of_memory
 
 _ENGINE = f"biscuit-python/{version('biscuit-python')}"
 _NEVER = timedelta(days=36_500)
@@ -48,6 +49,7 @@ class _DatalogPredicate:
         except biscuit_auth.AuthorizationError as error:
             return _refusal(str(error))
         except MemoryError:
+            note_want_of_memory("a rule")
             return Verdict(False, ABSENT, "this process is short of memory")
         except Exception as error:  # Whatever went wrong, the gate must stay shut.
             return failed(f"{type(error).__name__}: {error}")

@@ -25,6 +25,7 @@ from fednode.admission.engine import (
     failed,
 )
 from fednode.admission.wasm_input import Declared, declared_in, input_of, reads_of
+from fednode.graph.allowance import note_want_of_memory
 
 MAX_MODULE_BYTES = 4 * 2**20
 MAX_INPUT_BYTES = 4 * 2**20
@@ -62,6 +63,8 @@ class _WasmPredicate:
                 return Verdict(False, BUDGET, f"it burnt its {FUEL:,} units of fuel")
             return failed(_cause(trap))
         except (MemoryError, wasmtime.WasmtimeError) as error:
+            if isinstance(error, MemoryError):
+                note_want_of_memory("a rule")
             # The module started once, and its own faults are traps. So this one is the host's.
             return Verdict(False, ABSENT, brief(f"this process cannot run it: {_cause(error)}"))
         except Exception as error:  # Whatever went wrong, the gate must stay shut.

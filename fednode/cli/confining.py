@@ -23,7 +23,7 @@ Limit = Annotated[
     typer.Option(
         "--limit",
         metavar="NAME=N",
-        help="Raise a bundle's limit on memory, bytes, values or seconds. Repeats.",
+        help="Raise a bundle's limit on memory, bytes, values, seconds or wait. Repeats.",
     ),
 ]
 
@@ -60,6 +60,7 @@ def _watch(allowance: Allowance, done: threading.Event) -> None:
     limits, started, least = allowance.limits, time.process_time(), _peak_bytes()
     room = _BYTES_A_VALUE * max(limits.values, type(limits).values)
     while not done.wait(_POLL_SECONDS):
+        limits = allowance.earned
         if time.process_time() - started > allowance.seconds + _GRACE_SECONDS:
             error = allowance.out_of_time()
         elif _peak_bytes() - least > limits.memory + room:

@@ -10,11 +10,12 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 
 from fednode.errors import InvalidInput, LimitExceeded
 from fednode.files import memory_error
 from fednode.graph.density import MAX_JSON_VALUES, count_values
+from fednode.graph.machine import spare_memory
 
 # By a limit's name, a number, or text such as "2G".
 Raised = Mapping[str, int | str]
@@ -23,18 +24,23 @@ _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 _AMOUNT = re.compile(r"([1-9][0-9]{0,14})([KMGT]?)")
 _SECONDS_A_NODE = 1 / 500
 _SECONDS_A_BYTE = 1 / (8 * 2**20)
+# What a command may take unasked: this much, and a multiple of what the bundle's records need.
+_LEAST_GROWTH = 768 * 2**20
+_GROWTH_A_HELD_BYTE = 4
 
 
 @dataclass(frozen=True)
 class Limits:
     # What the headers and proofs are estimated to take once parsed.
-    memory: int = 768 * 2**20
+    memory: int = field(default_factory=spare_memory)
     # The bundle's size, which bounds the temporary files.
     bytes: int = 4 * 2**30
     # In those fields of one node that have to be parsed.
     values: int = MAX_JSON_VALUES
     # Of processor time, besides what the bundle's nodes and bytes earn.
     seconds: int = 30
+    # The seconds that `fetch` waits for one owner, besides what its answers earn.
+    wait: int = 300
 
     @classmethod
     def of(cls, raised: Raised) -> Limits:
@@ -47,7 +53,7 @@ class Limits:
                     remedy=f"Give one of {', '.join(names)} a whole number, as in memory=2G.",
                 )
             amounts[name] = int(match[1]) * _UNITS[match[2]]
-        return replace(cls(), **amounts)
+        return cls(**amounts)
 
     def passed(self, name: str, what: str) -> LimitExceeded:
         limit = getattr(self, name)
@@ -73,8 +79,9 @@ class Spent(Exception):
 
 
 class Allowance:
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
+    def __init__(self, raised: Raised) -> None:
+        self.limits = Limits.of(raised)
+        self._growth = self.limits.memory if "memory" in raised else _LEAST_GROWTH
         self._memory = self._bytes = self._nodes = 0
         self._earned_before = 0.0
         self._started = time.thread_time()
@@ -84,6 +91,12 @@ class Allowance:
     def seconds(self) -> float:
         earned = self._nodes * _SECONDS_A_NODE + self._bytes * _SECONDS_A_BYTE
         return self.limits.seconds + max(earned, self._earned_before)
+
+    @property
+    def earned(self) -> Limits:
+        """So that a small bundle's rule cannot take all that a large bundle's nodes may."""
+        memory = max(self._growth, _GROWTH_A_HELD_BYTE * self._memory >> 20 << 20)
+        return replace(self.limits, memory=min(memory, self.limits.memory))
 
     def hold(self, memory: int, nodes: int = 0) -> None:
         self._memory += memory
@@ -104,6 +117,7 @@ class Allowance:
 
     def start_over(self) -> None:
         """For a second reading of the same records, once the first has been let go."""
+        self._growth = self.earned.memory
         self._earned_before = self.seconds - self.limits.seconds
         self._memory = self._bytes = self._nodes = 0
 
@@ -129,7 +143,7 @@ def limited(raised: Raised | None = None) -> Iterator[Allowance]:
     if outer is not None and raised is None:
         yield outer
         return
-    allowance = Allowance(Limits.of(raised or {}))
+    allowance = Allowance(raised or {})
     token = _CURRENT.set(allowance)
     try:
         yield allowance

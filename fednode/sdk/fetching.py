@@ -61,7 +61,7 @@ def fetch(
     roots = [] if timestamp_root is None else read_roots(path_of("timestamp_root", timestamp_root))
     expected = replace(_expected(ask), demand=Demand.of(allow, strict))
     with limited(limits) as allowance, ExitStack() as stack:
-        gathering = Gathering(federation, held, stack, kept, ask.show, only)
+        gathering = Gathering(federation, held, stack, kept, ask.show, only, allowance.limits.wait)
         try:
             gathering.gather(ask.targets)
         except Unsound as unsound:

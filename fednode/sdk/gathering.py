@@ -24,7 +24,7 @@ from fednode.proof.completeness import at_and_above
 from fednode.proof.evidence import Evidence
 from fednode.proof.verifier import Reading, read_bundle
 from fednode.rpc.credentials import Grant
-from fednode.sdk.answers import Answer, Unanswered
+from fednode.sdk.answers import Answer, Patience, Unanswered
 from fednode.sdk.arguments import sizes_of
 from fednode.sdk.endpoint import Remote
 from fednode.trust.federation import Federation
@@ -56,10 +56,13 @@ class Gathering:
     since: Sequence[bytes]
     show: str
     only: api.Only
+    # The limit of that name.
+    wait: int
     parts: list[BinaryIO] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
     # While there is one part, it is the whole bundle, and has been read under the pin.
     sole_reading: Reading | None = None
+    _patience: dict[str, Patience] = field(default_factory=dict)
     _asked: set[Target] = field(default_factory=set)
     _answered: set[Target] = field(default_factory=set)
     _failures: dict[Target, FednodeError] = field(default_factory=dict)
@@ -164,9 +167,10 @@ class Gathering:
             ask=api.Ask(targets=names, show=show, only=self.only, since=since)
         )
         part = self.stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        patience = self._patience.setdefault(grant.partition, Patience(self.wait))
         try:
             with closing(Remote(grant)) as owner:
-                answer = Answer(owner.stream(request, api.FetchResponse), part)
+                answer = Answer(patience.replies(owner, request), part)
                 reading = read_bundle(io.BufferedReader(answer), self.federation)
         except Unanswered as failure:
             self._fail(grant, targets, failure.error)

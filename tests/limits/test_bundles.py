@@ -11,7 +11,7 @@ import fednode
 from fednode.admission.policy_fields import policy_values
 from fednode.daemon.local import LocalFederation
 from fednode.errors import InvalidInput, LimitExceeded
-from fednode.graph import allowance
+from fednode.graph import allowance, machine
 from fednode.graph.names import own_lineage
 from fednode.proof import editing
 from fednode.proof.bundle import MAGIC, read_records
@@ -104,14 +104,48 @@ def test_endless_records(capped):
     refused(capped(verify_endless, stamp), "memory=3G")
 
 
-def test_too_many_nodes_are_refused_before_any_is_verified(tmp_path):
+def test_too_many_nodes_are_refused_before_any_is_verified(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "_physical", lambda: 1536 * MIB)
     bank = owner()
     path, entry = write(bank, tmp_path), pb.Record(entry=pb.Entry(header=bytes(4000)))
     path.write_bytes(MAGIC + framed(bank.section()[0]) + framed(entry) * 20_000)
     with pytest.raises(LimitExceeded, match="memory=768M"):
         fednode.verify(path, trust=bank.world.federation)
-    limits = {"memory": "1G"}
-    assert fednode.verify(path, trust=bank.world.federation, limits=limits).verdict == "invalid"
+    monkeypatch.setattr(machine, "_physical", lambda: 2048 * MIB)
+    assert fednode.verify(path, trust=bank.world.federation).verdict == "invalid"
+
+
+@pytest.mark.parametrize(
+    "membership, caps, spare",
+    [
+        ("0::/a/b", {"a/b/memory.max": "max"}, 4096),
+        ("0::/a/b", {"a/b/memory.max": 2048 * MIB, "a/memory.max": 1024 * MIB}, 768),
+        ("0::/", {"memory.max": 512 * MIB}, 384),
+        ("2:cpu:/\n1:memory:/unseen", {"memory/memory.limit_in_bytes": 512 * MIB}, 384),
+        ("1:memory:/", {"memory/memory.limit_in_bytes": 2**63 - 4096}, 4096),
+    ],
+)
+def test_the_default_memory_fits_the_cgroup(tmp_path, monkeypatch, membership, caps, spare):
+    for name, content in {"cgroup": membership, **caps}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_physical", lambda: 8192 * MIB)
+    assert allowance.Limits().memory == spare * MIB
+
+
+def test_a_command_grows_only_as_far_as_the_bundle_has_earned(monkeypatch):
+    monkeypatch.setattr(machine, "_physical", lambda: 4096 * MIB)
+    monkeypatch.setattr(machine, "_cgroup_caps", list)
+    with allowance.limited() as unasked:
+        for held, earned in (1, 768), (255, 1024), (1000, 2048):
+            unasked.hold(held * MIB)
+            assert unasked.earned.memory == earned * MIB
+        unasked.start_over()
+        assert unasked.earned.memory == 2048 * MIB
+    with allowance.limited({"memory": "9G"}) as asked:
+        assert asked.earned.memory == 9 * 1024 * MIB
 
 
 def test_a_file_past_the_limit_is_refused_before_it_is_copied(tmp_path):
@@ -179,6 +213,21 @@ def test_a_want_of_memory_in_a_rule_is_no_lie_of_the_owner(capped):
     capped(write_dense, "has(fields.dense)", DENSE, 1_000_000, code=0)
     printed = capped(starved, run, f"{VERIFY} --limit values=9000000")
     assert "error[limit-exceeded]" in printed and "more memory" in printed
+
+
+@pytest.mark.parametrize("language", ["datalog", "wasm"])
+def test_a_want_of_memory_in_another_language(language):
+    engine = pytest.importorskip(f"fednode.admission.{language}")
+    if language == "datalog":
+        predicate, allocates = engine.compile_datalog("allow if true;"), "facts_of"
+    else:
+        predicate, allocates = engine._WasmPredicate(None, (), None), "input_of"
+    with (
+        patch.object(engine, allocates, side_effect=MemoryError),
+        pytest.raises(LimitExceeded, match="more memory"),
+        allowance.limited(),
+    ):
+        predicate.evaluate({})
 
 
 DOUBLING = f'["{"a" * 20_000}"]{".map(x, x + x)" * 22}.all(x, x.matches("b"))'
