@@ -84,10 +84,9 @@ def _cuts(plain: bytes) -> Iterator[tuple[int, int]]:
 
 def _open_after(was_open: bytes, piece: bytes) -> tuple[bytes, int]:
     """The brackets that are open after it, and how many of the earlier ones it never closed."""
-    # Between two commas, JSON has only a few of these for each level.
-    if sum(map(piece.count, b'"[]{}')) > _PIECE_BYTES + 8 * MAX_NESTING:
-        raise ValueError(f"it is not valid JSON, or {TOO_DEEP}")
+    _check_few(piece.count(b'"'))
     brackets = _TEXT.sub(b"", piece).translate(None, _ALL_BUT_BRACKETS)
+    _check_few(len(brackets))
     stack, kept = bytearray(was_open), len(was_open)
     for bracket in brackets.replace(b"[]", b"").replace(b"{}", b""):
         if bracket in (_LIST, _OBJECT):
@@ -97,6 +96,12 @@ def _open_after(was_open: bytes, piece: bytes) -> tuple[bytes, int]:
             del stack[-1:]
             kept = min(kept, len(stack))
     return bytes(stack), kept
+
+
+def _check_few(marks: int) -> None:
+    """Between two commas and outside strings, JSON has only a few marks for each level."""
+    if marks > _PIECE_BYTES + 8 * MAX_NESTING:
+        raise ValueError(f"it is not valid JSON, or {TOO_DEEP}")
 
 
 def _edge(part: Any, levels: int, *, first: bool) -> Iterator[Any]:

@@ -71,6 +71,9 @@ def test_on_any_value_and_any_small_damage(value, edits, indent):
         (b'{"":' * 200 + b"0" + b"}" * 200, True),
         (b"[0," * 201 + b"0" + b"]" * 201, False),
         (b"[" * 5000, False),
+        (b'""' * 5000, False),
+        (b'"' + b"[{}]" * 5000 + b'"', True),
+        (b'{"' + b"[" * 5000 + b'":[0,"' + b'\\"}' * 5000 + b'"],"a":0}', True),
     ],
     ids=lambda one: str(one)[:30],
 )

@@ -194,6 +194,13 @@ def test_values_that_no_rule_reads_are_never_held(capped):
         refused(capped(run, command), "values=16000000")
 
 
+def test_a_large_text_that_holds_json_verifies(tmp_path):
+    bank = owner()
+    bank.step("a", fields={"text": '{"rows": [1]}, ' * 100_000})
+    report = fednode.verify(write(bank, tmp_path), trust=bank.world.federation)
+    assert report.verdict == "verified"
+
+
 def test_values_that_a_rule_reads_are_limited(capped):
     capped(write_dense, "has(fields.dense)", b"0,", 4_000_000, code=0)
     refused(capped(run, VERIFY), "values=16000000")
