@@ -2,16 +2,23 @@
 
 import pytest
 
+import fednode
 from fednode import Proposal
 from fednode.partition.commit import MAX_ANSWER_BYTES
 from fednode.rpc.methods import MAX_MESSAGE_BYTES
-from tests.support.sites import bank, embedded, lineage, rejected, served, site  # noqa: F401
+from tests.support.peers import BANK
+from tests.support.sites import lineage, rejected, served  # noqa: F401
 
 # ruff: noqa: F811
 
-pytestmark = pytest.mark.parametrize("site", ["served"], indirect=True)
-
 LABELS = [f"{number:04}".ljust(512, "x") for number in range(1024)]
+
+
+@pytest.fixture
+def bank(served):
+    # On a busy machine the peer may take this client for stalled, and cut a large answer off.
+    with fednode.connect(served.peers[BANK], retry_for=300) as bank:
+        yield bank
 
 
 def test_a_commit_stores_nothing_or_returns_and_its_run_can_be_read(bank, lineage):

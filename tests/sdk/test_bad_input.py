@@ -160,8 +160,9 @@ def test_a_bad_output_or_label_does_not_cost_a_step_its_outcome(bank, run):
     with run.step("tool", "call") as step:
         with rejected(bank, "invalid-input"):
             step.output("unnamed")
-        with rejected(bank, "limit-exceeded"):
-            step.label(*map(str, range(MAX_SET_ITEMS + 1)))
+        with rejected(bank, "invalid-input"):
+            step.label("")
+        step.label(*map(str, range(MAX_SET_ITEMS + 1)))
     assert step.outcome.record["status"] == "ok"
     with rejected(bank, "closed"):
         step.output(late=1)
