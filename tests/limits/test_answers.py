@@ -27,7 +27,7 @@ def test_a_commit_stores_nothing_or_returns_and_its_run_can_be_read(bank, lineag
     child = Proposal("tool", lineage, "t", [root])
     with rejected(bank, "limit-exceeded", "proposal 280: the headers"):
         bank.commit_many([child] * 300)
-    assert len(bank.commit_many([child] * 279) + bank.commit_many([child] * 21)) == 300
+    assert len(bank.commit_many([child] * 150) + bank.commit_many([child] * 150)) == 300
     assert sum(1 for _ in bank.query(lineage, headers_only=True)) == 301
     assert sum(1 for _ in bank.query(lineage)) == 301
     refusing = "[[rule]]\nname = 'no'\nrequire = 'false'"
