@@ -27,6 +27,7 @@ from fednode.store.schema import MOVED_OUT, MOVING_IN, Meta
 from fednode.store.sqlite_host import check_local
 from fednode.store.tables import Tables
 from fednode.store.urls import database_at
+from fednode.store.values import APPENDED, flag_shuffled
 
 # The id of the move that filled a store, which stays after the move has ended.
 _MOVED_IN = "moved in"
@@ -50,6 +51,7 @@ def migrate(directory: PeerDirectory, url: str, findings: Findings) -> None:
             )
         old = held.enter_context(closing(source.writer()))
         schema.prepare(old, config.prefix, config.hash)
+        was_used = target.exists()
         try:
             new = held.enter_context(closing(target.writer()))
         except StoreBusy as busy:
@@ -60,7 +62,7 @@ def migrate(directory: PeerDirectory, url: str, findings: Findings) -> None:
             schema.check_in_use(Meta(old))
             if target.is_shared:
                 check_shelves_shared(directory, Tables(old, owner_of(directory)))
-            move = _copy(directory, source, target, new)
+            move = _copy(directory, source, target, new, was_used=was_used)
         elif Meta(new).get(_MOVED_IN) != move or Meta(new).get(MOVED_OUT):
             raise InvalidInput(
                 f"the partition has already moved out of {source.name}, to another store",
@@ -75,7 +77,9 @@ def migrate(directory: PeerDirectory, url: str, findings: Findings) -> None:
         write_file(directory.path / CONFIG, settings.encode(), private=True)
 
 
-def _copy(directory: PeerDirectory, source: Database, target: Database, new: Session) -> str:
+def _copy(
+    directory: PeerDirectory, source: Database, target: Database, new: Session, *, was_used: bool
+) -> str:
     meta, tables, move = Meta(new), Tables(new, owner_of(directory)), secrets.token_hex(16)
     is_spare = meta.get(MOVED_OUT) or meta.get(MOVING_IN)
     if (tables.nodes.size() and not is_spare) or (
@@ -87,6 +91,9 @@ def _copy(directory: PeerDirectory, source: Database, target: Database, new: Ses
     with closing(source.snapshot()) as snapshot:
         new.run("BEGIN")
         copy_tables(snapshot, new)
+        if was_used:
+            # Its files may still hold what has been erased since.
+            flag_shuffled(new, *APPENDED)
         meta.set(MOVING_IN, move)
         meta.set(_MOVED_IN, move)
         new.run("COMMIT")

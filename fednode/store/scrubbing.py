@@ -15,7 +15,7 @@ from fednode.errors import StorageFailure
 from fednode.store.database import Database, Session, placeholders
 from fednode.store.schema import UNSCRUBBED
 from fednode.store.tables import Transaction
-from fednode.store.values import APPENDED, BLANKED, HELD_SPANS, SHUFFLED, ValueTable
+from fednode.store.values import APPENDED, HELD_SPANS, ValueTable
 from fednode.store.writer import Writer
 
 T = TypeVar("T")
@@ -36,13 +36,14 @@ class Scrub:
 
     def run(self) -> None:
         flags = [UNSCRUBBED, *(table.flag for table in APPENDED)]
-        due, *states = self._writer.submit(lambda tables: [*map(tables.meta.get, flags)])
+        due, *shuffled = self._writer.submit(lambda tables: [*map(tables.meta.get, flags)])
         if not due:
             return
-        for table, state in zip(APPENDED, states, strict=True):
-            if state == SHUFFLED or (state == BLANKED and not self._files.blanks_in_place):
+        for table, is_shuffled in zip(APPENDED, shuffled, strict=True):
+            # A database that keeps old rows also keeps those of a failed write, in any table.
+            if is_shuffled or not self._files.blanks_in_place:
                 self._copy_anew(table)
-        self._wait_for(lambda: self._turn(self._rewrite_spans))
+        self._in_turns(self._rewrite_spans)
         while self._turn(lambda tables: self._files.give_back_some(tables.session)):
             pass
         self._wait_for(self._files.try_empty_log)
@@ -55,7 +56,6 @@ class Scrub:
         self._turn(lambda tables: self._files.make_like(tables.session, table.name, new.name))
 
         def copy_some(transaction: Transaction) -> bool | None:
-            """None while more is to come. Then whether the copy has taken the table's place."""
             session = transaction.session
             ((copied,),) = session.all(f"SELECT max({new.key}) FROM {new.name}")
             after = -1 if copied is None else copied
@@ -64,37 +64,34 @@ class Scrub:
             session.run(f"INSERT INTO {new.name} {rows} ORDER BY {table.key}", (after, last))
             if not is_all:
                 return None
-            if not self._files.try_lock(session, table.name):
+            # The copy too, which the database may have begun to vacuum.
+            if not all(self._files.try_lock(session, one.name) for one in (table, new)):
                 return False
             self._files.rename(session, table.name, old.name)
             self._files.rename(session, new.name, table.name)
             return True
 
-        def try_replace() -> bool:
-            while (is_replaced := self._turn(copy_some)) is None:
-                pass
-            return is_replaced
-
-        self._wait_for(try_replace)
+        self._in_turns(copy_some)
         self._drop(old)
         self._turn(lambda tables: tables.meta.delete(table.flag))
 
     def _drop(self, table: ValueTable) -> None:
-        def drop_some(transaction: Transaction) -> bool:
+        def drop_some(transaction: Transaction) -> bool | None:
             session = transaction.session
             if not self._files.has(session, table.name):
                 return True
+            if not self._files.try_lock(session, table.name):
+                return False
             # Such a database blanks all that it frees, which takes as long as the table is large.
             if self._files.blanks_in_place:
                 last, is_all = _next_rows(transaction, table, -1)
                 if not is_all:
                     session.run(f"DELETE FROM {table.name} WHERE {table.key} <= ?", (last,))
-                    return False
+                    return None
             session.run(f"DROP TABLE {table.name}")
             return True
 
-        while not self._turn(drop_some):
-            pass
+        self._in_turns(drop_some)
 
     def _rewrite_spans(self, transaction: Transaction) -> bool:
         session = transaction.session
@@ -106,6 +103,16 @@ class Scrub:
             insert = f"INSERT INTO {HELD_SPANS} VALUES ({placeholders(len(rows[0]))})"
             session.run_many(insert, rows)
         return True
+
+    def _in_turns(self, work: Callable[[Transaction], bool | None]) -> None:
+        """`work` gives None while more is to come, False if it must wait, and True at the end."""
+
+        def attempt() -> bool:
+            while (is_done := self._turn(work)) is None:
+                pass
+            return is_done
+
+        self._wait_for(attempt)
 
     def _turn(self, work: Callable[[Transaction], T]) -> T:
         result = self._writer.submit(work)

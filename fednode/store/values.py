@@ -3,7 +3,7 @@
 Invariant: a row that holds a value is appended, and then never changes its size. SQLite leaves
 a copy behind whenever it moves a row, which it does to make room for another. So an erasure blanks
 the row where it lies, and appends what is left of the body as a revision. Whatever breaks this
-marks the table as `SHUFFLED`, and the next scrub copies the table anew.
+calls `flag_shuffled`, and the next scrub copies the table anew.
 """
 
 from __future__ import annotations
@@ -12,8 +12,6 @@ from typing import NamedTuple
 
 from fednode.store.database import Session
 from fednode.store.schema import UNSCRUBBED, Meta
-
-BLANKED, SHUFFLED = "blanked", "shuffled"
 
 
 class ValueTable(NamedTuple):
@@ -24,7 +22,7 @@ class ValueTable(NamedTuple):
 
     @property
     def flag(self) -> str:
-        """In `meta`: `BLANKED` or `SHUFFLED`, until the table is scrubbed."""
+        """In `meta` from when its rows may have moved until it is copied anew."""
         return f"{UNSCRUBBED} {self.name}"
 
 
@@ -51,7 +49,7 @@ def revise(session: Session, position: int, stored: bytes) -> None:
     session.run(f"UPDATE {table.name} SET {table.column} = ? {where}", (bytes(size), key))
     ((last,),) = session.all("SELECT max(revision) FROM revisions")
     session.run("INSERT INTO revisions VALUES (?, ?, ?)", ((last or 0) + 1, position, stored))
-    flag(session, table, BLANKED)
+    Meta(session).set(UNSCRUBBED, "yes")
 
 
 def shrink(session: Session, bodies: dict[int, bytes]) -> None:
@@ -59,8 +57,7 @@ def shrink(session: Session, bodies: dict[int, bytes]) -> None:
     sql = "UPDATE bodies SET body = ? WHERE position = ?"
     session.run_many(sql, [(stored, position) for position, stored in bodies.items()])
     session.run_many("DELETE FROM revisions WHERE node = ?", [(one,) for one in bodies])
-    for table in (BODIES, REVISIONS):
-        flag(session, table, SHUFFLED)
+    flag_shuffled(session, BODIES, REVISIONS)
 
 
 def is_blank_where_revised(session: Session, position: int) -> bool:
@@ -73,11 +70,11 @@ def is_blank_where_revised(session: Session, position: int) -> bool:
     )
 
 
-def flag(session: Session, table: ValueTable, how: str) -> None:
+def flag_shuffled(session: Session, *tables: ValueTable) -> None:
     meta = Meta(session)
     meta.set(UNSCRUBBED, "yes")
-    if meta.get(table.flag) != SHUFFLED:
-        meta.set(table.flag, how)
+    for table in tables:
+        meta.set(table.flag, "shuffled")
 
 
 def _rows_of(session: Session, position: int) -> list[tuple[ValueTable, int]]:

@@ -16,7 +16,7 @@ import fednode
 from fednode import Proposal
 from fednode.daemon.directory import PeerDirectory, init_directory
 from fednode.daemon.storage import database_of, snapshot
-from fednode.errors import StorageFailure
+from fednode.errors import KeyConflict, StorageFailure
 from fednode.partition.erasure import destroying
 from fednode.store import scrubbing, store
 from fednode.store.writer import Writer
@@ -107,12 +107,18 @@ def test_an_erasure_changes_as_few_pages_in_a_large_store(tmp_path):
     assert pages_changed(2000) <= 1.5 * pages_changed(200) < 40
 
 
-@pytest.mark.parametrize("work", ["erase", "compact"])
-def test_commits_go_on_while_a_scrub_waits_for_a_reader(folder, in_files, monkeypatch, work):
-    pauses = []
+@pytest.fixture
+def pauses(monkeypatch):
+    """It grows whenever a scrub waits outside the writer."""
+    made = []
     monkeypatch.setattr(
-        scrubbing, "time", SimpleNamespace(monotonic=lambda: pauses.append(1) or 0, sleep=sleep)
+        scrubbing, "time", SimpleNamespace(monotonic=lambda: made.append(1) or 0, sleep=sleep)
     )
+    return made
+
+
+@pytest.mark.parametrize("work", ["erase", "compact"])
+def test_commits_go_on_while_a_scrub_waits_for_a_reader(folder, in_files, pauses, work):
     with fednode.open(folder) as peer, ThreadPoolExecutor() as pool:
         marks = fill(peer, Random(0), 20, repeats=[1])
         with snapshot(PeerDirectory.load(folder)) as reader:
@@ -128,6 +134,65 @@ def test_commits_go_on_while_a_scrub_waits_for_a_reader(folder, in_files, monkey
         done.result(60)
         assert in_files() & {*marks.values(), *later.values()} == set(later.values())
     cli("fsck", "-C", folder)
+
+
+@pytest.mark.parametrize("is_left_over", [False, True])
+def test_no_commit_waits_for_a_vacuum_of_the_copy(tmp_path, postgres, pauses, is_left_over):
+    folder = init_directory(tmp_path / "bank", BANK).path
+    configure(folder, postgres)
+    with (
+        fednode.open(folder) as peer,
+        ThreadPoolExecutor() as pool,
+        pytest.importorskip("psycopg").connect(postgres) as vacuum,
+    ):
+        marks = set(fill(peer, Random(0), 3, repeats=[1]).values())
+        lock = "LOCK TABLE bodies_new IN SHARE UPDATE EXCLUSIVE MODE"
+        with snapshot(PeerDirectory.load(folder)):
+            if is_left_over:
+                execute(postgres, "CREATE TABLE bodies_new AS SELECT * FROM bodies")
+                vacuum.execute(lock)
+            done = pool.submit(peer.erase, RUN, all_fields=True)
+            eventually(lambda: pauses or done.done())
+            vacuum.execute(lock)
+        pauses.clear()
+        eventually(lambda: len(pauses) > 9 or done.done())
+        fill(peer, Random(1), 1, f"{BANK}/later")
+        assert not done.done()
+        vacuum.rollback()
+        done.result(60)
+        assert not marks & marks_in(*data_files(folder, postgres))
+
+
+def test_a_request_that_failed_leaves_no_copy_in_another_table(folder, in_files):
+    with fednode.open(folder) as peer:
+        ((ref, _), _), (_, mark) = fill(peer, Random(0), 1, repeats=[1]).items()
+        peer.erase(ref, ["a"])
+        clash = [
+            Proposal("tool", f"{BANK}/other", name, key="same", fields={"b": mark}) for name in "xy"
+        ]
+        with pytest.raises(KeyConflict):
+            peer.commit_many(clash)
+        peer.erase(ref, ["b"])
+        assert mark not in in_files()
+
+
+def test_a_store_that_is_moved_back_into_keeps_nothing_erased_meanwhile(
+    folder, in_files, store_url
+):
+    with fednode.open(folder) as peer:
+        marks = set(fill(peer, Random(0), 3, repeats=[1]).values())
+    with (
+        closing(database_of(PeerDirectory.load(folder))) as database,
+        closing(database.writer()) as session,
+    ):
+        # As a compaction that was killed leaves it.
+        session.run("CREATE TABLE bodies_old AS SELECT * FROM bodies")
+    cli("migrate", "--to", "sqlite://interim.sqlite", "-C", folder)
+    with fednode.open(folder) as peer:
+        peer.erase(RUN, all_fields=True)
+    cli("migrate", "--to", store_url or "sqlite://", "-C", folder)
+    with fednode.open(folder):
+        assert not marks & in_files()
 
 
 def test_an_erasure_that_gave_up_waiting_says_so_and_is_finished_later(
