@@ -27,7 +27,10 @@ def create(
         str | None, typer.Option(metavar="L", help="Confine it to this prefix.")
     ] = None,
     expires: Annotated[
-        str | None, typer.Option(metavar="T", help="A time, or a span such as 90d. Default: never.")
+        str | None,
+        typer.Option(
+            metavar="T", help="A time, or a span such as 90d. Default: never, or with your token."
+        ),
     ] = None,
     by: By = None,
     directory: Directory = HERE,

@@ -118,9 +118,8 @@ class Access:
                 remedy=f"Ask an operator of {self._partition} for a new one.",
             )
         self._hold.check_may_serve()
-        return Caller(
-            token.scope, token.actor, "" if token.lineage == self._partition else token.lineage
-        )
+        lineage = "" if token.lineage == self._partition else token.lineage
+        return Caller(token.scope, token.actor, lineage, token.expires)
 
     def create_grant(self, terms: Terms, expires: int, actor: str) -> tuple[str, Entry]:
         self.check_own(terms.lineage)

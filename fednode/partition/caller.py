@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fednode.errors import Forbidden
 from fednode.graph import kinds
 from fednode.graph.names import is_under
+from fednode.graph.times import format_time
 
 AGENT = "agent"
 APPROVER = "approver"
@@ -38,6 +39,8 @@ class Caller:
     actor: str = ""
     # Empty for the whole partition.
     lineage: str = ""
+    # Of its token.
+    expires: int | None = None
 
     @property
     def operates(self) -> bool:
@@ -58,6 +61,15 @@ class Caller:
         if self.actor and actor and actor != self.actor:
             raise Forbidden(f"this token is for the actor {self.actor!r}, not {actor!r}")
         return actor or self.actor
+
+    def check_outlasts(self, end: int) -> None:
+        """For a token or a grant that it makes, by which it could otherwise stay in."""
+        if self.expires is not None and end > self.expires:
+            raise Forbidden(
+                f"this token expires at {format_time(self.expires)}, and nothing that it makes "
+                "may outlast it",
+                remedy="Give an earlier expiry, or none.",
+            )
 
     def check_operator(self, lineage: str) -> None:
         """For an action on everything under `lineage`."""

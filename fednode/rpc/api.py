@@ -159,7 +159,8 @@ class ApiService(MembershipCalls, ErasureCalls):
             request.scope, request.actor, request.lineage and typed_lineage(request.lineage)
         )
         self._check_may_change(caller, holder.lineage or partition.prefix)
-        expires = min(request.expires, MAX_TIME) if request.HasField("expires") else None
+        expires = min(request.expires, MAX_TIME) if request.HasField("expires") else caller.expires
+        caller.check_outlasts(expires or MAX_TIME)
         by = _actor(caller, request.by) or OPERATOR
         token = Token(
             **self._whereabouts(),

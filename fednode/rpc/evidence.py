@@ -68,7 +68,9 @@ class EvidenceCalls:
         partition.access.check_own(terms.lineage)
         with partition.store.reading() as tables:
             withholding = under_grant(tables, terms, future_fields=request.future_fields)
-        expires = min(request.expires or self.member.world.clock() + DEFAULT_GRANT_LIFE, MAX_TIME)
+        usual = min(self.member.world.clock() + DEFAULT_GRANT_LIFE, caller.expires or MAX_TIME)
+        expires = min(request.expires or usual, MAX_TIME)
+        caller.check_outlasts(expires)
         secret, entry = partition.access.create_grant(terms, expires, caller.actor)
         audits.prepare(self.member)
         grant = Grant(

@@ -64,7 +64,7 @@ class Operator(Client):
     ) -> str:
         """Returns the id by which it is listed and revoked. Its node names `by` as its maker.
 
-        `expires` is a time, or a span such as `90d`. Without it, the token lasts until revoked.
+        `expires` is a time, or a span such as `90d`. Without it, it is the caller's own, if any.
         """
         if lineage == "":
             # An unset variable must not widen a token to the whole partition.

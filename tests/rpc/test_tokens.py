@@ -194,3 +194,20 @@ def test_a_frozen_peer_revokes_with_no_node_and_makes_no_token(tmp_path):
         with pytest.raises(errors.Frozen):
             bank.create_token("agent", "b", out=tmp_path / "b")
         assert [node.kind for node in bank.query(f"{BANK}/_token")] == ["grant"]
+
+
+def test_nothing_that_a_token_makes_outlasts_it(home, tmp_path):
+    with fednode.connect(home) as owner:
+        owner.create_token("operator", "temp", expires="1d", out=tmp_path / "temp")
+        end = owner.tokens()[-1]["expires"]
+    with fednode.connect(tmp_path / "temp") as temp:
+        with pytest.raises(errors.Forbidden, match="outlast"):
+            temp.create_token("operator", "temp", expires="2d", out=tmp_path / "late")
+        with pytest.raises(errors.Forbidden, match="outlast"):
+            temp.create_grant(BANK, expires="2d", out=tmp_path / "late")
+        assert not (tmp_path / "late").exists()
+        temp.create_token("operator", "heir", out=tmp_path / "heir")
+        temp.create_grant(BANK, out=tmp_path / "grant")
+        assert temp.tokens()[-1]["expires"] == temp.grants()[-1]["expires"] == end
+        temp.create_token("agent", "brief", expires="1h", out=tmp_path / "brief")
+        assert temp.tokens()[-1]["expires"] < end
