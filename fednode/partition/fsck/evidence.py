@@ -37,7 +37,10 @@ def check_evidence(tables: Tables, federation: Federation, findings: Findings) -
     for origin, watch in tables.heads.watches().items():
         for note in filter(None, watch):
             with findings.noting():
-                require(signed(note).origin == origin, "a witnessed head is filed wrongly")
+                # The manifest has no key of a log that this peer witnesses outside its federation.
+                is_guest = origin not in federation.history.terms
+                head = Checkpoint.parse(Note.parse(note).text) if is_guest else signed(note)
+                require(head.origin == origin, "a witnessed head is filed wrongly")
     count = tables.session.all("SELECT max(number) FROM foreign_nodes")[0][0] or 0
     for number in range(1, count + 1):
         with findings.noting():
