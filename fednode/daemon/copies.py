@@ -59,7 +59,7 @@ def notice_copy(directory: PeerDirectory, store: Store) -> None:
         if not is_known and is_used and (directory.path / ORIGINAL_CONFIG).exists():
             hold.mark_restored(meta, f"it has {ORIGINAL_CONFIG}, as a backup by 0.1.0 does")
         elif before and before[0] != now[0] and not is_used:
-            meta.set(hold.UNRECORDED, "its store was lost, and it began again with an empty one")
+            hold.mark_restored(meta, "its store was lost, and it began again with an empty one")
         # A standby's directory is a copy, and its store is not.
         if before and before != now and not store.is_shared and _has_witnesses(directory):
             meta.set(hold.COPIED, "yes")

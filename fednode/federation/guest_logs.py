@@ -50,7 +50,7 @@ class GuestLogs:
         submission = read_request(body, guests)
         origin, size = submission.checkpoint.origin, submission.checkpoint.size
         # A restored copy has lost its memory as a witness too, so it first hears its own.
-        member.signer.check_may_commit()
+        member.partition.hold.check_may_serve()
         for earlier in guests:
             if _succeeds(origin, earlier):
                 member.sightings.see(earlier, ENDED, submission.note)

@@ -88,11 +88,13 @@ class PeerService:
     def witness(self, caller: PartitionEntry, request: rpc.WitnessRequest) -> rpc.WitnessResponse:
         self._witnessing.spend(caller.prefix, 1)
         member = self._member
-        member.signer.check_not_frozen()
+        # An old copy has forgotten its later cosignatures, and could give one to a second history.
+        self._partition.hold.check_may_serve()
         head = self._partition.federation.check_head(request.anchor)
         if head.origin != caller.origin:
             raise Forbidden(f"{head.origin} is not the log that {caller.prefix} keeps now")
         try:
+            member.witness.recall(caller, member.book.of(head.origin).witnessed)
             return member.witness.cosign(caller, head, request)
         finally:
             # Cosigned or not, it is a signed head that the others should be able to compare.

@@ -21,6 +21,15 @@ class Witness:
         # Accepted heads lie on one history, so its root at a size need be proven only once.
         self._roots: dict[tuple[str, int], bytes] = {}
 
+    def recall(self, owner: PartitionEntry, anchor: VerifiedHead | None) -> None:
+        """After a restore, gossip may bring a cosignature of ours that the store has lost."""
+        if (
+            anchor is not None
+            and self._partition.prefix in anchor.cosigned
+            and anchor.size > size_of(self._watcher.seen(anchor.origin))
+        ):
+            self._watcher.accept(owner, anchor, {})
+
     def cosign(
         self, owner: PartitionEntry, head: VerifiedHead, request: rpc.WitnessRequest
     ) -> rpc.WitnessResponse:

@@ -49,7 +49,7 @@ class Hold:
             store.write(self._renew_era)
 
     def check_may_serve(self) -> None:
-        """Before anything goes to a token, a grant or another peer."""
+        """Before anything goes to a token, a grant or another peer, and before a cosignature."""
         self.check_current()
         self.check_confirmed()
 
@@ -64,11 +64,10 @@ class Hold:
             return bool(tables.meta.get(UNRECORDED)) or gaps.needs_policy(tables)
 
     def begin(self, transaction: Transaction, because: str) -> None:
-        """An empty store has nothing to revive."""
+        """Even an empty store, which revives nothing, has forgotten what it cosigned."""
         self._renew_era(transaction)
-        if transaction.frontier.size or transaction.secrets.tokens():
-            self.because = transaction.meta.get(UNCONFIRMED) or because
-            transaction.meta.set(UNCONFIRMED, self.because)
+        self.because = transaction.meta.get(UNCONFIRMED) or because
+        transaction.meta.set(UNCONFIRMED, self.because)
 
     def end(self, confirm: Callable[[Transaction], None]) -> None:
         def work(transaction: Transaction) -> str:

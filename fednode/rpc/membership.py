@@ -115,8 +115,11 @@ class MembershipCalls:
     def confirm(self, caller: Caller, request: api.ConfirmRequest) -> api.ConfirmResponse:
         _check_owner(caller)
         by = check_name("actor", request.by or OPERATOR)
-        self.member.signer.check_may_commit()
-        return confirming.confirm(self.member.partition, request, by)
+        member = self.member
+        # Before it cosigns again, it learns from the others what it had cosigned.
+        member.world.fan_out([partial(member.gossip.exchange, peer) for peer in member.others])
+        member.signer.check_may_commit()
+        return confirming.confirm(member.partition, request, by)
 
 
 def _check_owner(caller: Caller) -> None:

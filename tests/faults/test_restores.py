@@ -11,7 +11,12 @@ from fednode import Proposal, errors
 from fednode.daemon.directory import init_directory
 from fednode.daemon.lock import COMMAND
 from fednode.daemon.peer import OpenPeer
-from fednode.rpc.credentials import Token, read_credential
+from fednode.federation.service import PeerService
+from fednode.partition.caller import THE_OWNER
+from fednode.rpc import evidence
+from fednode.rpc.credentials import Grant, Token, read_credential
+from fednode.v1 import api_pb2 as api
+from fednode.v1 import peer_pb2 as rpc
 from tests.support.faults import Served
 from tests.support.peers import BANK, NOTARY, VENDOR, cli, eventually
 from tests.support.sites import NEVER
@@ -279,6 +284,56 @@ def test_a_freeze_ends_every_credential_of_a_running_peer(alone, tmp_path):
         assert [row["error"] for row in bank.access_log()] == ["frozen"]
 
 
+@pytest.mark.parametrize("error", [errors.Unauthenticated, errors.Frozen])
+def test_a_fetch_under_way_ends_with_its_grant_or_at_a_freeze(bank, tmp_path, monkeypatch, error):
+    monkeypatch.setattr(evidence, "_CHUNK_BYTES", 64)
+    made = let_in(bank, tmp_path)
+    bank.anchor()
+    bank.close()
+    with closing(OpenPeer(tmp_path / "bank", COMMAND)) as peer:
+        partition = peer.member.partition
+        grant = partition.access.grant(read_credential(made.grant, Grant).secret)
+        request = api.FetchRequest(ask=api.Ask(targets=[RUN]))
+        chunks = evidence.AuditService(peer.member, 0).fetch(evidence.Auditor(grant, ""), request)
+        assert next(chunks).chunk
+        if error is errors.Frozen:
+            peer.member.signer.freeze("another copy has signed")
+        else:
+            partition.revoke(grant.header.ref, "grant", "ann")
+        with pytest.raises(error):
+            next(chunks)
+
+
+def test_a_restored_witness_cosigns_no_second_history(peers, tmp_path):
+    peers.work("shared")
+    cli("backup", "--out", tmp_path / "backup", "-C", peers[VENDOR])
+    twin = peers.copy_bank("twin")
+    peers.work("first")
+    with fednode.connect(peers[BANK]) as bank:
+        first = bank.anchor().size
+    eventually(lambda: peers.bank_as_seen_by(NOTARY)["witnessed_size"] == first)
+    peers.stop(BANK, VENDOR)
+    with closing(OpenPeer(twin, COMMAND)) as liar:
+        liar.member.signer.ask_witnesses = lambda: None
+        liar.member.signer.override()
+        with closing(OpenPeer(tmp_path / "backup", COMMAND)) as witness:
+            owner, service = liar.member.partition.entry, PeerService(witness.member)
+            shared = liar.member.anchoring.newest.size
+            liar.member.partition.set_policy(POLICY, {}, "liar")
+            second = liar.member.anchoring.anchor()
+            request = rpc.WitnessRequest(
+                anchor=second.vouched_note.to_bytes(),
+                seen_size=shared,
+                consistency=liar.member.signer.prove([shared], second.size)[0].hashes,
+            )
+            with pytest.raises(errors.Unconfirmed):
+                service.witness(owner, request)
+            witness.api(embedded=True).confirm(THE_OWNER, api.ConfirmRequest())
+            # The owner is silent, so it cannot be held to the anchor that the notary passed on.
+            with pytest.raises(errors.Unreachable):
+                service.witness(owner, request)
+
+
 def test_no_token_confirms(alone, tmp_path):
     alone.start()
     with fednode.connect(alone[BANK]) as bank:
@@ -404,7 +459,11 @@ def test_a_lost_store_admits_nothing_before_or_after_its_recovery(peers, tmp_pat
             bank.commit(wire(NEW, 1_000_000))
         bank.set_policy(POLICY)
         assert bank.commit(wire(NEW)).kind == "tool"
-        assert not bank.status()["unconfirmed"]
+    with fednode.connect(peers[VENDOR]) as vendor:
+        vendor.commit(wire(f"{VENDOR}/run"))
+        assert not vendor.anchor().witnessed
+        peers.resume_bank()
+        assert vendor.anchor().witnessed
 
 
 def test_a_lost_store_with_no_witness_admits_nothing(bank, tmp_path):

@@ -10,14 +10,14 @@ from fednode.daemon.directory import IDENTITY, init_directory
 from fednode.daemon.lock import EMBEDDED
 from fednode.daemon.membership import create_manifest, sign_manifest
 from fednode.daemon.peer import OpenPeer
-from fednode.errors import Frozen, NoAnswer, WitnessesAbsent
+from fednode.errors import Frozen, NoAnswer, Unconfirmed, WitnessesAbsent
 from fednode.federation.guest_logs import GuestLogs
 from fednode.federation.watcher import checkpoint_of
 from fednode.sdk.endpoint import Embedded
 from fednode.sdk.peer import Peer
 from fednode.tlog.note import Note, VerifierKey
 from fednode.tlog.witness_protocol import Refusal, origin_hash, write_request
-from tests.support.peers import BANK, NOTARY
+from tests.support.peers import BANK, NOTARY, cli
 from tests.support.witnesses import OUTSIDER, identity_of, rely_on
 
 STEP = Proposal("tool", f"{BANK}/run", "pay")
@@ -189,6 +189,16 @@ def test_a_frozen_witness_cosigns_nothing_and_still_shows_its_head(pair):
     with pytest.raises(Frozen):
         pair.submit(write_request(checkpoint_of(held).size, [], Note.parse(held)))
     assert pair.held() == held
+
+
+def test_a_backup_of_a_witness_cosigns_nothing(pair, tmp_path):
+    pair.grow()
+    held, key = pair.held(), VerifierKey.parse(identity_of(pair.path).log_key)
+    cli("backup", "--out", tmp_path / "copy", "-C", pair.notary.directory.path)
+    with closing(OpenPeer(tmp_path / "copy", EMBEDDED)) as copy, pytest.raises(Unconfirmed):
+        GuestLogs(copy.member, {key.name: [key]}).add_checkpoint(
+            write_request(checkpoint_of(held).size, [], Note.parse(held))
+        )
 
 
 def test_a_log_that_joins_the_federation_is_no_guest_and_keeps_its_history(pair, tmp_path):
