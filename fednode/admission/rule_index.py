@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from fednode.admission.cel import node_keys_read
 from fednode.admission.engine import Predicate, Verdict
 from fednode.admission.views import NODE_KEYS, View
+from fednode.graph.allowance import check_time
 from fednode.v1 import node_pb2 as pb
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class RuleIndex:
         # So of the rules between two that may apply, one stays for each engine.
         engines: set[str] = set()
         for rule, when in self._rules:
+            check_time()
             if rule.name in answered and not rule.lack:
                 continue
             if when is None or when.evaluate(variables) != Verdict(False):

@@ -3,9 +3,16 @@
 import itertools
 from decimal import Decimal
 
+import pytest
+
 import fednode
+from fednode.admission.cel import compile_cel
+from fednode.admission.policy import Rule
 from fednode.admission.rule_index import RuleIndex
 from fednode.daemon.local import LocalFederation
+from fednode.errors import LimitExceeded
+from fednode.graph.allowance import Allowance, Spent, limited
+from fednode.v1 import node_pb2 as pb
 from tests.support.peers import BANK
 
 WHENS = [
@@ -54,3 +61,13 @@ def test_decisions_are_those_of_judging_every_rule(tmp_path, monkeypatch):
     monkeypatch.setattr("fednode.admission.rule_index.node_keys_read", lambda _when: None)
     monkeypatch.setattr(RuleIndex, "left_for", RuleIndex._select)
     assert decisions(tmp_path / "plain") == indexed
+
+
+def test_the_verifiers_time_limit_holds_between_one_when_and_the_next(monkeypatch):
+    def spent(allowance):
+        raise Spent(allowance.out_of_time())
+
+    index = RuleIndex([Rule("r", compile_cel('node.name == "a"'), None, "")])
+    monkeypatch.setattr(Allowance, "check_time", spent)
+    with pytest.raises(LimitExceeded, match="processor time"), limited():
+        index.left_for(pb.Core(name="b"), frozenset())
