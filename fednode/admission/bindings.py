@@ -8,13 +8,18 @@ from functools import cache
 from fednode.admission.case import BINDING, Case, Fold
 from fednode.admission.lacks import Needs, Unavailable
 from fednode.admission.variables import open_value
+from fednode.errors import Damaged
 from fednode.graph.body import field_named
 from fednode.graph.header import Header
+from fednode.graph.refs import Ref
 from fednode.structure.binding import rules_for
+from fednode.structure.memory import Recall
 from fednode.structure.run_rules import Breach, Candidate, FieldNames, FieldValue, Recorded
 from fednode.v1 import node_pb2 as pb
 
 _MOST_FOLDS = 256
+# The name under which a fold's last `seq` and its summary are stored.
+SUMMARY = "summary"
 
 
 def breaches(case: Case) -> list[Breach]:
@@ -23,12 +28,19 @@ def breaches(case: Case) -> list[Breach]:
         return []
     facts, seq = case.facts, case.core.seq
     fold = case.folds.get(binding.ref)
+    recall = case.recall and case.recall(binding.ref)
+    stored = recall(SUMMARY) if recall else None
     if (
         fold is None
+        or fold.stored != stored
         or fold.last.core.seq >= seq
         or facts.run_node(fold.last.core.seq).ref != fold.last.ref
     ):
-        fold = _start(case, binding)
+        fold = begun(binding, facts.body, recall)
+        if stored:
+            fold.stored, fold.last = stored, facts.run_node(seq_in(stored))
+            summary = stored.partition(" ")[2]
+            fold.rules.resume(summary, lambda ref: recorded(facts.header(ref), facts.body))
     case.folds.pop(binding.ref, None)
     if len(case.folds) >= _MOST_FOLDS:
         del case.folds[next(iter(case.folds))]
@@ -38,26 +50,33 @@ def breaches(case: Case) -> list[Breach]:
         node = facts.run_node(number)
         # Taken out while it is advanced, so that a failure half way leaves nothing behind.
         del case.folds[binding.ref]
-        fold.rules.add(_recorded(case, node))
+        fold.rules.add(recorded(node, facts.body))
         fold.last = node
         case.folds[binding.ref] = fold
+    case.fold = fold
     return list(
         fold.rules.breaches(Candidate(case.core, case.parents, *_readers(lambda: case.body)))
     )
 
 
-def _start(case: Case, binding: Header) -> Fold:
+def begun(binding: Header, body: Callable[[Ref], pb.Body], recall: Recall | None = None) -> Fold:
     try:
-        fields = {field.name: open_value(field) for field in case.facts.body(binding.ref).fields}
+        fields = {field.name: open_value(field) for field in body(binding.ref).fields}
     except Unavailable:
         raise Unavailable("its run's plan or topology is not open", Needs.OWN_TEXT) from None
-    rules = rules_for(binding.core.name, fields)
-    rules.add(_recorded(case, binding))
-    return Fold(rules, binding)
+    rules = rules_for(binding.core.name, fields, recall)
+    rules.add(recorded(binding, body))
+    return Fold(binding.ref, rules, binding)
 
 
-def _recorded(case: Case, header: Header) -> Recorded:
-    return Recorded(header, *_readers(lambda: case.facts.body(header.ref)))
+def seq_in(stored: str) -> int:
+    if not (seq := stored.partition(" ")[0]).isdecimal():
+        raise Damaged("the stored state of a bound run cannot be read")
+    return int(seq)
+
+
+def recorded(header: Header, body: Callable[[Ref], pb.Body]) -> Recorded:
+    return Recorded(header, *_readers(lambda: body(header.ref)))
 
 
 def _readers(load: Callable[[], pb.Body | None]) -> tuple[FieldNames, FieldValue]:

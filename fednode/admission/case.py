@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -10,6 +10,7 @@ from fednode.admission.languages import Compile, compile_predicate
 from fednode.admission.policy import Policy
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
+from fednode.structure.memory import Recall
 from fednode.structure.run_rules import RunRules
 from fednode.v1 import node_pb2 as pb
 
@@ -50,8 +51,11 @@ class Facts(Protocol):
 class Fold:
     """A bound run's rules, as they stand after one of its nodes."""
 
+    binding: Ref
     rules: RunRules
     last: Header
+    # The summary that the store holds. The rules recall what they knew of the nodes up to it.
+    stored: str | None = None
 
 
 # By binding. Keeping one across steps saves reading each run from its start.
@@ -71,6 +75,10 @@ class Case:
     folds: Folds = field(default_factory=dict)
     # Given when a parent is absent: the node, whose envelope then stands in for the parents'.
     claim: Header | None = None
+    # By binding, what the writer has stored of a fold. Nobody else relies on that.
+    recall: Callable[[Ref], Recall] | None = None
+    # Set once it has been brought up to this step.
+    fold: Fold | None = None
 
     def cite(self, role: str, name: str = "") -> Header | None:
         found = self.facts.lookup(role, name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from fednode.admission.annotations import answers, reply_among
@@ -19,7 +20,7 @@ from fednode.graph.hashing import algorithm_of
 from fednode.graph.header import Header
 from fednode.graph.names import qualify
 from fednode.graph.refs import Ref
-from fednode.partition import following, overflow
+from fednode.partition import folds, following, overflow
 from fednode.partition.caller import Caller
 from fednode.partition.draft import Draft
 from fednode.partition.facts import FactsWithoutRules, Policies, StoredFacts
@@ -118,7 +119,13 @@ class Committer:
                 headers = [parent.header for parent in parents]
             policies = self.policies
             case = Case(
-                core, headers, draft.body, facts, compile=policies.compile, folds=policies.folds
+                core,
+                headers,
+                draft.body,
+                facts,
+                compile=policies.compile,
+                folds=policies.folds,
+                recall=partial(folds.recall_from, transaction),
             )
             return self._admit(draft, parents, case)
         overflow.pass_on_loss(transaction, core, parents)
@@ -137,6 +144,8 @@ class Committer:
             ruling = decide(case)
         except Unavailable as missing:
             ruling = self._undecided(case, parents, missing)
+        if case.fold is not None:
+            folds.keep(self.transaction, case.fold)
         core.decision.CopyFrom(ruling.decision)
         if ruling.failures:
             refusal = pb.Refusal(failures=ruling.failures, approvable=ruling.approvable)

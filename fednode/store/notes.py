@@ -1,4 +1,4 @@
-"""What erasures have noted. The rows lie in `meta`, so the store's format stays as it was."""
+"""What erasures have noted, and the state of bound runs. The rows lie in `meta`."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ WAITING = "waiting copy "
 # A whole note in one row, as they were kept before they were indexed.
 UNINDEXED = "copies "
 _PIECE = "piece "
+# With a binding's id and a name: what its rules know of the run.
+OF_BOUND_RUN = "bound "
 
 _A_QUERY = 500
 _LINES_A_PIECE = 32

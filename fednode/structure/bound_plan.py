@@ -7,7 +7,7 @@ cost, the field `cost` of each outcome.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
@@ -15,9 +15,10 @@ from fednode.graph.header import parents_of
 from fednode.graph.refs import Ref
 from fednode.graph.values import RESERVED_PREFIX
 from fednode.structure.contract import parse_contract
+from fednode.structure.memory import Recall, from_text, to_text
 from fednode.structure.plan_analysis import analyse
 from fednode.structure.plan_options import parse_options
-from fednode.structure.plan_progress import Actor, Progress, performer
+from fednode.structure.plan_progress import Actor, Progress, StoredTrack, Track, performer
 from fednode.structure.run_rules import Breach, Candidate, Recorded
 from fednode.v1 import node_pb2 as pb
 
@@ -28,7 +29,9 @@ Links = dict[Ref, list[str]]
 
 
 class PlanRules:
-    def __init__(self, digest: str, plan: object, options: object) -> None:
+    def __init__(
+        self, digest: str, plan: object, options: object, recall: Recall | None = None
+    ) -> None:
         self.contract = contract = parse_contract(plan)
         if contract.digest != digest:
             raise InvalidInput(
@@ -43,22 +46,45 @@ class PlanRules:
                 remedy="Revise it until `fednode plan check` passes.",
             )
         self.options = parse_options(options, contract)
-        self.progress = Progress(contract)
+        self.progress = Progress(contract, recall)
+        self.by_node = self.progress.owner
         self._binding: Ref | None = None
         self._started = 0
         self._charges: dict[Ref, float] = {}
+        # The nodes that the charges come from. A cost is a field's value, and so is read again.
+        self._charged: list[Ref] = []
+
+    def summary(self) -> str:
+        tracks = self.progress.tracks.items()
+        begun = {id: track.stored() for id, track in tracks if track != Track()}
+        return to_text((begun, self._charged))
+
+    def resume(self, summary: str, node: Callable[[Ref], Recorded]) -> None:
+        begun, charged = from_text(summary, tuple[dict[str, StoredTrack], list[Ref]])
+        for id, stored in begun.items():
+            self.progress.tracks[id] = Track.of(stored, lambda ref: node(ref).header)
+        for ref in charged:
+            self._charge(node(ref))
 
     def add(self, node: Recorded) -> None:
         header, core = node.header, node.header.core
         self.progress.add(header)
         if core.kind == kinds.BINDING:
             self._binding, self._started = header.ref, core.time
-        if self.options.max_cost is None or header.ref not in self.progress.owner:
-            return
+        if (
+            self.options.max_cost is not None
+            and core.kind in kinds.WORK
+            and self.progress.owner.get(header.ref) is not None
+        ):
+            self._charge(node)
+
+    def _charge(self, node: Recorded) -> None:
+        header, core = node.header, node.header.core
+        self._charged.append(header.ref)
         if core.kind == kinds.OUTCOME:
             step = header.parents[0]
             self._charges[step] = max(self._charges[step], _amount(node.value(COST_FIELD)))
-        elif core.kind in kinds.STEPS - {kinds.APPROVAL}:
+        else:
             self._charges[header.ref] = self.options.costs.get(core.name, 0)
 
     def breaches(self, step: Candidate) -> Iterator[Breach]:
@@ -143,7 +169,7 @@ class PlanRules:
             order = ", ".join(node.depends_on)
             yield Breach("plan-input-order", f"Its inputs come in this order: {order}.")
         if any(
-            takes and ref not in received and progress.owner.get(ref, id) not in (id, *absent)
+            takes and ref not in received and progress.owner.get(ref) not in (None, id, *absent)
             for ref, takes in links.items()
         ):
             yield Breach("plan-undeclared", "It takes artifacts along no data edge of the plan.")

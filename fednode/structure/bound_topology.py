@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -19,6 +19,7 @@ from fednode.structure.contraction import (
     Contraction,
     why_illegal,
 )
+from fednode.structure.memory import ByNode, Recall, from_text, to_text
 from fednode.structure.run_rules import Breach, Candidate, Recorded
 from fednode.structure.topology import Topology, topology_digest
 from fednode.v1 import node_pb2 as pb
@@ -41,15 +42,22 @@ class _Step(NamedTuple):
     ref: Ref
 
 
-class _Ancestry(NamedTuple):
-    # The gates that had succeeded on every path to a node.
-    gates: frozenset[str] = frozenset()
-    # The steps of joinable nodes that it descends from, less some that are superseded.
-    joinable: frozenset[_Step] = frozenset()
+class _Known(NamedTuple):
+    # What citing the node means: a step itself, or the nearest steps behind any other node.
+    stands_for: frozenset[_Step]
+    # The gates that had succeeded on every path to it.
+    gates: frozenset[str]
+    # By joinable node, the nearest step of it that this descends from, or where several such meet.
+    joinable: dict[str, Ref]
+    # By joinable node, those that meet here, until a later step of it supersedes them.
+    meeting: dict[str, frozenset[Ref]]
+    is_superseded: bool = False
 
 
 class TopologyRules:
-    def __init__(self, digest: str, topology: object, options: object) -> None:
+    def __init__(
+        self, digest: str, topology: object, options: object, recall: Recall | None = None
+    ) -> None:
         if digest != (actual := topology_digest(topology)):
             raise InvalidInput(f"a binding is named by its topology's digest, which is {actual}")
         self._topology = Topology.parse(topology)
@@ -58,39 +66,48 @@ class TopologyRules:
         self._joins = set(self._options.joins)
         self._contraction = Contraction(self._topology)
         self._passes: Counter[str] = Counter()
-        self._steps: dict[Ref, _Step] = {}
-        # What citing each node means: a step itself, or the nearest steps behind any other node.
-        self._stands_for: dict[Ref, frozenset[_Step]] = {}
-        self._ancestry: dict[Ref, _Ancestry] = {}
-        self._superseded: set[_Step] = set()
+        self.by_node = ByNode(_Known, recall)
+
+    def summary(self) -> str:
+        return to_text((dict(self._passes), self._contraction.newest))
+
+    def resume(self, summary: str, _node: Callable[[Ref], Recorded]) -> None:
+        passes, newest = from_text(summary, tuple[dict[str, int], dict[str, Ref]])
+        self._passes.update(passes)
+        self._contraction.newest.update(newest)
 
     def add(self, node: Recorded) -> None:
         core, ref, parents = node.header.core, node.header.ref, node.header.parents
         if core.kind == kinds.BINDING:
             return
-        self._ancestry[ref] = self._inherited(parents)
+        known = self._known(parents)
+        gates, (joinable, meeting) = _gates(known), _joinable(known, ref)
         if core.kind in _RUNS_OF_NODES:
-            step = self._steps[ref] = _Step(core.name, ref)
-            self._stands_for[ref] = frozenset({step})
-            self._passes[step.name] += 1
-            self._contraction.add(step.name, ref)
-            if step.name in self._joins:
-                self._supersede_by(step)
-            if core.kind in _IMMEDIATE:
-                self._succeed(step, ref)
+            name, stands_for = core.name, frozenset({_Step(core.name, ref)})
+            self._passes[name] += 1
+            self._contraction.add(name, ref)
+            if name in self._joins:
+                self._supersede(name, [one.joinable[name] for one in known if name in one.joinable])
+                meeting.pop(name, None)
+                joinable = {**joinable, name: ref}
+            if core.kind in _IMMEDIATE and name in self._gates:
+                gates |= {name}
         elif core.kind == kinds.OUTCOME:
-            self._stands_for[ref] = self._cited(parents[:1])
-            if core.outcome.status == "ok" and parents[0] in self._steps:
-                self._succeed(self._steps[parents[0]], ref, parents[0])
+            stands_for = _cited(self._known(parents[:1]))
+            if core.outcome.status == "ok" and (gate := self._gate_at(parents[0], stands_for)):
+                step = self.by_node[parents[0]]
+                self.by_node[parents[0]] = step._replace(gates=step.gates | {gate})
+                gates |= {gate}
         else:
-            self._stands_for[ref] = self._cited(parents)
+            stands_for = _cited(known)
+        self.by_node[ref] = _Known(stands_for, gates, joinable, meeting)
 
     def breaches(self, step: Candidate) -> Iterator[Breach]:
         for code, why in self._faults(step.core):
             yield Breach(RULE, f"{code}: {why}.")
 
     def _faults(self, core: pb.Core) -> Iterator[tuple[str, str]]:
-        name, parents = core.name, parents_of(core)
+        name, parents = core.name, self._known(parents_of(core))
         if name not in self._topology.nodes:
             yield UNKNOWN_NODE, f"{name!r:.80} is not in the topology"
             return
@@ -98,46 +115,65 @@ class TopologyRules:
         reach = self._contraction.reach(name, self._passes)
         if reach.unresolvable:
             yield UNRESOLVABLE_CYCLE, f"a loop before {name!r:.80} has no step yet"
-        for parent in sorted(self._cited(parents)):
+        for parent in sorted(_cited(parents)):
             if parent.name in self._joins and parent.name in reach.boundary:
-                legal = parent not in self._superseded
+                legal = not self.by_node[parent.ref].is_superseded
             else:
                 legal = self._contraction.allows(reach, parent.name, parent.ref)
             if not legal:
                 yield ILLEGAL_EDGE, why_illegal(reach, name, parent.name)
                 break
-        if skipped := set(self._options.gates.get(name, ())) - self._inherited(parents).gates:
+        if skipped := set(self._options.gates.get(name, ())) - _gates(parents):
             gate = min(skipped)
             yield "GATE_SKIPPED", f"{gate!r:.80} has not succeeded on every path to this step"
         cap = self._options.max_passes.get(name)
         if cap is not None and self._passes[name] >= cap:
             yield "TOO_MANY_PASSES", f"{name!r:.80} has used all its passes in this run"
 
-    def _cited(self, parents: Iterable[Ref]) -> frozenset[_Step]:
-        known = [self._stands_for[ref] for ref in parents if ref in self._stands_for]
-        return known[0] if len(known) == 1 else frozenset().union(*known)
+    def _known(self, parents: Iterable[Ref]) -> list[_Known]:
+        """Those in this run, but for its binding."""
+        return [known for known in map(self.by_node.get, parents) if known is not None]
 
-    def _inherited(self, parents: Iterable[Ref]) -> _Ancestry:
-        """It goes through annotations too, so that none is a way round a gate."""
-        known = [self._ancestry[ref] for ref in parents if ref in self._ancestry]
-        if len(known) <= 1:
-            return known[0] if known else _Ancestry()
-        return _Ancestry(
-            frozenset.intersection(*(one.gates for one in known)),
-            frozenset().union(*(one.joinable for one in known)) - self._superseded,
-        )
+    def _gate_at(self, ref: Ref, stands_for: frozenset[_Step]) -> str | None:
+        """Its name, if the node is itself a step of a gate."""
+        step = next(iter(stands_for), None)
+        return step.name if step and step.ref == ref and step.name in self._gates else None
 
-    def _supersede_by(self, step: _Step) -> None:
-        ancestry = self._ancestry[step.ref]
-        earlier = {one for one in ancestry.joinable if one.name == step.name}
-        self._superseded |= earlier
-        self._ancestry[step.ref] = ancestry._replace(joinable=ancestry.joinable - earlier | {step})
+    def _supersede(self, name: str, behind: list[Ref]) -> None:
+        """Each meeting is emptied, so none is walked twice."""
+        while behind:
+            known = self.by_node[ref := behind.pop()]
+            if name not in known.meeting:
+                self.by_node[ref] = known._replace(is_superseded=True)
+            elif known.meeting[name]:
+                behind += known.meeting[name]
+                self.by_node[ref] = known._replace(meeting={**known.meeting, name: frozenset()})
 
-    def _succeed(self, step: _Step, *refs: Ref) -> None:
-        if step.name in self._gates:
-            for ref in refs:
-                ancestry = self._ancestry[ref]
-                self._ancestry[ref] = ancestry._replace(gates=ancestry.gates | {step.name})
+
+def _cited(parents: Sequence[_Known]) -> frozenset[_Step]:
+    known = [one.stands_for for one in parents]
+    return known[0] if len(known) == 1 else frozenset().union(*known)
+
+
+def _gates(parents: Sequence[_Known]) -> frozenset[str]:
+    """It goes through annotations too, so that none is a way round a gate."""
+    if len(parents) <= 1:
+        return parents[0].gates if parents else frozenset()
+    return frozenset.intersection(*(one.gates for one in parents))
+
+
+def _joinable(
+    parents: Sequence[_Known], ref: Ref
+) -> tuple[dict[str, Ref], dict[str, frozenset[Ref]]]:
+    """The `joinable` and the `meeting` that a node inherits."""
+    if len(parents) == 1:
+        return parents[0].joinable, {}
+    behind: dict[str, set[Ref]] = {}
+    for one in parents:
+        for name, nearest in one.joinable.items():
+            behind.setdefault(name, set()).add(nearest)
+    meeting = {name: frozenset(refs) for name, refs in behind.items() if len(refs) > 1}
+    return {name: ref if name in meeting else refs.pop() for name, refs in behind.items()}, meeting
 
 
 def _parse_options(given: object, topology: Topology) -> _Options:

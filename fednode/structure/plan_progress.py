@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.structure.contract import Contract
+from fednode.structure.memory import ByNode, Recall
 from fednode.v1 import node_pb2 as pb
 
 PROPOSED, AUTHORIZED, DENIED = "PROPOSED", "AUTHORIZED", "DENIED"
@@ -15,6 +17,10 @@ OBSERVED, VERIFIED, HALTED = "OBSERVED", "VERIFIED", "HALTED"
 
 # A partition, and an actor there. An empty name could be any of its actors.
 Actor = tuple[str, str]
+# A `Track`, with the refs of its headers first.
+StoredTrack = tuple[
+    tuple[Ref | None, Ref | None, Ref | None, Ref | None], bool, int, set[Actor], set[str], bool
+]
 
 
 @dataclass
@@ -36,6 +42,18 @@ class Track:
     # For good: evidence that passes later does not undo it.
     failed_evidence: bool = False
 
+    def stored(self) -> StoredTrack:
+        headers = (self.step, self.outcome, self.refusal, self.approval)
+        step, outcome, refusal, approval = (one.ref if one else None for one in headers)
+        rest = (self.running, self.passes, self.actors, self.evidence, self.failed_evidence)
+        return (step, outcome, refusal, approval), *rest
+
+    @classmethod
+    def of(cls, stored: StoredTrack, header: Callable[[Ref], Header]) -> Track:
+        refs, running, passes, actors, evidence, failed = stored
+        step, outcome, refusal, approval = (header(ref) if ref else None for ref in refs)
+        return cls(step, running, outcome, passes, refusal, approval, actors, evidence, failed)
+
 
 def performer(core: pb.Core) -> Actor:
     if core.kind == kinds.DELEGATION:
@@ -44,11 +62,11 @@ def performer(core: pb.Core) -> Actor:
 
 
 class Progress:
-    def __init__(self, contract: Contract) -> None:
+    def __init__(self, contract: Contract, recall: Recall | None = None) -> None:
         self.contract = contract
         self.tracks = {node.id: Track() for node in contract.nodes}
         # The plan node that each step, refusal, approval and outcome belongs to.
-        self.owner: dict[Ref, str] = {}
+        self.owner = ByNode(str, recall)
 
     def add(self, header: Header) -> None:
         core, judged = header.core, header.judged

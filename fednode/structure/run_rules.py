@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from fednode.graph.header import Header
+from fednode.graph.refs import Ref
+from fednode.structure.memory import ByNode
 from fednode.v1 import node_pb2 as pb
 
 # Each raises where the body is withheld or erased. The decision is then not made.
@@ -36,7 +38,16 @@ class Breach(NamedTuple):
 
 
 class RunRules(Protocol):
-    """A fold over one run's nodes. It is all the state there is: no second ledger is kept."""
+    """A fold over one run's nodes. Its whole state is `by_node` and the summary."""
+
+    @property
+    def by_node(self) -> ByNode[Any]: ...
+
+    def summary(self) -> str:
+        """It holds no value of a field, since no erasure would reach it."""
+
+    def resume(self, summary: str, node: Callable[[Ref], Recorded]) -> None:
+        """In place of adding the nodes after the binding that the summary covers."""
 
     def add(self, node: Recorded) -> None:
         """Takes every node of the run in order, from its binding on."""

@@ -140,3 +140,26 @@ def test_erasing_a_whole_run_is_linear(fields, tmp_path, counting):
 
     small, large = work(40), work(400)
     assert all(large[sort] <= 10 * BOUND * small[sort] for sort in small), (small, large)
+
+
+@pytest.mark.parametrize("bound_to", ["topology", "plan"])
+def test_a_bound_run_is_not_read_again_after_a_restart(bound_to, tmp_path, counting):
+    from fednode.sdk.plan_runner import PlanRunner
+    from tests.support.governed_plans import PAYING
+
+    step = fednode.Proposal("tool", RUN, "turn")
+
+    def work(size):
+        directory = LocalFederation(tmp_path / str(size), [BANK])[BANK]
+        with fednode.open(directory) as peer:
+            if bound_to == "plan":
+                PlanRunner(peer, RUN, PAYING, {"quote": lambda _: {"quote.out": 1}}).run()
+            else:
+                peer.run(RUN).bind({"nodes": ["turn"], "parentEdges": {}, "terminalNode": "turn"})
+            store(peer, [step] * size)
+        with fednode.open(directory) as peer, counting() as counted:
+            peer.commit_many([step])
+        return counted
+
+    small, large = work(32), work(320)
+    assert all(large[sort] <= BOUND * small[sort] for sort in small), (small, large)

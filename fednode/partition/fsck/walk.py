@@ -15,6 +15,7 @@ from fednode.graph.refs import Ref
 from fednode.partition.fsck.derived import Marks, Trees
 from fednode.partition.fsck.evidence import check_evidence
 from fednode.partition.fsck.findings import Findings, require
+from fednode.partition.fsck.folds import check_fold
 from fednode.partition.walks import held
 from fednode.store.database import placeholders
 from fednode.store.facets import BLOCK, facets_of
@@ -159,6 +160,8 @@ class _Walk:
             )
         require(row.subject == subject, "it is indexed under a wrong subject")
         read_key(row.position, row.key, row.key_check)
+        if core.kind == kinds.BINDING:
+            check_fold(self._tables, entry)
 
     def _check_body(self, entry: Entry, row: Row) -> None:
         body = self._tables.nodes.body(entry, values=False)

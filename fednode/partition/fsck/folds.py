@@ -1,0 +1,30 @@
+"""What is stored of a bound run must be what its nodes give."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from fednode.admission.bindings import SUMMARY, begun, recorded, seq_in
+from fednode.admission.lacks import Unavailable
+from fednode.graph.refs import Ref
+from fednode.partition.folds import sort_for, texts_of
+from fednode.partition.fsck.findings import require
+from fednode.partition.walks import held
+from fednode.store.nodes import Entry
+from fednode.store.tables import Tables
+from fednode.v1 import node_pb2 as pb
+
+
+def check_fold(tables: Tables, binding: Entry) -> None:
+    def body(ref: Ref) -> pb.Body:
+        return tables.nodes.body(held(tables, ref))
+
+    lineage = binding.header.core.lineage
+    # Once what the rules read is erased, they are not resumed either.
+    with suppress(Unavailable):
+        if stored := tables.notes.starting(sort_for(binding.header.ref)):
+            fold = begun(binding.header, body)
+            for seq in range(1, seq_in(stored.get(SUMMARY, "")) + 1):
+                fold.last = tables.nodes.by_seq(lineage, seq).header
+                fold.rules.add(recorded(fold.last, body))
+            require(texts_of(fold) == stored, f"the stored state of {lineage} is wrong")
