@@ -331,7 +331,10 @@ class Diverged(FednodeError):
     """A program did something else than its lineage records. That is now on record too."""
 
     code = "diverged"
-    remedy = 'Run the same program, use a new lineage, or pass on_divergence="branch" to carry on.'
+    remedy = (
+        "To add a step to the run, give it a `key=` of its own. Otherwise run the same program, "
+        'use a new lineage, or pass on_divergence="branch" to carry on.'
+    )
 
     def __init__(self, divergence: Node, recorded: Node, how: str) -> None:
         self.divergence = divergence

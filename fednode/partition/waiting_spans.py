@@ -28,7 +28,7 @@ from fednode.v1 import node_pb2 as pb
 
 # After one of these, a run takes no observed node.
 SHUTS_SPANS_OUT = (kinds.CLOSE, kinds.REPLY, kinds.BINDING)
-_LATE = "late"
+LATE = "late"
 
 _log = logging.getLogger(__name__)
 
@@ -134,13 +134,13 @@ class WaitingSpans:
     def _runs_for(self, lineage: str) -> Iterator[str]:
         """Below its own run if possible, where the same tokens and erasures reach it."""
         yield lineage
-        yield f"{lineage}/{_LATE}"
+        yield f"{lineage}/{LATE}"
         if lineage in self._late_runs:
             yield self._late_runs[lineage]
         # Nobody can have closed a run whose name is drawn now.
         for above in at_and_above(lineage):
             if is_under(above, self.transaction.partition):
-                yield f"{above}/{_LATE}-{self.events.random(8).hex()}"
+                yield f"{above}/{LATE}-{self.events.random(8).hex()}"
 
     def _try(self, span: HeldSpan, pair: api.CommitRequest, *, found: bool) -> str:
         """Commits both nodes, or neither and says why."""

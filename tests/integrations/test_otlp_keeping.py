@@ -62,7 +62,11 @@ def test_a_close_takes_in_the_spans_of_its_run_only(site, tmp_path):
     steps = site.steps()
     assert steps[4].parents == [steps[3].ref]
     assert "parent-span-missing" in steps[3].header.core.labels
-    assert site.send(request({10: 9})).rejected_spans == 1
+    for _ in range(2):
+        assert not site.send(request({1: 0, 10: 9})).rejected_spans
+        assert not site.send(request({9: 0})).rejected_spans
+    late = {number: run for number, run in recorded(site).items() if run != RUN}
+    assert late == dict.fromkeys([9, 10], f"{RUN}/late")
     bundle = tmp_path / "run.fedproof"
     site.peer.disclose(RUN, out=bundle)
     cli("verify", bundle, "--trust", tmp_path / "bank/federation.txt", "--expect", RUN)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fednode.admission.case import CLOSED
 from fednode.daemon.otlp_config import OtlpConfig
 from fednode.errors import FednodeError, KeyConflict
 from fednode.federation.member import Member
@@ -21,7 +22,7 @@ from fednode.partition.gaps import check_not_across_gap
 from fednode.partition.handover import check_not_handed_over
 from fednode.partition.partition import Partition
 from fednode.partition.unjudged import check_place
-from fednode.partition.waiting_spans import WaitingSpans, is_peers_fault, key_of
+from fednode.partition.waiting_spans import LATE, WaitingSpans, is_peers_fault, key_of
 from fednode.store.held_spans import HeldSpan
 from fednode.store.tables import Transaction
 from fednode.v1 import api_pb2 as api
@@ -105,7 +106,14 @@ class Holding:
 def _accept(waiting: WaitingSpans, span: HeldSpan, pair: api.CommitRequest) -> None:
     transaction = waiting.transaction
     held = transaction.held_spans
-    if earlier := transaction.by_key(span.lineage, key_of(span.span)):
+    earlier = transaction.by_key(span.lineage, key_of(span.span))
+    if earlier is None and transaction.marked(CLOSED, span.lineage):
+        # A root span ends last, often after the close, and no exporter would send it again.
+        span = span._replace(lineage=f"{span.lineage}/{LATE}")
+        for proposal in pair.proposals:
+            proposal.lineage = span.lineage
+        earlier = transaction.by_key(span.lineage, key_of(span.span))
+    if earlier:
         # What is stored lacks a field, so nothing can match it.
         if ERASED_WHILE_HELD not in earlier.header.core.labels:
             waiting.commit(span, pair, found=bool(earlier.header.parents))
