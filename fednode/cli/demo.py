@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +11,7 @@ import typer
 
 from fednode.cli.options import Json, group
 from fednode.cli.output import emit, say
+from fednode.cli.signals import unwind_on_signals
 
 app = group()
 
@@ -37,8 +37,7 @@ def demo(
         sys.stdout.flush()
 
     # Unwinding is what stops the peers.
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    unwind_on_signals()
     result = tell(directory, narrate)
     if as_json:
         emit(result)

@@ -45,4 +45,4 @@ def _problem(directory: Path, token: Path | None, timeout: float) -> str:
     peer = read_credential(token or directory / OWNER_TOKEN, Token)
     with closing(Connection(peer.partition, peer.address, peer.certificate.encode())) as connection:
         ailment = connection.ailment(timeout)
-    return ailment and f"{peer.partition} takes no commit: {ailment}"
+    return ailment and f"{peer.partition} is not ready for agents: {ailment}"

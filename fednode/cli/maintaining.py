@@ -12,6 +12,7 @@ import typer
 from fednode.cli.options import HERE, Directory, Json, TokenFile, group, reach
 from fednode.cli.output import EXIT_INVALID, answer, count, warn
 from fednode.cli.progress import progress
+from fednode.cli.signals import unwind_on_signals
 
 if TYPE_CHECKING:
     from fednode.partition.fsck.findings import Findings
@@ -68,6 +69,8 @@ def backup(
     from fednode.daemon.directory import PeerDirectory
     from fednode.partition.fsck.findings import Findings
 
+    # A part of a backup holds keys, and values that no erasure would reach.
+    unwind_on_signals()
     with progress("Copying"):
         back_up(PeerDirectory.load(directory), out, found := Findings(), keys=not no_keys)
     holds = "field values" if no_keys else "private keys and field values"

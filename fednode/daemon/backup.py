@@ -39,7 +39,8 @@ def back_up(directory: PeerDirectory, out: Path, findings: Findings, *, keys: bo
     if os.path.lexists(out):
         raise BadFile(f"{out} exists", remedy="Name a new folder. No backup replaces another.")
     make_folder(out.absolute().parent)
-    scratch = Path(tempfile.mkdtemp(prefix=f".{out.name:.48}.", dir=out.absolute().parent))
+    # Not hidden, so that what a kill leaves is seen and deleted.
+    scratch = Path(tempfile.mkdtemp(prefix=f"{out.name:.48}.partial-", dir=out.absolute().parent))
     began = format_time(time.time_ns() // 1000)
     try:
         with snapshot(directory) as tables:

@@ -248,6 +248,8 @@ class Refused(FednodeError):
             + (f" ({detail})" if detail else ""),
             remedy=f"Have an approver run `fednode approve {refusal.ref}`, then repeat the step."
             if record.approvable
+            else "Have an operator run `fednode policy set`, then send the step with a new key."
+            if "builtin:policy" in self.rules
             else "Change the step so that it meets the rule, and send it with a new key.",
         )
 

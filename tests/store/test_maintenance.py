@@ -176,6 +176,23 @@ def test_fsck_beside_a_peer_never_takes_its_write_ahead_log(folder):
     assert sum(row["lineage"].endswith("/late") for row in rows(folder)) == 2
 
 
+TERMINATED_BACKUP = """
+import os, signal
+from fednode.cli.main import main
+from fednode.daemon import backup
+
+backup.fsck = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+main()
+"""
+
+
+def test_a_backup_that_is_terminated_leaves_nothing(folder, tmp_path):
+    out = tmp_path / "backups/monday"
+    command = [sys.executable, "-c", TERMINATED_BACKUP, "backup", "--out", out, "-C", folder]
+    assert subprocess.run(command, timeout=120).returncode == 143
+    assert not list(out.parent.iterdir())
+
+
 def test_a_backup_under_load_is_a_whole_peer(tmp_path, store_url):
     with LocalFederation(tmp_path, [BANK]) as peers:
         configure(
