@@ -12,6 +12,13 @@ groups:
         annotations:
           summary: "No peer of {{ $labels.owner }} answers, so its agents cannot commit."
 
+      - alert: FednodeUnhealthy
+        expr: fednode_healthy == 0 unless fednode_frozen == 1
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.instance }} takes no commit. `fednode health` says why."
+
       - alert: FednodeFrozen
         expr: fednode_frozen == 1
         labels: {severity: page}

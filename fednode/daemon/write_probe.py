@@ -8,9 +8,11 @@ from __future__ import annotations
 import secrets
 import shutil
 import time
+from pathlib import Path
 
 from fednode.daemon.peer import OpenPeer
-from fednode.errors import DatabaseAway, FednodeError, Fenced, Overloaded, StorageFailure
+from fednode.daemon.storage import database_of
+from fednode.errors import DatabaseAway, FednodeError, Fenced, StorageFailure
 
 PERIOD_SECONDS = 2.0
 
@@ -18,12 +20,12 @@ _STUCK_SECONDS = 10.0
 _LEAST_FREE_BYTES = 4 * 2**20
 # A full disk still takes a write that fits in a page it has, so only a large one shows recovery.
 _PROVING_BYTES = 256 * 1024
-_NAME = "write probe"
+# An idle peer leaves its disk alone, but a replica that is away shows only in a synced write.
+_PROBES_A_SYNC = 30
 # Anyone may ask for health, so these name no path and no host.
 _AILMENTS = {
     DatabaseAway.code: "its database is away",
     Fenced.code: "it is no longer its database's writer",
-    Overloaded.code: "too many writes are waiting",
     StorageFailure.code: "its store takes no write",
 }
 
@@ -33,6 +35,10 @@ class WriteProbe:
         self._peer = peer
         self._store = peer.member.partition.store
         self._size = self._store.size
+        self._folder = (
+            None if self._store.is_shared else Path(database_of(peer.directory).name).parent
+        )
+        self._idle_probes = 0
         self._failure = ""
         self._began: float | None = None
 
@@ -51,7 +57,7 @@ class WriteProbe:
 
     def hear(self, method: str, code: str) -> None:
         """A commit that fails says so before the next probe can."""
-        if method == "Commit" and code != Overloaded.code:
+        if method == "Commit":
             self._failure = _AILMENTS.get(code, self._failure)
 
     def run(self) -> None:
@@ -60,10 +66,12 @@ class WriteProbe:
         try:
             self._check_space()
             if before:
-                self._write(secrets.token_hex(_PROVING_BYTES // 2))
+                self._store.probe(secrets.token_hex(_PROVING_BYTES // 2), synced=True)
             # A log that has grown is proof enough.
-            if before or self._store.size == self._size:
-                self._write(secrets.token_hex(8))
+            self._idle_probes = self._idle_probes + 1 if self._store.size == self._size else 0
+            if before or self._idle_probes:
+                synced = bool(before) or not self._idle_probes % _PROBES_A_SYNC
+                self._store.probe(secrets.token_hex(8), synced=synced)
         except FednodeError as error:
             self._failure = _AILMENTS.get(error.code, _AILMENTS[StorageFailure.code])
             raise
@@ -73,13 +81,9 @@ class WriteProbe:
         finally:
             self._began, self._size = None, self._store.size
 
-    def _write(self, value: str) -> None:
-        self._store.write(lambda tables: tables.meta.set(_NAME, value))
-
     def _check_space(self) -> None:
-        if self._store.is_shared:
+        if (path := self._folder) is None:
             return
-        path = self._peer.directory.path
         try:
             free = shutil.disk_usage(path).free
         except OSError as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 
 from fednode.store.database import Params, Row, Session
@@ -40,6 +40,9 @@ class Batching:
 
     def check_writer(self) -> None:
         self._session.check_writer()
+
+    def rehearse(self, write: Callable[[], None]) -> None:
+        self._session.rehearse(write)
 
     def close(self) -> None:
         self._session.close()

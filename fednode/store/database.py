@@ -31,6 +31,9 @@ class Session(Protocol):
     def check_writer(self) -> None:
         """Outside a transaction: raises `Fenced` if another peer has become the writer."""
 
+    def rehearse(self, write: Callable[[], None]) -> None:
+        """Outside a transaction: fails much as the write would, but syncs nothing."""
+
     def close(self) -> None: ...
 
 

@@ -11,7 +11,7 @@ import re
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -92,6 +92,10 @@ class _Session(ABC):
 
     def check_writer(self) -> None:
         self.run(_STILL_THERE)
+
+    def rehearse(self, write: Callable[[], None]) -> None:
+        """The server would soon sync any write. This needs the same rights and table lock."""
+        self.run("UPDATE meta SET value = value WHERE false")
 
 
 def _execute(connection: Connection, sql: str, params: Params) -> psycopg.Cursor[Any]:

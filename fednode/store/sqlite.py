@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from fednode.files import sync_directory
 from fednode.store.database import BetweenCommits, Params, Row, Session
 
 _DEFINITION = "SELECT sql FROM sqlite_schema WHERE name = ?"
+_SYNCED = "synchronous = FULL"
 _BUSY_SECONDS = 10
 # Each of these is about as much as commits may be kept waiting for.
 _TURN_PAGES = 128
@@ -40,7 +41,7 @@ class Sqlite:
             # Rows of about a kilobyte waste less of a larger page.
             *(("page_size = 8192", "auto_vacuum = INCREMENTAL") if is_new else ()),
             "journal_mode = WAL",
-            "synchronous = FULL",
+            _SYNCED,
             "fullfsync = ON",
             "secure_delete = ON",
             "cache_size = -65536",
@@ -179,6 +180,14 @@ class _Session:
 
     def check_writer(self) -> None:
         """The directory's lock has seen to that."""
+
+    def rehearse(self, write: Callable[[], None]) -> None:
+        try:
+            # In WAL mode, a power cut may lose this write, but harms no other.
+            self.run("PRAGMA synchronous = NORMAL")
+            write()
+        finally:
+            self.run(f"PRAGMA {_SYNCED}")
 
     def close(self) -> None:
         self._connection.close()

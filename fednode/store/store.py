@@ -75,6 +75,10 @@ class Store:
         if self.is_shared:
             self._writer.confirm()
 
+    def probe(self, value: str, *, synced: bool) -> None:
+        """Raises if a commit would. Only a synced one waits for the disk and for a replica."""
+        self._writer.probe(value, synced=synced)
+
     def weaknesses(self) -> list[str]:
         return self._database.weaknesses()
 

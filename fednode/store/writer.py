@@ -9,15 +9,18 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Generic, TypeVar
 
-from fednode.errors import Closed, DatabaseAway, FednodeError, Fenced, Overloaded, StorageFailure
+from fednode.errors import Closed, FednodeError, Fenced, Overloaded, StorageFailure
 from fednode.store.tables import Transaction
 from fednode.tlog.frontier import Frontier
 
 T = TypeVar("T")
 
 MAX_WAITING = 4096
+
+_PROBE = "write probe"
 
 
 class _Job(Generic[T]):
@@ -72,11 +75,22 @@ class Writer:
                 self._changed.notify_all()
 
     def confirm(self) -> None:
-        def check(transaction: Transaction) -> None:
-            transaction.session.check_writer()
-            self._check_nothing_lost()
+        self.exclusively(self._confirm)
 
-        self.exclusively(check)
+    def probe(self, value: str, *, synced: bool) -> None:
+        """A write that nothing depends on. It is no commit, so a replica that lacks it is whole."""
+
+        def work(transaction: Transaction) -> None:
+            if self._stale:
+                self._roll_back()
+            self._confirm(transaction)
+            write = partial(transaction.meta.set, _PROBE, value)
+            if synced:
+                write()
+            else:
+                transaction.session.rehearse(write)
+
+        self.exclusively(work)
 
     def close(self) -> None:
         with self._changed:
@@ -146,6 +160,10 @@ class Writer:
             session.run("RELEASE job")
             self._transaction.reload()
 
+    def _confirm(self, transaction: Transaction) -> None:
+        transaction.session.check_writer()
+        self._check_nothing_lost()
+
     def _check_nothing_lost(self) -> None:
         """A new connection may be to a replica that was behind."""
         transaction, durable = self._transaction, self.durable
@@ -171,7 +189,6 @@ class Writer:
 
 
 def _as_shared(error: BaseException) -> FednodeError:
-    if isinstance(error, Fenced | DatabaseAway):
-        return error.at("the write may not have been stored")
-    reason = error if isinstance(error, StorageFailure) else f"{type(error).__name__} in the writer"
-    return StorageFailure(f"the write may not have been stored: {reason}")
+    if not isinstance(error, Fenced | StorageFailure):
+        error = StorageFailure(f"{type(error).__name__} in the writer")
+    return error.at("the write may not have been stored")

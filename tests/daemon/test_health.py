@@ -1,15 +1,21 @@
 """`health` fails when a commit would, with or without one being tried, and recovers by itself."""
 
 import resource
+import shutil
 import signal
+import subprocess
 import sys
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import pytest
 
 import fednode
 from fednode import errors
 from fednode.daemon.directory import init_directory
+from fednode.daemon.lock import COMMAND
+from fednode.daemon.peer import OpenPeer
+from fednode.daemon.write_probe import WriteProbe
 from fednode.rpc.client import Connection
 from fednode.rpc.credentials import Token, read_credential
 from tests.support.operations import free_address, scrape, served
@@ -75,17 +81,52 @@ def test_a_failed_commit_fails_health_at_once(bank):
         assert "takes no write" in ailment()
 
 
-def test_a_disk_that_is_nearly_full(bank):
-    full = bank / "full"
-    prelude = f"""{OFTEN}
-import os, shutil, types
-shutil.disk_usage = lambda _: types.SimpleNamespace(free=0 if os.path.exists({str(full)!r}) else 2**40)
-"""  # noqa: E501
-    with served(bank, prelude):
-        full.touch()
+def fill_and_free(bank, disk):
+    """In a mount namespace of its own, where `disk` is small."""
+    bank, ballast = Path(bank), Path(disk, "ballast")
+    configure(bank, f"sqlite://{disk}/store.db")
+    with served(bank, OFTEN), fednode.connect(bank) as peer:
+        kept = [peer.commit(STEP).ref]
+        ballast.write_bytes(bytes(shutil.disk_usage(disk).free - 2**20))
         fails_with(bank, "takes no write")
-        full.unlink()
+        with pytest.raises(errors.StorageFailure, match="full"):
+            for _ in range(1000):
+                kept.append(peer.commit(STEP).ref)
+        assert "cannot commit" in cli("status", "-C", bank, expect=1).out
+        assert [node.ref for node in peer.query(kind="tool")] == kept
+        ballast.unlink()
         recovers(bank)
+        assert [node.ref for node in peer.query(kind="tool")][:-1] == kept
+    cli("fsck", "-C", bank)
+
+
+def test_a_store_whose_disk_fills(bank, tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    mount = 'mount -t tmpfs -o size=16m tmpfs "$0" && exec "$@"'
+    inside = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, disk]
+    if not shutil.which("unshare") or subprocess.run([*inside, "true"], check=False).returncode:
+        pytest.skip("needs a mount namespace")
+    code = "import sys, tests.daemon.test_health as it; it.fill_and_free(*sys.argv[1:])"
+    root = Path(__file__).parents[2]
+    subprocess.run([*inside, sys.executable, "-c", code, bank, disk], cwd=root, check=True)
+
+
+def test_an_idle_peer_seldom_syncs_and_its_commits_always_do(bank):
+    with closing(OpenPeer(bank, COMMAND)) as peer:
+        probe, store, levels, sent = WriteProbe(peer), peer.member.partition.store, [], []
+        store.write(
+            lambda tables: tables.session._session._connection.set_trace_callback(sent.append)
+        )
+        for _ in range(30):
+            probe.run()
+        level = "FULL"
+        for sql in sent:
+            level = sql.split()[-1] if sql.startswith("PRAGMA synchronous") else level
+            levels += [level] * sql.startswith("INSERT INTO meta")
+        assert levels == ["NORMAL"] * 29 + ["FULL"]
+        with pytest.raises(ZeroDivisionError):
+            store._writer.exclusively(lambda tables: tables.session.rehearse(lambda: 1 / 0))
+        assert store.write(lambda tables: tables.session.one("PRAGMA synchronous")) == (2,)
 
 
 def test_a_database_that_is_away_or_holds_the_writer_up(bank):

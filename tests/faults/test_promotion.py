@@ -1,14 +1,18 @@
 """A real replica is promoted under a peer whose URL names both servers."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
 
 import fednode
+from fednode.daemon import write_probe
 from fednode.daemon.directory import init_directory
 from fednode.daemon.local import LocalFederation
+from fednode.daemon.lock import COMMAND
+from fednode.daemon.peer import OpenPeer
 from fednode.errors import DatabaseAway, Fenced, Frozen
+from fednode.partition.caller import THE_OWNER
 from tests.faults.load import (
     THRESHOLD,
     Told,
@@ -147,3 +151,21 @@ def test_a_loss_that_the_log_does_not_show_stops_the_peer_too(tmp_path, lost):
             for attempt in (lambda: peer.commit(proposal("after", 1)), peer.anchor):
                 with pytest.raises(Fenced, match="has lost"):
                     attempt()
+
+
+def test_a_replica_that_lacks_only_write_probes_is_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(write_probe, "_PROBES_A_SYNC", 2)
+    with replicated("async") as servers:
+        configure(init_directory(tmp_path, BANK).path, url_of(*servers))
+        with closing(OpenPeer(tmp_path, COMMAND)) as peer:
+            probe, written = write_probe.WriteProbe(peer), []
+            cut_off(*servers)
+            for _ in range(2):
+                probe.run()
+                written += execute(
+                    servers[0].url(), "SELECT count(*) FROM meta WHERE name = 'write probe'"
+                )
+            assert written == [(0,), (1,)]
+            fail_over(*servers)
+            probe.run()
+            assert peer.member.commit([proposal("after", 1).encode()], THE_OWNER)

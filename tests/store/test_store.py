@@ -271,3 +271,14 @@ def test_a_store_that_is_not_ours_is_not_opened(directory):
     path.write_bytes(b"not a database" * 100)
     with pytest.raises(StorageFailure, match="not a database"):
         fednode.open(directory)
+
+
+def test_a_commit_that_fails_keeps_the_remedy_of_its_cause(tmp_path, monkeypatch):
+    def fail(_writer):
+        raise StorageFailure("no way", remedy="Mend it.")
+
+    with opened(tmp_path / "store") as store:
+        monkeypatch.setattr("fednode.store.writer.Writer._check_nothing_lost", fail)
+        with pytest.raises(StorageFailure, match="may not have been stored: no way") as raised:
+            store.write(append)
+    assert raised.value.remedy == "Mend it."
