@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 from fednode.federation.waiting import MOST_WAITING
 from fednode.rpc.load import Call, RequestMemory, Room, Turns, Workers
+from fednode.store.shelves import BEFORE_FETCH
 
 REFLECTION = "ServerReflectionInfo"
 
@@ -68,7 +69,7 @@ class _ReaderLane(Lane):
         self._seats = Room(
             seats, f"{seats} such reads are already being served", _READER_PATIENCE_SECONDS
         )
-        self._turns = Turns(turns)
+        self._turns, self._fetching_turns = Turns(turns), Turns(turns)
 
     @contextmanager
     def serving(self, call: Call) -> Iterator[None]:
@@ -77,10 +78,31 @@ class _ReaderLane(Lane):
 
     @contextmanager
     def computing(self, call: Call, *, is_first: bool) -> Iterator[None]:
+        """A page that needs object storage changes queues, so that it holds up only its like."""
+
+        def change_turns() -> None:
+            BEFORE_FETCH.set(None)
+            held.close()
+            held.enter_context(self._turn(self._fetching_turns, call, is_first=is_first))
+
+        with ExitStack() as held:
+            held.enter_context(self._turn(self._turns, call, is_first=is_first))
+            BEFORE_FETCH.set(change_turns)
+            try:
+                yield
+            finally:
+                BEFORE_FETCH.set(None)
+
+    @contextmanager
+    def _turn(self, turns: Turns, call: Call, *, is_first: bool) -> Iterator[None]:
         """An answer's size is unknown until it is made, so none is begun without space."""
+
+        def meanwhile() -> None:
+            call.queue(in_vain=turns is self._fetching_turns and turns.all_hang)
+
         while True:
-            with self._turns.turn(is_first=is_first):
-                call.check_wanted()
+            with turns.turn(is_first=is_first, meanwhile=meanwhile):
+                call.queue(in_vain=False)
                 if self.answers.has_space:
                     yield
                     return
@@ -90,6 +112,7 @@ class _ReaderLane(Lane):
     def tend(self) -> None:
         super().tend()
         self._turns.give()
+        self._fetching_turns.give()
 
 
 class Lanes:

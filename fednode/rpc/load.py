@@ -56,6 +56,11 @@ class Call:
         behind, self._waiting_since = self.seconds_behind(), None
         self._behind = max(0.0, behind - moved_bytes / _PACE)
 
+    def queue(self, *, in_vain: bool) -> None:
+        """A call that queues for something that hangs is ended as a stalled one is."""
+        self.check_wanted()
+        self._waiting_since = (self._waiting_since or time.monotonic()) if in_vain else None
+
     def seconds_behind(self) -> float:
         """0 while it is the peer that works."""
         since = self._waiting_since
@@ -213,31 +218,44 @@ class Turns:
 
     def __init__(self, at_once: int) -> None:
         self._at_once = at_once
+        self._most = max(at_once, _MOST_TURNS)
         self._lock = threading.Lock()
         self._started: dict[threading.Event, float] = {}
         self._queue: list[tuple[float, int, threading.Event]] = []
         self._tickets = count()
 
     @contextmanager
-    def turn(self, *, is_first: bool) -> Iterator[None]:
+    def turn(
+        self, *, is_first: bool, meanwhile: Callable[[], None] = lambda: None
+    ) -> Iterator[None]:
         """A call's first turn has a head start, so a short read does not wait for long ones."""
         given, rank = threading.Event(), time.monotonic() - is_first * _TURN_SECONDS
         with self._lock:
-            heapq.heappush(self._queue, (rank, next(self._tickets), given))
-        self.give()
-        given.wait()
+            heapq.heappush(self._queue, place := (rank, next(self._tickets), given))
         try:
+            self.give()
+            while not given.wait(2 * _POLL_SECONDS):
+                meanwhile()
             yield
         finally:
             with self._lock:
-                del self._started[given]
+                if self._started.pop(given, None) is None:
+                    self._queue.remove(place)
+                    heapq.heapify(self._queue)
             self.give()
+
+    @property
+    def all_hang(self) -> bool:
+        with self._lock:
+            return len(self._started) >= self._most and not self._recent(time.monotonic())
+
+    def _recent(self, now: float) -> int:
+        return sum(now - start < _TURN_SECONDS for start in self._started.values())
 
     def give(self) -> None:
         with self._lock:
             now = time.monotonic()
-            taken = sum(now - start < _TURN_SECONDS for start in self._started.values())
-            spare = max(self._at_once, _MOST_TURNS) - len(self._started)
+            taken, spare = self._recent(now), self._most - len(self._started)
             for _ in range(min(self._at_once - taken, spare, len(self._queue))):
                 given = heapq.heappop(self._queue)[2]
                 self._started[given] = now

@@ -24,7 +24,7 @@ from fednode.store.extents import Extent, top_of
 from fednode.store.facets import kind_facet, spans_with, time_facet, zone_facet
 from fednode.store.runs import COMMON_KINDS, IS_UNCOMMON, NUMBERS_UNDER, bounds_under
 from fednode.store.schema import Meta
-from fednode.store.shelves import Shelves
+from fednode.store.shelves import BEFORE_FETCH, Shelf, Shelves
 from fednode.store.values import with_revision
 from fednode.v1 import node_pb2 as pb
 
@@ -78,9 +78,10 @@ class Filter:
 
 
 class Nodes:
-    def __init__(self, session: Session, shelves: Shelves) -> None:
+    def __init__(self, session: Session, shelves: Shelves, *, in_writer: bool) -> None:
         self._session = session
         self._shelves = shelves
+        self._in_writer = in_writer
 
     def size(self) -> int:
         rows = self._session.all("SELECT position FROM nodes ORDER BY position DESC LIMIT 1")
@@ -163,8 +164,14 @@ class Nodes:
                     raise
                 failed = extent
 
+    def _shelf_of(self, name: str) -> Shelf:
+        # A reader's thread may be leading a group of others' commits, which must not wait.
+        if not self._in_writer and (before := BEFORE_FETCH.get()) is not None:
+            before()
+        return self._shelves.of(name)
+
     def _fetch(self, extent: Extent, entry: Entry) -> bytes:
-        shelf = self._shelves.of(extent.object)
+        shelf = self._shelf_of(extent.object)
         data = shelf.read(*extent)
         if data is None:
             self._shelves.check_reached(top_of(extent.object), Meta(self._session))
@@ -212,7 +219,7 @@ class Nodes:
             # One request for all that the page needs of a pack.
             low = min(extent.start for _, extent in members)
             high = max(extent.start + extent.length for _, extent in members)
-            data = self._shelves.of(name).read(name, low, high - low) or b""
+            data = self._shelf_of(name).read(name, low, high - low) or b""
             for at, (_, offset, length) in members:
                 entry = page[at][0]
                 try:

@@ -54,7 +54,7 @@ class Tables:
         self.algorithm = owner.algorithm
         self.extents = Extents(session)
         self.meta = Meta(session)
-        self.nodes = Nodes(session, owner.shelves)
+        self.nodes = Nodes(session, owner.shelves, in_writer=isinstance(self, Transaction))
         self.tree = Tree(session, owner.algorithm)
         self.foreign = Foreign(session)
         self.heads = Heads(session)

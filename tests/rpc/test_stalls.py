@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from types import SimpleNamespace
 
 import grpc
@@ -13,7 +13,7 @@ import pytest
 
 import fednode
 from fednode import errors
-from fednode.daemon.directory import PeerDirectory
+from fednode.daemon.directory import PeerDirectory, init_directory
 from fednode.daemon.local import LocalFederation
 from fednode.graph.refs import Ref
 from fednode.rpc import client, methods
@@ -235,6 +235,42 @@ def test_any_other_stream_that_is_ended_fails_and_does_not_just_stop(site, slow)
         next(answers)
         with crowd_ends(site, request, "Disclose"), pytest.raises(errors.CutOff):
             list(answers)
+
+
+def test_reads_that_hang_on_object_storage_hold_up_no_other(tmp_path):
+    path, hung = init_directory(tmp_path / "bank", BANK).path, tmp_path / "hung"
+    hanging = f"""
+import os, tempfile, time
+from fednode.store.shelves import FolderShelf
+def read(*asked, read=FolderShelf.read):
+    if os.path.exists({str(hung)!r}):
+        tempfile.mkdtemp(dir={str(hung)!r})
+    while os.path.exists({str(hung)!r}):
+        time.sleep(0.05)
+    return read(*asked)
+FolderShelf.read = read
+"""
+    with served(path, hanging), fednode.connect(path, retry_for=60) as peer:
+        small, large = peer.commit(step(SHORT)), peer.commit(step(LONG, MIB // 2))
+        hung.mkdir()
+        with stalling_with(read_credential(path / "owner.token", Token)) as owner:
+            try:
+                # More than there are seats.
+                calls = [
+                    owner.ask(api.GetRequest(ref=large.ref), in_chunks=False) for _ in range(40)
+                ]
+                eventually(lambda: len(list(hung.iterdir())) == 4)
+                with ThreadPoolExecutor(1) as pool, fednode.connect(path, retry_for=60) as other:
+                    assert pool.submit(other.get, small.ref).result(60) == small
+                assert len(list(hung.iterdir())) == 4
+            finally:
+                hung.rename(tmp_path / "freed")
+            whole = 0
+            for call in calls:
+                with suppress(grpc.RpcError):
+                    whole += len(next(call)) > MIB // 2
+            assert whole >= 4
+        assert peer.get(large.ref).fields == large.fields
 
 
 def test_few_readers_compute_at_once_and_a_first_turn_goes_ahead():
