@@ -99,6 +99,7 @@ class Listeners:
             address,
             server.changing_tls(self._identity),
             bindings,
+            most_connections=limits.connections,
             most_calls=limits.calls,
             most_request_bytes=limits.request_bytes,
             ailment=self.probe.ailment,

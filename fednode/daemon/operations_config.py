@@ -7,7 +7,7 @@ import msgspec
 from fednode.errors import FednodeError, InvalidInput
 from fednode.trust.addresses import Address
 
-_MOST_CALLS = 100_000
+_MOST_AT_ONCE = 100_000
 _LEAST_REQUEST_BYTES = 2**20
 
 
@@ -23,12 +23,14 @@ class MetricsConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
 
 
 class OverloadConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    connections: int = 4096
     calls: int = 1024
     request_bytes: int = 256 * 2**20
 
     def __post_init__(self) -> None:
-        if not 1 <= self.calls <= _MOST_CALLS:
-            raise InvalidInput(f"overload.calls must be from 1 to {_MOST_CALLS:,}")
+        for name, count in ("connections", self.connections), ("calls", self.calls):
+            if not 1 <= count <= _MOST_AT_ONCE:
+                raise InvalidInput(f"overload.{name} must be from 1 to {_MOST_AT_ONCE:,}")
         if self.request_bytes < _LEAST_REQUEST_BYTES:
             raise InvalidInput(f"overload.request_bytes is at least {_LEAST_REQUEST_BYTES:,}")
 
@@ -40,6 +42,7 @@ TEMPLATE = """
 
 # What the API port holds at once, before it answers `overloaded`.
 # [overload]
+# connections = 4096
 # calls = 1024
 # request_bytes = 268435456
 """

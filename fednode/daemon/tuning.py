@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import platform
 import sys
+from contextlib import suppress
 
 _SWITCH_SECONDS = 0.0005
 # From glibc's malloc.h.
@@ -16,6 +17,12 @@ def tune_process() -> None:
     # A commit takes the interpreter's lock dozens of times, and beside a thread that computes it
     # waits this long for each.
     sys.setswitchinterval(_SWITCH_SECONDS)
+    # Under the usual soft limit of 1,024, connections would leave the store no file to open.
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     if platform.libc_ver()[0] == "glibc":
         # Otherwise each of many threads' arenas keeps freed blocks of up to 32 MiB.
         mallopt = ctypes.CDLL(None).mallopt

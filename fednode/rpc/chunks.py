@@ -13,14 +13,18 @@ from google.protobuf.message import DecodeError
 from fednode.errors import LimitExceeded, Malformed
 from fednode.v1.chunk_pb2 import CallRequest, CallResponse
 
+# A message up to this size may go whole.
 CHUNK_BYTES = 2**20
+# A peer sees progress only between chunks, so one must take a client at the slowest pace less
+# time than makes it stalled.
+_CUT_BYTES = 128 * 1024
 
 Shape = type[CallRequest] | type[CallResponse]
 
 
 def cut(message: bytes, shape: Shape) -> Iterator[bytes]:
-    for start in range(0, len(message) or 1, CHUNK_BYTES):
-        end = start + CHUNK_BYTES
+    for start in range(0, len(message) or 1, _CUT_BYTES):
+        end = start + _CUT_BYTES
         yield shape(data=message[start:end], more=end < len(message)).SerializeToString()
 
 

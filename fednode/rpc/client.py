@@ -164,14 +164,13 @@ class Connection:
         self, channel: grpc.Channel, method: methods.Method, data: bytes, seconds: float | None
     ) -> Iterator[Iterator[bytes]]:
         headers = (*self._headers(data), (methods.METHOD_HEADER, method.path))
-        parts = chunks.cut(data, CallRequest)
         if len(data) > chunks.CHUNK_BYTES:
             send: Any = channel.stream_stream(methods.CHUNKED_PATH)
-            call = send(parts, seconds, headers)
+            call = send(chunks.cut(data, CallRequest), seconds, headers)
         else:
             # The same on the wire, and with no thread to feed it.
             send = channel.unary_stream(methods.CHUNKED_PATH)
-            call = send(next(parts), seconds, headers)
+            call = send(CallRequest(data=data).SerializeToString(), seconds, headers)
         # Freeing a call cancels it.
         in_children(call, never_free)
         try:

@@ -33,6 +33,7 @@ from fednode.trust.certificate import der_to_pem, pem_to_der
 from fednode.trust.federation import Federation
 from fednode.trust.manifest import PartitionEntry
 
+_MOST_CONNECTIONS = 4096
 _MOST_CALLS = 1024
 _MOST_REQUEST_BYTES = 256 * 2**20
 # For health checks, and calls that are being turned away. Past these, gRPC itself refuses.
@@ -43,6 +44,8 @@ _OPTIONS = (
     ("grpc.max_receive_message_length", methods.MAX_MESSAGE_BYTES),
     ("grpc.http2.min_ping_interval_without_data_ms", 5000),
     ("grpc.keepalive_time_ms", 30_000),
+    # A connection has one of a bounded number of places from before its handshake.
+    ("grpc.server_handshake_timeout_ms", 20_000),
     # Of one connection. gRPC keeps a stream whose answer is unread after its call has ended.
     ("grpc.max_concurrent_streams", 4096),
 )
@@ -108,6 +111,7 @@ class Listener(grpc.ServerInterceptor):
         credentials: grpc.ServerCredentials,
         bindings: Sequence[Binding],
         *,
+        most_connections: int = _MOST_CONNECTIONS,
         most_calls: int = _MOST_CALLS,
         most_request_bytes: int = _MOST_REQUEST_BYTES,
         ailment: Callable[[], str] | None = None,
@@ -122,15 +126,15 @@ class Listener(grpc.ServerInterceptor):
         self._pools = [self._refusers]
         self._chunked: dict[str, Handler] = {}
         handlers = [self._handlers(binding) for binding in bindings]
+        self._health = health = Health(self.ailment, self._draining)
         if ailment is not None:
-            health = Health(self.ailment, self._draining)
             self._pools.append(health.threads)
             handlers += [health.handler(), self._reflection(bindings)]
         self._server = grpc.server(
             self._refusers,
             handlers=handlers,
             interceptors=[self],
-            options=_OPTIONS,
+            options=(*_OPTIONS, ("grpc.max_allowed_incoming_connections", most_connections)),
             maximum_concurrent_rpcs=sum(lane.most_calls for lane in lanes.all) + _SPARE_CALLS,
         )
         _check_free(address)
@@ -163,6 +167,7 @@ class Listener(grpc.ServerInterceptor):
     def stop(self, grace: float) -> None:
         """Takes no new call, and lets those under way finish."""
         self._draining.set()
+        self._health.forget_checks()
         self._server.stop(grace).wait()
         self._lanes.close()
         for pool in self._pools:

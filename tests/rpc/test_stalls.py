@@ -1,6 +1,7 @@
 """Clients that stop reading or sending, and busy readers, beside honest ones."""
 
 import os
+import resource
 import sys
 import threading
 import time
@@ -16,13 +17,14 @@ from fednode import errors
 from fednode.daemon.directory import PeerDirectory, init_directory
 from fednode.daemon.local import LocalFederation
 from fednode.graph.refs import Ref
-from fednode.rpc import client, methods
+from fednode.rpc import chunks, client, load, methods
 from fednode.rpc.credentials import Grant, Token, read_credential
+from fednode.rpc.handlers import sending
 from fednode.rpc.load import Call, Turns
 from fednode.trust.certificate import der_to_pem
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import peer_pb2 as rpc
-from fednode.v1.chunk_pb2 import CallRequest
+from fednode.v1.chunk_pb2 import CallRequest, CallResponse
 from tests.support.operations import channel_to, free_address, scrape, served
 from tests.support.peers import BANK, VENDOR, cli, eventually
 from tests.support.stalls import MIB, memory, stalling, stalling_with
@@ -320,3 +322,43 @@ def test_only_waiting_for_the_client_counts_against_a_call():
     assert call.seconds_behind() == 0
     call.begin_wait()
     assert call.seconds_behind() > 0.04
+
+
+def test_a_client_that_keeps_the_stated_pace_is_never_stalled(monkeypatch):
+    now = [1.0]
+    monkeypatch.setattr(load, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    call = Call(SimpleNamespace(is_active=lambda: True))
+    for chunk in sending(call, chunks.cut(bytes(16 * MIB), CallResponse)):
+        now[0] += len(chunk) / (256 * 1024)
+        assert call.seconds_behind() < load.STALLED_SECONDS
+    assert now[0] > 64
+
+
+def test_connections_are_bounded_and_each_that_ends_frees_its_place(tmp_path):
+    path = init_directory(tmp_path / "bank", BANK).path
+    few_files = "import resource as it; it.setrlimit(it.RLIMIT_NOFILE, (256, 512))"
+    with served(path, few_files, overload_connections=4) as process, ExitStack() as held:
+        assert resource.prlimit(process.pid, resource.RLIMIT_NOFILE) == (512, 512)
+        clients = [held.enter_context(fednode.connect(path, retry_for=60)) for _ in range(4)]
+        for one in clients:
+            one.status()
+        with fednode.connect(path, retry_for=0) as fifth, pytest.raises(errors.NoAnswer):
+            fifth.status()
+        clients[0].commit(step(SHORT))
+        clients.pop().close()
+        for _ in range(3):
+            with fednode.connect(path, retry_for=60) as next_one:
+                next_one.status()
+                assert not next_one.endpoint._connection.ailment(60)
+
+
+def test_unread_health_answers_are_not_kept_without_bound(tmp_path):
+    path = init_directory(tmp_path / "bank", BANK).path
+    closed = [("grpc.http2.lookahead_bytes", 0)]
+    with served(path, "from fednode.rpc import health; health._MOST_KEPT = 10"):
+        token = read_credential(path / "owner.token", Token)
+        with stalling(token.address, token.certificate.encode(), options=closed) as stranger:
+            for _ in range(50):
+                stranger.open(f"/{methods.HEALTH}/Check", b"", [])
+            eventually(lambda: len(stranger.ended()) >= 40)
+            cli("health", "-C", path)
