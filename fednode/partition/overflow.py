@@ -70,10 +70,17 @@ def pass_on_loss(transaction: Transaction, note: pb.Core, parents: Sequence[Entr
 
 def _has_lost(transaction: Transaction, core: pb.Core, carriers: Sequence[Header]) -> bool:
     labels = labels_reaching(core, carriers)
-    if qualify(core.partition, OVERFLOW) in labels:
+    # What another partition left out may have been this one's labels.
+    if any(label.partition(":")[2] == OVERFLOW for label in labels):
         return True
-    return len(labels) >= MAX_SET_ITEMS and any(
-        transaction.meta.get(_note(lineage)) for lineage in {one.core.lineage for one in carriers}
+    if len(labels) < MAX_SET_ITEMS:
+        return False
+    # Another partition's notes cannot be read, so its full header counts as having one.
+    return any(
+        transaction.meta.get(_note(one.core.lineage))
+        if one.ref.partition == core.partition
+        else len(one.envelope.labels) >= MAX_SET_ITEMS
+        for one in carriers
     )
 
 

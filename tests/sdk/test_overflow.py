@@ -121,3 +121,25 @@ def test_zones(bank, run):
     outcome = bank.commit(Proposal("outcome", run.lineage, "join", parents))
     assert outcome.envelope.labels == [f"{bank.partition}:{overflow.OVERFLOW}"]
     check_closed(bank, run, outcome)
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+def test_another_partition_takes_no_step_past_its_own_lost_labels(bank, run, site, is_full):
+    if bank.partition not in site.peers.processes:
+        pytest.skip("an embedded peer serves no parent")
+    vendor, theirs = site.vendor, f"{site.vendor.partition}/{run.lineage.rpartition('/')[2]}"
+    shared = {"share_with": [bank.partition]}
+    read = [
+        vendor.commit(Proposal("tool", f"{theirs}-{stem}", "t", labels=labels(600, stem), **shared))
+        for stem in "ab"
+    ]
+    # With these and the label for each crossing, the step leaves no room for the mark.
+    own = labels(MAX_SET_ITEMS - 2 if is_full else 0)
+    asked = run.commit("tool", "ask", labels=own, share_with=[vendor.partition])
+    back = vendor.commit(Proposal("tool", f"{theirs}-back", "t", [asked], **shared))
+    parents = [run.commit("tool", "join", parents=[asked, back]), *read]
+    outcome = bank.commit(
+        Proposal("outcome", run.lineage, "join", parents, share_with=[vendor.partition])
+    )
+    with rejected(vendor, "limit-exceeded", "no rule could see"):
+        vendor.commit(Proposal("tool", theirs, "send", [outcome]))
