@@ -68,7 +68,9 @@ class Errand(Generic[T]):
     def settle(self) -> None:
         """Once it is abandoned: waits for any work under way, and ends what that admitted."""
         with self._turn:
-            for withdraw in self.withdrawals or ():
+            # An executor that cannot start a thread has queued this call, and it is made again.
+            while self.withdrawals:
+                withdraw = self.withdrawals.pop(0)
                 # The step is then in doubt, which is safe.
                 with suppress(FednodeError):
                     self._context.run(withdraw)
