@@ -184,7 +184,7 @@ def _chosen(
         related.append(ancestry(tables, [start]) - {start.position})
     if start := _named(tables, request.descendants_of, caller, wanted.size):
         related.append(descendants(tables, start, wanted.size))
-    if request.key or request.run_ends:
+    if request.key or request.run_ends or request.newest:
         if not request.lineage:
             what = "a key is" if request.key else "a run's ends are"
             raise InvalidInput(f"{what} looked up in a lineage, and none was given")
@@ -196,6 +196,10 @@ def _chosen(
             related.append({keyed.position} if keyed and keyed.position < wanted.size else set())
         if request.run_ends:
             related.append(tables.runs.ends(request.lineage, number, wanted.size))
+        if request.newest:
+            related.append(
+                {row[0] for row in tables.runs.newest(number, wanted.size, request.newest)}
+            )
     return set.intersection(*related) if related else None
 
 

@@ -7,6 +7,7 @@ program meets the same nodes, and sees the same refusals.
 from __future__ import annotations
 
 import threading
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -17,7 +18,7 @@ from fednode.errors import ApprovalOutdated, KeyConflict, NotApproved
 from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.sdk.client import Client, Committed
-from fednode.sdk.history import Differs
+from fednode.sdk.history import Differs, History
 from fednode.sdk.keys import derived_key
 from fednode.sdk.likeness import Given, Likeness, with_fields
 from fednode.sdk.lookups import in_run
@@ -46,6 +47,8 @@ class Attempt(NamedTuple):
 # By a step's name, and then by its content.
 _ByContent = dict[str, dict[bytes, list[RefusedStep]]]
 
+_CONVERSING = (kinds.PROMPT, kinds.DELEGATION, kinds.REPLY)
+
 
 class Attempts:
     def __init__(self, client: Client) -> None:
@@ -60,8 +63,8 @@ class Attempts:
         self._inner: _ByContent = {}
         # The recorded steps and refusals that this run has come by.
         self.met: set[str] = set()
-        # Recorded keys that counting skips.
-        self.passed: set[str] = set()
+        # Counting skips the keys of its prompts, delegations and replies.
+        self.passed: History | None = None
 
     def make(
         self,
@@ -79,9 +82,8 @@ class Attempts:
             history = self._take_refused(name, proposal, default_parents)
             elsewhere = self._refused_elsewhere(proposal, default_parents)
             counted = history is None and not proposal.key
-            self._occurrences[name] += counted
-            while counted and derived_key(name, f"#{self._occurrences[name]}") in self.passed:
-                self._occurrences[name] += 1
+            if counted:
+                self._occurrences[name] = self._next_occurrence(name, proposal.kind)
             occurrence = self._occurrences[name]
         stem = history.stem if history else proposal.key or derived_key(name, f"#{occurrence}")
 
@@ -130,6 +132,18 @@ class Attempts:
             for name, history in self._by_stem.get(stem, ()):
                 if history in (alike := self._refused[name][history.content]):
                     alike.remove(history)
+
+    def _next_occurrence(self, name: str, kind: str) -> int:
+        def is_free(number: int) -> bool:
+            recorded = self.passed.keyed(derived_key(name, f"#{number}")) if self.passed else None
+            return recorded is None or recorded.header.judged.kind not in _CONVERSING
+
+        low, stride = self._occurrences[name] + 1, 1
+        while not is_free(low + stride - 1):
+            low += stride
+            # Any other kind of step must meet its own record, and so leaps over none.
+            stride *= 2 if kind in _CONVERSING else 1
+        return low + bisect_left(range(low, low + stride - 1), True, key=is_free)
 
     def _remember(self, history: RefusedStep, proposal: api.Proposal, refusal: Node) -> None:
         self._approvals.watch(refusal)

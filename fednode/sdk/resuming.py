@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -10,12 +11,15 @@ from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.graph.values import TYPES_FIELD, Unencodable, decode_value
 from fednode.sdk.client import Client
+from fednode.sdk.lookups import as_needed
 from fednode.sdk.reviving import Reviver, as_annotated, imported, return_annotation
 from fednode.sdk.secret_fields import SECRET_SHAPE
 
 RESULT_FIELD = "result"
 
 _MOST_ERROR_CHARS = 65_536
+# The SDK's key for a step that is in no block. A long one is hashed, and then starts with "~".
+_OUTERMOST_KEY = re.compile(r"[^~>][^>]*#[0-9]+(/[0-9]+)?(/retry|/again)*")
 
 
 def describe(error: BaseException) -> dict[str, str]:
@@ -39,12 +43,23 @@ def in_doubt(step: Node) -> InDoubt:
 
 
 def inner_steps(client: Client, step: Node) -> list[Node]:
-    """The steps and refusals made inside a step that never ended. Their keys say so."""
+    """At least the steps and refusals made inside a step that never ended.
+
+    One with a key of its own may also be later work, which nothing on record tells apart.
+    """
     return [
         node
         for node in client.query(step.lineage, descendants_of=step, headers_only=True)
-        if node.header.judged.kind in kinds.STEPS and ">" in (node.key or "")
+        if node.header.judged.kind in kinds.STEPS and not _OUTERMOST_KEY.fullmatch(node.key or "")
     ]
+
+
+def begins_with_counted_step(client: Client, step: Node) -> bool:
+    """Whether a first step inside it is on record under a key that the SDK made."""
+    children = as_needed(
+        client, lineage=step.lineage, one_run=True, headers_only=True, children_of=step.ref
+    )
+    return any(one.header.judged.kind in kinds.STEPS and ">" in (one.key or "") for one in children)
 
 
 def result_of(outcome: Node, function: object = None) -> Any:

@@ -22,7 +22,7 @@ from fednode.sdk.cursor import Cursor, Position, on_our_behalf
 from fednode.sdk.ends import Ends
 from fednode.sdk.errands import Errand, if_abandoned, is_exposed, wait_for
 from fednode.sdk.keys import key_about
-from fednode.sdk.resuming import describe, in_doubt, inner_steps
+from fednode.sdk.resuming import begins_with_counted_step, describe, in_doubt
 from fednode.sdk.trail import Trail
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
@@ -218,16 +218,18 @@ class Step:
             raise in_doubt(node)
         if self.outcome is None:
             if_abandoned(partial(self._withdraw, attempt))
-            self._rejoin_inner_steps(attempt.superseded)
+            self._rejoin_inner_steps(node, attempt.superseded)
         elif pauses := PAUSES.get():
             pauses.skip(attempt.superseded)
         return node, attempt.stem
 
-    def _rejoin_inner_steps(self, superseded: Sequence[Node]) -> None:
+    def _rejoin_inner_steps(self, retry: Node, superseded: Sequence[Node]) -> None:
         """A retry resumes the steps inside an earlier attempt, and repeats none of them."""
         cursor = self._trail.cursor
+        if superseded:
+            self._trail.superseded[retry.ref] = {earlier.ref for earlier in superseded}
         for earlier in superseded:
-            if inner_steps(self._trail.client, earlier):
+            if begins_with_counted_step(self._trail.client, earlier):
                 cursor.move_to(earlier, cursor.get().last[1:], replaying=True)
                 return
 

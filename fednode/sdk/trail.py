@@ -19,6 +19,7 @@ from fednode.sdk.client import Client
 from fednode.sdk.cursor import Cursor
 from fednode.sdk.history import Differs, History, record_divergence
 from fednode.sdk.keys import derived_key
+from fednode.sdk.lookups import in_run
 from fednode.v1 import api_pb2 as api
 
 # Sets apart the first step of a program that adds to a run, from one that began it.
@@ -70,6 +71,8 @@ class Trail:
         # Work in other lineages whose labels hold here too, by its delegation. Each puts them on
         # this run's record, and returns those that it could not.
         self.label_sources: dict[str, Callable[[], set[str]]] = {}
+        # By a retry, its step's earlier attempts.
+        self.superseded: dict[str, set[str]] = {}
 
     def proposal(
         self,
@@ -99,6 +102,7 @@ class Trail:
         before = self.cursor.parents()
         default_parents = proposal.parents is None
         if default_parents:
+            before = self._as_first_made(proposal.key, before)
             proposal = replace(proposal, parents=before, run_labels=True)
         wire = proposal.encode()
         if default_parents and self.label_sources:
@@ -125,13 +129,23 @@ class Trail:
         other.actor = actor or None
         return other
 
-    def pass_over(self, keys: Iterable[str]) -> None:
+    def pass_over(self, history: History) -> None:
         """For a framework that resumes from a state of its own, and so repeats no step."""
-        self._attempts.passed.update(keys)
+        self._attempts.passed = history
 
     def forget(self, key: str) -> None:
         """A repeat of this refused step then meets its refusal, as it would in a new process."""
         self._attempts.forget(key)
+
+    def _as_first_made(self, key: str | None, parents: tuple[str, ...]) -> tuple[str, ...]:
+        """A step with its own key, first inside a retry, may have followed an earlier attempt."""
+        if not isinstance(key, str) or not key or self.superseded.keys().isdisjoint(parents):
+            return parents
+        found = in_run(self.client, self.lineage, key=derived_key(self._branch + key))
+        recorded = {ref for node in found for ref in node.parents}
+        return tuple(
+            min(recorded & self.superseded.get(ref, set()), default=ref) for ref in parents
+        )
 
     def _make(self, wire: api.Proposal, default_parents: bool) -> Attempt:
         inside = self.cursor.get().inside

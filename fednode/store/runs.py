@@ -65,14 +65,14 @@ class Runs:
 
     def ends(self, lineage: str, number: int, size: int) -> set[int]:
         """Its newest node and its newest work, among the log's first `size` entries."""
-        newest = self._newest(number, size)
-        if newest is None or newest[1] in kinds.WORK:
-            return set() if newest is None else {newest[0]}
-        sql = "SELECT position FROM marks WHERE role = ? AND name = ?"
-        work = self._session.one(sql, (LAST_WORK, lineage))
-        if work is not None and work[0] >= size:
-            work = self._newest(number, size, f"AND {IS_WORK}")
-        return {newest[0]} if work is None else {newest[0], work[0]}
+        newest = self.newest(number, size, 1)
+        work: list[Row] = []
+        if newest and newest[0][1] not in kinds.WORK:
+            sql = "SELECT position FROM marks WHERE role = ? AND name = ?"
+            work = self._session.all(sql, (LAST_WORK, lineage))
+            if work and work[0][0] >= size:
+                work = self.newest(number, size, 1, f"AND {IS_WORK}")
+        return {row[0] for row in (*newest, *work)}
 
     def keyed_between(self, number: int, low: str, high: str) -> list[int]:
         """At least the positions of the keys from `low` to `high`."""
@@ -82,9 +82,10 @@ class Runs:
         )
         return [row[0] for row in self._session.all(sql, (number, low[:500], high[:500]))]
 
-    def _newest(self, number: int, size: int, test: str = "") -> Row | None:
+    def newest(self, number: int, size: int, limit: int, test: str = "") -> list[Row]:
+        """The position and the kind of each, newest first."""
         sql = (
             f"SELECT position, kind FROM nodes WHERE lineage = ? AND position + 0 < ? {test} "
-            "ORDER BY seq DESC LIMIT 1"
+            "ORDER BY seq DESC LIMIT ?"
         )
-        return self._session.one(sql, (number, size))
+        return self._session.all(sql, (number, size, limit))

@@ -327,6 +327,7 @@ class QueryRequest(_message.Message):
     AFTER_FIELD_NUMBER: _builtins.int
     CHILDREN_OF_FIELD_NUMBER: _builtins.int
     RUN_ENDS_FIELD_NUMBER: _builtins.int
+    NEWEST_FIELD_NUMBER: _builtins.int
     lineage: _builtins.str
     kind: _builtins.str
     zone: _builtins.str
@@ -353,6 +354,8 @@ class QueryRequest(_message.Message):
     """With `lineage`: only that run's newest node, and its newest that is an outcome or a step other
     than an approval.
     """
+    newest: _builtins.int
+    """With `lineage`: only among so many of that run's newest nodes."""
     def __init__(
         self,
         *,
@@ -372,10 +375,11 @@ class QueryRequest(_message.Message):
         after: _builtins.str = ...,
         children_of: _builtins.str = ...,
         run_ends: _builtins.bool = ...,
+        newest: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "at", b"at", "since", b"since", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "after", b"after", "ancestors_of", b"ancestors_of", "at", b"at", "children_of", b"children_of", "descendants_of", b"descendants_of", "headers_only", b"headers_only", "key", b"key", "kind", b"kind", "limit", b"limit", "lineage", b"lineage", "one_run", b"one_run", "pending", b"pending", "run_ends", b"run_ends", "since", b"since", "until", b"until", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "after", b"after", "ancestors_of", b"ancestors_of", "at", b"at", "children_of", b"children_of", "descendants_of", b"descendants_of", "headers_only", b"headers_only", "key", b"key", "kind", b"kind", "limit", b"limit", "lineage", b"lineage", "newest", b"newest", "one_run", b"one_run", "pending", b"pending", "run_ends", b"run_ends", "since", b"since", "until", b"until", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__at: _TypeAlias = _typing.Literal["at"]  # noqa: Y015
     _WhichOneofArgType__at: _TypeAlias = _typing.Literal["_at", b"_at"]  # noqa: Y015

@@ -55,6 +55,9 @@ def counting(monkeypatch):
 
     connections = []
     monkeypatch.setattr(sqlite3, "connect", connected)
+    # Or the main thread would hand the peer's work to another, whose calls are not counted.
+    for module in ("errands", "step"):
+        monkeypatch.setattr(f"fednode.sdk.{module}.is_exposed", lambda: False)
     return counted
 
 
@@ -92,6 +95,11 @@ def test_the_count_notices_a_reread(tmp_path, counting):
         return lambda peer: lambda _: list(peer.query(RUN, headers_only=True))
 
     assert min(growth(reread, 20, tmp_path, counting).values()) > 5
+
+
+def test_the_count_notices_work_inside_the_peer(tmp_path, counting, monkeypatch):
+    monkeypatch.setattr("fednode.admission.rule_index.node_keys_read", lambda _when: None)
+    assert growth(SHAPES["rules"].build, 10, tmp_path, counting)["calls"] > BOUND
 
 
 def test_a_step_under_a_hand_off_reads_neither_side_again(tmp_path, counting):
@@ -163,3 +171,41 @@ def test_a_bound_run_is_not_read_again_after_a_restart(bound_to, tmp_path, count
 
     small, large = work(32), work(320)
     assert all(large[sort] <= BOUND * small[sort] for sort in small), (small, large)
+
+
+def test_retrying_a_step_in_doubt_does_not_read_what_came_after(tmp_path, counting):
+    def doubted(peer, size, _folder):
+        runs = [f"{RUN}-{number}" for number in range(1 + CALLS)]
+        for run in runs:
+            peer.resolve(store(peer, chain(run, size))[0], "retry")
+        fields = {run: next(peer.query(run)).fields for run in runs}
+
+        def retry(peer, run):
+            with peer.run(run, actor="agent").step("tool", "turn", fields[run]) as step:
+                assert peer.get(step.node).key == "turn#1/again"
+
+        return lambda peer: lambda number: retry(peer, runs[number])
+
+    assert max(growth(doubted, 10, tmp_path, counting).values()) <= BOUND
+
+
+def test_resuming_a_paused_agent_reads_only_the_end_of_its_run(tmp_path, counting):
+    pytest.importorskip("agents")
+    from fednode.integrations.openai_agents.resuming import calls_in, turn_of
+
+    output = [{"call_id": "1", "name": "wire", "arguments": "{}"}]
+
+    def paused(peer, size, _folder):
+        store(peer, chain(RUN, size, "prompt"))
+        peer.run(RUN).call("prompt", "model", lambda **_: output, {"input": ["go"]}, key="last")
+
+        def resume(peer, number):
+            run = peer.run(RUN)
+            turn = turn_of(run, calls_in(output), ["go"])
+            run._trail.pass_over(turn.history)
+            step = run.commit("prompt", "turn", parents=[])
+            assert peer.get(step).key == f"turn#{size + number + 1}"
+
+        return lambda peer: lambda number: resume(peer, number)
+
+    assert max(growth(paused, 40, tmp_path, counting).values()) <= BOUND

@@ -127,6 +127,7 @@ def test_a_runs_ends_are_found_at_every_size(peer, nodes):
             own = [one for one in nodes[:at] if one.lineage == run]
             work = [one for one in own if one.kind in kinds.WORK]
             assert set(in_run(peer, run, run_ends=True, at=at)) == {*own[-1:], *work[-1:]}
+            assert in_run(peer, run, newest=3, at=at) == own[-3:]
 
 
 def test_children_are_listed(peer, nodes):

@@ -120,6 +120,20 @@ def test_resolving_keeps_the_steps_inside_and_their_labels(bank, again, status):
         assert run.commit("tool", "after").envelope.labels == [f"{BANK}:pii"]
 
 
+@pytest.mark.parametrize("status", ["ok", "retry"])
+def test_resolving_keeps_a_step_inside_that_has_its_own_key(bank, again, status):
+    def pay(run, read, then):
+        return lambda: [run.call("tool", "read", read, key="read", labels=["pii"]), then()]
+
+    run = again()
+    step = leave_in_doubt(bank, run, pay(run, int, interrupt))
+    bank.resolve(step, status, {"result": [0, ""]})
+    for _ in range(2):
+        run = again()
+        assert run.call("tool", "pay", pay(run, never, str)) == [0, ""]
+        assert bank.get(run.last[0]).envelope.labels == [f"{BANK}:pii"]
+
+
 def test_a_repr_cannot_be_resumed(bank, again):
     thing = object()
     assert again().call("tool", "get", lambda: thing) is thing

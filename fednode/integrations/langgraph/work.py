@@ -212,7 +212,8 @@ class Work(Site):
     def _add_earlier_work(self, ends: Ends) -> None:
         """What ended inside an earlier attempt, perhaps in another process, feeds this one too."""
         client, attempts = self.scope.settings.client, {one.ref for one in self._earlier}
-        for node in client.query(self.scope.lineage, descendants_of=self._earlier[0]):
+        first = self._earlier[0]
+        for node in client.query(self.scope.lineage, descendants_of=first, headers_only=True):
             if node.kind != kinds.OUTCOME or node.parents[0] not in attempts:
                 ends.add(node)
 

@@ -58,13 +58,13 @@ class Conversation:
     async def resume(self, calls: Sequence[Call], first_input: Any) -> None:
         """Takes up the turn in which a model asked for these calls, from the log alone."""
         turn = await in_thread(partial(turn_of, self.run, calls, first_input))
-        self.run._trail.pass_over(turn.used_keys)
+        self.run._trail.pass_over(turn.history)
         if not turn.hand_offs:
             self._act_as(turn.answer.actor)
-        for order, used_keys in turn.hand_offs:
+        for order, history in turn.hand_offs:
             self._at = self._at._replace(last=(order.ref,))
             self._pass_control(order)
-            self.run._trail.pass_over(used_keys)
+            self.run._trail.pass_over(history)
         self._answer, self._calls, self._tries = turn.answer, calls, turn.tries
         self._at, self._ends = self._at._replace(last=(turn.answer.ref,)), turn.ends
 

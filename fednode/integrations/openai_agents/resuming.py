@@ -10,9 +10,13 @@ from fednode.errors import AlreadyRecorded, Ungovernable
 from fednode.graph import kinds
 from fednode.graph.names import delegated_lineage
 from fednode.graph.node import Node
+from fednode.sdk.history import History
 from fednode.sdk.keys import key_about
+from fednode.sdk.lookups import in_run
 from fednode.sdk.resuming import RESULT_FIELD
 from fednode.sdk.run import Run
+
+_FIRST_READ = 16
 
 
 class Call(NamedTuple):
@@ -27,10 +31,9 @@ class Turn(NamedTuple):
     ends: dict[int, tuple[str, ...]]
     # How many prompts have tried to follow it.
     tries: int
-    # Those of the run's prompts and hand-offs.
-    used_keys: set[str]
-    # The hand-offs that lead to it, outermost first, each with the used keys of its lineage.
-    hand_offs: list[tuple[Node, set[str]]]
+    history: History
+    # The hand-offs that lead to it, outermost first, each with the history of its lineage.
+    hand_offs: list[tuple[Node, History]]
 
 
 def calls_in(output: Any) -> list[Call]:
@@ -46,8 +49,7 @@ def next_key(answer: Node, tries: int) -> str:
 
 
 def turn_of(run: Run, calls: Sequence[Call], first_input: Any) -> Turn:
-    found = sorted(_conversed(run, _nodes(run, run.lineage)), key=lambda node: node.index or 0)
-    answer = _answer(run, found, calls, first_input)
+    answer, found = _answer_and_after(run, calls, first_input)
     # The keys that name an answer are the same in no two lineages.
     nodes = {node.key or "": node for node in found}
     for tries in count():
@@ -65,7 +67,7 @@ def turn_of(run: Run, calls: Sequence[Call], first_input: Any) -> Turn:
         if stem in key and ">" not in key and node.outcome:
             ends[int(key.partition(stem)[2].partition("/")[0])] = (node.outcome["ref"],)
     orders = {_lineage_under(node): node for node in found if node.kind == kinds.DELEGATION}
-    hand_offs: list[tuple[Node, set[str]]] = []
+    hand_offs: list[tuple[Node, History]] = []
     lineage = answer.lineage
     while lineage != run.lineage:
         order = orders[lineage]
@@ -74,14 +76,9 @@ def turn_of(run: Run, calls: Sequence[Call], first_input: Any) -> Turn:
                 f"this state was resumed before, and its hand-off ended as {order.outcome['ref']}",
                 remedy="Begin a new conversation.",
             )
-        hand_offs.insert(0, (order, _used_keys(found, lineage)))
+        hand_offs.insert(0, (order, History(run.client, lineage)))
         lineage = order.lineage
-    return Turn(answer, ends, tries, _used_keys(found, lineage), hand_offs)
-
-
-def _nodes(run: Run, lineage: str) -> list[Node]:
-    found = run.client.query(lineage, headers_only=True)
-    return [node for node in found if node.lineage == lineage]
+    return Turn(answer, ends, tries, History(run.client, lineage), hand_offs)
 
 
 def _lineage_under(order: Node) -> str:
@@ -94,30 +91,34 @@ def _conversed(run: Run, nodes: list[Node]) -> Iterator[Node]:
     stems = {key_about(node, "next") for node in nodes if node.kind == kinds.OUTCOME}
     for order in nodes:
         if order.kind == kinds.DELEGATION and order.record["to"] == order.partition:
-            under = _nodes(run, _lineage_under(order))
+            under = in_run(run.client, _lineage_under(order))
             if any((node.key or "").rpartition("/")[0] in stems for node in under):
                 yield from _conversed(run, under)
 
 
-def _used_keys(nodes: list[Node], lineage: str) -> set[str]:
-    ours = (kinds.PROMPT, kinds.DELEGATION, kinds.REPLY)
-    return {n.key or "" for n in nodes if n.lineage == lineage and n.header.judged.kind in ours}
+def _answer_and_after(run: Run, calls: Sequence[Call], first_input: Any) -> tuple[Node, list[Node]]:
+    """The latest answer that fits, and at least what has followed it.
 
-
-def _answer(run: Run, nodes: list[Node], calls: Sequence[Call], first_input: Any) -> Node:
-    """The latest that fits. Some providers repeat call ids, so the input is compared too."""
-    fitting = []
-    for prompt in reversed(nodes):
-        if prompt.kind == kinds.PROMPT and prompt.outcome:
-            answer = run.client.get(prompt.outcome["ref"])
-            if calls_in(answer.fields.get(RESULT_FIELD)) == calls:
-                items = run.client.get(prompt).fields.get("input")
-                if isinstance(items, list) and items[: len(first_input)] == first_input:
-                    return answer
-                fitting.append(answer)
+    Some providers repeat call ids, so the input is compared too.
+    """
+    fitting: list[Node] = []
+    tried, newest, is_whole = set(), _FIRST_READ, False
+    while not is_whole:
+        own = in_run(run.client, run.lineage, newest=newest)
+        is_whole, newest = not own or own[0].seq == 0, 4 * newest
+        found = sorted(_conversed(run, own), key=lambda node: node.index or 0)
+        for prompt in reversed(found):
+            if prompt.kind == kinds.PROMPT and prompt.outcome and prompt.ref not in tried:
+                tried.add(prompt.ref)
+                answer = run.client.get(prompt.outcome["ref"])
+                if calls_in(answer.fields.get(RESULT_FIELD)) == calls:
+                    items = run.client.get(prompt).fields.get("input")
+                    if isinstance(items, list) and items[: len(first_input)] == first_input:
+                        return answer, found
+                    fitting.append(answer)
     if not fitting:
         raise Ungovernable(
             f"{run.lineage} holds no model call that asked for what this state waits on",
             remedy="Resume a RunState in the lineage that began it.",
         )
-    return fitting[0]
+    return max(fitting, key=lambda answer: answer.index or 0), found
