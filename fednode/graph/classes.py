@@ -6,6 +6,7 @@ mapping's keys, so the marks hold nothing of a value that is later erased or wit
 
 from __future__ import annotations
 
+import inspect
 import re
 import secrets
 import sys
@@ -14,6 +15,7 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime, time
 from decimal import Decimal
 from enum import Enum
+from types import ModuleType
 from typing import Any
 
 from fednode.errors import InvalidInput, UnencodableField
@@ -53,9 +55,28 @@ class Types(dict[str, list[Mark]]):
 class Receiver(Mark):
     """The mark of a method's `self` or `cls`. No other value may be given as `RECEIVER`."""
 
-    def __init__(self, receiver: object) -> None:
-        kind = receiver if isinstance(receiver, type) else type(receiver)
-        super().__init__({"class": _name_of(kind)} | _state(receiver))
+    def __init__(self, *held: object, given: Mapping[str, object] | None = None) -> None:
+        """`given` is what a framework passes beside the arguments, such as a run's context."""
+        given = given or {}
+        classes = [one if isinstance(one, type) else type(one) for one in held]
+        super().__init__({"class": ", ".join(map(_name_of, classes)) or "function"})
+        if given:
+            self["given"] = sorted(given)
+        # Most functions that ask for a context get none, and that needs no key from the peer.
+        if held or not all(
+            one is None or (type(one) is dict and not one) for one in given.values()
+        ):
+            self.update(_state(*held, *([dict(sorted(given.items()))] if given else [])))
+
+
+def receiver_of(function: Any) -> object | None:
+    """A bound method's object, a callable object or a partial. A function carries no state."""
+    if not callable(function):
+        return None
+    function = inspect.unwrap(function, stop=lambda one: not inspect.isfunction(one))
+    if inspect.isroutine(function) or isinstance(function, type):
+        function = getattr(function, "__self__", None)
+    return None if isinstance(function, ModuleType) else function
 
 
 _NEED_NO_MARKS = _SCALARS | {bytes, Receiver}
@@ -183,9 +204,11 @@ def _name_of(kind: type) -> str:
     return name + bracket + _QUALIFIER.sub("", parameters)
 
 
-def _state(value: object) -> Mark:
+def _state(*values: object) -> Mark:
     """State that cannot be read equals no other, so that no approval admits it."""
-    state = state_of(value)
+    states = [state_of(one) for one in values]
+    hashes = [one.unkeyed for one in states if one is not None]
+    state = state_of(hashes) if len(hashes) == len(states) else None
     return {"unbound": secrets.token_hex(16)} if state is None else {"private": state}
 
 

@@ -5,28 +5,40 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import inspect
+import re
 import sys
+import weakref
 from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 from functools import cached_property, partial
-from types import MappingProxyType, MemberDescriptorType, SimpleNamespace
+from itertools import chain
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 from fednode.graph.forms import Former, Secret, is_model, to_text
+from fednode.graph.plumbing import address_of, is_of_framework, is_plumbing, set_in_use
 
 MOST_PARTS = 10_000
 MOST_BYTES = 2**20
 _MOST_LEVELS = 50
-# Reading any other mapping or sequence might be a request to a server.
+# Reading another that is written in Python might be a request to a server.
 _MAPPINGS = (dict, MappingProxyType, UserDict, ChainMap)
 _SEQUENCES = (list, tuple, deque, UserList)
+_FUNCTIONS = (FunctionType, BuiltinFunctionType)
 
 
 def state_of(value: object) -> Secret | None:
     """None if it is too large to read at each call, or cannot be read."""
     try:
-        return Secret(_Walk(value).hash(value))
+        return Secret(_Walk().hash(value))
     except Exception:  # Its own code may fail, or another thread change it meanwhile.
         return None
 
@@ -54,22 +66,17 @@ def package_of(kind: type) -> str:
     return str(kind.__module__).partition(".")[0]
 
 
+def _is_cookie_jar(kind: type) -> bool:
+    # Importing the module would slow every command's start.
+    return issubclass(kind, getattr(sys.modules.get("http.cookiejar"), "CookieJar", ()))
+
+
 def _is_special(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
 
 
-def _packages_of(value: Any) -> set[str]:
-    if isinstance(value, partial):
-        return _packages_of(getattr(value.func, "__self__", value.func))
-    if inspect.isfunction(value):
-        return {str(value.__module__).partition(".")[0]}
-    return set(map(package_of, (value if isinstance(value, type) else type(value)).__mro__))
-
-
 class _Walk:
-    def __init__(self, root: object) -> None:
-        # Any other package's objects, such as connections and locks, count by their class.
-        self._packages = _packages_of(root) - sys.stdlib_module_names
+    def __init__(self) -> None:
         self._parts, self._bytes = MOST_PARTS, MOST_BYTES
         self._above: list[int] = []
 
@@ -87,7 +94,11 @@ class _Walk:
         if id(value) in self._above:
             return f"above {self._above.index(id(value))}"
         self._above.append(id(value))
-        held = [kind.__qualname__, self._contents(value), self._attributes(value)]
+        contents = self._contents(value)
+        # The rest of such a value is what it has cached.
+        is_whole = contents is not None and package_of(kind) in sys.stdlib_module_names
+        attributes = [] if is_whole and not issubclass(kind, type) else self._attributes(value)
+        held = [kind.__qualname__, contents, attributes]
         self._above.pop()
         return hashlib.sha256(ascii(held).encode()).hexdigest()
 
@@ -109,32 +120,42 @@ class _Walk:
             return self._each(value)
         if issubclass(kind, set | frozenset):
             return sorted(self._each(value))
-        if issubclass(kind, partial):
-            called = getattr(value.func, "__self__", value.func)
-            return self._each([called, value.args, value.keywords])
-        if is_model(kind) or dataclasses.is_dataclass(kind) or issubclass(kind, Mapping):
+        if is_model(kind) or dataclasses.is_dataclass(kind):
             return self.hash(value.model_extra) if is_model(kind) else None
+        if (parts := _parts_of(value)) is not None:
+            return self._each(parts)
+        if issubclass(kind, Mapping):
+            return None
         try:
             return self._text(to_text(list(Former(loose=True).form(value))))
+        except TypeError:
+            return self._reduced(value)
+
+    def _reduced(self, value: Any) -> object:
+        """An extension's object, such as an array, says what it holds to `pickle`."""
+        kind: Any = type(value)
+        if kind.__reduce__ is object.__reduce__ or is_plumbing(kind) or is_of_framework(kind):
+            return None
+        if not inspect.ismethoddescriptor(kind.__reduce__) and attributes_of(value):
+            return None
+        try:
+            return None if issubclass(kind, Iterator) else self.hash(value.__reduce__())
         except TypeError:
             return None
 
     def _attributes(self, value: Any) -> object:
         kind, is_root = type(value), len(self._above) == 1
+        is_data = is_model(kind) or dataclasses.is_dataclass(kind)
         if issubclass(kind, type):
             held = _class_attributes(value) if is_root else {}
-        elif issubclass(kind, Enum):
+        elif issubclass(kind, Enum) or _is_cookie_jar(kind):
             held = {}
-        elif (
-            is_root
-            or package_of(kind) in self._packages
-            or kind is SimpleNamespace
-            or is_model(kind)
-            or dataclasses.is_dataclass(kind)
-        ):
-            held = attributes_of(value)
+        elif not is_root and (is_plumbing(kind) or (is_of_framework(kind) and not is_data)):
+            held = address_of(value)
         else:
-            held = {}
+            held = attributes_of(value)
+            for name in set_in_use(kind):
+                held.pop(name, None)
         return [(name, self.hash(held[name])) for name in sorted(held)]
 
     def _each(self, parts: Iterable[object]) -> list[str]:
@@ -149,6 +170,36 @@ class _Walk:
         self._spend(len(text))
         data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
         return hashlib.sha256(data).hexdigest()
+
+
+def _parts_of(value: Any) -> Iterable[object] | None:
+    """For an object whose state is not in its attributes."""
+    kind = type(value)
+    if issubclass(kind, partial):
+        return [value.func, value.args, value.keywords]
+    if issubclass(kind, ModuleType):
+        return [value.__name__]
+    if kind in _FUNCTIONS:
+        return [value.__qualname__, getattr(value, "__self__", None)]
+    if kind is MethodType:
+        return [value.__func__, value.__self__]
+    if issubclass(kind, weakref.ref):
+        return [value()]
+    if kind in weakref.ProxyTypes:
+        return [value.__repr__.__self__]
+    if hasattr(kind, "SerializePartialToString"):
+        return [value.SerializePartialToString(deterministic=True)]
+    if kind is re.Pattern:
+        return [value.pattern, value.flags]
+    if _is_cookie_jar(kind):
+        # One that a server has set has a domain, and is another in each session.
+        return sorted((one.name, one.value or "") for one in value if not one.domain)
+    if issubclass(kind, Mapping | Sequence) and not inspect.isfunction(kind.__getitem__):
+        if issubclass(kind, Mapping):
+            return (part for pair in value.items() for part in pair)
+        # A database's row also has the names of its columns.
+        return chain(value, value.keys() if hasattr(kind, "keys") else ())
+    return None
 
 
 def _class_attributes(kind: type) -> dict[str, Any]:

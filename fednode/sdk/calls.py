@@ -5,11 +5,10 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial, wraps
-from types import ModuleType
 from typing import Any
 
 from fednode.errors import InvalidInput, NotResumable
-from fednode.graph.classes import RECEIVER, Receiver, check_not_reserved
+from fednode.graph.classes import RECEIVER, Receiver, check_not_reserved, receiver_of
 from fednode.sdk import masking
 from fednode.sdk.arguments import fields_of
 from fednode.sdk.awaiting import admitting, in_thread
@@ -111,14 +110,8 @@ def fields_for(function: object, fields: Mapping[str, Any] | None) -> Mapping[st
 
 
 def _carried_by(function: Any) -> dict[str, Receiver]:
-    """A bound method's object, a callable object or a partial. A function carries no state."""
-    if not callable(function):
-        return {}
-    function = inspect.unwrap(function, stop=lambda one: not inspect.isfunction(one))
-    if inspect.isroutine(function) or isinstance(function, type):
-        function = getattr(function, "__self__", None)
-    is_plain = function is None or isinstance(function, ModuleType)
-    return {} if is_plain else {RECEIVER: Receiver(function)}
+    receiver = receiver_of(function)
+    return {} if receiver is None else {RECEIVER: Receiver(receiver)}
 
 
 def bound(function: Callable[..., Any], fields: Mapping[str, Any] | None) -> partial[Any]:

@@ -99,7 +99,7 @@ def test_a_class_is_bound_with_its_attributes(bank, run, monkeypatch):
     assert SENT == ["first"]
 
 
-def test_state_is_followed_into_the_programs_own_objects_and_no_others():
+def test_state_is_followed_into_objects_but_not_connections():
     assert state_of(Account(Holder("a"))) == state_of(Account(Holder("a"))) is not None
     assert state_of(Account(Holder("a"))) != state_of(Account(Holder("b")))
     assert len({state_of(Account(one)) for one in ([1], (1,), ["1"], [1.0], [True], {1})}) == 6
