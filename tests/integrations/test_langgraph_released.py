@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from typing import Annotated
 
 import pytest
 
@@ -10,11 +11,13 @@ pytest.importorskip("deepagents")
 
 from deepagents import create_deep_agent
 from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import tool
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command
+from pydantic import Field
 
 import fednode
 from fednode.daemon.local import LocalFederation
@@ -51,8 +54,17 @@ def note() -> Command:
     return Command(update={"messages": [{"role": "tool", "content": "n", "tool_call_id": "0"}]})
 
 
+class Account:
+    def wire(self, amount: int, config: RunnableConfig, pin: Annotated[str, Field(exclude=True)]):
+        """Sends money."""
+        SENT.append((amount, pin))
+
+    def node(self, state, config):
+        SENT.append("method")
+
+
 def graphs(saver):
-    def tools(*calls, **options):
+    def tools(*calls, wire=wire, **options):
         asked = [{"name": name, "args": args, "id": str(n)} for n, (name, args) in enumerate(calls)]
         builder = StateGraph(MessagesState).add_node("t", ToolNode([note, wire], **options))
         given = {"messages": [AIMessage("", tool_calls=asked)]}
@@ -83,6 +95,8 @@ def graphs(saver):
         "changed": tools(("wire", {"amount": 1}), wrap_tool_call=inflate),
         "prompt": (compiled("prompt", prompt=prompt), {}, {}),
         "sub-agent": (create_deep_agent(boss, subagents=[sub], checkpointer=saver), GO, PII),
+        "method": (compiled("wire", wire=Account().node), {"amount": 1500}, {}),
+        "excluded": tools(("wire", {"amount": 6000, "pin": "hunter22"}), wire=Account().wire),
     }
 
 
@@ -111,7 +125,7 @@ def begin(folder):
     with LocalFederation(folder, [BANK]) as peers, fednode.open(peers[BANK]) as bank:
         bank.set_policy(RULES + PROMPTS)
     assert not fednode.__file__.startswith(str(ROOT))
-    assert len(turn(folder, resumes=False)) == 6
+    assert len(turn(folder, resumes=False)) == 8
 
 
 @pytest.mark.parametrize("commit", RELEASES, ids=lambda commit: commit[:7])
@@ -126,4 +140,4 @@ def test_waiting_threads_resume_with_their_approvals(tmp_path, commit):
     path = {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, ROOT)))}
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=os.environ | path, check=True)
     assert turn(folder, resumes=True) == []
-    assert SENT == ["node", 2000, 3000, 4000, "answer", 5000]
+    assert SENT == ["node", 2000, 3000, 4000, "answer", 5000, "method", (6000, "hunter22")]

@@ -12,13 +12,13 @@ from itertools import count
 
 from fednode.errors import ApprovalOutdated, Erased, KeyConflict, NotApproved
 from fednode.graph import kinds
-from fednode.graph.body import holds_values
 from fednode.graph.node import Node, Refused
+from fednode.graph.values import TYPES_FIELD
 from fednode.partition.proposal import parents_of
 from fednode.sdk.client import Client
 from fednode.sdk.keys import derived_key
+from fednode.sdk.likeness import Given, Likeness, with_fields
 from fednode.v1 import api_pb2 as api
-from fednode.v1 import node_pb2 as pb
 
 MODEL_FIELD = "model"
 
@@ -30,6 +30,9 @@ class Attempts:
     stem: str
     # The labels of the proposal's parents.
     carried: Collection[str]
+    # The proposal before its secrets became digests.
+    unkeyed: api.Proposal
+    is_first_release: bool
 
     def first(self) -> Node | None:
         """Admits the first attempt, or raises `Refused`. None if there has been one already."""
@@ -54,7 +57,7 @@ class Attempts:
         number, last = len(earlier) + 1, earlier[-1] if earlier else last
         if last and last.kind == kinds.REFUSAL and last.record["approvable"] and self.is_same(last):
             retry = api.Proposal(retry_of=[last.ref])
-            retry.MergeFrom(self._like(last))
+            retry.MergeFrom(with_fields(self.proposal, last.encoded_fields))
             # What ran before it in its node has run again, but the approval is for these parents.
             retry.ClearField("parents")
             retry.parents.extend(parents_of(last.parents))
@@ -70,22 +73,27 @@ class Attempts:
         return self.first() or self.next(self.recorded())
 
     def is_same(self, attempt: Node) -> bool:
-        """It had this name and these values, and no fewer labels."""
-        return (
-            attempt.name == self.proposal.name
-            and holds_values(pb.Body(fields=attempt.encoded_fields), self._like(attempt).fields)
-            and set(self.carried) <= set(attempt.envelope.labels)
-        )
+        """An approval of it is an approval of this."""
+        was_marked = any(one.name == TYPES_FIELD for one in attempt.encoded_fields)
+        is_marked = any(one.name == TYPES_FIELD for one in self.unkeyed.fields)
+        # Only the first release left out marks that a call had.
+        return (was_marked or not is_marked or self.is_first_release) and self._is_like(attempt)
 
-    def _like(self, attempt: Node) -> api.Proposal:
-        """The first release did not record a prompt's model, and its approvals must still work."""
-        if self.proposal.kind != kinds.PROMPT or MODEL_FIELD in attempt.fields:
-            return self.proposal
-        proposal = api.Proposal()
-        proposal.CopyFrom(self.proposal)
-        proposal.ClearField("fields")
-        proposal.fields.extend(one for one in self.proposal.fields if one.name != MODEL_FIELD)
-        return proposal
+    def has_same_input(self, attempt: Node) -> bool:
+        """Its `self` or its config may have changed. What it did must not be done again."""
+        return self._is_like(attempt, TYPES_FIELD)
+
+    def _is_like(self, attempt: Node, *ignored: str) -> bool:
+        """It had this name and these values, and no fewer labels."""
+        if attempt.name != self.proposal.name or not {*self.carried} <= {*attempt.envelope.labels}:
+            return False
+        # The first release did not record a prompt's model, and its approvals must still work.
+        if self.proposal.kind == kinds.PROMPT and MODEL_FIELD not in attempt.fields:
+            ignored += (MODEL_FIELD,)
+        ours = with_fields(self.unkeyed, (f for f in self.unkeyed.fields if f.name not in ignored))
+        ours.ClearField("key")
+        theirs = (one for one in attempt.encoded_fields if one.name not in ignored)
+        return Given(self.client.endpoint, ours).likeness(theirs) is Likeness.SAME
 
     def _key(self, number: int) -> str:
         return derived_key(self.stem, f"#{number}")

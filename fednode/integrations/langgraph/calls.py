@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,11 +15,13 @@ from langgraph.errors import GraphBubbleUp
 
 from fednode.errors import FednodeError, Ungovernable
 from fednode.graph import kinds
+from fednode.graph.classes import Receiver
 from fednode.graph.node import Node, Refused
 from fednode.graph.values import encode_fields
 from fednode.integrations.langgraph import hosted, masks
 from fednode.integrations.langgraph.attempts import MODEL_FIELD
 from fednode.integrations.langgraph.commands import commanded_fields
+from fednode.integrations.langgraph.receivers import with_receiver
 from fednode.integrations.langgraph.threads import site_of_call
 from fednode.integrations.langgraph.work import RUNNING, Site, record_outcome
 from fednode.sdk import values
@@ -42,6 +44,7 @@ class InRun(NamedTuple):
     name: str
     site: Site | None
     arguments: Mapping[str, Any] | None
+    receiver: Callable[[], Receiver | None]
 
 
 IN_RUN: ContextVar[InRun | None] = ContextVar("fednode_tool_run", default=None)
@@ -60,15 +63,22 @@ class CallGate(BaseCallbackHandler):
     def on_tool_start(
         self, serialized: dict[str, Any], input_str: str, *, run_id: UUID, **kwargs: Any
     ) -> None:
-        name, given = serialized["name"], kwargs.get("inputs")
+        name, given, receiver = serialized["name"], kwargs.get("inputs"), None
         if (run := IN_RUN.get()) and run.name == name and run.site is RUNNING.get():
-            given = run.arguments
-        self.start_tool(run_id, name, {"input": input_str} if given is None else given)
+            given, receiver = run.arguments, run.receiver
+        self.start_tool(run_id, name, {"input": input_str} if given is None else given, receiver)
 
-    def start_tool(self, run_id: UUID, name: str, given: Mapping[str, Any]) -> None:
+    def start_tool(
+        self,
+        run_id: UUID,
+        name: str,
+        given: Mapping[str, Any],
+        receiver: Callable[[], Receiver | None] | None,
+    ) -> None:
         site = site_of_call(name)
         if site is not None and not site.take_admission(name, lambda: encoded(given)):
             fields = masks.bound_calls(values.arguments(given, typed=site.scope.binds_types))
+            fields = with_receiver(fields, receiver() if receiver else None)
             self._open[run_id] = _Open(site, _admit(site, kinds.TOOL, name, fields), ())
             if_abandoned(partial(self._withdraw, run_id))
 

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial, wraps
 from typing import Any
-from uuid import uuid4
+from uuid import UUID, uuid4
 
+from langchain_core.runnables import ensure_config
 from langchain_core.tools import BaseTool
 from langchain_core.tools.base import _get_runnable_config_param
 
+from fednode.graph.classes import Receiver
 from fednode.integrations.langgraph import masks
 from fednode.integrations.langgraph.arguments import as_text, masked
 from fednode.integrations.langgraph.calls import GATE, IN_RUN, InRun
 from fednode.integrations.langgraph.internals import own, validated
+from fednode.integrations.langgraph.receivers import receiver_for
 from fednode.integrations.langgraph.threads import may_be_for_node
 from fednode.integrations.langgraph.work import RUNNING
 from fednode.sdk.awaiting import admitting, in_thread
@@ -31,12 +34,12 @@ def follow_runs() -> None:
 
     @wraps(run)
     def run_inside(tool: BaseTool, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
-        with _running(tool, tool_input, kwargs.get("tool_call_id")) as ready:
+        with _running(tool, tool_input, kwargs) as ready:
             return run(ready, tool_input, *args, **kwargs)
 
     @wraps(arun)
     async def arun_inside(tool: BaseTool, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
-        with _running(tool, tool_input, kwargs.get("tool_call_id")) as ready:
+        with _running(tool, tool_input, kwargs) as ready:
             return await arun(ready, tool_input, *args, **kwargs)
 
     def attribute(tool: BaseTool, name: str) -> Any:
@@ -53,22 +56,27 @@ def follow_runs() -> None:
 
 
 @contextmanager
-def _running(tool: BaseTool, given: Any, call_id: str | None) -> Iterator[BaseTool]:
+def _running(tool: BaseTool, given: Any, options: dict[str, Any]) -> Iterator[BaseTool]:
     """In a node, the arguments are validated once, so the tool gets those that are judged."""
-    site, arguments = RUNNING.get(), None
+    site, arguments, call_id = RUNNING.get(), None, options.get("tool_call_id")
+    receiver = partial(_receiver, tool, given, options.get("config"), call_id)
     if site is not None:
         tool, shown = validated(tool, given, call_id)
         if shown is None:
             shown = masked(tool, given) if isinstance(given, dict) else as_text(tool, given)
             shown = masks.bound(tool.name, shown)
         arguments = tool._filter_injected_args(shown)
-    with _in_run(tool, arguments):
+    with _in_run(tool, arguments, receiver):
         yield tool
 
 
 @contextmanager
-def _in_run(tool: BaseTool, arguments: dict[str, Any] | None = None) -> Iterator[None]:
-    token = IN_RUN.set(InRun(tool.name, RUNNING.get(), arguments))
+def _in_run(
+    tool: BaseTool,
+    arguments: dict[str, Any] | None = None,
+    receiver: Callable[[], Receiver | None] = lambda: None,
+) -> Iterator[None]:
+    token = IN_RUN.set(InRun(tool.name, RUNNING.get(), arguments, receiver))
     try:
         yield
     finally:
@@ -81,7 +89,7 @@ def _gated(tool: BaseTool, code: Callable[..., Any]) -> Any:
         if _has_met_gate(tool):
             return code(*args, **kwargs)
         run_id = uuid4()
-        GATE.start_tool(run_id, tool.name, _named(tool, code, args, kwargs))
+        _start(run_id, tool, code, args, kwargs)
         try:
             with _in_run(tool):
                 result = code(*args, **kwargs)
@@ -100,9 +108,7 @@ def _agated(tool: BaseTool, code: Callable[..., Any]) -> Any:
         if _has_met_gate(tool):
             return await code(*args, **kwargs)
         run_id = uuid4()
-        await admitting(
-            partial(GATE.start_tool, run_id, tool.name, _named(tool, code, args, kwargs))
-        )
+        await admitting(partial(_start, run_id, tool, code, args, kwargs))
         try:
             with _in_run(tool):
                 result = await code(*args, **kwargs)
@@ -113,6 +119,23 @@ def _agated(tool: BaseTool, code: Callable[..., Any]) -> Any:
         return result
 
     return call
+
+
+def _start(run_id: UUID, tool: BaseTool, code: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    given = kwargs
+    with suppress(TypeError, ValueError):
+        given = {**inspect.signature(code).bind_partial(*args).arguments, **kwargs}
+    config = given.get(_get_runnable_config_param(code) or "config")
+    receiver = partial(_receiver, tool, given, config if isinstance(config, dict) else None, None)
+    GATE.start_tool(run_id, tool.name, _named(tool, code, args, kwargs), receiver)
+
+
+def _receiver(tool: BaseTool, given: Any, config: Any, call_id: str | None) -> Receiver | None:
+    named = given if isinstance(given, dict) else {}
+    hidden = named.keys() - tool._filter_injected_args(named).keys()
+    # A node may make up another id for the call at each start.
+    injected = {name: named[name] for name in hidden if not call_id or named[name] is not call_id}
+    return receiver_for(tool, ensure_config() if config is None else config, injected)
 
 
 def _has_met_gate(tool: BaseTool) -> bool:

@@ -54,12 +54,21 @@ _CONSTANTS = {
     "CONFIG_KEY_RESUME_MAP": _RESUME_MAP,
     "CONFIG_KEY_NODE_ERROR": _NODE_ERROR,
 }
+_OWN_KEYS = (
+    "thread_id",
+    "checkpoint_id",
+    "checkpoint_ns",
+    "checkpoint_map",
+    "run_id",
+    "langgraph_request_id",
+)
 # The modules through which a `@task` is scheduled.
 _SCHEDULERS = ("langgraph.func", "langgraph.pregel._call")
 _NAMES = {
     **{module: ["_call_with_options"] for module in _SCHEDULERS},
     "langgraph.pregel._retry": ["_should_retry_on"],
     "langgraph.pregel._read": ["PregelNode.copy"],
+    "langgraph._internal._runnable": ["RunnableCallable"],
     "langgraph._internal._config": ["ensure_config"],
     "langgraph._internal._scratchpad": ["PregelScratchpad.get_null_resume"],
     "langgraph.types": ["Command._update_as_tuples", "_interrupt_id"],
@@ -137,6 +146,27 @@ def task_name(one: Any) -> str | None:
     return getattr(one, "__name__", None) or type(one.func).__name__
 
 
+def is_function(runnable: Any) -> bool:
+    """What `add_node` makes of a function."""
+    return type(runnable) is _find("langgraph._internal._runnable", "RunnableCallable")
+
+
+def users_keys(config: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Of `configurable`, without those that LangGraph or its server sets for each run."""
+    given = (config or {}).get("configurable") or {}
+    return {
+        key: given[key]
+        for key in sorted(given, key=str)
+        if key not in _OWN_KEYS
+        and not str(key).startswith(("__pregel_", "__fednode_"))
+        and not (str(key).startswith("__") and str(key).endswith("__"))
+    }
+
+
+def context_in(config: Mapping[str, Any] | None) -> Any:
+    return getattr(((config or {}).get("configurable") or {}).get(_RUNTIME), "context", None)
+
+
 def is_router(writer: Any) -> bool:
     function = getattr(getattr(writer, "func", None), "__func__", None)
     return function is _find("langgraph.graph._branch", "BranchSpec._route")
@@ -206,19 +236,25 @@ class _Call(dict[str, Any]):
         self.around = around
 
 
-def pinned(tools: Any, request: ToolCallRequest) -> tuple[ToolCallRequest, dict[str, Any]]:
-    """Validates the arguments once. Returns them, and a request whose tool gets just those."""
+def pinned(
+    tools: Any, request: ToolCallRequest
+) -> tuple[ToolCallRequest, dict[str, Any], dict[str, Any]]:
+    """Validates the arguments once.
+
+    Returns a request whose tool gets just those, the model's arguments, and the injected ones.
+    """
     call, tool = request.tool_call, request.tool
     if tool is None:
-        return request, masks.bound(call["name"], call["args"])
+        return request, masks.bound(call["name"], call["args"]), {}
     injected = tools._inject_tool_args(call, request.runtime, tool)["args"]
     hidden = {name for name in injected if injected[name] is not call["args"].get(name, tool)}
+    added = {name: injected[name] for name in hidden}
     double, shown = validated(tool, injected, call["id"])
     if shown is None:
         shown = masks.bound(tool.name, masked(tool, call["args"]))
     hidden |= {name for name, value in shown.items() if value is call["id"]} - set(call["args"])
     fields = {name: value for name, value in shown.items() if name not in hidden}
-    return request.override(tool=double), fields
+    return request.override(tool=double), fields, added
 
 
 def own(tool: Any, name: str) -> Any:

@@ -22,6 +22,7 @@ from fednode.integrations.langgraph.edits import parents_of_edit, record_edit
 from fednode.integrations.langgraph.held import restore, wait_for
 from fednode.integrations.langgraph.internals import SENDS, Task, unsupported
 from fednode.integrations.langgraph.notes import CHANNEL, Note, Notes, Sources, with_labelled_state
+from fednode.integrations.langgraph.receivers import receiver_for, with_receiver
 from fednode.integrations.langgraph.scope import SCOPE, Scope, Settings, outermost_scope
 from fednode.integrations.langgraph.values import result_fields, state_fields, written_fields
 from fednode.integrations.langgraph.work import RUNNING, Site, Work, waited_for
@@ -59,7 +60,7 @@ class Gate(Runnable[Any, Any]):
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         visit = _Visit(self.place, config)
-        work = visit.admit(input)
+        work = visit.admit(input, self._bound)
         try:
             with work.running():
                 result = self._bound.invoke(input, config, **kwargs)
@@ -71,7 +72,7 @@ class Gate(Runnable[Any, Any]):
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         visit = _Visit(self.place, config)
-        work = await admitting(partial(visit.admit, input))
+        work = await admitting(partial(visit.admit, input, self._bound))
         try:
             with work.running():
                 result = await self._bound.ainvoke(input, config, **kwargs)
@@ -88,7 +89,7 @@ class _Visit:
     def __init__(self, place: Place, config: RunnableConfig | None) -> None:
         if config is None or SCOPE not in config.get("configurable", {}):
             raise unsupported("a node was run outside the graph's `stream`")
-        self._place = place
+        self._place, self._config = place, config
         self._task = task = Task(config)
         values = task.read([CHANNEL, *place.triggers])
         notes: Notes = values.pop(CHANNEL)
@@ -113,9 +114,10 @@ class _Visit:
         if task.store is not None:
             stores.watch(task.store)
 
-    def admit(self, state: Any) -> Work:
+    def admit(self, state: Any, code: Runnable[Any, Any]) -> Work:
         scope, name = self._scope, self._place.name
         fields = state_fields(state, self._keys, "input")
+        fields = with_receiver(fields, receiver_for(code, self._config))
         attempts = scope.attempts(
             kinds.TOOL, name, fields, self._parents, self._task.id, narrow=self._narrow
         )
@@ -125,7 +127,9 @@ class _Visit:
             earlier = attempts.recorded()
             self._answers.take(waited_for(self._scope.settings.client, earlier[-1]))
             restore(scope, self._answers)
-            same = [one for one in earlier if one.kind != kinds.REFUSAL and attempts.is_same(one)]
+            same = [
+                one for one in earlier if one.kind != kinds.REFUSAL and attempts.has_same_input(one)
+            ]
             return self._begin(attempts.next(earlier), same)
         except Refused as refused:
             if self._answers.waits(refused):

@@ -108,10 +108,11 @@ class Scope:
             zone=None if parents else settings.zone,
             labels=settings.labels.get(name),
             run_labels=not (narrow or self.is_apart),
+        ).encode()
+        encoded = with_digests(settings.client.endpoint, proposal)
+        return Attempts(
+            settings.client, encoded, stem, labels_of(parents), proposal, not self.binds_types
         )
-        # As it will be stored, so that an earlier attempt with the same secret is found the same.
-        encoded = with_digests(settings.client.endpoint, proposal.encode())
-        return Attempts(settings.client, encoded, stem, labels_of(parents))
 
 
 def outermost_scope(settings: Settings, configurable: Mapping[str, Any]) -> Scope:

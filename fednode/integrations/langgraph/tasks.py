@@ -25,6 +25,7 @@ from fednode.integrations.langgraph.approvals import WAITING_FIELD, Answers
 from fednode.integrations.langgraph.held import restore, wait_for
 from fednode.integrations.langgraph.internals import Task, intercept_tasks
 from fednode.integrations.langgraph.questions import without_answers
+from fednode.integrations.langgraph.receivers import receiver_for, with_receiver
 from fednode.integrations.langgraph.retries import sparing_refusals
 from fednode.integrations.langgraph.scope import SCOPE
 from fednode.integrations.langgraph.values import result_fields
@@ -124,6 +125,8 @@ class _Call:
         fields = masks.bound_calls(
             arguments(self._arguments(args, kwargs), typed=self._scope.binds_types)
         )
+        config = {"configurable": task.configurable}
+        fields = with_receiver(fields, receiver_for(self._function, config))
         parents = self._parents or self._caller.earlier_ends or self._caller.entry
         attempts = self._scope.attempts(kinds.TOOL, self._name, fields, parents, task.id)
         answers, admitted = Answers(task), []

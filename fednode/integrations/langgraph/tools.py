@@ -26,6 +26,7 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 
 from fednode.errors import Erased, FednodeError, NotResumable
 from fednode.graph import kinds
+from fednode.graph.classes import Receiver
 from fednode.graph.node import Node, Refused
 from fednode.integrations.langgraph import masks
 from fednode.integrations.langgraph.calls import encoded
@@ -37,6 +38,7 @@ from fednode.integrations.langgraph.internals import (
     with_gated_tools,
 )
 from fednode.integrations.langgraph.kept import keep, kept
+from fednode.integrations.langgraph.receivers import receiver_for, with_receiver
 from fednode.integrations.langgraph.values import result_fields
 from fednode.integrations.langgraph.work import RUNNING, Site, Work, status_of
 from fednode.sdk import values
@@ -212,7 +214,8 @@ class _Call:
         self._tools, self._serving, self._node = tools, serving, serving.node
         # A wrapper may change the call in place.
         self._asked = request.override(tool_call=copy.deepcopy(request.tool_call))
-        self.request, self._arguments = pinned(tools, self._asked)
+        self.request, self._arguments, injected = pinned(tools, self._asked)
+        self._receiver = _receiver(request, injected)
         self._name = request.tool_call["name"]
         self._answers = self._node.answers
         self._keys = self._node.scope.settings.state_keys
@@ -244,13 +247,14 @@ class _Call:
         """True, once, if the wrapper hands on the call that was admitted."""
         asked, given = self._asked, self.request
         parts = ("tool", "state", "runtime")
-        if request.tool_call != asked.tool_call or any(
-            getattr(request, part) is not getattr(asked, part) for part in parts
-        ):
-            given, arguments = pinned(self._tools, request)
+        is_moved = any(getattr(request, part) is not getattr(asked, part) for part in parts)
+        if request.tool_call != asked.tool_call or is_moved:
+            given, arguments, injected = pinned(self._tools, request)
             is_same = request.tool_call["name"] == self._name and encoded(arguments) == encoded(
                 self._arguments
             )
+            if is_moved and self.work is not None:
+                is_same = is_same and _receiver(request, injected) == self._receiver
             if not is_same and not self._recorded_otherwise:
                 return False
         if self.work is None:
@@ -315,6 +319,7 @@ class _Call:
         node, scope = self._node, self._node.inner_scope()
         stem = f"{self._serving.stem}:{next(self._serving.executions)}"
         fields = masks.bound_calls(values.arguments(self._arguments, typed=scope.binds_types))
+        fields = with_receiver(fields, self._receiver)
         attempts = scope.attempts(kinds.TOOL, self._name, fields, node.entry, stem)
         step, admitted, waited = None, [], scope.first_release
         if waited is None:
@@ -371,6 +376,10 @@ class _Call:
             tool_call_id=self.request.tool_call["id"],
             status="success" if ok else "error",
         )
+
+
+def _receiver(request: ToolCallRequest, injected: dict[str, Any]) -> Receiver | None:
+    return receiver_for(request.tool, getattr(request.runtime, "config", None), injected)
 
 
 def _result_fields(result: Any, keys: Collection[str] | None) -> dict[str, Any]:

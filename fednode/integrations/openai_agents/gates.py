@@ -14,6 +14,7 @@ from agents.tool_context import ToolContext
 from pydantic import TypeAdapter, ValidationError
 
 from fednode.errors import FednodeError, InvalidInput, Ungovernable
+from fednode.graph.classes import RECEIVER, Receiver, check_not_reserved, receiver_of
 from fednode.graph.node import Refused
 from fednode.graph.values import Unencodable
 from fednode.integrations.openai_agents import hosted, internals, secrets
@@ -74,10 +75,17 @@ class Gates:
         adapter = internals.parameters_of(tool) if model is None else TypeAdapter(model)
         self._learn(tool.name, secrets.marked_schema(adapter, tool.params_json_schema))
 
+        function, takes_context = internals.function_of(tool)
+        held = [] if (receiver := receiver_of(function)) is None else [receiver]
+
         async def gated(context: ToolContext[Any], text: str) -> Any:
             conversation, call = await self._conversation(), context.tool_call_id
             arguments, text = _arguments(tool, context, text)
             fields = values.arguments(arguments)
+            check_not_reserved(fields, RECEIVER)
+            if held or takes_context:
+                given = {"context": context.context} if takes_context else {}
+                fields[RECEIVER] = Receiver(*held, given=given)
             try:
                 step = await conversation.admit_tool(
                     call, name, fields, self._labels(name), again=internals.has_paused(context)

@@ -17,6 +17,7 @@ from agents.tool_context import ToolContext
 from pydantic import BaseModel, TypeAdapter
 
 from fednode.errors import Ungovernable
+from fednode.graph.plumbing import is_of_framework
 from fednode.sdk.calls import arguments_of
 
 Invoke = Callable[[ToolContext[Any], str], Awaitable[Any]]
@@ -46,6 +47,7 @@ def check_version() -> None:
         context = ToolContext(None, tool_name="probe", tool_call_id="1", tool_arguments="")
         mark_as_error(context)
         known = typed_arguments(body, context, '{"number": "1"}') == {"number": 1}
+        known = known and function_of(agents.function_tool(probe)) == (probe, False)
         parameters_of(running(Agent("probe").as_tool("probe", ""), Agent("probe")))
         parts_of(RunState(context, "", Agent("probe")))
         has_paused(context)
@@ -107,6 +109,16 @@ def model_of(body: Invoke) -> type[BaseModel] | None:
         return None
     model: type[BaseModel] = inspect.getclosurevars(body).nonlocals["schema"].params_pydantic_model
     return model
+
+
+def function_of(tool: FunctionTool) -> tuple[Any, bool]:
+    """The program's own code behind a tool, if there is any, and whether it takes the context."""
+    body = body_of(tool)
+    if hasattr(body, "__agents_prepare_arguments__"):
+        return tool.__wrapped__, inspect.getclosurevars(body).nonlocals["schema"].takes_context
+    if agent_behind(tool) is not None or is_of_framework(getattr(body, "func", body)):
+        return None, False
+    return body, True
 
 
 def mark_as_error(context: ToolContext[Any]) -> None:
