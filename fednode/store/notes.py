@@ -17,7 +17,7 @@ BY_NODE = "holds "
 WAITING = "waiting copy "
 # A whole note in one row, as they were kept before they were indexed.
 UNINDEXED = "copies "
-_PIECE = "piece "
+PIECE = "piece "
 # With a binding's id and a name: what its rules know of the run.
 OF_BOUND_RUN = "bound "
 
@@ -69,28 +69,12 @@ class Notes:
         for key in keys:
             self._session.run("DELETE FROM meta WHERE name = ?", (sort + key,))
 
-    def share(self, lines: Sequence[str]) -> str:
-        """Stores a list of lines, and returns its name. An empty list has an empty name.
-
-        It is a tree of pieces, each cut and named by what it holds. So a list that is much like
-        an earlier one adds only the pieces in which they differ.
-        """
-        pieces: dict[str, str] = {}
-        while lines:
-            level = {_name(text): text for text in _cut(lines)}
-            pieces |= level
-            if len(level) == 1:
-                self.put(_PIECE, pieces)
-                return next(iter(level))
-            lines = [_LINK + name for name in level]
-        return ""
-
     def shared(self, names: Iterable[str]) -> Iterator[str]:
         """The lines of these lists. A piece that several have is read once."""
         seen = {""}
         while pending := [name for name in dict.fromkeys(names) if name not in seen]:
             seen.update(pending)
-            pieces, links = self.get(_PIECE, pending), []
+            pieces, links = self.get(PIECE, pending), []
             for name in pending:
                 if _name(pieces.get(name, "")) != name:
                     raise Damaged("a stored note of an erasure's copies is missing or altered")
@@ -100,6 +84,21 @@ class Notes:
                     else:
                         yield line
             names = links
+
+
+def share(lines: Sequence[str], pieces: dict[str, str]) -> str:
+    """Adds a list of lines to the rows to be put as `PIECE`, and returns its name, empty for none.
+
+    It is a tree of pieces, each cut and named by what it holds. So a list that is much like
+    an earlier one adds only the pieces in which they differ.
+    """
+    while lines:
+        level = {_name(text): text for text in _cut(lines)}
+        pieces |= level
+        if len(level) == 1:
+            return next(iter(level))
+        lines = [_LINK + name for name in level]
+    return ""
 
 
 def _range(start: str) -> tuple[str, str]:

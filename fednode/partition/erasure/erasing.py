@@ -22,7 +22,7 @@ from fednode.partition.events import Events
 from fednode.store.nodes import Entry
 from fednode.store.notes import UNINDEXED
 from fednode.store.store import Store
-from fednode.store.tables import Tables, Transaction
+from fednode.store.tables import Tables
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,11 @@ def erase(store: Store, events: Events, order: Order, caller: Caller) -> Result:
             return result
         records: list[Entry] = []
         try:
-            store.write(plan.keep_notes)
+            plan.keep_notes(tables, store.write)
             for turn in turns(tables, plan.doomed):
                 records[:0] = store.write(partial(destroy, events, caller.actor, turn))
             if plan.found_late(tables):
-                store.write(plan.keep_notes)
+                plan.keep_notes(tables, store.write)
         except FednodeError as error:
             raise error.at("only a part is erased, so erase again") if records else error from None
         finally:
@@ -136,24 +136,24 @@ class _Plan:
         search.catch_up(tables)
         return before != (len(search.found), len(search.in_digits))
 
-    def keep_notes(self, transaction: Transaction) -> None:
+    def keep_notes(self, tables: Tables, write: notes.Write) -> None:
         """They hold what the caller may not read too, for an operator who may."""
         reach, earlier, search = self._reach, self._earlier, self._search
-        gone = set(as_now(transaction, self.doomed))
+        gone = set(as_now(tables, self.doomed))
 
         def left(places: Iterable[Place]) -> list[Place]:
-            return [one for one in as_now(transaction, places) if one not in gone]
+            return [one for one in as_now(tables, places) if one not in gone]
 
         copies = left(chain(reach.fields, search.found, reach.sent))
         if self.doomed or any(one not in earlier.copies for one in copies):
-            sought = set(as_now(transaction, reach.fields))
+            sought = set(as_now(tables, reach.fields))
             erased = {
                 one: search.size if one in sought else 0
-                for one in as_now(transaction, self.doomed + earlier.erased)
+                for one in as_now(tables, self.doomed + earlier.erased)
             }
             whole = {name: left(places) for name, places in search.whole.items()}
-            notes.keep(transaction, self._name, erased, copies, whole)
-        notes.close(transaction, [*map(Closed, copies), *search.in_digits])
+            notes.keep(tables, write, self._name, erased, copies, whole)
+        notes.close(write, [*map(Closed, copies), *search.in_digits])
 
     def result(self, tables: Tables) -> Result:
         reach, gone = self._reach, set(as_now(tables, self.doomed))

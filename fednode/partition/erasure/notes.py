@@ -9,9 +9,10 @@ from __future__ import annotations
 import hashlib
 import secrets
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
@@ -36,11 +37,12 @@ from fednode.partition.erasure.places import (
     open_fields,
     run_of,
 )
-from fednode.store.notes import BY_NODE, BY_RUN, UNINDEXED, WAITING
+from fednode.store.notes import BY_NODE, BY_RUN, PIECE, UNINDEXED, WAITING, share
 from fednode.store.tables import Tables, Transaction
 from fednode.v1 import node_pb2 as pb
 
 T = TypeVar("T")
+Write = Callable[[Callable[[Transaction], None]], None]
 
 # No lineage holds it.
 _AFTER_RUN = "\t"
@@ -49,6 +51,8 @@ _AFTER_RUN = "\t"
 _OF_NODES = "~"
 _NODES_A_PART = 16
 _A_LOOKUP = 500
+# Rows in one transaction, for which commits wait.
+_A_TURN = 200
 
 
 class Note(NamedTuple):
@@ -91,7 +95,8 @@ def new_name() -> str:
 
 
 def keep(
-    transaction: Transaction,
+    tables: Tables,
+    write: Write,
     name: str,
     erased: Mapping[Place, int],
     copies: Collection[Place],
@@ -99,18 +104,30 @@ def keep(
 ) -> None:
     by_part: dict[str, list[tuple[Place, int]]] = defaultdict(list)
     for place, size in erased.items():
-        part = _run_at(transaction, place) + _AFTER_RUN + _part_of(place.holder)
+        part = _run_at(tables, place) + _AFTER_RUN + _part_of(place.holder)
         by_part[part].append((place, size))
-    listed = _share(transaction, copies)
-    values = {one: _share(transaction, places) for one, places in whole.items() if places}
+    pieces: dict[str, str] = {}
+    listed = _share(copies, pieces)
+    values = {one: _share(places, pieces) for one, places in whole.items() if places}
     rows = {}
     for part, taken in by_part.items():
         own = {place.field: values[place.field] for place, _ in taken if place.field in values}
         rows[part + name] = _encode(Note(taken, listed, own))
-    transaction.notes.put(BY_RUN, rows)
+    for sort, texts in ((PIECE, [*pieces.items()]), (BY_RUN, [*rows.items()])):
+        for at in range(0, len(texts), _A_TURN):
+            write(partial(_put, sort, dict(texts[at : at + _A_TURN])))
 
 
-def close(transaction: Transaction, places: Iterable[Closed]) -> None:
+def _put(sort: str, rows: Mapping[str, str], transaction: Transaction) -> None:
+    transaction.notes.put(sort, rows)
+
+
+def close(write: Write, places: Sequence[Closed]) -> None:
+    for at in range(0, len(places) or 1, _A_TURN):
+        write(partial(_close, places[at : at + _A_TURN]))
+
+
+def _close(places: Iterable[Closed], transaction: Transaction) -> None:
     """Those in spans that have entered the log since are filed under their nodes too."""
     notes = transaction.notes
     earlier = notes.starting(WAITING)
@@ -129,8 +146,15 @@ def index_old(transaction: Transaction) -> None:
     for name, text in transaction.notes.starting(UNINDEXED).items():
         erased, copies, whole = _decode(text, _Unindexed)
         values = {one.field: whole for one in erased}
-        keep(transaction, name, dict.fromkeys(erased, 0), copies, values)
-        close(transaction, map(Closed, copies))
+        keep(
+            transaction,
+            lambda work: work(transaction),
+            name,
+            dict.fromkeys(erased, 0),
+            copies,
+            values,
+        )
+        _close(map(Closed, copies), transaction)
         transaction.notes.remove(UNINDEXED, [name])
 
 
@@ -250,13 +274,13 @@ def _run_at(tables: Tables, place: Place) -> str:
     return run_of(tables, entry_at(tables, place.holder).header)
 
 
-def _share(transaction: Transaction, places: Collection[Place]) -> str:
+def _share(places: Collection[Place], pieces: dict[str, str]) -> str:
     """By field first, so that the copies of one value lie together."""
     lines = {
         _encode(one): (one.field, one.where, one.holder if isinstance(one.holder, int) else 0)
         for one in places
     }
-    return transaction.notes.share(sorted(lines, key=lambda line: (lines[line], line)))
+    return share(sorted(lines, key=lambda line: (lines[line], line)), pieces)
 
 
 def _shared(tables: Tables, lists: Iterable[str]) -> Iterator[Place]:
