@@ -7,10 +7,10 @@ PROTO_OUT ?= .
 FUZZ_SECONDS ?= 30
 SOAK_SECONDS ?= 600
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
-# These start, kill or simulate many processes. CI runs them too.
-SLOW := tests/daemon tests/deploy tests/faults tests/limits tests/rpc tests/sdk/test_killed.py \
-	tests/released/test_beside.py tests/simulation/test_seeds.py \
-	tests/cost/test_growth.py tests/test_benchmarks.py tests/test_examples.py
+# These start, kill or simulate many processes, or load whole frameworks. CI runs them too.
+SLOW := tests/cost tests/daemon tests/deploy tests/faults tests/integrations tests/js tests/limits \
+	tests/rpc tests/simulation tests/sdk/test_killed.py tests/released/test_beside.py \
+	tests/released/test_upgrading.py tests/test_benchmarks.py tests/test_examples.py
 
 .PHONY: demo test test-slow crashes soak fuzz bench lint proto
 
@@ -18,10 +18,11 @@ demo: $(RUNNABLE)
 	@$(BIN)/fednode demo
 
 test: $(INSTALLED)
-	$(PYTEST) $(addprefix --ignore=,$(SLOW))
+	$(PYTEST) $(addprefix --ignore=,$(SLOW)) -k 'not postgresql'
 
 test-slow: $(INSTALLED)
 	$(PYTEST) $(SLOW)
+	$(PYTEST) $(addprefix --ignore=,$(SLOW)) -k postgresql
 
 crashes: $(INSTALLED)
 	$(BIN)/python -m tests.faults.crashes
