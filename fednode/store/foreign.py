@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.store.database import Session, pack_hashes, unpack_hashes
 from fednode.store.nodes import Entry, read_body, read_entry
+from fednode.store.replies import file_reply, replies_to
 from fednode.store.values import with_revision
 from fednode.v1 import node_pb2 as pb
 
@@ -52,6 +54,15 @@ class Foreign:
     def messages(self) -> list[Entry]:
         sql = "SELECT -number, id, header FROM foreign_nodes WHERE body IS NOT NULL"
         return [read_entry(row) for row in self._session.all(sql)]
+
+    def message(self, id: bytes) -> list[Entry]:
+        sql = "SELECT -number, id, header, length(body) FROM foreign_nodes WHERE id = ?"
+        return [read_entry(row) for row in self._session.all(sql, (id,)) if row[3] is not None]
+
+    def replies(self, ids: Sequence[bytes]) -> list[Entry]:
+        """Those that answer any of at most a page of nodes."""
+        numbers = replies_to(self._session, ids)
+        return [Entry(-number, self.evidence(-number).header) for number in numbers]
 
     def after(self, number: int) -> list[Entry]:
         """The next few, in the order in which they were stored."""
@@ -96,6 +107,8 @@ class Foreign:
                 None if evidence.body is None else evidence.body.SerializeToString(),
             ),
         )
+        if evidence.body is not None:
+            file_reply(self._session, number, evidence.header)
         return Entry(-number, evidence.header)
 
     def unwitnessed_origins(self) -> list[str]:

@@ -1,13 +1,19 @@
-"""Gives a store of format 1 the marks and counts that the writer has kept since."""
+"""Gives a store of format 1 the marks, counts and indexes that the writer has kept since."""
 
 from __future__ import annotations
 
 from collections import Counter
+from contextlib import suppress
 
+from google.protobuf.message import DecodeError
+
+from fednode.errors import FednodeError
+from fednode.graph.header import Header
 from fednode.graph.names import is_reserved
 from fednode.store import backlog
 from fednode.store.counts import add_counts, delegations_from
 from fednode.store.database import Session
+from fednode.store.replies import file_reply
 from fednode.store.runs import FIRST_OF_RUN, IS_UNCOMMON, IS_WORK, LAST_WORK, first_marks
 
 _MARK = "INSERT INTO marks VALUES (?, ?, ?)"
@@ -69,3 +75,20 @@ def _mark_runs(session: Session, partition: str) -> None:
                 marks.append((LAST_WORK, lineage, work))
         session.run_many(_MARK, marks)
         done = runs[-1][0]
+
+
+def file_stored_replies(session: Session) -> None:
+    sql = (
+        "SELECT number, header FROM foreign_nodes WHERE number > ? AND body IS NOT NULL "
+        "ORDER BY number LIMIT ?"
+    )
+    done = 0
+    while rows := session.all(sql, (done, _A_PAGE)):
+        for number, raw in rows:
+            message = None
+            # A damaged store must still open, for fsck to say what is wrong.
+            with suppress(FednodeError, DecodeError, TypeError):
+                message = Header.load(raw)
+            if message is not None:
+                file_reply(session, number, message)
+        done = rows[-1][0]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from fednode.errors import NewerFormat, StorageFailure
 from fednode.store.database import Session
-from fednode.store.indexing import index_history
+from fednode.store.indexing import file_stored_replies, index_history
 
 FORMAT = 2
 
@@ -100,6 +100,9 @@ CREATE TABLE revisions (
     UNIQUE (node, revision)
 );
 CREATE TABLE counts (name TEXT PRIMARY KEY, total INTEGER NOT NULL) WITHOUT ROWID;
+CREATE TABLE replies (
+    answered BLOB NOT NULL, number INTEGER NOT NULL, PRIMARY KEY (answered, number)
+) WITHOUT ROWID;
 ALTER TABLE tokens ADD COLUMN expires BIGINT;
 INSERT INTO meta SELECT 'unscrubbed bodies', 'shuffled' FROM bodies LIMIT 1;
 INSERT INTO meta SELECT 'unscrubbed foreign_nodes', 'shuffled' FROM foreign_nodes LIMIT 1
@@ -156,6 +159,7 @@ def _run_all(statements: str, session: Session) -> None:
 def _to_format_2(session: Session) -> None:
     _run_all(_TO_FORMAT_2, session)
     index_history(session, (Meta(session).get("owner") or "").rpartition("@")[0])
+    file_stored_replies(session)
 
 
 # By the format that it starts from, each step to the next. All run in one transaction.

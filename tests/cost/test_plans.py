@@ -17,6 +17,7 @@ from fednode.store.access_log import Access
 from fednode.store.foreign import Evidence, LaterAnchor
 from fednode.store.heads import Watch
 from fednode.store.held_spans import HeldSpan
+from fednode.store.nodes import Filter
 from fednode.store.sqlite import Sqlite
 from fednode.store.store import Store
 from fednode.tlog.checkpoint import Checkpoint
@@ -52,7 +53,7 @@ LINEAR = {
     "FROM watched_logs": "It has a row for each log.",
     "SELECT note FROM anchors ORDER BY": "It has two rows for each log.",
     "SELECT DISTINCT origin FROM foreign_heads": "It is read once, as the peer opens.",
-    "FROM foreign_nodes WHERE body IS NOT NULL": "An erasure's search reads them all anyway.",
+    "FROM foreign_nodes WHERE body IS NOT NULL": "Erasing every delegated run takes them all.",
     "OR substr(lineage, 1, ?) = ?": "A setting bounds the spans that wait.",
     "sum(size) FROM held_spans": "A setting bounds the spans that wait.",
     "(time >= ? OR kind IN (?, ?))": "A compaction looks at the whole log.",
@@ -67,6 +68,7 @@ BY_GROUP = {
     "WHERE lineage = number AND position + 0 < ?": "It passes only what is newer than `at`.",
     "SELECT child FROM edges WHERE parent IN": "It lists their children, or filters them.",
     "FROM held_spans WHERE lineage = ?\0": "Each enters the log as its run ends.",
+    "FROM replies WHERE answered IN": "Each is erased with the run that it answers.",
     "DELETE FROM anchors WHERE origin = ?": "It has two rows for each log.",
     "SELECT DISTINCT anchor FROM foreign_heads": "Only a change of the manifest leads to it.",
     "SET anchor = NULL WHERE origin = ?": "Only a change of the manifest leads to it.",
@@ -144,6 +146,8 @@ def as_daemons_do(tables):
         spans.put(span._replace(span=str(number), parent=str(number + 1)), api.CommitRequest())
         foreign.keep(Evidence(header, None, number, [], origin, number, b""))
         tables.accesses.add(Access(1, 1, "", "", 0, ""))
+    reply = tables.nodes.at(tables.nodes.matching(Filter(tables.nodes.size(), kind="reply"))[0])
+    foreign.keep(Evidence(reply.header, tables.body(reply), 0, [], origin, 0, b""))
     spans.put(span, api.CommitRequest())
     spans.requeue(span, 2)
     spans.proposals(span)

@@ -11,7 +11,7 @@ from fednode.admission.annotations import answers
 from fednode.errors import InvalidInput, NotFound
 from fednode.graph import kinds
 from fednode.graph.header import Header
-from fednode.graph.names import is_reserved, is_under
+from fednode.graph.names import DELEGATED, is_reserved, is_under
 from fednode.graph.refs import Ref
 from fednode.partition.caller import Caller
 from fednode.partition.erasure.places import (
@@ -34,6 +34,7 @@ _LATER_ATTEMPT = re.compile("(/retry|/again)+$")
 _REPEAT = re.compile("/[0-9]+$")
 # From the first of a pair to the second lie the step's own key, and each of those above.
 _SUFFIXES = (("", ""), ("/0", "/:"), ("/again", "/again0"), ("/retry", "/retry0"))
+_HEX = re.compile("([0-9a-f]{2})+")
 
 
 class Reach:
@@ -167,15 +168,27 @@ class Reach:
         """With the other partitions' messages that address those runs."""
         tables = self._tables
         positions, done = tables.nodes.matching(Filter(self._size, lineage)), 0
+        messages = dict(self._named_as_runs(lineage))
         while done < len(positions):
             page = tables.nodes.page(
                 positions, done, lambda header, _: not is_reserved(header.core.lineage)
             )
             done += len(page)
+            messages.update(tables.foreign.replies([entry.header.ref.id for entry, _ in page]))
             yield from (one for one in page if not is_reserved(one[0].header.core.lineage))
-        for message in tables.foreign.messages():
+        for position in sorted(messages, reverse=True):
+            message = Entry(position, messages[position])
             if is_under(run_of(tables, message.header), lineage):
                 yield message, self._body(message)
+
+    def _named_as_runs(self, lineage: str) -> list[Entry]:
+        """At least the messages whose ids name a run under it, which need not have begun."""
+        foreign, delegated = self._tables.foreign, f"{self._tables.partition}/{DELEGATED}"
+        if is_under(delegated, lineage):
+            return foreign.messages()
+        above, _, name = lineage.rpartition("/")
+        is_named = above == delegated and _HEX.fullmatch(name)
+        return foreign.message(bytes.fromhex(name)) if is_named else []
 
     def _body(self, entry: Entry) -> pb.Body:
         return self._tables.body(entry) or pb.Body()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from contextlib import suppress
 
 from fednode.errors import RetiredKey
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.partition.fsck.findings import Findings, require
+from fednode.store.replies import answered_by
 from fednode.store.tables import Tables
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.frontier import Frontier
@@ -42,7 +44,11 @@ def check_evidence(tables: Tables, federation: Federation, findings: Findings) -
                 head = Checkpoint.parse(Note.parse(note).text) if is_guest else signed(note)
                 require(head.origin == origin, "a witnessed head is filed wrongly")
     count = tables.session.all("SELECT max(number) FROM foreign_nodes")[0][0] or 0
+    filed = defaultdict(list)
+    for answered, number in tables.session.all("SELECT answered, number FROM replies"):
+        filed[number].append(answered)
     for number in range(1, count + 1):
+        filed_under = filed.pop(number, [])
         with findings.noting():
             evidence = tables.foreign.evidence(-number)
             ref = Header.parse(evidence.header.raw).ref
@@ -54,6 +60,10 @@ def check_evidence(tables: Tables, federation: Federation, findings: Findings) -
                     verify_extends(
                         head.size, anchor.size, head.root, anchor.root, later.consistency
                     )
+                answered = None if evidence.body is None else answered_by(evidence.header)
+                require(filed_under == ([answered] if answered else []), "a reply is filed wrongly")
+    if filed:
+        findings.add("a reply is filed that is not stored")
     for (position,) in tables.session.all("SELECT position FROM grants"):
         with findings.noting(position):
             is_grant = tables.nodes.at(position).header.core.kind == kinds.GRANT
