@@ -8,7 +8,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice, takewhile
+from itertools import cycle, islice
 
 from fednode.graph.header import Header
 from fednode.graph.names import is_under
@@ -24,6 +24,9 @@ PAGE = 500
 
 # Given where it has got to, and how many to read.
 _Read = Callable[[Tables, int, int], list[int]]
+# One way to search. Each step reads about a page, and gives what it found and the position below
+# which it has now found everything. The last step's is the size of the log, or more.
+_Search = Iterator[tuple[Iterable[int], int]]
 
 
 @dataclass
@@ -38,15 +41,20 @@ class Listing:
     def matching(self) -> Iterator[int]:
         wanted = self.wanted
         if not self._place:
-            return self._in_log(replace(wanted, lineage=""))
+            return self._race(self._in_log(replace(wanted, lineage=""), 0))
         with self.store.reading() as tables:
             own = tables.nodes.lineage_number(wanted.lineage)
-            has_runs_under = not wanted.one_run and tables.runs.under(wanted.lineage, -1, 1)
-            if has_runs_under and (self.after or wanted != Filter(wanted.size, wanted.lineage)):
-                # Any run may hold the next one, and one statement reads them all.
-                return self.following(tables.nodes.matching(wanted))
-        if not has_runs_under:
-            return iter(()) if own is None else self._in_run(own)
+            first_under = [] if wanted.one_run else tables.runs.under(wanted.lineage, -1, 1)
+        if not first_under:
+            if own is None:
+                return iter(())
+            knows_start = self.after is None or self.after.header.core.lineage == wanted.lineage
+            if knows_start and wanted == wanted.by_index:
+                return self._race(self._in_run(own))
+            return self._race(self._in_run(own), self._in_log(wanted, own))
+        if self.after or wanted != Filter(wanted.size, wanted.lineage):
+            first = first_under[0] if own is None else min(own, first_under[0])
+            return self._race(self._all_at_once(), self._in_log(wanted, first))
         under = self._paged(lambda tables, *page: tables.runs.under(wanted.lineage, *page), -1)
         return self._in_runs(heapq.merge(under, () if own is None else (own,)))
 
@@ -102,44 +110,61 @@ class Listing:
             return only_run(lineage)
         return "" if is_under(self.partition, lineage) else lineage
 
-    def _in_log(self, wanted: Filter) -> Iterator[int]:
-        lengths = self._lengths()
-        for start, stop in self._spans(wanted):
-            at = max(start, self._start + 1)
-            while at < stop:
-                end = min(at + next(lengths), stop)
-                with self.store.reading() as tables:
-                    found = tables.nodes.in_span(wanted, at, end)
-                yield from found
-                at = end
+    def _race(self, *searches: _Search) -> Iterator[int]:
+        """No index has both a lineage and a facet, and either may be the narrower.
 
-    def _spans(self, wanted: Filter) -> Iterator[tuple[int, int]]:
-        facet = wanted.facet
-        if facet is None:
+        So the searches take turns, and cost at most twice what the better one would.
+        """
+        done = self._start + 1
+        for search in cycle(searches):
+            if done >= self.wanted.size:
+                return
+            found, reached = next(search)
+            yield from (position for position in found if done <= position < self.wanted.size)
+            done = max(done, reached)
+
+    def _in_log(self, wanted: Filter, at: int) -> _Search:
+        at, lengths, blocks = max(at, self._start + 1), self._lengths(), 1
+        while at < wanted.size:
             with self.store.reading() as tables:
-                spans = tables.nodes.spans(wanted)
-            yield from spans
-            return
-        # The last block is not full, and so has no facets yet.
-        last = wanted.size // BLOCK
-        blocks = self._paged(
-            lambda tables, *page: tables.nodes.blocks_after(facet, *page), self._start // BLOCK - 1
-        )
-        for block in takewhile(lambda block: block < last, blocks):
-            yield block * BLOCK, (block + 1) * BLOCK
-        yield last * BLOCK, wanted.size
+                spans = tables.nodes.spans(wanted, at // BLOCK, blocks)
+            for start, stop in spans:
+                at = max(at, start)
+                while at < stop:
+                    end = min(at + next(lengths), stop)
+                    with self.store.reading() as tables:
+                        found = tables.nodes.in_span(wanted, at, end)
+                    yield found, end
+                    at = end
+            blocks *= 2
+        yield (), wanted.size
 
-    def _in_run(self, number: int) -> Iterator[int]:
+    def _all_at_once(self) -> _Search:
+        """Any run may hold the next one, so it waits until its turns would pay for them all."""
+        earned = tried = 0
+        for length in self._lengths():
+            earned += length
+            found = None
+            if earned >= 2 * tried:
+                tried = earned
+                with self.store.reading() as tables:
+                    if tables.nodes.is_matched_within(self.wanted, earned):
+                        found = tables.nodes.matching(self.wanted)
+            yield ((), 0) if found is None else (found, self.wanted.size)
+
+    def _in_run(self, number: int) -> _Search:
         after, wanted, seq = self.after, self.wanted, -1
         if after is not None and after.header.core.lineage == wanted.lineage:
             seq = after.header.core.seq
         for length in self._lengths():
             with self.store.reading() as tables:
                 rows = tables.nodes.in_run(wanted, number, seq, length)
-            yield from (position for _, position in rows if self._start < position < wanted.size)
-            if len(rows) < length or rows[-1][1] >= wanted.size:
+            found = [position for _, position, passes in rows if passes]
+            if len(rows) < length:
+                yield found, wanted.size
                 return
-            seq = rows[-1][0]
+            seq, position, _ = rows[-1]
+            yield found, position + 1
 
     def _in_runs(self, numbers: Iterable[int]) -> Iterator[int]:
         """A run's number is its first position, so none is opened before its turn."""
@@ -157,7 +182,7 @@ class Listing:
 
         for number in numbers:
             yield from until(number)
-            advance(self._in_run(number))
+            advance(self._race(self._in_run(number)))
         yield from until(self.wanted.size)
 
     def _paged(self, read: _Read, done: int) -> Iterator[int]:

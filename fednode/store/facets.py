@@ -6,6 +6,8 @@ blocks that hold what it asks for, and the last one, which is not yet full.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from fednode.store.database import Session
 
 BLOCK = 64
@@ -38,12 +40,22 @@ def facets_of(session: Session, block: int) -> set[str]:
     }
 
 
-def spans_with(session: Session, low: str, high: str, size: int) -> list[tuple[int, int]]:
-    """The stretches of the first `size` entries that may hold a facet from `low` to `high`."""
-    sql = "SELECT DISTINCT block FROM facets WHERE facet >= ? AND facet <= ?"
-    blocks = {row[0] for row in session.all(sql, (low, high))} | {size // BLOCK}
+def spans_of(blocks: Iterable[int]) -> list[tuple[int, int]]:
+    """The stretches of the log that some rising, full blocks cover."""
     spans: list[tuple[int, int]] = []
-    for start in sorted(block * BLOCK for block in blocks if block * BLOCK < size):
+    for start in (block * BLOCK for block in blocks):
         joins = spans and spans[-1][1] == start
-        spans.append((spans.pop()[0] if joins else start, min(start + BLOCK, size)))
+        spans.append((spans.pop()[0] if joins else start, start + BLOCK))
     return spans
+
+
+def blocks_with(session: Session, facet: str, first: int, limit: int) -> list[int]:
+    sql = "SELECT block FROM facets WHERE facet = ? AND block >= ? ORDER BY block LIMIT ?"
+    return [row[0] for row in session.all(sql, (facet, first, limit))]
+
+
+def blocks_between(session: Session, low: str, high: str, most: int) -> list[int] | None:
+    """None if that takes more than `most` rows. A clock may go back, so they are in no order."""
+    sql = "SELECT block FROM facets WHERE facet >= ? AND facet <= ? LIMIT ?"
+    rows = session.all(sql, (low, high, most + 1))
+    return None if len(rows) > most else sorted({row[0] for row in rows})

@@ -21,7 +21,15 @@ from fednode.graph.header import Header
 from fednode.graph.shape import MAX_COUNT
 from fednode.store.database import Row, Session, placeholders
 from fednode.store.extents import Extent, top_of
-from fednode.store.facets import kind_facet, spans_with, time_facet, zone_facet
+from fednode.store.facets import (
+    BLOCK,
+    blocks_between,
+    blocks_with,
+    kind_facet,
+    spans_of,
+    time_facet,
+    zone_facet,
+)
 from fednode.store.runs import COMMON_KINDS, IS_UNCOMMON, NUMBERS_UNDER, bounds_under
 from fednode.store.schema import Meta
 from fednode.store.shelves import BEFORE_FETCH, Shelf, Shelves
@@ -60,16 +68,19 @@ class Filter:
     one_run: bool = False
 
     @property
-    def facet(self) -> str | None:
-        """The one that narrows it best, if that is not a period."""
-        if self.since is None and self.until is None and (self.kind or self.zone):
-            return kind_facet(self.kind) if self.kind else zone_facet(self.zone)
-        return None
+    def by_index(self) -> Filter:
+        """The part of it that the indexes of a run answer, passing over no node."""
+        kind = "" if self.kind in COMMON_KINDS else self.kind
+        return Filter(self.size, self.lineage, kind, one_run=self.one_run)
+
+    def holds_run(self, lineage: str) -> bool:
+        if self.one_run:
+            return lineage == self.lineage
+        return not self.lineage or f"{lineage}/".startswith(f"{self.lineage}/")
 
     def passes(self, core: pb.Core) -> bool:
         return (
-            (not self.lineage or f"{core.lineage}/".startswith(f"{self.lineage}/"))
-            and (not self.one_run or core.lineage == self.lineage)
+            self.holds_run(core.lineage)
             and self.kind in ("", core.kind)
             and self.zone in ("", core.zone)
             and (self.since is None or core.time >= self.since)
@@ -257,38 +268,65 @@ class Nodes:
                 with self._session.scan(sql, (*chunk, wanted.size, *values)) as rows:
                     found.extend(row[0] for row in rows)
             return array("q", sorted(found))
-        for start, stop in self.spans(wanted):
+        for start, stop in self.spans(wanted, 0, wanted.size // BLOCK + 1):
             for at in range(start, stop, _SPAN):
                 found.extend(self.in_span(wanted, at, min(at + _SPAN, stop)))
         return found
 
-    def spans(self, wanted: Filter) -> list[tuple[int, int]]:
-        """Where in the log to look, by the narrowest sort of filter that is given."""
-        if (facet := wanted.facet) is not None:
-            return spans_with(self._session, facet, facet, wanted.size)
-        if wanted.since is None and wanted.until is None:
-            return [(0, wanted.size)]
-        first, last = wanted.since or 0, MAX_COUNT if wanted.until is None else wanted.until
-        return spans_with(self._session, time_facet(first), time_facet(last), wanted.size)
+    def is_matched_within(self, wanted: Filter, most: int) -> bool:
+        """Whether `matching` would read at most so many runs and nodes of its lineage."""
+        bounds = bounds_under(wanted.lineage, one_run=wanted.one_run)
+        numbers = self._session.all(f"{NUMBERS_UNDER} LIMIT ?", (*bounds, most + 1))
+        most -= len(numbers)
+        tests, values = _tests_in_run(wanted.by_index)
+        for chunk in chunks([row[0] for row in numbers]):
+            if most >= 0:
+                # The order keeps the planner to the lineage's index.
+                sql = (
+                    f"SELECT seq FROM nodes WHERE lineage IN ({placeholders(len(chunk))}){tests} "
+                    "ORDER BY lineage, seq LIMIT ?"
+                )
+                most -= len(self._session.all(sql, (*chunk, *values, most + 1)))
+        return most >= 0
 
-    def blocks_after(self, facet: str, block: int, limit: int) -> list[int]:
-        sql = "SELECT block FROM facets WHERE facet = ? AND block > ? ORDER BY block LIMIT ?"
-        return [row[0] for row in self._session.all(sql, (facet, block, limit))]
+    def spans(self, wanted: Filter, first: int, count: int) -> list[tuple[int, int]]:
+        """Where to look from block `first` on: `count` blocks, by the facet that gets furthest.
+
+        If there are no more, the last stretch ends at `wanted.size`, and may be empty.
+        """
+        # The last block is not full, and so has no facets yet.
+        session, last = self._session, wanted.size // BLOCK
+        choices: list[Sequence[int]] = [range(first, min(first + count, last))]
+        for name, facet in ((wanted.kind, kind_facet), (wanted.zone, zone_facet)):
+            if name:
+                choices.append(blocks_with(session, facet(name), first, count))
+        if wanted.since is not None or wanted.until is not None:
+            until = MAX_COUNT if wanted.until is None else wanted.until
+            period = time_facet(wanted.since or 0), time_facet(until)
+            if (within := blocks_between(session, *period, count * BLOCK)) is not None:
+                choices.append(within)
+        blocks = max(
+            ([block for block in one if first <= block < last][:count] for one in choices),
+            key=lambda one: (-len(one), one[-1:]),
+        )
+        spans = spans_of(blocks)
+        return spans if len(blocks) == count else [*spans, (last * BLOCK, wanted.size)]
 
     def in_span(self, wanted: Filter, start: int, stop: int) -> list[int]:
-        """Whatever their lineage."""
         tests, values = _tests(wanted)
-        sql = f"SELECT position FROM nodes WHERE position >= ? AND position < ?{tests}"
-        return sorted(row[0] for row in self._session.all(sql, (start, stop, *values)))
+        run = "(SELECT name FROM lineages WHERE number = lineage)" if wanted.lineage else "''"
+        sql = f"SELECT position, {run} FROM nodes WHERE position >= ? AND position < ?{tests}"
+        rows = self._session.all(sql, (start, stop, *values))
+        return sorted(position for position, lineage in rows if wanted.holds_run(lineage))
 
     def in_run(self, wanted: Filter, lineage: int, seq: int, limit: int) -> list[Row]:
-        """The next few after that `seq`, whatever the size: the `seq` and the position of each."""
-        tests, values = _tests_in_run(wanted)
+        """The next few that an index gives: each one's `seq`, position, and whether it passes."""
+        (tests, values), (indexed, keys) = _tests(wanted), _tests_in_run(wanted.by_index)
         sql = (
-            f"SELECT seq, position FROM nodes WHERE lineage = ? AND seq > ?{tests} "
+            f"SELECT seq, position, 1 = 1{tests} FROM nodes WHERE lineage = ? AND seq > ?{indexed} "
             "ORDER BY seq LIMIT ?"
         )
-        return self._session.all(sql, (lineage, seq, *values, limit))
+        return self._session.all(sql, (*values, lineage, seq, *keys, limit))
 
     def children_after(self, parent: int, child: int, limit: int) -> list[int]:
         sql = "SELECT child FROM edges WHERE parent = ? AND child > ? ORDER BY child LIMIT ?"

@@ -63,7 +63,6 @@ LINEAR = {
 BY_GROUP = {
     "FROM marks WHERE role = ?\0": "Each is wanted: the governed fields, or a compaction's pins.",
     "SELECT position FROM nodes WHERE lineage IN": "It lists these runs, or filters them.",
-    "WHERE lineage = ? AND seq > ? AND": "A zone, a time or a common kind filters a run.",
     "WHERE lineage = ? AND position + 0 < ?": "It passes only what is newer than `at`.",
     "WHERE lineage = number AND position + 0 < ?": "It passes only what is newer than `at`.",
     "SELECT child FROM edges WHERE parent IN": "It lists their children, or filters them.",
@@ -116,7 +115,7 @@ def read(bank, node):
     bank.get(bank.expand(node.header.ref.id.hex()[:12]))
     filters = [{}, {"kind": "tool"}, {"kind": "refusal"}, {"zone": "default"}]
     for asked in [*filters, {"since": 1, "until": 2**60}, {"pending": "overdue"}]:
-        for lineage in ("", RUN, f"{BANK}/jobs"):
+        for lineage in ("", RUN, f"{BANK}/jobs", f"{BANK}/delegated"):
             ask(bank, lineage=lineage, limit=3, **asked)
     ask(bank, children_of=node.ref)
     ask(bank, descendants_of=node.ref, at=node.index + 3)
