@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
+from collections.abc import Callable
+from functools import cache
 
 from fednode.errors import FednodeError, InvalidInput, KeyConflict, LimitExceeded
 from fednode.graph.names import check_lineage
@@ -17,10 +19,16 @@ from fednode.partition.erasure import ERASED_WHILE_HELD
 from fednode.partition.partition import MAX_PROPOSALS, MAX_REQUEST_BYTES
 from fednode.partition.proposal import text_of
 from fednode.partition.waiting_spans import key_of, placed
-from fednode.sdk.client import Client
+from fednode.sdk.client import Client, node_from
+from fednode.sdk.lookups import in_run
+from fednode.sdk.paging import pages_of
 from fednode.v1 import api_pb2 as api
 
 MAX_SPANS = MAX_PROPOSALS // 2
+# Its step, its outcome and its parent.
+_LOOKUPS_A_SPAN = 3
+# About how many can be listed in the time that one request takes.
+_NODES_FOR_A_LOOKUP = 4
 
 
 def _without_nulls(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -70,6 +78,16 @@ def read_spans(requests: list[object]) -> list[Span]:
     return list(spans.values())
 
 
+def _stored_in(peer: Client, run: str, lookups: int) -> Callable[[str], Node | None]:
+    """By key. A run is read whole only if that costs no more than so many lookups."""
+    newest = in_run(peer, run, newest=1)
+    if newest and newest[-1].header.core.seq >= lookups * _NODES_FOR_A_LOOKUP:
+        return cache(lambda key: next(peer.query(run, key=key), None))
+    pages = pages_of(peer.endpoint, api.QueryRequest(lineage=run, one_run=True)) if newest else ()
+    nodes = (node_from(node) for page in pages for node in page.nodes)
+    return {node.key: node for node in nodes if node.lineage == run}.get
+
+
 def import_spans(
     peer: Client, spans: list[Span], lineage: str, *, actor: str | None = None
 ) -> Imported:
@@ -81,12 +99,15 @@ def import_spans(
     erased: list[Node] = []
     size = 0
     for run, members in runs.items():
-        stored = {node.key: node for node in peer.query(run) if node.lineage == run}
-        known = set(stored)
+        stored = _stored_in(peer, run, _LOOKUPS_A_SPAN * len(members))
+        known: set[str] = set()
         for span in outermost_first(members):
-            earlier = stored.get(key_of(span.id))
+            earlier, parent = stored(key_of(span.id)), key_of(span.parent)
             # A span that is stored keeps its place, even if its parent has come since.
-            found = key_of(span.parent) in known if earlier is None else bool(earlier.parents)
+            if earlier is None:
+                found = parent in known or stored(parent) is not None
+            else:
+                found = bool(earlier.parents)
             known.add(key_of(span.id))
             try:
                 pair = proposals_for(span, lineage, actor)
@@ -94,7 +115,7 @@ def import_spans(
                 raise error.at(f"span {span.id}") from None
             stripped = earlier is not None and ERASED_WHILE_HELD in earlier.header.core.labels
             for proposal in placed(pair, span.parent, found=found):
-                if (node := stored.get(proposal.key)) is not None and (node.erased or stripped):
+                if (node := stored(proposal.key)) is not None and (node.erased or stripped):
                     erased.append(node)
                 else:
                     proposals.append(proposal)
