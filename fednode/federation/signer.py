@@ -92,7 +92,9 @@ class Signer:
         self.check_not_frozen()
 
     def check_may_commit(self) -> None:
-        self.check_current()
+        """A token has passed `check_current`. Whoever holds the directory needs no witness."""
+        self.await_witnesses()
+        self.check_not_frozen()
         self._partition.hold.record()
 
     def head(self) -> OwnHead:

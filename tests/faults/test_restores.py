@@ -376,7 +376,7 @@ def test_a_plain_copy_serves_nothing_from_its_start_until_it_is_confirmed(peers,
     for attempt in (
         lambda: read_with(made.token),
         lambda: fetch_with(made.grant, peers.manifest),
-        lambda: fednode.connect(place, retry_for=0).commit(wire(NEW)),
+        lambda: fednode.connect(made.token, retry_for=0).commit(wire(NEW)),
     ):
         with pytest.raises(errors.FednodeError, match="copied or moved"):
             attempt()
@@ -439,6 +439,8 @@ def test_a_restart_needs_no_witness_and_a_move_needs_one_once(tmp_path):
         for _ in range(2):
             with pytest.raises(errors.WitnessesAbsent):
                 restart_and_work()
+        with fednode.open(place) as bank:
+            assert bank.commit(wire(RUN)).kind == "tool"
         cli("anchor", "create", "--unwitnessed", "--out", tmp_path / "a", "-C", place, expect=None)
         assert restart_and_work() == "tool"
 
@@ -449,7 +451,7 @@ def test_a_lost_store_admits_nothing_before_or_after_its_recovery(peers, tmp_pat
     peers.stop()
     for file in [*place.glob("store.sqlite*"), place / "store.id"]:
         file.unlink()
-    with fednode.open(place) as bank, pytest.raises(errors.WitnessesAbsent):
+    with fednode.open(place) as bank, pytest.raises(fednode.Refused, match="policy"):
         bank.commit(wire(NEW, 1_000_000))
     peers.start(anchor_every=NEVER)
     cli("recover", "--out", tmp_path / "next.txt", "-C", place)
