@@ -452,7 +452,7 @@ def test_a_lost_store_admits_nothing_before_or_after_its_recovery(peers, tmp_pat
     for file in [*place.glob("store.sqlite*"), place / "store.id"]:
         file.unlink()
     with fednode.open(place) as bank, pytest.raises(fednode.Refused, match="policy"):
-        bank.commit(wire(NEW, 1_000_000))
+        bank.commit(wire(f"{BANK}/early", 1_000_000))
     peers.start(anchor_every=NEVER)
     cli("recover", "--out", tmp_path / "next.txt", "-C", place)
     peers.sign_and_join(tmp_path / "next.txt")
