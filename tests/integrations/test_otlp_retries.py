@@ -92,7 +92,7 @@ def frozen(site):
 @contextmanager
 def too_many_calls(site):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(site.listener, "_most_calls", 0)
+        patch.setattr(site.listener._lanes.of("Export"), "most_calls", 0)
         yield
 
 

@@ -6,9 +6,10 @@ import fednode
 from fednode import Proposal
 from fednode.graph.shape import MAX_SET_ITEMS
 from fednode.partition import overflow
+from tests.sdk.audited import only_served
 from tests.support.sites import rejected
 
-pytestmark = pytest.mark.parametrize("site", ["embedded", "served"], indirect=True)
+on_both = pytest.mark.parametrize("site", ["embedded", "served"], indirect=True)
 
 
 def labels(count, stem="doc"):
@@ -35,6 +36,7 @@ def check_closed(bank, run, outcome):
     bank.commit(Proposal("close", run.lineage, "close", [outcome], record={"status": "done"}))
 
 
+@on_both
 @pytest.mark.parametrize(("before", "added"), [(1024, 1), (1023, 2), (1000, 100), (0, 2000)])
 def test_labels_of_its_own(bank, run, site, tmp_path, before, added):
     with run.step("tool", "read", labels=labels(before)) as step:
@@ -49,12 +51,14 @@ def test_labels_of_its_own(bank, run, site, tmp_path, before, added):
     assert report.verdict == "verified", report.findings
 
 
+@on_both
 def test_a_run_that_is_just_full_goes_on(run):
     with run.step("tool", "read", labels=labels(1023)) as step:
         step.label("last", "doc:0")
     assert run.call("tool", "next", lambda: 1) == 1
 
 
+@on_both
 def test_a_step_that_declares_one_too_many_does_not_run(bank, run):
     run.commit("tool", "read", labels=labels(1024))
     with rejected(bank, "limit-exceeded"):
@@ -62,12 +66,14 @@ def test_a_step_that_declares_one_too_many_does_not_run(bank, run):
     assert run.call("tool", "next", lambda: 1) == 1
 
 
+@on_both
 def test_an_outcome_that_is_sent_again_is_the_same(bank, run):
     step = run.commit("tool", "read", labels=labels(1020))
     outcome = Proposal("outcome", run.lineage, "read", [step], key="o", labels=labels(9, "new"))
     assert bank.commit(outcome) == bank.commit(outcome)
 
 
+@on_both
 @pytest.mark.parametrize("ending", ["block", "error", "operator"])
 def test_labels_of_inner_steps(bank, run, ending):
     outer = run.step("tool", "outer")
@@ -83,6 +89,7 @@ def test_labels_of_inner_steps(bank, run, ending):
     check_closed(bank, run, outcome)
 
 
+@on_both
 @pytest.mark.parametrize("before", [1000, 1024])
 @pytest.mark.parametrize("status", ["ok", "failed"])
 def test_labels_that_an_operator_cannot_know(bank, run, before, status):
@@ -93,6 +100,7 @@ def test_labels_that_an_operator_cannot_know(bank, run, before, status):
     check_closed(bank, run, bank.resolve(step.ref, status))
 
 
+@on_both
 @pytest.mark.parametrize("before", [1000, 1024])
 def test_labels_of_a_cancelled_step(bank, run, before):
     with pytest.raises(KeyboardInterrupt), run.step("tool", "read", labels=labels(before)) as step:
@@ -102,12 +110,14 @@ def test_labels_of_a_cancelled_step(bank, run, before):
         run.call("tool", "send", pytest.fail)
 
 
+@on_both
 def test_labels_of_a_claimed_step(bank, run):
     with bank.claim(run.enqueue("tool", "read", labels=labels(1024)), actor="worker") as step:
         step.label("new")
     check_closed(bank, run, step.outcome)
 
 
+@on_both
 def test_zones(bank, run):
     """Closes are not judged, so they can gather zones that no gate joins."""
 
@@ -123,10 +133,9 @@ def test_zones(bank, run):
     check_closed(bank, run, outcome)
 
 
+@only_served
 @pytest.mark.parametrize("is_full", [False, True])
 def test_another_partition_takes_no_step_past_its_own_lost_labels(bank, run, site, is_full):
-    if bank.partition not in site.peers.processes:
-        pytest.skip("an embedded peer serves no parent")
     vendor, theirs = site.vendor, f"{site.vendor.partition}/{run.lineage.rpartition('/')[2]}"
     shared = {"share_with": [bank.partition]}
     read = [
