@@ -50,7 +50,8 @@ class Signer:
         self.on_stranger: Callable[[VerifiedHead], None] = lambda _: None
         # Is told of each new head before anyone else is.
         self.on_signed: Callable[[OwnHead], None] = lambda _: None
-        self._first_call = threading.Lock()
+        # With one thread for all peers, a call can arrive inside the wait for the witnesses.
+        self._first_call = threading.RLock()
         self._last: tuple[PartitionEntry, OwnHead] | None = None
         self.start_log()
         partition.hold.check_current = self.check_current
