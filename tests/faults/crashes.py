@@ -31,6 +31,8 @@ from tests.support.postgres import new_server
 
 WRITES = ("pwrite64", "write", "fsync", "fdatasync", "ftruncate", "rename", "mkdir", "unlink")
 ROOT = Path(__file__).parents[2]
+# strace counts calls thread by thread, so the main one must not hand its work to another.
+ONE_THREAD = "from fednode.sdk import errands; errands.is_exposed = lambda: False\n"
 
 
 def kill_under_load(root, kills, store=""):
@@ -121,7 +123,7 @@ class Injector:
         shutil.rmtree(self._copy, ignore_errors=True)
         shutil.copytree(self._base, self._copy)
         strace = ["strace", "-o", self._trace, "-e", f"trace=access,{','.join(WRITES)}", *options]
-        command = [*strace, sys.executable, "-B", "-c", PROGRAM, self._copy, then]
+        command = [*strace, sys.executable, "-B", "-c", ONE_THREAD + PROGRAM, self._copy, then]
         done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
@@ -132,7 +134,9 @@ def kill_compaction(root, calls):
     configure(base := init_directory(root / "base", BANK).path, object_threshold=THRESHOLD)
     with fednode.open(base) as peer:
         nodes = peer.commit_many([proposal("small", 100), proposal("large", LARGE)])
-    program = "import sys, os, fednode; fednode.open(sys.argv[1]).compact('0s'); os._exit(0)"
+    program = ONE_THREAD + (
+        "import sys, os, fednode; fednode.open(sys.argv[1]).compact('0s'); os._exit(0)"
+    )
     kills = 0
     for call in calls:
         for number in count(1):
