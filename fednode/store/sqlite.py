@@ -46,7 +46,8 @@ class Sqlite:
             "secure_delete = ON",
             "cache_size = -65536",
             "temp_store = MEMORY",
-            "wal_autocheckpoint = 4000",
+            # The commit that passes this waits for the checkpoint.
+            "wal_autocheckpoint = 1000",
             "journal_size_limit = 67108864",
         )
 
