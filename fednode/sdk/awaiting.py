@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from functools import cache, partial, wraps
 from itertools import islice
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 from fednode.errors import Closed
 from fednode.processes import in_children
 from fednode.sdk.cursor import on_our_behalf
-from fednode.sdk.errands import GRACE_SECONDS, Errand
+from fednode.sdk.errands import GRACE_SECONDS, Errand, is_exposed, wait_for
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -42,14 +42,25 @@ async def in_thread(work: Callable[[], T], *, shielded: bool = False) -> T:
         return errand.result()
 
 
-async def admitting(admit: Callable[[], T]) -> T:
-    """For work that admits a step. If the task is cancelled, the step ends as never begun."""
+def admitted(admit: Callable[[], T], *withdrawals: Callable[[], object]) -> T:
+    """The blocking form of `admitting`, which a signal stops as a cancellation does that."""
+    if not is_exposed():
+        return admit()
+    with on_our_behalf() as context:
+        return wait_for(_admission(admit, context, withdrawals))
+
+
+async def admitting(admit: Callable[[], T], *withdrawals: Callable[[], object]) -> T:
+    """For work that admits a step. If the task is cancelled, the step ends as never begun.
+
+    `withdrawals` end what was admitted earlier, even if the work never starts.
+    """
     import anyio.lowlevel
     import anyio.to_thread
 
     with on_our_behalf() as context:
         context.run(_LOOP.set, _asyncio_loop())
-        errand = Errand(admit, context, admits=True)
+        errand = _admission(admit, context, withdrawals)
         try:
             await anyio.to_thread.run_sync(errand.run)
             await anyio.lowlevel.checkpoint_if_cancelled()
@@ -68,6 +79,14 @@ def awaitable(
     @wraps(blocking)
     async def call(*args: P.args, **kwargs: P.kwargs) -> T:
         return await in_thread(partial(blocking, *args, **kwargs), shielded=shielded)
+
+    return call
+
+
+def awaitable_admission(blocking: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+    @wraps(blocking)
+    async def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return await admitting(partial(blocking, *args, **kwargs))
 
     return call
 
@@ -96,6 +115,14 @@ def on_callers_loop(pending: Coroutine[Any, Any, T]) -> T:
     else:
         pending.close()
     raise Closed("no event loop is running for this async call", remedy="Call the async form.")
+
+
+def _admission(
+    admit: Callable[[], T], context: Context, withdrawals: Iterable[Callable[[], object]]
+) -> Errand[T]:
+    errand = Errand(admit, context, admits=True)
+    errand.withdrawals = list(withdrawals)
+    return errand
 
 
 @cache

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from fednode.errors import AlreadyRecorded, Lapsed, NotFound
+import threading
+
+from fednode.errors import AlreadyRecorded, InvalidInput, Lapsed, NotFound
 from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.partition.once import FOR_GOOD, WHILE_REVOKED
 from fednode.partition.pending import QUEUED
 from fednode.partition.proposal import Proposal
 from fednode.sdk.client import Client
+from fednode.sdk.errands import if_abandoned
 from fednode.sdk.lookups import as_needed
 from fednode.sdk.step import Step
 from fednode.sdk.trail import Trail
@@ -24,6 +27,9 @@ class Claim(Step):
         self.dispatch = client.commit(proposal)
         super().__init__(Trail(client, queued.lineage, actor, None, [self.dispatch.ref]), proposal)
         self._queued = queued
+        # Taken for good, by the block or by a withdrawal: never both.
+        self._use = threading.Lock()
+        if_abandoned(self._withdraw_unentered)
 
     @property
     def node(self) -> Node:
@@ -36,7 +42,22 @@ class Claim(Step):
         return running
 
     def _admit(self) -> tuple[Node, str]:
+        if not self._use.acquire(blocking=False):
+            raise InvalidInput(
+                f"the claim of {self.ref} was interrupted",
+                remedy="Run the step's producer again, which queues it anew.",
+            )
+        if_abandoned(self._withdraw_entered)
         return self._queued, ""
+
+    def _withdraw_unentered(self) -> None:
+        if self._use.acquire(blocking=False):
+            self._send_outcome("interrupted", [self.dispatch.ref])
+
+    def _withdraw_entered(self) -> None:
+        self._running = False
+        self.cursor.set(self._before)
+        self._send_outcome("interrupted", [self.dispatch.ref])
 
 
 class Queues:

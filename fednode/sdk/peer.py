@@ -18,7 +18,7 @@ from fednode.partition.proposal import parents_of, ref_of, text_of
 from fednode.processes import STORE
 from fednode.rpc.credentials import Token, read_credential
 from fednode.sdk.arguments import path_of
-from fednode.sdk.awaiting import awaitable, in_thread
+from fednode.sdk.awaiting import admitted, awaitable_admission, in_thread
 from fednode.sdk.claims import Claim, Queues
 from fednode.sdk.endpoint import RETRY_SECONDS, Embedded, Remote
 from fednode.sdk.erasing import Eraser
@@ -71,18 +71,18 @@ class Peer(Operator, Governor, Eraser):
 
     def claim(self, step: str | Node, *, actor: str | None = None) -> Claim:
         """Takes a queued step, or raises `already-recorded` if another worker has."""
-        return Claim(self, self.get(step), actor)
+        return admitted(lambda: Claim(self, self.get(step), actor))
 
     def claim_next(self, lineage: str | None = None, *, actor: str | None = None) -> Claim | None:
         """Takes the oldest queued step that no other worker takes first."""
-        return self._queues.claim_next(self, text_of("lineage", lineage), actor)
+        return admitted(lambda: self._queues.claim_next(self, text_of("lineage", lineage), actor))
 
     @cached_property
     def _queues(self) -> Queues:
         return Queues()
 
-    aclaim = awaitable(claim)
-    aclaim_next = awaitable(claim_next)
+    aclaim = awaitable_admission(claim)
+    aclaim_next = awaitable_admission(claim_next)
 
     def close(self) -> None:
         self.endpoint.close()

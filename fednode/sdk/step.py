@@ -17,7 +17,7 @@ from fednode.partition.overflow import held_labels
 from fednode.partition.proposal import Proposal
 from fednode.sdk.arguments import fields_of
 from fednode.sdk.attempts import Attempt
-from fednode.sdk.awaiting import admitting, awaitable, in_thread
+from fednode.sdk.awaiting import admitted, admitting, awaitable, in_thread
 from fednode.sdk.cursor import Cursor, Position, on_our_behalf
 from fednode.sdk.ends import Ends
 from fednode.sdk.errands import Errand, if_abandoned, is_exposed, wait_for
@@ -106,10 +106,7 @@ class Step:
 
     def begin(self) -> bool:
         """True if the work may now run. False if it ran before, and `outcome` is its result."""
-        if is_exposed():
-            with on_our_behalf() as context:
-                return wait_for(Errand(self._begin, context, admits=True))
-        return self._begin()
+        return admitted(self._begin, self._withdraw_unentered)
 
     def end(self, error: BaseException | None = None) -> None:
         if error is not None and not self.cursor.origin.is_here:
@@ -144,6 +141,9 @@ class Step:
         attempt.set_aside()
         if not attempt.committed.replayed:
             self._send_outcome("interrupted", [])
+
+    def _withdraw_unentered(self) -> None:
+        """Its caller went away, perhaps before `_begin`. Only a claim holds anything by then."""
 
     def _end(self, error: BaseException | None) -> None:
         self._running = False
@@ -202,7 +202,7 @@ class Step:
         self.end(error)
 
     async def __aenter__(self) -> Self:
-        return await admitting(self.__enter__)
+        return await admitting(self.__enter__, self._withdraw_unentered)
 
     async def __aexit__(
         self, _kind: object, error: BaseException | None, _trace: TracebackType | None
