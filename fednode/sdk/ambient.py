@@ -7,7 +7,7 @@ began inside that run's block, and nothing else has been open since that block b
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -42,6 +42,10 @@ class _Blocks:
 
 _BLOCKS = _Blocks()
 _ENCLOSING: ContextVar[tuple[Run, ...]] = ContextVar("fednode_runs", default=())
+# An integration's check that the calling code still works for the run that it inherited.
+GUARD: ContextVar[tuple[Run, Callable[[str], None]] | None] = ContextVar(
+    "fednode_guard", default=None
+)
 
 
 def enter(run: Run) -> None:
@@ -95,6 +99,8 @@ def among(runs: tuple[Run, ...]) -> Iterator[None]:
 
 def current_run(caller: str) -> Run:
     if runs := _ENCLOSING.get():
+        if (guard := GUARD.get()) is not None and guard[0] is runs[-1]:
+            guard[1](caller)
         return runs[-1]
     with _BLOCKS.lock:
         count, alone = _BLOCKS.count, _BLOCKS.alone

@@ -513,6 +513,23 @@ def test_an_agent_that_a_tool_runs_in_another_thread(run, wire, sent, start, how
     assert (seen, sent, len(nodes(run, "refusal"))) == expected.get(how, (["ran"], [], 1))
 
 
+def test_a_queued_job_that_starts_after_the_runner(run, wire, sent, start):
+    orders = queue.Queue()
+
+    @function_tool
+    async def delegate() -> str:
+        orders.put(5000)
+        return "ok"
+
+    def work():
+        plainly(scripted("helper", [call("wire", amount=orders.get_nowait())], tools=[wire]))
+
+    start(govern(scripted("clerk", [call("delegate")], tools=[delegate]), run))
+    with ThreadPoolExecutor(1) as pool:
+        assert "reader of a queue" in str(pool.submit(work).exception())
+    assert sent == []
+
+
 @pytest.mark.parametrize(
     ("settings", "name"),
     [

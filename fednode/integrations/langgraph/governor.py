@@ -42,6 +42,7 @@ from fednode.integrations.langgraph.tasks import AskingOnce
 from fednode.integrations.langgraph.threads import carried
 from fednode.integrations.langgraph.tools import gate_inner_wrappers, gated_tools
 from fednode.integrations.langgraph.work import RUNNING
+from fednode.integrations.queues import check_job, follow_queues
 from fednode.partition.proposal import texts_of
 from fednode.sdk.awaiting import in_thread
 from fednode.sdk.client import Client
@@ -87,6 +88,7 @@ def govern(
     for store in found.stores:
         stores.watch(store)
     follow_threads(carried)
+    follow_queues()
     hosted.follow_models()
     follow_runs()
     gate_inner_wrappers()
@@ -192,6 +194,7 @@ class GovernedGraph(Pregel[Any, Any, Any, Any]):
     def _scope(self, config: RunnableConfig | None) -> Scope:
         settings, work = self.fednode_settings, RUNNING.get()
         if work is not None:
+            check_job("a graph")
             return work.inner_scope(settings)
         scope = outermost_scope(settings, self._where(config)["configurable"])
         gates = (node.bound for node in self.nodes.values() if isinstance(node.bound, Gate))

@@ -20,6 +20,7 @@ from fednode.errors import FednodeError
 from fednode.graph import kinds
 from fednode.integrations.langgraph.notes import Sources, labels_of
 from fednode.integrations.langgraph.work import RUNNING, Site, record_outcome
+from fednode.integrations.queues import check_job, may_serve_another_run
 from fednode.processes import process_lock
 from fednode.sdk.awaiting import in_thread
 
@@ -53,7 +54,8 @@ def _unqueued(queued: Any, direct: Any) -> Any:
 
     @wraps(queued)
     async def call(*args: Any, **kwargs: Any) -> Any:
-        return await (queued if RUNNING.get() is None else direct)(*args, **kwargs)
+        is_watched = RUNNING.get() is not None or may_serve_another_run()
+        return await (direct if is_watched else queued)(*args, **kwargs)
 
     return call
 
@@ -95,6 +97,7 @@ def _awatched(batch: Any) -> Any:
 
 
 def _plan(ops: list[Op]) -> _Plan:
+    check_job("a store")
     site = RUNNING.get()
     # Labels are written before their item, and read after it.
     if site is not None and (marks := _marks(site, ops)):

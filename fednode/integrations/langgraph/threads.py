@@ -14,6 +14,7 @@ from fednode.errors import Ungovernable
 from fednode.integrations.following import carrying
 from fednode.integrations.langgraph.work import RUNNING, Site, open_sites
 from fednode.integrations.outside import OUTSIDE
+from fednode.integrations.queues import check_job, may_serve_another_run
 
 REDUCING = ContextVar("fednode_langgraph_reducing", default=False)
 
@@ -25,6 +26,7 @@ def site_of_call(name: str) -> Site | None:
             f"{name!r} was called in a reducer, where it can be no step",
             remedy="Make the call in a node, and return its result.",
         )
+    check_job(repr(name))
     site = RUNNING.get()
     if OUTSIDE.get() or (site is not None and site.is_open):
         return site
@@ -41,7 +43,9 @@ def site_of_call(name: str) -> Site | None:
 
 def may_be_for_node() -> bool:
     """False where `site_of_call` lets a call run with no step."""
-    return REDUCING.get() or RUNNING.get() is not None or (bool(open_sites()) and not OUTSIDE.get())
+    if REDUCING.get() or RUNNING.get() is not None or may_serve_another_run():
+        return True
+    return bool(open_sites()) and not OUTSIDE.get()
 
 
 def carried(function: Callable[..., Any]) -> Callable[..., Any]:

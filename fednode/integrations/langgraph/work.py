@@ -29,8 +29,8 @@ from fednode.integrations.langgraph.notes import Sources, labels_of
 from fednode.integrations.langgraph.questions import ANSWERS_FIELD, Questions
 from fednode.integrations.langgraph.scope import Scope, Settings
 from fednode.integrations.outside import OUTSIDE
+from fednode.integrations.queues import check_job, working_in
 from fednode.partition.proposal import Proposal
-from fednode.sdk import ambient
 from fednode.sdk.client import Client, Committed
 from fednode.sdk.cursor import Position
 from fednode.sdk.ends import Ends
@@ -58,6 +58,7 @@ def current_run() -> Run:
     work = RUNNING.get()
     if work is None:
         raise NoRun("current_run was called outside a governed node")
+    check_job("current_run")
     return work.run
 
 
@@ -98,7 +99,7 @@ class Site:
         self.run.cursor.start_at(Position(tuple(self.entry), self._stem))
         _OPEN.append(self)
         try:
-            with ambient.within(self.run):
+            with working_in(self.run):
                 yield
         finally:
             _OPEN.remove(self)

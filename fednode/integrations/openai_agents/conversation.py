@@ -19,6 +19,7 @@ from fednode.graph.names import is_delegated
 from fednode.graph.node import Declined, Node, Refused
 from fednode.integrations.openai_agents.handoffs import HandOff
 from fednode.integrations.openai_agents.resuming import Call, calls_in, next_key, turn_of
+from fednode.integrations.queues import working_in
 from fednode.sdk import ambient
 from fednode.sdk.awaiting import admitting, in_thread
 from fednode.sdk.cursor import Position
@@ -109,7 +110,7 @@ class Conversation:
         return step
 
     async def work(self, work: Callable[[], Awaitable[T]]) -> T:
-        with ambient.within(self.run):
+        with working_in(self.run):
             return await work()
 
     async def end_tool(self, call_id: str, step: Step, error: BaseException | None) -> None:

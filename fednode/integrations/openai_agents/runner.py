@@ -23,6 +23,7 @@ from fednode.integrations.openai_agents import internals
 from fednode.integrations.openai_agents.conversation import Conversation
 from fednode.integrations.openai_agents.resuming import calls_in
 from fednode.integrations.outside import OUTSIDE
+from fednode.integrations.queues import check_job, follow_queues
 from fednode.sdk.run import Run
 
 Adopt = Callable[[Agent[Any]], Agent[Any]]
@@ -117,6 +118,8 @@ def _adopter(agent: Any) -> Adopt | None:
 
 def _prepare(agent: Agent[Any], given: Any, config: Any) -> tuple[Agent[Any], Visit]:
     outer = _VISIT.get()
+    if outer is not None or _adopter(agent) is None:
+        check_job(repr(agent.name))
     adopt = _adopter(agent) or (outer.adopt if outer else None)
     if isinstance(given, RunState):
         # The runner goes on with the state's agent, whichever it is passed.
@@ -182,6 +185,7 @@ def install() -> None:
 
     internals.install()
     follow_threads(_carried)
+    follow_queues()
     for owner, name, wrapper in (
         (AgentRunner, "run", governed_run),
         (AgentRunner, "run_streamed", governed_stream),

@@ -1,0 +1,198 @@
+"""A job that a node queues is judged in that node, or does not run."""
+
+import asyncio
+import queue
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+pytest.importorskip("langgraph")
+
+from langchain_core.tools import tool
+from langgraph.config import get_stream_writer
+from langgraph.store.memory import InMemoryStore
+
+import fednode
+from fednode.errors import Ungovernable
+from fednode.integrations.langgraph import current_run, govern, ungoverned
+from tests.support.graphs import (  # noqa: F401
+    agent,
+    bank,
+    build,
+    governed,
+    named,
+    scripted,
+    sent,
+    start,
+    wire,
+)
+from tests.support.sites import lineage  # noqa: F401
+
+# ruff: noqa: F811
+
+
+def thread(name):
+    return {"configurable": {"thread_id": name}}
+
+
+class Worker:
+    """It takes each job at once, and begins it only when told."""
+
+    def __init__(self, kind=queue.Queue):
+        self.jobs, self._results = kind(), queue.SimpleQueue()
+        self._may_begin = threading.Semaphore(0)
+
+    def start(self):
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def _work(self):
+        while True:
+            job = self.jobs.get()
+            self._may_begin.acquire()
+            try:
+                self._results.put(job())
+            except fednode.FednodeError as error:
+                self._results.put(error.code)
+
+    def result(self):
+        self._may_begin.release()
+        return self._results.get(timeout=30)
+
+
+@pytest.mark.parametrize("kind", [queue.Queue, queue.LifoQueue, queue.PriorityQueue])
+def test_a_job_that_starts_after_its_node(bank, lineage, governed, start, wire, sent, kind):
+    worker = Worker(kind)
+    worker.start()
+    calls = [
+        lambda: wire.invoke({"amount": 1}),
+        lambda: wire.func(2),
+        lambda: scripted().invoke(""),
+    ]
+    for call in calls:
+        start(
+            governed(build("a", a=lambda state, call=call: worker.jobs.put(call))), {}, thread("t")
+        )
+        assert worker.result() == "ungovernable"
+
+    def carry(state):
+        worker.jobs.put(fednode.carry(lambda: wire.invoke({"amount": 3})))
+
+    start(governed(build("a", a=carry)), {}, thread("t"))
+    assert (worker.result(), sent, len(named(bank, lineage, "wire"))) == ("TX-3", [3], 1)
+
+
+@pytest.mark.parametrize("how", ["tool", "governed", "current_run", "graph", "store", "thread"])
+def test_a_worker_that_one_run_started_serves_no_other(bank, lineage, governed, wire, sent, how):
+    worker, store = Worker(), InMemoryStore()
+    inner = build("pay", pay=lambda state: sent.append(1)).compile()
+
+    def in_another_thread():
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(wire.invoke, {"amount": 1}).result()
+
+    job = {
+        "tool": lambda: wire.invoke({"amount": 1}),
+        "governed": fednode.governed(name="pay")(lambda: sent.append(1)),
+        "current_run": lambda: current_run().call("tool", "pay", lambda: sent.append(1)),
+        "graph": lambda: inner.invoke({}),
+        "store": lambda: (store.get(("notes",), "ada"), sent.append(1)),
+        "thread": in_another_thread,
+    }[how]
+    other = governed(build("b", b=lambda state: worker.jobs.put(job)), labels={"b": ["pii"]})
+    results = []
+
+    def first(state):
+        worker.start()
+        worker.jobs.put(job)
+        results.append(worker.result())
+        has_fed.set()
+        assert was_fed.wait(30)
+        results.append(worker.result())
+
+    has_fed, was_fed = threading.Event(), threading.Event()
+    graph = govern(build("a", a=first).compile(store=store), bank, lineage=lineage)
+    turn = threading.Thread(target=graph.invoke, args=({}, thread("one")))
+    turn.start()
+    assert has_fed.wait(30)
+    other.invoke({}, thread("two"))
+    was_fed.set()
+    turn.join()
+    assert ([one == "ungovernable" for one in results], sent) == ([False, True], [1])
+
+
+@pytest.mark.parametrize("has_timeout", [False, True])
+def test_a_task_that_reads_a_queue(governed, wire, sent, has_timeout):
+    async def serve():
+        jobs, may_begin = asyncio.Queue(), asyncio.Event()
+
+        async def work():
+            amount = await (asyncio.wait_for(jobs.get(), 30) if has_timeout else jobs.get())
+            await may_begin.wait()
+            with pytest.raises(Ungovernable, match="reader of a queue"):
+                await wire.ainvoke({"amount": amount})
+            with ungoverned():
+                await wire.ainvoke({"amount": 2})
+
+        async def order(state):
+            await jobs.put(1)
+
+        graph = governed(build("order", order=order))
+        worker = asyncio.create_task(work())
+        await graph.ainvoke({}, thread("t"))
+        may_begin.set()
+        await worker
+        await wire.ainvoke({"amount": 3})
+
+    asyncio.run(serve())
+    assert sent == [2, 3]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_nodes_may_share_a_pool(bank, lineage, governed, wire, is_async):
+    pool = queue.Queue()
+    pool.put(5)
+
+    def pay(state):
+        amount = pool.get()
+        wire.invoke({"amount": amount})
+        pool.put(amount)
+
+    async def apay(state):
+        pay(state)
+
+    graph = governed(build("pay", pay=apay if is_async else pay))
+    for name in "abc":
+        asyncio.run(graph.ainvoke({}, thread(name)))
+    assert len(named(bank, lineage, "wire")) == 3
+
+
+def test_async_tools_may_share_a_pool(bank, lineage, governed, wire):
+    pool = queue.Queue()
+    pool.put(5)
+
+    @tool
+    async def pay() -> None:
+        """Pays from the pool."""
+        amount = pool.get()
+        await wire.ainvoke({"amount": amount})
+        pool.put(amount)
+
+    for name in "ab":
+        graph = governed(agent([pay], ("pay", {})))
+        asyncio.run(graph.ainvoke({"messages": ["pay"]}, thread(name)))
+    assert len(named(bank, lineage, "wire")) == 2
+
+
+def test_the_reader_of_a_stream_is_no_worker(governed, wire, sent):
+    graph = governed(build("a", a=lambda state: get_stream_writer()("chunk")))
+
+    async def read():
+        assert [one async for one in graph.astream({}, thread("a"), stream_mode="custom")]
+        assert [one async for one in graph.astream_events({}, thread("b"))]
+        await wire.ainvoke({"amount": 1})
+
+    asyncio.run(read())
+    assert list(graph.stream({}, thread("c"), stream_mode="custom")) == ["chunk"]
+    wire.invoke({"amount": 2})
+    assert sent == [1, 2]
