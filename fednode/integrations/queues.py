@@ -9,10 +9,10 @@ from __future__ import annotations
 import asyncio
 import inspect
 import queue
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, wraps
+from functools import cache, partial, update_wrapper, wraps
 from typing import Any, NamedTuple
 
 from fednode.errors import Ungovernable
@@ -26,18 +26,20 @@ _QUEUE_MODULES = frozenset({"queue", "asyncio.queues", __name__})
 _FRAMEWORKS = frozenset({"agents", "langchain_core", "langgraph"})
 # Their queues hold a stream for its caller, or connections. None holds a job.
 _PLUMBING = _FRAMEWORKS | {"asyncpg", "fednode", "redis", "sqlalchemy", "urllib3"}
+_HANDING_OVER = frozenset({"asyncio", "concurrent", "fednode"})
+_MOST_AWAITED = 64
 
 
 class _Work(NamedTuple):
     run: str | None = None
     fed_by: frozenset[str] = frozenset()
-    # The feeders of the queue that was read last, which may grow while the reader waits.
-    reading: Iterable[str] = ()
+    # The feeders of each queue whose `get` was not seen to end here. They may still grow.
+    awaited: tuple[set[str], ...] = ()
 
     @property
     def runs(self) -> frozenset[str]:
         # Two are enough to show that one of them is another run.
-        return frozenset(sorted(self.fed_by.union(self.reading))[:2])
+        return frozenset(sorted(self.fed_by.union(*self.awaited))[:2])
 
 
 _NO_WORK = _Work()
@@ -77,12 +79,33 @@ def follow_queues() -> None:
     # Private, since a worker may be waiting in `get` already.
     for kind in (queue.Queue, queue.LifoQueue, queue.PriorityQueue):
         _before(kind, "_get", _read)
-    _before(queue.Queue, "get", _read)
+    get = queue.Queue.get
+
+    @wraps(get)
+    def noted_get(channel: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return get(channel, *args, **kwargs)
+        finally:
+            _read(channel)
+
+    queue.Queue.get = _Get(noted_get)  # type: ignore[method-assign, assignment]
     _before(queue.Queue, "put", _feed)
-    # `wait_for` may run the body of `get` in another task.
-    _before(asyncio.Queue, "get", _read)
+    asyncio.Queue.get = _Get(asyncio.Queue.get)  # type: ignore[method-assign, assignment]
     _before(asyncio.Queue, "get_nowait", _read)
     _before(asyncio.Queue, "put_nowait", _feed)
+
+
+class _Get:
+    """Notes who looks `get` up, since `to_thread` or `wait_for` may run it somewhere else."""
+
+    def __init__(self, method: Any) -> None:
+        self._method = method
+        update_wrapper(self, method)  # type: ignore[arg-type]
+
+    def __get__(self, channel: object, kind: type | None = None) -> Any:
+        if channel is not None:
+            _read(channel, has_ended=False)
+        return self._method.__get__(channel, kind)
 
 
 def _before(kind: type, name: str, note: Callable[[Any], None]) -> None:
@@ -107,30 +130,47 @@ def _feed(channel: object) -> None:
         feeders.update(work.runs, [work.run] if work.run else [])
 
 
-def _read(channel: object) -> None:
+def _read(channel: object, has_ended: bool = True) -> None:
     work, feeders = _WORK.get(), _feeders(channel)
-    if feeders is work.reading or OUTSIDE.get():
+    awaited = [one for one in work.awaited if one is not feeders]
+    is_known = len(awaited) < len(work.awaited)
+    if not is_known and ((has_ended and feeders <= work.fed_by) or not _is_worker(work)):
         return
+    if not has_ended:
+        awaited.append(feeders)
+    runs = frozenset(sorted(work.fed_by.union(feeders, *work.awaited))[:2])
+    _WORK.set(_Work(work.run, runs, tuple(awaited[-_MOST_AWAITED:])))
+
+
+def _is_worker(work: _Work) -> bool:
     callers = _calling_packages()
-    if next(callers, None) in _PLUMBING:
-        return
+    if OUTSIDE.get() or next(callers, None) in _PLUMBING:
+        return False
     # What the framework itself calls is the step's own code, and no worker.
-    if work.run is None or _FRAMEWORKS.isdisjoint(callers):
-        _WORK.set(work._replace(fed_by=work.runs, reading=feeders))
+    return work.run is None or _FRAMEWORKS.isdisjoint(callers)
 
 
 def _calling_packages() -> Iterator[str]:
     """From the queue's reader down to where its thread or task began."""
     frame = inspect.currentframe()
     while frame and (module := str(frame.f_globals.get("__name__"))) != "asyncio.events":
-        if module not in _QUEUE_MODULES:
+        if frame.f_code is _for_agents.__code__:
+            yield "agents"
+        elif module not in _QUEUE_MODULES:
             yield module.partition(".")[0]
         frame = frame.f_back
+
+
+def _for_agents(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """That framework runs a sync tool in a pool, with no frame of its own below it."""
+    return function(*args, **kwargs)
 
 
 def _carried(function: Callable[..., Any]) -> Callable[..., Any]:
     work = _WORK.get()
     if work.run is None and not work.runs:
         return function
+    if next((one for one in _calling_packages() if one not in _HANDING_OVER), None) == "agents":
+        function = partial(_for_agents, function)
     guard = ambient.GUARD.get()
     return entering(function, lambda: (_WORK.set(work), ambient.GUARD.set(guard)))

@@ -1,9 +1,11 @@
 """A job that a node queues is judged in that node, or does not run."""
 
 import asyncio
+import inspect
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -196,3 +198,62 @@ def test_the_reader_of_a_stream_is_no_worker(governed, wire, sent):
     assert list(graph.stream({}, thread("c"), stream_mode="custom")) == ["chunk"]
     wire.invoke({"amount": 2})
     assert sent == [1, 2]
+
+
+@pytest.mark.parametrize("how", ["to_thread", "executor", "two_queues"])
+def test_a_task_that_waits_for_its_job_elsewhere(governed, wire, sent, how):
+    async def serve():
+        jobs = asyncio.Queue() if how == "two_queues" else queue.Queue()
+        may_begin = asyncio.Event()
+
+        async def take():
+            if how == "to_thread":
+                return await asyncio.to_thread(jobs.get, timeout=30)
+            if how == "executor":
+                return await asyncio.get_running_loop().run_in_executor(None, jobs.get, True, 30)
+            job, stop = (asyncio.create_task(one.get()) for one in (jobs, asyncio.Queue()))
+            await asyncio.wait([job, stop], return_when=asyncio.FIRST_COMPLETED)
+            return job.result()
+
+        async def work():
+            amount = await take()
+            await may_begin.wait()
+            await wire.ainvoke({"amount": amount})
+
+        async def order(state):
+            jobs.put_nowait(5000)
+
+        graph = governed(build("order", order=order))
+        worker = asyncio.create_task(work())
+        await asyncio.sleep(0)
+        await graph.ainvoke({}, thread("t"))
+        may_begin.set()
+        with pytest.raises(Ungovernable, match="reader of a queue"):
+            await worker
+
+    asyncio.run(serve())
+    assert sent == []
+
+
+@pytest.mark.parametrize("kind", [queue.Queue, asyncio.Queue])
+def test_a_read_that_ended_before_the_node_took_no_job(governed, wire, sent, kind):
+    async def serve():
+        pool = kind()
+        graph = governed(build("a", a=lambda state: pool.put_nowait(2)))
+        pool.put_nowait(1)
+        amount = await pool.get() if kind is asyncio.Queue else pool.get()
+        with pytest.raises((queue.Empty, asyncio.QueueEmpty)):
+            pool.get_nowait()
+        await graph.ainvoke({}, thread("t"))
+        await wire.ainvoke({"amount": amount})
+
+    asyncio.run(serve())
+    assert sent == [1]
+
+
+def test_a_queue_can_still_be_mocked(governed):
+    governed(build("a"))
+    jobs = AsyncMock(spec=asyncio.Queue)
+    jobs.get.return_value = 1
+    assert asyncio.run(jobs.get()) == 1
+    assert inspect.iscoroutinefunction(asyncio.Queue.get)

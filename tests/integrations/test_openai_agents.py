@@ -513,6 +513,27 @@ def test_an_agent_that_a_tool_runs_in_another_thread(run, wire, sent, start, how
     assert (seen, sent, len(nodes(run, "refusal"))) == expected.get(how, (["ran"], [], 1))
 
 
+def test_sync_tools_may_share_a_pool(bank, lineage, sent, start):  # noqa: F811
+    pool = queue.Queue()
+    pool.put(5)
+
+    @fednode.governed(name="send")
+    def send(amount):
+        sent.append(amount)
+
+    @function_tool
+    def pay() -> str:
+        amount = pool.get(timeout=30)
+        send(amount)
+        pool.put(amount)
+        return "ok"
+
+    for name in "ab":
+        run = bank.run(lineage + name, actor="agent")
+        start(govern(scripted("clerk", [call("pay")], tools=[pay]), run))
+    assert sent == [5, 5]
+
+
 def test_a_queued_job_that_starts_after_the_runner(run, wire, sent, start):
     orders = queue.Queue()
 
