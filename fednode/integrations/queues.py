@@ -9,10 +9,13 @@ from __future__ import annotations
 import asyncio
 import inspect
 import queue
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, partial, update_wrapper, wraps
+from traceback import walk_stack
+from types import FrameType
 from typing import Any, NamedTuple
 
 from fednode.errors import Ungovernable
@@ -35,6 +38,8 @@ class _Work(NamedTuple):
     fed_by: frozenset[str] = frozenset()
     # The feeders of each queue whose `get` was not seen to end here. They may still grow.
     awaited: tuple[set[str], ...] = ()
+    # The main thread goes on to other things, such as the next test, once this call has returned.
+    main_call: FrameType | None = None
 
     @property
     def runs(self) -> frozenset[str]:
@@ -58,8 +63,17 @@ def working_in(run: Run) -> Iterator[None]:
         _WORK.reset(token)
 
 
-def may_serve_another_run() -> bool:
+def _work() -> _Work:
     work = _WORK.get()
+    if work.main_call is None or work.main_call in (
+        frame for frame, _ in walk_stack(inspect.currentframe())
+    ):
+        return work
+    return _Work(work.run)
+
+
+def may_serve_another_run() -> bool:
+    work = _work()
     return bool(work.runs - {work.run}) and not (work.run is None and OUTSIDE.get())
 
 
@@ -125,13 +139,13 @@ def _feeders(channel: object) -> set[str]:
 
 
 def _feed(channel: object) -> None:
-    work = _WORK.get()
+    work = _work()
     if work is not _NO_WORK and len(feeders := _feeders(channel)) < 2:
         feeders.update(work.runs, [work.run] if work.run else [])
 
 
 def _read(channel: object, has_ended: bool = True) -> None:
-    work, feeders = _WORK.get(), _feeders(channel)
+    work, feeders = _work(), _feeders(channel)
     awaited = [one for one in work.awaited if one is not feeders]
     is_known = len(awaited) < len(work.awaited)
     if not is_known and ((has_ended and feeders <= work.fed_by) or not _is_worker(work)):
@@ -139,7 +153,24 @@ def _read(channel: object, has_ended: bool = True) -> None:
     if not has_ended:
         awaited.append(feeders)
     runs = frozenset(sorted(work.fed_by.union(feeders, *work.awaited))[:2])
-    _WORK.set(_Work(work.run, runs, tuple(awaited[-_MOST_AWAITED:])))
+    _WORK.set(
+        _Work(work.run, runs, tuple(awaited[-_MOST_AWAITED:]), work.main_call or _main_call())
+    )
+
+
+def _main_call() -> FrameType | None:
+    """The outermost call of the reader's own package, if it runs in the main thread and no task."""
+    if threading.current_thread() is not threading.main_thread():
+        return None
+    stack = [(_module_of(frame), frame) for frame, _ in walk_stack(inspect.currentframe())]
+    if any(module == "asyncio.events" for module, _ in stack):
+        return None
+    reader = next(_calling_packages(), None)
+    return next((one for name, one in stack[::-1] if name.partition(".")[0] == reader), None)
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
 
 
 def _is_worker(work: _Work) -> bool:
@@ -153,7 +184,7 @@ def _is_worker(work: _Work) -> bool:
 def _calling_packages() -> Iterator[str]:
     """From the queue's reader down to where its thread or task began."""
     frame = inspect.currentframe()
-    while frame and (module := str(frame.f_globals.get("__name__"))) != "asyncio.events":
+    while frame and (module := _module_of(frame)) != "asyncio.events":
         if frame.f_code is _for_agents.__code__:
             yield "agents"
         elif module not in _QUEUE_MODULES:
@@ -167,7 +198,7 @@ def _for_agents(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
 
 def _carried(function: Callable[..., Any]) -> Callable[..., Any]:
-    work = _WORK.get()
+    work = _work()._replace(main_call=None)
     if work.run is None and not work.runs:
         return function
     if next((one for one in _calling_packages() if one not in _HANDING_OVER), None) == "agents":

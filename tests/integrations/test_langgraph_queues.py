@@ -5,6 +5,7 @@ import inspect
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import FunctionType
 from unittest.mock import AsyncMock
 
 import pytest
@@ -184,6 +185,22 @@ def test_async_tools_may_share_a_pool(bank, lineage, governed, wire):
         graph = governed(agent([pay], ("pay", {})))
         asyncio.run(graph.ainvoke({"messages": ["pay"]}, thread(name)))
     assert len(named(bank, lineage, "wire")) == 2
+
+
+def test_the_main_thread_is_a_worker_until_its_reader_returns(governed, wire, sent):
+    jobs = queue.Queue()
+    governed(build("a", a=lambda state: jobs.put(1))).invoke({}, thread("t"))
+
+    def work(source, call, raises):
+        amount = source.get()
+        with raises:
+            call({"amount": amount})
+
+    # As a function of another package, since this test goes on after it.
+    elsewhere = FunctionType(work.__code__, {"__name__": "worker"})
+    elsewhere(jobs, wire.invoke, pytest.raises(Ungovernable))
+    wire.invoke({"amount": 2})
+    assert sent == [2]
 
 
 def test_the_reader_of_a_stream_is_no_worker(governed, wire, sent):
