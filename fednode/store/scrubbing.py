@@ -8,21 +8,32 @@ from __future__ import annotations
 import time
 from bisect import bisect
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from itertools import accumulate
 from typing import TypeVar
 
 from fednode.errors import StorageFailure
-from fednode.store.database import Database, Session, placeholders
+from fednode.store.database import Database, Row, Session, placeholders
+from fednode.store.held_spans import ONE_SPAN, HeldSpans, SpanKey
 from fednode.store.schema import UNSCRUBBED
-from fednode.store.tables import Transaction
+from fednode.store.tables import Tables, Transaction
 from fednode.store.values import APPENDED, HELD_SPANS, ValueTable
 from fednode.store.writer import Writer
 
 T = TypeVar("T")
 
 _TURN_ROWS = 1000
+# Fewer, since a span has three indexes.
+_TURN_SPANS = 200
 _TURN_BYTES = 2**19
 _PAUSE_SECONDS = 0.05
+
+# Only dropping goes by this key, and only in SQLite.
+_NEW_SPANS = ValueTable(f"{HELD_SPANS}_new", "rowid", "proposals")
+_OLD_SPANS = _NEW_SPANS._replace(name=f"{HELD_SPANS}_old")
+_SQLITE_INDEXES = (
+    "SELECT name, sql FROM sqlite_master WHERE type = 'index' AND tbl_name = ? AND sql IS NOT NULL"
+)
 
 
 class Scrub:
@@ -34,16 +45,17 @@ class Scrub:
         self._writer = writer
         self._patience = patience
 
-    def run(self) -> None:
+    def run(self, reading: Callable[[], AbstractContextManager[Tables]]) -> None:
         flags = [UNSCRUBBED, *(table.flag for table in APPENDED)]
-        due, *shuffled = self._writer.submit(lambda tables: [*map(tables.meta.get, flags)])
+        with reading() as tables:
+            due, *shuffled = map(tables.meta.get, flags)
         if not due:
             return
         for table, is_shuffled in zip(APPENDED, shuffled, strict=True):
             # A database that keeps old rows also keeps those of a failed write, in any table.
             if is_shuffled or not self._files.blanks_in_place:
                 self._copy_anew(table)
-        self._in_turns(self._rewrite_spans)
+        self._write_spans_anew()
         while self._turn(lambda tables: self._files.give_back_some(tables.session)):
             pass
         self._wait_for(self._files.try_empty_log)
@@ -64,16 +76,19 @@ class Scrub:
             session.run(f"INSERT INTO {new.name} {rows} ORDER BY {table.key}", (after, last))
             if not is_all:
                 return None
-            # The copy too, which the database may have begun to vacuum.
-            if not all(self._files.try_lock(session, one.name) for one in (table, new)):
-                return False
-            self._files.rename(session, table.name, old.name)
-            self._files.rename(session, new.name, table.name)
-            return True
+            return self._try_swap(session, table.name)
 
         self._in_turns(copy_some)
         self._drop(old)
         self._turn(lambda tables: tables.meta.delete(table.flag))
+
+    def _try_swap(self, session: Session, table: str) -> bool:
+        # The copy too, which the database may have begun to vacuum.
+        if not all(self._files.try_lock(session, one) for one in (table, f"{table}_new")):
+            return False
+        self._files.rename(session, table, f"{table}_old")
+        self._files.rename(session, f"{table}_new", table)
+        return True
 
     def _drop(self, table: ValueTable) -> None:
         def drop_some(transaction: Transaction) -> bool | None:
@@ -93,16 +108,67 @@ class Scrub:
 
         self._in_turns(drop_some)
 
-    def _rewrite_spans(self, transaction: Transaction) -> bool:
+    def _write_spans_anew(self) -> None:
+        self._drop(_NEW_SPANS)
+        self._drop(_OLD_SPANS)
+        is_done = False
+
+        def rewrite_few(transaction: Transaction) -> bool:
+            nonlocal is_done
+            session = transaction.session
+            is_done = _next_spans(session, ("", ""))[1]
+            if not is_done:
+                return True
+            if not self._files.try_lock(session, HELD_SPANS):
+                return False
+            rows = session.all(f"SELECT * FROM {HELD_SPANS}")
+            self._files.clear(session, HELD_SPANS)
+            if rows:
+                insert = f"INSERT INTO {HELD_SPANS} VALUES ({placeholders(len(rows[0]))})"
+                session.run_many(insert, rows)
+            return True
+
+        self._in_turns(rewrite_few)
+        if not is_done:
+            self._copy_spans()
+            self._drop(_OLD_SPANS)
+
+    def _copy_spans(self) -> None:
+        """The table stays whole and in use until its copy has caught up, and takes its place."""
+        copied, caught_up = ("", ""), 0
+        copy = f"INSERT INTO {_NEW_SPANS.name} SELECT * FROM {HELD_SPANS}"
+
+        def copy_some(transaction: Transaction) -> tuple[SpanKey, int, bool | None]:
+            # The writer may run this twice, so what it got through counts only once it returns.
+            session = transaction.session
+            for key in set(changed[caught_up:]):
+                if key <= copied:
+                    session.run(f"DELETE FROM {_NEW_SPANS.name} {ONE_SPAN}", key)
+                    session.run(f"{copy} {ONE_SPAN}", key)
+            last, is_all = _next_spans(session, copied)
+            between = "WHERE (lineage, span) > (?, ?) AND (lineage, span) <= (?, ?)"
+            session.run(f"{copy} {between}", (*copied, *last))
+            return last, len(changed), self._try_swap(session, HELD_SPANS) if is_all else None
+
+        def attempt() -> bool:
+            nonlocal copied, caught_up
+            is_done = None
+            while is_done is None:
+                copied, caught_up, is_done = self._turn(copy_some)
+            return is_done
+
+        with self._turn(self._make_like_spans).watching() as changed:
+            self._wait_for(attempt)
+
+    def _make_like_spans(self, transaction: Transaction) -> HeldSpans:
         session = transaction.session
-        if not self._files.try_lock(session, HELD_SPANS):
-            return False
-        rows = session.all(f"SELECT * FROM {HELD_SPANS}")
-        self._files.clear(session, HELD_SPANS)
-        if rows:
-            insert = f"INSERT INTO {HELD_SPANS} VALUES ({placeholders(len(rows[0]))})"
-            session.run_many(insert, rows)
-        return True
+        self._files.make_like(session, HELD_SPANS, _NEW_SPANS.name)
+        if self._files.blanks_in_place:
+            # SQLite neither copies an index nor renames one, so each has two names by turns.
+            for name, sql in session.all(_SQLITE_INDEXES, (HELD_SPANS,)):
+                other = name.removesuffix("_2") if name.endswith("_2") else f"{name}_2"
+                session.run(f"CREATE INDEX {other} ON {_NEW_SPANS.name} ({sql.partition('(')[2]}")
+        return transaction.held_spans
 
     def _in_turns(self, work: Callable[[Transaction], bool | None]) -> None:
         """`work` gives None while more is to come, False if it must wait, and True at the end."""
@@ -144,5 +210,21 @@ def _next_rows(transaction: Transaction, table: ValueTable, after: int) -> tuple
         f"WHERE {table.key} > ? ORDER BY {table.key} LIMIT ?",
         (after, _TURN_ROWS),
     )
-    taken = rows[: 1 + bisect(list(accumulate(size or 0 for _, size in rows)), _TURN_BYTES)]
-    return (taken[-1][0] if taken else after), len(taken) == len(rows) < _TURN_ROWS
+    taken, is_all = _one_turn(rows, _TURN_ROWS)
+    return (taken[-1][0] if taken else after), is_all
+
+
+def _next_spans(session: Session, after: SpanKey) -> tuple[SpanKey, bool]:
+    rows = session.all(
+        f"SELECT lineage, span, size FROM {HELD_SPANS} "
+        "WHERE (lineage, span) > (?, ?) ORDER BY lineage, span LIMIT ?",
+        (*after, _TURN_SPANS),
+    )
+    taken, is_all = _one_turn(rows, _TURN_SPANS)
+    return ((taken[-1][0], taken[-1][1]) if taken else after), is_all
+
+
+def _one_turn(rows: list[Row], limit: int) -> tuple[list[Row], bool]:
+    """Each row ends with its size."""
+    taken = rows[: 1 + bisect(list(accumulate(row[-1] or 0 for row in rows)), _TURN_BYTES)]
+    return taken, len(taken) == len(rows) < limit

@@ -119,10 +119,13 @@ class Store:
     def scrub(self, *, waits: bool = True) -> None:
         """Returns once no file or object holds what was erased or moved."""
         try:
-            self.bodies.sweep()
+            with self.reading() as tables:
+                has_discards = bool(tables.extents.discarded())
+            if has_discards:
+                self.bodies.sweep()
         finally:
             patience = READER_PATIENCE_SECONDS if waits else 0
-            Scrub(self._database, self._writer, patience).run()
+            Scrub(self._database, self._writer, patience).run(self.reading)
 
     def close(self) -> None:
         with self._lock:
