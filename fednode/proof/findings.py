@@ -57,10 +57,11 @@ class Findings:
     def failures(self) -> list[Finding]:
         """What falls short in a file that proves nothing is not worth saying."""
         worst = [*self._failed[INVALID].findings(), *self._failed[UNTRUSTED].findings()]
-        return worst or [
-            *self._failed[INSUFFICIENT].findings(),
-            *self._gaps.findings(self.demand.refuses),
-        ]
+        # Nothing counts without its quorum, so that lack is the cause of others, and comes first.
+        short = sorted(
+            self._failed[INSUFFICIENT].findings(), key=lambda one: one.code != "no-quorum"
+        )
+        return worst or [*short, *self._gaps.findings(self.demand.refuses)]
 
     @property
     def not_checked(self) -> list[Finding]:

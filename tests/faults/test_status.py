@@ -27,6 +27,17 @@ def problems(peers, prefix=BANK):
     return " ".join(peers.status(prefix)["problems"])
 
 
+def test_fetch_names_a_missing_quorum_before_what_follows_from_it(peers, tmp_path):
+    run, grant = f"{BANK}/run", tmp_path / "grant"
+    peers.stop(NOTARY)
+    with fednode.connect(peers[BANK]) as bank:
+        bank.commit(fednode.Proposal("tool", run, "work"))
+        bank.create_grant(run, out=grant, reveal_all=True)
+    given = ("--grant", grant, "--trust", peers.manifest, "--out", tmp_path / "out.fedproof")
+    findings = cli("fetch", run, *given, "--json", expect=3).json["findings"]
+    assert [one["code"] for one in findings][:2] == ["no-quorum", "no-census"]
+
+
 def test_three_members_lose_their_quorum_in_one_outage(peers):
     assert cli("status", "-C", peers[BANK], "--json").json["problems"] == []
     peers.stop(NOTARY)
