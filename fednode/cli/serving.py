@@ -113,7 +113,7 @@ def serve(
 
 @app.command(epilog="Example: fednode status -C bank")
 def status(directory: Directory = HERE, token: TokenFile = None, as_json: Json = False) -> None:
-    """Show how the peers stand. Exits 1 if frozen, after a fork, or with no quorum."""
+    """Show how the peers stand. Exits 1 while this one has a problem, such as no quorum."""
     with reach(directory, token) as peer:
         now = peer.status()
     lines = [

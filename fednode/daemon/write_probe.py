@@ -53,6 +53,8 @@ class WriteProbe:
         began = self._began
         if began is not None and time.monotonic() - began > _STUCK_SECONDS:
             return f"its writer has been stuck for over {_STUCK_SECONDS:g} seconds"
+        if hold.is_without_policy and not self._failure:
+            return "it refuses every step until `fednode policy set FILE`"
         return self._failure
 
     def hear(self, method: str, code: str) -> None:
@@ -72,6 +74,8 @@ class WriteProbe:
             if before or self._idle_probes:
                 synced = bool(before) or not self._idle_probes % _PROBES_A_SYNC
                 self._store.probe(secrets.token_hex(8), synced=synced)
+            # A write that seemed to fail may have been stored.
+            self._peer.member.partition.hold.review_policy()
         except FednodeError as error:
             self._failure = _AILMENTS.get(error.code, _AILMENTS[StorageFailure.code])
             raise

@@ -12,6 +12,11 @@ def problems_of(member: Member) -> list[str]:
     problems = [f"{own.prefix} is frozen: {frozen}"] if frozen else []
     if because := member.partition.hold.because:
         problems.append(f"{own.prefix} is unconfirmed: {because}")
+    if member.partition.hold.needs_policy():
+        problems.append(
+            f"{own.prefix} has had no policy since it was restored or recovered, and refuses "
+            "every step. Run `fednode policy set FILE`."
+        )
     problems += (
         f"{entry.prefix} has forked: it has signed two histories"
         for entry in (own, *member.others)

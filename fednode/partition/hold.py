@@ -6,6 +6,7 @@ takes no node.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 
 from fednode.errors import Unconfirmed
@@ -44,6 +45,8 @@ class Hold:
             unrecorded = bool(tables.meta.get(UNRECORDED))
             # The first release recovered with a gap and left the old policy in force.
             self._may_owe_nodes = unrecorded or gaps.lacks_policy_since_gap(tables)
+        self._reviewing = threading.Lock()
+        self.review_policy()
         # The same backup may be restored twice, over the token that the first time left.
         if unrecorded or self.is_copy:
             store.write(self._renew_era)
@@ -62,6 +65,11 @@ class Hold:
     def needs_policy(self) -> bool:
         with self._store.reading() as tables:
             return bool(tables.meta.get(UNRECORDED)) or gaps.needs_policy(tables)
+
+    def review_policy(self) -> None:
+        """After whatever may change `needs_policy`. A health check may not read the store."""
+        with self._reviewing:
+            self.is_without_policy = self.needs_policy()
 
     def begin(self, transaction: Transaction, because: str) -> None:
         """Even an empty store, which revives nothing, has forgotten what it cosigned."""
@@ -99,6 +107,7 @@ class Hold:
                 gaps.suspend_policy(transaction, self._events)
 
         self._store.write(begin)
+        self.review_policy()
 
     def _record(self, transaction: Transaction) -> None:
         self._record_restore(transaction)

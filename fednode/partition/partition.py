@@ -174,7 +174,9 @@ class Partition:
                 return entry
             return self.events.append(transaction, pb.Core(kind=kinds.POLICY, actor=actor), values)
 
-        return self.store.write(make_current), warnings
+        current = self.store.write(make_current)
+        self.hold.review_policy()
+        return current, warnings
 
     def revoke(self, ref: Ref, kind: str, actor: str) -> Entry:
         """Revoking again changes nothing."""

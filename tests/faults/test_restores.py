@@ -127,6 +127,35 @@ def test_a_backup_with_no_witness_serves_nothing_until_it_is_confirmed(alone, tm
     cli("fsck", "-C", place)
 
 
+@pytest.mark.parametrize("how", ["restored", "recovered"])
+def test_health_and_status_fail_until_the_policy_is_set_again(alone, tmp_path, how):
+    place = alone[BANK]
+    with fednode.open(place) as bank:
+        bank.set_policy(POLICY)
+    if how == "restored":
+        cli("backup", "--out", tmp_path / "backup", "-C", place)
+        put_back(tmp_path / "backup", place)
+    else:
+        with closing(OpenPeer(place, COMMAND)) as peer:
+            peer.member.partition.hold.begin_generation(2, gap=True)
+    for has_restarted in (False, True):
+        alone.start(anchor_every=NEVER)
+        if not has_restarted:
+            cli("confirm", "--yes", "-C", place)
+        assert "fednode policy set" in cli("health", "-C", place, expect=1).out
+        (problem,) = cli("status", "--json", "-C", place, expect=1).json["problems"]
+        assert "fednode policy set" in problem
+        if not has_restarted:
+            alone.stop()
+    with fednode.connect(place) as bank:
+        with pytest.raises(errors.FednodeError, match="set its policy again"):
+            bank.commit(wire(NEW))
+        bank.set_policy(POLICY)
+        cli("health", "-C", place)
+        cli("status", "-C", place)
+        bank.commit(wire(f"{NEW}-2"))
+
+
 def test_looking_at_a_backup_leaves_its_log_as_it_was(bank, restore, tmp_path):
     let_in(bank, tmp_path)
     with restore() as copy:
