@@ -24,6 +24,7 @@ MAX_NESTING = 200
 TOO_DEEP = f"it is nested more than {MAX_NESTING} deep, or holds itself"
 # No float is printed with this exponent, so it tells a decimal from one, and is still JSON.
 DECIMAL_MARK = "E-0"
+DIGEST_PREFIX = "fednode:secret:"
 UNBOUND_PREFIX = "fednode:unbound-secret:"
 
 Shape = list[Any] | None

@@ -6,6 +6,9 @@ it, and that descends from each of its carriers, has taken effect.
 Two sets of marks are a fold over the run. The *ends* are the carriers that no later carrier
 descends from, grouped by their labels so that a clear reads only its own. The *sources* are a few
 carriers that have every label between them, which is all that any other step reads.
+
+A third set, the *gains*, outlives a clear. If a step or an outcome has a label that one of its
+ancestors lacks, then a gain in its run has that label, and is newer than that ancestor.
 """
 
 from __future__ import annotations
@@ -22,16 +25,18 @@ from fednode.graph.envelope import gives_run_labels
 from fednode.graph.header import Header
 from fednode.graph.names import qualify
 from fednode.graph.refs import Ref
+from fednode.store.filing import prefixes_below
 from fednode.store.nodes import Entry, chunks
 from fednode.store.store import Store
 from fednode.store.tables import Transaction
 
-END, SOURCE, FIRST = ROLES = ("label-end", "label-source", "label-first")
+END, SOURCE, FIRST, GAIN = ROLES = ("label-end", "label-source", "label-first", "label-gain")
 # Set in `meta` once the marks cover the whole log.
 TRACKED = "labels-tracked"
 
 # These do their work by being admitted, and no outcome follows.
 _IMMEDIATE = {kinds.MUTATION, kinds.ZONE_TRANSITION}
+_GAINING = kinds.STEPS | {kinds.OUTCOME}
 
 
 class Marks(Protocol):
@@ -80,6 +85,8 @@ def _newest_ends(marks: Marks, lineage: str) -> list[Entry]:
 def note_labels(marks: Marks, entry: Entry, parents: Sequence[Entry]) -> None:
     header = entry.header
     core, lineage = header.core, header.core.lineage
+    if header.envelope.labels and core.kind in _GAINING:
+        _note_gain(marks, entry, parents)
     if not gives_run_labels(core):
         return
     if core.kind in _IMMEDIATE and core.clears:
@@ -100,6 +107,20 @@ def note_labels(marks: Marks, entry: Entry, parents: Sequence[Entry]) -> None:
     is_origin = core.labels or (core.kind == kinds.OUTCOME and _is_among(parents[0], held))
     if is_origin or not any(labels <= labels_of(one.header) for one in held):
         _store(marks, lineage, held, _with(held, entry))
+
+
+def _note_gain(marks: Marks, entry: Entry, parents: Sequence[Entry]) -> None:
+    """What comes from another run, or through another kind of node, counts as gained here."""
+    core, labels = entry.header.core, labels_of(entry.header)
+    if not all(
+        _is_carrier(parent, core.lineage)
+        and parent.header.core.kind in _GAINING
+        and labels <= labels_of(parent.header)
+        for parent in parents
+    ):
+        digest = _digest(entry)
+        for place in (*prefixes_below(core.partition, core.lineage), core.partition):
+            marks.mark(GAIN, f"{place} {digest}", entry)
 
 
 def _free(marks: Marks, step: Header, left: set[str]) -> None:
@@ -142,8 +163,11 @@ def _is_among(entry: Entry, others: Sequence[Entry]) -> bool:
 
 
 def _group(entry: Entry) -> str:
-    digest = sha256("\n".join(entry.header.envelope.labels).encode()).hexdigest()
-    return f"{entry.header.core.lineage} {digest[:32]}"
+    return f"{entry.header.core.lineage} {_digest(entry)}"
+
+
+def _digest(entry: Entry) -> str:
+    return sha256("\n".join(entry.header.envelope.labels).encode()).hexdigest()[:32]
 
 
 def _end(entry: Entry) -> str:

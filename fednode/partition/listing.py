@@ -13,7 +13,7 @@ from itertools import cycle, islice
 from fednode.graph.header import Header
 from fednode.graph.names import is_under
 from fednode.partition import pending
-from fednode.store.backlog import only_run
+from fednode.store.backlog import CLAIMABLE, only_run
 from fednode.store.facets import BLOCK
 from fednode.store.filing import name_at
 from fednode.store.nodes import Entry, Filter
@@ -64,9 +64,11 @@ class Listing:
         )
 
     def pending(
-        self, sort: str, overdue_before: int, among: Iterable[int] | None = None
+        self, sort: str, overdue_before: int, among: Iterable[int] | None, *, skip_lapsed: bool
     ) -> Iterator[int]:
         role, place = pending.role_of(sort), self._place
+        if skip_lapsed and sort == pending.QUEUED:
+            role = CLAIMABLE
 
         def is_marked(position: int) -> bool:
             with self.store.reading() as tables:

@@ -9,7 +9,15 @@ from fednode.admission.case import BINDING, CLOSED, HOLDER, REVOCATION, SPENT, S
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.partition.walks import held
-from fednode.store.backlog import CLAIMED, QUEUED, WAITING, count_names, mark_names, only_run
+from fednode.store.backlog import (
+    CLAIMABLE,
+    CLAIMED,
+    QUEUED,
+    WAITING,
+    count_names,
+    mark_names,
+    only_run,
+)
 from fednode.store.counts import delegations_from
 from fednode.store.filing import bounds_of
 from fednode.store.nodes import Entry
@@ -29,6 +37,8 @@ def leave_marks(transaction: Transaction, entry: Entry, approval: Header | None 
     core = header.core
     if core.queued:
         _enter(transaction, QUEUED, entry)
+        for name in mark_names(core.partition, core.lineage, entry.position):
+            transaction.mark(CLAIMABLE, name, entry)
     elif core.refusal.approvable and transaction.marked(CLOSED, core.lineage) is None:
         _enter(transaction, WAITING, entry)
     if core.kind in (kinds.APPROVAL, kinds.DISPATCH, kinds.OUTCOME):
@@ -38,14 +48,22 @@ def leave_marks(transaction: Transaction, entry: Entry, approval: Header | None 
         bounds = bounds_of(only_run(core.lineage))
         for refusal in transaction.marked_between(WAITING, *bounds, maxsize):
             stop_waiting(transaction, refusal)
+        for queued in transaction.marked_between(CLAIMABLE, *bounds, maxsize):
+            if queued.header.under is not None:
+                stop_waiting(transaction, queued)
     elif core.kind == kinds.DELEGATION:
         for step in {step_of(transaction, held(transaction, ref)) for ref in header.parents}:
             transaction.count(delegations_from(step), 1)
 
 
-def stop_waiting(transaction: Transaction, refusal: Entry) -> None:
-    if refusal.header.core.refusal.approvable:
-        _leave(transaction, WAITING, refusal)
+def stop_waiting(transaction: Transaction, entry: Entry) -> None:
+    """No approver is offered this refusal again, and no worker this step."""
+    core = entry.header.core
+    if core.refusal.approvable:
+        _leave(transaction, WAITING, entry)
+    elif core.queued and entry.position >= 0:
+        for name in mark_names(core.partition, core.lineage, entry.position):
+            transaction.unmark(CLAIMABLE, name)
 
 
 def step_of(transaction: Transaction, parent: Entry) -> int:
@@ -90,6 +108,7 @@ def _answer(transaction: Transaction, header: Header) -> None:
         stop_waiting(transaction, subject)
     elif subject.header.core.queued:
         _leave(transaction, QUEUED, subject)
+        stop_waiting(transaction, subject)
         if header.core.kind == kinds.DISPATCH:
             _enter(transaction, CLAIMED, subject)
         else:

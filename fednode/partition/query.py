@@ -15,8 +15,11 @@ from fednode.graph.names import delegated_lineage, is_under, qualify, typed_kind
 from fednode.graph.refs import Ref, ShortRef
 from fednode.graph.shape import MAX_COUNT
 from fednode.partition.caller import Caller
+from fednode.partition.labels import GAIN
 from fednode.partition.listing import PAGE, Listing
-from fednode.partition.walks import ancestry, descendants
+from fednode.partition.walks import ancestry, descendants, first_descendants
+from fednode.store import secret_steps
+from fednode.store.filing import marked_at
 from fednode.store.nodes import Entry, Filter, chunks
 from fednode.store.store import Store
 from fednode.store.tables import Tables
@@ -183,7 +186,17 @@ def _chosen(
     if start := _named(tables, request.ancestors_of, caller, wanted.size):
         related.append(ancestry(tables, [start]) - {start.position})
     if start := _named(tables, request.descendants_of, caller, wanted.size):
-        related.append(descendants(tables, start, wanted.size))
+        related.append(_descendants(tables, start, request, wanted, caller))
+    if (request.label_gains or request.secrets_of) and not request.lineage:
+        raise InvalidInput("labels and secrets are looked up in a lineage, and none was given")
+    if request.label_gains:
+        if request.HasField("at"):
+            raise InvalidInput("gains of labels are about now, and cannot be asked as of a size")
+        # Not cut at the size: a node that has just been committed may stand for an older one.
+        related.append(set(marked_at(tables.session, GAIN, wanted.lineage)))
+    if request.secrets_of and secret_steps.covers(tables.session, tables.partition, wanted.lineage):
+        noted = secret_steps.named(tables.session, wanted.lineage, request.secrets_of)
+        related.append({position for position in noted if position < wanted.size})
     if request.key or request.run_ends or request.newest:
         if not request.lineage:
             what = "a key is" if request.key else "a run's ends are"
@@ -203,6 +216,20 @@ def _chosen(
     return set.intersection(*related) if related else None
 
 
+def _descendants(
+    tables: Tables, start: Entry, request: api.QueryRequest, wanted: Filter, caller: Caller
+) -> set[int]:
+    given = {field.name for field, _ in request.ListFields()}
+    # With nothing that could pass over some, the first few fill the answer.
+    if request.limit and given <= {"descendants_of", "limit", "headers_only", "at"}:
+        first = first_descendants(tables, start, wanted.size, request.limit)
+        entries = (one for chunk in chunks(sorted(first)) for one in tables.nodes.entries(chunk))
+        if all(wanted.passes(one.header.core) for one in entries):
+            return first
+    stops = (visible(tables, Ref.parse(ref), caller, wanted.size) for ref in request.not_past)
+    return descendants(tables, start, wanted.size, {stop.position for stop in stops})
+
+
 def _positions(
     listing: Listing,
     request: api.QueryRequest,
@@ -217,7 +244,9 @@ def _positions(
     if request.pending:
         if request.HasField("at"):
             raise InvalidInput("what is pending is about now, and cannot be asked as of a size")
-        found = listing.pending(request.pending, overdue_before, found)
+        found = listing.pending(
+            request.pending, overdue_before, found, skip_lapsed=request.skip_lapsed
+        )
     if found is None:
         return listing.matching()
     if wanted == Filter(wanted.size):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from heapq import heappop, heappush
 
 from fednode.errors import Damaged
 from fednode.graph.header import Header
@@ -32,12 +33,33 @@ def ancestry(
     return reached
 
 
-def descendants(tables: Tables, start: Entry, size: int) -> set[int]:
+def descendants(tables: Tables, start: Entry, size: int, not_past: set[int]) -> set[int]:
     reached: set[int] = set()
     generation = [start.position]
     while generation:
-        generation = list(set(tables.nodes.children(generation, size)) - reached)
-        reached.update(generation)
+        new = set(tables.nodes.children(generation, size)) - reached
+        reached |= new
+        generation = list(new - not_past)
+    return reached
+
+
+def first_descendants(tables: Tables, start: Entry, size: int, count: int) -> set[int]:
+    """In the order of the log, in which a child lies after its parents."""
+    reached: set[int] = set()
+    # For each node that has been reached, its next child, and itself.
+    ahead: list[tuple[int, int]] = []
+
+    def look_on(parent: int, after: int) -> None:
+        for child in tables.nodes.children_after(parent, after, 1):
+            heappush(ahead, (child, parent))
+
+    look_on(start.position, -1)
+    while ahead and ahead[0][0] < size and len(reached) < count:
+        child, parent = heappop(ahead)
+        look_on(parent, child)
+        if child not in reached:
+            reached.add(child)
+            look_on(child, -1)
     return reached
 
 

@@ -85,7 +85,7 @@ class ApiService(MembershipCalls, ErasureCalls):
 
     def query(self, caller: Caller, request: api.QueryRequest) -> Iterator[api.QueryResponse]:
         size = request.at if request.HasField("at") else self.member.partition.store.size
-        if not request.pending:
+        if not (request.pending or request.label_gains):
             request.at = size
         for page in query.query(
             self.member.partition.store, request, caller, self._overdue_before()

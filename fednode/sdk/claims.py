@@ -61,7 +61,10 @@ class Claim(Step):
 
 
 class Queues:
-    """A step that has lapsed stays queued until an operator resolves it, so each is tried once."""
+    """A step that has lapsed stays queued until an operator resolves it.
+
+    The peer passes over those that its log shows to have lapsed. Any other is tried once.
+    """
 
     def __init__(self) -> None:
         # By lineage, the step up to which this worker found all that are queued lapsed for good.
@@ -82,7 +85,9 @@ class Queues:
         self, client: Client, lineage: str, after: str, actor: str | None
     ) -> Claim | None:
         all_for_good = True
-        for step in as_needed(client, lineage=lineage, pending=QUEUED, after=after):
+        for step in as_needed(
+            client, lineage=lineage, pending=QUEUED, skip_lapsed=True, after=after
+        ):
             try:
                 return Claim(client, step, actor)
             except AlreadyRecorded:

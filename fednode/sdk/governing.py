@@ -18,7 +18,7 @@ from fednode.partition.pending import WAITING
 from fednode.partition.proposal import Proposal, ref_of, text_of
 from fednode.sdk.awaiting import awaitable, iterable
 from fednode.sdk.client import Client, node_from
-from fednode.sdk.resuming import inner_steps
+from fednode.sdk.resuming import labels_inside
 from fednode.structure.binding import PLAN
 from fednode.structure.contract import parse_contract
 from fednode.v1 import api_pb2 as api
@@ -140,7 +140,7 @@ class Governor(Client):
         doubted = self.get(step)
         if status == "ok":
             self._check_artifacts(doubted, fields or {})
-        inner = [] if status == "retry" else self._labelled_inside(doubted)
+        inner, labels = ([], []) if status == "retry" else labels_inside(self, doubted)
         record = {"status": status, "resolved": True}
         return self.commit(
             Proposal(
@@ -150,6 +150,7 @@ class Governor(Client):
                 [doubted, *inner],
                 fields,
                 actor=actor,
+                labels=labels,
                 record=record,
             )
         )
@@ -162,17 +163,6 @@ class Governor(Client):
     awaiting = iterable(waiting)
     aapprove = awaitable(approve)
     aresolve = awaitable(resolve)
-
-    def _labelled_inside(self, step: Node) -> list[Node]:
-        """Steps inside it may have fed its result, so their labels must reach that."""
-        labels, sources = set(step.envelope.labels), []
-        for node in reversed(inner_steps(self, step)):
-            if node.kind != kinds.REFUSAL:
-                end = node if node.outcome is None else self.get(node.outcome["ref"])
-                if not labels.issuperset(end.envelope.labels):
-                    labels.update(end.envelope.labels)
-                    sources.append(end)
-        return sources
 
     def _check_artifacts(self, step: Node, fields: Mapping[str, Any]) -> None:
         """A step has one outcome, so one that lacks an artifact would strand its plan."""

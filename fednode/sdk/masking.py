@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from fednode.graph.classes import CALLS, types_of
 from fednode.graph.values import TYPES_FIELD
 from fednode.v1 import api_pb2 as api
+
+# Given some tools' names, at least those of their steps and refusals that had a secret.
+SecretSteps = Callable[[Collection[str]], list[api.StoredNode]]
 
 
 class Masker(NamedTuple):
@@ -20,8 +23,8 @@ class Masker(NamedTuple):
 class Finder(NamedTuple):
     """For the fields of every proposal, as it is sent."""
 
-    # Given a field's JSON, its lineage, and a way to read that run's tool steps and refusals.
-    may_hold: Callable[[bytes, str, Callable[[], list[api.StoredNode]]], bool]
+    # Given a field's JSON, its lineage, and a way to read that run's steps.
+    may_hold: Callable[[bytes, str, SecretSteps], bool]
     # Gives a form with each secret marked as one. It is told whether all its text may be masked.
     marked: Callable[[Any, bool], Any]
 

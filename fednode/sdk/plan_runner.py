@@ -1,4 +1,4 @@
-"""Runs a plan. It keeps no state: before each move it reads the run, so any process can resume."""
+"""Runs a plan. Before each move it reads what is new in the run, so any process can resume."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from fednode.errors import (
 )
 from fednode.graph import kinds
 from fednode.graph.classes import unmarked
+from fednode.graph.header import Header
 from fednode.graph.names import check_lineage, check_name
 from fednode.graph.node import Node
 from fednode.graph.values import UNBOUND, Unencodable, encode_fields
@@ -27,6 +28,8 @@ from fednode.partition.proposal import Parent, Proposal
 from fednode.sdk.awaiting import awaitable, in_thread
 from fednode.sdk.client import Client, Committed
 from fednode.sdk.keys import derived_key
+from fednode.sdk.lookups import ask
+from fednode.sdk.plan_record import PlanRecord
 from fednode.sdk.plan_status import PlanStatus, bound_rules
 from fednode.sdk.plan_work import Task, Wait, Work, check_not_lazy
 from fednode.structure.binding import OPTIONS, PLAN
@@ -59,6 +62,7 @@ class PlanRunner:
         self._wanted = self._unbound().options
         if not isinstance(work or {}, Mapping) or not isinstance(inputs or {}, Mapping):
             raise InvalidInput("`work` and `inputs` are dicts, by node id and by artifact key")
+        self._record = PlanRecord(peer, self.lineage, self._contract)
         self._inputs = dict(inputs or {})
         self._work = {id: w if isinstance(w, Work) else Work(w) for id, w in (work or {}).items()}
         known = {node.id for node in self._contract.nodes}
@@ -74,7 +78,7 @@ class PlanRunner:
 
     def bind(self) -> Node:
         """`run` and `advance` do this themselves. An operator may do it first."""
-        if not self._read()[1]:
+        while (binding := self._bound()[1]) is None:
             fields = {PLAN: self._contract.to_json(), OPTIONS: dict(self._options or {})}
             digest = self._contract.digest
             # If another runner binds it first, the next read compares the two.
@@ -84,10 +88,10 @@ class PlanRunner:
                         kinds.BINDING, self.lineage, digest, (), fields, "~binding", self._actor
                     )
                 )
-        return next(iter(self._read()[1].values()))
+        return binding
 
     def status(self) -> PlanStatus:
-        return PlanStatus.at(self._read()[0].progress)
+        return PlanStatus.at(self._read().progress)
 
     def run(self) -> PlanStatus:
         """Goes as far as it can, and returns when the rest needs a person or has halted."""
@@ -107,7 +111,7 @@ class PlanRunner:
         peer: Client | None = None,
     ) -> Node:
         """`evidence` are ids from the plan's `anchors`. `peer` is the witness's own connection."""
-        track = self._read()[0].progress.tracks.get(node)
+        track = self._read().progress.tracks.get(node)
         if track is None or track.outcome is None:
             raise InvalidInput(f"{node!r:.80} is not a plan node that has an outcome")
         listed = [anchor.id for anchor in self._contract.anchors if node in anchor.nodes]
@@ -140,13 +144,17 @@ class PlanRunner:
         return await _beside_loop(lambda wait, _: self._advance(request_id, wait))
 
     def _run(self, wait: Wait | None, stopped: threading.Event) -> PlanStatus:
-        self._prepare(wait)
-        rules, nodes = self._read()
+        binding = self._prepare(wait)
+        rules = self._read()
         with ThreadPoolExecutor(self._contract.budget.max_parallel) as pool:
             left = PlanStatus.at(rules.progress).in_doubt
-            tasks = [self._task(nodes[ref], wait) for id, ref in left.items() if id in self._work]
+            tasks = [
+                self._task(self._peer.get(ref), wait)
+                for id, ref in left.items()
+                if id in self._work
+            ]
             progress = rules.progress
-            closed = any(node.kind == kinds.CLOSE for node in nodes.values())
+            closed = self._record.is_closed()
             may_run = [
                 not closed and not any(map(progress.halted, progress.ancestors(task.step.name)))
                 for task in tasks
@@ -154,12 +162,13 @@ class PlanRunner:
             list(pool.map(_resume, tasks, may_run))
             refused: set[str] = set()
             while not stopped.is_set():
-                rules, nodes = self._read()
+                rules = self._read()
                 if not (batch := self._next_batch(rules, refused)):
                     break
                 # Nothing is admitted until all are built, so a bad input leaves none in doubt.
                 proposals = [
-                    self._proposal(rules, nodes, id, f"{id}/{secrets.token_hex(8)}") for id in batch
+                    self._proposal(rules, binding, id, f"{id}/{secrets.token_hex(8)}")
+                    for id in batch
                 ]
                 for sent in list(pool.map(lambda one: self._attempt(one, wait), proposals)):
                     if sent.is_refusal:
@@ -168,9 +177,9 @@ class PlanRunner:
 
     def _advance(self, request_id: str, wait: Wait | None) -> Node:
         key = derived_key(f"request/{check_name('a request id', request_id)}")
-        self._prepare(wait)
-        rules, nodes = self._read()
-        if earlier := next((node for node in nodes.values() if node.key == key), None):
+        binding = self._prepare(wait)
+        rules = self._read()
+        if earlier := next(self._peer.query(self.lineage, key=key), None):
             return earlier
         # A node that was denied must not keep the others from their turn.
         denied = {id for id, track in rules.progress.tracks.items() if track.refusal}
@@ -178,7 +187,7 @@ class PlanRunner:
         batch = self._next_batch(rules, denied) or self._next_batch(rules, set())
         try:
             if batch:
-                proposal = self._proposal(rules, nodes, batch[0], key)
+                proposal = self._proposal(rules, binding, batch[0], key)
                 return self._attempt(proposal, wait, shared_key=True).node
             idle = Proposal(kinds.TOOL, self.lineage, _IDLE, key=key, actor=self._actor)
             return self._peer.send([idle.encode()])[0].node
@@ -220,14 +229,14 @@ class PlanRunner:
                 return due[: self._contract.budget.max_parallel - running]
         return []
 
-    def _proposal(self, rules: PlanRules, nodes: dict[str, Node], id: str, key: str) -> Proposal:
+    def _proposal(self, rules: PlanRules, binding: Node, id: str, key: str) -> Proposal:
         progress, node, work = rules.progress, self._contract.node(id), self._work[id]
         parents: list[Parent | str] = []
         received: dict[str, list[Any]] = {}
         for parent in node.depends_on:
             if outcome := progress.tracks[parent].outcome:
                 parents.append(Parent(str(outcome.ref), takes := progress.artifacts(parent, id)))
-                for name, value in _taken(nodes[str(outcome.ref)], takes).items():
+                for name, value in self._taken(outcome, takes).items():
                     received.setdefault(name, []).append(value)
         parents += [
             str(step.ref) for one in node.control_after if (step := progress.tracks[one].step)
@@ -237,8 +246,8 @@ class PlanRunner:
         track = progress.tracks[id]
         if track.outcome is not None:
             parents.append(Parent(str(track.outcome.ref), node.produces))
-            fields |= _taken(nodes[str(track.outcome.ref)], list(node.produces))
-        parents = parents or [next(iter(nodes))]
+            fields |= self._taken(track.outcome, list(node.produces))
+        parents = parents or [binding.ref]
         if track.approval is not None:
             parents.append(str(track.approval.ref))
         terms = {"to": work.to, "actor": work.delegate, "scope": work.scope}
@@ -256,12 +265,23 @@ class PlanRunner:
             run_labels=True,
         )
 
+    def _taken(self, header: Header, keys: list[str]) -> dict[str, Any]:
+        outcome = self._peer.get(str(header.ref))
+        fields = outcome.fields
+        for key in keys:
+            if key in outcome.erased:
+                raise Erased(f"{key!r} of {outcome.ref} was erased, so no node can take it")
+            if key not in fields or isinstance(fields[key], Unencodable):
+                raise NotResumable(f"{outcome.ref} holds no value for the artifact {key!r}")
+        return {key: fields[key] for key in keys}
+
     def _external(self, id: str) -> list[str]:
         node = self._contract.node(id)
         made = {key for one in node.depends_on for key in self._contract.node(one).produces}
         return [key for key in node.consumes if key not in made]
 
-    def _prepare(self, wait: Wait | None) -> None:
+    def _prepare(self, wait: Wait | None) -> Node:
+        """Returns the binding."""
         for id, work in self._work.items():
             if missing := [key for key in self._external(id) if key not in self._inputs]:
                 raise InvalidInput(f"{id!r} consumes {missing[0]!r}, which is not in `inputs`")
@@ -273,26 +293,34 @@ class PlanRunner:
                 f"the input {secret[0]!r} holds a secret, which no node could read back",
                 remedy="Give it to the node's function in a closure.",
             )
-        self.bind()
-        rules, nodes = self._read()
-        for id, track in rules.progress.tracks.items():
+        binding = self.bind()
+        for id, track in self._read().progress.tracks.items():
             made = self._contract.node(id).produces
             external = (given.keys() & self._external(id)) - set(made)
-            for one in nodes[str(track.step.ref)].encoded_fields if track.step else ():
+            if track.step is None or not external:
+                continue
+            for one in self._peer.get(str(track.step.ref)).encoded_fields:
                 is_open = one.name in external and not one.commitment
                 if is_open and given[one.name] != (one.encoding, one.value):
                     raise InvalidInput(
                         f"the input {one.name!r} is not the one that {id!r} ran with",
                         remedy="Resume with the same inputs, or use a new lineage.",
                     )
+        return binding
 
     def _unbound(self) -> PlanRules:
         options = {} if self._options is None else self._options
         return PlanRules(self._contract.digest, self._contract.to_json(), options)
 
-    def _read(self) -> tuple[PlanRules, dict[str, Node]]:
-        run = [node for node in self._peer.query(self.lineage) if node.lineage == self.lineage]
-        rules = bound_rules(run[0]) if run else self._unbound()
+    def _read(self) -> PlanRules:
+        rules, binding = self._bound()
+        if binding is not None:
+            rules.progress.tracks = self._record.tracks()
+        return rules
+
+    def _bound(self) -> tuple[PlanRules, Node | None]:
+        binding = next(iter(ask(self._peer, lineage=self.lineage, one_run=True, limit=1)), None)
+        rules = self._unbound() if binding is None else bound_rules(binding)
         if rules.contract.digest != self._contract.digest or (
             self._options is not None and rules.options != self._wanted
         ):
@@ -300,25 +328,13 @@ class PlanRunner:
                 f"{self.lineage} is bound to another plan, or with other options",
                 remedy="Resume with the same ones, or use a new lineage.",
             )
-        for node in run:
-            rules.progress.add(node.header)
-        return rules, {node.ref: node for node in run}
+        return rules, binding
 
 
 def _resume(task: Task, may_run: bool) -> None:
     answered = task.step.kind == kinds.DELEGATION and task.receive()
     if may_run and not answered and task.step.header.core.idempotent:
         task.perform()
-
-
-def _taken(outcome: Node, keys: list[str]) -> dict[str, Any]:
-    fields = outcome.fields
-    for key in keys:
-        if key in outcome.erased:
-            raise Erased(f"{key!r} of {outcome.ref} was erased, so no node can take it")
-        if key not in fields or isinstance(fields[key], Unencodable):
-            raise NotResumable(f"{outcome.ref} holds no value for the artifact {key!r}")
-    return {key: fields[key] for key in keys}
 
 
 async def _beside_loop(drive: Callable[[Wait, threading.Event], T]) -> T:

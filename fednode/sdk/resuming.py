@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 from fednode.errors import Erased, InDoubt, NotResumable, StepFailed
 from fednode.graph import kinds
+from fednode.graph.names import is_under, qualify
 from fednode.graph.node import Node
 from fednode.graph.values import TYPES_FIELD, Unencodable, decode_value
+from fednode.partition.overflow import held_labels
 from fednode.sdk.client import Client
-from fednode.sdk.lookups import as_needed
+from fednode.sdk.lookups import as_needed, ask
 from fednode.sdk.reviving import Reviver, as_annotated, imported, return_annotation
 from fednode.sdk.secret_fields import SECRET_SHAPE
 
 RESULT_FIELD = "result"
+# Of the nodes that descend from a step in doubt.
+MOST_TRACED = 100
 
 _MOST_ERROR_CHARS = 65_536
 # The SDK's key for a step that is in no block. A long one is hashed, and then starts with "~".
@@ -42,16 +47,41 @@ def in_doubt(step: Node) -> InDoubt:
     )
 
 
-def inner_steps(client: Client, step: Node) -> list[Node]:
-    """At least the steps and refusals made inside a step that never ended.
+def labels_inside(client: Client, step: Node) -> tuple[list[Node], list[str]]:
+    """Parents and labels for the outcome of a step that never ended.
 
-    One with a key of its own may also be later work, which nothing on record tells apart.
+    Steps inside it may have fed its result, so their labels must reach that. One with a key of its
+    own may also be later work, which nothing on record tells apart.
     """
-    return [
+    labels, sources = set(step.envelope.labels), []
+    gains = [
         node
-        for node in client.query(step.lineage, descendants_of=step, headers_only=True)
-        if node.header.judged.kind in kinds.STEPS and not _OUTERMOST_KEY.fullmatch(node.key or "")
+        for node in ask(client, lineage=step.lineage, label_gains=True, headers_only=True)
+        if (node.index or 0) > (step.index or 0) and not labels.issuperset(node.envelope.labels)
     ]
+    if not gains:
+        return [], []
+
+    def cite(node: Node, wanted: Iterable[str]) -> None:
+        if not labels.issuperset(wanted):
+            labels.update(node.envelope.labels)
+            sources.append(node)
+
+    below = ask(client, descendants_of=step.ref, limit=MOST_TRACED + 1, headers_only=True)
+    for node in reversed(below):
+        is_here = node.kind in kinds.STEPS and is_under(node.lineage, step.lineage)
+        if is_here and not _OUTERMOST_KEY.fullmatch(node.key or ""):
+            end = node if node.outcome is None else client.get(node.outcome["ref"])
+            cite(end, end.envelope.labels)
+    if len(below) <= MOST_TRACED:
+        return sources, []
+    # Any later gain may be inside it. A parent could change its zone, so it is cited only for
+    # another partition's label, which cannot be declared.
+    own = qualify(step.partition, "")
+    for node in gains:
+        cite(node, (label for label in node.envelope.labels if not label.startswith(own)))
+    lacking = {label for node in gains for label in node.envelope.labels} - labels
+    return sources, held_labels(label.removeprefix(own) for label in lacking)
 
 
 def begins_with_counted_step(client: Client, step: Node) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 
 from fednode.errors import UnencodableField
 from fednode.graph import kinds
-from fednode.graph.forms import UNBOUND_PREFIX, Former, Hidden, to_text
+from fednode.graph.forms import DIGEST_PREFIX, UNBOUND_PREFIX, Former, Hidden, to_text
 from fednode.graph.values import (
     BYTES,
     JSON,
@@ -32,7 +32,6 @@ from fednode.sdk.endpoint import Endpoint
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 
-DIGEST_PREFIX = "fednode:secret:"
 # No value has this shape, so the log never gives back a mask for the secret.
 SECRET_SHAPE = ["a secret"]
 
@@ -222,8 +221,13 @@ def _earlier(endpoint: Endpoint, proposal: api.Proposal) -> api.StoredNode | Non
     return nodes[0]
 
 
-def _tool_steps(endpoint: Endpoint, lineage: str) -> list[api.StoredNode]:
-    requests = (api.QueryRequest(lineage=lineage, kind=one) for one in (kinds.TOOL, kinds.REFUSAL))
+def _tool_steps(endpoint: Endpoint, lineage: str, names: Collection[str]) -> list[api.StoredNode]:
+    # A model may spell a name that no step could have.
+    spelt = [name.encode(errors="replace").decode() for name in names]
+    requests = (
+        api.QueryRequest(lineage=lineage, kind=one, secrets_of=spelt)
+        for one in (kinds.TOOL, kinds.REFUSAL)
+    )
     return [node for request in requests for node in _query(endpoint, request)]
 
 

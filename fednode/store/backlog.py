@@ -13,6 +13,8 @@ from fednode.store.database import Session
 from fednode.store.filing import marked_after, name_at, prefixes_below
 
 WAITING, QUEUED, CLAIMED = ROLES = ("waiting", "queued", "claimed")
+# Queued, and not lapsed by an erasure or by the answer to its delegation. These have no count.
+CLAIMABLE = "claimable"
 
 # Queued steps are also counted by their times, in microseconds, less so many low bits. Any period
 # is then a few short ranges. No time has 64 bits, so the first range starts at 0.

@@ -23,6 +23,7 @@ _A_PAGE = 10_000
 def index_history(session: Session, partition: str) -> None:
     session.run(f"CREATE INDEX nodes_by_kind ON nodes (lineage, kind, seq) WHERE {IS_UNCOMMON}")
     _refile_backlog(session, partition)
+    _mark_claimable(session)
     _mark_runs(session, partition)
     delegations = session.all(
         "SELECT CASE WHEN above.kind = 'outcome' THEN above.subject ELSE parent END, "
@@ -58,6 +59,32 @@ def _refile_backlog(session: Session, partition: str) -> None:
     add_counts(session, counts)
 
 
+def _mark_claimable(session: Session) -> None:
+    rows = session.all(
+        "SELECT marks.name, marks.position, header, EXISTS (SELECT 1 FROM marks AS ended "
+        "WHERE ended.role = 'closed' AND ended.name = lineages.name) FROM marks "
+        "JOIN nodes USING (position) JOIN lineages ON number = lineage "
+        "WHERE role = ? AND NOT EXISTS (SELECT 1 FROM edges JOIN nodes AS below "
+        "ON below.position = child WHERE parent = marks.position AND below.kind = 'erasure')",
+        (backlog.QUEUED,),
+    )
+    session.run_many(
+        _MARK,
+        (
+            (backlog.CLAIMABLE, name, position)
+            for name, position, raw, has_ended in rows
+            if not (has_ended and (step := _loaded(raw)) and step.under)
+        ),
+    )
+
+
+def _loaded(raw: bytes) -> Header | None:
+    """A damaged store must still open, for fsck to say what is wrong."""
+    with suppress(FednodeError, DecodeError, TypeError):
+        return Header.load(raw)
+    return None
+
+
 def _mark_runs(session: Session, partition: str) -> None:
     sql = (
         "SELECT number, name, (SELECT position FROM nodes WHERE lineage = number "
@@ -85,10 +112,6 @@ def file_stored_replies(session: Session) -> None:
     done = 0
     while rows := session.all(sql, (done, _A_PAGE)):
         for number, raw in rows:
-            message = None
-            # A damaged store must still open, for fsck to say what is wrong.
-            with suppress(FednodeError, DecodeError, TypeError):
-                message = Header.load(raw)
-            if message is not None:
+            if (message := _loaded(raw)) is not None:
                 file_reply(session, number, message)
         done = rows[-1][0]

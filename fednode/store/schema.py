@@ -9,6 +9,7 @@ from collections.abc import Callable
 from fednode.errors import NewerFormat, StorageFailure
 from fednode.store.database import Session
 from fednode.store.indexing import file_stored_replies, index_history
+from fednode.store.secret_steps import NOTED_FROM
 
 FORMAT = 2
 
@@ -160,6 +161,8 @@ def _to_format_2(session: Session) -> None:
     _run_all(_TO_FORMAT_2, session)
     index_history(session, (Meta(session).get("owner") or "").rpartition("@")[0])
     file_stored_replies(session)
+    last = session.one("SELECT position FROM nodes ORDER BY position DESC LIMIT 1")
+    Meta(session).set(NOTED_FROM, str(0 if last is None else last[0] + 1))
 
 
 # By the format that it starts from, each step to the next. All run in one transaction.

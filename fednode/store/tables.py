@@ -10,6 +10,7 @@ from fednode.graph.body import withholding
 from fednode.graph.hashing import Algorithm
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
+from fednode.store import secret_steps
 from fednode.store.access_log import AccessLog
 from fednode.store.backlog import Backlog
 from fednode.store.census import CensusTables
@@ -168,12 +169,15 @@ class Transaction(Tables):
         subject = parents[0].position if core.kind in kinds.ABOUT_FIRST_PARENT else None
         indexed = (run.number, core.seq, core.kind, core.zone, core.time)
         keyed = (key, key_check(key, position)) if key else (None, None)
-        stored = body.SerializeToString() if extent is None else skeleton(body, self.algorithm)
+        whole = body.SerializeToString()
+        stored = whole if extent is None else skeleton(body, self.algorithm)
         insert = self._batching.insert
         insert(_INSERT_NODE, (position, short_id(id), *indexed, *keyed, subject, header.raw))
         if core.seq and may_follow_work(core.lineage, core.kind):
             insert(MARK_LAST_WORK, (core.lineage, run.number, core.seq - 1))
         insert("INSERT INTO bodies VALUES (?, ?)", (position, stored))
+        for note in secret_steps.notes_of(core, whole, position):
+            insert(secret_steps.NOTE, note)
         if extent is not None:
             self.extents.add(position, extent)
         for parent in parents:

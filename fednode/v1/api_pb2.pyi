@@ -328,6 +328,10 @@ class QueryRequest(_message.Message):
     CHILDREN_OF_FIELD_NUMBER: _builtins.int
     RUN_ENDS_FIELD_NUMBER: _builtins.int
     NEWEST_FIELD_NUMBER: _builtins.int
+    NOT_PAST_FIELD_NUMBER: _builtins.int
+    LABEL_GAINS_FIELD_NUMBER: _builtins.int
+    SKIP_LAPSED_FIELD_NUMBER: _builtins.int
+    SECRETS_OF_FIELD_NUMBER: _builtins.int
     lineage: _builtins.str
     kind: _builtins.str
     zone: _builtins.str
@@ -356,6 +360,22 @@ class QueryRequest(_message.Message):
     """
     newest: _builtins.int
     """With `lineage`: only among so many of that run's newest nodes."""
+    label_gains: _builtins.bool
+    """With `lineage`: for each set of labels, the newest step or outcome that has that set and may
+    have a label which one of its parents lacks. This is about now, and so cannot go with `at`.
+    """
+    skip_lapsed: _builtins.bool
+    """With `pending`: it may leave out queued steps that nobody can ever claim."""
+    @_builtins.property
+    def not_past(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """With `descendants_of`: these may be among them, but the walk does not go on from them."""
+
+    @_builtins.property
+    def secrets_of(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """With `lineage`: it may leave out all but the tool steps and refusals that have one of these
+        names and were committed with the digest of a secret.
+        """
+
     def __init__(
         self,
         *,
@@ -376,10 +396,14 @@ class QueryRequest(_message.Message):
         children_of: _builtins.str = ...,
         run_ends: _builtins.bool = ...,
         newest: _builtins.int = ...,
+        not_past: _abc.Iterable[_builtins.str] | None = ...,
+        label_gains: _builtins.bool = ...,
+        skip_lapsed: _builtins.bool = ...,
+        secrets_of: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "at", b"at", "since", b"since", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "after", b"after", "ancestors_of", b"ancestors_of", "at", b"at", "children_of", b"children_of", "descendants_of", b"descendants_of", "headers_only", b"headers_only", "key", b"key", "kind", b"kind", "limit", b"limit", "lineage", b"lineage", "newest", b"newest", "one_run", b"one_run", "pending", b"pending", "run_ends", b"run_ends", "since", b"since", "until", b"until", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "after", b"after", "ancestors_of", b"ancestors_of", "at", b"at", "children_of", b"children_of", "descendants_of", b"descendants_of", "headers_only", b"headers_only", "key", b"key", "kind", b"kind", "label_gains", b"label_gains", "limit", b"limit", "lineage", b"lineage", "newest", b"newest", "not_past", b"not_past", "one_run", b"one_run", "pending", b"pending", "run_ends", b"run_ends", "secrets_of", b"secrets_of", "since", b"since", "skip_lapsed", b"skip_lapsed", "until", b"until", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__at: _TypeAlias = _typing.Literal["at"]  # noqa: Y015
     _WhichOneofArgType__at: _TypeAlias = _typing.Literal["_at", b"_at"]  # noqa: Y015

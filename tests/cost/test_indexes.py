@@ -49,6 +49,10 @@ def fill(peer):
             peer.claim(node)
         elif node.kind == "tool":
             nodes.append(peer.resolve(node, "ok"))
+    peer.erase(peer.run(RUNS[1]).enqueue("tool", "job", {"n": 1}), ["n"])
+    with peer.accept(peer.run(RUNS[1]).delegate("late", to=BANK).ref) as job:
+        job.enqueue("tool", "job")
+        job.reply(done=True)
     peer.run(RUNS[2]).close()
     peer.commit_many([Proposal("tool", RUNS[2], "wire", [], {"amount": 5000})])
 
@@ -153,7 +157,7 @@ def test_the_migration_gives_what_the_writer_keeps(peer, nodes):
         kept = derived(session)
         session.run("DROP INDEX nodes_by_kind")
         session.run("DELETE FROM counts")
-        for role in (*backlog.ROLES, FIRST_OF_RUN, LAST_WORK):
+        for role in (*backlog.ROLES, backlog.CLAIMABLE, FIRST_OF_RUN, LAST_WORK):
             session.run("DELETE FROM marks WHERE role = ?", (role,))
         # As format 1 had them, where a close ended no wait.
         still_open = [one for one in nodes if one.kind != "close"]
@@ -178,7 +182,7 @@ def closed_store(tmp_path_factory):
 
 def test_fsck_checks_each_mark_and_count(closed_store, tmp_path):
     folder = shutil.copytree(closed_store, tmp_path / "copy")
-    roles = (*backlog.ROLES, FIRST_OF_RUN, LAST_WORK)
+    roles = (*backlog.ROLES, backlog.CLAIMABLE, FIRST_OF_RUN, LAST_WORK)
     with closing(sqlite3.connect(folder / "store.sqlite")) as database, database:
         for role in roles:
             first = "SELECT min(name) FROM marks WHERE role = ?1"

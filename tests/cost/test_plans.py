@@ -12,6 +12,7 @@ import fednode
 from benchmarks.shapes import POLICY, RUN, chain, store
 from fednode import Proposal
 from fednode.daemon.local import LocalFederation
+from fednode.graph.forms import DIGEST_PREFIX
 from fednode.sdk.lookups import ask, in_run
 from fednode.store.access_log import Access
 from fednode.store.foreign import Evidence, LaterAnchor
@@ -94,6 +95,7 @@ def work(bank, vendor):
         run.commit("tool", "wire", {"amount": 5000})
     bank.approve(raised.value.refusal, actor="boss")
     run.commit("tool", "wire", {"amount": 5000})
+    run.commit("tool", "unlock", {"pin": DIGEST_PREFIX})
     run.mutate("limit", 1)
     run.delegate("help", to=BANK)
     run.commit("tool", "large", {"text": "x" * 5000})
@@ -119,6 +121,8 @@ def read(bank, node):
             ask(bank, lineage=lineage, limit=3, **asked)
     ask(bank, children_of=node.ref)
     ask(bank, descendants_of=node.ref, at=node.index + 3)
+    ask(bank, lineage=RUN, label_gains=True)
+    ask(bank, lineage=RUN, secrets_of=["wire"])
     (refusal,) = in_run(bank, RUN, kind="refusal")
     for at in (refusal.index + 1, bank.status()["size"]):
         in_run(bank, RUN, run_ends=True, at=at)

@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary
 from langchain_core.tools import BaseTool
 
 from fednode.graph.classes import Types
-from fednode.graph.forms import Former, texts_in, to_text
+from fednode.graph.forms import DIGEST_PREFIX, Former, texts_in, to_text
 from fednode.graph.reprs import CALL_MASKS
 from fednode.graph.values import TYPES_FIELD, Unencodable
 from fednode.integrations.langgraph.arguments import secret_names
@@ -33,8 +33,7 @@ from fednode.integrations.secret_schemas import (
 )
 from fednode.sdk import masking, seen_secrets, values
 from fednode.sdk.client import node_from
-from fednode.sdk.secret_fields import DIGEST_PREFIX, in_texts
-from fednode.v1 import api_pb2 as api
+from fednode.sdk.secret_fields import in_texts
 
 MASK = "<secret>"
 # Where LangChain and the providers put a call's arguments, beside its `name`.
@@ -96,11 +95,11 @@ def _learn(name: str, schema: Any) -> None:
             masking.add(masking.Masker(_function_argument, _function_result))
 
 
-def _may_hold(text: bytes, lineage: str, steps: Callable[[], list[api.StoredNode]]) -> bool:
+def _may_hold(text: bytes, lineage: str, steps: masking.SecretSteps) -> bool:
     """For a tool that this process has not met, its steps in the run say what was a secret."""
     called = {json.loads(name) for name in set(_CALLED.findall(text))}
     if unknown := {one for one in called - _SCHEMAS.keys() if (lineage, one) not in _LOOKED_UP}:
-        for step in map(node_from, steps()):
+        for step in map(node_from, steps(unknown)):
             if step.name in unknown and holds_secret([Schema(one := _schema_of(step.fields), one)]):
                 _learn(step.name, one)
         if len(_LOOKED_UP) > _MOST_LOOKED_UP:

@@ -36,6 +36,7 @@ from fednode.sdk.cursor import Position
 from fednode.sdk.ends import Ends
 from fednode.sdk.errands import if_abandoned
 from fednode.sdk.keys import derived_key, key_about
+from fednode.sdk.lookups import ask
 from fednode.sdk.resuming import RESULT_FIELD, describe
 from fednode.sdk.run import Run
 from fednode.sdk.step import PAUSES
@@ -180,9 +181,7 @@ class Work(Site):
         self.scope = replace(self.scope, apart=apart)
         apart.see(self.step)
         if self._earlier:
-            for node in self.scope.settings.client.query(
-                self.scope.lineage, descendants_of=self._earlier[0], headers_only=True
-            ):
+            for node in self._earlier_work():
                 apart.see(node)
 
     def end(self, status: str, fields: Mapping[str, Any]) -> Node:
@@ -212,11 +211,20 @@ class Work(Site):
 
     def _add_earlier_work(self, ends: Ends) -> None:
         """What ended inside an earlier attempt, perhaps in another process, feeds this one too."""
-        client, attempts = self.scope.settings.client, {one.ref for one in self._earlier}
-        first = self._earlier[0]
-        for node in client.query(self.scope.lineage, descendants_of=first, headers_only=True):
+        attempts = {one.ref for one in self._earlier}
+        for node in self._earlier_work():
             if node.kind != kinds.OUTCOME or node.parents[0] not in attempts:
                 ends.add(node)
+
+    def _earlier_work(self) -> list[Node]:
+        """Inner steps follow the first attempt, and the rest of the thread follows an outcome."""
+        return ask(
+            self.scope.settings.client,
+            lineage=self.scope.lineage,
+            descendants_of=self._earlier[0].ref,
+            not_past=[one.outcome["ref"] for one in self._earlier if one.outcome],
+            headers_only=True,
+        )
 
 
 def status_of(step: Node) -> str | None:

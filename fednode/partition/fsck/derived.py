@@ -26,7 +26,7 @@ from fednode.tlog.frontier import Frontier
 from fednode.tlog.merkle import leaf_hash
 
 # The roles that are read by a range of names.
-_RANGED = (labels.END, backlog.WAITING)
+_RANGED = (labels.END, backlog.WAITING, backlog.CLAIMABLE)
 
 
 class Trees:
