@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import platform
 import sys
 from contextlib import suppress
@@ -17,6 +18,9 @@ def tune_process() -> None:
     # A commit takes the interpreter's lock dozens of times, and beside a thread that computes it
     # waits this long for each.
     sys.setswitchinterval(_SWITCH_SECONDS)
+    # A full collection stops every thread, and would spend most of its time on the loaded modules.
+    gc.collect()
+    gc.freeze()
     # Under the usual soft limit of 1,024, connections would leave the store no file to open.
     with suppress(ImportError, ValueError, OSError):
         import resource
