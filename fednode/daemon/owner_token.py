@@ -55,7 +55,10 @@ class OwnerToken:
                 self._written = now
 
     def _is(self, shown: str) -> bool:
-        return bool(self._secret) and hmac.compare_digest(shown.encode(), self._secret.encode())
+        # Under the lock, so that whoever is refused finds the new secret in the file.
+        with self._lock:
+            secret = self._secret
+        return bool(secret) and hmac.compare_digest(shown.encode(), secret.encode())
 
     def _write(self) -> None:
         host, _, port = self._address.rpartition(":")
