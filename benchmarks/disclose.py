@@ -13,7 +13,7 @@ from pathlib import Path
 from random import Random
 
 import fednode
-from fednode.daemon.directory import init_directory
+from fednode.peer.directory import init_directory
 from fednode.proof.bundle import read_records
 
 PREFIX = "bank.example"

@@ -64,9 +64,9 @@ def _check_report(report: fednode.Report, nodes: int) -> None:
 
 def prove(directory: str, refs: list[str]) -> float:
     """As `fednode export proof` does, which has no call in the SDK."""
-    from fednode.daemon.directory import PeerDirectory
-    from fednode.daemon.stored_log import stored_log
     from fednode.graph.refs import Ref
+    from fednode.peer.directory import PeerDirectory
+    from fednode.peer.stored_log import stored_log
 
     wanted = [Ref.parse(ref) for ref in refs]
     with stored_log(PeerDirectory.load(Path(directory))) as log:

@@ -16,7 +16,7 @@ import fednode
 from benchmarks.peers.install import from_this_environment
 from benchmarks.workload import BANK, BATCH_NODES, RUN_NODES, WrongResult, check, text
 from fednode import Peer, Proposal
-from fednode.sdk.lookups import ask
+from fednode.sdk.client.client import ask
 
 # It is given a number that no earlier call had.
 Operation = Callable[[int], object]

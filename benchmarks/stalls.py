@@ -19,7 +19,7 @@ import fednode
 from benchmarks import workload
 from benchmarks.bench import FILLED
 from benchmarks.workload import BANK, RUN_NODES, check, new_lineage, steps, timed
-from fednode.daemon.directory import init_directory
+from fednode.peer.directory import init_directory
 from tests.support.operations import served
 
 MOST_MILLISECONDS = 100

@@ -3,7 +3,7 @@
 import time
 import uuid
 
-from fednode.structure.cage import check_bundle
+from fednode.structure.topology.cage import check_bundle
 
 NOON = "2026-01-01T12:00:00Z"
 DIAMONDS, STEPS = 200, 50_000

@@ -10,22 +10,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fednode.errors import FednodeError, InDoubt, StepFailed
+    from fednode.graph.fields.values import Unencodable
     from fednode.graph.node import Declined, Diverged, Node, Refused
-    from fednode.graph.values import Unencodable
-    from fednode.partition.proposal import Parent, Proposal
+    from fednode.graph.proposal import Parent, Proposal
     from fednode.proof.audit import Audit, audit
     from fednode.proof.report import Report
     from fednode.proof.verifier import verify
     from fednode.sdk.async_forms import aaudit, afetch, aopen, averify
-    from fednode.sdk.fetching import fetch
-    from fednode.sdk.governed import carry, governed
-    from fednode.sdk.job import Job
+    from fednode.sdk.client.fetch import fetch
     from fednode.sdk.peer import Peer, connect, open
-    from fednode.sdk.plan_runner import PlanRunner
-    from fednode.sdk.plan_status import PlanStatus
-    from fednode.sdk.plan_work import Work
-    from fednode.sdk.run import Run
-    from fednode.sdk.step import Step
+    from fednode.sdk.plans.runner import PlanRunner
+    from fednode.sdk.plans.status import PlanStatus
+    from fednode.sdk.plans.work import Work
+    from fednode.sdk.run.functions import carry, governed
+    from fednode.sdk.run.job import Job
+    from fednode.sdk.run.run import Run
+    from fednode.sdk.run.step import Step
 
 __all__ = [
     "Audit",
@@ -62,22 +62,22 @@ __all__ = [
 
 _HOMES = {
     "errors": ("FednodeError", "InDoubt", "StepFailed"),
+    "graph.fields.values": ("Unencodable",),
     "graph.node": ("Declined", "Diverged", "Node", "Refused"),
-    "graph.values": ("Unencodable",),
-    "partition.proposal": ("Parent", "Proposal"),
+    "graph.proposal": ("Parent", "Proposal"),
     "proof.audit": ("Audit", "audit"),
     "proof.report": ("Report",),
     "proof.verifier": ("verify",),
     "sdk.async_forms": ("aaudit", "afetch", "aopen", "averify"),
-    "sdk.fetching": ("fetch",),
-    "sdk.governed": ("carry", "governed"),
-    "sdk.job": ("Job",),
+    "sdk.client.fetch": ("fetch",),
     "sdk.peer": ("Peer", "connect", "open"),
-    "sdk.plan_runner": ("PlanRunner",),
-    "sdk.plan_status": ("PlanStatus",),
-    "sdk.plan_work": ("Work",),
-    "sdk.run": ("Run",),
-    "sdk.step": ("Step",),
+    "sdk.plans.runner": ("PlanRunner",),
+    "sdk.plans.status": ("PlanStatus",),
+    "sdk.plans.work": ("Work",),
+    "sdk.run.functions": ("carry", "governed"),
+    "sdk.run.job": ("Job",),
+    "sdk.run.run": ("Run",),
+    "sdk.run.step": ("Step",),
 }
 
 if not TYPE_CHECKING:

@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from fednode.admission.languages import Compile, compile_predicate
+from fednode.admission.engines.languages import Compile, compile_predicate
 from fednode.admission.policy import Policy
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
-from fednode.structure.memory import Recall
-from fednode.structure.run_rules import RunRules
+from fednode.structure.run_rules import Recall, RunRules
 from fednode.v1 import node_pb2 as pb
 
 # The roles of citations.

@@ -8,19 +8,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from fednode.admission.approvals import approval_failures, approval_of, failed_rules
-from fednode.admission.authority import authority_failures, declines, offered
-from fednode.admission.bindings import breaches
+from fednode.admission.builtin.approvals import approval_failures, approval_of, failed_rules
+from fednode.admission.builtin.authority import authority_failures, declines, offered
+from fednode.admission.builtin.bindings import breaches
+from fednode.admission.builtin.zones import inherited_zone, starting_zone, zone_failures, zones_left
 from fednode.admission.case import BINDING, CLOSED, REVOCATION, STATE, Case, builtin
-from fednode.admission.engine import ABSENT, BUDGET, ERROR, Predicate, Verdict
-from fednode.admission.lacks import Unavailable
+from fednode.admission.engines.base import ABSENT, BUDGET, ERROR, Predicate, Verdict
+from fednode.admission.missing_inputs import Unavailable
 from fednode.admission.own_predicate import own_predicate
 from fednode.admission.policy import OWN_RULE, Policy, Rule
 from fednode.admission.variables import Variables
-from fednode.admission.zones import inherited_zone, starting_zone, zone_failures, zones_left
 from fednode.graph import kinds
-from fednode.graph.allowance import check_time
 from fednode.graph.header import Header, under_of
+from fednode.graph.limits import check_time
 from fednode.v1 import node_pb2 as pb
 
 _CAUSES = {

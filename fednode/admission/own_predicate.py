@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-from fednode.admission import cel_extensions
 from fednode.admission.case import PREDICATE_FIELD, Case
-from fednode.admission.engine import (
+from fednode.admission.engines.base import (
     ABSENT,
     ERROR,
     BadPredicate,
@@ -17,8 +16,9 @@ from fednode.admission.engine import (
     Reads,
     Verdict,
 )
-from fednode.admission.lacks import Needs, Unavailable
-from fednode.admission.languages import CEL, DATALOG, Compile
+from fednode.admission.engines.cel import extensions
+from fednode.admission.engines.languages import CEL, DATALOG, Compile
+from fednode.admission.missing_inputs import Needs, Unavailable
 from fednode.admission.variables import open_value
 from fednode.graph.body import field_named
 
@@ -55,7 +55,7 @@ def own_predicate(case: Case) -> Predicate:
         return _unusable(ABSENT, str(error))
     except BadPredicate as error:
         return _unusable(ERROR, f"line {error.line} does not compile: {error}")
-    if _predates_extensions(case) and cel_extensions.VERSION in predicate.engine:
+    if _predates_extensions(case) and extensions.VERSION in predicate.engine:
         return _unusable(ERROR, "CEL had no extensions when it was judged")
     return predicate
 
@@ -64,7 +64,7 @@ def _predates_extensions(case: Case) -> bool:
     """A step's own predicate always runs, so a recorded decision names any that it could use."""
     engines = case.core.decision.engines
     return case.core.HasField("decision") and not any(
-        cel_extensions.VERSION in engine for engine in engines
+        extensions.VERSION in engine for engine in engines
     )
 
 

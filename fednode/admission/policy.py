@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NoReturn, TypeVar
 
-from fednode.admission.engine import BadPredicate, MissingEngine, Predicate
-from fednode.admission.lacks import Lack, Unavailable
-from fednode.admission.languages import (
+from fednode.admission.engines.base import BadPredicate, MissingEngine, Predicate
+from fednode.admission.engines.languages import (
     CEL,
     DEFAULT_LANGUAGE,
     LANGUAGES,
@@ -19,13 +18,14 @@ from fednode.admission.languages import (
     Compile,
     compile_predicate,
 )
+from fednode.admission.missing_inputs import Lack, Unavailable
 from fednode.admission.rule_index import RuleIndex
-from fednode.admission.spelling import choices
 from fednode.admission.toml_lines import Path, line_of, syntax_error
 from fednode.errors import BadPolicy, InvalidInput
 from fednode.files import LONG_TOML_KEY
-from fednode.graph.allowance import check_time
+from fednode.graph.limits import check_time
 from fednode.graph.names import check_name
+from fednode.text import choices
 
 T = TypeVar("T")
 

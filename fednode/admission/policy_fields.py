@@ -12,12 +12,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from fednode.admission.comments import module_without_comments, text_without_comments
-from fednode.admission.lacks import Lack, Needs, Unavailable
-from fednode.admission.languages import CEL, WASM, Compile, compile_predicate
+from fednode.admission.engines.comments import module_without_comments, text_without_comments
+from fednode.admission.engines.languages import CEL, WASM, Compile, compile_predicate
+from fednode.admission.missing_inputs import Lack, Needs, Unavailable
 from fednode.admission.policy import Policy, Table, assemble, module_names, parse_policy, tables_in
 from fednode.errors import BadPolicy, Malformed
-from fednode.graph.values import MAX_FIELDS, decode_value
+from fednode.graph.fields.values import MAX_FIELDS, decode_value
 from fednode.v1 import node_pb2 as pb
 
 SOURCE = "source"

@@ -11,15 +11,15 @@ from typing import NamedTuple, Protocol
 
 from fednode.admission.case import BINDING, CLOSED, HOLDER, REVOCATION, SPENT, STATE, Case, Folds
 from fednode.admission.decide import Ruling, decide, refusal_core
-from fednode.admission.engine import ABSENT
-from fednode.admission.lacks import Lack, Needs, Unavailable
-from fednode.admission.piecemeal import Piecemeal
+from fednode.admission.engines.base import ABSENT
+from fednode.admission.missing_inputs import Lack, Needs, Unavailable
+from fednode.admission.partial_replay import Piecemeal
 from fednode.admission.policy import EMPTY_POLICY, Policy
 from fednode.admission.policy_fields import PolicyFields
 from fednode.errors import BadPolicy, BadProof, FednodeError
 from fednode.graph import kinds
-from fednode.graph.allowance import check_time
 from fednode.graph.header import Header, under_of
+from fednode.graph.limits import check_time
 from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
 from fednode.v1 import node_pb2 as pb

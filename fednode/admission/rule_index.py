@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from fednode.admission.cel import node_keys_read
-from fednode.admission.engine import Predicate, Verdict
-from fednode.admission.views import NODE_KEYS, View
-from fednode.graph.allowance import check_time
+from fednode.admission.engines.base import Predicate, Verdict
+from fednode.admission.engines.cel.engine import node_keys_read
+from fednode.admission.engines.header_views import NODE_KEYS, View
+from fednode.graph.limits import check_time
 from fednode.v1 import node_pb2 as pb
 
 if TYPE_CHECKING:

@@ -23,7 +23,7 @@ from fednode.cli.output import (
 from fednode.errors import FednodeError, InvalidInput
 
 if TYPE_CHECKING:
-    from fednode.daemon.directory import PeerDirectory
+    from fednode.peer.directory import PeerDirectory
 
 app = group()
 anchors = group("Signed heads of the log, cosigned by its witnesses.")
@@ -53,7 +53,7 @@ def create_anchor(
         f"and a quorum of {anchor.quorum}.",
     )
     if token is None:
-        from fednode.daemon.directory import PeerDirectory
+        from fednode.peer.directory import PeerDirectory
 
         local = PeerDirectory.load(directory)
         # S3 may be slow or lack its key here, so it is left to `serve` and `anchor publish`.
@@ -76,7 +76,7 @@ def publish_anchor(
     as_json: Json = False,
 ) -> None:
     """Publish the newest anchor and the log's tiles, by default where fednode.toml says."""
-    from fednode.daemon.directory import PeerDirectory
+    from fednode.peer.directory import PeerDirectory
 
     local = PeerDirectory.load(directory)
     locations = to or local.config.publish.to
@@ -100,9 +100,9 @@ def _publish(
     directory: PeerDirectory, locations: Sequence[str], base: Path
 ) -> list[tuple[str, str, int]]:
     """Reports each location that fails, and goes on to the next."""
-    from fednode.daemon.stored_log import stored_log
-    from fednode.store.objects import objects_at
-    from fednode.store.publication import publish
+    from fednode.federation.anchoring.publication import publish
+    from fednode.peer.stored_log import stored_log
+    from fednode.store.blobs.objects import objects_at
 
     if not locations:
         return []
@@ -140,9 +140,9 @@ def verify_anchor(
     as_json: Json = False,
 ) -> None:
     """Check an anchor's signature and its quorum, and that it extends an older one."""
+    from fednode.federation.anchoring.publication import published_tree
     from fednode.proof import anchors as checks
-    from fednode.store.objects import objects_at
-    from fednode.store.publication import published_tree
+    from fednode.store.blobs.objects import objects_at
     from fednode.trust.federation import Federation
 
     note, federation = checks.read_note(file), Federation.read(trust)

@@ -25,8 +25,8 @@ def demo(
 ) -> None:
     """Tell the whole story on real processes: two companies, one wire, one file to audit."""
     from fednode.cli.story import tell
-    from fednode.daemon.config import Config
-    from fednode.daemon.environment import settings_of
+    from fednode.peer.config import Config
+    from fednode.peer.config_variables import settings_of
 
     # These are meant for a real peer, and could lead the demo to its store.
     for setting in settings_of(Config):

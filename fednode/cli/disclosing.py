@@ -31,7 +31,7 @@ from fednode.errors import InvalidInput
 
 if TYPE_CHECKING:
     from fednode.graph.node import Node
-    from fednode.sdk.summary import Disclosed
+    from fednode.sdk.client.disclosure import Disclosed
 
 app = group()
 
@@ -63,7 +63,7 @@ def disclose(
 
     Fields are withheld unless revealed.
     """
-    from fednode.sdk.spelling import probably_meant
+    from fednode.sdk.client.nearest_lineage import probably_meant
 
     if out is None and not preview:
         raise InvalidInput("give --out FILE, or --preview")
@@ -116,7 +116,7 @@ def fetch(
     as_json: Json = False,
 ) -> None:
     """Ask each owner for its part, verify the answers, and write them as one bundle."""
-    from fednode.sdk import fetching
+    from fednode.sdk.client import fetch as fetching
 
     with progress("Fetching"):
         fetched = fetching.fetch(
@@ -156,7 +156,7 @@ def _show_preview(disclosed: Disclosed, nodes: list[Node], as_json: bool) -> Non
 
 def _leaving(node: Node) -> dict[str, Any]:
     """A row, with the fields that fednode added too."""
-    from fednode.graph.values import decode_value
+    from fednode.graph.fields.values import decode_value
 
     row = node.to_json()
     for field in node.encoded_fields:

@@ -17,7 +17,7 @@ from fednode.cli.progress import progress
 from fednode.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from fednode.sdk.erasing import Erasure, Place
+    from fednode.sdk.client.erasure import Erasure, Place
 
 app = group()
 

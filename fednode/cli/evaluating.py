@@ -31,7 +31,7 @@ def serve(
     as_json: Json = False,
 ) -> None:
     """Evaluate predicates for peers, until SIGTERM or Ctrl-C."""
-    from fednode.daemon.evaluator import serve_evaluator
+    from fednode.daemon.services.evaluator import serve_evaluator
 
     def announce(address: str, credential: Path) -> None:
         ready = {"ready": True, "listen": address, "credential": str(credential)}

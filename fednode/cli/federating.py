@@ -14,7 +14,7 @@ from fednode.cli.output import answer
 from fednode.errors import DirectoryBusy, InvalidInput, NotAPeer, RetiredKey
 
 if TYPE_CHECKING:
-    from fednode.daemon.membership import Summary
+    from fednode.peer.admin.manifest import Summary
     from fednode.trust.federation import Draft
 
 app = group()
@@ -66,7 +66,7 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Draft a manifest, or its next version. By default, members witness each other."""
-    from fednode.daemon.membership import create_manifest, read_outside_witness
+    from fednode.peer.admin.manifest import create_manifest, read_outside_witness
 
     tolerated = pairs("--tolerate", tolerate)
     if not all(number.isdecimal() and len(number) < 10 for number in tolerated.values()):
@@ -110,8 +110,8 @@ def sign(
     as_json: Json = False,
 ) -> None:
     """Check a draft against this peer's keys and log, and add this member's signature in place."""
-    from fednode.daemon.directory import PeerDirectory
-    from fednode.daemon.membership import sign_manifest
+    from fednode.peer.admin.manifest import sign_manifest
+    from fednode.peer.directory import PeerDirectory
 
     summary = sign_manifest(
         PeerDirectory.load(directory),
@@ -143,8 +143,8 @@ def move(
     as_json: Json = False,
 ) -> None:
     """Announce new addresses. The peer moves when it joins a manifest that lists them."""
-    from fednode.daemon.directory import PeerDirectory
-    from fednode.daemon.rotation import stage_move
+    from fednode.peer.admin.rotation import stage_move
+    from fednode.peer.directory import PeerDirectory
 
     staged = stage_move(PeerDirectory.load(directory), listen, api, advertise)
     answer(

@@ -17,8 +17,8 @@ from fednode.errors import InvalidInput
 
 if TYPE_CHECKING:
     from fednode.graph.node import Node
-    from fednode.sdk.client import Client
-    from fednode.sdk.governing import Review
+    from fednode.sdk.client.client import Client
+    from fednode.sdk.client.governance import Review
 
 app = group()
 policy = group("The rules that admit or refuse each step.")
@@ -44,7 +44,7 @@ def set_policy(
     as_json: Json = False,
 ) -> None:
     """Commit a policy, make it the one in force, and show what that changes."""
-    from fednode.admission.policy_files import policy_files
+    from fednode.admission.new_policies import policy_files
     from fednode.graph import kinds
     from fednode.graph.names import own_lineage
     from fednode.report.policy_diff import Diff, Version
@@ -87,7 +87,7 @@ def test_policy(
     as_json: Json = False,
 ) -> None:
     """Try a draft on the recorded steps, and list the verdicts that would change."""
-    from fednode.admission.policy_files import policy_files
+    from fednode.admission.new_policies import policy_files
 
     with policy_files(file) as files, reach(directory, token) as peer:
         _check_spelling(peer, lineage)
@@ -195,7 +195,7 @@ def _waiting_lines(node: Node) -> Iterator[str]:
 
 
 def _check_spelling(peer: Client, lineage: str | None) -> None:
-    from fednode.sdk.spelling import check_spelling
+    from fednode.sdk.client.nearest_lineage import check_spelling
 
     check_spelling(peer, lineage)
 

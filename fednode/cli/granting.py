@@ -45,7 +45,7 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Write a file that lets an auditor fetch that much. Fields are withheld unless revealed."""
-    from fednode.sdk.spelling import probably_meant
+    from fednode.sdk.client.nearest_lineage import probably_meant
 
     if "" in (lineage, ref) or not (lineage or ref):
         raise InvalidInput("give --lineage, --ref or both, and neither empty")

@@ -38,7 +38,7 @@ def health(
 
 def _problem(directory: Path, token: Path | None, timeout: float) -> str:
     """Never opens the directory: a probe that took its lock could keep the peer from starting."""
-    from fednode.daemon.owner_token import OWNER_TOKEN
+    from fednode.peer.owner_token import OWNER_TOKEN
     from fednode.rpc.client import Connection
     from fednode.rpc.credentials import Token, read_credential
 

@@ -29,9 +29,9 @@ def fsck(
     as_json: Json = False,
 ) -> None:
     """Recompute all that the store holds, and name the first bad node. The peer may be served."""
-    from fednode.daemon.checking import fsck as check
-    from fednode.daemon.directory import PeerDirectory
     from fednode.partition.fsck.findings import Findings
+    from fednode.peer.admin.fsck import fsck as check
+    from fednode.peer.directory import PeerDirectory
 
     with progress("Checking"):
         found = check(PeerDirectory.load(directory), Findings(), objects=not skip_objects)
@@ -65,9 +65,9 @@ def backup(
     as_json: Json = False,
 ) -> None:
     """Copy the whole peer, with its objects, to a folder that opens alone. It may be served."""
-    from fednode.daemon.backup import back_up
-    from fednode.daemon.directory import PeerDirectory
     from fednode.partition.fsck.findings import Findings
+    from fednode.peer.admin.backup import back_up
+    from fednode.peer.directory import PeerDirectory
 
     # A part of a backup holds keys, and values that no erasure would reach.
     unwind_on_signals()
@@ -93,9 +93,9 @@ def migrate(
     as_json: Json = False,
 ) -> None:
     """Move a stopped peer to another store, with the same root."""
-    from fednode.daemon.directory import PeerDirectory
-    from fednode.daemon.migration import migrate as move
     from fednode.partition.fsck.findings import Findings
+    from fednode.peer.admin.migrate import migrate as move
+    from fednode.peer.directory import PeerDirectory
 
     with progress("Moving"):
         move(PeerDirectory.load(directory), to, found := Findings())

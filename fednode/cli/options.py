@@ -61,9 +61,9 @@ def pairs(option: str, given: list[str] | None) -> dict[str, str]:
 
 def reach(directory: Path, token: Path | None) -> Peer:
     """Through the running peer if there is one, and otherwise by opening its directory."""
-    from fednode.daemon.lock import COMMAND, BeingServed
-    from fednode.daemon.peer import OpenPeer
-    from fednode.sdk.endpoint import Embedded
+    from fednode.peer.directory import COMMAND, BeingServed
+    from fednode.peer.open import OpenPeer
+    from fednode.sdk.client.endpoint import Embedded
     from fednode.sdk.peer import Peer, connect
 
     if token is not None:

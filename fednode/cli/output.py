@@ -6,11 +6,11 @@ import json
 import sys
 from typing import TYPE_CHECKING, NoReturn, TextIO
 
-from fednode.printable import printable
 from fednode.report.lines import kind_of as kind_of
 from fednode.report.lines import node_line as node_line
 from fednode.report.lines import report_lines as report_lines
 from fednode.report.wording import count as count
+from fednode.text import printable
 
 if TYPE_CHECKING:
     from fednode.errors import FednodeError

@@ -40,7 +40,7 @@ def check(
 ) -> None:
     """Say whether a plan is ready, and exit 1 if not. This authorises nothing."""
     from fednode.files import read_json
-    from fednode.report.plan_drawing import DRAWINGS
+    from fednode.report.exports.plan_drawing import DRAWINGS
     from fednode.structure.contract import parse_contract
     from fednode.structure.plan_analysis import analyse
 

@@ -127,12 +127,12 @@ def _logs(
 
 
 def _version(given: str, logs: Sequence[PolicyLog]) -> tuple[str, Version]:
+    from fednode.admission.new_policies import policy_files
     from fednode.admission.policy import parse_policy
     from fednode.admission.policy_fields import policy_values
-    from fednode.admission.policy_files import policy_files
     from fednode.graph import kinds
+    from fednode.graph.fields.values import encode_fields
     from fednode.graph.refs import ShortRef
-    from fednode.graph.values import encode_fields
     from fednode.report.policy_diff import Version
 
     if Path(given).is_file() or given.endswith(".toml"):

@@ -11,11 +11,11 @@ from typing import Any, BinaryIO
 
 from fednode.errors import FednodeError, InvalidInput, LimitExceeded
 from fednode.files import decode_text, within_memory
-from fednode.graph.density import check_file_values
+from fednode.graph.fields.values import without_repeated_keys
+from fednode.graph.limits import check_file_values
 from fednode.graph.names import MAX_NAME_CHARS
-from fednode.graph.values import without_repeated_keys
+from fednode.graph.proposal import Proposal
 from fednode.partition.partition import MAX_PROPOSALS, MAX_REQUEST_BYTES
-from fednode.partition.proposal import Proposal
 from fednode.v1 import api_pb2 as api
 
 MAX_LINE_BYTES = MAX_REQUEST_BYTES

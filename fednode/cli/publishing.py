@@ -24,10 +24,10 @@ def export_proof(
     as_json: Json = False,
 ) -> None:
     """Write a node's C2SP tlog-proof. Anchors first, if no anchor with a quorum covers it."""
-    from fednode.daemon.directory import PeerDirectory
-    from fednode.daemon.stored_log import stored_log
     from fednode.files import write_file
     from fednode.graph.refs import Ref
+    from fednode.peer.directory import PeerDirectory
+    from fednode.peer.stored_log import stored_log
     from fednode.tlog.checkpoint import Checkpoint
 
     node, local = Ref.parse(ref), PeerDirectory.load(directory)

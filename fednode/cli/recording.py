@@ -105,7 +105,7 @@ def query(
     as_json: Json = False,
 ) -> None:
     """List nodes in the order of the log. All the filters given must hold."""
-    from fednode.sdk.spelling import check_spelling
+    from fednode.sdk.client.nearest_lineage import check_spelling
 
     if running and (queued or overdue):
         raise InvalidInput("a step that is --running is neither --queued nor --overdue")

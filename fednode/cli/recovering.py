@@ -62,8 +62,8 @@ def recover(
     as_json: Json = False,
 ) -> None:
     """End this log, and draft the manifest version that starts its next generation."""
-    from fednode.daemon.directory import PeerDirectory
-    from fednode.daemon.recovery import check_draft_path, draft_recovery
+    from fednode.peer.admin.recovery import check_draft_path, draft_recovery
+    from fednode.peer.directory import PeerDirectory
 
     check_draft_path(out)
     with reach(directory, None) as peer:

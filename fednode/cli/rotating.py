@@ -32,8 +32,8 @@ def rotate(
 ) -> None:
     """Stage a new key. The peer keeps the old one until it joins a manifest that lists the new."""
     from fednode.cli.federating import next_steps
-    from fednode.daemon.directory import IDENTITY, PeerDirectory
-    from fednode.daemon.rotation import TLS, stage_key
+    from fednode.peer.admin.rotation import TLS, stage_key
+    from fednode.peer.directory import IDENTITY, PeerDirectory
 
     fresh = stage_key(PeerDirectory.load(directory), role, admin_key)
     answer(
@@ -55,8 +55,8 @@ def encrypt(
     as_json: Json = False,
 ) -> None:
     """Encrypt the keys of a stopped peer or evaluator with a passphrase, or change it."""
-    from fednode.daemon.key_encryption import encrypt_keys, key_owner
-    from fednode.daemon.key_files import read_passphrase
+    from fednode.peer.admin.key_encryption import encrypt_keys, key_owner
+    from fednode.peer.keys import read_passphrase
 
     new = None if new_passphrase_file is None else read_passphrase(new_passphrase_file)
     names = encrypt_keys(key_owner(directory), new)
@@ -71,7 +71,7 @@ def encrypt(
 @keys.command(epilog="Example: fednode key decrypt -C bank")
 def decrypt(directory: Directory = HERE, as_json: Json = False) -> None:
     """Store the keys of a stopped peer or evaluator with no passphrase."""
-    from fednode.daemon.key_encryption import decrypt_keys, key_owner
+    from fednode.peer.admin.key_encryption import decrypt_keys, key_owner
 
     names = decrypt_keys(key_owner(directory))
     done = f"Decrypted {', '.join(names)}." if names else "No key was encrypted."

@@ -29,7 +29,7 @@ def runs(
     """List the runs that have a node in a period. For a proof, use disclose --runs."""
     from fednode.graph.names import is_reserved
     from fednode.graph.times import format_time
-    from fednode.sdk.spelling import check_spelling
+    from fednode.sdk.client.nearest_lineage import check_spelling
 
     nodes: Counter[str] = Counter()
     observed: Counter[str] = Counter()

@@ -9,7 +9,7 @@ import typer
 from fednode.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from fednode.sdk.asking import Filters, Scope
+    from fednode.sdk.client.disclosure_options import Filters, Scope
 
 Names = list[str] | None
 

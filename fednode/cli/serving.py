@@ -49,8 +49,8 @@ def init(
     as_json: Json = False,
 ) -> None:
     """Make a peer: its settings, its keys, its identity and a one-member manifest."""
-    from fednode.daemon.directory import IDENTITY, init_directory
-    from fednode.store.urls import check_store_url
+    from fednode.peer.directory import IDENTITY, init_directory
+    from fednode.store.sql.urls import check_store_url
 
     check_store_url(store or "")
     config = init_directory(
@@ -84,10 +84,10 @@ def serve(
 ) -> None:
     """Run the peer, until SIGTERM or Ctrl-C."""
     from fednode.daemon import logs
-    from fednode.daemon.certificate_watch import watch_evaluator
-    from fednode.daemon.directory import PeerDirectory
     from fednode.daemon.serve import serve as run
-    from fednode.integrations.otlp import receiver
+    from fednode.daemon.services.certificate_watch import watch_evaluator
+    from fednode.daemon.services.otlp import receiver
+    from fednode.peer.directory import PeerDirectory
 
     if anchor_every is not None and not 0 < anchor_every < float("inf"):
         raise InvalidInput("--anchor-every must be a number of seconds above 0")

@@ -43,8 +43,7 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Draw a run, a node's ancestry or a bundle. For a bundle, exits as verify does."""
-    from fednode.report.rails import GLYPHS
-    from fednode.report.terminal import draw
+    from fednode.report.terminal import GLYPHS, draw
 
     view = view_of(target, trust, directory, token, allow, strict)
     if view.report is not None and (as_json or not view.nodes):
@@ -80,8 +79,8 @@ def why(
 ) -> None:
     """Explain one decision in plain words. For a bundle, exits as verify does."""
     from fednode.proof.report import INVALID, UNTRUSTED
-    from fednode.report.explanation import explain_from_bundle, explain_from_peer
-    from fednode.report.prose import in_words
+    from fednode.report.why.explanation import explain_from_bundle, explain_from_peer
+    from fednode.report.why.prose import in_words
 
     if bundle is None and trust is None:
         check_no_demand(allow, strict)
@@ -134,7 +133,7 @@ def export_graph(
     """Write a run, a node's ancestry or a bundle for another tool, or as a table of steps."""
     from fednode.files import check_not_an_input, write_file
     from fednode.graph.names import typed_lineage
-    from fednode.report.exports import CAGE_FORMATS, FORMATS, cage
+    from fednode.report.exports.formats import CAGE_FORMATS, FORMATS, cage
 
     format = format.strip().lower()
     known = (*FORMATS, *CAGE_FORMATS)

@@ -9,17 +9,17 @@ from pathlib import Path
 
 from fednode.cli.output import count, report_lines
 from fednode.cli.reporting import write_page
-from fednode.daemon.directory import CONFIG
 from fednode.daemon.local import LocalFederation
 from fednode.errors import BadFile, FednodeError
 from fednode.files import read_bytes, write_file
 from fednode.graph.kinds import REFUSAL, TOOL
 from fednode.graph.node import Node, Refused
+from fednode.peer.directory import CONFIG
 from fednode.proof.report import INVALID, VERIFIED, Report
 from fednode.proof.verifier import verify
-from fednode.sdk.fetching import fetch
+from fednode.sdk.client.fetch import fetch
 from fednode.sdk.peer import Peer, connect
-from fednode.sdk.run import Run
+from fednode.sdk.run.run import Run
 
 BANK, VENDOR, NOTARY = "bank.example", "vendor.example", "notary.example"
 RUN = f"{BANK}/payments/run-42"

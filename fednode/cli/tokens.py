@@ -39,7 +39,7 @@ def create(
 ) -> None:
     """Write one file with the peer's address, its certificate and a secret."""
     from fednode.graph.names import typed_lineage
-    from fednode.sdk.spelling import probably_meant
+    from fednode.sdk.client.nearest_lineage import probably_meant
 
     lineage = lineage and typed_lineage(lineage)
     with reach(directory, token) as peer:

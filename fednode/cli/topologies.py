@@ -28,8 +28,8 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Check a CAGE bundle, and its edges if there is a topology. Exits 1 if it is invalid."""
-    from fednode.structure import cage
-    from fednode.structure.cage_files import read_document
+    from fednode.structure.topology import cage
+    from fednode.structure.topology.cage import read_document
 
     bundle, declared = cage.split(read_document(file))
     if topology_file is not None:

@@ -50,7 +50,7 @@ def view_of(
     if trust is not None:
         report = verified(Path(target), trust, allow, strict)
         return View(report.nodes, report)
-    from fednode.sdk.spelling import check_spelling
+    from fednode.sdk.client.nearest_lineage import check_spelling
 
     check_no_demand(allow, strict)
     if not target.strip("/ "):

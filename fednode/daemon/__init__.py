@@ -1,1 +1,1 @@
-"""A peer's directory and configuration, and the tasks that `fednode serve` runs."""
+"""The process that serves a peer."""

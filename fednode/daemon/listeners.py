@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING
 
 import grpc
 
-from fednode.daemon.owner_token import OwnerToken
-from fednode.daemon.peer import OpenPeer
-from fednode.daemon.write_probe import WriteProbe
 from fednode.federation.service import PeerService
-from fednode.partition.caller import THE_OWNER, Caller
+from fednode.partition.auth.caller import THE_OWNER, Caller
+from fednode.peer.api.evidence import Auditor, AuditService
+from fednode.peer.open import OpenPeer
+from fednode.peer.owner_token import OwnerToken
+from fednode.peer.write_probe import WriteProbe
 from fednode.rpc import methods, server
 from fednode.rpc.client import TlsIdentity
-from fednode.rpc.evidence import Auditor, AuditService
 from fednode.rpc.server import Binding, Listener
 from fednode.trust.addresses import Address
 
 if TYPE_CHECKING:
-    from fednode.daemon.metrics import Metrics
+    from fednode.daemon.services.metrics import Metrics
 
 DRAIN_SECONDS = 5.0
 

@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from fednode.daemon.config import Config
-from fednode.daemon.directory import IDENTITY, init_directory
-from fednode.daemon.environment import overrides
-from fednode.daemon.membership import check_join, create_manifest, sign_manifest
 from fednode.errors import InvalidInput, Unreachable
 from fednode.files import StrPath, read_bytes, read_text
+from fednode.peer.admin.manifest import check_join, create_manifest, sign_manifest
+from fednode.peer.config import Config
+from fednode.peer.config_variables import overrides
+from fednode.peer.directory import IDENTITY, init_directory
 
 _PATIENCE_SECONDS = 60
 

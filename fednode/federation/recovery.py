@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import partial
 
 from fednode.errors import BadManifest, RetiredKey, Untrusted, WitnessesAbsent
-from fednode.federation.member import Member
-from fednode.federation.watcher import checkpoint_of
-from fednode.partition import handover
+from fednode.federation.coordinator import Member
+from fednode.federation.witness.watcher import checkpoint_of
+from fednode.partition.commit import handover
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import EMPTY_ROOT
 from fednode.trust.federation import Draft

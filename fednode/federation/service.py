@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from fednode.admission.case import CLOSED
 from fednode.errors import Forbidden, NotFound
+from fednode.federation.anchoring.signer import MAX_PROOFS_ASKED
+from fednode.federation.coordinator import Member
 from fednode.federation.exchange import MAX_IDS_ASKED, is_message_to
-from fednode.federation.fairness import Allowance
 from fednode.federation.gossip import MAX_RUMOURS
-from fednode.federation.member import Member
-from fednode.federation.signer import MAX_PROOFS_ASKED
+from fednode.federation.peer_calls import Allowance
 from fednode.graph.names import delegated_lineage
 from fednode.tlog.merkle import consistency_proof, inclusion_proof
 from fednode.trust.manifest import PartitionEntry

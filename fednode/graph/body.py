@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 
 from fednode.errors import BadProof, Malformed
 from fednode.graph import hashing
+from fednode.graph.fields.values import MAX_FIELDS, REPR
 from fednode.graph.hashing import Algorithm, algorithm_of, sized, u32
 from fednode.graph.refs import Ref
-from fednode.graph.values import MAX_FIELDS, REPR
 from fednode.v1 import node_pb2 as pb
 
 

@@ -13,7 +13,7 @@ from fednode.graph import hashing, kinds
 from fednode.graph.hashing import Algorithm, algorithm_of, sized, u32
 from fednode.graph.header import Header
 from fednode.graph.names import qualify
-from fednode.graph.shape import MAX_COUNT, MAX_SET_ITEMS
+from fednode.graph.validate import MAX_COUNT, MAX_SET_ITEMS
 from fednode.v1 import node_pb2 as pb
 
 _CARRYING = kinds.STEPS - {kinds.APPROVAL} | {kinds.OUTCOME}

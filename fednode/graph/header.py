@@ -8,7 +8,7 @@ from fednode.errors import LimitExceeded, Malformed, NewerFormat
 from fednode.graph import hashing
 from fednode.graph.hashing import algorithm_of, sized
 from fednode.graph.refs import Ref
-from fednode.graph.shape import VERSION, check_core, check_envelope
+from fednode.graph.validate import VERSION, check_core, check_envelope
 from fednode.graph.wire import parse_exact
 from fednode.v1 import node_pb2 as pb
 

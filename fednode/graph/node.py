@@ -12,16 +12,16 @@ from typing import Any
 
 from fednode.errors import FednodeError
 from fednode.graph import kinds
-from fednode.graph.header import Header
-from fednode.graph.refs import Ref
-from fednode.graph.times import format_time, to_datetime
-from fednode.graph.values import (
+from fednode.graph.fields.values import (
     RESERVED_PREFIX,
     TYPES_FIELD,
     Unencodable,
     decode_fields,
     decode_value,
 )
+from fednode.graph.header import Header
+from fednode.graph.refs import Ref
+from fednode.graph.times import format_time, to_datetime
 from fednode.v1 import node_pb2 as pb
 
 Fields = Sequence[pb.Field]

@@ -6,7 +6,7 @@ import re
 from datetime import UTC, date, datetime, timedelta
 
 from fednode.errors import InvalidInput
-from fednode.graph.shape import MAX_TIME
+from fednode.graph.validate import MAX_TIME
 
 SECOND = 1_000_000
 

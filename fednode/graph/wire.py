@@ -8,8 +8,7 @@ from google.protobuf.message import DecodeError, Message
 
 from fednode.errors import LimitExceeded, Malformed
 from fednode.files import memory_error
-from fednode.graph.allowance import note_want_of_memory
-from fednode.graph.density import check_parts
+from fednode.graph.limits import check_parts, note_want_of_memory
 
 M = TypeVar("M", bound=Message)
 

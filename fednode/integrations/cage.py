@@ -14,16 +14,15 @@ import msgspec
 
 from fednode.errors import FednodeError, InvalidInput, KeyConflict, LimitExceeded
 from fednode.graph import kinds
-from fednode.graph.density import check_file_values
+from fednode.graph.fields.values import JSON, check_encoded, without_repeated_keys
+from fednode.graph.limits import check_file_values
 from fednode.graph.names import MAX_NAME_CHARS, check_lineage
 from fednode.graph.node import Node
-from fednode.graph.values import JSON, check_encoded, without_repeated_keys
+from fednode.graph.proposal import Proposal, text_of
 from fednode.partition.partition import MAX_PROPOSALS
-from fednode.partition.proposal import Proposal, text_of
-from fednode.sdk.client import Client
-from fednode.sdk.lookups import ask
-from fednode.structure import cage
+from fednode.sdk.client.client import Client, ask
 from fednode.structure.binding import TOPOLOGY
+from fednode.structure.topology import cage
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 

@@ -15,8 +15,8 @@ from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.graph.times import format_time
 from fednode.integrations.cage import KEY_ORDER, is_head
-from fednode.structure import cage
 from fednode.structure.binding import PLAN, TOPOLOGY
+from fednode.structure.topology import cage
 
 
 class Exported(NamedTuple):

@@ -12,8 +12,8 @@ from urllib.parse import quote, unquote
 
 from fednode.errors import InvalidInput, LimitExceeded
 from fednode.graph.node import Node
+from fednode.graph.proposal import ref_of
 from fednode.graph.refs import Ref
-from fednode.partition.proposal import ref_of
 
 HEADER = "Fednode-Ref"
 BAGGAGE_KEY = "fednode.ref"

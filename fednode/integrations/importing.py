@@ -7,11 +7,11 @@ from contextlib import contextmanager
 
 from fednode.errors import BadFile, InvalidInput, LimitExceeded
 from fednode.files import StrPath, read_text, within_memory
-from fednode.graph.density import check_file_values
+from fednode.graph.limits import check_file_values
 from fednode.integrations import cage
 from fednode.integrations.cage import Imported
 from fednode.integrations.otlp import importing as otlp
-from fednode.sdk.client import Client
+from fednode.sdk.client.client import Client
 
 MAX_FILE_BYTES = 64 * 2**20
 

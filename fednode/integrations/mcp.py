@@ -25,23 +25,23 @@ from fednode.errors import (
     error_class,
 )
 from fednode.graph import kinds
-from fednode.graph.classes import Types
-from fednode.graph.forms import Former
+from fednode.graph.fields.argument_types import Types
+from fednode.graph.fields.json_forms import Former
+from fednode.graph.fields.values import TYPES_FIELD
 from fednode.graph.node import Node, Refused
+from fednode.graph.proposal import Proposal, texts_of
 from fednode.graph.times import When
-from fednode.graph.values import TYPES_FIELD
 from fednode.integrations.carriers import META_KEY, from_meta, to_meta
 from fednode.integrations.receiving import Call, aaccept_call, reply_of
-from fednode.partition.proposal import Proposal, texts_of
-from fednode.sdk import values
-from fednode.sdk.arguments import fields_of
-from fednode.sdk.awaiting import admitting, in_thread
-from fednode.sdk.job import Job
+from fednode.sdk.argument_checks import fields_of
+from fednode.sdk.concurrency import admitting, in_thread
 from fednode.sdk.peer import Peer
-from fednode.sdk.resuming import in_doubt
-from fednode.sdk.run import Run
-from fednode.sdk.step import Step
-from fednode.sdk.trail import Options
+from fednode.sdk.run import results
+from fednode.sdk.run.job import Job
+from fednode.sdk.run.resuming import in_doubt
+from fednode.sdk.run.run import Run
+from fednode.sdk.run.step import Step
+from fednode.sdk.run.trail import Options
 
 try:
     from mcp import Client, ClientSession, MCPError
@@ -56,8 +56,8 @@ try:
     )
     from pydantic import ValidationError
 
+    from fednode.integrations.common.secret_schemas import secrets_in
     from fednode.integrations.mcp_arguments import pinned
-    from fednode.integrations.secret_schemas import secrets_in
 except ImportError as error:
     raise MissingExtra(
         f"governing MCP needs mcp 2.4 or later: {error}",
@@ -96,7 +96,7 @@ async def call_tool(
 
     Raises `Refused` if our policy stops the call, and `Declined` if theirs does or the tool fails.
     """
-    fields = values.arguments(fields_of(arguments, {}), typed=False)
+    fields = results.arguments(fields_of(arguments, {}), typed=False)
     _check_no_secret(fields, await _schema_of(session, name))
     delegation = await run.adelegate(
         name, to=to, scope=[name], fields=fields, delegate=delegate, expires=expires, **options
@@ -219,7 +219,7 @@ class _Gate:
         """Runs the tool if it is admitted and has not run. What it gives records the outcome."""
         settled = await in_thread(partial(_settled_fields, call))
         step = call.run.step(
-            kinds.TOOL, call.name, values.arguments(arguments) if settled is None else settled
+            kinds.TOOL, call.name, results.arguments(arguments) if settled is None else settled
         )
         try:
             may_run = await admitting(step.begin)

@@ -11,8 +11,8 @@ from typing import Any
 from mcp.server import MCPServer, Server
 
 from fednode.errors import Ungovernable
-from fednode.graph.forms import excluded_fields
-from fednode.integrations.secret_schemas import Bound, Marking, Schema, hidden
+from fednode.graph.fields.json_forms import excluded_fields
+from fednode.integrations.common.secret_schemas import Bound, Marking, Schema, hidden
 
 Arguments = dict[str, Any]
 

@@ -13,10 +13,10 @@ from fednode.errors import PayloadMismatch, Unlinked
 from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.graph.refs import Ref
-from fednode.sdk.awaiting import awaitable
-from fednode.sdk.job import Job
+from fednode.sdk.concurrency import awaitable
 from fednode.sdk.peer import Peer
-from fednode.sdk.run import Run
+from fednode.sdk.run.job import Job
+from fednode.sdk.run.run import Run
 
 # The label of a call that came with no ref, and the part of its lineage that says so.
 UNLINKED = "unlinked"

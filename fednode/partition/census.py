@@ -9,9 +9,9 @@ from fednode.errors import Damaged
 from fednode.graph import kinds
 from fednode.partition.events import Events
 from fednode.proof import census
-from fednode.store.nodes import chunks
 from fednode.store.store import Store
-from fednode.store.tables import Tables, Transaction
+from fednode.store.tables.nodes import chunks
+from fednode.store.transaction import Tables, Transaction
 from fednode.tlog.frontier import Frontier
 from fednode.tlog.merkle import leaf_hash
 from fednode.v1 import node_pb2 as pb

@@ -16,13 +16,13 @@ from fednode.graph.names import is_reserved
 from fednode.graph.refs import Ref
 from fednode.graph.times import format_time
 from fednode.partition.events import Events
-from fednode.partition.walks import ancestry
-from fednode.store import backlog
-from fednode.store.extents import Extent
-from fednode.store.nodes import Entry, chunks
+from fednode.partition.query import ancestry
 from fednode.store.store import Store
-from fednode.store.tables import Tables, Transaction, skeleton
-from fednode.store.values import shrink
+from fednode.store.tables import backlog
+from fednode.store.tables.extents import Extent
+from fednode.store.tables.nodes import Entry, chunks
+from fednode.store.tables.values import shrink
+from fednode.store.transaction import Tables, Transaction, skeleton
 from fednode.v1 import node_pb2 as pb
 
 # Commits wait while one transaction points at a whole pack.

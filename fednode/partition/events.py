@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from fednode.graph.body import body_commitment, salt_fields
 from fednode.graph.envelope import seal
+from fednode.graph.fields.values import check_body_size, encode_fields
 from fednode.graph.hashing import Algorithm
 from fednode.graph.names import DEFAULT_ZONE, own_lineage
-from fednode.graph.shape import VERSION
-from fednode.graph.values import check_body_size, encode_fields
-from fednode.partition.marks import leave_marks
-from fednode.store.nodes import Entry
-from fednode.store.tables import Transaction
+from fednode.graph.validate import VERSION
+from fednode.partition.commit.marks import leave_marks
+from fednode.store.tables.nodes import Entry
+from fednode.store.transaction import Transaction
 from fednode.v1 import node_pb2 as pb
 
 

@@ -5,34 +5,34 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from fednode.admission.case import REVOCATION
-from fednode.admission.languages import Compile, compile_predicate
+from fednode.admission.engines.languages import Compile, compile_predicate
+from fednode.admission.new_policies import vet
 from fednode.admission.policy import parse_policy
 from fednode.admission.policy_fields import PolicyFields, policy_values
-from fednode.admission.vetting import vet
 from fednode.errors import BadManifest, FednodeError, Lapsed, LimitExceeded, NotFound
 from fednode.graph import kinds
 from fednode.graph.body import holds_values
+from fednode.graph.fields.values import check_proposed, encode_fields
 from fednode.graph.hashing import Algorithm
 from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
-from fednode.graph.values import check_proposed, encode_fields
-from fednode.partition.access import Access
-from fednode.partition.caller import THE_OWNER, Caller
-from fednode.partition.commit import Committer, Receipt
-from fednode.partition.draft import Draft, Drafter
+from fednode.partition.auth.caller import THE_OWNER, Caller
+from fednode.partition.auth.credentials import Access
+from fednode.partition.commit.commit import Committer, Receipt
+from fednode.partition.commit.draft import Draft, Drafter
+from fednode.partition.commit.facts import Policies
+from fednode.partition.commit.handover import hand_over
+from fednode.partition.commit.marks import CURRENT_POLICY
+from fednode.partition.commit.run_labels import track_labels
 from fednode.partition.events import Events
-from fednode.partition.facts import Policies
-from fednode.partition.gaps import NEEDS_POLICY, is_suspended
-from fednode.partition.handover import hand_over
-from fednode.partition.hold import Hold
-from fednode.partition.labels import track_labels
-from fednode.partition.marks import CURRENT_POLICY
-from fednode.partition.unseen import unseen_names
+from fednode.partition.restore.hold import Hold
+from fednode.partition.restore.lost_history import NEEDS_POLICY, is_suspended
+from fednode.partition.unknown_names import unseen_names
 from fednode.partition.waiting_spans import SHUTS_SPANS_OUT, WaitingSpans
-from fednode.store.foreign import Evidence
-from fednode.store.nodes import Entry
 from fednode.store.store import Store
-from fednode.store.tables import Transaction
+from fednode.store.tables.foreign import Evidence
+from fednode.store.tables.nodes import Entry
+from fednode.store.transaction import Transaction
 from fednode.trust.federation import Federation
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from fednode.errors import InvalidInput
-from fednode.store import backlog
-from fednode.store.tables import Tables
+from fednode.store.tables import backlog
+from fednode.store.transaction import Tables
 
 SORTS = WAITING, QUEUED, OVERDUE, RUNNING = "waiting", "queued", "overdue", "running"
 

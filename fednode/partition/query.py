@@ -2,29 +2,90 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from heapq import heappop, heappush
 from itertools import islice
 
 from fednode.admission.case import STATE, VALUE_FIELD
-from fednode.errors import InvalidInput, NotFound
+from fednode.errors import Damaged, InvalidInput, NotFound
 from fednode.graph import kinds
 from fednode.graph.body import field_named
 from fednode.graph.header import Header
 from fednode.graph.names import delegated_lineage, is_under, qualify, typed_kind, typed_lineage
 from fednode.graph.refs import Ref, ShortRef
-from fednode.graph.shape import MAX_COUNT
-from fednode.partition.caller import Caller
-from fednode.partition.labels import GAIN
-from fednode.partition.listing import PAGE, Listing
-from fednode.partition.walks import ancestry, descendants, first_descendants
-from fednode.store import secret_steps
-from fednode.store.filing import marked_at
-from fednode.store.nodes import Entry, Filter, chunks
+from fednode.graph.validate import MAX_COUNT
+from fednode.partition.auth.caller import Caller
+from fednode.partition.commit.run_labels import GAIN
+from fednode.partition.positions import PAGE, Listing
 from fednode.store.store import Store
-from fednode.store.tables import Tables
+from fednode.store.tables import secret_steps
+from fednode.store.tables.filing import marked_at
+from fednode.store.tables.nodes import Entry, Filter, chunks
+from fednode.store.transaction import Tables
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
+
+# Ancestors and descendants, within one partition.
+
+
+def ancestry(
+    tables: Tables, starts: Iterable[Entry], within: Callable[[Header], bool] = lambda _: True
+) -> set[int]:
+    """The starts and all before them. It ends at foreign parents, and outside `within`."""
+    pending = list(starts)
+    reached = {entry.position for entry in pending}
+    met = {entry.header.ref.id for entry in pending}
+    while pending:
+        entry = pending.pop()
+        if entry.position < 0:
+            continue
+        for ref in entry.header.parents:
+            if ref.id not in met:
+                met.add(ref.id)
+                parent = held(tables, ref)
+                if parent.position < 0 or within(parent.header):
+                    reached.add(parent.position)
+                    pending.append(parent)
+    return reached
+
+
+def descendants(tables: Tables, start: Entry, size: int, not_past: set[int]) -> set[int]:
+    reached: set[int] = set()
+    generation = [start.position]
+    while generation:
+        new = set(tables.nodes.children(generation, size)) - reached
+        reached |= new
+        generation = list(new - not_past)
+    return reached
+
+
+def first_descendants(tables: Tables, start: Entry, size: int, count: int) -> set[int]:
+    """In the order of the log, in which a child lies after its parents."""
+    reached: set[int] = set()
+    # For each node that has been reached, its next child, and itself.
+    ahead: list[tuple[int, int]] = []
+
+    def look_on(parent: int, after: int) -> None:
+        for child in tables.nodes.children_after(parent, after, 1):
+            heappush(ahead, (child, parent))
+
+    look_on(start.position, -1)
+    while ahead and ahead[0][0] < size and len(reached) < count:
+        child, parent = heappop(ahead)
+        look_on(parent, child)
+        if child not in reached:
+            reached.add(child)
+            look_on(child, -1)
+    return reached
+
+
+def held(tables: Tables, ref: Ref) -> Entry:
+    """A node that a stored header names, and that must therefore be stored too."""
+    entry = tables.find(ref)
+    if entry is None:
+        raise Damaged(f"{ref} is named by a stored node, and is missing")
+    return entry
 
 
 def get(store: Store, ref: Ref, caller: Caller) -> api.StoredNode:

@@ -14,15 +14,15 @@ from dataclasses import dataclass, field
 from fednode.errors import Damaged, Erased, FednodeError, Frozen, InvalidInput, StorageFailure
 from fednode.graph import kinds
 from fednode.graph.names import is_under
-from fednode.graph.nesting import NESTED, PARENT_MISSING
-from fednode.partition.caller import AGENT, Caller
-from fednode.partition.commit import Committer
-from fednode.partition.draft import Drafter
+from fednode.graph.observed_spans import NESTED, PARENT_MISSING
+from fednode.partition.auth.caller import AGENT, Caller
+from fednode.partition.commit.commit import Committer
+from fednode.partition.commit.draft import Drafter
+from fednode.partition.commit.facts import Policies
 from fednode.partition.events import Events
-from fednode.partition.facts import Policies
 from fednode.proof.completeness import at_and_above
-from fednode.store.held_spans import HeldSpan
-from fednode.store.tables import Transaction
+from fednode.store.tables.spans import HeldSpan
+from fednode.store.transaction import Transaction
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 

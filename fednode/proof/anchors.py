@@ -15,8 +15,8 @@ from fednode.errors import (
     Untrusted,
 )
 from fednode.files import StrPath, read_bytes
-from fednode.graph.shape import MAX_TIME
 from fednode.graph.times import SECOND, to_datetime
+from fednode.graph.validate import MAX_TIME
 from fednode.proof.bundle import MAGIC
 from fednode.proof.report import INSUFFICIENT, INVALID, UNTRUSTED, VERIFIED, Finding, Report
 from fednode.tlog.checkpoint import Checkpoint

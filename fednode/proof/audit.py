@@ -6,14 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Unpack
 
+from fednode.admission.new_policies import policy_files, vet
 from fednode.admission.policy import Policy, parse_policy
-from fednode.admission.policy_files import policy_files
-from fednode.admission.vetting import vet
 from fednode.errors import BadPolicy
 from fednode.files import StrPath
 from fednode.graph import kinds
-from fednode.graph.allowance import Raised, check_time, limited
 from fednode.graph.header import Header
+from fednode.graph.limits import Raised, check_time, limited
 from fednode.graph.node import Node
 from fednode.graph.refs import Ref
 from fednode.proof.completeness import Completeness

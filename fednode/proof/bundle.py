@@ -10,9 +10,9 @@ from itertools import chain, takewhile
 from typing import BinaryIO
 
 from fednode.errors import LimitExceeded, Malformed, NewerFormat
-from fednode.graph.allowance import Allowance
+from fednode.graph.fields.values import MAX_BODY_BYTES
 from fednode.graph.header import MAX_HEADER_BYTES
-from fednode.graph.values import MAX_BODY_BYTES
+from fednode.graph.limits import Allowance
 from fednode.graph.wire import parse_exact
 from fednode.v1 import bundle_pb2 as pb
 

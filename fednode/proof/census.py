@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from fednode.errors import BadProof, InvalidInput
 from fednode.graph.names import check_lineage, is_under
-from fednode.graph.shape import MAX_COUNT
+from fednode.graph.validate import MAX_COUNT
 from fednode.proof.census_tree import (
     EMPTY,
     KEY_BITS,

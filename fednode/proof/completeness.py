@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from fednode.graph import kinds
-from fednode.graph.allowance import check_time
 from fednode.graph.header import Header
-from fednode.graph.shape import MAX_COUNT
+from fednode.graph.limits import check_time
+from fednode.graph.validate import MAX_COUNT
 from fednode.proof.census import RunSummary
 from fednode.proof.continuity import generation_name
 from fednode.proof.evidence import Evidence, Log, Section

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fednode.admission.annotations import addressee, check_erasure
+from fednode.admission.builtin.subjects import addressee, check_erasure
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
 from fednode.proof.evidence import Evidence

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from fednode.admission.case import Folds
-from fednode.graph.allowance import check_time
 from fednode.graph.header import Header
+from fednode.graph.limits import check_time
 from fednode.graph.refs import Ref
 from fednode.proof.census import RunSummary
 from fednode.proof.findings import Fault

@@ -11,8 +11,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fednode.admission.spelling import choices
 from fednode.errors import InvalidInput
+from fednode.text import choices
 
 CHOSEN, OWED = "chosen", "owed"
 

@@ -10,10 +10,10 @@ from itertools import pairwise
 
 from fednode.errors import Malformed
 from fednode.graph import hashing
-from fednode.graph.allowance import check_time
 from fednode.graph.envelope import history_digest, is_governance_event
 from fednode.graph.hashing import algorithm_named, algorithm_of
 from fednode.graph.header import Header
+from fednode.graph.limits import check_time
 from fednode.graph.refs import Ref
 from fednode.proof.evidence import Evidence, Shown
 from fednode.proof.findings import Findings

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 
-from fednode.admission.annotations import check_subject
-from fednode.admission.zones import inherited_zone
+from fednode.admission.builtin.subjects import check_subject
+from fednode.admission.builtin.zones import inherited_zone
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
-from fednode.graph.allowance import check_time
 from fednode.graph.envelope import envelope_of
 from fednode.graph.header import Header
+from fednode.graph.limits import check_time
 from fednode.graph.names import qualify
 from fednode.graph.refs import Ref
 from fednode.proof.evidence import Evidence, Shown

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from fednode.admission.case import PREDICATE_FIELD, Folds
-from fednode.admission.lacks import Needs, Unavailable
-from fednode.admission.piecemeal import tables_needed
+from fednode.admission.missing_inputs import Needs, Unavailable
+from fednode.admission.partial_replay import tables_needed
 from fednode.admission.policy_fields import SELECTORS, PolicyFields
 from fednode.admission.replay import CitedFacts, PolicyCache, replay
 from fednode.errors import FednodeError

@@ -9,14 +9,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from fednode.admission.approvals import approval_of
+from fednode.admission.builtin.approvals import approval_of
+from fednode.admission.builtin.zones import zones_left
 from fednode.admission.case import STATE
 from fednode.admission.decide import Judge, failure_of, is_bare_no, passages, table_failures
-from fednode.admission.engine import ABSENT, Predicate, Verdict
-from fednode.admission.lacks import Unavailable
+from fednode.admission.engines.base import ABSENT, Predicate, Verdict
+from fednode.admission.missing_inputs import Unavailable
 from fednode.admission.policy import ANY_ZONE, Policy, Rule
 from fednode.admission.replay import CitedFacts
-from fednode.admission.zones import zones_left
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref

@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fednode.graph.allowance import check_time
+from fednode.graph.limits import check_time
 from fednode.graph.names import is_reserved, is_under
-from fednode.graph.shape import MAX_TIME
 from fednode.graph.times import SECOND, When, format_time, parse_period, to_datetime
+from fednode.graph.validate import MAX_TIME
 from fednode.proof.census import RunSummary
 from fednode.proof.evidence import Evidence, Section
 from fednode.proof.findings import Findings

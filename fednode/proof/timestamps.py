@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 from fednode.errors import BadProof, Untrusted
-from fednode.graph.allowance import check_time
+from fednode.graph.limits import check_time
 from fednode.graph.refs import Ref
 from fednode.proof.evidence import Evidence, Section
 from fednode.proof.findings import Findings

@@ -17,13 +17,13 @@ from typing import TYPE_CHECKING, BinaryIO, Unpack
 from fednode.errors import BadFile, Untrusted
 from fednode.files import StrPath, opened
 from fednode.graph import kinds
-from fednode.graph.allowance import Raised, current, limited
 from fednode.graph.header import Header
+from fednode.graph.limits import Raised, current, limited
 from fednode.graph.names import own_lineage
 from fednode.graph.node import Node
 from fednode.graph.refs import Ref
-from fednode.graph.shape import MAX_TIME
 from fednode.graph.times import SECOND, to_datetime
+from fednode.graph.validate import MAX_TIME
 from fednode.proof.anchors import read_anchor
 from fednode.proof.bundle import read_records, weigh
 from fednode.proof.completeness import Completeness

@@ -6,14 +6,14 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from fednode.admission.case import PREDICATE_FIELD
 from fednode.admission.policy_fields import SOURCE
-from fednode.admission.spelling import near_miss
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
 from fednode.graph.body import only
-from fednode.graph.copies import Sought
+from fednode.graph.fields.copies import Sought
+from fednode.graph.fields.keyed_values import Keyed
+from fednode.graph.fields.values import decode_value
 from fednode.graph.header import Header
-from fednode.graph.keyed import Keyed
-from fednode.graph.values import decode_value
+from fednode.text import near_miss
 from fednode.v1 import node_pb2 as pb
 
 POLICY_TEXT = "a policy's text"

@@ -8,19 +8,259 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import heapq
 import html
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from importlib.resources import files
 from string import Template
+from typing import Any
 
-from fednode.graph.nesting import enclosing_span
+from fednode.graph import kinds
+from fednode.graph.node import Node
+from fednode.graph.observed_spans import enclosing_span
 from fednode.graph.refs import is_meant_as_ref
-from fednode.printable import printable
-from fednode.proof.report import INSUFFICIENT, INVALID, UNTRUSTED, VERIFIED, Finding, Report
-from fednode.report.page_data import page_data
+from fednode.graph.times import SECOND
+from fednode.graph.validate import MAX_TIME
+from fednode.proof.report import (
+    INSUFFICIENT,
+    INVALID,
+    UNTRUSTED,
+    VERIFIED,
+    Finding,
+    Report,
+    body_of,
+)
+from fednode.report.approvals import approvals_by_ref
+from fednode.report.rules import Rulebook, Table, policy_gist, table_terms, table_title
 from fednode.report.statements import Statement, by_code, established, is_damaged, notices, rerun
-from fednode.report.wording import in_utc
+from fednode.report.view import closed_fields, idle_policies, row_of
+from fednode.report.wording import in_utc, not_drawn
+from fednode.text import printable
+from fednode.trust.heads import VerifiedHead
+
+# Where each node is drawn: a lane for each party, and a row for each node, with time running down.
+#
+# Invariant: every edge runs downward, whatever the parties' clocks say.
+
+# The gutter beside a lane has room for this many edges. Any more share the outermost track.
+TRACKS = 4
+
+
+@dataclass(frozen=True)
+class Row:
+    node: Node
+    lane: int
+    # The step's outcome, where that has no row of its own.
+    folded: Node | None
+
+
+@dataclass(frozen=True)
+class Edge:
+    parent: int
+    child: int
+    # 0 drops straight onto the child. Others go round the rows between, in the child's gutter.
+    track: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    lanes: list[str]
+    rows: list[Row]
+    edges: list[Edge]
+
+
+def lay_out(nodes: Sequence[Node]) -> Layout:
+    ordered = _by_time(nodes)
+    by_ref = {node.ref: node for node in nodes}
+    lanes: dict[str, int] = {}
+    rows: list[Row] = []
+    row_of: dict[str, int] = {}
+    for node in ordered:
+        if node.ref in row_of:
+            continue
+        folded = by_ref.get(node.outcome["ref"]) if node.outcome else None
+        # One that rests on more than its step, such as a reply, must come below that too.
+        if folded is not None and (folded.kind != kinds.OUTCOME or folded.parents != [node.ref]):
+            folded = None
+        row_of |= {member.ref: len(rows) for member in (node, folded) if member is not None}
+        rows.append(Row(node, lanes.setdefault(node.partition, len(lanes)), folded))
+    return Layout(list(lanes), rows, _route(rows, row_of))
+
+
+def _by_time(nodes: Sequence[Node]) -> list[Node]:
+    """The earliest first, of those whose parents are placed."""
+    held = {node.ref for node in nodes}
+    children: dict[str, list[int]] = defaultdict(list)
+    waiting = []
+    for place, node in enumerate(nodes):
+        parents = held.intersection(node.parents)
+        waiting.append(len(parents))
+        for parent in parents:
+            children[parent].append(place)
+    ready = [(n.header.core.time, place) for place, n in enumerate(nodes) if not waiting[place]]
+    heapq.heapify(ready)
+    ordered = []
+    while ready:
+        ordered.append(nodes[heapq.heappop(ready)[1]])
+        for child in children[ordered[-1].ref]:
+            waiting[child] -= 1
+            if not waiting[child]:
+                heapq.heappush(ready, (nodes[child].header.core.time, child))
+    return ordered
+
+
+def _route(rows: Sequence[Row], row_of: dict[str, int]) -> list[Edge]:
+    edges = []
+    last_in_lane: dict[int, int] = {}
+    # For a lane's track, the last edge on it. Edges from one parent may share a track.
+    taken: dict[tuple[int, int], Edge] = {}
+    for child, row in enumerate(rows):
+        parents = {row_of[ref] for ref in row.node.parents if ref in row_of}
+        for parent in sorted(parents, reverse=True):
+            track = 0
+            if last_in_lane.get(row.lane, -1) > parent:
+                for track in range(1, TRACKS + 1):
+                    last = taken.get((row.lane, track))
+                    if last is None or last.child <= parent or last.parent == parent:
+                        break
+            edges.append(Edge(parent, child, track))
+            taken[row.lane, track] = edges[-1]
+        last_in_lane[row.lane] = child
+    return edges
+
+
+# What the page's script draws from. Every text in it has passed through `printable`.
+
+FIELD_CHARACTERS = 20_000
+# Once the page holds this much of fields, each later one is cut to a short excerpt.
+PAGE_CHARACTERS = 8_000_000
+EXCERPT_CHARACTERS = 200
+
+
+def page_data(report: Report) -> dict[str, Any]:
+    idle = idle_policies(report)
+    layout, nodes = lay_out([node for node in report.nodes if node.ref not in idle]), _Nodes(report)
+    return {
+        "lanes": _shown(layout.lanes),
+        "rows": [
+            {
+                "lane": row.lane,
+                "node": nodes.view(row.node),
+                "folded": row.folded and nodes.view(row.folded),
+            }
+            for row in layout.rows
+        ],
+        "edges": [[edge.parent, edge.child, edge.track] for edge in layout.edges],
+        "heads": [_head(head, head in report.anchors) for head in report.heads],
+        "caveats": _shown(list(nodes.caveats)),
+        "not_drawn": not_drawn(len(idle)) if idle else "",
+    }
+
+
+def _head(head: VerifiedHead, anchor: bool) -> Any:
+    signed = {
+        witness: in_utc(datetime.fromtimestamp(min(time, MAX_TIME // SECOND), UTC))
+        for witness, time in sorted(head.cosigned.items())
+    }
+    view = {
+        "partition": head.partition,
+        "origin": head.origin,
+        "size": head.size,
+        "root": head.root.hex(),
+        "cosigned": list(signed.items()),
+        "quorum": head.quorum,
+        "anchor": anchor,
+    }
+    return _shown(view)
+
+
+class _Nodes:
+    def __init__(self, report: Report) -> None:
+        # Many nodes share a caveat, so each has only its number.
+        self.caveats: dict[tuple[str, str], int] = {}
+        by_ref = {node.ref: node for node in report.nodes}
+        self._report = report
+        self._approvals = approvals_by_ref(by_ref)
+        self._rules = Rulebook(by_ref)
+        self._budget = _FieldBudget()
+
+    def view(self, node: Node) -> dict[str, Any]:
+        row = row_of(node)
+        values, encodings = row.pop("fields"), row.pop("encodings")
+        types = row.pop("types", {})
+        is_policy = node.kind == kinds.POLICY
+        view: dict[str, Any] = _shown(row | closed_fields(row) | self._checks(node))
+        view["sealed"] = body_of(node) is None
+        view["fields"] = [
+            self._budget.view(name, value, encodings.get(name), favoured=is_policy)
+            for name, value in values.items()
+        ]
+        view["types"] = [
+            self._budget.view(name, marks, None, favoured=False) for name, marks in types.items()
+        ]
+        if is_policy:
+            tables = self._rules.tables[node.ref]
+            view |= {"gist": policy_gist(node, tables), "tables": list(map(self._table, tables))}
+        return view
+
+    def _checks(self, node: Node) -> dict[str, Any]:
+        return {
+            "rechecked": node.ref in self._report.rechecked_refs,
+            "caveats": [
+                self.caveats.setdefault((one.code, one.message), len(self.caveats))
+                for one in self._report.caveats(node.ref)
+            ],
+            "judging": list(self._rules.judging(node).items()),
+            "approvals": [
+                [refusal.ref, approval.ref, [retry.ref for retry in retries]]
+                for refusal, approval, retries in self._approvals.get(node.ref, ())
+            ],
+        }
+
+    def _table(self, table: Table) -> dict[str, Any]:
+        return {
+            "title": printable(table_title(table)),
+            "withheld": table["withheld"],
+            "terms": [
+                self._budget.view(key, text, None, favoured=True)
+                for key, text in table_terms(table)
+            ],
+        }
+
+
+class _FieldBudget:
+    """Values go as text, since a browser would round a large number."""
+
+    def __init__(self) -> None:
+        self._left = PAGE_CHARACTERS
+
+    def view(self, name: str, value: Any, encoding: str | None, favoured: bool) -> dict[str, Any]:
+        is_text = isinstance(value, str)
+        text = value if is_text else json.dumps(value, ensure_ascii=False)
+        limit = FIELD_CHARACTERS if favoured or self._left > 0 else EXCERPT_CHARACTERS
+        shown = printable(text[:limit], keep="\n\t")
+        self._left -= len(shown)
+        return {
+            "name": printable(name),
+            "text": shown,
+            "type": encoding or ("text" if is_text else "JSON"),
+            "cut": [limit, len(text)] if len(text) > limit else None,
+        }
+
+
+def _shown(value: Any) -> Any:
+    if isinstance(value, str):
+        return printable(value)
+    if isinstance(value, dict):
+        return {printable(key): _shown(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_shown(item) for item in value]
+    return value
+
 
 _OPEN_NODES, _OPEN_OF_A_CODE = 8, 3
 _OPEN_LIST = 12

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from fednode.admission.comments import module_without_comments, text_without_comments
-from fednode.admission.lacks import Unavailable
-from fednode.admission.languages import CEL, WASM
+from fednode.admission.engines.comments import module_without_comments, text_without_comments
+from fednode.admission.engines.languages import CEL, WASM
+from fednode.admission.missing_inputs import Unavailable
 from fednode.admission.policy import Table
 from fednode.admission.policy_fields import SOURCE, PolicyFields
 from fednode.errors import BadPolicy, Malformed
-from fednode.graph.values import decode_value
+from fednode.graph.fields.values import decode_value
 from fednode.report.wording import count
 from fednode.v1 import node_pb2 as pb
 

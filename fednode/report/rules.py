@@ -11,8 +11,8 @@ from typing import Any
 
 from fednode.admission.case import Case, Folds
 from fednode.admission.decide import Judge, passages, rules_for
-from fednode.admission.lacks import Unavailable
-from fednode.admission.piecemeal import zones_surely_left
+from fednode.admission.missing_inputs import Unavailable
+from fednode.admission.partial_replay import zones_surely_left
 from fednode.admission.policy import ANY_ZONE, Policy
 from fednode.admission.policy_fields import SOURCE, PolicyFields
 from fednode.admission.replay import CitedFacts, PolicyCache

@@ -11,12 +11,12 @@ from typing import Any
 
 from fednode.admission.policy_fields import SOURCE
 from fednode.graph import kinds
-from fednode.graph.nesting import enclosing_span, lacks_parent_span
 from fednode.graph.node import Node
-from fednode.printable import printable
+from fednode.graph.observed_spans import enclosing_span, lacks_parent_span
 from fednode.proof.report import Report, tables_of
 from fednode.report.rules import policy_gist
 from fednode.report.statements import first_sentence
+from fednode.text import printable
 
 Row = dict[str, Any]
 

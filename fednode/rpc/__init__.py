@@ -1,1 +1,1 @@
-"""gRPC services and clients, TLS and tokens. Only `client` and `server` load gRPC."""
+"""Moving calls between processes. Nothing here knows what a call means."""

@@ -24,12 +24,12 @@ from fednode.errors import (
     UnpinnedCertificate,
     error_class,
 )
-from fednode.federation.expiry import expired
-from fednode.graph.density import check_parts
+from fednode.graph.limits import check_parts
 from fednode.processes import GRPC, Origin, in_children, never_free
 from fednode.rpc import chunks, methods
-from fednode.rpc.forked import check_grpc_may_work, prove_grpc_works
+from fednode.rpc.after_fork import check_grpc_may_work, prove_grpc_works
 from fednode.trust.certificate import TLS_NAME, pem_to_der
+from fednode.trust.expiry import expired
 from fednode.v1.chunk_pb2 import CallRequest, CallResponse
 
 M = TypeVar("M", bound=Message)

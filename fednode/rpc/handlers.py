@@ -18,10 +18,9 @@ from google.protobuf.message_factory import GetMessageClass
 
 from fednode import errors
 from fednode.errors import FednodeError, InvalidInput
-from fednode.graph.density import check_parts
-from fednode.rpc import chunks, exporters, methods
-from fednode.rpc.lanes import Lane
-from fednode.rpc.load import Call
+from fednode.graph.limits import check_parts
+from fednode.rpc import chunks, methods, otlp_retries
+from fednode.rpc.load import Call, Lane
 from fednode.v1.chunk_pb2 import CallRequest, CallResponse
 
 # The attribute by which gRPC runs a handler on threads of its own.
@@ -211,7 +210,7 @@ def reporting(
             )
         )
         status = next(status for kind, status in _STATUSES if isinstance(error, kind))
-        if exporters.must_retry(method, error):
+        if otlp_retries.must_retry(method, error):
             status = grpc.StatusCode.UNAVAILABLE
         context.abort(status, message[:500].decode(errors="ignore"))
     finally:

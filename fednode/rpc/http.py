@@ -9,7 +9,7 @@ from functools import cache
 import httpx
 
 from fednode.errors import LimitExceeded, NoAnswer
-from fednode.store.deadlines import Deadline
+from fednode.rpc.deadlines import Deadline
 from fednode.trust.addresses import is_loopback
 
 MAX_ANSWER_BYTES = 2**20

@@ -5,8 +5,8 @@ from __future__ import annotations
 from fednode.proof.audit import audit
 from fednode.proof.verifier import verify
 from fednode.sdk import peer
-from fednode.sdk.awaiting import awaitable
-from fednode.sdk.fetching import fetch
+from fednode.sdk.client.fetch import fetch
+from fednode.sdk.concurrency import awaitable
 
 aopen = awaitable(peer.open)
 afetch = awaitable(fetch)

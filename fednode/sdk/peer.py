@@ -6,28 +6,27 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Self
 
-from fednode.daemon.directory import PeerDirectory
-from fednode.daemon.lock import EMBEDDED
-from fednode.daemon.owner_token import OWNER_TOKEN, secret_in
-from fednode.daemon.peer import OpenPeer
 from fednode.errors import InvalidInput, Unreachable
 from fednode.files import StrPath
 from fednode.graph.node import Node
+from fednode.graph.proposal import parents_of, ref_of, text_of
 from fednode.graph.refs import Ref
-from fednode.partition.proposal import parents_of, ref_of, text_of
+from fednode.peer.directory import EMBEDDED, PeerDirectory
+from fednode.peer.open import OpenPeer
+from fednode.peer.owner_token import OWNER_TOKEN, secret_in
 from fednode.processes import STORE
 from fednode.rpc.credentials import Token, read_credential
-from fednode.sdk.arguments import path_of
-from fednode.sdk.awaiting import admitted, awaitable_admission, in_thread
-from fednode.sdk.claims import Claim, Queues
-from fednode.sdk.endpoint import RETRY_SECONDS, Embedded, Remote
-from fednode.sdk.erasing import Eraser
-from fednode.sdk.governing import Governor
-from fednode.sdk.job import Job
-from fednode.sdk.operating import Operator
-from fednode.sdk.run import Run
-from fednode.sdk.step import Step
-from fednode.sdk.trail import OnDivergence, Trail
+from fednode.sdk.argument_checks import path_of
+from fednode.sdk.client.admin import Operator
+from fednode.sdk.client.endpoint import RETRY_SECONDS, Embedded, Remote
+from fednode.sdk.client.erasure import Eraser
+from fednode.sdk.client.governance import Governor
+from fednode.sdk.concurrency import admitted, awaitable_admission, in_thread
+from fednode.sdk.run.claims import Claim, Queues
+from fednode.sdk.run.job import Job
+from fednode.sdk.run.run import Run
+from fednode.sdk.run.step import Step
+from fednode.sdk.run.trail import OnDivergence, Trail
 
 
 class Peer(Operator, Governor, Eraser):

@@ -7,9 +7,9 @@ import secrets
 from collections.abc import Callable
 
 from fednode.errors import NewerFormat, StorageFailure
-from fednode.store.database import Session
-from fednode.store.indexing import file_stored_replies, index_history
-from fednode.store.secret_steps import NOTED_FROM
+from fednode.store.sql.database import Session
+from fednode.store.tables.secret_steps import NOTED_FROM
+from fednode.store.upgrade import file_stored_replies, index_history
 
 FORMAT = 2
 

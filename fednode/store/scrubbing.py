@@ -13,11 +13,11 @@ from itertools import accumulate
 from typing import TypeVar
 
 from fednode.errors import StorageFailure
-from fednode.store.database import Database, Row, Session, placeholders
-from fednode.store.held_spans import ONE_SPAN, HeldSpans, SpanKey
 from fednode.store.schema import UNSCRUBBED
-from fednode.store.tables import Tables, Transaction
-from fednode.store.values import APPENDED, HELD_SPANS, ValueTable
+from fednode.store.sql.database import Database, Row, Session, placeholders
+from fednode.store.tables.spans import ONE_SPAN, HeldSpans, SpanKey
+from fednode.store.tables.values import APPENDED, HELD_SPANS, ValueTable
+from fednode.store.transaction import Tables, Transaction
 from fednode.store.writer import Writer
 
 T = TypeVar("T")

@@ -13,12 +13,12 @@ from typing import TypeVar
 from fednode.errors import Closed, FednodeError
 from fednode.graph.hashing import algorithm_named
 from fednode.store import schema
-from fednode.store.bodies import Bodies
-from fednode.store.database import Database
-from fednode.store.nodes import Entry, Wants
+from fednode.store.blobs.bodies import Bodies
+from fednode.store.blobs.shelves import Shelves
 from fednode.store.scrubbing import Scrub
-from fednode.store.shelves import Shelves
-from fednode.store.tables import Owner, Tables, Transaction
+from fednode.store.sql.database import Database
+from fednode.store.tables.nodes import Entry, Wants
+from fednode.store.transaction import Owner, Tables, Transaction
 from fednode.store.writer import Writer
 from fednode.tlog.frontier import Frontier
 from fednode.v1 import node_pb2 as pb

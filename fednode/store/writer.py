@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from fednode.errors import Closed, FednodeError, Fenced, Overloaded, StorageFailure
-from fednode.store.tables import Transaction
+from fednode.store.transaction import Transaction
 from fednode.tlog.frontier import Frontier
 
 T = TypeVar("T")

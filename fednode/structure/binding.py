@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fednode.errors import InvalidInput
-from fednode.structure.memory import Recall
-from fednode.structure.run_rules import RunRules
+from fednode.structure.run_rules import Recall, RunRules
 
 TOPOLOGY, PLAN, OPTIONS = "topology", "plan", "options"
 
@@ -16,11 +15,11 @@ def rules_for(digest: str, fields: Mapping[str, Any], recall: Recall | None = No
     """Raises InvalidInput unless the fields are sound and have that digest."""
     declared = fields.keys() - {OPTIONS}
     if declared == {TOPOLOGY}:
-        from fednode.structure.bound_topology import TopologyRules
+        from fednode.structure.topology.bound import TopologyRules
 
         return TopologyRules(digest, fields[TOPOLOGY], fields.get(OPTIONS, {}), recall)
     if declared == {PLAN}:
-        from fednode.structure.bound_plan import PlanRules
+        from fednode.structure.plan.bound import PlanRules
 
         return PlanRules(digest, fields[PLAN], fields.get(OPTIONS, {}), recall)
     raise InvalidInput(

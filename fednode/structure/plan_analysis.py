@@ -9,7 +9,7 @@ from itertools import combinations
 from typing import Any
 
 from fednode.structure.contract import Contract
-from fednode.structure.plan_strict import Problem, contested, strict_problems
+from fednode.structure.plan.strict import Problem, contested, strict_problems
 
 READY = "READY_TO_ORCHESTRATE"
 REVISE = "REVISE"

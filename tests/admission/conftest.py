@@ -4,18 +4,18 @@ import random
 
 import pytest
 
-from fednode.admission.authority import offered
+from fednode.admission.builtin.authority import offered
+from fednode.admission.builtin.zones import inherited_zone
 from fednode.admission.case import CLOSED, HOLDER, SPENT, STATE, Case
 from fednode.admission.decide import decide, refusal_core
 from fednode.admission.policy import EMPTY_POLICY, parse_policy
-from fednode.admission.zones import inherited_zone
 from fednode.graph import kinds
 from fednode.graph.body import body_commitment, salt_fields
 from fednode.graph.envelope import seal
+from fednode.graph.fields.values import encode_fields
 from fednode.graph.hashing import SHA256
 from fednode.graph.header import Header
 from fednode.graph.names import delegated_lineage
-from fednode.graph.values import encode_fields
 from fednode.v1 import node_pb2 as pb
 
 

@@ -3,9 +3,9 @@ from fnmatch import fnmatchcase
 
 import pytest
 
-from fednode.admission.annotations import check_subject
+from fednode.admission.builtin.authority import in_scope, narrows
+from fednode.admission.builtin.subjects import check_subject
 from fednode.admission.case import REVOCATION
-from fednode.admission.globs import in_scope, narrows
 from fednode.errors import InvalidInput
 
 TERMS = {"to": "vendor.example", "actor": "agent", "scope": ["lookup-*"], "expires": 2_000}

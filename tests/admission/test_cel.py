@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from cel_expr_python import cel
 
-from fednode.admission.cel import MAX_LOOP_PASSES, MAX_SOURCE_CHARS, compile_cel
-from fednode.admission.engine import Verdict
+from fednode.admission.engines.base import Verdict
+from fednode.admission.engines.cel.engine import MAX_LOOP_PASSES, MAX_SOURCE_CHARS, compile_cel
 from fednode.errors import BadPolicy
-from fednode.graph.values import Unencodable
+from fednode.graph.fields.values import Unencodable
 
 HOLDS, FAILS = Verdict(True), Verdict(False)
 UNREADABLE = [float("nan"), float("inf"), -float("inf"), "a\ud800", "a\0b", {"a\0": 1}, [2**70]]

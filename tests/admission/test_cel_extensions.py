@@ -3,12 +3,12 @@
 import pytest
 
 import fednode
-from fednode.admission import cel
-from fednode.admission.cel import compile_cel
-from fednode.admission.engine import Verdict
+from fednode.admission.engines.base import Verdict
+from fednode.admission.engines.cel import engine
+from fednode.admission.engines.cel.engine import compile_cel
 from fednode.admission.own_predicate import _compiled
-from fednode.daemon.directory import init_directory
 from fednode.errors import BadPolicy
+from fednode.peer.directory import init_directory
 from tests.support.peers import BANK
 
 
@@ -75,10 +75,10 @@ def test_a_predicate_refused_before_there_were_extensions_re_runs_the_same(tmp_p
         _compiled.cache_clear()
 
     step = fednode.Proposal("tool", f"{BANK}/run", "A", predicate="node.name.lowerAscii() == 'a'")
-    plain = cel._runtime(extended=False)
+    plain = engine._runtime(extended=False)
     with fednode.open(init_directory(tmp_path, BANK).path) as bank:
         with monkeypatch.context() as earlier:
-            earlier.setattr(cel, "_runtime", lambda extended: plain)
+            earlier.setattr(engine, "_runtime", lambda extended: plain)
             forget()
             (then,) = bank.commit_many([step])
         forget()

@@ -1,7 +1,7 @@
 import pytest
 
-from fednode.admission.engine import BadPredicate, Reads, Verdict
-from fednode.admission.languages import compile_predicate
+from fednode.admission.engines.base import BadPredicate, Reads, Verdict
+from fednode.admission.engines.languages import compile_predicate
 
 BOUND = 'allow if field("amount", $a), $a <= 1000;'
 DENIAL = 'deny if field("amount", $a), $a > 1000; allow if true;'

@@ -4,7 +4,7 @@ import pytest
 
 from fednode.admission.case import REVOCATION
 from fednode.admission.decide import decide
-from fednode.admission.lacks import Unavailable
+from fednode.admission.missing_inputs import Unavailable
 from fednode.graph.body import withholding
 from fednode.graph.hashing import SHA256
 

@@ -2,13 +2,13 @@ from decimal import Decimal
 
 import pytest
 
-from fednode.admission.cel import compile_cel
-from fednode.admission.cel_values import Unreadable
-from fednode.admission.datalog_facts import facts_of
-from fednode.admission.engine import ERROR
+from fednode.admission.engines.base import ERROR
+from fednode.admission.engines.cel.engine import compile_cel
+from fednode.admission.engines.cel.variable_uses import Unreadable
+from fednode.admission.engines.datalog.engine import facts_of
+from fednode.admission.engines.wasm import input_of
 from fednode.admission.variables import open_value
-from fednode.admission.wasm_input import input_of
-from fednode.rpc.evaluator_wire import decode_input, encode_input
+from fednode.peer.evaluator.wire import decode_input, encode_input
 from fednode.v1 import node_pb2 as pb
 
 LIMIT = "fields.a <= 1000"

@@ -11,10 +11,10 @@ from zoneinfo import ZoneInfo
 import pytest
 import wasmtime
 
-from fednode.admission import cel_zones
-from fednode.admission.cel import compile_cel
-from fednode.admission.engine import Verdict
-from fednode.admission.languages import compile_predicate
+from fednode.admission.engines.base import Verdict
+from fednode.admission.engines.cel import engine as cel_zones
+from fednode.admission.engines.cel.engine import compile_cel
+from fednode.admission.engines.languages import compile_predicate
 from tests.support.logs import Owner, check, codes
 from tests.support.trust import make_federation
 
@@ -52,7 +52,7 @@ def test_the_hosts_zone_files_and_settings_are_not_read(tmp_path, other_files):
         f'&& string({SUMMER}) == "2026-07-01T10:00:00Z" && string(1.5) == "1.5"'
     )
     code = (
-        "import os; from fednode.admission.cel import compile_cel; "
+        "import os; from fednode.admission.engines.cel.engine import compile_cel; "
         f"print(compile_cel({rule!r}).evaluate({{}}).holds, os.environ['TZDIR'])"
     )
     env = os.environ | {"TZDIR": str(tmp_path), "TZ": "JST-9", "LC_ALL": "C"}

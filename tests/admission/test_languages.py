@@ -9,7 +9,7 @@ import pytest
 from fednode.admission import own_predicate
 from fednode.admission.case import PREDICATE_FIELD
 from fednode.admission.decide import decide
-from fednode.admission.engine import ABSENT, Reads, Verdict
+from fednode.admission.engines.base import ABSENT, Reads, Verdict
 from fednode.admission.policy import module_names, parse_policy
 from fednode.admission.policy_fields import PolicyFields, policy_values
 from fednode.admission.replay import DIFFERS, NOT_RECHECKED, SAME, replay

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fednode.admission.comments import module_without_comments, text_without_comments
-from fednode.admission.languages import compile_predicate
+from fednode.admission.engines.comments import module_without_comments, text_without_comments
+from fednode.admission.engines.languages import compile_predicate
 from fednode.admission.policy_fields import PolicyFields, policy_values
 from fednode.errors import BadPolicy
-from fednode.graph.values import encode_fields
+from fednode.graph.fields.values import encode_fields
 from fednode.v1 import node_pb2 as pb
 
 SOURCE = """\

@@ -6,12 +6,12 @@ from decimal import Decimal
 import pytest
 
 import fednode
-from fednode.admission.cel import compile_cel
+from fednode.admission.engines.cel.engine import compile_cel
 from fednode.admission.policy import Rule
 from fednode.admission.rule_index import RuleIndex
 from fednode.daemon.local import LocalFederation
 from fednode.errors import LimitExceeded
-from fednode.graph.allowance import Allowance, Spent, limited
+from fednode.graph.limits import Allowance, Spent, limited
 from fednode.v1 import node_pb2 as pb
 from tests.support.peers import BANK
 

@@ -2,11 +2,16 @@
 
 import pytest
 
-from fednode.admission.cel_domains import DOMAINS
-from fednode.admission.engine import VARIABLES
+from fednode.admission.engines.base import VARIABLES
+from fednode.admission.engines.cel.mistakes import DOMAINS
+from fednode.admission.engines.header_views import (
+    ENVELOPE_KEYS,
+    NODE_KEYS,
+    PARENT_ENVELOPE_KEYS,
+    PARENT_KEYS,
+)
+from fednode.admission.new_policies import vet
 from fednode.admission.policy import parse_policy
-from fednode.admission.vetting import vet
-from fednode.admission.views import ENVELOPE_KEYS, NODE_KEYS, PARENT_ENVELOPE_KEYS, PARENT_KEYS
 from fednode.errors import BadPolicy
 from fednode.graph import kinds
 from fednode.graph.node import record_view

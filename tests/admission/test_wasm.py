@@ -3,9 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import wasmtime
 
-from fednode.admission.engine import BadPredicate, Reads, Verdict
-from fednode.admission.languages import compile_predicate
-from fednode.admission.wasm_input import input_of
+from fednode.admission.engines.base import BadPredicate, Reads, Verdict
+from fednode.admission.engines.languages import compile_predicate
+from fednode.admission.engines.wasm import input_of
 
 YES = "(i32.const 1)"
 

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 import fednode
-from fednode.daemon.directory import init_directory
 from fednode.daemon.local import LocalFederation
+from fednode.peer.directory import init_directory
 from tests.support.peers import BANK, VENDOR
 
 

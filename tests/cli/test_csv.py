@@ -9,8 +9,8 @@ import pytest
 
 import fednode
 from fednode.daemon.local import LocalFederation
-from fednode.report.spreadsheet import cell, csv_lines
-from fednode.report.step_table import COLUMNS, step_table
+from fednode.report.exports.spreadsheet import cell, csv_lines
+from fednode.report.exports.step_table import COLUMNS, step_table
 from fednode.report.view import View
 from tests.support.peers import BANK, cli
 

@@ -8,8 +8,8 @@ import pytest
 
 import fednode
 from fednode.admission.policy_fields import policy_values
-from fednode.daemon.directory import init_directory
-from fednode.graph.values import encode_fields
+from fednode.graph.fields.values import encode_fields
+from fednode.peer.directory import init_directory
 from fednode.report.policy_diff import Diff, Version
 from tests.support.peers import BANK, cli
 

@@ -5,7 +5,7 @@ import pytest
 import fednode
 from fednode.daemon.local import LocalFederation
 from fednode.errors import BadPolicy
-from fednode.partition import unseen
+from fednode.partition import unknown_names
 from tests.support.peers import BANK, VENDOR, cli
 
 RUN = f"{BANK}/pay/run"
@@ -100,7 +100,7 @@ def test_before_the_first_step_only_a_party_can_be_misspelt(peer):
 
 
 def test_only_the_end_of_a_large_log_is_read(peer, monkeypatch):
-    monkeypatch.setattr(unseen, "MOST_NODES", 5)
+    monkeypatch.setattr(unknown_names, "MOST_NODES", 5)
     peer.commit_many([fednode.Proposal("tool", RUN, name) for name in ["old"] + ["new"] * 5])
     (warning,) = warnings_for(peer, 'node.name in ["old", "new"]')
     assert "'old' in the last 5 nodes" in warning

@@ -5,9 +5,9 @@ import socket
 import pytest
 
 import fednode
-from fednode.daemon.directory import CONFIG, FEDERATION
 from fednode.daemon.local import LocalFederation
 from fednode.graph.refs import Ref
+from fednode.peer.directory import CONFIG, FEDERATION
 from fednode.trust.federation import Federation
 from tests.support.peers import BANK, VENDOR, cli, eventually
 from tests.support.s3 import set_aws

@@ -18,9 +18,8 @@ from fednode import Proposal
 from fednode.cli.main import app
 from fednode.daemon.local import LocalFederation
 from fednode.graph.node import Node
-from fednode.report.exports import FORMATS
-from fednode.report.rails import MAX_LANES
-from fednode.report.terminal import draw
+from fednode.report.exports.formats import FORMATS
+from fednode.report.terminal import MAX_LANES, draw
 from fednode.report.view import View
 from tests.support.peers import BANK, cli
 

@@ -9,7 +9,7 @@ import fednode
 from fednode.daemon.local import LocalFederation
 from fednode.errors import InvalidInput
 from fednode.graph.times import parse_period, parse_time
-from fednode.sdk.spelling import probably_meant
+from fednode.sdk.client.nearest_lineage import probably_meant
 from tests.support.peers import BANK, cli
 
 RUN, MIXED = f"{BANK}/pay/run-1", f"{BANK}/Hiring/Run-7"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 
 import fednode
-from fednode.store import postgres_sessions, sqlite
+from fednode.store.sql import postgres_sessions, sqlite
 
 PACKAGE = Path(fednode.__file__).parent
 _SESSIONS = (
@@ -25,7 +25,7 @@ _SQL = re.compile(r"\b(SELECT|INSERT INTO|UPDATE|DELETE FROM|WHERE|ORDER BY) |\w
 
 
 class Statement(NamedTuple):
-    # Within the package, as in "store/nodes.py".
+    # Within the package, as in "store/tables/nodes.py".
     file: str
     sql: str
     params: tuple = ()

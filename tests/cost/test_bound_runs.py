@@ -8,10 +8,10 @@ import pytest
 
 import fednode
 from fednode import Proposal
-from fednode.admission import bindings
+from fednode.admission.builtin import bindings
 from fednode.daemon.local import LocalFederation
-from fednode.partition import folds
-from fednode.sdk.plan_runner import PlanRunner
+from fednode.partition.commit import bound_runs
+from fednode.sdk.plans.runner import PlanRunner
 from tests.support.governed_plans import loop, plan_of
 from tests.support.peers import BANK, cli
 
@@ -25,7 +25,7 @@ RUNS = [f"{BANK}/one", f"{BANK}/two"]
 def directory(tmp_path, monkeypatch):
     """Two runs that take turns then never find their folds in memory."""
     monkeypatch.setattr(bindings, "_MOST_FOLDS", 1)
-    monkeypatch.setattr(folds, "NODES_BETWEEN", 3)
+    monkeypatch.setattr(bound_runs, "NODES_BETWEEN", 3)
     return LocalFederation(tmp_path, [BANK])[BANK]
 
 

@@ -73,7 +73,7 @@ def test_a_step_under_a_hand_off_reads_neither_side_again(tmp_path, counting):
 
 
 def test_a_refusal_in_a_planned_run_does_not_read_the_earlier_ones(tmp_path, counting):
-    from fednode.sdk.plan_runner import PlanRunner
+    from fednode.sdk.plans.runner import PlanRunner
     from tests.support.governed_plans import PAYING
 
     stray = fednode.Proposal("tool", RUN, "stray")
@@ -102,7 +102,7 @@ def test_erasing_a_whole_run_is_linear(fields, tmp_path, counting):
 
 @pytest.mark.parametrize("bound_to", ["topology", "plan"])
 def test_a_bound_run_is_not_read_again_after_a_restart(bound_to, tmp_path, counting):
-    from fednode.sdk.plan_runner import PlanRunner
+    from fednode.sdk.plans.runner import PlanRunner
     from tests.support.governed_plans import PAYING
 
     step = fednode.Proposal("tool", RUN, "turn")

@@ -13,10 +13,10 @@ from fednode import Proposal
 from fednode.daemon.local import LocalFederation
 from fednode.graph import kinds
 from fednode.graph.names import is_under
-from fednode.sdk.lookups import as_needed, ask, in_run
-from fednode.store import backlog
-from fednode.store.indexing import index_history
-from fednode.store.runs import FIRST_OF_RUN, LAST_WORK
+from fednode.sdk.client.client import as_needed, ask, in_run
+from fednode.store.tables import backlog
+from fednode.store.tables.runs import FIRST_OF_RUN, LAST_WORK
+from fednode.store.upgrade import index_history
 from tests.support.peers import BANK, cli, configure
 
 RUNS = [BANK + name for name in ("", "/a", "/a/b", "/a/b/c", "/a/d", "/a-b", "/e/f", "/e/g")]

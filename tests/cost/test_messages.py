@@ -9,8 +9,8 @@ import fednode
 from benchmarks.growth import BOUND
 from fednode.daemon.local import LocalFederation
 from fednode.graph.names import delegated_lineage
-from fednode.sdk.run import receive_message
-from fednode.store.indexing import file_stored_replies
+from fednode.sdk.run.run import receive_message
+from fednode.store.upgrade import file_stored_replies
 from tests.support.peers import BANK, VENDOR, cli
 from tests.support.sites import NEVER
 

@@ -12,15 +12,15 @@ import fednode
 from benchmarks.shapes import POLICY, RUN, chain, store
 from fednode import Proposal
 from fednode.daemon.local import LocalFederation
-from fednode.graph.forms import DIGEST_PREFIX
-from fednode.sdk.lookups import ask, in_run
-from fednode.store.access_log import Access
-from fednode.store.foreign import Evidence, LaterAnchor
-from fednode.store.heads import Watch
-from fednode.store.held_spans import HeldSpan
-from fednode.store.nodes import Filter
-from fednode.store.sqlite import Sqlite
+from fednode.graph.fields.json_forms import DIGEST_PREFIX
+from fednode.sdk.client.client import ask, in_run
+from fednode.store.sql.sqlite import Sqlite
 from fednode.store.store import Store
+from fednode.store.tables.access import Access
+from fednode.store.tables.foreign import Evidence, LaterAnchor
+from fednode.store.tables.log import Watch
+from fednode.store.tables.nodes import Filter
+from fednode.store.tables.spans import HeldSpan
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.v1 import api_pb2 as api
 from tests.support.peers import BANK, VENDOR, configure
@@ -29,22 +29,21 @@ from tests.support.sites import NEVER
 
 pytest.importorskip("psycopg_pool")
 
-from fednode.store.postgres import Postgres
+from fednode.store.sql.postgres import Postgres
 from tests.cost import plans, statements
 
 # Every statement of these is linear on purpose, or reads none of the store's tables.
 LINEAR_FILES = {
-    "daemon/backup.py": "A backup copies everything.",
+    "peer/admin/backup.py": "A backup copies everything.",
     "partition/fsck/": "fsck checks everything.",
-    "store/copying.py": "A backup or a move copies everything.",
-    "store/indexing.py": "The migration runs once.",
-    "store/postgres.py": "It reads the server's catalogue and settings.",
-    "store/postgres_files.py": "It reads the server's catalogue.",
-    "store/postgres_indexes.py": "fsck checks everything.",
-    "store/postgres_sessions.py": "It takes the lock, and reads and writes `meta` by name.",
-    "store/postgres_settings.py": "It reads and sets the server's settings.",
+    "store/sql/copying.py": "A backup or a move copies everything.",
+    "store/upgrade.py": "The migration runs once.",
+    "store/sql/postgres.py": "It reads the server's catalogue and settings.",
+    "store/sql/postgres_indexes.py": "fsck checks everything.",
+    "store/sql/postgres_sessions.py": "It takes the lock, and reads and writes `meta` by name.",
+    "store/sql/postgres_settings.py": "It reads and sets the server's settings.",
     "store/scrubbing.py": "It copies whole tables, a few rows at a time.",
-    "store/sqlite.py": "It reads the file's catalogue.",
+    "store/sql/sqlite.py": "It reads the file's catalogue.",
 }
 # By a part of the statement, those that may read a whole table.
 LINEAR = {

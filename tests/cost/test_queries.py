@@ -11,8 +11,8 @@ from benchmarks.shapes import RUN, chain, store
 from fednode import Proposal
 from fednode.daemon.local import LocalFederation
 from fednode.graph.names import is_under
-from fednode.sdk.lookups import ask
-from fednode.store.facets import BLOCK
+from fednode.sdk.client.client import ask
+from fednode.store.tables.facets import BLOCK
 from tests.support.peers import BANK, configure
 
 JOBS = f"{BANK}/jobs"
@@ -21,7 +21,7 @@ JOBS = f"{BANK}/jobs"
 @pytest.fixture
 def clock(monkeypatch):
     """Facets know times only to the second, which is too coarse for a log written this fast."""
-    monkeypatch.setattr("fednode.store.facets._SECOND", 1000)
+    monkeypatch.setattr("fednode.store.tables.facets._SECOND", 1000)
 
 
 def pages(peer, size):

@@ -4,7 +4,6 @@ import pytest
 
 import fednode
 from fednode import Proposal
-from fednode.daemon.directory import init_directory
 from fednode.errors import (
     BadManifest,
     DirectoryBusy,
@@ -12,6 +11,7 @@ from fednode.errors import (
     NotOwned,
     RetiredKey,
 )
+from fednode.peer.directory import init_directory
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import Note, VerifierKey
 from fednode.trust.federation import Draft, Federation

@@ -1,8 +1,8 @@
 import pytest
 from msgspec.structs import replace
 
-from fednode.daemon.config import Config
 from fednode.errors import BadFile
+from fednode.peer.config import Config
 
 CONFIG = Config(prefix="bank.example", listen="[::1]:7400", api="localhost:7401")
 TEXT = CONFIG.to_toml()

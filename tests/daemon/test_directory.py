@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from fednode.daemon.directory import PeerDirectory, init_directory
 from fednode.errors import BadFile, BadManifest, InvalidInput, NotAPeer
+from fednode.peer.directory import PeerDirectory, init_directory
 from fednode.trust.certificate import TLS_NAME, der_to_pem, pem_to_der
 from tests.support.trust import make_party
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from fednode.daemon.config import Config
-from fednode.daemon.directory import init_directory
-from fednode.daemon.environment import settings_of
 from fednode.errors import BadFile, InvalidInput
+from fednode.peer.config import Config
+from fednode.peer.config_variables import settings_of
+from fednode.peer.directory import init_directory
 
 FILED = Config(prefix="bank.example", listen="127.0.0.1:7400", api="127.0.0.1:7401")
 SECRET = "hunter2"

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from fednode.daemon.directory import init_directory
 from fednode.daemon.serve import serve
 from fednode.errors import MissingExtra
+from fednode.peer.directory import init_directory
 from tests.support.peers import BANK
 
 

@@ -12,10 +12,9 @@ import pytest
 
 import fednode
 from fednode import errors
-from fednode.daemon.directory import init_directory
-from fednode.daemon.lock import COMMAND
-from fednode.daemon.peer import OpenPeer
-from fednode.daemon.write_probe import WriteProbe
+from fednode.peer.directory import COMMAND, init_directory
+from fednode.peer.open import OpenPeer
+from fednode.peer.write_probe import WriteProbe
 from fednode.rpc.client import Connection
 from fednode.rpc.credentials import Token, read_credential
 from tests.support.operations import free_address, scrape, served

@@ -13,12 +13,12 @@ from pathlib import Path
 import pytest
 
 import fednode
-from fednode.daemon import key_files
-from fednode.daemon.directory import PeerDirectory, init_directory
-from fednode.daemon.key_encryption import decrypt_keys, encrypt_keys
-from fednode.daemon.key_files import PASSPHRASE, PASSPHRASE_FILE, KeyFile
-from fednode.daemon.rotation import stage_key
 from fednode.errors import BadFile, InvalidInput, NewerFormat
+from fednode.peer import keys
+from fednode.peer.admin.key_encryption import decrypt_keys, encrypt_keys
+from fednode.peer.admin.rotation import stage_key
+from fednode.peer.directory import PeerDirectory, init_directory
+from fednode.peer.keys import PASSPHRASE, PASSPHRASE_FILE, KeyFile
 from tests.support.peers import BANK, cli
 
 ROLES = ("log", "witness", "admin", "tls")
@@ -28,7 +28,7 @@ EXAMPLE = re.search(r"```text\n(.*?)```", PAGE.read_text(), re.DOTALL)[1].encode
 
 @pytest.fixture(autouse=True)
 def nothing_unlocked(monkeypatch):
-    monkeypatch.setattr(key_files, "_unlocked", {})
+    monkeypatch.setattr(keys, "_unlocked", {})
 
 
 @pytest.fixture
@@ -123,12 +123,12 @@ def test_a_key_that_missed_a_change_of_passphrase_can_catch_up(bank, tmp_path, m
     encrypt_keys(bank, "new")
     away.rename(admin)
 
-    key_files._unlocked.clear()
+    keys._unlocked.clear()
     with pytest.raises(BadFile) as refusal:
         KeyFile.read(admin).unlock(lambda: ["new"])
     assert "may have an earlier one" in refusal.value.remedy
     encrypt_keys(bank, "new")
-    key_files._unlocked.clear()
+    keys._unlocked.clear()
     assert KeyFile.read(admin).unlock(lambda: ["new"])[0] == key
 
 

@@ -8,11 +8,10 @@ import pytest
 
 import fednode
 from fednode import Proposal
-from fednode.daemon.directory import init_directory
-from fednode.daemon.lock import EMBEDDED
-from fednode.daemon.peer import OpenPeer
 from fednode.errors import WitnessesAbsent
-from fednode.sdk.endpoint import Embedded
+from fednode.peer.directory import EMBEDDED, init_directory
+from fednode.peer.open import OpenPeer
+from fednode.sdk.client.endpoint import Embedded
 from fednode.sdk.peer import Peer
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import Note

@@ -7,7 +7,7 @@ import pytest
 
 import fednode
 from fednode import errors
-from fednode.daemon.directory import init_directory
+from fednode.peer.directory import init_directory
 from fednode.rpc.credentials import Token, read_credential
 from tests.support.operations import free_address, scrape, served
 from tests.support.peers import BANK, cli, eventually
@@ -18,7 +18,7 @@ RUN = f"{BANK}/run"
 # Stands for faults that nobody has found yet: each exception quotes the value that it was given.
 FAULTS = """
 import logging, threading, warnings
-from fednode.federation.member import Member
+from fednode.federation.coordinator import Member
 commit = Member.commit
 def faulty(self, proposals, caller):
     value = proposals[0].fields[0].value.decode()

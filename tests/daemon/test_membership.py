@@ -4,11 +4,11 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 
-from fednode.daemon.directory import init_directory
-from fednode.daemon.membership import check_join, create_manifest, sign_manifest
-from fednode.daemon.recovery import draft_recovery
-from fednode.daemon.rotation import settle, stage_key
 from fednode.errors import BadFile, BadManifest, Untrusted
+from fednode.peer.admin.manifest import check_join, create_manifest, sign_manifest
+from fednode.peer.admin.recovery import draft_recovery
+from fednode.peer.admin.rotation import settle, stage_key
+from fednode.peer.directory import init_directory
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import Note
 from fednode.trust.federation import Draft

@@ -13,10 +13,10 @@ import httpx
 import pytest
 
 import fednode
-from fednode.daemon import certificates
-from fednode.daemon.directory import PeerDirectory, init_directory
 from fednode.daemon.local import LocalFederation
-from fednode.federation.expiry import expiry_warnings
+from fednode.peer import certificates
+from fednode.peer.directory import PeerDirectory, init_directory
+from fednode.trust.expiry import expiry_warnings
 from tests.support.operations import free_address, program, scrape, served
 from tests.support.peers import BANK, VENDOR, cli, eventually
 

@@ -9,9 +9,9 @@ from contextlib import suppress
 import pytest
 
 import fednode
-from fednode.daemon.directory import PeerDirectory
 from fednode.daemon.local import LocalFederation
 from fednode.errors import DirectoryBusy, Unreachable
+from fednode.peer.directory import PeerDirectory
 from fednode.trust.addresses import Address
 from tests.support.peers import BANK, VENDOR, cli, eventually
 

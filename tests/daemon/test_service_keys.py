@@ -14,11 +14,11 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 
-from fednode.daemon.certificate_watch import expiry_warning
-from fednode.daemon.certificates import NO_END, new_certificate
-from fednode.daemon.directory import init_directory
-from fednode.daemon.key_files import PASSPHRASE
+from fednode.daemon.services.certificate_watch import expiry_warning
 from fednode.files import write_file
+from fednode.peer.certificates import NO_END, new_certificate
+from fednode.peer.directory import init_directory
+from fednode.peer.keys import PASSPHRASE
 from tests.support.peers import BANK, cli
 from tests.support.sites import POLICY
 

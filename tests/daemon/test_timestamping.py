@@ -5,9 +5,9 @@ import threading
 import pytest
 
 import fednode
-from fednode.daemon.config import Config
 from fednode.daemon.local import LocalFederation
 from fednode.errors import BadFile
+from fednode.peer.config import Config
 from fednode.proof.bundle import read_records
 from tests.support.authority import Authority
 from tests.support.peers import BANK, VENDOR, cli, eventually

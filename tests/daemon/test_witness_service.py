@@ -14,9 +14,9 @@ import pytest
 
 import fednode
 from fednode import Proposal
-from fednode.daemon.directory import init_directory
 from fednode.daemon.local import LocalFederation
 from fednode.errors import BadFile
+from fednode.peer.directory import init_directory
 from fednode.tlog.checkpoint import Checkpoint, cosigned_at
 from fednode.tlog.note import Note, SigningKey, VerifierKey
 from fednode.tlog.witness_protocol import MAX_REQUEST_BYTES, origin_hash, write_request

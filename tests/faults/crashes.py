@@ -14,8 +14,8 @@ from pathlib import Path
 from random import Random
 
 import fednode
-from fednode.daemon.directory import init_directory
 from fednode.daemon.local import LocalFederation
+from fednode.peer.directory import init_directory
 from tests.faults.load import (
     LARGE,
     THRESHOLD,

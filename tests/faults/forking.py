@@ -16,7 +16,7 @@ import pytest
 
 import fednode
 from fednode import Proposal, processes
-from fednode.sdk import seen_secrets
+from fednode.sdk.client import secret_fields
 from tests.support.peers import BANK
 
 PATIENCE = 60
@@ -157,7 +157,7 @@ def a_fork_in_a_transaction(directory, other):
     processes.PATIENCE_SECONDS = 0.05
     inside, may_end, acknowledged = threading.Event(), threading.Event(), []
     peer = fednode.open(directory)
-    fednode.partition.commit.note_labels = stuck
+    fednode.partition.commit.commit.note_labels = stuck
     thread = threading.Thread(target=lambda: acknowledged.append(commit(peer)))
     thread.start()
     inside.wait()
@@ -220,7 +220,7 @@ def fork_support_is_off(directory):
 def grpc_hangs_in_the_child(directory):
     def child():
         # Nothing that the parent does through fednode is known to cause this.
-        fednode.rpc.forked.PROBE_SECONDS = 0.1
+        fednode.rpc.after_fork.PROBE_SECONDS = 0.1
         fednode.rpc.client._ask_health = lambda *_: threading.Event().wait()
         for _ in range(2):
             with inherited("gRPC"):
@@ -271,13 +271,13 @@ def a_run(directory):
     with peer.run(f"{RUN}/parent", actor="a") as run:
         stream = run.call("tool", "stream", lambda: iter("ab"))
         with run.step("tool", "outer") as step:
-            with seen_secrets._LOCK, fednode.sdk.ambient._BLOCKS.lock:
+            with secret_fields._LOCK, fednode.sdk.run.ambient._BLOCKS.lock:
                 pid = os.fork()
                 # As if another thread had held them.
                 if not pid:
                     signal.alarm(PATIENCE)
-                    assert not seen_secrets._LOCK.locked()
-                    assert not fednode.sdk.ambient._BLOCKS.lock.locked()
+                    assert not secret_fields._LOCK.locked()
+                    assert not fednode.sdk.run.ambient._BLOCKS.lock.locked()
                     os._exit(0)
             _check_exit(pid)
             forked(child)()

@@ -5,10 +5,10 @@ import threading
 from contextlib import closing, contextmanager
 
 import fednode
-from fednode.daemon.checking import fsck
-from fednode.daemon.directory import PeerDirectory
-from fednode.daemon.storage import snapshot
 from fednode.partition.fsck.findings import Findings
+from fednode.peer.admin.fsck import fsck
+from fednode.peer.directory import PeerDirectory
+from fednode.peer.storage import snapshot
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.frontier import Frontier
 from fednode.tlog.note import Note

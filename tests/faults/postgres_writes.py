@@ -11,8 +11,8 @@ from itertools import count, product
 from pathlib import Path
 
 import fednode
-from fednode.daemon.directory import init_directory
 from fednode.errors import StorageFailure
+from fednode.peer.directory import init_directory
 from tests.faults.load import LARGE, THRESHOLD, Told, proposal
 from tests.support.peers import BANK, configure, eventually
 from tests.support.postgres import execute, new_server

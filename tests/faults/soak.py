@@ -19,7 +19,7 @@ from pathlib import Path
 from statistics import median
 
 import fednode
-from fednode.daemon.directory import init_directory
+from fednode.peer.directory import init_directory
 from fednode.rpc.credentials import Token, read_credential
 from fednode.v1 import api_pb2 as api
 from tests.sdk.audited import files_holding

@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 
 import fednode
-from fednode.daemon.directory import init_directory
 from fednode.errors import Damaged
+from fednode.peer.directory import init_directory
 from tests.support.peers import BANK
 
 STEP = fednode.Proposal("tool", f"{BANK}/run", "pay")

@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 import pytest
 
 import fednode
-from fednode.daemon.directory import init_directory
 from fednode.daemon.local import LocalFederation
 from fednode.errors import DatabaseAway, InvalidInput, StorageFailure, StoreBusy
-from fednode.store.shelves import FolderShelf
+from fednode.peer.directory import init_directory
+from fednode.store.blobs.shelves import FolderShelf
 from tests.faults.load import (
     LARGE,
     THRESHOLD,
@@ -63,7 +63,7 @@ def test_a_standby_takes_over_under_load_and_loses_nothing(tmp_path, postgres):
 
 PAUSED = """
 import sys, fednode
-from fednode.partition.caller import THE_OWNER
+from fednode.partition.auth.caller import THE_OWNER
 peer = fednode.open(sys.argv[1])
 step = fednode.Proposal("tool", "bank.example/load", "old")
 print(peer.commit(step).ref, flush=True)

@@ -13,8 +13,8 @@ import httpx
 import pytest
 
 import fednode
-from fednode.daemon.directory import init_directory
 from fednode.daemon.local import LocalFederation
+from fednode.peer.directory import init_directory
 from tests.support.peers import BANK, cli, configure
 from tests.test_docs import ROOT, page
 

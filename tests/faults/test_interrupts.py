@@ -14,8 +14,8 @@ import pytest
 
 import fednode
 from fednode import Proposal
-from fednode.partition import commit
-from fednode.sdk import errands
+from fednode.partition.commit import commit
+from fednode.sdk import concurrency
 from tests.faults.forking import busy
 from tests.support.peers import BANK, eventually
 from tests.support.sites import bank, embedded, lineage, run, served, site  # noqa: F401
@@ -103,8 +103,8 @@ def operations(bank, lineage, acknowledged):
 
 @pytest.fixture(autouse=True)
 def no_run_is_left_open(monkeypatch):
-    monkeypatch.setattr(fednode.sdk.ambient, "_BLOCKS", fednode.sdk.ambient._Blocks())
-    with fednode.sdk.ambient.among(()):
+    monkeypatch.setattr(fednode.sdk.run.ambient, "_BLOCKS", fednode.sdk.run.ambient._Blocks())
+    with fednode.sdk.run.ambient.among(()):
         yield
 
 
@@ -154,15 +154,15 @@ def ctrl_c_in_the_writer(monkeypatch, kind):
         seen.set()
         raise KeyboardInterrupt
 
-    original, seen, grace = commit.note_labels, threading.Event(), errands.GRACE_SECONDS
+    original, seen, grace = commit.note_labels, threading.Event(), concurrency.GRACE_SECONDS
     monkeypatch.setattr(commit, "note_labels", note_labels)
-    earlier, errands.GRACE_SECONDS = signal.signal(signal.SIGINT, interrupt), 60
+    earlier, concurrency.GRACE_SECONDS = signal.signal(signal.SIGINT, interrupt), 60
     try:
         with pytest.raises(KeyboardInterrupt):
             yield
     finally:
         signal.signal(signal.SIGINT, earlier)
-        errands.GRACE_SECONDS = grace
+        concurrency.GRACE_SECONDS = grace
 
 
 @pytest.mark.parametrize("site", ["embedded"], indirect=True)
@@ -193,11 +193,11 @@ def test_a_call_that_was_given_up_is_not_sent_again(served, monkeypatch):
     def away(*_):
         tries.append(None)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        eventually(errands.is_abandoned)
+        eventually(concurrency.is_abandoned)
         raise fednode.errors.NoAnswer("away")
 
     tries = []
-    monkeypatch.setattr(errands, "GRACE_SECONDS", 60)
+    monkeypatch.setattr(concurrency, "GRACE_SECONDS", 60)
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     with fednode.connect(served.peers[BANK], retry_for=3600) as client:
         monkeypatch.setattr(fednode.rpc.client.Connection, "call", away)

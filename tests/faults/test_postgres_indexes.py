@@ -9,10 +9,10 @@ from random import Random
 import pytest
 
 import fednode
-from fednode.daemon.checking import fsck
-from fednode.daemon.directory import PeerDirectory, init_directory
-from fednode.daemon.storage import database_of
 from fednode.partition.fsck.findings import Findings
+from fednode.peer.admin.fsck import fsck
+from fednode.peer.directory import PeerDirectory, init_directory
+from fednode.peer.storage import database_of
 from fednode.store.schema import TABLE_NAMES
 from tests.faults.load import LARGE, THRESHOLD, proposal
 from tests.support.peers import BANK, cli, configure

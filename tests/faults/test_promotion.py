@@ -6,13 +6,12 @@ from contextlib import closing, contextmanager
 import pytest
 
 import fednode
-from fednode.daemon import write_probe
-from fednode.daemon.directory import init_directory
 from fednode.daemon.local import LocalFederation
-from fednode.daemon.lock import COMMAND
-from fednode.daemon.peer import OpenPeer
 from fednode.errors import DatabaseAway, Fenced, Frozen
-from fednode.partition.caller import THE_OWNER
+from fednode.partition.auth.caller import THE_OWNER
+from fednode.peer import write_probe
+from fednode.peer.directory import COMMAND, init_directory
+from fednode.peer.open import OpenPeer
 from tests.faults.load import (
     THRESHOLD,
     Told,

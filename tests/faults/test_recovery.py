@@ -3,11 +3,11 @@
 import pytest
 
 import fednode
-from fednode.daemon.directory import PeerDirectory
-from fednode.daemon.membership import sign_manifest
-from fednode.daemon.recovery import draft_recovery
 from fednode.errors import AcrossGap, Disputed, Frozen
-from fednode.federation.watcher import checkpoint_of
+from fednode.federation.witness.watcher import checkpoint_of
+from fednode.peer.admin.manifest import sign_manifest
+from fednode.peer.admin.recovery import draft_recovery
+from fednode.peer.directory import PeerDirectory
 from tests.support.peers import BANK, NOTARY, VENDOR, cli, eventually
 from tests.support.sites import NEVER
 

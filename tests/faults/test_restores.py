@@ -8,12 +8,11 @@ import pytest
 
 import fednode
 from fednode import Proposal, errors
-from fednode.daemon.directory import init_directory
-from fednode.daemon.lock import COMMAND
-from fednode.daemon.peer import OpenPeer
 from fednode.federation.service import PeerService
-from fednode.partition.caller import THE_OWNER
-from fednode.rpc import evidence
+from fednode.partition.auth.caller import THE_OWNER
+from fednode.peer.api import evidence
+from fednode.peer.directory import COMMAND, init_directory
+from fednode.peer.open import OpenPeer
 from fednode.rpc.credentials import Grant, Token, read_credential
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import peer_pb2 as rpc

@@ -7,13 +7,12 @@ import pytest
 
 import fednode
 from fednode import errors
-from fednode.daemon import certificates
-from fednode.daemon.directory import init_directory
 from fednode.daemon.local import LocalFederation
-from fednode.daemon.lock import COMMAND
-from fednode.daemon.peer import OpenPeer
-from fednode.federation.troubles import Troubles
+from fednode.federation.background_errors import Troubles
 from fednode.graph.times import SECOND
+from fednode.peer import certificates
+from fednode.peer.directory import COMMAND, init_directory
+from fednode.peer.open import OpenPeer
 from tests.support.faults import Served
 from tests.support.operations import free_address, scrape, served
 from tests.support.peers import BANK, NOTARY, VENDOR, cli, eventually
@@ -132,7 +131,7 @@ def test_an_expired_certificate_is_named_on_both_sides_and_can_be_replaced(tmp_p
     with monkeypatch.context() as patch:
         patch.setattr("fednode.daemon.local.init_directory", init)
         # As if the manifest had been made in time.
-        patch.setattr("fednode.daemon.membership.check_certificates", list)
+        patch.setattr("fednode.peer.admin.manifest.check_certificates", list)
         peers = LocalFederation(tmp_path, [BANK, VENDOR])
     theirs, ours = (f"the TLS certificate of {one} expired at" for one in (BANK, "this peer"))
     with peers:

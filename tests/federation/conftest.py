@@ -3,12 +3,12 @@ from contextlib import ExitStack, closing
 import pytest
 
 from fednode.daemon.local import LocalFederation
-from fednode.daemon.lock import EMBEDDED
-from fednode.daemon.peer import OpenPeer
 from fednode.errors import NoAnswer
 from fednode.federation.service import PeerService
+from fednode.peer.directory import EMBEDDED
+from fednode.peer.open import OpenPeer
 from fednode.rpc.methods import method_for
-from fednode.sdk.endpoint import Embedded
+from fednode.sdk.client.endpoint import Embedded
 from fednode.sdk.peer import Peer
 from tests.support.peers import BANK, NOTARY, VENDOR
 

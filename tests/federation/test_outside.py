@@ -6,14 +6,13 @@ from contextlib import closing, contextmanager
 import pytest
 
 from fednode import Proposal
-from fednode.daemon.directory import IDENTITY, init_directory
-from fednode.daemon.lock import EMBEDDED
-from fednode.daemon.membership import create_manifest, sign_manifest
-from fednode.daemon.peer import OpenPeer
 from fednode.errors import Frozen, NoAnswer, Unconfirmed, WitnessesAbsent
-from fednode.federation.guest_logs import GuestLogs
-from fednode.federation.watcher import checkpoint_of
-from fednode.sdk.endpoint import Embedded
+from fednode.federation.witness.guest_logs import GuestLogs
+from fednode.federation.witness.watcher import checkpoint_of
+from fednode.peer.admin.manifest import create_manifest, sign_manifest
+from fednode.peer.directory import EMBEDDED, IDENTITY, init_directory
+from fednode.peer.open import OpenPeer
+from fednode.sdk.client.endpoint import Embedded
 from fednode.sdk.peer import Peer
 from fednode.tlog.note import Note, VerifierKey
 from fednode.tlog.witness_protocol import Refusal, origin_hash, write_request

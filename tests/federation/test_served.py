@@ -8,12 +8,12 @@ import pytest
 
 import fednode
 from fednode import Proposal
-from fednode.daemon.directory import CONFIG, PeerDirectory
 from fednode.daemon.local import LocalFederation
 from fednode.errors import Unreachable
-from fednode.federation.watcher import checkpoint_of
+from fednode.federation.transport import GrpcTransport
+from fednode.federation.witness.watcher import checkpoint_of
 from fednode.graph.refs import Ref
-from fednode.rpc.transport import GrpcTransport
+from fednode.peer.directory import CONFIG, PeerDirectory
 from fednode.trust.federation import Federation
 from fednode.v1 import peer_pb2 as rpc
 from tests.go.driver import consistency_check, go_verdicts, inclusion_check, note_check

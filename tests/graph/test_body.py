@@ -12,9 +12,9 @@ from fednode.graph.body import (
     withholding,
 )
 from fednode.graph.envelope import seal
+from fednode.graph.fields.values import decode_fields, encode_fields
 from fednode.graph.hashing import SHA3_512, SHA256
 from fednode.graph.node import Node
-from fednode.graph.values import decode_fields, encode_fields
 from tests.graph.cores import core_of
 
 VALUES = {"account": "DE89370400440532013000", "amount": 900, "scan": b"\x89PNG"}

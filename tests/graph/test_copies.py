@@ -10,9 +10,8 @@ from urllib.parse import quote, quote_plus
 
 import pytest
 
-from fednode.graph.copies import Sought
-from fednode.graph.needles import Needles
-from fednode.graph.values import encode_fields
+from fednode.graph.fields.copies import Needles, Sought
+from fednode.graph.fields.values import encode_fields
 from fednode.v1 import node_pb2 as pb
 
 ESCAPES = [
@@ -133,5 +132,5 @@ def test_a_huge_value_is_told_from_one_that_differs_at_its_end():
 
 
 def test_the_library_is_loaded_only_on_use():
-    code = "import sys, fednode.graph.copies; sys.exit('ahocorasick_rs' in sys.modules)"
+    code = "import sys, fednode.graph.fields.copies; sys.exit('ahocorasick_rs' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -5,9 +5,9 @@ import pytest
 from fednode.errors import Malformed, NewerFormat
 from fednode.graph.body import body_commitment, salt_fields
 from fednode.graph.envelope import seal
+from fednode.graph.fields.values import encode_fields
 from fednode.graph.hashing import SHA256, sized
 from fednode.graph.header import Header
-from fednode.graph.values import encode_fields
 from fednode.v1 import node_pb2 as pb
 from tests.graph.cores import core_of
 

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fednode.errors import UnencodableField
-from fednode.graph import piecewise
-from fednode.graph.values import JSON, REPR, check_encoded
+from fednode.graph.fields import large_json
+from fednode.graph.fields.values import JSON, REPR, check_encoded
 from fednode.v1.node_pb2 import Field
 
 TEXT = st.text('ab,:"\\[]{} é\ud800', max_size=3)
@@ -35,8 +35,8 @@ def accepts(check, data, encoding):
 def agreed(data, encoding=JSON):
     whole = accepts(check_encoded, data, encoding)
     for size in 1, 2, 3, 7, 20:
-        with patch.object(piecewise, "_PIECE_BYTES", size):
-            assert accepts(piecewise.check_in_pieces, data, encoding) == whole, size
+        with patch.object(large_json, "_PIECE_BYTES", size):
+            assert accepts(large_json.check_in_pieces, data, encoding) == whole, size
     return whole
 
 

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fednode.errors import LimitExceeded, UnencodableField
-from fednode.graph import values
-from fednode.graph.values import Unencodable, decode_fields, encode_fields
+from fednode.graph.fields import values
+from fednode.graph.fields.values import Unencodable, decode_fields, encode_fields
 from fednode.v1 import node_pb2 as pb
 
 JSON_VALUES = st.recursive(

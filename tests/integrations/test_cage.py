@@ -9,12 +9,12 @@ from typer.testing import CliRunner
 import fednode
 from fednode import Proposal
 from fednode.cli.main import app
-from fednode.daemon.directory import init_directory
 from fednode.graph.node import Node
 from fednode.integrations.cage import import_bundle
 from fednode.integrations.cage_export import export_run
 from fednode.integrations.importing import import_file
-from fednode.structure.cage import check_bundle
+from fednode.peer.directory import init_directory
+from fednode.structure.topology.cage import check_bundle
 from tests.support.peers import BANK
 from tests.support.sites import POLICY, rejected
 

@@ -15,7 +15,7 @@ from langgraph.types import Command, Send, interrupt
 import fednode
 from fednode.daemon.local import LocalFederation
 from fednode.integrations.langgraph import govern, routes
-from fednode.structure.topology import Topology
+from fednode.structure.topology.topology import Topology
 from tests.support.graphs import THREAD, State, bank, build, named, parents, start  # noqa: F401
 from tests.support.peers import BANK
 from tests.support.sites import lineage  # noqa: F401

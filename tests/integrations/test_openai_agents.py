@@ -32,7 +32,7 @@ from pydantic import BaseModel
 import fednode
 from fednode.daemon.local import LocalFederation
 from fednode.integrations.openai_agents import govern, ungoverned
-from fednode.sdk import ambient
+from fednode.sdk.run import ambient
 from tests.support.peers import BANK, VENDOR
 from tests.support.sites import POLICY, lineage, rejected  # noqa: F401
 from tests.test_docs import ROOT, follow

@@ -7,20 +7,21 @@ from google.protobuf.json_format import MessageToDict
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from fednode import Proposal
-from fednode.daemon.directory import init_directory
-from fednode.daemon.lock import EMBEDDED
-from fednode.daemon.otlp_config import OtlpConfig
-from fednode.daemon.peer import OpenPeer
+from fednode.daemon.services.otlp import holding
+from fednode.daemon.services.otlp.holding import Holding
+from fednode.daemon.services.otlp.service import TraceService
 from fednode.errors import LimitExceeded
-from fednode.graph import density, values
-from fednode.graph.values import MAX_BODY_BYTES
-from fednode.integrations.otlp import holding, importing
-from fednode.integrations.otlp.holding import Holding
+from fednode.graph import limits
+from fednode.graph.fields import values
+from fednode.graph.fields.values import MAX_BODY_BYTES
+from fednode.integrations.otlp import importing
 from fednode.integrations.otlp.importing import import_spans, read_spans
-from fednode.integrations.otlp.service import TraceService
-from fednode.partition.caller import AGENT, Caller
+from fednode.partition.auth.caller import AGENT, Caller
 from fednode.partition.erasure.search import Search
-from fednode.sdk.endpoint import Embedded
+from fednode.peer.config import OtlpConfig
+from fednode.peer.directory import EMBEDDED, init_directory
+from fednode.peer.open import OpenPeer
+from fednode.sdk.client.endpoint import Embedded
 from fednode.sdk.peer import Peer
 from tests.support.peers import BANK, configure
 
@@ -103,7 +104,7 @@ def test_a_span_whose_outcome_cannot_be_stored_is_not_acknowledged(site):
 
 
 def test_texts_with_too_many_values_between_them_stay_text(site, monkeypatch):
-    for module in density, values:
+    for module in limits, values:
         monkeypatch.setattr(module, "MAX_JSON_VALUES", 1000)
     span, text = request({1: 0}), f"[{'0,' * 600}0]"
     attributes = span.resource_spans[0].scope_spans[0].spans[0].attributes

@@ -4,8 +4,8 @@ import json
 import pytest
 
 import fednode
-from fednode.daemon.directory import init_directory
 from fednode.integrations.importing import import_file
+from fednode.peer.directory import init_directory
 from tests.support.peers import BANK, cli
 from tests.support.sites import rejected
 

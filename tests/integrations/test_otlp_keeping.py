@@ -6,13 +6,13 @@ import pytest
 
 import fednode
 from fednode import Proposal
-from fednode.daemon.lock import EMBEDDED
-from fednode.daemon.otlp_config import OtlpConfig
-from fednode.daemon.peer import OpenPeer
+from fednode.daemon.services.otlp.holding import Holding
 from fednode.errors import Frozen, InvalidInput, StorageFailure
-from fednode.integrations.otlp.holding import Holding
-from fednode.partition.commit import Committer
-from fednode.partition.gaps import begin_generation
+from fednode.partition.commit.commit import Committer
+from fednode.partition.restore.lost_history import begin_generation
+from fednode.peer.config import OtlpConfig
+from fednode.peer.directory import EMBEDDED
+from fednode.peer.open import OpenPeer
 from tests.integrations.test_otlp_holding import RUN, RUNS, Site, request, site  # noqa: F401
 from tests.support.peers import BANK, cli
 

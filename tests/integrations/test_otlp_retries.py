@@ -11,12 +11,11 @@ import pytest
 from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace.export import SpanExportResult
 
-from fednode.daemon.directory import init_directory
-from fednode.daemon.lock import EMBEDDED
-from fednode.daemon.peer import OpenPeer
-from fednode.integrations.otlp import receiver
-from fednode.integrations.otlp.holding import Holding
-from fednode.sdk.endpoint import Embedded
+from fednode.daemon.services.otlp import receiver
+from fednode.daemon.services.otlp.holding import Holding
+from fednode.peer.directory import EMBEDDED, init_directory
+from fednode.peer.open import OpenPeer
+from fednode.sdk.client.endpoint import Embedded
 from fednode.sdk.peer import Peer
 from tests.integrations.test_otlp_receiver import RUNS, nested
 from tests.support.peers import BANK, configure, eventually

@@ -3,9 +3,9 @@
 import pytest
 
 import fednode
-from fednode.daemon.backup import back_up
-from fednode.daemon.directory import init_directory
 from fednode.partition.fsck.findings import Findings
+from fednode.peer.admin.backup import back_up
+from fednode.peer.directory import init_directory
 from tests.js.comparison import Case, agreed
 from tests.support.peers import BANK
 

@@ -16,7 +16,7 @@ from importlib import import_module
 from pathlib import Path
 
 import fednode.sdk.peer
-from fednode.admission.cel import compile_cel
+from fednode.admission.engines.cel.engine import compile_cel
 from fednode.cli.main import main
 from fednode.v1.bundle_pb2 import Record
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import fednode
-from fednode.daemon.directory import init_directory
+from fednode.peer.directory import init_directory
 from tests.support.peers import BANK
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import fednode
 from fednode import Proposal
-from fednode.partition.commit import MAX_ANSWER_BYTES
+from fednode.partition.commit.commit import MAX_ANSWER_BYTES
 from fednode.rpc.methods import MAX_MESSAGE_BYTES
 from tests.support.peers import BANK
 from tests.support.sites import lineage, rejected, served  # noqa: F401

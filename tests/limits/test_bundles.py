@@ -11,11 +11,12 @@ import fednode
 from fednode.admission.policy_fields import policy_values
 from fednode.daemon.local import LocalFederation
 from fednode.errors import InvalidInput, LimitExceeded
-from fednode.graph import allowance, machine
+from fednode.graph import limits as allowance
+from fednode.graph import limits as machine
 from fednode.graph.names import own_lineage
 from fednode.proof import editing
 from fednode.proof.bundle import MAGIC, read_records
-from fednode.sdk.answers import Answer
+from fednode.sdk.client.fetch import Answer
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import bundle_pb2 as pb
 from fednode.v1.node_pb2 import Field

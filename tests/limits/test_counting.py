@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fednode.errors import LimitExceeded
-from fednode.graph import density
+from fednode.graph import limits
 from fednode.v1 import api_pb2 as api
 from fednode.v1.node_pb2 import Core
 from tests.limits.capped import sized
@@ -30,13 +30,13 @@ def values_in(value):
 def test_json_values_are_counted_exactly(values, piece):
     documents, count = [json.dumps(one).encode() for one in values], sum(map(values_in, values))
     for limit in count, count - 1:
-        with patch.multiple(density, MAX_JSON_VALUES=limit, _PIECE_BYTES=piece):
-            assert density.has_too_many_values(documents) == (limit < count)
+        with patch.multiple(limits, MAX_JSON_VALUES=limit, _PIECE_BYTES=piece):
+            assert limits.has_too_many_values(documents) == (limit < count)
 
 
 def check(shape, data, messages, fields):
-    with patch.multiple(density, MAX_MESSAGES=messages, MAX_WIRE_FIELDS=fields):
-        density.check_parts(shape, data)
+    with patch.multiple(limits, MAX_MESSAGES=messages, MAX_WIRE_FIELDS=fields):
+        limits.check_parts(shape, data)
 
 
 @pytest.mark.parametrize(
@@ -75,6 +75,6 @@ def test_what_cannot_be_counted_is_not_parsed(start):
 
 def test_an_otlp_request_holds_fewer_messages():
     otlp = pytest.importorskip("opentelemetry.proto.collector.trace.v1.trace_service_pb2")
-    density.check_parts(otlp.ExportTraceServiceRequest, b"\x0a\x00" * 500_000)
+    limits.check_parts(otlp.ExportTraceServiceRequest, b"\x0a\x00" * 500_000)
     with pytest.raises(LimitExceeded, match="at most 500,000 protobuf messages"):
-        density.check_parts(otlp.ExportTraceServiceRequest, b"\x0a\x00" * 500_001)
+        limits.check_parts(otlp.ExportTraceServiceRequest, b"\x0a\x00" * 500_001)

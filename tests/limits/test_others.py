@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from fednode.daemon.key_files import PASSPHRASE, KeyFile
 from fednode.files import write_file
 from fednode.integrations.carriers import to_baggage
+from fednode.peer.evaluator.client import RemoteEvaluator
+from fednode.peer.keys import PASSPHRASE, KeyFile
 from fednode.rpc.credentials import EvaluatorCredential
-from fednode.rpc.evaluator import RemoteEvaluator
 from fednode.v1 import evaluator_pb2 as pb
 from tests.limits.capped import MIB
 from tests.support.peers import BANK

@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fednode
-from fednode.daemon.directory import PeerDirectory, init_directory
 from fednode.graph.envelope import seal
+from fednode.graph.fields.values import encode_fields
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
-from fednode.graph.values import encode_fields
-from fednode.sdk.calls import output_result
+from fednode.peer.directory import PeerDirectory, init_directory
+from fednode.sdk.run.functions import output_result
 from fednode.trust.drafting import draft_version
 from fednode.v1.node_pb2 import Core, Envelope
 from tests.limits.capped import MIB, cli
@@ -269,5 +269,5 @@ def containers(items):
 @given(st.recursive(st.none() | st.integers() | st.text(), containers))
 def test_a_value_that_fits_is_never_refused_on_an_estimate(value):
     (field,) = encode_fields({"a": value})
-    with patch("fednode.graph.values.MAX_BODY_BYTES", len(field.value)):
+    with patch("fednode.graph.fields.values.MAX_BODY_BYTES", len(field.value)):
         assert encode_fields({"a": value}) == [field]

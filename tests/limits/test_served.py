@@ -13,8 +13,8 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 import fednode
-from fednode.daemon.directory import init_directory
 from fednode.errors import LimitExceeded, Overloaded
+from fednode.peer.directory import init_directory
 from fednode.rpc.credentials import Token, read_credential
 from fednode.trust.certificate import TLS_NAME
 from fednode.v1 import api_pb2 as api

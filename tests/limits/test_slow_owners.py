@@ -7,7 +7,7 @@ import pytest
 import fednode
 from fednode.daemon.local import LocalFederation
 from fednode.errors import NoAnswer
-from fednode.sdk import answers
+from fednode.sdk.client import fetch as answers
 from fednode.v1 import api_pb2 as api
 from tests.support.operations import served
 from tests.support.peers import BANK

@@ -5,12 +5,12 @@ import socket
 import pytest
 
 from fednode.errors import ObjectsAway
-from fednode.store import deadlines
+from fednode.rpc import deadlines
 from tests.support.s3 import set_aws
 
 
 def test_an_upload_of_which_nothing_is_taken_fails(monkeypatch):
-    s3_objects = pytest.importorskip("fednode.store.s3_objects")
+    s3_objects = pytest.importorskip("fednode.store.blobs.s3")
     # Its size alone would allow it days.
     monkeypatch.setattr(deadlines, "SLOWEST_BYTES_A_SECOND", 1)
     with socket.create_server(("127.0.0.1", 0)) as deaf:

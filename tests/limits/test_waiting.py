@@ -6,10 +6,10 @@ from queue import SimpleQueue
 
 import pytest
 
-from fednode.daemon.lock import COMMAND
-from fednode.daemon.peer import OpenPeer
 from fednode.errors import Overloaded
-from fednode.federation.waiting import WaitingRoom
+from fednode.federation.peer_calls import WaitingRoom
+from fednode.peer.directory import COMMAND
+from fednode.peer.open import OpenPeer
 
 
 def write_from_threads(count):

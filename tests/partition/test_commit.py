@@ -1,7 +1,7 @@
 import pytest
 
 import fednode
-from fednode.admission.lacks import Unavailable
+from fednode.admission.missing_inputs import Unavailable
 from fednode.admission.variables import Variables
 
 

@@ -22,13 +22,13 @@ from fednode.graph.hashing import SHA256
 from fednode.graph.header import Header
 from fednode.graph.names import delegated_lineage
 from fednode.graph.times import SECOND
-from fednode.partition.caller import AGENT, OPERATOR, THE_OWNER, Caller
+from fednode.partition.auth.caller import AGENT, OPERATOR, THE_OWNER, Caller
 from fednode.partition.erasure.erasing import Order, erase
-from fednode.partition.gaps import begin_generation
 from fednode.partition.partition import Partition
-from fednode.store.foreign import Evidence
+from fednode.partition.restore.lost_history import begin_generation
 from fednode.store.store import Store
-from fednode.structure.topology import topology_digest
+from fednode.store.tables.foreign import Evidence
+from fednode.structure.topology.topology import topology_digest
 from fednode.v1 import node_pb2 as pb
 from tests.simulation.host import Disk
 from tests.support.logs import COMMITTED_AT, RUN, Owner
@@ -329,7 +329,7 @@ def test_a_carrier_is_no_parent_where_it_would_change_a_zone_or_an_authority(ban
 
 
 def test_a_step_keeps_room_for_an_approval_among_its_parents(bank, monkeypatch):
-    monkeypatch.setattr("fednode.partition.following.MAX_PARENTS", 2)
+    monkeypatch.setattr("fednode.partition.commit.run_labels.MAX_PARENTS", 2)
     plan = bank.commit("tool", "plan")
     bank.commit("tool", "read", labels=["pii"])
     step = bank.commit("tool", "use", plan, run_labels=True)

@@ -11,10 +11,10 @@ import pytest
 
 import fednode
 from fednode import Proposal
-from fednode.daemon.directory import init_directory
 from fednode.graph import hashing
 from fednode.graph.names import delegated_lineage
-from fednode.sdk.governing import Review
+from fednode.peer.directory import init_directory
+from fednode.sdk.client.governance import Review
 from tests.sdk.governed import POLICY
 from tests.support.peers import BANK
 

@@ -3,7 +3,7 @@
 import pytest
 
 from fednode.admission.case import BINDING, CLOSED, HOLDER, REVOCATION, SPENT, STATE
-from fednode.admission.lacks import Needs, Unavailable
+from fednode.admission.missing_inputs import Needs, Unavailable
 from fednode.admission.replay import DIFFERS, NOT_RECHECKED, SAME, CitedFacts, replay
 from fednode.graph.body import withholding
 from fednode.graph.envelope import seal

@@ -7,16 +7,16 @@ from playwright.sync_api import expect
 
 import fednode
 from fednode import Proposal
-from fednode.daemon.directory import init_directory
 from fednode.errors import InvalidInput
-from fednode.graph.nesting import NESTED
+from fednode.graph.observed_spans import NESTED
 from fednode.integrations.importing import import_file
-from fednode.report import exports
-from fednode.report.explanation import explain_from_peer
-from fednode.report.prose import in_words
-from fednode.report.provenance import prov_document
+from fednode.peer.directory import init_directory
+from fednode.report.exports import formats
+from fednode.report.exports.prov_json import prov_document
 from fednode.report.terminal import draw
 from fednode.report.view import View
+from fednode.report.why.explanation import explain_from_peer
+from fednode.report.why.prose import in_words
 from tests.integrations.test_otlp_import import RUN, TRACE, request, span
 from tests.report.test_page import browser, visit  # noqa: F401
 from tests.support.peers import BANK, cli
@@ -40,17 +40,17 @@ def test_text_and_exports(peer):
     assert drawn.count("parent span is missing") == 1
     assert "nesting, not data flow" in "".join(in_words(explain_from_peer(peer, inner)))
     assert "parent span is missing" in "".join(in_words(explain_from_peer(peer, outer)))
-    mermaid, dot = "".join(exports.mermaid(view)), "".join(exports.dot(view))
+    mermaid, dot = "".join(formats.mermaid(view)), "".join(formats.dot(view))
     assert "-. encloses .-" in mermaid and "-->" not in mermaid
     assert dot.count("->") == dot.count("dir=none, label=encloses") == 1
-    rows = map(json.loads, exports.jsonl(view))
+    rows = map(json.loads, formats.jsonl(view))
     assert [row.get("nested_in") for row in rows] == [None, None, outer, None]
     document = prov_document(view)
     assert not {"wasInformedBy", "wasInfluencedBy", "used"} & set(document)
     first, second = document["activity"]
     assert document["activity"][second]["fednode:nestedIn"]["$"] == first
     with pytest.raises(InvalidInput, match="nesting"):
-        exports.cage(view, "cage", f"{RUN}/{TRACE}")
+        formats.cage(view, "cage", f"{RUN}/{TRACE}")
 
 
 def test_the_label_explains_away_no_edge_of_an_admitted_step(peer):

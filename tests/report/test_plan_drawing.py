@@ -1,6 +1,6 @@
 import pytest
 
-from fednode.report.plan_drawing import DRAWINGS
+from fednode.report.exports.plan_drawing import DRAWINGS
 from fednode.structure.contract import parse_contract
 from fednode.structure.plan_analysis import analyse
 from tests.support.plan_documents import node, plan

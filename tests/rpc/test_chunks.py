@@ -10,8 +10,8 @@ import pytest
 
 import fednode
 from fednode import errors
-from fednode.daemon.directory import init_directory
 from fednode.daemon.local import LocalFederation
+from fednode.peer.directory import init_directory
 from fednode.rpc import chunks, client, methods
 from fednode.rpc.credentials import Token, read_credential
 from fednode.v1 import api_pb2 as api

@@ -14,18 +14,18 @@ import pytest
 from msgspec.structs import replace
 
 import fednode
-from fednode.admission.engine import BadPredicate, MissingEngine, Reads, Verdict
-from fednode.admission.languages import compile_predicate
-from fednode.admission.views import View
-from fednode.daemon.certificates import new_certificate
-from fednode.daemon.config import Config
+from fednode.admission.engines.base import BadPredicate, MissingEngine, Reads, Verdict
+from fednode.admission.engines.header_views import View
+from fednode.admission.engines.languages import compile_predicate
 from fednode.daemon.local import LocalFederation
+from fednode.daemon.services.evaluator import EvaluatorService
 from fednode.errors import BadFile, BadPolicy, Unreachable
-from fednode.rpc import evaluator_wire as wire
+from fednode.peer.certificates import new_certificate
+from fednode.peer.config import Config
+from fednode.peer.evaluator import wire
+from fednode.peer.evaluator.client import RemoteEvaluator
 from fednode.rpc import methods
 from fednode.rpc.credentials import EvaluatorCredential, read_credential
-from fednode.rpc.evaluator import RemoteEvaluator
-from fednode.rpc.evaluator_service import EvaluatorService
 from fednode.v1 import evaluator_pb2 as pb
 from tests.support.peers import BANK, cli, eventually
 from tests.support.sites import NEVER, POLICY, rejected

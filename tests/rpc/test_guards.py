@@ -7,8 +7,8 @@ import pytest
 
 import fednode
 from fednode import errors
-from fednode.daemon.directory import PeerDirectory, init_directory
 from fednode.daemon.local import LocalFederation
+from fednode.peer.directory import PeerDirectory, init_directory
 from fednode.rpc.client import Connection, TlsIdentity
 from fednode.rpc.credentials import Grant, Token, read_credential
 from fednode.v1 import api_pb2 as api

@@ -14,9 +14,8 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 import fednode
 from fednode import errors
-from fednode.daemon.directory import init_directory
-from fednode.daemon.lock import COMMAND
-from fednode.daemon.peer import OpenPeer
+from fednode.peer.directory import COMMAND, init_directory
+from fednode.peer.open import OpenPeer
 from fednode.rpc.credentials import Token, read_credential
 from fednode.v1 import api_pb2 as api
 from tests.support.operations import channel_to, free_address, scrape, served

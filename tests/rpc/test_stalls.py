@@ -14,9 +14,9 @@ import pytest
 
 import fednode
 from fednode import errors
-from fednode.daemon.directory import PeerDirectory, init_directory
 from fednode.daemon.local import LocalFederation
 from fednode.graph.refs import Ref
+from fednode.peer.directory import PeerDirectory, init_directory
 from fednode.rpc import chunks, client, load, methods
 from fednode.rpc.credentials import Grant, Token, read_credential
 from fednode.rpc.handlers import sending
@@ -243,7 +243,7 @@ def test_reads_that_hang_on_object_storage_hold_up_no_other(tmp_path):
     path, hung = init_directory(tmp_path / "bank", BANK).path, tmp_path / "hung"
     hanging = f"""
 import os, tempfile, time
-from fednode.store.shelves import FolderShelf
+from fednode.store.blobs.shelves import FolderShelf
 def read(*asked, read=FolderShelf.read):
     if os.path.exists({str(hung)!r}):
         tempfile.mkdtemp(dir={str(hung)!r})

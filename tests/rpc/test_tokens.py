@@ -4,8 +4,8 @@ import pytest
 
 import fednode
 from fednode import errors
-from fednode.daemon.directory import init_directory
 from fednode.daemon.local import LocalFederation
+from fednode.peer.directory import init_directory
 from fednode.rpc.credentials import Token, read_credential
 from tests.support.peers import BANK, cli, eventually
 
@@ -167,7 +167,7 @@ def test_a_token_and_its_node_are_stored_together_or_not_at_all(tmp_path, monkey
     def fail(*_):
         raise errors.LimitExceeded("no room")
 
-    monkeypatch.setattr("fednode.partition.access.record_made", fail)
+    monkeypatch.setattr("fednode.partition.auth.credentials.record_made", fail)
     with fednode.open(tmp_path) as bank:
         with pytest.raises(errors.LimitExceeded):
             bank.create_token("agent", "a", out=tmp_path / "a")
@@ -176,7 +176,7 @@ def test_a_token_and_its_node_are_stored_together_or_not_at_all(tmp_path, monkey
 
 def test_a_token_with_no_node_gets_one_when_it_is_revoked(tmp_path, monkeypatch):
     init_directory(tmp_path, BANK)
-    monkeypatch.setattr("fednode.partition.access.record_made", lambda *_: None)
+    monkeypatch.setattr("fednode.partition.auth.credentials.record_made", lambda *_: None)
     with fednode.open(tmp_path) as bank:
         token_id = bank.create_token("agent", "a", out=tmp_path / "a")
         bank.revoke_token(token_id)

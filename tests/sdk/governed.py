@@ -7,8 +7,8 @@ from threading import Barrier
 import pytest
 
 import fednode
-from fednode.admission.engine import ABSENT, Verdict
-from fednode.admission.languages import compile_predicate
+from fednode.admission.engines.base import ABSENT, Verdict
+from fednode.admission.engines.languages import compile_predicate
 from fednode.partition.partition import Partition
 from tests.support import sites
 
@@ -109,7 +109,7 @@ def open_rigged(directory, verdict):
         return Partition(*args[:6], compile=lambda *source: Rigged(*source, verdict))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fednode.daemon.peer.Partition", partition)
+        patch.setattr("fednode.peer.open.Partition", partition)
         peer = fednode.open(directory)
     with peer:
         yield peer

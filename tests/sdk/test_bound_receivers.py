@@ -5,8 +5,7 @@ from functools import partial
 import pytest
 
 import fednode
-from fednode.graph.classes import RECEIVER
-from fednode.graph.state import MOST_BYTES, MOST_PARTS, state_of
+from fednode.graph.fields.argument_types import MOST_BYTES, MOST_PARTS, RECEIVER, state_of
 from tests.sdk.governed import policy, refusal  # noqa: F401
 
 SENT = []

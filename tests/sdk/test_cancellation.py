@@ -168,7 +168,7 @@ def test_a_cancelled_admission_waits_only_briefly_for_the_peer(bank, run, monkey
     async def main():
         loop, task = asyncio.get_running_loop(), asyncio.create_task(call(run, pay))
         with during_commit("tool", lambda: (loop.call_soon_threadsafe(task.cancel), back.wait())):
-            monkeypatch.setattr(fednode.sdk.awaiting, "GRACE_SECONDS", 0.01)
+            monkeypatch.setattr(fednode.sdk.concurrency, "GRACE_SECONDS", 0.01)
             await asyncio.wait([task])
             monkeypatch.undo()
         back.set()

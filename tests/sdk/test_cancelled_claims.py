@@ -8,8 +8,8 @@ import anyio
 import pytest
 
 from fednode.errors import InvalidInput
-from fednode.sdk import errands
-from fednode.sdk.claims import Claim
+from fednode.sdk import concurrency
+from fednode.sdk.run.claims import Claim
 from tests.support.cancelling import cancelled_in_commit, during_commit, statuses
 from tests.support.peers import eventually
 
@@ -43,7 +43,7 @@ def test_cancelled_while_the_peer_grants_it(bank, run, by_ref):
 def test_ctrl_c_while_the_peer_grants_it(bank, run, by_ref):
     def interrupt():
         os.kill(os.getpid(), signal.SIGINT)
-        eventually(errands.is_abandoned)
+        eventually(concurrency.is_abandoned)
 
     queued = produce(bank, run)
     claim, what = (bank.claim, queued) if by_ref else (bank.claim_next, run.lineage)
@@ -70,7 +70,7 @@ def test_cancelled_between_the_claim_and_its_block(bank, run, library):
 def test_ctrl_c_while_it_is_entered(bank, run, monkeypatch):
     def interrupted(claim):
         os.kill(os.getpid(), signal.SIGINT)
-        eventually(errands.is_abandoned)
+        eventually(concurrency.is_abandoned)
         return admit(claim)
 
     admit, claim = Claim._admit, bank.claim(produce(bank, run), actor="worker")

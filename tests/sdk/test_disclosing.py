@@ -4,7 +4,7 @@ import pytest
 
 import fednode
 from fednode import Proposal
-from fednode.daemon.directory import init_directory
+from fednode.peer.directory import init_directory
 from tests.sdk.audited import Audit, only_served, refs
 from tests.sdk.governed import policy  # noqa: F401
 from tests.support.members import Members, command

@@ -8,11 +8,11 @@ import pytest
 
 import fednode
 from fednode import Proposal
-from fednode.daemon.directory import init_directory
 from fednode.partition.erasure import notes
+from fednode.peer.api import erasure
+from fednode.peer.directory import init_directory
 from fednode.proof.editing import narrow
-from fednode.rpc import erasing
-from fednode.store.notes import BY_NODE, BY_RUN, Notes
+from fednode.store.tables.notes import BY_NODE, BY_RUN, Notes
 from fednode.v1 import api_pb2 as api
 from tests.sdk.audited import only_served
 from tests.sdk.governed import refusal
@@ -190,7 +190,7 @@ def test_notes_are_shared_and_only_those_concerned_are_read(folder, out, monkeyp
         assert peer.erase(put(peer, f"{BANK}/other", account=IBAN), ["account"]).complete
         assert len(decoded) < 5
 
-        monkeypatch.setattr(erasing, "_A_PAGE", 100)
+        monkeypatch.setattr(erasure, "_A_PAGE", 100)
         request = api.EraseRequest(target=f"{RUN}/0", all_fields=True)
         reply = peer.endpoint.call(request, api.EraseResponse)
         assert (len(reply.still_held), reply.more_held) == (100, 888)

@@ -10,7 +10,7 @@ import pytest
 
 import fednode
 from fednode import Proposal
-from fednode.daemon.directory import init_directory
+from fednode.peer.directory import init_directory
 from tests.sdk.audited import files_holding, only_served, refs
 from tests.sdk.governed import policy, refusal  # noqa: F401
 from tests.support import sites

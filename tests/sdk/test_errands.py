@@ -1,6 +1,6 @@
 from contextvars import Context
 
-from fednode.sdk.errands import Errand, if_abandoned
+from fednode.sdk.concurrency import Errand, if_abandoned
 
 
 def test_an_abandoned_step_is_withdrawn_once_however_often_it_is_settled():

@@ -7,7 +7,7 @@ import pytest
 import fednode
 from fednode import Proposal
 from fednode.rpc.credentials import Grant, read_credential
-from fednode.sdk.endpoint import Remote
+from fednode.sdk.client.endpoint import Remote
 from fednode.v1 import api_pb2 as api
 from tests.sdk.audited import files_holding, only_served, refs
 from tests.sdk.governed import policy  # noqa: F401

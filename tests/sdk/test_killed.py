@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import fednode
-from fednode.daemon.directory import init_directory
+from fednode.peer.directory import init_directory
 from tests.sdk import mortal_agent as agent
 from tests.sdk.governed import POLICY, governing
 from tests.support.peers import BANK

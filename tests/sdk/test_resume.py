@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 import fednode
-from fednode.daemon.directory import init_directory
+from fednode.peer.directory import init_directory
 from tests.sdk.governed import GONE, POLICY, governing, open_rigged, refusal
 from tests.support.peers import BANK
 from tests.support.sites import rejected

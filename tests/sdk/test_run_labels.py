@@ -10,11 +10,11 @@ import pytest
 
 import fednode
 from fednode import Proposal
-from fednode.daemon.directory import init_directory
 from fednode.errors import Forbidden, KeyConflict, NotFound
-from fednode.partition.caller import Caller
-from fednode.report.explanation import explain_from_peer
-from fednode.store.tables import Transaction
+from fednode.partition.auth.caller import Caller
+from fednode.peer.directory import init_directory
+from fednode.report.why.explanation import explain_from_peer
+from fednode.store.transaction import Transaction
 from fednode.v1.api_pb2 import LabelResultRequest
 from tests.sdk.governed import governing, policy, refusal  # noqa: F401
 from tests.support.peers import BANK, cli

@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel, Field, SecretStr
 
 import fednode
-from fednode.sdk import seen_secrets
+from fednode.sdk.client import secret_fields
 from fednode.v1 import api_pb2 as api
 from tests.support.peers import BANK, cli
 from tests.support.sites import rejected
@@ -122,7 +122,7 @@ def test_a_secret_that_comes_back_as_text_is_masked_and_the_run_resumes(embedded
     for _ in range(2):
         with pytest.raises(fednode.errors.NotResumable):
             program().call("tool", "echo", lambda: None)
-        seen_secrets.forget(lineage)
+        secret_fields.forget(lineage)
     assert b"ter2" not in stored(embedded.bank, lineage)
 
 
@@ -139,7 +139,7 @@ def test_a_replayed_error_may_be_a_tools_argument(embedded, lineage):
         with pytest.raises(ValueError, match="wrong") as failed:
             run.call("tool", "login", login, {"pin": SecretStr(PIN)})
         run.call("tool", "tell", tell, {"text": str(failed.value)})
-        seen_secrets.forget(lineage)
+        secret_fields.forget(lineage)
     assert told == [f"wrong: {PIN}"]
 
 

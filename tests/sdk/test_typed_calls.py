@@ -13,7 +13,7 @@ import pytest
 from pydantic import AnyUrl, BaseModel, Field, RootModel, SecretStr, field_validator
 
 import fednode
-from fednode.graph.values import TYPES_FIELD, encode_fields
+from fednode.graph.fields.values import TYPES_FIELD, encode_fields
 from tests.support.sites import rejected
 
 

@@ -10,8 +10,8 @@ import pytest
 from pydantic import BaseModel, Field, SecretBytes, SecretStr, field_serializer
 
 from fednode.errors import UnencodableField
-from fednode.graph.values import Unencodable, encode_fields
-from fednode.sdk.values import arguments, result
+from fednode.graph.fields.values import Unencodable, encode_fields
+from fednode.sdk.run.results import arguments, result
 
 
 class Speed(enum.StrEnum):

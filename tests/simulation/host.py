@@ -4,15 +4,15 @@ import sqlite3
 from pathlib import Path
 from random import Random
 
-from fednode.federation.member import Member
+from fednode.federation.coordinator import Member
+from fednode.federation.environment import World
 from fednode.federation.service import PeerService
-from fednode.federation.world import World
 from fednode.graph.hashing import algorithm_named
-from fednode.partition.caller import THE_OWNER
+from fednode.partition.auth.caller import THE_OWNER
 from fednode.partition.partition import Partition
-from fednode.store.sqlite import Sqlite, _Session
+from fednode.store.sql.sqlite import Sqlite, _Session
 from fednode.store.store import Store
-from fednode.store.tree import Tree
+from fednode.store.tables.log import Tree
 from fednode.trust.federation import Federation
 from fednode.v1 import api_pb2 as api
 

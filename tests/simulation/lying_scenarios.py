@@ -6,7 +6,7 @@ from functools import partial
 from fednode.admission.case import BINDING, CLOSED, HOLDER, PREDICATE_FIELD, REVOCATION, STATE
 from fednode.admission.policy import EMPTY_POLICY
 from fednode.graph import kinds
-from fednode.structure.topology import topology_digest
+from fednode.structure.topology.topology import topology_digest
 from fednode.v1 import node_pb2 as pb
 from tests.simulation import lying_rules as r
 from tests.simulation.lying_rules import BANK, DEADLINE, VENDOR

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from itertools import combinations, pairwise
 
-from fednode.federation.watcher import OK, checkpoint_of, size_of
+from fednode.federation.witness.watcher import OK, checkpoint_of, size_of
 from fednode.graph.times import SECOND
 from fednode.tlog.checkpoint import cosigned_at
 from fednode.tlog.note import Note

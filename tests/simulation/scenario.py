@@ -9,8 +9,8 @@ from functools import cache, partial
 from itertools import combinations
 from unittest.mock import patch
 
-from fednode.federation.lapses import lapse_warnings
-from fednode.federation.watcher import FORKED, OK, UNRECONCILED, checkpoint_of
+from fednode.federation.witness.overdue_anchors import lapse_warnings
+from fednode.federation.witness.watcher import FORKED, OK, UNRECONCILED, checkpoint_of
 from fednode.graph.times import SECOND
 from fednode.tlog.keys import VerifierKey
 from fednode.v1 import peer_pb2 as rpc

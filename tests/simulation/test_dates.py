@@ -6,17 +6,17 @@ import pytest
 
 import fednode
 from fednode import errors
-from fednode.federation import audits
-from fednode.federation.dated_anchors import DatedAnchors
-from fednode.federation.guest_logs import GuestLogs
-from fednode.federation.lapses import PATIENCE_SECONDS, unanchored_seconds
+from fednode.federation.anchoring import for_disclosure
+from fednode.federation.anchoring.dated import DatedAnchors
 from fednode.federation.status import status_of
+from fednode.federation.witness.guest_logs import GuestLogs
+from fednode.federation.witness.overdue_anchors import PATIENCE_SECONDS, unanchored_seconds
 from fednode.graph.times import SECOND
-from fednode.partition import disclosure
-from fednode.partition.caller import THE_OWNER
+from fednode.partition.auth.caller import THE_OWNER
 from fednode.partition.census import take_census
-from fednode.partition.selection import RUNS, Ask
-from fednode.partition.terms import Terms
+from fednode.partition.disclosure import bundle as disclosure
+from fednode.partition.disclosure.scope import Terms
+from fednode.partition.disclosure.selection import RUNS, Ask
 from fednode.proof import bundle
 from fednode.proof.periods import Bounds
 from fednode.store.schema import DATED_ANCHOR
@@ -185,7 +185,7 @@ def test_a_made_up_head_hides_no_run_from_a_period(net, hosts, tmp_path, lies):
     net.time += 100 * SECOND
     period = Bounds(net.time, net.time + 8 * SECOND)
     hidden, last = work("hidden"), work(*["shown"] * 12)
-    shipment = audits.disclose(
+    shipment = for_disclosure.disclose(
         member, Ask([top], RUNS, period=period), Terms("a.example", reach="a.example")
     ).shipment
     store = member.partition.store

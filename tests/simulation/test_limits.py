@@ -10,7 +10,7 @@ import pytest
 from benchmarks.gossip import Crowd
 from fednode import errors
 from fednode.federation import gossip
-from fednode.federation.watcher import checkpoint_of
+from fednode.federation.witness.watcher import checkpoint_of
 from fednode.graph.times import SECOND
 from fednode.tlog.merkle import EMPTY_ROOT
 from fednode.v1 import bundle_pb2 as bundle

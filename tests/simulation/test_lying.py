@@ -10,7 +10,7 @@ from itertools import islice
 
 import pytest
 
-from fednode.admission import piecemeal
+from fednode.admission import partial_replay
 from fednode.errors import FednodeError
 from fednode.proof import decisions, gaps
 from fednode.proof.editing import narrow
@@ -104,7 +104,7 @@ def test_it_catches_an_owed_gap_that_is_taken_as_chosen(monkeypatch, code, name)
         (decisions._Past, "_check_approvals", "a spent approval, ignored"),
         (decisions._Past, "_check_holder", "a second holder, ignored"),
         (decisions._Past, "_check_siblings", "a second delegate, uncounted"),
-        (piecemeal.Piecemeal, "_judge_policy", "the rule cap"),
+        (partial_replay.Piecemeal, "_judge_policy", "the rule cap"),
     ],
 )
 def test_it_catches_a_check_that_is_left_out(monkeypatch, owner, check, name):

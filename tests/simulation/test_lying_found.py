@@ -6,7 +6,7 @@ import fednode
 from fednode.admission.case import BINDING, PREDICATE_FIELD
 from fednode.graph import kinds
 from fednode.proof.editing import narrow
-from fednode.structure.topology import topology_digest
+from fednode.structure.topology.topology import topology_digest
 from tests.simulation import lying_rules as r
 from tests.simulation.lying_oracle import POLICIES
 from tests.simulation.lying_owner import Liar

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from fednode.federation import forks, watcher
-from fednode.federation.contacts import Contacts
-from fednode.federation.member import Member
-from fednode.federation.sightings import Sightings
-from fednode.federation.signer import Signer
-from fednode.federation.watcher import Watcher
+from fednode.federation.anchoring.signer import Signer
+from fednode.federation.coordinator import Member
+from fednode.federation.peer_calls import Contacts
+from fednode.federation.witness import watcher
+from fednode.federation.witness.first_seen import Sightings
+from fednode.federation.witness.watcher import Watcher
 from fednode.proof.forks import Fork
-from fednode.store.heads import Heads
+from fednode.store.tables.log import Heads
 from tests.simulation.referee import Referee, Violation
 from tests.simulation.replay import summary
 from tests.simulation.scenario import simulate
@@ -84,7 +84,7 @@ BUGS = {
     "exchanged heads kept quiet": (Member, "_spread_seen", lambda *_: None, "stops anchoring"),
     "no consistency check": (watcher, "extends", lambda *_: True, "rolled back|have a quorum"),
     "witness forgets on restart": (Heads, "watches", lambda _: {}, "rolled back"),
-    "fork proofs unchecked": (forks, "check_fork", trusting, "honest .* (frozen|forked)"),
+    "fork proofs unchecked": (watcher, "check_fork", trusting, "honest .* (frozen|forked)"),
     "silence is a dispute": (Watcher, "root_at", silence_is_refusal, "honest .* unreconciled"),
     "fork proofs not relayed": (Member, "learn", deaf_to("fork"), "not proven to every peer"),
     "manifests not relayed": (Member, "learn", deaf_to("manifest"), "stays at version"),

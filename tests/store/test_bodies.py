@@ -9,10 +9,10 @@ import pytest
 
 import fednode
 from fednode import Parent, Proposal
-from fednode.daemon.directory import init_directory
 from fednode.errors import Damaged, InvalidInput, KeyConflict, ObjectsAway, StorageFailure
 from fednode.partition import compaction
-from fednode.store.shelves import FolderShelf, Shelves
+from fednode.peer.directory import init_directory
+from fednode.store.blobs.shelves import FolderShelf, Shelves
 from tests.support.peers import BANK, cli, configure
 from tests.support.s3 import s3, s3_server, set_aws  # noqa: F401
 

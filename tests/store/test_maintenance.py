@@ -10,12 +10,12 @@ from random import Random
 import pytest
 
 import fednode
-from fednode.daemon import migration
-from fednode.daemon.checking import fsck
-from fednode.daemon.directory import PeerDirectory
 from fednode.daemon.local import LocalFederation
 from fednode.errors import Damaged, NewerFormat, StorageFailure
 from fednode.partition.fsck.findings import Findings
+from fednode.peer.admin import migrate
+from fednode.peer.admin.fsck import fsck
+from fednode.peer.directory import PeerDirectory
 from fednode.store import schema
 from tests.faults.load import THRESHOLD, Told, make_tokens, under_load
 from tests.support.peers import BANK, VENDOR, cli, configure
@@ -256,13 +256,13 @@ def test_a_migration_that_was_cut_short_is_finished_by_the_next(folder, monkeypa
         real(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(*((schema.Meta, "set") if stop == "moved out" else (migration, stop)), die)
-        migration.migrate(PeerDirectory.load(folder), "sqlite://new.sqlite", Findings())
+        patch.setattr(*((schema.Meta, "set") if stop == "moved out" else (migrate, stop)), die)
+        migrate.migrate(PeerDirectory.load(folder), "sqlite://new.sqlite", Findings())
     if stop != "check_snapshot":
         assert (
             "another store" in cli("migrate", "--to", "sqlite://third", "-C", folder, expect=2).err
         )
-    migration.migrate(PeerDirectory.load(folder), "sqlite://new.sqlite", Findings())
+    migrate.migrate(PeerDirectory.load(folder), "sqlite://new.sqlite", Findings())
     assert (rows(folder), PeerDirectory.load(folder).config.store) == (truth, "sqlite://new.sqlite")
 
 

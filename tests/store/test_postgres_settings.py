@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import fednode
-from fednode.daemon.directory import init_directory
 from fednode.errors import StorageFailure, StoreBusy
-from fednode.store.urls import database_at
+from fednode.peer.directory import init_directory
+from fednode.store.sql.urls import database_at
 from tests.support.peers import BANK, cli, configure, eventually
 from tests.support.pgbouncer import pgbouncer
 from tests.support.postgres import execute, new_server

@@ -13,9 +13,9 @@ import httpx
 import pytest
 
 from fednode.errors import BadFile, Damaged, InvalidInput, NoAnswer, Unauthenticated
+from fednode.federation.anchoring.publication import Log, publish, published_tree
 from fednode.proof.anchors import verify_anchor_since
-from fednode.store.objects import objects_at
-from fednode.store.publication import Log, publish, published_tree
+from fednode.store.blobs.objects import objects_at
 from fednode.tlog import merkle
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.encoding import to_base64

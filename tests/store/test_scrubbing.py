@@ -14,10 +14,10 @@ import pytest
 
 import fednode
 from fednode import Proposal
-from fednode.daemon.directory import PeerDirectory, init_directory
-from fednode.daemon.storage import database_of, snapshot
 from fednode.errors import KeyConflict, StorageFailure
 from fednode.partition.erasure import destroying
+from fednode.peer.directory import PeerDirectory, init_directory
+from fednode.peer.storage import database_of, snapshot
 from fednode.store import scrubbing, store
 from fednode.store.writer import Writer
 from tests.support.peers import BANK, cli, configure, eventually

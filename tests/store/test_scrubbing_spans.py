@@ -6,13 +6,12 @@ from random import Random
 
 import pytest
 
-from fednode.daemon.directory import init_directory
-from fednode.daemon.lock import COMMAND
-from fednode.daemon.peer import OpenPeer
 from fednode.errors import StorageFailure
+from fednode.peer.directory import COMMAND, init_directory
+from fednode.peer.open import OpenPeer
 from fednode.store import scrubbing
-from fednode.store.held_spans import HeldSpan
 from fednode.store.schema import UNSCRUBBED
+from fednode.store.tables.spans import HeldSpan
 from fednode.store.writer import Writer
 from fednode.v1 import api_pb2 as api
 from tests.store.test_scrubbing import _numbers, data_files, marks_in

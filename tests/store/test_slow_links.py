@@ -9,11 +9,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from fednode.errors import Unreachable
-from fednode.store import deadlines
-from fednode.store.objects import HttpObjects
+from fednode.rpc import deadlines
+from fednode.store.blobs.objects import HttpObjects
 from tests.support.s3 import set_aws
 
-s3_objects = pytest.importorskip("fednode.store.s3_objects")
+s3_objects = pytest.importorskip("fednode.store.blobs.s3")
 
 SILENCE, PAUSE, PIECES, PIECE = 1.0, 0.05, 32, 2**15
 SIZE = PIECES * PIECE

@@ -4,12 +4,12 @@ import sqlite3
 import pytest
 
 import fednode
-from fednode.daemon.backup import back_up
-from fednode.daemon.directory import PeerDirectory, init_directory
-from fednode.daemon.migration import migrate
 from fednode.errors import StorageFailure
 from fednode.partition.fsck.findings import Findings
-from fednode.store import sqlite_host
+from fednode.peer.admin.backup import back_up
+from fednode.peer.admin.migrate import migrate
+from fednode.peer.directory import PeerDirectory, init_directory
+from fednode.store.sql import sqlite
 from tests.support.peers import BANK, configure
 
 
@@ -17,8 +17,8 @@ from tests.support.peers import BANK, configure
 def mount(tmp_path, monkeypatch):
     """Adds a line to a copy of the kernel's list of mounts."""
     listed = tmp_path / "mountinfo"
-    listed.write_bytes(sqlite_host._MOUNTS.read_bytes())
-    monkeypatch.setattr(sqlite_host, "_MOUNTS", listed)
+    listed.write_bytes(sqlite._MOUNTS.read_bytes())
+    monkeypatch.setattr(sqlite, "_MOUNTS", listed)
 
     def add(name, kind):
         (folder := tmp_path / name).mkdir(exist_ok=True)

@@ -14,15 +14,15 @@ import pytest
 
 import fednode
 from fednode import Proposal
-from fednode.daemon.directory import init_directory
 from fednode.errors import Damaged, NewerFormat, StorageFailure
 from fednode.graph.hashing import algorithm_named
 from fednode.partition.events import Events
-from fednode.store import tables as tables_module
-from fednode.store.nodes import Filter
-from fednode.store.sqlite import Sqlite
+from fednode.peer.directory import init_directory
+from fednode.store import transaction as tables_module
+from fednode.store.sql.sqlite import Sqlite
+from fednode.store.sql.urls import STORE_FILE, database_at
 from fednode.store.store import Store
-from fednode.store.urls import STORE_FILE, database_at
+from fednode.store.tables.nodes import Filter
 from fednode.tlog.merkle import leaf_hash, root_of
 from fednode.v1 import node_pb2 as pb
 from tests.support.peers import BANK, eventually

@@ -6,10 +6,10 @@ import pytest
 
 import fednode
 from fednode.admission.case import BINDING
+from fednode.graph.proposal import Proposal
 from fednode.integrations.cage_export import export_run
-from fednode.partition.facts import StoredFacts
-from fednode.partition.proposal import Proposal
-from fednode.structure import cage
+from fednode.partition.commit.facts import StoredFacts
+from fednode.structure.topology import cage
 from tests.support.sites import embedded, lineage, rejected  # noqa: F401
 
 TOPOLOGY = {

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fednode.errors import InvalidInput, LimitExceeded
-from fednode.structure import cage
-from fednode.structure.topology import MAX_NODES
+from fednode.structure.topology import cage
+from fednode.structure.topology.topology import MAX_NODES
 
 NOON = "2026-01-01T12:00:00Z"
 ILLEGAL, LOOP = "ILLEGAL_EXECUTED_EDGE", "UNRESOLVABLE_CONTRACTION_CYCLE"

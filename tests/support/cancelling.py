@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import anyio.to_thread
 import pytest
 
-from fednode.sdk import awaiting
-from fednode.sdk.client import Client
+from fednode.sdk import concurrency
+from fednode.sdk.client.client import Client
 
 
 @contextmanager
@@ -24,7 +24,7 @@ def during_commit(kind, act, name=None):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Client, "send", sending)
-        patch.setattr(awaiting, "GRACE_SECONDS", 60)
+        patch.setattr(concurrency, "GRACE_SECONDS", 60)
         yield
     assert met
 

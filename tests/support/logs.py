@@ -17,10 +17,10 @@ from fednode.admission.policy_fields import policy_values
 from fednode.graph import hashing, kinds
 from fednode.graph.body import body_commitment, salt_fields, withholding
 from fednode.graph.envelope import is_governance_event, seal
+from fednode.graph.fields.values import encode_fields
 from fednode.graph.hashing import algorithm_named
 from fednode.graph.names import delegated_lineage, own_lineage
 from fednode.graph.times import SECOND
-from fednode.graph.values import encode_fields
 from fednode.proof import census
 from fednode.proof.bundle import encode
 from fednode.proof.verifier import verify_stream

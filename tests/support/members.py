@@ -10,12 +10,12 @@ import pytest
 import fednode
 from fednode import Proposal
 from fednode.cli.main import app
-from fednode.daemon.directory import PeerDirectory
 from fednode.daemon.local import LocalFederation
 from fednode.errors import (
     UnpinnedCertificate,
 )
-from fednode.rpc.transport import GrpcTransport
+from fednode.federation.transport import GrpcTransport
+from fednode.peer.directory import PeerDirectory
 from fednode.trust.certificate import pem_to_der
 from fednode.v1 import peer_pb2 as rpc
 from tests.support.peers import BANK, VENDOR, eventually

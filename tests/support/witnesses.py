@@ -2,8 +2,8 @@
 
 import socket
 
-from fednode.daemon.directory import CONFIG, IDENTITY, PeerDirectory
-from fednode.daemon.membership import check_join, create_manifest, sign_manifest
+from fednode.peer.admin.manifest import check_join, create_manifest, sign_manifest
+from fednode.peer.directory import CONFIG, IDENTITY, PeerDirectory
 from fednode.tlog.note import VerifierKey
 from fednode.trust.manifest import OutsideWitness
 

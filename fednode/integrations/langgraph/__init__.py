@@ -10,9 +10,9 @@ if find_spec("langgraph") is None:
         remedy="In a clone of fednode, run: pip install '.[langgraph]'",
     )
 
+from fednode.integrations.common.ungoverned import ungoverned
 from fednode.integrations.langgraph.governor import govern
+from fednode.integrations.langgraph.recording.open_steps import current_run
 from fednode.integrations.langgraph.routes import Routes, routes
-from fednode.integrations.langgraph.work import current_run
-from fednode.integrations.outside import ungoverned
 
 __all__ = ["Routes", "current_run", "govern", "routes", "ungoverned"]

@@ -20,33 +20,37 @@ from langgraph.pregel import Pregel
 
 from fednode.errors import InvalidInput, Ungovernable
 from fednode.graph.names import check_lineage
-from fednode.integrations.following import follow_threads
-from fednode.integrations.langgraph import calls, hosted, internals, stores  # noqa: F401 - `calls` registers itself
-from fednode.integrations.langgraph.direct import follow_runs
-from fednode.integrations.langgraph.edits import (
+from fednode.graph.proposal import texts_of
+from fednode.integrations.common.queues import check_job, follow_queues
+from fednode.integrations.common.threads import follow_threads
+from fednode.integrations.langgraph import internals
+from fednode.integrations.langgraph.gates import calls, hosted, stores  # noqa: F401 - `calls` registers itself
+from fednode.integrations.langgraph.gates.entrypoints import (
+    KeepsItsRun,
+    gated_entrypoint,
+    is_entrypoint,
+)
+from fednode.integrations.langgraph.gates.nodes import Gate, NoteWriter, Place
+from fednode.integrations.langgraph.gates.reducers import guarded
+from fednode.integrations.langgraph.gates.routers import gated_writer
+from fednode.integrations.langgraph.gates.state_edits import (
     EDIT,
     admitted_command,
     is_edit,
     record_unwritten,
     unwritten,
 )
-from fednode.integrations.langgraph.functional import KeepsItsRun, gated_entrypoint, is_entrypoint
-from fednode.integrations.langgraph.nodes import Gate, NoteWriter, Place
-from fednode.integrations.langgraph.notes import CHANNEL, Notes, NotesChannel, saved_notes
-from fednode.integrations.langgraph.reducers import guarded
-from fednode.integrations.langgraph.retries import sparing_refusals
-from fednode.integrations.langgraph.routers import gated_writer
-from fednode.integrations.langgraph.scope import SCOPE, Scope, Settings, outermost_scope
+from fednode.integrations.langgraph.gates.tasks import AskingOnce
+from fednode.integrations.langgraph.gates.threads import carried
+from fednode.integrations.langgraph.gates.tool_code import follow_runs
+from fednode.integrations.langgraph.gates.tool_node import gate_inner_wrappers, gated_tools
+from fednode.integrations.langgraph.recording.attempts import sparing_refusals
+from fednode.integrations.langgraph.recording.notes import CHANNEL, Notes, NotesChannel, saved_notes
+from fednode.integrations.langgraph.recording.open_steps import RUNNING
+from fednode.integrations.langgraph.recording.scope import SCOPE, Scope, Settings, outermost_scope
 from fednode.integrations.langgraph.survey import check_middleware, survey
-from fednode.integrations.langgraph.tasks import AskingOnce
-from fednode.integrations.langgraph.threads import carried
-from fednode.integrations.langgraph.tools import gate_inner_wrappers, gated_tools
-from fednode.integrations.langgraph.work import RUNNING
-from fednode.integrations.queues import check_job, follow_queues
-from fednode.partition.proposal import texts_of
-from fednode.sdk.awaiting import in_thread
-from fednode.sdk.client import Client
-from fednode.sdk.lookups import holds_runs
+from fednode.sdk.client.client import Client, holds_runs
+from fednode.sdk.concurrency import in_thread
 
 G = TypeVar("G", bound=Pregel[Any, Any, Any, Any])
 

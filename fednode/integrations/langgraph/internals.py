@@ -17,14 +17,14 @@ from langgraph.prebuilt import ToolNode
 from langgraph.prebuilt.tool_node import ToolCallRequest
 
 from fednode.errors import Ungovernable
-from fednode.integrations.langgraph import masks
-from fednode.integrations.langgraph.arguments import (
+from fednode.integrations.langgraph.recording import masks
+from fednode.integrations.langgraph.recording.tool_arguments import (
     as_text,
     masked,
     with_excluded_masked,
     without_secrets,
 )
-from fednode.sdk.awaiting import in_thread
+from fednode.sdk.concurrency import in_thread
 
 SENDS = "__pregel_tasks"
 PREVIOUS = "__previous__"

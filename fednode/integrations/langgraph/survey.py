@@ -22,9 +22,10 @@ from langgraph.pregel import Pregel
 from langgraph.store.base import BaseStore
 
 from fednode.errors import Ungovernable
-from fednode.integrations.langgraph import hosted, masks
+from fednode.integrations.langgraph.gates import hosted
 from fednode.integrations.langgraph.internals import own, task_name, wrappers_of
-from fednode.sdk.client import Client
+from fednode.integrations.langgraph.recording import masks
+from fednode.sdk.client.client import Client
 
 # A node may refer to any amount of data.
 _MOST_OBJECTS = 100_000

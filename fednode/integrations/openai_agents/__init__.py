@@ -10,7 +10,7 @@ if find_spec("agents") is None:
         remedy="In a clone of fednode, run: pip install '.[openai-agents]'",
     )
 
+from fednode.integrations.common.ungoverned import ungoverned
 from fednode.integrations.openai_agents.governor import govern
-from fednode.integrations.outside import ungoverned
 
 __all__ = ["govern", "ungoverned"]

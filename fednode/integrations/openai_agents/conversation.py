@@ -17,18 +17,18 @@ from fednode.errors import AlreadyRecorded, FednodeError, InDoubt, Ungovernable,
 from fednode.graph import kinds
 from fednode.graph.names import is_delegated
 from fednode.graph.node import Declined, Node, Refused
+from fednode.integrations.common.queues import working_in
 from fednode.integrations.openai_agents.handoffs import HandOff
 from fednode.integrations.openai_agents.resuming import Call, calls_in, next_key, turn_of
-from fednode.integrations.queues import working_in
-from fednode.sdk import ambient
-from fednode.sdk.awaiting import admitting, in_thread
-from fednode.sdk.cursor import Position
-from fednode.sdk.job import Job
-from fednode.sdk.keys import key_about
-from fednode.sdk.results import output_result
-from fednode.sdk.run import Run
-from fednode.sdk.step import Step
-from fednode.sdk.trail import Options
+from fednode.sdk.concurrency import admitting, in_thread
+from fednode.sdk.run import ambient
+from fednode.sdk.run.cursor import Position
+from fednode.sdk.run.job import Job
+from fednode.sdk.run.keys import key_about
+from fednode.sdk.run.results import output_result
+from fednode.sdk.run.run import Run
+from fednode.sdk.run.step import Step
+from fednode.sdk.run.trail import Options
 
 T = TypeVar("T")
 Hop = Callable[[Callable[[], T]], Awaitable[T]]

@@ -14,18 +14,18 @@ from agents.tool_context import ToolContext
 from pydantic import TypeAdapter, ValidationError
 
 from fednode.errors import FednodeError, InvalidInput, Ungovernable
-from fednode.graph.classes import RECEIVER, Receiver, check_not_reserved, receiver_of
+from fednode.graph.fields.argument_types import RECEIVER, Receiver, check_not_reserved, receiver_of
+from fednode.graph.fields.values import Unencodable
 from fednode.graph.node import Refused
-from fednode.graph.values import Unencodable
 from fednode.integrations.openai_agents import hosted, internals, secrets
 from fednode.integrations.openai_agents.conversation import Conversation
 from fednode.integrations.openai_agents.runner import IN_TOOL, Adopt, current_visit
 from fednode.integrations.openai_agents.schemas import conformed
-from fednode.sdk import ambient, values
-from fednode.sdk.results import error_in, output_result
-from fednode.sdk.resuming import result_of
-from fednode.sdk.run import Run
-from fednode.sdk.step import Step
+from fednode.sdk.run import ambient, results
+from fednode.sdk.run.results import error_in, output_result
+from fednode.sdk.run.resuming import result_of
+from fednode.sdk.run.run import Run
+from fednode.sdk.run.step import Step
 
 Context = RunContextWrapper[Any]
 
@@ -67,7 +67,7 @@ class Gates:
             self.check_allowed({name: f"{name!r}, which the model has used" for name in used})
 
     async def after_run(self, output: Any) -> None:
-        await (await self._conversation()).finish(values.result(output))
+        await (await self._conversation()).finish(results.result(output))
 
     def tool(self, tool: FunctionTool) -> FunctionTool:
         body, name = internals.body_of(tool), tool.qualified_name
@@ -81,7 +81,7 @@ class Gates:
         async def gated(context: ToolContext[Any], text: str) -> Any:
             conversation, call = await self._conversation(), context.tool_call_id
             arguments, text = _arguments(tool, context, text)
-            fields = values.arguments(arguments)
+            fields = results.arguments(arguments)
             check_not_reserved(fields, RECEIVER)
             if held or takes_context:
                 given = {"context": context.context} if takes_context else {}
@@ -147,10 +147,10 @@ class Gates:
 
     def _recorded(self, items: Any) -> Any:
         """A model's request for a tool spells out its arguments, secrets included."""
-        recorded = values.result(items)
+        recorded = results.result(items)
         if isinstance(recorded, Unencodable) and isinstance(items, list):
             # As one text, it would hold every call's arguments.
-            recorded = [values.result(item) for item in items]
+            recorded = [results.result(item) for item in items]
         secrets.mask_calls(recorded, self._mask_if_secret)
         return recorded
 
@@ -218,7 +218,7 @@ async def _run_tool(
         if internals.has_paused(context, still=True):
             # The step stays open until the agent inside it has finished.
             return result
-        output_result(step, values.result(result))
+        output_result(step, results.result(result))
     except BaseException as error:
         await conversation.end_tool(context.tool_call_id, step, error)
         if isinstance(error, Ungovernable):

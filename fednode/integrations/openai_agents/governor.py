@@ -10,10 +10,10 @@ from agents import Agent, FunctionTool, Handoff, RunContextWrapper, Tool, handof
 from agents.sandbox import SandboxAgent
 
 from fednode.errors import InvalidInput, Ungovernable
+from fednode.graph.proposal import texts_of
 from fednode.integrations.openai_agents import hosted, internals, runner
 from fednode.integrations.openai_agents.gates import Gates, Hooks
-from fednode.partition.proposal import texts_of
-from fednode.sdk.run import Run
+from fednode.sdk.run.run import Run
 
 A = TypeVar("A", bound=Agent[Any])
 

@@ -15,14 +15,13 @@ from fednode.graph import kinds
 from fednode.graph.envelope import gives_run_labels
 from fednode.graph.names import qualify
 from fednode.graph.node import Node, Refused
+from fednode.graph.proposal import Proposal
 from fednode.graph.refs import Ref
-from fednode.partition.proposal import Proposal
-from fednode.sdk.client import Client
-from fednode.sdk.cursor import Position
-from fednode.sdk.job import Job
-from fednode.sdk.keys import key_about
-from fednode.sdk.lookups import in_run
-from fednode.sdk.run import Run
+from fednode.sdk.client.client import Client, in_run
+from fednode.sdk.run.cursor import Position
+from fednode.sdk.run.job import Job
+from fednode.sdk.run.keys import key_about
+from fednode.sdk.run.run import Run
 
 CARRY = "carry-labels"
 

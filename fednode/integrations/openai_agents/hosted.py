@@ -7,7 +7,7 @@ from typing import Any
 from agents import Agent, FunctionTool, RunConfig
 from agents.models import get_default_model
 
-from fednode.integrations import hosted
+from fednode.integrations.common import hosted_tools
 
 
 def model_of(agent: Agent[Any], config: RunConfig | None = None) -> str:
@@ -27,16 +27,16 @@ def without_gate(agent: Agent[Any], model: str, config: RunConfig | None = None)
     }
     if agent.prompt is not None:
         found["prompt"] = "a stored prompt, which may bring hosted tools"
-    if hosted.searches(model):
-        found[hosted.WEB_SEARCH] = f"the web search that is built into {model!r}"
+    if hosted_tools.searches(model):
+        found[hosted_tools.WEB_SEARCH] = f"the web search that is built into {model!r}"
     for settings in filter(None, (agent.model_settings, config.model_settings if config else None)):
-        for key, _ in hosted.switches(vars(settings)):
+        for key, _ in hosted_tools.switches(vars(settings)):
             found[key] = f"the model setting {key!r}"
     return found
 
 
 def added_by(items: list[Any]) -> dict[str, str]:
-    return {name: f"{name!r}, which the input offers" for name in hosted.added_by(items)}
+    return {name: f"{name!r}, which the input offers" for name in hosted_tools.added_by(items)}
 
 
 def run_by_provider(output: list[Any]) -> list[str]:

@@ -10,11 +10,11 @@ from fednode.errors import AlreadyRecorded, Ungovernable
 from fednode.graph import kinds
 from fednode.graph.names import delegated_lineage
 from fednode.graph.node import Node
-from fednode.sdk.history import History
-from fednode.sdk.keys import key_about
-from fednode.sdk.lookups import in_run
-from fednode.sdk.resuming import RESULT_FIELD
-from fednode.sdk.run import Run
+from fednode.sdk.client.client import in_run
+from fednode.sdk.run.attempts import History
+from fednode.sdk.run.keys import key_about
+from fednode.sdk.run.resuming import RESULT_FIELD
+from fednode.sdk.run.run import Run
 
 _FIRST_READ = 16
 

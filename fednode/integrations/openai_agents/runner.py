@@ -18,13 +18,13 @@ from agents import Agent, ItemHelpers, MaxTurnsExceeded, RunConfig, RunState
 from agents.run import AgentRunner
 
 from fednode.errors import Ungovernable
-from fednode.integrations.following import carrying, follow_threads
+from fednode.integrations.common.queues import check_job, follow_queues
+from fednode.integrations.common.threads import carrying, follow_threads
+from fednode.integrations.common.ungoverned import OUTSIDE
 from fednode.integrations.openai_agents import internals
 from fednode.integrations.openai_agents.conversation import Conversation
 from fednode.integrations.openai_agents.resuming import calls_in
-from fednode.integrations.outside import OUTSIDE
-from fednode.integrations.queues import check_job, follow_queues
-from fednode.sdk.run import Run
+from fednode.sdk.run.run import Run
 
 Adopt = Callable[[Agent[Any]], Agent[Any]]
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from fednode.graph.forms import excluded_fields, texts_in
-from fednode.integrations.secret_schemas import (
+from fednode.graph.fields.json_forms import excluded_fields, texts_in
+from fednode.integrations.common.secret_schemas import (
     Bound,
     Marking,
     Schema,
@@ -18,8 +18,8 @@ from fednode.integrations.secret_schemas import (
     holds_secret,
     secrets_in,
 )
-from fednode.sdk import masking, seen_secrets
-from fednode.sdk.secret_fields import in_texts
+from fednode.sdk.client import secret_fields
+from fednode.sdk.client.secret_fields import in_texts
 
 # How `nest_handoff_history` writes an earlier call into the text of a message.
 _NESTED_CALL = re.compile(r'^(\d+\. )(\{.*"arguments".*\})$', re.MULTILINE)
@@ -85,8 +85,8 @@ def mask_calls(recorded: Any, mask_for: Callable[[dict[str, Any]], str | None]) 
             if item.get("role") == "assistant" and isinstance(item.get("content"), str):
                 item["content"] = _NESTED_CALL.sub(in_line, item["content"])
     if found:
-        spelt = seen_secrets.spellings(texts_in(found))
-        replace = seen_secrets.replacer(spelt, lambda _: "<secret>")
+        spelt = secret_fields.spellings(texts_in(found))
+        replace = secret_fields.replacer(spelt, lambda _: "<secret>")
         recorded[:] = in_texts(recorded, replace, is_text=False)
 
 
@@ -117,4 +117,6 @@ def _may_hold(text: bytes, _lineage: str, _steps: object) -> bool:
 
 
 # First, since another finder would hide the arguments whole.
-masking.FINDERS.insert(0, masking.Finder(_may_hold, lambda form, _is_text: _marked(form)))
+secret_fields.FINDERS.insert(
+    0, secret_fields.Finder(_may_hold, lambda form, _is_text: _marked(form))
+)

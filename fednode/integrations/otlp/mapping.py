@@ -15,11 +15,11 @@ from typing import Any
 
 from fednode.errors import LimitExceeded
 from fednode.graph import kinds
-from fednode.graph.density import has_too_many_values
+from fednode.graph.fields.values import MAX_NESTING, check_new_fields
+from fednode.graph.limits import has_too_many_values
 from fednode.graph.names import MAX_NAME_CHARS
-from fednode.graph.values import MAX_NESTING, check_new_fields
+from fednode.graph.proposal import Proposal
 from fednode.integrations.otlp.spans import Span
-from fednode.partition.proposal import Proposal
 from fednode.partition.waiting_spans import key_of
 from fednode.v1 import api_pb2 as api
 

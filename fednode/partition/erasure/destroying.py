@@ -10,7 +10,8 @@ from fednode.graph import kinds
 from fednode.graph.body import body_commitment, salt_fields, withholding
 from fednode.graph.envelope import seal
 from fednode.graph.hashing import algorithm_of
-from fednode.graph.shape import VERSION
+from fednode.graph.validate import VERSION
+from fednode.partition.commit.marks import ERASED, stop_waiting
 from fednode.partition.erasure import ERASED_WHILE_HELD
 from fednode.partition.erasure.places import (
     Holder,
@@ -22,10 +23,9 @@ from fednode.partition.erasure.places import (
     run_of,
 )
 from fednode.partition.events import Events
-from fednode.partition.marks import ERASED, stop_waiting
-from fednode.store.nodes import Entry
 from fednode.store.schema import UNSCRUBBED
-from fednode.store.tables import Tables, Transaction
+from fednode.store.tables.nodes import Entry
+from fednode.store.transaction import Tables, Transaction
 from fednode.v1 import node_pb2 as pb
 
 _TURN_NODES = 25

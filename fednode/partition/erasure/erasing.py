@@ -8,10 +8,10 @@ from functools import partial
 from itertools import chain
 
 from fednode.errors import FednodeError, NotFound, ObjectsAway
-from fednode.graph.copies import is_worth_seeking
+from fednode.graph.fields.copies import is_worth_seeking
+from fednode.graph.fields.values import decode_value
 from fednode.graph.refs import Ref
-from fednode.graph.values import decode_value
-from fednode.partition.caller import Caller
+from fednode.partition.auth.caller import Caller
 from fednode.partition.erasure import notes
 from fednode.partition.erasure.destroying import destroy, turns
 from fednode.partition.erasure.notes import Closed
@@ -19,10 +19,10 @@ from fednode.partition.erasure.places import FIELD, Place, Waiting, as_now, is_v
 from fednode.partition.erasure.reach import Reach
 from fednode.partition.erasure.search import Search
 from fednode.partition.events import Events
-from fednode.store.nodes import Entry
-from fednode.store.notes import UNINDEXED
 from fednode.store.store import Store
-from fednode.store.tables import Tables
+from fednode.store.tables.nodes import Entry
+from fednode.store.tables.notes import UNINDEXED
+from fednode.store.transaction import Tables
 
 
 @dataclass(frozen=True)

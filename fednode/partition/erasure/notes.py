@@ -21,7 +21,7 @@ import msgspec
 from fednode.errors import Damaged
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
-from fednode.partition.caller import Caller
+from fednode.partition.auth.caller import Caller
 from fednode.partition.erasure.places import (
     DAMAGED,
     FIELD,
@@ -37,8 +37,8 @@ from fednode.partition.erasure.places import (
     open_fields,
     run_of,
 )
-from fednode.store.notes import BY_NODE, BY_RUN, PIECE, UNINDEXED, WAITING, share
-from fednode.store.tables import Tables, Transaction
+from fednode.store.tables.notes import BY_NODE, BY_RUN, PIECE, UNINDEXED, WAITING, share
+from fednode.store.transaction import Tables, Transaction
 from fednode.v1 import node_pb2 as pb
 
 T = TypeVar("T")

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from fednode.admission.annotations import addressee
+from fednode.admission.builtin.subjects import addressee
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.names import delegated_lineage, is_reserved
-from fednode.partition.caller import Caller
+from fednode.partition.auth.caller import Caller
 from fednode.partition.query import may_read
-from fednode.store.nodes import Entry, chunks
-from fednode.store.tables import Tables
+from fednode.store.tables.nodes import Entry, chunks
+from fednode.store.transaction import Tables
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 

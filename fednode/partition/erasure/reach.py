@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
 
-from fednode.admission.annotations import answers
+from fednode.admission.builtin.subjects import answers
 from fednode.errors import InvalidInput, NotFound
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.names import DELEGATED, is_reserved, is_under
 from fednode.graph.refs import Ref
-from fednode.partition.caller import Caller
+from fednode.partition.auth.caller import Caller
 from fednode.partition.erasure.places import (
     SENT,
     Place,
@@ -22,11 +22,10 @@ from fednode.partition.erasure.places import (
     run_of,
     waiting_under,
 )
-from fednode.partition.query import may_read, visible
-from fednode.partition.walks import held
+from fednode.partition.query import held, may_read, visible
 from fednode.proof.withholding import is_rule
-from fednode.store.nodes import Entry, Filter
-from fednode.store.tables import Tables
+from fednode.store.tables.nodes import Entry, Filter
+from fednode.store.transaction import Tables
 from fednode.v1 import node_pb2 as pb
 
 # What the SDK adds to a step's key for a later attempt, and for a repeat after a refusal.

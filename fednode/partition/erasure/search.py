@@ -10,10 +10,10 @@ from google.protobuf.message import Message
 
 from fednode.errors import Damaged
 from fednode.graph import kinds
-from fednode.graph.copies import Sought, numbers_in
+from fednode.graph.fields.copies import Sought, numbers_in
+from fednode.graph.fields.values import decode_value
 from fednode.graph.names import DEFAULT_ZONE, is_reserved
-from fednode.graph.shape import MAX_COUNT
-from fednode.graph.values import decode_value
+from fednode.graph.validate import MAX_COUNT
 from fednode.partition.erasure.notes import Closed
 from fednode.partition.erasure.places import (
     DAMAGED,
@@ -26,8 +26,8 @@ from fednode.partition.erasure.places import (
     waiting_under,
 )
 from fednode.proof.withholding import is_rule
-from fednode.store.nodes import Entry, chunks
-from fednode.store.tables import Tables
+from fednode.store.tables.nodes import Entry, chunks
+from fednode.store.transaction import Tables
 from fednode.v1 import node_pb2 as pb
 
 # The parts of a header in which a program's own text can stand, and those that lead to more.

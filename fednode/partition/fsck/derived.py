@@ -7,26 +7,27 @@ from collections.abc import Sequence
 from heapq import nlargest
 from typing import Any, cast
 
-from fednode.admission.approvals import is_retry
+from fednode.admission.builtin.approvals import is_retry
 from fednode.admission.case import SPENT
 from fednode.graph import kinds
+from fednode.graph.fields.values import decode_fields
 from fednode.graph.header import Header
-from fednode.graph.values import decode_fields
-from fednode.partition import gaps, handover, labels
 from fednode.partition.census import LAST_CENSUS
+from fednode.partition.commit import handover, run_labels
+from fednode.partition.commit.marks import ERASED, leave_marks, stop_waiting
 from fednode.partition.fsck.findings import Findings, require
-from fednode.partition.marks import ERASED, leave_marks, stop_waiting
-from fednode.partition.walks import held
+from fednode.partition.query import held
+from fednode.partition.restore import lost_history
 from fednode.proof import census
-from fednode.store import backlog, runs
-from fednode.store.nodes import Entry
-from fednode.store.tables import Tables
-from fednode.store.tree import LOWEST_STORED_LEVEL
+from fednode.store.tables import backlog, runs
+from fednode.store.tables.log import LOWEST_STORED_LEVEL
+from fednode.store.tables.nodes import Entry
+from fednode.store.transaction import Tables
 from fednode.tlog.frontier import Frontier
 from fednode.tlog.merkle import leaf_hash
 
 # The roles that are read by a range of names.
-_RANGED = (labels.END, backlog.WAITING, backlog.CLAIMABLE)
+_RANGED = (run_labels.END, backlog.WAITING, backlog.CLAIMABLE)
 
 
 class Trees:
@@ -86,7 +87,7 @@ class Marks:
         self._tables = tables
         self._expected: dict[tuple[str, str], int] = {}
         self._in_run: dict[tuple[str, str], set[str]] = defaultdict(set)
-        self._tracks_labels = bool(tables.meta.get(labels.TRACKED))
+        self._tracks_labels = bool(tables.meta.get(run_labels.TRACKED))
         self._counts: Counter[str] = Counter()
         # By run, its newest node, if that is work.
         self._work: dict[str, int] = {}
@@ -121,7 +122,7 @@ class Marks:
         leave_marks(as_transaction, entry, self._spent_by(entry.header, parents))
         self._add_to_run(entry)
         if self._tracks_labels:
-            labels.note_labels(self, entry, parents)
+            run_labels.note_labels(self, entry, parents)
         if core.kind == kinds.CENSUS:
             self.mark(LAST_CENSUS, "", entry)
         elif core.kind == kinds.ERASURE:
@@ -130,7 +131,7 @@ class Marks:
         elif core.kind == kinds.HANDOVER:
             handover.leave_marks(as_transaction, entry)
         elif core.kind == kinds.RECOVERY:
-            gaps.leave_marks(
+            lost_history.leave_marks(
                 as_transaction, entry, decode_fields(self._tables.nodes.body(entry).fields)
             )
 

@@ -9,8 +9,8 @@ from fednode.errors import RetiredKey
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.partition.fsck.findings import Findings, require
-from fednode.store.replies import answered_by
-from fednode.store.tables import Tables
+from fednode.store.tables.replies import answered_by
+from fednode.store.transaction import Tables
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.frontier import Frontier
 from fednode.tlog.merkle import leaf_hash, verify_extends, verify_inclusion

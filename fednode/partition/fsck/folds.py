@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from fednode.admission.bindings import SUMMARY, begun, recorded, seq_in
-from fednode.admission.lacks import Unavailable
+from fednode.admission.builtin.bindings import SUMMARY, begun, recorded, seq_in
+from fednode.admission.missing_inputs import Unavailable
 from fednode.graph.refs import Ref
-from fednode.partition.folds import sort_for, texts_of
+from fednode.partition.commit.bound_runs import sort_for, texts_of
 from fednode.partition.fsck.findings import require
-from fednode.partition.walks import held
-from fednode.store.nodes import Entry
-from fednode.store.tables import Tables
+from fednode.partition.query import held
+from fednode.store.tables.nodes import Entry
+from fednode.store.transaction import Tables
 from fednode.v1 import node_pb2 as pb
 
 

@@ -16,13 +16,13 @@ from fednode.partition.fsck.derived import Marks, Trees
 from fednode.partition.fsck.evidence import check_evidence
 from fednode.partition.fsck.findings import Findings, require
 from fednode.partition.fsck.folds import check_fold
-from fednode.partition.walks import held
-from fednode.store.database import placeholders
-from fednode.store.facets import BLOCK, facets_of
-from fednode.store.nodes import Entry, chunks, read_entry, read_key
+from fednode.partition.query import held
 from fednode.store.schema import UNSCRUBBED
-from fednode.store.tables import Tables
-from fednode.store.values import is_blank_where_revised
+from fednode.store.sql.database import placeholders
+from fednode.store.tables.facets import BLOCK, facets_of
+from fednode.store.tables.nodes import Entry, chunks, read_entry, read_key
+from fednode.store.tables.values import is_blank_where_revised
+from fednode.store.transaction import Tables
 from fednode.trust.federation import Federation
 from fednode.v1 import node_pb2 as pb
 

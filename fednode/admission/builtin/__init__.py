@@ -1,0 +1,1 @@
+"""The rules that apply with or without a policy."""

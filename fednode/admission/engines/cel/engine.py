@@ -1,0 +1,260 @@
+"""CEL predicates, on cel-expr-python. Anything but `true` or `false` is a verdict with a cause."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import tzdata
+from google.protobuf.message import DecodeError
+
+from fednode.admission.engines.base import (
+    ABSENT,
+    BUDGET,
+    ERROR,
+    VARIABLES,
+    BadPredicate,
+    Predicate,
+    Reads,
+    Verdict,
+    brief,
+)
+from fednode.admission.engines.cel import extensions
+from fednode.admission.engines.cel.syntax_tree import SORTED_KEYS, SPEND, ZONE_FILE, Tree
+from fednode.admission.engines.cel.variable_uses import Unreadable, Use, cut, exact, uses_in
+from fednode.graph.limits import note_want_of_memory
+from fednode.text import choices
+
+if TYPE_CHECKING:
+    from cel_expr_python import cel
+
+# Time zones for CEL, from the package tzdata, so that no verdict depends on the host's files.
+#
+# The engine takes a file's path for a zone's name. So the process's TZDIR can stay as it is.
+
+VERSION = f"tzdata.{tzdata.IANA_VERSION}"
+
+_PACKAGE = Path(tzdata.__file__).absolute().parent
+# What the engine works out with no file.
+_FIXED = re.compile(r"|UTC0?|(?:Fixed/UTC)?[-+]?[0-9.]+(?::[0-9.]+)+")
+
+
+def is_fixed(zone: str) -> bool:
+    return _FIXED.fullmatch(zone) is not None
+
+
+class Zones:
+    """For one evaluation."""
+
+    def __init__(self) -> None:
+        # Kept here, since the engine reports only one of an expression's errors.
+        self.unknown: str | None = None
+
+    def locate(self, zone: str) -> str:
+        if is_fixed(zone):
+            return zone
+        if zone in _names() and (file := _PACKAGE / "zoneinfo" / zone).is_file():
+            return str(file)
+        # Also `localtime` and paths, which the engine would look up on this host.
+        self.unknown = zone
+        raise LookupError("an unknown time zone")
+
+
+@cache
+def _names() -> frozenset[str]:
+    return frozenset((_PACKAGE / "zones").read_text(encoding="utf-8").split())
+
+
+MAX_SOURCE_CHARS = 32_768
+# The engine's own limit on all the loops of one evaluation. It cannot be set.
+MAX_LOOP_PASSES = 9_999
+
+_DISTRIBUTION = "cel-expr-python"
+_MOST_KNOWN = 256
+_HOLDS, _FAILS = Verdict(True), Verdict(False)
+_COMPILE_ERROR = re.compile(r"<input>:(-?\d+):-?\d+: (.*)")
+_UNDECLARED = re.compile(r"undeclared reference to '(.*?)' \(in container")
+_STATUS = re.compile(r"^[A-Z_]+: | \[[A-Z_]+\]$")
+
+
+class _Runtime(NamedTuple):
+    environment: cel.Env
+    name: str
+
+
+@dataclass(frozen=True)
+class _CelPredicate:
+    source: str
+    engine: str
+    reads: Reads
+    uses: Mapping[str, Use] = field(repr=False, compare=False)
+    program: cel.Expression = field(repr=False, compare=False)
+    # Verdicts by input, for one that reads no value: a `when` meets the same few names for ever.
+    known: dict[str | None, Verdict] | None = field(repr=False, compare=False)
+    reads_zones: bool
+    is_metered: bool
+
+    def evaluate(self, variables: Mapping[str, object]) -> Verdict:
+        if not (self.reads_zones or self.is_metered):
+            return self._evaluate(variables, None)
+        zones, meter = Zones(), extensions.Meter()
+        verdict = self._evaluate(variables, _late_functions(zones, meter))
+        if meter.is_spent:
+            most = extensions.MAX_WORK
+            return Verdict(False, BUDGET, f"its functions need over {most:,} units of work")
+        # `true` or `false` did not depend on the zone. Any other result may have.
+        if verdict.cause and zones.unknown is not None:
+            detail = f"there is no time zone {zones.unknown!r:.80} in {VERSION}"
+            return Verdict(False, ERROR, brief(detail))
+        return verdict
+
+    def _evaluate(
+        self, variables: Mapping[str, object], late: list[cel.Function] | None
+    ) -> Verdict:
+        try:
+            data = {name: cut(variables[name], use) for name, use in self.uses.items()}
+            seen = None if self.known is None else repr(data)
+            if self.known and seen in self.known:
+                return self.known[seen]
+            result = self.program.eval(data=data, functions=late)
+            value = result.value()
+            if isinstance(value, bool):
+                verdict = _HOLDS if value else _FAILS
+                self._remember(seen, verdict)
+                return verdict
+            kind = result.type().name()
+            return _failed(str(value) if kind == "ERROR" else f"it gave {kind}, not true or false")
+        except Unreadable as error:
+            return _failed(f"it reads {error}")
+        except MemoryError:
+            note_want_of_memory("a rule")
+            return Verdict(False, ABSENT, "this process is short of memory")
+        except Exception as error:  # Whatever went wrong, the gate must stay shut.
+            if "Iteration budget exceeded" in str(error):
+                return Verdict(False, BUDGET, f"its loops made over {MAX_LOOP_PASSES:,} passes")
+            return _failed(f"{type(error).__name__}: {error}")
+
+    def _remember(self, seen: str | None, verdict: Verdict) -> None:
+        known = self.known
+        if known is not None and seen and len(seen) <= _MOST_KNOWN and len(known) < _MOST_KNOWN:
+            known[seen] = verdict
+
+
+@lru_cache(maxsize=1024)
+def compile_cel(source: str) -> Predicate:
+    if len(source) > MAX_SOURCE_CHARS:
+        raise BadPredicate(f"an expression has at most {MAX_SOURCE_CHARS:,} characters")
+    try:
+        runtime, checked = _checked(source)
+        tree = Tree(checked.serialize())
+        uses = uses_in(tree, source, VARIABLES)
+        tree.sort_map_loops()
+        reads_zones = tree.redirect_zones(is_fixed)
+        is_metered = tree.meter(extensions.COSTS, extensions.SECOND_OPERAND)
+        program = runtime.environment.deserialize(tree.to_bytes())
+    except Unreadable as error:
+        raise BadPredicate(f"an expression cannot be {error}") from None
+    except (DecodeError, RecursionError):
+        raise BadPredicate("the expression is nested too deeply") from None
+    except RuntimeError as error:
+        raise _compile_error(str(error), source) from None
+    if (kind := checked.return_type().name()) not in ("BOOL", "DYN"):
+        raise BadPredicate(f"the expression gives {kind}, not true or false")
+    reads = Reads(
+        frozenset(uses),
+        fields=uses.get("fields", Use()).named_keys(),
+        state=uses.get("state", Use()).named_keys(),
+    )
+    varies = is_metered or uses.keys() & {"fields", "state"}
+    known: dict[str | None, Verdict] | None = None if varies else {}
+    # Countries change their rules, so other zone data makes another version of the engine.
+    engine = f"{runtime.name}+{VERSION}" if reads_zones else runtime.name
+    return _CelPredicate(source, engine, reads, uses, program, known, reads_zones, is_metered)
+
+
+def node_keys_read(predicate: Predicate | None) -> frozenset[str] | None:
+    """None unless it is CEL, and reads nothing but some named keys of `node`."""
+    if not isinstance(predicate, _CelPredicate) or predicate.uses.keys() - {"node"}:
+        return None
+    return predicate.uses.get("node", Use()).named_keys()
+
+
+def checked_tree(source: str) -> Tree:
+    """As it was written, for a source that `compile_cel` accepts."""
+    return Tree(_checked(source)[1].serialize())
+
+
+def _checked(source: str) -> tuple[_Runtime, cel.Expression]:
+    """What compiles with no extension runs with none, exactly as in every earlier release."""
+    text = str(exact(source))
+    with suppress(RuntimeError):
+        plain = _runtime(extended=False)
+        return plain, plain.environment.compile(text)
+    extended = _runtime(extended=True)
+    return extended, extended.environment.compile(text)
+
+
+def _compile_error(text: str, source: str) -> BadPredicate:
+    found = _COMPILE_ERROR.search(text)
+    line, message = (int(found[1]), found[2]) if found else (1, text.partition("\n")[0])
+    if undeclared := _UNDECLARED.match(message):
+        name = undeclared[1].lstrip(".").partition(".")[0]
+        if re.search(rf"\b{re.escape(name)}\s*\(", source):
+            message = f"CEL has no function {name!r:.60} with those arguments"
+        else:
+            message = f"{name!r:.60} is not a variable. {choices(name, VARIABLES)}"
+    return BadPredicate(_printable(message), line=max(line, 1))
+
+
+def _failed(detail: str) -> Verdict:
+    return Verdict(False, ERROR, _printable(detail))
+
+
+def _printable(text: str) -> str:
+    return _STATUS.sub("", brief(text))
+
+
+def _sorted_keys(mapping: Mapping[Any, object]) -> object:
+    return exact(sorted(mapping, key=lambda key: (type(key).__name__, key)))
+
+
+def _late_functions(zones: Zones, meter: extensions.Meter) -> list[cel.Function]:
+    from cel_expr_python import cel
+
+    text, number = cel.Type.STRING, cel.Type.INT
+    return [
+        cel.Function(ZONE_FILE, [text], False, zones.locate, text),
+        cel.Function(SPEND, [text, number, number], False, meter.spend, cel.Type.BOOL),
+    ]
+
+
+@cache
+def _runtime(*, extended: bool) -> _Runtime:
+    # Imported here, so that a program with no policy never loads the engine.
+    from importlib.metadata import version
+
+    from cel_expr_python import cel
+
+    types = cel.Type
+    record = types.Map(types.STRING, types.DYN)
+    declared = dict.fromkeys(VARIABLES, record) | {
+        "parents": types.List(record),
+        "labels": types.List(types.STRING),
+        "approved": types.BOOL,
+    }
+    sort = cel.Overload("sorted_keys", types.LIST, [types.MAP], impl=_sorted_keys)
+    zone = cel.Overload("zone_file", types.STRING, [types.STRING])
+    spend = cel.Overload("spend", types.BOOL, [types.STRING, types.INT, types.INT])
+    own = {SORTED_KEYS: sort, ZONE_FILE: zone, SPEND: spend}
+    environment = cel.NewEnv(
+        variables=declared,
+        functions=[cel.FunctionDecl(name, [overload]) for name, overload in own.items()],
+        extensions=extensions.extensions() if extended else [],
+    )
+    name = f"{_DISTRIBUTION}/{version(_DISTRIBUTION)}"
+    return _Runtime(environment, name + extensions.VERSION * extended)

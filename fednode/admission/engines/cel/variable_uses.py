@@ -1,0 +1,293 @@
+"""Finds what a CEL expression does with each variable, and refuses names that cannot be right.
+
+Invariant: a value that reaches an operation not listed here counts as read whole.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import NoReturn
+
+from fednode.admission.engines.base import BadPredicate
+from fednode.admission.engines.cel.syntax_tree import Expr, Tree, children, is_binding
+from fednode.admission.engines.header_views import (
+    ENVELOPE_KEYS,
+    NODE_KEYS,
+    PARENT_ENVELOPE_KEYS,
+    PARENT_KEYS,
+)
+from fednode.text import choices
+
+# Cuts a value down to the parts that an expression uses, and refuses any that CEL would misread.
+#
+# Invariant: the expression gives the same answer on the cut value as on the whole one.
+
+# The engine cuts a string short at a NUL, and cannot take a lone surrogate.
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_SCALARS = (int, float, str, type(None))
+_SMALLEST_INT, _LARGEST_INT = -(2**63), 2**64 - 1
+
+# An integer past 64 bits compares with any literal up to this as `_BEYOND_BOUNDS` does.
+LARGEST_BOUND = 2**63
+_BEYOND_BOUNDS = 1e300
+# From here on, a double may stand for more than one integer.
+_DOUBLE_INTEGERS = 2**53
+
+
+class Unreadable(ValueError):
+    """The engine would alter this value, or compare it wrongly."""
+
+
+@dataclass(slots=True)
+class Use:
+    """All that an expression does with one value."""
+
+    # It goes to an operation that may look at any part of it.
+    whole: bool = False
+    # The expression does arithmetic, which a value that is read whole may reach.
+    computed: bool = False
+    # The literal numbers that it is compared with.
+    bounds: list[int | float] = field(default_factory=list)
+    # It is on the right of `"text" in`, which reads one key of a map but all of a list.
+    searched: bool = False
+    # Its length or order matters, which is not so for `all` and `exists`.
+    counted: bool = False
+    keys: dict[str, Use] = field(default_factory=dict)
+    # What is done with each item of a list. Of a map, it means that every key is seen.
+    items: Use | None = None
+
+    def key(self, name: str) -> Use:
+        return self.keys.setdefault(name, Use())
+
+    def each(self) -> Use:
+        if self.items is None:
+            self.items = Use()
+        return self.items
+
+    def named_keys(self) -> frozenset[str] | None:
+        """For a map. None if it may read any."""
+        return None if self.whole or self.items is not None else frozenset(self.keys)
+
+
+def cut(value: object, use: Use) -> object:
+    if use.whole:
+        return exact(value, _no_double if use.computed else _double)
+    if isinstance(value, _SCALARS):
+        return _cut_scalar(value, use)
+    if isinstance(value, (dict, Mapping)):
+        kept = {} if use.items is None else dict.fromkeys(map(exact, value))
+        for key, inner in use.keys.items():
+            if key in value:
+                kept[key] = cut(value[key], inner)
+        return kept
+    if isinstance(value, list | tuple):
+        if use.searched:
+            return exact(value)
+        items = [] if use.items is None else [cut(item, use.items) for item in value]
+        # Repeats cannot change `all` or `exists`, and each would spend a pass of the budget.
+        return items if use.counted else list({repr(item): item for item in items}.values())
+    return _cut_scalar(value, use)
+
+
+def _cut_scalar(value: object, use: Use) -> object:
+    if use.bounds and isinstance(value, Decimal):
+        return _double_among(value, use.bounds)
+    if use.bounds and isinstance(value, int) and not _SMALLEST_INT <= value <= _LARGEST_INT:
+        return _BEYOND_BOUNDS if value > 0 else -_BEYOND_BOUNDS
+    # Where only its presence is tested, any value will do.
+    return exact(value) if use.bounds or use.counted else None
+
+
+def _double_among(value: Decimal, bounds: list[int | float]) -> float:
+    """Rounding keeps order, so it misleads only where it lands on a bound."""
+    double = max(-_BEYOND_BOUNDS, min(float(value), _BEYOND_BOUNDS))
+    return _double(value) if any(double == float(bound) for bound in bounds) else double
+
+
+def _double(value: Decimal) -> float:
+    """Decimals that print as their doubles do compare as those do."""
+    double = float(value)
+    if abs(double) >= _DOUBLE_INTEGERS or Decimal(repr(double)) != value:
+        raise Unreadable("a decimal that it would have to round")
+    return double
+
+
+def _no_double(_value: Decimal) -> NoReturn:
+    raise Unreadable("a decimal beside arithmetic, which could round it")
+
+
+def exact(value: object, decimal: Callable[[Decimal], object] = _double) -> object:
+    if isinstance(value, str):
+        if "\0" in value or (not value.isascii() and _SURROGATE.search(value)):
+            raise Unreadable("text with a NUL or a lone surrogate")
+        return str(value)
+    if isinstance(value, int):
+        if not _SMALLEST_INT <= value <= _LARGEST_INT:
+            raise Unreadable("an integer beyond 64 bits")
+        return value
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            raise Unreadable("NaN or an infinity")
+        return value
+    if value is None:
+        return None
+    if isinstance(value, bytes):
+        # The engine cuts `bytes` short at a NUL too, but not a bytearray.
+        return bytearray(value)
+    if isinstance(value, list | tuple):
+        return [exact(item, decimal) for item in value]
+    if isinstance(value, Mapping):
+        return {exact(key): exact(item, decimal) for key, item in value.items()}
+    if isinstance(value, Decimal):
+        return decimal(value)
+    raise Unreadable(f"a value of type {type(value).__name__}")
+
+
+Scope = Mapping[str, Use]
+
+_ROUNDING = frozenset({"_+_", "_-_", "_*_", "_/_", "_%_", "int", "uint", "string", "format"})
+_COMPARISONS = frozenset({"_<_", "_<=_", "_>_", "_>=_", "_==_", "_!=_"})
+# Any other name that compiles is a protobuf type, which another process may not have loaded.
+_TYPES = frozenset(
+    {"bool", "bytes", "double", "int", "list", "map", "null_type", "string", "type", "uint"}
+    | {"google.protobuf.Duration", "google.protobuf.Timestamp"}
+)
+
+
+def uses_in(tree: Tree, source: str, variables: Collection[str]) -> dict[str, Use]:
+    """Only the variables that the expression names."""
+    walk = _Walk(tree, source, variables)
+    walk.consume(tree.root, {})
+    for use in walk.consumed:
+        use.computed = walk.computes
+    return {name: walk.roots[name] for name in sorted(walk.named)}
+
+
+class _Walk:
+    def __init__(self, tree: Tree, source: str, variables: Collection[str]) -> None:
+        self._tree = tree
+        self._source = source
+        self.roots = {name: Use() for name in variables}
+        self.named: set[str] = set()
+        self.consumed: list[Use] = []
+        self.computes = False
+        # By the id of a Use: what to call that value, and the only keys that it has.
+        self._closed: dict[int, tuple[str, Collection[str]]] = {
+            id(self.roots["node"]): ("node", NODE_KEYS),
+            id(self.roots["envelope"]): ("envelope", ENVELOPE_KEYS),
+            id(self.roots["parents"].each()): ("a parent", PARENT_KEYS),
+        }
+
+    def consume(self, expr: Expr, scope: Scope) -> None:
+        use = self._follow(expr, scope)
+        use.whole = True
+        self.consumed.append(use)
+
+    def _follow(self, expr: Expr, scope: Scope) -> Use:
+        """The part of a variable that `expr` is. A computed value gets a Use of its own."""
+        if expr.HasField("ident"):
+            return self._ident(expr, scope)
+        if expr.HasField("select"):
+            part = self._key(expr, self._follow(expr.select.operand, scope), expr.select.field)
+            return Use() if expr.select.test_only else part
+        if expr.HasField("call"):
+            return self._call(expr, scope)
+        if expr.HasField("loop"):
+            self._loop(expr, scope)
+        elif expr.struct.message:
+            self._refuse(expr, "a rule cannot build a protobuf message")
+        elif "\0" in expr.constant.string:
+            self._refuse(expr, "text in a rule cannot hold a NUL")
+        else:
+            for child in children(expr):
+                self.consume(child, scope)
+        return Use()
+
+    def _ident(self, expr: Expr, scope: Scope) -> Use:
+        name = expr.ident.name.removeprefix(".")
+        if name in self.roots:
+            self.named.add(name)
+            return self.roots[name]
+        if name not in scope and name not in _TYPES:
+            self._refuse(expr, f"{name!r} is not a variable. {choices(name, self.roots)}")
+        return scope.get(name) or Use()
+
+    def _key(self, expr: Expr, holder: Use, key: str) -> Use:
+        if closed := self._closed.get(id(holder)):
+            what, keys = closed
+            if key not in keys:
+                self._refuse(expr, f"{what} has no key {key!r:.60}. {choices(key, keys)}")
+            if keys is PARENT_KEYS and key == "envelope":
+                self._closed[id(holder.key(key))] = ("a parent's envelope", PARENT_ENVELOPE_KEYS)
+        return holder.key(key)
+
+    def _call(self, expr: Expr, scope: Scope) -> Use:
+        function, args = expr.call.function, children(expr)
+        self.computes |= _may_round(function, args)
+        if function == "_[_]" and _is_text(args[1]):
+            return self._key(expr, self._follow(args[0], scope), args[1].constant.string)
+        if function == "_[_]" and args[1].constant.HasField("int"):
+            holder = self._follow(args[0], scope)
+            holder.counted = True
+            return holder.each()
+        if function == "@in" and _is_text(args[0]):
+            holder = self._follow(args[1], scope)
+            holder.searched = True
+            self._key(expr, holder, args[0].constant.string)
+        elif function == "size":
+            holder = self._follow(args[0], scope)
+            holder.counted = True
+            holder.each()
+        elif function in _COMPARISONS and (bounds := _bounds(args)):
+            for arg in args:
+                self._follow(arg, scope).bounds += bounds
+        else:
+            for arg in args:
+                self.consume(arg, scope)
+        return Use()
+
+    def _loop(self, expr: Expr, scope: Scope) -> None:
+        loop = expr.loop
+        if loop.variable in self.roots:
+            self._refuse(expr, f"{loop.variable!r} is a variable. Give the loop another name")
+        if loop.accumulator in self.roots:
+            self._refuse(expr, f"{loop.accumulator!r} is a variable. Bind another name")
+        if is_binding(loop):
+            self.consume(loop.result, {**scope, loop.accumulator: self._follow(loop.start, scope)})
+            return
+        holder = self._follow(loop.range, scope)
+        # Of the macros, only `all` and `exists` start from a bool.
+        holder.counted |= not loop.start.constant.HasField("bool")
+        self.consume(loop.start, scope)
+        after = {**scope, loop.accumulator: Use()}
+        within = {**after, loop.variable: holder.each()}
+        self.consume(loop.condition, within)
+        self.consume(loop.step, within)
+        self.consume(loop.result, after)
+
+    def _refuse(self, expr: Expr, message: str) -> NoReturn:
+        line = self._source.count("\n", 0, self._tree.offset_of(expr)) + 1
+        raise BadPredicate(message, line=line)
+
+
+def _is_text(expr: Expr) -> bool:
+    return bool(expr.constant.HasField("string")) and "\0" not in expr.constant.string
+
+
+def _bounds(args: list[Expr]) -> list[int | float]:
+    return [
+        getattr(arg.constant, kind)
+        for arg in args
+        for kind in ("int", "uint", "double")
+        if arg.constant.HasField(kind) and abs(getattr(arg.constant, kind)) <= LARGEST_BOUND
+    ]
+
+
+def _may_round(function: str, args: list[Expr]) -> bool:
+    # Adding to text or to a list, as `map` and `filter` do, is no arithmetic.
+    joins = function == "_+_" and any(_is_text(arg) or arg.HasField("list") for arg in args)
+    return (function in _ROUNDING and not joins) or function.startswith("math.")

@@ -1,0 +1,244 @@
+"""Restricted Datalog predicates, on biscuit-python. No verdict depends on time or on fact order."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from decimal import Decimal
+from functools import lru_cache
+from importlib.metadata import version
+from itertools import islice
+from typing import Any, NamedTuple
+
+import biscuit_auth
+
+from fednode.admission.engines.base import (
+    ABSENT,
+    BUDGET,
+    BadPredicate,
+    Predicate,
+    Reads,
+    Verdict,
+    failed,
+)
+from fednode.admission.engines.cel.variable_uses import Unreadable, exact
+from fednode.admission.engines.datalog.cost import MAX_FACTS, MAX_ITERATIONS, MAX_STEPS, Cost
+from fednode.admission.engines.datalog.syntax import Atom, Constant, Statement, Variable, parse
+from fednode.admission.engines.header_views import ENVELOPE_KEYS, NODE_KEYS, PARENT_KEYS
+from fednode.graph.limits import note_want_of_memory
+from fednode.text import choices
+
+# The step as Datalog facts. A value that Datalog cannot hold is an error, never a missing fact.
+
+# The keys that a program names in each relation that it uses. None means any.
+Wanted = Mapping[str, frozenset[str] | None]
+
+
+class _Input(NamedTuple):
+    variable: str
+    terms: int
+    keys: Collection[str] | None = None
+
+
+def _flat(keys: Iterable[str]) -> list[str]:
+    return [key for key in keys if key not in ("record", "envelope")]
+
+
+# In a relation of two terms or more, the last two are a key and its value.
+INPUTS = {
+    "node": _Input("node", 2, _flat(NODE_KEYS)),
+    "record": _Input("node", 2),
+    "parent": _Input("parents", 3, _flat(PARENT_KEYS)),
+    "envelope": _Input("envelope", 2, _flat(ENVELOPE_KEYS)),
+    "field": _Input("fields", 2),
+    "state": _Input("state", 2),
+    "label": _Input("labels", 1),
+    "approved": _Input("approved", 1),
+}
+
+
+def wanted_by(atoms: Iterable[Atom]) -> Wanted:
+    wanted: dict[str, frozenset[str] | None] = {}
+    for atom in atoms:
+        if atom.relation in INPUTS:
+            key, known = _key(atom), wanted.get(atom.relation, frozenset())
+            wanted[atom.relation] = None if key is None or known is None else known | {key}
+    return wanted
+
+
+def reads_of(wanted: Wanted) -> Reads:
+    return Reads(
+        frozenset(INPUTS[relation].variable for relation in wanted),
+        fields=wanted.get("field", frozenset()),
+        state=wanted.get("state", frozenset()),
+    )
+
+
+def facts_of(wanted: Wanted, variables: Mapping[str, Any]) -> Iterator[Atom]:
+    for relation, keys in wanted.items():
+        for terms in _rows(relation, keys, variables[INPUTS[relation].variable]):
+            yield Atom(relation, tuple(map(_constant, terms)))
+
+
+def _key(atom: Atom) -> str | None:
+    known = INPUTS[atom.relation].keys
+    if len(atom.terms) == 1 or isinstance(key := atom.terms[-2], Variable):
+        return None
+    if not isinstance(key, str):
+        raise BadPredicate(f"a key of `{atom.relation}` is text", line=atom.line)
+    if known is not None and key not in known:
+        message = f"`{atom.relation}` has no key {key!r:.60}. {choices(key, known)}"
+        raise BadPredicate(message, line=atom.line)
+    return key
+
+
+def _rows(relation: str, keys: frozenset[str] | None, value: Any) -> Iterable[tuple[object, ...]]:
+    named = INPUTS[relation].keys if keys is None else keys
+    match relation:
+        case "approved":
+            return [(value,)]
+        case "label":
+            return [(label,) for label in value]
+        case "field" | "state":
+            # A list is not spread: its one small item would pass a bound for all of them.
+            return _pairs(value, named)
+        case "record":
+            return _spread(value["record"], named)
+        case "parent":
+            return ((one["ref"], *pair) for one in value for pair in _spread(one, named))
+    return _spread(value, named)
+
+
+def _pairs(values: Mapping[str, object], keys: Iterable[str] | None) -> list[tuple[str, object]]:
+    return [(key, values[key]) for key in sorted(values if keys is None else keys) if key in values]
+
+
+def _spread(values: Mapping[str, object], keys: Iterable[str] | None) -> list[tuple[str, object]]:
+    return [
+        (key, item)
+        for key, value in _pairs(values, keys)
+        for item in (value if isinstance(value, list | tuple) else [value])
+    ]
+
+
+def _constant(value: object) -> Constant:
+    if isinstance(value, str):
+        return str(exact(value))
+    if isinstance(value, Decimal):
+        if value != value.to_integral_value() or not -(2**63) <= value < 2**63:
+            raise Unreadable("a decimal that Datalog would have to round")
+        return int(value)
+    if not isinstance(value, int):
+        kind = "null" if value is None else f"a value of type {type(value).__name__}"
+        raise Unreadable(f"{kind}, which Datalog cannot hold")
+    if not -(2**63) <= value < 2**63:
+        raise Unreadable("an integer beyond 64 bits")
+    return value
+
+
+_ENGINE = f"biscuit-python/{version('biscuit-python')}"
+_NEVER = timedelta(days=36_500)
+# A check stops at its first match, in an order that differs by process, so it may or may not
+# meet a value of the wrong type. As a rule too, it meets them all. No program can write this name.
+_PROBE = "fednode:probe(true)"
+
+
+@dataclass(frozen=True)
+class _DatalogPredicate:
+    code: str
+    reads: Reads
+    wanted: Wanted = field(repr=False, compare=False)
+    stated: Sequence[Atom] = field(repr=False, compare=False)
+    cost: Cost = field(repr=False, compare=False)
+    engine: str = _ENGINE
+
+    def evaluate(self, variables: Mapping[str, object]) -> Verdict:
+        try:
+            given = list(islice(facts_of(self.wanted, variables), MAX_FACTS))
+            if len(given) + len(self.stated) >= MAX_FACTS:
+                return Verdict(False, BUDGET, f"it has {MAX_FACTS:,} facts or more")
+            if self.cost.steps([*self.stated, *given]) > MAX_STEPS:
+                return Verdict(False, BUDGET, f"its joins could take over {MAX_STEPS:,} steps")
+            _authorize(self.code, given)
+        except Unreadable as error:
+            return failed(f"it reads {error}")
+        except biscuit_auth.AuthorizationError as error:
+            return _refusal(str(error))
+        except MemoryError:
+            note_want_of_memory("a rule")
+            return Verdict(False, ABSENT, "this process is short of memory")
+        except Exception as error:  # Whatever went wrong, the gate must stay shut.
+            return failed(f"{type(error).__name__}: {error}")
+        return Verdict(True)
+
+
+@lru_cache(maxsize=256)
+def compile_datalog(source: str) -> Predicate:
+    try:
+        exact(source)
+    except Unreadable as error:
+        raise BadPredicate(f"a program cannot be {error}") from None
+    statements = parse(source)
+    read = [atom for one in statements for body in one.bodies for atom in body.atoms]
+    _check_relations([one.head for one in statements if one.head is not None], read)
+    wanted = wanted_by(read)
+    code = "\n".join(map(_code, statements))
+    if not any(one.head is None and one.source.startswith("allow") for one in statements):
+        raise BadPredicate("the program has no `allow if`, so it never holds")
+    stated = [one.head for one in statements if one.head is not None and not one.bodies]
+    cost = Cost(statements)
+    if len(stated) >= MAX_FACTS or cost.steps(stated) > MAX_STEPS:
+        raise BadPredicate("the program's own facts and joins are beyond its budget")
+    return _DatalogPredicate(code, reads_of(wanted), wanted, stated, cost)
+
+
+def _check_relations(heads: Sequence[Atom], read: Sequence[Atom]) -> None:
+    """A misspelt relation would be empty, and a `deny if` on it would never deny."""
+    terms = {relation: given.terms for relation, given in INPUTS.items()}
+    for head in heads:
+        if head.relation in INPUTS:
+            message = f"`{head.relation}` comes from the step, and a program cannot add to it"
+            raise BadPredicate(message, line=head.line)
+        terms.setdefault(head.relation, len(head.terms))
+    for relation, given, line in (*heads, *read):
+        if relation not in terms:
+            message = f"there is no relation {relation!r:.60}. {choices(relation, terms):.200}"
+            raise BadPredicate(message, line=line)
+        if len(given) != terms[relation]:
+            message = f"`{relation:.60}` has {terms[relation]} terms, not {len(given)}"
+            raise BadPredicate(message, line=line)
+
+
+def _code(statement: Statement) -> str:
+    probed = [body for body in statement.bodies if statement.head is None and body.tested]
+    code = f"{statement.source};" + "".join(f"{_PROBE} <- {body.source};" for body in probed)
+    try:
+        biscuit_auth.AuthorizerBuilder(code)
+    except biscuit_auth.DataLogError:
+        message = f"this is not valid Datalog: {statement.source!r:.100}"
+        raise BadPredicate(message, line=statement.line) from None
+    return code
+
+
+def _authorize(code: str, facts: Sequence[Atom]) -> None:
+    # The library's type stubs omit limits.
+    builder: Any = biscuit_auth.AuthorizerBuilder(code)
+    for fact in facts:
+        values = {f"p{place}": term for place, term in enumerate(fact.terms)}
+        slots = ", ".join(f"{{{name}}}" for name in values)
+        builder.add_fact(biscuit_auth.Fact(f"{fact.relation}({slots})", values))
+    limits = builder.limits()
+    limits.max_facts, limits.max_iterations, limits.max_time = MAX_FACTS, MAX_ITERATIONS, _NEVER
+    builder.set_limits(limits)
+    builder.build_unauthenticated().authorize()
+
+
+def _refusal(message: str) -> Verdict:
+    if message.startswith("authorization failed"):
+        return Verdict(False)
+    if message.startswith("Reached Datalog execution limits"):
+        reached = f"{MAX_FACTS:,} facts or {MAX_ITERATIONS} iterations"
+        return Verdict(False, BUDGET, f"its rules reached {reached}")
+    # Of several faults, the engine names whichever it met first.
+    return failed("an expression met a value of the wrong type, overflowed or divided by zero")

@@ -1,0 +1,196 @@
+"""A stored decision whose inputs are not all there, judged one rule at a time.
+
+Invariant: what one rule lacks hides neither the breach of another rule, nor what that one lacks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from fednode.admission.builtin.approvals import approval_failures, approval_of, failed_rules
+from fednode.admission.builtin.authority import authority_failures, declines
+from fednode.admission.builtin.bindings import breaches
+from fednode.admission.builtin.zones import zone_failures, zones_left
+from fednode.admission.case import CLOSED, REVOCATION, Case, builtin
+from fednode.admission.decide import (
+    Judge,
+    answered_by,
+    failure_of,
+    is_bare_no,
+    mutation_failures,
+    own_rule,
+    passages,
+    rules_for,
+    table_failures,
+)
+from fednode.admission.engines.base import ABSENT
+from fednode.admission.missing_inputs import Lack, Needs, Unavailable
+from fednode.admission.policy import Policy, Rule
+from fednode.graph import kinds
+from fednode.graph.header import parents_of, under_of
+from fednode.graph.names import delegated_lineage
+from fednode.v1 import node_pb2 as pb
+
+_NO_APPROVAL = Lack("the approval that it needed, or that one's refusal, is absent", Needs.APPROVAL)
+
+
+class Piecemeal:
+    def __init__(self, case: Case, *, refused: bool) -> None:
+        self.lacks: list[Lack] = []
+        # Of the rules that could be judged. A refusal is not held to the built-in ones.
+        self.failures: list[pb.Failure] = []
+        self.warned: set[str] = set()
+        self.passed: set[str] = set()
+        self.judge = Judge(case)
+        self._case = case
+        self._refused = refused
+        self._sources = zones_surely_left(case)
+        self._lacks_local_parent = _lacks_local_parent(case)
+        # The rules that an approval answers. None if that cannot be told.
+        self._approved = self._answered()
+        if not refused:
+            self._judge_built_in()
+        with self._trying():
+            self._judge_policy(case.facts.policy()[1])
+        if case.core.predicate:
+            with self._trying():
+                self._judge_rule(own_rule(case))
+        if case.core.kind != kinds.APPROVAL:
+            with self._trying():
+                self._judge_binding()
+
+    @contextmanager
+    def _trying(self) -> Iterator[None]:
+        try:
+            yield
+        except Unavailable as lacking:
+            self.lacks.append(lacking.lack)
+
+    def _collect(self, failures: Iterable[pb.Failure]) -> None:
+        with self._trying():
+            for failure in failures:
+                if not self._refused:
+                    self.failures.append(failure)
+
+    def _answered(self) -> frozenset[str] | None:
+        if self._case.core.kind == kinds.APPROVAL:
+            return frozenset()
+        with suppress(Unavailable):
+            if found := approval_of(self._case):
+                return failed_rules(found[1])
+            return None if self._lacks_local_parent else frozenset()
+        return None
+
+    def _judge_built_in(self) -> None:
+        case, core = self._case, self._case.core
+        self._collect(_cited_failures(case))
+        # A parent that is absent can only add a zone, which only these two kinds may cross.
+        crosses = core.kind in (kinds.ZONE_TRANSITION, kinds.APPROVAL)
+        if not (crosses and self._lacks_local_parent):
+            self._collect(zone_failures(case))
+        elif core.kind == kinds.ZONE_TRANSITION:
+            self._collect(zone_failures(replace(case, parents=[])))
+        self._collect(authority_failures(case) if case.claim is None else _terms_failures(case))
+        if core.kind == kinds.MUTATION:
+            self._collect(mutation_failures(case, core.decision.policy))
+        if core.kind == kinds.APPROVAL and case.claim is None:
+            self._collect(approval_failures(case))
+
+    def _judge_policy(self, policy: Policy) -> None:
+        core = self._case.core
+        self._collect(table_failures(core, policy, self._sources, core.decision.siblings))
+        for rule in _applicable(self._case, policy, self._sources):
+            with self._trying():
+                self._judge_rule(rule)
+        if _meets_rules(self._case) and not is_bare_no(self._case):
+            self.passed |= policy.index.left_out(core, answered_by(self._case))
+
+    def _judge_rule(self, rule: Rule) -> None:
+        states = (False, True) if self._approved is None else (rule.name in self._approved,)
+        verdicts = [self.judge.judge(rule, approved=approved) for approved in states]
+        verdict = verdicts[0]
+        if any(one.cause == ABSENT for one in verdicts):
+            raise Unavailable(f"a rule cannot be run here: {verdict.detail}", Needs.ENGINE)
+        if verdict[:2] != verdicts[-1][:2]:
+            if not (verdict.holds or rule.warn or self._refused):
+                self.lacks.append(_NO_APPROVAL)
+        elif verdict.holds:
+            self.passed.add(rule.name)
+        elif rule.warn:
+            self.warned.add(rule.name)
+        else:
+            self.failures.append(failure_of(rule, verdict))
+
+    def _judge_binding(self) -> None:
+        for breach in () if is_bare_no(self._case) else breaches(self._case):
+            failure = builtin(breach.rule, breach.reason)
+            if self._refused or (breach.approvable and failure.rule in (self._approved or ())):
+                continue
+            if breach.approvable and self._approved is None:
+                self.lacks.append(_NO_APPROVAL)
+            else:
+                self.failures.append(failure)
+
+
+def tables_needed(case: Case, policy: Policy) -> Iterator[str]:
+    """The fields of the closed tables that a second evaluation of this step would ask for."""
+    core, judge = case.core, Judge(case)
+    try:
+        if core.kind == kinds.DELEGATION:
+            policy.fan_out(core.zone)
+    except Unavailable as lacking:
+        yield lacking.lack.field
+    with suppress(Unavailable):
+        for rule in _applicable(case, policy, zones_surely_left(case)):
+            with suppress(Unavailable):
+                if rule.lack is not None and judge.may_apply(rule):
+                    yield rule.lack.field
+
+
+def _applicable(case: Case, policy: Policy, sources: list[str]) -> Iterator[Rule]:
+    yield from passages(case.core, policy, sources)
+    if _meets_rules(case):
+        yield from rules_for(case, policy)
+
+
+def _meets_rules(case: Case) -> bool:
+    """Without its refusal, nothing says which rules an approval answers."""
+    return case.core.kind != kinds.APPROVAL or case.claim is None
+
+
+def _lacks_local_parent(case: Case) -> bool:
+    """Only a local parent gives a zone or an approval, so a foreign one excuses neither."""
+    absent = {*parents_of(case.core)}.difference(parent.ref for parent in case.parents)
+    return any(ref.partition == case.core.partition for ref in absent)
+
+
+def zones_surely_left(case: Case) -> list[str]:
+    """A transition leaves at least the zone that it names."""
+    if case.core.kind != kinds.ZONE_TRANSITION:
+        return []
+    with suppress(Unavailable):
+        if not _lacks_local_parent(case):
+            return zones_left(case)
+    return [source] if (source := case.core.zone_transition.source) else []
+
+
+def _cited_failures(case: Case) -> Iterator[pb.Failure]:
+    """To cite one of these at all is to admit that the step should have been refused."""
+    roles = {cite.role for cite in case.core.decision.cites}
+    if CLOSED in roles:
+        yield builtin("closed", "")
+    if REVOCATION in roles and not (declines(case.core) and is_bare_no(case)):
+        yield builtin("policy", "")
+
+
+def _terms_failures(case: Case) -> Iterator[pb.Failure]:
+    """The terms bind the step, however it descends from its delegation."""
+    core = case.core
+    if (under := under_of(core)) is None:
+        yield from authority_failures(case)
+    elif core.lineage != delegated_lineage(core.partition, under.id):
+        yield builtin("authority", "")
+    else:
+        yield from authority_failures(Case(core, [case.facts.header(under)], case.body, case.facts))

@@ -1,0 +1,1 @@
+"""What a served peer may do beside its two ports."""

@@ -1,0 +1,249 @@
+"""A served peer's Prometheus metrics.
+
+Every label comes from the protocol, the manifest or the settings, so no caller can add a series.
+A scrape calls no other peer.
+"""
+
+from __future__ import annotations
+
+import logging
+import socket
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from http import HTTPStatus
+from socketserver import ThreadingTCPServer
+from typing import Any
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    MetricsHandler,
+    ProcessCollector,
+)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from fednode.errors import FednodeError, PortBusy
+from fednode.federation.status import UNREACHABLE, peer_status, sinks_of
+from fednode.federation.witness.overdue_anchors import unanchored_seconds
+from fednode.federation.witness.watcher import FORKED, OK, UNRECONCILED
+from fednode.graph import kinds
+from fednode.graph.times import SECOND
+from fednode.partition import pending
+from fednode.partition.commit.commit import Receipt
+from fednode.peer.open import OpenPeer
+from fednode.trust.addresses import Address
+from fednode.trust.expiry import certificate_ends
+
+_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+_STORE_SINK = "store"
+_PENDING = {
+    pending.WAITING: ("waiting_approvals", "Refusals that wait for an approval."),
+    pending.QUEUED: ("queued_steps", "Queued steps that no worker has claimed."),
+    pending.OVERDUE: ("overdue_steps", "Queued steps unclaimed for longer than claim_within."),
+    pending.RUNNING: ("running_steps", "Claimed steps with no outcome yet."),
+}
+
+
+class Metrics:
+    def __init__(self, peer: OpenPeer) -> None:
+        self.registry = registry = CollectorRegistry()
+        self._latency = Histogram(
+            "fednode_commit_seconds",
+            "From the start of a commit call to its durable answer.",
+            buckets=_BUCKETS,
+            registry=registry,
+        )
+        self._commits = Counter("fednode_commits", "Nodes stored by commits.", registry=registry)
+        self._refusals = Counter("fednode_refusals", "Steps refused.", registry=registry)
+        self._calls = Counter(
+            "fednode_calls", "Calls to the API port.", ["method", "code"], registry=registry
+        )
+        # A rate misses the first rise of a series that did not start at 0.
+        for code in ("ok", "overloaded", "storage-failure", "database-away", "damaged", "error"):
+            self._calls.labels("Commit", code)
+        self.healthy = Gauge("fednode_healthy", "1 if health says SERVING.", registry=registry)
+        registry.register(_State(peer))
+        registry.register(_Errors(peer))
+        ProcessCollector(registry=registry)
+
+    def count_call(self, method: str, code: str, seconds: float) -> None:
+        self._calls.labels(method, code).inc()
+        if (method, code) == ("Commit", "ok"):
+            self._latency.observe(seconds)
+
+    def count_receipts(self, receipts: Sequence[Receipt]) -> None:
+        stored = [one.entry.header.core.kind for one in receipts if not one.replayed]
+        self._commits.inc(len(stored))
+        self._refusals.inc(stored.count(kinds.REFUSAL))
+
+
+class _Errors(Collector):
+    def __init__(self, peer: OpenPeer) -> None:
+        self._troubles = peer.member.troubles
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        family = CounterMetricFamily(
+            "fednode_background_errors", "Failures of background work.", labels=["work", "code"]
+        )
+        for labels, count in sorted(self._troubles.counts().items()):
+            family.add_metric(labels, count)
+        yield family
+
+
+class _State(Collector):
+    def __init__(self, peer: OpenPeer) -> None:
+        self._member = peer.member
+        self._claim_within = round(peer.directory.config.claim_within * SECOND)
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        newest, witnessed = self._member.book.of(self._member.partition.entry.origin)
+        anchored, cosigned = (0 if head is None else head.size for head in (newest, witnessed))
+        # Read last, so that it is never below the other two.
+        size = self._member.partition.store.size
+        yield _gauge("log_entries", "The size of this partition's log.", size)
+        yield _gauge("unanchored_entries", "Entries that no anchor covers.", size - anchored)
+        yield _gauge("witness_lag_entries", "Entries that no quorum covers.", size - cosigned)
+        yield from self._standing()
+        stored: list[GaugeMetricFamily] = []
+        # The rest matters most while the database is away.
+        with suppress(FednodeError):
+            stored = list(self._stored(size, anchored, cosigned))
+        yield _gauge("store_readable", "1 if this scrape could read the store.", bool(stored))
+        yield from stored
+
+    def _standing(self) -> Iterator[GaugeMetricFamily]:
+        member = self._member
+        federation = member.partition.federation
+        yield _gauge("frozen", "1 if the peer refuses to commit.", bool(member.signer.frozen))
+        yield _gauges(
+            "forked",
+            "1 if a proof is held that the partition's present log has two histories.",
+            "partition",
+            {
+                prefix: bool(member.forks.of(entry.origin))
+                for prefix, entry in federation.current.partitions.items()
+            },
+        )
+        states = GaugeMetricFamily(
+            "fednode_peer_state", "1 for each other peer's state.", labels=["partition", "state"]
+        )
+        for other in member.others:
+            now = peer_status(member, other).state
+            for state in (OK, UNREACHABLE, UNRECONCILED, FORKED):
+                states.add_metric([other.prefix, state], state == now)
+        yield states
+        yield _gauges(
+            "certificate_expiry_timestamp_seconds",
+            "When the partition's TLS certificate expires.",
+            "partition",
+            {prefix: end.timestamp() for prefix, end in certificate_ends(federation).items()},
+        )
+        failing = {sink.name: bool(sink.problem) for sink in sinks_of(member)}
+        yield _gauge(
+            "store_durability_warning",
+            "1 if the database's settings could lose an acknowledged commit.",
+            failing.pop(_STORE_SINK, False),
+        )
+        yield _gauges("sink_failing", "1 if the last attempt at it failed.", "sink", failing)
+
+    def _stored(self, size: int, anchored: int, cosigned: int) -> Iterator[GaugeMetricFamily]:
+        yield _gauges(
+            "peer_unanchored_seconds",
+            "Since this witness saw a head of the partition that no anchor covers.",
+            "partition",
+            unanchored_seconds(self._member),
+        )
+        now = self._member.world.clock()
+        with self._member.partition.store.reading() as tables:
+
+            def age(position: int) -> float:
+                if not 0 <= position < size:
+                    return 0
+                return max(0, now - tables.nodes.at(position).header.core.time) / SECOND
+
+            if anchored:
+                yield _gauge("anchor_age_seconds", "Since the newest anchor.", age(anchored - 1))
+            yield _gauge(
+                "anchor_lag_seconds", "The age of the oldest unanchored entry.", age(anchored)
+            )
+            yield _gauge(
+                "witness_lag_seconds", "The age of the oldest unwitnessed entry.", age(cosigned)
+            )
+            for sort, (name, meaning) in _PENDING.items():
+                yield _gauge(name, meaning, pending.count(tables, sort, now - self._claim_within))
+
+
+def _gauge(name: str, meaning: str, value: float) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"fednode_{name}", meaning, value)
+
+
+def _gauges(name: str, meaning: str, label: str, values: Mapping[str, float]) -> GaugeMetricFamily:
+    family = GaugeMetricFamily(f"fednode_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family
+
+
+# Serving /metrics. The library's own server has no timeout, and prints tracebacks past the log.
+
+_MOST_SCRAPES = 16
+_POLL_SECONDS = 0.1
+
+_log = logging.getLogger(__name__)
+
+
+@contextmanager
+def serving(listen: str, registry: CollectorRegistry) -> Iterator[None]:
+    try:
+        server = _Server(Address.parse(listen), _Handler.factory(registry))
+    except OSError as error:
+        raise PortBusy(f"metrics: cannot listen on {listen}: {error.strerror}") from error
+    with server:
+        threading.Thread(target=server.serve_forever, args=[_POLL_SECONDS], daemon=True).start()
+        _log.info("metrics on http://%s/metrics", listen)
+        try:
+            yield
+        finally:
+            server.shutdown()
+
+
+class _Handler(MetricsHandler):
+    timeout = 10
+
+    def do_GET(self) -> None:
+        if self.path.partition("?")[0] != "/metrics":
+            self.send_error(HTTPStatus.NOT_FOUND, "Ask for /metrics")
+            return
+        try:
+            super().do_GET()
+        except OSError:
+            raise
+        except Exception:
+            _log.exception("a scrape failed")
+            self.send_error(HTTPStatus.INTERNAL_SERVER_ERROR)
+
+
+class _Server(ThreadingTCPServer):
+    allow_reuse_address = True
+    daemon_threads = True
+
+    def __init__(self, address: Address, handler: type) -> None:
+        self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        self._seats = threading.Semaphore(_MOST_SCRAPES)
+        super().__init__((address.host, address.port), handler)
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        return self._seats.acquire(blocking=False)
+
+    def process_request_thread(self, request: Any, client_address: Any) -> None:
+        try:
+            super().process_request_thread(request, client_address)
+        finally:
+            self._seats.release()
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        _log.debug("a scrape was cut short")

@@ -1,0 +1,1 @@
+"""Receiving OpenTelemetry spans."""

@@ -1,0 +1,1 @@
+"""This peer's own anchors: signing, cosignatures and publication."""

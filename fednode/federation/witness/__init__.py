@@ -1,0 +1,1 @@
+"""This peer as a witness of other logs, and the witnesses outside the federation."""

@@ -1,0 +1,303 @@
+"""Whether a field holds one of some values: whole or inside text, escaped or not."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from html.entities import html5
+
+from fednode.graph.fields.values import BYTES
+from fednode.graph.limits import has_too_many_values
+from fednode.v1 import node_pb2 as pb
+
+# What a text may have been before it was escaped: as JSON, by `repr`, in a URL or in HTML.
+
+_LEVELS = 6
+
+# A run of escapes is one match, which is faster and keeps a surrogate pair together.
+_BACKSLASH = (
+    rb"\\(?:u[0-9a-fA-F]{4}(?:\\u[0-9a-fA-F]{4})*+|x[0-9a-fA-F]{2}(?:\\x[0-9a-fA-F]{2})*+"
+    rb"""|U[0-9a-fA-F]{8}|[\\/"'bfnrt])"""
+)
+_PERCENT = rb"%[0-9a-fA-F]{2}(?:%[0-9a-fA-F]{2})*+"
+_ENTITY = rb"&(?:#[0-9]{1,8}|#[xX][0-9a-fA-F]{1,8}|[a-zA-Z][a-zA-Z0-9]{1,31});"
+
+TOGETHER = (re.compile(b"|".join((_BACKSLASH, _PERCENT, _ENTITY))),)
+# Slower, but it never undoes one kind of escape too early for the sake of another.
+APART = tuple(map(re.compile, (_BACKSLASH, _PERCENT, _ENTITY)))
+
+_HIGH_BYTE = re.compile(rb"\\x[89a-fA-F][0-9a-fA-F]")
+_SIMPLE = {
+    b"\\%c" % name: b"%c" % meant
+    for name, meant in zip(b"\\/\"'bfnrt", b"\\/\"'\b\f\n\r\t", strict=True)
+}
+
+
+def utf8(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def readings(text: bytes, escapes: Sequence[re.Pattern[bytes]] = TOGETHER) -> Iterator[bytes]:
+    """The text, then what each level of unescaping leaves. A `+` is a space in all of them."""
+    level = [text]
+    yield text.replace(b"+", b" ")
+    for _ in range(_LEVELS):
+        # A dict, since two kinds undone in either order mostly give the same text.
+        following: dict[bytes, None] = {}
+        for one in level:
+            for plain in _unescaped(one, escapes):
+                if plain != one and plain not in following:
+                    following[plain] = None
+                    yield plain.replace(b"+", b" ")
+        if not following:
+            return
+        level = list(following)
+
+
+def _unescaped(text: bytes, escapes: Sequence[re.Pattern[bytes]]) -> Iterator[bytes]:
+    if b"\\" not in text and b"%" not in text and b"&" not in text:
+        return
+    # `\xe9` is a byte in the repr of bytes, and a character in that of a string.
+    meanings: list[Callable[[re.Match[bytes]], bytes]] = [_meaning]
+    if _HIGH_BYTE.search(text):
+        meanings.append(_meaning_in_string)
+    yield from (escape.sub(meaning, text) for escape in escapes for meaning in meanings)
+
+
+def _meaning(match: re.Match[bytes]) -> bytes:
+    if simple := _SIMPLE.get(match[0]):
+        return simple
+    escape = match[0].decode()
+    if escape[0] == "%":
+        return bytes.fromhex(escape.replace("%", ""))
+    if escape.startswith("\\x"):
+        return bytes.fromhex(escape.replace("\\x", ""))
+    if escape.startswith("\\u"):
+        return utf8(bytes.fromhex(escape.replace("\\u", "")).decode("utf-16-be", "surrogatepass"))
+    if escape.startswith("\\U"):
+        code = int(escape[2:], 16)
+    elif escape.startswith("&#"):
+        code = int(escape[3:-1], 16) if escape[2] in "xX" else int(escape[2:-1])
+    else:
+        return utf8(html5.get(escape[1:], escape))
+    return utf8(chr(code)) if code <= sys.maxunicode else match[0]
+
+
+def _meaning_in_string(match: re.Match[bytes]) -> bytes:
+    meant = _meaning(match)
+    return utf8(meant.decode("latin-1")) if match[0].startswith(b"\\x") else meant
+
+
+# Whether any of very many byte strings, of any length, occurs in a text.
+
+# So few are found sooner one by one.
+_FEW = 8
+# The automaton holds only each needle's head, and the more needles the shorter the heads.
+_AUTOMATON_BYTES = 2**21
+_SHORTEST_HEAD, _LONGEST_HEAD = 6, 32
+# The library lists every match of what it is given, so it is given this much at a time.
+_WINDOW = 2**16
+# What comparing at one place costs, counted in bytes scanned.
+_COMPARISON = 1000
+
+
+class Needles:
+    def __init__(self, needles: Iterable[bytes]) -> None:
+        # A needle that starts with another adds nothing. Without those, only one can fit a place.
+        self._needles: list[bytes] = []
+        for needle in sorted(needles):
+            if not self._needles or not needle.startswith(self._needles[-1]):
+                self._needles.append(needle)
+        if len(self._needles) <= _FEW:
+            return
+        from ahocorasick_rs import BytesAhoCorasick, Implementation
+
+        share = _AUTOMATON_BYTES // len(self._needles)
+        self._head = max(_SHORTEST_HEAD, min(_LONGEST_HEAD, share))
+        by_head = defaultdict(list)
+        for needle in self._needles:
+            by_head[needle[: self._head]].append(needle)
+        self._groups = [(group, max(map(len, group))) for group in by_head.values()]
+        self._automaton = BytesAhoCorasick(by_head, implementation=Implementation.ContiguousNFA)
+
+    def __bool__(self) -> bool:
+        return bool(self._needles)
+
+    def occur_in(self, text: bytes) -> bool:
+        if len(self._needles) <= _FEW:
+            return any(needle in text for needle in self._needles)
+        spent: Counter[int] = Counter()
+        absent: set[int] = set()
+        for number, start in self._heads_in(text, absent):
+            group, longest = self._groups[number]
+            there = text[start : start + longest]
+            if there.startswith(group[bisect_right(group, there) - 1]):
+                return True
+            # A text that repeats a head would otherwise take quadratic time.
+            spent[number] += len(there) + _COMPARISON
+            if spent[number] > len(text) * len(group):
+                if any(needle in text for needle in group):
+                    return True
+                absent.add(number)
+        return False
+
+    def _heads_in(self, text: bytes, absent: set[int]) -> Iterator[tuple[int, int]]:
+        for offset in range(0, len(text), _WINDOW):
+            window = text[offset : offset + _WINDOW + self._head]
+            for number, start, _ in self._automaton.find_matches_as_indexes(window, True):
+                if number not in absent:
+                    yield number, offset + start
+
+
+# Shorter values turn up everywhere by chance.
+SHORTEST_SOUGHT = 6
+
+_NUMERIC = re.compile(rb"[-0-9][-0-9.]{%d,}+" % (SHORTEST_SOUGHT - 1))
+_NUMBER = re.compile(rb"-?[0-9]++(?:\.[0-9]++)?")
+# An escape that the text after a value could complete.
+_OPEN_ESCAPE = re.compile(rb"(?:\\(?:[uUx][0-9a-fA-F]*)?|%[0-9a-fA-F]?|&#?\w*)\Z")
+_LONGEST_ESCAPE = 34
+# As a program names a key: `content`, `addressLine2`, `Content-Type`, `first name`.
+_NAME = re.compile(r"[A-Za-z_$@][A-Za-z0-9_.:/-]*+(?: [a-z]++)*+")
+_MOST_DIGITS_IN_NAME = 3
+_JSON_START = re.compile(rb"\s*+[\[{]")
+
+
+class Sought:
+    """Takes decoded values. Of a list or a dict it seeks each leaf, and the whole.
+
+    A key that looks like data is a leaf, and text that is JSON has leaves too. A number is found
+    inside a longer one only with `in_digits`.
+    """
+
+    def __init__(self, values: Iterable[object]) -> None:
+        self._numbers: set[bytes] = set()
+        self._escapes: tuple[re.Pattern[bytes], ...] = TOGETHER
+        texts: set[bytes] = set()
+        for value in values:
+            for part, is_number in _parts(value):
+                if is_number:
+                    self._numbers.update(_spellings(part)[-1:])
+                else:
+                    texts.add(part)
+        self._needles = Needles(form for text in texts for form in self._forms(text))
+        self._digits = Needles(one for one in self._numbers if len(one) >= SHORTEST_SOUGHT)
+
+    def __bool__(self) -> bool:
+        return bool(self._needles or self._numbers)
+
+    def held_by(self, field: pb.Field, *, in_digits: bool = False) -> bool:
+        if field.commitment or not self:
+            return False
+        stored = field.value
+        if field.encoding != BYTES and stored.startswith(b'"'):
+            # Any other JSON is searched as it is stored, which covers its keys and numbers.
+            with suppress(ValueError):
+                stored = utf8(json.loads(stored.decode())) if b"\\" in stored else stored[1:-1]
+        return self._in(stored, in_digits)
+
+    def in_text(self, text: str, *, in_digits: bool = False) -> bool:
+        return bool(self) and self._in(utf8(text), in_digits)
+
+    def _in(self, text: bytes, in_digits: bool) -> bool:
+        return len(text) >= SHORTEST_SOUGHT and any(
+            self._needles.occur_in(reading)
+            or (in_digits and self._digits.occur_in(reading))
+            or self._has_number(reading)
+            for reading in readings(text, self._escapes)
+        )
+
+    def _has_number(self, text: bytes) -> bool:
+        return bool(self._numbers) and any(
+            not self._numbers.isdisjoint(_spellings(number))
+            for stretch in _NUMERIC.finditer(text)
+            for number in _NUMBER.findall(stretch[0])
+        )
+
+    def _forms(self, text: bytes) -> list[bytes]:
+        """Unescaping a field also unescapes what only looks like an escape in the value."""
+        forms = list(readings(text))
+        if any(
+            len(form) < SHORTEST_SOUGHT or _OPEN_ESCAPE.search(form[-_LONGEST_ESCAPE:])
+            for form in forms
+        ):
+            self._escapes = APART
+        return [form for form in forms if len(form) >= SHORTEST_SOUGHT]
+
+
+def is_worth_seeking(value: object) -> bool:
+    return any(_parts(value))
+
+
+def numbers_in(value: object) -> list[object]:
+    return [leaf for leaf in _leaves(value) if isinstance(leaf, int | float)]
+
+
+def is_data(key: str) -> bool:
+    """Such as an account number, an address or a person's name. Other keys are in every record."""
+    return not _NAME.fullmatch(key) or sum(map(str.isdigit, key)) > _MOST_DIGITS_IN_NAME
+
+
+def json_in(text: bytes) -> object:
+    """The list or the dict that the text is, or None."""
+    if _JSON_START.match(text) and not has_too_many_values([text]):
+        with suppress(ValueError, RecursionError):
+            return json.loads(text, object_pairs_hook=_with_repeats)
+    return None
+
+
+def _with_repeats(pairs: list[tuple[str, object]]) -> object:
+    merged = dict(pairs)
+    return merged if len(merged) == len(pairs) else [dict([pair]) for pair in pairs]
+
+
+def _parts(value: object) -> Iterator[tuple[bytes, bool]]:
+    """Each text that gives the value away, and whether it is a number."""
+    found = False
+    for leaf in _leaves(value):
+        if isinstance(leaf, bytes | bytearray | memoryview):
+            text, is_number = bytes(leaf), False
+        elif isinstance(leaf, str):
+            text, is_number = utf8(leaf), False
+        else:
+            text = repr(leaf).encode()
+            is_number = _NUMBER.fullmatch(text) is not None
+        if len(text) >= SHORTEST_SOUGHT:
+            found = True
+            yield text, is_number
+    # Whatever holds the whole holds its leaves, so the whole matters only if they are all short.
+    if not found and isinstance(value, dict | list | tuple):
+        compact = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=repr)
+        if len(utf8(compact)) >= SHORTEST_SOUGHT:
+            spaced = json.dumps(value, ensure_ascii=False, default=repr)
+            yield from ((utf8(whole), False) for whole in (compact, spaced, repr(value)))
+
+
+def _leaves(value: object) -> Iterator[object]:
+    pending = [value]
+    while pending:
+        one = pending.pop()
+        if isinstance(one, dict):
+            pending += one.values()
+            yield from (key for key in one if isinstance(key, str) and is_data(key))
+        elif isinstance(one, list | tuple):
+            pending += one
+        else:
+            yield one
+            if isinstance(one, str | bytes):
+                parsed = json_in(utf8(one) if isinstance(one, str) else one)
+                pending += [parsed] if parsed else []
+
+
+def _spellings(number: bytes) -> list[bytes]:
+    """With its sign and then without, where long enough. Zeros that end a fraction are dropped."""
+    return [
+        one.rstrip(b"0").rstrip(b".") if b"." in one else one
+        for one in (number, number.removeprefix(b"-"))
+        if len(one) >= SHORTEST_SOUGHT
+    ]

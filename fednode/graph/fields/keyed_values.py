@@ -1,0 +1,86 @@
+"""The values that a field holds under some keys: in its JSON, or in JSON that it holds as text."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection, Iterator
+
+from fednode.graph.fields.copies import is_data, json_in, readings, utf8
+from fednode.graph.fields.values import decode_value
+from fednode.v1 import node_pb2 as pb
+
+_TOKEN = re.compile(
+    rb"""(?:"(?P<double>(?:[^"\\]++|\\.)*+)"?|'(?P<single>(?:[^'\\]++|\\.)*+)'?)(?P<key>\s*+:)?"""
+    rb"|(?P<number>-?[0-9]{1,100}+(?P<fraction>\.[0-9]++)?+(?!\w))"
+    rb"|(?P<opens>[\[{(])|(?P<closes>[\]})])|(?P<word>(?!b['\"])\w++)",
+    re.DOTALL,
+)
+
+
+class Keyed:
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = frozenset(names)
+        # Of each name, a part that no escaping changes.
+        self._hints = {max(re.split(rb"\W", utf8(name)), key=len) for name in names}
+        self._spelt = {
+            reading: name
+            for name in names
+            for spelling in (name, json.dumps(name)[1:-1])
+            for reading in readings(utf8(spelling))
+        }
+        self._key = re.compile(rb"""["'](%b)["']\s*+:""" % b"|".join(map(re.escape, self._spelt)))
+
+    def within(self, field: pb.Field) -> Iterator[tuple[str, object]]:
+        """Each key that is one of the names, with its value."""
+        pending = [decode_value(field)] if not field.commitment and self._may(field.value) else []
+        while pending:
+            value = pending.pop()
+            if isinstance(value, dict):
+                yield from ((name, value[name]) for name in self._names & value.keys())
+                pending += value.values()
+            elif isinstance(value, list):
+                pending += value
+            elif isinstance(value, str | bytes):
+                text = utf8(value) if isinstance(value, str) else value
+                if not self._may(text):
+                    continue
+                if (parsed := json_in(text)) is not None:
+                    pending.append(parsed)
+                else:
+                    yield from self._in_prose(text)
+
+    def _may(self, text: bytes) -> bool:
+        return any(hint in text for hint in self._hints)
+
+    def _in_prose(self, text: bytes) -> Iterator[tuple[str, object]]:
+        """JSON among other words, escaped again or cut short, and the `repr` of a dict."""
+        most = 0
+        for reading in readings(text):
+            found, at = [], 0
+            while key := self._key.search(reading, at):
+                value, at = _value_at(reading, key.end())
+                found.append((self._spelt[key[1]], value))
+            # Unescaping too often cuts a value at its own quotes, so it must bring a new key.
+            if len(found) > most:
+                most = len(found)
+                yield from ((name, one) for name, parts in found for one in parts or [None])
+
+
+def _value_at(text: bytes, start: int) -> tuple[list[object], int]:
+    """Its leaves and its keys that are data, still escaped, and where it ends."""
+    parts: list[object] = []
+    depth = 0
+    for token in _TOKEN.finditer(text, start):
+        depth += bool(token["opens"]) - bool(token["closes"])
+        if token["number"]:
+            parts.append(float(token[0]) if token["fraction"] else int(token[0]))
+        elif leaf := token["double"] or token["single"]:
+            if not (token["key"] and depth) or is_data(leaf.decode(errors="replace")):
+                parts.append(leaf)
+        elif (word := token["word"]) and not word.isalpha():
+            parts.append(word)
+        # A word before a bracket is a call, as in `Decimal('1')`.
+        if depth <= 0 and not (token["word"] and text.startswith(b"(", token.end())):
+            return parts, token.end()
+    return parts, len(text)

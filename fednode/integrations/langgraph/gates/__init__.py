@@ -1,0 +1,1 @@
+"""A gate before each thing that a graph can run."""

@@ -1,0 +1,1 @@
+"""Interrupts: approvals, questions, and what is kept meanwhile."""

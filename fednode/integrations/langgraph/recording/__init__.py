@@ -1,0 +1,1 @@
+"""How a graph's work becomes steps: their parents, fields and attempts."""

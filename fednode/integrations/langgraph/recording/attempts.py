@@ -1,0 +1,119 @@
+"""Admits a task or a call that LangGraph may run again: after a retry, an interrupt or a crash.
+
+Each attempt is a step of its own, under the next key of one stem, and is judged anew.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+
+from langgraph.types import RetryPolicy
+
+from fednode.errors import ApprovalOutdated, Erased, InDoubt, KeyConflict, NotApproved
+from fednode.graph import kinds
+from fednode.graph.fields.values import TYPES_FIELD
+from fednode.graph.node import Declined, Node, Refused
+from fednode.graph.proposal import parents_of
+from fednode.integrations.langgraph import internals
+from fednode.sdk.client.client import Client
+from fednode.sdk.run.attempts import Given, Likeness, with_fields
+from fednode.sdk.run.keys import derived_key
+from fednode.v1 import api_pb2 as api
+
+MODEL_FIELD = "model"
+
+
+@dataclass
+class Attempts:
+    client: Client
+    proposal: api.Proposal
+    stem: str
+    # The labels of the proposal's parents.
+    carried: Collection[str]
+    # The proposal before its secrets became digests.
+    unkeyed: api.Proposal
+    is_first_release: bool
+
+    def first(self) -> Node | None:
+        """Admits the first attempt, or raises `Refused`. None if there has been one already."""
+        with suppress(KeyConflict, Erased):
+            committed = self.client.send([self._keyed(self.proposal, 1)])[0]
+            if not committed.replayed:
+                return committed.admitted()
+        return None
+
+    def recorded(self) -> list[Node]:
+        """The attempts so far, each with its outcome."""
+        attempts = []
+        for number in count(1):
+            found = next(self.client.query(self.proposal.lineage, key=self._key(number)), None)
+            if found is None:
+                break
+            attempts.append(self.client.get(found))
+        return attempts
+
+    def next(self, earlier: list[Node], last: Node | None = None) -> Node:
+        """Admits another attempt, as the approved retry if the last one waits for an approval."""
+        number, last = len(earlier) + 1, earlier[-1] if earlier else last
+        if last and last.kind == kinds.REFUSAL and last.record["approvable"] and self.is_same(last):
+            retry = api.Proposal(retry_of=[last.ref])
+            retry.MergeFrom(with_fields(self.proposal, last.encoded_fields))
+            # What ran before it in its node has run again, but the approval is for these parents.
+            retry.ClearField("parents")
+            retry.parents.extend(parents_of(last.parents))
+            try:
+                return self.client.send([self._keyed(retry, number)])[0].admitted()
+            except ApprovalOutdated:
+                pass
+            except NotApproved:
+                raise Refused(last) from None
+        return self.client.send([self._keyed(self.proposal, number)])[0].admitted()
+
+    def admit(self) -> Node:
+        return self.first() or self.next(self.recorded())
+
+    def is_same(self, attempt: Node) -> bool:
+        """An approval of it is an approval of this."""
+        was_marked = any(one.name == TYPES_FIELD for one in attempt.encoded_fields)
+        is_marked = any(one.name == TYPES_FIELD for one in self.unkeyed.fields)
+        # Only the first release left out marks that a call had.
+        return (was_marked or not is_marked or self.is_first_release) and self._is_like(attempt)
+
+    def has_same_input(self, attempt: Node) -> bool:
+        """Its `self` or its config may have changed. What it did must not be done again."""
+        return self._is_like(attempt, TYPES_FIELD)
+
+    def _is_like(self, attempt: Node, *ignored: str) -> bool:
+        """It had this name and these values, and no fewer labels."""
+        if attempt.name != self.proposal.name or not {*self.carried} <= {*attempt.envelope.labels}:
+            return False
+        # The first release did not record a prompt's model, and its approvals must still work.
+        if self.proposal.kind == kinds.PROMPT and MODEL_FIELD not in attempt.fields:
+            ignored += (MODEL_FIELD,)
+        ours = with_fields(self.unkeyed, (f for f in self.unkeyed.fields if f.name not in ignored))
+        ours.ClearField("key")
+        theirs = (one for one in attempt.encoded_fields if one.name not in ignored)
+        return Given(self.client.endpoint, ours).likeness(theirs) is Likeness.SAME
+
+    def _key(self, number: int) -> str:
+        return derived_key(self.stem, f"#{number}")
+
+    def _keyed(self, proposal: api.Proposal, number: int) -> api.Proposal:
+        proposal.key = self._key(number)
+        return proposal
+
+
+# Retry policies that do not ask again for what the peer has refused.
+
+
+def sparing_refusals(policies: Sequence[RetryPolicy]) -> tuple[RetryPolicy, ...]:
+    def retries(policy: RetryPolicy, error: Exception) -> bool:
+        return not isinstance(error, Refused | Declined | InDoubt) and internals.would_retry(
+            policy, error
+        )
+
+    return tuple(policy._replace(retry_on=partial(retries, policy)) for policy in policies)

@@ -1,0 +1,295 @@
+"""An admitted node or tool call while it runs, and the steps that are made inside it."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from fednode.errors import FednodeError, InvalidInput, LimitExceeded, NoRun
+from fednode.graph import kinds
+from fednode.graph.fields.values import (
+    RESERVED_PREFIX,
+    TYPES_FIELD,
+    Unencodable,
+    check_new_fields,
+    encode_fields,
+)
+from fednode.graph.node import Node, Refused
+from fednode.graph.proposal import Proposal
+from fednode.integrations.common.queues import check_job, working_in
+from fednode.integrations.common.ungoverned import OUTSIDE
+from fednode.integrations.langgraph.pauses.approvals import WAITING_FIELD, Answers
+from fednode.integrations.langgraph.pauses.questions import ANSWERS_FIELD, Questions
+from fednode.integrations.langgraph.recording import masks
+from fednode.integrations.langgraph.recording.attempts import Attempts
+from fednode.integrations.langgraph.recording.notes import Sources, labels_of
+from fednode.integrations.langgraph.recording.scope import Apart, Scope, Settings
+from fednode.sdk.client.client import Client, Committed, ask
+from fednode.sdk.concurrency import if_abandoned
+from fednode.sdk.run.cursor import Ends, Position
+from fednode.sdk.run.keys import derived_key, key_about
+from fednode.sdk.run.resuming import RESULT_FIELD, describe
+from fednode.sdk.run.run import Run
+from fednode.sdk.run.step import PAUSES
+from fednode.sdk.run.trail import Trail
+from fednode.v1 import api_pb2 as api
+from fednode.v1 import node_pb2 as pb
+
+RUNNING: ContextVar[Site | None] = ContextVar("fednode_langgraph_work", default=None)
+
+_OPEN: list[Site] = []
+
+
+def open_sites() -> list[Site]:
+    """Those that are running, in any thread."""
+    return list(_OPEN)
+
+
+def current_run() -> Run:
+    """Inside a governed node or tool: a run whose steps are recorded within that step."""
+    work = RUNNING.get()
+    if work is None:
+        raise NoRun("current_run was called outside a governed node")
+    check_job("current_run")
+    return work.run
+
+
+class Site:
+    """Where calls are made for a governed graph: in a step, or in a router."""
+
+    def __init__(self, scope: Scope, entry: Sources, stem: str, answers: Answers) -> None:
+        self.scope = scope
+        self.entry = entry
+        self.answers = answers
+        self.questions = Questions(answers.task, scope.settings.client)
+        self.ends = Ends()
+        # Tool calls that wait for an approval, and a failure that a `ToolNode` might hide.
+        self.waiting: list[Refused] = []
+        self.failure: FednodeError | None = None
+        # By name and fields, the refusals of the calls that it made itself.
+        self.refused: dict[tuple[bytes, ...], Refused] = {}
+        # A tool that is admitted already: its name, and its arguments if they may have changed.
+        self.admitted_tool: tuple[str, list[pb.Field] | None] | None = None
+        self.has_ended = False
+        self._lock = threading.Lock()
+        self._calls: Counter[str] = Counter()
+        self._stem = self.call_stem = stem
+        self.run = Run(Trail(_Watched(self), scope.lineage, scope.actor, None, ()))
+
+    @property
+    def is_open(self) -> bool:
+        return self in _OPEN
+
+    def shares_run_with(self, other: Site) -> bool:
+        return self.scope.lineage == other.scope.lineage
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        token, pauses = RUNNING.set(self), PAUSES.set(self.questions)
+        # What the graph's caller said of itself does not hold for a node's threads and tasks.
+        outside = OUTSIDE.set(0)
+        self.run.cursor.start_at(Position(tuple(self.entry), self._stem))
+        _OPEN.append(self)
+        try:
+            with working_in(self.run):
+                yield
+        finally:
+            _OPEN.remove(self)
+            OUTSIDE.reset(outside)
+            PAUSES.reset(pauses)
+            RUNNING.reset(token)
+
+    def sources(self) -> Sources:
+        """Between them they carry each label that it has been given, or has gained."""
+        return self.entry | self.ends.now()
+
+    def inner_scope(self, settings: Settings | None = None) -> Scope:
+        """`settings` are those of a governed graph that runs in it."""
+        scope = replace(self.scope, entry=self.sources(), reached=self._reached, has_past=False)
+        if settings is None:
+            return scope
+        actor = settings.actor or scope.actor
+        return replace(scope, settings=settings.inside(scope.settings), actor=actor)
+
+    def admit_call(self, attempts: Attempts) -> Node:
+        """Parallel calls start in any order, so one that waited finds its refusal by its values."""
+        client, prefix = attempts.client, f"{self.call_stem}>call:{attempts.proposal.name}:"
+        refusal = self.answers.claim(
+            client, lambda one: _stem_of(one).startswith(prefix) and attempts.is_same(one)
+        )
+        taken = {_stem_of(one) for one in self.answers.refusals(client)}
+        stem = refusal and _stem_of(refusal)
+        while not stem or (refusal is None and stem in taken):
+            stem = self.next_stem(prefix)
+        return replace(attempts, stem=stem).admit()
+
+    def next_stem(self, prefix: str) -> str:
+        with self._lock:
+            self._calls[prefix] += 1
+            return derived_key(f"{prefix}{self._calls[prefix]}")
+
+    def take_admission(self, name: str, arguments: Callable[[], list[pb.Field]]) -> bool:
+        """True, once, for the call that this step was admitted for."""
+        with self._lock:
+            tool, admitted = self.admitted_tool or (None, None)
+            if self.has_ended or tool != name or (admitted is not None and admitted != arguments()):
+                return False
+            self.admitted_tool = None
+            return True
+
+    def _reached(self, node: Node) -> None:
+        self.ends.add(node)
+        # It can no longer feed this outcome, so it feeds the enclosing one.
+        if self.has_ended:
+            self.scope.reached(node)
+
+
+def _stem_of(attempt: Node) -> str:
+    return (attempt.key or "").rpartition("#")[0]
+
+
+class Work(Site):
+    def __init__(
+        self, scope: Scope, step: Node, task_id: str, answers: Answers, earlier: Sequence[Node] = ()
+    ) -> None:
+        """`earlier` are the admitted attempts that had the same input."""
+        # Inner steps follow the first attempt, so that a later one finds them and their approvals.
+        anchor = earlier[0] if earlier else step
+        # A retry repeats the inner steps, where the return from an interrupt resumes them.
+        failures = sum(status_of(attempt) == "failed" for attempt in earlier)
+        stem = f"{anchor.header.ref.id[:8].hex()}.{failures}"
+        super().__init__(scope, {anchor.ref: list(anchor.header.envelope.labels)}, stem, answers)
+        self.step = step
+        self.task_id = task_id
+        self._earlier = earlier
+        # Several steps may share a LangGraph task. Its answers go in the task's own outcome.
+        self.hears_answers = task_id == answers.task.id
+        scope.note(step)
+        if_abandoned(lambda: self.end("interrupted", {}))
+
+    def keep_apart(self) -> None:
+        apart = Apart(labels_of(self.entry), self.scope.apart)
+        self.scope = replace(self.scope, apart=apart)
+        apart.see(self.step)
+        if self._earlier:
+            for node in self._earlier_work():
+                apart.see(node)
+
+    def end(self, status: str, fields: Mapping[str, Any]) -> Node:
+        if self._earlier:
+            self._add_earlier_work(self.ends)
+        self.has_ended = True
+        fields = {**fields, **self.questions.answered()} if self.hears_answers else fields
+        return record_outcome(self.scope, self.step, status, fields, list(self.ends.now()))
+
+    def pause(self, error: BaseException) -> None:
+        self.end("interrupted", self.questions.asked(error) or {})
+
+    def fail(self, error: Exception) -> Node | None:
+        try:
+            return self.end("failed", describe(error))
+        except FednodeError as failure:
+            error.add_note(f"fednode could not record this failure of {self.step.ref}: {failure}")
+            return None
+
+    @cached_property
+    def earlier_ends(self) -> Sources:
+        """What earlier attempts did. LangGraph hands back their tasks' results past the gate."""
+        ends = Ends()
+        if self._earlier:
+            self._add_earlier_work(ends)
+        return ends.now()
+
+    def _add_earlier_work(self, ends: Ends) -> None:
+        """What ended inside an earlier attempt, perhaps in another process, feeds this one too."""
+        attempts = {one.ref for one in self._earlier}
+        for node in self._earlier_work():
+            if node.kind != kinds.OUTCOME or node.parents[0] not in attempts:
+                ends.add(node)
+
+    def _earlier_work(self) -> list[Node]:
+        """Inner steps follow the first attempt, and the rest of the thread follows an outcome."""
+        return ask(
+            self.scope.settings.client,
+            lineage=self.scope.lineage,
+            descendants_of=self._earlier[0].ref,
+            not_past=[one.outcome["ref"] for one in self._earlier if one.outcome],
+            headers_only=True,
+        )
+
+
+def status_of(step: Node) -> str | None:
+    return None if step.outcome is None else str(step.outcome["status"])
+
+
+def record_outcome(
+    scope: Scope,
+    step: Node,
+    status: str,
+    fields: Mapping[str, Any],
+    inner: Sequence[str] = (),
+    labels: Sequence[str] = (),
+) -> Node:
+    outcome = Proposal(
+        kinds.OUTCOME,
+        scope.lineage,
+        step.name,
+        [step.ref, *inner],
+        key=key_about(step, kinds.OUTCOME),
+        actor=scope.actor,
+        labels=labels,
+        record={"status": status},
+    ).encode()
+    outcome.fields.extend(_outputs(masks.masked(dict(fields))))
+    node = scope.settings.client.send([outcome])[0].node
+    scope.note(node)
+    return node
+
+
+def _outputs(fields: Mapping[str, Any]) -> list[pb.Field]:
+    """The effect has happened, so no result may cost a step its outcome."""
+    own = {TYPES_FIELD} if fields.keys() - {ANSWERS_FIELD} == {RESULT_FIELD, TYPES_FIELD} else set()
+    for shape in (fields, {RESULT_FIELD: fields}):
+        with suppress(InvalidInput, LimitExceeded):
+            encoded = encode_fields(shape, lenient=True)
+            check_new_fields(encoded)
+            if not any(name.startswith(RESERVED_PREFIX) for name in shape.keys() - own):
+                return encoded
+    return encode_fields({RESULT_FIELD: Unencodable("<a result too large to store>")})
+
+
+class _Watched(Client):
+    """Whatever is committed through the run, in any thread, becomes a parent of the outcome."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site.scope.settings.client.endpoint)
+        self._site = site
+
+    def send(self, proposals: Sequence[api.Proposal]) -> list[Committed]:
+        scope = self._site.inner_scope()
+        receipts = super().send([*map(_kept_apart, proposals)] if scope.is_apart else proposals)
+        for receipt in receipts:
+            scope.note(receipt.node)
+        return receipts
+
+
+def _kept_apart(proposal: api.Proposal) -> api.Proposal:
+    apart = api.Proposal()
+    apart.CopyFrom(proposal)
+    apart.run_labels = False
+    return apart
+
+
+def waited_for(client: Client, attempt: Node) -> list[str]:
+    if attempt.kind == kinds.REFUSAL:
+        return [attempt.ref] if attempt.record["approvable"] else []
+    if attempt.outcome is None or status_of(attempt) != "interrupted":
+        return []
+    outcome = client.get(attempt.outcome["ref"])
+    return list(outcome.fields.get(WAITING_FIELD, ()))

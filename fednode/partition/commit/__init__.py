@@ -1,0 +1,1 @@
+"""The way of a proposal into the log."""

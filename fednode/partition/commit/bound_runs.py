@@ -1,0 +1,37 @@
+"""Stores the state of bound runs, so that a step reads only the last few nodes of its own.
+
+It is written with a step, and so shares the log's fate in a rollback or a restore. It holds names
+and refs that are in the run's headers, and no value of a field.
+"""
+
+from __future__ import annotations
+
+from fednode.admission.builtin.bindings import SUMMARY, seq_in
+from fednode.admission.case import Fold
+from fednode.graph.refs import Ref
+from fednode.store.tables.notes import OF_BOUND_RUN
+from fednode.store.transaction import Tables, Transaction
+from fednode.structure.run_rules import Recall
+
+# So a short run stores nothing.
+NODES_BETWEEN = 16
+
+
+def sort_for(binding: Ref) -> str:
+    return f"{OF_BOUND_RUN}{binding.id[:16].hex()} "
+
+
+def recall_from(tables: Tables, binding: Ref) -> Recall:
+    sort = sort_for(binding)
+    return lambda name: tables.notes.get(sort, [name]).get(name)
+
+
+def keep(transaction: Transaction, fold: Fold) -> None:
+    if fold.last.core.seq - seq_in(fold.stored or "0") >= NODES_BETWEEN:
+        transaction.notes.put(sort_for(fold.binding), texts_of(fold))
+
+
+def texts_of(fold: Fold) -> dict[str, str]:
+    # Set first. If the texts are then not stored, the fold differs from the store and is dropped.
+    fold.stored = f"{fold.last.core.seq} {fold.rules.summary()}"
+    return {SUMMARY: fold.stored, **fold.rules.by_node.hand_over()}

@@ -1,0 +1,321 @@
+"""The commit path, inside the writer: resolve parents, admit or refuse, append."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+from fednode.admission.builtin.subjects import answers, reply_among
+from fednode.admission.case import SPENT, Case, builtin
+from fednode.admission.decide import Ruling, decide, refusal_core
+from fednode.admission.engines.base import ABSENT
+from fednode.admission.missing_inputs import Unavailable
+from fednode.errors import (
+    Erased,
+    InvalidInput,
+    KeyConflict,
+    LimitExceeded,
+    NotApproved,
+    UnresolvedParent,
+)
+from fednode.graph import kinds
+from fednode.graph.body import body_commitment, holds_values, salt_fields
+from fednode.graph.envelope import seal
+from fednode.graph.hashing import algorithm_of
+from fednode.graph.header import Header
+from fednode.graph.names import qualify
+from fednode.graph.proposal import OutcomeRecord
+from fednode.graph.refs import Ref
+from fednode.partition.auth.caller import Caller
+from fednode.partition.commit import bound_runs, envelope_overflow, run_labels
+from fednode.partition.commit.constraints import check_first, check_place
+from fednode.partition.commit.derive import place
+from fednode.partition.commit.draft import Draft
+from fednode.partition.commit.facts import FactsWithoutRules, Policies, StoredFacts
+from fednode.partition.commit.handover import check_not_handed_over
+from fednode.partition.commit.marks import leave_marks
+from fednode.partition.commit.run_labels import (
+    check_no_label_gained,
+    note_labels,
+    settle_labels,
+    sources,
+)
+from fednode.partition.query import may_cite
+from fednode.partition.restore.lost_history import check_not_across_gap
+from fednode.store.tables.foreign import Evidence
+from fednode.store.tables.nodes import Entry
+from fednode.store.transaction import Transaction
+from fednode.v1 import node_pb2 as pb
+
+# Finding the approval that makes a proposal a retry, and what the retry must take over.
+
+
+def approval_for(transaction: Transaction, draft: Draft, earlier: Entry | None) -> Entry:
+    """For a proposal that names the refusals that it retries. `earlier` already has its key."""
+    # The newest first, since it has the most labels.
+    for ref in reversed(draft.retry_of):
+        refusal = transaction.find(ref)
+        if refusal is None or refusal.header.core.lineage != draft.core.lineage:
+            continue
+        for approval in transaction.nodes.about(refusal.position, kinds.APPROVAL):
+            approval_ref = approval.header.ref
+            if earlier is None:
+                if transaction.marked(SPENT, approval_ref.id.hex()) is None:
+                    return approval
+            elif approval_ref in earlier.header.parents:
+                return approval
+            elif draft.run_labels:
+                # The resend of a new attempt, which took the retry's place.
+                check_no_label_gained(refusal.header, [earlier.header])
+    raise NotApproved(f"no unused approval answers {draft.retry_of[-1]}")
+
+
+def refusal_retried(
+    transaction: Transaction, draft: Draft, parents: Sequence[Entry]
+) -> Entry | None:
+    """The approved refusal with these values. The retry takes its salts, and so its commitment."""
+    for parent in parents:
+        core = parent.header.core
+        if core.kind == kinds.APPROVAL and core.lineage == draft.core.lineage:
+            refusal = transaction.find(parent.header.parents[0])
+            if (
+                refusal is not None
+                and refusal.header.core.name == draft.core.name
+                and holds_values(transaction.nodes.body(refusal), draft.body.fields)
+            ):
+                return refusal
+    return None
+
+
+# What a client will take. It is checked here, while nothing is stored yet.
+MAX_ANSWER_BYTES = 144 * 2**20
+# More than a receipt needs for its id, index and verdict.
+_RECEIPT_BYTES = 192
+
+
+class Receipt(NamedTuple):
+    entry: Entry
+    replayed: bool = False
+    detail: str = ""
+
+
+@dataclass
+class Committer:
+    transaction: Transaction
+    policies: Policies
+    caller: Caller
+    # Foreign parents, fetched and checked before the writer was taken.
+    evidence: Mapping[Ref, Evidence]
+    clock: Callable[[], int]
+    random: Callable[[int], bytes]
+    answer_bytes: int = 0
+
+    def commit(self, draft: Draft) -> Receipt:
+        receipt = self._commit(draft)
+        header = receipt.entry.header
+        # The receipt of a refusal repeats its rules and reasons.
+        copies = 2 if header.core.kind == kinds.REFUSAL else 1
+        self.answer_bytes += copies * len(header.raw) + len(receipt.detail.encode())
+        self.answer_bytes += len(header.ref.partition) + _RECEIPT_BYTES
+        if self.answer_bytes > MAX_ANSWER_BYTES:
+            raise LimitExceeded(
+                f"the headers of one request's nodes take at most {MAX_ANSWER_BYTES >> 20} MiB"
+            )
+        return receipt
+
+    def _commit(self, draft: Draft) -> Receipt:
+        transaction, core = self.transaction, draft.core
+        check_not_handed_over(transaction, core.lineage)
+        if core.kind in kinds.STEPS:
+            check_not_across_gap(transaction, core.lineage)
+        earlier = transaction.by_key(core.lineage, draft.key) if draft.key else None
+        parents = self._link_parents(draft, earlier)
+        facts = StoredFacts(transaction, self.policies, core.lineage, parents)
+        if earlier is None:
+            core.seq, core.time = transaction.next_seq(core.lineage), self.clock()
+        else:
+            core.seq, core.time = earlier.header.core.seq, earlier.header.core.time
+        refusal = refusal_retried(transaction, draft, parents)
+        if refusal is not None:
+            draft.body, core.body = transaction.nodes.body(refusal), refusal.header.core.body
+            draft.extent = transaction.extents.of(refusal.position)
+        if draft.run_labels and refusal is not None:
+            run_labels.repeat_refused(transaction, core, parents, refusal, earlier)
+        elif draft.run_labels and earlier is not None:
+            run_labels.repeat_additions(transaction, core, parents, earlier)
+        if isinstance(draft.record, OutcomeRecord) and parents:
+            settle_labels(transaction, core, parents[0], resolved=draft.record.resolved)
+        if envelope_overflow.must_fit(core, parents):
+            envelope_overflow.fit(transaction, core, parents)
+        headers = [parent.header for parent in parents]
+        proposed_at = core.time if refusal is None else refusal.header.core.time
+        place(core, draft.record, headers, facts.header, proposed_at)
+        if core.kind == kinds.OUTCOME:
+            self._take_reply_fields(draft, parents)
+        if earlier is not None:
+            self._check_same(draft, earlier)
+            return Receipt(earlier, replayed=True)
+        check_first(transaction, core, parents, self.caller)
+        if core.observed or core.kind == kinds.BINDING:
+            check_place(transaction, core, headers)
+        elif core.kind in kinds.STEPS:
+            carriers = sources(transaction, core.lineage) if draft.run_labels else []
+            envelope_overflow.check_no_label_lost(transaction, core, [*parents, *carriers])
+            if draft.run_labels and refusal is None and core.kind != kinds.APPROVAL:
+                run_labels.add_labels(transaction, core, parents)
+                headers = [parent.header for parent in parents]
+            policies = self.policies
+            case = Case(
+                core,
+                headers,
+                draft.body,
+                facts,
+                compile=policies.compile,
+                folds=policies.folds,
+                recall=partial(bound_runs.recall_from, transaction),
+            )
+            return self._admit(draft, parents, case)
+        envelope_overflow.pass_on_loss(transaction, core, parents)
+        entry = transaction.append(
+            seal(core, headers), draft.body, parents, draft.key, draft.extent
+        )
+        leave_marks(transaction, entry)
+        note_labels(transaction, entry, parents)
+        return Receipt(entry)
+
+    def _admit(self, draft: Draft, parents: Sequence[Entry], case: Case) -> Receipt:
+        core = case.core
+        if core.kind == kinds.MUTATION and not core.mutation.policy:
+            core.mutation.policy = case.facts.policy()[0]
+        try:
+            ruling = decide(case)
+        except Unavailable as missing:
+            ruling = self._undecided(case, parents, missing)
+        if case.fold is not None:
+            bound_runs.keep(self.transaction, case.fold)
+        core.decision.CopyFrom(ruling.decision)
+        if ruling.failures:
+            refusal = pb.Refusal(failures=ruling.failures, approvable=ruling.approvable)
+            core = refusal_core(core, refusal, case.parents)
+        entry = self.transaction.append(
+            seal(core, case.parents), draft.body, parents, draft.key, draft.extent
+        )
+        leave_marks(self.transaction, entry, None if ruling.failures else ruling.approval)
+        note_labels(self.transaction, entry, parents)
+        return Receipt(entry, detail=ruling.detail)
+
+    def _undecided(self, case: Case, parents: Sequence[Entry], missing: Unavailable) -> Ruling:
+        """Refuses for want of an input, and still names the built-in rules that failed."""
+        facts = FactsWithoutRules(self.transaction, self.policies, case.core.lineage, parents)
+        try:
+            known = decide(replace(case, facts=facts, cited={}))
+        except Unavailable:
+            known = Ruling(pb.Decision(policy=facts.policy()[0]), [])
+        failure = builtin("input", f"A rule cannot be evaluated: {missing}.")
+        failure.cause = ABSENT
+        return Ruling(known.decision, [*known.failures, failure])
+
+    def _link_parents(self, draft: Draft, earlier: Entry | None) -> list[Entry]:
+        core = draft.core
+        parents: dict[int, Entry] = {}
+        takes: dict[int, set[str]] = {}
+        for edge in draft.edges:
+            parent = self._parent(core.lineage, edge.target)
+            parents.setdefault(parent.position, parent)
+            if edge.takes:
+                self._check_takes(parent, edge.takes)
+                takes.setdefault(parent.position, set()).update(edge.takes)
+        if draft.retry_of:
+            approval = approval_for(self.transaction, draft, earlier)
+            parents.setdefault(approval.position, approval)
+        for position, parent in parents.items():
+            ref = parent.header.ref
+            core.parents.add(
+                partition="" if position >= 0 else ref.partition,
+                id=ref.id,
+                takes=sorted(takes.get(position, ())),
+            )
+            if position < 0:
+                self._check_labels_kept(parent.header, parents)
+        return list(parents.values())
+
+    def _parent(self, lineage: str, target: Ref | str) -> Entry:
+        if isinstance(target, str):
+            entry = self.transaction.by_key(lineage, target)
+            if entry is None:
+                raise UnresolvedParent(
+                    f"no earlier proposal in {lineage} has the key {target!r:.200}",
+                    remedy="Name a parent by its whole ref, or by a key from the same lineage.",
+                )
+            return entry
+        if target in self.evidence:
+            self.transaction.foreign.keep(self.evidence[target])
+        entry = self.transaction.find(target)
+        # A child would carry what the token may not read into a run that it may.
+        if entry is None or not may_cite(self.transaction, entry.header, self.caller):
+            raise UnresolvedParent(f"{target.partition} has no node {target}")
+        return entry
+
+    def _check_takes(self, parent: Entry, takes: Sequence[str]) -> None:
+        body = self.transaction.body(parent, values=False)
+        if body is not None and (absent := set(takes) - {field.name for field in body.fields}):
+            raise InvalidInput(f"{parent.header.ref} has no field {min(absent)!r} to take")
+
+    def _check_labels_kept(self, reply: Header, parents: Mapping[int, Entry]) -> None:
+        """A counterparty could drop our labels from its reply, to launder what we sent it."""
+        own = self.transaction.partition
+        if reply.under is None or reply.under.partition != own:
+            return
+        delegation = self.transaction.find(reply.under)
+        if delegation is None or delegation.position in parents:
+            return
+        ours = {
+            label
+            for label in delegation.header.envelope.labels
+            if label.startswith(qualify(own, ""))
+        }
+        if answers(reply, delegation.header) and not ours <= set(reply.envelope.labels):
+            raise InvalidInput(
+                f"{reply.ref} lacks labels that its delegation carried",
+                remedy="Receive the reply, and name the delegation's outcome as the parent.",
+            )
+
+    def _take_reply_fields(self, draft: Draft, parents: Sequence[Entry]) -> None:
+        """A delegation's result is what its reply proves, whatever the agent says it heard."""
+        reply = reply_among(parents[0].header, [parent.header for parent in parents[1:]])
+        if reply is None:
+            return
+        message = self.transaction.body(next(one for one in parents if one.header is reply))
+        if message is None or any(field.commitment for field in message.fields):
+            raise Erased(f"a field of {reply.ref} was erased, so it cannot be received")
+        if not draft.body.fields:
+            algorithm = algorithm_of(draft.core.body)
+            draft.body = salt_fields(message.fields, algorithm, self.random)
+            draft.core.body = body_commitment(draft.body, algorithm)
+        elif not holds_values(message, draft.body.fields):
+            raise InvalidInput(f"the outcome's fields differ from those of its reply, {reply.ref}")
+
+    def _check_same(self, draft: Draft, earlier: Entry) -> None:
+        stored, again = earlier.header.judged, draft.core
+        again.body = stored.body
+        if stored.HasField("decision"):
+            again.decision.CopyFrom(stored.decision)
+        if again.kind == kinds.MUTATION and not again.mutation.policy:
+            again.mutation.policy = stored.mutation.policy
+        differing = [
+            field.name
+            for field in pb.Core.DESCRIPTOR.fields
+            if again != stored and getattr(again, field.name) != getattr(stored, field.name)
+        ]
+        body = self.transaction.nodes.body(earlier)
+        if not differing and any(field.commitment for field in body.fields):
+            raise Erased(f"a field of {earlier.header.ref} was erased, so nothing can match it")
+        if not holds_values(body, draft.body.fields):
+            differing.append("fields")
+        if differing:
+            raise KeyConflict(
+                f"the key {draft.key!r} in {again.lineage} belongs to {earlier.header.ref}, "
+                f"which differs in: {', '.join(differing)}"
+            )

@@ -1,0 +1,142 @@
+"""What can be recorded only once, and by whom."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fednode.admission.builtin.authority import offered
+from fednode.admission.builtin.zones import inherited_zone
+from fednode.admission.case import BINDING, CLOSED, REVOCATION
+from fednode.errors import AlreadyRecorded, Forbidden, InvalidInput, Lapsed
+from fednode.graph import kinds
+from fednode.graph.body import field_named
+from fednode.graph.fields.values import decode_value
+from fednode.graph.header import Header
+from fednode.graph.names import is_delegated
+from fednode.partition.auth.caller import APPROVER, OPERATOR, OWNER, Caller
+from fednode.partition.commit.marks import CURRENT_POLICY
+from fednode.partition.query import held
+from fednode.partition.restore.lost_history import check_not_across_gap
+from fednode.store.tables.nodes import Entry
+from fednode.store.transaction import Transaction
+from fednode.structure.binding import PLAN
+from fednode.structure.contract import parse_contract
+from fednode.v1 import node_pb2 as pb
+
+# Who may vouch for a plan's evidence. It rests on a token's scope, which no verifier sees.
+
+
+def check_may_vouch(transaction: Transaction, core: pb.Core, caller: Caller) -> None:
+    """Anyone may report that evidence failed, which only halts."""
+    if caller.scope in (APPROVER, OWNER) or core.verification.status != "passed":
+        return
+    binding = transaction.marked(BINDING, core.lineage)
+    plan = None if binding is None else field_named(transaction.nodes.body(binding), PLAN)
+    if plan is None:
+        return
+    # Once the plan is erased, any of its evidence may be a person's.
+    human = set(core.verification.evidence)
+    if not plan.commitment:
+        anchors = parse_contract(decode_value(plan)).anchors
+        human &= {anchor.id for anchor in anchors if anchor.type == "human"}
+    if human:
+        raise Forbidden(
+            f"a token of scope {caller.scope} cannot vouch for the human evidence {min(human)!r}",
+            remedy=f"Record it with a token of scope {APPROVER}.",
+        )
+
+
+# How a lapse is worded. Nothing undoes these, so a worker need not try the step again.
+FOR_GOOD = _ERASED, _ENDED = "was erased", "has expired or been answered"
+# This holds for every queued step, until a new policy is set.
+WHILE_REVOKED = "cannot be claimed while the policy in force is revoked"
+
+_ONE_PER_SUBJECT = (kinds.OUTCOME, kinds.DISPATCH, kinds.APPROVAL)
+
+
+def check_first(
+    transaction: Transaction, core: pb.Core, parents: Sequence[Entry], caller: Caller
+) -> None:
+    if core.kind == kinds.CLOSE:
+        _check_close(transaction, core)
+    if core.kind == kinds.VERIFICATION:
+        check_may_vouch(transaction, core, caller)
+    if core.kind not in _ONE_PER_SUBJECT:
+        return
+    subject = parents[0]
+    for kind in dict.fromkeys((core.kind, kinds.OUTCOME)):
+        for earlier in transaction.nodes.about(subject.position, kind):
+            raise AlreadyRecorded(f"{subject.header.ref} has its {kind}: {earlier.header.ref}")
+    if core.kind == kinds.DISPATCH:
+        _check_claim(transaction, core, subject.header)
+    if core.kind == kinds.OUTCOME:
+        _check_reporter(transaction, core, subject, caller)
+
+
+def _check_claim(transaction: Transaction, core: pb.Core, step: Header) -> None:
+    """The step was admitted when it was queued, but it runs only now."""
+    if not step.core.queued:
+        raise InvalidInput(f"{step.ref} was not queued, so nobody can claim it")
+    queued = held(transaction, step.ref)
+    if any(field.commitment for field in transaction.nodes.body(queued).fields):
+        raise Lapsed(f"a field of {step.ref} {_ERASED}")
+    policy = transaction.marked(CURRENT_POLICY)
+    if policy is not None and transaction.marked(REVOCATION, policy.header.ref.id.hex()):
+        raise Lapsed(f"{step.ref} {WHILE_REVOKED}")
+    check_not_across_gap(transaction, step.core.lineage, Lapsed)
+    if step.under is not None:
+        expires = held(transaction, step.under).header.core.delegation.expires
+        if 0 < expires < core.time or transaction.marked(CLOSED, core.lineage):
+            raise Lapsed(f"the delegation behind {step.ref} {_ENDED}")
+
+
+def _check_close(transaction: Transaction, core: pb.Core) -> None:
+    if is_delegated(core.lineage, core.partition):
+        raise InvalidInput("work under a delegation ends with its reply, and is not closed")
+    if closed := transaction.marked(CLOSED, core.lineage):
+        raise AlreadyRecorded(f"{core.lineage} was closed by {closed.header.ref}")
+
+
+def _check_reporter(transaction: Transaction, core: pb.Core, step: Entry, caller: Caller) -> None:
+    if core.outcome.resolved or core.outcome.status == "retry" or caller.scope == OPERATOR:
+        caller.check_operator(core.lineage)
+        if not core.outcome.resolved:
+            raise InvalidInput("an outcome that an operator gives is marked `resolved`")
+    else:
+        check_runner(transaction, step, core.actor, caller)
+
+
+def check_runner(transaction: Transaction, step: Entry, actor: str, caller: Caller) -> None:
+    if caller.scope != OWNER:
+        claims = transaction.nodes.about(step.position, kinds.DISPATCH)
+        runner = (claims[0] if claims else step).header.core.actor
+        if actor != runner:
+            raise Forbidden(f"only {runner!r}, who runs {step.header.ref}, records its outcome")
+
+
+# Where the nodes that no policy judges may go: a run's binding, and what was only observed.
+
+
+def check_place(transaction: Transaction, core: pb.Core, parents: Sequence[Header]) -> None:
+    if core.kind == kinds.BINDING and (core.seq or parents):
+        raise InvalidInput(
+            f"a binding is the first node of its run, with no parent, and {core.lineage} has begun",
+            remedy="Bind a run before its first step.",
+        )
+    if core.observed and core.kind != kinds.OUTCOME:
+        _check_observed(transaction, core, parents)
+
+
+def _check_observed(transaction: Transaction, core: pb.Core, parents: Sequence[Header]) -> None:
+    """It passes no gate, so it must not be a way round one."""
+    lineage = core.lineage
+    if transaction.marked(CLOSED, lineage) or transaction.marked(BINDING, lineage):
+        raise InvalidInput(f"{lineage} is closed or bound, and takes no observed node")
+    if (
+        core.HasField("under")
+        or is_delegated(lineage, core.partition)
+        or offered(core.partition, lineage, parents)
+    ):
+        raise InvalidInput("an observed node cannot act under a delegation")
+    if inherited_zone(core.partition, parents) not in (None, core.zone):
+        raise InvalidInput("an observed node takes its zone from its parents")

@@ -1,0 +1,110 @@
+"""What admission may look up, answered from the writer's transaction."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from fednode.admission.case import (
+    REVOCATION,
+    STATE,
+    Folds,
+)
+from fednode.admission.engines.base import ABSENT, Reads, Verdict
+from fednode.admission.engines.languages import Compile
+from fednode.admission.missing_inputs import Unavailable
+from fednode.admission.policy import EMPTY_POLICY, Policy, Rule
+from fednode.admission.policy_fields import PolicyFields
+from fednode.errors import BadPolicy
+from fednode.graph.header import Header
+from fednode.graph.refs import Ref
+from fednode.partition.commit.marks import CURRENT_POLICY, mark_name, step_of
+from fednode.store.tables.backlog import delegations_from
+from fednode.store.tables.nodes import Entry
+from fednode.store.transaction import Transaction
+from fednode.v1 import node_pb2 as pb
+
+_LOST = "This peer can no longer compile the policy in force."
+
+
+class Policies:
+    """Compiles the policy in force once, and keeps the state of bound runs between steps."""
+
+    def __init__(self, compile: Compile) -> None:
+        self.compile = compile
+        self.folds: Folds = {}
+        self._compiled = (b"", EMPTY_POLICY)
+
+    def current(self, transaction: Transaction) -> tuple[bytes, Policy]:
+        entry = transaction.marked(CURRENT_POLICY)
+        if entry is None:
+            return b"", EMPTY_POLICY
+        id = entry.header.ref.id
+        try:
+            if self._compiled[0] != id:
+                fields = PolicyFields(transaction.nodes.body(entry))
+                self._compiled = (id, fields.compiled(self.compile))
+        except BadPolicy as error:
+            # It compiled when it was set, so its engine has gone since.
+            return id, Policy(rules=(Rule("builtin:policy", None, _Absent(str(error)), _LOST),))
+        return self._compiled
+
+
+@dataclass(frozen=True)
+class _Absent:
+    detail: str
+    engine = ""
+    reads = Reads(frozenset(), frozenset(), frozenset())
+
+    def evaluate(self, variables: Mapping[str, object]) -> Verdict:
+        return Verdict(False, ABSENT, self.detail)
+
+
+class StoredFacts:
+    def __init__(
+        self, transaction: Transaction, policies: Policies, lineage: str, parents: Sequence[Entry]
+    ) -> None:
+        self._transaction = transaction
+        self._policies = policies
+        self._lineage = lineage
+        self._parents = parents
+
+    def policy(self) -> tuple[bytes, Policy]:
+        return self._policies.current(self._transaction)
+
+    def lookup(self, role: str, name: str) -> Header | None:
+        policy = self.policy()[0] if role == REVOCATION else b""
+        entry = self._transaction.marked(role, mark_name(role, name, self._lineage, policy))
+        return None if entry is None else entry.header
+
+    def state_names(self) -> Iterable[str]:
+        return self._transaction.nodes.marks(STATE)
+
+    def run_node(self, seq: int) -> Header:
+        return self._transaction.nodes.by_seq(self._lineage, seq).header
+
+    def siblings(self) -> int:
+        transaction = self._transaction
+        steps = (step_of(transaction, parent) for parent in self._parents)
+        return max((transaction.total(delegations_from(step)) for step in steps), default=0)
+
+    def header(self, ref: Ref) -> Header:
+        return self._entry(ref).header
+
+    def body(self, ref: Ref) -> pb.Body:
+        return self._transaction.nodes.body(self._entry(ref))
+
+    def _entry(self, ref: Ref) -> Entry:
+        entry = self._transaction.find(ref)
+        if entry is None:
+            raise Unavailable(f"{ref} is not in this store")
+        return entry
+
+
+class FactsWithoutRules(StoredFacts):
+    """The policy keeps its gates and bounds, but asks nothing of a step's values."""
+
+    def policy(self) -> tuple[bytes, Policy]:
+        id, policy = super().policy()
+        gates = {pair: replace(gate, require=None) for pair, gate in policy.gates.items()}
+        return id, replace(policy, rules=(), gates=gates)

@@ -1,0 +1,133 @@
+"""Marks name the node that currently holds a role, so that admission need not search the log."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from sys import maxsize
+
+from fednode.admission.case import BINDING, CLOSED, HOLDER, REVOCATION, SPENT, STATE
+from fednode.graph import kinds
+from fednode.graph.header import Header
+from fednode.partition.query import held
+from fednode.store.tables.backlog import (
+    CLAIMABLE,
+    CLAIMED,
+    QUEUED,
+    WAITING,
+    count_names,
+    delegations_from,
+    mark_names,
+    only_run,
+)
+from fednode.store.tables.filing import bounds_of
+from fednode.store.tables.nodes import Entry
+from fednode.store.transaction import Transaction
+
+CURRENT_POLICY = "policy"
+# The last erasure, if there has been any.
+ERASED = "erased"
+
+
+def leave_marks(transaction: Transaction, entry: Entry, approval: Header | None = None) -> None:
+    """`approval` is the one that an admitted retry has spent."""
+    header = entry.header
+    for role, name in marks_read_by_admission(header, approval):
+        if role != HOLDER or transaction.marked(role, name) is None:
+            transaction.mark(role, name, entry)
+    core = header.core
+    if core.queued:
+        _enter(transaction, QUEUED, entry)
+        for name in mark_names(core.partition, core.lineage, entry.position):
+            transaction.mark(CLAIMABLE, name, entry)
+    elif core.refusal.approvable and transaction.marked(CLOSED, core.lineage) is None:
+        _enter(transaction, WAITING, entry)
+    if core.kind in (kinds.APPROVAL, kinds.DISPATCH, kinds.OUTCOME):
+        _answer(transaction, header)
+    elif core.kind in (kinds.REPLY, kinds.CLOSE):
+        # No approval can admit a step to a run that has ended.
+        bounds = bounds_of(only_run(core.lineage))
+        for refusal in transaction.marked_between(WAITING, *bounds, maxsize):
+            stop_waiting(transaction, refusal)
+        for queued in transaction.marked_between(CLAIMABLE, *bounds, maxsize):
+            if queued.header.under is not None:
+                stop_waiting(transaction, queued)
+    elif core.kind == kinds.DELEGATION:
+        for step in {step_of(transaction, held(transaction, ref)) for ref in header.parents}:
+            transaction.count(delegations_from(step), 1)
+
+
+def stop_waiting(transaction: Transaction, entry: Entry) -> None:
+    """No approver is offered this refusal again, and no worker this step."""
+    core = entry.header.core
+    if core.refusal.approvable:
+        _leave(transaction, WAITING, entry)
+    elif core.queued and entry.position >= 0:
+        for name in mark_names(core.partition, core.lineage, entry.position):
+            transaction.unmark(CLAIMABLE, name)
+
+
+def step_of(transaction: Transaction, parent: Entry) -> int:
+    """An outcome folds onto its step, so that naming it does not double the bound on fan-out."""
+    if parent.position >= 0 and parent.header.core.kind == kinds.OUTCOME:
+        return held(transaction, parent.header.parents[0]).position
+    return parent.position
+
+
+def marks_read_by_admission(header: Header, approval: Header | None) -> Iterator[tuple[str, str]]:
+    """Only the first holder of a delegation counts. For the others, the last mark does."""
+    core = header.core
+    kind = core.kind
+    if approval is not None:
+        yield SPENT, approval.ref.id.hex()
+    if kind in kinds.STEPS and kind != kinds.APPROVAL and core.HasField("under"):
+        yield HOLDER, core.lineage
+    if kind == kinds.MUTATION:
+        yield STATE, core.mutation.field
+    elif kind in (kinds.REPLY, kinds.CLOSE):
+        yield CLOSED, core.lineage
+    elif kind == kinds.BINDING:
+        yield BINDING, core.lineage
+    elif kind == kinds.POLICY:
+        yield CURRENT_POLICY, ""
+    elif kind == kinds.REVOCATION:
+        yield REVOCATION, core.parents[0].id.hex()
+
+
+def mark_name(role: str, name: str, lineage: str, policy: bytes) -> str:
+    """A citation leaves out what its own step implies."""
+    if role in (BINDING, CLOSED, HOLDER):
+        return lineage
+    return policy.hex() if role == REVOCATION else name
+
+
+def _answer(transaction: Transaction, header: Header) -> None:
+    subject = transaction.find(header.parents[0])
+    if subject is None:
+        return
+    if header.core.kind == kinds.APPROVAL:
+        stop_waiting(transaction, subject)
+    elif subject.header.core.queued:
+        _leave(transaction, QUEUED, subject)
+        stop_waiting(transaction, subject)
+        if header.core.kind == kinds.DISPATCH:
+            _enter(transaction, CLAIMED, subject)
+        else:
+            _leave(transaction, CLAIMED, subject)
+
+
+def _enter(transaction: Transaction, role: str, entry: Entry) -> None:
+    core = entry.header.core
+    for name in mark_names(core.partition, core.lineage, entry.position):
+        transaction.mark(role, name, entry)
+    for name in count_names(role, core.time):
+        transaction.count(name, 1)
+
+
+def _leave(transaction: Transaction, role: str, entry: Entry) -> None:
+    core = entry.header.core
+    names = mark_names(core.partition, core.lineage, entry.position)
+    if transaction.marked(role, names[0]) is not None:
+        for name in names:
+            transaction.unmark(role, name)
+        for name in count_names(role, core.time):
+            transaction.count(name, -1)

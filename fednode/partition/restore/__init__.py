@@ -1,0 +1,1 @@
+"""What a store holds back after a restore or a recovery."""

@@ -1,0 +1,135 @@
+"""After a restore or a recovery, a later policy may be lost, and a run may have done more."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from fednode.admission.policy_fields import policy_values
+from fednode.errors import AcrossGap, FednodeError, NotFound
+from fednode.graph import kinds
+from fednode.graph.names import own_lineage
+from fednode.partition.commit.marks import CURRENT_POLICY
+from fednode.partition.events import Events
+from fednode.proof.completeness import at_and_above
+from fednode.proof.continuity import generation_name
+from fednode.store.tables.nodes import Entry, Filter
+from fednode.store.transaction import Tables, Transaction
+from fednode.v1 import node_pb2 as pb
+
+GAP = "gap"
+_GENERATION = "generation"
+_RELEASED = "released"
+_RESTORED = "restored"
+# The name of the policy node that stands in until an operator sets one.
+_SUSPENDED = "suspended"
+_NO_RULES = "# Revoked at once: the partition was restored or recovered.\nrule = []\n"
+
+NEEDS_POLICY = "the partition was restored or recovered, so an operator must set its policy again"
+
+
+def generation_of(tables: Tables) -> int:
+    return int(tables.meta.get(_GENERATION) or 1)
+
+
+def begin_generation(
+    transaction: Transaction, events: Events, generation: int, *, gap: bool
+) -> None:
+    core = pb.Core(kind=kinds.RECOVERY, name=generation_name(generation))
+    entry = events.append(transaction, core, {GAP: gap})
+    transaction.meta.set(_GENERATION, str(generation))
+    leave_marks(transaction, entry, {GAP: gap})
+
+
+def record_restore(transaction: Transaction, events: Events, because: str) -> None:
+    """Nobody can show that the original wrote nothing more, so it counts as a gap."""
+    values = {_RESTORED: because}
+    entry = events.append(transaction, pb.Core(kind=kinds.RECOVERY, name="restore"), values)
+    leave_marks(transaction, entry, values)
+
+
+def suspend_policy(transaction: Transaction, events: Events) -> None:
+    """A revoked policy stops steps and claims, and every verifier re-runs that with no engine.
+
+    It is a new one, since there may be none, and a decision after a gap must cite a later one.
+    """
+    core = pb.Core(kind=kinds.POLICY, name=_SUSPENDED)
+    policy = events.append(transaction, core, policy_values(_NO_RULES, {}))
+    events.append(transaction, pb.Core(kind=kinds.REVOCATION), about=policy)
+
+
+def lacks_policy_since_gap(tables: Tables) -> bool:
+    gap, policy = _last_gap(tables), _marked(tables, CURRENT_POLICY)
+    return gap is not None and (policy is None or policy.position < gap.position)
+
+
+def is_suspended(tables: Tables) -> bool:
+    policy = _marked(tables, CURRENT_POLICY)
+    return policy is not None and policy.header.core.name == _SUSPENDED
+
+
+def needs_policy(tables: Tables) -> bool:
+    return is_suspended(tables) or lacks_policy_since_gap(tables)
+
+
+def last_policy_set(tables: Tables) -> Entry | None:
+    """By an operator."""
+    lineage = own_lineage(tables.partition, kinds.POLICY)
+    found = tables.nodes.matching(Filter(tables.nodes.size(), lineage=lineage, kind=kinds.POLICY))
+    policies = map(tables.nodes.at, reversed(found))
+    return next((one for one in policies if one.header.core.name != _SUSPENDED), None)
+
+
+def check_has_run(tables: Tables, lineage: str) -> None:
+    if not tables.nodes.matching(Filter(tables.nodes.size(), lineage=lineage)):
+        raise NotFound(f"{tables.partition} has no run at or under {lineage}")
+
+
+def release(transaction: Transaction, events: Events, lineage: str, actor: str) -> Entry:
+    """An operator vouches that the runs under a lineage may carry on."""
+    core = pb.Core(kind=kinds.RECOVERY, name="release", actor=actor)
+    entry = events.append(transaction, core, {"lineage": lineage})
+    leave_marks(transaction, entry, {"lineage": lineage})
+    return entry
+
+
+def leave_marks(transaction: Transaction, recovery: Entry, values: Mapping[str, Any]) -> None:
+    if values.get(GAP):
+        transaction.mark(GAP, "", recovery)
+    if _RESTORED in values:
+        transaction.mark(_RESTORED, "", recovery)
+    if "lineage" in values:
+        transaction.mark(_RELEASED, values["lineage"], recovery)
+
+
+def is_across_gap(tables: Tables, lineage: str) -> bool:
+    gap = _last_gap(tables)
+    if gap is None:
+        return False
+    # A run is numbered by the position of its first node.
+    start = tables.nodes.lineage_number(lineage)
+    if start is None or start > gap.position:
+        return False
+    releases = (_marked(tables, _RELEASED, prefix) for prefix in at_and_above(lineage))
+    return not any(entry is not None and entry.position > gap.position for entry in releases)
+
+
+def check_not_across_gap(
+    transaction: Transaction, lineage: str, error: type[FednodeError] = AcrossGap
+) -> None:
+    if is_across_gap(transaction, lineage):
+        raise error(
+            f"{lineage} began before a restore or a recovery, so it may have done more than "
+            "the log shows",
+            remedy=f"Find out what it did, then have an operator run `fednode release {lineage}`.",
+        )
+
+
+def _last_gap(tables: Tables) -> Entry | None:
+    gap, restore = _marked(tables, GAP), _marked(tables, _RESTORED)
+    return restore if gap is None or (restore and restore.position > gap.position) else gap
+
+
+def _marked(tables: Tables, role: str, name: str = "") -> Entry | None:
+    """The writer remembers its marks."""
+    return (tables if isinstance(tables, Transaction) else tables.nodes).marked(role, name)

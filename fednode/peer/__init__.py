@@ -1,0 +1,1 @@
+"""One peer, put together from its directory. It may be embedded or served."""

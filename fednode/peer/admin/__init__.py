@@ -1,0 +1,1 @@
+"""What an operator does to a peer's directory."""

@@ -1,0 +1,1 @@
+"""What an application can ask of a peer, over gRPC or in the same process."""

@@ -1,0 +1,133 @@
+"""The part of the API port that deals with forks, manifests and recovery."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from fednode.errors import Forbidden, NotFound
+from fednode.federation import recovery
+from fednode.federation.coordinator import Member
+from fednode.graph.names import check_name, typed_lineage
+from fednode.partition import query
+from fednode.partition.auth.caller import OPERATOR, OWNER, Caller
+from fednode.partition.restore import confirmation, lost_history
+from fednode.proof import bundle
+from fednode.trust.federation import Draft
+from fednode.trust.manifest import log_origin
+from fednode.v1 import api_pb2 as api
+from fednode.v1 import bundle_pb2
+
+_A_PAGE = 1000
+
+
+@dataclass
+class MembershipCalls:
+    member: Member
+    # Checks a manifest file and installs it.
+    install: Callable[[bytes], None]
+
+    def join(self, caller: Caller, request: api.JoinRequest) -> api.JoinResponse:
+        caller.check_operator(self.member.partition.prefix)
+        self.install(request.manifest)
+        return api.JoinResponse(version=self.member.partition.federation.version)
+
+    def vet(self, caller: Caller, request: api.VetRequest) -> api.VetResponse:
+        caller.check_operator(self.member.partition.prefix)
+        recovery.vet(self.member, Draft.parse(request.manifest))
+        return api.VetResponse()
+
+    def hand_over(self, caller: Caller, request: api.HandOverRequest) -> api.HandOverResponse:
+        partition = self.member.partition
+        caller.check_operator(partition.prefix)
+        self.member.signer.check_may_commit()
+        entry = partition.hand_over(request.prefix.removesuffix("/"), caller.actor)
+        return api.HandOverResponse(node=query.get(partition.store, entry.header.ref, caller))
+
+    def find_anchors(
+        self, caller: Caller, request: api.FindAnchorsRequest
+    ) -> api.FindAnchorsResponse:
+        member, wanted = self.member, set(request.partitions)
+        caller.check_operator(member.partition.prefix)
+        owners = [one for one in member.others if one.prefix in wanted]
+        member.world.fan_out([partial(member.gossip.exchange, owner) for owner in owners])
+        entries = filter(None, map(member.partition.federation.entry, sorted(wanted)))
+        anchors = filter(None, (member.book.of(entry.origin).witnessed for entry in entries))
+        return api.FindAnchorsResponse(notes=[one.vouched_note.to_bytes() for one in anchors])
+
+    def export_fork(
+        self, _caller: Caller, request: api.ExportForkRequest
+    ) -> api.ExportForkResponse:
+        federation = self.member.partition.federation
+        entry = federation.history.last_entries.get(request.partition)
+        for generation in range(0 if entry is None else entry.generation, 0, -1):
+            if proof := self.member.forks.of(log_origin(request.partition, generation)):
+                records = [bundle_pb2.Record(manifest=note) for note in federation.notes_after(1)]
+                records.append(bundle_pb2.Record(fork=bundle_pb2.Fork.FromString(proof)))
+                return api.ExportForkResponse(file=b"".join(bundle.encode(records)))
+        raise NotFound(
+            f"this peer holds no fork proof for {request.partition!r:.200}",
+            remedy="There is one only where `fednode status` says, or once said, forked.",
+        )
+
+    def find_final_head(
+        self, caller: Caller, request: api.FindFinalHeadRequest
+    ) -> api.FindFinalHeadResponse:
+        caller.check_operator(self.member.partition.prefix)
+        head = recovery.final_head(
+            self.member, unwitnessed=request.unwitnessed, declare_gap=request.declare_gap
+        )
+        gap = not self.member.signer.holds(head)
+        # Any later head of this generation would count for nothing.
+        self.member.signer.freeze(f"its recovery has begun, and ends this log at size {head.size}")
+        return api.FindFinalHeadResponse(
+            head=head.text, gap=gap, manifest=self.member.newest_manifest.to_bytes()
+        )
+
+    def release(self, caller: Caller, request: api.ReleaseRequest) -> api.ReleaseResponse:
+        partition = self.member.partition
+        lineage = typed_lineage(request.lineage)
+        caller.check_operator(lineage)
+        with partition.store.reading() as tables:
+            lost_history.check_has_run(tables, lineage)
+        self.member.signer.check_may_commit()
+        entry = partition.store.write(
+            lambda transaction: lost_history.release(
+                transaction, partition.events, lineage, caller.actor
+            )
+        )
+        return api.ReleaseResponse(
+            node=query.get(partition.store, entry.header.ref, Caller(caller.scope))
+        )
+
+    def list_revived(
+        self, caller: Caller, _request: api.ListRevivedRequest
+    ) -> Iterator[api.ListRevivedResponse]:
+        partition, signer = self.member.partition, self.member.signer
+        _check_owner(caller)
+        signer.await_witnesses()
+        because, frozen = partition.hold.because, bool(signer.frozen)
+        rows = confirmation.revived(partition, is_frozen=frozen) if because else []
+        yield api.ListRevivedResponse(
+            because=because, frozen=frozen, needs_policy=partition.hold.needs_policy()
+        )
+        for start in range(0, len(rows), _A_PAGE):
+            yield api.ListRevivedResponse(revived=rows[start : start + _A_PAGE])
+
+    def confirm(self, caller: Caller, request: api.ConfirmRequest) -> api.ConfirmResponse:
+        _check_owner(caller)
+        by = check_name("actor", request.by or OPERATOR)
+        member = self.member
+        # Before it cosigns again, it learns from the others what it had cosigned.
+        member.world.fan_out([partial(member.gossip.exchange, peer) for peer in member.others])
+        member.signer.check_may_commit()
+        return confirmation.confirm(member.partition, request, by)
+
+
+def _check_owner(caller: Caller) -> None:
+    if caller.scope != OWNER:
+        raise Forbidden(
+            "no token can confirm a peer, since it may be one that was revoked",
+            remedy="Run `fednode confirm` in the peer's directory.",
+        )

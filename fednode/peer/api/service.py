@@ -1,0 +1,244 @@
+"""What the API port serves. An embedded peer calls the same methods, with no gRPC between."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from typing import TypeVar
+
+from google.protobuf.message import Message
+
+from fednode.admission.policy import parse_policy
+from fednode.errors import Frozen, InvalidInput
+from fednode.federation.delegation_messages import receive
+from fednode.federation.status import status_of
+from fednode.graph import kinds
+from fednode.graph.header import Header
+from fednode.graph.names import check_name, typed_lineage
+from fednode.graph.refs import Ref, ShortRef
+from fednode.graph.times import SECOND
+from fednode.graph.validate import MAX_TIME
+from fednode.partition import pending, query
+from fednode.partition.auth.caller import OPERATOR, Caller
+from fednode.partition.auth.credentials import id_of
+from fednode.partition.auth.secret_digests import digests_of
+from fednode.partition.commit.commit import Receipt
+from fednode.partition.commit.run_labels import label_result
+from fednode.partition.partition import check_received
+from fednode.partition.replay import review
+from fednode.peer.api.erasure import ErasureCalls
+from fednode.peer.api.membership import MembershipCalls
+from fednode.rpc.credentials import Token
+from fednode.store.tables.access import StoredToken
+from fednode.v1 import api_pb2 as api
+
+# Pages that a client can take, however large the headers in them.
+
+M = TypeVar("M", bound=Message)
+
+_PAGE_BYTES = 4 * 2**20
+
+
+def fitting(items: Iterable[M]) -> Iterator[list[M]]:
+    """At least one page. An item larger than a page has one to itself."""
+    page: list[M] = []
+    room = _PAGE_BYTES
+    for item in items:
+        if (size := item.ByteSize()) > room and page:
+            yield page
+            page, room = [], _PAGE_BYTES
+        page.append(item)
+        room -= size
+    yield page
+
+
+_TOKENS_A_PAGE = 1000
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class ApiService(MembershipCalls, ErasureCalls):
+    # Seconds after which an unclaimed step is overdue.
+    claim_within: float
+    # An embedded caller's values were encoded by this same program.
+    embedded: bool = False
+    on_commit: Callable[[Sequence[Receipt]], None] | None = None
+
+    def commit(self, caller: Caller, request: api.CommitRequest) -> api.CommitResponse:
+        if not self.embedded:
+            check_received(request.proposals)
+        receipts = self.member.commit(request.proposals, caller)
+        if self.on_commit is not None:
+            self.on_commit(receipts)
+        reply = api.CommitResponse()
+        for (index, header), replayed, detail in receipts:
+            receipt = reply.receipts.add(
+                header=header.raw, index=index, replayed=replayed, detail=detail
+            )
+            # An embedded caller is the SDK, which reads the header.
+            if not self.embedded:
+                _add_verdict(receipt, header)
+        return reply
+
+    def get(self, caller: Caller, request: api.GetRequest) -> api.GetResponse:
+        store = self.member.partition.store
+        return api.GetResponse(node=query.get(store, Ref.parse(request.ref), caller))
+
+    def digest_secrets(
+        self, caller: Caller, request: api.DigestSecretsRequest
+    ) -> api.DigestSecretsResponse:
+        store = self.member.partition.store
+        return api.DigestSecretsResponse(digests=digests_of(store, request, caller))
+
+    def label_result(
+        self, caller: Caller, request: api.LabelResultRequest
+    ) -> api.LabelResultResponse:
+        self.member.signer.check_may_commit()
+        label_result(self.member.partition.store, request, caller)
+        return api.LabelResultResponse()
+
+    def expand(self, caller: Caller, request: api.ExpandRequest) -> api.ExpandResponse:
+        ref = query.expand(self.member.partition.store, ShortRef.parse(request.short), caller)
+        return api.ExpandResponse(ref=str(ref))
+
+    def query(self, caller: Caller, request: api.QueryRequest) -> Iterator[api.QueryResponse]:
+        size = request.at if request.HasField("at") else self.member.partition.store.size
+        if not (request.pending or request.label_gains):
+            request.at = size
+        for page in query.query(
+            self.member.partition.store, request, caller, self._overdue_before()
+        ):
+            yield from (api.QueryResponse(nodes=nodes, size=size) for nodes in fitting(page))
+
+    def receive(self, caller: Caller, request: api.ReceiveRequest) -> api.ReceiveResponse:
+        ref = receive(self.member, request.ref, caller, reply_to=request.reply_to)
+        return api.ReceiveResponse(node=query.get(self.member.partition.store, ref, caller))
+
+    def status(self, _caller: Caller, _request: api.StatusRequest) -> api.StatusResponse:
+        status = status_of(self.member)
+        with self.member.partition.store.reading() as tables:
+            for sort in pending.SORTS:
+                setattr(status, sort, pending.count(tables, sort, self._overdue_before()))
+        return status
+
+    def set_policy(self, caller: Caller, request: api.SetPolicyRequest) -> api.SetPolicyResponse:
+        partition, files = self.member.partition, request.policy
+        self._check_may_change(caller, partition.prefix)
+        if not request.HasField("policy"):
+            raise InvalidInput("the request holds no policy")
+        actor = _actor(caller, request.actor)
+        entry, warnings = partition.set_policy(files.source, files.modules, actor)
+        node = query.get(partition.store, entry.header.ref, caller)
+        return api.SetPolicyResponse(node=node, warnings=warnings)
+
+    def revoke(self, caller: Caller, request: api.RevokeRequest) -> api.RevokeResponse:
+        partition = self.member.partition
+        self._check_may_change(caller, partition.prefix)
+        entry = partition.revoke(
+            Ref.parse(request.ref), request.kind, _actor(caller, request.actor)
+        )
+        return api.RevokeResponse(node=query.get(partition.store, entry.header.ref, caller))
+
+    def read_state(self, _caller: Caller, request: api.ReadStateRequest) -> api.ReadStateResponse:
+        return query.state(self.member.partition.store, request.name)
+
+    def review(self, caller: Caller, request: api.ReviewRequest) -> Iterator[api.ReviewResponse]:
+        partition, files = self.member.partition, request.draft
+        lineage = typed_lineage(request.lineage) if request.lineage else caller.lineage
+        caller.check_operator(lineage or partition.prefix)
+        if not request.HasField("draft"):
+            return _in_pages(review(partition.store, lineage, None))
+        draft = parse_policy(files.source, files.modules)
+        first = api.ReviewResponse(warnings=partition.vet_policy(files.source, caller))
+        return chain([first], _in_pages(review(partition.store, lineage, draft)))
+
+    def anchor(self, caller: Caller, request: api.AnchorRequest) -> api.AnchorResponse:
+        member = self.member
+        caller.check_operator(member.partition.prefix)
+        if request.unwitnessed:
+            member.signer.override()
+        member.signer.check_may_commit()
+        member.anchoring.anchor()
+        anchor = member.anchoring.collect(max_age=1)
+        member.signer.check_not_frozen()
+        return api.AnchorResponse(
+            note=anchor.vouched_note.to_bytes(),
+            size=anchor.size,
+            cosignatures=len(anchor.cosigned),
+            quorum=anchor.quorum,
+            witnessed=anchor.has_quorum,
+        )
+
+    def create_token(
+        self, caller: Caller, request: api.CreateTokenRequest
+    ) -> api.CreateTokenResponse:
+        partition = self.member.partition
+        holder = Caller(
+            request.scope, request.actor, request.lineage and typed_lineage(request.lineage)
+        )
+        self._check_may_change(caller, holder.lineage or partition.prefix)
+        expires = min(request.expires, MAX_TIME) if request.HasField("expires") else caller.expires
+        caller.check_outlasts(expires or MAX_TIME)
+        by = _actor(caller, request.by) or OPERATOR
+        token = Token(
+            **self._whereabouts(),
+            secret=partition.access.create_token(holder, by, expires),
+            lineage=holder.lineage,
+            scope=holder.scope,
+            actor=holder.actor,
+        )
+        token_id = id_of(token.secret)
+        _log.info("%s made the %s token %s", caller.actor or caller.scope, token.scope, token_id)
+        return api.CreateTokenResponse(file=token.to_bytes(), id=token_id, expires=expires)
+
+    def list_tokens(
+        self, caller: Caller, _request: api.ListTokensRequest
+    ) -> Iterator[api.ListTokensResponse]:
+        tokens = self.member.partition.access.tokens(caller)
+        for start in range(0, len(tokens), _TOKENS_A_PAGE):
+            page = tokens[start : start + _TOKENS_A_PAGE]
+            yield api.ListTokensResponse(tokens=[self._token_record(*one) for one in page])
+
+    def revoke_token(
+        self, caller: Caller, request: api.RevokeTokenRequest
+    ) -> api.RevokeTokenResponse:
+        member, by = self.member, _actor(caller, request.by) or OPERATOR
+        with suppress(Frozen):
+            self._check_may_change(caller, caller.lineage or member.partition.prefix)
+        frozen = bool(member.signer.frozen)
+        token = member.partition.access.revoke_token(request.id, caller, by, frozen=frozen)
+        token_id = request.id.lower()
+        _log.info("%s revoked the token %s", caller.actor or caller.scope, token_id)
+        return api.RevokeTokenResponse(token=self._token_record(token_id, token))
+
+    def _token_record(self, token_id: str, token: StoredToken) -> api.TokenRecord:
+        token = token._replace(lineage=token.lineage or self.member.partition.prefix)
+        expired = not token._replace(revoked=None).is_live(self.member.world.clock())
+        return api.TokenRecord(id=token_id, expired=expired, **token._asdict())
+
+    def _overdue_before(self) -> int:
+        return self.member.world.clock() - round(self.claim_within * SECOND)
+
+
+def _in_pages(pages: Iterator[api.ReviewResponse]) -> Iterator[api.ReviewResponse]:
+    for page in pages:
+        yield api.ReviewResponse(decisions=page.decisions, warnings=page.warnings)
+        yield from (api.ReviewResponse(nodes=nodes) for nodes in fitting(page.nodes) if nodes)
+
+
+def _actor(caller: Caller, named: str) -> str:
+    return caller.acting_as(named and check_name("actor", named))
+
+
+def _add_verdict(receipt: api.Receipt, header: Header) -> None:
+    core = header.core
+    receipt.ref = str(header.ref)
+    receipt.verdict = "admitted" if core.HasField("decision") else "recorded"
+    if core.kind == kinds.REFUSAL:
+        receipt.verdict, receipt.approvable = "refused", core.refusal.approvable
+        receipt.rules.extend(failure.rule for failure in core.refusal.failures)
+        receipt.reason = " ".join(failure.reason for failure in core.refusal.failures)

@@ -1,0 +1,392 @@
+"""The files of one peer: its settings, its private keys and the manifest that it has joined."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import shutil
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from fednode.errors import (
+    BadFile,
+    BadManifest,
+    DirectoryBusy,
+    FednodeError,
+    Inherited,
+    InvalidInput,
+    NotAPeer,
+    StorageFailure,
+)
+from fednode.files import StrPath, lock_file, read_text, sync_directory, unlock_file, write_file
+from fednode.graph.names import check_partition
+from fednode.peer.certificates import new_certificate
+from fednode.peer.config import Config
+from fednode.peer.keys import KeyFile, Seal, given_passphrase, stored_form
+from fednode.processes import in_children
+from fednode.tlog.note import COSIGNATURE, ED25519, SigningKey, VerifierKey
+from fednode.trust.addresses import Address, is_host
+from fednode.trust.certificate import pem_to_der
+from fednode.trust.drafting import draft_version
+from fednode.trust.federation import Federation
+from fednode.trust.identity import Identity
+from fednode.trust.manifest import PartitionEntry, log_origin, witness_key_name
+
+CONFIG = "fednode.toml"
+IDENTITY = "identity.json"
+FEDERATION = "federation.txt"
+KEYS = "keys"
+ADMIN_KEY = "keys/admin.key"
+LOG_KEY = "keys/log.key"
+WITNESS_KEY = "keys/witness.key"
+TLS_KEY = "keys/tls.key"
+TLS_CERTIFICATE = "keys/tls.crt"
+# A staged key waits beside the one in use. A TLS key and its certificate wait in one file.
+NEXT = ".next"
+NEXT_TLS = "keys/tls.next"
+PRIVATE_KEYS = (
+    LOG_KEY,
+    WITNESS_KEY,
+    TLS_KEY,
+    LOG_KEY + NEXT,
+    WITNESS_KEY + NEXT,
+    NEXT_TLS,
+    ADMIN_KEY + NEXT,
+    ADMIN_KEY,
+)
+
+_LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class PeerDirectory:
+    path: Path
+    config: Config
+
+    @classmethod
+    def load(cls, path: StrPath) -> PeerDirectory:
+        folder = Path(path).absolute()
+        if not _holds(folder, CONFIG):
+            raise NotAPeer(f"{path} is not a peer's directory: it has no {CONFIG}")
+        directory = cls(folder, Config.read(folder / CONFIG))
+        config, identity = directory.config, directory.identity()
+        if (config.prefix, config.hash) != (identity.prefix, identity.hash):
+            raise BadFile(
+                f"{folder / CONFIG} says {config.prefix} with {config.hash}, "
+                f"but this peer was made as {identity.prefix} with {identity.hash}",
+                remedy="Restore both values. Another prefix or hash needs a new peer.",
+            )
+        return directory
+
+    def identity(self) -> Identity:
+        return Identity.read(self.path / IDENTITY)
+
+    def log_signer(self, entry: PartitionEntry) -> SigningKey:
+        return self._signer_for(LOG_KEY, entry.log_key)
+
+    def witness_signer(self, entry: PartitionEntry) -> SigningKey:
+        return self._signer_for(WITNESS_KEY, entry.witness_key)
+
+    def admin_signers(self) -> list[SigningKey]:
+        return list(self._held(ADMIN_KEY))
+
+    def tls_identity(self, listed: bytes) -> tuple[bytes, bytes]:
+        """The staged key and certificate if that one is listed, and otherwise those in use."""
+        staged = self.staged_tls()
+        if staged is not None and pem_to_der(staged.certificate) == listed:
+            return staged.key(), staged.certificate
+        return self.tls_key_pem(), self.tls_certificate_pem()
+
+    def staged_tls(self) -> KeyFile | None:
+        path = self.path / NEXT_TLS
+        try:
+            staged = KeyFile.read(path)
+        except BadFile:
+            if path.exists():
+                raise
+            return None
+        if not staged.certificate:
+            raise BadFile(f"{path} holds no certificate", remedy="Restore it from a backup.")
+        return staged
+
+    def tls_key_pem(self) -> bytes:
+        return KeyFile.read(self.path / TLS_KEY).key()
+
+    def tls_certificate_pem(self) -> bytes:
+        return read_text(self.path / TLS_CERTIFICATE).encode()
+
+    def key_files(self) -> list[KeyFile]:
+        """Those that are here. A key may be lost, not staged, or kept on another machine."""
+        files = []
+        for name in PRIVATE_KEYS:
+            try:
+                files.append(KeyFile.read(self.path / name))
+            except BadFile:
+                if _holds(self.path, name):
+                    raise
+        return files
+
+    def unlock(self) -> None:
+        """Opens each key that a running peer may need, so that none fails it later."""
+        for file in self.key_files():
+            if file.path != self.path / ADMIN_KEY:
+                file.key()
+
+    def seal(self) -> Seal | None:
+        """What a new key is encrypted under, so that a peer which is running can open it."""
+        return next((file.unlock()[1] for file in self.key_files() if file.is_encrypted), None)
+
+    def federation(self) -> Federation:
+        return Federation.read(self.path / FEDERATION)
+
+    def install(self, federation: Federation) -> None:
+        write_file(self.path / FEDERATION, federation.to_bytes())
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """For changes to the keys and the identity, which commands make beside a running peer."""
+        # Files are replaced by renaming, so the lock is on their folder.
+        try:
+            folder = os.open(self.path / KEYS, os.O_RDONLY)
+        except OSError as error:
+            raise BadFile(f"cannot read {self.path / KEYS}: {error.strerror}") from error
+        try:
+            lock_file(folder)
+            yield
+        finally:
+            os.close(folder)
+
+    def _held(self, name: str) -> Iterator[SigningKey]:
+        """The staged key comes first, so one that is being put in place is never missed."""
+        staged = self.path / (name + NEXT)
+        try:
+            yield read_signing_key(staged)
+        except BadFile:
+            if staged.exists():
+                raise
+        yield read_signing_key(self.path / name)
+
+    def _signer_for(self, name: str, listed: VerifierKey) -> SigningKey:
+        for held in self._held(name):
+            if (signer := held.renamed(listed.name)).verifier == listed:
+                return signer
+        raise BadManifest(
+            f"the manifest lists a key for {listed.name} that is not {self.path / name}",
+            remedy="Use a manifest drafted from this peer's identity.json, or restore its key.",
+        )
+
+
+def read_signing_key(path: StrPath) -> SigningKey:
+    text = KeyFile.read(path).key().decode(errors="replace").strip()
+    try:
+        return SigningKey.parse(text)
+    except FednodeError:
+        raise BadFile(
+            f"{path} does not hold a private key",
+            remedy="Name a key from a peer's keys/ folder, or restore this one from a backup.",
+        ) from None
+
+
+def init_directory(
+    path: StrPath,
+    prefix: str,
+    *,
+    listen: str | None = None,
+    api: str | None = None,
+    advertise: str | None = None,
+    algorithm: str = "sha256",
+    store: str | None = None,
+    admin_key: StrPath | None = None,
+) -> PeerDirectory:
+    """With `admin_key`, the peer is one more partition of the member who holds that key."""
+    check_partition(prefix)
+    listen, api = _with_free_ports(listen, api)
+    config = Config(prefix=prefix, hash=algorithm, listen=listen, api=api, store=store or "")
+    admin = _new_key(prefix, ED25519) if admin_key is None else read_signing_key(admin_key)
+    if admin.verifier.type != ED25519 or "/_" in admin.verifier.name:
+        raise BadFile(f"{admin_key} is not an admin key", remedy=f"Name a peer's {ADMIN_KEY}.")
+    log = _new_key(log_origin(prefix, 1), ED25519)
+    witness = _new_key(witness_key_name(prefix), COSIGNATURE)
+    tls_key, certificate = new_certificate(prefix)
+    identity = Identity(
+        format=1,
+        prefix=prefix,
+        hash=algorithm,
+        peer_address=advertised(listen, advertise),
+        api_address=advertised(api, advertise),
+        generation=1,
+        admin_key=str(admin.verifier),
+        log_key=str(log.verifier),
+        witness_key=str(witness.verifier),
+        certificate=certificate.decode(),
+    )
+    seal = _first_seal(admin_key)
+    files = {
+        ADMIN_KEY: stored_form(f"{admin.encode()}\n".encode(), seal),
+        LOG_KEY: stored_form(f"{log.encode()}\n".encode(), seal),
+        WITNESS_KEY: stored_form(f"{witness.encode()}\n".encode(), seal),
+        TLS_KEY: stored_form(tls_key, seal),
+        TLS_CERTIFICATE: certificate,
+        IDENTITY: identity.to_bytes(),
+        FEDERATION: draft_version(None, [identity]).signed(admin).finished().to_bytes(),
+        # Last, since it is what makes the directory a peer.
+        CONFIG: config.to_toml().encode(),
+    }
+    folder = Path(path).absolute()
+    _write_new(folder, files)
+    return PeerDirectory(folder, config)
+
+
+def _first_seal(admin_key: StrPath | None) -> Seal | None:
+    """An admin key that was encrypted is never copied in the clear."""
+    if admin_key is not None and (seal := KeyFile.read(admin_key).unlock()[1]):
+        return seal
+    passphrase = given_passphrase()
+    return None if passphrase is None else Seal.new(passphrase)
+
+
+def _new_key(name: str, key_type: int) -> SigningKey:
+    return SigningKey(name, secrets.token_bytes(32), key_type)
+
+
+def _with_free_ports(listen: str | None, api: str | None) -> tuple[str, str]:
+    with ExitStack() as held:
+        # Both probes stay bound until the end, so they get different ports.
+        def free() -> str:
+            probe = held.enter_context(socket.socket())
+            probe.bind((_LOOPBACK, 0))
+            return f"{_LOOPBACK}:{probe.getsockname()[1]}"
+
+        return free() if listen is None else listen, free() if api is None else api
+
+
+def advertised(listening: str, advertise: str | None) -> str:
+    address = Address.parse(listening)
+    if advertise is None:
+        if address.is_wildcard:
+            raise InvalidInput(
+                f"{listening} means every interface, so others cannot dial it",
+                remedy="Add --advertise HOST, with the host at which others reach this peer.",
+            )
+        return listening
+    host = advertise.removeprefix("[").removesuffix("]")
+    if not is_host(host):
+        raise InvalidInput(
+            f"cannot advertise {advertise!r:.100}: it is not a host",
+            remedy="Give a host name or an IP address, with no scheme or port.",
+        )
+    return str(Address(host, address.port))
+
+
+def _holds(folder: Path, name: str) -> bool:
+    try:
+        return (folder / name).exists()
+    except OSError as error:
+        raise BadFile(f"cannot read {folder}: {error.strerror}") from error
+
+
+def _write_new(folder: Path, files: dict[str, bytes]) -> None:
+    for name in (CONFIG, KEYS, IDENTITY, FEDERATION):
+        if _holds(folder, name):
+            raise InvalidInput(
+                f"{folder} already holds a peer's {name}",
+                remedy="Choose another directory. Replacing a peer's keys would orphan its log.",
+            )
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Of two racing calls, only one makes this folder.
+        (folder / KEYS).mkdir(mode=0o700)
+    except OSError as error:
+        raise BadFile(
+            f"cannot make {error.filename}: {error.strerror}",
+            remedy="Choose a new directory in a place where you may write.",
+        ) from error
+    try:
+        for name, data in files.items():
+            # A store's URL may hold a password.
+            write_file(folder / name, data, private=name not in (IDENTITY, FEDERATION))
+    except BaseException:
+        shutil.rmtree(folder / KEYS, ignore_errors=True)
+        for name in (IDENTITY, FEDERATION, CONFIG):
+            (folder / name).unlink(missing_ok=True)
+        raise
+    sync_directory(folder.parent)
+
+
+# One process owns a peer's directory. The system frees the lock however that process ends.
+
+SERVING = "fednode serve"
+COMMAND = "a fednode command"
+EMBEDDED = "fednode.open"
+
+_POLL_SECONDS = 0.02
+_COMMAND_PATIENCE = 10.0
+# The lock files that an ancestor held when it forked this process, by device and inode.
+_INHERITED: set[tuple[int, int]] = set()
+
+
+class BeingServed(DirectoryBusy):
+    remedy = "Reach that peer with `fednode.connect`, or stop it first."
+
+
+class DirectoryLock:
+    def __init__(self, directory: Path, purpose: str) -> None:
+        self._path = directory / "lock"
+        try:
+            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise StorageFailure(
+                f"cannot lock {directory}: {error.strerror}",
+                remedy="Run as the user that owns the directory, or use a token.",
+            ) from error
+        try:
+            status = os.fstat(self._descriptor)
+            self._file = status.st_dev, status.st_ino
+            if self._file in _INHERITED:
+                # SQLite would take the locks in its copied memory for this process's own.
+                raise Inherited(f"{directory} was open in the process that forked this one")
+            self._acquire(directory)
+            os.pwrite(self._descriptor, f"{os.getpid()} {purpose}".ljust(64).encode(), 0)
+        except BaseException:
+            os.close(self._descriptor)
+            raise
+        self._is_held = True
+        in_children(self, DirectoryLock._disown)
+
+    def release(self) -> None:
+        if self._is_held:
+            self._is_held = False
+            os.ftruncate(self._descriptor, 0)
+            # Closing would not do while a child that was just forked has a copy.
+            unlock_file(self._descriptor)
+            os.close(self._descriptor)
+
+    def _disown(self) -> None:
+        """The lock must end with the parent."""
+        if self._is_held:
+            self._is_held = False
+            _INHERITED.add(self._file)
+            with suppress(OSError):
+                # Keeps the inode's number from any other directory's lock.
+                os.open(self._path, os.O_RDONLY)
+            os.close(self._descriptor)
+
+    def _acquire(self, directory: Path) -> None:
+        """Waits for a command, which soon ends, but not for a holder that stays."""
+        deadline = time.monotonic() + _COMMAND_PATIENCE
+        while True:
+            try:
+                lock_file(self._descriptor, wait=False)
+            except BlockingIOError:
+                text = os.pread(self._descriptor, 64, 0).decode(errors="replace")
+                pid, _, purpose = text.strip().partition(" ")
+                if purpose in (SERVING, EMBEDDED) or time.monotonic() > deadline:
+                    busy = BeingServed if purpose == SERVING else DirectoryBusy
+                    raise busy(f"process {pid} ({purpose}) holds {directory}") from None
+                time.sleep(_POLL_SECONDS)
+            else:
+                return

@@ -1,0 +1,1 @@
+"""Rules that run in another process."""

@@ -1,0 +1,72 @@
+"""The token by which whoever can read a peer's directory reaches the peer that serves it."""
+
+from __future__ import annotations
+
+import hmac
+import threading
+from pathlib import Path
+
+from fednode.files import write_file
+from fednode.partition.auth.caller import OWNER
+from fednode.peer.open import OpenPeer
+from fednode.rpc.credentials import Token, read_credential
+
+OWNER_TOKEN = "owner.token"
+
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
+
+
+def secret_in(path: Path) -> str:
+    return read_credential(path, Token).secret if path.exists() else ""
+
+
+class OwnerToken:
+    """Its secret outlives a restart, so that connected programs carry on, but not a restore.
+
+    The secret starts with the store's era, so an old one is known wherever it turns up.
+    """
+
+    def __init__(self, peer: OpenPeer) -> None:
+        self._peer = peer
+        self._path = peer.directory.path / OWNER_TOKEN
+        self._lock = threading.Lock()
+        self._secret = secret_in(self._path)
+        self._address = ""
+        self._written: tuple[str, bytes, str] | None = None
+
+    def accepts(self, shown: str) -> bool:
+        if not self._is(shown):
+            return False
+        # Their answer may show that the directory, and so this secret, is an old one.
+        self._peer.member.signer.await_witnesses()
+        self.keep_true()
+        return self._is(shown)
+
+    def keep_true(self, address: str = "") -> None:
+        partition = self._peer.member.partition
+        with self._lock:
+            self._address = address or self._address
+            era = partition.hold.era
+            if not (self._secret and self._secret.startswith(era)):
+                self._secret = era + partition.access.new_secret()
+            now = (self._address, partition.entry.certificate, self._secret)
+            if self._address and now != self._written:
+                self._write()
+                self._written = now
+
+    def _is(self, shown: str) -> bool:
+        # Under the lock, so that whoever is refused finds the new secret in the file.
+        with self._lock:
+            secret = self._secret
+        return bool(secret) and hmac.compare_digest(shown.encode(), secret.encode())
+
+    def _write(self) -> None:
+        host, _, port = self._address.rpartition(":")
+        token = Token(
+            partition=self._peer.directory.config.prefix,
+            address=f"{_LOOPBACK.get(host, host)}:{port}",
+            certificate=self._peer.tls_identity()[1].decode(),
+            secret=self._secret,
+            scope=OWNER,
+        )
+        write_file(self._path, token.to_bytes(), private=True)

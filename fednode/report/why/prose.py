@@ -1,0 +1,221 @@
+"""An explanation in plain words."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+
+from fednode.graph import kinds
+from fednode.report.rules import MAYBE, table_terms, table_title
+from fednode.report.view import (
+    ADMITTED,
+    AWAITS_OUTCOME,
+    NO_PARENT_SPAN,
+    NOT_DATA_FLOW,
+    OBSERVED,
+    REFUSED,
+    Row,
+    caveat_line,
+    closed_fields,
+    listing,
+    party_of,
+    quoted,
+    title_of,
+)
+from fednode.report.wording import count
+from fednode.text import printable
+
+_MOST_CHARACTERS, _MOST_FIELDS, _MOST_ORIGINS = 72, 12, 5
+_VERDICTS = {
+    ADMITTED: "was admitted.",
+    REFUSED: "was refused.",
+    OBSERVED: "was only observed: it was imported after the fact, and no decision was made.",
+    None: "is a record, not a step: no decision was made on it.",
+}
+
+
+def in_words(facts: Row) -> Iterator[str]:
+    row = facts["node"]
+    if facts["asked_about"] != facts["ref"]:
+        yield f"{_short(facts['asked_about'])} is an outcome. This is about its step."
+    yield f"The {title_of(row)} ({_short(facts['ref'])}) {_VERDICTS[facts['decision']]}"
+    yield ""
+    decided = facts["decision"] in (ADMITTED, REFUSED)
+    sections = {
+        "Asked" if decided else "Recorded": _asked(row),
+        "Fields": _fields(row),
+        "Inside": _inside(facts),
+        "Because": _because(facts) if decided else (),
+        "Policy": _policy(facts) if decided else (),
+        "Rules": _rules(facts) if facts["source"] == "bundle" else (),
+        "Warnings": [f"rule {quoted(rule)} failed, but only warns" for rule in facts["warnings"]],
+        "Labels": _labels(facts),
+        "Under": _delegation(facts["delegation"]) if facts["delegation"] else (),
+        "Read": _read(facts),
+        "Approval": _approval(facts),
+        "Then": _then(facts),
+        "Checked": _checked(facts, decided) if facts["source"] == "bundle" else (),
+    }
+    for title, lines in sections.items():
+        for number, line in enumerate(lines):
+            yield printable(f"  {'' if number else title:<10}{line}")
+
+
+def _short(ref: str) -> str:
+    return ref.rpartition(":")[2][:8]
+
+
+def _who(node: Row) -> str:
+    party = party_of(node["ref"])
+    return f"{quoted(node['actor'])} of {party}" if node["actor"] else party
+
+
+def _mention(node: Row) -> str:
+    if not node["shown"]:
+        return f"{_short(node['ref'])} of {party_of(node['ref'])}, which is not shown"
+    mark = "observed " if node["observed"] else ""
+    return f"{mark}{title_of(node)} ({_short(node['ref'])}) by {_who(node)}"
+
+
+def _value(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}... (cut short)"
+
+
+def _asked(row: Row) -> Iterator[str]:
+    yield f"by {_who(row)}, at {row['time']} by that party's clock"
+    yield f"in run {quoted(row['lineage'])}" + (
+        f", zone {quoted(row['zone'])}" if row["zone"] else ""
+    )
+    record = row["record"].get("record", row["record"])
+    yield from (f"{name}: {_value(value)}" for name, value in record.items() if value)
+
+
+def _fields(row: Row) -> Iterator[str]:
+    names = list(row["fields"])
+    yield from (f"{quoted(name)} = {_value(row['fields'][name])}" for name in names[:_MOST_FIELDS])
+    if names[_MOST_FIELDS:]:
+        yield f"also {listing(names[_MOST_FIELDS:])}"
+    yield from (f"{how}: {listing(names)}" for how, names in closed_fields(row).items() if names)
+
+
+def _inside(facts: Row) -> Iterator[str]:
+    if "inside" in facts:
+        yield _mention(facts["inside"])
+        yield f"this is {NOT_DATA_FLOW}: the trace does not say where its input came from"
+    if facts["node"].get("parent_span_missing"):
+        yield f"unknown: {NO_PARENT_SPAN}"
+
+
+def _because(facts: Row) -> Iterator[str]:
+    for failure in facts["failures"]:
+        rule = failure["rule"].removeprefix("builtin:")
+        sort = "rule" if rule == failure["rule"] else "built-in check"
+        yield f"the {sort} {quoted(rule)} failed:"
+        yield f"  {failure['reason']}"
+    if facts["decision"] == ADMITTED:
+        yield "no built-in check or rule refused it"
+
+
+def _policy(facts: Row) -> Iterator[str]:
+    policy = facts["policy"]
+    yield f"{_short(policy)} of {party_of(policy)}" if policy else "none had been set"
+
+
+def _rules(facts: Row) -> Iterator[str]:
+    for table in facts["rules"]:
+        maybe = ", which may have applied" if table.get("applied") == MAYBE else ""
+        yield table_title(table) + maybe + (" (its text is withheld)" if table["withheld"] else "")
+        yield from (f"  {key}: {' '.join(text.split())}" for key, text in table_terms(table))
+    if withheld := facts["other_rules_withheld"]:
+        yield f"withheld: the text of {count(withheld, 'rule')} that did not apply"
+
+
+def _labels(facts: Row) -> Iterator[str]:
+    for label in facts["labels"]:
+        yield quoted(label["label"]) + (", which this step clears" if label["cleared"] else "")
+        origins = sorted(label["from"], key=lambda origin: origin["how"] == "possible")
+        for origin in origins[:_MOST_ORIGINS]:
+            if origin["ref"] == facts["ref"]:
+                yield "  set by this step"
+            else:
+                lead = {
+                    "set": "set by",
+                    "crossed": "came with",
+                    "possible": "may have come through",
+                }
+                yield f"  {lead[origin['how']]} {_mention(origin)}"
+        if len(origins) > _MOST_ORIGINS:
+            yield f"  and {len(origins) - _MOST_ORIGINS:,} more"
+
+
+def _delegation(delegation: Row) -> Iterator[str]:
+    yield _mention(delegation)
+    if terms := delegation.get("record"):
+        if terms.get("scope"):
+            yield f"with the scope {listing(terms['scope'])}"
+        yield f"until {terms['expires']}" if terms.get("expires") else "with no expiry"
+
+
+def _read(facts: Row) -> Iterator[str]:
+    for read in facts["state"]:
+        absent = "(erased)" if read["erased"] else "(not shown)"
+        value = _value(read["value"]) if "value" in read else absent
+        yield f"state {quoted(read['name'])} = {value}, set by {_mention(read['set_by'])}"
+    for cite in facts["cites"]:
+        yield f"{_short(cite['ref'])}, cited as {quoted(cite['role'])}"
+
+
+def _approval(facts: Row) -> Iterator[str]:
+    for approval in facts["approvals"]:
+        yield f"given by {_who(approval)} at {approval['time']} ({_short(approval['ref'])})"
+        if approval["refusal"] != facts["ref"]:
+            whose = "the" if approval["ref"] == facts["ref"] else "its"
+            refusal = _short(approval["refusal"])
+            yield f"for {whose} refusal {refusal} by {listing(approval['rules'])}"
+    if facts["decision"] != REFUSED or any(
+        approval["refusal"] == facts["ref"] for approval in facts["approvals"]
+    ):
+        return
+    if not facts["node"]["record"]["approvable"]:
+        yield "none could admit it"
+    elif facts["waiting"] and facts["source"] == "peer":
+        yield f"it waits for one: fednode approve {facts['ref']}"
+    elif facts["waiting"]:
+        yield "it was waiting for one as of the bundle's anchor"
+    elif facts["waiting"] is None:
+        yield "one would have admitted it. None is shown, and its run is not shown whole"
+    else:
+        yield "one would have admitted it, but it no longer waits for one"
+
+
+def _then(facts: Row) -> Iterator[str]:
+    row = facts["node"]
+    for approval in facts["approvals"]:
+        if facts["ref"] in (approval["refusal"], approval["ref"]):
+            for retry in approval["retries"]:
+                result = REFUSED if retry["kind"] == kinds.REFUSAL else ADMITTED
+                ended = f", and ended {retry['outcome']['status']}" if retry["outcome"] else ""
+                yield f"its retry {_short(retry['ref'])} was {result}{ended}"
+            if not approval["retries"]:
+                yield "no retry is shown"
+    yield from (f"claimed by {_who(claim)} at {claim['time']}" for claim in facts["claims"])
+    if (outcome := facts["outcome"]) and outcome["shown"]:
+        how = f", as resolved by {_who(outcome)}" if outcome["record"]["resolved"] else ""
+        status = outcome["record"]["status"]
+        when = ", as recorded at" if row["observed"] else " at"
+        yield f"it ended {status}{when} {outcome['time']} ({_short(outcome['ref'])}){how}"
+    elif row["outcome"]:
+        yield f"it ended {row['outcome']['status']} ({_short(row['outcome']['ref'])})"
+    elif row["kind"] in AWAITS_OUTCOME:
+        if facts["queued"] and not facts["claims"]:
+            yield "it was queued for a worker, and no claim is shown"
+        yield "unknown: no outcome is shown, so it may or may not have taken effect"
+
+
+def _checked(facts: Row, decided: bool) -> Iterator[str]:
+    if facts["rechecked"]:
+        yield "the decision was re-run from the bundle, with the same result"
+    elif decided:
+        yield "the decision was NOT re-run"
+    yield from (caveat_line(one["code"], one["message"]) for one in facts["caveats"])

@@ -1,0 +1,204 @@
+"""What an operator does to a peer: anchors, tokens, manifests and recovery."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fednode.errors import InvalidInput, NewerFormat
+from fednode.files import StrPath, read_bytes, replacing, write_file
+from fednode.graph.node import Node
+from fednode.graph.proposal import flag_of, text_of, texts_of
+from fednode.graph.times import When, format_time, parse_time_from
+from fednode.sdk.argument_checks import path_of
+from fednode.sdk.client.client import Client, node_from
+from fednode.sdk.concurrency import awaitable
+from fednode.tlog.checkpoint import Checkpoint
+from fednode.trust.federation import Federation
+from fednode.trust.manifest import MAX_CHAIN_BYTES
+from fednode.v1 import api_pb2 as api
+
+
+@dataclass(frozen=True)
+class Anchor:
+    note: bytes
+    size: int
+    cosignatures: int
+    quorum: int
+    witnessed: bool
+
+
+class Ending(NamedTuple):
+    head: Checkpoint
+    # The store lacks entries that the head covers.
+    gap: bool
+    manifest: Federation
+
+
+class Operator(Client):
+    def status(self) -> dict[str, Any]:
+        status = self.endpoint.call(api.StatusRequest(), api.StatusResponse)
+        return {
+            **_plain(status),
+            "peers": [_plain(peer) for peer in status.peers],
+            "sinks": [_plain(sink) for sink in status.sinks],
+            "warnings": list(status.warnings),
+            "problems": list(status.problems),
+        }
+
+    def anchor(self, *, unwitnessed: bool = False) -> Anchor:
+        request = api.AnchorRequest(unwitnessed=flag_of("unwitnessed", unwitnessed))
+        return Anchor(**_plain(self.endpoint.call(request, api.AnchorResponse)))
+
+    def create_token(
+        self,
+        scope: str,
+        actor: str,
+        *,
+        out: StrPath,
+        lineage: str | None = None,
+        expires: When | None = None,
+        by: str | None = None,
+    ) -> str:
+        """Returns the id by which it is listed and revoked. Its node names `by` as its maker.
+
+        `expires` is a time, or a span such as `90d`. Without it, it is the caller's own, if any.
+        """
+        if lineage == "":
+            # An unset variable must not widen a token to the whole partition.
+            raise InvalidInput("a token's lineage cannot be empty")
+        request = api.CreateTokenRequest(
+            scope=text_of("scope", scope),
+            actor=text_of("actor", actor),
+            lineage=text_of("lineage", lineage),
+            expires=None if expires is None else parse_time_from(expires, time.time_ns() // 1000),
+            by=text_of("by", by),
+        )
+        with replacing(path_of("out", out), private=True) as stream:
+            made = self.endpoint.call(request, api.CreateTokenResponse)
+            if expires is not None and not made.HasField("expires"):
+                self.revoke_token(made.id)
+                raise NewerFormat(
+                    f"{self.partition} is too old to let a token expire, so none was written",
+                    remedy="Upgrade the peer first.",
+                )
+            stream.write(made.file)
+        return made.id
+
+    def tokens(self) -> list[dict[str, Any]]:
+        """Oldest first, and only those within the caller's own lineage."""
+        pages = self.endpoint.stream(api.ListTokensRequest(), api.ListTokensResponse)
+        return [_token_row(token) for page in pages for token in page.tokens]
+
+    def revoke_token(self, token_id: str, *, by: str | None = None) -> dict[str, Any]:
+        request = api.RevokeTokenRequest(id=text_of("a token's id", token_id), by=text_of("by", by))
+        return _token_row(self.endpoint.call(request, api.RevokeTokenResponse).token)
+
+    def join(self, manifest: StrPath) -> int:
+        """Installs a fully signed manifest, and returns its version."""
+        request = api.JoinRequest(
+            manifest=read_bytes(path_of("a manifest", manifest), MAX_CHAIN_BYTES)
+        )
+        return self.endpoint.call(request, api.JoinResponse).version
+
+    def vet(self, draft: StrPath | bytes) -> None:
+        """Raises if a draft manifest contradicts this peer's log, or what it has cosigned."""
+        if not isinstance(draft, bytes):
+            draft = read_bytes(path_of("a manifest", draft), MAX_CHAIN_BYTES)
+        self.endpoint.call(api.VetRequest(manifest=draft), api.VetResponse)
+
+    def hand_over(self, prefix: str) -> Node:
+        """Gives up, for good, a longer prefix that holds no lineage."""
+        request = api.HandOverRequest(prefix=text_of("prefix", prefix))
+        return node_from(self.endpoint.call(request, api.HandOverResponse).node)
+
+    def find_anchors(self, partitions: Iterable[str]) -> list[bytes]:
+        """The newest witnessed anchor that this peer can learn of, for each that has one."""
+        request = api.FindAnchorsRequest(partitions=texts_of("partitions", partitions))
+        return list(self.endpoint.call(request, api.FindAnchorsResponse).notes)
+
+    def export_fork(self, partition: str, *, out: StrPath) -> None:
+        request = api.ExportForkRequest(partition=text_of("partition", partition))
+        write_file(path_of("out", out), self.endpoint.call(request, api.ExportForkResponse).file)
+
+    def find_final_head(self, *, unwitnessed: bool = False, declare_gap: bool = False) -> Ending:
+        """Freezes this log for recovery, and says where it ends."""
+        request = api.FindFinalHeadRequest(
+            unwitnessed=flag_of("unwitnessed", unwitnessed),
+            declare_gap=flag_of("declare_gap", declare_gap),
+        )
+        reply = self.endpoint.call(request, api.FindFinalHeadResponse)
+        return Ending(Checkpoint.parse(reply.head), reply.gap, Federation.parse(reply.manifest))
+
+    def release(self, lineage: str) -> Node:
+        """Lets the runs under a lineage carry on across a gap."""
+        request = api.ReleaseRequest(lineage=text_of("lineage", lineage))
+        return node_from(self.endpoint.call(request, api.ReleaseResponse).node)
+
+    def revived(self) -> dict[str, Any]:
+        """Why the peer waits to be confirmed, and what in it may have ended since it was copied."""
+        whole = api.ListRevivedResponse()
+        for page in self.endpoint.stream(api.ListRevivedRequest(), api.ListRevivedResponse):
+            whole.MergeFrom(page)
+        rows = [_plain(one) | {"time": format_time(one.time)} for one in whole.revived]
+        return _plain(whole) | {"revived": rows}
+
+    def confirm(
+        self,
+        *,
+        keep: Iterable[str] = (),
+        keep_all: bool = False,
+        revoke: Iterable[str] = (),
+        release: Iterable[str] = (),
+        by: str | None = None,
+    ) -> dict[str, Any]:
+        """Lets a restored peer serve again. Each token and grant that is not kept is revoked."""
+        request = api.ConfirmRequest(
+            keep=texts_of("keep", keep),
+            keep_all=flag_of("keep_all", keep_all),
+            revoke=texts_of("revoke", revoke),
+            release=texts_of("release", release),
+            by=text_of("by", by),
+        )
+        done = self.endpoint.call(request, api.ConfirmResponse)
+        return _plain(done) | {"kept": done.kept[:], "revoked": done.revoked[:]}
+
+    def compact(self, older_than: When) -> dict[str, Any]:
+        """Moves to cold storage the bodies from before a time, or an age such as `90d`."""
+        before = parse_time_from(older_than, time.time_ns() // 1000, ago=True)
+        moved = self.endpoint.call(api.CompactRequest(before=before), api.CompactResponse)
+        return {**_plain(moved), "records": list(moved.records)}
+
+    acompact = awaitable(compact)
+    avet = awaitable(vet)
+    ahand_over = awaitable(hand_over)
+    afind_anchors = awaitable(find_anchors)
+    aexport_fork = awaitable(export_fork)
+    afind_final_head = awaitable(find_final_head)
+    arelease = awaitable(release)
+    arevived = awaitable(revived)
+    aconfirm = awaitable(confirm)
+    astatus = awaitable(status)
+    aanchor = awaitable(anchor)
+    acreate_token = awaitable(create_token)
+    atokens = awaitable(tokens)
+    arevoke_token = awaitable(revoke_token)
+    ajoin = awaitable(join)
+
+
+def _token_row(token: api.TokenRecord) -> dict[str, Any]:
+    revoked = token.HasField("revoked")
+    row = _plain(token)
+    expired = row.pop("expired")
+    return row | {
+        "state": "revoked" if revoked else "expired" if expired else "live",
+        "expires": format_time(token.expires) if token.HasField("expires") else None,
+        "created": format_time(token.created),
+        "revoked": format_time(token.revoked) if revoked else None,
+    }
+
+
+def _plain(message: Any) -> dict[str, Any]:
+    return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}

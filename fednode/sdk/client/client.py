@@ -1,0 +1,201 @@
+"""Committing and reading nodes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from fednode.errors import CutOff, FednodeError, InvalidInput, LimitExceeded, Overloaded
+from fednode.graph import kinds
+from fednode.graph.header import Header
+from fednode.graph.node import Node, Refused
+from fednode.graph.proposal import Proposal, flag_of, ref_of, text_of
+from fednode.graph.times import When, parse_period
+from fednode.partition.partition import MAX_PROPOSALS, MAX_REQUEST_BYTES
+from fednode.sdk.client.endpoint import Endpoint
+from fednode.sdk.client.secret_fields import with_digests
+from fednode.sdk.concurrency import awaitable, iterable
+from fednode.v1 import api_pb2 as api
+
+# A query that carries on where a busy peer ended it.
+
+
+def pages_of(endpoint: Endpoint, request: api.QueryRequest) -> Iterator[api.QueryResponse]:
+    """For a request with no `limit`. It asks again only after progress, so it always ends."""
+    while True:
+        last = None
+        try:
+            for page in endpoint.stream(request, api.QueryResponse):
+                last = page if page.nodes else last
+                yield page
+            return
+        except (CutOff, Overloaded):
+            # A foreign ancestor has no place in this log, and the first release names no size.
+            if last is None or not (last.size and last.nodes[-1].HasField("index")):
+                raise
+        request.after = str(Header.load(last.nodes[-1].header).ref)
+        if not request.pending:
+            request.at = last.size
+
+
+class Committed(NamedTuple):
+    node: Node
+    # Its key had been used, and this is the node from then.
+    replayed: bool
+    detail: str
+
+    @property
+    def is_refusal(self) -> bool:
+        return self.node.kind == kinds.REFUSAL
+
+    def admitted(self) -> Node:
+        if self.is_refusal:
+            raise Refused(self.node, self.detail)
+        return self.node
+
+
+class Client:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.partition = endpoint.partition
+
+    def commit(self, proposal: Proposal) -> Node:
+        """Returns the node once it is durable, or raises `Refused` once its refusal is."""
+        return self.send([_encode(proposal)])[0].admitted()
+
+    def commit_many(self, proposals: Iterable[Proposal]) -> list[Node]:
+        """A node for each, or a refusal in its place. After an error, none is stored."""
+        if not isinstance(proposals, Iterable):
+            raise InvalidInput(f"expected a list of proposals, not a {type(proposals).__name__}")
+        encoded, size = [], 0
+        for number, proposal in enumerate(proposals, 1):
+            if number > MAX_PROPOSALS:
+                raise LimitExceeded(f"one request holds at most {MAX_PROPOSALS:,} proposals")
+            try:
+                encoded.append(_encode(proposal))
+            except FednodeError as error:
+                raise error.at(f"proposal {number}") from None
+            size += encoded[-1].ByteSize()
+            _check_request_size(size)
+        return [committed.node for committed in self.send(encoded)]
+
+    def send(self, proposals: Sequence[api.Proposal]) -> list[Committed]:
+        proposals = [with_digests(self.endpoint, proposal) for proposal in proposals]
+        request = api.CommitRequest(proposals=proposals)
+        _check_request_size(request.ByteSize())
+        receipts = self.endpoint.call(request, api.CommitResponse).receipts
+        return [self._committed(*pair) for pair in zip(proposals, receipts, strict=True)]
+
+    def get(self, ref: str | Node) -> Node:
+        return node_from(self.endpoint.call(api.GetRequest(ref=ref_of(ref)), api.GetResponse).node)
+
+    def expand(self, short: str) -> str:
+        """The whole ref of the one node whose id starts like this, with at least 4 digits."""
+        request = api.ExpandRequest(short=text_of("a ref", short))
+        return self.endpoint.call(request, api.ExpandResponse).ref
+
+    def query(
+        self,
+        lineage: str | None = None,
+        *,
+        kind: str | None = None,
+        zone: str | None = None,
+        since: When | None = None,
+        until: When | None = None,
+        at: int | None = None,
+        ancestors_of: str | Node | None = None,
+        descendants_of: str | Node | None = None,
+        key: str | None = None,
+        pending: str | None = None,
+        headers_only: bool = False,
+    ) -> Iterator[Node]:
+        """Nodes in the order of the log. With the same `at`, the answer never changes."""
+        if at is not None and (
+            isinstance(at, bool) or not isinstance(at, int) or not 0 <= at < 2**63
+        ):
+            raise InvalidInput(f"`at` is a size of the log, not {at!r:.40}")
+        start, end = parse_period(
+            since, until, time.time_ns() // 1000, names=("since", "until"), with_last_day=True
+        )
+        request = api.QueryRequest(
+            lineage=text_of("lineage", lineage),
+            kind=text_of("kind", kind),
+            zone=text_of("zone", zone),
+            key=text_of("key", key),
+            pending=text_of("pending", pending),
+            since=start,
+            until=end,
+            at=at,
+            headers_only=flag_of("headers_only", headers_only),
+            ancestors_of=ref_of(ancestors_of),
+            descendants_of=ref_of(descendants_of),
+        )
+        pages = pages_of(self.endpoint, request)
+        # Read at once, so that the answer is as of this call and an error is raised by it.
+        first = list(islice(pages, 1))
+        return (node_from(node) for page in chain(first, pages) for node in page.nodes)
+
+    acommit = awaitable(commit)
+    acommit_many = awaitable(commit_many)
+    aexpand = awaitable(expand)
+    aget = awaitable(get)
+    aquery = iterable(query)
+
+    def _committed(self, proposal: api.Proposal, receipt: api.Receipt) -> Committed:
+        node = Node(Header.load(receipt.header), proposal.fields, index=receipt.index)
+        if not proposal.fields and node.header.core.outcome.step_kind == kinds.DELEGATION:
+            # The peer has given it the fields of the reply.
+            node = self.get(node)
+        return Committed(node, receipt.replayed, receipt.detail)
+
+
+def node_from(stored: api.StoredNode) -> Node:
+    return Node(
+        Header.load(stored.header),
+        stored.fields,
+        index=stored.index if stored.HasField("index") else None,
+        key=stored.key or None,
+        # A peer withholds nothing from its own clients.
+        erased=[field.name for field in stored.fields if field.commitment],
+        outcome=Header.load(stored.outcome) if stored.outcome else None,
+    )
+
+
+def _check_request_size(size: int) -> None:
+    if size > MAX_REQUEST_BYTES:
+        raise LimitExceeded(f"one request holds at most {MAX_REQUEST_BYTES >> 20} MiB")
+
+
+def _encode(proposal: object) -> api.Proposal:
+    if not isinstance(proposal, Proposal):
+        raise InvalidInput(f"expected a fednode.Proposal, not a {type(proposal).__name__}")
+    return proposal.encode()
+
+
+# The SDK's own questions about a run, which cost what they return however long the run is.
+
+
+def ask(client: Client, **request: Any) -> list[Node]:
+    pages = client.endpoint.stream(api.QueryRequest(**request), api.QueryResponse)
+    return [node_from(node) for page in pages for node in page.nodes]
+
+
+def in_run(client: Client, lineage: str, **request: Any) -> list[Node]:
+    """Headers, and none of the runs under the lineage."""
+    return ask(client, lineage=lineage, one_run=True, headers_only=True, **request)
+
+
+def as_needed(client: Client, **request: Any) -> Iterator[Node]:
+    """For a caller that may stop early. Each page is twice as long as the last."""
+    limit = 1
+    while page := ask(client, limit=limit, **request):
+        yield from page
+        if len(page) != limit:
+            return
+        request["after"], limit = page[-1].ref, min(2 * limit, 512)
+
+
+def holds_runs(client: Client, lineage: str) -> bool:
+    return bool(ask(client, lineage=lineage, headers_only=True, limit=1))

@@ -1,0 +1,278 @@
+"""The owner's side of an audit: bundles, grants and the access log."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO, Unpack
+
+from fednode.admission.case import PREDICATE_FIELD
+from fednode.admission.policy_fields import SOURCE, PolicyFields
+from fednode.errors import FednodeError, InvalidInput
+from fednode.files import StrPath, replacing
+from fednode.graph import kinds
+from fednode.graph.header import Header
+from fednode.graph.names import is_reserved, is_under, own_lineage
+from fednode.graph.node import Node
+from fednode.graph.proposal import flag_of, ref_of, text_of
+from fednode.graph.times import When, format_time, parse_time_from
+from fednode.proof.bundle import read_records
+from fednode.proof.verifier import read_anchors
+from fednode.sdk.argument_checks import path_of, sizes_of
+from fednode.sdk.client.client import Client, node_from
+from fednode.sdk.client.disclosure_options import Scope, ask_for, choice_of, is_short_ref, only_of
+from fednode.sdk.concurrency import awaitable, iterable
+from fednode.v1 import api_pb2 as api
+from fednode.v1 import node_pb2 as pb
+
+# What a bundle or a grant gives away, for its owner to read before sending it.
+
+
+class Granted(str):
+    """A grant's ref."""
+
+    __slots__ = ("copies", "in_headers", "unsought")
+    # The fields that it keeps closed today, because they hold a withheld or erased value.
+    copies: list[str]
+    # These are as in `Disclosed`.
+    in_headers: list[str]
+    unsought: list[str]
+
+
+@dataclass(frozen=True)
+class PolicyShown:
+    ref: str
+    # Its text as it was typed, with every table and comment.
+    whole: bool
+    # How many tables say which steps they are for, and those of them that leave in full.
+    tables: int
+    opened: list[str]
+
+
+@dataclass
+class Disclosed:
+    """Read back from the bundle's own bytes, but for the last five, which its peer says."""
+
+    witnessed: bool
+    nodes: int = 0
+    # The names of fields, a policy's apart.
+    opened: list[str] = field(default_factory=list)
+    withheld: list[str] = field(default_factory=list)
+    # The runs that it names and counts.
+    runs: list[str] = field(default_factory=list)
+    # The policies of which more than the header leaves, and how many headers do.
+    policies: list[PolicyShown] = field(default_factory=list)
+    policy_headers: int = 0
+    # The runs whose plan or topology leaves, and how many steps' own predicates do.
+    plans: list[str] = field(default_factory=list)
+    predicates: int = 0
+    # Fields that were closed for a withheld or erased value. Nodes whose headers hold one.
+    copies: list[str] = field(default_factory=list)
+    in_headers: list[str] = field(default_factory=list)
+    # The runs of nodes that were not asked for, and that a decision rests on.
+    other_runs: list[str] = field(default_factory=list)
+    # What a verifier will miss, a sentence each.
+    lacking: list[str] = field(default_factory=list)
+    # Names to withhold of which a value is gone, so that some copies could not be sought.
+    unsought: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, stream: BinaryIO, said: api.DiscloseResponse) -> Disclosed:
+        summary = cls(
+            not said.unwitnessed,
+            copies=list(said.copies),
+            in_headers=list(said.in_headers),
+            other_runs=list(said.other_runs),
+            lacking=list(said.lacking),
+            unsought=list(said.unsought),
+        )
+        opened: set[str] = set()
+        withheld: set[str] = set()
+        runs: set[str] = set()
+        stream.seek(0)
+        for record in read_records(stream):
+            if record.HasField("entry"):
+                header, body = Header.load(record.entry.header), record.entry.body
+                summary._count(header, body)
+                for one in () if header.core.kind == kinds.POLICY else body.fields[:]:
+                    (withheld if one.commitment else opened).add(one.name)
+            elif not is_reserved(record.census.lineage):
+                runs.update(run.lineage for run in record.census.runs)
+        summary.opened, summary.withheld, summary.runs = map(sorted, (opened, withheld, runs))
+        return summary
+
+    def _count(self, header: Header, body: pb.Body) -> None:
+        self.nodes += 1
+        opened = {one.name for one in body.fields[:] if not one.commitment}
+        self.predicates += PREDICATE_FIELD in opened
+        if header.core.kind == kinds.BINDING and opened:
+            self.plans.append(header.core.lineage)
+        elif header.core.kind == kinds.POLICY:
+            self.policy_headers += 1
+            if opened:
+                tables = PolicyFields(body).shown()
+                names = [_title(table) for table in tables if not table["withheld"]]
+                shown = PolicyShown(str(header.ref), SOURCE in opened, len(tables), names)
+                self.policies.append(shown)
+
+
+def _title(table: dict[str, Any]) -> str:
+    name = table.get("name") or table.get("label") or f"{table.get('from')}->{table.get('to')}"
+    return f"{table['table']} {name}"
+
+
+Anchors = StrPath | Sequence[StrPath] | None
+
+_COPY_BYTES = 2**20
+
+
+class Discloser(Client):
+    def disclose(
+        self,
+        *targets: str | Node,
+        out: StrPath,
+        show: str = "nodes",
+        since: Anchors = None,
+        **scope: Unpack[Scope],
+    ) -> Disclosed:
+        """Writes a bundle: for a ref its ancestry, and for a lineage every node under it.
+
+        `show="runs"` gives only the list of runs under each lineage, and `show="governance"`
+        only the governance events behind each ref.
+        """
+        path = path_of("out", out)
+        with (
+            self._bundle(targets, show, since, scope) as (copy, said),
+            replacing(path, private=True) as stream,
+        ):
+            stream.writelines(iter(lambda: copy.read(_COPY_BYTES), b""))
+            return Disclosed.of(copy, said)
+
+    def preview(
+        self,
+        *targets: str | Node,
+        show: str = "nodes",
+        since: Anchors = None,
+        **scope: Unpack[Scope],
+    ) -> tuple[Disclosed, list[Node]]:
+        """What `disclose` would write, with each node as it would leave."""
+        with self._bundle(targets, show, since, scope) as (copy, said):
+            entries = [record.entry for record in read_records(copy) if record.HasField("entry")]
+            nodes = [
+                Node(Header.load(one.header), one.body.fields, index=one.index) for one in entries
+            ]
+            return Disclosed.of(copy, said), nodes
+
+    def create_grant(
+        self,
+        lineage: str | None = None,
+        *,
+        out: StrPath,
+        ref: str | Node | None = None,
+        expires: When | None = None,
+        yes: bool = False,
+        **scope: Unpack[Scope],
+    ) -> Granted:
+        """Writes a file that lets an auditor fetch that much, and returns the grant's ref.
+
+        With `yes`, `withhold` may name a field that no node under it has yet.
+        """
+        now = time.time_ns() // 1000
+        request = api.CreateGrantRequest(
+            lineage=text_of("lineage", lineage),
+            ref=self._whole(ref),
+            only=only_of(scope, Scope.__annotations__),
+            fields=choice_of(scope),
+            expires=0 if expires is None else max(parse_time_from(expires, now), 1),
+            future_fields=flag_of("yes", yes),
+        )
+        with replacing(path_of("out", out), private=True) as stream:
+            reply = self.endpoint.call(request, api.CreateGrantResponse)
+            if request.fields.withhold and not reply.withholds_copies:
+                raise self._cannot_withhold(self._take_back(reply.ref))
+            stream.write(reply.file)
+        granted = Granted(reply.ref)
+        granted.copies = list(reply.copies)
+        granted.in_headers, granted.unsought = list(reply.in_headers), list(reply.unsought)
+        return granted
+
+    def revoke_grant(self, grant: str | Node) -> Node:
+        request = api.RevokeRequest(ref=self._whole(grant), kind=kinds.GRANT)
+        return node_from(self.endpoint.call(request, api.RevokeResponse).node)
+
+    def grants(self) -> list[dict[str, Any]]:
+        """Each grant's ref, terms and expiry, and whether it is live, expired or revoked."""
+        nodes = list(self.query(own_lineage(self.partition, kinds.GRANT)))
+        revoked = {node.parents[0] for node in nodes if node.kind == kinds.REVOCATION}
+        now = time.time_ns() // 1000
+        return [
+            {
+                "ref": node.ref,
+                "state": "revoked"
+                if node.ref in revoked
+                else "live"
+                if node.header.core.grant.expires > now
+                else "expired",
+                **node.record,
+                **node.fields,
+            }
+            for node in nodes
+            if node.kind == kinds.GRANT
+        ]
+
+    def access_log(self) -> Iterator[dict[str, Any]]:
+        for page in self.endpoint.stream(api.ReadAccessLogRequest(), api.ReadAccessLogResponse):
+            for one in page.accesses:
+                who = {"time": format_time(one.time), "grant": one.grant, "client": one.client}
+                yield {**who, **json.loads(one.asked), "nodes": one.nodes, "error": one.error}
+
+    adisclose = awaitable(disclose)
+    apreview = awaitable(preview)
+    acreate_grant = awaitable(create_grant)
+    arevoke_grant = awaitable(revoke_grant)
+    agrants = awaitable(grants)
+    aaccess_log = iterable(access_log)
+
+    def _take_back(self, grant: str) -> str:
+        try:
+            self.revoke_grant(grant)
+        except FednodeError as error:
+            return f". Its grant {grant} could not be revoked ({error}), but nobody has its secret"
+        return f", and its grant {grant} is revoked"
+
+    def _cannot_withhold(self, more: str = "") -> InvalidInput:
+        return InvalidInput(
+            f"the peer of {self.partition} is too old to withhold safely: it would neither check "
+            f"the names nor close copies of their values. Nothing was written{more}",
+            remedy="Upgrade the peer, or withhold nothing and reveal only the fields to show.",
+        )
+
+    def _whole(self, target: str | Node | None) -> str:
+        """Expands a short ref. A prefix of this partition is a lineage, however it is spelt."""
+        text = ref_of(target)
+        is_short = is_short_ref(text) and not is_under(self.partition, text)
+        return self.expand(text) if is_short else text
+
+    @contextmanager
+    def _bundle(
+        self, targets: Sequence[str | Node], show: str, since: Anchors, scope: Scope
+    ) -> Iterator[tuple[BinaryIO, api.DiscloseResponse]]:
+        sizes = sizes_of(read_anchors(since), self.partition)
+        ask = ask_for(
+            [self._whole(one) for one in targets],
+            show,
+            only_of(scope, Scope.__annotations__),
+            sizes,
+        )
+        request = api.DiscloseRequest(ask=ask, fields=choice_of(scope))
+        with tempfile.TemporaryFile() as copy:
+            for reply in self.endpoint.stream(request, api.DiscloseResponse):
+                copy.write(reply.chunk)
+            if request.fields.withhold and not reply.withholds_copies:
+                raise self._cannot_withhold()
+            copy.seek(0)
+            yield copy, reply

@@ -1,0 +1,201 @@
+"""Approvals, governed fields, steps in doubt, and second opinions on decisions."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any
+
+from fednode.admission.replay import DIFFERS
+from fednode.errors import InvalidInput
+from fednode.graph import kinds
+from fednode.graph.fields.values import decode_value
+from fednode.graph.header import Header
+from fednode.graph.node import Node
+from fednode.graph.proposal import Proposal, ref_of, text_of
+from fednode.partition.pending import WAITING
+from fednode.sdk.client.client import Client, node_from
+from fednode.sdk.concurrency import awaitable, iterable
+from fednode.sdk.run.resuming import labels_inside
+from fednode.structure.binding import PLAN
+from fednode.structure.contract import parse_contract
+from fednode.v1 import api_pb2 as api
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Governed:
+    """A governed field's current value, and the mutation that set it."""
+
+    name: str
+    value: Any
+    ref: str
+    erased: bool = False
+
+
+@dataclass(frozen=True)
+class Rejudged:
+    node: Node
+    why: str
+    # Under a draft: admitted, warned or refused, then and now, and the rules that would fail.
+    was: str
+    now: str
+    rules: list[str]
+
+
+@dataclass
+class Review:
+    decisions: int = 0
+    differing: list[Rejudged] = field(default_factory=list)
+    not_rechecked: list[Rejudged] = field(default_factory=list)
+    # For a draft: a sentence for each name in it that the partition has not seen.
+    warnings: list[str] = field(default_factory=list)
+
+
+class Governor(Client):
+    def set_policy(
+        self,
+        source: str,
+        modules: Mapping[str, bytes] | None = None,
+        *,
+        actor: str | None = None,
+        warn: Callable[[str], object] = _log.warning,
+    ) -> Node:
+        """Takes the policy's TOML text, with the modules that it names, and puts it in force.
+
+        `warn` is given a sentence for each name in it that the partition has not seen.
+        """
+        request = api.SetPolicyRequest(
+            policy=_policy(source, modules), actor=text_of("actor", actor)
+        )
+        if not callable(warn):
+            raise InvalidInput(f"`warn` must be a function, not {warn!r:.40}")
+        reply = self.endpoint.call(request, api.SetPolicyResponse)
+        for warning in reply.warnings:
+            warn(warning)
+        return node_from(reply.node)
+
+    def revoke_policy(self, policy: str | Node, *, actor: str | None = None) -> Node:
+        """If it is the policy in force, every step is refused until another is set."""
+        request = api.RevokeRequest(
+            ref=ref_of(policy), kind=kinds.POLICY, actor=text_of("actor", actor)
+        )
+        return node_from(self.endpoint.call(request, api.RevokeResponse).node)
+
+    def test_policy(
+        self, source: str, modules: Mapping[str, bytes] | None = None, *, lineage: str | None = None
+    ) -> Review:
+        """Judges each recorded step by a draft, and stores nothing."""
+        return self._review(lineage, _policy(source, modules))
+
+    def replay(self, lineage: str | None = None) -> Review:
+        """Makes each recorded decision again, refusals included."""
+        return self._review(lineage, None)
+
+    def state(self, name: str) -> Governed | None:
+        request = api.ReadStateRequest(name=text_of("a governed field", name))
+        reply = self.endpoint.call(request, api.ReadStateResponse)
+        if not reply.mutation:
+            return None
+        erased = bool(reply.value.commitment)
+        return Governed(
+            name, None if erased else decode_value(reply.value, Decimal), reply.mutation, erased
+        )
+
+    def waiting(self, lineage: str | None = None) -> Iterator[Node]:
+        """The refusals that an approval would admit, with their fields."""
+        return self.query(lineage, pending=WAITING)
+
+    def approve(
+        self,
+        refusal: str | Node,
+        *,
+        actor: str | None = None,
+        fields: Mapping[str, Any] | None = None,
+    ) -> Node:
+        """Admits one retry of exactly what was refused."""
+        refused = self.get(refusal)
+        if refused.kind != kinds.REFUSAL:
+            raise InvalidInput(
+                f"{refused.ref} is of kind {refused.kind}, and only a refusal is approved"
+            )
+        return self.commit(
+            Proposal(kinds.APPROVAL, refused.lineage, "approve", [refused], fields, actor=actor)
+        )
+
+    def resolve(
+        self,
+        step: str | Node,
+        status: str,
+        fields: Mapping[str, Any] | None = None,
+        *,
+        actor: str | None = None,
+    ) -> Node:
+        """For a step in doubt: `ok` or `failed` as it really went, or `retry` if it never ran."""
+        if status not in ("ok", "failed", "retry"):
+            raise InvalidInput(f"a step is resolved as ok, failed or retry, not {status!r:.40}")
+        doubted = self.get(step)
+        if status == "ok":
+            self._check_artifacts(doubted, fields or {})
+        inner, labels = ([], []) if status == "retry" else labels_inside(self, doubted)
+        record = {"status": status, "resolved": True}
+        return self.commit(
+            Proposal(
+                kinds.OUTCOME,
+                doubted.lineage,
+                doubted.name,
+                [doubted, *inner],
+                fields,
+                actor=actor,
+                labels=labels,
+                record=record,
+            )
+        )
+
+    aset_policy = awaitable(set_policy)
+    arevoke_policy = awaitable(revoke_policy)
+    atest_policy = awaitable(test_policy)
+    areplay = awaitable(replay)
+    astate = awaitable(state)
+    awaiting = iterable(waiting)
+    aapprove = awaitable(approve)
+    aresolve = awaitable(resolve)
+
+    def _check_artifacts(self, step: Node, fields: Mapping[str, Any]) -> None:
+        """A step has one outcome, so one that lacks an artifact would strand its plan."""
+        cites = (step.decision or {}).get("cites", ())
+        for binding in (self.get(cite["ref"]) for cite in cites if cite["role"] == kinds.BINDING):
+            if PLAN in (declared := binding.fields):
+                produces = parse_contract(declared[PLAN]).node(step.name).produces
+                if missing := [key for key in produces if key not in fields]:
+                    raise InvalidInput(
+                        f"the plan says that {step.name!r} produces {missing[0]!r}",
+                        remedy="Give each of its artifacts as a field.",
+                    )
+
+    def _review(self, lineage: str | None, draft: api.PolicyFiles | None) -> Review:
+        request = api.ReviewRequest(lineage=text_of("lineage", lineage), draft=draft)
+        review = Review()
+        for page in self.endpoint.stream(request, api.ReviewResponse):
+            review.decisions += page.decisions
+            review.warnings += page.warnings
+            for one in page.nodes:
+                found = Rejudged(
+                    Node(Header.load(one.header)), one.why, one.was, one.now, list(one.rules)
+                )
+                (review.differing if one.result == DIFFERS else review.not_rechecked).append(found)
+        return review
+
+
+def _policy(source: str, modules: Mapping[str, bytes] | None) -> api.PolicyFiles:
+    if source is None:
+        # A peer of the first release would read it as the empty policy, which admits everything.
+        raise InvalidInput("a policy must be text, not None")
+    if not isinstance(modules or {}, Mapping) or not all(
+        isinstance(name, str) and isinstance(data, bytes) for name, data in (modules or {}).items()
+    ):
+        raise InvalidInput("modules must map names to bytes")
+    return api.PolicyFiles(source=text_of("a policy", source), modules=modules or {})

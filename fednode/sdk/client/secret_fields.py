@@ -1,0 +1,433 @@
+"""Puts the peer's keyed digest in the place of each secret, as a proposal is sent.
+
+Every field passes here. A secret is found by its type, by an integration that knows a tool's
+schema, or as text that the run has seen as a secret before.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from decimal import Decimal
+from functools import partial
+from typing import Any, NamedTuple
+
+from fednode.errors import UnencodableField
+from fednode.graph import kinds
+from fednode.graph.fields.argument_types import CALLS, types_of
+from fednode.graph.fields.json_forms import DIGEST_PREFIX, UNBOUND_PREFIX, Former, Hidden, to_text
+from fednode.graph.fields.values import (
+    BYTES,
+    JSON,
+    MAX_BODY_BYTES,
+    REPR,
+    RESERVED_PREFIX,
+    TYPES_FIELD,
+    UNBOUND,
+    decode_value,
+    utf8_json,
+)
+from fednode.processes import process_lock
+from fednode.sdk.client.endpoint import Endpoint
+from fednode.v1 import api_pb2 as api
+from fednode.v1 import node_pb2 as pb
+
+# Lets an integration hide a secret that no type marks, such as one in a model's message.
+
+# Given some tools' names, at least those of their steps and refusals that had a secret.
+SecretSteps = Callable[[Collection[str]], list[api.StoredNode]]
+
+
+class Masker(NamedTuple):
+    # Gives the argument itself, or its form with each secret marked as one.
+    argument: Callable[[Any], Any]
+    # Gives the result itself, or a text that shows no secret.
+    result: Callable[[Any], Any]
+
+
+class Finder(NamedTuple):
+    """For the fields of every proposal, as it is sent."""
+
+    # Given a field's JSON, its lineage, and a way to read that run's steps.
+    may_hold: Callable[[bytes, str, SecretSteps], bool]
+    # Gives a form with each secret marked as one. It is told whether all its text may be masked.
+    marked: Callable[[Any, bool], Any]
+
+
+FINDERS: list[Finder] = []
+_MASKERS: list[Masker] = []
+
+
+def add(masker: Masker) -> None:
+    if masker not in _MASKERS:
+        _MASKERS.append(masker)
+
+
+def arguments(kind: str, given: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """A function's arguments, as its step records them."""
+    if not _MASKERS or not isinstance(given, Mapping):
+        return given
+    if all(_argument(value) is value for value in given.values()):
+        return given
+    return _Masked(given, adds_types=kind in CALLS and TYPES_FIELD not in given)
+
+
+def result(value: Any) -> Any:
+    for masker in _MASKERS:
+        value = masker.result(value)
+    return value
+
+
+def _argument(value: Any) -> Any:
+    for masker in _MASKERS:
+        value = masker.argument(value)
+    return value
+
+
+class _Masked(Mapping[str, Any]):
+    """A view and not a copy, so that a stream still notices an argument that has changed."""
+
+    def __init__(self, given: Mapping[str, Any], *, adds_types: bool) -> None:
+        self._given = given
+        # A form has lost the classes that an approval binds.
+        self._added = (TYPES_FIELD,) if adds_types else ()
+
+    def __getitem__(self, name: str) -> Any:
+        return types_of(self._given) if name in self._added else _argument(self._given[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter((*self._given, *self._added))
+
+    def __len__(self) -> int:
+        return len(self._given) + len(self._added)
+
+
+# The texts that each run has seen as secrets. They are kept only in memory.
+
+_MOST_RUNS = 1024
+_MOST_CHARS_OF_A_RUN = 65_536
+
+_LOCK = process_lock()
+# By lineage, with the run that was used last at the end.
+_RUNS: OrderedDict[str, dict[str, None]] = OrderedDict()
+
+
+def remember(lineage: str, texts: Iterable[str]) -> None:
+    if new := dict.fromkeys(spellings(one.encode(errors="replace").decode() for one in texts)):
+        with _LOCK:
+            known = _keep(lineage, _RUNS.get(lineage, {}))
+            for text in new:
+                known[text] = known.pop(text, None)
+            size = sum(map(len, known))
+            while size > _MOST_CHARS_OF_A_RUN:
+                size -= len(oldest := next(iter(known)))
+                del known[oldest]
+
+
+def known_in(lineage: str) -> list[str]:
+    with _LOCK:
+        return list(_keep(lineage, _RUNS[lineage])) if lineage in _RUNS else []
+
+
+def any_known() -> bool:
+    return bool(_RUNS)
+
+
+def share(lineage: str, delegated: str) -> None:
+    with _LOCK:
+        if lineage in _RUNS:
+            _RUNS[lineage].update(_RUNS.get(delegated, {}))
+            _keep(delegated, _RUNS[lineage])
+
+
+def forget(lineage: str) -> None:
+    with _LOCK:
+        _RUNS.pop(lineage, None)
+
+
+def spellings(texts: Iterable[str]) -> list[str]:
+    """Also as JSON and `repr` quote them."""
+    return [
+        spelling
+        for text in texts
+        for spelling in (
+            text,
+            repr(text)[1:-1],
+            json.dumps(text)[1:-1],
+            json.dumps(text, ensure_ascii=False)[1:-1],
+        )
+    ]
+
+
+def replacer(texts: Iterable[str], by: Callable[[str], str]) -> Callable[[str], str]:
+    """The longest wins where one holds another. A mask is left whole."""
+    known = set(texts)
+    if not known:
+        return lambda text: text
+    choices = "|".join(map(re.escape, sorted(known, key=lambda text: (-len(text), text))))
+    pattern = re.compile(
+        rf"fednode:secret:[0-9a-f]{{64}}|fednode:unbound-secret:[0-9a-f.]+|<secret>|({choices})"
+    )
+    return lambda text: pattern.sub(lambda match: by(match[1]) if match[1] else match[0], text)
+
+
+def _keep(lineage: str, known: dict[str, None]) -> dict[str, None]:
+    _RUNS[lineage] = known
+    _RUNS.move_to_end(lineage)
+    if len(_RUNS) > _MOST_RUNS:
+        _RUNS.popitem(last=False)
+    return known
+
+
+# No value has this shape, so the log never gives back a mask for the secret.
+SECRET_SHAPE = ["a secret"]
+
+_UNKEYED = re.compile(UNBOUND_PREFIX.encode() + rb"([0-9a-f]{64})((?:\.(?:[0-9a-f]{2})+)*)")
+_RESULT_FIELD = "result"
+_MASKED_KINDS = frozenset({*kinds.STEPS, kinds.OUTCOME, kinds.CLOSE})
+# No tool runs on their fields, so a rule misses no argument if a text in them is masked.
+_ALL_TEXT = (kinds.PROMPT, kinds.REPLY, kinds.OUTCOME, kinds.CLOSE)
+_MESSAGE_TYPES = ("human", "ai", "tool", "system", "AIMessageChunk", "function_call_output")
+
+
+def with_digests(endpoint: Endpoint, given: api.Proposal) -> api.Proposal:
+    proposal = given
+    if given.kind in _MASKED_KINDS:
+        proposal = _with_calls_marked(endpoint, given)
+        _remember_secrets(proposal)
+        proposal = _with_texts_masked(endpoint, proposal)
+    unbound = [field for field in proposal.fields[:] if field.encoding == UNBOUND]
+    if proposal.queued and (held := unbound or _changed(given, proposal)):
+        raise UnencodableField(
+            f"field {held[0].name!r} holds a secret, which no worker could read back",
+            remedy="Queue the secret's name, and have the worker look it up.",
+        )
+    if unbound:
+        found = {match[1].decode() for one in unbound for match in _UNKEYED.finditer(one.value)}
+        keyed = _digests(endpoint, proposal, proposal.kind, proposal.name, found)
+        proposal = _copy(proposal)
+        for field in proposal.fields:
+            if field.encoding == UNBOUND:
+                field.encoding = JSON
+                field.value = _UNKEYED.sub(lambda at: keyed[at[1].decode()].encode(), field.value)
+    if given.kind == kinds.OUTCOME and (changed := [f.name for f in _changed(given, proposal)]):
+        _drop_spoilt(proposal, changed)
+        if _RESULT_FIELD in changed:
+            _make_not_resumable(proposal)
+    return proposal
+
+
+def _with_calls_marked(endpoint: Endpoint, proposal: api.Proposal) -> api.Proposal:
+    marked = proposal
+    steps = partial(_tool_steps, endpoint, proposal.lineage)
+    for at, field in enumerate(proposal.fields[:] if FINDERS else ()):
+        if field.encoding not in (JSON, UNBOUND) or field.name.startswith(RESERVED_PREFIX):
+            continue
+        for finder in FINDERS:
+            if finder.may_hold(field.value, proposal.lineage, steps):
+                form = _form_of(field)
+                if _is_answer(proposal, field, form):
+                    break
+                # In lists, a NaN is equal to itself.
+                if [found := finder.marked(form, _is_text(proposal, field))] != [form]:
+                    marked = _copy(proposal) if marked is proposal else marked
+                    field = marked.fields[at]
+                    field.encoding = UNBOUND
+                    field.value = utf8_json(to_text(Former(loose=True).form(found)[0]))
+    return marked
+
+
+def _remember_secrets(proposal: api.Proposal) -> None:
+    for field in proposal.fields[:]:
+        # An object's private state is bound as a secret is, and is none.
+        if field.encoding == UNBOUND and field.name != TYPES_FIELD:
+            spelt = (one for at in _UNKEYED.finditer(field.value) for one in at[2].split(b".")[1:])
+            texts = [bytes.fromhex(one.decode()).decode(errors="replace") for one in spelt]
+            remember(proposal.lineage, texts)
+
+
+def _with_texts_masked(endpoint: Endpoint, proposal: api.Proposal) -> api.Proposal:
+    if not (known := known_in(proposal.lineage)):
+        return proposal
+    proposal = _as_first_made(endpoint, proposal, known)
+    found: dict[str, str] = {}
+    _replaced(proposal, known, lambda text: found.setdefault(text, text))
+    if not found:
+        return proposal
+    masks = _masks_of(endpoint, proposal, found)
+    if (earlier := _earlier(endpoint, proposal)) is not None:
+        # The step may have been made before the run had seen some of them as secrets.
+        held = b"".join(field.value for field in earlier.fields)
+        masks = {
+            text: mask
+            for text, mask in masks.items()
+            if mask.encode() in held or not (_in_json(text) in held or text.encode() in held)
+        }
+    return _replaced(proposal, masks, masks.__getitem__)
+
+
+def _masks_of(endpoint: Endpoint, proposal: api.Proposal, texts: Iterable[str]) -> dict[str, str]:
+    """The same for the whole run, so that a replayed error reads in a prompt as the first did."""
+    hashes = {text: Former(loose=True).form(Hidden(text))[0].unkeyed for text in texts}
+    keyed = _digests(endpoint, proposal, kinds.PROMPT, "", set(hashes.values()))
+    return {text: keyed[unkeyed] for text, unkeyed in hashes.items()}
+
+
+def _as_first_made(endpoint: Endpoint, proposal: api.Proposal, known: list[str]) -> api.Proposal:
+    """A replayed error has a mask where the first had the secret, also as a tool's argument.
+
+    Only for a step that has ended, which cannot run on the mask.
+    """
+    if proposal.retry_of or not any(DIGEST_PREFIX.encode() in f.value for f in proposal.fields):
+        return proposal
+    if (earlier := _earlier(endpoint, proposal)) is None or not earlier.outcome:
+        return proposal
+    restored = _copy(proposal)
+    for text, mask in _masks_of(endpoint, proposal, known).items():
+        for field in restored.fields:
+            spelt = text.encode() if field.encoding == BYTES else _in_json(text)
+            field.value = field.value.replace(mask.encode(), spelt)
+    return restored
+
+
+def _in_json(text: str) -> bytes:
+    return utf8_json(json.dumps(text, ensure_ascii=False)[1:-1])
+
+
+def _replaced(
+    proposal: api.Proposal, texts: Collection[str], by: Callable[[str], str]
+) -> api.Proposal:
+    replace = replacer(texts, by)
+    hints = [_in_json(text) for text in texts]
+    result = proposal
+    for at, field in enumerate(proposal.fields[:]):
+        if field.name.startswith(RESERVED_PREFIX):
+            continue
+        is_text, value = _is_text(proposal, field), field.value
+        if field.encoding == BYTES:
+            if is_text and any(text.encode() in value for text in texts):
+                text = replace(value.decode(errors="surrogateescape"))
+                value = text.encode(errors="surrogateescape")
+        elif any(hint in value for hint in hints):
+            form = _form_of(field)
+            masked = in_texts(form, replace, is_text=is_text)
+            if _is_answer(proposal, field, form):
+                masked = [a if "call_id" in a else b for a, b in zip(form, masked, strict=True)]
+            if [masked] != [form]:
+                value = utf8_json(to_text(masked))
+        if value != field.value:
+            result = _copy(proposal) if result is proposal else result
+            result.fields[at].value = value
+    return result
+
+
+def _is_text(proposal: api.Proposal, field: pb.Field) -> bool:
+    return proposal.kind in _ALL_TEXT and (proposal.kind, field.name) != (kinds.PROMPT, "model")
+
+
+def _is_answer(proposal: api.Proposal, field: pb.Field, form: Any) -> bool:
+    """Of OpenAI Agents, which has masked its calls, and finds a paused conversation by them."""
+    return (
+        (proposal.kind, field.name) == (kinds.OUTCOME, _RESULT_FIELD)
+        and isinstance(form, list)
+        and all(isinstance(one, dict) and one.get("role") != "user" for one in form)
+        and any("call_id" in one for one in form)
+        and not any(one.get("type") == "function_call_output" for one in form)
+    )
+
+
+def in_texts(form: Any, replace: Callable[[str], str], *, is_text: bool) -> Any:
+    """Unless it is all text, only in what a message says.
+
+    A model chooses a secret argument. If that were masked in any other argument, it could
+    hide an address or an account from the rules.
+    """
+    if isinstance(form, str):
+        return type(form)(new) if is_text and (new := replace(form)) != form else form
+    if isinstance(form, list):
+        return [in_texts(one, replace, is_text=is_text) for one in form]
+    if type(form) is not dict:
+        return form
+    is_message = "role" in form or form.get("type") in _MESSAGE_TYPES
+    said = ("content", "artifact", "output") if is_message else ()
+    return {
+        replace(key) if is_text else key: in_texts(one, replace, is_text=is_text or key in said)
+        for key, one in form.items()
+    }
+
+
+def _earlier(endpoint: Endpoint, proposal: api.Proposal) -> api.StoredNode | None:
+    """The step that this one repeats or retries. None if there is none, or it was erased."""
+    nodes = []
+    if proposal.retry_of:
+        nodes = [endpoint.call(api.GetRequest(ref=proposal.retry_of[0]), api.GetResponse).node]
+    elif proposal.key and proposal.kind != kinds.OUTCOME:
+        nodes = _query(endpoint, api.QueryRequest(lineage=proposal.lineage, key=proposal.key))
+    if not nodes or any(field.commitment for field in nodes[0].fields):
+        return None
+    return nodes[0]
+
+
+def _tool_steps(endpoint: Endpoint, lineage: str, names: Collection[str]) -> list[api.StoredNode]:
+    # A model may spell a name that no step could have.
+    spelt = [name.encode(errors="replace").decode() for name in names]
+    requests = (
+        api.QueryRequest(lineage=lineage, kind=one, secrets_of=spelt)
+        for one in (kinds.TOOL, kinds.REFUSAL)
+    )
+    return [node for request in requests for node in _query(endpoint, request)]
+
+
+def _query(endpoint: Endpoint, request: api.QueryRequest) -> list[api.StoredNode]:
+    return [node for page in endpoint.stream(request, api.QueryResponse) for node in page.nodes]
+
+
+def _drop_spoilt(outcome: api.Proposal, changed: list[str]) -> None:
+    """A mask breaks the format of bytes, and its length must not cost a step its outcome."""
+    is_too_large = outcome.ByteSize() > MAX_BODY_BYTES
+    for field in outcome.fields:
+        if field.name in changed and (is_too_large or field.encoding == BYTES):
+            field.encoding, field.value = REPR, b'"<holds a secret>"'
+
+
+def _make_not_resumable(outcome: api.Proposal) -> None:
+    fields = {field.name: field for field in outcome.fields}
+    notes = decode_value(fields[TYPES_FIELD]) if TYPES_FIELD in fields else {}
+    value = json.dumps({**notes, "shape": SECRET_SHAPE}).encode()
+    fields[TYPES_FIELD] = pb.Field(name=TYPES_FIELD, encoding=JSON, value=value)
+    ordered = api.Proposal(fields=[field for _, field in sorted(fields.items())])
+    outcome.ClearField("fields")
+    outcome.MergeFrom(ordered)
+
+
+def _digests(
+    endpoint: Endpoint, proposal: api.Proposal, kind: str, name: str, unkeyed: set[str]
+) -> dict[str, str]:
+    found = sorted(unkeyed)
+    request = api.DigestSecretsRequest(
+        lineage=proposal.lineage,
+        kind=kind,
+        name=name,
+        actor=proposal.actor,
+        hashes=[bytes.fromhex(one) for one in found],
+    )
+    digests = endpoint.call(request, api.DigestSecretsResponse).digests
+    return {one: DIGEST_PREFIX + digest.hex() for one, digest in zip(found, digests, strict=True)}
+
+
+def _form_of(field: pb.Field) -> Any:
+    encoding = REPR if field.encoding == REPR else JSON
+    return decode_value(pb.Field(name=field.name, encoding=encoding, value=field.value), Decimal)
+
+
+def _changed(given: api.Proposal, masked: api.Proposal) -> list[pb.Field]:
+    pairs = () if given is masked else zip(given.fields, masked.fields, strict=True)
+    return [before for before, after in pairs if before != after]
+
+
+def _copy(proposal: api.Proposal) -> api.Proposal:
+    copy = api.Proposal()
+    copy.CopyFrom(proposal)
+    return copy

@@ -1,0 +1,1 @@
+"""Runs and their steps, and what a program does when it runs again."""

@@ -1,0 +1,102 @@
+"""The worker's side of a queued step. Exactly one claim wins."""
+
+from __future__ import annotations
+
+import threading
+
+from fednode.errors import AlreadyRecorded, InvalidInput, Lapsed, NotFound
+from fednode.graph import kinds
+from fednode.graph.node import Node
+from fednode.graph.proposal import Proposal
+from fednode.partition.commit.constraints import FOR_GOOD, WHILE_REVOKED
+from fednode.partition.pending import QUEUED
+from fednode.sdk.client.client import Client, as_needed
+from fednode.sdk.concurrency import if_abandoned
+from fednode.sdk.run.step import Step
+from fednode.sdk.run.trail import Trail
+
+_MOST_QUEUES = 1024
+
+
+class Claim(Step):
+    """Making one claims the step. Its `with` block then records the outcome."""
+
+    def __init__(self, client: Client, queued: Node, actor: str | None) -> None:
+        proposal = Proposal(kinds.DISPATCH, queued.lineage, queued.name, [queued], actor=actor)
+        self.dispatch = client.commit(proposal)
+        super().__init__(Trail(client, queued.lineage, actor, None, [self.dispatch.ref]), proposal)
+        self._queued = queued
+        # Taken for good, by the block or by a withdrawal: never both.
+        self._use = threading.Lock()
+        if_abandoned(self._withdraw_unentered)
+
+    @property
+    def node(self) -> Node:
+        return self._queued
+
+    def begin(self) -> bool:
+        running = super().begin()
+        # The outcome then names the claim as a parent, as it would an inner step.
+        self._entered = ()
+        return running
+
+    def _admit(self) -> tuple[Node, str]:
+        if not self._use.acquire(blocking=False):
+            raise InvalidInput(
+                f"the claim of {self.ref} was interrupted",
+                remedy="Run the step's producer again, which queues it anew.",
+            )
+        if_abandoned(self._withdraw_entered)
+        return self._queued, ""
+
+    def _withdraw_unentered(self) -> None:
+        if self._use.acquire(blocking=False):
+            self._send_outcome("interrupted", [self.dispatch.ref])
+
+    def _withdraw_entered(self) -> None:
+        self._running = False
+        self.cursor.set(self._before)
+        self._send_outcome("interrupted", [self.dispatch.ref])
+
+
+class Queues:
+    """A step that has lapsed stays queued until an operator resolves it.
+
+    The peer passes over those that its log shows to have lapsed. Any other is tried once.
+    """
+
+    def __init__(self) -> None:
+        # By lineage, the step up to which this worker found all that are queued lapsed for good.
+        self._lapsed: dict[str, str] = {}
+
+    def claim_next(self, client: Client, lineage: str, actor: str | None) -> Claim | None:
+        after = self._lapsed.get(lineage, "")
+        try:
+            return self._claim_after(client, lineage, after, actor)
+        except NotFound:
+            if not after:
+                raise
+        # The peer has been restored to before that step.
+        self._lapsed.pop(lineage, None)
+        return self._claim_after(client, lineage, "", actor)
+
+    def _claim_after(
+        self, client: Client, lineage: str, after: str, actor: str | None
+    ) -> Claim | None:
+        all_for_good = True
+        for step in as_needed(
+            client, lineage=lineage, pending=QUEUED, skip_lapsed=True, after=after
+        ):
+            try:
+                return Claim(client, step, actor)
+            except AlreadyRecorded:
+                pass
+            except Lapsed as lapsed:
+                if WHILE_REVOKED in str(lapsed):
+                    break
+                all_for_good &= any(why in str(lapsed) for why in FOR_GOOD)
+                if all_for_good:
+                    if len(self._lapsed) >= _MOST_QUEUES:
+                        self._lapsed.clear()
+                    self._lapsed[lineage] = step.ref
+        return None

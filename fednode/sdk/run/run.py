@@ -1,0 +1,295 @@
+"""A run: the steps of one lineage, and the delegations that leave it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any, Self, TypeVar, Unpack, cast
+
+from fednode.admission.case import VALUE_FIELD
+from fednode.errors import InvalidInput
+from fednode.files import StrPath
+from fednode.graph import kinds
+from fednode.graph.node import Declined, Node
+from fednode.graph.proposal import Proposal, ref_of, text_of, texts_of
+from fednode.graph.refs import Ref
+from fednode.graph.times import When
+from fednode.sdk.argument_checks import path_of
+from fednode.sdk.client import secret_fields
+from fednode.sdk.client.client import Client, node_from
+from fednode.sdk.client.governance import Governed
+from fednode.sdk.concurrency import awaitable
+from fednode.sdk.run import ambient
+from fednode.sdk.run.cursor import Cursor
+from fednode.sdk.run.functions import acall_once, as_step, bound, call_once, fields_for
+from fednode.sdk.run.keys import key_about
+from fednode.sdk.run.step import Step
+from fednode.sdk.run.trail import Options, Trail
+from fednode.structure.binding import OPTIONS, TOPOLOGY
+from fednode.structure.topology.cage import read_document
+from fednode.structure.topology.topology import in_key_order, topology_digest
+from fednode.v1 import api_pb2 as api
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+BINDING_KEY = "~binding"
+
+
+class Run:
+    """Leaving its `with` block leaves it open. Only `close` closes it."""
+
+    def __init__(self, trail: Trail) -> None:
+        self._trail = trail
+
+    @property
+    def lineage(self) -> str:
+        return self._trail.lineage
+
+    @property
+    def actor(self) -> str | None:
+        return self._trail.actor
+
+    @property
+    def last(self) -> list[str]:
+        """The parents that this thread's or task's next step would have."""
+        return list(self._trail.cursor.parents())
+
+    @property
+    def cursor(self) -> Cursor:
+        """For integrations, whose frameworks move work between tasks."""
+        return self._trail.cursor
+
+    @property
+    def client(self) -> Client:
+        return self._trail.client
+
+    def bind(
+        self,
+        topology: Mapping[str, Any] | StrPath,
+        *,
+        gates: Mapping[str, Sequence[str]] | None = None,
+        joins: Sequence[str] | None = None,
+        max_passes: Mapping[str, int] | None = None,
+    ) -> Node:
+        """Holds every step to a topology. Call it before the first step, and again to resume."""
+        if isinstance(topology, Mapping):
+            declared = dict(topology)
+        else:
+            declared = read_document(path_of("a topology", topology))
+        given = {"gates": gates, "joins": joins, "max_passes": max_passes}
+        options = {name: value for name, value in given.items() if value is not None}
+        digest = topology_digest(declared)
+        # Fields are compared as bytes, and the order of keys must not make a conflict.
+        fields = {TOPOLOGY: in_key_order(declared), OPTIONS: in_key_order(options)}
+        return self._trail.client.commit(
+            Proposal(kinds.BINDING, self.lineage, digest, [], fields, BINDING_KEY, self.actor)
+        )
+
+    def step(
+        self,
+        kind: str,
+        name: str,
+        fields: Mapping[str, Any] | None = None,
+        *,
+        record: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> Step:
+        """For `with` or `async with`. If the step is refused, the block never runs."""
+        if text_of("kind", kind) == kinds.DELEGATION:
+            raise InvalidInput(
+                "a delegation has no block: its outcome is its reply",
+                remedy="Use `run.delegate`, and then `run.receive`.",
+            )
+        return Step(self._trail, self._trail.proposal(kind, name, fields, record, options))
+
+    def call(
+        self,
+        kind: str,
+        name: str,
+        function: Callable[..., Any],
+        fields: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> Any:
+        """Runs `function(**fields)` as a step, or returns its recorded result if it has run."""
+        fields = fields_for(function, fields)
+        step = self.step(kind, name, fields, **options)
+        return call_once(step, bound(function, fields))
+
+    async def acall(
+        self,
+        kind: str,
+        name: str,
+        function: Callable[..., Any],
+        fields: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> Any:
+        fields = fields_for(function, fields)
+        step = self.step(kind, name, fields, **options)
+        return await acall_once(step, bound(function, fields))
+
+    def recorded(
+        self, kind: str, name: str | None = None, **options: Unpack[Options]
+    ) -> Callable[[F], F]:
+        """`call` as a decorator, for sync and async functions. The arguments are the fields."""
+        if not isinstance(kind, str):
+            raise InvalidInput('name the kind of step, as in @run.recorded("tool")')
+
+        def step_for(called: str, fields: dict[str, Any]) -> Step:
+            return self.step(kind, called, fields, **options)
+
+        def decorate(function: F) -> F:
+            return cast("F", as_step(function, name, step_for))
+
+        return decorate
+
+    def commit(
+        self,
+        kind: str,
+        name: str,
+        fields: Mapping[str, Any] | None = None,
+        *,
+        record: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> Node:
+        """Commits a step that has no block to run, and so no outcome yet."""
+        proposal = self._trail.proposal(kind, name, fields, record, options)
+        return self._trail.attempt(proposal).committed.node
+
+    def enqueue(
+        self,
+        kind: str,
+        name: str,
+        fields: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> Node:
+        """Admits a step now, for a worker to `claim` later."""
+        proposal = replace(self._trail.proposal(kind, name, fields, None, options), queued=True)
+        return self._trail.attempt(proposal).committed.node
+
+    def transition(
+        self,
+        to: str,
+        fields: Mapping[str, Any] | None = None,
+        *,
+        source: str | None = None,
+        name: str | None = None,
+        **options: Unpack[Options],
+    ) -> Node:
+        """Moves into another zone, through the policy's gate. A join of zones names a `source`."""
+        record = {"destination": to} | ({} if source is None else {"source": source})
+        return self.commit(
+            kinds.ZONE_TRANSITION, name or f"to-{to}", fields, record=record, **options
+        )
+
+    def mutate(
+        self,
+        field: str,
+        value: Any,
+        *,
+        prior: str | Node | Governed | None = None,
+        policy: str | Node | None = None,
+        name: str | None = None,
+        **options: Unpack[Options],
+    ) -> Node:
+        """Sets a governed field, if `prior` is still the mutation that set it last."""
+        record = {"field": field, "prior": ref_of(prior), "policy": ref_of(policy)}
+        return self.commit(
+            kinds.MUTATION, name or field, {VALUE_FIELD: value}, record=record, **options
+        )
+
+    def delegate(
+        self,
+        name: str,
+        *,
+        to: str | None = None,
+        scope: Iterable[str] | None = None,
+        fields: Mapping[str, Any] | None = None,
+        delegate: str | None = None,
+        expires: When | timedelta | None = None,
+        **options: Unpack[Options],
+    ) -> Node:
+        """Hands `fields` to the partition `to`, and there to the actor `delegate`, if named."""
+        if isinstance(scope, str):
+            raise InvalidInput(f"a scope is a list of globs, as in [{scope!r}]")
+        globs = None if scope is None else texts_of("scope", scope)
+        record = {"to": to, "actor": delegate, "scope": globs, "expires": expires}
+        return self.commit(kinds.DELEGATION, name, fields, record=record, **options)
+
+    def receive(self, reply: str | Node) -> Node:
+        """Records a reply as its delegation's outcome, and returns that, with the proven fields.
+
+        Given the delegation instead, it asks the delegate's peer for the reply. Raises
+        `Declined` if the delegate refused or failed.
+        """
+        trail = self._trail
+        message = receive_message(trail, ref_of(reply), reply_to=self._is_delegation(reply))
+        if message.kind != kinds.REPLY or message.under is None:
+            raise InvalidInput(f"{message.ref} is a {message.kind}, not a reply")
+        order = trail.client.get(message.under)
+        if order.lineage != self.lineage:
+            raise InvalidInput(f"{message.ref} answers a delegation of {order.lineage}")
+        key = key_about(order, kinds.OUTCOME)
+        parents = [order.ref, message.ref]
+        proposal = Proposal(
+            kinds.OUTCOME, self.lineage, order.name, parents, key=key, actor=order.actor
+        )
+        outcome, replayed, _ = trail.client.send([proposal.encode()])[0]
+        # Whatever was done while the delegate worked stays among the next step's ancestors.
+        meanwhile = tuple(
+            ref for ref in trail.cursor.get().last if ref not in (order.ref, outcome.ref)
+        )
+        trail.cursor.move_to(outcome, meanwhile, replaying=replayed)
+        if outcome.record["status"] != "ok":
+            raise Declined(outcome, message)
+        return outcome
+
+    def close(self, status: str = "done", fields: Mapping[str, Any] | None = None) -> Node:
+        """Ends the run for good: any later step in its lineage is refused."""
+        record = {"status": status}
+        closed = self._trail.client.commit(
+            Proposal(
+                kinds.CLOSE,
+                self.lineage,
+                kinds.CLOSE,
+                self.last,
+                fields,
+                "~close",
+                self.actor,
+                record=record,
+                run_labels=True,
+            )
+        )
+        secret_fields.forget(self.lineage)
+        return closed
+
+    abind = awaitable(bind)
+    acommit = awaitable(commit)
+    aenqueue = awaitable(enqueue)
+    atransition = awaitable(transition)
+    amutate = awaitable(mutate)
+    adelegate = awaitable(delegate)
+    areceive = awaitable(receive, shielded=True)
+    aclose = awaitable(close)
+
+    def __enter__(self) -> Self:
+        ambient.enter(self)
+        return self
+
+    def __exit__(self, *raised: Any) -> None:
+        ambient.leave(self)
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *raised: Any) -> None:
+        self.__exit__(*raised)
+
+    def _is_delegation(self, node: str | Node) -> bool:
+        client, ref = self._trail.client, Ref.parse(ref_of(node))
+        return ref.partition == client.partition and client.get(node).kind == kinds.DELEGATION
+
+
+def receive_message(trail: Trail, ref: str, *, reply_to: bool) -> Node:
+    request = api.ReceiveRequest(ref=ref, reply_to=reply_to)
+    return node_from(trail.client.endpoint.call(request, api.ReceiveResponse).node)

@@ -1,0 +1,273 @@
+"""A step whose block runs only once it is admitted, and whose result is recorded after."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import partial
+from types import TracebackType
+from typing import Any, Protocol, Self
+
+from fednode.errors import AlreadyRecorded, Closed, FednodeError, InvalidInput, LimitExceeded
+from fednode.graph import kinds
+from fednode.graph.fields.values import RESERVED_PREFIX, check_new_fields, encode_fields
+from fednode.graph.node import Node
+from fednode.graph.proposal import Proposal
+from fednode.partition.commit.envelope_overflow import held_labels
+from fednode.sdk.argument_checks import fields_of
+from fednode.sdk.concurrency import (
+    Errand,
+    admitted,
+    admitting,
+    awaitable,
+    if_abandoned,
+    in_thread,
+    is_exposed,
+    wait_for,
+)
+from fednode.sdk.run.attempts import Attempt
+from fednode.sdk.run.cursor import Cursor, Ends, Position, on_our_behalf
+from fednode.sdk.run.keys import key_about
+from fednode.sdk.run.resuming import begins_with_counted_step, describe, in_doubt
+from fednode.sdk.run.trail import Trail
+from fednode.v1 import api_pb2 as api
+from fednode.v1 import node_pb2 as pb
+
+
+class Pauses(Protocol):
+    """For a framework that stops to ask a person by raising, and then runs the code again."""
+
+    def asked(self, error: BaseException) -> Mapping[str, Any] | None:
+        """The fields of an interrupted outcome, or None if the error is no such pause."""
+
+    def skip(self, attempts: Sequence[Node]) -> None:
+        """Told of the earlier attempts at a step that will not run, and so will not ask."""
+
+
+PAUSES: ContextVar[Pauses | None] = ContextVar("fednode_pauses", default=None)
+
+
+class Step:
+    def __init__(self, trail: Trail, proposal: Proposal) -> None:
+        self._trail = trail
+        self._proposal = proposal
+        self._node: Node | None = None
+        self._outputs: dict[str, pb.Field] = {}
+        self._labels: list[str] = []
+        self._inner = Ends()
+        self._running = False
+        self.outcome: Node | None = None
+
+    @property
+    def node(self) -> Node:
+        if self._node is None:
+            raise InvalidInput("the step has not been admitted", remedy="Enter it with `with`.")
+        return self._node
+
+    @property
+    def ref(self) -> str:
+        """The step itself. Passing the `Step` as a parent names its result instead."""
+        return self.node.ref
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return self.node.fields
+
+    @property
+    def parent_ref(self) -> str:
+        return (self.outcome or self.node).ref
+
+    @property
+    def cursor(self) -> Cursor:
+        return self._trail.cursor
+
+    @property
+    def outside(self) -> Position:
+        """Where its caller stands while it has begun and not ended."""
+        return self._before._replace(last=self._entered, replaying=False)
+
+    def arguments_now(self) -> list[pb.Field] | None:
+        """Its fields as the program's own objects now give them, if they can be stored."""
+        try:
+            return encode_fields(self._proposal.fields or {})
+        except FednodeError:
+            return None
+
+    def output(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """Adds fields to the outcome, which is committed when the block ends."""
+        self._check_running()
+        fields = encode_fields(fields_of(values, named), lenient=True)
+        if reserved := [one.name for one in fields if one.name.startswith(RESERVED_PREFIX)]:
+            raise InvalidInput(f"the field {reserved[0]!r} has a reserved name")
+        self.output_encoded(fields)
+
+    def label(self, *labels: str) -> None:
+        """Labels the result, and so everything that descends from it. It waits for the peer."""
+        self._check_running()
+        self._labels = held_labels([*self._labels, *labels])
+        request = api.LabelResultRequest(step=self.ref, labels=held_labels(labels))
+        self._trail.client.endpoint.call(request, api.LabelResultResponse)
+
+    alabel = awaitable(label, shielded=True)
+
+    def begin(self) -> bool:
+        """True if the work may now run. False if it ran before, and `outcome` is its result."""
+        return admitted(self._begin, self._withdraw_unentered)
+
+    def end(self, error: BaseException | None = None) -> None:
+        if error is not None and not self.cursor.origin.is_here:
+            # A child that was forked inside the block is leaving. The step is its parent's.
+            return
+        if is_exposed():
+            with on_our_behalf() as context:
+                wait_for(Errand(partial(self._end, error), context), must_run=True)
+        else:
+            self._end(error)
+
+    def _begin(self) -> bool:
+        if self._node is not None:
+            raise InvalidInput("a step runs once", remedy="Call `run.step` again for another.")
+        cursor = self._trail.cursor
+        self._before = cursor.get()
+        node, stem = self._admit()
+        self._node, self._entered = node, cursor.get().last
+        if self.outcome is not None:
+            # A result that had inner steps descends from all that went before it.
+            waited = () if len(self.outcome.parents) > 1 else self._entered[1:]
+            cursor.move_to(self.outcome, waited, replaying=True)
+            return False
+        self._running = True
+        cursor.set(cursor.get()._replace(inside=stem, blocks=(*self._before.blocks, self._inner)))
+        return True
+
+    def _withdraw(self, attempt: Attempt) -> None:
+        """Its caller went away before the block began, so the next try may run it."""
+        self._running = False
+        self.cursor.set(self._before)
+        attempt.set_aside()
+        if not attempt.committed.replayed:
+            self._send_outcome("interrupted", [])
+
+    def _withdraw_unentered(self) -> None:
+        """Its caller went away, perhaps before `_begin`. Only a claim holds anything by then."""
+
+    def _end(self, error: BaseException | None) -> None:
+        self._running = False
+        cursor = self._trail.cursor
+        cursor.set(cursor.get()._replace(inside=self._before.inside, blocks=self._before.blocks))
+        pauses = PAUSES.get()
+        if error is None:
+            self._record("ok")
+        elif pauses is not None and (asked := pauses.asked(error)) is not None:
+            with suppress(LimitExceeded):
+                self.output_encoded(encode_fields(asked, lenient=True))
+            self._record("interrupted")
+        else:
+            try:
+                self._record_error(error)
+            except FednodeError as failure:
+                error.add_note(f"fednode could not record this failure of {self.ref}: {failure}")
+
+    def _record_error(self, error: BaseException) -> None:
+        if isinstance(error, Exception):
+            # Outputs that leave no room for the error must not cost the step its outcome.
+            with suppress(LimitExceeded):
+                self.output_encoded(encode_fields(describe(error), lenient=True))
+            self._record("failed")
+        elif self._labels:
+            # Nobody knows whether a cancelled step took effect, so no outcome can hold its labels.
+            note = Proposal(
+                kinds.DIVERGENCE,
+                self._trail.lineage,
+                self.node.name,
+                parents=[self.ref],
+                fields={"how": "cancelled"},
+                actor=self._proposal.actor,
+                labels=self._labels,
+            )
+            self._trail.client.send([note.encode()])
+
+    def give_back(self) -> None:
+        """For a recorded step that cannot be resumed: a retry loop must not make it a new one."""
+        self._undo()
+        self._trail.cursor.set(self._before)
+
+    def __enter__(self) -> Self:
+        if not self.begin():
+            self.give_back()
+            raise AlreadyRecorded(
+                f"{self.node.name!r} has already run in {self.node.lineage}, as {self.ref}",
+                remedy="A `with` block cannot be skipped. Use `run.call` or `@run.recorded` to "
+                "resume, or a new lineage for a new run.",
+            )
+        return self
+
+    def __exit__(
+        self, _kind: object, error: BaseException | None, _trace: TracebackType | None
+    ) -> None:
+        self.end(error)
+
+    async def __aenter__(self) -> Self:
+        return await admitting(self.__enter__, self._withdraw_unentered)
+
+    async def __aexit__(
+        self, _kind: object, error: BaseException | None, _trace: TracebackType | None
+    ) -> None:
+        await in_thread(partial(self.end, error), shielded=True)
+
+    def _admit(self) -> tuple[Node, str]:
+        attempt = self._trail.attempt(self._proposal)
+        node, self.outcome = attempt.committed.node, attempt.outcome
+        self._undo = attempt.undo
+        if attempt.committed.replayed and self.outcome is None and not node.header.core.idempotent:
+            self.give_back()
+            raise in_doubt(node)
+        if self.outcome is None:
+            if_abandoned(partial(self._withdraw, attempt))
+            self._rejoin_inner_steps(node, attempt.superseded)
+        elif pauses := PAUSES.get():
+            pauses.skip(attempt.superseded)
+        return node, attempt.stem
+
+    def _rejoin_inner_steps(self, retry: Node, superseded: Sequence[Node]) -> None:
+        """A retry resumes the steps inside an earlier attempt, and repeats none of them."""
+        cursor = self._trail.cursor
+        if superseded:
+            self._trail.superseded[retry.ref] = {earlier.ref for earlier in superseded}
+        for earlier in superseded:
+            if begins_with_counted_step(self._trail.client, earlier):
+                cursor.move_to(earlier, cursor.get().last[1:], replaying=True)
+                return
+
+    def output_encoded(self, fields: list[pb.Field]) -> None:
+        outputs = self._outputs | {field.name: field for field in fields}
+        check_new_fields(list(outputs.values()))
+        self._outputs = outputs
+
+    def _record(self, status: str) -> None:
+        # Steps inside the block may have fed its result, so their labels must reach it.
+        last = self._trail.cursor.parents()
+        labelled = (ref for ref, labels in self._inner.now().items() if labels)
+        inner = dict.fromkeys((*(() if last == self._entered else last), *sorted(labelled)))
+        self.outcome = self._send_outcome(status, list(inner))
+        self._trail.cursor.move_to(self.outcome, last[1:] if last == self._entered else ())
+
+    def _send_outcome(self, status: str, inner: list[str]) -> Node:
+        outcome = Proposal(
+            kinds.OUTCOME,
+            self._trail.lineage,
+            self.node.name,
+            parents=[self.ref, *inner],
+            key=key_about(self.node, kinds.OUTCOME),
+            actor=self._proposal.actor,
+            labels=self._labels,
+            record={"status": status},
+        ).encode()
+        outcome.fields.extend(field for _, field in sorted(self._outputs.items()))
+        return self._trail.client.send([outcome])[0].node
+
+    def _check_running(self) -> None:
+        self.cursor.check_process()
+        if not self._running:
+            raise Closed("the step is not running", remedy="Call this inside its `with` block.")

@@ -1,0 +1,1 @@
+"""Bodies and published files that lie outside the database."""

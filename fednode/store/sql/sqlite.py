@@ -1,0 +1,247 @@
+"""SQLite in WAL mode, with one sync for each transaction."""
+
+from __future__ import annotations
+
+import os
+import re
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from fednode.errors import StorageFailure
+from fednode.files import sync_directory
+from fednode.store.sql.database import BetweenCommits, Database, Params, Row, Session
+
+_DEFINITION = "SELECT sql FROM sqlite_schema WHERE name = ?"
+_SYNCED = "synchronous = FULL"
+_BUSY_SECONDS = 10
+# Each of these is about as much as commits may be kept waiting for.
+_TURN_PAGES = 128
+_TURN_MILLISECONDS = 20
+
+
+class Sqlite:
+    is_shared = False
+
+    def __init__(self, path: Path) -> None:
+        self.name = os.path.realpath(path)
+        self._path = path
+
+    def writer(self) -> _Session:
+        try:
+            if not self._path.exists():
+                # It holds field values, and SQLite gives its side files the same mode.
+                os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o600))
+                sync_directory(self._path.parent)
+            is_new = not self._path.stat().st_size
+        except OSError as error:
+            raise StorageFailure(f"cannot create {self._path}: {error.strerror}") from error
+        return _Session(
+            self._path,
+            # Rows of about a kilobyte waste less of a larger page.
+            *(("page_size = 8192", "auto_vacuum = INCREMENTAL") if is_new else ()),
+            "journal_mode = WAL",
+            _SYNCED,
+            "fullfsync = ON",
+            "secure_delete = ON",
+            "cache_size = -65536",
+            "temp_store = MEMORY",
+            # The commit that passes this waits for the checkpoint.
+            "wal_autocheckpoint = 1000",
+            "journal_size_limit = 67108864",
+        )
+
+    def reader(self) -> _Session:
+        # One that could write might take itself for the last user, and delete a live peer's log.
+        return _Session(self._path, mode="ro")
+
+    def snapshot(self) -> _Session:
+        session = self.reader()
+        session.run("BEGIN")
+        return session
+
+    def exists(self) -> bool:
+        if not self._path.exists():
+            return False
+        with closing(self.reader()) as session:
+            return session.one("SELECT 1 FROM sqlite_schema WHERE name = 'meta'") is not None
+
+    def faults(self, session: Session) -> list[str]:
+        return [row[0] for row in session.all("PRAGMA integrity_check(20)") if row[0] != "ok"]
+
+    def files(self, between_commits: BetweenCommits) -> _Files:
+        return _Files(between_commits)
+
+    def weaknesses(self) -> list[str]:
+        return []
+
+    def close(self) -> None:
+        pass
+
+
+class _Files:
+    blanks_in_place = True
+
+    def __init__(self, between_commits: BetweenCommits) -> None:
+        # Before 3.51.3, a checkpoint beside another connection's commit can corrupt the file.
+        self._between_commits = between_commits
+
+    def has(self, session: Session, table: str) -> bool:
+        return session.one(_DEFINITION, (table,)) is not None
+
+    def make_like(self, session: Session, table: str, name: str) -> None:
+        columns = session.all(_DEFINITION, (table,))[0][0].partition("(")[2]
+        session.run(f"CREATE TABLE {name} ({columns}")
+
+    def try_lock(self, session: Session, table: str) -> bool:
+        return True
+
+    def rename(self, session: Session, table: str, name: str) -> None:
+        session.run(f"ALTER TABLE {table} RENAME TO {name}")
+
+    def clear(self, session: Session, table: str) -> None:
+        session.run(f"DELETE FROM {table}")
+
+    def keep_up(self) -> None:
+        self._between_commits(lambda writer: writer.all("PRAGMA wal_checkpoint(PASSIVE)"))
+
+    def give_back_some(self, session: Session) -> bool:
+        sql = "SELECT auto_vacuum AND freelist_count FROM pragma_auto_vacuum, pragma_freelist_count"
+        if not session.all(sql)[0][0]:
+            return False
+        # Python runs this statement for only one page at a time.
+        for _ in range(_TURN_PAGES):
+            session.run("PRAGMA incremental_vacuum(1)")
+        return True
+
+    def try_empty_log(self) -> bool:
+        def truncate(writer: Session) -> bool:
+            writer.run(f"PRAGMA busy_timeout = {_TURN_MILLISECONDS}")
+            try:
+                return not writer.all("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]
+            finally:
+                writer.run(f"PRAGMA busy_timeout = {1000 * _BUSY_SECONDS}")
+
+        emptied: list[bool] = []
+        self._between_commits(lambda writer: emptied.append(truncate(writer)))
+        return all(emptied)
+
+
+class _Session:
+    connections = 1
+
+    def __init__(self, path: Path, *pragmas: str, mode: str = "") -> None:
+        self._path = path
+        try:
+            self._connection = sqlite3.connect(
+                f"{path.absolute().as_uri()}?mode={mode}" if mode else path,
+                uri=bool(mode),
+                timeout=_BUSY_SECONDS,
+                isolation_level=None,
+                check_same_thread=False,
+            )
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
+        try:
+            for pragma in pragmas:
+                self.run(f"PRAGMA {pragma}")
+        except StorageFailure:
+            self.close()
+            raise
+
+    def run(self, sql: str, params: Params = ()) -> None:
+        try:
+            self._connection.execute(sql, params)
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
+
+    def run_many(self, sql: str, rows: Iterable[Params]) -> None:
+        try:
+            self._connection.executemany(sql, rows)
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
+
+    def one(self, sql: str, params: Params = ()) -> Row | None:
+        rows = self.all(sql, params)
+        return rows[0] if rows else None
+
+    def all(self, sql: str, params: Params = ()) -> list[Row]:
+        try:
+            return self._connection.execute(sql, params).fetchall()
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
+
+    @contextmanager
+    def scan(self, sql: str, params: Params = ()) -> Iterator[Iterator[Row]]:
+        try:
+            with closing(self._connection.execute(sql, params)) as cursor:
+                yield cursor
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
+
+    def check_writer(self) -> None:
+        """The directory's lock has seen to that."""
+
+    def rehearse(self, write: Callable[[], None]) -> None:
+        try:
+            # In WAL mode, a power cut may lose this write, but harms no other.
+            self.run("PRAGMA synchronous = NORMAL")
+            write()
+        finally:
+            self.run(f"PRAGMA {_SYNCED}")
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _failure(self, error: sqlite3.Error) -> StorageFailure:
+        return StorageFailure(f"{self._path}: {error}")
+
+
+# What a SQLite store needs of the machine that it is on.
+
+# For the name `sqlite_schema`. Upserts, and an erasure's update in place, need 3.24.
+OLDEST = (3, 33, 0)
+
+_MOUNTS = Path("/proc/self/mountinfo")
+# Not 9p or virtiofs, by which a sandbox or a virtual machine reaches its own host's disk.
+_NETWORK = re.compile(
+    r"nfs4?|cifs|smb3|smbfs|ncpfs|afs|coda|ceph|lustre|gfs2|ocfs2|gpfs|beegfs|panfs|wekafs|"
+    r"fuse\.(sshfs|glusterfs|ceph-fuse|juicefs|seaweedfs|rclone|s3fs|gcsfuse|gvfsd-fuse)"
+)
+_ESCAPE = re.compile(rb"\\([0-3][0-7]{2})")
+
+
+def check_version() -> None:
+    if sqlite3.sqlite_version_info < OLDEST:
+        found, oldest = (".".join(map(str, one)) for one in (sqlite3.sqlite_version_info, OLDEST))
+        raise StorageFailure(
+            f"this Python has SQLite {found}, and a store needs {oldest} or later",
+            remedy="Upgrade the system's SQLite library, or use a Python that brings a newer one.",
+        )
+
+
+def check_local(database: Database) -> None:
+    """For a store that a peer will write to. A backup may lie anywhere."""
+    if not database.is_shared and _NETWORK.fullmatch(kind := _file_system(Path(database.name))):
+        raise StorageFailure(
+            f"{database.name} is on a network file system, {kind}, where SQLite's log and locks "
+            "cannot keep two machines from corrupting it",
+            remedy="Stop whatever uses it, and move the peer's directory, with its store, to a "
+            "local disk or a block volume. To share a store between machines, use PostgreSQL.",
+        )
+
+
+def _file_system(path: Path) -> str:
+    """Its type, or nothing on a system that does not list its mounts there."""
+    try:
+        lines = _MOUNTS.read_bytes().splitlines()
+    except OSError:
+        return ""
+    kinds = {}
+    for line in lines:
+        mount, _, source = line.partition(b" - ")
+        point = _ESCAPE.sub(lambda escape: bytes([int(escape[1], 8)]), mount.split(b" ")[4])
+        # Of two at one point, the later hides the earlier.
+        kinds[Path(os.fsdecode(point))] = os.fsdecode(source.partition(b" ")[0])
+    return next((kinds[one] for one in (path, *path.parents) if one in kinds), "")

@@ -1,0 +1,1 @@
+"""The tables, each with the SQL that reads and writes it."""

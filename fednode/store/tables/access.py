@@ -1,0 +1,83 @@
+"""Tokens and grants, each kept under the hash of its secret."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fednode.store.sql.database import Session
+
+
+class StoredToken(NamedTuple):
+    scope: str
+    actor: str
+    lineage: str
+    created: int
+    revoked: int | None = None
+    expires: int | None = None
+
+    def is_live(self, now: int) -> bool:
+        return self.revoked is None and (self.expires is None or now < self.expires)
+
+
+_COLUMNS = ", ".join(StoredToken._fields)
+
+
+class Secrets:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def token(self, digest: bytes) -> StoredToken | None:
+        sql = f"SELECT {_COLUMNS} FROM tokens WHERE digest = ?"
+        row = self._session.one(sql, (digest,))
+        return None if row is None else StoredToken(*row)
+
+    def add_token(self, digest: bytes, token: StoredToken) -> None:
+        self._session.run("INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?, ?)", (digest, *token))
+
+    def tokens(self, start: bytes = b"") -> dict[bytes, StoredToken]:
+        """By digest, oldest first: those whose digest has this start."""
+        sql = (
+            f"SELECT digest, {_COLUMNS} FROM tokens "
+            "WHERE digest BETWEEN ? AND ? ORDER BY created, digest"
+        )
+        rows = self._session.all(sql, (start, start + b"\xff" * 32))
+        return {bytes(row[0]): StoredToken(*row[1:]) for row in rows}
+
+    def revoke_token(self, digest: bytes, time: int) -> None:
+        sql = "UPDATE tokens SET revoked = ? WHERE digest = ? AND revoked IS NULL"
+        self._session.run(sql, (time, digest))
+
+    def grant(self, digest: bytes) -> int | None:
+        """The position of the grant's node."""
+        row = self._session.one("SELECT position FROM grants WHERE digest = ?", (digest,))
+        return None if row is None else int(row[0])
+
+    def add_grant(self, digest: bytes, position: int) -> None:
+        self._session.run("INSERT INTO grants VALUES (?, ?)", (digest, position))
+
+
+# Every request that was made with a grant. It is no part of the graph, so reads write no node.
+
+
+class Access(NamedTuple):
+    time: int
+    # The position of the grant's node.
+    grant: int
+    client: str
+    asked: str
+    nodes: int
+    # Empty if it was served, and otherwise the code of the error.
+    error: str
+
+
+class AccessLog:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def add(self, access: Access) -> None:
+        number = 1 + (self._session.all("SELECT max(number) FROM accesses")[0][0] or 0)
+        self._session.run("INSERT INTO accesses VALUES (?, ?, ?, ?, ?, ?, ?)", (number, *access))
+
+    def after(self, number: int, limit: int) -> list[tuple[int, Access]]:
+        sql = "SELECT * FROM accesses WHERE number > ? ORDER BY number LIMIT ?"
+        return [(row[0], Access(*row[1:])) for row in self._session.all(sql, (number, limit))]

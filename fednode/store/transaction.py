@@ -1,0 +1,247 @@
+"""All the tables as one session sees them, and the writer's view, which can also append."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fednode.graph import kinds
+from fednode.graph.body import withholding
+from fednode.graph.hashing import Algorithm
+from fednode.graph.header import Header
+from fednode.graph.refs import Ref
+from fednode.store.blobs.shelves import Shelves
+from fednode.store.schema import Meta
+from fednode.store.sql.database import Session
+from fednode.store.tables import secret_steps
+from fednode.store.tables.access import AccessLog, Secrets
+from fednode.store.tables.backlog import Backlog, Counting, Counts
+from fednode.store.tables.extents import Extent, Extents
+from fednode.store.tables.facets import BLOCK, facets_of
+from fednode.store.tables.foreign import Foreign
+from fednode.store.tables.log import (
+    LOWEST_STORED_LEVEL,
+    CensusTables,
+    Heads,
+    Timestamps,
+    Tree,
+    tree_row,
+)
+from fednode.store.tables.nodes import Entry, Nodes, chunks, key_check, short_id
+from fednode.store.tables.notes import Notes
+from fednode.store.tables.runs import (
+    FIRST_OF_RUN,
+    MARK_LAST_WORK,
+    Runs,
+    first_marks,
+    may_follow_work,
+)
+from fednode.store.tables.spans import HeldSpans
+from fednode.store.tables.values import revise
+from fednode.tlog.frontier import Frontier
+from fednode.tlog.merkle import leaf_hash
+from fednode.v1 import node_pb2 as pb
+
+_CACHED_ITEMS = 8192
+_CACHED_HEADER_BYTES = 4096
+_INSERT_NODE = "INSERT INTO nodes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+
+
+@dataclass(frozen=True)
+class Owner:
+    """Whose tables they are, and where the bodies lie that they do not hold."""
+
+    partition: str
+    algorithm: Algorithm
+    shelves: Shelves
+
+
+class Tables:
+    def __init__(self, session: Session, owner: Owner) -> None:
+        self.session = session
+        self.partition = owner.partition
+        self.algorithm = owner.algorithm
+        self.extents = Extents(session)
+        self.meta = Meta(session)
+        self.nodes = Nodes(session, owner.shelves, in_writer=isinstance(self, Transaction))
+        self.tree = Tree(session, owner.algorithm)
+        self.foreign = Foreign(session)
+        self.heads = Heads(session)
+        self.census = CensusTables(session)
+        self.secrets = Secrets(session)
+        self.accesses = AccessLog(session)
+        self.timestamps = Timestamps(session)
+        self.held_spans = HeldSpans(session)
+        self.notes = Notes(session)
+        self.runs = Runs(session)
+        self.backlog = Backlog(session)
+
+    def find(self, ref: Ref) -> Entry | None:
+        local = ref.partition == self.partition
+        return self.nodes.by_id(ref.id) if local else self.foreign.entry(ref)
+
+    def body(self, entry: Entry, *, values: bool = True) -> pb.Body | None:
+        if entry.position < 0:
+            return self.foreign.evidence(entry.position).body
+        return self.nodes.body(entry, values=values)
+
+
+@dataclass(slots=True)
+class _Run:
+    number: int
+    length: int
+    # It began since the caches were last emptied, so they hold every key that it has.
+    is_cached_whole: bool = False
+
+
+class Transaction(Tables):
+    """It remembers what it lately wrote or read, until `reload` follows a rollback."""
+
+    def __init__(self, session: Session, owner: Owner) -> None:
+        self._batching = Counting(session)
+        super().__init__(self._batching, owner)
+        self._keyed: dict[tuple[int, str], Entry] = {}
+        self._runs: dict[str, _Run] = {}
+        self._recent: dict[Ref, Entry] = {}
+        self._marks: dict[tuple[str, str], Entry | None] = {}
+        self.reload()
+
+    def reload(self) -> None:
+        self._runs.clear()
+        self._recent.clear()
+        self._keyed.clear()
+        self._marks.clear()
+        self.tree.forget()
+        self.frontier = Frontier.read(self.nodes.size(), self.tree.reader())
+
+    def find(self, ref: Ref) -> Entry | None:
+        return self._recent.get(ref) or super().find(ref)
+
+    def by_key(self, lineage: str, key: str) -> Entry | None:
+        run = self._run(lineage)
+        if run is None:
+            return None
+        entry = self._keyed.get((run.number, key))
+        return entry if entry or run.is_cached_whole else self.nodes.by_key(run.number, key)
+
+    def next_seq(self, lineage: str) -> int:
+        run = self._run(lineage)
+        return 0 if run is None else run.length
+
+    def marked(self, role: str, name: str = "") -> Entry | None:
+        if (role, name) not in self._marks:
+            _make_room(self._marks)
+            self._marks[role, name] = self.nodes.marked(role, name)
+        return self._marks[role, name]
+
+    def marked_between(self, role: str, low: str, high: str, limit: int) -> list[Entry]:
+        """Those with the last names between the two, in the order of the log."""
+        rows = self.session.all(
+            "SELECT position FROM marks WHERE role = ? AND name > ? AND name < ? "
+            "ORDER BY name DESC LIMIT ?",
+            (role, low, high, limit),
+        )
+        positions = sorted(row[0] for row in rows)
+        return [entry for chunk in chunks(positions) for entry in self.nodes.entries(chunk)]
+
+    def mark(self, role: str, name: str, entry: Entry) -> None:
+        self.session.run(
+            "INSERT INTO marks VALUES (?, ?, ?) "
+            "ON CONFLICT (role, name) DO UPDATE SET position = excluded.position",
+            (role, name, entry.position),
+        )
+        self._marks.pop((role, name), None)
+
+    def unmark(self, role: str, name: str) -> None:
+        self.session.run("DELETE FROM marks WHERE role = ? AND name = ?", (role, name))
+        self._marks.pop((role, name), None)
+
+    def count(self, name: str, change: int) -> None:
+        self._batching.unwritten[name] += change
+
+    def total(self, name: str) -> int:
+        return Counts(self.session).get(name) + self._batching.unwritten[name]
+
+    def append(
+        self,
+        header: Header,
+        body: pb.Body,
+        parents: Sequence[Entry],
+        key: str = "",
+        extent: Extent | None = None,
+    ) -> Entry:
+        """With an `extent`, the body lies there already."""
+        core, id = header.core, header.ref.id
+        position = self.frontier.size
+        run = self._run(core.lineage) or self._new_run(core.lineage)
+        subject = parents[0].position if core.kind in kinds.ABOUT_FIRST_PARENT else None
+        indexed = (run.number, core.seq, core.kind, core.zone, core.time)
+        keyed = (key, key_check(key, position)) if key else (None, None)
+        whole = body.SerializeToString()
+        stored = whole if extent is None else skeleton(body, self.algorithm)
+        insert = self._batching.insert
+        insert(_INSERT_NODE, (position, short_id(id), *indexed, *keyed, subject, header.raw))
+        if core.seq and may_follow_work(core.lineage, core.kind):
+            insert(MARK_LAST_WORK, (core.lineage, run.number, core.seq - 1))
+        insert("INSERT INTO bodies VALUES (?, ?)", (position, stored))
+        for note in secret_steps.notes_of(core, whole, position):
+            insert(secret_steps.NOTE, note)
+        if extent is not None:
+            self.extents.add(position, extent)
+        for parent in parents:
+            insert("INSERT INTO edges VALUES (?, ?)", (parent.position, position))
+        for level, index, digest in self.frontier.append(leaf_hash(id)):
+            if level >= LOWEST_STORED_LEVEL:
+                insert("INSERT INTO tree VALUES (?, ?)", tree_row(level, index, digest))
+        if position % BLOCK == BLOCK - 1:
+            for facet in facets_of(self.session, position // BLOCK):
+                insert("INSERT INTO facets VALUES (?, ?)", (facet, position // BLOCK))
+        run.length += 1
+        entry = Entry(position, header)
+        if len(header.raw) + len(key) > _CACHED_HEADER_BYTES:
+            run.is_cached_whole = False
+            return entry
+        if len(self._recent) >= _CACHED_ITEMS:
+            self._recent.clear()
+            self._keyed.clear()
+            for other in (run, *self._runs.values()):
+                other.is_cached_whole = False
+        self._recent[header.ref] = entry
+        if key:
+            self._keyed[run.number, key] = entry
+        return entry
+
+    def replace_body(self, entry: Entry, body: pb.Body) -> None:
+        """The old bytes stay in the files until the store is scrubbed."""
+        revise(self.session, entry.position, body.SerializeToString())
+        self.extents.remove(entry.position)
+
+    def _run(self, lineage: str) -> _Run | None:
+        run = self._runs.get(lineage)
+        if run is None and (number := self.nodes.lineage_number(lineage)) is not None:
+            _make_room(self._runs)
+            run = self._runs[lineage] = _Run(number, self.nodes.run_length(number))
+        return run
+
+    def _new_run(self, lineage: str) -> _Run:
+        # The position of a run's first node numbers the run.
+        run = _Run(self.frontier.size, 0, is_cached_whole=True)
+        self.session.run("INSERT INTO lineages VALUES (?, ?)", (run.number, lineage))
+        for name in first_marks(self.partition, lineage, run.number):
+            mark = (FIRST_OF_RUN, name, run.number)
+            self._batching.insert("INSERT INTO marks VALUES (?, ?, ?)", mark)
+        _make_room(self._runs)
+        self._runs[lineage] = run
+        return run
+
+
+def skeleton(body: pb.Body, algorithm: Algorithm) -> bytes:
+    """The names and commitments, which are all that most disclosures need."""
+    return withholding(body, algorithm, lambda _: False).SerializeToString()
+
+
+def _make_room(
+    cache: dict[str, _Run] | dict[tuple[str, str], Entry | None],
+) -> None:
+    if len(cache) >= _CACHED_ITEMS:
+        cache.clear()

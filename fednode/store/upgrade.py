@@ -1,0 +1,117 @@
+"""Gives a store of format 1 the marks, counts and indexes that the writer has kept since."""
+
+from __future__ import annotations
+
+from collections import Counter
+from contextlib import suppress
+
+from google.protobuf.message import DecodeError
+
+from fednode.errors import FednodeError
+from fednode.graph.header import Header
+from fednode.graph.names import is_reserved
+from fednode.store.sql.database import Session
+from fednode.store.tables import backlog
+from fednode.store.tables.backlog import add_counts, delegations_from
+from fednode.store.tables.replies import file_reply
+from fednode.store.tables.runs import FIRST_OF_RUN, IS_UNCOMMON, IS_WORK, LAST_WORK, first_marks
+
+_MARK = "INSERT INTO marks VALUES (?, ?, ?)"
+_A_PAGE = 10_000
+
+
+def index_history(session: Session, partition: str) -> None:
+    session.run(f"CREATE INDEX nodes_by_kind ON nodes (lineage, kind, seq) WHERE {IS_UNCOMMON}")
+    _refile_backlog(session, partition)
+    _mark_claimable(session)
+    _mark_runs(session, partition)
+    delegations = session.all(
+        "SELECT CASE WHEN above.kind = 'outcome' THEN above.subject ELSE parent END, "
+        "count(DISTINCT child) FROM edges JOIN nodes AS below ON below.position = child "
+        "LEFT JOIN nodes AS above ON above.position = parent "
+        "WHERE below.kind = 'delegation' GROUP BY 1"
+    )
+    add_counts(session, Counter({delegations_from(step): total for step, total in delegations}))
+
+
+def _refile_backlog(session: Session, partition: str) -> None:
+    """Each had one mark, named by its id, which a refusal kept when its run was closed."""
+    counts: Counter[str] = Counter()
+    for role in backlog.ROLES:
+        rows = session.all(
+            "SELECT marks.position, lineages.name, time FROM marks "
+            "JOIN nodes USING (position) JOIN lineages ON number = lineage "
+            "WHERE role = ? AND NOT (role = 'waiting' AND EXISTS "
+            "(SELECT 1 FROM marks AS ended WHERE ended.role = 'closed' "
+            "AND ended.name = lineages.name))",
+            (role,),
+        )
+        session.run("DELETE FROM marks WHERE role = ?", (role,))
+        session.run_many(
+            _MARK,
+            (
+                (role, name, position)
+                for position, lineage, _ in rows
+                for name in backlog.mark_names(partition, lineage, position)
+            ),
+        )
+        counts.update(name for _, _, time in rows for name in backlog.count_names(role, time))
+    add_counts(session, counts)
+
+
+def _mark_claimable(session: Session) -> None:
+    rows = session.all(
+        "SELECT marks.name, marks.position, header, EXISTS (SELECT 1 FROM marks AS ended "
+        "WHERE ended.role = 'closed' AND ended.name = lineages.name) FROM marks "
+        "JOIN nodes USING (position) JOIN lineages ON number = lineage "
+        "WHERE role = ? AND NOT EXISTS (SELECT 1 FROM edges JOIN nodes AS below "
+        "ON below.position = child WHERE parent = marks.position AND below.kind = 'erasure')",
+        (backlog.QUEUED,),
+    )
+    session.run_many(
+        _MARK,
+        (
+            (backlog.CLAIMABLE, name, position)
+            for name, position, raw, has_ended in rows
+            if not (has_ended and (step := _loaded(raw)) and step.under)
+        ),
+    )
+
+
+def _loaded(raw: bytes) -> Header | None:
+    """A damaged store must still open, for fsck to say what is wrong."""
+    with suppress(FednodeError, DecodeError, TypeError):
+        return Header.load(raw)
+    return None
+
+
+def _mark_runs(session: Session, partition: str) -> None:
+    sql = (
+        "SELECT number, name, (SELECT position FROM nodes WHERE lineage = number "
+        f"AND {IS_WORK} AND seq < (SELECT max(seq) FROM nodes WHERE lineage = number "
+        f"AND NOT {IS_WORK}) ORDER BY seq DESC LIMIT 1) "
+        "FROM lineages WHERE number > ? ORDER BY number LIMIT ?"
+    )
+    done = -1
+    while runs := session.all(sql, (done, _A_PAGE)):
+        marks: list[tuple[str, str, int]] = []
+        for number, lineage, work in runs:
+            names = first_marks(partition, lineage, number)
+            marks += ((FIRST_OF_RUN, name, number) for name in names)
+            if work is not None and not is_reserved(lineage):
+                marks.append((LAST_WORK, lineage, work))
+        session.run_many(_MARK, marks)
+        done = runs[-1][0]
+
+
+def file_stored_replies(session: Session) -> None:
+    sql = (
+        "SELECT number, header FROM foreign_nodes WHERE number > ? AND body IS NOT NULL "
+        "ORDER BY number LIMIT ?"
+    )
+    done = 0
+    while rows := session.all(sql, (done, _A_PAGE)):
+        for number, raw in rows:
+            if (message := _loaded(raw)) is not None:
+                file_reply(session, number, message)
+        done = rows[-1][0]

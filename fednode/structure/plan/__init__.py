@@ -1,0 +1,1 @@
+"""Plans: what a run that is bound to one may do next."""

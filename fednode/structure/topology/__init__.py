@@ -1,0 +1,1 @@
+"""Topologies: which step may follow which."""
