@@ -43,7 +43,7 @@ class InvalidInput(FednodeError):
 
 class LimitExceeded(InvalidInput):
     code = "limit-exceeded"
-    remedy = "Split the input; docs/limits.md lists every limit. Nothing was stored."
+    remedy = "Split the input; docs/reference/limits.md lists every limit. Nothing was stored."
 
 
 class UnencodableField(InvalidInput):
@@ -161,7 +161,10 @@ class UnpinnedCertificate(FednodeError):
 
 class ExpiredCertificate(UnpinnedCertificate):
     code = "expired-certificate"
-    remedy = "Its operator must replace it, with that peer stopped: see docs/operations.md."
+    remedy = (
+        "Its operator must replace it, with that peer stopped: "
+        "see docs/how-to/operate/operations.md."
+    )
 
 
 class Unauthenticated(FednodeError):

@@ -62,16 +62,16 @@ def commands(*lines):
 
 def test_the_guide_and_the_pages_that_carry_on_from_it(tmp_path):
     pages = [
-        page("guide"),
-        page("disclosing"),
+        page("how-to/operate/first-federation"),
+        page("how-to/audit/disclosing"),
         commands(
             "fednode disclose bank.example/payments --reveal-all --out all.fedproof -C bank",
             "cp run.fedproof bank.fedproof",
             "fednode disclose vendor.example/delegated --out vendor.fedproof -C vendor",
         ),
-        page("auditor"),
-        page("publishing", "Export for other tools"),
-        page("erasure"),
+        page("how-to/audit/verify"),
+        page("how-to/operate/publishing", "Export for other tools"),
+        page("how-to/operate/erasure"),
     ]
     follow("\n".join(pages).replace(" REF ", ' "$(cat wire.ref)" '), tmp_path)
     for bundle in ("decision.fedproof", "run.fedproof", "both.fedproof"):
@@ -82,18 +82,20 @@ def test_the_guide_and_the_pages_that_carry_on_from_it(tmp_path):
 
 
 def test_the_pages_on_other_formats(tmp_path, shared):
-    topology = page("topologies").partition("```json\n")[2].partition("```")[0]
+    topology = page("how-to/policy/topologies").partition("```json\n")[2].partition("```")[0]
     (tmp_path / "topology.json").write_text(topology)
     (tmp_path / "trace.json").write_bytes((shared / "samples/otlp-reference-hex.json").read_bytes())
-    follow(page("opentelemetry", "Importing a file"), tmp_path)
+    follow(page("how-to/agents/opentelemetry", "Importing a file"), tmp_path)
     with fednode.open(tmp_path / "bank") as bank:
         run = bank.run("bank.example/news", topology=tmp_path / "topology.json")
         for name in ("draft", "review", "publish"):
             run.commit("tool", name)
     made = commands("fednode export graph bank.example/news --format cage --out run.json -C bank")
-    assert json.loads(follow(made + page("importing"), tmp_path)) == json.loads(topology)
+    assert json.loads(follow(made + page("how-to/policy/import-cage"), tmp_path)) == json.loads(
+        topology
+    )
     assert (tmp_path / "again.json").read_text() == (tmp_path / "run.json").read_text()
-    assert follow(page("plans"), tmp_path).startswith("READY_TO_ORCHESTRATE")
+    assert follow(page("how-to/policy/plans"), tmp_path).startswith("READY_TO_ORCHESTRATE")
 
 
 def lines_shown(text):
@@ -133,10 +135,14 @@ def test_the_commands_that_messages_advise_exist():
 
 def test_every_command_and_extra_is_documented():
     names = [" ".join(path) for path, command in walk() if not hasattr(command, "commands")]
-    assert [name for name in names if not re.search(f"`{name}[ `]", page("commands"))] == []
+    assert [
+        name for name in names if not re.search(f"`{name}[ `]", page("reference/commands"))
+    ] == []
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    assert [extra for extra in extras if f"`{extra}`" not in page("installing")] == []
+    assert [
+        extra for extra in extras if f"`{extra}`" not in page("how-to/operate/installing")
+    ] == []
 
 
 def test_the_readme_example_ends_in_a_verified_bundle(tmp_path):
@@ -152,7 +158,7 @@ def test_every_error_code_is_documented():
         kind = pending.pop()
         codes.add(kind.code)
         pending += kind.__subclasses__()
-    assert {code for code in codes if f"`{code}`" not in page("errors")} == set()
+    assert {code for code in codes if f"`{code}`" not in page("reference/errors")} == set()
 
 
 def fragments_of(path):

@@ -1,4 +1,4 @@
-"""Each policy in docs/recipes.md, taken from the page, admits and refuses what the page says."""
+"""Each policy among the recipes, taken from the page, admits and refuses what the page says."""
 
 import re
 import time
@@ -12,7 +12,7 @@ import fednode
 from fednode.daemon.local import LocalFederation
 
 BANK, VENDOR = "bank.example", "vendor.example"
-PAGE = (Path(__file__).parent.parent / "docs/recipes.md").read_text()
+PAGE = (Path(__file__).parent.parent / "docs/how-to/policy/recipes.md").read_text()
 RECIPES = {
     int(number): policy
     for number, policy in re.findall(r"^## (\d+)\. .*?```toml\n(.*?)```", PAGE, re.S | re.M)

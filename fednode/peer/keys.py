@@ -1,6 +1,7 @@
 """Private keys on disk: closed to other users, and encrypted if their owner wants.
 
-docs/keys.md specifies the format. A file that one release wrote opens in every later one.
+docs/how-to/operate/keys.md specifies the format.
+A file that one release wrote opens in every later one.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Each language in a policy, a step's own predicate, and the examples of docs/predicates.md."""
+"""Each language in a policy, a step's own predicate, and the examples in the manual."""
 
 import re
 import sys
@@ -20,7 +20,9 @@ from fednode.graph.hashing import SHA256
 from fednode.graph.names import own_lineage
 from fednode.v1 import node_pb2 as pb
 
-MANUAL = (Path(__file__).parents[2] / "docs/predicates.md").read_text(encoding="utf-8")
+MANUAL = (Path(__file__).parents[2] / "docs/how-to/policy/other-languages.md").read_text(
+    encoding="utf-8"
+)
 OWN, DATALOG, GATE, MODULE = re.findall(r"```\w+\n(.*?)```", MANUAL, re.DOTALL)
 MODULES = {"gates/small.wat": MODULE.encode()}
 NO_WIRES = "[[rule]]\nname = 'no-wires'\nrequire = 'node.name != \"wire\"'"

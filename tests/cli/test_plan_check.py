@@ -22,7 +22,7 @@ def check(tmp_path, monkeypatch, capsys):
 
 
 def test_the_documented_plan_prints_what_the_page_shows(check):
-    page = (Path(__file__).parents[2] / "docs/plans.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/how-to/policy/plans.md").read_text()
     document = page.partition("```json\n")[2].partition("```")[0]
     saved_on_windows = document.replace("\n", "\r\n").encode("utf-8-sig")
     code, out, _ = check(saved_on_windows, "--strict")

@@ -76,6 +76,6 @@ def test_a_clash_names_the_variable_and_a_swap_is_none(read):
 
 
 def test_the_docs_list_every_key_and_variable():
-    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/configuration.md").read_text()
     rows = set(re.findall(r"(?m)^\| `([a-z_.]+)` \| `(FEDNODE_\w+)`", page))
     assert rows == {(one.name, one.variable) for one in settings_of(Config)}

@@ -1,4 +1,4 @@
-"""docs/deploying.md, followed on three hosts made of namespaces, which reach only each other."""
+"""The page on deploying, followed on three hosts made of namespaces, which reach only each other."""
 
 import os
 import re
@@ -15,7 +15,7 @@ import pytest
 import fednode
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGE = (ROOT / "docs/deploying.md").read_text().partition("\n## Containers")[0]
+PAGE = (ROOT / "docs/how-to/operate/deploying.md").read_text().partition("\n## Containers")[0]
 ADDRESSES = dict(re.findall(r"\| The (\w+)'s \|.*\| ([\d.]+) \|", PAGE))
 NAMES = re.findall(r"\| `(\S+)` \| ([\d.]+) \|", PAGE)
 STEP = re.compile(

@@ -111,7 +111,7 @@ def test_a_child_has_threads_of_its_own(served, library):
 def example(served, tmp_path):
     """The folder in which a reader has saved the page's programs."""
     saved = re.findall(
-        r"as `(\S+\.py)`[^`]*```python\n(.*?)```", page("python", "Forks"), re.DOTALL
+        r"as `(\S+\.py)`[^`]*```python\n(.*?)```", page("how-to/agents/python", "Forks"), re.DOTALL
     )
     for name, code in saved:
         (tmp_path / name).write_text(code)
@@ -123,7 +123,7 @@ def test_the_docs_server_under_gunicorn(example, served):
     def pay(_):
         return httpx.post(url, trust_env=False, timeout=60).raise_for_status().text
 
-    (line,) = re.findall(r"^gunicorn .*", page("python", "Forks"), re.MULTILINE)
+    (line,) = re.findall(r"^gunicorn .*", page("how-to/agents/python", "Forks"), re.MULTILINE)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url, descriptor = f"http://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()
         command = [sys.executable, "-m", *line.split(), "--bind", f"fd://{descriptor}"]

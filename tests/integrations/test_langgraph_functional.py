@@ -514,7 +514,7 @@ def test_a_new_process_repeats_no_effect_and_loses_no_label(tmp_path):
 
 
 def test_the_docs_run_as_written(tmp_path, capfd):
-    setup = (ROOT / "docs/langgraph.md").read_text().partition("```python")[0]
-    page = (ROOT / "docs/langgraph-functional.md").read_text().partition("\n## ")[0]
+    setup = (ROOT / "docs/how-to/agents/langgraph.md").read_text().partition("```python")[0]
+    page = (ROOT / "docs/how-to/agents/langgraph-functional.md").read_text().partition("\n## ")[0]
     follow(setup + page, tmp_path)
     assert capfd.readouterr().out.strip() == "['TX-1', 'TX-1']"

@@ -191,5 +191,5 @@ def test_only_the_named_keys_are_recorded(bank, lineage, governed):
 
 
 def test_the_docs_run_as_written(tmp_path):
-    page = (ROOT / "docs/langgraph.md").read_text().partition("\n## ")[0]
+    page = (ROOT / "docs/how-to/agents/langgraph.md").read_text().partition("\n## ")[0]
     assert follow(page, tmp_path).startswith("verified")

@@ -630,7 +630,7 @@ def test_conversations_at_once_keep_their_own_parents(run, wire, sent):
 
 
 def test_the_docs_run_as_written(tmp_path):
-    page = (ROOT / "docs/openai-agents.md").read_text().partition("\n## ")[0]
+    page = (ROOT / "docs/how-to/agents/openai-agents.md").read_text().partition("\n## ")[0]
     assert follow(page, tmp_path).startswith("verified")
     with fednode.open(tmp_path / "bank") as bank:
         assert [node.name for node in bank.query(kind="refusal")] == ["wire"]

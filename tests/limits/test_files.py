@@ -1,4 +1,4 @@
-"""The rows of docs/limits.md that bound a file, through the command line."""
+"""The rows of docs/reference/limits.md that bound a file, through the command line."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The limits of docs/policy.md and docs/predicates.md, at each limit and past it."""
+"""The limits on policies and their languages, at each limit and past it."""
 
 import pytest
 

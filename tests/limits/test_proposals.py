@@ -1,4 +1,4 @@
-"""The rows of docs/limits.md that bound a node or a request, through the Python API."""
+"""The rows of docs/reference/limits.md that bound a node or a request, through the Python API."""
 
 import os
 from itertools import repeat

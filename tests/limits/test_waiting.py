@@ -1,4 +1,4 @@
-"""The bounds of docs/operations.md#overload that one port's own threads are too few to reach."""
+"""The bounds on overload that one port's own threads are too few to reach."""
 
 import threading
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""docs/runbooks/upgrading.md, with the first release really installed, and its backups."""
+"""docs/how-to/operate/upgrading.md, with the first release really installed, and its backups."""
 
 import shutil
 from contextlib import ExitStack

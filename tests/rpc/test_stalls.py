@@ -35,7 +35,7 @@ LONG, SHORT = f"{BANK}/long", f"{BANK}/short"
 NODES = 400
 COMMIT = "/fednode.v1.ApiService/Commit"
 REFLECTION = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
-# As docs/operations.md states them: over an idle peer, by the size of the largest body.
+# As the manual states them: over an idle peer, by the size of the largest body.
 BOUND, BOUND_WITH_LARGE_BODIES = 512 * MIB, 1024 * MIB
 
 
