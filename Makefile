@@ -9,7 +9,7 @@ SOAK_SECONDS ?= 600
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 # These start, kill or simulate many processes, or load whole frameworks. CI runs them too.
 SLOW := tests/cost tests/daemon tests/deploy tests/faults tests/integrations tests/js tests/limits \
-	tests/rpc tests/simulation tests/sdk/test_killed.py tests/released/test_beside.py \
+	tests/rpc tests/simulation tests/sdk/run/test_killed.py tests/released/test_beside.py \
 	tests/released/test_upgrading.py tests/test_benchmarks.py tests/test_examples.py
 
 .PHONY: demo test test-slow crashes soak fuzz bench lint proto

@@ -23,8 +23,8 @@ from fednode.partition.commit.draft import Draft, Drafter
 from fednode.partition.commit.facts import Policies
 from fednode.partition.commit.handover import hand_over
 from fednode.partition.commit.marks import CURRENT_POLICY
-from fednode.partition.commit.run_labels import track_labels
 from fednode.partition.events import Events
+from fednode.partition.label_index import track_labels
 from fednode.partition.restore.hold import Hold
 from fednode.partition.restore.lost_history import NEEDS_POLICY, is_suspended
 from fednode.partition.unknown_names import unseen_names

@@ -16,7 +16,7 @@ from fednode.graph.names import delegated_lineage, is_under, qualify, typed_kind
 from fednode.graph.refs import Ref, ShortRef
 from fednode.graph.validate import MAX_COUNT
 from fednode.partition.auth.caller import Caller
-from fednode.partition.commit.run_labels import GAIN
+from fednode.partition.label_index import GAIN
 from fednode.partition.positions import PAGE, Listing
 from fednode.store.store import Store
 from fednode.store.tables import secret_steps

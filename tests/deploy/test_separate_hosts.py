@@ -1,4 +1,4 @@
-"""The page on deploying, followed on three hosts made of namespaces, which reach only each other."""
+"""The page on deploying, followed on three hosts in namespaces, which reach only each other."""
 
 import os
 import re

@@ -17,7 +17,7 @@ from fednode.report.terminal import draw
 from fednode.report.view import View
 from fednode.report.why.explanation import explain_from_peer
 from fednode.report.why.prose import in_words
-from tests.integrations.test_otlp_import import RUN, TRACE, request, span
+from tests.integrations.otlp.test_import import RUN, TRACE, request, span
 from tests.report.test_page import browser, visit  # noqa: F401
 from tests.support.peers import BANK, cli
 

@@ -38,10 +38,10 @@ from fednode.partition.commit.handover import check_not_handed_over
 from fednode.partition.commit.marks import leave_marks
 from fednode.partition.commit.run_labels import (
     check_no_label_gained,
-    note_labels,
     settle_labels,
     sources,
 )
+from fednode.partition.label_index import note_labels
 from fednode.partition.query import may_cite
 from fednode.partition.restore.lost_history import check_not_across_gap
 from fednode.store.tables.foreign import Evidence

@@ -1,32 +1,16 @@
-"""The labels that a run holds, and the nodes that carry them.
-
-Invariant: a label on an admitted step or an outcome stays with the run until a step that clears
-it, and that descends from each of its carriers, has taken effect.
-
-Two sets of marks are a fold over the run. The *ends* are the carriers that no later carrier
-descends from, grouped by their labels so that a clear reads only its own. The *sources* are a few
-carriers that have every label between them, which is all that any other step reads.
-
-A third set, the *gains*, outlives a clear. If a step or an outcome has a label that one of its
-ancestors lacks, then a gain in its run has that label, and is newer than that ancestor.
-"""
+"""Gives a step the labels of its run, and gives a resend or a retry what its model was given."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
-from hashlib import sha256
-from itertools import count
-from operator import attrgetter
-from sys import maxsize
-from typing import Protocol
+from collections.abc import Sequence
 
 from fednode.admission.builtin.authority import offered
 from fednode.admission.builtin.zones import inherited_zone, starting_zone
 from fednode.admission.case import BINDING
 from fednode.errors import AlreadyRecorded, ApprovalOutdated, InvalidInput
 from fednode.graph import kinds
-from fednode.graph.envelope import gives_run_labels, labels_reaching
+from fednode.graph.envelope import labels_reaching
 from fednode.graph.header import Header
 from fednode.graph.names import qualify
 from fednode.graph.refs import Ref
@@ -35,181 +19,13 @@ from fednode.partition.auth.caller import Caller
 from fednode.partition.commit.constraints import check_runner
 from fednode.partition.commit.draft import name_set
 from fednode.partition.commit.envelope_overflow import held_labels
+from fednode.partition.label_index import ends_with, labels_of, sources
 from fednode.partition.query import held, visible
 from fednode.store.store import Store
-from fednode.store.tables.filing import prefixes_below
-from fednode.store.tables.nodes import Entry, chunks
+from fednode.store.tables.nodes import Entry
 from fednode.store.transaction import Transaction
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
-
-END, SOURCE, FIRST, GAIN = ROLES = ("label-end", "label-source", "label-first", "label-gain")
-# Set in `meta` once the marks cover the whole log.
-TRACKED = "labels-tracked"
-
-# These do their work by being admitted, and no outcome follows.
-_IMMEDIATE = {kinds.MUTATION, kinds.ZONE_TRANSITION}
-_GAINING = kinds.STEPS | {kinds.OUTCOME}
-
-
-class Marks(Protocol):
-    def find(self, ref: Ref) -> Entry | None: ...
-
-    def marked(self, role: str, name: str = "") -> Entry | None: ...
-
-    def marked_between(self, role: str, low: str, high: str, limit: int) -> list[Entry]:
-        """Those with the last names between the two, in the order of the log."""
-
-    def mark(self, role: str, name: str, entry: Entry) -> None: ...
-
-    def unmark(self, role: str, name: str) -> None: ...
-
-
-def labels_of(node: Header) -> set[str]:
-    return set(node.envelope.labels[:])
-
-
-def sources(marks: Marks, lineage: str) -> list[Entry]:
-    found: list[Entry] = []
-    for slot in count():
-        if (entry := marks.marked(SOURCE, f"{lineage} {slot}")) is None:
-            break
-        found.append(entry)
-    return found
-
-
-def ends_with(marks: Marks, lineage: str, labels: set[str]) -> list[Entry]:
-    """Those that carry one of the labels, in the order of the log."""
-    groups = [_group(end) for end in _newest_ends(marks, lineage) if labels & labels_of(end.header)]
-    ends = (end for one in groups for end in marks.marked_between(END, one, f"{one}!", maxsize))
-    return sorted(ends, key=attrgetter("position"))
-
-
-def _newest_ends(marks: Marks, lineage: str) -> list[Entry]:
-    """One of each group, in the order of the log."""
-    found: list[Entry] = []
-    high = f"{lineage}!"
-    while newest := marks.marked_between(END, f"{lineage} ", high, 1):
-        found += newest
-        high = _group(newest[0])
-    return sorted(found, key=attrgetter("position"))
-
-
-def note_labels(marks: Marks, entry: Entry, parents: Sequence[Entry]) -> None:
-    header = entry.header
-    core, lineage = header.core, header.core.lineage
-    if header.envelope.labels and core.kind in _GAINING:
-        _note_gain(marks, entry, parents)
-    if not gives_run_labels(core):
-        return
-    if core.kind in _IMMEDIATE and core.clears:
-        _free(marks, header, labels_of(header))
-    elif core.outcome.status == "ok" and parents[0].header.core.clears:
-        _free(marks, parents[0].header, labels_of(header))
-    if not header.envelope.labels:
-        return
-    labels = labels_of(header)
-    for parent in parents:
-        if _is_carrier(parent, lineage) and labels_of(parent.header) <= labels:
-            marks.unmark(END, _end(parent))
-    marks.mark(END, _end(entry), entry)
-    if marks.marked(FIRST, lineage) is None:
-        marks.mark(FIRST, lineage, entry)
-    held = sources(marks, lineage)
-    # A node that only inherits is no better an answer to where a label came from.
-    is_origin = core.labels or (core.kind == kinds.OUTCOME and _is_among(parents[0], held))
-    if is_origin or not any(labels <= labels_of(one.header) for one in held):
-        _store(marks, lineage, held, _with(held, entry))
-
-
-def _note_gain(marks: Marks, entry: Entry, parents: Sequence[Entry]) -> None:
-    """What comes from another run, or through another kind of node, counts as gained here."""
-    core, labels = entry.header.core, labels_of(entry.header)
-    if not all(
-        _is_carrier(parent, core.lineage)
-        and parent.header.core.kind in _GAINING
-        and labels <= labels_of(parent.header)
-        for parent in parents
-    ):
-        digest = _digest(entry)
-        for place in (*prefixes_below(core.partition, core.lineage), core.partition):
-            marks.mark(GAIN, f"{place} {digest}", entry)
-
-
-def _free(marks: Marks, step: Header, left: set[str]) -> None:
-    """The peer makes each end a parent of a clearing step, unless its parents were chosen."""
-    core = step.core
-    answered = left | {qualify(core.partition, label) for label in core.clears}
-    for parent in filter(None, map(marks.find, step.parents)):
-        if _is_carrier(parent, core.lineage) and labels_of(parent.header) <= answered:
-            marks.unmark(END, _end(parent))
-    remaining: list[Entry] = []
-    for end in _newest_ends(marks, core.lineage):
-        remaining = _with(remaining, end)
-    _store(marks, core.lineage, sources(marks, core.lineage), remaining)
-
-
-def _with(held: Sequence[Entry], new: Entry) -> list[Entry]:
-    """Each source has a label that no newer one has, so there are no more of them than labels."""
-    kept, covered = [new], labels_of(new.header)
-    for one in held:
-        if not (labels := labels_of(one.header)) <= covered:
-            kept.append(one)
-            covered |= labels
-    return kept
-
-
-def _store(marks: Marks, lineage: str, old: Sequence[Entry], new: Sequence[Entry]) -> None:
-    for slot, entry in enumerate(new):
-        marks.mark(SOURCE, f"{lineage} {slot}", entry)
-    for slot in range(len(new), len(old)):
-        marks.unmark(SOURCE, f"{lineage} {slot}")
-
-
-def _is_carrier(entry: Entry, lineage: str) -> bool:
-    header = entry.header
-    return entry.position >= 0 and header.core.lineage == lineage and bool(header.envelope.labels)
-
-
-def _is_among(entry: Entry, others: Sequence[Entry]) -> bool:
-    return any(other.position == entry.position for other in others)
-
-
-def _group(entry: Entry) -> str:
-    return f"{entry.header.core.lineage} {_digest(entry)}"
-
-
-def _digest(entry: Entry) -> str:
-    return sha256("\n".join(entry.header.envelope.labels).encode()).hexdigest()[:32]
-
-
-def _end(entry: Entry) -> str:
-    return f"{_group(entry)} {entry.position:019}"
-
-
-def track_labels(store: Store) -> None:
-    """Once, for a store that was written before runs held their labels."""
-
-    def fold(transaction: Transaction) -> None:
-        for entry in _entries(transaction):
-            header = entry.header
-            if header.envelope.labels or header.core.kind == kinds.OUTCOME:
-                parents = [one for one in map(transaction.find, header.parents) if one]
-                note_labels(transaction, entry, parents)
-        transaction.meta.set(TRACKED, "yes")
-
-    with store.reading() as tables:
-        is_tracked = tables.meta.get(TRACKED)
-    if not is_tracked:
-        store.write(fold)
-
-
-def _entries(transaction: Transaction) -> Iterator[Entry]:
-    for chunk in chunks(range(transaction.frontier.size)):
-        yield from transaction.nodes.entries(chunk)
-
-
-# Gives a step the labels of its run, and gives a resend or a retry what its model was given.
 
 
 def add_labels(transaction: Transaction, core: pb.Core, parents: list[Entry]) -> None:

@@ -12,8 +12,9 @@ from fednode.admission.case import SPENT
 from fednode.graph import kinds
 from fednode.graph.fields.values import decode_fields
 from fednode.graph.header import Header
+from fednode.partition import label_index
 from fednode.partition.census import LAST_CENSUS
-from fednode.partition.commit import handover, run_labels
+from fednode.partition.commit import handover
 from fednode.partition.commit.marks import ERASED, leave_marks, stop_waiting
 from fednode.partition.fsck.findings import Findings, require
 from fednode.partition.query import held
@@ -27,7 +28,7 @@ from fednode.tlog.frontier import Frontier
 from fednode.tlog.merkle import leaf_hash
 
 # The roles that are read by a range of names.
-_RANGED = (run_labels.END, backlog.WAITING, backlog.CLAIMABLE)
+_RANGED = (label_index.END, backlog.WAITING, backlog.CLAIMABLE)
 
 
 class Trees:
@@ -87,7 +88,7 @@ class Marks:
         self._tables = tables
         self._expected: dict[tuple[str, str], int] = {}
         self._in_run: dict[tuple[str, str], set[str]] = defaultdict(set)
-        self._tracks_labels = bool(tables.meta.get(run_labels.TRACKED))
+        self._tracks_labels = bool(tables.meta.get(label_index.TRACKED))
         self._counts: Counter[str] = Counter()
         # By run, its newest node, if that is work.
         self._work: dict[str, int] = {}
@@ -122,7 +123,7 @@ class Marks:
         leave_marks(as_transaction, entry, self._spent_by(entry.header, parents))
         self._add_to_run(entry)
         if self._tracks_labels:
-            run_labels.note_labels(self, entry, parents)
+            label_index.note_labels(self, entry, parents)
         if core.kind == kinds.CENSUS:
             self.mark(LAST_CENSUS, "", entry)
         elif core.kind == kinds.ERASURE:

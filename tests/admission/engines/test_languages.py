@@ -20,7 +20,7 @@ from fednode.graph.hashing import SHA256
 from fednode.graph.names import own_lineage
 from fednode.v1 import node_pb2 as pb
 
-MANUAL = (Path(__file__).parents[2] / "docs/how-to/policy/other-languages.md").read_text(
+MANUAL = (Path(__file__).parents[3] / "docs/how-to/policy/other-languages.md").read_text(
     encoding="utf-8"
 )
 OWN, DATALOG, GATE, MODULE = re.findall(r"```\w+\n(.*?)```", MANUAL, re.DOTALL)

@@ -18,7 +18,7 @@ from tests.support.pgbouncer import pgbouncer
 from tests.support.postgres import execute, new_server
 
 RUN = f"{BANK}/run"
-UNPACKED = Path(__file__).parents[2] / "build/pgaudit/usr/lib/postgresql"
+UNPACKED = Path(__file__).parents[3] / "build/pgaudit/usr/lib/postgresql"
 _numbers = itertools.count()
 
 

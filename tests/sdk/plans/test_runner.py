@@ -53,7 +53,7 @@ def test_a_batch_runs_in_parallel_and_its_reducer_in_order(bank, lineage):
 
 def test_a_killed_runner_repeats_no_effect(site, bank, lineage):
     command = [sys.executable, "-c", KILLED_WHILE_PAYING, site.peers[BANK], lineage]
-    killed = subprocess.run(command, cwd=Path(__file__).parents[2], timeout=60)
+    killed = subprocess.run(command, cwd=Path(__file__).parents[3], timeout=60)
     assert killed.returncode == -signal.SIGKILL
     calls = []
     runner = PlanRunner(bank, lineage, PAYING, noting(PAYING, calls))

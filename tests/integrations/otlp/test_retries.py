@@ -17,7 +17,7 @@ from fednode.peer.directory import EMBEDDED, init_directory
 from fednode.peer.open import OpenPeer
 from fednode.sdk.client.endpoint import Embedded
 from fednode.sdk.peer import Peer
-from tests.integrations.test_otlp_receiver import RUNS, nested
+from tests.integrations.otlp.test_receiver import RUNS, nested
 from tests.support.peers import BANK, configure, eventually
 from tests.support.postgres import new_server
 

@@ -20,7 +20,7 @@ from fednode.trust.expiry import expiry_warnings
 from tests.support.operations import free_address, program, scrape, served
 from tests.support.peers import BANK, VENDOR, cli, eventually
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 ALERTS = ROOT / "deploy/alerts.yml"
 RUN = f"{BANK}/run"
 END = datetime.now(UTC).replace(microsecond=0) + timedelta(days=10)

@@ -278,7 +278,7 @@ def test_go_reads_our_tiles(long, tmp_path):
         (tmp_path / name).write_bytes(data)
     environment = {"HOME": str(tmp_path), **os.environ}
     environment |= {"GO111MODULE": "off", "GOPATH": "/usr/share/gocode", "CGO_ENABLED": "0"}
-    source = Path(__file__).parents[1] / "go/tiles/main.go"
+    source = Path(__file__).parents[2] / "go/tiles/main.go"
     command = ["go", "run", source, tmp_path / ORIGIN, *map(str, sizes)]
     roots = subprocess.check_output(command, env=environment, text=True).split()
     assert roots == [to_base64(long.root(size)) for size in sizes]

@@ -128,7 +128,7 @@ def test_clients_are_the_same_once_used_and_in_a_new_process(bank, run):
         server.shutdown()
         assert account.wire(5000) == "sent"
     program = f"import {__name__} as t; print(t.state_of(t.realistic({url!r})).unkeyed)"
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[3]
     anew = subprocess.check_output([sys.executable, "-c", program], cwd=root, text=True)
     assert anew.strip() == state_of(account).unkeyed
     for one in (client, web, model):

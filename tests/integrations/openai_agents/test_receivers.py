@@ -11,7 +11,7 @@ pytest.importorskip("agents")
 from agents import FunctionTool, RunContextWrapper, Runner, RunState, function_tool
 
 from fednode.integrations.openai_agents import govern
-from tests.integrations.test_openai_agents_pauses import agent_of, bank, home, wires  # noqa: F401
+from tests.integrations.openai_agents.test_pauses import agent_of, bank, home, wires  # noqa: F401
 from tests.support.sites import lineage  # noqa: F401
 
 SENT = []

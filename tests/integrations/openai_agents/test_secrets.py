@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field, Secret, SecretStr
 from fednode.graph.names import delegated_lineage
 from fednode.integrations.openai_agents import govern
 from fednode.sdk.client import secret_fields
-from tests.integrations.test_openai_agents_pauses import bank, home  # noqa: F401
+from tests.integrations.openai_agents.test_pauses import bank, home  # noqa: F401
 from tests.support.sites import lineage  # noqa: F401
 
 # ruff: noqa: F811

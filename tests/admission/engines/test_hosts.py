@@ -57,7 +57,7 @@ def test_the_hosts_zone_files_and_settings_are_not_read(tmp_path, other_files):
     )
     env = os.environ | {"TZDIR": str(tmp_path), "TZ": "JST-9", "LC_ALL": "C"}
     shown = subprocess.check_output(
-        [sys.executable, "-c", code], env=env, cwd=Path(__file__).parents[2], text=True
+        [sys.executable, "-c", code], env=env, cwd=Path(__file__).parents[3], text=True
     )
     assert shown.split() == ["True", str(tmp_path)]
 

@@ -20,7 +20,7 @@ import fednode
 from fednode.daemon.local import LocalFederation
 from fednode.graph.names import delegated_lineage
 from fednode.integrations.openai_agents import govern
-from tests.integrations.test_openai_agents import Payments
+from tests.integrations.openai_agents.test_gates import Payments
 from tests.support.peers import BANK
 from tests.support.sites import lineage  # noqa: F401
 from tests.test_docs import ROOT
@@ -280,7 +280,7 @@ def test_a_state_resumes_in_a_new_process(home, bank, lineage):  # noqa: F811
     desk.approve(2000)
     program = f"""
 import sys, fednode
-from tests.integrations.test_openai_agents_pauses import Desk, wires
+from tests.integrations.openai_agents.test_pauses import Desk, wires
 with fednode.connect({str(home)!r}) as bank:
     desk = Desk(bank, {lineage!r}, {desk.shape!r}, wires(5, 2000))
     assert desk.go(sys.stdin.read()) is None
