@@ -39,9 +39,8 @@ from fednode.partition.commit.marks import leave_marks
 from fednode.partition.commit.run_labels import (
     check_no_label_gained,
     settle_labels,
-    sources,
 )
-from fednode.partition.label_index import note_labels
+from fednode.partition.label_index import note_labels, sources
 from fednode.partition.query import may_cite
 from fednode.partition.restore.lost_history import check_not_across_gap
 from fednode.store.tables.foreign import Evidence

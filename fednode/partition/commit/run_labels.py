@@ -19,7 +19,7 @@ from fednode.partition.auth.caller import Caller
 from fednode.partition.commit.constraints import check_runner
 from fednode.partition.commit.draft import name_set
 from fednode.partition.commit.envelope_overflow import held_labels
-from fednode.partition.label_index import ends_with, labels_of, sources
+from fednode.partition.label_index import FIRST, ends_with, labels_of, sources
 from fednode.partition.query import held, visible
 from fednode.store.store import Store
 from fednode.store.tables.nodes import Entry
