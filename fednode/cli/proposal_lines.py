@@ -14,8 +14,7 @@ from fednode.files import decode_text, within_memory
 from fednode.graph.fields.values import without_repeated_keys
 from fednode.graph.limits import check_file_values
 from fednode.graph.names import MAX_NAME_CHARS
-from fednode.graph.proposal import Proposal
-from fednode.partition.partition import MAX_PROPOSALS, MAX_REQUEST_BYTES
+from fednode.graph.proposal import MAX_PROPOSALS, MAX_REQUEST_BYTES, Proposal
 from fednode.v1 import api_pb2 as api
 
 MAX_LINE_BYTES = MAX_REQUEST_BYTES

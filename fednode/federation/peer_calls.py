@@ -14,6 +14,7 @@ from fednode.errors import FednodeError, NoAnswer, Overloaded, UnpinnedCertifica
 from fednode.federation.background_errors import Troubles
 from fednode.federation.environment import M, World
 from fednode.graph.times import SECOND
+from fednode.rpc.long_waits import MOST_WAITING
 from fednode.trust.manifest import PartitionEntry
 
 _FIRST_PAUSE = SECOND // 4
@@ -73,7 +74,6 @@ class Contacts:
 
 # Bounds the calls that wait on other peers, so that a silent one cannot take every thread.
 
-MOST_WAITING = 192
 MOST_WAITING_ON_ONE = 128
 
 

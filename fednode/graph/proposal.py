@@ -22,6 +22,9 @@ from fednode.graph.validate import MAX_PARENTS
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 
+# Of one request.
+MAX_PROPOSALS = 100_000
+MAX_REQUEST_BYTES = 128 * 2**20
 # No list in a proposal may be longer than its parents.
 _MOST_ITEMS = MAX_PARENTS
 

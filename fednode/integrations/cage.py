@@ -18,8 +18,7 @@ from fednode.graph.fields.values import JSON, check_encoded, without_repeated_ke
 from fednode.graph.limits import check_file_values
 from fednode.graph.names import MAX_NAME_CHARS, check_lineage
 from fednode.graph.node import Node
-from fednode.graph.proposal import Proposal, text_of
-from fednode.partition.partition import MAX_PROPOSALS
+from fednode.graph.proposal import MAX_PROPOSALS, Proposal, text_of
 from fednode.sdk.client.client import Client, ask
 from fednode.structure.binding import TOPOLOGY
 from fednode.structure.topology import cage

@@ -15,6 +15,7 @@ from fednode.graph.body import holds_values
 from fednode.graph.fields.values import check_proposed, encode_fields
 from fednode.graph.hashing import Algorithm
 from fednode.graph.names import own_lineage
+from fednode.graph.proposal import MAX_PROPOSALS
 from fednode.graph.refs import Ref
 from fednode.partition.auth.caller import THE_OWNER, Caller
 from fednode.partition.auth.credentials import Access
@@ -36,9 +37,6 @@ from fednode.store.transaction import Transaction
 from fednode.trust.federation import Federation
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
-
-MAX_PROPOSALS = 100_000
-MAX_REQUEST_BYTES = 128 * 2**20
 
 _REVOCABLE = (kinds.POLICY, kinds.GRANT)
 # Their bodies stay in the database, however large, since later commits read them.

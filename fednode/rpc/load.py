@@ -18,8 +18,7 @@ from typing import ParamSpec, TypeVar
 import grpc
 
 from fednode.errors import InvalidInput, Overloaded
-from fednode.federation.peer_calls import MOST_WAITING
-from fednode.store.blobs.shelves import BEFORE_FETCH
+from fednode.rpc.long_waits import BEFORE_FETCH, MOST_WAITING
 
 P = ParamSpec("P")
 T = TypeVar("T")

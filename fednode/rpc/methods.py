@@ -10,7 +10,7 @@ from google.protobuf.descriptor_pb2 import MethodOptions
 from google.protobuf.message import Message
 
 from fednode.graph.header import MAX_HEADER_BYTES
-from fednode.partition.partition import MAX_REQUEST_BYTES
+from fednode.graph.proposal import MAX_REQUEST_BYTES
 from fednode.v1 import api_pb2, chunk_pb2, evaluator_pb2, node_pb2, peer_pb2
 
 API = api_pb2.DESCRIPTOR.services_by_name["ApiService"]

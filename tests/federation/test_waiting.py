@@ -3,7 +3,8 @@ from contextlib import ExitStack
 import pytest
 
 from fednode.errors import Overloaded
-from fednode.federation.peer_calls import MOST_WAITING, MOST_WAITING_ON_ONE, WaitingRoom
+from fednode.federation.peer_calls import MOST_WAITING_ON_ONE, WaitingRoom
+from fednode.rpc.long_waits import MOST_WAITING
 
 
 def test_one_silent_owner_leaves_room_for_others_and_seats_are_given_back():

@@ -12,12 +12,11 @@ from fednode.errors import FednodeError, InvalidInput, KeyConflict, LimitExceede
 from fednode.graph.fields.values import without_repeated_keys
 from fednode.graph.names import check_lineage
 from fednode.graph.node import Node
-from fednode.graph.proposal import text_of
+from fednode.graph.proposal import MAX_PROPOSALS, MAX_REQUEST_BYTES, text_of
 from fednode.integrations.cage import Imported
 from fednode.integrations.otlp.mapping import proposals_for, run_of
 from fednode.integrations.otlp.spans import Span, outermost_first, spans_in
 from fednode.partition.erasure import ERASED_WHILE_HELD
-from fednode.partition.partition import MAX_PROPOSALS, MAX_REQUEST_BYTES
 from fednode.partition.waiting_spans import key_of, placed
 from fednode.sdk.client.client import Client, in_run, node_from, pages_of
 from fednode.v1 import api_pb2 as api

@@ -11,9 +11,15 @@ from fednode.errors import CutOff, FednodeError, InvalidInput, LimitExceeded, Ov
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.node import Node, Refused
-from fednode.graph.proposal import Proposal, flag_of, ref_of, text_of
+from fednode.graph.proposal import (
+    MAX_PROPOSALS,
+    MAX_REQUEST_BYTES,
+    Proposal,
+    flag_of,
+    ref_of,
+    text_of,
+)
 from fednode.graph.times import When, parse_period
-from fednode.partition.partition import MAX_PROPOSALS, MAX_REQUEST_BYTES
 from fednode.sdk.client.endpoint import Endpoint
 from fednode.sdk.client.secret_fields import with_digests
 from fednode.sdk.concurrency import awaitable, iterable

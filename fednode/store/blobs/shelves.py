@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,8 +19,6 @@ from fednode.store.tables.extents import BODIES, PACKS, top_of
 CHUNK_BYTES = 2**20
 OBJECTS_FOLDER = "objects"
 COLD_FOLDER = "cold"
-# Is called before a reader asks a shelf for a body, which may take long.
-BEFORE_FETCH: ContextVar[Callable[[], None] | None] = ContextVar("fednode_fetch", default=None)
 
 _NAME = re.compile(f"({BODIES}[0-9a-f]{{2}}/|{PACKS})[0-9a-f]+")
 

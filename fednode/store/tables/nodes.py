@@ -19,7 +19,8 @@ from fednode.graph.body import body_commitment
 from fednode.graph.hashing import NODE, Algorithm, algorithm_of
 from fednode.graph.header import Header
 from fednode.graph.validate import MAX_COUNT
-from fednode.store.blobs.shelves import BEFORE_FETCH, Shelf, Shelves
+from fednode.rpc.long_waits import BEFORE_FETCH
+from fednode.store.blobs.shelves import Shelf, Shelves
 from fednode.store.schema import Meta
 from fednode.store.sql.database import Row, Session, placeholders
 from fednode.store.tables.extents import Extent, top_of
