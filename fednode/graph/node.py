@@ -37,7 +37,7 @@ class Envelope:
 
 
 class Node:
-    """Two nodes are equal when their refs are."""
+    """One record in the graph. Two are equal when their refs are."""
 
     def __init__(
         self,
@@ -59,52 +59,62 @@ class Node:
 
     @cached_property
     def ref(self) -> str:
+        """Its partition and hash."""
         return str(self.header.ref)
 
     @property
     def partition(self) -> str:
+        """Its owner."""
         return self.header.ref.partition
 
     @property
     def kind(self) -> str:
+        """Such as `tool` or `outcome`."""
         return self.header.core.kind
 
     @property
     def lineage(self) -> str:
+        """Its run."""
         return self.header.core.lineage
 
     @property
     def seq(self) -> int:
+        """Its position in that run, from 0."""
         return self.header.core.seq
 
     @property
     def name(self) -> str:
+        """The step's name."""
         return self.header.core.name
 
     @property
     def actor(self) -> str:
+        """Who acted."""
         return self.header.core.actor
 
     @property
     def zone(self) -> str:
+        """Its trust zone."""
         return self.header.core.zone
 
     @property
     def time(self) -> datetime:
+        """A `datetime`, in UTC."""
         return to_datetime(self.header.core.time)
 
     @property
     def parents(self) -> list[str]:
+        """Their refs."""
         return [str(parent) for parent in self.header.parents]
 
     @property
     def observed(self) -> bool:
-        """It was imported after the fact, and passed no gate."""
+        """Whether it was imported afterwards, and passed no gate."""
         return self.header.core.observed
 
     @property
     def under(self) -> str | None:
-        """The delegation that the node acts under."""
+        """The delegation that it acts under."""
         return None if self.header.under is None else str(self.header.under)
 
     @property
@@ -113,11 +123,15 @@ class Node:
 
     @property
     def fields(self) -> dict[str, Any]:
+        """The open fields' values."""
         return decode_fields(self.encoded_fields, Decimal)
 
     @property
     def types(self) -> dict[str, Any]:
-        """For a step or a refusal, the classes in each argument, which an approval binds too."""
+        """The classes in each argument, which an approval binds too.
+
+        Only a step or a refusal has any.
+        """
         for field in self.encoded_fields if self.kind != "outcome" else ():
             if field.name == TYPES_FIELD and not field.commitment:
                 return types if isinstance(types := decode_value(field), dict) else {}
@@ -125,11 +139,12 @@ class Node:
 
     @property
     def withheld(self) -> list[str]:
-        """The fields that are known to exist, and are neither open nor known to be erased."""
+        """The names of fields that are closed, and not known to be erased."""
         return [name for name in self._closed if name not in self._erased]
 
     @property
     def erased(self) -> list[str]:
+        """The names of erased fields."""
         return [name for name in self._closed if name in self._erased]
 
     @property
@@ -142,6 +157,7 @@ class Node:
 
     @property
     def envelope(self) -> Envelope:
+        """Its ancestry's `labels`, `zones`, `partitions`, `depth` and `history`."""
         stored = self.header.envelope
         return Envelope(
             depth=stored.depth,
@@ -153,6 +169,7 @@ class Node:
 
     @property
     def record(self) -> dict[str, Any]:
+        """Its kind's typed record."""
         return record_view(self.header.core)
 
     @property
@@ -174,12 +191,16 @@ class Node:
 
     @property
     def outcome(self) -> dict[str, str] | None:
-        """The ref and status of a step's outcome. None means unknown, not "did not happen"."""
+        """The `ref` and `status` of a step's outcome, or None if unknown.
+
+        None does not mean that the step did not happen.
+        """
         if self._outcome is None:
             return None
         return {"ref": str(self._outcome.ref), "status": self._outcome.core.outcome.status}
 
     def to_json(self) -> dict[str, Any]:
+        """Its row, as `--json` prints it."""
         core = self.header.core
         # A decimal is text here, since most readers of JSON would round a number.
         values = decode_fields(self.encoded_fields, str)
@@ -232,7 +253,10 @@ class Node:
 
 
 class Refused(FednodeError):
-    """A step was not admitted. The refusal was durable before this was raised."""
+    """A step was not admitted. Has `refusal`, `rules`, `reason` and `approvable`.
+
+    The refusal was durable before this was raised.
+    """
 
     code = "refused"
 
@@ -314,7 +338,10 @@ def _local_ref(core: pb.Core, id: bytes) -> str | None:
 
 
 class Declined(FednodeError):
-    """A delegate replied `refused` or `failed`. That reply is proven, and is now on record."""
+    """A delegate refused or failed. Has `status`, `reply` and `outcome`.
+
+    That reply is proven, and is now on record.
+    """
 
     code = "declined"
     remedy = "Read `.reply.fields` for any reason that the delegate gave."
@@ -330,7 +357,10 @@ class Declined(FednodeError):
 
 
 class Diverged(FednodeError):
-    """A program did something else than its lineage records. That is now on record too."""
+    """A resumed program departed from its record.
+
+    That is now on record too.
+    """
 
     code = "diverged"
     remedy = (

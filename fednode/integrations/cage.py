@@ -71,7 +71,10 @@ def parse(text: str) -> Any:
 def import_bundle(
     peer: Client, text: str, lineage: str, *, topology: str | None = None, actor: str | None = None
 ) -> Imported:
-    """`text` is the JSON of a bundle, or of `{"bundle", "topology"}`. All is stored, or nothing."""
+    """Imports a CAGE bundle from JSON text.
+
+    `text` is a bundle, or `{"bundle", "topology"}`. All is stored, or nothing.
+    """
     check_lineage(text_of("lineage", lineage))
     document = parse(text)
     bundle, declared = cage.split(document)

@@ -28,7 +28,10 @@ class Exported(NamedTuple):
 
 
 def export_run(nodes: Iterable[Node], lineage: str) -> Exported:
-    """`nodes` must hold the whole run, as `peer.query(lineage)` does. Others are ignored."""
+    """Exports a whole run as a CAGE bundle.
+
+    `nodes` must include all of the run, as `peer.query(lineage)` does. Others are ignored.
+    """
     run = sorted((node for node in nodes if node.lineage == lineage), key=lambda node: node.seq)
     if not run:
         raise NotFound(f"there is no run {lineage}")

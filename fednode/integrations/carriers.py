@@ -41,11 +41,15 @@ class A2AMessage(Protocol):
 
 
 def to_headers(ref: str | Node) -> dict[str, str]:
+    """HTTP headers that carry the ref."""
     return {HEADER: _whole(ref)}
 
 
 def from_headers(headers: Headers) -> str | None:
-    """Takes a mapping, or pairs as ASGI gives them."""
+    """Reads it back, or None.
+
+    Takes a mapping, or pairs as ASGI gives them.
+    """
     pairs = headers.items() if hasattr(headers, "items") else headers
     lines = [_text(value) for name, value in pairs if _text(name).lower() == HEADER.lower()]
     # A proxy may join repeated lines with commas.
@@ -53,7 +57,10 @@ def from_headers(headers: Headers) -> str | None:
 
 
 def to_baggage(ref: str | Node, baggage: Baggage = None) -> str:
-    """The header's new value. It replaces an earlier ref, and keeps other entries as they are."""
+    """A W3C `baggage` value with the ref.
+
+    It replaces an earlier ref, and keeps other entries as they are.
+    """
     entries = [f"{BAGGAGE_KEY}={quote(_whole(ref), safe='')}", *_other_entries(baggage)]
     value = ",".join(entries)
     if len(entries) > MAX_BAGGAGE_ENTRIES or len(value) > MAX_BAGGAGE_BYTES:
@@ -66,22 +73,27 @@ def to_baggage(ref: str | Node, baggage: Baggage = None) -> str:
 
 
 def from_baggage(baggage: Baggage) -> str | None:
+    """Reads it back, or None."""
     ours = [entry for entry in _entries(baggage) if _is_ours(entry)]
     values = [unquote(entry.partition(";")[0].partition("=")[2]) for entry in ours]
     return _only(values, f"the baggage entry {BAGGAGE_KEY}")
 
 
 def strip_baggage(baggage: Baggage) -> str:
-    """For a call to a third party. If nothing is left, send no header."""
+    """Removes the ref, for a call to a third party.
+
+    If nothing is left, send no header.
+    """
     return ",".join(_other_entries(baggage))
 
 
 def to_meta(ref: str | Node, meta: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """A copy of an MCP request's or result's `_meta`, with the ref."""
+    """A copy of an MCP `_meta`, with the ref."""
     return {**(meta or {}), META_KEY: _whole(ref)}
 
 
 def from_meta(meta: Mapping[str, Any] | None) -> str | None:
+    """Reads it back, or None."""
     if meta is None:
         return None
     if not isinstance(meta, Mapping):
@@ -90,13 +102,17 @@ def from_meta(meta: Mapping[str, Any] | None) -> str | None:
 
 
 def to_a2a(ref: str | Node, message: A2AMessage) -> None:
-    """Changes the message in place. A request also names `A2A_EXTENSION` in its `A2A_HEADER`."""
+    """Puts the ref in an A2A message.
+
+    A request also names `A2A_EXTENSION` in its `A2A_HEADER`.
+    """
     message.metadata[A2A_EXTENSION] = _whole(ref)
     if A2A_EXTENSION not in message.extensions:
         message.extensions.append(A2A_EXTENSION)
 
 
 def from_a2a(message: A2AMessage) -> str | None:
+    """Reads it back, or None."""
     place = f"the metadata key {A2A_EXTENSION}"
     if A2A_EXTENSION in message.metadata:
         return _only([message.metadata[A2A_EXTENSION]], place)

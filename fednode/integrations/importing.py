@@ -29,7 +29,10 @@ def import_file(
     topology: StrPath | None = None,
     actor: str | None = None,
 ) -> Imported:
-    """Stores all of the file as observed nodes, or nothing. Repeating it changes nothing."""
+    """Imports OTLP traces or a CAGE bundle, as observed nodes.
+
+    It stores all of the file or nothing. Repeating it changes nothing.
+    """
     with _reading(path, _WHAT_IS_READ):
         text = read_text(path, MAX_FILE_BYTES)
         check_file_values(text, "an import")

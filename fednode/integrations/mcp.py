@@ -92,7 +92,7 @@ async def call_tool(
     expires: When | timedelta | None = None,
     **options: Unpack[Options],
 ) -> CallToolResult:
-    """Delegates the call to the partition `to`, and returns the result that its log proves.
+    """Delegates a tool call to the partition `to`, and returns the proven result.
 
     Raises `Refused` if our policy stops the call, and `Declined` if theirs does or the tool fails.
     """
@@ -105,7 +105,7 @@ async def call_tool(
 
 
 async def send_call(run: Run, session: Client | ClientSession, delegation: Node) -> CallToolResult:
-    """Sends a call that is already delegated. Sending it again never runs the tool again."""
+    """Sends a delegated call. Resending never reruns the tool."""
     meta = cast("RequestParamsMeta", to_meta(delegation))
     try:
         carried = await session.call_tool(delegation.name, delegation.fields, meta=meta)
@@ -136,7 +136,10 @@ def govern(
     give_reasons: bool = False,
     ungated: Iterable[str] = (),
 ) -> S:
-    """Gates every tool of the server, now or later. Call it after adding other middleware."""
+    """Gates every tool of an MCP server, now or later.
+
+    Call it after adding other middleware.
+    """
     if not isinstance(server, MCPServer | Server):
         raise InvalidInput(f"expected an MCPServer or a Server, not a {type(server).__name__}")
     if any(isinstance(layer, _Gate) for layer in server.middleware):

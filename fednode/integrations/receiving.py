@@ -68,9 +68,10 @@ def accept_call(
 def receive_result(
     run: Run, delegation: Node, ref: str | None, payload: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The proven fields of the reply, if `ref` and `payload` are that reply's. Or `Declined`.
+    """Returns the reply's proven fields, if `ref` and `payload` match it.
 
-    The true reply is recorded even if the carried one differs from it.
+    Raises `Declined` if the delegate refused or failed. The true reply is recorded even if the
+    carried one differs from it.
     """
     if ref is None:
         raise Unlinked(f"the answer to {delegation.ref} carries no ref")

@@ -30,7 +30,7 @@ from fednode.sdk.run.trail import OnDivergence, Trail
 
 
 class Peer(Operator, Governor, Eraser):
-    """Safe to share between threads and tasks."""
+    """What `connect` and `open` return. Safe to share between threads and tasks."""
 
     def run(
         self,
@@ -45,7 +45,10 @@ class Peer(Operator, Governor, Eraser):
         joins: Sequence[str] | None = None,
         max_passes: Mapping[str, int] | None = None,
     ) -> Run:
-        """`zone` and `parents` are those of the run's first step. For the last four, see `bind`."""
+        """Starts or resumes a run.
+
+        `zone` and `parents` are those of its first step. For the last four, see `Run.bind`.
+        """
         if topology is None and (gates, joins, max_passes) != (None, None, None):
             raise InvalidInput("gates, joins and max_passes need a topology")
         start = parents_of(parents)
@@ -65,7 +68,7 @@ class Peer(Operator, Governor, Eraser):
         zone: str | None = None,
         on_divergence: OnDivergence = "raise",
     ) -> Job:
-        """Starts the work that a delegation to this partition asks for."""
+        """Starts the work that a delegation asks for."""
         return Job(self, Ref.parse(ref_of(delegation)), actor, zone, on_divergence)
 
     def claim(self, step: str | Node, *, actor: str | None = None) -> Claim:
@@ -73,7 +76,7 @@ class Peer(Operator, Governor, Eraser):
         return admitted(lambda: Claim(self, self.get(step), actor))
 
     def claim_next(self, lineage: str | None = None, *, actor: str | None = None) -> Claim | None:
-        """Takes the oldest queued step that no other worker takes first."""
+        """Takes the oldest unclaimed step, or returns None."""
         return admitted(lambda: self._queues.claim_next(self, text_of("lineage", lineage), actor))
 
     @cached_property
@@ -84,6 +87,7 @@ class Peer(Operator, Governor, Eraser):
     aclaim_next = awaitable_admission(claim_next)
 
     def close(self) -> None:
+        """Disconnects, as leaving `with` does."""
         self.endpoint.close()
 
     async def aclose(self) -> None:
@@ -103,7 +107,10 @@ class Peer(Operator, Governor, Eraser):
 
 
 def open(directory: StrPath) -> Peer:
-    """Runs the peer in this process. It resolves foreign parents, but serves none."""
+    """Runs the peer in this process.
+
+    It resolves foreign parents, but serves none.
+    """
     path = path_of("a directory", directory)
     with STORE:
         return Peer(Embedded(OpenPeer(path, EMBEDDED)))

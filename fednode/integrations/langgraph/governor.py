@@ -67,7 +67,10 @@ def govern(
     ungated: Iterable[str] = (),
     dynamic: Iterable[str] = (),
 ) -> G:
-    """Each thread is recorded under `lineage`. With none, the graph joins the enclosing run."""
+    """Returns a governed copy of a graph.
+
+    Each thread is recorded under `lineage`. With none, the graph joins the enclosing run.
+    """
     internals.check_names()
     if not isinstance(peer, Client):
         raise InvalidInput(f"expected a peer from fednode.connect or open, not {peer!r:.60}")

@@ -12,6 +12,8 @@ from langgraph.graph.state import CompiledStateGraph
 
 @dataclass(frozen=True)
 class Routes:
+    """What `routes` returns."""
+
     # In the CAGE form. Its terminal node is LangGraph's `__end__`.
     topology: dict[str, Any]
     # The nodes that do not declare where they lead. The topology lets them lead anywhere.
@@ -22,7 +24,10 @@ class Routes:
 
 
 def routes(graph: CompiledStateGraph[Any, Any, Any, Any]) -> Routes:
-    """Read from the builder, because `get_graph` draws an undeclared route as going to the end."""
+    """A graph's declared routes, as a topology.
+
+    Read from the builder, because `get_graph` draws an undeclared route as going to the end.
+    """
     builder = graph.builder
     names = [*builder.nodes, END]
     barriers = sorted((list(sources), target) for sources, target in builder.waiting_edges)

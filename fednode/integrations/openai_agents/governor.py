@@ -25,9 +25,10 @@ def govern(
     labels: Mapping[str, Iterable[str]] | None = None,
     ungated: Iterable[str] = (),
 ) -> A:
-    """Returns a copy to use as before. With no `run`, each use takes the enclosing one.
+    """Returns a governed copy of an agent.
 
-    `labels` go on the steps of those names. `ungated` names tools that may run with no gate.
+    With no `run`, each use takes the enclosing one. `labels` go on the steps of those names.
+    `ungated` names tools that may run with no gate.
     """
     if run is not None and not isinstance(run, Run):
         raise InvalidInput(f"expected a run, not {run!r:.60}", remedy="Pass `peer.run(...)`.")

@@ -39,6 +39,7 @@ class Ending(NamedTuple):
 
 class Operator(Client):
     def status(self) -> dict[str, Any]:
+        """The log's size, other peers' states, and warnings."""
         status = self.endpoint.call(api.StatusRequest(), api.StatusResponse)
         return {
             **_plain(status),
@@ -49,6 +50,7 @@ class Operator(Client):
         }
 
     def anchor(self, *, unwitnessed: bool = False) -> Anchor:
+        """Anchors now, and waits briefly for witnesses."""
         request = api.AnchorRequest(unwitnessed=flag_of("unwitnessed", unwitnessed))
         return Anchor(**_plain(self.endpoint.call(request, api.AnchorResponse)))
 
@@ -62,9 +64,10 @@ class Operator(Client):
         expires: When | None = None,
         by: str | None = None,
     ) -> str:
-        """Returns the id by which it is listed and revoked. Its node names `by` as its maker.
+        """Writes a token file, and returns the token's id.
 
         `expires` is a time, or a span such as `90d`. Without it, it is the caller's own, if any.
+        The token's node names `by` as its maker.
         """
         if lineage == "":
             # An unset variable must not widen a token to the whole partition.
@@ -88,11 +91,15 @@ class Operator(Client):
         return made.id
 
     def tokens(self) -> list[dict[str, Any]]:
-        """Oldest first, and only those within the caller's own lineage."""
+        """Lists tokens, oldest first.
+
+        Only those within the caller's own lineage are listed.
+        """
         pages = self.endpoint.stream(api.ListTokensRequest(), api.ListTokensResponse)
         return [_token_row(token) for page in pages for token in page.tokens]
 
     def revoke_token(self, token_id: str, *, by: str | None = None) -> dict[str, Any]:
+        """Revokes a token."""
         request = api.RevokeTokenRequest(id=text_of("a token's id", token_id), by=text_of("by", by))
         return _token_row(self.endpoint.call(request, api.RevokeTokenResponse).token)
 
@@ -104,7 +111,10 @@ class Operator(Client):
         return self.endpoint.call(request, api.JoinResponse).version
 
     def vet(self, draft: StrPath | bytes) -> None:
-        """Raises if a draft manifest contradicts this peer's log, or what it has cosigned."""
+        """Raises if a draft manifest contradicts this peer.
+
+        That is, its log or what it has cosigned.
+        """
         if not isinstance(draft, bytes):
             draft = read_bytes(path_of("a manifest", draft), MAX_CHAIN_BYTES)
         self.endpoint.call(api.VetRequest(manifest=draft), api.VetResponse)
@@ -115,11 +125,15 @@ class Operator(Client):
         return node_from(self.endpoint.call(request, api.HandOverResponse).node)
 
     def find_anchors(self, partitions: Iterable[str]) -> list[bytes]:
-        """The newest witnessed anchor that this peer can learn of, for each that has one."""
+        """Each partition's newest witnessed anchor.
+
+        A partition is left out if this peer can learn of none.
+        """
         request = api.FindAnchorsRequest(partitions=texts_of("partitions", partitions))
         return list(self.endpoint.call(request, api.FindAnchorsResponse).notes)
 
     def export_fork(self, partition: str, *, out: StrPath) -> None:
+        """Writes the proof that a partition forked."""
         request = api.ExportForkRequest(partition=text_of("partition", partition))
         write_file(path_of("out", out), self.endpoint.call(request, api.ExportForkResponse).file)
 
@@ -138,7 +152,10 @@ class Operator(Client):
         return node_from(self.endpoint.call(request, api.ReleaseResponse).node)
 
     def revived(self) -> dict[str, Any]:
-        """Why the peer waits to be confirmed, and what in it may have ended since it was copied."""
+        """What a restored peer needs confirmed.
+
+        That is why it waits, and what in it may have ended since it was copied.
+        """
         whole = api.ListRevivedResponse()
         for page in self.endpoint.stream(api.ListRevivedRequest(), api.ListRevivedResponse):
             whole.MergeFrom(page)
@@ -154,7 +171,7 @@ class Operator(Client):
         release: Iterable[str] = (),
         by: str | None = None,
     ) -> dict[str, Any]:
-        """Lets a restored peer serve again. Each token and grant that is not kept is revoked."""
+        """Lets a restored peer serve again, revoking tokens and grants not kept."""
         request = api.ConfirmRequest(
             keep=texts_of("keep", keep),
             keep_all=flag_of("keep_all", keep_all),
@@ -166,7 +183,10 @@ class Operator(Client):
         return _plain(done) | {"kept": done.kept[:], "revoked": done.revoked[:]}
 
     def compact(self, older_than: When) -> dict[str, Any]:
-        """Moves to cold storage the bodies from before a time, or an age such as `90d`."""
+        """Moves older bodies to cold storage.
+
+        `older_than` is a time, or an age such as `90d`.
+        """
         before = parse_time_from(older_than, time.time_ns() // 1000, ago=True)
         moved = self.endpoint.call(api.CompactRequest(before=before), api.CompactResponse)
         return {**_plain(moved), "records": list(moved.records)}

@@ -68,11 +68,14 @@ class Client:
         self.partition = endpoint.partition
 
     def commit(self, proposal: Proposal) -> Node:
-        """Returns the node once it is durable, or raises `Refused` once its refusal is."""
+        """Returns the node once it is durable.
+
+        Raises `Refused` once its refusal is.
+        """
         return self.send([_encode(proposal)])[0].admitted()
 
     def commit_many(self, proposals: Iterable[Proposal]) -> list[Node]:
-        """A node for each, or a refusal in its place. After an error, none is stored."""
+        """Returns a node or a refusal for each. Stores all or none."""
         if not isinstance(proposals, Iterable):
             raise InvalidInput(f"expected a list of proposals, not a {type(proposals).__name__}")
         encoded, size = [], 0
@@ -95,10 +98,11 @@ class Client:
         return [self._committed(*pair) for pair in zip(proposals, receipts, strict=True)]
 
     def get(self, ref: str | Node) -> Node:
+        """Reads one node."""
         return node_from(self.endpoint.call(api.GetRequest(ref=ref_of(ref)), api.GetResponse).node)
 
     def expand(self, short: str) -> str:
-        """The whole ref of the one node whose id starts like this, with at least 4 digits."""
+        """Completes a short ref of at least 4 digits."""
         request = api.ExpandRequest(short=text_of("a ref", short))
         return self.endpoint.call(request, api.ExpandResponse).ref
 
@@ -117,7 +121,10 @@ class Client:
         pending: str | None = None,
         headers_only: bool = False,
     ) -> Iterator[Node]:
-        """Nodes in the order of the log. With the same `at`, the answer never changes."""
+        """Iterates over matching nodes, in the log's order.
+
+        With the same `at`, the answer never changes.
+        """
         if at is not None and (
             isinstance(at, bool) or not isinstance(at, int) or not 0 <= at < 2**63
         ):

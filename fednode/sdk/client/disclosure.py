@@ -177,9 +177,10 @@ class Discloser(Client):
         yes: bool = False,
         **scope: Unpack[Scope],
     ) -> Granted:
-        """Writes a file that lets an auditor fetch that much, and returns the grant's ref.
+        """Writes a file that lets an auditor fetch that much.
 
-        With `yes`, `withhold` may name a field that no node under it has yet.
+        Returns the grant's ref. With `yes`, `withhold` may name a field that no node under it
+        has yet.
         """
         now = time.time_ns() // 1000
         request = api.CreateGrantRequest(
@@ -201,11 +202,12 @@ class Discloser(Client):
         return granted
 
     def revoke_grant(self, grant: str | Node) -> Node:
+        """Revokes a grant."""
         request = api.RevokeRequest(ref=self._whole(grant), kind=kinds.GRANT)
         return node_from(self.endpoint.call(request, api.RevokeResponse).node)
 
     def grants(self) -> list[dict[str, Any]]:
-        """Each grant's ref, terms and expiry, and whether it is live, expired or revoked."""
+        """Lists each grant's ref, terms, expiry and state."""
         nodes = list(self.query(own_lineage(self.partition, kinds.GRANT)))
         revoked = {node.parents[0] for node in nodes if node.kind == kinds.REVOCATION}
         now = time.time_ns() // 1000
@@ -225,6 +227,7 @@ class Discloser(Client):
         ]
 
     def access_log(self) -> Iterator[dict[str, Any]]:
+        """Iterates over auditors' requests."""
         for page in self.endpoint.stream(api.ReadAccessLogRequest(), api.ReadAccessLogResponse):
             for one in page.accesses:
                 who = {"time": format_time(one.time), "grant": one.grant, "client": one.client}

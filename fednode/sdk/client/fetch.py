@@ -371,7 +371,10 @@ def fetch(
     limits: Raised | None = None,
     **filters: Unpack[Filters],
 ) -> Fetched:
-    """Writes `out` unless the answers are invalid or untrusted."""
+    """Fetches a bundle from its owners, and verifies it.
+
+    Writes `out` unless the answers are invalid or untrusted.
+    """
     out = path_of("out", out)
     federation = Federation.read(path_of("trust", trust))
     only = only_of(filters, Filters.__annotations__)

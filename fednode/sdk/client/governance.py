@@ -64,9 +64,10 @@ class Governor(Client):
         actor: str | None = None,
         warn: Callable[[str], object] = _log.warning,
     ) -> Node:
-        """Takes the policy's TOML text, with the modules that it names, and puts it in force.
+        """Puts a policy's TOML text in force.
 
-        `warn` is given a sentence for each name in it that the partition has not seen.
+        `modules` are the files that it names. `warn` is given a sentence for each name in it that
+        the partition has not seen.
         """
         request = api.SetPolicyRequest(
             policy=_policy(source, modules), actor=text_of("actor", actor)
@@ -79,7 +80,10 @@ class Governor(Client):
         return node_from(reply.node)
 
     def revoke_policy(self, policy: str | Node, *, actor: str | None = None) -> Node:
-        """If it is the policy in force, every step is refused until another is set."""
+        """Revokes a policy.
+
+        If it is the one in force, every step is refused until another is set.
+        """
         request = api.RevokeRequest(
             ref=ref_of(policy), kind=kinds.POLICY, actor=text_of("actor", actor)
         )
@@ -96,6 +100,7 @@ class Governor(Client):
         return self._review(lineage, None)
 
     def state(self, name: str) -> Governed | None:
+        """A governed field's current value, or None."""
         request = api.ReadStateRequest(name=text_of("a governed field", name))
         reply = self.endpoint.call(request, api.ReadStateResponse)
         if not reply.mutation:
@@ -106,7 +111,7 @@ class Governor(Client):
         )
 
     def waiting(self, lineage: str | None = None) -> Iterator[Node]:
-        """The refusals that an approval would admit, with their fields."""
+        """Iterates over the refusals that wait for an approval."""
         return self.query(lineage, pending=WAITING)
 
     def approve(
@@ -134,7 +139,10 @@ class Governor(Client):
         *,
         actor: str | None = None,
     ) -> Node:
-        """For a step in doubt: `ok` or `failed` as it really went, or `retry` if it never ran."""
+        """Settles a step in doubt as `ok`, `failed` or `retry`.
+
+        `ok` and `failed` say how it really went, and `retry` that it never ran.
+        """
         if status not in ("ok", "failed", "retry"):
             raise InvalidInput(f"a step is resolved as ok, failed or retry, not {status!r:.40}")
         doubted = self.get(step)

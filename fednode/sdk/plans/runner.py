@@ -42,6 +42,8 @@ _IDLE = "no node of the plan could be authorised, so this request id is used up"
 
 
 class PlanRunner:
+    """Runs a plan. `work` maps its nodes' ids to functions."""
+
     def __init__(
         self,
         peer: Client,
@@ -76,7 +78,10 @@ class PlanRunner:
                 )
 
     def bind(self) -> Node:
-        """`run` and `advance` do this themselves. An operator may do it first."""
+        """Binds the run to the plan.
+
+        `run` and `advance` do this themselves. An operator may do it first.
+        """
         while (binding := self._bound()[1]) is None:
             fields = {PLAN: self._contract.to_json(), OPTIONS: dict(self._options or {})}
             digest = self._contract.digest
@@ -90,14 +95,18 @@ class PlanRunner:
         return binding
 
     def status(self) -> PlanStatus:
+        """Returns a `PlanStatus`."""
         return PlanStatus.at(self._read().progress)
 
     def run(self) -> PlanStatus:
-        """Goes as far as it can, and returns when the rest needs a person or has halted."""
+        """Runs until the rest needs a person or has halted."""
         return self._run(None, threading.Event())
 
     def advance(self, request_id: str) -> Node:
-        """Asks to admit one node, and runs it. Returns the step or its refusal, on a repeat too."""
+        """Asks to admit one node, and runs it.
+
+        Returns the step or its refusal, on a repeat too.
+        """
         return self._advance(request_id, None)
 
     def record_evidence(
@@ -109,7 +118,10 @@ class PlanRunner:
         actor: str | None = None,
         peer: Client | None = None,
     ) -> Node:
-        """`evidence` are ids from the plan's `anchors`. `peer` is the witness's own connection."""
+        """Records outside evidence for a node's result.
+
+        `evidence` are ids from the plan's `anchors`. `peer` is the witness's own connection.
+        """
         track = self._read().progress.tracks.get(node)
         if track is None or track.outcome is None:
             raise InvalidInput(f"{node!r:.80} is not a plan node that has an outcome")

@@ -16,7 +16,7 @@ from fednode.structure.plan.progress import DENIED, VERIFIED, Progress
 
 @dataclass(frozen=True)
 class PlanStatus:
-    """Every mapping is by the id of a plan node."""
+    """A plan's progress. Each mapping is by node id."""
 
     states: dict[str, str]
     # Refusals that an approval would admit, and that have none yet.
@@ -31,11 +31,15 @@ class PlanStatus:
 
     @property
     def verified(self) -> bool:
+        """Whether every node is verified."""
         return all(state == VERIFIED for state in self.states.values())
 
     @classmethod
     def of(cls, nodes: Iterable[Node], lineage: str) -> Self:
-        """From a query, or from the report on a bundle that holds the run whole."""
+        """Works it out from a whole run's nodes.
+
+        They come from a query, or from the report on a bundle.
+        """
         run = sorted((one for one in nodes if one.lineage == lineage), key=lambda one: one.seq)
         if [node.seq for node in run] != list(range(len(run))):
             raise InvalidInput(f"some nodes of {lineage} are missing, so its state is not known")

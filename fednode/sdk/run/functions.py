@@ -199,7 +199,10 @@ def governed(
     kind: str = ..., name: str | None = None, **options: Unpack[Options]
 ) -> Callable[[F], F]: ...
 def governed(kind: Any = kinds.TOOL, name: str | None = None, **options: Unpack[Options]) -> Any:
-    """`run.recorded` with no run in hand. Outside a run, the function raises and does not run."""
+    """Decorates a function, so that each call is a step of the enclosing run.
+
+    Outside a run, the function raises and does not run.
+    """
 
     def step_for(called: str, fields: dict[str, Any]) -> Step:
         run = ambient.current_run(repr(called))
@@ -213,7 +216,10 @@ def governed(kind: Any = kinds.TOOL, name: str | None = None, **options: Unpack[
 
 
 def carry(function: Callable[P, T]) -> Callable[P, T]:
-    """Makes `function` start from this run and this place in it, in whatever thread calls it."""
+    """Wraps `function` to continue this run in any thread.
+
+    It starts from the place in the run where `carry` was called.
+    """
     if not callable(function) or inspect.iscoroutinefunction(function):
         raise InvalidInput(
             f"carry takes a function that is not async, not {function!r:.60}",

@@ -22,7 +22,10 @@ from fednode.sdk.run.trail import OnDivergence, Options, Trail
 
 
 class Job(Run):
-    """If its block raises, it replies `refused` or `failed`, with no field, and raises again."""
+    """A run under a delegation, which ends with a reply.
+
+    If its block raises, it replies `refused` or `failed`, with no field, and raises again.
+    """
 
     def __init__(
         self,
@@ -43,7 +46,7 @@ class Job(Run):
 
     @cached_property
     def request(self) -> Node:
-        """The delegation, with fields that were checked against its owner's log."""
+        """The delegation, its fields checked against its owner's log."""
         request = receive_message(self._trail, self._delegation, reply_to=False)
         if request.kind != kinds.DELEGATION:
             raise InvalidInput(f"{request.ref} is a {request.kind}, not a delegation")
@@ -56,9 +59,11 @@ class Job(Run):
         return self._reply("done", fields_of(values, named))
 
     def refuse(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> Node:
+        """Replies `refused`."""
         return self._reply("refused", fields_of(values, named))
 
     def fail(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> Node:
+        """Replies `failed`."""
         return self._reply("failed", fields_of(values, named))
 
     areply = awaitable(reply, shielded=True)

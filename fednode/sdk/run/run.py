@@ -37,22 +37,24 @@ BINDING_KEY = "~binding"
 
 
 class Run:
-    """Leaving its `with` block leaves it open. Only `close` closes it."""
+    """The steps of one lineage. Leaving its `with` block does not close it."""
 
     def __init__(self, trail: Trail) -> None:
         self._trail = trail
 
     @property
     def lineage(self) -> str:
+        """The run's name."""
         return self._trail.lineage
 
     @property
     def actor(self) -> str | None:
+        """Its steps' default actor."""
         return self._trail.actor
 
     @property
     def last(self) -> list[str]:
-        """The parents that this thread's or task's next step would have."""
+        """The next step's default parents, in this thread or task."""
         return list(self._trail.cursor.parents())
 
     @property
@@ -72,7 +74,10 @@ class Run:
         joins: Sequence[str] | None = None,
         max_passes: Mapping[str, int] | None = None,
     ) -> Node:
-        """Holds every step to a topology. Call it before the first step, and again to resume."""
+        """Makes every step follow a topology.
+
+        Call it before the first step, and again to resume.
+        """
         if isinstance(topology, Mapping):
             declared = dict(topology)
         else:
@@ -95,7 +100,7 @@ class Run:
         record: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
     ) -> Step:
-        """For `with` or `async with`. If the step is refused, the block never runs."""
+        """A step, for `with`. If it is refused, the block never runs."""
         if text_of("kind", kind) == kinds.DELEGATION:
             raise InvalidInput(
                 "a delegation has no block: its outcome is its reply",
@@ -111,7 +116,7 @@ class Run:
         fields: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
     ) -> Any:
-        """Runs `function(**fields)` as a step, or returns its recorded result if it has run."""
+        """Runs `function(**fields)` as a step, or returns its recorded result."""
         fields = fields_for(function, fields)
         step = self.step(kind, name, fields, **options)
         return call_once(step, bound(function, fields))
@@ -131,7 +136,7 @@ class Run:
     def recorded(
         self, kind: str, name: str | None = None, **options: Unpack[Options]
     ) -> Callable[[F], F]:
-        """`call` as a decorator, for sync and async functions. The arguments are the fields."""
+        """`call` as a decorator. The arguments are the fields."""
         if not isinstance(kind, str):
             raise InvalidInput('name the kind of step, as in @run.recorded("tool")')
 
@@ -152,7 +157,7 @@ class Run:
         record: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
     ) -> Node:
-        """Commits a step that has no block to run, and so no outcome yet."""
+        """Commits a step with no block, and so no outcome."""
         proposal = self._trail.proposal(kind, name, fields, record, options)
         return self._trail.attempt(proposal).committed.node
 
@@ -176,7 +181,10 @@ class Run:
         name: str | None = None,
         **options: Unpack[Options],
     ) -> Node:
-        """Moves into another zone, through the policy's gate. A join of zones names a `source`."""
+        """Moves into another zone, through the policy's gate.
+
+        A join of zones names a `source`.
+        """
         record = {"destination": to} | ({} if source is None else {"source": source})
         return self.commit(
             kinds.ZONE_TRANSITION, name or f"to-{to}", fields, record=record, **options
@@ -209,7 +217,10 @@ class Run:
         expires: When | timedelta | None = None,
         **options: Unpack[Options],
     ) -> Node:
-        """Hands `fields` to the partition `to`, and there to the actor `delegate`, if named."""
+        """Hands `fields` to the partition `to`.
+
+        `delegate` names the actor there.
+        """
         if isinstance(scope, str):
             raise InvalidInput(f"a scope is a list of globs, as in [{scope!r}]")
         globs = None if scope is None else texts_of("scope", scope)

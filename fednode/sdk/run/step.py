@@ -49,6 +49,8 @@ PAUSES: ContextVar[Pauses | None] = ContextVar("fednode_pauses", default=None)
 
 
 class Step:
+    """Admitted when its `with` block starts. Afterwards, `outcome` is its result's node."""
+
     def __init__(self, trail: Trail, proposal: Proposal) -> None:
         self._trail = trail
         self._proposal = proposal
@@ -61,17 +63,22 @@ class Step:
 
     @property
     def node(self) -> Node:
+        """The admitted node."""
         if self._node is None:
             raise InvalidInput("the step has not been admitted", remedy="Enter it with `with`.")
         return self._node
 
     @property
     def ref(self) -> str:
-        """The step itself. Passing the `Step` as a parent names its result instead."""
+        """That node's ref.
+
+        Passing the `Step` itself as a parent names its result instead.
+        """
         return self.node.ref
 
     @property
     def fields(self) -> dict[str, Any]:
+        """Its inputs, as stored."""
         return self.node.fields
 
     @property
@@ -95,7 +102,10 @@ class Step:
             return None
 
     def output(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
-        """Adds fields to the outcome, which is committed when the block ends."""
+        """Adds fields to the outcome.
+
+        The outcome is committed when the block ends.
+        """
         self._check_running()
         fields = encode_fields(fields_of(values, named), lenient=True)
         if reserved := [one.name for one in fields if one.name.startswith(RESERVED_PREFIX)]:
@@ -103,7 +113,10 @@ class Step:
         self.output_encoded(fields)
 
     def label(self, *labels: str) -> None:
-        """Labels the result, and so everything that descends from it. It waits for the peer."""
+        """Labels the result and its descendants.
+
+        It waits until the peer has stored the labels.
+        """
         self._check_running()
         self._labels = held_labels([*self._labels, *labels])
         request = api.LabelResultRequest(step=self.ref, labels=held_labels(labels))

@@ -52,7 +52,7 @@ def open_sites() -> list[Site]:
 
 
 def current_run() -> Run:
-    """Inside a governed node or tool: a run whose steps are recorded within that step."""
+    """A run for steps inside the current node or tool."""
     work = RUNNING.get()
     if work is None:
         raise NoRun("current_run was called outside a governed node")
