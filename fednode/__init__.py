@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from fednode.graph.fields.values import Unencodable
     from fednode.graph.node import Declined, Diverged, Node, Refused
     from fednode.graph.proposal import Parent, Proposal
-    from fednode.proof.audit import Audit, audit
     from fednode.proof.report import Report
+    from fednode.proof.rerun.audit import Audit, audit
     from fednode.proof.verifier import verify
     from fednode.sdk.async_forms import aaudit, afetch, aopen, averify
     from fednode.sdk.client.fetch import fetch

@@ -15,7 +15,7 @@ from fednode.cli.output import answer, count, report_lines, say, warn
 from fednode.cli.progress import progress
 
 if TYPE_CHECKING:
-    from fednode.proof.audit import Audit
+    from fednode.proof.rerun.audit import Audit
 
 app = group()
 
@@ -45,8 +45,8 @@ def audit(
 
     Exits 1 if any step fails, and otherwise 3 if any cannot be judged.
     """
-    from fednode.proof import audit as auditing
     from fednode.proof.report import INVALID, UNTRUSTED
+    from fednode.proof.rerun import audit as auditing
 
     with progress("Verifying and judging"):
         found = auditing.audit(
@@ -86,7 +86,7 @@ def audit(
 
 
 def _summary(found: Audit) -> Iterator[str]:
-    from fednode.proof.own_rules import FAILED, NOT_JUDGED, WARNED
+    from fednode.proof.rerun.own_rules import FAILED, NOT_JUDGED, WARNED
 
     if not found.steps:
         yield "The bundle shows no step, so nothing was judged. Ask its owner for the runs' nodes."

@@ -20,7 +20,7 @@ from fednode.partition.commit.commit import Committer
 from fednode.partition.commit.draft import Drafter
 from fednode.partition.commit.facts import Policies
 from fednode.partition.events import Events
-from fednode.proof.completeness import at_and_above
+from fednode.proof.verify.completeness import at_and_above
 from fednode.store.tables.spans import HeldSpan
 from fednode.store.transaction import Transaction
 from fednode.v1 import api_pb2 as api

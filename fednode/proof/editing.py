@@ -13,12 +13,12 @@ from fednode.files import StrPath, opened, replacing
 from fednode.graph.limits import limited
 from fednode.graph.names import is_reserved
 from fednode.graph.refs import Ref
-from fednode.proof import bundle
-from fednode.proof.completeness import at_and_above
-from fednode.proof.expectations import Given, Target, parse_targets
-from fednode.proof.narrowing import Narrowing
-from fednode.proof.outline import Outline
-from fednode.proof.spool import Spool
+from fednode.proof.redaction.narrowing import Narrowing
+from fednode.proof.redaction.outline import Outline
+from fednode.proof.verify import bundle
+from fednode.proof.verify.completeness import at_and_above
+from fednode.proof.verify.expectations import Given, Target, parse_targets
+from fednode.proof.verify.spool import Spool
 
 
 @dataclass(frozen=True)

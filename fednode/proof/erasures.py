@@ -5,8 +5,8 @@ from __future__ import annotations
 from fednode.admission.builtin.subjects import addressee, check_erasure
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
-from fednode.proof.evidence import Evidence
-from fednode.proof.findings import Findings
+from fednode.proof.verify.evidence import Evidence
+from fednode.proof.verify.findings import Findings
 
 
 def check_erasures(evidence: Evidence, findings: Findings) -> None:

@@ -25,22 +25,22 @@ from fednode.graph.refs import Ref
 from fednode.graph.times import SECOND, to_datetime
 from fednode.graph.validate import MAX_TIME
 from fednode.proof.anchors import read_anchor
-from fednode.proof.bundle import read_records, weigh
-from fednode.proof.completeness import Completeness
-from fednode.proof.continuity import check_age, check_since
-from fednode.proof.decisions import check_decisions
 from fednode.proof.erasures import check_erasures
-from fednode.proof.evidence import Evidence, Section
-from fednode.proof.expectations import Asked, Expected, Population, check_ancestry
-from fednode.proof.findings import Fault, Findings
-from fednode.proof.governance import Governance
-from fednode.proof.links import check_links, check_witnesses
-from fednode.proof.periods import openings, periods_of
 from fednode.proof.report import INVALID, UNTRUSTED, VERIFIED, Report
-from fednode.proof.sections import Reader
-from fednode.proof.standing import Standing
-from fednode.proof.timestamps import check_timestamps
-from fednode.proof.tokens import read_roots
+from fednode.proof.rerun.decisions import check_decisions
+from fednode.proof.timestamps.coverage import check_timestamps
+from fednode.proof.timestamps.tokens import read_roots
+from fednode.proof.verify.bundle import read_records, weigh
+from fednode.proof.verify.completeness import Completeness
+from fednode.proof.verify.continuity import check_age, check_since
+from fednode.proof.verify.evidence import Evidence, Section
+from fednode.proof.verify.expectations import Asked, Expected, Population, check_ancestry
+from fednode.proof.verify.findings import Fault, Findings
+from fednode.proof.verify.governance import Governance
+from fednode.proof.verify.links import check_links, check_witnesses
+from fednode.proof.verify.periods import openings, periods_of
+from fednode.proof.verify.sections import Reader
+from fednode.proof.verify.standing import Standing
 from fednode.trust.federation import Federation, naming
 from fednode.trust.heads import VerifiedHead
 

@@ -11,10 +11,10 @@ from fednode.graph import kinds
 from fednode.graph.names import own_lineage
 from fednode.graph.node import Node
 from fednode.graph.times import format_time
-from fednode.proof.completeness import Completeness
-from fednode.proof.evidence import Evidence
-from fednode.proof.findings import Findings
 from fednode.proof.report import Report
+from fednode.proof.verify.completeness import Completeness
+from fednode.proof.verify.evidence import Evidence
+from fednode.proof.verify.findings import Findings
 from fednode.report.policy_diff import Diff, Version
 from fednode.report.wording import count, in_utc
 

@@ -119,7 +119,7 @@ def _period(period: Period) -> Iterator[Statement]:
 
 def _coverage(report: Report) -> Iterator[Statement]:
     # Every command loads this module, and most have no use for the verifier.
-    from fednode.proof.completeness import under
+    from fednode.proof.verify.completeness import under
 
     whole, every = set(report.runs), sorted(report.listed)
     listed = every

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fednode.proof.audit import audit
+from fednode.proof.rerun.audit import audit
 from fednode.proof.verifier import verify
 from fednode.sdk import peer
 from fednode.sdk.client.fetch import fetch

@@ -15,7 +15,7 @@ from fednode.graph import limits as allowance
 from fednode.graph import limits as machine
 from fednode.graph.names import own_lineage
 from fednode.proof import editing
-from fednode.proof.bundle import MAGIC, read_records
+from fednode.proof.verify.bundle import MAGIC, read_records
 from fednode.sdk.client.fetch import Answer
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import bundle_pb2 as pb

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import fednode
-from fednode.proof.bundle import MAGIC, encode
+from fednode.proof.verify.bundle import MAGIC, encode
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import Note
 from fednode.trust.text import TITLE

@@ -12,8 +12,8 @@ from fednode.errors import InvalidInput
 from fednode.graph.envelope import seal
 from fednode.proof.editing import narrow
 from fednode.proof.failures import FAILURES
-from fednode.proof.findings import Findings
 from fednode.proof.gaps import GAPS
+from fednode.proof.verify.findings import Findings
 from tests.support.logs import RUN, check, codes, outcome, to_bytes
 
 LIMIT = """\
@@ -43,7 +43,9 @@ def verdicts(bank, nodes=None):
 def test_nothing_is_reported_without_its_words_and_its_kind():
     with pytest.raises(KeyError):
         Findings().gap("unsorted", None)
-    source = "".join(path.read_text() for path in Path(fednode.__file__).parent.glob("proof/*.py"))
+    source = "".join(
+        path.read_text() for path in Path(fednode.__file__).parent.glob("proof/**/*.py")
+    )
     gaps = re.findall(r'\.gap\(\s*"([\w-]+)"|_gap\(node, "([\w-]+)"', source)
     assert {"".join(pair) for pair in gaps} <= GAPS.keys()
     failures = re.findall(

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from fednode.errors import FednodeError, NewerFormat
-from fednode.proof.bundle import MAGIC, encode, read_records
-from fednode.proof.completeness import under
 from fednode.proof.verifier import verify, verify_stream
+from fednode.proof.verify.bundle import MAGIC, encode, read_records
+from fednode.proof.verify.completeness import under
 from fednode.trust.federation import Federation
 from tests.support.logs import RUN, Owner, check, codes, to_bytes
 

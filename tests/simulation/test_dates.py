@@ -17,8 +17,8 @@ from fednode.partition.census import take_census
 from fednode.partition.disclosure import bundle as disclosure
 from fednode.partition.disclosure.scope import Terms
 from fednode.partition.disclosure.selection import RUNS, Ask
-from fednode.proof import bundle
-from fednode.proof.periods import Bounds
+from fednode.proof.verify import bundle
+from fednode.proof.verify.periods import Bounds
 from fednode.store.schema import DATED_ANCHOR
 from fednode.tlog.checkpoint import cosigned_at
 from fednode.tlog.merkle import EMPTY_ROOT

@@ -12,8 +12,9 @@ import pytest
 
 from fednode.admission import partial_replay
 from fednode.errors import FednodeError
-from fednode.proof import decisions, gaps
+from fednode.proof import gaps
 from fednode.proof.editing import narrow
+from fednode.proof.rerun import decisions
 from tests.simulation import lying_oracle as oracle
 from tests.simulation.lying import SELECTIONS, Selected, cases, recorded, seeds
 from tests.simulation.lying_referee import FalseVerdictError, judged

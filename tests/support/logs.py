@@ -22,8 +22,8 @@ from fednode.graph.hashing import algorithm_named
 from fednode.graph.names import delegated_lineage, own_lineage
 from fednode.graph.times import SECOND
 from fednode.proof import census
-from fednode.proof.bundle import encode
 from fednode.proof.verifier import verify_stream
+from fednode.proof.verify.bundle import encode
 from fednode.tlog.merkle import consistency_proof, leaf_hash, memory_reader, root_of
 from fednode.tlog.multiproof import multi_proof
 from fednode.v1 import bundle_pb2 as bundle

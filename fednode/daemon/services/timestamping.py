@@ -11,7 +11,7 @@ import trio
 from fednode.errors import Closed, FednodeError, NoAnswer
 from fednode.federation.coordinator import Member
 from fednode.peer.open import OpenPeer
-from fednode.proof.tokens import UnsupportedToken, check_answer, require_library
+from fednode.proof.timestamps.tokens import UnsupportedToken, check_answer, require_library
 from fednode.rpc import http
 from fednode.store.tables.log import SINK
 from fednode.tlog.checkpoint import Checkpoint
@@ -80,7 +80,7 @@ def _next_anchor(member: Member) -> Checkpoint | None:
 
 
 def _ask(authority: str, text: bytes) -> bytes:
-    from fednode.proof.token_format import request_for
+    from fednode.proof.timestamps.token_format import request_for
 
     nonce = secrets.randbits(64)
     status, token = http.request(authority, request_for(text, nonce), _ANSWER_SECONDS, _HEADERS)

@@ -25,9 +25,9 @@ from fednode.partition.erasure.notes import Remains
 from fednode.partition.erasure.places import entries_at
 from fednode.partition.query import held, may_read
 from fednode.partition.restore.lost_history import GAP
-from fednode.proof.completeness import at_and_above
-from fednode.proof.narrowing import runs_named_by
-from fednode.proof.owed import Owed
+from fednode.proof.redaction.narrowing import runs_named_by
+from fednode.proof.redaction.owed import Owed
+from fednode.proof.verify.completeness import at_and_above
 from fednode.store.tables.nodes import Entry, Filter
 from fednode.store.transaction import Tables
 from fednode.v1 import node_pb2 as pb

@@ -13,8 +13,8 @@ from fednode.partition.commit.marks import ERASED
 from fednode.partition.disclosure.governance_history import Opened, open_histories
 from fednode.partition.disclosure.scope import Only, Terms
 from fednode.partition.query import ancestry, held
-from fednode.proof.expectations import parse_target
-from fednode.proof.periods import Bounds
+from fednode.proof.verify.expectations import parse_target
+from fednode.proof.verify.periods import Bounds
 from fednode.store.tables.nodes import Entry, Filter, chunks
 from fednode.store.transaction import Tables
 from fednode.v1 import api_pb2 as api

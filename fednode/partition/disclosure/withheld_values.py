@@ -17,7 +17,7 @@ from fednode.partition.disclosure.scope import Terms
 from fednode.partition.erasure import notes
 from fednode.partition.erasure.places import Place, as_now, entries_at, run_of
 from fednode.partition.query import ancestry, held
-from fednode.proof.withholding import Withholding
+from fednode.proof.redaction.withholding import Withholding
 from fednode.store.tables.nodes import Entry, Filter
 from fednode.store.transaction import Tables
 from fednode.v1 import node_pb2 as pb

@@ -23,7 +23,7 @@ from fednode.partition.erasure.places import (
     waiting_under,
 )
 from fednode.partition.query import held, may_read, visible
-from fednode.proof.withholding import is_rule
+from fednode.proof.redaction.withholding import is_rule
 from fednode.store.tables.nodes import Entry, Filter
 from fednode.store.transaction import Tables
 from fednode.v1 import node_pb2 as pb

@@ -25,7 +25,7 @@ from fednode.partition.erasure.places import (
     places_of,
     waiting_under,
 )
-from fednode.proof.withholding import is_rule
+from fednode.proof.redaction.withholding import is_rule
 from fednode.store.tables.nodes import Entry, chunks
 from fednode.store.transaction import Tables
 from fednode.v1 import node_pb2 as pb

@@ -11,8 +11,8 @@ from fednode.graph import kinds
 from fednode.graph.names import own_lineage
 from fednode.partition.commit.marks import CURRENT_POLICY
 from fednode.partition.events import Events
-from fednode.proof.completeness import at_and_above
-from fednode.proof.continuity import generation_name
+from fednode.proof.verify.completeness import at_and_above
+from fednode.proof.verify.continuity import generation_name
 from fednode.store.tables.nodes import Entry, Filter
 from fednode.store.transaction import Tables, Transaction
 from fednode.v1 import node_pb2 as pb

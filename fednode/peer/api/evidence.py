@@ -20,8 +20,8 @@ from fednode.partition.auth.caller import Caller
 from fednode.partition.disclosure.scope import Only, Terms
 from fednode.partition.disclosure.selection import Ask
 from fednode.partition.disclosure.withheld_values import under_grant
-from fednode.proof import bundle
-from fednode.proof.withholding import Withholding
+from fednode.proof.redaction.withholding import Withholding
+from fednode.proof.verify import bundle
 from fednode.rpc.credentials import Grant
 from fednode.store.tables.access import Access
 from fednode.store.tables.nodes import Entry

@@ -13,7 +13,7 @@ from fednode.graph.names import check_name, typed_lineage
 from fednode.partition import query
 from fednode.partition.auth.caller import OPERATOR, OWNER, Caller
 from fednode.partition.restore import confirmation, lost_history
-from fednode.proof import bundle
+from fednode.proof.verify import bundle
 from fednode.trust.federation import Draft
 from fednode.trust.manifest import log_origin
 from fednode.v1 import api_pb2 as api

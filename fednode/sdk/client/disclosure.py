@@ -20,8 +20,8 @@ from fednode.graph.names import is_reserved, is_under, own_lineage
 from fednode.graph.node import Node
 from fednode.graph.proposal import flag_of, ref_of, text_of
 from fednode.graph.times import When, format_time, parse_time_from
-from fednode.proof.bundle import read_records
 from fednode.proof.verifier import read_anchors
+from fednode.proof.verify.bundle import read_records
 from fednode.sdk.argument_checks import path_of, sizes_of
 from fednode.sdk.client.client import Client, node_from
 from fednode.sdk.client.disclosure_options import Scope, ask_for, choice_of, is_short_ref, only_of

@@ -30,14 +30,14 @@ from fednode.partition.disclosure.selection import (
     Ask,
     Target,
 )
-from fednode.proof import bundle
-from fednode.proof.completeness import at_and_above
-from fednode.proof.evidence import Evidence
-from fednode.proof.expectations import Expected
 from fednode.proof.gaps import Demand
 from fednode.proof.report import INVALID, UNTRUSTED, Report
-from fednode.proof.tokens import read_roots
+from fednode.proof.timestamps.tokens import read_roots
 from fednode.proof.verifier import Reading, read_anchors, read_bundle
+from fednode.proof.verify import bundle
+from fednode.proof.verify.completeness import at_and_above
+from fednode.proof.verify.evidence import Evidence
+from fednode.proof.verify.expectations import Expected
 from fednode.rpc.credentials import Grant, read_credential
 from fednode.rpc.deadlines import SLOWEST_BYTES_A_SECOND
 from fednode.sdk.argument_checks import path_of, sizes_of

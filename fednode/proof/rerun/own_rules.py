@@ -20,7 +20,7 @@ from fednode.admission.replay import CitedFacts
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
-from fednode.proof.evidence import Evidence
+from fednode.proof.verify.evidence import Evidence
 
 FAILED, NOT_JUDGED, WARNED, PASSED = "failed", "not-judged", "warned", "passed"
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from datetime import datetime
 
-from fednode.proof.evidence import Evidence, Section
-from fednode.proof.findings import Findings
-from fednode.proof.periods import openings
+from fednode.proof.verify.evidence import Evidence, Section
+from fednode.proof.verify.findings import Findings
+from fednode.proof.verify.periods import openings
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.trust.federation import Federation
 from fednode.trust.heads import VerifiedHead

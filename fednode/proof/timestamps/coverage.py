@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from fednode.errors import BadProof, Untrusted
 from fednode.graph.limits import check_time
 from fednode.graph.refs import Ref
-from fednode.proof.evidence import Evidence, Section
-from fednode.proof.findings import Findings
 from fednode.proof.report import Timestamp
-from fednode.proof.tokens import UnsupportedToken, check_token
+from fednode.proof.timestamps.tokens import UnsupportedToken, check_token
+from fednode.proof.verify.evidence import Evidence, Section
+from fednode.proof.verify.findings import Findings
 from fednode.tlog.checkpoint import Checkpoint
 
 if TYPE_CHECKING:

@@ -11,14 +11,15 @@ from fednode.graph.body import only
 from fednode.graph.header import Header
 from fednode.graph.names import is_under, own_lineage
 from fednode.graph.refs import Ref
-from fednode.proof import bundle, census
-from fednode.proof.completeness import at_and_above
-from fednode.proof.expectations import Target
-from fednode.proof.governance import event_hash, reachable
-from fednode.proof.outline import Outline, Part
-from fednode.proof.owed import Owed
-from fednode.proof.standing import background_of, relied_on
-from fednode.proof.withholding import Withholding
+from fednode.proof import census
+from fednode.proof.redaction.outline import Outline, Part
+from fednode.proof.redaction.owed import Owed
+from fednode.proof.redaction.withholding import Withholding
+from fednode.proof.verify import bundle
+from fednode.proof.verify.completeness import at_and_above
+from fednode.proof.verify.expectations import Target
+from fednode.proof.verify.governance import event_hash, reachable
+from fednode.proof.verify.standing import background_of, relied_on
 from fednode.tlog.multiproof import narrowed_multi
 from fednode.v1 import bundle_pb2 as pb
 from fednode.v1.node_pb2 import Body

@@ -14,11 +14,11 @@ from fednode.graph.header import Header
 from fednode.graph.names import delegated_lineage, same_but_for_case, typed_lineage
 from fednode.graph.refs import Ref, is_meant_as_ref
 from fednode.graph.times import SECOND, When, parse_time, to_datetime
-from fednode.proof.completeness import Completeness, under
-from fednode.proof.evidence import Evidence, Section
-from fednode.proof.findings import Findings
 from fednode.proof.gaps import Demand
-from fednode.proof.periods import Bounds
+from fednode.proof.verify.completeness import Completeness, under
+from fednode.proof.verify.evidence import Evidence, Section
+from fednode.proof.verify.findings import Findings
+from fednode.proof.verify.periods import Bounds
 from fednode.trust.federation import Federation
 from fednode.trust.history import prefixes_of
 

@@ -28,13 +28,13 @@ from fednode.graph.limits import check_time
 from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
 from fednode.proof import census
-from fednode.proof.continuity import has_gap
 from fednode.proof.damage import FailedSection, entry_name, locate
-from fednode.proof.evidence import Evidence, Section
-from fednode.proof.findings import Fault, Findings
 from fednode.proof.forks import Fork, check_fork
-from fednode.proof.governance import digest_of
-from fednode.proof.spool import Span
+from fednode.proof.verify.continuity import has_gap
+from fednode.proof.verify.evidence import Evidence, Section
+from fednode.proof.verify.findings import Fault, Findings
+from fednode.proof.verify.governance import digest_of
+from fednode.proof.verify.spool import Span
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import leaf_hash, verify_consistency
 from fednode.tlog.multiproof import verify_multi

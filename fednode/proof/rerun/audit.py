@@ -15,11 +15,8 @@ from fednode.graph.header import Header
 from fednode.graph.limits import Raised, check_time, limited
 from fednode.graph.node import Node
 from fednode.graph.refs import Ref
-from fednode.proof.completeness import Completeness
-from fednode.proof.evidence import Evidence
-from fednode.proof.expectations import Asked
-from fednode.proof.findings import Findings
-from fednode.proof.own_rules import (
+from fednode.proof.report import EXIT_CODES, INSUFFICIENT, INVALID, Report
+from fednode.proof.rerun.own_rules import (
     FAILED,
     NOT_JUDGED,
     PASSED,
@@ -29,8 +26,11 @@ from fednode.proof.own_rules import (
     Known,
     names_in,
 )
-from fednode.proof.report import EXIT_CODES, INSUFFICIENT, INVALID, Report
 from fednode.proof.verifier import examine
+from fednode.proof.verify.completeness import Completeness
+from fednode.proof.verify.evidence import Evidence
+from fednode.proof.verify.expectations import Asked
+from fednode.proof.verify.findings import Findings
 from fednode.trust.federation import Federation
 
 _WORST_FIRST = (FAILED, NOT_JUDGED, WARNED)

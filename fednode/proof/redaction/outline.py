@@ -14,9 +14,9 @@ from fednode.graph.header import Header
 from fednode.graph.limits import current
 from fednode.graph.refs import Ref
 from fednode.proof import census
-from fednode.proof.bundle import read_records
-from fednode.proof.governance import digest_of
-from fednode.proof.spool import Span, Spool
+from fednode.proof.verify.bundle import read_records
+from fednode.proof.verify.governance import digest_of
+from fednode.proof.verify.spool import Span, Spool
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import leaf_hash
 from fednode.tlog.multiproof import verify_multi

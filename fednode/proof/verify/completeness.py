@@ -11,9 +11,9 @@ from fednode.graph.header import Header
 from fednode.graph.limits import check_time
 from fednode.graph.validate import MAX_COUNT
 from fednode.proof.census import RunSummary
-from fednode.proof.continuity import generation_name
-from fednode.proof.evidence import Evidence, Log, Section
-from fednode.proof.findings import Findings
+from fednode.proof.verify.continuity import generation_name
+from fednode.proof.verify.evidence import Evidence, Log, Section
+from fednode.proof.verify.findings import Findings
 from fednode.tlog.merkle import leaf_hash, root_of
 
 # The known nodes of one lineage in one log, with their indexes, in the log's order.

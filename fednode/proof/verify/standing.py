@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
-from fednode.proof.evidence import Evidence
-from fednode.proof.findings import Findings
+from fednode.proof.verify.evidence import Evidence
+from fednode.proof.verify.findings import Findings
 
 
 def relied_on(header: Header) -> Iterator[Ref]:

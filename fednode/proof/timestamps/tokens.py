@@ -59,7 +59,7 @@ def read_roots(path: StrPath | None) -> list[Certificate]:
 
 def check_answer(answer: bytes, text: bytes, nonce: int) -> None:
     """What an owner can check of an authority's answer, without knowing its root."""
-    from fednode.proof.token_format import Token
+    from fednode.proof.timestamps.token_format import Token
 
     with _reading(answer):
         token = Token(answer)
@@ -74,8 +74,8 @@ def check_answer(answer: bytes, text: bytes, nonce: int) -> None:
 
 def check_token(answer: bytes, text: bytes, roots: Sequence[Certificate]) -> datetime:
     """The time by which `text` existed. Damage is `BadProof`, and another signer `Untrusted`."""
-    from fednode.proof.token_format import Token
-    from fednode.proof.token_trust import check_authority
+    from fednode.proof.timestamps.token_format import Token
+    from fednode.proof.timestamps.token_trust import check_authority
 
     with _reading(answer):
         token = Token(answer)

@@ -16,9 +16,9 @@ from fednode.graph.names import is_reserved, is_under
 from fednode.graph.times import SECOND, When, format_time, parse_period, to_datetime
 from fednode.graph.validate import MAX_TIME
 from fednode.proof.census import RunSummary
-from fednode.proof.evidence import Evidence, Section
-from fednode.proof.findings import Findings
 from fednode.proof.report import Period
+from fednode.proof.verify.evidence import Evidence, Section
+from fednode.proof.verify.findings import Findings
 from fednode.trust.heads import VerifiedHead
 
 

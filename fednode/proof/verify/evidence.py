@@ -11,8 +11,8 @@ from fednode.graph.header import Header
 from fednode.graph.limits import check_time
 from fednode.graph.refs import Ref
 from fednode.proof.census import RunSummary
-from fednode.proof.findings import Fault
-from fednode.proof.spool import Span, Spool
+from fednode.proof.verify.findings import Fault
+from fednode.proof.verify.spool import Span, Spool
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import EMPTY_ROOT
 from fednode.trust.heads import VerifiedHead

@@ -14,8 +14,8 @@ from fednode.graph.header import Header
 from fednode.graph.limits import check_time
 from fednode.graph.names import qualify
 from fednode.graph.refs import Ref
-from fednode.proof.evidence import Evidence, Shown
-from fednode.proof.findings import Findings
+from fednode.proof.verify.evidence import Evidence, Shown
+from fednode.proof.verify.findings import Findings
 
 _ONE_A_SUBJECT = (kinds.OUTCOME, kinds.DISPATCH, kinds.APPROVAL)
 

@@ -11,9 +11,9 @@ from asn1crypto import pem, tsp, x509
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from fednode.errors import BadProof, Untrusted
-from fednode.proof.token_format import Token, request_for
-from fednode.proof.token_trust import check_authority
-from fednode.proof.tokens import UnsupportedToken, check_answer, check_token, read_roots
+from fednode.proof.timestamps.token_format import Token, request_for
+from fednode.proof.timestamps.token_trust import check_authority
+from fednode.proof.timestamps.tokens import UnsupportedToken, check_answer, check_token, read_roots
 from tests.support.authority import P256, Authority
 
 TEXT = b"text"

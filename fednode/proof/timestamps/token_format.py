@@ -11,8 +11,8 @@ from asn1crypto import cms, core, parser, tsp, x509
 from cryptography.exceptions import InvalidSignature
 
 from fednode.errors import BadProof, Untrusted
-from fednode.proof.token_trust import check_signature
-from fednode.proof.tokens import UnsupportedToken
+from fednode.proof.timestamps.token_trust import check_signature
+from fednode.proof.timestamps.tokens import UnsupportedToken
 
 _GRANTED = (0, 1)  # The second is grantedWithMods.
 _HASHES = ("sha224", "sha256", "sha384", "sha512", "sha3_224", "sha3_256", "sha3_384", "sha3_512")

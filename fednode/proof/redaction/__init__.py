@@ -1,0 +1,1 @@
+"""What may be left out of a bundle, and what must stay for it to verify."""

@@ -1,0 +1,1 @@
+"""Makes a verified bundle's decisions again, by its own policy or by an auditor's."""

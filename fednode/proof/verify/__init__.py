@@ -1,0 +1,1 @@
+"""The trusted core: whether a bundle is authentic and complete."""
