@@ -85,14 +85,11 @@ def serve(
     """Run the peer, until SIGTERM or Ctrl-C."""
     from fednode.daemon import logs
     from fednode.daemon.serve import serve as run
-    from fednode.daemon.services.certificate_watch import watch_evaluator
-    from fednode.daemon.services.otlp import receiver
     from fednode.peer.directory import PeerDirectory
 
     if anchor_every is not None and not 0 < anchor_every < float("inf"):
         raise InvalidInput("--anchor-every must be a number of seconds above 0")
-    files = PeerDirectory.load(directory)
-    config = files.config
+    config = PeerDirectory.load(directory).config
     logs.configure(config.log_format, config.log_level)
 
     def announce(partition: str, listen: str, api: str) -> None:
@@ -101,8 +98,7 @@ def serve(
         sys.stdout.flush()
 
     try:
-        receiver.unlock(files)
-        run(directory, announce, anchor_every, [receiver.run, watch_evaluator], standby=standby)
+        run(directory, announce, anchor_every, standby=standby)
     except FednodeError as error:
         if config.log_format != "json":
             raise

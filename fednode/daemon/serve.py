@@ -9,7 +9,7 @@ import platform
 import signal
 import sys
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -17,7 +17,10 @@ from typing import TYPE_CHECKING
 import trio
 
 from fednode.daemon.listeners import Listeners
+from fednode.daemon.rounds import attempt, repeat
 from fednode.daemon.services import publishing, timestamping, witness
+from fednode.daemon.services.certificate_watch import watch_evaluator
+from fednode.daemon.services.otlp import receiver
 from fednode.errors import DatabaseAway, FednodeError, InvalidInput, StorageFailure, StoreBusy
 from fednode.federation.background_errors import WRITE_PROBE
 from fednode.federation.status import warnings_of
@@ -108,40 +111,35 @@ def tune_process() -> None:
 
 # Is given the prefix and the two addresses.
 Announce = Callable[[str, str, str], None]
-# A task from a higher layer. It is given the peer, and a `task_status` to say that it has started.
-Service = Callable[..., Awaitable[None]]
 
+# Each is given the peer, and a `task_status` to say that it has started.
+_SERVICES = (publishing.run, timestamping.run, witness.run, receiver.run, watch_evaluator)
 _LISTENING = "listening"
 _WARNING_CHECK_SECONDS = 5.0
 _REMINDER_SECONDS = 86_400.0
 
 
 def serve(
-    path: StrPath,
-    announce: Announce,
-    anchor_every: float | None = None,
-    services: Sequence[Service] = (),
-    *,
-    standby: bool = False,
+    path: StrPath, announce: Announce, anchor_every: float | None = None, *, standby: bool = False
 ) -> None:
     """Runs until SIGTERM or SIGINT, then drains and anchors."""
+    directory = PeerDirectory.load(path)
+    receiver.unlock(directory)
     tune_process()
-    require_extras(PeerDirectory.load(path))
+    require_extras(directory)
     with closing(take_over(path) if standby else OpenPeer(path, SERVING)) as peer:
         try:
             if because := peer.member.partition.hold.because:
                 _log.warning("serving nobody until `fednode confirm` is run: %s", because)
             period = anchor_every or peer.directory.config.anchor_every
-            trio.run(run_peer, peer, announce, period, services)
+            trio.run(run_peer, peer, announce, period)
         except ExceptionGroup as failures:
             if isinstance(failures.exceptions[0], FednodeError):
                 raise failures.exceptions[0] from None
             raise
 
 
-async def run_peer(
-    peer: OpenPeer, announce: Announce, anchor_every: float, services: Sequence[Service] = ()
-) -> None:
+async def run_peer(peer: OpenPeer, announce: Announce, anchor_every: float) -> None:
     config, member = peer.directory.config, peer.member
     with (
         trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals,
@@ -149,11 +147,11 @@ async def run_peer(
         closing(Listeners(peer, anchor_every, metrics)) as listeners,
     ):
         # The manifest is joined whether or not a port can be had. The rounds retry.
-        peer.on_join = partial(_attempt, peer, _LISTENING, listeners.follow)
+        peer.on_join = partial(attempt, peer, _LISTENING, listeners.follow)
         listeners.follow()
         async with trio.open_nursery() as nursery:
-            for outside in (publishing.run, timestamping.run, witness.run, *services):
-                await nursery.start(outside, peer)
+            for service in _SERVICES:
+                await nursery.start(service, peer)
             announce(config.prefix, config.listen, config.api)
             nursery.start_soon(
                 repeat, member.anchor_round, anchor_every, peer, anchor_every, "anchoring"
@@ -200,23 +198,6 @@ async def _log_warnings(peer: OpenPeer) -> None:
                 due[warning] = now + _REMINDER_SECONDS
 
     await repeat(check, _WARNING_CHECK_SECONDS, peer, name="checking for warnings")
-
-
-async def repeat(
-    work: Callable[[], None], period: float, peer: OpenPeer, delay: float = 0, name: str = ""
-) -> None:
-    """With jitter, so that peers which started together do not stay in step."""
-    name = name or work.__name__.replace("_", " ")
-    await trio.sleep(delay)
-    while True:
-        await trio.to_thread.run_sync(_attempt, peer, name, work, abandon_on_cancel=True)
-        await trio.sleep(period * peer.member.world.rng.uniform(0.8, 1.0))
-
-
-def _attempt(peer: OpenPeer, name: str, work: Callable[[], None]) -> None:
-    # It has been logged, and nothing that another peer sends may end this one.
-    with suppress(Exception):
-        peer.member.troubles.attempt(name, "", work)
 
 
 def _last_anchor(peer: OpenPeer) -> None:

@@ -7,7 +7,7 @@ import logging
 import trio
 
 from fednode.daemon.listeners import DRAIN_SECONDS
-from fednode.daemon.serve import repeat
+from fednode.daemon.rounds import repeat
 from fednode.daemon.services.certificate_watch import watch
 from fednode.daemon.services.otlp.certificate import identity_for, stored_key
 from fednode.daemon.services.otlp.holding import Holding
