@@ -65,7 +65,7 @@ _HOMES = {
     "graph.fields.values": ("Unencodable",),
     "graph.node": ("Declined", "Diverged", "Node", "Refused"),
     "graph.proposal": ("Parent", "Proposal"),
-    "proof.audit": ("Audit", "audit"),
+    "proof.rerun.audit": ("Audit", "audit"),
     "proof.report": ("Report",),
     "proof.verifier": ("verify",),
     "sdk.async_forms": ("aaudit", "afetch", "aopen", "averify"),
