@@ -11,9 +11,13 @@ class FednodeError(Exception):
     code: ClassVar[str] = "error"
     retryable: ClassVar[bool] = False
     remedy: str = "Read the message above, correct its cause and try again."
+    # Which case of `code` it is, where a program must tell them apart.
+    cause: str = ""
 
-    def __init__(self, message: str, *, remedy: str | None = None) -> None:
+    def __init__(self, message: str, *, remedy: str | None = None, cause: str = "") -> None:
         super().__init__(message)
+        if cause:
+            self.cause = cause
         if remedy is not None:
             self.remedy = remedy
 
@@ -22,7 +26,9 @@ class FednodeError(Exception):
 
     def at(self, place: str) -> FednodeError:
         """The same error, with the file, line or item that caused it in front."""
-        return type(self)(f"{place}: {self}", remedy=self.remedy)
+        placed = type(self)(f"{place}: {self}", remedy=self.remedy)
+        placed.cause = self.cause
+        return placed
 
 
 def error_class(code: str) -> type[FednodeError]:
@@ -117,6 +123,9 @@ class AlreadyRecorded(FednodeError):
 
 
 class Lapsed(FednodeError):
+    # Its causes. Nothing undoes the first, and the second stops every claim until a policy is set.
+    FOR_GOOD, POLICY_REVOKED = "for-good", "policy-revoked"
+
     code = "lapsed"
     remedy = "Set a policy again, or end the step with `fednode resolve REF --failed`."
 

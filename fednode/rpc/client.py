@@ -228,10 +228,12 @@ class Connection:
             return Closed(f"the connection to {self._who} is closed")
         trailers = dict(error.trailing_metadata() or ())
         if methods.CODE_TRAILER in trailers:
-            return error_class(trailers[methods.CODE_TRAILER])(
+            translated = error_class(trailers[methods.CODE_TRAILER])(
                 trailers.get(methods.MESSAGE_TRAILER, b"").decode(errors="replace"),
                 remedy=trailers.get(methods.REMEDY_TRAILER, b"").decode(errors="replace") or None,
             )
+            translated.cause = trailers.get(methods.CAUSE_TRAILER, "")
+            return translated
         status, details = error.code(), error.details() or ""
         if status == grpc.StatusCode.RESOURCE_EXHAUSTED:
             too_large = "larger than" in details

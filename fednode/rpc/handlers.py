@@ -205,6 +205,7 @@ def reporting(
         context.set_trailing_metadata(
             (
                 (methods.CODE_TRAILER, error.code),
+                (methods.CAUSE_TRAILER, error.cause),
                 (methods.MESSAGE_TRAILER, message),
                 (methods.REMEDY_TRAILER, error.remedy.encode()[:_MOST_TRAILER_BYTES]),
             )

@@ -33,6 +33,7 @@ SMALL_ONLY = "fednode-small-only"
 # Why a health check says NOT_SERVING.
 AILMENT_TRAILER = "fednode-ailment"
 CODE_TRAILER = "fednode-code"
+CAUSE_TRAILER = "fednode-cause"
 MESSAGE_TRAILER = "fednode-message-bin"
 REMEDY_TRAILER = "fednode-remedy-bin"
 

@@ -46,11 +46,6 @@ def check_may_vouch(transaction: Transaction, core: pb.Core, caller: Caller) -> 
         )
 
 
-# How a lapse is worded. Nothing undoes these, so a worker need not try the step again.
-FOR_GOOD = _ERASED, _ENDED = "was erased", "has expired or been answered"
-# This holds for every queued step, until a new policy is set.
-WHILE_REVOKED = "cannot be claimed while the policy in force is revoked"
-
 _ONE_PER_SUBJECT = (kinds.OUTCOME, kinds.DISPATCH, kinds.APPROVAL)
 
 
@@ -79,15 +74,21 @@ def _check_claim(transaction: Transaction, core: pb.Core, step: Header) -> None:
         raise InvalidInput(f"{step.ref} was not queued, so nobody can claim it")
     queued = held(transaction, step.ref)
     if any(field.commitment for field in transaction.nodes.body(queued).fields):
-        raise Lapsed(f"a field of {step.ref} {_ERASED}")
+        raise Lapsed(f"a field of {step.ref} was erased", cause=Lapsed.FOR_GOOD)
     policy = transaction.marked(CURRENT_POLICY)
     if policy is not None and transaction.marked(REVOCATION, policy.header.ref.id.hex()):
-        raise Lapsed(f"{step.ref} {WHILE_REVOKED}")
+        raise Lapsed(
+            f"{step.ref} cannot be claimed while the policy in force is revoked",
+            cause=Lapsed.POLICY_REVOKED,
+        )
     check_not_across_gap(transaction, step.core.lineage, Lapsed)
     if step.under is not None:
         expires = held(transaction, step.under).header.core.delegation.expires
         if 0 < expires < core.time or transaction.marked(CLOSED, core.lineage):
-            raise Lapsed(f"the delegation behind {step.ref} {_ENDED}")
+            raise Lapsed(
+                f"the delegation behind {step.ref} has expired or been answered",
+                cause=Lapsed.FOR_GOOD,
+            )
 
 
 def _check_close(transaction: Transaction, core: pb.Core) -> None:

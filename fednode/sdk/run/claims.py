@@ -8,7 +8,6 @@ from fednode.errors import AlreadyRecorded, InvalidInput, Lapsed, NotFound
 from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.graph.proposal import Proposal
-from fednode.partition.commit.constraints import FOR_GOOD, WHILE_REVOKED
 from fednode.partition.pending import QUEUED
 from fednode.sdk.client.client import Client, as_needed
 from fednode.sdk.concurrency import if_abandoned
@@ -92,9 +91,9 @@ class Queues:
             except AlreadyRecorded:
                 pass
             except Lapsed as lapsed:
-                if WHILE_REVOKED in str(lapsed):
+                if lapsed.cause == Lapsed.POLICY_REVOKED:
                     break
-                all_for_good &= any(why in str(lapsed) for why in FOR_GOOD)
+                all_for_good &= lapsed.cause == Lapsed.FOR_GOOD
                 if all_for_good:
                     if len(self._lapsed) >= _MOST_QUEUES:
                         self._lapsed.clear()

@@ -191,8 +191,9 @@ def test_a_claim_needs_a_queued_step_and_a_policy_that_stands(bank):
         bank.commit("dispatch", "work", bank.commit("tool", "work"))
     step = bank.commit("tool", "work", queued=True)
     bank.partition.revoke(policy.ref, "policy", "ada")
-    with pytest.raises(Lapsed, match="revoked"):
+    with pytest.raises(Lapsed, match="revoked") as raised:
         bank.commit("dispatch", "work", step)
+    assert raised.value.cause == Lapsed.POLICY_REVOKED
 
 
 def test_a_run_is_closed_once(bank):

@@ -33,6 +33,15 @@ def test_a_result_too_large_to_store_is_still_a_success(embedded, lineage):
     assert step.outcome["status"] == "ok"
 
 
+def test_a_worker_is_told_whether_a_lapse_is_for_good(bank, run):
+    with bank.accept(run.delegate("work"), actor="helper") as job:
+        queued = job.enqueue("tool", "late")
+        job.reply()
+    with pytest.raises(Lapsed) as raised:
+        bank.claim(queued, actor="worker")
+    assert raised.value.cause == raised.value.at("proposal 2").cause == Lapsed.FOR_GOOD
+
+
 def test_a_queued_step_lapses_with_its_delegation(bank, run):
     with bank.accept(run.delegate("work"), actor="helper") as job:
         queued = job.enqueue("tool", "late")
