@@ -36,7 +36,7 @@ from fednode.v1 import node_pb2 as pb
 _NO_APPROVAL = Lack("the approval that it needed, or that one's refusal, is absent", Needs.APPROVAL)
 
 
-class Piecemeal:
+class PartialReplay:
     def __init__(self, case: Case, *, refused: bool) -> None:
         self.lacks: list[Lack] = []
         # Of the rules that could be judged. A refusal is not held to the built-in ones.

@@ -13,7 +13,7 @@ from fednode.admission.case import BINDING, CLOSED, HOLDER, REVOCATION, SPENT, S
 from fednode.admission.decide import Ruling, decide, refusal_core
 from fednode.admission.engines.base import ABSENT
 from fednode.admission.missing_inputs import Lack, Needs, Unavailable
-from fednode.admission.partial_replay import Piecemeal
+from fednode.admission.partial_replay import PartialReplay
 from fednode.admission.policy import EMPTY_POLICY, Policy
 from fednode.admission.policy_fields import PolicyFields
 from fednode.errors import BadPolicy, BadProof, FednodeError
@@ -100,7 +100,7 @@ def _again(header: Header, case: Case, facts: CitedFacts) -> Replay:
         return _compare(core, decide(case))
     except Unavailable as lacking:
         lacks.append(lacking.lack)
-    pieces = Piecemeal(case, refused=refused)
+    pieces = PartialReplay(case, refused=refused)
     return _compare_pieces(header, pieces) or _not_rechecked([*lacks, *pieces.lacks])
 
 
@@ -273,7 +273,7 @@ def _compare(core: pb.Core, ruling: Ruling) -> Replay:
     return Replay(DIFFERS, "it misstates the engines that ran")
 
 
-def _compare_pieces(header: Header, pieces: Piecemeal) -> Replay | None:
+def _compare_pieces(header: Header, pieces: PartialReplay) -> Replay | None:
     """What the rules that could be judged say against the record."""
     recorded = header.judged.decision
     then, now = _gist(header.core.refusal.failures), _gist(pieces.failures)

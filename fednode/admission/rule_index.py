@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from fednode.admission.engines.base import Predicate, Verdict
 from fednode.admission.engines.cel.engine import node_keys_read
-from fednode.admission.engines.header_views import NODE_KEYS, View
+from fednode.admission.engines.header_views import NODE_KEYS, LazyMapping
 from fednode.graph.limits import check_time
 from fednode.v1 import node_pb2 as pb
 
@@ -52,7 +52,7 @@ class RuleIndex:
         return self._names.difference(left, answered & self._open)
 
     def _select(self, core: pb.Core, answered: frozenset[str]) -> tuple[Rule, ...]:
-        variables = {"node": View(NODE_KEYS, core)}
+        variables = {"node": LazyMapping(NODE_KEYS, core)}
         left: list[Rule] = []
         # A decision names each engine that ran, and whether a decimal had been read by then.
         # So of the rules between two that may apply, one stays for each engine.

@@ -9,7 +9,12 @@ from typing import Any
 
 from fednode.admission.case import STATE, VALUE_FIELD, Case
 from fednode.admission.engines.base import Reads
-from fednode.admission.engines.header_views import ENVELOPE_KEYS, NODE_KEYS, PARENT_KEYS, View
+from fednode.admission.engines.header_views import (
+    ENVELOPE_KEYS,
+    NODE_KEYS,
+    PARENT_KEYS,
+    LazyMapping,
+)
 from fednode.admission.missing_inputs import Needs, Unavailable
 from fednode.graph import kinds
 from fednode.graph.body import field_named
@@ -41,23 +46,23 @@ class Variables:
         return variables
 
     @property
-    def node(self) -> View[pb.Core]:
-        return View(NODE_KEYS, self._case.core)
+    def node(self) -> LazyMapping[pb.Core]:
+        return LazyMapping(NODE_KEYS, self._case.core)
 
     @cached_property
-    def parents(self) -> list[View[Header]]:
+    def parents(self) -> list[LazyMapping[Header]]:
         if self._case.claim is not None:
             raise Unavailable("a parent that a rule reads is absent", Needs.PARENT_READ)
-        return [View(PARENT_KEYS, parent) for parent in self._case.parents]
+        return [LazyMapping(PARENT_KEYS, parent) for parent in self._case.parents]
 
     @cached_property
-    def envelope(self) -> View[pb.Envelope]:
+    def envelope(self) -> LazyMapping[pb.Envelope]:
         case = self._case
         if case.claim is None:
-            return View(ENVELOPE_KEYS, envelope_of(case.core, b"", case.parents))
+            return LazyMapping(ENVELOPE_KEYS, envelope_of(case.core, b"", case.parents))
         if case.claim.core.kind == kinds.REFUSAL:
             raise Unavailable("a parent is absent", Needs.PARENT)
-        return View(ENVELOPE_KEYS, case.claim.envelope)
+        return LazyMapping(ENVELOPE_KEYS, case.claim.envelope)
 
     @cached_property
     def labels(self) -> list[str]:

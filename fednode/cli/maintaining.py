@@ -15,7 +15,7 @@ from fednode.cli.progress import progress
 from fednode.cli.signals import unwind_on_signals
 
 if TYPE_CHECKING:
-    from fednode.partition.fsck.findings import Findings
+    from fednode.partition.fsck.report import FsckReport
 
 app = group()
 
@@ -29,12 +29,12 @@ def fsck(
     as_json: Json = False,
 ) -> None:
     """Recompute all that the store holds, and name the first bad node. The peer may be served."""
-    from fednode.partition.fsck.findings import Findings
+    from fednode.partition.fsck.report import FsckReport
     from fednode.peer.admin.fsck import fsck as check
     from fednode.peer.directory import PeerDirectory
 
     with progress("Checking"):
-        found = check(PeerDirectory.load(directory), Findings(), objects=not skip_objects)
+        found = check(PeerDirectory.load(directory), FsckReport(), objects=not skip_objects)
     result = {
         **_log(found),
         "clean": not found.problems,
@@ -65,14 +65,14 @@ def backup(
     as_json: Json = False,
 ) -> None:
     """Copy the whole peer, with its objects, to a folder that opens alone. It may be served."""
-    from fednode.partition.fsck.findings import Findings
+    from fednode.partition.fsck.report import FsckReport
     from fednode.peer.admin.backup import back_up
     from fednode.peer.directory import PeerDirectory
 
     # A part of a backup holds keys, and values that no erasure would reach.
     unwind_on_signals()
     with progress("Copying"):
-        back_up(PeerDirectory.load(directory), out, found := Findings(), keys=not no_keys)
+        back_up(PeerDirectory.load(directory), out, found := FsckReport(), keys=not no_keys)
     holds = "field values" if no_keys else "private keys and field values"
     answer(
         as_json,
@@ -93,12 +93,12 @@ def migrate(
     as_json: Json = False,
 ) -> None:
     """Move a stopped peer to another store, with the same root."""
-    from fednode.partition.fsck.findings import Findings
+    from fednode.partition.fsck.report import FsckReport
     from fednode.peer.admin.migrate import migrate as move
     from fednode.peer.directory import PeerDirectory
 
     with progress("Moving"):
-        move(PeerDirectory.load(directory), to, found := Findings())
+        move(PeerDirectory.load(directory), to, found := FsckReport())
     answer(
         as_json,
         _log(found),
@@ -125,9 +125,9 @@ def compact(
     answer(as_json, moved, f"Moved the fields of {what} to cold storage.")
 
 
-def _log(found: Findings) -> dict[str, object]:
+def _log(found: FsckReport) -> dict[str, object]:
     return {"size": found.nodes, "root": found.root.hex()}
 
 
-def _described(found: Findings) -> str:
+def _described(found: FsckReport) -> str:
     return f"{count(found.nodes, 'node')}, with the root {found.root.hex()}"

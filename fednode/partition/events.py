@@ -11,7 +11,7 @@ from fednode.graph.fields.values import check_body_size, encode_fields
 from fednode.graph.hashing import Algorithm
 from fednode.graph.names import DEFAULT_ZONE, own_lineage
 from fednode.graph.validate import VERSION
-from fednode.partition.commit.marks import leave_marks
+from fednode.partition.commit.indexing import leave_marks
 from fednode.store.tables.nodes import Entry
 from fednode.store.transaction import Transaction
 from fednode.v1 import node_pb2 as pb

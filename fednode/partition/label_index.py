@@ -39,7 +39,7 @@ _IMMEDIATE = {kinds.MUTATION, kinds.ZONE_TRANSITION}
 _GAINING = kinds.STEPS | {kinds.OUTCOME}
 
 
-class Marks(Protocol):
+class MarkWriter(Protocol):
     def find(self, ref: Ref) -> Entry | None: ...
 
     def marked(self, role: str, name: str = "") -> Entry | None: ...
@@ -56,7 +56,7 @@ def labels_of(node: Header) -> set[str]:
     return set(node.envelope.labels[:])
 
 
-def sources(marks: Marks, lineage: str) -> list[Entry]:
+def sources(marks: MarkWriter, lineage: str) -> list[Entry]:
     found: list[Entry] = []
     for slot in count():
         if (entry := marks.marked(SOURCE, f"{lineage} {slot}")) is None:
@@ -65,14 +65,14 @@ def sources(marks: Marks, lineage: str) -> list[Entry]:
     return found
 
 
-def ends_with(marks: Marks, lineage: str, labels: set[str]) -> list[Entry]:
+def ends_with(marks: MarkWriter, lineage: str, labels: set[str]) -> list[Entry]:
     """Those that carry one of the labels, in the order of the log."""
     groups = [_group(end) for end in _newest_ends(marks, lineage) if labels & labels_of(end.header)]
     ends = (end for one in groups for end in marks.marked_between(END, one, f"{one}!", maxsize))
     return sorted(ends, key=attrgetter("position"))
 
 
-def _newest_ends(marks: Marks, lineage: str) -> list[Entry]:
+def _newest_ends(marks: MarkWriter, lineage: str) -> list[Entry]:
     """One of each group, in the order of the log."""
     found: list[Entry] = []
     high = f"{lineage}!"
@@ -82,7 +82,7 @@ def _newest_ends(marks: Marks, lineage: str) -> list[Entry]:
     return sorted(found, key=attrgetter("position"))
 
 
-def note_labels(marks: Marks, entry: Entry, parents: Sequence[Entry]) -> None:
+def note_labels(marks: MarkWriter, entry: Entry, parents: Sequence[Entry]) -> None:
     header = entry.header
     core, lineage = header.core, header.core.lineage
     if header.envelope.labels and core.kind in _GAINING:
@@ -109,7 +109,7 @@ def note_labels(marks: Marks, entry: Entry, parents: Sequence[Entry]) -> None:
         _store(marks, lineage, held, _with(held, entry))
 
 
-def _note_gain(marks: Marks, entry: Entry, parents: Sequence[Entry]) -> None:
+def _note_gain(marks: MarkWriter, entry: Entry, parents: Sequence[Entry]) -> None:
     """What comes from another run, or through another kind of node, counts as gained here."""
     core, labels = entry.header.core, labels_of(entry.header)
     if not all(
@@ -123,7 +123,7 @@ def _note_gain(marks: Marks, entry: Entry, parents: Sequence[Entry]) -> None:
             marks.mark(GAIN, f"{place} {digest}", entry)
 
 
-def _free(marks: Marks, step: Header, left: set[str]) -> None:
+def _free(marks: MarkWriter, step: Header, left: set[str]) -> None:
     """The peer makes each end a parent of a clearing step, unless its parents were chosen."""
     core = step.core
     answered = left | {qualify(core.partition, label) for label in core.clears}
@@ -146,7 +146,7 @@ def _with(held: Sequence[Entry], new: Entry) -> list[Entry]:
     return kept
 
 
-def _store(marks: Marks, lineage: str, old: Sequence[Entry], new: Sequence[Entry]) -> None:
+def _store(marks: MarkWriter, lineage: str, old: Sequence[Entry], new: Sequence[Entry]) -> None:
     for slot, entry in enumerate(new):
         marks.mark(SOURCE, f"{lineage} {slot}", entry)
     for slot in range(len(new), len(old)):

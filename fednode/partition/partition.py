@@ -18,16 +18,16 @@ from fednode.graph.names import own_lineage
 from fednode.graph.proposal import MAX_PROPOSALS
 from fednode.graph.refs import Ref
 from fednode.partition.auth.caller import THE_OWNER, Caller
-from fednode.partition.auth.credentials import Access
+from fednode.partition.auth.credentials import TokensAndGrants
 from fednode.partition.commit.commit import Committer, Receipt
-from fednode.partition.commit.draft import Draft, Drafter
-from fednode.partition.commit.facts import Policies
+from fednode.partition.commit.draft import Drafter, DraftNode
 from fednode.partition.commit.handover import hand_over
-from fednode.partition.commit.marks import CURRENT_POLICY
+from fednode.partition.commit.indexing import CURRENT_POLICY
+from fednode.partition.commit.stored_facts import Policies
 from fednode.partition.events import Events
 from fednode.partition.label_index import track_labels
-from fednode.partition.restore.hold import Hold
 from fednode.partition.restore.lost_history import NEEDS_POLICY, is_suspended
+from fednode.partition.restore.unconfirmed import Hold
 from fednode.partition.unknown_names import unseen_names
 from fednode.partition.waiting_spans import SHUTS_SPANS_OUT, WaitingSpans
 from fednode.store.store import Store
@@ -78,7 +78,7 @@ class Partition:
         self.store = store
         self.events = Events(algorithm, clock, random)
         self.hold = Hold(prefix, store, self.events)
-        self.access = Access(prefix, store, self.events, self.hold)
+        self.access = TokensAndGrants(prefix, store, self.events, self.hold)
         self._policies = Policies(compile)
         self._check = check or compile
         self.join(federation)
@@ -100,7 +100,7 @@ class Partition:
     ) -> list[Receipt]:
         """Commits every proposal, as itself or as a refusal, or raises and stores nothing."""
         _check_count(proposals)
-        drafts: list[Draft] = []
+        drafts: list[DraftNode] = []
         try:
             for proposal in proposals:
                 drafts.append(self._drafter.draft(proposal, caller))

@@ -26,7 +26,7 @@ from fednode.errors import NotFound
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
-from fednode.partition.commit.marks import CURRENT_POLICY, mark_name, marks_read_by_admission
+from fednode.partition.commit.indexing import CURRENT_POLICY, mark_name, marks_read_by_admission
 from fednode.partition.query import held
 from fednode.store.store import Store
 from fednode.store.tables.nodes import Filter, chunks

@@ -18,7 +18,7 @@ from fednode.graph.observed_spans import NESTED, PARENT_MISSING
 from fednode.partition.auth.caller import AGENT, Caller
 from fednode.partition.commit.commit import Committer
 from fednode.partition.commit.draft import Drafter
-from fednode.partition.commit.facts import Policies
+from fednode.partition.commit.stored_facts import Policies
 from fednode.partition.events import Events
 from fednode.proof.verify.completeness import at_and_above
 from fednode.store.tables.spans import HeldSpan

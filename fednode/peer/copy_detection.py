@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import closing
 
 from fednode.files import read_text, write_file
-from fednode.partition.restore import hold
+from fednode.partition.restore import unconfirmed
 from fednode.peer.directory import PeerDirectory
 from fednode.store.schema import STORE_ID, Meta
 from fednode.store.sql.urls import database_at
@@ -57,12 +57,14 @@ def notice_copy(directory: PeerDirectory, store: Store) -> None:
         meta = transaction.meta
         is_used = bool(transaction.frontier.size or transaction.secrets.tokens())
         if not is_known and is_used and (directory.path / ORIGINAL_CONFIG).exists():
-            hold.mark_restored(meta, f"it has {ORIGINAL_CONFIG}, as a backup by 0.1.0 does")
+            unconfirmed.mark_restored(meta, f"it has {ORIGINAL_CONFIG}, as a backup by 0.1.0 does")
         elif before and before[0] != now[0] and not is_used:
-            hold.mark_restored(meta, "its store was lost, and it began again with an empty one")
+            unconfirmed.mark_restored(
+                meta, "its store was lost, and it began again with an empty one"
+            )
         # A standby's directory is a copy, and its store is not.
         if before and before != now and not store.is_shared and _has_witnesses(directory):
-            meta.set(hold.COPIED, "yes")
+            meta.set(unconfirmed.COPIED, "yes")
         meta.set(MARKS_BACKUPS, "yes")
 
     store.write(note)

@@ -20,7 +20,7 @@ Ids = tuple[str, ...]
 
 
 @dataclass(frozen=True, order=True)
-class Finding:
+class PlanFinding:
     code: str
     nodes: Ids
     message: str
@@ -40,8 +40,8 @@ class FanIn:
 class Analysis:
     contract: Contract
     strict: bool
-    blockers: tuple[Finding, ...]
-    advisories: tuple[Finding, ...]
+    blockers: tuple[PlanFinding, ...]
+    advisories: tuple[PlanFinding, ...]
     layers: tuple[Ids, ...]
     batches: tuple[Ids, ...]
     critical_path: Ids
@@ -57,7 +57,7 @@ class Analysis:
         return READY if self.ready else REVISE
 
     def to_json(self) -> dict[str, Any]:
-        def rows(findings: tuple[Finding, ...], severity: str) -> list[dict[str, Any]]:
+        def rows(findings: tuple[PlanFinding, ...], severity: str) -> list[dict[str, Any]]:
             return [
                 {**asdict(one), "nodes": list(one.nodes), "severity": severity} for one in findings
             ]
@@ -120,9 +120,9 @@ def analyse(contract: Contract, *, strict: bool = False) -> Analysis:
     )
 
 
-def _findings(problems: Iterable[Problem]) -> tuple[Finding, ...]:
+def _findings(problems: Iterable[Problem]) -> tuple[PlanFinding, ...]:
     return tuple(
-        sorted(Finding(code, tuple(sorted(set(nodes))), text) for code, nodes, text in problems)
+        sorted(PlanFinding(code, tuple(sorted(set(nodes))), text) for code, nodes, text in problems)
     )
 
 

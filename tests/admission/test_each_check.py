@@ -12,7 +12,7 @@ from fednode.admission.case import BINDING, CLOSED, REVOCATION, Case
 from fednode.admission.decide import decide
 from fednode.admission.engines.base import ABSENT, ERROR, Reads, Verdict
 from fednode.admission.missing_inputs import Lack, Needs, Unavailable
-from fednode.admission.partial_replay import Piecemeal, tables_needed
+from fednode.admission.partial_replay import PartialReplay, tables_needed
 from fednode.admission.policy import Policy, Rule
 from fednode.errors import InvalidInput
 from fednode.graph.envelope import seal
@@ -109,7 +109,7 @@ def test_an_approval_answers_only_the_approvable_breach_that_was_refused(bank, b
         breaches[:] = [breach]
         ruling = decide(retry)
         assert (rules(ruling.failures), ruling.approvable) == (failed, False)
-        assert rules(Piecemeal(retry, refused=False).failures) == failed
+        assert rules(PartialReplay(retry, refused=False).failures) == failed
 
 
 def test_an_approval_is_not_itself_approved(bank):
@@ -285,16 +285,16 @@ def test_a_plan_gives_no_verdict_on_fields_that_are_withheld(bank, bound):
 
 def test_piecemeal_judges_the_steps_own_predicate(bank):
     case = bank.case("tool", "wire", predicate="cel", fields={"fednode:predicate": "false"})
-    assert rules(Piecemeal(case, refused=False).failures) == ["predicate"]
+    assert rules(PartialReplay(case, refused=False).failures) == ["predicate"]
 
 
 def test_piecemeal_judges_a_mutation_and_an_approval(bank):
     change = bank.case("mutation", "set", mutation={"field": "f"})
-    assert rules(Piecemeal(change, refused=False).failures) == ["policy"]
+    assert rules(PartialReplay(change, refused=False).failures) == ["policy"]
     requiring(bank, Answering(NO, YES))
     own = bank.case("approval", "ok", bank.commit("tool", "wire"))
-    assert rules(Piecemeal(own, refused=False).failures) == ["approval"]
-    pieces = Piecemeal(without_parents(own), refused=False)
+    assert rules(PartialReplay(own, refused=False).failures) == ["approval"]
+    pieces = PartialReplay(without_parents(own), refused=False)
     assert (pieces.failures, pieces.lacks) == ([], [])
 
 
@@ -302,13 +302,13 @@ def test_piecemeal_holds_an_approval_to_the_rules_that_it_does_not_answer(bank):
     requiring(bank, Answering(NO, YES))
     approval = bank.case("approval", "ok", bank.commit("tool", "wire"), actor="cfo")
     bank.policy = b"q" * 32, Policy((Rule("other", None, Answering(NO), "No."),))
-    assert rules(Piecemeal(approval, refused=False).failures) == ["other"]
+    assert rules(PartialReplay(approval, refused=False).failures) == ["other"]
 
 
 def test_piecemeal_gives_an_approval_no_benefit_of_an_absent_approval(bank):
     own = {"predicate": "cel", "fields": {"fednode:predicate": "approved"}}
     case = without_parents(bank.case("approval", "ok", bank.admit("tool", "a"), **own))
-    assert rules(Piecemeal(case, refused=False).failures) == ["predicate"]
+    assert rules(PartialReplay(case, refused=False).failures) == ["predicate"]
 
 
 def test_piecemeal_finds_a_jump_between_zones(bank):
@@ -318,7 +318,7 @@ def test_piecemeal_finds_a_jump_between_zones(bank):
     move = {"source": "lobby", "destination": "vault"}
     moved = bank.case("zone_transition", "move", shown, zone="vault", zone_transition=move)
     for case in (replace(step, parents=[shown], claim=shown), moved):
-        assert rules(Piecemeal(case, refused=False).failures) == ["zone"]
+        assert rules(PartialReplay(case, refused=False).failures) == ["zone"]
 
 
 @pytest.mark.parametrize(
@@ -333,22 +333,22 @@ def test_piecemeal_finds_a_jump_between_zones(bank):
 def test_an_absent_approval_is_owed_only_if_it_was_needed(bank, verdicts, warn, refused, lacks):
     case = without_parents(bank.case("tool", "wire", bank.admit("tool", "a")))
     requiring(bank, Answering(*verdicts), warn=warn)
-    pieces = Piecemeal(case, refused=refused)
+    pieces = PartialReplay(case, refused=refused)
     assert ([lack.needs for lack in pieces.lacks], pieces.failures) == (lacks, [])
 
 
 def test_piecemeal_tells_a_warning_from_a_failure(bank):
     requiring(bank, Answering(NO), warn=True)
-    pieces = Piecemeal(bank.case("tool", "wire"), refused=False)
+    pieces = PartialReplay(bank.case("tool", "wire"), refused=False)
     assert (pieces.warned, pieces.failures) == ({"r"}, [])
 
 
 def test_an_absent_parent_may_have_approved_only_an_approvable_breach(bank, breaches):
     case = bank.case("tool", "wire", bank.admit("tool", "a"))
     breaches += [SOFT, HARD]
-    assert rules(Piecemeal(case, refused=False).failures) == ["soft", "hard"]
-    assert Piecemeal(case, refused=True).failures == []
-    pieces = Piecemeal(without_parents(case), refused=False)
+    assert rules(PartialReplay(case, refused=False).failures) == ["soft", "hard"]
+    assert PartialReplay(case, refused=True).failures == []
+    pieces = PartialReplay(without_parents(case), refused=False)
     assert (rules(pieces.failures), pieces.lacks[0].needs) == (["hard"], Needs.APPROVAL)
 
 
@@ -359,10 +359,10 @@ def test_an_absent_parent_may_have_approved_only_an_approvable_breach(bank, brea
 def test_only_a_bare_no_may_cite_a_revocation(vendor, order, role, fields, failed):
     case = vendor.case("reply", "r", order, under=order, reply=DECLINED, fields=fields)
     case.core.decision.cites.add(role=role)
-    assert rules(Piecemeal(case, refused=False).failures) == failed
+    assert rules(PartialReplay(case, refused=False).failures) == failed
 
 
 def test_work_in_the_wrong_run_is_found_without_its_delegation(vendor, order):
     case = vendor.case("tool", "wire", order, under=order, lineage="vendor.example/elsewhere")
     del vendor.headers[order.ref]
-    assert rules(Piecemeal(without_parents(case), refused=False).failures) == ["authority"]
+    assert rules(PartialReplay(without_parents(case), refused=False).failures) == ["authority"]

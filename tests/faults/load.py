@@ -5,7 +5,7 @@ import threading
 from contextlib import closing, contextmanager
 
 import fednode
-from fednode.partition.fsck.findings import Findings
+from fednode.partition.fsck.report import FsckReport
 from fednode.peer.admin.fsck import fsck
 from fednode.peer.directory import PeerDirectory
 from fednode.peer.storage import snapshot
@@ -33,7 +33,7 @@ class Told:
         """Nothing acknowledged is lost or doubled, all heads lie on the log, and fsck is clean."""
         nodes, heads = dict(self.nodes), set(self.heads)
         directory = PeerDirectory.load(folder)
-        assert fsck(directory, Findings()).problems == []
+        assert fsck(directory, FsckReport()).problems == []
         with snapshot(directory) as tables:
             for key, (ref, fields) in nodes.items():
                 entry = tables.nodes.by_key(tables.nodes.lineage_number(f"{BANK}/load"), key)

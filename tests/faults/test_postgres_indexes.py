@@ -9,7 +9,7 @@ from random import Random
 import pytest
 
 import fednode
-from fednode.partition.fsck.findings import Findings
+from fednode.partition.fsck.report import FsckReport
 from fednode.peer.admin.fsck import fsck
 from fednode.peer.directory import PeerDirectory, init_directory
 from fednode.peer.storage import database_of
@@ -135,7 +135,7 @@ def test_damage_is_found_in_every_index(server, url, folder, how):
 def test_fsck_names_the_one_bad_index_and_is_clean_after_its_remedy(server, url, folder, index):
     damage(server, url, flip_key, [index])
     assert apply_remedies(url, cli("fsck", "-C", folder, expect=1).out) == {index}
-    assert fsck(PeerDirectory.load(folder), Findings()).problems == []
+    assert fsck(PeerDirectory.load(folder), FsckReport()).problems == []
 
 
 def test_an_index_is_not_passed_on_the_word_of_a_sound_one_with_the_same_keys(server, url, folder):

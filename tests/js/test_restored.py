@@ -3,7 +3,7 @@
 import pytest
 
 import fednode
-from fednode.partition.fsck.findings import Findings
+from fednode.partition.fsck.report import FsckReport
 from fednode.peer.admin.backup import back_up
 from fednode.peer.directory import init_directory
 from tests.js.comparison import Case, agreed
@@ -15,7 +15,7 @@ RUN = f"{BANK}/run"
 def test_a_refusal_for_want_of_a_policy(node, tmp_path):
     directory, step = init_directory(tmp_path / "bank", BANK), fednode.Proposal("tool", RUN, "wire")
     fednode.open(directory.path).close()
-    back_up(directory, tmp_path / "backup", Findings())
+    back_up(directory, tmp_path / "backup", FsckReport())
     with fednode.open(tmp_path / "backup") as bank:
         with pytest.raises(fednode.Refused):
             bank.commit(step)

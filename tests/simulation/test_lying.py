@@ -105,7 +105,7 @@ def test_it_catches_an_owed_gap_that_is_taken_as_chosen(monkeypatch, code, name)
         (decisions._Past, "_check_approvals", "a spent approval, ignored"),
         (decisions._Past, "_check_holder", "a second holder, ignored"),
         (decisions._Past, "_check_siblings", "a second delegate, uncounted"),
-        (partial_replay.Piecemeal, "_judge_policy", "the rule cap"),
+        (partial_replay.PartialReplay, "_judge_policy", "the rule cap"),
     ],
 )
 def test_it_catches_a_check_that_is_left_out(monkeypatch, owner, check, name):

@@ -12,7 +12,7 @@ import pytest
 import fednode
 from fednode.daemon.local import LocalFederation
 from fednode.errors import Damaged, NewerFormat, StorageFailure
-from fednode.partition.fsck.findings import Findings
+from fednode.partition.fsck.report import FsckReport
 from fednode.peer.admin import migrate
 from fednode.peer.admin.fsck import fsck
 from fednode.peer.directory import PeerDirectory
@@ -57,7 +57,7 @@ def folder(filled, tmp_path):
 
 
 def problems(folder):
-    return fsck(PeerDirectory.load(folder), Findings()).problems
+    return fsck(PeerDirectory.load(folder), FsckReport()).problems
 
 
 def rows(folder):
@@ -257,12 +257,12 @@ def test_a_migration_that_was_cut_short_is_finished_by_the_next(folder, monkeypa
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(*((schema.Meta, "set") if stop == "moved out" else (migrate, stop)), die)
-        migrate.migrate(PeerDirectory.load(folder), "sqlite://new.sqlite", Findings())
+        migrate.migrate(PeerDirectory.load(folder), "sqlite://new.sqlite", FsckReport())
     if stop != "check_snapshot":
         assert (
             "another store" in cli("migrate", "--to", "sqlite://third", "-C", folder, expect=2).err
         )
-    migrate.migrate(PeerDirectory.load(folder), "sqlite://new.sqlite", Findings())
+    migrate.migrate(PeerDirectory.load(folder), "sqlite://new.sqlite", FsckReport())
     assert (rows(folder), PeerDirectory.load(folder).config.store) == (truth, "sqlite://new.sqlite")
 
 

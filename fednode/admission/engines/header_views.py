@@ -15,7 +15,7 @@ T = TypeVar("T")
 Keys = Mapping[str, Callable[[T], Any]]
 
 
-class View(Mapping[str, Any], Generic[T]):
+class LazyMapping(Mapping[str, Any], Generic[T]):
     __slots__ = ("_keys", "_subject")
 
     def __init__(self, keys: Keys[T], subject: T) -> None:
@@ -81,5 +81,5 @@ PARENT_KEYS: Keys[Header] = {
     "name": lambda parent: parent.core.outcome.step_name or parent.core.name,
     "outcome": lambda parent: parent.core.outcome.status,
     "ref": lambda parent: str(parent.ref),
-    "envelope": lambda parent: View(PARENT_ENVELOPE_KEYS, parent.envelope),
+    "envelope": lambda parent: LazyMapping(PARENT_ENVELOPE_KEYS, parent.envelope),
 }

@@ -18,7 +18,7 @@ from fednode.graph.validate import MAX_TIME
 from fednode.partition.auth.caller import TOKEN_SCOPES, Caller
 from fednode.partition.disclosure.scope import Terms
 from fednode.partition.events import Events
-from fednode.partition.restore.hold import Hold
+from fednode.partition.restore.unconfirmed import Hold
 from fednode.store.store import Store
 from fednode.store.tables.access import StoredToken
 from fednode.store.tables.nodes import Entry
@@ -71,7 +71,7 @@ _ID_BYTES = 8
 _ID = re.compile(f"[0-9a-fA-F]{{{2 * _ID_BYTES}}}")
 
 
-class Access:
+class TokensAndGrants:
     def __init__(self, partition: str, store: Store, events: Events, hold: Hold) -> None:
         self._partition = partition
         self._store = store

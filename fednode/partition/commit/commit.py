@@ -32,14 +32,14 @@ from fednode.partition.auth.caller import Caller
 from fednode.partition.commit import bound_runs, envelope_overflow, run_labels
 from fednode.partition.commit.constraints import check_first, check_place
 from fednode.partition.commit.derive import place
-from fednode.partition.commit.draft import Draft
-from fednode.partition.commit.facts import FactsWithoutRules, Policies, StoredFacts
+from fednode.partition.commit.draft import DraftNode
 from fednode.partition.commit.handover import check_not_handed_over
-from fednode.partition.commit.marks import leave_marks
+from fednode.partition.commit.indexing import leave_marks
 from fednode.partition.commit.run_labels import (
     check_no_label_gained,
     settle_labels,
 )
+from fednode.partition.commit.stored_facts import FactsWithoutRules, Policies, StoredFacts
 from fednode.partition.label_index import note_labels, sources
 from fednode.partition.query import may_cite
 from fednode.partition.restore.lost_history import check_not_across_gap
@@ -51,7 +51,7 @@ from fednode.v1 import node_pb2 as pb
 # Finding the approval that makes a proposal a retry, and what the retry must take over.
 
 
-def approval_for(transaction: Transaction, draft: Draft, earlier: Entry | None) -> Entry:
+def approval_for(transaction: Transaction, draft: DraftNode, earlier: Entry | None) -> Entry:
     """For a proposal that names the refusals that it retries. `earlier` already has its key."""
     # The newest first, since it has the most labels.
     for ref in reversed(draft.retry_of):
@@ -72,7 +72,7 @@ def approval_for(transaction: Transaction, draft: Draft, earlier: Entry | None) 
 
 
 def refusal_retried(
-    transaction: Transaction, draft: Draft, parents: Sequence[Entry]
+    transaction: Transaction, draft: DraftNode, parents: Sequence[Entry]
 ) -> Entry | None:
     """The approved refusal with these values. The retry takes its salts, and so its commitment."""
     for parent in parents:
@@ -111,7 +111,7 @@ class Committer:
     random: Callable[[int], bytes]
     answer_bytes: int = 0
 
-    def commit(self, draft: Draft) -> Receipt:
+    def commit(self, draft: DraftNode) -> Receipt:
         receipt = self._commit(draft)
         header = receipt.entry.header
         # The receipt of a refusal repeats its rules and reasons.
@@ -124,7 +124,7 @@ class Committer:
             )
         return receipt
 
-    def _commit(self, draft: Draft) -> Receipt:
+    def _commit(self, draft: DraftNode) -> Receipt:
         transaction, core = self.transaction, draft.core
         check_not_handed_over(transaction, core.lineage)
         if core.kind in kinds.STEPS:
@@ -184,7 +184,7 @@ class Committer:
         note_labels(transaction, entry, parents)
         return Receipt(entry)
 
-    def _admit(self, draft: Draft, parents: Sequence[Entry], case: Case) -> Receipt:
+    def _admit(self, draft: DraftNode, parents: Sequence[Entry], case: Case) -> Receipt:
         core = case.core
         if core.kind == kinds.MUTATION and not core.mutation.policy:
             core.mutation.policy = case.facts.policy()[0]
@@ -216,7 +216,7 @@ class Committer:
         failure.cause = ABSENT
         return Ruling(known.decision, [*known.failures, failure])
 
-    def _link_parents(self, draft: Draft, earlier: Entry | None) -> list[Entry]:
+    def _link_parents(self, draft: DraftNode, earlier: Entry | None) -> list[Entry]:
         core = draft.core
         parents: dict[int, Entry] = {}
         takes: dict[int, set[str]] = {}
@@ -281,7 +281,7 @@ class Committer:
                 remedy="Receive the reply, and name the delegation's outcome as the parent.",
             )
 
-    def _take_reply_fields(self, draft: Draft, parents: Sequence[Entry]) -> None:
+    def _take_reply_fields(self, draft: DraftNode, parents: Sequence[Entry]) -> None:
         """A delegation's result is what its reply proves, whatever the agent says it heard."""
         reply = reply_among(parents[0].header, [parent.header for parent in parents[1:]])
         if reply is None:
@@ -296,7 +296,7 @@ class Committer:
         elif not holds_values(message, draft.body.fields):
             raise InvalidInput(f"the outcome's fields differ from those of its reply, {reply.ref}")
 
-    def _check_same(self, draft: Draft, earlier: Entry) -> None:
+    def _check_same(self, draft: DraftNode, earlier: Entry) -> None:
         stored, again = earlier.header.judged, draft.core
         again.body = stored.body
         if stored.HasField("decision"):

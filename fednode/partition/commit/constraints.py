@@ -14,7 +14,7 @@ from fednode.graph.fields.values import decode_value
 from fednode.graph.header import Header
 from fednode.graph.names import is_delegated
 from fednode.partition.auth.caller import APPROVER, OPERATOR, OWNER, Caller
-from fednode.partition.commit.marks import CURRENT_POLICY
+from fednode.partition.commit.indexing import CURRENT_POLICY
 from fednode.partition.query import held
 from fednode.partition.restore.lost_history import check_not_across_gap
 from fednode.store.tables.nodes import Entry

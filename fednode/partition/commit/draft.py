@@ -38,18 +38,18 @@ OWN_LANGUAGES = ("cel", "datalog")
 _WITH_TYPES = frozenset((TYPES_FIELD, kind) for kind in (kinds.OUTCOME, *CALLS))
 
 
-class Edge(NamedTuple):
+class DraftParent(NamedTuple):
     # A ref, or a key in the same lineage.
     target: Ref | str
     takes: list[str]
 
 
 @dataclass(slots=True)
-class Draft:
+class DraftNode:
     # It lacks what depends on its place in the log: seq, time, parents, and what they imply.
     core: pb.Core
     body: pb.Body
-    edges: list[Edge]
+    edges: list[DraftParent]
     key: str
     record: Record
     retry_of: list[Ref]
@@ -72,7 +72,7 @@ class Drafter:
         self._random = random
         self._check_owned = lru_cache(maxsize=1024)(self._check_owned_now)
 
-    def draft(self, proposal: api.Proposal, caller: Caller) -> Draft:
+    def draft(self, proposal: api.Proposal, caller: Caller) -> DraftNode:
         kind = proposal.kind
         if kind not in PROPOSED_KINDS:
             raise InvalidInput(
@@ -101,7 +101,9 @@ class Drafter:
             raise LimitExceeded(f"a node has at most {MAX_PARENTS:,} parents")
         edges = [self._edge(parent) for parent in proposal.parents[:]]
         retry_of = [self._ref(ref) for ref in proposal.retry_of[:]]
-        return Draft(core, body, edges, _key(proposal.key), record, retry_of, proposal.run_labels)
+        return DraftNode(
+            core, body, edges, _key(proposal.key), record, retry_of, proposal.run_labels
+        )
 
     def _add_options(self, core: pb.Core, proposal: api.Proposal, record: Record) -> None:
         step_only = proposal.clears or proposal.predicate or core.idempotent or core.queued
@@ -146,13 +148,13 @@ class Drafter:
             )
         return prefix
 
-    def _edge(self, parent: api.ProposedParent) -> Edge:
+    def _edge(self, parent: api.ProposedParent) -> DraftParent:
         takes = name_set("a field's name", parent.takes) if parent.takes else []
         if is_meant_as_ref(parent.name):
-            return Edge(self._ref(parent.name), takes)
+            return DraftParent(self._ref(parent.name), takes)
         if not parent.name:
             raise InvalidInput("a parent is a ref or a key, and cannot be empty")
-        return Edge(_key(parent.name), takes)
+        return DraftParent(_key(parent.name), takes)
 
     def _ref(self, text: str) -> Ref:
         return known_ref(text, self.federation)

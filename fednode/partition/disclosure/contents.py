@@ -21,7 +21,7 @@ from fednode.partition.disclosure.withheld_values import (
     in_runs,
     withholding_from,
 )
-from fednode.partition.erasure.notes import Remains
+from fednode.partition.erasure.known_copies import Remains
 from fednode.partition.erasure.places import entries_at
 from fednode.partition.query import held, may_read
 from fednode.partition.restore.lost_history import GAP

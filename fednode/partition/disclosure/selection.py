@@ -9,7 +9,7 @@ from fednode.errors import InvalidInput, LimitExceeded, NotFound
 from fednode.graph import kinds
 from fednode.graph.names import delegated_lineage, is_under
 from fednode.graph.refs import Ref
-from fednode.partition.commit.marks import ERASED
+from fednode.partition.commit.indexing import ERASED
 from fednode.partition.disclosure.governance_history import Opened, open_histories
 from fednode.partition.disclosure.scope import Only, Terms
 from fednode.partition.query import ancestry, held

@@ -12,10 +12,10 @@ from fednode.graph.names import is_reserved
 from fednode.graph.refs import Ref
 from fednode.graph.validate import MAX_COUNT
 from fednode.partition.auth.caller import AGENT, Caller
-from fednode.partition.commit.marks import CURRENT_POLICY
+from fednode.partition.commit.indexing import CURRENT_POLICY
 from fednode.partition.disclosure.scope import Terms
-from fednode.partition.erasure import notes
-from fednode.partition.erasure.places import Place, as_now, entries_at, run_of
+from fednode.partition.erasure import known_copies
+from fednode.partition.erasure.places import ValuePlace, as_now, entries_at, run_of
 from fednode.partition.query import ancestry, held
 from fednode.proof.redaction.withholding import Withholding
 from fednode.store.tables.nodes import Entry, Filter
@@ -39,7 +39,7 @@ def under_grant(tables: Tables, terms: Terms, *, future_fields: bool) -> Withhol
     withholding = withholding_from(tables, terms, positions)
     if not future_fields:
         withholding.check_names("For a field that is yet to come, add --yes.")
-    remains = notes.Remains(tables, terms.withhold)
+    remains = known_copies.Remains(tables, terms.withhold)
     withholding.remains = remains.found
     if not terms.withhold:
         remains.look_up(entry.header for entry in entries_at(tables, positions))
@@ -96,7 +96,7 @@ class _Erased:
     def sources(self, positions: Iterable[int]) -> Iterator[tuple[Header, pb.Body]]:
         """The nodes, and then each erased value of which a whole copy remains."""
         tables, terms = self._tables, self._terms
-        closed: dict[str, list[Place]] = defaultdict(list)
+        closed: dict[str, list[ValuePlace]] = defaultdict(list)
         newest, last_closed = 0, None
         for (position, header), body in bodies_with_messages(tables, positions):
             yield header, body
@@ -105,16 +105,16 @@ class _Erased:
             newest = max(newest, position)
             for one in body.fields:
                 if one.commitment and one.name in terms.withhold:
-                    closed[run_of(tables, header)].append(Place(position, one.name))
+                    closed[run_of(tables, header)].append(ValuePlace(position, one.name))
                     last_closed = header
         if last_closed is not None:
             whole = [one for run in closed for one in self._recall(run, closed[run], newest)]
             giver = Caller(AGENT, lineage=terms.reach or terms.lineage)
-            yield last_closed, pb.Body(fields=notes.values_in(tables, whole, giver))
+            yield last_closed, pb.Body(fields=known_copies.values_in(tables, whole, giver))
 
-    def _recall(self, run: str, closed: list[Place], newest: int) -> Iterator[tuple[str, str]]:
+    def _recall(self, run: str, closed: list[ValuePlace], newest: int) -> Iterator[tuple[str, str]]:
         wanted, unsought = set(closed), set(closed)
-        for note in notes.of_run(self._tables, run):
+        for note in known_copies.of_run(self._tables, run):
             for noted, size in note.erased:
                 for place in wanted.intersection(as_now(self._tables, [noted])):
                     yield place.field, note.whole.get(place.field, "")

@@ -11,12 +11,12 @@ from fednode.graph.body import body_commitment, salt_fields, withholding
 from fednode.graph.envelope import seal
 from fednode.graph.hashing import algorithm_of
 from fednode.graph.validate import VERSION
-from fednode.partition.commit.marks import ERASED, stop_waiting
+from fednode.partition.commit.indexing import ERASED, stop_waiting
 from fednode.partition.erasure import ERASED_WHILE_HELD
 from fednode.partition.erasure.places import (
     Holder,
-    Place,
-    Waiting,
+    SpanPart,
+    ValuePlace,
     entry_at,
     followed,
     open_fields,
@@ -39,7 +39,7 @@ class Doomed(NamedTuple):
     body: pb.Body | None
 
 
-def turns(tables: Tables, places: Iterable[Place]) -> Iterator[list[Doomed]]:
+def turns(tables: Tables, places: Iterable[ValuePlace]) -> Iterator[list[Doomed]]:
     """As much as one transaction takes, from the last places to the first.
 
     The first are those that the erasure names. If it is cut short, they lead to the rest again.
@@ -53,7 +53,7 @@ def turns(tables: Tables, places: Iterable[Place]) -> Iterator[list[Doomed]]:
         if len(turn) >= _TURN_NODES or size >= _TURN_BYTES:
             yield turn
             turn, size = [], 0
-        body = None if isinstance(holder, Waiting) else tables.body(entry_at(tables, holder))
+        body = None if isinstance(holder, SpanPart) else tables.body(entry_at(tables, holder))
         turn.insert(0, Doomed(holder, names, body))
         size += 0 if body is None else body.ByteSize()
     yield turn
@@ -66,7 +66,7 @@ def destroy(
     records = []
     for was, names, body in turn:
         holder = followed(transaction, was)
-        if isinstance(holder, Waiting):
+        if isinstance(holder, SpanPart):
             _strip(transaction, holder, names)
         elif holder is not None:
             entry = entry_at(transaction, holder)
@@ -112,7 +112,7 @@ def _record(
     return record
 
 
-def _strip(transaction: Transaction, waiting: Waiting, names: set[str]) -> None:
+def _strip(transaction: Transaction, waiting: SpanPart, names: set[str]) -> None:
     span = transaction.held_spans.get(waiting.lineage, waiting.span)
     if span is None:
         return

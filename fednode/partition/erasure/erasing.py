@@ -12,12 +12,12 @@ from fednode.graph.fields.copies import is_worth_seeking
 from fednode.graph.fields.values import decode_value
 from fednode.graph.refs import Ref
 from fednode.partition.auth.caller import Caller
-from fednode.partition.erasure import notes
+from fednode.partition.erasure import known_copies
 from fednode.partition.erasure.destroying import destroy, turns
-from fednode.partition.erasure.notes import Closed
-from fednode.partition.erasure.places import FIELD, Place, Waiting, as_now, is_visible
-from fednode.partition.erasure.reach import Reach
+from fednode.partition.erasure.known_copies import ClosedCopy
+from fednode.partition.erasure.places import FIELD, SpanPart, ValuePlace, as_now, is_visible
 from fednode.partition.erasure.search import Search
+from fednode.partition.erasure.targets import FieldsToErase
 from fednode.partition.events import Events
 from fednode.store.store import Store
 from fednode.store.tables.nodes import Entry
@@ -26,7 +26,7 @@ from fednode.store.transaction import Tables
 
 
 @dataclass(frozen=True)
-class Order:
+class ErasureOrder:
     target: Ref | str
     # None for every field.
     names: Sequence[str] | None
@@ -35,26 +35,26 @@ class Order:
     # It is only a preview if it would erase copies, or in more than one run.
     unconfirmed: bool = False
     # If given, nothing else is erased.
-    only: Collection[Place] | None = None
+    only: Collection[ValuePlace] | None = None
 
 
 @dataclass
-class Result:
+class ErasureResult:
     """It holds nothing that the caller may not read."""
 
-    erased: list[Place]
-    remaining: list[Place]
+    erased: list[ValuePlace]
+    remaining: list[ValuePlace]
     # The names of fields with a value too short to look for.
     unsought: list[str]
     needs_confirmation: bool = False
     records: list[Entry] = field(default_factory=list)
 
 
-def erase(store: Store, events: Events, order: Order, caller: Caller) -> Result:
+def erase(store: Store, events: Events, order: ErasureOrder, caller: Caller) -> ErasureResult:
     """Erasing again destroys nothing more, and reports the copies that still remain."""
     with store.reading() as tables:
         if tables.notes.has(UNINDEXED):
-            store.write(notes.index_old)
+            store.write(known_copies.index_old)
     if order.preview:
         with store.reading() as tables:
             return _Plan(tables, order, caller).result(tables)
@@ -90,17 +90,17 @@ def _scrub(store: Store) -> None:
 
 
 class _Plan:
-    def __init__(self, tables: Tables, order: Order, caller: Caller) -> None:
+    def __init__(self, tables: Tables, order: ErasureOrder, caller: Caller) -> None:
         self._caller = caller
-        self._reach = reach = Reach(tables, order.target, order.names, caller)
-        self._earlier = notes.recall(tables, order.target, order.names, caller)
+        self._reach = reach = FieldsToErase(tables, order.target, order.names, caller)
+        self._earlier = known_copies.recall(tables, order.target, order.names, caller)
         taken = {one.field for one in self._earlier.erased}
         if missing := set(order.names or ()) - reach.names - taken:
             raise NotFound(
                 f"{order.target} has no field {min(missing)!r}",
                 remedy="Check its name. Nothing was erased.",
             )
-        self._name = notes.new_name()
+        self._name = known_copies.new_name()
         values = {place: one for place, one in reach.fields.items() if place not in reach.rules}
         self._search = Search(values, self._earlier.values)
         try:
@@ -117,7 +117,7 @@ class _Plan:
             # A waiting span has no ref by which it could be erased later.
             and (
                 order.with_copies
-                or (isinstance(one.holder, Waiting) and one.holder.lineage in runs)
+                or (isinstance(one.holder, SpanPart) and one.holder.lineage in runs)
             )
             and is_visible(tables, one.holder, caller)
         ]
@@ -136,12 +136,12 @@ class _Plan:
         search.catch_up(tables)
         return before != (len(search.found), len(search.in_digits))
 
-    def keep_notes(self, tables: Tables, write: notes.Write) -> None:
+    def keep_notes(self, tables: Tables, write: known_copies.Write) -> None:
         """They hold what the caller may not read too, for an operator who may."""
         reach, earlier, search = self._reach, self._earlier, self._search
         gone = set(as_now(tables, self.doomed))
 
-        def left(places: Iterable[Place]) -> list[Place]:
+        def left(places: Iterable[ValuePlace]) -> list[ValuePlace]:
             return [one for one in as_now(tables, places) if one not in gone]
 
         copies = left(chain(reach.fields, search.found, reach.sent))
@@ -152,13 +152,13 @@ class _Plan:
                 for one in as_now(tables, self.doomed + earlier.erased)
             }
             whole = {name: left(places) for name, places in search.whole.items()}
-            notes.keep(tables, write, self._name, erased, copies, whole)
-        notes.close(write, [*map(Closed, copies), *search.in_digits])
+            known_copies.keep(tables, write, self._name, erased, copies, whole)
+        known_copies.close(write, [*map(ClosedCopy, copies), *search.in_digits])
 
-    def result(self, tables: Tables) -> Result:
+    def result(self, tables: Tables) -> ErasureResult:
         reach, gone = self._reach, set(as_now(tables, self.doomed))
         known = as_now(tables, chain(reach.fields, self._copies(), reach.sent))
-        return Result(
+        return ErasureResult(
             self.doomed,
             [
                 one
@@ -174,5 +174,5 @@ class _Plan:
             ),
         )
 
-    def _copies(self) -> Iterable[Place]:
+    def _copies(self) -> Iterable[ValuePlace]:
         return chain(self._search.found, self._earlier.copies)

@@ -28,7 +28,7 @@ KEY = "key"
 DAMAGED = "damaged"
 
 
-class Waiting(NamedTuple):
+class SpanPart(NamedTuple):
     """The step or the outcome of a span that waits for its parent."""
 
     lineage: str
@@ -37,21 +37,21 @@ class Waiting(NamedTuple):
 
 
 # A node is named by its position.
-Holder = int | Waiting
+Holder = int | SpanPart
 
 
-class Place(NamedTuple):
+class ValuePlace(NamedTuple):
     holder: Holder
     field: str = ""
     where: str = FIELD
 
 
-def places_of(tables: Tables, entry: Entry, name: str) -> Iterator[Place]:
+def places_of(tables: Tables, entry: Entry, name: str) -> Iterator[ValuePlace]:
     """Each place that has the value of a node's field."""
     own_event = entry.position >= 0 and is_reserved(entry.header.core.lineage)
-    yield Place(entry.position, name, OWN_EVENT if own_event else FIELD)
+    yield ValuePlace(entry.position, name, OWN_EVENT if own_event else FIELD)
     if is_sent(tables, entry):
-        yield Place(entry.position, name, SENT)
+        yield ValuePlace(entry.position, name, SENT)
 
 
 def is_sent(tables: Tables, entry: Entry) -> bool:
@@ -75,10 +75,10 @@ def open_fields(body: pb.Body | api.Proposal | None) -> list[pb.Field]:
     return [] if body is None else [one for one in body.fields if not one.commitment]
 
 
-def waiting_under(tables: Tables, lineage: str) -> Iterator[tuple[Waiting, api.Proposal]]:
+def waiting_under(tables: Tables, lineage: str) -> Iterator[tuple[SpanPart, api.Proposal]]:
     for span in tables.held_spans.under(lineage):
         for proposal in tables.held_spans.still_waiting(span.lineage, span.span):
-            yield Waiting(span.lineage, span.span, proposal.key), proposal
+            yield SpanPart(span.lineage, span.span, proposal.key), proposal
 
 
 def followed(tables: Tables, holder: Holder) -> Holder | None:
@@ -90,14 +90,14 @@ def followed(tables: Tables, holder: Holder) -> Holder | None:
     return None if entry is None else entry.position
 
 
-def as_now(tables: Tables, places: Iterable[Place]) -> list[Place]:
+def as_now(tables: Tables, places: Iterable[ValuePlace]) -> list[ValuePlace]:
     """Each once, and as a node's if it was a span's that has entered the log."""
     now = ((place, followed(tables, place.holder)) for place in places)
     return list({one._replace(holder=holder): None for one, holder in now if holder is not None})
 
 
 def is_visible(tables: Tables, holder: Holder, caller: Caller) -> bool:
-    if isinstance(holder, Waiting):
+    if isinstance(holder, SpanPart):
         return caller.sees(holder.lineage)
     return not caller.lineage or may_read(tables, entry_at(tables, holder).header, caller)
 
@@ -114,9 +114,9 @@ def run_of(tables: Tables, header: Header) -> str:
     return delegated_lineage(tables.partition, header.ref.id)
 
 
-def describe(tables: Tables, place: Place) -> api.ErasurePlace:
+def describe(tables: Tables, place: ValuePlace) -> api.ErasurePlace:
     told, holder = api.ErasurePlace(field=place.field, where=place.where), place.holder
-    if isinstance(holder, Waiting):
+    if isinstance(holder, SpanPart):
         told.run, told.span = holder.lineage, holder.span
     else:
         header = entry_at(tables, holder).header

@@ -14,13 +14,13 @@ from fednode.graph.fields.copies import Sought, numbers_in
 from fednode.graph.fields.values import decode_value
 from fednode.graph.names import DEFAULT_ZONE, is_reserved
 from fednode.graph.validate import MAX_COUNT
-from fednode.partition.erasure.notes import Closed
+from fednode.partition.erasure.known_copies import ClosedCopy
 from fednode.partition.erasure.places import (
     DAMAGED,
     HEADER,
     KEY,
     Holder,
-    Place,
+    ValuePlace,
     open_fields,
     places_of,
     waiting_under,
@@ -44,7 +44,7 @@ _OWN_WORDS = kinds.ALL | {DEFAULT_ZONE, kinds.OBSERVED_LABEL}
 
 
 class Search:
-    def __init__(self, fields: Mapping[Place, pb.Field], more: Sequence[pb.Field]) -> None:
+    def __init__(self, fields: Mapping[ValuePlace, pb.Field], more: Sequence[pb.Field]) -> None:
         """It seeks the values of both, and passes over the places of `fields`."""
         self._known = fields
         # The names of the fields that had each value.
@@ -62,11 +62,11 @@ class Search:
         self._numbers = {name: sought for name in numbers if (sought := Sought(numbers[name]))}
         self._any_number = Sought(number for some in numbers.values() for number in some)
         self._size = self._foreign = 0
-        self.found: dict[Place, None] = {}
+        self.found: dict[ValuePlace, None] = {}
         # By the erased field's name, the fields found that are its value and nothing more.
-        self.whole: dict[str, set[Place]] = defaultdict(set)
+        self.whole: dict[str, set[ValuePlace]] = defaultdict(set)
         # A number inside a longer one is no copy to erase, but withholding its field closes it.
-        self.in_digits: list[Closed] = []
+        self.in_digits: list[ClosedCopy] = []
 
     @property
     def size(self) -> int:
@@ -80,7 +80,7 @@ class Search:
         # Spans come first, so one that enters the log meanwhile is read there.
         for holder, proposal in waiting_under(tables, tables.partition):
             fields = open_fields(proposal)
-            self._note(*(Place(holder, name) for name in self._holding(holder, fields)))
+            self._note(*(ValuePlace(holder, name) for name in self._holding(holder, fields)))
             texts = [holder.lineage.removeprefix(tables.partition), proposal.name, proposal.actor]
             self._in_texts(holder, [*texts, *(one.name for one in fields)], holder.key)
         start, self._size = self._size, tables.nodes.size()
@@ -115,7 +115,7 @@ class Search:
         try:
             return tables.body(entry)
         except Damaged:
-            self._note(Place(entry.position, where=DAMAGED))
+            self._note(ValuePlace(entry.position, where=DAMAGED))
             return None
 
     def _in_node(self, tables: Tables, entry: Entry, body: pb.Body | None, key: str) -> None:
@@ -134,7 +134,7 @@ class Search:
     def _holding(self, holder: Holder, fields: list[pb.Field], kind: str = "") -> list[str]:
         names = []
         for one in fields:
-            place = Place(holder, one.name)
+            place = ValuePlace(holder, one.name)
             if place in self._known:
                 continue
             if self._sought.held_by(one):
@@ -143,7 +143,7 @@ class Search:
                     self.whole[name].add(place)
             elif self._any_number.held_by(one, in_digits=True) and not is_rule(kind, one.name):
                 self.in_digits += (
-                    Closed(place, name)
+                    ClosedCopy(place, name)
                     for name, numbers in self._numbers.items()
                     if numbers.held_by(one, in_digits=True)
                 )
@@ -151,11 +151,11 @@ class Search:
 
     def _in_texts(self, holder: Holder, texts: list[str], key: str) -> None:
         if self._sought.in_text("\0".join(one for one in texts if one not in _OWN_WORDS)):
-            self._note(Place(holder, where=HEADER))
+            self._note(ValuePlace(holder, where=HEADER))
         if self._sought.in_text(key):
-            self._note(Place(holder, where=KEY))
+            self._note(ValuePlace(holder, where=KEY))
 
-    def _note(self, *places: Place) -> None:
+    def _note(self, *places: ValuePlace) -> None:
         self.found.update(dict.fromkeys(places))
 
 

@@ -12,10 +12,10 @@ from fednode.graph.body import check_opening
 from fednode.graph.envelope import envelope_of
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
-from fednode.partition.fsck.derived import Marks, Trees
-from fednode.partition.fsck.evidence import check_evidence
-from fednode.partition.fsck.findings import Findings, require
-from fednode.partition.fsck.folds import check_fold
+from fednode.partition.fsck.bound_runs import check_fold
+from fednode.partition.fsck.indexes import ExpectedMarks, ExpectedTrees
+from fednode.partition.fsck.report import FsckReport, require
+from fednode.partition.fsck.signatures import check_evidence
 from fednode.partition.query import held
 from fednode.store.schema import UNSCRUBBED
 from fednode.store.sql.database import placeholders
@@ -35,7 +35,7 @@ _ROWS = (
 )
 
 
-class Row(NamedTuple):
+class NodeRow(NamedTuple):
     position: int
     short_id: int
     header: bytes
@@ -53,7 +53,7 @@ class Row(NamedTuple):
 def check_store(
     tables: Tables,
     federation: Federation,
-    findings: Findings,
+    findings: FsckReport,
     read_elsewhere: Callable[[Entry], pb.Body] | None,
 ) -> None:
     """`tables` is a snapshot. With no `read_elsewhere`, objects and cold storage are not read."""
@@ -68,13 +68,16 @@ def check_store(
 
 class _Walk:
     def __init__(
-        self, tables: Tables, findings: Findings, read_elsewhere: Callable[[Entry], pb.Body] | None
+        self,
+        tables: Tables,
+        findings: FsckReport,
+        read_elsewhere: Callable[[Entry], pb.Body] | None,
     ) -> None:
         self._tables = tables
         self._findings = findings
         self._read_elsewhere = read_elsewhere
-        self._trees = Trees(tables)
-        self._marks = Marks(tables)
+        self._trees = ExpectedTrees(tables)
+        self._marks = ExpectedMarks(tables)
         self._recent: dict[Ref, Entry] = {}
         self._edges: list[tuple[int, int]] = []
         self._edge_count = 0
@@ -87,7 +90,7 @@ class _Walk:
         for chunk in chunks(range(self._tables.nodes.size())):
             before = findings.nodes
             with findings.noting(before):
-                rows = map(Row._make, self._tables.session.all(_ROWS, (chunk[0], chunk[-1])))
+                rows = map(NodeRow._make, self._tables.session.all(_ROWS, (chunk[0], chunk[-1])))
                 for row in rows:
                     if row.position != findings.nodes or not self._take(row):
                         break
@@ -119,7 +122,7 @@ class _Walk:
                     count == expected, f"the table {table} has {count:,} rows, not {expected:,}"
                 )
 
-    def _take(self, row: Row) -> bool:
+    def _take(self, row: NodeRow) -> bool:
         findings = self._findings
         try:
             entry = read_entry(row)
@@ -141,7 +144,7 @@ class _Walk:
         findings.nodes += 1
         return True
 
-    def _check_header(self, entry: Entry, row: Row) -> None:
+    def _check_header(self, entry: Entry, row: NodeRow) -> None:
         header = Header.parse(entry.header.raw)
         core = header.core
         parents = [self._recent.get(ref) or held(self._tables, ref) for ref in header.parents]
@@ -163,7 +166,7 @@ class _Walk:
         if core.kind == kinds.BINDING:
             check_fold(self._tables, entry)
 
-    def _check_body(self, entry: Entry, row: Row) -> None:
+    def _check_body(self, entry: Entry, row: NodeRow) -> None:
         body = self._tables.nodes.body(entry, values=False)
         check_opening(body, entry.header.core.body)
         if row.object is None:

@@ -14,7 +14,7 @@ from fednode.graph.times import format_time
 from fednode.partition.auth.credentials import record_revoked, short_id
 from fednode.partition.partition import Partition
 from fednode.partition.restore import lost_history
-from fednode.partition.restore.hold import UNCONFIRMED, UNRECORDED
+from fednode.partition.restore.unconfirmed import UNCONFIRMED, UNRECORDED
 from fednode.store.tables.access import StoredToken
 from fednode.store.tables.backlog import QUEUED
 from fednode.store.tables.nodes import Entry, Filter, chunks

@@ -9,7 +9,7 @@ from fednode.admission.policy_fields import policy_values
 from fednode.errors import AcrossGap, FednodeError, NotFound
 from fednode.graph import kinds
 from fednode.graph.names import own_lineage
-from fednode.partition.commit.marks import CURRENT_POLICY
+from fednode.partition.commit.indexing import CURRENT_POLICY
 from fednode.partition.events import Events
 from fednode.proof.verify.completeness import at_and_above
 from fednode.proof.verify.continuity import generation_name

@@ -12,8 +12,8 @@ from pathlib import Path
 from fednode.errors import BadFile, NotFound
 from fednode.files import make_folder, read_bytes, sync_directory, write_file
 from fednode.graph.times import format_time
-from fednode.partition.fsck.findings import Findings
-from fednode.partition.restore.hold import UNCONFIRMED, mark_restored
+from fednode.partition.fsck.report import FsckReport
+from fednode.partition.restore.unconfirmed import UNCONFIRMED, mark_restored
 from fednode.peer.admin.fsck import fsck, require_sound
 from fednode.peer.config import OTLP_CERTIFICATE, Config
 from fednode.peer.copy_detection import MARKS_BACKUPS, ORIGINAL_CONFIG
@@ -33,7 +33,9 @@ from fednode.store.transaction import Tables
 from fednode.trust.manifest import MAX_CHAIN_BYTES
 
 
-def back_up(directory: PeerDirectory, out: Path, findings: Findings, *, keys: bool = True) -> None:
+def back_up(
+    directory: PeerDirectory, out: Path, findings: FsckReport, *, keys: bool = True
+) -> None:
     """`out` appears only once the copy is durable and has passed fsck."""
     if os.path.lexists(out):
         raise BadFile(f"{out} exists", remedy="Name a new folder. No backup replaces another.")

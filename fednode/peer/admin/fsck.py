@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack, closing
 
 from fednode.errors import Damaged, NewerFormat, NotFound, StorageFailure
-from fednode.partition.fsck.findings import Findings
+from fednode.partition.fsck.report import FsckReport
 from fednode.partition.fsck.walk import check_store
 from fednode.peer.directory import PeerDirectory
 from fednode.peer.storage import check_shelves_reached, database_of, owner_of, snapshot
@@ -15,7 +15,7 @@ from fednode.store.transaction import Tables
 from fednode.v1 import node_pb2 as pb
 
 
-def fsck(directory: PeerDirectory, findings: Findings, *, objects: bool = True) -> Findings:
+def fsck(directory: PeerDirectory, findings: FsckReport, *, objects: bool = True) -> FsckReport:
     with closing(database_of(directory)) as database, ExitStack() as stack:
         try:
             tables = stack.enter_context(snapshot(directory))
@@ -41,7 +41,7 @@ def check_snapshot(
     directory: PeerDirectory,
     database: Database,
     tables: Tables,
-    findings: Findings,
+    findings: FsckReport,
     *,
     objects: bool,
 ) -> None:
@@ -62,13 +62,13 @@ def check_snapshot(
     findings.problems.sort(key=lambda problem: (problem.index is None, problem.index or 0))
 
 
-def _check_database(database: Database, session: Session, findings: Findings) -> None:
+def _check_database(database: Database, session: Session, findings: FsckReport) -> None:
     with findings.noting():
         for fault in database.faults(session):
             findings.add(f"the database's own check says: {fault}")
 
 
-def require_sound(findings: Findings, what: str, remedy: str) -> None:
+def require_sound(findings: FsckReport, what: str, remedy: str) -> None:
     for problem in findings.problems[:1]:
         where = "" if problem.index is None else f"entry {problem.index}: "
         raise Damaged(f"{what} does not pass fsck: {where}{problem.message}", remedy=remedy)

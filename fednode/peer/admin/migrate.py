@@ -14,7 +14,7 @@ from contextlib import ExitStack, closing
 
 from fednode.errors import BadFile, InvalidInput, NotFound, StoreBusy
 from fednode.files import read_text, write_file
-from fednode.partition.fsck.findings import Findings
+from fednode.partition.fsck.report import FsckReport
 from fednode.peer.admin.fsck import check_snapshot, require_sound
 from fednode.peer.copy_detection import notice_keyless_backup
 from fednode.peer.directory import COMMAND, CONFIG, DirectoryLock, PeerDirectory
@@ -33,7 +33,7 @@ _MOVED_IN = "moved in"
 _STORE_LINE = re.compile(r"""^[ \t]*["']?store["']?[ \t]*=.*$""", re.MULTILINE)
 
 
-def migrate(directory: PeerDirectory, url: str, findings: Findings) -> None:
+def migrate(directory: PeerDirectory, url: str, findings: FsckReport) -> None:
     config, settings = directory.config, _with_store(directory, url)
     with ExitStack() as held:
         notice_keyless_backup(directory)

@@ -11,8 +11,8 @@ from fednode.graph.limits import has_too_many_values
 from fednode.partition.auth.caller import Caller
 from fednode.partition.commit.draft import name_set
 from fednode.partition.disclosure.selection import parse_targets
-from fednode.partition.erasure.erasing import Order, Result, erase
-from fednode.partition.erasure.places import DAMAGED, SENT, Place, describe
+from fednode.partition.erasure.erasing import ErasureOrder, ErasureResult, erase
+from fednode.partition.erasure.places import DAMAGED, SENT, ValuePlace, describe
 from fednode.peer.api.evidence import EvidenceCalls
 from fednode.v1 import api_pb2 as api
 
@@ -39,7 +39,7 @@ class ErasureCalls(EvidenceCalls):
             raise InvalidInput("name the fields to erase, or ask for all of them")
         whole = caller.lineage or partition.prefix
         self._check_may_change(caller, target if isinstance(target, str) else whole)
-        order = Order(
+        order = ErasureOrder(
             target,
             None if asked.all_fields else name_set("a field's name", asked.fields),
             with_copies=request.with_copies,
@@ -50,7 +50,7 @@ class ErasureCalls(EvidenceCalls):
         result = erase(partition.store, partition.events, order, caller)
         return self._pages(result, "" if whole == partition.prefix else whole)
 
-    def _pages(self, result: Result, confined_to: str) -> Iterator[api.EraseFieldsResponse]:
+    def _pages(self, result: ErasureResult, confined_to: str) -> Iterator[api.EraseFieldsResponse]:
         yield api.EraseFieldsResponse(
             unsought=result.unsought,
             confined_to=confined_to,
@@ -68,13 +68,13 @@ class ErasureCalls(EvidenceCalls):
             yield page
 
 
-def _listed(data: bytes) -> list[Place]:
+def _listed(data: bytes) -> list[ValuePlace]:
     """It can only narrow an erasure, so a forged one gains nothing."""
     if has_too_many_values([data]):
         raise InvalidInput(
             "the list is too long to confirm", remedy="Erase less at a time, or pass --yes."
         )
     try:
-        return msgspec.json.decode(data, type=list[Place])
+        return msgspec.json.decode(data, type=list[ValuePlace])
     except (msgspec.DecodeError, UnicodeError):
         raise InvalidInput("`only` is not the `listed` of an earlier answer") from None

@@ -25,7 +25,7 @@ from fednode.proof.verify.standing import relied_on
 from fednode.v1 import node_pb2 as pb
 
 
-class Holder(Protocol):
+class BundleSource(Protocol):
     """What the bundle is made from: a store, or a larger bundle."""
 
     def header(self, ref: Ref) -> Header | None: ...
@@ -44,7 +44,7 @@ class Holder(Protocol):
 class Owed:
     """Call `bring` for each shown node, then `bring_approvals`, and then `open_rules`."""
 
-    def __init__(self, holder: Holder) -> None:
+    def __init__(self, holder: BundleSource) -> None:
         self.brought: dict[Ref, Header] = {}
         self.out_of_reach: set[Ref] = set()
         # The partitions that decided something here, and so owe the list of their policies.

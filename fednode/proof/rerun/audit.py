@@ -21,9 +21,9 @@ from fednode.proof.rerun.own_rules import (
     NOT_JUDGED,
     PASSED,
     WARNED,
-    Check,
-    Hearing,
-    Known,
+    RuleResult,
+    ShownContext,
+    StepAudit,
     names_in,
 )
 from fednode.proof.verifier import examine
@@ -37,12 +37,12 @@ _WORST_FIRST = (FAILED, NOT_JUDGED, WARNED)
 
 
 @dataclass(frozen=True)
-class Row:
+class FlaggedStep:
     """A step that did not simply pass. `rules` and `reason` are those of its worst result."""
 
     node: Node
     # Every rule that did not pass, the worst first.
-    checks: list[Check]
+    checks: list[RuleResult]
 
     @property
     def result(self) -> str:
@@ -79,7 +79,7 @@ class Audit:
     # For each table of the file, how many steps it applied to.
     applied: dict[str, int]
     steps: int = 0
-    rows: list[Row] = field(default_factory=list)
+    rows: list[FlaggedStep] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         """So that `if audit(...)` says yes only if there were steps, and all of them passed."""
@@ -128,13 +128,13 @@ def _audit(policy: Policy, report: Report, evidence: Evidence) -> Audit:
                 found.applied[check.rule] += 1
         if short := [check for check in checks if check.result != PASSED]:
             short.sort(key=lambda check: _WORST_FIRST.index(check.result))
-            found.rows.append(Row(nodes[header.ref], short))
+            found.rows.append(FlaggedStep(nodes[header.ref], short))
     return found
 
 
 def _judged(
     policy: Policy, evidence: Evidence, nodes: Sequence[Node]
-) -> Iterator[tuple[Header, list[Check]]]:
+) -> Iterator[tuple[Header, list[RuleResult]]]:
     runs, cut = Completeness(evidence, Findings()), _cut(evidence, nodes)
     for log in evidence.logs.values():
         whole_below = 0 if log in runs.resumed_at else runs.shown_below(log, log.partition)
@@ -144,8 +144,10 @@ def _judged(
             core = header.core
             if core.kind in kinds.STEPS and evidence.nodes[header.ref].log is log:
                 is_whole = core.lineage in runs.whole
-                known = Known(evidence, state if index < whole_below else None, cut, is_whole)
-                yield header, list(Hearing(header, known).checks(policy))
+                known = ShownContext(
+                    evidence, state if index < whole_below else None, cut, is_whole
+                )
+                yield header, list(StepAudit(header, known).checks(policy))
             if core.kind == kinds.MUTATION:
                 state[core.mutation.field] = header
 

@@ -28,7 +28,7 @@ _INHERITED = frozenset({"labels", "envelope"})
 _CLAIMED = "an ancestor is not shown, so its labels and its envelope are only its owner's claim"
 
 
-class Check(NamedTuple):
+class RuleResult(NamedTuple):
     rule: str
     result: str
     reason: str = ""
@@ -37,7 +37,7 @@ class Check(NamedTuple):
 
 
 @dataclass
-class Known:
+class ShownContext:
     """What the bundle shows of the log before one step."""
 
     evidence: Evidence
@@ -56,7 +56,7 @@ def names_in(policy: Policy) -> list[str]:
 class _Facts(CitedFacts):
     """The owner's policy may not have read a field, so citing none does not show it unset."""
 
-    def __init__(self, header: Header, known: Known) -> None:
+    def __init__(self, header: Header, known: ShownContext) -> None:
         super().__init__(header, known.evidence, {})
         self._state = known.state
 
@@ -77,8 +77,8 @@ class _Facts(CitedFacts):
         return self._state
 
 
-class Hearing:
-    def __init__(self, header: Header, known: Known) -> None:
+class StepAudit:
+    def __init__(self, header: Header, known: ShownContext) -> None:
         self._header = header
         self._known = known
         self._case = _Facts(header, known).case()
@@ -89,7 +89,7 @@ class Hearing:
         )
         self._approved = self._may_be_approved()
 
-    def checks(self, policy: Policy) -> Iterator[Check]:
+    def checks(self, policy: Policy) -> Iterator[RuleResult]:
         """One for each table that is, or may be, for this step."""
         yield from self._table_checks(policy)
         for rule in policy.rules:
@@ -102,7 +102,7 @@ class Hearing:
             except Unavailable as lacking:
                 if check.result in (FAILED, WARNED):
                     why = f"the rule may not be for this step, and {lacking}"
-                    check = Check(rule.name, NOT_JUDGED, why, applies=False)
+                    check = RuleResult(rule.name, NOT_JUDGED, why, applies=False)
             yield check
 
     def _may_be_approved(self) -> tuple[bool, ...]:
@@ -116,30 +116,30 @@ class Hearing:
             return (False, True)
         return (False, True) if self._lacks_local_parent else (False,)
 
-    def _table_checks(self, policy: Policy) -> Iterator[Check]:
+    def _table_checks(self, policy: Policy) -> Iterator[RuleResult]:
         """A file with no table of some kind has no opinion on it."""
         core, sources = self._case.core, []
         if policy.gates and core.kind == kinds.ZONE_TRANSITION:
             try:
                 sources = self._zones_left()
             except Unavailable as lacking:
-                yield Check("builtin:gate", NOT_JUDGED, str(lacking))
+                yield RuleResult("builtin:gate", NOT_JUDGED, str(lacking))
         broken = list(table_failures(core, policy, sources, core.decision.siblings))
         for failure in broken:
             if failure.rule == "builtin:gate" or (
                 failure.rule == "builtin:clear" and policy.clearances
             ):
-                yield Check(failure.rule, FAILED, failure.reason)
+                yield RuleResult(failure.rule, FAILED, failure.reason)
         yield from filter(None, map(self._check, passages(core, policy, sources)))
         zone = core.zone if core.zone in policy.fan_outs else ANY_ZONE
         if core.kind == kinds.DELEGATION and zone in policy.fan_outs:
             name = f"zone:{zone}"
             if reasons := [one.reason for one in broken if one.rule == "builtin:fan-out"]:
-                yield Check(name, FAILED, reasons[0])
+                yield RuleResult(name, FAILED, reasons[0])
             elif self._known.in_whole_run:
-                yield Check(name, PASSED)
+                yield RuleResult(name, PASSED)
             else:
-                yield Check(name, NOT_JUDGED, "the run's other delegations are not shown")
+                yield RuleResult(name, NOT_JUDGED, "the run's other delegations are not shown")
 
     def _zones_left(self) -> list[str]:
         if self._lacks_local_parent:
@@ -151,18 +151,18 @@ class Hearing:
         reads = (one.reads.variables for one in (rule.when, rule.require) if one is not None)
         if self._case.core.kind != kinds.APPROVAL or not any("approved" in one for one in reads):
             return False
-        refused = Hearing(self._case.facts.header(self._header.parents[0]), self._known)
+        refused = StepAudit(self._case.facts.header(self._header.parents[0]), self._known)
         without, granted = (refused._judge.judge(rule, approved=one) for one in (False, True))
         return granted.holds and not without.holds
 
-    def _check(self, rule: Rule) -> Check | None:
+    def _check(self, rule: Rule) -> RuleResult | None:
         checks = [self._check_as(rule, approved) for approved in self._approved]
         if len({PASSED if one is None else one.result for one in checks}) == 1:
             return checks[0]
         why = "a parent that may be its approval, or that one's refusal, is not shown"
-        return Check(rule.name, NOT_JUDGED, why)
+        return RuleResult(rule.name, NOT_JUDGED, why)
 
-    def _check_as(self, rule: Rule, approved: bool) -> Check | None:
+    def _check_as(self, rule: Rule, approved: bool) -> RuleResult | None:
         applies = False
         try:
             verdict = self._evaluate(rule, rule.when, approved)
@@ -172,12 +172,12 @@ class Hearing:
             applies = True
             if verdict.holds and (verdict := self._evaluate(rule, rule.require, approved)).holds:
                 self._check_not_claimed(rule.require)
-                return Check(rule.name, PASSED)
+                return RuleResult(rule.name, PASSED)
         except Unavailable as lacking:
-            return Check(rule.name, NOT_JUDGED, str(lacking), applies)
+            return RuleResult(rule.name, NOT_JUDGED, str(lacking), applies)
         reason = failure_of(rule, verdict).reason
         reason += f" ({verdict.detail})" if verdict.detail else ""
-        return Check(rule.name, WARNED if rule.warn else FAILED, reason)
+        return RuleResult(rule.name, WARNED if rule.warn else FAILED, reason)
 
     def _evaluate(self, rule: Rule, predicate: Predicate | None, approved: bool) -> Verdict:
         verdict = self._judge.judge(replace(rule, when=None, require=predicate), approved=approved)

@@ -13,12 +13,12 @@ from fednode.errors import NotFound
 from fednode.graph import kinds
 from fednode.sdk.client.client import Client, in_run
 from fednode.structure.contract import Contract
-from fednode.structure.plan.progress import Progress, Track
+from fednode.structure.plan.progress import PlanProgress, Track
 
 
 @dataclass
 class _Fold:
-    progress: Progress
+    progress: PlanProgress
     last: str = ""
 
 
@@ -47,7 +47,7 @@ class PlanRecord:
             # The peer may have been restored to before its last node.
             with suppress(NotFound):
                 return self._add_new(fold)
-        return self._add_new(_Fold(Progress(self._contract)))
+        return self._add_new(_Fold(PlanProgress(self._contract)))
 
     def _add_new(self, fold: _Fold) -> _Fold:
         for node in in_run(self._client, self._lineage, after=fold.last):

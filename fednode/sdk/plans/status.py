@@ -11,7 +11,7 @@ from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.structure.binding import OPTIONS, PLAN
 from fednode.structure.plan.bound import PlanRules
-from fednode.structure.plan.progress import DENIED, VERIFIED, Progress
+from fednode.structure.plan.progress import DENIED, VERIFIED, PlanProgress
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class PlanStatus:
         return cls.at(progress)
 
     @classmethod
-    def at(cls, progress: Progress) -> Self:
+    def at(cls, progress: PlanProgress) -> Self:
         tracks = progress.tracks
         states = {id: progress.state(id) for id in tracks}
         refusals = {id: no for id in tracks if states[id] == DENIED and (no := tracks[id].refusal)}

@@ -16,7 +16,7 @@ from fednode.graph.header import parents_of
 from fednode.graph.refs import Ref
 from fednode.structure.contract import parse_contract
 from fednode.structure.plan.options import parse_options
-from fednode.structure.plan.progress import Actor, Progress, StoredTrack, Track, performer
+from fednode.structure.plan.progress import Actor, PlanProgress, StoredTrack, Track, performer
 from fednode.structure.plan_analysis import analyse
 from fednode.structure.run_rules import Breach, Candidate, Recall, Recorded, from_text, to_text
 from fednode.v1 import node_pb2 as pb
@@ -45,7 +45,7 @@ class PlanRules:
                 remedy="Revise it until `fednode plan check` passes.",
             )
         self.options = parse_options(options, contract)
-        self.progress = Progress(contract, recall)
+        self.progress = PlanProgress(contract, recall)
         self.by_node = self.progress.owner
         self._binding: Ref | None = None
         self._started = 0

@@ -61,7 +61,7 @@ def performer(core: pb.Core) -> Actor:
     return core.partition, core.actor
 
 
-class Progress:
+class PlanProgress:
     def __init__(self, contract: Contract, recall: Recall | None = None) -> None:
         self.contract = contract
         self.tracks = {node.id: Track() for node in contract.nodes}

@@ -21,7 +21,7 @@ from fednode.structure.topology.topology import (
     UNKNOWN_NODE,
     UNRESOLVABLE_CYCLE,
     Contraction,
-    Reach,
+    Predecessors,
     Topology,
     topology_problems,
     why_illegal,
@@ -235,7 +235,7 @@ def _executed_problems(bundle: Json, index: Mapping[str, int], declared: Json) -
     steps, topology = bundle["steps"], Topology.parse(declared)
     recorded = {step["nodeName"] for step in steps}
     contraction = Contraction(topology)
-    reaches: dict[str, Reach] = {}
+    reaches: dict[str, Predecessors] = {}
     followed = 0
     for at, step in enumerate(steps):
         name = step["nodeName"]

@@ -122,7 +122,7 @@ UNRESOLVABLE_CYCLE = "UNRESOLVABLE_CONTRACTION_CYCLE"
 ILLEGAL_EDGE = "ILLEGAL_EXECUTED_EDGE"
 
 
-class Reach(NamedTuple):
+class Predecessors(NamedTuple):
     # The newest step of each of these nodes is a candidate.
     boundary: frozenset[str]
     # The search met a loop of which no member counts as recorded.
@@ -146,7 +146,7 @@ class Contraction:
         self.newest[name] = step
         return is_first
 
-    def reach(self, name: str, recorded: Container[str]) -> Reach:
+    def reach(self, name: str, recorded: Container[str]) -> Predecessors:
         """For a step of `name` that would come next. Its own node counts as recorded."""
         parents = self._topology.parents
         boundary, walked = set(), set()
@@ -162,9 +162,9 @@ class Contraction:
                 ahead += before
                 followed += len(before)
         silent = {node for node in walked if node != name and node not in recorded}
-        return Reach(frozenset(boundary), self._has_loop(silent), followed)
+        return Predecessors(frozenset(boundary), self._has_loop(silent), followed)
 
-    def allows(self, reach: Reach, parent_name: str, parent: Hashable) -> bool:
+    def allows(self, reach: Predecessors, parent_name: str, parent: Hashable) -> bool:
         return parent_name in reach.boundary and self.newest[parent_name] == parent
 
     def _has_loop(self, nodes: set[str]) -> bool:
@@ -177,7 +177,7 @@ class Contraction:
         return False
 
 
-def why_illegal(reach: Reach, name: str, parent_name: str) -> str:
+def why_illegal(reach: Predecessors, name: str, parent_name: str) -> str:
     if parent_name in reach.boundary:
         return f"its parent is not the newest earlier step of {parent_name!r:.80}"
     return f"the topology does not let {parent_name!r:.80} be a parent of {name!r:.80} here"

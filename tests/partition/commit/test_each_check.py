@@ -23,7 +23,7 @@ from fednode.graph.header import Header
 from fednode.graph.names import delegated_lineage
 from fednode.graph.times import SECOND
 from fednode.partition.auth.caller import AGENT, OPERATOR, THE_OWNER, Caller
-from fednode.partition.erasure.erasing import Order, erase
+from fednode.partition.erasure.erasing import ErasureOrder, erase
 from fednode.partition.partition import Partition
 from fednode.partition.restore.lost_history import begin_generation
 from fednode.store.store import Store
@@ -409,6 +409,6 @@ def test_a_run_that_began_before_a_loss_takes_no_step(bank):
 
 def test_a_queued_step_with_an_erased_field_cannot_be_claimed(bank):
     step = bank.commit("tool", "mail", fields={"to": "Ada Lovelace"}, queued=True)
-    erase(bank.store, bank.partition.events, Order(step.ref, ["to"]), THE_OWNER)
+    erase(bank.store, bank.partition.events, ErasureOrder(step.ref, ["to"]), THE_OWNER)
     with pytest.raises(Lapsed, match="was erased"):
         bank.commit("dispatch", "mail", step)

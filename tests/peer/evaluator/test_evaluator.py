@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 import fednode
 from fednode.admission.engines.base import BadPredicate, MissingEngine, Reads, Verdict
-from fednode.admission.engines.header_views import View
+from fednode.admission.engines.header_views import LazyMapping
 from fednode.admission.engines.languages import compile_predicate
 from fednode.daemon.local import LocalFederation
 from fednode.daemon.services.evaluator import EvaluatorService
@@ -194,7 +194,7 @@ def test_the_verdicts_are_the_librarys(remote, language, rule):
 
 
 def test_large_inputs_cross(remote):
-    parents = [View({"seq": int}, seq) for seq in range(10_000)]
+    parents = [LazyMapping({"seq": int}, seq) for seq in range(10_000)]
     rule = b"parents[9999].seq == 9999 && size(fields.x) == 20000000"
     for value in ("x" * 20_000_000, bytes(20_000_000)):
         variables = {"parents": parents, "fields": {"x": value}}

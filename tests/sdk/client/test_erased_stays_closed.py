@@ -8,7 +8,7 @@ import pytest
 
 import fednode
 from fednode import Proposal
-from fednode.partition.erasure import notes
+from fednode.partition.erasure import known_copies
 from fednode.peer.api import erasure
 from fednode.peer.directory import init_directory
 from fednode.proof.editing import narrow
@@ -184,8 +184,10 @@ def test_notes_are_shared_and_only_those_concerned_are_read(folder, out, monkeyp
         assert stored() - first < 10 * 5000
         assert len(peer.erase(f"{RUN}/0", all_fields=True).remaining) == 988
 
-        decoded, decode = [], notes._decode
-        monkeypatch.setattr(notes, "_decode", lambda *one: decoded.append(one) or decode(*one))
+        decoded, decode = [], known_copies._decode
+        monkeypatch.setattr(
+            known_copies, "_decode", lambda *one: decoded.append(one) or decode(*one)
+        )
         assert peer.disclose(f"{RUN}/500", out=out, reveal_all=True).copies == ["m"]
         assert peer.erase(put(peer, f"{BANK}/other", account=IBAN), ["account"]).complete
         assert len(decoded) < 5

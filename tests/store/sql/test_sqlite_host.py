@@ -5,7 +5,7 @@ import pytest
 
 import fednode
 from fednode.errors import StorageFailure
-from fednode.partition.fsck.findings import Findings
+from fednode.partition.fsck.report import FsckReport
 from fednode.peer.admin.backup import back_up
 from fednode.peer.admin.migrate import migrate
 from fednode.peer.directory import PeerDirectory, init_directory
@@ -57,10 +57,10 @@ def test_the_nearest_and_latest_mount_decides(mount):
 def test_a_backup_may_go_to_a_network_but_the_store_may_not(tmp_path, mount):
     path, far = init_directory(tmp_path / "bank", BANK).path, mount("far", "nfs")
     fednode.open(path).close()
-    back_up(PeerDirectory.load(path), far / "copy", Findings())
+    back_up(PeerDirectory.load(path), far / "copy", FsckReport())
     assert (far / "copy/store.sqlite").exists()
     with pytest.raises(StorageFailure, match="network"):
-        migrate(PeerDirectory.load(path), f"sqlite://{far}/store.sqlite", Findings())
+        migrate(PeerDirectory.load(path), f"sqlite://{far}/store.sqlite", FsckReport())
     fednode.open(path).close()
 
 

@@ -8,7 +8,7 @@ import fednode
 from fednode.admission.case import BINDING
 from fednode.graph.proposal import Proposal
 from fednode.integrations.cage_export import export_run
-from fednode.partition.commit.facts import StoredFacts
+from fednode.partition.commit.stored_facts import StoredFacts
 from fednode.structure.topology import cage
 from tests.support.sites import embedded, lineage, rejected  # noqa: F401
 

@@ -25,7 +25,7 @@ from fednode.admission.engines.base import (
     brief,
 )
 from fednode.admission.engines.cel import extensions
-from fednode.admission.engines.cel.syntax_tree import SORTED_KEYS, SPEND, ZONE_FILE, Tree
+from fednode.admission.engines.cel.syntax_tree import SORTED_KEYS, SPEND, ZONE_FILE, SyntaxTree
 from fednode.admission.engines.cel.variable_uses import Unreadable, Use, cut, exact, uses_in
 from fednode.graph.limits import note_want_of_memory
 from fednode.text import choices
@@ -48,7 +48,7 @@ def is_fixed(zone: str) -> bool:
     return _FIXED.fullmatch(zone) is not None
 
 
-class Zones:
+class TimeZones:
     """For one evaluation."""
 
     def __init__(self) -> None:
@@ -102,7 +102,7 @@ class _CelPredicate:
     def evaluate(self, variables: Mapping[str, object]) -> Verdict:
         if not (self.reads_zones or self.is_metered):
             return self._evaluate(variables, None)
-        zones, meter = Zones(), extensions.Meter()
+        zones, meter = TimeZones(), extensions.Meter()
         verdict = self._evaluate(variables, _late_functions(zones, meter))
         if meter.is_spent:
             most = extensions.MAX_WORK
@@ -151,7 +151,7 @@ def compile_cel(source: str) -> Predicate:
         raise BadPredicate(f"an expression has at most {MAX_SOURCE_CHARS:,} characters")
     try:
         runtime, checked = _checked(source)
-        tree = Tree(checked.serialize())
+        tree = SyntaxTree(checked.serialize())
         uses = uses_in(tree, source, VARIABLES)
         tree.sort_map_loops()
         reads_zones = tree.redirect_zones(is_fixed)
@@ -184,9 +184,9 @@ def node_keys_read(predicate: Predicate | None) -> frozenset[str] | None:
     return predicate.uses.get("node", Use()).named_keys()
 
 
-def checked_tree(source: str) -> Tree:
+def checked_tree(source: str) -> SyntaxTree:
     """As it was written, for a source that `compile_cel` accepts."""
-    return Tree(_checked(source)[1].serialize())
+    return SyntaxTree(_checked(source)[1].serialize())
 
 
 def _checked(source: str) -> tuple[_Runtime, cel.Expression]:
@@ -223,7 +223,7 @@ def _sorted_keys(mapping: Mapping[Any, object]) -> object:
     return exact(sorted(mapping, key=lambda key: (type(key).__name__, key)))
 
 
-def _late_functions(zones: Zones, meter: extensions.Meter) -> list[cel.Function]:
+def _late_functions(zones: TimeZones, meter: extensions.Meter) -> list[cel.Function]:
     from cel_expr_python import cel
 
     text, number = cel.Type.STRING, cel.Type.INT

@@ -47,7 +47,7 @@ _SCHEMA = {
 }
 
 
-class Tree:
+class SyntaxTree:
     def __init__(self, serialized: bytes) -> None:
         self._wrapper = any_pb2.Any.FromString(serialized)
         self._checked = _checked_class().FromString(self._wrapper.value)

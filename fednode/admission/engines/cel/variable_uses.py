@@ -13,7 +13,7 @@ from decimal import Decimal
 from typing import NoReturn
 
 from fednode.admission.engines.base import BadPredicate
-from fednode.admission.engines.cel.syntax_tree import Expr, Tree, children, is_binding
+from fednode.admission.engines.cel.syntax_tree import Expr, SyntaxTree, children, is_binding
 from fednode.admission.engines.header_views import (
     ENVELOPE_KEYS,
     NODE_KEYS,
@@ -158,7 +158,7 @@ _TYPES = frozenset(
 )
 
 
-def uses_in(tree: Tree, source: str, variables: Collection[str]) -> dict[str, Use]:
+def uses_in(tree: SyntaxTree, source: str, variables: Collection[str]) -> dict[str, Use]:
     """Only the variables that the expression names."""
     walk = _Walk(tree, source, variables)
     walk.consume(tree.root, {})
@@ -168,7 +168,7 @@ def uses_in(tree: Tree, source: str, variables: Collection[str]) -> dict[str, Us
 
 
 class _Walk:
-    def __init__(self, tree: Tree, source: str, variables: Collection[str]) -> None:
+    def __init__(self, tree: SyntaxTree, source: str, variables: Collection[str]) -> None:
         self._tree = tree
         self._source = source
         self.roots = {name: Use() for name in variables}

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 
-from fednode.admission.engines.datalog.syntax import Atom, Body, Statement, Variable
+from fednode.admission.engines.datalog.syntax import Atom, Clause, ClauseBody, Variable
 
 MAX_FACTS = 1_000
 MAX_ITERATIONS = 32
@@ -22,9 +22,9 @@ _TEXT_CHARS_A_STEP = 8
 
 
 class Cost:
-    def __init__(self, statements: Sequence[Statement]) -> None:
+    def __init__(self, statements: Sequence[Clause]) -> None:
         self._bodies = [body for statement in statements for body in statement.bodies]
-        self._rules: dict[str, list[tuple[Atom, Body]]] = {}
+        self._rules: dict[str, list[tuple[Atom, ClauseBody]]] = {}
         for _, _, head, bodies in statements:
             if head is not None and bodies:
                 self._rules.setdefault(head.relation, []).append((head, bodies[0]))
@@ -81,7 +81,7 @@ class Cost:
 
 
 def _join(
-    body: Body, given: Mapping[str, Sequence[Atom]], derived: Counter[str], total: int
+    body: ClauseBody, given: Mapping[str, Sequence[Atom]], derived: Counter[str], total: int
 ) -> tuple[int, int]:
     """The most matches of a body, and the steps to find them."""
     matches, work = 1, 0

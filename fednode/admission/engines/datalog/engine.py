@@ -24,7 +24,7 @@ from fednode.admission.engines.base import (
 )
 from fednode.admission.engines.cel.variable_uses import Unreadable, exact
 from fednode.admission.engines.datalog.cost import MAX_FACTS, MAX_ITERATIONS, MAX_STEPS, Cost
-from fednode.admission.engines.datalog.syntax import Atom, Constant, Statement, Variable, parse
+from fednode.admission.engines.datalog.syntax import Atom, Clause, Constant, Variable, parse
 from fednode.admission.engines.header_views import ENVELOPE_KEYS, NODE_KEYS, PARENT_KEYS
 from fednode.graph.limits import note_want_of_memory
 from fednode.text import choices
@@ -210,7 +210,7 @@ def _check_relations(heads: Sequence[Atom], read: Sequence[Atom]) -> None:
             raise BadPredicate(message, line=line)
 
 
-def _code(statement: Statement) -> str:
+def _code(statement: Clause) -> str:
     probed = [body for body in statement.bodies if statement.head is None and body.tested]
     code = f"{statement.source};" + "".join(f"{_PROBE} <- {body.source};" for body in probed)
     try:

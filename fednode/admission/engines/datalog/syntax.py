@@ -47,20 +47,20 @@ class Atom(NamedTuple):
         return frozenset(term.name for term in self.terms if isinstance(term, Variable))
 
 
-class Body(NamedTuple):
+class ClauseBody(NamedTuple):
     source: str
     atoms: tuple[Atom, ...]
     # The number of tokens in its expressions.
     tested: int
 
 
-class Statement(NamedTuple):
+class Clause(NamedTuple):
     """A fact has no body. A check or a policy has no head, and a body for each `or`."""
 
     source: str
     line: int
     head: Atom | None
-    bodies: tuple[Body, ...]
+    bodies: tuple[ClauseBody, ...]
 
 
 class _Token(NamedTuple):
@@ -71,7 +71,7 @@ class _Token(NamedTuple):
     spaced: bool
 
 
-def parse(source: str) -> list[Statement]:
+def parse(source: str) -> list[Clause]:
     if len(source) > MAX_SOURCE_CHARS:
         raise BadPredicate(f"a program has at most {MAX_SOURCE_CHARS:,} characters")
     return [_statement(tokens) for tokens in _split(list(_tokens(source)), ";") if tokens]
@@ -111,22 +111,22 @@ def _split(tokens: Sequence[_Token], separator: str) -> list[list[_Token]]:
     return parts
 
 
-def _statement(tokens: Sequence[_Token]) -> Statement:
+def _statement(tokens: Sequence[_Token]) -> Clause:
     first = tokens[0]
     if len(tokens) > MAX_STATEMENT_TOKENS:
         _refuse(first, f"a statement has at most {MAX_STATEMENT_TOKENS} words and signs")
     if tuple(token.text for token in tokens[:2]) in _OPENERS:
         bodies = tuple(_body(part, first) for part in _split(tokens[2:], "or"))
-        return Statement(_source(tokens), first.line, None, bodies)
+        return Clause(_source(tokens), first.line, None, bodies)
     before, *after = _split(tokens, "<-")
     if not _is_atom(before) or len(after) > 1:
         _refuse(first, "expected a fact, a rule, a check, `allow if` or `deny if`")
     head, bodies = _atom(before), tuple(_body(part, first) for part in after)
     _check_bound(head.variables, bodies[0].atoms if bodies else (), first)
-    return Statement(_source(tokens), first.line, head, bodies)
+    return Clause(_source(tokens), first.line, head, bodies)
 
 
-def _body(tokens: Sequence[_Token], start: _Token) -> Body:
+def _body(tokens: Sequence[_Token], start: _Token) -> ClauseBody:
     atoms: list[Atom] = []
     tested: list[_Token] = []
     for part in _split(tokens, ","):
@@ -138,7 +138,7 @@ def _body(tokens: Sequence[_Token], start: _Token) -> Body:
             _check_expression(part)
             tested += part
     _check_bound(frozenset(one.text for one in tested if one.kind == "variable"), atoms, start)
-    return Body(_source(tokens), tuple(atoms), len(tested))
+    return ClauseBody(_source(tokens), tuple(atoms), len(tested))
 
 
 def _is_atom(tokens: Sequence[_Token]) -> bool:

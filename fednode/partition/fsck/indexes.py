@@ -15,8 +15,8 @@ from fednode.graph.header import Header
 from fednode.partition import label_index
 from fednode.partition.census import LAST_CENSUS
 from fednode.partition.commit import handover
-from fednode.partition.commit.marks import ERASED, leave_marks, stop_waiting
-from fednode.partition.fsck.findings import Findings, require
+from fednode.partition.commit.indexing import ERASED, leave_marks, stop_waiting
+from fednode.partition.fsck.report import FsckReport, require
 from fednode.partition.query import held
 from fednode.partition.restore import lost_history
 from fednode.proof import census
@@ -31,7 +31,7 @@ from fednode.tlog.merkle import leaf_hash
 _RANGED = (label_index.END, backlog.WAITING, backlog.CLAIMABLE)
 
 
-class Trees:
+class ExpectedTrees:
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
         self._stored = tables.tree.reader()
@@ -43,7 +43,7 @@ class Trees:
         self._grown: set[str] = set()
         self._census_root = census.EMPTY_CENSUS
 
-    def add(self, entry: Entry, findings: Findings) -> None:
+    def add(self, entry: Entry, findings: FsckReport) -> None:
         core, where = entry.header.core, (entry.position, entry.header.ref)
         if core.kind == kinds.CENSUS:
             with findings.noting(*where):
@@ -61,7 +61,7 @@ class Trees:
                         self._stored(level, index) == digest, "a tree hash that ends here is wrong"
                     )
 
-    def finish(self, findings: Findings) -> None:
+    def finish(self, findings: FsckReport) -> None:
         for lineage, frontier in self._counted.items():
             with findings.noting():
                 stored = self._tables.census.frontier(lineage).to_bytes()
@@ -81,7 +81,7 @@ class Trees:
             require(tables.census.record(digest) == record, "a record of this census is damaged")
 
 
-class Marks:
+class ExpectedMarks:
     """It stands in for the writer's transaction, so that the commit path's own code sets them."""
 
     def __init__(self, tables: Tables) -> None:
@@ -136,7 +136,7 @@ class Marks:
                 as_transaction, entry, decode_fields(self._tables.nodes.body(entry).fields)
             )
 
-    def finish(self, findings: Findings) -> None:
+    def finish(self, findings: FsckReport) -> None:
         rows = self._tables.session.all("SELECT role, name, position FROM marks")
         stored = {(role, name): position for role, name, position in rows}
         for role, name in sorted(stored.keys() | self._expected.keys(), key=repr):

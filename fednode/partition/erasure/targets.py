@@ -16,7 +16,7 @@ from fednode.graph.refs import Ref
 from fednode.partition.auth.caller import Caller
 from fednode.partition.erasure.places import (
     SENT,
-    Place,
+    ValuePlace,
     is_sent,
     open_fields,
     run_of,
@@ -36,7 +36,7 @@ _SUFFIXES = (("", ""), ("/0", "/:"), ("/again", "/again0"), ("/retry", "/retry0"
 _HEX = re.compile("([0-9a-f]{2})+")
 
 
-class Reach:
+class FieldsToErase:
     """It only reads. `names` is None for every field."""
 
     def __init__(
@@ -44,15 +44,15 @@ class Reach:
     ) -> None:
         self._tables, self._caller = tables, caller
         self._size = tables.nodes.size()
-        self.fields: dict[Place, pb.Field] = {}
+        self.fields: dict[ValuePlace, pb.Field] = {}
         # Rules that go only because every field does. Other runs have them by design.
-        self.rules: set[Place] = set()
+        self.rules: set[ValuePlace] = set()
         # The names of all the target's fields, erased or not.
         self.names: set[str] = set()
         # The runs in which the target itself has something to lose.
         self.runs: set[str] = set()
         # These are known without a search, so also of a value that is short or already gone.
-        self.sent: list[Place] = []
+        self.sent: list[ValuePlace] = []
         # By run, and by its node's name, field and bytes, each value that is to go: steps' keys.
         self._going: dict[str, dict[tuple[str, str, bytes], set[str]]] = {}
         self._node_names: set[str] = set()
@@ -90,23 +90,25 @@ class Reach:
         tables, position = self._tables, entry.position
         named = [one for one in body.fields if names is None or one.name in names]
         if is_sent(tables, entry):
-            self.sent += (Place(position, one.name, SENT) for one in named)
+            self.sent += (ValuePlace(position, one.name, SENT) for one in named)
         new = [
             one
             for one in named
-            if not one.commitment and Place(position, one.name) not in self.fields
+            if not one.commitment and ValuePlace(position, one.name) not in self.fields
         ]
         if not new:
             return
         if names is None:
             kind = entry.header.core.kind
-            self.rules.update(Place(position, one.name) for one in new if is_rule(kind, one.name))
+            self.rules.update(
+                ValuePlace(position, one.name) for one in new if is_rule(kind, one.name)
+            )
         run, step = run_of(tables, entry.header), self._step_key(position)
         going = self._going.setdefault(run, defaultdict(set))
         self._node_names.add(entry.header.core.name)
         self._new_steps[run].append(step)
         for one in new:
-            self.fields[Place(position, one.name)] = one
+            self.fields[ValuePlace(position, one.name)] = one
             going[entry.header.core.name, one.name, one.value].add(step)
         for twin in self._twins(entry):
             if may_read(tables, twin.header, self._caller):
@@ -118,7 +120,7 @@ class Reach:
             for one in proposal.fields:
                 self.names.add(one.name)
                 if names is None or one.name in names:
-                    self.fields[Place(holder, one.name)] = one
+                    self.fields[ValuePlace(holder, one.name)] = one
                     self.runs.add(holder.lineage)
 
     def _add_repeats(self, lineage: str) -> None:

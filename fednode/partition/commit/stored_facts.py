@@ -18,7 +18,7 @@ from fednode.admission.policy_fields import PolicyFields
 from fednode.errors import BadPolicy
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
-from fednode.partition.commit.marks import CURRENT_POLICY, mark_name, step_of
+from fednode.partition.commit.indexing import CURRENT_POLICY, mark_name, step_of
 from fednode.store.tables.backlog import delegations_from
 from fednode.store.tables.nodes import Entry
 from fednode.store.transaction import Transaction

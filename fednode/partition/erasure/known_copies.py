@@ -28,8 +28,8 @@ from fednode.partition.erasure.places import (
     HEADER,
     OWN_EVENT,
     Holder,
-    Place,
-    Waiting,
+    SpanPart,
+    ValuePlace,
     as_now,
     entries_at,
     entry_at,
@@ -55,38 +55,38 @@ _A_LOOKUP = 500
 _A_TURN = 200
 
 
-class Note(NamedTuple):
+class ErasureNote(NamedTuple):
     """One run's part of an erasure. The lists of places are shared, and it has their names."""
 
     # Each with how much of the log was searched for its own value.
-    erased: list[tuple[Place, int]]
+    erased: list[tuple[ValuePlace, int]]
     copies: str
     # By the erased field's name, the copies that are the value and nothing more.
     # While one is left, the search can be repeated.
     whole: dict[str, str]
 
 
-class Closed(NamedTuple):
+class ClosedCopy(NamedTuple):
     """A place that is not to leave."""
 
-    place: Place
+    place: ValuePlace
     # If given, only while a field of this name is withheld.
     with_name: str = ""
 
 
 class _Unindexed(NamedTuple):
-    erased: list[Place]
-    copies: list[Place]
-    whole: list[Place]
+    erased: list[ValuePlace]
+    copies: list[ValuePlace]
+    whole: list[ValuePlace]
 
 
 @dataclass
-class Recalled:
+class KnownCopies:
     """What earlier erasures of a target's fields noted, less what has been erased since."""
 
     # Those of the target's fields that the notes are about.
-    erased: list[Place] = field(default_factory=list)
-    copies: dict[Place, None] = field(default_factory=dict)
+    erased: list[ValuePlace] = field(default_factory=list)
+    copies: dict[ValuePlace, None] = field(default_factory=dict)
     values: list[pb.Field] = field(default_factory=list)
 
 
@@ -98,11 +98,11 @@ def keep(
     tables: Tables,
     write: Write,
     name: str,
-    erased: Mapping[Place, int],
-    copies: Collection[Place],
-    whole: Mapping[str, Collection[Place]],
+    erased: Mapping[ValuePlace, int],
+    copies: Collection[ValuePlace],
+    whole: Mapping[str, Collection[ValuePlace]],
 ) -> None:
-    by_part: dict[str, list[tuple[Place, int]]] = defaultdict(list)
+    by_part: dict[str, list[tuple[ValuePlace, int]]] = defaultdict(list)
     for place, size in erased.items():
         part = _run_at(tables, place) + _AFTER_RUN + _part_of(place.holder)
         by_part[part].append((place, size))
@@ -112,7 +112,7 @@ def keep(
     rows = {}
     for part, taken in by_part.items():
         own = {place.field: values[place.field] for place, _ in taken if place.field in values}
-        rows[part + name] = _encode(Note(taken, listed, own))
+        rows[part + name] = _encode(ErasureNote(taken, listed, own))
     for sort, texts in ((PIECE, [*pieces.items()]), (BY_RUN, [*rows.items()])):
         for at in range(0, len(texts), _A_TURN):
             write(partial(_put, sort, dict(texts[at : at + _A_TURN])))
@@ -122,17 +122,17 @@ def _put(sort: str, rows: Mapping[str, str], transaction: Transaction) -> None:
     transaction.notes.put(sort, rows)
 
 
-def close(write: Write, places: Sequence[Closed]) -> None:
+def close(write: Write, places: Sequence[ClosedCopy]) -> None:
     for at in range(0, len(places) or 1, _A_TURN):
         write(partial(_close, places[at : at + _A_TURN]))
 
 
-def _close(places: Iterable[Closed], transaction: Transaction) -> None:
+def _close(places: Iterable[ClosedCopy], transaction: Transaction) -> None:
     """Those in spans that have entered the log since are filed under their nodes too."""
     notes = transaction.notes
     earlier = notes.starting(WAITING)
-    now = _as_now(transaction, [*places, *(_decode(one, Closed) for one in earlier.values())])
-    texts = (_encode(one) for one in now if isinstance(one.place.holder, Waiting))
+    now = _as_now(transaction, [*places, *(_decode(one, ClosedCopy) for one in earlier.values())])
+    texts = (_encode(one) for one in now if isinstance(one.place.holder, SpanPart))
     waiting = {hashlib.sha256(text.encode()).hexdigest()[:32]: text for text in texts}
     notes.remove(WAITING, earlier.keys() - waiting.keys())
     notes.put(WAITING, waiting)
@@ -154,13 +154,13 @@ def index_old(transaction: Transaction) -> None:
             copies,
             values,
         )
-        _close(map(Closed, copies), transaction)
+        _close(map(ClosedCopy, copies), transaction)
         transaction.notes.remove(UNINDEXED, [name])
 
 
 def recall(
     tables: Tables, target: Ref | str, names: Sequence[str] | None, caller: Caller
-) -> Recalled:
+) -> KnownCopies:
     subject = tables.find(target) if isinstance(target, Ref) else None
     notes = []
     if isinstance(target, str):
@@ -169,9 +169,9 @@ def recall(
         run = run_of(tables, subject.header) + _AFTER_RUN
         # A span's note stays where it is when the span enters the log.
         texts = tables.notes.between(BY_RUN, run, run + _OF_NODES).values()
-        notes = [_decode(text, Note) for text in texts]
+        notes = [_decode(text, ErasureNote) for text in texts]
         notes += _starting(tables, run + _part_of(subject.position))
-    recalled, lists = Recalled(), []
+    recalled, lists = KnownCopies(), []
     whole: list[tuple[str, str]] = []
     for note in notes:
         named = [one for one, _ in note.erased if names is None or one.field in names]
@@ -189,7 +189,7 @@ def recall(
     return recalled
 
 
-def of_run(tables: Tables, run: str) -> list[Note]:
+def of_run(tables: Tables, run: str) -> list[ErasureNote]:
     return _starting(tables, run + _AFTER_RUN)
 
 
@@ -218,8 +218,8 @@ class Remains:
         self._notes, self._names = tables.notes, {"", *withheld}
         # In this order, since an erasure may meanwhile move a place from each to the next.
         old = (_decode(one, _Unindexed) for one in self._notes.starting(UNINDEXED).values())
-        loose = [Closed(copy) for note in old for copy in note.copies]
-        loose += (_decode(one, Closed) for one in self._notes.starting(WAITING).values())
+        loose = [ClosedCopy(copy) for note in old for copy in note.copies]
+        loose += (_decode(one, ClosedCopy) for one in self._notes.starting(WAITING).values())
         self._is_indexed = self._notes.has(BY_NODE)
         # As `Withholding.remains` has it.
         self.found: dict[bytes, set[str]] = {}
@@ -237,7 +237,7 @@ class Remains:
             self.found.setdefault(digest, set()).update(names)
 
 
-def _by_node(tables: Tables, places: Sequence[Closed]) -> dict[bytes, set[tuple[str, str]]]:
+def _by_node(tables: Tables, places: Sequence[ClosedCopy]) -> dict[bytes, set[tuple[str, str]]]:
     """A field goes by its body, which a refusal shares with a retry that may be yet to come."""
     by_position = defaultdict(list)
     for one in places:
@@ -256,25 +256,25 @@ def _key(digest: bytes) -> str:
     return digest[-16:].hex()
 
 
-def _as_now(tables: Tables, places: Iterable[Closed]) -> list[Closed]:
-    return [Closed(now, name) for place, name in places for now in as_now(tables, [place])]
+def _as_now(tables: Tables, places: Iterable[ClosedCopy]) -> list[ClosedCopy]:
+    return [ClosedCopy(now, name) for place, name in places for now in as_now(tables, [place])]
 
 
-def _starting(tables: Tables, start: str) -> list[Note]:
-    return [_decode(text, Note) for text in tables.notes.starting(BY_RUN, start).values()]
+def _starting(tables: Tables, start: str) -> list[ErasureNote]:
+    return [_decode(text, ErasureNote) for text in tables.notes.starting(BY_RUN, start).values()]
 
 
 def _part_of(holder: Holder) -> str:
-    return "" if isinstance(holder, Waiting) else f"{_OF_NODES}{holder // _NODES_A_PART} "
+    return "" if isinstance(holder, SpanPart) else f"{_OF_NODES}{holder // _NODES_A_PART} "
 
 
-def _run_at(tables: Tables, place: Place) -> str:
-    if isinstance(place.holder, Waiting):
+def _run_at(tables: Tables, place: ValuePlace) -> str:
+    if isinstance(place.holder, SpanPart):
         return place.holder.lineage
     return run_of(tables, entry_at(tables, place.holder).header)
 
 
-def _share(places: Collection[Place], pieces: dict[str, str]) -> str:
+def _share(places: Collection[ValuePlace], pieces: dict[str, str]) -> str:
     """By field first, so that the copies of one value lie together."""
     lines = {
         _encode(one): (one.field, one.where, one.holder if isinstance(one.holder, int) else 0)
@@ -283,8 +283,8 @@ def _share(places: Collection[Place], pieces: dict[str, str]) -> str:
     return share(sorted(lines, key=lambda line: (lines[line], line)), pieces)
 
 
-def _shared(tables: Tables, lists: Iterable[str]) -> Iterator[Place]:
-    yield from as_now(tables, [_decode(line, Place) for line in tables.notes.shared(lists)])
+def _shared(tables: Tables, lists: Iterable[str]) -> Iterator[ValuePlace]:
+    yield from as_now(tables, [_decode(line, ValuePlace) for line in tables.notes.shared(lists)])
 
 
 def _encode(value: object) -> str:
@@ -298,10 +298,10 @@ def _decode(text: str, sort: type[T]) -> T:
         raise Damaged("a stored note of an erasure's copies does not parse") from None
 
 
-def _open_at(tables: Tables, place: Place) -> list[pb.Field] | None:
+def _open_at(tables: Tables, place: ValuePlace) -> list[pb.Field] | None:
     """None if the body cannot be read."""
     holder = place.holder
-    if isinstance(holder, Waiting):
+    if isinstance(holder, SpanPart):
         proposals = tables.held_spans.still_waiting(holder.lineage, holder.span)
         fields = [one for part in proposals if part.key == holder.key for one in part.fields]
     else:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from fednode.errors import RetiredKey
 from fednode.graph import kinds
 from fednode.graph.header import Header
-from fednode.partition.fsck.findings import Findings, require
+from fednode.partition.fsck.report import FsckReport, require
 from fednode.store.tables.replies import answered_by
 from fednode.store.transaction import Tables
 from fednode.tlog.checkpoint import Checkpoint
@@ -18,7 +18,7 @@ from fednode.tlog.note import Note
 from fednode.trust.federation import Federation
 
 
-def check_evidence(tables: Tables, federation: Federation, findings: Findings) -> None:
+def check_evidence(tables: Tables, federation: Federation, findings: FsckReport) -> None:
     def signed(note: bytes) -> Checkpoint:
         # A head was good when it was stored, and its key may have been replaced since.
         with suppress(RetiredKey):

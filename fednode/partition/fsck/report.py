@@ -12,7 +12,7 @@ MOST_PROBLEMS = 100
 
 
 @dataclass(frozen=True)
-class Problem:
+class StoreProblem:
     message: str
     # The entry of the log that it concerns. A damaged header gives no ref.
     index: int | None = None
@@ -20,16 +20,16 @@ class Problem:
 
 
 @dataclass
-class Findings:
+class FsckReport:
     nodes: int = 0
     root: bytes = b""
-    problems: list[Problem] = field(default_factory=list)
+    problems: list[StoreProblem] = field(default_factory=list)
     # An erasure or a compaction is under way, or was cut short.
     unfinished: bool = False
 
     def add(self, message: str, index: int | None = None, ref: object = None) -> None:
         if len(self.problems) < MOST_PROBLEMS:
-            self.problems.append(Problem(message, index, None if ref is None else str(ref)))
+            self.problems.append(StoreProblem(message, index, None if ref is None else str(ref)))
 
     @contextmanager
     def noting(self, index: int | None = None, ref: object = None) -> Iterator[None]:

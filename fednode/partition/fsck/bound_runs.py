@@ -8,7 +8,7 @@ from fednode.admission.builtin.bindings import SUMMARY, begun, recorded, seq_in
 from fednode.admission.missing_inputs import Unavailable
 from fednode.graph.refs import Ref
 from fednode.partition.commit.bound_runs import sort_for, texts_of
-from fednode.partition.fsck.findings import require
+from fednode.partition.fsck.report import require
 from fednode.partition.query import held
 from fednode.store.tables.nodes import Entry
 from fednode.store.transaction import Tables
