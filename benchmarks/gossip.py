@@ -1,6 +1,6 @@
 """How fast a new anchor spreads, and what gossip costs: `python -m benchmarks.gossip`.
 
-Every peer is a whole Member on its own database in memory. What a peer hears in a round it
+Every peer is a whole Coordinator on its own database in memory. What a peer hears in a round it
 passes on only in the next, so a round is one hop.
 """
 
@@ -28,28 +28,30 @@ class Crowd:
         world = make_federation(*names, witnesses=witnesses)
         self.net = net = Network(seed)
         net.hosts = {name: Host(net, world[name], world.federation) for name in names}
-        self.members = [host.member for host in net.hosts.values()]
+        self.members = [host.coordinator for host in net.hosts.values()]
         self._heard = []
         # Each peer already offers a cosigned anchor of every log, as in a running federation.
         older = {
             f"anchor {world[name].origin}": rpc.Rumour(anchor=world.head(name, 0, EMPTY_ROOT))
             for name in names
         }
-        for member in self.members:
+        for coordinator in self.members:
             for topic, rumour in older.items():
-                member.rumours.put(topic, rumour)
-            hear = partial(self._hear, member)
-            member.gossip = Gossip(member.rumours, hear, member.contacts, member.world)
+                coordinator.rumours.put(topic, rumour)
+            hear = partial(self._hear, coordinator)
+            coordinator.gossip = Gossip(
+                coordinator.rumours, hear, coordinator.contacts, coordinator.world
+            )
 
-    def _hear(self, member, rumour, relay):
-        self._heard.append(partial(member.learn, rumour, relay))
+    def _hear(self, coordinator, rumour, relay):
+        self._heard.append(partial(coordinator.learn, rumour, relay))
 
     def round(self):
         """Gives the bytes of all messages that were sent, lost ones too."""
         net, before = self.net, self.net.counts["bytes"]
         net.time += SECOND
-        for member in self.members:
-            member.gossip_round()
+        for coordinator in self.members:
+            coordinator.gossip_round()
         net.drain()
         while self._heard:
             net.attempt(self._heard.pop())
@@ -60,21 +62,23 @@ class Crowd:
         net = self.net
         owner = net.rng.choice(list(net.hosts.values()))
         owner.commit()
-        anchor = owner.member.anchoring.anchor()
+        anchor = owner.coordinator.anchoring.anchor()
         net.loss, costs, reached = loss, [], None
 
         def all_hold(which):
-            held = (getattr(member.book.of(anchor.origin), which) for member in self.members)
+            held = (
+                getattr(coordinator.book.of(anchor.origin), which) for coordinator in self.members
+            )
             return all(one is not None and one.checkpoint == anchor.checkpoint for one in held)
 
         while not all_hold("witnessed"):
             if len(costs) == 200:
                 sys.exit("the anchor did not reach every peer")
-            net.attempt(owner.member.witness_round)
+            net.attempt(owner.coordinator.witness_round)
             costs.append(self.round())
             reached = reached or (len(costs) if all_hold("newest") else None)
         net.loss = 0
-        while len({member.rumours.summary() for member in self.members}) > 1:
+        while len({coordinator.rumours.summary() for coordinator in self.members}) > 1:
             self.round()
         return reached, len(costs), costs
 

@@ -41,7 +41,7 @@ class Origin:
             )
 
 
-class Gate:
+class ForkGate:
     """Around calls into a library whose own locks a fork would copy while they are held.
 
     A fork waits for the calls that are inside, and keeps new ones out. Calls do not nest.
@@ -93,7 +93,7 @@ class Gate:
 
 
 # An embedded peer calls other peers, so its gate shuts first.
-STORE, GRPC = _GATES = Gate("an embedded peer's store"), Gate("gRPC")
+STORE, GRPC = _GATES = ForkGate("an embedded peer's store"), ForkGate("gRPC")
 
 
 @dataclass

@@ -40,9 +40,9 @@ def _problem(directory: Path, token: Path | None, timeout: float) -> str:
     """Never opens the directory: a probe that took its lock could keep the peer from starting."""
     from fednode.peer.owner_token import OWNER_TOKEN
     from fednode.rpc.client import Connection
-    from fednode.rpc.credentials import Token, read_credential
+    from fednode.rpc.credentials import AccessToken, read_credential
 
-    peer = read_credential(token or directory / OWNER_TOKEN, Token)
+    peer = read_credential(token or directory / OWNER_TOKEN, AccessToken)
     with closing(Connection(peer.partition, peer.address, peer.certificate.encode())) as connection:
         ailment = connection.ailment(timeout)
     return ailment and f"{peer.partition} is not ready for agents: {ailment}"

@@ -67,10 +67,10 @@ class Listeners:
         return TlsIdentity(*self._peer.tls_identity())
 
     def _listen_to_peers(self, address: str) -> Listener:
-        partition = self._peer.member.partition
+        partition = self._peer.coordinator.partition
         binding = Binding(
             methods.PEER,
-            PeerService(self._peer.member),
+            PeerService(self._peer.coordinator),
             lambda context: server.pinned_peer(context, partition.federation),
         )
         credentials = server.mutual_tls(self._identity, lambda: partition.federation)
@@ -78,7 +78,7 @@ class Listeners:
 
     def _listen_to_agents(self, address: str) -> Listener:
         peer = self._peer
-        access = peer.member.partition.access
+        access = peer.coordinator.partition.access
 
         def identify(context: grpc.ServicerContext) -> Caller:
             shown = server.bearer(context)
@@ -90,7 +90,7 @@ class Listeners:
             Binding(methods.API, service, identify),
             Binding(
                 methods.AUDIT,
-                AuditService(peer.member, self._patience),
+                AuditService(peer.coordinator, self._patience),
                 lambda context: Auditor(access.grant(server.bearer(context)), context.peer()),
             ),
         ]

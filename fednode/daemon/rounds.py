@@ -18,10 +18,10 @@ async def repeat(
     await trio.sleep(delay)
     while True:
         await trio.to_thread.run_sync(attempt, peer, name, work, abandon_on_cancel=True)
-        await trio.sleep(period * peer.member.world.rng.uniform(0.8, 1.0))
+        await trio.sleep(period * peer.coordinator.world.rng.uniform(0.8, 1.0))
 
 
 def attempt(peer: OpenPeer, name: str, work: Callable[[], None]) -> None:
     # It has been logged, and nothing that another peer sends may end this one.
     with suppress(Exception):
-        peer.member.troubles.attempt(name, "", work)
+        peer.coordinator.troubles.attempt(name, "", work)

@@ -60,7 +60,7 @@ def take_over(path: StrPath) -> OpenPeer:
 
 
 def _check_shared(peer: OpenPeer) -> None:
-    store = peer.member.partition.store
+    store = peer.coordinator.partition.store
     if not store.is_shared:
         raise InvalidInput(
             "a standby needs a store that two peers can reach",
@@ -72,13 +72,13 @@ def _check_shared(peer: OpenPeer) -> None:
 
 async def watch_fence(peer: OpenPeer) -> None:
     """Raises `Fenced` once another peer writes, so that this one gives up its addresses."""
-    store = peer.member.partition.store
+    store = peer.coordinator.partition.store
     while store.is_shared:
         await trio.sleep(_CHECK_SECONDS)
         try:
             await trio.to_thread.run_sync(store.confirm_writer, abandon_on_cancel=True)
         except StorageFailure as error:
-            peer.member.troubles.note("confirming the writer's lock", "", error)
+            peer.coordinator.troubles.note("confirming the writer's lock", "", error)
 
 
 # Process-wide settings for `fednode serve`. An embedded peer leaves its host's alone.
@@ -129,7 +129,7 @@ def serve(
     require_extras(directory)
     with closing(take_over(path) if standby else OpenPeer(path, SERVING)) as peer:
         try:
-            if because := peer.member.partition.hold.because:
+            if because := peer.coordinator.partition.hold.because:
                 _log.warning("serving nobody until `fednode confirm` is run: %s", because)
             period = anchor_every or peer.directory.config.anchor_every
             trio.run(run_peer, peer, announce, period)
@@ -140,7 +140,7 @@ def serve(
 
 
 async def run_peer(peer: OpenPeer, announce: Announce, anchor_every: float) -> None:
-    config, member = peer.directory.config, peer.member
+    config, coordinator = peer.directory.config, peer.coordinator
     with (
         trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals,
         _metrics(peer) as metrics,
@@ -154,12 +154,12 @@ async def run_peer(peer: OpenPeer, announce: Announce, anchor_every: float) -> N
                 await nursery.start(service, peer)
             announce(config.prefix, config.listen, config.api)
             nursery.start_soon(
-                repeat, member.anchor_round, anchor_every, peer, anchor_every, "anchoring"
+                repeat, coordinator.anchor_round, anchor_every, peer, anchor_every, "anchoring"
             )
             for name, work, period in (
-                ("witnessing", member.witness_round, config.gossip_every),
-                ("gossip", member.gossip_round, config.gossip_every),
-                ("comparing heads", member.evidence_round, config.gossip_every),
+                ("witnessing", coordinator.witness_round, config.gossip_every),
+                ("gossip", coordinator.gossip_round, config.gossip_every),
+                ("comparing heads", coordinator.evidence_round, config.gossip_every),
                 (_LISTENING, listeners.follow, config.gossip_every),
                 (WRITE_PROBE, listeners.probe.run, write_probe.PERIOD_SECONDS),
             ):
@@ -191,7 +191,7 @@ async def _log_warnings(peer: OpenPeer) -> None:
     def check() -> None:
         nonlocal due
         now = time.monotonic()
-        due = {warning: due.get(warning, now) for warning in warnings_of(peer.member)}
+        due = {warning: due.get(warning, now) for warning in warnings_of(peer.coordinator)}
         for warning, when in due.items():
             if when <= now:
                 _log.warning("%s", warning)
@@ -201,7 +201,7 @@ async def _log_warnings(peer: OpenPeer) -> None:
 
 
 def _last_anchor(peer: OpenPeer) -> None:
-    anchoring = peer.member.anchoring
+    anchoring = peer.coordinator.anchoring
     try:
         if anchoring.is_behind:
             anchoring.anchor()

@@ -9,7 +9,7 @@ from functools import partial
 from fednode.errors import BadManifest, Untrusted
 from fednode.federation.anchoring.anchoring import Anchoring
 from fednode.federation.anchoring.newest import AnchorBook
-from fednode.federation.anchoring.signer import Signer
+from fednode.federation.anchoring.signer import HeadSigner
 from fednode.federation.background_errors import LAST_SEEN
 from fednode.federation.environment import World
 from fednode.federation.exchange import Exchange, back_with, drop_disowned
@@ -35,7 +35,7 @@ _HEADS_A_RELAY = 4
 _SPREAD_AFTER_SECONDS = 2
 
 
-class Member:
+class Coordinator:
     def __init__(
         self, partition: Partition, world: World, install: Callable[[bytes], None] | None = None
     ) -> None:
@@ -48,7 +48,7 @@ class Member:
         self.troubles = contacts.troubles
         self.rumours = Rumours()
         self.forks = Forks(partition, self.rumours)
-        self.signer = Signer(partition, contacts, world)
+        self.signer = HeadSigner(partition, contacts, world)
         self.sightings = sightings = Sightings(partition.store, world.clock)
         self.watcher = Watcher(partition, self.forks, contacts, sightings)
         self.witness = Witness(partition, self.watcher, world)

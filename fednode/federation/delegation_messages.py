@@ -5,7 +5,7 @@ from __future__ import annotations
 from fednode.admission.builtin.subjects import answers
 from fednode.admission.case import CLOSED
 from fednode.errors import Forbidden, InvalidInput
-from fednode.federation.coordinator import Member
+from fednode.federation.coordinator import Coordinator
 from fednode.federation.exchange import is_message_to, no_reply_yet
 from fednode.graph import kinds
 from fednode.graph.header import Header
@@ -17,15 +17,15 @@ from fednode.partition.query import held, may_read, visible
 from fednode.store.transaction import Tables
 
 
-def receive(member: Member, text: str, caller: Caller, *, reply_to: bool = False) -> Ref:
+def receive(coordinator: Coordinator, text: str, caller: Caller, *, reply_to: bool = False) -> Ref:
     """Makes sure that the message is proven and stored here, and returns its ref."""
-    partition = member.partition
+    partition = coordinator.partition
     caller.check_kind(kinds.DELEGATION)
     ref = known_ref(text, partition.federation)
     if reply_to:
-        ref = _reply_to(member, ref, caller)
+        ref = _reply_to(coordinator, ref, caller)
     foreign = ref.partition != partition.prefix
-    evidence = member.exchange.resolve({ref}).get(ref) if foreign else None
+    evidence = coordinator.exchange.resolve({ref}).get(ref) if foreign else None
     with partition.store.reading() as tables:
         if evidence is None:
             header = visible(tables, ref, caller, partition.store.size).header
@@ -43,8 +43,8 @@ def receive(member: Member, text: str, caller: Caller, *, reply_to: bool = False
     return ref
 
 
-def _reply_to(member: Member, ref: Ref, caller: Caller) -> Ref:
-    partition = member.partition
+def _reply_to(coordinator: Coordinator, ref: Ref, caller: Caller) -> Ref:
+    partition = coordinator.partition
     with partition.store.reading() as tables:
         position, delegation = visible(tables, ref, caller, partition.store.size)
         if position < 0 or delegation.core.kind != kinds.DELEGATION:
@@ -54,7 +54,7 @@ def _reply_to(member: Member, ref: Ref, caller: Caller) -> Ref:
         return known
     if delegation.core.delegation.to == partition.prefix:
         raise no_reply_yet(delegation)
-    return member.exchange.find_reply(delegation)
+    return coordinator.exchange.find_reply(delegation)
 
 
 def _known_reply(tables: Tables, position: int, delegation: Header) -> Ref | None:

@@ -29,7 +29,7 @@ from fednode.graph.limits import MAX_JSON_VALUES, has_too_many_values
 from fednode.graph.refs import Ref
 from fednode.partition.partition import Partition
 from fednode.store.store import Store
-from fednode.store.tables.foreign import Evidence, LaterAnchor
+from fednode.store.tables.foreign import ForeignNode, LaterAnchor
 from fednode.store.transaction import Transaction
 from fednode.tlog.merkle import leaf_hash, verify_inclusion
 from fednode.trust.federation import Federation
@@ -64,14 +64,14 @@ class Exchange:
         self._world = world
         self._room = WaitingRoom()
 
-    def resolve(self, refs: set[Ref]) -> dict[Ref, Evidence]:
+    def resolve(self, refs: set[Ref]) -> dict[Ref, ForeignNode]:
         """Evidence for each of these that is not stored yet."""
         wanted: dict[str, list[Ref]] = defaultdict(list)
         with self._partition.store.reading() as tables:
             for ref in sorted(refs):
                 if tables.foreign.entry(ref) is None:
                     wanted[ref.partition].append(ref)
-        found: dict[Ref, Evidence] = {}
+        found: dict[Ref, ForeignNode] = {}
         for prefix, owned in wanted.items():
             owner, done = self._owner(prefix), 0
             while done < len(owned):
@@ -98,7 +98,7 @@ class Exchange:
             raise UnresolvedParent(f"{prefix} is no longer a partition of this federation")
         return owner
 
-    def _fetch(self, owner: PartitionEntry, refs: Sequence[Ref]) -> dict[Ref, Evidence]:
+    def _fetch(self, owner: PartitionEntry, refs: Sequence[Ref]) -> dict[Ref, ForeignNode]:
         """The first few of `refs`, and at least one."""
         self._watcher.check_undisputed(owner)
         seen = self._watcher.seen(owner.origin)
@@ -114,7 +114,7 @@ class Exchange:
 
     def _take(
         self, owner: PartitionEntry, refs: Sequence[Ref], seen: bytes, reply: rpc.ResolveResponse
-    ) -> dict[Ref, Evidence]:
+    ) -> dict[Ref, ForeignNode]:
         if not reply.nodes:
             raise self._not_shared(refs[0])
         for node in reply.nodes:
@@ -142,14 +142,14 @@ class Exchange:
 
     def _checked(
         self, owner: PartitionEntry, head: VerifiedHead, reply: rpc.ResolveResponse
-    ) -> dict[Ref, Evidence]:
+    ) -> dict[Ref, ForeignNode]:
         if head.origin != owner.origin:
             raise BadProof(f"its head is of {head.origin}")
         note = head.vouched_note.to_bytes()
         checked = (self._evidence(node, head, note) for node in reply.nodes)
         return {evidence.header.ref: evidence for evidence in checked}
 
-    def _evidence(self, node: rpc.ProvenNode, head: VerifiedHead, note: bytes) -> Evidence:
+    def _evidence(self, node: rpc.ProvenNode, head: VerifiedHead, note: bytes) -> ForeignNode:
         header = Header.parse(node.header)
         core, own = header.core, self._partition.prefix
         inclusion = list(node.inclusion)
@@ -166,7 +166,7 @@ class Exchange:
             if any(field.commitment for field in body.fields):
                 raise BadProof(f"a field of the message {header.ref} is withheld, or was erased")
             check_encoded(body.fields)
-        return Evidence(header, body, node.index, inclusion, head.origin, head.size, note)
+        return ForeignNode(header, body, node.index, inclusion, head.origin, head.size, note)
 
 
 def no_reply_yet(delegation: Header) -> NotFound:

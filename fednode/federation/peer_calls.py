@@ -103,7 +103,7 @@ CALLS_A_SECOND = 200
 _BURST = 2 * CALLS_A_SECOND
 
 
-class Allowance:
+class RateLimit:
     """A token bucket for each caller."""
 
     def __init__(self, clock: Callable[[], int]) -> None:

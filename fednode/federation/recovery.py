@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from fednode.errors import BadManifest, RetiredKey, Untrusted, WitnessesAbsent
-from fednode.federation.coordinator import Member
+from fednode.federation.coordinator import Coordinator
 from fednode.federation.witness.watcher import checkpoint_of
 from fednode.partition.commit import handover
 from fednode.tlog.checkpoint import Checkpoint
@@ -18,17 +18,19 @@ _HELD_BY_NO_LOG = bytes(32)
 _NO_BOUND = 2**63 - 1
 
 
-def final_head(member: Member, *, unwitnessed: bool, declare_gap: bool) -> Checkpoint:
+def final_head(coordinator: Coordinator, *, unwitnessed: bool, declare_gap: bool) -> Checkpoint:
     """The furthest head that anyone holds, on the history that the witnesses cosigned."""
-    member.world.fan_out([partial(member.gossip.exchange, peer) for peer in member.others])
-    federation = member.newest_manifest
-    own = federation.entry(member.partition.prefix) or member.partition.entry
+    coordinator.world.fan_out(
+        [partial(coordinator.gossip.exchange, peer) for peer in coordinator.others]
+    )
+    federation = coordinator.newest_manifest
+    own = federation.entry(coordinator.partition.prefix) or coordinator.partition.entry
     answers: dict[str, rpc.LastSeenResponse] = {}
     unproven: dict[str, int] = {}
 
     def ask(peer: PartitionEntry) -> None:
         request = rpc.LastSeenRequest(origin=own.origin)
-        answers[peer.prefix] = member.contacts.call(peer, request, rpc.LastSeenResponse)
+        answers[peer.prefix] = coordinator.contacts.call(peer, request, rpc.LastSeenResponse)
 
     def ask_outside(witness: OutsideWitness) -> None:
         note, unproven[witness.name] = outside.last_cosigned(witness)
@@ -43,9 +45,9 @@ def final_head(member: Member, *, unwitnessed: bool, declare_gap: bool) -> Check
                 continue
         return [head for head in heads if head.origin == own.origin]
 
-    outside = member.anchoring.outside
-    asks = [partial(ask, peer) for peer in member.others]
-    member.world.fan_out([*asks, *(partial(ask_outside, one) for one in outside.listed())])
+    outside = coordinator.anchoring.outside
+    asks = [partial(ask, peer) for peer in coordinator.others]
+    coordinator.world.fan_out([*asks, *(partial(ask_outside, one) for one in outside.listed())])
     silent = [name for name in own.witnesses if name not in answers]
     if silent and not unwitnessed:
         raise WitnessesAbsent(
@@ -57,57 +59,59 @@ def final_head(member: Member, *, unwitnessed: bool, declare_gap: bool) -> Check
     lost = [
         answer
         for answer in answers.values()
-        if not all(map(member.signer.holds, vouched([answer.cosigned])))
+        if not all(map(coordinator.signer.holds, vouched([answer.cosigned])))
     ]
     heads = vouched([note for one in lost or answers.values() for note in (one.seen, one.cosigned)])
     if not lost:
-        heads += [anchor.checkpoint for anchor in member.book.of(own.origin) if anchor]
-        log = member.partition.store.durable
-        if all(map(member.signer.holds, heads)):
+        heads += [anchor.checkpoint for anchor in coordinator.book.of(own.origin) if anchor]
+        log = coordinator.partition.store.durable
+        if all(map(coordinator.signer.holds, heads)):
             heads.append(Checkpoint(own.origin, log.size, log.root()))
     heads += [Checkpoint(own.origin, 0, EMPTY_ROOT), *federation.recorded_heads(own.origin)]
     final = max(heads, key=lambda head: head.size)
     cosigned = vouched([answer.cosigned for answer in answers.values()])
     furthest = max([final.size, *(head.size for head in cosigned), *unproven.values()])
-    is_doubted = any(unproven.values()) and member.signer.holds(final)
+    is_doubted = any(unproven.values()) and coordinator.signer.holds(final)
     if declare_gap or is_doubted or furthest > final.size:
         # No real head covers both sides of a fork. One that no log holds admits the gap.
         return Checkpoint(own.origin, furthest + 1, _HELD_BY_NO_LOG)
     return final
 
 
-def vet(member: Member, draft: Draft) -> None:
+def vet(coordinator: Coordinator, draft: Draft) -> None:
     """What a member can check of a draft only by its own log and its own witness state."""
-    own = member.partition.entry
+    own = coordinator.partition.entry
     for head in draft.change.heads:
         continues = any(entry.origin == head.origin for entry in draft.manifest.partitions.values())
-        if head.origin == own.origin and continues and not member.signer.holds(head):
+        if head.origin == own.origin and continues and not coordinator.signer.holds(head):
             raise BadManifest(f"it records a head of {own.origin} that this log does not hold")
-        cosigned = member.watcher.of(head.origin).cosigned
+        cosigned = coordinator.watcher.of(head.origin).cosigned
         ours = checkpoint_of(cosigned) if cosigned else None
         recovers = not continues and head.origin.partition("/_log/")[0] in draft.manifest.partitions
         differs = not recovers and ours is not None and ours.size == head.size and ours != head
-        if ours is not None and (differs or (recovers and not member.watcher.is_covered_by(head))):
+        if ours is not None and (
+            differs or (recovers and not coordinator.watcher.is_covered_by(head))
+        ):
             raise BadManifest(
                 f"it records {head.origin} at size {head.size:,}, which does not cover the head "
                 f"of size {ours.size:,} that this peer cosigned",
                 remedy="Its owner must draft again, and sign with --replace-draft.",
             )
-    with member.partition.store.reading() as tables:
+    with coordinator.partition.store.reading() as tables:
         for prefix, ref in draft.change.handovers:
             if ref.partition == own.prefix:
                 handover.check_cited(tables, prefix, ref)
     # Last, since an operator may overrule this check and none of the others.
-    _check_parents_outlive_removal(member, draft)
+    _check_parents_outlive_removal(coordinator, draft)
 
 
-def _check_parents_outlive_removal(member: Member, draft: Draft) -> None:
+def _check_parents_outlive_removal(coordinator: Coordinator, draft: Draft) -> None:
     """A removed owner proves nothing again, so what it has not tied to its last head is lost."""
     if not draft.change.removed_partitions:
         return
-    member.back_foreign_parents()
+    coordinator.back_foreign_parents()
     stranded = []
-    with member.partition.store.reading() as tables:
+    with coordinator.partition.store.reading() as tables:
         for prefix in draft.change.removed_partitions:
             origin = draft.base.current.partitions[prefix].origin
             notes = tables.foreign.unwitnessed_heads(origin, _NO_BOUND, _NO_BOUND)

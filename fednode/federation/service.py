@@ -5,10 +5,10 @@ from __future__ import annotations
 from fednode.admission.case import CLOSED
 from fednode.errors import Forbidden, NotFound
 from fednode.federation.anchoring.signer import MAX_PROOFS_ASKED
-from fednode.federation.coordinator import Member
+from fednode.federation.coordinator import Coordinator
 from fednode.federation.exchange import MAX_IDS_ASKED, is_message_to
 from fednode.federation.gossip import MAX_RUMOURS
-from fednode.federation.peer_calls import Allowance
+from fednode.federation.peer_calls import RateLimit
 from fednode.graph.names import delegated_lineage
 from fednode.tlog.merkle import consistency_proof, inclusion_proof
 from fednode.trust.manifest import PartitionEntry
@@ -18,16 +18,16 @@ _RESPONSE_BYTES = 4 * 2**20
 
 
 class PeerService:
-    def __init__(self, member: Member) -> None:
-        self._member = member
-        self._partition = member.partition
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+        self._partition = coordinator.partition
         # Apart, so that a caller with much to tell can still get proofs and cosignatures.
         self._proving, self._witnessing, self._gossiping = (
-            Allowance(member.world.clock) for _ in range(3)
+            RateLimit(coordinator.world.clock) for _ in range(3)
         )
 
     def resolve(self, caller: PartitionEntry, request: rpc.ResolveRequest) -> rpc.ResolveResponse:
-        signer = self._member.signer
+        signer = self._coordinator.signer
         seen_size = signer.hear(caller.prefix, request.seen)
         self._partition.hold.check_may_serve()
         head = signer.head()
@@ -76,30 +76,30 @@ class PeerService:
             )
         self._proving.spend(caller.prefix, 1 + min(len(request.old_sizes), MAX_PROOFS_ASKED) / 20)
         return rpc.ProveResponse(
-            proofs=self._member.signer.prove(request.old_sizes, request.new_size)
+            proofs=self._coordinator.signer.prove(request.old_sizes, request.new_size)
         )
 
     def last_seen(
         self, _caller: PartitionEntry, request: rpc.LastSeenRequest
     ) -> rpc.LastSeenResponse:
-        watch = self._member.watcher.of(request.origin)
+        watch = self._coordinator.watcher.of(request.origin)
         return rpc.LastSeenResponse(seen=watch.seen, cosigned=watch.cosigned)
 
     def witness(self, caller: PartitionEntry, request: rpc.WitnessRequest) -> rpc.WitnessResponse:
         self._witnessing.spend(caller.prefix, 1)
-        member = self._member
+        coordinator = self._coordinator
         # An old copy has forgotten its later cosignatures, and could give one to a second history.
         self._partition.hold.check_may_serve()
         head = self._partition.federation.check_head(request.anchor)
         if head.origin != caller.origin:
             raise Forbidden(f"{head.origin} is not the log that {caller.prefix} keeps now")
         try:
-            member.witness.recall(caller, member.book.of(head.origin).witnessed)
-            return member.witness.cosign(caller, head, request)
+            coordinator.witness.recall(caller, coordinator.book.of(head.origin).witnessed)
+            return coordinator.witness.cosign(caller, head, request)
         finally:
             # Cosigned or not, it is a signed head that the others should be able to compare.
-            member.book.add(head)
+            coordinator.book.add(head)
 
     def gossip(self, caller: PartitionEntry, request: rpc.GossipRequest) -> rpc.GossipResponse:
         self._gossiping.spend(caller.prefix, 1 + min(len(request.rumours), MAX_RUMOURS))
-        return self._member.gossip.answer(caller, request)
+        return self._coordinator.gossip.answer(caller, request)

@@ -20,7 +20,7 @@ from fednode.partition.query import ancestry
 from fednode.store.store import Store
 from fednode.store.tables import backlog
 from fednode.store.tables.extents import Extent
-from fednode.store.tables.nodes import Entry, chunks
+from fednode.store.tables.nodes import NodeEntry, chunks
 from fednode.store.tables.values import shrink
 from fednode.store.transaction import Tables, Transaction, skeleton
 from fednode.v1 import node_pb2 as pb
@@ -32,7 +32,7 @@ _MOST_IN_PACK = 500
 # The commit path reads these nodes' values, and must not wait for cold storage.
 _IN_USE = (STATE, *backlog.ROLES)
 
-_Pack = list[tuple[Entry, pb.Body]]
+_Pack = list[tuple[NodeEntry, pb.Body]]
 
 
 @dataclass
@@ -130,7 +130,7 @@ def _point_at(
     events: Events,
     actor: str,
     transaction: Transaction,
-) -> Entry | None:
+) -> NodeEntry | None:
     kept.catch_up(transaction, transaction.frontier.size)
     if any(position in kept for position in skeletons):
         return None

@@ -12,7 +12,7 @@ from fednode.graph.hashing import Algorithm
 from fednode.graph.names import DEFAULT_ZONE, own_lineage
 from fednode.graph.validate import VERSION
 from fednode.partition.commit.indexing import leave_marks
-from fednode.store.tables.nodes import Entry
+from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Transaction
 from fednode.v1 import node_pb2 as pb
 
@@ -28,14 +28,14 @@ class Events:
         transaction: Transaction,
         core: pb.Core,
         values: Mapping[str, object] | None = None,
-        about: Entry | None = None,
+        about: NodeEntry | None = None,
         key: str = "",
-    ) -> Entry:
+    ) -> NodeEntry:
         """`core` gives the kind, and any lineage, actor, name and typed record."""
         fields = encode_fields(values or {})
         check_body_size(fields)
         body = salt_fields(fields, self.algorithm, self.random)
-        parents: Sequence[Entry] = () if about is None else (about,)
+        parents: Sequence[NodeEntry] = () if about is None else (about,)
         core.version = VERSION
         core.partition = transaction.partition
         core.lineage = core.lineage or own_lineage(core.partition, core.kind)

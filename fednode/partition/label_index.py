@@ -27,7 +27,7 @@ from fednode.graph.names import qualify
 from fednode.graph.refs import Ref
 from fednode.store.store import Store
 from fednode.store.tables.filing import prefixes_below
-from fednode.store.tables.nodes import Entry, chunks
+from fednode.store.tables.nodes import NodeEntry, chunks
 from fednode.store.transaction import Transaction
 
 END, SOURCE, FIRST, GAIN = ROLES = ("label-end", "label-source", "label-first", "label-gain")
@@ -40,14 +40,14 @@ _GAINING = kinds.STEPS | {kinds.OUTCOME}
 
 
 class MarkWriter(Protocol):
-    def find(self, ref: Ref) -> Entry | None: ...
+    def find(self, ref: Ref) -> NodeEntry | None: ...
 
-    def marked(self, role: str, name: str = "") -> Entry | None: ...
+    def marked(self, role: str, name: str = "") -> NodeEntry | None: ...
 
-    def marked_between(self, role: str, low: str, high: str, limit: int) -> list[Entry]:
+    def marked_between(self, role: str, low: str, high: str, limit: int) -> list[NodeEntry]:
         """Those with the last names between the two, in the order of the log."""
 
-    def mark(self, role: str, name: str, entry: Entry) -> None: ...
+    def mark(self, role: str, name: str, entry: NodeEntry) -> None: ...
 
     def unmark(self, role: str, name: str) -> None: ...
 
@@ -56,8 +56,8 @@ def labels_of(node: Header) -> set[str]:
     return set(node.envelope.labels[:])
 
 
-def sources(marks: MarkWriter, lineage: str) -> list[Entry]:
-    found: list[Entry] = []
+def sources(marks: MarkWriter, lineage: str) -> list[NodeEntry]:
+    found: list[NodeEntry] = []
     for slot in count():
         if (entry := marks.marked(SOURCE, f"{lineage} {slot}")) is None:
             break
@@ -65,16 +65,16 @@ def sources(marks: MarkWriter, lineage: str) -> list[Entry]:
     return found
 
 
-def ends_with(marks: MarkWriter, lineage: str, labels: set[str]) -> list[Entry]:
+def ends_with(marks: MarkWriter, lineage: str, labels: set[str]) -> list[NodeEntry]:
     """Those that carry one of the labels, in the order of the log."""
     groups = [_group(end) for end in _newest_ends(marks, lineage) if labels & labels_of(end.header)]
     ends = (end for one in groups for end in marks.marked_between(END, one, f"{one}!", maxsize))
     return sorted(ends, key=attrgetter("position"))
 
 
-def _newest_ends(marks: MarkWriter, lineage: str) -> list[Entry]:
+def _newest_ends(marks: MarkWriter, lineage: str) -> list[NodeEntry]:
     """One of each group, in the order of the log."""
-    found: list[Entry] = []
+    found: list[NodeEntry] = []
     high = f"{lineage}!"
     while newest := marks.marked_between(END, f"{lineage} ", high, 1):
         found += newest
@@ -82,7 +82,7 @@ def _newest_ends(marks: MarkWriter, lineage: str) -> list[Entry]:
     return sorted(found, key=attrgetter("position"))
 
 
-def note_labels(marks: MarkWriter, entry: Entry, parents: Sequence[Entry]) -> None:
+def note_labels(marks: MarkWriter, entry: NodeEntry, parents: Sequence[NodeEntry]) -> None:
     header = entry.header
     core, lineage = header.core, header.core.lineage
     if header.envelope.labels and core.kind in _GAINING:
@@ -109,7 +109,7 @@ def note_labels(marks: MarkWriter, entry: Entry, parents: Sequence[Entry]) -> No
         _store(marks, lineage, held, _with(held, entry))
 
 
-def _note_gain(marks: MarkWriter, entry: Entry, parents: Sequence[Entry]) -> None:
+def _note_gain(marks: MarkWriter, entry: NodeEntry, parents: Sequence[NodeEntry]) -> None:
     """What comes from another run, or through another kind of node, counts as gained here."""
     core, labels = entry.header.core, labels_of(entry.header)
     if not all(
@@ -130,13 +130,13 @@ def _free(marks: MarkWriter, step: Header, left: set[str]) -> None:
     for parent in filter(None, map(marks.find, step.parents)):
         if _is_carrier(parent, core.lineage) and labels_of(parent.header) <= answered:
             marks.unmark(END, _end(parent))
-    remaining: list[Entry] = []
+    remaining: list[NodeEntry] = []
     for end in _newest_ends(marks, core.lineage):
         remaining = _with(remaining, end)
     _store(marks, core.lineage, sources(marks, core.lineage), remaining)
 
 
-def _with(held: Sequence[Entry], new: Entry) -> list[Entry]:
+def _with(held: Sequence[NodeEntry], new: NodeEntry) -> list[NodeEntry]:
     """Each source has a label that no newer one has, so there are no more of them than labels."""
     kept, covered = [new], labels_of(new.header)
     for one in held:
@@ -146,31 +146,33 @@ def _with(held: Sequence[Entry], new: Entry) -> list[Entry]:
     return kept
 
 
-def _store(marks: MarkWriter, lineage: str, old: Sequence[Entry], new: Sequence[Entry]) -> None:
+def _store(
+    marks: MarkWriter, lineage: str, old: Sequence[NodeEntry], new: Sequence[NodeEntry]
+) -> None:
     for slot, entry in enumerate(new):
         marks.mark(SOURCE, f"{lineage} {slot}", entry)
     for slot in range(len(new), len(old)):
         marks.unmark(SOURCE, f"{lineage} {slot}")
 
 
-def _is_carrier(entry: Entry, lineage: str) -> bool:
+def _is_carrier(entry: NodeEntry, lineage: str) -> bool:
     header = entry.header
     return entry.position >= 0 and header.core.lineage == lineage and bool(header.envelope.labels)
 
 
-def _is_among(entry: Entry, others: Sequence[Entry]) -> bool:
+def _is_among(entry: NodeEntry, others: Sequence[NodeEntry]) -> bool:
     return any(other.position == entry.position for other in others)
 
 
-def _group(entry: Entry) -> str:
+def _group(entry: NodeEntry) -> str:
     return f"{entry.header.core.lineage} {_digest(entry)}"
 
 
-def _digest(entry: Entry) -> str:
+def _digest(entry: NodeEntry) -> str:
     return sha256("\n".join(entry.header.envelope.labels).encode()).hexdigest()[:32]
 
 
-def _end(entry: Entry) -> str:
+def _end(entry: NodeEntry) -> str:
     return f"{_group(entry)} {entry.position:019}"
 
 
@@ -191,6 +193,6 @@ def track_labels(store: Store) -> None:
         store.write(fold)
 
 
-def _entries(transaction: Transaction) -> Iterator[Entry]:
+def _entries(transaction: Transaction) -> Iterator[NodeEntry]:
     for chunk in chunks(range(transaction.frontier.size)):
         yield from transaction.nodes.entries(chunk)

@@ -31,8 +31,8 @@ from fednode.partition.restore.unconfirmed import Hold
 from fednode.partition.unknown_names import unseen_names
 from fednode.partition.waiting_spans import SHUTS_SPANS_OUT, WaitingSpans
 from fednode.store.store import Store
-from fednode.store.tables.foreign import Evidence
-from fednode.store.tables.nodes import Entry
+from fednode.store.tables.foreign import ForeignNode
+from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Transaction
 from fednode.trust.federation import Federation
 from fednode.v1 import api_pb2 as api
@@ -43,7 +43,7 @@ _REVOCABLE = (kinds.POLICY, kinds.GRANT)
 _READ_BY_RULES = (kinds.MUTATION, kinds.BINDING)
 
 # Gives checked evidence for each of these foreign nodes, or raises.
-Resolver = Callable[[set[Ref]], Mapping[Ref, Evidence]]
+Resolver = Callable[[set[Ref]], Mapping[Ref, ForeignNode]]
 
 
 def check_received(proposals: Sequence[api.Proposal]) -> None:
@@ -154,7 +154,7 @@ class Partition:
 
     def set_policy(
         self, source: str, modules: Mapping[str, bytes], actor: str
-    ) -> tuple[Entry, list[str]]:
+    ) -> tuple[NodeEntry, list[str]]:
         """With warnings. Setting the policy in force changes nothing."""
         parse_policy(source, modules, self._check)
         warnings = self.vet_policy(source, THE_OWNER)
@@ -162,7 +162,7 @@ class Partition:
         fields = encode_fields(values)
         PolicyFields(pb.Body(fields=fields)).compiled(self._check)
 
-        def make_current(transaction: Transaction) -> Entry:
+        def make_current(transaction: Transaction) -> NodeEntry:
             entry = transaction.marked(CURRENT_POLICY)
             if (
                 entry is not None
@@ -176,10 +176,10 @@ class Partition:
         self.hold.review_policy()
         return current, warnings
 
-    def revoke(self, ref: Ref, kind: str, actor: str) -> Entry:
+    def revoke(self, ref: Ref, kind: str, actor: str) -> NodeEntry:
         """Revoking again changes nothing."""
 
-        def append(transaction: Transaction) -> Entry:
+        def append(transaction: Transaction) -> NodeEntry:
             subject = transaction.find(ref) if ref.partition == self.prefix else None
             if subject is None or subject.header.core.kind != kind or kind not in _REVOCABLE:
                 raise NotFound(f"{self.prefix} has no {kind:.20} {ref}")
@@ -194,7 +194,7 @@ class Partition:
 
         return self.store.write(append)
 
-    def hand_over(self, prefix: str, actor: str) -> Entry:
+    def hand_over(self, prefix: str, actor: str) -> NodeEntry:
         return self.store.write(
             lambda transaction: hand_over(transaction, self.events, self.federation, prefix, actor)
         )
@@ -203,7 +203,7 @@ class Partition:
         with self.store.reading() as tables:
             return size > 0 and tables.nodes.at(size - 1).header.core.kind == kinds.CENSUS
 
-    def current_policy(self) -> Entry | None:
+    def current_policy(self) -> NodeEntry | None:
         with self.store.reading() as tables:
             return tables.nodes.marked(CURRENT_POLICY)
 

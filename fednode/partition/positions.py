@@ -17,7 +17,7 @@ from fednode.store.store import Store
 from fednode.store.tables.backlog import CLAIMABLE, only_run
 from fednode.store.tables.facets import BLOCK
 from fednode.store.tables.filing import name_at
-from fednode.store.tables.nodes import Entry, Filter
+from fednode.store.tables.nodes import Filter, NodeEntry
 from fednode.store.transaction import Tables
 
 PAGE = 500
@@ -34,7 +34,7 @@ class Listing:
     store: Store
     partition: str
     wanted: Filter
-    after: Entry | None
+    after: NodeEntry | None
     # How many to read at first. Each later page is twice as long, up to `PAGE`.
     first_page: int
 
@@ -58,7 +58,7 @@ class Listing:
         under = self._paged(lambda tables, *page: tables.runs.under(wanted.lineage, *page), -1)
         return self._in_runs(heapq.merge(under, () if own is None else (own,)))
 
-    def children(self, parent: Entry) -> Iterator[int]:
+    def children(self, parent: NodeEntry) -> Iterator[int]:
         return self._paged(
             lambda tables, *page: tables.nodes.children_after(parent.position, *page), self._start
         )

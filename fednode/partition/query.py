@@ -21,7 +21,7 @@ from fednode.partition.positions import PAGE, Listing
 from fednode.store.store import Store
 from fednode.store.tables import secret_steps
 from fednode.store.tables.filing import marked_at
-from fednode.store.tables.nodes import Entry, Filter, chunks
+from fednode.store.tables.nodes import Filter, NodeEntry, chunks
 from fednode.store.transaction import Tables
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
@@ -30,7 +30,7 @@ from fednode.v1 import node_pb2 as pb
 
 
 def ancestry(
-    tables: Tables, starts: Iterable[Entry], within: Callable[[Header], bool] = lambda _: True
+    tables: Tables, starts: Iterable[NodeEntry], within: Callable[[Header], bool] = lambda _: True
 ) -> set[int]:
     """The starts and all before them. It ends at foreign parents, and outside `within`."""
     pending = list(starts)
@@ -50,7 +50,7 @@ def ancestry(
     return reached
 
 
-def descendants(tables: Tables, start: Entry, size: int, not_past: set[int]) -> set[int]:
+def descendants(tables: Tables, start: NodeEntry, size: int, not_past: set[int]) -> set[int]:
     reached: set[int] = set()
     generation = [start.position]
     while generation:
@@ -60,7 +60,7 @@ def descendants(tables: Tables, start: Entry, size: int, not_past: set[int]) -> 
     return reached
 
 
-def first_descendants(tables: Tables, start: Entry, size: int, count: int) -> set[int]:
+def first_descendants(tables: Tables, start: NodeEntry, size: int, count: int) -> set[int]:
     """In the order of the log, in which a child lies after its parents."""
     reached: set[int] = set()
     # For each node that has been reached, its next child, and itself.
@@ -80,7 +80,7 @@ def first_descendants(tables: Tables, start: Entry, size: int, count: int) -> se
     return reached
 
 
-def held(tables: Tables, ref: Ref) -> Entry:
+def held(tables: Tables, ref: Ref) -> NodeEntry:
     """A node that a stored header names, and that must therefore be stored too."""
     entry = tables.find(ref)
     if entry is None:
@@ -125,7 +125,7 @@ def _pages(
             evidence = tables.foreign.evidence(position)
             allowed = may_cite(tables, evidence.header, caller)
         if allowed and asked.passes(evidence.header.core):
-            yield [_stored_node(Entry(position, evidence.header), evidence.body)]
+            yield [_stored_node(NodeEntry(position, evidence.header), evidence.body)]
     local = [one for one in positions if one >= 0]
     for page in _headers(store, local) if headers_only else store.pages(local):
         with store.reading() as tables:
@@ -133,7 +133,7 @@ def _pages(
         yield nodes
 
 
-def _headers(store: Store, positions: Sequence[int]) -> Iterator[list[tuple[Entry, None]]]:
+def _headers(store: Store, positions: Sequence[int]) -> Iterator[list[tuple[NodeEntry, None]]]:
     for chunk in chunks(positions):
         with store.reading() as tables:
             entries = tables.nodes.entries(chunk)
@@ -141,7 +141,7 @@ def _headers(store: Store, positions: Sequence[int]) -> Iterator[list[tuple[Entr
 
 
 def _with_keys_and_outcomes(
-    tables: Tables, page: Sequence[tuple[Entry, pb.Body | None]], size: int
+    tables: Tables, page: Sequence[tuple[NodeEntry, pb.Body | None]], size: int
 ) -> list[api.StoredNode]:
     positions = [entry.position for entry, _ in page]
     keys, outcomes = tables.nodes.keys(positions), tables.nodes.outcomes(positions, size)
@@ -175,7 +175,7 @@ def state(store: Store, name: str) -> api.ReadStateResponse:
     return reply
 
 
-def visible(tables: Tables, ref: Ref, caller: Caller, size: int) -> Entry:
+def visible(tables: Tables, ref: Ref, caller: Caller, size: int) -> NodeEntry:
     """What the caller may not read gets the same answer as what is not there."""
     entry = tables.find(ref)
     if entry is None or entry.position >= size or not may_read(tables, entry.header, caller):
@@ -201,7 +201,7 @@ def may_cite(tables: Tables, header: Header, caller: Caller) -> bool:
     return (foreign and header.core.kind not in kinds.MESSAGES) or may_read(tables, header, caller)
 
 
-def _stored_node(entry: Entry, body: pb.Body | None) -> api.StoredNode:
+def _stored_node(entry: NodeEntry, body: pb.Body | None) -> api.StoredNode:
     node = api.StoredNode(
         header=entry.header.raw,
         index=entry.position if entry.position >= 0 else None,
@@ -235,7 +235,7 @@ def _filter(request: api.QueryRequest, caller: Caller, size: int, partition: str
     )
 
 
-def _named(tables: Tables, ref: str, caller: Caller, size: int) -> Entry | None:
+def _named(tables: Tables, ref: str, caller: Caller, size: int) -> NodeEntry | None:
     return visible(tables, Ref.parse(ref), caller, size) if ref else None
 
 
@@ -278,7 +278,7 @@ def _chosen(
 
 
 def _descendants(
-    tables: Tables, start: Entry, request: api.QueryRequest, wanted: Filter, caller: Caller
+    tables: Tables, start: NodeEntry, request: api.QueryRequest, wanted: Filter, caller: Caller
 ) -> set[int]:
     given = {field.name for field, _ in request.ListFields()}
     # With nothing that could pass over some, the first few fill the answer.
@@ -295,7 +295,7 @@ def _positions(
     listing: Listing,
     request: api.QueryRequest,
     chosen: set[int] | None,
-    parent: Entry | None,
+    parent: NodeEntry | None,
     overdue_before: int,
 ) -> Iterator[int]:
     wanted = listing.wanted

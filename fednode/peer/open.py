@@ -13,7 +13,7 @@ from random import Random
 
 from fednode.admission.engines.languages import Compile, compile_predicate
 from fednode.errors import BadFile
-from fednode.federation.coordinator import Member
+from fednode.federation.coordinator import Coordinator
 from fednode.federation.environment import World
 from fednode.federation.transport import GrpcTransport
 from fednode.files import StrPath, check_can_lock
@@ -70,22 +70,22 @@ class OpenPeer:
             world = World(
                 transport, fan_out, _Keys(directory), _now, Random(), config.parent_deadline
             )
-            self.member = Member(partition, world, self.join)
+            self.coordinator = Coordinator(partition, world, self.join)
             if store.is_shared:
-                self.member.sinks["store"] = "; ".join(weaknesses := store.weaknesses())
+                self.coordinator.sinks["store"] = "; ".join(weaknesses := store.weaknesses())
                 for weakness in weaknesses:
                     _log.warning("in the store, %s", weakness)
             self._resources = stack.pop_all()
 
     def api(self, *, embedded: bool) -> ApiService:
         claim_within = self.directory.config.claim_within
-        return ApiService(self.member, self.join, claim_within, embedded)
+        return ApiService(self.coordinator, self.join, claim_within, embedded)
 
     def tls_identity(self) -> tuple[bytes, bytes]:
-        return self._tls_identity(self.member.partition.entry.certificate)
+        return self._tls_identity(self.coordinator.partition.entry.certificate)
 
     def join(self, manifest: bytes) -> None:
-        partition, identity = self.member.partition, None
+        partition, identity = self.coordinator.partition, None
         with self._joining:
             before, certificate = partition.federation, partition.entry.certificate
             federation = check_join(self.directory, manifest)
@@ -95,14 +95,14 @@ class OpenPeer:
                     identity = self.tls_identity()
             share_manifest(partition.store, federation)
             self.directory.install(federation)
-            self.member.join(federation)
+            self.coordinator.join(federation)
             if partition.entry.certificate != certificate:
                 self._transport.redial()
             self.directory = settle(self.directory, federation)
         self.on_join()
         if identity is not None:
             notes = federation.notes_after(before.version)
-            give_notice(unaware, notes, identity, self.member.world)
+            give_notice(unaware, notes, identity, self.coordinator.world)
 
     def close(self) -> None:
         if self.origin.is_here:

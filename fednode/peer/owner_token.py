@@ -9,7 +9,7 @@ from pathlib import Path
 from fednode.files import write_file
 from fednode.partition.auth.caller import OWNER
 from fednode.peer.open import OpenPeer
-from fednode.rpc.credentials import Token, read_credential
+from fednode.rpc.credentials import AccessToken, read_credential
 
 OWNER_TOKEN = "owner.token"
 
@@ -17,7 +17,7 @@ _LOOPBACK = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 
 
 def secret_in(path: Path) -> str:
-    return read_credential(path, Token).secret if path.exists() else ""
+    return read_credential(path, AccessToken).secret if path.exists() else ""
 
 
 class OwnerToken:
@@ -38,12 +38,12 @@ class OwnerToken:
         if not self._is(shown):
             return False
         # Their answer may show that the directory, and so this secret, is an old one.
-        self._peer.member.signer.await_witnesses()
+        self._peer.coordinator.signer.await_witnesses()
         self.keep_true()
         return self._is(shown)
 
     def keep_true(self, address: str = "") -> None:
-        partition = self._peer.member.partition
+        partition = self._peer.coordinator.partition
         with self._lock:
             self._address = address or self._address
             era = partition.hold.era
@@ -62,7 +62,7 @@ class OwnerToken:
 
     def _write(self) -> None:
         host, _, port = self._address.rpartition(":")
-        token = Token(
+        token = AccessToken(
             partition=self._peer.directory.config.prefix,
             address=f"{_LOOPBACK.get(host, host)}:{port}",
             certificate=self._peer.tls_identity()[1].decode(),

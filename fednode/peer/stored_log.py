@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 
 from fednode.errors import BadProof, Damaged, NotAnchored, NotFound, Untrusted
-from fednode.federation.anchoring.publication import Log
+from fednode.federation.anchoring.publication import LogReader
 from fednode.graph.refs import Ref
 from fednode.peer.directory import PeerDirectory
 from fednode.peer.storage import snapshot
@@ -18,7 +18,7 @@ from fednode.tlog.tlog_proof import TlogProof
 from fednode.trust.heads import VerifiedHead
 
 
-def log_of(reading: Callable[[], AbstractContextManager[Tables]]) -> Log:
+def log_of(reading: Callable[[], AbstractContextManager[Tables]]) -> LogReader:
     """Holds no session while a sink is slow."""
 
     def size() -> int:
@@ -33,7 +33,7 @@ def log_of(reading: Callable[[], AbstractContextManager[Tables]]) -> Log:
         with reading() as tables:
             return tables.tree.reader()(level, index)
 
-    return Log(size, entries, read)
+    return LogReader(size, entries, read)
 
 
 class StoredLog:

@@ -33,7 +33,7 @@ _AILMENTS = {
 class WriteProbe:
     def __init__(self, peer: OpenPeer) -> None:
         self._peer = peer
-        self._store = peer.member.partition.store
+        self._store = peer.coordinator.partition.store
         self._size = self._store.size
         self._folder = (
             None if self._store.is_shared else Path(database_of(peer.directory).name).parent
@@ -43,7 +43,7 @@ class WriteProbe:
         self._began: float | None = None
 
     def ailment(self) -> str:
-        signer, hold = self._peer.member.signer, self._peer.member.partition.hold
+        signer, hold = self._peer.coordinator.signer, self._peer.coordinator.partition.hold
         if signer.frozen:
             return "it is frozen"
         if hold.because:
@@ -75,7 +75,7 @@ class WriteProbe:
                 synced = bool(before) or not self._idle_probes % _PROBES_A_SYNC
                 self._store.probe(secrets.token_hex(8), synced=synced)
             # A write that seemed to fail may have been stored.
-            self._peer.member.partition.hold.review_policy()
+            self._peer.coordinator.partition.hold.review_policy()
         except FednodeError as error:
             self._failure = _AILMENTS.get(error.code, _AILMENTS[StorageFailure.code])
             raise

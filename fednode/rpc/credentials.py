@@ -38,7 +38,7 @@ class Credential(_File, frozen=True, kw_only=True):
         return f"<{type(self).__name__} for {self.partition} at {self.address}>"
 
 
-class Token(Credential, frozen=True, kw_only=True, tag="fednode-token"):
+class AccessToken(Credential, frozen=True, kw_only=True, tag="fednode-token"):
     scope: str = ""
     actor: str = ""
 
@@ -57,11 +57,11 @@ class EvaluatorCredential(_File, frozen=True, kw_only=True, tag="fednode-evaluat
         return f"<EvaluatorCredential for {self.address}>"
 
 
-C = TypeVar("C", Token, Grant, EvaluatorCredential)
+C = TypeVar("C", AccessToken, Grant, EvaluatorCredential)
 
 # What each is called, and how to get one.
 _KINDS: dict[type[_File], tuple[str, str]] = {
-    Token: ("a token", "Ask the peer's operator for a file from `fednode token create`."),
+    AccessToken: ("a token", "Ask the peer's operator for a file from `fednode token create`."),
     Grant: ("a grant", "Ask the peer's operator for a file from `fednode grant create`."),
     EvaluatorCredential: (
         "an evaluator's credential",
@@ -71,7 +71,7 @@ _KINDS: dict[type[_File], tuple[str, str]] = {
 
 
 def read_credential(path: StrPath, shape: type[C]) -> C:
-    any_kind: Any = Token | Grant | EvaluatorCredential
+    any_kind: Any = AccessToken | Grant | EvaluatorCredential
     credential: _File = read_json(path, any_kind)
     if not isinstance(credential, shape):
         found, (needed, remedy) = _KINDS[type(credential)][0], _KINDS[shape]

@@ -20,7 +20,7 @@ from fednode import errors
 from fednode.errors import FednodeError, InvalidInput
 from fednode.graph.limits import check_parts
 from fednode.rpc import chunks, methods, otlp_retries
-from fednode.rpc.load import Call, Lane
+from fednode.rpc.load import Lane, ServedCall
 from fednode.v1.chunk_pb2 import CallRequest, CallResponse
 
 # The attribute by which gRPC runs a handler on threads of its own.
@@ -74,7 +74,7 @@ def plain_and_chunked(
             yield serve(caller, request)
 
     # The request is taken as a stream of one, so a stranger's large message is never read.
-    def answers(call: Call, requests: Iterator[bytes], held: ExitStack) -> Iterator[bytes]:
+    def answers(call: ServedCall, requests: Iterator[bytes], held: ExitStack) -> Iterator[bytes]:
         context = call.context
         caller, asked = binding.identify(context), time.monotonic()
         held.enter_context(lane.serving(call))
@@ -95,7 +95,7 @@ def plain_and_chunked(
             if page is not None:
                 binding.identify(context)
 
-    def plain(call: Call, requests: Iterator[bytes], held: ExitStack) -> Iterator[bytes]:
+    def plain(call: ServedCall, requests: Iterator[bytes], held: ExitStack) -> Iterator[bytes]:
         for answer in answers(call, requests, held):
             is_left_out = (
                 len(answer) > chunks.CHUNK_BYTES
@@ -106,15 +106,17 @@ def plain_and_chunked(
                 call.context.set_trailing_metadata(((methods.SMALL_ONLY, "left out"),))
             yield b"" if is_left_out else answer
 
-    def chunked(call: Call, parts: Iterator[bytes], held: ExitStack) -> Iterator[bytes]:
+    def chunked(call: ServedCall, parts: Iterator[bytes], held: ExitStack) -> Iterator[bytes]:
         for answer in answers(call, _joined(parts, call.context), held):
             yield from chunks.cut(answer, CallResponse)
 
     # A lone answer goes as a stream too. Sent with its status, it could no longer be taken back
     # from a client that does not read it.
-    def handler(form: Callable[[Call, Iterator[bytes], ExitStack], Iterator[bytes]]) -> Handler:
+    def handler(
+        form: Callable[[ServedCall, Iterator[bytes], ExitStack], Iterator[bytes]],
+    ) -> Handler:
         def stream(requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-            call = Call(context)
+            call = ServedCall(context)
             with reporting(context, method.name, observe, call), ExitStack() as held:
                 held.callback(lane.answers.leave, call)
                 yield from sending(call, form(call, call.receiving(requests), held))
@@ -132,7 +134,7 @@ def on_pool(
     return grpc.stream_stream_rpc_method_handler(serve)
 
 
-def sending(call: Call, messages: Iterable[bytes]) -> Iterator[bytes]:
+def sending(call: ServedCall, messages: Iterable[bytes]) -> Iterator[bytes]:
     """gRPC asks for the next message only once the client has room for the last."""
     for message in messages:
         call.begin_wait()
@@ -145,7 +147,7 @@ def _serialised(answer: Message) -> bytes:
     return answer.SerializeToString()
 
 
-def _counted(call: Call, lane: Lane, page: bytes | None) -> bytes | None:
+def _counted(call: ServedCall, lane: Lane, page: bytes | None) -> bytes | None:
     if page is not None:
         lane.answers.add(call, len(page))
     return page
@@ -183,7 +185,7 @@ def parse(shape: type[Message], data: bytes | None) -> Message:
 
 @contextmanager
 def reporting(
-    context: grpc.ServicerContext, method: str, observe: Observer, call: Call | None = None
+    context: grpc.ServicerContext, method: str, observe: Observer, call: ServedCall | None = None
 ) -> Iterator[None]:
     code, started = "cancelled", time.monotonic()
     try:

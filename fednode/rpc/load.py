@@ -40,7 +40,7 @@ _TURN_SECONDS = 1.0
 _MOST_TURNS = 4
 
 
-class Call:
+class ServedCall:
     """How long one call has kept the peer waiting."""
 
     def __init__(self, context: grpc.ServicerContext) -> None:
@@ -127,7 +127,7 @@ class Room:
         self._patience = patience
         self._lenience = lenience
         self._lock = threading.Lock()
-        self._holders: dict[Call, int] = {}
+        self._holders: dict[ServedCall, int] = {}
         self._held = 0
         self._queue: list[threading.Event] = []
         self._newest_first_until = 0.0
@@ -137,19 +137,19 @@ class Room:
         return self._held < self._size
 
     @contextmanager
-    def holding(self, call: Call, amount: int = 1) -> Iterator[None]:
+    def holding(self, call: ServedCall, amount: int = 1) -> Iterator[None]:
         self._enter(call, amount)
         try:
             yield
         finally:
             self.leave(call)
 
-    def add(self, call: Call, amount: int) -> None:
+    def add(self, call: ServedCall, amount: int) -> None:
         """For what is in memory already, and so cannot be refused."""
         with self._lock:
             self._add(call, amount)
 
-    def leave(self, call: Call) -> None:
+    def leave(self, call: ServedCall) -> None:
         with self._lock:
             self._held -= self._holders.pop(call, 0)
             self._wake_next()
@@ -159,7 +159,7 @@ class Room:
         with self._lock:
             self._end_stalled(self._held + also - self._size)
 
-    def _enter(self, call: Call, amount: int) -> None:
+    def _enter(self, call: ServedCall, amount: int) -> None:
         woken, deadline = threading.Event(), time.monotonic() + self._patience
         with self._lock:
             if not self._queue and self._admit(call, amount):
@@ -181,7 +181,7 @@ class Room:
                 self._queue.remove(woken)
                 self._wake_next()
 
-    def _admit(self, call: Call, amount: int) -> bool:
+    def _admit(self, call: ServedCall, amount: int) -> bool:
         # A lone call always fits, or no retry could ever succeed.
         most = max(0, self._size - amount)
         self._end_stalled(self._held - most)
@@ -189,7 +189,7 @@ class Room:
             self._add(call, amount)
         return fits
 
-    def _add(self, call: Call, amount: int) -> None:
+    def _add(self, call: ServedCall, amount: int) -> None:
         self._holders[call] = self._holders.get(call, 0) + amount
         self._held += amount
 
@@ -197,7 +197,7 @@ class Room:
         if needed <= 0:
             return
         limit = STALLED_SECONDS * self._lenience
-        for call in sorted(self._holders, key=Call.seconds_behind, reverse=True):
+        for call in sorted(self._holders, key=ServedCall.seconds_behind, reverse=True):
             if needed <= 0 or call.seconds_behind() < limit:
                 return
             amount = self._holders.pop(call)
@@ -274,7 +274,7 @@ class RequestMemory:
         )
 
     def read(
-        self, call: Call, requests: Iterator[bytes], stated: int | None, held: ExitStack
+        self, call: ServedCall, requests: Iterator[bytes], stated: int | None, held: ExitStack
     ) -> bytes | None:
         """The one request, counted until `held` closes. A stated size is refused unread."""
         if stated is not None:
@@ -290,7 +290,7 @@ class RequestMemory:
             self._hold(call, len(data or b""), held)
             return data
 
-    def _hold(self, call: Call, size: int, held: ExitStack) -> None:
+    def _hold(self, call: ServedCall, size: int, held: ExitStack) -> None:
         if size > _SMALL_BYTES:
             held.enter_context(self._bytes.holding(call, size))
 
@@ -332,14 +332,14 @@ class Lane:
         return self.workers.calls >= self.most_calls
 
     @contextmanager
-    def serving(self, call: Call) -> Iterator[None]:
+    def serving(self, call: ServedCall) -> Iterator[None]:
         self._running.add(call, 1)
         try:
             yield
         finally:
             self._running.leave(call)
 
-    def computing(self, call: Call, *, is_first: bool) -> AbstractContextManager[None]:
+    def computing(self, call: ServedCall, *, is_first: bool) -> AbstractContextManager[None]:
         return nullcontext()
 
     def tend(self) -> None:
@@ -359,12 +359,12 @@ class _ReaderLane(Lane):
         self._turns, self._fetching_turns = Turns(turns), Turns(turns)
 
     @contextmanager
-    def serving(self, call: Call) -> Iterator[None]:
+    def serving(self, call: ServedCall) -> Iterator[None]:
         with super().serving(call), self._seats.holding(call):
             yield
 
     @contextmanager
-    def computing(self, call: Call, *, is_first: bool) -> Iterator[None]:
+    def computing(self, call: ServedCall, *, is_first: bool) -> Iterator[None]:
         """A page that needs object storage changes queues, so that it holds up only its like."""
 
         def change_turns() -> None:
@@ -381,7 +381,7 @@ class _ReaderLane(Lane):
                 BEFORE_FETCH.set(None)
 
     @contextmanager
-    def _turn(self, turns: Turns, call: Call, *, is_first: bool) -> Iterator[None]:
+    def _turn(self, turns: Turns, call: ServedCall, *, is_first: bool) -> Iterator[None]:
         """An answer's size is unknown until it is made, so none is begun without space."""
 
         def meanwhile() -> None:

@@ -27,7 +27,7 @@ from fednode.rpc.handlers import (
     sending,
 )
 from fednode.rpc.health import Health
-from fednode.rpc.load import REFLECTION, Call, Lanes
+from fednode.rpc.load import REFLECTION, Lanes, ServedCall
 from fednode.trust.certificate import der_to_pem, pem_to_der
 from fednode.trust.federation import Federation
 from fednode.trust.manifest import PartitionEntry
@@ -221,7 +221,7 @@ class Listener(grpc.ServerInterceptor):
         lane, identify = self._lanes.of(REFLECTION), bindings[0].identify
 
         def reflect(requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-            call = Call(context)
+            call = ServedCall(context)
             with reporting(context, REFLECTION, self._observe, call):
                 identify(context)
                 shape = reflection_pb2.ServerReflectionRequest

@@ -15,7 +15,7 @@ from fednode.peer.directory import EMBEDDED, PeerDirectory
 from fednode.peer.open import OpenPeer
 from fednode.peer.owner_token import OWNER_TOKEN, secret_in
 from fednode.processes import STORE
-from fednode.rpc.credentials import Token, read_credential
+from fednode.rpc.credentials import AccessToken, read_credential
 from fednode.sdk.argument_checks import path_of
 from fednode.sdk.client.admin import Operator
 from fednode.sdk.client.endpoint import RETRY_SECONDS, Embedded, Remote
@@ -132,5 +132,5 @@ def connect(where: StrPath, *, retry_for: float = RETRY_SECONDS) -> Peer:
                 f"{prefix} is not being served",
                 remedy=f"Run `fednode serve -C {where}`, or use `fednode.open`.",
             )
-        return Peer(Remote(read_credential(path, Token), retry_for, partial(secret_in, path)))
-    return Peer(Remote(read_credential(path, Token), retry_for))
+        return Peer(Remote(read_credential(path, AccessToken), retry_for, partial(secret_in, path)))
+    return Peer(Remote(read_credential(path, AccessToken), retry_for))

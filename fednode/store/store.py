@@ -17,7 +17,7 @@ from fednode.store.blobs.bodies import Bodies
 from fednode.store.blobs.shelves import Shelves
 from fednode.store.scrubbing import Scrub
 from fednode.store.sql.database import Database
-from fednode.store.tables.nodes import Entry, Wants
+from fednode.store.tables.nodes import NodeEntry, Wants
 from fednode.store.transaction import Owner, Tables, Transaction
 from fednode.store.writer import Writer
 from fednode.tlog.frontier import Frontier
@@ -107,7 +107,7 @@ class Store:
 
     def pages(
         self, positions: Sequence[int], wants: Wants = lambda _header, _name: True
-    ) -> Iterator[list[tuple[Entry, pb.Body]]]:
+    ) -> Iterator[list[tuple[NodeEntry, pb.Body]]]:
         """Holds no session between pages, so a slow consumer costs the writer nothing."""
         done = 0
         while done < len(positions):

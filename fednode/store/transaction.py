@@ -24,11 +24,11 @@ from fednode.store.tables.log import (
     CensusTables,
     Heads,
     Timestamps,
-    Tree,
+    TreeHashes,
     tree_row,
 )
-from fednode.store.tables.nodes import Entry, Nodes, chunks, key_check, short_id
-from fednode.store.tables.notes import Notes
+from fednode.store.tables.nodes import NodeEntry, Nodes, chunks, key_check, short_id
+from fednode.store.tables.notes import MetaNotes
 from fednode.store.tables.runs import (
     FIRST_OF_RUN,
     MARK_LAST_WORK,
@@ -64,7 +64,7 @@ class Tables:
         self.extents = Extents(session)
         self.meta = Meta(session)
         self.nodes = Nodes(session, owner.shelves, in_writer=isinstance(self, Transaction))
-        self.tree = Tree(session, owner.algorithm)
+        self.tree = TreeHashes(session, owner.algorithm)
         self.foreign = Foreign(session)
         self.heads = Heads(session)
         self.census = CensusTables(session)
@@ -72,15 +72,15 @@ class Tables:
         self.accesses = AccessLog(session)
         self.timestamps = Timestamps(session)
         self.held_spans = HeldSpans(session)
-        self.notes = Notes(session)
+        self.notes = MetaNotes(session)
         self.runs = Runs(session)
         self.backlog = Backlog(session)
 
-    def find(self, ref: Ref) -> Entry | None:
+    def find(self, ref: Ref) -> NodeEntry | None:
         local = ref.partition == self.partition
         return self.nodes.by_id(ref.id) if local else self.foreign.entry(ref)
 
-    def body(self, entry: Entry, *, values: bool = True) -> pb.Body | None:
+    def body(self, entry: NodeEntry, *, values: bool = True) -> pb.Body | None:
         if entry.position < 0:
             return self.foreign.evidence(entry.position).body
         return self.nodes.body(entry, values=values)
@@ -100,10 +100,10 @@ class Transaction(Tables):
     def __init__(self, session: Session, owner: Owner) -> None:
         self._batching = Counting(session)
         super().__init__(self._batching, owner)
-        self._keyed: dict[tuple[int, str], Entry] = {}
+        self._keyed: dict[tuple[int, str], NodeEntry] = {}
         self._runs: dict[str, _Run] = {}
-        self._recent: dict[Ref, Entry] = {}
-        self._marks: dict[tuple[str, str], Entry | None] = {}
+        self._recent: dict[Ref, NodeEntry] = {}
+        self._marks: dict[tuple[str, str], NodeEntry | None] = {}
         self.reload()
 
     def reload(self) -> None:
@@ -114,10 +114,10 @@ class Transaction(Tables):
         self.tree.forget()
         self.frontier = Frontier.read(self.nodes.size(), self.tree.reader())
 
-    def find(self, ref: Ref) -> Entry | None:
+    def find(self, ref: Ref) -> NodeEntry | None:
         return self._recent.get(ref) or super().find(ref)
 
-    def by_key(self, lineage: str, key: str) -> Entry | None:
+    def by_key(self, lineage: str, key: str) -> NodeEntry | None:
         run = self._run(lineage)
         if run is None:
             return None
@@ -128,13 +128,13 @@ class Transaction(Tables):
         run = self._run(lineage)
         return 0 if run is None else run.length
 
-    def marked(self, role: str, name: str = "") -> Entry | None:
+    def marked(self, role: str, name: str = "") -> NodeEntry | None:
         if (role, name) not in self._marks:
             _make_room(self._marks)
             self._marks[role, name] = self.nodes.marked(role, name)
         return self._marks[role, name]
 
-    def marked_between(self, role: str, low: str, high: str, limit: int) -> list[Entry]:
+    def marked_between(self, role: str, low: str, high: str, limit: int) -> list[NodeEntry]:
         """Those with the last names between the two, in the order of the log."""
         rows = self.session.all(
             "SELECT position FROM marks WHERE role = ? AND name > ? AND name < ? "
@@ -144,7 +144,7 @@ class Transaction(Tables):
         positions = sorted(row[0] for row in rows)
         return [entry for chunk in chunks(positions) for entry in self.nodes.entries(chunk)]
 
-    def mark(self, role: str, name: str, entry: Entry) -> None:
+    def mark(self, role: str, name: str, entry: NodeEntry) -> None:
         self.session.run(
             "INSERT INTO marks VALUES (?, ?, ?) "
             "ON CONFLICT (role, name) DO UPDATE SET position = excluded.position",
@@ -166,10 +166,10 @@ class Transaction(Tables):
         self,
         header: Header,
         body: pb.Body,
-        parents: Sequence[Entry],
+        parents: Sequence[NodeEntry],
         key: str = "",
         extent: Extent | None = None,
-    ) -> Entry:
+    ) -> NodeEntry:
         """With an `extent`, the body lies there already."""
         core, id = header.core, header.ref.id
         position = self.frontier.size
@@ -197,7 +197,7 @@ class Transaction(Tables):
             for facet in facets_of(self.session, position // BLOCK):
                 insert("INSERT INTO facets VALUES (?, ?)", (facet, position // BLOCK))
         run.length += 1
-        entry = Entry(position, header)
+        entry = NodeEntry(position, header)
         if len(header.raw) + len(key) > _CACHED_HEADER_BYTES:
             run.is_cached_whole = False
             return entry
@@ -211,7 +211,7 @@ class Transaction(Tables):
             self._keyed[run.number, key] = entry
         return entry
 
-    def replace_body(self, entry: Entry, body: pb.Body) -> None:
+    def replace_body(self, entry: NodeEntry, body: pb.Body) -> None:
         """The old bytes stay in the files until the store is scrubbed."""
         revise(self.session, entry.position, body.SerializeToString())
         self.extents.remove(entry.position)
@@ -241,7 +241,7 @@ def skeleton(body: pb.Body, algorithm: Algorithm) -> bytes:
 
 
 def _make_room(
-    cache: dict[str, _Run] | dict[tuple[str, str], Entry | None],
+    cache: dict[str, _Run] | dict[tuple[str, str], NodeEntry | None],
 ) -> None:
     if len(cache) >= _CACHED_ITEMS:
         cache.clear()

@@ -76,7 +76,7 @@ def nodes(peer):
 
 
 def store_of(peer):
-    return peer.endpoint._peer.member.partition.store
+    return peer.endpoint._peer.coordinator.partition.store
 
 
 def under(nodes, lineage):

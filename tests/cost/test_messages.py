@@ -74,7 +74,7 @@ def test_the_migration_files_replies_and_fsck_checks_them(peers):
 
     exchange(peers, ["run"])
     with fednode.open(peers[BANK]) as bank:
-        bank.endpoint._peer.member.partition.store.write(migrate)
+        bank.endpoint._peer.coordinator.partition.store.write(migrate)
     cli("fsck", "-C", peers[BANK])
     with closing(sqlite3.connect(peers[BANK] / "store.sqlite")) as database, database:
         database.execute("UPDATE replies SET number = 99")

@@ -16,9 +16,9 @@ from fednode.graph.fields.json_forms import DIGEST_PREFIX
 from fednode.sdk.client.client import ask, in_run
 from fednode.store.sql.sqlite import Sqlite
 from fednode.store.store import Store
-from fednode.store.tables.access import Access
-from fednode.store.tables.foreign import Evidence, LaterAnchor
-from fednode.store.tables.log import Watch
+from fednode.store.tables.access import LoggedAccess
+from fednode.store.tables.foreign import ForeignNode, LaterAnchor
+from fednode.store.tables.log import WatchedHeads
 from fednode.store.tables.nodes import Filter
 from fednode.store.tables.spans import HeldSpan
 from fednode.tlog.checkpoint import Checkpoint
@@ -84,7 +84,7 @@ def use_everything(bank, vendor, folder):
     read(bank, nodes[700])
     bank.anchor(unwitnessed=True)
     administer(bank, nodes[700], folder)
-    bank.endpoint._peer.member.partition.store.write(as_daemons_do)
+    bank.endpoint._peer.coordinator.partition.store.write(as_daemons_do)
 
 
 def work(bank, vendor):
@@ -146,10 +146,10 @@ def as_daemons_do(tables):
     # On a table of one row, any plan is as good as another.
     for number, header in tables.nodes.entries(range(200)):
         spans.put(span._replace(span=str(number), parent=str(number + 1)), api.CommitRequest())
-        foreign.keep(Evidence(header, None, number, [], origin, number, b""))
-        tables.accesses.add(Access(1, 1, "", "", 0, ""))
+        foreign.keep(ForeignNode(header, None, number, [], origin, number, b""))
+        tables.accesses.add(LoggedAccess(1, 1, "", "", 0, ""))
     reply = tables.nodes.at(tables.nodes.matching(Filter(tables.nodes.size(), kind="reply"))[0])
-    foreign.keep(Evidence(reply.header, tables.body(reply), 0, [], origin, 0, b""))
+    foreign.keep(ForeignNode(reply.header, tables.body(reply), 0, [], origin, 0, b""))
     spans.put(span, api.CommitRequest())
     spans.requeue(span, 2)
     spans.proposals(span)
@@ -163,7 +163,7 @@ def as_daemons_do(tables):
     foreign.later_anchor(origin, 1)
     foreign.later_anchors(origin)
     foreign.drop_later_anchor(origin, b"")
-    heads.put_watch(origin, Watch())
+    heads.put_watch(origin, WatchedHeads())
     heads.put_fork(origin, b"")
     tables.timestamps.add(Checkpoint(origin, 1, bytes(32)), b"")
     tables.secrets.token(b"")

@@ -158,7 +158,7 @@ def test_a_call_of_an_unknown_tool_reads_only_its_steps_with_secrets(tmp_path, c
 
 def test_a_run_from_before_the_notes_of_secrets_is_read_whole(peer):
     old = peer.commit(Proposal("tool", f"{RUN}/old", "unlock"))
-    writer = peer.endpoint._peer.member.partition.store
+    writer = peer.endpoint._peer.coordinator.partition.store
     writer.write(lambda transaction: transaction.meta.set(NOTED_FROM, str(old.index + 1)))
     peer.commit(Proposal("tool", f"{RUN}/new", "unlock"))
     for lineage in (old.lineage, RUN, BANK):

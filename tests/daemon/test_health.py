@@ -16,7 +16,7 @@ from fednode.peer.directory import COMMAND, init_directory
 from fednode.peer.open import OpenPeer
 from fednode.peer.write_probe import WriteProbe
 from fednode.rpc.client import Connection
-from fednode.rpc.credentials import Token, read_credential
+from fednode.rpc.credentials import AccessToken, read_credential
 from tests.support.operations import free_address, scrape, served
 from tests.support.peers import BANK, cli, configure, eventually
 from tests.support.postgres import execute, new_server
@@ -34,7 +34,7 @@ def bank(tmp_path):
 @contextmanager
 def watching(path):
     """As a stranger, with no token."""
-    token = read_credential(path / "owner.token", Token)
+    token = read_credential(path / "owner.token", AccessToken)
     with closing(Connection(BANK, token.address, token.certificate.encode())) as connection:
         yield lambda: connection.ailment(60)
 
@@ -112,7 +112,7 @@ def test_a_store_whose_disk_fills(bank, tmp_path):
 
 def test_an_idle_peer_seldom_syncs_and_its_commits_always_do(bank):
     with closing(OpenPeer(bank, COMMAND)) as peer:
-        probe, store, levels, sent = WriteProbe(peer), peer.member.partition.store, [], []
+        probe, store, levels, sent = WriteProbe(peer), peer.coordinator.partition.store, [], []
         store.write(
             lambda tables: tables.session._session._connection.set_trace_callback(sent.append)
         )

@@ -8,7 +8,7 @@ import pytest
 import fednode
 from fednode import errors
 from fednode.peer.directory import init_directory
-from fednode.rpc.credentials import Token, read_credential
+from fednode.rpc.credentials import AccessToken, read_credential
 from tests.support.operations import free_address, scrape, served
 from tests.support.peers import BANK, cli, eventually
 
@@ -18,8 +18,8 @@ RUN = f"{BANK}/run"
 # Stands for faults that nobody has found yet: each exception quotes the value that it was given.
 FAULTS = """
 import logging, threading, warnings
-from fednode.federation.coordinator import Member
-commit = Member.commit
+from fednode.federation.coordinator import Coordinator
+commit = Coordinator.commit
 def faulty(self, proposals, caller):
     value = proposals[0].fields[0].value.decode()
     if proposals[0].name == "crash":
@@ -35,7 +35,7 @@ def faulty(self, proposals, caller):
         except ValueError as error:
             raise ExceptionGroup(value, [KeyError(value)]) from error
     return commit(self, proposals, caller)
-Member.commit = faulty
+Coordinator.commit = faulty
 """
 
 
@@ -72,7 +72,7 @@ def test_no_value_or_secret_reaches_the_log(tmp_path, log_format):
         eventually(lambda: "no timestamp" in log.read_text())
         metrics = scrape(address)
     text = log.read_text()
-    tokens = [read_credential(tmp_path / f"{who}.token", Token) for who in ("agent", "owner")]
+    tokens = [read_credential(tmp_path / f"{who}.token", AccessToken) for who in ("agent", "owner")]
     for secret in (CANARY, *(token.secret for token in tokens)):
         assert secret not in text + str(metrics)
     for useful in ("in faulty", "ExceptionGroup", "from ValueError", "was not caught", token_id):

@@ -234,11 +234,11 @@ def grpc_hangs_in_the_child(directory):
 def another_library_has_used_grpc(directory):
     import grpc
 
-    from fednode.rpc.credentials import Token, read_credential
+    from fednode.rpc.credentials import AccessToken, read_credential
     from fednode.sdk.peer import OWNER_TOKEN
     from fednode.trust.certificate import TLS_NAME
 
-    token = read_credential(Path(directory, OWNER_TOKEN), Token)
+    token = read_credential(Path(directory, OWNER_TOKEN), AccessToken)
     roots = grpc.ssl_channel_credentials(token.certificate.encode())
     options = [("grpc.ssl_target_name_override", TLS_NAME), ("grpc.enable_http_proxy", 0)]
     channel = grpc.secure_channel(token.address, roots, options)

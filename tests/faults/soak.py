@@ -20,7 +20,7 @@ from statistics import median
 
 import fednode
 from fednode.peer.directory import init_directory
-from fednode.rpc.credentials import Token, read_credential
+from fednode.rpc.credentials import AccessToken, read_credential
 from fednode.v1 import api_pb2 as api
 from tests.sdk.audited import files_holding
 from tests.support.operations import served
@@ -111,7 +111,7 @@ def cancellations(path, seconds):
 
 
 def stalls(path, seconds):
-    done, token = Done(), read_credential(path / "agent.token", Token)
+    done, token = Done(), read_credential(path / "agent.token", AccessToken)
     with connect(path) as peer:
         for _ in rounds(done, seconds):
             with stalling_with(token) as staller:

@@ -62,10 +62,10 @@ def test_two_copies_that_both_commit_are_caught_within_ten_rounds(peers, tmp_pat
         shared = peers.work("here", here)
         with pytest.raises(Frozen):
             copy.anchor()
-        member = copy.endpoint._peer.member
+        coordinator = copy.endpoint._peer.coordinator
         for _ in range(10):
-            for other in member.others:
-                member.gossip.exchange(other)
+            for other in coordinator.others:
+                coordinator.gossip.exchange(other)
 
     for prefix in (VENDOR, NOTARY):
         eventually(lambda prefix=prefix: peers.bank_as_seen_by(prefix)["state"] == "forked")

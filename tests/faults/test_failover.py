@@ -68,7 +68,8 @@ peer = fednode.open(sys.argv[1])
 step = fednode.Proposal("tool", "bank.example/load", "old")
 print(peer.commit(step).ref, flush=True)
 input()
-for attempt in (peer.endpoint._peer.member.signer.head, lambda: peer.commit(step), peer.anchor):
+signer = peer.endpoint._peer.coordinator.signer
+for attempt in (signer.head, lambda: peer.commit(step), peer.anchor):
     try:
         print(attempt())
     except fednode.FednodeError as error:
@@ -166,7 +167,7 @@ def test_a_writer_that_is_stuck_in_a_transaction_loses_the_lock(tmp_path, postgr
 
     with fednode.open(folder) as old, pytest.raises((DatabaseAway, StorageFailure)):
         spare = shutil.copytree(folder, tmp_path / "new")
-        old.endpoint._peer.member.partition.store.write(lambda _: eventually(opens))
+        old.endpoint._peer.coordinator.partition.store.write(lambda _: eventually(opens))
     assert opens()
 
 

@@ -167,4 +167,4 @@ def test_a_replica_that_lacks_only_write_probes_is_whole(tmp_path, monkeypatch):
             assert written == [(0,), (1,)]
             fail_over(*servers)
             probe.run()
-            assert peer.member.commit([proposal("after", 1).encode()], THE_OWNER)
+            assert peer.coordinator.commit([proposal("after", 1).encode()], THE_OWNER)

@@ -13,7 +13,7 @@ from fednode.partition.auth.caller import THE_OWNER
 from fednode.peer.api import evidence
 from fednode.peer.directory import COMMAND, init_directory
 from fednode.peer.open import OpenPeer
-from fednode.rpc.credentials import Grant, Token, read_credential
+from fednode.rpc.credentials import AccessToken, Grant, read_credential
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import peer_pb2 as rpc
 from tests.support.faults import Served
@@ -136,7 +136,7 @@ def test_health_and_status_fail_until_the_policy_is_set_again(alone, tmp_path, h
         put_back(tmp_path / "backup", place)
     else:
         with closing(OpenPeer(place, COMMAND)) as peer:
-            peer.member.partition.hold.begin_generation(2, gap=True)
+            peer.coordinator.partition.hold.begin_generation(2, gap=True)
     for has_restarted in (False, True):
         alone.start(anchor_every=NEVER)
         if not has_restarted:
@@ -319,13 +319,15 @@ def test_a_fetch_under_way_ends_with_its_grant_or_at_a_freeze(bank, tmp_path, mo
     bank.anchor()
     bank.close()
     with closing(OpenPeer(tmp_path / "bank", COMMAND)) as peer:
-        partition = peer.member.partition
+        partition = peer.coordinator.partition
         grant = partition.access.grant(read_credential(made.grant, Grant).secret)
         request = api.FetchRequest(ask=api.Ask(targets=[RUN]))
-        chunks = evidence.AuditService(peer.member, 0).fetch(evidence.Auditor(grant, ""), request)
+        chunks = evidence.AuditService(peer.coordinator, 0).fetch(
+            evidence.Auditor(grant, ""), request
+        )
         assert next(chunks).chunk
         if error is errors.Frozen:
-            peer.member.signer.freeze("another copy has signed")
+            peer.coordinator.signer.freeze("another copy has signed")
         else:
             partition.revoke(grant.header.ref, "grant", "ann")
         with pytest.raises(error):
@@ -342,17 +344,17 @@ def test_a_restored_witness_cosigns_no_second_history(peers, tmp_path):
     eventually(lambda: peers.bank_as_seen_by(NOTARY)["witnessed_size"] == first)
     peers.stop(BANK, VENDOR)
     with closing(OpenPeer(twin, COMMAND)) as liar:
-        liar.member.signer.ask_witnesses = lambda: None
-        liar.member.signer.override()
+        liar.coordinator.signer.ask_witnesses = lambda: None
+        liar.coordinator.signer.override()
         with closing(OpenPeer(tmp_path / "backup", COMMAND)) as witness:
-            owner, service = liar.member.partition.entry, PeerService(witness.member)
-            shared = liar.member.anchoring.newest.size
-            liar.member.partition.set_policy(POLICY, {}, "liar")
-            second = liar.member.anchoring.anchor()
+            owner, service = liar.coordinator.partition.entry, PeerService(witness.coordinator)
+            shared = liar.coordinator.anchoring.newest.size
+            liar.coordinator.partition.set_policy(POLICY, {}, "liar")
+            second = liar.coordinator.anchoring.anchor()
             request = rpc.WitnessRequest(
                 anchor=second.vouched_note.to_bytes(),
                 seen_size=shared,
-                consistency=liar.member.signer.prove([shared], second.size)[0].hashes,
+                consistency=liar.coordinator.signer.prove([shared], second.size)[0].hashes,
             )
             with pytest.raises(errors.Unconfirmed):
                 service.witness(owner, request)
@@ -438,9 +440,11 @@ def test_files_put_back_in_place_are_exposed_before_the_first_answer(peers, tmp_
     shutil.copytree(old, place, dirs_exist_ok=True)
     # With no round running, only the call itself can ask the witnesses.
     with closing(OpenPeer(place, COMMAND)) as peer:
-        assert not (peer.member.signer.frozen or peer.member.partition.hold.is_copy)
+        assert not (peer.coordinator.signer.frozen or peer.coordinator.partition.hold.is_copy)
         with pytest.raises(errors.Frozen):
-            peer.member.partition.access.caller(read_credential(made.token, Token).secret)
+            peer.coordinator.partition.access.caller(
+                read_credential(made.token, AccessToken).secret
+            )
     peers.start(BANK, anchor_every=NEVER)
     with pytest.raises(errors.Unauthenticated):
         read_with(old / "owner.token")

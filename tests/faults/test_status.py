@@ -61,7 +61,7 @@ def test_four_members_survive_one_outage_and_not_two(tmp_path):
 def test_a_witness_that_answers_and_will_not_cosign(peers):
     peers.stop(NOTARY)
     with closing(OpenPeer(peers[NOTARY], COMMAND)) as notary:
-        notary.member.signer.freeze("for a test")
+        notary.coordinator.signer.freeze("for a test")
     peers.start(NOTARY)
     with fednode.connect(peers[BANK]) as bank:
         bank.commit(fednode.Proposal("tool", f"{BANK}/run", "work"))

@@ -25,9 +25,11 @@ class Network:
         self.calls = []
         for prefix in (BANK, VENDOR, NOTARY):
             opened = stack.enter_context(closing(OpenPeer(self.files[prefix], EMBEDDED)))
-            opened.member.world.transport.call = self._line_from(opened.member.partition.entry)
-            _finish_every_task(opened.member.world)
-            self.members[prefix], self.peers[prefix] = opened.member, Peer(Embedded(opened))
+            opened.coordinator.world.transport.call = self._line_from(
+                opened.coordinator.partition.entry
+            )
+            _finish_every_task(opened.coordinator.world)
+            self.members[prefix], self.peers[prefix] = opened.coordinator, Peer(Embedded(opened))
         self.bank, self.vendor, self.notary = self.peers.values()
 
     def _line_from(self, caller):

@@ -33,11 +33,11 @@ def test_an_idle_log_does_not_grow_and_idle_gossip_is_one_call(net):
     anchored(net)
 
     def settle():
-        for member in net.members.values():
-            member.anchor_round()
-            member.evidence_round()
-            member.gossip_round()
-        return [member.partition.store.size for member in net.members.values()]
+        for coordinator in net.members.values():
+            coordinator.anchor_round()
+            coordinator.evidence_round()
+            coordinator.gossip_round()
+        return [coordinator.partition.store.size for coordinator in net.members.values()]
 
     sizes = settle()
     assert settle() == settle() == sizes

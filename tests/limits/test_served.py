@@ -15,7 +15,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 import fednode
 from fednode.errors import LimitExceeded, Overloaded
 from fednode.peer.directory import init_directory
-from fednode.rpc.credentials import Token, read_credential
+from fednode.rpc.credentials import AccessToken, read_credential
 from fednode.trust.certificate import TLS_NAME
 from fednode.v1 import api_pb2 as api
 from tests.limits.capped import MEMORY_BYTES, MIB
@@ -47,7 +47,7 @@ def site(tmp_path_factory):
         fednode.connect(path, retry_for=0) as peer,
     ):
         peer.create_token("agent", "agent", out=path / "agent.token")
-        token = read_credential(path / "agent.token", Token)
+        token = read_credential(path / "agent.token", AccessToken)
         yield SimpleNamespace(path=path, peer=peer, token=token, witness=witness, otlp=otlp)
     assert "Traceback" not in (path / "serve.log").read_text()
 

@@ -15,7 +15,7 @@ from fednode.peer.open import OpenPeer
 def write_from_threads(count):
     """While the writer is busy. Prints the first answer, and then the number that were written."""
     threading.stack_size(2**16)
-    store, answers = OpenPeer("bank", COMMAND).member.partition.store, SimpleQueue()
+    store, answers = OpenPeer("bank", COMMAND).coordinator.partition.store, SimpleQueue()
 
     def write():
         try:

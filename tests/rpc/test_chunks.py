@@ -13,7 +13,7 @@ from fednode import errors
 from fednode.daemon.local import LocalFederation
 from fednode.peer.directory import init_directory
 from fednode.rpc import chunks, client, methods
-from fednode.rpc.credentials import Token, read_credential
+from fednode.rpc.credentials import AccessToken, read_credential
 from fednode.v1 import api_pb2 as api
 from fednode.v1.chunk_pb2 import CallRequest, CallResponse
 from tests.support.operations import channel_to, served
@@ -41,7 +41,7 @@ def peers(tmp_path_factory):
 
 
 def send(peers, parts, method=COMMIT, secret=None, stated=None):
-    token = read_credential(peers[BANK] / "owner.token", Token)
+    token = read_credential(peers[BANK] / "owner.token", AccessToken)
     headers = [("authorization", f"Bearer {secret or token.secret}"), ("fednode-method", method)]
     headers += [("fednode-bytes", str(stated))] if stated else []
     with channel_to(token) as channel:
@@ -150,7 +150,7 @@ def test_a_call_that_fails_or_is_cancelled_frees_its_request_at_once(tmp_path):
         return int(told.read_text())
 
     def cancel():
-        token, gate = read_credential(bank / "owner.token", Token), queue.Queue()
+        token, gate = read_credential(bank / "owner.token", AccessToken), queue.Queue()
         headers = [("authorization", f"Bearer {token.secret}"), ("fednode-method", COMMIT)]
         with channel_to(token) as channel:
             parts = chain(start, iter(gate.get, None))
@@ -178,7 +178,7 @@ def test_a_call_that_fails_or_is_cancelled_frees_its_request_at_once(tmp_path):
 
 
 def test_only_a_read_ever_has_its_large_answer_left_out(peers):
-    token = read_credential(peers[BANK] / "owner.token", Token)
+    token = read_credential(peers[BANK] / "owner.token", AccessToken)
     headers = [("authorization", f"Bearer {token.secret}"), ("fednode-small-only", "yes")]
     with channel_to(token) as channel, fednode.connect(peers[BANK]) as bank:
         receipts, _ = channel.unary_unary(COMMIT).with_call(

@@ -16,7 +16,7 @@ import fednode
 from fednode import errors
 from fednode.peer.directory import COMMAND, init_directory
 from fednode.peer.open import OpenPeer
-from fednode.rpc.credentials import Token, read_credential
+from fednode.rpc.credentials import AccessToken, read_credential
 from fednode.v1 import api_pb2 as api
 from tests.support.operations import channel_to, free_address, scrape, served
 from tests.support.peers import BANK, cli, eventually
@@ -33,7 +33,7 @@ def step(name, size=0):
 @contextmanager
 def slow_call(path, stated=100):
     """An empty commit whose request is sent only when the block ends."""
-    token, gate = read_credential(path, Token), queue.Queue()
+    token, gate = read_credential(path, AccessToken), queue.Queue()
     headers = [("authorization", f"Bearer {token.secret}"), ("fednode-bytes", str(stated))]
     with channel_to(token) as channel:
         send = channel.stream_unary("/fednode.v1.ApiService/Commit")
@@ -101,7 +101,7 @@ def test_large_requests_wait_for_memory_and_small_ones_do_not(site):
     [("1", "invalid-input"), ("x", "invalid-input"), ("9" * 12, "limit-exceeded")],
 )
 def test_a_wrong_stated_size_is_refused(site, stated, code):
-    token = read_credential(site.token, Token)
+    token = read_credential(site.token, AccessToken)
     headers = [("authorization", f"Bearer {token.secret}"), ("fednode-bytes", stated)]
     request = api.ReadStateRequest(name="limit").SerializeToString()
     with channel_to(token) as channel, pytest.raises(grpc.RpcError) as raised:
@@ -179,7 +179,7 @@ def test_a_draining_peer_says_so_and_finishes_its_calls(tmp_path):
     with (
         served(tmp_path, prelude, overload_calls=1) as process,
         fednode.connect(tmp_path, retry_for=0) as bank,
-        channel_to(read_credential(owner, Token)) as channel,
+        channel_to(read_credential(owner, AccessToken)) as channel,
     ):
         watch = HealthStub(channel).Watch(HealthCheckRequest())
         assert next(watch).status == HealthCheckResponse.SERVING
@@ -199,7 +199,7 @@ def test_a_frozen_peer_is_unhealthy_and_still_revokes(tmp_path):
     with fednode.open(tmp_path) as bank:
         token_id = bank.create_token("agent", "clerk", out=tmp_path / "agent.token")
     with closing(OpenPeer(tmp_path, COMMAND)) as peer:
-        peer.member.signer.freeze("for a test")
+        peer.coordinator.signer.freeze("for a test")
     address = free_address()
     with served(tmp_path, metrics_listen=address), fednode.connect(tmp_path) as bank:
         assert cli("health", "-C", tmp_path, "--json", expect=1).json["healthy"] is False

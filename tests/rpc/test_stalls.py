@@ -18,9 +18,9 @@ from fednode.daemon.local import LocalFederation
 from fednode.graph.refs import Ref
 from fednode.peer.directory import PeerDirectory, init_directory
 from fednode.rpc import chunks, client, load, methods
-from fednode.rpc.credentials import Grant, Token, read_credential
+from fednode.rpc.credentials import AccessToken, Grant, read_credential
 from fednode.rpc.handlers import sending
-from fednode.rpc.load import Call, Turns
+from fednode.rpc.load import ServedCall, Turns
 from fednode.trust.certificate import der_to_pem
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import peer_pb2 as rpc
@@ -72,7 +72,7 @@ def site(stored):
         yield SimpleNamespace(
             **vars(stored),
             path=path,
-            token=read_credential(path / "owner.token", Token),
+            token=read_credential(path / "owner.token", AccessToken),
             grant=read_credential(stored.peers.root / "grant", Grant),
             metrics=metrics,
             hasty=hasty,
@@ -255,7 +255,7 @@ FolderShelf.read = read
     with served(path, hanging), fednode.connect(path, retry_for=60) as peer:
         small, large = peer.commit(step(SHORT)), peer.commit(step(LONG, MIB // 2))
         hung.mkdir()
-        with stalling_with(read_credential(path / "owner.token", Token)) as owner:
+        with stalling_with(read_credential(path / "owner.token", AccessToken)) as owner:
             try:
                 # More than there are seats.
                 calls = [
@@ -315,7 +315,7 @@ def test_turns_that_last_long_let_others_begin_up_to_four(monkeypatch):
 
 
 def test_only_waiting_for_the_client_counts_against_a_call():
-    call = Call(context=None)
+    call = ServedCall(context=None)
     call.begin_wait()
     eventually(lambda: call.seconds_behind() > 0.05)
     call.end_wait(1)
@@ -327,7 +327,7 @@ def test_only_waiting_for_the_client_counts_against_a_call():
 def test_a_client_that_keeps_the_stated_pace_is_never_stalled(monkeypatch):
     now = [1.0]
     monkeypatch.setattr(load, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    call = Call(SimpleNamespace(is_active=lambda: True))
+    call = ServedCall(SimpleNamespace(is_active=lambda: True))
     for chunk in sending(call, chunks.cut(bytes(16 * MIB), CallResponse)):
         now[0] += len(chunk) / (256 * 1024)
         assert call.seconds_behind() < load.STALLED_SECONDS
@@ -356,7 +356,7 @@ def test_unread_health_answers_are_not_kept_without_bound(tmp_path):
     path = init_directory(tmp_path / "bank", BANK).path
     closed = [("grpc.http2.lookahead_bytes", 0)]
     with served(path, "from fednode.rpc import health; health._MOST_KEPT = 10"):
-        token = read_credential(path / "owner.token", Token)
+        token = read_credential(path / "owner.token", AccessToken)
         with stalling(token.address, token.certificate.encode(), options=closed) as stranger:
             for _ in range(50):
                 stranger.open(f"/{methods.HEALTH}/Check", b"", [])

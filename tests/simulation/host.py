@@ -4,7 +4,7 @@ import sqlite3
 from pathlib import Path
 from random import Random
 
-from fednode.federation.coordinator import Member
+from fednode.federation.coordinator import Coordinator
 from fednode.federation.environment import World
 from fednode.federation.service import PeerService
 from fednode.graph.hashing import algorithm_named
@@ -12,7 +12,7 @@ from fednode.partition.auth.caller import THE_OWNER
 from fednode.partition.partition import Partition
 from fednode.store.sql.sqlite import Sqlite, _Session
 from fednode.store.store import Store
-from fednode.store.tables.log import Tree
+from fednode.store.tables.log import TreeHashes
 from fednode.trust.federation import Federation
 from fednode.v1 import api_pb2 as api
 
@@ -71,10 +71,10 @@ class Host:
             self.prefix, algorithm_named("sha256"), store, self.federation, self.now, rng.randbytes
         )
         life = Life(self, disk)
-        self.member = Member(
+        self.coordinator = Coordinator(
             partition, World(life, life.fan_out, self, self.now, rng), self.install
         )
-        self.service = PeerService(self.member)
+        self.service = PeerService(self.coordinator)
         network.started(self)
 
     def crash(self):
@@ -90,14 +90,14 @@ class Host:
 
     @property
     def entry(self):
-        return self.member.partition.entry
+        return self.coordinator.partition.entry
 
     def now(self):
         return self.network.time + self.skew
 
     def install(self, manifest):
         self.federation = Federation.parse(manifest)
-        self.member.join(self.federation)
+        self.coordinator.join(self.federation)
 
     def log_signer(self, _entry):
         return self.party.log
@@ -113,13 +113,13 @@ class Host:
             parents=[api.ProposedParent(name=ref) for ref in parents],
             share_with=share_with,
         )
-        self.member.commit([proposal], THE_OWNER)
-        store = self.member.partition.store
+        self.coordinator.commit([proposal], THE_OWNER)
+        store = self.coordinator.partition.store
         with store.reading() as tables:
             return tables.nodes.at(store.size - 1).header.ref
 
     def ids(self):
-        return tuple(Tree(self.disk, algorithm_named("sha256")).ids(0, 2**62))
+        return tuple(TreeHashes(self.disk, algorithm_named("sha256")).ids(0, 2**62))
 
     def answer(self, caller, handler, request):
         return getattr(self.service, handler)(caller, request)

@@ -94,8 +94,8 @@ class Face(Host):
 
     def start(self, image):
         super().start(image)
-        self.member.signer.is_cleared = lambda: True
-        self.member.signer.check_held = lambda head: None
+        self.coordinator.signer.is_cleared = lambda: True
+        self.coordinator.signer.check_held = lambda head: None
 
     def answer(self, caller, handler, request):
         if handler == "gossip":
@@ -108,17 +108,17 @@ class Face(Host):
 
     def show(self, witness):
         """Asks for a cosignature, with the best proof that this history has."""
-        anchor = self.member.anchoring.anchor()
+        anchor = self.coordinator.anchoring.anchor()
         self.sizes.add(anchor.size)
         asked = rpc.LastSeenRequest(origin=anchor.origin)
         seen = self.network.call(self, witness.prefix, asked).seen if witness.is_up else b""
         size = _checkpoint(seen).size if seen and not isinstance(witness, Liar) else 0
-        (proof,) = self.member.signer.prove([min(size, anchor.size)], anchor.size)
+        (proof,) = self.coordinator.signer.prove([min(size, anchor.size)], anchor.size)
         request = rpc.WitnessRequest(
             anchor=anchor.note.to_bytes(), seen_size=size, consistency=proof.hashes
         )
         if cosigned := self.network.call(self, witness.prefix, request).cosigned:
-            self.member.book.add(self.federation.check_head(cosigned))
+            self.coordinator.book.add(self.federation.check_head(cosigned))
 
 
 class Staller(Host):
@@ -128,20 +128,20 @@ class Staller(Host):
 
     def start(self, image):
         super().start(image)
-        self.member.anchor_round = lambda: None
+        self.coordinator.anchor_round = lambda: None
 
     def hold_back(self):
         """Makes a last anchor, and shows it to nobody."""
-        partition = self.member.partition
-        head = self.member.signer.sign(take_census(partition.store, partition.events))
+        partition = self.coordinator.partition
+        head = self.coordinator.signer.sign(take_census(partition.store, partition.events))
         self.held_back = self.federation.check_head(head.note)
 
     def renew(self):
-        anchoring = self.member.anchoring
+        anchoring = self.coordinator.anchoring
         if self.held_back and self.network.chance(0.3):
-            self.member.book.add(self.held_back)
+            self.coordinator.book.add(self.held_back)
         if anchoring.newest:
-            for witness in self.member.signer.witnesses():
+            for witness in self.coordinator.signer.witnesses():
                 self.network.attempt(partial(anchoring._ask, witness, anchoring.newest))
 
 

@@ -36,7 +36,7 @@ class Referee:
         self._skews = defaultdict(int)
 
     def started(self, host):
-        signer = host.member.signer
+        signer = host.coordinator.signer
         sign = signer.sign
 
         def recorded(log):
@@ -84,8 +84,8 @@ class Referee:
                 require(self.extends(later, earlier), f"{witness} was rolled back on {origin}")
             del heads[:-1]
         for host in self.honest:
-            for owner in host.member.others:
-                now = host.member.watcher.seen(owner.origin)
+            for owner in host.coordinator.others:
+                now = host.coordinator.watcher.seen(owner.origin)
                 before = self._watches.get((host.prefix, owner.origin))
                 if before and before != now:
                     kept = now and self.extends(checkpoint_of(now), checkpoint_of(before))
@@ -106,9 +106,9 @@ class Referee:
                 require(not fresh, f"{witness} gave an old anchor of {head.origin} a new date")
         self._dated.clear()
         for host in self.honest:
-            for owner in host.member.others:
-                newest = host.member.book.of(owner.origin).newest
-                seen = size_of(host.member.watcher.seen(owner.origin))
+            for owner in host.coordinator.others:
+                newest = host.coordinator.book.of(owner.origin).newest
+                seen = size_of(host.coordinator.watcher.seen(owner.origin))
                 held = self._first_held[host.prefix, owner.origin]
                 held.setdefault(max(seen, newest.size if newest else 0), host.now() // SECOND)
 
@@ -123,8 +123,8 @@ class Referee:
 
     def check_innocent(self):
         for host in self.honest:
-            frozen = host.member.signer.frozen
+            frozen = host.coordinator.signer.frozen
             require(not frozen, f"honest {host.prefix} is frozen: {frozen}")
             for owner in self.honest:
-                state = host.member.watcher.state(owner.entry)
+                state = host.coordinator.watcher.state(owner.entry)
                 require(state == OK, f"{host.prefix} holds honest {owner.prefix} to be {state}")

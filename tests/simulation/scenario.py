@@ -145,19 +145,21 @@ class Scenario:
         elif host.is_up:
             self.offers.append(host.commit(share_with=[one for one in CORE if one != host.prefix]))
             if self.net.chance(0.6):
-                host.member.anchor_round()
+                host.coordinator.anchor_round()
 
     def _grow(self, face):
         """A withholding owner signs no size twice, since that alone is a proof."""
         self.offers.append(face.commit(share_with=CORE[1:]))
-        while face.member.partition.store.size + 1 in face.withheld:
+        while face.coordinator.partition.store.size + 1 in face.withheld:
             face.commit()
-        face.member.anchoring.anchor()
+        face.coordinator.anchoring.anchor()
 
     def _round(self, host):
-        member = host.member
+        coordinator = host.coordinator
         if not isinstance(host, Face):
-            self.rng.choice([member.gossip_round, member.evidence_round, member.witness_round])()
+            self.rng.choice(
+                [coordinator.gossip_round, coordinator.evidence_round, coordinator.witness_round]
+            )()
 
     def _adopt(self, host):
         foreign = [ref for ref in self.offers[-6:] if ref.partition != host.prefix]
@@ -217,8 +219,12 @@ class Scenario:
             if self.plot == "stalling":
                 net.hosts[SUSPECT].renew()
             for host in self.rule_keepers:
-                member = host.member
-                for work in (member.anchor_round, member.gossip_round, member.evidence_round):
+                coordinator = host.coordinator
+                for work in (
+                    coordinator.anchor_round,
+                    coordinator.gossip_round,
+                    coordinator.evidence_round,
+                ):
                     net.attempt(work)
                     net.drain()
             self._check_safety()
@@ -235,16 +241,18 @@ class Scenario:
         self.net.time += 10 * SECOND
         taker = self.net.hosts[self.rng.choice(CORE[2:])]
         taker.commit([str(self.net.hosts[SUSPECT].commit(share_with=[taker.prefix]))])
-        self.hidden_size = self.net.hosts[SUSPECT].member.partition.store.size
+        self.hidden_size = self.net.hosts[SUSPECT].coordinator.partition.store.size
         self._check_safety()
 
     def _show_both_histories(self):
         for face in self.twins:
             self._grow(face)
-        shorter, longer = sorted(self.twins, key=lambda face: face.member.partition.store.size)
+        shorter, longer = sorted(self.twins, key=lambda face: face.coordinator.partition.store.size)
         if self.plot == "equal":
             longer.commit()
-            while shorter.member.partition.store.size < longer.member.partition.store.size:
+            while (
+                shorter.coordinator.partition.store.size < longer.coordinator.partition.store.size
+            ):
                 shorter.commit()
         else:
             self._grow(longer)
@@ -260,19 +268,19 @@ class Scenario:
     def _check_converged(self, manifest):
         honest = self.referee.honest
         for host in honest:
-            version = host.member.partition.federation.version
+            version = host.coordinator.partition.federation.version
             require(version == manifest.version, f"{host.prefix} stays at version {version}")
-            own = host.member.book.of(host.entry.origin).witnessed
-            size = host.member.partition.store.size
+            own = host.coordinator.book.of(host.entry.origin).witnessed
+            size = host.coordinator.partition.store.size
             require((own.size if own else 0) == size, f"{host.prefix} gets no quorum")
-            reported = {warning.split()[0] for warning in lapse_warnings(host.member)}
+            reported = {warning.split()[0] for warning in lapse_warnings(host.coordinator)}
             require(reported <= {SUSPECT}, f"{host.prefix} reports an owner that anchors")
             if self.plot == "stalling" and host.prefix != FAR:
-                newest = host.member.book.of(self.net.hosts[SUSPECT].entry.origin).newest
+                newest = host.coordinator.book.of(self.net.hosts[SUSPECT].entry.origin).newest
                 told = newest is not None and newest.size >= self.hidden_size
                 require(told and reported, f"{host.prefix} misses an owner that stops anchoring")
         for owner in self.net.hosts.values():
-            books = [host.member.book.of(owner.entry.origin) for host in honest]
+            books = [host.coordinator.book.of(owner.entry.origin) for host in honest]
             views = {
                 tuple(one and (one.checkpoint, *one.cosigned.items()) for one in book)
                 for book in books
@@ -283,12 +291,14 @@ class Scenario:
     def _check_suspect(self):
         suspect = self.net.hosts[SUSPECT]
         origin = suspect.entry.origin
-        members = [host.member for host in self.referee.honest]
-        watching = [member for member in members if member.watcher.seen(origin)]
-        states = {member.watcher.state(suspect.entry) for member in watching}
-        proofs = {member.forks.of(origin) for member in members}
+        members = [host.coordinator for host in self.referee.honest]
+        watching = [coordinator for coordinator in members if coordinator.watcher.seen(origin)]
+        states = {coordinator.watcher.state(suspect.entry) for coordinator in watching}
+        proofs = {coordinator.forks.of(origin) for coordinator in members}
         anchors = [one.checkpoint for one in members[0].book.of(origin) if one]
-        heads = anchors + [checkpoint_of(member.watcher.seen(origin)) for member in watching]
+        heads = anchors + [
+            checkpoint_of(coordinator.watcher.seen(origin)) for coordinator in watching
+        ]
         self.outcome = FORKED if any(proofs) else UNRECONCILED if UNRECONCILED in states else OK
         if any(proofs) or self.plot in ("equal", "proving"):
             require(len(proofs) == 1 and any(proofs), "a fork is not proven to every peer")
@@ -298,9 +308,9 @@ class Scenario:
             require(UNRECONCILED in states, "two histories go unnoticed")
         if self.plot in ("restored", "cloned"):
             for copy in self.twins or [suspect]:
-                signer = copy.member.signer
+                signer = copy.coordinator.signer
                 fit = all(map(signer.holds, anchors)) and not any(proofs)
                 require(fit or signer.frozen, "a copy that lacks its own anchor is not frozen")
         elif self.plot == "honest":
-            summaries = {member.rumours.summary() for member in members}
+            summaries = {coordinator.rumours.summary() for coordinator in members}
             require(len(summaries) == 1, "gossip does not fall idle")

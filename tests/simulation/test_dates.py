@@ -48,8 +48,8 @@ def hosts(net):
 
 def held_back(owner):
     owner.commit()
-    partition = owner.member.partition
-    head = owner.member.signer.sign(take_census(partition.store, partition.events))
+    partition = owner.coordinator.partition
+    head = owner.coordinator.signer.sign(take_census(partition.store, partition.events))
     return owner.federation.check_head(head.note)
 
 
@@ -57,7 +57,7 @@ def date(witness, owner, anchor):
     """Seconds from the start, by the witness's own answer."""
     replies = []
     owner.network.answered = lambda _callee, _request, reply: replies.append(reply)
-    owner.member.anchoring._ask(witness.entry, anchor)
+    owner.coordinator.anchoring._ask(witness.entry, anchor)
     return cosigned_at(Note.parse(replies[-1].cosigned), witness.party.witness.verifier) - NOW
 
 
@@ -72,7 +72,7 @@ def failed_exchange(witness, owner):
 
 def gossip(witness, owner):
     owner.commit()
-    witness.member.learn(rpc.Rumour(anchor=owner.member.signer.head().note), "c.example")
+    witness.coordinator.learn(rpc.Rumour(anchor=owner.coordinator.signer.head().note), "c.example")
 
 
 def unfinished_request(witness, owner):
@@ -106,15 +106,15 @@ def test_a_busy_owner_gets_a_fresh_quorum_and_no_report(net, hosts):
     owner, *witnesses = hosts
     for _ in range(20):
         owner.commit()
-        anchor, made = owner.member.anchoring.anchor(), net.time // SECOND
+        anchor, made = owner.coordinator.anchoring.anchor(), net.time // SECOND
         for _ in range(3):
             net.time += SECOND
             for witness in witnesses:
                 exchange(witness, owner)
-        best = owner.member.anchoring.collect()
+        best = owner.coordinator.anchoring.collect()
         net.drain()
         assert (best.size, best.as_of) == (anchor.size, made + 1)
-        assert not any(status_of(witness.member).warnings for witness in witnesses)
+        assert not any(status_of(witness.coordinator).warnings for witness in witnesses)
 
 
 def test_a_long_lapse_takes_bounded_room_and_gives_a_true_date_or_none(net, hosts):
@@ -124,7 +124,7 @@ def test_a_long_lapse_takes_bounded_room_and_gives_a_true_date_or_none(net, host
         anchors.append(held_back(owner))
         net.time += SECOND
         exchange(witness, owner)
-    with witness.member.partition.store.reading() as tables:
+    with witness.coordinator.partition.store.reading() as tables:
         assert len(tables.heads.sightings(owner.entry.origin)) == 32
     for true, anchor in enumerate(anchors, 1):
         if 8 < true <= 57:
@@ -140,7 +140,7 @@ def boast_in_an_exchange(witness, owner, head):
 
 
 def boast_by_gossip(witness, _owner, head):
-    witness.member.learn(rpc.Rumour(anchor=head), "c.example")
+    witness.coordinator.learn(rpc.Rumour(anchor=head), "c.example")
 
 
 def boast_in_a_request(witness, owner, head):
@@ -155,13 +155,13 @@ def test_a_made_up_head_dates_nothing_and_is_a_dispute(net, hosts, boast, grows_
     witness.restart()
     net.time += 100 * SECOND
     anchor = held_back(owner)
-    while grows_first and owner.member.partition.store.size < 11:
+    while grows_first and owner.coordinator.partition.store.size < 11:
         owner.commit()
     if grows_first:
         exchange(witness, owner)
     with pytest.raises(errors.Disputed):
         date(witness, owner, anchor)
-    assert witness.member.watcher.state(owner.entry) == (
+    assert witness.coordinator.watcher.state(owner.entry) == (
         "forked" if grows_first else "unreconciled"
     )
 
@@ -169,15 +169,17 @@ def test_a_made_up_head_dates_nothing_and_is_a_dispute(net, hosts, boast, grows_
 @pytest.mark.parametrize("lies", [False, True])
 def test_a_made_up_head_hides_no_run_from_a_period(net, hosts, tmp_path, lies):
     owner, *witnesses = hosts
-    member, top, out = owner.member, "a.example/pay", tmp_path / "list.fedproof"
+    coordinator, top, out = owner.coordinator, "a.example/pay", tmp_path / "list.fedproof"
 
     def work(*runs):
         for run in runs:
-            member.commit([api.Proposal(kind="tool", lineage=f"{top}/{run}", name="w")], THE_OWNER)
+            coordinator.commit(
+                [api.Proposal(kind="tool", lineage=f"{top}/{run}", name="w")], THE_OWNER
+            )
         net.time += 5 * SECOND
-        member.anchor_round()
+        coordinator.anchor_round()
         net.drain()
-        return member.anchoring.newest
+        return coordinator.anchoring.newest
 
     work("old")
     for witness in witnesses if lies else ():
@@ -186,16 +188,16 @@ def test_a_made_up_head_hides_no_run_from_a_period(net, hosts, tmp_path, lies):
     period = Bounds(net.time, net.time + 8 * SECOND)
     hidden, last = work("hidden"), work(*["shown"] * 12)
     shipment = for_disclosure.disclose(
-        member, Ask([top], RUNS, period=period), Terms("a.example", reach="a.example")
+        coordinator, Ask([top], RUNS, period=period), Terms("a.example", reach="a.example")
     ).shipment
-    store = member.partition.store
+    store = coordinator.partition.store
     records = disclosure.records(store, shipment, last, WORLD.federation, (), hidden, None)
     out.write_bytes(b"".join(bundle.encode(records)))
     bounds = {"after": period.after // SECOND, "before": period.before // SECOND}
     report = fednode.verify(out, trust=WORLD.federation, expect_runs=top, strict=True, **bounds)
     assert report.verdict == "insufficient"
     assert hidden.has_quorum != lies
-    assert all((one.member.watcher.state(owner.entry) == "ok") != lies for one in witnesses)
+    assert all((one.coordinator.watcher.state(owner.entry) == "ok") != lies for one in witnesses)
 
 
 def test_an_owner_that_is_silent_about_a_head_gets_no_date_until_it_proves_it(net, hosts):
@@ -207,7 +209,7 @@ def test_an_owner_that_is_silent_about_a_head_gets_no_date_until_it_proves_it(ne
     net.linked = lambda caller, _callee: caller != witness.prefix
     with pytest.raises(errors.NoAnswer):
         date(witness, owner, anchor)
-    assert witness.member.watcher.state(owner.entry) == "ok"
+    assert witness.coordinator.watcher.state(owner.entry) == "ok"
     net.linked = lambda *_: True
     assert date(witness, owner, anchor) == 5
 
@@ -235,19 +237,19 @@ def test_witnesses_outside_an_exchange_hear_of_it_and_report_the_lapse(net, host
     anchor = held_back(owner)
     exchange(taker, owner)
     net.time += 2 * SECOND
-    taker.member.evidence_round()
+    taker.coordinator.evidence_round()
     for other in others:
-        taker.member.gossip.exchange(other.entry)
+        taker.coordinator.gossip.exchange(other.entry)
     net.time += (PATIENCE_SECONDS + 1) * SECOND
     assert [date(one, owner, anchor) for one in (taker, *others)] == [0, 2, 2]
     for witness in taker, *others:
         witness.restart()
-        (warning,) = status_of(witness.member).warnings
+        (warning,) = status_of(witness.coordinator).warnings
         assert warning.startswith("a.example has stopped anchoring")
-    assert unanchored_seconds(taker.member)[owner.prefix] == PATIENCE_SECONDS + 3
-    owner.member.anchor_round()
+    assert unanchored_seconds(taker.coordinator)[owner.prefix] == PATIENCE_SECONDS + 3
+    owner.coordinator.anchor_round()
     net.drain()
-    assert not any(status_of(witness.member).warnings for witness in hosts)
+    assert not any(status_of(witness.coordinator).warnings for witness in hosts)
 
 
 def test_a_head_that_the_first_release_stored_bars_older_anchors(net, hosts):
@@ -270,7 +272,7 @@ def test_a_later_generation_ends_new_dates_for_the_old_one(net, hosts, joins):
     later = WORLD.change(owner.party.next_generation(), heads=[anchor.note.to_bytes()])
     rumour = rpc.Rumour(manifest=later.federation.notes_after(1)[0])
     if joins:
-        witness.member.learn(rumour, "c.example")
+        witness.coordinator.learn(rumour, "c.example")
         with pytest.raises(errors.Disputed, match="has ended"):
             date(witness, owner, anchor)
         return
@@ -278,9 +280,9 @@ def test_a_later_generation_ends_new_dates_for_the_old_one(net, hosts, joins):
     def lacks_keys(_manifest):
         raise errors.BadManifest("it lists other keys for this peer")
 
-    witness.member._install = lacks_keys
+    witness.coordinator._install = lacks_keys
     with pytest.raises(errors.BadManifest):
-        witness.member.learn(rumour, "c.example")
+        witness.coordinator.learn(rumour, "c.example")
     witness.restart()
     with pytest.raises(errors.Disputed, match="later head"):
         date(witness, owner, anchor)
@@ -289,7 +291,7 @@ def test_a_later_generation_ends_new_dates_for_the_old_one(net, hosts, joins):
 def test_a_thiefs_head_stops_cosignatures_only_until_the_key_is_rotated(net, hosts):
     owner, witness, *_ = hosts
     anchor = held_back(owner)
-    witness.member.learn(rpc.Rumour(anchor=owner.party.head(10**9, bytes(32))), "c.example")
+    witness.coordinator.learn(rpc.Rumour(anchor=owner.party.head(10**9, bytes(32))), "c.example")
     later = WORLD.change(owner.party.rotated("log"), heads=[anchor.note.to_bytes()])
     owner.party = later[owner.prefix]
     for host in hosts:
@@ -311,7 +313,7 @@ def test_rotating_the_key_does_not_shed_a_node_that_was_taken(net, hosts):
 
 def guest_date(witness, parties, head, old=0):
     """Each call is a new start of the service."""
-    logs = GuestLogs(witness.member, {one.origin: [one.log.verifier] for one in parties})
+    logs = GuestLogs(witness.coordinator, {one.origin: [one.log.verifier] for one in parties})
     line = logs.add_checkpoint(write_request(old, [], Note.parse(head)))
     return cosigned_at(Note.parse(head + line), witness.party.witness.verifier) - NOW
 
@@ -356,22 +358,22 @@ def test_a_guests_unproven_checkpoint_dates_no_new_one(net, hosts, later):
 
 def test_old_anchors_are_thinned_and_still_enclose_every_period(net, hosts):
     owner, hour = hosts[0], 3600 * SECOND
-    day, member = 24 * hour, owner.member
+    day, coordinator = 24 * hour, owner.coordinator
     midnight = net.time = (net.time // day + 1) * day
 
     def anchor_at(time):
         net.time = time
         owner.commit()
-        member.anchor_round()
+        coordinator.anchor_round()
         net.drain()
-        return member.anchoring.newest.size
+        return coordinator.anchoring.newest.size
 
     def kept():
-        with member.partition.store.reading() as tables:
+        with coordinator.partition.store.reading() as tables:
             return sorted(int(name.split()[2]) for name in tables.meta.names(DATED_ANCHOR))
 
     def enclosing(after, before):
-        dated = DatedAnchors(member.partition, member.anchoring.newest)
+        dated = DatedAnchors(coordinator.partition, coordinator.anchoring.newest)
         return dated.opening(midnight + after).size, dated.closing(midnight + before).size
 
     sizes = [anchor_at(midnight + SECOND + step * hour // 4) for step in range(12)]

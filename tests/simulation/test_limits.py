@@ -36,9 +36,9 @@ def hosts(net):
 
 def anchored(host):
     host.commit()
-    host.member.anchor_round()
+    host.coordinator.anchor_round()
     host.network.drain()
-    return host.member.anchoring.newest
+    return host.coordinator.anchoring.newest
 
 
 def exhaust(net, caller, callee, request):
@@ -51,10 +51,10 @@ def exhaust(net, caller, callee, request):
 def test_gossip_is_bounded_both_ways(net, hosts, size, count):
     for host in hosts[:2]:
         for number in range(count):
-            host.member.rumours.put(f"{host.prefix} {number}", rpc.Rumour(anchor=bytes(size)))
+            host.coordinator.rumours.put(f"{host.prefix} {number}", rpc.Rumour(anchor=bytes(size)))
     sent = []
     net.answered = lambda _, *messages: sent.extend(one.rumours for one in messages if one.rumours)
-    hosts[0].member.gossip.exchange(hosts[1].entry)
+    hosts[0].coordinator.gossip.exchange(hosts[1].entry)
     assert len(sent) == 2
     for rumours in sent:
         assert len(rumours) <= gossip.MAX_RUMOURS
@@ -68,7 +68,7 @@ def test_an_oversized_request_is_read_only_up_to_the_limits(net, hosts):
         digests=range(2 * gossip.MAX_DIGESTS), rumours=[rpc.Rumour()] * gossip.MAX_RUMOURS + [last]
     )
     assert len(net.call(a, b.prefix, request).wanted) == gossip.MAX_DIGESTS
-    assert b.member.book.of(hosts[2].entry.origin).newest is None
+    assert b.coordinator.book.of(hosts[2].entry.origin).newest is None
 
 
 def test_pauses_double_up_to_a_limit_differ_between_peers_and_end_with_an_answer(net, hosts):
@@ -76,15 +76,15 @@ def test_pauses_double_up_to_a_limit_differ_between_peers_and_end_with_an_answer
     silent.crash()
     for longest in (0.25, 0.5, 1, 2, 4, 8, 8):
         for caller in callers:
-            net.attempt(lambda caller=caller: caller.member.gossip.exchange(silent.entry))
-        contacts = [caller.member.contacts for caller in callers]
+            net.attempt(lambda caller=caller: caller.coordinator.gossip.exchange(silent.entry))
+        contacts = [caller.coordinator.contacts for caller in callers]
         assert len({one.last(silent.prefix).pause for one in contacts}) == len(callers)
         net.time += int(longest * SECOND * 0.7)
         assert not any(one.is_due(silent.prefix) for one in contacts)
         net.time += int(longest * SECOND * 0.3) + 1
         assert all(one.is_due(silent.prefix) for one in contacts)
     silent.restart()
-    callers[0].member.gossip.exchange(silent.entry)
+    callers[0].coordinator.gossip.exchange(silent.entry)
     assert contacts[0].last(silent.prefix).failures == 0
     assert contacts[0].is_due(silent.prefix)
 
@@ -97,12 +97,12 @@ def test_a_slow_peer_holds_one_call_and_rounds_go_on_without_it(net, hosts):
         called.append(callee)
         if callee is slow and called.count(slow) == 1:
             for _ in range(5):
-                a.member.gossip_round()
+                a.coordinator.gossip_round()
                 net.drain()
 
     net.answered = dawdle
     while slow not in called:
-        a.member.gossip_round()
+        a.coordinator.gossip_round()
         net.drain()
     assert called.count(slow) == 1
     assert all(called.count(host) >= 4 for host in rest)
@@ -124,14 +124,14 @@ def test_a_busy_peer_is_never_throttled_into_a_dispute(net, hosts):
     net.linked = lambda *pair: busy.prefix not in pair
     later = anchored(owner)
     net.linked = lambda *_: True
-    relay.member.gossip.exchange(busy.entry)
+    relay.coordinator.gossip.exchange(busy.entry)
     exhaust(net, busy, owner, rpc.ProveRequest(origin=later.origin, old_sizes=[1], new_size=2))
-    watcher = busy.member.watcher
-    busy.member.evidence_round()
+    watcher = busy.coordinator.watcher
+    busy.coordinator.evidence_round()
     assert checkpoint_of(watcher.seen(later.origin)).size < later.size
     assert watcher.state(owner.entry) == "ok"
     net.time += SECOND
-    busy.member.evidence_round()
+    busy.coordinator.evidence_round()
     assert checkpoint_of(watcher.seen(later.origin)) == later.checkpoint
 
 
@@ -148,11 +148,11 @@ def test_a_peer_that_was_away_catches_up_by_its_own_calls(net, hosts, monkeypatc
     away.restart()
     for _ in range(20):
         net.time += SECOND
-        away.member.gossip_round()
+        away.coordinator.gossip_round()
         net.drain()
     assert away.federation.version == world.federation.version
     for anchor in anchors:
-        assert away.member.book.of(anchor.origin).witnessed.checkpoint == anchor.checkpoint
+        assert away.coordinator.book.of(anchor.origin).witnessed.checkpoint == anchor.checkpoint
 
 
 def cosigns(witness, owner, root, seen_size):
@@ -170,13 +170,13 @@ def test_a_witness_remembers_across_restarts(hosts):
     witness.restart()
     assert not any(cosigns(witness, owner, b"b" * 32, size) for size in (0, 4))
     witness.restart()
-    assert witness.member.watcher.state(owner.entry) == "forked"
+    assert witness.coordinator.watcher.state(owner.entry) == "forked"
 
 
 def test_racing_threads_get_at_most_one_history_cosigned(hosts):
     owner, *witnesses = hosts
     for witness in witnesses:
-        watcher, together = witness.member.watcher, threading.Barrier(8, timeout=60)
+        watcher, together = witness.coordinator.watcher, threading.Barrier(8, timeout=60)
         looks = threading.local()
 
         # All have read that nothing was seen, in `accept` too, before any goes on.
@@ -197,16 +197,16 @@ def test_racing_threads_get_at_most_one_history_cosigned(hosts):
 def test_a_dispute_that_is_settled_meanwhile_lets_no_other_head_through(hosts, monkeypatch):
     owner, witness, *_ = hosts
     size = anchored(owner).size
-    monkeypatch.setattr(witness.member.watcher, "check_undisputed", lambda _: None)
+    monkeypatch.setattr(witness.coordinator.watcher, "check_undisputed", lambda _: None)
     stranger = WORLD.federation.check_head(owner.party.head(size + 5, bytes(32)))
     with pytest.raises(errors.Disputed):
-        witness.member.watcher.accept(owner.entry, stranger, {})
+        witness.coordinator.watcher.accept(owner.entry, stranger, {})
 
 
 def test_a_peer_that_crashed_between_its_fork_proof_and_freezing_starts_frozen(hosts):
     host = hosts[0]
     smaller, larger = (host.party.head(1, root) for root in (bytes(32), EMPTY_ROOT))
-    host.member.forks.add(bundle.Fork(smaller=smaller, larger=larger))
+    host.coordinator.forks.add(bundle.Fork(smaller=smaller, larger=larger))
     host.restart()
     with pytest.raises(errors.Frozen):
         host.commit()
@@ -228,22 +228,24 @@ def test_a_proof_by_a_replaced_key_stops_no_log(hosts):
     for host in owner, witness:
         host.install(later.federation.to_bytes())
         with pytest.raises(errors.RetiredKey):
-            host.member.learn(rpc.Rumour(fork=forked(owner.party)), "c.example")
-    assert not owner.member.signer.frozen
-    assert witness.member.watcher.state(owner.entry) == "ok"
+            host.coordinator.learn(rpc.Rumour(fork=forked(owner.party)), "c.example")
+    assert not owner.coordinator.signer.frozen
+    assert witness.coordinator.watcher.state(owner.entry) == "ok"
 
 
 def test_a_removed_members_proof_still_spreads_and_its_anchor_is_reported_once(hosts, caplog):
     owner, holder, late, *_ = hosts
     heads = [anchored(host).note.to_bytes() for host in hosts]
-    holder.member.book.add(WORLD.federation.check_head(forked(owner.party).smaller))
-    holder.member.forks.add(forked(owner.party))
+    holder.coordinator.book.add(WORLD.federation.check_head(forked(owner.party).smaller))
+    holder.coordinator.forks.add(forked(owner.party))
     later = WORLD.change(remove=[owner.prefix], heads=heads)
     for host in holder, late:
         host.install(later.federation.to_bytes())
     for _ in range(2):
         holder.restart()
-        holder.member.book.reload()
+        holder.coordinator.book.reload()
     assert caplog.text.count("no longer counts") == 1
-    late.member.gossip.exchange(holder.entry)
-    assert late.member.forks.of(owner.entry.origin) == holder.member.forks.of(owner.entry.origin)
+    late.coordinator.gossip.exchange(holder.entry)
+    assert late.coordinator.forks.of(owner.entry.origin) == holder.coordinator.forks.of(
+        owner.entry.origin
+    )

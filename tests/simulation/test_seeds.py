@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from fednode.federation.anchoring.signer import Signer
-from fednode.federation.coordinator import Member
+from fednode.federation.anchoring.signer import HeadSigner
+from fednode.federation.coordinator import Coordinator
 from fednode.federation.peer_calls import Contacts
 from fednode.federation.witness import watcher
 from fednode.federation.witness.first_seen import Sightings
@@ -59,7 +59,7 @@ def silence_is_refusal(self, *arguments, root_at=Watcher.root_at):
         raise watcher.BadProof("no proof came") from None
 
 
-def deaf_to(field, learn=Member.learn):
+def deaf_to(field, learn=Coordinator.learn):
     return lambda self, rumour, relay: rumour.HasField(field) or learn(self, rumour, relay)
 
 
@@ -81,16 +81,16 @@ BUGS = {
     "unproven heads give dates": (Sightings, "date_for", by_any_head, "before it existed"),
     "old anchors dated today": (Sightings, "date_for", lambda self, *_: self._now(), "a new date"),
     "sightings lost on restart": (Sightings, "__init__", from_this_life_only, "a new date"),
-    "exchanged heads kept quiet": (Member, "_spread_seen", lambda *_: None, "stops anchoring"),
+    "exchanged heads kept quiet": (Coordinator, "_spread_seen", lambda *_: None, "stops anchoring"),
     "no consistency check": (watcher, "extends", lambda *_: True, "rolled back|have a quorum"),
     "witness forgets on restart": (Heads, "watches", lambda _: {}, "rolled back"),
     "fork proofs unchecked": (watcher, "check_fork", trusting, "honest .* (frozen|forked)"),
     "silence is a dispute": (Watcher, "root_at", silence_is_refusal, "honest .* unreconciled"),
-    "fork proofs not relayed": (Member, "learn", deaf_to("fork"), "not proven to every peer"),
-    "manifests not relayed": (Member, "learn", deaf_to("manifest"), "stays at version"),
-    "anchors not relayed": (Member, "learn", deaf_to("anchor"), "do not converge"),
+    "fork proofs not relayed": (Coordinator, "learn", deaf_to("fork"), "not proven to every peer"),
+    "manifests not relayed": (Coordinator, "learn", deaf_to("manifest"), "stays at version"),
+    "anchors not relayed": (Coordinator, "learn", deaf_to("anchor"), "do not converge"),
     "disputes kept quiet": (Watcher, "contested", lambda *_: (b"", b""), "passes for ok"),
-    "old copy never freezes": (Signer, "freeze", lambda *_: None, "is not frozen"),
+    "old copy never freezes": (HeadSigner, "freeze", lambda *_: None, "is not frozen"),
     "endless back-off": (Contacts, "is_due", never_again, "quorum|version|converge|anchors"),
 }
 

@@ -71,7 +71,7 @@ def spans(folder, monkeypatch):
     monkeypatch.setattr(scrubbing, "_TURN_SPANS", 20)
     monkeypatch.setattr(scrubbing, "_TURN_ROWS", 20)
     with closing(OpenPeer(folder, COMMAND)) as peer:
-        spans = Spans(peer.member.partition.store)
+        spans = Spans(peer.coordinator.partition.store)
         spans.store.write(lambda tables: [spans.put(tables) for _ in range(70)])
         yield spans
         spans.store.write(lambda tables: tables.session.run("DELETE FROM held_spans"))

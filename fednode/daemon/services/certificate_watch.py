@@ -76,6 +76,6 @@ async def watch_evaluator(
         return pinned
 
     if directory.config.evaluator:
-        await watch(EVALUATOR, certificate, peer.member.sinks, task_status)
+        await watch(EVALUATOR, certificate, peer.coordinator.sinks, task_status)
     else:
         task_status.started()

@@ -83,7 +83,7 @@ class Metrics:
 
 class _Errors(Collector):
     def __init__(self, peer: OpenPeer) -> None:
-        self._troubles = peer.member.troubles
+        self._troubles = peer.coordinator.troubles
 
     def collect(self) -> Iterator[CounterMetricFamily]:
         family = CounterMetricFamily(
@@ -96,14 +96,14 @@ class _Errors(Collector):
 
 class _State(Collector):
     def __init__(self, peer: OpenPeer) -> None:
-        self._member = peer.member
+        self._coordinator = peer.coordinator
         self._claim_within = round(peer.directory.config.claim_within * SECOND)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        newest, witnessed = self._member.book.of(self._member.partition.entry.origin)
+        newest, witnessed = self._coordinator.book.of(self._coordinator.partition.entry.origin)
         anchored, cosigned = (0 if head is None else head.size for head in (newest, witnessed))
         # Read last, so that it is never below the other two.
-        size = self._member.partition.store.size
+        size = self._coordinator.partition.store.size
         yield _gauge("log_entries", "The size of this partition's log.", size)
         yield _gauge("unanchored_entries", "Entries that no anchor covers.", size - anchored)
         yield _gauge("witness_lag_entries", "Entries that no quorum covers.", size - cosigned)
@@ -116,23 +116,23 @@ class _State(Collector):
         yield from stored
 
     def _standing(self) -> Iterator[GaugeMetricFamily]:
-        member = self._member
-        federation = member.partition.federation
-        yield _gauge("frozen", "1 if the peer refuses to commit.", bool(member.signer.frozen))
+        coordinator = self._coordinator
+        federation = coordinator.partition.federation
+        yield _gauge("frozen", "1 if the peer refuses to commit.", bool(coordinator.signer.frozen))
         yield _gauges(
             "forked",
             "1 if a proof is held that the partition's present log has two histories.",
             "partition",
             {
-                prefix: bool(member.forks.of(entry.origin))
+                prefix: bool(coordinator.forks.of(entry.origin))
                 for prefix, entry in federation.current.partitions.items()
             },
         )
         states = GaugeMetricFamily(
             "fednode_peer_state", "1 for each other peer's state.", labels=["partition", "state"]
         )
-        for other in member.others:
-            now = peer_status(member, other).state
+        for other in coordinator.others:
+            now = peer_status(coordinator, other).state
             for state in (OK, UNREACHABLE, UNRECONCILED, FORKED):
                 states.add_metric([other.prefix, state], state == now)
         yield states
@@ -142,7 +142,7 @@ class _State(Collector):
             "partition",
             {prefix: end.timestamp() for prefix, end in certificate_ends(federation).items()},
         )
-        failing = {sink.name: bool(sink.problem) for sink in sinks_of(member)}
+        failing = {sink.name: bool(sink.problem) for sink in sinks_of(coordinator)}
         yield _gauge(
             "store_durability_warning",
             "1 if the database's settings could lose an acknowledged commit.",
@@ -155,10 +155,10 @@ class _State(Collector):
             "peer_unanchored_seconds",
             "Since this witness saw a head of the partition that no anchor covers.",
             "partition",
-            unanchored_seconds(self._member),
+            unanchored_seconds(self._coordinator),
         )
-        now = self._member.world.clock()
-        with self._member.partition.store.reading() as tables:
+        now = self._coordinator.world.clock()
+        with self._coordinator.partition.store.reading() as tables:
 
             def age(position: int) -> float:
                 if not 0 <= position < size:

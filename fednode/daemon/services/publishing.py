@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 class _Sink:
     def __init__(self, peer: OpenPeer, location: str) -> None:
-        self._member = peer.member
+        self._coordinator = peer.coordinator
         self._base = peer.directory.path
         self._location = location
         self._objects: Objects | None = None
@@ -32,7 +32,7 @@ class _Sink:
         # A thread of one sink may hang for good, and must not use up those of the peer's rounds.
         self._threads = trio.CapacityLimiter(2)
         self._name = f"publish {location}"
-        self._member.sinks[self._name] = ""
+        self._coordinator.sinks[self._name] = ""
 
     async def follow(self) -> None:
         retry = _FIRST_RETRY_SECONDS
@@ -41,19 +41,19 @@ class _Sink:
                 retry = _FIRST_RETRY_SECONDS
                 await trio.sleep(_POLL_SECONDS)
             else:
-                await trio.sleep(retry * self._member.world.rng.uniform(0.8, 1.0))
+                await trio.sleep(retry * self._coordinator.world.rng.uniform(0.8, 1.0))
                 retry = min(2 * retry, _LAST_RETRY_SECONDS)
 
     async def catch_up(self) -> bool:
-        anchor = self._member.anchoring.newest
+        anchor = self._coordinator.anchoring.newest
         if anchor is None or anchor.vouched_note == self._published:
             return True
         problem = await trio.to_thread.run_sync(
             self._publish, anchor.vouched_note, abandon_on_cancel=True, limiter=self._threads
         )
-        if problem and problem != self._member.sinks[self._name]:
+        if problem and problem != self._coordinator.sinks[self._name]:
             _log.warning("cannot publish to %s: %s", self._location, problem)
-        self._member.sinks[self._name] = problem
+        self._coordinator.sinks[self._name] = problem
         if not problem:
             self._published = anchor.vouched_note
         return not problem
@@ -61,12 +61,12 @@ class _Sink:
     def _publish(self, note: Note) -> str:
         try:
             self._objects = self._objects or objects_at(self._location, self._base, writing=True)
-            publish(note, log_of(self._member.partition.store.reading), self._objects)
+            publish(note, log_of(self._coordinator.partition.store.reading), self._objects)
         except Exception as error:  # No sink may end the peer.
-            self._member.troubles.count("publishing", error)
+            self._coordinator.troubles.count("publishing", error)
             if isinstance(error, FednodeError):
                 return str(error)
-            if self._member.sinks[self._name] != type(error).__name__:
+            if self._coordinator.sinks[self._name] != type(error).__name__:
                 _log.exception("publishing failed")
             return type(error).__name__
         return ""
@@ -90,7 +90,7 @@ async def run(
 
 async def _part(peer: OpenPeer, sinks: list[_Sink]) -> None:
     """Anchors what is committed, and publishes that while the witnesses are asked, and after."""
-    anchoring = peer.member.anchoring
+    anchoring = peer.coordinator.anchoring
     collected = trio.Event()
 
     async def finish(sink: _Sink) -> None:

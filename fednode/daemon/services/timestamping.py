@@ -9,7 +9,7 @@ from functools import lru_cache
 import trio
 
 from fednode.errors import Closed, FednodeError, NoAnswer
-from fednode.federation.coordinator import Member
+from fednode.federation.coordinator import Coordinator
 from fednode.peer.open import OpenPeer
 from fednode.proof.timestamps.tokens import UnsupportedToken, check_answer, require_library
 from fednode.rpc import http
@@ -28,54 +28,56 @@ _log = logging.getLogger(__name__)
 async def run(
     peer: OpenPeer, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
 ) -> None:
-    member, authority = peer.member, peer.directory.config.timestamps.authority
+    coordinator, authority = peer.coordinator, peer.directory.config.timestamps.authority
     if not authority:
         task_status.started()
         return
     require_library()
-    member.sinks[SINK] = ""
+    coordinator.sinks[SINK] = ""
     task_status.started()
     pause = _FIRST_PAUSE
     while True:
-        if await trio.to_thread.run_sync(_attempt, member, authority, abandon_on_cancel=True):
+        if await trio.to_thread.run_sync(_attempt, coordinator, authority, abandon_on_cancel=True):
             pause = _FIRST_PAUSE
         else:
-            await trio.sleep(pause * member.world.rng.uniform(0.8, 1.0))
+            await trio.sleep(pause * coordinator.world.rng.uniform(0.8, 1.0))
             pause = min(2 * pause, _LONGEST_PAUSE)
 
 
-def _attempt(member: Member, authority: str) -> bool:
+def _attempt(coordinator: Coordinator, authority: str) -> bool:
     problem = ""
     try:
-        if anchor := _next_anchor(member):
+        if anchor := _next_anchor(coordinator):
             token = _ask(authority, anchor.text)
-            member.partition.store.write(lambda tables: tables.timestamps.add(anchor, token))
+            coordinator.partition.store.write(lambda tables: tables.timestamps.add(anchor, token))
     except Closed:
         return False
     except FednodeError as error:
-        member.troubles.count("timestamping", error)
+        coordinator.troubles.count("timestamping", error)
         problem = str(error)
     except Exception as error:  # Nothing that an authority sends may end the peer.
-        member.troubles.count("timestamping", error)
+        coordinator.troubles.count("timestamping", error)
         problem = f"the request failed with {type(error).__name__}"
-    if problem and problem != member.sinks[SINK]:
+    if problem and problem != coordinator.sinks[SINK]:
         _log.warning("no timestamp from the authority: %s", problem)
     # A disclosure may be waiting for the token, or to hear that none is coming.
-    with member.book.changed:
-        member.sinks[SINK] = problem
-        member.book.changed.notify_all()
+    with coordinator.book.changed:
+        coordinator.sinks[SINK] = problem
+        coordinator.book.changed.notify_all()
     return not problem
 
 
-def _next_anchor(member: Member) -> Checkpoint | None:
+def _next_anchor(coordinator: Coordinator) -> Checkpoint | None:
     """Only the newest matters, because its token covers every anchor before it."""
-    newest = member.anchoring.newest
+    newest = coordinator.anchoring.newest
     if newest is not None:
-        with member.partition.store.reading() as tables:
+        with coordinator.partition.store.reading() as tables:
             if tables.timestamps.first_from(newest.checkpoint) is None:
                 return newest.checkpoint
-    with member.book.changed:
-        member.book.changed.wait_for(lambda: member.anchoring.newest is not newest, _IDLE_SECONDS)
+    with coordinator.book.changed:
+        coordinator.book.changed.wait_for(
+            lambda: coordinator.anchoring.newest is not newest, _IDLE_SECONDS
+        )
     return None
 
 

@@ -22,7 +22,7 @@ async def run(
     from fednode.daemon.services import witness_http
 
     try:
-        guests = GuestLogs(peer.member, config.keys_by_origin())
+        guests = GuestLogs(peer.coordinator, config.keys_by_origin())
     except InvalidInput as error:
         raise BadFile(f"{path}: witness.logs: {error}", remedy=error.remedy) from None
     with witness_http.listen(Address.parse(config.listen)) as listener:

@@ -8,7 +8,7 @@ from functools import partial
 
 from fednode.errors import BadSignature, Damaged
 from fednode.federation.anchoring.newest import AnchorBook
-from fednode.federation.anchoring.signer import Signer
+from fednode.federation.anchoring.signer import HeadSigner
 from fednode.federation.background_errors import COSIGNING
 from fednode.federation.environment import World
 from fednode.federation.peer_calls import Contacts
@@ -28,7 +28,7 @@ class Anchoring:
     def __init__(
         self,
         partition: Partition,
-        signer: Signer,
+        signer: HeadSigner,
         book: AnchorBook,
         contacts: Contacts,
         world: World,

@@ -22,13 +22,13 @@ _ELSEWHERE = "Keep those files, and find out who wrote them. Meanwhile, publish 
 
 
 @dataclass(frozen=True)
-class Log:
+class LogReader:
     size: Callable[[], int]
     entries: Callable[[int, int], list[bytes]]
     read: SubtreeReader
 
 
-def publish(note: Note, log: Log, objects: Objects) -> int:
+def publish(note: Note, log: LogReader, objects: Objects) -> int:
     """Returns the published size, which is larger if another writer of this log was ahead."""
     head = Checkpoint.parse(note.text)
     name = f"{head.origin}/{CHECKPOINT}"
@@ -77,7 +77,7 @@ def published_tree(head: Checkpoint, objects: Objects) -> SubtreeReader:
     return TiledTree(head, fetch, size).read
 
 
-def _ours(held: bytes, origin: str, log: Log, place: str) -> tuple[Note, int]:
+def _ours(held: bytes, origin: str, log: LogReader, place: str) -> tuple[Note, int]:
     try:
         note = Note.parse(held)
         head = Checkpoint.parse(note.text)
@@ -98,7 +98,7 @@ def _adds(note: Note, published: Note) -> bool:
     return set(note.lines) != set(published.lines) and not ours < theirs
 
 
-def _put_tiles(head: Checkpoint, old_size: int, log: Log, objects: Objects) -> None:
+def _put_tiles(head: Checkpoint, old_size: int, log: LogReader, objects: Objects) -> None:
     @lru_cache(maxsize=4)
     def entries(tile: Tile) -> list[bytes]:
         return log.entries(tile.start, tile.start + tile.width)

@@ -38,7 +38,7 @@ class OwnHead(NamedTuple):
     note: bytes
 
 
-class Signer:
+class HeadSigner:
     def __init__(self, partition: Partition, contacts: Contacts, world: World) -> None:
         self._partition = partition
         self._store = partition.store

@@ -22,7 +22,7 @@ from fednode.errors import (
     Unreachable,
 )
 from fednode.federation.anchoring.newest import AnchorBook
-from fednode.federation.anchoring.signer import OwnHead, Signer
+from fednode.federation.anchoring.signer import HeadSigner, OwnHead
 from fednode.federation.environment import World
 from fednode.federation.peer_calls import Contacts
 from fednode.partition.partition import Partition
@@ -58,7 +58,7 @@ class OutsideWitnesses:
     def __init__(
         self,
         partition: Partition,
-        signer: Signer,
+        signer: HeadSigner,
         book: AnchorBook,
         contacts: Contacts,
         world: World,

@@ -14,10 +14,10 @@ from http import HTTPStatus
 from itertools import chain
 
 from fednode.errors import InvalidInput
-from fednode.federation.coordinator import Member
+from fednode.federation.coordinator import Coordinator
 from fednode.federation.witness.first_seen import ENDED
 from fednode.federation.witness.watcher import checkpoint_of, size_of
-from fednode.store.tables.log import Watch
+from fednode.store.tables.log import WatchedHeads
 from fednode.store.transaction import Tables, Transaction
 from fednode.tlog.checkpoint import cosign
 from fednode.tlog.note import VerifierKey
@@ -29,9 +29,9 @@ _log = logging.getLogger(__name__)
 
 
 class GuestLogs:
-    def __init__(self, member: Member, logs: Mapping[str, Sequence[VerifierKey]]) -> None:
-        self._member = member
-        self._store = member.partition.store
+    def __init__(self, coordinator: Coordinator, logs: Mapping[str, Sequence[VerifierKey]]) -> None:
+        self._coordinator = coordinator
+        self._store = coordinator.partition.store
         self._logs = logs
         self._origins = {origin_hash(origin): origin for origin in logs}
         self._reported: set[str] = set()
@@ -45,15 +45,15 @@ class GuestLogs:
 
     def add_checkpoint(self, body: bytes) -> bytes:
         """Returns the cosignature line, or raises a Refusal."""
-        member = self._member
+        coordinator = self._coordinator
         guests = {one: keys for one, keys in self._logs.items() if not self._is_federated(one)}
         submission = read_request(body, guests)
         origin, size = submission.checkpoint.origin, submission.checkpoint.size
         # A restored copy has lost its memory as a witness too, so it first hears its own.
-        member.partition.hold.check_may_serve()
+        coordinator.partition.hold.check_may_serve()
         for earlier in guests:
             if _succeeds(origin, earlier):
-                member.sightings.see(earlier, ENDED, submission.note)
+                coordinator.sightings.see(earlier, ENDED, submission.note)
         # Most refusals are found here, where they hold up no commit.
         try:
             with self._store.reading() as tables:
@@ -61,22 +61,22 @@ class GuestLogs:
                 is_known = size == size_of(_last_cosigned(tables, origin))
         except Refusal:
             # Whatever is wrong with the proof, the log has signed this size.
-            member.sightings.see(origin, size, submission.note)
+            coordinator.sightings.see(origin, size, submission.note)
             raise
         # A guest cannot be asked for a proof, so only a tree that was here first is backdated.
-        seconds = member.sightings.date_for(origin, size, is_known=is_known)
+        seconds = coordinator.sightings.date_for(origin, size, is_known=is_known)
         if seconds is None:
             raise self._overtaken(origin, size)
-        key = member.world.keys.witness_signer(member.partition.entry)
+        key = coordinator.world.keys.witness_signer(coordinator.partition.entry)
         line = cosign(submission.note.text, key, seconds)
 
         def compare_and_store(transaction: Transaction) -> None:
             self._check_still_willing(origin)
             self._check_follows(submission, transaction)
             cosigned = submission.note.with_lines([line]).to_bytes()
-            transaction.heads.put_watch(origin, Watch(submission.note.to_bytes(), cosigned))
-            member.sightings.see(origin, size, submission.note, transaction, is_proven=True)
-            member.sightings.forget_below(transaction, origin, size)
+            transaction.heads.put_watch(origin, WatchedHeads(submission.note.to_bytes(), cosigned))
+            coordinator.sightings.see(origin, size, submission.note, transaction, is_proven=True)
+            coordinator.sightings.forget_below(transaction, origin, size)
 
         self._store.write(compare_and_store)
         # A manifest or a freeze may have arrived during the sync.
@@ -95,7 +95,7 @@ class GuestLogs:
     def _overtaken(self, origin: str, size: int) -> Refusal:
         """It shows the later head. If a relay brought that, the owner can submit its proof."""
         reason = "this witness has seen a later head"
-        later = self._member.sightings.beyond(origin, size)
+        later = self._coordinator.sightings.beyond(origin, size)
         if note := max(later, key=lambda one: one.size).note if later else "":
             reason += "\n\n" + note.removesuffix("\n")
         return Refusal(HTTPStatus.UNPROCESSABLE_ENTITY, reason)
@@ -105,9 +105,9 @@ class GuestLogs:
             watches = tables.heads.watches()
         for origin, own in self._logs.items():
             has_ended = any(_succeeds(other, origin) for other in watches)
-            size = ENDED if has_ended else size_of(watches.get(origin, Watch()).seen)
+            size = ENDED if has_ended else size_of(watches.get(origin, WatchedHeads()).seen)
             later = (keys for other, keys in self._logs.items() if _succeeds(other, origin))
-            self._member.sightings.align(origin, size, chain(own, *later))
+            self._coordinator.sightings.align(origin, size, chain(own, *later))
 
     def _check_follows(self, submission: Submission, tables: Tables) -> None:
         origin = submission.checkpoint.origin
@@ -122,13 +122,13 @@ class GuestLogs:
             raise
 
     def _check_still_willing(self, origin: str) -> None:
-        self._member.signer.check_not_frozen()
+        self._coordinator.signer.check_not_frozen()
         if self._is_federated(origin):
             raise Refusal(HTTPStatus.NOT_FOUND, "that log has joined this witness's federation")
 
     def _is_federated(self, origin: str) -> bool:
         """A log that the manifest ever listed, or another generation of a partition's."""
-        federation = self._member.partition.federation
+        federation = self._coordinator.partition.federation
         prefix, is_log, _ = origin.rpartition("/_log/")
         return origin in federation.history.terms or bool(is_log and federation.entry(prefix))
 
@@ -140,4 +140,4 @@ def _succeeds(origin: str, other: str) -> bool:
 
 
 def _last_cosigned(tables: Tables, origin: str) -> bytes:
-    return tables.heads.watches().get(origin, Watch()).cosigned
+    return tables.heads.watches().get(origin, WatchedHeads()).cosigned

@@ -29,7 +29,7 @@ from fednode.federation.witness.first_seen import Sightings
 from fednode.partition.partition import Partition
 from fednode.proof.forks import Fork, check_fork, fork_proof
 from fednode.proof.verify.continuity import final_heads
-from fednode.store.tables.log import Watch
+from fednode.store.tables.log import WatchedHeads
 from fednode.store.transaction import Transaction
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import verify_extends
@@ -100,8 +100,8 @@ class Watcher:
         with partition.store.reading() as tables:
             self._watches = tables.heads.watches()
 
-    def of(self, origin: str) -> Watch:
-        return self._watches.get(origin, Watch())
+    def of(self, origin: str) -> WatchedHeads:
+        return self._watches.get(origin, WatchedHeads())
 
     def seen(self, origin: str) -> bytes:
         return self.of(origin).seen
@@ -260,10 +260,10 @@ class Watcher:
         """Before it joined, the log may have been witnessed over HTTP, with the same key."""
         with self._lock:
             stored = self._partition.store.write(lambda tables: tables.heads.watches().get(origin))
-            self._watches[origin] = stored or Watch()
+            self._watches[origin] = stored or WatchedHeads()
 
     def _put(
-        self, origin: str, watch: Watch, also: Callable[[Transaction], None] = lambda _: None
+        self, origin: str, watch: WatchedHeads, also: Callable[[Transaction], None] = lambda _: None
     ) -> None:
         def save(transaction: Transaction) -> None:
             transaction.heads.put_watch(origin, watch)

@@ -21,7 +21,7 @@ from fednode.partition.events import Events
 from fednode.partition.restore.unconfirmed import Hold
 from fednode.store.store import Store
 from fednode.store.tables.access import StoredToken
-from fednode.store.tables.nodes import Entry
+from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Transaction
 from fednode.v1 import node_pb2 as pb
 
@@ -34,7 +34,7 @@ _TOPIC = "token"
 
 def record_made(
     transaction: Transaction, events: Events, token_id: str, token: StoredToken, by: str
-) -> Entry:
+) -> NodeEntry:
     core = pb.Core(
         kind=kinds.GRANT,
         lineage=own_lineage(transaction.partition, _TOPIC),
@@ -162,14 +162,14 @@ class TokensAndGrants:
         lineage = "" if token.lineage == self._partition else token.lineage
         return Caller(token.scope, token.actor, lineage, token.expires)
 
-    def create_grant(self, terms: Terms, expires: int, actor: str) -> tuple[str, Entry]:
+    def create_grant(self, terms: Terms, expires: int, actor: str) -> tuple[str, NodeEntry]:
         self.check_own(terms.lineage)
         if expires <= self._events.clock():
             raise InvalidInput(f"the grant would expire in the past, at {format_time(expires)}")
         self._hold.check_confirmed()
         secret = self.new_secret()
 
-        def append(transaction: Transaction) -> Entry:
+        def append(transaction: Transaction) -> NodeEntry:
             core = pb.Core(kind=kinds.GRANT, actor=actor, grant=pb.Grant(expires=expires))
             stated = msgspec.to_builtins(terms, order="deterministic")
             entry = self._events.append(transaction, core, {_TERMS_FIELD: stated})
@@ -178,7 +178,7 @@ class TokensAndGrants:
 
         return secret, self._store.write(append)
 
-    def grant(self, secret: str) -> Entry:
+    def grant(self, secret: str) -> NodeEntry:
         """Its node, live or not."""
         with self._store.reading() as tables:
             position = tables.secrets.grant(_digest(secret))
@@ -186,7 +186,7 @@ class TokensAndGrants:
                 raise Unauthenticated(f"{self._partition} does not know this grant")
             return tables.nodes.at(position)
 
-    def terms_of(self, grant: Entry) -> Terms:
+    def terms_of(self, grant: NodeEntry) -> Terms:
         """Raises unless the grant is live, and the peer may serve it."""
         with self._store.reading() as tables:
             revoked = tables.nodes.marked(REVOCATION, grant.header.ref.id.hex())

@@ -43,15 +43,17 @@ from fednode.partition.commit.stored_facts import FactsWithoutRules, Policies, S
 from fednode.partition.label_index import note_labels, sources
 from fednode.partition.query import may_cite
 from fednode.partition.restore.lost_history import check_not_across_gap
-from fednode.store.tables.foreign import Evidence
-from fednode.store.tables.nodes import Entry
+from fednode.store.tables.foreign import ForeignNode
+from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Transaction
 from fednode.v1 import node_pb2 as pb
 
 # Finding the approval that makes a proposal a retry, and what the retry must take over.
 
 
-def approval_for(transaction: Transaction, draft: DraftNode, earlier: Entry | None) -> Entry:
+def approval_for(
+    transaction: Transaction, draft: DraftNode, earlier: NodeEntry | None
+) -> NodeEntry:
     """For a proposal that names the refusals that it retries. `earlier` already has its key."""
     # The newest first, since it has the most labels.
     for ref in reversed(draft.retry_of):
@@ -72,8 +74,8 @@ def approval_for(transaction: Transaction, draft: DraftNode, earlier: Entry | No
 
 
 def refusal_retried(
-    transaction: Transaction, draft: DraftNode, parents: Sequence[Entry]
-) -> Entry | None:
+    transaction: Transaction, draft: DraftNode, parents: Sequence[NodeEntry]
+) -> NodeEntry | None:
     """The approved refusal with these values. The retry takes its salts, and so its commitment."""
     for parent in parents:
         core = parent.header.core
@@ -95,7 +97,7 @@ _RECEIPT_BYTES = 192
 
 
 class Receipt(NamedTuple):
-    entry: Entry
+    entry: NodeEntry
     replayed: bool = False
     detail: str = ""
 
@@ -106,7 +108,7 @@ class Committer:
     policies: Policies
     caller: Caller
     # Foreign parents, fetched and checked before the writer was taken.
-    evidence: Mapping[Ref, Evidence]
+    evidence: Mapping[Ref, ForeignNode]
     clock: Callable[[], int]
     random: Callable[[int], bytes]
     answer_bytes: int = 0
@@ -184,7 +186,7 @@ class Committer:
         note_labels(transaction, entry, parents)
         return Receipt(entry)
 
-    def _admit(self, draft: DraftNode, parents: Sequence[Entry], case: Case) -> Receipt:
+    def _admit(self, draft: DraftNode, parents: Sequence[NodeEntry], case: Case) -> Receipt:
         core = case.core
         if core.kind == kinds.MUTATION and not core.mutation.policy:
             core.mutation.policy = case.facts.policy()[0]
@@ -205,7 +207,7 @@ class Committer:
         note_labels(self.transaction, entry, parents)
         return Receipt(entry, detail=ruling.detail)
 
-    def _undecided(self, case: Case, parents: Sequence[Entry], missing: Unavailable) -> Ruling:
+    def _undecided(self, case: Case, parents: Sequence[NodeEntry], missing: Unavailable) -> Ruling:
         """Refuses for want of an input, and still names the built-in rules that failed."""
         facts = FactsWithoutRules(self.transaction, self.policies, case.core.lineage, parents)
         try:
@@ -216,9 +218,9 @@ class Committer:
         failure.cause = ABSENT
         return Ruling(known.decision, [*known.failures, failure])
 
-    def _link_parents(self, draft: DraftNode, earlier: Entry | None) -> list[Entry]:
+    def _link_parents(self, draft: DraftNode, earlier: NodeEntry | None) -> list[NodeEntry]:
         core = draft.core
-        parents: dict[int, Entry] = {}
+        parents: dict[int, NodeEntry] = {}
         takes: dict[int, set[str]] = {}
         for edge in draft.edges:
             parent = self._parent(core.lineage, edge.target)
@@ -240,7 +242,7 @@ class Committer:
                 self._check_labels_kept(parent.header, parents)
         return list(parents.values())
 
-    def _parent(self, lineage: str, target: Ref | str) -> Entry:
+    def _parent(self, lineage: str, target: Ref | str) -> NodeEntry:
         if isinstance(target, str):
             entry = self.transaction.by_key(lineage, target)
             if entry is None:
@@ -257,12 +259,12 @@ class Committer:
             raise UnresolvedParent(f"{target.partition} has no node {target}")
         return entry
 
-    def _check_takes(self, parent: Entry, takes: Sequence[str]) -> None:
+    def _check_takes(self, parent: NodeEntry, takes: Sequence[str]) -> None:
         body = self.transaction.body(parent, values=False)
         if body is not None and (absent := set(takes) - {field.name for field in body.fields}):
             raise InvalidInput(f"{parent.header.ref} has no field {min(absent)!r} to take")
 
-    def _check_labels_kept(self, reply: Header, parents: Mapping[int, Entry]) -> None:
+    def _check_labels_kept(self, reply: Header, parents: Mapping[int, NodeEntry]) -> None:
         """A counterparty could drop our labels from its reply, to launder what we sent it."""
         own = self.transaction.partition
         if reply.under is None or reply.under.partition != own:
@@ -281,7 +283,7 @@ class Committer:
                 remedy="Receive the reply, and name the delegation's outcome as the parent.",
             )
 
-    def _take_reply_fields(self, draft: DraftNode, parents: Sequence[Entry]) -> None:
+    def _take_reply_fields(self, draft: DraftNode, parents: Sequence[NodeEntry]) -> None:
         """A delegation's result is what its reply proves, whatever the agent says it heard."""
         reply = reply_among(parents[0].header, [parent.header for parent in parents[1:]])
         if reply is None:
@@ -296,7 +298,7 @@ class Committer:
         elif not holds_values(message, draft.body.fields):
             raise InvalidInput(f"the outcome's fields differ from those of its reply, {reply.ref}")
 
-    def _check_same(self, draft: DraftNode, earlier: Entry) -> None:
+    def _check_same(self, draft: DraftNode, earlier: NodeEntry) -> None:
         stored, again = earlier.header.judged, draft.core
         again.body = stored.body
         if stored.HasField("decision"):

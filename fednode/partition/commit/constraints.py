@@ -17,7 +17,7 @@ from fednode.partition.auth.caller import APPROVER, OPERATOR, OWNER, Caller
 from fednode.partition.commit.indexing import CURRENT_POLICY
 from fednode.partition.query import held
 from fednode.partition.restore.lost_history import check_not_across_gap
-from fednode.store.tables.nodes import Entry
+from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Transaction
 from fednode.structure.binding import PLAN
 from fednode.structure.contract import parse_contract
@@ -50,7 +50,7 @@ _ONE_PER_SUBJECT = (kinds.OUTCOME, kinds.DISPATCH, kinds.APPROVAL)
 
 
 def check_first(
-    transaction: Transaction, core: pb.Core, parents: Sequence[Entry], caller: Caller
+    transaction: Transaction, core: pb.Core, parents: Sequence[NodeEntry], caller: Caller
 ) -> None:
     if core.kind == kinds.CLOSE:
         _check_close(transaction, core)
@@ -98,7 +98,9 @@ def _check_close(transaction: Transaction, core: pb.Core) -> None:
         raise AlreadyRecorded(f"{core.lineage} was closed by {closed.header.ref}")
 
 
-def _check_reporter(transaction: Transaction, core: pb.Core, step: Entry, caller: Caller) -> None:
+def _check_reporter(
+    transaction: Transaction, core: pb.Core, step: NodeEntry, caller: Caller
+) -> None:
     if core.outcome.resolved or core.outcome.status == "retry" or caller.scope == OPERATOR:
         caller.check_operator(core.lineage)
         if not core.outcome.resolved:
@@ -107,7 +109,7 @@ def _check_reporter(transaction: Transaction, core: pb.Core, step: Entry, caller
         check_runner(transaction, step, core.actor, caller)
 
 
-def check_runner(transaction: Transaction, step: Entry, actor: str, caller: Caller) -> None:
+def check_runner(transaction: Transaction, step: NodeEntry, actor: str, caller: Caller) -> None:
     if caller.scope != OWNER:
         claims = transaction.nodes.about(step.position, kinds.DISPATCH)
         runner = (claims[0] if claims else step).header.core.actor

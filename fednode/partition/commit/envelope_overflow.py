@@ -14,7 +14,7 @@ from fednode.graph.envelope import labels_reaching
 from fednode.graph.header import Header
 from fednode.graph.names import check_name, qualify
 from fednode.graph.validate import MAX_SET_ITEMS
-from fednode.store.tables.nodes import Entry
+from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Transaction
 from fednode.v1 import node_pb2 as pb
 
@@ -29,7 +29,7 @@ def held_labels(labels: Iterable[str], room: int = MAX_SET_ITEMS) -> list[str]:
     return sorted(distinct)
 
 
-def must_fit(core: pb.Core, parents: Sequence[Entry]) -> bool:
+def must_fit(core: pb.Core, parents: Sequence[NodeEntry]) -> bool:
     """A divergence holds the labels of a cancelled step."""
     if core.observed or not parents or core.kind not in (kinds.OUTCOME, kinds.DIVERGENCE):
         return False
@@ -38,7 +38,7 @@ def must_fit(core: pb.Core, parents: Sequence[Entry]) -> bool:
     return is_done and (len(parents) > 1 or bool(core.labels)) and not _fits(core, parents)
 
 
-def fit(transaction: Transaction, outcome: pb.Core, parents: list[Entry]) -> None:
+def fit(transaction: Transaction, outcome: pb.Core, parents: list[NodeEntry]) -> None:
     """Keeps its step as its one parent, and as many of the others' labels as have room."""
     partition, step = outcome.partition, parents[0].header
     own = qualify(partition, "")
@@ -50,7 +50,9 @@ def fit(transaction: Transaction, outcome: pb.Core, parents: list[Entry]) -> Non
     transaction.meta.set(_note(outcome.lineage), "yes")
 
 
-def check_no_label_lost(transaction: Transaction, step: pb.Core, carriers: Sequence[Entry]) -> None:
+def check_no_label_lost(
+    transaction: Transaction, step: pb.Core, carriers: Sequence[NodeEntry]
+) -> None:
     """`carriers` are its parents, and the nodes that give it its run's labels."""
     if _has_lost(transaction, step, [carrier.header for carrier in carriers]):
         raise LimitExceeded(
@@ -61,7 +63,7 @@ def check_no_label_lost(transaction: Transaction, step: pb.Core, carriers: Seque
         )
 
 
-def pass_on_loss(transaction: Transaction, note: pb.Core, parents: Sequence[Entry]) -> None:
+def pass_on_loss(transaction: Transaction, note: pb.Core, parents: Sequence[NodeEntry]) -> None:
     """For a node that is no step, and so cannot be refused, in another run than its parent."""
     others = [one.header for one in parents if one.header.core.lineage != note.lineage]
     if others and _has_lost(transaction, note, others):
@@ -84,7 +86,7 @@ def _has_lost(transaction: Transaction, core: pb.Core, carriers: Sequence[Header
     )
 
 
-def _fits(outcome: pb.Core, parents: Sequence[Entry]) -> bool:
+def _fits(outcome: pb.Core, parents: Sequence[NodeEntry]) -> bool:
     headers = [parent.header for parent in parents]
     zones = {zone for header in headers for zone in header.envelope.zones[:]}
     partitions = {one for header in headers for one in header.envelope.partitions[:]}

@@ -7,7 +7,7 @@ from fednode.graph import kinds
 from fednode.graph.names import check_partition
 from fednode.graph.refs import Ref
 from fednode.partition.events import Events
-from fednode.store.tables.nodes import Entry, Filter
+from fednode.store.tables.nodes import Filter, NodeEntry
 from fednode.store.transaction import Tables, Transaction
 from fednode.trust.federation import Federation
 from fednode.trust.history import prefixes_of
@@ -19,7 +19,7 @@ _HANDED_OVER = "handover"
 
 def hand_over(
     transaction: Transaction, events: Events, federation: Federation, prefix: str, actor: str
-) -> Entry:
+) -> NodeEntry:
     """Handing a prefix over again changes nothing."""
     own = transaction.partition
     if (earlier := transaction.marked(_HANDED_OVER, check_partition(prefix))) is not None:
@@ -47,7 +47,7 @@ def hand_over(
     return entry
 
 
-def leave_marks(transaction: Transaction, handover: Entry) -> None:
+def leave_marks(transaction: Transaction, handover: NodeEntry) -> None:
     transaction.mark(_HANDED_OVER, handover.header.core.name, handover)
     transaction.mark(_HANDED_OVER, "", handover)
 

@@ -20,7 +20,7 @@ from fednode.store.tables.backlog import (
     only_run,
 )
 from fednode.store.tables.filing import bounds_of
-from fednode.store.tables.nodes import Entry
+from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Transaction
 
 CURRENT_POLICY = "policy"
@@ -28,7 +28,7 @@ CURRENT_POLICY = "policy"
 ERASED = "erased"
 
 
-def leave_marks(transaction: Transaction, entry: Entry, approval: Header | None = None) -> None:
+def leave_marks(transaction: Transaction, entry: NodeEntry, approval: Header | None = None) -> None:
     """`approval` is the one that an admitted retry has spent."""
     header = entry.header
     for role, name in marks_read_by_admission(header, approval):
@@ -56,7 +56,7 @@ def leave_marks(transaction: Transaction, entry: Entry, approval: Header | None 
             transaction.count(delegations_from(step), 1)
 
 
-def stop_waiting(transaction: Transaction, entry: Entry) -> None:
+def stop_waiting(transaction: Transaction, entry: NodeEntry) -> None:
     """No approver is offered this refusal again, and no worker this step."""
     core = entry.header.core
     if core.refusal.approvable:
@@ -66,7 +66,7 @@ def stop_waiting(transaction: Transaction, entry: Entry) -> None:
             transaction.unmark(CLAIMABLE, name)
 
 
-def step_of(transaction: Transaction, parent: Entry) -> int:
+def step_of(transaction: Transaction, parent: NodeEntry) -> int:
     """An outcome folds onto its step, so that naming it does not double the bound on fan-out."""
     if parent.position >= 0 and parent.header.core.kind == kinds.OUTCOME:
         return held(transaction, parent.header.parents[0]).position
@@ -115,7 +115,7 @@ def _answer(transaction: Transaction, header: Header) -> None:
             _leave(transaction, CLAIMED, subject)
 
 
-def _enter(transaction: Transaction, role: str, entry: Entry) -> None:
+def _enter(transaction: Transaction, role: str, entry: NodeEntry) -> None:
     core = entry.header.core
     for name in mark_names(core.partition, core.lineage, entry.position):
         transaction.mark(role, name, entry)
@@ -123,7 +123,7 @@ def _enter(transaction: Transaction, role: str, entry: Entry) -> None:
         transaction.count(name, 1)
 
 
-def _leave(transaction: Transaction, role: str, entry: Entry) -> None:
+def _leave(transaction: Transaction, role: str, entry: NodeEntry) -> None:
     core = entry.header.core
     names = mark_names(core.partition, core.lineage, entry.position)
     if transaction.marked(role, names[0]) is not None:

@@ -22,13 +22,13 @@ from fednode.partition.commit.envelope_overflow import held_labels
 from fednode.partition.label_index import FIRST, ends_with, labels_of, sources
 from fednode.partition.query import held, visible
 from fednode.store.store import Store
-from fednode.store.tables.nodes import Entry
+from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Transaction
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 
 
-def add_labels(transaction: Transaction, core: pb.Core, parents: list[Entry]) -> None:
+def add_labels(transaction: Transaction, core: pb.Core, parents: list[NodeEntry]) -> None:
     """For a step that is placed. It gains a parent for a label, or else the label itself."""
     carriers = sources(transaction, core.lineage)
     if not carriers:
@@ -75,7 +75,7 @@ def _changes_nothing(core: pb.Core, carrier: Header, parents: Sequence[Header]) 
 
 
 def repeat_additions(
-    transaction: Transaction, core: pb.Core, parents: list[Entry], earlier: Entry
+    transaction: Transaction, core: pb.Core, parents: list[NodeEntry], earlier: NodeEntry
 ) -> None:
     """What a resend lacks of the stored node is no conflict, if the peer could have added it."""
     stored = earlier.header.judged
@@ -97,9 +97,9 @@ def repeat_additions(
 def repeat_refused(
     transaction: Transaction,
     core: pb.Core,
-    parents: list[Entry],
-    refusal: Entry,
-    earlier: Entry | None,
+    parents: list[NodeEntry],
+    refusal: NodeEntry,
+    earlier: NodeEntry | None,
 ) -> None:
     """An approval is for the step as it was refused, and not for one with a further label."""
     candidate = refusal.header.judged
@@ -123,7 +123,7 @@ def check_no_label_gained(refusal: Header, carriers: Sequence[Header]) -> None:
 
 
 def _set_parents(
-    core: pb.Core, parents: list[Entry], links: Sequence[pb.Link], entries: Sequence[Entry]
+    core: pb.Core, parents: list[NodeEntry], links: Sequence[pb.Link], entries: Sequence[NodeEntry]
 ) -> None:
     del core.parents[:]
     core.parents.extend(links)
@@ -153,7 +153,7 @@ def label_result(store: Store, request: api.LabelResultRequest, caller: Caller) 
 
 
 def settle_labels(
-    transaction: Transaction, outcome: pb.Core, step: Entry, *, resolved: bool
+    transaction: Transaction, outcome: pb.Core, step: NodeEntry, *, resolved: bool
 ) -> None:
     """The step's own program names its labels itself. An operator cannot know them."""
     if resolved:
@@ -162,10 +162,10 @@ def settle_labels(
         transaction.meta.delete(_name(step))
 
 
-def _kept(transaction: Transaction, step: Entry) -> list[str]:
+def _kept(transaction: Transaction, step: NodeEntry) -> list[str]:
     labels: list[str] = json.loads(transaction.meta.get(_name(step)) or "[]")
     return labels
 
 
-def _name(step: Entry) -> str:
+def _name(step: NodeEntry) -> str:
     return f"result labels {step.position}"

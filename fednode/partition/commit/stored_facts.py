@@ -20,7 +20,7 @@ from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.partition.commit.indexing import CURRENT_POLICY, mark_name, step_of
 from fednode.store.tables.backlog import delegations_from
-from fednode.store.tables.nodes import Entry
+from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Transaction
 from fednode.v1 import node_pb2 as pb
 
@@ -62,7 +62,11 @@ class _Absent:
 
 class StoredFacts:
     def __init__(
-        self, transaction: Transaction, policies: Policies, lineage: str, parents: Sequence[Entry]
+        self,
+        transaction: Transaction,
+        policies: Policies,
+        lineage: str,
+        parents: Sequence[NodeEntry],
     ) -> None:
         self._transaction = transaction
         self._policies = policies
@@ -94,7 +98,7 @@ class StoredFacts:
     def body(self, ref: Ref) -> pb.Body:
         return self._transaction.nodes.body(self._entry(ref))
 
-    def _entry(self, ref: Ref) -> Entry:
+    def _entry(self, ref: Ref) -> NodeEntry:
         entry = self._transaction.find(ref)
         if entry is None:
             raise Unavailable(f"{ref} is not in this store")

@@ -12,7 +12,7 @@ from fednode.proof import census
 from fednode.proof.verify.continuity import final_heads
 from fednode.store.store import Store
 from fednode.store.tables.foreign import LaterAnchor
-from fednode.store.tables.nodes import Entry
+from fednode.store.tables.nodes import NodeEntry
 from fednode.tlog.merkle import consistency_proof, range_root
 from fednode.tlog.multiproof import multi_from_inclusions, multi_proof
 from fednode.trust.federation import Federation
@@ -138,7 +138,7 @@ def _foreign_sections(
             if not paths:
                 yield bundle.Record(head=bundle.Head(note=evidence.head))
             paths[index] = evidence.inclusion
-            body = shipment.body(Entry(position, evidence.header), evidence.body)
+            body = shipment.body(NodeEntry(position, evidence.header), evidence.body)
             yield _entry(index, evidence.header, body)
         yield bundle.Record(inclusion=bundle.Inclusion(hashes=multi_from_inclusions(paths, size)))
         if later is not None:

@@ -28,7 +28,7 @@ from fednode.partition.restore.lost_history import GAP
 from fednode.proof.redaction.narrowing import runs_named_by
 from fednode.proof.redaction.owed import Owed
 from fednode.proof.verify.completeness import at_and_above
-from fednode.store.tables.nodes import Entry, Filter
+from fednode.store.tables.nodes import Filter, NodeEntry
 from fednode.store.transaction import Tables
 from fednode.v1 import node_pb2 as pb
 
@@ -48,7 +48,7 @@ class Shipment:
         self._tables = tables
         self._terms = terms
         self._is_grant = is_grant
-        self._found: dict[Ref, Entry | None] = {}
+        self._found: dict[Ref, NodeEntry | None] = {}
         self._recovery = tables.nodes.marked(GAP)
         self._runs: set[str] = set()
         self._owed = owed = Owed(self)
@@ -84,13 +84,13 @@ class Shipment:
         """Whether a value is worth fetching from storage."""
         return header.core.kind in (kinds.POLICY, kinds.BINDING) or self._terms.reveals(name)
 
-    def body(self, entry: Entry, stored: pb.Body | None) -> pb.Body | None:
+    def body(self, entry: NodeEntry, stored: pb.Body | None) -> pb.Body | None:
         """As it leaves."""
         body = self._body(entry, stored)
         self.withholding.note_header(entry.header, body)
         return body
 
-    def _body(self, entry: Entry, stored: pb.Body | None) -> pb.Body | None:
+    def _body(self, entry: NodeEntry, stored: pb.Body | None) -> pb.Body | None:
         position, header = entry
         is_shown = position in self.selection.shown
         if stored is None or position in self._unaddressed:
@@ -161,7 +161,7 @@ class Shipment:
             self.lack("The text of a rule that judged a shown step is withheld.")
         return body if any(not one.commitment for one in body.fields) else None
 
-    def _bring(self, entry: Entry) -> None:
+    def _bring(self, entry: NodeEntry) -> None:
         position, header = entry
         core, own = header.core, self._tables.partition
         if position < 0:
@@ -179,7 +179,7 @@ class Shipment:
         if self._recovery is not None and core.kind not in kinds.OWN_EVENTS:
             self._note_recovery(entry, self._recovery.position)
 
-    def _note_recovery(self, entry: Entry, resumed: int) -> None:
+    def _note_recovery(self, entry: NodeEntry, resumed: int) -> None:
         header = entry.header
         if entry.position < resumed:
             self.lack(f"{header.core.lineage} began before a recovery that lost entries.")
@@ -217,21 +217,21 @@ class Shipment:
         tables = self._tables
         yield from covered(tables, self._terms) if self._is_grant else in_runs(tables, self._runs)
 
-    def _entries(self, positions: Iterable[int]) -> Iterator[Entry]:
+    def _entries(self, positions: Iterable[int]) -> Iterator[NodeEntry]:
         for entry in entries_at(self._tables, positions):
             # Its children usually follow.
             self._remember(entry.header.ref, entry)
             yield entry
 
-    def _find(self, ref: Ref) -> Entry | None:
+    def _find(self, ref: Ref) -> NodeEntry | None:
         if ref not in self._found:
             self._remember(ref, self._tables.find(ref))
         return self._found[ref]
 
-    def _remember(self, ref: Ref, entry: Entry | None) -> None:
+    def _remember(self, ref: Ref, entry: NodeEntry | None) -> None:
         if len(self._found) >= _MOST_REMEMBERED:
             self._found.clear()
         self._found[ref] = entry
 
-    def _held(self, ref: Ref) -> Entry:
+    def _held(self, ref: Ref) -> NodeEntry:
         return self._find(ref) or held(self._tables, ref)

@@ -11,7 +11,7 @@ from fednode.graph.hashing import algorithm_of
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.partition.query import held
-from fednode.store.tables.nodes import Entry
+from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Tables
 from fednode.v1 import bundle_pb2 as bundle
 
@@ -30,9 +30,9 @@ class Opened:
 
 def open_histories(
     tables: Tables,
-    starts: Iterable[Entry],
+    starts: Iterable[NodeEntry],
     within: Callable[[Header], bool],
-    granted: Callable[[Entry], bool],
+    granted: Callable[[NodeEntry], bool],
 ) -> Opened:
     """A digest stays closed where the walk leaves `within`, or meets an event not granted."""
     opened = Opened()

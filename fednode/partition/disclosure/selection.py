@@ -15,7 +15,7 @@ from fednode.partition.disclosure.scope import Only, Terms
 from fednode.partition.query import ancestry, held
 from fednode.proof.verify.expectations import parse_target
 from fednode.proof.verify.periods import Bounds
-from fednode.store.tables.nodes import Entry, Filter, chunks
+from fednode.store.tables.nodes import Filter, NodeEntry, chunks
 from fednode.store.transaction import Tables
 from fednode.v1 import api_pb2 as api
 
@@ -63,8 +63,8 @@ class Ask:
 class Selection:
     show: str
     # Whether the terms cover a node, and whether it also meets the filters that were asked for.
-    is_granted: Callable[[Entry], bool]
-    is_wanted: Callable[[Entry], bool]
+    is_granted: Callable[[NodeEntry], bool]
+    is_wanted: Callable[[NodeEntry], bool]
     follows_ancestors: bool = False
     # Positions, negative for stored foreign parents.
     shown: set[int] = field(default_factory=set)
@@ -110,7 +110,7 @@ class _Selector:
         self._terms = terms
         self._size = size
         self._selection = Selection(ask.show, self._granted, self._wanted)
-        self._starts: list[Entry] = []
+        self._starts: list[NodeEntry] = []
         self._cited: set[bytes] = set()
         self._is_filtered = bool(ask.only or terms.only)
         self._reach: set[int] | None = None
@@ -144,12 +144,12 @@ class _Selector:
         selection.lineages = list(dict.fromkeys(selection.lineages))
         return selection
 
-    def _granted(self, entry: Entry) -> bool:
+    def _granted(self, entry: NodeEntry) -> bool:
         terms = self._terms
         reached = self._reach is None or entry.position in self._reach
         return reached and terms.holds(entry.header) and terms.only.passes(entry.header)
 
-    def _wanted(self, entry: Entry) -> bool:
+    def _wanted(self, entry: NodeEntry) -> bool:
         return self._granted(entry) and self._ask.only.passes(entry.header)
 
     def _add_lineage(self, lineage: str) -> bool:
@@ -191,7 +191,7 @@ class _Selector:
         entries = self._entries(sorted(position for position in positions if position >= 0))
         return {entry.position for entry in entries if self._wanted(entry)}
 
-    def _entries(self, positions: Sequence[int]) -> Iterator[Entry]:
+    def _entries(self, positions: Sequence[int]) -> Iterator[NodeEntry]:
         return (entry for chunk in chunks(positions) for entry in self._tables.nodes.entries(chunk))
 
     def _add_what_they_bring(self) -> None:

@@ -18,7 +18,7 @@ from fednode.partition.erasure import known_copies
 from fednode.partition.erasure.places import ValuePlace, as_now, entries_at, run_of
 from fednode.partition.query import ancestry, held
 from fednode.proof.redaction.withholding import Withholding
-from fednode.store.tables.nodes import Entry, Filter
+from fednode.store.tables.nodes import Filter, NodeEntry
 from fednode.store.transaction import Tables
 from fednode.v1 import node_pb2 as pb
 
@@ -70,7 +70,9 @@ def in_runs(tables: Tables, runs: Iterable[str]) -> Iterator[int]:
         yield from tables.nodes.matching(Filter(MAX_COUNT, lineage=run, one_run=True))
 
 
-def bodies_with_messages(tables: Tables, given: Iterable[int]) -> Iterator[tuple[Entry, pb.Body]]:
+def bodies_with_messages(
+    tables: Tables, given: Iterable[int]
+) -> Iterator[tuple[NodeEntry, pb.Body]]:
     """Of the own nodes among these, and of the messages that they took from other partitions."""
     positions = sorted({position for position in given if position >= 0})
     taken: set[Ref] = set()

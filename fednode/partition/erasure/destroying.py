@@ -24,7 +24,7 @@ from fednode.partition.erasure.places import (
 )
 from fednode.partition.events import Events
 from fednode.store.schema import UNSCRUBBED
-from fednode.store.tables.nodes import Entry
+from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Tables, Transaction
 from fednode.v1 import node_pb2 as pb
 
@@ -61,7 +61,7 @@ def turns(tables: Tables, places: Iterable[ValuePlace]) -> Iterator[list[Doomed]
 
 def destroy(
     events: Events, actor: str, turn: Iterable[Doomed], transaction: Transaction
-) -> list[Entry]:
+) -> list[NodeEntry]:
     """Returns the erasure nodes, one for each node that lost a field."""
     records = []
     for was, names, body in turn:
@@ -76,7 +76,7 @@ def destroy(
 
 
 def _close(
-    transaction: Transaction, entry: Entry, body: pb.Body | None, names: set[str]
+    transaction: Transaction, entry: NodeEntry, body: pb.Body | None, names: set[str]
 ) -> set[str]:
     taken = names & {one.name for one in open_fields(body)}
     if body is not None and taken:
@@ -87,8 +87,8 @@ def _close(
 
 
 def _record(
-    transaction: Transaction, events: Events, actor: str, entry: Entry, names: set[str]
-) -> Entry:
+    transaction: Transaction, events: Events, actor: str, entry: NodeEntry, names: set[str]
+) -> NodeEntry:
     header = entry.header
     empty = salt_fields((), events.algorithm, events.random)
     lineage = run_of(transaction, header)

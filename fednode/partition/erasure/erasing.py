@@ -20,7 +20,7 @@ from fednode.partition.erasure.search import Search
 from fednode.partition.erasure.targets import FieldsToErase
 from fednode.partition.events import Events
 from fednode.store.store import Store
-from fednode.store.tables.nodes import Entry
+from fednode.store.tables.nodes import NodeEntry
 from fednode.store.tables.notes import UNINDEXED
 from fednode.store.transaction import Tables
 
@@ -47,7 +47,7 @@ class ErasureResult:
     # The names of fields with a value too short to look for.
     unsought: list[str]
     needs_confirmation: bool = False
-    records: list[Entry] = field(default_factory=list)
+    records: list[NodeEntry] = field(default_factory=list)
 
 
 def erase(store: Store, events: Events, order: ErasureOrder, caller: Caller) -> ErasureResult:
@@ -64,7 +64,7 @@ def erase(store: Store, events: Events, order: ErasureOrder, caller: Caller) -> 
             result = plan.result(tables)
             result.needs_confirmation = True
             return result
-        records: list[Entry] = []
+        records: list[NodeEntry] = []
         try:
             plan.keep_notes(tables, store.write)
             for turn in turns(tables, plan.doomed):

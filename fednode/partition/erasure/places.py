@@ -11,7 +11,7 @@ from fednode.graph.header import Header
 from fednode.graph.names import delegated_lineage, is_reserved
 from fednode.partition.auth.caller import Caller
 from fednode.partition.query import may_read
-from fednode.store.tables.nodes import Entry, chunks
+from fednode.store.tables.nodes import NodeEntry, chunks
 from fednode.store.transaction import Tables
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
@@ -46,7 +46,7 @@ class ValuePlace(NamedTuple):
     where: str = FIELD
 
 
-def places_of(tables: Tables, entry: Entry, name: str) -> Iterator[ValuePlace]:
+def places_of(tables: Tables, entry: NodeEntry, name: str) -> Iterator[ValuePlace]:
     """Each place that has the value of a node's field."""
     own_event = entry.position >= 0 and is_reserved(entry.header.core.lineage)
     yield ValuePlace(entry.position, name, OWN_EVENT if own_event else FIELD)
@@ -54,17 +54,17 @@ def places_of(tables: Tables, entry: Entry, name: str) -> Iterator[ValuePlace]:
         yield ValuePlace(entry.position, name, SENT)
 
 
-def is_sent(tables: Tables, entry: Entry) -> bool:
+def is_sent(tables: Tables, entry: NodeEntry) -> bool:
     return entry.position >= 0 and addressee(entry.header) not in (None, tables.partition)
 
 
-def entry_at(tables: Tables, position: int) -> Entry:
+def entry_at(tables: Tables, position: int) -> NodeEntry:
     if position >= 0:
         return tables.nodes.at(position)
-    return Entry(position, tables.foreign.evidence(position).header)
+    return NodeEntry(position, tables.foreign.evidence(position).header)
 
 
-def entries_at(tables: Tables, positions: Iterable[int]) -> Iterator[Entry]:
+def entries_at(tables: Tables, positions: Iterable[int]) -> Iterator[NodeEntry]:
     ordered = sorted(positions)
     yield from (entry_at(tables, position) for position in ordered if position < 0)
     for chunk in chunks([position for position in ordered if position >= 0]):

@@ -26,7 +26,7 @@ from fednode.partition.erasure.places import (
     waiting_under,
 )
 from fednode.proof.redaction.withholding import is_rule
-from fednode.store.tables.nodes import Entry, chunks
+from fednode.store.tables.nodes import NodeEntry, chunks
 from fednode.store.transaction import Tables
 from fednode.v1 import node_pb2 as pb
 
@@ -97,7 +97,7 @@ class Search:
 
     def _readable(
         self, tables: Tables, positions: Sequence[int]
-    ) -> Iterator[tuple[Entry, pb.Body | None]]:
+    ) -> Iterator[tuple[NodeEntry, pb.Body | None]]:
         """Damage to one body must not bar every erasure."""
         done = 0
         try:
@@ -111,14 +111,14 @@ class Search:
                 for entry in tables.nodes.entries(positions[done:])
             )
 
-    def _body(self, tables: Tables, entry: Entry) -> pb.Body | None:
+    def _body(self, tables: Tables, entry: NodeEntry) -> pb.Body | None:
         try:
             return tables.body(entry)
         except Damaged:
             self._note(ValuePlace(entry.position, where=DAMAGED))
             return None
 
-    def _in_node(self, tables: Tables, entry: Entry, body: pb.Body | None, key: str) -> None:
+    def _in_node(self, tables: Tables, entry: NodeEntry, body: pb.Body | None, key: str) -> None:
         core = entry.header.core
         # An erasure repeats only what its subject's header says.
         if core.kind == kinds.ERASURE:

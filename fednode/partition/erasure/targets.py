@@ -24,7 +24,7 @@ from fednode.partition.erasure.places import (
 )
 from fednode.partition.query import held, may_read, visible
 from fednode.proof.redaction.withholding import is_rule
-from fednode.store.tables.nodes import Entry, Filter
+from fednode.store.tables.nodes import Filter, NodeEntry
 from fednode.store.transaction import Tables
 from fednode.v1 import node_pb2 as pb
 
@@ -77,7 +77,7 @@ class FieldsToErase:
     def changed_runs(self) -> set[str]:
         return self.runs | set(self._going)
 
-    def _members(self, target: Ref | str) -> Iterator[tuple[Entry, pb.Body]]:
+    def _members(self, target: Ref | str) -> Iterator[tuple[NodeEntry, pb.Body]]:
         if isinstance(target, str):
             yield from self._nodes_under(target)
             return
@@ -86,7 +86,7 @@ class FieldsToErase:
             raise InvalidInput(f"{target} is one of the partition's own events, which stay whole")
         yield entry, self._body(entry)
 
-    def _add(self, entry: Entry, body: pb.Body, names: Sequence[str] | None) -> None:
+    def _add(self, entry: NodeEntry, body: pb.Body, names: Sequence[str] | None) -> None:
         tables, position = self._tables, entry.position
         named = [one for one in body.fields if names is None or one.name in names]
         if is_sent(tables, entry):
@@ -144,14 +144,14 @@ class FieldsToErase:
             for low, high in _SUFFIXES:
                 yield from self._tables.runs.keyed_between(number, key + low, key + high)
 
-    def _add_if_repeat(self, lineage: str, entry: Entry) -> None:
+    def _add_if_repeat(self, lineage: str, entry: NodeEntry) -> None:
         if entry.header.core.name in self._node_names:
             body = self._body(entry)
             same = [one.name for one in open_fields(body) if self._is_repeated(lineage, entry, one)]
             if same and may_read(self._tables, entry.header, self._caller):
                 self._add(entry, body, same)
 
-    def _is_repeated(self, lineage: str, entry: Entry, one: pb.Field) -> bool:
+    def _is_repeated(self, lineage: str, entry: NodeEntry, one: pb.Field) -> bool:
         """Another admitted step is its own record, even if it has the same name and value."""
         core = entry.header.core
         steps = self._going[lineage].get((core.name, one.name, one.value))
@@ -165,7 +165,7 @@ class FieldsToErase:
     def _step_key(self, position: int) -> str:
         return _LATER_ATTEMPT.sub("", self._tables.nodes.keys([position]).get(position, ""))
 
-    def _nodes_under(self, lineage: str) -> Iterator[tuple[Entry, pb.Body]]:
+    def _nodes_under(self, lineage: str) -> Iterator[tuple[NodeEntry, pb.Body]]:
         """With the other partitions' messages that address those runs."""
         tables = self._tables
         positions, done = tables.nodes.matching(Filter(self._size, lineage)), 0
@@ -178,11 +178,11 @@ class FieldsToErase:
             messages.update(tables.foreign.replies([entry.header.ref.id for entry, _ in page]))
             yield from (one for one in page if not is_reserved(one[0].header.core.lineage))
         for position in sorted(messages, reverse=True):
-            message = Entry(position, messages[position])
+            message = NodeEntry(position, messages[position])
             if is_under(run_of(tables, message.header), lineage):
                 yield message, self._body(message)
 
-    def _named_as_runs(self, lineage: str) -> list[Entry]:
+    def _named_as_runs(self, lineage: str) -> list[NodeEntry]:
         """At least the messages whose ids name a run under it, which need not have begun."""
         foreign, delegated = self._tables.foreign, f"{self._tables.partition}/{DELEGATED}"
         if is_under(delegated, lineage):
@@ -191,10 +191,10 @@ class FieldsToErase:
         is_named = above == delegated and _HEX.fullmatch(name)
         return foreign.message(bytes.fromhex(name)) if is_named else []
 
-    def _body(self, entry: Entry) -> pb.Body:
+    def _body(self, entry: NodeEntry) -> pb.Body:
         return self._tables.body(entry) or pb.Body()
 
-    def _twins(self, entry: Entry) -> Iterator[Entry]:
+    def _twins(self, entry: NodeEntry) -> Iterator[NodeEntry]:
         """A refusal and its retry share one body. So, in value, do a reply and its outcome."""
         tables, header, size = self._tables, entry.header, self._size
         near = [] if entry.position < 0 else [held(tables, ref) for ref in header.parents]

@@ -10,12 +10,12 @@ from fednode.graph.refs import Ref
 from fednode.partition.commit.bound_runs import sort_for, texts_of
 from fednode.partition.fsck.report import require
 from fednode.partition.query import held
-from fednode.store.tables.nodes import Entry
+from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Tables
 from fednode.v1 import node_pb2 as pb
 
 
-def check_fold(tables: Tables, binding: Entry) -> None:
+def check_fold(tables: Tables, binding: NodeEntry) -> None:
     def body(ref: Ref) -> pb.Body:
         return tables.nodes.body(held(tables, ref))
 

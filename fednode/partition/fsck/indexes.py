@@ -22,7 +22,7 @@ from fednode.partition.restore import lost_history
 from fednode.proof import census
 from fednode.store.tables import backlog, runs
 from fednode.store.tables.log import LOWEST_STORED_LEVEL
-from fednode.store.tables.nodes import Entry
+from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Tables
 from fednode.tlog.frontier import Frontier
 from fednode.tlog.merkle import leaf_hash
@@ -43,7 +43,7 @@ class ExpectedTrees:
         self._grown: set[str] = set()
         self._census_root = census.EMPTY_CENSUS
 
-    def add(self, entry: Entry, findings: FsckReport) -> None:
+    def add(self, entry: NodeEntry, findings: FsckReport) -> None:
         core, where = entry.header.core, (entry.position, entry.header.ref)
         if core.kind == kinds.CENSUS:
             with findings.noting(*where):
@@ -67,7 +67,7 @@ class ExpectedTrees:
                 stored = self._tables.census.frontier(lineage).to_bytes()
                 require(stored == frontier, f"the census keeps a wrong state for {lineage}")
 
-    def _check_census(self, entry: Entry) -> None:
+    def _check_census(self, entry: NodeEntry) -> None:
         tables, stated = self._tables, entry.header.core.census
         grown = {name: self.runs[name] for name in self._grown}
         before, self._census_root, self._grown = self._census_root, stated.root, set()
@@ -94,16 +94,16 @@ class ExpectedMarks:
         self._work: dict[str, int] = {}
         self.find = tables.find
 
-    def marked(self, role: str, name: str = "") -> Entry | None:
+    def marked(self, role: str, name: str = "") -> NodeEntry | None:
         position = self._expected.get((role, name))
         return None if position is None else self._tables.nodes.at(position)
 
-    def marked_between(self, role: str, low: str, high: str, limit: int) -> list[Entry]:
+    def marked_between(self, role: str, low: str, high: str, limit: int) -> list[NodeEntry]:
         names = (name for name in self._in_run[role, low.partition(" ")[0]] if low < name < high)
         positions = sorted(self._expected[role, name] for name in nlargest(limit, names))
         return list(map(self._tables.nodes.at, positions))
 
-    def mark(self, role: str, name: str, entry: Entry) -> None:
+    def mark(self, role: str, name: str, entry: NodeEntry) -> None:
         self._expected[role, name] = entry.position
         if role in _RANGED:
             self._in_run[role, name.partition(" ")[0]].add(name)
@@ -118,7 +118,7 @@ class ExpectedMarks:
         if not self._counts[name]:
             del self._counts[name]
 
-    def add(self, entry: Entry, parents: Sequence[Entry]) -> None:
+    def add(self, entry: NodeEntry, parents: Sequence[NodeEntry]) -> None:
         core, as_transaction = entry.header.core, cast("Any", self)
         leave_marks(as_transaction, entry, self._spent_by(entry.header, parents))
         self._add_to_run(entry)
@@ -148,7 +148,7 @@ class ExpectedMarks:
             if totals.get(name) != self._counts.get(name):
                 findings.add(f"the count {name!r:.100} is wrong")
 
-    def _add_to_run(self, entry: Entry) -> None:
+    def _add_to_run(self, entry: NodeEntry) -> None:
         core = entry.header.core
         if core.seq == 0:
             for name in runs.first_marks(core.partition, core.lineage, entry.position):
@@ -159,7 +159,7 @@ class ExpectedMarks:
         elif work is not None and runs.may_follow_work(core.lineage, core.kind):
             self._expected[runs.LAST_WORK, core.lineage] = work
 
-    def _spent_by(self, header: Header, parents: Sequence[Entry]) -> Header | None:
+    def _spent_by(self, header: Header, parents: Sequence[NodeEntry]) -> Header | None:
         core = header.core
         if core.kind not in kinds.STEPS or core.kind == kinds.APPROVAL or core.observed:
             return None

@@ -20,7 +20,7 @@ from fednode.partition.query import held
 from fednode.store.schema import UNSCRUBBED
 from fednode.store.sql.database import placeholders
 from fednode.store.tables.facets import BLOCK, facets_of
-from fednode.store.tables.nodes import Entry, chunks, read_entry, read_key
+from fednode.store.tables.nodes import NodeEntry, chunks, read_entry, read_key
 from fednode.store.tables.values import is_blank_where_revised
 from fednode.store.transaction import Tables
 from fednode.trust.federation import Federation
@@ -54,7 +54,7 @@ def check_store(
     tables: Tables,
     federation: Federation,
     findings: FsckReport,
-    read_elsewhere: Callable[[Entry], pb.Body] | None,
+    read_elsewhere: Callable[[NodeEntry], pb.Body] | None,
 ) -> None:
     """`tables` is a snapshot. With no `read_elsewhere`, objects and cold storage are not read."""
     walk = _Walk(tables, findings, read_elsewhere)
@@ -71,14 +71,14 @@ class _Walk:
         self,
         tables: Tables,
         findings: FsckReport,
-        read_elsewhere: Callable[[Entry], pb.Body] | None,
+        read_elsewhere: Callable[[NodeEntry], pb.Body] | None,
     ) -> None:
         self._tables = tables
         self._findings = findings
         self._read_elsewhere = read_elsewhere
         self._trees = ExpectedTrees(tables)
         self._marks = ExpectedMarks(tables)
-        self._recent: dict[Ref, Entry] = {}
+        self._recent: dict[Ref, NodeEntry] = {}
         self._edges: list[tuple[int, int]] = []
         self._edge_count = 0
         # By position, the closed fields that no erasure has accounted for yet.
@@ -144,7 +144,7 @@ class _Walk:
         findings.nodes += 1
         return True
 
-    def _check_header(self, entry: Entry, row: NodeRow) -> None:
+    def _check_header(self, entry: NodeEntry, row: NodeRow) -> None:
         header = Header.parse(entry.header.raw)
         core = header.core
         parents = [self._recent.get(ref) or held(self._tables, ref) for ref in header.parents]
@@ -166,7 +166,7 @@ class _Walk:
         if core.kind == kinds.BINDING:
             check_fold(self._tables, entry)
 
-    def _check_body(self, entry: Entry, row: NodeRow) -> None:
+    def _check_body(self, entry: NodeEntry, row: NodeRow) -> None:
         body = self._tables.nodes.body(entry, values=False)
         check_opening(body, entry.header.core.body)
         if row.object is None:
@@ -177,7 +177,7 @@ class _Walk:
         elif self._read_elsewhere is not None:
             check_opening(self._read_elsewhere(entry), entry.header.core.body)
 
-    def _check_erased(self, subject: Entry, names: Sequence[str]) -> None:
+    def _check_erased(self, subject: NodeEntry, names: Sequence[str]) -> None:
         if (closed := self._closed.get(subject.position)) is not None:
             closed.difference_update(names)
             if not closed:

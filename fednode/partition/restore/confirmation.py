@@ -17,7 +17,7 @@ from fednode.partition.restore import lost_history
 from fednode.partition.restore.unconfirmed import UNCONFIRMED, UNRECORDED
 from fednode.store.tables.access import StoredToken
 from fednode.store.tables.backlog import QUEUED
-from fednode.store.tables.nodes import Entry, Filter, chunks
+from fednode.store.tables.nodes import Filter, NodeEntry, chunks
 from fednode.store.transaction import Tables, Transaction
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
@@ -98,7 +98,7 @@ def _live_tokens(tables: Tables, now: int) -> dict[bytes, StoredToken]:
     return {digest: one for digest, one in tables.secrets.tokens().items() if one.is_live(now)}
 
 
-def _live_grants(tables: Tables, now: int) -> list[Entry]:
+def _live_grants(tables: Tables, now: int) -> list[NodeEntry]:
     return [
         grant
         for grant in _of_kind(tables, kinds.GRANT, own_lineage(tables.partition, kinds.GRANT))
@@ -107,7 +107,7 @@ def _live_grants(tables: Tables, now: int) -> list[Entry]:
     ]
 
 
-def _unfinished(tables: Tables) -> Iterator[tuple[str, Entry]]:
+def _unfinished(tables: Tables) -> Iterator[tuple[str, NodeEntry]]:
     """What could be done a second time: approvals, queued steps, and the open runs."""
     nodes = tables.nodes
     closed, spent = nodes.marks(CLOSED), nodes.marks(SPENT)
@@ -124,7 +124,7 @@ def _unfinished(tables: Tables) -> Iterator[tuple[str, Entry]]:
         yield from (("run", first) for first in nodes.entries(chunk))
 
 
-def _of_kind(tables: Tables, kind: str, lineage: str = "") -> list[Entry]:
+def _of_kind(tables: Tables, kind: str, lineage: str = "") -> list[NodeEntry]:
     positions = tables.nodes.matching(Filter(tables.nodes.size(), lineage=lineage, kind=kind))
     return [entry for chunk in chunks(positions) for entry in tables.nodes.entries(chunk)]
 
@@ -134,14 +134,14 @@ def _token_row(digest: bytes, token: StoredToken) -> api.Revived:
     return api.Revived(kind="token", id=short_id(digest), about=about, time=token.created)
 
 
-def _grant_row(tables: Tables, grant: Entry) -> api.Revived:
+def _grant_row(tables: Tables, grant: NodeEntry) -> api.Revived:
     terms: Any = decode_fields(tables.nodes.body(grant).fields).get("terms", {})
     opens = "every field" if terms.get("reveal_all") else ", ".join(terms.get("reveal", ()))
     until = format_time(grant.header.core.grant.expires)
     return _row("grant", grant, f"{terms.get('lineage')}, with {opens or 'no field'}, to {until}")
 
 
-def _row(kind: str, entry: Entry, about: str = "") -> api.Revived:
+def _row(kind: str, entry: NodeEntry, about: str = "") -> api.Revived:
     core = entry.header.core
     if kind == "run":
         return api.Revived(kind=kind, id=core.lineage, about=core.actor, time=core.time)

@@ -13,7 +13,7 @@ from fednode.partition.commit.indexing import CURRENT_POLICY
 from fednode.partition.events import Events
 from fednode.proof.verify.completeness import at_and_above
 from fednode.proof.verify.continuity import generation_name
-from fednode.store.tables.nodes import Entry, Filter
+from fednode.store.tables.nodes import Filter, NodeEntry
 from fednode.store.transaction import Tables, Transaction
 from fednode.v1 import node_pb2 as pb
 
@@ -72,7 +72,7 @@ def needs_policy(tables: Tables) -> bool:
     return is_suspended(tables) or lacks_policy_since_gap(tables)
 
 
-def last_policy_set(tables: Tables) -> Entry | None:
+def last_policy_set(tables: Tables) -> NodeEntry | None:
     """By an operator."""
     lineage = own_lineage(tables.partition, kinds.POLICY)
     found = tables.nodes.matching(Filter(tables.nodes.size(), lineage=lineage, kind=kinds.POLICY))
@@ -85,7 +85,7 @@ def check_has_run(tables: Tables, lineage: str) -> None:
         raise NotFound(f"{tables.partition} has no run at or under {lineage}")
 
 
-def release(transaction: Transaction, events: Events, lineage: str, actor: str) -> Entry:
+def release(transaction: Transaction, events: Events, lineage: str, actor: str) -> NodeEntry:
     """An operator vouches that the runs under a lineage may carry on."""
     core = pb.Core(kind=kinds.RECOVERY, name="release", actor=actor)
     entry = events.append(transaction, core, {"lineage": lineage})
@@ -93,7 +93,7 @@ def release(transaction: Transaction, events: Events, lineage: str, actor: str) 
     return entry
 
 
-def leave_marks(transaction: Transaction, recovery: Entry, values: Mapping[str, Any]) -> None:
+def leave_marks(transaction: Transaction, recovery: NodeEntry, values: Mapping[str, Any]) -> None:
     if values.get(GAP):
         transaction.mark(GAP, "", recovery)
     if _RESTORED in values:
@@ -125,11 +125,11 @@ def check_not_across_gap(
         )
 
 
-def _last_gap(tables: Tables) -> Entry | None:
+def _last_gap(tables: Tables) -> NodeEntry | None:
     gap, restore = _marked(tables, GAP), _marked(tables, _RESTORED)
     return restore if gap is None or (restore and restore.position > gap.position) else gap
 
 
-def _marked(tables: Tables, role: str, name: str = "") -> Entry | None:
+def _marked(tables: Tables, role: str, name: str = "") -> NodeEntry | None:
     """The writer remembers its marks."""
     return (tables if isinstance(tables, Transaction) else tables.nodes).marked(role, name)

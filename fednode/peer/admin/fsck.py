@@ -10,7 +10,7 @@ from fednode.partition.fsck.walk import check_store
 from fednode.peer.directory import PeerDirectory
 from fednode.peer.storage import check_shelves_reached, database_of, owner_of, snapshot
 from fednode.store.sql.database import Database, Session
-from fednode.store.tables.nodes import Entry
+from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Tables
 from fednode.v1 import node_pb2 as pb
 
@@ -45,7 +45,7 @@ def check_snapshot(
     *,
     objects: bool,
 ) -> None:
-    def read_elsewhere(entry: Entry) -> pb.Body:
+    def read_elsewhere(entry: NodeEntry) -> pb.Body:
         try:
             return tables.nodes.body(entry)
         except Damaged:

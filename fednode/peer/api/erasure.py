@@ -33,7 +33,7 @@ class ErasureCalls(EvidenceCalls):
     def erase_fields(
         self, caller: Caller, request: api.EraseFieldsRequest
     ) -> Iterator[api.EraseFieldsResponse]:
-        partition, asked = self.member.partition, request.erase
+        partition, asked = self.coordinator.partition, request.erase
         (target,) = parse_targets([asked.target])
         if bool(asked.fields) == asked.all_fields:
             raise InvalidInput("name the fields to erase, or ask for all of them")
@@ -59,7 +59,7 @@ class ErasureCalls(EvidenceCalls):
         )
         for start in range(0, max(len(result.erased), len(result.remaining)), _A_PAGE):
             part = slice(start, start + _A_PAGE)
-            with self.member.partition.store.reading() as tables:
+            with self.coordinator.partition.store.reading() as tables:
                 page = api.EraseFieldsResponse(
                     records=[entry.header.raw for entry in result.records[part]],
                     erased=[describe(tables, one) for one in result.erased[part]],

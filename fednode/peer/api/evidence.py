@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from fednode.errors import FednodeError, InvalidInput
 from fednode.federation.anchoring import for_disclosure
-from fednode.federation.coordinator import Member
+from fednode.federation.coordinator import Coordinator
 from fednode.graph.header import Header
 from fednode.graph.names import is_under, typed_lineage
 from fednode.graph.refs import Ref
@@ -23,8 +23,8 @@ from fednode.partition.disclosure.withheld_values import under_grant
 from fednode.proof.redaction.withholding import Withholding
 from fednode.proof.verify import bundle
 from fednode.rpc.credentials import Grant
-from fednode.store.tables.access import Access
-from fednode.store.tables.nodes import Entry
+from fednode.store.tables.access import LoggedAccess
+from fednode.store.tables.nodes import NodeEntry
 from fednode.trust.certificate import der_to_pem
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import bundle_pb2
@@ -39,20 +39,20 @@ _MOST_LISTED = 200
 
 @dataclass
 class EvidenceCalls:
-    member: Member
+    coordinator: Coordinator
 
     def disclose(
         self, caller: Caller, request: api.DiscloseRequest
     ) -> Iterator[api.DiscloseResponse]:
-        reach = caller.lineage or self.member.partition.prefix
+        reach = caller.lineage or self.coordinator.partition.prefix
         caller.check_operator(reach)
         terms = Terms.of(reach, request.fields, reach)
-        return _answers(for_disclosure.disclose(self.member, Ask.of(request.ask), terms))
+        return _answers(for_disclosure.disclose(self.coordinator, Ask.of(request.ask), terms))
 
     def create_grant(
         self, caller: Caller, request: api.CreateGrantRequest
     ) -> api.CreateGrantResponse:
-        partition = self.member.partition
+        partition = self.coordinator.partition
         reach = caller.lineage or partition.prefix
         lineage, ref = request.lineage and typed_lineage(request.lineage), ""
         if request.ref:
@@ -68,11 +68,11 @@ class EvidenceCalls:
         partition.access.check_own(terms.lineage)
         with partition.store.reading() as tables:
             withholding = under_grant(tables, terms, future_fields=request.future_fields)
-        usual = min(self.member.world.clock() + DEFAULT_GRANT_LIFE, caller.expires or MAX_TIME)
+        usual = min(self.coordinator.world.clock() + DEFAULT_GRANT_LIFE, caller.expires or MAX_TIME)
         expires = min(request.expires or usual, MAX_TIME)
         caller.check_outlasts(expires)
         secret, entry = partition.access.create_grant(terms, expires, caller.actor)
-        for_disclosure.prepare(self.member)
+        for_disclosure.prepare(self.coordinator)
         grant = Grant(
             **self._whereabouts(),
             secret=secret,
@@ -87,7 +87,7 @@ class EvidenceCalls:
     def read_access_log(
         self, caller: Caller, _request: api.ReadAccessLogRequest
     ) -> Iterator[api.ReadAccessLogResponse]:
-        partition, number = self.member.partition, 0
+        partition, number = self.coordinator.partition, 0
         caller.check_operator(partition.prefix)
         while True:
             page = api.ReadAccessLogResponse()
@@ -100,7 +100,7 @@ class EvidenceCalls:
             yield page
 
     def compact(self, caller: Caller, request: api.CompactRequest) -> api.CompactResponse:
-        partition = self.member.partition
+        partition = self.coordinator.partition
         self._check_may_change(caller, partition.prefix)
         before = min(request.before, MAX_TIME)
         moved = compaction.compact(partition.store, partition.events, before, caller.actor)
@@ -110,32 +110,34 @@ class EvidenceCalls:
 
     def _check_may_change(self, caller: Caller, lineage: str) -> None:
         caller.check_operator(lineage)
-        self.member.signer.check_may_commit()
+        self.coordinator.signer.check_may_commit()
 
     def _whereabouts(self) -> dict[str, Any]:
-        entry = self.member.partition.entry
+        entry = self.coordinator.partition.entry
         certificate = der_to_pem(entry.certificate).decode()
         return {"partition": entry.prefix, "address": entry.api_address, "certificate": certificate}
 
 
 class Auditor(NamedTuple):
-    grant: Entry
+    grant: NodeEntry
     client: str
 
 
 @dataclass
 class AuditService:
-    member: Member
+    coordinator: Coordinator
     # Seconds that a fetch may wait for the next anchor.
     patience: float
 
     def fetch(self, auditor: Auditor, request: api.FetchRequest) -> Iterator[api.FetchResponse]:
         """Nothing leaves until the request is logged. A refused one is logged too."""
         try:
-            terms = self.member.partition.access.terms_of(auditor.grant)
-            given = for_disclosure.fetch(self.member, Ask.of(request.ask), terms, self.patience)
+            terms = self.coordinator.partition.access.terms_of(auditor.grant)
+            given = for_disclosure.fetch(
+                self.coordinator, Ask.of(request.ask), terms, self.patience
+            )
             # The grant may have ended during the wait for an anchor.
-            self.member.partition.access.terms_of(auditor.grant)
+            self.coordinator.partition.access.terms_of(auditor.grant)
         except FednodeError as error:
             self._log(auditor, request.ask, 0, error.code)
             raise
@@ -145,16 +147,16 @@ class AuditService:
         more: dict[str, Any] = {"behind": given.behind, "elsewhere": map(str, elsewhere)}
         for chunk in _chunks(given.records):
             # It may end, or the peer freeze, while the auditor reads.
-            self.member.partition.access.terms_of(auditor.grant)
+            self.coordinator.partition.access.terms_of(auditor.grant)
             yield api.FetchResponse(chunk=chunk, **more)
             more = {}
 
     def _log(self, auditor: Auditor, ask: api.Ask, nodes: int, error: str) -> None:
         targets = [target[:1024] for target in ask.targets[:_MOST_TARGETS_LOGGED]]
         asked = json.dumps({"targets": targets, "count": len(ask.targets), "show": ask.show[:20]})
-        now = self.member.world.clock()
-        access = Access(now, auditor.grant.position, auditor.client, asked, nodes, error)
-        self.member.partition.store.write(lambda tables: tables.accesses.add(access))
+        now = self.coordinator.world.clock()
+        access = LoggedAccess(now, auditor.grant.position, auditor.client, asked, nodes, error)
+        self.coordinator.partition.store.write(lambda tables: tables.accesses.add(access))
 
 
 def _answers(given: for_disclosure.Disclosure) -> Iterator[api.DiscloseResponse]:

@@ -8,7 +8,7 @@ from functools import partial
 
 from fednode.errors import Forbidden, NotFound
 from fednode.federation import recovery
-from fednode.federation.coordinator import Member
+from fednode.federation.coordinator import Coordinator
 from fednode.graph.names import check_name, typed_lineage
 from fednode.partition import query
 from fednode.partition.auth.caller import OPERATOR, OWNER, Caller
@@ -24,45 +24,45 @@ _A_PAGE = 1000
 
 @dataclass
 class MembershipCalls:
-    member: Member
+    coordinator: Coordinator
     # Checks a manifest file and installs it.
     install: Callable[[bytes], None]
 
     def join(self, caller: Caller, request: api.JoinRequest) -> api.JoinResponse:
-        caller.check_operator(self.member.partition.prefix)
+        caller.check_operator(self.coordinator.partition.prefix)
         self.install(request.manifest)
-        return api.JoinResponse(version=self.member.partition.federation.version)
+        return api.JoinResponse(version=self.coordinator.partition.federation.version)
 
     def vet(self, caller: Caller, request: api.VetRequest) -> api.VetResponse:
-        caller.check_operator(self.member.partition.prefix)
-        recovery.vet(self.member, Draft.parse(request.manifest))
+        caller.check_operator(self.coordinator.partition.prefix)
+        recovery.vet(self.coordinator, Draft.parse(request.manifest))
         return api.VetResponse()
 
     def hand_over(self, caller: Caller, request: api.HandOverRequest) -> api.HandOverResponse:
-        partition = self.member.partition
+        partition = self.coordinator.partition
         caller.check_operator(partition.prefix)
-        self.member.signer.check_may_commit()
+        self.coordinator.signer.check_may_commit()
         entry = partition.hand_over(request.prefix.removesuffix("/"), caller.actor)
         return api.HandOverResponse(node=query.get(partition.store, entry.header.ref, caller))
 
     def find_anchors(
         self, caller: Caller, request: api.FindAnchorsRequest
     ) -> api.FindAnchorsResponse:
-        member, wanted = self.member, set(request.partitions)
-        caller.check_operator(member.partition.prefix)
-        owners = [one for one in member.others if one.prefix in wanted]
-        member.world.fan_out([partial(member.gossip.exchange, owner) for owner in owners])
-        entries = filter(None, map(member.partition.federation.entry, sorted(wanted)))
-        anchors = filter(None, (member.book.of(entry.origin).witnessed for entry in entries))
+        coordinator, wanted = self.coordinator, set(request.partitions)
+        caller.check_operator(coordinator.partition.prefix)
+        owners = [one for one in coordinator.others if one.prefix in wanted]
+        coordinator.world.fan_out([partial(coordinator.gossip.exchange, owner) for owner in owners])
+        entries = filter(None, map(coordinator.partition.federation.entry, sorted(wanted)))
+        anchors = filter(None, (coordinator.book.of(entry.origin).witnessed for entry in entries))
         return api.FindAnchorsResponse(notes=[one.vouched_note.to_bytes() for one in anchors])
 
     def export_fork(
         self, _caller: Caller, request: api.ExportForkRequest
     ) -> api.ExportForkResponse:
-        federation = self.member.partition.federation
+        federation = self.coordinator.partition.federation
         entry = federation.history.last_entries.get(request.partition)
         for generation in range(0 if entry is None else entry.generation, 0, -1):
-            if proof := self.member.forks.of(log_origin(request.partition, generation)):
+            if proof := self.coordinator.forks.of(log_origin(request.partition, generation)):
                 records = [bundle_pb2.Record(manifest=note) for note in federation.notes_after(1)]
                 records.append(bundle_pb2.Record(fork=bundle_pb2.Fork.FromString(proof)))
                 return api.ExportForkResponse(file=b"".join(bundle.encode(records)))
@@ -74,24 +74,26 @@ class MembershipCalls:
     def find_final_head(
         self, caller: Caller, request: api.FindFinalHeadRequest
     ) -> api.FindFinalHeadResponse:
-        caller.check_operator(self.member.partition.prefix)
+        caller.check_operator(self.coordinator.partition.prefix)
         head = recovery.final_head(
-            self.member, unwitnessed=request.unwitnessed, declare_gap=request.declare_gap
+            self.coordinator, unwitnessed=request.unwitnessed, declare_gap=request.declare_gap
         )
-        gap = not self.member.signer.holds(head)
+        gap = not self.coordinator.signer.holds(head)
         # Any later head of this generation would count for nothing.
-        self.member.signer.freeze(f"its recovery has begun, and ends this log at size {head.size}")
+        self.coordinator.signer.freeze(
+            f"its recovery has begun, and ends this log at size {head.size}"
+        )
         return api.FindFinalHeadResponse(
-            head=head.text, gap=gap, manifest=self.member.newest_manifest.to_bytes()
+            head=head.text, gap=gap, manifest=self.coordinator.newest_manifest.to_bytes()
         )
 
     def release(self, caller: Caller, request: api.ReleaseRequest) -> api.ReleaseResponse:
-        partition = self.member.partition
+        partition = self.coordinator.partition
         lineage = typed_lineage(request.lineage)
         caller.check_operator(lineage)
         with partition.store.reading() as tables:
             lost_history.check_has_run(tables, lineage)
-        self.member.signer.check_may_commit()
+        self.coordinator.signer.check_may_commit()
         entry = partition.store.write(
             lambda transaction: lost_history.release(
                 transaction, partition.events, lineage, caller.actor
@@ -104,7 +106,7 @@ class MembershipCalls:
     def list_revived(
         self, caller: Caller, _request: api.ListRevivedRequest
     ) -> Iterator[api.ListRevivedResponse]:
-        partition, signer = self.member.partition, self.member.signer
+        partition, signer = self.coordinator.partition, self.coordinator.signer
         _check_owner(caller)
         signer.await_witnesses()
         because, frozen = partition.hold.because, bool(signer.frozen)
@@ -118,11 +120,13 @@ class MembershipCalls:
     def confirm(self, caller: Caller, request: api.ConfirmRequest) -> api.ConfirmResponse:
         _check_owner(caller)
         by = check_name("actor", request.by or OPERATOR)
-        member = self.member
+        coordinator = self.coordinator
         # Before it cosigns again, it learns from the others what it had cosigned.
-        member.world.fan_out([partial(member.gossip.exchange, peer) for peer in member.others])
-        member.signer.check_may_commit()
-        return confirmation.confirm(member.partition, request, by)
+        coordinator.world.fan_out(
+            [partial(coordinator.gossip.exchange, peer) for peer in coordinator.others]
+        )
+        coordinator.signer.check_may_commit()
+        return confirmation.confirm(coordinator.partition, request, by)
 
 
 def _check_owner(caller: Caller) -> None:

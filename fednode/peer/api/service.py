@@ -31,7 +31,7 @@ from fednode.partition.partition import check_received
 from fednode.partition.replay import review
 from fednode.peer.api.erasure import ErasureCalls
 from fednode.peer.api.membership import MembershipCalls
-from fednode.rpc.credentials import Token
+from fednode.rpc.credentials import AccessToken
 from fednode.store.tables.access import StoredToken
 from fednode.v1 import api_pb2 as api
 
@@ -71,7 +71,7 @@ class ApiService(MembershipCalls, ErasureCalls):
     def commit(self, caller: Caller, request: api.CommitRequest) -> api.CommitResponse:
         if not self.embedded:
             check_received(request.proposals)
-        receipts = self.member.commit(request.proposals, caller)
+        receipts = self.coordinator.commit(request.proposals, caller)
         if self.on_commit is not None:
             self.on_commit(receipts)
         reply = api.CommitResponse()
@@ -85,48 +85,48 @@ class ApiService(MembershipCalls, ErasureCalls):
         return reply
 
     def get(self, caller: Caller, request: api.GetRequest) -> api.GetResponse:
-        store = self.member.partition.store
+        store = self.coordinator.partition.store
         return api.GetResponse(node=query.get(store, Ref.parse(request.ref), caller))
 
     def digest_secrets(
         self, caller: Caller, request: api.DigestSecretsRequest
     ) -> api.DigestSecretsResponse:
-        store = self.member.partition.store
+        store = self.coordinator.partition.store
         return api.DigestSecretsResponse(digests=digests_of(store, request, caller))
 
     def label_result(
         self, caller: Caller, request: api.LabelResultRequest
     ) -> api.LabelResultResponse:
-        self.member.signer.check_may_commit()
-        label_result(self.member.partition.store, request, caller)
+        self.coordinator.signer.check_may_commit()
+        label_result(self.coordinator.partition.store, request, caller)
         return api.LabelResultResponse()
 
     def expand(self, caller: Caller, request: api.ExpandRequest) -> api.ExpandResponse:
-        ref = query.expand(self.member.partition.store, ShortRef.parse(request.short), caller)
+        ref = query.expand(self.coordinator.partition.store, ShortRef.parse(request.short), caller)
         return api.ExpandResponse(ref=str(ref))
 
     def query(self, caller: Caller, request: api.QueryRequest) -> Iterator[api.QueryResponse]:
-        size = request.at if request.HasField("at") else self.member.partition.store.size
+        size = request.at if request.HasField("at") else self.coordinator.partition.store.size
         if not (request.pending or request.label_gains):
             request.at = size
         for page in query.query(
-            self.member.partition.store, request, caller, self._overdue_before()
+            self.coordinator.partition.store, request, caller, self._overdue_before()
         ):
             yield from (api.QueryResponse(nodes=nodes, size=size) for nodes in fitting(page))
 
     def receive(self, caller: Caller, request: api.ReceiveRequest) -> api.ReceiveResponse:
-        ref = receive(self.member, request.ref, caller, reply_to=request.reply_to)
-        return api.ReceiveResponse(node=query.get(self.member.partition.store, ref, caller))
+        ref = receive(self.coordinator, request.ref, caller, reply_to=request.reply_to)
+        return api.ReceiveResponse(node=query.get(self.coordinator.partition.store, ref, caller))
 
     def status(self, _caller: Caller, _request: api.StatusRequest) -> api.StatusResponse:
-        status = status_of(self.member)
-        with self.member.partition.store.reading() as tables:
+        status = status_of(self.coordinator)
+        with self.coordinator.partition.store.reading() as tables:
             for sort in pending.SORTS:
                 setattr(status, sort, pending.count(tables, sort, self._overdue_before()))
         return status
 
     def set_policy(self, caller: Caller, request: api.SetPolicyRequest) -> api.SetPolicyResponse:
-        partition, files = self.member.partition, request.policy
+        partition, files = self.coordinator.partition, request.policy
         self._check_may_change(caller, partition.prefix)
         if not request.HasField("policy"):
             raise InvalidInput("the request holds no policy")
@@ -136,7 +136,7 @@ class ApiService(MembershipCalls, ErasureCalls):
         return api.SetPolicyResponse(node=node, warnings=warnings)
 
     def revoke(self, caller: Caller, request: api.RevokeRequest) -> api.RevokeResponse:
-        partition = self.member.partition
+        partition = self.coordinator.partition
         self._check_may_change(caller, partition.prefix)
         entry = partition.revoke(
             Ref.parse(request.ref), request.kind, _actor(caller, request.actor)
@@ -144,10 +144,10 @@ class ApiService(MembershipCalls, ErasureCalls):
         return api.RevokeResponse(node=query.get(partition.store, entry.header.ref, caller))
 
     def read_state(self, _caller: Caller, request: api.ReadStateRequest) -> api.ReadStateResponse:
-        return query.state(self.member.partition.store, request.name)
+        return query.state(self.coordinator.partition.store, request.name)
 
     def review(self, caller: Caller, request: api.ReviewRequest) -> Iterator[api.ReviewResponse]:
-        partition, files = self.member.partition, request.draft
+        partition, files = self.coordinator.partition, request.draft
         lineage = typed_lineage(request.lineage) if request.lineage else caller.lineage
         caller.check_operator(lineage or partition.prefix)
         if not request.HasField("draft"):
@@ -157,14 +157,14 @@ class ApiService(MembershipCalls, ErasureCalls):
         return chain([first], _in_pages(review(partition.store, lineage, draft)))
 
     def anchor(self, caller: Caller, request: api.AnchorRequest) -> api.AnchorResponse:
-        member = self.member
-        caller.check_operator(member.partition.prefix)
+        coordinator = self.coordinator
+        caller.check_operator(coordinator.partition.prefix)
         if request.unwitnessed:
-            member.signer.override()
-        member.signer.check_may_commit()
-        member.anchoring.anchor()
-        anchor = member.anchoring.collect(max_age=1)
-        member.signer.check_not_frozen()
+            coordinator.signer.override()
+        coordinator.signer.check_may_commit()
+        coordinator.anchoring.anchor()
+        anchor = coordinator.anchoring.collect(max_age=1)
+        coordinator.signer.check_not_frozen()
         return api.AnchorResponse(
             note=anchor.vouched_note.to_bytes(),
             size=anchor.size,
@@ -176,7 +176,7 @@ class ApiService(MembershipCalls, ErasureCalls):
     def create_token(
         self, caller: Caller, request: api.CreateTokenRequest
     ) -> api.CreateTokenResponse:
-        partition = self.member.partition
+        partition = self.coordinator.partition
         holder = Caller(
             request.scope, request.actor, request.lineage and typed_lineage(request.lineage)
         )
@@ -184,7 +184,7 @@ class ApiService(MembershipCalls, ErasureCalls):
         expires = min(request.expires, MAX_TIME) if request.HasField("expires") else caller.expires
         caller.check_outlasts(expires or MAX_TIME)
         by = _actor(caller, request.by) or OPERATOR
-        token = Token(
+        token = AccessToken(
             **self._whereabouts(),
             secret=partition.access.create_token(holder, by, expires),
             lineage=holder.lineage,
@@ -198,7 +198,7 @@ class ApiService(MembershipCalls, ErasureCalls):
     def list_tokens(
         self, caller: Caller, _request: api.ListTokensRequest
     ) -> Iterator[api.ListTokensResponse]:
-        tokens = self.member.partition.access.tokens(caller)
+        tokens = self.coordinator.partition.access.tokens(caller)
         for start in range(0, len(tokens), _TOKENS_A_PAGE):
             page = tokens[start : start + _TOKENS_A_PAGE]
             yield api.ListTokensResponse(tokens=[self._token_record(*one) for one in page])
@@ -206,22 +206,22 @@ class ApiService(MembershipCalls, ErasureCalls):
     def revoke_token(
         self, caller: Caller, request: api.RevokeTokenRequest
     ) -> api.RevokeTokenResponse:
-        member, by = self.member, _actor(caller, request.by) or OPERATOR
+        coordinator, by = self.coordinator, _actor(caller, request.by) or OPERATOR
         with suppress(Frozen):
-            self._check_may_change(caller, caller.lineage or member.partition.prefix)
-        frozen = bool(member.signer.frozen)
-        token = member.partition.access.revoke_token(request.id, caller, by, frozen=frozen)
+            self._check_may_change(caller, caller.lineage or coordinator.partition.prefix)
+        frozen = bool(coordinator.signer.frozen)
+        token = coordinator.partition.access.revoke_token(request.id, caller, by, frozen=frozen)
         token_id = request.id.lower()
         _log.info("%s revoked the token %s", caller.actor or caller.scope, token_id)
         return api.RevokeTokenResponse(token=self._token_record(token_id, token))
 
     def _token_record(self, token_id: str, token: StoredToken) -> api.TokenRecord:
-        token = token._replace(lineage=token.lineage or self.member.partition.prefix)
-        expired = not token._replace(revoked=None).is_live(self.member.world.clock())
+        token = token._replace(lineage=token.lineage or self.coordinator.partition.prefix)
+        expired = not token._replace(revoked=None).is_live(self.coordinator.world.clock())
         return api.TokenRecord(id=token_id, expired=expired, **token._asdict())
 
     def _overdue_before(self) -> int:
-        return self.member.world.clock() - round(self.claim_within * SECOND)
+        return self.coordinator.world.clock() - round(self.claim_within * SECOND)
 
 
 def _in_pages(pages: Iterator[api.ReviewResponse]) -> Iterator[api.ReviewResponse]:

@@ -151,7 +151,7 @@ class Endpoint(Protocol):
 
 class Embedded:
     def __init__(self, peer: OpenPeer) -> None:
-        self.partition = peer.member.partition.prefix
+        self.partition = peer.coordinator.partition.prefix
         self._peer = peer
         self._api = peer.api(embedded=True)
 

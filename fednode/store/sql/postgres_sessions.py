@@ -21,7 +21,7 @@ from psycopg_pool import ConnectionPool
 
 from fednode.errors import DatabaseAway, Fenced, StorageFailure, StoreBusy
 from fednode.store.sql.database import Params, Row
-from fednode.store.sql.postgres_settings import Watch
+from fednode.store.sql.postgres_settings import SessionGuard
 from fednode.store.tables.values import APPENDED, HELD_SPANS
 
 if TYPE_CHECKING:
@@ -167,13 +167,13 @@ class WriterSession(_Session):
         self._closed = threading.Event()
         threading.Thread(target=self._keep_alive, name="fednode-lease", daemon=True).start()
 
-    def _locked(self) -> tuple[Connection, Watch]:
+    def _locked(self) -> tuple[Connection, SessionGuard]:
         database, lease = self._database, round(self._database.lease * 1000)
         connection = database.connect()
         connection.add_notice_handler(self._note_cancelled_wait)
         try:
             with database.translating():
-                watch = Watch(database.name, connection, database.connect)
+                watch = SessionGuard(database.name, connection, database.connect)
                 connection.execute(
                     f"SET idle_session_timeout = {lease}; SET tcp_user_timeout = {lease}; "
                     f"SET idle_in_transaction_session_timeout = {lease}; "
@@ -270,7 +270,7 @@ class WriterSession(_Session):
         self._is_away = False
         _log.info("connected again to %s", self._database.name)
 
-    def _resumed(self) -> tuple[Connection, Watch]:
+    def _resumed(self) -> tuple[Connection, SessionGuard]:
         try:
             connection, watch = self._locked()
         except StoreBusy:

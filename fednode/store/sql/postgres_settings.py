@@ -72,7 +72,7 @@ def configure(connection: Connection) -> None:
     )
 
 
-class Watch:
+class SessionGuard:
     """Readies a session for the writer, and refuses one that is, or becomes, unfit for it."""
 
     def __init__(self, name: str, connection: Connection, connect: Callable[[], Connection]):

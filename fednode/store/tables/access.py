@@ -59,7 +59,7 @@ class Secrets:
 # Every request that was made with a grant. It is no part of the graph, so reads write no node.
 
 
-class Access(NamedTuple):
+class LoggedAccess(NamedTuple):
     time: int
     # The position of the grant's node.
     grant: int
@@ -74,10 +74,10 @@ class AccessLog:
     def __init__(self, session: Session) -> None:
         self._session = session
 
-    def add(self, access: Access) -> None:
+    def add(self, access: LoggedAccess) -> None:
         number = 1 + (self._session.all("SELECT max(number) FROM accesses")[0][0] or 0)
         self._session.run("INSERT INTO accesses VALUES (?, ?, ?, ?, ?, ?, ?)", (number, *access))
 
-    def after(self, number: int, limit: int) -> list[tuple[int, Access]]:
+    def after(self, number: int, limit: int) -> list[tuple[int, LoggedAccess]]:
         sql = "SELECT * FROM accesses WHERE number > ? ORDER BY number LIMIT ?"
-        return [(row[0], Access(*row[1:])) for row in self._session.all(sql, (number, limit))]
+        return [(row[0], LoggedAccess(*row[1:])) for row in self._session.all(sql, (number, limit))]

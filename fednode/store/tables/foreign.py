@@ -10,14 +10,14 @@ from fednode.errors import Damaged
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.store.sql.database import Session, pack_hashes, unpack_hashes
-from fednode.store.tables.nodes import Entry, read_body, read_entry
+from fednode.store.tables.nodes import NodeEntry, read_body, read_entry
 from fednode.store.tables.replies import file_reply, replies_to
 from fednode.store.tables.values import with_revision
 from fednode.v1 import node_pb2 as pb
 
 
 @dataclass(frozen=True)
-class Evidence:
+class ForeignNode:
     header: Header
     # Only a delegation or a reply that is addressed to this partition comes with one.
     body: pb.Body | None
@@ -37,13 +37,13 @@ class Foreign:
     def __init__(self, session: Session) -> None:
         self._session = session
 
-    def entry(self, ref: Ref) -> Entry | None:
+    def entry(self, ref: Ref) -> NodeEntry | None:
         sql = "SELECT -number, id, header FROM foreign_nodes WHERE id = ?"
         row = self._session.one(sql, (ref.id,))
         entry = None if row is None else read_entry(row)
         return entry if entry is not None and entry.header.ref == ref else None
 
-    def starting_with(self, digits: str) -> list[Entry]:
+    def starting_with(self, digits: str) -> list[NodeEntry]:
         bounds = [
             bytes.fromhex(digits[:8].ljust(8, "0")),
             bytes.fromhex(digits[:8].ljust(130, "f")),
@@ -51,20 +51,20 @@ class Foreign:
         sql = "SELECT -number, id, header FROM foreign_nodes WHERE id >= ? AND id <= ?"
         return [read_entry(row) for row in self._session.all(sql, bounds)]
 
-    def messages(self) -> list[Entry]:
+    def messages(self) -> list[NodeEntry]:
         sql = "SELECT -number, id, header FROM foreign_nodes WHERE body IS NOT NULL"
         return [read_entry(row) for row in self._session.all(sql)]
 
-    def message(self, id: bytes) -> list[Entry]:
+    def message(self, id: bytes) -> list[NodeEntry]:
         sql = "SELECT -number, id, header, length(body) FROM foreign_nodes WHERE id = ?"
         return [read_entry(row) for row in self._session.all(sql, (id,)) if row[3] is not None]
 
-    def replies(self, ids: Sequence[bytes]) -> list[Entry]:
+    def replies(self, ids: Sequence[bytes]) -> list[NodeEntry]:
         """Those that answer any of at most a page of nodes."""
         numbers = replies_to(self._session, ids)
-        return [Entry(-number, self.evidence(-number).header) for number in numbers]
+        return [NodeEntry(-number, self.evidence(-number).header) for number in numbers]
 
-    def after(self, number: int) -> list[Entry]:
+    def after(self, number: int) -> list[NodeEntry]:
         """The next few, in the order in which they were stored."""
         sql = (
             "SELECT -number, id, header FROM foreign_nodes "
@@ -72,7 +72,7 @@ class Foreign:
         )
         return [read_entry(row) for row in self._session.all(sql, (number,))]
 
-    def evidence(self, position: int) -> Evidence:
+    def evidence(self, position: int) -> ForeignNode:
         row = self._session.one(
             "SELECT -number, id, header, coalesce(revised, body), position, inclusion, origin, "
             "size, note FROM foreign_nodes JOIN foreign_heads USING (origin, size) "
@@ -83,9 +83,9 @@ class Foreign:
             raise Damaged(f"the stored foreign node {-position}, or its head, is missing")
         header = read_entry(row).header
         body = None if row[3] is None else read_body(row[3], header)
-        return Evidence(header, body, row[4], unpack_hashes(row[5]), row[6], row[7], row[8])
+        return ForeignNode(header, body, row[4], unpack_hashes(row[5]), row[6], row[7], row[8])
 
-    def keep(self, evidence: Evidence) -> Entry:
+    def keep(self, evidence: ForeignNode) -> NodeEntry:
         if held := self.entry(evidence.header.ref):
             return held
         self._session.run(
@@ -109,7 +109,7 @@ class Foreign:
         )
         if evidence.body is not None:
             file_reply(self._session, number, evidence.header)
-        return Entry(-number, evidence.header)
+        return NodeEntry(-number, evidence.header)
 
     def unwitnessed_origins(self) -> list[str]:
         sql = "SELECT DISTINCT origin FROM foreign_heads WHERE anchor IS NULL ORDER BY origin"

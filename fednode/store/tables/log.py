@@ -21,7 +21,7 @@ LOWEST_STORED_LEVEL = 4
 _BLOCK = 1 << LOWEST_STORED_LEVEL
 
 
-class Tree:
+class TreeHashes:
     def __init__(self, session: Session, algorithm: Algorithm) -> None:
         self._session = session
         self._algorithm = algorithm
@@ -86,7 +86,7 @@ def _place(level: int, index: int) -> int:
 # Signed heads: anchors of any log, and what this peer has seen and cosigned of the others.
 
 
-class Watch(NamedTuple):
+class WatchedHeads(NamedTuple):
     """Notes, or empty. `cosigned` is never ahead of `seen`, and both lie on one history."""
 
     seen: bytes = b""
@@ -128,11 +128,11 @@ class Heads:
         sql = "DELETE FROM anchors WHERE origin = ? AND size NOT IN (?, ?)"
         self._session.run(sql, (origin, *sizes))
 
-    def watches(self) -> dict[str, Watch]:
+    def watches(self) -> dict[str, WatchedHeads]:
         rows = self._session.all("SELECT origin, seen, cosigned, disputed FROM watched_logs")
-        return {row[0]: Watch(*row[1:]) for row in rows}
+        return {row[0]: WatchedHeads(*row[1:]) for row in rows}
 
-    def put_watch(self, origin: str, watch: Watch) -> None:
+    def put_watch(self, origin: str, watch: WatchedHeads) -> None:
         self._session.run(
             "INSERT INTO watched_logs VALUES (?, ?, ?, ?) ON CONFLICT (origin) DO UPDATE SET "
             "seen = excluded.seen, cosigned = excluded.cosigned, disputed = excluded.disputed",

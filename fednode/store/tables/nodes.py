@@ -51,7 +51,7 @@ _SELECT = "SELECT position, short_id, header FROM nodes"
 Wants = Callable[[Header, str], bool]
 
 
-class Entry(NamedTuple):
+class NodeEntry(NamedTuple):
     # Negative for a stored foreign node.
     position: int
     header: Header
@@ -99,23 +99,23 @@ class Nodes:
         rows = self._session.all("SELECT position FROM nodes ORDER BY position DESC LIMIT 1")
         return int(rows[0][0]) + 1 if rows else 0
 
-    def at(self, position: int) -> Entry:
+    def at(self, position: int) -> NodeEntry:
         entry = self._first("position = ?", position)
         if entry is None:
             raise Damaged(f"entry {position} of the log is missing")
         return entry
 
-    def by_id(self, id: bytes) -> Entry | None:
+    def by_id(self, id: bytes) -> NodeEntry | None:
         rows = self._session.all(f"{_SELECT} WHERE short_id = ?", (short_id(id),))
         return next((one for one in map(read_entry, rows) if one.header.ref.id == id), None)
 
-    def starting_with(self, digits: str) -> list[Entry]:
+    def starting_with(self, digits: str) -> list[NodeEntry]:
         """At least those whose hex id starts so."""
         low, high = (int(digits[:12].ljust(12, fill), 16) for fill in "0f")
         rows = self._session.all(f"{_SELECT} WHERE short_id >= ? AND short_id <= ?", (low, high))
         return [read_entry(row) for row in rows]
 
-    def by_key(self, lineage: int, key: str) -> Entry | None:
+    def by_key(self, lineage: int, key: str) -> NodeEntry | None:
         # PostgreSQL cannot index a longer value. Given a plain `key = ?`, SQLite would put that
         # value into the `substr`, and then fail to see the index.
         row = self._session.one(
@@ -128,26 +128,26 @@ class Nodes:
         read_key(row[0], key, row[3])
         return read_entry(row)
 
-    def by_seq(self, lineage: str, seq: int) -> Entry:
+    def by_seq(self, lineage: str, seq: int) -> NodeEntry:
         number = self.lineage_number(lineage)
         entry = self._first("lineage = ? AND seq = ?", number, seq)
         if entry is None:
             raise Damaged(f"node {seq} of {lineage} is missing")
         return entry
 
-    def marked(self, role: str, name: str = "") -> Entry | None:
+    def marked(self, role: str, name: str = "") -> NodeEntry | None:
         mark = "position = (SELECT position FROM marks WHERE role = ? AND name = ?)"
         return self._first(mark, role, name)
 
     def marks(self, role: str) -> dict[str, int]:
         return dict(self._session.all("SELECT name, position FROM marks WHERE role = ?", (role,)))
 
-    def about(self, subject: int, kind: str) -> list[Entry]:
+    def about(self, subject: int, kind: str) -> list[NodeEntry]:
         """The nodes of one kind that annotate a node, oldest first."""
         sql = f"{_SELECT} WHERE subject = ? AND kind = ? ORDER BY position"
         return [read_entry(row) for row in self._session.all(sql, (subject, kind))]
 
-    def outcomes(self, steps: Sequence[int], size: int) -> dict[int, Entry]:
+    def outcomes(self, steps: Sequence[int], size: int) -> dict[int, NodeEntry]:
         """By the position of their step."""
         found = {}
         for chunk in chunks(steps):
@@ -159,7 +159,7 @@ class Nodes:
             found.update({row[3]: read_entry(row) for row in rows if row[0] < size})
         return found
 
-    def body(self, entry: Entry, *, values: bool = True) -> pb.Body:
+    def body(self, entry: NodeEntry, *, values: bool = True) -> pb.Body:
         """Without `values`, a body that lies elsewhere comes with every field withheld."""
         sql = f"SELECT coalesce(revised, body), object, start, length {_WITH_EXTENTS} = ?"
         failed = None
@@ -182,7 +182,7 @@ class Nodes:
             before()
         return self._shelves.of(name)
 
-    def _fetch(self, extent: Extent, entry: Entry) -> bytes:
+    def _fetch(self, extent: Extent, entry: NodeEntry) -> bytes:
         shelf = self._shelf_of(extent.object)
         data = shelf.read(*extent)
         if data is None:
@@ -195,7 +195,7 @@ class Nodes:
             )
         return data
 
-    def entries(self, positions: Sequence[int]) -> list[Entry]:
+    def entries(self, positions: Sequence[int]) -> list[NodeEntry]:
         """For at most a page of positions, in the order of the log."""
         sql = f"{_SELECT} WHERE position IN ({placeholders(len(positions))}) ORDER BY position"
         return [read_entry(row) for row in self._session.all(sql, positions)]
@@ -209,7 +209,7 @@ class Nodes:
 
     def page(
         self, positions: Sequence[int], start: int, wants: Wants
-    ) -> list[tuple[Entry, pb.Body]]:
+    ) -> list[tuple[NodeEntry, pb.Body]]:
         """The next few of some rising positions, with bodies, and never much more than a MiB."""
         chunk = self._fitting(positions[start : start + _PAGE_ROWS])
         rows = self._session.all(
@@ -219,7 +219,7 @@ class Nodes:
         )
         if [row[0] for row in rows] != list(chunk):
             raise Damaged(f"an entry of the log from {chunk[0]} on is missing")
-        page: list[tuple[Entry, pb.Body]] = []
+        page: list[tuple[NodeEntry, pb.Body]] = []
         elsewhere = defaultdict(list)
         for row in rows:
             entry = read_entry(row)
@@ -366,7 +366,7 @@ class Nodes:
         row = self._session.one(sql, (lineage,))
         return 0 if row is None else int(row[0]) + 1
 
-    def _first(self, where: str, *params: object) -> Entry | None:
+    def _first(self, where: str, *params: object) -> NodeEntry | None:
         row = self._session.one(f"{_SELECT} WHERE {where}", params)
         return None if row is None else read_entry(row)
 
@@ -420,7 +420,7 @@ def read_id(row: Row, algorithm: Algorithm) -> bytes:
     return id
 
 
-def read_entry(row: Row) -> Entry:
+def read_entry(row: Row) -> NodeEntry:
     """From a position, an id or its short form, and a header."""
     try:
         header = Header.load(row[2])
@@ -428,7 +428,7 @@ def read_entry(row: Row) -> Entry:
         header = None
     if header is None or row[1] not in (short_id(header.ref.id), header.ref.id):
         raise Damaged(f"the stored header of entry {row[0]} does not match its id")
-    return Entry(row[0], header)
+    return NodeEntry(row[0], header)
 
 
 def read_body(stored: bytes, header: Header) -> pb.Body:

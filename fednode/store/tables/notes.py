@@ -27,7 +27,7 @@ _LINES_A_PIECE = 32
 _LINK = ">"
 
 
-class Notes:
+class MetaNotes:
     def __init__(self, session: Session) -> None:
         self._session = session
 

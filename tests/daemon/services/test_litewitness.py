@@ -50,8 +50,8 @@ def relay(path, witness, old):
     """Commits, and passes on the head of an exchange, as any member could."""
     with closing(OpenPeer(path, EMBEDDED)) as opened:
         Peer(Embedded(opened)).commit(STEP)
-        head = opened.member.signer.head()
-        proof = opened.member.signer.prove([old], head.size)[0].hashes
+        head = opened.coordinator.signer.head()
+        proof = opened.coordinator.signer.prove([old], head.size)[0].hashes
     request = write_request(old, proof, Note.parse(head.note))
     httpx.post(f"{witness.url}/add-checkpoint", content=request, trust_env=False).raise_for_status()
 
@@ -116,7 +116,7 @@ def test_other_cosignatures_do_not_overfill_its_requests(bank, witness):
     assert httpx.post(url, content=write_request(size, [], full), trust_env=False).is_error
     with closing(OpenPeer(bank, EMBEDDED)) as opened:
         listed = OutsideWitness(OUTSIDER, witness.key, witness.url)
-        assert opened.member.anchoring.outside._offer(listed, size, full)[0] == 200
+        assert opened.coordinator.anchoring.outside._offer(listed, size, full)[0] == 200
 
 
 def test_an_ml_dsa_witness_counts(witness, tmp_path):
@@ -133,7 +133,7 @@ def test_an_ml_dsa_witness_counts(witness, tmp_path):
 
     for _ in range(2):
         with closing(OpenPeer(path, EMBEDDED)) as opened:
-            opened.member.world.transport.http = http
+            opened.coordinator.world.transport.http = http
             peer = Peer(Embedded(opened))
             peer.commit(STEP)
             assert peer.anchor().witnessed

@@ -13,7 +13,7 @@ import httpx
 import pytest
 
 from fednode.errors import BadFile, Damaged, InvalidInput, NoAnswer, Unauthenticated
-from fednode.federation.anchoring.publication import Log, publish, published_tree
+from fednode.federation.anchoring.publication import LogReader, publish, published_tree
 from fednode.proof.anchors import verify_anchor_since
 from fednode.store.blobs.objects import objects_at
 from fednode.tlog import merkle
@@ -34,7 +34,7 @@ class History:
     def __init__(self, size, differs_at=None):
         self.ids = [sha256(b"%d %d" % (n, n == differs_at)).digest() for n in range(size)]
         read = merkle.memory_reader([merkle.leaf_hash(id) for id in self.ids])
-        self.log = Log(lambda: size, lambda start, end: self.ids[start:end], read)
+        self.log = LogReader(lambda: size, lambda start, end: self.ids[start:end], read)
 
     def root(self, size):
         return merkle.range_root(0, size, self.log.read)

@@ -28,7 +28,7 @@ class Pair:
         self.path = init_directory(root / "bank", BANK).path
         key = VerifierKey.parse(identity_of(self.path).log_key)
         self.origin = key.name
-        self.guests = GuestLogs(notary.member, {key.name: [key]})
+        self.guests = GuestLogs(notary.coordinator, {key.name: [key]})
         rely_on(self.path, notary.directory.identity().witness_key, "http://127.0.0.1:1")
         self.submit = self.guests.add_checkpoint
         self.monitor = self.guests.checkpoint
@@ -36,8 +36,8 @@ class Pair:
     @contextmanager
     def opened(self, path=None):
         with closing(OpenPeer(path or self.path, EMBEDDED)) as opened:
-            opened.member.world.transport.http = self.http
-            self.member = opened.member
+            opened.coordinator.world.transport.http = self.http
+            self.coordinator = opened.coordinator
             yield Peer(Embedded(opened))
 
     def http(self, url, body, _seconds):
@@ -132,7 +132,7 @@ def test_an_anchor_whose_answer_was_lost_strands_nobody(pair, delivered):
 def test_a_head_that_someone_else_submitted_strands_nobody(pair):
     with pair.opened() as peer:
         peer.commit(STEP)
-        pair.submit(write_request(0, [], Note.parse(pair.member.signer.head().note)))
+        pair.submit(write_request(0, [], Note.parse(pair.coordinator.signer.head().note)))
     pair.grow()
 
 
@@ -184,7 +184,7 @@ def test_only_a_cosignature_clears(pair, answer):
 def test_a_frozen_witness_cosigns_nothing_and_still_shows_its_head(pair):
     pair.grow()
     held = pair.held()
-    pair.notary.member.signer.freeze("it is an old copy")
+    pair.notary.coordinator.signer.freeze("it is an old copy")
     with pytest.raises(Frozen):
         pair.submit(write_request(checkpoint_of(held).size, [], Note.parse(held)))
     assert pair.held() == held
@@ -195,7 +195,7 @@ def test_a_backup_of_a_witness_cosigns_nothing(pair, tmp_path):
     held, key = pair.held(), VerifierKey.parse(identity_of(pair.path).log_key)
     cli("backup", "--out", tmp_path / "copy", "-C", pair.notary.directory.path)
     with closing(OpenPeer(tmp_path / "copy", EMBEDDED)) as copy, pytest.raises(Unconfirmed):
-        GuestLogs(copy.member, {key.name: [key]}).add_checkpoint(
+        GuestLogs(copy.coordinator, {key.name: [key]}).add_checkpoint(
             write_request(checkpoint_of(held).size, [], Note.parse(held))
         )
 
@@ -213,7 +213,7 @@ def test_a_log_that_joins_the_federation_is_no_guest_and_keeps_its_history(pair,
     assert refused.value.status == 404
     pair.notary.close()
     with closing(OpenPeer(notary.path, EMBEDDED)) as reopened:
-        assert reopened.member.watcher.of(pair.origin).cosigned == held
+        assert reopened.coordinator.watcher.of(pair.origin).cosigned == held
 
 
 def test_a_recovery_ends_the_log_where_the_outside_witness_saw_it(pair):
@@ -260,9 +260,9 @@ def test_a_head_that_is_relayed_with_no_proof_does_not_lock_its_owner_out(pair, 
         peer.commit(STEP)
         if not is_cosigned:
             pair.submit = refusing(503)
-            pair.member.anchoring.anchor()
+            pair.coordinator.anchoring.anchor()
             peer.commit(STEP)
-        head = Note.parse(pair.member.signer.head().note)
+        head = Note.parse(pair.coordinator.signer.head().note)
         pair.submit = refusing(503)
     pair.submit = pair.guests.add_checkpoint
     with pytest.raises(Refusal):

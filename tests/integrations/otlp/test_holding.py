@@ -32,10 +32,10 @@ RUN = f"{RUNS}/{'ab' * 16}"
 
 class Site:
     def __init__(self, opened):
-        self.member, self.peer = opened.member, Peer(Embedded(opened))
+        self.coordinator, self.peer = opened.coordinator, Peer(Embedded(opened))
 
     def send(self, request, lineage=RUNS, **bounds):
-        service = TraceService(Holding(self.member, OtlpConfig(**bounds)))
+        service = TraceService(Holding(self.coordinator, OtlpConfig(**bounds)))
         return service.export(Caller(AGENT, "shipper", lineage), request).partial_success
 
     def steps(self, lineage=RUNS):
@@ -76,7 +76,7 @@ def made_by(module, monkeypatch, note):
 
 
 def test_a_shared_resource_is_not_copied_for_every_span_at_once(site, monkeypatch):
-    store, stored_before = site.member.partition.store, []
+    store, stored_before = site.coordinator.partition.store, []
     made_by(holding, monkeypatch, lambda: stored_before.append(store.size))
     # Children first, with no room to wait: each must still find its parent.
     chain = request({number: number - 1 for number in range(30, 0, -1)}, "x" * MIB)

@@ -23,11 +23,11 @@ on_both_stores = pytest.mark.parametrize("site", ["sqlite", "postgresql"], indir
 
 
 def sweep(site):
-    Holding(site.member, OtlpConfig(hold_seconds=1e-6)).release_overdue()
+    Holding(site.coordinator, OtlpConfig(hold_seconds=1e-6)).release_overdue()
 
 
 def waiting(site):
-    with site.member.partition.store.reading() as tables:
+    with site.coordinator.partition.store.reading() as tables:
         return [int(one.span, 16) for one in tables.held_spans.under(BANK)]
 
 
@@ -39,7 +39,7 @@ def recorded(site, lineage=BANK):
 
 def behind_its_back(site, change):
     """As the first release did, which did not look for held spans."""
-    store = site.member.partition.store
+    store = site.coordinator.partition.store
     with store.reading() as tables:
         rows = tables.session.all("SELECT * FROM held_spans")
     store.write(lambda tables: tables.session.run("DELETE FROM held_spans"))
@@ -124,7 +124,7 @@ def test_spans_of_a_run_that_was_shut_earlier_go_beside_it(site, shut, tmp_path)
 
 def test_a_run_that_a_recovery_cut_gives_way_to_a_late_one(site):
     site.send(request({1: 0, 3: 2}))
-    partition = site.member.partition
+    partition = site.coordinator.partition
     partition.store.write(lambda tables: begin_generation(tables, partition.events, 2, gap=True))
     site.peer.run(f"{RUN}/late").close()
     sweep(site)
@@ -174,7 +174,7 @@ def test_a_span_that_no_run_takes_stays_and_holds_up_no_other(site):
         pair.proposals[1].name = ""
         tables.held_spans.put(span, pair)
 
-    site.member.partition.store.write(spoil)
+    site.coordinator.partition.store.write(spoil)
     sweep(site)
     assert not site.send(request({7: 6}), hold_spans=0).rejected_spans
     site.peer.run(RUN).close()
@@ -196,7 +196,7 @@ def test_a_failure_of_the_store_leaves_them_waiting(site, monkeypatch):
 
 def test_a_frozen_peer_and_its_backup_keep_them(site, tmp_path):
     site.send(request({2: 1}))
-    site.member.signer.freeze("a witness holds a later head")
+    site.coordinator.signer.freeze("a witness holds a later head")
     with pytest.raises(Frozen):
         sweep(site)
     cli("backup", "--out", tmp_path / "copy", "-C", tmp_path / "bank")

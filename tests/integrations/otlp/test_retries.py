@@ -38,13 +38,13 @@ class Site:
         with (path / "fednode.toml").open("a") as settings:
             settings.write(f'[otlp]\nlisten = "{self.address}"\n')
         self.opened = OpenPeer(path, EMBEDDED)
-        self.member, self.peer = self.opened.member, Peer(Embedded(self.opened))
+        self.coordinator, self.peer = self.opened.coordinator, Peer(Embedded(self.opened))
         self.peer.create_token("agent", "tracer", lineage=RUNS, out=folder / "token")
         self.secret = json.loads((folder / "token").read_text())["secret"]
         self.listen()
 
     def listen(self):
-        holding = Holding(self.member, self.opened.directory.config.otlp)
+        holding = Holding(self.coordinator, self.opened.directory.config.otlp)
         self.listener, self.certificate = receiver._listen(self.opened, holding)
 
     def close(self):
@@ -74,7 +74,7 @@ class Site:
 def full_disk(site):
     def limit(pages):
         sql = f"PRAGMA max_page_count = {pages}"
-        site.member.partition.store.write(lambda tables: tables.session.run(sql))
+        site.coordinator.partition.store.write(lambda tables: tables.session.run(sql))
 
     limit(1)
     yield
@@ -83,9 +83,9 @@ def full_disk(site):
 
 @contextmanager
 def frozen(site):
-    site.member.signer.frozen = "a witness holds a later head"
+    site.coordinator.signer.frozen = "a witness holds a later head"
     yield
-    site.member.signer.frozen = ""
+    site.coordinator.signer.frozen = ""
 
 
 @contextmanager

@@ -27,7 +27,7 @@ from fednode.partition.erasure.erasing import ErasureOrder, erase
 from fednode.partition.partition import Partition
 from fednode.partition.restore.lost_history import begin_generation
 from fednode.store.store import Store
-from fednode.store.tables.foreign import Evidence
+from fednode.store.tables.foreign import ForeignNode
 from fednode.structure.topology.topology import topology_digest
 from fednode.v1 import node_pb2 as pb
 from tests.simulation.host import Disk
@@ -71,7 +71,7 @@ class Bank:
     def _evidence(self, refs):
         vendor, origin = self.vendor, f"{VENDOR}/_log/1"
         return {
-            ref: Evidence(vendor.headers[ref], vendor.bodies[ref], 0, [], origin, 1, b"")
+            ref: ForeignNode(vendor.headers[ref], vendor.bodies[ref], 0, [], origin, 1, b"")
             for ref in refs
         }
 

@@ -10,7 +10,7 @@ from fednode import errors
 from fednode.daemon.local import LocalFederation
 from fednode.peer.directory import PeerDirectory, init_directory
 from fednode.rpc.client import Connection, TlsIdentity
-from fednode.rpc.credentials import Grant, Token, read_credential
+from fednode.rpc.credentials import AccessToken, Grant, read_credential
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import peer_pb2 as rpc
 from tests.support.peers import BANK, VENDOR
@@ -31,7 +31,7 @@ def peers(tmp_path_factory):
 
 @pytest.fixture
 def token(peers):
-    return read_credential(peers.root / "token", Token)
+    return read_credential(peers.root / "token", AccessToken)
 
 
 @pytest.fixture
@@ -137,7 +137,7 @@ def test_a_token_file_is_no_grant_file(peers):
 def test_a_token_saved_on_windows_reads_the_same(token, tmp_path):
     path = tmp_path / "token"
     path.write_text(f"\n{token.to_bytes().decode()}\n", encoding="utf-8-sig", newline="\r\n")
-    assert read_credential(path, Token) == token
+    assert read_credential(path, AccessToken) == token
     assert token.secret not in repr(token)
 
 
@@ -157,4 +157,4 @@ def test_a_damaged_token_names_its_fault(token, tmp_path, change, cause):
     path = tmp_path / "t"
     path.write_bytes(msgspec.json.encode(msgspec.to_builtins(token) | change))
     with pytest.raises(errors.BadFile, match=f"/t: .*{cause}"):
-        read_credential(path, Token)
+        read_credential(path, AccessToken)

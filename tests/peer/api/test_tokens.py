@@ -6,7 +6,7 @@ import fednode
 from fednode import errors
 from fednode.daemon.local import LocalFederation
 from fednode.peer.directory import init_directory
-from fednode.rpc.credentials import Token, read_credential
+from fednode.rpc.credentials import AccessToken, read_credential
 from tests.support.peers import BANK, cli, eventually
 
 
@@ -39,7 +39,7 @@ def test_a_revoked_token_fails_on_the_connection_that_it_already_has(home, make)
     assert revoked in cli("token", "list", "-C", home, "--json").rows
     listed = cli("token", "list", "-C", home).out
     assert f"{token_id}  revoked" in listed
-    assert read_credential(file, Token).secret not in listed
+    assert read_credential(file, AccessToken).secret not in listed
 
 
 def test_revoking_ends_a_query_that_is_under_way(home, make):
@@ -145,7 +145,7 @@ def test_making_and_revoking_a_token_are_nodes_that_say_who_did_it(home, make, t
     assert (revoked.kind, revoked.actor, revoked.parents) == ("revocation", "root", [made.ref])
     stated = {"id": token_id, "scope": "approver", "actor": "cfo", "lineage": f"{BANK}/pay"}
     assert made.fields == revoked.fields == stated
-    secret = read_credential(tmp_path / "t", Token).secret
+    secret = read_credential(tmp_path / "t", AccessToken).secret
     assert secret.encode() not in (tmp_path / "bundle").read_bytes()
     assert fednode.verify(tmp_path / "bundle", trust=home / "federation.txt")
 

@@ -12,7 +12,7 @@ from fednode.partition.erasure import known_copies
 from fednode.peer.api import erasure
 from fednode.peer.directory import init_directory
 from fednode.proof.editing import narrow
-from fednode.store.tables.notes import BY_NODE, BY_RUN, Notes
+from fednode.store.tables.notes import BY_NODE, BY_RUN, MetaNotes
 from fednode.v1 import api_pb2 as api
 from tests.sdk.audited import only_served
 from tests.sdk.governed import refusal
@@ -201,7 +201,7 @@ def test_notes_are_shared_and_only_those_concerned_are_read(folder, out, monkeyp
 def test_a_note_from_before_the_index_still_counts(folder, out, monkeypatch):
     with fednode.open(folder) as peer, monkeypatch.context() as patch:
         step, copy = put(peer, account=IBAN), put(peer, to=IBAN)
-        patch.setattr(Notes, "put", lambda *_: None)
+        patch.setattr(MetaNotes, "put", lambda *_: None)
         peer.erase(step, ["account"])
     erased, left = [[step.index, "account", "field"]], [[copy.index, "to", "field"]]
     sql(folder, "INSERT INTO meta VALUES ('copies 00', ?)", json.dumps([erased, left, left]))

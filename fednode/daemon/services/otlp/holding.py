@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from fednode.admission.case import CLOSED
 from fednode.errors import FednodeError, KeyConflict
-from fednode.federation.coordinator import Member
+from fednode.federation.coordinator import Coordinator
 from fednode.graph.times import SECOND
 from fednode.integrations.otlp.mapping import proposals_for, run_of
 from fednode.integrations.otlp.spans import Span, outermost_first
@@ -37,12 +37,12 @@ _Arrival = tuple[HeldSpan, api.CommitRequest]
 
 @dataclass
 class Holding:
-    member: Member
+    coordinator: Coordinator
     bounds: OtlpConfig
 
     @property
     def partition(self) -> Partition:
-        return self.member.partition
+        return self.coordinator.partition
 
     def take(self, spans: Sequence[Span], lineage: str, actor: str) -> list[str]:
         """Returns once the spans are durable, with a reason for each that was rejected."""
@@ -65,7 +65,7 @@ class Holding:
         return rejected + self._store(batch)
 
     def _store(self, arrivals: list[_Arrival]) -> list[str]:
-        self.member.signer.check_may_commit()
+        self.coordinator.signer.check_may_commit()
 
         def work(transaction: Transaction) -> list[str]:
             waiting, rejected = self.partition.waiting_spans(transaction), []
@@ -86,7 +86,7 @@ class Holding:
         with partition.store.reading() as tables:
             oldest = tables.held_spans.oldest()
         if oldest is not None and self._is_overdue(oldest):
-            self.member.signer.check_may_commit()
+            self.coordinator.signer.check_may_commit()
             partition.store.write(lambda tables: self._keep_bounds(partition.waiting_spans(tables)))
 
     def _is_overdue(self, held: HeldSpan) -> bool:

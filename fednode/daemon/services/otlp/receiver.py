@@ -38,12 +38,12 @@ async def run(
     peer: OpenPeer, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
 ) -> None:
     config = peer.directory.config.otlp
-    holding = Holding(peer.member, config)
+    holding = Holding(peer.coordinator, config)
     listener, certificate = _listen(peer, holding) if config.listen else (None, b"")
     try:
         async with trio.open_nursery() as nursery:
             if listener is not None:
-                sinks = peer.member.sinks
+                sinks = peer.coordinator.sinks
                 await nursery.start(watch, "the OTLP receiver", lambda: certificate, sinks)
             task_status.started()
             # Also with no listener, since spans may be held from when there was one.
@@ -60,7 +60,7 @@ def _listen(peer: OpenPeer, holding: Holding) -> tuple[server.Listener, bytes]:
     from fednode.daemon.services.otlp.service import DESCRIPTOR, TraceService
 
     config, path = peer.directory.config.otlp, peer.directory.path
-    partition = peer.member.partition
+    partition = peer.coordinator.partition
     addresses = map(Address.parse, (config.listen, partition.entry.api_address))
     hosts = [*_LOOPBACK, *config.hosts, *(one.host for one in addresses if not one.is_wildcard)]
     binding = server.Binding(

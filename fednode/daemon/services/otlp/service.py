@@ -30,7 +30,7 @@ class TraceService:
         scopes = (scope for resource in request.resource_spans for scope in resource.scope_spans)
         if sum(len(scope.spans) for scope in scopes) > MAX_SPANS:
             raise LimitExceeded(f"one request holds at most {MAX_SPANS:,} spans")
-        lineage = caller.lineage or f"{self.holding.member.partition.prefix}/otlp"
+        lineage = caller.lineage or f"{self.holding.coordinator.partition.prefix}/otlp"
         read = list(spans_in({"resourceSpans": []} | MessageToDict(request)))
         rejected = [str(one) for one in read if not isinstance(one, Span)]
         spans = [one for one in read if isinstance(one, Span)]
