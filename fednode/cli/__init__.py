@@ -1,1 +1,1 @@
-"""The command line: parse, call, print. Commands import what they need as they run."""
+"""The command line: parse, call, print. The commands are in `commands/`; the rest is shared."""

@@ -1,43 +1,147 @@
-"""The `demo` command."""
+"""The demo's story. Every line that it prints reports something that has just happened."""
 
 from __future__ import annotations
 
-import os
-import sys
+import secrets
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
 
-import typer
+from fednode.cli.output import count, report_lines
+from fednode.cli.report_file import write_page
+from fednode.daemon.local import LocalFederation
+from fednode.errors import BadFile, FednodeError
+from fednode.files import read_bytes, write_file
+from fednode.graph.kinds import REFUSAL, TOOL
+from fednode.graph.node import Node, Refused
+from fednode.peer.directory import CONFIG
+from fednode.proof.report import INVALID, VERIFIED, Report
+from fednode.proof.verifier import verify
+from fednode.sdk.client.fetch import fetch
+from fednode.sdk.peer import Peer, connect
+from fednode.sdk.run.run import Run
 
-from fednode.cli.options import Json, group
-from fednode.cli.output import emit, say
-from fednode.cli.signals import unwind_on_signals
+BANK, VENDOR, NOTARY = "bank.example", "vendor.example", "notary.example"
+RUN = f"{BANK}/payments/run-42"
 
-app = group()
+POLICY = """\
+[[rule]]
+name = "vendor-advice-needs-a-person"
+when = 'node.kind == "tool" && node.name == "wire"'
+require = '!("from:vendor.example" in labels) || fields.amount <= 1000 || approved'
+reason = "A wire above 1,000 that rests on the vendor's output needs an approval."
+"""
+
+Narrate = Callable[[str], None]
 
 
-@app.command(epilog="Example: fednode demo --dir out")
-def demo(
-    directory: Annotated[
-        Path, typer.Option("--dir", metavar="DIR", help="Where to leave the auditor's files.")
-    ] = Path("fednode-demo"),
-    as_json: Json = False,
-) -> None:
-    """Tell the whole story on real processes: two companies, one wire, one file to audit."""
-    from fednode.cli.story import tell
-    from fednode.peer.config import Config
-    from fednode.peer.config_variables import settings_of
+def tell(out: Path, narrate: Narrate) -> dict[str, str]:
+    if (out / CONFIG).exists():
+        raise BadFile(f"{out} is a peer's directory", remedy="Give the demo another one.")
+    out.mkdir(parents=True, exist_ok=True)
+    manifest, bundle = out / "federation.txt", out / "decision.fedproof"
+    account = f"DE89 3704 0044 {secrets.randbelow(10**10):010}"
+    with tempfile.TemporaryDirectory(prefix="fednode-demo-") as scratch:
+        with LocalFederation(Path(scratch), [BANK, VENDOR, NOTARY]) as peers:
+            peers.start(anchor_every=1)
+            write_file(manifest, read_bytes(peers.manifest))
+            narrate("1. Three peers start, with new keys and one signed manifest.")
+            for prefix, process in peers.processes.items():
+                narrate(f"     {prefix:<15} process {process.pid}")
+            with connect(peers[BANK]) as bank, connect(peers[VENDOR]) as vendor:
+                wire = _pay(bank, vendor, account, Path(scratch), narrate)
+                grants = _anchor_and_grant(bank, vendor, Path(scratch), narrate)
+            fetched = fetch(RUN, grants=grants, trust=manifest, out=bundle)
+            owners = sorted({node.partition for node in fetched.report.nodes})
+            narrate(f"6. An auditor fetches the whole run from {' and '.join(owners)}.")
+        narrate("7. The peers stop. The auditor verifies the file offline.")
+        report = _audit(bundle, manifest, wire, account, Path(scratch), narrate)
+    page = out / "report.html"
+    write_page(report, page, bundle, manifest, [("--expect", RUN)], ["--strict"])
+    narrate(f"9. The auditor's page is written. Open {page}")
+    narrate(f"Check it yourself: fednode verify {bundle} --trust {manifest} --strict")
+    return {"manifest": str(manifest), "bundle": str(bundle), "page": str(page), "wire": wire}
 
-    # These are meant for a real peer, and could lead the demo to its store.
-    for setting in settings_of(Config):
-        os.environ.pop(setting.variable, None)
 
-    def narrate(line: str) -> None:
-        say(line, file=sys.stderr if as_json else sys.stdout)
-        sys.stdout.flush()
+def _pay(bank: Peer, vendor: Peer, account: str, scratch: Path, narrate: Narrate) -> str:
+    bank.set_policy(POLICY)
+    with bank.run(RUN, actor="treasury-agent") as run:
+        with run.step("prompt", "plan", {"question": "Pay Acme's invoice?"}) as plan:
+            plan.output(answer="Screen the payee, then wire.")
+        order = run.delegate("screen", to=VENDOR, scope=["lookup-*"], fields={"payee": "Acme"})
+        narrate(f"2. The bank's agent plans, and delegates a check: {_short(order.ref)}")
+        result = run.receive(_screen(vendor, order.ref))
+        narrate(f"3. The vendor's agent works and answers. The bank proves it: {result.fields}")
+        narrate("4. The bank's policy judges the wires that rest on that answer.")
+        _require(_wire(run, 900, account, narrate).kind == TOOL, "a small wire was refused")
+        refusal = _wire(run, 25_000, account, narrate)
+        _require(refusal.kind == REFUSAL, "a large wire ran with no approval")
+        narrate(f"             it carries the label {refusal.envelope.labels[0]}")
+        bank.create_token("approver", "treasurer", out=scratch / "treasurer.token")
+        with connect(scratch / "treasurer.token") as treasurer:
+            approval = treasurer.approve(refusal)
+        narrate(f"             the treasurer approves one retry: {_short(approval.ref)}")
+        wire = _wire(run, 25_000, account, narrate)
+        _require(wire.kind == TOOL, "the approved wire was refused")
+    return wire.ref
 
-    # Unwinding is what stops the peers.
-    unwind_on_signals()
-    result = tell(directory, narrate)
-    if as_json:
-        emit(result)
+
+def _wire(run: Run, amount: int, account: str, narrate: Narrate) -> Node:
+    try:
+        with run.step(TOOL, "wire", {"amount": amount, "account": account}) as wire:
+            wire.output(receipt=f"TX-{secrets.token_hex(4)}")
+    except Refused as refused:
+        narrate(f"     {amount:>6,}  refused: {refused.reason}")
+        return refused.refusal
+    narrate(f"     {amount:>6,}  admitted: {_short(wire.ref)}")
+    return wire.node
+
+
+def _screen(vendor: Peer, ref: str) -> str:
+    with vendor.accept(ref, actor="screener") as job:
+        with job.step("tool", "lookup-payee", job.request.fields) as lookup:
+            lookup.output(hits=0)
+        return job.reply(verdict="clear").ref
+
+
+def _anchor_and_grant(bank: Peer, vendor: Peer, folder: Path, narrate: Narrate) -> list[Path]:
+    grants = [folder / "bank.grant", folder / "vendor.grant"]
+    bank.create_grant(RUN, out=grants[0], reveal_all=True, withhold=["account"])
+    vendor.create_grant(f"{VENDOR}/delegated", out=grants[1], reveal_all=True)
+    narrate("5. The peers gossip, and cosign each other's anchors.")
+    for peer in (bank, vendor):
+        anchor = peer.anchor()
+        _require(anchor.witnessed, f"the anchor of {peer.partition} has no quorum")
+        signatures = count(anchor.cosignatures, "cosignature")
+        narrate(f"     {peer.partition:<15} {anchor.size} entries, {signatures}")
+    return grants
+
+
+def _audit(
+    bundle: Path, manifest: Path, wire: str, account: str, scratch: Path, narrate: Narrate
+) -> Report:
+    report = verify(bundle, trust=manifest, expect=[RUN, wire], strict=True)
+    _require(report.verdict == VERIFIED, f"the bundle is {report.verdict}")
+    data = read_bytes(bundle)
+    _require(account.encode() not in data, "the bundle holds the account number")
+    shown = next(node for node in report.nodes if node.ref == wire)
+    _require(report.rechecked == report.decisions, "a decision could not be re-run")
+    for line in report_lines(report):
+        narrate(f"     {line}")
+    narrate(f"     the wire shows {shown.fields}, and withholds {shown.withheld}")
+    forged = scratch / "forged.fedproof"
+    write_file(forged, data.replace(b'"clear"', b'"risky"', 1))
+    tampered = verify(forged, trust=manifest)
+    _require(tampered.verdict == INVALID, f"the tampered copy is {tampered.verdict}")
+    narrate("8. A copy with the vendor's answer changed fails.")
+    narrate(f"     {tampered.verdict}: {tampered.findings[0].message}")
+    return report
+
+
+def _short(ref: str) -> str:
+    return f"{ref[: ref.index(':') + 13]}..."
+
+
+def _require(holds: bool, fault: str) -> None:
+    if not holds:
+        raise FednodeError(f"the demo went wrong: {fault}", remedy="Run it again, and report it.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -12,18 +12,6 @@ from typer.models import CommandFunctionType
 
 if TYPE_CHECKING:
     from typer._click import Context, HelpFormatter
-
-_TASKS = {
-    "Run a peer": ("demo", "init", "serve", "status", "health", "token", "evaluator"),
-    "Federate": ("federation", "key", "anchor"),
-    "Record and govern": ("commit", "import", "policy", "approve", "resolve", "replay"),
-    "Check a workflow": ("plan", "topology"),
-    "Read": ("query", "runs", "get", "show", "why", "export"),
-    "Give out evidence": ("disclose", "grant", "erase"),
-    "Audit": ("fetch", "verify", "audit", "report", "narrow", "merge"),
-    "Look after the store": ("fsck", "backup", "compact", "migrate"),
-    "Handle an incident": ("fork", "recover", "confirm", "release"),
-}
 
 
 def _write_examples(formatter: HelpFormatter, examples: Iterable[str | None]) -> None:
@@ -38,25 +26,46 @@ class _Command(TyperCommand):
         _write_examples(formatter, [self.epilog])
 
 
-class Group(TyperGroup):
+class _CommandList(TyperGroup):
     def format_commands(self, ctx: Context, formatter: HelpFormatter) -> None:
-        tasks: Mapping[str, Iterable[str]] = {"Commands": self.commands} if ctx.parent else _TASKS
-        for task, names in tasks.items():
-            with formatter.section(task):
-                formatter.write_dl(
-                    [
-                        (f"{name:<10}", self.commands[name].get_short_help_str(sys.maxsize))
-                        for name in names
-                    ]
-                )
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for name, command in self.commands.items():
+            heading = getattr(command, "rich_help_panel", None) or "Commands"
+            summary = command.get_short_help_str(sys.maxsize)
+            sections.setdefault(heading, []).append((f"{name:<10}", summary))
+        for heading, rows in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(rows)
 
     def format_epilog(self, ctx: Context, formatter: HelpFormatter) -> None:
         commands = self.commands.values() if ctx.parent else [self.commands["demo"]]
         _write_examples(formatter, (command.epilog for command in commands))
 
 
-class Commands(typer.Typer):
+class Section(typer.Typer):
+    """Commands that the help lists together, under `heading`."""
+
+    def __init__(
+        self, heading: str | None = None, *, summary: str | None = None, completion: bool = False
+    ) -> None:
+        super().__init__(
+            cls=_CommandList,
+            help=summary,
+            no_args_is_help=True,
+            add_completion=completion,
+            rich_markup_mode=None,
+            pretty_exceptions_enable=False,
+            context_settings={"help_option_names": ["-h", "--help"]},
+        )
+        self._heading = heading
+
     def command(
         self, name: str | None = None, **options: Any
     ) -> Callable[[CommandFunctionType], CommandFunctionType]:
-        return super().command(name, cls=_Command, **options)
+        return super().command(name, cls=_Command, rich_help_panel=self._heading, **options)
+
+    def group(self, name: str, summary: str) -> Section:
+        """A command with subcommands, such as `fednode token`."""
+        group = Section(summary=summary)
+        self.add_typer(group, name=name, rich_help_panel=self._heading)
+        return group

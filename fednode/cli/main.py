@@ -8,58 +8,34 @@ from typing import Annotated
 
 import typer
 
-from fednode.cli import (
-    anchoring,
-    auditing,
-    demo,
-    disclosing,
-    erasing,
-    evaluating,
-    federating,
-    governing,
-    granting,
-    importing,
-    maintaining,
-    own_rules,
-    plans,
-    publishing,
-    recording,
-    recovering,
-    reporting,
-    rotating,
-    runs,
-    serving,
-    showing,
-    topologies,
+from fednode.cli.commands import (
+    audit,
+    check_workflow,
+    federate,
+    give_evidence,
+    govern,
+    handle_incident,
+    maintain,
+    read,
+    run_peer,
 )
-from fednode.cli.options import group
+from fednode.cli.help import Section
 from fednode.cli.output import EXIT_FAILED, EXIT_INVALID, complain
 from fednode.errors import FednodeError
 
-app = group("Admit, record and prove AI agents' steps across organisations.", completion=True)
+app = Section(
+    summary="Admit, record and prove AI agents' steps across organisations.", completion=True
+)
 for commands in (
-    demo,
-    serving,
-    federating,
-    rotating,
-    recording,
-    governing,
-    anchoring,
-    publishing,
-    runs,
-    showing,
-    disclosing,
-    granting,
-    erasing,
-    auditing,
-    own_rules,
-    reporting,
-    importing,
-    topologies,
-    plans,
-    recovering,
-    maintaining,
-    evaluating,
+    run_peer,
+    federate,
+    govern,
+    check_workflow,
+    read,
+    give_evidence,
+    audit,
+    maintain,
+    handle_incident,
 ):
     app.add_typer(commands.app)
 

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fednode.cli.help import Commands, Group
 from fednode.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -26,6 +25,16 @@ Out = Annotated[Path, typer.Option("--out", metavar="FILE", help="The file to wr
 Trust = Annotated[
     Path, typer.Option("--trust", metavar="MANIFEST", help="The manifest that you have pinned.")
 ]
+Bundle = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Answer from this bundle, not a peer.")
+]
+BundleTrust = Annotated[
+    Path | None,
+    typer.Option("--trust", metavar="MANIFEST", help="Verify the bundle under this manifest."),
+]
+By = Annotated[
+    str | None, typer.Option(metavar="A", help="Who you are. Default: your token's actor.")
+]
 Targets = Annotated[list[str], typer.Argument(metavar="TARGET...", help="Refs and lineages.")]
 Since = Annotated[
     list[Path] | None,
@@ -39,18 +48,6 @@ TimestampRoot = Annotated[
         metavar="FILE", help="Require a timestamp on each anchor, under this certificate."
     ),
 ]
-
-
-def group(summary: str | None = None, *, completion: bool = False) -> typer.Typer:
-    return Commands(
-        cls=Group,
-        help=summary,
-        no_args_is_help=True,
-        add_completion=completion,
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
 
 
 def pairs(option: str, given: list[str] | None) -> dict[str, str]:

@@ -250,7 +250,7 @@ def test_a_rule_that_builds_without_end(capped):
 
 
 def run_with_little_room(command):
-    with patch("fednode.cli.confining._BYTES_A_VALUE", 8):
+    with patch("fednode.cli.bundle_limits._BYTES_A_VALUE", 8):
         run(command)
 
 

@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 from typer.testing import CliRunner
 
-from fednode.cli.auditing import app
+from fednode.cli.main import app
 from fednode.errors import BadFile, NotFound
 from fednode.proof.editing import merge, narrow
 from fednode.proof.verifier import verify

@@ -1,4 +1,4 @@
-"""Commands for when a log has forked, lost entries or been restored."""
+"""Commands for a log that has forked, lost entries or been restored from a backup."""
 
 from __future__ import annotations
 
@@ -8,14 +8,13 @@ from typing import Annotated, Any
 
 import typer
 
-from fednode.cli.options import HERE, Directory, Json, Out, TokenFile, group, reach
+from fednode.cli.help import Section
+from fednode.cli.options import HERE, By, Directory, Json, Out, TokenFile, reach
 from fednode.cli.output import answer, count
-from fednode.cli.tokens import By
 from fednode.errors import InvalidInput
 
-app = group()
-forks = group("Proofs that a partition has signed two histories.")
-app.add_typer(forks, name="fork")
+app = Section("Handle an incident")
+forks = app.group("fork", "Proofs that a partition has signed two histories.")
 
 _MOST_SHOWN = 20
 # By kind of row: its heading, which says what confirming does with it.
@@ -28,25 +27,6 @@ _REVIVED = {
     "run": "Runs that may have gone on, or been closed. Each waits until you --release it:",
     "state": "Governed fields that may have changed since. Set again any that did:",
 }
-
-
-@forks.command("export", epilog="Example: fednode fork export vendor.example --out fork.fedproof")
-def export_fork(
-    partition: Annotated[
-        str,
-        typer.Argument(
-            metavar="PARTITION", help="One that status shows, or once showed, as forked."
-        ),
-    ],
-    out: Out,
-    directory: Directory = HERE,
-    token: TokenFile = None,
-    as_json: Json = False,
-) -> None:
-    """Write the fork proof as a file, which `fednode verify` checks alone."""
-    with reach(directory, token) as peer:
-        peer.export_fork(partition, out=out)
-    answer(as_json, {"file": str(out)}, f"Wrote {out}.")
 
 
 @app.command(epilog="Example: fednode recover --out recovery.txt -C bank")
@@ -79,19 +59,6 @@ def recover(
         "Have the members, and this one, run `fednode federation sign` on it. Then join it.",
         "After that, run `fednode policy set FILE` and `fednode confirm`.",
     )
-
-
-@app.command(epilog="Example: fednode release bank.example/payments/run-42 -C bank")
-def release(
-    lineage: Annotated[str, typer.Argument(metavar="LINEAGE", help="A run, or a prefix of runs.")],
-    directory: Directory = HERE,
-    token: TokenFile = None,
-    as_json: Json = False,
-) -> None:
-    """Let runs that began before a gap carry on, once you know what they did in it."""
-    with reach(directory, token) as peer:
-        node = peer.release(lineage)
-    answer(as_json, node.to_json(), f"Released {lineage}, as {node.ref}")
 
 
 @app.command(epilog="Example: fednode confirm --keep 5f1c09ab33d2e671 --yes -C bank")
@@ -166,3 +133,35 @@ def _listing(found: dict[str, Any]) -> Iterator[str]:
 def _policy_advice(result: dict[str, Any]) -> Iterator[str]:
     if result["needs_policy"]:
         yield "Every step is refused until you run `fednode policy set FILE`."
+
+
+@app.command(epilog="Example: fednode release bank.example/payments/run-42 -C bank")
+def release(
+    lineage: Annotated[str, typer.Argument(metavar="LINEAGE", help="A run, or a prefix of runs.")],
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Let runs that began before a gap carry on, once you know what they did in it."""
+    with reach(directory, token) as peer:
+        node = peer.release(lineage)
+    answer(as_json, node.to_json(), f"Released {lineage}, as {node.ref}")
+
+
+@forks.command("export", epilog="Example: fednode fork export vendor.example --out fork.fedproof")
+def export_fork(
+    partition: Annotated[
+        str,
+        typer.Argument(
+            metavar="PARTITION", help="One that status shows, or once showed, as forked."
+        ),
+    ],
+    out: Out,
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Write the fork proof as a file, which `fednode verify` checks alone."""
+    with reach(directory, token) as peer:
+        peer.export_fork(partition, out=out)
+    answer(as_json, {"file": str(out)}, f"Wrote {out}.")

@@ -1,4 +1,4 @@
-"""Commands that look after a store."""
+"""Commands that check, copy and move a store."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fednode.cli.options import HERE, Directory, Json, TokenFile, group, reach
+from fednode.cli.help import Section
+from fednode.cli.options import HERE, Directory, Json, TokenFile, reach
 from fednode.cli.output import EXIT_INVALID, answer, count, warn
 from fednode.cli.progress import progress
 from fednode.cli.signals import unwind_on_signals
@@ -17,7 +18,7 @@ from fednode.cli.signals import unwind_on_signals
 if TYPE_CHECKING:
     from fednode.partition.fsck.report import FsckReport
 
-app = group()
+app = Section("Look after the store")
 
 
 @app.command(epilog="Example: fednode fsck -C bank")
@@ -36,7 +37,7 @@ def fsck(
     with progress("Checking"):
         found = check(PeerDirectory.load(directory), FsckReport(), objects=not skip_objects)
     result = {
-        **_log(found),
+        **_log_json(found),
         "clean": not found.problems,
         "problems": list(map(asdict, found.problems)),
     }
@@ -45,7 +46,7 @@ def fsck(
         warn("An erasure or a compaction has not yet destroyed its old bytes. Run it again.")
     if not found.problems:
         unread = ", without reading objects" if skip_objects else ""
-        answer(as_json, result, f"clean: {_described(found)}{unread}")
+        answer(as_json, result, f"clean: {_log_in_words(found)}{unread}")
         return
     lines = [f"damaged: {count(len(found.problems), 'problem')}, the first on top"]
     for problem in found.problems:
@@ -76,8 +77,8 @@ def backup(
     holds = "field values" if no_keys else "private keys and field values"
     answer(
         as_json,
-        {**_log(found), "backup": str(out)},
-        f"Wrote {out}: {_described(found)}. It holds {holds}.",
+        {**_log_json(found), "backup": str(out)},
+        f"Wrote {out}: {_log_in_words(found)}. It holds {holds}.",
     )
 
 
@@ -101,8 +102,8 @@ def migrate(
         move(PeerDirectory.load(directory), to, found := FsckReport())
     answer(
         as_json,
-        _log(found),
-        f"Moved {_described(found)}. fednode.toml names the new store.",
+        _log_json(found),
+        f"Moved {_log_in_words(found)}. fednode.toml names the new store.",
         "The old one no longer opens. Delete it: it holds values that no erasure will reach.",
     )
     if os.environ.get("FEDNODE_STORE"):
@@ -125,9 +126,9 @@ def compact(
     answer(as_json, moved, f"Moved the fields of {what} to cold storage.")
 
 
-def _log(found: FsckReport) -> dict[str, object]:
+def _log_json(found: FsckReport) -> dict[str, object]:
     return {"size": found.nodes, "root": found.root.hex()}
 
 
-def _described(found: FsckReport) -> str:
+def _log_in_words(found: FsckReport) -> str:
     return f"{count(found.nodes, 'node')}, with the root {found.root.hex()}"

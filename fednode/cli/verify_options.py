@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from fednode.cli.scopes import Names
+from fednode.cli.disclosure_options import Names
 from fednode.errors import InvalidInput
 
 Whole = Annotated[

@@ -1,0 +1,364 @@
+"""Commands by which an owner decides what auditors see, and what nobody sees again."""
+
+from __future__ import annotations
+
+import base64
+import json
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from fednode.cli import disclosure_options, disclosure_summary
+from fednode.cli.help import Section
+from fednode.cli.options import HERE, Directory, Json, Out, Since, Targets, TokenFile, reach
+from fednode.cli.output import EXIT_INSUFFICIENT, answer, count, emit, node_line, say, warn
+from fednode.cli.progress import progress
+from fednode.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from fednode.graph.node import Node
+    from fednode.sdk.client.disclosure import Disclosed
+    from fednode.sdk.client.erasure import Erasure, Place
+
+app = Section("Give out evidence")
+grants = app.group("grant", "Files that let an auditor fetch evidence.")
+
+_WHERE = {
+    "field": "the field {field}",
+    "sent": "the field {field}, sent to {partition}. Only {partition} can erase its copy",
+    "own-event": "the field {field} of a policy or another own event, which cannot be erased",
+    "header": "its header or a field's name, which cannot be erased",
+    "key": "its key, which cannot be erased",
+    "damaged": "its fields are damaged, so they could not be searched",
+}
+
+
+@app.command(
+    epilog="Example: fednode disclose bank.example/run-42 --reveal amount --out run.fedproof"
+)
+def disclose(
+    targets: Targets,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="The bundle to write.")] = None,
+    preview: Annotated[
+        bool, typer.Option("--preview", help="Show exactly what would leave, and write no file.")
+    ] = False,
+    reveal: disclosure_options.Reveal = None,
+    reveal_all: disclosure_options.RevealAll = False,
+    withhold: disclosure_options.Withhold = None,
+    runs: disclosure_options.Runs = False,
+    governance: disclosure_options.Governance = False,
+    kinds: disclosure_options.Kinds = None,
+    zones: disclosure_options.Zones = None,
+    after: disclosure_options.After = None,
+    before: disclosure_options.Before = None,
+    since: Since = None,
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Write a bundle: for a ref its ancestry, for a lineage every node under it.
+
+    Fields are withheld unless revealed.
+    """
+    from fednode.sdk.client.nearest_lineage import probably_meant
+
+    if out is None and not preview:
+        raise InvalidInput("give --out FILE, or --preview")
+    scope = disclosure_options.scope(
+        disclosure_options.filters(kinds, zones, after, before), reveal, reveal_all, withhold
+    )
+    show = disclosure_options.shown(runs, governance)
+    with reach(directory, token) as peer, progress("Disclosing"):
+        for target in targets:
+            if "/" in target and "@" not in target and (meant := probably_meant(peer, target)):
+                warn(f"This peer has no run under {target}. Did you mean {meant}?")
+        if preview or out is None:
+            disclosed, nodes = peer.preview(*targets, show=show, since=since, **scope)
+        else:
+            disclosed, nodes = peer.disclose(*targets, out=out, show=show, since=since, **scope), []
+    if preview:
+        _show_preview(disclosed, nodes, as_json)
+    else:
+        wrote = f"Wrote {out}, with {count(disclosed.nodes, 'node')}."
+        answer(
+            as_json,
+            {"file": str(out), **asdict(disclosed)},
+            wrote,
+            *disclosure_summary.summary(disclosed),
+        )
+    named = {*disclosed.opened, *disclosed.withheld}
+    if any(policy.whole for policy in disclosed.policies):
+        named.add("source")
+    for name in sorted(set(reveal or ()) - named):
+        warn(f"No disclosed node has a field {name!r}. Check the spelling before you send it.")
+    for line in disclosure_summary.warnings(disclosed):
+        warn(line)
+
+
+def _show_preview(disclosed: Disclosed, nodes: list[Node], as_json: bool) -> None:
+    if as_json:
+        emit({**asdict(disclosed), "nodes": [_preview_row(node) for node in nodes]})
+        return
+    for node in nodes:
+        say(node_line(node) + (f"  by {node.actor}" if node.actor else ""))
+        for name, value in _preview_row(node)["fields"].items():
+            say(f"    {name} = {json.dumps(value, ensure_ascii=False)}")
+        for name in node.withheld:
+            say(f"    {name} (its name only)")
+    for line in [
+        *(f"lists {run}" for run in disclosed.runs),
+        f"{count(len(nodes), 'node')} would leave.",
+        *disclosure_summary.summary(disclosed),
+    ]:
+        say(line)
+
+
+def _preview_row(node: Node) -> dict[str, Any]:
+    """A row, with the fields that fednode added too."""
+    from fednode.graph.fields.values import decode_value
+
+    row = node.to_json()
+    for field in node.encoded_fields:
+        if not field.commitment and field.name not in row["fields"]:
+            value = decode_value(field)
+            is_bytes = isinstance(value, bytes)
+            row["fields"][field.name] = base64.b64encode(value).decode() if is_bytes else value
+    return row
+
+
+@app.command(epilog="Example: fednode erase bank.example/payments/run-42 --field account -C bank")
+def erase(
+    target: Annotated[
+        str, typer.Argument(metavar="REF|LINEAGE", help="A node, or every node under a lineage.")
+    ],
+    field: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="The field to erase. Repeats.")
+    ] = None,
+    all_fields: Annotated[bool, typer.Option("--all-fields", help="Erase every field.")] = False,
+    with_copies: Annotated[
+        bool, typer.Option("--with-copies", help="Also erase each field that holds the value.")
+    ] = False,
+    preview: Annotated[
+        bool, typer.Option("--preview", help="Show what would go, and change nothing.")
+    ] = False,
+    yes: Annotated[
+        bool, typer.Option("--yes", help="Erase copies, or in several runs, without asking.")
+    ] = False,
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Destroy a value and its salt, for good. Exits 3 while a known copy remains."""
+
+    def confirm(listed: Erasure) -> bool:
+        working.close()
+        _confirm_erasure(listed, as_json)
+        working.enter_context(progress("Erasing"))
+        return True
+
+    with reach(directory, token) as peer, ExitStack() as working:
+        working.enter_context(progress("Searching" if preview else "Erasing"))
+        result = peer.erase(
+            target,
+            field or (),
+            all_fields=all_fields,
+            with_copies=with_copies,
+            preview=preview,
+            confirm=None if yes else confirm,
+        )
+    answer(as_json, _erasure_json(result, preview), *_erasure_lines(result, preview))
+    if not result.complete:
+        sys.exit(EXIT_INSUFFICIENT)
+
+
+def _confirm_erasure(listed: Erasure, as_json: bool) -> None:
+    """Returns only on a yes."""
+    runs = len({one.run for one in listed.erased})
+    what = f"{count(len(listed.erased), 'field')} in {count(runs, 'run')}"
+    if sys.stdin is None or not sys.stdin.isatty():
+        answer(as_json, _erasure_json(listed, True), *_erasure_lines(listed, True))
+        raise InvalidInput(
+            f"erasing {what} needs a confirmation, so nothing was erased",
+            remedy="Check the list, then run the same command with --yes.",
+        )
+    for line in _erasure_lines(listed, True):
+        warn(line)
+    print(f"Erase {what}, for good? [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise InvalidInput("nothing was erased", remedy="Answer y to erase what is listed.")
+
+
+def _erased_rows(result: Erasure) -> list[dict[str, Any]]:
+    records = {node.parents[0]: node.ref for node in result.records}
+    fields = defaultdict(set)
+    for one in result.erased:
+        fields[one.ref, one.span, one.run].add(one.field)
+    return [
+        {"ref": ref, "span": span, "run": run, "fields": sorted(names), "record": records.get(ref)}
+        for (ref, span, run), names in fields.items()
+    ]
+
+
+def _erasure_json(result: Erasure, preview: bool) -> dict[str, Any]:
+    rows = _erased_rows(result)
+    return {
+        # A span has no ref, which readers of `erased` count on.
+        "erased": [row for row in rows if row["ref"]],
+        "erased_spans": [row for row in rows if not row["ref"]],
+        "still_held": result.still_held,
+        "remaining": [asdict(one) for one in result.remaining],
+        "unsought": result.unsought,
+        "confined_to": result.confined_to,
+        "complete": result.complete,
+        "preview": preview,
+    }
+
+
+def _erasure_lines(result: Erasure, preview: bool) -> Iterator[str]:
+    for row in _erased_rows(result):
+        holder = _holder(row["ref"], row["span"], row["run"])
+        yield f"{'Would erase' if preview else 'Erased'} {', '.join(row['fields'])} of {holder}"
+    if not result.erased:
+        yield "Nothing was left to erase."
+    if result.remaining:
+        places = count(len(result.remaining), "place")
+        yield f"Copies {'would remain' if preview else 'remain'} in {places}:"
+        yield from map(_remaining_line, result.remaining)
+    if any(one.where == "field" for one in result.remaining):
+        yield "To erase the fields among them too, run the command with --with-copies."
+    if result.unsought:
+        yield f"Too short to search for, so copies may remain: {', '.join(result.unsought)}."
+    if result.confined_to:
+        yield (
+            f"This token sees only {result.confined_to}, so copies may remain outside it. "
+            "An operator of the whole partition can list them with the same command."
+        )
+
+
+def _remaining_line(one: Place) -> str:
+    where = _WHERE.get(one.where, "{where} {field}").format(**asdict(one))
+    return f"  {_holder(one.ref, one.span, one.run)}: {where}"
+
+
+def _holder(ref: str, span: str, run: str) -> str:
+    return f"{ref or f'the waiting span {span}'} in {run}"
+
+
+@grants.command(
+    "create",
+    epilog="Example: fednode grant create --lineage bank.example/payments --out bank.grant",
+)
+def create_grant(
+    out: Out,
+    lineage: Annotated[
+        str | None, typer.Option(metavar="L", help="A run, or a prefix of runs.")
+    ] = None,
+    ref: Annotated[
+        str | None, typer.Option("--ref", metavar="REF", help="One node, and its ancestors.")
+    ] = None,
+    reveal: disclosure_options.Reveal = None,
+    reveal_all: disclosure_options.RevealAll = False,
+    withhold: disclosure_options.Withhold = None,
+    kinds: disclosure_options.Kinds = None,
+    zones: disclosure_options.Zones = None,
+    after: disclosure_options.After = None,
+    before: disclosure_options.Before = None,
+    expires: Annotated[
+        str | None, typer.Option(metavar="T", help="A time, or a span such as 7d. Default: 30d.")
+    ] = None,
+    yes: Annotated[
+        bool, typer.Option("--yes", help="Let --withhold name a field that is yet to come.")
+    ] = False,
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Write a file that lets an auditor fetch that much. Fields are withheld unless revealed."""
+    from fednode.sdk.client.nearest_lineage import probably_meant
+
+    if "" in (lineage, ref) or not (lineage or ref):
+        raise InvalidInput("give --lineage, --ref or both, and neither empty")
+    scope = disclosure_options.scope(
+        disclosure_options.filters(kinds, zones, after, before), reveal, reveal_all, withhold
+    )
+    with reach(directory, token) as peer:
+        made = peer.create_grant(lineage, ref=ref, out=out, expires=expires, yes=yes, **scope)
+        if meant := probably_meant(peer, lineage):
+            warn(f"No run is under {lineage} yet. Did you mean {meant}?")
+    opens = (
+        "every field, whatever its name," if reveal_all else ", ".join(reveal or ()) or "no field"
+    )
+    named = " or ".join(map(repr, withhold or ()))
+    but = f" except {named} and any that holds its value," if withhold else ""
+    limits = {"of kind": kinds, "in zone": zones, "from": [after], "before": [before]}
+    only = [
+        f"{how} {' or '.join(filter(None, to))}" for how, to in limits.items() if to and any(to)
+    ]
+    answer(
+        as_json,
+        {
+            "file": str(out),
+            "ref": made,
+            "copies": made.copies,
+            "in_headers": made.in_headers,
+            "unsought": made.unsought,
+        },
+        f"Wrote {out}, recorded as {made}.",
+        f"It opens {opens}{but} {f'behind {ref}' if ref else f'under {lineage}'}.",
+        *([f"It shows only nodes {', '.join(only)}, so it proves no run whole."] if only else []),
+        *disclosure_summary.copies(made.copies),
+        "So that its decisions can be re-run, it also shows who set each policy and when, which",
+        "steps each rule is for, the rules, plans and predicates that judged its steps, and the",
+        "headers of the nodes that they rest on, which may name other runs.",
+    )
+    for line in (
+        *disclosure_summary.in_headers(made.in_headers),
+        *disclosure_summary.unsought(made.unsought),
+    ):
+        warn(line)
+
+
+@grants.command("list", epilog="Example: fednode grant list -C bank")
+def list_grants(
+    directory: Directory = HERE, token: TokenFile = None, as_json: Json = False
+) -> None:
+    """List every grant, and whether it is live, expired or revoked."""
+    with reach(directory, token) as peer:
+        for row in peer.grants():
+            covers = row["terms"]["ref"] or row["terms"]["lineage"]
+            answer(
+                as_json, row, f"{row['ref']}  {row['state']:<7}  until {row['expires']}  {covers}"
+            )
+
+
+@grants.command("revoke", epilog="Example: fednode grant revoke 5f1c09ab -C bank")
+def revoke_grant(
+    ref: Annotated[str, typer.Argument(metavar="REF", help="The grant's node.")],
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """End a grant now. What its holder has already fetched stays theirs."""
+    with reach(directory, token) as peer:
+        node = peer.revoke_grant(ref)
+    answer(as_json, node.to_json(), f"Revoked, as {node.ref}")
+
+
+@grants.command("log", epilog="Example: fednode grant log -C bank")
+def list_requests(
+    directory: Directory = HERE, token: TokenFile = None, as_json: Json = False
+) -> None:
+    """List every request that was made with a grant, served or not."""
+    with reach(directory, token) as peer:
+        for row in peer.access_log():
+            result = row["error"] or count(row["nodes"], "node")
+            asked = " ".join(row["targets"])
+            answer(
+                as_json, row, f"{row['time']}  {row['grant']}  {row['client']}  {result}  {asked}"
+            )

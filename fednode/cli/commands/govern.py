@@ -1,0 +1,452 @@
+"""Commands that record steps, settle those that wait for a person, and manage the policy."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from fednode.cli import verify_options
+from fednode.cli.bundle_limits import Limit, confined
+from fednode.cli.help import Section
+from fednode.cli.options import HERE, Bundle, BundleTrust, Directory, Json, TokenFile, pairs, reach
+from fednode.cli.output import (
+    EXIT_INVALID,
+    answer,
+    complain,
+    count,
+    emit,
+    kind_of,
+    report_lines,
+    say,
+    warn,
+)
+from fednode.cli.progress import progress
+from fednode.errors import FednodeError, InvalidInput, NotFound
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from fednode.graph.node import Node
+    from fednode.report.policy_diff import Version
+    from fednode.report.policy_log import PolicyLog
+    from fednode.sdk.client.client import Client
+    from fednode.sdk.client.governance import Review
+
+app = Section("Record and govern")
+policy = app.group("policy", "The rules that admit or refuse each step.")
+
+_POLICY = "A policy's ref or short ref, or a draft's file."
+PolicyFile = Annotated[Path, typer.Argument(metavar="FILE", help="The policy, in TOML.")]
+Lineage = Annotated[str | None, typer.Option(metavar="L", help="Only this run, or prefix of runs.")]
+Actor = Annotated[
+    str | None, typer.Option(metavar="A", help="Who you are. Default: the token's actor.")
+]
+# The actor of someone who holds the directory, and gives no name.
+_OPERATOR = "operator"
+
+
+@app.command(epilog="Example: fednode commit run.jsonl -C bank")
+def commit(
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="JSON Lines, or - for standard input.")
+    ],
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Commit proposals, one on each line. Exits 1 if any was refused."""
+    from fednode.cli.proposal_lines import read_batches
+    from fednode.files import opened
+    from fednode.graph.node import Refused
+
+    refused = False
+    source = "standard input" if file == "-" else file
+    with (
+        nullcontext(sys.stdin.buffer) if file == "-" else opened(file) as stream,
+        reach(directory, token) as peer,
+    ):
+        stored_to = 0
+        try:
+            for batch in read_batches(stream, source):
+                try:
+                    with progress(f"Committing lines {batch.lines[0]:,} to {batch.lines[-1]:,}"):
+                        results = peer.send(batch.proposals)
+                except FednodeError as error:
+                    raise batch.locate(error) from None
+                stored_to = batch.lines[-1]
+                for proposal, result in zip(batch.proposals, results, strict=True):
+                    node, key = result.node, proposal.key
+                    row = {"key": key or None, "ref": node.ref, "kind": node.kind}
+                    marked = row | {"observed": True} if node.observed else row
+                    answer(as_json, marked, f"{node.ref}  {kind_of(node):<10}  {key}".rstrip())
+                    if result.is_refusal:
+                        refused = True
+                        complain(Refused(node, result.detail))
+        except FednodeError:
+            if stored_to:
+                warn(f"Lines 1 to {stored_to:,} were committed before this error.")
+            raise
+    if not stored_to:
+        warn(f"Nothing was committed: {source} holds no proposal.")
+    raise typer.Exit(EXIT_INVALID if refused else 0)
+
+
+@app.command("import", epilog="Example: fednode import run.json --lineage bank.example/cage/run-1")
+def import_(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A CAGE bundle, or OTLP JSON.")],
+    lineage: Annotated[
+        str,
+        typer.Option(
+            "--lineage", metavar="LINEAGE", help="The new run, or the prefix of each trace's."
+        ),
+    ],
+    topology: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Check a bundle against this, and keep both."),
+    ] = None,
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Take in another system's record as observed nodes. Exits 1 if it is invalid."""
+    from fednode.integrations.cage import InvalidCageBundle
+    from fednode.integrations.importing import import_file
+
+    try:
+        with reach(directory, token) as peer:
+            imported = import_file(peer, file, lineage, topology=topology)
+    except InvalidCageBundle as invalid:
+        rows = [{"code": p.code, "path": p.path, "message": p.message} for p in invalid.problems]
+        answer(
+            as_json,
+            {"valid": False, "problems": rows},
+            f"invalid: {count(len(rows), 'problem')}. Nothing was imported.",
+            *(f"  {p.code} at {p.path}: {p.message}" for p in invalid.problems),
+        )
+        raise typer.Exit(EXIT_INVALID) from None
+    nodes = count(len(imported.nodes), "observed node")
+    answer(
+        as_json,
+        {
+            "valid": True,
+            "lineage": lineage,
+            "nodes": len(imported.nodes),
+            "replayed": imported.replayed,
+        },
+        f"{lineage} already holds these {nodes}. Nothing changed."
+        if imported.replayed
+        else f"Imported {nodes} into {lineage}.",
+    )
+
+
+@app.command(epilog="Example: fednode approve bank.example@sha256:5f1c... --token approver.token")
+def approve(
+    ref: Annotated[str | None, typer.Argument(metavar="[REF]", help="The refusal.")] = None,
+    note: Annotated[str | None, typer.Option(metavar="TEXT", help="Why, for the record.")] = None,
+    actor: Actor = None,
+    lineage: Lineage = None,
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """List the refusals that wait for an approval, or approve one."""
+    with reach(directory, token) as peer:
+        if ref is not None:
+            fields = None if note is None else {"note": note}
+            node = peer.approve(peer.expand(ref), actor=_acting(actor, token), fields=fields)
+            answer(as_json, node.to_json(), f"Approved one retry, as {node.ref}")
+            return
+        _check_spelling(peer, lineage)
+        waiting = 0
+        for node in peer.waiting(lineage):
+            waiting += 1
+            answer(as_json, node.to_json(), *_waiting_lines(node))
+    if not waiting and not as_json:
+        say("Nothing waits for an approval.")
+
+
+def _waiting_lines(node: Node) -> Iterator[str]:
+    record, row = node.record, node.to_json()
+    yield node.ref
+    yield f"  {record['kind']} {node.name!r} by {node.actor!r}, in {node.lineage}, at {row['time']}"
+    for failure in record["failures"]:
+        yield f"  refused by {failure['rule']}: {failure['reason']}"
+    yield f"  labels: {', '.join(node.envelope.labels) or 'none'}"
+    # The approver must see all that they approve, so nothing is cut short.
+    if record["record"]:
+        yield f"  record: {json.dumps(record['record'], ensure_ascii=False)}"
+    for name, value in row["fields"].items():
+        yield f"    {name} = {json.dumps(value, ensure_ascii=False)}"
+    if node.types:
+        yield f"  types: {json.dumps(node.types, ensure_ascii=False)}"
+    yield ""
+
+
+@app.command(epilog="Example: fednode resolve REF --ok --result '\"TX-1\"' -C bank")
+def resolve(
+    ref: Annotated[str, typer.Argument(metavar="REF", help="The step that has no outcome.")],
+    ok: Annotated[bool, typer.Option("--ok", help="It took effect.")] = False,
+    failed: Annotated[bool, typer.Option("--failed", help="It ran, and failed.")] = False,
+    retry: Annotated[
+        bool, typer.Option("--retry", help="It took no effect, and may run again.")
+    ] = False,
+    result: Annotated[str | None, typer.Option(metavar="JSON", help="What it returned.")] = None,
+    field: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=JSON", help="A field of the outcome. Repeats.")
+    ] = None,
+    actor: Actor = None,
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Record what really became of a step that is in doubt, or permit a retry."""
+    chosen = [name for name, given in (("ok", ok), ("failed", failed), ("retry", retry)) if given]
+    if len(chosen) != 1:
+        raise InvalidInput("give exactly one of --ok, --failed and --retry")
+    texts = pairs("--field", field) | ({} if result is None else {"result": result})
+    fields = {name: _json_value(name, text) for name, text in texts.items()}
+    with reach(directory, token) as peer:
+        node = peer.resolve(peer.expand(ref), chosen[0], fields, actor=_acting(actor, token))
+    answer(as_json, node.to_json(), f"Recorded {chosen[0]}, as {node.ref}")
+
+
+def _json_value(name: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise InvalidInput(
+            f"the value of {name!r} is not JSON",
+            remedy="Put text in double quotes, as in '\"TX-1\"'.",
+        ) from None
+
+
+@app.command(epilog="Example: fednode replay --lineage bank.example/payments -C bank")
+def replay(
+    lineage: Lineage = None,
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Make each recorded decision again, and list those that differ. Exits 1 if any does."""
+    with reach(directory, token) as peer, progress("Replaying"):
+        _check_spelling(peer, lineage)
+        review = peer.replay(lineage)
+    _show_review(review, "differ", as_json)
+    raise typer.Exit(EXIT_INVALID if review.differing else 0)
+
+
+@policy.command("set", epilog="Example: fednode policy set policy.toml -C bank")
+def set_policy(
+    file: PolicyFile,
+    actor: Actor = None,
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Commit a policy, make it the one in force, and show what that changes."""
+    from fednode.admission.new_policies import policy_files
+    from fednode.graph import kinds
+    from fednode.graph.names import own_lineage
+    from fednode.report.policy_diff import Diff, Version
+
+    warnings: list[str] = []
+    with policy_files(file) as files, reach(directory, token) as peer:
+        lineage = own_lineage(peer.partition, kinds.POLICY)
+        before = peer.query(lineage, kind=kinds.POLICY, headers_only=True)
+        refs = [one.ref for one in before]
+        node = peer.set_policy(*files, actor=_acting(actor, token), warn=warnings.append)
+        old = Version.of(peer.get(refs[-1]).encoded_fields) if refs else Version(typed="")
+    diff = Diff.of(old, Version.of(node.encoded_fields))
+    # Standard output holds only the ref, for scripts.
+    for line in () if as_json else diff.lines():
+        warn(line)
+    _show_warnings(warnings)
+    answer(as_json, node.to_json() | {"diff": diff.to_json(), "warnings": warnings}, node.ref)
+
+
+@policy.command(epilog="Example: fednode policy revoke bank.example@sha256:5f1c... -C bank")
+def revoke(
+    ref: Annotated[str, typer.Argument(metavar="REF", help="The policy.")],
+    actor: Actor = None,
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Revoke a policy. If it is in force, every step is refused until another is set."""
+    with reach(directory, token) as peer:
+        node = peer.revoke_policy(peer.expand(ref), actor=_acting(actor, token))
+    answer(as_json, node.to_json(), node.ref)
+
+
+@policy.command("test", epilog="Example: fednode policy test draft.toml -C bank")
+def test_policy(
+    file: PolicyFile,
+    lineage: Lineage = None,
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Try a draft on the recorded steps, and list the verdicts that would change."""
+    from fednode.admission.new_policies import policy_files
+
+    with policy_files(file) as files, reach(directory, token) as peer:
+        _check_spelling(peer, lineage)
+        _show_review(peer.test_policy(*files, lineage=lineage), "would change", as_json)
+
+
+@policy.command(epilog="Example: fednode policy log --bundle run.fedproof --trust federation.txt")
+@confined
+def log(
+    bundle: Bundle = None,
+    trust: BundleTrust = None,
+    allow: verify_options.Allow = None,
+    _limit: Limit = None,
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """List who set or revoked which policy, and when. For a bundle, exits as verify does."""
+    logs, code = _policy_logs(bundle, trust, allow, directory, token)
+    for one in logs:
+        if as_json:
+            for row in one.rows():
+                emit(row)
+        else:
+            for line in one.lines():
+                say(line)
+        if bundle is not None:
+            (warn if as_json else say)(one.standing)
+    if not logs:
+        warn("The bundle shows no policy and no decision.")
+    raise typer.Exit(code)
+
+
+@policy.command(epilog="Example: fednode policy diff 5f1c09ab draft.toml -C bank")
+@confined
+def diff(
+    old: Annotated[str, typer.Argument(metavar="OLD", help=_POLICY)],
+    new: Annotated[str, typer.Argument(metavar="NEW", help=_POLICY)],
+    bundle: Bundle = None,
+    trust: BundleTrust = None,
+    allow: verify_options.Allow = None,
+    _limit: Limit = None,
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Show what differs between two policies. For a bundle, exits as verify does."""
+    from fednode.report.policy_diff import Diff
+
+    needs_none = bundle is None and trust is None and Path(old).is_file() and Path(new).is_file()
+    logs, code = ([], 0) if needs_none else _policy_logs(bundle, trust, allow, directory, token)
+    (was, before), (now, after) = (_policy_version(one, logs) for one in (old, new))
+    found = Diff.of(before, after)
+    answer(
+        as_json,
+        {"old": was, "new": now, **found.to_json()},
+        f"--- {was}",
+        f"+++ {now}",
+        *found.lines(),
+    )
+    if bundle is not None:
+        for one in logs:
+            if any(node.ref in (was, now) for node in one.events):
+                (warn if as_json else say)(one.standing)
+    raise typer.Exit(code)
+
+
+def _policy_logs(
+    bundle: Path | None,
+    trust: Path | None,
+    allow: list[str] | None,
+    directory: Path,
+    token: Path | None,
+) -> tuple[list[PolicyLog], int]:
+    """With the code to exit with. A bundle that proves nothing ends the command."""
+    from fednode.graph import kinds
+    from fednode.graph.names import own_lineage
+    from fednode.proof.report import INVALID, UNTRUSTED
+    from fednode.proof.verifier import examine
+    from fednode.report.policy_log import PolicyLog, logs_in
+
+    if bundle is None and trust is None:
+        with reach(directory, token) as peer:
+            events = list(peer.query(own_lineage(peer.partition, kinds.POLICY)))
+            return [PolicyLog(peer.partition, events)], 0
+    if bundle is None or trust is None:
+        raise InvalidInput(
+            "a bundle is verified before it is read",
+            remedy="Give both --bundle FILE and --trust MANIFEST.",
+        )
+    with progress("Verifying"):
+        report, evidence = examine(bundle, trust=trust, allow=allow)
+    lines = report_lines(report)
+    for line in lines[:1] if report else lines:
+        warn(line)
+    if report.verdict in (INVALID, UNTRUSTED):
+        raise typer.Exit(report.exit_code)
+    return logs_in(report, evidence), report.exit_code
+
+
+def _policy_version(given: str, logs: Sequence[PolicyLog]) -> tuple[str, Version]:
+    from fednode.admission.new_policies import policy_files
+    from fednode.admission.policy import parse_policy
+    from fednode.admission.policy_fields import policy_values
+    from fednode.graph import kinds
+    from fednode.graph.fields.values import encode_fields
+    from fednode.graph.refs import ShortRef
+    from fednode.report.policy_diff import Version
+
+    if Path(given).is_file() or given.endswith(".toml"):
+        with policy_files(given) as files:
+            parse_policy(*files)
+            return given, Version.of(encode_fields(policy_values(*files)))
+    events = (node for one in logs for node in one.events)
+    policies = {node.header.ref: node for node in events if node.kind == kinds.POLICY}
+    try:
+        node = policies[ShortRef.parse(given).only_match(policies)]
+    except NotFound:
+        raise NotFound(
+            f"there is no policy {given}", remedy="List them with `fednode policy log`."
+        ) from None
+    return node.ref, Version.of(node.encoded_fields)
+
+
+def _acting(actor: str | None, token: Path | None) -> str | None:
+    return actor or (None if token else _OPERATOR)
+
+
+def _check_spelling(peer: Client, lineage: str | None) -> None:
+    from fednode.sdk.client.nearest_lineage import check_spelling
+
+    check_spelling(peer, lineage)
+
+
+def _show_warnings(warnings: list[str]) -> None:
+    for warning in warnings:
+        warn(f"warning: {warning}")
+
+
+def _show_review(review: Review, verb: str, as_json: bool) -> None:
+    _show_warnings(review.warnings)
+    for result, found in (("differs", review.differing), ("not re-checked", review.not_rechecked)):
+        for one in found:
+            node = one.node
+            if as_json:
+                change = {"was": one.was, "now": one.now, "rules": one.rules} if one.now else {}
+                place = {"ref": node.ref, "lineage": node.lineage, "name": node.name}
+                emit({**place, "result": result, "why": one.why, **change})
+            else:
+                by = f" by {', '.join(one.rules)}" if one.rules else ""
+                what = f"{one.was} -> {one.now}{by}" if one.now else f"{result}: {one.why}"
+                say(f"{node.ref}  {node.lineage}  {node.name}  {what}")
+    (warn if as_json else say)(
+        f"Of {count(review.decisions, 'decision')}, {len(review.differing):,} {verb}, "
+        f"and {len(review.not_rechecked):,} could not be re-checked."
+    )

@@ -1,0 +1,38 @@
+"""Writes the HTML report, with the command and the digests that let its reader check it."""
+
+from __future__ import annotations
+
+import hashlib
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from fednode.files import opened, write_file
+from fednode.proof.report import Report
+from fednode.report.page import render
+
+
+def write_page(
+    found: Report,
+    out: Path,
+    bundle: Path,
+    trust: Path,
+    required: Sequence[tuple[str, str]],
+    options: Sequence[str] = (),
+) -> None:
+    """The page gets passed on, so it names files without their directories."""
+    words = ["fednode", "verify", bundle.name, "--trust", trust.name, *options]
+    words += (word for pair in required for word in pair)
+    # A pipe cannot be read again.
+    digests = {path.name: _sha256(path) for path in (bundle, trust) if path.is_file()}
+    strict = "--strict" in options
+    page = render(found, command=shlex.join(words), expect=required, strict=strict, digests=digests)
+    write_file(out, page, private=True)
+
+
+def _sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with opened(path) as stream:
+        while chunk := stream.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
