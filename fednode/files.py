@@ -17,6 +17,9 @@ from fednode.errors import BadFile, InvalidInput, LimitExceeded
 T = TypeVar("T")
 StrPath = str | os.PathLike[str]
 
+# The settings, whose file marks a directory as a peer's.
+CONFIG = "fednode.toml"
+
 MAX_SMALL_FILE_BYTES = 16 * 2**20
 
 # The TOML parser takes quadratic time and memory over the parts of one key. A key starts a line,
@@ -192,3 +195,10 @@ def sync_directory(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def has_file(folder: Path, name: str) -> bool:
+    try:
+        return (folder / name).exists()
+    except OSError as error:
+        raise BadFile(f"cannot read {folder}: {error.strerror}") from error

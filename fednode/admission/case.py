@@ -21,7 +21,6 @@ HOLDER = "holder"  # the first step under a delegation that names no actor
 BINDING = "binding"  # to the topology or plan that the run must keep to
 SPENT = "spent"  # the retry that used the named approval
 
-VALUE_FIELD = "value"
 PREDICATE_FIELD = "fednode:predicate"
 
 

@@ -7,7 +7,7 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
-from fednode.admission.case import STATE, VALUE_FIELD, Case
+from fednode.admission.case import STATE, Case
 from fednode.admission.engines.base import Reads
 from fednode.admission.engines.header_views import (
     ENVELOPE_KEYS,
@@ -20,7 +20,7 @@ from fednode.graph import kinds
 from fednode.graph.body import field_named
 from fednode.graph.envelope import envelope_of, labels_reaching
 from fednode.graph.fields.json_forms import FromDigits
-from fednode.graph.fields.values import RESERVED_PREFIX, check_affordable, decode_value
+from fednode.graph.fields.values import RESERVED_PREFIX, VALUE_FIELD, check_affordable, decode_value
 from fednode.graph.header import Header
 from fednode.graph.names import qualify
 from fednode.v1 import node_pb2 as pb

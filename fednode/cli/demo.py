@@ -11,10 +11,9 @@ from fednode.cli.output import count, report_lines
 from fednode.cli.report_file import write_page
 from fednode.daemon.local import LocalFederation
 from fednode.errors import BadFile, FednodeError
-from fednode.files import read_bytes, write_file
+from fednode.files import CONFIG, read_bytes, write_file
 from fednode.graph.kinds import REFUSAL, TOOL
 from fednode.graph.node import Node, Refused
-from fednode.peer.directory import CONFIG
 from fednode.proof.report import INVALID, VERIFIED, Report
 from fednode.proof.verifier import verify
 from fednode.sdk.client.fetch import fetch

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from fednode.report.wording import count
 
 if TYPE_CHECKING:
-    from fednode.sdk.client.disclosure import Disclosed, PolicyShown
+    from fednode.sdk.client.disclosure_summary import Disclosed, PolicyShown
 
 
 def summary(disclosed: Disclosed) -> Iterator[str]:

@@ -17,14 +17,18 @@ from fednode.errors import InvalidInput, LimitExceeded
 from fednode.graph import kinds
 from fednode.graph.fields.argument_types import CALLS, RECEIVER, Receiver, Types, types_of
 from fednode.graph.fields.values import TYPES_FIELD, encode_fields
+from fednode.graph.names import check_name
 from fednode.graph.node import Node
-from fednode.graph.validate import MAX_PARENTS
+from fednode.graph.validate import MAX_PARENTS, MAX_SET_ITEMS
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 
 # Of one request.
 MAX_PROPOSALS = 100_000
 MAX_REQUEST_BYTES = 128 * 2**20
+MAX_KEY_CHARS = 4096
+# The label that stands for all that did not fit in a header.
+OVERFLOW = "fednode:overflow"
 # No list in a proposal may be longer than its parents.
 _MOST_ITEMS = MAX_PARENTS
 
@@ -197,6 +201,20 @@ def texts_of(what: str, values: object) -> list[str]:
     if isinstance(values, tuple) and not values:
         return []
     return [text_of(f"each of {what}", one) for one in items_of(what, values)]
+
+
+def name_set(what: str, names: Iterable[str]) -> list[str]:
+    distinct = sorted({check_name(what, name) for name in names})
+    if len(distinct) > MAX_SET_ITEMS:
+        raise LimitExceeded(f"a list of names holds at most {MAX_SET_ITEMS:,}")
+    return distinct
+
+
+def held_labels(labels: Iterable[str], room: int = MAX_SET_ITEMS) -> list[str]:
+    distinct = {check_name("a label", label) for label in labels}
+    if len(distinct) > room:
+        distinct = {*sorted(distinct - {OVERFLOW})[: room - 1], OVERFLOW} if room else set()
+    return sorted(distinct)
 
 
 def flag_of(what: str, value: object) -> bool:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from fednode.errors import InvalidInput
+from fednode.rpc.api_values import OVERDUE, QUEUED, RUNNING, WAITING
 from fednode.store.tables import backlog
 from fednode.store.transaction import Tables
-
-SORTS = WAITING, QUEUED, OVERDUE, RUNNING = "waiting", "queued", "overdue", "running"
 
 # A claimed step is `running` however slow it is, and never overdue.
 _ROLES = {

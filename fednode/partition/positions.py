@@ -13,6 +13,7 @@ from itertools import cycle, islice
 from fednode.graph.header import Header
 from fednode.graph.names import is_under
 from fednode.partition import pending
+from fednode.rpc import api_values
 from fednode.store.store import Store
 from fednode.store.tables.backlog import CLAIMABLE, only_run
 from fednode.store.tables.facets import BLOCK
@@ -67,7 +68,7 @@ class Listing:
         self, sort: str, overdue_before: int, among: Iterable[int] | None, *, skip_lapsed: bool
     ) -> Iterator[int]:
         role, place = pending.role_of(sort), self._place
-        if skip_lapsed and sort == pending.QUEUED:
+        if skip_lapsed and sort == api_values.QUEUED:
             role = CLAIMABLE
 
         def is_marked(position: int) -> bool:
@@ -79,7 +80,7 @@ class Listing:
             if among is None
             else filter(is_marked, among)
         )
-        if sort != pending.OVERDUE:
+        if sort != api_values.OVERDUE:
             return found
         with self.store.reading() as tables:
             # Without this bound, it would read on through all that is not yet overdue.

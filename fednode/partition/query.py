@@ -7,10 +7,11 @@ from dataclasses import replace
 from heapq import heappop, heappush
 from itertools import islice
 
-from fednode.admission.case import STATE, VALUE_FIELD
+from fednode.admission.case import STATE
 from fednode.errors import Damaged, InvalidInput, NotFound
 from fednode.graph import kinds
 from fednode.graph.body import field_named
+from fednode.graph.fields.values import VALUE_FIELD
 from fednode.graph.header import Header
 from fednode.graph.names import delegated_lineage, is_under, qualify, typed_kind, typed_lineage
 from fednode.graph.refs import Ref, ShortRef

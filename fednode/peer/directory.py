@@ -22,7 +22,16 @@ from fednode.errors import (
     NotAPeer,
     StorageFailure,
 )
-from fednode.files import StrPath, lock_file, read_text, sync_directory, unlock_file, write_file
+from fednode.files import (
+    CONFIG,
+    StrPath,
+    has_file,
+    lock_file,
+    read_text,
+    sync_directory,
+    unlock_file,
+    write_file,
+)
 from fednode.graph.names import check_partition
 from fednode.peer.certificates import new_certificate
 from fednode.peer.config import Config
@@ -36,7 +45,6 @@ from fednode.trust.federation import Federation
 from fednode.trust.identity import Identity
 from fednode.trust.manifest import PartitionEntry, log_origin, witness_key_name
 
-CONFIG = "fednode.toml"
 IDENTITY = "identity.json"
 FEDERATION = "federation.txt"
 KEYS = "keys"
@@ -70,7 +78,7 @@ class PeerDirectory:
     @classmethod
     def load(cls, path: StrPath) -> PeerDirectory:
         folder = Path(path).absolute()
-        if not _holds(folder, CONFIG):
+        if not has_file(folder, CONFIG):
             raise NotAPeer(f"{path} is not a peer's directory: it has no {CONFIG}")
         directory = cls(folder, Config.read(folder / CONFIG))
         config, identity = directory.config, directory.identity()
@@ -126,7 +134,7 @@ class PeerDirectory:
             try:
                 files.append(KeyFile.read(self.path / name))
             except BadFile:
-                if _holds(self.path, name):
+                if has_file(self.path, name):
                     raise
         return files
 
@@ -282,16 +290,9 @@ def advertised(listening: str, advertise: str | None) -> str:
     return str(Address(host, address.port))
 
 
-def _holds(folder: Path, name: str) -> bool:
-    try:
-        return (folder / name).exists()
-    except OSError as error:
-        raise BadFile(f"cannot read {folder}: {error.strerror}") from error
-
-
 def _write_new(folder: Path, files: dict[str, bytes]) -> None:
     for name in (CONFIG, KEYS, IDENTITY, FEDERATION):
-        if _holds(folder, name):
+        if has_file(folder, name):
             raise InvalidInput(
                 f"{folder} already holds a peer's {name}",
                 remedy="Choose another directory. Replacing a peer's keys would orphan its log.",

@@ -5,7 +5,8 @@ from __future__ import annotations
 from importlib import import_module
 
 from fednode.errors import MissingExtra
-from fednode.peer.directory import CONFIG, PeerDirectory
+from fednode.files import CONFIG
+from fednode.peer.directory import PeerDirectory
 
 
 def require_extras(directory: PeerDirectory) -> None:

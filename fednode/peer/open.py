@@ -16,14 +16,14 @@ from fednode.errors import BadFile
 from fednode.federation.coordinator import Coordinator
 from fednode.federation.environment import World
 from fednode.federation.transport import GrpcTransport
-from fednode.files import StrPath, check_can_lock
+from fednode.files import CONFIG, StrPath, check_can_lock
 from fednode.graph.hashing import algorithm_named
 from fednode.partition.partition import Partition
 from fednode.peer.admin.manifest import check_join, cut_off, give_notice
 from fednode.peer.admin.rotation import settle
 from fednode.peer.api.service import ApiService
 from fednode.peer.copy_detection import notice_copy, notice_keyless_backup
-from fednode.peer.directory import COMMAND, CONFIG, DirectoryLock, PeerDirectory
+from fednode.peer.directory import COMMAND, DirectoryLock, PeerDirectory
 from fednode.peer.parallel_calls import ThreadedFanOut
 from fednode.peer.storage import database_of, open_store, share_manifest, shared_manifest
 from fednode.processes import STORE, Origin, in_children, never_free

@@ -4,20 +4,13 @@ from __future__ import annotations
 
 import hmac
 import threading
-from pathlib import Path
 
 from fednode.files import write_file
 from fednode.partition.auth.caller import OWNER
 from fednode.peer.open import OpenPeer
-from fednode.rpc.credentials import AccessToken, read_credential
-
-OWNER_TOKEN = "owner.token"
+from fednode.rpc.credentials import OWNER_TOKEN, AccessToken, secret_in
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
-
-
-def secret_in(path: Path) -> str:
-    return read_credential(path, AccessToken).secret if path.exists() else ""
 
 
 class OwnerToken:

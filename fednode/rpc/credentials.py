@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -13,6 +14,9 @@ from fednode.files import StrPath, read_json
 from fednode.graph.names import check_partition
 from fednode.trust.addresses import Address
 from fednode.trust.certificate import pem_to_der
+
+# In a served peer's directory, for whoever can read that.
+OWNER_TOKEN = "owner.token"
 
 _SECRET = re.compile(r"[!-~]{1,256}")
 
@@ -91,6 +95,10 @@ def read_credential(path: StrPath, shape: type[C]) -> C:
                 f"{path}: {key}: {error}", remedy="Correct that value, or ask for a new file."
             ) from error
     return credential
+
+
+def secret_in(path: Path) -> str:
+    return read_credential(path, AccessToken).secret if path.exists() else ""
 
 
 def _check_secret(secret: str) -> None:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from fednode.errors import InvalidInput
-from fednode.tlog.checkpoint import Checkpoint
-from fednode.tlog.note import Note
 
 
 def path_of(what: str, value: object) -> Path:
@@ -27,9 +25,3 @@ def fields_of(values: object, named: Mapping[str, Any]) -> dict[str, Any]:
             remedy="Give each value a name, as in `result=value`.",
         )
     return {**(values or {}), **named}
-
-
-def sizes_of(anchors: Sequence[bytes], partition: str) -> list[int]:
-    """The sizes of those anchors that are this partition's."""
-    heads = (Checkpoint.parse(Note.parse(note).text) for note in anchors)
-    return [head.size for head in heads if head.origin.startswith(f"{partition}/_log/")]

@@ -6,19 +6,16 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Self
 
-from fednode.errors import InvalidInput, Unreachable
-from fednode.files import StrPath
+from fednode.errors import InvalidInput, NotAPeer, Unreachable
+from fednode.files import CONFIG, StrPath, has_file
 from fednode.graph.node import Node
 from fednode.graph.proposal import parents_of, ref_of, text_of
 from fednode.graph.refs import Ref
-from fednode.peer.directory import EMBEDDED, PeerDirectory
-from fednode.peer.open import OpenPeer
-from fednode.peer.owner_token import OWNER_TOKEN, secret_in
 from fednode.processes import STORE
-from fednode.rpc.credentials import AccessToken, read_credential
+from fednode.rpc.credentials import OWNER_TOKEN, AccessToken, read_credential, secret_in
 from fednode.sdk.argument_checks import path_of
 from fednode.sdk.client.admin import Operator
-from fednode.sdk.client.endpoint import RETRY_SECONDS, Embedded, Remote
+from fednode.sdk.client.endpoint import RETRY_SECONDS, Remote
 from fednode.sdk.client.erasure import Eraser
 from fednode.sdk.client.governance import Governor
 from fednode.sdk.concurrency import admitted, awaitable_admission, in_thread
@@ -113,7 +110,10 @@ def open(directory: StrPath) -> Peer:
     """
     path = path_of("a directory", directory)
     with STORE:
-        return Peer(Embedded(OpenPeer(path, EMBEDDED)))
+        # The SDK's one import of the server, which a program that only connects never loads.
+        from fednode.peer.embedded import open_embedded
+
+        return Peer(open_embedded(path))
 
 
 def connect(where: StrPath, *, retry_for: float = RETRY_SECONDS) -> Peer:
@@ -124,13 +124,14 @@ def connect(where: StrPath, *, retry_for: float = RETRY_SECONDS) -> Peer:
     if isinstance(retry_for, bool) or not isinstance(retry_for, int | float) or not retry_for >= 0:
         raise InvalidInput(f"retry_for is a number of seconds, 0 or more, not {retry_for!r:.40}")
     path = path_of("a directory or a token file", where)
-    if path.is_dir():
-        prefix = PeerDirectory.load(path).config.prefix
-        path /= OWNER_TOKEN
-        if not path.exists():
-            raise Unreachable(
-                f"{prefix} is not being served",
-                remedy=f"Run `fednode serve -C {where}`, or use `fednode.open`.",
-            )
-        return Peer(Remote(read_credential(path, AccessToken), retry_for, partial(secret_in, path)))
-    return Peer(Remote(read_credential(path, AccessToken), retry_for))
+    if not path.is_dir():
+        return Peer(Remote(read_credential(path, AccessToken), retry_for))
+    if not has_file(path, CONFIG):
+        raise NotAPeer(f"{path} is not a peer's directory: it has no {CONFIG}")
+    if not has_file(path, OWNER_TOKEN):
+        raise Unreachable(
+            f"the peer in {path} is not being served",
+            remedy=f"Run `fednode serve -C {where}`, or use `fednode.open`.",
+        )
+    token = path / OWNER_TOKEN
+    return Peer(Remote(read_credential(token, AccessToken), retry_for, partial(secret_in, token)))

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from fednode.graph.times import SECOND
-from fednode.trust.federation import Federation
+
+if TYPE_CHECKING:
+    from fednode.trust.federation import Federation
 
 # A new certificate needs a manifest that the other members sign, which takes time.
 NOTICE = timedelta(days=30)

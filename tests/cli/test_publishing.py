@@ -6,8 +6,9 @@ import pytest
 
 import fednode
 from fednode.daemon.local import LocalFederation
+from fednode.files import CONFIG
 from fednode.graph.refs import Ref
-from fednode.peer.directory import CONFIG, FEDERATION
+from fednode.peer.directory import FEDERATION
 from fednode.trust.federation import Federation
 from tests.support.peers import BANK, VENDOR, cli, eventually
 from tests.support.s3 import set_aws

@@ -17,7 +17,7 @@ from fednode.daemon.services.evaluator import CREDENTIAL
 from fednode.files import write_file
 from fednode.peer.admin.manifest import SIGNED
 from fednode.peer.admin.rotation import MOVE, Move
-from fednode.peer.owner_token import OWNER_TOKEN
+from fednode.rpc.credentials import OWNER_TOKEN
 from tests.support.peers import BANK, VENDOR, cli, eventually
 from tests.support.postgres import execute, new_server
 

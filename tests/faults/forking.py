@@ -234,8 +234,7 @@ def grpc_hangs_in_the_child(directory):
 def another_library_has_used_grpc(directory):
     import grpc
 
-    from fednode.rpc.credentials import AccessToken, read_credential
-    from fednode.sdk.peer import OWNER_TOKEN
+    from fednode.rpc.credentials import OWNER_TOKEN, AccessToken, read_credential
     from fednode.trust.certificate import TLS_NAME
 
     token = read_credential(Path(directory, OWNER_TOKEN), AccessToken)

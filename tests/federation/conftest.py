@@ -6,9 +6,9 @@ from fednode.daemon.local import LocalFederation
 from fednode.errors import NoAnswer
 from fednode.federation.service import PeerService
 from fednode.peer.directory import EMBEDDED
+from fednode.peer.embedded import Embedded
 from fednode.peer.open import OpenPeer
 from fednode.rpc.methods import method_for
-from fednode.sdk.client.endpoint import Embedded
 from fednode.sdk.peer import Peer
 from tests.support.peers import BANK, NOTARY, VENDOR
 

@@ -12,8 +12,9 @@ from fednode.daemon.local import LocalFederation
 from fednode.errors import Unreachable
 from fednode.federation.transport import GrpcTransport
 from fednode.federation.witness.watcher import checkpoint_of
+from fednode.files import CONFIG
 from fednode.graph.refs import Ref
-from fednode.peer.directory import CONFIG, PeerDirectory
+from fednode.peer.directory import PeerDirectory
 from fednode.trust.federation import Federation
 from fednode.v1 import peer_pb2 as rpc
 from tests.go.driver import consistency_check, go_verdicts, inclusion_check, note_check

@@ -16,7 +16,7 @@ from fednode.partition.auth.caller import THE_OWNER
 from fednode.partition.census import take_census
 from fednode.partition.disclosure import bundle as disclosure
 from fednode.partition.disclosure.scope import Terms
-from fednode.partition.disclosure.selection import RUNS, Ask
+from fednode.proof.bundle_request import RUNS, Ask
 from fednode.proof.verify import bundle
 from fednode.proof.verify.periods import Bounds
 from fednode.store.schema import DATED_ANCHOR

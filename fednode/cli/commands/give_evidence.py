@@ -23,7 +23,7 @@ from fednode.errors import InvalidInput
 
 if TYPE_CHECKING:
     from fednode.graph.node import Node
-    from fednode.sdk.client.disclosure import Disclosed
+    from fednode.sdk.client.disclosure_summary import Disclosed
     from fednode.sdk.client.erasure import Erasure, Place
 
 app = Section("Give out evidence")

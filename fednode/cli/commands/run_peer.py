@@ -208,9 +208,8 @@ def health(
 
 def _health_problem(directory: Path, token: Path | None, timeout: float) -> str:
     """Never opens the directory: a probe that took its lock could keep the peer from starting."""
-    from fednode.peer.owner_token import OWNER_TOKEN
     from fednode.rpc.client import Connection
-    from fednode.rpc.credentials import AccessToken, read_credential
+    from fednode.rpc.credentials import OWNER_TOKEN, AccessToken, read_credential
 
     peer = read_credential(token or directory / OWNER_TOKEN, AccessToken)
     with closing(Connection(peer.partition, peer.address, peer.certificate.encode())) as connection:

@@ -21,9 +21,9 @@ from fednode.admission.engines.base import BadPredicate
 from fednode.admission.engines.languages import DEFAULT_LANGUAGE, compile_predicate
 from fednode.daemon.services.certificate_watch import EVALUATOR, watch
 from fednode.errors import BadFile, DirectoryBusy, InvalidInput, PortBusy, Unauthenticated
-from fednode.files import StrPath, write_file
+from fednode.files import CONFIG, StrPath, write_file
 from fednode.peer.certificates import new_certificate
-from fednode.peer.directory import CONFIG, SERVING, DirectoryLock, advertised
+from fednode.peer.directory import SERVING, DirectoryLock, advertised
 from fednode.peer.evaluator import wire
 from fednode.peer.keys import EVALUATOR_KEY, KeyFile, given_seal, stored_form
 from fednode.rpc import methods, server

@@ -35,16 +35,17 @@ from fednode.graph.times import SECOND
 from fednode.partition import pending
 from fednode.partition.commit.commit import Receipt
 from fednode.peer.open import OpenPeer
+from fednode.rpc import api_values
 from fednode.trust.addresses import Address
 from fednode.trust.expiry import certificate_ends
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _STORE_SINK = "store"
 _PENDING = {
-    pending.WAITING: ("waiting_approvals", "Refusals that wait for an approval."),
-    pending.QUEUED: ("queued_steps", "Queued steps that no worker has claimed."),
-    pending.OVERDUE: ("overdue_steps", "Queued steps unclaimed for longer than claim_within."),
-    pending.RUNNING: ("running_steps", "Claimed steps with no outcome yet."),
+    api_values.WAITING: ("waiting_approvals", "Refusals that wait for an approval."),
+    api_values.QUEUED: ("queued_steps", "Queued steps that no worker has claimed."),
+    api_values.OVERDUE: ("overdue_steps", "Queued steps unclaimed for longer than claim_within."),
+    api_values.RUNNING: ("running_steps", "Claimed steps with no outcome yet."),
 }
 
 

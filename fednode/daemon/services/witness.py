@@ -6,7 +6,7 @@ import trio
 
 from fednode.errors import BadFile, InvalidInput
 from fednode.federation.witness.guest_logs import GuestLogs
-from fednode.peer.directory import CONFIG
+from fednode.files import CONFIG
 from fednode.peer.open import OpenPeer
 from fednode.trust.addresses import Address
 

@@ -12,7 +12,8 @@ from fednode.federation.coordinator import Coordinator
 from fednode.partition.disclosure import bundle as disclosure
 from fednode.partition.disclosure.contents import Shipment
 from fednode.partition.disclosure.scope import Terms
-from fednode.partition.disclosure.selection import RUNS, Ask, Selection, select
+from fednode.partition.disclosure.selection import Selection, select
+from fednode.proof.bundle_request import RUNS, Ask
 from fednode.store.tables.log import SINK
 from fednode.trust.heads import VerifiedHead
 from fednode.v1 import bundle_pb2 as bundle

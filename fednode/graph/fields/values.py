@@ -42,6 +42,8 @@ RESERVED_PREFIX = "fednode:"
 # In an outcome, how to give its result back to a program that resumes. In a step, the classes
 # of its arguments.
 TYPES_FIELD = "fednode:types"
+# A mutation's new value.
+VALUE_FIELD = "value"
 
 _BYTES_LIKE = (bytes, bytearray, memoryview)
 _SCALARS = frozenset({int, float, bool, type(None)})

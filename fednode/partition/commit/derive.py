@@ -11,9 +11,9 @@ from fednode.errors import InvalidInput
 from fednode.graph import kinds, proposal
 from fednode.graph.header import Header, under_of
 from fednode.graph.names import DEFAULT_ZONE, check_name
+from fednode.graph.proposal import name_set
 from fednode.graph.refs import Ref
 from fednode.graph.times import parse_time_from
-from fednode.partition.commit.draft import name_set
 from fednode.v1 import node_pb2 as pb
 
 

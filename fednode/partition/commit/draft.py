@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from fednode.admission.case import PREDICATE_FIELD, VALUE_FIELD
+from fednode.admission.case import PREDICATE_FIELD
 from fednode.admission.engines.languages import DEFAULT_LANGUAGE
 from fednode.errors import InvalidInput, LimitExceeded, NotOwned, UnresolvedParent
 from fednode.graph import kinds
@@ -17,15 +17,16 @@ from fednode.graph.fields.values import (
     RESERVED_PREFIX,
     TYPES_FIELD,
     UNBOUND,
+    VALUE_FIELD,
     check_new_fields,
     decode_fields,
     encode_fields,
 )
 from fednode.graph.hashing import Algorithm, algorithm_of
 from fednode.graph.names import check_lineage, check_name, is_reserved
-from fednode.graph.proposal import DelegationRecord, Record, parse_record
+from fednode.graph.proposal import MAX_KEY_CHARS, DelegationRecord, Record, name_set, parse_record
 from fednode.graph.refs import Ref, is_meant_as_ref
-from fednode.graph.validate import MAX_PARENTS, MAX_SET_ITEMS, VERSION
+from fednode.graph.validate import MAX_PARENTS, VERSION
 from fednode.partition.auth.caller import PROPOSED_KINDS, Caller
 from fednode.store.tables.extents import Extent
 from fednode.structure.binding import rules_for
@@ -33,7 +34,6 @@ from fednode.trust.federation import Federation
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 
-MAX_KEY_CHARS = 4096
 OWN_LANGUAGES = ("cel", "datalog")
 _WITH_TYPES = frozenset((TYPES_FIELD, kind) for kind in (kinds.OUTCOME, *CALLS))
 
@@ -175,13 +175,6 @@ def known_ref(text: str, federation: Federation) -> Ref:
             remedy="Copy the ref as its owner gave it.",
         )
     return ref
-
-
-def name_set(what: str, names: Iterable[str]) -> list[str]:
-    distinct = sorted({check_name(what, name) for name in names})
-    if len(distinct) > MAX_SET_ITEMS:
-        raise LimitExceeded(f"a list of names holds at most {MAX_SET_ITEMS:,}")
-    return distinct
 
 
 def _key(key: str) -> str:

@@ -1,32 +1,24 @@
 """An outcome whose ancestry would have more labels, zones or partitions than a header holds.
 
 Its step has run, so it is recorded with as much as fits. No rule could see the rest, so no step
-is admitted that the rest would have reached.
+is admitted that the rest would have reached. A header with no room even for the label that
+says so has a note in `meta`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from fednode.errors import LimitExceeded
 from fednode.graph import kinds
 from fednode.graph.envelope import labels_reaching
 from fednode.graph.header import Header
-from fednode.graph.names import check_name, qualify
+from fednode.graph.names import qualify
+from fednode.graph.proposal import OVERFLOW, held_labels
 from fednode.graph.validate import MAX_SET_ITEMS
 from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Transaction
 from fednode.v1 import node_pb2 as pb
-
-# Stands for all that did not fit. A header with no room even for this has a note in `meta`.
-OVERFLOW = "fednode:overflow"
-
-
-def held_labels(labels: Iterable[str], room: int = MAX_SET_ITEMS) -> list[str]:
-    distinct = {check_name("a label", label) for label in labels}
-    if len(distinct) > room:
-        distinct = {*sorted(distinct - {OVERFLOW})[: room - 1], OVERFLOW} if room else set()
-    return sorted(distinct)
 
 
 def must_fit(core: pb.Core, parents: Sequence[NodeEntry]) -> bool:

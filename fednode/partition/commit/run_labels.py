@@ -13,12 +13,11 @@ from fednode.graph import kinds
 from fednode.graph.envelope import labels_reaching
 from fednode.graph.header import Header
 from fednode.graph.names import qualify
+from fednode.graph.proposal import held_labels, name_set
 from fednode.graph.refs import Ref
 from fednode.graph.validate import MAX_PARENTS
 from fednode.partition.auth.caller import Caller
 from fednode.partition.commit.constraints import check_runner
-from fednode.partition.commit.draft import name_set
-from fednode.partition.commit.envelope_overflow import held_labels
 from fednode.partition.label_index import FIRST, ends_with, labels_of, sources
 from fednode.partition.query import held, visible
 from fednode.store.store import Store

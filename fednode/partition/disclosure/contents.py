@@ -14,7 +14,7 @@ from fednode.graph.names import delegated_lineage, is_under, own_lineage
 from fednode.graph.refs import Ref
 from fednode.partition.auth.caller import AGENT, Caller
 from fednode.partition.disclosure.scope import Terms
-from fednode.partition.disclosure.selection import NODES, Selection
+from fednode.partition.disclosure.selection import Selection
 from fednode.partition.disclosure.withheld_values import (
     bodies_with_messages,
     covered,
@@ -25,6 +25,7 @@ from fednode.partition.erasure.known_copies import Remains
 from fednode.partition.erasure.places import entries_at
 from fednode.partition.query import held, may_read
 from fednode.partition.restore.lost_history import GAP
+from fednode.proof.bundle_request import NODES
 from fednode.proof.redaction.narrowing import runs_named_by
 from fednode.proof.redaction.owed import Owed
 from fednode.proof.verify.completeness import at_and_above

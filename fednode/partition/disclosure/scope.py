@@ -5,50 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fednode.admission.case import PREDICATE_FIELD
-from fednode.errors import InvalidInput
-from fednode.graph import kinds as all_kinds
 from fednode.graph.header import Header
 from fednode.graph.names import is_under
-from fednode.partition.commit.draft import name_set
+from fednode.graph.proposal import name_set
+from fednode.proof.bundle_request import Only
 from fednode.v1 import api_pb2 as api
-
-
-@dataclass(frozen=True)
-class Only:
-    """Narrows nodes by kind, zone and time. An empty set or no bound lets all through."""
-
-    kinds: frozenset[str] = frozenset()
-    zones: frozenset[str] = frozenset()
-    after: int | None = None
-    before: int | None = None
-
-    @classmethod
-    def of(cls, given: api.Only) -> Only:
-        if unknown := set(given.kinds) - all_kinds.ALL:
-            raise InvalidInput(
-                f"{min(unknown)!r:.60} is not a kind",
-                remedy=f"Use one of: {', '.join(sorted(all_kinds.ALL))}.",
-            )
-        return cls(
-            frozenset(given.kinds),
-            frozenset(name_set("a zone", given.zones)),
-            given.after if given.HasField("after") else None,
-            given.before if given.HasField("before") else None,
-        )
-
-    def __bool__(self) -> bool:
-        return self != Only()
-
-    def passes(self, header: Header, *, any_kind: bool = False) -> bool:
-        """An outcome also counts as the kind of its step."""
-        core = header.core
-        of_kind = core.kind in self.kinds or core.outcome.step_kind in self.kinds
-        return (
-            (any_kind or not self.kinds or of_kind)
-            and (not self.zones or core.zone in self.zones)
-            and (self.after is None or core.time >= self.after)
-            and (self.before is None or core.time < self.before)
-        )
 
 
 @dataclass(frozen=True)
@@ -59,7 +20,7 @@ class Terms:
     withhold: frozenset[str] = frozenset()
     # If given, only this node and its ancestors.
     ref: str = ""
-    only: Only = Only()
+    only: Only = Only()  # noqa: RUF009 - it is frozen
     # Where the header of a node that a decision rests on may come from: all that whoever gave the
     # terms may read. A grant that names none lets out only what it covers.
     reach: str = ""

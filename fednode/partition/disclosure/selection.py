@@ -3,60 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from fednode.errors import InvalidInput, LimitExceeded, NotFound
+from fednode.errors import NotFound
 from fednode.graph import kinds
 from fednode.graph.names import delegated_lineage, is_under
 from fednode.graph.refs import Ref
 from fednode.partition.commit.indexing import ERASED
 from fednode.partition.disclosure.governance_history import Opened, open_histories
-from fednode.partition.disclosure.scope import Only, Terms
+from fednode.partition.disclosure.scope import Terms
 from fednode.partition.query import ancestry, held
-from fednode.proof.verify.expectations import parse_target
-from fednode.proof.verify.periods import Bounds
+from fednode.proof.bundle_request import (
+    GOVERNANCE,
+    HISTORY,
+    RUNS,
+    Ask,
+    Target,
+)
 from fednode.store.tables.nodes import Filter, NodeEntry, chunks
 from fednode.store.transaction import Tables
-from fednode.v1 import api_pb2 as api
-
-MAX_TARGETS = 100_000
-MAX_ANCHORS_TO_EXTEND = 100
-
-# What is shown of the targets: their nodes, the names of their runs, or their governance events.
-NODES, RUNS, GOVERNANCE = "", "runs", "governance"
-# The same events without the targets, for a history that another partition's node continues.
-HISTORY = "history"
-
-Target = Ref | str
-
-
-@dataclass(frozen=True)
-class Ask:
-    targets: Sequence[Target]
-    show: str = NODES
-    only: Only = Only()  # noqa: RUF009 - it is frozen
-    since: Sequence[int] = ()
-    # For a list of runs, the period that it is to cover.
-    period: Bounds = Bounds()  # noqa: RUF009 - it is frozen
-
-    @classmethod
-    def of(cls, given: api.Ask) -> Ask:
-        targets = parse_targets(given.targets)
-        takes: dict[str, type | None] = {NODES: None, RUNS: str, GOVERNANCE: Ref, HISTORY: Ref}
-        if given.show not in takes:
-            raise InvalidInput(f"{given.show!r:.40} is not something that a bundle can show")
-        only, sort = Only.of(given.only), takes[given.show]
-        period = Bounds()
-        if given.show == RUNS:
-            period, only = Bounds(only.after, only.before), replace(only, after=None, before=None)
-        if sort is not None and (only or not all(isinstance(one, sort) for one in targets)):
-            raise InvalidInput(
-                f"a bundle of {given.show} takes only {'lineages' if sort is str else 'refs'}, "
-                f"and no filter by {'kind or zone' if sort is str else 'kind, zone or time'}"
-            )
-        if len(given.since) > MAX_ANCHORS_TO_EXTEND:
-            raise LimitExceeded(f"a bundle extends at most {MAX_ANCHORS_TO_EXTEND} older anchors")
-        return cls(targets, given.show, only, tuple(given.since), period)
 
 
 @dataclass
@@ -80,14 +45,6 @@ class Selection:
     @property
     def size_needed(self) -> int:
         return max(self.last_listed, *self.shown, 0) + 1
-
-
-def parse_targets(targets: Sequence[str]) -> list[Target]:
-    if not targets:
-        raise InvalidInput("no ref or lineage was named")
-    if len(targets) > MAX_TARGETS:
-        raise LimitExceeded(f"one request names at most {MAX_TARGETS:,} refs and lineages")
-    return list(dict.fromkeys(map(parse_target, targets)))
 
 
 def select(tables: Tables, ask: Ask, terms: Terms, size: int, *, strict: bool) -> Selection:

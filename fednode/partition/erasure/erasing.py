@@ -15,10 +15,11 @@ from fednode.partition.auth.caller import Caller
 from fednode.partition.erasure import known_copies
 from fednode.partition.erasure.destroying import destroy, turns
 from fednode.partition.erasure.known_copies import ClosedCopy
-from fednode.partition.erasure.places import FIELD, SpanPart, ValuePlace, as_now, is_visible
+from fednode.partition.erasure.places import SpanPart, ValuePlace, as_now, is_visible
 from fednode.partition.erasure.search import Search
 from fednode.partition.erasure.targets import FieldsToErase
 from fednode.partition.events import Events
+from fednode.rpc.api_values import FIELD
 from fednode.store.store import Store
 from fednode.store.tables.nodes import NodeEntry
 from fednode.store.tables.notes import UNINDEXED

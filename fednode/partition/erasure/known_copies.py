@@ -23,10 +23,6 @@ from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.partition.auth.caller import Caller
 from fednode.partition.erasure.places import (
-    DAMAGED,
-    FIELD,
-    HEADER,
-    OWN_EVENT,
     Holder,
     SpanPart,
     ValuePlace,
@@ -37,6 +33,7 @@ from fednode.partition.erasure.places import (
     open_fields,
     run_of,
 )
+from fednode.rpc.api_values import DAMAGED, FIELD, HEADER, OWN_EVENT
 from fednode.store.tables.notes import BY_NODE, BY_RUN, PIECE, UNINDEXED, WAITING, share
 from fednode.store.transaction import Tables, Transaction
 from fednode.v1 import node_pb2 as pb

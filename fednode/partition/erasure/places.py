@@ -11,21 +11,11 @@ from fednode.graph.header import Header
 from fednode.graph.names import delegated_lineage, is_reserved
 from fednode.partition.auth.caller import Caller
 from fednode.partition.query import may_read
+from fednode.rpc.api_values import FIELD, OWN_EVENT, SENT
 from fednode.store.tables.nodes import NodeEntry, chunks
 from fednode.store.transaction import Tables
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
-
-# Only this one can be erased.
-FIELD = "field"
-# A field of a policy, a grant or another of the partition's own events.
-OWN_EVENT = "own-event"
-# A field of a message to another partition, which keeps its own copy.
-SENT = "sent"
-HEADER = "header"
-KEY = "key"
-# The node's fields could not be searched.
-DAMAGED = "damaged"
 
 
 class SpanPart(NamedTuple):

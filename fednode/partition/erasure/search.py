@@ -16,9 +16,6 @@ from fednode.graph.names import DEFAULT_ZONE, is_reserved
 from fednode.graph.validate import MAX_COUNT
 from fednode.partition.erasure.known_copies import ClosedCopy
 from fednode.partition.erasure.places import (
-    DAMAGED,
-    HEADER,
-    KEY,
     Holder,
     ValuePlace,
     open_fields,
@@ -26,6 +23,7 @@ from fednode.partition.erasure.places import (
     waiting_under,
 )
 from fednode.proof.redaction.withholding import is_rule
+from fednode.rpc.api_values import DAMAGED, HEADER, KEY
 from fednode.store.tables.nodes import NodeEntry, chunks
 from fednode.store.transaction import Tables
 from fednode.v1 import node_pb2 as pb

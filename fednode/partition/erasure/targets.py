@@ -14,16 +14,10 @@ from fednode.graph.header import Header
 from fednode.graph.names import DELEGATED, is_reserved, is_under
 from fednode.graph.refs import Ref
 from fednode.partition.auth.caller import Caller
-from fednode.partition.erasure.places import (
-    SENT,
-    ValuePlace,
-    is_sent,
-    open_fields,
-    run_of,
-    waiting_under,
-)
+from fednode.partition.erasure.places import ValuePlace, is_sent, open_fields, run_of, waiting_under
 from fednode.partition.query import held, may_read, visible
 from fednode.proof.redaction.withholding import is_rule
+from fednode.rpc.api_values import SENT
 from fednode.store.tables.nodes import Filter, NodeEntry
 from fednode.store.transaction import Tables
 from fednode.v1 import node_pb2 as pb

@@ -10,14 +10,14 @@ from contextlib import closing
 from pathlib import Path
 
 from fednode.errors import BadFile, NotFound
-from fednode.files import make_folder, read_bytes, sync_directory, write_file
+from fednode.files import CONFIG, make_folder, read_bytes, sync_directory, write_file
 from fednode.graph.times import format_time
 from fednode.partition.fsck.report import FsckReport
 from fednode.partition.restore.unconfirmed import UNCONFIRMED, mark_restored
 from fednode.peer.admin.fsck import fsck, require_sound
 from fednode.peer.config import OTLP_CERTIFICATE, Config
 from fednode.peer.copy_detection import MARKS_BACKUPS, ORIGINAL_CONFIG
-from fednode.peer.directory import CONFIG, FEDERATION, IDENTITY, KEYS, PeerDirectory
+from fednode.peer.directory import FEDERATION, IDENTITY, KEYS, PeerDirectory
 from fednode.peer.storage import (
     check_shelves_reached,
     database_of,

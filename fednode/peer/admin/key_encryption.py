@@ -15,9 +15,9 @@ from functools import cache
 from pathlib import Path
 
 from fednode.errors import BadFile, DirectoryBusy
-from fednode.files import sync_directory, write_file
+from fednode.files import CONFIG, sync_directory, write_file
 from fednode.peer.config import OTLP_KEY
-from fednode.peer.directory import COMMAND, CONFIG, KEYS, PRIVATE_KEYS, DirectoryLock, PeerDirectory
+from fednode.peer.directory import COMMAND, KEYS, PRIVATE_KEYS, DirectoryLock, PeerDirectory
 from fednode.peer.keys import (
     EVALUATOR_KEY,
     KeyFile,

@@ -18,10 +18,10 @@ import msgspec
 from fednode.errors import BadFile, BadManifest, InvalidInput, Untrusted
 from fednode.federation.environment import World
 from fednode.federation.transport import GrpcTransport
-from fednode.files import StrPath, opened, read_bytes, read_json, write_file
+from fednode.files import CONFIG, StrPath, opened, read_bytes, read_json, write_file
 from fednode.graph.refs import Ref
 from fednode.peer.certificates import check_certificates
-from fednode.peer.directory import ADMIN_KEY, CONFIG, FEDERATION, PeerDirectory
+from fednode.peer.directory import ADMIN_KEY, FEDERATION, PeerDirectory
 from fednode.proof.anchors import read_anchor
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import VerifierKey

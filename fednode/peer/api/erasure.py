@@ -8,12 +8,13 @@ import msgspec
 
 from fednode.errors import InvalidInput
 from fednode.graph.limits import has_too_many_values
+from fednode.graph.proposal import name_set
 from fednode.partition.auth.caller import Caller
-from fednode.partition.commit.draft import name_set
-from fednode.partition.disclosure.selection import parse_targets
 from fednode.partition.erasure.erasing import ErasureOrder, ErasureResult, erase
-from fednode.partition.erasure.places import DAMAGED, SENT, ValuePlace, describe
+from fednode.partition.erasure.places import ValuePlace, describe
 from fednode.peer.api.evidence import EvidenceCalls
+from fednode.proof.bundle_request import parse_targets
+from fednode.rpc.api_values import DAMAGED, SENT
 from fednode.v1 import api_pb2 as api
 
 _A_PAGE = 1000

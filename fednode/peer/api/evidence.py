@@ -17,9 +17,9 @@ from fednode.graph.times import SECOND, format_time
 from fednode.graph.validate import MAX_TIME
 from fednode.partition import compaction, query
 from fednode.partition.auth.caller import Caller
-from fednode.partition.disclosure.scope import Only, Terms
-from fednode.partition.disclosure.selection import Ask
+from fednode.partition.disclosure.scope import Terms
 from fednode.partition.disclosure.withheld_values import under_grant
+from fednode.proof.bundle_request import Ask, Only
 from fednode.proof.redaction.withholding import Withholding
 from fednode.proof.verify import bundle
 from fednode.rpc.credentials import Grant

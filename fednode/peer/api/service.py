@@ -31,6 +31,7 @@ from fednode.partition.partition import check_received
 from fednode.partition.replay import review
 from fednode.peer.api.erasure import ErasureCalls
 from fednode.peer.api.membership import MembershipCalls
+from fednode.rpc import api_values
 from fednode.rpc.credentials import AccessToken
 from fednode.store.tables.access import StoredToken
 from fednode.v1 import api_pb2 as api
@@ -121,7 +122,7 @@ class ApiService(MembershipCalls, ErasureCalls):
     def status(self, _caller: Caller, _request: api.StatusRequest) -> api.StatusResponse:
         status = status_of(self.coordinator)
         with self.coordinator.partition.store.reading() as tables:
-            for sort in pending.SORTS:
+            for sort in api_values.PENDING_SORTS:
                 setattr(status, sort, pending.count(tables, sort, self._overdue_before()))
         return status
 

@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 
 from fednode.admission.builtin.approvals import is_retry
-from fednode.admission.case import BINDING, PREDICATE_FIELD, REVOCATION, SPENT, STATE, VALUE_FIELD
+from fednode.admission.case import BINDING, PREDICATE_FIELD, REVOCATION, SPENT, STATE
 from fednode.admission.missing_inputs import Lack, Needs
 from fednode.admission.policy_fields import PolicyFields
 from fednode.admission.replay import DIFFERS, SAME, PolicyCache, Replay, lacked_input, replay
 from fednode.errors import BadPolicy, Malformed
 from fednode.graph import kinds
+from fednode.graph.fields.values import VALUE_FIELD
 from fednode.graph.header import Header
 from fednode.graph.limits import check_time
 from fednode.graph.names import own_lineage

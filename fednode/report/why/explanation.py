@@ -5,9 +5,10 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from fednode.admission.case import STATE, VALUE_FIELD
+from fednode.admission.case import STATE
 from fednode.errors import NotFound
 from fednode.graph import kinds
+from fednode.graph.fields.values import VALUE_FIELD
 from fednode.graph.names import qualify
 from fednode.graph.node import Node
 from fednode.graph.refs import ShortRef

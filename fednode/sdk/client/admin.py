@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fednode.errors import InvalidInput, NewerFormat
 from fednode.files import StrPath, read_bytes, replacing, write_file
@@ -15,10 +15,11 @@ from fednode.graph.times import When, format_time, parse_time_from
 from fednode.sdk.argument_checks import path_of
 from fednode.sdk.client.client import Client, node_from
 from fednode.sdk.concurrency import awaitable
-from fednode.tlog.checkpoint import Checkpoint
-from fednode.trust.federation import Federation
-from fednode.trust.manifest import MAX_CHAIN_BYTES
 from fednode.v1 import api_pb2 as api
+
+if TYPE_CHECKING:
+    from fednode.tlog.checkpoint import Checkpoint
+    from fednode.trust.federation import Federation
 
 
 @dataclass(frozen=True)
@@ -105,9 +106,7 @@ class Operator(Client):
 
     def join(self, manifest: StrPath) -> int:
         """Installs a fully signed manifest, and returns its version."""
-        request = api.JoinRequest(
-            manifest=read_bytes(path_of("a manifest", manifest), MAX_CHAIN_BYTES)
-        )
+        request = api.JoinRequest(manifest=_read_manifest(manifest))
         return self.endpoint.call(request, api.JoinResponse).version
 
     def vet(self, draft: StrPath | bytes) -> None:
@@ -116,7 +115,7 @@ class Operator(Client):
         That is, its log or what it has cosigned.
         """
         if not isinstance(draft, bytes):
-            draft = read_bytes(path_of("a manifest", draft), MAX_CHAIN_BYTES)
+            draft = _read_manifest(draft)
         self.endpoint.call(api.VetRequest(manifest=draft), api.VetResponse)
 
     def hand_over(self, prefix: str) -> Node:
@@ -139,6 +138,9 @@ class Operator(Client):
 
     def find_final_head(self, *, unwitnessed: bool = False, declare_gap: bool = False) -> Ending:
         """Freezes this log for recovery, and says where it ends."""
+        from fednode.tlog.checkpoint import Checkpoint
+        from fednode.trust.federation import Federation
+
         request = api.FindFinalHeadRequest(
             unwitnessed=flag_of("unwitnessed", unwitnessed),
             declare_gap=flag_of("declare_gap", declare_gap),
@@ -206,6 +208,12 @@ class Operator(Client):
     atokens = awaitable(tokens)
     arevoke_token = awaitable(revoke_token)
     ajoin = awaitable(join)
+
+
+def _read_manifest(path: StrPath) -> bytes:
+    from fednode.trust.manifest import MAX_CHAIN_BYTES
+
+    return read_bytes(path_of("a manifest", path), MAX_CHAIN_BYTES)
 
 
 def _token_row(token: api.TokenRecord) -> dict[str, Any]:

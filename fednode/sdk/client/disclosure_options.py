@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypedDict
 
 from fednode.errors import InvalidInput
 from fednode.graph.names import typed_kind
-from fednode.graph.proposal import flag_of, text_of, texts_of
+from fednode.graph.proposal import flag_of, texts_of
 from fednode.graph.refs import Ref, ShortRef
 from fednode.graph.times import When, parse_period
-from fednode.partition.disclosure.selection import GOVERNANCE, NODES, RUNS
 from fednode.v1 import api_pb2 as api
 
 
@@ -42,15 +41,6 @@ def _parses(parse: Callable[[str], object], text: str) -> bool:
     except InvalidInput:
         return False
     return True
-
-
-def ask_for(targets: Sequence[str], show: str, only: api.Only, since: Sequence[int]) -> api.Ask:
-    shown = text_of("show", show)
-    if shown not in ("nodes", NODES, RUNS, GOVERNANCE):
-        raise InvalidInput(f"`show` is nodes, {RUNS} or {GOVERNANCE}, not {shown!r:.40}")
-    return api.Ask(
-        targets=targets, show=NODES if shown == "nodes" else shown, only=only, since=since
-    )
 
 
 def only_of(options: Mapping[str, Any], known: Iterable[str]) -> api.Only:

@@ -19,17 +19,13 @@ from fednode.errors import (
     Draining,
     FednodeError,
     Fenced,
-    Inherited,
     NoAnswer,
     Overloaded,
     Unauthenticated,
 )
 from fednode.graph.refs import is_meant_as_ref
-from fednode.partition.auth.caller import THE_OWNER
-from fednode.peer.open import OpenPeer
-from fednode.processes import GRPC, STORE, in_children
+from fednode.processes import GRPC, in_children
 from fednode.rpc.credentials import Credential
-from fednode.rpc.methods import method_for
 from fednode.sdk.concurrency import is_abandoned, sheltered, sheltered_items
 from fednode.v1 import api_pb2 as api
 
@@ -147,35 +143,6 @@ class Endpoint(Protocol):
     def stream(self, request: Message, reply: type[M]) -> Iterator[M]: ...
 
     def close(self) -> None: ...
-
-
-class Embedded:
-    def __init__(self, peer: OpenPeer) -> None:
-        self.partition = peer.coordinator.partition.prefix
-        self._peer = peer
-        self._api = peer.api(embedded=True)
-
-    def call(self, request: Message, reply: type[M]) -> M:
-        handler = getattr(self._api, method_for(request).handler)
-        return cast("M", self._do(partial(handler, THE_OWNER, request)))
-
-    def stream(self, request: Message, reply: type[M]) -> Iterator[M]:
-        return self._each(cast("Iterator[M]", self.call(request, reply)))
-
-    def close(self) -> None:
-        sheltered(self._peer.close)
-
-    def _each(self, pages: Iterator[M]) -> Iterator[M]:
-        while (page := self._do(partial(next, pages, None))) is not None:
-            yield page
-
-    def _do(self, work: Callable[[], T]) -> T:
-        def inside() -> T:
-            with STORE:
-                return work()
-
-        self._peer.origin.check("this embedded peer", Inherited.remedy)
-        return sheltered(inside)
 
 
 class _Link:

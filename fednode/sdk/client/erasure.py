@@ -9,7 +9,7 @@ from fednode.errors import InvalidInput
 from fednode.graph.header import Header
 from fednode.graph.node import Node
 from fednode.graph.proposal import flag_of, texts_of
-from fednode.partition.erasure.places import DAMAGED, SENT
+from fednode.rpc.api_values import DAMAGED, SENT
 from fednode.sdk.client.disclosure import Discloser
 from fednode.sdk.concurrency import awaitable
 from fednode.v1 import api_pb2 as api

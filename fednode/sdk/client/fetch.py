@@ -21,7 +21,7 @@ from fednode.graph.limits import Raised, current, limited
 from fednode.graph.names import delegated_lineage, is_under
 from fednode.graph.proposal import items_of, ref_of
 from fednode.graph.refs import Ref
-from fednode.partition.disclosure.selection import (
+from fednode.proof.bundle_request import (
     GOVERNANCE,
     HISTORY,
     MAX_TARGETS,
@@ -29,6 +29,8 @@ from fednode.partition.disclosure.selection import (
     RUNS,
     Ask,
     Target,
+    ask_for,
+    sizes_of,
 )
 from fednode.proof.gaps import Demand
 from fednode.proof.report import INVALID, UNTRUSTED, Report
@@ -40,8 +42,8 @@ from fednode.proof.verify.evidence import Evidence
 from fednode.proof.verify.expectations import Expected
 from fednode.rpc.credentials import Grant, read_credential
 from fednode.rpc.deadlines import SLOWEST_BYTES_A_SECOND
-from fednode.sdk.argument_checks import path_of, sizes_of
-from fednode.sdk.client.disclosure_options import Filters, ask_for, is_short_ref, only_of
+from fednode.sdk.argument_checks import path_of
+from fednode.sdk.client.disclosure_options import Filters, is_short_ref, only_of
 from fednode.sdk.client.endpoint import Endpoint, Remote
 from fednode.trust.federation import Federation
 from fednode.v1 import api_pb2 as api

@@ -8,19 +8,16 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
-from fednode.admission.replay import DIFFERS
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
 from fednode.graph.fields.values import decode_value
 from fednode.graph.header import Header
 from fednode.graph.node import Node
 from fednode.graph.proposal import Proposal, ref_of, text_of
-from fednode.partition.pending import WAITING
+from fednode.rpc.api_values import WAITING
 from fednode.sdk.client.client import Client, node_from
 from fednode.sdk.concurrency import awaitable, iterable
 from fednode.sdk.run.resuming import labels_inside
-from fednode.structure.binding import PLAN
-from fednode.structure.contract import parse_contract
 from fednode.v1 import api_pb2 as api
 
 _log = logging.getLogger(__name__)
@@ -174,6 +171,9 @@ class Governor(Client):
 
     def _check_artifacts(self, step: Node, fields: Mapping[str, Any]) -> None:
         """A step has one outcome, so one that lacks an artifact would strand its plan."""
+        from fednode.structure.binding import PLAN
+        from fednode.structure.contract import parse_contract
+
         cites = (step.decision or {}).get("cites", ())
         for binding in (self.get(cite["ref"]) for cite in cites if cite["role"] == kinds.BINDING):
             if PLAN in (declared := binding.fields):
@@ -185,6 +185,8 @@ class Governor(Client):
                     )
 
     def _review(self, lineage: str | None, draft: api.PolicyFiles | None) -> Review:
+        from fednode.admission.replay import DIFFERS
+
         request = api.ReviewRequest(lineage=text_of("lineage", lineage), draft=draft)
         review = Review()
         for page in self.endpoint.stream(request, api.ReviewResponse):

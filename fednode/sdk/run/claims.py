@@ -8,7 +8,7 @@ from fednode.errors import AlreadyRecorded, InvalidInput, Lapsed, NotFound
 from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.graph.proposal import Proposal
-from fednode.partition.pending import QUEUED
+from fednode.rpc.api_values import QUEUED
 from fednode.sdk.client.client import Client, as_needed
 from fednode.sdk.concurrency import if_abandoned
 from fednode.sdk.run.step import Step

@@ -5,8 +5,8 @@ from __future__ import annotations
 import hashlib
 
 from fednode.graph.node import Node
+from fednode.graph.proposal import MAX_KEY_CHARS
 from fednode.graph.refs import is_meant_as_ref
-from fednode.partition.commit.draft import MAX_KEY_CHARS
 
 
 def derived_key(stem: str, suffix: str = "") -> str:

@@ -12,7 +12,7 @@ from fednode.graph import kinds
 from fednode.graph.fields.values import TYPES_FIELD, Unencodable, decode_value
 from fednode.graph.names import is_under, qualify
 from fednode.graph.node import Node
-from fednode.partition.commit.envelope_overflow import held_labels
+from fednode.graph.proposal import held_labels
 from fednode.sdk.client.client import Client, as_needed, ask
 from fednode.sdk.client.secret_fields import SECRET_SHAPE
 from fednode.sdk.run.reviving import Reviver, as_annotated, imported, return_annotation

@@ -7,10 +7,10 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Self, TypeVar, Unpack, cast
 
-from fednode.admission.case import VALUE_FIELD
 from fednode.errors import InvalidInput
 from fednode.files import StrPath
 from fednode.graph import kinds
+from fednode.graph.fields.values import VALUE_FIELD
 from fednode.graph.node import Declined, Node
 from fednode.graph.proposal import Proposal, ref_of, text_of, texts_of
 from fednode.graph.refs import Ref
@@ -26,9 +26,6 @@ from fednode.sdk.run.functions import acall_once, as_step, bound, call_once, fie
 from fednode.sdk.run.keys import key_about
 from fednode.sdk.run.step import Step
 from fednode.sdk.run.trail import Options, Trail
-from fednode.structure.binding import OPTIONS, TOPOLOGY
-from fednode.structure.topology.cage import read_document
-from fednode.structure.topology.topology import in_key_order, topology_digest
 from fednode.v1 import api_pb2 as api
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -78,6 +75,10 @@ class Run:
 
         Call it before the first step, and again to resume.
         """
+        from fednode.structure.binding import OPTIONS, TOPOLOGY
+        from fednode.structure.topology.cage import read_document
+        from fednode.structure.topology.topology import in_key_order, topology_digest
+
         if isinstance(topology, Mapping):
             declared = dict(topology)
         else:

@@ -13,8 +13,7 @@ from fednode.errors import AlreadyRecorded, Closed, FednodeError, InvalidInput, 
 from fednode.graph import kinds
 from fednode.graph.fields.values import RESERVED_PREFIX, check_new_fields, encode_fields
 from fednode.graph.node import Node
-from fednode.graph.proposal import Proposal
-from fednode.partition.commit.envelope_overflow import held_labels
+from fednode.graph.proposal import Proposal, held_labels
 from fednode.sdk.argument_checks import fields_of
 from fednode.sdk.concurrency import (
     Errand,

@@ -10,8 +10,8 @@ import fednode
 from fednode import Proposal
 from fednode.errors import WitnessesAbsent
 from fednode.peer.directory import EMBEDDED, init_directory
+from fednode.peer.embedded import Embedded
 from fednode.peer.open import OpenPeer
-from fednode.sdk.client.endpoint import Embedded
 from fednode.sdk.peer import Peer
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import Note

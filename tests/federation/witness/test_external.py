@@ -11,8 +11,8 @@ from fednode.federation.witness.guest_logs import GuestLogs
 from fednode.federation.witness.watcher import checkpoint_of
 from fednode.peer.admin.manifest import create_manifest, sign_manifest
 from fednode.peer.directory import EMBEDDED, IDENTITY, init_directory
+from fednode.peer.embedded import Embedded
 from fednode.peer.open import OpenPeer
-from fednode.sdk.client.endpoint import Embedded
 from fednode.sdk.peer import Peer
 from fednode.tlog.note import Note, VerifierKey
 from fednode.tlog.witness_protocol import Refusal, origin_hash, write_request

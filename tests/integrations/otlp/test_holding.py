@@ -20,8 +20,8 @@ from fednode.partition.auth.caller import AGENT, Caller
 from fednode.partition.erasure.search import Search
 from fednode.peer.config import OtlpConfig
 from fednode.peer.directory import EMBEDDED, init_directory
+from fednode.peer.embedded import Embedded
 from fednode.peer.open import OpenPeer
-from fednode.sdk.client.endpoint import Embedded
 from fednode.sdk.peer import Peer
 from tests.support.peers import BANK, configure
 

@@ -14,8 +14,8 @@ from opentelemetry.sdk.trace.export import SpanExportResult
 from fednode.daemon.services.otlp import receiver
 from fednode.daemon.services.otlp.holding import Holding
 from fednode.peer.directory import EMBEDDED, init_directory
+from fednode.peer.embedded import Embedded
 from fednode.peer.open import OpenPeer
-from fednode.sdk.client.endpoint import Embedded
 from fednode.sdk.peer import Peer
 from tests.integrations.otlp.test_receiver import RUNS, nested
 from tests.support.peers import BANK, configure, eventually

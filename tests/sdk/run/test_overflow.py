@@ -4,8 +4,8 @@ import pytest
 
 import fednode
 from fednode import Proposal
+from fednode.graph.proposal import OVERFLOW
 from fednode.graph.validate import MAX_SET_ITEMS
-from fednode.partition.commit import envelope_overflow
 from tests.sdk.audited import only_served
 from tests.support.sites import rejected
 
@@ -85,7 +85,7 @@ def test_labels_of_inner_steps(bank, run, ending):
     else:
         outer.end(ValueError() if ending == "error" else None)
         outcome = outer.outcome
-    assert f"{bank.partition}:{envelope_overflow.OVERFLOW}" in outcome.envelope.labels
+    assert f"{bank.partition}:{OVERFLOW}" in outcome.envelope.labels
     check_closed(bank, run, outcome)
 
 
@@ -129,7 +129,7 @@ def test_zones(bank, run):
 
     parents = [run.commit("tool", "join"), gathered("a"), gathered("b")]
     outcome = bank.commit(Proposal("outcome", run.lineage, "join", parents))
-    assert outcome.envelope.labels == [f"{bank.partition}:{envelope_overflow.OVERFLOW}"]
+    assert outcome.envelope.labels == [f"{bank.partition}:{OVERFLOW}"]
     check_closed(bank, run, outcome)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from fednode import Declined, Parent, Proposal, Refused, Unencodable
 from fednode.graph.fields.values import MAX_FIELDS
-from fednode.partition.commit.draft import MAX_KEY_CHARS
+from fednode.graph.proposal import MAX_KEY_CHARS
 from tests.support.sites import rejected
 
 either_loop = pytest.mark.parametrize("backend", ["asyncio", "trio"])

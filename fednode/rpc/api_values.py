@@ -1,0 +1,15 @@
+"""The fixed values of the API's text fields, which a client and a peer must spell alike."""
+
+# `QueryRequest.pending`: the sorts of work that waits for somebody.
+PENDING_SORTS = WAITING, QUEUED, OVERDUE, RUNNING = "waiting", "queued", "overdue", "running"
+
+# `ErasurePlace.where`: where a copy of a value lies. Only the first can be erased.
+FIELD = "field"
+# A field of a policy, a grant or another of the partition's own events.
+OWN_EVENT = "own-event"
+# A field of a message to another partition, which keeps its own copy.
+SENT = "sent"
+HEADER = "header"
+KEY = "key"
+# The node's fields could not be searched.
+DAMAGED = "damaged"
