@@ -20,7 +20,7 @@ from fednode.admission.policy import OWN_RULE, Policy, Rule
 from fednode.admission.variables import Variables
 from fednode.graph import kinds
 from fednode.graph.header import Header, under_of
-from fednode.graph.limits import check_time
+from fednode.graph.limits.meter import check_time
 from fednode.v1 import node_pb2 as pb
 
 _CAUSES = {

@@ -23,7 +23,7 @@ from fednode.admission.rule_index import RuleIndex
 from fednode.admission.toml_lines import Path, line_of, syntax_error
 from fednode.errors import BadPolicy, InvalidInput
 from fednode.files import LONG_TOML_KEY
-from fednode.graph.limits import check_time
+from fednode.graph.limits.meter import check_time
 from fednode.graph.names import check_name
 from fednode.text import choices
 

@@ -19,7 +19,7 @@ from fednode.admission.policy_fields import PolicyFields
 from fednode.errors import BadPolicy, BadProof, FednodeError
 from fednode.graph import kinds
 from fednode.graph.header import Header, under_of
-from fednode.graph.limits import check_time
+from fednode.graph.limits.meter import check_time
 from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
 from fednode.v1 import node_pb2 as pb

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from fednode.admission.engines.base import Predicate, Verdict
 from fednode.admission.engines.cel.engine import node_keys_read
 from fednode.admission.engines.header_views import NODE_KEYS, LazyMapping
-from fednode.graph.limits import check_time
+from fednode.graph.limits.meter import check_time
 from fednode.v1 import node_pb2 as pb
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from fednode.cli.options import pairs
 from fednode.cli.output import EXIT_FAILED, complain
 
 if TYPE_CHECKING:
-    from fednode.graph.limits import Allowance
+    from fednode.graph.limits.allowance import Allowance
 
 Limit = Annotated[
     list[str] | None,
@@ -42,7 +42,7 @@ def confined(command: Callable[..., None]) -> Callable[..., None]:
         if "trust" in options and options["trust"] is None:
             command(**options)
             return
-        from fednode.graph.limits import limited
+        from fednode.graph.limits.allowance import limited
 
         done = threading.Event()
         with limited(pairs("--limit", options["_limit"])) as allowance:

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 from fednode.errors import FednodeError, InvalidInput, LimitExceeded
 from fednode.files import decode_text, within_memory
 from fednode.graph.fields.values import without_repeated_keys
-from fednode.graph.limits import check_file_values
+from fednode.graph.limits.json_values import check_file_values
 from fednode.graph.names import MAX_NAME_CHARS
 from fednode.graph.proposal import MAX_PROPOSALS, MAX_REQUEST_BYTES, Proposal
 from fednode.v1 import api_pb2 as api

@@ -52,7 +52,8 @@ Strict = Annotated[
 
 
 def ago(span: str) -> datetime:
-    from fednode.graph.times import parse_duration, to_datetime
+    from fednode.graph.times import to_datetime
+    from fednode.graph.user_input import parse_duration
 
     micros = parse_duration(span if span[-1:].isalpha() else f"{span}s")
     if micros is None:

@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 
 from google.protobuf.message import Message
 
-from fednode.tlog.note import SigningKey
+from fednode.tlog.signing import SigningKey
 from fednode.trust.manifest import PartitionEntry
 
 M = TypeVar("M", bound=Message)

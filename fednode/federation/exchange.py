@@ -22,16 +22,17 @@ from fednode.federation.peer_calls import Contacts, WaitingRoom
 from fednode.federation.witness.first_seen import Sightings
 from fednode.federation.witness.watcher import Watcher, checkpoint_of, extends, size_of
 from fednode.graph import kinds
-from fednode.graph.body import check_opening
+from fednode.graph.commitments import check_opening
 from fednode.graph.fields.values import BYTES, check_body_size, check_encoded
 from fednode.graph.header import Header
-from fednode.graph.limits import MAX_JSON_VALUES, has_too_many_values
+from fednode.graph.limits.json_values import MAX_JSON_VALUES, has_too_many_values
 from fednode.graph.refs import Ref
 from fednode.partition.partition import Partition
 from fednode.store.store import Store
 from fednode.store.tables.foreign import ForeignNode, LaterAnchor
 from fednode.store.transaction import Transaction
-from fednode.tlog.merkle import leaf_hash, verify_inclusion
+from fednode.tlog.inclusion import verify_inclusion
+from fednode.tlog.merkle import leaf_hash
 from fednode.trust.federation import Federation
 from fednode.trust.heads import VerifiedHead
 from fednode.trust.manifest import PartitionEntry

@@ -10,7 +10,7 @@ from fednode.federation.witness.watcher import checkpoint_of
 from fednode.partition.commit import handover
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import EMPTY_ROOT
-from fednode.trust.federation import Draft
+from fednode.trust.drafting import Draft
 from fednode.trust.manifest import OutsideWitness, PartitionEntry
 from fednode.v1 import peer_pb2 as rpc
 

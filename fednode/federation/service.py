@@ -10,7 +10,8 @@ from fednode.federation.exchange import MAX_IDS_ASKED, is_message_to
 from fednode.federation.gossip import MAX_RUMOURS
 from fednode.federation.peer_calls import RateLimit
 from fednode.graph.names import delegated_lineage
-from fednode.tlog.merkle import consistency_proof, inclusion_proof
+from fednode.tlog.inclusion import inclusion_proof
+from fednode.tlog.proving import consistency_proof
 from fednode.trust.manifest import PartitionEntry
 from fednode.v1 import peer_pb2 as rpc
 

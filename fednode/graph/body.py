@@ -1,16 +1,11 @@
-"""Salted commitments to a node's fields.
-
-Any field can be replaced by its commitment, and the body's commitment stays the same.
-"""
+"""A node's body: salting its fields, withholding some, and finding one."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from fednode.errors import BadProof, Malformed
-from fednode.graph import hashing
-from fednode.graph.fields.values import MAX_FIELDS, REPR
-from fednode.graph.hashing import Algorithm, algorithm_of, sized, u32
+from fednode.graph.commitments import field_commitment
+from fednode.graph.hashing import Algorithm, algorithm_of
 from fednode.graph.refs import Ref
 from fednode.v1 import node_pb2 as pb
 
@@ -24,47 +19,6 @@ def salt_fields(
     for number, field in enumerate(body.fields[:], 1):
         field.salt = salts[number * size : (number + 1) * size]
     return body
-
-
-def field_commitment(field: pb.Field, algorithm: Algorithm) -> bytes:
-    return field.commitment or _commit_to(field, sized(field.name.encode()), algorithm)
-
-
-def body_commitment(body: pb.Body, algorithm: Algorithm) -> bytes:
-    fields = body.fields[:]
-    parts = [hashing.BODY, body.nonce, u32(len(fields))]
-    for field in fields:
-        name = sized(field.name.encode())
-        parts += (name, field.commitment or _commit_to(field, name, algorithm))
-    return algorithm.digest(b"".join(parts))
-
-
-def _commit_to(field: pb.Field, name: bytes, algorithm: Algorithm) -> bytes:
-    state = algorithm.new(b"%b%b%b%c" % (hashing.FIELD, field.salt, name, field.encoding))
-    state.update(field.value)
-    return state.digest()
-
-
-def check_opening(body: pb.Body, commitment: bytes) -> None:
-    algorithm = algorithm_of(commitment)
-    if len(body.nonce) != algorithm.salt_size or len(body.fields) > MAX_FIELDS:
-        raise Malformed("a body has a nonce of the wrong length, or too many fields")
-    previous = ""
-    for field in body.fields:
-        if field.name <= previous:
-            raise Malformed("a body's field names are not sorted and distinct")
-        previous = field.name
-        if not _is_well_formed(field, algorithm):
-            raise Malformed(f"field {field.name!r} is neither opened nor withheld")
-    if body_commitment(body, algorithm) != commitment:
-        raise BadProof("the fields are not those that the header commits to")
-
-
-def _is_well_formed(field: pb.Field, algorithm: Algorithm) -> bool:
-    if field.commitment:
-        opened = field.salt or field.encoding or field.value
-        return len(field.commitment) == algorithm.size and not opened
-    return len(field.salt) == algorithm.salt_size and field.encoding <= REPR
 
 
 def withholding(body: pb.Body, algorithm: Algorithm, reveals: Callable[[str], bool]) -> pb.Body:

@@ -26,7 +26,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def check_partition(prefix: str) -> str:
-    _check_text("a prefix", prefix)
+    check_text("a prefix", prefix)
     if len(prefix) > MAX_PARTITION_CHARS or prefix.count("/") >= MAX_PARTITION_SEGMENTS:
         raise LimitExceeded(
             f"a prefix has at most {MAX_PARTITION_CHARS} characters "
@@ -42,7 +42,7 @@ def check_partition(prefix: str) -> str:
 
 
 def check_lineage(lineage: str) -> str:
-    _check_text("a lineage", lineage)
+    check_text("a lineage", lineage)
     if len(lineage) > MAX_LINEAGE_CHARS or lineage.count("/") >= MAX_LINEAGE_SEGMENTS:
         raise LimitExceeded(
             f"a lineage has at most {MAX_LINEAGE_CHARS} characters "
@@ -57,26 +57,11 @@ def check_lineage(lineage: str) -> str:
     return lineage
 
 
-def typed_lineage(text: str) -> str:
-    """A lineage as a person types it to read: blanks, trailing slashes and capitals in the host.
-
-    Later segments keep their case, since two lineages may differ in nothing else.
-    """
-    _check_text("a lineage", text)
-    first, slash, rest = text.strip().rstrip("/").partition("/")
-    # Only ASCII: the Kelvin sign's lower case is a plain k.
-    return check_lineage((first.lower() if first.isascii() else first) + slash + rest or text)
-
-
 def same_but_for_case(lineage: str, runs: Iterable[str]) -> str | None:
     """Another spelling of a lineage, with other capitals, that one of these runs is at or under."""
     folded = lineage.lower()
     spellings = (run[: len(lineage)] for run in runs if is_under(run.lower(), folded))
     return next((one for one in spellings if one != lineage), None)
-
-
-def typed_kind(text: str) -> str:
-    return text.strip().lower().replace("-", "_")
 
 
 def check_name(what: str, name: object) -> str:
@@ -90,7 +75,7 @@ def check_name(what: str, name: object) -> str:
     return name
 
 
-def _check_text(what: str, value: object) -> None:
+def check_text(what: str, value: object) -> None:
     if not isinstance(value, str):
         raise InvalidInput(f"{what} must be text, not {value!r:.60}")
 

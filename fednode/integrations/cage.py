@@ -15,7 +15,7 @@ import msgspec
 from fednode.errors import FednodeError, InvalidInput, KeyConflict, LimitExceeded
 from fednode.graph import kinds
 from fednode.graph.fields.values import JSON, check_encoded, without_repeated_keys
-from fednode.graph.limits import check_file_values
+from fednode.graph.limits.json_values import check_file_values
 from fednode.graph.names import MAX_NAME_CHARS, check_lineage
 from fednode.graph.node import Node
 from fednode.graph.proposal import MAX_PROPOSALS, Proposal, text_of

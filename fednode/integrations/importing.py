@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from fednode.errors import BadFile, InvalidInput, LimitExceeded
 from fednode.files import StrPath, read_text, within_memory
-from fednode.graph.limits import check_file_values
+from fednode.graph.limits.json_values import check_file_values
 from fednode.integrations import cage
 from fednode.integrations.cage import Imported
 from fednode.integrations.otlp import importing as otlp

@@ -30,7 +30,7 @@ from fednode.graph.fields.json_forms import Former
 from fednode.graph.fields.values import TYPES_FIELD
 from fednode.graph.node import Node, Refused
 from fednode.graph.proposal import Proposal, texts_of
-from fednode.graph.times import When
+from fednode.graph.user_input import When
 from fednode.integrations.carriers import META_KEY, from_meta, to_meta
 from fednode.integrations.receiving import Call, aaccept_call, reply_of
 from fednode.sdk.argument_checks import fields_of

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from fednode.graph.body import body_commitment, salt_fields
+from fednode.graph.body import salt_fields
+from fednode.graph.commitments import body_commitment
 from fednode.graph.envelope import seal
 from fednode.graph.fields.values import check_body_size, encode_fields
 from fednode.graph.hashing import Algorithm

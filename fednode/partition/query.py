@@ -13,8 +13,9 @@ from fednode.graph import kinds
 from fednode.graph.body import field_named
 from fednode.graph.fields.values import VALUE_FIELD
 from fednode.graph.header import Header
-from fednode.graph.names import delegated_lineage, is_under, qualify, typed_kind, typed_lineage
-from fednode.graph.refs import Ref, ShortRef
+from fednode.graph.names import delegated_lineage, is_under, qualify
+from fednode.graph.refs import Ref
+from fednode.graph.user_input import ShortRef, typed_kind, typed_lineage
 from fednode.graph.validate import MAX_COUNT
 from fednode.partition.auth.caller import Caller
 from fednode.partition.label_index import GAIN

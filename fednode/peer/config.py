@@ -15,7 +15,7 @@ from fednode.graph.hashing import algorithm_named
 from fednode.graph.names import check_partition
 from fednode.peer.config_variables import Setting, overrides
 from fednode.store.blobs.objects import check_location
-from fednode.tlog.note import ED25519, VerifierKey
+from fednode.tlog.keys import ED25519, VerifierKey
 from fednode.trust.addresses import Address, is_host
 
 # The `[metrics]` and `[overload]` tables of fednode.toml.

@@ -37,7 +37,8 @@ from fednode.peer.certificates import new_certificate
 from fednode.peer.config import Config
 from fednode.peer.keys import KeyFile, Seal, given_passphrase, stored_form
 from fednode.processes import in_children
-from fednode.tlog.note import COSIGNATURE, ED25519, SigningKey, VerifierKey
+from fednode.tlog.keys import COSIGNATURE, ED25519, VerifierKey
+from fednode.tlog.signing import SigningKey
 from fednode.trust.addresses import Address, is_host
 from fednode.trust.certificate import pem_to_der
 from fednode.trust.drafting import draft_version

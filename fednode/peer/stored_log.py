@@ -12,7 +12,7 @@ from fednode.graph.refs import Ref
 from fednode.peer.directory import PeerDirectory
 from fednode.peer.storage import snapshot
 from fednode.store.transaction import Tables
-from fednode.tlog.merkle import inclusion_proof
+from fednode.tlog.inclusion import inclusion_proof
 from fednode.tlog.note import Note
 from fednode.tlog.tlog_proof import TlogProof
 from fednode.trust.heads import VerifiedHead

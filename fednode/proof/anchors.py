@@ -20,8 +20,9 @@ from fednode.graph.validate import MAX_TIME
 from fednode.proof.report import INSUFFICIENT, INVALID, UNTRUSTED, VERIFIED, Finding, Report
 from fednode.proof.verify.bundle import MAGIC
 from fednode.tlog.checkpoint import Checkpoint
-from fednode.tlog.merkle import EMPTY_ROOT, SubtreeReader, consistency_proof, range_root
+from fednode.tlog.merkle import EMPTY_ROOT, SubtreeReader, range_root
 from fednode.tlog.note import Note, restore_note
+from fednode.tlog.proving import consistency_proof
 from fednode.trust.federation import Federation, naming
 from fednode.trust.heads import VerifiedHead
 

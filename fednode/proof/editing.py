@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from fednode.errors import BadFile, BadProof, InvalidInput, Malformed, NotFound
 from fednode.files import StrPath, opened, replacing
-from fednode.graph.limits import limited
+from fednode.graph.limits.allowance import limited
 from fednode.graph.names import is_reserved
 from fednode.graph.refs import Ref
 from fednode.proof.redaction.narrowing import Narrowing

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from fednode.errors import BadProof, BadSignature, Untrusted
 from fednode.tlog.checkpoint import Checkpoint
+from fednode.tlog.keys import VerifierKey
 from fednode.tlog.merkle import verify_extends
-from fednode.tlog.note import Note, VerifierKey
+from fednode.tlog.note import Note
 from fednode.trust.federation import Federation
 from fednode.v1 import bundle_pb2 as pb
 

@@ -18,7 +18,7 @@ from fednode.errors import BadFile, Untrusted
 from fednode.files import StrPath, opened
 from fednode.graph import kinds
 from fednode.graph.header import Header
-from fednode.graph.limits import Raised, current, limited
+from fednode.graph.limits.allowance import Raised, current, limited
 from fednode.graph.names import own_lineage
 from fednode.graph.node import Node
 from fednode.graph.refs import Ref

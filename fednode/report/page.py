@@ -22,8 +22,8 @@ from typing import Any
 from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.graph.observed_spans import enclosing_span
-from fednode.graph.refs import is_meant_as_ref
 from fednode.graph.times import SECOND
+from fednode.graph.user_input import is_meant_as_ref
 from fednode.graph.validate import MAX_TIME
 from fednode.proof.report import (
     INSUFFICIENT,

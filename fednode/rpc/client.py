@@ -24,7 +24,7 @@ from fednode.errors import (
     UnpinnedCertificate,
     error_class,
 )
-from fednode.graph.limits import check_parts
+from fednode.graph.wire import check_parts
 from fednode.processes import GRPC, Origin, in_children, never_free
 from fednode.rpc import chunks, methods
 from fednode.rpc.after_fork import check_grpc_may_work, prove_grpc_works

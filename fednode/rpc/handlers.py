@@ -18,7 +18,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from fednode import errors
 from fednode.errors import FednodeError, InvalidInput
-from fednode.graph.limits import check_parts
+from fednode.graph.wire import check_parts
 from fednode.rpc import chunks, methods, otlp_retries
 from fednode.rpc.load import Lane, ServedCall
 from fednode.v1.chunk_pb2 import CallRequest, CallResponse

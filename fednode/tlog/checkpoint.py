@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 
 from fednode.errors import BadSignature, Malformed
 from fednode.tlog.encoding import from_base64, from_decimal, to_base64
-from fednode.tlog.keys import COSIGNATURE, SigningKey, VerifierKey
+from fednode.tlog.keys import COSIGNATURE, VerifierKey
 from fednode.tlog.merkle import HASH_BYTES, MAX_SIZE
-from fednode.tlog.note import Note, SignatureLine, decode_signed_text
+from fednode.tlog.note import Note, decode_signed_text
 
 MAX_CHECKPOINT_BYTES = 2**16
 
-_TIME_BYTES = 8
-_MAX_SECONDS = 2**63 - 1
+TIME_BYTES = 8
+MAX_SECONDS = 2**63 - 1
 
 
 @dataclass(frozen=True)
@@ -56,29 +56,17 @@ class Checkpoint:
         return "".join(f"{line}\n" for line in lines).encode()
 
 
-def cosign(text: bytes, signing_key: SigningKey, seconds: int) -> SignatureLine:
-    key = signing_key.verifier
-    if key.type != COSIGNATURE:
-        raise BadSignature(
-            f"{key.name!r:.200} is not a witness's key", remedy="Cosign with the witness key."
-        )
-    if not 0 <= seconds <= _MAX_SECONDS:
-        raise Malformed("a cosignature's time is out of range", remedy="Check the clock.")
-    signature = signing_key.sign(_cosigned_message(text, seconds))
-    return SignatureLine(key.name, key.id, seconds.to_bytes(_TIME_BYTES, "big") + signature)
-
-
 def cosigned_at(note: Note, key: VerifierKey) -> int | None:
     """When this witness says that it saw the head, in Unix seconds; None if it has no line."""
     line = note.line_of(key)
     if line is None or not key.can_cosign:
         return None
-    seconds = int.from_bytes(line.signature[:_TIME_BYTES], "big")
+    seconds = int.from_bytes(line.signature[:TIME_BYTES], "big")
     if key.type == COSIGNATURE:
-        message = _cosigned_message(note.text, seconds)
+        message = cosigned_message(note.text, seconds)
     else:
         message = _subtree_message(key.name, Checkpoint.parse(note.text), seconds)
-    if seconds > _MAX_SECONDS or not key.verifies(message, line.signature[_TIME_BYTES:]):
+    if seconds > MAX_SECONDS or not key.verifies(message, line.signature[TIME_BYTES:]):
         raise BadSignature(f"the cosignature of {key.name!r:.200} does not match the head")
     # With the time 0 an ML-DSA cosigner signs any older tree too, so such a line dates nothing.
     return seconds if seconds or key.type == COSIGNATURE else None
@@ -93,5 +81,5 @@ def _subtree_message(cosigner: str, head: Checkpoint, seconds: int) -> bytes:
     return struct.pack(layout, b"subtree/v1\n\0", *parts)
 
 
-def _cosigned_message(text: bytes, seconds: int) -> bytes:
+def cosigned_message(text: bytes, seconds: int) -> bytes:
     return b"cosignature/v1\ntime %d\n" % seconds + text

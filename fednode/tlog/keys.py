@@ -1,14 +1,14 @@
-"""The keys of C2SP signed notes, and their text forms."""
+"""The public keys of C2SP signed notes, and their text form."""
 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
 
 from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from cryptography.hazmat.primitives.asymmetric.mldsa import MLDSA44PublicKey
 
 from fednode.errors import Malformed
@@ -20,12 +20,11 @@ ML_DSA_COSIGNATURE = 6
 KEY_ID_BYTES = 4
 
 _ECDSA = 2
-_ED25519_TYPES = (ED25519, COSIGNATURE)
-_KEY_BYTES = 32
+ED25519_TYPES = (ED25519, COSIGNATURE)
+ED25519_KEY_BYTES = 32
 _ML_DSA_KEY_BYTES = 1312
 # The signed message gives the name's length in one byte.
 _ML_DSA_NAME_BYTES = 255
-_PRIVATE_PREFIX = "PRIVATE+KEY+"
 _NAME = re.compile(r"[^\s+\x00-\x1f\ud800-\udfff]+")
 
 
@@ -46,14 +45,16 @@ class VerifierKey:
         check_key_name(self.name)
         if not 0 <= self.type <= 0xFF or not self.public:
             raise Malformed(f"the key {self.name!r:.80} has no type or no bytes")
-        if self.type in _ED25519_TYPES and len(self.public) != _KEY_BYTES:
-            raise Malformed(f"the Ed25519 key {self.name!r:.80} is not {_KEY_BYTES} bytes long")
+        if self.type in ED25519_TYPES and len(self.public) != ED25519_KEY_BYTES:
+            raise Malformed(
+                f"the Ed25519 key {self.name!r:.80} is not {ED25519_KEY_BYTES} bytes long"
+            )
 
     @classmethod
     def parse(cls, vkey: str) -> VerifierKey:
-        name, stated_id, key_type, public = _split(vkey, "a verifier key")
+        name, stated_id, key_type, public = split_key(vkey, "a verifier key")
         key = cls(name, key_type, public)
-        _check_id(key, stated_id)
+        check_key_id(key, stated_id)
         return key
 
     @cached_property
@@ -71,7 +72,7 @@ class VerifierKey:
 
     def verifies(self, message: bytes, signature: bytes) -> bool:
         try:
-            if self.type in _ED25519_TYPES:
+            if self.type in ED25519_TYPES:
                 Ed25519PublicKey.from_public_bytes(self.public).verify(signature, message)
             elif self.can_cosign:
                 MLDSA44PublicKey.from_public_bytes(self.public).verify(signature, message)
@@ -82,54 +83,14 @@ class VerifierKey:
         return True
 
     def __str__(self) -> str:
-        return _join(self, self.public)
+        return join_key(self, self.public)
 
 
-@dataclass(frozen=True)
-class SigningKey:
-    name: str
-    seed: bytes = field(repr=False)
-    type: int = ED25519
-
-    def __post_init__(self) -> None:
-        check_key_name(self.name)
-        if self.type not in _ED25519_TYPES or len(self.seed) != _KEY_BYTES:
-            raise Malformed(f"a private key is not an Ed25519 seed of {_KEY_BYTES} bytes")
-
-    @classmethod
-    def parse(cls, text: str) -> SigningKey:
-        """Reads a key file's text, whatever an editor put around it. Errors never quote the key."""
-        text = text.removeprefix("\ufeff").strip()
-        if not text.startswith(_PRIVATE_PREFIX):
-            raise Malformed(f"a private key starts with {_PRIVATE_PREFIX}")
-        name, stated_id, key_type, seed = _split(text[len(_PRIVATE_PREFIX) :], "a private key")
-        key = cls(name, seed, key_type)
-        _check_id(key.verifier, stated_id)
-        return key
-
-    @cached_property
-    def verifier(self) -> VerifierKey:
-        return VerifierKey(self.name, self.type, self._private.public_key().public_bytes_raw())
-
-    @cached_property
-    def _private(self) -> Ed25519PrivateKey:
-        return Ed25519PrivateKey.from_private_bytes(self.seed)
-
-    def sign(self, message: bytes) -> bytes:
-        return self._private.sign(message)
-
-    def renamed(self, name: str) -> SigningKey:
-        return SigningKey(name, self.seed, self.type)
-
-    def encode(self) -> str:
-        return _PRIVATE_PREFIX + _join(self.verifier, self.seed)
-
-
-def _join(key: VerifierKey, material: bytes) -> str:
+def join_key(key: VerifierKey, material: bytes) -> str:
     return f"{key.name}+{key.id.hex()}+{to_base64(bytes((key.type,)) + material)}"
 
 
-def _split(text: str, what: str) -> tuple[str, str, int, bytes]:
+def split_key(text: str, what: str) -> tuple[str, str, int, bytes]:
     parts = text.split("+", 2)
     if len(parts) != 3 or not parts[2]:
         raise Malformed(f"{what} does not have the form name+id+key")
@@ -137,6 +98,6 @@ def _split(text: str, what: str) -> tuple[str, str, int, bytes]:
     return parts[0], parts[1], material[0], material[1:]
 
 
-def _check_id(key: VerifierKey, stated_id: str) -> None:
+def check_key_id(key: VerifierKey, stated_id: str) -> None:
     if stated_id != key.id.hex():
         raise Malformed(f"the id of the key {key.name!r:.80} does not match its name and bytes")

@@ -1,4 +1,4 @@
-"""The Merkle tree of RFC 6962, with its inclusion and consistency proofs.
+"""The Merkle tree of RFC 6962, and the check that one tree extends another.
 
 A proof does not authenticate a size. Take the size and the root from one verified head.
 """
@@ -55,36 +55,11 @@ def range_root(lo: int, hi: int, read: SubtreeReader) -> bytes:
     return node_hash(range_root(lo, middle, read), range_root(middle, hi, read))
 
 
-def inclusion_proof(index: int, size: int, read: SubtreeReader) -> list[bytes]:
-    return [range_root(lo, hi, read) for lo, hi in _inclusion_siblings(index, size)]
-
-
-def verify_inclusion(
-    leaf_hash: bytes, index: int, size: int, proof: Sequence[bytes], root: bytes
-) -> None:
-    siblings = _inclusion_siblings(index, size)
-    _check_count(proof, len(siblings))
-    check_hashes([leaf_hash, *proof])
-    reached = leaf_hash
-    for (lo, _), sibling in zip(siblings, proof, strict=True):
-        reached = node_hash(reached, sibling) if lo > index else node_hash(sibling, reached)
-    if reached != root:
-        raise BadProof(f"the proof does not place entry {index} in the tree of size {size}")
-
-
-def consistency_proof(old_size: int, new_size: int, read: SubtreeReader) -> list[bytes]:
-    if old_size == 0 <= new_size:
-        return []
-    seed_lo, siblings = _consistency_siblings(old_size, new_size)
-    ranges = [(seed_lo, old_size), *siblings] if seed_lo else siblings
-    return [range_root(lo, hi, read) for lo, hi in ranges]
-
-
 def verify_consistency(
     old_size: int, new_size: int, old_root: bytes, new_root: bytes, proof: Sequence[bytes]
 ) -> None:
-    seed_lo, siblings = _consistency_siblings(old_size, new_size)
-    _check_count(proof, len(siblings) + bool(seed_lo))
+    seed_lo, siblings = consistency_siblings(old_size, new_size)
+    check_count(proof, len(siblings) + bool(seed_lo))
     hashes = list(proof) if seed_lo else [old_root, *proof]
     check_hashes(hashes)
     old = new = hashes[0]
@@ -106,7 +81,7 @@ def verify_extends(
         return
     if not 0 <= new_size <= MAX_SIZE:
         raise BadProof(f"no tree has size {new_size}")
-    _check_count(proof, 0)
+    check_count(proof, 0)
     check_hashes([new_root])
     if old_root != EMPTY_ROOT or (new_size == 0 and new_root != EMPTY_ROOT):
         raise BadProof("a tree of size 0 does not have the empty root")
@@ -123,28 +98,12 @@ def check_hashes(hashes: Iterable[bytes]) -> None:
         raise BadProof(f"a hash in a proof is not {HASH_BYTES} bytes long")
 
 
-def _check_count(proof: Sequence[bytes], wanted: int) -> None:
+def check_count(proof: Sequence[bytes], wanted: int) -> None:
     if len(proof) != wanted:
         raise BadProof(f"the proof has {len(proof)} hashes, and these sizes need {wanted}")
 
 
-def _inclusion_siblings(index: int, size: int) -> list[tuple[int, int]]:
-    """The ranges beside the path to an entry, deepest first."""
-    check_index(index, size)
-    siblings = []
-    lo, hi = 0, size
-    while hi - lo > 1:
-        middle = cut(lo, hi)
-        if index < middle:
-            siblings.append((middle, hi))
-            hi = middle
-        else:
-            siblings.append((lo, middle))
-            lo = middle
-    return siblings[::-1]
-
-
-def _consistency_siblings(old_size: int, new_size: int) -> tuple[int, list[tuple[int, int]]]:
+def consistency_siblings(old_size: int, new_size: int) -> tuple[int, list[tuple[int, int]]]:
     """Where the old tree's last whole subtree starts, and the ranges beside it, deepest first."""
     if not 0 < old_size <= new_size <= MAX_SIZE:
         raise BadProof(f"no consistency proof leads from size {old_size} to size {new_size}")

@@ -10,33 +10,12 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import Protocol
 
 from fednode.errors import BadSignature, Malformed
 from fednode.files import decode_text
 from fednode.tlog.encoding import from_base64, to_base64
-from fednode.tlog.keys import (
-    COSIGNATURE,
-    ED25519,
-    KEY_ID_BYTES,
-    SigningKey,
-    VerifierKey,
-    check_key_name,
-)
-
-__all__ = [
-    "COSIGNATURE",
-    "ED25519",
-    "MAX_NOTE_BYTES",
-    "MAX_SIGNATURES",
-    "Note",
-    "SignatureLine",
-    "SigningKey",
-    "VerifierKey",
-    "decode_signed_text",
-    "is_signature",
-    "restore_note",
-    "saved_lines",
-]
+from fednode.tlog.keys import ED25519, KEY_ID_BYTES, VerifierKey, check_key_name
 
 MAX_NOTE_BYTES = 16 * 2**20
 MAX_SIGNATURES = 1024
@@ -45,6 +24,13 @@ _DASH = "\u2014"
 _CONTROL = re.compile(rb"[\x00-\x09\x0b-\x1f]")
 _SAVED_LINE = re.compile(r"[^ \t\r\n][^\r\n]*")
 _RESAVED = "Signed bytes must stay exact. Copy the original again, without opening it in an editor."
+
+
+class CanSign(Protocol):
+    @property
+    def verifier(self) -> VerifierKey: ...
+
+    def sign(self, message: bytes) -> bytes: ...
 
 
 @dataclass(frozen=True)
@@ -113,7 +99,7 @@ class Note:
             raise BadSignature(f"the signature of {key.name!r:.200} does not match the note's text")
         return True
 
-    def sign(self, signing_key: SigningKey) -> Note:
+    def sign(self, signing_key: CanSign) -> Note:
         key = signing_key.verifier
         if key.type != ED25519:
             raise BadSignature(

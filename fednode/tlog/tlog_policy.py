@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fednode.tlog.note import VerifierKey
+from fednode.tlog.keys import VerifierKey
 
 NO_QUORUM = "none"
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.encoding import to_base64
-from fednode.tlog.merkle import leaf_hash, verify_inclusion
+from fednode.tlog.inclusion import verify_inclusion
+from fednode.tlog.merkle import leaf_hash
 from fednode.tlog.note import Note
 
 _FORMAT = "c2sp.org/tlog-proof@v1"

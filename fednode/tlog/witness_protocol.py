@@ -10,8 +10,9 @@ from http import HTTPStatus
 from fednode.errors import BadProof, BadSignature, Malformed
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.encoding import from_base64, from_decimal, to_base64
+from fednode.tlog.keys import VerifierKey
 from fednode.tlog.merkle import EMPTY_ROOT, HASH_BYTES, verify_extends
-from fednode.tlog.note import Note, SignatureLine, VerifierKey, decode_signed_text
+from fednode.tlog.note import Note, SignatureLine, decode_signed_text
 
 ADD_CHECKPOINT = "add-checkpoint"
 SIZE_TYPE = "text/x.tlog.size"

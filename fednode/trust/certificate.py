@@ -9,7 +9,6 @@ from fednode.errors import Malformed
 
 # Every certificate carries this one name, so a peer can move without a new certificate.
 TLS_NAME = "peer.fednode.invalid"
-MAX_CERTIFICATE_BYTES = 4096
 
 _BEGIN = b"-----BEGIN CERTIFICATE-----"
 _END = b"-----END CERTIFICATE-----"

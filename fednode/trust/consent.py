@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fednode.errors import BadManifest, BadSignature
-from fednode.tlog.note import Note, VerifierKey
+from fednode.tlog.keys import VerifierKey
+from fednode.tlog.note import Note
 from fednode.trust.history import History, prefixes_of
 from fednode.trust.manifest import Change, Manifest
 

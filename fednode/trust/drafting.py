@@ -7,12 +7,17 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from fednode.errors import BadManifest, InvalidInput
+from fednode.errors import BadManifest, InvalidInput, Untrusted
 from fednode.graph.refs import Ref
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.keys import COSIGNATURE, ED25519, VerifierKey
 from fednode.tlog.merkle import EMPTY_ROOT
-from fednode.trust.federation import Draft, Federation
+from fednode.tlog.note import Note
+from fednode.tlog.signing import SigningKey
+from fednode.trust import text
+from fednode.trust.chainfile import check_size, join_notes
+from fednode.trust.consent import Tally
+from fednode.trust.federation import Federation, NextVersion
 from fednode.trust.history import History
 from fednode.trust.identity import Identity
 from fednode.trust.manifest import (
@@ -22,13 +27,47 @@ from fednode.trust.manifest import (
     Member,
     OutsideWitness,
     PartitionEntry,
-    default_tolerated,
 )
 from fednode.trust.rules import affected_entries, applied, ending_entries
 
 T = TypeVar("T")
 # Gives what heads it can for these partitions.
 FindHeads = Callable[[list[str]], Iterable[Checkpoint]]
+
+
+class Draft(NextVersion):
+    """A version as its drafter and its signers handle it."""
+
+    @classmethod
+    def of(cls, base: Federation | None, change: Change) -> Draft:
+        signed = text.render(change)
+        check_size(signed)
+        return cls.after(base, Note(signed), text.parse(signed))
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.history.manifest
+
+    @property
+    def tally(self) -> Tally:
+        self.consent.verified(self.note)
+        return self.consent.tally(self.note)
+
+    def would_accept(self, note_bytes: bytes) -> bool:
+        """Whether a head would still count, with no later one behind it, once this is joined."""
+        try:
+            Federation((), self.history, 0).check_head(note_bytes)
+        except Untrusted:
+            return False
+        return True
+
+    def signed(self, admin: SigningKey) -> Draft:
+        if admin.verifier not in self.consent.voters | self.consent.required:
+            raise BadManifest(f"version {self.change.version} takes no signature from this key")
+        return replace(self, note=self.note.sign(admin))
+
+    def to_bytes(self) -> bytes:
+        return join_notes((*self.base.notes, self.note))
 
 
 def draft_version(
@@ -195,3 +234,7 @@ def _needed_heads(
             "partition's identity.",
         )
     return tuple(newest.get(e.origin, Checkpoint(e.origin, 0, EMPTY_ROOT)) for e in ending)
+
+
+def default_tolerated(witness_count: int) -> int:
+    return max(witness_count - 1, 0) // 3

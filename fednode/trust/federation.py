@@ -8,18 +8,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 from fednode.errors import BadManifest, BadProof, FednodeError, LimitExceeded, Untrusted
 from fednode.files import StrPath, read_bytes
 from fednode.graph.names import is_under
 from fednode.tlog.checkpoint import Checkpoint
+from fednode.tlog.keys import VerifierKey
 from fednode.tlog.merkle import verify_extends
-from fednode.tlog.note import Note, SigningKey, VerifierKey
+from fednode.tlog.note import Note
 from fednode.trust import text
 from fednode.trust.chainfile import check_size, join_notes, parse_note, split_notes
-from fednode.trust.consent import Consent, Tally, consent_for
+from fednode.trust.consent import Consent, consent_for
 from fednode.trust.heads import VerifiedHead, judge
 from fednode.trust.history import History, prefixes_of
 from fednode.trust.manifest import MAX_CHAIN_BYTES, Change, Manifest, PartitionEntry
@@ -27,16 +29,16 @@ from fednode.trust.rules import advance
 
 
 class Federation:
-    """Made by `parse`, `read`, `extended` or `Draft.finished`."""
+    """Made by `parse`, `read`, `extended` or `NextVersion.finished`."""
 
     def __init__(self, notes: tuple[Note, ...], history: History, size: int) -> None:
-        self._notes = notes
+        self.notes = notes
         self._size = size
         self.history = history
 
     @classmethod
     def parse(cls, data: bytes) -> Federation:
-        return Draft.parse(data).finished()
+        return NextVersion.parse(data).finished()
 
     @classmethod
     def read(cls, path: StrPath) -> Federation:
@@ -45,13 +47,13 @@ class Federation:
             return cls.parse(data)
 
     def to_bytes(self) -> bytes:
-        return join_notes(self._notes)
+        return join_notes(self.notes)
 
     def notes_after(self, version: int) -> list[bytes]:
-        return [note.to_bytes() for note in self._notes[max(version, 0) :]]
+        return [note.to_bytes() for note in self.notes[max(version, 0) :]]
 
     def text_of(self, version: int) -> bytes | None:
-        return self._notes[version - 1].text if 1 <= version <= self.version else None
+        return self.notes[version - 1].text if 1 <= version <= self.version else None
 
     def extended(self, notes: Iterable[bytes]) -> Federation:
         chain = self
@@ -60,7 +62,7 @@ class Federation:
             change = text.parse(note.text)
             held = chain.text_of(change.version)
             if held is None:
-                chain = Draft.after(chain, note, change).finished()
+                chain = NextVersion.after(chain, note, change).finished()
             elif held != note.text:
                 raise BadManifest(
                     f"version {change.version} is a rival of the one held here",
@@ -139,7 +141,7 @@ class Federation:
 
 
 @dataclass(frozen=True)
-class Draft:
+class NextVersion:
     """A version that passes every rule, on a verified chain, but may still lack signatures."""
 
     base: Federation
@@ -149,13 +151,7 @@ class Draft:
     note: Note
 
     @classmethod
-    def of(cls, base: Federation | None, change: Change) -> Draft:
-        signed = text.render(change)
-        check_size(signed)
-        return cls.after(base, Note(signed), text.parse(signed))
-
-    @classmethod
-    def parse(cls, data: bytes) -> Draft:
+    def parse(cls, data: bytes) -> Self:
         """The file's last version."""
         first, *rest = split_notes(data)
         draft = cls.after(None, first, text.parse(first.text))
@@ -164,36 +160,11 @@ class Draft:
         return draft
 
     @classmethod
-    def after(cls, base: Federation | None, note: Note, change: Change) -> Draft:
+    def after(cls, base: Federation | None, note: Note, change: Change) -> Self:
         base = base or Federation((), History(), 0)
         with naming(f"version {change.version}"):
             history = advance(base.history, change, note.text)
         return cls(base, change, history, consent_for(base.history, change, history.manifest), note)
-
-    @property
-    def manifest(self) -> Manifest:
-        return self.history.manifest
-
-    @property
-    def tally(self) -> Tally:
-        self.consent.verified(self.note)
-        return self.consent.tally(self.note)
-
-    def would_accept(self, note_bytes: bytes) -> bool:
-        """Whether a head would still count, with no later one behind it, once this is joined."""
-        try:
-            Federation((), self.history, 0).check_head(note_bytes)
-        except Untrusted:
-            return False
-        return True
-
-    def signed(self, admin: SigningKey) -> Draft:
-        if admin.verifier not in self.consent.voters | self.consent.required:
-            raise BadManifest(f"version {self.change.version} takes no signature from this key")
-        return replace(self, note=self.note.sign(admin))
-
-    def to_bytes(self) -> bytes:
-        return join_notes((*self.base._notes, self.note))
 
     def finished(self) -> Federation:
         with naming(f"version {self.change.version}"):
@@ -209,7 +180,7 @@ class Draft:
         size = self.base._size + len(encoded) + 1
         if size > MAX_CHAIN_BYTES:
             raise LimitExceeded(f"a manifest file has at most {MAX_CHAIN_BYTES:,} bytes")
-        return Federation((*self.base._notes, note), self.history, size)
+        return Federation((*self.base.notes, note), self.history, size)
 
 
 @contextmanager

@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 
 from fednode.errors import RetiredKey, Untrusted
 from fednode.tlog.checkpoint import Checkpoint, cosigned_at
-from fednode.tlog.note import Note, VerifierKey
+from fednode.tlog.keys import VerifierKey
+from fednode.tlog.note import Note
 from fednode.trust.manifest import PartitionEntry
 
 

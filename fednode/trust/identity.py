@@ -8,7 +8,7 @@ import msgspec
 
 from fednode.errors import BadFile, FednodeError
 from fednode.files import StrPath, read_json
-from fednode.tlog.note import VerifierKey
+from fednode.tlog.keys import VerifierKey
 from fednode.trust.certificate import pem_to_der
 from fednode.trust.manifest import Member, PartitionEntry
 

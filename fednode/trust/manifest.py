@@ -11,9 +11,8 @@ from fednode.graph.hashing import algorithm_named
 from fednode.graph.names import check_partition
 from fednode.graph.refs import Ref
 from fednode.tlog.checkpoint import Checkpoint
-from fednode.tlog.note import COSIGNATURE, ED25519, VerifierKey
+from fednode.tlog.keys import COSIGNATURE, ED25519, VerifierKey
 from fednode.trust.addresses import check_dialable
-from fednode.trust.certificate import MAX_CERTIFICATE_BYTES
 
 # Every member signs version 1, and a note holds 1,024 signatures.
 MAX_MEMBERS = 1024
@@ -21,6 +20,7 @@ MAX_PARTITIONS = 2048
 MAX_OUTSIDE_WITNESSES = 256
 MAX_WITNESSES = 32
 MAX_VERSIONS = 10_000
+MAX_CERTIFICATE_BYTES = 4096
 # One version fits in one gRPC message.
 MAX_VERSION_BYTES = 4_000_000
 MAX_CHAIN_BYTES = 64 * 2**20
@@ -35,10 +35,6 @@ def log_origin(prefix: str, generation: int) -> str:
 
 def witness_key_name(prefix: str) -> str:
     return f"{prefix}/_witness"
-
-
-def default_tolerated(witness_count: int) -> int:
-    return max(witness_count - 1, 0) // 3
 
 
 def quorum_of(witness_count: int, tolerated: int) -> int:

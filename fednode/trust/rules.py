@@ -11,8 +11,8 @@ from typing import TypeVar
 from fednode.errors import BadManifest, LimitExceeded
 from fednode.graph.hashing import algorithm_of
 from fednode.tlog.checkpoint import Checkpoint
+from fednode.tlog.keys import VerifierKey
 from fednode.tlog.merkle import EMPTY_ROOT
-from fednode.tlog.note import VerifierKey
 from fednode.trust.heads import Term
 from fednode.trust.history import History, prefixes_of
 from fednode.trust.manifest import (

@@ -11,7 +11,7 @@ from fednode.errors import BadManifest, FednodeError, NewerFormat
 from fednode.graph.names import check_partition
 from fednode.graph.refs import Ref
 from fednode.tlog.checkpoint import Checkpoint
-from fednode.tlog.note import VerifierKey
+from fednode.tlog.keys import VerifierKey
 from fednode.trust.manifest import Change, Member, OutsideWitness, PartitionEntry
 
 TITLE = "fednode federation manifest, format "

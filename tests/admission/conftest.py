@@ -10,7 +10,8 @@ from fednode.admission.case import CLOSED, HOLDER, SPENT, STATE, Case
 from fednode.admission.decide import decide, refusal_core
 from fednode.admission.policy import EMPTY_POLICY, parse_policy
 from fednode.graph import kinds
-from fednode.graph.body import body_commitment, salt_fields
+from fednode.graph.body import salt_fields
+from fednode.graph.commitments import body_commitment
 from fednode.graph.envelope import seal
 from fednode.graph.fields.values import encode_fields
 from fednode.graph.hashing import SHA256

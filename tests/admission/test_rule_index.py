@@ -11,7 +11,7 @@ from fednode.admission.policy import Rule
 from fednode.admission.rule_index import RuleIndex
 from fednode.daemon.local import LocalFederation
 from fednode.errors import LimitExceeded
-from fednode.graph.limits import Allowance, Spent, limited
+from fednode.graph.limits.allowance import Allowance, Spent, limited
 from fednode.v1 import node_pb2 as pb
 from tests.support.peers import BANK
 

@@ -8,7 +8,7 @@ import pytest
 import fednode
 from fednode.daemon.local import LocalFederation
 from fednode.errors import InvalidInput
-from fednode.graph.times import parse_period, parse_time
+from fednode.graph.user_input import parse_period, parse_time
 from fednode.sdk.client.nearest_lineage import probably_meant
 from tests.support.peers import BANK, cli
 

@@ -138,7 +138,7 @@ def test_a_message_of_too_many_values_is_refused_before_it_is_parsed(net, monkey
     if is_reply:
         take, ref = run.receive, net.vendor.accept(order.ref).reply(**fields).ref
     with monkeypatch.context() as lowered:
-        lowered.setattr("fednode.graph.limits.MAX_JSON_VALUES", 200)
+        lowered.setattr("fednode.graph.limits.json_values.MAX_JSON_VALUES", 200)
         lowered.setattr("fednode.federation.exchange.check_encoded", None)
         with pytest.raises(errors.LimitExceeded, match="JSON values"):
             take(ref)

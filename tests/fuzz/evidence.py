@@ -9,13 +9,13 @@ from google.protobuf.message import DecodeError
 import fednode
 from fednode.cli.output import report_lines
 from fednode.errors import FednodeError, Malformed
-from fednode.graph import limits
-from fednode.graph.body import check_opening, withholding
+from fednode.graph.body import withholding
+from fednode.graph.commitments import check_opening
 from fednode.graph.envelope import seal
 from fednode.graph.fields.values import check_encoded, decode_value, encode_fields
 from fednode.graph.header import Header, parents_of
 from fednode.graph.node import Node
-from fednode.graph.wire import parse_exact
+from fednode.graph.wire import _count_parts, parse_exact
 from fednode.proof.forks import fork_proof
 from fednode.rpc import chunks
 from fednode.v1 import bundle_pb2 as bundle
@@ -51,7 +51,7 @@ def records():
 def check_counted_parts(data):
     """The counter skips small input, so it is called directly."""
     try:
-        counted, _ = limits._count_parts(bundle.Record.DESCRIPTOR, data)
+        counted, _ = _count_parts(bundle.Record.DESCRIPTOR, data)
         record = bundle.Record.FromString(data)
     except (DecodeError, IndexError, KeyError):
         return

@@ -6,12 +6,15 @@ from functools import cache
 from fednode.admission.policy import parse_policy
 from fednode.errors import FednodeError
 from fednode.graph.names import check_lineage, check_partition
-from fednode.graph.refs import Ref, ShortRef, is_meant_as_ref
+from fednode.graph.refs import Ref
+from fednode.graph.user_input import ShortRef, is_meant_as_ref
 from fednode.tlog import witness_protocol
 from fednode.tlog.checkpoint import Checkpoint, cosigned_at
-from fednode.tlog.note import Note, VerifierKey
+from fednode.tlog.keys import VerifierKey
+from fednode.tlog.note import Note
 from fednode.trust import text as manifest_text
-from fednode.trust.federation import Draft, Federation
+from fednode.trust.drafting import Draft
+from fednode.trust.federation import Federation
 from tests.fuzz.samples import BANK, POLICY, owners, worlds
 from tests.support.trust import NOW
 

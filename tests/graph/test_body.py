@@ -4,13 +4,8 @@ from random import Random
 import pytest
 
 from fednode.errors import BadProof, Malformed
-from fednode.graph.body import (
-    body_commitment,
-    check_opening,
-    holds_values,
-    salt_fields,
-    withholding,
-)
+from fednode.graph.body import holds_values, salt_fields, withholding
+from fednode.graph.commitments import body_commitment, check_opening
 from fednode.graph.envelope import seal
 from fednode.graph.fields.values import decode_fields, encode_fields
 from fednode.graph.hashing import SHA3_512, SHA256

@@ -3,7 +3,8 @@ from hashlib import sha3_512, sha256
 import pytest
 
 from fednode.errors import Malformed, NewerFormat
-from fednode.graph.body import body_commitment, salt_fields
+from fednode.graph.body import salt_fields
+from fednode.graph.commitments import body_commitment
 from fednode.graph.envelope import seal
 from fednode.graph.fields.values import encode_fields
 from fednode.graph.hashing import SHA256, sized

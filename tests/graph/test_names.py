@@ -3,8 +3,9 @@ from datetime import UTC, datetime
 import pytest
 
 from fednode.errors import InvalidInput, LimitExceeded
-from fednode.graph import names, times
-from fednode.graph.refs import Ref, is_meant_as_ref
+from fednode.graph import names, times, user_input
+from fednode.graph.refs import Ref
+from fednode.graph.user_input import is_meant_as_ref
 
 HEX = "ab" * 32
 
@@ -100,19 +101,19 @@ def test_a_cut_ref_is_not_taken_for_a_key():
     ],
 )
 def test_spellings_of_one_time(when):
-    assert times.format_time(times.parse_time(when)) == "2026-03-01T00:00:00.000000Z"
+    assert times.format_time(user_input.parse_time(when)) == "2026-03-01T00:00:00.000000Z"
 
 
 @pytest.mark.parametrize("when", ["yesterday", "", float("nan"), float("inf"), None])
 def test_bad_times(when):
     with pytest.raises(InvalidInput, match="not a time"):
-        times.parse_time(when)
+        user_input.parse_time(when)
 
 
 def test_durations_count_from_now_and_stay_printable():
     now = 1000 * times.SECOND
-    assert times.parse_time_from("15m", now, ago=True) == 100 * times.SECOND
-    assert times.format_time(times.parse_time_from("999999y", now)).startswith("9999-12-31")
+    assert user_input.parse_time_from("15m", now, ago=True) == 100 * times.SECOND
+    assert times.format_time(user_input.parse_time_from("999999y", now)).startswith("9999-12-31")
 
 
 @pytest.mark.parametrize(
@@ -124,10 +125,10 @@ def test_durations_count_from_now_and_stay_printable():
     ],
 )
 def test_a_typed_lineage_is_tidied(typed, meant):
-    assert names.typed_lineage(typed) == meant
+    assert user_input.typed_lineage(typed) == meant
 
 
 @pytest.mark.parametrize("typed", ["", "/", " ", "/bank.example", "a//b", "ban\u212a.example", 7])
 def test_a_typed_lineage_is_still_checked(typed):
     with pytest.raises(InvalidInput, match="lineage"):
-        names.typed_lineage(typed)
+        user_input.typed_lineage(typed)

@@ -11,10 +11,10 @@ import pytest
 import fednode
 from fednode.daemon.local import LocalFederation
 from fednode.graph.header import Header, node_id
-from fednode.graph.limits import MAX_MESSAGES, MAX_WIRE_FIELDS
 from fednode.graph.refs import Ref
 from fednode.graph.times import SECOND, to_datetime
 from fednode.graph.validate import MAX_TIME
+from fednode.graph.wire import MAX_MESSAGES, MAX_WIRE_FIELDS
 from fednode.proof.verify.bundle import encode, merged, read_records
 from fednode.v1 import bundle_pb2 as pb
 from tests.js.comparison import Case, agreed

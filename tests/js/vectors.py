@@ -5,7 +5,7 @@ import io
 from pathlib import Path
 
 from fednode.errors import BadProof, BadSignature, Malformed
-from fednode.graph.body import body_commitment, field_commitment
+from fednode.graph.commitments import body_commitment, field_commitment
 from fednode.graph.envelope import envelope_of
 from fednode.graph.hashing import algorithm_named
 from fednode.graph.header import Header

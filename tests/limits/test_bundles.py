@@ -11,8 +11,7 @@ import fednode
 from fednode.admission.policy_fields import policy_values
 from fednode.daemon.local import LocalFederation
 from fednode.errors import InvalidInput, LimitExceeded
-from fednode.graph import limits as allowance
-from fednode.graph import limits as machine
+from fednode.graph.limits import allowance, machine_memory
 from fednode.graph.names import own_lineage
 from fednode.proof import editing
 from fednode.proof.verify.bundle import MAGIC, read_records
@@ -106,13 +105,13 @@ def test_endless_records(capped):
 
 
 def test_too_many_nodes_are_refused_before_any_is_verified(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "_physical", lambda: 1536 * MIB)
+    monkeypatch.setattr(machine_memory, "_physical", lambda: 1536 * MIB)
     bank = owner()
     path, entry = write(bank, tmp_path), pb.Record(entry=pb.Entry(header=bytes(4000)))
     path.write_bytes(MAGIC + framed(bank.section()[0]) + framed(entry) * 20_000)
     with pytest.raises(LimitExceeded, match="memory=768M"):
         fednode.verify(path, trust=bank.world.federation)
-    monkeypatch.setattr(machine, "_physical", lambda: 2048 * MIB)
+    monkeypatch.setattr(machine_memory, "_physical", lambda: 2048 * MIB)
     assert fednode.verify(path, trust=bank.world.federation).verdict == "invalid"
 
 
@@ -130,15 +129,15 @@ def test_the_default_memory_fits_the_cgroup(tmp_path, monkeypatch, membership, c
     for name, content in {"cgroup": membership, **caps}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "cgroup")
-    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(machine, "_physical", lambda: 8192 * MIB)
+    monkeypatch.setattr(machine_memory, "_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(machine_memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(machine_memory, "_physical", lambda: 8192 * MIB)
     assert allowance.Limits().memory == spare * MIB
 
 
 def test_a_command_grows_only_as_far_as_the_bundle_has_earned(monkeypatch):
-    monkeypatch.setattr(machine, "_physical", lambda: 4096 * MIB)
-    monkeypatch.setattr(machine, "_cgroup_caps", list)
+    monkeypatch.setattr(machine_memory, "_physical", lambda: 4096 * MIB)
+    monkeypatch.setattr(machine_memory, "_cgroup_caps", list)
     with allowance.limited() as unasked:
         for held, earned in (1, 768), (255, 1024), (1000, 2048):
             unasked.hold(held * MIB)

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fednode.errors import LimitExceeded
-from fednode.graph import limits
+from fednode.graph import wire
+from fednode.graph.limits import json_values
 from fednode.v1 import api_pb2 as api
 from fednode.v1.node_pb2 import Core
 from tests.limits.capped import sized
@@ -30,13 +31,13 @@ def values_in(value):
 def test_json_values_are_counted_exactly(values, piece):
     documents, count = [json.dumps(one).encode() for one in values], sum(map(values_in, values))
     for limit in count, count - 1:
-        with patch.multiple(limits, MAX_JSON_VALUES=limit, _PIECE_BYTES=piece):
-            assert limits.has_too_many_values(documents) == (limit < count)
+        with patch.multiple(json_values, MAX_JSON_VALUES=limit, _PIECE_BYTES=piece):
+            assert json_values.has_too_many_values(documents) == (limit < count)
 
 
 def check(shape, data, messages, fields):
-    with patch.multiple(limits, MAX_MESSAGES=messages, MAX_WIRE_FIELDS=fields):
-        limits.check_parts(shape, data)
+    with patch.multiple(wire, MAX_MESSAGES=messages, MAX_WIRE_FIELDS=fields):
+        wire.check_parts(shape, data)
 
 
 @pytest.mark.parametrize(
@@ -75,6 +76,6 @@ def test_what_cannot_be_counted_is_not_parsed(start):
 
 def test_an_otlp_request_holds_fewer_messages():
     otlp = pytest.importorskip("opentelemetry.proto.collector.trace.v1.trace_service_pb2")
-    limits.check_parts(otlp.ExportTraceServiceRequest, b"\x0a\x00" * 500_000)
+    wire.check_parts(otlp.ExportTraceServiceRequest, b"\x0a\x00" * 500_000)
     with pytest.raises(LimitExceeded, match="at most 500,000 protobuf messages"):
-        limits.check_parts(otlp.ExportTraceServiceRequest, b"\x0a\x00" * 500_001)
+        wire.check_parts(otlp.ExportTraceServiceRequest, b"\x0a\x00" * 500_001)

@@ -10,7 +10,7 @@ from fednode.errors import BadFile, NotFound
 from fednode.proof.editing import merge, narrow
 from fednode.proof.verifier import verify
 from fednode.tlog.merkle import leaf_hash, memory_reader
-from fednode.tlog.multiproof import multi_proof, narrowed_multi
+from fednode.tlog.proving import multi_proof, narrowed_multi
 from tests.support.logs import RUN, codes, to_bytes
 
 OTHER = "bank.example/payments/merger"

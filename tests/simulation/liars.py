@@ -4,8 +4,9 @@ from functools import partial
 
 from fednode.errors import NotFound
 from fednode.partition.census import take_census
-from fednode.tlog.checkpoint import Checkpoint, cosign
+from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import Note
+from fednode.tlog.signing import cosign
 from fednode.v1 import bundle_pb2 as bundle
 from fednode.v1 import peer_pb2 as rpc
 from tests.simulation.host import Host

@@ -12,7 +12,8 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
-from fednode.tlog.note import COSIGNATURE, SignatureLine, VerifierKey
+from fednode.tlog.keys import COSIGNATURE, VerifierKey
+from fednode.tlog.note import SignatureLine
 from fednode.trust.addresses import Address
 from tests.support.peers import eventually
 from tests.support.witnesses import free_address

@@ -15,7 +15,8 @@ from fednode.admission.decide import decide, refusal_core
 from fednode.admission.policy import EMPTY_POLICY, parse_policy
 from fednode.admission.policy_fields import policy_values
 from fednode.graph import hashing, kinds
-from fednode.graph.body import body_commitment, salt_fields, withholding
+from fednode.graph.body import salt_fields, withholding
+from fednode.graph.commitments import body_commitment
 from fednode.graph.envelope import is_governance_event, seal
 from fednode.graph.fields.values import encode_fields
 from fednode.graph.hashing import algorithm_named
@@ -24,8 +25,8 @@ from fednode.graph.times import SECOND
 from fednode.proof import census
 from fednode.proof.verifier import verify_stream
 from fednode.proof.verify.bundle import encode
-from fednode.tlog.merkle import consistency_proof, leaf_hash, memory_reader, root_of
-from fednode.tlog.multiproof import multi_proof
+from fednode.tlog.merkle import leaf_hash, memory_reader, root_of
+from fednode.tlog.proving import consistency_proof, multi_proof
 from fednode.v1 import bundle_pb2 as bundle
 from fednode.v1 import node_pb2 as pb
 from tests.support.trust import NOW

@@ -3,7 +3,8 @@
 from base64 import b64decode
 
 from fednode.tlog.checkpoint import cosigned_at
-from fednode.tlog.note import Note, VerifierKey
+from fednode.tlog.keys import VerifierKey
+from fednode.tlog.note import Note
 from fednode.tlog.tlog_policy import NO_QUORUM, Group, Signer, TlogPolicy
 from fednode.tlog.tlog_proof import TlogProof
 

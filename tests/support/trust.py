@@ -11,8 +11,10 @@ Keys follow from the prefix and `seed`, so one call gives the same federation ev
 import hashlib
 from dataclasses import dataclass, replace
 
-from fednode.tlog.checkpoint import Checkpoint, cosign
-from fednode.tlog.note import COSIGNATURE, ED25519, Note, SigningKey
+from fednode.tlog.checkpoint import Checkpoint
+from fednode.tlog.keys import COSIGNATURE, ED25519
+from fednode.tlog.note import Note
+from fednode.tlog.signing import SigningKey, cosign
 from fednode.trust.certificate import der_to_pem
 from fednode.trust.drafting import draft_version
 from fednode.trust.federation import Federation

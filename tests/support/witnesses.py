@@ -5,7 +5,7 @@ import socket
 from fednode.files import CONFIG
 from fednode.peer.admin.manifest import check_join, create_manifest, sign_manifest
 from fednode.peer.directory import IDENTITY, PeerDirectory
-from fednode.tlog.note import VerifierKey
+from fednode.tlog.keys import VerifierKey
 from fednode.trust.manifest import OutsideWitness
 
 OUTSIDER = "outsider.example"

@@ -1,8 +1,10 @@
 """Go's sumdb packages accept our notes and proofs, and refuse damaged ones."""
 
-from fednode.tlog import merkle
-from fednode.tlog.checkpoint import Checkpoint, cosign
-from fednode.tlog.note import COSIGNATURE, Note, SigningKey
+from fednode.tlog import inclusion, merkle, proving
+from fednode.tlog.checkpoint import Checkpoint
+from fednode.tlog.keys import COSIGNATURE
+from fednode.tlog.note import Note
+from fednode.tlog.signing import SigningKey, cosign
 from tests.go.driver import consistency_check, go_verdicts, inclusion_check, note_check
 
 ENTRIES = [b"entry %d" % n for n in range(40)]
@@ -25,10 +27,10 @@ def test_go_checks_every_proof(go_verifier):
     checks = []
     for size in range(1, len(ROOTS)):
         for index in range(size):
-            path = merkle.inclusion_proof(index, size, READ)
+            path = inclusion.inclusion_proof(index, size, READ)
             checks.append(inclusion_check(ENTRIES[index], index, size, path, ROOTS[size]))
             old = index + 1
-            proof = merkle.consistency_proof(old, size, READ)
+            proof = proving.consistency_proof(old, size, READ)
             checks.append(consistency_check(old, size, ROOTS[old], ROOTS[size], proof))
     assert go_verdicts(go_verifier, checks) == ["ok"] * len(checks)
     wrong = go_verdicts(go_verifier, [check | {"root": ROOTS[0]} for check in checks])

@@ -7,10 +7,12 @@ from random import Random
 import pytest
 
 from fednode.errors import BadProof, Malformed
-from fednode.tlog import merkle
+from fednode.tlog import inclusion, merkle
 from fednode.tlog.frontier import Frontier
-from fednode.tlog.merkle import EMPTY_ROOT, consistency_proof, inclusion_proof
-from fednode.tlog.multiproof import multi_from_inclusions, multi_proof, verify_multi
+from fednode.tlog.inclusion import inclusion_proof
+from fednode.tlog.merkle import EMPTY_ROOT
+from fednode.tlog.multiproof import verify_multi
+from fednode.tlog.proving import consistency_proof, multi_from_inclusions, multi_proof
 
 LEAVES = [merkle.leaf_hash(b"entry %d" % n) for n in range(33)]
 READ = merkle.memory_reader(LEAVES)
@@ -45,7 +47,7 @@ def refuses(verify, *arguments):
 
 
 def test_every_inclusion_proof():
-    verify = merkle.verify_inclusion
+    verify = inclusion.verify_inclusion
     for size in SIZES:
         root = ROOTS[size]
         for index, leaf in enumerate(LEAVES[:size]):
@@ -118,7 +120,7 @@ def test_inclusions_for_another_size_do_not_merge():
 
 def test_bytes_cannot_move_between_neighbours():
     left, right = LEAVES[0][:-1], LEAVES[0][-1:] + LEAVES[1]
-    refuses(merkle.verify_inclusion, left, 0, 2, [right], ROOTS[2])
+    refuses(inclusion.verify_inclusion, left, 0, 2, [right], ROOTS[2])
     refuses(verify_multi, {0: left, 1: right}, 2, [], ROOTS[2])
     refuses(merkle.verify_consistency, 1, 2, left, ROOTS[2], [right])
 

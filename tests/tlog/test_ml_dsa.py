@@ -7,7 +7,8 @@ import pytest
 
 from fednode.errors import BadSignature
 from fednode.tlog.checkpoint import Checkpoint, cosigned_at
-from fednode.tlog.note import Note, SignatureLine, VerifierKey
+from fednode.tlog.keys import VerifierKey
+from fednode.tlog.note import Note, SignatureLine
 from tests.support.litewitness import ml_dsa_key, ml_dsa_line
 
 NAME = "pq.example/w"

@@ -1,8 +1,10 @@
 import pytest
 
 from fednode.errors import BadSignature, Malformed
-from fednode.tlog.checkpoint import Checkpoint, cosign, cosigned_at
-from fednode.tlog.note import COSIGNATURE, Note, SignatureLine, SigningKey, VerifierKey
+from fednode.tlog.checkpoint import Checkpoint, cosigned_at
+from fednode.tlog.keys import COSIGNATURE, VerifierKey
+from fednode.tlog.note import Note, SignatureLine
+from fednode.tlog.signing import SigningKey, cosign
 
 LOG = SigningKey("bank.example/_log/1", bytes(range(32)))
 WITNESS = SigningKey("vendor.example", b"w" * 32, COSIGNATURE)

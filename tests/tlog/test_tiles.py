@@ -8,7 +8,8 @@ import pytest
 from fednode.errors import BadProof
 from fednode.tlog import merkle, tiles
 from fednode.tlog.checkpoint import Checkpoint
-from fednode.tlog.note import Note, VerifierKey
+from fednode.tlog.keys import VerifierKey
+from fednode.tlog.note import Note
 from fednode.tlog.tiles import Tile, TiledTree
 from fednode.tlog.tlog_policy import Signer
 from fednode.trust.quorum_policy import quorum_policy

@@ -6,11 +6,13 @@ from base64 import b64decode
 import pytest
 
 from fednode.errors import BadProof, BadSignature
-from fednode.tlog import merkle
+from fednode.tlog import inclusion, merkle, proving
 from fednode.tlog.checkpoint import Checkpoint, cosigned_at
 from fednode.tlog.frontier import Frontier
-from fednode.tlog.multiproof import multi_from_inclusions, verify_multi
-from fednode.tlog.note import ED25519, Note, VerifierKey
+from fednode.tlog.keys import ED25519, VerifierKey
+from fednode.tlog.multiproof import verify_multi
+from fednode.tlog.note import Note
+from fednode.tlog.proving import multi_from_inclusions
 
 
 @pytest.fixture
@@ -43,7 +45,7 @@ def test_inclusion(load):
         leaf, root = b64decode(case["leafHash"]), b64decode(case["root"])
         index, size, proof = case["leafIdx"], case["treeSize"], hashes(case)
         valid = not case["wantErr"]
-        assert passes(merkle.verify_inclusion, leaf, index, size, proof, root) == valid, case
+        assert passes(inclusion.verify_inclusion, leaf, index, size, proof, root) == valid, case
         assert passes(verify_as_multi, leaf, index, size, proof, root) == valid, case
 
 
@@ -71,9 +73,9 @@ def test_roots_and_proofs_of_the_tree_of_eight(load):
     extended = [case for case in load("consistency.jsonl") if "happy-path" in case["name"]]
     assert len(included) == len(extended) == 5
     for case in included:
-        assert merkle.inclusion_proof(case["leafIdx"], case["treeSize"], read) == hashes(case)
+        assert inclusion.inclusion_proof(case["leafIdx"], case["treeSize"], read) == hashes(case)
     for case in extended:
-        assert merkle.consistency_proof(case["size1"], case["size2"], read) == hashes(case)
+        assert proving.consistency_proof(case["size1"], case["size2"], read) == hashes(case)
 
 
 def test_notes_and_cosignatures(load):
@@ -106,9 +108,9 @@ def test_rekor_inclusion(load):
         head = Checkpoint.parse(Note.parse(case["checkpoint"].encode()).text)
         leaf = merkle.leaf_hash(b64decode(case["leaf"]))
         rest = head.size, hashes(case), head.root
-        merkle.verify_inclusion(leaf, case["index"], *rest)
+        inclusion.verify_inclusion(leaf, case["index"], *rest)
         unsharded = case["global_index"] == case["index"]
-        assert passes(merkle.verify_inclusion, leaf, case["global_index"], *rest) == unsharded
+        assert passes(inclusion.verify_inclusion, leaf, case["global_index"], *rest) == unsharded
 
 
 def test_a_frontier_follows_tesseras_signed_heads(load):

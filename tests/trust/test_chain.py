@@ -8,8 +8,9 @@ import pytest
 from fednode.errors import BadFile, BadManifest, FednodeError, LimitExceeded, NewerFormat
 from fednode.tlog.note import Note, SignatureLine
 from fednode.trust import text
-from fednode.trust.federation import Draft, Federation
-from fednode.trust.manifest import MAX_VERSION_BYTES, default_tolerated, quorum_of
+from fednode.trust.drafting import Draft, default_tolerated
+from fednode.trust.federation import Federation
+from fednode.trust.manifest import MAX_VERSION_BYTES, quorum_of
 from tests.support.trust import World, make_federation, make_key, make_party, signed
 
 ONE = make_federation("a", "b", "c")

@@ -3,9 +3,11 @@
 import pytest
 
 from fednode.errors import BadProof, BadSignature, Malformed, RetiredKey, Untrusted
-from fednode.tlog.checkpoint import Checkpoint, cosign
-from fednode.tlog.merkle import consistency_proof, leaf_hash, memory_reader, root_of
+from fednode.tlog.checkpoint import Checkpoint
+from fednode.tlog.merkle import leaf_hash, memory_reader, root_of
 from fednode.tlog.note import Note, SignatureLine
+from fednode.tlog.proving import consistency_proof
+from fednode.tlog.signing import cosign
 from tests.support.trust import NOW, make_federation, make_party
 
 LEAVES = [leaf_hash(bytes([number])) for number in range(20)]

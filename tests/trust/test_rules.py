@@ -8,9 +8,10 @@ import pytest
 from fednode.errors import BadManifest, InvalidInput
 from fednode.graph.refs import Ref
 from fednode.tlog.checkpoint import Checkpoint
-from fednode.tlog.note import COSIGNATURE, VerifierKey
+from fednode.tlog.keys import COSIGNATURE, VerifierKey
 from fednode.trust import drafting
-from fednode.trust.federation import Draft, Federation
+from fednode.trust.drafting import Draft
+from fednode.trust.federation import Federation
 from fednode.trust.manifest import Member, OutsideWitness
 from tests.support.trust import World, make_federation, make_key, make_party, signed
 

@@ -28,7 +28,7 @@ from fednode.admission.engines.base import (
 from fednode.admission.engines.cel.variable_uses import Unreadable, exact
 from fednode.admission.engines.header_views import ENVELOPE_KEYS, NODE_KEYS, PARENT_KEYS
 from fednode.graph.fields.json_forms import to_text
-from fednode.graph.limits import note_want_of_memory
+from fednode.graph.limits.meter import note_want_of_memory
 from fednode.text import choices
 
 # What a module declares that it reads, and the JSON that holds that and nothing more.

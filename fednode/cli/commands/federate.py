@@ -26,7 +26,7 @@ from fednode.errors import DirectoryBusy, FednodeError, InvalidInput, NotAPeer, 
 if TYPE_CHECKING:
     from fednode.peer.admin.manifest import Summary
     from fednode.peer.directory import PeerDirectory
-    from fednode.trust.federation import Draft
+    from fednode.trust.drafting import Draft
 
 app = Section("Federate")
 federation = app.group("federation", "The manifest: who the members are, and who witnesses whom.")

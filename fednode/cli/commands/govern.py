@@ -400,7 +400,7 @@ def _policy_version(given: str, logs: Sequence[PolicyLog]) -> tuple[str, Version
     from fednode.admission.policy_fields import policy_values
     from fednode.graph import kinds
     from fednode.graph.fields.values import encode_fields
-    from fednode.graph.refs import ShortRef
+    from fednode.graph.user_input import ShortRef
     from fednode.report.policy_diff import Version
 
     if Path(given).is_file() or given.endswith(".toml"):

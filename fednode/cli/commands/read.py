@@ -270,7 +270,7 @@ def export_graph(
 ) -> None:
     """Write a run, a node's ancestry or a bundle for another tool, or as a table of steps."""
     from fednode.files import check_not_an_input, write_file
-    from fednode.graph.names import typed_lineage
+    from fednode.graph.user_input import typed_lineage
     from fednode.report.exports.formats import CAGE_FORMATS, FORMATS, cage
 
     format = format.strip().lower()
@@ -436,7 +436,7 @@ def _view_of(
 
 
 def _is_ref(target: str) -> bool:
-    from fednode.graph.refs import ShortRef, is_meant_as_ref
+    from fednode.graph.user_input import ShortRef, is_meant_as_ref
 
     try:
         ShortRef.parse(target)

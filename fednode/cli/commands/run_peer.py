@@ -240,7 +240,7 @@ def create_token(
     as_json: Json = False,
 ) -> None:
     """Write one file with the peer's address, its certificate and a secret."""
-    from fednode.graph.names import typed_lineage
+    from fednode.graph.user_input import typed_lineage
     from fednode.sdk.client.nearest_lineage import probably_meant
 
     lineage = lineage and typed_lineage(lineage)

@@ -16,7 +16,7 @@ from fednode.partition.partition import Partition
 from fednode.proof.verify.periods import Bounds, Dates, dates_of
 from fednode.store.schema import DATED_ANCHOR
 from fednode.store.transaction import Tables, Transaction
-from fednode.tlog.merkle import consistency_proof
+from fednode.tlog.proving import consistency_proof
 from fednode.trust.heads import VerifiedHead
 
 _HOUR = 3600 * SECOND

@@ -21,8 +21,9 @@ from fednode.partition.partition import Partition
 from fednode.store.transaction import Transaction
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.frontier import Frontier
-from fednode.tlog.merkle import EMPTY_ROOT, consistency_proof, range_root
+from fednode.tlog.merkle import EMPTY_ROOT, range_root
 from fednode.tlog.note import Note
+from fednode.tlog.proving import consistency_proof
 from fednode.trust.heads import VerifiedHead
 from fednode.trust.manifest import PartitionEntry
 from fednode.v1 import peer_pb2 as rpc

@@ -7,7 +7,8 @@ from fednode.federation.environment import World
 from fednode.federation.witness.watcher import Watcher, checkpoint_of, size_of
 from fednode.partition.partition import Partition
 from fednode.proof.verify.continuity import final_heads
-from fednode.tlog.checkpoint import Checkpoint, cosign
+from fednode.tlog.checkpoint import Checkpoint
+from fednode.tlog.signing import cosign
 from fednode.trust.heads import VerifiedHead
 from fednode.trust.manifest import PartitionEntry
 from fednode.v1 import peer_pb2 as rpc

@@ -15,8 +15,9 @@ from fednode.graph.times import SECOND
 from fednode.store.store import Store
 from fednode.store.tables.log import Sighting
 from fednode.store.transaction import Tables, Transaction
+from fednode.tlog.keys import VerifierKey
 from fednode.tlog.merkle import MAX_SIZE
-from fednode.tlog.note import Note, VerifierKey
+from fednode.tlog.note import Note
 from fednode.trust.heads import VerifiedHead
 
 # The size of a log that has a later generation, which is beyond all of its heads.

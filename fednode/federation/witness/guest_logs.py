@@ -19,8 +19,8 @@ from fednode.federation.witness.first_seen import ENDED
 from fednode.federation.witness.watcher import checkpoint_of, size_of
 from fednode.store.tables.log import WatchedHeads
 from fednode.store.transaction import Tables, Transaction
-from fednode.tlog.checkpoint import cosign
-from fednode.tlog.note import VerifierKey
+from fednode.tlog.keys import VerifierKey
+from fednode.tlog.signing import cosign
 from fednode.tlog.witness_protocol import Refusal, Submission, origin_hash, read_request
 
 _GENERATION = re.compile(r"(.+)/_log/([0-9]{1,18})")

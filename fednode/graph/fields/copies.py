@@ -12,7 +12,7 @@ from contextlib import suppress
 from html.entities import html5
 
 from fednode.graph.fields.values import BYTES
-from fednode.graph.limits import has_too_many_values
+from fednode.graph.limits.json_values import has_too_many_values
 from fednode.v1 import node_pb2 as pb
 
 # What a text may have been before it was escaped: as JSON, by `repr`, in a URL or in HTML.

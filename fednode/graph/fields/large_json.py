@@ -15,7 +15,7 @@ from typing import Any
 from fednode.errors import UnencodableField
 from fednode.graph.fields.json_forms import MAX_NESTING, TOO_DEEP
 from fednode.graph.fields.values import BYTES, check_encoded, checked_value
-from fednode.graph.limits import check_time
+from fednode.graph.limits.meter import check_time
 from fednode.v1 import node_pb2 as pb
 
 _PIECE_BYTES = 2**18

@@ -21,12 +21,9 @@ from fednode.graph.fields.json_forms import (
     to_text,
 )
 from fednode.graph.fields.json_forms import MAX_NESTING as MAX_NESTING
-from fednode.graph.limits import (
-    MAX_JSON_VALUES,
-    check_values,
-    has_too_many_values,
-    note_want_of_memory,
-)
+from fednode.graph.limits.allowance import check_values
+from fednode.graph.limits.json_values import MAX_JSON_VALUES, has_too_many_values
+from fednode.graph.limits.meter import note_want_of_memory
 from fednode.graph.names import check_name
 from fednode.v1 import node_pb2 as pb
 

@@ -16,7 +16,7 @@ from typing import Any
 from fednode.errors import LimitExceeded
 from fednode.graph import kinds
 from fednode.graph.fields.values import MAX_NESTING, check_new_fields
-from fednode.graph.limits import has_too_many_values
+from fednode.graph.limits.json_values import has_too_many_values
 from fednode.graph.names import MAX_NAME_CHARS
 from fednode.graph.proposal import Proposal
 from fednode.integrations.otlp.spans import Span

@@ -21,7 +21,8 @@ from fednode.errors import (
     UnresolvedParent,
 )
 from fednode.graph import kinds
-from fednode.graph.body import body_commitment, holds_values, salt_fields
+from fednode.graph.body import holds_values, salt_fields
+from fednode.graph.commitments import body_commitment
 from fednode.graph.envelope import seal
 from fednode.graph.hashing import algorithm_of
 from fednode.graph.header import Header

@@ -13,7 +13,7 @@ from fednode.graph.header import Header, under_of
 from fednode.graph.names import DEFAULT_ZONE, check_name
 from fednode.graph.proposal import name_set
 from fednode.graph.refs import Ref
-from fednode.graph.times import parse_time_from
+from fednode.graph.user_input import parse_time_from
 from fednode.v1 import node_pb2 as pb
 
 

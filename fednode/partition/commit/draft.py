@@ -11,7 +11,8 @@ from fednode.admission.case import PREDICATE_FIELD
 from fednode.admission.engines.languages import DEFAULT_LANGUAGE
 from fednode.errors import InvalidInput, LimitExceeded, NotOwned, UnresolvedParent
 from fednode.graph import kinds
-from fednode.graph.body import body_commitment, salt_fields
+from fednode.graph.body import salt_fields
+from fednode.graph.commitments import body_commitment
 from fednode.graph.fields.argument_types import CALLS
 from fednode.graph.fields.values import (
     RESERVED_PREFIX,
@@ -25,7 +26,8 @@ from fednode.graph.fields.values import (
 from fednode.graph.hashing import Algorithm, algorithm_of
 from fednode.graph.names import check_lineage, check_name, is_reserved
 from fednode.graph.proposal import MAX_KEY_CHARS, DelegationRecord, Record, name_set, parse_record
-from fednode.graph.refs import Ref, is_meant_as_ref
+from fednode.graph.refs import Ref
+from fednode.graph.user_input import is_meant_as_ref
 from fednode.graph.validate import MAX_PARENTS, VERSION
 from fednode.partition.auth.caller import PROPOSED_KINDS, Caller
 from fednode.store.tables.extents import Extent

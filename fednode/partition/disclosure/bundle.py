@@ -13,8 +13,8 @@ from fednode.proof.verify.continuity import final_heads
 from fednode.store.store import Store
 from fednode.store.tables.foreign import LaterAnchor
 from fednode.store.tables.nodes import NodeEntry
-from fednode.tlog.merkle import consistency_proof, range_root
-from fednode.tlog.multiproof import multi_from_inclusions, multi_proof
+from fednode.tlog.merkle import range_root
+from fednode.tlog.proving import consistency_proof, multi_from_inclusions, multi_proof
 from fednode.trust.federation import Federation
 from fednode.trust.heads import VerifiedHead
 from fednode.v1 import bundle_pb2 as bundle

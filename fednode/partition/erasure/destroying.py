@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from fednode.graph import kinds
-from fednode.graph.body import body_commitment, salt_fields, withholding
+from fednode.graph.body import salt_fields, withholding
+from fednode.graph.commitments import body_commitment
 from fednode.graph.envelope import seal
 from fednode.graph.hashing import algorithm_of
 from fednode.graph.validate import VERSION

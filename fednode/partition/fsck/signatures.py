@@ -13,7 +13,8 @@ from fednode.store.tables.replies import answered_by
 from fednode.store.transaction import Tables
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.frontier import Frontier
-from fednode.tlog.merkle import leaf_hash, verify_extends, verify_inclusion
+from fednode.tlog.inclusion import verify_inclusion
+from fednode.tlog.merkle import leaf_hash, verify_extends
 from fednode.tlog.note import Note
 from fednode.trust.federation import Federation
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fednode.errors import Damaged
 from fednode.graph import kinds
-from fednode.graph.body import check_opening
+from fednode.graph.commitments import check_opening
 from fednode.graph.envelope import envelope_of
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref

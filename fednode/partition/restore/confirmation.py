@@ -9,8 +9,9 @@ from fednode.admission.case import CLOSED, REVOCATION, SPENT, STATE
 from fednode.errors import AlreadyRecorded, InvalidInput, NotFound
 from fednode.graph import kinds
 from fednode.graph.fields.values import decode_fields
-from fednode.graph.names import is_reserved, own_lineage, typed_lineage
+from fednode.graph.names import is_reserved, own_lineage
 from fednode.graph.times import format_time
+from fednode.graph.user_input import typed_lineage
 from fednode.partition.auth.credentials import record_revoked, short_id
 from fednode.partition.partition import Partition
 from fednode.partition.restore import lost_history

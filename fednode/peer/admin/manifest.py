@@ -24,11 +24,11 @@ from fednode.peer.certificates import check_certificates
 from fednode.peer.directory import ADMIN_KEY, FEDERATION, PeerDirectory
 from fednode.proof.anchors import read_anchor
 from fednode.tlog.checkpoint import Checkpoint
-from fednode.tlog.note import VerifierKey
+from fednode.tlog.keys import VerifierKey
 from fednode.trust.certificate import pem_to_der
 from fednode.trust.describing import describe, describe_kept
-from fednode.trust.drafting import draft_version
-from fednode.trust.federation import Draft, Federation, naming
+from fednode.trust.drafting import Draft, draft_version
+from fednode.trust.federation import Federation, naming
 from fednode.trust.identity import Identity
 from fednode.trust.manifest import MAX_CHAIN_BYTES, Manifest, OutsideWitness, PartitionEntry
 from fednode.trust.text import TITLE

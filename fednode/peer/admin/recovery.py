@@ -10,7 +10,7 @@ from fednode.errors import BadFile, BadManifest
 from fednode.files import write_file
 from fednode.peer.directory import IDENTITY, PeerDirectory
 from fednode.tlog.checkpoint import Checkpoint
-from fednode.tlog.note import VerifierKey
+from fednode.tlog.keys import VerifierKey
 from fednode.trust.drafting import draft_version
 from fednode.trust.federation import Federation
 from fednode.trust.manifest import log_origin

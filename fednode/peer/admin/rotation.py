@@ -34,7 +34,8 @@ from fednode.peer.directory import (
     read_signing_key,
 )
 from fednode.peer.keys import KeyFile, stored_form
-from fednode.tlog.note import SigningKey, VerifierKey
+from fednode.tlog.keys import VerifierKey
+from fednode.tlog.signing import SigningKey
 from fednode.trust.addresses import Address
 from fednode.trust.certificate import pem_to_der
 from fednode.trust.federation import Federation

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import msgspec
 
 from fednode.errors import InvalidInput
-from fednode.graph.limits import has_too_many_values
+from fednode.graph.limits.json_values import has_too_many_values
 from fednode.graph.proposal import name_set
 from fednode.partition.auth.caller import Caller
 from fednode.partition.erasure.erasing import ErasureOrder, ErasureResult, erase

@@ -11,9 +11,10 @@ from fednode.errors import FednodeError, InvalidInput
 from fednode.federation.anchoring import for_disclosure
 from fednode.federation.coordinator import Coordinator
 from fednode.graph.header import Header
-from fednode.graph.names import is_under, typed_lineage
+from fednode.graph.names import is_under
 from fednode.graph.refs import Ref
 from fednode.graph.times import SECOND, format_time
+from fednode.graph.user_input import typed_lineage
 from fednode.graph.validate import MAX_TIME
 from fednode.partition import compaction, query
 from fednode.partition.auth.caller import Caller

@@ -9,12 +9,13 @@ from functools import partial
 from fednode.errors import Forbidden, NotFound
 from fednode.federation import recovery
 from fednode.federation.coordinator import Coordinator
-from fednode.graph.names import check_name, typed_lineage
+from fednode.graph.names import check_name
+from fednode.graph.user_input import typed_lineage
 from fednode.partition import query
 from fednode.partition.auth.caller import OPERATOR, OWNER, Caller
 from fednode.partition.restore import confirmation, lost_history
 from fednode.proof.verify import bundle
-from fednode.trust.federation import Draft
+from fednode.trust.drafting import Draft
 from fednode.trust.manifest import log_origin
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import bundle_pb2

@@ -17,9 +17,10 @@ from fednode.federation.delegation_messages import receive
 from fednode.federation.status import status_of
 from fednode.graph import kinds
 from fednode.graph.header import Header
-from fednode.graph.names import check_name, typed_lineage
-from fednode.graph.refs import Ref, ShortRef
+from fednode.graph.names import check_name
+from fednode.graph.refs import Ref
 from fednode.graph.times import SECOND
+from fednode.graph.user_input import ShortRef, typed_lineage
 from fednode.graph.validate import MAX_TIME
 from fednode.partition import pending, query
 from fednode.partition.auth.caller import OPERATOR, Caller

@@ -20,7 +20,7 @@ from fednode.proof.verify.completeness import at_and_above
 from fednode.proof.verify.expectations import Target
 from fednode.proof.verify.governance import event_hash, reachable
 from fednode.proof.verify.standing import background_of, relied_on
-from fednode.tlog.multiproof import narrowed_multi
+from fednode.tlog.proving import narrowed_multi
 from fednode.v1 import bundle_pb2 as pb
 from fednode.v1.node_pb2 import Body
 

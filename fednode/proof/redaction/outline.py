@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from fednode.errors import InvalidInput, Malformed
-from fednode.graph.body import check_opening
+from fednode.graph.commitments import check_opening
 from fednode.graph.header import Header
-from fednode.graph.limits import current
+from fednode.graph.limits.allowance import current
 from fednode.graph.refs import Ref
 from fednode.proof import census
 from fednode.proof.verify.bundle import read_records

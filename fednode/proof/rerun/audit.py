@@ -12,7 +12,8 @@ from fednode.errors import BadPolicy
 from fednode.files import StrPath
 from fednode.graph import kinds
 from fednode.graph.header import Header
-from fednode.graph.limits import Raised, check_time, limited
+from fednode.graph.limits.allowance import Raised, limited
+from fednode.graph.limits.meter import check_time
 from fednode.graph.node import Node
 from fednode.graph.refs import Ref
 from fednode.proof.report import EXIT_CODES, INSUFFICIENT, INVALID, Report

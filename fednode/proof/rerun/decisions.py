@@ -18,7 +18,7 @@ from fednode.errors import BadPolicy, Malformed
 from fednode.graph import kinds
 from fednode.graph.fields.values import VALUE_FIELD
 from fednode.graph.header import Header
-from fednode.graph.limits import check_time
+from fednode.graph.limits.meter import check_time
 from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
 from fednode.proof.verify.completeness import Completeness

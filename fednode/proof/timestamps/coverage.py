@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 from fednode.errors import BadProof, Untrusted
-from fednode.graph.limits import check_time
+from fednode.graph.limits.meter import check_time
 from fednode.graph.refs import Ref
 from fednode.proof.report import Timestamp
 from fednode.proof.timestamps.tokens import UnsupportedToken, check_token

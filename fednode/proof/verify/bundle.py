@@ -12,7 +12,7 @@ from typing import BinaryIO
 from fednode.errors import LimitExceeded, Malformed, NewerFormat
 from fednode.graph.fields.values import MAX_BODY_BYTES
 from fednode.graph.header import MAX_HEADER_BYTES
-from fednode.graph.limits import Allowance
+from fednode.graph.limits.allowance import Allowance
 from fednode.graph.wire import parse_exact
 from fednode.v1 import bundle_pb2 as pb
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from fednode.graph import kinds
 from fednode.graph.header import Header
-from fednode.graph.limits import check_time
+from fednode.graph.limits.meter import check_time
 from fednode.graph.validate import MAX_COUNT
 from fednode.proof.census import RunSummary
 from fednode.proof.verify.continuity import generation_name

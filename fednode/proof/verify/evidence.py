@@ -8,7 +8,7 @@ from functools import cached_property
 
 from fednode.admission.case import Folds
 from fednode.graph.header import Header
-from fednode.graph.limits import check_time
+from fednode.graph.limits.meter import check_time
 from fednode.graph.refs import Ref
 from fednode.proof.census import RunSummary
 from fednode.proof.verify.findings import Fault

@@ -11,9 +11,10 @@ from typing import TypedDict, Unpack
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
 from fednode.graph.header import Header
-from fednode.graph.names import delegated_lineage, same_but_for_case, typed_lineage
-from fednode.graph.refs import Ref, is_meant_as_ref
-from fednode.graph.times import SECOND, When, parse_time, to_datetime
+from fednode.graph.names import delegated_lineage, same_but_for_case
+from fednode.graph.refs import Ref
+from fednode.graph.times import SECOND, to_datetime
+from fednode.graph.user_input import When, is_meant_as_ref, parse_time, typed_lineage
 from fednode.proof.gaps import Demand
 from fednode.proof.verify.completeness import Completeness, under
 from fednode.proof.verify.evidence import Evidence, Section

@@ -13,7 +13,7 @@ from fednode.graph import hashing
 from fednode.graph.envelope import history_digest, is_governance_event
 from fednode.graph.hashing import algorithm_named, algorithm_of
 from fednode.graph.header import Header
-from fednode.graph.limits import check_time
+from fednode.graph.limits.meter import check_time
 from fednode.graph.refs import Ref
 from fednode.proof.verify.evidence import Evidence, Shown
 from fednode.proof.verify.findings import Findings

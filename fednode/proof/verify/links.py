@@ -11,7 +11,7 @@ from fednode.errors import InvalidInput
 from fednode.graph import kinds
 from fednode.graph.envelope import envelope_of
 from fednode.graph.header import Header
-from fednode.graph.limits import check_time
+from fednode.graph.limits.meter import check_time
 from fednode.graph.names import qualify
 from fednode.graph.refs import Ref
 from fednode.proof.verify.evidence import Evidence, Shown

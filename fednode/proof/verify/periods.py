@@ -11,9 +11,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fednode.graph.limits import check_time
+from fednode.graph.limits.meter import check_time
 from fednode.graph.names import is_reserved, is_under
-from fednode.graph.times import SECOND, When, format_time, parse_period, to_datetime
+from fednode.graph.times import SECOND, format_time, to_datetime
+from fednode.graph.user_input import When, parse_period
 from fednode.graph.validate import MAX_TIME
 from fednode.proof.census import RunSummary
 from fednode.proof.report import Period

@@ -20,11 +20,11 @@ from fednode.errors import (
     Untrusted,
 )
 from fednode.graph import hashing, kinds
-from fednode.graph.body import check_opening
+from fednode.graph.commitments import check_opening
 from fednode.graph.fields.large_json import check_in_pieces
 from fednode.graph.hashing import algorithm_named, algorithm_of
 from fednode.graph.header import Header
-from fednode.graph.limits import check_time
+from fednode.graph.limits.meter import check_time
 from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
 from fednode.proof import census

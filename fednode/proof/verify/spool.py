@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Sequence
 
 from fednode.errors import StorageFailure
-from fednode.graph.limits import check_time
+from fednode.graph.limits.meter import check_time
 from fednode.v1 import node_pb2 as pb
 
 _IN_MEMORY_BYTES = 2**20

@@ -11,7 +11,7 @@ from fednode.graph import kinds
 from fednode.graph.fields.values import VALUE_FIELD
 from fednode.graph.names import qualify
 from fednode.graph.node import Node
-from fednode.graph.refs import ShortRef
+from fednode.graph.user_input import ShortRef
 from fednode.proof.report import Report
 from fednode.report.approvals import approvals_by_ref
 from fednode.report.rules import Rulebook

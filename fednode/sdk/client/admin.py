@@ -11,7 +11,8 @@ from fednode.errors import InvalidInput, NewerFormat
 from fednode.files import StrPath, read_bytes, replacing, write_file
 from fednode.graph.node import Node
 from fednode.graph.proposal import flag_of, text_of, texts_of
-from fednode.graph.times import When, format_time, parse_time_from
+from fednode.graph.times import format_time
+from fednode.graph.user_input import When, parse_time_from
 from fednode.sdk.argument_checks import path_of
 from fednode.sdk.client.client import Client, node_from
 from fednode.sdk.concurrency import awaitable

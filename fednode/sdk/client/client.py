@@ -19,7 +19,7 @@ from fednode.graph.proposal import (
     ref_of,
     text_of,
 )
-from fednode.graph.times import When, parse_period
+from fednode.graph.user_input import When, parse_period
 from fednode.sdk.client.endpoint import Endpoint
 from fednode.sdk.client.secret_fields import with_digests
 from fednode.sdk.concurrency import awaitable, iterable

@@ -16,7 +16,8 @@ from fednode.graph.header import Header
 from fednode.graph.names import is_under, own_lineage
 from fednode.graph.node import Node
 from fednode.graph.proposal import flag_of, ref_of, text_of
-from fednode.graph.times import When, format_time, parse_time_from
+from fednode.graph.times import format_time
+from fednode.graph.user_input import When, parse_time_from
 from fednode.sdk.argument_checks import path_of
 from fednode.sdk.client.client import Client, node_from
 from fednode.sdk.client.disclosure_options import Scope, choice_of, is_short_ref, only_of

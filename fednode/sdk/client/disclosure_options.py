@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypedDict
 
 from fednode.errors import InvalidInput
-from fednode.graph.names import typed_kind
 from fednode.graph.proposal import flag_of, texts_of
-from fednode.graph.refs import Ref, ShortRef
-from fednode.graph.times import When, parse_period
+from fednode.graph.refs import Ref
+from fednode.graph.user_input import ShortRef, When, parse_period, typed_kind
 from fednode.v1 import api_pb2 as api
 
 

@@ -23,7 +23,7 @@ from fednode.errors import (
     Overloaded,
     Unauthenticated,
 )
-from fednode.graph.refs import is_meant_as_ref
+from fednode.graph.user_input import is_meant_as_ref
 from fednode.processes import GRPC, in_children
 from fednode.rpc.credentials import Credential
 from fednode.sdk.concurrency import is_abandoned, sheltered, sheltered_items

@@ -17,7 +17,7 @@ from fednode.errors import FednodeError, InvalidInput, NoAnswer, NotFound
 from fednode.files import StrPath, check_not_an_input, replacing
 from fednode.graph import kinds
 from fednode.graph.header import Header
-from fednode.graph.limits import Raised, current, limited
+from fednode.graph.limits.allowance import Raised, current, limited
 from fednode.graph.names import delegated_lineage, is_under
 from fednode.graph.proposal import items_of, ref_of
 from fednode.graph.refs import Ref

@@ -8,7 +8,8 @@ from __future__ import annotations
 from contextlib import suppress
 
 from fednode.errors import Forbidden, LimitExceeded, NotFound
-from fednode.graph.names import is_under, same_but_for_case, typed_lineage
+from fednode.graph.names import is_under, same_but_for_case
+from fednode.graph.user_input import typed_lineage
 from fednode.sdk.client.client import Client, ask, holds_runs
 
 # A hint is not worth reading a whole large log for.

@@ -6,7 +6,7 @@ import hashlib
 
 from fednode.graph.node import Node
 from fednode.graph.proposal import MAX_KEY_CHARS
-from fednode.graph.refs import is_meant_as_ref
+from fednode.graph.user_input import is_meant_as_ref
 
 
 def derived_key(stem: str, suffix: str = "") -> str:

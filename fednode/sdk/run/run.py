@@ -14,7 +14,7 @@ from fednode.graph.fields.values import VALUE_FIELD
 from fednode.graph.node import Declined, Node
 from fednode.graph.proposal import Proposal, ref_of, text_of, texts_of
 from fednode.graph.refs import Ref
-from fednode.graph.times import When
+from fednode.graph.user_input import When
 from fednode.sdk.argument_checks import path_of
 from fednode.sdk.client import secret_fields
 from fednode.sdk.client.client import Client, node_from

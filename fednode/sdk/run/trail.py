@@ -13,7 +13,7 @@ from fednode.errors import InvalidInput
 from fednode.graph import kinds
 from fednode.graph.names import check_lineage
 from fednode.graph.proposal import ParentLike, Proposal, parents_of, text_of
-from fednode.graph.refs import is_meant_as_ref
+from fednode.graph.user_input import is_meant_as_ref
 from fednode.sdk.client.client import Client, in_run
 from fednode.sdk.run.attempts import Attempt, Attempts, Differs, History, record_divergence
 from fednode.sdk.run.cursor import Cursor

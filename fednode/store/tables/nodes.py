@@ -15,7 +15,7 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 
 from fednode.errors import Damaged, FednodeError
-from fednode.graph.body import body_commitment
+from fednode.graph.commitments import body_commitment
 from fednode.graph.hashing import NODE, Algorithm, algorithm_of
 from fednode.graph.header import Header
 from fednode.graph.validate import MAX_COUNT

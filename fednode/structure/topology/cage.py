@@ -14,7 +14,7 @@ from typing import Any, NoReturn, cast
 
 from fednode.errors import BadFile, InvalidInput, LimitExceeded
 from fednode.files import StrPath, read_text, within_memory
-from fednode.graph.limits import check_file_values
+from fednode.graph.limits.json_values import check_file_values
 from fednode.structure.topology.json_checks import Problem, is_name, key_problems, quoted
 from fednode.structure.topology.topology import (
     ILLEGAL_EDGE,

@@ -18,7 +18,9 @@ from fednode.daemon.local import LocalFederation
 from fednode.errors import BadFile
 from fednode.peer.directory import init_directory
 from fednode.tlog.checkpoint import Checkpoint, cosigned_at
-from fednode.tlog.note import Note, SigningKey, VerifierKey
+from fednode.tlog.keys import VerifierKey
+from fednode.tlog.note import Note
+from fednode.tlog.signing import SigningKey
 from fednode.tlog.witness_protocol import MAX_REQUEST_BYTES, origin_hash, write_request
 from fednode.trust.addresses import Address
 from tests.support.peers import BANK, NOTARY, cli, eventually

@@ -14,7 +14,8 @@ from fednode.peer.directory import EMBEDDED, IDENTITY, init_directory
 from fednode.peer.embedded import Embedded
 from fednode.peer.open import OpenPeer
 from fednode.sdk.peer import Peer
-from fednode.tlog.note import Note, VerifierKey
+from fednode.tlog.keys import VerifierKey
+from fednode.tlog.note import Note
 from fednode.tlog.witness_protocol import Refusal, origin_hash, write_request
 from tests.support.peers import BANK, NOTARY, cli
 from tests.support.witnesses import OUTSIDER, identity_of, rely_on

@@ -11,9 +11,9 @@ from fednode.daemon.services.otlp import holding
 from fednode.daemon.services.otlp.holding import Holding
 from fednode.daemon.services.otlp.service import TraceService
 from fednode.errors import LimitExceeded
-from fednode.graph import limits
 from fednode.graph.fields import values
 from fednode.graph.fields.values import MAX_BODY_BYTES
+from fednode.graph.limits import json_values
 from fednode.integrations.otlp import importing
 from fednode.integrations.otlp.importing import import_spans, read_spans
 from fednode.partition.auth.caller import AGENT, Caller
@@ -104,7 +104,7 @@ def test_a_span_whose_outcome_cannot_be_stored_is_not_acknowledged(site):
 
 
 def test_texts_with_too_many_values_between_them_stay_text(site, monkeypatch):
-    for module in limits, values:
+    for module in json_values, values:
         monkeypatch.setattr(module, "MAX_JSON_VALUES", 1000)
     span, text = request({1: 0}), f"[{'0,' * 600}0]"
     attributes = span.resource_spans[0].scope_spans[0].spans[0].attributes

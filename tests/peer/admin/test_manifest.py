@@ -11,7 +11,7 @@ from fednode.peer.admin.rotation import settle, stage_key
 from fednode.peer.directory import init_directory
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import Note
-from fednode.trust.federation import Draft
+from fednode.trust.drafting import Draft
 from tests.support.trust import make_party
 
 

@@ -13,8 +13,10 @@ from fednode.errors import (
 )
 from fednode.peer.directory import init_directory
 from fednode.tlog.checkpoint import Checkpoint
-from fednode.tlog.note import Note, VerifierKey
-from fednode.trust.federation import Draft, Federation
+from fednode.tlog.keys import VerifierKey
+from fednode.tlog.note import Note
+from fednode.trust.drafting import Draft
+from fednode.trust.federation import Federation
 from fednode.v1 import peer_pb2 as rpc
 from tests.support.members import RUN, Members, command, free_address
 from tests.support.peers import BANK, NOTARY, VENDOR, eventually

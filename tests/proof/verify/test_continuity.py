@@ -3,9 +3,9 @@ from datetime import UTC, datetime
 import pytest
 
 from fednode.errors import FednodeError
-from fednode.tlog.checkpoint import cosign
 from fednode.tlog.merkle import EMPTY_ROOT
 from fednode.tlog.note import Note
+from fednode.tlog.signing import cosign
 from tests.support.logs import RUN, Owner, check, codes, to_bytes
 from tests.support.peers import cli
 from tests.support.trust import NOW, make_federation

@@ -27,7 +27,7 @@ from fednode.admission.engines.base import (
 from fednode.admission.engines.cel import extensions
 from fednode.admission.engines.cel.syntax_tree import SORTED_KEYS, SPEND, ZONE_FILE, SyntaxTree
 from fednode.admission.engines.cel.variable_uses import Unreadable, Use, cut, exact, uses_in
-from fednode.graph.limits import note_want_of_memory
+from fednode.graph.limits.meter import note_want_of_memory
 from fednode.text import choices
 
 if TYPE_CHECKING:

@@ -26,7 +26,7 @@ from fednode.admission.engines.cel.variable_uses import Unreadable, exact
 from fednode.admission.engines.datalog.cost import MAX_FACTS, MAX_ITERATIONS, MAX_STEPS, Cost
 from fednode.admission.engines.datalog.syntax import Atom, Clause, Constant, Variable, parse
 from fednode.admission.engines.header_views import ENVELOPE_KEYS, NODE_KEYS, PARENT_KEYS
-from fednode.graph.limits import note_want_of_memory
+from fednode.graph.limits.meter import note_want_of_memory
 from fednode.text import choices
 
 # The step as Datalog facts. A value that Datalog cannot hold is an error, never a missing fact.

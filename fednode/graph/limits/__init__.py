@@ -1,0 +1,1 @@
+"""Bounds on the memory and the time that another party's input may cost."""
