@@ -13,14 +13,6 @@ from fednode.graph.refs import Ref
 from fednode.structure.run_rules import Recall, RunRules
 from fednode.v1 import node_pb2 as pb
 
-# The roles of citations.
-STATE = "state"  # the mutation that last set the named field
-REVOCATION = "revocation"  # of the policy in force
-CLOSED = "closed"  # the close or reply that ended the run
-HOLDER = "holder"  # the first step under a delegation that names no actor
-BINDING = "binding"  # to the topology or plan that the run must keep to
-SPENT = "spent"  # the retry that used the named approval
-
 PREDICATE_FIELD = "fednode:predicate"
 
 

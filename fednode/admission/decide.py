@@ -12,11 +12,12 @@ from fednode.admission.builtin.approvals import approval_failures, approval_of, 
 from fednode.admission.builtin.authority import authority_failures, declines, offered
 from fednode.admission.builtin.bindings import breaches
 from fednode.admission.builtin.zones import inherited_zone, starting_zone, zone_failures, zones_left
-from fednode.admission.case import BINDING, CLOSED, REVOCATION, STATE, Case, builtin
+from fednode.admission.case import Case, builtin
 from fednode.admission.engines.base import ABSENT, BUDGET, ERROR, Predicate, Verdict
 from fednode.admission.missing_inputs import Unavailable
 from fednode.admission.own_predicate import own_predicate
 from fednode.admission.policy import OWN_RULE, Policy, Rule
+from fednode.admission.state import BINDING, CLOSED, REVOCATION, STATE
 from fednode.admission.variables import Variables
 from fednode.graph import kinds
 from fednode.graph.header import Header, under_of
@@ -35,7 +36,7 @@ class Ruling:
     decision: pb.Decision
     failures: list[pb.Failure]
     approvable: bool = False
-    # The approval that the step spends, if it is admitted.
+    # The unspent approval of which the step is the retry.
     approval: Header | None = None
     # An engine's own words, which may quote a value and so are never stored.
     detail: str = ""

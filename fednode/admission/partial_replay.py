@@ -13,7 +13,7 @@ from fednode.admission.builtin.approvals import approval_failures, approval_of, 
 from fednode.admission.builtin.authority import authority_failures, declines
 from fednode.admission.builtin.bindings import breaches
 from fednode.admission.builtin.zones import zone_failures, zones_left
-from fednode.admission.case import CLOSED, REVOCATION, Case, builtin
+from fednode.admission.case import Case, builtin
 from fednode.admission.decide import (
     Judge,
     answered_by,
@@ -28,6 +28,7 @@ from fednode.admission.decide import (
 from fednode.admission.engines.base import ABSENT
 from fednode.admission.missing_inputs import Lack, Needs, Unavailable
 from fednode.admission.policy import Policy, Rule
+from fednode.admission.state import CLOSED, REVOCATION
 from fednode.graph import kinds
 from fednode.graph.header import parents_of, under_of
 from fednode.graph.names import delegated_lineage

@@ -9,18 +9,23 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
-from fednode.admission.case import BINDING, CLOSED, HOLDER, REVOCATION, SPENT, STATE, Case, Folds
+from fednode.admission.case import Case, Folds
 from fednode.admission.decide import Ruling, decide, refusal_core
 from fednode.admission.engines.base import ABSENT
 from fednode.admission.missing_inputs import Lack, Needs, Unavailable
 from fednode.admission.partial_replay import PartialReplay
 from fednode.admission.policy import EMPTY_POLICY, Policy
 from fednode.admission.policy_fields import PolicyFields
+from fednode.admission.state import (
+    POLICY,
+    ROLES,
+    STATE,
+    can_be_cited,
+)
 from fednode.errors import BadPolicy, BadProof, FednodeError
 from fednode.graph import kinds
 from fednode.graph.header import Header, under_of
 from fednode.graph.limits.meter import check_time
-from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
 from fednode.v1 import node_pb2 as pb
 
@@ -32,7 +37,6 @@ NOT_RECHECKED = "not-rechecked"
 PolicyCache = dict[Ref, Policy | Lack]
 
 _BUILTIN = "builtin:"
-_ROLES = (kinds.POLICY, STATE, REVOCATION, BINDING, CLOSED, HOLDER, SPENT)
 _NO_PARENT = Lack("a parent is absent", Needs.PARENT)
 _NO_CITATION = Lack("a node that it cites is absent", Needs.CITATION)
 _CUT_SHORT = "an engine or an input was absent when it was decided"
@@ -128,7 +132,7 @@ class CitedFacts:
             (cite.role, cite.name): self._cited(cite.role, cite.name, cite.id)
             for cite in decision.cites[:]
         }
-        self._policy = self._cited(kinds.POLICY, "", self._policy_id) if self._policy_id else None
+        self._policy = self._cited(POLICY, "", self._policy_id) if self._policy_id else None
         self.cites_absent = None in self._cites.values()
 
     def case(self) -> Case:
@@ -194,35 +198,14 @@ class CitedFacts:
         ref = Ref(self._ref.partition, id)
         cited = self._inputs.header(ref)
         if cited is None:
-            if role not in _ROLES:
+            if role not in ROLES:
                 raise BadProof(f"it cites a node as {role!r:.40}, which is no role")
             return None
-        if not _can_play(cited.core, role, name, self.core):
+        if not can_be_cited(cited.core, role, name, self.core):
             raise BadProof(f"it cites {ref} as {role!r:.40}, which that node is not")
         if not self._inputs.precedes(ref, self._ref):
             raise BadProof(f"it cites {ref}, which comes later in the log")
         return cited
-
-
-def _can_play(cited: pb.Core, role: str, name: str, core: pb.Core) -> bool:
-    kind = cited.kind
-    if role == kinds.POLICY:
-        return kind == role and cited.lineage == own_lineage(core.partition, "policy")
-    if role == STATE:
-        return kind == kinds.MUTATION and cited.mutation.field == name
-    if role == REVOCATION:
-        return kind == kinds.REVOCATION and cited.parents[0].id == core.decision.policy
-    if cited.lineage != core.lineage:
-        return False
-    if role == BINDING:
-        return kind == kinds.BINDING and cited.seq == 0
-    if role == CLOSED:
-        return kind in (kinds.CLOSE, kinds.REPLY)
-    if role == HOLDER:
-        return kind in kinds.STEPS and cited.under == core.under
-    if role == SPENT:
-        return kind in kinds.STEPS and any(link.id.hex() == name for link in cited.parents)
-    return False
 
 
 def _compile(body: pb.Body | None) -> Policy | Lack:

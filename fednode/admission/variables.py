@@ -7,7 +7,7 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
-from fednode.admission.case import STATE, Case
+from fednode.admission.case import Case
 from fednode.admission.engines.base import Reads
 from fednode.admission.engines.header_views import (
     ENVELOPE_KEYS,
@@ -16,6 +16,7 @@ from fednode.admission.engines.header_views import (
     LazyMapping,
 )
 from fednode.admission.missing_inputs import Needs, Unavailable
+from fednode.admission.state import STATE
 from fednode.graph import kinds
 from fednode.graph.body import field_named
 from fednode.graph.envelope import envelope_of, labels_reaching

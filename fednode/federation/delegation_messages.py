@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fednode.admission.builtin.subjects import answers
-from fednode.admission.case import CLOSED
+from fednode.admission.state import CLOSED
 from fednode.errors import Forbidden, InvalidInput
 from fednode.federation.coordinator import Coordinator
 from fednode.federation.exchange import is_message_to, no_reply_yet

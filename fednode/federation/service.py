@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fednode.admission.case import CLOSED
+from fednode.admission.state import CLOSED
 from fednode.errors import Forbidden, NotFound
 from fednode.federation.anchoring.signer import MAX_PROOFS_ASKED
 from fednode.federation.coordinator import Coordinator

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from fednode.admission.case import STATE
+from fednode.admission.state import STATE
 from fednode.graph import kinds
 from fednode.graph.names import is_reserved
 from fednode.graph.refs import Ref

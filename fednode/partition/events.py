@@ -50,5 +50,5 @@ class Events:
         core.body = body_commitment(body, self.algorithm)
         header = seal(core, [parent.header for parent in parents])
         entry = transaction.append(header, body, parents, key)
-        leave_marks(transaction, entry)
+        leave_marks(transaction, entry, parents)
         return entry

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from fednode.admission.case import REVOCATION
 from fednode.admission.engines.languages import Compile, compile_predicate
 from fednode.admission.new_policies import vet
 from fednode.admission.policy import parse_policy
 from fednode.admission.policy_fields import PolicyFields, policy_values
+from fednode.admission.state import POLICY, REVOCATION
 from fednode.errors import BadManifest, FednodeError, Lapsed, LimitExceeded, NotFound
 from fednode.graph import kinds
 from fednode.graph.body import holds_values
@@ -22,7 +22,6 @@ from fednode.partition.auth.credentials import TokensAndGrants
 from fednode.partition.commit.commit import Committer, Receipt
 from fednode.partition.commit.draft import Drafter, DraftNode
 from fednode.partition.commit.handover import hand_over
-from fednode.partition.commit.indexing import CURRENT_POLICY
 from fednode.partition.commit.stored_facts import Policies
 from fednode.partition.events import Events
 from fednode.partition.label_index import track_labels
@@ -163,7 +162,7 @@ class Partition:
         PolicyFields(pb.Body(fields=fields)).compiled(self._check)
 
         def make_current(transaction: Transaction) -> NodeEntry:
-            entry = transaction.marked(CURRENT_POLICY)
+            entry = transaction.marked(POLICY)
             if (
                 entry is not None
                 and holds_values(transaction.nodes.body(entry), fields)
@@ -205,7 +204,7 @@ class Partition:
 
     def current_policy(self) -> NodeEntry | None:
         with self.store.reading() as tables:
-            return tables.nodes.marked(CURRENT_POLICY)
+            return tables.nodes.marked(POLICY)
 
 
 def _while_suspended(transaction: Transaction, receipt: Receipt) -> Receipt:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from heapq import heappop, heappush
 from itertools import islice
 
-from fednode.admission.case import STATE
+from fednode.admission.state import STATE
 from fednode.errors import Damaged, InvalidInput, NotFound
 from fednode.graph import kinds
 from fednode.graph.body import field_named

@@ -9,24 +9,23 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from fednode.admission import replay
-from fednode.admission.builtin.approvals import approval_of
-from fednode.admission.case import (
-    BINDING,
-    CLOSED,
-    HOLDER,
-    REVOCATION,
-    STATE,
-    Case,
-    Folds,
-)
+from fednode.admission.case import Case, Folds
 from fednode.admission.decide import decide
 from fednode.admission.missing_inputs import Unavailable
 from fednode.admission.policy import EMPTY_POLICY, Policy
+from fednode.admission.state import (
+    BINDING,
+    CLOSED,
+    POLICY,
+    REVOCATION,
+    STATE,
+    Current,
+    slot_cited,
+)
 from fednode.errors import NotFound
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
-from fednode.partition.commit.indexing import CURRENT_POLICY, mark_name, marks_read_by_admission
 from fednode.partition.query import held
 from fednode.store.store import Store
 from fednode.store.tables.nodes import Filter, chunks
@@ -36,8 +35,6 @@ from fednode.v1 import node_pb2 as pb
 
 _PARTITION_WIDE = (kinds.POLICY, kinds.REVOCATION, kinds.MUTATION)
 _ADMITTED, _WARNED, _REFUSED = "admitted", "warned", "refused"
-
-_Marks = dict[tuple[str, str], bytes]
 
 
 def review(store: Store, lineage: str, draft: Policy | None) -> Iterator[api.ReviewResponse]:
@@ -56,13 +53,13 @@ def review(store: Store, lineage: str, draft: Policy | None) -> Iterator[api.Rev
         for kind in _PARTITION_WIDE if lineage else ():
             positions.update(tables.nodes.matching(Filter(size, kind=kind)))
     wanted = Filter(size, lineage=lineage)
-    marks: _Marks = {}
+    current = Current()
     folds: Folds = {}
     for chunk in chunks(sorted(positions)):
         with store.reading() as tables:
             page = api.ReviewResponse()
             for _, header in tables.nodes.entries(chunk):
-                _visit(_Past(tables, marks, header, folds), wanted, judge, page)
+                _visit(_Past(tables, current, header, folds), wanted, judge, page)
         yield page
 
 
@@ -72,17 +69,13 @@ def _visit(
     judge: Callable[[_Past], api.Rejudged | None],
     page: api.ReviewResponse,
 ) -> None:
-    header, spent = past.node, None
+    header = past.node
     if header.judged.HasField("decision") and wanted.passes(header.core):
         page.decisions += 1
         if found := judge(past):
             found.header = header.raw
             page.nodes.append(found)
-        if header.core.kind not in (kinds.REFUSAL, kinds.APPROVAL):
-            spent = approval_of(past.case(header.core))
-    for mark in marks_read_by_admission(header, spent and spent[0]):
-        if mark[0] != HOLDER or mark not in past.marks:
-            past.marks[mark] = header.ref.id
+    past.current.add(header, header.parents, past.header)
 
 
 @dataclass
@@ -90,7 +83,7 @@ class _Past:
     """The partition just before one node. It is both admission's facts and replay's inputs."""
 
     tables: Tables
-    marks: _Marks
+    current: Current
     node: Header
     folds: Folds
     draft: Policy = EMPTY_POLICY
@@ -99,20 +92,20 @@ class _Past:
         parents = [self.header(ref) for ref in self.node.parents]
         return Case(core, parents, self.body(self.node.ref), self, folds=self.folds)
 
-    def current(self, role: str, name: str = "") -> bytes:
-        policy = self.marks.get((CURRENT_POLICY, ""), b"")
-        return self.marks.get((role, mark_name(role, name, self.node.core.lineage, policy)), b"")
+    def to_cite(self, role: str, name: str) -> bytes:
+        lineage, policy = self.node.core.lineage, self.current.id_of(POLICY)
+        return self.current.id_of(*slot_cited(role, name, lineage, policy))
 
     def policy(self) -> tuple[bytes, Policy]:
         # A draft has no id. A mutation needs some policy to name, so the node lends its own.
         return self.node.judged.decision.policy or self.node.ref.id, self.draft
 
     def lookup(self, role: str, name: str) -> Header | None:
-        id = b"" if role == REVOCATION else self.current(role, name)
+        id = b"" if role == REVOCATION else self.to_cite(role, name)
         return self.header(self.node.local(id)) if id else None
 
     def state_names(self) -> Iterable[str]:
-        return [name for role, name in self.marks if role == STATE]
+        return self.current.names(STATE)
 
     def run_node(self, seq: int) -> Header:
         return self.in_run(self.node, seq)
@@ -142,7 +135,7 @@ def _replay(past: _Past, policies: replay.PolicyCache) -> api.Rejudged | None:
 
 def _stale_citation(past: _Past, again: replay.Replay) -> str:
     decision = past.node.judged.decision
-    if decision.policy != past.current(CURRENT_POLICY):
+    if decision.policy != past.current.id_of(POLICY):
         return "policy"
     unset = past.state_names() if again.read_all_state else again.unset_state
     read = dict.fromkeys([(STATE, name) for name in unset], b"")
@@ -152,7 +145,7 @@ def _stale_citation(past: _Past, again: replay.Replay) -> str:
     stale = (
         f"{role} {name}".strip()
         for (role, name), id in read.items()
-        if past.current(role, name) != id
+        if past.to_cite(role, name) != id
     )
     return next(stale, "")
 

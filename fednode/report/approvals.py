@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fednode.admission.builtin.approvals import is_retry
+from fednode.admission.state import is_retry
 from fednode.graph import kinds
 from fednode.graph.node import Node
 

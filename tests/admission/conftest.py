@@ -6,9 +6,10 @@ import pytest
 
 from fednode.admission.builtin.authority import offered
 from fednode.admission.builtin.zones import inherited_zone
-from fednode.admission.case import CLOSED, HOLDER, SPENT, STATE, Case
+from fednode.admission.case import Case
 from fednode.admission.decide import decide, refusal_core
 from fednode.admission.policy import EMPTY_POLICY, parse_policy
+from fednode.admission.state import CLOSED, HOLDER, SPENT, STATE
 from fednode.graph import kinds
 from fednode.graph.body import salt_fields
 from fednode.graph.commitments import body_commitment

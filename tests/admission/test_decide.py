@@ -2,9 +2,9 @@
 
 import pytest
 
-from fednode.admission.case import REVOCATION
 from fednode.admission.decide import decide
 from fednode.admission.missing_inputs import Unavailable
+from fednode.admission.state import REVOCATION
 from fednode.graph.body import withholding
 from fednode.graph.hashing import SHA256
 

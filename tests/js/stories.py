@@ -5,9 +5,9 @@ A story is given the bank and the vendor. It returns its sections, or None for t
 
 from typing import NamedTuple
 
-from fednode.admission.case import CLOSED, HOLDER, REVOCATION, SPENT, STATE
 from fednode.admission.policy import EMPTY_POLICY
 from fednode.admission.policy_fields import policy_values
+from fednode.admission.state import CLOSED, HOLDER, REVOCATION, SPENT, STATE
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.proof.forks import fork_proof

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from functools import partial
 
-from fednode.admission.case import BINDING, CLOSED, HOLDER, PREDICATE_FIELD, REVOCATION, STATE
+from fednode.admission.case import PREDICATE_FIELD
 from fednode.admission.policy import EMPTY_POLICY
+from fednode.admission.state import BINDING, CLOSED, HOLDER, REVOCATION, STATE
 from fednode.graph import kinds
 from fednode.structure.topology.topology import topology_digest
 from fednode.v1 import node_pb2 as pb

@@ -3,7 +3,8 @@
 import pytest
 
 import fednode
-from fednode.admission.case import BINDING, PREDICATE_FIELD
+from fednode.admission.case import PREDICATE_FIELD
+from fednode.admission.state import BINDING
 from fednode.graph import kinds
 from fednode.proof.editing import narrow
 from fednode.structure.topology.topology import topology_digest

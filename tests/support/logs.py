@@ -10,10 +10,11 @@ report = check(world, bank.section(lineages=[RUN]), expect=RUN)
 import io
 import random
 
-from fednode.admission.case import CLOSED, HOLDER, REVOCATION, SPENT, STATE, Case
+from fednode.admission.case import Case
 from fednode.admission.decide import decide, refusal_core
 from fednode.admission.policy import EMPTY_POLICY, parse_policy
 from fednode.admission.policy_fields import policy_values
+from fednode.admission.state import CLOSED, HOLDER, REVOCATION, SPENT, STATE
 from fednode.graph import hashing, kinds
 from fednode.graph.body import salt_fields, withholding
 from fednode.graph.commitments import body_commitment

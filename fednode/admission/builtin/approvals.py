@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fednode.admission.case import SPENT, Case, builtin
-from fednode.graph import kinds
+from fednode.admission.case import Case, builtin
+from fednode.admission.state import SPENT, approval_retried
 from fednode.graph.header import Header
 from fednode.v1 import node_pb2 as pb
 
@@ -20,32 +20,9 @@ def approval_failures(case: Case) -> Iterator[pb.Failure]:
 
 def approval_of(case: Case) -> tuple[Header, Header] | None:
     """The unspent approval, and its refusal, of which the candidate is the retry."""
-    # A shorter prefix can sign a header that names this lineage, so the partition must match too.
-    place = (case.core.partition, case.core.lineage)
-    for parent in case.parents:
-        core = parent.core
-        if core.kind == kinds.APPROVAL and (core.partition, core.lineage) == place:
-            refusal = case.facts.header(parent.parents[0])
-            if is_retry(case.core, parent, refusal) and not case.cite(SPENT, parent.ref.id.hex()):
-                return parent, refusal
-    return None
-
-
-def is_retry(core: pb.Core, approval: Header, refusal: Header) -> bool:
-    return _as_proposed(core, approval) == _as_proposed(refusal.judged, approval)
+    found = approval_retried(case.core, case.parents, case.facts.header)
+    return found if found and not case.cite(SPENT, found[0].ref.id.hex()) else None
 
 
 def failed_rules(refusal: Header) -> frozenset[str]:
     return frozenset(failure.rule for failure in refusal.core.refusal.failures)
-
-
-def _as_proposed(core: pb.Core, approval: Header) -> pb.Core:
-    proposed = pb.Core()
-    proposed.CopyFrom(core)
-    proposed.seq = proposed.time = 0
-    proposed.ClearField("decision")
-    if proposed.HasField("mutation"):
-        proposed.mutation.policy = b""
-    del proposed.parents[:]
-    proposed.parents.extend(link for link in core.parents if link.id != approval.ref.id)
-    return proposed

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from fednode.admission.case import HOLDER, Case, builtin
+from fednode.admission.case import Case, builtin
+from fednode.admission.state import HOLDER
 from fednode.graph import kinds
 from fednode.graph.header import Header, under_of
 from fednode.graph.names import delegated_lineage, is_delegated

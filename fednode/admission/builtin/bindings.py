@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 
-from fednode.admission.case import BINDING, Case, Fold
+from fednode.admission.case import Case, Fold
 from fednode.admission.missing_inputs import Needs, Unavailable
+from fednode.admission.state import BINDING
 from fednode.admission.variables import open_value
 from fednode.errors import Damaged
 from fednode.graph.body import field_named

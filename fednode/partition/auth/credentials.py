@@ -8,7 +8,7 @@ import re
 
 import msgspec
 
-from fednode.admission.case import REVOCATION
+from fednode.admission.state import REVOCATION
 from fednode.errors import InvalidInput, NotFound, NotOwned, Unauthenticated
 from fednode.graph import kinds
 from fednode.graph.fields.values import decode_fields

@@ -8,10 +8,11 @@ from functools import partial
 from typing import NamedTuple
 
 from fednode.admission.builtin.subjects import answers, reply_among
-from fednode.admission.case import SPENT, Case, builtin
+from fednode.admission.case import Case, builtin
 from fednode.admission.decide import Ruling, decide, refusal_core
 from fednode.admission.engines.base import ABSENT
 from fednode.admission.missing_inputs import Unavailable
+from fednode.admission.state import SPENT
 from fednode.errors import (
     Erased,
     InvalidInput,
@@ -183,7 +184,7 @@ class Committer:
         entry = transaction.append(
             seal(core, headers), draft.body, parents, draft.key, draft.extent
         )
-        leave_marks(transaction, entry)
+        leave_marks(transaction, entry, parents)
         note_labels(transaction, entry, parents)
         return Receipt(entry)
 
@@ -204,7 +205,7 @@ class Committer:
         entry = self.transaction.append(
             seal(core, case.parents), draft.body, parents, draft.key, draft.extent
         )
-        leave_marks(self.transaction, entry, None if ruling.failures else ruling.approval)
+        leave_marks(self.transaction, entry, parents)
         note_labels(self.transaction, entry, parents)
         return Receipt(entry, detail=ruling.detail)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from fednode.admission.builtin.authority import offered
 from fednode.admission.builtin.zones import inherited_zone
-from fednode.admission.case import BINDING, CLOSED, REVOCATION
+from fednode.admission.state import BINDING, CLOSED, POLICY, REVOCATION
 from fednode.errors import AlreadyRecorded, Forbidden, InvalidInput, Lapsed
 from fednode.graph import kinds
 from fednode.graph.body import field_named
@@ -14,7 +14,6 @@ from fednode.graph.fields.values import decode_value
 from fednode.graph.header import Header
 from fednode.graph.names import is_delegated
 from fednode.partition.auth.caller import APPROVER, OPERATOR, OWNER, Caller
-from fednode.partition.commit.indexing import CURRENT_POLICY
 from fednode.partition.query import held
 from fednode.partition.restore.lost_history import check_not_across_gap
 from fednode.store.tables.nodes import NodeEntry
@@ -75,7 +74,7 @@ def _check_claim(transaction: Transaction, core: pb.Core, step: Header) -> None:
     queued = held(transaction, step.ref)
     if any(field.commitment for field in transaction.nodes.body(queued).fields):
         raise Lapsed(f"a field of {step.ref} was erased", cause=Lapsed.FOR_GOOD)
-    policy = transaction.marked(CURRENT_POLICY)
+    policy = transaction.marked(POLICY)
     if policy is not None and transaction.marked(REVOCATION, policy.header.ref.id.hex()):
         raise Lapsed(
             f"{step.ref} cannot be claimed while the policy in force is revoked",

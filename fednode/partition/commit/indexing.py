@@ -1,13 +1,17 @@
-"""Marks name the node that currently holds a role, so that admission need not search the log."""
+"""Indexes each new node, so that nobody need search the log for what is current or what waits.
+
+A mark is a row that gives the node for a role and a name. `fsck` runs this code to check them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from sys import maxsize
 
-from fednode.admission.case import BINDING, CLOSED, HOLDER, REVOCATION, SPENT, STATE
+from fednode.admission.state import CLOSED, slots_taken
 from fednode.graph import kinds
 from fednode.graph.header import Header
+from fednode.graph.refs import Ref
 from fednode.partition.query import held
 from fednode.store.tables.backlog import (
     CLAIMABLE,
@@ -23,17 +27,22 @@ from fednode.store.tables.filing import bounds_of
 from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Transaction
 
-CURRENT_POLICY = "policy"
 # The last erasure, if there has been any.
 ERASED = "erased"
 
 
-def leave_marks(transaction: Transaction, entry: NodeEntry, approval: Header | None = None) -> None:
-    """`approval` is the one that an admitted retry has spent."""
+def leave_marks(transaction: Transaction, entry: NodeEntry, parents: Sequence[NodeEntry]) -> None:
+    def header_of(ref: Ref) -> Header:
+        return held(transaction, ref).header
+
+    headers = (parent.header for parent in parents)
+    for role, name in slots_taken(entry.header, headers, header_of, transaction.marked):
+        transaction.mark(role, name, entry)
+    _update_backlog(transaction, entry)
+
+
+def _update_backlog(transaction: Transaction, entry: NodeEntry) -> None:
     header = entry.header
-    for role, name in marks_read_by_admission(header, approval):
-        if role != HOLDER or transaction.marked(role, name) is None:
-            transaction.mark(role, name, entry)
     core = header.core
     if core.queued:
         _enter(transaction, QUEUED, entry)
@@ -71,33 +80,6 @@ def step_of(transaction: Transaction, parent: NodeEntry) -> int:
     if parent.position >= 0 and parent.header.core.kind == kinds.OUTCOME:
         return held(transaction, parent.header.parents[0]).position
     return parent.position
-
-
-def marks_read_by_admission(header: Header, approval: Header | None) -> Iterator[tuple[str, str]]:
-    """Only the first holder of a delegation counts. For the others, the last mark does."""
-    core = header.core
-    kind = core.kind
-    if approval is not None:
-        yield SPENT, approval.ref.id.hex()
-    if kind in kinds.STEPS and kind != kinds.APPROVAL and core.HasField("under"):
-        yield HOLDER, core.lineage
-    if kind == kinds.MUTATION:
-        yield STATE, core.mutation.field
-    elif kind in (kinds.REPLY, kinds.CLOSE):
-        yield CLOSED, core.lineage
-    elif kind == kinds.BINDING:
-        yield BINDING, core.lineage
-    elif kind == kinds.POLICY:
-        yield CURRENT_POLICY, ""
-    elif kind == kinds.REVOCATION:
-        yield REVOCATION, core.parents[0].id.hex()
-
-
-def mark_name(role: str, name: str, lineage: str, policy: bytes) -> str:
-    """A citation leaves out what its own step implies."""
-    if role in (BINDING, CLOSED, HOLDER):
-        return lineage
-    return policy.hex() if role == REVOCATION else name
 
 
 def _answer(transaction: Transaction, header: Header) -> None:

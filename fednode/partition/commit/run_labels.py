@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from fednode.admission.builtin.authority import offered
 from fednode.admission.builtin.zones import inherited_zone, starting_zone
-from fednode.admission.case import BINDING
+from fednode.admission.state import BINDING
 from fednode.errors import AlreadyRecorded, ApprovalOutdated, InvalidInput
 from fednode.graph import kinds
 from fednode.graph.envelope import labels_reaching

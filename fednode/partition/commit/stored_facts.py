@@ -5,20 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from fednode.admission.case import (
-    REVOCATION,
-    STATE,
-    Folds,
-)
+from fednode.admission.case import Folds
 from fednode.admission.engines.base import ABSENT, Reads, Verdict
 from fednode.admission.engines.languages import Compile
 from fednode.admission.missing_inputs import Unavailable
 from fednode.admission.policy import EMPTY_POLICY, Policy, Rule
 from fednode.admission.policy_fields import PolicyFields
+from fednode.admission.state import POLICY, REVOCATION, STATE, slot_cited
 from fednode.errors import BadPolicy
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
-from fednode.partition.commit.indexing import CURRENT_POLICY, mark_name, step_of
+from fednode.partition.commit.indexing import step_of
 from fednode.store.tables.backlog import delegations_from
 from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Transaction
@@ -36,7 +33,7 @@ class Policies:
         self._compiled = (b"", EMPTY_POLICY)
 
     def current(self, transaction: Transaction) -> tuple[bytes, Policy]:
-        entry = transaction.marked(CURRENT_POLICY)
+        entry = transaction.marked(POLICY)
         if entry is None:
             return b"", EMPTY_POLICY
         id = entry.header.ref.id
@@ -78,7 +75,7 @@ class StoredFacts:
 
     def lookup(self, role: str, name: str) -> Header | None:
         policy = self.policy()[0] if role == REVOCATION else b""
-        entry = self._transaction.marked(role, mark_name(role, name, self._lineage, policy))
+        entry = self._transaction.marked(*slot_cited(role, name, self._lineage, policy))
         return None if entry is None else entry.header
 
     def state_names(self) -> Iterable[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from fednode.admission.state import POLICY
 from fednode.graph import kinds
 from fednode.graph.body import only
 from fednode.graph.header import Header
@@ -12,7 +13,6 @@ from fednode.graph.names import is_reserved
 from fednode.graph.refs import Ref
 from fednode.graph.validate import MAX_COUNT
 from fednode.partition.auth.caller import AGENT, Caller
-from fednode.partition.commit.indexing import CURRENT_POLICY
 from fednode.partition.disclosure.scope import Terms
 from fednode.partition.erasure import known_copies
 from fednode.partition.erasure.places import ValuePlace, as_now, entries_at, run_of
@@ -34,7 +34,7 @@ def withholding_from(tables: Tables, terms: Terms, positions: Iterable[int]) -> 
 def under_grant(tables: Tables, terms: Terms, *, future_fields: bool) -> Withholding:
     """For a new grant: what it would keep closed today, and what it could not."""
     positions = set(covered(tables, terms))
-    if policy := tables.nodes.marked(CURRENT_POLICY):
+    if policy := tables.nodes.marked(POLICY):
         positions.add(policy.position)
     withholding = withholding_from(tables, terms, positions)
     if not future_fields:

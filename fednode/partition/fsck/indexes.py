@@ -7,17 +7,13 @@ from collections.abc import Sequence
 from heapq import nlargest
 from typing import Any, cast
 
-from fednode.admission.builtin.approvals import is_retry
-from fednode.admission.case import SPENT
 from fednode.graph import kinds
 from fednode.graph.fields.values import decode_fields
-from fednode.graph.header import Header
 from fednode.partition import label_index
 from fednode.partition.census import LAST_CENSUS
 from fednode.partition.commit import handover
 from fednode.partition.commit.indexing import ERASED, leave_marks, stop_waiting
 from fednode.partition.fsck.report import FsckReport, require
-from fednode.partition.query import held
 from fednode.partition.restore import lost_history
 from fednode.proof import census
 from fednode.store.tables import backlog, runs
@@ -120,7 +116,7 @@ class ExpectedMarks:
 
     def add(self, entry: NodeEntry, parents: Sequence[NodeEntry]) -> None:
         core, as_transaction = entry.header.core, cast("Any", self)
-        leave_marks(as_transaction, entry, self._spent_by(entry.header, parents))
+        leave_marks(as_transaction, entry, parents)
         self._add_to_run(entry)
         if self._tracks_labels:
             label_index.note_labels(self, entry, parents)
@@ -158,17 +154,3 @@ class ExpectedMarks:
             self._work[core.lineage] = entry.position
         elif work is not None and runs.may_follow_work(core.lineage, core.kind):
             self._expected[runs.LAST_WORK, core.lineage] = work
-
-    def _spent_by(self, header: Header, parents: Sequence[NodeEntry]) -> Header | None:
-        core = header.core
-        if core.kind not in kinds.STEPS or core.kind == kinds.APPROVAL or core.observed:
-            return None
-        for position, parent in parents:
-            if (
-                position >= 0
-                and (parent.core.kind, parent.core.lineage) == (kinds.APPROVAL, core.lineage)
-                and self.marked(SPENT, parent.ref.id.hex()) is None
-                and is_retry(core, parent, held(self._tables, parent.parents[0]).header)
-            ):
-                return parent
-        return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from fednode.admission.case import CLOSED, REVOCATION, SPENT, STATE
+from fednode.admission.state import CLOSED, REVOCATION, SPENT, STATE
 from fednode.errors import AlreadyRecorded, InvalidInput, NotFound
 from fednode.graph import kinds
 from fednode.graph.fields.values import decode_fields

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from fednode.admission.policy_fields import policy_values
+from fednode.admission.state import POLICY
 from fednode.errors import AcrossGap, FednodeError, NotFound
 from fednode.graph import kinds
 from fednode.graph.names import own_lineage
-from fednode.partition.commit.indexing import CURRENT_POLICY
 from fednode.partition.events import Events
 from fednode.proof.verify.completeness import at_and_above
 from fednode.proof.verify.continuity import generation_name
@@ -59,12 +59,12 @@ def suspend_policy(transaction: Transaction, events: Events) -> None:
 
 
 def lacks_policy_since_gap(tables: Tables) -> bool:
-    gap, policy = _last_gap(tables), _marked(tables, CURRENT_POLICY)
+    gap, policy = _last_gap(tables), _marked(tables, POLICY)
     return gap is not None and (policy is None or policy.position < gap.position)
 
 
 def is_suspended(tables: Tables) -> bool:
-    policy = _marked(tables, CURRENT_POLICY)
+    policy = _marked(tables, POLICY)
     return policy is not None and policy.header.core.name == _SUSPENDED
 
 

@@ -8,6 +8,7 @@ from typing import Any, Unpack
 
 from fednode.admission.new_policies import policy_files, vet
 from fednode.admission.policy import Policy, parse_policy
+from fednode.admission.state import Current
 from fednode.errors import BadPolicy
 from fednode.files import StrPath
 from fednode.graph import kinds
@@ -139,18 +140,17 @@ def _judged(
     runs, cut = Completeness(evidence, Findings()), _cut(evidence, nodes)
     for log in evidence.logs.values():
         whole_below = 0 if log in runs.resumed_at else runs.shown_below(log, log.partition)
-        state: dict[str, Header] = {}
+        current = Current()
         for index, header in sorted(log.entries.items()):
             check_time()
             core = header.core
             if core.kind in kinds.STEPS and evidence.nodes[header.ref].log is log:
                 is_whole = core.lineage in runs.whole
                 known = ShownContext(
-                    evidence, state if index < whole_below else None, cut, is_whole
+                    evidence, current if index < whole_below else None, cut, is_whole
                 )
                 yield header, list(StepAudit(header, known).checks(policy))
-            if core.kind == kinds.MUTATION:
-                state[core.mutation.field] = header
+            current.add(header, header.parents, evidence.header)
 
 
 def _cut(evidence: Evidence, parents_first: Sequence[Node]) -> set[Ref]:

@@ -9,11 +9,21 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache, partial
 
-from fednode.admission.builtin.approvals import is_retry
-from fednode.admission.case import BINDING, PREDICATE_FIELD, REVOCATION, SPENT, STATE
+from fednode.admission.case import PREDICATE_FIELD
 from fednode.admission.missing_inputs import Lack, Needs
 from fednode.admission.policy_fields import PolicyFields
 from fednode.admission.replay import DIFFERS, SAME, PolicyCache, Replay, lacked_input, replay
+from fednode.admission.state import (
+    BINDING,
+    CLOSED,
+    HOLDER,
+    POLICY,
+    REVOCATION,
+    SPENT,
+    STATE,
+    Current,
+    approval_retried,
+)
 from fednode.errors import BadPolicy, Malformed
 from fednode.graph import kinds
 from fednode.graph.fields.values import VALUE_FIELD
@@ -128,13 +138,7 @@ class _Past:
         self._findings = findings
         self._shown_below = cache(partial(runs.shown_below, log))
         self._policy_lineage = own_lineage(log.partition, "policy")
-        self._policy = b""
-        self._revoked: set[bytes] = set()
-        self._state: dict[str, bytes] = {}
-        self._closed: set[str] = set()
-        self._bound: set[str] = set()
-        self._holders: dict[str, str] = {}
-        self._spent: set[Ref] = set()
+        self._current = Current()
         self._delegations: Counter[Ref] = Counter()
 
     def check(self, node: Shown, again: Replay | None) -> None:
@@ -150,7 +154,7 @@ class _Past:
             self._check_observed(node)
         if self._log in self._runs.resumed_at and header.core.kind not in kinds.OWN_EVENTS:
             self._check_recovery(node)
-        self._add(header)
+        self._current.add(header, node.parents, self._evidence.header)
 
     def _gap(self, node: Shown, code: str, detail: str = "") -> None:
         """Of a copy, nothing more is said than that it is one."""
@@ -162,20 +166,6 @@ class _Past:
             self._findings.gap(code, ref)
         elif node.log is self._log:
             self._findings.gap(code, ref, detail)
-
-    def _add(self, header: Header) -> None:
-        core = header.core
-        match core.kind:
-            case kinds.POLICY:
-                self._policy = header.ref.id
-            case kinds.REVOCATION:
-                self._revoked.add(core.parents[0].id)
-            case kinds.MUTATION:
-                self._state[core.mutation.field] = header.ref.id
-            case kinds.BINDING:
-                self._bound.add(core.lineage)
-            case kinds.CLOSE | kinds.REPLY:
-                self._closed.add(core.lineage)
 
     def _report(self, node: Shown, again: Replay) -> None:
         ref = node.header.ref
@@ -246,7 +236,7 @@ class _Past:
         core, ref = node.header.core, node.header.ref
         self._findings.gap("observed", ref)
         if core.kind != kinds.OUTCOME and (
-            core.lineage in self._closed or core.lineage in self._bound
+            self._current.id_of(CLOSED, core.lineage) or self._current.id_of(BINDING, core.lineage)
         ):
             self._findings.invalid("observed", ref, "a closed or bound run has an observed node")
 
@@ -258,7 +248,8 @@ class _Past:
         self._check_policy(node, core.decision.policy, cites, index)
         if cites or again.unset_state or again.read_all_state or kind == kinds.MUTATION:
             self._check_citations_exist(header, cites, index)
-            read = dict.fromkeys(self._state if again.read_all_state else again.unset_state, b"")
+            unset = self._current.names(STATE) if again.read_all_state else again.unset_state
+            read = dict.fromkeys(unset, b"")
             if kind == kinds.MUTATION and not is_refusal:
                 read[core.mutation.field] = core.mutation.prior
             read.update((name, id) for (role, name), id in cites.items() if role == STATE)
@@ -266,9 +257,9 @@ class _Past:
                 self._check_state(node, read, index)
         if is_refusal:
             return
-        if lineage in self._bound and (BINDING, "") not in cites:
+        if self._current.id_of(BINDING, lineage) and (BINDING, "") not in cites:
             self._findings.invalid("unbound", ref, "a step ignores the binding of its run")
-        if lineage in self._closed:
+        if self._current.id_of(CLOSED, lineage):
             self._findings.invalid("closed", ref, f"a step was admitted after {lineage} ended")
         if kind != kinds.APPROVAL:
             self._check_holder(core, ref)
@@ -283,10 +274,10 @@ class _Past:
         # A census need be no better witnessed than the node, of which that is said already.
         complete = index < self._shown_below(self._policy_lineage, node.witnessed)
         resumed = self._runs.resumed_at.get(self._log, index)
-        if self._is_stale(cited, self._policy, complete):
+        if self._is_stale(cited, self._current.id_of(POLICY), complete):
             self._findings.invalid("stale-policy", ref, "a decision ignores the policy in force")
         elif (
-            cited in self._revoked
+            self._current.id_of(REVOCATION, cited.hex())
             and (REVOCATION, "") not in cites
             and not lacked_input(node.header.core)
         ):
@@ -302,7 +293,7 @@ class _Past:
         # Any run may hold a mutation.
         complete = index < self._shown_below(self._log.partition)
         for name, cited in read.items():
-            if self._is_stale(cited, self._state.get(name, b""), complete):
+            if self._is_stale(cited, self._current.id_of(STATE, name), complete):
                 message = f"a decision ignores the current value of {name!r}"
                 self._findings.invalid("stale-state", node.header.ref, message)
         if not complete or self._log in self._runs.resumed_at:
@@ -313,25 +304,23 @@ class _Past:
         return cited != newest_shown and (complete or not cited or cited in self._log.index_of)
 
     def _check_holder(self, core: pb.Core, ref: Ref) -> None:
-        if core.HasField("under"):
-            holder = self._holders.setdefault(core.lineage, core.actor)
-            if holder != core.actor:
+        if core.HasField("under") and (id := self._current.id_of(HOLDER, core.lineage)):
+            holder = self._evidence.nodes[Ref(ref.partition, id)]
+            if holder.header.core.actor != core.actor:
                 self._findings.invalid("holder", ref, "two actors worked under one delegation")
 
     def _check_approvals(self, node: Shown, cites: _Cites) -> None:
-        core, ref = node.header.core, node.header.ref
-        for parent in node.parents:
-            approval = self._evidence.header(parent)
-            if approval is None or approval.core.kind != kinds.APPROVAL:
-                continue
-            if core.lineage not in self._runs.whole:
-                self._gap(node, "approval-currency")
-            refusal = self._evidence.header(approval.parents[0])
-            if refusal is None or not is_retry(core, approval, refusal):
-                continue
-            if parent in self._spent and (SPENT, parent.id.hex()) not in cites:
-                self._findings.invalid("approval-spent", ref, f"{parent} admitted two retries")
-            self._spent.add(parent)
+        core, header_of = node.header.core, self._evidence.header
+        parents = filter(None, map(header_of, node.parents))
+        approvals = [parent for parent in parents if parent.core.kind == kinds.APPROVAL]
+        if approvals and core.lineage not in self._runs.whole:
+            self._gap(node, "approval-currency")
+        if retried := approval_retried(core, approvals, header_of):
+            approval = retried[0].ref
+            slot = SPENT, approval.id.hex()
+            if self._current.id_of(*slot) and slot not in cites:
+                message = f"{approval} admitted two retries"
+                self._findings.invalid("approval-spent", node.header.ref, message)
 
     def _check_siblings(self, node: Shown, index: int) -> None:
         ref, lineage = node.header.ref, node.header.core.lineage

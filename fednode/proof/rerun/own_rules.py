@@ -5,18 +5,18 @@ Invariant: a rule passes only on inputs that the bundle shows.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fednode.admission.builtin.approvals import approval_of
 from fednode.admission.builtin.zones import zones_left
-from fednode.admission.case import STATE
 from fednode.admission.decide import Judge, failure_of, is_bare_no, passages, table_failures
 from fednode.admission.engines.base import ABSENT, Predicate, Verdict
 from fednode.admission.missing_inputs import Unavailable
 from fednode.admission.policy import ANY_ZONE, Policy, Rule
 from fednode.admission.replay import CitedFacts
+from fednode.admission.state import STATE, Current
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
@@ -41,8 +41,8 @@ class ShownContext:
     """What the bundle shows of the log before one step."""
 
     evidence: Evidence
-    # The mutation that last set each governed field. None unless the partition is shown whole.
-    state: Mapping[str, Header] | None
+    # None unless the partition is shown whole.
+    current: Current | None
     # The nodes that lack a parent, and those that descend from one within its partition.
     cut: set[Ref]
     in_whole_run: bool
@@ -58,11 +58,12 @@ class _Facts(CitedFacts):
 
     def __init__(self, header: Header, known: ShownContext) -> None:
         super().__init__(header, known.evidence, {})
-        self._state = known.state
+        self._current = known.current
 
     def lookup(self, role: str, name: str) -> Header | None:
-        if role == STATE and self._state is not None:
-            return self._state.get(name)
+        if role == STATE and self._current is not None:
+            id = self._current.id_of(STATE, name)
+            return self.header(self._header.local(id)) if id else None
         cited = super().lookup(role, name)
         if role == STATE and cited is None:
             raise Unavailable(
@@ -72,9 +73,9 @@ class _Facts(CitedFacts):
         return cited
 
     def state_names(self) -> Iterable[str]:
-        if self._state is None:
+        if self._current is None:
             raise Unavailable("a rule reads all of `state`, and the partition is not shown whole")
-        return self._state
+        return self._current.names(STATE)
 
 
 class StepAudit:

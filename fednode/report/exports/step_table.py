@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from fednode.admission.builtin.approvals import is_retry
-from fednode.admission.case import SPENT
+from fednode.admission.state import SPENT, is_retry
 from fednode.errors import LimitExceeded
 from fednode.graph import kinds
 from fednode.graph.node import Node

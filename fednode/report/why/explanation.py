@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from fednode.admission.case import STATE
+from fednode.admission.state import STATE
 from fednode.errors import NotFound
 from fednode.graph import kinds
 from fednode.graph.fields.values import VALUE_FIELD

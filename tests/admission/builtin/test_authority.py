@@ -5,7 +5,7 @@ import pytest
 
 from fednode.admission.builtin.authority import in_scope, narrows
 from fednode.admission.builtin.subjects import check_subject
-from fednode.admission.case import REVOCATION
+from fednode.admission.state import REVOCATION
 from fednode.errors import InvalidInput
 
 TERMS = {"to": "vendor.example", "actor": "agent", "scope": ["lookup-*"], "expires": 2_000}

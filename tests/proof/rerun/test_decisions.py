@@ -2,8 +2,8 @@
 
 import pytest
 
-from fednode.admission.case import CLOSED, HOLDER, REVOCATION, SPENT, STATE
 from fednode.admission.policy import EMPTY_POLICY
+from fednode.admission.state import CLOSED, HOLDER, REVOCATION, SPENT, STATE
 from fednode.graph.envelope import seal
 from fednode.v1 import node_pb2 as pb
 from tests.support.logs import COMMITTED_AT, RUN, check, codes

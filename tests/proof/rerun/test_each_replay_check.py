@@ -2,9 +2,9 @@
 
 import pytest
 
-from fednode.admission.case import BINDING, CLOSED, HOLDER, REVOCATION, SPENT, STATE
 from fednode.admission.missing_inputs import Needs, Unavailable
 from fednode.admission.replay import DIFFERS, NOT_RECHECKED, SAME, CitedFacts, replay
+from fednode.admission.state import BINDING, CLOSED, HOLDER, REVOCATION, SPENT, STATE
 from fednode.graph.body import withholding
 from fednode.graph.envelope import seal
 from fednode.v1 import node_pb2 as pb

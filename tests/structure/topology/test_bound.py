@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 import fednode
-from fednode.admission.case import BINDING
+from fednode.admission.state import BINDING
 from fednode.graph.proposal import Proposal
 from fednode.integrations.cage_export import export_run
 from fednode.partition.commit.stored_facts import StoredFacts

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fednode.admission.case import CLOSED
+from fednode.admission.state import CLOSED
 from fednode.errors import FednodeError, KeyConflict
 from fednode.federation.coordinator import Coordinator
 from fednode.graph.times import SECOND
