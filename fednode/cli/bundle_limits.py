@@ -1,4 +1,4 @@
-"""Holds a command that reads a bundle to its limits, even inside one call to a rule's engine."""
+"""Keeps a command that reads a bundle within its limits, even while a rule's engine runs."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ Limit = Annotated[
     typer.Option(
         "--limit",
         metavar="NAME=N",
-        help="Raise a bundle's limit on memory, bytes, values, seconds or wait. Repeats.",
+        help="Raise a limit on what reading a bundle may cost: memory, bytes, values, seconds or "
+        "wait, as in memory=4G. Repeatable.",
     ),
 ]
 

@@ -122,7 +122,7 @@ def _audit(
     report = verify(bundle, trust=manifest, expect=[RUN, wire], strict=True)
     _require(report.verdict == VERIFIED, f"the bundle is {report.verdict}")
     data = read_bytes(bundle)
-    _require(account.encode() not in data, "the bundle holds the account number")
+    _require(account.encode() not in data, "the bundle contains the account number")
     shown = next(node for node in report.nodes if node.ref == wire)
     _require(report.rechecked == report.decisions, "a decision could not be re-run")
     for line in report_lines(report):

@@ -14,35 +14,53 @@ if TYPE_CHECKING:
 Names = list[str] | None
 
 Reveal = Annotated[
-    Names, typer.Option("--reveal", metavar="NAME", help="Open this field. Repeats.")
+    Names, typer.Option("--reveal", metavar="NAME", help="Show this field's value. Repeatable.")
 ]
-RevealAll = Annotated[bool, typer.Option("--reveal-all", help="Open every field.")]
+RevealAll = Annotated[bool, typer.Option("--reveal-all", help="Show every field's value.")]
 Withhold = Annotated[
-    Names, typer.Option("--withhold", metavar="NAME", help="Never open this field. Repeats.")
+    Names,
+    typer.Option(
+        "--withhold",
+        metavar="NAME",
+        help="Redact this field, and any other that contains its value. Overrides --reveal and "
+        "--reveal-all. Repeatable.",
+    ),
 ]
 Kinds = Annotated[
-    Names, typer.Option("--kind", metavar="K", help="Only nodes of this kind. Repeats.")
+    Names,
+    typer.Option(
+        "--kind",
+        metavar="KIND",
+        help="Only nodes of this kind, such as tool or refusal. Repeatable.",
+    ),
 ]
 Zones = Annotated[
-    Names, typer.Option("--zone", metavar="Z", help="Only nodes in this zone. Repeats.")
+    Names, typer.Option("--zone", metavar="ZONE", help="Only nodes in this trust zone. Repeatable.")
 ]
 After = Annotated[
-    str | None, typer.Option("--after", metavar="T", help="Only nodes from this time on.")
+    str | None, typer.Option("--after", metavar="TIME", help="Only nodes at or after this time.")
 ]
 Before = Annotated[
     str | None,
     typer.Option(
-        "--before", metavar="T", help="Only nodes before this time, or before this day begins."
+        "--before", metavar="TIME", help="Only nodes before this time. A date means its start."
     ),
 ]
 Runs = Annotated[
     bool,
     typer.Option(
-        "--runs", help="Only the list of runs under each lineage, or of those in a period."
+        "--runs",
+        help="No nodes, only the list of runs under each lineage. --after and --before narrow it "
+        "to a period.",
     ),
 ]
 Governance = Annotated[
-    bool, typer.Option("--governance", help="Only the governance events behind each ref.")
+    bool,
+    typer.Option(
+        "--governance",
+        help="Only each ref's node and the approvals, delegations, zone changes, state changes "
+        "and cleared labels behind it.",
+    ),
 ]
 
 
@@ -56,5 +74,7 @@ def scope(only: Filters, reveal: Names, reveal_all: bool, withhold: Names) -> Sc
 
 def shown(runs: bool, governance: bool) -> str:
     if runs and governance:
-        raise InvalidInput("give --runs or --governance, not both")
+        raise InvalidInput(
+            "give --runs or --governance, not both", remedy="Make one bundle for each."
+        )
     return "runs" if runs else "governance" if governance else "nodes"

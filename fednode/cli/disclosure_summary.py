@@ -1,4 +1,4 @@
-"""Telling an owner what leaves in a bundle."""
+"""Tells an owner what a bundle or a grant shows, and what it keeps back."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def warnings(disclosed: Disclosed) -> Iterator[str]:
     yield from in_headers(disclosed.in_headers)
     yield from unsought(disclosed.unsought)
     if disclosed.lacking:
-        yield "An auditor may find it insufficient, since it does not hold everything:"
+        yield "An auditor may find it insufficient, since it lacks some evidence:"
         yield from (f"  {sentence}" for sentence in disclosed.lacking)
     if not disclosed.witnessed:
         yield "Its anchor has no quorum, so it verifies as insufficient. Disclose again later."
@@ -39,7 +39,7 @@ def warnings(disclosed: Disclosed) -> Iterator[str]:
 
 def copies(names: Sequence[str]) -> Iterator[str]:
     if names:
-        yield f"  also withheld, where it holds a withheld or erased value: {', '.join(names)}"
+        yield f"  also withheld, where it contains a withheld or erased value: {', '.join(names)}"
 
 
 def other_runs(lineages: Sequence[str]) -> Iterator[str]:
@@ -57,7 +57,7 @@ def unsought(names: Sequence[str]) -> Iterator[str]:
     for name in names:
         yield (
             f"Copies of {name!r} could not be sought, since it is already closed or erased. "
-            "An open field may hold its value."
+            "An open field may contain its value."
         )
 
 

@@ -23,9 +23,21 @@ from fednode.cli.help import Section
 from fednode.cli.output import EXIT_FAILED, EXIT_INVALID, complain
 from fednode.errors import FednodeError
 
-app = Section(
-    summary="Admit, record and prove AI agents' steps across organisations.", completion=True
-)
+# A paragraph that starts with \b keeps its lines.
+_ABOUT = """Check each step of an AI agent against a policy before it runs, and keep a
+tamper-evident audit trail that other companies can verify.
+
+\b
+A peer is this program, as one company runs it. Other terms:
+  lineage    The path that names a run, as in bank.example/payments/run-42.
+  partition  What one peer owns: the lineages under a prefix, and their log.
+  node       One record in the log, such as a step. Its id is called a ref.
+  anchor     A signed checkpoint of the log, which witnesses cosign.
+  manifest   The signed list of the companies and their keys.
+  bundle     A file of chosen nodes and their proofs, to verify offline.
+"""
+
+app = Section(summary=_ABOUT, completion=True)
 for commands in (
     run_peer,
     federate,
@@ -67,6 +79,6 @@ def main() -> None:
         sys.exit(EXIT_INVALID if error.code == "refused" else EXIT_FAILED)
     except OSError as error:
         complain(
-            FednodeError(str(error), remedy="Check the disk's space, and the path's permissions.")
+            FednodeError(str(error), remedy="Check the free disk space and the file's permissions.")
         )
         sys.exit(EXIT_FAILED)

@@ -9,38 +9,45 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _QUIET_SECONDS = 0.7
-_FRAMES = "|/-\\"
-
-
-class Progress:
-    """Whoever does the work may say how far it has got."""
-
-    detail = ""
 
 
 @contextmanager
-def progress(what: str) -> Iterator[Progress]:
-    state, done = Progress(), threading.Event()
-
-    def draw() -> None:
-        started, frame = time.monotonic(), 0
-        if done.wait(_QUIET_SECONDS):
-            return
-        while True:
-            seconds = time.monotonic() - started
-            line = f"{_FRAMES[frame % len(_FRAMES)]} {what} {state.detail} ({seconds:.0f} s)"
-            print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
-            frame += 1
-            if done.wait(0.15):
-                print("\r\x1b[K", end="", file=sys.stderr, flush=True)
-                return
-
-    painter = threading.Thread(target=draw, daemon=True)
+def progress(what: str) -> Iterator[None]:
+    done = threading.Event()
+    spinner = threading.Thread(target=_spin, args=(what, done), daemon=True)
     if sys.stderr.isatty():
-        painter.start()
+        spinner.start()
     try:
-        yield state
+        yield
     finally:
         done.set()
-        if painter.is_alive():
-            painter.join()
+        if spinner.is_alive():
+            spinner.join()
+
+
+def _spin(what: str, done: threading.Event) -> None:
+    started = time.monotonic()
+    if done.wait(_QUIET_SECONDS):
+        return
+    # Only now, since loading it takes as long as many commands do.
+    from rich.console import Console
+    from rich.live import Live
+    from rich.spinner import Spinner
+
+    console, spinner = Console(stderr=True), Spinner("line")
+
+    def frame() -> Spinner:
+        spinner.update(text=f"{what} ({time.monotonic() - started:.0f} s)")
+        return spinner
+
+    # Redirecting would send the command's output to the terminal, even if it is piped.
+    with Live(
+        console=console,
+        get_renderable=frame,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ):
+        # A signal or a limit can end the process at once, and the cursor would stay hidden.
+        console.show_cursor()
+        done.wait()

@@ -26,7 +26,7 @@ _OVERHEAD_BYTES = 40
 
 @dataclass
 class Batch:
-    """As much as one request holds, so that a file within the limits is all or nothing."""
+    """As much as fits in one request, so that a file within the limits is all or nothing."""
 
     source: str
     proposals: list[api.Proposal] = field(default_factory=list)
@@ -67,7 +67,7 @@ def read_batches(stream: BinaryIO, source: str) -> Iterator[Batch]:
 
 def _parse(line: bytes) -> api.Proposal | None:
     if len(line) > MAX_LINE_BYTES:
-        raise LimitExceeded(f"a line holds at most {MAX_LINE_BYTES >> 20} MiB")
+        raise LimitExceeded(f"a line may be at most {MAX_LINE_BYTES >> 20} MiB")
     text = decode_text(line, "it").strip()
     if not text:
         return None
@@ -107,5 +107,5 @@ def _decode_bytes(fields: Any, encodings: Any) -> None:
             fields[name] = base64.b64decode(fields[name], validate=True)
     except (AttributeError, KeyError, TypeError, ValueError):
         raise InvalidInput(
-            '`encodings` maps a field\'s name to "base64", and that field holds base64 text'
+            '`encodings` maps a field\'s name to "base64", and that field contains base64 text'
         ) from None

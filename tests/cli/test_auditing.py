@@ -5,6 +5,7 @@ import os
 import pty
 import select
 import stat
+import sys
 from contextlib import redirect_stderr
 
 import pytest
@@ -175,12 +176,21 @@ def test_a_preview_an_erasure_and_a_revocation_by_short_refs(paid, out, tmp_path
 
 def test_progress_shows_on_a_terminal_and_not_on_a_pipe(monkeypatch):
     monkeypatch.setattr("fednode.cli.progress._QUIET_SECONDS", 0)
+    monkeypatch.setenv("TERM", "xterm")
+    stdout = sys.stdout
     screen, terminal = pty.openpty()
     with open(screen, "rb", buffering=0) as seen, open(terminal, "w") as stderr:
         with redirect_stderr(stderr), progress("Erasing"):
-            assert select.select([seen], [], [], 60)[0]
-            assert b"Erasing" in seen.read(100)
-        assert seen.read(1000).endswith(b"\r\x1b[K")
+            shown = b""
+            while b"Erasing" not in shown:
+                assert select.select([seen], [], [], 60)[0]
+                shown += seen.read(1000)
+            assert shown.rfind(b"\x1b[?25h") > shown.rfind(b"\x1b[?25l"), "the cursor is hidden"
+            assert sys.stdout is stdout
+        shown = b""
+        while select.select([seen], [], [], 0.1)[0]:
+            shown += seen.read(1000)
+        assert shown.endswith(b"\x1b[2K")
     reader, writer = os.pipe()
     with open(reader, "rb") as seen:
         with open(writer, "w") as stderr, redirect_stderr(stderr), progress("Erasing"):

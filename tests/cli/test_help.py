@@ -40,6 +40,19 @@ def test_help_has_a_summary_and_an_example_that_parses(path):
         example.make_context("fednode", words)
 
 
+def test_the_help_lists_every_command_under_a_heading_and_defines_the_terms():
+    shown = CliRunner().invoke(app, ["--help"]).stdout
+    assert "Commands:" not in shown
+    for term in ("partition", "lineage", "anchor", "bundle"):
+        assert re.search(rf"^    {term}  ", shown, re.MULTILINE)
+
+
+def test_starting_loads_no_heavy_library():
+    code = "import sys, fednode.cli.main; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"grpc", "trio", "rich", "sqlite3", "google.protobuf"}.intersection(loaded)
+
+
 def read_until(terminal, pattern):
     seen = ""
     while not (found := re.search(pattern, seen)):

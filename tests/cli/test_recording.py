@@ -57,7 +57,7 @@ def test_a_bad_line_is_named_and_nothing_is_stored(bank, lines, row, cause):
 def test_an_empty_file_is_pointed_out(bank):
     done = cli("commit", "-", "-C", bank, "--json", stdin=b"\n")
     assert done.out == ""
-    assert "holds no proposal" in done.err
+    assert "has no proposal" in done.err
 
 
 def test_a_refusal_is_stored_and_exits_1(bank, lines, tmp_path):

@@ -136,7 +136,7 @@ def test_other_capitals_do_not_pass_for_an_empty_run(bank, command):
 
 def test_an_empty_answer_says_so(bank):
     done = bank.cli("query", "--lineage", RUN, "--zone", "Default")
-    assert (done.out, "Capitals count" in done.err) == ("", True)
+    assert (done.out, "case-sensitive" in done.err) == ("", True)
 
 
 def test_a_query_takes_a_short_ref(bank):

@@ -12,7 +12,16 @@ import typer
 from fednode.cli import disclosure_options, disclosure_summary, verify_options
 from fednode.cli.bundle_limits import Limit, confined
 from fednode.cli.help import Section
-from fednode.cli.options import HERE, Directory, Json, Out, Since, Targets, TimestampRoot, Trust
+from fednode.cli.options import (
+    HERE,
+    IgnoredDirectory,
+    Json,
+    Out,
+    Since,
+    Targets,
+    TimestampRoot,
+    Trust,
+)
 from fednode.cli.output import answer, conclude, count, report_lines, say, warn
 from fednode.cli.progress import progress
 from fednode.files import check_not_an_input
@@ -31,7 +40,10 @@ app = Section("Audit")
 @confined
 def fetch(
     targets: Targets,
-    grant: Annotated[list[Path], typer.Option(metavar="FILE", help="An owner's grant. Repeats.")],
+    grant: Annotated[
+        list[Path],
+        typer.Option(metavar="FILE", help="A grant file from one partition's owner. Repeatable."),
+    ],
     trust: Trust,
     out: Out,
     runs: disclosure_options.Runs = False,
@@ -45,10 +57,14 @@ def fetch(
     allow: verify_options.Allow = None,
     strict: verify_options.Strict = False,
     _limit: Limit = None,
-    _directory: Directory = HERE,
+    _directory: IgnoredDirectory = HERE,
     as_json: Json = False,
 ) -> None:
-    """Ask each owner for its part, verify the answers, and write them as one bundle."""
+    """Download a bundle from the peers that gave you grants, and verify it.
+
+    It follows the work from one company to the next, and joins their answers in one file. The exit
+    code is that of `fednode verify`.
+    """
     from fednode.sdk.client import fetch as fetching
 
     with progress("Fetching"):
@@ -65,14 +81,19 @@ def fetch(
             **disclosure_options.filters(kinds, zones, after, before),
         )
     for gap in fetched.gaps:
-        warn(f"The bundle ends short of {gap.partition}: {gap.reason}")
+        warn(f"The bundle lacks the part from {gap.partition}: {gap.reason}")
     conclude(fetched.report, as_json, gaps=[asdict(gap) for gap in fetched.gaps])
 
 
 @app.command(epilog="Example: fednode verify decision.fedproof --trust federation.txt")
 @confined
 def verify(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The bundle, or a fork proof.")],
+    file: Annotated[
+        Path,
+        typer.Argument(
+            metavar="FILE", help="A bundle (.fedproof), or a proof from `fednode fork export`."
+        ),
+    ],
     trust: Trust,
     expect: verify_options.Whole = None,
     expect_runs: verify_options.Runs = None,
@@ -86,10 +107,17 @@ def verify(
     allow: verify_options.Allow = None,
     strict: verify_options.Strict = False,
     _limit: Limit = None,
-    _directory: Directory = HERE,
+    _directory: IgnoredDirectory = HERE,
     as_json: Json = False,
 ) -> None:
-    """Check a bundle, offline. Exits 0 verified, 1 invalid, 3 insufficient or 4 untrusted."""
+    """Check offline that a bundle is authentic and has not been tampered with.
+
+    It checks the signatures and proofs, and re-runs the policy's decisions. To also check that
+    nothing was left out, say what you expect with --expect.
+
+    Exits 0 if verified, 1 if invalid, 3 if the evidence is insufficient, and 4 if its signers are
+    not in your manifest.
+    """
     from fednode.proof import verifier
 
     not_before = None if max_age is None else verify_options.ago(max_age)
@@ -115,9 +143,11 @@ def verify(
 @app.command(epilog="Example: fednode audit run.fedproof --trust federation.txt --rules mine.toml")
 @confined
 def audit(
-    file: Annotated[Path, typer.Argument(metavar="BUNDLE", help="The bundle.")],
+    file: Annotated[Path, typer.Argument(metavar="BUNDLE", help="The bundle (.fedproof).")],
     trust: Trust,
-    rules: Annotated[Path, typer.Option(metavar="FILE", help="Your own policy, in TOML.")],
+    rules: Annotated[
+        Path, typer.Option(metavar="FILE", help="Your rules, written as a policy in TOML.")
+    ],
     expect: verify_options.Whole = None,
     expect_runs: verify_options.Runs = None,
     expect_absent: verify_options.Absent = None,
@@ -130,12 +160,12 @@ def audit(
     allow: verify_options.Allow = None,
     strict: verify_options.Strict = False,
     _limit: Limit = None,
-    _directory: Directory = HERE,
+    _directory: IgnoredDirectory = HERE,
     as_json: Json = False,
 ) -> None:
-    """Verify a bundle, then judge its steps by your own rules.
+    """Verify a bundle, then check its steps against your own rules.
 
-    Exits 1 if any step fails, and otherwise 3 if any cannot be judged.
+    Exits 1 if any step breaks them, and otherwise 3 if any step cannot be judged.
     """
     from fednode.proof.report import INVALID, UNTRUSTED
     from fednode.proof.rerun import audit as auditing
@@ -207,7 +237,7 @@ def _audit_summary(found: Audit) -> Iterator[str]:
 )
 @confined
 def report(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The bundle.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The bundle (.fedproof).")],
     trust: Trust,
     out: Out,
     expect: verify_options.Whole = None,
@@ -222,10 +252,13 @@ def report(
     allow: verify_options.Allow = None,
     strict: verify_options.Strict = False,
     _limit: Limit = None,
-    _directory: Directory = HERE,
+    _directory: IgnoredDirectory = HERE,
     as_json: Json = False,
 ) -> None:
-    """Verify a bundle, and write it as one HTML page. Exits as `verify` does."""
+    """Verify a bundle, and write an HTML report of it.
+
+    The report is one file that opens offline. The exit code is that of `fednode verify`.
+    """
     from fednode.cli.report_file import write_page
     from fednode.proof.verifier import verify
 
@@ -275,26 +308,34 @@ def report(
 )
 @confined
 def narrow(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The bundle.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The bundle (.fedproof).")],
     out: Out,
     keep: Annotated[
         list[str] | None,
-        typer.Option(metavar="TARGET", help="Keep only this ref's ancestry, or lineage. Repeats."),
+        typer.Option(
+            metavar="TARGET",
+            help="Keep only the runs under this lineage, or this ref and all that led to it. "
+            "Repeatable.",
+        ),
     ] = None,
     withhold: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME", help="Close this field, and any that holds its value. Repeats."
+            metavar="NAME",
+            help="Redact this field, and any other that contains its value. Repeatable.",
         ),
     ] = None,
     withhold_all: Annotated[
-        bool, typer.Option("--withhold-all", help="Close every field, and the text of every rule.")
+        bool, typer.Option("--withhold-all", help="Redact every field, and the text of every rule.")
     ] = False,
     _limit: Limit = None,
-    _directory: Directory = HERE,
+    _directory: IgnoredDirectory = HERE,
     as_json: Json = False,
 ) -> None:
-    """Make a bundle that shows less. It needs no key and no manifest."""
+    """Redact a bundle: make a copy with fewer nodes or fields.
+
+    It needs no key and checks no signature, so verify the result.
+    """
     from fednode.proof import editing
 
     with progress("Narrowing"):
@@ -307,13 +348,18 @@ def narrow(
 @app.command(epilog="Example: fednode merge bank.fedproof vendor.fedproof --out both.fedproof")
 @confined
 def merge(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="The bundles.")],
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="The bundles (.fedproof).")
+    ],
     out: Out,
     _limit: Limit = None,
-    _directory: Directory = HERE,
+    _directory: IgnoredDirectory = HERE,
     as_json: Json = False,
 ) -> None:
-    """Join bundles into one. It needs no key and no manifest."""
+    """Combine several bundles into one.
+
+    It needs no key and checks no signature, so verify the result.
+    """
     from fednode.proof import editing
 
     with progress("Merging"):

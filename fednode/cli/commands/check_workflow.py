@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fednode.cli.help import Section
-from fednode.cli.options import HERE, Directory, Json
+from fednode.cli.options import HERE, IgnoredDirectory, Json
 from fednode.cli.output import EXIT_INVALID, answer, count
 from fednode.errors import InvalidInput
 
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from fednode.structure.plan_analysis import Analysis
 
 app = Section("Check a workflow")
-plan = app.group("plan", "Check a plan before it runs.")
-topology = app.group("topology", "Check runs against declared topologies.")
+plan = app.group("plan", "Check a plan of steps before it runs.")
+topology = app.group("topology", "Check a run against the graph of steps that it may take.")
 
 
 class Drawing(StrEnum):
@@ -29,17 +29,27 @@ class Drawing(StrEnum):
 
 @plan.command("check", epilog="Example: fednode plan check plan.json --strict")
 def check_plan(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A szl.governed-graph/v1 contract.")],
+    file: Annotated[
+        Path,
+        typer.Argument(metavar="FILE", help="The plan: JSON in the format szl.governed-graph/v1."),
+    ],
     strict: Annotated[
-        bool, typer.Option("--strict", help="Also block on the gaps that the format leaves.")
+        bool,
+        typer.Option("--strict", help="Also reject plans for risks that the format itself allows."),
     ] = False,
     draw: Annotated[
-        Drawing | None, typer.Option(help="Print a drawing; with --json, under the key drawing.")
+        Drawing | None,
+        typer.Option(
+            help="Print the plan as a diagram. With --json it is under the key `drawing`."
+        ),
     ] = None,
-    _directory: Directory = HERE,
+    _directory: IgnoredDirectory = HERE,
     as_json: Json = False,
 ) -> None:
-    """Say whether a plan is ready, and exit 1 if not. This authorises nothing."""
+    """Check that a plan is ready to run, and show its order of steps.
+
+    Exits 1 if it is not ready. This authorises nothing: the policy still judges each step.
+    """
     from fednode.files import read_json
     from fednode.report.exports.plan_drawing import DRAWINGS
     from fednode.structure.contract import parse_contract
@@ -82,15 +92,26 @@ def _plan_lines(analysis: Analysis) -> Iterator[str]:
 )
 def check_topology(
     file: Annotated[
-        Path, typer.Argument(metavar="BUNDLE", help='A CAGE bundle, or {"bundle", "topology"}.')
+        Path,
+        typer.Argument(
+            metavar="BUNDLE",
+            help="A CAGE bundle, or a JSON object with the keys `bundle` and `topology`.",
+        ),
     ],
     topology_file: Annotated[
-        Path | None, typer.Option("--topology", metavar="FILE", help="The topology to hold it to.")
+        Path | None,
+        typer.Option(
+            "--topology", metavar="FILE", help="The topology. It overrides one in BUNDLE."
+        ),
     ] = None,
-    _directory: Directory = HERE,
+    _directory: IgnoredDirectory = HERE,
     as_json: Json = False,
 ) -> None:
-    """Check a CAGE bundle, and its edges if there is a topology. Exits 1 if it is invalid."""
+    """Check a CAGE bundle, and that its run follows a topology.
+
+    A CAGE bundle is a JSON record of one run. A topology says which step may follow which. With no
+    topology, only the bundle itself is checked. Exits 1 if it is invalid.
+    """
     from fednode.structure.topology import cage
     from fednode.structure.topology.cage import read_document
 
@@ -99,7 +120,7 @@ def check_topology(
         # The caller's topology wins over one that came with the bundle.
         declared = read_document(topology_file)
         if declared is None:
-            raise InvalidInput(f"{topology_file} holds null, not a topology")
+            raise InvalidInput(f"{topology_file} contains null, not a topology")
     problems = cage.check_bundle(bundle, declared)
     if problems:
         more = " or more" if len(problems) == cage.MAX_PROBLEMS else ""

@@ -11,7 +11,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fednode.cli.help import Section
-from fednode.cli.options import HERE, Directory, Json, Out, TokenFile, Trust, pairs, reach
+from fednode.cli.options import (
+    HERE,
+    Directory,
+    IgnoredDirectory,
+    Json,
+    Out,
+    TokenFile,
+    Trust,
+    pairs,
+    reach,
+)
 from fednode.cli.output import (
     EXIT_FAILED,
     EXIT_INSUFFICIENT,
@@ -29,11 +39,11 @@ if TYPE_CHECKING:
     from fednode.trust.drafting import Draft
 
 app = Section("Federate")
-federation = app.group("federation", "The manifest: who the members are, and who witnesses whom.")
-keys = app.group("key", "The private keys of a peer or an evaluator.")
-anchors = app.group("anchor", "Signed heads of the log, cosigned by its witnesses.")
+federation = app.group("federation", "Set up or change the manifest, which lists the members.")
+keys = app.group("key", "Rotate, encrypt and decrypt private keys.")
+anchors = app.group("anchor", "Create, publish and verify signed checkpoints of the log.")
 
-ManifestFile = Annotated[Path, typer.Argument(metavar="FILE", help="The manifest.")]
+ManifestFile = Annotated[Path, typer.Argument(metavar="FILE", help="The manifest file.")]
 _PINNED = (
     "Tokens and grants pin the old certificate, so they stop working then. Make new ones, or "
     "put the new `certificate` from identity.json in each file."
@@ -46,47 +56,82 @@ _PINNED = (
 def create(
     file: ManifestFile,
     identities: Annotated[
-        list[Path] | None, typer.Argument(metavar="IDENTITY...", help="Each peer's identity.json.")
+        list[Path] | None,
+        typer.Argument(
+            metavar="IDENTITY...", help="The identity.json of each peer to add or update."
+        ),
     ] = None,
     previous: Annotated[
-        Path | None, typer.Option("--from", metavar="OLD", help="Draft the version after this one.")
+        Path | None,
+        typer.Option(
+            "--from", metavar="OLD", help="The current manifest. Draft the version that follows it."
+        ),
     ] = None,
     remove: Annotated[
         list[str] | None,
-        typer.Option(metavar="PREFIX", help="Drop a partition, or an outside witness."),
+        typer.Option(
+            metavar="PREFIX", help="Remove this partition or outside witness. Repeatable."
+        ),
     ] = None,
     witnesses: Annotated[
-        list[str] | None, typer.Option(metavar="PREFIX=A,B", help="Choose a partition's witnesses.")
+        list[str] | None,
+        typer.Option(metavar="PREFIX=A,B", help="Choose a partition's witnesses. Repeatable."),
     ] = None,
     tolerate: Annotated[
-        list[str] | None, typer.Option(metavar="PREFIX=F", help="How many of them may lie.")
+        list[str] | None,
+        typer.Option(
+            metavar="PREFIX=N",
+            help="How many of a partition's witnesses may be dishonest. This sets its quorum. "
+            "Repeatable.",
+        ),
     ] = None,
     head: Annotated[
         list[Path] | None,
         typer.Option(
-            metavar="ANCHOR", help="Where old keys or witnesses end. Default: as -C knows."
+            metavar="ANCHOR",
+            help="The last anchor for which a replaced key or witness counts. Default: the "
+            "newest witnessed one that the peer in -C can find. Repeatable.",
         ),
     ] = None,
     unanchored: Annotated[
-        list[str] | None, typer.Option(metavar="PREFIX", help="That partition has no anchor yet.")
+        list[str] | None,
+        typer.Option(
+            metavar="PREFIX",
+            help="Instead of --head, for a partition that has never made an anchor. Repeatable.",
+        ),
     ] = None,
     outside_witness: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=VKEY[,URL]", help="List a witness that is not a member."),
+        typer.Option(
+            metavar="NAME=VKEY[,URL]",
+            help="Add a witness that is not a member, with its verifier key and URL. Repeatable.",
+        ),
     ] = None,
     handover: Annotated[
         list[str] | None,
-        typer.Option(metavar="PREFIX=REF", help="The node by which a prefix was given up."),
+        typer.Option(
+            metavar="PREFIX=REF",
+            help="Split off this prefix, with the ref that `fednode federation handover` "
+            "printed. Repeatable.",
+        ),
     ] = None,
     directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
-    """Draft a manifest, or its next version. By default, members witness each other."""
+    """Draft a manifest, or its next version.
+
+    The manifest lists each member's keys, addresses and witnesses. By default, members witness each
+    other. Next, the members run `fednode federation sign` on the draft, and then `fednode
+    federation join`.
+    """
     from fednode.peer.admin.manifest import create_manifest, read_outside_witness
 
     tolerated = pairs("--tolerate", tolerate)
     if not all(number.isdecimal() and len(number) < 10 for number in tolerated.values()):
-        raise InvalidInput("--tolerate takes PREFIX=F, where F is a small whole number")
+        raise InvalidInput(
+            "--tolerate takes PREFIX=N, where N is a small whole number",
+            remedy="Write it as in bank.example=1.",
+        )
     summary = create_manifest(
         file,
         identities or (),
@@ -113,19 +158,27 @@ def create(
 def sign(
     file: ManifestFile,
     replace_draft: Annotated[
-        bool, typer.Option("--replace-draft", help="Give up a draft that nobody has joined.")
+        bool,
+        typer.Option(
+            "--replace-draft",
+            help="Sign although you signed another draft of this version, which nobody has joined.",
+        ),
     ] = False,
     abandon_parents: Annotated[
         bool,
         typer.Option(
             "--abandon-parents",
-            help="Remove a partition although parents from it lose their proof.",
+            help="Sign a partition's removal although some of its nodes, which yours depend on, "
+            "can then never be proven.",
         ),
     ] = False,
     directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
-    """Check a draft against this peer's keys and log, and add this member's signature in place."""
+    """Add this member's signature to a draft manifest.
+
+    It first checks the draft against this peer's keys and log, and then changes FILE in place.
+    """
     from fednode.peer.admin.manifest import sign_manifest
     from fednode.peer.directory import PeerDirectory
 
@@ -142,7 +195,10 @@ def sign(
 def join(
     file: ManifestFile, directory: Directory = HERE, token: TokenFile = None, as_json: Json = False
 ) -> None:
-    """Install a fully signed manifest. A running peer takes it at once."""
+    """Install a fully signed manifest.
+
+    A running peer uses it at once, and passes it on to the others.
+    """
     with reach(directory, token) as peer:
         version = peer.join(file)
         answer(as_json, {"version": version}, f"{peer.partition} has joined version {version}.")
@@ -150,15 +206,27 @@ def join(
 
 @federation.command(epilog="Example: fednode federation move --listen 10.0.0.7:7400 -C bank")
 def move(
-    listen: Annotated[str | None, typer.Option(metavar="H:P", help="For other peers.")] = None,
-    api: Annotated[str | None, typer.Option(metavar="H:P", help="For agents and auditors.")] = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="The new address for other peers.")
+    ] = None,
+    api: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="The new address for agents and auditors."),
+    ] = None,
     advertise: Annotated[
-        str | None, typer.Option(metavar="HOST", help="The host that others dial.")
+        str | None,
+        typer.Option(
+            metavar="HOST",
+            help="The host name that others connect to, if it is not the one listened on.",
+        ),
     ] = None,
     directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
-    """Announce new addresses. The peer moves when it joins a manifest that lists them."""
+    """Prepare to change this peer's addresses.
+
+    The peer keeps the old ones until it joins a manifest that lists the new ones.
+    """
     from fednode.peer.admin.rotation import stage_move
     from fednode.peer.directory import PeerDirectory
 
@@ -168,18 +236,26 @@ def move(
         {"peer_address": staged.peer_address, "api_address": staged.api_address},
         f"Announced {staged.peer_address} for peers, and {staged.api_address} for agents.",
         *_next_steps(directory),
-        "Tokens and grants hold the address for agents. If it changes, edit `address` in each.",
+        "Tokens and grants contain the address for agents. If it changes, edit `address` in each.",
     )
 
 
 @federation.command(epilog="Example: fednode federation handover bank.example/eu -C bank")
 def handover(
-    prefix: Annotated[str, typer.Argument(metavar="PREFIX", help="One that holds no lineage.")],
+    prefix: Annotated[
+        str,
+        typer.Argument(
+            metavar="PREFIX", help="A longer prefix of this partition, with no run under it."
+        ),
+    ],
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Give up a longer prefix for good, and print the ref that `create --handover` cites."""
+    """Give up part of this partition, so that another peer can own it.
+
+    This cannot be undone. It prints a ref, to pass to `fednode federation create --handover`.
+    """
     with reach(directory, token) as peer:
         node = peer.hand_over(prefix)
     answer(as_json, node.to_json(), node.ref)
@@ -245,15 +321,23 @@ def _outages(summary: Summary) -> list[str]:
 
 @keys.command(epilog="Example: fednode key rotate log -C bank")
 def rotate(
-    role: Annotated[str, typer.Argument(metavar="KEY", help="log, witness, admin or tls.")],
+    role: Annotated[
+        str, typer.Argument(metavar="KEY", help="Which key: log, witness, admin or tls.")
+    ],
     admin_key: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Take the key that another peer of this member staged."),
+        typer.Option(
+            metavar="FILE",
+            help="Use the new admin key that another of your peers has already made.",
+        ),
     ] = None,
     directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
-    """Stage a new key. The peer keeps the old one until it joins a manifest that lists the new."""
+    """Prepare a new private key.
+
+    The peer keeps using the old key until it joins a manifest that lists the new one.
+    """
     from fednode.peer.admin.rotation import TLS, stage_key
     from fednode.peer.directory import IDENTITY, PeerDirectory
 
@@ -271,12 +355,18 @@ def rotate(
 def encrypt(
     new_passphrase_file: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Default: $FEDNODE_PASSPHRASE_FILE, else it asks."),
+        typer.Option(
+            metavar="FILE",
+            help="A file with the new passphrase. Default: $FEDNODE_PASSPHRASE_FILE, or a prompt.",
+        ),
     ] = None,
     directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
-    """Encrypt the keys of a stopped peer or evaluator with a passphrase, or change it."""
+    """Encrypt the private keys with a passphrase, or change the passphrase.
+
+    Stop the peer or the evaluator first.
+    """
     from fednode.peer.admin.key_encryption import encrypt_keys, key_owner
     from fednode.peer.keys import read_passphrase
 
@@ -286,13 +376,16 @@ def encrypt(
         as_json,
         {"encrypted": names},
         f"Encrypted {', '.join(names) or 'nothing'}.",
-        "A lost passphrase cannot be recovered. Backups hold the keys as they were before.",
+        "A lost passphrase cannot be recovered. Backups still have the keys as they were before.",
     )
 
 
 @keys.command(epilog="Example: fednode key decrypt -C bank")
 def decrypt(directory: Directory = HERE, as_json: Json = False) -> None:
-    """Store the keys of a stopped peer or evaluator with no passphrase."""
+    """Remove the passphrase from the private keys.
+
+    Stop the peer or the evaluator first.
+    """
     from fednode.peer.admin.key_encryption import decrypt_keys, key_owner
 
     names = decrypt_keys(key_owner(directory))
@@ -304,13 +397,22 @@ def decrypt(directory: Directory = HERE, as_json: Json = False) -> None:
 def create_anchor(
     out: Out,
     unwitnessed: Annotated[
-        bool, typer.Option("--unwitnessed", help="Sign even with no witness in reach.")
+        bool,
+        typer.Option(
+            "--unwitnessed",
+            help="Sign even if no witness can be reached. Use it only on the one, newest copy of "
+            "the peer: otherwise it forks the log.",
+        ),
     ] = False,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Anchor now, wait briefly for the quorum, and write the note. Exits 3 with no quorum."""
+    """Anchor the log now, and write the anchor to a file.
+
+    It waits briefly for the witnesses to cosign. If too few do, it still writes the file, and exits
+    3 unless --unwitnessed is given.
+    """
     from fednode.files import write_file
 
     with reach(directory, token) as peer:
@@ -330,7 +432,9 @@ def create_anchor(
         folders = [one for one in local.config.publish.to if not one.startswith("s3://")]
         _publish(local, folders, local.path)
     if not anchor.witnessed and not unwitnessed:
-        warn("It has no quorum yet. Run this again once the witnesses are in reach.")
+        warn(
+            "It has no quorum yet: too few witnesses cosigned. Try again once they can be reached."
+        )
         raise typer.Exit(EXIT_INSUFFICIENT)
 
 
@@ -339,13 +443,18 @@ def publish_anchor(
     to: Annotated[
         list[str] | None,
         typer.Option(
-            "--to", metavar="LOCATION", help="A directory or s3://BUCKET/PREFIX. Repeats."
+            "--to",
+            metavar="LOCATION",
+            help="A directory or s3://BUCKET/PREFIX. Default: as in fednode.toml. Repeatable.",
         ),
     ] = None,
     directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
-    """Publish the newest anchor and the log's tiles, by default where fednode.toml says."""
+    """Publish the newest anchor, and the log's hashes as static tiles.
+
+    With these, anyone can check that the log was only ever appended to.
+    """
     from fednode.peer.directory import PeerDirectory
 
     local = PeerDirectory.load(directory)
@@ -360,7 +469,7 @@ def publish_anchor(
         answer(
             as_json,
             {"location": location, "origin": origin, "size": size},
-            f"{location} holds {origin} at size {size:,}.",
+            f"{location} has {origin} at size {size:,}.",
         )
     if len(published) < len(locations):
         raise typer.Exit(EXIT_FAILED)
@@ -394,22 +503,29 @@ def _publish(
     "verify", epilog="Example: fednode anchor verify anchor.txt --trust federation.txt"
 )
 def verify_anchor(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The anchor.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The anchor file.")],
     trust: Trust,
     since: Annotated[
         Path | None,
-        typer.Option("--since", metavar="OLDER", help="An anchor kept earlier, to be extended."),
+        typer.Option(
+            "--since", metavar="OLDER", help="An older anchor, which this one must extend."
+        ),
     ] = None,
     tiles: Annotated[
         str | None,
         typer.Option(
-            "--tiles", metavar="LOCATION", help="Where the log is published: a directory or a URL."
+            "--tiles",
+            metavar="LOCATION",
+            help="With --since: the directory or URL where the log is published.",
         ),
     ] = None,
-    _directory: Directory = HERE,
+    _directory: IgnoredDirectory = HERE,
     as_json: Json = False,
 ) -> None:
-    """Check an anchor's signature and its quorum, and that it extends an older one."""
+    """Check an anchor's signature and its witnesses' cosignatures.
+
+    With --since, also check that the log was only appended to between the two anchors.
+    """
     from fednode.federation.anchoring.publication import published_tree
     from fednode.proof import anchors as checks
     from fednode.store.blobs.objects import objects_at
@@ -418,7 +534,7 @@ def verify_anchor(
     note, federation = checks.read_note(file), Federation.read(trust)
     if since is None:
         if tiles is not None:
-            raise InvalidInput("--tiles needs --since", remedy="Name the older anchor too.")
+            raise InvalidInput("--tiles needs --since", remedy="Add --since with an older anchor.")
         conclude(checks.verify_anchor(note, federation), as_json)
     trees = None if tiles is None else partial(published_tree, objects=objects_at(tiles))
     older = checks.read_note(since)

@@ -27,12 +27,12 @@ if TYPE_CHECKING:
     from fednode.sdk.client.erasure import Erasure, Place
 
 app = Section("Give out evidence")
-grants = app.group("grant", "Files that let an auditor fetch evidence.")
+grants = app.group("grant", "Let an auditor fetch bundles from this peer.")
 
 _WHERE = {
     "field": "the field {field}",
     "sent": "the field {field}, sent to {partition}. Only {partition} can erase its copy",
-    "own-event": "the field {field} of a policy or another own event, which cannot be erased",
+    "own-event": "the field {field} of a policy, a grant or the like, which cannot be erased",
     "header": "its header or a field's name, which cannot be erased",
     "key": "its key, which cannot be erased",
     "damaged": "its fields are damaged, so they could not be searched",
@@ -46,7 +46,8 @@ def disclose(
     targets: Targets,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="The bundle to write.")] = None,
     preview: Annotated[
-        bool, typer.Option("--preview", help="Show exactly what would leave, and write no file.")
+        bool,
+        typer.Option("--preview", help="Print what the bundle would contain, and write no file."),
     ] = False,
     reveal: disclosure_options.Reveal = None,
     reveal_all: disclosure_options.RevealAll = False,
@@ -62,14 +63,17 @@ def disclose(
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Write a bundle: for a ref its ancestry, for a lineage every node under it.
+    """Write a bundle: an audit trail that others can verify offline.
 
-    Fields are withheld unless revealed.
+    Every field's value is redacted unless you name it with --reveal, or give --reveal-all. Use
+    --preview to see what the bundle would show.
     """
     from fednode.sdk.client.nearest_lineage import probably_meant
 
     if out is None and not preview:
-        raise InvalidInput("give --out FILE, or --preview")
+        raise InvalidInput(
+            "give --out FILE, or --preview", remedy="Use --preview to see what it would show."
+        )
     scope = disclosure_options.scope(
         disclosure_options.filters(kinds, zones, after, before), reveal, reveal_all, withhold
     )
@@ -138,23 +142,28 @@ def erase(
         str, typer.Argument(metavar="REF|LINEAGE", help="A node, or every node under a lineage.")
     ],
     field: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="The field to erase. Repeats.")
+        list[str] | None, typer.Option(metavar="NAME", help="A field to erase. Repeatable.")
     ] = None,
     all_fields: Annotated[bool, typer.Option("--all-fields", help="Erase every field.")] = False,
     with_copies: Annotated[
-        bool, typer.Option("--with-copies", help="Also erase each field that holds the value.")
+        bool, typer.Option("--with-copies", help="Also erase other fields that contain the value.")
     ] = False,
     preview: Annotated[
-        bool, typer.Option("--preview", help="Show what would go, and change nothing.")
+        bool, typer.Option("--preview", help="List what would be erased, and change nothing.")
     ] = False,
     yes: Annotated[
-        bool, typer.Option("--yes", help="Erase copies, or in several runs, without asking.")
+        bool,
+        typer.Option("--yes", help="Do not ask before erasing copies, or erasing in several runs."),
     ] = False,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Destroy a value and its salt, for good. Exits 3 while a known copy remains."""
+    """Permanently erase the values of fields, as for a GDPR request.
+
+    The nodes stay, and their proofs still verify. Backups, and bundles that you have given out, are
+    not changed. Exits 3 if a known copy of a value remains.
+    """
 
     def confirm(listed: Erasure) -> bool:
         working.close()
@@ -257,10 +266,11 @@ def _holder(ref: str, span: str, run: str) -> str:
 def create_grant(
     out: Out,
     lineage: Annotated[
-        str | None, typer.Option(metavar="L", help="A run, or a prefix of runs.")
+        str | None, typer.Option(metavar="LINEAGE", help="Cover the runs under this lineage.")
     ] = None,
     ref: Annotated[
-        str | None, typer.Option("--ref", metavar="REF", help="One node, and its ancestors.")
+        str | None,
+        typer.Option("--ref", metavar="REF", help="Cover this node, and all that led to it."),
     ] = None,
     reveal: disclosure_options.Reveal = None,
     reveal_all: disclosure_options.RevealAll = False,
@@ -270,20 +280,28 @@ def create_grant(
     after: disclosure_options.After = None,
     before: disclosure_options.Before = None,
     expires: Annotated[
-        str | None, typer.Option(metavar="T", help="A time, or a span such as 7d. Default: 30d.")
+        str | None,
+        typer.Option(metavar="TIME", help="A time, or a duration such as 7d. Default: 30d."),
     ] = None,
     yes: Annotated[
-        bool, typer.Option("--yes", help="Let --withhold name a field that is yet to come.")
+        bool, typer.Option("--yes", help="Let --withhold name a field that no node has yet.")
     ] = False,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Write a file that lets an auditor fetch that much. Fields are withheld unless revealed."""
+    """Create a grant: a file with which an auditor runs `fednode fetch`.
+
+    Give --lineage, --ref or both. Every field's value is redacted unless you name it with --reveal,
+    or give --reveal-all.
+    """
     from fednode.sdk.client.nearest_lineage import probably_meant
 
     if "" in (lineage, ref) or not (lineage or ref):
-        raise InvalidInput("give --lineage, --ref or both, and neither empty")
+        raise InvalidInput(
+            "give --lineage, --ref or both, and neither empty",
+            remedy="Name the runs or the node that the auditor may fetch.",
+        )
     scope = disclosure_options.scope(
         disclosure_options.filters(kinds, zones, after, before), reveal, reveal_all, withhold
     )
@@ -295,7 +313,7 @@ def create_grant(
         "every field, whatever its name," if reveal_all else ", ".join(reveal or ()) or "no field"
     )
     named = " or ".join(map(repr, withhold or ()))
-    but = f" except {named} and any that holds its value," if withhold else ""
+    but = f" except {named} and any that contains its value," if withhold else ""
     limits = {"of kind": kinds, "in zone": zones, "from": [after], "before": [before]}
     only = [
         f"{how} {' or '.join(filter(None, to))}" for how, to in limits.items() if to and any(to)
@@ -311,7 +329,11 @@ def create_grant(
         },
         f"Wrote {out}, recorded as {made}.",
         f"It opens {opens}{but} {f'behind {ref}' if ref else f'under {lineage}'}.",
-        *([f"It shows only nodes {', '.join(only)}, so it proves no run whole."] if only else []),
+        *(
+            [f"It shows only nodes {', '.join(only)}, so it cannot prove a run complete."]
+            if only
+            else []
+        ),
         *disclosure_summary.copies(made.copies),
         "So that its decisions can be re-run, it also shows who set each policy and when, which",
         "steps each rule is for, the rules, plans and predicates that judged its steps, and the",
@@ -328,7 +350,7 @@ def create_grant(
 def list_grants(
     directory: Directory = HERE, token: TokenFile = None, as_json: Json = False
 ) -> None:
-    """List every grant, and whether it is live, expired or revoked."""
+    """List the grants, and whether each is live, expired or revoked."""
     with reach(directory, token) as peer:
         for row in peer.grants():
             covers = row["terms"]["ref"] or row["terms"]["lineage"]
@@ -339,12 +361,17 @@ def list_grants(
 
 @grants.command("revoke", epilog="Example: fednode grant revoke 5f1c09ab -C bank")
 def revoke_grant(
-    ref: Annotated[str, typer.Argument(metavar="REF", help="The grant's node.")],
+    ref: Annotated[
+        str, typer.Argument(metavar="REF", help="The grant's ref, from `fednode grant list`.")
+    ],
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """End a grant now. What its holder has already fetched stays theirs."""
+    """Revoke a grant, with immediate effect.
+
+    The auditor keeps what they have already fetched.
+    """
     with reach(directory, token) as peer:
         node = peer.revoke_grant(ref)
     answer(as_json, node.to_json(), f"Revoked, as {node.ref}")
@@ -354,7 +381,7 @@ def revoke_grant(
 def list_requests(
     directory: Directory = HERE, token: TokenFile = None, as_json: Json = False
 ) -> None:
-    """List every request that was made with a grant, served or not."""
+    """Show the access log: every request made with a grant, served or not."""
     with reach(directory, token) as peer:
         for row in peer.access_log():
             result = row["error"] or count(row["nodes"], "node")

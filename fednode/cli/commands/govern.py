@@ -39,28 +39,40 @@ if TYPE_CHECKING:
     from fednode.sdk.client.governance import Review
 
 app = Section("Record and govern")
-policy = app.group("policy", "The rules that admit or refuse each step.")
+policy = app.group("policy", "Set, test and compare the rules that admit or refuse steps.")
 
-_POLICY = "A policy's ref or short ref, or a draft's file."
+_POLICY = "A policy's ref, or the first digits of its hash, or a TOML file."
 PolicyFile = Annotated[Path, typer.Argument(metavar="FILE", help="The policy, in TOML.")]
-Lineage = Annotated[str | None, typer.Option(metavar="L", help="Only this run, or prefix of runs.")]
-Actor = Annotated[
-    str | None, typer.Option(metavar="A", help="Who you are. Default: the token's actor.")
+Lineage = Annotated[
+    str | None, typer.Option(metavar="LINEAGE", help="Only the runs under this lineage.")
 ]
-# The actor of someone who holds the directory, and gives no name.
+Actor = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Your name, for the record. Default: your token's actor."),
+]
+# The actor of someone who has the directory, and gives no name.
 _OPERATOR = "operator"
 
 
 @app.command(epilog="Example: fednode commit run.jsonl -C bank")
 def commit(
     file: Annotated[
-        str, typer.Argument(metavar="FILE", help="JSON Lines, or - for standard input.")
+        str,
+        typer.Argument(
+            metavar="FILE", help="One JSON object on each line, or - for standard input."
+        ),
     ],
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Commit proposals, one on each line. Exits 1 if any was refused."""
+    """Submit steps from a JSON Lines file, to be judged and recorded.
+
+    Exits 1 if any step was refused. A file that fits in one request is stored whole or not at all.
+    A larger one is sent in parts, and an error says how far it got.
+
+    Write raw bytes as base64 text, and add "encodings": {"NAME": "base64"} beside "fields".
+    """
     from fednode.cli.proposal_lines import read_batches
     from fednode.files import opened
     from fednode.graph.node import Refused
@@ -93,28 +105,38 @@ def commit(
                 warn(f"Lines 1 to {stored_to:,} were committed before this error.")
             raise
     if not stored_to:
-        warn(f"Nothing was committed: {source} holds no proposal.")
+        warn(f"Nothing was committed: {source} has no proposal.")
     raise typer.Exit(EXIT_INVALID if refused else 0)
 
 
 @app.command("import", epilog="Example: fednode import run.json --lineage bank.example/cage/run-1")
 def import_(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A CAGE bundle, or OTLP JSON.")],
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="Traces in OTLP JSON, or a CAGE bundle.")
+    ],
     lineage: Annotated[
         str,
         typer.Option(
-            "--lineage", metavar="LINEAGE", help="The new run, or the prefix of each trace's."
+            "--lineage",
+            metavar="LINEAGE",
+            help="The name of the new run. Traces each get a run under it.",
         ),
     ],
     topology: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Check a bundle against this, and keep both."),
+        typer.Option(
+            metavar="FILE", help="Check a CAGE bundle against this topology, and store both."
+        ),
     ] = None,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Take in another system's record as observed nodes. Exits 1 if it is invalid."""
+    """Import OpenTelemetry traces or a CAGE bundle.
+
+    The steps have already run, so they are marked as observed, and no policy judges them. Exits 1
+    if a CAGE bundle is invalid.
+    """
     from fednode.integrations.cage import InvalidCageBundle
     from fednode.integrations.importing import import_file
 
@@ -139,7 +161,7 @@ def import_(
             "nodes": len(imported.nodes),
             "replayed": imported.replayed,
         },
-        f"{lineage} already holds these {nodes}. Nothing changed."
+        f"{lineage} already has these {nodes}. Nothing changed."
         if imported.replayed
         else f"Imported {nodes} into {lineage}.",
     )
@@ -147,15 +169,23 @@ def import_(
 
 @app.command(epilog="Example: fednode approve bank.example@sha256:5f1c... --token approver.token")
 def approve(
-    ref: Annotated[str | None, typer.Argument(metavar="[REF]", help="The refusal.")] = None,
-    note: Annotated[str | None, typer.Option(metavar="TEXT", help="Why, for the record.")] = None,
+    ref: Annotated[
+        str | None,
+        typer.Argument(metavar="[REF]", help="The refusal to approve. Leave it out to list them."),
+    ] = None,
+    note: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Your reason, for the record.")
+    ] = None,
     actor: Actor = None,
     lineage: Lineage = None,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """List the refusals that wait for an approval, or approve one."""
+    """Approve a refused step, or list those that wait for a person.
+
+    This is the human in the loop. An approval allows one retry of exactly that step.
+    """
     with reach(directory, token) as peer:
         if ref is not None:
             fields = None if note is None else {"note": note}
@@ -191,24 +221,34 @@ def _waiting_lines(node: Node) -> Iterator[str]:
 @app.command(epilog="Example: fednode resolve REF --ok --result '\"TX-1\"' -C bank")
 def resolve(
     ref: Annotated[str, typer.Argument(metavar="REF", help="The step that has no outcome.")],
-    ok: Annotated[bool, typer.Option("--ok", help="It took effect.")] = False,
+    ok: Annotated[bool, typer.Option("--ok", help="It ran, and succeeded.")] = False,
     failed: Annotated[bool, typer.Option("--failed", help="It ran, and failed.")] = False,
     retry: Annotated[
-        bool, typer.Option("--retry", help="It took no effect, and may run again.")
+        bool, typer.Option("--retry", help="It had no effect, and may run again.")
     ] = False,
-    result: Annotated[str | None, typer.Option(metavar="JSON", help="What it returned.")] = None,
+    result: Annotated[
+        str | None, typer.Option(metavar="JSON", help="The value that it returned.")
+    ] = None,
     field: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=JSON", help="A field of the outcome. Repeats.")
+        list[str] | None,
+        typer.Option(metavar="NAME=JSON", help="A field to record in the outcome. Repeatable."),
     ] = None,
     actor: Actor = None,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Record what really became of a step that is in doubt, or permit a retry."""
+    """Record what happened to a step that has no outcome.
+
+    After a crash, a step may be in doubt: it was admitted, and nobody knows whether it ran. Find
+    out, then give one of --ok, --failed and --retry.
+    """
     chosen = [name for name, given in (("ok", ok), ("failed", failed), ("retry", retry)) if given]
     if len(chosen) != 1:
-        raise InvalidInput("give exactly one of --ok, --failed and --retry")
+        raise InvalidInput(
+            "give exactly one of --ok, --failed and --retry",
+            remedy="First find out whether the step took effect.",
+        )
     texts = pairs("--field", field) | ({} if result is None else {"result": result})
     fields = {name: _json_value(name, text) for name, text in texts.items()}
     with reach(directory, token) as peer:
@@ -233,7 +273,10 @@ def replay(
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Make each recorded decision again, and list those that differ. Exits 1 if any does."""
+    """Re-run the recorded decisions, and list any that come out differently.
+
+    Each step is judged by the policy that was in force for it. Exits 1 if any decision differs.
+    """
     with reach(directory, token) as peer, progress("Replaying"):
         _check_spelling(peer, lineage)
         review = peer.replay(lineage)
@@ -249,7 +292,7 @@ def set_policy(
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Commit a policy, make it the one in force, and show what that changes."""
+    """Put a policy in force, and show how it differs from the last."""
     from fednode.admission.new_policies import policy_files
     from fednode.graph import kinds
     from fednode.graph.names import own_lineage
@@ -263,7 +306,7 @@ def set_policy(
         node = peer.set_policy(*files, actor=_acting(actor, token), warn=warnings.append)
         old = Version.of(peer.get(refs[-1]).encoded_fields) if refs else Version(typed="")
     diff = Diff.of(old, Version.of(node.encoded_fields))
-    # Standard output holds only the ref, for scripts.
+    # Standard output has only the ref, for scripts.
     for line in () if as_json else diff.lines():
         warn(line)
     _show_warnings(warnings)
@@ -272,13 +315,18 @@ def set_policy(
 
 @policy.command(epilog="Example: fednode policy revoke bank.example@sha256:5f1c... -C bank")
 def revoke(
-    ref: Annotated[str, typer.Argument(metavar="REF", help="The policy.")],
+    ref: Annotated[
+        str, typer.Argument(metavar="REF", help="The policy's ref, from `fednode policy log`.")
+    ],
     actor: Actor = None,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Revoke a policy. If it is in force, every step is refused until another is set."""
+    """Revoke a policy.
+
+    If it is the one in force, every step is refused until you set another.
+    """
     with reach(directory, token) as peer:
         node = peer.revoke_policy(peer.expand(ref), actor=_acting(actor, token))
     answer(as_json, node.to_json(), node.ref)
@@ -292,7 +340,7 @@ def test_policy(
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Try a draft on the recorded steps, and list the verdicts that would change."""
+    """Dry-run a policy on the recorded steps, and list the decisions that would change."""
     from fednode.admission.new_policies import policy_files
 
     with policy_files(file) as files, reach(directory, token) as peer:
@@ -311,7 +359,10 @@ def log(
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """List who set or revoked which policy, and when. For a bundle, exits as verify does."""
+    """List who set or revoked each policy, and when.
+
+    With --bundle, the exit code is that of `fednode verify`.
+    """
     logs, code = _policy_logs(bundle, trust, allow, directory, token)
     for one in logs:
         if as_json:
@@ -340,7 +391,10 @@ def diff(
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Show what differs between two policies. For a bundle, exits as verify does."""
+    """Show the differences between two policies.
+
+    With --bundle, the exit code is that of `fednode verify`.
+    """
     from fednode.report.policy_diff import Diff
 
     needs_none = bundle is None and trust is None and Path(old).is_file() and Path(new).is_file()
@@ -381,7 +435,7 @@ def _policy_logs(
             return [PolicyLog(peer.partition, events)], 0
     if bundle is None or trust is None:
         raise InvalidInput(
-            "a bundle is verified before it is read",
+            "--bundle and --trust go together",
             remedy="Give both --bundle FILE and --trust MANIFEST.",
         )
     with progress("Verifying"):

@@ -14,7 +14,7 @@ from fednode.cli.output import answer, count
 from fednode.errors import InvalidInput
 
 app = Section("Handle an incident")
-forks = app.group("fork", "Proofs that a partition has signed two histories.")
+forks = app.group("fork", "Export proof that a peer signed two histories (a split view).")
 
 _MOST_SHOWN = 20
 # By kind of row: its heading, which says what confirming does with it.
@@ -33,15 +33,23 @@ _REVIVED = {
 def recover(
     out: Annotated[Path, typer.Option(metavar="FILE", help="The draft manifest to write.")],
     unwitnessed: Annotated[
-        bool, typer.Option("--unwitnessed", help="Go ahead even if a witness does not answer.")
+        bool, typer.Option("--unwitnessed", help="Continue even if a witness does not answer.")
     ] = False,
     declare_gap: Annotated[
-        bool, typer.Option("--declare-gap", help="Admit that entries were lost, whatever is held.")
+        bool,
+        typer.Option(
+            "--declare-gap",
+            help="Declare that entries were lost, even if this store seems to have them all.",
+        ),
     ] = False,
     directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
-    """End this log, and draft the manifest version that starts its next generation."""
+    """Start a new log after a fork or a loss of data.
+
+    It ends the current log for good, and drafts a manifest that starts the log's next generation
+    with the entries that this store still has. The members must sign that draft.
+    """
     from fednode.peer.admin.recovery import check_draft_path, draft_recovery
     from fednode.peer.directory import PeerDirectory
 
@@ -55,7 +63,7 @@ def recover(
         f"Drafted {out}: {head.origin} ends at size {head.size:,}. Next: generation {generation}.",
         "This store lacks entries of the old log, so the new one will have a gap."
         if gap
-        else "This store holds all of the old log, so the new one will have no gap.",
+        else "This store has all of the old log, so the new one will have no gap.",
         "Have the members, and this one, run `fednode federation sign` on it. Then join it.",
         "After that, run `fednode policy set FILE` and `fednode confirm`.",
     )
@@ -65,25 +73,38 @@ def recover(
 def confirm(
     keep: Annotated[
         list[str] | None,
-        typer.Option(metavar="ID|REF", help="A token or a grant that stays live. Repeats."),
+        typer.Option(metavar="ID|REF", help="A token or a grant to keep. Repeatable."),
     ] = None,
     keep_all: Annotated[
-        bool, typer.Option("--keep-all", help="Keep every token and grant but those in --revoke.")
+        bool,
+        typer.Option(
+            "--keep-all", help="Keep every token and grant, except those named with --revoke."
+        ),
     ] = False,
     revoke: Annotated[
         list[str] | None,
-        typer.Option(metavar="ID|REF", help="With --keep-all, one that ends. Repeats."),
+        typer.Option(
+            metavar="ID|REF", help="With --keep-all: a token or a grant to revoke. Repeatable."
+        ),
     ] = None,
     release: Annotated[
         list[str] | None,
-        typer.Option(metavar="LINEAGE", help="Runs that may carry on. Repeats."),
+        typer.Option(
+            metavar="LINEAGE", help="Let the runs under this lineage continue. Repeatable."
+        ),
     ] = None,
-    yes: Annotated[bool, typer.Option("--yes", help="Confirm. Without it, only list.")] = False,
+    yes: Annotated[
+        bool, typer.Option("--yes", help="Confirm. Without it, nothing changes.")
+    ] = False,
     by: By = None,
     directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
-    """List what a restored or recovered peer would revive. With --yes, let it serve again."""
+    """Review a restored or recovered peer, and let it serve again.
+
+    A restore can bring back revoked tokens, spent approvals and erased values. With no option, this
+    lists what to check. --yes confirms, and revokes every token and grant that you do not keep.
+    """
     if (keep or keep_all or revoke or release) and not yes:
         raise InvalidInput("nothing was confirmed", remedy="Add --yes.")
     with reach(directory, None) as peer:
@@ -137,12 +158,17 @@ def _policy_advice(result: dict[str, Any]) -> Iterator[str]:
 
 @app.command(epilog="Example: fednode release bank.example/payments/run-42 -C bank")
 def release(
-    lineage: Annotated[str, typer.Argument(metavar="LINEAGE", help="A run, or a prefix of runs.")],
+    lineage: Annotated[
+        str, typer.Argument(metavar="LINEAGE", help="A run, or a prefix of several.")
+    ],
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Let runs that began before a gap carry on, once you know what they did in it."""
+    """Let runs continue that began before a restore or a loss of data.
+
+    The log may lack some of their steps, so first find out what they did.
+    """
     with reach(directory, token) as peer:
         node = peer.release(lineage)
     answer(as_json, node.to_json(), f"Released {lineage}, as {node.ref}")
@@ -153,7 +179,7 @@ def export_fork(
     partition: Annotated[
         str,
         typer.Argument(
-            metavar="PARTITION", help="One that status shows, or once showed, as forked."
+            metavar="PARTITION", help="One that `fednode status` shows, or once showed, as forked."
         ),
     ],
     out: Out,
@@ -161,7 +187,10 @@ def export_fork(
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Write the fork proof as a file, which `fednode verify` checks alone."""
+    """Write the proof that a partition forked its log.
+
+    Anyone with the manifest can check this proof of equivocation with `fednode verify`.
+    """
     with reach(directory, token) as peer:
         peer.export_fork(partition, out=out)
     answer(as_json, {"file": str(out)}, f"Wrote {out}.")

@@ -24,12 +24,19 @@ app = Section("Look after the store")
 @app.command(epilog="Example: fednode fsck -C bank")
 def fsck(
     skip_objects: Annotated[
-        bool, typer.Option("--skip-objects", help="Read no body from object or cold storage.")
+        bool,
+        typer.Option(
+            "--skip-objects", help="Do not read the fields kept in object storage or cold storage."
+        ),
     ] = False,
     directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
-    """Recompute all that the store holds, and name the first bad node. The peer may be served."""
+    """Check the store for corruption.
+
+    It recomputes the hashes and indexes, and names the first bad node. The peer may be running.
+    Exits 1 if it finds damage.
+    """
     from fednode.partition.fsck.report import FsckReport
     from fednode.peer.admin.fsck import fsck as check
     from fednode.peer.directory import PeerDirectory
@@ -58,27 +65,34 @@ def fsck(
 
 @app.command(epilog="Example: fednode backup --out backups/bank-2027-01-31 -C bank")
 def backup(
-    out: Annotated[Path, typer.Option("--out", metavar="DIR", help="A new folder for the copy.")],
+    out: Annotated[Path, typer.Option("--out", metavar="DIR", help="The directory to create.")],
     no_keys: Annotated[
-        bool, typer.Option("--no-keys", help="Leave out the keys and the settings' passwords.")
+        bool,
+        typer.Option(
+            "--no-keys", help="Leave out the private keys, and any passwords in the settings."
+        ),
     ] = False,
     directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
-    """Copy the whole peer, with its objects, to a folder that opens alone. It may be served."""
+    """Back up the whole peer to a new directory.
+
+    The copy has the store, the keys and all that is in object or cold storage. The peer may be
+    running.
+    """
     from fednode.partition.fsck.report import FsckReport
     from fednode.peer.admin.backup import back_up
     from fednode.peer.directory import PeerDirectory
 
-    # A part of a backup holds keys, and values that no erasure would reach.
+    # A part of a backup contains keys, and values that no erasure would reach.
     unwind_on_signals()
     with progress("Copying"):
         back_up(PeerDirectory.load(directory), out, found := FsckReport(), keys=not no_keys)
-    holds = "field values" if no_keys else "private keys and field values"
+    contents = "field values" if no_keys else "private keys and field values"
     answer(
         as_json,
         {**_log_json(found), "backup": str(out)},
-        f"Wrote {out}: {_log_in_words(found)}. It holds {holds}.",
+        f"Wrote {out}: {_log_in_words(found)}. It contains {contents}.",
     )
 
 
@@ -88,12 +102,20 @@ def backup(
 def migrate(
     to: Annotated[
         str,
-        typer.Option("--to", "--store", metavar="URL", help="postgresql://... or sqlite://PATH."),
+        typer.Option(
+            "--to",
+            "--store",
+            metavar="URL",
+            help="The new store: postgresql://... or sqlite://PATH.",
+        ),
     ],
     directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
-    """Move a stopped peer to another store, with the same root."""
+    """Move the store between SQLite and PostgreSQL.
+
+    Stop the peer first. The log and its proofs do not change.
+    """
     from fednode.partition.fsck.report import FsckReport
     from fednode.peer.admin.migrate import migrate as move
     from fednode.peer.directory import PeerDirectory
@@ -104,7 +126,7 @@ def migrate(
         as_json,
         _log_json(found),
         f"Moved {_log_in_words(found)}. fednode.toml names the new store.",
-        "The old one no longer opens. Delete it: it holds values that no erasure will reach.",
+        "The old one no longer opens. Delete it: `fednode erase` cannot reach the values in it.",
     )
     if os.environ.get("FEDNODE_STORE"):
         warn("FEDNODE_STORE still names the old store. Change it too.")
@@ -113,13 +135,16 @@ def migrate(
 @app.command(epilog="Example: fednode compact --older-than 90d -C bank")
 def compact(
     older_than: Annotated[
-        str, typer.Option(metavar="AGE|TIME", help="The horizon, as in 90d or 2026-03-01.")
+        str, typer.Option(metavar="AGE|TIME", help="An age or a time, as in 90d or 2026-03-01.")
     ],
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Move old bodies to cold storage. Every header and proof stays."""
+    """Archive the fields of old nodes in cold storage.
+
+    Their headers and proofs stay in the database, and the fields can still be read.
+    """
     with reach(directory, token) as peer, progress("Compacting"):
         moved = peer.compact(older_than)
     what = f"{count(moved['nodes'], 'node')} ({moved['bytes']:,} bytes)"

@@ -17,6 +17,7 @@ from fednode.cli.options import (
     Bundle,
     BundleTrust,
     Directory,
+    IgnoredDirectory,
     Json,
     Out,
     TokenFile,
@@ -33,18 +34,24 @@ if TYPE_CHECKING:
     from fednode.report.view import View
 
 app = Section("Read")
-exports = app.group("export", "Files in the formats of other tools.")
+exports = app.group("export", "Write graphs, tables and proofs for other tools.")
 
 Since = Annotated[
     str | None,
-    typer.Option(metavar="T", help="As in 2026-03-01, 2026-03-01T14:30Z, or 2h for that long ago."),
+    typer.Option(
+        metavar="TIME",
+        help="From this time on: 2026-03-01, 2026-03-01T14:30Z, or 2h for two hours ago.",
+    ),
 ]
 Until = Annotated[
-    str | None, typer.Option(metavar="T", help="Up to this time, or to the end of this day in UTC.")
+    str | None, typer.Option(metavar="TIME", help="Up to this time. A date means its end, in UTC.")
 ]
 Target = Annotated[
     str,
-    typer.Argument(metavar="TARGET", help="A run, a ref for its ancestry, or a bundle's file."),
+    typer.Argument(
+        metavar="TARGET",
+        help="A lineage, a ref for that node and all that led to it, or a bundle file.",
+    ),
 ]
 _CHECKS = ("verdict", "as_of", "findings", "not_checked", "allowed")
 
@@ -52,42 +59,63 @@ _CHECKS = ("verdict", "as_of", "findings", "not_checked", "allowed")
 @app.command(epilog="Example: fednode query --lineage bank.example/payments --kind refusal")
 def query(
     lineage: Annotated[
-        str | None, typer.Option(metavar="L", help="A run, or a prefix of runs.")
+        str | None, typer.Option(metavar="LINEAGE", help="Only the runs under this lineage.")
     ] = None,
-    kind: Annotated[str | None, typer.Option(metavar="K", help="As in tool, or refusal.")] = None,
+    kind: Annotated[
+        str | None,
+        typer.Option(metavar="KIND", help="Only nodes of this kind, such as tool or refusal."),
+    ] = None,
     zone: Annotated[
-        str | None, typer.Option(metavar="Z", help="The zone that a node is in.")
+        str | None, typer.Option(metavar="ZONE", help="Only nodes in this trust zone.")
     ] = None,
     since: Since = None,
     until: Until = None,
     at: Annotated[
-        int | None, typer.Option(metavar="SIZE", help="Answer as of this size of the log.")
+        int | None,
+        typer.Option(metavar="SIZE", help="Answer as of when the log had this many entries."),
     ] = None,
     ancestors: Annotated[
-        str | None, typer.Option(metavar="REF", help="Only what led to it.")
+        str | None, typer.Option(metavar="REF", help="Only the nodes that led to this one.")
     ] = None,
     descendants: Annotated[
-        str | None, typer.Option(metavar="REF", help="Only what it led to.")
+        str | None, typer.Option(metavar="REF", help="Only the nodes that this one led to.")
     ] = None,
-    queued: Annotated[bool, typer.Option("--queued", help="Steps that wait for a worker.")] = False,
+    queued: Annotated[
+        bool, typer.Option("--queued", help="Only queued steps that wait for a worker.")
+    ] = False,
     overdue: Annotated[
-        bool, typer.Option("--overdue", help="Those unclaimed past the bound.")
+        bool,
+        typer.Option(
+            "--overdue", help="Only queued steps that have waited longer than `claim_within`."
+        ),
     ] = False,
     running: Annotated[
-        bool, typer.Option("--running", help="Those claimed, with no outcome.")
+        bool,
+        typer.Option(
+            "--running", help="Only queued steps that a worker has claimed and not finished."
+        ),
     ] = False,
     headers_only: Annotated[
-        bool, typer.Option("--headers-only", help="With --json: no fields, so no cold storage.")
+        bool,
+        typer.Option(
+            "--headers-only", help="With --json: leave out the fields, so cold storage is not read."
+        ),
     ] = False,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """List nodes in the order of the log. All the filters given must hold."""
+    """Search the log, and list the nodes that match every filter.
+
+    The oldest come first.
+    """
     from fednode.sdk.client.nearest_lineage import check_spelling
 
     if running and (queued or overdue):
-        raise InvalidInput("a step that is --running is neither --queued nor --overdue")
+        raise InvalidInput(
+            "--running cannot be combined with --queued or --overdue",
+            remedy="Run one query for each.",
+        )
     pending = "running" if running else "overdue" if overdue else "queued" if queued else None
     found = False
     with reach(directory, token) as peer:
@@ -110,7 +138,7 @@ def query(
                 say(node_line(node))
         if not found:
             check_spelling(peer, lineage)
-            exact = " Capitals count in a lineage and in a zone." if lineage or zone else ""
+            exact = " Lineages and zones are case-sensitive." if lineage or zone else ""
             utc = " A time with no offset is UTC." if since or until else ""
             if not as_json:
                 warn(f"No node of {peer.partition} matches.{exact}{utc}")
@@ -119,7 +147,7 @@ def query(
 @app.command(epilog="Example: fednode runs bank.example/payments --since 7d -C bank")
 def runs(
     lineage: Annotated[
-        str | None, typer.Argument(metavar="[LINEAGE]", help="Only the runs under it.")
+        str | None, typer.Argument(metavar="[LINEAGE]", help="Only the runs under this lineage.")
     ] = None,
     since: Since = None,
     until: Until = None,
@@ -127,7 +155,10 @@ def runs(
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """List the runs that have a node in a period. For a proof, use disclose --runs."""
+    """List the runs, with their size and times.
+
+    This list is not a proof. For one that an auditor can verify, use `fednode disclose --runs`.
+    """
     from fednode.graph.names import is_reserved
     from fednode.graph.times import format_time
     from fednode.sdk.client.nearest_lineage import check_spelling
@@ -154,17 +185,19 @@ def runs(
             size += f" ({observed[run]:,} observed)"
         answer(as_json, row, f"{run}  {size}  {first}  {last}")
     if not nodes and not as_json:
-        warn("No run has a node there. A time with no offset is UTC.")
+        warn("No run matches. A time with no offset is UTC.")
 
 
 @app.command(epilog="Example: fednode get bank.example@sha256:5f1c... -C bank")
 def get(
-    ref: Annotated[str, typer.Argument(metavar="REF", help="The node.")],
+    ref: Annotated[
+        str, typer.Argument(metavar="REF", help="The node's ref, or the first digits of its hash.")
+    ],
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Show one node, with its fields."""
+    """Print one node, with its fields."""
     import json
 
     with reach(directory, token) as peer:
@@ -179,13 +212,18 @@ def show(
     trust: BundleTrust = None,
     allow: Allow = None,
     strict: Strict = False,
-    ascii_only: Annotated[bool, typer.Option("--ascii", help="Print only ASCII.")] = False,
+    ascii_only: Annotated[
+        bool, typer.Option("--ascii", help="Draw with ASCII characters only.")
+    ] = False,
     _limit: Limit = None,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Draw a run, a node's ancestry or a bundle. For a bundle, exits as verify does."""
+    """Draw a run or a bundle as a graph (DAG) in the terminal.
+
+    A bundle needs --trust. It is verified first, and the exit code is that of `fednode verify`.
+    """
     from fednode.report.terminal import GLYPHS, draw
 
     view = _view_of(target, trust, directory, token, allow, strict)
@@ -208,7 +246,13 @@ def show(
 @app.command(epilog="Example: fednode why 5f1c09ab -C bank")
 @confined
 def why(
-    ref: Annotated[str, typer.Argument(metavar="REF", help="A step, a refusal or an outcome.")],
+    ref: Annotated[
+        str,
+        typer.Argument(
+            metavar="REF",
+            help="A step, a refusal or an outcome: its ref, or the first digits of its hash.",
+        ),
+    ],
     bundle: Bundle = None,
     trust: BundleTrust = None,
     allow: Allow = None,
@@ -218,7 +262,10 @@ def why(
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Explain one decision in plain words. For a bundle, exits as verify does."""
+    """Explain why a step was admitted or refused.
+
+    With --bundle, the exit code is that of `fednode verify`.
+    """
     from fednode.proof.report import INVALID, UNTRUSTED
     from fednode.report.why.explanation import explain_from_bundle, explain_from_peer
     from fednode.report.why.prose import in_words
@@ -251,14 +298,21 @@ def export_graph(
         typer.Option(
             "--format",
             metavar="FORMAT",
-            help="csv, mermaid, dot, jsonl, prov, cage or cage-topology.",
+            help="csv, mermaid, dot (Graphviz), jsonl, prov (W3C PROV-JSON), cage or "
+            "cage-topology.",
         ),
     ],
     out: Annotated[
-        Path | None, typer.Option("--out", metavar="FILE", help="Write it here, not to stdout.")
+        Path | None,
+        typer.Option(
+            "--out", metavar="FILE", help="Write to this file instead of standard output."
+        ),
     ] = None,
     run: Annotated[
-        str | None, typer.Option(metavar="LINEAGE", help="Which run of a bundle to write as CAGE.")
+        str | None,
+        typer.Option(
+            metavar="LINEAGE", help="For a CAGE format: which of the bundle's runs to write."
+        ),
     ] = None,
     trust: BundleTrust = None,
     allow: Allow = None,
@@ -268,7 +322,10 @@ def export_graph(
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Write a run, a node's ancestry or a bundle for another tool, or as a table of steps."""
+    """Export a run or a bundle as a diagram, a spreadsheet or JSON.
+
+    A bundle needs --trust. It is verified first, and the exit code is that of `fednode verify`.
+    """
     from fednode.files import check_not_an_input, write_file
     from fednode.graph.user_input import typed_lineage
     from fednode.report.exports.formats import CAGE_FORMATS, FORMATS, cage
@@ -281,7 +338,7 @@ def export_graph(
         )
     if run is not None and (trust is None or format not in CAGE_FORMATS):
         raise InvalidInput(
-            "--run chooses the run of a bundle's file for a CAGE format", remedy="Leave it out."
+            "--run applies only when a bundle is exported in a CAGE format", remedy="Leave it out."
         )
     check_not_an_input(out, target, trust, token)
     view = _view_of(target, trust, directory, token, allow, strict, outcomes=format == "csv")
@@ -320,7 +377,10 @@ def export_proof(
     directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
-    """Write a node's C2SP tlog-proof. Anchors first, if no anchor with a quorum covers it."""
+    """Write a node's Merkle inclusion proof, as a C2SP tlog-proof.
+
+    If no witnessed anchor covers the node yet, it makes one first.
+    """
     from fednode.files import write_file
     from fednode.graph.refs import Ref
     from fednode.peer.directory import PeerDirectory
@@ -349,15 +409,23 @@ def export_proof(
     "quorum", epilog="Example: fednode export quorum --trust federation.txt bank.example"
 )
 def export_quorum(
-    partition: Annotated[str, typer.Argument(metavar="PARTITION", help="The log's owner.")],
+    partition: Annotated[
+        str, typer.Argument(metavar="PARTITION", help="The partition, such as bank.example.")
+    ],
     trust: Trust,
     out: Annotated[
-        Path | None, typer.Option("--out", metavar="FILE", help="Write it here, not to stdout.")
+        Path | None,
+        typer.Option(
+            "--out", metavar="FILE", help="Write to this file instead of standard output."
+        ),
     ] = None,
-    _directory: Directory = HERE,
+    _directory: IgnoredDirectory = HERE,
     as_json: Json = False,
 ) -> None:
-    """Print a partition's log key, witnesses and quorum as a C2SP tlog-policy."""
+    """Print a partition's log key, witnesses and quorum, as a C2SP tlog-policy.
+
+    Transparency-log tools need it to check what `fednode export proof` writes.
+    """
     from fednode.files import write_file
     from fednode.trust.federation import Federation
     from fednode.trust.quorum_policy import quorum_policy
@@ -381,7 +449,7 @@ def _check_no_demand(allow: list[str] | None, strict: bool) -> None:
     """What a peer answers is not verified, and these options must not suggest that it is."""
     if allow or strict:
         raise InvalidInput(
-            "--allow and --strict say how a bundle is verified",
+            "--allow and --strict apply only to a bundle",
             remedy="Give a bundle and --trust MANIFEST, or leave them out.",
         )
 
@@ -412,7 +480,7 @@ def _view_of(
         raise InvalidInput("the target is empty", remedy="Give a run, a ref or a bundle.")
     if os.path.isfile(target):
         raise InvalidInput(
-            f"{target} is a file, and a bundle is verified before it is read",
+            f"{target} is a file, and a bundle must be verified before it is read",
             remedy="Add --trust MANIFEST.",
         )
     with reach(directory, token) as peer, progress("Reading"):
@@ -430,7 +498,7 @@ def _view_of(
     if not nodes:
         raise NotFound(
             f"this peer has no run under {target}",
-            remedy="Capitals count. List its nodes with `fednode query`.",
+            remedy="Lineages are case-sensitive. List them with `fednode runs`.",
         )
     return View(nodes)
 

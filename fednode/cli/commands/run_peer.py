@@ -18,8 +18,8 @@ from fednode.cli.signals import unwind_on_signals
 from fednode.errors import FednodeError, InvalidInput
 
 app = Section("Run a peer")
-tokens = app.group("token", "Tokens for agents, approvers and operators.")
-evaluator = app.group("evaluator", "An evaluator that runs apart from its peers.")
+tokens = app.group("token", "Create, list and revoke access tokens for agents and people.")
+evaluator = app.group("evaluator", "Evaluate policy rules in a separate service.")
 
 _log = logging.getLogger(__name__)
 _LONGEST_TIMEOUT = 3600
@@ -32,7 +32,11 @@ def demo(
     ] = Path("fednode-demo"),
     as_json: Json = False,
 ) -> None:
-    """Tell the whole story on real processes: two companies, one wire, one file to audit."""
+    """Run a complete example: a payment is refused, approved and audited.
+
+    It starts three temporary peers on this machine, and leaves a bundle, the manifest that verifies
+    it and an HTML report in DIR.
+    """
     from fednode.cli.demo import tell
     from fednode.peer.config import Config
     from fednode.peer.config_variables import settings_of
@@ -54,32 +58,56 @@ def demo(
 
 @app.command(epilog="Example: fednode init bank --prefix bank.example")
 def init(
-    directory: Annotated[
-        Path, typer.Argument(metavar="DIR", help="Where the peer keeps its files.")
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="The directory to create.")],
+    prefix: Annotated[
+        str,
+        typer.Option(
+            metavar="PREFIX",
+            help="The partition's name, such as bank.example. Its lineages all start with this.",
+        ),
     ],
-    prefix: Annotated[str, typer.Option(metavar="P", help="The lineages that it owns.")],
     listen: Annotated[
         str | None,
-        typer.Option(metavar="H:P", help="For other peers. Default: a free loopback port."),
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Where other peers connect. Default: a free port on localhost.",
+        ),
     ] = None,
     api: Annotated[
-        str | None, typer.Option(metavar="H:P", help="For agents and auditors. Default: likewise.")
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Where agents and auditors connect. Default: a free port on localhost.",
+        ),
     ] = None,
     advertise: Annotated[
-        str | None, typer.Option(metavar="HOST", help="The host that others dial.")
+        str | None,
+        typer.Option(
+            metavar="HOST",
+            help="The host name that others connect to, if it is not the one listened on.",
+        ),
     ] = None,
     algorithm: Annotated[
-        str, typer.Option("--hash", metavar="ALG", help="sha256 or sha3-512.")
+        str, typer.Option("--hash", metavar="ALG", help="The hash function: sha256 or sha3-512.")
     ] = "sha256",
     store: Annotated[
-        str | None, typer.Option(metavar="URL", help="postgresql://... Default: SQLite, in DIR.")
+        str | None,
+        typer.Option(metavar="URL", help="A PostgreSQL URL. Default: a SQLite file in DIR."),
     ] = None,
     admin_key: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Belong to the member that holds this key.")
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="The admin.key of another of your peers, so that both count as one member.",
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Make a peer: its settings, its keys, its identity and a one-member manifest."""
+    """Create a peer in a new directory.
+
+    It gets its settings (fednode.toml), private keys, a public identity (identity.json) and a
+    manifest in which it is the only member.
+    """
     from fednode.peer.directory import IDENTITY, init_directory
     from fednode.store.sql.urls import check_store_url
 
@@ -105,15 +133,26 @@ def init(
 @app.command(epilog="Example: fednode serve -C bank")
 def serve(
     anchor_every: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Default: as in fednode.toml.")
+        float | None,
+        typer.Option(
+            metavar="SECONDS", help="How often to anchor the log. Default: as in fednode.toml."
+        ),
     ] = None,
     standby: Annotated[
-        bool, typer.Option("--standby", help="Wait until no other peer writes to the store.")
+        bool,
+        typer.Option(
+            "--standby",
+            help="For failover on PostgreSQL: wait until the active peer stops, then take over.",
+        ),
     ] = False,
     directory: Directory = HERE,
     as_json: Json = False,
 ) -> None:
-    """Run the peer, until SIGTERM or Ctrl-C."""
+    """Run the peer as a server.
+
+    It prints a line that starts with `ready` once it takes requests. On SIGTERM or Ctrl-C it
+    finishes the open requests, makes a last anchor and exits 0.
+    """
     from fednode.daemon import logs
     from fednode.daemon.serve import serve as run
     from fednode.peer.directory import PeerDirectory
@@ -140,7 +179,10 @@ def serve(
 
 @app.command(epilog="Example: fednode status -C bank")
 def status(directory: Directory = HERE, token: TokenFile = None, as_json: Json = False) -> None:
-    """Show how the peers stand. Exits 1 while this one has a problem, such as no quorum."""
+    """Show the state of this peer's log, policy and fellow peers.
+
+    Exits 1 if there is a problem, such as a frozen peer, a fork, or too few witnesses for a quorum.
+    """
     with reach(directory, token) as peer:
         now = peer.status()
     lines = [
@@ -189,12 +231,18 @@ def status(directory: Directory = HERE, token: TokenFile = None, as_json: Json =
 
 @app.command(epilog="Example: fednode health -C bank")
 def health(
-    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait.")] = 5.0,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long to wait for an answer.")
+    ] = 5.0,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Probe a served peer. Exits 1, and says why, if a commit would fail."""
+    """Check that a running peer can record steps.
+
+    This is a readiness probe for containers and service managers. It exits 1, and says why, if a
+    step could not be recorded now.
+    """
     if not 0 < timeout <= _LONGEST_TIMEOUT:
         raise InvalidInput(f"--timeout must be above 0 and at most {_LONGEST_TIMEOUT:,} seconds")
     try:
@@ -222,16 +270,27 @@ def _health_problem(directory: Path, token: Path | None, timeout: float) -> str:
     epilog="Example: fednode token create --scope agent --actor treasury --out agent.token",
 )
 def create_token(
-    scope: Annotated[str, typer.Option(metavar="agent|approver|operator", help="What it may do.")],
-    actor: Annotated[str, typer.Option(metavar="A", help="The name that its holder acts under.")],
+    scope: Annotated[
+        str,
+        typer.Option(
+            metavar="agent|approver|operator",
+            help="What it may do: record steps, approve refused steps, or administer.",
+        ),
+    ],
+    actor: Annotated[
+        str,
+        typer.Option(metavar="NAME", help="The name under which its user's actions are recorded."),
+    ],
     out: Out,
     lineage: Annotated[
-        str | None, typer.Option(metavar="L", help="Confine it to this prefix.")
+        str | None, typer.Option(metavar="LINEAGE", help="Limit it to the runs under this lineage.")
     ] = None,
     expires: Annotated[
         str | None,
         typer.Option(
-            metavar="T", help="A time, or a span such as 90d. Default: never, or with your token."
+            metavar="TIME",
+            help="A time, or a duration such as 90d. Default: never, or when your own token "
+            "expires.",
         ),
     ] = None,
     by: By = None,
@@ -239,7 +298,11 @@ def create_token(
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Write one file with the peer's address, its certificate and a secret."""
+    """Create a token, and write it to a file.
+
+    The file has all that a client needs to connect: the peer's address, its TLS certificate and a
+    secret. Keep it private.
+    """
     from fednode.graph.user_input import typed_lineage
     from fednode.sdk.client.nearest_lineage import probably_meant
 
@@ -257,7 +320,7 @@ def create_token(
 def list_tokens(
     directory: Directory = HERE, token: TokenFile = None, as_json: Json = False
 ) -> None:
-    """List the tokens, oldest first, and whether each is live, expired or revoked."""
+    """List the tokens, and whether each is live, expired or revoked."""
     with reach(directory, token) as peer:
         for row in peer.tokens():
             answer(
@@ -271,13 +334,15 @@ def list_tokens(
 
 @tokens.command("revoke", epilog="Example: fednode token revoke 5f1c09ab33d2e671 -C bank")
 def revoke_token(
-    token_id: Annotated[str, typer.Argument(metavar="ID", help="From `fednode token list`.")],
+    token_id: Annotated[
+        str, typer.Argument(metavar="ID", help="The token's id, from `fednode token list`.")
+    ],
     by: By = None,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """End a token now."""
+    """Revoke a token, with immediate effect."""
     with reach(directory, token) as peer:
         row = peer.revoke_token(token_id, by=by)
     answer(as_json, row, f"Revoked {row['id']}, of {row['actor']} as {row['scope']}.")
@@ -286,18 +351,33 @@ def revoke_token(
 @evaluator.command("serve", epilog="Example: fednode evaluator serve --dir evaluator")
 def run_evaluator(
     directory: Annotated[
-        Path, typer.Option("--dir", metavar="DIR", help="Where it keeps its key and credential.")
+        Path,
+        typer.Option(
+            "--dir", metavar="DIR", help="Where it keeps its TLS key and credential file."
+        ),
     ] = Path("evaluator"),
     listen: Annotated[
         str | None,
-        typer.Option(metavar="H:P", help="Default: as last time, or a free loopback port."),
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Where peers connect. Default: the port used last time, or a free one, on "
+            "localhost.",
+        ),
     ] = None,
     advertise: Annotated[
-        str | None, typer.Option(metavar="HOST", help="The host that peers dial.")
+        str | None,
+        typer.Option(
+            metavar="HOST",
+            help="The host name that peers connect to, if it is not the one listened on.",
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Evaluate predicates for peers, until SIGTERM or Ctrl-C."""
+    """Evaluate rules for one or more peers, until SIGTERM or Ctrl-C.
+
+    To use it, set `evaluator` in a peer's fednode.toml to the credential file that it writes in
+    DIR.
+    """
     from fednode.daemon.services.evaluator import serve_evaluator
 
     def announce(address: str, credential: Path) -> None:
