@@ -10,7 +10,7 @@ class FednodeError(Exception):
 
     code: ClassVar[str] = "error"
     retryable: ClassVar[bool] = False
-    remedy: str = "Read the message above, correct its cause and try again."
+    remedy: str = "Fix the cause that the message names, and try again."
     # Which case of `code` it is, where a program must tell them apart.
     cause: str = ""
 
@@ -49,57 +49,73 @@ class InvalidInput(FednodeError):
 
 class LimitExceeded(InvalidInput):
     code = "limit-exceeded"
-    remedy = "Split the input; docs/reference/limits.md lists every limit. Nothing was stored."
+    remedy = (
+        "Make the input smaller, or split it. docs/reference/limits.md lists the limits. Nothing "
+        "was stored."
+    )
 
 
 class UnencodableField(InvalidInput):
     code = "unencodable-field"
-    remedy = "Pass bytes, or JSON: None, bool, int, float, str, list, and dict with str keys."
+    remedy = (
+        "Convert the value to bytes or JSON: None, bool, int, float, str, list, or a dict with "
+        "str keys."
+    )
 
 
 class BadFile(FednodeError):
     code = "bad-file"
-    remedy = "Check the path, and that the file is the kind that this command reads."
+    remedy = "Check the path, and that it is the right kind of file."
 
 
 class BadPolicy(FednodeError):
     code = "bad-policy"
-    remedy = "Correct that line of the policy. The current policy stays in force."
+    remedy = "Fix that part of the policy. The current policy stays in force."
 
 
 class Malformed(FednodeError):
     code = "malformed"
-    remedy = "These bytes were cut or altered. Get a fresh copy from their owner."
+    remedy = "The data is truncated or corrupt. Ask its owner for a fresh copy."
 
 
 class NewerFormat(FednodeError):
     code = "newer-format"
-    remedy = "Upgrade fednode to a release that knows this version."
+    remedy = "A newer fednode wrote this. Upgrade fednode to read it."
 
 
 class BadSignature(FednodeError):
     code = "bad-signature"
-    remedy = "The signed text was altered. Get a fresh copy from its owner."
+    remedy = "The text changed after it was signed. Ask its owner for a fresh copy."
 
 
 class BadProof(FednodeError):
     code = "bad-proof"
-    remedy = "Keep what was received, and tell the partition's owner and its witnesses."
+    remedy = (
+        "This may be tampering. Keep what you received, and tell the partition's owner and its "
+        "witnesses."
+    )
 
 
 class Untrusted(FednodeError):
     code = "untrusted"
-    remedy = "Confirm with the federation's members that you hold their manifest."
+    remedy = (
+        "Check with the federation's members that you have the right manifest (federation.txt)."
+    )
 
 
 class BadManifest(FednodeError):
     code = "bad-manifest"
-    remedy = "Draft it with `fednode federation create`, and have each member sign that file."
+    remedy = (
+        "Draft the manifest with `fednode federation create`, and have each member sign that file."
+    )
 
 
 class NotOwned(FednodeError):
     code = "lineage-not-owned"
-    remedy = "Use a lineage under this peer's prefix, or commit at the peer that owns it."
+    remedy = (
+        "Use a lineage that starts with this peer's prefix, or send the step to the peer that "
+        "owns it."
+    )
 
 
 class NotFound(FednodeError):
@@ -109,17 +125,22 @@ class NotFound(FednodeError):
 
 class UnresolvedParent(FednodeError):
     code = "unresolved-parent"
-    remedy = "Check the ref. A foreign parent's owner must name this partition in `share_with`."
+    remedy = (
+        "Check the ref. If the parent is in another partition, its owner must name yours in "
+        "`share_with`."
+    )
 
 
 class KeyConflict(FednodeError):
     code = "key-conflict"
-    remedy = "Send the same content again, or give the new attempt a new key."
+    remedy = (
+        "This idempotency key was used for other content. Resend that content, or use a new key."
+    )
 
 
 class AlreadyRecorded(FednodeError):
     code = "already-recorded"
-    remedy = "Read the node that the message names. It can be recorded only once."
+    remedy = "This can be recorded only once. Read the existing node, which the message names."
 
 
 class Lapsed(FednodeError):
@@ -127,104 +148,114 @@ class Lapsed(FednodeError):
     FOR_GOOD, POLICY_REVOKED = "for-good", "policy-revoked"
 
     code = "lapsed"
-    remedy = "Set a policy again, or end the step with `fednode resolve REF --failed`."
+    remedy = "Set a policy again, or give up on the step with `fednode resolve REF --failed`."
 
 
 class NotApproved(FednodeError):
     code = "not-approved"
-    remedy = "Have an approver run `fednode approve REF`, then repeat the step."
+    remedy = "Ask an approver to run `fednode approve REF`, then retry the step."
 
 
 class ApprovalOutdated(NotApproved):
     code = "approval-outdated"
-    remedy = "Send the step as a new attempt, with a new key. It is judged with that label."
+    remedy = "Send the step again with a new key, so that it is judged with the new label."
 
 
 class NotAnchored(FednodeError):
     code = "not-anchored"
     retryable = True
-    remedy = "Wait for the owner's next anchor, or have it run `fednode anchor create`."
+    remedy = "Wait for the owner's next anchor, or ask them to run `fednode anchor create`."
 
 
 class Unreachable(FednodeError):
     code = "unreachable"
     retryable = True
-    remedy = "Check that the peer is running and its address is right, then send the same request."
+    remedy = "Check that the peer is running and that its address is right, then retry."
 
 
 class Overloaded(FednodeError):
     code = "overloaded"
     retryable = True
-    remedy = "Wait a moment, then send the same request with the same key."
+    remedy = "Wait a moment, then retry with the same key."
 
 
 class Draining(Unreachable):
     code = "draining"
-    remedy = "Send the same request once the peer has restarted, or its standby has taken over."
+    remedy = (
+        "The peer is shutting down. Retry once it has restarted, or its standby has taken over."
+    )
 
 
 class UnpinnedCertificate(FednodeError):
     code = "unpinned-certificate"
-    remedy = "Check that both sides joined the same manifest, or get a new token or grant file."
+    remedy = (
+        "Check that both peers have joined the same manifest. If you use a token or a grant, get "
+        "a new one."
+    )
 
 
 class ExpiredCertificate(UnpinnedCertificate):
     code = "expired-certificate"
     remedy = (
-        "Its operator must replace it, with that peer stopped: "
-        "see docs/how-to/operate/operations.md."
+        "Its operator must stop that peer and replace the certificate: see "
+        "docs/how-to/operate/operations.md."
     )
 
 
 class Unauthenticated(FednodeError):
     code = "unauthenticated"
-    remedy = "Pass a file from `fednode token create` or `fednode grant create` for this peer."
+    remedy = (
+        "Use a file that this peer made, with `fednode token create` or `fednode grant create`."
+    )
 
 
 class Forbidden(FednodeError):
     code = "forbidden"
-    remedy = "Use a token whose scope, actor and lineage cover this request."
+    remedy = "Use a token whose scope, actor and lineage allow this request."
 
 
 class NotAPeer(FednodeError):
     code = "not-a-peer"
-    remedy = "Name the peer's directory with -C, or make one with `fednode init`."
+    remedy = "Give the peer's directory with -C, or create a peer with `fednode init`."
 
 
 class DirectoryBusy(FednodeError):
     code = "directory-busy"
-    remedy = "Stop that process, or run `fednode serve` and share it through `fednode.connect`."
+    remedy = "Stop that process. To share a peer, run `fednode serve` and use `fednode.connect`."
 
 
 class PortBusy(FednodeError):
     code = "port-busy"
-    remedy = "Stop what listens there, or change the address in fednode.toml."
+    remedy = "Stop the program that uses the port, or change the address in fednode.toml."
 
 
 class StorageFailure(FednodeError):
     code = "storage-failure"
-    remedy = "Check the disk's space and health, then send the same request with the same key."
+    remedy = "Check the disk's free space and health, then retry with the same key."
 
 
 class DatabaseAway(StorageFailure):
     code = "database-away"
     retryable = True
-    remedy = "Check that the database is up and in reach, then send the same request."
+    remedy = "Check that the database is running and reachable, then retry with the same key."
 
 
 class StoreBusy(FednodeError):
     code = "store-busy"
-    remedy = "Reach that peer with --token, or wait to take over with `fednode serve --standby`."
+    remedy = (
+        "Connect to the active peer with --token, or wait to take over with `fednode serve "
+        "--standby`."
+    )
 
 
 class Fenced(Unreachable):
     code = "fenced"
-    remedy = "Send the same request to the peer that took over. Restart this one with --standby."
+    remedy = "Retry at the peer that took over. Restart this one with --standby."
 
 
 class ObjectsAway(Unreachable):
     code = "objects-away"
-    remedy = "Check `[storage]` in fednode.toml, and that the location is mounted or in reach."
+    remedy = "Check `[storage]` in fednode.toml, and that the location is mounted or reachable."
 
 
 class Closed(FednodeError):
@@ -234,7 +265,9 @@ class Closed(FednodeError):
 
 class Inherited(FednodeError):
     code = "inherited"
-    remedy = "Serve the peer, `fednode.connect` to it, and open each run after the fork."
+    remedy = (
+        "Run `fednode serve`, use `fednode.connect`, and open each run after the process forks."
+    )
 
 
 class Damaged(FednodeError):
@@ -250,29 +283,32 @@ class Frozen(FednodeError):
 class WitnessesAbsent(Unreachable):
     code = "witnesses-absent"
     remedy = (
-        "Start a witness. If this is the only and the newest copy of the directory, "
-        "`fednode anchor create --unwitnessed` signs without one."
+        "Start one of its witnesses. Only if this is the one, newest copy of the peer's "
+        "directory, sign without them: `fednode anchor create --unwitnessed`."
     )
 
 
 class Unconfirmed(Unreachable):
     code = "unconfirmed"
-    remedy = "Have whoever holds the peer's directory run `fednode confirm` there."
+    remedy = "Ask the peer's operator to run `fednode confirm` in its directory."
 
 
 class Disputed(FednodeError):
     code = "disputed-log"
-    remedy = "Run `fednode status`, and take the matter up with that partition's owner."
+    remedy = "Run `fednode status` for the details, and contact that partition's owner."
 
 
 class AcrossGap(FednodeError):
     code = "across-gap"
-    remedy = "Find out what the run did, then have an operator run `fednode release LINEAGE`."
+    remedy = (
+        "The log may lack steps of this run. Find out what it did, then have an operator run "
+        "`fednode release LINEAGE`."
+    )
 
 
 class RetiredKey(Untrusted):
     code = "retired-key"
-    remedy = "Ask the partition's owner for a new bundle or anchor, signed with its present key."
+    remedy = "Ask the partition's owner for a new bundle or anchor, signed with its current key."
 
 
 class NoAnswer(Unreachable):
@@ -280,19 +316,22 @@ class NoAnswer(Unreachable):
 
 
 class CutOff(NoAnswer):
-    remedy = "Send it again. A busy peer ends a call whose client reads or sends too slowly."
+    remedy = "Retry. A busy peer drops a request if the client reads or sends too slowly."
 
 
 class InDoubt(FednodeError):
     code = "in-doubt"
-    remedy = "Find out whether the step took effect, and say so with `fednode resolve`."
+    remedy = "Find out whether the step took effect, and record that with `fednode resolve`."
 
 
 class StepFailed(FednodeError):
     """A resumed step's recorded failure."""
 
     code = "step-failed"
-    remedy = "Handle it as the first run did, or give a new attempt its own key."
+    remedy = (
+        "This is the failure that was recorded earlier. Handle it as you did then, or retry with "
+        "a new key."
+    )
     error = ""
     error_type = ""
 
@@ -302,34 +341,49 @@ class StepFailed(FednodeError):
 
 class NotResumable(FednodeError):
     code = "not-resumable"
-    remedy = "Use a new lineage. A step can be resumed only if its result is JSON or bytes."
+    remedy = (
+        "Start a new run, with a new lineage. A step can be resumed only if its result is JSON or "
+        "bytes."
+    )
 
 
 class Erased(NotResumable):
     code = "erased"
-    remedy = "An erased value cannot be brought back. Use a new lineage."
+    remedy = "An erased value cannot be restored. Start a new run, with a new lineage."
 
 
 class MissingExtra(FednodeError):
     code = "missing-extra"
-    remedy = "Install the extra that the message names."
+    remedy = "Install the extra (the optional dependency) that the message names."
 
 
 class Unlinked(FednodeError):
     code = "unlinked"
-    remedy = "Delegate first and send the delegation's ref, to a receiver that replies under it."
+    remedy = (
+        "Record a delegation first, and send its ref with the call. The receiver must return the "
+        "ref of its reply."
+    )
 
 
 class PayloadMismatch(FednodeError):
     code = "payload-mismatch"
-    remedy = "Send exactly the committed name and fields, and find what changed them on the way."
+    remedy = (
+        "Send exactly the name and fields that were recorded, and find out what changed them in "
+        "transit."
+    )
 
 
 class NoRun(FednodeError):
     code = "no-run"
-    remedy = "Call it inside `with peer.run(...)`. Give a thread `fednode.carry(function)`."
+    remedy = (
+        "Call it inside `with peer.run(...)`. For a new thread, wrap the function in "
+        "`fednode.carry(function)`."
+    )
 
 
 class Ungovernable(FednodeError):
     code = "ungovernable"
-    remedy = "Remove it from the agent, or replace it with something that can be gated."
+    remedy = (
+        "fednode cannot check this before it runs. Remove it from the agent, or replace it with "
+        "something that fednode can check."
+    )
