@@ -10,6 +10,8 @@ from fednode.federation.exchange import MAX_IDS_ASKED, is_message_to
 from fednode.federation.gossip import MAX_RUMOURS
 from fednode.federation.peer_calls import RateLimit
 from fednode.graph.names import delegated_lineage
+from fednode.rpc.declarations import Needs
+from fednode.rpc.methods import Service
 from fednode.tlog.inclusion import inclusion_proof
 from fednode.tlog.proving import consistency_proof
 from fednode.trust.manifest import PartitionEntry
@@ -18,7 +20,9 @@ from fednode.v1 import peer_pb2 as rpc
 _RESPONSE_BYTES = 4 * 2**20
 
 
-class PeerService:
+class PeerService(Service):
+    callers_have = Needs.PEER
+
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
         self._partition = coordinator.partition

@@ -30,7 +30,7 @@ class Embedded:
         self._api = peer.api(embedded=True)
 
     def call(self, request: Message, reply: type[M]) -> M:
-        handler = getattr(self._api, method_for(request).handler)
+        handler = partial(self._api.dispatch, method_for(request))
         return cast("M", self._do(partial(handler, THE_OWNER, request)))
 
     def stream(self, request: Message, reply: type[M]) -> Iterator[M]:

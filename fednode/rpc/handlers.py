@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import grpc
@@ -52,7 +53,7 @@ class Binding:
     """A service, the object whose methods serve it, and how to tell who is calling."""
 
     descriptor: ServiceDescriptor
-    service: object
+    service: methods.Service
     identify: Callable[[grpc.ServicerContext], object]
 
 
@@ -64,7 +65,7 @@ def plain_and_chunked(
     binding: Binding, method: MethodDescriptor, lane: Lane, observe: Observer
 ) -> tuple[Handler, Handler]:
     described = methods.describe(method)
-    serve = getattr(binding.service, described.handler)
+    serve = partial(binding.service.dispatch, described)
     shape = GetMessageClass(method.input_type)
 
     def each(caller: object, request: Message) -> Iterator[Message]:

@@ -1,16 +1,18 @@
-"""Finds a method from its request's type, by the services' own descriptors."""
+"""The services' methods: found from a request's type, and called only as they are declared."""
 
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from google.protobuf.descriptor import Descriptor, MethodDescriptor
 from google.protobuf.descriptor_pb2 import MethodOptions
 from google.protobuf.message import Message
 
+from fednode.errors import Forbidden
 from fednode.graph.header import MAX_HEADER_BYTES
 from fednode.graph.proposal import MAX_REQUEST_BYTES
+from fednode.rpc.declarations import DECLARED, UNDECLARED, Declaration, Needs
 from fednode.v1 import api_pb2, chunk_pb2, evaluator_pb2, node_pb2, peer_pb2
 
 API = api_pb2.DESCRIPTOR.services_by_name["ApiService"]
@@ -45,6 +47,27 @@ class Method(NamedTuple):
     takes_chunks: bool
     answers_with_fields: bool
     only_reads: bool
+    declared: Declaration
+
+
+class Service:
+    """The handlers of one service. A served and an embedded peer both reach them by `dispatch`."""
+
+    # What every caller has whom this service's port has identified.
+    callers_have: ClassVar[Needs]
+
+    def dispatch(self, method: Method, caller: object, request: Message) -> Any:
+        if method.declared.needs is None:
+            raise Forbidden(
+                f"{method.path} declares no scope, so nobody may call it",
+                remedy="Declare it in fednode/rpc/declarations.py.",
+            )
+        self.check_scope(caller, method.declared.needs)
+        return getattr(self, method.handler)(caller, request)
+
+    def check_scope(self, caller: Any, needs: Needs) -> None:
+        if needs is not self.callers_have:
+            raise Forbidden(f"this service has no caller with the scope {needs.name.lower()}")
 
 
 def describe(method: MethodDescriptor) -> Method:
@@ -52,9 +75,9 @@ def describe(method: MethodDescriptor) -> Method:
     service = method.containing_service
     path = f"/{service.full_name}/{method.name}"
     only_reads = method.GetOptions().idempotency_level == MethodOptions.NO_SIDE_EFFECTS
-    return Method(
-        path, handler, service in TAKE_CHUNKS, _holds_fields(method.output_type), only_reads
-    )
+    declared = DECLARED.get(service.full_name, {}).get(method.name, UNDECLARED)
+    has_fields = _holds_fields(method.output_type)
+    return Method(path, handler, service in TAKE_CHUNKS, has_fields, only_reads, declared)
 
 
 def _holds_fields(shape: Descriptor, within: tuple[Descriptor, ...] = ()) -> bool:

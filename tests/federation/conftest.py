@@ -38,7 +38,7 @@ class Network:
                 raise NoAnswer(f"{peer.prefix} cannot be reached")
             self.calls.append(request)
             service = PeerService(self.members[peer.prefix])
-            reply = getattr(service, method_for(request).handler)(caller, request)
+            reply = service.dispatch(method_for(request), caller, request)
             self.alter(reply)
             return reply
 

@@ -24,6 +24,8 @@ from fednode.proof.bundle_request import Ask, Only
 from fednode.proof.redaction.withholding import Withholding
 from fednode.proof.verify import bundle
 from fednode.rpc.credentials import Grant
+from fednode.rpc.declarations import Needs
+from fednode.rpc.methods import Service
 from fednode.store.tables.access import LoggedAccess
 from fednode.store.tables.nodes import NodeEntry
 from fednode.trust.certificate import der_to_pem
@@ -46,7 +48,6 @@ class EvidenceCalls:
         self, caller: Caller, request: api.DiscloseRequest
     ) -> Iterator[api.DiscloseResponse]:
         reach = caller.lineage or self.coordinator.partition.prefix
-        caller.check_operator(reach)
         terms = Terms.of(reach, request.fields, reach)
         return _answers(for_disclosure.disclose(self.coordinator, Ask.of(request.ask), terms))
 
@@ -86,10 +87,9 @@ class EvidenceCalls:
         )
 
     def read_access_log(
-        self, caller: Caller, _request: api.ReadAccessLogRequest
+        self, _caller: Caller, _request: api.ReadAccessLogRequest
     ) -> Iterator[api.ReadAccessLogResponse]:
         partition, number = self.coordinator.partition, 0
-        caller.check_operator(partition.prefix)
         while True:
             page = api.ReadAccessLogResponse()
             with partition.store.reading() as tables:
@@ -102,7 +102,7 @@ class EvidenceCalls:
 
     def compact(self, caller: Caller, request: api.CompactRequest) -> api.CompactResponse:
         partition = self.coordinator.partition
-        self._check_may_change(caller, partition.prefix)
+        self.coordinator.signer.check_may_commit()
         before = min(request.before, MAX_TIME)
         moved = compaction.compact(partition.store, partition.events, before, caller.actor)
         return api.CompactResponse(
@@ -110,7 +110,7 @@ class EvidenceCalls:
         )
 
     def _check_may_change(self, caller: Caller, lineage: str) -> None:
-        caller.check_operator(lineage)
+        caller.check_lineage(lineage)
         self.coordinator.signer.check_may_commit()
 
     def _whereabouts(self) -> dict[str, Any]:
@@ -125,7 +125,9 @@ class Auditor(NamedTuple):
 
 
 @dataclass
-class AuditService:
+class AuditService(Service):
+    callers_have = Needs.GRANT
+
     coordinator: Coordinator
     # Seconds that a fetch may wait for the next anchor.
     patience: float

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from fednode.errors import Forbidden, NotFound
+from fednode.errors import NotFound
 from fednode.federation import recovery
 from fednode.federation.coordinator import Coordinator
 from fednode.graph.names import check_name
 from fednode.graph.user_input import typed_lineage
 from fednode.partition import query
-from fednode.partition.auth.caller import OPERATOR, OWNER, Caller
+from fednode.partition.auth.caller import OPERATOR, Caller
 from fednode.partition.restore import confirmation, lost_history
 from fednode.proof.verify import bundle
 from fednode.trust.drafting import Draft
@@ -29,28 +29,24 @@ class MembershipCalls:
     # Checks a manifest file and installs it.
     install: Callable[[bytes], None]
 
-    def join(self, caller: Caller, request: api.JoinRequest) -> api.JoinResponse:
-        caller.check_operator(self.coordinator.partition.prefix)
+    def join(self, _caller: Caller, request: api.JoinRequest) -> api.JoinResponse:
         self.install(request.manifest)
         return api.JoinResponse(version=self.coordinator.partition.federation.version)
 
-    def vet(self, caller: Caller, request: api.VetRequest) -> api.VetResponse:
-        caller.check_operator(self.coordinator.partition.prefix)
+    def vet(self, _caller: Caller, request: api.VetRequest) -> api.VetResponse:
         recovery.vet(self.coordinator, Draft.parse(request.manifest))
         return api.VetResponse()
 
     def hand_over(self, caller: Caller, request: api.HandOverRequest) -> api.HandOverResponse:
         partition = self.coordinator.partition
-        caller.check_operator(partition.prefix)
         self.coordinator.signer.check_may_commit()
         entry = partition.hand_over(request.prefix.removesuffix("/"), caller.actor)
         return api.HandOverResponse(node=query.get(partition.store, entry.header.ref, caller))
 
     def find_anchors(
-        self, caller: Caller, request: api.FindAnchorsRequest
+        self, _caller: Caller, request: api.FindAnchorsRequest
     ) -> api.FindAnchorsResponse:
         coordinator, wanted = self.coordinator, set(request.partitions)
-        caller.check_operator(coordinator.partition.prefix)
         owners = [one for one in coordinator.others if one.prefix in wanted]
         coordinator.world.fan_out([partial(coordinator.gossip.exchange, owner) for owner in owners])
         entries = filter(None, map(coordinator.partition.federation.entry, sorted(wanted)))
@@ -73,9 +69,8 @@ class MembershipCalls:
         )
 
     def find_final_head(
-        self, caller: Caller, request: api.FindFinalHeadRequest
+        self, _caller: Caller, request: api.FindFinalHeadRequest
     ) -> api.FindFinalHeadResponse:
-        caller.check_operator(self.coordinator.partition.prefix)
         head = recovery.final_head(
             self.coordinator, unwitnessed=request.unwitnessed, declare_gap=request.declare_gap
         )
@@ -91,7 +86,7 @@ class MembershipCalls:
     def release(self, caller: Caller, request: api.ReleaseRequest) -> api.ReleaseResponse:
         partition = self.coordinator.partition
         lineage = typed_lineage(request.lineage)
-        caller.check_operator(lineage)
+        caller.check_lineage(lineage)
         with partition.store.reading() as tables:
             lost_history.check_has_run(tables, lineage)
         self.coordinator.signer.check_may_commit()
@@ -105,10 +100,9 @@ class MembershipCalls:
         )
 
     def list_revived(
-        self, caller: Caller, _request: api.ListRevivedRequest
+        self, _caller: Caller, _request: api.ListRevivedRequest
     ) -> Iterator[api.ListRevivedResponse]:
         partition, signer = self.coordinator.partition, self.coordinator.signer
-        _check_owner(caller)
         signer.await_witnesses()
         because, frozen = partition.hold.because, bool(signer.frozen)
         rows = confirmation.revived(partition, is_frozen=frozen) if because else []
@@ -118,8 +112,7 @@ class MembershipCalls:
         for start in range(0, len(rows), _A_PAGE):
             yield api.ListRevivedResponse(revived=rows[start : start + _A_PAGE])
 
-    def confirm(self, caller: Caller, request: api.ConfirmRequest) -> api.ConfirmResponse:
-        _check_owner(caller)
+    def confirm(self, _caller: Caller, request: api.ConfirmRequest) -> api.ConfirmResponse:
         by = check_name("actor", request.by or OPERATOR)
         coordinator = self.coordinator
         # Before it cosigns again, it learns from the others what it had cosigned.
@@ -128,11 +121,3 @@ class MembershipCalls:
         )
         coordinator.signer.check_may_commit()
         return confirmation.confirm(coordinator.partition, request, by)
-
-
-def _check_owner(caller: Caller) -> None:
-    if caller.scope != OWNER:
-        raise Forbidden(
-            "no token can confirm a peer, since it may be one that was revoked",
-            remedy="Run `fednode confirm` in the peer's directory.",
-        )

@@ -12,7 +12,7 @@ from typing import TypeVar
 from google.protobuf.message import Message
 
 from fednode.admission.policy import parse_policy
-from fednode.errors import Frozen, InvalidInput
+from fednode.errors import Forbidden, Frozen, InvalidInput
 from fednode.federation.delegation_messages import receive
 from fednode.federation.status import status_of
 from fednode.graph import kinds
@@ -23,7 +23,7 @@ from fednode.graph.times import SECOND
 from fednode.graph.user_input import ShortRef, typed_lineage
 from fednode.graph.validate import MAX_TIME
 from fednode.partition import pending, query
-from fednode.partition.auth.caller import OPERATOR, Caller
+from fednode.partition.auth.caller import OPERATOR, OWNER, Caller
 from fednode.partition.auth.credentials import id_of
 from fednode.partition.auth.secret_digests import digests_of
 from fednode.partition.commit.commit import Receipt
@@ -34,41 +34,43 @@ from fednode.peer.api.erasure import ErasureCalls
 from fednode.peer.api.membership import MembershipCalls
 from fednode.rpc import api_values
 from fednode.rpc.credentials import AccessToken
+from fednode.rpc.declarations import Needs
+from fednode.rpc.methods import Service
 from fednode.store.tables.access import StoredToken
 from fednode.v1 import api_pb2 as api
 
-# Pages that a client can take, however large the headers in them.
-
 M = TypeVar("M", bound=Message)
 
+# A client can take a page of this size, however large the headers in it.
 _PAGE_BYTES = 4 * 2**20
-
-
-def fitting(items: Iterable[M]) -> Iterator[list[M]]:
-    """At least one page. An item larger than a page has one to itself."""
-    page: list[M] = []
-    room = _PAGE_BYTES
-    for item in items:
-        if (size := item.ByteSize()) > room and page:
-            yield page
-            page, room = [], _PAGE_BYTES
-        page.append(item)
-        room -= size
-    yield page
-
-
 _TOKENS_A_PAGE = 1000
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass
-class ApiService(MembershipCalls, ErasureCalls):
+class ApiService(MembershipCalls, ErasureCalls, Service):
+    callers_have = Needs.ANY_TOKEN
+
     # Seconds after which an unclaimed step is overdue.
     claim_within: float
     # An embedded caller's values were encoded by this same program.
     embedded: bool = False
     on_commit: Callable[[Sequence[Receipt]], None] | None = None
+
+    def check_scope(self, caller: Caller, needs: Needs) -> None:
+        prefix = self.coordinator.partition.prefix
+        if needs is Needs.OPERATOR:
+            caller.check_operator(caller.lineage or prefix)
+        elif needs is Needs.PARTITION_OPERATOR:
+            caller.check_operator(prefix)
+        elif needs is not Needs.OWNER:
+            super().check_scope(caller, needs)
+        elif caller.scope != OWNER:
+            raise Forbidden(
+                "no token can confirm a peer, since it may be one that was revoked",
+                remedy="Run `fednode confirm` in the peer's directory.",
+            )
 
     def commit(self, caller: Caller, request: api.CommitRequest) -> api.CommitResponse:
         if not self.embedded:
@@ -114,7 +116,7 @@ class ApiService(MembershipCalls, ErasureCalls):
         for page in query.query(
             self.coordinator.partition.store, request, caller, self._overdue_before()
         ):
-            yield from (api.QueryResponse(nodes=nodes, size=size) for nodes in fitting(page))
+            yield from (api.QueryResponse(nodes=nodes, size=size) for nodes in _fitting(page))
 
     def receive(self, caller: Caller, request: api.ReceiveRequest) -> api.ReceiveResponse:
         ref = receive(self.coordinator, request.ref, caller, reply_to=request.reply_to)
@@ -129,7 +131,7 @@ class ApiService(MembershipCalls, ErasureCalls):
 
     def set_policy(self, caller: Caller, request: api.SetPolicyRequest) -> api.SetPolicyResponse:
         partition, files = self.coordinator.partition, request.policy
-        self._check_may_change(caller, partition.prefix)
+        self.coordinator.signer.check_may_commit()
         if not request.HasField("policy"):
             raise InvalidInput("the request holds no policy")
         actor = _actor(caller, request.actor)
@@ -139,7 +141,7 @@ class ApiService(MembershipCalls, ErasureCalls):
 
     def revoke(self, caller: Caller, request: api.RevokeRequest) -> api.RevokeResponse:
         partition = self.coordinator.partition
-        self._check_may_change(caller, partition.prefix)
+        self.coordinator.signer.check_may_commit()
         entry = partition.revoke(
             Ref.parse(request.ref), request.kind, _actor(caller, request.actor)
         )
@@ -151,16 +153,15 @@ class ApiService(MembershipCalls, ErasureCalls):
     def review(self, caller: Caller, request: api.ReviewRequest) -> Iterator[api.ReviewResponse]:
         partition, files = self.coordinator.partition, request.draft
         lineage = typed_lineage(request.lineage) if request.lineage else caller.lineage
-        caller.check_operator(lineage or partition.prefix)
+        caller.check_lineage(lineage or partition.prefix)
         if not request.HasField("draft"):
             return _in_pages(review(partition.store, lineage, None))
         draft = parse_policy(files.source, files.modules)
         first = api.ReviewResponse(warnings=partition.vet_policy(files.source, caller))
         return chain([first], _in_pages(review(partition.store, lineage, draft)))
 
-    def anchor(self, caller: Caller, request: api.AnchorRequest) -> api.AnchorResponse:
+    def anchor(self, _caller: Caller, request: api.AnchorRequest) -> api.AnchorResponse:
         coordinator = self.coordinator
-        caller.check_operator(coordinator.partition.prefix)
         if request.unwitnessed:
             coordinator.signer.override()
         coordinator.signer.check_may_commit()
@@ -210,7 +211,7 @@ class ApiService(MembershipCalls, ErasureCalls):
     ) -> api.RevokeTokenResponse:
         coordinator, by = self.coordinator, _actor(caller, request.by) or OPERATOR
         with suppress(Frozen):
-            self._check_may_change(caller, caller.lineage or coordinator.partition.prefix)
+            coordinator.signer.check_may_commit()
         frozen = bool(coordinator.signer.frozen)
         token = coordinator.partition.access.revoke_token(request.id, caller, by, frozen=frozen)
         token_id = request.id.lower()
@@ -226,10 +227,23 @@ class ApiService(MembershipCalls, ErasureCalls):
         return self.coordinator.world.clock() - round(self.claim_within * SECOND)
 
 
+def _fitting(items: Iterable[M]) -> Iterator[list[M]]:
+    """At least one page. An item larger than a page has one to itself."""
+    page: list[M] = []
+    room = _PAGE_BYTES
+    for item in items:
+        if (size := item.ByteSize()) > room and page:
+            yield page
+            page, room = [], _PAGE_BYTES
+        page.append(item)
+        room -= size
+    yield page
+
+
 def _in_pages(pages: Iterator[api.ReviewResponse]) -> Iterator[api.ReviewResponse]:
     for page in pages:
         yield api.ReviewResponse(decisions=page.decisions, warnings=page.warnings)
-        yield from (api.ReviewResponse(nodes=nodes) for nodes in fitting(page.nodes) if nodes)
+        yield from (api.ReviewResponse(nodes=nodes) for nodes in _fitting(page.nodes) if nodes)
 
 
 def _actor(caller: Caller, named: str) -> str:

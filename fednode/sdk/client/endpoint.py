@@ -15,17 +15,14 @@ from google.protobuf.message import Message
 
 from fednode.errors import (
     Closed,
-    DatabaseAway,
-    Draining,
     FednodeError,
-    Fenced,
-    NoAnswer,
-    Overloaded,
     Unauthenticated,
 )
 from fednode.graph.user_input import is_meant_as_ref
 from fednode.processes import GRPC, in_children
 from fednode.rpc.credentials import Credential
+from fednode.rpc.declarations import NOT_DONE, PASSING
+from fednode.rpc.methods import method_for
 from fednode.sdk.concurrency import is_abandoned, sheltered, sheltered_items
 from fednode.v1 import api_pb2 as api
 
@@ -41,8 +38,6 @@ if TYPE_CHECKING:
 _CALLS_AT_ONCE = 2
 _MOST_PARTS = 256
 MOST_PART_BYTES = 16 * 1024
-# These pass, and no one proposal can be their cause.
-PASSING = (NoAnswer, Overloaded, Draining, Fenced, DatabaseAway)
 
 
 class _Part:
@@ -120,17 +115,6 @@ T = TypeVar("T")
 RETRY_SECONDS = 2.0
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
-# After these, nothing was done. After the other passing errors, that is unknown.
-_NOT_DONE = (Overloaded, Draining)
-# Doing one of these twice would make two secrets or two records, or undo a later policy.
-_DONE_ONCE = (
-    api.CreateTokenRequest,
-    api.CreateGrantRequest,
-    api.DiscloseRequest,
-    api.FetchRequest,
-    api.ReleaseRequest,
-    api.SetPolicyRequest,
-)
 # A program that seeds `random` must not put all of its workers in step.
 _jitter = random.SystemRandom()
 
@@ -244,7 +228,7 @@ class Remote:
     def _retrying(self, request: Message, send: Callable[[], T]) -> T:
         caught: tuple[type[FednodeError], ...] = (
             Unauthenticated,
-            *(_NOT_DONE if isinstance(request, _DONE_ONCE) else PASSING),
+            *method_for(request).declared.resent_after,
         )
         pause, deadline, doubt = _FIRST_PAUSE, None, None
         while True:
@@ -257,7 +241,7 @@ class Remote:
                     if self._connection.secret != secret:
                         continue
                 # An attempt that may have been carried out is graver news than a later refusal.
-                if not isinstance(error, (*_NOT_DONE, Unauthenticated)):
+                if not isinstance(error, (*NOT_DONE, Unauthenticated)):
                     doubt = error
                 # Counted from the first failure, which may itself have taken long to show.
                 now = time.monotonic()

@@ -13,6 +13,8 @@ from fednode.graph import kinds
 from fednode.integrations.otlp.importing import MAX_SPANS
 from fednode.integrations.otlp.spans import Span, spans_in
 from fednode.partition.auth.caller import Caller
+from fednode.rpc.declarations import Needs
+from fednode.rpc.methods import Service
 
 DESCRIPTOR = otlp.DESCRIPTOR.services_by_name["TraceService"]
 
@@ -20,7 +22,9 @@ _MOST_REASONS = 5
 
 
 @dataclass
-class TraceService:
+class TraceService(Service):
+    callers_have = Needs.ANY_TOKEN
+
     holding: Holding
 
     def export(
