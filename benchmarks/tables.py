@@ -44,7 +44,7 @@ def _syncs_a_second(bench: Bench) -> float:
 
 
 def comparisons(results: Iterable[Compared], bench: Bench) -> str:
-    columns = ["Operation", "fednode", "Beside", "Its figure", "It syncs", "It signs"]
+    columns = ["Operation", "fednode", "Compared with", "Its rate", "Durable", "Signed"]
     return _table([*columns, "Ratio", "Target", "Result"], (_cells(one, bench) for one in results))
 
 

@@ -1,6 +1,6 @@
 # Example Prometheus alerts for peers that are scraped under the job name `fednode`.
 # Give each target the label `owner`, with its prefix.
-# The thresholds suit the default anchor_every of 10 seconds. See docs/how-to/operate/operations.md.
+# The thresholds suit the default anchor_every of 10 seconds. See docs/how-to/operate/monitoring.md.
 groups:
   - name: fednode
     rules:

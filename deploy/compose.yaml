@@ -1,4 +1,4 @@
-# Three parties on one machine, each with its own PostgreSQL. See docs/how-to/operate/deploying.md.
+# Three parties on one machine, each with its own PostgreSQL. See docs/how-to/operate/containers.md.
 # Keys and passwords are made at first start, and kept in volumes.
 
 x-image: &image

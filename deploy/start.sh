@@ -1,6 +1,6 @@
 #!/bin/sh
 # Makes a peer's directory if there is none, and serves it. Arguments go to `fednode serve`.
-# docs/how-to/operate/deploying.md lists the variables. It may be killed at any point, and run again.
+# docs/how-to/operate/containers.md lists the variables. It may be killed at any point, and run again.
 set -eu
 umask 077
 

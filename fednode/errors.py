@@ -198,7 +198,7 @@ class ExpiredCertificate(UnpinnedCertificate):
     code = "expired-certificate"
     remedy = (
         "Its operator must stop that peer and replace the certificate: see "
-        "docs/how-to/operate/operations.md."
+        "docs/how-to/operate/keys.md."
     )
 
 

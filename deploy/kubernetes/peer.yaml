@@ -1,5 +1,5 @@
 # One partition: an active peer and a standby on PostgreSQL, behind one Service.
-# docs/how-to/operate/deploying.md makes the two Secrets.
+# docs/how-to/operate/containers.md makes the two Secrets.
 apiVersion: v1
 kind: Service
 metadata:

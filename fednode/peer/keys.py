@@ -1,6 +1,6 @@
 """Private keys on disk: closed to other users, and encrypted if their owner wants.
 
-docs/how-to/operate/keys.md specifies the format.
+docs/reference/key-file.md specifies the format.
 A file that one release wrote opens in every later one.
 """
 

@@ -228,7 +228,7 @@ def test_the_pods_standby_takes_over_with_the_joined_manifest(tmp_path, database
     operator = {"cwd": tmp_path, "env": os.environ | {"FEDNODE_PASSPHRASE": "a passphrase"}}
     cli("init", "peer", "--prefix", BANK, "--store", database.new_store(), **operator)
     cli("init", "vendor", "--prefix", VENDOR, cwd=tmp_path)
-    page = (ROOT / "docs/how-to/operate/deploying.md").read_text()
+    page = (ROOT / "docs/how-to/operate/containers.md").read_text()
 
     def make_secret():
         for name in re.findall(r"--from-file=(peer/\S+)", page):

@@ -15,7 +15,7 @@ import pytest
 import fednode
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGE = (ROOT / "docs/how-to/operate/deploying.md").read_text().partition("\n## Containers")[0]
+PAGE = (ROOT / "docs/how-to/operate/deploying.md").read_text()
 ADDRESSES = dict(re.findall(r"\| The (\w+)'s \|.*\| ([\d.]+) \|", PAGE))
 NAMES = re.findall(r"\| `(\S+)` \| ([\d.]+) \|", PAGE)
 STEP = re.compile(

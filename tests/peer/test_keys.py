@@ -22,7 +22,7 @@ from fednode.peer.keys import PASSPHRASE, PASSPHRASE_FILE, KeyFile
 from tests.support.peers import BANK, cli
 
 ROLES = ("log", "witness", "admin", "tls")
-PAGE = Path(__file__).parents[2] / "docs/how-to/operate/keys.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/key-file.md"
 EXAMPLE = re.search(r"```text\n(.*?)```", PAGE.read_text(), re.DOTALL)[1].encode()
 
 

@@ -82,7 +82,7 @@ def test_the_alerts_and_the_docs_name_what_is_exported(site):
         for name in exported
         if name.startswith("fednode_") and not name.endswith("_created")
     }
-    page = (ROOT / "docs/how-to/operate/operations.md").read_text()
+    page = (ROOT / "docs/reference/metrics.md").read_text()
     assert set(re.findall(r"`(fednode_\w+)", page)) == families
 
 
@@ -163,7 +163,7 @@ def test_the_warning_starts_thirty_days_ahead(site):
 def test_the_documented_grpcurl_commands_work(site, tmp_path):
     grpcurl = Path(program("grpcurl"))
     site.bank.create_token("agent", "clerk", out=tmp_path / "agent.token")
-    section = (ROOT / "docs/how-to/operate/operations.md").read_text().partition("## grpcurl")[2]
+    section = (ROOT / "docs/reference/grpc.md").read_text().partition("## grpcurl")[2]
     script = re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1]
     path = f"{grpcurl.parent}:{Path(sys.executable).parent}:/usr/bin:/bin"
 
