@@ -1,4 +1,4 @@
-"""Others' text, made safe to show."""
+"""Text for messages: makes what others wrote safe to show, and corrects a misspelt name."""
 
 from __future__ import annotations
 
@@ -13,9 +13,6 @@ def printable(text: str, keep: str = "") -> str:
     return "".join(
         char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text
     )
-
-
-# Advice for a misspelt name.
 
 
 def choices(given: str, known: Collection[str]) -> str:

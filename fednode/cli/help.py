@@ -42,7 +42,7 @@ class _CommandList(TyperGroup):
         _write_examples(formatter, (command.epilog for command in commands))
 
 
-class Section(typer.Typer):
+class HelpSection(typer.Typer):
     """Commands that the help lists together, under `heading`."""
 
     def __init__(
@@ -64,8 +64,8 @@ class Section(typer.Typer):
     ) -> Callable[[CommandFunctionType], CommandFunctionType]:
         return super().command(name, cls=_Command, rich_help_panel=self._heading, **options)
 
-    def group(self, name: str, summary: str) -> Section:
+    def group(self, name: str, summary: str) -> HelpSection:
         """A command with subcommands, such as `fednode token`."""
-        group = Section(summary=summary)
+        group = HelpSection(summary=summary)
         self.add_typer(group, name=name, rich_help_panel=self._heading)
         return group

@@ -19,7 +19,7 @@ from fednode.cli.commands import (
     read,
     run_peer,
 )
-from fednode.cli.help import Section
+from fednode.cli.help import HelpSection
 from fednode.cli.output import EXIT_FAILED, EXIT_INVALID, complain
 from fednode.errors import FednodeError
 
@@ -37,7 +37,7 @@ A peer is this program, as one company runs it. Other terms:
   bundle     A file of chosen nodes and their proofs, to verify offline.
 """
 
-app = Section(summary=_ABOUT, completion=True)
+app = HelpSection(summary=_ABOUT, completion=True)
 for commands in (
     run_peer,
     federate,

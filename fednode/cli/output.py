@@ -6,9 +6,9 @@ import json
 import sys
 from typing import TYPE_CHECKING, NoReturn, TextIO
 
-from fednode.report.lines import kind_of as kind_of
-from fednode.report.lines import node_line as node_line
-from fednode.report.lines import report_lines as report_lines
+from fednode.report.terminal_lines import kind_of as kind_of
+from fednode.report.terminal_lines import node_line as node_line
+from fednode.report.terminal_lines import report_lines as report_lines
 from fednode.report.wording import count as count
 from fednode.text import printable
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fednode.files import opened, write_file
 from fednode.proof.report import Report
-from fednode.report.page import render
+from fednode.report.page.render import render
 
 
 def write_page(

@@ -1,1 +1,1 @@
-"""Renderings of a verified bundle, for people. None of them proves anything itself."""
+"""Shows runs, policies and verified bundles to people. Nothing here proves anything itself."""

@@ -25,7 +25,7 @@ _OLD_MODULE = "module:"
 
 
 @dataclass
-class Version:
+class PolicyVersion:
     """One policy, as far as it is open."""
 
     # The keys of each open table, by a title such as "rule small-wires".
@@ -38,7 +38,7 @@ class Version:
     typed: object = None
 
     @classmethod
-    def of(cls, fields: Sequence[pb.Field]) -> Version:
+    def of(cls, fields: Sequence[pb.Field]) -> PolicyVersion:
         version = cls()
         policy = PolicyFields(pb.Body(fields=fields) if fields else None)
         opened = {one.name: one for one in fields if not one.commitment}
@@ -89,7 +89,7 @@ def _keys(table: Table, opened: Mapping[str, pb.Field]) -> dict[str, Any] | None
 
 
 @dataclass(frozen=True)
-class Change:
+class TableChange:
     table: str
     change: str
     # For each key that differs, its `old` and `new` values. None where it has none.
@@ -97,15 +97,15 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Diff:
-    changes: list[Change]
+class PolicyDiff:
+    changes: list[TableChange]
     # By side, the tables that may differ unseen.
     withheld: dict[str, list[str]]
     # Whether the texts differ, comments and all. None unless both are open.
     text_differs: bool | None
 
     @classmethod
-    def of(cls, old: Version, new: Version) -> Diff:
+    def of(cls, old: PolicyVersion, new: PolicyVersion) -> PolicyDiff:
         changes = []
         for title in {**old.tables, **new.tables}:
             was, now = old.tables.get(title, {}), new.tables.get(title, {})
@@ -121,7 +121,7 @@ class Diff:
             else:
                 change = REMOVED if was else ADDED
             if keys:
-                changes.append(Change(title, change, keys))
+                changes.append(TableChange(title, change, keys))
         withheld = {
             side: ["every table"] if one.is_closed else one.withheld
             for side, one in (("old", old), ("new", new))

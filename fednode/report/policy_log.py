@@ -15,7 +15,7 @@ from fednode.proof.report import Report
 from fednode.proof.verify.completeness import Completeness
 from fednode.proof.verify.evidence import Evidence
 from fednode.proof.verify.findings import Findings
-from fednode.report.policy_diff import Diff, Version
+from fednode.report.policy_diff import PolicyDiff, PolicyVersion
 from fednode.report.wording import count, in_utc
 
 
@@ -31,7 +31,7 @@ class PolicyLog:
     def rows(self) -> Iterator[dict[str, Any]]:
         revoked = {node.parents[0] for node in self.events if node.kind == kinds.REVOCATION}
         policies = [node for node in self.events if node.kind == kinds.POLICY]
-        previous, seq = Version(), 0
+        previous, seq = PolicyVersion(), 0
         for node in self.events:
             row: dict[str, Any] = {
                 "ref": node.ref,
@@ -41,14 +41,14 @@ class PolicyLog:
                 "whole_list": self.is_whole,
             }
             if node.seq != seq:
-                previous = Version(is_closed=True)
+                previous = PolicyVersion(is_closed=True)
             seq = node.seq + 1
             if node.kind == kinds.REVOCATION:
                 yield row | {"revokes": node.parents[0], "summary": f"revoked {node.parents[0]}"}
                 continue
-            version = Version.of(node.encoded_fields)
+            version = PolicyVersion.of(node.encoded_fields)
             may_hold = node == policies[-1] and node.ref not in revoked
-            row["summary"] = Diff.of(previous, version).summary
+            row["summary"] = PolicyDiff.of(previous, version).summary
             row["revoked"] = node.ref in revoked
             row["in_force"] = may_hold and (self.is_whole or None)
             if self.judged is not None:

@@ -11,7 +11,7 @@ import fednode
 from fednode.daemon.local import LocalFederation
 from fednode.report.exports.spreadsheet import cell, csv_lines
 from fednode.report.exports.step_table import COLUMNS, step_table
-from fednode.report.view import View
+from fednode.report.graph_view import GraphView
 from tests.support.peers import BANK, cli
 
 RUN = f"{BANK}/pay"
@@ -109,7 +109,7 @@ def test_a_bundle_says_what_was_withheld_and_what_was_run_again(bank, tmp_path):
 )
 def test_a_selection_does_not_pass_for_a_step_that_nobody_approved(bank, left_out, column, says):
     with fednode.open(bank.home) as peer:
-        view = View(node for node in peer.query(RUN) if node.kind != left_out)
+        view = GraphView(node for node in peer.query(RUN) if node.kind != left_out)
     rows = {row["ref"]: row for row in rows_of("\n".join(csv_lines(step_table(view))))}
     assert rows[bank.wire][column].startswith(says)
 

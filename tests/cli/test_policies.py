@@ -10,7 +10,7 @@ import fednode
 from fednode.admission.policy_fields import policy_values
 from fednode.graph.fields.values import encode_fields
 from fednode.peer.directory import init_directory
-from fednode.report.policy_diff import Diff, Version
+from fednode.report.policy_diff import PolicyDiff, PolicyVersion
 from tests.support.peers import BANK, cli
 
 RUN = f"{BANK}/payments/run-1"
@@ -91,11 +91,14 @@ def test_a_diff_shows_keys_and_never_calls_the_withheld_the_same(story, tmp_path
 
 def test_a_module_is_compared_by_its_bytes_also_in_a_policy_that_is_only_text():
     source = "[[rule]]\nname = 'w'\nlanguage = 'wasm'\nrequire = 'w.wasm'\n"
-    old = Version.of(encode_fields({"source": source, "module:w.wasm": b"\0asm1"}))
+    old = PolicyVersion.of(encode_fields({"source": source, "module:w.wasm": b"\0asm1"}))
     for module, summary in ((b"\0asm1", "no change"), (b"\0asm2", "changed rule w")):
-        new = Version.of(encode_fields(policy_values(source, {"w.wasm": module})))
-        assert Diff.of(old, new).summary == summary
-    assert "withheld" in Diff.of(old, Version.of(encode_fields({"source": source}))).summary
+        new = PolicyVersion.of(encode_fields(policy_values(source, {"w.wasm": module})))
+        assert PolicyDiff.of(old, new).summary == summary
+    assert (
+        "withheld"
+        in PolicyDiff.of(old, PolicyVersion.of(encode_fields({"source": source}))).summary
+    )
 
 
 def test_a_damaged_bundle_is_neither_listed_nor_judged(story, tmp_path):

@@ -19,8 +19,8 @@ from fednode.cli.main import app
 from fednode.daemon.local import LocalFederation
 from fednode.graph.node import Node
 from fednode.report.exports.formats import FORMATS
-from fednode.report.terminal import MAX_LANES, draw
-from fednode.report.view import View
+from fednode.report.graph_view import GraphView
+from fednode.report.terminal_graph import MAX_LANES, draw
 from tests.support.peers import BANK, cli
 
 RUN = f"{BANK}/pay"
@@ -241,7 +241,7 @@ def test_jsonl_holds_every_node(demo):
 
 
 def test_a_cut_edge_is_plain(bank):
-    view = View([bank.plan])
+    view = GraphView([bank.plan])
     assert f"cut: follows {BANK}@{short(bank.mail)}" in "\n".join(draw(view))
     assert "-.->" in "\n".join(FORMATS["mermaid"](view))
 
@@ -253,7 +253,7 @@ def test_hostile_text_stays_text(bank, monkeypatch, text):
     hostile = {"name": text, "actor": text, "zone": text, "withheld": [text]}
     hostile["fields"] = {text: text}
     monkeypatch.setattr(Node, "to_json", lambda node: to_json(node) | hostile)
-    view = View([bank.mail, bank.plan])
+    view = GraphView([bank.mail, bank.plan])
     written = {name: list(write(view)) for name, write in FORMATS.items()}
     why = run("why", short(bank.plan), "-C", bank.dir).split("\n")
     for line in (*draw(view), *why, *written["dot"], *written["mermaid"], *written["jsonl"]):
@@ -272,7 +272,7 @@ def test_forks_and_joins_are_drawn(peer):
     lineage = f"{BANK}/shape"
     shape = {"a": "", "b": "a", "c": "a", "d": "bc"}
     peer.commit_many(Proposal("tool", lineage, k, list(up), key=k) for k, up in shape.items())
-    lines = list(draw(View(peer.query(lineage))))[1:5]
+    lines = list(draw(GraphView(peer.query(lineage))))[1:5]
     assert [line[:3] for line in lines] == ["●  ", "├─●", "● │", "●─┘"]
 
 
@@ -281,7 +281,7 @@ def test_a_wide_join_in_5000_nodes_stays_narrow(peer):
     shape = {"root": [], **dict.fromkeys(fan, ("root",)), "c0": fan}
     shape |= {f"c{n}": [f"c{n - 1}"] for n in range(1, 4799)}
     peer.commit_many(Proposal("tool", lineage, k, list(up), key=k) for k, up in shape.items())
-    lines = list(draw(View(peer.query(lineage))))
+    lines = list(draw(GraphView(peer.query(lineage))))
     assert lines[-1].startswith("5,000 nodes")
     # Short ids grow by a digit when two of these random ones start alike.
     assert max(len(re.sub("[0-9a-f]{8,}", "x" * 8, line)) for line in lines) <= 130

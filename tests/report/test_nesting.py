@@ -13,8 +13,8 @@ from fednode.integrations.importing import import_file
 from fednode.peer.directory import init_directory
 from fednode.report.exports import formats
 from fednode.report.exports.prov_json import prov_document
-from fednode.report.terminal import draw
-from fednode.report.view import View
+from fednode.report.graph_view import GraphView
+from fednode.report.terminal_graph import draw
 from fednode.report.why.explanation import explain_from_peer
 from fednode.report.why.prose import in_words
 from tests.integrations.otlp.test_import import RUN, TRACE, request, span
@@ -33,7 +33,7 @@ def peer(tmp_path):
 
 
 def test_text_and_exports(peer):
-    view = View(peer.query(RUN))
+    view = GraphView(peer.query(RUN))
     outer, inner = (item.ref for item in view.items)
     drawn = "\n".join(draw(view))
     assert f"ran inside {view.short(outer)} (nesting, not data flow)" in drawn
@@ -57,7 +57,7 @@ def test_the_label_explains_away_no_edge_of_an_admitted_step(peer):
     run = f"{BANK}/real"
     first = peer.commit(Proposal("tool", run, "read"))
     peer.commit(Proposal("tool", run, "send", [first], labels=[NESTED]))
-    assert "wasInformedBy" in prov_document(View(peer.query(run)))
+    assert "wasInformedBy" in prov_document(GraphView(peer.query(run)))
 
 
 def test_the_page(peer, tmp_path, visit):  # noqa: F811

@@ -14,7 +14,9 @@ from fednode.cli.main import app
 from fednode.graph.node import Node
 from fednode.graph.times import SECOND
 from fednode.proof.verifier import verify
-from fednode.report.page import EXCERPT_CHARACTERS, FIELD_CHARACTERS, lay_out, render
+from fednode.report.page.data import EXCERPT_CHARACTERS, FIELD_CHARACTERS
+from fednode.report.page.layout import lay_out
+from fednode.report.page.render import render
 from fednode.sdk.run.results import arguments
 from tests.support.logs import COMMITTED_AT, RUN, Owner, check, to_bytes
 from tests.support.trust import make_federation
@@ -291,7 +293,7 @@ def test_five_thousand_nodes_and_a_huge_field(world, bank, visit, tmp_path):
 
 
 def test_many_large_fields_cannot_swell_the_page(world, bank, monkeypatch):
-    monkeypatch.setattr("fednode.report.page.PAGE_CHARACTERS", FIELD_CHARACTERS)
+    monkeypatch.setattr("fednode.report.page.data.PAGE_CHARACTERS", FIELD_CHARACTERS)
     bank.step("read", fields={"a": "x" * FIELD_CHARACTERS, "b": "y" * FIELD_CHARACTERS})
     page = render(check(world, bank.section(bare=True)), command="", digests={}).decode()
     assert f'"cut":[{EXCERPT_CHARACTERS},{FIELD_CHARACTERS}]' in page

@@ -11,7 +11,7 @@ import typer
 
 from fednode.cli import disclosure_options, disclosure_summary, verify_options
 from fednode.cli.bundle_limits import Limit, confined
-from fednode.cli.help import Section
+from fednode.cli.help import HelpSection
 from fednode.cli.options import (
     HERE,
     IgnoredDirectory,
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from fednode.proof.editing import Edited
     from fednode.proof.rerun.audit import Audit
 
-app = Section("Audit")
+app = HelpSection("Audit")
 
 
 @app.command(

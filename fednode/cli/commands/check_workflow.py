@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fednode.cli.help import Section
+from fednode.cli.help import HelpSection
 from fednode.cli.options import HERE, IgnoredDirectory, Json
 from fednode.cli.output import EXIT_INVALID, answer, count
 from fednode.errors import InvalidInput
@@ -17,7 +17,7 @@ from fednode.errors import InvalidInput
 if TYPE_CHECKING:
     from fednode.structure.plan_analysis import Analysis
 
-app = Section("Check a workflow")
+app = HelpSection("Check a workflow")
 plan = app.group("plan", "Check a plan of steps before it runs.")
 topology = app.group("topology", "Check a run against the graph of steps that it may take.")
 

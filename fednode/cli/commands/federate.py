@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fednode.cli.help import Section
+from fednode.cli.help import HelpSection
 from fednode.cli.options import (
     HERE,
     Directory,
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from fednode.peer.directory import PeerDirectory
     from fednode.trust.drafting import Draft
 
-app = Section("Federate")
+app = HelpSection("Federate")
 federation = app.group("federation", "Set up or change the manifest, which lists the members.")
 keys = app.group("key", "Rotate, encrypt and decrypt private keys.")
 anchors = app.group("anchor", "Create, publish and verify signed checkpoints of the log.")

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fednode.cli import disclosure_options, disclosure_summary
-from fednode.cli.help import Section
+from fednode.cli.help import HelpSection
 from fednode.cli.options import HERE, Directory, Json, Out, Since, Targets, TokenFile, reach
 from fednode.cli.output import EXIT_INSUFFICIENT, answer, count, emit, node_line, say, warn
 from fednode.cli.progress import progress
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from fednode.sdk.client.disclosure_summary import Disclosed
     from fednode.sdk.client.erasure import Erasure, Place
 
-app = Section("Give out evidence")
+app = HelpSection("Give out evidence")
 grants = app.group("grant", "Let an auditor fetch bundles from this peer.")
 
 _WHERE = {

@@ -13,7 +13,7 @@ import typer
 
 from fednode.cli import verify_options
 from fednode.cli.bundle_limits import Limit, confined
-from fednode.cli.help import Section
+from fednode.cli.help import HelpSection
 from fednode.cli.options import HERE, Bundle, BundleTrust, Directory, Json, TokenFile, pairs, reach
 from fednode.cli.output import (
     EXIT_INVALID,
@@ -33,12 +33,12 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from fednode.graph.node import Node
-    from fednode.report.policy_diff import Version
+    from fednode.report.policy_diff import PolicyVersion
     from fednode.report.policy_log import PolicyLog
     from fednode.sdk.client.client import Client
     from fednode.sdk.client.governance import Review
 
-app = Section("Record and govern")
+app = HelpSection("Record and govern")
 policy = app.group("policy", "Set, test and compare the rules that admit or refuse steps.")
 
 _POLICY = "A policy's ref, or the first digits of its hash, or a TOML file."
@@ -296,7 +296,7 @@ def set_policy(
     from fednode.admission.new_policies import policy_files
     from fednode.graph import kinds
     from fednode.graph.names import own_lineage
-    from fednode.report.policy_diff import Diff, Version
+    from fednode.report.policy_diff import PolicyDiff, PolicyVersion
 
     warnings: list[str] = []
     with policy_files(file) as files, reach(directory, token) as peer:
@@ -304,8 +304,10 @@ def set_policy(
         before = peer.query(lineage, kind=kinds.POLICY, headers_only=True)
         refs = [one.ref for one in before]
         node = peer.set_policy(*files, actor=_acting(actor, token), warn=warnings.append)
-        old = Version.of(peer.get(refs[-1]).encoded_fields) if refs else Version(typed="")
-    diff = Diff.of(old, Version.of(node.encoded_fields))
+        old = (
+            PolicyVersion.of(peer.get(refs[-1]).encoded_fields) if refs else PolicyVersion(typed="")
+        )
+    diff = PolicyDiff.of(old, PolicyVersion.of(node.encoded_fields))
     # Standard output has only the ref, for scripts.
     for line in () if as_json else diff.lines():
         warn(line)
@@ -395,12 +397,12 @@ def diff(
 
     With --bundle, the exit code is that of `fednode verify`.
     """
-    from fednode.report.policy_diff import Diff
+    from fednode.report.policy_diff import PolicyDiff
 
     needs_none = bundle is None and trust is None and Path(old).is_file() and Path(new).is_file()
     logs, code = ([], 0) if needs_none else _policy_logs(bundle, trust, allow, directory, token)
     (was, before), (now, after) = (_policy_version(one, logs) for one in (old, new))
-    found = Diff.of(before, after)
+    found = PolicyDiff.of(before, after)
     answer(
         as_json,
         {"old": was, "new": now, **found.to_json()},
@@ -448,19 +450,19 @@ def _policy_logs(
     return logs_in(report, evidence), report.exit_code
 
 
-def _policy_version(given: str, logs: Sequence[PolicyLog]) -> tuple[str, Version]:
+def _policy_version(given: str, logs: Sequence[PolicyLog]) -> tuple[str, PolicyVersion]:
     from fednode.admission.new_policies import policy_files
     from fednode.admission.policy import parse_policy
     from fednode.admission.policy_fields import policy_values
     from fednode.graph import kinds
     from fednode.graph.fields.values import encode_fields
     from fednode.graph.user_input import ShortRef
-    from fednode.report.policy_diff import Version
+    from fednode.report.policy_diff import PolicyVersion
 
     if Path(given).is_file() or given.endswith(".toml"):
         with policy_files(given) as files:
             parse_policy(*files)
-            return given, Version.of(encode_fields(policy_values(*files)))
+            return given, PolicyVersion.of(encode_fields(policy_values(*files)))
     events = (node for one in logs for node in one.events)
     policies = {node.header.ref: node for node in events if node.kind == kinds.POLICY}
     try:
@@ -469,7 +471,7 @@ def _policy_version(given: str, logs: Sequence[PolicyLog]) -> tuple[str, Version
         raise NotFound(
             f"there is no policy {given}", remedy="List them with `fednode policy log`."
         ) from None
-    return node.ref, Version.of(node.encoded_fields)
+    return node.ref, PolicyVersion.of(node.encoded_fields)
 
 
 def _acting(actor: str | None, token: Path | None) -> str | None:

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 
 import typer
 
-from fednode.cli.help import Section
+from fednode.cli.help import HelpSection
 from fednode.cli.options import HERE, By, Directory, Json, Out, TokenFile, reach
 from fednode.cli.output import answer, count
 from fednode.errors import InvalidInput
 
-app = Section("Handle an incident")
+app = HelpSection("Handle an incident")
 forks = app.group("fork", "Export proof that a peer signed two histories (a split view).")
 
 _MOST_SHOWN = 20

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fednode.cli.help import Section
+from fednode.cli.help import HelpSection
 from fednode.cli.options import HERE, Directory, Json, TokenFile, reach
 from fednode.cli.output import EXIT_INVALID, answer, count, warn
 from fednode.cli.progress import progress
@@ -18,7 +18,7 @@ from fednode.cli.signals import unwind_on_signals
 if TYPE_CHECKING:
     from fednode.partition.fsck.report import FsckReport
 
-app = Section("Look after the store")
+app = HelpSection("Look after the store")
 
 
 @app.command(epilog="Example: fednode fsck -C bank")

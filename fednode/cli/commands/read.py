@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fednode.cli.bundle_limits import Limit, confined
-from fednode.cli.help import Section
+from fednode.cli.help import HelpSection
 from fednode.cli.options import (
     HERE,
     Bundle,
@@ -31,9 +31,9 @@ from fednode.errors import InvalidInput, NotAnchored, NotFound
 
 if TYPE_CHECKING:
     from fednode.proof.report import Report
-    from fednode.report.view import View
+    from fednode.report.graph_view import GraphView
 
-app = Section("Read")
+app = HelpSection("Read")
 exports = app.group("export", "Write graphs, tables and proofs for other tools.")
 
 Since = Annotated[
@@ -224,7 +224,7 @@ def show(
 
     A bundle needs --trust. It is verified first, and the exit code is that of `fednode verify`.
     """
-    from fednode.report.terminal import GLYPHS, draw
+    from fednode.report.terminal_graph import GLYPHS, draw
 
     view = _view_of(target, trust, directory, token, allow, strict)
     if view.report is not None and (as_json or not view.nodes):
@@ -463,16 +463,16 @@ def _view_of(
     strict: bool,
     *,
     outcomes: bool = False,
-) -> View:
+) -> GraphView:
     """With `trust` the target is a bundle, and one that fails gives a view with no node.
 
     `outcomes` adds to a ref's ancestry the outcome of each step in it.
     """
-    from fednode.report.view import View
+    from fednode.report.graph_view import GraphView
 
     if trust is not None:
         report = _verified(Path(target), trust, allow, strict)
-        return View(report.nodes, report)
+        return GraphView(report.nodes, report)
     from fednode.sdk.client.nearest_lineage import check_spelling
 
     _check_no_demand(allow, strict)
@@ -500,7 +500,7 @@ def _view_of(
             f"this peer has no run under {target}",
             remedy="Lineages are case-sensitive. List them with `fednode runs`.",
         )
-    return View(nodes)
+    return GraphView(nodes)
 
 
 def _is_ref(target: str) -> bool:

@@ -11,13 +11,13 @@ from typing import Annotated
 
 import typer
 
-from fednode.cli.help import Section
+from fednode.cli.help import HelpSection
 from fednode.cli.options import HERE, By, Directory, Json, Out, TokenFile, reach
 from fednode.cli.output import EXIT_FAILED, EXIT_INVALID, answer, emit, say, warn
 from fednode.cli.signals import unwind_on_signals
 from fednode.errors import FednodeError, InvalidInput
 
-app = Section("Run a peer")
+app = HelpSection("Run a peer")
 tokens = app.group("token", "Create, list and revoke access tokens for agents and people.")
 evaluator = app.group("evaluator", "Evaluate policy rules in a separate service.")
 

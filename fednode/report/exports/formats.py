@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 import textwrap
 from collections.abc import Callable, Iterator
 
@@ -11,33 +10,31 @@ from fednode.errors import InvalidInput, NotFound
 from fednode.graph import kinds
 from fednode.graph.names import is_reserved
 from fednode.graph.observed_spans import enclosing_span
+from fednode.report.exports.diagram_labels import LABEL_WIDTH, dot_label, mermaid_label
 from fednode.report.exports.prov_json import prov_document
 from fednode.report.exports.spreadsheet import csv_lines
 from fednode.report.exports.step_table import step_table
-from fednode.report.view import Item, View, listing, party_of, quoted, title_of
+from fednode.report.graph_view import GraphView, Item, listing, party_of, quoted, title_of
 
 _FILLS = {kinds.REFUSAL: "#fde0dd", kinds.APPROVAL: "#d9f0f7"}
-_MERMAID_SYNTAX = re.compile(r"[^A-Za-z0-9 .,/\u0080-\U0010ffff-]")
-_LABEL_WIDTH = 48
 _DOT_NESTING = " [style=dotted, dir=none, label=encloses]"
 
 
-def csv(view: View) -> Iterator[str]:
+def csv(view: GraphView) -> Iterator[str]:
     return csv_lines(step_table(view))
 
 
-def jsonl(view: View) -> Iterator[str]:
+def jsonl(view: GraphView) -> Iterator[str]:
     return map(json.dumps, view.rows.values())
 
 
-def prov(view: View) -> Iterator[str]:
+def prov(view: GraphView) -> Iterator[str]:
     yield json.dumps(prov_document(view), indent=1)
 
 
-def mermaid(view: View) -> Iterator[str]:
+def mermaid(view: GraphView) -> Iterator[str]:
     def label(*lines: str) -> str:
-        escaped = (_MERMAID_SYNTAX.sub(lambda found: f"#{ord(found[0])};", one) for one in lines)
-        return '"' + "<br/>".join(escaped) + '"'
+        return mermaid_label(lines)
 
     yield "flowchart TD"
     if view.report is not None:
@@ -57,14 +54,9 @@ def mermaid(view: View) -> Iterator[str]:
         yield f"  classDef {kind} fill:{fill},color:#000"
 
 
-def dot(view: View) -> Iterator[str]:
+def dot(view: GraphView) -> Iterator[str]:
     def label(*lines: str) -> str:
-        # Graphviz reads entities and backslash escapes even in a quoted string.
-        escaped = (
-            line.replace("&", "&amp;").replace("\\", "\\\\").replace('"', "&quot;")
-            for line in lines
-        )
-        return 'label="' + "\\n".join(escaped) + '"'
+        return dot_label(lines)
 
     yield "digraph fednode {"
     yield "  node [shape=box];"
@@ -86,19 +78,19 @@ def dot(view: View) -> Iterator[str]:
     yield "}"
 
 
-FORMATS: dict[str, Callable[[View], Iterator[str]]] = {
+FORMATS: dict[str, Callable[[GraphView], Iterator[str]]] = {
     "csv": csv,
     "mermaid": mermaid,
     "dot": dot,
     "jsonl": jsonl,
     "prov": prov,
 }
-# These hold exactly one run.
+# These contain exactly one run.
 CAGE_FORMATS = ("cage", "cage-topology")
 
 
-def cage(view: View, format: str, run: str | None) -> tuple[str, list[str]]:
-    """The text, and warnings. With no `run`, the view must hold only one."""
+def cage(view: GraphView, format: str, run: str | None) -> tuple[str, list[str]]:
+    """The text, and warnings. With no `run`, the view must have only one."""
     # They load the SDK, which no other format needs.
     from fednode.integrations.cage import is_head
     from fednode.integrations.cage_export import export_run
@@ -109,19 +101,19 @@ def cage(view: View, format: str, run: str | None) -> tuple[str, list[str]]:
         run = runs[0]
     if run is None or run not in runs:
         raise InvalidInput(
-            f"a CAGE bundle holds one run, and those here are: {listing(runs) or 'none'}",
+            f"a CAGE bundle contains one run, and those here are: {listing(runs) or 'none'}",
             remedy="Give one as the target or, for a bundle's file, with --run.",
         )
     # An import states its own length. Any other run could have been cut short.
     imported = any(node.lineage == run and node.seq == 0 and is_head(node) for node in nodes)
     if view.report is not None and run not in view.report.runs and not imported:
         raise InvalidInput(
-            f"the bundle does not prove that it holds all of {run}",
+            f"the bundle does not prove that it contains all of {run}",
             remedy="Disclose the whole run.",
         )
     if any(node.lineage == run and enclosing_span(node) for node in nodes):
         raise InvalidInput(
-            f"{run} holds nested spans, and a CAGE bundle would show their nesting as data flow",
+            f"{run} has nested spans, and a CAGE bundle would show their nesting as data flow",
             remedy="Export another format.",
         )
     exported = export_run(nodes, run)
@@ -131,19 +123,19 @@ def cage(view: View, format: str, run: str | None) -> tuple[str, list[str]]:
     return text + "\n", exported.warnings
 
 
-def _id(view: View, ref: str) -> str:
+def _id(view: GraphView, ref: str) -> str:
     # An edge names its parent's party, and nothing vouches for that in a cut edge.
     return f"{'n' if ref in view.nodes else 'cut'}{view.short(ref)}"
 
 
-def _by_party(view: View) -> dict[str, list[Item]]:
+def _by_party(view: GraphView) -> dict[str, list[Item]]:
     parties: dict[str, list[Item]] = {}
     for item in view.items:
         parties.setdefault(party_of(item.ref), []).append(item)
     return parties
 
 
-def _label(view: View, item: Item) -> list[str]:
+def _label(view: GraphView, item: Item) -> list[str]:
     row = item.row
     facts = [view.short(item.ref)]
     facts += (
@@ -152,18 +144,18 @@ def _label(view: View, item: Item) -> list[str]:
         if row[key]
     )
     lines = [title_of(row), item.state, ", ".join(facts), *view.notes(item)]
-    return [part for line in lines for part in textwrap.wrap(line, _LABEL_WIDTH)]
+    return [part for line in lines for part in textwrap.wrap(line, LABEL_WIDTH)]
 
 
-def _cut(view: View) -> list[str]:
+def _cut(view: GraphView) -> list[str]:
     return list(dict.fromkeys(ref for item in view.items for ref in item.cut))
 
 
-def _cut_label(view: View, ref: str) -> list[str]:
+def _cut_label(view: GraphView, ref: str) -> list[str]:
     return [f"{party_of(ref)}@{view.short(ref)}", "not shown"]
 
 
-def _edges(view: View) -> Iterator[tuple[str, str, bool, bool]]:
+def _edges(view: GraphView) -> Iterator[tuple[str, str, bool, bool]]:
     """Both ends, whether the edge is cut, and whether it is only a span's nesting."""
     for item in view.items:
         for parent in (*item.parents, *item.cut):

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
 
+from fednode.report.exports.diagram_labels import LABEL_WIDTH, dot_label, mermaid_label
 from fednode.structure.contract import Evidence, PlanNode
 from fednode.structure.plan_analysis import Analysis
+from fednode.text import printable
 
 _BLOCKED_FILL = "#fde0dd"
-_MERMAID_SYNTAX = re.compile(r"[^A-Za-z0-9 .,/\u0080-\U0010ffff-]")
-_LABEL_WIDTH = 48
 
 
 def mermaid(analysis: Analysis) -> Iterator[str]:
     def label(lines: Iterable[str]) -> str:
-        escaped = (_MERMAID_SYNTAX.sub(lambda hit: f"#{ord(hit[0])};", x) for x in _wrap(lines))
-        return '"' + "<br/>".join(escaped) + '"'
+        return mermaid_label(_wrap(lines))
 
     yield "flowchart TD"
     yield f"  verdict[{label(_title(analysis))}]"
@@ -34,12 +32,7 @@ def mermaid(analysis: Analysis) -> Iterator[str]:
 
 def dot(analysis: Analysis) -> Iterator[str]:
     def label(lines: Iterable[str]) -> str:
-        # Graphviz reads entities and backslash escapes even in a quoted string.
-        escaped = (
-            line.replace("&", "&amp;").replace("\\", "\\\\").replace('"', "&quot;")
-            for line in _wrap(lines)
-        )
-        return 'label="' + "\\n".join(escaped) + '"'
+        return dot_label(_wrap(lines))
 
     yield "digraph plan {"
     yield "  node [shape=box];"
@@ -60,8 +53,7 @@ DRAWINGS: dict[str, Callable[[Analysis], Iterator[str]]] = {"mermaid": mermaid, 
 
 def _wrap(lines: Iterable[str]) -> Iterator[str]:
     for line in lines:
-        visible = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
-        yield from textwrap.wrap(visible, _LABEL_WIDTH)
+        yield from textwrap.wrap(printable(line), LABEL_WIDTH)
 
 
 def _title(analysis: Analysis) -> list[str]:

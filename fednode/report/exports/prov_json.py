@@ -7,13 +7,13 @@ from typing import Any
 from urllib.parse import quote
 
 from fednode.graph import kinds
-from fednode.report.view import Row, View, party_of, standing, status_of, title_of
+from fednode.report.graph_view import GraphView, JsonObject, party_of, standing, status_of, title_of
 
 _PREFIXES = {name: f"urn:fednode:{name}:" for name in ("node", "actor", "party")}
 _PREFIXES["fednode"] = "urn:fednode:term:"
 
 
-def prov_document(view: View) -> dict[str, Any]:
+def prov_document(view: GraphView) -> dict[str, Any]:
     document = _Document()
     for row in view.rows.values():
         is_step = row["kind"] in kinds.STEPS
@@ -33,7 +33,7 @@ def prov_document(view: View) -> dict[str, Any]:
     return document.sections
 
 
-def _relate_parents(document: _Document, view: View, row: Row) -> None:
+def _relate_parents(document: _Document, view: GraphView, row: JsonObject) -> None:
     node = _name("node", row["ref"])
     for number, ref in enumerate(row["parents"]):
         parent = _name("node", ref)
@@ -51,7 +51,7 @@ def _relate_parents(document: _Document, view: View, row: Row) -> None:
             document.relate("used", activity=node, entity=parent)
 
 
-def _attributes(view: View, row: Row) -> dict[str, Any]:
+def _attributes(view: GraphView, row: JsonObject) -> dict[str, Any]:
     decision = row["decision"] or {}
     facts = {
         **{key: row[key] for key in ("ref", "lineage", "name", "zone", "withheld", "erased")},

@@ -10,7 +10,7 @@ from fednode.errors import LimitExceeded
 from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.report.exports.spreadsheet import Own
-from fednode.report.view import REFUSED, UNKNOWN, View, standing, status_of
+from fednode.report.graph_view import REFUSED, UNKNOWN, GraphView, standing, status_of
 
 COLUMNS = (
     "seq",
@@ -42,7 +42,7 @@ WITHHELD, ERASED, NOT_SHOWN = Own("[withheld]"), Own("[erased]"), Own("[not show
 _MOST_COLUMNS = 16_384
 
 
-def step_table(view: View) -> Iterator[Sequence[object]]:
+def step_table(view: GraphView) -> Iterator[Sequence[object]]:
     """The headings come first."""
     approvals: dict[str, list[Node]] = defaultdict(list)
     for node in view.nodes.values():
@@ -64,7 +64,7 @@ def step_table(view: View) -> Iterator[Sequence[object]]:
         yield [row.get(name, "") for name in columns]
 
 
-def _facts(view: View, node: Node) -> dict[str, object]:
+def _facts(view: GraphView, node: Node) -> dict[str, object]:
     row = view.rows[node.ref]
     decision, failures = row["decision"] or {}, row["record"].get("failures", [])
     status = status_of(row)
@@ -88,14 +88,14 @@ def _facts(view: View, node: Node) -> dict[str, object]:
     return facts
 
 
-def _has_fields(view: View, node: Node) -> str:
+def _has_fields(view: GraphView, node: Node) -> str:
     if node.encoded_fields:
         return "yes"
     # Only its own peer tells a step with no fields from a header that came alone.
     return "no" if view.report is None and node.index is not None else UNKNOWN
 
 
-def _approval(view: View, node: Node, approvals: dict[str, list[Node]]) -> dict[str, object]:
+def _approval(view: GraphView, node: Node, approvals: dict[str, list[Node]]) -> dict[str, object]:
     """`refusal` is the same on a refused step, its approvals and its retry."""
     if node.kind == kinds.REFUSAL:
         return {"refusal": node.ref, "approvers": _actors(approvals[node.ref])}
@@ -124,7 +124,7 @@ def _actors(nodes: list[Node]) -> str:
     return "\n".join(dict.fromkeys(node.actor for node in nodes))
 
 
-def _fields(view: View, step: Node) -> dict[str, object]:
+def _fields(view: GraphView, step: Node) -> dict[str, object]:
     outcome = view.nodes.get(step.outcome["ref"]) if step.outcome else None
     cells: dict[str, object] = {}
     for prefix, node in ((INPUT, step), (OUTPUT, outcome)):

@@ -13,9 +13,9 @@ from fednode.graph.names import qualify
 from fednode.graph.node import Node
 from fednode.graph.user_input import ShortRef
 from fednode.proof.report import Report
+from fednode.report.applied_rules import Rulebook
 from fednode.report.approvals import approvals_by_ref
-from fednode.report.rules import Rulebook
-from fednode.report.view import Row, party_of, row_of, standing
+from fednode.report.graph_view import JsonObject, party_of, row_of, standing
 
 if TYPE_CHECKING:
     from fednode.sdk.peer import Peer
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _NOT_RERUN = ("decision", "rule-text", "engine", "engine-version", "citation", "gate-lacked-input")
 
 
-def explain_from_peer(peer: Peer, short: str) -> Row:
+def explain_from_peer(peer: Peer, short: str) -> JsonObject:
     asked = peer.get(peer.expand(short))
     node = peer.get(asked.parents[0]) if asked.kind == kinds.OUTCOME else asked
     known = [node]
@@ -36,14 +36,14 @@ def explain_from_peer(peer: Peer, short: str) -> Row:
     return _explain(_Record(known, peer), asked, node, waiting) | {"source": "peer"}
 
 
-def explain_from_bundle(report: Report, short: str) -> Row:
+def explain_from_bundle(report: Report, short: str) -> JsonObject:
     record = _Record(report.nodes, None)
     ref = ShortRef.parse(short).only_match(node.header.ref for node in report.nodes)
     asked = record.nodes[str(ref)]
     node = record.get(asked.parents[0]) if asked.kind == kinds.OUTCOME else asked
     if node is None:
         raise NotFound(
-            f"the bundle holds this outcome, but not its step {asked.parents[0]}",
+            f"the bundle has this outcome, but not its step {asked.parents[0]}",
             remedy="Ask for a bundle that discloses the step.",
         )
     # Only a whole run shows that no approval was given.
@@ -74,7 +74,7 @@ class _Record:
             and (node.partition, node.lineage) == (subject.partition, subject.lineage)
         ]
 
-    def mention(self, ref: str) -> Row:
+    def mention(self, ref: str) -> JsonObject:
         node = self.get(ref)
         if node is None:
             return {"ref": ref, "shown": False}
@@ -83,7 +83,7 @@ class _Record:
         return {key: row[key] for key in keys} | {"shown": True}
 
 
-def _explain(record: _Record, asked: Node, node: Node, waiting: bool | None) -> Row:
+def _explain(record: _Record, asked: Node, node: Node, waiting: bool | None) -> JsonObject:
     row, judged = row_of(node), node.header.judged
     decision = row["decision"] or {}
     cites = decision.get("cites", [])
@@ -114,7 +114,7 @@ def _explain(record: _Record, asked: Node, node: Node, waiting: bool | None) -> 
     }
 
 
-def _origins(record: _Record, start: Node, label: str) -> list[Row]:
+def _origins(record: _Record, start: Node, label: str) -> list[JsonObject]:
     """Walks back along the parents that carry the label, so a cleared path is not blamed."""
     origins: dict[str, str] = {}
     pending, met = [start], {start.ref}
@@ -136,7 +136,7 @@ def _origins(record: _Record, start: Node, label: str) -> list[Row]:
     return [record.mention(ref) | {"how": how} for ref, how in origins.items()]
 
 
-def _state(record: _Record, cite: Row) -> Row:
+def _state(record: _Record, cite: JsonObject) -> JsonObject:
     read: dict[str, Any] = {"name": cite["name"], "set_by": record.mention(cite["ref"])}
     mutation = record.get(cite["ref"])
     if mutation is not None and VALUE_FIELD in mutation.fields:
@@ -144,7 +144,7 @@ def _state(record: _Record, cite: Row) -> Row:
     return read | {"erased": mutation is not None and VALUE_FIELD in mutation.erased}
 
 
-def _approvals(record: _Record, node: Node) -> list[Row]:
+def _approvals(record: _Record, node: Node) -> list[JsonObject]:
     """Those that the node is part of, as the refusal, the approval or a retry."""
     for parent in filter(None, map(record.get, node.parents)):
         if parent.kind == kinds.APPROVAL:
@@ -160,7 +160,7 @@ def _approvals(record: _Record, node: Node) -> list[Row]:
     ]
 
 
-def _checks(report: Report, node: Node, asked: Node) -> Row:
+def _checks(report: Report, node: Node, asked: Node) -> JsonObject:
     """An outcome's caveats go with those of its step."""
     refs = (node.ref, asked.ref, node.outcome["ref"] if node.outcome else "")
     caveats = dict.fromkeys((one.code, one.message) for ref in refs for one in report.caveats(ref))
@@ -173,7 +173,7 @@ def _checks(report: Report, node: Node, asked: Node) -> Row:
     }
 
 
-def _rules(record: _Record, node: Node) -> Row:
+def _rules(record: _Record, node: Node) -> JsonObject:
     """A policy's own tables, or those that judged a step."""
     book = Rulebook(record.nodes)
     if node.kind == kinds.POLICY:

@@ -6,15 +6,15 @@ import json
 from collections.abc import Iterator
 
 from fednode.graph import kinds
-from fednode.report.rules import MAYBE, table_terms, table_title
-from fednode.report.view import (
+from fednode.report.applied_rules import MAYBE, table_terms, table_title
+from fednode.report.graph_view import (
     ADMITTED,
     AWAITS_OUTCOME,
     NO_PARENT_SPAN,
     NOT_DATA_FLOW,
     OBSERVED,
     REFUSED,
-    Row,
+    JsonObject,
     caveat_line,
     closed_fields,
     listing,
@@ -34,7 +34,7 @@ _VERDICTS = {
 }
 
 
-def in_words(facts: Row) -> Iterator[str]:
+def in_words(facts: JsonObject) -> Iterator[str]:
     row = facts["node"]
     if facts["asked_about"] != facts["ref"]:
         yield f"{_short(facts['asked_about'])} is an outcome. This is about its step."
@@ -65,12 +65,12 @@ def _short(ref: str) -> str:
     return ref.rpartition(":")[2][:8]
 
 
-def _who(node: Row) -> str:
+def _who(node: JsonObject) -> str:
     party = party_of(node["ref"])
     return f"{quoted(node['actor'])} of {party}" if node["actor"] else party
 
 
-def _mention(node: Row) -> str:
+def _mention(node: JsonObject) -> str:
     if not node["shown"]:
         return f"{_short(node['ref'])} of {party_of(node['ref'])}, which is not shown"
     mark = "observed " if node["observed"] else ""
@@ -82,7 +82,7 @@ def _value(value: object) -> str:
     return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}... (cut short)"
 
 
-def _asked(row: Row) -> Iterator[str]:
+def _asked(row: JsonObject) -> Iterator[str]:
     yield f"by {_who(row)}, at {row['time']} by that party's clock"
     yield f"in run {quoted(row['lineage'])}" + (
         f", zone {quoted(row['zone'])}" if row["zone"] else ""
@@ -91,7 +91,7 @@ def _asked(row: Row) -> Iterator[str]:
     yield from (f"{name}: {_value(value)}" for name, value in record.items() if value)
 
 
-def _fields(row: Row) -> Iterator[str]:
+def _fields(row: JsonObject) -> Iterator[str]:
     names = list(row["fields"])
     yield from (f"{quoted(name)} = {_value(row['fields'][name])}" for name in names[:_MOST_FIELDS])
     if names[_MOST_FIELDS:]:
@@ -99,7 +99,7 @@ def _fields(row: Row) -> Iterator[str]:
     yield from (f"{how}: {listing(names)}" for how, names in closed_fields(row).items() if names)
 
 
-def _inside(facts: Row) -> Iterator[str]:
+def _inside(facts: JsonObject) -> Iterator[str]:
     if "inside" in facts:
         yield _mention(facts["inside"])
         yield f"this is {NOT_DATA_FLOW}: the trace does not say where its input came from"
@@ -107,7 +107,7 @@ def _inside(facts: Row) -> Iterator[str]:
         yield f"unknown: {NO_PARENT_SPAN}"
 
 
-def _because(facts: Row) -> Iterator[str]:
+def _because(facts: JsonObject) -> Iterator[str]:
     for failure in facts["failures"]:
         rule = failure["rule"].removeprefix("builtin:")
         sort = "rule" if rule == failure["rule"] else "built-in check"
@@ -117,12 +117,12 @@ def _because(facts: Row) -> Iterator[str]:
         yield "no built-in check or rule refused it"
 
 
-def _policy(facts: Row) -> Iterator[str]:
+def _policy(facts: JsonObject) -> Iterator[str]:
     policy = facts["policy"]
     yield f"{_short(policy)} of {party_of(policy)}" if policy else "none had been set"
 
 
-def _rules(facts: Row) -> Iterator[str]:
+def _rules(facts: JsonObject) -> Iterator[str]:
     for table in facts["rules"]:
         maybe = ", which may have applied" if table.get("applied") == MAYBE else ""
         yield table_title(table) + maybe + (" (its text is withheld)" if table["withheld"] else "")
@@ -131,7 +131,7 @@ def _rules(facts: Row) -> Iterator[str]:
         yield f"withheld: the text of {count(withheld, 'rule')} that did not apply"
 
 
-def _labels(facts: Row) -> Iterator[str]:
+def _labels(facts: JsonObject) -> Iterator[str]:
     for label in facts["labels"]:
         yield quoted(label["label"]) + (", which this step clears" if label["cleared"] else "")
         origins = sorted(label["from"], key=lambda origin: origin["how"] == "possible")
@@ -149,7 +149,7 @@ def _labels(facts: Row) -> Iterator[str]:
             yield f"  and {len(origins) - _MOST_ORIGINS:,} more"
 
 
-def _delegation(delegation: Row) -> Iterator[str]:
+def _delegation(delegation: JsonObject) -> Iterator[str]:
     yield _mention(delegation)
     if terms := delegation.get("record"):
         if terms.get("scope"):
@@ -157,7 +157,7 @@ def _delegation(delegation: Row) -> Iterator[str]:
         yield f"until {terms['expires']}" if terms.get("expires") else "with no expiry"
 
 
-def _read(facts: Row) -> Iterator[str]:
+def _read(facts: JsonObject) -> Iterator[str]:
     for read in facts["state"]:
         absent = "(erased)" if read["erased"] else "(not shown)"
         value = _value(read["value"]) if "value" in read else absent
@@ -166,7 +166,7 @@ def _read(facts: Row) -> Iterator[str]:
         yield f"{_short(cite['ref'])}, cited as {quoted(cite['role'])}"
 
 
-def _approval(facts: Row) -> Iterator[str]:
+def _approval(facts: JsonObject) -> Iterator[str]:
     for approval in facts["approvals"]:
         yield f"given by {_who(approval)} at {approval['time']} ({_short(approval['ref'])})"
         if approval["refusal"] != facts["ref"]:
@@ -189,7 +189,7 @@ def _approval(facts: Row) -> Iterator[str]:
         yield "one would have admitted it, but it no longer waits for one"
 
 
-def _then(facts: Row) -> Iterator[str]:
+def _then(facts: JsonObject) -> Iterator[str]:
     row = facts["node"]
     for approval in facts["approvals"]:
         if facts["ref"] in (approval["refusal"], approval["ref"]):
@@ -213,7 +213,7 @@ def _then(facts: Row) -> Iterator[str]:
         yield "unknown: no outcome is shown, so it may or may not have taken effect"
 
 
-def _checked(facts: Row, decided: bool) -> Iterator[str]:
+def _checked(facts: JsonObject, decided: bool) -> Iterator[str]:
     if facts["rechecked"]:
         yield "the decision was re-run from the bundle, with the same result"
     elif decided:

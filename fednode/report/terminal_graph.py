@@ -1,4 +1,8 @@
-"""A view drawn as lines of text, oldest first. The only escapes in them are our own colours."""
+"""The graph that `fednode show` draws, oldest first. The only escapes in it are our own colours.
+
+A node keeps a lane until its last child is drawn. The width is bounded: a node that finds no lane
+free gets none, and its children name it instead.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +13,10 @@ from typing import NamedTuple
 from fednode.graph import kinds
 from fednode.graph.names import DEFAULT_ZONE
 from fednode.report.approvals import Approved, approvals_by_ref
-from fednode.report.view import (
+from fednode.report.graph_view import (
     UNKNOWN,
+    GraphView,
     Item,
-    View,
     caveat_line,
     listing,
     party_of,
@@ -22,57 +26,10 @@ from fednode.report.view import (
 )
 from fednode.report.wording import count, not_drawn
 
-# The lines of a terminal graph. A node holds a lane until its last child is drawn.
-#
-# The width is bounded: a node that finds no lane free holds none, and its children name it.
-
 MAX_LANES = 8
-NODE = "●"
+_NODE = "●"
 GLYPHS = "●│─├┤┼└┘┴"
-TO_ASCII = str.maketrans(GLYPHS, "*|-+++`''")
-
-
-class Rail(NamedTuple):
-    beside: str
-    below: str
-    # Parents that no line leads to.
-    undrawn: list[str]
-
-
-def rails(items: Sequence[Item]) -> Iterator[Rail]:
-    children = Counter(parent for item in items for parent in item.parents)
-    lanes: dict[str, int] = {}
-    for item in items:
-        children.subtract(item.parents)
-        undrawn = [parent for parent in item.parents if parent not in lanes]
-        joined = {lanes[parent] for parent in item.parents if parent in lanes}
-        ended = [lanes.pop(p) for p in item.parents if p in lanes and not children[p]]
-        passing = set(lanes.values())
-        own = min(ended or set(range(MAX_LANES + 1)) - passing)
-        beside = _beside(own, joined, passing)
-        if children[item.ref] and own < MAX_LANES:
-            lanes[item.ref] = own
-            passing.add(own)
-        below = " ".join("│" if lane in passing else " " for lane in range(MAX_LANES))
-        yield Rail(beside, below.rstrip(), undrawn)
-
-
-def _beside(own: int, joined: set[int], passing: set[int]) -> str:
-    left, right = min(joined | {own}), max(joined | {own})
-    cells = []
-    for lane in range(max(passing | {right}) + 1):
-        if lane == own:
-            cell = NODE
-        elif lane in joined:
-            at_left, between, at_right = "├┼┤" if lane in passing else "└┴┘"
-            cell = at_left if lane == left else at_right if lane == right else between
-        elif lane in passing:
-            cell = "│"
-        else:
-            cell = "─" if left < lane < right else " "
-        cells.append(cell + ("─" if left <= lane < right else " "))
-    return "".join(cells).rstrip()
-
+_TO_ASCII = str.maketrans(GLYPHS, "*|-+++`''")
 
 _DIM, _RED, _GREEN, _YELLOW, _CYAN = "2", "1;31", "32", "33", "1;36"
 _COLOURS = {
@@ -85,17 +42,24 @@ _COLOURS = {
 }
 
 
-def draw(view: View, *, colour: bool = False, ascii_only: bool = False) -> Iterator[str]:
+class _Rail(NamedTuple):
+    beside: str
+    below: str
+    # Parents that no line leads to.
+    undrawn: list[str]
+
+
+def draw(view: GraphView, *, colour: bool = False, ascii_only: bool = False) -> Iterator[str]:
     def paint(text: str, code: str) -> str:
         return f"\x1b[{code}m{text}\x1b[0m" if colour else text
 
     items = view.items
     if not items:
         return
-    drawn = list(rails(items))
+    drawn = list(_rails(items))
     width = max(len(rail.beside) for rail in drawn)
     state_width = max(len(item.state) for item in items)
-    glyphs = TO_ASCII if ascii_only else {}
+    glyphs = _TO_ASCII if ascii_only else {}
     zoned = any(item.row["zone"] != DEFAULT_ZONE for item in items)
     approvals = approvals_by_ref(view.nodes)
     run, below = None, ""
@@ -130,7 +94,42 @@ def draw(view: View, *, colour: bool = False, ascii_only: bool = False) -> Itera
     yield _summary(view, items)
 
 
-def _approval_note(view: View, item: Item, approved: Approved) -> str:
+def _rails(items: Sequence[Item]) -> Iterator[_Rail]:
+    children = Counter(parent for item in items for parent in item.parents)
+    lanes: dict[str, int] = {}
+    for item in items:
+        children.subtract(item.parents)
+        undrawn = [parent for parent in item.parents if parent not in lanes]
+        joined = {lanes[parent] for parent in item.parents if parent in lanes}
+        ended = [lanes.pop(p) for p in item.parents if p in lanes and not children[p]]
+        passing = set(lanes.values())
+        own = min(ended or set(range(MAX_LANES + 1)) - passing)
+        beside = _beside(own, joined, passing)
+        if children[item.ref] and own < MAX_LANES:
+            lanes[item.ref] = own
+            passing.add(own)
+        below = " ".join("│" if lane in passing else " " for lane in range(MAX_LANES))
+        yield _Rail(beside, below.rstrip(), undrawn)
+
+
+def _beside(own: int, joined: set[int], passing: set[int]) -> str:
+    left, right = min(joined | {own}), max(joined | {own})
+    cells = []
+    for lane in range(max(passing | {right}) + 1):
+        if lane == own:
+            cell = _NODE
+        elif lane in joined:
+            at_left, between, at_right = "├┼┤" if lane in passing else "└┴┘"
+            cell = at_left if lane == left else at_right if lane == right else between
+        elif lane in passing:
+            cell = "│"
+        else:
+            cell = "─" if left < lane < right else " "
+        cells.append(cell + ("─" if left <= lane < right else " "))
+    return "".join(cells).rstrip()
+
+
+def _approval_note(view: GraphView, item: Item, approved: Approved) -> str:
     refusal, approval, retries = approved
     by = f"approved by {quoted(approval.actor)} in {view.short(approval.ref)}"
     shorts = [view.short(retry.ref) for retry in retries]
@@ -140,7 +139,7 @@ def _approval_note(view: View, item: Item, approved: Approved) -> str:
     return then if item.ref == approval.ref else f"retry of {view.short(refusal.ref)}, {by}"
 
 
-def _caveats(view: View, item: Item) -> list[str]:
+def _caveats(view: GraphView, item: Item) -> list[str]:
     if view.report is None:
         return []
     rows = filter(None, (item.row, item.outcome))
@@ -148,7 +147,7 @@ def _caveats(view: View, item: Item) -> list[str]:
     return list(dict.fromkeys(caveat_line(one.code, one.message) for one in found))
 
 
-def _summary(view: View, items: list[Item]) -> str:
+def _summary(view: GraphView, items: list[Item]) -> str:
     by_kind = Counter(item.row["kind"] for item in items)
     counts = {
         "node": len(view.nodes),

@@ -25,13 +25,13 @@ from fednode.proof.report import body_of, tables_of
 from fednode.report.wording import count
 from fednode.v1 import node_pb2 as pb
 
-Table = dict[str, Any]
+TableJson = dict[str, Any]
 
 # `MAYBE` is for a table whose `when` reads something that is not shown.
 APPLIED, MAYBE = "yes", "unknown"
 
 
-def table_title(table: Table) -> str:
+def table_title(table: TableJson) -> str:
     match table["table"]:
         case "gate":
             return f"gate {table.get('from')} -> {table.get('to')}"
@@ -40,14 +40,14 @@ def table_title(table: Table) -> str:
     return f"{table['table']} {table['name']}" if "name" in table else "a rule"
 
 
-def table_terms(table: Table) -> list[tuple[str, str]]:
+def table_terms(table: TableJson) -> list[tuple[str, str]]:
     keys = ("when", "require", "language", "reason", "warn", "fan_out")
     return [
         (key, "true" if table[key] is True else str(table[key])) for key in keys if key in table
     ]
 
 
-def policy_gist(policy: Node, tables: list[Table]) -> str:
+def policy_gist(policy: Node, tables: list[TableJson]) -> str:
     if not tables:
         is_read = PolicyFields(body_of(policy)).has_parts or SOURCE in policy.fields
         return "no rule is shown" if is_read else "its rules are withheld"
@@ -90,7 +90,7 @@ class Rulebook:
         return True
 
 
-def _judging(case: Case, policy: Policy, tables: list[Table]) -> Iterator[tuple[int, str]]:
+def _judging(case: Case, policy: Policy, tables: list[TableJson]) -> Iterator[tuple[int, str]]:
     core, judge = case.core, Judge(case)
     passed = {rule.name for rule in passages(core, policy, zones_surely_left(case))}
     zone = core.zone if core.zone in policy.fan_outs else ANY_ZONE

@@ -1,4 +1,4 @@
-"""What a report says, worded once for the terminal and the page."""
+"""The sentences that explain a verdict, worded once for the terminal and the HTML page."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fednode.proof.report import Finding, Period, Report
 
 
-class Statement(NamedTuple):
+class Remark(NamedTuple):
     label: str
     # Our own words, with a {} for each of `names`, which others wrote.
     words: str
@@ -61,37 +61,37 @@ def _sentences(message: str) -> list[str]:
     return [*(f"{one}." for one in first), last]
 
 
-def notices(report: Report) -> Iterator[Statement]:
+def notices(report: Report) -> Iterator[Remark]:
     """What qualifies the verdict."""
     if report.allowed:
-        yield Statement("allowed by you", "{}", (", ".join(report.allowed),))
+        yield Remark("allowed by you", "{}", (", ".join(report.allowed),))
     for partition, policies in report.policies.items():
         if len(policies) > 1:
             words = f"{len(policies):,} judged the steps of {{}}. "
             advice = "Compare them with `fednode policy log --bundle`"
-            yield Statement("policies", words + advice, (partition,))
+            yield Remark("policies", words + advice, (partition,))
     if report.unread_timestamp:
-        yield Statement("timestamp", "there is one, which was not read. --timestamp-root checks it")
+        yield Remark("timestamp", "there is one, which was not read. --timestamp-root checks it")
 
 
-def established(report: Report) -> Iterator[Statement]:
+def established(report: Report) -> Iterator[Remark]:
     for head in report.anchors:
         signers = ", ".join(sorted(head.cosigned)) or "nobody"
         short = "" if head.has_quorum else f", where {head.quorum:,} must"
         words = f"{{}} at size {head.size:,}, cosigned by {{}}{short}"
-        yield Statement("anchor", words, (head.origin, signers))
+        yield Remark("anchor", words, (head.origin, signers))
     for stamp in report.timestamps:
         words = f"{{}} at size {stamp.size:,} existed by {in_utc(stamp.time)}"
-        yield Statement("timestamp", words, (stamp.origin,))
+        yield Remark("timestamp", words, (stamp.origin,))
     yield from (_whole_run(report, lineage) for lineage in report.runs)
     yield from _coverage(report)
     for ref in report.governed:
         events = tuple(report.governance[ref])
         words = f"{count(len(events), 'event')} behind {{}}, as its owner committed to at the time"
-        yield Statement("governance", words, (ref,), events)
+        yield Remark("governance", words, (ref,), events)
 
 
-def _whole_run(report: Report, lineage: str) -> Statement:
+def _whole_run(report: Report, lineage: str) -> Remark:
     from fednode.graph.names import is_reserved
 
     words = f"{{}} ({count(report.listed[lineage].count, 'node')})"
@@ -102,22 +102,22 @@ def _whole_run(report: Report, lineage: str) -> Statement:
         words += ", still open; its last outcome is {}"
     elif not is_reserved(lineage):
         words += ", still open, with no outcome"
-    return Statement("whole run", words, (lineage, status))
+    return Remark("whole run", words, (lineage, status))
 
 
-def _period(period: Period) -> Iterator[Statement]:
+def _period(period: Period) -> Iterator[Remark]:
     start = "the start of its log" if period.start is None else in_utc(period.start)
     clock = "its witnesses' clocks" if period.witnessed else "its own clock, which nobody checked"
     words = (
         f"{{}} recorded nodes in exactly {count(len(period.runs), 'run')} under {{}} "
         f"from {start} to {in_utc(period.end)}, by {clock}"
     )
-    yield Statement("period", words, (period.partition, period.lineage))
+    yield Remark("period", words, (period.partition, period.lineage))
     for lineage, new in period.runs.items():
-        yield Statement("active run", f"{{}} ({count(new, 'new node')})", (lineage,))
+        yield Remark("active run", f"{{}} ({count(new, 'new node')})", (lineage,))
 
 
-def _coverage(report: Report) -> Iterator[Statement]:
+def _coverage(report: Report) -> Iterator[Remark]:
     # Every command loads this module, and most have no use for the verifier.
     from fednode.proof.verify.completeness import under
 
@@ -130,14 +130,14 @@ def _coverage(report: Report) -> Iterator[Statement]:
     for top in report.listed_under:
         found = under(every, top)
         if under(listed, top) and (found != [top] or top not in whole):
-            yield Statement("whole list", f"{count(len(found), 'run')} at or under {{}}", (top,))
+            yield Remark("whole list", f"{count(len(found), 'run')} at or under {{}}", (top,))
     for lineage in listed:
         if lineage not in whole:
             words = f"{{}} ({count(report.listed[lineage].count, 'node')}), not shown whole"
-            yield Statement("listed run", words, (lineage,))
+            yield Remark("listed run", words, (lineage,))
     for lineage in sorted(set(report.absent) - set(report.not_started)):
         exactly = "" if lineage.islower() else ", spelt with exactly these capitals"
-        yield Statement("absent", "nothing is at or under {}" + exactly, (lineage,))
+        yield Remark("absent", "nothing is at or under {}" + exactly, (lineage,))
     for lineage in report.not_started:
         words = "the delegated run {} has no node as of its census"
-        yield Statement("not started", words, (lineage,))
+        yield Remark("not started", words, (lineage,))

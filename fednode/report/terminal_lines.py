@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from fednode.report.statements import by_code, established, is_damaged, notices, rerun
+from fednode.report.verdict_remarks import by_code, established, is_damaged, notices, rerun
 from fednode.report.wording import count, in_utc
 
 if TYPE_CHECKING:
@@ -33,9 +33,9 @@ def kind_of(node: Node) -> str:
 def report_lines(report: Report) -> list[str]:
     lines = [_first_line(report), *_finding_lines("finding", report.findings)]
     nodes = {node.ref: node for node in report.nodes} if report.governed else {}
-    for statement in (*notices(report), *established(report)):
-        lines.append(f"  {statement.label}: {statement.text()}")
-        lines += (f"    {node_line(nodes[ref])}" for ref in statement.refs)
+    for remark in (*notices(report), *established(report)):
+        lines.append(f"  {remark.label}: {remark.text()}")
+        lines += (f"    {node_line(nodes[ref])}" for ref in remark.refs)
     return [*lines, *_finding_lines("not checked", report.not_checked)]
 
 

@@ -14,11 +14,11 @@ from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.graph.observed_spans import enclosing_span, lacks_parent_span
 from fednode.proof.report import Report, tables_of
-from fednode.report.rules import policy_gist
-from fednode.report.statements import first_sentence
+from fednode.report.applied_rules import policy_gist
+from fednode.report.verdict_remarks import first_sentence
 from fednode.text import printable
 
-Row = dict[str, Any]
+JsonObject = dict[str, Any]
 
 ADMITTED, REFUSED, OBSERVED, UNKNOWN = "admitted", "refused", "observed", "unknown"
 # The other steps take effect by being recorded, so they wait for no outcome.
@@ -47,13 +47,13 @@ def party_of(ref: str) -> str:
     return ref.rpartition("@")[0]
 
 
-def row_of(node: Node) -> Row:
+def row_of(node: Node) -> JsonObject:
     """Only a span with a parent has the last two keys."""
     nesting = {"nested_in": enclosing_span(node), "parent_span_missing": lacks_parent_span(node)}
     return node.to_json() | {key: value for key, value in nesting.items() if value}
 
 
-def closed_fields(row: Row) -> dict[str, list[str]]:
+def closed_fields(row: JsonObject) -> dict[str, list[str]]:
     """A policy's source is its file as typed. Its rules are told apart, and may well be open."""
     withheld = [name for name in row["withheld"] if (row["kind"], name) != (kinds.POLICY, SOURCE)]
     return {"withheld": withheld, "erased": row["erased"]}
@@ -78,7 +78,7 @@ def idle_policies(report: Report) -> set[str]:
     }
 
 
-def standing(row: Row) -> str | None:
+def standing(row: JsonObject) -> str | None:
     """What admission made of a node. None where it is not something that is decided."""
     if row.get("observed"):
         return OBSERVED
@@ -87,13 +87,13 @@ def standing(row: Row) -> str | None:
     return ADMITTED if row["decision"] is not None else None
 
 
-def status_of(row: Row) -> str:
+def status_of(row: JsonObject) -> str:
     if row["outcome"]:
         return str(row["outcome"]["status"])
     return UNKNOWN if row["kind"] in AWAITS_OUTCOME else str(row["record"].get("status", ""))
 
 
-def title_of(row: Row) -> str:
+def title_of(row: JsonObject) -> str:
     kind = row["record"]["kind"] if row["kind"] == kinds.REFUSAL else row["kind"]
     return kind if row["name"] in ("", kind) else f"{kind} {quoted(row['name'])}"
 
@@ -102,8 +102,8 @@ def title_of(row: Row) -> str:
 class Item:
     """One thing to draw: a node, with its outcome folded in."""
 
-    row: Row
-    outcome: Row | None
+    row: JsonObject
+    outcome: JsonObject | None
     # Parents that are drawn, and those that are outside the view.
     parents: list[str]
     cut: list[str]
@@ -125,7 +125,7 @@ class Item:
         return "declined" if status == "refused" else status
 
 
-class View:
+class GraphView:
     """`nodes` has parents before children. `report` is given when they come from a bundle."""
 
     def __init__(self, nodes: Iterable[Node], report: Report | None = None) -> None:
@@ -133,7 +133,7 @@ class View:
         self.report = report
 
     @cached_property
-    def rows(self) -> dict[str, Row]:
+    def rows(self) -> dict[str, JsonObject]:
         return {ref: row_of(node) for ref, node in self.nodes.items()}
 
     @cached_property
@@ -220,5 +220,5 @@ class View:
         return notes
 
 
-def _is_policy(row: Row) -> bool:
+def _is_policy(row: JsonObject) -> bool:
     return row["kind"] == kinds.POLICY and not row["parents"]
