@@ -27,16 +27,38 @@ class Needs(Enum):
     NOTHING = auto()
 
 
+class ClosedValue(NamedTuple):
+    """A value that a rule reads, and that is withheld or erased."""
+
+    name: str
+    is_governed: bool = False
+
+    def __str__(self) -> str:
+        what = "the value of the governed field" if self.is_governed else "the field"
+        return f"{what} {self.name!r}"
+
+
 class Lack(NamedTuple):
     why: str
     needs: Needs = Needs.VALUE
     # For a policy's text or a step's own predicate, the field that holds it.
     field: str = ""
+    value: ClosedValue | None = None
 
 
 class Unavailable(Exception):
     """The gate refuses, and a second evaluation gives no verdict."""
 
-    def __init__(self, why: str, needs: Needs = Needs.VALUE, field: str = "") -> None:
+    def __init__(
+        self,
+        why: str,
+        needs: Needs = Needs.VALUE,
+        field: str = "",
+        value: ClosedValue | None = None,
+    ) -> None:
         super().__init__(why)
-        self.lack = Lack(why, needs, field)
+        self.lack = Lack(why, needs, field, value)
+
+
+def not_open(value: ClosedValue) -> Unavailable:
+    return Unavailable(f"{value} is not open", value=value)

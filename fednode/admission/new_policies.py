@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import NamedTuple
 
 from fednode.admission.engines.base import BadPredicate
 from fednode.admission.engines.cel.mistakes import LABEL, ZONE, names_checked
 from fednode.admission.engines.languages import CEL
-from fednode.admission.policy import ANY_ZONE, Table, module_names, tables_in, toml_document
+from fednode.admission.policy import ANY_ZONE, Table, tables_in, toml_document
 from fednode.errors import BadPolicy
-from fednode.files import StrPath, read_bytes, read_text
 
 _NAMING = {"gate": {"from": ZONE, "to": ZONE}, "clear": {"label": LABEL}, "zone": {"name": ZONE}}
 
@@ -55,16 +52,3 @@ def _title(table: Table) -> str:
     values = table.values
     name = values.get("name") or values.get("label") or f"{values['from']}->{values['to']}"
     return f"{table.kind} {name}"
-
-
-# A policy as it lies on disk.
-
-
-@contextmanager
-def policy_files(file: StrPath) -> Iterator[tuple[str, dict[str, bytes]]]:
-    """Its text, and the modules that it names, which lie beside it. A fault names the file."""
-    source, folder = read_text(file), Path(file).parent
-    try:
-        yield source, {name: read_bytes(folder / name) for name in module_names(source)}
-    except BadPolicy as error:
-        raise error.at(str(file)) from None

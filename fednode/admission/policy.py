@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 import tomllib
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from fednode.admission.engines.base import BadPredicate, MissingEngine, Predicate
@@ -20,9 +22,9 @@ from fednode.admission.engines.languages import (
 )
 from fednode.admission.missing_inputs import Lack, Unavailable
 from fednode.admission.rule_index import RuleIndex
-from fednode.admission.toml_lines import Path, line_of, syntax_error
+from fednode.admission.toml_lines import KeyPath, line_of, syntax_error
 from fednode.errors import BadPolicy, InvalidInput
-from fednode.files import LONG_TOML_KEY
+from fednode.files import LONG_TOML_KEY, StrPath, read_bytes, read_text
 from fednode.graph.limits.meter import check_time
 from fednode.graph.names import check_name
 from fednode.text import choices
@@ -189,7 +191,7 @@ def _fan_out(table: Table) -> int:
 
 @dataclass(frozen=True)
 class Table:
-    # The TOML that it was read from, for the lines in errors.
+    # The TOML that it was read from, for the lines in errors. Empty for a table from a node.
     text: str
     kind: str
     number: int
@@ -225,7 +227,7 @@ class Table:
         except InvalidInput as error:
             self.refuse(str(error), key)
         if _CONTROL.search(name):
-            self.refuse(f"`{key}` holds a control character", key)
+            self.refuse(f"`{key}` contains a control character", key)
         return name
 
     def new_name(self, key: str, taken: Collection[str]) -> str:
@@ -241,7 +243,7 @@ class Table:
         if len(reason) > MAX_REASON_CHARS:
             self.refuse(f"`reason` has at most {MAX_REASON_CHARS:,} characters", "reason")
         if _CONTROL.search(reason):
-            self.refuse("`reason` holds a control character", "reason")
+            self.refuse("`reason` contains a control character", "reason")
         return reason or default
 
     def language(self) -> str:
@@ -324,13 +326,24 @@ def _check_size(text: str) -> None:
     except UnicodeEncodeError as error:
         refuse(text.count("\n", 0, error.start), "this is not UTF-8 text")
     if len(data) > MAX_POLICY_BYTES:
-        limit = f"a policy holds at most {MAX_POLICY_BYTES >> 20} MiB"
+        limit = f"a policy is at most {MAX_POLICY_BYTES >> 20} MiB"
         refuse(data.count(b"\n", 0, MAX_POLICY_BYTES), limit)
     if found := LONG_TOML_KEY.search(text):
         refuse(text.count("\n", 0, found.start()), "a name has too many dotted parts")
 
 
 def _refuse(
-    text: str, path: Path, message: str, within: int = 0, remedy: str | None = None
+    text: str, path: KeyPath, message: str, within: int = 0, remedy: str | None = None
 ) -> NoReturn:
-    raise BadPolicy(f"line {line_of(text, path, within)}: {message}", remedy=remedy) from None
+    where = f"line {line_of(text, path, within)}: " if text else ""
+    raise BadPolicy(where + message, remedy=remedy) from None
+
+
+@contextmanager
+def policy_files(file: StrPath) -> Iterator[tuple[str, dict[str, bytes]]]:
+    """Its text, and the modules that it names, which lie beside it. A fault names the file."""
+    source, folder = read_text(file), Path(file).parent
+    try:
+        yield source, {name: read_bytes(folder / name) for name in module_names(source)}
+    except BadPolicy as error:
+        raise error.at(str(file)) from None

@@ -160,6 +160,6 @@ def _or_lacking(table: Table) -> Table:
         assemble([table])
     except BadPolicy as error:
         selecting = {key: table.values[key] for key in _SELECTING[table.kind] & table.values.keys()}
-        why = f"a rule that applies cannot be compiled here: {str(error).partition(': ')[2]}"
+        why = f"a rule that applies cannot be compiled here: {error}"
         return replace(table, values=selecting, lack=Lack(why, Needs.ENGINE))
     return table

@@ -191,7 +191,7 @@ class CitedFacts:
     def body(self, ref: Ref) -> pb.Body:
         body = self._inputs.body(ref)
         if body is None:
-            raise Unavailable("the fields of a node that it rests on are not open")
+            raise Unavailable("the fields of a node that it depends on are not open")
         return body
 
     def _cited(self, role: str, name: str, id: bytes) -> Header | None:

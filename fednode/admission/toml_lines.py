@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 # A table's name, then its number among those of that name, then a key.
-Path = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 
 # A string that is never closed runs to the end of the text.
 _TOKEN = re.compile(
@@ -46,12 +46,12 @@ def syntax_error(text: str, error: Exception) -> tuple[int, str]:
     return 1, message
 
 
-def line_of(text: str, path: Path, within: int = 0) -> int:
+def line_of(text: str, path: KeyPath, within: int = 0) -> int:
     """In valid TOML, the line of `path`, or of its nearest holder.
 
     `within` is a line of the string at `path`, counted from 1.
     """
-    places: dict[Path, _Token] = {}
+    places: dict[KeyPath, _Token] = {}
     for found, token in _places(text):
         for length in range(1, len(found) + 1):
             places.setdefault(found[:length], token)
@@ -67,9 +67,9 @@ def line_of(text: str, path: Path, within: int = 0) -> int:
     return token.line + min(within - 1 + skipped, token.text.count("\n"))
 
 
-def _places(text: str) -> Iterator[tuple[Path, _Token]]:
-    table: Path = ()
-    seen: Counter[Path] = Counter()
+def _places(text: str) -> Iterator[tuple[KeyPath, _Token]]:
+    table: KeyPath = ()
+    seen: Counter[KeyPath] = Counter()
     for statement in _statements(text):
         words = [token.text for token in statement]
         if words[0] == "[":
@@ -88,7 +88,7 @@ def _places(text: str) -> Iterator[tuple[Path, _Token]]:
                 yield (*path, number), token
 
 
-def _key(words: list[str]) -> Path:
+def _key(words: list[str]) -> KeyPath:
     level, path = tomllib.loads("".join(words) + "=0"), []
     while level:
         ((name, level),) = level.items()

@@ -15,7 +15,7 @@ from fednode.admission.engines.header_views import (
     PARENT_KEYS,
     LazyMapping,
 )
-from fednode.admission.missing_inputs import Needs, Unavailable
+from fednode.admission.missing_inputs import ClosedValue, Needs, Unavailable, not_open
 from fednode.admission.state import STATE
 from fednode.graph import kinds
 from fednode.graph.body import field_named
@@ -106,7 +106,7 @@ class Variables:
                 with suppress(Unavailable):
                     field = field_named(case.facts.body(mutation.ref), VALUE_FIELD)
                 if field is None or field.commitment:
-                    raise Unavailable(f"the value of the governed field {name!r} is not open")
+                    raise not_open(ClosedValue(name, is_governed=True))
                 fields[name] = field
         check_affordable(fields.values())
         return {name: decode_value(field, self._decimal) for name, field in fields.items()}
@@ -114,5 +114,5 @@ class Variables:
 
 def open_value(field: pb.Field, decimal: FromDigits = float) -> Any:
     if field.commitment:
-        raise Unavailable(f"the field {field.name!r} is not open")
+        raise not_open(ClosedValue(field.name))
     return decode_value(field, decimal)

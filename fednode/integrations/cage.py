@@ -22,6 +22,7 @@ from fednode.graph.proposal import MAX_PROPOSALS, Proposal, text_of
 from fednode.sdk.client.client import Client, ask
 from fednode.structure.binding import TOPOLOGY
 from fednode.structure.topology import cage
+from fednode.structure.topology.json_checks import Problem
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 
@@ -46,7 +47,7 @@ class InvalidCageBundle(InvalidInput):
     remedy = "Correct the bundle, or the topology that it is checked against."
 
     def __init__(
-        self, message: str, *, remedy: str | None = None, problems: Sequence[cage.Problem] = ()
+        self, message: str, *, remedy: str | None = None, problems: Sequence[Problem] = ()
     ) -> None:
         super().__init__(message, remedy=remedy)
         self.problems = list(problems)

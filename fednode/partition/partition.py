@@ -57,7 +57,7 @@ def check_received(proposals: Sequence[api.Proposal]) -> None:
 
 def _check_count(proposals: Sequence[api.Proposal]) -> None:
     if len(proposals) > MAX_PROPOSALS:
-        raise LimitExceeded(f"one request holds at most {MAX_PROPOSALS:,} proposals")
+        raise LimitExceeded(f"one request has at most {MAX_PROPOSALS:,} proposals")
 
 
 class Partition:

@@ -1,4 +1,7 @@
-"""Reading nodes. An answer depends only on the log's first `at` entries."""
+"""Reading nodes, by ref, by filter or along their edges.
+
+An answer depends only on the log's first `at` entries.
+"""
 
 from __future__ import annotations
 
@@ -27,59 +30,6 @@ from fednode.store.tables.nodes import Filter, NodeEntry, chunks
 from fednode.store.transaction import Tables
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
-
-# Ancestors and descendants, within one partition.
-
-
-def ancestry(
-    tables: Tables, starts: Iterable[NodeEntry], within: Callable[[Header], bool] = lambda _: True
-) -> set[int]:
-    """The starts and all before them. It ends at foreign parents, and outside `within`."""
-    pending = list(starts)
-    reached = {entry.position for entry in pending}
-    met = {entry.header.ref.id for entry in pending}
-    while pending:
-        entry = pending.pop()
-        if entry.position < 0:
-            continue
-        for ref in entry.header.parents:
-            if ref.id not in met:
-                met.add(ref.id)
-                parent = held(tables, ref)
-                if parent.position < 0 or within(parent.header):
-                    reached.add(parent.position)
-                    pending.append(parent)
-    return reached
-
-
-def descendants(tables: Tables, start: NodeEntry, size: int, not_past: set[int]) -> set[int]:
-    reached: set[int] = set()
-    generation = [start.position]
-    while generation:
-        new = set(tables.nodes.children(generation, size)) - reached
-        reached |= new
-        generation = list(new - not_past)
-    return reached
-
-
-def first_descendants(tables: Tables, start: NodeEntry, size: int, count: int) -> set[int]:
-    """In the order of the log, in which a child lies after its parents."""
-    reached: set[int] = set()
-    # For each node that has been reached, its next child, and itself.
-    ahead: list[tuple[int, int]] = []
-
-    def look_on(parent: int, after: int) -> None:
-        for child in tables.nodes.children_after(parent, after, 1):
-            heappush(ahead, (child, parent))
-
-    look_on(start.position, -1)
-    while ahead and ahead[0][0] < size and len(reached) < count:
-        child, parent = heappop(ahead)
-        look_on(parent, child)
-        if child not in reached:
-            reached.add(child)
-            look_on(child, -1)
-    return reached
 
 
 def held(tables: Tables, ref: Ref) -> NodeEntry:
@@ -315,3 +265,54 @@ def _positions(
     if wanted == Filter(wanted.size):
         return found
     return listing.where(found, lambda header: wanted.passes(header.core))
+
+
+def ancestry(
+    tables: Tables, starts: Iterable[NodeEntry], within: Callable[[Header], bool] = lambda _: True
+) -> set[int]:
+    """The starts and all before them. It ends at foreign parents, and outside `within`."""
+    pending = list(starts)
+    reached = {entry.position for entry in pending}
+    met = {entry.header.ref.id for entry in pending}
+    while pending:
+        entry = pending.pop()
+        if entry.position < 0:
+            continue
+        for ref in entry.header.parents:
+            if ref.id not in met:
+                met.add(ref.id)
+                parent = held(tables, ref)
+                if parent.position < 0 or within(parent.header):
+                    reached.add(parent.position)
+                    pending.append(parent)
+    return reached
+
+
+def descendants(tables: Tables, start: NodeEntry, size: int, not_past: set[int]) -> set[int]:
+    reached: set[int] = set()
+    generation = [start.position]
+    while generation:
+        new = set(tables.nodes.children(generation, size)) - reached
+        reached |= new
+        generation = list(new - not_past)
+    return reached
+
+
+def first_descendants(tables: Tables, start: NodeEntry, size: int, count: int) -> set[int]:
+    """In the order of the log, in which a child lies after its parents."""
+    reached: set[int] = set()
+    # For each node that has been reached, its next child, and itself.
+    ahead: list[tuple[int, int]] = []
+
+    def look_on(parent: int, after: int) -> None:
+        for child in tables.nodes.children_after(parent, after, 1):
+            heappush(ahead, (child, parent))
+
+    look_on(start.position, -1)
+    while ahead and ahead[0][0] < size and len(reached) < count:
+        child, parent = heappop(ahead)
+        look_on(parent, child)
+        if child not in reached:
+            reached.add(child)
+            look_on(child, -1)
+    return reached

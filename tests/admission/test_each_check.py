@@ -60,7 +60,7 @@ def without_parents(case):
 def breaches(monkeypatch):
     """What the run's plan holds against every step."""
     found = []
-    for module in ("decide", "piecemeal"):
+    for module in ("decide", "partial_replay"):
         monkeypatch.setattr(f"fednode.admission.{module}.breaches", lambda case: found)
     return found
 
@@ -284,12 +284,12 @@ def test_a_plan_gives_no_verdict_on_fields_that_are_withheld(bank, bound):
         folded(bank, bound, 1, {}, withheld=True)
 
 
-def test_piecemeal_judges_the_steps_own_predicate(bank):
+def test_partial_replay_judges_the_steps_own_predicate(bank):
     case = bank.case("tool", "wire", predicate="cel", fields={"fednode:predicate": "false"})
     assert rules(PartialReplay(case, refused=False).failures) == ["predicate"]
 
 
-def test_piecemeal_judges_a_mutation_and_an_approval(bank):
+def test_partial_replay_judges_a_mutation_and_an_approval(bank):
     change = bank.case("mutation", "set", mutation={"field": "f"})
     assert rules(PartialReplay(change, refused=False).failures) == ["policy"]
     requiring(bank, Answering(NO, YES))
@@ -299,20 +299,20 @@ def test_piecemeal_judges_a_mutation_and_an_approval(bank):
     assert (pieces.failures, pieces.lacks) == ([], [])
 
 
-def test_piecemeal_holds_an_approval_to_the_rules_that_it_does_not_answer(bank):
+def test_partial_replay_holds_an_approval_to_the_rules_that_it_does_not_answer(bank):
     requiring(bank, Answering(NO, YES))
     approval = bank.case("approval", "ok", bank.commit("tool", "wire"), actor="cfo")
     bank.policy = b"q" * 32, Policy((Rule("other", None, Answering(NO), "No."),))
     assert rules(PartialReplay(approval, refused=False).failures) == ["other"]
 
 
-def test_piecemeal_gives_an_approval_no_benefit_of_an_absent_approval(bank):
+def test_partial_replay_gives_an_approval_no_benefit_of_an_absent_approval(bank):
     own = {"predicate": "cel", "fields": {"fednode:predicate": "approved"}}
     case = without_parents(bank.case("approval", "ok", bank.admit("tool", "a"), **own))
     assert rules(PartialReplay(case, refused=False).failures) == ["predicate"]
 
 
-def test_piecemeal_finds_a_jump_between_zones(bank):
+def test_partial_replay_finds_a_jump_between_zones(bank):
     bank.set_policy('[[gate]]\nfrom = "*"\nto = "*"')
     shown, hidden = bank.admit("tool", "a"), bank.admit("tool", "b")
     step = bank.case("tool", "wire", shown, hidden, zone="vault")
@@ -338,7 +338,7 @@ def test_an_absent_approval_is_owed_only_if_it_was_needed(bank, verdicts, warn, 
     assert ([lack.needs for lack in pieces.lacks], pieces.failures) == (lacks, [])
 
 
-def test_piecemeal_tells_a_warning_from_a_failure(bank):
+def test_partial_replay_tells_a_warning_from_a_failure(bank):
     requiring(bank, Answering(NO), warn=True)
     pieces = PartialReplay(bank.case("tool", "wire"), refused=False)
     assert (pieces.warned, pieces.failures) == ({"r"}, [])

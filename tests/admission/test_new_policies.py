@@ -42,7 +42,7 @@ def test_a_policy_can_say_that_it_has_no_rules():
         ('node.kind == "outcome"', "never 'outcome'"),
         ('node.kind in ["tool", "refusal"]', "never 'refusal'"),
         ('node.kind in {"tools": 1}', "never 'tools'"),
-        ('node.kind.startsWith("Tool")', "never holds"),
+        ('node.kind.startsWith("Tool")', "is never true"),
         ("node.name == 5", "is text, never a number"),
         ("node.name in [1, 2]", "is text, never a number"),
         ("node.name in []", "empty list"),

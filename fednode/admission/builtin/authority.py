@@ -12,37 +12,6 @@ from fednode.graph.names import delegated_lineage, is_delegated
 from fednode.graph.refs import Ref
 from fednode.v1 import node_pb2 as pb
 
-# Scopes: globs over step names, where `*` is any run of characters and `?` is any one.
-
-
-def in_scope(name: str, scope: Iterable[str]) -> bool:
-    return any(_matches(glob, name, name_is_glob=False) for glob in scope)
-
-
-def narrows(inner: Iterable[str], outer: Iterable[str]) -> bool:
-    """True only if every name in `inner` is in `outer`. One outer glob must cover each inner."""
-    return all(any(_matches(wide, glob, name_is_glob=True) for wide in outer) for glob in inner)
-
-
-def _matches(glob: str, name: str, *, name_is_glob: bool) -> bool:
-    # Backtracks to the last star only, so a counterparty's glob cannot stall the writer.
-    at = read = 0
-    star = resume = -1
-    while read < len(name):
-        wanted = glob[at] if at < len(glob) else None
-        if wanted == "*":
-            star, resume = at, read
-            at += 1
-        elif wanted == name[read] or (wanted == "?" and not (name_is_glob and name[read] == "*")):
-            at += 1
-            read += 1
-        elif star >= 0:
-            resume += 1
-            at, read = star + 1, resume
-        else:
-            return False
-    return not glob[at:].strip("*")
-
 
 def offered(partition: str, lineage: str, parents: Sequence[Header]) -> set[Ref]:
     """The delegations that a step in `lineage` inherits from these parents."""
@@ -100,3 +69,33 @@ def _failed_terms(case: Case, terms: pb.Delegation) -> Iterator[pb.Failure]:
 def declines(core: pb.Core) -> bool:
     """A delegate can always say no, so that the delegator can tell that from a crash."""
     return core.kind == kinds.REPLY and core.reply.status != "done"
+
+
+def in_scope(name: str, scope: Iterable[str]) -> bool:
+    """A scope is a list of globs, where `*` is any run of characters and `?` is any one."""
+    return any(_matches(glob, name, name_is_glob=False) for glob in scope)
+
+
+def narrows(inner: Iterable[str], outer: Iterable[str]) -> bool:
+    """True only if every name in `inner` is in `outer`. One outer glob must cover each inner."""
+    return all(any(_matches(wide, glob, name_is_glob=True) for wide in outer) for glob in inner)
+
+
+def _matches(glob: str, name: str, *, name_is_glob: bool) -> bool:
+    # Backtracks to the last star only, so a counterparty's glob cannot stall the writer.
+    at = read = 0
+    star = resume = -1
+    while read < len(name):
+        wanted = glob[at] if at < len(glob) else None
+        if wanted == "*":
+            star, resume = at, read
+            at += 1
+        elif wanted == name[read] or (wanted == "?" and not (name_is_glob and name[read] == "*")):
+            at += 1
+            read += 1
+        elif star >= 0:
+            resume += 1
+            at, read = star + 1, resume
+        else:
+            return False
+    return not glob[at:].strip("*")

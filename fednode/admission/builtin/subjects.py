@@ -37,7 +37,7 @@ def check_erasure(core: pb.Core, subject: Header, body: pb.Body | None) -> None:
         if subject.core.kind not in kinds.MESSAGES:
             raise InvalidInput("of another partition's nodes, only a message has fields to erase")
     elif subject.core.lineage != core.lineage:
-        raise InvalidInput("an erasure lies in the lineage of its subject")
+        raise InvalidInput("an erasure belongs in the lineage of its subject")
     if body is not None and not {one.name for one in body.fields}.issuperset(core.parents[0].takes):
         raise InvalidInput("an erasure names a field that its subject does not have")
 

@@ -293,7 +293,7 @@ def set_policy(
     as_json: Json = False,
 ) -> None:
     """Put a policy in force, and show how it differs from the last."""
-    from fednode.admission.new_policies import policy_files
+    from fednode.admission.policy import policy_files
     from fednode.graph import kinds
     from fednode.graph.names import own_lineage
     from fednode.report.policy_diff import PolicyDiff, PolicyVersion
@@ -343,7 +343,7 @@ def test_policy(
     as_json: Json = False,
 ) -> None:
     """Dry-run a policy on the recorded steps, and list the decisions that would change."""
-    from fednode.admission.new_policies import policy_files
+    from fednode.admission.policy import policy_files
 
     with policy_files(file) as files, reach(directory, token) as peer:
         _check_spelling(peer, lineage)
@@ -451,8 +451,7 @@ def _policy_logs(
 
 
 def _policy_version(given: str, logs: Sequence[PolicyLog]) -> tuple[str, PolicyVersion]:
-    from fednode.admission.new_policies import policy_files
-    from fednode.admission.policy import parse_policy
+    from fednode.admission.policy import parse_policy, policy_files
     from fednode.admission.policy_fields import policy_values
     from fednode.graph import kinds
     from fednode.graph.fields.values import encode_fields

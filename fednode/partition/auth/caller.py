@@ -51,7 +51,7 @@ class Caller:
 
     def check_lineage(self, lineage: str) -> None:
         if not self.sees(lineage):
-            raise Forbidden(f"this token is for {self.lineage}, which does not hold {lineage}")
+            raise Forbidden(f"this token is for {self.lineage}, which does not include {lineage}")
 
     def check_kind(self, kind: str) -> None:
         if kind not in _KINDS_BY_SCOPE[self.scope]:

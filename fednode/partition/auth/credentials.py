@@ -1,4 +1,8 @@
-"""Tokens and grants. The peer keeps only the hash of a secret, which has 256 random bits."""
+"""Tokens and grants. The peer keeps only the hash of a secret, which has 256 random bits.
+
+The log records who made and who revoked each token, and never its secret. Those nodes are grants
+and revocations, which every release reads, in a lineage of their own.
+"""
 
 from __future__ import annotations
 
@@ -25,47 +29,7 @@ from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Transaction
 from fednode.v1 import node_pb2 as pb
 
-# The record of who made and who revoked each token. It never holds a secret.
-#
-# The nodes are grants and revocations, which every release reads, in a lineage of their own.
-
 _TOPIC = "token"
-
-
-def record_made(
-    transaction: Transaction, events: Events, token_id: str, token: StoredToken, by: str
-) -> NodeEntry:
-    core = pb.Core(
-        kind=kinds.GRANT,
-        lineage=own_lineage(transaction.partition, _TOPIC),
-        name=_name(token_id, token),
-        actor=by,
-        grant=pb.Grant(expires=token.expires or MAX_TIME),
-    )
-    return events.append(transaction, core, _values(transaction, token_id, token), key=token_id)
-
-
-def record_revoked(
-    transaction: Transaction, events: Events, token_id: str, token: StoredToken, by: str
-) -> None:
-    """Once for each token."""
-    made = transaction.by_key(own_lineage(transaction.partition, _TOPIC), token_id)
-    # A token that an earlier release made has no node, and nobody knows who made it.
-    made = made or record_made(transaction, events, token_id, token, by="")
-    if not transaction.marked(REVOCATION, made.header.ref.id.hex()):
-        core = pb.Core(kind=kinds.REVOCATION, name=_name(token_id, token), actor=by)
-        events.append(transaction, core, _values(transaction, token_id, token), about=made)
-
-
-def _name(token_id: str, token: StoredToken) -> str:
-    return f"{token.scope} token {token_id}"
-
-
-def _values(transaction: Transaction, token_id: str, token: StoredToken) -> dict[str, str]:
-    lineage = token.lineage or transaction.partition
-    return {"id": token_id, "scope": token.scope, "actor": token.actor, "lineage": lineage}
-
-
 _TERMS_FIELD = "terms"
 _ID_BYTES = 8
 _ID = re.compile(f"[0-9a-fA-F]{{{2 * _ID_BYTES}}}")
@@ -215,3 +179,37 @@ def short_id(digest: bytes) -> str:
 
 def _digest(secret: str) -> bytes:
     return hashlib.sha256(b"fednode/v1/secret\0" + secret.encode()).digest()
+
+
+def record_made(
+    transaction: Transaction, events: Events, token_id: str, token: StoredToken, by: str
+) -> NodeEntry:
+    core = pb.Core(
+        kind=kinds.GRANT,
+        lineage=own_lineage(transaction.partition, _TOPIC),
+        name=_name(token_id, token),
+        actor=by,
+        grant=pb.Grant(expires=token.expires or MAX_TIME),
+    )
+    return events.append(transaction, core, _values(transaction, token_id, token), key=token_id)
+
+
+def record_revoked(
+    transaction: Transaction, events: Events, token_id: str, token: StoredToken, by: str
+) -> None:
+    """Once for each token."""
+    made = transaction.by_key(own_lineage(transaction.partition, _TOPIC), token_id)
+    # A token that an earlier release made has no node, and nobody knows who made it.
+    made = made or record_made(transaction, events, token_id, token, by="")
+    if not transaction.marked(REVOCATION, made.header.ref.id.hex()):
+        core = pb.Core(kind=kinds.REVOCATION, name=_name(token_id, token), actor=by)
+        events.append(transaction, core, _values(transaction, token_id, token), about=made)
+
+
+def _name(token_id: str, token: StoredToken) -> str:
+    return f"{token.scope} token {token_id}"
+
+
+def _values(transaction: Transaction, token_id: str, token: StoredToken) -> dict[str, str]:
+    lineage = token.lineage or transaction.partition
+    return {"id": token_id, "scope": token.scope, "actor": token.actor, "lineage": lineage}

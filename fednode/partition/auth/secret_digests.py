@@ -25,7 +25,7 @@ def digests_of(store: Store, request: api.DigestSecretsRequest, caller: Caller) 
     caller.check_kind(request.kind)
     caller.check_lineage(check_lineage(request.lineage))
     if len(request.hashes) > _MOST_SECRETS:
-        raise InvalidInput(f"a node holds at most {_MOST_SECRETS:,} secrets")
+        raise InvalidInput(f"a node has at most {_MOST_SECRETS:,} secrets")
     step = json.dumps(
         [request.lineage, request.kind, request.name, caller.acting_as(request.actor)]
     )

@@ -12,13 +12,11 @@ from fednode.admission.case import Case, builtin
 from fednode.admission.decide import Ruling, decide, refusal_core
 from fednode.admission.engines.base import ABSENT
 from fednode.admission.missing_inputs import Unavailable
-from fednode.admission.state import SPENT
 from fednode.errors import (
     Erased,
     InvalidInput,
     KeyConflict,
     LimitExceeded,
-    NotApproved,
     UnresolvedParent,
 )
 from fednode.graph import kinds
@@ -32,15 +30,13 @@ from fednode.graph.proposal import OutcomeRecord
 from fednode.graph.refs import Ref
 from fednode.partition.auth.caller import Caller
 from fednode.partition.commit import bound_runs, envelope_overflow, run_labels
-from fednode.partition.commit.constraints import check_first, check_place
+from fednode.partition.commit.constraints import check_constraints
 from fednode.partition.commit.derive import place
 from fednode.partition.commit.draft import DraftNode
 from fednode.partition.commit.handover import check_not_handed_over
 from fednode.partition.commit.indexing import leave_marks
-from fednode.partition.commit.run_labels import (
-    check_no_label_gained,
-    settle_labels,
-)
+from fednode.partition.commit.result_labels import settle_labels
+from fednode.partition.commit.retries import approval_for, refusal_retried
 from fednode.partition.commit.stored_facts import FactsWithoutRules, Policies, StoredFacts
 from fednode.partition.label_index import note_labels, sources
 from fednode.partition.query import may_cite
@@ -49,48 +45,6 @@ from fednode.store.tables.foreign import ForeignNode
 from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Transaction
 from fednode.v1 import node_pb2 as pb
-
-# Finding the approval that makes a proposal a retry, and what the retry must take over.
-
-
-def approval_for(
-    transaction: Transaction, draft: DraftNode, earlier: NodeEntry | None
-) -> NodeEntry:
-    """For a proposal that names the refusals that it retries. `earlier` already has its key."""
-    # The newest first, since it has the most labels.
-    for ref in reversed(draft.retry_of):
-        refusal = transaction.find(ref)
-        if refusal is None or refusal.header.core.lineage != draft.core.lineage:
-            continue
-        for approval in transaction.nodes.about(refusal.position, kinds.APPROVAL):
-            approval_ref = approval.header.ref
-            if earlier is None:
-                if transaction.marked(SPENT, approval_ref.id.hex()) is None:
-                    return approval
-            elif approval_ref in earlier.header.parents:
-                return approval
-            elif draft.run_labels:
-                # The resend of a new attempt, which took the retry's place.
-                check_no_label_gained(refusal.header, [earlier.header])
-    raise NotApproved(f"no unused approval answers {draft.retry_of[-1]}")
-
-
-def refusal_retried(
-    transaction: Transaction, draft: DraftNode, parents: Sequence[NodeEntry]
-) -> NodeEntry | None:
-    """The approved refusal with these values. The retry takes its salts, and so its commitment."""
-    for parent in parents:
-        core = parent.header.core
-        if core.kind == kinds.APPROVAL and core.lineage == draft.core.lineage:
-            refusal = transaction.find(parent.header.parents[0])
-            if (
-                refusal is not None
-                and refusal.header.core.name == draft.core.name
-                and holds_values(transaction.nodes.body(refusal), draft.body.fields)
-            ):
-                return refusal
-    return None
-
 
 # What a client will take. It is checked here, while nothing is stored yet.
 MAX_ANSWER_BYTES = 144 * 2**20
@@ -160,10 +114,8 @@ class Committer:
         if earlier is not None:
             self._check_same(draft, earlier)
             return Receipt(earlier, replayed=True)
-        check_first(transaction, core, parents, self.caller)
-        if core.observed or core.kind == kinds.BINDING:
-            check_place(transaction, core, headers)
-        elif core.kind in kinds.STEPS:
+        check_constraints(transaction, core, parents, self.caller)
+        if core.kind in kinds.STEPS and not core.observed:
             carriers = sources(transaction, core.lineage) if draft.run_labels else []
             envelope_overflow.check_no_label_lost(transaction, core, [*parents, *carriers])
             if draft.run_labels and refusal is None and core.kind != kinds.APPROVAL:

@@ -1,4 +1,8 @@
-"""What can be recorded only once, and by whom."""
+"""What the log refuses to record, whatever the policy says. A new constraint goes here.
+
+A breach is an error, and stores nothing. So a constraint may use the caller's token and any row of
+the store. A rule that stores a refusal, which a verifier checks, belongs in `admission/builtin/`.
+"""
 
 from __future__ import annotations
 
@@ -22,49 +26,34 @@ from fednode.structure.binding import PLAN
 from fednode.structure.contract import parse_contract
 from fednode.v1 import node_pb2 as pb
 
-# Who may vouch for a plan's evidence. It rests on a token's scope, which no verifier sees.
-
-
-def check_may_vouch(transaction: Transaction, core: pb.Core, caller: Caller) -> None:
-    """Anyone may report that evidence failed, which only halts."""
-    if caller.scope in (APPROVER, OWNER) or core.verification.status != "passed":
-        return
-    binding = transaction.marked(BINDING, core.lineage)
-    plan = None if binding is None else field_named(transaction.nodes.body(binding), PLAN)
-    if plan is None:
-        return
-    # Once the plan is erased, any of its evidence may be a person's.
-    human = set(core.verification.evidence)
-    if not plan.commitment:
-        anchors = parse_contract(decode_value(plan)).anchors
-        human &= {anchor.id for anchor in anchors if anchor.type == "human"}
-    if human:
-        raise Forbidden(
-            f"a token of scope {caller.scope} cannot vouch for the human evidence {min(human)!r}",
-            remedy=f"Record it with a token of scope {APPROVER}.",
-        )
-
-
 _ONE_PER_SUBJECT = (kinds.OUTCOME, kinds.DISPATCH, kinds.APPROVAL)
 
 
-def check_first(
+def check_constraints(
     transaction: Transaction, core: pb.Core, parents: Sequence[NodeEntry], caller: Caller
 ) -> None:
-    if core.kind == kinds.CLOSE:
-        _check_close(transaction, core)
-    if core.kind == kinds.VERIFICATION:
-        check_may_vouch(transaction, core, caller)
-    if core.kind not in _ONE_PER_SUBJECT:
-        return
-    subject = parents[0]
+    """For each proposed node that is no resend, before any rule judges it."""
+    if core.kind in _ONE_PER_SUBJECT:
+        _check_is_first(transaction, core, parents[0])
+    match core.kind:
+        case kinds.DISPATCH:
+            _check_claim(transaction, core, parents[0].header)
+        case kinds.OUTCOME:
+            _check_reporter(transaction, core, parents[0], caller)
+        case kinds.VERIFICATION:
+            _check_may_vouch(transaction, core, caller)
+        case kinds.CLOSE:
+            _check_close(transaction, core)
+        case kinds.BINDING:
+            _check_binding(core)
+        case _ if core.observed:
+            check_observed(transaction, core, [parent.header for parent in parents])
+
+
+def _check_is_first(transaction: Transaction, core: pb.Core, subject: NodeEntry) -> None:
     for kind in dict.fromkeys((core.kind, kinds.OUTCOME)):
         for earlier in transaction.nodes.about(subject.position, kind):
             raise AlreadyRecorded(f"{subject.header.ref} has its {kind}: {earlier.header.ref}")
-    if core.kind == kinds.DISPATCH:
-        _check_claim(transaction, core, subject.header)
-    if core.kind == kinds.OUTCOME:
-        _check_reporter(transaction, core, subject, caller)
 
 
 def _check_claim(transaction: Transaction, core: pb.Core, step: Header) -> None:
@@ -88,6 +77,26 @@ def _check_claim(transaction: Transaction, core: pb.Core, step: Header) -> None:
                 f"the delegation behind {step.ref} has expired or been answered",
                 cause=Lapsed.FOR_GOOD,
             )
+
+
+def _check_may_vouch(transaction: Transaction, core: pb.Core, caller: Caller) -> None:
+    """For a plan's evidence. Anyone may report that it failed, which only halts."""
+    if caller.scope in (APPROVER, OWNER) or core.verification.status != "passed":
+        return
+    binding = transaction.marked(BINDING, core.lineage)
+    plan = None if binding is None else field_named(transaction.nodes.body(binding), PLAN)
+    if plan is None:
+        return
+    # Once the plan is erased, any of its evidence may be a person's.
+    human = set(core.verification.evidence)
+    if not plan.commitment:
+        anchors = parse_contract(decode_value(plan)).anchors
+        human &= {anchor.id for anchor in anchors if anchor.type == "human"}
+    if human:
+        raise Forbidden(
+            f"a token of scope {caller.scope} cannot vouch for the human evidence {min(human)!r}",
+            remedy=f"Record it with a token of scope {APPROVER}.",
+        )
 
 
 def _check_close(transaction: Transaction, core: pb.Core) -> None:
@@ -116,24 +125,19 @@ def check_runner(transaction: Transaction, step: NodeEntry, actor: str, caller: 
             raise Forbidden(f"only {runner!r}, who runs {step.header.ref}, records its outcome")
 
 
-# Where the nodes that no policy judges may go: a run's binding, and what was only observed.
-
-
-def check_place(transaction: Transaction, core: pb.Core, parents: Sequence[Header]) -> None:
-    if core.kind == kinds.BINDING and (core.seq or parents):
+def _check_binding(core: pb.Core) -> None:
+    if core.seq or core.parents:
         raise InvalidInput(
             f"a binding is the first node of its run, with no parent, and {core.lineage} has begun",
             remedy="Bind a run before its first step.",
         )
-    if core.observed and core.kind != kinds.OUTCOME:
-        _check_observed(transaction, core, parents)
 
 
-def _check_observed(transaction: Transaction, core: pb.Core, parents: Sequence[Header]) -> None:
+def check_observed(transaction: Transaction, core: pb.Core, parents: Sequence[Header]) -> None:
     """It passes no gate, so it must not be a way round one."""
     lineage = core.lineage
     if transaction.marked(CLOSED, lineage) or transaction.marked(BINDING, lineage):
-        raise InvalidInput(f"{lineage} is closed or bound, and takes no observed node")
+        raise InvalidInput(f"{lineage} is closed or bound, and accepts no observed node")
     if (
         core.HasField("under")
         or is_delegated(lineage, core.partition)

@@ -183,7 +183,7 @@ def _key(key: str) -> str:
     if len(key) > MAX_KEY_CHARS:
         raise LimitExceeded(f"a key has at most {MAX_KEY_CHARS:,} characters")
     if "\0" in key or is_meant_as_ref(key):
-        raise InvalidInput(f"the key {key!r:.100} holds a NUL, or would be read as a ref")
+        raise InvalidInput(f"the key {key!r:.100} contains a NUL, or would be read as a ref")
     return key
 
 
@@ -195,12 +195,12 @@ def _fields(proposal: api.Proposal) -> list[pb.Field]:
         if name <= names[-1] or field.commitment:
             raise InvalidInput("fields must be open, and sorted by names that are distinct")
         if field.encoding == UNBOUND:
-            raise InvalidInput(f"the field {name!r} holds a secret that has no digest")
+            raise InvalidInput(f"the field {name!r} contains a secret that has no digest")
         if name.startswith(RESERVED_PREFIX) and (name, proposal.kind) not in _WITH_TYPES:
             raise InvalidInput(f"the field {name!r} starts with the reserved {RESERVED_PREFIX!r}")
         names.append(name)
     if proposal.kind == kinds.MUTATION and VALUE_FIELD not in names:
-        raise InvalidInput(f"a mutation holds its new value in the field {VALUE_FIELD!r}")
+        raise InvalidInput(f"a mutation needs its new value in the field {VALUE_FIELD!r}")
     if proposal.predicate:
         fields = sorted(
             [*fields, *encode_fields({PREDICATE_FIELD: proposal.predicate})],

@@ -34,7 +34,7 @@ def hand_over(
     if held := transaction.nodes.matching(Filter(size=transaction.frontier.size, lineage=prefix)):
         lineage = transaction.nodes.at(held[0]).header.core.lineage
         raise InvalidInput(
-            f"{prefix} cannot be split off, since it holds {lineage}",
+            f"{prefix} cannot be split off, since it contains {lineage}",
             remedy="Choose a prefix under which nothing has been committed.",
         )
     if waiting := transaction.held_spans.under(prefix):

@@ -27,7 +27,7 @@ from fednode.partition.auth.caller import OPERATOR, OWNER, Caller
 from fednode.partition.auth.credentials import id_of
 from fednode.partition.auth.secret_digests import digests_of
 from fednode.partition.commit.commit import Receipt
-from fednode.partition.commit.run_labels import label_result
+from fednode.partition.commit.result_labels import label_result
 from fednode.partition.partition import check_received
 from fednode.partition.replay import review
 from fednode.peer.api.erasure import ErasureCalls

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Unpack
 
-from fednode.admission.new_policies import policy_files, vet
-from fednode.admission.policy import Policy, parse_policy
+from fednode.admission.new_policies import vet
+from fednode.admission.policy import Policy, parse_policy, policy_files
 from fednode.admission.state import Current
 from fednode.errors import BadPolicy
 from fednode.files import StrPath
@@ -112,7 +112,7 @@ def audit(
     with policy_files(rules) as files:
         policy = parse_policy(*files)
         if not names_in(policy):
-            raise BadPolicy("it holds no rule", remedy="Add a [[rule]] for the steps to meet.")
+            raise BadPolicy("it contains no rule", remedy="Add a [[rule]] for the steps to meet.")
         vet(files[0])
     with limited(limits):
         examined = examine(path, trust=trust, since=since, timestamp_root=timestamp_root, **asked)

@@ -104,14 +104,17 @@ def _check_source(policy: Shown, findings: Findings) -> None:
         findings.gap("engine", ref, f"its policy's text cannot be read here: {error}")
 
 
-def _naming_erasure(why: str, node: Shown, evidence: Evidence) -> str:
+def _naming_erasure(lack: Lack, node: Shown, evidence: Evidence) -> str:
     """Admission knows only that an input is not open. A shown erasure says why."""
-    erased = [f"the field {name!r}" for name in node.erased]
-    for cite in node.header.judged.decision.cites:
-        cited = evidence.nodes.get(node.header.local(cite.id))
-        if cite.role == STATE and cited is not None and VALUE_FIELD in cited.erased:
-            erased.append(f"the value of the governed field {cite.name!r}")
-    return next((f"{what} was erased" for what in erased if why == f"{what} is not open"), why)
+    value, header = lack.value, node.header
+    if value is None:
+        return lack.why
+    holder: Shown | None = node
+    if value.is_governed:
+        cites = {(cite.role, cite.name): cite.id for cite in header.judged.decision.cites}
+        holder = evidence.nodes.get(header.local(cites.get((STATE, value.name), b"")))
+    name = VALUE_FIELD if value.is_governed else value.name
+    return f"{value} was erased" if holder is not None and name in holder.erased else lack.why
 
 
 def _is_wholly_erased(node: Shown | None) -> bool:
@@ -171,7 +174,7 @@ class _Past:
         ref = node.header.ref
         if again.result != DIFFERS:
             for lack in again.lacks:
-                why = _naming_erasure(lack.why, node, self._evidence)
+                why = _naming_erasure(lack, node, self._evidence)
                 self._gap(node, self._gap_for(lack, node), why)
         elif again.other_engine:
             self._findings.gap("engine-version", ref, again.why)

@@ -1,4 +1,4 @@
-"""Checks a CAGE bundle, the record of one run, alone or against its topology."""
+"""Reads and checks a CAGE bundle, the record of one run, alone or against its topology."""
 
 from __future__ import annotations
 
@@ -27,11 +27,17 @@ from fednode.structure.topology.topology import (
     why_illegal,
 )
 
-# The shape of a CAGE bundle and of its steps.
-
+MAX_FILE_BYTES = 128 * 2**20
+MAX_PROBLEMS = 1_000
+MAX_EDGES_FOLLOWED = 5_000_000
 MAX_STEPS = 200_000
 MAX_PARENT_LINKS = 1_000_000
 TERMINAL_PATHS = ("happy_path", "cbf_block", "loop_breaker", "nemo_block", "unknown")
+
+Json = Mapping[str, Any]
+
+_BLOCKS = ("BLOCK", "BLOCKED")
+_LEGACY_LOOP = {"evaluator", "explainer"}
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)
 _UUID_4 = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}", re.I)
@@ -93,48 +99,18 @@ _STEP: _Fields = {
 }
 
 
-def schema_problems(bundle: object) -> Iterator[Problem]:
-    yield from _object_problems(bundle, "bundle", _BUNDLE)
-    steps = bundle.get("steps") if isinstance(bundle, dict) else None
-    if not isinstance(steps, list):
-        return
-    if len(steps) > MAX_STEPS:
-        raise LimitExceeded(f"a CAGE bundle has at most {MAX_STEPS:,} steps")
-    links = 0
-    for at, step in enumerate(steps):
-        path = f"bundle.steps[{at}]"
-        yield from _object_problems(step, path, _STEP)
-        parents = step.get("parentStepIds") if isinstance(step, dict) else None
-        if not isinstance(parents, list):
-            continue
-        if (links := links + len(parents)) > MAX_PARENT_LINKS:
-            raise LimitExceeded(f"a CAGE bundle has at most {MAX_PARENT_LINKS:,} parent links")
-        for place, parent in enumerate(parents):
-            if not _is_step_id(parent):
-                message = f"expected a version 4 UUID, not {quoted(parent)}"
-                yield Problem("INVALID_PARENT_IDS", f"{path}.parentStepIds[{place}]", message)
-
-
-def _object_problems(value: object, path: str, fields: _Fields) -> Iterator[Problem]:
-    if not isinstance(value, dict):
-        yield Problem("INVALID_FIELD", path, f"expected an object, not {quoted(value)}")
-        return
-    yield from key_problems(value, path, fields)
-    for key, (holds, code, expected) in fields.items():
-        if key in value and not holds(value[key]):
-            yield Problem(code, f"{path}.{key}", f"expected {expected}, not {quoted(value[key])}")
-
-
-__all__ = ["MAX_FILE_BYTES", "Problem", "check_bundle", "split", "terminal_path"]
-
-MAX_FILE_BYTES = 128 * 2**20
-MAX_PROBLEMS = 1_000
-MAX_EDGES_FOLLOWED = 5_000_000
-
-Json = Mapping[str, Any]
-
-_BLOCKS = ("BLOCK", "BLOCKED")
-_LEGACY_LOOP = {"evaluator", "explainer"}
+def read_document(path: StrPath) -> Any:
+    """A bundle's or a topology's JSON. It refuses what two parsers could read differently."""
+    try:
+        with within_memory(path):
+            text = read_text(path, MAX_FILE_BYTES)
+            check_file_values(text, "a CAGE file")
+            return json.loads(text, object_pairs_hook=_distinct, parse_constant=_not_json)
+    except (ValueError, RecursionError) as error:
+        why = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise BadFile(
+            f"{path} cannot be read as JSON: {why}", remedy="Correct that part of the file."
+        ) from error
 
 
 def split(document: object) -> tuple[object, object | None]:
@@ -195,6 +171,38 @@ def _breaks_loop(step: Json) -> bool:
         or step.get("metadata", {}).get("loop_breaker") is True
         or (isinstance(count, int | float) and count >= 3)
     )
+
+
+def schema_problems(bundle: object) -> Iterator[Problem]:
+    yield from _object_problems(bundle, "bundle", _BUNDLE)
+    steps = bundle.get("steps") if isinstance(bundle, dict) else None
+    if not isinstance(steps, list):
+        return
+    if len(steps) > MAX_STEPS:
+        raise LimitExceeded(f"a CAGE bundle has at most {MAX_STEPS:,} steps")
+    links = 0
+    for at, step in enumerate(steps):
+        path = f"bundle.steps[{at}]"
+        yield from _object_problems(step, path, _STEP)
+        parents = step.get("parentStepIds") if isinstance(step, dict) else None
+        if not isinstance(parents, list):
+            continue
+        if (links := links + len(parents)) > MAX_PARENT_LINKS:
+            raise LimitExceeded(f"a CAGE bundle has at most {MAX_PARENT_LINKS:,} parent links")
+        for place, parent in enumerate(parents):
+            if not _is_step_id(parent):
+                message = f"expected a version 4 UUID, not {quoted(parent)}"
+                yield Problem("INVALID_PARENT_IDS", f"{path}.parentStepIds[{place}]", message)
+
+
+def _object_problems(value: object, path: str, fields: _Fields) -> Iterator[Problem]:
+    if not isinstance(value, dict):
+        yield Problem("INVALID_FIELD", path, f"expected an object, not {quoted(value)}")
+        return
+    yield from key_problems(value, path, fields)
+    for key, (holds, code, expected) in fields.items():
+        if key in value and not holds(value[key]):
+            yield Problem(code, f"{path}.{key}", f"expected {expected}, not {quoted(value[key])}")
 
 
 def _causal_problems(bundle: Json, index: Mapping[str, int]) -> Iterator[Problem]:
@@ -268,22 +276,6 @@ def _time(checked: str) -> tuple[int, str]:
 
 def _edge_path(step: int, place: int) -> str:
     return f"bundle.steps[{step}].parentStepIds[{place}]"
-
-
-# Reads a bundle's or a topology's JSON, and refuses what two parsers could read differently.
-
-
-def read_document(path: StrPath) -> Any:
-    try:
-        with within_memory(path):
-            text = read_text(path, MAX_FILE_BYTES)
-            check_file_values(text, "a CAGE file")
-            return json.loads(text, object_pairs_hook=_distinct, parse_constant=_not_json)
-    except (ValueError, RecursionError) as error:
-        why = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        raise BadFile(
-            f"{path} cannot be read as JSON: {why}", remedy="Correct that part of the file."
-        ) from error
 
 
 def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

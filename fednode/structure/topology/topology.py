@@ -15,6 +15,10 @@ from fednode.structure.topology.json_checks import Problem, is_name, key_problem
 MAX_NODES = 10_000
 MAX_EDGES = 100_000
 
+UNKNOWN_NODE = "UNKNOWN_NODE"
+UNRESOLVABLE_CYCLE = "UNRESOLVABLE_CONTRACTION_CYCLE"
+ILLEGAL_EDGE = "ILLEGAL_EXECUTED_EDGE"
+
 _REQUIRED = ("nodes", "parentEdges", "terminalNode")
 _OPTIONAL = ("interruptNode", "attestationNodes")
 _INVALID = "INVALID_TOPOLOGY"
@@ -31,7 +35,7 @@ class Topology:
     def parse(cls, document: object) -> Topology:
         if problem := next(topology_problems(document), None):
             raise InvalidInput(
-                f"the topology is not sound: {problem}", remedy="Correct that part of it."
+                f"the topology is not valid: {problem}", remedy="Correct that part of it."
             )
         sound = cast("dict[str, Any]", document)
         return cls(
@@ -113,15 +117,6 @@ def _name_problems(name: object, path: str, declared: set[str] | None) -> Iterat
         yield Problem("UNDECLARED_NODE", path, f"{quoted(name)} is not in nodes")
 
 
-# Which earlier steps a step may cite, when the nodes between them left no record.
-#
-# The format searches path by path. Reachability gives the same answer in linear time.
-
-UNKNOWN_NODE = "UNKNOWN_NODE"
-UNRESOLVABLE_CYCLE = "UNRESOLVABLE_CONTRACTION_CYCLE"
-ILLEGAL_EDGE = "ILLEGAL_EXECUTED_EDGE"
-
-
 class Predecessors(NamedTuple):
     # The newest step of each of these nodes is a candidate.
     boundary: frozenset[str]
@@ -131,7 +126,11 @@ class Predecessors(NamedTuple):
 
 
 class Contraction:
-    """Takes a run's steps in order."""
+    """Which earlier steps a step may cite, when the nodes between them left no record.
+
+    It takes a run's steps in order. The format searches path by path, and reachability gives the
+    same answer in linear time.
+    """
 
     def __init__(self, topology: Topology) -> None:
         self._topology = topology

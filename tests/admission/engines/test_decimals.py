@@ -4,8 +4,8 @@ import pytest
 
 from fednode.admission.engines.base import ERROR
 from fednode.admission.engines.cel.engine import compile_cel
-from fednode.admission.engines.cel.variable_uses import Unreadable
-from fednode.admission.engines.datalog.engine import facts_of
+from fednode.admission.engines.datalog.facts import facts_of
+from fednode.admission.engines.exact_values import Unreadable
 from fednode.admission.engines.wasm import input_of
 from fednode.admission.variables import open_value
 from fednode.peer.evaluator.wire import decode_input, encode_input

@@ -12,7 +12,7 @@ import pytest
 import wasmtime
 
 from fednode.admission.engines.base import Verdict
-from fednode.admission.engines.cel import engine as cel_zones
+from fednode.admission.engines.cel import time_zones
 from fednode.admission.engines.cel.engine import compile_cel
 from fednode.admission.engines.languages import compile_predicate
 from tests.support.logs import Owner, check, codes
@@ -114,7 +114,7 @@ def test_only_a_rule_that_may_read_zone_data_names_its_version():
         assert compile_cel(f"{SUMMER}.getHours({zone}) < 17").engine == plain
     for zone in '"Europe/Kyiv"', "fields.zone":
         engine = compile_cel(f"{SUMMER}.getHours({zone}) < 17").engine
-        assert engine == f"{plain}+{cel_zones.VERSION}"
+        assert engine == f"{plain}+{time_zones.VERSION}"
 
 
 def recorded_by(engine):
@@ -147,7 +147,7 @@ def test_a_zone_that_the_verifier_lacks_is_not_invalid(bank, monkeypatch):
         ]
 
     bank.step("wire", fields=NOON, edit=with_newer_zones)
-    monkeypatch.setattr(cel_zones, "_names", frozenset)
+    monkeypatch.setattr(time_zones, "_names", frozenset)
     report = audit(bank)
     assert (report.verdict, codes(report.findings)) == ("insufficient", {"engine-version"})
 

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from fednode import Proposal
+from fednode.admission import state
 from fednode.errors import (
     AcrossGap,
     AlreadyRecorded,
@@ -412,3 +413,46 @@ def test_a_queued_step_with_an_erased_field_cannot_be_claimed(bank):
     erase(bank.store, bank.partition.events, ErasureOrder(step.ref, ["to"]), THE_OWNER)
     with pytest.raises(Lapsed, match="was erased"):
         bank.commit("dispatch", "mail", step)
+
+
+def test_the_stored_marks_are_what_a_reader_of_the_headers_finds_current(bank):
+    first = bank.set_policy(CLEARS)
+    revocation = bank.partition.revoke(first.ref, "policy", "ada").header
+    bank.set_policy(NEEDS_APPROVAL)
+    prior = bank.commit("mutation", "limit", fields={"value": 1})
+    limit = bank.commit("mutation", "limit", fields={"value": 2}, record={"prior": str(prior.ref)})
+    refusal = bank.commit("tool", "wire")
+    approval = bank.commit("approval", "ok", refusal, actor="cfo")
+    retry = bank.commit("tool", "wire", retry_of=[refusal])
+    # With no rule to refuse it, a second retry is admitted, and the first stays the spender.
+    bank.set_policy(CLEARS)
+    assert bank.commit("tool", "wire", approval).core.kind == "tool"
+    policy = bank.set_policy(NEEDS_APPROVAL)
+    order = bank.commit("delegation", "job")
+    job = delegated_lineage(BANK, order.ref.id)
+    holder = bank.commit("tool", "work", order, lineage=job)
+    reply = bank.commit("reply", "job", holder, lineage=job)
+    binding = bank.bind(lineage=OTHER)
+
+    current = state.Current()
+    with bank.store.reading() as tables:
+        log = [tables.nodes.at(position).header for position in range(bank.store.size)]
+        marks = {role: tables.nodes.marks(role) for role in state.ROLES}
+    for header in log:
+        current.add(header, header.parents, {one.ref: one for one in log}.get)
+    expected = {
+        (state.POLICY, ""): policy,
+        (state.REVOCATION, first.ref.id.hex()): revocation,
+        (state.STATE, "limit"): limit,
+        (state.SPENT, approval.ref.id.hex()): retry,
+        (state.HOLDER, job): holder,
+        (state.CLOSED, job): reply,
+        (state.BINDING, OTHER): binding,
+    }
+    ids = {slot: header.ref.id for slot, header in expected.items()}
+    assert {
+        (role, name): log[at].ref.id for role in marks for name, at in marks[role].items()
+    } == ids
+    assert {
+        (role, name): current.id_of(role, name) for role in marks for name in current.names(role)
+    } == ids

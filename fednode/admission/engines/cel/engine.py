@@ -7,10 +7,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import tzdata
 from google.protobuf.message import DecodeError
 
 from fednode.admission.engines.base import (
@@ -24,51 +22,16 @@ from fednode.admission.engines.base import (
     Verdict,
     brief,
 )
-from fednode.admission.engines.cel import extensions
+from fednode.admission.engines.cel import extensions, time_zones
 from fednode.admission.engines.cel.syntax_tree import SORTED_KEYS, SPEND, ZONE_FILE, SyntaxTree
-from fednode.admission.engines.cel.variable_uses import Unreadable, Use, cut, exact, uses_in
+from fednode.admission.engines.cel.time_zones import TimeZones
+from fednode.admission.engines.cel.variable_uses import Use, cut, uses_in
+from fednode.admission.engines.exact_values import Unreadable, exact
 from fednode.graph.limits.meter import note_want_of_memory
 from fednode.text import choices
 
 if TYPE_CHECKING:
     from cel_expr_python import cel
-
-# Time zones for CEL, from the package tzdata, so that no verdict depends on the host's files.
-#
-# The engine takes a file's path for a zone's name. So the process's TZDIR can stay as it is.
-
-VERSION = f"tzdata.{tzdata.IANA_VERSION}"
-
-_PACKAGE = Path(tzdata.__file__).absolute().parent
-# What the engine works out with no file.
-_FIXED = re.compile(r"|UTC0?|(?:Fixed/UTC)?[-+]?[0-9.]+(?::[0-9.]+)+")
-
-
-def is_fixed(zone: str) -> bool:
-    return _FIXED.fullmatch(zone) is not None
-
-
-class TimeZones:
-    """For one evaluation."""
-
-    def __init__(self) -> None:
-        # Kept here, since the engine reports only one of an expression's errors.
-        self.unknown: str | None = None
-
-    def locate(self, zone: str) -> str:
-        if is_fixed(zone):
-            return zone
-        if zone in _names() and (file := _PACKAGE / "zoneinfo" / zone).is_file():
-            return str(file)
-        # Also `localtime` and paths, which the engine would look up on this host.
-        self.unknown = zone
-        raise LookupError("an unknown time zone")
-
-
-@cache
-def _names() -> frozenset[str]:
-    return frozenset((_PACKAGE / "zones").read_text(encoding="utf-8").split())
-
 
 MAX_SOURCE_CHARS = 32_768
 # The engine's own limit on all the loops of one evaluation. It cannot be set.
@@ -109,7 +72,7 @@ class _CelPredicate:
             return Verdict(False, BUDGET, f"its functions need over {most:,} units of work")
         # `true` or `false` did not depend on the zone. Any other result may have.
         if verdict.cause and zones.unknown is not None:
-            detail = f"there is no time zone {zones.unknown!r:.80} in {VERSION}"
+            detail = f"there is no time zone {zones.unknown!r:.80} in {time_zones.VERSION}"
             return Verdict(False, ERROR, brief(detail))
         return verdict
 
@@ -154,7 +117,7 @@ def compile_cel(source: str) -> Predicate:
         tree = SyntaxTree(checked.serialize())
         uses = uses_in(tree, source, VARIABLES)
         tree.sort_map_loops()
-        reads_zones = tree.redirect_zones(is_fixed)
+        reads_zones = tree.redirect_zones(time_zones.is_fixed)
         is_metered = tree.meter(extensions.COSTS, extensions.SECOND_OPERAND)
         program = runtime.environment.deserialize(tree.to_bytes())
     except Unreadable as error:
@@ -173,7 +136,7 @@ def compile_cel(source: str) -> Predicate:
     varies = is_metered or uses.keys() & {"fields", "state"}
     known: dict[str | None, Verdict] | None = None if varies else {}
     # Countries change their rules, so other zone data makes another version of the engine.
-    engine = f"{runtime.name}+{VERSION}" if reads_zones else runtime.name
+    engine = f"{runtime.name}+{time_zones.VERSION}" if reads_zones else runtime.name
     return _CelPredicate(source, engine, reads, uses, program, known, reads_zones, is_metered)
 
 

@@ -17,8 +17,6 @@ from fednode.graph import kinds
 from fednode.graph.names import check_lineage, check_partition
 from fednode.text import choices
 
-# What each variable of a rule can hold. It describes the views, and must allow all they give.
-
 TEXT, NUMBER, BOOL, LIST, MAP = "text", "a number", "true or false", "a list", "a map"
 NULL, BYTES, TIME = "null", "bytes", "a timestamp"
 
@@ -54,7 +52,7 @@ def _list(item: Domain) -> Domain:
     return Domain((LIST,), item=item)
 
 
-def _domain_path(check: Callable[[str], str], topic: str = "") -> Domain:
+def _passing(check: Callable[[str], str], topic: str = "") -> Domain:
     def fault(text: str) -> str:
         try:
             check(text)
@@ -69,7 +67,7 @@ def _unqualified(text: str) -> str:
     owner, colon, rest = text.partition(":")
     if colon and owner != "from" and _PARTITION.fault and not _PARTITION.fault(owner) and rest:
         return ""
-    return "These are written PARTITION:NAME. `labels` and `node.zone` hold the plain names."
+    return "These are written PARTITION:NAME. `labels` and `node.zone` have the plain names."
 
 
 def _named(topic: str) -> Domain:
@@ -77,7 +75,7 @@ def _named(topic: str) -> Domain:
 
 
 _TEXT, _NUMBER = Domain((TEXT,)), Domain((NUMBER,))
-_PARTITION = _domain_path(check_partition, PARTITION)
+_PARTITION = _passing(check_partition, PARTITION)
 _LABELS = _list(_named(LABEL))
 _ACTOR = Domain((TEXT,), topic=ACTOR)
 _ZONE = Domain((TEXT,), topic=ZONE)
@@ -105,7 +103,7 @@ _PARENT_RECORD = _RECORD | {
 }
 _NODE = {
     "partition": _PARTITION,
-    "lineage": _domain_path(check_lineage),
+    "lineage": _passing(check_lineage),
     "seq": _NUMBER,
     # No rule judges any other kind.
     "kind": _one_of(*sorted(kinds.STEPS)),
@@ -135,6 +133,7 @@ _PARENT = _NODE | {
     "envelope": Domain((MAP,), keys=_ENVELOPE | {"history": _TEXT}),
 }
 
+# What each variable can be. It describes `header_views`, and must allow all that they give.
 DOMAINS = {
     "node": Domain((MAP,), keys=_NODE | {"labels": replace(_LABELS, topic=OWN_LABELS)}),
     "parents": _list(Domain((MAP,), keys=_PARENT)),
@@ -192,7 +191,7 @@ class _Walk:
         if expr.HasField("ident"):
             return scope.get(expr.ident.name.removeprefix("."), Domain())
         if expr.HasField("constant"):
-            return Domain(tuple(v for k, v in _CONSTANTS.items() if expr.constant.HasField(k)))
+            return Domain(tuple(_CONSTANTS[kind.name] for kind, _ in expr.constant.ListFields()))
         if expr.HasField("loop"):
             return self._loop(expr, scope)
         if expr.call.function == "@in":
@@ -237,7 +236,7 @@ class _Walk:
             self._check_types(args[0], found[0], args[1], Domain((TEXT,)))
             part, values = _text(args[1]), found[0].values
             if part and values and not any(_SEARCHES[function](one, part) for one in values):
-                never = f"{_title(args[0])}.{function}({part!r:.60}) never holds"
+                never = f"{_title(args[0])}.{function}({part!r:.60}) is never true"
                 self._refuse(expr, f"{never}. {choices(part, values)}")
         return _RESULTS.get(function, Domain())
 
@@ -318,14 +317,14 @@ def _terms(expr: Expr, operator: str) -> Iterator[Expr]:
 
 
 def _text(expr: Expr) -> str | None:
-    return str(expr.constant.string) if expr.constant.HasField("string") else None
+    return expr.constant.string if expr.constant.HasField("string") else None
 
 
 def _path(expr: Expr) -> str:
     """As in `node.record.to`, or "" for what is computed."""
     if expr.HasField("select") and not expr.select.test_only:
         return (holder := _path(expr.select.operand)) and f"{holder}.{expr.select.field}"
-    return str(expr.ident.name)
+    return expr.ident.name
 
 
 def _title(expr: Expr) -> str:

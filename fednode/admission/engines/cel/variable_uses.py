@@ -1,19 +1,25 @@
-"""Finds what a CEL expression does with each variable, and refuses names that cannot be right.
+"""Finds what a CEL expression uses of each variable, and cuts a value down to those parts.
 
-Invariant: a value that reaches an operation not listed here counts as read whole.
+Invariant: the expression gives the same answer on the cut value as on the whole one. So a value
+that reaches an operation not listed here counts as read whole.
 """
 
 from __future__ import annotations
 
-import math
-import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import NoReturn
 
 from fednode.admission.engines.base import BadPredicate
 from fednode.admission.engines.cel.syntax_tree import Expr, SyntaxTree, children, is_binding
+from fednode.admission.engines.exact_values import (
+    LARGEST_INT,
+    SMALLEST_INT,
+    Unreadable,
+    exact,
+    exact_double,
+)
 from fednode.admission.engines.header_views import (
     ENVELOPE_KEYS,
     NODE_KEYS,
@@ -22,24 +28,20 @@ from fednode.admission.engines.header_views import (
 )
 from fednode.text import choices
 
-# Cuts a value down to the parts that an expression uses, and refuses any that CEL would misread.
-#
-# Invariant: the expression gives the same answer on the cut value as on the whole one.
-
-# The engine cuts a string short at a NUL, and cannot take a lone surrogate.
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _SCALARS = (int, float, str, type(None))
-_SMALLEST_INT, _LARGEST_INT = -(2**63), 2**64 - 1
 
 # An integer past 64 bits compares with any literal up to this as `_BEYOND_BOUNDS` does.
 LARGEST_BOUND = 2**63
 _BEYOND_BOUNDS = 1e300
-# From here on, a double may stand for more than one integer.
-_DOUBLE_INTEGERS = 2**53
 
 
-class Unreadable(ValueError):
-    """The engine would alter this value, or compare it wrongly."""
+_ROUNDING = frozenset({"_+_", "_-_", "_*_", "_/_", "_%_", "int", "uint", "string", "format"})
+_COMPARISONS = frozenset({"_<_", "_<=_", "_>_", "_>=_", "_==_", "_!=_"})
+# Any other name that compiles is a protobuf type, which another process may not have loaded.
+_TYPES = frozenset(
+    {"bool", "bytes", "double", "int", "list", "map", "null_type", "string", "type", "uint"}
+    | {"google.protobuf.Duration", "google.protobuf.Timestamp"}
+)
 
 
 @dataclass(slots=True)
@@ -73,89 +75,7 @@ class Use:
         return None if self.whole or self.items is not None else frozenset(self.keys)
 
 
-def cut(value: object, use: Use) -> object:
-    if use.whole:
-        return exact(value, _no_double if use.computed else _double)
-    if isinstance(value, _SCALARS):
-        return _cut_scalar(value, use)
-    if isinstance(value, (dict, Mapping)):
-        kept = {} if use.items is None else dict.fromkeys(map(exact, value))
-        for key, inner in use.keys.items():
-            if key in value:
-                kept[key] = cut(value[key], inner)
-        return kept
-    if isinstance(value, list | tuple):
-        if use.searched:
-            return exact(value)
-        items = [] if use.items is None else [cut(item, use.items) for item in value]
-        # Repeats cannot change `all` or `exists`, and each would spend a pass of the budget.
-        return items if use.counted else list({repr(item): item for item in items}.values())
-    return _cut_scalar(value, use)
-
-
-def _cut_scalar(value: object, use: Use) -> object:
-    if use.bounds and isinstance(value, Decimal):
-        return _double_among(value, use.bounds)
-    if use.bounds and isinstance(value, int) and not _SMALLEST_INT <= value <= _LARGEST_INT:
-        return _BEYOND_BOUNDS if value > 0 else -_BEYOND_BOUNDS
-    # Where only its presence is tested, any value will do.
-    return exact(value) if use.bounds or use.counted else None
-
-
-def _double_among(value: Decimal, bounds: list[int | float]) -> float:
-    """Rounding keeps order, so it misleads only where it lands on a bound."""
-    double = max(-_BEYOND_BOUNDS, min(float(value), _BEYOND_BOUNDS))
-    return _double(value) if any(double == float(bound) for bound in bounds) else double
-
-
-def _double(value: Decimal) -> float:
-    """Decimals that print as their doubles do compare as those do."""
-    double = float(value)
-    if abs(double) >= _DOUBLE_INTEGERS or Decimal(repr(double)) != value:
-        raise Unreadable("a decimal that it would have to round")
-    return double
-
-
-def _no_double(_value: Decimal) -> NoReturn:
-    raise Unreadable("a decimal beside arithmetic, which could round it")
-
-
-def exact(value: object, decimal: Callable[[Decimal], object] = _double) -> object:
-    if isinstance(value, str):
-        if "\0" in value or (not value.isascii() and _SURROGATE.search(value)):
-            raise Unreadable("text with a NUL or a lone surrogate")
-        return str(value)
-    if isinstance(value, int):
-        if not _SMALLEST_INT <= value <= _LARGEST_INT:
-            raise Unreadable("an integer beyond 64 bits")
-        return value
-    if isinstance(value, float):
-        if not math.isfinite(value):
-            raise Unreadable("NaN or an infinity")
-        return value
-    if value is None:
-        return None
-    if isinstance(value, bytes):
-        # The engine cuts `bytes` short at a NUL too, but not a bytearray.
-        return bytearray(value)
-    if isinstance(value, list | tuple):
-        return [exact(item, decimal) for item in value]
-    if isinstance(value, Mapping):
-        return {exact(key): exact(item, decimal) for key, item in value.items()}
-    if isinstance(value, Decimal):
-        return decimal(value)
-    raise Unreadable(f"a value of type {type(value).__name__}")
-
-
 Scope = Mapping[str, Use]
-
-_ROUNDING = frozenset({"_+_", "_-_", "_*_", "_/_", "_%_", "int", "uint", "string", "format"})
-_COMPARISONS = frozenset({"_<_", "_<=_", "_>_", "_>=_", "_==_", "_!=_"})
-# Any other name that compiles is a protobuf type, which another process may not have loaded.
-_TYPES = frozenset(
-    {"bool", "bytes", "double", "int", "list", "map", "null_type", "string", "type", "uint"}
-    | {"google.protobuf.Duration", "google.protobuf.Timestamp"}
-)
 
 
 def uses_in(tree: SyntaxTree, source: str, variables: Collection[str]) -> dict[str, Use]:
@@ -201,7 +121,7 @@ class _Walk:
         elif expr.struct.message:
             self._refuse(expr, "a rule cannot build a protobuf message")
         elif "\0" in expr.constant.string:
-            self._refuse(expr, "text in a rule cannot hold a NUL")
+            self._refuse(expr, "text in a rule cannot contain a NUL")
         else:
             for child in children(expr):
                 self.consume(child, scope)
@@ -275,15 +195,15 @@ class _Walk:
 
 
 def _is_text(expr: Expr) -> bool:
-    return bool(expr.constant.HasField("string")) and "\0" not in expr.constant.string
+    return expr.constant.HasField("string") and "\0" not in expr.constant.string
 
 
 def _bounds(args: list[Expr]) -> list[int | float]:
     return [
-        getattr(arg.constant, kind)
+        value
         for arg in args
-        for kind in ("int", "uint", "double")
-        if arg.constant.HasField(kind) and abs(getattr(arg.constant, kind)) <= LARGEST_BOUND
+        for kind, value in arg.constant.ListFields()
+        if kind.name in ("int", "uint", "double") and abs(value) <= LARGEST_BOUND
     ]
 
 
@@ -291,3 +211,42 @@ def _may_round(function: str, args: list[Expr]) -> bool:
     # Adding to text or to a list, as `map` and `filter` do, is no arithmetic.
     joins = function == "_+_" and any(_is_text(arg) or arg.HasField("list") for arg in args)
     return (function in _ROUNDING and not joins) or function.startswith("math.")
+
+
+def cut(value: object, use: Use) -> object:
+    if use.whole:
+        return exact(value, _no_double if use.computed else exact_double)
+    if isinstance(value, _SCALARS):
+        return _cut_scalar(value, use)
+    if isinstance(value, (dict, Mapping)):
+        kept = {} if use.items is None else dict.fromkeys(map(exact, value))
+        for key, inner in use.keys.items():
+            if key in value:
+                kept[key] = cut(value[key], inner)
+        return kept
+    if isinstance(value, list | tuple):
+        if use.searched:
+            return exact(value)
+        items = [] if use.items is None else [cut(item, use.items) for item in value]
+        # Repeats cannot change `all` or `exists`, and each would spend a pass of the budget.
+        return items if use.counted else list({repr(item): item for item in items}.values())
+    return _cut_scalar(value, use)
+
+
+def _cut_scalar(value: object, use: Use) -> object:
+    if use.bounds and isinstance(value, Decimal):
+        return _double_among(value, use.bounds)
+    if use.bounds and isinstance(value, int) and not SMALLEST_INT <= value <= LARGEST_INT:
+        return _BEYOND_BOUNDS if value > 0 else -_BEYOND_BOUNDS
+    # Where only its presence is tested, any value will do.
+    return exact(value) if use.bounds or use.counted else None
+
+
+def _double_among(value: Decimal, bounds: list[int | float]) -> float:
+    """Rounding keeps order, so it misleads only where it lands on a bound."""
+    double = max(-_BEYOND_BOUNDS, min(float(value), _BEYOND_BOUNDS))
+    return exact_double(value) if any(double == float(bound) for bound in bounds) else double
+
+
+def _no_double(_value: Decimal) -> NoReturn:
+    raise Unreadable("a decimal beside arithmetic, which could round it")

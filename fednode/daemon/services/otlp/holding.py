@@ -16,7 +16,7 @@ from fednode.graph.times import SECOND
 from fednode.integrations.otlp.mapping import proposals_for, run_of
 from fednode.integrations.otlp.spans import Span, outermost_first
 from fednode.partition.auth.caller import AGENT, Caller
-from fednode.partition.commit.constraints import check_place
+from fednode.partition.commit.constraints import check_observed
 from fednode.partition.commit.handover import check_not_handed_over
 from fednode.partition.erasure import ERASED_WHILE_HELD
 from fednode.partition.partition import Partition
@@ -129,5 +129,5 @@ def _accept(waiting: WaitingSpans, span: HeldSpan, pair: api.CommitRequest) -> N
         step, _ = (waiting.drafter.draft(one, Caller(AGENT)) for one in pair.proposals)
         check_not_handed_over(transaction, span.lineage)
         check_not_across_gap(transaction, span.lineage)
-        check_place(transaction, step.core, [])
+        check_observed(transaction, step.core, [])
         held.put(span, pair)
