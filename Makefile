@@ -12,7 +12,7 @@ SLOW := tests/cost tests/daemon tests/deploy tests/faults tests/integrations tes
 	tests/rpc tests/simulation tests/sdk/run/test_killed.py tests/released/test_beside.py \
 	tests/released/test_upgrading.py tests/test_benchmarks.py tests/test_examples.py
 
-.PHONY: demo test test-slow crashes soak fuzz bench lint proto
+.PHONY: demo test test-slow crashes soak fuzz bench lint proto docs
 
 demo: $(RUNNABLE)
 	@$(BIN)/fednode demo
@@ -48,6 +48,9 @@ proto: $(INSTALLED)
 	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(PROTO_OUT) \
 		--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy --mypy_out=quiet:$(PROTO_OUT) \
 		proto/fednode/v1/*.proto
+
+docs: $(INSTALLED)
+	$(BIN)/python -m scripts.api_reference
 
 # pip arrives last, so a half-made environment is made again.
 $(BIN)/pip:

@@ -42,6 +42,7 @@ from tests.support.graphs import (  # noqa: F401
 )
 from tests.support.peers import BANK
 from tests.support.sites import lineage  # noqa: F401
+from tests.test_agent_docs import first_peer
 from tests.test_docs import ROOT, follow
 
 # ruff: noqa: F811
@@ -514,7 +515,6 @@ def test_a_new_process_repeats_no_effect_and_loses_no_label(tmp_path):
 
 
 def test_the_docs_run_as_written(tmp_path, capfd):
-    setup = (ROOT / "docs/how-to/agents/langgraph.md").read_text().partition("```python")[0]
     page = (ROOT / "docs/how-to/agents/langgraph-functional.md").read_text().partition("\n## ")[0]
-    follow(setup + page, tmp_path)
+    follow(first_peer() + page, tmp_path)
     assert capfd.readouterr().out.strip() == "['TX-1', 'TX-1']"

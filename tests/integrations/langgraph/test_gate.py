@@ -33,6 +33,7 @@ from tests.support.graphs import (  # noqa: F401
 )
 from tests.support.peers import BANK
 from tests.support.sites import lineage  # noqa: F401
+from tests.test_agent_docs import first_peer
 from tests.test_docs import ROOT, follow
 
 # ruff: noqa: F811
@@ -192,4 +193,4 @@ def test_only_the_named_keys_are_recorded(bank, lineage, governed):
 
 def test_the_docs_run_as_written(tmp_path):
     page = (ROOT / "docs/how-to/agents/langgraph.md").read_text().partition("\n## ")[0]
-    assert follow(page, tmp_path).startswith("verified")
+    assert follow(first_peer() + page, tmp_path).startswith("verified")

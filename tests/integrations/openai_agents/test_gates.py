@@ -35,6 +35,7 @@ from fednode.integrations.openai_agents import govern, ungoverned
 from fednode.sdk.run import ambient
 from tests.support.peers import BANK, VENDOR
 from tests.support.sites import POLICY, lineage, rejected  # noqa: F401
+from tests.test_agent_docs import first_peer
 from tests.test_docs import ROOT, follow
 
 RULES = """
@@ -631,6 +632,6 @@ def test_conversations_at_once_keep_their_own_parents(run, wire, sent):
 
 def test_the_docs_run_as_written(tmp_path):
     page = (ROOT / "docs/how-to/agents/openai-agents.md").read_text().partition("\n## ")[0]
-    assert follow(page, tmp_path).startswith("verified")
+    assert follow(first_peer() + page, tmp_path).startswith("verified")
     with fednode.open(tmp_path / "bank") as bank:
         assert [node.name for node in bank.query(kind="refusal")] == ["wire"]
