@@ -13,7 +13,7 @@ from fednode.admission.builtin.authority import authority_failures, declines, of
 from fednode.admission.builtin.bindings import breaches
 from fednode.admission.builtin.zones import inherited_zone, starting_zone, zone_failures, zones_left
 from fednode.admission.case import Case, builtin
-from fednode.admission.engines.base import ABSENT, BUDGET, ERROR, Predicate, Verdict
+from fednode.admission.engines.base import Predicate, Verdict
 from fednode.admission.missing_inputs import Unavailable
 from fednode.admission.own_predicate import own_predicate
 from fednode.admission.policy import OWN_RULE, Policy, Rule
@@ -21,6 +21,7 @@ from fednode.admission.state import BINDING, CLOSED, REVOCATION, STATE
 from fednode.admission.variables import Variables
 from fednode.graph import kinds
 from fednode.graph.header import Header, under_of
+from fednode.graph.kinds import ABSENT, BUDGET, ERROR
 from fednode.graph.limits.meter import check_time
 from fednode.v1 import node_pb2 as pb
 

@@ -7,20 +7,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from fednode.admission.case import PREDICATE_FIELD, Case
-from fednode.admission.engines.base import (
-    ABSENT,
-    ERROR,
-    BadPredicate,
-    MissingEngine,
-    Predicate,
-    Reads,
-    Verdict,
-)
+from fednode.admission.engines.base import BadPredicate, MissingEngine, Predicate, Reads, Verdict
 from fednode.admission.engines.cel import extensions
 from fednode.admission.engines.languages import CEL, DATALOG, Compile
 from fednode.admission.missing_inputs import Needs, Unavailable
 from fednode.admission.variables import open_value
 from fednode.graph.body import field_named
+from fednode.graph.kinds import ABSENT, ERROR
 
 # A module is code, which only the policy's owner may supply.
 OWN_LANGUAGES = (CEL, DATALOG)

@@ -25,12 +25,12 @@ from fednode.admission.decide import (
     rules_for,
     table_failures,
 )
-from fednode.admission.engines.base import ABSENT
 from fednode.admission.missing_inputs import Lack, Needs, Unavailable
 from fednode.admission.policy import Policy, Rule
 from fednode.admission.state import CLOSED, REVOCATION
 from fednode.graph import kinds
 from fednode.graph.header import parents_of, under_of
+from fednode.graph.kinds import ABSENT
 from fednode.graph.names import delegated_lineage
 from fednode.v1 import node_pb2 as pb
 

@@ -11,7 +11,6 @@ from typing import NamedTuple, Protocol
 
 from fednode.admission.case import Case, Folds
 from fednode.admission.decide import Ruling, decide, refusal_core
-from fednode.admission.engines.base import ABSENT
 from fednode.admission.missing_inputs import Lack, Needs, Unavailable
 from fednode.admission.partial_replay import PartialReplay
 from fednode.admission.policy import EMPTY_POLICY, Policy
@@ -25,6 +24,7 @@ from fednode.admission.state import (
 from fednode.errors import BadPolicy, BadProof, FednodeError
 from fednode.graph import kinds
 from fednode.graph.header import Header, under_of
+from fednode.graph.kinds import ABSENT
 from fednode.graph.limits.meter import check_time
 from fednode.graph.refs import Ref
 from fednode.v1 import node_pb2 as pb

@@ -60,6 +60,8 @@ WITH_RECORD = frozenset(
 OUTCOME_STATUSES = ("ok", "failed", "refused", "retry", "interrupted")
 REPLY_STATUSES = ("done", "refused", "failed")
 VERIFICATION_STATUSES = ("passed", "failed")
+# Why a refusal's rule gave no answer: it failed, it spent its budget, or it had no evaluator.
+ERROR, BUDGET, ABSENT = "error", "budget", "absent"
 
 # Only these can be imported after the fact. Each carries this label, so that rules can tell.
 OBSERVABLE = frozenset({PROMPT, TOOL, OUTCOME})

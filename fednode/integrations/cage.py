@@ -20,6 +20,7 @@ from fednode.graph.names import MAX_NAME_CHARS, check_lineage
 from fednode.graph.node import Node
 from fednode.graph.proposal import MAX_PROPOSALS, Proposal, text_of
 from fednode.sdk.client.client import Client, ask
+from fednode.sdk.run import keys
 from fednode.structure.binding import TOPOLOGY
 from fednode.structure.topology import cage
 from fednode.structure.topology.json_checks import Problem
@@ -147,11 +148,11 @@ def _proposals(
     more = {"steps": _raw(len(steps)), KEY_ORDER: _raw(list(head))}
     if topology is not None:
         more[TOPOLOGY] = msgspec.Raw(topology)
-    yield observed(HEAD_NAME, "cage:bundle", [], head | more)
-    keys: dict[str, str] = {}
+    yield observed(HEAD_NAME, keys.CAGE_BUNDLE, [], head | more)
+    by_id: dict[str, str] = {}
     for number, (step, spelled) in enumerate(zip(steps, spelled_steps, strict=True)):
-        key = keys[step["stepId"]] = f"cage:step:{number}"
-        parents = [keys[parent] for parent in step["parentStepIds"]]
+        key = by_id[step["stepId"]] = keys.cage_step(number)
+        parents = [by_id[parent] for parent in step["parentStepIds"]]
         # The field has the exact name. A header takes only a short one.
         name = step["nodeName"].replace("\0", "\ufffd")[:MAX_NAME_CHARS]
         yield observed(name, key, parents, spelled | {KEY_ORDER: _raw(list(spelled))})

@@ -32,16 +32,17 @@ from fednode.graph.node import Node, Refused
 from fednode.graph.proposal import Proposal, texts_of
 from fednode.graph.user_input import When
 from fednode.integrations.carriers import META_KEY, from_meta, to_meta
+from fednode.integrations.common import call_values
 from fednode.integrations.receiving import Call, aaccept_call, reply_of
 from fednode.sdk.argument_checks import fields_of
 from fednode.sdk.concurrency import admitting, in_thread
 from fednode.sdk.peer import Peer
-from fednode.sdk.run import results
+from fednode.sdk.run import keys
 from fednode.sdk.run.job import Job
-from fednode.sdk.run.resuming import in_doubt
+from fednode.sdk.run.recorder import Options
+from fednode.sdk.run.resume import UNFINISHED, in_doubt
 from fednode.sdk.run.run import Run
 from fednode.sdk.run.step import Step
-from fednode.sdk.run.trail import Options
 
 try:
     from mcp import Client, ClientSession, MCPError
@@ -96,7 +97,7 @@ async def call_tool(
 
     Raises `Refused` if our policy stops the call, and `Declined` if theirs does or the tool fails.
     """
-    fields = results.arguments(fields_of(arguments, {}), typed=False)
+    fields = call_values.arguments(fields_of(arguments, {}), typed=False)
     _check_no_secret(fields, await _schema_of(session, name))
     delegation = await run.adelegate(
         name, to=to, scope=[name], fields=fields, delegate=delegate, expires=expires, **options
@@ -222,7 +223,7 @@ class _Gate:
         """Runs the tool if it is admitted and has not run. What it gives records the outcome."""
         settled = await in_thread(partial(_settled_fields, call))
         step = call.run.step(
-            kinds.TOOL, call.name, results.arguments(arguments) if settled is None else settled
+            kinds.TOOL, call.name, call_values.arguments(arguments) if settled is None else settled
         )
         try:
             may_run = await admitting(step.begin)
@@ -273,12 +274,12 @@ def _result_of(reply: Node) -> CallToolResult:
 def _settled_fields(call: Call) -> dict[str, Any] | None:
     """Those of a step that will not run again. Its defaults need not be what they are now."""
     steps = call.run.client.query(call.run.lineage, kind=kinds.TOOL) if call.job else ()
-    ours = [step for step in steps if step.name == call.name and ">" not in (step.key or "")]
+    ours = [step for step in steps if step.name == call.name and not keys.is_inside(step.key)]
     if not ours:
         return None
     if (outcome := ours[-1].outcome) is None:
         raise in_doubt(ours[-1])
-    if outcome["status"] in ("retry", "interrupted"):
+    if outcome["status"] in UNFINISHED:
         return None
     types = ours[-1].types
     return ours[-1].fields | ({TYPES_FIELD: Types(types)} if types else {})

@@ -21,6 +21,7 @@ from fednode.partition.commit.draft import Drafter
 from fednode.partition.commit.stored_facts import Policies
 from fednode.partition.events import Events
 from fednode.proof.verify.completeness import at_and_above
+from fednode.sdk.run import keys
 from fednode.store.tables.spans import HeldSpan
 from fednode.store.transaction import Transaction
 from fednode.v1 import api_pb2 as api
@@ -33,17 +34,13 @@ LATE = "late"
 _log = logging.getLogger(__name__)
 
 
-def key_of(span_id: str) -> str:
-    return f"otel:{span_id}"
-
-
 def placed(pair: api.CommitRequest, parent: str, *, found: bool) -> list[api.Proposal]:
     step = api.Proposal()
     step.CopyFrom(pair.proposals[0])
     if parent:
         step.labels.append(NESTED if found else PARENT_MISSING)
         if found:
-            step.parents.add(name=key_of(parent))
+            step.parents.add(name=keys.span(parent))
     return [step, pair.proposals[1]]
 
 
@@ -118,7 +115,7 @@ class WaitingSpans:
     def _enter(self, span: HeldSpan, pair: api.CommitRequest) -> bool:
         refusals = []
         for run in self._runs_for(span.lineage):
-            has_parent = self.transaction.by_key(run, key_of(span.parent)) is not None
+            has_parent = self.transaction.by_key(run, keys.span(span.parent)) is not None
             for found in dict.fromkeys((has_parent, False)):
                 if refusal := self._try(span._replace(lineage=run), pair, found=found):
                     refusals.append(refusal)

@@ -21,9 +21,9 @@ from fednode.sdk.client.governance import Governor
 from fednode.sdk.concurrency import admitted, awaitable_admission, in_thread
 from fednode.sdk.run.claims import Claim, Queues
 from fednode.sdk.run.job import Job
+from fednode.sdk.run.recorder import OnDivergence, Recorder
 from fednode.sdk.run.run import Run
 from fednode.sdk.run.step import Step
-from fednode.sdk.run.trail import OnDivergence, Trail
 
 
 class Peer(Operator, Governor, Eraser):
@@ -52,7 +52,7 @@ class Peer(Operator, Governor, Eraser):
         if any(parent.takes for parent in start):
             raise InvalidInput("`takes` belongs to a step's own parents, not to those of a run")
         refs = None if parents is None else [parent.name for parent in start]
-        run = Run(Trail(self, text_of("lineage", lineage), actor, zone, refs, on_divergence))
+        run = Run(Recorder(self, text_of("lineage", lineage), actor, zone, refs, on_divergence))
         if topology is not None:
             run.bind(topology, gates=gates, joins=joins, max_passes=max_passes)
         return run

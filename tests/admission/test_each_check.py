@@ -10,13 +10,14 @@ from fednode.admission.builtin.subjects import addressee, answers, check_erasure
 from fednode.admission.builtin.zones import zones_left
 from fednode.admission.case import Case
 from fednode.admission.decide import decide
-from fednode.admission.engines.base import ABSENT, ERROR, Reads, Verdict
+from fednode.admission.engines.base import Reads, Verdict
 from fednode.admission.missing_inputs import Lack, Needs, Unavailable
 from fednode.admission.partial_replay import PartialReplay, tables_needed
 from fednode.admission.policy import Policy, Rule
 from fednode.admission.state import BINDING, CLOSED, REVOCATION
 from fednode.errors import InvalidInput
 from fednode.graph.envelope import seal
+from fednode.graph.kinds import ABSENT, ERROR
 from fednode.structure.run_rules import Breach
 from fednode.v1 import node_pb2 as pb
 

@@ -152,7 +152,7 @@ def test_resuming_a_paused_agent_reads_only_the_end_of_its_run(tmp_path, countin
         def resume(peer, number):
             run = peer.run(RUN)
             turn = turn_of(run, calls_in(output), ["go"])
-            run._trail.pass_over(turn.history)
+            run._recorder.pass_over(turn.history)
             step = run.commit("prompt", "turn", parents=[])
             assert peer.get(step).key == f"turn#{size + number + 1}"
 

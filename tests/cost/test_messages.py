@@ -9,7 +9,7 @@ import fednode
 from benchmarks.growth import BOUND
 from fednode.daemon.local import LocalFederation
 from fednode.graph.names import delegated_lineage
-from fednode.sdk.run.run import receive_message
+from fednode.sdk.client.client import receive_message
 from fednode.store.upgrade import file_stored_replies
 from tests.support.peers import BANK, VENDOR, cli
 from tests.support.sites import NEVER
@@ -33,7 +33,7 @@ def exchange(peers, names):
                 reply = job.reply(n=1)
             order = vendor.run(f"{VENDOR}/{name}").delegate("help", to=BANK, fields={"n": 1})
             for message in (reply, order):
-                receive_message(run._trail, message.ref, reply_to=False)
+                receive_message(run.client, message.ref, reply_to=False)
             work = delegated_lineage(BANK, order.header.ref.id)
             exchanged.append({run.lineage: reply.ref, work: order.ref})
     peers.stop(BANK)

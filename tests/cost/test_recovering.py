@@ -11,8 +11,8 @@ from benchmarks.shapes import QUEUE, RUN, chain, store
 from fednode import Proposal
 from fednode.daemon.local import LocalFederation
 from fednode.sdk.client.client import ask
+from fednode.sdk.client.governance import MOST_TRACED
 from fednode.sdk.plans.runner import PlanRunner
-from fednode.sdk.run.resuming import MOST_TRACED
 from fednode.store.tables.secret_steps import NOTED_FROM
 from tests.cost.test_growth import CALLS, growth
 from tests.support.governed_plans import PAYING

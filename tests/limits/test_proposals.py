@@ -15,7 +15,7 @@ from fednode.graph.fields.values import encode_fields
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.peer.directory import PeerDirectory, init_directory
-from fednode.sdk.run.functions import output_result
+from fednode.sdk.run.results.storing import output_result
 from fednode.trust.drafting import draft_version
 from fednode.v1.node_pb2 import Core, Envelope
 from tests.limits.capped import MIB, cli

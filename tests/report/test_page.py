@@ -13,11 +13,11 @@ from typer.testing import CliRunner
 from fednode.cli.main import app
 from fednode.graph.node import Node
 from fednode.graph.times import SECOND
+from fednode.integrations.common.call_values import arguments
 from fednode.proof.verifier import verify
 from fednode.report.page.data import EXCERPT_CHARACTERS, FIELD_CHARACTERS
 from fednode.report.page.layout import lay_out
 from fednode.report.page.render import render
-from fednode.sdk.run.results import arguments
 from tests.support.logs import COMMITTED_AT, RUN, Owner, check, to_bytes
 from tests.support.trust import make_federation
 

@@ -7,8 +7,9 @@ from threading import Barrier
 import pytest
 
 import fednode
-from fednode.admission.engines.base import ABSENT, Verdict
+from fednode.admission.engines.base import Verdict
 from fednode.admission.engines.languages import compile_predicate
+from fednode.graph.kinds import ABSENT
 from fednode.partition.partition import Partition
 from tests.support import sites
 

@@ -6,11 +6,8 @@ from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 from fednode.errors import BadPolicy
+from fednode.graph.kinds import ERROR
 from fednode.text import printable
-
-ERROR = "error"
-BUDGET = "budget"
-ABSENT = "absent"
 
 VARIABLES = ("node", "parents", "envelope", "fields", "labels", "approved", "state")
 

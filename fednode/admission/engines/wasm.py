@@ -18,8 +18,6 @@ from typing import Any
 import wasmtime
 
 from fednode.admission.engines.base import (
-    ABSENT,
-    BUDGET,
     VARIABLES,
     BadPredicate,
     Predicate,
@@ -31,6 +29,7 @@ from fednode.admission.engines.base import (
 from fednode.admission.engines.exact_values import Unreadable, exact
 from fednode.admission.engines.header_views import ENVELOPE_KEYS, NODE_KEYS, PARENT_KEYS
 from fednode.graph.fields.json_forms import to_text
+from fednode.graph.kinds import ABSENT, BUDGET
 from fednode.graph.limits.meter import note_want_of_memory
 from fednode.text import choices
 

@@ -19,16 +19,15 @@ from fednode.graph.names import is_delegated
 from fednode.graph.node import Declined, Node, Refused
 from fednode.integrations.common.queues import working_in
 from fednode.integrations.openai_agents.handoffs import HandOff
-from fednode.integrations.openai_agents.resuming import Call, calls_in, next_key, turn_of
+from fednode.integrations.openai_agents.resuming import Call, calls_in, turn_of
 from fednode.sdk.concurrency import admitting, in_thread
-from fednode.sdk.run import ambient
+from fednode.sdk.run import ambient, keys
 from fednode.sdk.run.cursor import Position
 from fednode.sdk.run.job import Job
-from fednode.sdk.run.keys import key_about
-from fednode.sdk.run.results import output_result
+from fednode.sdk.run.recorder import Options
+from fednode.sdk.run.results.storing import output_result
 from fednode.sdk.run.run import Run
 from fednode.sdk.run.step import Step
-from fednode.sdk.run.trail import Options
 
 T = TypeVar("T")
 Hop = Callable[[Callable[[], T]], Awaitable[T]]
@@ -59,18 +58,18 @@ class Conversation:
     async def resume(self, calls: Sequence[Call], first_input: Any) -> None:
         """Takes up the turn in which a model asked for these calls, from the log alone."""
         turn = await in_thread(partial(turn_of, self.run, calls, first_input))
-        self.run._trail.pass_over(turn.history)
+        self.run._recorder.pass_over(turn.history)
         if not turn.hand_offs:
             self._act_as(turn.answer.actor)
         for order, history in turn.hand_offs:
             self._at = self._at._replace(last=(order.ref,))
             self._pass_control(order)
-            self.run._trail.pass_over(history)
+            self.run._recorder.pass_over(history)
         self._answer, self._calls, self._tries = turn.answer, calls, turn.tries
         self._at, self._ends = self._at._replace(last=(turn.answer.ref,)), turn.ends
 
     async def ask(self, name: str, fields: Mapping[str, Any], labels: Iterable[str]) -> None:
-        key = next_key(self._answer, self._tries) if self._answer else None
+        key = keys.prompt_after(self._answer, self._tries) if self._answer else None
         self._tries += 1
         step = self.run.step(kinds.PROMPT, name, fields, labels=labels, key=key)
         await self._advance(step.__enter__, admitting)
@@ -96,15 +95,17 @@ class Conversation:
         self.check()
         answer, place = self._asked(call_id)
         # The same key in any process, so the call has one refusal and one effect.
-        key = key_about(answer, f"call/{place}")
-        trail = self.run._trail
-        proposal = trail.proposal(kinds.TOOL, name, fields, None, Options(labels=labels, key=key))
-        step = (_Reentered if again else Step)(trail, proposal)
-        trail.cursor.start_at(self._at._replace(last=(answer.ref,), replaying=False))
+        key = keys.call_in(answer, place)
+        recorder = self.run._recorder
+        proposal = recorder.proposal(
+            kinds.TOOL, name, fields, None, Options(labels=labels, key=key)
+        )
+        step = (_Reentered if again else Step)(recorder, proposal)
+        recorder.cursor.start_at(self._at._replace(last=(answer.ref,), replaying=False))
         try:
             await admitting(step.begin)
         except Refused:
-            trail.forget(key)
+            recorder.forget(key)
             raise
         self._tool_reached(call_id)
         return step
@@ -205,7 +206,7 @@ class Conversation:
     def _act_as(self, actor: str) -> None:
         # Under a delegation, only its delegate may act.
         if not is_delegated(self.run.lineage, self.run.client.partition):
-            self.run = Run(self.run._trail.acting_as(actor))
+            self.run = Run(self.run._recorder.acting_as(actor))
 
     def _asked(self, call_id: str) -> tuple[Node, int]:
         ids = [call.id for call in self._calls]
@@ -242,6 +243,6 @@ class _Reentered(Step):
     """Its lack of an outcome leaves no doubt: the agent inside paused, and now carries on."""
 
     def _admit(self) -> tuple[Node, str]:
-        attempt = self._trail.attempt(self._proposal)
-        self.outcome = attempt.outcome
-        return attempt.committed.node, attempt.stem
+        attempt = self._recorder.attempt(self._proposal, is_repeatable=True)
+        self.outcome = attempt.decision.outcome
+        return attempt.committed.node, attempt.call.reservation.stem

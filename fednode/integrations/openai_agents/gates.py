@@ -17,13 +17,14 @@ from fednode.errors import FednodeError, InvalidInput, Ungovernable
 from fednode.graph.fields.argument_types import RECEIVER, Receiver, check_not_reserved, receiver_of
 from fednode.graph.fields.values import Unencodable
 from fednode.graph.node import Refused
+from fednode.integrations.common import call_values
 from fednode.integrations.openai_agents import hosted, internals, secrets
 from fednode.integrations.openai_agents.conversation import Conversation
 from fednode.integrations.openai_agents.runner import IN_TOOL, Adopt, current_visit
 from fednode.integrations.openai_agents.schemas import conformed
-from fednode.sdk.run import ambient, results
-from fednode.sdk.run.results import error_in, output_result
-from fednode.sdk.run.resuming import result_of
+from fednode.sdk.run import ambient
+from fednode.sdk.run.results.restoring import result_of
+from fednode.sdk.run.results.storing import error_in, output_result
 from fednode.sdk.run.run import Run
 from fednode.sdk.run.step import Step
 
@@ -67,7 +68,7 @@ class Gates:
             self.check_allowed({name: f"{name!r}, which the model has used" for name in used})
 
     async def after_run(self, output: Any) -> None:
-        await (await self._conversation()).finish(results.result(output))
+        await (await self._conversation()).finish(call_values.result(output))
 
     def tool(self, tool: FunctionTool) -> FunctionTool:
         body, name = internals.body_of(tool), tool.qualified_name
@@ -81,7 +82,7 @@ class Gates:
         async def gated(context: ToolContext[Any], text: str) -> Any:
             conversation, call = await self._conversation(), context.tool_call_id
             arguments, text = _arguments(tool, context, text)
-            fields = results.arguments(arguments)
+            fields = call_values.arguments(arguments)
             check_not_reserved(fields, RECEIVER)
             if held or takes_context:
                 given = {"context": context.context} if takes_context else {}
@@ -147,10 +148,10 @@ class Gates:
 
     def _recorded(self, items: Any) -> Any:
         """A model's request for a tool spells out its arguments, secrets included."""
-        recorded = results.result(items)
+        recorded = call_values.result(items)
         if isinstance(recorded, Unencodable) and isinstance(items, list):
             # As one text, it would hold every call's arguments.
-            recorded = [results.result(item) for item in items]
+            recorded = [call_values.result(item) for item in items]
         secrets.mask_calls(recorded, self._mask_if_secret)
         return recorded
 
@@ -218,7 +219,7 @@ async def _run_tool(
         if internals.has_paused(context, still=True):
             # The step stays open until the agent inside it has finished.
             return result
-        output_result(step, results.result(result))
+        output_result(step, call_values.result(result))
     except BaseException as error:
         await conversation.end_tool(context.tool_call_id, step, error)
         if isinstance(error, Ungovernable):

@@ -7,9 +7,9 @@ in the other, where it holds for any process.
 
 from __future__ import annotations
 
-import hashlib
 import threading
 from contextvars import Context
+from dataclasses import replace
 
 from fednode.graph import kinds
 from fednode.graph.envelope import gives_run_labels
@@ -18,9 +18,10 @@ from fednode.graph.node import Node, Refused
 from fednode.graph.proposal import Proposal
 from fednode.graph.refs import Ref
 from fednode.sdk.client.client import Client, in_run
+from fednode.sdk.run import keys
 from fednode.sdk.run.cursor import Position
 from fednode.sdk.run.job import Job
-from fednode.sdk.run.keys import key_about
+from fednode.sdk.run.outcomes import outcome_for
 from fednode.sdk.run.run import Run
 
 CARRY = "carry-labels"
@@ -34,8 +35,8 @@ class HandOff:
         to = order.record["actor"]
         self.job = Context().run(Job, delegator.client, Ref.parse(order.ref), to, None, "raise")
         self._above, self._below = _Since(delegator, order), _Since(self.job, order)
-        delegator._trail.label_sources[order.ref] = self._carry_up
-        self.job._trail.label_sources[order.ref] = self._carry_down
+        delegator._recorder.label_sources[order.ref] = self._carry_up
+        self.job._recorder.label_sources[order.ref] = self._carry_down
 
     def leave_open(self) -> None:
         """The runner has stopped, so the delegate gains no more labels. It may raise `Refused`."""
@@ -43,7 +44,7 @@ class HandOff:
         self.release()
 
     def release(self) -> None:
-        self.delegator._trail.label_sources.pop(self.order.ref, None)
+        self.delegator._recorder.label_sources.pop(self.order.ref, None)
 
     def _carry_up(self) -> set[str]:
         return self._carry(self._below, self._above, self.order.actor)
@@ -56,8 +57,7 @@ class HandOff:
     ) -> set[str]:
         """Returns the labels that the target's policy would not put on record, to be declared."""
         order, client = self.order, target.run.client
-        stem = key_about(order, CARRY)
-        gained = source.run._trail.outside_labels(besides=order.ref)
+        gained = source.run._recorder.outside_labels(besides=order.ref)
         own, foreign = source.labels()
         gained |= own
         for holder in [order, *target.last()] if gained or foreign else ():
@@ -68,7 +68,7 @@ class HandOff:
         # Such a label cannot be declared, and a delegate's own step cannot be a parent.
         bringers = {_bringer(client, label, node) for label, node in foreign.items()}
         labels, parents = sorted(gained), sorted(bringers)
-        key = f"{stem}/{hashlib.sha256(repr(labels + parents).encode()).hexdigest()[:16]}"
+        key = keys.carried_labels(order, labels + parents)
         try:
             step = client.commit(
                 Proposal(
@@ -86,10 +86,8 @@ class HandOff:
             if foreign or on_record:
                 raise
             return gained
-        key, record = f"{key}/{kinds.OUTCOME}", {"status": "ok"}
-        client.commit(
-            Proposal(kinds.OUTCOME, step.lineage, CARRY, [step], None, key, actor, record=record)
-        )
+        outcome = outcome_for(step, "ok", actor=actor)
+        client.commit(replace(outcome, key=keys.carried_labels_outcome(key)))
         return set()
 
 
@@ -117,12 +115,11 @@ class _Since:
             return self._last
 
     def _catch_up(self) -> None:
-        stem = key_about(self._order, CARRY)
         for node in in_run(self.run.client, self.run.lineage, after=self._read_to):
             self._read_to = node.ref
             if gives_run_labels(node.header.core):
                 self._last = [node]
-                if not (node.key or "").startswith(stem):
+                if not keys.is_carried_labels(self._order, node.key):
                     self._own |= _own_labels(node)
                     self._foreign = dict.fromkeys(_foreign_labels(node), node) | self._foreign
 

@@ -11,9 +11,9 @@ from fednode.graph import kinds
 from fednode.graph.names import delegated_lineage
 from fednode.graph.node import Node
 from fednode.sdk.client.client import in_run
-from fednode.sdk.run.attempts import History
-from fednode.sdk.run.keys import key_about
-from fednode.sdk.run.resuming import RESULT_FIELD
+from fednode.sdk.run import keys
+from fednode.sdk.run.history import RecordedRun
+from fednode.sdk.run.results.restoring import RESULT_FIELD
 from fednode.sdk.run.run import Run
 
 _FIRST_READ = 16
@@ -31,9 +31,9 @@ class Turn(NamedTuple):
     ends: dict[int, tuple[str, ...]]
     # How many prompts have tried to follow it.
     tries: int
-    history: History
+    history: RecordedRun
     # The hand-offs that lead to it, outermost first, each with the history of its lineage.
-    hand_offs: list[tuple[Node, History]]
+    hand_offs: list[tuple[Node, RecordedRun]]
 
 
 def calls_in(output: Any) -> list[Call]:
@@ -44,16 +44,12 @@ def calls_in(output: Any) -> list[Call]:
     ]
 
 
-def next_key(answer: Node, tries: int) -> str:
-    return key_about(answer, f"next/{tries}")
-
-
 def turn_of(run: Run, calls: Sequence[Call], first_input: Any) -> Turn:
     answer, found = _answer_and_after(run, calls, first_input)
     # The keys that name an answer are the same in no two lineages.
     nodes = {node.key or "": node for node in found}
     for tries in count():
-        if (following := nodes.get(next_key(answer, tries))) is None:
+        if (following := nodes.get(keys.prompt_after(answer, tries))) is None:
             break
         if following.outcome and following.outcome["status"] == "ok":
             raise AlreadyRecorded(
@@ -61,13 +57,11 @@ def turn_of(run: Run, calls: Sequence[Call], first_input: Any) -> Turn:
                 remedy="Resume the state of the latest pause.",
             )
     ends: dict[int, tuple[str, ...]] = {}
-    stem = key_about(answer, "call/")
     for key, node in nodes.items():
-        # A `>` marks a step inside a call.
-        if stem in key and ">" not in key and node.outcome:
-            ends[int(key.partition(stem)[2].partition("/")[0])] = (node.outcome["ref"],)
+        if node.outcome and (place := keys.place_in(answer, key)) is not None:
+            ends[place] = (node.outcome["ref"],)
     orders = {_lineage_under(node): node for node in found if node.kind == kinds.DELEGATION}
-    hand_offs: list[tuple[Node, History]] = []
+    hand_offs: list[tuple[Node, RecordedRun]] = []
     lineage = answer.lineage
     while lineage != run.lineage:
         order = orders[lineage]
@@ -76,9 +70,9 @@ def turn_of(run: Run, calls: Sequence[Call], first_input: Any) -> Turn:
                 f"this state was resumed before, and its hand-off ended as {order.outcome['ref']}",
                 remedy="Begin a new conversation.",
             )
-        hand_offs.insert(0, (order, History(run.client, lineage)))
+        hand_offs.insert(0, (order, RecordedRun(run.client, lineage)))
         lineage = order.lineage
-    return Turn(answer, ends, tries, History(run.client, lineage), hand_offs)
+    return Turn(answer, ends, tries, RecordedRun(run.client, lineage), hand_offs)
 
 
 def _lineage_under(order: Node) -> str:
@@ -88,11 +82,11 @@ def _lineage_under(order: Node) -> str:
 def _conversed(run: Run, nodes: list[Node]) -> Iterator[Node]:
     """A lineage's nodes, and those under its hand-offs, where a prompt follows its answer."""
     yield from nodes
-    stems = {key_about(node, "next") for node in nodes if node.kind == kinds.OUTCOME}
+    stems = {keys.prompts_after(node) for node in nodes if node.kind == kinds.OUTCOME}
     for order in nodes:
         if order.kind == kinds.DELEGATION and order.record["to"] == order.partition:
             under = in_run(run.client, _lineage_under(order))
-            if any((node.key or "").rpartition("/")[0] in stems for node in under):
+            if any(keys.without_tries(node.key) in stems for node in under):
                 yield from _conversed(run, under)
 
 

@@ -17,8 +17,9 @@ from fednode.integrations.cage import Imported
 from fednode.integrations.otlp.mapping import proposals_for, run_of
 from fednode.integrations.otlp.spans import Span, outermost_first, spans_in
 from fednode.partition.erasure import ERASED_WHILE_HELD
-from fednode.partition.waiting_spans import key_of, placed
+from fednode.partition.waiting_spans import placed
 from fednode.sdk.client.client import Client, in_run, node_from, pages_of
+from fednode.sdk.run import keys
 from fednode.v1 import api_pb2 as api
 
 MAX_SPANS = MAX_PROPOSALS // 2
@@ -99,13 +100,13 @@ def import_spans(
         stored = _stored_in(peer, run, _LOOKUPS_A_SPAN * len(members))
         known: set[str] = set()
         for span in outermost_first(members):
-            earlier, parent = stored(key_of(span.id)), key_of(span.parent)
+            earlier, parent = stored(keys.span(span.id)), keys.span(span.parent)
             # A span that is stored keeps its place, even if its parent has come since.
             if earlier is None:
                 found = parent in known or stored(parent) is not None
             else:
                 found = bool(earlier.parents)
-            known.add(key_of(span.id))
+            known.add(keys.span(span.id))
             try:
                 pair = proposals_for(span, lineage, actor)
             except FednodeError as error:

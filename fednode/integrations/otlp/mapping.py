@@ -20,7 +20,7 @@ from fednode.graph.limits.json_values import has_too_many_values
 from fednode.graph.names import MAX_NAME_CHARS
 from fednode.graph.proposal import Proposal
 from fednode.integrations.otlp.spans import Span
-from fednode.partition.waiting_spans import key_of
+from fednode.sdk.run import keys
 from fednode.v1 import api_pb2 as api
 
 _MODEL_OPERATIONS = ("chat", "text_completion", "generate_content", "embeddings", "call_llm")
@@ -80,11 +80,19 @@ def _pair(span: Span, lineage: str, actor: str | None, *, unpack: bool) -> api.C
     for fields, field, value in extras:
         if value:
             fields[field] = value
-    run, key, name = run_of(span, lineage), key_of(span.id), _name(span)
+    run, key, name = run_of(span, lineage), keys.span(span.id), _name(span)
     status = {"status": "failed" if span.status == "error" else "ok"}
     step = Proposal(_kind(span), run, name, (), inputs, key, actor, observed=True)
     outcome = Proposal(
-        kinds.OUTCOME, run, name, [key], outputs, f"{key}:end", actor, record=status, observed=True
+        kinds.OUTCOME,
+        run,
+        name,
+        [key],
+        outputs,
+        keys.span_outcome(span.id),
+        actor,
+        record=status,
+        observed=True,
     )
     pair = api.CommitRequest(proposals=[step.encode(), outcome.encode()])
     for proposal in pair.proposals:

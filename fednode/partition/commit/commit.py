@@ -10,7 +10,6 @@ from typing import NamedTuple
 from fednode.admission.builtin.subjects import answers, reply_among
 from fednode.admission.case import Case, builtin
 from fednode.admission.decide import Ruling, decide, refusal_core
-from fednode.admission.engines.base import ABSENT
 from fednode.admission.missing_inputs import Unavailable
 from fednode.errors import (
     Erased,
@@ -25,6 +24,7 @@ from fednode.graph.commitments import body_commitment
 from fednode.graph.envelope import seal
 from fednode.graph.hashing import algorithm_of
 from fednode.graph.header import Header
+from fednode.graph.kinds import ABSENT
 from fednode.graph.names import qualify
 from fednode.graph.proposal import OutcomeRecord
 from fednode.graph.refs import Ref
@@ -270,7 +270,9 @@ class Committer:
         if not holds_values(body, draft.body.fields):
             differing.append("fields")
         if differing:
+            parts = ", ".join(differing)
             raise KeyConflict(
                 f"the key {draft.key!r} in {again.lineage} belongs to {earlier.header.ref}, "
-                f"which differs in: {', '.join(differing)}"
+                f"which differs in: {parts}",
+                cause=parts,
             )

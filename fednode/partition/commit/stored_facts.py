@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fednode.admission.case import Folds
-from fednode.admission.engines.base import ABSENT, Reads, Verdict
+from fednode.admission.engines.base import Reads, Verdict
 from fednode.admission.engines.languages import Compile
 from fednode.admission.missing_inputs import Unavailable
 from fednode.admission.policy import EMPTY_POLICY, Policy, Rule
@@ -14,6 +14,7 @@ from fednode.admission.policy_fields import PolicyFields
 from fednode.admission.state import POLICY, REVOCATION, STATE, slot_cited
 from fednode.errors import BadPolicy
 from fednode.graph.header import Header
+from fednode.graph.kinds import ABSENT
 from fednode.graph.refs import Ref
 from fednode.partition.commit.indexing import step_of
 from fednode.store.tables.backlog import delegations_from

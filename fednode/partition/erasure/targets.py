@@ -18,15 +18,11 @@ from fednode.partition.erasure.places import ValuePlace, is_sent, open_fields, r
 from fednode.partition.query import held, may_read, visible
 from fednode.proof.redaction.withholding import is_rule
 from fednode.rpc.api_values import SENT
+from fednode.sdk.run import keys
 from fednode.store.tables.nodes import Filter, NodeEntry
 from fednode.store.transaction import Tables
 from fednode.v1 import node_pb2 as pb
 
-# What the SDK adds to a step's key for a later attempt, and for a repeat after a refusal.
-_LATER_ATTEMPT = re.compile("(/retry|/again)+$")
-_REPEAT = re.compile("/[0-9]+$")
-# From the first of a pair to the second lie the step's own key, and each of those above.
-_SUFFIXES = (("", ""), ("/0", "/:"), ("/again", "/again0"), ("/retry", "/retry0"))
 _HEX = re.compile("([0-9a-f]{2})+")
 
 
@@ -135,7 +131,7 @@ class FieldsToErase:
     def _attempts(self, lineage: str, key: str) -> Iterator[int]:
         """At least the nodes whose keys the SDK could have made from this one."""
         if (number := self._tables.nodes.lineage_number(lineage)) is not None:
-            for low, high in _SUFFIXES:
+            for low, high in keys.ATTEMPT_RANGES:
                 yield from self._tables.runs.keyed_between(number, key + low, key + high)
 
     def _add_if_repeat(self, lineage: str, entry: NodeEntry) -> None:
@@ -154,10 +150,10 @@ class FieldsToErase:
         if core.kind not in kinds.STEPS:
             return core.kind == kinds.REFUSAL
         key = self._step_key(entry.position)
-        return bool(({key, _REPEAT.sub("", key)} - {""}) & steps)
+        return bool(({key, keys.without_repeat(key)} - {""}) & steps)
 
     def _step_key(self, position: int) -> str:
-        return _LATER_ATTEMPT.sub("", self._tables.nodes.keys([position]).get(position, ""))
+        return keys.first_attempt(self._tables.nodes.keys([position]).get(position, ""))
 
     def _nodes_under(self, lineage: str) -> Iterator[tuple[NodeEntry, pb.Body]]:
         """With the other partitions' messages that address those runs."""

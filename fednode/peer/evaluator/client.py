@@ -14,17 +14,10 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from fednode.admission.engines.base import (
-    ABSENT,
-    ERROR,
-    BadPredicate,
-    MissingEngine,
-    Predicate,
-    Reads,
-    Verdict,
-)
+from fednode.admission.engines.base import BadPredicate, MissingEngine, Predicate, Reads, Verdict
 from fednode.errors import BadFile, FednodeError, LimitExceeded, NoAnswer, Unreachable
 from fednode.files import StrPath
+from fednode.graph.kinds import ABSENT, ERROR
 from fednode.peer.evaluator import wire
 from fednode.rpc.client import Connection
 from fednode.rpc.credentials import EvaluatorCredential, read_credential

@@ -13,9 +13,6 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from fednode.admission.engines.base import (
-    ABSENT,
-    BUDGET,
-    ERROR,
     MAX_DETAIL_CHARS,
     VARIABLES,
     BadPredicate,
@@ -25,6 +22,7 @@ from fednode.admission.engines.base import (
 )
 from fednode.errors import InvalidInput, Malformed
 from fednode.graph.fields.json_forms import DECIMAL_MARK, read_number, to_text
+from fednode.graph.kinds import ABSENT, BUDGET, ERROR
 from fednode.text import printable
 from fednode.v1 import evaluator_pb2 as pb
 

@@ -12,13 +12,14 @@ from typing import NamedTuple
 from fednode.admission.builtin.approvals import approval_of
 from fednode.admission.builtin.zones import zones_left
 from fednode.admission.decide import Judge, failure_of, is_bare_no, passages, table_failures
-from fednode.admission.engines.base import ABSENT, Predicate, Verdict
+from fednode.admission.engines.base import Predicate, Verdict
 from fednode.admission.missing_inputs import Unavailable
 from fednode.admission.policy import ANY_ZONE, Policy, Rule
 from fednode.admission.replay import CitedFacts
 from fednode.admission.state import STATE, Current
 from fednode.graph import kinds
 from fednode.graph.header import Header
+from fednode.graph.kinds import ABSENT
 from fednode.graph.refs import Ref
 from fednode.proof.verify.evidence import Evidence
 

@@ -164,6 +164,12 @@ class Client:
         return Committed(node, receipt.replayed, receipt.detail)
 
 
+def receive_message(client: Client, ref: str, *, reply_to: bool) -> Node:
+    """A delegation or a reply, proven. With `reply_to`, the reply to that delegation."""
+    request = api.ReceiveRequest(ref=ref, reply_to=reply_to)
+    return node_from(client.endpoint.call(request, api.ReceiveResponse).node)
+
+
 def node_from(stored: api.StoredNode) -> Node:
     return Node(
         Header.load(stored.header),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -24,6 +23,7 @@ from fednode.rpc.credentials import Credential
 from fednode.rpc.declarations import NOT_DONE, PASSING
 from fednode.rpc.methods import method_for
 from fednode.sdk.concurrency import is_abandoned, sheltered, sheltered_items
+from fednode.sdk.run import keys
 from fednode.v1 import api_pb2 as api
 
 if TYPE_CHECKING:
@@ -199,7 +199,7 @@ class Remote:
         if isinstance(request, api.CommitRequest):
             # A key is what makes the resend safe.
             for proposal in request.proposals:
-                proposal.key = proposal.key or f"~{secrets.token_urlsafe(16)}"
+                proposal.key = proposal.key or keys.for_resending()
             if self._is_quick(request):
                 return cast("M", self._retrying(request, partial(link.shared.commit, request)))
         return self._retrying(request, lambda: link.connection.call(request, reply))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
@@ -12,13 +12,17 @@ from fednode.errors import InvalidInput
 from fednode.graph import kinds
 from fednode.graph.fields.values import decode_value
 from fednode.graph.header import Header
+from fednode.graph.names import is_under, qualify
 from fednode.graph.node import Node
-from fednode.graph.proposal import Proposal, ref_of, text_of
+from fednode.graph.proposal import Proposal, held_labels, ref_of, text_of
 from fednode.rpc.api_values import WAITING
-from fednode.sdk.client.client import Client, node_from
+from fednode.sdk.client.client import Client, ask, node_from
 from fednode.sdk.concurrency import awaitable, iterable
-from fednode.sdk.run.resuming import labels_inside
+from fednode.sdk.run import keys
 from fednode.v1 import api_pb2 as api
+
+# Of the nodes that descend from a step in doubt.
+MOST_TRACED = 100
 
 _log = logging.getLogger(__name__)
 
@@ -145,7 +149,7 @@ class Governor(Client):
         doubted = self.get(step)
         if status == "ok":
             self._check_artifacts(doubted, fields or {})
-        inner, labels = ([], []) if status == "retry" else labels_inside(self, doubted)
+        inner, labels = ([], []) if status == "retry" else _labels_inside(self, doubted)
         record = {"status": status, "resolved": True}
         return self.commit(
             Proposal(
@@ -198,6 +202,43 @@ class Governor(Client):
                 )
                 (review.differing if one.result == DIFFERS else review.not_rechecked).append(found)
         return review
+
+
+def _labels_inside(client: Client, step: Node) -> tuple[list[Node], list[str]]:
+    """Parents and labels for the outcome of a step that never ended.
+
+    Steps inside it may have fed its result, so their labels must reach that. One with a key of its
+    own may also be later work, which nothing on record tells apart.
+    """
+    labels, sources = set(step.envelope.labels), []
+    gains = [
+        node
+        for node in ask(client, lineage=step.lineage, label_gains=True, headers_only=True)
+        if (node.index or 0) > (step.index or 0) and not labels.issuperset(node.envelope.labels)
+    ]
+    if not gains:
+        return [], []
+
+    def cite(node: Node, wanted: Iterable[str]) -> None:
+        if not labels.issuperset(wanted):
+            labels.update(node.envelope.labels)
+            sources.append(node)
+
+    below = ask(client, descendants_of=step.ref, limit=MOST_TRACED + 1, headers_only=True)
+    for node in reversed(below):
+        is_here = node.kind in kinds.STEPS and is_under(node.lineage, step.lineage)
+        if is_here and not keys.is_outermost(node.key):
+            end = node if node.outcome is None else client.get(node.outcome["ref"])
+            cite(end, end.envelope.labels)
+    if len(below) <= MOST_TRACED:
+        return sources, []
+    # Any later gain may be inside it. A parent could change its zone, so it is cited only for
+    # another partition's label, which cannot be declared.
+    own = qualify(step.partition, "")
+    for node in gains:
+        cite(node, (label for label in node.envelope.labels if not label.startswith(own)))
+    lacking = {label for node in gains for label in node.envelope.labels} - labels
+    return sources, held_labels(label.removeprefix(own) for label in lacking)
 
 
 def _policy(source: str, modules: Mapping[str, bytes] | None) -> api.PolicyFiles:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import secrets
 import threading
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -30,7 +29,7 @@ from fednode.sdk.concurrency import awaitable, in_thread
 from fednode.sdk.plans.record import PlanRecord
 from fednode.sdk.plans.status import PlanStatus, bound_rules
 from fednode.sdk.plans.work import Task, Wait, Work, check_not_lazy
-from fednode.sdk.run.keys import derived_key
+from fednode.sdk.run import keys
 from fednode.structure.binding import OPTIONS, PLAN
 from fednode.structure.contract import parse_contract
 from fednode.structure.plan.bound import PlanRules
@@ -89,7 +88,7 @@ class PlanRunner:
             with suppress(KeyConflict):
                 self._peer.commit(
                     Proposal(
-                        kinds.BINDING, self.lineage, digest, (), fields, "~binding", self._actor
+                        kinds.BINDING, self.lineage, digest, (), fields, keys.BINDING, self._actor
                     )
                 )
         return binding
@@ -177,17 +176,14 @@ class PlanRunner:
                 if not (batch := self._next_batch(rules, refused)):
                     break
                 # Nothing is admitted until all are built, so a bad input leaves none in doubt.
-                proposals = [
-                    self._proposal(rules, binding, id, f"{id}/{secrets.token_hex(8)}")
-                    for id in batch
-                ]
+                proposals = [self._proposal(rules, binding, id, keys.plan_step(id)) for id in batch]
                 for sent in list(pool.map(lambda one: self._attempt(one, wait), proposals)):
                     if sent.is_refusal:
                         refused.add(sent.node.name)
         return self.status()
 
     def _advance(self, request_id: str, wait: Wait | None) -> Node:
-        key = derived_key(f"request/{check_name('a request id', request_id)}")
+        key = keys.plan_request(check_name("a request id", request_id))
         binding = self._prepare(wait)
         rules = self._read()
         if earlier := next(self._peer.query(self.lineage, key=key), None):
@@ -268,7 +264,7 @@ class PlanRunner:
             id,
             parents,
             unmarked(fields),
-            derived_key(key),
+            key,
             work.actor or (self._actor if work.peer is None else None),
             labels=work.labels,
             record=None if work.to is None else terms,
@@ -276,15 +272,15 @@ class PlanRunner:
             run_labels=True,
         )
 
-    def _taken(self, header: Header, keys: list[str]) -> dict[str, Any]:
+    def _taken(self, header: Header, names: list[str]) -> dict[str, Any]:
         outcome = self._peer.get(str(header.ref))
         fields = outcome.fields
-        for key in keys:
+        for key in names:
             if key in outcome.erased:
                 raise Erased(f"{key!r} of {outcome.ref} was erased, so no node can take it")
             if key not in fields or isinstance(fields[key], Unencodable):
                 raise NotResumable(f"{outcome.ref} holds no value for the artifact {key!r}")
-        return {key: fields[key] for key in keys}
+        return {key: fields[key] for key in names}
 
     def _external(self, id: str) -> list[str]:
         node = self._contract.node(id)

@@ -13,11 +13,9 @@ from fednode.graph import kinds
 from fednode.graph.fields.values import check_new_fields
 from fednode.graph.node import Node
 from fednode.graph.proposal import Proposal, ref_of
-from fednode.sdk.client.client import Client, node_from
-from fednode.sdk.run.keys import key_about
-from fednode.sdk.run.resuming import describe
+from fednode.sdk.client.client import Client, receive_message
+from fednode.sdk.run.outcomes import describe, outcome_for
 from fednode.structure.contract import Contract
-from fednode.v1 import api_pb2 as api
 
 EXIT_FIELD = "exit"
 
@@ -76,9 +74,8 @@ class Task:
 
     def receive(self, reply: object = None) -> bool:
         """With no reply given, it asks the delegate's peer. False if there is none yet."""
-        request = api.ReceiveRequest(ref=ref_of(reply or self.step), reply_to=not reply)
         try:
-            message = node_from(self.client.endpoint.call(request, api.ReceiveResponse).node)
+            message = receive_message(self.client, ref_of(reply or self.step), reply_to=not reply)
         except NotFound:
             if reply:
                 raise
@@ -112,5 +109,4 @@ class Task:
         step, node = self.step, self.contract.node(self.step.name)
         met = (made or {}).get(EXIT_FIELD)
         name = str(met) if node.role == "loop" and met in list(node.exit_conditions) else step.name
-        key = key_about(step, kinds.OUTCOME)
-        return Proposal(kinds.OUTCOME, step.lineage, name, [step], key=key)
+        return replace(outcome_for(step), name=name)

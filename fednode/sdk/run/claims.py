@@ -11,8 +11,8 @@ from fednode.graph.proposal import Proposal
 from fednode.rpc.api_values import QUEUED
 from fednode.sdk.client.client import Client, as_needed
 from fednode.sdk.concurrency import if_abandoned
+from fednode.sdk.run.recorder import Recorder
 from fednode.sdk.run.step import Step
-from fednode.sdk.run.trail import Trail
 
 _MOST_QUEUES = 1024
 
@@ -23,7 +23,9 @@ class Claim(Step):
     def __init__(self, client: Client, queued: Node, actor: str | None) -> None:
         proposal = Proposal(kinds.DISPATCH, queued.lineage, queued.name, [queued], actor=actor)
         self.dispatch = client.commit(proposal)
-        super().__init__(Trail(client, queued.lineage, actor, None, [self.dispatch.ref]), proposal)
+        super().__init__(
+            Recorder(client, queued.lineage, actor, None, [self.dispatch.ref]), proposal
+        )
         self._queued = queued
         # Taken for good, by the block or by a withdrawal: never both.
         self._use = threading.Lock()

@@ -15,21 +15,19 @@ from fednode.sdk.argument_checks import fields_of
 from fednode.sdk.client import secret_fields
 from fednode.sdk.concurrency import admitting, in_thread
 from fednode.sdk.run import ambient
-from fednode.sdk.run.results import ErrorResult, error_in
-from fednode.sdk.run.results import output_result as output_result
-from fednode.sdk.run.resuming import failure_of, notes_of, recorded_value, result_of
-from fednode.sdk.run.step import Step
-from fednode.sdk.run.streams import (
+from fednode.sdk.run.recorder import Options
+from fednode.sdk.run.results.restoring import failure_of, notes_of, recorded_value, result_of
+from fednode.sdk.run.results.snapshots import is_generator, snapshot
+from fednode.sdk.run.results.storing import ErrorResult, error_in, output_result
+from fednode.sdk.run.results.streams import (
     ASYNC,
     SYNC,
     UnopenedStream,
-    is_generator,
     replayed,
-    snapshot,
     stream_kind,
     stream_of,
 )
-from fednode.sdk.run.trail import Options
+from fednode.sdk.run.step import Step
 
 
 def call_once(step: Step, work: partial[Any]) -> Any:

@@ -14,11 +14,11 @@ from fednode.graph.node import Declined, Node, Refused
 from fednode.graph.refs import Ref
 from fednode.sdk.argument_checks import fields_of
 from fednode.sdk.client import secret_fields
-from fednode.sdk.client.client import Client
+from fednode.sdk.client.client import Client, receive_message
 from fednode.sdk.concurrency import awaitable, in_thread
 from fednode.sdk.run import ambient
-from fednode.sdk.run.run import Run, receive_message
-from fednode.sdk.run.trail import OnDivergence, Options, Trail
+from fednode.sdk.run.recorder import OnDivergence, Options, Recorder
+from fednode.sdk.run.run import Run
 
 
 class Job(Run):
@@ -36,7 +36,7 @@ class Job(Run):
         on_divergence: OnDivergence,
     ) -> None:
         lineage = delegated_lineage(client.partition, delegation.id)
-        super().__init__(Trail(client, lineage, actor, zone, [str(delegation)], on_divergence))
+        super().__init__(Recorder(client, lineage, actor, zone, [str(delegation)], on_divergence))
         self._delegation = str(delegation)
         self.replied: Node | None = None
         if delegation.partition == client.partition and secret_fields.any_known():
@@ -47,7 +47,7 @@ class Job(Run):
     @cached_property
     def request(self) -> Node:
         """The delegation, its fields checked against its owner's log."""
-        request = receive_message(self._trail, self._delegation, reply_to=False)
+        request = receive_message(self.client, self._delegation, reply_to=False)
         if request.kind != kinds.DELEGATION:
             raise InvalidInput(f"{request.ref} is a {request.kind}, not a delegation")
         if request.erased:
@@ -87,7 +87,7 @@ class Job(Run):
         await in_thread(partial(self._end, raised[1]), shielded=True)
 
     def _begin(self) -> None:
-        self._trail.actor = self._trail.actor or self.request.record["actor"] or None
+        self._recorder.actor = self._recorder.actor or self.request.record["actor"] or None
         # The block must not start on a ref that proves nothing.
         self.request  # noqa: B018
 
@@ -107,9 +107,9 @@ class Job(Run):
             error.add_note(f"The delegator's answer is {reply.ref}")
 
     def _reply(self, status: str, fields: Mapping[str, Any]) -> Node:
-        trail = self._trail
-        proposal = trail.proposal(
+        recorder = self._recorder
+        proposal = recorder.proposal(
             kinds.REPLY, self.request.name, fields, {"status": status}, Options()
         )
-        self.replied = trail.attempt(proposal).committed.node
+        self.replied = recorder.commit(proposal)
         return self.replied

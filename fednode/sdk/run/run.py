@@ -17,51 +17,48 @@ from fednode.graph.refs import Ref
 from fednode.graph.user_input import When
 from fednode.sdk.argument_checks import path_of
 from fednode.sdk.client import secret_fields
-from fednode.sdk.client.client import Client, node_from
+from fednode.sdk.client.client import Client, receive_message
 from fednode.sdk.client.governance import Governed
 from fednode.sdk.concurrency import awaitable
-from fednode.sdk.run import ambient
+from fednode.sdk.run import ambient, keys
 from fednode.sdk.run.cursor import Cursor
 from fednode.sdk.run.functions import acall_once, as_step, bound, call_once, fields_for
-from fednode.sdk.run.keys import key_about
+from fednode.sdk.run.outcomes import outcome_for
+from fednode.sdk.run.recorder import Options, Recorder
 from fednode.sdk.run.step import Step
-from fednode.sdk.run.trail import Options, Trail
-from fednode.v1 import api_pb2 as api
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-BINDING_KEY = "~binding"
 
 
 class Run:
     """The steps of one lineage. Leaving its `with` block does not close it."""
 
-    def __init__(self, trail: Trail) -> None:
-        self._trail = trail
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
 
     @property
     def lineage(self) -> str:
         """The run's name."""
-        return self._trail.lineage
+        return self._recorder.lineage
 
     @property
     def actor(self) -> str | None:
         """Its steps' default actor."""
-        return self._trail.actor
+        return self._recorder.actor
 
     @property
     def last(self) -> list[str]:
         """The next step's default parents, in this thread or task."""
-        return list(self._trail.cursor.parents())
+        return list(self._recorder.cursor.parents())
 
     @property
     def cursor(self) -> Cursor:
         """For integrations, whose frameworks move work between tasks."""
-        return self._trail.cursor
+        return self._recorder.cursor
 
     @property
     def client(self) -> Client:
-        return self._trail.client
+        return self._recorder.client
 
     def bind(
         self,
@@ -88,8 +85,8 @@ class Run:
         digest = topology_digest(declared)
         # Fields are compared as bytes, and the order of keys must not make a conflict.
         fields = {TOPOLOGY: in_key_order(declared), OPTIONS: in_key_order(options)}
-        return self._trail.client.commit(
-            Proposal(kinds.BINDING, self.lineage, digest, [], fields, BINDING_KEY, self.actor)
+        return self._recorder.client.commit(
+            Proposal(kinds.BINDING, self.lineage, digest, [], fields, keys.BINDING, self.actor)
         )
 
     def step(
@@ -107,7 +104,7 @@ class Run:
                 "a delegation has no block: its outcome is its reply",
                 remedy="Use `run.delegate`, and then `run.receive`.",
             )
-        return Step(self._trail, self._trail.proposal(kind, name, fields, record, options))
+        return Step(self._recorder, self._recorder.proposal(kind, name, fields, record, options))
 
     def call(
         self,
@@ -159,8 +156,8 @@ class Run:
         **options: Unpack[Options],
     ) -> Node:
         """Commits a step with no block, and so no outcome."""
-        proposal = self._trail.proposal(kind, name, fields, record, options)
-        return self._trail.attempt(proposal).committed.node
+        proposal = self._recorder.proposal(kind, name, fields, record, options)
+        return self._recorder.commit(proposal)
 
     def enqueue(
         self,
@@ -170,8 +167,8 @@ class Run:
         **options: Unpack[Options],
     ) -> Node:
         """Admits a step now, for a worker to `claim` later."""
-        proposal = replace(self._trail.proposal(kind, name, fields, None, options), queued=True)
-        return self._trail.attempt(proposal).committed.node
+        proposal = replace(self._recorder.proposal(kind, name, fields, None, options), queued=True)
+        return self._recorder.commit(proposal)
 
     def transition(
         self,
@@ -234,24 +231,22 @@ class Run:
         Given the delegation instead, it asks the delegate's peer for the reply. Raises
         `Declined` if the delegate refused or failed.
         """
-        trail = self._trail
-        message = receive_message(trail, ref_of(reply), reply_to=self._is_delegation(reply))
+        recorder = self._recorder
+        message = receive_message(
+            recorder.client, ref_of(reply), reply_to=self._is_delegation(reply)
+        )
         if message.kind != kinds.REPLY or message.under is None:
             raise InvalidInput(f"{message.ref} is a {message.kind}, not a reply")
-        order = trail.client.get(message.under)
+        order = recorder.client.get(message.under)
         if order.lineage != self.lineage:
             raise InvalidInput(f"{message.ref} answers a delegation of {order.lineage}")
-        key = key_about(order, kinds.OUTCOME)
-        parents = [order.ref, message.ref]
-        proposal = Proposal(
-            kinds.OUTCOME, self.lineage, order.name, parents, key=key, actor=order.actor
-        )
-        outcome, replayed, _ = trail.client.send([proposal.encode()])[0]
+        proposal = outcome_for(order, also=[message], actor=order.actor)
+        outcome, replayed, _ = recorder.client.send([proposal.encode()])[0]
         # Whatever was done while the delegate worked stays among the next step's ancestors.
         meanwhile = tuple(
-            ref for ref in trail.cursor.get().last if ref not in (order.ref, outcome.ref)
+            ref for ref in recorder.cursor.get().last if ref not in (order.ref, outcome.ref)
         )
-        trail.cursor.move_to(outcome, meanwhile, replaying=replayed)
+        recorder.cursor.move_to(outcome, meanwhile, replaying=replayed)
         if outcome.record["status"] != "ok":
             raise Declined(outcome, message)
         return outcome
@@ -259,14 +254,14 @@ class Run:
     def close(self, status: str = "done", fields: Mapping[str, Any] | None = None) -> Node:
         """Ends the run for good: any later step in its lineage is refused."""
         record = {"status": status}
-        closed = self._trail.client.commit(
+        closed = self._recorder.client.commit(
             Proposal(
                 kinds.CLOSE,
                 self.lineage,
                 kinds.CLOSE,
                 self.last,
                 fields,
-                "~close",
+                keys.CLOSE,
                 self.actor,
                 record=record,
                 run_labels=True,
@@ -298,10 +293,5 @@ class Run:
         self.__exit__(*raised)
 
     def _is_delegation(self, node: str | Node) -> bool:
-        client, ref = self._trail.client, Ref.parse(ref_of(node))
+        client, ref = self._recorder.client, Ref.parse(ref_of(node))
         return ref.partition == client.partition and client.get(node).kind == kinds.DELEGATION
-
-
-def receive_message(trail: Trail, ref: str, *, reply_to: bool) -> Node:
-    request = api.ReceiveRequest(ref=ref, reply_to=reply_to)
-    return node_from(trail.client.endpoint.call(request, api.ReceiveResponse).node)

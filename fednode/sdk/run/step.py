@@ -25,11 +25,11 @@ from fednode.sdk.concurrency import (
     is_exposed,
     wait_for,
 )
-from fednode.sdk.run.attempts import Attempt
 from fednode.sdk.run.cursor import Cursor, Ends, Position, on_our_behalf
-from fednode.sdk.run.keys import key_about
-from fednode.sdk.run.resuming import begins_with_counted_step, describe, in_doubt
-from fednode.sdk.run.trail import Trail
+from fednode.sdk.run.history import begins_with_counted_step
+from fednode.sdk.run.outcomes import describe, outcome_for, send_outcome
+from fednode.sdk.run.recorder import Recorder
+from fednode.sdk.run.resume import Action
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 
@@ -50,8 +50,8 @@ PAUSES: ContextVar[Pauses | None] = ContextVar("fednode_pauses", default=None)
 class Step:
     """Admitted when its `with` block starts. Afterwards, `outcome` is its result's node."""
 
-    def __init__(self, trail: Trail, proposal: Proposal) -> None:
-        self._trail = trail
+    def __init__(self, recorder: Recorder, proposal: Proposal) -> None:
+        self._recorder = recorder
         self._proposal = proposal
         self._node: Node | None = None
         self._outputs: dict[str, pb.Field] = {}
@@ -86,7 +86,7 @@ class Step:
 
     @property
     def cursor(self) -> Cursor:
-        return self._trail.cursor
+        return self._recorder.cursor
 
     @property
     def outside(self) -> Position:
@@ -119,7 +119,7 @@ class Step:
         self._check_running()
         self._labels = held_labels([*self._labels, *labels])
         request = api.LabelResultRequest(step=self.ref, labels=held_labels(labels))
-        self._trail.client.endpoint.call(request, api.LabelResultResponse)
+        self._recorder.client.endpoint.call(request, api.LabelResultResponse)
 
     alabel = awaitable(label, shielded=True)
 
@@ -140,7 +140,7 @@ class Step:
     def _begin(self) -> bool:
         if self._node is not None:
             raise InvalidInput("a step runs once", remedy="Call `run.step` again for another.")
-        cursor = self._trail.cursor
+        cursor = self._recorder.cursor
         self._before = cursor.get()
         node, stem = self._admit()
         self._node, self._entered = node, cursor.get().last
@@ -153,12 +153,11 @@ class Step:
         cursor.set(cursor.get()._replace(inside=stem, blocks=(*self._before.blocks, self._inner)))
         return True
 
-    def _withdraw(self, attempt: Attempt) -> None:
+    def _withdraw(self) -> None:
         """Its caller went away before the block began, so the next try may run it."""
         self._running = False
-        self.cursor.set(self._before)
-        attempt.set_aside()
-        if not attempt.committed.replayed:
+        self._recorder.set_aside(self._attempt, self._before)
+        if not self._attempt.committed.replayed:
             self._send_outcome("interrupted", [])
 
     def _withdraw_unentered(self) -> None:
@@ -166,7 +165,7 @@ class Step:
 
     def _end(self, error: BaseException | None) -> None:
         self._running = False
-        cursor = self._trail.cursor
+        cursor = self._recorder.cursor
         cursor.set(cursor.get()._replace(inside=self._before.inside, blocks=self._before.blocks))
         pauses = PAUSES.get()
         if error is None:
@@ -191,19 +190,18 @@ class Step:
             # Nobody knows whether a cancelled step took effect, so no outcome can hold its labels.
             note = Proposal(
                 kinds.DIVERGENCE,
-                self._trail.lineage,
+                self._recorder.lineage,
                 self.node.name,
                 parents=[self.ref],
                 fields={"how": "cancelled"},
                 actor=self._proposal.actor,
                 labels=self._labels,
             )
-            self._trail.client.send([note.encode()])
+            self._recorder.client.send([note.encode()])
 
     def give_back(self) -> None:
         """For a recorded step that cannot be resumed: a retry loop must not make it a new one."""
-        self._undo()
-        self._trail.cursor.set(self._before)
+        self._recorder.give_back(self._attempt, self._before)
 
     def __enter__(self) -> Self:
         if not self.begin():
@@ -229,26 +227,23 @@ class Step:
         await in_thread(partial(self.end, error), shielded=True)
 
     def _admit(self) -> tuple[Node, str]:
-        attempt = self._trail.attempt(self._proposal)
-        node, self.outcome = attempt.committed.node, attempt.outcome
-        self._undo = attempt.undo
-        if attempt.committed.replayed and self.outcome is None and not node.header.core.idempotent:
-            self.give_back()
-            raise in_doubt(node)
-        if self.outcome is None:
-            if_abandoned(partial(self._withdraw, attempt))
+        """The admitted node, and the key under which the steps inside it are counted."""
+        self._attempt = attempt = self._recorder.attempt(self._proposal)
+        node, self.outcome = attempt.committed.node, attempt.decision.outcome
+        if attempt.decision.action is Action.RUN:
+            if_abandoned(self._withdraw)
             self._rejoin_inner_steps(node, attempt.superseded)
         elif pauses := PAUSES.get():
             pauses.skip(attempt.superseded)
-        return node, attempt.stem
+        return node, attempt.call.reservation.stem
 
     def _rejoin_inner_steps(self, retry: Node, superseded: Sequence[Node]) -> None:
         """A retry resumes the steps inside an earlier attempt, and repeats none of them."""
-        cursor = self._trail.cursor
+        cursor = self._recorder.cursor
         if superseded:
-            self._trail.superseded[retry.ref] = {earlier.ref for earlier in superseded}
+            self._recorder.superseded[retry.ref] = {earlier.ref for earlier in superseded}
         for earlier in superseded:
-            if begins_with_counted_step(self._trail.client, earlier):
+            if begins_with_counted_step(self._recorder.client, earlier):
                 cursor.move_to(earlier, cursor.get().last[1:], replaying=True)
                 return
 
@@ -259,25 +254,16 @@ class Step:
 
     def _record(self, status: str) -> None:
         # Steps inside the block may have fed its result, so their labels must reach it.
-        last = self._trail.cursor.parents()
+        last = self._recorder.cursor.parents()
         labelled = (ref for ref, labels in self._inner.now().items() if labels)
         inner = dict.fromkeys((*(() if last == self._entered else last), *sorted(labelled)))
         self.outcome = self._send_outcome(status, list(inner))
-        self._trail.cursor.move_to(self.outcome, last[1:] if last == self._entered else ())
+        self._recorder.cursor.move_to(self.outcome, last[1:] if last == self._entered else ())
 
     def _send_outcome(self, status: str, inner: list[str]) -> Node:
-        outcome = Proposal(
-            kinds.OUTCOME,
-            self._trail.lineage,
-            self.node.name,
-            parents=[self.ref, *inner],
-            key=key_about(self.node, kinds.OUTCOME),
-            actor=self._proposal.actor,
-            labels=self._labels,
-            record={"status": status},
-        ).encode()
-        outcome.fields.extend(field for _, field in sorted(self._outputs.items()))
-        return self._trail.client.send([outcome])[0].node
+        actor, fields = self._proposal.actor, (one for _, one in sorted(self._outputs.items()))
+        outcome = outcome_for(self.node, status, also=inner, actor=actor, labels=self._labels)
+        return send_outcome(self._recorder.client, outcome, fields)
 
     def _check_running(self) -> None:
         self.cursor.check_process()

@@ -2,12 +2,12 @@ from decimal import Decimal
 
 import pytest
 
-from fednode.admission.engines.base import ERROR
 from fednode.admission.engines.cel.engine import compile_cel
 from fednode.admission.engines.datalog.facts import facts_of
 from fednode.admission.engines.exact_values import Unreadable
 from fednode.admission.engines.wasm import input_of
 from fednode.admission.variables import open_value
+from fednode.graph.kinds import ERROR
 from fednode.peer.evaluator.wire import decode_input, encode_input
 from fednode.v1 import node_pb2 as pb
 

@@ -9,7 +9,7 @@ import pytest
 from fednode.admission import own_predicate
 from fednode.admission.case import PREDICATE_FIELD
 from fednode.admission.decide import decide
-from fednode.admission.engines.base import ABSENT, Reads, Verdict
+from fednode.admission.engines.base import Reads, Verdict
 from fednode.admission.policy import module_names, parse_policy
 from fednode.admission.policy_fields import PolicyFields, policy_values
 from fednode.admission.replay import DIFFERS, NOT_RECHECKED, SAME, replay
@@ -17,6 +17,7 @@ from fednode.errors import BadPolicy
 from fednode.graph import kinds
 from fednode.graph.body import withholding
 from fednode.graph.hashing import SHA256
+from fednode.graph.kinds import ABSENT
 from fednode.graph.names import own_lineage
 from fednode.v1 import node_pb2 as pb
 

@@ -9,7 +9,7 @@ from decimal import Decimal
 import pytest
 from langchain_core.tools import tool
 
-from fednode.sdk.run.resuming import result_of
+from fednode.sdk.run.results.restoring import result_of
 
 pytest.importorskip("langgraph")
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, PrivateAttr, SecretStr, create_model
 import fednode
 from fednode.graph.fields.argument_types import types_of, unmarked
 from fednode.graph.fields.values import TYPES_FIELD
-from fednode.sdk.run.results import arguments
+from fednode.integrations.common.call_values import arguments
 from tests.sdk.governed import policy, refusal  # noqa: F401
 
 Credit, Debit = (create_model(name, amount=(int, ...)) for name in ("Credit", "Debit"))

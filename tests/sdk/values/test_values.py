@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, SecretBytes, SecretStr, field_serializer
 
 from fednode.errors import UnencodableField
 from fednode.graph.fields.values import Unencodable, encode_fields
-from fednode.sdk.run.results import arguments, result
+from fednode.integrations.common.call_values import arguments, result
 
 
 class Speed(enum.StrEnum):

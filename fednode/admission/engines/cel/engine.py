@@ -11,22 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from fednode.admission.engines.base import (
-    ABSENT,
-    BUDGET,
-    ERROR,
-    VARIABLES,
-    BadPredicate,
-    Predicate,
-    Reads,
-    Verdict,
-    brief,
-)
+from fednode.admission.engines.base import VARIABLES, BadPredicate, Predicate, Reads, Verdict, brief
 from fednode.admission.engines.cel import extensions, time_zones
 from fednode.admission.engines.cel.syntax_tree import SORTED_KEYS, SPEND, ZONE_FILE, SyntaxTree
 from fednode.admission.engines.cel.time_zones import TimeZones
 from fednode.admission.engines.cel.variable_uses import Use, cut, uses_in
 from fednode.admission.engines.exact_values import Unreadable, exact
+from fednode.graph.kinds import ABSENT, BUDGET, ERROR
 from fednode.graph.limits.meter import note_want_of_memory
 from fednode.text import choices
 

@@ -12,19 +12,12 @@ from typing import Any
 
 import biscuit_auth
 
-from fednode.admission.engines.base import (
-    ABSENT,
-    BUDGET,
-    BadPredicate,
-    Predicate,
-    Reads,
-    Verdict,
-    failed,
-)
+from fednode.admission.engines.base import BadPredicate, Predicate, Reads, Verdict, failed
 from fednode.admission.engines.datalog.cost import MAX_FACTS, MAX_ITERATIONS, MAX_STEPS, Cost
 from fednode.admission.engines.datalog.facts import INPUTS, Wanted, facts_of, reads_of, wanted_by
 from fednode.admission.engines.datalog.syntax import Atom, Clause, parse
 from fednode.admission.engines.exact_values import Unreadable, exact
+from fednode.graph.kinds import ABSENT, BUDGET
 from fednode.graph.limits.meter import note_want_of_memory
 from fednode.text import choices
 

@@ -21,8 +21,9 @@ from fednode.partition.commit.handover import check_not_handed_over
 from fednode.partition.erasure import ERASED_WHILE_HELD
 from fednode.partition.partition import Partition
 from fednode.partition.restore.lost_history import check_not_across_gap
-from fednode.partition.waiting_spans import LATE, WaitingSpans, is_peers_fault, key_of
+from fednode.partition.waiting_spans import LATE, WaitingSpans, is_peers_fault
 from fednode.peer.config import OtlpConfig
+from fednode.sdk.run import keys
 from fednode.store.tables.spans import HeldSpan
 from fednode.store.transaction import Transaction
 from fednode.v1 import api_pb2 as api
@@ -106,13 +107,13 @@ class Holding:
 def _accept(waiting: WaitingSpans, span: HeldSpan, pair: api.CommitRequest) -> None:
     transaction = waiting.transaction
     held = transaction.held_spans
-    earlier = transaction.by_key(span.lineage, key_of(span.span))
+    earlier = transaction.by_key(span.lineage, keys.span(span.span))
     if earlier is None and transaction.marked(CLOSED, span.lineage):
         # A root span ends last, often after the close, and no exporter would send it again.
         span = span._replace(lineage=f"{span.lineage}/{LATE}")
         for proposal in pair.proposals:
             proposal.lineage = span.lineage
-        earlier = transaction.by_key(span.lineage, key_of(span.span))
+        earlier = transaction.by_key(span.lineage, keys.span(span.span))
     if earlier:
         # What is stored lacks a field, so nothing can match it.
         if ERASED_WHILE_HELD not in earlier.header.core.labels:
@@ -121,7 +122,7 @@ def _accept(waiting: WaitingSpans, span: HeldSpan, pair: api.CommitRequest) -> N
         first = held.proposals(twin)
         if first != pair and ERASED_WHILE_HELD not in first.proposals[0].labels:
             raise KeyConflict("another span with this id is held")
-    elif not span.parent or transaction.by_key(span.lineage, key_of(span.parent)):
+    elif not span.parent or transaction.by_key(span.lineage, keys.span(span.parent)):
         waiting.commit(span, pair, found=True)
         waiting.release(held.inside(span.lineage, span.span))
     else:

@@ -18,6 +18,7 @@ from fednode.graph import kinds
 from fednode.graph.fields.argument_types import Receiver
 from fednode.graph.fields.values import encode_fields
 from fednode.graph.node import Node, Refused
+from fednode.integrations.common import call_values
 from fednode.integrations.langgraph.gates import hosted
 from fednode.integrations.langgraph.gates.threads import site_of_call
 from fednode.integrations.langgraph.recording import masks
@@ -26,8 +27,8 @@ from fednode.integrations.langgraph.recording.open_steps import RUNNING, Site, r
 from fednode.integrations.langgraph.recording.receivers import with_receiver
 from fednode.integrations.langgraph.recording.values import commanded_fields
 from fednode.sdk.concurrency import admitting, if_abandoned, in_thread
-from fednode.sdk.run import results
-from fednode.sdk.run.resuming import RESULT_FIELD, describe
+from fednode.sdk.run.outcomes import describe
+from fednode.sdk.run.results.restoring import RESULT_FIELD
 from fednode.v1 import node_pb2 as pb
 
 
@@ -77,7 +78,7 @@ class CallGate(BaseCallbackHandler):
     ) -> None:
         site = site_of_call(name)
         if site is not None and not site.take_admission(name, lambda: encoded(given)):
-            fields = masks.bound_calls(results.arguments(given, typed=site.scope.binds_types))
+            fields = masks.bound_calls(call_values.arguments(given, typed=site.scope.binds_types))
             fields = with_receiver(fields, receiver() if receiver else None)
             self._open[run_id] = _Open(site, _admit(site, kinds.TOOL, name, fields), ())
             if_abandoned(partial(self._withdraw, run_id))
@@ -129,7 +130,7 @@ class CallGate(BaseCallbackHandler):
         masks.learn_offered(parameters)
         offered = hosted.offered_in_call(call, given.get("messages", ()))
         _check_hosted(site, offered)
-        fields = masks.masked(results.arguments(given, typed=False))
+        fields = masks.masked(call_values.arguments(given, typed=False))
         models = [parameters.get(key) for key in hosted.MODEL_KEYS]
         models.append((call.get("metadata") or {}).get("ls_model_name"))
         if model := next((one for one in models if one and isinstance(one, str)), None):
@@ -146,7 +147,7 @@ class CallGate(BaseCallbackHandler):
 
 def encoded(arguments: Mapping[str, Any]) -> list[pb.Field]:
     """Python takes 1, 1.0 and True for the same, and a rule may not."""
-    return encode_fields(results.arguments(arguments))
+    return encode_fields(call_values.arguments(arguments))
 
 
 def _as_sent(message: Any) -> Any:

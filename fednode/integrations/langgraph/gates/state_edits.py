@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +13,7 @@ from fednode.integrations.langgraph.internals import updates_of
 from fednode.integrations.langgraph.recording.notes import CHANNEL, Note, Notes, Sources
 from fednode.integrations.langgraph.recording.scope import Scope
 from fednode.integrations.langgraph.recording.values import result_fields, targets_of
+from fednode.sdk.run import keys
 
 EDIT = "update_state"
 AS_NODE_FIELD = "__as_node__"
@@ -25,7 +25,7 @@ def record_edit(
 ) -> Sources:
     """Admits the edit, or raises `Refused`. It has no outcome: the checkpointer makes it."""
     fields = {**fields, AS_NODE_FIELD: as_node}
-    step = scope.attempts(kinds.TOOL, EDIT, fields, parents, uuid.uuid4().hex).admit()
+    step = scope.attempts(kinds.TOOL, EDIT, fields, parents, keys.state_edit()).admit()
     scope.note(step)
     return {step.ref: step.envelope.labels}
 

@@ -20,6 +20,7 @@ from fednode.errors import NotResumable, Ungovernable
 from fednode.graph import kinds
 from fednode.graph.fields.values import TYPES_FIELD
 from fednode.graph.node import Node, Refused
+from fednode.integrations.common.call_values import arguments
 from fednode.integrations.langgraph.internals import Task, intercept_tasks
 from fednode.integrations.langgraph.pauses.approvals import WAITING_FIELD, Answers
 from fednode.integrations.langgraph.pauses.held_answers import restore, wait_for
@@ -31,8 +32,9 @@ from fednode.integrations.langgraph.recording.receivers import receiver_for, wit
 from fednode.integrations.langgraph.recording.scope import SCOPE
 from fednode.integrations.langgraph.recording.values import result_fields
 from fednode.sdk.concurrency import admitting, in_thread
-from fednode.sdk.run.results import arguments, formed
-from fednode.sdk.run.resuming import RESULT_FIELD, in_doubt, result_of
+from fednode.sdk.run.results.restoring import RESULT_FIELD, result_of
+from fednode.sdk.run.results.storing import formed
+from fednode.sdk.run.resume import in_doubt
 
 # The futures of the tasks that the running node or task has called.
 _CALLED: ContextVar[list[Any] | None] = ContextVar("fednode_langgraph_called", default=None)

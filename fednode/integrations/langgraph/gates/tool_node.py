@@ -28,6 +28,7 @@ from fednode.errors import Erased, FednodeError, NotResumable
 from fednode.graph import kinds
 from fednode.graph.fields.argument_types import Receiver
 from fednode.graph.node import Node, Refused
+from fednode.integrations.common import call_values
 from fednode.integrations.langgraph.gates.calls import encoded
 from fednode.integrations.langgraph.internals import (
     has_ungated_wrapper,
@@ -41,8 +42,9 @@ from fednode.integrations.langgraph.recording.open_steps import RUNNING, Site, W
 from fednode.integrations.langgraph.recording.receivers import receiver_for, with_receiver
 from fednode.integrations.langgraph.recording.values import commanded_fields, result_fields
 from fednode.sdk.concurrency import admitting, in_thread
-from fednode.sdk.run import results
-from fednode.sdk.run.resuming import RESULT_FIELD, in_doubt
+from fednode.sdk.run import keys
+from fednode.sdk.run.results.restoring import RESULT_FIELD
+from fednode.sdk.run.resume import UNFINISHED, in_doubt
 
 _CONTENT = "content"
 _ARTIFACT = "artifact"
@@ -105,7 +107,7 @@ def _number_calls(
     site: Site, calls: Sequence[dict[str, Any]]
 ) -> Iterator[AbstractContextManager[None]]:
     for call in calls:
-        stem = site.next_stem(f"{site.call_stem}>wrapped:{call['name']}:")
+        stem = site.next_stem(keys.wrapped_calls_of(site.call_stem, call["name"]))
         yield _serving(_Serving(site, stem, resumes=False))
 
 
@@ -116,9 +118,9 @@ def _name_calls(calls: Sequence[dict[str, Any]]) -> Iterator[AbstractContextMana
         raise unsupported("a tool call has lost the context of its node")
     seen: Counter[str] = Counter()
     for call in calls:
-        name = f"{call['name']}:{call['id']!r}"
-        seen[name] += 1
-        yield _serving(_Serving(node, f"{node.task_id}>{name}:{seen[name]}"))
+        alike = keys.tool_calls_of(node.task_id, call["name"], call["id"])
+        seen[alike] += 1
+        yield _serving(_Serving(node, keys.nth(alike, seen[alike])))
 
 
 @contextmanager
@@ -316,8 +318,8 @@ class _Call:
 
     def _admit(self) -> None:
         node, scope = self._node, self._node.inner_scope()
-        stem = f"{self._serving.stem}:{next(self._serving.executions)}"
-        fields = masks.bound_calls(results.arguments(self._arguments, typed=scope.binds_types))
+        stem = keys.nth(self._serving.stem, next(self._serving.executions))
+        fields = masks.bound_calls(call_values.arguments(self._arguments, typed=scope.binds_types))
         fields = with_receiver(fields, self._receiver)
         attempts = scope.attempts(kinds.TOOL, self._name, fields, node.entry, stem)
         step, admitted, waited = None, [], scope.first_release
@@ -344,7 +346,7 @@ class _Call:
         scope = self._node.scope
         outcome = scope.settings.client.get(step.outcome["ref"])
         fields, status = outcome.fields, status_of(step)
-        if status in ("retry", "interrupted") or (
+        if status in UNFINISHED or (
             status == "failed" and not {_CONTENT} & {*fields, *outcome.erased}
         ):
             return False
@@ -381,9 +383,9 @@ def _receiver(request: ToolCallRequest, injected: dict[str, Any]) -> Receiver | 
     return receiver_for(request.tool, getattr(request.runtime, "config", None), injected)
 
 
-def _result_fields(result: Any, keys: Collection[str] | None) -> dict[str, Any]:
+def _result_fields(result: Any, state_keys: Collection[str] | None) -> dict[str, Any]:
     if not isinstance(result, ToolMessage):
-        fields = commanded_fields(result, keys)
+        fields = commanded_fields(result, state_keys)
         return {RESULT_FIELD: masks.result(result)} if fields is None else fields
     artifact = {} if result.artifact is None else {_ARTIFACT: masks.result(result.artifact)}
     return {_CONTENT: masks.result(result.content), **artifact}

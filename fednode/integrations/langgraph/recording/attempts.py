@@ -20,8 +20,8 @@ from fednode.graph.node import Declined, Node, Refused
 from fednode.graph.proposal import parents_of
 from fednode.integrations.langgraph import internals
 from fednode.sdk.client.client import Client
-from fednode.sdk.run.attempts import Given, Likeness, with_fields
-from fednode.sdk.run.keys import derived_key
+from fednode.sdk.run import keys
+from fednode.sdk.run.likeness import GivenFields, Likeness, with_fields
 from fednode.v1 import api_pb2 as api
 
 MODEL_FIELD = "model"
@@ -97,10 +97,10 @@ class Attempts:
         ours = with_fields(self.unkeyed, (f for f in self.unkeyed.fields if f.name not in ignored))
         ours.ClearField("key")
         theirs = (one for one in attempt.encoded_fields if one.name not in ignored)
-        return Given(self.client.endpoint, ours).likeness(theirs) is Likeness.SAME
+        return GivenFields(self.client.endpoint, ours).likeness(theirs) is Likeness.SAME
 
     def _key(self, number: int) -> str:
-        return derived_key(self.stem, f"#{number}")
+        return keys.counted(self.stem, number)
 
     def _keyed(self, proposal: api.Proposal, number: int) -> api.Proposal:
         proposal.key = self._key(number)

@@ -18,6 +18,7 @@ from langchain_core.tools import BaseTool
 from fednode.graph.fields.argument_types import Types
 from fednode.graph.fields.json_forms import CALL_MASKS, DIGEST_PREFIX, Former, texts_in, to_text
 from fednode.graph.fields.values import TYPES_FIELD, Unencodable
+from fednode.integrations.common import call_values
 from fednode.integrations.common.secret_schemas import (
     Bound,
     Hide,
@@ -33,7 +34,6 @@ from fednode.integrations.langgraph.recording.tool_arguments import secret_names
 from fednode.sdk.client import secret_fields
 from fednode.sdk.client.client import node_from
 from fednode.sdk.client.secret_fields import in_texts
-from fednode.sdk.run import results
 
 MASK = "<secret>"
 # Where LangChain and the providers put a call's arguments, beside its `name`.
@@ -136,7 +136,9 @@ def bound_calls(fields: Mapping[str, Any]) -> dict[str, Any]:
     if not _TAKE_SECRETS:
         return dict(fields)
     forms = {name: _in_calls(one, Bound) for name, one in fields.items() if name != TYPES_FIELD}
-    return results.arguments(forms, typed=False) | {TYPES_FIELD: fields.get(TYPES_FIELD, Types())}
+    return call_values.arguments(forms, typed=False) | {
+        TYPES_FIELD: fields.get(TYPES_FIELD, Types())
+    }
 
 
 def masked(form: Any) -> Any:
@@ -159,17 +161,17 @@ def masked(form: Any) -> Any:
 
 def result(value: Any) -> Any:
     """As `values.result`, with masks also in what is recorded as text."""
-    form = results.result(value)
+    form = call_values.result(value)
     if isinstance(form, Unencodable) and _TAKE_SECRETS:
         with suppress(Exception):
-            former = Former(loose=True, stand_in=lambda one: results.result(one).strip('"'))
+            former = Former(loose=True, stand_in=lambda one: call_values.result(one).strip('"'))
             return Unencodable(to_text(masked(former.form(value)[0]), ""))
     return masked(form)
 
 
 def hides_part_of(value: Any) -> bool:
     # In lists, a NaN is equal to itself.
-    return bool(_TAKE_SECRETS) and [result(value)] != [results.result(value)]
+    return bool(_TAKE_SECRETS) and [result(value)] != [call_values.result(value)]
 
 
 def as_text(value: Any) -> Unencodable:

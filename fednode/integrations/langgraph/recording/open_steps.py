@@ -21,7 +21,6 @@ from fednode.graph.fields.values import (
     encode_fields,
 )
 from fednode.graph.node import Node, Refused
-from fednode.graph.proposal import Proposal
 from fednode.integrations.common.queues import check_job, working_in
 from fednode.integrations.common.ungoverned import OUTSIDE
 from fednode.integrations.langgraph.pauses.approvals import WAITING_FIELD, Answers
@@ -32,12 +31,13 @@ from fednode.integrations.langgraph.recording.notes import Sources, labels_of
 from fednode.integrations.langgraph.recording.scope import Apart, Scope, Settings
 from fednode.sdk.client.client import Client, Committed, ask
 from fednode.sdk.concurrency import if_abandoned
+from fednode.sdk.run import keys
 from fednode.sdk.run.cursor import Ends, Position
-from fednode.sdk.run.keys import derived_key, key_about
-from fednode.sdk.run.resuming import RESULT_FIELD, describe
+from fednode.sdk.run.outcomes import describe, outcome_for, send_outcome
+from fednode.sdk.run.recorder import Recorder
+from fednode.sdk.run.results.restoring import RESULT_FIELD
 from fednode.sdk.run.run import Run
 from fednode.sdk.run.step import PAUSES
-from fednode.sdk.run.trail import Trail
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 
@@ -80,7 +80,7 @@ class Site:
         self._lock = threading.Lock()
         self._calls: Counter[str] = Counter()
         self._stem = self.call_stem = stem
-        self.run = Run(Trail(_Watched(self), scope.lineage, scope.actor, None, ()))
+        self.run = Run(Recorder(_Watched(self), scope.lineage, scope.actor, None, ()))
 
     @property
     def is_open(self) -> bool:
@@ -119,7 +119,7 @@ class Site:
 
     def admit_call(self, attempts: Attempts) -> Node:
         """Parallel calls start in any order, so one that waited finds its refusal by its values."""
-        client, prefix = attempts.client, f"{self.call_stem}>call:{attempts.proposal.name}:"
+        client, prefix = attempts.client, keys.calls_of(self.call_stem, attempts.proposal.name)
         refusal = self.answers.claim(
             client, lambda one: _stem_of(one).startswith(prefix) and attempts.is_same(one)
         )
@@ -132,7 +132,7 @@ class Site:
     def next_stem(self, prefix: str) -> str:
         with self._lock:
             self._calls[prefix] += 1
-            return derived_key(f"{prefix}{self._calls[prefix]}")
+            return keys.numbered(prefix, self._calls[prefix])
 
     def take_admission(self, name: str, arguments: Callable[[], list[pb.Field]]) -> bool:
         """True, once, for the call that this step was admitted for."""
@@ -151,7 +151,7 @@ class Site:
 
 
 def _stem_of(attempt: Node) -> str:
-    return (attempt.key or "").rpartition("#")[0]
+    return keys.without_count(attempt.key)
 
 
 class Work(Site):
@@ -163,7 +163,7 @@ class Work(Site):
         anchor = earlier[0] if earlier else step
         # A retry repeats the inner steps, where the return from an interrupt resumes them.
         failures = sum(status_of(attempt) == "failed" for attempt in earlier)
-        stem = f"{anchor.header.ref.id[:8].hex()}.{failures}"
+        stem = keys.task_block(anchor, failures)
         super().__init__(scope, {anchor.ref: list(anchor.header.envelope.labels)}, stem, answers)
         self.step = step
         self.task_id = task_id
@@ -236,18 +236,8 @@ def record_outcome(
     inner: Sequence[str] = (),
     labels: Sequence[str] = (),
 ) -> Node:
-    outcome = Proposal(
-        kinds.OUTCOME,
-        scope.lineage,
-        step.name,
-        [step.ref, *inner],
-        key=key_about(step, kinds.OUTCOME),
-        actor=scope.actor,
-        labels=labels,
-        record={"status": status},
-    ).encode()
-    outcome.fields.extend(_outputs(masks.masked(dict(fields))))
-    node = scope.settings.client.send([outcome])[0].node
+    outcome = outcome_for(step, status, also=inner, actor=scope.actor, labels=labels)
+    node = send_outcome(scope.settings.client, outcome, _outputs(masks.masked(dict(fields))))
     scope.note(node)
     return node
 

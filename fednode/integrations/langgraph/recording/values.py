@@ -10,10 +10,10 @@ from langgraph.types import Command, Send
 from pydantic import BaseModel
 
 from fednode.errors import UnencodableField
+from fednode.integrations.common import call_values
 from fednode.integrations.langgraph.internals import updates_of
 from fednode.integrations.langgraph.recording import masks
-from fednode.sdk.run import results
-from fednode.sdk.run.resuming import RESULT_FIELD
+from fednode.sdk.run.results.restoring import RESULT_FIELD
 
 ROUTE_FIELD = "__goto__"
 
@@ -21,7 +21,7 @@ ROUTE_FIELD = "__goto__"
 def state_fields(state: Any, keys: Collection[str] | None, whole: str) -> dict[str, Any]:
     """A node's input, which its approval binds. Its classes are the checkpoint's to choose."""
     try:
-        return dict(masks.masked(results.arguments(_by_key(state, keys, whole), typed=False)))
+        return dict(masks.masked(call_values.arguments(_by_key(state, keys, whole), typed=False)))
     except UnencodableField as error:
         raise UnencodableField(str(error), remedy="Leave that key out of `state_keys`.") from None
 

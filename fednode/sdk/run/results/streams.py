@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import gc
 import inspect
 import io
 import sys
 import threading
-from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Self
 
 from fednode.errors import FednodeError, InvalidInput, NotResumable
-from fednode.graph.fields.json_forms import Shape, is_model, to_text
+from fednode.graph.fields.json_forms import Shape, to_text
 from fednode.graph.fields.values import MAX_BODY_BYTES, Unencodable
 from fednode.sdk.client import secret_fields
 from fednode.sdk.concurrency import in_thread
 from fednode.sdk.run import ambient
-from fednode.sdk.run.results import formed, output_form, too_large
+from fednode.sdk.run.results.storing import formed, output_form, too_large
 from fednode.sdk.run.step import Step
 
 SYNC, ASYNC = "sync", "async"
@@ -38,7 +35,7 @@ def stream_kind(result: object) -> str | None:
     return SYNC if isinstance(result, Iterator) and not isinstance(result, io.IOBase) else None
 
 
-class Reading:
+class StreamProgress:
     """Keeps the steps that a stream makes apart from those that its reader makes meanwhile.
 
     A reader stands at the same places whether the stream runs or is replayed.
@@ -130,9 +127,9 @@ def _note_collection(phase: str, _info: object) -> None:
 
 class _Wrapper:
     _source: Any = None
-    _reading: Reading | None = None
+    _reading: StreamProgress | None = None
 
-    def _hold(self, source: object, reading: Reading) -> None:
+    def _hold(self, source: object, reading: StreamProgress) -> None:
         self._source, self._reading = source, reading
         if _note_collection not in gc.callbacks:
             gc.callbacks.append(_note_collection)
@@ -149,9 +146,9 @@ class _Wrapper:
 
 
 class Stream(_Wrapper):
-    _reading: Reading
+    _reading: StreamProgress
 
-    def __init__(self, source: Iterator[Any], reading: Reading) -> None:
+    def __init__(self, source: Iterator[Any], reading: StreamProgress) -> None:
         self._hold(source, reading)
 
     def __iter__(self) -> Self:
@@ -189,7 +186,7 @@ class Stream(_Wrapper):
 
 
 class AsyncStream(_Wrapper):
-    def __init__(self, source: AsyncIterator[Any], reading: Reading) -> None:
+    def __init__(self, source: AsyncIterator[Any], reading: StreamProgress) -> None:
         self._hold(source, reading)
 
     def __aiter__(self) -> Self:
@@ -249,7 +246,7 @@ class UnopenedStream(AsyncStream):
 
 
 def stream_of(step: Step, source: Any, kind: str) -> Stream | AsyncStream:
-    return (Stream if kind == SYNC else AsyncStream)(source, Reading(step, kind))
+    return (Stream if kind == SYNC else AsyncStream)(source, StreamProgress(step, kind))
 
 
 def replayed(
@@ -276,51 +273,3 @@ class _Awaited:
         for item in self._items:
             return item
         raise StopAsyncIteration
-
-
-# Keeps a stream, which runs after its call returns, to the arguments that were judged.
-
-
-def is_generator(function: Any) -> bool:
-    """Also behind a decorator."""
-    return any(
-        inspect.isgeneratorfunction(one) or inspect.isasyncgenfunction(one)
-        for one in (function, inspect.unwrap(function))
-    )
-
-
-def snapshot(value: Any) -> Any:
-    """Copies what a field would record. The rest, such as a private attribute, is shared."""
-    try:
-        return _copy(value, {})
-    except (RecursionError, AttributeError):
-        # It has no form either, so its step is never admitted.
-        return value
-
-
-def _copy(value: Any, made: dict[int, Any]) -> Any:
-    if id(value) in made:
-        return made[id(value)]
-    kind = type(value)
-    new: Any
-    if dataclasses.is_dataclass(kind):
-        new = copy.copy(value)
-        for field in dataclasses.fields(kind):
-            object.__setattr__(new, field.name, _copy(getattr(value, field.name), made))
-    elif is_model(kind):
-        new = copy.copy(value)
-        for held in (vars(new), new.model_extra or {}):
-            held.update({name: _copy(part, made) for name, part in held.items()})
-    elif isinstance(value, dict | list | deque):
-        new = copy.copy(value)
-        for at, part in value.items() if isinstance(value, dict) else enumerate(value):
-            if (copied := _copy(part, made)) is not part:
-                new[at] = copied
-    elif kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_make")):
-        new = getattr(kind, "_make", tuple)([_copy(part, made) for part in value])
-    elif isinstance(value, set | bytearray):
-        new = copy.copy(value)
-    else:
-        return value
-    made[id(value)] = new
-    return new

@@ -1,4 +1,4 @@
-"""What all the steps of one run share: its lineage, its actor, its keys and its cursor."""
+"""Gives each step of a run its parents, its zone and its key, and asks for its admission."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from typing import Any, Literal, TypedDict
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
 from fednode.graph.names import check_lineage
+from fednode.graph.node import Node
 from fednode.graph.proposal import ParentLike, Proposal, parents_of, text_of
 from fednode.graph.user_input import is_meant_as_ref
 from fednode.sdk.client.client import Client, in_run
-from fednode.sdk.run.attempts import Attempt, Attempts, Differs, History, record_divergence
-from fednode.sdk.run.cursor import Cursor
-from fednode.sdk.run.keys import derived_key
+from fednode.sdk.run import keys
+from fednode.sdk.run.cursor import Cursor, Position
+from fednode.sdk.run.history import Differs, RecordedRun, record_divergence
+from fednode.sdk.run.likeness import GivenFields
+from fednode.sdk.run.repeats import Repeats
+from fednode.sdk.run.resume import Action, Attempt, StepCall, admit, remember_refusals
 from fednode.v1 import api_pb2 as api
-
-# Sets apart the first step of a program that adds to a run, from one that began it.
-_ADDED = "+"
-
 
 OnDivergence = Literal["raise", "branch"]
 
@@ -42,7 +42,9 @@ class Options(TypedDict, total=False):
     idempotent: bool
 
 
-class Trail:
+class Recorder:
+    """What all the steps of one run share: its lineage, its actor, its keys and its cursor."""
+
     def __init__(
         self,
         client: Client,
@@ -63,9 +65,9 @@ class Trail:
         self._branches = on_divergence == "branch"
         # After a divergence, the prefix that keeps this program's keys from the recorded ones.
         self._branch = ""
-        self._attempts = Attempts(client)
+        self._repeats = Repeats(client)
         self._lock = threading.Lock()
-        self._history: History | None = None
+        self._history: RecordedRun | None = None
         # Work in other lineages whose labels hold here too, by its delegation. Each puts them on
         # this run's record, and returns those that it could not.
         self.label_sources: dict[str, Callable[[], set[str]]] = {}
@@ -95,9 +97,13 @@ class Trail:
             given["actor"] = self.actor
         return Proposal(kind, self.lineage, name, fields=fields, record=record, **given)
 
-    def attempt(self, proposal: Proposal) -> Attempt:
-        """Asks for a step's admission, and moves the cursor to it. A refusal moves nothing."""
-        before = self.cursor.parents()
+    def commit(self, proposal: Proposal) -> Node:
+        """For a step that has no block to run."""
+        return self.attempt(proposal, is_repeatable=True).committed.node
+
+    def attempt(self, proposal: Proposal, *, is_repeatable: bool = False) -> Attempt:
+        """Moves the cursor to a step that is to run or has a result. Otherwise it raises."""
+        position, before = self.cursor.get(), self.cursor.parents()
         default_parents = proposal.parents is None
         if default_parents:
             before = self._as_first_made(proposal.key, before)
@@ -105,79 +111,110 @@ class Trail:
         wire = proposal.encode()
         if default_parents and self.label_sources:
             wire.labels.extend(sorted(self.outside_labels() - set(wire.labels)))
-        attempt = self._make(wire, default_parents)
-        node = attempt.committed.admitted()
+        attempt = self._admit(wire, default_parents, is_repeatable)
+        if attempt.committed.is_refusal:
+            raise attempt.error()
+        node = attempt.committed.node
         # What was done while the step waited for its approval stays among the ancestors.
         waited = (
             tuple(ref for ref in before if ref not in node.parents)
-            if attempt.resumed_parents
+            if attempt.has_earlier_parents
             else ()
         )
         self.cursor.move_to(node, waited, replaying=attempt.committed.replayed)
+        if attempt.decision.action is Action.RAISE:
+            # The enclosing blocks have now seen the step in doubt, and keep its labels.
+            self.give_back(attempt, position)
+            raise attempt.error()
         return attempt
+
+    def give_back(self, attempt: Attempt, position: Position) -> None:
+        """The program's next call of that name meets the same node, and so cannot run anew."""
+        self._repeats.release(attempt.call.reservation)
+        self.cursor.set(position)
+
+    def set_aside(self, attempt: Attempt, position: Position) -> None:
+        """The same, for a step that never began, but a different call gets a key of its own."""
+        self.cursor.set(position)
+        self._repeats.set_aside(attempt.call.reservation, attempt.call.proposal)
 
     def outside_labels(self, besides: str = "") -> set[str]:
         """Brings the run's labels up to date, and returns those that a step must declare."""
         sources = self.label_sources.copy()
         return {label for ref, source in sources.items() if ref != besides for label in source()}
 
-    def acting_as(self, actor: str) -> Trail:
+    def acting_as(self, actor: str) -> Recorder:
         """The same run, with the same keys and cursor, for another actor."""
         other = copy.copy(self)
         other.actor = actor or None
         return other
 
-    def pass_over(self, history: History) -> None:
+    def pass_over(self, history: RecordedRun) -> None:
         """For a framework that resumes from a state of its own, and so repeats no step."""
-        self._attempts.passed = history
+        self._repeats.passed = history
 
     def forget(self, key: str) -> None:
         """A repeat of this refused step then meets its refusal, as it would in a new process."""
-        self._attempts.forget(key)
+        self._repeats.forget(key)
 
     def _as_first_made(self, key: str | None, parents: tuple[str, ...]) -> tuple[str, ...]:
         """A step with its own key, first inside a retry, may have followed an earlier attempt."""
         if not isinstance(key, str) or not key or self.superseded.keys().isdisjoint(parents):
             return parents
-        found = in_run(self.client, self.lineage, key=derived_key(self._branch + key))
+        found = in_run(self.client, self.lineage, key=keys.on_branch(self._branch, key))
         recorded = {ref for node in found for ref in node.parents}
         return tuple(
             min(recorded & self.superseded.get(ref, set()), default=ref) for ref in parents
         )
 
-    def _make(self, wire: api.Proposal, default_parents: bool) -> Attempt:
-        inside = self.cursor.get().inside
-        is_first = default_parents and not wire.parents and self._joins_on
-
-        def place(key: str) -> tuple[api.Proposal, str]:
-            placed, key = wire, derived_key(self._branch + key)
-            if is_first:
-                placed, key = self._join_on(wire, key)
-            elif default_parents and not wire.key and self.cursor.get().replaying:
-                self._check_expected(wire, key)
-            if self._zone and not wire.zone and not any(map(self._is_local, placed.parents)):
-                placed = _starting_in(placed, self._zone)
-            return placed, key
-
+    def _admit(self, wire: api.Proposal, default_parents: bool, is_repeatable: bool) -> Attempt:
+        client, repeats = self.client, self._repeats
         while True:
+            given = GivenFields(client.endpoint, wire)
+            taken = repeats.reserve(wire, self.cursor.get().inside, default_parents)
             try:
-                return self._attempts.make(wire, inside, place, default_parents=default_parents)
-            except Differs as differs:
-                diverged = record_divergence(self.client, differs, wire.name, self.actor)
-                if not self._branches:
-                    raise diverged from None
-                self._branch = f"{differs.recorded.header.ref.id.hex()[:12]}:"
-                self.cursor.set(self.cursor.get()._replace(replaying=False))
+                placed, key = self._place(wire, taken.stem, default_parents)
+                attempt = admit(StepCall(client, repeats, taken, placed, key, given, is_repeatable))
+            except BaseException as error:
+                # Nothing is known to be stored, so the program's next try must take the same key.
+                repeats.release(taken)
+                if not isinstance(error, Differs):
+                    raise
+                self._diverge(error, wire.name)
+            else:
+                remember_refusals(attempt)
+                return attempt
+
+    def _place(
+        self, wire: api.Proposal, stem: str, default_parents: bool
+    ) -> tuple[api.Proposal, str]:
+        """The proposal and the key to send. Raises `Differs` if another step is in its place."""
+        placed, key = wire, keys.on_branch(self._branch, stem)
+        if default_parents and not wire.parents and self._joins_on:
+            placed, key = self._join_on(wire, key)
+        elif default_parents and not wire.key and self.cursor.get().replaying:
+            self._check_expected(wire, key)
+        if self._zone and not wire.zone and not any(map(self._is_local, placed.parents)):
+            placed = _starting_in(placed, self._zone)
+        return placed, key
+
+    def _diverge(self, differs: Differs, name: str) -> None:
+        """Records it, and then raises or goes on under new keys."""
+        diverged = record_divergence(self.client, differs, name, self.actor)
+        if not self._branches:
+            raise diverged from None
+        self._branch = keys.branch_from(differs.recorded)
+        self.cursor.set(self.cursor.get()._replace(replaying=False))
 
     def _join_on(self, wire: api.Proposal, key: str) -> tuple[api.Proposal, str]:
         """A first step that is not on record follows the last one that is."""
         history = self._recorded()
         recorded = history.keyed(key)
         if not wire.key and recorded is None and history.last and not self._branch:
-            key = derived_key(_ADDED + key)
+            key = keys.added(key)
             recorded = history.keyed(key)
         if recorded is not None:
-            parents = recorded.parents if wire.key or key.startswith(_ADDED) else []
+            parents = recorded.parents if wire.key or keys.is_added(key) else []
         else:
             parents = [] if self._branch else history.last
         if not parents:
@@ -190,12 +227,12 @@ class Trail:
         history = self._recorded()
         if not self._branch and history.keyed(key) is None:
             parents = [parent.name for parent in wire.parents]
-            if other := history.next_after(parents, self._attempts.met):
+            if other := history.next_after(parents, self._repeats.met):
                 raise Differs(other, f"the record has {other.key!r} in the place of {key!r}")
 
-    def _recorded(self) -> History:
+    def _recorded(self) -> RecordedRun:
         with self._lock:
-            self._history = self._history or History(self.client, self.lineage)
+            self._history = self._history or RecordedRun(self.client, self.lineage)
             return self._history
 
     def _is_local(self, parent: api.ProposedParent) -> bool:

@@ -1,0 +1,1 @@
+"""What a function returned: into its outcome's fields, and back out of them."""
