@@ -117,7 +117,7 @@ def test_a_fetch_names_the_grant_that_it_lacked(paid, grants, out):
     done = fetch(paid, paid.wire, grants[:1], out, expect=3)
     assert "Ask vendor.example for a grant" in done.json["findings"][0]["message"]
     assert {gap["partition"] for gap in done.json["gaps"]} == {VENDOR}
-    assert f"short of {VENDOR}: no grant" in done.err
+    assert f"lacks the part from {VENDOR}: no grant" in done.err
     report = fednode.verify(out, trust=paid.peers.manifest, expect=paid.wire)
     assert report.verdict == "insufficient"
 

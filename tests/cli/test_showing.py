@@ -158,8 +158,8 @@ def test_bad_targets_get_a_remedy(bank, demo):
         (["show", demo.file], "verified before"),
         (["show", f"{BANK}/nothing"], "no run"),
         (["show", ""], "empty"),
-        (["show", RUN, "--strict"], "how a bundle is verified"),
-        (["why", "abcd", "--allow", "engine"], "how a bundle is verified"),
+        (["show", RUN, "--strict"], "apply only to a bundle"),
+        (["why", "abcd", "--allow", "engine"], "apply only to a bundle"),
         (["why", "abcd", "--bundle", demo.file], "go together"),
         (["export", "graph", RUN, "--format", "png"], "not a format"),
     ]:

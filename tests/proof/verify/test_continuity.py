@@ -120,7 +120,7 @@ def test_the_command_line_takes_since_and_max_age(world, bank, tmp_path):
     found = cli(*command, "1h", "--since", "kept", expect=3, cwd=tmp_path).json["findings"]
     assert {finding["code"] for finding in found} == {"not-extended", "too-old"}
     cli(*command, "36500d", cwd=tmp_path)
-    assert "not a span" in cli(*command, "soon", expect=2, cwd=tmp_path).err
+    assert "not a duration" in cli(*command, "soon", expect=2, cwd=tmp_path).err
 
 
 def test_a_generation_that_holds_the_old_gives_whole_runs(bank):
