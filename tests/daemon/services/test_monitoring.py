@@ -73,7 +73,16 @@ def test_witness_lag_rises_while_the_witness_is_away(site):
 
 
 def test_the_alerts_and_the_docs_name_what_is_exported(site):
-    exported = {key if isinstance(key, str) else key[0] for key in scrape(site.address)}
+    def names():
+        return {key if isinstance(key, str) else key[0] for key in scrape(site.address)}
+
+    # This series appears only with its first failure.
+    site.peers.stop(VENDOR)
+    try:
+        eventually(lambda: "fednode_background_errors_total" in names())
+    finally:
+        site.peers.start(VENDOR)
+    exported = names()
     named = set(re.findall(r"fednode_\w+", ALERTS.read_text()))
     assert len(named) > 10
     assert named <= exported
