@@ -64,12 +64,6 @@ def test_the_guide_and_the_pages_that_carry_on_from_it(tmp_path):
     pages = [
         page("how-to/operate/first-federation"),
         page("how-to/audit/disclosing"),
-        commands(
-            "fednode disclose bank.example/payments --reveal-all --out all.fedproof -C bank",
-            "cp run.fedproof bank.fedproof",
-            "fednode disclose vendor.example/delegated --out vendor.fedproof -C vendor",
-        ),
-        page("how-to/audit/verify"),
         page("how-to/operate/publishing", "Export for other tools"),
         page("how-to/operate/erasure"),
     ]
@@ -81,11 +75,34 @@ def test_the_guide_and_the_pages_that_carry_on_from_it(tmp_path):
         assert bank.get((tmp_path / "wire.ref").read_text().strip()).fields == {}
 
 
+def test_the_auditors_pages_need_only_a_bundle_and_a_manifest(tmp_path):
+    run_line("fednode demo", tmp_path, None)
+    folder = tmp_path / "auditor"
+    folder.mkdir()
+    for name in ("decision.fedproof", "federation.txt"):
+        (tmp_path / "fednode-demo" / name).rename(folder / name)
+    bundle, trust = folder / "decision.fedproof", folder / "federation.txt"
+    (refusal,) = (n for n in fednode.verify(bundle, trust=trust).nodes if n.kind == "refusal")
+    pages = [page(f"how-to/audit/{name}") for name in ("verify", "explain", "report", "own-rules")]
+    follow("\n".join(pages).replace(" REF ", f" {refusal.ref} "), folder)
+    assert fednode.verify(folder / "less.fedproof", trust=trust).verdict == "verified"
+    assert fednode.audit(bundle, trust=trust, rules=folder / "mine.toml").exit_code == 1
+
+
+def test_the_first_policy_refuses_a_wire_until_it_is_approved(tmp_path):
+    waiting = ' "$(fednode approve -C bank | grep ^bank.example@)" '
+    text = page("how-to/policy/write-a-policy").replace(" REF ", waiting)
+    assert follow(text, tmp_path) == "sent\n"
+    with fednode.open(tmp_path / "bank") as bank:
+        kinds = [node.kind for node in bank.query("bank.example/payments/tuesday")]
+    assert kinds == ["refusal", "approval", "tool", "outcome"]
+
+
 def test_the_pages_on_other_formats(tmp_path, shared):
     topology = page("how-to/policy/topologies").partition("```json\n")[2].partition("```")[0]
-    (tmp_path / "topology.json").write_text(topology)
     (tmp_path / "trace.json").write_bytes((shared / "samples/otlp-reference-hex.json").read_bytes())
     follow(page("how-to/agents/opentelemetry", "Importing a file"), tmp_path)
+    follow(page("how-to/policy/topologies"), tmp_path)
     with fednode.open(tmp_path / "bank") as bank:
         run = bank.run("bank.example/news", topology=tmp_path / "topology.json")
         for name in ("draft", "review", "publish"):

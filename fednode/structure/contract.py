@@ -289,5 +289,5 @@ def _refuse_repeats(names: Iterable[str], place: str, noun: str = "") -> None:
 def _malformed(place: str, problem: str) -> InvalidInput:
     return InvalidInput(
         f"{place}: {problem}",
-        remedy="Correct that part of the plan; docs/how-to/policy/plans.md has its fields.",
+        remedy="Correct that part of the plan; docs/reference/policy-workflows.md has its fields.",
     )

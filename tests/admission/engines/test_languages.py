@@ -24,7 +24,7 @@ from fednode.v1 import node_pb2 as pb
 MANUAL = (Path(__file__).parents[3] / "docs/how-to/policy/other-languages.md").read_text(
     encoding="utf-8"
 )
-OWN, DATALOG, GATE, MODULE = re.findall(r"```\w+\n(.*?)```", MANUAL, re.DOTALL)
+DATALOG, GATE, MODULE, OWN = re.findall(r"```\w+\n(.*?)```", MANUAL, re.DOTALL)
 MODULES = {"gates/small.wat": MODULE.encode()}
 NO_WIRES = "[[rule]]\nname = 'no-wires'\nrequire = 'node.name != \"wire\"'"
 
