@@ -9,6 +9,7 @@ from fednode.errors import Damaged
 from fednode.graph import kinds
 from fednode.partition.events import Events
 from fednode.proof import census
+from fednode.proof.verify.census_proofs import RunSummary
 from fednode.store.store import Store
 from fednode.store.tables.nodes import chunks
 from fednode.store.transaction import Tables, Transaction
@@ -33,8 +34,7 @@ def take_census(store: Store, events: Events) -> Frontier:
             raise Damaged(f"the stored entries from {tally.start} on are not those committed")
         if tally.last is None or size > tally.start + 1:
             runs = {
-                lineage: census.RunSummary(run.size, run.root())
-                for lineage, run in tally.runs.items()
+                lineage: RunSummary(run.size, run.root()) for lineage, run in tally.runs.items()
             }
             before = census.EMPTY_CENSUS if tally.last is None else tally.last.core.census.root
             root, records = census.update(

@@ -10,7 +10,7 @@ from fednode.graph import kinds as all_kinds
 from fednode.graph.header import Header
 from fednode.graph.proposal import name_set, text_of
 from fednode.graph.refs import Ref
-from fednode.proof.verify.expectations import parse_target
+from fednode.proof.asked import parse_target
 from fednode.proof.verify.periods import Bounds
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import Note

@@ -1,54 +1,53 @@
-"""The census: an authenticated map from each lineage of a partition to its count and root.
+"""The owner's side of a census: its stored tree, and the proofs that `census_proofs` checks.
 
-Invariant: for one root and one lineage, `check` accepts at most one proof, whoever built
-the tree. So an owner cannot give two auditors two lists.
+Invariant: a record is stored under its digest and never changed, so old roots stay provable.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from itertools import pairwise
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from fednode.errors import BadProof, InvalidInput
-from fednode.graph.names import check_lineage, is_under
-from fednode.graph.validate import MAX_COUNT
-from fednode.proof.census_tree import (
+from fednode.errors import Malformed
+from fednode.graph.hashing import u64
+from fednode.graph.names import is_under
+from fednode.proof.verify.census_proofs import (
     EMPTY,
-    KEY_BITS,
-    CensusReader,
     Path,
     RunSummary,
-    Tree,
     bit,
     branch_digest,
+    by_path,
     directory_digest,
     entry_digest,
     key_of,
+    path_of,
     run_digest,
 )
 from fednode.v1 import bundle_pb2 as pb
 
-__all__ = ["EMPTY_CENSUS", "CensusReader", "RunSummary", "check", "narrowed", "prove", "update"]
-
 EMPTY_CENSUS = EMPTY
+
+CensusReader = Callable[[bytes], bytes]
 
 
 def update(
     read: CensusReader, root: bytes, partition: str, runs: Mapping[str, RunSummary]
 ) -> tuple[bytes, dict[bytes, bytes]]:
     """The new root, and the records to store. An earlier root may have stored some already."""
-    tree = Tree(read)
-    return tree.with_runs(root, _by_path(runs, partition)), tree.written
+    tree = _Tree(read)
+    return tree.with_runs(root, by_path(runs, partition)), tree.written
 
 
 def prove(read: CensusReader, root: bytes, partition: str, lineage: str) -> pb.CensusProof:
     """A lineage above the partition's prefix asks for all of the partition."""
     if is_under(partition, lineage):
         lineage = partition
-    tree = Tree(read)
+    tree = _Tree(read)
     proof = pb.CensusProof(lineage=lineage)
     digest = root
-    for segment in _path(lineage, partition):
+    for segment in path_of(lineage, partition):
         if digest == EMPTY:
             break
         directory = tree.directory(digest)
@@ -74,73 +73,144 @@ def narrowed(proof: pb.CensusProof, lineage: str) -> pb.CensusProof:
     return pb.CensusProof(lineage=lineage, levels=[*proof.levels, *below.levels], runs=below.runs)
 
 
-def check(proof: pb.CensusProof, root: bytes, partition: str) -> dict[str, RunSummary]:
-    """Every run at or under `proof.lineage`."""
-    names = [run.lineage for run in proof.runs]
-    _require(all(a < b for a, b in pairwise(names)), "lists runs out of order, or twice")
-    runs = {run.lineage: RunSummary(run.count, run.root) for run in proof.runs}
-    try:
-        path = _path(proof.lineage, partition)
-        listed = _by_path(runs, proof.lineage)
-    except InvalidInput as error:
-        raise BadProof(f"a census proof is wrong: {error}") from None
-    # Only an absent name ends the path early.
-    depth = len(proof.levels)
-    _require(depth == len(path) if runs else depth <= len(path), "has the wrong number of levels")
-    nothing_stored: dict[bytes, bytes] = {}
-    digest = Tree(nothing_stored.__getitem__).with_runs(EMPTY, listed)
-    for level, segment in zip(proof.levels[::-1], path[:depth][::-1], strict=True):
-        digest = _directory_above(level, key_of(segment), digest)
-    _require(digest == root, "does not lead to the census's root")
-    return runs
+class _Directory(NamedTuple):
+    run: RunSummary | None
+    children: bytes
 
 
-def _directory_above(level: pb.CensusLevel, key: bytes, directory: bytes) -> bytes:
-    siblings = level.siblings
-    _require(
-        len(siblings) <= KEY_BITS and all(len(sibling) == 32 for sibling in siblings),
-        "has a sibling of the wrong length, or too many",
+class _Entry(NamedTuple):
+    segment: str
+    directory: bytes
+
+
+class _Branch(NamedTuple):
+    left: bytes
+    right: bytes
+
+
+class _Tree:
+    """Reads stored records, and collects in `written` those that a change adds."""
+
+    def __init__(self, read: CensusReader) -> None:
+        self._read = read
+        self._known: dict[bytes, _Directory | _Entry | _Branch] = {}
+        self.written: dict[bytes, bytes] = {}
+
+    def directory(self, digest: bytes) -> _Directory:
+        found = _Directory(None, EMPTY) if digest == EMPTY else self._load(digest)
+        if not isinstance(found, _Directory):
+            raise _damaged(digest)
+        return found
+
+    def descend(self, trie: bytes, key: bytes) -> tuple[list[bytes], _Entry | None]:
+        """The siblings along a key's path, and the entry at its end, whatever its key."""
+        siblings: list[bytes] = []
+        while isinstance(node := self._trie_node(trie), _Branch):
+            side = bit(key, len(siblings))
+            siblings.append(node[1 - side])
+            trie = node[side]
+        return siblings, node
+
+    def runs(self, digest: bytes, name: str) -> Iterator[tuple[str, RunSummary]]:
+        directory = self.directory(digest)
+        if directory.run is not None:
+            yield name, directory.run
+        pending = [directory.children]
+        while pending:
+            node = self._trie_node(pending.pop())
+            if isinstance(node, _Branch):
+                pending += node
+            elif node is not None:
+                yield from self.runs(node.directory, f"{name}/{node.segment}")
+
+    def with_runs(self, digest: bytes, runs: Mapping[Path, RunSummary]) -> bytes:
+        if not runs:
+            return digest
+        old = self.directory(digest)
+        below: dict[str, dict[Path, RunSummary]] = {}
+        for path, summary in runs.items():
+            if path:
+                below.setdefault(path[0], {})[path[1:]] = summary
+        entries = []
+        for segment, changes in below.items():
+            key = key_of(segment)
+            _, held = self.descend(old.children, key)
+            before = held.directory if held is not None and held.segment == segment else EMPTY
+            entries.append((key, self._put(_Entry(segment, self.with_runs(before, changes)))))
+        children = self._with_entries(old.children, sorted(entries), 0)
+        return self._put(_Directory(runs.get((), old.run), children))
+
+    def _with_entries(
+        self, trie: bytes, entries: Sequence[tuple[bytes, bytes]], depth: int
+    ) -> bytes:
+        """`entries` are sorted pairs of key and digest, whose keys share `depth` bits."""
+        if not entries:
+            return trie
+        node = self._trie_node(trie)
+        if not isinstance(node, _Branch):
+            if node is not None:
+                entries = sorted({key_of(node.segment): trie, **dict(entries)}.items())
+            if len(entries) == 1:
+                return entries[0][1]
+            node = _Branch(EMPTY, EMPTY)
+        middle = bisect_left(entries, 1, key=lambda entry: bit(entry[0], depth))
+        left = self._with_entries(node.left, entries[:middle], depth + 1)
+        right = self._with_entries(node.right, entries[middle:], depth + 1)
+        return self._put(_Branch(left, right))
+
+    def _trie_node(self, digest: bytes) -> _Entry | _Branch | None:
+        found = None if digest == EMPTY else self._load(digest)
+        if isinstance(found, _Directory):
+            raise _damaged(digest)
+        return found
+
+    def _load(self, digest: bytes) -> _Directory | _Entry | _Branch:
+        if digest not in self._known:
+            # Unchecked, a damaged record would have the owner sign a false census.
+            record = _decode(self._read(digest))
+            if record is None or _digest(record) != digest:
+                raise _damaged(digest)
+            self._known[digest] = record
+        return self._known[digest]
+
+    def _put(self, record: _Directory | _Entry | _Branch) -> bytes:
+        digest = _digest(record)
+        if digest not in self._known:
+            self.written[digest] = _encode(record)
+        return digest
+
+
+def _digest(record: _Directory | _Entry | _Branch) -> bytes:
+    if isinstance(record, _Branch):
+        return branch_digest(*record)
+    if isinstance(record, _Entry):
+        return entry_digest(key_of(record.segment), record.directory)
+    return directory_digest(run_digest(record.run), record.children)
+
+
+def _encode(record: _Directory | _Entry | _Branch) -> bytes:
+    if isinstance(record, _Branch):
+        return b"B" + record.left + record.right
+    if isinstance(record, _Entry):
+        return b"E" + record.directory + record.segment.encode()
+    run = b"" if record.run is None else u64(record.run.count) + record.run.root
+    return b"D" + record.children + run
+
+
+def _decode(data: bytes) -> _Directory | _Entry | _Branch | None:
+    tag, first, rest = data[:1], data[1:33], data[33:]
+    if tag == b"B":
+        return _Branch(first, rest)
+    if tag == b"E" and rest.isascii():
+        return _Entry(rest.decode(), first)
+    if tag == b"D":
+        run = RunSummary(int.from_bytes(rest[:8], "big"), rest[8:]) if rest else None
+        return _Directory(run, first)
+    return None
+
+
+def _damaged(digest: bytes) -> Malformed:
+    return Malformed(
+        f"the stored census record {digest.hex()} is damaged",
+        remedy="Check the disk's health, and restore the store from a backup.",
     )
-    _require(not siblings or siblings[-1] != EMPTY, "pushes a lone entry down")
-    _require(not level.run or _is_digest(level.run), "spells out an absent run")
-    if level.other_key or level.other_value:
-        other = level.other_key
-        _require(
-            directory == EMPTY
-            and len(other) == 32
-            and other != key
-            and _is_digest(level.other_value)
-            and all(bit(other, depth) == bit(key, depth) for depth in range(len(siblings))),
-            "shows an entry that does not sit in the absent name's place",
-        )
-        trie = entry_digest(other, level.other_value)
-    else:
-        trie = EMPTY if directory == EMPTY else entry_digest(key, directory)
-    for depth in reversed(range(len(siblings))):
-        sibling = siblings[depth]
-        trie = branch_digest(sibling, trie) if bit(key, depth) else branch_digest(trie, sibling)
-    above = directory_digest(level.run or EMPTY, trie)
-    _require(above != EMPTY, "descends into a directory that is absent")
-    return above
-
-
-def _by_path(runs: Mapping[str, RunSummary], top: str) -> dict[Path, RunSummary]:
-    for lineage, (count, root) in runs.items():
-        if not 0 < count <= MAX_COUNT or len(root) != 32:
-            raise InvalidInput(f"the run {lineage!r:.200} needs a count above 0 and a 32-byte root")
-    return {_path(lineage, top): summary for lineage, summary in runs.items()}
-
-
-def _path(lineage: str, top: str) -> Path:
-    if not is_under(check_lineage(lineage), top):
-        raise InvalidInput(f"{lineage} is not under {top}")
-    return tuple(lineage[len(top) :].split("/")[1:])
-
-
-def _is_digest(value: bytes) -> bool:
-    return len(value) == 32 and value != EMPTY
-
-
-def _require(holds: bool, fault: str) -> None:
-    if not holds:
-        raise BadProof(f"a census proof {fault}")

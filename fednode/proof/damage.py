@@ -9,15 +9,13 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import chain, takewhile
 
 from fednode.errors import FednodeError
 from fednode.graph import hashing
-from fednode.graph.hashing import Algorithm
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
-from fednode.tlog.checkpoint import Checkpoint
+from fednode.proof.verify.sections import FailedSection
 from fednode.tlog.merkle import HASH_BYTES, cut, leaf_hash, node_hash, root_of
 from fednode.v1 import bundle_pb2 as pb
 
@@ -31,25 +29,6 @@ _TEXT = range(0x20, 0x7F)
 
 _Range = tuple[int, int]
 _Change = Callable[[int], Iterable[int]]
-
-
-@dataclass(frozen=True)
-class FailedSection:
-    checkpoint: Checkpoint
-    partition: str
-    algorithm: Algorithm
-    leaves: Mapping[int, bytes]
-    # By index. One that seems to be of a newer format is only bytes.
-    headers: Mapping[int, Header | bytes]
-    proof: Sequence[bytes]
-    is_anchor: bool
-
-    def name(self, index: int) -> str:
-        return entry_name(index, self.is_anchor and index == self.checkpoint.size - 1)
-
-
-def entry_name(index: int, is_census: bool) -> str:
-    return f"entry {index:,} (the anchor's census)" if is_census else f"entry {index:,}"
 
 
 def locate(

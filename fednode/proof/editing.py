@@ -13,11 +13,12 @@ from fednode.files import StrPath, opened, replacing
 from fednode.graph.limits.allowance import limited
 from fednode.graph.names import is_reserved
 from fednode.graph.refs import Ref
+from fednode.proof import bundle
+from fednode.proof.asked import Given, parse_targets
 from fednode.proof.redaction.narrowing import Narrowing
 from fednode.proof.redaction.outline import Outline
-from fednode.proof.verify import bundle
 from fednode.proof.verify.completeness import at_and_above
-from fednode.proof.verify.expectations import Given, Target, parse_targets
+from fednode.proof.verify.expectations import Target
 from fednode.proof.verify.spool import Spool
 
 

@@ -12,14 +12,11 @@ from fednode.admission.policy_fields import PolicyFields
 from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.graph.refs import Ref
-from fednode.proof.census import RunSummary
+from fednode.proof.verify.census_proofs import RunSummary
+from fednode.proof.verify.findings import INSUFFICIENT, INVALID, UNTRUSTED, VERIFIED
+from fednode.proof.verify.periods import Period
 from fednode.trust.heads import VerifiedHead
 from fednode.v1 import node_pb2 as pb
-
-VERIFIED = "verified"
-INVALID = "invalid"
-INSUFFICIENT = "insufficient"
-UNTRUSTED = "untrusted"
 
 EXIT_CODES = {VERIFIED: 0, INVALID: 1, INSUFFICIENT: 3, UNTRUSTED: 4}
 
@@ -47,23 +44,6 @@ class Timestamp:
 
     def to_json(self) -> dict[str, Any]:
         return {"origin": self.origin, "size": self.size, "time": _utc(self.time)}
-
-
-@dataclass(frozen=True)
-class Period:
-    """Every run under a lineage that gained a node between two censuses, and how many."""
-
-    lineage: str
-    partition: str
-    # None for the start of the log.
-    start: datetime | None
-    end: datetime
-    # Otherwise the times are by the owner's own clock.
-    witnessed: bool
-    runs: dict[str, int]
-
-    def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"start": self.start and _utc(self.start), "end": _utc(self.end)}
 
 
 @dataclass(frozen=True)
@@ -149,7 +129,7 @@ class Report:
             "convicted": self.convicted,
             "listed": {lineage: run.count for lineage, run in self.listed.items()},
             "listed_under": self.listed_under,
-            "periods": [period.to_json() for period in self.periods],
+            "periods": list(map(_period_view, self.periods)),
             "absent": self.absent,
             "runs": self.runs,
             "closed": self.closed,
@@ -198,3 +178,7 @@ def _head_view(head: VerifiedHead) -> dict[str, Any]:
         "cosigned": dict(sorted(head.cosigned.items())),
         "quorum": head.quorum,
     }
+
+
+def _period_view(period: Period) -> dict[str, Any]:
+    return vars(period) | {"start": period.start and _utc(period.start), "end": _utc(period.end)}

@@ -3,45 +3,44 @@
 Invariant: whatever the bundle holds, the result is a verdict. Only an unreadable file, a
 wrong `expect`, a newer format, a limit or a want of memory raises.
 docs/formats/bundle.md lists every check.
+
+Invariant: `verify/` decides authenticity and completeness, and what is added here can only make its
+verdict worse. `BundleReading.judge` is where the two meet.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import datetime
 from os import PathLike
 from typing import TYPE_CHECKING, BinaryIO, Unpack
 
-from fednode.errors import BadFile, Untrusted
+from fednode.errors import BadFile
 from fednode.files import StrPath, opened
 from fednode.graph import kinds
+from fednode.graph.fields.large_json import check_in_pieces
 from fednode.graph.header import Header
-from fednode.graph.limits.allowance import Raised, current, limited
+from fednode.graph.limits.allowance import Raised, limited
 from fednode.graph.names import own_lineage
 from fednode.graph.node import Node
 from fednode.graph.refs import Ref
-from fednode.graph.times import SECOND, to_datetime
-from fednode.graph.validate import MAX_TIME
 from fednode.proof.anchors import read_anchor
-from fednode.proof.erasures import check_erasures
-from fednode.proof.report import INVALID, UNTRUSTED, VERIFIED, Report
-from fednode.proof.rerun.decisions import check_decisions
+from fednode.proof.asked import Asked, expected_of
+from fednode.proof.bundle import weigh
+from fednode.proof.damage import locate
+from fednode.proof.report import Report
+from fednode.proof.rerun.decisions import Decisions, check_decisions
+from fednode.proof.rerun.standing import Standing
+from fednode.proof.rerun.subjects import check_erasures, check_subjects
 from fednode.proof.timestamps.coverage import check_timestamps
 from fednode.proof.timestamps.tokens import read_roots
-from fednode.proof.verify.bundle import read_records, weigh
-from fednode.proof.verify.completeness import Completeness
-from fednode.proof.verify.continuity import check_age, check_since
-from fednode.proof.verify.evidence import Evidence, Section
-from fednode.proof.verify.expectations import Asked, Expected, Population, check_ancestry
-from fednode.proof.verify.findings import Fault, Findings
-from fednode.proof.verify.governance import Governance
-from fednode.proof.verify.links import check_links, check_witnesses
-from fednode.proof.verify.periods import openings, periods_of
-from fednode.proof.verify.sections import Reader
-from fednode.proof.verify.standing import Standing
-from fednode.trust.federation import Federation, naming
+from fednode.proof.verify.evidence import Evidence
+from fednode.proof.verify.expectations import Expected
+from fednode.proof.verify.findings import INVALID, UNTRUSTED, VERIFIED, Findings, worst
+from fednode.proof.verify.sections import NotInLog, Reader
+from fednode.proof.verify.verdict import Judgement, judge
+from fednode.proof.wording import in_words
+from fednode.trust.federation import Federation
 from fednode.trust.heads import VerifiedHead
 
 if TYPE_CHECKING:
@@ -78,7 +77,7 @@ def examine(
     """The report, and what it rests on. That is proven only if the report shows nodes."""
     federation = trust if isinstance(trust, Federation) else Federation.read(trust)
     kept, roots = read_anchors(since), read_roots(timestamp_root)
-    expected = Expected.of(**asked)
+    expected = expected_of(**asked)
     with limited(limits) as allowance, opened(path) as stream:
         try:
             weigh(stream, allowance)
@@ -100,139 +99,94 @@ def verify_stream(
     roots: Sequence[Certificate] = (),
     **asked: Unpack[Asked],
 ) -> Report:
-    expected = Expected.of(**asked)
+    expected = expected_of(**asked)
     with limited():
         return read_bundle(stream, federation).judge(expected, since, roots)
 
 
+def read_bundle(stream: BinaryIO, federation: Federation) -> BundleReading:
+    reader = Reader(stream, federation, check_in_pieces)
+    located = None
+    if isinstance(reader.fault, NotInLog):
+        earlier = (node.header for node in reader.evidence.nodes.values())
+        located = locate(reader.fault.section, earlier, reader.unread())
+    return BundleReading(reader, located)
+
+
 @dataclass(frozen=True)
-class Reading:
+class BundleReading:
     """The first half of a verification: each record is checked against the head of its section."""
 
-    pinned: Federation
     reader: Reader
-    findings: Findings
-    cut_short: bool
+    # For a failed inclusion proof, what was altered and in which node, if that could be found.
+    damage: tuple[str, Ref | None] | None
 
     @property
     def is_sound(self) -> bool:
         """So far. Only `judge` gives a verdict."""
-        return self.findings.verdict == VERIFIED
+        return self.reader.findings.verdict == VERIFIED
 
     def judge(
         self, expected: Expected, since: Sequence[bytes] = (), roots: Sequence[Certificate] = ()
     ) -> Report:
-        """The second half, for one call only: it adds to the findings."""
-        reader, findings = self.reader, self.findings
-        findings.demand = expected.demand
-        if self.cut_short:
-            convicted = reader.fork.larger.origin if reader.fork else None
-            return Report(findings.verdict, findings.failures, convicted=convicted)
-        if findings.verdict != UNTRUSTED:
-            for note in since:
-                check_since(_kept(note, self.pinned, reader.federation), reader.evidence, findings)
-            if expected.not_before is not None:
-                check_age(_true_as_of(reader.evidence), expected.not_before, findings)
-        return _judge(reader.evidence, reader.federation, expected, roots, findings)
+        """The second half, for one call only."""
+        core, evidence = judge(self.reader, expected, since), self.reader.evidence
+        if self.reader.fault:
+            return self._cut_short(core.verdict)
 
+        # These checks get findings of their own, and never the core's.
+        added = Findings()
+        added.demand = expected.demand
+        check_subjects(evidence, added)
+        check_erasures(evidence, added)
+        standing = Standing(evidence, core.complete, core.required)
+        decisions = check_decisions(evidence, core.runs, standing, added)
+        timestamps = check_timestamps(evidence, roots, added)
+        verdict = worst(core.verdict, added.verdict)
 
-def read_bundle(stream: BinaryIO, federation: Federation) -> Reading:
-    findings = Findings()
-    reader = Reader(federation, findings)
-    try:
-        reader.read(read_records(stream, current()))
-    except Fault as fault:
-        findings.invalid(fault.code, fault.ref, str(fault))
-        return Reading(federation, reader, findings, cut_short=True)
-    return Reading(federation, reader, findings, cut_short=False)
+        noted = (*self.reader.findings.noted.items(), *added.noted.items())
+        failures, not_checked = in_words(noted, expected.demand)
+        if verdict in (INVALID, UNTRUSTED):
+            return Report(verdict, failures)
+        unread = not roots and any(section.tokens for section in evidence.sections)
+        report = Report(
+            verdict, failures, not_checked, timestamps=timestamps, unread_timestamp=unread
+        )
+        return _with_what_is_proven(report, evidence, core, decisions, expected)
 
-
-def _kept(note: bytes, pinned: Federation, extended: Federation) -> VerifiedHead:
-    """By the pin first, so that a later manifest cannot disown an anchor that the auditor holds."""
-    with naming("the anchor to extend"):
-        with suppress(Untrusted):
-            return pinned.check_head(note)
-        return extended.check_head(note)
-
-
-def _true_as_of(evidence: Evidence) -> datetime | None:
-    earlier = openings(evidence)
-    anchored = [one for one in evidence.sections if one.census is not None and one not in earlier]
-    dated = [one for one in anchored or evidence.sections if one.witnessed]
-    times = [time for section in dated if (time := _time_of(section)) is not None]
-    return to_datetime(min(*times, MAX_TIME)) if dated and len(times) == len(dated) else None
-
-
-def _judge(
-    evidence: Evidence,
-    federation: Federation,
-    expected: Expected,
-    roots: Sequence[Certificate],
-    findings: Findings,
-) -> Report:
-    tops = sorted({top for section in evidence.sections for top in section.listings})
-    if findings.verdict == UNTRUSTED:
-        # The nodes that they open may be under the head that was not vouched for.
-        evidence.histories.clear()
-    elif not (evidence.nodes or tops):
-        findings.invalid("proves-nothing", None, "the bundle shows no node and lists no run")
-    governed = _note_governance(evidence, expected, findings)
-    missing = check_links(evidence, governed, findings)
-    check_erasures(evidence, findings)
-    governance = Governance(evidence, findings)
-    runs = Completeness(evidence, findings)
-    population = Population(federation, runs, findings)
-    required = governance.require(expected.governance, findings)
-    complete = {header.ref for headers in runs.whole.values() for header in headers}
-    for target in expected.whole:
-        if isinstance(target, Ref):
-            complete |= check_ancestry(target, evidence, runs, findings)
-            required.add(target)
+    def _cut_short(self, verdict: str) -> Report:
+        findings, fork = self.reader.findings, self.reader.fork
+        if self.damage:
+            message, ref = self.damage
+            located = Findings()
+            located.invalid("inclusion", ref, message)
+            others = {one: refs for one, refs in findings.noted.items() if one.code != "inclusion"}
+            noted = others | located.noted
         else:
-            required |= population.require_whole(target)
-    standing = Standing(evidence, complete | required, required)
-    decisions = check_decisions(evidence, runs, standing, findings)
-    timestamps = check_timestamps(evidence, roots, findings)
-    periods = periods_of(evidence, expected.bounds, population.answering(expected.runs), findings)
-    if findings.verdict in (INVALID, UNTRUSTED):
-        return Report(findings.verdict, findings.failures)
+            noted = findings.noted
+        failures, _ = in_words(noted.items(), findings.demand)
+        return Report(verdict, failures, convicted=fork.larger.origin if fork else None)
 
-    for lineage in expected.runs:
-        population.require_list(lineage)
-    for lineage in expected.absent:
-        population.require_absent(lineage)
-    check_witnesses(evidence, required, findings)
-    standing.note_selection(findings)
+
+def _with_what_is_proven(
+    report: Report, evidence: Evidence, core: Judgement, decisions: Decisions, expected: Expected
+) -> Report:
+    tops = {top for section in evidence.sections for top in section.listings}
     unasked = _unasked(decisions.policies, tops, expected)
-    asked = sorted({*tops, *expected.runs, *expected.absent} - unasked)
-    listed_under = [lineage for lineage in asked if population.is_listed(lineage)]
-    settles = listed_under or (runs.listed and not runs.resumed_at)
-    if findings.verdict == VERIFIED and not (evidence.nodes or settles):
-        # Its only claim is a list, which the partitions that it speaks for cannot settle.
-        for lineage in tops:
-            population.require_list(lineage)
-    whole = {
-        lineage: headers
-        for lineage, headers in sorted(runs.whole.items())
-        if lineage not in unasked
-        and not runs.began_before_gap(evidence.nodes[headers[0].ref].log, lineage)
-    }
+    whole = {name: headers for name, headers in core.whole.items() if name not in unasked}
     closed = _closed(whole)
     anchored = [section for section in evidence.sections if section.census is not None]
-    not_checked = findings.not_checked
     unallowed = replace(expected.demand, allow=frozenset())
-    return Report(
-        findings.verdict,
-        findings.failures,
-        not_checked,
+    return replace(
+        report,
         nodes=_nodes(evidence),
-        as_of=_true_as_of(evidence),
+        as_of=core.as_of,
         anchors=_in_order(s.log.heads[s.heads[0].size] for s in anchored),
         heads=_in_order(head for log in evidence.logs.values() for head in log.heads.values()),
-        listed={name: run for name, run in sorted(runs.listed.items()) if name not in unasked},
+        listed={name: run for name, run in sorted(core.runs.listed.items()) if name not in unasked},
         runs=list(whole),
         closed=closed,
-        missing=missing,
+        missing=core.missing,
         decisions=decisions.count,
         rechecked_refs=frozenset(map(str, decisions.same)),
         policies={
@@ -240,16 +194,14 @@ def _judge(
             for partition, ids in sorted(decisions.policies.items())
             if ids
         },
-        allowed=sorted({one.code for one in not_checked if unallowed.refuses(one.code)}),
-        timestamps=timestamps,
-        unread_timestamp=not roots and any(section.tokens for section in evidence.sections),
-        listed_under=listed_under,
-        periods=periods,
-        absent=[lineage for lineage in listed_under if population.is_absent(lineage)],
+        allowed=sorted({one.code for one in report.not_checked if unallowed.refuses(one.code)}),
+        listed_under=[lineage for lineage in core.listed_under if lineage not in unasked],
+        periods=core.periods,
+        absent=[lineage for lineage in core.absent if lineage not in unasked],
         last_outcomes=_last_outcomes(whole, closed),
-        not_started=sorted(population.not_started),
-        governance=governance,
-        governed=governance.subjects(expected.governance),
+        not_started=core.not_started,
+        governance=core.governance,
+        governed=core.governance.subjects(expected.governance),
     )
 
 
@@ -280,16 +232,6 @@ def _nodes(evidence: Evidence) -> list[Node]:
     return list(listed.values())
 
 
-def _time_of(section: Section) -> int | None:
-    own = section.heads[0]
-    if section.census is not None and not own.quorum:
-        return section.census.core.time
-    # A later head's cosignatures do not date an old census, and its own time is the owner's word.
-    heads = section.heads if section.census is None else [own]
-    times = (head.as_of * SECOND for head in heads if head.has_quorum and head.as_of is not None)
-    return min(times, default=None)
-
-
 def _in_order(heads: Iterable[VerifiedHead]) -> list[VerifiedHead]:
     distinct = {(head.partition, head.generation, head.size): head for head in heads}
     return [distinct[key] for key in sorted(distinct)]
@@ -312,17 +254,3 @@ def _last_outcomes(whole: Mapping[str, list[Header]], closed: Collection[str]) -
         for header in headers
         if header.core.kind == kinds.OUTCOME
     }
-
-
-def _note_governance(evidence: Evidence, expected: Expected, findings: Findings) -> set[Ref]:
-    """Returns the nodes that the note speaks for."""
-    governed = {ref for ref in expected.governance if ref in evidence.nodes}
-    if evidence.histories:
-        governed.update(
-            ref
-            for ref, node in evidence.nodes.items()
-            if node.header.envelope.history in evidence.histories
-        )
-    for ref in sorted(governed):
-        findings.gap("governance", ref, owner="its owners")
-    return governed

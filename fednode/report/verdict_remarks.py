@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from fednode.proof.failures import DAMAGED
+from fednode.proof.wording import DAMAGED
 from fednode.report.wording import count, in_utc
 
 if TYPE_CHECKING:
-    from fednode.proof.report import Finding, Period, Report
+    from fednode.proof.report import Finding, Report
+    from fednode.proof.verify.periods import Period
 
 
 class Remark(NamedTuple):

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from fednode.proof.gaps import GAPS
+from fednode.proof.wording import GAPS
 from tests.js import stories
 from tests.js.comparison import Case, agreed
 from tests.js.stories import STORIES, WORLD, tell

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from fednode.proof.failures import FAILURES
-from fednode.proof.gaps import GAPS
+from fednode.proof.verify.findings import GAP_KINDS
+from fednode.proof.wording import FAILURES
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/formats/bundle.md").read_text()
@@ -15,7 +15,7 @@ def rows(*kinds):
 
 
 def test_the_page_has_each_gap_with_its_kind():
-    assert rows("chosen", "owed") == {(code, gap.kind) for code, gap in GAPS.items()}
+    assert rows("chosen", "owed") == set(GAP_KINDS.items())
 
 
 def test_the_page_has_each_failure_with_its_verdict():
@@ -34,4 +34,4 @@ def test_javascript_sorts_each_gap_as_we_do():
     source = (ROOT / "tests/js/findings.js").read_text()
     lists = re.findall(r"const (OWED|CHOSEN) = \[(.*?)\]", source, re.DOTALL)
     kinds = {code: kind.lower() for kind, text in lists for code in re.findall('"(.+?)"', text)}
-    assert kinds == {code: gap.kind for code, gap in GAPS.items()}
+    assert kinds == GAP_KINDS

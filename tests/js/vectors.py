@@ -11,6 +11,7 @@ from fednode.graph.hashing import algorithm_named
 from fednode.graph.header import Header
 from fednode.proof import census
 from fednode.proof.verifier import verify_stream
+from fednode.proof.verify.census_proofs import RunSummary
 from fednode.tlog.checkpoint import Checkpoint, cosigned_at
 from fednode.tlog.keys import VerifierKey
 from fednode.tlog.merkle import leaf_hash, root_of, verify_extends
@@ -67,7 +68,7 @@ def consistencies(earlier, later, hashes):
 
 
 def censuses(partition, runs):
-    summaries = {run["lineage"]: census.RunSummary(run["count"], raw(run["root"])) for run in runs}
+    summaries = {run["lineage"]: RunSummary(run["count"], raw(run["root"])) for run in runs}
     return census.update(None, census.EMPTY_CENSUS, partition, summaries)[0].hex()
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import fednode
-from fednode.proof.verify.bundle import MAGIC, encode
+from fednode.proof.bundle import encode
+from fednode.proof.verify.framing import MAGIC
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import Note
 from fednode.trust.text import TITLE

@@ -6,7 +6,8 @@ import pytest
 from fednode.errors import BadProof, InvalidInput, Malformed
 from fednode.graph.names import is_under
 from fednode.graph.wire import parse_exact
-from fednode.proof.census import EMPTY_CENSUS, RunSummary, check, prove, update
+from fednode.proof.census import EMPTY_CENSUS, prove, update
+from fednode.proof.verify.census_proofs import RunSummary, check_census
 from fednode.v1 import bundle_pb2 as pb
 
 TOP = "bank.example"
@@ -64,7 +65,7 @@ def test_every_root_agrees_with_the_model_and_stays_provable(seed):
         past.append((root, runs))
     for root, runs in past:
         for asked in (some_lineage(rng) for _ in range(15)):
-            listed = check(prove(store.__getitem__, root, TOP, asked), root, TOP)
+            listed = check_census(prove(store.__getitem__, root, TOP, asked), root, TOP)
             assert listed == {name: run for name, run in runs.items() if is_under(name, asked)}
 
 
@@ -94,7 +95,7 @@ def test_a_lineage_above_the_partition_lists_all_of_it():
     runs = {"bank.example/eu/a": RunSummary(1, ZERO)}
     root, store = update(None, EMPTY_CENSUS, "bank.example/eu", runs)
     proof = prove(store.__getitem__, root, "bank.example/eu", "bank.example")
-    assert check(proof, root, "bank.example/eu") == runs
+    assert check_census(proof, root, "bank.example/eu") == runs
 
 
 def variants(proof):
@@ -130,7 +131,7 @@ def test_only_one_proof_of_a_lineage_is_accepted(asked):
     proof = prove(store.__getitem__, root, TOP, f"{TOP}/{asked}")
     for other in variants(proof):
         try:
-            check(other, root, TOP)
+            check_census(other, root, TOP)
         except BadProof:
             continue
         assert other == prove(store.__getitem__, root, TOP, other.lineage)
@@ -143,7 +144,7 @@ def test_a_present_run_cannot_pass_as_the_other_entry():
         other_key=sha256(b"a").digest(), other_value=model_root(runs, f"{TOP}/a")
     )
     with pytest.raises(BadProof, match="absent name's place"):
-        check(pb.CensusProof(lineage=f"{TOP}/a", levels=[level]), root, TOP)
+        check_census(pb.CensusProof(lineage=f"{TOP}/a", levels=[level]), root, TOP)
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,8 @@ from fednode.admission.policy_fields import policy_values
 from fednode.errors import InvalidInput
 from fednode.graph.envelope import seal
 from fednode.proof.editing import narrow
-from fednode.proof.failures import FAILURES
-from fednode.proof.gaps import GAPS
-from fednode.proof.verify.findings import Findings
+from fednode.proof.verify.findings import GAP_KINDS, Findings
+from fednode.proof.wording import FAILURES, GAPS
 from tests.support.logs import RUN, check, codes, outcome, to_bytes
 
 LIMIT = """\
@@ -47,12 +46,12 @@ def test_nothing_is_reported_without_its_words_and_its_kind():
         path.read_text() for path in Path(fednode.__file__).parent.glob("proof/**/*.py")
     )
     gaps = re.findall(r'\.gap\(\s*"([\w-]+)"|_gap\(node, "([\w-]+)"', source)
-    assert {"".join(pair) for pair in gaps} <= GAPS.keys()
+    assert {"".join(pair) for pair in gaps} <= GAPS.keys() == GAP_KINDS.keys()
     failures = re.findall(
         r'(?:\.invalid|\.untrusted|\.insufficient|Fault|_failing)\(\s*"([\w-]+)"', source
     )
     assert len(failures) > 40 and set(failures) <= FAILURES.keys()
-    for words in (*FAILURES.values(), *(gap.words for gap in GAPS.values())):
+    for words in (*FAILURES.values(), *GAPS.values()):
         assert re.search(r"\b[Aa]sk\b", words) and words.count(". ") >= 1, words
 
 

@@ -8,9 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from fednode.errors import FednodeError, NewerFormat
+from fednode.proof.bundle import encode
 from fednode.proof.verifier import verify, verify_stream
-from fednode.proof.verify.bundle import MAGIC, encode, read_records
 from fednode.proof.verify.completeness import under
+from fednode.proof.verify.framing import MAGIC, read_records
 from fednode.trust.federation import Federation
 from tests.support.logs import RUN, Owner, check, codes, to_bytes
 

@@ -6,7 +6,7 @@ import pytest
 
 import fednode
 from fednode.graph.header import Header
-from fednode.proof.verify.bundle import read_records
+from fednode.proof.verify.framing import read_records
 
 
 class Audit:

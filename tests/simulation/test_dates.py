@@ -16,8 +16,8 @@ from fednode.partition.auth.caller import THE_OWNER
 from fednode.partition.census import take_census
 from fednode.partition.disclosure import bundle as disclosure
 from fednode.partition.disclosure.scope import Terms
+from fednode.proof import bundle
 from fednode.proof.bundle_request import RUNS, Ask
-from fednode.proof.verify import bundle
 from fednode.proof.verify.periods import Bounds
 from fednode.store.schema import DATED_ANCHOR
 from fednode.tlog.checkpoint import cosigned_at

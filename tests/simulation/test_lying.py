@@ -12,9 +12,9 @@ import pytest
 
 from fednode.admission import partial_replay
 from fednode.errors import FednodeError
-from fednode.proof import gaps
 from fednode.proof.editing import narrow
 from fednode.proof.rerun import decisions
+from fednode.proof.verify.findings import CHOSEN, GAP_KINDS
 from tests.simulation import lying_oracle as oracle
 from tests.simulation.lying import SELECTIONS, Selected, cases, recorded, seeds
 from tests.simulation.lying_referee import FalseVerdictError, judged
@@ -93,7 +93,7 @@ def test_a_seed_gives_the_same_bundles():
 )
 def test_it_catches_an_owed_gap_that_is_taken_as_chosen(monkeypatch, code, name):
     verdicts(every_cut(name, ["run"]))
-    monkeypatch.setitem(gaps.GAPS, code, gaps.GAPS[code]._replace(kind=gaps.CHOSEN))
+    monkeypatch.setitem(GAP_KINDS, code, CHOSEN)
     with pytest.raises(FalseVerdictError):
         verdicts(every_cut(name, ["run"]))
 

@@ -24,8 +24,9 @@ from fednode.graph.hashing import algorithm_named
 from fednode.graph.names import delegated_lineage, own_lineage
 from fednode.graph.times import SECOND
 from fednode.proof import census
+from fednode.proof.bundle import encode
 from fednode.proof.verifier import verify_stream
-from fednode.proof.verify.bundle import encode
+from fednode.proof.verify.census_proofs import RunSummary
 from fednode.tlog.merkle import leaf_hash, memory_reader, root_of
 from fednode.tlog.proving import consistency_proof, multi_proof
 from fednode.v1 import bundle_pb2 as bundle
@@ -53,7 +54,7 @@ def outcome(report):
 
 
 def summary(headers):
-    return census.RunSummary(len(headers), root_of([leaf_hash(h.ref.id) for h in headers]))
+    return RunSummary(len(headers), root_of([leaf_hash(h.ref.id) for h in headers]))
 
 
 class Owner:

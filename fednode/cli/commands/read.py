@@ -266,7 +266,7 @@ def why(
 
     With --bundle, the exit code is that of `fednode verify`.
     """
-    from fednode.proof.report import INVALID, UNTRUSTED
+    from fednode.proof.verify.findings import INVALID, UNTRUSTED
     from fednode.report.why.explanation import explain_from_bundle, explain_from_peer
     from fednode.report.why.prose import in_words
 

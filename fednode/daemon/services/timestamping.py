@@ -11,7 +11,8 @@ import trio
 from fednode.errors import Closed, FednodeError, NoAnswer
 from fednode.federation.coordinator import Coordinator
 from fednode.peer.open import OpenPeer
-from fednode.proof.timestamps.tokens import UnsupportedToken, check_answer, require_library
+from fednode.proof.timestamps.tokens import check_answer, require_library
+from fednode.proof.timestamps.unsupported import UnsupportedToken
 from fednode.rpc import http
 from fednode.store.tables.log import SINK
 from fednode.tlog.checkpoint import Checkpoint

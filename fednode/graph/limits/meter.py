@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from typing import Protocol
 
 
-class Meter(Protocol):
+class CostMeter(Protocol):
     def read(self, size: int) -> None: ...
 
     def hold(self, memory: int, nodes: int = 0) -> None: ...
@@ -20,7 +20,7 @@ class Meter(Protocol):
     def lacked_memory(self, what: str) -> None: ...
 
 
-METER: ContextVar[Meter | None] = ContextVar("fednode_meter", default=None)
+METER: ContextVar[CostMeter | None] = ContextVar("fednode_meter", default=None)
 
 
 def check_time() -> None:

@@ -16,6 +16,7 @@ from fednode.partition.commit.indexing import ERASED, leave_marks, stop_waiting
 from fednode.partition.fsck.report import FsckReport, require
 from fednode.partition.restore import lost_history
 from fednode.proof import census
+from fednode.proof.verify.census_proofs import RunSummary
 from fednode.store.tables import backlog, runs
 from fednode.store.tables.log import LOWEST_STORED_LEVEL
 from fednode.store.tables.nodes import NodeEntry
@@ -68,7 +69,7 @@ class ExpectedTrees:
         grown = {name: self.runs[name] for name in self._grown}
         before, self._census_root, self._grown = self._census_root, stated.root, set()
         self._counted.update((name, run.to_bytes()) for name, run in grown.items())
-        summaries = {name: census.RunSummary(run.size, run.root()) for name, run in grown.items()}
+        summaries = {name: RunSummary(run.size, run.root()) for name, run in grown.items()}
         root, records = census.update(tables.census.record, before, tables.partition, summaries)
         require(
             (root, entry.position) == (stated.root, stated.size), "the census miscounts the log"

@@ -20,9 +20,9 @@ from fednode.partition import compaction, query
 from fednode.partition.auth.caller import Caller
 from fednode.partition.disclosure.scope import Terms
 from fednode.partition.disclosure.withheld_values import under_grant
+from fednode.proof import bundle
 from fednode.proof.bundle_request import Ask, Only
 from fednode.proof.redaction.withholding import Withholding
-from fednode.proof.verify import bundle
 from fednode.rpc.credentials import Grant
 from fednode.rpc.declarations import Needs
 from fednode.rpc.methods import Service

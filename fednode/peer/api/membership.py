@@ -14,7 +14,7 @@ from fednode.graph.user_input import typed_lineage
 from fednode.partition import query
 from fednode.partition.auth.caller import OPERATOR, Caller
 from fednode.partition.restore import confirmation, lost_history
-from fednode.proof.verify import bundle
+from fednode.proof import bundle
 from fednode.trust.drafting import Draft
 from fednode.trust.manifest import log_origin
 from fednode.v1 import api_pb2 as api

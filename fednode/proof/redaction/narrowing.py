@@ -15,11 +15,11 @@ from fednode.proof import census
 from fednode.proof.redaction.outline import Outline, Part
 from fednode.proof.redaction.owed import Owed
 from fednode.proof.redaction.withholding import Withholding
-from fednode.proof.verify import bundle
+from fednode.proof.rerun.standing import background_of
 from fednode.proof.verify.completeness import at_and_above
-from fednode.proof.verify.expectations import Target
+from fednode.proof.verify.expectations import Target, relied_on
+from fednode.proof.verify.framing import read_records
 from fednode.proof.verify.governance import event_hash, reachable
-from fednode.proof.verify.standing import background_of, relied_on
 from fednode.tlog.proving import narrowed_multi
 from fednode.v1 import bundle_pb2 as pb
 from fednode.v1.node_pb2 import Body
@@ -46,7 +46,7 @@ class Narrowing:
     def records(self, stream: BinaryIO) -> Iterator[pb.Record]:
         sections = zip(self._outline.parts, self.proofs, strict=True)
         stays = True
-        for record in bundle.read_records(stream):
+        for record in read_records(stream):
             if record.HasField("head"):
                 part, proofs = next(sections)
                 kept = {index for index, one in part.entries.items() if one.ref in self.kept}

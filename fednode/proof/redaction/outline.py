@@ -13,8 +13,8 @@ from fednode.graph.commitments import check_opening
 from fednode.graph.header import Header
 from fednode.graph.limits.allowance import current
 from fednode.graph.refs import Ref
-from fednode.proof import census
-from fednode.proof.verify.bundle import read_records
+from fednode.proof.verify.census_proofs import check_census
+from fednode.proof.verify.framing import read_records
 from fednode.proof.verify.governance import digest_of
 from fednode.proof.verify.spool import Span, Spool
 from fednode.tlog.checkpoint import Checkpoint
@@ -88,7 +88,7 @@ class Outline:
         elif kind == "census":
             if part.anchor is None:
                 raise Malformed("a census proof follows a head that has no census")
-            census.check(record.census, part.anchor.core.census.root, part.anchor.ref.partition)
+            check_census(record.census, part.anchor.core.census.root, part.anchor.ref.partition)
             part.proofs.append(record.census)
 
     def _add_entry(self, part: Part, entry: pb.Entry) -> None:

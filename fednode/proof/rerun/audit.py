@@ -17,7 +17,8 @@ from fednode.graph.limits.allowance import Raised, limited
 from fednode.graph.limits.meter import check_time
 from fednode.graph.node import Node
 from fednode.graph.refs import Ref
-from fednode.proof.report import EXIT_CODES, INSUFFICIENT, INVALID, Report
+from fednode.proof.asked import Asked
+from fednode.proof.report import EXIT_CODES, Report
 from fednode.proof.rerun.own_rules import (
     FAILED,
     NOT_JUDGED,
@@ -31,8 +32,7 @@ from fednode.proof.rerun.own_rules import (
 from fednode.proof.verifier import examine
 from fednode.proof.verify.completeness import Completeness
 from fednode.proof.verify.evidence import Evidence
-from fednode.proof.verify.expectations import Asked
-from fednode.proof.verify.findings import Findings
+from fednode.proof.verify.findings import INSUFFICIENT, INVALID, Findings
 from fednode.trust.federation import Federation
 
 _WORST_FIRST = (FAILED, NOT_JUDGED, WARNED)

@@ -31,10 +31,10 @@ from fednode.graph.header import Header
 from fednode.graph.limits.meter import check_time
 from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
+from fednode.proof.rerun.standing import Standing
 from fednode.proof.verify.completeness import Completeness
 from fednode.proof.verify.evidence import Evidence, Log, Shown
 from fednode.proof.verify.findings import Findings
-from fednode.proof.verify.standing import Standing
 from fednode.v1 import node_pb2 as pb
 
 _Cites = dict[tuple[str, str], bytes]

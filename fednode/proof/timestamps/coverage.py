@@ -10,7 +10,8 @@ from fednode.errors import BadProof, Untrusted
 from fednode.graph.limits.meter import check_time
 from fednode.graph.refs import Ref
 from fednode.proof.report import Timestamp
-from fednode.proof.timestamps.tokens import UnsupportedToken, check_token
+from fednode.proof.timestamps.tokens import check_token
+from fednode.proof.timestamps.unsupported import UnsupportedToken
 from fednode.proof.verify.evidence import Evidence, Section
 from fednode.proof.verify.findings import Findings
 from fednode.tlog.checkpoint import Checkpoint

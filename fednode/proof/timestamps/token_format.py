@@ -12,7 +12,7 @@ from cryptography.exceptions import InvalidSignature
 
 from fednode.errors import BadProof, Untrusted
 from fednode.proof.timestamps.token_trust import check_signature
-from fednode.proof.timestamps.tokens import UnsupportedToken
+from fednode.proof.timestamps.unsupported import UnsupportedToken
 
 _GRANTED = (0, 1)  # The second is grantedWithMods.
 _HASHES = ("sha224", "sha256", "sha384", "sha512", "sha3_224", "sha3_256", "sha3_384", "sha3_512")

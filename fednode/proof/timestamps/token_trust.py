@@ -34,7 +34,7 @@ from pyhanko_certvalidator.sig_validate import (
 )
 
 from fednode.errors import Untrusted
-from fednode.proof.timestamps.tokens import UnsupportedToken
+from fednode.proof.timestamps.unsupported import UnsupportedToken
 
 # Certificates that all issue one another make more paths than could ever be tried.
 _MOST_ISSUERS_TRIED = 256

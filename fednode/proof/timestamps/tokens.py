@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from fednode.errors import BadFile, BadProof, FednodeError, MissingExtra
 from fednode.files import StrPath, read_bytes
+from fednode.proof.timestamps.unsupported import UnsupportedToken
 
 if TYPE_CHECKING:
     from cryptography.x509 import Certificate
@@ -20,10 +21,6 @@ if TYPE_CHECKING:
 MAX_TOKEN_BYTES = 2**16
 
 _MAX_ROOTS_BYTES = 2**20
-
-
-class UnsupportedToken(Exception):
-    """It needs an algorithm that is unknown here, or too weak. It may still be honest."""
 
 
 def require_library() -> None:

@@ -10,7 +10,7 @@ from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.limits.meter import check_time
 from fednode.graph.validate import MAX_COUNT
-from fednode.proof.census import RunSummary
+from fednode.proof.verify.census_proofs import RunSummary
 from fednode.proof.verify.continuity import generation_name
 from fednode.proof.verify.evidence import Evidence, Log, Section
 from fednode.proof.verify.findings import Findings

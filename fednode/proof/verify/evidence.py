@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
-from fednode.admission.case import Folds
 from fednode.graph.header import Header
 from fednode.graph.limits.meter import check_time
 from fednode.graph.refs import Ref
-from fednode.proof.census import RunSummary
+from fednode.proof.verify.census_proofs import RunSummary
 from fednode.proof.verify.findings import Fault
 from fednode.proof.verify.spool import Span, Spool
 from fednode.tlog.checkpoint import Checkpoint
@@ -115,7 +115,8 @@ class Evidence:
         self.histories: dict[bytes, bundle.History] = {}
         self._logs_of: dict[str, list[Log]] = {}
         self.spool = Spool()
-        self.folds: Folds = {}
+        # Never read here: those who make decisions again keep their work on plans in it.
+        self.folds: dict[Ref, Any] = {}
         self._openings: dict[bytes, list[Span]] = {}
         self._by_seq: dict[tuple[str, str, int], Header] = {}
 

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TypedDict, Unpack
 
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.names import delegated_lineage, same_but_for_case
 from fednode.graph.refs import Ref
-from fednode.graph.times import SECOND, to_datetime
-from fednode.graph.user_input import When, is_meant_as_ref, parse_time, typed_lineage
-from fednode.proof.gaps import Demand
+from fednode.graph.times import SECOND
 from fednode.proof.verify.completeness import Completeness, under
 from fednode.proof.verify.evidence import Evidence, Section
-from fednode.proof.verify.findings import Findings
+from fednode.proof.verify.findings import Demand, Findings
 from fednode.proof.verify.periods import Bounds
 from fednode.trust.federation import Federation
 from fednode.trust.history import prefixes_of
@@ -28,77 +25,22 @@ _HEX = re.compile("[0-9a-f]{4,}")
 Target = Ref | str
 _WITH_RESULT = (kinds.PROMPT, kinds.TOOL, kinds.DELEGATION)
 
-Given = str | Sequence[str] | None
-
-
-class Asked(TypedDict, total=False):
-    """What an auditor requires of a bundle."""
-
-    # Refs with their ancestry, and lineages with every node.
-    expect: Given
-    # The whole list of the runs under these lineages, and proof that these have none.
-    expect_runs: Given
-    expect_absent: Given
-    # With `expect_runs`: the list must cover this period, which leaves out `before` itself.
-    after: When | None
-    before: When | None
-    # Every governance event behind these refs.
-    expect_governance: Given
-    # Bounds the report's `as_of`.
-    not_before: datetime | None
-    # The codes of missing evidence to accept. With `strict`, nothing else may go unchecked.
-    allow: str | Iterable[str] | None
-    strict: bool
-
 
 @dataclass(frozen=True)
 class Expected:
-    whole: list[Target]
-    runs: list[str]
-    absent: list[str]
-    governance: list[Ref]
-    not_before: datetime | None
-    demand: Demand
-    bounds: Bounds
+    """By default, only that the bundle is authentic and that its own claims are true."""
 
-    @classmethod
-    def of(cls, **asked: Unpack[Asked]) -> Expected:
-        if unknown := asked.keys() - Asked.__annotations__:
-            raise TypeError(f"there is no option {min(unknown)!r}")
-        oldest = asked.get("not_before")
-        bounds = Bounds.of(asked.get("after"), asked.get("before"))
-        if bounds and not asked.get("expect_runs"):
-            raise InvalidInput(
-                "a period is required only of a list of runs",
-                remedy="Add --expect-runs LINEAGE.",
-            )
-        return cls(
-            parse_targets(asked.get("expect")),
-            _lineages(asked.get("expect_runs")),
-            _lineages(asked.get("expect_absent")),
-            [Ref.parse(text) for text in _texts(asked.get("expect_governance"))],
-            None if oldest is None else to_datetime(parse_time(oldest)),
-            Demand.of(asked.get("allow"), asked.get("strict", False)),
-            bounds,
-        )
-
-
-def parse_targets(given: Given) -> list[Target]:
-    return [parse_target(one) for one in _texts(given)]
-
-
-def parse_target(text: str) -> Target:
-    return Ref.parse(text.strip()) if is_meant_as_ref(text) else typed_lineage(text)
-
-
-def _texts(given: Given) -> Sequence[str]:
-    return [given] if isinstance(given, str) else given or ()
-
-
-def _lineages(given: Given) -> list[str]:
-    if any(map(is_meant_as_ref, _texts(given))):
-        raise InvalidInput("a list of runs, or an absence, is expected of a lineage, not of a ref")
-    return [typed_lineage(text) for text in _texts(given)]
+    # Refs with their ancestry, and lineages with every node.
+    whole: Sequence[Target] = ()
+    # The whole list of the runs under these lineages, and proof that these have none.
+    runs: Sequence[str] = ()
+    absent: Sequence[str] = ()
+    # Every governance event behind these nodes.
+    governance: Sequence[Ref] = ()
+    not_before: datetime | None = None
+    demand: Demand = field(default_factory=Demand)
+    # The period that the lists in `runs` must cover.
+    bounds: Bounds = field(default_factory=Bounds)
 
 
 def check_ancestry(
@@ -240,3 +182,38 @@ class Population:
             return False
         cosigned = section.heads[0].as_of or 0
         return max(section.census.core.time // SECOND, cosigned) >= delegation.core.time // SECOND
+
+
+def relied_on(header: Header) -> Iterator[Ref]:
+    """Beside its parents and its policy, the nodes that a decision is made again from."""
+    yield from (header.local(cite.id) for cite in header.judged.decision.cites[:])
+    if header.under is not None:
+        yield header.under
+
+
+def note_selection(evidence: Evidence, complete: set[Ref], findings: Findings) -> None:
+    """What a disclosure brings along for the complete nodes is no selection of its own."""
+    nodes = evidence.nodes
+    rest = {ref: node for ref, node in nodes.items() if ref not in complete}
+    if not rest:
+        return
+    brought = {
+        ref
+        for ref, node in nodes.items()
+        if ref not in rest
+        or node.header.core.kind in (kinds.RECOVERY, kinds.CENSUS)
+        or (node.header.core.kind == kinds.OUTCOME and node.parents[0] in complete)
+    }
+    pending = list(brought)
+    while pending:
+        header = nodes[pending.pop()].header
+        policy = header.local(header.judged.decision.policy)
+        for ref in (*header.parents, *relied_on(header), policy):
+            if ref in rest and ref not in brought:
+                brought.add(ref)
+                pending.append(ref)
+    for ref, node in rest.items():
+        # An erasure goes with its subject.
+        subject = node.parents[0] if node.header.core.kind == kinds.ERASURE else ref
+        if subject not in brought:
+            findings.gap("selection", ref)

@@ -1,20 +1,70 @@
-"""Collects what the checks find, grouped so that a report on a large bundle stays readable."""
+"""What the checks find, and the verdict that follows from it.
+
+Invariant: a finding is never taken back, so a verdict can only get worse.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from fednode.graph.refs import Ref
-from fednode.proof.failures import FAILURES
-from fednode.proof.gaps import GAPS, Demand
-from fednode.proof.report import INSUFFICIENT, INVALID, UNTRUSTED, VERIFIED, Finding
 
-MAX_FINDINGS_OF_A_CODE = 100
+VERIFIED = "verified"
+INSUFFICIENT = "insufficient"
+UNTRUSTED = "untrusted"
+INVALID = "invalid"
+_BEST_FIRST = (VERIFIED, INSUFFICIENT, UNTRUSTED, INVALID)
 
-_WORST_FIRST = (INVALID, UNTRUSTED, INSUFFICIENT)
-_ANY_OWNER = "the owner"
+# A gap is something left unchecked, and only a code of this table can be one. It is *chosen* if no
+# honest bundle of that shape could do better. It is *owed* if the verdict means little without it.
+GAP, CHOSEN, OWED = "gap", "chosen", "owed"
+GAP_KINDS = {
+    "policy-currency": OWED,
+    "policy-before-recovery": OWED,
+    "rule-text": OWED,
+    "engine": OWED,
+    "engine-version": OWED,
+    "citation": OWED,
+    "missing-parent": OWED,
+    "missing-node": OWED,
+    "second-hand": OWED,
+    "delegation-not-followed": OWED,
+    "generation-gap": OWED,
+    "decision": CHOSEN,
+    "gate-lacked-input": CHOSEN,
+    "selection": CHOSEN,
+    "cut-edge": CHOSEN,
+    "outcome": CHOSEN,
+    "run-currency": CHOSEN,
+    "approval-currency": CHOSEN,
+    "state-currency": CHOSEN,
+    "fan-out": CHOSEN,
+    "other-partition": CHOSEN,
+    "recovered": CHOSEN,
+    "observed": CHOSEN,
+    "unwitnessed": CHOSEN,
+    "unwitnessed-parent": CHOSEN,
+    "replaced-signers": CHOSEN,
+    "not-extended": CHOSEN,
+    "governance": CHOSEN,
+    "partial-history": CHOSEN,
+}
+
+
+def worst(*verdicts: str) -> str:
+    return max(verdicts, key=_BEST_FIRST.index, default=VERIFIED)
+
+
+@dataclass(frozen=True)
+class Demand:
+    """Which gaps an auditor does not accept. Each of those makes the verdict `insufficient`."""
+
+    allow: frozenset[str] = frozenset()
+    strict: bool = False
+
+    def refuses(self, code: str) -> bool:
+        return code not in self.allow and (self.strict or GAP_KINDS[code] == OWED)
 
 
 class Fault(Exception):
@@ -26,84 +76,44 @@ class Fault(Exception):
         self.ref = ref
 
 
-class Findings:
-    """`owner` is whom to ask. It defaults to the partition of `ref`."""
-
-    def __init__(self) -> None:
-        self.demand = Demand()
-        self._failed = {verdict: _Groups() for verdict in _WORST_FIRST}
-        self._gaps = _Groups()
-
-    def invalid(self, code: str, ref: Ref | None, detail: str, owner: str = "") -> None:
-        self._failed[INVALID].add(code, FAILURES[code], ref, detail, owner)
-
-    def untrusted(self, code: str, detail: str) -> None:
-        self._failed[UNTRUSTED].add(code, FAILURES[code], None, detail, "")
-
-    def insufficient(self, code: str, ref: Ref | None, detail: str = "", owner: str = "") -> None:
-        self._failed[INSUFFICIENT].add(code, FAILURES[code], ref, detail, owner)
-
-    def gap(self, code: str, ref: Ref | None, detail: str = "", owner: str = "") -> None:
-        self._gaps.add(code, GAPS[code].words, ref, detail, owner)
-
-    @property
-    def verdict(self) -> str:
-        if failed := next((one for one in _WORST_FIRST if self._failed[one].refs), None):
-            return failed
-        refused = any(self.demand.refuses(said.code) for said in self._gaps.refs)
-        return INSUFFICIENT if refused else VERIFIED
-
-    @property
-    def failures(self) -> list[Finding]:
-        """What falls short in a file that proves nothing is not worth saying."""
-        worst = [*self._failed[INVALID].findings(), *self._failed[UNTRUSTED].findings()]
-        # Nothing counts without its quorum, so that lack is the cause of others, and comes first.
-        short = sorted(
-            self._failed[INSUFFICIENT].findings(), key=lambda one: one.code != "no-quorum"
-        )
-        return worst or [*short, *self._gaps.findings(self.demand.refuses)]
-
-    @property
-    def not_checked(self) -> list[Finding]:
-        return list(self._gaps.findings(lambda code: not self.demand.refuses(code)))
-
-
-class _Said(NamedTuple):
+class Noted(NamedTuple):
+    # The verdict that it leads to, or `GAP`.
+    level: str
     code: str
-    words: str
     detail: str
+    # Whom to ask. It defaults to the partition of the node.
     owner: str
 
 
-class _Groups:
-    """One finding for each code and message, with every node that it applies to."""
-
+class Findings:
     def __init__(self) -> None:
-        self.refs: dict[_Said, list[Ref]] = defaultdict(list)
+        self.demand = Demand()
+        # With every node that each applies to.
+        self.noted: dict[Noted, list[Ref]] = {}
 
-    def add(self, code: str, words: str, ref: Ref | None, detail: str, owner: str) -> None:
-        refs = self.refs[_Said(code, words, detail, owner or (ref.partition if ref else ""))]
+    def invalid(self, code: str, ref: Ref | None, detail: str, owner: str = "") -> None:
+        self._add(INVALID, code, ref, detail, owner)
+
+    def untrusted(self, code: str, detail: str) -> None:
+        self._add(UNTRUSTED, code, None, detail, "")
+
+    def insufficient(self, code: str, ref: Ref | None, detail: str = "", owner: str = "") -> None:
+        self._add(INSUFFICIENT, code, ref, detail, owner)
+
+    def gap(self, code: str, ref: Ref | None, detail: str = "", owner: str = "") -> None:
+        if code not in GAP_KINDS:
+            raise KeyError(code)
+        self._add(GAP, code, ref, detail, owner)
+
+    @property
+    def verdict(self) -> str:
+        failed = {one.level for one in self.noted if one.level != GAP}
+        if any(one.level == GAP and self.demand.refuses(one.code) for one in self.noted):
+            failed.add(INSUFFICIENT)
+        return worst(*failed)
+
+    def _add(self, level: str, code: str, ref: Ref | None, detail: str, owner: str) -> None:
+        noted = Noted(level, code, detail, owner or (ref.partition if ref else ""))
+        refs = self.noted.setdefault(noted, [])
         if ref is not None:
             refs.append(ref)
-
-    def findings(self, wanted: Callable[[str], bool] = lambda _: True) -> Iterator[Finding]:
-        by_code: dict[str, list[_Said]] = defaultdict(list)
-        for said in self.refs:
-            if wanted(said.code):
-                by_code[said.code].append(said)
-        for code, group in by_code.items():
-            for said in group[:MAX_FINDINGS_OF_A_CODE]:
-                yield _finding(code, _sentences(said), self.refs[said])
-            if rest := group[MAX_FINDINGS_OF_A_CODE:]:
-                message = f"{len(rest):,} more of this kind are not listed one by one."
-                yield _finding(code, message, [ref for said in rest for ref in self.refs[said]])
-
-
-def _sentences(said: _Said) -> str:
-    text = said.words.format(detail=said.detail.rstrip("."), owner=said.owner or _ANY_OWNER)
-    return text if said.owner else text[0].upper() + text[1:]
-
-
-def _finding(code: str, message: str, refs: list[Ref]) -> Finding:
-    names = tuple(map(str, dict.fromkeys(refs)))
-    return Finding(code, names[0] if names else None, message, names)

@@ -1,12 +1,10 @@
-"""Checks each shown node against the parents that are shown."""
+"""Checks each shown node against the parents that are shown, and that it has its witnesses."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
 
-from fednode.admission.builtin.subjects import check_subject
-from fednode.admission.builtin.zones import inherited_zone
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
 from fednode.graph.envelope import envelope_of
@@ -48,10 +46,7 @@ def check_links(evidence: Evidence, governed: set[Ref], findings: Findings) -> s
             _check_envelope_covers(header, parents, findings)
             if ref not in governed:
                 findings.gap("cut-edge", ref)
-        if not header.judged.HasField("decision"):
-            _check_zone(node, parents, findings)
         if header.core.kind in kinds.ABOUT_FIRST_PARENT:
-            _check_subject(node, parents, findings)
             _attach(node, evidence, recorded, findings)
     return missing
 
@@ -113,31 +108,6 @@ def _check_envelope_covers(header: Header, parents: list[Header], findings: Find
         ):
             return
     findings.invalid("envelope", header.ref, "the envelope drops what a parent gives it")
-
-
-def _check_zone(node: Shown, parents: list[Header], findings: Findings) -> None:
-    """What no gate judges must not carry its children into another zone."""
-    core = node.header.core
-    if core.kind == kinds.BINDING and (core.seq or node.parents):
-        findings.invalid("unbound", node.header.ref, "a binding is not the first node of its run")
-    inherited = inherited_zone(core.partition, parents)
-    if len(parents) == len(node.parents) and inherited not in (None, core.zone):
-        findings.invalid("zone", node.header.ref, "a node changes zone, and is no transition")
-
-
-def _check_subject(node: Shown, parents: list[Header], findings: Findings) -> None:
-    core = node.header.core
-    if len(parents) == len(node.parents):
-        try:
-            check_subject(core, parents)
-        except InvalidInput as error:
-            findings.invalid("subject", node.header.ref, str(error))
-    elif parents and parents[0].ref == node.parents[0]:
-        # Only an outcome has other parents. It is shown on its step, so this much must hold.
-        step, outcome = parents[0].core, core.outcome
-        claimed = kinds.OUTCOME, outcome.step_kind, outcome.step_name or core.name, step.lineage
-        if claimed != (core.kind, step.kind, step.name, core.lineage):
-            findings.invalid("subject", node.header.ref, "a node does not fit its subject")
 
 
 def _attach(

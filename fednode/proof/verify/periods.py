@@ -6,18 +6,16 @@ a census with any time at all, and so move a period's start to after its end.
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import NamedTuple
 
 from fednode.graph.limits.meter import check_time
 from fednode.graph.names import is_reserved, is_under
 from fednode.graph.times import SECOND, format_time, to_datetime
-from fednode.graph.user_input import When, parse_period
 from fednode.graph.validate import MAX_TIME
-from fednode.proof.census import RunSummary
-from fednode.proof.report import Period
+from fednode.proof.verify.census_proofs import RunSummary
 from fednode.proof.verify.evidence import Evidence, Section
 from fednode.proof.verify.findings import Findings
 from fednode.trust.heads import VerifiedHead
@@ -30,13 +28,22 @@ class Bounds:
     after: int | None = None
     before: int | None = None
 
-    @classmethod
-    def of(cls, after: When | None, before: When | None) -> Bounds:
-        now, names = time.time_ns() // 1000, ("after", "before")
-        return cls(*parse_period(after, before, now, names=names, with_last_day=False))
-
     def __bool__(self) -> bool:
         return self != Bounds()
+
+
+@dataclass(frozen=True)
+class Period:
+    """Every run under a lineage that gained a node between two censuses, and how many."""
+
+    lineage: str
+    partition: str
+    # None for the start of the log.
+    start: datetime | None
+    end: datetime
+    # Otherwise the times are by the owner's own clock.
+    witnessed: bool
+    runs: dict[str, int]
 
 
 class Dates(NamedTuple):

@@ -5,9 +5,11 @@ Invariant: a node becomes evidence only once it is proven to be under a vouched 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from itertools import chain
+from typing import BinaryIO
 
 from fednode.errors import (
     BadManifest,
@@ -21,18 +23,17 @@ from fednode.errors import (
 )
 from fednode.graph import hashing, kinds
 from fednode.graph.commitments import check_opening
-from fednode.graph.fields.large_json import check_in_pieces
-from fednode.graph.hashing import algorithm_named, algorithm_of
+from fednode.graph.hashing import Algorithm, algorithm_named, algorithm_of
 from fednode.graph.header import Header
-from fednode.graph.limits.meter import check_time
+from fednode.graph.limits.meter import METER, check_time
 from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
-from fednode.proof import census
-from fednode.proof.damage import FailedSection, entry_name, locate
-from fednode.proof.forks import Fork, check_fork
+from fednode.proof.verify.census_proofs import check_census
 from fednode.proof.verify.continuity import has_gap
 from fednode.proof.verify.evidence import Evidence, Section
 from fednode.proof.verify.findings import Fault, Findings
+from fednode.proof.verify.forks import Fork, check_fork
+from fednode.proof.verify.framing import read_records
 from fednode.proof.verify.governance import digest_of
 from fednode.proof.verify.spool import Span
 from fednode.tlog.checkpoint import Checkpoint
@@ -43,7 +44,7 @@ from fednode.trust.federation import Federation
 from fednode.trust.heads import VerifiedHead
 from fednode.trust.manifest import MAX_CHAIN_BYTES, MAX_VERSIONS
 from fednode.v1 import bundle_pb2 as pb
-from fednode.v1.node_pb2 import Body, Envelope
+from fednode.v1.node_pb2 import Body, Envelope, Field
 
 _FAILED = (BadProof, BadSignature, InvalidInput, Malformed)
 _NO_RECORD = pb.Record()
@@ -57,18 +58,38 @@ _MOST_MANIFEST_BYTES = 2 * MAX_CHAIN_BYTES
 _Entry = tuple[int, Header, Span | None]
 
 
-class Reader:
-    def __init__(self, federation: Federation, findings: Findings) -> None:
-        self.federation = federation
-        self.evidence = Evidence()
-        self.fork: Fork | None = None
-        self._findings = findings
-        self._records: Iterator[pb.Record] = iter(())
-        self._next = pb.Record()
-        self._held: set[tuple[str, str]] = set()
+# A further check of a node's open fields. It can only raise.
+FieldCheck = Callable[[list[Field]], None]
 
-    def read(self, records: Iterator[pb.Record]) -> None:
-        self._records = records
+
+class Reader:
+    """Reads all of `stream` when it is made. `verdict.judge` takes it from there."""
+
+    def __init__(
+        self, stream: BinaryIO, pinned: Federation, check_fields: FieldCheck = lambda _: None
+    ) -> None:
+        self.pinned = pinned
+        # The pin, with the later versions that the bundle proves.
+        self.federation = pinned
+        self.evidence = Evidence()
+        self.findings = Findings()
+        self.fork: Fork | None = None
+        # What ended the reading early.
+        self.fault: Fault | None = None
+        self._check_fields = check_fields
+        self._records = read_records(stream, METER.get())
+        self._next = _NO_RECORD
+        self._held: set[tuple[str, str]] = set()
+        try:
+            self._read()
+        except Fault as fault:
+            self.fault = fault
+            self.findings.invalid(fault.code, fault.ref, str(fault))
+
+    def unread(self) -> Iterator[pb.Record]:
+        return chain([self._next], self._records)
+
+    def _read(self) -> None:
         self._advance()
         self._extend_pin(self._read_manifests())
         if self._next.HasField("fork"):
@@ -109,7 +130,7 @@ class Reader:
             try:
                 self.federation = self.federation.extended(_timed(notes))
             except (BadManifest, Untrusted) as error:
-                self._findings.untrusted(
+                self.findings.untrusted(
                     "manifest", f"the bundle's manifests do not follow from the pinned one: {error}"
                 )
 
@@ -142,7 +163,7 @@ class Reader:
             else:
                 with _failing("census"):
                     root, partition = anchor.core.census.root, anchor.ref.partition
-                    listings[proof.census.lineage] = census.check(proof.census, root, partition)
+                    listings[proof.census.lineage] = check_census(proof.census, root, partition)
         # Asked last: damage is worse news than an unknown signer, and a later head may vouch.
         if head := self._vouched(record.note, extensions):
             heads = [head, *(later for later, _ in extensions)]
@@ -159,7 +180,7 @@ class Reader:
             with _failing("bad-fork-proof", lead):
                 self.fork = check_fork(proof, self.federation)
         except Untrusted as error:
-            self._findings.untrusted("untrusted-head", f"{lead}{error}")
+            self.findings.untrusted("untrusted-head", f"{lead}{error}")
         else:
             raise Fault("fork", str(self.fork))
 
@@ -176,8 +197,7 @@ class Reader:
         if not self._next.HasField("inclusion"):
             raise Fault("inclusion", "a section has no inclusion proof")
         proof = list(self._advance().inclusion.hashes)
-        earlier = (node.header for node in self.evidence.nodes.values())
-        leaves.check(proof, earlier, chain([self._next], self._records))
+        leaves.check(proof)
         if anchor is not None and anchor.core.kind != kinds.CENSUS:
             raise Fault("census", "the last entry under an anchor is not a census", anchor.ref)
         return entries, anchor
@@ -209,7 +229,7 @@ class Reader:
         ]
         for _, header, body in read:
             if body is not None:
-                leaves.add_body(body, header)
+                leaves.add_body(body, header, self._check_fields)
         spool = self.evidence.spool
         return [
             (index, header, None if body is None else spool.add(body))
@@ -227,7 +247,7 @@ class Reader:
             try:
                 return self.federation.check_head(note)
             except Untrusted as error:
-                self._findings.untrusted("untrusted-head", str(error))
+                self.findings.untrusted("untrusted-head", str(error))
                 return None
 
     def _add(self, section: Section, entries: list[_Entry]) -> None:
@@ -312,11 +332,15 @@ class _Leaves:
     def add_census(self, raw: bytes) -> Header | None:
         return self.add(self._checkpoint.size - 1, raw, is_census=True)
 
-    def add_body(self, body: Body, header: Header) -> None:
+    def add_body(self, body: Body, header: Header, check_fields: FieldCheck) -> None:
         try:
-            _check_body(body, header)
-        except Fault as fault:
-            self._false_body = self._false_body or fault
+            check_opening(body, header.core.body)
+            check_fields([field for field in body.fields[:] if not field.commitment])
+        except LimitExceeded:
+            # This process is short of memory, which says nothing of the bundle.
+            raise
+        except _FAILED as error:
+            self._false_body = self._false_body or Fault("field", str(error), header.ref)
 
     def _sharing_envelope(self, header: Header) -> Header:
         """A parsed message takes 1.5 kB, and runs of one shape have the same envelopes."""
@@ -324,10 +348,7 @@ class _Leaves:
         shared = self._envelopes.setdefault(own.SerializeToString(), own)
         return Header(header.raw, header.core, shared, header.ref)
 
-    def check(
-        self, proof: list[bytes], earlier: Iterable[Header], later: Iterable[pb.Record]
-    ) -> None:
-        """The rest of the bundle is read only if the proof fails, to find what was altered."""
+    def check(self, proof: list[bytes]) -> None:
         tree = self._checkpoint
         try:
             verify_multi(self._hashes, tree.size, proof, tree.root)
@@ -341,21 +362,37 @@ class _Leaves:
                 proof,
                 self._is_anchor,
             )
-            plain = f"the entries are not in the log {tree.origin!a:.240}: {error}", None
-            raise Fault("inclusion", *(locate(section, earlier, later) or plain)) from None
+            raise NotInLog(section, error) from None
         if waiting := self._false_body or self._newer:
             raise waiting
 
 
-def _check_body(body: Body, header: Header) -> None:
-    try:
-        check_opening(body, header.core.body)
-        check_in_pieces([field for field in body.fields[:] if not field.commitment])
-    except LimitExceeded:
-        # This process is short of memory, which says nothing of the bundle.
-        raise
-    except _FAILED as error:
-        raise Fault("field", str(error), header.ref) from None
+@dataclass(frozen=True)
+class FailedSection:
+    checkpoint: Checkpoint
+    partition: str
+    algorithm: Algorithm
+    leaves: Mapping[int, bytes]
+    # By index. One that seems to be of a newer format is only bytes.
+    headers: Mapping[int, Header | bytes]
+    proof: Sequence[bytes]
+    is_anchor: bool
+
+    def name(self, index: int) -> str:
+        return entry_name(index, self.is_anchor and index == self.checkpoint.size - 1)
+
+
+def entry_name(index: int, is_census: bool) -> str:
+    return f"entry {index:,} (the anchor's census)" if is_census else f"entry {index:,}"
+
+
+class NotInLog(Fault):
+    """An inclusion proof failed. `section` is for whoever looks for what was altered."""
+
+    def __init__(self, section: FailedSection, error: Exception) -> None:
+        origin = section.checkpoint.origin
+        super().__init__("inclusion", f"the entries are not in the log {origin!a:.240}: {error}")
+        self.section = section
 
 
 def _timed(notes: Iterable[bytes]) -> Iterator[bytes]:

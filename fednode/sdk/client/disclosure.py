@@ -76,7 +76,7 @@ class Discloser(Client):
         **scope: Unpack[Scope],
     ) -> tuple[Disclosed, list[Node]]:
         """What `disclose` would write, with each node as it would leave."""
-        from fednode.proof.verify.bundle import read_records
+        from fednode.proof.verify.framing import read_records
         from fednode.sdk.client.disclosure_summary import Disclosed
 
         with self._bundle(targets, show, since, scope) as (copy, said):

@@ -21,6 +21,8 @@ from fednode.graph.limits.allowance import Raised, current, limited
 from fednode.graph.names import delegated_lineage, is_under
 from fednode.graph.proposal import items_of, ref_of
 from fednode.graph.refs import Ref
+from fednode.proof import bundle
+from fednode.proof.asked import demand_of, expected_of
 from fednode.proof.bundle_request import (
     GOVERNANCE,
     HISTORY,
@@ -32,14 +34,13 @@ from fednode.proof.bundle_request import (
     ask_for,
     sizes_of,
 )
-from fednode.proof.gaps import Demand
-from fednode.proof.report import INVALID, UNTRUSTED, Report
+from fednode.proof.report import Report
 from fednode.proof.timestamps.tokens import read_roots
-from fednode.proof.verifier import Reading, read_anchors, read_bundle
-from fednode.proof.verify import bundle
+from fednode.proof.verifier import BundleReading, read_anchors, read_bundle
 from fednode.proof.verify.completeness import at_and_above
 from fednode.proof.verify.evidence import Evidence
 from fednode.proof.verify.expectations import Expected
+from fednode.proof.verify.findings import INVALID, UNTRUSTED
 from fednode.rpc.credentials import Grant, read_credential
 from fednode.rpc.deadlines import SLOWEST_BYTES_A_SECOND
 from fednode.sdk.argument_checks import path_of
@@ -165,8 +166,8 @@ class Gap:
 class Unsound(Exception):
     """An answer is invalid or untrusted, as any bundle that held it would be."""
 
-    def __init__(self, reading: Reading) -> None:
-        super().__init__(reading.findings.verdict)
+    def __init__(self, reading: BundleReading) -> None:
+        super().__init__(reading.reader.findings.verdict)
         self.reading = reading
 
 
@@ -183,7 +184,7 @@ class Gathering:
     parts: list[BinaryIO] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
     # While there is one part, it is the whole bundle, and has been read under the pin.
-    sole_reading: Reading | None = None
+    sole_reading: BundleReading | None = None
     _patience: dict[str, Patience] = field(default_factory=dict)
     _asked: set[Target] = field(default_factory=set)
     _answered: set[Target] = field(default_factory=set)
@@ -389,7 +390,7 @@ def fetch(
     held = [read_credential(file, Grant) for file in files]
     kept = read_anchors(since)
     roots = [] if timestamp_root is None else read_roots(path_of("timestamp_root", timestamp_root))
-    expected = replace(_expected(ask), demand=Demand.of(allow, strict))
+    expected = replace(_expected(ask), demand=demand_of(allow, strict))
     with limited(limits) as allowance, ExitStack() as stack:
         gathering = Gathering(federation, held, stack, kept, ask.show, only, allowance.limits.wait)
         try:
@@ -423,7 +424,7 @@ def _expected(ask: Ask) -> Expected:
     """What was asked for is required, unless a filter makes it a selection."""
     names = [str(target) for target in ask.targets]
     if ask.show == RUNS:
-        return replace(Expected.of(expect_runs=names), bounds=ask.period)
+        return replace(expected_of(expect_runs=names), bounds=ask.period)
     if ask.show == GOVERNANCE:
-        return Expected.of(expect_governance=names)
-    return Expected.of(expect=None if ask.only else names)
+        return expected_of(expect_governance=names)
+    return expected_of(expect=None if ask.only else names)

@@ -6,7 +6,8 @@ import pytest
 from asn1crypto import tsp
 
 from fednode.errors import BadFile, BadProof, MissingExtra, Untrusted
-from fednode.proof.timestamps.tokens import UnsupportedToken, check_token, read_roots
+from fednode.proof.timestamps.tokens import check_token, read_roots
+from fednode.proof.timestamps.unsupported import UnsupportedToken
 from fednode.tlog.note import Note
 from fednode.v1 import bundle_pb2 as pb
 from tests.support.authority import Authority

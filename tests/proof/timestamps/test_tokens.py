@@ -13,7 +13,8 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from fednode.errors import BadProof, Untrusted
 from fednode.proof.timestamps.token_format import Token, request_for
 from fednode.proof.timestamps.token_trust import check_authority
-from fednode.proof.timestamps.tokens import UnsupportedToken, check_answer, check_token, read_roots
+from fednode.proof.timestamps.tokens import check_answer, check_token, read_roots
+from fednode.proof.timestamps.unsupported import UnsupportedToken
 from tests.support.authority import P256, Authority
 
 TEXT = b"text"
