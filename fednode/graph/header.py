@@ -27,7 +27,7 @@ class Header:
     def seal(cls, core: pb.Core, core_bytes: bytes, envelope: pb.Envelope) -> Header:
         raw = sized(core_bytes) + sized(envelope.SerializeToString())
         if len(raw) > MAX_HEADER_BYTES:
-            raise LimitExceeded(f"a header holds at most {MAX_HEADER_BYTES >> 20} MiB")
+            raise LimitExceeded(f"a header has at most {MAX_HEADER_BYTES >> 20} MiB")
         return cls._named(raw, core, envelope)
 
     @classmethod

@@ -71,7 +71,7 @@ def check_name(what: str, name: object) -> str:
     if len(name) > MAX_NAME_CHARS:
         raise LimitExceeded(f"{what} has {len(name):,} characters; the limit is {MAX_NAME_CHARS}")
     if "\0" in name or (not name.isascii() and _SURROGATE.search(name)):
-        raise InvalidInput(f"{what} {name!r} holds a NUL or a lone surrogate")
+        raise InvalidInput(f"{what} {name!r} contains a NUL or a lone surrogate")
     return name
 
 

@@ -125,7 +125,7 @@ def _compare(
         return VERIFIED, None
     if kept.origin == head.origin:
         return INVALID, Finding("fork", None, f"this anchor's history differs from {what}")
-    message = f"{head.origin} began after a recovery, and does not hold all of {what}"
+    message = f"{head.origin} began after a recovery, and does not contain all of {what}"
     return INSUFFICIENT, Finding("not-extended", None, message)
 
 

@@ -57,7 +57,7 @@ def _framed(record: pb.Record) -> bytes:
     data = record.SerializeToString()
     length = len(data)
     if length > MAX_RECORD_BYTES:
-        raise LimitExceeded(f"a bundle's record holds at most {MAX_RECORD_BYTES >> 20} MiB")
+        raise LimitExceeded(f"a bundle's record has at most {MAX_RECORD_BYTES >> 20} MiB")
     prefix = bytearray()
     while length > 0x7F:
         prefix.append(length & 0x7F | 0x80)

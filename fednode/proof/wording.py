@@ -54,14 +54,14 @@ FAILURES = {
     ),
     "missing-node": (
         "You required a node that is not in this file, so nothing about it is proven. "
-        "Ask {owner} for a bundle that holds it."
+        "Ask {owner} for a bundle that includes it."
     ),
     "no-census": (
         "You required every run under {detail}, and this file does not prove which runs there are. "
         "Any of them may be missing. Ask {owner} for a bundle or a grant that covers that lineage."
     ),
     "incomplete-run": (
-        "You required a whole run, and this file does not hold it: {detail}. A step or a refusal "
+        "You required a whole run, and this file does not have it: {detail}. A step or a refusal "
         "may be left out. Ask {owner} for the whole run."
     ),
     "incomplete-list": (
@@ -112,7 +112,7 @@ GAPS = {
     ),
     "policy-before-recovery": (
         "This file does not prove which policy was in force: {owner} lost part of its log, and had "
-        "set none since. A stricter one may have been lost. Ask {owner} which policy held then, "
+        "set none since. A stricter one may have been lost. Ask {owner} which policy it had, "
         "and to set its policy again."
     ),
     "rule-text": (
@@ -216,7 +216,7 @@ GAPS = {
     ),
     "replaced-signers": (
         "The keys that signed a head of {owner} have since been replaced, and only their word ties "
-        "it to today's log. Whoever holds the old keys could have made it. Ask {owner} for a new "
+        "it to today's log. Whoever has the old keys could have made it. Ask {owner} for a new "
         "bundle."
     ),
     "not-extended": (

@@ -53,7 +53,7 @@ def narrowed_multi(
     """The proof for some of a proof's entries, for a holder that does not have the tree."""
     chosen = chosen_indexes(kept, size)
     if not all(index in leaves for index in chosen):
-        raise BadProof("a proof cannot be narrowed to an entry that it does not hold")
+        raise BadProof("a proof cannot be narrowed to an entry that it does not cover")
     roots: dict[tuple[int, int], bytes] = {}
     rebuilt_root(leaves, size, proof, roots)
     return [roots[gap.lo, gap.hi] for gap in _gaps(chosen, size)]

@@ -64,7 +64,7 @@ def read_request(body: bytes, logs: Mapping[str, Sequence[VerifierKey]]) -> Subm
         old_size, proof = _read_preamble(preamble + b"\n")
         text, separator, _ = signed.rpartition(b"\n\n")
         if not separator:
-            raise Malformed("the request holds no signed checkpoint")
+            raise Malformed("the request contains no signed checkpoint")
         checkpoint = Checkpoint.parse(text + b"\n")
         if checkpoint.origin not in logs:
             raise Refusal(HTTPStatus.NOT_FOUND, "this witness does not follow that log")

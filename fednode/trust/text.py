@@ -45,7 +45,7 @@ def parse(text: bytes) -> Change:
     if newer and int(newer[1]) != FORMAT:
         raise NewerFormat(f"the manifest has format {int(newer[1])}; this release reads {FORMAT}")
     if odd := _UNPRINTABLE.search(text):
-        raise BadManifest(f"the text holds the byte {odd[0]!r}, which is not printable ASCII")
+        raise BadManifest(f"the text contains the byte {odd[0]!r}, which is not printable ASCII")
     reader = _Reader(text.decode("ascii"))
     try:
         change = _read_change(reader)

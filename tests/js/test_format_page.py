@@ -22,7 +22,7 @@ def test_the_page_has_each_failure_with_its_verdict():
     listed = rows("invalid", "untrusted", "insufficient")
     assert {code for code, _ in listed} == FAILURES.keys()
     # The table of failures has no verdicts. Each is in the call that reports it.
-    source = "".join(path.read_text() for path in (ROOT / "fednode/proof").glob("*.py"))
+    source = "".join(path.read_text() for path in (ROOT / "fednode/proof").rglob("*.py"))
     calls = re.findall(r'\.(invalid|untrusted|insufficient)\(\s*"([a-z-]+)"', source)
     faults = re.findall(r'(?:Fault|_failing)\(\s*"([a-z-]+)"', source)
     reported = {(code, verdict) for verdict, code in calls} | {(c, "invalid") for c in faults}

@@ -224,7 +224,8 @@ def test_a_want_of_memory_in_a_rule_is_no_lie_of_the_owner(capped):
 
 @pytest.mark.parametrize("language", ["datalog", "wasm"])
 def test_a_want_of_memory_in_another_language(language):
-    engine = pytest.importorskip(f"fednode.admission.{language}")
+    module = {"datalog": "datalog.engine", "wasm": "wasm"}[language]
+    engine = pytest.importorskip(f"fednode.admission.engines.{module}")
     if language == "datalog":
         predicate, allocates = engine.compile_datalog("allow if true;"), "facts_of"
     else:

@@ -86,7 +86,7 @@ class Token:
         try:
             check_signature(signature, signed, certificate.public_key, algorithm, self._hash)
         except InvalidSignature:
-            raise BadProof("the token's signature does not hold") from None
+            raise BadProof("the token's signature is not valid") from None
         return certificate
 
     @property
@@ -109,7 +109,7 @@ class Token:
             )
             if found == named["cert_hash"].native:
                 return certificate
-        raise BadProof("the token does not hold the certificate that it names")
+        raise BadProof("the token does not contain the certificate that it names")
 
     def _attributes(self, name: str) -> list[Any]:
         signed = self._signer_info["signed_attrs"]

@@ -48,7 +48,7 @@ def read_roots(path: StrPath | None) -> list[Certificate]:
             roots = [x509.load_der_x509_certificate(data)]
     except (ValueError, x509.InvalidVersion):
         raise BadFile(
-            f"{path} holds no readable certificate",
+            f"{path} contains no readable certificate",
             remedy="Name the timestamp authority's root certificate, in PEM or DER.",
         ) from None
     return list(dict.fromkeys(roots))

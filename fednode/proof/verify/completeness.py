@@ -88,7 +88,7 @@ class Completeness:
             message = f"{census} already counts the seq of a later node of {lineage}"
             self._findings.invalid("false-census", after[0].ref, message)
         elif 0 < count == len(before) and root_of([leaf_hash(h.ref.id) for h in before]) != root:
-            message = f"{census} commits to other nodes of {lineage} than the log holds"
+            message = f"{census} commits to other nodes of {lineage} than the log has"
             self._findings.invalid("false-census", before[0].ref, message)
         shown = [header for header in before if header.ref in self._evidence.nodes]
         if not self._speaks(section):
@@ -100,7 +100,7 @@ class Completeness:
         if len(shown) < count:
             gap = next((n for n, h in enumerate(shown) if h.core.seq != n), len(shown))
             self.lacking[lineage] = (
-                f"{lineage} has {count:,} nodes, and the bundle holds {len(shown):,}; "
+                f"{lineage} has {count:,} nodes, and the bundle has {len(shown):,}; "
                 f"the first that it lacks is seq {gap:,}"
             )
         elif any(header.core.kind != kinds.CENSUS for header in after):

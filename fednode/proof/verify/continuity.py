@@ -63,7 +63,7 @@ def _shortfall(section: Section, kept: VerifiedHead, what: str) -> tuple[str, st
     if root == kept.root:
         return None
     if root is not None or head.size < kept.size:
-        return "generation-gap", f"{head.origin} does not hold all that was under {what}"
+        return "generation-gap", f"{head.origin} does not contain all that was under {what}"
     return "not-extended", f"nothing shows that it extends {what}"
 
 

@@ -43,7 +43,7 @@ def read_records(stream: BinaryIO, meter: CostMeter | None = None) -> Iterator[p
         yield record
         count += 1
     if record.end.records != count:
-        raise Malformed(f"the bundle holds {count} records, and says {record.end.records}")
+        raise Malformed(f"the bundle has {count} records, and says {record.end.records}")
     if stream.read(1):
         raise Malformed("the bundle goes on after its end")
 

@@ -273,7 +273,7 @@ class Reader:
     def _check_place(self, header: Header, index: int, head: VerifiedHead, id_size: int) -> None:
         ref, core = header.ref, header.core
         if ref.partition != head.partition:
-            raise Fault("not-owned", f"{head.origin} holds another partition's node", ref)
+            raise Fault("not-owned", f"{head.origin} contains another partition's node", ref)
         if len(ref.id) != id_size:
             used = algorithm_of(ref.id).name
             raise Fault("algorithm", f"the manifest does not let {ref.partition} use {used}", ref)
