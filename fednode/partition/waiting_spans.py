@@ -142,14 +142,14 @@ class WaitingSpans:
     def _try(self, span: HeldSpan, pair: api.CommitRequest, *, found: bool) -> str:
         """Commits both nodes, or neither and says why."""
         session, refusal = self.transaction.session, ""
-        session.run("SAVEPOINT span")
+        session.savepoint("span")
         try:
             self.commit(span, pair, found=found)
         except FednodeError as error:
             if is_peers_fault(error):
                 raise
-            session.run("ROLLBACK TO span")
+            session.roll_back_to("span")
             self.transaction.reload()
             refusal = str(error)
-        session.run("RELEASE span")
+        session.release("span")
         return refusal

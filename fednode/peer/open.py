@@ -27,7 +27,7 @@ from fednode.peer.directory import COMMAND, DirectoryLock, PeerDirectory
 from fednode.peer.parallel_calls import ThreadedFanOut
 from fednode.peer.storage import database_of, open_store, share_manifest, shared_manifest
 from fednode.processes import STORE, Origin, in_children, never_free
-from fednode.store.sql.sqlite import check_local
+from fednode.store.sql.sqlite_host import check_local
 from fednode.tlog.signing import SigningKey
 from fednode.trust.manifest import PartitionEntry
 

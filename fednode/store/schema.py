@@ -2,113 +2,135 @@
 
 from __future__ import annotations
 
-import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from fednode.errors import NewerFormat, StorageFailure
-from fednode.store.sql.database import Session
+from fednode.store.sql.database import Session, Table
 from fednode.store.tables.secret_steps import NOTED_FROM
 from fednode.store.upgrade import file_stored_replies, index_history
 
 FORMAT = 2
 
-_META = "CREATE TABLE IF NOT EXISTS meta (name TEXT PRIMARY KEY, value TEXT NOT NULL)"
+_META = Table("meta", "name {text} PRIMARY KEY, value {text} NOT NULL")
 # A new store starts as these, of format 1, and is migrated like any other.
-_TABLES = """
-CREATE TABLE lineages (number INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE);
-
-CREATE TABLE nodes (
-    position INTEGER PRIMARY KEY, short_id INTEGER NOT NULL,
-    lineage INTEGER NOT NULL, seq INTEGER NOT NULL, kind TEXT NOT NULL, zone TEXT NOT NULL,
-    time INTEGER NOT NULL, key TEXT, key_check INTEGER, subject INTEGER, header BLOB NOT NULL
-);
-CREATE INDEX nodes_by_id ON nodes (short_id);
-CREATE UNIQUE INDEX nodes_by_seq ON nodes (lineage, seq);
-CREATE INDEX nodes_by_key ON nodes (lineage, substr(key, 1, 500)) WHERE key IS NOT NULL;
-CREATE INDEX nodes_by_subject ON nodes (subject) WHERE subject IS NOT NULL;
-CREATE TABLE facets (
-    facet TEXT NOT NULL, block INTEGER NOT NULL, PRIMARY KEY (facet, block)
-) WITHOUT ROWID;
-
-CREATE TABLE bodies (position INTEGER PRIMARY KEY, body BLOB NOT NULL);
-CREATE TABLE extents (
-    position INTEGER PRIMARY KEY, object TEXT NOT NULL, start INTEGER NOT NULL,
-    length INTEGER NOT NULL
-);
-CREATE INDEX extents_by_object ON extents (object);
-CREATE TABLE discards (
-    object TEXT NOT NULL, start INTEGER NOT NULL, length INTEGER NOT NULL,
-    PRIMARY KEY (object, start, length)
-) WITHOUT ROWID;
-
-CREATE TABLE edges (
-    parent INTEGER NOT NULL, child INTEGER NOT NULL, PRIMARY KEY (parent, child)
-) WITHOUT ROWID;
-CREATE TABLE tree (place INTEGER PRIMARY KEY, hash BLOB NOT NULL);
-CREATE TABLE marks (
-    role TEXT NOT NULL, name TEXT NOT NULL, position INTEGER NOT NULL, PRIMARY KEY (role, name)
-) WITHOUT ROWID;
-
-CREATE TABLE census_records (digest BLOB PRIMARY KEY, record BLOB NOT NULL) WITHOUT ROWID;
-CREATE TABLE census_runs (lineage INTEGER PRIMARY KEY, frontier BLOB NOT NULL);
-CREATE TABLE anchors (
-    origin TEXT NOT NULL, size INTEGER NOT NULL, note BLOB NOT NULL, PRIMARY KEY (origin, size)
-);
-
-CREATE TABLE foreign_nodes (
-    number INTEGER PRIMARY KEY, id BLOB NOT NULL UNIQUE, origin TEXT NOT NULL,
-    size INTEGER NOT NULL, position INTEGER NOT NULL, inclusion BLOB NOT NULL,
-    header BLOB NOT NULL, body BLOB
-);
-CREATE TABLE foreign_heads (
-    origin TEXT NOT NULL, size INTEGER NOT NULL, note BLOB NOT NULL, anchor BLOB, consistency BLOB,
-    PRIMARY KEY (origin, size)
-);
-CREATE INDEX foreign_heads_unwitnessed ON foreign_heads (origin, size) WHERE anchor IS NULL;
-CREATE TABLE watched_logs (
-    origin TEXT PRIMARY KEY, seen BLOB NOT NULL, cosigned BLOB NOT NULL, disputed BLOB NOT NULL
-);
-CREATE TABLE forks (origin TEXT PRIMARY KEY, proof BLOB NOT NULL);
-
-CREATE TABLE tokens (
-    digest BLOB PRIMARY KEY, scope TEXT NOT NULL, actor TEXT NOT NULL, lineage TEXT NOT NULL,
-    created INTEGER NOT NULL, revoked INTEGER
-);
-CREATE TABLE accesses (
-    number INTEGER PRIMARY KEY, time INTEGER NOT NULL, grant_position INTEGER NOT NULL,
-    client TEXT NOT NULL, asked TEXT NOT NULL, nodes INTEGER NOT NULL, error TEXT NOT NULL
-);
-CREATE TABLE grants (digest BLOB PRIMARY KEY, position INTEGER NOT NULL);
-
-CREATE TABLE timestamps (
-    origin TEXT NOT NULL, size INTEGER NOT NULL, root BLOB NOT NULL, token BLOB NOT NULL,
-    PRIMARY KEY (origin, size)
-);
-
-CREATE TABLE held_spans (
-    lineage TEXT NOT NULL, span TEXT NOT NULL, parent TEXT NOT NULL, started INTEGER NOT NULL,
-    received INTEGER NOT NULL, size INTEGER NOT NULL, proposals BLOB NOT NULL,
-    PRIMARY KEY (lineage, span)
-);
-CREATE INDEX held_spans_by_parent ON held_spans (lineage, parent);
-CREATE INDEX held_spans_by_age ON held_spans (received, size)
-"""
+_TABLES = (
+    Table("lineages", "number {int} PRIMARY KEY, name {text} NOT NULL UNIQUE"),
+    Table(
+        "nodes",
+        "position {int} PRIMARY KEY, short_id {int} NOT NULL, lineage {int} NOT NULL, "
+        "seq {int} NOT NULL, kind {text} NOT NULL, zone {text} NOT NULL, time {int} NOT NULL, "
+        "key {text}, key_check {int}, subject {int}, header {blob} NOT NULL",
+    ),
+    Table(
+        "facets",
+        "facet {text} NOT NULL, block {int} NOT NULL, PRIMARY KEY (facet, block)",
+        without_rowid=True,
+    ),
+    Table("bodies", "position {int} PRIMARY KEY, body {blob} NOT NULL"),
+    Table(
+        "extents",
+        "position {int} PRIMARY KEY, object {text} NOT NULL, start {int} NOT NULL, "
+        "length {int} NOT NULL",
+    ),
+    Table(
+        "discards",
+        "object {text} NOT NULL, start {int} NOT NULL, length {int} NOT NULL, "
+        "PRIMARY KEY (object, start, length)",
+        without_rowid=True,
+    ),
+    Table(
+        "edges",
+        "parent {int} NOT NULL, child {int} NOT NULL, PRIMARY KEY (parent, child)",
+        without_rowid=True,
+    ),
+    Table("tree", "place {int} PRIMARY KEY, hash {blob} NOT NULL"),
+    Table(
+        "marks",
+        "role {text} NOT NULL, name {text} NOT NULL, position {int} NOT NULL, "
+        "PRIMARY KEY (role, name)",
+        without_rowid=True,
+    ),
+    Table(
+        "census_records", "digest {blob} PRIMARY KEY, record {blob} NOT NULL", without_rowid=True
+    ),
+    Table("census_runs", "lineage {int} PRIMARY KEY, frontier {blob} NOT NULL"),
+    Table(
+        "anchors",
+        "origin {text} NOT NULL, size {int} NOT NULL, note {blob} NOT NULL, "
+        "PRIMARY KEY (origin, size)",
+    ),
+    Table(
+        "foreign_nodes",
+        "number {int} PRIMARY KEY, id {blob} NOT NULL UNIQUE, origin {text} NOT NULL, "
+        "size {int} NOT NULL, position {int} NOT NULL, inclusion {blob} NOT NULL, "
+        "header {blob} NOT NULL, body {blob}",
+    ),
+    Table(
+        "foreign_heads",
+        "origin {text} NOT NULL, size {int} NOT NULL, note {blob} NOT NULL, anchor {blob}, "
+        "consistency {blob}, PRIMARY KEY (origin, size)",
+    ),
+    Table(
+        "watched_logs",
+        "origin {text} PRIMARY KEY, seen {blob} NOT NULL, cosigned {blob} NOT NULL, "
+        "disputed {blob} NOT NULL",
+    ),
+    Table("forks", "origin {text} PRIMARY KEY, proof {blob} NOT NULL"),
+    Table(
+        "tokens",
+        "digest {blob} PRIMARY KEY, scope {text} NOT NULL, actor {text} NOT NULL, "
+        "lineage {text} NOT NULL, created {int} NOT NULL, revoked {int}",
+    ),
+    Table(
+        "accesses",
+        "number {int} PRIMARY KEY, time {int} NOT NULL, grant_position {int} NOT NULL, "
+        "client {text} NOT NULL, asked {text} NOT NULL, nodes {int} NOT NULL, "
+        "error {text} NOT NULL",
+    ),
+    Table("grants", "digest {blob} PRIMARY KEY, position {int} NOT NULL"),
+    Table(
+        "timestamps",
+        "origin {text} NOT NULL, size {int} NOT NULL, root {blob} NOT NULL, "
+        "token {blob} NOT NULL, PRIMARY KEY (origin, size)",
+    ),
+    Table(
+        "held_spans",
+        "lineage {text} NOT NULL, span {text} NOT NULL, parent {text} NOT NULL, "
+        "started {int} NOT NULL, received {int} NOT NULL, size {int} NOT NULL, "
+        "proposals {blob} NOT NULL, PRIMARY KEY (lineage, span)",
+    ),
+)
+_INDEXES = (
+    "CREATE INDEX nodes_by_id ON nodes (short_id)",
+    "CREATE UNIQUE INDEX nodes_by_seq ON nodes (lineage, seq)",
+    "CREATE INDEX nodes_by_key ON nodes (lineage, substr(key, 1, 500)) WHERE key IS NOT NULL",
+    "CREATE INDEX nodes_by_subject ON nodes (subject) WHERE subject IS NOT NULL",
+    "CREATE INDEX extents_by_object ON extents (object)",
+    "CREATE INDEX foreign_heads_unwitnessed ON foreign_heads (origin, size) WHERE anchor IS NULL",
+    "CREATE INDEX held_spans_by_parent ON held_spans (lineage, parent)",
+    "CREATE INDEX held_spans_by_age ON held_spans (received, size)",
+)
+_TABLES_OF_FORMAT_2 = (
+    Table(
+        "revisions",
+        "revision {int} PRIMARY KEY, node {int} NOT NULL, revised {blob} NOT NULL, "
+        "UNIQUE (node, revision)",
+    ),
+    Table("counts", "name {text} PRIMARY KEY, total {int} NOT NULL", without_rowid=True),
+    Table(
+        "replies",
+        "answered {blob} NOT NULL, number {int} NOT NULL, PRIMARY KEY (answered, number)",
+        without_rowid=True,
+    ),
+)
 # Format 1 let rows move, so its first erasure copies those tables anew: see values.py.
-_TO_FORMAT_2 = """
-CREATE TABLE revisions (
-    revision INTEGER PRIMARY KEY, node INTEGER NOT NULL, revised BLOB NOT NULL,
-    UNIQUE (node, revision)
-);
-CREATE TABLE counts (name TEXT PRIMARY KEY, total INTEGER NOT NULL) WITHOUT ROWID;
-CREATE TABLE replies (
-    answered BLOB NOT NULL, number INTEGER NOT NULL, PRIMARY KEY (answered, number)
-) WITHOUT ROWID;
-ALTER TABLE tokens ADD COLUMN expires BIGINT;
-INSERT INTO meta SELECT 'unscrubbed bodies', 'shuffled' FROM bodies LIMIT 1;
-INSERT INTO meta SELECT 'unscrubbed foreign_nodes', 'shuffled' FROM foreign_nodes LIMIT 1
-"""
-TABLE_NAMES = ("meta", *re.findall(r"CREATE TABLE (\w+)", _TABLES + _TO_FORMAT_2))
+_TO_FORMAT_2 = (
+    "ALTER TABLE tokens ADD COLUMN expires BIGINT",
+    "INSERT INTO meta SELECT 'unscrubbed bodies', 'shuffled' FROM bodies LIMIT 1",
+    "INSERT INTO meta SELECT 'unscrubbed foreign_nodes', 'shuffled' FROM foreign_nodes LIMIT 1",
+)
+TABLE_NAMES = tuple(table.name for table in (_META, *_TABLES, *_TABLES_OF_FORMAT_2))
 
 # Set while erased or moved bytes may still lie in the files.
 UNSCRUBBED = "unscrubbed"
@@ -152,13 +174,15 @@ class Meta:
         self.set(name, str(int(self.get(name) or 0) + 1))
 
 
-def _run_all(statements: str, session: Session) -> None:
-    for statement in statements.split(";"):
+def _create(session: Session, tables: Iterable[Table], then: Iterable[str]) -> None:
+    for table in tables:
+        session.create_table(table)
+    for statement in then:
         session.run(statement)
 
 
 def _to_format_2(session: Session) -> None:
-    _run_all(_TO_FORMAT_2, session)
+    _create(session, _TABLES_OF_FORMAT_2, _TO_FORMAT_2)
     index_history(session, (Meta(session).get("owner") or "").rpartition("@")[0])
     file_stored_replies(session)
     last = session.one("SELECT position FROM nodes ORDER BY position DESC LIMIT 1")
@@ -171,11 +195,11 @@ MIGRATIONS: dict[int, Callable[[Session], None]] = {1: _to_format_2}
 
 def prepare(session: Session, partition: str, algorithm: str) -> None:
     """Creates the tables, or checks them and brings them to this release's format."""
-    session.run("BEGIN")
-    session.run(_META)
+    session.begin()
+    session.create_table(_META, exists_ok=True)
     meta = Meta(session)
     if meta.get("format") is None:
-        _run_all(_TABLES, session)
+        _create(session, _TABLES, _INDEXES)
         meta.set("format", "1")
         meta.set(STORE_ID, secrets.token_hex(16))
         meta.set("owner", f"{partition}@{algorithm}")
@@ -185,7 +209,7 @@ def prepare(session: Session, partition: str, algorithm: str) -> None:
     # A killed process may have written entries that it never synced. This write syncs
     # them, before any head can cover them. The count also tells an earlier writer that it is over.
     meta.bump("opened")
-    session.run("COMMIT")
+    session.commit()
 
 
 def check_format(meta: Meta, partition: str, algorithm: str) -> int:

@@ -31,9 +31,6 @@ _PAUSE_SECONDS = 0.05
 # Only dropping goes by this key, and only in SQLite.
 _NEW_SPANS = ValueTable(f"{HELD_SPANS}_new", "rowid", "proposals")
 _OLD_SPANS = _NEW_SPANS._replace(name=f"{HELD_SPANS}_old")
-_SQLITE_INDEXES = (
-    "SELECT name, sql FROM sqlite_master WHERE type = 'index' AND tbl_name = ? AND sql IS NOT NULL"
-)
 
 
 class Scrub:
@@ -150,6 +147,10 @@ class Scrub:
             session.run(f"{copy} {between}", (*copied, *last))
             return last, len(changed), self._try_swap(session, HELD_SPANS) if is_all else None
 
+        def start(transaction: Transaction) -> HeldSpans:
+            self._files.make_like(transaction.session, HELD_SPANS, _NEW_SPANS.name)
+            return transaction.held_spans
+
         def attempt() -> bool:
             nonlocal copied, caught_up
             is_done = None
@@ -157,18 +158,8 @@ class Scrub:
                 copied, caught_up, is_done = self._turn(copy_some)
             return is_done
 
-        with self._turn(self._make_like_spans).watching() as changed:
+        with self._turn(start).watching() as changed:
             self._wait_for(attempt)
-
-    def _make_like_spans(self, transaction: Transaction) -> HeldSpans:
-        session = transaction.session
-        self._files.make_like(session, HELD_SPANS, _NEW_SPANS.name)
-        if self._files.blanks_in_place:
-            # SQLite neither copies an index nor renames one, so each has two names by turns.
-            for name, sql in session.all(_SQLITE_INDEXES, (HELD_SPANS,)):
-                other = name.removesuffix("_2") if name.endswith("_2") else f"{name}_2"
-                session.run(f"CREATE INDEX {other} ON {_NEW_SPANS.name} ({sql.partition('(')[2]}")
-        return transaction.held_spans
 
     def _in_turns(self, work: Callable[[Transaction], bool | None]) -> None:
         """`work` gives None while more is to come, False if it must wait, and True at the end."""

@@ -180,6 +180,7 @@ class Transaction(Tables):
         whole = body.SerializeToString()
         stored = whole if extent is None else skeleton(body, self.algorithm)
         insert = self._batching.insert
+        self.session.note_log_entry()
         insert(_INSERT_NODE, (position, short_id(id), *indexed, *keyed, subject, header.raw))
         if core.seq and may_follow_work(core.lineage, core.kind):
             insert(MARK_LAST_WORK, (core.lineage, run.number, core.seq - 1))

@@ -127,11 +127,11 @@ class Writer:
             if self._stale:
                 self._roll_back()
             self._stale = True
-            transaction.session.run("BEGIN")
+            transaction.session.begin()
             self._check_nothing_lost()
             for job in group:
                 self._attempt(job, alone=len(group) == 1)
-            transaction.session.run("COMMIT")
+            transaction.session.commit()
             self.durable = transaction.frontier.copy()
             self._stale = False
         except BaseException as error:
@@ -147,17 +147,17 @@ class Writer:
         """A job that fails takes back its own writes only."""
         session = self._transaction.session
         if not alone:
-            session.run("SAVEPOINT job")
+            session.savepoint("job")
         try:
             job.result = job.work(self._transaction)
             if not alone:
-                session.run("RELEASE job")
+                session.release("job")
         except Exception as error:
             job.error = error
             if alone:
                 raise
-            session.run("ROLLBACK TO job")
-            session.run("RELEASE job")
+            session.roll_back_to("job")
+            session.release("job")
             self._transaction.reload()
 
     def _confirm(self, transaction: Transaction) -> None:
@@ -183,7 +183,7 @@ class Writer:
     def _roll_back(self) -> None:
         # After some failures the database has already ended the transaction.
         with suppress(StorageFailure):
-            self._transaction.session.run("ROLLBACK")
+            self._transaction.session.roll_back()
         self._transaction.reload()
         self._stale = False
 

@@ -50,7 +50,7 @@ def collecting():
                 statement = Statement(file.relative_to(PACKAGE).as_posix(), sql, tuple(params))
                 # Lists of any length are one statement, and an empty one has no plan to speak of.
                 same = re.sub(r"\?(,\?)*", "?", _tidy(sql))
-                if "IN ()" not in same:
+                if "IN (NULL)" not in same:
                     found.setdefault((statement.file, same), statement)
 
     def watched(method):

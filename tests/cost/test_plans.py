@@ -39,6 +39,7 @@ LINEAR_FILES = {
     "store/sql/copying.py": "A backup or a move copies everything.",
     "store/upgrade.py": "The migration runs once.",
     "store/sql/postgres.py": "It reads the server's catalogue and settings.",
+    "store/sql/postgres_files.py": "It reads the server's catalogue.",
     "store/sql/postgres_indexes.py": "fsck checks everything.",
     "store/sql/postgres_sessions.py": "It takes the lock, and reads and writes `meta` by name.",
     "store/sql/postgres_settings.py": "It reads and sets the server's settings.",

@@ -88,7 +88,7 @@ def _copy_files(directory: PeerDirectory, folder: Path, *, keys: bool) -> PeerDi
 def _copy_store(tables: Tables, copy: PeerDirectory, began: str) -> None:
     with closing(database_of(copy).writer()) as session:
         schema.prepare(session, copy.config.prefix, copy.config.hash)
-        session.run("BEGIN")
+        session.begin()
         copy_tables(tables.session, session)
         meta = schema.Meta(session)
         # A copy of an unconfirmed copy is as old as that one.
@@ -103,7 +103,7 @@ def _copy_store(tables: Tables, copy: PeerDirectory, began: str) -> None:
                 meta.set(schema.SHELF + top, "used")
             else:
                 session.run("DELETE FROM meta WHERE name = ?", (schema.SHELF + top,))
-        session.run("COMMIT")
+        session.commit()
 
 
 def _copy_objects(names: list[str], source: Shelves, target: Shelves) -> None:

@@ -23,7 +23,7 @@ from fednode.store import schema
 from fednode.store.schema import MOVED_OUT, MOVING_IN, Meta
 from fednode.store.sql.copying import copy_tables
 from fednode.store.sql.database import Database, Session
-from fednode.store.sql.sqlite import check_local
+from fednode.store.sql.sqlite_host import check_local
 from fednode.store.sql.urls import database_at
 from fednode.store.tables.values import APPENDED, flag_shuffled
 from fednode.store.transaction import Tables
@@ -88,14 +88,14 @@ def _copy(
             f"{target.name} is already in use", remedy="Name an empty database, or a new file."
         )
     with closing(source.snapshot()) as snapshot:
-        new.run("BEGIN")
+        new.begin()
         copy_tables(snapshot, new)
         if was_used:
             # Its files may still hold what has been erased since.
             flag_shuffled(new, *APPENDED)
         meta.set(MOVING_IN, move)
         meta.set(_MOVED_IN, move)
-        new.run("COMMIT")
+        new.commit()
     return move
 
 

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 
-from fednode.store.sql.database import Params, Row, Session
+from fednode.store.sql.database import Params, Row, Session, Table
 
 
-class Batching:
+class Batching(Session):
     def __init__(self, session: Session) -> None:
         self._session = session
         self._held: dict[str, list[Params]] = defaultdict(list)
@@ -22,8 +22,6 @@ class Batching:
         self._held[sql].append(row)
 
     def run(self, sql: str, params: Params = ()) -> None:
-        if sql.startswith("ROLLBACK"):
-            self._held.clear()
         self._flushed().run(sql, params)
 
     def run_many(self, sql: str, rows: Iterable[Params]) -> None:
@@ -38,6 +36,32 @@ class Batching:
     def scan(self, sql: str, params: Params = ()) -> AbstractContextManager[Iterator[Row]]:
         return self._flushed().scan(sql, params)
 
+    def create_table(self, table: Table, *, exists_ok: bool = False) -> None:
+        self._flushed().create_table(table, exists_ok=exists_ok)
+
+    def begin(self) -> None:
+        self._flushed().begin()
+
+    def commit(self) -> None:
+        self._settled().commit()
+
+    def roll_back(self) -> None:
+        self._forget()
+        self._session.roll_back()
+
+    def savepoint(self, name: str) -> None:
+        self._settled().savepoint(name)
+
+    def roll_back_to(self, name: str) -> None:
+        self._forget()
+        self._session.roll_back_to(name)
+
+    def release(self, name: str) -> None:
+        self._settled().release(name)
+
+    def note_log_entry(self) -> None:
+        self._session.note_log_entry()
+
     def check_writer(self) -> None:
         self._session.check_writer()
 
@@ -46,6 +70,13 @@ class Batching:
 
     def close(self) -> None:
         self._session.close()
+
+    def _settled(self) -> Session:
+        """With nothing held back, for a point that a rollback may return to."""
+        return self._flushed()
+
+    def _forget(self) -> None:
+        self._held.clear()
 
     def _flushed(self) -> Session:
         # Rows stay held if they fail, so that nothing but a rollback can follow.

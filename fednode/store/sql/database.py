@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 Params = Sequence[object]
 Row = tuple[Any, ...]
 
 
+class Table(NamedTuple):
+    name: str
+    # Each database fills in its own types for {int}, {text} and {blob}.
+    columns: str
+    # SQLite keeps its rows in the order of their key, with no other index.
+    without_rowid: bool = False
+
+    def create_sql(self, types: Mapping[str, str], *, exists_ok: bool) -> str:
+        condition = "IF NOT EXISTS " if exists_ok else ""
+        return f"CREATE TABLE {condition}{self.name} ({self.columns.format_map(types)})"
+
+
 class Session(Protocol):
-    """One connection, used by one thread at a time. Every failure is a StorageFailure."""
+    """One connection, used by one thread at a time. Every failure is a StorageFailure.
+
+    Transactions and tables are made by the methods below, never by `run`, since a session must
+    know of them and does not read the SQL that it is given.
+    """
 
     @property
     def connections(self) -> int:
@@ -27,6 +43,29 @@ class Session(Protocol):
 
     def scan(self, sql: str, params: Params = ()) -> AbstractContextManager[Iterator[Row]]:
         """Rows as they are read, for results too large to hold."""
+
+    def create_table(self, table: Table, *, exists_ok: bool = False) -> None: ...
+
+    def begin(self) -> None:
+        self.run("BEGIN")
+
+    def commit(self) -> None:
+        self.run("COMMIT")
+
+    def roll_back(self) -> None:
+        self.run("ROLLBACK")
+
+    def savepoint(self, name: str) -> None:
+        self.run(f"SAVEPOINT {name}")
+
+    def roll_back_to(self, name: str) -> None:
+        self.run(f"ROLLBACK TO {name}")
+
+    def release(self, name: str) -> None:
+        self.run(f"RELEASE {name}")
+
+    def note_log_entry(self) -> None:
+        """This transaction adds to the log, whose root would show if it were later lost."""
 
     def check_writer(self) -> None:
         """Outside a transaction: raises `Fenced` if another peer has become the writer."""
@@ -49,7 +88,8 @@ class Files(Protocol):
 
     def has(self, session: Session, table: str) -> bool: ...
 
-    def make_like(self, session: Session, table: str, name: str) -> None: ...
+    def make_like(self, session: Session, table: str, name: str) -> None:
+        """An empty table with the same columns and indexes."""
 
     def try_lock(self, session: Session, table: str) -> bool:
         """False if renaming or clearing it would have to wait for a reader."""
@@ -75,7 +115,7 @@ class Database(Protocol):
     is_shared: bool
 
     def writer(self) -> Session:
-        """The one session that writes. When its COMMIT returns, the data is durable."""
+        """The one session that writes. When its `commit` returns, the data is durable."""
 
     def reader(self) -> Session: ...
 
@@ -97,7 +137,8 @@ class Database(Protocol):
 
 
 def placeholders(count: int) -> str:
-    return ",".join("?" * count)
+    """For a row or an IN list. PostgreSQL takes no empty list, and NULL matches nothing."""
+    return ",".join("?" * count) or "NULL"
 
 
 def pack_hashes(hashes: Iterable[bytes]) -> bytes:

@@ -1,4 +1,7 @@
-"""Checking PostgreSQL's indexes against their tables in plain SQL, since amcheck needs a superuser.
+"""Checking PostgreSQL's indexes against their tables in plain SQL.
+
+amcheck cannot do it for a peer's ordinary role: only a superuser may install that extension, and
+its functions stay closed even to a table's owner until a superuser grants them.
 
 A query cannot name its index. So each is written to leave the planner one good choice, and its
 plan is read first: an index that the plan does not use is reported, never passed.
@@ -55,15 +58,15 @@ def index_faults(snapshot: Session) -> list[str]:
     faults = []
     for row in snapshot.all(_INDEXES, (" ".join(TABLE_NAMES),)):
         index = _Index(*row)
-        snapshot.run("SAVEPOINT index_check")
+        snapshot.savepoint("index_check")
         try:
             fault = _fault(snapshot, index)
         except DatabaseAway:
             raise
         except StorageFailure as error:
             fault = f"or its table cannot be read ({error}). {_remedy(index)}"
-        snapshot.run("ROLLBACK TO index_check")
-        snapshot.run("RELEASE index_check")
+        snapshot.roll_back_to("index_check")
+        snapshot.release("index_check")
         if fault:
             faults.append(f"the index {index.name} {fault}")
     return faults

@@ -7,10 +7,9 @@ that connection if it falls silent, and one that comes back writes only if nobod
 from __future__ import annotations
 
 import logging
-import re
 import threading
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
@@ -20,7 +19,7 @@ import psycopg
 from psycopg_pool import ConnectionPool
 
 from fednode.errors import DatabaseAway, Fenced, StorageFailure, StoreBusy
-from fednode.store.sql.database import Params, Row
+from fednode.store.sql.database import Params, Row, Session, Table
 from fednode.store.sql.postgres_settings import SessionGuard
 from fednode.store.tables.values import APPENDED, HELD_SPANS
 
@@ -32,7 +31,6 @@ REMEDY = "Check the store's URL, the role's rights, and the database's own log."
 _LOCK_PATIENCE = "2s"
 # One lock for each schema. The first number is arbitrary.
 _LOCK = "SELECT pg_advisory_lock(1717920878, current_schema()::regnamespace::oid::int)"
-_STILL_THERE = "SELECT 1"
 _OPENED = "SELECT value FROM meta WHERE name = 'opened'"
 # The log's root vouches for every write up to its last entry. This counts the commits that add no
 # entry, such as a cosignature or a token's revocation, so that their loss shows too.
@@ -41,10 +39,9 @@ _COUNT_UNLOGGED = """INSERT INTO meta SELECT 'unlogged', '1'
     WHERE pg_current_xact_id_if_assigned() IS NOT NULL
     ON CONFLICT (name) DO UPDATE SET value = (meta.value::bigint + 1)::text RETURNING value"""
 # Names sort by their bytes, as in SQLite, so that a prefix is a range.
-_TYPES = {"INTEGER": "BIGINT", "BLOB": "BYTEA", "TEXT": 'TEXT COLLATE "C"', " WITHOUT ROWID": ""}
+_TYPES = {"int": "BIGINT", "text": 'TEXT COLLATE "C"', "blob": "BYTEA"}
 # A transaction that sends nothing for this many leases is stuck, and loses the lock.
 _STUCK_LEASES = 6
-_CREATED = re.compile(r"\s*CREATE TABLE (\w+)")
 # By table, the column that holds field values.
 _ERASABLE = {table.name: table.column for table in APPENDED} | {HELD_SPANS: "proposals"}
 
@@ -54,13 +51,18 @@ _log = logging.getLogger(__name__)
 
 
 @lru_cache(maxsize=1024)
-def _dialect(sql: str) -> str:
-    if sql.lstrip().startswith("CREATE"):
-        return re.sub("|".join(_TYPES), lambda match: _TYPES[match[0]], sql)
-    return sql.replace("?", "%b").replace("IN ()", "IN (NULL)")
+def _bound(sql: str) -> bytes:
+    """With psycopg's mark for each parameter."""
+    return sql.replace("?", "%b").encode()
 
 
-class _Session(ABC):
+def keep_no_samples(session: Session, table: str, name: str) -> None:
+    """Of `table`, or its copy `name`. The planner's samples are out of an erasure's reach."""
+    if column := _ERASABLE.get(table):
+        session.run(f"ALTER TABLE {name} ALTER {column} SET STATISTICS 0")
+
+
+class _Session(Session):
     connections = 1
 
     def __init__(self, database: Postgres) -> None:
@@ -90,8 +92,12 @@ class _Session(ABC):
         with self._database.translating():
             yield iter(self._execute(sql, params))
 
+    def create_table(self, table: Table, *, exists_ok: bool = False) -> None:
+        self.run(table.create_sql(_TYPES, exists_ok=exists_ok))
+        keep_no_samples(self, table.name, table.name)
+
     def check_writer(self) -> None:
-        self.run(_STILL_THERE)
+        self.run("SELECT 1")
 
     def rehearse(self, write: Callable[[], None]) -> None:
         """The server would soon sync any write. This needs the same rights and table lock."""
@@ -99,7 +105,7 @@ class _Session(ABC):
 
 
 def _execute(connection: Connection, sql: str, params: Params) -> psycopg.Cursor[Any]:
-    return connection.execute(_dialect(sql).encode(), list(params) or None, binary=True)
+    return connection.execute(_bound(sql), list(params) or None, binary=True)
 
 
 def _number(cursor: psycopg.Cursor[Any]) -> int:
@@ -145,7 +151,7 @@ class SnapshotSession(_Session):
     def scan(self, sql: str, params: Params = ()) -> Iterator[Iterator[Row]]:
         """A whole table may be asked for, so the server holds the rows back."""
         with self._database.translating(), self._connection.cursor("scan", binary=True) as cursor:
-            yield iter(cursor.execute(_dialect(sql).encode(), list(params) or None))
+            yield iter(cursor.execute(_bound(sql), list(params) or None))
 
     def close(self) -> None:
         self._connection.close()
@@ -155,7 +161,7 @@ class WriterSession(_Session):
     def __init__(self, database: Postgres) -> None:
         super().__init__(database)
         self._wait_cancelled = False
-        self._connection, self._watch = self._locked()
+        self._connection, self._guard = self._locked()
         # The count of opens, as this peer's own left it.
         self._opened = 0
         self._unlogged = 0
@@ -173,7 +179,7 @@ class WriterSession(_Session):
         connection.add_notice_handler(self._note_cancelled_wait)
         try:
             with database.translating():
-                watch = SessionGuard(database.name, connection, database.connect)
+                guard = SessionGuard(database.name, connection, database.connect)
                 connection.execute(
                     f"SET idle_session_timeout = {lease}; SET tcp_user_timeout = {lease}; "
                     f"SET idle_in_transaction_session_timeout = {lease}; "
@@ -192,36 +198,69 @@ class WriterSession(_Session):
         except BaseException:
             connection.close()
             raise
-        return connection, watch
+        return connection, guard
+
+    def begin(self) -> None:
+        with self._database.translating():
+            self._send(lambda: self._guard.check(begin=True))
+        self._in_transaction, self._adds_entry = True, False
+
+    def commit(self) -> None:
+        unlogged = self._unlogged
+        with self._database.translating():
+            try:
+                if self._opened and not self._adds_entry:
+                    unlogged = _number(self._execute(_COUNT_UNLOGGED, ())) or unlogged
+                answer = self._execute("COMMIT", ()).statusmessage
+            finally:
+                self._in_transaction = False
+            # PostgreSQL answers so, with no error, if a statement of the transaction had failed.
+            if answer != "COMMIT":
+                raise StorageFailure(f"{self._database.name} rolled the transaction back")
+            self._opened = self._opened or _number(self._connection.execute(_OPENED))
+        self._unlogged = unlogged
+
+    def roll_back(self) -> None:
+        try:
+            super().roll_back()
+        finally:
+            self._in_transaction = self._adds_entry = False
+
+    def roll_back_to(self, name: str) -> None:
+        # An entry from before the savepoint may remain, but a count too many does no harm.
+        self._adds_entry = False
+        super().roll_back_to(name)
+
+    def note_log_entry(self) -> None:
+        self._adds_entry = True
+
+    def check_writer(self) -> None:
+        with self._database.translating():
+            self._send(lambda: self._guard.check(begin=False))
+
+    def run_many(self, sql: str, rows: Iterable[Params]) -> None:
+        with self._database.translating(), self._connection.cursor() as cursor:
+            cursor.executemany(_bound(sql), rows)
 
     def _execute(self, sql: str, params: Params) -> psycopg.Cursor[Any]:
-        unlogged = self._unlogged
+        return self._send(lambda: _execute(self._connection, sql, params))
+
+    def _send(self, statement: Callable[[], psycopg.Cursor[Any]]) -> psycopg.Cursor[Any]:
         try:
-            if sql == "COMMIT" and self._opened and not self._adds_entry:
-                unlogged = _number(self._send(_COUNT_UNLOGGED, ())) or unlogged
-            cursor = self._send(sql, params)
+            cursor = self._reconnecting(statement)
             self._check_replicated(self._connection)
         finally:
             self._last_sent = time.monotonic()
-            if sql in ("COMMIT", "ROLLBACK"):
-                self._in_transaction = False
-        self._in_transaction |= sql == "BEGIN"
-        self._track_entries(sql)
-        created = _CREATED.match(sql)
-        if created and (column := _ERASABLE.get(created[1].removesuffix("_new"))):
-            # The planner's statistics would keep samples of values, out of an erasure's reach.
-            self.run(f"ALTER TABLE {created[1]} ALTER {column} SET STATISTICS 0")
-        if sql == "COMMIT":
-            # PostgreSQL answers so, with no error, if a statement of the transaction had failed.
-            if cursor.statusmessage != "COMMIT":
-                raise StorageFailure(f"{self._database.name} rolled the transaction back")
-            self._opened = self._opened or _number(self._connection.execute(_OPENED))
-            self._unlogged = unlogged
         return cursor
 
-    def _track_entries(self, sql: str) -> None:
-        if sql.startswith(("BEGIN", "ROLLBACK", "INSERT INTO nodes ")):
-            self._adds_entry = sql.startswith("INSERT")
+    def _reconnecting(self, statement: Callable[[], psycopg.Cursor[Any]]) -> psycopg.Cursor[Any]:
+        try:
+            return statement()
+        except psycopg.Error:
+            if self._in_transaction or not self._connection.closed or self._closed.is_set():
+                raise
+        self._reconnect()
+        return statement()
 
     def _note_cancelled_wait(self, notice: psycopg.errors.Diagnostic) -> None:
         self._wait_cancelled |= notice.source_function == "SyncRepWaitForLSN"
@@ -235,26 +274,6 @@ class WriterSession(_Session):
                 connection.close()
             raise DatabaseAway(f"{self._database.name} stopped waiting for its replica")
 
-    def _send(self, sql: str, params: Params) -> psycopg.Cursor[Any]:
-        try:
-            return self._send_once(sql, params)
-        except psycopg.Error:
-            if self._in_transaction or not self._connection.closed or self._closed.is_set():
-                raise
-        self._reconnect()
-        return self._send_once(sql, params)
-
-    def _send_once(self, sql: str, params: Params) -> psycopg.Cursor[Any]:
-        if sql in ("BEGIN", _STILL_THERE):
-            return self._watch.check(begin=sql == "BEGIN")
-        return _execute(self._connection, sql, params)
-
-    def run_many(self, sql: str, rows: Iterable[Params]) -> None:
-        with self._database.translating(), self._connection.cursor() as cursor:
-            cursor.executemany(_dialect(sql).encode(), rows)
-            if cursor.rowcount > 0:
-                self._track_entries(sql)
-
     def _reconnect(self) -> None:
         if self._fenced:
             raise Fenced(str(self._fenced), remedy=self._fenced.remedy)
@@ -262,7 +281,7 @@ class WriterSession(_Session):
             self._is_away = True
             _log.warning("lost the connection to %s", self._database.name)
         try:
-            self._connection, self._watch = self._resumed()
+            self._connection, self._guard = self._resumed()
         except Fenced as fenced:
             self._fenced = fenced
             raise
@@ -272,7 +291,7 @@ class WriterSession(_Session):
 
     def _resumed(self) -> tuple[Connection, SessionGuard]:
         try:
-            connection, watch = self._locked()
+            connection, guard = self._locked()
         except StoreBusy:
             # It may be this peer's own old connection, which the server has yet to miss.
             with closing(self._database.connect()) as connection:
@@ -288,7 +307,7 @@ class WriterSession(_Session):
         except BaseException:
             connection.close()
             raise
-        return connection, watch
+        return connection, guard
 
     def _check_as_left(self, connection: Connection) -> None:
         name, opened = self._database.name, _number(connection.execute(_OPENED))

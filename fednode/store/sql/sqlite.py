@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import os
-import re
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
+from operator import itemgetter
 from pathlib import Path
 
 from fednode.errors import StorageFailure
 from fednode.files import sync_directory
-from fednode.store.sql.database import BetweenCommits, Database, Params, Row, Session
+from fednode.store.sql.database import BetweenCommits, Params, Row, Session, Table
 
-_DEFINITION = "SELECT sql FROM sqlite_schema WHERE name = ?"
+_TYPES = {"int": "INTEGER", "text": "TEXT", "blob": "BLOB"}
+_COLUMNS = 'SELECT name, type, "notnull", pk FROM pragma_table_info(?) ORDER BY cid'
+_INDEXES = 'SELECT name, origin, "unique" FROM pragma_index_list(?)'
+_INDEXED = "SELECT name FROM pragma_index_info(?) ORDER BY seqno"
 _SYNCED = "synchronous = FULL"
 _BUSY_SECONDS = 10
 # Each of these is about as much as commits may be kept waiting for.
@@ -58,7 +61,7 @@ class Sqlite:
 
     def snapshot(self) -> _Session:
         session = self.reader()
-        session.run("BEGIN")
+        session.begin()
         return session
 
     def exists(self) -> bool:
@@ -88,11 +91,25 @@ class _Files:
         self._between_commits = between_commits
 
     def has(self, session: Session, table: str) -> bool:
-        return session.one(_DEFINITION, (table,)) is not None
+        return session.one("SELECT 1 FROM sqlite_schema WHERE name = ?", (table,)) is not None
 
     def make_like(self, session: Session, table: str, name: str) -> None:
-        columns = session.all(_DEFINITION, (table,))[0][0].partition("(")[2]
-        session.run(f"CREATE TABLE {name} ({columns}")
+        """SQLite has no LIKE. This copies plain columns, keys and indexes, and no more."""
+        columns = session.all(_COLUMNS, (table,))
+        parts = [f"{column} {type}{' NOT NULL' * needed}" for column, type, needed, _ in columns]
+        key = [column for column, *_, place in sorted(columns, key=itemgetter(3)) if place]
+        parts.append(f"PRIMARY KEY ({', '.join(key)})")
+        indexes = []
+        for index, origin, is_unique in session.all(_INDEXES, (table,)):
+            indexed = ", ".join(column for (column,) in session.all(_INDEXED, (index,)))
+            if origin == "u":
+                parts.append(f"UNIQUE ({indexed})")
+            elif origin == "c":
+                # SQLite cannot rename an index, so each has two names by turns.
+                other = index.removesuffix("_2") if index.endswith("_2") else f"{index}_2"
+                indexes.append(f"CREATE {'UNIQUE ' * is_unique}INDEX {other} ON {name} ({indexed})")
+        for statement in (f"CREATE TABLE {name} ({', '.join(parts)})", *indexes):
+            session.run(statement)
 
     def try_lock(self, session: Session, table: str) -> bool:
         return True
@@ -128,7 +145,7 @@ class _Files:
         return all(emptied)
 
 
-class _Session:
+class _Session(Session):
     connections = 1
 
     def __init__(self, path: Path, *pragmas: str, mode: str = "") -> None:
@@ -180,6 +197,10 @@ class _Session:
         except sqlite3.Error as error:
             raise self._failure(error) from error
 
+    def create_table(self, table: Table, *, exists_ok: bool = False) -> None:
+        sql = table.create_sql(_TYPES, exists_ok=exists_ok)
+        self.run(f"{sql} WITHOUT ROWID" if table.without_rowid else sql)
+
     def check_writer(self) -> None:
         """The directory's lock has seen to that."""
 
@@ -196,52 +217,3 @@ class _Session:
 
     def _failure(self, error: sqlite3.Error) -> StorageFailure:
         return StorageFailure(f"{self._path}: {error}")
-
-
-# What a SQLite store needs of the machine that it is on.
-
-# For the name `sqlite_schema`. Upserts, and an erasure's update in place, need 3.24.
-OLDEST = (3, 33, 0)
-
-_MOUNTS = Path("/proc/self/mountinfo")
-# Not 9p or virtiofs, by which a sandbox or a virtual machine reaches its own host's disk.
-_NETWORK = re.compile(
-    r"nfs4?|cifs|smb3|smbfs|ncpfs|afs|coda|ceph|lustre|gfs2|ocfs2|gpfs|beegfs|panfs|wekafs|"
-    r"fuse\.(sshfs|glusterfs|ceph-fuse|juicefs|seaweedfs|rclone|s3fs|gcsfuse|gvfsd-fuse)"
-)
-_ESCAPE = re.compile(rb"\\([0-3][0-7]{2})")
-
-
-def check_version() -> None:
-    if sqlite3.sqlite_version_info < OLDEST:
-        found, oldest = (".".join(map(str, one)) for one in (sqlite3.sqlite_version_info, OLDEST))
-        raise StorageFailure(
-            f"this Python has SQLite {found}, and a store needs {oldest} or later",
-            remedy="Upgrade the system's SQLite library, or use a Python that brings a newer one.",
-        )
-
-
-def check_local(database: Database) -> None:
-    """For a store that a peer will write to. A backup may lie anywhere."""
-    if not database.is_shared and _NETWORK.fullmatch(kind := _file_system(Path(database.name))):
-        raise StorageFailure(
-            f"{database.name} is on a network file system, {kind}, where SQLite's log and locks "
-            "cannot keep two machines from corrupting it",
-            remedy="Stop whatever uses it, and move the peer's directory, with its store, to a "
-            "local disk or a block volume. To share a store between machines, use PostgreSQL.",
-        )
-
-
-def _file_system(path: Path) -> str:
-    """Its type, or nothing on a system that does not list its mounts there."""
-    try:
-        lines = _MOUNTS.read_bytes().splitlines()
-    except OSError:
-        return ""
-    kinds = {}
-    for line in lines:
-        mount, _, source = line.partition(b" - ")
-        point = _ESCAPE.sub(lambda escape: bytes([int(escape[1], 8)]), mount.split(b" ")[4])
-        # Of two at one point, the later hides the earlier.
-        kinds[Path(os.fsdecode(point))] = os.fsdecode(source.partition(b" ")[0])
-    return next((kinds[one] for one in (path, *path.parents) if one in kinds), "")

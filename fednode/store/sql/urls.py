@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from fednode import extras
 from fednode.errors import InvalidInput
 from fednode.store.sql.database import Database
-from fednode.store.sql.sqlite import Sqlite, check_version
+from fednode.store.sql.sqlite import Sqlite
+from fednode.store.sql.sqlite_host import check_version
 
 STORE_FILE = "store.sqlite"
 
@@ -27,6 +29,7 @@ def check_store_url(url: str) -> None:
 def database_at(url: str, directory: Path, lease: float = 10.0) -> Database:
     check_store_url(url)
     if url.startswith(_POSTGRES):
+        extras.require("postgresql", "a store in PostgreSQL")
         from fednode.store.sql.postgres import Postgres
 
         return Postgres(url, lease)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from fednode.store.sql.batching import Batching
-from fednode.store.sql.database import Params, Session
+from fednode.store.sql.database import Session
 from fednode.store.tables.filing import marked_after, name_at, prefixes_below
 
 # Totals that would otherwise take a scan. A name with no row counts as 0.
@@ -56,12 +56,15 @@ class Counting(Batching):
         super().__init__(session)
         self.unwritten: Counter[str] = Counter()
 
-    def run(self, sql: str, params: Params = ()) -> None:
-        if self.unwritten and sql.startswith(("ROLLBACK", "SAVEPOINT", "RELEASE", "COMMIT")):
-            if not sql.startswith("ROLLBACK"):
-                add_counts(self, self.unwritten)
+    def _settled(self) -> Session:
+        if self.unwritten:
+            add_counts(self, self.unwritten)
             self.unwritten.clear()
-        super().run(sql, params)
+        return super()._settled()
+
+    def _forget(self) -> None:
+        self.unwritten.clear()
+        super()._forget()
 
 
 WAITING, QUEUED, CLAIMED = ROLES = ("waiting", "queued", "claimed")

@@ -176,9 +176,10 @@ def test_a_token_and_its_node_are_stored_together_or_not_at_all(tmp_path, monkey
 
 def test_a_token_with_no_node_gets_one_when_it_is_revoked(tmp_path, monkeypatch):
     init_directory(tmp_path, BANK)
-    monkeypatch.setattr("fednode.partition.auth.credentials.record_made", lambda *_: None)
     with fednode.open(tmp_path) as bank:
-        token_id = bank.create_token("agent", "a", out=tmp_path / "a")
+        with monkeypatch.context() as earlier:
+            earlier.setattr("fednode.partition.auth.credentials.record_made", lambda *_: None)
+            token_id = bank.create_token("agent", "a", out=tmp_path / "a")
         bank.revoke_token(token_id)
         found = [(node.kind, node.actor) for node in token_nodes(bank, token_id)]
     assert found == [("grant", ""), ("revocation", "operator")]

@@ -12,6 +12,7 @@ import pytest
 import fednode
 from fednode.errors import StorageFailure, StoreBusy
 from fednode.peer.directory import init_directory
+from fednode.store.sql.database import Table
 from fednode.store.sql.urls import database_at
 from tests.support.peers import BANK, cli, configure, eventually
 from tests.support.pgbouncer import pgbouncer
@@ -128,7 +129,7 @@ def test_a_role_that_may_keeps_its_values_out_by_itself(site, right):
 def test_what_any_role_may_turn_off_is_turned_off(site, settings):
     site.set(settings)
     with closing(database_at(site.url, site.folder).writer()) as session:
-        session.run("CREATE TABLE bodies (position INTEGER PRIMARY KEY, body BLOB NOT NULL)")
+        session.create_table(Table("bodies", "position {int} PRIMARY KEY, body {blob} NOT NULL"))
         session.run("INSERT INTO bodies VALUES (?, ?)", (1, site.value.encode()))
         with pytest.raises(StorageFailure, match="duplicate"):
             session.run("INSERT INTO bodies VALUES (?, ?)", (1, site.value.encode()))
@@ -217,7 +218,7 @@ def test_a_pooler_in_transaction_mode_is_refused(site, rotates, idle):
     with pgbouncer(site.server, site.role, **settings) as pooler:
         url = pooler.url(site.role, site.role)
         for session in [database_at(url, site.folder).snapshot() for _ in range(idle)]:
-            session.run("ROLLBACK")
+            session.roll_back()
             session.close()
         with pytest.raises(StorageFailure, match="pooler") as refused:
             site.open(url)
@@ -230,14 +231,14 @@ def test_a_pooler_that_changes_its_mode_stops_the_writer(site):
         url = pooler.url(site.role, site.role)
         with closing(database_at(url, site.folder).writer()) as writer:
             pooler.command("SET pool_mode = 'transaction'")
-            writer.run("BEGIN")
-            writer.run("ROLLBACK")
+            writer.begin()
+            writer.roll_back()
             # It is lent the session that holds the lock.
             with closing(database_at(url, site.folder).snapshot()) as other:
                 assert other.one(
                     "SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()"
                 )
                 with pytest.raises(StorageFailure, match="no longer has its own session"):
-                    writer.run("BEGIN")
+                    writer.begin()
             with pytest.raises(StorageFailure, match="pooler"):
-                writer.run("BEGIN")
+                writer.begin()

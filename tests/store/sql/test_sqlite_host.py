@@ -9,7 +9,7 @@ from fednode.partition.fsck.report import FsckReport
 from fednode.peer.admin.backup import back_up
 from fednode.peer.admin.migrate import migrate
 from fednode.peer.directory import PeerDirectory, init_directory
-from fednode.store.sql import sqlite
+from fednode.store.sql import sqlite_host
 from tests.support.peers import BANK, configure
 
 
@@ -17,8 +17,8 @@ from tests.support.peers import BANK, configure
 def mount(tmp_path, monkeypatch):
     """Adds a line to a copy of the kernel's list of mounts."""
     listed = tmp_path / "mountinfo"
-    listed.write_bytes(sqlite._MOUNTS.read_bytes())
-    monkeypatch.setattr(sqlite, "_MOUNTS", listed)
+    listed.write_bytes(sqlite_host._MOUNTS.read_bytes())
+    monkeypatch.setattr(sqlite_host, "_MOUNTS", listed)
 
     def add(name, kind):
         (folder := tmp_path / name).mkdir(exist_ok=True)
