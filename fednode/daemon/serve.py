@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from fednode import extras
 from fednode.daemon.listeners import Listeners
 from fednode.daemon.rounds import attempt, repeat
 from fednode.daemon.services import publishing, timestamping, witness
@@ -24,12 +25,12 @@ from fednode.daemon.services.otlp import receiver
 from fednode.errors import DatabaseAway, FednodeError, InvalidInput, StorageFailure, StoreBusy
 from fednode.federation.background_errors import WRITE_PROBE
 from fednode.federation.status import warnings_of
-from fednode.files import StrPath
+from fednode.files import CONFIG, StrPath
 from fednode.peer import write_probe
 from fednode.peer.directory import SERVING, PeerDirectory
-from fednode.peer.extras import require_extras
 from fednode.peer.open import OpenPeer
 from fednode.peer.storage import check_shelves_shared
+from fednode.store.blobs.locations import is_in_s3
 
 if TYPE_CHECKING:
     from fednode.daemon.services.metrics import Metrics
@@ -126,7 +127,7 @@ def serve(
     directory = PeerDirectory.load(path)
     receiver.unlock(directory)
     tune_process()
-    require_extras(directory)
+    _require_extras(directory)
     with closing(take_over(path) if standby else OpenPeer(path, SERVING)) as peer:
         try:
             if because := peer.coordinator.partition.hold.because:
@@ -209,3 +210,18 @@ def _last_anchor(peer: OpenPeer) -> None:
             anchoring.collect()
     except FednodeError as error:
         _log.warning("stopping with no last anchor: %s", error)
+
+
+def _require_extras(directory: PeerDirectory) -> None:
+    """At the start, and not at the first large body or when a standby takes over."""
+    config = directory.config
+    needs = (
+        ("storage", any(map(is_in_s3, (config.storage.objects, config.storage.cold))), "s3"),
+        ("publish", any(map(is_in_s3, config.publish.to)), "s3"),
+        ("timestamps", config.timestamps.authority, "timestamps"),
+        ("otlp", config.otlp.listen, "otlp"),
+        ("witness", config.witness.listen, "witness"),
+    )
+    for table, is_needed, extra in needs:
+        if is_needed:
+            extras.require(extra, f"{directory.path / CONFIG}: [{table}]")

@@ -10,7 +10,7 @@ from fednode.federation.exchange import MAX_IDS_ASKED, is_message_to
 from fednode.federation.gossip import MAX_RUMOURS
 from fednode.federation.peer_calls import RateLimit
 from fednode.graph.names import delegated_lineage
-from fednode.rpc.declarations import Needs
+from fednode.rpc.declarations import CallScope
 from fednode.rpc.methods import Service
 from fednode.tlog.inclusion import inclusion_proof
 from fednode.tlog.proving import consistency_proof
@@ -21,7 +21,7 @@ _RESPONSE_BYTES = 4 * 2**20
 
 
 class PeerService(Service):
-    callers_have = Needs.PEER
+    callers_have = CallScope.PEER
 
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator

@@ -10,13 +10,13 @@ from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar, Unpack, cast
 
+from fednode import extras
 from fednode.errors import (
     Erased,
     FednodeError,
     InvalidInput,
     LimitExceeded,
     Malformed,
-    MissingExtra,
     NotFound,
     PayloadMismatch,
     UnencodableField,
@@ -44,7 +44,7 @@ from fednode.sdk.run.resume import UNFINISHED, in_doubt
 from fednode.sdk.run.run import Run
 from fednode.sdk.run.step import Step
 
-try:
+with extras.importing("mcp", "governing MCP"):
     from mcp import Client, ClientSession, MCPError
     from mcp.server import MCPServer, Server
     from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
@@ -59,11 +59,6 @@ try:
 
     from fednode.integrations.common.secret_schemas import secrets_in
     from fednode.integrations.mcp_arguments import pinned
-except ImportError as error:
-    raise MissingExtra(
-        f"governing MCP needs mcp 2.4 or later: {error}",
-        remedy="In a clone of fednode, run: pip install '.[mcp]'",
-    ) from error
 
 S = TypeVar("S", bound="MCPServer[Any] | Server[Any]")
 

@@ -7,13 +7,13 @@ manifest version ends its life, so it has no expiry that could stop a federation
 from __future__ import annotations
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
@@ -23,6 +23,8 @@ from fednode.trust.manifest import PartitionEntry
 
 # RFC 5280's date for a certificate that does not expire.
 NO_END = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)
+
+TlsKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 
 _USES = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
 _REMEDY = "Use the identity.json that `fednode init` wrote for that peer."
@@ -53,21 +55,29 @@ def new_certificate(prefix: str) -> tuple[bytes, bytes]:
     key = new_tls_key()
     # TLS libraries look a root up by its subject, so no two may have the same.
     label = f"{prefix[:31]} {secrets.token_hex(16)}"
+    names, start = [x509.DNSName(TLS_NAME)], datetime(2000, 1, 1, tzinfo=UTC)
+    return pem_of(key), self_signed(key, label, names, start, uses=_USES)
+
+
+def self_signed(
+    key: TlsKey,
+    label: str,
+    names: Iterable[x509.GeneralName],
+    start: datetime,
+    uses: Sequence[x509.ObjectIdentifier] = (),
+) -> bytes:
+    """As PEM. It never expires, and can issue no other."""
     subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, label)])
-    certificate = (
-        x509.CertificateBuilder()
-        .subject_name(subject)
-        .issuer_name(subject)
-        .public_key(key.public_key())
-        .serial_number(x509.random_serial_number())
-        .not_valid_before(datetime(2000, 1, 1, tzinfo=UTC))
+    builder = (
+        x509.CertificateBuilder(subject, subject, key.public_key(), x509.random_serial_number())
+        .not_valid_before(start)
         .not_valid_after(NO_END)
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
-        .add_extension(x509.ExtendedKeyUsage(_USES), critical=False)
-        .add_extension(x509.SubjectAlternativeName([x509.DNSName(TLS_NAME)]), critical=False)
-        .sign(key, hashes.SHA256())
     )
-    return pem_of(key), certificate.public_bytes(serialization.Encoding.PEM)
+    if uses:
+        builder = builder.add_extension(x509.ExtendedKeyUsage(uses), critical=False)
+    builder = builder.add_extension(x509.SubjectAlternativeName(names), critical=False)
+    return builder.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
 
 
 def check_certificates(entries: Iterable[PartitionEntry]) -> None:

@@ -14,7 +14,7 @@ from fednode.files import StrPath, read_toml
 from fednode.graph.hashing import algorithm_named
 from fednode.graph.names import check_partition
 from fednode.peer.config_variables import Setting, overrides
-from fednode.store.blobs.objects import check_location
+from fednode.store.blobs.locations import check_location
 from fednode.tlog.keys import ED25519, VerifierKey
 from fednode.trust.addresses import Address, is_host
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from fednode.errors import DatabaseAway, Draining, FednodeError, Fenced, NoAnswer, Overloaded
 
 
-class Needs(Enum):
+class CallScope(Enum):
     """The scope that a caller must have before a method's handler runs."""
 
     # The handler confines it to its token's lineage, and to the kinds that it may commit.
@@ -34,7 +34,7 @@ PASSING = (*NOT_DONE, NoAnswer, Fenced, DatabaseAway)
 
 
 class Declaration(NamedTuple):
-    needs: Needs | None
+    needs: CallScope | None
     resent_after: tuple[type[FednodeError], ...]
 
 
@@ -43,55 +43,55 @@ UNDECLARED = Declaration(None, ())
 DECLARED = {
     "fednode.v1.ApiService": {
         # The client gives each proposal a key, which is what makes a resend safe.
-        "Commit": Declaration(Needs.ANY_TOKEN, PASSING),
-        "Get": Declaration(Needs.ANY_TOKEN, PASSING),
-        "DigestSecrets": Declaration(Needs.ANY_TOKEN, PASSING),
-        "LabelResult": Declaration(Needs.ANY_TOKEN, PASSING),
-        "Expand": Declaration(Needs.ANY_TOKEN, PASSING),
-        "Query": Declaration(Needs.ANY_TOKEN, PASSING),
-        "Receive": Declaration(Needs.ANY_TOKEN, PASSING),
-        "Status": Declaration(Needs.ANY_TOKEN, PASSING),
-        "ReadState": Declaration(Needs.ANY_TOKEN, PASSING),
-        "ExportFork": Declaration(Needs.ANY_TOKEN, PASSING),
-        "Review": Declaration(Needs.OPERATOR, PASSING),
-        "Disclose": Declaration(Needs.OPERATOR, NOT_DONE),
-        "CreateToken": Declaration(Needs.OPERATOR, NOT_DONE),
-        "ListTokens": Declaration(Needs.OPERATOR, PASSING),
-        "RevokeToken": Declaration(Needs.OPERATOR, PASSING),
-        "CreateGrant": Declaration(Needs.OPERATOR, NOT_DONE),
-        "Erase": Declaration(Needs.OPERATOR, PASSING),
-        "EraseFields": Declaration(Needs.OPERATOR, PASSING),
-        "Release": Declaration(Needs.OPERATOR, NOT_DONE),
-        "SetPolicy": Declaration(Needs.PARTITION_OPERATOR, NOT_DONE),
-        "Revoke": Declaration(Needs.PARTITION_OPERATOR, PASSING),
-        "Anchor": Declaration(Needs.PARTITION_OPERATOR, PASSING),
-        "ReadAccessLog": Declaration(Needs.PARTITION_OPERATOR, PASSING),
-        "Join": Declaration(Needs.PARTITION_OPERATOR, PASSING),
-        "Vet": Declaration(Needs.PARTITION_OPERATOR, PASSING),
-        "HandOver": Declaration(Needs.PARTITION_OPERATOR, PASSING),
-        "FindAnchors": Declaration(Needs.PARTITION_OPERATOR, PASSING),
-        "FindFinalHead": Declaration(Needs.PARTITION_OPERATOR, PASSING),
-        "Compact": Declaration(Needs.PARTITION_OPERATOR, PASSING),
-        "ListRevived": Declaration(Needs.OWNER, PASSING),
-        "Confirm": Declaration(Needs.OWNER, PASSING),
+        "Commit": Declaration(CallScope.ANY_TOKEN, PASSING),
+        "Get": Declaration(CallScope.ANY_TOKEN, PASSING),
+        "DigestSecrets": Declaration(CallScope.ANY_TOKEN, PASSING),
+        "LabelResult": Declaration(CallScope.ANY_TOKEN, PASSING),
+        "Expand": Declaration(CallScope.ANY_TOKEN, PASSING),
+        "Query": Declaration(CallScope.ANY_TOKEN, PASSING),
+        "Receive": Declaration(CallScope.ANY_TOKEN, PASSING),
+        "Status": Declaration(CallScope.ANY_TOKEN, PASSING),
+        "ReadState": Declaration(CallScope.ANY_TOKEN, PASSING),
+        "ExportFork": Declaration(CallScope.ANY_TOKEN, PASSING),
+        "Review": Declaration(CallScope.OPERATOR, PASSING),
+        "Disclose": Declaration(CallScope.OPERATOR, NOT_DONE),
+        "CreateToken": Declaration(CallScope.OPERATOR, NOT_DONE),
+        "ListTokens": Declaration(CallScope.OPERATOR, PASSING),
+        "RevokeToken": Declaration(CallScope.OPERATOR, PASSING),
+        "CreateGrant": Declaration(CallScope.OPERATOR, NOT_DONE),
+        "Erase": Declaration(CallScope.OPERATOR, PASSING),
+        "EraseFields": Declaration(CallScope.OPERATOR, PASSING),
+        "Release": Declaration(CallScope.OPERATOR, NOT_DONE),
+        "SetPolicy": Declaration(CallScope.PARTITION_OPERATOR, NOT_DONE),
+        "Revoke": Declaration(CallScope.PARTITION_OPERATOR, PASSING),
+        "Anchor": Declaration(CallScope.PARTITION_OPERATOR, PASSING),
+        "ReadAccessLog": Declaration(CallScope.PARTITION_OPERATOR, PASSING),
+        "Join": Declaration(CallScope.PARTITION_OPERATOR, PASSING),
+        "Vet": Declaration(CallScope.PARTITION_OPERATOR, PASSING),
+        "HandOver": Declaration(CallScope.PARTITION_OPERATOR, PASSING),
+        "FindAnchors": Declaration(CallScope.PARTITION_OPERATOR, PASSING),
+        "FindFinalHead": Declaration(CallScope.PARTITION_OPERATOR, PASSING),
+        "Compact": Declaration(CallScope.PARTITION_OPERATOR, PASSING),
+        "ListRevived": Declaration(CallScope.OWNER, PASSING),
+        "Confirm": Declaration(CallScope.OWNER, PASSING),
     },
     "fednode.v1.AuditService": {
-        "Fetch": Declaration(Needs.GRANT, NOT_DONE),
+        "Fetch": Declaration(CallScope.GRANT, NOT_DONE),
     },
     "fednode.v1.PeerService": {
-        "Resolve": Declaration(Needs.PEER, PASSING),
-        "FindReply": Declaration(Needs.PEER, PASSING),
-        "Prove": Declaration(Needs.PEER, PASSING),
-        "LastSeen": Declaration(Needs.PEER, PASSING),
-        "Witness": Declaration(Needs.PEER, PASSING),
-        "Gossip": Declaration(Needs.PEER, PASSING),
+        "Resolve": Declaration(CallScope.PEER, PASSING),
+        "FindReply": Declaration(CallScope.PEER, PASSING),
+        "Prove": Declaration(CallScope.PEER, PASSING),
+        "LastSeen": Declaration(CallScope.PEER, PASSING),
+        "Witness": Declaration(CallScope.PEER, PASSING),
+        "Gossip": Declaration(CallScope.PEER, PASSING),
     },
     "fednode.v1.EvaluatorService": {
-        "Compile": Declaration(Needs.EVALUATOR_SECRET, PASSING),
-        "Evaluate": Declaration(Needs.EVALUATOR_SECRET, PASSING),
+        "Compile": Declaration(CallScope.EVALUATOR_SECRET, PASSING),
+        "Evaluate": Declaration(CallScope.EVALUATOR_SECRET, PASSING),
     },
     # Its clients are not ours: `otlp_retries` tells them when to send again.
     "opentelemetry.proto.collector.trace.v1.TraceService": {
-        "Export": Declaration(Needs.ANY_TOKEN, PASSING),
+        "Export": Declaration(CallScope.ANY_TOKEN, PASSING),
     },
 }

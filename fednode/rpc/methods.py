@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 from fednode.errors import Forbidden
 from fednode.graph.header import MAX_HEADER_BYTES
 from fednode.graph.proposal import MAX_REQUEST_BYTES
-from fednode.rpc.declarations import DECLARED, UNDECLARED, Declaration, Needs
+from fednode.rpc.declarations import DECLARED, UNDECLARED, CallScope, Declaration
 from fednode.v1 import api_pb2, chunk_pb2, evaluator_pb2, node_pb2, peer_pb2
 
 API = api_pb2.DESCRIPTOR.services_by_name["ApiService"]
@@ -54,7 +54,7 @@ class Service:
     """The handlers of one service. A served and an embedded peer both reach them by `dispatch`."""
 
     # What every caller has whom this service's port has identified.
-    callers_have: ClassVar[Needs]
+    callers_have: ClassVar[CallScope]
 
     def dispatch(self, method: Method, caller: object, request: Message) -> Any:
         if method.declared.needs is None:
@@ -65,7 +65,7 @@ class Service:
         self.check_scope(caller, method.declared.needs)
         return getattr(self, method.handler)(caller, request)
 
-    def check_scope(self, caller: Any, needs: Needs) -> None:
+    def check_scope(self, caller: Any, needs: CallScope) -> None:
         if needs is not self.callers_have:
             raise Forbidden(f"this service has no caller with the scope {needs.name.lower()}")
 

@@ -6,95 +6,95 @@ import secrets
 from collections.abc import Callable, Iterable
 
 from fednode.errors import NewerFormat, StorageFailure
-from fednode.store.sql.database import Session, Table
+from fednode.store.sql.database import Session, SqlTable
 from fednode.store.tables.secret_steps import NOTED_FROM
 from fednode.store.upgrade import file_stored_replies, index_history
 
 FORMAT = 2
 
-_META = Table("meta", "name {text} PRIMARY KEY, value {text} NOT NULL")
+_META = SqlTable("meta", "name {text} PRIMARY KEY, value {text} NOT NULL")
 # A new store starts as these, of format 1, and is migrated like any other.
 _TABLES = (
-    Table("lineages", "number {int} PRIMARY KEY, name {text} NOT NULL UNIQUE"),
-    Table(
+    SqlTable("lineages", "number {int} PRIMARY KEY, name {text} NOT NULL UNIQUE"),
+    SqlTable(
         "nodes",
         "position {int} PRIMARY KEY, short_id {int} NOT NULL, lineage {int} NOT NULL, "
         "seq {int} NOT NULL, kind {text} NOT NULL, zone {text} NOT NULL, time {int} NOT NULL, "
         "key {text}, key_check {int}, subject {int}, header {blob} NOT NULL",
     ),
-    Table(
+    SqlTable(
         "facets",
         "facet {text} NOT NULL, block {int} NOT NULL, PRIMARY KEY (facet, block)",
         without_rowid=True,
     ),
-    Table("bodies", "position {int} PRIMARY KEY, body {blob} NOT NULL"),
-    Table(
+    SqlTable("bodies", "position {int} PRIMARY KEY, body {blob} NOT NULL"),
+    SqlTable(
         "extents",
         "position {int} PRIMARY KEY, object {text} NOT NULL, start {int} NOT NULL, "
         "length {int} NOT NULL",
     ),
-    Table(
+    SqlTable(
         "discards",
         "object {text} NOT NULL, start {int} NOT NULL, length {int} NOT NULL, "
         "PRIMARY KEY (object, start, length)",
         without_rowid=True,
     ),
-    Table(
+    SqlTable(
         "edges",
         "parent {int} NOT NULL, child {int} NOT NULL, PRIMARY KEY (parent, child)",
         without_rowid=True,
     ),
-    Table("tree", "place {int} PRIMARY KEY, hash {blob} NOT NULL"),
-    Table(
+    SqlTable("tree", "place {int} PRIMARY KEY, hash {blob} NOT NULL"),
+    SqlTable(
         "marks",
         "role {text} NOT NULL, name {text} NOT NULL, position {int} NOT NULL, "
         "PRIMARY KEY (role, name)",
         without_rowid=True,
     ),
-    Table(
+    SqlTable(
         "census_records", "digest {blob} PRIMARY KEY, record {blob} NOT NULL", without_rowid=True
     ),
-    Table("census_runs", "lineage {int} PRIMARY KEY, frontier {blob} NOT NULL"),
-    Table(
+    SqlTable("census_runs", "lineage {int} PRIMARY KEY, frontier {blob} NOT NULL"),
+    SqlTable(
         "anchors",
         "origin {text} NOT NULL, size {int} NOT NULL, note {blob} NOT NULL, "
         "PRIMARY KEY (origin, size)",
     ),
-    Table(
+    SqlTable(
         "foreign_nodes",
         "number {int} PRIMARY KEY, id {blob} NOT NULL UNIQUE, origin {text} NOT NULL, "
         "size {int} NOT NULL, position {int} NOT NULL, inclusion {blob} NOT NULL, "
         "header {blob} NOT NULL, body {blob}",
     ),
-    Table(
+    SqlTable(
         "foreign_heads",
         "origin {text} NOT NULL, size {int} NOT NULL, note {blob} NOT NULL, anchor {blob}, "
         "consistency {blob}, PRIMARY KEY (origin, size)",
     ),
-    Table(
+    SqlTable(
         "watched_logs",
         "origin {text} PRIMARY KEY, seen {blob} NOT NULL, cosigned {blob} NOT NULL, "
         "disputed {blob} NOT NULL",
     ),
-    Table("forks", "origin {text} PRIMARY KEY, proof {blob} NOT NULL"),
-    Table(
+    SqlTable("forks", "origin {text} PRIMARY KEY, proof {blob} NOT NULL"),
+    SqlTable(
         "tokens",
         "digest {blob} PRIMARY KEY, scope {text} NOT NULL, actor {text} NOT NULL, "
         "lineage {text} NOT NULL, created {int} NOT NULL, revoked {int}",
     ),
-    Table(
+    SqlTable(
         "accesses",
         "number {int} PRIMARY KEY, time {int} NOT NULL, grant_position {int} NOT NULL, "
         "client {text} NOT NULL, asked {text} NOT NULL, nodes {int} NOT NULL, "
         "error {text} NOT NULL",
     ),
-    Table("grants", "digest {blob} PRIMARY KEY, position {int} NOT NULL"),
-    Table(
+    SqlTable("grants", "digest {blob} PRIMARY KEY, position {int} NOT NULL"),
+    SqlTable(
         "timestamps",
         "origin {text} NOT NULL, size {int} NOT NULL, root {blob} NOT NULL, "
         "token {blob} NOT NULL, PRIMARY KEY (origin, size)",
     ),
-    Table(
+    SqlTable(
         "held_spans",
         "lineage {text} NOT NULL, span {text} NOT NULL, parent {text} NOT NULL, "
         "started {int} NOT NULL, received {int} NOT NULL, size {int} NOT NULL, "
@@ -112,13 +112,13 @@ _INDEXES = (
     "CREATE INDEX held_spans_by_age ON held_spans (received, size)",
 )
 _TABLES_OF_FORMAT_2 = (
-    Table(
+    SqlTable(
         "revisions",
         "revision {int} PRIMARY KEY, node {int} NOT NULL, revised {blob} NOT NULL, "
         "UNIQUE (node, revision)",
     ),
-    Table("counts", "name {text} PRIMARY KEY, total {int} NOT NULL", without_rowid=True),
-    Table(
+    SqlTable("counts", "name {text} PRIMARY KEY, total {int} NOT NULL", without_rowid=True),
+    SqlTable(
         "replies",
         "answered {blob} NOT NULL, number {int} NOT NULL, PRIMARY KEY (answered, number)",
         without_rowid=True,
@@ -174,7 +174,7 @@ class Meta:
         self.set(name, str(int(self.get(name) or 0) + 1))
 
 
-def _create(session: Session, tables: Iterable[Table], then: Iterable[str]) -> None:
+def _create(session: Session, tables: Iterable[SqlTable], then: Iterable[str]) -> None:
     for table in tables:
         session.create_table(table)
     for statement in then:

@@ -12,7 +12,7 @@ import fednode
 from fednode.daemon.local import LocalFederation
 from fednode.errors import DatabaseAway, InvalidInput, StorageFailure, StoreBusy
 from fednode.peer.directory import init_directory
-from fednode.store.blobs.shelves import FolderShelf
+from fednode.store.blobs.folder import FolderObjects
 from tests.faults.load import (
     LARGE,
     THRESHOLD,
@@ -173,13 +173,13 @@ def test_a_writer_that_is_stuck_in_a_transaction_loses_the_lock(tmp_path, postgr
 
 @pytest.mark.parametrize("late", ["a large body", "a pack with one value erased"])
 def test_what_a_fenced_peer_writes_late_is_still_erased(tmp_path, postgres, monkeypatch, late):
-    shelf, put = tmp_path / "shelf", FolderShelf.put
+    shelf, put = tmp_path / "shelf", FolderObjects.put
     folder = init_directory(tmp_path / "old", BANK).path
     configure(folder, postgres, objects=str(shelf), cold=str(shelf), object_threshold=THRESHOLD)
 
     def after_a_takeover(self, name, data):
         if data:
-            monkeypatch.setattr(FolderShelf, "put", put)
+            monkeypatch.setattr(FolderObjects, "put", put)
             execute(
                 postgres,
                 "SELECT pg_terminate_backend(pid) FROM pg_locks "
@@ -193,7 +193,7 @@ def test_what_a_fenced_peer_writes_late_is_still_erased(tmp_path, postgres, monk
         first, _ = old.commit_many([proposal("first", 100), proposal("second", 100)])
         old.compact("0s")
         spare = shutil.copytree(folder, tmp_path / "new")
-        monkeypatch.setattr(FolderShelf, "put", after_a_takeover)
+        monkeypatch.setattr(FolderObjects, "put", after_a_takeover)
         with pytest.raises(fednode.FednodeError):
             if late == "a large body":
                 old.commit(proposal("large", LARGE))

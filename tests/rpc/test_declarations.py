@@ -12,7 +12,7 @@ from fednode.peer.certificates import new_certificate
 from fednode.rpc import methods, server
 from fednode.rpc.client import Connection, TlsIdentity
 from fednode.rpc.credentials import AccessToken, read_credential
-from fednode.rpc.declarations import DECLARED, NOT_DONE, PASSING, UNDECLARED, Declaration, Needs
+from fednode.rpc.declarations import DECLARED, NOT_DONE, PASSING, UNDECLARED, CallScope, Declaration
 from fednode.sdk.client.endpoint import Remote
 from fednode.v1 import api_pb2 as api
 from tests.support.members import free_address
@@ -62,7 +62,7 @@ def test_an_embedded_peer_refuses_an_undeclared_method_even_to_its_owner(tmp_pat
 
 
 class Counting(methods.Service):
-    callers_have = Needs.ANY_TOKEN
+    callers_have = CallScope.ANY_TOKEN
     handled = 0
 
     def status(self, _caller, _request):
@@ -89,7 +89,7 @@ def ask_status(service, failures):
         listener.stop(0)
 
 
-@pytest.mark.parametrize("declaration", [UNDECLARED, Declaration(Needs.GRANT, PASSING)])
+@pytest.mark.parametrize("declaration", [UNDECLARED, Declaration(CallScope.GRANT, PASSING)])
 def test_a_port_runs_no_handler_without_a_scope_that_its_callers_have(monkeypatch, declaration):
     declare(monkeypatch, declaration)
     service = Counting()
@@ -101,7 +101,9 @@ def test_a_port_runs_no_handler_without_a_scope_that_its_callers_have(monkeypatc
 @pytest.mark.parametrize("resent_after", [(), NOT_DONE, PASSING], ids=["none", "once", "always"])
 @pytest.mark.parametrize("failure", [errors.Overloaded, errors.Draining, errors.DatabaseAway])
 def test_a_call_is_resent_only_as_it_is_declared(monkeypatch, resent_after, failure):
-    declare(monkeypatch, Declaration(Needs.ANY_TOKEN, resent_after) if resent_after else UNDECLARED)
+    declare(
+        monkeypatch, Declaration(CallScope.ANY_TOKEN, resent_after) if resent_after else UNDECLARED
+    )
     service, failures = Counting(), [failure, failure]
     if failure in resent_after:
         ask_status(service, failures)

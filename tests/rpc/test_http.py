@@ -1,15 +1,18 @@
 """Calls outside the federation end, whatever the other side does."""
 
+import gzip
 import itertools
 import socket
 import threading
 import time
+import tracemalloc
 from contextlib import contextmanager, suppress
 
 import pytest
 
 from fednode.errors import LimitExceeded, NoAnswer
 from fednode.rpc.http import MAX_ANSWER_BYTES, request
+from fednode.store.blobs.locations import objects_at
 
 
 @contextmanager
@@ -46,3 +49,31 @@ def test_a_large_answer_is_refused():
 def test_a_redirect_is_not_followed():
     with answering([b"HTTP/1.1 302 Found\r\nLocation: /other\r\n\r\n"]) as url:
         assert request(url, None, 30) == (302, b"")
+
+
+PACKED = b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\n\r\n"
+READERS = {
+    "a call": lambda url: request(url, None, 30)[1],
+    "a tile": lambda url: objects_at(url).get("tile"),
+}
+
+
+@pytest.mark.parametrize("read", READERS.values(), ids=READERS)
+def test_a_gzip_bomb_is_refused_before_it_is_unpacked(read):
+    with answering([PACKED + gzip.compress(b"small")]) as url:
+        assert read(url) == b"small"
+    bomb = gzip.compress(bytes(64 * MAX_ANSWER_BYTES))
+    tracemalloc.start()
+    try:
+        with answering([PACKED + bomb]) as url, pytest.raises(LimitExceeded):
+            read(url)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 8 * MAX_ANSWER_BYTES
+
+
+@pytest.mark.parametrize("packed", [gzip.compress(b"small")[:-4], b"no gzip"])
+def test_a_broken_gzip_stream_is_no_answer(packed):
+    with answering([PACKED + packed]) as url, pytest.raises(NoAnswer):
+        request(url, None, 30)

@@ -11,7 +11,7 @@ import pytest
 
 from fednode.errors import NoAnswer
 from fednode.rpc.http import request
-from fednode.store.blobs.objects import HttpObjects
+from fednode.store.blobs.web import HttpObjects
 from fednode.trust.addresses import is_loopback
 from tests.support.peers import BANK
 from tests.support.s3 import KEY, SECRET, set_aws
@@ -134,7 +134,7 @@ def test_http_passes_the_proxy_by(origin, proxy, host):
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
 def test_s3_passes_the_proxy_by(origin, proxy, monkeypatch, host):
     pytest.importorskip("obstore")
-    from fednode.store.blobs.objects import objects_at
+    from fednode.store.blobs.locations import objects_at
 
     endpoint = origin.url.replace("127.0.0.1", host)
     set_aws(monkeypatch, endpoint, AWS_ACCESS_KEY_ID=KEY, AWS_SECRET_ACCESS_KEY=SECRET)

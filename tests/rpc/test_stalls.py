@@ -243,14 +243,14 @@ def test_reads_that_hang_on_object_storage_hold_up_no_other(tmp_path):
     path, hung = init_directory(tmp_path / "bank", BANK).path, tmp_path / "hung"
     hanging = f"""
 import os, tempfile, time
-from fednode.store.blobs.shelves import FolderShelf
-def read(*asked, read=FolderShelf.read):
+from fednode.store.blobs.folder import FolderObjects
+def read(*asked, read=FolderObjects.get):
     if os.path.exists({str(hung)!r}):
         tempfile.mkdtemp(dir={str(hung)!r})
     while os.path.exists({str(hung)!r}):
         time.sleep(0.05)
     return read(*asked)
-FolderShelf.read = read
+FolderObjects.get = read
 """
     with served(path, hanging), fednode.connect(path, retry_for=60) as peer:
         small, large = peer.commit(step(SHORT)), peer.commit(step(LONG, MIB // 2))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from importlib import import_module
 
+from fednode import extras
 from fednode.admission.engines.base import BadPredicate, MissingEngine, Predicate
 from fednode.admission.engines.cel.engine import compile_cel
 from fednode.text import choices
@@ -20,12 +20,12 @@ def compile_predicate(language: str, source: bytes) -> Predicate:
     if language == CEL:
         return compile_cel(_text(source))
     if language == DATALOG:
-        _require_extra(DATALOG, "biscuit_auth")
+        extras.require(DATALOG, f"the language {language!r}", MissingEngine)
         from fednode.admission.engines.datalog.engine import compile_datalog
 
         return compile_datalog(_text(source))
     if language == WASM:
-        _require_extra(WASM, "wasmtime")
+        extras.require(WASM, f"the language {language!r}", MissingEngine)
         from fednode.admission.engines.wasm import compile_wasm
 
         return compile_wasm(source)
@@ -37,13 +37,3 @@ def _text(source: bytes) -> str:
         return source.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise BadPredicate("the source is not UTF-8 text") from None
-
-
-def _require_extra(extra: str, package: str) -> None:
-    try:
-        import_module(package)
-    except ImportError:
-        raise MissingEngine(
-            f"the language {extra!r} needs the extra fednode[{extra}], which is not installed",
-            remedy=f"In a clone of fednode, run: pip install '.[{extra}]'",
-        ) from None

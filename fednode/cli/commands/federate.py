@@ -481,7 +481,7 @@ def _publish(
     """Reports each location that fails, and goes on to the next."""
     from fednode.federation.anchoring.publication import publish
     from fednode.peer.stored_log import stored_log
-    from fednode.store.blobs.objects import objects_at
+    from fednode.store.blobs.locations import objects_at
 
     if not locations:
         return []
@@ -528,7 +528,7 @@ def verify_anchor(
     """
     from fednode.federation.anchoring.publication import published_tree
     from fednode.proof import anchors as checks
-    from fednode.store.blobs.objects import objects_at
+    from fednode.store.blobs.locations import objects_at
     from fednode.trust.federation import Federation
 
     note, federation = checks.read_note(file), Federation.read(trust)

@@ -29,7 +29,7 @@ from fednode.peer.keys import EVALUATOR_KEY, KeyFile, given_seal, stored_form
 from fednode.rpc import methods, server
 from fednode.rpc.client import TlsIdentity
 from fednode.rpc.credentials import EvaluatorCredential, read_credential
-from fednode.rpc.declarations import Needs
+from fednode.rpc.declarations import CallScope
 from fednode.rpc.methods import Service
 from fednode.trust.addresses import Address, check_dialable
 from fednode.v1 import evaluator_pb2 as pb
@@ -40,7 +40,7 @@ _MOST_CACHED = 256
 
 
 class EvaluatorService(Service):
-    callers_have = Needs.EVALUATOR_SECRET
+    callers_have = CallScope.EVALUATOR_SECRET
 
     def __init__(self) -> None:
         self._compile = lru_cache(maxsize=_MOST_CACHED)(compile_predicate)

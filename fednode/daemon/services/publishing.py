@@ -11,7 +11,8 @@ from fednode.errors import FednodeError
 from fednode.federation.anchoring.publication import publish
 from fednode.peer.open import OpenPeer
 from fednode.peer.stored_log import log_of
-from fednode.store.blobs.objects import Objects, objects_at
+from fednode.store.blobs.locations import objects_at
+from fednode.store.blobs.objects import Objects
 from fednode.tlog.note import Note
 
 _POLL_SECONDS = 0.1

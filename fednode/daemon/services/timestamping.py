@@ -11,7 +11,7 @@ import trio
 from fednode.errors import Closed, FednodeError, NoAnswer
 from fednode.federation.coordinator import Coordinator
 from fednode.peer.open import OpenPeer
-from fednode.proof.timestamps.tokens import check_answer, require_library
+from fednode.proof.timestamps.tokens import check_answer
 from fednode.proof.timestamps.unsupported import UnsupportedToken
 from fednode.rpc import http
 from fednode.store.tables.log import SINK
@@ -33,7 +33,6 @@ async def run(
     if not authority:
         task_status.started()
         return
-    require_library()
     coordinator.sinks[SINK] = ""
     task_status.started()
     pause = _FIRST_PAUSE

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from fednode.errors import BadFile, BadProof, Damaged, Malformed, NotFound, Overloaded
-from fednode.store.blobs.objects import DirectoryObjects, Objects
+from fednode.store.blobs.folder import FolderObjects
+from fednode.store.blobs.objects import Objects
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import SubtreeReader, leaf_hash, range_root
 from fednode.tlog.note import Note
@@ -40,7 +41,7 @@ def publish(note: Note, log: LogReader, objects: Objects) -> int:
             if old_size > head.size or (old_size == head.size and not _adds(note, published)):
                 return old_size
         _put_tiles(head, old_size, log, objects)
-        if objects.put(name, note.to_bytes(), replacing=held):
+        if objects.publish(name, note.to_bytes(), replacing=held):
             return head.size
     raise Overloaded(f"another writer keeps changing {objects.location}/{name}")
 
@@ -64,7 +65,7 @@ def published_tree(head: Checkpoint, objects: Objects) -> SubtreeReader:
         break
     else:
         # Only a directory shows that it exists while it holds nothing.
-        if not isinstance(objects, DirectoryObjects):
+        if not isinstance(objects, FolderObjects):
             raise BadFile(
                 f"{objects.location} has no readable checkpoint of {head.origin}",
                 remedy="Name where the log is published, and check that you may read there.",
@@ -108,7 +109,7 @@ def _put_tiles(head: Checkpoint, old_size: int, log: LogReader, objects: Objects
 
     def put(path: str, data: bytes) -> None:
         name = f"{head.origin}/{path}"
-        if not objects.put(name, data) and objects.get(name) != data:
+        if not objects.publish(name, data) and objects.get(name) != data:
             raise BadFile(f"{objects.location}/{name} is not this log's", remedy=_ELSEWHERE)
 
     tree = TiledTree(head, build)

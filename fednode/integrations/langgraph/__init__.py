@@ -1,15 +1,10 @@
 """Governs a LangGraph graph: its nodes, its tool and model calls, and edits of its state."""
 
-from importlib.util import find_spec
+from fednode import extras
 
-from fednode.errors import MissingExtra
+extras.require("langgraph", "governing a LangGraph graph")
 
-if find_spec("langgraph") is None:
-    raise MissingExtra(
-        "governing a LangGraph graph needs the extra `langgraph`",
-        remedy="In a clone of fednode, run: pip install '.[langgraph]'",
-    )
-
+# ruff: noqa: E402
 from fednode.integrations.common.ungoverned import ungoverned
 from fednode.integrations.langgraph.governor import govern
 from fednode.integrations.langgraph.recording.open_steps import current_run

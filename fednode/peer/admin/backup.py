@@ -109,4 +109,4 @@ def _copy_store(tables: Tables, copy: PeerDirectory, began: str) -> None:
 def _copy_objects(names: list[str], source: Shelves, target: Shelves) -> None:
     for name in names:
         # One that is missing is for fsck to name.
-        target.of(name).put(name, source.of(name).read(name) or b"")
+        target.of(name).put(name, source.of(name).get(name) or b"")

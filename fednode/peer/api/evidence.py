@@ -24,7 +24,7 @@ from fednode.proof import bundle
 from fednode.proof.bundle_request import Ask, Only
 from fednode.proof.redaction.withholding import Withholding
 from fednode.rpc.credentials import Grant
-from fednode.rpc.declarations import Needs
+from fednode.rpc.declarations import CallScope
 from fednode.rpc.methods import Service
 from fednode.store.tables.access import LoggedAccess
 from fednode.store.tables.nodes import NodeEntry
@@ -126,7 +126,7 @@ class Auditor(NamedTuple):
 
 @dataclass
 class AuditService(Service):
-    callers_have = Needs.GRANT
+    callers_have = CallScope.GRANT
 
     coordinator: Coordinator
     # Seconds that a fetch may wait for the next anchor.

@@ -34,7 +34,7 @@ from fednode.peer.api.erasure import ErasureCalls
 from fednode.peer.api.membership import MembershipCalls
 from fednode.rpc import api_values
 from fednode.rpc.credentials import AccessToken
-from fednode.rpc.declarations import Needs
+from fednode.rpc.declarations import CallScope
 from fednode.rpc.methods import Service
 from fednode.store.tables.access import StoredToken
 from fednode.v1 import api_pb2 as api
@@ -50,7 +50,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class ApiService(MembershipCalls, ErasureCalls, Service):
-    callers_have = Needs.ANY_TOKEN
+    callers_have = CallScope.ANY_TOKEN
 
     # Seconds after which an unclaimed step is overdue.
     claim_within: float
@@ -58,13 +58,13 @@ class ApiService(MembershipCalls, ErasureCalls, Service):
     embedded: bool = False
     on_commit: Callable[[Sequence[Receipt]], None] | None = None
 
-    def check_scope(self, caller: Caller, needs: Needs) -> None:
+    def check_scope(self, caller: Caller, needs: CallScope) -> None:
         prefix = self.coordinator.partition.prefix
-        if needs is Needs.OPERATOR:
+        if needs is CallScope.OPERATOR:
             caller.check_operator(caller.lineage or prefix)
-        elif needs is Needs.PARTITION_OPERATOR:
+        elif needs is CallScope.PARTITION_OPERATOR:
             caller.check_operator(prefix)
-        elif needs is not Needs.OWNER:
+        elif needs is not CallScope.OWNER:
             super().check_scope(caller, needs)
         elif caller.scope != OWNER:
             raise Forbidden(

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
-from importlib import import_module
 from typing import TYPE_CHECKING
 
-from fednode.errors import BadFile, BadProof, FednodeError, MissingExtra
+from fednode import extras
+from fednode.errors import BadFile, BadProof, FednodeError
 from fednode.files import StrPath, read_bytes
 from fednode.proof.timestamps.unsupported import UnsupportedToken
 
@@ -23,21 +23,11 @@ MAX_TOKEN_BYTES = 2**16
 _MAX_ROOTS_BYTES = 2**20
 
 
-def require_library() -> None:
-    try:
-        import_module("pyhanko_certvalidator.sig_validate")
-    except ImportError:
-        raise MissingExtra(
-            "timestamps need the extra fednode[timestamps], which is not installed",
-            remedy="In a clone of fednode, run: pip install '.[timestamps]'",
-        ) from None
-
-
 def read_roots(path: StrPath | None) -> list[Certificate]:
     """One DER certificate, or any number in PEM."""
     if path is None:
         return []
-    require_library()
+    extras.require("timestamps", "checking timestamps")
     from cryptography import x509
 
     data = read_bytes(path, _MAX_ROOTS_BYTES)

@@ -15,7 +15,8 @@ from contextlib import contextmanager
 from itertools import accumulate
 
 from fednode.errors import FednodeError, InvalidInput
-from fednode.store.blobs.shelves import Shelf, Shelves
+from fednode.store.blobs.objects import Objects
+from fednode.store.blobs.shelves import Shelves
 from fednode.store.schema import SHELF, STORE_ID
 from fednode.store.tables.extents import BODIES, PACKS, Extent, announcement, top_of
 from fednode.store.transaction import Transaction
@@ -95,8 +96,8 @@ class Bodies:
         if forget:
             self._writer.submit(lambda tables: tables.extents.forget(extents))
 
-    def _repack(self, shelf: Shelf, name: str, unused: Sequence[Extent]) -> None:
-        stored, new = shelf.read(name), _pack_name()
+    def _repack(self, shelf: Objects, name: str, unused: Sequence[Extent]) -> None:
+        stored, new = shelf.get(name), _pack_name()
         if stored is not None:
             pack = bytearray(stored)
             for _, start, length in unused:
@@ -129,7 +130,7 @@ class Bodies:
             finally:
                 self._uploading.difference_update(data)
 
-    def _reached(self, top: str) -> Shelf:
+    def _reached(self, top: str) -> Objects:
         used, store = self._writer.submit(
             lambda tables: (tables.meta.get(SHELF + top), tables.meta.get(STORE_ID))
         )

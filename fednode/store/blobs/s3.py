@@ -17,27 +17,18 @@ from functools import partial
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+from obstore import exceptions
+from obstore.store import S3Store
+
 from fednode.errors import (
     InvalidInput,
-    MissingExtra,
-    NoAnswer,
-    ObjectsAway,
     Unauthenticated,
-    Unreachable,
 )
 from fednode.graph.fields.values import MAX_BODY_BYTES
 from fednode.rpc import deadlines
-from fednode.store.blobs.objects import MAX_OBJECT_BYTES, check_object_size
+from fednode.store.blobs.objects import Purpose
 from fednode.tlog.tiles import CHECKPOINT
 from fednode.trust.addresses import is_loopback
-
-try:
-    from obstore import exceptions
-    from obstore.store import S3Store
-except ImportError:
-    raise MissingExtra(
-        "S3 needs the extra `s3`", remedy="Run `pip install '.[s3]'` in fednode's clone."
-    ) from None
 
 if TYPE_CHECKING:
     from obstore import GetOptions, GetResult, PutMode
@@ -73,11 +64,9 @@ def credentials(*, writing: bool) -> S3Config:
     return {"skip_signature": True, "access_key_id": "unused", "secret_access_key": "unused"}
 
 
-class _Bucket:
-    away: type[Unreachable] = NoAnswer
-    most_bytes = MAX_OBJECT_BYTES
-
-    def __init__(self, location: str, *, writing: bool = True) -> None:
+class S3Objects:
+    def __init__(self, location: str, purpose: Purpose, *, writing: bool) -> None:
+        self._purpose = purpose
         self.location = location.rstrip("/")
         bucket, _, prefix = self.location.removeprefix("s3://").partition("/")
         config = credentials(writing=writing)
@@ -99,7 +88,55 @@ class _Bucket:
         )
         self._senders: dict[int, S3Store] = {}
         with self._translating():
-            self._fetcher = self._client(self.most_bytes, {"read_timeout": silence})
+            self._fetcher = self._client(
+                purpose.most_bytes or _MOST_SHELVED_BYTES, {"read_timeout": silence}
+            )
+
+    def get(self, name: str, start: int = 0, length: int | None = None) -> bytes | None:
+        return self._versioned(name, {} if length is None else {"range": (start, start + length)})[
+            0
+        ]
+
+    def put(self, name: str, data: bytes) -> None:
+        with self._translating():
+            self._sender(len(data)).put(
+                name, io.BytesIO(data), chunk_size=_PART_BYTES, max_concurrency=_PARTS_AT_ONCE
+            )
+
+    def publish(self, name: str, data: bytes, *, replacing: bytes | None = None) -> bool:
+        mode: PutMode = "create"
+        if replacing is not None:
+            held, tag = self._versioned(name, {})
+            if held != replacing:
+                return False
+            mode = {"e_tag": tag}
+        attributes = _CHANGING if name.rpartition("/")[2] == CHECKPOINT else _IMMUTABLE
+        with self._translating():
+            try:
+                sender = self._sender(len(data))
+                sender.put(name, data, mode=mode, attributes=attributes, use_multipart=False)
+            except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
+                return False
+        return True
+
+    def delete(self, name: str) -> None:
+        with self._translating(), suppress(FileNotFoundError, exceptions.NotFoundError):
+            self._sender(0).delete(name)
+
+    def _versioned(self, name: str, options: GetOptions) -> tuple[bytes | None, str | None]:
+        with self._translating():
+            try:
+                result = self._fetcher.get(name, options=options)
+            except (FileNotFoundError, exceptions.NotFoundError):
+                return None, None
+            except exceptions.PermissionDeniedError:
+                # A bucket that may not be listed answers so for what it lacks.
+                if self._anonymous:
+                    return None, None
+                raise
+            meta = result.meta
+            self._purpose.check_size(f"{self.location}/{name}", meta["size"])
+            return _body(result), meta["e_tag"]
 
     def _client(self, size: int, options: ClientConfig) -> S3Store:
         whole = timedelta(seconds=deadlines.seconds_for(size))
@@ -126,69 +163,10 @@ class _Bucket:
             ) from None
         except (exceptions.BaseError, OSError, ValueError) as error:
             cause = _TIMING.sub("", str(error).partition("\n")[0])
-            raise self.away(
+            raise self._purpose.bucket_away(
                 f"{self.location} is out of reach: {cause:.300}",
                 remedy="Check the bucket, AWS_REGION and AWS_ENDPOINT_URL.",
             ) from None
-
-
-class S3Objects(_Bucket):
-    def get(self, name: str) -> bytes | None:
-        return self._versioned(name)[0]
-
-    def put(self, name: str, data: bytes, *, replacing: bytes | None = None) -> bool:
-        mode: PutMode = "create"
-        if replacing is not None:
-            held, tag = self._versioned(name)
-            if held != replacing:
-                return False
-            mode = {"e_tag": tag}
-        attributes = _CHANGING if name.rpartition("/")[2] == CHECKPOINT else _IMMUTABLE
-        with self._translating():
-            try:
-                sender = self._sender(len(data))
-                sender.put(name, data, mode=mode, attributes=attributes, use_multipart=False)
-            except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
-                return False
-        return True
-
-    def _versioned(self, name: str) -> tuple[bytes | None, str | None]:
-        with self._translating():
-            try:
-                result = self._fetcher.get(name)
-            except (FileNotFoundError, exceptions.NotFoundError):
-                return None, None
-            except exceptions.PermissionDeniedError:
-                # A bucket that may not be listed answers so for what it lacks.
-                if self._anonymous:
-                    return None, None
-                raise
-            meta = result.meta
-            check_object_size(f"{self.location}/{name}", meta["size"])
-            return _body(result), meta["e_tag"]
-
-
-class S3Shelf(_Bucket):
-    away = ObjectsAway
-    most_bytes = _MOST_SHELVED_BYTES
-
-    def put(self, name: str, data: bytes) -> None:
-        with self._translating():
-            self._sender(len(data)).put(
-                name, io.BytesIO(data), chunk_size=_PART_BYTES, max_concurrency=_PARTS_AT_ONCE
-            )
-
-    def read(self, name: str, start: int = 0, length: int | None = None) -> bytes | None:
-        options: GetOptions = {} if length is None else {"range": (start, start + length)}
-        with self._translating():
-            try:
-                return _body(self._fetcher.get(name, options=options))
-            except (FileNotFoundError, exceptions.NotFoundError):
-                return None
-
-    def delete(self, name: str) -> None:
-        with self._translating(), suppress(FileNotFoundError, exceptions.NotFoundError):
-            self._sender(0).delete(name)
 
 
 def _body(result: GetResult) -> bytes:

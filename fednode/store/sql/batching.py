@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 
-from fednode.store.sql.database import Params, Row, Session, Table
+from fednode.store.sql.database import Params, Row, Session, SqlTable
 
 
 class Batching(Session):
@@ -36,7 +36,7 @@ class Batching(Session):
     def scan(self, sql: str, params: Params = ()) -> AbstractContextManager[Iterator[Row]]:
         return self._flushed().scan(sql, params)
 
-    def create_table(self, table: Table, *, exists_ok: bool = False) -> None:
+    def create_table(self, table: SqlTable, *, exists_ok: bool = False) -> None:
         self._flushed().create_table(table, exists_ok=exists_ok)
 
     def begin(self) -> None:

@@ -10,7 +10,7 @@ Params = Sequence[object]
 Row = tuple[Any, ...]
 
 
-class Table(NamedTuple):
+class SqlTable(NamedTuple):
     name: str
     # Each database fills in its own types for {int}, {text} and {blob}.
     columns: str
@@ -44,7 +44,7 @@ class Session(Protocol):
     def scan(self, sql: str, params: Params = ()) -> AbstractContextManager[Iterator[Row]]:
         """Rows as they are read, for results too large to hold."""
 
-    def create_table(self, table: Table, *, exists_ok: bool = False) -> None: ...
+    def create_table(self, table: SqlTable, *, exists_ok: bool = False) -> None: ...
 
     def begin(self) -> None:
         self.run("BEGIN")
@@ -66,6 +66,7 @@ class Session(Protocol):
 
     def note_log_entry(self) -> None:
         """This transaction adds to the log, whose root would show if it were later lost."""
+        return
 
     def check_writer(self) -> None:
         """Outside a transaction: raises `Fenced` if another peer has become the writer."""

@@ -19,7 +19,7 @@ import psycopg
 from psycopg_pool import ConnectionPool
 
 from fednode.errors import DatabaseAway, Fenced, StorageFailure, StoreBusy
-from fednode.store.sql.database import Params, Row, Session, Table
+from fednode.store.sql.database import Params, Row, Session, SqlTable
 from fednode.store.sql.postgres_settings import SessionGuard
 from fednode.store.tables.values import APPENDED, HELD_SPANS
 
@@ -92,7 +92,7 @@ class _Session(Session):
         with self._database.translating():
             yield iter(self._execute(sql, params))
 
-    def create_table(self, table: Table, *, exists_ok: bool = False) -> None:
+    def create_table(self, table: SqlTable, *, exists_ok: bool = False) -> None:
         self.run(table.create_sql(_TYPES, exists_ok=exists_ok))
         keep_no_samples(self, table.name, table.name)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fednode.errors import StorageFailure
 from fednode.files import sync_directory
-from fednode.store.sql.database import BetweenCommits, Params, Row, Session, Table
+from fednode.store.sql.database import BetweenCommits, Params, Row, Session, SqlTable
 
 _TYPES = {"int": "INTEGER", "text": "TEXT", "blob": "BLOB"}
 _COLUMNS = 'SELECT name, type, "notnull", pk FROM pragma_table_info(?) ORDER BY cid'
@@ -197,7 +197,7 @@ class _Session(Session):
         except sqlite3.Error as error:
             raise self._failure(error) from error
 
-    def create_table(self, table: Table, *, exists_ok: bool = False) -> None:
+    def create_table(self, table: SqlTable, *, exists_ok: bool = False) -> None:
         sql = table.create_sql(_TYPES, exists_ok=exists_ok)
         self.run(f"{sql} WITHOUT ROWID" if table.without_rowid else sql)
 

@@ -20,7 +20,8 @@ from fednode.graph.hashing import NODE, Algorithm, algorithm_of
 from fednode.graph.header import Header
 from fednode.graph.validate import MAX_COUNT
 from fednode.rpc.long_waits import BEFORE_FETCH
-from fednode.store.blobs.shelves import Shelf, Shelves
+from fednode.store.blobs.objects import Objects
+from fednode.store.blobs.shelves import Shelves
 from fednode.store.schema import Meta
 from fednode.store.sql.database import Row, Session, placeholders
 from fednode.store.tables.extents import Extent, top_of
@@ -176,7 +177,7 @@ class Nodes:
                     raise
                 failed = extent
 
-    def _shelf_of(self, name: str) -> Shelf:
+    def _shelf_of(self, name: str) -> Objects:
         # A reader's thread may be leading a group of others' commits, which must not wait.
         if not self._in_writer and (before := BEFORE_FETCH.get()) is not None:
             before()
@@ -184,7 +185,7 @@ class Nodes:
 
     def _fetch(self, extent: Extent, entry: NodeEntry) -> bytes:
         shelf = self._shelf_of(extent.object)
-        data = shelf.read(*extent)
+        data = shelf.get(*extent)
         if data is None:
             self._shelves.check_reached(top_of(extent.object), Meta(self._session))
         if data is None or len(data) != extent.length:
@@ -231,7 +232,7 @@ class Nodes:
             # One request for all that the page needs of a pack.
             low = min(extent.start for _, extent in members)
             high = max(extent.start + extent.length for _, extent in members)
-            data = self._shelf_of(name).read(name, low, high - low) or b""
+            data = self._shelf_of(name).get(name, low, high - low) or b""
             for at, (_, offset, length) in members:
                 entry = page[at][0]
                 try:

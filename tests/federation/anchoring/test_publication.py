@@ -15,7 +15,7 @@ import pytest
 from fednode.errors import BadFile, Damaged, InvalidInput, NoAnswer, Unauthenticated
 from fednode.federation.anchoring.publication import LogReader, publish, published_tree
 from fednode.proof.anchors import verify_anchor_since
-from fednode.store.blobs.objects import objects_at
+from fednode.store.blobs.locations import objects_at
 from fednode.tlog import merkle
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.encoding import to_base64
@@ -54,7 +54,7 @@ class Memory:
         self.get = self.files.get
         self.before_put = lambda name: None
 
-    def put(self, name, data, *, replacing=None):
+    def publish(self, name, data, *, replacing=None):
         self.before_put(name)
         if self.files.get(name) != replacing:
             return False
@@ -215,13 +215,13 @@ def test_a_real_store_only_moves_forwards(long, kind, tmp_path, request):
     for rival in (History(700, differs_at=3), History(500)):
         with pytest.raises(BadFile, match="does not hold"):
             rival.publish(len(rival.ids), objects)
-    assert not objects.put(name, b"first")
-    assert not objects.put(name, b"next", replacing=long.anchor(300))
+    assert not objects.publish(name, b"first")
+    assert not objects.publish(name, b"next", replacing=long.anchor(300))
     assert objects.get(name) == long.anchor(600)
     assert whole_size(objects, long) == 600
     for place in (location, f"{location}/{ORIGIN}/"):
         assert check(long.anchor(600), long.anchor(7), objects_at(place)) == "verified"
-    assert objects.put(f"{ORIGIN}/tile/0/002", b"of another history")
+    assert objects.publish(f"{ORIGIN}/tile/0/002", b"of another history")
     with pytest.raises(BadFile, match="not this log's"):
         long.publish(800, objects)
 

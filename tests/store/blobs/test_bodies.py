@@ -12,7 +12,8 @@ from fednode import Parent, Proposal
 from fednode.errors import Damaged, InvalidInput, KeyConflict, ObjectsAway, StorageFailure
 from fednode.partition import compaction
 from fednode.peer.directory import init_directory
-from fednode.store.blobs.shelves import FolderShelf, Shelves
+from fednode.store.blobs.folder import FolderObjects
+from fednode.store.blobs.shelves import Shelves
 from tests.support.peers import BANK, cli, configure
 from tests.support.s3 import s3, s3_server, set_aws  # noqa: F401
 
@@ -145,17 +146,17 @@ def test_compaction_keeps_what_is_in_use_and_all_its_ancestors(place):
 
 
 def test_a_node_that_gains_a_child_meanwhile_is_not_taken(folder, monkeypatch):
-    put = FolderShelf.put
+    put = FolderObjects.put
     with fednode.open(folder) as peer:
         parent, other = peer.commit_many([step(), step()])
 
         def with_a_commit(shelf, name, data):
             if data:
-                monkeypatch.setattr(FolderShelf, "put", put)
+                monkeypatch.setattr(FolderObjects, "put", put)
                 peer.commit(step(parents=[parent]))
             put(shelf, name, data)
 
-        monkeypatch.setattr(FolderShelf, "put", with_a_commit)
+        monkeypatch.setattr(FolderObjects, "put", with_a_commit)
         assert peer.compact("0s")["nodes"] == 1
     (pack,) = folder.glob("cold/packs/[!s]*")
     assert [one.fields["secret"].encode() in pack.read_bytes() for one in (parent, other)] == [
@@ -281,6 +282,6 @@ def test_an_outage_of_s3_reads_the_same_at_each_try(tmp_path, monkeypatch):
         set_aws(monkeypatch, endpoint, AWS_ACCESS_KEY_ID="key", AWS_SECRET_ACCESS_KEY="secret")
         for _ in range(2):
             with pytest.raises(ObjectsAway, match="error sending request") as caught:
-                Shelves(tmp_path, cold="s3://bucket/cold").of("packs/00").read("packs/00")
+                Shelves(tmp_path, cold="s3://bucket/cold").of("packs/00").get("packs/00")
             messages.add(str(caught.value))
     assert len(messages) == 1

@@ -4,16 +4,19 @@ import itertools
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
 from fednode.errors import Unreachable
 from fednode.rpc import deadlines
-from fednode.store.blobs.objects import HttpObjects
+from fednode.store.blobs.locations import bodies_at, objects_at
+from fednode.store.blobs.web import HttpObjects
 from tests.support.s3 import set_aws
 
-s3_objects = pytest.importorskip("fednode.store.blobs.s3")
+pytest.importorskip("obstore")
 
 SILENCE, PAUSE, PIECES, PIECE = 1.0, 0.05, 32, 2**15
 SIZE = PIECES * PIECE
@@ -55,14 +58,16 @@ def server(monkeypatch):
 def fetch(request, server):
     return {
         "http": lambda: HttpObjects(server.url).get("name"),
-        "published": lambda: s3_objects.S3Objects("s3://bucket").get("name"),
-        "shelf": lambda: s3_objects.S3Shelf("s3://bucket").read("name"),
+        "published": lambda: objects_at("s3://bucket").get("name"),
+        "shelf": lambda: bodies_at("s3://bucket", Path(), "").get("name"),
     }[request.param]
 
 
-@pytest.fixture(params=["S3Objects", "S3Shelf"])
+@pytest.fixture(params=["published", "shelf"])
 def put(request, server):
-    return lambda data: getattr(s3_objects, request.param)("s3://bucket").put("name", data)
+    if request.param == "shelf":
+        return partial(bodies_at("s3://bucket", Path(), "").put, "name")
+    return partial(objects_at("s3://bucket", writing=True).publish, "name")
 
 
 def test_a_download_may_outlast_the_silence(server, fetch):

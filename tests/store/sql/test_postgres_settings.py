@@ -12,7 +12,7 @@ import pytest
 import fednode
 from fednode.errors import StorageFailure, StoreBusy
 from fednode.peer.directory import init_directory
-from fednode.store.sql.database import Table
+from fednode.store.sql.database import SqlTable
 from fednode.store.sql.urls import database_at
 from tests.support.peers import BANK, cli, configure, eventually
 from tests.support.pgbouncer import pgbouncer
@@ -129,7 +129,7 @@ def test_a_role_that_may_keeps_its_values_out_by_itself(site, right):
 def test_what_any_role_may_turn_off_is_turned_off(site, settings):
     site.set(settings)
     with closing(database_at(site.url, site.folder).writer()) as session:
-        session.create_table(Table("bodies", "position {int} PRIMARY KEY, body {blob} NOT NULL"))
+        session.create_table(SqlTable("bodies", "position {int} PRIMARY KEY, body {blob} NOT NULL"))
         session.run("INSERT INTO bodies VALUES (?, ?)", (1, site.value.encode()))
         with pytest.raises(StorageFailure, match="duplicate"):
             session.run("INSERT INTO bodies VALUES (?, ?)", (1, site.value.encode()))

@@ -13,7 +13,7 @@ from fednode.graph import kinds
 from fednode.integrations.otlp.importing import MAX_SPANS
 from fednode.integrations.otlp.spans import Span, spans_in
 from fednode.partition.auth.caller import Caller
-from fednode.rpc.declarations import Needs
+from fednode.rpc.declarations import CallScope
 from fednode.rpc.methods import Service
 
 DESCRIPTOR = otlp.DESCRIPTOR.services_by_name["TraceService"]
@@ -23,7 +23,7 @@ _MOST_REASONS = 5
 
 @dataclass
 class TraceService(Service):
-    callers_have = Needs.ANY_TOKEN
+    callers_have = CallScope.ANY_TOKEN
 
     holding: Holding
 

@@ -1,9 +1,12 @@
 """A peer whose settings need an extra that is missing does not start, or stand by."""
 
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 
+from fednode import extras
 from fednode.daemon.serve import serve
 from fednode.errors import MissingExtra
 from fednode.peer.directory import init_directory
@@ -31,3 +34,8 @@ def test_a_missing_extra_is_named_before_the_store_is_opened(
     with pytest.raises(MissingExtra, match=rf"\[{table}\] needs the extra fednode\[{extra}\]"):
         serve(tmp_path, print, standby=True)
     assert not (tmp_path / "store.sqlite").exists()
+
+
+def test_every_extra_can_be_checked_for():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert set(extras.MODULES) == set(project["optional-dependencies"]) - {"dev"}
