@@ -92,7 +92,7 @@ def pairs(option: str, given: list[str] | None) -> dict[str, str]:
 
 def reach(directory: Path, token: Path | None) -> Peer:
     """Through the running peer if there is one, and otherwise by opening its directory."""
-    from fednode.peer.directory import COMMAND, BeingServed
+    from fednode.peer.directory_lock import COMMAND, BeingServed
     from fednode.peer.embedded import Embedded
     from fednode.peer.open import OpenPeer
     from fednode.sdk.peer import Peer, connect

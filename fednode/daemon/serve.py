@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
-import gc
 import logging
-import platform
 import signal
-import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -18,97 +14,24 @@ import trio
 
 from fednode import extras
 from fednode.daemon.listeners import Listeners
+from fednode.daemon.process_tuning import tune_process
 from fednode.daemon.rounds import attempt, repeat
 from fednode.daemon.services import publishing, timestamping, witness
 from fednode.daemon.services.certificate_watch import watch_evaluator
 from fednode.daemon.services.otlp import receiver
-from fednode.errors import DatabaseAway, FednodeError, InvalidInput, StorageFailure, StoreBusy
+from fednode.daemon.standby import take_over, watch_fence
+from fednode.errors import FednodeError
 from fednode.federation.background_errors import WRITE_PROBE
 from fednode.federation.status import warnings_of
 from fednode.files import CONFIG, StrPath
 from fednode.peer import write_probe
-from fednode.peer.directory import SERVING, PeerDirectory
+from fednode.peer.directory import PeerDirectory
+from fednode.peer.directory_lock import SERVING
 from fednode.peer.open import OpenPeer
-from fednode.peer.storage import check_shelves_shared
 from fednode.store.blobs.locations import is_in_s3
 
 if TYPE_CHECKING:
     from fednode.daemon.services.metrics import Metrics
-
-# Waiting to take over a shared store, and stopping once another peer has.
-
-_CHECK_SECONDS = 1.0
-_log = logging.getLogger(__name__)
-
-
-def take_over(path: StrPath) -> OpenPeer:
-    """Returns once this process is the writer. A database that is down is waited for too."""
-    last = ""
-    while True:
-        try:
-            peer = OpenPeer(path, SERVING)
-        except (StoreBusy, DatabaseAway) as busy:
-            if str(busy) != last:
-                _log.info("standing by: %s", last := str(busy))
-            time.sleep(_CHECK_SECONDS / 10)
-            continue
-        try:
-            _check_shared(peer)
-        except BaseException:
-            peer.close()
-            raise
-        return peer
-
-
-def _check_shared(peer: OpenPeer) -> None:
-    store = peer.coordinator.partition.store
-    if not store.is_shared:
-        raise InvalidInput(
-            "a standby needs a store that two peers can reach",
-            remedy="Move to PostgreSQL with `fednode migrate`, or leave out --standby.",
-        )
-    with store.reading() as tables:
-        check_shelves_shared(peer.directory, tables)
-
-
-async def watch_fence(peer: OpenPeer) -> None:
-    """Raises `Fenced` once another peer writes, so that this one gives up its addresses."""
-    store = peer.coordinator.partition.store
-    while store.is_shared:
-        await trio.sleep(_CHECK_SECONDS)
-        try:
-            await trio.to_thread.run_sync(store.confirm_writer, abandon_on_cancel=True)
-        except StorageFailure as error:
-            peer.coordinator.troubles.note("confirming the writer's lock", "", error)
-
-
-# Process-wide settings for `fednode serve`. An embedded peer leaves its host's alone.
-
-_SWITCH_SECONDS = 0.0005
-# From glibc's malloc.h.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LARGE_BLOCK_BYTES = 4 * 2**20
-
-
-def tune_process() -> None:
-    # A commit takes the interpreter's lock dozens of times, and beside a thread that computes it
-    # waits this long for each.
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    # A full collection stops every thread, and would spend most of its time on the loaded modules.
-    gc.collect()
-    gc.freeze()
-    # Under the usual soft limit of 1,024, connections would leave the store no file to open.
-    with suppress(ImportError, ValueError, OSError):
-        import resource
-
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    if platform.libc_ver()[0] == "glibc":
-        # Otherwise each of many threads' arenas keeps freed blocks of up to 32 MiB.
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
-        mallopt(_M_TRIM_THRESHOLD, 2 * _LARGE_BLOCK_BYTES)
-
 
 # Is given the prefix and the two addresses.
 Announce = Callable[[str, str, str], None]
@@ -118,6 +41,8 @@ _SERVICES = (publishing.run, timestamping.run, witness.run, receiver.run, watch_
 _LISTENING = "listening"
 _WARNING_CHECK_SECONDS = 5.0
 _REMINDER_SECONDS = 86_400.0
+
+_log = logging.getLogger(__name__)
 
 
 def serve(
@@ -178,7 +103,8 @@ def _metrics(peer: OpenPeer) -> Iterator[Metrics | None]:
     if not (listen := peer.directory.config.metrics.listen):
         yield None
         return
-    from fednode.daemon.services.metrics import Metrics, serving
+    from fednode.daemon.services.metrics import Metrics
+    from fednode.daemon.services.metrics_http import serving
 
     metrics = Metrics(peer)
     with serving(listen, metrics.registry):

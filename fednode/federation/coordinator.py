@@ -8,11 +8,12 @@ from functools import partial
 
 from fednode.errors import BadManifest, Untrusted
 from fednode.federation.anchoring.anchoring import Anchoring
+from fednode.federation.anchoring.foreign_parents import back_with, drop_disowned
 from fednode.federation.anchoring.newest import AnchorBook
 from fednode.federation.anchoring.signer import HeadSigner
 from fednode.federation.background_errors import LAST_SEEN
 from fednode.federation.environment import World
-from fednode.federation.exchange import Exchange, back_with, drop_disowned
+from fednode.federation.exchange import Exchange
 from fednode.federation.gossip import Gossip, Rumours
 from fednode.federation.peer_calls import Contacts
 from fednode.federation.witness.cosign import Witness

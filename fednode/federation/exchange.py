@@ -14,13 +14,12 @@ from fednode.errors import (
     LimitExceeded,
     NotFound,
     UnresolvedParent,
-    Untrusted,
 )
-from fednode.federation.anchoring.signer import MAX_PROOFS_ASKED
+from fednode.federation.call_limits import WaitingRoom
 from fednode.federation.environment import M, World
-from fednode.federation.peer_calls import Contacts, WaitingRoom
+from fednode.federation.peer_calls import Contacts
 from fednode.federation.witness.first_seen import Sightings
-from fednode.federation.witness.watcher import Watcher, checkpoint_of, extends, size_of
+from fednode.federation.witness.watcher import Watcher, size_of
 from fednode.graph import kinds
 from fednode.graph.commitments import check_opening
 from fednode.graph.fields.values import BYTES, check_body_size, check_encoded
@@ -28,12 +27,9 @@ from fednode.graph.header import Header
 from fednode.graph.limits.json_values import MAX_JSON_VALUES, has_too_many_values
 from fednode.graph.refs import Ref
 from fednode.partition.partition import Partition
-from fednode.store.store import Store
-from fednode.store.tables.foreign import ForeignNode, LaterAnchor
-from fednode.store.transaction import Transaction
+from fednode.store.tables.foreign import ForeignNode
 from fednode.tlog.inclusion import verify_inclusion
 from fednode.tlog.merkle import leaf_hash
-from fednode.trust.federation import Federation
 from fednode.trust.heads import VerifiedHead
 from fednode.trust.manifest import PartitionEntry
 from fednode.v1 import peer_pb2 as rpc
@@ -175,48 +171,3 @@ def no_reply_yet(delegation: Header) -> NotFound:
         f"{delegation.core.delegation.to} has not replied to {delegation.ref}",
         remedy="Ask again later. With no reply, the delegate is still working or has crashed.",
     )
-
-
-# Ties stored foreign parents to cosigned anchors, while their owner can still prove it.
-
-
-def back_with(
-    anchor: VerifiedHead, owner: PartitionEntry, store: Store, contacts: Contacts
-) -> bool:
-    """Does one batch, and says whether there may be more."""
-    with store.reading() as tables:
-        notes = tables.foreign.unwitnessed_heads(anchor.origin, anchor.size, MAX_PROOFS_ASKED)
-    if not notes:
-        return False
-    heads = [checkpoint_of(note) for note in notes]
-    request = rpc.ProveRequest(
-        origin=anchor.origin, old_sizes=[head.size for head in heads], new_size=anchor.size
-    )
-    proofs = [list(one.hashes) for one in contacts.call(owner, request, rpc.ProveResponse).proofs]
-    if len(proofs) != len(heads) or not all(
-        extends(head, anchor.checkpoint, proof) for head, proof in zip(heads, proofs, strict=True)
-    ):
-        raise BadProof(f"{owner.prefix} did not prove that its anchor extends its earlier heads")
-    note = anchor.vouched_note.to_bytes()
-
-    def save(transaction: Transaction) -> None:
-        for head, proof in zip(heads, proofs, strict=True):
-            transaction.foreign.set_later_anchor(anchor.origin, head.size, LaterAnchor(note, proof))
-
-    store.write(save)
-    return len(notes) == MAX_PROOFS_ASKED
-
-
-def drop_disowned(origin: str, federation: Federation, store: Store) -> None:
-    """An anchor from a key that has since been retired gives way to one from the new key."""
-
-    def drop(transaction: Transaction) -> None:
-        for note in transaction.foreign.later_anchors(origin):
-            try:
-                counts = federation.check_head(note).has_quorum
-            except Untrusted:
-                counts = False
-            if not counts:
-                transaction.foreign.drop_later_anchor(origin, note)
-
-    store.write(drop)

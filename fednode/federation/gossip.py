@@ -13,13 +13,19 @@ from fednode.federation.peer_calls import Contacts
 from fednode.trust.manifest import PartitionEntry
 from fednode.v1 import peer_pb2 as rpc
 
-# What this peer offers to gossip, hashed so that two peers find their differences cheaply.
-
 BUCKETS = 64
+PARTNERS = 3
+MAX_RUMOURS = 256
+MAX_RUMOUR_BYTES = 2**20
+# Beyond this many, what is left out is taken for missing, and comes again needlessly.
+MAX_DIGESTS = 2**15
 
 
 class Rumours:
-    """Each topic holds one rumour, known to others by a fingerprint of its bytes."""
+    """What this peer offers, hashed so that two peers find their differences cheaply.
+
+    Each topic has one rumour, known to others by a fingerprint of its bytes.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -58,13 +64,6 @@ class Rumours:
             for bucket in {bucket % BUCKETS for bucket in buckets}:
                 found.update(self._held[bucket])
         return found
-
-
-PARTNERS = 3
-MAX_RUMOURS = 256
-MAX_RUMOUR_BYTES = 2**20
-# Beyond this many, what is left out is taken for missing, and comes again needlessly.
-MAX_DIGESTS = 2**15
 
 
 class Gossip:

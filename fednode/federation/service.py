@@ -5,10 +5,10 @@ from __future__ import annotations
 from fednode.admission.state import CLOSED
 from fednode.errors import Forbidden, NotFound
 from fednode.federation.anchoring.signer import MAX_PROOFS_ASKED
+from fednode.federation.call_limits import RateLimit
 from fednode.federation.coordinator import Coordinator
 from fednode.federation.exchange import MAX_IDS_ASKED, is_message_to
 from fednode.federation.gossip import MAX_RUMOURS
-from fednode.federation.peer_calls import RateLimit
 from fednode.graph.names import delegated_lineage
 from fednode.rpc.declarations import CallScope
 from fednode.rpc.methods import Service

@@ -14,10 +14,41 @@ from fednode.trust.heads import VerifiedHead
 from fednode.trust.manifest import PartitionEntry
 from fednode.v1 import api_pb2 as api
 
-# What keeps a peer from doing its job now. `fednode status` fails while there is any.
+UNREACHABLE = "unreachable"
+
+_FRESH = SECOND // 5
+_MOST_PROBED = 32
+
+
+def status_of(coordinator: Coordinator) -> api.StatusResponse:
+    _probe(coordinator)
+    partition = coordinator.partition
+    newest, witnessed = coordinator.book.of(partition.entry.origin)
+    policy = partition.current_policy()
+    return api.StatusResponse(
+        partition=partition.prefix,
+        size=partition.store.size,
+        frozen=bool(coordinator.signer.frozen),
+        frozen_because=coordinator.signer.frozen,
+        unconfirmed=partition.hold.because,
+        needs_policy=partition.hold.needs_policy(),
+        anchored_size=_size(newest),
+        witnessed_size=_size(witnessed),
+        manifest_version=partition.federation.version,
+        policy="" if policy is None else str(policy.header.ref),
+        generation=partition.entry.generation,
+        witnesses=len(partition.entry.witnesses),
+        quorum=partition.entry.quorum,
+        tolerated_liars=partition.entry.tolerated,
+        sinks=sinks_of(coordinator),
+        warnings=warnings_of(coordinator),
+        problems=problems_of(coordinator),
+        peers=[peer_status(coordinator, peer) for peer in coordinator.others],
+    )
 
 
 def problems_of(coordinator: Coordinator) -> list[str]:
+    """What keeps a peer from doing its job now. `fednode status` fails while there is any."""
     own, frozen = coordinator.partition.entry, coordinator.signer.frozen
     problems = [f"{own.prefix} is frozen: {frozen}"] if frozen else []
     if because := coordinator.partition.hold.because:
@@ -57,39 +88,6 @@ def _why_no_cosignature(coordinator: Coordinator, witness: str) -> str:
     # Its cosignature may have come by gossip since it last refused.
     has_cosigned = newest is not None and witness in newest.cosigned
     return "" if has_cosigned else coordinator.troubles.problem(COSIGNING, witness)
-
-
-UNREACHABLE = "unreachable"
-
-_FRESH = SECOND // 5
-_MOST_PROBED = 32
-
-
-def status_of(coordinator: Coordinator) -> api.StatusResponse:
-    _probe(coordinator)
-    partition = coordinator.partition
-    newest, witnessed = coordinator.book.of(partition.entry.origin)
-    policy = partition.current_policy()
-    return api.StatusResponse(
-        partition=partition.prefix,
-        size=partition.store.size,
-        frozen=bool(coordinator.signer.frozen),
-        frozen_because=coordinator.signer.frozen,
-        unconfirmed=partition.hold.because,
-        needs_policy=partition.hold.needs_policy(),
-        anchored_size=_size(newest),
-        witnessed_size=_size(witnessed),
-        manifest_version=partition.federation.version,
-        policy="" if policy is None else str(policy.header.ref),
-        generation=partition.entry.generation,
-        witnesses=len(partition.entry.witnesses),
-        quorum=partition.entry.quorum,
-        tolerated_liars=partition.entry.tolerated,
-        sinks=sinks_of(coordinator),
-        warnings=warnings_of(coordinator),
-        problems=problems_of(coordinator),
-        peers=[peer_status(coordinator, peer) for peer in coordinator.others],
-    )
 
 
 def warnings_of(coordinator: Coordinator) -> list[str]:

@@ -1,9 +1,13 @@
-"""fednode.toml: the settings that are one peer's own business."""
+"""fednode.toml: the settings that are one peer's own business.
+
+`Config` is the whole file, and each class above it is one table. Making any of them checks it.
+"""
 
 from __future__ import annotations
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,121 +17,37 @@ from fednode.errors import BadFile, FednodeError, InvalidInput
 from fednode.files import StrPath, read_toml
 from fednode.graph.hashing import algorithm_named
 from fednode.graph.names import check_partition
+from fednode.peer.config_template import TEMPLATE
 from fednode.peer.config_variables import Setting, overrides
 from fednode.store.blobs.locations import check_location
 from fednode.tlog.keys import ED25519, VerifierKey
 from fednode.trust.addresses import Address, is_host
 
-# The `[metrics]` and `[overload]` tables of fednode.toml.
+OTLP_KEY = "keys/otlp.key"
+OTLP_CERTIFICATE = "otlp.crt"
+MAX_SECONDS = 86_400.0
 
 _MOST_AT_ONCE = 100_000
 _LEAST_REQUEST_BYTES = 2**20
-
-
-class MetricsConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    listen: str = ""
-
-    def __post_init__(self) -> None:
-        if self.listen:
-            try:
-                Address.parse(self.listen)
-            except FednodeError as error:
-                raise error.at("metrics.listen") from None
-
-
-class OverloadConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    connections: int = 4096
-    calls: int = 1024
-    request_bytes: int = 256 * 2**20
-
-    def __post_init__(self) -> None:
-        for name, count in ("connections", self.connections), ("calls", self.calls):
-            if not 1 <= count <= _MOST_AT_ONCE:
-                raise InvalidInput(f"overload.{name} must be from 1 to {_MOST_AT_ONCE:,}")
-        if self.request_bytes < _LEAST_REQUEST_BYTES:
-            raise InvalidInput(f"overload.request_bytes is at least {_LEAST_REQUEST_BYTES:,}")
-
-
-_OPERATIONS_TEMPLATE = """
-# Serve Prometheus metrics at /metrics, over plain HTTP with no token. Off without `listen`.
-# [metrics]
-# listen = "127.0.0.1:9464"
-
-# What the API port holds at once, before it answers `overloaded`.
-# [overload]
-# connections = 4096
-# calls = 1024
-# request_bytes = 268435456
-"""
-
-
-# The `[otlp]` table of fednode.toml: receiving OpenTelemetry spans.
-
-OTLP_KEY = "keys/otlp.key"
-OTLP_CERTIFICATE = "otlp.crt"
-
-_LONGEST_HOLD = 86_400
-
-
-class OtlpConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    listen: str = ""
-    hosts: tuple[str, ...] = ()
-    hold_seconds: float = 600.0
-    hold_spans: int = 50_000
-    hold_bytes: int = 256 * 2**20
-
-    def __post_init__(self) -> None:
-        if self.listen:
-            try:
-                Address.parse(self.listen)
-            except FednodeError as error:
-                raise error.at("otlp.listen") from None
-        for host in self.hosts:
-            if not is_host(host):
-                raise InvalidInput(f"otlp.hosts: {host!r:.100} is not a host name or an IP address")
-        if not 0 < self.hold_seconds <= _LONGEST_HOLD:
-            raise InvalidInput(f"otlp.hold_seconds must be above 0 and at most {_LONGEST_HOLD:,}")
-        if min(self.hold_spans, self.hold_bytes) < 0:
-            raise InvalidInput("otlp.hold_spans and otlp.hold_bytes cannot be negative")
-
-
-_OTLP_TEMPLATE = """
-# Receive OpenTelemetry spans over gRPC, with TLS and an agent's token. Off without `listen`.
-# Exporters trust otlp.crt, which `serve` writes here. This needs the extra fednode[otlp].
-# [otlp]
-# listen = "127.0.0.1:4317"
-# hold_seconds = 600
-"""
-
-
-# The `[publish]` table of fednode.toml: where checkpoints and tiles go.
-
-
-class PublishConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    to: tuple[str, ...] = ()
-
-    def __post_init__(self) -> None:
-        for location in self.to:
-            try:
-                check_location(location, writing=True)
-            except FednodeError as error:
-                raise error.at("publish.to") from None
-
-
-_PUBLISHING_TEMPLATE = """
-# Where each anchor is published, with the log's tiles: directories, as paths from this one, and
-# s3://BUCKET/PREFIX. S3 takes its key, region and endpoint from the AWS_* variables.
-# [publish]
-# to = ["public"]
-"""
-
-
-# The `[storage]` table of fednode.toml: where bodies lie when they are not in the database.
-
 _LEAST_THRESHOLD = 1024
+_LONGEST_HOLD = 86_400
+_DURATIONS = (
+    "anchor_every",
+    "gossip_every",
+    "parent_deadline",
+    "claim_within",
+    "evaluator_deadline",
+    "takeover_after",
+)
+_CHOICES = {"log_format": ("text", "json"), "log_level": ("debug", "info", "warning", "error")}
+# Valid settings, beside which one variable is tried alone.
+_NEUTRAL = {"prefix": "a.example", "listen": "a.invalid:1", "api": "b.invalid:2"}
+_STORE_URL = re.compile(r"[a-z][a-z0-9+.-]*://[ -~]*")
 
 
 class StorageConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Where bodies lie when they are not in the database."""
+
     objects: str = ""
     object_threshold: int = 256 * 1024
     cold: str = ""
@@ -135,28 +55,24 @@ class StorageConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     def __post_init__(self) -> None:
         for key in ("objects", "cold"):
             if location := getattr(self, key):
-                try:
-                    check_location(location, writing=True)
-                except FednodeError as error:
-                    raise error.at(f"storage.{key}") from None
+                _check(f"storage.{key}", _check_writable, location)
         if self.object_threshold < _LEAST_THRESHOLD:
             raise InvalidInput(f"storage.object_threshold is at least {_LEAST_THRESHOLD:,} bytes")
 
 
-_STORAGE_TEMPLATE = """
-# Where large bodies go, and where `fednode compact` puts old ones: a folder, or s3://BUCKET/PREFIX.
-# With SQLite the defaults are the folders `objects` and `cold`. With PostgreSQL there are none.
-# [storage]
-# objects = "s3://bank-evidence/objects"
-# object_threshold = 262144
-# cold = "s3://bank-evidence/cold"
-"""
+class PublishConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Where checkpoints and tiles go."""
 
+    to: tuple[str, ...] = ()
 
-# The `[timestamps]` table of fednode.toml.
+    def __post_init__(self) -> None:
+        for location in self.to:
+            _check("publish.to", _check_writable, location)
 
 
 class TimestampsConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The RFC 3161 authority that dates each anchor."""
+
     authority: str = ""
 
     def __post_init__(self) -> None:
@@ -166,28 +82,6 @@ class TimestampsConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown
                 "timestamps.authority is not an http or https URL",
                 remedy="Give the address of an RFC 3161 authority, or leave it out.",
             )
-
-
-def _is_http_url(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        has_address = bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False
-    return (
-        has_address and parts.scheme in ("http", "https") and url.isprintable() and " " not in url
-    )
-
-
-_TIMESTAMPING_TEMPLATE = """
-# An RFC 3161 authority that dates each new anchor. It is sent only a hash.
-# This needs the extra fednode[timestamps].
-# [timestamps]
-# authority = "https://tsa.example/timestamp"
-"""
-
-
-# The `[witness]` table of fednode.toml: the outside logs that this peer witnesses over HTTP.
 
 
 class GuestLog(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -215,15 +109,14 @@ class GuestLog(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
 
 class WitnessConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The outside logs that this peer witnesses over HTTP."""
+
     listen: str = ""
     logs: tuple[GuestLog, ...] = ()
 
     def __post_init__(self) -> None:
         if self.listen:
-            try:
-                Address.parse(self.listen)
-            except FednodeError as error:
-                raise error.at("witness.listen") from None
+            _check("witness.listen", Address.parse, self.listen)
 
     def keys_by_origin(self) -> dict[str, list[VerifierKey]]:
         keys: dict[str, list[VerifierKey]] = {}
@@ -232,31 +125,50 @@ class WitnessConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
         return keys
 
 
-_WITNESS_SERVICE_TEMPLATE = """
-# Witness logs outside the federation, by the C2SP protocol over HTTP. Off without `listen`.
-# Their owners need witness_key from identity.json. List an origin twice to give it two keys.
-# [witness]
-# listen = "127.0.0.1:7480"
-# [[witness.logs]]
-# origin = "shop.example/_log/1"
-# vkey = "shop.example/_log/1+<id>+<key>"
-"""
+class OtlpConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Receiving OpenTelemetry spans."""
+
+    listen: str = ""
+    hosts: tuple[str, ...] = ()
+    hold_seconds: float = 600.0
+    hold_spans: int = 50_000
+    hold_bytes: int = 256 * 2**20
+
+    def __post_init__(self) -> None:
+        if self.listen:
+            _check("otlp.listen", Address.parse, self.listen)
+        for host in self.hosts:
+            if not is_host(host):
+                raise InvalidInput(f"otlp.hosts: {host!r:.100} is not a host name or an IP address")
+        if not 0 < self.hold_seconds <= _LONGEST_HOLD:
+            raise InvalidInput(f"otlp.hold_seconds must be above 0 and at most {_LONGEST_HOLD:,}")
+        if min(self.hold_spans, self.hold_bytes) < 0:
+            raise InvalidInput("otlp.hold_spans and otlp.hold_bytes cannot be negative")
 
 
-MAX_SECONDS = 86_400.0
+class MetricsConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Where Prometheus metrics are served."""
 
-_DURATIONS = (
-    "anchor_every",
-    "gossip_every",
-    "parent_deadline",
-    "claim_within",
-    "evaluator_deadline",
-    "takeover_after",
-)
-_CHOICES = {"log_format": ("text", "json"), "log_level": ("debug", "info", "warning", "error")}
-# Valid settings, beside which one variable is tried alone.
-_NEUTRAL = {"prefix": "a.example", "listen": "a.invalid:1", "api": "b.invalid:2"}
-_STORE_URL = re.compile(r"[a-z][a-z0-9+.-]*://[ -~]*")
+    listen: str = ""
+
+    def __post_init__(self) -> None:
+        if self.listen:
+            _check("metrics.listen", Address.parse, self.listen)
+
+
+class OverloadConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """How much the API port takes on at once."""
+
+    connections: int = 4096
+    calls: int = 1024
+    request_bytes: int = 256 * 2**20
+
+    def __post_init__(self) -> None:
+        for name, count in ("connections", self.connections), ("calls", self.calls):
+            if not 1 <= count <= _MOST_AT_ONCE:
+                raise InvalidInput(f"overload.{name} must be from 1 to {_MOST_AT_ONCE:,}")
+        if self.request_bytes < _LEAST_REQUEST_BYTES:
+            raise InvalidInput(f"overload.request_bytes is at least {_LEAST_REQUEST_BYTES:,}")
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -292,10 +204,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             "evaluator": _check_evaluator,
         }
         for key, check in checks.items():
-            try:
-                check(getattr(self, key))
-            except FednodeError as error:
-                raise error.at(key) from None
+            _check(key, check, getattr(self, key))
         for key in _DURATIONS:
             if not 0 < getattr(self, key) <= MAX_SECONDS:
                 raise InvalidInput(f"{key} must be above 0 and at most {MAX_SECONDS:,.0f} seconds")
@@ -333,15 +242,18 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             for key, value in msgspec.structs.asdict(self).items()
             if not isinstance(value, msgspec.Struct)
         }
-        tables = (
-            _STORAGE_TEMPLATE,
-            _PUBLISHING_TEMPLATE,
-            _TIMESTAMPING_TEMPLATE,
-            _WITNESS_SERVICE_TEMPLATE,
-            _OTLP_TEMPLATE,
-            _OPERATIONS_TEMPLATE,
-        )
-        return _TEMPLATE.format(**values) + "".join(tables)
+        return TEMPLATE.format(**values)
+
+
+def _check(key: str, check: Callable[[str], object], value: str) -> None:
+    try:
+        check(value)
+    except FednodeError as error:
+        raise error.at(key) from None
+
+
+def _check_writable(location: str) -> None:
+    check_location(location, writing=True)
 
 
 def _check_variable(setting: Setting, value: object) -> None:
@@ -358,6 +270,17 @@ def _check_variable(setting: Setting, value: object) -> None:
             if remedy == InvalidInput.remedy
             else remedy,
         ) from None
+
+
+def _is_http_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        has_address = bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+    return (
+        has_address and parts.scheme in ("http", "https") and url.isprintable() and " " not in url
+    )
 
 
 def _check_store(url: str) -> None:
@@ -381,47 +304,3 @@ def _check_evaluator(path: str) -> None:
             f"{path!r:.200} is not a path",
             remedy="Name the file that `fednode evaluator serve` wrote, or leave it empty.",
         )
-
-
-_TEMPLATE = """\
-# The settings of one fednode peer, read when it starts. FEDNODE_<KEY> variables override them.
-
-# The lineages that this peer owns, and the hash of its refs. Neither can change.
-prefix = {prefix}
-hash = {hash}
-
-# Where it listens for other peers (mutual TLS), and for agents and auditors (TLS and a token).
-# Others dial the addresses in the manifest. To move, edit identity.json too, and draft the
-# manifest's next version from it.
-listen = {listen}
-api = {api}
-
-# The store's URL. Empty means SQLite, in this directory.
-store = {store}
-
-# With PostgreSQL: seconds of this peer's silence after which a standby may take over.
-takeover_after = {takeover_after}
-
-# Seconds between anchors, while the log grows.
-anchor_every = {anchor_every}
-
-# Seconds between rounds of gossip.
-gossip_every = {gossip_every}
-
-# Seconds that a commit waits for the owner of a foreign parent.
-parent_deadline = {parent_deadline}
-
-# Seconds after which a queued step that no worker has claimed is overdue.
-claim_within = {claim_within}
-
-# The credential that `fednode evaluator serve` wrote, as a path from this directory.
-# Empty means that rules are evaluated in the peer's own process.
-evaluator = {evaluator}
-
-# Seconds that one rule waits for that evaluator, before the step is refused.
-evaluator_deadline = {evaluator_deadline}
-
-# The log of `fednode serve`: text or json, from the level debug, info, warning or error.
-log_format = {log_format}
-log_level = {log_level}
-"""

@@ -6,21 +6,17 @@ import os
 import secrets
 import shutil
 import socket
-import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from fednode.errors import (
     BadFile,
     BadManifest,
-    DirectoryBusy,
     FednodeError,
-    Inherited,
     InvalidInput,
     NotAPeer,
-    StorageFailure,
 )
 from fednode.files import (
     CONFIG,
@@ -29,14 +25,12 @@ from fednode.files import (
     lock_file,
     read_text,
     sync_directory,
-    unlock_file,
     write_file,
 )
 from fednode.graph.names import check_partition
 from fednode.peer.certificates import new_certificate
 from fednode.peer.config import Config
 from fednode.peer.keys import KeyFile, Seal, given_passphrase, stored_form
-from fednode.processes import in_children
 from fednode.tlog.keys import COSIGNATURE, ED25519, VerifierKey
 from fednode.tlog.signing import SigningKey
 from fednode.trust.addresses import Address, is_host
@@ -317,78 +311,3 @@ def _write_new(folder: Path, files: dict[str, bytes]) -> None:
             (folder / name).unlink(missing_ok=True)
         raise
     sync_directory(folder.parent)
-
-
-# One process owns a peer's directory. The system frees the lock however that process ends.
-
-SERVING = "fednode serve"
-COMMAND = "a fednode command"
-EMBEDDED = "fednode.open"
-
-_POLL_SECONDS = 0.02
-_COMMAND_PATIENCE = 10.0
-# The lock files that an ancestor held when it forked this process, by device and inode.
-_INHERITED: set[tuple[int, int]] = set()
-
-
-class BeingServed(DirectoryBusy):
-    remedy = "Reach that peer with `fednode.connect`, or stop it first."
-
-
-class DirectoryLock:
-    def __init__(self, directory: Path, purpose: str) -> None:
-        self._path = directory / "lock"
-        try:
-            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
-        except OSError as error:
-            raise StorageFailure(
-                f"cannot lock {directory}: {error.strerror}",
-                remedy="Run as the user that owns the directory, or use a token.",
-            ) from error
-        try:
-            status = os.fstat(self._descriptor)
-            self._file = status.st_dev, status.st_ino
-            if self._file in _INHERITED:
-                # SQLite would take the locks in its copied memory for this process's own.
-                raise Inherited(f"{directory} was open in the process that forked this one")
-            self._acquire(directory)
-            os.pwrite(self._descriptor, f"{os.getpid()} {purpose}".ljust(64).encode(), 0)
-        except BaseException:
-            os.close(self._descriptor)
-            raise
-        self._is_held = True
-        in_children(self, DirectoryLock._disown)
-
-    def release(self) -> None:
-        if self._is_held:
-            self._is_held = False
-            os.ftruncate(self._descriptor, 0)
-            # Closing would not do while a child that was just forked has a copy.
-            unlock_file(self._descriptor)
-            os.close(self._descriptor)
-
-    def _disown(self) -> None:
-        """The lock must end with the parent."""
-        if self._is_held:
-            self._is_held = False
-            _INHERITED.add(self._file)
-            with suppress(OSError):
-                # Keeps the inode's number from any other directory's lock.
-                os.open(self._path, os.O_RDONLY)
-            os.close(self._descriptor)
-
-    def _acquire(self, directory: Path) -> None:
-        """Waits for a command, which soon ends, but not for a holder that stays."""
-        deadline = time.monotonic() + _COMMAND_PATIENCE
-        while True:
-            try:
-                lock_file(self._descriptor, wait=False)
-            except BlockingIOError:
-                text = os.pread(self._descriptor, 64, 0).decode(errors="replace")
-                pid, _, purpose = text.strip().partition(" ")
-                if purpose in (SERVING, EMBEDDED) or time.monotonic() > deadline:
-                    busy = BeingServed if purpose == SERVING else DirectoryBusy
-                    raise busy(f"process {pid} ({purpose}) holds {directory}") from None
-                time.sleep(_POLL_SECONDS)
-            else:
-                return

@@ -13,7 +13,7 @@ from fednode.errors import (
 )
 from fednode.files import StrPath
 from fednode.partition.auth.caller import THE_OWNER
-from fednode.peer.directory import EMBEDDED
+from fednode.peer.directory_lock import EMBEDDED
 from fednode.peer.open import OpenPeer
 from fednode.processes import STORE
 from fednode.rpc.methods import method_for

@@ -19,11 +19,13 @@ from fednode.federation.transport import GrpcTransport
 from fednode.files import CONFIG, StrPath, check_can_lock
 from fednode.graph.hashing import algorithm_named
 from fednode.partition.partition import Partition
-from fednode.peer.admin.manifest import check_join, cut_off, give_notice
+from fednode.peer.admin.manifest import check_join
+from fednode.peer.admin.manifest_notice import cut_off, give_notice
 from fednode.peer.admin.rotation import settle
 from fednode.peer.api.service import ApiService
 from fednode.peer.copy_detection import notice_copy, notice_keyless_backup
-from fednode.peer.directory import COMMAND, DirectoryLock, PeerDirectory
+from fednode.peer.directory import PeerDirectory
+from fednode.peer.directory_lock import COMMAND, DirectoryLock
 from fednode.peer.parallel_calls import ThreadedFanOut
 from fednode.peer.storage import database_of, open_store, share_manifest, shared_manifest
 from fednode.processes import STORE, Origin, in_children, never_free

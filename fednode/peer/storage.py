@@ -10,7 +10,8 @@ from fednode.files import read_text, write_file
 from fednode.graph.hashing import algorithm_named
 from fednode.peer.admin.manifest import check_join, stands_alone
 from fednode.peer.copy_detection import notice_keyless_backup
-from fednode.peer.directory import COMMAND, DirectoryLock, PeerDirectory
+from fednode.peer.directory import PeerDirectory
+from fednode.peer.directory_lock import COMMAND, DirectoryLock
 from fednode.store import schema
 from fednode.store.blobs.shelves import Shelves
 from fednode.store.sql.database import Database

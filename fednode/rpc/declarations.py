@@ -90,7 +90,7 @@ DECLARED = {
         "Compile": Declaration(CallScope.EVALUATOR_SECRET, PASSING),
         "Evaluate": Declaration(CallScope.EVALUATOR_SECRET, PASSING),
     },
-    # Its clients are not ours: `otlp_retries` tells them when to send again.
+    # Its clients are not ours: they send again by the answer's gRPC status.
     "opentelemetry.proto.collector.trace.v1.TraceService": {
         "Export": Declaration(CallScope.ANY_TOKEN, PASSING),
     },

@@ -20,8 +20,9 @@ from google.protobuf.message_factory import GetMessageClass
 from fednode import errors
 from fednode.errors import FednodeError, InvalidInput
 from fednode.graph.wire import check_parts
-from fednode.rpc import chunks, methods, otlp_retries
-from fednode.rpc.load import Lane, ServedCall
+from fednode.rpc import chunks, methods
+from fednode.rpc.lanes import Lane
+from fednode.rpc.load import ServedCall
 from fednode.v1.chunk_pb2 import CallRequest, CallResponse
 
 # The attribute by which gRPC runs a handler on threads of its own.
@@ -214,7 +215,7 @@ def reporting(
             )
         )
         status = next(status for kind, status in _STATUSES if isinstance(error, kind))
-        if otlp_retries.must_retry(method, error):
+        if _exporter_must_retry(method, error):
             status = grpc.StatusCode.UNAVAILABLE
         context.abort(status, message[:500].decode(errors="ignore"))
     finally:
@@ -224,6 +225,17 @@ def reporting(
         # Only the code: an error's message is for the caller, and may quote what it sent.
         facts = {"method": method, "code": code, "seconds": round(seconds, 6)}
         _log.debug("%s: %s", method, code, extra={"facts": facts})
+
+
+def _exporter_must_retry(method: str, error: FednodeError) -> bool:
+    """Whatever is not an OTLP exporter's own mistake may be mended before it gives up.
+
+    It reads only the gRPC status, and drops its spans unless OTLP lists that one as retryable.
+    INTERNAL and FAILED_PRECONDITION are not listed, and RESOURCE_EXHAUSTED is only with a
+    RetryInfo. UNAVAILABLE always is.
+    """
+    is_own_mistake = isinstance(error, InvalidInput | errors.Unauthenticated | errors.Forbidden)
+    return method == "Export" and not is_own_mistake
 
 
 def _drop_frames(error: BaseException) -> None:

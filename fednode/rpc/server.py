@@ -27,7 +27,8 @@ from fednode.rpc.handlers import (
     sending,
 )
 from fednode.rpc.health import Health
-from fednode.rpc.load import REFLECTION, Lanes, ServedCall
+from fednode.rpc.lanes import REFLECTION, Lanes
+from fednode.rpc.load import ServedCall
 from fednode.trust.certificate import der_to_pem, pem_to_der
 from fednode.trust.federation import Federation
 from fednode.trust.manifest import PartitionEntry

@@ -15,7 +15,8 @@ from fednode.store.schema import Meta
 from fednode.store.sql.database import Session
 from fednode.store.tables import secret_steps
 from fednode.store.tables.access import AccessLog, Secrets
-from fednode.store.tables.backlog import Backlog, Counting, Counts
+from fednode.store.tables.backlog import Backlog
+from fednode.store.tables.counts import Counting, Counts
 from fednode.store.tables.extents import Extent, Extents
 from fednode.store.tables.facets import BLOCK, facets_of
 from fednode.store.tables.foreign import Foreign

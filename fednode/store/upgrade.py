@@ -12,7 +12,7 @@ from fednode.graph.header import Header
 from fednode.graph.names import is_reserved
 from fednode.store.sql.database import Session
 from fednode.store.tables import backlog
-from fednode.store.tables.backlog import add_counts, delegations_from
+from fednode.store.tables.counts import add_counts, delegations_from
 from fednode.store.tables.replies import file_reply
 from fednode.store.tables.runs import FIRST_OF_RUN, IS_UNCOMMON, IS_WORK, LAST_WORK, first_marks
 

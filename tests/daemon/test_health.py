@@ -12,7 +12,8 @@ import pytest
 
 import fednode
 from fednode import errors
-from fednode.peer.directory import COMMAND, init_directory
+from fednode.peer.directory import init_directory
+from fednode.peer.directory_lock import COMMAND
 from fednode.peer.open import OpenPeer
 from fednode.peer.write_probe import WriteProbe
 from fednode.rpc.client import Connection

@@ -10,7 +10,8 @@ from fednode.daemon.local import LocalFederation
 from fednode.errors import DatabaseAway, Fenced, Frozen
 from fednode.partition.auth.caller import THE_OWNER
 from fednode.peer import write_probe
-from fednode.peer.directory import COMMAND, init_directory
+from fednode.peer.directory import init_directory
+from fednode.peer.directory_lock import COMMAND
 from fednode.peer.open import OpenPeer
 from tests.faults.load import (
     THRESHOLD,

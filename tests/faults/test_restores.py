@@ -11,7 +11,8 @@ from fednode import Proposal, errors
 from fednode.federation.service import PeerService
 from fednode.partition.auth.caller import THE_OWNER
 from fednode.peer.api import evidence
-from fednode.peer.directory import COMMAND, init_directory
+from fednode.peer.directory import init_directory
+from fednode.peer.directory_lock import COMMAND
 from fednode.peer.open import OpenPeer
 from fednode.rpc.credentials import AccessToken, Grant, read_credential
 from fednode.v1 import api_pb2 as api

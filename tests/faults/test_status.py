@@ -11,7 +11,8 @@ from fednode.daemon.local import LocalFederation
 from fednode.federation.background_errors import Troubles
 from fednode.graph.times import SECOND
 from fednode.peer import certificates
-from fednode.peer.directory import COMMAND, init_directory
+from fednode.peer.directory import init_directory
+from fednode.peer.directory_lock import COMMAND
 from fednode.peer.open import OpenPeer
 from tests.support.faults import Served
 from tests.support.operations import free_address, scrape, served

@@ -5,7 +5,7 @@ import pytest
 from fednode.daemon.local import LocalFederation
 from fednode.errors import NoAnswer
 from fednode.federation.service import PeerService
-from fednode.peer.directory import EMBEDDED
+from fednode.peer.directory_lock import EMBEDDED
 from fednode.peer.embedded import Embedded
 from fednode.peer.open import OpenPeer
 from fednode.rpc.methods import method_for

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from fednode.errors import Overloaded
-from fednode.federation.peer_calls import MOST_WAITING_ON_ONE, WaitingRoom
+from fednode.federation.call_limits import MOST_WAITING_ON_ONE, WaitingRoom
 from fednode.rpc.long_waits import MOST_WAITING
 
 

@@ -7,8 +7,8 @@ from queue import SimpleQueue
 import pytest
 
 from fednode.errors import Overloaded
-from fednode.federation.peer_calls import WaitingRoom
-from fednode.peer.directory import COMMAND
+from fednode.federation.call_limits import WaitingRoom
+from fednode.peer.directory_lock import COMMAND
 from fednode.peer.open import OpenPeer
 
 

@@ -14,7 +14,8 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 import fednode
 from fednode import errors
-from fednode.peer.directory import COMMAND, init_directory
+from fednode.peer.directory import init_directory
+from fednode.peer.directory_lock import COMMAND
 from fednode.peer.open import OpenPeer
 from fednode.rpc.credentials import AccessToken, read_credential
 from fednode.v1 import api_pb2 as api

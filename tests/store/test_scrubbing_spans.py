@@ -7,7 +7,8 @@ from random import Random
 import pytest
 
 from fednode.errors import StorageFailure
-from fednode.peer.directory import COMMAND, init_directory
+from fednode.peer.directory import init_directory
+from fednode.peer.directory_lock import COMMAND
 from fednode.peer.open import OpenPeer
 from fednode.store import scrubbing
 from fednode.store.schema import UNSCRUBBED

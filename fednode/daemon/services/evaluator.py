@@ -23,7 +23,8 @@ from fednode.daemon.services.certificate_watch import EVALUATOR, watch
 from fednode.errors import BadFile, DirectoryBusy, InvalidInput, PortBusy, Unauthenticated
 from fednode.files import CONFIG, StrPath, write_file
 from fednode.peer.certificates import new_certificate
-from fednode.peer.directory import SERVING, DirectoryLock, advertised
+from fednode.peer.directory import advertised
+from fednode.peer.directory_lock import SERVING, DirectoryLock
 from fednode.peer.evaluator import wire
 from fednode.peer.keys import EVALUATOR_KEY, KeyFile, given_seal, stored_form
 from fednode.rpc import methods, server
@@ -34,12 +35,19 @@ from fednode.rpc.methods import Service
 from fednode.trust.addresses import Address, check_dialable
 from fednode.v1 import evaluator_pb2 as pb
 
-# The evaluator's side of each call. It keeps nothing but a bounded cache, so it may restart.
+CREDENTIAL = "evaluator.token"
 
+_LOOPBACK = "127.0.0.1"
 _MOST_CACHED = 256
+_DRAIN_SECONDS = 5.0
+
+# Is given the address that it listens on, and the credential's path.
+Announce = Callable[[str, Path], None]
 
 
 class EvaluatorService(Service):
+    """The evaluator's side of each call. It keeps only a bounded cache, so it may restart."""
+
     callers_have = CallScope.EVALUATOR_SECRET
 
     def __init__(self) -> None:
@@ -56,15 +64,6 @@ class EvaluatorService(Service):
         predicate = self._compile(request.language, request.source)
         verdict = predicate.evaluate(wire.decode_input(request.input))
         return wire.encode_verdict(verdict, wire.encode_compiled(predicate.engine, predicate.reads))
-
-
-CREDENTIAL = "evaluator.token"
-
-_LOOPBACK = "127.0.0.1"
-_DRAIN_SECONDS = 5.0
-
-# Is given the address that it listens on, and the credential's path.
-Announce = Callable[[str, Path], None]
 
 
 def serve_evaluator(

@@ -39,12 +39,17 @@ from fednode.trust.manifest import PartitionEntry
 from fednode.v1 import bundle_pb2 as bundle
 from fednode.v1 import peer_pb2 as rpc
 
-# The fork proofs that this peer holds. One convicts a log for good.
+OK, UNRECONCILED, FORKED = "ok", "unreconciled", "forked"
+
+# Consistency proofs that came unasked, by their two sizes.
+Proofs = Mapping[tuple[int, int], Sequence[bytes]]
 
 _log = logging.getLogger(__name__)
 
 
 class Forks:
+    """The fork proofs that this peer holds. One convicts a log for good."""
+
     def __init__(self, partition: Partition, rumours: Rumours) -> None:
         self._partition = partition
         self._rumours = rumours
@@ -78,12 +83,6 @@ class Forks:
     def _publish(self, origin: str, proof: bytes) -> None:
         self._proofs[origin] = proof
         self._rumours.put(f"fork {origin}", rpc.Rumour(fork=bundle.Fork.FromString(proof)))
-
-
-OK, UNRECONCILED, FORKED = "ok", "unreconciled", "forked"
-
-# Consistency proofs that came unasked, by their two sizes.
-Proofs = Mapping[tuple[int, int], Sequence[bytes]]
 
 
 class Watcher:

@@ -19,10 +19,10 @@ from fednode.store.tables.backlog import (
     QUEUED,
     WAITING,
     count_names,
-    delegations_from,
     mark_names,
     only_run,
 )
+from fednode.store.tables.counts import delegations_from
 from fednode.store.tables.filing import bounds_of
 from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Transaction

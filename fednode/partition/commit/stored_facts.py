@@ -17,7 +17,7 @@ from fednode.graph.header import Header
 from fednode.graph.kinds import ABSENT
 from fednode.graph.refs import Ref
 from fednode.partition.commit.indexing import step_of
-from fednode.store.tables.backlog import delegations_from
+from fednode.store.tables.counts import delegations_from
 from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Transaction
 from fednode.v1 import node_pb2 as pb

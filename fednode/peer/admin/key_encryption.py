@@ -17,7 +17,8 @@ from pathlib import Path
 from fednode.errors import BadFile, DirectoryBusy
 from fednode.files import CONFIG, sync_directory, write_file
 from fednode.peer.config import OTLP_KEY
-from fednode.peer.directory import COMMAND, KEYS, PRIVATE_KEYS, DirectoryLock, PeerDirectory
+from fednode.peer.directory import KEYS, PRIVATE_KEYS, PeerDirectory
+from fednode.peer.directory_lock import COMMAND, DirectoryLock
 from fednode.peer.keys import (
     EVALUATOR_KEY,
     KeyFile,

@@ -17,7 +17,8 @@ from fednode.files import CONFIG, read_text, write_file
 from fednode.partition.fsck.report import FsckReport
 from fednode.peer.admin.fsck import check_snapshot, require_sound
 from fednode.peer.copy_detection import notice_keyless_backup
-from fednode.peer.directory import COMMAND, DirectoryLock, PeerDirectory
+from fednode.peer.directory import PeerDirectory
+from fednode.peer.directory_lock import COMMAND, DirectoryLock
 from fednode.peer.storage import check_shelves_shared, database_of, owner_of
 from fednode.store import schema
 from fednode.store.schema import MOVED_OUT, MOVING_IN, Meta

@@ -1,4 +1,4 @@
-"""Tokens and grants, each kept under the hash of its secret."""
+"""Who may ask, and who has: tokens, grants, and the log of what each grant was used for."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _COLUMNS = ", ".join(StoredToken._fields)
 
 
 class Secrets:
+    """Tokens and grants, each kept under the hash of its secret."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
 
@@ -56,9 +58,6 @@ class Secrets:
         self._session.run("INSERT INTO grants VALUES (?, ?)", (digest, position))
 
 
-# Every request that was made with a grant. It is no part of the graph, so reads write no node.
-
-
 class LoggedAccess(NamedTuple):
     time: int
     # The position of the grant's node.
@@ -71,6 +70,8 @@ class LoggedAccess(NamedTuple):
 
 
 class AccessLog:
+    """Every request made with a grant. It is no part of the graph, so reads write no node."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
 

@@ -1,4 +1,4 @@
-"""The stored Merkle tree. The lowest levels are recomputed from ids, which saves most rows."""
+"""Tables about logs: this one's Merkle tree, censuses and timestamps, and any log's heads."""
 
 from __future__ import annotations
 
@@ -17,11 +17,16 @@ from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.frontier import Frontier
 from fednode.tlog.merkle import HASH_BYTES, SubtreeReader, leaf_hash, root_of
 
+# The name under which a served peer reports on its authority.
+SINK = "timestamps"
 LOWEST_STORED_LEVEL = 4
 _BLOCK = 1 << LOWEST_STORED_LEVEL
+_NUMBER = "(SELECT number FROM lineages WHERE name = ?)"
 
 
 class TreeHashes:
+    """The Merkle tree. The lowest levels are recomputed from ids, which saves most rows."""
+
     def __init__(self, session: Session, algorithm: Algorithm) -> None:
         self._session = session
         self._algorithm = algorithm
@@ -83,9 +88,6 @@ def _place(level: int, index: int) -> int:
     return ((index + 1) << level) * 64 + level
 
 
-# Signed heads: anchors of any log, and what this peer has seen and cosigned of the others.
-
-
 class WatchedHeads(NamedTuple):
     """Notes, or empty. `cosigned` is never ahead of `seen`, and both lie on one history."""
 
@@ -111,6 +113,8 @@ class Sighting(NamedTuple):
 
 
 class Heads:
+    """Signed heads: anchors of any log, and what this peer has seen and cosigned of the others."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
 
@@ -157,12 +161,9 @@ class Heads:
         )
 
 
-# The records of every census, and each run's Merkle frontier as of the last one.
-
-_NUMBER = "(SELECT number FROM lineages WHERE name = ?)"
-
-
 class CensusTables:
+    """The records of every census, and each run's Merkle frontier as of the last one."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
 
@@ -188,13 +189,9 @@ class CensusTables:
         )
 
 
-# An authority's RFC 3161 responses, each over one of this partition's anchors.
-
-# The name under which a served peer reports on its authority.
-SINK = "timestamps"
-
-
 class Timestamps:
+    """An authority's RFC 3161 responses, each over one of this partition's anchors."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
 

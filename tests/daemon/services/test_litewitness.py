@@ -9,7 +9,8 @@ import pytest
 import fednode
 from fednode import Proposal
 from fednode.errors import WitnessesAbsent
-from fednode.peer.directory import EMBEDDED, init_directory
+from fednode.peer.directory import init_directory
+from fednode.peer.directory_lock import EMBEDDED
 from fednode.peer.embedded import Embedded
 from fednode.peer.open import OpenPeer
 from fednode.sdk.peer import Peer

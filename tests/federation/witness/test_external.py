@@ -10,7 +10,8 @@ from fednode.errors import Frozen, NoAnswer, Unconfirmed, WitnessesAbsent
 from fednode.federation.witness.guest_logs import GuestLogs
 from fednode.federation.witness.watcher import checkpoint_of
 from fednode.peer.admin.manifest import create_manifest, sign_manifest
-from fednode.peer.directory import EMBEDDED, IDENTITY, init_directory
+from fednode.peer.directory import IDENTITY, init_directory
+from fednode.peer.directory_lock import EMBEDDED
 from fednode.peer.embedded import Embedded
 from fednode.peer.open import OpenPeer
 from fednode.sdk.peer import Peer

@@ -19,7 +19,8 @@ from fednode.integrations.otlp.importing import import_spans, read_spans
 from fednode.partition.auth.caller import AGENT, Caller
 from fednode.partition.erasure.search import Search
 from fednode.peer.config import OtlpConfig
-from fednode.peer.directory import EMBEDDED, init_directory
+from fednode.peer.directory import init_directory
+from fednode.peer.directory_lock import EMBEDDED
 from fednode.peer.embedded import Embedded
 from fednode.peer.open import OpenPeer
 from fednode.sdk.peer import Peer

@@ -11,7 +11,7 @@ from fednode.errors import Frozen, InvalidInput, StorageFailure
 from fednode.partition.commit.commit import Committer
 from fednode.partition.restore.lost_history import begin_generation
 from fednode.peer.config import OtlpConfig
-from fednode.peer.directory import EMBEDDED
+from fednode.peer.directory_lock import EMBEDDED
 from fednode.peer.open import OpenPeer
 from tests.integrations.otlp.test_holding import RUN, RUNS, Site, request, site  # noqa: F401
 from tests.support.peers import BANK, cli

@@ -13,7 +13,8 @@ from opentelemetry.sdk.trace.export import SpanExportResult
 
 from fednode.daemon.services.otlp import receiver
 from fednode.daemon.services.otlp.holding import Holding
-from fednode.peer.directory import EMBEDDED, init_directory
+from fednode.peer.directory import init_directory
+from fednode.peer.directory_lock import EMBEDDED
 from fednode.peer.embedded import Embedded
 from fednode.peer.open import OpenPeer
 from fednode.sdk.peer import Peer
