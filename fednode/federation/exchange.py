@@ -125,7 +125,7 @@ class Exchange:
             head = self._partition.federation.check_head(reply.head)
             found = self._checked(owner, head, reply)
         except FednodeError as error:
-            raise BadProof(f"{owner.prefix} sent a node that does not check: {error}") from error
+            raise BadProof(f"{owner.prefix} sent a node that fails its checks: {error}") from error
         answered = refs[: max(reply.answered, 1)]
         for ref in answered:
             if ref not in found:
@@ -153,7 +153,7 @@ class Exchange:
         verify_inclusion(leaf_hash(header.ref.id), node.index, head.size, inclusion, head.root)
         may_hold = self._partition.federation.may_hold(head.partition, core.lineage)
         if core.partition != head.partition or not may_hold:
-            raise BadProof(f"{header.ref} lies in {core.lineage}, which is not its log's to hold")
+            raise BadProof(f"{header.ref} lies in {core.lineage}, which its log does not own")
         if own not in core.audience:
             raise BadProof(f"the audience of {header.ref} does not hold {own}")
         body = node.body if is_message_to(header, own) else None

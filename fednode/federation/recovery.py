@@ -84,7 +84,7 @@ def vet(coordinator: Coordinator, draft: Draft) -> None:
     for head in draft.change.heads:
         continues = any(entry.origin == head.origin for entry in draft.manifest.partitions.values())
         if head.origin == own.origin and continues and not coordinator.signer.holds(head):
-            raise BadManifest(f"it records a head of {own.origin} that this log does not hold")
+            raise BadManifest(f"it records a head of {own.origin} that this log does not contain")
         cosigned = coordinator.watcher.of(head.origin).cosigned
         ours = checkpoint_of(cosigned) if cosigned else None
         recovers = not continues and head.origin.partition("/_log/")[0] in draft.manifest.partitions

@@ -113,7 +113,7 @@ class PeerDirectory:
                 raise
             return None
         if not staged.certificate:
-            raise BadFile(f"{path} holds no certificate", remedy="Restore it from a backup.")
+            raise BadFile(f"{path} contains no certificate", remedy="Restore it from a backup.")
         return staged
 
     def tls_key_pem(self) -> bytes:
@@ -189,7 +189,7 @@ def read_signing_key(path: StrPath) -> SigningKey:
         return SigningKey.parse(text)
     except FednodeError:
         raise BadFile(
-            f"{path} does not hold a private key",
+            f"{path} does not contain a private key",
             remedy="Name a key from a peer's keys/ folder, or restore this one from a backup.",
         ) from None
 
@@ -289,7 +289,7 @@ def _write_new(folder: Path, files: dict[str, bytes]) -> None:
     for name in (CONFIG, KEYS, IDENTITY, FEDERATION):
         if has_file(folder, name):
             raise InvalidInput(
-                f"{folder} already holds a peer's {name}",
+                f"{folder} already contains a peer's {name}",
                 remedy="Choose another directory. Replacing a peer's keys would orphan its log.",
             )
     try:

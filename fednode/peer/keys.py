@@ -195,7 +195,8 @@ def _ask(prompt: str, absent: str) -> str:
         with suppress(EOFError):
             return _not_empty(getpass.getpass(prompt), "what you typed")
     raise BadFile(
-        absent, remedy=f"Set {PASSPHRASE_FILE} to a file that holds it, or run this on a terminal."
+        absent,
+        remedy=f"Set {PASSPHRASE_FILE} to a file that contains it, or run this on a terminal.",
     )
 
 

@@ -66,7 +66,7 @@ def check_shelves_shared(directory: PeerDirectory, tables: Tables) -> None:
     for top, key in ((BODIES, "objects"), (PACKS, "cold")):
         if shelves.is_local(top) and (getattr(storage, key) or tables.extents.any_under(top)):
             raise InvalidInput(
-                f"storage.{key} lies by this peer's directory, where a standby cannot reach it",
+                f"storage.{key} is relative to this peer's directory, so a standby cannot reach it",
                 remedy=f"Move the folder to S3 or a shared mount, and name it in full as `{key}`.",
             )
 

@@ -181,7 +181,7 @@ def parse(shape: type[Message], data: bytes | None) -> Message:
     except DecodeError:
         request = None
     if request is None:
-        raise InvalidInput(f"the call holds no {shape.__name__}")
+        raise InvalidInput(f"the call contains no {shape.__name__}")
     return request
 
 

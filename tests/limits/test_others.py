@@ -59,4 +59,4 @@ def ask_evaluator(size):
 
 def test_a_call_to_an_evaluator(capped):
     printed = capped(ask_evaluator, 144 * MIB)
-    assert "error[limit-exceeded]: a call holds at most 150,994,944 bytes" in printed
+    assert "error[limit-exceeded]: a call carries at most 150,994,944 bytes" in printed

@@ -35,7 +35,7 @@ def test_keys_are_private(bank):
 def test_a_peer_is_never_overwritten(bank):
     key = bank.tls_key_pem()
     for name in ("fednode.toml", "keys"):
-        with pytest.raises(InvalidInput, match=f"already holds a peer's {name}"):
+        with pytest.raises(InvalidInput, match=f"already contains a peer's {name}"):
             init_directory(bank.path, "other.example")
         (bank.path / "fednode.toml").unlink(missing_ok=True)
     assert bank.tls_key_pem() == key

@@ -144,7 +144,7 @@ def _identity(path: Path) -> TlsIdentity:
     except (ValueError, TypeError, UnsupportedAlgorithm):
         pass
     raise BadFile(
-        f"{path} does not hold a key and its certificate",
+        f"{path} does not contain a key and its certificate",
         remedy=f"Restore it, or delete it and give each peer the new {CREDENTIAL}.",
     )
 

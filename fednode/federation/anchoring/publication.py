@@ -60,7 +60,7 @@ def published_tree(head: Checkpoint, objects: Objects) -> SubtreeReader:
         except Malformed:
             break  # It only hints at which tiles there are.
         if published.origin != head.origin:
-            raise NotFound(f"{objects.location} holds another log than {head.origin}")
+            raise NotFound(f"{objects.location} contains another log than {head.origin}")
         size = published.size
         break
     else:
@@ -88,7 +88,7 @@ def _ours(held: bytes, origin: str, log: LogReader, place: str) -> tuple[Note, i
         raise BadFile(f"{place} is of another log, {head.origin!r:.200}", remedy=_ELSEWHERE)
     if head.size > log.size() or range_root(0, head.size, log.read) != head.root:
         raise BadFile(
-            f"{place} has a history of size {head.size:,} that this log does not hold",
+            f"{place} has a history of size {head.size:,} that this log does not contain",
             remedy=_ELSEWHERE,
         )
     return note, head.size

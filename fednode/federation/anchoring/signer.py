@@ -47,7 +47,7 @@ class HeadSigner:
         self._world = world
         # The calls that ask the witnesses which are not peers.
         self.ask_outside: Callable[[], list[Callable[[], None]]] = list
-        # Is told of each head of ours that this log does not hold.
+        # Is told of each head of ours that this log does not contain.
         self.on_stranger: Callable[[VerifiedHead], None] = lambda _: None
         # Is told of each new head before anyone else is.
         self.on_signed: Callable[[OwnHead], None] = lambda _: None

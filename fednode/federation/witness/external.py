@@ -109,7 +109,7 @@ class OutsideWitnesses:
                 return LastCosigned(body)
         _log.warning(
             "%s says, with no signature, that it cosigned %s at size %d. Nothing shows that this "
-            "store holds that head, so the recovery admits a gap",
+            "store contains that head, so the recovery admits a gap",
             witness.name,
             origin,
             size,

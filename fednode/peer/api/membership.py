@@ -64,7 +64,7 @@ class MembershipCalls:
                 records.append(bundle_pb2.Record(fork=bundle_pb2.Fork.FromString(proof)))
                 return api.ExportForkResponse(file=b"".join(bundle.encode(records)))
         raise NotFound(
-            f"this peer holds no fork proof for {request.partition!r:.200}",
+            f"this peer has no fork proof for {request.partition!r:.200}",
             remedy="There is one only where `fednode status` says, or once said, forked.",
         )
 

@@ -133,7 +133,7 @@ class ApiService(MembershipCalls, ErasureCalls, Service):
         partition, files = self.coordinator.partition, request.policy
         self.coordinator.signer.check_may_commit()
         if not request.HasField("policy"):
-            raise InvalidInput("the request holds no policy")
+            raise InvalidInput("the request contains no policy")
         actor = _actor(caller, request.actor)
         entry, warnings = partition.set_policy(files.source, files.modules, actor)
         node = query.get(partition.store, entry.header.ref, caller)

@@ -72,7 +72,7 @@ class RemoteEvaluator:
 
     def call(self, request: Message, reply: type[M]) -> M:
         if (size := request.ByteSize()) > MAX_MESSAGE_BYTES:
-            raise LimitExceeded(f"a call holds at most {MAX_MESSAGE_BYTES:,} bytes, not {size:,}")
+            raise LimitExceeded(f"a call carries at most {MAX_MESSAGE_BYTES:,} bytes, not {size:,}")
         try:
             return self._call_once(request, reply)
         except FednodeError as error:

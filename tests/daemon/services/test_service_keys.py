@@ -107,7 +107,7 @@ def test_the_receivers_key_follows_the_others_and_survives_a_restore(bank, port,
 
 def test_a_receivers_key_that_cannot_be_used_is_refused_and_kept(bank):
     key, secret = bank / "keys/otlp.key", new_certificate("otlp")[0]
-    for data, mode, why in (secret, 0o644, "chmod 600"), (secret[:80], 0o600, "does not hold"):
+    for data, mode, why in (secret, 0o644, "chmod 600"), (secret[:80], 0o600, "does not contain"):
         key.write_bytes(data)
         key.chmod(mode)
         assert why in cli("serve", "--standby", "-C", bank, expect=2).err

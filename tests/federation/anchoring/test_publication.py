@@ -213,7 +213,7 @@ def test_a_real_store_only_moves_forwards(long, kind, tmp_path, request):
         long.publish(600, objects, cosigners=cosigners)
     assert long.publish(400, objects) == 600
     for rival in (History(700, differs_at=3), History(500)):
-        with pytest.raises(BadFile, match="does not hold"):
+        with pytest.raises(BadFile, match="does not contain"):
             rival.publish(len(rival.ids), objects)
     assert not objects.publish(name, b"first")
     assert not objects.publish(name, b"next", replacing=long.anchor(300))

@@ -301,7 +301,7 @@ def test_a_draft_that_lacks_an_anchor_says_what_to_run_and_a_false_one_is_not_si
         members.draft(BANK)
     assert "fednode anchor create" in raised.value.remedy
     members.draft(BANK, options=["--head", members.root / "anchor"])
-    with pytest.raises(BadManifest, match="does not hold"):
+    with pytest.raises(BadManifest, match="does not contain"):
         members.sign(BANK)
 
 

@@ -48,7 +48,7 @@ def stored_key(directory: PeerDirectory) -> TlsKey | None:
         if isinstance(key := serialization.load_pem_private_key(pem, None), TlsKey):
             return key
     raise BadFile(
-        f"{file.path} does not hold an ECDSA or RSA key",
+        f"{file.path} does not contain an ECDSA or RSA key",
         remedy=f"Restore it, or delete it and give each exporter the new {OTLP_CERTIFICATE}.",
     )
 

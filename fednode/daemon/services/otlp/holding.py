@@ -121,7 +121,7 @@ def _accept(waiting: WaitingSpans, span: HeldSpan, pair: api.CommitRequest) -> N
     elif twin := held.get(span.lineage, span.span):
         first = held.proposals(twin)
         if first != pair and ERASED_WHILE_HELD not in first.proposals[0].labels:
-            raise KeyConflict("another span with this id is held")
+            raise KeyConflict("another span with this id is already waiting")
     elif not span.parent or transaction.by_key(span.lineage, keys.span(span.parent)):
         waiting.commit(span, pair, found=True)
         waiting.release(held.inside(span.lineage, span.span))
