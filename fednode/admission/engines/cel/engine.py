@@ -56,7 +56,7 @@ class _CelPredicate:
     def evaluate(self, variables: Mapping[str, object]) -> Verdict:
         if not (self.reads_zones or self.is_metered):
             return self._evaluate(variables, None)
-        zones, meter = TimeZones(), extensions.Meter()
+        zones, meter = TimeZones(), extensions.WorkBudget()
         verdict = self._evaluate(variables, _late_functions(zones, meter))
         if meter.is_spent:
             most = extensions.MAX_WORK
@@ -177,7 +177,7 @@ def _sorted_keys(mapping: Mapping[Any, object]) -> object:
     return exact(sorted(mapping, key=lambda key: (type(key).__name__, key)))
 
 
-def _late_functions(zones: TimeZones, meter: extensions.Meter) -> list[cel.Function]:
+def _late_functions(zones: TimeZones, meter: extensions.WorkBudget) -> list[cel.Function]:
     from cel_expr_python import cel
 
     text, number = cel.Type.STRING, cel.Type.INT

@@ -31,7 +31,7 @@ COSTS: dict[str, Callable[[int, int], int]] = {
 SECOND_OPERAND = {"replace": 2, "join": 1, "indexOf": 1, "lastIndexOf": 1}
 
 
-class Meter:
+class WorkBudget:
     """For one evaluation."""
 
     def __init__(self) -> None:
