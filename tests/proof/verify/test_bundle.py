@@ -35,7 +35,7 @@ def test_the_bytes_are_as_documented():
         (b"\xef\xbb\xbf" + MAGIC + ONE + END, "BOM"),
         (b"fedproof/1\r\n" + ONE + END, "CRLF"),
         (MAGIC + ONE, "cut short"),
-        (MAGIC + END, "holds 0 records"),
+        (MAGIC + END, "has 0 records"),
         (MAGIC + ONE + END + b"\n", "after its end"),
         (MAGIC + b"\x00" + END, "empty"),
         (MAGIC + b"\x83\x00\x0a\x01m" + END, "padded"),
