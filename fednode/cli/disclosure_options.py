@@ -9,7 +9,7 @@ import typer
 from fednode.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from fednode.sdk.client.disclosure_options import Filters, Scope
+    from fednode.sdk.client.disclosure import DisclosureOptions, Filters
 
 Names = list[str] | None
 
@@ -68,7 +68,7 @@ def filters(kinds: Names, zones: Names, after: str | None, before: str | None) -
     return {"kinds": kinds or (), "zones": zones or (), "after": after, "before": before}
 
 
-def scope(only: Filters, reveal: Names, reveal_all: bool, withhold: Names) -> Scope:
+def scope(only: Filters, reveal: Names, reveal_all: bool, withhold: Names) -> DisclosureOptions:
     return {**only, "reveal": reveal or (), "reveal_all": reveal_all, "withhold": withhold or ()}
 
 

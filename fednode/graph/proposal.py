@@ -9,9 +9,7 @@ from datetime import datetime, timedelta
 from difflib import get_close_matches
 from itertools import islice
 from operator import attrgetter, is_not
-from typing import Any, Literal
-
-import msgspec
+from typing import Any
 
 from fednode.errors import InvalidInput, LimitExceeded
 from fednode.graph import kinds
@@ -180,7 +178,7 @@ def text_of(what: str, value: object) -> str:
         try:
             value.encode()
         except UnicodeEncodeError:
-            raise InvalidInput(f"{what} {value!r:.60} holds a lone surrogate") from None
+            raise InvalidInput(f"{what} {value!r:.60} contains a lone surrogate") from None
     return value
 
 
@@ -193,7 +191,7 @@ def items_of(what: str, values: object) -> list[object]:
         raise InvalidInput(f"{what} must be a list, not {values!r:.60}")
     items = list(islice(values, _MOST_ITEMS + 1))
     if len(items) > _MOST_ITEMS:
-        raise LimitExceeded(f"{what} holds at most {_MOST_ITEMS:,} items")
+        raise LimitExceeded(f"{what} may have at most {_MOST_ITEMS:,} items")
     return items
 
 
@@ -206,7 +204,7 @@ def texts_of(what: str, values: object) -> list[str]:
 def name_set(what: str, names: Iterable[str]) -> list[str]:
     distinct = sorted({check_name(what, name) for name in names})
     if len(distinct) > MAX_SET_ITEMS:
-        raise LimitExceeded(f"a list of names holds at most {MAX_SET_ITEMS:,}")
+        raise LimitExceeded(f"a list of names may have at most {MAX_SET_ITEMS:,}")
     return distinct
 
 
@@ -254,76 +252,3 @@ def _as_json(value: object) -> object:
     if isinstance(value, Node):
         return value.ref
     raise TypeError(f"{type(value).__name__} is not a JSON type")
-
-
-# The typed records that a proposal may give, read from JSON.
-
-MAX_RECORD_CHARS = 2**20
-
-
-class Record(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
-    """Also the record of the kinds that have none."""
-
-
-class DelegationRecord(Record, frozen=True):
-    to: str | None = None
-    actor: str | None = None
-    # With none, both are those of the delegation acted under, or are unbounded.
-    scope: list[str] | None = None
-    expires: str | float | None = None
-
-
-class ReplyRecord(Record, frozen=True):
-    status: Literal["done", "refused", "failed"] = "done"
-
-
-class OutcomeRecord(Record, frozen=True):
-    status: Literal["ok", "failed", "refused", "retry", "interrupted"] | None = None
-    resolved: bool = False
-
-
-class MutationRecord(Record, frozen=True):
-    field: str | None = None
-    prior: str | None = None
-    policy: str | None = None
-
-
-class TransitionRecord(Record, frozen=True):
-    destination: str | None = None
-    source: str | None = None
-
-
-class VerificationRecord(Record, frozen=True):
-    status: Literal["passed", "failed"] = "passed"
-    evidence: list[str] = []
-
-
-class CloseRecord(Record, frozen=True):
-    status: str = "done"
-
-
-_SHAPES: dict[str, type[Record]] = {
-    kinds.DELEGATION: DelegationRecord,
-    kinds.REPLY: ReplyRecord,
-    kinds.OUTCOME: OutcomeRecord,
-    kinds.MUTATION: MutationRecord,
-    kinds.ZONE_TRANSITION: TransitionRecord,
-    kinds.VERIFICATION: VerificationRecord,
-    kinds.CLOSE: CloseRecord,
-}
-
-
-def parse_record(kind: str, text: str) -> Record:
-    shape = _SHAPES.get(kind, Record)
-    if not text:
-        return shape()
-    if len(text) > MAX_RECORD_CHARS:
-        raise LimitExceeded(f"a record has at most {MAX_RECORD_CHARS:,} characters")
-    try:
-        return msgspec.json.decode(text, type=shape)
-    except (msgspec.MsgspecError, RecursionError) as error:
-        keys = ", ".join(shape.__struct_fields__)
-        raise InvalidInput(
-            f"the record of this {kind} is wrong: {error}",
-            remedy=f"Its keys are: {keys}." if keys else "This kind has no record. Use `fields`.",
-        ) from None

@@ -82,13 +82,13 @@ def import_bundle(
     bundle, declared = cage.split(document)
     listed = bundle.get("steps") if isinstance(bundle, dict) else None
     if isinstance(listed, list) and len(listed) > MAX_STEPS:
-        raise LimitExceeded(f"an import holds at most {MAX_STEPS:,} steps")
+        raise LimitExceeded(f"an import may have at most {MAX_STEPS:,} steps")
     spelled: str | msgspec.Raw = text
     if bundle is not document:
         spelled = _members(text)["bundle"]
     if declared is not None:
         if topology is not None:
-            raise InvalidInput("the file holds a topology already", remedy="Give only one.")
+            raise InvalidInput("the file has a topology already", remedy="Give only one.")
         topology = bytes(_members(text)[TOPOLOGY]).decode()
     elif topology is not None and (declared := parse(topology)) is None:
         raise InvalidInput("the topology is null", remedy="Give a CAGE topology, or none.")
@@ -115,7 +115,7 @@ def is_head(node: Node) -> bool:
 
 
 def _taken(lineage: str, what: str) -> KeyConflict:
-    return KeyConflict(f"{lineage} already holds {what}", remedy="Import under a new lineage.")
+    return KeyConflict(f"{lineage} already has {what}", remedy="Import under a new lineage.")
 
 
 def _members(text: str | msgspec.Raw) -> Spelled:

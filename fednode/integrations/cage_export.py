@@ -55,10 +55,10 @@ def _restored(run: Sequence[Node]) -> Exported:
         bundle = _text(members | {"steps": [_members(step) for step in steps]})
         topology = _topology(head)
     except (KeyError, ValueError, RecursionError, msgspec.MsgspecError):
-        raise Malformed(f"{head.lineage} does not hold an imported CAGE bundle") from None
+        raise Malformed(f"{head.lineage} does not contain an imported CAGE bundle") from None
     # Anyone who may commit can write such nodes by hand.
     if problems := cage.check_bundle(json.loads(bundle), None):
-        raise Malformed(f"{head.lineage} holds no valid CAGE bundle: {problems[0].message}")
+        raise Malformed(f"{head.lineage} has no valid CAGE bundle: {problems[0].message}")
     later = sum(node.kind in kinds.STEPS for node in run[count + 1 :])
     warnings = [f"Steps that were added after the import are left out: {later:,}."] if later else []
     return Exported(bundle, topology, warnings)

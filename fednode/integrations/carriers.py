@@ -65,7 +65,7 @@ def to_baggage(ref: str | Node, baggage: Baggage = None) -> str:
     value = ",".join(entries)
     if len(entries) > MAX_BAGGAGE_ENTRIES or len(value) > MAX_BAGGAGE_BYTES:
         raise LimitExceeded(
-            f"baggage holds {MAX_BAGGAGE_ENTRIES} entries and {MAX_BAGGAGE_BYTES:,} bytes, "
+            f"baggage may have {MAX_BAGGAGE_ENTRIES} entries and {MAX_BAGGAGE_BYTES:,} bytes, "
             f"and this would be {len(entries):,} and {len(value):,}",
             remedy=f"Drop other entries, or use the header {HEADER}.",
         )

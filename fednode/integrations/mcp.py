@@ -307,7 +307,7 @@ def _check_no_secret(fields: Mapping[str, Any], schema: Mapping[str, Any]) -> No
         former.form(value)
         if former.has_secret or (name != TYPES_FIELD and secrets_in({name: value}, schema)):
             raise UnencodableField(
-                f"the argument {name!r} holds a secret, and a server runs only on recorded values",
+                f"the argument {name!r} has a secret, and a server runs only on recorded values",
                 remedy="Send the secret's name, or pass it in the transport's authentication.",
             )
 

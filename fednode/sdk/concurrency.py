@@ -1,4 +1,9 @@
-"""The async form of a blocking call, for asyncio and trio alike."""
+"""Blocking calls that nothing can stop halfway, and their async forms for asyncio and trio.
+
+Python raises a signal's exception in the main thread, between any two instructions, and asyncio
+cancels a task at any `await`. So another thread does the work, as an errand, and either of those
+ends only the wait for it.
+"""
 
 from __future__ import annotations
 
@@ -22,17 +27,17 @@ from fednode.sdk.run.cursor import on_our_behalf
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-# Work that another thread does, so that nothing can stop it halfway.
-#
-# Python raises a signal's exception in the main thread, between any two instructions, and asyncio
-# cancels a task at any `await`. Either ends only the wait for an errand.
-
 T = TypeVar("T")
+P = ParamSpec("P")
 
 # How long a caller that gives up waits for its errand, so that its next call finds it settled.
 GRACE_SECONDS = 1.0
 # A signal that comes just before a wait does not end it, nor does any on Windows.
 _SIGNAL_SECONDS = 0.1
+_ITEMS_PER_HOP = 16
+_RECORDERS = 40
+
+_LOOP: ContextVar[AbstractEventLoop | None] = ContextVar("fednode_loop", default=None)
 
 
 class _Current(threading.local):
@@ -164,14 +169,6 @@ class _Helpers:
 
 
 _HELPERS = _Helpers()
-
-
-P = ParamSpec("P")
-
-_ITEMS_PER_HOP = 16
-_RECORDERS = 40
-
-_LOOP: ContextVar[AbstractEventLoop | None] = ContextVar("fednode_loop", default=None)
 
 
 async def in_thread(work: Callable[[], T], *, shielded: bool = False) -> T:

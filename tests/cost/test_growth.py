@@ -141,7 +141,7 @@ def test_retrying_a_step_in_doubt_does_not_read_what_came_after(tmp_path, counti
 
 def test_resuming_a_paused_agent_reads_only_the_end_of_its_run(tmp_path, counting):
     pytest.importorskip("agents")
-    from fednode.integrations.openai_agents.resuming import calls_in, turn_of
+    from fednode.integrations.openai_agents.paused_turn import calls_in, turn_of
 
     output = [{"call_id": "1", "name": "wire", "arguments": "{}"}]
 

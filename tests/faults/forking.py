@@ -16,7 +16,7 @@ import pytest
 
 import fednode
 from fednode import Proposal, processes
-from fednode.sdk.client import secret_fields
+from fednode.sdk.client import seen_secrets
 from tests.support.peers import BANK
 
 PATIENCE = 60
@@ -270,12 +270,12 @@ def a_run(directory):
     with peer.run(f"{RUN}/parent", actor="a") as run:
         stream = run.call("tool", "stream", lambda: iter("ab"))
         with run.step("tool", "outer") as step:
-            with secret_fields._LOCK, fednode.sdk.run.ambient._BLOCKS.lock:
+            with seen_secrets._LOCK, fednode.sdk.run.ambient._BLOCKS.lock:
                 pid = os.fork()
                 # As if another thread had held them.
                 if not pid:
                     signal.alarm(PATIENCE)
-                    assert not secret_fields._LOCK.locked()
+                    assert not seen_secrets._LOCK.locked()
                     assert not fednode.sdk.run.ambient._BLOCKS.lock.locked()
                     os._exit(0)
             _check_exit(pid)

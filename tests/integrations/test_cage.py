@@ -132,7 +132,7 @@ def test_a_repeat_changes_nothing_and_another_bundle_is_an_error(peer, file):
     shorter["steps"].pop()
     shorter["terminalPath"] = "unknown"
     for other, topology in ((changed, json.dumps(TOPOLOGY)), (shorter, None), (sample(), None)):
-        with rejected(peer, "key-conflict", "already holds an import"):
+        with rejected(peer, "key-conflict", "already has an import"):
             import_bundle(peer, json.dumps(other), RUN, topology=topology)
     peer.commit(Proposal("tool", f"{BANK}/native", "work"))
     with rejected(peer, "key-conflict", "another run"):

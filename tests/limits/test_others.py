@@ -30,7 +30,7 @@ def with_bytes(size):
 def test_baggage(capped, add, limit):
     capped(add, limit, code=0)
     for size in limit + 1, limit * 100:
-        assert "error[limit-exceeded]: baggage holds 64 entries and 8,192" in capped(add, size)
+        assert "error[limit-exceeded]: baggage may have 64 entries and 8,192" in capped(add, size)
 
 
 def unlock_with_cost(cost):

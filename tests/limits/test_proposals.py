@@ -88,9 +88,9 @@ PAST = {
     "inherited zones": (lambda peer: inheriting(peer, 1025, zone=lambda n: f"z{n}"), "1,024"),
     "takes": (
         lambda _: [step(parents=[fednode.Parent("key", numbered(1025))])],
-        "names holds at most 1,024",
+        "names may have at most 1,024",
     ),
-    "clears": (lambda _: [step(clears=numbered(1025))], "names holds at most 1,024"),
+    "clears": (lambda _: [step(clears=numbered(1025))], "names may have at most 1,024"),
     "evidence": (
         lambda peer: [
             step(
@@ -99,7 +99,7 @@ PAST = {
                 record={"evidence": numbered(1025)},
             )
         ],
-        "names holds at most 1,024",
+        "names may have at most 1,024",
     ),
     "values": (
         lambda _: [step(fields=dict.fromkeys("ab", [[0] * 999] * 2000))],
@@ -130,7 +130,7 @@ def share_widely():
 
 def test_an_endless_audience(capped):
     printed = capped(share_widely)
-    assert "error[limit-exceeded]" in printed and "share_with holds at most" in printed
+    assert "error[limit-exceeded]" in printed and "share_with may have at most" in printed
 
 
 def commit_at_limits():

@@ -24,7 +24,7 @@ from fednode.errors import InvalidInput
 if TYPE_CHECKING:
     from fednode.graph.node import Node
     from fednode.sdk.client.disclosure_summary import Disclosed
-    from fednode.sdk.client.erasure import Erasure, Place
+    from fednode.sdk.client.erasure import Erasure, ErasurePlace
 
 app = HelpSection("Give out evidence")
 grants = app.group("grant", "Let an auditor fetch bundles from this peer.")
@@ -250,7 +250,7 @@ def _erasure_lines(result: Erasure, preview: bool) -> Iterator[str]:
         )
 
 
-def _remaining_line(one: Place) -> str:
+def _remaining_line(one: ErasurePlace) -> str:
     where = _WHERE.get(one.where, "{where} {field}").format(**asdict(one))
     return f"  {_holder(one.ref, one.span, one.run)}: {where}"
 

@@ -1,4 +1,8 @@
-"""Whether a field holds one of some values: whole or inside text, escaped or not."""
+"""Whether a field has a copy of one of some values: whole or inside text, escaped or not.
+
+`Sought` takes the values apart into byte strings. `readings` undoes a text's escapes, as JSON,
+`repr`, a URL or HTML makes them, and `Needles` searches each reading.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,19 @@ from fednode.graph.fields.values import BYTES
 from fednode.graph.limits.json_values import has_too_many_values
 from fednode.v1 import node_pb2 as pb
 
-# What a text may have been before it was escaped: as JSON, by `repr`, in a URL or in HTML.
+# Shorter values turn up everywhere by chance.
+SHORTEST_SOUGHT = 6
+
+_NUMERIC = re.compile(rb"[-0-9][-0-9.]{%d,}+" % (SHORTEST_SOUGHT - 1))
+_NUMBER = re.compile(rb"-?[0-9]++(?:\.[0-9]++)?")
+# An escape that the text after a value could complete.
+_OPEN_ESCAPE = re.compile(rb"(?:\\(?:[uUx][0-9a-fA-F]*)?|%[0-9a-fA-F]?|&#?\w*)\Z")
+_LONGEST_ESCAPE = 34
+# As a program names a key: `content`, `addressLine2`, `Content-Type`, `first name`.
+_NAME = re.compile(r"[A-Za-z_$@][A-Za-z0-9_.:/-]*+(?: [a-z]++)*+")
+_MOST_DIGITS_IN_NAME = 3
+_JSON_START = re.compile(rb"\s*+[\[{]")
+
 
 _LEVELS = 6
 
@@ -38,63 +54,6 @@ _SIMPLE = {
 }
 
 
-def utf8(text: str) -> bytes:
-    return text.encode(errors="surrogatepass")
-
-
-def readings(text: bytes, escapes: Sequence[re.Pattern[bytes]] = TOGETHER) -> Iterator[bytes]:
-    """The text, then what each level of unescaping leaves. A `+` is a space in all of them."""
-    level = [text]
-    yield text.replace(b"+", b" ")
-    for _ in range(_LEVELS):
-        # A dict, since two kinds undone in either order mostly give the same text.
-        following: dict[bytes, None] = {}
-        for one in level:
-            for plain in _unescaped(one, escapes):
-                if plain != one and plain not in following:
-                    following[plain] = None
-                    yield plain.replace(b"+", b" ")
-        if not following:
-            return
-        level = list(following)
-
-
-def _unescaped(text: bytes, escapes: Sequence[re.Pattern[bytes]]) -> Iterator[bytes]:
-    if b"\\" not in text and b"%" not in text and b"&" not in text:
-        return
-    # `\xe9` is a byte in the repr of bytes, and a character in that of a string.
-    meanings: list[Callable[[re.Match[bytes]], bytes]] = [_meaning]
-    if _HIGH_BYTE.search(text):
-        meanings.append(_meaning_in_string)
-    yield from (escape.sub(meaning, text) for escape in escapes for meaning in meanings)
-
-
-def _meaning(match: re.Match[bytes]) -> bytes:
-    if simple := _SIMPLE.get(match[0]):
-        return simple
-    escape = match[0].decode()
-    if escape[0] == "%":
-        return bytes.fromhex(escape.replace("%", ""))
-    if escape.startswith("\\x"):
-        return bytes.fromhex(escape.replace("\\x", ""))
-    if escape.startswith("\\u"):
-        return utf8(bytes.fromhex(escape.replace("\\u", "")).decode("utf-16-be", "surrogatepass"))
-    if escape.startswith("\\U"):
-        code = int(escape[2:], 16)
-    elif escape.startswith("&#"):
-        code = int(escape[3:-1], 16) if escape[2] in "xX" else int(escape[2:-1])
-    else:
-        return utf8(html5.get(escape[1:], escape))
-    return utf8(chr(code)) if code <= sys.maxunicode else match[0]
-
-
-def _meaning_in_string(match: re.Match[bytes]) -> bytes:
-    meant = _meaning(match)
-    return utf8(meant.decode("latin-1")) if match[0].startswith(b"\\x") else meant
-
-
-# Whether any of very many byte strings, of any length, occurs in a text.
-
 # So few are found sooner one by one.
 _FEW = 8
 # The automaton holds only each needle's head, and the more needles the shorter the heads.
@@ -104,68 +63,6 @@ _SHORTEST_HEAD, _LONGEST_HEAD = 6, 32
 _WINDOW = 2**16
 # What comparing at one place costs, counted in bytes scanned.
 _COMPARISON = 1000
-
-
-class Needles:
-    def __init__(self, needles: Iterable[bytes]) -> None:
-        # A needle that starts with another adds nothing. Without those, only one can fit a place.
-        self._needles: list[bytes] = []
-        for needle in sorted(needles):
-            if not self._needles or not needle.startswith(self._needles[-1]):
-                self._needles.append(needle)
-        if len(self._needles) <= _FEW:
-            return
-        from ahocorasick_rs import BytesAhoCorasick, Implementation
-
-        share = _AUTOMATON_BYTES // len(self._needles)
-        self._head = max(_SHORTEST_HEAD, min(_LONGEST_HEAD, share))
-        by_head = defaultdict(list)
-        for needle in self._needles:
-            by_head[needle[: self._head]].append(needle)
-        self._groups = [(group, max(map(len, group))) for group in by_head.values()]
-        self._automaton = BytesAhoCorasick(by_head, implementation=Implementation.ContiguousNFA)
-
-    def __bool__(self) -> bool:
-        return bool(self._needles)
-
-    def occur_in(self, text: bytes) -> bool:
-        if len(self._needles) <= _FEW:
-            return any(needle in text for needle in self._needles)
-        spent: Counter[int] = Counter()
-        absent: set[int] = set()
-        for number, start in self._heads_in(text, absent):
-            group, longest = self._groups[number]
-            there = text[start : start + longest]
-            if there.startswith(group[bisect_right(group, there) - 1]):
-                return True
-            # A text that repeats a head would otherwise take quadratic time.
-            spent[number] += len(there) + _COMPARISON
-            if spent[number] > len(text) * len(group):
-                if any(needle in text for needle in group):
-                    return True
-                absent.add(number)
-        return False
-
-    def _heads_in(self, text: bytes, absent: set[int]) -> Iterator[tuple[int, int]]:
-        for offset in range(0, len(text), _WINDOW):
-            window = text[offset : offset + _WINDOW + self._head]
-            for number, start, _ in self._automaton.find_matches_as_indexes(window, True):
-                if number not in absent:
-                    yield number, offset + start
-
-
-# Shorter values turn up everywhere by chance.
-SHORTEST_SOUGHT = 6
-
-_NUMERIC = re.compile(rb"[-0-9][-0-9.]{%d,}+" % (SHORTEST_SOUGHT - 1))
-_NUMBER = re.compile(rb"-?[0-9]++(?:\.[0-9]++)?")
-# An escape that the text after a value could complete.
-_OPEN_ESCAPE = re.compile(rb"(?:\\(?:[uUx][0-9a-fA-F]*)?|%[0-9a-fA-F]?|&#?\w*)\Z")
-_LONGEST_ESCAPE = 34
-# As a program names a key: `content`, `addressLine2`, `Content-Type`, `first name`.
-_NAME = re.compile(r"[A-Za-z_$@][A-Za-z0-9_.:/-]*+(?: [a-z]++)*+")
-_MOST_DIGITS_IN_NAME = 3
-_JSON_START = re.compile(rb"\s*+[\[{]")
 
 
 class Sought:
@@ -301,3 +198,108 @@ def _spellings(number: bytes) -> list[bytes]:
         for one in (number, number.removeprefix(b"-"))
         if len(one) >= SHORTEST_SOUGHT
     ]
+
+
+def utf8(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def readings(text: bytes, escapes: Sequence[re.Pattern[bytes]] = TOGETHER) -> Iterator[bytes]:
+    """The text, then what each level of unescaping leaves. A `+` is a space in all of them."""
+    level = [text]
+    yield text.replace(b"+", b" ")
+    for _ in range(_LEVELS):
+        # A dict, since two kinds undone in either order mostly give the same text.
+        following: dict[bytes, None] = {}
+        for one in level:
+            for plain in _unescaped(one, escapes):
+                if plain != one and plain not in following:
+                    following[plain] = None
+                    yield plain.replace(b"+", b" ")
+        if not following:
+            return
+        level = list(following)
+
+
+def _unescaped(text: bytes, escapes: Sequence[re.Pattern[bytes]]) -> Iterator[bytes]:
+    if b"\\" not in text and b"%" not in text and b"&" not in text:
+        return
+    # `\xe9` is a byte in the repr of bytes, and a character in that of a string.
+    meanings: list[Callable[[re.Match[bytes]], bytes]] = [_meaning]
+    if _HIGH_BYTE.search(text):
+        meanings.append(_meaning_in_string)
+    yield from (escape.sub(meaning, text) for escape in escapes for meaning in meanings)
+
+
+def _meaning(match: re.Match[bytes]) -> bytes:
+    if simple := _SIMPLE.get(match[0]):
+        return simple
+    escape = match[0].decode()
+    if escape[0] == "%":
+        return bytes.fromhex(escape.replace("%", ""))
+    if escape.startswith("\\x"):
+        return bytes.fromhex(escape.replace("\\x", ""))
+    if escape.startswith("\\u"):
+        return utf8(bytes.fromhex(escape.replace("\\u", "")).decode("utf-16-be", "surrogatepass"))
+    if escape.startswith("\\U"):
+        code = int(escape[2:], 16)
+    elif escape.startswith("&#"):
+        code = int(escape[3:-1], 16) if escape[2] in "xX" else int(escape[2:-1])
+    else:
+        return utf8(html5.get(escape[1:], escape))
+    return utf8(chr(code)) if code <= sys.maxunicode else match[0]
+
+
+def _meaning_in_string(match: re.Match[bytes]) -> bytes:
+    meant = _meaning(match)
+    return utf8(meant.decode("latin-1")) if match[0].startswith(b"\\x") else meant
+
+
+class Needles:
+    """Whether any of very many byte strings, of any length, occurs in a text."""
+
+    def __init__(self, needles: Iterable[bytes]) -> None:
+        # A needle that starts with another adds nothing. Without those, only one can fit a place.
+        self._needles: list[bytes] = []
+        for needle in sorted(needles):
+            if not self._needles or not needle.startswith(self._needles[-1]):
+                self._needles.append(needle)
+        if len(self._needles) <= _FEW:
+            return
+        from ahocorasick_rs import BytesAhoCorasick, Implementation
+
+        share = _AUTOMATON_BYTES // len(self._needles)
+        self._head = max(_SHORTEST_HEAD, min(_LONGEST_HEAD, share))
+        by_head = defaultdict(list)
+        for needle in self._needles:
+            by_head[needle[: self._head]].append(needle)
+        self._groups = [(group, max(map(len, group))) for group in by_head.values()]
+        self._automaton = BytesAhoCorasick(by_head, implementation=Implementation.ContiguousNFA)
+
+    def __bool__(self) -> bool:
+        return bool(self._needles)
+
+    def occur_in(self, text: bytes) -> bool:
+        if len(self._needles) <= _FEW:
+            return any(needle in text for needle in self._needles)
+        spent: Counter[int] = Counter()
+        absent: set[int] = set()
+        for number, start in self._heads_in(text, absent):
+            group, longest = self._groups[number]
+            there = text[start : start + longest]
+            if there.startswith(group[bisect_right(group, there) - 1]):
+                return True
+            # A text that repeats a head would otherwise take quadratic time.
+            spent[number] += len(there) + _COMPARISON
+            if spent[number] > len(text) * len(group):
+                if any(needle in text for needle in group):
+                    return True
+                absent.add(number)
+        return False
+
+    def _heads_in(self, text: bytes, absent: set[int]) -> Iterator[tuple[int, int]]:
+        for offset in range(0, len(text), _WINDOW):
+            window = text[offset : offset + _WINDOW + self._head]
+            for number, start, _ in self._automaton.find_matches_as_indexes(window, True):
+                if number not in absent:
+                    yield number, offset + start

@@ -2,6 +2,7 @@
 
 A form is JSON that may also hold a `Decimal` or a `Secret`. A shape holds no data: it is None for
 plain JSON, or a list of a type's name and then the shapes of the parts, in order.
+A value that has no form is stored as its `safe_repr`, which never shows a secret.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from typing import Any
 from uuid import UUID
 
 MAX_NESTING = 200
-TOO_DEEP = f"it is nested more than {MAX_NESTING} deep, or holds itself"
+TOO_DEEP = f"it is nested more than {MAX_NESTING} deep, or contains itself"
 # No float is printed with this exponent, so it tells a decimal from one, and is still JSON.
 DECIMAL_MARK = "E-0"
 DIGEST_PREFIX = "fednode:secret:"
@@ -42,6 +43,12 @@ TEXT_MODULES = ("ipaddress", "fractions", "pydantic.networks", "pydantic_core._p
 _SECRET_CHARS = range(6, 8193)
 _MOST_SECRET_TEXTS = 16
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
+# No repr shows what these hold, and they lead to the whole program.
+_OPAQUE = (type, ModuleType, FunctionType, FrameType)
+_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
+
+# By the name of a tool that takes a secret, what masks the calls to it in a form.
+CALL_MASKS: dict[str, Callable[[Any], Any]] = {}
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -277,15 +284,7 @@ def read_number(text: str, decimal: FromDigits = Decimal) -> object:
 _scalar_text = json.JSONEncoder(ensure_ascii=False).encode
 
 
-# Text for an output that cannot be stored as it is. It never shows a secret.
-
 _MOST_SEARCHED = 100_000
-# No repr shows what these hold, and they lead to the whole program.
-_OPAQUE = (type, ModuleType, FunctionType, FrameType)
-_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
-
-# By the name of a tool that takes a secret, what masks the calls to it in a form.
-CALL_MASKS: dict[str, Callable[[Any], Any]] = {}
 
 
 def safe_repr(value: object) -> str:

@@ -164,7 +164,7 @@ def check_new_fields(fields: list[pb.Field]) -> None:
         [field.value for field in fields if field.encoding != BYTES]
     ):
         raise LimitExceeded(
-            f"a node's fields hold at most {MAX_JSON_VALUES:,} JSON values and keys",
+            f"a node's fields take at most {MAX_JSON_VALUES:,} JSON values and keys",
             remedy="Store the value as bytes, or split it over several nodes.",
         )
 
@@ -184,7 +184,7 @@ def _sizes(fields: list[pb.Field]) -> list[tuple[int, str]]:
 def _too_large(sizes: list[tuple[int, str]]) -> LimitExceeded:
     size, name = max(sizes)
     return LimitExceeded(
-        f"a node's fields hold at most {MAX_BODY_BYTES >> 20} MiB; "
+        f"a node's fields take at most {MAX_BODY_BYTES >> 20} MiB; "
         f"the largest here is {name!r}, with {size:,} bytes or more"
     )
 
@@ -219,7 +219,7 @@ def _encode_form(value: object, *, with_secrets: bool) -> tuple[int, bytes]:
     former = Former(loose=False)
     form, _ = former.form(value)
     if former.has_secret and not with_secrets:
-        raise ValueError("it holds a secret")
+        raise ValueError("it contains a secret")
     return (UNBOUND if former.has_secret else JSON), utf8_json(to_text(form))
 
 

@@ -83,7 +83,7 @@ def check_job(name: str) -> None:
         raise Ungovernable(
             f"{name} was called by the reader of a queue that a governed step has fed",
             remedy="In that step, put `fednode.carry(function)` on the queue, so that the job is "
-            "judged there. If the queue holds no jobs, read it inside `with ungoverned():`.",
+            "judged there. If the queue has no jobs, read it inside `with ungoverned():`.",
         )
 
 

@@ -30,8 +30,9 @@ from fednode.integrations.langgraph.gates.entrypoints import (
     gated_entrypoint,
     is_entrypoint,
 )
-from fednode.integrations.langgraph.gates.nodes import Gate, NoteWriter, Place
+from fednode.integrations.langgraph.gates.nodes import NodeGate, NodePlace, NoteWriter
 from fednode.integrations.langgraph.gates.reducers import guarded
+from fednode.integrations.langgraph.gates.retry_policies import sparing_refusals
 from fednode.integrations.langgraph.gates.routers import gated_writer
 from fednode.integrations.langgraph.gates.state_edits import (
     EDIT,
@@ -44,10 +45,19 @@ from fednode.integrations.langgraph.gates.tasks import AskingOnce
 from fednode.integrations.langgraph.gates.threads import carried
 from fednode.integrations.langgraph.gates.tool_code import follow_runs
 from fednode.integrations.langgraph.gates.tool_node import gate_inner_wrappers, gated_tools
-from fednode.integrations.langgraph.recording.attempts import sparing_refusals
-from fednode.integrations.langgraph.recording.notes import CHANNEL, Notes, NotesChannel, saved_notes
+from fednode.integrations.langgraph.recording.notes import (
+    CHANNEL,
+    GraphNotes,
+    NotesChannel,
+    saved_notes,
+)
 from fednode.integrations.langgraph.recording.open_steps import RUNNING
-from fednode.integrations.langgraph.recording.scope import SCOPE, Scope, Settings, outermost_scope
+from fednode.integrations.langgraph.recording.scope import (
+    SCOPE,
+    GraphScope,
+    Settings,
+    outermost_scope,
+)
 from fednode.integrations.langgraph.survey import check_middleware, survey
 from fednode.sdk.client.client import Client, holds_runs
 from fednode.sdk.concurrency import in_thread
@@ -184,13 +194,13 @@ class GovernedGraph(Pregel[Any, Any, Any, Any]):
         """The graph that holds the checkpointer records them, also for its subgraphs."""
         return unwritten(supersteps) if isinstance(self.checkpointer, BaseCheckpointSaver) else []
 
-    def _notes(self, config: RunnableConfig | None) -> Notes:
+    def _notes(self, config: RunnableConfig | None) -> GraphNotes:
         saver, where = self.checkpointer, self._where(config)
         return saved_notes(
             saver.get_tuple(where) if isinstance(saver, BaseCheckpointSaver) else None
         )
 
-    async def _anotes(self, config: RunnableConfig | None) -> Notes:
+    async def _anotes(self, config: RunnableConfig | None) -> GraphNotes:
         saver, where = self.checkpointer, self._where(config)
         has_saver = isinstance(saver, BaseCheckpointSaver)
         return saved_notes(await cast("Any", saver).aget_tuple(where) if has_saver else None)
@@ -198,13 +208,13 @@ class GovernedGraph(Pregel[Any, Any, Any, Any]):
     def _where(self, config: RunnableConfig | None) -> RunnableConfig:
         return {"configurable": internals.merged_configurable(self.config, config)}
 
-    def _scope(self, config: RunnableConfig | None) -> Scope:
+    def _scope(self, config: RunnableConfig | None) -> GraphScope:
         settings, work = self.fednode_settings, RUNNING.get()
         if work is not None:
             check_job("a graph")
             return work.inner_scope(settings)
         scope = outermost_scope(settings, self._where(config)["configurable"])
-        gates = (node.bound for node in self.nodes.values() if isinstance(node.bound, Gate))
+        gates = (node.bound for node in self.nodes.values() if isinstance(node.bound, NodeGate))
         if all(gate.place.narrowed_to is None for gate in gates):
             return scope
         return replace(scope, has_past=holds_runs(settings.client, scope.lineage))
@@ -218,7 +228,7 @@ class GovernedEntrypoint(GovernedGraph, KeepsItsRun):
     pass
 
 
-def _with(config: RunnableConfig | None, scope: Scope) -> RunnableConfig:
+def _with(config: RunnableConfig | None, scope: GraphScope) -> RunnableConfig:
     config = config or {}
     return {**config, "configurable": {**config.get("configurable", {}), SCOPE: scope}}
 
@@ -250,7 +260,9 @@ def _governed(graph: Any, settings: Settings) -> GovernedGraph:
         reaches_all = bool(graph.builder.branches.get(name)) or tools is not None
         given = [node.channels] if isinstance(node.channels, str) else node.channels
         is_narrow = name != START and not reaches_all and not whole <= set(given)
-        place = Place(name, settings, node.triggers, given if is_narrow else None, keys, triggers)
+        place = NodePlace(
+            name, settings, node.triggers, given if is_narrow else None, keys, triggers
+        )
         governed.nodes[name] = _gated(node, tools or node.bound, place)
     return cast("GovernedGraph", governed)
 
@@ -264,7 +276,7 @@ def _governed_entrypoint(graph: Any, settings: Settings) -> GovernedGraph:
     return cast("GovernedGraph", governed)
 
 
-def _gated(node: Any, bound: Any, place: Place) -> Any:
+def _gated(node: Any, bound: Any, place: NodePlace) -> Any:
     is_graph = isinstance(bound, CompiledStateGraph) or is_entrypoint(bound)
     if is_graph and not isinstance(bound, GovernedGraph):
         bound = _governed(bound, place.settings)
@@ -276,7 +288,7 @@ def _gated(node: Any, bound: Any, place: Place) -> Any:
     notes = NoteWriter(place)
     return node.copy(
         {
-            "bound": bound if place.name == START else Gate(place, AskingOnce(bound)),
+            "bound": bound if place.name == START else NodeGate(place, AskingOnce(bound)),
             "writers": [*(gated_writer(one, notes.routing) for one in node.writers), notes],
             "subgraphs": subgraphs,
             "retry_policy": node.retry_policy and sparing_refusals(node.retry_policy),

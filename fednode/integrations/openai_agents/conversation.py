@@ -19,7 +19,7 @@ from fednode.graph.names import is_delegated
 from fednode.graph.node import Declined, Node, Refused
 from fednode.integrations.common.queues import working_in
 from fednode.integrations.openai_agents.handoffs import HandOff
-from fednode.integrations.openai_agents.resuming import Call, calls_in, turn_of
+from fednode.integrations.openai_agents.paused_turn import RequestedCall, calls_in, turn_of
 from fednode.sdk.concurrency import admitting, in_thread
 from fednode.sdk.run import ambient, keys
 from fednode.sdk.run.cursor import Position
@@ -47,7 +47,7 @@ class Conversation:
         self._prompt: Step | None = None
         # The latest answer, and the calls that it asked for.
         self._answer: Node | None = None
-        self._calls: Sequence[Call] = ()
+        self._calls: Sequence[RequestedCall] = ()
         # How many prompts have tried to follow that answer.
         self._tries = 0
         # The ends of this turn's tools, by the place of their calls.
@@ -55,7 +55,7 @@ class Conversation:
         # The framework shows a tool's exceptions to the model, but this one must end the run.
         self.failure: FednodeError | None = None
 
-    async def resume(self, calls: Sequence[Call], first_input: Any) -> None:
+    async def resume(self, calls: Sequence[RequestedCall], first_input: Any) -> None:
         """Takes up the turn in which a model asked for these calls, from the log alone."""
         turn = await in_thread(partial(turn_of, self.run, calls, first_input))
         self.run._recorder.pass_over(turn.history)

@@ -17,7 +17,7 @@ from agents.tool_context import ToolContext
 from pydantic import BaseModel, TypeAdapter
 
 from fednode.errors import Ungovernable
-from fednode.graph.fields.argument_types import is_of_framework
+from fednode.graph.fields.object_state import is_of_framework
 from fednode.sdk.run.functions import arguments_of
 
 Invoke = Callable[[ToolContext[Any], str], Awaitable[Any]]

@@ -23,7 +23,7 @@ from fednode.integrations.common.threads import carrying, follow_threads
 from fednode.integrations.common.ungoverned import OUTSIDE
 from fednode.integrations.openai_agents import internals
 from fednode.integrations.openai_agents.conversation import Conversation
-from fednode.integrations.openai_agents.resuming import calls_in
+from fednode.integrations.openai_agents.paused_turn import calls_in
 from fednode.sdk.run.run import Run
 
 Adopt = Callable[[Agent[Any]], Agent[Any]]
@@ -126,7 +126,7 @@ def _prepare(agent: Agent[Any], given: Any, config: Any) -> tuple[Agent[Any], Vi
         current = internals.parts_of(given)[0]
         if adopt is not None and _adopter(current) is None:
             raise Ungovernable(
-                "the state holds an agent that is not governed",
+                "the state has an agent that is not governed",
                 remedy="Pass the governed agent to `RunState.from_string` or `from_json`.",
             )
         adopt = _adopter(current)

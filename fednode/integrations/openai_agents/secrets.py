@@ -18,7 +18,7 @@ from fednode.integrations.common.secret_schemas import (
     holds_secret,
     secrets_in,
 )
-from fednode.sdk.client import secret_fields
+from fednode.sdk.client import secret_maskers, seen_secrets
 from fednode.sdk.client.secret_fields import in_texts
 
 # How `nest_handoff_history` writes an earlier call into the text of a message.
@@ -85,8 +85,8 @@ def mask_calls(recorded: Any, mask_for: Callable[[dict[str, Any]], str | None]) 
             if item.get("role") == "assistant" and isinstance(item.get("content"), str):
                 item["content"] = _NESTED_CALL.sub(in_line, item["content"])
     if found:
-        spelt = secret_fields.spellings(texts_in(found))
-        replace = secret_fields.replacer(spelt, lambda _: "<secret>")
+        spelt = seen_secrets.spellings(texts_in(found))
+        replace = seen_secrets.replacer(spelt, lambda _: "<secret>")
         recorded[:] = in_texts(recorded, replace, is_text=False)
 
 
@@ -117,6 +117,6 @@ def _may_hold(text: bytes, _lineage: str, _steps: object) -> bool:
 
 
 # First, since another finder would hide the arguments whole.
-secret_fields.FINDERS.insert(
-    0, secret_fields.Finder(_may_hold, lambda form, _is_text: _marked(form))
+secret_maskers.FINDERS.insert(
+    0, secret_maskers.Finder(_may_hold, lambda form, _is_text: _marked(form))
 )

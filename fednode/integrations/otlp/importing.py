@@ -68,11 +68,11 @@ def read_spans(requests: list[object]) -> list[Span]:
                 if spans.setdefault((span.trace, span.id), span) != span:
                     raise InvalidInput(f"two spans that differ have the id {span.id}")
                 if len(spans) > MAX_SPANS:
-                    raise LimitExceeded(f"an import holds at most {MAX_SPANS:,} spans")
+                    raise LimitExceeded(f"an import may have at most {MAX_SPANS:,} spans")
         except FednodeError as error:
             raise error.at(f"request {number}") from None
     if not spans:
-        raise InvalidInput("it holds no span")
+        raise InvalidInput("it has no span")
     return list(spans.values())
 
 
@@ -121,7 +121,7 @@ def import_spans(
             # Checked as it grows, since a small file can hold a great many copies.
             if size > MAX_REQUEST_BYTES:
                 raise LimitExceeded(
-                    f"an import's nodes hold at most {MAX_REQUEST_BYTES >> 20} MiB, "
+                    f"an import's nodes take at most {MAX_REQUEST_BYTES >> 20} MiB, "
                     "and each span's has a copy of its resource",
                     remedy="Split the file by trace.",
                 )
@@ -129,7 +129,7 @@ def import_spans(
         committed = peer.send(proposals) if proposals else []
     except KeyConflict as conflict:
         raise KeyConflict(
-            f"{lineage} already holds one of these spans, with other contents: {conflict}",
+            f"{lineage} already has one of these spans, with other contents: {conflict}",
             remedy="Import under a new lineage.",
         ) from None
     nodes = erased + [one.node for one in committed]

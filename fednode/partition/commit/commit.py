@@ -26,7 +26,7 @@ from fednode.graph.hashing import algorithm_of
 from fednode.graph.header import Header
 from fednode.graph.kinds import ABSENT
 from fednode.graph.names import qualify
-from fednode.graph.proposal import OutcomeRecord
+from fednode.graph.proposal_records import OutcomeRecord
 from fednode.graph.refs import Ref
 from fednode.partition.auth.caller import Caller
 from fednode.partition.commit import bound_runs, envelope_overflow, run_labels

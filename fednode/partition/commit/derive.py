@@ -8,7 +8,7 @@ from fednode.admission.builtin.authority import offered
 from fednode.admission.builtin.subjects import REPLY_AS_OUTCOME, check_subject, reply_among
 from fednode.admission.builtin.zones import inherited_zone
 from fednode.errors import InvalidInput
-from fednode.graph import kinds, proposal
+from fednode.graph import kinds, proposal_records
 from fednode.graph.header import Header, under_of
 from fednode.graph.names import DEFAULT_ZONE, check_name
 from fednode.graph.proposal import name_set
@@ -19,7 +19,7 @@ from fednode.v1 import node_pb2 as pb
 
 def place(
     core: pb.Core,
-    record: proposal.Record,
+    record: proposal_records.Record,
     parents: Sequence[Header],
     header_of: Callable[[Ref], Header],
     proposed_at: int,
@@ -38,23 +38,23 @@ def place(
         raise InvalidInput("no parent acts under the delegation that `under` names")
 
     match record:
-        case proposal.TransitionRecord():
+        case proposal_records.TransitionRecord():
             _place_transition(core, record, inherited)
-        case proposal.DelegationRecord():
+        case proposal_records.DelegationRecord():
             held = pb.Delegation(scope=["*"]) if under is None else header_of(under).core.delegation
             _place_delegation(core, record, held, proposed_at)
-        case proposal.ReplyRecord():
+        case proposal_records.ReplyRecord():
             _place_reply(core, record, under)
-        case proposal.OutcomeRecord():
+        case proposal_records.OutcomeRecord():
             _place_outcome(core, record, parents)
-        case proposal.MutationRecord():
+        case proposal_records.MutationRecord():
             core.mutation.field = check_name("a governed field", record.field or core.name)
             core.mutation.prior = _own_id(core, "prior", record.prior)
             core.mutation.policy = _own_id(core, "policy", record.policy)
-        case proposal.VerificationRecord():
+        case proposal_records.VerificationRecord():
             core.verification.status = record.status
             core.verification.evidence.extend(name_set("evidence", record.evidence))
-        case proposal.CloseRecord():
+        case proposal_records.CloseRecord():
             core.close.status = check_name("a status", record.status)
     if not core.zone:
         core.zone = DEFAULT_ZONE if inherited is None else inherited
@@ -74,7 +74,7 @@ def _follow_subject(core: pb.Core, parents: Sequence[Header]) -> None:
 
 
 def _place_transition(
-    core: pb.Core, record: proposal.TransitionRecord, inherited: str | None
+    core: pb.Core, record: proposal_records.TransitionRecord, inherited: str | None
 ) -> None:
     destination = record.destination or core.zone
     if not destination or core.zone not in ("", destination):
@@ -85,7 +85,7 @@ def _place_transition(
 
 
 def _place_delegation(
-    core: pb.Core, record: proposal.DelegationRecord, held: pb.Delegation, proposed_at: int
+    core: pb.Core, record: proposal_records.DelegationRecord, held: pb.Delegation, proposed_at: int
 ) -> None:
     terms = core.delegation
     terms.to = record.to or core.partition
@@ -99,14 +99,14 @@ def _place_delegation(
         terms.expires = max(parse_time_from(record.expires, proposed_at), 1)
 
 
-def _place_reply(core: pb.Core, record: proposal.ReplyRecord, under: Ref | None) -> None:
+def _place_reply(core: pb.Core, record: proposal_records.ReplyRecord, under: Ref | None) -> None:
     core.reply.status = record.status
     if under is not None and under.partition != core.partition:
         core.audience[:] = name_set("a partition", [*core.audience, under.partition])
 
 
 def _place_outcome(
-    core: pb.Core, record: proposal.OutcomeRecord, parents: Sequence[Header]
+    core: pb.Core, record: proposal_records.OutcomeRecord, parents: Sequence[Header]
 ) -> None:
     step = parents[0]
     if step.core.kind == kinds.REFUSAL:

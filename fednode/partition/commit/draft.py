@@ -25,7 +25,8 @@ from fednode.graph.fields.values import (
 )
 from fednode.graph.hashing import Algorithm, algorithm_of
 from fednode.graph.names import check_lineage, check_name, is_reserved
-from fednode.graph.proposal import MAX_KEY_CHARS, DelegationRecord, Record, name_set, parse_record
+from fednode.graph.proposal import MAX_KEY_CHARS, name_set
+from fednode.graph.proposal_records import DelegationRecord, Record, parse_record
 from fednode.graph.refs import Ref
 from fednode.graph.user_input import is_meant_as_ref
 from fednode.graph.validate import MAX_PARENTS, VERSION

@@ -25,26 +25,6 @@ from fednode.sdk.client.secret_fields import with_digests
 from fednode.sdk.concurrency import awaitable, iterable
 from fednode.v1 import api_pb2 as api
 
-# A query that carries on where a busy peer ended it.
-
-
-def pages_of(endpoint: Endpoint, request: api.QueryRequest) -> Iterator[api.QueryResponse]:
-    """For a request with no `limit`. It asks again only after progress, so it always ends."""
-    while True:
-        last = None
-        try:
-            for page in endpoint.stream(request, api.QueryResponse):
-                last = page if page.nodes else last
-                yield page
-            return
-        except (CutOff, Overloaded):
-            # A foreign ancestor has no place in this log, and the first release names no size.
-            if last is None or not (last.size and last.nodes[-1].HasField("index")):
-                raise
-        request.after = str(Header.load(last.nodes[-1].header).ref)
-        if not request.pending:
-            request.at = last.size
-
 
 class Committed(NamedTuple):
     node: Node
@@ -81,7 +61,7 @@ class Client:
         encoded, size = [], 0
         for number, proposal in enumerate(proposals, 1):
             if number > MAX_PROPOSALS:
-                raise LimitExceeded(f"one request holds at most {MAX_PROPOSALS:,} proposals")
+                raise LimitExceeded(f"one request may have at most {MAX_PROPOSALS:,} proposals")
             try:
                 encoded.append(_encode(proposal))
             except FednodeError as error:
@@ -164,6 +144,27 @@ class Client:
         return Committed(node, receipt.replayed, receipt.detail)
 
 
+def pages_of(endpoint: Endpoint, request: api.QueryRequest) -> Iterator[api.QueryResponse]:
+    """Carries on where a busy peer ended the query, which must have no `limit`.
+
+    It asks again only after progress, so it always ends.
+    """
+    while True:
+        last = None
+        try:
+            for page in endpoint.stream(request, api.QueryResponse):
+                last = page if page.nodes else last
+                yield page
+            return
+        except (CutOff, Overloaded):
+            # A foreign ancestor has no place in this log, and the first release names no size.
+            if last is None or not (last.size and last.nodes[-1].HasField("index")):
+                raise
+        request.after = str(Header.load(last.nodes[-1].header).ref)
+        if not request.pending:
+            request.at = last.size
+
+
 def receive_message(client: Client, ref: str, *, reply_to: bool) -> Node:
     """A delegation or a reply, proven. With `reply_to`, the reply to that delegation."""
     request = api.ReceiveRequest(ref=ref, reply_to=reply_to)
@@ -184,7 +185,7 @@ def node_from(stored: api.StoredNode) -> Node:
 
 def _check_request_size(size: int) -> None:
     if size > MAX_REQUEST_BYTES:
-        raise LimitExceeded(f"one request holds at most {MAX_REQUEST_BYTES >> 20} MiB")
+        raise LimitExceeded(f"one request may have at most {MAX_REQUEST_BYTES >> 20} MiB")
 
 
 def _encode(proposal: object) -> api.Proposal:
@@ -193,10 +194,8 @@ def _encode(proposal: object) -> api.Proposal:
     return proposal.encode()
 
 
-# The SDK's own questions about a run, which cost what they return however long the run is.
-
-
 def ask(client: Client, **request: Any) -> list[Node]:
+    """For the SDK's own questions, which cost what they return however long the run is."""
     pages = client.endpoint.stream(api.QueryRequest(**request), api.QueryResponse)
     return [node_from(node) for page in pages for node in page.nodes]
 

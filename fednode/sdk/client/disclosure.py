@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, BinaryIO, Unpack
+from typing import TYPE_CHECKING, Any, BinaryIO, TypedDict, Unpack
 
 from fednode.errors import FednodeError, InvalidInput
 from fednode.files import StrPath, replacing
@@ -15,17 +15,38 @@ from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.names import is_under, own_lineage
 from fednode.graph.node import Node
-from fednode.graph.proposal import flag_of, ref_of, text_of
+from fednode.graph.proposal import flag_of, ref_of, text_of, texts_of
+from fednode.graph.refs import Ref
 from fednode.graph.times import format_time
-from fednode.graph.user_input import When, parse_time_from
+from fednode.graph.user_input import ShortRef, When, parse_period, parse_time_from, typed_kind
 from fednode.sdk.argument_checks import path_of
 from fednode.sdk.client.client import Client, node_from
-from fednode.sdk.client.disclosure_options import Scope, choice_of, is_short_ref, only_of
 from fednode.sdk.concurrency import awaitable, iterable
 from fednode.v1 import api_pb2 as api
 
 if TYPE_CHECKING:
     from fednode.sdk.client.disclosure_summary import Disclosed
+
+Anchors = StrPath | Sequence[StrPath] | None
+
+_COPY_BYTES = 2**20
+
+
+class Filters(TypedDict, total=False):
+    """Only nodes of these kinds and zones, from `after` up to but not including `before`."""
+
+    kinds: Iterable[str]
+    zones: Iterable[str]
+    after: When | None
+    before: When | None
+
+
+class DisclosureOptions(Filters, total=False):
+    """With the fields to open. By default none is, and `withhold` wins over the other two."""
+
+    reveal: Iterable[str]
+    reveal_all: bool
+    withhold: Iterable[str]
 
 
 class Granted(str):
@@ -39,11 +60,6 @@ class Granted(str):
     unsought: list[str]
 
 
-Anchors = StrPath | Sequence[StrPath] | None
-
-_COPY_BYTES = 2**20
-
-
 class Discloser(Client):
     def disclose(
         self,
@@ -51,7 +67,7 @@ class Discloser(Client):
         out: StrPath,
         show: str = "nodes",
         since: Anchors = None,
-        **scope: Unpack[Scope],
+        **scope: Unpack[DisclosureOptions],
     ) -> Disclosed:
         """Writes a bundle: for a ref its ancestry, and for a lineage every node under it.
 
@@ -73,7 +89,7 @@ class Discloser(Client):
         *targets: str | Node,
         show: str = "nodes",
         since: Anchors = None,
-        **scope: Unpack[Scope],
+        **scope: Unpack[DisclosureOptions],
     ) -> tuple[Disclosed, list[Node]]:
         """What `disclose` would write, with each node as it would leave."""
         from fednode.proof.verify.framing import read_records
@@ -94,7 +110,7 @@ class Discloser(Client):
         ref: str | Node | None = None,
         expires: When | None = None,
         yes: bool = False,
-        **scope: Unpack[Scope],
+        **scope: Unpack[DisclosureOptions],
     ) -> Granted:
         """Writes a file that lets an auditor fetch that much.
 
@@ -105,7 +121,7 @@ class Discloser(Client):
         request = api.CreateGrantRequest(
             lineage=text_of("lineage", lineage),
             ref=self._whole(ref),
-            only=only_of(scope, Scope.__annotations__),
+            only=only_of(scope, DisclosureOptions.__annotations__),
             fields=choice_of(scope),
             expires=0 if expires is None else max(parse_time_from(expires, now), 1),
             future_fields=flag_of("yes", yes),
@@ -181,7 +197,7 @@ class Discloser(Client):
 
     @contextmanager
     def _bundle(
-        self, targets: Sequence[str | Node], show: str, since: Anchors, scope: Scope
+        self, targets: Sequence[str | Node], show: str, since: Anchors, scope: DisclosureOptions
     ) -> Iterator[tuple[BinaryIO, api.DiscloseResponse]]:
         from fednode.proof.bundle_request import ask_for, sizes_of
         from fednode.proof.verifier import read_anchors
@@ -190,7 +206,7 @@ class Discloser(Client):
         ask = ask_for(
             [self._whole(one) for one in targets],
             show,
-            only_of(scope, Scope.__annotations__),
+            only_of(scope, DisclosureOptions.__annotations__),
             sizes,
         )
         request = api.DiscloseRequest(ask=ask, fields=choice_of(scope))
@@ -201,3 +217,42 @@ class Discloser(Client):
                 raise self._cannot_withhold()
             copy.seek(0)
             yield copy, reply
+
+
+def is_short_ref(text: str) -> bool:
+    return _parses(ShortRef.parse, text) and not _parses(Ref.parse, text)
+
+
+def _parses(parse: Callable[[str], object], text: str) -> bool:
+    try:
+        parse(text)
+    except InvalidInput:
+        return False
+    return True
+
+
+def only_of(options: Mapping[str, Any], known: Iterable[str]) -> api.Only:
+    if unknown := options.keys() - set(known):
+        raise InvalidInput(f"there is no option {min(unknown)!r}")
+    # "Before" a day leaves that day out. Reading it otherwise would disclose a day too much.
+    after, before = parse_period(
+        options.get("after"),
+        options.get("before"),
+        time.time_ns() // 1000,
+        names=("after", "before"),
+        with_last_day=False,
+    )
+    return api.Only(
+        kinds=map(typed_kind, texts_of("kinds", options.get("kinds"))),
+        zones=texts_of("zones", options.get("zones")),
+        after=after,
+        before=before,
+    )
+
+
+def choice_of(scope: DisclosureOptions) -> api.FieldChoice:
+    return api.FieldChoice(
+        reveal=texts_of("reveal", scope.get("reveal")),
+        reveal_all=flag_of("reveal_all", scope.get("reveal_all", False)),
+        withhold=texts_of("withhold", scope.get("withhold")),
+    )

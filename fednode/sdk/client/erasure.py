@@ -16,7 +16,7 @@ from fednode.v1 import api_pb2 as api
 
 
 @dataclass(frozen=True)
-class Place:
+class ErasurePlace:
     # Empty for a span that waits for its parent, which `span` then names.
     ref: str
     run: str
@@ -33,9 +33,9 @@ class Erasure:
     # The erasure nodes. A preview has none.
     records: list[Node]
     # What was erased or, in a preview, would be.
-    erased: list[Place]
+    erased: list[ErasurePlace]
     # The copies that are left.
-    remaining: list[Place]
+    remaining: list[ErasurePlace]
     # The names of fields with a value too short to look for.
     unsought: list[str]
     # The token's lineage, if it has one. Nothing is said of copies outside it.
@@ -111,5 +111,5 @@ def _erasure(reply: api.EraseFieldsResponse) -> Erasure:
     )
 
 
-def _place(one: api.ErasurePlace) -> Place:
-    return Place(one.ref, one.run, one.field, one.where, one.partition, one.span)
+def _place(one: api.ErasurePlace) -> ErasurePlace:
+    return ErasurePlace(one.ref, one.run, one.field, one.where, one.partition, one.span)

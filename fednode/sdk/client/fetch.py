@@ -1,4 +1,8 @@
-"""The auditor's side: gathers each owner's part, verifies the whole, and writes one bundle."""
+"""The auditor's side: gathers each owner's part, verifies the whole, and writes one bundle.
+
+An answer is followed only as far as it is proven, and an unsound one ends the gathering. That
+gives no verdict: the answers are judged together afterwards.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +48,7 @@ from fednode.proof.verify.findings import INVALID, UNTRUSTED
 from fednode.rpc.credentials import Grant, read_credential
 from fednode.rpc.deadlines import SLOWEST_BYTES_A_SECOND
 from fednode.sdk.argument_checks import path_of
-from fednode.sdk.client.disclosure_options import Filters, is_short_ref, only_of
+from fednode.sdk.client.disclosure import Filters, is_short_ref, only_of
 from fednode.sdk.client.endpoint import Endpoint, Remote
 from fednode.trust.federation import Federation
 from fednode.v1 import api_pb2 as api
@@ -52,115 +56,93 @@ from fednode.v1 import api_pb2 as api
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-# One owner's answer to a fetch, checked while it arrives so that owner and auditor overlap.
-
 _HELD_OF_A_REF = 256
 # To connect and to answer, since a fetch may put thousands of small questions.
 _SECONDS_A_CALL = 2
 
 
-class Unanswered(Exception):
-    """The call failed. It is no `FednodeError`, so no reader can take it for a damaged bundle."""
-
-    def __init__(self, error: FednodeError) -> None:
-        super().__init__(str(error))
-        self.error = error
-
-
-class Patience:
-    """The waiting that one owner has left in a fetch. What it sends earns some back.
-
-    It is never more than at the start, so a quick beginning buys no long silence.
-    """
-
-    def __init__(self, seconds: int) -> None:
-        self._most = seconds
-        self._left = float(seconds)
-
-    def replies(self, owner: Endpoint, request: api.FetchRequest) -> Iterator[api.FetchResponse]:
-        replies, earned = owner.stream(request, api.FetchResponse), float(_SECONDS_A_CALL)
-        while (reply := self._next(owner, replies, earned)) is not None:
-            earned = len(reply.chunk) / SLOWEST_BYTES_A_SECOND
-            yield reply
-
-    def _next(
-        self, owner: Endpoint, replies: Iterator[api.FetchResponse], earned: float
-    ) -> api.FetchResponse | None:
-        if self._left > 0:
-            self._left = min(self._left + earned, self._most)
-            began, timer = time.monotonic(), threading.Timer(self._timeout(), self._cut, [owner])
-            timer.daemon = True
-            timer.start()
-            try:
-                return next(replies, None)
-            except FednodeError:
-                if self._left > 0:
-                    raise
-            finally:
-                timer.cancel()
-                self._left -= time.monotonic() - began
-        raise NoAnswer(
-            f"{owner.partition} answers more slowly than the limit wait={self._most} allows",
-            remedy=f"If you expect that, add --limit wait={4 * self._most}, or in Python "
-            'limits={"wait": ...}.',
-        )
-
-    def _timeout(self) -> float:
-        return min(self._left, threading.TIMEOUT_MAX)
-
-    def _cut(self, owner: Endpoint) -> None:
-        self._left = 0
-        owner.close()
-
-
-class Answer(io.RawIOBase):
-    """The replies' chunks as one stream. Every byte that is read is also in `copy`."""
-
-    def __init__(self, replies: Iterator[api.FetchResponse], copy: BinaryIO) -> None:
-        self.elsewhere: set[Ref] = set()
-        self.behind = False
-        self._replies = replies
-        self._copy = copy
-        self._chunk = io.BytesIO()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: WriteableBuffer) -> int:
-        try:
-            while not (size := self._chunk.readinto(buffer)):
-                reply = next(self._replies, None)
-                if reply is None:
-                    break
-                self._take(reply)
-        except FednodeError as error:
-            raise Unanswered(error) from error
-        return size
-
-    def _take(self, reply: api.FetchResponse) -> None:
-        chunk = reply.chunk
-        if allowance := current():
-            # The reader counts what is in the chunks.
-            allowance.hold(sum(_HELD_OF_A_REF + 2 * len(ref) for ref in reply.elsewhere))
-        self._copy.write(chunk)
-        self._chunk = io.BytesIO(chunk)
-        self.elsewhere.update(map(Ref.parse, reply.elsewhere))
-        self.behind |= reply.behind
-
-
-# Asking each owner in turn, following parents and delegations from one partition to the next.
-#
-# An answer is followed only as far as it is proven, and an unsound one ends the gathering. That
-# gives no verdict: the answers are judged together afterwards.
-
-
 @dataclass(frozen=True)
-class Gap:
+class FetchGap:
     """Something that the bundle ends short of, and why."""
 
     partition: str
     target: str
     reason: str
+
+
+@dataclass(frozen=True)
+class Fetched:
+    report: Report
+    gaps: list[FetchGap]
+
+
+def fetch(
+    *targets: str,
+    grants: Iterable[StrPath],
+    trust: StrPath,
+    out: StrPath,
+    show: str = "nodes",
+    since: StrPath | Sequence[StrPath] | None = None,
+    timestamp_root: StrPath | None = None,
+    allow: str | Iterable[str] | None = None,
+    strict: bool = False,
+    limits: Raised | None = None,
+    **filters: Unpack[Filters],
+) -> Fetched:
+    """Fetches a bundle from its owners, and verifies it.
+
+    Writes `out` unless the answers are invalid or untrusted.
+    """
+    out = path_of("out", out)
+    federation = Federation.read(path_of("trust", trust))
+    only = only_of(filters, Filters.__annotations__)
+    ask = Ask.of(ask_for([ref_of(target) for target in targets], show, only, ()))
+    for target in ask.targets:
+        _check_owned(target, federation)
+    files = [path_of("a grant", one) for one in items_of("grants", grants)]
+    anchors = [since] if isinstance(since, str | PathLike) else since or ()
+    check_not_an_input(out, trust, timestamp_root, *files, *anchors)
+    held = [read_credential(file, Grant) for file in files]
+    kept = read_anchors(since)
+    roots = [] if timestamp_root is None else read_roots(path_of("timestamp_root", timestamp_root))
+    expected = replace(_expected(ask), demand=demand_of(allow, strict))
+    with limited(limits) as allowance, ExitStack() as stack:
+        gathering = Gathering(federation, held, stack, kept, ask.show, only, allowance.limits.wait)
+        try:
+            gathering.gather(ask.targets)
+        except Unsound as unsound:
+            return Fetched(unsound.reading.judge(expected), gathering.gaps)
+        whole, reading = gathering.parts[0], gathering.sole_reading
+        if reading is None:
+            whole = stack.enter_context(tempfile.TemporaryFile())
+            whole.writelines(bundle.encode(bundle.merged(gathering.parts)))
+            whole.seek(0)
+            allowance.start_over()
+            reading = read_bundle(whole, federation)
+        report = reading.judge(expected, kept, roots=roots)
+        if report.verdict not in (INVALID, UNTRUSTED):
+            whole.seek(0)
+            with replacing(out, private=True) as stream:
+                stream.writelines(iter(lambda: whole.read(2**20), b""))
+    return Fetched(report, gathering.gaps)
+
+
+def _check_owned(target: Target, federation: Federation) -> None:
+    if isinstance(target, str) and is_short_ref(target) and not federation.partitions_under(target):
+        raise InvalidInput(
+            f"{target} looks like a short ref, which only its owner can expand",
+            remedy="Give the whole ref, or a lineage.",
+        )
+
+
+def _expected(ask: Ask) -> Expected:
+    """What was asked for is required, unless a filter makes it a selection."""
+    names = [str(target) for target in ask.targets]
+    if ask.show == RUNS:
+        return replace(expected_of(expect_runs=names), bounds=ask.period)
+    if ask.show == GOVERNANCE:
+        return expected_of(expect_governance=names)
+    return expected_of(expect=None if ask.only else names)
 
 
 class Unsound(Exception):
@@ -173,6 +155,8 @@ class Unsound(Exception):
 
 @dataclass
 class Gathering:
+    """Asks each owner in turn, following parents and delegations from one partition to the next."""
+
     federation: Federation
     grants: Sequence[Grant]
     stack: ExitStack
@@ -182,7 +166,7 @@ class Gathering:
     # The limit of that name.
     wait: int
     parts: list[BinaryIO] = field(default_factory=list)
-    gaps: list[Gap] = field(default_factory=list)
+    gaps: list[FetchGap] = field(default_factory=list)
     # While there is one part, it is the whole bundle, and has been read under the pin.
     sole_reading: BundleReading | None = None
     _patience: dict[str, Patience] = field(default_factory=dict)
@@ -214,7 +198,7 @@ class Gathering:
             self._ask_absent(runs)
             further = self._further(targets)
         for target in further:
-            self.gaps.append(Gap(self._owner(target), str(target), str(self._why_not(target))))
+            self.gaps.append(FetchGap(self._owner(target), str(target), str(self._why_not(target))))
 
     def _further(self, targets: Sequence[Target]) -> list[Target]:
         if self.show == GOVERNANCE:
@@ -306,8 +290,8 @@ class Gathering:
         self.federation = reading.reader.federation
         self._elsewhere |= answer.elsewhere
         if answer.behind:
-            reason = "it holds newer nodes, which no anchor covers yet"
-            self.gaps.append(Gap(grant.partition, names[0], reason))
+            reason = "it has newer nodes, which no anchor covers yet"
+            self.gaps.append(FetchGap(grant.partition, names[0], reason))
         covered = self._index(grant, reading.reader.evidence, show)
         if show == HISTORY:
             covered.update(targets)
@@ -355,76 +339,90 @@ def _may_cover(grant: Grant, target: Target) -> bool:
     return is_under(target, grant.lineage) or is_under(grant.lineage, target)
 
 
-@dataclass(frozen=True)
-class Fetched:
-    report: Report
-    gaps: list[Gap]
+class Unanswered(Exception):
+    """The call failed. It is no `FednodeError`, so no reader can take it for a damaged bundle."""
+
+    def __init__(self, error: FednodeError) -> None:
+        super().__init__(str(error))
+        self.error = error
 
 
-def fetch(
-    *targets: str,
-    grants: Iterable[StrPath],
-    trust: StrPath,
-    out: StrPath,
-    show: str = "nodes",
-    since: StrPath | Sequence[StrPath] | None = None,
-    timestamp_root: StrPath | None = None,
-    allow: str | Iterable[str] | None = None,
-    strict: bool = False,
-    limits: Raised | None = None,
-    **filters: Unpack[Filters],
-) -> Fetched:
-    """Fetches a bundle from its owners, and verifies it.
+class Patience:
+    """The waiting that one owner has left in a fetch. What it sends earns some back.
 
-    Writes `out` unless the answers are invalid or untrusted.
+    It is never more than at the start, so a quick beginning buys no long silence.
     """
-    out = path_of("out", out)
-    federation = Federation.read(path_of("trust", trust))
-    only = only_of(filters, Filters.__annotations__)
-    ask = Ask.of(ask_for([ref_of(target) for target in targets], show, only, ()))
-    for target in ask.targets:
-        _check_owned(target, federation)
-    files = [path_of("a grant", one) for one in items_of("grants", grants)]
-    anchors = [since] if isinstance(since, str | PathLike) else since or ()
-    check_not_an_input(out, trust, timestamp_root, *files, *anchors)
-    held = [read_credential(file, Grant) for file in files]
-    kept = read_anchors(since)
-    roots = [] if timestamp_root is None else read_roots(path_of("timestamp_root", timestamp_root))
-    expected = replace(_expected(ask), demand=demand_of(allow, strict))
-    with limited(limits) as allowance, ExitStack() as stack:
-        gathering = Gathering(federation, held, stack, kept, ask.show, only, allowance.limits.wait)
-        try:
-            gathering.gather(ask.targets)
-        except Unsound as unsound:
-            return Fetched(unsound.reading.judge(expected), gathering.gaps)
-        whole, reading = gathering.parts[0], gathering.sole_reading
-        if reading is None:
-            whole = stack.enter_context(tempfile.TemporaryFile())
-            whole.writelines(bundle.encode(bundle.merged(gathering.parts)))
-            whole.seek(0)
-            allowance.start_over()
-            reading = read_bundle(whole, federation)
-        report = reading.judge(expected, kept, roots=roots)
-        if report.verdict not in (INVALID, UNTRUSTED):
-            whole.seek(0)
-            with replacing(out, private=True) as stream:
-                stream.writelines(iter(lambda: whole.read(2**20), b""))
-    return Fetched(report, gathering.gaps)
 
+    def __init__(self, seconds: int) -> None:
+        self._most = seconds
+        self._left = float(seconds)
 
-def _check_owned(target: Target, federation: Federation) -> None:
-    if isinstance(target, str) and is_short_ref(target) and not federation.partitions_under(target):
-        raise InvalidInput(
-            f"{target} looks like a short ref, which only its owner can expand",
-            remedy="Give the whole ref, or a lineage.",
+    def replies(self, owner: Endpoint, request: api.FetchRequest) -> Iterator[api.FetchResponse]:
+        replies, earned = owner.stream(request, api.FetchResponse), float(_SECONDS_A_CALL)
+        while (reply := self._next(owner, replies, earned)) is not None:
+            earned = len(reply.chunk) / SLOWEST_BYTES_A_SECOND
+            yield reply
+
+    def _next(
+        self, owner: Endpoint, replies: Iterator[api.FetchResponse], earned: float
+    ) -> api.FetchResponse | None:
+        if self._left > 0:
+            self._left = min(self._left + earned, self._most)
+            began, timer = time.monotonic(), threading.Timer(self._timeout(), self._cut, [owner])
+            timer.daemon = True
+            timer.start()
+            try:
+                return next(replies, None)
+            except FednodeError:
+                if self._left > 0:
+                    raise
+            finally:
+                timer.cancel()
+                self._left -= time.monotonic() - began
+        raise NoAnswer(
+            f"{owner.partition} answers more slowly than the limit wait={self._most} allows",
+            remedy=f"If you expect that, add --limit wait={4 * self._most}, or in Python "
+            'limits={"wait": ...}.',
         )
 
+    def _timeout(self) -> float:
+        return min(self._left, threading.TIMEOUT_MAX)
 
-def _expected(ask: Ask) -> Expected:
-    """What was asked for is required, unless a filter makes it a selection."""
-    names = [str(target) for target in ask.targets]
-    if ask.show == RUNS:
-        return replace(expected_of(expect_runs=names), bounds=ask.period)
-    if ask.show == GOVERNANCE:
-        return expected_of(expect_governance=names)
-    return expected_of(expect=None if ask.only else names)
+    def _cut(self, owner: Endpoint) -> None:
+        self._left = 0
+        owner.close()
+
+
+class Answer(io.RawIOBase):
+    """One owner's chunks as a stream, to be checked while they arrive. `copy` gets each byte."""
+
+    def __init__(self, replies: Iterator[api.FetchResponse], copy: BinaryIO) -> None:
+        self.elsewhere: set[Ref] = set()
+        self.behind = False
+        self._replies = replies
+        self._copy = copy
+        self._chunk = io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: WriteableBuffer) -> int:
+        try:
+            while not (size := self._chunk.readinto(buffer)):
+                reply = next(self._replies, None)
+                if reply is None:
+                    break
+                self._take(reply)
+        except FednodeError as error:
+            raise Unanswered(error) from error
+        return size
+
+    def _take(self, reply: api.FetchResponse) -> None:
+        chunk = reply.chunk
+        if allowance := current():
+            # The reader counts what is in the chunks.
+            allowance.hold(sum(_HELD_OF_A_REF + 2 * len(ref) for ref in reply.elsewhere))
+        self._copy.write(chunk)
+        self._chunk = io.BytesIO(chunk)
+        self.elsewhere.update(map(Ref.parse, reply.elsewhere))
+        self.behind |= reply.behind

@@ -8,15 +8,13 @@ from __future__ import annotations
 
 import json
 import re
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable
 from decimal import Decimal
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from fednode.errors import UnencodableField
 from fednode.graph import kinds
-from fednode.graph.fields.argument_types import CALLS, types_of
 from fednode.graph.fields.json_forms import DIGEST_PREFIX, UNBOUND_PREFIX, Former, Hidden, to_text
 from fednode.graph.fields.values import (
     BYTES,
@@ -29,157 +27,17 @@ from fednode.graph.fields.values import (
     decode_value,
     utf8_json,
 )
-from fednode.processes import process_lock
 from fednode.sdk.client.endpoint import Endpoint
+from fednode.sdk.client.secret_maskers import (
+    FINDERS,
+)
+from fednode.sdk.client.seen_secrets import (
+    known_in,
+    remember,
+    replacer,
+)
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
-
-# Lets an integration hide a secret that no type marks, such as one in a model's message.
-
-# Given some tools' names, at least those of their steps and refusals that had a secret.
-SecretSteps = Callable[[Collection[str]], list[api.StoredNode]]
-
-
-class Masker(NamedTuple):
-    # Gives the argument itself, or its form with each secret marked as one.
-    argument: Callable[[Any], Any]
-    # Gives the result itself, or a text that shows no secret.
-    result: Callable[[Any], Any]
-
-
-class Finder(NamedTuple):
-    """For the fields of every proposal, as it is sent."""
-
-    # Given a field's JSON, its lineage, and a way to read that run's steps.
-    may_hold: Callable[[bytes, str, SecretSteps], bool]
-    # Gives a form with each secret marked as one. It is told whether all its text may be masked.
-    marked: Callable[[Any, bool], Any]
-
-
-FINDERS: list[Finder] = []
-_MASKERS: list[Masker] = []
-
-
-def add(masker: Masker) -> None:
-    if masker not in _MASKERS:
-        _MASKERS.append(masker)
-
-
-def arguments(kind: str, given: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
-    """A function's arguments, as its step records them."""
-    if not _MASKERS or not isinstance(given, Mapping):
-        return given
-    if all(_argument(value) is value for value in given.values()):
-        return given
-    return _Masked(given, adds_types=kind in CALLS and TYPES_FIELD not in given)
-
-
-def result(value: Any) -> Any:
-    for masker in _MASKERS:
-        value = masker.result(value)
-    return value
-
-
-def _argument(value: Any) -> Any:
-    for masker in _MASKERS:
-        value = masker.argument(value)
-    return value
-
-
-class _Masked(Mapping[str, Any]):
-    """A view and not a copy, so that a stream still notices an argument that has changed."""
-
-    def __init__(self, given: Mapping[str, Any], *, adds_types: bool) -> None:
-        self._given = given
-        # A form has lost the classes that an approval binds.
-        self._added = (TYPES_FIELD,) if adds_types else ()
-
-    def __getitem__(self, name: str) -> Any:
-        return types_of(self._given) if name in self._added else _argument(self._given[name])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter((*self._given, *self._added))
-
-    def __len__(self) -> int:
-        return len(self._given) + len(self._added)
-
-
-# The texts that each run has seen as secrets. They are kept only in memory.
-
-_MOST_RUNS = 1024
-_MOST_CHARS_OF_A_RUN = 65_536
-
-_LOCK = process_lock()
-# By lineage, with the run that was used last at the end.
-_RUNS: OrderedDict[str, dict[str, None]] = OrderedDict()
-
-
-def remember(lineage: str, texts: Iterable[str]) -> None:
-    if new := dict.fromkeys(spellings(one.encode(errors="replace").decode() for one in texts)):
-        with _LOCK:
-            known = _keep(lineage, _RUNS.get(lineage, {}))
-            for text in new:
-                known[text] = known.pop(text, None)
-            size = sum(map(len, known))
-            while size > _MOST_CHARS_OF_A_RUN:
-                size -= len(oldest := next(iter(known)))
-                del known[oldest]
-
-
-def known_in(lineage: str) -> list[str]:
-    with _LOCK:
-        return list(_keep(lineage, _RUNS[lineage])) if lineage in _RUNS else []
-
-
-def any_known() -> bool:
-    return bool(_RUNS)
-
-
-def share(lineage: str, delegated: str) -> None:
-    with _LOCK:
-        if lineage in _RUNS:
-            _RUNS[lineage].update(_RUNS.get(delegated, {}))
-            _keep(delegated, _RUNS[lineage])
-
-
-def forget(lineage: str) -> None:
-    with _LOCK:
-        _RUNS.pop(lineage, None)
-
-
-def spellings(texts: Iterable[str]) -> list[str]:
-    """Also as JSON and `repr` quote them."""
-    return [
-        spelling
-        for text in texts
-        for spelling in (
-            text,
-            repr(text)[1:-1],
-            json.dumps(text)[1:-1],
-            json.dumps(text, ensure_ascii=False)[1:-1],
-        )
-    ]
-
-
-def replacer(texts: Iterable[str], by: Callable[[str], str]) -> Callable[[str], str]:
-    """The longest wins where one holds another. A mask is left whole."""
-    known = set(texts)
-    if not known:
-        return lambda text: text
-    choices = "|".join(map(re.escape, sorted(known, key=lambda text: (-len(text), text))))
-    pattern = re.compile(
-        rf"fednode:secret:[0-9a-f]{{64}}|fednode:unbound-secret:[0-9a-f.]+|<secret>|({choices})"
-    )
-    return lambda text: pattern.sub(lambda match: by(match[1]) if match[1] else match[0], text)
-
-
-def _keep(lineage: str, known: dict[str, None]) -> dict[str, None]:
-    _RUNS[lineage] = known
-    _RUNS.move_to_end(lineage)
-    if len(_RUNS) > _MOST_RUNS:
-        _RUNS.popitem(last=False)
-    return known
-
 
 # No value has this shape, so the log never gives back a mask for the secret.
 SECRET_SHAPE = ["a secret"]
@@ -201,7 +59,7 @@ def with_digests(endpoint: Endpoint, given: api.Proposal) -> api.Proposal:
     unbound = [field for field in proposal.fields[:] if field.encoding == UNBOUND]
     if proposal.queued and (held := unbound or _changed(given, proposal)):
         raise UnencodableField(
-            f"field {held[0].name!r} holds a secret, which no worker could read back",
+            f"field {held[0].name!r} contains a secret, which no worker could read back",
             remedy="Queue the secret's name, and have the worker look it up.",
         )
     if unbound:

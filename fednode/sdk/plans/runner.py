@@ -28,7 +28,7 @@ from fednode.sdk.client.client import Client, Committed, ask
 from fednode.sdk.concurrency import awaitable, in_thread
 from fednode.sdk.plans.record import PlanRecord
 from fednode.sdk.plans.status import PlanStatus, bound_rules
-from fednode.sdk.plans.work import Task, Wait, Work, check_not_lazy
+from fednode.sdk.plans.work import PlanStep, Wait, Work, check_not_lazy
 from fednode.sdk.run import keys
 from fednode.structure.binding import OPTIONS, PLAN
 from fednode.structure.contract import parse_contract
@@ -219,9 +219,9 @@ class PlanRunner:
             self._task(sent.node, wait).perform()
         return sent
 
-    def _task(self, step: Node, wait: Wait | None) -> Task:
+    def _task(self, step: Node, wait: Wait | None) -> PlanStep:
         work = self._work[step.name]
-        return Task(work.peer or self._peer, self._contract, work, step, wait)
+        return PlanStep(work.peer or self._peer, self._contract, work, step, wait)
 
     def _next_batch(self, rules: PlanRules, skipped: set[str]) -> list[str]:
         skipped = skipped | PlanStatus.at(rules.progress).waiting.keys()
@@ -279,7 +279,7 @@ class PlanRunner:
             if key in outcome.erased:
                 raise Erased(f"{key!r} of {outcome.ref} was erased, so no node can take it")
             if key not in fields or isinstance(fields[key], Unencodable):
-                raise NotResumable(f"{outcome.ref} holds no value for the artifact {key!r}")
+                raise NotResumable(f"{outcome.ref} has no value for the artifact {key!r}")
         return {key: fields[key] for key in names}
 
     def _external(self, id: str) -> list[str]:
@@ -297,7 +297,7 @@ class PlanRunner:
         given = {one.name: (one.encoding, one.value) for one in encode_fields(self._inputs)}
         if secret := [name for name, (encoding, _) in given.items() if encoding == UNBOUND]:
             raise InvalidInput(
-                f"the input {secret[0]!r} holds a secret, which no node could read back",
+                f"the input {secret[0]!r} contains a secret, which no node could read back",
                 remedy="Give it to the node's function in a closure.",
             )
         binding = self.bind()
@@ -338,7 +338,7 @@ class PlanRunner:
         return rules, binding
 
 
-def _resume(task: Task, may_run: bool) -> None:
+def _resume(task: PlanStep, may_run: bool) -> None:
     answered = task.step.kind == kinds.DELEGATION and task.receive()
     if may_run and not answered and task.step.header.core.idempotent:
         task.perform()

@@ -48,7 +48,7 @@ def check_not_lazy(function: Callable[..., Any]) -> None:
 
 
 @dataclass(frozen=True)
-class Task:
+class PlanStep:
     """An admitted step, and all that it takes to finish it."""
 
     client: Client

@@ -17,10 +17,10 @@ from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.processes import Origin
 
-# The loose ends of some work: the nodes that it made and that nothing in it follows yet.
-
 
 class Ends:
+    """The loose ends of some work: the nodes that it made and that nothing in it follows yet."""
+
     def __init__(self, start: Mapping[str, list[str]] | None = None) -> None:
         self.lock = threading.RLock()
         self._labels = dict(start or {})

@@ -12,22 +12,27 @@ from fednode.errors import InvalidInput, NotResumable
 from fednode.graph import kinds
 from fednode.graph.fields.argument_types import RECEIVER, Receiver, check_not_reserved, receiver_of
 from fednode.sdk.argument_checks import fields_of
-from fednode.sdk.client import secret_fields
+from fednode.sdk.client import secret_maskers
 from fednode.sdk.concurrency import admitting, in_thread
 from fednode.sdk.run import ambient
 from fednode.sdk.run.recorder import Options
 from fednode.sdk.run.results.restoring import failure_of, notes_of, recorded_value, result_of
-from fednode.sdk.run.results.snapshots import is_generator, snapshot
 from fednode.sdk.run.results.storing import ErrorResult, error_in, output_result
 from fednode.sdk.run.results.streams import (
     ASYNC,
     SYNC,
     UnopenedStream,
+    is_generator,
     replayed,
+    snapshot,
     stream_kind,
     stream_of,
 )
 from fednode.sdk.run.step import Step
+
+F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def call_once(step: Step, work: partial[Any]) -> Any:
@@ -150,7 +155,7 @@ def arguments_of(signature: inspect.Signature, args: Any, kwargs: Any) -> dict[s
 def _output(step: Step, result: Any) -> tuple[bool, ErrorResult | None]:
     reported = error_in(result)
     notes = {"returned": True} if reported else {}
-    return output_result(step, secret_fields.result(result), **notes), reported
+    return output_result(step, secret_maskers.result(result), **notes), reported
 
 
 def _resumed(step: Step, work: partial[Any]) -> Any:
@@ -183,13 +188,6 @@ def _as_recorded(step: Step, result: Any) -> Any:
         return result
 
 
-# Plain functions as steps of whichever run encloses the call.
-
-F = TypeVar("F", bound=Callable[..., Any])
-P = ParamSpec("P")
-T = TypeVar("T")
-
-
 @overload
 def governed(kind: F, /) -> F: ...
 @overload
@@ -204,7 +202,7 @@ def governed(kind: Any = kinds.TOOL, name: str | None = None, **options: Unpack[
 
     def step_for(called: str, fields: dict[str, Any]) -> Step:
         run = ambient.current_run(repr(called))
-        return run.step(step_kind, called, secret_fields.arguments(step_kind, fields), **options)
+        return run.step(step_kind, called, secret_maskers.arguments(step_kind, fields), **options)
 
     if isinstance(kind, str):
         step_kind = kind

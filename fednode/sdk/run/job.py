@@ -13,7 +13,7 @@ from fednode.graph.names import delegated_lineage
 from fednode.graph.node import Declined, Node, Refused
 from fednode.graph.refs import Ref
 from fednode.sdk.argument_checks import fields_of
-from fednode.sdk.client import secret_fields
+from fednode.sdk.client import seen_secrets
 from fednode.sdk.client.client import Client, receive_message
 from fednode.sdk.concurrency import awaitable, in_thread
 from fednode.sdk.run import ambient
@@ -39,10 +39,10 @@ class Job(Run):
         super().__init__(Recorder(client, lineage, actor, zone, [str(delegation)], on_divergence))
         self._delegation = str(delegation)
         self.replied: Node | None = None
-        if delegation.partition == client.partition and secret_fields.any_known():
+        if delegation.partition == client.partition and seen_secrets.any_known():
             # A hand-off takes the conversation with it. The token may not reach the delegator.
             with suppress(FednodeError):
-                secret_fields.share(client.get(self._delegation).lineage, lineage)
+                seen_secrets.share(client.get(self._delegation).lineage, lineage)
 
     @cached_property
     def request(self) -> Node:

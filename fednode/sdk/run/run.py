@@ -16,7 +16,7 @@ from fednode.graph.proposal import Proposal, ref_of, text_of, texts_of
 from fednode.graph.refs import Ref
 from fednode.graph.user_input import When
 from fednode.sdk.argument_checks import path_of
-from fednode.sdk.client import secret_fields
+from fednode.sdk.client import seen_secrets
 from fednode.sdk.client.client import Client, receive_message
 from fednode.sdk.client.governance import Governed
 from fednode.sdk.concurrency import awaitable
@@ -267,7 +267,7 @@ class Run:
                 run_labels=True,
             )
         )
-        secret_fields.forget(self.lineage)
+        seen_secrets.forget(self.lineage)
         return closed
 
     abind = awaitable(bind)

@@ -22,7 +22,7 @@ from pydantic import BaseModel, Field, SecretStr
 import fednode
 from fednode.integrations.langgraph import govern
 from fednode.integrations.langgraph.recording import masks
-from fednode.sdk.client import secret_fields
+from fednode.sdk.client import seen_secrets
 from tests.support.graphs import GO, THREAD, bank, named, sent  # noqa: F401
 from tests.support.sites import lineage  # noqa: F401
 
@@ -205,7 +205,7 @@ def test_a_repeated_secret_is_masked_also_where_the_tool_is_unknown(bank, lineag
     # As in a new process.
     for known in (masks._SCHEMAS, masks._TAKE_SECRETS, masks._LOOKED_UP, masks._MET):
         known.clear()
-    secret_fields.forget(f"{lineage}/t")
+    seen_secrets.forget(f"{lineage}/t")
     govern(create_agent(scripted(), []), bank, lineage=lineage).invoke(history, THREAD)
     assert leaks(bank, f"{lineage}/t") == []
 

@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field, Secret, SecretStr
 
 from fednode.graph.names import delegated_lineage
 from fednode.integrations.openai_agents import govern
-from fednode.sdk.client import secret_fields
+from fednode.sdk.client import seen_secrets
 from tests.integrations.openai_agents.test_pauses import bank, home  # noqa: F401
 from tests.support.sites import lineage  # noqa: F401
 
@@ -157,7 +157,7 @@ def test_a_conversation_resumes_and_is_recorded_with_no_secret(bank, lineage):
     agent = govern(Agent("clerk", model=ScriptedModel(turns), tools=[unlock, wire]), run)
     state = asyncio.run(Runner.run(agent, "go")).to_state()
     bank.approve(*bank.waiting(lineage), actor="boss")
-    secret_fields.forget(lineage)
+    seen_secrets.forget(lineage)
     items = asyncio.run(Runner.run(agent, state)).to_input_list()
     run.commit("tool", "keep", {"items": items})
     assert PIN in str(items)

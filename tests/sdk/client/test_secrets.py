@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel, Field, SecretStr
 
 import fednode
-from fednode.sdk.client import secret_fields
+from fednode.sdk.client import seen_secrets
 from fednode.v1 import api_pb2 as api
 from tests.support.peers import BANK, cli
 from tests.support.sites import rejected
@@ -65,7 +65,7 @@ def test_only_who_could_make_a_step_learns_its_digest(served, lineage, tmp_path)
 
 
 def test_a_secret_cannot_be_queued(embedded, lineage):
-    with rejected(embedded.bank, "unencodable-field", "'pin' holds a secret"):
+    with rejected(embedded.bank, "unencodable-field", "'pin' contains a secret"):
         embedded.bank.run(lineage).enqueue("tool", "pay", {"pin": SecretStr("1")})
 
 
@@ -122,7 +122,7 @@ def test_a_secret_that_comes_back_as_text_is_masked_and_the_run_resumes(embedded
     for _ in range(2):
         with pytest.raises(fednode.errors.NotResumable):
             program().call("tool", "echo", lambda: None)
-        secret_fields.forget(lineage)
+        seen_secrets.forget(lineage)
     assert b"ter2" not in stored(embedded.bank, lineage)
 
 
@@ -139,7 +139,7 @@ def test_a_replayed_error_may_be_a_tools_argument(embedded, lineage):
         with pytest.raises(ValueError, match="wrong") as failed:
             run.call("tool", "login", login, {"pin": SecretStr(PIN)})
         run.call("tool", "tell", tell, {"text": str(failed.value)})
-        secret_fields.forget(lineage)
+        seen_secrets.forget(lineage)
     assert told == [f"wrong: {PIN}"]
 
 

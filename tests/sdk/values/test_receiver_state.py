@@ -20,7 +20,7 @@ import pytest
 from google.protobuf.wrappers_pb2 import StringValue
 
 import fednode
-from fednode.graph.fields.argument_types import state_of
+from fednode.graph.fields.object_state import state_of
 from tests.sdk.governed import policy, refusal  # noqa: F401
 
 httpx, requests, openai = map(pytest.importorskip, ("httpx", "requests", "openai"))

@@ -23,7 +23,7 @@ from fednode.integrations.langgraph.gates import hosted
 from fednode.integrations.langgraph.gates.threads import site_of_call
 from fednode.integrations.langgraph.recording import masks
 from fednode.integrations.langgraph.recording.attempts import MODEL_FIELD
-from fednode.integrations.langgraph.recording.open_steps import RUNNING, Site, record_outcome
+from fednode.integrations.langgraph.recording.open_steps import RUNNING, CallSite, record_outcome
 from fednode.integrations.langgraph.recording.receivers import with_receiver
 from fednode.integrations.langgraph.recording.values import commanded_fields
 from fednode.sdk.concurrency import admitting, if_abandoned, in_thread
@@ -33,7 +33,7 @@ from fednode.v1 import node_pb2 as pb
 
 
 class _Open(NamedTuple):
-    site: Site
+    site: CallSite
     step: Node
     # The hosted tools that a model is offered.
     hosted: Collection[str]
@@ -43,7 +43,7 @@ class InRun(NamedTuple):
     """A tool whose `run` has begun, and where it was called."""
 
     name: str
-    site: Site | None
+    site: CallSite | None
     arguments: Mapping[str, Any] | None
     receiver: Callable[[], Receiver | None]
 
@@ -156,7 +156,7 @@ def _as_sent(message: Any) -> Any:
     return message.model_copy(update={"artifact": None}) if has_artifact else message
 
 
-def _admit(site: Site, kind: str, name: str, fields: dict[str, Any]) -> Node:
+def _admit(site: CallSite, kind: str, name: str, fields: dict[str, Any]) -> Node:
     scope = site.inner_scope()
     attempts = scope.attempts(kind, name, fields, site.ends.now() or site.entry)
     # A retry wrapper must not ask again, and a fallback must not hide a wait for approval.
@@ -174,7 +174,7 @@ def _admit(site: Site, kind: str, name: str, fields: dict[str, Any]) -> Node:
     return step
 
 
-def _check_hosted(site: Site, names: Collection[str]) -> None:
+def _check_hosted(site: CallSite, names: Collection[str]) -> None:
     try:
         hosted.check_allowed(names, site.scope.settings.ungated)
     except Ungovernable as error:

@@ -14,7 +14,7 @@ from langgraph.pregel import Pregel
 from langgraph.types import Command
 
 from fednode.errors import Ungovernable
-from fednode.integrations.langgraph.gates.nodes import Place
+from fednode.integrations.langgraph.gates.nodes import NodePlace
 from fednode.integrations.langgraph.internals import PREVIOUS, Task, merged_configurable
 from fednode.integrations.langgraph.recording.open_steps import RUNNING
 from fednode.integrations.langgraph.recording.scope import SCOPE, Settings
@@ -32,7 +32,7 @@ def is_entrypoint(graph: Any) -> bool:
 
 
 def gated_entrypoint(
-    graph: Any, settings: Settings, gated: Callable[[Any, Any, Place], Any]
+    graph: Any, settings: Settings, gated: Callable[[Any, Any, NodePlace], Any]
 ) -> dict[str, Any]:
     """Its nodes. `gated` puts the gate around one."""
     ((name, node),) = graph.nodes.items()
@@ -50,7 +50,7 @@ def gated_entrypoint(
             return {first: given}
         return {first: given, "previous": Task(config).read([PREVIOUS]).get(PREVIOUS)}
 
-    place = Place(name, settings, [START], None, [PREVIOUS], [START])
+    place = NodePlace(name, settings, [START], None, [PREVIOUS], [START])
     node = gated(node, _Given(lambda arguments, _: arguments[first], node.bound), place)
     return {name: node.copy({"bound": _Given(named, node.bound)})}
 

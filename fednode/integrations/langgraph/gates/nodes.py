@@ -22,14 +22,24 @@ from fednode.integrations.langgraph.pauses.approvals import WAITING_FIELD, Answe
 from fednode.integrations.langgraph.pauses.held_answers import restore, wait_for
 from fednode.integrations.langgraph.recording.notes import (
     CHANNEL,
-    Note,
-    Notes,
+    GraphNotes,
     Sources,
+    TaskNote,
     with_labelled_state,
 )
-from fednode.integrations.langgraph.recording.open_steps import RUNNING, Site, Work, waited_for
+from fednode.integrations.langgraph.recording.open_steps import (
+    RUNNING,
+    CallSite,
+    OpenStep,
+    waited_for,
+)
 from fednode.integrations.langgraph.recording.receivers import receiver_for, with_receiver
-from fednode.integrations.langgraph.recording.scope import SCOPE, Scope, Settings, outermost_scope
+from fednode.integrations.langgraph.recording.scope import (
+    SCOPE,
+    GraphScope,
+    Settings,
+    outermost_scope,
+)
 from fednode.integrations.langgraph.recording.values import (
     commanded_fields,
     result_fields,
@@ -40,7 +50,7 @@ from fednode.sdk.concurrency import admitting, in_thread
 
 
 @dataclass(frozen=True)
-class Place:
+class NodePlace:
     """A node's place in its graph."""
 
     name: str
@@ -63,8 +73,8 @@ class _Ran(NamedTuple):
     has_past: bool = False
 
 
-class Gate(Runnable[Any, Any]):
-    def __init__(self, place: Place, bound: Runnable[Any, Any]) -> None:
+class NodeGate(Runnable[Any, Any]):
+    def __init__(self, place: NodePlace, bound: Runnable[Any, Any]) -> None:
         self.place = place
         self._bound = bound
 
@@ -96,14 +106,14 @@ class Gate(Runnable[Any, Any]):
 class _Visit:
     """One attempt at one task."""
 
-    def __init__(self, place: Place, config: RunnableConfig | None) -> None:
+    def __init__(self, place: NodePlace, config: RunnableConfig | None) -> None:
         if config is None or SCOPE not in config.get("configurable", {}):
             raise unsupported("a node was run outside the graph's `stream`")
         self._place, self._config = place, config
         self._task = task = Task(config)
         values = task.read([CHANNEL, *place.triggers])
-        notes: Notes = values.pop(CHANNEL)
-        scope: Scope = task.configurable[SCOPE]
+        notes: GraphNotes = values.pop(CHANNEL)
+        scope: GraphScope = task.configurable[SCOPE]
         # A turn that is resumed inside another run must still find what it has done.
         scope = replace(scope, lineage=notes["lineage"] or scope.lineage)
         self._answers = Answers(task)
@@ -124,7 +134,7 @@ class _Visit:
         if task.store is not None:
             stores.watch(task.store)
 
-    def admit(self, state: Any, code: Runnable[Any, Any]) -> Work:
+    def admit(self, state: Any, code: Runnable[Any, Any]) -> OpenStep:
         scope, name = self._scope, self._place.name
         fields = state_fields(state, self._keys, "input")
         fields = with_receiver(fields, receiver_for(code, self._config))
@@ -147,14 +157,14 @@ class _Visit:
             self._leave_on(refused, refused.refusal)
             raise
 
-    def _begin(self, step: Node, earlier: Sequence[Node] = ()) -> Work:
-        work = Work(self._scope, step, self._task.id, self._answers, earlier)
+    def _begin(self, step: Node, earlier: Sequence[Node] = ()) -> OpenStep:
+        work = OpenStep(self._scope, step, self._task.id, self._answers, earlier)
         if self._narrow:
             work.keep_apart()
         self._scope.unfinished[work.task_id] = (step, work.ends)
         return work
 
-    def finish(self, work: Work, result: Any) -> None:
+    def finish(self, work: OpenStep, result: Any) -> None:
         self._scope.unfinished.pop(work.task_id, None)
         if work.failure is not None:
             self.stop(work, work.failure)
@@ -165,7 +175,7 @@ class _Visit:
         outcome = work.end("ok", result_fields(result, self._keys) if fields is None else fields)
         self._task.writes.append((CHANNEL, self._ran(outcome)))
 
-    def stop(self, work: Work, error: Exception) -> None:
+    def stop(self, work: OpenStep, error: Exception) -> None:
         self._scope.unfinished.pop(work.task_id, None)
         if isinstance(error, ParentCommand):
             self.finish(work, error.args[0])
@@ -176,7 +186,7 @@ class _Visit:
         else:
             self._leave_on(error, work.fail(error) or work.step)
 
-    def _wait(self, work: Work, waiting: list[Refused]) -> None:
+    def _wait(self, work: OpenStep, waiting: list[Refused]) -> None:
         work.end("interrupted", {WAITING_FIELD: [one.refusal.ref for one in waiting]})
         raise wait_for(self._scope, self._answers, waiting) from None
 
@@ -187,7 +197,7 @@ class _Visit:
         vars(error)[CHANNEL] = self._ran(end)
 
 
-def _parents_of(task: Task, notes: Notes, fired: list[str]) -> tuple[Sources, list[str]]:
+def _parents_of(task: Task, notes: GraphNotes, fired: list[str]) -> tuple[Sources, list[str]]:
     """The tasks that started this one, and the triggers by which they did."""
     if task.handles is not None:
         return _failed(task.configurable[SCOPE], *task.handles, notes)
@@ -202,7 +212,7 @@ def _parents_of(task: Task, notes: Notes, fired: list[str]) -> tuple[Sources, li
 
 
 def _failed(
-    scope: Scope, node: str, error: BaseException, notes: Notes
+    scope: GraphScope, node: str, error: BaseException, notes: GraphNotes
 ) -> tuple[Sources, list[str]]:
     if ran := vars(error).get(CHANNEL):
         return ran.sources, ran.fired
@@ -218,7 +228,7 @@ def _failed(
 class NoteWriter(Runnable[Any, Any]):
     """LangGraph runs a node's writers after the node, and for `update_state` instead of it."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: NodePlace) -> None:
         self._place = place
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **_: Any) -> Any:
@@ -236,14 +246,14 @@ class NoteWriter(Runnable[Any, Any]):
         """Around a router. Its calls follow the node, and the next tasks follow them."""
         task = Task(config)
         ran = self._ran(task)
-        notes: Notes = task.read([CHANNEL])[CHANNEL]
+        notes: GraphNotes = task.read([CHANNEL])[CHANNEL]
         if ran is None:
             scope = outermost_scope(self._place.settings, task.configurable)
-            site = Site(scope, parents_of_edit(scope, notes), uuid.uuid4().hex, Answers(task))
+            site = CallSite(scope, parents_of_edit(scope, notes), uuid.uuid4().hex, Answers(task))
         else:
             scope = task.configurable[SCOPE]
             scope = replace(scope, lineage=ran.lineage or notes["lineage"] or scope.lineage)
-            site = Site(scope, ran.sources, uuid.uuid4().hex, Answers(task))
+            site = CallSite(scope, ran.sources, uuid.uuid4().hex, Answers(task))
             # When the task starts again, a call finds the approval that it lacked.
             site.call_stem = task.id
         site.has_ended = True
@@ -274,14 +284,14 @@ class NoteWriter(Runnable[Any, Any]):
                 return value
         if self._place.name != START or task.node != START:
             return None
-        notes: Notes = task.read([CHANNEL])[CHANNEL]
-        scope: Scope = task.configurable[SCOPE]
+        notes: GraphNotes = task.read([CHANNEL])[CHANNEL]
+        scope: GraphScope = task.configurable[SCOPE]
         return _Ran(notes["ends"] | scope.entry, [], [], scope.lineage, scope.has_past)
 
     def _edited(self, task: Task) -> _Ran:
         place = self._place
         scope = outermost_scope(place.settings, task.configurable)
-        notes: Notes = task.read([CHANNEL])[CHANNEL]
+        notes: GraphNotes = task.read([CHANNEL])[CHANNEL]
         parents = parents_of_edit(scope, notes)
         writes = [write for write in task.writes if write[0] in place.all_keys]
         fields = written_fields(writes, place.settings.state_keys)
@@ -289,7 +299,7 @@ class NoteWriter(Runnable[Any, Any]):
 
     def _write(self, task: Task, ran: _Ran) -> None:
         place, written = self._place, [channel for channel, _ in task.writes]
-        note = Note(
+        note = TaskNote(
             sources=ran.sources,
             follows=ran.follows,
             fired=ran.fired,

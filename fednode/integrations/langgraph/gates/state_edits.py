@@ -10,8 +10,8 @@ from langgraph.types import Command, Send
 
 from fednode.graph import kinds
 from fednode.integrations.langgraph.internals import updates_of
-from fednode.integrations.langgraph.recording.notes import CHANNEL, Note, Notes, Sources
-from fednode.integrations.langgraph.recording.scope import Scope
+from fednode.integrations.langgraph.recording.notes import CHANNEL, GraphNotes, Sources, TaskNote
+from fednode.integrations.langgraph.recording.scope import GraphScope
 from fednode.integrations.langgraph.recording.values import result_fields, targets_of
 from fednode.sdk.run import keys
 
@@ -21,7 +21,7 @@ _NO_WRITERS = ("__end__", "__input__", "__copy__")
 
 
 def record_edit(
-    scope: Scope, fields: Mapping[str, Any], parents: Sources, as_node: str | None = None
+    scope: GraphScope, fields: Mapping[str, Any], parents: Sources, as_node: str | None = None
 ) -> Sources:
     """Admits the edit, or raises `Refused`. It has no outcome: the checkpointer makes it."""
     fields = {**fields, AS_NODE_FIELD: as_node}
@@ -30,7 +30,7 @@ def record_edit(
     return {step.ref: step.envelope.labels}
 
 
-def parents_of_edit(scope: Scope, notes: Notes) -> Sources:
+def parents_of_edit(scope: GraphScope, notes: GraphNotes) -> Sources:
     return notes["ends"] | scope.entry
 
 
@@ -39,7 +39,9 @@ def unwritten(supersteps: Sequence[Sequence[Sequence[Any]]]) -> list[Sequence[An
     return [update for updates in supersteps for update in updates if update[1] in _NO_WRITERS]
 
 
-def record_unwritten(scope: Scope, updates: Sequence[Sequence[Any]], notes: Notes) -> None:
+def record_unwritten(
+    scope: GraphScope, updates: Sequence[Sequence[Any]], notes: GraphNotes
+) -> None:
     for values, as_node, *_ in updates:
         fields = result_fields(values, scope.settings.state_keys)
         record_edit(scope, fields, parents_of_edit(scope, notes), as_node)
@@ -49,12 +51,12 @@ def is_edit(given: Any) -> bool:
     return isinstance(given, Command) and bool(given.update or given.goto)
 
 
-def admitted_command(scope: Scope, command: Command[Any], notes: Notes) -> Command[Any]:
+def admitted_command(scope: GraphScope, command: Command[Any], notes: GraphNotes) -> Command[Any]:
     """The same command, with the note that makes the next tasks follow its step."""
     updates, targets = updates_of(command), targets_of(command)
     fields = result_fields(command, scope.settings.state_keys)
     parents = parents_of_edit(scope, notes)
-    note = Note(
+    note = TaskNote(
         sources=record_edit(scope, fields, parents),
         follows=list(parents),
         lineage="",

@@ -20,7 +20,7 @@ from fednode.errors import FednodeError
 from fednode.graph import kinds
 from fednode.integrations.common.queues import check_job, may_serve_another_run
 from fednode.integrations.langgraph.recording.notes import Sources, labels_of
-from fednode.integrations.langgraph.recording.open_steps import RUNNING, Site, record_outcome
+from fednode.integrations.langgraph.recording.open_steps import RUNNING, CallSite, record_outcome
 from fednode.processes import process_lock
 from fednode.sdk.concurrency import in_thread
 
@@ -121,7 +121,7 @@ def _plan(ops: list[Op]) -> _Plan:
     return results
 
 
-def _marks(site: Site, ops: list[Op]) -> list[Op]:
+def _marks(site: CallSite, ops: list[Op]) -> list[Op]:
     carriers = {label: ref for ref, labels in site.sources().items() for label in labels}
     return [
         PutOp(_beside(op), label, {"carrier": ref}, index=False)
@@ -151,7 +151,7 @@ def _without_marks(op: SearchOp | ListNamespacesOp, found: list[Any]) -> _Plan:
         (found,) = yield [asked]
 
 
-def _follow(site: Site, carriers: Sources) -> None:
+def _follow(site: CallSite, carriers: Sources) -> None:
     """A step that descends from the writers gives the reader's run their labels."""
     scope = site.inner_scope()
     try:

@@ -21,13 +21,18 @@ from fednode.graph import kinds
 from fednode.graph.fields.values import TYPES_FIELD
 from fednode.graph.node import Node, Refused
 from fednode.integrations.common.call_values import arguments
+from fednode.integrations.langgraph.gates.retry_policies import sparing_refusals
 from fednode.integrations.langgraph.internals import Task, intercept_tasks
 from fednode.integrations.langgraph.pauses.approvals import WAITING_FIELD, Answers
 from fednode.integrations.langgraph.pauses.held_answers import restore, wait_for
 from fednode.integrations.langgraph.pauses.questions import without_answers
 from fednode.integrations.langgraph.recording import masks
-from fednode.integrations.langgraph.recording.attempts import sparing_refusals
-from fednode.integrations.langgraph.recording.open_steps import RUNNING, Work, status_of, waited_for
+from fednode.integrations.langgraph.recording.open_steps import (
+    RUNNING,
+    OpenStep,
+    status_of,
+    waited_for,
+)
 from fednode.integrations.langgraph.recording.receivers import receiver_for, with_receiver
 from fednode.integrations.langgraph.recording.scope import SCOPE
 from fednode.integrations.langgraph.recording.values import result_fields
@@ -48,7 +53,7 @@ def _schedule(
         return schedule(function, args, kwargs, **options)
     name = getattr(getattr(function, "func", None), "__name__", type(function).__name__)
     name = getattr(function, "__name__", name)
-    if not isinstance(caller, Work):
+    if not isinstance(caller, OpenStep):
         raise Ungovernable(
             f"the task {name!r} was called outside any step, as by a router",
             remedy="Call it in a node.",
@@ -73,7 +78,9 @@ def _schedule(
 class _Call:
     """One call of a task, in all the attempts that its retry policy makes."""
 
-    def __init__(self, caller: Work, name: str, function: Any, given: Mapping[str, Any]) -> None:
+    def __init__(
+        self, caller: OpenStep, name: str, function: Any, given: Mapping[str, Any]
+    ) -> None:
         self._caller = caller
         self._name = name
         self._function = function
@@ -91,7 +98,7 @@ class _Call:
 
         def run(*args: Any, **kwargs: Any) -> Any:
             work = self._admit(Task(get_config()), args, kwargs)
-            if not isinstance(work, Work):
+            if not isinstance(work, OpenStep):
                 return work
             try:
                 with work.running():
@@ -104,7 +111,7 @@ class _Call:
 
         async def arun(*args: Any, **kwargs: Any) -> Any:
             work = await admitting(partial(self._admit, Task(get_config()), args, kwargs))
-            if not isinstance(work, Work):
+            if not isinstance(work, OpenStep):
                 return work
             try:
                 with work.running():
@@ -151,7 +158,7 @@ class _Call:
                 task.give_up(refused.refusal.ref)
             raise
         self._running = step
-        return Work(self._scope, step, task.id, answers, admitted)
+        return OpenStep(self._scope, step, task.id, answers, admitted)
 
     def _arguments(self, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """By name and with defaults, without what LangGraph injects."""
@@ -180,7 +187,7 @@ class _Call:
             raise NotResumable(f"{step.ref} ended with a command to a graph, and has no result")
         return outcome
 
-    def _finish(self, work: Work, fields: Mapping[str, Any]) -> None:
+    def _finish(self, work: OpenStep, fields: Mapping[str, Any]) -> None:
         self._running = None
         if work.failure is not None:
             self._stop(work, work.failure)
@@ -189,7 +196,7 @@ class _Call:
             self._wait(work, work.waiting)
         self._report(work.step, work.end("ok", fields))
 
-    def _stop(self, work: Work, error: Exception) -> None:
+    def _stop(self, work: OpenStep, error: Exception) -> None:
         self._running = None
         if isinstance(error, ParentCommand):
             self._finish(work, result_fields(error.args[0], self._scope.settings.state_keys))
@@ -200,7 +207,7 @@ class _Call:
         else:
             self._report(work.step, work.fail(error) or work.step)
 
-    def _wait(self, work: Work, waiting: list[Refused]) -> None:
+    def _wait(self, work: OpenStep, waiting: list[Refused]) -> None:
         work.end("interrupted", {WAITING_FIELD: [one.refusal.ref for one in waiting]})
         raise wait_for(self._scope, work.answers, waiting) from None
 
@@ -211,7 +218,7 @@ class _Call:
             scope.note(end)
 
 
-def _outputs(work: Work, result: Any) -> dict[str, Any]:
+def _outputs(work: OpenStep, result: Any) -> dict[str, Any]:
     """With its types, so that the log can give the result back."""
     form, shape = (result, None) if isinstance(result, bytes) else formed(result)
     if masks.hides_part_of(result):

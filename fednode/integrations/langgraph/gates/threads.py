@@ -14,12 +14,12 @@ from fednode.errors import Ungovernable
 from fednode.integrations.common.queues import check_job, may_serve_another_run
 from fednode.integrations.common.threads import carrying
 from fednode.integrations.common.ungoverned import OUTSIDE
-from fednode.integrations.langgraph.recording.open_steps import RUNNING, Site, open_sites
+from fednode.integrations.langgraph.recording.open_steps import RUNNING, CallSite, open_sites
 
 REDUCING = ContextVar("fednode_langgraph_reducing", default=False)
 
 
-def site_of_call(name: str) -> Site | None:
+def site_of_call(name: str) -> CallSite | None:
     """Where a call of this tool or model belongs. It never guesses."""
     if REDUCING.get():
         raise Ungovernable(

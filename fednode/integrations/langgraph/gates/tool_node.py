@@ -38,7 +38,12 @@ from fednode.integrations.langgraph.internals import (
 )
 from fednode.integrations.langgraph.pauses.kept_results import keep, kept
 from fednode.integrations.langgraph.recording import masks
-from fednode.integrations.langgraph.recording.open_steps import RUNNING, Site, Work, status_of
+from fednode.integrations.langgraph.recording.open_steps import (
+    RUNNING,
+    CallSite,
+    OpenStep,
+    status_of,
+)
 from fednode.integrations.langgraph.recording.receivers import receiver_for, with_receiver
 from fednode.integrations.langgraph.recording.values import commanded_fields, result_fields
 from fednode.sdk.concurrency import admitting, in_thread
@@ -58,7 +63,7 @@ _PACKED = "checkpoint"
 class _Serving:
     """One of the model's calls. A wrapper may execute it several times."""
 
-    node: Site
+    node: CallSite
     stem: str
     # False if a function invokes the `ToolNode`: its next start may make other calls.
     resumes: bool = True
@@ -70,7 +75,7 @@ class _Serving:
 _SERVING: ContextVar[_Serving] = ContextVar("fednode_tool_call")
 
 
-def gated_tools(tools: ToolNode, inside: Site | None = None) -> ToolNode:
+def gated_tools(tools: ToolNode, inside: CallSite | None = None) -> ToolNode:
     """`inside` is for one that is no node itself."""
     _learn(tools)
     naming = _name_calls if inside is None else partial(_number_calls, inside)
@@ -104,7 +109,7 @@ def gate_inner_wrappers() -> None:
 
 
 def _number_calls(
-    site: Site, calls: Sequence[dict[str, Any]]
+    site: CallSite, calls: Sequence[dict[str, Any]]
 ) -> Iterator[AbstractContextManager[None]]:
     for call in calls:
         stem = site.next_stem(keys.wrapped_calls_of(site.call_stem, call["name"]))
@@ -114,7 +119,7 @@ def _number_calls(
 def _name_calls(calls: Sequence[dict[str, Any]]) -> Iterator[AbstractContextManager[None]]:
     """Some models give several calls one id, or none."""
     node = RUNNING.get()
-    if not isinstance(node, Work):
+    if not isinstance(node, OpenStep):
         raise unsupported("a tool call has lost the context of its node")
     seen: Counter[str] = Counter()
     for call in calls:
@@ -221,7 +226,7 @@ class _Call:
         self._answers = self._node.answers
         self._keys = self._node.scope.settings.state_keys
         # The work to do, or else the result to give in its place.
-        self.work: Work | None = None
+        self.work: OpenStep | None = None
         self.result: Any = None
         # That result is the wrapper's too, so the wrapper does not run.
         self.is_settled = True
@@ -337,7 +342,7 @@ class _Call:
             # The first release gave other keys to a sub-agent's calls, and to a changed call.
             refusal = waited.claim(attempts.client, attempts.is_same) if waited else None
             step = attempts.next(earlier, refusal)
-        self.work, self.is_settled = Work(scope, step, stem, self._answers, admitted), False
+        self.work, self.is_settled = OpenStep(scope, step, stem, self._answers, admitted), False
 
     def _answer_from(self, step: Node) -> bool:
         """False if the call may run again."""

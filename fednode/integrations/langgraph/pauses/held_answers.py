@@ -13,10 +13,10 @@ from fednode.graph.node import Refused
 from fednode.integrations.langgraph.internals import withdrawals
 from fednode.integrations.langgraph.pauses.approvals import Answers, interrupt_for
 from fednode.integrations.langgraph.pauses.kept_results import keep, kept, save_writes, saved_writes
-from fednode.integrations.langgraph.recording.scope import Scope
+from fednode.integrations.langgraph.recording.scope import GraphScope
 
 
-def wait_for(scope: Scope, answers: Answers, waiting: Sequence[Refused]) -> GraphInterrupt:
+def wait_for(scope: GraphScope, answers: Answers, waiting: Sequence[Refused]) -> GraphInterrupt:
     """The interrupt to raise. The answers so far are kept with each refusal."""
     task, saved = answers.task, saved_writes(answers.task)
     interrupt = interrupt_for(waiting)
@@ -31,7 +31,7 @@ def wait_for(scope: Scope, answers: Answers, waiting: Sequence[Refused]) -> Grap
     return interrupt
 
 
-def restore(scope: Scope, answers: Answers) -> None:
+def restore(scope: GraphScope, answers: Answers) -> None:
     """Takes up the answers that were kept with the refusals that the last attempt stopped for."""
     for refusal in answers.refusals(scope.settings.client):
         answers.hold(kept(scope, answers.task, refusal) or {})

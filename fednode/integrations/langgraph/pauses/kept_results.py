@@ -11,13 +11,13 @@ from typing import Any
 
 from fednode.graph.node import Node
 from fednode.integrations.langgraph.internals import Task
-from fednode.integrations.langgraph.recording.scope import Scope
+from fednode.integrations.langgraph.recording.scope import GraphScope
 from fednode.sdk.concurrency import on_callers_loop
 
 _CHANNEL = "__fednode_result"
 
 
-def keep(scope: Scope, task: Task, step: Node, result: Any) -> None:
+def keep(scope: GraphScope, task: Task, step: Node, result: Any) -> None:
     if task.checkpoint[0] is None:
         # Only a retry policy can ask for it.
         scope.results[step.ref] = result
@@ -27,7 +27,7 @@ def keep(scope: Scope, task: Task, step: Node, result: Any) -> None:
             save_writes(task, _owner(step), [(_CHANNEL, result)])
 
 
-def kept(scope: Scope, task: Task, step: Node) -> Any:
+def kept(scope: GraphScope, task: Task, step: Node) -> Any:
     if task.checkpoint[0] is None:
         return scope.results.get(step.ref)
     return next((value for owner, _, value in saved_writes(task) if owner == _owner(step)), None)

@@ -5,20 +5,16 @@ Each attempt is a step of its own, under the next key of one stem, and is judged
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import count
 
-from langgraph.types import RetryPolicy
-
-from fednode.errors import ApprovalOutdated, Erased, InDoubt, KeyConflict, NotApproved
+from fednode.errors import ApprovalOutdated, Erased, KeyConflict, NotApproved
 from fednode.graph import kinds
 from fednode.graph.fields.values import TYPES_FIELD
-from fednode.graph.node import Declined, Node, Refused
+from fednode.graph.node import Node, Refused
 from fednode.graph.proposal import parents_of
-from fednode.integrations.langgraph import internals
 from fednode.sdk.client.client import Client
 from fednode.sdk.run import keys
 from fednode.sdk.run.likeness import GivenFields, Likeness, with_fields
@@ -28,7 +24,7 @@ MODEL_FIELD = "model"
 
 
 @dataclass
-class Attempts:
+class TaskAttempts:
     client: Client
     proposal: api.Proposal
     stem: str
@@ -105,15 +101,3 @@ class Attempts:
     def _keyed(self, proposal: api.Proposal, number: int) -> api.Proposal:
         proposal.key = self._key(number)
         return proposal
-
-
-# Retry policies that do not ask again for what the peer has refused.
-
-
-def sparing_refusals(policies: Sequence[RetryPolicy]) -> tuple[RetryPolicy, ...]:
-    def retries(policy: RetryPolicy, error: Exception) -> bool:
-        return not isinstance(error, Refused | Declined | InDoubt) and internals.would_retry(
-            policy, error
-        )
-
-    return tuple(policy._replace(retry_on=partial(retries, policy)) for policy in policies)

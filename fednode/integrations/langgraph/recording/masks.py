@@ -31,7 +31,7 @@ from fednode.integrations.common.secret_schemas import (
     parts_under,
 )
 from fednode.integrations.langgraph.recording.tool_arguments import secret_names
-from fednode.sdk.client import secret_fields
+from fednode.sdk.client import secret_maskers, seen_secrets
 from fednode.sdk.client.client import node_from
 from fednode.sdk.client.secret_fields import in_texts
 
@@ -92,10 +92,10 @@ def _learn(name: str, schema: Any) -> None:
         if holds_secret([Schema(schema, schema)]):
             _TAKE_SECRETS.add(name)
             CALL_MASKS[name] = masked
-            secret_fields.add(secret_fields.Masker(_function_argument, _function_result))
+            secret_maskers.add(secret_maskers.Masker(_function_argument, _function_result))
 
 
-def _may_hold(text: bytes, lineage: str, steps: secret_fields.SecretSteps) -> bool:
+def _may_hold(text: bytes, lineage: str, steps: secret_maskers.SecretSteps) -> bool:
     """For a tool that this process has not met, its steps in the run say what was a secret."""
     called = {json.loads(name) for name in set(_CALLED.findall(text))}
     if unknown := {one for one in called - _SCHEMAS.keys() if (lineage, one) not in _LOOKED_UP}:
@@ -123,7 +123,7 @@ def _marked(form: Any, is_text: bool) -> Any:
     return _in_quotes(_in_calls(form, bound_once), spelt, is_text=is_text)
 
 
-secret_fields.FINDERS.append(secret_fields.Finder(_may_hold, _marked))
+secret_maskers.FINDERS.append(secret_maskers.Finder(_may_hold, _marked))
 
 
 def bound(name: str, arguments: Any) -> Any:
@@ -155,7 +155,7 @@ def masked(form: Any) -> Any:
         return MASK
 
     form = _in_quotes(_in_calls(form, hide), lambda _: MASK, is_text=True)
-    replace = secret_fields.replacer(secret_fields.spellings(texts_in(found)), lambda _: MASK)
+    replace = seen_secrets.replacer(seen_secrets.spellings(texts_in(found)), lambda _: MASK)
     return in_texts(form, replace, is_text=False) if found else form
 
 

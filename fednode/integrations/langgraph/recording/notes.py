@@ -18,7 +18,7 @@ CHANNEL = "__fednode_notes"
 Sources = dict[str, list[str]]
 
 
-class Note(TypedDict):
+class TaskNote(TypedDict):
     # What stands for the task: its outcome or, for the graph's input, whatever came before.
     sources: Sources
     follows: list[str]
@@ -34,7 +34,7 @@ class Note(TypedDict):
     has_past: NotRequired[bool]
 
 
-class Notes(TypedDict):
+class GraphNotes(TypedDict):
     triggers: dict[str, Sources]
     sends: list[Sources]
     # For each key of the state, a writer for each label that the value may carry.
@@ -50,15 +50,15 @@ class Notes(TypedDict):
     before: NotRequired[list[str] | None]
 
 
-def no_notes() -> Notes:
-    return Notes(triggers={}, sends=[], state={}, ends={}, edits={}, lineage="", before=None)
+def no_notes() -> GraphNotes:
+    return GraphNotes(triggers={}, sends=[], state={}, ends={}, edits={}, lineage="", before=None)
 
 
 def labels_of(sources: Sources) -> set[str]:
     return {label for labels in sources.values() for label in labels}
 
 
-def with_labelled_state(notes: Notes, parents: Sources, readable: Iterable[str]) -> Sources:
+def with_labelled_state(notes: GraphNotes, parents: Sources, readable: Iterable[str]) -> Sources:
     """For a node that is kept apart: adds a writer for each label on the keys that it reads."""
     carried, parents = labels_of(parents), dict(parents)
     for key in readable:
@@ -69,7 +69,7 @@ def with_labelled_state(notes: Notes, parents: Sources, readable: Iterable[str])
     return parents
 
 
-def saved_notes(saved: CheckpointTuple | None) -> Notes:
+def saved_notes(saved: CheckpointTuple | None) -> GraphNotes:
     """With those of the tasks that have ended since the checkpoint."""
     if saved is None:
         return no_notes()
@@ -77,8 +77,8 @@ def saved_notes(saved: CheckpointTuple | None) -> Notes:
     return _applied(saved.checkpoint["channel_values"].get(CHANNEL) or no_notes(), pending, ())
 
 
-class NotesChannel(BaseChannel[Notes, Note, Notes]):
-    def __init__(self, lasting: Collection[str], notes: Notes | None = None) -> None:
+class NotesChannel(BaseChannel[GraphNotes, TaskNote, GraphNotes]):
+    def __init__(self, lasting: Collection[str], notes: GraphNotes | None = None) -> None:
         """`lasting` triggers, of barriers and deferred nodes, outlive the step after theirs."""
         super().__init__(dict, CHANNEL)
         self._lasting = lasting
@@ -96,21 +96,21 @@ class NotesChannel(BaseChannel[Notes, Note, Notes]):
         notes: Any = checkpoint if isinstance(checkpoint, dict) else None
         return type(self)(self._lasting, notes)
 
-    def get(self) -> Notes:
+    def get(self) -> GraphNotes:
         return self._notes
 
-    def update(self, values: Sequence[Note]) -> bool:
+    def update(self, values: Sequence[TaskNote]) -> bool:
         if values:
             self._notes = _applied(self._notes, values, self._lasting)
         return bool(values)
 
 
-def _applied(old: Notes, notes: Sequence[Note], lasting: Collection[str]) -> Notes:
+def _applied(old: GraphNotes, notes: Sequence[TaskNote], lasting: Collection[str]) -> GraphNotes:
     """Changes nothing in `old`, which a checkpointer may still be writing out."""
     is_step = any(note["is_step"] for note in notes)
     fired = {trigger for note in notes for trigger in note["fired"]}
     followed = {ref for note in notes for ref in note["follows"]}
-    new = Notes(
+    new = GraphNotes(
         triggers={
             trigger: dict(writers)
             for trigger, writers in old["triggers"].items()

@@ -26,9 +26,9 @@ from fednode.integrations.common.ungoverned import OUTSIDE
 from fednode.integrations.langgraph.pauses.approvals import WAITING_FIELD, Answers
 from fednode.integrations.langgraph.pauses.questions import ANSWERS_FIELD, Questions
 from fednode.integrations.langgraph.recording import masks
-from fednode.integrations.langgraph.recording.attempts import Attempts
+from fednode.integrations.langgraph.recording.attempts import TaskAttempts
 from fednode.integrations.langgraph.recording.notes import Sources, labels_of
-from fednode.integrations.langgraph.recording.scope import Apart, Scope, Settings
+from fednode.integrations.langgraph.recording.scope import GraphScope, IsolatedNode, Settings
 from fednode.sdk.client.client import Client, Committed, ask
 from fednode.sdk.concurrency import if_abandoned
 from fednode.sdk.run import keys
@@ -41,12 +41,12 @@ from fednode.sdk.run.step import PAUSES
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 
-RUNNING: ContextVar[Site | None] = ContextVar("fednode_langgraph_work", default=None)
+RUNNING: ContextVar[CallSite | None] = ContextVar("fednode_langgraph_work", default=None)
 
-_OPEN: list[Site] = []
+_OPEN: list[CallSite] = []
 
 
-def open_sites() -> list[Site]:
+def open_sites() -> list[CallSite]:
     """Those that are running, in any thread."""
     return list(_OPEN)
 
@@ -60,10 +60,10 @@ def current_run() -> Run:
     return work.run
 
 
-class Site:
+class CallSite:
     """Where calls are made for a governed graph: in a step, or in a router."""
 
-    def __init__(self, scope: Scope, entry: Sources, stem: str, answers: Answers) -> None:
+    def __init__(self, scope: GraphScope, entry: Sources, stem: str, answers: Answers) -> None:
         self.scope = scope
         self.entry = entry
         self.answers = answers
@@ -86,7 +86,7 @@ class Site:
     def is_open(self) -> bool:
         return self in _OPEN
 
-    def shares_run_with(self, other: Site) -> bool:
+    def shares_run_with(self, other: CallSite) -> bool:
         return self.scope.lineage == other.scope.lineage
 
     @contextmanager
@@ -109,7 +109,7 @@ class Site:
         """Between them they carry each label that it has been given, or has gained."""
         return self.entry | self.ends.now()
 
-    def inner_scope(self, settings: Settings | None = None) -> Scope:
+    def inner_scope(self, settings: Settings | None = None) -> GraphScope:
         """`settings` are those of a governed graph that runs in it."""
         scope = replace(self.scope, entry=self.sources(), reached=self._reached, has_past=False)
         if settings is None:
@@ -117,7 +117,7 @@ class Site:
         actor = settings.actor or scope.actor
         return replace(scope, settings=settings.inside(scope.settings), actor=actor)
 
-    def admit_call(self, attempts: Attempts) -> Node:
+    def admit_call(self, attempts: TaskAttempts) -> Node:
         """Parallel calls start in any order, so one that waited finds its refusal by its values."""
         client, prefix = attempts.client, keys.calls_of(self.call_stem, attempts.proposal.name)
         refusal = self.answers.claim(
@@ -154,9 +154,14 @@ def _stem_of(attempt: Node) -> str:
     return keys.without_count(attempt.key)
 
 
-class Work(Site):
+class OpenStep(CallSite):
     def __init__(
-        self, scope: Scope, step: Node, task_id: str, answers: Answers, earlier: Sequence[Node] = ()
+        self,
+        scope: GraphScope,
+        step: Node,
+        task_id: str,
+        answers: Answers,
+        earlier: Sequence[Node] = (),
     ) -> None:
         """`earlier` are the admitted attempts that had the same input."""
         # Inner steps follow the first attempt, so that a later one finds them and their approvals.
@@ -174,7 +179,7 @@ class Work(Site):
         if_abandoned(lambda: self.end("interrupted", {}))
 
     def keep_apart(self) -> None:
-        apart = Apart(labels_of(self.entry), self.scope.apart)
+        apart = IsolatedNode(labels_of(self.entry), self.scope.apart)
         self.scope = replace(self.scope, apart=apart)
         apart.see(self.step)
         if self._earlier:
@@ -229,7 +234,7 @@ def status_of(step: Node) -> str | None:
 
 
 def record_outcome(
-    scope: Scope,
+    scope: GraphScope,
     step: Node,
     status: str,
     fields: Mapping[str, Any],
@@ -257,7 +262,7 @@ def _outputs(fields: Mapping[str, Any]) -> list[pb.Field]:
 class _Watched(Client):
     """Whatever is committed through the run, in any thread, becomes a parent of the outcome."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: CallSite) -> None:
         super().__init__(site.scope.settings.client.endpoint)
         self._site = site
 

@@ -22,15 +22,9 @@ from langgraph.pregel import Pregel
 from langgraph.store.base import BaseStore
 from pydantic import BaseModel
 
-from fednode.graph.fields.argument_types import (
-    RECEIVER,
-    Receiver,
-    check_not_reserved,
-    is_of_framework,
-    package_of,
-    receiver_of,
-)
+from fednode.graph.fields.argument_types import RECEIVER, Receiver, check_not_reserved, receiver_of
 from fednode.graph.fields.json_forms import Former, Hidden
+from fednode.graph.fields.object_state import is_of_framework, package_of
 from fednode.integrations.langgraph.internals import context_in, is_function, own, users_keys
 
 # The history can be very long, and LangGraph counts the steps anew on resuming.

@@ -13,34 +13,13 @@ from fednode.graph.names import check_lineage
 from fednode.graph.node import Node
 from fednode.graph.proposal import Proposal
 from fednode.integrations.langgraph.pauses.approvals import Answers
-from fednode.integrations.langgraph.recording.attempts import Attempts
+from fednode.integrations.langgraph.recording.attempts import TaskAttempts
 from fednode.integrations.langgraph.recording.notes import Sources, labels_of
 from fednode.sdk.client.client import Client
 from fednode.sdk.client.secret_fields import with_digests
 from fednode.sdk.run import ambient
 from fednode.sdk.run.cursor import Ends
 from fednode.sdk.run.run import Run
-
-# A node with a narrower `input_schema`, which the labels of its run do not reach.
-
-
-class Apart:
-    """The steps inside it are kept apart too, until one of them gains a label.
-
-    From then on they take their run's labels, since only the peer sees every task and thread.
-    """
-
-    def __init__(self, labels: Iterable[str], outer: Apart | None) -> None:
-        self._labels = frozenset(labels)
-        self._outer = outer
-        self.holds = True
-
-    def see(self, node: Node) -> None:
-        if not self._labels.issuperset(node.header.envelope.labels):
-            self.holds = False
-        if self._outer is not None:
-            self._outer.see(node)
-
 
 # Its key in a config. LangGraph keeps a key that starts like this out of checkpoints and traces.
 SCOPE = "__fednode_scope"
@@ -75,7 +54,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Scope:
+class GraphScope:
     settings: Settings
     lineage: str
     actor: str | None
@@ -86,7 +65,7 @@ class Scope:
     unfinished: dict[str, tuple[Node, Ends]] = field(default_factory=dict)
     # By step, the results of tools, for a graph with no checkpointer.
     results: dict[str, Any] = field(default_factory=dict)
-    apart: Apart | None = None
+    apart: IsolatedNode | None = None
     # The run has earlier steps. It is looked up only for a graph with a node that is kept apart.
     has_past: bool = False
     # In a turn that the first release began, what the outermost node waited for.
@@ -116,7 +95,7 @@ class Scope:
         stem: str = "",
         *,
         narrow: bool = False,
-    ) -> Attempts:
+    ) -> TaskAttempts:
         settings = self.settings
         proposal = Proposal(
             kind,
@@ -130,12 +109,31 @@ class Scope:
             run_labels=not (narrow or self.is_apart),
         ).encode()
         encoded = with_digests(settings.client.endpoint, proposal)
-        return Attempts(
+        return TaskAttempts(
             settings.client, encoded, stem, labels_of(parents), proposal, not self.binds_types
         )
 
 
-def outermost_scope(settings: Settings, configurable: Mapping[str, Any]) -> Scope:
+class IsolatedNode:
+    """A node with a narrower `input_schema`, which the labels of its run do not reach.
+
+    The steps inside it are kept apart too, until one of them gains a label. From then on they
+    take their run's labels, since only the peer sees every task and thread.
+    """
+
+    def __init__(self, labels: Iterable[str], outer: IsolatedNode | None) -> None:
+        self._labels = frozenset(labels)
+        self._outer = outer
+        self.holds = True
+
+    def see(self, node: Node) -> None:
+        if not self._labels.issuperset(node.header.envelope.labels):
+            self.holds = False
+        if self._outer is not None:
+            self._outer.see(node)
+
+
+def outermost_scope(settings: Settings, configurable: Mapping[str, Any]) -> GraphScope:
     if settings.lineage is None:
         try:
             return _within(settings, ambient.current_run("the graph"))
@@ -143,7 +141,7 @@ def outermost_scope(settings: Settings, configurable: Mapping[str, Any]) -> Scop
             pass
     prefix = settings.lineage or f"{settings.client.partition}/langgraph"
     thread = str(configurable.get("thread_id") or uuid.uuid4())
-    return Scope(settings, _lineage_of(prefix, thread), settings.actor)
+    return GraphScope(settings, _lineage_of(prefix, thread), settings.actor)
 
 
 def _lineage_of(prefix: str, thread: str) -> str:
@@ -155,7 +153,7 @@ def _lineage_of(prefix: str, thread: str) -> str:
     return f"{prefix}/{hashlib.sha256(thread.encode(errors='surrogatepass')).hexdigest()}"
 
 
-def _within(settings: Settings, run: Run) -> Scope:
+def _within(settings: Settings, run: Run) -> GraphScope:
     start, report = run.cursor.branch()
     entry = {ref: run.client.get(ref).envelope.labels for ref in start.last}
     ends = Ends(entry)
@@ -165,4 +163,4 @@ def _within(settings: Settings, run: Run) -> Scope:
             ends.add(node)
             report(tuple(ends.now()))
 
-    return Scope(settings, run.lineage, settings.actor or run.actor, entry, reached)
+    return GraphScope(settings, run.lineage, settings.actor or run.actor, entry, reached)

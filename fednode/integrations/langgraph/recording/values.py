@@ -68,11 +68,11 @@ def targets_of(command: Command[Any]) -> list[str | Send]:
     return [command.goto] if isinstance(command.goto, str | Send) else list(command.goto)
 
 
-# What a result with a `Command` in it writes, by key, so that `state_keys` holds for it.
-
-
 def commanded_fields(result: Any, keys: Collection[str] | None) -> dict[str, Any] | None:
-    """For a `Command`, or a list that has one. None for any other result."""
+    """What a `Command`, or a list with one, writes: by key, so that `state_keys` applies.
+
+    None for any other result.
+    """
     parts = result if isinstance(result, list | tuple) else [result]
     commands = [part for part in parts if isinstance(part, Command)]
     if not commands:

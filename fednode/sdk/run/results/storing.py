@@ -9,7 +9,7 @@ from typing import Any
 from fednode.errors import LimitExceeded
 from fednode.graph.fields.json_forms import Former, Shape, safe_repr
 from fednode.graph.fields.values import TYPES_FIELD, Unencodable, encode_fields, is_plain
-from fednode.sdk.client import secret_fields
+from fednode.sdk.client import seen_secrets
 from fednode.sdk.run.results.restoring import RESULT_FIELD
 from fednode.sdk.run.step import Step
 
@@ -25,7 +25,7 @@ def output_result(step: Step, result: Any, **notes: object) -> bool:
         former = Former(loose=True)
         with suppress(Exception):
             former.form(result)
-        secret_fields.remember(step.node.lineage, former.secret_texts)
+        seen_secrets.remember(step.node.lineage, former.secret_texts)
     output_form(step, form, shape, notes)
     return shape is not None
 

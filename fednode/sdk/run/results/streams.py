@@ -1,21 +1,28 @@
-"""A step whose result is a stream. Its outcome follows the last item, or the error."""
+"""A step whose result is a stream. Its outcome follows the last item, or the error.
+
+A stream runs after its call returns, and must still run on the arguments that were judged. So a
+generator gets a `snapshot` of them, and any other stream's are checked before its first read.
+"""
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import gc
 import inspect
 import io
 import sys
 import threading
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Self
 
 from fednode.errors import FednodeError, InvalidInput, NotResumable
-from fednode.graph.fields.json_forms import Shape, to_text
+from fednode.graph.fields.json_forms import Shape, is_model, to_text
 from fednode.graph.fields.values import MAX_BODY_BYTES, Unencodable
-from fednode.sdk.client import secret_fields
+from fednode.sdk.client import secret_maskers
 from fednode.sdk.concurrency import in_thread
 from fednode.sdk.run import ambient
 from fednode.sdk.run.results.storing import formed, output_form, too_large
@@ -80,7 +87,7 @@ class StreamProgress:
         """At once, since the reader may change the item."""
         if not self._is_live or isinstance(self._forms, Unencodable):
             return
-        form, shape = formed(secret_fields.result(item))
+        form, shape = formed(secret_maskers.result(item))
         self._size += len(form) + 3 if isinstance(form, str) else len(to_text(form))
         if isinstance(form, Unencodable):
             self._forms = Unencodable(f"<a stream with the item {form}>")
@@ -273,3 +280,48 @@ class _Awaited:
         for item in self._items:
             return item
         raise StopAsyncIteration
+
+
+def is_generator(function: Any) -> bool:
+    """Also behind a decorator."""
+    return any(
+        inspect.isgeneratorfunction(one) or inspect.isasyncgenfunction(one)
+        for one in (function, inspect.unwrap(function))
+    )
+
+
+def snapshot(value: Any) -> Any:
+    """Copies what a field would record. The rest, such as a private attribute, is shared."""
+    try:
+        return _copy(value, {})
+    except (RecursionError, AttributeError):
+        # It has no form either, so its step is never admitted.
+        return value
+
+
+def _copy(value: Any, made: dict[int, Any]) -> Any:
+    if id(value) in made:
+        return made[id(value)]
+    kind = type(value)
+    new: Any
+    if dataclasses.is_dataclass(kind):
+        new = copy.copy(value)
+        for field in dataclasses.fields(kind):
+            object.__setattr__(new, field.name, _copy(getattr(value, field.name), made))
+    elif is_model(kind):
+        new = copy.copy(value)
+        for held in (vars(new), new.model_extra or {}):
+            held.update({name: _copy(part, made) for name, part in held.items()})
+    elif isinstance(value, dict | list | deque):
+        new = copy.copy(value)
+        for at, part in value.items() if isinstance(value, dict) else enumerate(value):
+            if (copied := _copy(part, made)) is not part:
+                new[at] = copied
+    elif kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_make")):
+        new = getattr(kind, "_make", tuple)([_copy(part, made) for part in value])
+    elif isinstance(value, set | bytearray):
+        new = copy.copy(value)
+    else:
+        return value
+    made[id(value)] = new
+    return new

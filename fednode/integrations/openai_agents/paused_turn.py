@@ -19,7 +19,7 @@ from fednode.sdk.run.run import Run
 _FIRST_READ = 16
 
 
-class Call(NamedTuple):
+class RequestedCall(NamedTuple):
     id: str
     name: str | None
     arguments: Any
@@ -36,15 +36,15 @@ class Turn(NamedTuple):
     hand_offs: list[tuple[Node, RecordedRun]]
 
 
-def calls_in(output: Any) -> list[Call]:
+def calls_in(output: Any) -> list[RequestedCall]:
     return [
-        Call(item["call_id"], item.get("name"), item.get("arguments"))
+        RequestedCall(item["call_id"], item.get("name"), item.get("arguments"))
         for item in (output if isinstance(output, list) else ())
         if isinstance(item, dict) and item.get("call_id")
     ]
 
 
-def turn_of(run: Run, calls: Sequence[Call], first_input: Any) -> Turn:
+def turn_of(run: Run, calls: Sequence[RequestedCall], first_input: Any) -> Turn:
     answer, found = _answer_and_after(run, calls, first_input)
     # The keys that name an answer are the same in no two lineages.
     nodes = {node.key or "": node for node in found}
@@ -90,7 +90,9 @@ def _conversed(run: Run, nodes: list[Node]) -> Iterator[Node]:
                 yield from _conversed(run, under)
 
 
-def _answer_and_after(run: Run, calls: Sequence[Call], first_input: Any) -> tuple[Node, list[Node]]:
+def _answer_and_after(
+    run: Run, calls: Sequence[RequestedCall], first_input: Any
+) -> tuple[Node, list[Node]]:
     """The latest answer that fits, and at least what has followed it.
 
     Some providers repeat call ids, so the input is compared too.
@@ -112,7 +114,7 @@ def _answer_and_after(run: Run, calls: Sequence[Call], first_input: Any) -> tupl
                     fitting.append(answer)
     if not fitting:
         raise Ungovernable(
-            f"{run.lineage} holds no model call that asked for what this state waits on",
+            f"{run.lineage} has no model call that asked for what this state waits on",
             remedy="Resume a RunState in the lineage that began it.",
         )
     return max(fitting, key=lambda answer: answer.index or 0), found
