@@ -165,7 +165,8 @@ def nth(stem: str, number: int) -> str:
     return f"{stem}:{number}"
 
 
-def state_edit() -> str:
+def random_stem() -> str:
+    """For what no second run repeats, such as an edit of the state."""
     return uuid.uuid4().hex
 
 

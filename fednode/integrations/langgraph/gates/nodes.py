@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -47,6 +46,7 @@ from fednode.integrations.langgraph.recording.values import (
     written_fields,
 )
 from fednode.sdk.concurrency import admitting, in_thread
+from fednode.sdk.run import keys
 
 
 @dataclass(frozen=True)
@@ -249,11 +249,11 @@ class NoteWriter(Runnable[Any, Any]):
         notes: GraphNotes = task.read([CHANNEL])[CHANNEL]
         if ran is None:
             scope = outermost_scope(self._place.settings, task.configurable)
-            site = CallSite(scope, parents_of_edit(scope, notes), uuid.uuid4().hex, Answers(task))
+            site = CallSite(scope, parents_of_edit(scope, notes), keys.random_stem(), Answers(task))
         else:
             scope = task.configurable[SCOPE]
             scope = replace(scope, lineage=ran.lineage or notes["lineage"] or scope.lineage)
-            site = CallSite(scope, ran.sources, uuid.uuid4().hex, Answers(task))
+            site = CallSite(scope, ran.sources, keys.random_stem(), Answers(task))
             # When the task starts again, a call finds the approval that it lacked.
             site.call_stem = task.id
         site.has_ended = True
