@@ -1,11 +1,13 @@
-"""The sentences that explain a verdict, worded once for the terminal and the HTML page."""
+"""The sentences that explain a verdict, worded once for the terminal and the HTML page.
+
+Every command loads this module and most have no use for the verifier, so that is imported on use.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from fednode.proof.wording import DAMAGED
 from fednode.report.wording import count, in_utc
 
 if TYPE_CHECKING:
@@ -34,6 +36,8 @@ def is_damaged(report: Report) -> bool:
 
 
 def _says_damaged(finding: Finding) -> bool:
+    from fednode.proof.wording import DAMAGED
+
     return finding.message.startswith(DAMAGED)
 
 
@@ -119,7 +123,6 @@ def _period(period: Period) -> Iterator[Remark]:
 
 
 def _coverage(report: Report) -> Iterator[Remark]:
-    # Every command loads this module, and most have no use for the verifier.
     from fednode.proof.verify.completeness import under
 
     whole, every = set(report.runs), sorted(report.listed)
