@@ -46,6 +46,6 @@ def counting(monkeypatch):
     connections = []
     monkeypatch.setattr(sqlite3, "connect", connected)
     # Or the main thread would hand the peer's work to another, whose calls are not counted.
-    for module in ("errands", "step"):
+    for module in ("concurrency", "run.step"):
         monkeypatch.setattr(f"fednode.sdk.{module}.is_exposed", lambda: False)
     return counted

@@ -32,7 +32,7 @@ from tests.support.postgres import new_server
 WRITES = ("pwrite64", "write", "fsync", "fdatasync", "ftruncate", "rename", "mkdir", "unlink")
 ROOT = Path(__file__).parents[2]
 # strace counts calls thread by thread, so the main one must not hand its work to another.
-ONE_THREAD = "from fednode.sdk import errands; errands.is_exposed = lambda: False\n"
+ONE_THREAD = "from fednode.sdk import concurrency; concurrency.is_exposed = lambda: False\n"
 
 
 def kill_under_load(root, kills, store=""):

@@ -17,7 +17,7 @@ KIB = 1024
 # As the file says, the owner sends so many bytes, and then so many more after each pause.
 PACED = """
 import pathlib, time
-from fednode.rpc import evidence
+from fednode.peer.api import evidence
 
 def paced(records):
     sent, size, pause = map(int, pathlib.Path({file!r}).read_text().split())
