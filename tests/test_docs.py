@@ -18,7 +18,7 @@ from tests.support.command_tree import PROGRAM, unknown_in, walk
 
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"([^\n]*(?:\n[^\n`]+)*)\n\n```(\w+)\n(.*?)```", re.DOTALL)
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 ENVIRONMENT = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
 
@@ -189,3 +189,15 @@ def test_links_lead_to_files_and_headings(path):
         target = path.parent / file if file else path
         assert target.exists(), file
         assert not fragment or fragment in fragments_of(target)
+
+
+def test_the_index_links_every_page():
+    index = ROOT / "docs/README.md"
+    linked = {index.parent / file for file in re.findall(r"\]\(([^)#]*)", index.read_text())}
+    assert set(ROOT.glob("docs/**/*.md")) - linked == {index}
+
+
+def test_the_files_that_contributors_are_sent_to_exist():
+    paths = re.findall(r"`([\w.]+/[\w./-]*)`", (ROOT / "CONTRIBUTING.md").read_text())
+    assert paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
