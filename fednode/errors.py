@@ -13,6 +13,8 @@ class FednodeError(Exception):
     remedy: str = "Fix the cause that the message names, and try again."
     # Which case of `code` it is, where a program must tell them apart.
     cause: str = ""
+    # Which proposal of a batch is at fault, counted from 1.
+    item: int = 0
 
     def __init__(self, message: str, *, remedy: str | None = None, cause: str = "") -> None:
         super().__init__(message)
@@ -29,6 +31,16 @@ class FednodeError(Exception):
         placed = type(self)(f"{place}: {self}", remedy=self.remedy)
         placed.cause = self.cause
         return placed
+
+    def in_proposal(self, number: int) -> FednodeError:
+        placed = self.at(f"proposal {number}")
+        placed.item = number
+        return placed
+
+    def out_of_batch(self) -> FednodeError:
+        """Undoes `in_proposal`, for a caller with a better name for the place."""
+        message = str(self).removeprefix(f"proposal {self.item}: ")
+        return type(self)(message, remedy=self.remedy, cause=self.cause)
 
 
 def error_class(code: str) -> type[FednodeError]:
@@ -320,6 +332,8 @@ class CutOff(NoAnswer):
 
 
 class InDoubt(FednodeError):
+    """A step was admitted earlier, and has no outcome."""
+
     code = "in-doubt"
     remedy = "Find out whether the step took effect, and record that with `fednode resolve`."
 

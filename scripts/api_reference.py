@@ -42,7 +42,7 @@ MODULES: dict[str, str | None] = {
 # These have no underscore only because other modules of fednode call them.
 INTERNAL = {
     "Audit": "count",
-    "FednodeError": "at render",
+    "FednodeError": "at in_proposal out_of_batch render",
     "Node": "encoded_fields",
     "Peer": "send",
     "PlanStatus": "at",
@@ -56,18 +56,6 @@ INTERNAL = {
 CONSTRUCTED = {"Parent", "PlanRunner", "Proposal", "Work"}
 # The rest of a report's attributes are the verifier's working notes.
 ATTRIBUTES = {"Report": "verdict findings not_checked nodes as_of"}
-# Summaries for the names whose docstrings are missing, or do not open by saying what they are for.
-STAND_INS = {
-    "audit": "Verifies a bundle, then judges its steps by the policy file `rules`.",
-    "verify": "Verifies a bundle offline. Also takes `expect=`, `allow=` and `strict=`.",
-    "Audit": "What `audit` returns.",
-    "Audit.exit_code": "As the command's.",
-    "InDoubt": "A step was admitted earlier, and has no outcome.",
-    "Proposal": "A node to commit.",
-    "Report": "What `verify` returns.",
-    "Report.exit_code": "As the command's.",
-    "Report.to_json": "The report, as JSON values.",
-}
 
 
 class Entry(NamedTuple):
@@ -79,7 +67,7 @@ class Entry(NamedTuple):
 
 def summary_of(name: str, thing: Any) -> str:
     """The first paragraph of its own docstring. A dataclass's made-up one does not count."""
-    text = inspect.cleandoc(STAND_INS.get(name) or thing.__doc__ or "")
+    text = inspect.cleandoc(thing.__doc__ or "")
     if inspect.isclass(thing) and text.startswith(f"{name}("):
         return ""
     return " ".join(text.partition("\n\n")[0].split())

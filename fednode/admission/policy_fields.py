@@ -17,7 +17,8 @@ from fednode.admission.engines.languages import CEL, WASM, Compile, compile_pred
 from fednode.admission.missing_inputs import Lack, Needs, Unavailable
 from fednode.admission.policy import Policy, Table, assemble, module_names, parse_policy, tables_in
 from fednode.errors import BadPolicy, Malformed
-from fednode.graph.fields.values import MAX_FIELDS, decode_value
+from fednode.graph.commitments import MAX_FIELDS
+from fednode.graph.fields.values import decode_value
 from fednode.v1 import node_pb2 as pb
 
 SOURCE = "source"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import json
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
@@ -19,7 +18,6 @@ from fednode.v1 import api_pb2 as api
 
 MAX_LINE_BYTES = MAX_REQUEST_BYTES
 
-_NUMBERED = re.compile(r"proposal ([0-9]+): (.*)", re.DOTALL)
 # Room for the framing, and for the key that a client adds.
 _OVERHEAD_BYTES = 40
 
@@ -34,9 +32,8 @@ class Batch:
     size: int = 0
 
     def locate(self, error: FednodeError) -> FednodeError:
-        if match := _NUMBERED.fullmatch(str(error)):
-            bare = type(error)(match[2], remedy=error.remedy)
-            return bare.at(f"{self.source}, line {self.lines[int(match[1]) - 1]}")
+        if 0 < error.item <= len(self.lines):
+            return error.out_of_batch().at(f"{self.source}, line {self.lines[error.item - 1]}")
         return error.at(
             f"{self.source}, line {self.lines[0]}" if len(self.lines) == 1 else self.source
         )

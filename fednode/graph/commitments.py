@@ -10,7 +10,7 @@ from fednode.graph import hashing
 from fednode.graph.hashing import Algorithm, algorithm_of, sized, u32
 from fednode.v1 import node_pb2 as pb
 
-# The most that the format lets a body have. `fields.values` keeps to these when it makes one.
+# The most that the format lets a body have.
 MAX_BODY_BYTES = 64 * 2**20
 MAX_FIELDS = 4096
 LAST_ENCODING = 2

@@ -44,6 +44,8 @@ ParentLike = str | Node | Parent | Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Proposal:
+    """A node to commit."""
+
     kind: str
     lineage: str
     name: str

@@ -218,4 +218,4 @@ def _while_suspended(transaction: Transaction, receipt: Receipt) -> Receipt:
 
 
 def _naming(error: FednodeError, index: int, count: int) -> FednodeError:
-    return error.at(f"proposal {index + 1}") if count > 1 else error
+    return error.in_proposal(index + 1) if count > 1 else error

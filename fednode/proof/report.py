@@ -29,6 +29,8 @@ class Finding:
     message: str
     # Every node that it applies to.
     refs: tuple[str, ...] = ()
+    # The file itself was altered, as opposed to a signer having lied.
+    is_damage: bool = False
 
     def to_json(self) -> dict[str, Any]:
         return {"code": self.code, "ref": self.ref, "message": self.message, "refs": [*self.refs]}
@@ -48,6 +50,8 @@ class Timestamp:
 
 @dataclass(frozen=True)
 class Report:
+    """What `verify` returns."""
+
     verdict: str
     findings: list[Finding]
     not_checked: list[Finding] = field(default_factory=list)
@@ -116,9 +120,11 @@ class Report:
 
     @property
     def exit_code(self) -> int:
+        """As the command's."""
         return EXIT_CODES[self.verdict]
 
     def to_json(self) -> dict[str, Any]:
+        """The report, as JSON values."""
         return {
             "verdict": self.verdict,
             "as_of": self.as_of and _utc(self.as_of),

@@ -34,7 +34,7 @@ from fednode.proof.rerun.standing import Standing
 from fednode.proof.rerun.subjects import check_erasures, check_subjects
 from fednode.proof.timestamps.coverage import check_timestamps
 from fednode.proof.timestamps.tokens import read_roots
-from fednode.proof.verify.evidence import Evidence
+from fednode.proof.verify.evidence import ProvenFacts
 from fednode.proof.verify.expectations import Expected
 from fednode.proof.verify.findings import INVALID, UNTRUSTED, VERIFIED, Findings, worst
 from fednode.proof.verify.sections import NotInLog, Reader
@@ -56,7 +56,9 @@ def verify(
     limits: Raised | None = None,
     **asked: Unpack[Asked],
 ) -> Report:
-    """`since` names anchors that were kept earlier. With `timestamp_root`, a file of certificates,
+    """Verifies a bundle offline. Also takes `expect=`, `allow=` and `strict=`.
+
+    `since` names anchors that were kept earlier. With `timestamp_root`, a file of certificates,
     each anchor needs a timestamp under one of them. `limits` raises what the bundle may cost.
     `Asked` has the other options.
     """
@@ -73,7 +75,7 @@ def examine(
     timestamp_root: StrPath | None = None,
     limits: Raised | None = None,
     **asked: Unpack[Asked],
-) -> tuple[Report, Evidence]:
+) -> tuple[Report, ProvenFacts]:
     """The report, and what it rests on. That is proven only if the report shows nodes."""
     federation = trust if isinstance(trust, Federation) else Federation.read(trust)
     kept, roots = read_anchors(since), read_roots(timestamp_root)
@@ -169,7 +171,7 @@ class BundleReading:
 
 
 def _with_what_is_proven(
-    report: Report, evidence: Evidence, core: Judgement, decisions: Decisions, expected: Expected
+    report: Report, evidence: ProvenFacts, core: Judgement, decisions: Decisions, expected: Expected
 ) -> Report:
     tops = {top for section in evidence.sections for top in section.listings}
     unasked = _unasked(decisions.policies, tops, expected)
@@ -211,7 +213,7 @@ def _unasked(deciders: Iterable[str], tops: Collection[str], expected: Expected)
     return lists.difference(expected.runs, expected.absent, expected.whole)
 
 
-def _nodes(evidence: Evidence) -> list[Node]:
+def _nodes(evidence: ProvenFacts) -> list[Node]:
     """In the bundle's order, except that a node waits for its parents."""
     listed: dict[Ref, Node] = {}
     pending = list(reversed(evidence.nodes.values()))

@@ -15,10 +15,9 @@ _ANY_OWNER = "the owner"
 # These speak of the whole file, so they follow what is said of single steps.
 _SAID_LAST = ("unwitnessed", "replaced-signers", "unwitnessed-parent", "selection")
 
-DAMAGED = "This file was damaged or altered"
 _DAMAGED = (
-    DAMAGED + ", so nothing in it is proven. Ask its sender for a fresh copy. "
-    "What failed: {detail}."
+    "This file was damaged or altered, so nothing in it is proven. Ask its sender for a fresh "
+    "copy. What failed: {detail}."
 )
 _FALSE = (
     "{owner} signed a record that is false: {detail}. Nothing else in the file can be relied on. "
@@ -261,7 +260,7 @@ def _grouped(refs: dict[Noted, list[Ref]], words: dict[str, str]) -> Iterator[Fi
         by_code[one.code].append(one)
     for code, group in by_code.items():
         for one in group[:MAX_FINDINGS_OF_A_CODE]:
-            yield _finding(code, _sentences(one, words[code]), refs[one])
+            yield _finding(code, _sentences(one, words[code]), refs[one], words[code] is _DAMAGED)
         if rest := group[MAX_FINDINGS_OF_A_CODE:]:
             message = f"{len(rest):,} more of this kind are not listed one by one."
             yield _finding(code, message, [ref for one in rest for ref in refs[one]])
@@ -272,6 +271,6 @@ def _sentences(noted: Noted, words: str) -> str:
     return text if noted.owner else text[0].upper() + text[1:]
 
 
-def _finding(code: str, message: str, refs: list[Ref]) -> Finding:
+def _finding(code: str, message: str, refs: list[Ref], is_damage: bool = False) -> Finding:
     names = tuple(map(str, dict.fromkeys(refs)))
-    return Finding(code, names[0] if names else None, message, names)
+    return Finding(code, names[0] if names else None, message, names, is_damage)

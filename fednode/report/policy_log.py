@@ -13,7 +13,7 @@ from fednode.graph.node import Node
 from fednode.graph.times import format_time
 from fednode.proof.report import Report
 from fednode.proof.verify.completeness import Completeness
-from fednode.proof.verify.evidence import Evidence
+from fednode.proof.verify.evidence import ProvenFacts
 from fednode.proof.verify.findings import Findings
 from fednode.report.policy_diff import PolicyDiff, PolicyVersion
 from fednode.report.wording import count, in_utc
@@ -83,7 +83,7 @@ class PolicyLog:
         )
 
 
-def logs_in(report: Report, evidence: Evidence) -> list[PolicyLog]:
+def logs_in(report: Report, evidence: ProvenFacts) -> list[PolicyLog]:
     """One for each partition of which the bundle shows a policy or a decision."""
     runs, logs = Completeness(evidence, Findings()), []
     for partition in sorted({node.partition for node in report.nodes}):

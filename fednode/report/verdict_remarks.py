@@ -32,13 +32,7 @@ def rerun(report: Report) -> str:
 
 
 def is_damaged(report: Report) -> bool:
-    return any(map(_says_damaged, report.findings))
-
-
-def _says_damaged(finding: Finding) -> bool:
-    from fednode.proof.wording import DAMAGED
-
-    return finding.message.startswith(DAMAGED)
+    return any(one.is_damage for one in report.findings)
 
 
 def by_code(findings: Iterable[Finding]) -> dict[str, list[tuple[str, tuple[str, ...]]]]:
@@ -48,7 +42,7 @@ def by_code(findings: Iterable[Finding]) -> dict[str, list[tuple[str, tuple[str,
     """
     groups: dict[str, list[tuple[str, tuple[str, ...]]]] = {}
     said: dict[str, set[str]] = {}
-    for finding in sorted(findings, key=lambda one: not _says_damaged(one)):
+    for finding in sorted(findings, key=lambda one: not one.is_damage):
         sentences = _sentences(finding.message)
         new = [one for one in sentences if one not in said.get(finding.code, ())]
         said.setdefault(finding.code, set(sentences))

@@ -233,6 +233,8 @@ class Connection:
                 remedy=trailers.get(methods.REMEDY_TRAILER, b"").decode(errors="replace") or None,
             )
             translated.cause = trailers.get(methods.CAUSE_TRAILER, "")
+            item = trailers.get(methods.ITEM_TRAILER, "")
+            translated.item = int(item) if item.isdecimal() and len(item) < 10 else 0
             return translated
         status, details = error.code(), error.details() or ""
         if status == grpc.StatusCode.RESOURCE_EXHAUSTED:

@@ -36,6 +36,7 @@ SMALL_ONLY = "fednode-small-only"
 AILMENT_TRAILER = "fednode-ailment"
 CODE_TRAILER = "fednode-code"
 CAUSE_TRAILER = "fednode-cause"
+ITEM_TRAILER = "fednode-item"
 MESSAGE_TRAILER = "fednode-message-bin"
 REMEDY_TRAILER = "fednode-remedy-bin"
 

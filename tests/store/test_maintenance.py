@@ -179,7 +179,7 @@ def test_fsck_beside_a_peer_never_takes_its_write_ahead_log(folder):
 TERMINATED_BACKUP = """
 import os, signal
 from fednode.cli.main import main
-from fednode.daemon import backup
+from fednode.peer.admin import backup
 
 backup.fsck = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
 main()

@@ -11,6 +11,7 @@ from typing import Any
 
 from fednode.errors import InvalidInput, LimitExceeded, Malformed, UnencodableField
 from fednode.files import memory_error
+from fednode.graph.commitments import MAX_BODY_BYTES, MAX_FIELDS
 from fednode.graph.fields.json_forms import (
     DECIMAL_MARK,
     TOO_DEEP,
@@ -31,8 +32,6 @@ JSON, BYTES, REPR = 0, 1, 2
 # JSON with secrets that the client has yet to key. It is never sent, and no peer takes it.
 UNBOUND = 255
 
-MAX_BODY_BYTES = 64 * 2**20
-MAX_FIELDS = 4096
 
 # Fields that fednode adds to a node. No proposal may use the prefix for its own.
 RESERVED_PREFIX = "fednode:"

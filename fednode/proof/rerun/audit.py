@@ -31,7 +31,7 @@ from fednode.proof.rerun.own_rules import (
 )
 from fednode.proof.verifier import examine
 from fednode.proof.verify.completeness import Completeness
-from fednode.proof.verify.evidence import Evidence
+from fednode.proof.verify.evidence import ProvenFacts
 from fednode.proof.verify.findings import INSUFFICIENT, INVALID, Findings
 from fednode.trust.federation import Federation
 
@@ -77,6 +77,8 @@ class FlaggedStep:
 
 @dataclass
 class Audit:
+    """What `audit` returns."""
+
     report: Report
     # For each table of the file, how many steps it applied to.
     applied: dict[str, int]
@@ -92,6 +94,7 @@ class Audit:
 
     @property
     def exit_code(self) -> int:
+        """As the command's."""
         if self.count(FAILED):
             return EXIT_CODES[INVALID]
         falls_short = not self.steps or self.count(NOT_JUDGED)
@@ -108,7 +111,10 @@ def audit(
     limits: Raised | None = None,
     **asked: Unpack[Asked],
 ) -> Audit:
-    """`rules` is a policy file. The other options are those of `verify`."""
+    """Verifies a bundle, then judges its steps by the policy file `rules`.
+
+    The other options are those of `verify`.
+    """
     with policy_files(rules) as files:
         policy = parse_policy(*files)
         if not names_in(policy):
@@ -119,7 +125,7 @@ def audit(
         return _audit(policy, *examined)
 
 
-def _audit(policy: Policy, report: Report, evidence: Evidence) -> Audit:
+def _audit(policy: Policy, report: Report, evidence: ProvenFacts) -> Audit:
     found = Audit(report, dict.fromkeys(names_in(policy), 0))
     # An invalid or untrusted bundle shows no node.
     nodes = {node.header.ref: node for node in report.nodes}
@@ -135,7 +141,7 @@ def _audit(policy: Policy, report: Report, evidence: Evidence) -> Audit:
 
 
 def _judged(
-    policy: Policy, evidence: Evidence, nodes: Sequence[Node]
+    policy: Policy, evidence: ProvenFacts, nodes: Sequence[Node]
 ) -> Iterator[tuple[Header, list[RuleResult]]]:
     runs, cut = Completeness(evidence, Findings()), _cut(evidence, nodes)
     for log in evidence.logs.values():
@@ -153,7 +159,7 @@ def _judged(
             current.add(header, header.parents, evidence.header)
 
 
-def _cut(evidence: Evidence, parents_first: Sequence[Node]) -> set[Ref]:
+def _cut(evidence: ProvenFacts, parents_first: Sequence[Node]) -> set[Ref]:
     """What another partition's node carries is that partition's word, and not the owner's."""
     cut: set[Ref] = set()
     for header in (node.header for node in parents_first):

@@ -33,7 +33,7 @@ from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
 from fednode.proof.rerun.standing import Standing
 from fednode.proof.verify.completeness import Completeness
-from fednode.proof.verify.evidence import Evidence, Log, Shown
+from fednode.proof.verify.evidence import Log, ProvenFacts, Shown
 from fednode.proof.verify.findings import Findings
 from fednode.v1 import node_pb2 as pb
 
@@ -62,7 +62,7 @@ class Decisions:
 
 
 def check_decisions(
-    evidence: Evidence, runs: Completeness, standing: Standing, findings: Findings
+    evidence: ProvenFacts, runs: Completeness, standing: Standing, findings: Findings
 ) -> Decisions:
     decisions = Decisions()
     policies: PolicyCache = {}
@@ -104,7 +104,7 @@ def _check_source(policy: Shown, findings: Findings) -> None:
         findings.gap("engine", ref, f"its policy's text cannot be read here: {error}")
 
 
-def _naming_erasure(lack: Lack, node: Shown, evidence: Evidence) -> str:
+def _naming_erasure(lack: Lack, node: Shown, evidence: ProvenFacts) -> str:
     """Admission knows only that an input is not open. A shown erasure says why."""
     value, header = lack.value, node.header
     if value is None:
@@ -129,7 +129,7 @@ class _Past:
     def __init__(
         self,
         log: Log,
-        evidence: Evidence,
+        evidence: ProvenFacts,
         runs: Completeness,
         standing: Standing,
         findings: Findings,

@@ -21,7 +21,7 @@ from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.kinds import ABSENT
 from fednode.graph.refs import Ref
-from fednode.proof.verify.evidence import Evidence
+from fednode.proof.verify.evidence import ProvenFacts
 
 FAILED, NOT_JUDGED, WARNED, PASSED = "failed", "not-judged", "warned", "passed"
 
@@ -41,7 +41,7 @@ class RuleResult(NamedTuple):
 class ShownContext:
     """What the bundle shows of the log before one step."""
 
-    evidence: Evidence
+    evidence: ProvenFacts
     # None unless the partition is shown whole.
     current: Current | None
     # The nodes that lack a parent, and those that descend from one within its partition.

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
-from fednode.proof.verify.evidence import Evidence
+from fednode.proof.verify.evidence import ProvenFacts
 from fednode.proof.verify.expectations import relied_on
 
 
@@ -32,7 +32,7 @@ def background_of(nodes: Mapping[Ref, Header], complete: set[Ref]) -> set[Ref]:
 class Standing:
     """`complete` are the nodes of whole runs and expected ancestries. `named` were asked for."""
 
-    def __init__(self, evidence: Evidence, complete: set[Ref], named: set[Ref]) -> None:
+    def __init__(self, evidence: ProvenFacts, complete: set[Ref], named: set[Ref]) -> None:
         self.complete = complete
         self._named = named
         headers = {ref: node.header for ref, node in evidence.nodes.items()}

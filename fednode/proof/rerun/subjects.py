@@ -8,11 +8,11 @@ from fednode.errors import InvalidInput
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.limits.meter import check_time
-from fednode.proof.verify.evidence import Evidence, Shown
+from fednode.proof.verify.evidence import ProvenFacts, Shown
 from fednode.proof.verify.findings import Findings
 
 
-def check_subjects(evidence: Evidence, findings: Findings) -> None:
+def check_subjects(evidence: ProvenFacts, findings: Findings) -> None:
     for node in evidence.nodes.values():
         check_time()
         parents = list(filter(None, map(evidence.header, node.parents)))
@@ -22,7 +22,7 @@ def check_subjects(evidence: Evidence, findings: Findings) -> None:
             _check_subject(node, parents, findings)
 
 
-def check_erasures(evidence: Evidence, findings: Findings) -> None:
+def check_erasures(evidence: ProvenFacts, findings: Findings) -> None:
     """Also notes which closed fields are shown to be erased, and not merely withheld."""
     for ref, node in evidence.nodes.items():
         core = node.header.core

@@ -12,7 +12,7 @@ from fednode.graph.refs import Ref
 from fednode.proof.report import Timestamp
 from fednode.proof.timestamps.tokens import check_token
 from fednode.proof.timestamps.unsupported import UnsupportedToken
-from fednode.proof.verify.evidence import Evidence, Section
+from fednode.proof.verify.evidence import ProvenFacts, Section
 from fednode.proof.verify.findings import Findings
 from fednode.tlog.checkpoint import Checkpoint
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def check_timestamps(
-    evidence: Evidence, roots: Sequence[Certificate], findings: Findings
+    evidence: ProvenFacts, roots: Sequence[Certificate], findings: Findings
 ) -> list[Timestamp]:
     if not roots:
         return []
@@ -57,7 +57,7 @@ def check_timestamps(
     return [Timestamp(head.origin, head.size, time) for head, time in times.items()]
 
 
-def _undated(dated: Sequence[Section], evidence: Evidence) -> list[Ref]:
+def _undated(dated: Sequence[Section], evidence: ProvenFacts) -> list[Ref]:
     """A header holds the hashes of its parents and its delegation, so its time bounds theirs."""
     covered = {ref for section in dated for ref in section.shown}
     pending = list(covered)

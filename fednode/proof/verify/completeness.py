@@ -12,7 +12,7 @@ from fednode.graph.limits.meter import check_time
 from fednode.graph.validate import MAX_COUNT
 from fednode.proof.verify.census_proofs import RunSummary
 from fednode.proof.verify.continuity import generation_name
-from fednode.proof.verify.evidence import Evidence, Log, Section
+from fednode.proof.verify.evidence import Log, ProvenFacts, Section
 from fednode.proof.verify.findings import Findings
 from fednode.tlog.merkle import leaf_hash, root_of
 
@@ -23,7 +23,7 @@ _Run = Sequence[tuple[int, Header]]
 class Completeness:
     """Each run is judged by the newest witnessed census that speaks of it."""
 
-    def __init__(self, evidence: Evidence, findings: Findings) -> None:
+    def __init__(self, evidence: ProvenFacts, findings: Findings) -> None:
         self.listed: dict[str, RunSummary] = {}
         self.whole: dict[str, list[Header]] = {}
         # Why each other run that is listed, or that is newer than its census, is not whole.
@@ -132,7 +132,7 @@ def under(names: Sequence[str], top: str) -> list[str]:
     return [top, *below] if at < len(names) and names[at] == top else list(below)
 
 
-def _resumptions(evidence: Evidence) -> dict[Log, int]:
+def _resumptions(evidence: ProvenFacts) -> dict[Log, int]:
     """A log that does not show where it carried on is taken to have done so after all it shows."""
     lost: dict[Log, int] = {}
     for section in evidence.sections:

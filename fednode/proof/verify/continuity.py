@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from datetime import datetime
 
-from fednode.proof.verify.evidence import Evidence, Section
+from fednode.proof.verify.evidence import ProvenFacts, Section
 from fednode.proof.verify.findings import Findings
 from fednode.proof.verify.periods import openings
 from fednode.tlog.checkpoint import Checkpoint
@@ -35,7 +35,7 @@ def has_gap(section: Section, federation: Federation) -> int:
     return 0
 
 
-def check_since(kept: VerifiedHead, evidence: Evidence, findings: Findings) -> None:
+def check_since(kept: VerifiedHead, evidence: ProvenFacts, findings: Findings) -> None:
     """Each anchor of that partition must extend the one that the auditor kept."""
     what = f"the anchor of {kept.origin} at size {kept.size:,}"
     log = evidence.logs.get(kept.origin)
@@ -70,7 +70,7 @@ def _shortfall(section: Section, kept: VerifiedHead, what: str) -> tuple[str, st
 def _check_tied(
     sections: Sequence[Section],
     heads: set[Checkpoint],
-    evidence: Evidence,
+    evidence: ProvenFacts,
     findings: Findings,
     what: str,
 ) -> None:

@@ -106,7 +106,7 @@ class Section:
         return any(head.has_quorum for head in self.heads)
 
 
-class Evidence:
+class ProvenFacts:
     def __init__(self) -> None:
         self.nodes: dict[Ref, Shown] = {}
         self.logs: dict[str, Log] = {}

@@ -14,7 +14,7 @@ from fednode.graph.names import delegated_lineage, same_but_for_case
 from fednode.graph.refs import Ref
 from fednode.graph.times import SECOND
 from fednode.proof.verify.completeness import Completeness, under
-from fednode.proof.verify.evidence import Evidence, Section
+from fednode.proof.verify.evidence import ProvenFacts, Section
 from fednode.proof.verify.findings import Demand, Findings
 from fednode.proof.verify.periods import Bounds
 from fednode.trust.federation import Federation
@@ -44,7 +44,7 @@ class Expected:
 
 
 def check_ancestry(
-    target: Ref, evidence: Evidence, runs: Completeness, findings: Findings
+    target: Ref, evidence: ProvenFacts, runs: Completeness, findings: Findings
 ) -> set[Ref]:
     """Returns the target and its ancestors."""
     if target not in evidence.nodes:
@@ -191,7 +191,7 @@ def relied_on(header: Header) -> Iterator[Ref]:
         yield header.under
 
 
-def note_selection(evidence: Evidence, complete: set[Ref], findings: Findings) -> None:
+def note_selection(evidence: ProvenFacts, complete: set[Ref], findings: Findings) -> None:
     """What a disclosure brings along for the complete nodes is no selection of its own."""
     nodes = evidence.nodes
     rest = {ref: node for ref, node in nodes.items() if ref not in complete}

@@ -15,7 +15,7 @@ from fednode.graph.hashing import algorithm_named, algorithm_of
 from fednode.graph.header import Header
 from fednode.graph.limits.meter import check_time
 from fednode.graph.refs import Ref
-from fednode.proof.verify.evidence import Evidence, Shown
+from fednode.proof.verify.evidence import ProvenFacts, Shown
 from fednode.proof.verify.findings import Findings
 from fednode.v1 import bundle_pb2 as pb
 
@@ -59,7 +59,7 @@ class Governance(Mapping[str, list[str]]):
     A list is made when it is read: all of them together can be quadratic in the bundle's size.
     """
 
-    def __init__(self, evidence: Evidence, findings: Findings) -> None:
+    def __init__(self, evidence: ProvenFacts, findings: Findings) -> None:
         self._evidence = evidence
         self._histories = evidence.histories
         # By the digest that holds each.

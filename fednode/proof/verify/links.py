@@ -12,13 +12,13 @@ from fednode.graph.header import Header
 from fednode.graph.limits.meter import check_time
 from fednode.graph.names import qualify
 from fednode.graph.refs import Ref
-from fednode.proof.verify.evidence import Evidence, Shown
+from fednode.proof.verify.evidence import ProvenFacts, Shown
 from fednode.proof.verify.findings import Findings
 
 _ONE_A_SUBJECT = (kinds.OUTCOME, kinds.DISPATCH, kinds.APPROVAL)
 
 
-def check_links(evidence: Evidence, governed: set[Ref], findings: Findings) -> set[Ref]:
+def check_links(evidence: ProvenFacts, governed: set[Ref], findings: Findings) -> set[Ref]:
     """Gives each step its outcome, and returns the parents that are not shown.
 
     The cut edges of `governed` nodes are left to the one note on governance.
@@ -51,7 +51,7 @@ def check_links(evidence: Evidence, governed: set[Ref], findings: Findings) -> s
     return missing
 
 
-def check_witnesses(evidence: Evidence, required: set[Ref], findings: Findings) -> None:
+def check_witnesses(evidence: ProvenFacts, required: set[Ref], findings: Findings) -> None:
     """`required` are the nodes that were asked for by name, which get no allowance."""
     for section in evidence.sections:
         partition = section.log.partition
@@ -111,7 +111,7 @@ def _check_envelope_covers(header: Header, parents: list[Header], findings: Find
 
 
 def _attach(
-    node: Shown, evidence: Evidence, recorded: set[tuple[str, Ref]], findings: Findings
+    node: Shown, evidence: ProvenFacts, recorded: set[tuple[str, Ref]], findings: Findings
 ) -> None:
     kind, subject = node.header.core.kind, node.parents[0]
     if kind in _ONE_A_SUBJECT and (kind, subject) in recorded:

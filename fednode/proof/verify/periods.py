@@ -16,7 +16,7 @@ from fednode.graph.names import is_reserved, is_under
 from fednode.graph.times import SECOND, format_time, to_datetime
 from fednode.graph.validate import MAX_TIME
 from fednode.proof.verify.census_proofs import RunSummary
-from fednode.proof.verify.evidence import Evidence, Section
+from fednode.proof.verify.evidence import ProvenFacts, Section
 from fednode.proof.verify.findings import Findings
 from fednode.trust.heads import VerifiedHead
 
@@ -112,13 +112,13 @@ class _Span:
         )
 
 
-def openings(evidence: Evidence) -> set[Section | None]:
+def openings(evidence: ProvenFacts) -> set[Section | None]:
     """The sections that say only where a period starts. A later one lists all that they do."""
     return {span.opening for span in _paired(evidence)}
 
 
 def periods_of(
-    evidence: Evidence, bounds: Bounds, asked: Sequence[tuple[str, Section]], findings: Findings
+    evidence: ProvenFacts, bounds: Bounds, asked: Sequence[tuple[str, Section]], findings: Findings
 ) -> list[Period]:
     """`asked` has the newest census of each required list. With none, what the bundle offers."""
     paired = list(_paired(evidence))
@@ -139,7 +139,7 @@ def periods_of(
     return [period for period in found if period is not None]
 
 
-def _paired(evidence: Evidence) -> Iterator[_Span]:
+def _paired(evidence: ProvenFacts) -> Iterator[_Span]:
     listing = [one for one in evidence.sections if one.listings and one.witnessed]
     # An owner gives a later head only with an anchor that is not its newest.
     for opening in (one for one in listing if len(one.heads) > 1 and not one.shown):

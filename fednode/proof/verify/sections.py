@@ -30,7 +30,7 @@ from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
 from fednode.proof.verify.census_proofs import check_census
 from fednode.proof.verify.continuity import has_gap
-from fednode.proof.verify.evidence import Evidence, Section
+from fednode.proof.verify.evidence import ProvenFacts, Section
 from fednode.proof.verify.findings import Fault, Findings
 from fednode.proof.verify.forks import Fork, check_fork
 from fednode.proof.verify.framing import read_records
@@ -71,7 +71,7 @@ class Reader:
         self.pinned = pinned
         # The pin, with the later versions that the bundle proves.
         self.federation = pinned
-        self.evidence = Evidence()
+        self.evidence = ProvenFacts()
         self.findings = Findings()
         self.fork: Fork | None = None
         # What ended the reading early.

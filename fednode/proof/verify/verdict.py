@@ -20,7 +20,7 @@ from fednode.graph.times import SECOND, to_datetime
 from fednode.graph.validate import MAX_TIME
 from fednode.proof.verify.completeness import Completeness
 from fednode.proof.verify.continuity import check_age, check_since
-from fednode.proof.verify.evidence import Evidence, Section
+from fednode.proof.verify.evidence import ProvenFacts, Section
 from fednode.proof.verify.expectations import Expected, Population, check_ancestry, note_selection
 from fednode.proof.verify.findings import INVALID, UNTRUSTED, VERIFIED, Findings
 from fednode.proof.verify.governance import Governance
@@ -59,7 +59,7 @@ def judge(reader: Reader, expected: Expected, since: Sequence[bytes] = ()) -> Ju
     evidence, findings = reader.evidence, reader.findings
     findings.demand = expected.demand
     if reader.fault:
-        nothing = Evidence()
+        nothing = ProvenFacts()
         runs, governance = Completeness(nothing, findings), Governance(nothing, findings)
         return Judgement(INVALID, runs, governance, set(), set())
     if findings.verdict != UNTRUSTED:
@@ -133,7 +133,7 @@ def _kept(note: bytes, pinned: Federation, extended: Federation) -> VerifiedHead
         return extended.check_head(note)
 
 
-def _true_as_of(evidence: Evidence) -> datetime | None:
+def _true_as_of(evidence: ProvenFacts) -> datetime | None:
     earlier = openings(evidence)
     anchored = [one for one in evidence.sections if one.census is not None and one not in earlier]
     dated = [one for one in anchored or evidence.sections if one.witnessed]
@@ -151,7 +151,7 @@ def _time_of(section: Section) -> int | None:
     return min(times, default=None)
 
 
-def _note_governance(evidence: Evidence, expected: Expected, findings: Findings) -> set[Ref]:
+def _note_governance(evidence: ProvenFacts, expected: Expected, findings: Findings) -> set[Ref]:
     """Returns the nodes that the note speaks for."""
     governed = {ref for ref in expected.governance if ref in evidence.nodes}
     if evidence.histories:

@@ -65,7 +65,7 @@ class Client:
             try:
                 encoded.append(_encode(proposal))
             except FednodeError as error:
-                raise error.at(f"proposal {number}") from None
+                raise error.in_proposal(number) from None
             size += encoded[-1].ByteSize()
             _check_request_size(size)
         return [committed.node for committed in self.send(encoded)]

@@ -42,7 +42,7 @@ from fednode.proof.report import Report
 from fednode.proof.timestamps.tokens import read_roots
 from fednode.proof.verifier import BundleReading, read_anchors, read_bundle
 from fednode.proof.verify.completeness import at_and_above
-from fednode.proof.verify.evidence import Evidence
+from fednode.proof.verify.evidence import ProvenFacts
 from fednode.proof.verify.expectations import Expected
 from fednode.proof.verify.findings import INVALID, UNTRUSTED
 from fednode.rpc.credentials import Grant, read_credential
@@ -310,7 +310,7 @@ class Gathering:
             if isinstance(self._failures.get(target), NotFound | None):
                 self._failures[target] = error
 
-    def _index(self, grant: Grant, evidence: Evidence, show: str) -> set[Target]:
+    def _index(self, grant: Grant, evidence: ProvenFacts, show: str) -> set[Target]:
         """Returns each lineage at or above something that the answer shows or lists."""
         listed = {lineage for section in evidence.sections for lineage in section.listings}
         self._listed.update((grant.partition, lineage) for lineage in listed)

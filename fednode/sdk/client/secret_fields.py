@@ -15,11 +15,11 @@ from typing import Any
 
 from fednode.errors import UnencodableField
 from fednode.graph import kinds
+from fednode.graph.commitments import MAX_BODY_BYTES
 from fednode.graph.fields.json_forms import DIGEST_PREFIX, UNBOUND_PREFIX, Former, Hidden, to_text
 from fednode.graph.fields.values import (
     BYTES,
     JSON,
-    MAX_BODY_BYTES,
     REPR,
     RESERVED_PREFIX,
     TYPES_FIELD,

@@ -24,7 +24,7 @@ from fednode.errors import (
     InvalidInput,
     Unauthenticated,
 )
-from fednode.graph.fields.values import MAX_BODY_BYTES
+from fednode.graph.commitments import MAX_BODY_BYTES
 from fednode.rpc import deadlines
 from fednode.store.blobs.objects import Purpose
 from fednode.tlog.tiles import CHECKPOINT

@@ -93,9 +93,8 @@ def test_the_page_gives_the_size_and_the_libraries():
     assert tops - sys.stdlib_module_names == {"fednode", "cryptography", "google", "msgspec"}
 
 
-def test_fields_are_made_to_the_limits_that_the_core_reads_by():
-    made = values.MAX_BODY_BYTES, values.MAX_FIELDS, values.REPR
-    assert made == (commitments.MAX_BODY_BYTES, commitments.MAX_FIELDS, commitments.LAST_ENCODING)
+def test_the_core_reads_every_encoding_that_is_made():
+    assert values.REPR == commitments.LAST_ENCODING
 
 
 @pytest.fixture

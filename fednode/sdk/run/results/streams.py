@@ -20,8 +20,9 @@ from functools import partial
 from typing import Any, Self
 
 from fednode.errors import FednodeError, InvalidInput, NotResumable
+from fednode.graph.commitments import MAX_BODY_BYTES
 from fednode.graph.fields.json_forms import Shape, is_model, to_text
-from fednode.graph.fields.values import MAX_BODY_BYTES, Unencodable
+from fednode.graph.fields.values import Unencodable
 from fednode.sdk.client import secret_maskers
 from fednode.sdk.concurrency import in_thread
 from fednode.sdk.run import ambient
