@@ -22,8 +22,8 @@ from tests.support.operations import free_address, scrape, served
 from tests.support.peers import BANK, cli, configure, eventually
 from tests.support.postgres import execute, new_server
 
-OFTEN = "from fednode.daemon import write_probe as probe; probe.PERIOD_SECONDS = 0.1\n"
-NEVER = "from fednode.daemon import write_probe as probe; probe.PERIOD_SECONDS = 3600\n"
+OFTEN = "from fednode.peer import write_probe as probe; probe.PERIOD_SECONDS = 0.1\n"
+NEVER = "from fednode.peer import write_probe as probe; probe.PERIOD_SECONDS = 3600\n"
 STEP = fednode.Proposal("tool", f"{BANK}/run", "work", fields={"data": bytes(20_000)})
 
 

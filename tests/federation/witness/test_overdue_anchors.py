@@ -8,7 +8,9 @@ from fednode.daemon.local import LocalFederation
 from tests.support.operations import free_address, scrape, served
 from tests.support.peers import BANK, VENDOR, cli, eventually
 
-IMPATIENT = "from fednode.federation import lapses; lapses.PATIENCE_SECONDS = 1"
+IMPATIENT = (
+    "from fednode.federation.witness import overdue_anchors; overdue_anchors.PATIENCE_SECONDS = 1"
+)
 WARNING = f"{BANK} has stopped anchoring"
 
 
