@@ -25,7 +25,7 @@ from tests.support.sites import bank, embedded, lineage, run, served, site  # no
 # An interrupt in pure code elsewhere is no different from one at its call.
 SHARING_STATE = tuple(
     str(Path(fednode.__file__).parent / folder)
-    for folder in ("sdk", "store", "rpc", "daemon", "federation", "processes.py")
+    for folder in ("sdk", "store", "rpc", "peer", "daemon", "federation", "processes.py")
 )
 LEAVING_A_BLOCK = {"LOAD_CONST", "PRECALL", "CALL", "NOP", "SWAP", "POP_TOP"}
 
@@ -116,6 +116,8 @@ def no_run_is_left_open(monkeypatch):
     indirect=["site"],
 )
 def test_at_every_instruction(bank, lineage, name):
+    # A move of the endpoint's code must not take it out of this test.
+    assert bank.endpoint.call.__code__.co_filename.startswith(SHARING_STATE)
     with keeping(bank, lineage) as acknowledged:
         work = operations(bank, lineage, acknowledged)[name]
         work()
