@@ -69,7 +69,6 @@ class TokensAndGrants:
 
     def tokens(self, operator: Caller) -> list[tuple[str, StoredToken]]:
         """With their ids: those that this operator could have made."""
-        operator.check_operator(operator.lineage or self._partition)
         with self._store.reading() as tables:
             tokens = self._within(operator, tables.secrets.tokens())
         return [(short_id(digest), token) for digest, token in tokens.items()]
@@ -81,7 +80,6 @@ class TokensAndGrants:
 
         A frozen log takes no node, and the token still ends.
         """
-        operator.check_operator(operator.lineage or self._partition)
         remedy = "Give an id from `fednode token list`."
         if not _ID.fullmatch(token_id):
             # It is not quoted, since it may be the secret itself.
