@@ -37,7 +37,9 @@ def importing(
     try:
         yield
     except ImportError as cause:
+        is_absent = isinstance(cause, ModuleNotFoundError)
+        state = "is not installed" if is_absent else f"is too old or broken: {cause}"
         raise error(
-            f"{needed_by} needs the extra fednode[{extra}], which is not installed",
+            f"{needed_by} needs the extra fednode[{extra}], which {state}",
             remedy=f"In a clone of fednode, run: pip install '.[{extra}]'",
         ) from cause

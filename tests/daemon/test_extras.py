@@ -36,6 +36,14 @@ def test_a_missing_extra_is_named_before_the_store_is_opened(
     assert not (tmp_path / "store.sqlite").exists()
 
 
+def test_a_library_that_lacks_a_name_is_not_said_to_be_absent():
+    with (
+        pytest.raises(MissingExtra, match=r"too old or broken: cannot import name 'Client'"),
+        extras.importing("mcp", "governing MCP"),
+    ):
+        from tomllib import Client  # noqa: F401
+
+
 def test_every_extra_can_be_checked_for():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     assert set(extras.MODULES) == set(project["optional-dependencies"]) - {"dev"}
