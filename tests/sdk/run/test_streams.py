@@ -98,6 +98,9 @@ def test_a_stream_that_is_left_is_failed_and_the_program_resumes(bank, lineage, 
             del stream
             note("after")
     assert statuses(bank, lineage) == {"count": "failed", "note": "ok"}
+    # Resuming looks the class up by this name, so it must not move.
+    failure = bank.get(next(bank.query(lineage)).outcome["ref"]).fields
+    assert failure["error_type"] == "fednode.sdk.run.results.streams:StreamClosed"
 
 
 def test_a_stream_that_the_collector_finds_is_in_doubt(bank, run, lineage):

@@ -159,3 +159,6 @@ def test_a_returned_error_is_failed_and_still_returned(bank, lineage, make):
         assert bank.run(lineage).call("tool", "ask", make) == make()
     (step,) = bank.query(lineage, kind="tool")
     assert step.outcome["status"] == "failed"
+    # The name is stored, so the class must not move.
+    failure = bank.get(step.outcome["ref"]).fields
+    assert failure["error_type"] == "fednode.sdk.run.results.storing:ErrorResult"
