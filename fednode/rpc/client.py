@@ -29,7 +29,6 @@ from fednode.processes import GRPC, Origin, in_children, never_free
 from fednode.rpc import chunks, methods
 from fednode.rpc.after_fork import check_grpc_may_work, prove_grpc_works
 from fednode.trust.certificate import TLS_NAME, pem_to_der
-from fednode.trust.expiry import expired
 from fednode.v1.chunk_pb2 import CallRequest, CallResponse
 
 M = TypeVar("M", bound=Message)
@@ -217,6 +216,8 @@ class Connection:
 
     def _tls_failure(self, otherwise: str) -> UnpinnedCertificate:
         """TLS does not say why it failed, but both certificates are known here."""
+        from fednode.trust.expiry import expired
+
         for owner, pem in self._certificates.items():
             with suppress(Malformed):
                 if ended := expired(owner, pem_to_der(pem), time.time_ns() // 1000):

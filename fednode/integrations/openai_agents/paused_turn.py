@@ -12,7 +12,7 @@ from fednode.graph.names import delegated_lineage
 from fednode.graph.node import Node
 from fednode.sdk.client.client import in_run
 from fednode.sdk.run import keys
-from fednode.sdk.run.history import RecordedRun
+from fednode.sdk.run.comparison import RecordedRun
 from fednode.sdk.run.results.restoring import RESULT_FIELD
 from fednode.sdk.run.run import Run
 

@@ -26,7 +26,6 @@ from fednode.graph.hashing import algorithm_of
 from fednode.graph.header import Header
 from fednode.graph.kinds import ABSENT
 from fednode.graph.names import qualify
-from fednode.graph.proposal_records import OutcomeRecord
 from fednode.graph.refs import Ref
 from fednode.partition.auth.caller import Caller
 from fednode.partition.commit import bound_runs, envelope_overflow, run_labels
@@ -35,6 +34,7 @@ from fednode.partition.commit.derive import place
 from fednode.partition.commit.draft import DraftNode
 from fednode.partition.commit.handover import check_not_handed_over
 from fednode.partition.commit.indexing import leave_marks
+from fednode.partition.commit.proposal_records import OutcomeRecord
 from fednode.partition.commit.result_labels import settle_labels
 from fednode.partition.commit.retries import approval_for, refusal_retried
 from fednode.partition.commit.stored_facts import FactsWithoutRules, Policies, StoredFacts

@@ -8,12 +8,13 @@ from fednode.admission.builtin.authority import offered
 from fednode.admission.builtin.subjects import REPLY_AS_OUTCOME, check_subject, reply_among
 from fednode.admission.builtin.zones import inherited_zone
 from fednode.errors import InvalidInput
-from fednode.graph import kinds, proposal_records
+from fednode.graph import kinds
 from fednode.graph.header import Header, under_of
 from fednode.graph.names import DEFAULT_ZONE, check_name
 from fednode.graph.proposal import name_set
 from fednode.graph.refs import Ref
 from fednode.graph.user_input import parse_time_from
+from fednode.partition.commit import proposal_records
 from fednode.v1 import node_pb2 as pb
 
 

@@ -26,11 +26,11 @@ from fednode.graph.fields.values import (
 from fednode.graph.hashing import Algorithm, algorithm_of
 from fednode.graph.names import check_lineage, check_name, is_reserved
 from fednode.graph.proposal import MAX_KEY_CHARS, name_set
-from fednode.graph.proposal_records import DelegationRecord, Record, parse_record
 from fednode.graph.refs import Ref
 from fednode.graph.user_input import is_meant_as_ref
 from fednode.graph.validate import MAX_PARENTS, VERSION
 from fednode.partition.auth.caller import PROPOSED_KINDS, Caller
+from fednode.partition.commit.proposal_records import DelegationRecord, Record, parse_record
 from fednode.store.tables.extents import Extent
 from fednode.structure.binding import rules_for
 from fednode.trust.federation import Federation

@@ -17,9 +17,8 @@ from fednode.graph.proposal import ParentLike, Proposal, parents_of, text_of
 from fednode.graph.user_input import is_meant_as_ref
 from fednode.sdk.client.client import Client, in_run
 from fednode.sdk.run import keys
+from fednode.sdk.run.comparison import Differs, GivenFields, RecordedRun, record_divergence
 from fednode.sdk.run.cursor import Cursor, Position
-from fednode.sdk.run.history import Differs, RecordedRun, record_divergence
-from fednode.sdk.run.likeness import GivenFields
 from fednode.sdk.run.repeats import Repeats
 from fednode.sdk.run.resume import Action, Attempt, StepCall, admit, remember_refusals
 from fednode.v1 import api_pb2 as api

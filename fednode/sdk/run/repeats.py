@@ -17,8 +17,7 @@ from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.sdk.client.client import Client, in_run
 from fednode.sdk.run import keys
-from fednode.sdk.run.history import RecordedRun
-from fednode.sdk.run.likeness import drop_receiver_state, with_fields
+from fednode.sdk.run.comparison import RecordedRun, drop_receiver_state, with_fields
 from fednode.v1 import api_pb2 as api
 
 # Up to so many refusals are named to the peer without first asking which have an approval.

@@ -17,8 +17,7 @@ from fednode.graph import kinds
 from fednode.graph.node import Node, Refused
 from fednode.sdk.client.client import Client, Committed, in_run
 from fednode.sdk.run import keys
-from fednode.sdk.run.history import Differs
-from fednode.sdk.run.likeness import GivenFields, Likeness, with_fields
+from fednode.sdk.run.comparison import Differs, GivenFields, Likeness, with_fields
 from fednode.sdk.run.repeats import Repeats, Reservation
 from fednode.v1 import api_pb2 as api
 

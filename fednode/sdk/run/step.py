@@ -25,8 +25,8 @@ from fednode.sdk.concurrency import (
     is_exposed,
     wait_for,
 )
+from fednode.sdk.run.comparison import begins_with_counted_step
 from fednode.sdk.run.cursor import Cursor, Ends, Position, on_our_behalf
-from fednode.sdk.run.history import begins_with_counted_step
 from fednode.sdk.run.outcomes import describe, outcome_for, send_outcome
 from fednode.sdk.run.recorder import Recorder
 from fednode.sdk.run.resume import Action

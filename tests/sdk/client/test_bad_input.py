@@ -8,8 +8,8 @@ from fednode import Parent, Proposal
 from fednode.graph.fields.values import MAX_BODY_BYTES, MAX_FIELDS, MAX_NESTING
 from fednode.graph.names import MAX_LINEAGE_CHARS, MAX_LINEAGE_SEGMENTS, MAX_NAME_CHARS
 from fednode.graph.proposal import MAX_KEY_CHARS
-from fednode.graph.proposal_records import MAX_RECORD_CHARS
 from fednode.graph.validate import MAX_SET_ITEMS
+from fednode.partition.commit.proposal_records import MAX_RECORD_CHARS
 from fednode.peer.directory import init_directory
 from tests.support.peers import BANK, VENDOR
 from tests.support.sites import rejected

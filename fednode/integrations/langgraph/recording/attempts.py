@@ -17,7 +17,7 @@ from fednode.graph.node import Node, Refused
 from fednode.graph.proposal import parents_of
 from fednode.sdk.client.client import Client
 from fednode.sdk.run import keys
-from fednode.sdk.run.likeness import GivenFields, Likeness, with_fields
+from fednode.sdk.run.comparison import GivenFields, Likeness, with_fields
 from fednode.v1 import api_pb2 as api
 
 MODEL_FIELD = "model"
