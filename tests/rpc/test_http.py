@@ -60,7 +60,7 @@ READERS = {
 
 @pytest.mark.parametrize("read", READERS.values(), ids=READERS)
 def test_a_gzip_bomb_is_refused_before_it_is_unpacked(read):
-    with answering([PACKED + gzip.compress(b"small")]) as url:
+    with answering([PACKED + gzip.compress(b"small", mtime=0)]) as url:
         assert read(url) == b"small"
     bomb = gzip.compress(bytes(64 * MAX_ANSWER_BYTES))
     tracemalloc.start()
@@ -73,7 +73,7 @@ def test_a_gzip_bomb_is_refused_before_it_is_unpacked(read):
     assert peak < 8 * MAX_ANSWER_BYTES
 
 
-@pytest.mark.parametrize("packed", [gzip.compress(b"small")[:-4], b"no gzip"])
+@pytest.mark.parametrize("packed", [gzip.compress(b"small", mtime=0)[:-4], b"no gzip"])
 def test_a_broken_gzip_stream_is_no_answer(packed):
     with answering([PACKED + packed]) as url, pytest.raises(NoAnswer):
         request(url, None, 30)
