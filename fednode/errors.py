@@ -170,7 +170,7 @@ class NotApproved(FednodeError):
 
 class ApprovalOutdated(NotApproved):
     code = "approval-outdated"
-    remedy = "Send the step again with a new key, so that it is judged with the new label."
+    remedy = "Resend the step with a new idempotency key, so that it is judged with the new label."
 
 
 class NotAnchored(FednodeError):
@@ -344,7 +344,7 @@ class StepFailed(FednodeError):
     code = "step-failed"
     remedy = (
         "This is the failure that was recorded earlier. Handle it as you did then, or retry with "
-        "a new key."
+        "a new idempotency key."
     )
     error = ""
     error_type = ""

@@ -6,14 +6,17 @@ import re
 import shlex
 import subprocess
 import sys
+import textwrap
 import tomllib
 from contextlib import ExitStack
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 
 import fednode
 from fednode import errors
+from fednode.structure.contract import parse_contract
 from tests.support.command_tree import PROGRAM, unknown_in, walk
 
 ROOT = Path(__file__).parent.parent
@@ -67,7 +70,11 @@ def test_the_guide_and_the_pages_that_carry_on_from_it(tmp_path):
         page("how-to/operate/publishing", "Export for other tools"),
         page("how-to/operate/erasure"),
     ]
-    follow("\n".join(pages).replace(" REF ", ' "$(cat wire.ref)" '), tmp_path)
+    period = page("how-to/audit/own-rules", "The runs of a period")
+    period = period.replace("2026-12-31", f"{datetime.now(UTC):%F}")
+    pages.append(commands(*re.findall(r"^\$ (.*)", period, re.MULTILINE)))
+    printed = follow("\n".join(pages).replace(" REF ", ' "$(cat wire.ref)" '), tmp_path)
+    assert "active run: bank.example/payments/run-42" in printed
     for bundle in ("decision.fedproof", "run.fedproof", "both.fedproof"):
         report = fednode.verify(tmp_path / bundle, trust=tmp_path / "bank/federation.txt")
         assert report.verdict == "verified"
@@ -113,6 +120,30 @@ def test_the_pages_on_other_formats(tmp_path, shared):
     )
     assert (tmp_path / "again.json").read_text() == (tmp_path / "run.json").read_text()
     assert follow(page("how-to/policy/plans"), tmp_path).startswith("READY_TO_ORCHESTRATE")
+
+
+def test_the_plan_of_one_page_runs_on_the_next(tmp_path, capfd):
+    pages = page("how-to/policy/plans") + page("how-to/policy/run-a-plan")
+    follow(commands("fednode init bank --prefix bank.example") + pages, tmp_path)
+    assert capfd.readouterr().out.count("New: dark mode") == 1
+    lineage = "bank.example/notes/run-1"
+    with fednode.open(tmp_path / "bank") as bank:
+        plan = json.loads((tmp_path / "plan.json").read_text())
+        assert fednode.PlanRunner(bank, lineage, plan).status().verified
+        for wrong in (tmp_path / "plan.json", "plan.json", parse_contract(plan)):
+            with pytest.raises(errors.InvalidInput, match="the plan's JSON as a dict"):
+                fednode.PlanRunner(bank, lineage, wrong)
+
+
+def test_the_fragments_on_labels_and_governed_fields_run(tmp_path):
+    text = page("how-to/policy/labels-zones-approvals")
+    frame, *fragments = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    body = textwrap.indent("".join(fragments), "    ")
+    code = "import fednode\nsend = dict\n" + frame.replace("    ...\n", body)
+    run_line("fednode init bank --prefix bank.example", tmp_path, None)
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    with fednode.open(tmp_path / "bank") as bank:
+        assert bank.state("limit").value == 5000
 
 
 def lines_shown(text):

@@ -11,9 +11,16 @@ if TYPE_CHECKING:
     from fednode.sdk.client.disclosure_summary import Disclosed, PolicyShown
 
 
+def contents(disclosed: Disclosed) -> str:
+    if disclosed.nodes:
+        return count(disclosed.nodes, "node")
+    return f"a list of {count(len(disclosed.runs), 'run')}"
+
+
 def summary(disclosed: Disclosed) -> Iterator[str]:
-    yield f"  opened: {', '.join(disclosed.opened) or 'no field'}"
-    yield f"  withheld: {', '.join(disclosed.withheld) or 'no field'}"
+    if disclosed.nodes:
+        yield f"  opened: {', '.join(disclosed.opened) or 'no field'}"
+        yield f"  withheld: {', '.join(disclosed.withheld) or 'no field'}"
     yield from copies(disclosed.copies)
     if disclosed.policy_headers:
         yield f"  policies: who set each and when ({count(disclosed.policy_headers, 'header')})"
@@ -23,7 +30,7 @@ def summary(disclosed: Disclosed) -> Iterator[str]:
     if disclosed.predicates:
         yield f"  the text of the own predicate of {count(disclosed.predicates, 'step')}"
     yield from other_runs(disclosed.other_runs)
-    if disclosed.runs:
+    if disclosed.nodes and disclosed.runs:
         yield f"  it lists {count(len(disclosed.runs), 'run')}"
 
 
@@ -64,5 +71,8 @@ def unsought(names: Sequence[str]) -> Iterator[str]:
 def _policy(policy: PolicyShown) -> str:
     if policy.whole:
         return f"  policy {policy.ref}: its whole text, with every rule and comment"
-    tables, texts = count(policy.tables, "table"), ", ".join(policy.opened) or "none"
-    return f"  policy {policy.ref}: which steps each of its {tables} is for; in full: {texts}"
+    texts = ", ".join(policy.opened) or "none"
+    return (
+        f"  policy {policy.ref}: when each rule, gate or the like applies "
+        f"({policy.tables:,} in all), and the full text of: {texts}"
+    )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import typer
-from typer.core import TyperCommand, TyperGroup
+from typer.core import TyperArgument, TyperCommand, TyperGroup
 from typer.models import CommandFunctionType
 
 if TYPE_CHECKING:
@@ -21,7 +21,31 @@ def _write_examples(formatter: HelpFormatter, examples: Iterable[str | None]) ->
         formatter.write(f"{example}\n")
 
 
+def _usage(argument: TyperArgument) -> str:
+    name = argument.display_name_raw + ("" if argument.nargs == 1 else "...")
+    return name if argument.required else f"[{name}]"
+
+
 class _Command(TyperCommand):
+    """Shows arguments as a man page does, where Typer would add braces and Python's types."""
+
+    def _arguments(self) -> list[TyperArgument]:
+        return [one for one in self.params if isinstance(one, TyperArgument)]
+
+    def collect_usage_pieces(self, ctx: Context) -> list[str]:
+        return ["[OPTIONS]", *map(_usage, self._arguments())]
+
+    def format_options(self, ctx: Context, formatter: HelpFormatter) -> None:
+        options = (one for one in self.get_params(ctx) if not isinstance(one, TyperArgument))
+        sections = {
+            "Arguments": [(_usage(one), one.help or "") for one in self._arguments()],
+            "Options": [row for one in options if (row := one.get_help_record(ctx))],
+        }
+        for heading, rows in sections.items():
+            if rows:
+                with formatter.section(heading):
+                    formatter.write_dl(rows)
+
     def format_epilog(self, ctx: Context, formatter: HelpFormatter) -> None:
         _write_examples(formatter, [self.epilog])
 

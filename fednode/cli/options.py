@@ -59,7 +59,7 @@ By = Annotated[
 Targets = Annotated[
     list[str],
     typer.Argument(
-        metavar="TARGET...",
+        metavar="TARGET",
         help="A ref, for that node and all that led to it, or a lineage, for every run under it.",
     ),
 ]

@@ -134,7 +134,9 @@ class Gossip:
             try:
                 self._learn(rumour, source.prefix)
             except FednodeError as error:
-                self._contacts.troubles.note("checking a rumour", source.prefix, error)
+                self._contacts.troubles.note(
+                    "comparing anchors and manifests", source.prefix, error
+                )
 
     def _bounded(self, rumours: Iterable[rpc.Rumour]) -> list[rpc.Rumour]:
         """A random few, so that those which the other side keeps dropping cannot block the rest."""

@@ -270,15 +270,43 @@ class Refused(FednodeError):
         super().__init__(
             f"{refusal.name!r} was refused by {', '.join(self.rules)}: {self.reason}"
             + (f" ({detail})" if detail else ""),
-            remedy=f"Have an approver run `fednode approve {refusal.ref}`, then repeat the step."
-            if record.approvable
-            else "Have an operator run `fednode policy set`, then send the step with a new key."
-            if "builtin:policy" in self.rules
-            else "Change the step so that it meets the rule, and send it with a new key.",
+            remedy=_remedy_for(refusal),
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.refusal, self.detail)
+
+
+_REMEDIES = {
+    "builtin:policy": "Have an operator run `fednode policy set`, then repeat the step.",
+    "builtin:gate": "Have an operator add a [[gate]] between those zones to the policy, "
+    "then repeat the step.",
+    "builtin:clear": "Have an operator add a [[clear]] for that label to the policy, "
+    "then repeat the step.",
+    "builtin:prior-value": "Read the field with `peer.state(NAME)`, and repeat the step with "
+    "that as `prior`.",
+    "builtin:closed": "Repeat the step in a new run.",
+    "builtin:expiry": "Ask for a new delegation, and repeat the step under it.",
+}
+
+
+def _remedy_for(refusal: Node) -> str:
+    record = refusal.header.core.refusal
+    if record.approvable:
+        return f"Have an approver run `fednode approve {refusal.ref}`, then repeat the step."
+    first = record.failures[0] if record.failures else pb.Failure()
+    if first.rule == "builtin:approval":
+        # Only the stored reason tells this rule's two checks apart.
+        if first.reason.startswith("An approver"):
+            return "Approve it as someone other than the step's actor: use --actor or `actor=`."
+        return (
+            "No approval can admit that step, so the step or the policy must change. "
+            f"`fednode why {refusal.parents[0]}` names the rule that refused it."
+        )
+    if record.candidate.kind == kinds.APPROVAL and first.rule not in _REMEDIES:
+        return "Ask an approver whom that rule allows, or have an operator change the policy."
+    advice = _REMEDIES.get(first.rule, "Change the step so that it meets the rule, and repeat it.")
+    return f"{advice} If you set an idempotency key, use a new one."
 
 
 def record_view(core: pb.Core) -> dict[str, Any]:

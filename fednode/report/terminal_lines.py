@@ -53,7 +53,7 @@ def _first_line(report: Report) -> str:
 def _finding_lines(title: str, findings: list[Finding]) -> Iterator[str]:
     for code, group in by_code(findings).items():
         for number, (words, refs) in enumerate(group[:_MOST_OF_A_CODE]):
-            yield f"    likewise: {words}" if number else f"  {title} [{code}]: {words}"
+            yield f"    also [{code}]: {words}" if number else f"  {title} [{code}]: {words}"
             yield from (f"    {ref}" for ref in refs[:_MOST_NODES_NAMED])
             if (rest := len(refs) - _MOST_NODES_NAMED) > 0:
                 yield f"    and {count(rest, 'more node')}, which --json lists"

@@ -135,7 +135,9 @@ def _coverage(report: Report) -> Iterator[Remark]:
             yield Remark("listed run", words, (lineage,))
     for lineage in sorted(set(report.absent) - set(report.not_started)):
         exactly = "" if lineage.islower() else ", spelt with exactly these capitals"
-        yield Remark("absent", "nothing is at or under {}" + exactly, (lineage,))
+        when = in_utc(report.as_of) if report.as_of else "the bundle's census"
+        words = f"as of {when}, nothing had been recorded at or under {{}}{exactly}"
+        yield Remark("absent", words, (lineage,))
     for lineage in report.not_started:
         words = "the delegated run {} has no node as of its census"
         yield Remark("not started", words, (lineage,))

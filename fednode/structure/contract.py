@@ -120,6 +120,11 @@ class Contract:
 
 def parse_contract(document: object) -> Contract:
     """Normalises decoded JSON, or raises InvalidInput that names the place."""
+    if not isinstance(document, dict):
+        raise InvalidInput(
+            f"$: must be an object: the plan's JSON as a dict, not a {type(document).__name__}",
+            remedy="A plan is one JSON object. In Python, read its file with json.loads.",
+        )
     top = _Object(document, "$", Contract)
     contract = Contract(
         schema=_one_of(top.get("schema"), "$.schema", (SCHEMA,)),

@@ -30,7 +30,11 @@ def open_fields(bank):
 def test_it_exits_3_until_the_copies_are_gone(bank, copy):
     command = ("erase", RUN, "--field", "account", "-C", bank)
     assert "Would erase account" in cli(*command, "--preview", expect=3).out
-    cli(*command, "--preview", "--with-copies")
+    listed = cli(*command, "--preview", "--with-copies").out
+    assert f" in {RUN}\n" in listed and f" in {OTHER} (a copy, outside what you named)" in listed
+    short = copy.ref.rpartition(":")[2][:8]
+    listed = cli("erase", short, "--field", "text", "--preview", "-C", bank).out
+    assert f"{copy.ref} in {OTHER}\n" in listed
     assert open_fields(bank) == ["account", "n", "text"]
     for _ in range(2):
         assert f"{copy.ref} in {OTHER}: the field text" in cli(*command, expect=3).out

@@ -30,11 +30,34 @@ def test_approve_then_replay_and_try_a_draft(bank, tmp_path):
     assert (approval["actor"], approval["fields"]) == ("operator", {"note": "Checked"})
     with fednode.open(bank) as peer:
         assert wire(peer) == "TX"
+        (retry,) = peer.query(kind="tool")
+    because = f"Because   operator of {refused.partition} approved it, after the rule "
+    assert because in cli("why", retry.ref, "-C", bank).out
     assert "Of 3 decisions, 0 differ" in cli("replay", "-C", bank).out
     draft = tmp_path / "draft.toml"
     draft.write_text(POLICY.replace("1000", "9000"))
     rows = cli("policy", "test", draft, "--json", "-C", bank).rows
     assert (rows[0]["ref"], rows[0]["was"], rows[0]["now"]) == (refused.ref, "refused", "admitted")
+
+
+def test_a_remedy_fits_the_rule_that_refused(bank):
+    def refused(attempt, *arguments, **options):
+        with pytest.raises(fednode.Refused) as raised:
+            attempt(*arguments, **options)
+        return raised.value
+
+    with fednode.open(bank) as peer:
+        peer.set_policy(POLICY)
+        run = peer.run(f"{RUN}/remedies", actor="agent")
+        no_gate = refused(run.transition, "nowhere")
+        assert "add a [[gate]]" in no_gate.remedy and "idempotency key" in no_gate.remedy
+        assert "add a [[clear]]" in refused(run.commit, "tool", "wash", clears=["odd"]).remedy
+        run.mutate("limit", 1)
+        assert "`prior`" in refused(run.mutate, "limit", 2).remedy
+        waiting = refusal(wire, peer)
+        assert "--actor" in refused(peer.approve, waiting, actor=waiting.actor).remedy
+    said = cli("approve", no_gate.refusal.ref, "-C", bank, expect=1).err
+    assert "No approval can admit" in said and f"fednode why {no_gate.refusal.ref}" in said
 
 
 def test_replay_reports_a_faulty_evaluator(bank):

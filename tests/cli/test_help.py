@@ -24,6 +24,7 @@ def test_help_has_a_summary_and_an_example_that_parses(path):
     command = COMMANDS[path]
     shown = CliRunner().invoke(app, [*path, "--help"], catch_exceptions=False).stdout
     assert command.help
+    assert not re.search(r"\{[A-Z]|\[\[[A-Z]|\.{4}|<(str|int|float|[pP]ath|list)", shown)
     assert [option.name for option in command.params if not option.help] == []
     for name, inner in getattr(command, "commands", {}).items():
         summary = re.split(r"(?<=\.)\s", inner.help)[0]
@@ -45,6 +46,15 @@ def test_the_help_lists_every_command_under_a_heading_and_defines_the_terms():
     assert "Commands:" not in shown
     for term in ("partition", "lineage", "anchor", "bundle"):
         assert re.search(rf"^    {term}  ", shown, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments"), [("disclose", "TARGET..."), ("approve", "[REF]"), ("why", "REF")]
+)
+def test_usage_shows_which_arguments_repeat_or_are_optional(command, arguments):
+    shown = CliRunner().invoke(app, [command, "--help"]).stdout
+    assert f"{command} [OPTIONS] {arguments}\n" in shown
+    assert f"Arguments:\n  {arguments}  " in shown
 
 
 def test_starting_loads_no_heavy_library():

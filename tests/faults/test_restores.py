@@ -419,7 +419,7 @@ def test_a_plain_copy_serves_nothing_from_its_start_until_it_is_confirmed(peers,
     eventually(lambda: peers.status(BANK)["frozen"])
     with pytest.raises(errors.Frozen):
         read_with(made.token)
-    assert "fednode recover" in cli("confirm", "-C", place).out
+    assert "fednode recover" in cli("confirm", "-C", place).out.splitlines()[0]
     assert "error[frozen]" in cli("confirm", "--yes", "-C", place, expect=2).err
     cli("recover", "--out", tmp_path / "next.txt", "-C", place)
     peers.sign_and_join(tmp_path / "next.txt")

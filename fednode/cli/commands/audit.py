@@ -348,9 +348,7 @@ def narrow(
 @app.command(epilog="Example: fednode merge bank.fedproof vendor.fedproof --out both.fedproof")
 @confined
 def merge(
-    files: Annotated[
-        list[Path], typer.Argument(metavar="FILE...", help="The bundles (.fedproof).")
-    ],
+    files: Annotated[list[Path], typer.Argument(metavar="FILE", help="The bundles (.fedproof).")],
     out: Out,
     _limit: Limit = None,
     _directory: IgnoredDirectory = HERE,

@@ -57,9 +57,7 @@ def create(
     file: ManifestFile,
     identities: Annotated[
         list[Path] | None,
-        typer.Argument(
-            metavar="IDENTITY...", help="The identity.json of each peer to add or update."
-        ),
+        typer.Argument(metavar="IDENTITY", help="The identity.json of each peer to add or update."),
     ] = None,
     previous: Annotated[
         Path | None,

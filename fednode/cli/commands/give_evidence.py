@@ -89,7 +89,7 @@ def disclose(
     if preview:
         _show_preview(disclosed, nodes, as_json)
     else:
-        wrote = f"Wrote {out}, with {count(disclosed.nodes, 'node')}."
+        wrote = f"Wrote {out}, with {disclosure_summary.contents(disclosed)}."
         answer(
             as_json,
             {"file": str(out), **asdict(disclosed)},
@@ -117,7 +117,7 @@ def _show_preview(disclosed: Disclosed, nodes: list[Node], as_json: bool) -> Non
             say(f"    {name} (its name only)")
     for line in [
         *(f"lists {run}" for run in disclosed.runs),
-        f"{count(len(nodes), 'node')} would leave.",
+        f"{disclosure_summary.contents(disclosed).capitalize()} would leave.",
         *disclosure_summary.summary(disclosed),
     ]:
         say(line)
@@ -164,14 +164,18 @@ def erase(
     The nodes stay, and their proofs still verify. Backups, and bundles that you have given out, are
     not changed. Exits 3 if a known copy of a value remains.
     """
+    from fednode.graph.names import is_under
+    from fednode.sdk.client.disclosure import is_short_ref
 
     def confirm(listed: Erasure) -> bool:
         working.close()
-        _confirm_erasure(listed, as_json)
+        _confirm_erasure(listed, target, as_json)
         working.enter_context(progress("Erasing"))
         return True
 
     with reach(directory, token) as peer, ExitStack() as working:
+        if is_short_ref(target) and not is_under(peer.partition, target):
+            target = peer.expand(target)
         working.enter_context(progress("Searching" if preview else "Erasing"))
         result = peer.erase(
             target,
@@ -181,22 +185,22 @@ def erase(
             preview=preview,
             confirm=None if yes else confirm,
         )
-    answer(as_json, _erasure_json(result, preview), *_erasure_lines(result, preview))
+    answer(as_json, _erasure_json(result, preview), *_erasure_lines(result, target, preview))
     if not result.complete:
         sys.exit(EXIT_INSUFFICIENT)
 
 
-def _confirm_erasure(listed: Erasure, as_json: bool) -> None:
+def _confirm_erasure(listed: Erasure, target: str, as_json: bool) -> None:
     """Returns only on a yes."""
     runs = len({one.run for one in listed.erased})
     what = f"{count(len(listed.erased), 'field')} in {count(runs, 'run')}"
     if sys.stdin is None or not sys.stdin.isatty():
-        answer(as_json, _erasure_json(listed, True), *_erasure_lines(listed, True))
+        answer(as_json, _erasure_json(listed, True), *_erasure_lines(listed, target, True))
         raise InvalidInput(
             f"erasing {what} needs a confirmation, so nothing was erased",
             remedy="Check the list, then run the same command with --yes.",
         )
-    for line in _erasure_lines(listed, True):
+    for line in _erasure_lines(listed, target, True):
         warn(line)
     print(f"Erase {what}, for good? [y/N] ", end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
@@ -229,9 +233,13 @@ def _erasure_json(result: Erasure, preview: bool) -> dict[str, Any]:
     }
 
 
-def _erasure_lines(result: Erasure, preview: bool) -> Iterator[str]:
+def _erasure_lines(result: Erasure, target: str, preview: bool) -> Iterator[str]:
+    from fednode.graph.names import is_under
+
     for row in _erased_rows(result):
         holder = _holder(row["ref"], row["span"], row["run"])
+        if row["ref"] != target and not is_under(row["run"], target):
+            holder += " (a copy, outside what you named)"
         yield f"{'Would erase' if preview else 'Erased'} {', '.join(row['fields'])} of {holder}"
     if not result.erased:
         yield "Nothing was left to erase."

@@ -171,7 +171,7 @@ def import_(
 def approve(
     ref: Annotated[
         str | None,
-        typer.Argument(metavar="[REF]", help="The refusal to approve. Leave it out to list them."),
+        typer.Argument(metavar="REF", help="The refusal to approve. Leave it out to list them."),
     ] = None,
     note: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Your reason, for the record.")

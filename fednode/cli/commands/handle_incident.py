@@ -134,6 +134,8 @@ def _listing(found: dict[str, Any]) -> Iterator[str]:
     if not found["because"]:
         yield "There is nothing to confirm."
         return
+    if found["frozen"]:
+        yield "The peer is frozen, so run `fednode recover` before anything below."
     yield f"This peer serves no token, grant or other peer: {found['because']}."
     for kind, heading in _REVIVED.items():
         rows = [row for row in found["revived"] if row["kind"] == kind]
@@ -147,8 +149,6 @@ def _listing(found: dict[str, Any]) -> Iterator[str]:
     yield ""
     yield "Values that were erased since are back, and this store cannot know which."
     yield "Erase them again, and then run `fednode confirm --yes`."
-    if found["frozen"]:
-        yield "The peer is frozen, so run `fednode recover` before any of this."
 
 
 def _policy_advice(result: dict[str, Any]) -> Iterator[str]:

@@ -147,7 +147,7 @@ def query(
 @app.command(epilog="Example: fednode runs bank.example/payments --since 7d -C bank")
 def runs(
     lineage: Annotated[
-        str | None, typer.Argument(metavar="[LINEAGE]", help="Only the runs under this lineage.")
+        str | None, typer.Argument(metavar="LINEAGE", help="Only the runs under this lineage.")
     ] = None,
     since: Since = None,
     until: Until = None,

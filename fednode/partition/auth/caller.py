@@ -55,7 +55,13 @@ class Caller:
 
     def check_kind(self, kind: str) -> None:
         if kind not in _KINDS_BY_SCOPE[self.scope]:
-            raise Forbidden(f"a token of scope {self.scope} cannot commit the kind {kind}")
+            if kind == kinds.APPROVAL:
+                raise Forbidden(
+                    f"an {self.scope}'s token cannot approve a step: use an approver's token, "
+                    "or run `fednode approve` in the peer's directory",
+                    remedy="`fednode token create --scope approver` makes such a token.",
+                )
+            raise Forbidden(f"a token of scope {self.scope} cannot record a node of kind {kind}")
 
     def acting_as(self, actor: str) -> str:
         if self.actor and actor and actor != self.actor:

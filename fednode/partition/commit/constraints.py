@@ -26,7 +26,12 @@ from fednode.structure.binding import PLAN
 from fednode.structure.contract import parse_contract
 from fednode.v1 import node_pb2 as pb
 
-_ONE_PER_SUBJECT = (kinds.OUTCOME, kinds.DISPATCH, kinds.APPROVAL)
+# Each kind of which a step or a refusal has at most one, and how to say that it has.
+_ONE_PER_SUBJECT = {
+    kinds.OUTCOME: "already has an outcome",
+    kinds.DISPATCH: "was already claimed by a worker",
+    kinds.APPROVAL: "was already approved",
+}
 
 
 def check_constraints(
@@ -53,7 +58,9 @@ def check_constraints(
 def _check_is_first(transaction: Transaction, core: pb.Core, subject: NodeEntry) -> None:
     for kind in dict.fromkeys((core.kind, kinds.OUTCOME)):
         for earlier in transaction.nodes.about(subject.position, kind):
-            raise AlreadyRecorded(f"{subject.header.ref} has its {kind}: {earlier.header.ref}")
+            raise AlreadyRecorded(
+                f"{subject.header.ref} {_ONE_PER_SUBJECT[kind]}: see {earlier.header.ref}"
+            )
 
 
 def _check_claim(transaction: Transaction, core: pb.Core, step: Header) -> None:

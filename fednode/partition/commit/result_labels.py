@@ -31,7 +31,9 @@ def label_result(store: Store, request: api.LabelResultRequest, caller: Caller) 
             raise InvalidInput(f"{request.step} is no step of this partition")
         check_runner(transaction, step, caller.actor, caller)
         for outcome in transaction.nodes.about(step.position, kinds.OUTCOME):
-            raise AlreadyRecorded(f"{request.step} has its outcome: {outcome.header.ref}")
+            raise AlreadyRecorded(
+                f"{request.step} already has an outcome: see {outcome.header.ref}"
+            )
         labels = held_labels([*_kept(transaction, step), *request.labels])
         transaction.meta.set(_name(step), json.dumps(labels))
 

@@ -109,12 +109,21 @@ def _inside(facts: JsonObject) -> Iterator[str]:
 
 def _because(facts: JsonObject) -> Iterator[str]:
     for failure in facts["failures"]:
-        rule = failure["rule"].removeprefix("builtin:")
-        sort = "rule" if rule == failure["rule"] else "built-in check"
-        yield f"the {sort} {quoted(rule)} failed:"
+        yield f"{_rule(failure['rule'])} failed:"
         yield f"  {failure['reason']}"
-    if facts["decision"] == ADMITTED:
-        yield "no built-in check or rule refused it"
+    if facts["decision"] != ADMITTED:
+        return
+    for approval in facts["approvals"]:
+        if any(retry["ref"] == facts["ref"] for retry in approval["retries"]):
+            rules = " and ".join(map(_rule, dict.fromkeys(approval["rules"])))
+            yield f"{_who(approval)} approved it, after {rules} refused it"
+            return
+    yield "no built-in check or rule refused it"
+
+
+def _rule(name: str) -> str:
+    short = name.removeprefix("builtin:")
+    return f"the {'rule' if short == name else 'built-in check'} {quoted(short)}"
 
 
 def _policy(facts: JsonObject) -> Iterator[str]:

@@ -194,3 +194,17 @@ def test_only_the_named_keys_are_recorded(bank, lineage, governed):
 def test_the_docs_run_as_written(tmp_path):
     page = (ROOT / "docs/how-to/agents/langgraph.md").read_text().partition("\n## ")[0]
     assert follow(first_peer() + page, tmp_path).startswith("verified")
+
+
+def test_the_docs_agent_is_refused_or_waits_for_the_command(tmp_path):
+    page = (ROOT / "docs/how-to/agents/langgraph.md").read_text().partition("\n## Track")[2]
+    page = page.partition("\n## ")[0]
+    (refused := tmp_path / "refused").mkdir()
+    assert f"```text\n{follow(first_peer() + page, refused)}```" in page
+
+    # The other terminal: it runs the command that the prompt shows, and then presses Enter.
+    person = "mkfifo enter; python mailer.py < enter | (exec 3> enter; read -r prompt; "
+    person += 'sh -c "$(echo "$prompt" | cut -d\\` -f2)" >&2; echo >&3; cat)'
+    page = page.replace("in labels)'", "in labels) || approved'")
+    page = page.replace("python mailer.py", person)
+    assert follow(first_peer() + page, tmp_path).endswith("sent\n")

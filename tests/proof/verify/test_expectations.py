@@ -31,7 +31,8 @@ def test_an_absence_is_an_answer(world, bank, options):
     bank.anchor()
     report = check(world, bank.section([], lineages=[NOTHING]), **options)
     assert (report.verdict, report.absent) == ("verified", [NOTHING])
-    assert f"nothing is at or under {NOTHING}" in printed(report)
+    when = f"as of {report.as_of:%Y-%m-%d %H:%M:%S} UTC"
+    assert f"{when}, nothing had been recorded at or under {NOTHING}" in printed(report)
     unwitnessed = check(world, bank.section([], lineages=[NOTHING], cosigners=[]), **options)
     assert (unwitnessed.verdict, unwitnessed.absent) == ("insufficient", [])
 

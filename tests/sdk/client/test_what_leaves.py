@@ -142,7 +142,7 @@ def test_the_summary_names_a_plan_and_a_predicate(site, bank, lineage, audit):
     run = bank.run(lineage, actor="agent", topology=topology)
     run.commit("tool", "draft", {"pages": 1}, predicate="fields.pages < 73519")
     said = cli("disclose", lineage, "--out", audit.out, "-C", site.peers[BANK]).out
-    assert "own predicate of 1 step" in said and "which steps each of its 5 tables" in said
+    assert "own predicate of 1 step" in said and "applies (5 in all)" in said
     assert f"plan or topology of: {lineage}" in said
     left = bank.disclose(lineage, out=audit.out, withhold=["fednode:predicate"])
     assert (left.predicates, held(audit, b"73519")) == (0, [])
