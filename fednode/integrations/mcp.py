@@ -40,7 +40,7 @@ from fednode.sdk.peer import Peer
 from fednode.sdk.run import keys
 from fednode.sdk.run.job import Job
 from fednode.sdk.run.recorder import Options
-from fednode.sdk.run.resume import UNFINISHED, in_doubt
+from fednode.sdk.run.resume import in_doubt, outcome_that_stands
 from fednode.sdk.run.run import Run
 from fednode.sdk.run.step import Step
 
@@ -272,9 +272,7 @@ def _settled_fields(call: Call) -> dict[str, Any] | None:
     ours = [step for step in steps if step.name == call.name and not keys.is_inside(step.key)]
     if not ours:
         return None
-    if (outcome := ours[-1].outcome) is None:
-        raise in_doubt(ours[-1])
-    if outcome["status"] in UNFINISHED:
+    if outcome_that_stands(ours[-1]) is None:
         return None
     types = ours[-1].types
     return ours[-1].fields | ({TYPES_FIELD: Types(types)} if types else {})

@@ -90,6 +90,13 @@ def in_doubt(step: Node) -> InDoubt:
     )
 
 
+def outcome_that_stands(step: Node) -> str | None:
+    """For a framework that makes its own attempts. None if the admitted step may run again."""
+    if step.outcome is None:
+        raise in_doubt(step)
+    return None if step.outcome["status"] in UNFINISHED else str(step.outcome["ref"])
+
+
 def decide(call: StepCall, attempt: Committed, key: str) -> Decision:
     """What the program does about the attempt that has `key`. It only reads."""
     if not attempt.replayed:

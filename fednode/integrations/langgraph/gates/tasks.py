@@ -39,7 +39,7 @@ from fednode.integrations.langgraph.recording.values import result_fields
 from fednode.sdk.concurrency import admitting, in_thread
 from fednode.sdk.run.results.restoring import RESULT_FIELD, result_of
 from fednode.sdk.run.results.storing import formed
-from fednode.sdk.run.resume import in_doubt
+from fednode.sdk.run.resume import outcome_that_stands
 
 # The futures of the tasks that the running node or task has called.
 _CALLED: ContextVar[list[Any] | None] = ContextVar("fednode_langgraph_called", default=None)
@@ -176,13 +176,12 @@ class _Call:
 
     def _result_on_record(self, step: Node) -> Node | None:
         """LangGraph saves a result only after the task, so a crash can lose it."""
-        if step.outcome is None:
-            if step == self._running:
-                return None
-            raise in_doubt(step)
-        if status_of(step) != "ok":
+        if step.outcome is None and step == self._running:
             return None
-        outcome = self._scope.settings.client.get(step.outcome["ref"])
+        # A task that failed is LangGraph's to retry.
+        if (ref := outcome_that_stands(step)) is None or status_of(step) != "ok":
+            return None
+        outcome = self._scope.settings.client.get(ref)
         if not (RESULT_FIELD in outcome.fields or outcome.erased or outcome.record["resolved"]):
             raise NotResumable(f"{step.ref} ended with a command to a graph, and has no result")
         return outcome

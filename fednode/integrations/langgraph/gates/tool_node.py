@@ -49,7 +49,7 @@ from fednode.integrations.langgraph.recording.values import commanded_fields, re
 from fednode.sdk.concurrency import admitting, in_thread
 from fednode.sdk.run import keys
 from fednode.sdk.run.results.restoring import RESULT_FIELD
-from fednode.sdk.run.resume import UNFINISHED, in_doubt
+from fednode.sdk.run.resume import outcome_that_stands
 
 _CONTENT = "content"
 _ARTIFACT = "artifact"
@@ -346,14 +346,12 @@ class _Call:
 
     def _answer_from(self, step: Node) -> bool:
         """False if the call may run again."""
-        if step.outcome is None:
-            raise in_doubt(step)
+        if (ref := outcome_that_stands(step)) is None:
+            return False
         scope = self._node.scope
-        outcome = scope.settings.client.get(step.outcome["ref"])
+        outcome = scope.settings.client.get(ref)
         fields, status = outcome.fields, status_of(step)
-        if status in UNFINISHED or (
-            status == "failed" and not {_CONTENT} & {*fields, *outcome.erased}
-        ):
+        if status == "failed" and _CONTENT not in {*fields, *outcome.erased}:
             return False
         self._node.inner_scope().note(outcome)
         if outcome.erased:
