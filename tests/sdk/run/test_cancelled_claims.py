@@ -9,6 +9,7 @@ import pytest
 
 from fednode.errors import InvalidInput
 from fednode.sdk import concurrency
+from fednode.sdk.client.client import in_run
 from fednode.sdk.run.claims import Claim
 from tests.support.cancelling import cancelled_in_commit, during_commit, statuses
 from tests.support.peers import eventually
@@ -20,9 +21,13 @@ def produce(bank, run):
     return bank.run(run.lineage, actor="agent").enqueue("tool", "pay")
 
 
+def running(bank, run):
+    return len(in_run(bank, run.lineage, pending="running"))
+
+
 def assert_runs_once_later(bank, run):
     assert eventually(lambda: statuses(bank, run.lineage)) == ["interrupted"]
-    assert bank.status()["running"] == 0
+    assert running(bank, run) == 0
     produce(bank, run)
     with bank.claim_next(run.lineage, actor="worker"):
         pass
@@ -89,4 +94,4 @@ def test_cancelled_inside_the_block_it_stays_in_doubt(bank, run):
                 await anyio.sleep_forever()
 
     anyio.run(main)
-    assert (statuses(bank, run.lineage), bank.status()["running"]) == ([], 1)
+    assert (statuses(bank, run.lineage), running(bank, run)) == ([], 1)
