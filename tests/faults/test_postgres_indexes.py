@@ -174,12 +174,15 @@ def test_commits_during_the_check_raise_no_alarm(url, folder):
             """The peer commits and anchors before each of the check's queries."""
 
             def __init__(self, session):
-                self.run, self._all = session.run, session.all
+                self._session = session
+
+            def __getattr__(self, name):
+                return getattr(self._session, name)
 
             def all(self, *query):
                 peer.commit(fednode.Proposal("tool", f"{BANK}/load", "meanwhile"))
                 peer.anchor()
-                return self._all(*query)
+                return self._session.all(*query)
 
         with closing(database.snapshot()) as session:
             assert database.faults(Interleaved(session)) == []
