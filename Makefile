@@ -8,9 +8,11 @@ FUZZ_SECONDS ?= 30
 SOAK_SECONDS ?= 600
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 # These start, kill or simulate many processes, or load whole frameworks. CI runs them too.
-SLOW := tests/cost tests/daemon tests/deploy tests/faults tests/integrations tests/js tests/limits \
-	tests/rpc tests/simulation tests/sdk/run/test_killed.py tests/released/test_beside.py \
-	tests/released/test_upgrading.py tests/test_benchmarks.py tests/test_examples.py
+SLOW := $(addprefix tests/,cli cost daemon deploy faults integrations js limits peer report rpc \
+	simulation federation/anchoring released/test_beside.py released/test_upgrading.py \
+	sdk/run/test_killed.py sdk/values store/blobs store/sql/test_postgres_settings.py \
+	store/test_maintenance.py store/test_scrubbing.py test_agent_docs.py test_benchmarks.py \
+	test_docs.py test_examples.py)
 
 .PHONY: demo test test-slow crashes soak fuzz bench lint proto docs
 

@@ -254,7 +254,7 @@ def test_a_handover_needs_an_empty_prefix_and_is_final(members):
     with fednode.open(members[BANK]) as bank:
         used = bank.commit(Proposal("tool", f"{BANK}/us/run", "tick"))
         bank.commit(Proposal("tool", f"{BANK}/europe", "tick"))
-        with pytest.raises(InvalidInput, match=f"holds {BANK}/us/run"):
+        with pytest.raises(InvalidInput, match=f"contains {BANK}/us/run"):
             bank.hand_over(f"{BANK}/us")
         for prefix in (BANK, f"{VENDOR}/eu"):
             with pytest.raises(NotOwned):
