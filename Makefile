@@ -9,10 +9,10 @@ SOAK_SECONDS ?= 600
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 # These start, kill or simulate many processes, or load whole frameworks. CI runs them too.
 SLOW := $(addprefix tests/,cli cost daemon deploy faults integrations js limits peer report rpc \
-	simulation federation/anchoring released/test_beside.py released/test_upgrading.py \
-	sdk/run/test_killed.py sdk/values store/blobs store/sql/test_postgres_settings.py \
-	store/test_maintenance.py store/test_scrubbing.py test_agent_docs.py test_benchmarks.py \
-	test_docs.py test_examples.py)
+	simulation federation/anchoring federation/witness proof/test_saved_anchors.py \
+	released/test_beside.py released/test_upgrading.py sdk/client sdk/run/test_killed.py \
+	sdk/values store/blobs store/sql store/test_maintenance.py store/test_scrubbing.py \
+	test_agent_docs.py test_benchmarks.py test_docs.py test_examples.py test_interface.py)
 
 .PHONY: demo test test-slow crashes soak fuzz bench lint proto docs
 
