@@ -6,6 +6,7 @@ Each call carries `authorization: Bearer <secret>`. An error's code and remedy
 come back in the trailers `fednode-code` and `fednode-remedy-bin`, and its whole
 message in `fednode-message-bin`. A client should state its request's size in the
 header `fednode-bytes`, so that a peer with no room can refuse it unread.
+fednode/rpc/declarations.py gives each call's scope, and when it may be resent.
 ChunkService carries any of these calls in chunks, as large bodies need.
 """
 
