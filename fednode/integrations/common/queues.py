@@ -152,7 +152,7 @@ def _read(channel: object, has_ended: bool = True) -> None:
         return
     if not has_ended:
         awaited.append(feeders)
-    runs = frozenset(sorted(work.fed_by.union(feeders, *work.awaited))[:2])
+    runs = work._replace(fed_by=work.fed_by | feeders).runs
     _WORK.set(
         _Work(work.run, runs, tuple(awaited[-_MOST_AWAITED:]), work.main_call or _main_call())
     )
