@@ -181,6 +181,8 @@ def _filter(request: api.QueryRequest, caller: Caller, size: int, partition: str
         lineage=lineage,
         one_run=request.one_run,
         kind=request.kind,
+        name=request.name,
+        actor=request.actor,
         zone=request.zone.removeprefix(qualify(partition, "")),
         since=min(request.since, MAX_COUNT) if request.HasField("since") else None,
         until=min(request.until, MAX_COUNT) if request.HasField("until") else None,
@@ -261,7 +263,9 @@ def _positions(
             request.pending, overdue_before, found, skip_lapsed=request.skip_lapsed
         )
     if found is None:
-        return listing.matching()
+        found = listing.matching()
+        if not (wanted.name or wanted.actor):
+            return found
     if wanted == Filter(wanted.size):
         return found
     return listing.where(found, lambda header: wanted.passes(header.core))

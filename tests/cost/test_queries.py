@@ -86,7 +86,8 @@ def test_pages_are_what_filtering_everything_gives(tmp_path, store_url, clock):
                 Proposal(
                     kind,
                     random.choice(some),
-                    "x",
+                    random.choice("xxxy"),
+                    actor=random.choice(["ann", "ann", "bob"]),
                     zone=random.choice(zones),
                     record={"to": BANK} if kind == "delegation" else None,
                 )
@@ -106,6 +107,8 @@ def test_pages_are_what_filtering_everything_gives(tmp_path, store_url, clock):
             after, limit = random.choice([-1, random.randrange(at)]), random.choice([0, 1, 5, 70])
             asked = {"lineage": lineage, "one_run": one_run, "kind": kind, "zone": zone, "at": at}
             asked |= {"since": since, "until": until, "limit": limit}
+            name, actor = random.choice(["", "", "x", "y"]), random.choice(["", "", "ann", "bob"])
+            asked |= {"name": name, "actor": actor}
             expected = [
                 index
                 for index, core in enumerate(cores)
@@ -114,9 +117,14 @@ def test_pages_are_what_filtering_everything_gives(tmp_path, store_url, clock):
                 and (not one_run or core.lineage == lineage)
                 and kind in ("", core.kind)
                 and zone in ("", core.zone)
+                and name in ("", core.name)
+                and actor in ("", core.actor)
                 and (since or 0) <= core.time < (until or 2**63)
             ]
             found = ask(
                 peer, after=nodes[after].ref if after >= 0 else "", headers_only=True, **asked
             )
             assert [node.index for node in found] == expected[: limit or None], (after, asked)
+        assert list(peer.query(name="y", actor="bob")) == [
+            node for node in nodes if (node.name, node.actor) == ("y", "bob")
+        ]

@@ -91,6 +91,8 @@ class Client:
         lineage: str | None = None,
         *,
         kind: str | None = None,
+        name: str | None = None,
+        actor: str | None = None,
         zone: str | None = None,
         since: When | None = None,
         until: When | None = None,
@@ -115,6 +117,8 @@ class Client:
         request = api.QueryRequest(
             lineage=text_of("lineage", lineage),
             kind=text_of("kind", kind),
+            name=text_of("name", name),
+            actor=text_of("actor", actor),
             zone=text_of("zone", zone),
             key=text_of("key", key),
             pending=text_of("pending", pending),

@@ -68,6 +68,8 @@ class Filter:
     until: int | None = None
     # The runs under the lineage are left out.
     one_run: bool = False
+    name: str = ""
+    actor: str = ""
 
     @property
     def by_index(self) -> Filter:
@@ -84,6 +86,8 @@ class Filter:
         return (
             self.holds_run(core.lineage)
             and self.kind in ("", core.kind)
+            and self.name in ("", core.name)
+            and self.actor in ("", core.actor)
             and self.zone in ("", core.zone)
             and (self.since is None or core.time >= self.since)
             and (self.until is None or core.time < self.until)
