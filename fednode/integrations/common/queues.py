@@ -19,6 +19,11 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from fednode.errors import Ungovernable
+from fednode.integrations.common.background import (
+    follow_background,
+    may_have_been_left_a_job,
+    note_step_ended,
+)
 from fednode.integrations.common.threads import entering, follow_threads
 from fednode.integrations.common.ungoverned import OUTSIDE
 from fednode.sdk.run import ambient
@@ -40,6 +45,9 @@ class _Work(NamedTuple):
     awaited: tuple[set[str], ...] = ()
     # The main thread goes on to other things, such as the next test, once this call has returned.
     main_call: FrameType | None = None
+    step_ended: threading.Event | None = None
+    # In a thread that the step started, as opposed to a job from `carry`.
+    is_started: bool = False
 
     @property
     def runs(self) -> frozenset[str]:
@@ -53,12 +61,15 @@ _WORK = ContextVar("fednode_work", default=_NO_WORK)
 
 @contextmanager
 def working_in(run: Run) -> Iterator[None]:
-    token = _WORK.set(_Work(run.lineage))
+    ended = threading.Event()
+    token = _WORK.set(_Work(run.lineage, step_ended=ended))
     guard = ambient.GUARD.set((run, check_job))
     try:
         with ambient.within(run):
             yield
     finally:
+        ended.set()
+        note_step_ended(run.lineage)
         ambient.GUARD.reset(guard)
         _WORK.reset(token)
 
@@ -69,11 +80,14 @@ def _work() -> _Work:
         frame for frame, _ in walk_stack(inspect.currentframe())
     ):
         return work
-    return _Work(work.run)
+    return work._replace(fed_by=frozenset(), awaited=(), main_call=None)
 
 
 def may_serve_another_run() -> bool:
     work = _work()
+    is_left_behind = work.is_started and work.step_ended is not None and work.step_ended.is_set()
+    if is_left_behind and may_have_been_left_a_job(work.run):
+        return True
     return bool(work.runs - {work.run}) and not (work.run is None and OUTSIDE.get())
 
 
@@ -81,7 +95,8 @@ def check_job(name: str) -> None:
     """For a call that is about to be judged in this context's run, or in none."""
     if may_serve_another_run():
         raise Ungovernable(
-            f"{name} was called by the reader of a queue that a governed step has fed",
+            f"{name} was called by the reader of a queue that a governed step has fed, "
+            "or by a thread that outlived its step",
             remedy="In that step, put `fednode.carry(function)` on the queue, so that the job is "
             "judged there. If the queue has no jobs, read it inside `with ungoverned():`.",
         )
@@ -90,6 +105,7 @@ def check_job(name: str) -> None:
 @cache
 def follow_queues() -> None:
     follow_threads(_carried)
+    follow_background()
     # Private, since a worker may be waiting in `get` already.
     for kind in (queue.Queue, queue.LifoQueue, queue.PriorityQueue):
         _before(kind, "_get", _read)
@@ -153,8 +169,9 @@ def _read(channel: object, has_ended: bool = True) -> None:
     if not has_ended:
         awaited.append(feeders)
     runs = work._replace(fed_by=work.fed_by | feeders).runs
+    main_call = work.main_call or _main_call()
     _WORK.set(
-        _Work(work.run, runs, tuple(awaited[-_MOST_AWAITED:]), work.main_call or _main_call())
+        work._replace(fed_by=runs, awaited=tuple(awaited[-_MOST_AWAITED:]), main_call=main_call)
     )
 
 
@@ -198,7 +215,7 @@ def _for_agents(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
 
 def _carried(function: Callable[..., Any]) -> Callable[..., Any]:
-    work = _work()._replace(main_call=None)
+    work = _work()._replace(main_call=None, is_started=True)
     if work.run is None and not work.runs:
         return function
     if next((one for one in _calling_packages() if one not in _HANDING_OVER), None) == "agents":

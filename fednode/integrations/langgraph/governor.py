@@ -21,6 +21,7 @@ from langgraph.pregel import Pregel
 from fednode.errors import InvalidInput, Ungovernable
 from fednode.graph.names import check_lineage
 from fednode.graph.proposal import texts_of
+from fednode.integrations.common.background import note_caller
 from fednode.integrations.common.queues import check_job, follow_queues
 from fednode.integrations.common.threads import follow_threads
 from fednode.integrations.langgraph import internals
@@ -157,6 +158,7 @@ class GovernedGraph(Pregel[Any, Any, Any, Any]):
 
     def stream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         def chunks() -> Iterator[Any]:
+            _note_outermost_caller()
             scope, given = self._scope(config), input
             if is_edit(input):
                 given = admitted_command(scope, input, self._notes(config))
@@ -167,6 +169,7 @@ class GovernedGraph(Pregel[Any, Any, Any, Any]):
     async def astream(
         self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[Any]:
+        _note_outermost_caller()
         scope = await in_thread(partial(self._scope, config))
         if is_edit(input):
             input = await in_thread(
@@ -226,6 +229,11 @@ class GovernedStateGraph(GovernedGraph, CompiledStateGraph[Any, Any, Any, Any]):
 
 class GovernedEntrypoint(GovernedGraph, KeepsItsRun):
     pass
+
+
+def _note_outermost_caller() -> None:
+    if RUNNING.get() is None:
+        note_caller()
 
 
 def _with(config: RunnableConfig | None, scope: GraphScope) -> RunnableConfig:

@@ -63,7 +63,9 @@ class Worker:
         return self._results.get(timeout=30)
 
 
-@pytest.mark.parametrize("kind", [queue.Queue, queue.LifoQueue, queue.PriorityQueue])
+@pytest.mark.parametrize(
+    "kind", [queue.Queue, queue.LifoQueue, queue.PriorityQueue, queue.SimpleQueue]
+)
 def test_a_job_that_starts_after_its_node(bank, lineage, governed, start, wire, sent, kind):
     worker = Worker(kind)
     worker.start()
@@ -274,3 +276,48 @@ def test_a_queue_can_still_be_mocked(governed):
     jobs.get.return_value = 1
     assert asyncio.run(jobs.get()) == 1
     assert inspect.iscoroutinefunction(asyncio.Queue.get)
+
+
+@pytest.mark.parametrize("how", ["tool", "governed", "thread"])
+def test_a_thread_that_outlives_its_node_serves_no_later_run(governed, start, wire, sent, how):
+    worker = Worker(queue.SimpleQueue)
+
+    def in_another_thread():
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(wire.invoke, {"amount": 1}).result()
+
+    job = {
+        "tool": lambda: wire.invoke({"amount": 1}),
+        "governed": fednode.governed(name="pay")(lambda: sent.append(1)),
+        "thread": in_another_thread,
+    }[how]
+    start(governed(build("a", a=lambda state: worker.start())), {}, thread("first"))
+    other = governed(build("b", b=lambda state: worker.jobs.put(job)), labels={"b": ["pii"]})
+    start(other, {}, thread("second"))
+    assert (worker.result(), sent) == ("ungovernable", [])
+
+
+def test_a_job_at_second_hand(governed, start, wire, sent):
+    worker, left = Worker(queue.SimpleQueue), []
+    worker.start()
+    start(governed(build("a", a=lambda state: left.append(7))), {}, thread("t"))
+
+    def pass_on():
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(wire.invoke, {"amount": left.pop()}).result()
+
+    worker.jobs.put(pass_on)
+    assert (worker.result(), sent) == ("ungovernable", [])
+    worker.jobs.put(ungoverned(lambda: wire.invoke({"amount": 1})))
+    assert (worker.result(), sent) == ("TX-1", [1])
+
+
+def test_the_graphs_caller_goes_on_in_any_thread(governed, start, wire, sent):
+    def program():
+        start(governed(build("a", a=lambda state: None)), {}, thread("t"))
+        wire.batch([{"amount": 1}, {"amount": 1}])
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(program).result()
+        pool.submit(wire.invoke, {"amount": 2}).result()
+    assert sent == [1, 1, 2]

@@ -552,6 +552,28 @@ def test_a_queued_job_that_starts_after_the_runner(run, wire, sent, start):
     assert sent == []
 
 
+def test_a_background_thread_takes_no_job_by_another_channel(run, wire, sent, start):
+    orders = queue.SimpleQueue()
+
+    def work():
+        plainly(scripted("helper", [call("wire", amount=orders.get(timeout=60))], tools=[wire]))
+
+    left = []
+
+    @function_tool
+    async def delegate() -> str:
+        left.append(5000)
+        return "ok"
+
+    clerk = govern(scripted("clerk", [call("delegate")], tools=[delegate]), run)
+    with ThreadPoolExecutor(1) as pool:
+        working = pool.submit(work)
+        start(clerk)
+        orders.put(left.pop())
+        assert working.exception().code == "ungovernable"
+    assert sent == []
+
+
 @pytest.mark.parametrize(
     ("settings", "name"),
     [

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from fednode.errors import Ungovernable
+from fednode.integrations.common.background import may_have_been_left_a_job
 from fednode.integrations.common.queues import check_job, may_serve_another_run
 from fednode.integrations.common.threads import carrying
 from fednode.integrations.common.ungoverned import OUTSIDE
@@ -28,9 +29,7 @@ def site_of_call(name: str) -> CallSite | None:
         )
     check_job(repr(name))
     site = RUNNING.get()
-    if OUTSIDE.get() or (site is not None and site.is_open):
-        return site
-    if all(site is not None and site.shares_run_with(other) for other in open_sites()):
+    if OUTSIDE.get() or (site is not None and site.is_open) or not _may_serve_other_than(site):
         return site
     raise Ungovernable(
         f"{name!r} was called in a thread or task that may be working for a governed node",
@@ -45,7 +44,13 @@ def may_be_for_node() -> bool:
     """False where `site_of_call` lets a call run with no step."""
     if REDUCING.get() or RUNNING.get() is not None or may_serve_another_run():
         return True
-    return bool(open_sites()) and not OUTSIDE.get()
+    return _may_serve_other_than(None) and not OUTSIDE.get()
+
+
+def _may_serve_other_than(site: CallSite | None) -> bool:
+    if site is None:
+        return bool(open_sites()) or may_have_been_left_a_job()
+    return not all(map(site.shares_run_with, open_sites()))
 
 
 def carried(function: Callable[..., Any]) -> Callable[..., Any]:

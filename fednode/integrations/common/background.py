@@ -1,0 +1,66 @@
+"""Which threads were in the background while a governed step ran.
+
+A step can leave such a thread a job in a global, a file or a broker, and nothing shows that. So
+the thread stays suspect after the step has ended, and so does whatever it starts.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+from fednode.integrations.common.threads import follow_threads
+
+_CLOCK = count(1)
+_LOCK = threading.Lock()
+# When a step last ended, for the latest two runs: enough to show one that is another run.
+_ended: tuple[tuple[str, int], ...] = ()
+
+
+class _Thread(threading.local):
+    # When the program itself started this work. None in the program's own thread.
+    since: int | None = 0
+
+
+_THREAD = _Thread()
+
+
+def note_step_ended(lineage: str) -> None:
+    global _ended
+    with _LOCK:
+        others = [one for one in _ended if one[0] != lineage]
+        _ended = ((lineage, next(_CLOCK)), *others[:1])
+
+
+def note_caller() -> None:
+    """This thread runs a governed graph or agent, so it is the program and no worker."""
+    _THREAD.since = None
+
+
+def may_have_been_left_a_job(own_lineage: str | None = None) -> bool:
+    since = _since()
+    return since is not None and any(at > since for run, at in _ended if run != own_lineage)
+
+
+def follow_background() -> None:
+    follow_threads(_carried)
+
+
+def _since() -> int | None:
+    return None if threading.current_thread() is threading.main_thread() else _THREAD.since
+
+
+def _carried(function: Callable[..., Any]) -> Callable[..., Any]:
+    since = next(_CLOCK) if (inherited := _since()) is None else inherited
+
+    # Not a context variable: frameworks replace the context of the work that they submit.
+    def inside(*args: Any, **kwargs: Any) -> Any:
+        before, _THREAD.since = _THREAD.since, since
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _THREAD.since = before
+
+    return inside
