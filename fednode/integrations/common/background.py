@@ -16,7 +16,7 @@ from fednode.integrations.common.threads import follow_threads
 _CLOCK = count(1)
 _LOCK = threading.Lock()
 # When a step last ended, for the latest two runs: enough to show one that is another run.
-_ended: tuple[tuple[str, int], ...] = ()
+_ENDED: list[tuple[str, int]] = []
 
 
 class _Thread(threading.local):
@@ -28,10 +28,9 @@ _THREAD = _Thread()
 
 
 def note_step_ended(lineage: str) -> None:
-    global _ended
     with _LOCK:
-        others = [one for one in _ended if one[0] != lineage]
-        _ended = ((lineage, next(_CLOCK)), *others[:1])
+        others = [one for one in _ENDED if one[0] != lineage]
+        _ENDED[:] = [(lineage, next(_CLOCK)), *others[:1]]
 
 
 def note_caller() -> None:
@@ -41,7 +40,7 @@ def note_caller() -> None:
 
 def may_have_been_left_a_job(own_lineage: str | None = None) -> bool:
     since = _since()
-    return since is not None and any(at > since for run, at in _ended if run != own_lineage)
+    return since is not None and any(at > since for run, at in _ENDED[:] if run != own_lineage)
 
 
 def follow_background() -> None:
