@@ -30,6 +30,7 @@ from fednode.sdk.plans.record import PlanRecord
 from fednode.sdk.plans.status import PlanStatus, bound_rules
 from fednode.sdk.plans.work import PlanStep, Wait, Work, check_not_lazy
 from fednode.sdk.run import keys
+from fednode.sdk.run.resume import Action, decide_sent, decide_unended
 from fednode.structure.binding import OPTIONS, PLAN
 from fednode.structure.contract import parse_contract
 from fednode.structure.plan.bound import PlanRules
@@ -165,11 +166,11 @@ class PlanRunner:
             ]
             progress = rules.progress
             closed = self._record.is_closed()
-            may_run = [
-                not closed and not any(map(progress.halted, progress.ancestors(task.step.name)))
+            barred = [
+                closed or any(map(progress.halted, progress.ancestors(task.step.name)))
                 for task in tasks
             ]
-            list(pool.map(_resume, tasks, may_run))
+            list(pool.map(_resume, tasks, barred))
             refused: set[str] = set()
             while not stopped.is_set():
                 rules = self._read()
@@ -214,8 +215,7 @@ class PlanRunner:
             # The approval is its last parent. Without it, the step is judged anew.
             del wire.parents[-1]
             sent = client.send([wire])[0]
-        # Another caller with the same request id may be doing the work.
-        if not sent.is_refusal and not (shared_key and sent.replayed):
+        if decide_sent(sent, is_key_shared=shared_key) is Action.RUN:
             self._task(sent.node, wait).perform()
         return sent
 
@@ -338,9 +338,9 @@ class PlanRunner:
         return rules, binding
 
 
-def _resume(task: PlanStep, may_run: bool) -> None:
-    answered = task.step.kind == kinds.DELEGATION and task.receive()
-    if may_run and not answered and task.step.header.core.idempotent:
+def _resume(task: PlanStep, is_stopped: bool) -> None:
+    is_answered = task.step.kind == kinds.DELEGATION and task.receive()
+    if decide_unended(task.step, is_answered=is_answered, is_stopped=is_stopped) is Action.RUN:
         task.perform()
 
 

@@ -97,10 +97,29 @@ def outcome_that_stands(step: Node) -> str | None:
     return None if step.outcome["status"] in UNFINISHED else str(step.outcome["ref"])
 
 
+def decide_sent(attempt: Committed, *, is_key_shared: bool = False) -> Action:
+    """For a new attempt. Under a key that others send too, one on record may be running there."""
+    is_anothers = is_key_shared and attempt.replayed
+    return Action.RAISE if attempt.is_refusal or is_anothers else Action.RUN
+
+
+def decide_unended(
+    step: Node, *, is_repeatable: bool = False, is_answered: bool = False, is_stopped: bool = False
+) -> Action:
+    """For a step that was found with no outcome. `RAISE` leaves it in doubt.
+
+    It is answered if its delegate has replied, and stopped if no such step could be admitted now.
+    """
+    if is_answered:
+        return Action.RETURN_RESULT
+    may_repeat = step.header.core.idempotent or is_repeatable
+    return Action.RUN if may_repeat and not is_stopped else Action.RAISE
+
+
 def decide(call: StepCall, attempt: Committed, key: str) -> Decision:
     """What the program does about the attempt that has `key`. It only reads."""
     if not attempt.replayed:
-        return Decision(Action.RAISE if attempt.is_refusal else Action.RUN)
+        return Decision(decide_sent(attempt))
     node, next_key = attempt.node, keys.next_attempt(attempt.node, key)
 
     if attempt.is_refusal:
@@ -120,13 +139,12 @@ def decide(call: StepCall, attempt: Committed, key: str) -> Decision:
         if outcome.record["status"] in UNFINISHED:
             return Decision(Action.ATTEMPT_AGAIN)
         return Decision(Action.RETURN_RESULT, outcome)
-    if not node.header.core.idempotent:
-        return Decision(Action.RUN if call.is_repeatable else Action.RAISE)
     # It would run again under this admission, whose approval may be for another `self`.
-    is_approved_method = call.given.has_receiver and _refusal_behind(call.client, node)
+    is_rerun_method = node.header.core.idempotent and call.given.has_receiver
+    is_approved_method = is_rerun_method and _refusal_behind(call.client, node)
     if is_approved_method and (not call.is_same(node) or call.keyed(next_key)):
         return Decision(Action.ATTEMPT_AGAIN)
-    return Decision(Action.RUN)
+    return Decision(decide_unended(node, is_repeatable=call.is_repeatable))
 
 
 def _may_go_past(call: StepCall, refusal: Node, next_key: str) -> bool:
