@@ -8,11 +8,16 @@ FUZZ_SECONDS ?= 30
 SOAK_SECONDS ?= 600
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 # These start, kill or simulate many processes, or load whole frameworks. CI runs them too.
-SLOW := $(addprefix tests/,cli cost daemon deploy faults integrations js limits peer report rpc \
-	simulation federation/anchoring federation/witness proof/test_saved_anchors.py \
-	released/test_beside.py released/test_upgrading.py sdk/client sdk/run/test_killed.py \
-	sdk/values store/blobs store/sql store/test_maintenance.py store/test_scrubbing.py \
-	test_agent_docs.py test_benchmarks.py test_docs.py test_examples.py test_interface.py)
+SLOW := $(addprefix tests/,cli cost daemon deploy faults integrations js limits peer report \
+	rpc simulation federation/anchoring federation/witness graph/fields/test_bound_classes.py \
+	graph/fields/test_bound_receivers.py graph/fields/test_receiver_state.py \
+	partition/disclosure/test_disclosing.py partition/disclosure/test_grants.py \
+	partition/disclosure/test_runs_of_a_period.py partition/disclosure/test_what_leaves.py \
+	partition/erasure partition/fsck partition/restore proof/test_saved_anchors.py \
+	released/test_beside.py released/test_upgrading.py sdk/client \
+	sdk/run/results/test_typed_calls.py sdk/run/test_killed.py store/blobs store/sql \
+	store/test_scrubbing.py test_agent_docs.py test_benchmarks.py test_docs.py test_examples.py \
+	test_interface.py)
 
 .PHONY: demo test test-slow crashes soak fuzz bench lint proto docs
 

@@ -3,7 +3,7 @@ import re
 import pytest
 
 import fednode
-from tests.sdk.governed import NO, POLICY, YES, open_rigged, refusal
+from tests.support.governed import NO, POLICY, YES, open_rigged, refusal
 from tests.support.peers import BANK, cli, eventually
 
 RUN = f"{BANK}/run"

@@ -22,7 +22,7 @@ import fednode
 from fednode.peer.directory import init_directory
 from fednode.rpc.credentials import AccessToken, read_credential
 from fednode.v1 import api_pb2 as api
-from tests.sdk.audited import files_holding
+from tests.support.audited import files_holding
 from tests.support.operations import served
 from tests.support.peers import BANK, cli
 from tests.support.stalls import MIB, memory, stalling_with

@@ -21,7 +21,7 @@ from tests.faults.load import (
     under_load,
     witness_saw_one_history,
 )
-from tests.sdk.audited import files_holding
+from tests.support.audited import files_holding
 from tests.support.peers import BANK, VENDOR, cli, configure, eventually
 from tests.support.postgres import execute, new_server
 

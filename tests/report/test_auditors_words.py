@@ -11,7 +11,7 @@ import fednode
 from fednode import Proposal
 from fednode.cli.main import app
 from fednode.daemon.local import LocalFederation
-from tests.report.test_page import HOSTILE, browser, visit  # noqa: F401
+from tests.report.page.test_page import HOSTILE, browser, visit  # noqa: F401
 from tests.support.peers import BANK, eventually
 
 RUN, OTHER = f"{BANK}/pay/run-1", f"{BANK}/pay/run-2"

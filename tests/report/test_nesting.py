@@ -18,7 +18,7 @@ from fednode.report.terminal_graph import draw
 from fednode.report.why.explanation import explain_from_peer
 from fednode.report.why.prose import in_words
 from tests.integrations.otlp.test_import import RUN, TRACE, request, span
-from tests.report.test_page import browser, visit  # noqa: F401
+from tests.report.page.test_page import browser, visit  # noqa: F401
 from tests.support.peers import BANK, cli
 
 

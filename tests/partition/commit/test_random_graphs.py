@@ -15,7 +15,7 @@ from fednode.graph import hashing
 from fednode.graph.names import delegated_lineage
 from fednode.peer.directory import init_directory
 from fednode.sdk.client.governance import Review
-from tests.sdk.governed import POLICY
+from tests.support.governed import POLICY
 from tests.support.peers import BANK
 
 EVENTS = {"mutation", "delegation", "zone_transition", "approval"}

@@ -7,7 +7,7 @@ from fednode.errors import Malformed, Unreachable
 from fednode.peer.directory import init_directory
 from fednode.sdk.client.endpoint import Remote
 from fednode.v1 import api_pb2 as api
-from tests.sdk.audited import only_served, refs
+from tests.support.audited import only_served, refs
 from tests.support.peers import BANK, VENDOR
 
 pytestmark = only_served

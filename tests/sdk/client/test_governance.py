@@ -3,8 +3,8 @@ import pytest
 import fednode
 from fednode import Refused
 from fednode.admission.policy import OWN_RULE
-from tests.sdk.governed import POLICY, policy, race, refusal  # noqa: F401
 from tests.support import sites
+from tests.support.governed import POLICY, policy, race, refusal  # noqa: F401
 from tests.support.peers import BANK, VENDOR
 from tests.support.sites import rejected
 

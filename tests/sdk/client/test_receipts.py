@@ -2,8 +2,8 @@
 
 from fednode import Proposal
 from fednode.v1 import api_pb2 as api
-from tests.sdk.audited import only_served
-from tests.sdk.governed import policy  # noqa: F401
+from tests.support.audited import only_served
+from tests.support.governed import policy  # noqa: F401
 
 
 @only_served

@@ -5,7 +5,7 @@ import pytest
 
 import fednode
 from fednode import Proposal
-from tests.sdk.governed import policy, refusal  # noqa: F401
+from tests.support.governed import policy, refusal  # noqa: F401
 from tests.support.sites import rejected
 
 

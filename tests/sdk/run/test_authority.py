@@ -2,7 +2,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tests.sdk.governed import POLICY, governing, refusal
+from tests.support.governed import POLICY, governing, refusal
 from tests.support.peers import eventually
 
 

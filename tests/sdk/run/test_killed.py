@@ -7,8 +7,8 @@ import pytest
 
 import fednode
 from fednode.peer.directory import init_directory
-from tests.sdk.governed import POLICY, governing
 from tests.sdk.run import mortal_agent as agent
+from tests.support.governed import POLICY, governing
 from tests.support.peers import BANK
 
 # Each life is a new process, forked from one that has only done the imports.

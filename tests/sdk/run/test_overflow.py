@@ -6,7 +6,7 @@ import fednode
 from fednode import Proposal
 from fednode.graph.proposal import OVERFLOW
 from fednode.graph.validate import MAX_SET_ITEMS
-from tests.sdk.audited import only_served
+from tests.support.audited import only_served
 from tests.support.sites import rejected
 
 on_both = pytest.mark.parametrize("site", ["embedded", "served"], indirect=True)

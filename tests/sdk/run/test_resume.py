@@ -4,7 +4,7 @@ import pytest
 
 import fednode
 from fednode.peer.directory import init_directory
-from tests.sdk.governed import GONE, POLICY, governing, open_rigged, refusal
+from tests.support.governed import GONE, POLICY, governing, open_rigged, refusal
 from tests.support.peers import BANK
 from tests.support.sites import rejected
 

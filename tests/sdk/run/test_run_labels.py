@@ -16,7 +16,7 @@ from fednode.peer.directory import init_directory
 from fednode.report.why.explanation import explain_from_peer
 from fednode.store.transaction import Transaction
 from fednode.v1.api_pb2 import LabelResultRequest
-from tests.sdk.governed import governing, policy, refusal  # noqa: F401
+from tests.support.governed import governing, policy, refusal  # noqa: F401
 from tests.support.peers import BANK, cli
 
 PII = f"{BANK}:pii"

@@ -18,7 +18,7 @@ from fednode.peer.directory_lock import EMBEDDED
 from fednode.peer.embedded import Embedded
 from fednode.peer.open import OpenPeer
 from fednode.sdk.peer import Peer
-from tests.integrations.otlp.test_receiver import RUNS, nested
+from tests.daemon.services.otlp.test_receiver import RUNS, nested
 from tests.support.peers import BANK, configure, eventually
 from tests.support.postgres import new_server
 

@@ -5,8 +5,8 @@ import pytest
 import fednode
 from fednode import Proposal
 from fednode.peer.directory import init_directory
-from tests.sdk.audited import Audit, only_served, refs
-from tests.sdk.governed import policy  # noqa: F401
+from tests.support.audited import Audit, only_served, refs
+from tests.support.governed import policy  # noqa: F401
 from tests.support.members import Members, command
 from tests.support.peers import BANK, VENDOR, eventually
 from tests.support.sites import Site, rejected

@@ -21,7 +21,7 @@ from google.protobuf.wrappers_pb2 import StringValue
 
 import fednode
 from fednode.graph.fields.object_state import state_of
-from tests.sdk.governed import policy, refusal  # noqa: F401
+from tests.support.governed import policy, refusal  # noqa: F401
 
 httpx, requests, openai = map(pytest.importorskip, ("httpx", "requests", "openai"))
 

@@ -9,8 +9,8 @@ from fednode import Proposal
 from fednode.rpc.credentials import Grant, read_credential
 from fednode.sdk.client.endpoint import Remote
 from fednode.v1 import api_pb2 as api
-from tests.sdk.audited import files_holding, only_served, refs
-from tests.sdk.governed import policy  # noqa: F401
+from tests.support.audited import files_holding, only_served, refs
+from tests.support.governed import policy  # noqa: F401
 from tests.support.peers import BANK, VENDOR, eventually
 from tests.support.sites import rejected
 

@@ -21,7 +21,7 @@ def judge(source, **fields):
 
 
 def run_python(code):
-    root = Path(__file__).parents[3]
+    root = Path(__file__).parents[4]
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=root)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()

@@ -11,9 +11,9 @@ import pytest
 import fednode
 from fednode import Proposal
 from fednode.peer.directory import init_directory
-from tests.sdk.audited import files_holding, only_served, refs
-from tests.sdk.governed import policy, refusal  # noqa: F401
 from tests.support import sites
+from tests.support.audited import files_holding, only_served, refs
+from tests.support.governed import policy, refusal  # noqa: F401
 from tests.support.peers import BANK, VENDOR
 from tests.support.sites import rejected
 

@@ -7,9 +7,9 @@ import pytest
 
 import fednode
 from fednode.proof.editing import narrow
-from tests.sdk.audited import only_served, refs
-from tests.sdk.governed import refusal
 from tests.support import sites
+from tests.support.audited import only_served, refs
+from tests.support.governed import refusal
 from tests.support.logs import codes
 from tests.support.peers import BANK, VENDOR, cli
 

@@ -13,7 +13,7 @@ from fednode.partition.restore.lost_history import begin_generation
 from fednode.peer.config import OtlpConfig
 from fednode.peer.directory_lock import EMBEDDED
 from fednode.peer.open import OpenPeer
-from tests.integrations.otlp.test_holding import RUN, RUNS, Site, request, site  # noqa: F401
+from tests.daemon.services.otlp.test_holding import RUN, RUNS, Site, request, site  # noqa: F401
 from tests.support.peers import BANK, cli
 
 # ruff: noqa: F811

@@ -14,8 +14,8 @@ from fednode.peer.directory import init_directory
 from fednode.proof.editing import narrow
 from fednode.store.tables.notes import BY_NODE, BY_RUN, MetaNotes
 from fednode.v1 import api_pb2 as api
-from tests.sdk.audited import only_served
-from tests.sdk.governed import refusal
+from tests.support.audited import only_served
+from tests.support.governed import refusal
 from tests.support.peers import BANK, cli
 
 IBAN = "DE89370400440532013000"

@@ -43,6 +43,11 @@ class Audit:
         return {str(header.ref) for header in headers if "/_policy" not in header.core.lineage}
 
 
+@pytest.fixture
+def audit(site, tmp_path):
+    return Audit(site, tmp_path)
+
+
 only_served = pytest.mark.parametrize("site", ["served"], indirect=True)
 
 

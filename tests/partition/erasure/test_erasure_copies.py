@@ -13,7 +13,7 @@ from fednode.errors import ObjectsAway
 from fednode.partition.erasure.search import Search
 from fednode.peer.directory import init_directory
 from fednode.v1 import api_pb2 as api
-from tests.sdk.audited import files_holding, only_served
+from tests.support.audited import files_holding, only_served
 from tests.support.peers import BANK, VENDOR, configure
 from tests.support.sites import rejected
 

@@ -7,7 +7,7 @@ import pytest
 import fednode
 from fednode.graph.fields.argument_types import RECEIVER
 from fednode.graph.fields.object_state import MOST_BYTES, MOST_PARTS, state_of
-from tests.sdk.governed import policy, refusal  # noqa: F401
+from tests.support.governed import policy, refusal  # noqa: F401
 
 SENT = []
 

@@ -15,7 +15,7 @@ import fednode
 from fednode.graph.fields.argument_types import types_of, unmarked
 from fednode.graph.fields.values import TYPES_FIELD
 from fednode.integrations.common.call_values import arguments
-from tests.sdk.governed import policy, refusal  # noqa: F401
+from tests.support.governed import policy, refusal  # noqa: F401
 
 Credit, Debit = (create_model(name, amount=(int, ...)) for name in ("Credit", "Debit"))
 Speed, Mode = enum.StrEnum("Speed", ["FAST"]), enum.StrEnum("Mode", ["FAST"])

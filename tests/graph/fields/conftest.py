@@ -1,0 +1,1 @@
+from tests.support.sites import bank, embedded, lineage, run, served, site  # noqa: F401

@@ -1,0 +1,1 @@
+from tests.support.faults import peers  # noqa: F401
