@@ -14,7 +14,7 @@ from random import Random
 
 import fednode
 from fednode.peer.directory import init_directory
-from fednode.proof.verify.framing import read_records
+from fednode.proof.trusted_core.framing import read_records
 
 PREFIX = "bank.example"
 RUN_NODES = 50

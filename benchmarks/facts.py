@@ -100,7 +100,7 @@ def imports(bench: Bench) -> list[Fact]:
         loaded = _modules_of("--help") | _modules_of(
             "verify", str(bundle), "--trust", str(store.peers.manifest)
         )
-    check("the verifier was seen to load", "fednode.proof.report" in loaded, True)
+    check("the verifier was seen to load", "fednode.proof.verification_report" in loaded, True)
     found = sum(name.partition(".")[0] == "grpc" for name in loaded)
     title = "gRPC modules loaded by `fednode --help` and `fednode verify`"
     return [Fact(title, str(found), "0", not found)]

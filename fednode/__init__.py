@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from fednode.graph.fields.values import Unencodable
     from fednode.graph.node import Declined, Diverged, Node, Refused
     from fednode.graph.proposal import Parent, Proposal
-    from fednode.proof.report import Report
     from fednode.proof.rerun.audit import Audit, audit
+    from fednode.proof.verification_report import Report
     from fednode.proof.verifier import verify
     from fednode.sdk.async_forms import aaudit, afetch, aopen, averify
     from fednode.sdk.client.fetch import fetch
@@ -66,7 +66,7 @@ _HOMES = {
     "graph.node": ("Declined", "Diverged", "Node", "Refused"),
     "graph.proposal": ("Parent", "Proposal"),
     "proof.rerun.audit": ("Audit", "audit"),
-    "proof.report": ("Report",),
+    "proof.verification_report": ("Report",),
     "proof.verifier": ("verify",),
     "sdk.async_forms": ("aaudit", "afetch", "aopen", "averify"),
     "sdk.client.fetch": ("fetch",),

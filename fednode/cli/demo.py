@@ -14,9 +14,9 @@ from fednode.errors import BadFile, FednodeError
 from fednode.files import CONFIG, read_bytes, write_file
 from fednode.graph.kinds import REFUSAL, TOOL
 from fednode.graph.node import Node, Refused
-from fednode.proof.report import Report
+from fednode.proof.trusted_core.findings import INVALID, VERIFIED
+from fednode.proof.verification_report import Report
 from fednode.proof.verifier import verify
-from fednode.proof.verify.findings import INVALID, VERIFIED
 from fednode.sdk.client.fetch import fetch
 from fednode.sdk.peer import Peer, connect
 from fednode.sdk.run.run import Run

@@ -14,7 +14,7 @@ from fednode.text import printable
 
 if TYPE_CHECKING:
     from fednode.errors import FednodeError
-    from fednode.proof.report import Report
+    from fednode.proof.verification_report import Report
 
 
 EXIT_INVALID = 1

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fednode.files import opened, write_file
-from fednode.proof.report import Report
+from fednode.proof.verification_report import Report
 from fednode.report.page.render import render
 
 

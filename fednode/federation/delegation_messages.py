@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fednode.admission.builtin.subjects import answers
+from fednode.admission.first_parent import answers
 from fednode.admission.state import CLOSED
 from fednode.errors import Forbidden, InvalidInput
 from fednode.federation.coordinator import Coordinator

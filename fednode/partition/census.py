@@ -9,7 +9,7 @@ from fednode.errors import Damaged
 from fednode.graph import kinds
 from fednode.partition.events import Events
 from fednode.proof import census
-from fednode.proof.verify.census_proofs import RunSummary
+from fednode.proof.trusted_core.census_proofs import RunSummary
 from fednode.store.store import Store
 from fednode.store.tables.nodes import chunks
 from fednode.store.transaction import Tables, Transaction

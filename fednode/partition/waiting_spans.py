@@ -14,13 +14,13 @@ from dataclasses import dataclass, field
 from fednode.errors import Damaged, Erased, FednodeError, Frozen, InvalidInput, StorageFailure
 from fednode.graph import kinds
 from fednode.graph.names import is_under
-from fednode.graph.observed_spans import NESTED, PARENT_MISSING
+from fednode.graph.node import NESTED, PARENT_MISSING
 from fednode.partition.auth.caller import AGENT, Caller
 from fednode.partition.commit.commit import Committer
 from fednode.partition.commit.draft import Drafter
 from fednode.partition.commit.stored_facts import Policies
 from fednode.partition.events import Events
-from fednode.proof.verify.completeness import at_and_above
+from fednode.proof.trusted_core.completeness import at_and_above
 from fednode.sdk.run import keys
 from fednode.store.tables.spans import HeldSpan
 from fednode.store.transaction import Transaction

@@ -17,9 +17,9 @@ from fednode.errors import (
 from fednode.files import StrPath, read_bytes
 from fednode.graph.times import SECOND, to_datetime
 from fednode.graph.validate import MAX_TIME
-from fednode.proof.report import Finding, Report
-from fednode.proof.verify.findings import INSUFFICIENT, INVALID, UNTRUSTED, VERIFIED
-from fednode.proof.verify.framing import MAGIC
+from fednode.proof.trusted_core.findings import INSUFFICIENT, INVALID, UNTRUSTED, VERIFIED
+from fednode.proof.trusted_core.framing import MAGIC
+from fednode.proof.verification_report import Finding, Report
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import EMPTY_ROOT, SubtreeReader, range_root
 from fednode.tlog.note import Note, restore_note

@@ -11,9 +11,9 @@ from fednode.errors import InvalidInput
 from fednode.graph.refs import Ref
 from fednode.graph.times import to_datetime
 from fednode.graph.user_input import When, is_meant_as_ref, parse_period, parse_time, typed_lineage
-from fednode.proof.verify.expectations import Expected, Target
-from fednode.proof.verify.findings import GAP_KINDS, Demand
-from fednode.proof.verify.periods import Bounds
+from fednode.proof.trusted_core.expectations import Expected, Target
+from fednode.proof.trusted_core.findings import GAP_KINDS, Demand
+from fednode.proof.trusted_core.periods import Bounds
 from fednode.text import choices
 
 Given = str | Sequence[str] | None

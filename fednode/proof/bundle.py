@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from fednode.errors import LimitExceeded, Malformed
 from fednode.graph.limits.allowance import Allowance
-from fednode.proof.verify.framing import MAGIC, MAX_RECORD_BYTES, read_records
+from fednode.proof.trusted_core.framing import MAGIC, MAX_RECORD_BYTES, read_records
 from fednode.v1 import bundle_pb2 as pb
 
 # A smaller file is judged about as soon as it could be weighed.

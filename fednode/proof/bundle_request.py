@@ -11,7 +11,7 @@ from fednode.graph.header import Header
 from fednode.graph.proposal import name_set, text_of
 from fednode.graph.refs import Ref
 from fednode.proof.asked import parse_target
-from fednode.proof.verify.periods import Bounds
+from fednode.proof.trusted_core.periods import Bounds
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import Note
 from fednode.v1 import api_pb2 as api

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from fednode.errors import Malformed
 from fednode.graph.hashing import u64
 from fednode.graph.names import is_under
-from fednode.proof.verify.census_proofs import (
+from fednode.proof.trusted_core.census_proofs import (
     EMPTY,
     Path,
     RunSummary,

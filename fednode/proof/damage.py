@@ -15,7 +15,7 @@ from fednode.errors import FednodeError
 from fednode.graph import hashing
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
-from fednode.proof.verify.sections import FailedSection
+from fednode.proof.trusted_core.sections import FailedSection
 from fednode.tlog.merkle import HASH_BYTES, cut, leaf_hash, node_hash, root_of
 from fednode.v1 import bundle_pb2 as pb
 

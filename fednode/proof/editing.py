@@ -17,9 +17,9 @@ from fednode.proof import bundle
 from fednode.proof.asked import Given, parse_targets
 from fednode.proof.redaction.narrowing import Narrowing
 from fednode.proof.redaction.outline import Outline
-from fednode.proof.verify.completeness import at_and_above
-from fednode.proof.verify.expectations import Target
-from fednode.proof.verify.spool import Spool
+from fednode.proof.trusted_core.completeness import at_and_above
+from fednode.proof.trusted_core.expectations import Target
+from fednode.proof.trusted_core.spool import Spool
 
 
 @dataclass(frozen=True)

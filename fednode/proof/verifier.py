@@ -4,8 +4,8 @@ Invariant: whatever the bundle holds, the result is a verdict. Only an unreadabl
 wrong `expect`, a newer format, a limit or a want of memory raises.
 docs/formats/bundle.md lists every check.
 
-Invariant: `verify/` decides authenticity and completeness, and what is added here can only make its
-verdict worse. `BundleReading.judge` is where the two meet.
+Invariant: `trusted_core/` decides authenticity and completeness, and what is added here can only
+make its verdict worse. `BundleReading.judge` is where the two meet.
 """
 
 from __future__ import annotations
@@ -28,17 +28,17 @@ from fednode.proof.anchors import read_anchor
 from fednode.proof.asked import Asked, expected_of
 from fednode.proof.bundle import weigh
 from fednode.proof.damage import locate
-from fednode.proof.report import Report
 from fednode.proof.rerun.decisions import Decisions, check_decisions
 from fednode.proof.rerun.standing import Standing
-from fednode.proof.rerun.subjects import check_erasures, check_subjects
+from fednode.proof.rerun.unjudged_nodes import check_erasures, check_subjects
 from fednode.proof.timestamps.coverage import check_timestamps
 from fednode.proof.timestamps.tokens import read_roots
-from fednode.proof.verify.evidence import ProvenFacts
-from fednode.proof.verify.expectations import Expected
-from fednode.proof.verify.findings import INVALID, UNTRUSTED, VERIFIED, Findings, worst
-from fednode.proof.verify.sections import NotInLog, Reader
-from fednode.proof.verify.verdict import Judgement, judge
+from fednode.proof.trusted_core.evidence import ProvenFacts
+from fednode.proof.trusted_core.expectations import Expected
+from fednode.proof.trusted_core.findings import INVALID, UNTRUSTED, VERIFIED, Findings, worst
+from fednode.proof.trusted_core.sections import NotInLog, Reader
+from fednode.proof.trusted_core.verdict import Judgement, judge
+from fednode.proof.verification_report import Report
 from fednode.proof.wording import in_words
 from fednode.trust.federation import Federation
 from fednode.trust.heads import VerifiedHead

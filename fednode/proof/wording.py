@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from fednode.graph.refs import Ref
-from fednode.proof.report import Finding
-from fednode.proof.verify.findings import GAP, INSUFFICIENT, INVALID, UNTRUSTED, Demand, Noted
+from fednode.proof.trusted_core.findings import GAP, INSUFFICIENT, INVALID, UNTRUSTED, Demand, Noted
+from fednode.proof.verification_report import Finding
 
 MAX_FINDINGS_OF_A_CODE = 100
 

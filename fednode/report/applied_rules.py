@@ -21,7 +21,7 @@ from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.node import Node
 from fednode.graph.refs import Ref
-from fednode.proof.report import body_of, tables_of
+from fednode.proof.verification_report import body_of, tables_of
 from fednode.report.wording import count
 from fednode.v1 import node_pb2 as pb
 

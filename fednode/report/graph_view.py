@@ -11,9 +11,8 @@ from typing import Any
 
 from fednode.admission.policy_fields import SOURCE
 from fednode.graph import kinds
-from fednode.graph.node import Node
-from fednode.graph.observed_spans import enclosing_span, lacks_parent_span
-from fednode.proof.report import Report, tables_of
+from fednode.graph.node import Node, enclosing_span, lacks_parent_span
+from fednode.proof.verification_report import Report, tables_of
 from fednode.report.applied_rules import policy_gist
 from fednode.report.verdict_remarks import first_sentence
 from fednode.text import printable

@@ -11,10 +11,10 @@ from fednode.graph import kinds
 from fednode.graph.names import own_lineage
 from fednode.graph.node import Node
 from fednode.graph.times import format_time
-from fednode.proof.report import Report
-from fednode.proof.verify.completeness import Completeness
-from fednode.proof.verify.evidence import ProvenFacts
-from fednode.proof.verify.findings import Findings
+from fednode.proof.trusted_core.completeness import Completeness
+from fednode.proof.trusted_core.evidence import ProvenFacts
+from fednode.proof.trusted_core.findings import Findings
+from fednode.proof.verification_report import Report
 from fednode.report.policy_diff import PolicyDiff, PolicyVersion
 from fednode.report.wording import count, in_utc
 

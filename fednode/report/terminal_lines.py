@@ -10,7 +10,7 @@ from fednode.report.wording import count, in_utc
 
 if TYPE_CHECKING:
     from fednode.graph.node import Node
-    from fednode.proof.report import Finding, Report
+    from fednode.proof.verification_report import Finding, Report
 
 _MOST_NODES_NAMED = 3
 _MOST_OF_A_CODE = 5

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from fednode.report.wording import count, in_utc
 
 if TYPE_CHECKING:
-    from fednode.proof.report import Finding, Report
-    from fednode.proof.verify.periods import Period
+    from fednode.proof.trusted_core.periods import Period
+    from fednode.proof.verification_report import Finding, Report
 
 
 class Remark(NamedTuple):
@@ -117,7 +117,7 @@ def _period(period: Period) -> Iterator[Remark]:
 
 
 def _coverage(report: Report) -> Iterator[Remark]:
-    from fednode.proof.verify.completeness import under
+    from fednode.proof.trusted_core.completeness import under
 
     whole, every = set(report.runs), sorted(report.listed)
     listed = every

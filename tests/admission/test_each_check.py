@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from fednode.admission.builtin import bindings
-from fednode.admission.builtin.subjects import addressee, answers, check_erasure, check_subject
 from fednode.admission.builtin.zones import zones_left
 from fednode.admission.case import Case
 from fednode.admission.decide import decide
 from fednode.admission.engines.base import Reads, Verdict
+from fednode.admission.first_parent import addressee, answers, check_erasure, check_subject
 from fednode.admission.missing_inputs import Lack, Needs, Unavailable
 from fednode.admission.partial_replay import PartialReplay, tables_needed
 from fednode.admission.policy import Policy, Rule

@@ -12,7 +12,7 @@ from fednode.graph import kinds
 from fednode.graph.hashing import sized
 from fednode.graph.header import Header
 from fednode.proof.bundle import encode
-from fednode.proof.verify.framing import read_records
+from fednode.proof.trusted_core.framing import read_records
 from fednode.v1 import node_pb2 as pb
 
 NUMBERS = (0, 1, 2, 3, 64, 2**31 - 1, 2**32 - 1, 2**62, 2**63 - 1, 2**64 - 1)

@@ -16,7 +16,7 @@ from fednode.graph.times import SECOND, to_datetime
 from fednode.graph.validate import MAX_TIME
 from fednode.graph.wire import MAX_MESSAGES, MAX_WIRE_FIELDS
 from fednode.proof.bundle import encode, merged
-from fednode.proof.verify.framing import read_records
+from fednode.proof.trusted_core.framing import read_records
 from fednode.v1 import bundle_pb2 as pb
 from tests.js.comparison import Case, agreed
 from tests.released.story import RUN, pay

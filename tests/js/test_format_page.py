@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from fednode.proof.verify.findings import GAP_KINDS
+from fednode.proof.trusted_core.findings import GAP_KINDS
 from fednode.proof.wording import FAILURES
 
 ROOT = Path(__file__).parents[2]

@@ -10,8 +10,8 @@ from fednode.graph.envelope import envelope_of
 from fednode.graph.hashing import algorithm_named
 from fednode.graph.header import Header
 from fednode.proof import census
+from fednode.proof.trusted_core.census_proofs import RunSummary
 from fednode.proof.verifier import verify_stream
-from fednode.proof.verify.census_proofs import RunSummary
 from fednode.tlog.checkpoint import Checkpoint, cosigned_at
 from fednode.tlog.keys import VerifierKey
 from fednode.tlog.merkle import leaf_hash, root_of, verify_extends

@@ -14,7 +14,7 @@ from fednode.errors import InvalidInput, LimitExceeded
 from fednode.graph.limits import allowance, machine_memory
 from fednode.graph.names import own_lineage
 from fednode.proof import editing
-from fednode.proof.verify.framing import MAGIC, read_records
+from fednode.proof.trusted_core.framing import MAGIC, read_records
 from fednode.sdk.client.fetch import Answer
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import bundle_pb2 as pb

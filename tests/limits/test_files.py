@@ -8,7 +8,7 @@ import pytest
 
 import fednode
 from fednode.proof.bundle import encode
-from fednode.proof.verify.framing import MAGIC
+from fednode.proof.trusted_core.framing import MAGIC
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import Note
 from fednode.trust.text import TITLE

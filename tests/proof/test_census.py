@@ -7,7 +7,7 @@ from fednode.errors import BadProof, InvalidInput, Malformed
 from fednode.graph.names import is_under
 from fednode.graph.wire import parse_exact
 from fednode.proof.census import EMPTY_CENSUS, prove, update
-from fednode.proof.verify.census_proofs import RunSummary, check_census
+from fednode.proof.trusted_core.census_proofs import RunSummary, check_census
 from fednode.v1 import bundle_pb2 as pb
 
 TOP = "bank.example"

@@ -8,7 +8,7 @@ from fednode.graph.header import Header
 from fednode.graph.names import delegated_lineage
 from fednode.graph.times import SECOND
 from fednode.proof.rerun.standing import background_of
-from fednode.proof.verify import sections
+from fednode.proof.trusted_core import sections
 from fednode.structure.topology.topology import topology_digest
 from fednode.v1 import bundle_pb2 as bundle
 from fednode.v1 import node_pb2 as pb

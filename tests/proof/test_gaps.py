@@ -11,7 +11,7 @@ from fednode.admission.policy_fields import policy_values
 from fednode.errors import InvalidInput
 from fednode.graph.envelope import seal
 from fednode.proof.editing import narrow
-from fednode.proof.verify.findings import GAP_KINDS, Findings
+from fednode.proof.trusted_core.findings import GAP_KINDS, Findings
 from fednode.proof.wording import FAILURES, GAPS
 from tests.support.logs import RUN, check, codes, outcome, to_bytes
 

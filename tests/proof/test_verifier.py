@@ -9,9 +9,9 @@ import pytest
 
 from fednode.errors import FednodeError, NewerFormat
 from fednode.proof.bundle import encode
+from fednode.proof.trusted_core.completeness import under
+from fednode.proof.trusted_core.framing import MAGIC, read_records
 from fednode.proof.verifier import verify, verify_stream
-from fednode.proof.verify.completeness import under
-from fednode.proof.verify.framing import MAGIC, read_records
 from fednode.trust.federation import Federation
 from tests.support.logs import RUN, Owner, check, codes, to_bytes
 

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 import fednode
 from fednode import Proposal
 from fednode.errors import InvalidInput
-from fednode.graph.observed_spans import NESTED
+from fednode.graph.node import NESTED
 from fednode.integrations.importing import import_file
 from fednode.peer.directory import init_directory
 from fednode.report.exports import formats

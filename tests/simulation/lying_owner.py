@@ -11,7 +11,7 @@ from fednode.admission.policy_fields import SELECTORS, policy_values
 from fednode.graph import kinds
 from fednode.graph.envelope import envelope_of
 from fednode.graph.header import Header
-from fednode.proof.verify.continuity import generation_name
+from fednode.proof.trusted_core.continuity import generation_name
 from fednode.v1 import node_pb2 as pb
 from tests.simulation import lying_alterations as alterations
 from tests.simulation.lying_oracle import POLICIES

@@ -4,8 +4,8 @@ import io
 
 from fednode.graph.header import Header
 from fednode.graph.names import is_under
+from fednode.proof.trusted_core.framing import read_records
 from fednode.proof.verifier import verify_stream
-from fednode.proof.verify.framing import read_records
 from tests.simulation import lying_oracle as oracle
 from tests.simulation.lying_rules import BANK
 

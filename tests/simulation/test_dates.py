@@ -18,7 +18,7 @@ from fednode.partition.disclosure import bundle as disclosure
 from fednode.partition.disclosure.scope import Terms
 from fednode.proof import bundle
 from fednode.proof.bundle_request import RUNS, Ask
-from fednode.proof.verify.periods import Bounds
+from fednode.proof.trusted_core.periods import Bounds
 from fednode.store.schema import DATED_ANCHOR
 from fednode.tlog.checkpoint import cosigned_at
 from fednode.tlog.merkle import EMPTY_ROOT

@@ -14,7 +14,7 @@ from fednode.admission import partial_replay
 from fednode.errors import FednodeError
 from fednode.proof.editing import narrow
 from fednode.proof.rerun import decisions
-from fednode.proof.verify.findings import CHOSEN, GAP_KINDS
+from fednode.proof.trusted_core.findings import CHOSEN, GAP_KINDS
 from tests.simulation import lying_oracle as oracle
 from tests.simulation.lying import SELECTIONS, Selected, cases, recorded, seeds
 from tests.simulation.lying_referee import FalseVerdictError, judged

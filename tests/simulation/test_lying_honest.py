@@ -11,7 +11,7 @@ from fednode.errors import NotFound
 from fednode.graph.header import Header
 from fednode.graph.names import is_under
 from fednode.proof.editing import narrow
-from fednode.proof.verify.framing import read_records
+from fednode.proof.trusted_core.framing import read_records
 from tests.simulation.lying import seeds
 from tests.simulation.lying_programs import COMMENT, FIELDS, Program, could_apply
 from tests.simulation.lying_rules import BANK, TOPOLOGY

@@ -6,7 +6,7 @@ import pytest
 
 import fednode
 from fednode.graph.header import Header
-from fednode.proof.verify.framing import read_records
+from fednode.proof.trusted_core.framing import read_records
 
 
 class Audit:

@@ -25,8 +25,8 @@ from fednode.graph.names import delegated_lineage, own_lineage
 from fednode.graph.times import SECOND
 from fednode.proof import census
 from fednode.proof.bundle import encode
+from fednode.proof.trusted_core.census_proofs import RunSummary
 from fednode.proof.verifier import verify_stream
-from fednode.proof.verify.census_proofs import RunSummary
 from fednode.tlog.merkle import leaf_hash, memory_reader, root_of
 from fednode.tlog.proving import consistency_proof, multi_proof
 from fednode.v1 import bundle_pb2 as bundle

@@ -168,7 +168,7 @@ def audit(
     Exits 1 if any step breaks them, and otherwise 3 if any step cannot be judged.
     """
     from fednode.proof.rerun import audit as auditing
-    from fednode.proof.verify.findings import INVALID, UNTRUSTED
+    from fednode.proof.trusted_core.findings import INVALID, UNTRUSTED
 
     with progress("Verifying and judging"):
         found = auditing.audit(

@@ -427,8 +427,8 @@ def _policy_logs(
     """With the code to exit with. A bundle that proves nothing ends the command."""
     from fednode.graph import kinds
     from fednode.graph.names import own_lineage
+    from fednode.proof.trusted_core.findings import INVALID, UNTRUSTED
     from fednode.proof.verifier import examine
-    from fednode.proof.verify.findings import INVALID, UNTRUSTED
     from fednode.report.policy_log import PolicyLog, logs_in
 
     if bundle is None and trust is None:

@@ -30,7 +30,7 @@ from fednode.cli.verify_options import Allow, Strict
 from fednode.errors import InvalidInput, NotAnchored, NotFound
 
 if TYPE_CHECKING:
-    from fednode.proof.report import Report
+    from fednode.proof.verification_report import Report
     from fednode.report.graph_view import GraphView
 
 app = HelpSection("Read")
@@ -266,7 +266,7 @@ def why(
 
     With --bundle, the exit code is that of `fednode verify`.
     """
-    from fednode.proof.verify.findings import INVALID, UNTRUSTED
+    from fednode.proof.trusted_core.findings import INVALID, UNTRUSTED
     from fednode.report.why.explanation import explain_from_bundle, explain_from_peer
     from fednode.report.why.prose import in_words
 

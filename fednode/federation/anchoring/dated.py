@@ -13,7 +13,7 @@ from typing import NamedTuple
 from fednode.errors import BadProof, Untrusted
 from fednode.graph.times import SECOND
 from fednode.partition.partition import Partition
-from fednode.proof.verify.periods import Bounds, Dates, dates_of
+from fednode.proof.trusted_core.periods import Bounds, Dates, dates_of
 from fednode.store.schema import DATED_ANCHOR
 from fednode.store.transaction import Tables, Transaction
 from fednode.tlog.proving import consistency_proof

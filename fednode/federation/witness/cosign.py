@@ -6,7 +6,7 @@ from fednode.errors import Disputed, Forbidden
 from fednode.federation.environment import World
 from fednode.federation.witness.watcher import Watcher, checkpoint_of, size_of
 from fednode.partition.partition import Partition
-from fednode.proof.verify.continuity import final_heads
+from fednode.proof.trusted_core.continuity import final_heads
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.signing import cosign
 from fednode.trust.heads import VerifiedHead

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from fednode.admission.builtin.subjects import answers, reply_among
 from fednode.admission.case import Case, builtin
 from fednode.admission.decide import Ruling, decide, refusal_core
+from fednode.admission.first_parent import answers, reply_among
 from fednode.admission.missing_inputs import Unavailable
 from fednode.errors import (
     Erased,

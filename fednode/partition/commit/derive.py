@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from fednode.admission.builtin.authority import offered
-from fednode.admission.builtin.subjects import REPLY_AS_OUTCOME, check_subject, reply_among
 from fednode.admission.builtin.zones import inherited_zone
+from fednode.admission.first_parent import REPLY_AS_OUTCOME, check_subject, reply_among
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
 from fednode.graph.header import Header, under_of

@@ -9,7 +9,7 @@ from fednode.errors import Untrusted
 from fednode.graph.header import Header
 from fednode.partition.disclosure.contents import Shipment
 from fednode.proof import census
-from fednode.proof.verify.continuity import final_heads
+from fednode.proof.trusted_core.continuity import final_heads
 from fednode.store.store import Store
 from fednode.store.tables.foreign import LaterAnchor
 from fednode.store.tables.nodes import NodeEntry

@@ -28,7 +28,7 @@ from fednode.partition.restore.lost_history import GAP
 from fednode.proof.bundle_request import NODES
 from fednode.proof.redaction.narrowing import runs_named_by
 from fednode.proof.redaction.owed import Owed
-from fednode.proof.verify.completeness import at_and_above
+from fednode.proof.trusted_core.completeness import at_and_above
 from fednode.store.tables.nodes import Filter, NodeEntry
 from fednode.store.transaction import Tables
 from fednode.v1 import node_pb2 as pb

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from fednode.admission.builtin.subjects import addressee
+from fednode.admission.first_parent import addressee
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.names import delegated_lineage, is_reserved

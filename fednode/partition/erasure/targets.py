@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
 
-from fednode.admission.builtin.subjects import answers
+from fednode.admission.first_parent import answers
 from fednode.errors import InvalidInput, NotFound
 from fednode.graph import kinds
 from fednode.graph.header import Header

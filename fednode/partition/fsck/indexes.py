@@ -16,7 +16,7 @@ from fednode.partition.commit.indexing import ERASED, leave_marks, stop_waiting
 from fednode.partition.fsck.report import FsckReport, require
 from fednode.partition.restore import lost_history
 from fednode.proof import census
-from fednode.proof.verify.census_proofs import RunSummary
+from fednode.proof.trusted_core.census_proofs import RunSummary
 from fednode.store.tables import backlog, runs
 from fednode.store.tables.log import LOWEST_STORED_LEVEL
 from fednode.store.tables.nodes import NodeEntry

@@ -11,8 +11,8 @@ from fednode.errors import AcrossGap, FednodeError, NotFound
 from fednode.graph import kinds
 from fednode.graph.names import own_lineage
 from fednode.partition.events import Events
-from fednode.proof.verify.completeness import at_and_above
-from fednode.proof.verify.continuity import generation_name
+from fednode.proof.trusted_core.completeness import at_and_above
+from fednode.proof.trusted_core.continuity import generation_name
 from fednode.store.tables.nodes import Filter, NodeEntry
 from fednode.store.transaction import Tables, Transaction
 from fednode.v1 import node_pb2 as pb

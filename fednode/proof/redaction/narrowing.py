@@ -16,10 +16,10 @@ from fednode.proof.redaction.outline import Outline, Part
 from fednode.proof.redaction.owed import Owed
 from fednode.proof.redaction.withholding import Withholding
 from fednode.proof.rerun.standing import background_of
-from fednode.proof.verify.completeness import at_and_above
-from fednode.proof.verify.expectations import Target, relied_on
-from fednode.proof.verify.framing import read_records
-from fednode.proof.verify.governance import event_hash, reachable
+from fednode.proof.trusted_core.completeness import at_and_above
+from fednode.proof.trusted_core.expectations import Target, relied_on
+from fednode.proof.trusted_core.framing import read_records
+from fednode.proof.trusted_core.governance import event_hash, reachable
 from fednode.tlog.proving import narrowed_multi
 from fednode.v1 import bundle_pb2 as pb
 from fednode.v1.node_pb2 import Body

@@ -13,10 +13,10 @@ from fednode.graph.commitments import check_opening
 from fednode.graph.header import Header
 from fednode.graph.limits.allowance import current
 from fednode.graph.refs import Ref
-from fednode.proof.verify.census_proofs import check_census
-from fednode.proof.verify.framing import read_records
-from fednode.proof.verify.governance import digest_of
-from fednode.proof.verify.spool import Span, Spool
+from fednode.proof.trusted_core.census_proofs import check_census
+from fednode.proof.trusted_core.framing import read_records
+from fednode.proof.trusted_core.governance import digest_of
+from fednode.proof.trusted_core.spool import Span, Spool
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import leaf_hash
 from fednode.tlog.multiproof import verify_multi

@@ -21,7 +21,7 @@ from fednode.graph import kinds
 from fednode.graph.body import only
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
-from fednode.proof.verify.expectations import relied_on
+from fednode.proof.trusted_core.expectations import relied_on
 from fednode.v1 import node_pb2 as pb
 
 

@@ -18,7 +18,6 @@ from fednode.graph.limits.meter import check_time
 from fednode.graph.node import Node
 from fednode.graph.refs import Ref
 from fednode.proof.asked import Asked
-from fednode.proof.report import EXIT_CODES, Report
 from fednode.proof.rerun.own_rules import (
     FAILED,
     NOT_JUDGED,
@@ -29,10 +28,11 @@ from fednode.proof.rerun.own_rules import (
     StepAudit,
     names_in,
 )
+from fednode.proof.trusted_core.completeness import Completeness
+from fednode.proof.trusted_core.evidence import ProvenFacts
+from fednode.proof.trusted_core.findings import INSUFFICIENT, INVALID, Findings
+from fednode.proof.verification_report import EXIT_CODES, Report
 from fednode.proof.verifier import examine
-from fednode.proof.verify.completeness import Completeness
-from fednode.proof.verify.evidence import ProvenFacts
-from fednode.proof.verify.findings import INSUFFICIENT, INVALID, Findings
 from fednode.trust.federation import Federation
 
 _WORST_FIRST = (FAILED, NOT_JUDGED, WARNED)

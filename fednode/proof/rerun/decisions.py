@@ -32,9 +32,9 @@ from fednode.graph.limits.meter import check_time
 from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
 from fednode.proof.rerun.standing import Standing
-from fednode.proof.verify.completeness import Completeness
-from fednode.proof.verify.evidence import Log, ProvenFacts, Shown
-from fednode.proof.verify.findings import Findings
+from fednode.proof.trusted_core.completeness import Completeness
+from fednode.proof.trusted_core.evidence import Log, ProvenFacts, Shown
+from fednode.proof.trusted_core.findings import Findings
 from fednode.v1 import node_pb2 as pb
 
 _Cites = dict[tuple[str, str], bytes]

@@ -21,7 +21,7 @@ from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.kinds import ABSENT
 from fednode.graph.refs import Ref
-from fednode.proof.verify.evidence import ProvenFacts
+from fednode.proof.trusted_core.evidence import ProvenFacts
 
 FAILED, NOT_JUDGED, WARNED, PASSED = "failed", "not-judged", "warned", "passed"
 

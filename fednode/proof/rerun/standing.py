@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
-from fednode.proof.verify.evidence import ProvenFacts
-from fednode.proof.verify.expectations import relied_on
+from fednode.proof.trusted_core.evidence import ProvenFacts
+from fednode.proof.trusted_core.expectations import relied_on
 
 
 def background_of(nodes: Mapping[Ref, Header], complete: set[Ref]) -> set[Ref]:

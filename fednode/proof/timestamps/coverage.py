@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 from fednode.errors import BadProof, Untrusted
 from fednode.graph.limits.meter import check_time
 from fednode.graph.refs import Ref
-from fednode.proof.report import Timestamp
 from fednode.proof.timestamps.tokens import check_token
 from fednode.proof.timestamps.unsupported import UnsupportedToken
-from fednode.proof.verify.evidence import ProvenFacts, Section
-from fednode.proof.verify.findings import Findings
+from fednode.proof.trusted_core.evidence import ProvenFacts, Section
+from fednode.proof.trusted_core.findings import Findings
+from fednode.proof.verification_report import Timestamp
 from fednode.tlog.checkpoint import Checkpoint
 
 if TYPE_CHECKING:

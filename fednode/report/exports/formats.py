@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from fednode.errors import InvalidInput, NotFound
 from fednode.graph import kinds
 from fednode.graph.names import is_reserved
-from fednode.graph.observed_spans import enclosing_span
+from fednode.graph.node import enclosing_span
 from fednode.report.exports.diagram_labels import LABEL_WIDTH, dot_label, mermaid_label
 from fednode.report.exports.prov_json import prov_document
 from fednode.report.exports.spreadsheet import csv_lines

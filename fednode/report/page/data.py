@@ -10,7 +10,7 @@ from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.graph.times import SECOND
 from fednode.graph.validate import MAX_TIME
-from fednode.proof.report import (
+from fednode.proof.verification_report import (
     Report,
     body_of,
 )

@@ -14,10 +14,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.resources import files
 from string import Template
 
-from fednode.graph.observed_spans import enclosing_span
+from fednode.graph.node import enclosing_span
 from fednode.graph.user_input import is_meant_as_ref
-from fednode.proof.report import Finding, Report
-from fednode.proof.verify.findings import INSUFFICIENT, INVALID, UNTRUSTED, VERIFIED
+from fednode.proof.trusted_core.findings import INSUFFICIENT, INVALID, UNTRUSTED, VERIFIED
+from fednode.proof.verification_report import Finding, Report
 from fednode.report.page.data import page_data
 from fednode.report.verdict_remarks import Remark, by_code, established, is_damaged, notices, rerun
 from fednode.report.wording import in_utc

@@ -12,7 +12,7 @@ from fednode.graph.fields.values import VALUE_FIELD
 from fednode.graph.names import qualify
 from fednode.graph.node import Node
 from fednode.graph.user_input import ShortRef
-from fednode.proof.report import Report
+from fednode.proof.verification_report import Report
 from fednode.report.applied_rules import Rulebook
 from fednode.report.approvals import approvals_by_ref
 from fednode.report.graph_view import JsonObject, party_of, row_of, standing

@@ -92,7 +92,7 @@ class Discloser(Client):
         **scope: Unpack[DisclosureOptions],
     ) -> tuple[Disclosed, list[Node]]:
         """What `disclose` would write, with each node as it would leave."""
-        from fednode.proof.verify.framing import read_records
+        from fednode.proof.trusted_core.framing import read_records
         from fednode.sdk.client.disclosure_summary import Disclosed
 
         with self._bundle(targets, show, since, scope) as (copy, said):

@@ -10,7 +10,7 @@ from fednode.admission.policy_fields import SOURCE, PolicyFields
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.names import is_reserved
-from fednode.proof.verify.framing import read_records
+from fednode.proof.trusted_core.framing import read_records
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 

@@ -38,13 +38,13 @@ from fednode.proof.bundle_request import (
     ask_for,
     sizes_of,
 )
-from fednode.proof.report import Report
 from fednode.proof.timestamps.tokens import read_roots
+from fednode.proof.trusted_core.completeness import at_and_above
+from fednode.proof.trusted_core.evidence import ProvenFacts
+from fednode.proof.trusted_core.expectations import Expected
+from fednode.proof.trusted_core.findings import INVALID, UNTRUSTED
+from fednode.proof.verification_report import Report
 from fednode.proof.verifier import BundleReading, read_anchors, read_bundle
-from fednode.proof.verify.completeness import at_and_above
-from fednode.proof.verify.evidence import ProvenFacts
-from fednode.proof.verify.expectations import Expected
-from fednode.proof.verify.findings import INVALID, UNTRUSTED
 from fednode.rpc.credentials import Grant, read_credential
 from fednode.rpc.deadlines import SLOWEST_BYTES_A_SECOND
 from fednode.sdk.argument_checks import path_of

@@ -4,7 +4,7 @@ from fnmatch import fnmatchcase
 import pytest
 
 from fednode.admission.builtin.authority import in_scope, narrows
-from fednode.admission.builtin.subjects import check_subject
+from fednode.admission.first_parent import check_subject
 from fednode.admission.state import REVOCATION
 from fednode.errors import InvalidInput
 

@@ -1,6 +1,6 @@
 import pytest
 
-from fednode.admission.builtin.subjects import check_subject
+from fednode.admission.first_parent import check_subject
 from fednode.errors import InvalidInput
 
 

@@ -8,7 +8,7 @@ import fednode
 from fednode.daemon.local import LocalFederation
 from fednode.errors import BadFile
 from fednode.peer.config import Config
-from fednode.proof.verify.framing import read_records
+from fednode.proof.trusted_core.framing import read_records
 from tests.support.authority import Authority
 from tests.support.peers import BANK, VENDOR, cli, eventually
 

@@ -15,9 +15,9 @@ from fednode.graph import commitments
 from fednode.graph.fields import values
 from fednode.proof import verifier
 from fednode.proof.rerun.decisions import Decisions
-from fednode.proof.verify.expectations import Expected
-from fednode.proof.verify.sections import Reader
-from fednode.proof.verify.verdict import judge
+from fednode.proof.trusted_core.expectations import Expected
+from fednode.proof.trusted_core.sections import Reader
+from fednode.proof.trusted_core.verdict import judge
 from tests.support.logs import RUN, check, outcome, to_bytes
 from tests.support.trust import make_federation
 
@@ -32,9 +32,9 @@ ROOT = PACKAGE / "__init__.py"
 
 ALONE = """
 import json, sys
-from fednode.proof.verify.expectations import Expected
-from fednode.proof.verify.sections import Reader
-from fednode.proof.verify.verdict import judge
+from fednode.proof.trusted_core.expectations import Expected
+from fednode.proof.trusted_core.sections import Reader
+from fednode.proof.trusted_core.verdict import judge
 from fednode.trust.federation import Federation
 with open(sys.argv[1], "rb") as stream:
     reader = Reader(stream, Federation.read(sys.argv[2]))
@@ -70,7 +70,7 @@ def imported_files(path):
 
 
 def test_the_page_lists_exactly_what_the_core_imports():
-    reached, pending = set(), list(filter(is_ours_to_read, PACKAGE.glob("proof/verify/*.py")))
+    reached, pending = set(), list(filter(is_ours_to_read, PACKAGE.glob("proof/trusted_core/*.py")))
     while pending:
         if (path := pending.pop()) not in reached:
             reached.add(path)

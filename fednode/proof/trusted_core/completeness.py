@@ -10,10 +10,10 @@ from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.limits.meter import check_time
 from fednode.graph.validate import MAX_COUNT
-from fednode.proof.verify.census_proofs import RunSummary
-from fednode.proof.verify.continuity import generation_name
-from fednode.proof.verify.evidence import Log, ProvenFacts, Section
-from fednode.proof.verify.findings import Findings
+from fednode.proof.trusted_core.census_proofs import RunSummary
+from fednode.proof.trusted_core.continuity import generation_name
+from fednode.proof.trusted_core.evidence import Log, ProvenFacts, Section
+from fednode.proof.trusted_core.findings import Findings
 from fednode.tlog.merkle import leaf_hash, root_of
 
 # The known nodes of one lineage in one log, with their indexes, in the log's order.

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from fednode.admission.builtin.subjects import addressee, check_erasure, check_subject
 from fednode.admission.builtin.zones import inherited_zone
+from fednode.admission.first_parent import addressee, check_erasure, check_subject
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.limits.meter import check_time
-from fednode.proof.verify.evidence import ProvenFacts, Shown
-from fednode.proof.verify.findings import Findings
+from fednode.proof.trusted_core.evidence import ProvenFacts, Shown
+from fednode.proof.trusted_core.findings import Findings
 
 
 def check_subjects(evidence: ProvenFacts, findings: Findings) -> None:

@@ -15,9 +15,9 @@ from fednode.graph.limits.meter import check_time
 from fednode.graph.names import is_reserved, is_under
 from fednode.graph.times import SECOND, format_time, to_datetime
 from fednode.graph.validate import MAX_TIME
-from fednode.proof.verify.census_proofs import RunSummary
-from fednode.proof.verify.evidence import ProvenFacts, Section
-from fednode.proof.verify.findings import Findings
+from fednode.proof.trusted_core.census_proofs import RunSummary
+from fednode.proof.trusted_core.evidence import ProvenFacts, Section
+from fednode.proof.trusted_core.findings import Findings
 from fednode.trust.heads import VerifiedHead
 
 

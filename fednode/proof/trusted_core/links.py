@@ -12,8 +12,8 @@ from fednode.graph.header import Header
 from fednode.graph.limits.meter import check_time
 from fednode.graph.names import qualify
 from fednode.graph.refs import Ref
-from fednode.proof.verify.evidence import ProvenFacts, Shown
-from fednode.proof.verify.findings import Findings
+from fednode.proof.trusted_core.evidence import ProvenFacts, Shown
+from fednode.proof.trusted_core.findings import Findings
 
 _ONE_A_SUBJECT = (kinds.OUTCOME, kinds.DISPATCH, kinds.APPROVAL)
 

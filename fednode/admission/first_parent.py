@@ -1,4 +1,4 @@
-"""How a node must relate to its subject. A breach is an error, not a refusal."""
+"""How a node must fit its subject, the first parent. A breach is an error, not a refusal."""
 
 from __future__ import annotations
 

@@ -13,10 +13,10 @@ from fednode.graph.header import Header
 from fednode.graph.names import delegated_lineage, same_but_for_case
 from fednode.graph.refs import Ref
 from fednode.graph.times import SECOND
-from fednode.proof.verify.completeness import Completeness, under
-from fednode.proof.verify.evidence import ProvenFacts, Section
-from fednode.proof.verify.findings import Demand, Findings
-from fednode.proof.verify.periods import Bounds
+from fednode.proof.trusted_core.completeness import Completeness, under
+from fednode.proof.trusted_core.evidence import ProvenFacts, Section
+from fednode.proof.trusted_core.findings import Demand, Findings
+from fednode.proof.trusted_core.periods import Bounds
 from fednode.trust.federation import Federation
 from fednode.trust.history import prefixes_of
 

@@ -15,8 +15,8 @@ from fednode.graph.hashing import algorithm_named, algorithm_of
 from fednode.graph.header import Header
 from fednode.graph.limits.meter import check_time
 from fednode.graph.refs import Ref
-from fednode.proof.verify.evidence import ProvenFacts, Shown
-from fednode.proof.verify.findings import Findings
+from fednode.proof.trusted_core.evidence import ProvenFacts, Shown
+from fednode.proof.trusted_core.findings import Findings
 from fednode.v1 import bundle_pb2 as pb
 
 Histories = Mapping[bytes, pb.History]

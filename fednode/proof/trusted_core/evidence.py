@@ -10,9 +10,9 @@ from typing import Any
 from fednode.graph.header import Header
 from fednode.graph.limits.meter import check_time
 from fednode.graph.refs import Ref
-from fednode.proof.verify.census_proofs import RunSummary
-from fednode.proof.verify.findings import Fault
-from fednode.proof.verify.spool import Span, Spool
+from fednode.proof.trusted_core.census_proofs import RunSummary
+from fednode.proof.trusted_core.findings import Fault
+from fednode.proof.trusted_core.spool import Span, Spool
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import EMPTY_ROOT
 from fednode.trust.heads import VerifiedHead

@@ -5,7 +5,7 @@ import pytest
 from fednode.errors import LimitExceeded, Malformed, NewerFormat
 from fednode.proof import bundle
 from fednode.proof.bundle import encode
-from fednode.proof.verify.framing import MAGIC, read_records
+from fednode.proof.trusted_core.framing import MAGIC, read_records
 from fednode.v1 import bundle_pb2 as pb
 
 RECORDS = [pb.Record(manifest=b"m" * size) for size in (1, 125, 126, 20_000)]

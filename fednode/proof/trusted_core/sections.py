@@ -28,14 +28,14 @@ from fednode.graph.header import Header
 from fednode.graph.limits.meter import METER, check_time
 from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
-from fednode.proof.verify.census_proofs import check_census
-from fednode.proof.verify.continuity import has_gap
-from fednode.proof.verify.evidence import ProvenFacts, Section
-from fednode.proof.verify.findings import Fault, Findings
-from fednode.proof.verify.forks import Fork, check_fork
-from fednode.proof.verify.framing import read_records
-from fednode.proof.verify.governance import digest_of
-from fednode.proof.verify.spool import Span
+from fednode.proof.trusted_core.census_proofs import check_census
+from fednode.proof.trusted_core.continuity import has_gap
+from fednode.proof.trusted_core.evidence import ProvenFacts, Section
+from fednode.proof.trusted_core.findings import Fault, Findings
+from fednode.proof.trusted_core.forks import Fork, check_fork
+from fednode.proof.trusted_core.framing import read_records
+from fednode.proof.trusted_core.governance import digest_of
+from fednode.proof.trusted_core.spool import Span
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import leaf_hash, verify_consistency
 from fednode.tlog.multiproof import verify_multi

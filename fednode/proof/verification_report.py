@@ -12,9 +12,9 @@ from fednode.admission.policy_fields import PolicyFields
 from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.graph.refs import Ref
-from fednode.proof.verify.census_proofs import RunSummary
-from fednode.proof.verify.findings import INSUFFICIENT, INVALID, UNTRUSTED, VERIFIED
-from fednode.proof.verify.periods import Period
+from fednode.proof.trusted_core.census_proofs import RunSummary
+from fednode.proof.trusted_core.findings import INSUFFICIENT, INVALID, UNTRUSTED, VERIFIED
+from fednode.proof.trusted_core.periods import Period
 from fednode.trust.heads import VerifiedHead
 from fednode.v1 import node_pb2 as pb
 

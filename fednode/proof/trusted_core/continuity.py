@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from datetime import datetime
 
-from fednode.proof.verify.evidence import ProvenFacts, Section
-from fednode.proof.verify.findings import Findings
-from fednode.proof.verify.periods import openings
+from fednode.proof.trusted_core.evidence import ProvenFacts, Section
+from fednode.proof.trusted_core.findings import Findings
+from fednode.proof.trusted_core.periods import openings
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.trust.federation import Federation
 from fednode.trust.heads import VerifiedHead

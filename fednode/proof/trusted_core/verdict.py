@@ -18,15 +18,20 @@ from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.graph.times import SECOND, to_datetime
 from fednode.graph.validate import MAX_TIME
-from fednode.proof.verify.completeness import Completeness
-from fednode.proof.verify.continuity import check_age, check_since
-from fednode.proof.verify.evidence import ProvenFacts, Section
-from fednode.proof.verify.expectations import Expected, Population, check_ancestry, note_selection
-from fednode.proof.verify.findings import INVALID, UNTRUSTED, VERIFIED, Findings
-from fednode.proof.verify.governance import Governance
-from fednode.proof.verify.links import check_links, check_witnesses
-from fednode.proof.verify.periods import Period, openings, periods_of
-from fednode.proof.verify.sections import Reader
+from fednode.proof.trusted_core.completeness import Completeness
+from fednode.proof.trusted_core.continuity import check_age, check_since
+from fednode.proof.trusted_core.evidence import ProvenFacts, Section
+from fednode.proof.trusted_core.expectations import (
+    Expected,
+    Population,
+    check_ancestry,
+    note_selection,
+)
+from fednode.proof.trusted_core.findings import INVALID, UNTRUSTED, VERIFIED, Findings
+from fednode.proof.trusted_core.governance import Governance
+from fednode.proof.trusted_core.links import check_links, check_witnesses
+from fednode.proof.trusted_core.periods import Period, openings, periods_of
+from fednode.proof.trusted_core.sections import Reader
 from fednode.trust.federation import Federation, naming
 from fednode.trust.heads import VerifiedHead
 

@@ -6,8 +6,8 @@ from fednode.cli.output import report_lines
 from fednode.graph.envelope import envelope_of
 from fednode.graph.header import Header
 from fednode.proof.editing import merge, narrow
+from fednode.proof.trusted_core.governance import digest_of, event_hash
 from fednode.proof.verifier import verify
-from fednode.proof.verify.governance import digest_of, event_hash
 from fednode.v1 import bundle_pb2 as bundle
 from tests.support.logs import check, codes, outcome, to_bytes
 
