@@ -9,15 +9,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fednode.admission.builtin.approvals import approval_failures, approval_of, failed_rules
-from fednode.admission.builtin.authority import authority_failures, declines, offered
+from fednode.admission.builtin.authority import authority_failures, is_bare_no, offered
 from fednode.admission.builtin.bindings import breaches
+from fednode.admission.builtin.mutations import mutation_failures
+from fednode.admission.builtin.policy_tables import table_failures
+from fednode.admission.builtin.stops import closed_run_failures, revocation_failures
 from fednode.admission.builtin.zones import inherited_zone, starting_zone, zone_failures, zones_left
 from fednode.admission.case import Case, builtin
 from fednode.admission.engines.base import Predicate, Verdict
 from fednode.admission.missing_inputs import Unavailable
 from fednode.admission.own_predicate import own_predicate
 from fednode.admission.policy import OWN_RULE, Policy, Rule
-from fednode.admission.state import BINDING, CLOSED, REVOCATION, STATE
+from fednode.admission.state import BINDING
 from fednode.admission.variables import Variables
 from fednode.graph import kinds
 from fednode.graph.header import Header, under_of
@@ -133,11 +136,9 @@ def _builtin_failures(
     case: Case, policy: Policy, sources: Sequence[str], decision: pb.Decision
 ) -> Iterator[pb.Failure]:
     kind = case.core.kind
-    if decision.policy and case.cite(REVOCATION) and not is_bare_no(case):
-        yield builtin("policy", "The policy in force was revoked, and no other has been set.")
+    yield from revocation_failures(case, decision.policy)
     case.cite(BINDING)
-    if case.cite(CLOSED):
-        yield builtin("closed", "The run is closed, and takes no more steps.")
+    yield from closed_run_failures(case)
     yield from zone_failures(case)
     yield from authority_failures(case)
     if kind == kinds.DELEGATION:
@@ -147,30 +148,6 @@ def _builtin_failures(
         yield from mutation_failures(case, decision.policy)
     elif kind == kinds.APPROVAL:
         yield from approval_failures(case)
-
-
-def table_failures(
-    core: pb.Core, policy: Policy, sources: Sequence[str], siblings: int
-) -> Iterator[pb.Failure]:
-    """`sources` are the zones that a transition leaves."""
-    for label in core.clears[:]:
-        if policy.clearance_for(label) is None:
-            yield builtin("clear", f"The policy has no [[clear]] for the label {label!r}.")
-    if core.kind == kinds.DELEGATION and siblings >= (bound := policy.fan_out(core.zone)):
-        yield builtin("fan-out", f"A step in this zone makes at most {bound} delegations.")
-    for source in sources:
-        destination = core.zone_transition.destination
-        if policy.gate_for(source, destination) is None:
-            yield builtin("gate", f"The policy has no gate from {source!r} to {destination!r}.")
-
-
-def mutation_failures(case: Case, policy_id: bytes) -> Iterator[pb.Failure]:
-    mutation = case.core.mutation
-    if not policy_id or mutation.policy != policy_id:
-        yield builtin("policy", "A mutation must be authorised by the policy in force.")
-    current = case.cite(STATE, mutation.field)
-    if mutation.prior != (b"" if current is None else current.ref.id):
-        yield builtin("prior-value", "The prior value is stale. Read the field again.")
 
 
 def passages(core: pb.Core, policy: Policy, sources: Sequence[str]) -> Iterator[Rule]:
@@ -196,15 +173,6 @@ def answered_by(case: Case) -> frozenset[str]:
 
 def own_rule(case: Case) -> Rule:
     return Rule(OWN_RULE, None, own_predicate(case), "The step does not meet its own predicate.")
-
-
-def is_bare_no(case: Case) -> bool:
-    """A reply that declines, with no field and no label cleared, which no policy can stop."""
-    if not declines(case.core) or case.core.clears:
-        return False
-    if case.body is None:
-        raise Unavailable("its fields are withheld")
-    return not case.body.fields
 
 
 class Judge:

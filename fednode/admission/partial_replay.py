@@ -10,21 +10,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from fednode.admission.builtin.approvals import approval_failures, approval_of, failed_rules
-from fednode.admission.builtin.authority import authority_failures, declines
+from fednode.admission.builtin.authority import authority_failures, declines, is_bare_no
 from fednode.admission.builtin.bindings import breaches
+from fednode.admission.builtin.mutations import mutation_failures
+from fednode.admission.builtin.policy_tables import table_failures
 from fednode.admission.builtin.zones import zone_failures, zones_left
 from fednode.admission.case import Case, builtin
-from fednode.admission.decide import (
-    Judge,
-    answered_by,
-    failure_of,
-    is_bare_no,
-    mutation_failures,
-    own_rule,
-    passages,
-    rules_for,
-    table_failures,
-)
+from fednode.admission.decide import Judge, answered_by, failure_of, own_rule, passages, rules_for
 from fednode.admission.missing_inputs import Lack, Needs, Unavailable
 from fednode.admission.policy import Policy, Rule
 from fednode.admission.state import CLOSED, REVOCATION

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 
 from fednode.admission.case import Case, builtin
+from fednode.admission.missing_inputs import Unavailable
 from fednode.admission.state import HOLDER
 from fednode.graph import kinds
 from fednode.graph.header import Header, under_of
@@ -69,6 +70,15 @@ def _failed_terms(case: Case, terms: pb.Delegation) -> Iterator[pb.Failure]:
 def declines(core: pb.Core) -> bool:
     """A delegate can always say no, so that the delegator can tell that from a crash."""
     return core.kind == kinds.REPLY and core.reply.status != "done"
+
+
+def is_bare_no(case: Case) -> bool:
+    """A reply that declines, with no field and no label cleared, which no policy can stop."""
+    if not declines(case.core) or case.core.clears:
+        return False
+    if case.body is None:
+        raise Unavailable("its fields are withheld")
+    return not case.body.fields
 
 
 def in_scope(name: str, scope: Iterable[str]) -> bool:
