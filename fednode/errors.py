@@ -15,6 +15,8 @@ class FednodeError(Exception):
     cause: str = ""
     # Which proposal of a batch is at fault, counted from 1.
     item: int = 0
+    # How many characters `in_proposal` put in front of the message.
+    item_lead: int = 0
 
     def __init__(self, message: str, *, remedy: str | None = None, cause: str = "") -> None:
         super().__init__(message)
@@ -34,13 +36,12 @@ class FednodeError(Exception):
 
     def in_proposal(self, number: int) -> FednodeError:
         placed = self.at(f"proposal {number}")
-        placed.item = number
+        placed.item, placed.item_lead = number, len(str(placed)) - len(str(self))
         return placed
 
     def out_of_batch(self) -> FednodeError:
         """Undoes `in_proposal`, for a caller with a better name for the place."""
-        message = str(self).removeprefix(f"proposal {self.item}: ")
-        return type(self)(message, remedy=self.remedy, cause=self.cause)
+        return type(self)(str(self)[self.item_lead :], remedy=self.remedy, cause=self.cause)
 
 
 def error_class(code: str) -> type[FednodeError]:

@@ -234,8 +234,8 @@ class Connection:
                 remedy=trailers.get(methods.REMEDY_TRAILER, b"").decode(errors="replace") or None,
             )
             translated.cause = trailers.get(methods.CAUSE_TRAILER, "")
-            item = trailers.get(methods.ITEM_TRAILER, "")
-            translated.item = int(item) if item.isdecimal() and len(item) < 10 else 0
+            translated.item = _count_in(trailers.get(methods.ITEM_TRAILER, ""))
+            translated.item_lead = _count_in(trailers.get(methods.ITEM_LEAD_TRAILER, ""))
             return translated
         status, details = error.code(), error.details() or ""
         if status == grpc.StatusCode.RESOURCE_EXHAUSTED:
@@ -274,3 +274,7 @@ def _hung_up_after_handshake(error: Any) -> bool:
         and "handshake " not in details
         and any(sign in details for sign in _HANG_UPS)
     )
+
+
+def _count_in(trailer: str) -> int:
+    return int(trailer) if trailer.isdecimal() and len(trailer) < 10 else 0

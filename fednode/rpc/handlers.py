@@ -211,6 +211,7 @@ def reporting(
                 (methods.CODE_TRAILER, error.code),
                 (methods.CAUSE_TRAILER, error.cause),
                 (methods.ITEM_TRAILER, str(error.item)),
+                (methods.ITEM_LEAD_TRAILER, str(error.item_lead)),
                 (methods.MESSAGE_TRAILER, message),
                 (methods.REMEDY_TRAILER, error.remedy.encode()[:_MOST_TRAILER_BYTES]),
             )

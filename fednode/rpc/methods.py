@@ -37,6 +37,7 @@ AILMENT_TRAILER = "fednode-ailment"
 CODE_TRAILER = "fednode-code"
 CAUSE_TRAILER = "fednode-cause"
 ITEM_TRAILER = "fednode-item"
+ITEM_LEAD_TRAILER = "fednode-item-lead"
 MESSAGE_TRAILER = "fednode-message-bin"
 REMEDY_TRAILER = "fednode-remedy-bin"
 

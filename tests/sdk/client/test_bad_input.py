@@ -195,3 +195,13 @@ def test_a_closed_peer_says_so_and_frees_its_directory(tmp_path, served):
             peer.commit(Proposal("tool", BANK, "a"))
     with fednode.open(tmp_path / "bank") as again:
         assert [node.name for node in again.query(kind="tool")] == ["a"]
+
+
+def test_a_batchs_error_gives_back_what_its_proposal_alone_would_get(bank, lineage):
+    good, bad = Proposal("tool", lineage, "wire"), Proposal("tool", f"{VENDOR}/run", "wire")
+    with pytest.raises(fednode.FednodeError) as alone:
+        bank.commit(bad)
+    with pytest.raises(fednode.FednodeError) as batched:
+        bank.commit_many([*[good] * 11, bad])
+    assert (batched.value.item, str(batched.value)) == (12, f"proposal 12: {alone.value}")
+    assert batched.value.out_of_batch().render() == alone.value.render()
