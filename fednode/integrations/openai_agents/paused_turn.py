@@ -14,9 +14,12 @@ from fednode.sdk.client.client import in_run
 from fednode.sdk.run import keys
 from fednode.sdk.run.comparison import RecordedRun
 from fednode.sdk.run.results.restoring import RESULT_FIELD
+from fednode.sdk.run.resume import FAILURES, MayRepeat, outcome_that_stands
 from fednode.sdk.run.run import Run
 
 _FIRST_READ = 16
+# A model call that gave no answer has led to nothing.
+_UNANSWERED = MayRepeat(if_unended=True, after=FAILURES)
 
 
 class RequestedCall(NamedTuple):
@@ -51,7 +54,7 @@ def turn_of(run: Run, calls: Sequence[RequestedCall], first_input: Any) -> Turn:
     for tries in count():
         if (following := nodes.get(keys.prompt_after(answer, tries))) is None:
             break
-        if following.outcome and following.outcome["status"] == "ok":
+        if outcome_that_stands(following, _UNANSWERED):
             raise AlreadyRecorded(
                 f"this state was resumed before, and went on with {following.ref}",
                 remedy="Resume the state of the latest pause.",

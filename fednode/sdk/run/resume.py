@@ -6,7 +6,7 @@ outcome on record says that it took none. docs/design/resuming.md gives the reas
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -40,6 +40,19 @@ class Decision(NamedTuple):
     action: Action
     # The result to return.
     outcome: Node | None = None
+
+
+class MayRepeat(NamedTuple):
+    """What a framework that makes its own attempts allows of one, besides an unfinished outcome."""
+
+    if_unended: bool = False
+    # The statuses of outcomes.
+    after: tuple[str, ...] = ()
+
+
+NEVER, ALWAYS = MayRepeat(), MayRepeat(True, kinds.OUTCOME_STATUSES)
+# The statuses that leave a step with no result.
+FAILURES = ("failed", "refused")
 
 
 @dataclass
@@ -90,11 +103,20 @@ def in_doubt(step: Node) -> InDoubt:
     )
 
 
-def outcome_that_stands(step: Node) -> str | None:
-    """For a framework that makes its own attempts. None if the admitted step may run again."""
+def outcome_that_stands(step: Node, may_repeat: MayRepeat = NEVER) -> str | None:
+    """None if the admitted step is to be attempted again. Raises `InDoubt` if nobody can say."""
     if step.outcome is None:
-        raise in_doubt(step)
-    return None if step.outcome["status"] in UNFINISHED else str(step.outcome["ref"])
+        if decide_unended(step, is_repeatable=may_repeat.if_unended) is Action.RAISE:
+            raise in_doubt(step)
+        return None
+    is_spent = step.outcome["status"] in (*UNFINISHED, *may_repeat.after)
+    return None if is_spent else str(step.outcome["ref"])
+
+
+def decide_further(last: Node, is_same: Callable[[Node], bool]) -> Action:
+    """How a framework's next attempt follows its last, when no outcome stands."""
+    waits = last.kind == kinds.REFUSAL and last.record["approvable"]
+    return Action.RETRY_APPROVED if waits and is_same(last) else Action.ATTEMPT_AGAIN
 
 
 def decide_sent(attempt: Committed, *, is_key_shared: bool = False) -> Action:
@@ -134,11 +156,10 @@ def decide(call: StepCall, attempt: Committed, key: str) -> Decision:
         # Its `self` has changed, so it needs an approval of its own.
         return Decision(Action.ATTEMPT_AGAIN)
 
-    if (ended := call.client.get(node).outcome) is not None:
-        outcome = call.client.get(ended["ref"])
-        if outcome.record["status"] in UNFINISHED:
+    if (step := call.client.get(node)).outcome is not None:
+        if (ref := outcome_that_stands(step)) is None:
             return Decision(Action.ATTEMPT_AGAIN)
-        return Decision(Action.RETURN_RESULT, outcome)
+        return Decision(Action.RETURN_RESULT, call.client.get(ref))
     # It would run again under this admission, whose approval may be for another `self`.
     is_rerun_method = node.header.core.idempotent and call.given.has_receiver
     is_approved_method = is_rerun_method and _refusal_behind(call.client, node)

@@ -47,6 +47,7 @@ from fednode.integrations.langgraph.recording.values import (
 )
 from fednode.sdk.concurrency import admitting, in_thread
 from fednode.sdk.run import keys
+from fednode.sdk.run.resume import ALWAYS
 
 
 @dataclass(frozen=True)
@@ -144,12 +145,11 @@ class _Visit:
         try:
             if step := attempts.first():
                 return self._begin(step)
-            earlier = attempts.recorded()
-            self._answers.take(waited_for(self._scope.settings.client, earlier[-1]))
+            # Only LangGraph keeps a node's writes, so a node that it starts again must run.
+            earlier = attempts.recorded(lambda _: ALWAYS)
+            self._answers.take(waited_for(self._scope.settings.client, earlier.attempts[-1]))
             restore(scope, self._answers)
-            same = [
-                one for one in earlier if one.kind != kinds.REFUSAL and attempts.has_same_input(one)
-            ]
+            same = [one for one in earlier.admitted if attempts.has_same_input(one)]
             return self._begin(attempts.next(earlier), same)
         except Refused as refused:
             if self._answers.waits(refused):

@@ -30,7 +30,6 @@ from fednode.integrations.langgraph.recording import masks
 from fednode.integrations.langgraph.recording.open_steps import (
     RUNNING,
     OpenStep,
-    status_of,
     waited_for,
 )
 from fednode.integrations.langgraph.recording.receivers import receiver_for, with_receiver
@@ -39,7 +38,7 @@ from fednode.integrations.langgraph.recording.values import result_fields
 from fednode.sdk.concurrency import admitting, in_thread
 from fednode.sdk.run.results.restoring import RESULT_FIELD, result_of
 from fednode.sdk.run.results.storing import formed
-from fednode.sdk.run.resume import outcome_that_stands
+from fednode.sdk.run.resume import FAILURES, MayRepeat
 
 # The futures of the tasks that the running node or task has called.
 _CALLED: ContextVar[list[Any] | None] = ContextVar("fednode_langgraph_called", default=None)
@@ -141,14 +140,13 @@ class _Call:
         answers.hold(self._caller.answers.held)
         try:
             if (step := attempts.first()) is None:
-                earlier = attempts.recorded()
-                admitted = [one for one in earlier if one.kind != kinds.REFUSAL]
-                if admitted and (outcome := self._result_on_record(admitted[-1])):
-                    self._report(admitted[-1], outcome)
-                    return result_of(without_answers(outcome), self._function)
-                if task.has_given_up(earlier[-1].ref):
-                    raise answers.give_up(Refused(earlier[-1]))
-                answers.take(waited_for(self._scope.settings.client, earlier[-1]))
+                earlier = attempts.recorded(self._may_repeat)
+                admitted, last = earlier.admitted, earlier.attempts[-1]
+                if earlier.standing is not None:
+                    return self._result_on_record(admitted[-1], earlier.standing)
+                if task.has_given_up(last.ref):
+                    raise answers.give_up(Refused(last))
+                answers.take(waited_for(self._scope.settings.client, last))
                 restore(self._scope, answers)
                 step = attempts.next(earlier)
         except Refused as refused:
@@ -174,17 +172,16 @@ class _Call:
                 named[name] = value
         return named
 
-    def _result_on_record(self, step: Node) -> Node | None:
+    def _may_repeat(self, step: Node) -> MayRepeat:
+        """A task that failed or timed out is LangGraph's to retry."""
+        return MayRepeat(if_unended=step == self._running, after=FAILURES)
+
+    def _result_on_record(self, step: Node, outcome: Node) -> Any:
         """LangGraph saves a result only after the task, so a crash can lose it."""
-        if step.outcome is None and step == self._running:
-            return None
-        # A task that failed is LangGraph's to retry.
-        if (ref := outcome_that_stands(step)) is None or status_of(step) != "ok":
-            return None
-        outcome = self._scope.settings.client.get(ref)
         if not (RESULT_FIELD in outcome.fields or outcome.erased or outcome.record["resolved"]):
             raise NotResumable(f"{step.ref} ended with a command to a graph, and has no result")
-        return outcome
+        self._report(step, outcome)
+        return result_of(without_answers(outcome), self._function)
 
     def _finish(self, work: OpenStep, fields: Mapping[str, Any]) -> None:
         self._running = None

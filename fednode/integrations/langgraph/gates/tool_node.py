@@ -49,7 +49,7 @@ from fednode.integrations.langgraph.recording.values import commanded_fields, re
 from fednode.sdk.concurrency import admitting, in_thread
 from fednode.sdk.run import keys
 from fednode.sdk.run.results.restoring import RESULT_FIELD
-from fednode.sdk.run.resume import outcome_that_stands
+from fednode.sdk.run.resume import ALWAYS, NEVER, MayRepeat
 
 _CONTENT = "content"
 _ARTIFACT = "artifact"
@@ -331,11 +331,11 @@ class _Call:
         if waited is None:
             step = attempts.first()
         if step is None:
-            earlier = attempts.recorded()
             # Whatever its arguments were: a default or a wrapper may make them anew each time.
-            resumed = earlier if self._serving.resumes else []
-            admitted = [one for one in resumed if one.kind != kinds.REFUSAL]
-            if admitted and self._answer_from(admitted[-1]):
+            earlier = attempts.recorded(self._may_repeat)
+            admitted = earlier.admitted if self._serving.resumes else []
+            if earlier.standing is not None:
+                self._answer_from(admitted[-1], earlier.standing)
                 self._recorded_otherwise = not attempts.is_same(admitted[-1])
                 node.questions.skip(admitted[:-1])
                 return
@@ -344,15 +344,18 @@ class _Call:
             step = attempts.next(earlier, refusal)
         self.work, self.is_settled = OpenStep(scope, step, stem, self._answers, admitted), False
 
-    def _answer_from(self, step: Node) -> bool:
-        """False if the call may run again."""
-        if (ref := outcome_that_stands(step)) is None:
-            return False
-        scope = self._node.scope
-        outcome = scope.settings.client.get(ref)
-        fields, status = outcome.fields, status_of(step)
-        if status == "failed" and _CONTENT not in {*fields, *outcome.erased}:
-            return False
+    def _may_repeat(self, step: Node) -> MayRepeat:
+        """A failure that gave the model no message is LangGraph's to retry."""
+        if not self._serving.resumes:
+            return ALWAYS
+        if step.outcome is None or status_of(step) != "failed":
+            return NEVER
+        failure = self._node.scope.settings.client.get(step.outcome["ref"])
+        has_message = _CONTENT in {*failure.fields, *failure.erased}
+        return NEVER if has_message else MayRepeat(after=("failed",))
+
+    def _answer_from(self, step: Node, outcome: Node) -> None:
+        scope, fields, status = self._node.scope, outcome.fields, status_of(step)
         self._node.inner_scope().note(outcome)
         if outcome.erased:
             raise Erased(f"the result of {step.ref} was erased, so it cannot be resumed")
@@ -366,7 +369,6 @@ class _Call:
             self.result = self._message(content, status == "ok")
         else:
             raise NotResumable(f"the result of {step.ref} is not on record in a usable form")
-        return True
 
     def _refused(self, refused: Refused) -> ToolMessage:
         if self._answers.waits(refused) and refused not in self._node.waiting:

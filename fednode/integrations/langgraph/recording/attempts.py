@@ -5,10 +5,11 @@ Each attempt is a step of its own, under the next key of one stem, and is judged
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
+from typing import NamedTuple
 
 from fednode.errors import ApprovalOutdated, Erased, KeyConflict, NotApproved
 from fednode.graph import kinds
@@ -18,9 +19,19 @@ from fednode.graph.proposal import parents_of
 from fednode.sdk.client.client import Client
 from fednode.sdk.run import keys
 from fednode.sdk.run.comparison import GivenFields, Likeness, with_fields
+from fednode.sdk.run.resume import ALWAYS, Action, MayRepeat, decide_further, outcome_that_stands
 from fednode.v1 import api_pb2 as api
 
 MODEL_FIELD = "model"
+
+
+class Earlier(NamedTuple):
+    """The attempts so far, each with its outcome."""
+
+    attempts: list[Node]
+    admitted: list[Node]
+    # The outcome of the last that was admitted, if it answers in place of another attempt.
+    standing: Node | None
 
 
 @dataclass
@@ -42,20 +53,22 @@ class TaskAttempts:
                 return committed.admitted()
         return None
 
-    def recorded(self) -> list[Node]:
-        """The attempts so far, each with its outcome."""
+    def recorded(self, may_repeat: Callable[[Node], MayRepeat]) -> Earlier:
+        """`may_repeat` describes the last that was admitted. Raises `InDoubt`."""
         attempts = []
         for number in count(1):
             found = next(self.client.query(self.proposal.lineage, key=self._key(number)), None)
             if found is None:
                 break
             attempts.append(self.client.get(found))
-        return attempts
+        admitted = [one for one in attempts if one.kind != kinds.REFUSAL]
+        ref = outcome_that_stands(admitted[-1], may_repeat(admitted[-1])) if admitted else None
+        return Earlier(attempts, admitted, self.client.get(ref) if ref else None)
 
-    def next(self, earlier: list[Node], last: Node | None = None) -> Node:
+    def next(self, earlier: Earlier, last: Node | None = None) -> Node:
         """Admits another attempt, as the approved retry if the last one waits for an approval."""
-        number, last = len(earlier) + 1, earlier[-1] if earlier else last
-        if last and last.kind == kinds.REFUSAL and last.record["approvable"] and self.is_same(last):
+        number, last = len(earlier.attempts) + 1, earlier.attempts[-1] if earlier.attempts else last
+        if last and decide_further(last, self.is_same) is Action.RETRY_APPROVED:
             retry = api.Proposal(retry_of=[last.ref])
             retry.MergeFrom(with_fields(self.proposal, last.encoded_fields))
             # What ran before it in its node has run again, but the approval is for these parents.
@@ -70,7 +83,8 @@ class TaskAttempts:
         return self.client.send([self._keyed(self.proposal, number)])[0].admitted()
 
     def admit(self) -> Node:
-        return self.first() or self.next(self.recorded())
+        """For what is part of a node's own code, and so runs each time that does."""
+        return self.first() or self.next(self.recorded(lambda _: ALWAYS))
 
     def is_same(self, attempt: Node) -> bool:
         """An approval of it is an approval of this."""
