@@ -96,7 +96,9 @@ def _with_keys_and_outcomes(
     tables: Tables, page: Sequence[tuple[NodeEntry, pb.Body | None]], size: int
 ) -> list[api.StoredNode]:
     positions = [entry.position for entry, _ in page]
-    keys, outcomes = tables.nodes.keys(positions), tables.nodes.outcomes(positions, size)
+    # An outcome has none itself, but may have any number of verifications to pass over.
+    steps = [entry.position for entry, _ in page if entry.header.core.kind != kinds.OUTCOME]
+    keys, outcomes = tables.nodes.keys(positions), tables.nodes.outcomes(steps, size)
     nodes = [_stored_node(entry, body) for entry, body in page]
     for position, node in zip(positions, nodes, strict=True):
         node.key = keys.get(position, "")

@@ -23,9 +23,19 @@ SUMMARY = "summary"
 
 
 def breaches(case: Case) -> list[Breach]:
+    case.fold = fold = caught_up(case)
+    if fold is None:
+        return []
+    return list(
+        fold.rules.breaches(Candidate(case.core, case.parents, *_readers(lambda: case.body)))
+    )
+
+
+def caught_up(case: Case) -> Fold | None:
+    """With every earlier node of the run. None if it is not bound."""
     binding = case.cite(BINDING)
     if binding is None:
-        return []
+        return None
     facts, seq = case.facts, case.core.seq
     fold = case.folds.get(binding.ref)
     recall = case.recall and case.recall(binding.ref)
@@ -53,10 +63,7 @@ def breaches(case: Case) -> list[Breach]:
         fold.rules.add(recorded(node, facts.body))
         fold.last = node
         case.folds[binding.ref] = fold
-    case.fold = fold
-    return list(
-        fold.rules.breaches(Candidate(case.core, case.parents, *_readers(lambda: case.body)))
-    )
+    return fold
 
 
 def begun(binding: Header, body: Callable[[Ref], pb.Body], recall: Recall | None = None) -> Fold:

@@ -115,6 +115,7 @@ class Committer:
             self._check_same(draft, earlier)
             return Receipt(earlier, replayed=True)
         check_constraints(transaction, core, parents, self.caller)
+        bound_runs.keep_up(transaction, core, facts, self.policies.folds)
         if core.kind in kinds.STEPS and not core.observed:
             carriers = sources(transaction, core.lineage) if draft.run_labels else []
             envelope_overflow.check_no_label_lost(transaction, core, [*parents, *carriers])

@@ -29,6 +29,7 @@ from fednode.partition.auth.secret_digests import digests_of
 from fednode.partition.commit.commit import Receipt
 from fednode.partition.commit.result_labels import label_result
 from fednode.partition.partition import check_received
+from fednode.partition.plan_progress import progress_of
 from fednode.partition.replay import review
 from fednode.peer.api.erasure import ErasureCalls
 from fednode.peer.api.membership import MembershipCalls
@@ -37,6 +38,8 @@ from fednode.rpc.credentials import AccessToken
 from fednode.rpc.declarations import CallScope
 from fednode.rpc.methods import Service
 from fednode.store.tables.access import StoredToken
+from fednode.structure.plan.progress import PlanProgress
+from fednode.structure.run_rules import to_text
 from fednode.v1 import api_pb2 as api
 
 M = TypeVar("M", bound=Message)
@@ -110,12 +113,14 @@ class ApiService(MembershipCalls, ErasureCalls, Service):
         return api.ExpandResponse(ref=str(ref))
 
     def query(self, caller: Caller, request: api.QueryRequest) -> Iterator[api.QueryResponse]:
-        size = request.at if request.HasField("at") else self.coordinator.partition.store.size
+        store = self.coordinator.partition.store
+        if request.plan_progress and (progress := progress_of(store, request.lineage, caller)):
+            yield from _progress_in_pages(progress)
+            return
+        size = request.at if request.HasField("at") else store.size
         if not (request.pending or request.label_gains):
             request.at = size
-        for page in query.query(
-            self.coordinator.partition.store, request, caller, self._overdue_before()
-        ):
+        for page in query.query(store, request, caller, self._overdue_before()):
             yield from (api.QueryResponse(nodes=nodes, size=size) for nodes in _fitting(page))
 
     def receive(self, caller: Caller, request: api.ReceiveRequest) -> api.ReceiveResponse:
@@ -238,6 +243,13 @@ def _fitting(items: Iterable[M]) -> Iterator[list[M]]:
         page.append(item)
         room -= size
     yield page
+
+
+def _progress_in_pages(progress: PlanProgress) -> Iterator[api.QueryResponse]:
+    yield api.QueryResponse(plan_progress=to_text(progress.stored()))
+    headers = (one for track in progress.tracks.values() for one in track.headers if one)
+    for nodes in _fitting(api.StoredNode(header=header.raw) for header in headers):
+        yield api.QueryResponse(nodes=nodes)
 
 
 def _in_pages(pages: Iterator[api.ReviewResponse]) -> Iterator[api.ReviewResponse]:

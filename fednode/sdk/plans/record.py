@@ -1,56 +1,26 @@
-"""What a plan runner has read of its run, so that it reads each header once.
-
-It keeps no field, since any may be erased.
-"""
+"""What a plan runner reads of its run. It keeps nothing, so a new runner costs no more."""
 
 from __future__ import annotations
 
-import threading
-from contextlib import suppress
-from dataclasses import dataclass, replace
-
-from fednode.errors import NotFound
 from fednode.graph import kinds
+from fednode.graph.header import Header
 from fednode.sdk.client.client import Client, in_run
-from fednode.structure.contract import Contract
-from fednode.structure.plan.progress import PlanProgress, Track
+from fednode.structure.plan.progress import PlanProgress, StoredTracks
+from fednode.structure.run_rules import from_text
+from fednode.v1 import api_pb2 as api
 
 
-@dataclass
-class _Fold:
-    progress: PlanProgress
-    last: str = ""
+def read_into(progress: PlanProgress, client: Client, lineage: str) -> None:
+    request = api.QueryRequest(lineage=lineage, one_run=True, headers_only=True, plan_progress=True)
+    pages = list(client.endpoint.stream(request, api.QueryResponse))
+    headers = [Header.load(node.header) for page in pages for node in page.nodes]
+    if pages and pages[0].plan_progress:
+        named = {header.ref: header for header in headers}
+        progress.restore(from_text(pages[0].plan_progress, StoredTracks), named.__getitem__)
+    else:
+        for header in headers:
+            progress.add(header)
 
 
-class PlanRecord:
-    def __init__(self, client: Client, lineage: str, contract: Contract) -> None:
-        self._client, self._lineage, self._contract = client, lineage, contract
-        self._lock = threading.Lock()
-        self._fold: _Fold | None = None
-
-    def tracks(self) -> dict[str, Track]:
-        """As they are now. They are copies, which no later read changes."""
-        with self._lock:
-            # A fold that is interrupted halfway is not kept.
-            fold, self._fold = self._fold, None
-            self._fold = fold = self._caught_up(fold)
-            return {
-                id: replace(track, actors=set(track.actors), evidence=set(track.evidence))
-                for id, track in fold.progress.tracks.items()
-            }
-
-    def is_closed(self) -> bool:
-        return bool(in_run(self._client, self._lineage, kind=kinds.CLOSE, limit=1))
-
-    def _caught_up(self, fold: _Fold | None) -> _Fold:
-        if fold is not None:
-            # The peer may have been restored to before its last node.
-            with suppress(NotFound):
-                return self._add_new(fold)
-        return self._add_new(_Fold(PlanProgress(self._contract)))
-
-    def _add_new(self, fold: _Fold) -> _Fold:
-        for node in in_run(self._client, self._lineage, after=fold.last):
-            fold.progress.add(node.header)
-            fold.last = node.ref
-        return fold
+def is_closed(client: Client, lineage: str) -> bool:
+    return bool(in_run(client, lineage, kind=kinds.CLOSE, limit=1))

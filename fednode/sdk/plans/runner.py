@@ -1,4 +1,4 @@
-"""Runs a plan. Before each move it reads what is new in the run, so any process can resume."""
+"""Runs a plan. Before each move it reads where the run stands, so any process can resume."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from fednode.graph.node import Node
 from fednode.graph.proposal import Parent, Proposal
 from fednode.sdk.client.client import Client, Committed, ask
 from fednode.sdk.concurrency import awaitable, in_thread
-from fednode.sdk.plans.record import PlanRecord
+from fednode.sdk.plans.record import is_closed, read_into
 from fednode.sdk.plans.status import PlanStatus, bound_rules
 from fednode.sdk.plans.work import PlanStep, Wait, Work, check_not_lazy
 from fednode.sdk.run import keys
@@ -63,7 +63,6 @@ class PlanRunner:
         self._wanted = self._unbound().options
         if not isinstance(work or {}, Mapping) or not isinstance(inputs or {}, Mapping):
             raise InvalidInput("`work` and `inputs` are dicts, by node id and by artifact key")
-        self._record = PlanRecord(peer, self.lineage, self._contract)
         self._inputs = dict(inputs or {})
         self._work = {id: w if isinstance(w, Work) else Work(w) for id, w in (work or {}).items()}
         known = {node.id for node in self._contract.nodes}
@@ -165,7 +164,7 @@ class PlanRunner:
                 if id in self._work
             ]
             progress = rules.progress
-            closed = self._record.is_closed()
+            closed = is_closed(self._peer, self.lineage)
             barred = [
                 closed or any(map(progress.halted, progress.ancestors(task.step.name)))
                 for task in tasks
@@ -322,7 +321,7 @@ class PlanRunner:
     def _read(self) -> PlanRules:
         rules, binding = self._bound()
         if binding is not None:
-            rules.progress.tracks = self._record.tracks()
+            read_into(rules.progress, self._peer, self.lineage)
         return rules
 
     def _bound(self) -> tuple[PlanRules, Node | None]:

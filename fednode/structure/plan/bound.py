@@ -16,7 +16,7 @@ from fednode.graph.header import parents_of
 from fednode.graph.refs import Ref
 from fednode.structure.contract import parse_contract
 from fednode.structure.plan.options import parse_options
-from fednode.structure.plan.progress import Actor, PlanProgress, StoredTrack, Track, performer
+from fednode.structure.plan.progress import Actor, PlanProgress, StoredTracks, performer
 from fednode.structure.plan_analysis import analyse
 from fednode.structure.run_rules import Breach, Candidate, Recall, Recorded, from_text, to_text
 from fednode.v1 import node_pb2 as pb
@@ -25,6 +25,10 @@ COST_FIELD = "cost"
 
 # Each parent of a step, in order, with what the step takes from it.
 Links = dict[Ref, list[str]]
+
+
+def read_summary(summary: str) -> tuple[StoredTracks, list[Ref]]:
+    return from_text(summary, tuple[StoredTracks, list[Ref]])
 
 
 class PlanRules:
@@ -54,14 +58,11 @@ class PlanRules:
         self._charged: list[Ref] = []
 
     def summary(self) -> str:
-        tracks = self.progress.tracks.items()
-        begun = {id: track.stored() for id, track in tracks if track != Track()}
-        return to_text((begun, self._charged))
+        return to_text((self.progress.stored(), self._charged))
 
     def resume(self, summary: str, node: Callable[[Ref], Recorded]) -> None:
-        begun, charged = from_text(summary, tuple[dict[str, StoredTrack], list[Ref]])
-        for id, stored in begun.items():
-            self.progress.tracks[id] = Track.of(stored, lambda ref: node(ref).header)
+        begun, charged = read_summary(summary)
+        self.progress.restore(begun, lambda ref: node(ref).header)
         for ref in charged:
             self._charge(node(ref))
 

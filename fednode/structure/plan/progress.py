@@ -21,6 +21,8 @@ Actor = tuple[str, str]
 StoredTrack = tuple[
     tuple[Ref | None, Ref | None, Ref | None, Ref | None], bool, int, set[Actor], set[str], bool
 ]
+# By plan node, for those that have begun.
+StoredTracks = dict[str, StoredTrack]
 
 
 @dataclass
@@ -42,9 +44,12 @@ class Track:
     # For good: evidence that passes later does not undo it.
     failed_evidence: bool = False
 
+    @property
+    def headers(self) -> tuple[Header | None, ...]:
+        return self.step, self.outcome, self.refusal, self.approval
+
     def stored(self) -> StoredTrack:
-        headers = (self.step, self.outcome, self.refusal, self.approval)
-        step, outcome, refusal, approval = (one.ref if one else None for one in headers)
+        step, outcome, refusal, approval = (one.ref if one else None for one in self.headers)
         rest = (self.running, self.passes, self.actors, self.evidence, self.failed_evidence)
         return (step, outcome, refusal, approval), *rest
 
@@ -67,6 +72,12 @@ class PlanProgress:
         self.tracks = {node.id: Track() for node in contract.nodes}
         # The plan node that each step, refusal, approval and outcome belongs to.
         self.owner = ByNode(str, recall)
+
+    def stored(self) -> StoredTracks:
+        return {id: track.stored() for id, track in self.tracks.items() if track != Track()}
+
+    def restore(self, stored: StoredTracks, header: Callable[[Ref], Header]) -> None:
+        self.tracks |= {id: Track.of(track, header) for id, track in stored.items()}
 
     def add(self, header: Header) -> None:
         core, judged = header.core, header.judged
