@@ -81,7 +81,10 @@ def check_shelves_reached(directory: PeerDirectory, tables: Tables) -> None:
 
 @contextmanager
 def snapshot(directory: PeerDirectory) -> Iterator[Tables | None]:
-    """Takes no lock, but to upgrade an older format. None if the store has never been opened."""
+    """Takes no lock, but to upgrade an older format. None if the store has never been opened.
+
+    Its objects stay until it ends. An erasure or a compaction waits for that, and no commit does.
+    """
     config = directory.config
     with closing(database_of(directory)) as database:
         if not database.exists():

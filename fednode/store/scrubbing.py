@@ -58,6 +58,12 @@ class Scrub:
         self._wait_for(self._files.try_empty_log)
         self._writer.submit(lambda tables: [*map(tables.meta.delete, flags)])
 
+    def outlast_snapshots(self) -> None:
+        """Returns once every snapshot that lacks the last commit has ended."""
+        # One holds a lock on this table in PostgreSQL, and the log's old pages in SQLite.
+        self._in_turns(lambda tables: self._files.try_lock(tables.session, HELD_SPANS))
+        self._wait_for(self._files.try_empty_log)
+
     def _copy_anew(self, table: ValueTable) -> None:
         new, old = (table._replace(name=f"{table.name}_{end}") for end in ("new", "old"))
         self._drop(new)
@@ -187,6 +193,8 @@ class Scrub:
         while not attempt():
             deadline = deadline or time.monotonic() + self._patience
             if time.monotonic() >= deadline:
+                # What is left of this scrub would wait for the same reader.
+                self._patience = 0
                 raise StorageFailure(
                     f"{self._name}: a reader keeps the old bytes",
                     remedy="Let any fsck, backup or other reader end, and run this again.",

@@ -118,14 +118,14 @@ class Store:
 
     def scrub(self, *, waits: bool = True) -> None:
         """Returns once no file or object holds what was erased or moved."""
+        scrub = Scrub(self._database, self._writer, READER_PATIENCE_SECONDS if waits else 0)
         try:
             with self.reading() as tables:
                 has_discards = bool(tables.extents.discarded())
             if has_discards:
-                self.bodies.sweep()
+                self.bodies.sweep(scrub.outlast_snapshots)
         finally:
-            patience = READER_PATIENCE_SECONDS if waits else 0
-            Scrub(self._database, self._writer, patience).run(self.reading)
+            scrub.run(self.reading)
 
     def close(self) -> None:
         with self._lock:

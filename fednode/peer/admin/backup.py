@@ -53,12 +53,12 @@ def back_up(
             check_shelves_reached(directory, tables)
             copy = _copy_files(directory, scratch, keys=keys)
             _copy_store(tables, copy, began)
+            # An erasure or a compaction destroys no object for as long as the snapshot lasts.
             objects = tables.extents.objects()
-        _copy_objects(objects, owner_of(directory).shelves, owner_of(copy).shelves)
+            _copy_objects(objects, owner_of(directory).shelves, owner_of(copy).shelves)
         # The manifest comes last, so that it knows the keys of every head that was copied.
         write_file(scratch / FEDERATION, read_bytes(directory.path / FEDERATION, MAX_CHAIN_BYTES))
-        remedy = "Run `fednode fsck`. If it is clean, an erasure or compaction cut in: try again."
-        require_sound(fsck(copy, findings), "the backup", remedy)
+        require_sound(fsck(copy, findings), "the backup", "Run `fednode fsck` on the peer.")
         # Opening it finishes any erasure that was under way.
         open_store(copy).close()
         scratch.rename(out)

@@ -8,11 +8,9 @@ from fednode.errors import Damaged, NewerFormat, NotFound, StorageFailure
 from fednode.partition.fsck.report import FsckReport
 from fednode.partition.fsck.walk import check_store
 from fednode.peer.directory import PeerDirectory
-from fednode.peer.storage import check_shelves_reached, database_of, owner_of, snapshot
+from fednode.peer.storage import check_shelves_reached, database_of, snapshot
 from fednode.store.sql.database import Database, Session
-from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Tables
-from fednode.v1 import node_pb2 as pb
 
 
 def fsck(directory: PeerDirectory, findings: FsckReport, *, objects: bool = True) -> FsckReport:
@@ -45,20 +43,13 @@ def check_snapshot(
     *,
     objects: bool,
 ) -> None:
-    def read_elsewhere(entry: NodeEntry) -> pb.Body:
-        try:
-            return tables.nodes.body(entry)
-        except Damaged:
-            # An erasure or a compaction may have moved it since the snapshot.
-            with closing(database.reader()) as session:
-                return Tables(session, owner_of(directory)).nodes.body(entry)
-
     # First, since a failed read ends a PostgreSQL snapshot, and a bad index can fill the list.
     _check_database(database, tables.session, findings)
     with findings.noting():
         if objects:
             check_shelves_reached(directory, tables)
-        check_store(tables, directory.federation(), findings, read_elsewhere if objects else None)
+        read_elsewhere = tables.nodes.body if objects else None
+        check_store(tables, directory.federation(), findings, read_elsewhere)
     findings.problems.sort(key=lambda problem: (problem.index is None, problem.index or 0))
 
 

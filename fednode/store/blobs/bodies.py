@@ -2,7 +2,7 @@
 
 Invariant: every object is named by a row before it is written, and is never written twice. So
 nothing needs to list a bucket, and neither a crash nor a fenced peer leaves a value that an
-erasure would miss.
+erasure would miss. An object outlasts every snapshot in which a node points at it.
 """
 
 from __future__ import annotations
@@ -59,24 +59,42 @@ class Bodies:
         with self._written(PACKS, {name: b"".join(parts)}):
             yield [Extent(name, at, len(part)) for at, part in zip(starts, parts, strict=False)]
 
-    def sweep(self) -> None:
+    def sweep(self, outlast_snapshots: Callable[[], None]) -> None:
         """Destroys each discarded extent that no node points at. No erasure may run beside it."""
-        failures = []
-        for name, extents in self._discarded(lambda name: name not in self._uploading).items():
+        failures: dict[str, FednodeError] = {}
+
+        def for_each(work: Callable[[str, list[Extent]], object]) -> bool:
+            """Whether a node had pointed at any for which it worked."""
+            was_used = False
+            for name, extents in self._discarded(is_due).items():
+                try:
+                    work(name, extents)
+                    was_used |= extents != [announcement(name)]
+                except FednodeError as error:
+                    failures[name] = error
+            return was_used
+
+        def is_due(extent: Extent) -> bool:
+            # Its commit may be durable, and then erased, before the upload's block has ended.
+            is_arriving = extent.object in self._uploading and extent == announcement(extent.object)
+            return not is_arriving and extent.object not in failures
+
+        def destroy(name: str, extents: list[Extent]) -> None:
             # A peer that was fenced in the middle of an upload may yet finish it.
             lasting = self._shared and extents == [announcement(name)]
-            try:
-                self._destroy(name, extents, forget=not lasting)
-            except FednodeError as error:
-                failures.append(error)
-        if failures:
-            raise failures[0]
+            self._destroy(name, extents, forget=not lasting)
 
-    def _discarded(self, wanted: Callable[[str], bool]) -> dict[str, list[Extent]]:
+        if for_each(self._vacate):
+            outlast_snapshots()
+        for_each(destroy)
+        for error in failures.values():
+            raise error
+
+    def _discarded(self, wanted: Callable[[Extent], bool]) -> dict[str, list[Extent]]:
         def find(transaction: Transaction) -> dict[str, list[Extent]]:
             discarded = defaultdict(list)
             for extent in transaction.extents.discarded():
-                if wanted(extent.object):
+                if wanted(extent):
                     discarded[extent.object].append(extent)
             if discarded:
                 # A commit that seemed to fail can turn up after a crash, until another follows it.
@@ -85,13 +103,17 @@ class Bodies:
 
         return self._writer.submit(find)
 
-    def _destroy(self, name: str, extents: Sequence[Extent], *, forget: bool = True) -> None:
-        shelf = self._reached(top_of(name))
+    def _vacate(self, name: str, extents: Sequence[Extent]) -> bool:
+        """Moves what is still in use out of an object that has to go. False if it may stay."""
         in_use = self._writer.submit(lambda tables: tables.extents.starts_in(name))
         unused = [extent for extent in extents if extent.start not in in_use]
         if in_use and unused:
-            self._repack(shelf, name, unused)
-        if unused:
+            self._repack(self._reached(top_of(name)), name, unused)
+        return bool(unused)
+
+    def _destroy(self, name: str, extents: Sequence[Extent], *, forget: bool = True) -> None:
+        shelf = self._reached(top_of(name))
+        if self._vacate(name, extents):
             shelf.delete(name)
         if forget:
             self._writer.submit(lambda tables: tables.extents.forget(extents))
@@ -121,7 +143,7 @@ class Bodies:
             yield
         finally:
             try:
-                for name, extents in self._discarded(data.__contains__).items():
+                for name, extents in self._discarded(lambda one: one.object in data).items():
                     # Any other discard is an erasure's, which does its own sweep.
                     if announcement(name) in extents:
                         self._destroy(name, [announcement(name)])
