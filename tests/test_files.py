@@ -4,7 +4,7 @@ import stat
 import msgspec
 import pytest
 
-from fednode import files
+from fednode import file_writing, files, toml_files
 from fednode.errors import BadFile, LimitExceeded
 
 
@@ -14,7 +14,7 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True):
 
 READERS = [
     (files.read_json, '{\n"prefix": "a\\nb"\n}\n'),
-    (files.read_toml, 'prefix = """a\nb"""\n'),
+    (toml_files.read_toml, 'prefix = """a\nb"""\n'),
 ]
 
 
@@ -33,11 +33,11 @@ def test_a_bom_crlf_and_blank_lines_change_nothing(path, read, text):
     ("read", "data", "cause"),
     [
         (files.read_json, b'{"prefix": "a", "prefx": 1}', "prefx"),
-        (files.read_toml, b'prefix = "a"\nprefx = 1', "prefx"),
-        (files.read_toml, b"\nprefix = ", "end of document"),
-        (files.read_toml, b"prefix = 1", "Expected `str`"),
-        (files.read_toml, b"prefix = " + b"9" * 5000, "digits"),
-        (files.read_toml, b"prefix = " + b"[" * 5000, "recursion|nested"),
+        (toml_files.read_toml, b'prefix = "a"\nprefx = 1', "prefx"),
+        (toml_files.read_toml, b"\nprefix = ", "end of document"),
+        (toml_files.read_toml, b"prefix = 1", "Expected `str`"),
+        (toml_files.read_toml, b"prefix = " + b"9" * 5000, "digits"),
+        (toml_files.read_toml, b"prefix = " + b"[" * 5000, "recursion|nested"),
         (files.read_json, b"", "truncated"),
         (files.read_json, "{}".encode("utf-16"), "not UTF-8"),
     ],
@@ -64,8 +64,8 @@ def test_the_size_limit_is_exact(path):
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(path):
-    files.write_file(path, b"old")
-    with pytest.raises(KeyboardInterrupt), files.replacing(path) as stream:
+    file_writing.write_file(path, b"old")
+    with pytest.raises(KeyboardInterrupt), file_writing.replacing(path) as stream:
         stream.write(b"half")
         raise KeyboardInterrupt
     assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], b"old")
@@ -75,7 +75,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(path):
 def test_an_unwritable_path_is_a_coded_error(tmp_path, name):
     (tmp_path / "folder").mkdir()
     with pytest.raises(BadFile, match="cannot write"):
-        files.write_file(tmp_path / name, b"data")
+        file_writing.write_file(tmp_path / name, b"data")
     assert [item.name for item in tmp_path.iterdir()] == ["folder"]
 
 
@@ -85,7 +85,7 @@ def test_an_unwritable_path_is_a_coded_error(tmp_path, name):
 def test_a_file_is_never_more_open_than_asked(path, umask, private, mode):
     previous = os.umask(umask)
     try:
-        files.write_file(path, b"data", private=private)
+        file_writing.write_file(path, b"data", private=private)
     finally:
         os.umask(previous)
     assert stat.S_IMODE(path.stat().st_mode) == mode
@@ -94,7 +94,7 @@ def test_a_file_is_never_more_open_than_asked(path, umask, private, mode):
 def test_a_link_is_written_through(path):
     target = path.with_name("x" * 250)
     path.symlink_to(target)
-    files.write_file(path, b"new")
+    file_writing.write_file(path, b"new")
     assert path.is_symlink()
     assert target.read_bytes() == b"new"
 
@@ -102,6 +102,6 @@ def test_a_link_is_written_through(path):
 def test_a_pipe_is_written_to_and_not_replaced(path):
     os.mkfifo(path)
     with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
-        files.write_file(path, b"data")
+        file_writing.write_file(path, b"data")
         assert reader.read() == b"data"
     assert path.is_fifo()

@@ -24,10 +24,11 @@ from fednode.admission.missing_inputs import Lack, Unavailable
 from fednode.admission.rule_index import RuleIndex
 from fednode.admission.toml_lines import KeyPath, line_of, syntax_error
 from fednode.errors import BadPolicy, InvalidInput
-from fednode.files import LONG_TOML_KEY, StrPath, read_bytes, read_text
+from fednode.files import StrPath, read_bytes, read_text
 from fednode.graph.limits.meter import check_time
 from fednode.graph.names import check_name
 from fednode.text import choices
+from fednode.toml_files import LONG_TOML_KEY
 
 T = TypeVar("T")
 

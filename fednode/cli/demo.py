@@ -11,7 +11,8 @@ from fednode.cli.output import count, report_lines
 from fednode.cli.report_file import write_page
 from fednode.daemon.local import LocalFederation
 from fednode.errors import BadFile, FednodeError
-from fednode.files import CONFIG, read_bytes, write_file
+from fednode.file_writing import write_file
+from fednode.files import CONFIG, read_bytes
 from fednode.graph.kinds import REFUSAL, TOOL
 from fednode.graph.node import Node, Refused
 from fednode.proof.trusted_core.findings import INVALID, VERIFIED

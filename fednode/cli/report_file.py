@@ -7,7 +7,8 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from fednode.files import opened, write_file
+from fednode.file_writing import write_file
+from fednode.files import opened
 from fednode.proof.verification_report import Report
 from fednode.report.page.render import render
 

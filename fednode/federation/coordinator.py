@@ -22,8 +22,8 @@ from fednode.federation.witness.watcher import Forks, Watcher, size_of
 from fednode.partition.auth.caller import Caller
 from fednode.partition.commit.commit import Receipt
 from fednode.partition.partition import Partition
+from fednode.proof.forks import fork_proof
 from fednode.proof.trusted_core.continuity import final_heads
-from fednode.proof.trusted_core.forks import fork_proof
 from fednode.trust.federation import Federation
 from fednode.trust.heads import VerifiedHead
 from fednode.trust.manifest import PartitionEntry

@@ -14,13 +14,14 @@ from urllib.parse import urlsplit
 import msgspec
 
 from fednode.errors import BadFile, FednodeError, InvalidInput
-from fednode.files import StrPath, read_toml
+from fednode.files import StrPath
 from fednode.graph.hashing import algorithm_named
 from fednode.graph.names import check_partition
 from fednode.peer.config_template import TEMPLATE
 from fednode.peer.config_variables import Setting, overrides
 from fednode.store.blobs.locations import check_location
 from fednode.tlog.keys import ED25519, VerifierKey
+from fednode.toml_files import read_toml
 from fednode.trust.addresses import Address, is_host
 
 OTLP_KEY = "keys/otlp.key"

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from contextlib import closing
 
-from fednode.files import read_text, write_file
+from fednode.file_writing import write_file
+from fednode.files import read_text
 from fednode.partition.restore import unconfirmed
 from fednode.peer.directory import PeerDirectory
 from fednode.store.schema import STORE_ID, Meta

@@ -18,15 +18,8 @@ from fednode.errors import (
     InvalidInput,
     NotAPeer,
 )
-from fednode.files import (
-    CONFIG,
-    StrPath,
-    has_file,
-    lock_file,
-    read_text,
-    sync_directory,
-    write_file,
-)
+from fednode.file_writing import lock_file, sync_directory, write_file
+from fednode.files import CONFIG, StrPath, has_file, read_text
 from fednode.graph.names import check_partition
 from fednode.peer.certificates import new_certificate
 from fednode.peer.config import Config

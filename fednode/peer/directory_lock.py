@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fednode.errors import DirectoryBusy, Inherited, StorageFailure
-from fednode.files import lock_file, unlock_file
+from fednode.file_writing import lock_file, unlock_file
 from fednode.processes import in_children
 
 SERVING = "fednode serve"

@@ -16,7 +16,8 @@ from fednode.errors import BadFile
 from fednode.federation.coordinator import Coordinator
 from fednode.federation.environment import World
 from fednode.federation.transport import GrpcTransport
-from fednode.files import CONFIG, StrPath, check_can_lock
+from fednode.file_writing import check_can_lock
+from fednode.files import CONFIG, StrPath
 from fednode.graph.hashing import algorithm_named
 from fednode.partition.partition import Partition
 from fednode.peer.admin.manifest import check_join

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hmac
 import threading
 
-from fednode.files import write_file
+from fednode.file_writing import write_file
 from fednode.partition.auth.caller import OWNER
 from fednode.peer.open import OpenPeer
 from fednode.rpc.credentials import OWNER_TOKEN, AccessToken, secret_in

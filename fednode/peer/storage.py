@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from fednode.errors import InvalidInput, StorageFailure
-from fednode.files import read_text, write_file
+from fednode.file_writing import write_file
+from fednode.files import read_text
 from fednode.graph.hashing import algorithm_named
 from fednode.peer.admin.manifest import check_join, stands_alone
 from fednode.peer.copy_detection import notice_keyless_backup

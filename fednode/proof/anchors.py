@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import islice
 
 from fednode.errors import (
     BadFile,
@@ -22,7 +23,7 @@ from fednode.proof.trusted_core.framing import MAGIC
 from fednode.proof.verification_report import Finding, Report
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import EMPTY_ROOT, SubtreeReader, range_root
-from fednode.tlog.note import Note, restore_note
+from fednode.tlog.note import MAX_SIGNATURES, Note, is_signature, saved_lines
 from fednode.tlog.proving import consistency_proof
 from fednode.trust.federation import Federation, naming
 from fednode.trust.heads import VerifiedHead
@@ -47,7 +48,18 @@ def read_note(path: StrPath) -> bytes:
             f"{path} is a bundle, not an anchor",
             remedy="Give a file from `fednode anchor create`, or a published checkpoint.",
         )
-    return restore_note(data, path)
+    return _restore_note(data, path)
+
+
+def _restore_note(data: bytes, source: object) -> bytes:
+    """The signed bytes of a note that a person saved. `Note.parse` says whether it is one."""
+    most = 2 * MAX_SIGNATURES
+    lines = list(islice(saved_lines(data, source), most + 1))
+    if len(lines) > most:
+        return data
+    if first := next((at for at, line in enumerate(lines) if is_signature(line)), None):
+        lines.insert(first, "")
+    return "".join(f"{line}\n" for line in lines).encode()
 
 
 def verify_anchor(note: bytes, federation: Federation) -> Report:

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import BinaryIO
 
 from fednode.errors import BadFile, BadProof, InvalidInput, Malformed, NotFound
-from fednode.files import StrPath, opened, replacing
+from fednode.file_writing import replacing
+from fednode.files import StrPath, opened
 from fednode.graph.limits.allowance import limited
 from fednode.graph.names import is_reserved
 from fednode.graph.refs import Ref

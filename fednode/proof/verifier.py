@@ -28,6 +28,8 @@ from fednode.proof.anchors import read_anchor
 from fednode.proof.asked import Asked, expected_of
 from fednode.proof.bundle import weigh
 from fednode.proof.damage import locate
+from fednode.proof.forks import Conviction, convict
+from fednode.proof.governance_lists import GovernanceLists
 from fednode.proof.rerun.decisions import Decisions, check_decisions
 from fednode.proof.rerun.standing import Standing
 from fednode.proof.rerun.unjudged_nodes import check_erasures, check_subjects
@@ -107,7 +109,7 @@ def verify_stream(
 
 
 def read_bundle(stream: BinaryIO, federation: Federation) -> BundleReading:
-    reader = Reader(stream, federation, check_in_pieces)
+    reader = Reader(stream, federation, check_in_pieces, convict)
     located = None
     if isinstance(reader.fault, NotInLog):
         earlier = (node.header for node in reader.evidence.nodes.values())
@@ -157,7 +159,7 @@ class BundleReading:
         return _with_what_is_proven(report, evidence, core, decisions, expected)
 
     def _cut_short(self, verdict: str) -> Report:
-        findings, fork = self.reader.findings, self.reader.fork
+        findings, fault = self.reader.findings, self.reader.fault
         if self.damage:
             message, ref = self.damage
             located = Findings()
@@ -167,7 +169,8 @@ class BundleReading:
         else:
             noted = findings.noted
         failures, _ = in_words(noted.items(), findings.demand)
-        return Report(verdict, failures, convicted=fork.larger.origin if fork else None)
+        convicted = fault.origin if isinstance(fault, Conviction) else None
+        return Report(verdict, failures, convicted=convicted)
 
 
 def _with_what_is_proven(
@@ -178,6 +181,7 @@ def _with_what_is_proven(
     whole = {name: headers for name, headers in core.whole.items() if name not in unasked}
     closed = _closed(whole)
     anchored = [section for section in evidence.sections if section.census is not None]
+    governance = GovernanceLists(evidence, core.governance)
     unallowed = replace(expected.demand, allow=frozenset())
     return replace(
         report,
@@ -202,8 +206,8 @@ def _with_what_is_proven(
         absent=[lineage for lineage in core.absent if lineage not in unasked],
         last_outcomes=_last_outcomes(whole, closed),
         not_started=core.not_started,
-        governance=core.governance,
-        governed=core.governance.subjects(expected.governance),
+        governance=governance,
+        governed=governance.subjects(expected.governance),
     )
 
 

@@ -9,8 +9,6 @@ import codecs
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
-from typing import Protocol
 
 from fednode.errors import BadSignature, Malformed
 from fednode.files import decode_text
@@ -24,13 +22,6 @@ _DASH = "\u2014"
 _CONTROL = re.compile(rb"[\x00-\x09\x0b-\x1f]")
 _SAVED_LINE = re.compile(r"[^ \t\r\n][^\r\n]*")
 _RESAVED = "Signed bytes must stay exact. Copy the original again, without opening it in an editor."
-
-
-class CanSign(Protocol):
-    @property
-    def verifier(self) -> VerifierKey: ...
-
-    def sign(self, message: bytes) -> bytes: ...
 
 
 @dataclass(frozen=True)
@@ -99,15 +90,6 @@ class Note:
             raise BadSignature(f"the signature of {key.name!r:.200} does not match the note's text")
         return True
 
-    def sign(self, signing_key: CanSign) -> Note:
-        key = signing_key.verifier
-        if key.type != ED25519:
-            raise BadSignature(
-                f"{key.name!r:.200} is a witness's key, which only cosigns",
-                remedy="Sign with a log key or an admin key.",
-            )
-        return self.with_lines([SignatureLine(key.name, key.id, signing_key.sign(self.text))])
-
     def with_lines(self, lines: Iterable[SignatureLine]) -> Note:
         """A key's new line takes the place of its old one."""
         by_key = {(line.name, line.key_id): line for line in (*self.lines, *lines)}
@@ -145,17 +127,6 @@ def saved_lines(data: bytes, source: object) -> Iterator[str]:
 
 def is_signature(line: str) -> bool:
     return line.startswith(f"{_DASH} ")
-
-
-def restore_note(data: bytes, source: object) -> bytes:
-    """The signed bytes of a note that a person saved. `Note.parse` says whether it is one."""
-    most = 2 * MAX_SIGNATURES
-    lines = list(islice(saved_lines(data, source), most + 1))
-    if len(lines) > most:
-        return data
-    if first := next((at for at, line in enumerate(lines) if is_signature(line)), None):
-        lines.insert(first, "")
-    return "".join(f"{line}\n" for line in lines).encode()
 
 
 def _check_signature_count(count: int) -> None:

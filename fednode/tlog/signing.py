@@ -1,4 +1,4 @@
-"""Private keys, and a witness's cosignature. Verifying needs neither."""
+"""Private keys, and signing and cosigning with them. Verifying needs none of it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from fednode.tlog.keys import (
     join_key,
     split_key,
 )
-from fednode.tlog.note import SignatureLine
+from fednode.tlog.note import Note, SignatureLine
 
 _PRIVATE_PREFIX = "PRIVATE+KEY+"
 
@@ -63,6 +63,16 @@ class SigningKey:
 
     def encode(self) -> str:
         return _PRIVATE_PREFIX + join_key(self.verifier, self.seed)
+
+
+def sign_note(note: Note, signing_key: SigningKey) -> Note:
+    key = signing_key.verifier
+    if key.type != ED25519:
+        raise BadSignature(
+            f"{key.name!r:.200} is a witness's key, which only cosigns",
+            remedy="Sign with a log key or an admin key.",
+        )
+    return note.with_lines([SignatureLine(key.name, key.id, signing_key.sign(note.text))])
 
 
 def cosign(text: bytes, signing_key: SigningKey, seconds: int) -> SignatureLine:

@@ -13,7 +13,7 @@ from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.keys import COSIGNATURE, ED25519, VerifierKey
 from fednode.tlog.merkle import EMPTY_ROOT
 from fednode.tlog.note import Note
-from fednode.tlog.signing import SigningKey
+from fednode.tlog.signing import SigningKey, sign_note
 from fednode.trust import text
 from fednode.trust.chainfile import check_size, join_notes
 from fednode.trust.consent import Tally
@@ -64,7 +64,7 @@ class Draft(NextVersion):
     def signed(self, admin: SigningKey) -> Draft:
         if admin.verifier not in self.consent.voters | self.consent.required:
             raise BadManifest(f"version {self.change.version} takes no signature from this key")
-        return replace(self, note=self.note.sign(admin))
+        return replace(self, note=sign_note(self.note, admin))
 
     def to_bytes(self) -> bytes:
         return join_notes((*self.base.notes, self.note))

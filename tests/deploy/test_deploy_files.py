@@ -14,7 +14,7 @@ import pytest
 
 import fednode
 from fednode.daemon.services.evaluator import CREDENTIAL
-from fednode.files import write_file
+from fednode.file_writing import write_file
 from fednode.peer.admin.manifest import SIGNED
 from fednode.peer.admin.rotation import MOVE, Move
 from fednode.rpc.credentials import OWNER_TOKEN

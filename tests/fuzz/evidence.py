@@ -16,7 +16,7 @@ from fednode.graph.fields.values import check_encoded, decode_value, encode_fiel
 from fednode.graph.header import Header, parents_of
 from fednode.graph.node import Node
 from fednode.graph.wire import _count_parts, parse_exact
-from fednode.proof.trusted_core.forks import fork_proof
+from fednode.proof.forks import fork_proof
 from fednode.rpc import chunks
 from fednode.v1 import bundle_pb2 as bundle
 from fednode.v1 import node_pb2 as pb

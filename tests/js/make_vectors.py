@@ -10,7 +10,7 @@ from hashlib import sha3_512, sha256
 from fednode.graph.envelope import seal
 from fednode.graph.hashing import sized
 from fednode.graph.header import Header
-from fednode.proof.trusted_core.forks import fork_proof
+from fednode.proof.forks import fork_proof
 from fednode.tlog.merkle import leaf_hash, memory_reader, root_of
 from fednode.tlog.proving import consistency_proof, multi_proof
 from fednode.v1 import bundle_pb2 as pb

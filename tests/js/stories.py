@@ -10,7 +10,7 @@ from fednode.admission.policy_fields import policy_values
 from fednode.admission.state import CLOSED, HOLDER, REVOCATION, SPENT, STATE
 from fednode.graph import kinds
 from fednode.graph.header import Header
-from fednode.proof.trusted_core.forks import fork_proof
+from fednode.proof.forks import fork_proof
 from fednode.v1 import bundle_pb2 as bundle
 from fednode.v1 import node_pb2 as pb
 from tests.support.logs import COMMITTED_AT, RUN, Owner, summary

@@ -11,6 +11,7 @@ from fednode.proof.bundle import encode
 from fednode.proof.trusted_core.framing import MAGIC
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import Note
+from fednode.tlog.signing import sign_note
 from fednode.trust.text import TITLE
 from fednode.v1 import bundle_pb2 as pb
 from fednode.v1.node_pb2 import Core, Field
@@ -132,7 +133,9 @@ def test_a_series_of_bare_values_is_refused_at_the_first(capped, start, reason, 
 def long_checkpoint(size):
     """A note whose text has that size, with a signature that nobody made."""
     text = Checkpoint(f"{BANK}/_log/1", 1, bytes(32)).text
-    return Note(text.ljust(size - 1, b"x") + b"\n").sign(make_key(f"{BANK}/_log/1")).to_bytes()
+    return sign_note(
+        Note(text.ljust(size - 1, b"x") + b"\n"), make_key(f"{BANK}/_log/1")
+    ).to_bytes()
 
 
 def verify_anchor(size):

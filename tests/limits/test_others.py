@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fednode.files import write_file
+from fednode.file_writing import write_file
 from fednode.integrations.carriers import to_baggage
 from fednode.peer.evaluator.client import RemoteEvaluator
 from fednode.peer.keys import PASSPHRASE, KeyFile

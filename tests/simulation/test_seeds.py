@@ -14,7 +14,7 @@ from fednode.federation.peer_calls import Contacts
 from fednode.federation.witness import watcher
 from fednode.federation.witness.first_seen import Sightings
 from fednode.federation.witness.watcher import Watcher
-from fednode.proof.trusted_core.forks import Fork
+from fednode.proof.forks import Fork
 from fednode.store.tables.log import Heads
 from tests.simulation.referee import Referee, Violation
 from tests.simulation.replay import summary

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.keys import COSIGNATURE, ED25519
 from fednode.tlog.note import Note
-from fednode.tlog.signing import SigningKey, cosign
+from fednode.tlog.signing import SigningKey, cosign, sign_note
 from fednode.trust.certificate import der_to_pem
 from fednode.trust.drafting import draft_version
 from fednode.trust.federation import Federation
@@ -72,7 +72,7 @@ class Party:
 
     def head(self, size, root, cosigners=(), at=NOW):
         """A signed note. `cosigners` are parties or cosignature keys."""
-        note = Note(Checkpoint(self.origin, size, root).text).sign(self.log)
+        note = sign_note(Note(Checkpoint(self.origin, size, root).text), self.log)
         keys = [getattr(cosigner, "witness", cosigner) for cosigner in cosigners]
         return note.with_lines([cosign(note.text, key, at) for key in keys]).to_bytes()
 

@@ -4,7 +4,7 @@ from fednode.tlog import inclusion, merkle, proving
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.keys import COSIGNATURE
 from fednode.tlog.note import Note
-from fednode.tlog.signing import SigningKey, cosign
+from fednode.tlog.signing import SigningKey, cosign, sign_note
 from tests.go.driver import consistency_check, go_verdicts, inclusion_check, note_check
 
 ENTRIES = [b"entry %d" % n for n in range(40)]
@@ -16,7 +16,7 @@ def test_go_opens_a_cosigned_head(go_verifier):
     key = SigningKey("bank.example/_log/1", b"k" * 32)
     text = Checkpoint(key.name, 40, ROOTS[40]).text
     line = cosign(text, SigningKey("vendor.example", b"w" * 32, COSIGNATURE), 1_800_000_000)
-    note = Note(text).sign(key).with_lines([line]).to_bytes()
+    note = sign_note(Note(text), key).with_lines([line]).to_bytes()
     notes = [note, note.replace(b"\n40\n", b"\n41\n")]
     good, bad = go_verdicts(go_verifier, [note_check(data, key.verifier) for data in notes])
     assert good == "ok"

@@ -4,12 +4,12 @@ from fednode.errors import BadSignature, Malformed
 from fednode.tlog.checkpoint import Checkpoint, cosigned_at
 from fednode.tlog.keys import COSIGNATURE, VerifierKey
 from fednode.tlog.note import Note, SignatureLine
-from fednode.tlog.signing import SigningKey, cosign
+from fednode.tlog.signing import SigningKey, cosign, sign_note
 
 LOG = SigningKey("bank.example/_log/1", bytes(range(32)))
 WITNESS = SigningKey("vendor.example", b"w" * 32, COSIGNATURE)
 HEAD = Checkpoint(LOG.name, 42, b"r" * 32)
-SIGNED = Note(HEAD.text).sign(LOG)
+SIGNED = sign_note(Note(HEAD.text), LOG)
 COSIGNED = SIGNED.with_lines([cosign(HEAD.text, WITNESS, 1_800_000_000)])
 DATA = SIGNED.to_bytes()
 LINE = SIGNED.lines[0].to_bytes()
@@ -45,7 +45,7 @@ def test_signatures_and_cosignatures_never_stand_in_for_each_other():
     assert not COSIGNED.signed_by(WITNESS.verifier)
     assert cosigned_at(COSIGNED, LOG.verifier) is None
     with pytest.raises(BadSignature):
-        SIGNED.sign(WITNESS)
+        sign_note(SIGNED, WITNESS)
     with pytest.raises(BadSignature):
         cosign(HEAD.text, LOG, 1)
 
@@ -57,13 +57,13 @@ def test_a_key_of_an_unknown_type_verifies_nothing():
 
 
 def test_a_new_line_replaces_its_keys_old_one():
-    later = COSIGNED.with_lines([cosign(HEAD.text, WITNESS, 1_900_000_000)]).sign(LOG)
+    later = sign_note(COSIGNED.with_lines([cosign(HEAD.text, WITNESS, 1_900_000_000)]), LOG)
     assert len(later.lines) == 2
     assert cosigned_at(later, WITNESS.verifier) == 1_900_000_000
 
 
 def test_text_may_hold_blank_lines_and_unicode_separators():
-    note = Note("one\n\ntwo\u2028three\n\n".encode()).sign(LOG)
+    note = sign_note(Note("one\n\ntwo\u2028three\n\n".encode()), LOG)
     assert Note.parse(note.to_bytes()) == note
 
 

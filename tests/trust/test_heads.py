@@ -7,7 +7,7 @@ from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import leaf_hash, memory_reader, root_of
 from fednode.tlog.note import Note, SignatureLine
 from fednode.tlog.proving import consistency_proof
-from fednode.tlog.signing import cosign
+from fednode.tlog.signing import cosign, sign_note
 from tests.support.trust import NOW, make_federation, make_party
 
 LEAVES = [leaf_hash(bytes([number])) for number in range(20)]
@@ -49,7 +49,7 @@ def test_an_unwitnessed_head_needs_no_cosignature():
 
 
 def test_strangers_and_other_partitions_keys_are_untrusted():
-    borrowed = Note(Checkpoint("a/_log/1", 1, FALSE_ROOT).text).sign(OLD["b"].log).to_bytes()
+    borrowed = sign_note(Note(Checkpoint("a/_log/1", 1, FALSE_ROOT).text), OLD["b"].log).to_bytes()
     others = (make_party("z"), make_party("a", seed="x"), OLD["a"].next_generation())
     for note in (borrowed, *(party.head(1, FALSE_ROOT) for party in others)):
         with pytest.raises(Untrusted):

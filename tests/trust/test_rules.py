@@ -9,6 +9,7 @@ from fednode.errors import BadManifest, InvalidInput
 from fednode.graph.refs import Ref
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.keys import COSIGNATURE, VerifierKey
+from fednode.tlog.signing import sign_note
 from fednode.trust import drafting
 from fednode.trust.drafting import Draft
 from fednode.trust.federation import Federation
@@ -84,7 +85,7 @@ def test_an_admin_key_rotates_with_both_keys_and_the_old_one_then_has_no_vote():
     world = FIVE.change(new)
     draft = signed(world.draft(make_party("x")), make_party("x"), FIVE["b"], FIVE["c"])
     with pytest.raises(BadManifest, match="any 1 of a, d, e"):
-        world.federation.extended([draft.note.sign(old.admin).to_bytes()])
+        world.federation.extended([sign_note(draft.note, old.admin).to_bytes()])
     assert signed(draft, new).finished().version == 3
     with pytest.raises(BadManifest, match="retired, and cannot return"):
         world.draft(old)

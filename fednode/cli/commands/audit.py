@@ -24,7 +24,7 @@ from fednode.cli.options import (
 )
 from fednode.cli.output import answer, conclude, count, report_lines, say, warn
 from fednode.cli.progress import progress
-from fednode.files import check_not_an_input
+from fednode.file_writing import check_not_an_input
 
 if TYPE_CHECKING:
     from fednode.proof.editing import Edited

@@ -411,7 +411,7 @@ def create_anchor(
     It waits briefly for the witnesses to cosign. If too few do, it still writes the file, and exits
     3 unless --unwitnessed is given.
     """
-    from fednode.files import write_file
+    from fednode.file_writing import write_file
 
     with reach(directory, token) as peer:
         anchor = peer.anchor(unwitnessed=unwitnessed)

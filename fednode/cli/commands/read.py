@@ -326,7 +326,7 @@ def export_graph(
 
     A bundle needs --trust. It is verified first, and the exit code is that of `fednode verify`.
     """
-    from fednode.files import check_not_an_input, write_file
+    from fednode.file_writing import check_not_an_input, write_file
     from fednode.graph.user_input import typed_lineage
     from fednode.report.exports.formats import CAGE_FORMATS, FORMATS, cage
 
@@ -381,7 +381,7 @@ def export_proof(
 
     If no witnessed anchor covers the node yet, it makes one first.
     """
-    from fednode.files import write_file
+    from fednode.file_writing import write_file
     from fednode.graph.refs import Ref
     from fednode.peer.directory import PeerDirectory
     from fednode.peer.stored_log import stored_log
@@ -426,7 +426,7 @@ def export_quorum(
 
     Transparency-log tools need it to check what `fednode export proof` writes.
     """
-    from fednode.files import write_file
+    from fednode.file_writing import write_file
     from fednode.trust.federation import Federation
     from fednode.trust.quorum_policy import quorum_policy
 

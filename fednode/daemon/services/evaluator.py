@@ -21,7 +21,8 @@ from fednode.admission.engines.base import BadPredicate
 from fednode.admission.engines.languages import DEFAULT_LANGUAGE, compile_predicate
 from fednode.daemon.services.certificate_watch import EVALUATOR, watch
 from fednode.errors import BadFile, DirectoryBusy, InvalidInput, PortBusy, Unauthenticated
-from fednode.files import CONFIG, StrPath, write_file
+from fednode.file_writing import write_file
+from fednode.files import CONFIG, StrPath
 from fednode.peer.certificates import new_certificate
 from fednode.peer.directory import advertised
 from fednode.peer.directory_lock import SERVING, DirectoryLock

@@ -16,7 +16,7 @@ from fednode.federation.gossip import Rumours
 from fednode.federation.witness.first_seen import Sightings
 from fednode.federation.witness.watcher import Forks
 from fednode.partition.partition import Partition
-from fednode.proof.trusted_core.forks import fork_proof
+from fednode.proof.forks import fork_proof
 from fednode.store.transaction import Transaction
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import Note, SignatureLine

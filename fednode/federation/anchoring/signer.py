@@ -24,6 +24,7 @@ from fednode.tlog.frontier import Frontier
 from fednode.tlog.merkle import EMPTY_ROOT, range_root
 from fednode.tlog.note import Note
 from fednode.tlog.proving import consistency_proof
+from fednode.tlog.signing import sign_note
 from fednode.trust.heads import VerifiedHead
 from fednode.trust.manifest import PartitionEntry
 from fednode.v1 import peer_pb2 as rpc
@@ -111,7 +112,9 @@ class HeadSigner:
             return last[1]
         self._store.confirm_writer()
         text = Checkpoint(entry.origin, log.size, log.root()).text
-        head = OwnHead(log.size, Note(text).sign(self._world.keys.log_signer(entry)).to_bytes())
+        head = OwnHead(
+            log.size, sign_note(Note(text), self._world.keys.log_signer(entry)).to_bytes()
+        )
         self.on_signed(head)
         if len(self._signed) >= _REMEMBERED_HEADS:
             self._signed = {}

@@ -30,6 +30,7 @@ from fednode.store.transaction import Transaction
 from fednode.tlog.checkpoint import Checkpoint, cosigned_at
 from fednode.tlog.merkle import EMPTY_ROOT, MAX_SIZE
 from fednode.tlog.note import Note, SignatureLine
+from fednode.tlog.signing import sign_note
 from fednode.tlog.witness_protocol import ADD_CHECKPOINT, origin_hash, read_size, write_request
 from fednode.trust.heads import VerifiedHead
 from fednode.trust.manifest import OutsideWitness
@@ -213,7 +214,7 @@ class OutsideWitnesses:
     def _empty_head(self, origin: str) -> Note:
         """A question that only a signed head can put. Every history extends this one."""
         key = self._world.keys.log_signer(self._partition.entry)
-        return Note(Checkpoint(origin, 0, EMPTY_ROOT).text).sign(key)
+        return sign_note(Note(Checkpoint(origin, 0, EMPTY_ROOT).text), key)
 
     def _ahead(self, witness: OutsideWitness, origin: str, size: int) -> FednodeError:
         claim = f"{witness.name} says that it has seen {origin} at size {size}"

@@ -27,8 +27,8 @@ from fednode.federation.gossip import Rumours
 from fednode.federation.peer_calls import Contacts
 from fednode.federation.witness.first_seen import Sightings
 from fednode.partition.partition import Partition
+from fednode.proof.forks import Fork, check_fork, fork_proof
 from fednode.proof.trusted_core.continuity import final_heads
-from fednode.proof.trusted_core.forks import Fork, check_fork, fork_proof
 from fednode.store.tables.log import WatchedHeads
 from fednode.store.transaction import Transaction
 from fednode.tlog.checkpoint import Checkpoint

@@ -10,7 +10,8 @@ from contextlib import closing
 from pathlib import Path
 
 from fednode.errors import BadFile, NotFound
-from fednode.files import CONFIG, make_folder, read_bytes, sync_directory, write_file
+from fednode.file_writing import make_folder, sync_directory, write_file
+from fednode.files import CONFIG, read_bytes
 from fednode.graph.times import format_time
 from fednode.partition.fsck.report import FsckReport
 from fednode.partition.restore.unconfirmed import UNCONFIRMED, mark_restored

@@ -15,7 +15,8 @@ from functools import cache
 from pathlib import Path
 
 from fednode.errors import BadFile, DirectoryBusy
-from fednode.files import CONFIG, sync_directory, write_file
+from fednode.file_writing import sync_directory, write_file
+from fednode.files import CONFIG
 from fednode.peer.config import OTLP_KEY
 from fednode.peer.directory import KEYS, PRIVATE_KEYS, PeerDirectory
 from fednode.peer.directory_lock import COMMAND, DirectoryLock

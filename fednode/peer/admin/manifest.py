@@ -15,7 +15,8 @@ from pathlib import Path
 import msgspec
 
 from fednode.errors import BadFile, BadManifest, InvalidInput, Untrusted
-from fednode.files import CONFIG, StrPath, opened, read_bytes, read_json, write_file
+from fednode.file_writing import write_file
+from fednode.files import CONFIG, StrPath, opened, read_bytes, read_json
 from fednode.graph.refs import Ref
 from fednode.peer.certificates import check_certificates
 from fednode.peer.directory import ADMIN_KEY, FEDERATION, PeerDirectory

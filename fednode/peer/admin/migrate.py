@@ -13,7 +13,8 @@ import tomllib
 from contextlib import ExitStack, closing
 
 from fednode.errors import BadFile, InvalidInput, NotFound, StoreBusy
-from fednode.files import CONFIG, read_text, write_file
+from fednode.file_writing import write_file
+from fednode.files import CONFIG, read_text
 from fednode.partition.fsck.report import FsckReport
 from fednode.peer.admin.fsck import check_snapshot, require_sound
 from fednode.peer.copy_detection import notice_keyless_backup

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from fednode.errors import BadFile, BadManifest
-from fednode.files import write_file
+from fednode.file_writing import write_file
 from fednode.peer.directory import IDENTITY, PeerDirectory
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.keys import VerifierKey

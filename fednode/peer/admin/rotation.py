@@ -16,7 +16,8 @@ from pathlib import Path
 import msgspec
 
 from fednode.errors import BadFile, InvalidInput
-from fednode.files import CONFIG, StrPath, read_json, read_text, sync_directory, write_file
+from fednode.file_writing import sync_directory, write_file
+from fednode.files import CONFIG, StrPath, read_json, read_text
 from fednode.peer.certificates import new_certificate
 from fednode.peer.config import Config
 from fednode.peer.directory import (

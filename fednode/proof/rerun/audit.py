@@ -18,6 +18,7 @@ from fednode.graph.limits.meter import check_time
 from fednode.graph.node import Node
 from fednode.graph.refs import Ref
 from fednode.proof.asked import Asked
+from fednode.proof.rerun.bundle_inputs import BundleInputs
 from fednode.proof.rerun.own_rules import (
     FAILED,
     NOT_JUDGED,
@@ -144,6 +145,7 @@ def _judged(
     policy: Policy, evidence: ProvenFacts, nodes: Sequence[Node]
 ) -> Iterator[tuple[Header, list[RuleResult]]]:
     runs, cut = Completeness(evidence, Findings()), _cut(evidence, nodes)
+    inputs = BundleInputs(evidence)
     for log in evidence.logs.values():
         whole_below = 0 if log in runs.resumed_at else runs.shown_below(log, log.partition)
         current = Current()
@@ -153,7 +155,7 @@ def _judged(
             if core.kind in kinds.STEPS and evidence.nodes[header.ref].log is log:
                 is_whole = core.lineage in runs.whole
                 known = ShownContext(
-                    evidence, current if index < whole_below else None, cut, is_whole
+                    inputs, current if index < whole_below else None, cut, is_whole
                 )
                 yield header, list(StepAudit(header, known).checks(policy))
             current.add(header, header.parents, evidence.header)

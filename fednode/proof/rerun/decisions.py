@@ -31,6 +31,7 @@ from fednode.graph.header import Header
 from fednode.graph.limits.meter import check_time
 from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
+from fednode.proof.rerun.bundle_inputs import BundleInputs
 from fednode.proof.rerun.standing import Standing
 from fednode.proof.trusted_core.completeness import Completeness
 from fednode.proof.trusted_core.evidence import Log, ProvenFacts, Shown
@@ -65,13 +66,14 @@ def check_decisions(
     evidence: ProvenFacts, runs: Completeness, standing: Standing, findings: Findings
 ) -> Decisions:
     decisions = Decisions()
+    inputs = BundleInputs(evidence)
     policies: PolicyCache = {}
     for log in evidence.logs.values():
         past = _Past(log, evidence, runs, standing, findings)
         refs = (log.entries[index].ref for index in sorted(log.entries))
         nodes = [evidence.nodes[ref] for ref in refs if ref in evidence.nodes]
         replays = [
-            replay(node.header, evidence, policies) if _was_decided(node.header) else None
+            replay(node.header, inputs, policies) if _was_decided(node.header) else None
             for node in nodes
         ]
         for node, again in zip(nodes, replays, strict=True):

@@ -23,7 +23,7 @@ from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.kinds import ABSENT
 from fednode.graph.refs import Ref
-from fednode.proof.trusted_core.evidence import ProvenFacts
+from fednode.proof.rerun.bundle_inputs import BundleInputs
 
 FAILED, NOT_JUDGED, WARNED, PASSED = "failed", "not-judged", "warned", "passed"
 
@@ -43,7 +43,7 @@ class RuleResult(NamedTuple):
 class ShownContext:
     """What the bundle shows of the log before one step."""
 
-    evidence: ProvenFacts
+    inputs: BundleInputs
     # None unless the partition is shown whole.
     current: Current | None
     # The nodes that lack a parent, and those that descend from one within its partition.
@@ -60,7 +60,7 @@ class _Facts(CitedFacts):
     """The owner's policy may not have read a field, so citing none does not show it unset."""
 
     def __init__(self, header: Header, known: ShownContext) -> None:
-        super().__init__(header, known.evidence, {})
+        super().__init__(header, known.inputs, {})
         self._current = known.current
 
     def lookup(self, role: str, name: str) -> Header | None:
@@ -88,7 +88,7 @@ class StepAudit:
         self._case = _Facts(header, known).case()
         self._judge = Judge(self._case)
         self._lacks_local_parent = any(
-            ref.partition == header.ref.partition and ref not in known.evidence.nodes
+            ref.partition == header.ref.partition and known.inputs.header(ref) is None
             for ref in header.parents
         )
         self._approved = self._may_be_approved()

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 from fednode.graph.header import Header
-from fednode.graph.limits.meter import check_time
 from fednode.graph.refs import Ref
 from fednode.proof.trusted_core.census_proofs import RunSummary
 from fednode.proof.trusted_core.findings import Fault
@@ -113,22 +111,19 @@ class ProvenFacts:
         self.sections: list[Section] = []
         # By the digest that each opens.
         self.histories: dict[bytes, bundle.History] = {}
-        self._logs_of: dict[str, list[Log]] = {}
+        self.logs_of: dict[str, list[Log]] = {}
         self.spool = Spool()
-        # Never read here: those who make decisions again keep their work on plans in it.
-        self.folds: dict[Ref, Any] = {}
         self._openings: dict[bytes, list[Span]] = {}
-        self._by_seq: dict[tuple[str, str, int], Header] = {}
 
     def log_of(self, head: VerifiedHead) -> Log:
         if head.origin not in self.logs:
             self.logs[head.origin] = Log(head.origin, head.partition, head.generation)
-            self._logs_of.setdefault(head.partition, []).append(self.logs[head.origin])
+            self.logs_of.setdefault(head.partition, []).append(self.logs[head.origin])
         return self.logs[head.origin]
 
     def is_superseded(self, log: Log) -> bool:
         """The bundle also holds a later generation of it."""
-        return any(other.generation > log.generation for other in self._logs_of[log.partition])
+        return any(other.generation > log.generation for other in self.logs_of[log.partition])
 
     def show(self, header: Header, index: int, opening: Span | None, section: Section) -> None:
         node = self.nodes.get(header.ref)
@@ -152,21 +147,9 @@ class ProvenFacts:
         node = self.nodes.get(ref)
         return None if node is None else node.body()
 
-    def in_run(self, node: Header, seq: int) -> Header | None:
-        """From a log that holds `node`: across a gap, a run's numbers may have been reused."""
-        check_time()
-        if not self._by_seq:
-            self._by_seq = {
-                (log.origin, header.core.lineage, header.core.seq): header
-                for log in self.logs.values()
-                for header in log.entries.values()
-            }
-        logs = (log for log in self._logs_of[node.ref.partition] if node.ref.id in log.index_of)
-        return self._by_seq.get((next(logs).origin, node.core.lineage, seq))
-
     def precedes(self, earlier: Ref, later: Ref) -> bool:
         """False only if one log holds both, in the other order."""
-        for log in self._logs_of[later.partition]:
+        for log in self.logs_of[later.partition]:
             first, second = log.index_of.get(earlier.id), log.index_of.get(later.id)
             if first is not None and second is not None and first >= second:
                 return False

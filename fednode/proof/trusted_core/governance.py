@@ -5,7 +5,7 @@ An opening shows what a node's owner committed to, not that it follows from hidd
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
 from fednode.errors import Malformed
@@ -53,11 +53,8 @@ def event_hash(header: Header) -> bytes:
     return algorithm_of(header.ref.id).digest(hashing.CORE + header.core_bytes)
 
 
-class Governance(Mapping[str, list[str]]):
-    """By ref, the events behind each node whose history is wholly opened, ancestors first.
-
-    A list is made when it is read: all of them together can be quadratic in the bundle's size.
-    """
+class Governance:
+    """Which nodes have their history wholly opened, and the events behind them."""
 
     def __init__(self, evidence: ProvenFacts, findings: Findings) -> None:
         self._evidence = evidence
@@ -67,44 +64,15 @@ class Governance(Mapping[str, list[str]]):
         if self._histories:
             self._match_events(findings)
         whole = self._wholly_opened()
-        self._opened: dict[str, Header] = {}
+        self.opened: dict[str, Header] = {}
         for ref, node in evidence.nodes.items():
             digest = node.header.envelope.history
             if not digest or digest in self._histories:
                 self._check_claim(node, findings)
             if digest in whole:
-                self._opened[str(ref)] = node.header
+                self.opened[str(ref)] = node.header
             elif digest in self._histories:
                 findings.gap("partial-history", ref)
-
-    def __getitem__(self, ref: str) -> list[str]:
-        header = self._opened[ref]
-        events = [one for one in self._behind([header]) if one.ref != header.ref]
-        events.sort(key=lambda one: (one.envelope.depth, self._evidence.nodes[one.ref].index))
-        return [str(one.ref) for one in events]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._opened)
-
-    def __len__(self) -> int:
-        return len(self._opened)
-
-    def subjects(self, expected: Sequence[Ref]) -> list[str]:
-        """What was asked about or, with no question, each node that no other's list covers."""
-        if expected:
-            return [ref for ref in dict.fromkeys(map(str, expected)) if ref in self._opened]
-        opened = {ref: one for ref, one in self._opened.items() if one.envelope.history}
-        covered: set[bytes] = set()
-        for header in opened.values():
-            digest = header.envelope.history
-            is_event = is_governance_event(header.core)
-            covered.update(self._histories[digest].inherited if is_event else [digest])
-        covered = reachable(covered, self._histories)
-        return [
-            ref
-            for ref, one in opened.items()
-            if not (is_governance_event(one.core) and one.envelope.history in covered)
-        ]
 
     def require(self, targets: Sequence[Ref], findings: Findings) -> set[Ref]:
         """Returns the targets that are shown, and their events."""
@@ -117,13 +85,13 @@ class Governance(Mapping[str, list[str]]):
         judged: set[bytes] = set()
         for header in headers:
             start = header.envelope.history
-            if str(header.ref) in self._opened or start in judged:
+            if str(header.ref) in self.opened or start in judged:
                 continue
             for digest in sorted(reachable([start], self._histories) - judged):
                 judged.add(digest)
                 if lack := self._lack(digest):
                     findings.insufficient("incomplete-history", header.ref, lack)
-        return {header.ref for header in (*headers, *self._behind(headers))}
+        return {header.ref for header in (*headers, *self.behind(headers))}
 
     def _lack(self, digest: bytes) -> str | None:
         record = self._histories.get(digest)
@@ -133,7 +101,7 @@ class Governance(Mapping[str, list[str]]):
             return f"the governance event whose core hashes to {record.event.hex()} is not shown"
         return None
 
-    def _behind(self, headers: Sequence[Header]) -> list[Header]:
+    def behind(self, headers: Sequence[Header]) -> list[Header]:
         digests = reachable((one.envelope.history for one in headers), self._histories)
         return [self._events[digest] for digest in sorted(digests) if digest in self._events]
 

@@ -32,7 +32,6 @@ from fednode.proof.trusted_core.census_proofs import check_census
 from fednode.proof.trusted_core.continuity import has_gap
 from fednode.proof.trusted_core.evidence import ProvenFacts, Section
 from fednode.proof.trusted_core.findings import Fault, Findings
-from fednode.proof.trusted_core.forks import Fork, check_fork
 from fednode.proof.trusted_core.framing import read_records
 from fednode.proof.trusted_core.governance import digest_of
 from fednode.proof.trusted_core.spool import Span
@@ -60,23 +59,28 @@ _Entry = tuple[int, Header, Span | None]
 
 # A further check of a node's open fields. It can only raise.
 FieldCheck = Callable[[list[Field]], None]
+# Says whom a fork proof convicts, by raising. Such a file shows no node, so is never `verified`.
+ForkCheck = Callable[[pb.Fork, Federation], None]
 
 
 class Reader:
     """Reads all of `stream` when it is made. `verdict.judge` takes it from there."""
 
     def __init__(
-        self, stream: BinaryIO, pinned: Federation, check_fields: FieldCheck = lambda _: None
+        self,
+        stream: BinaryIO,
+        pinned: Federation,
+        check_fields: FieldCheck = lambda _: None,
+        check_fork: ForkCheck = lambda _proof, _federation: None,
     ) -> None:
         self.pinned = pinned
         # The pin, with the later versions that the bundle proves.
         self.federation = pinned
         self.evidence = ProvenFacts()
         self.findings = Findings()
-        self.fork: Fork | None = None
         # What ended the reading early.
         self.fault: Fault | None = None
-        self._check_fields = check_fields
+        self._check_fields, self._check_fork = check_fields, check_fork
         self._records = read_records(stream, METER.get())
         self._next = _NO_RECORD
         self._held: set[tuple[str, str]] = set()
@@ -172,17 +176,14 @@ class Reader:
             self._add(section, entries)
 
     def _read_fork(self, proof: pb.Fork) -> None:
-        """Either way the file proves no node, so neither outcome is `verified`."""
         if self._next.WhichOneof("record"):
             raise Fault("malformed", "a fork proof is followed by another record")
         lead = "this fork proof convicts nobody: "
         try:
             with _failing("bad-fork-proof", lead):
-                self.fork = check_fork(proof, self.federation)
+                self._check_fork(proof, self.federation)
         except Untrusted as error:
             self.findings.untrusted("untrusted-head", f"{lead}{error}")
-        else:
-            raise Fault("fork", str(self.fork))
 
     def _read_entries(
         self, head: pb.Head, checkpoint: Checkpoint

@@ -2,7 +2,7 @@
 
     judge(Reader(stream, pinned_manifest), Expected(...)).verdict
 
-Invariant: this package imports no rule, engine or wording. docs/design/trusted-core.md lists all
+Invariant: this package imports no rule, engine or wording. docs/design/architecture.md lists all
 that it does import, in reading order.
 """
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fednode.errors import InvalidInput, NewerFormat
-from fednode.files import StrPath, read_bytes, replacing, write_file
+from fednode.file_writing import replacing, write_file
+from fednode.files import StrPath, read_bytes
 from fednode.graph.node import Node
 from fednode.graph.proposal import flag_of, text_of, texts_of
 from fednode.graph.times import format_time

@@ -10,7 +10,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, BinaryIO, TypedDict, Unpack
 
 from fednode.errors import FednodeError, InvalidInput
-from fednode.files import StrPath, replacing
+from fednode.file_writing import replacing
+from fednode.files import StrPath
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.names import is_under, own_lineage

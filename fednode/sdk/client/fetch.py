@@ -18,7 +18,8 @@ from os import PathLike
 from typing import TYPE_CHECKING, BinaryIO, Unpack
 
 from fednode.errors import FednodeError, InvalidInput, NoAnswer, NotFound
-from fednode.files import StrPath, check_not_an_input, replacing
+from fednode.file_writing import check_not_an_input, replacing
+from fednode.files import StrPath
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.limits.allowance import Raised, current, limited

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fednode.errors import StorageFailure
-from fednode.files import lock_file, make_folder, sync_directory, write_file
+from fednode.file_writing import lock_file, make_folder, sync_directory, write_file
 from fednode.store.blobs.objects import Purpose
 
 _CHUNK_BYTES = 2**20

@@ -10,7 +10,7 @@ from operator import itemgetter
 from pathlib import Path
 
 from fednode.errors import StorageFailure
-from fednode.files import sync_directory
+from fednode.file_writing import sync_directory
 from fednode.store.sql.database import BetweenCommits, Params, Row, Session, SqlTable
 
 _TYPES = {"int": "INTEGER", "text": "TEXT", "blob": "BLOB"}

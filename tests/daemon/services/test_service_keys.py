@@ -15,7 +15,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 
 from fednode.daemon.services.certificate_watch import expiry_warning
-from fednode.files import write_file
+from fednode.file_writing import write_file
 from fednode.peer.certificates import NO_END, new_certificate
 from fednode.peer.directory import init_directory
 from fednode.peer.keys import PASSPHRASE

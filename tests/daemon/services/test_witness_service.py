@@ -20,7 +20,7 @@ from fednode.peer.directory import init_directory
 from fednode.tlog.checkpoint import Checkpoint, cosigned_at
 from fednode.tlog.keys import VerifierKey
 from fednode.tlog.note import Note
-from fednode.tlog.signing import SigningKey
+from fednode.tlog.signing import SigningKey, sign_note
 from fednode.tlog.witness_protocol import MAX_REQUEST_BYTES, origin_hash, write_request
 from fednode.trust.addresses import Address
 from tests.support.peers import BANK, NOTARY, cli, eventually
@@ -39,7 +39,7 @@ def monitor(url, origin):
 
 
 def first_head(root):
-    return write_request(0, [], Note(Checkpoint(RACED.name, 1, root).text).sign(RACED))
+    return write_request(0, [], sign_note(Note(Checkpoint(RACED.name, 1, root).text), RACED))
 
 
 @pytest.fixture

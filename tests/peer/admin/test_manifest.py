@@ -11,6 +11,7 @@ from fednode.peer.admin.rotation import settle, stage_key
 from fednode.peer.directory import init_directory
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.note import Note
+from fednode.tlog.signing import sign_note
 from fednode.trust.drafting import Draft
 from tests.support.trust import make_party
 
@@ -46,7 +47,7 @@ def edited(peer, out, **values):
 
 def anchor(peer, size):
     entry = peer.federation().entry(peer.config.prefix)
-    note = Note(Checkpoint(entry.origin, size, bytes(32)).text).sign(peer.log_signer(entry))
+    note = sign_note(Note(Checkpoint(entry.origin, size, bytes(32)).text), peer.log_signer(entry))
     (peer.path / "anchor").write_bytes(note.to_bytes().replace(b"\n", b"\r\n"))
     return peer.path / "anchor"
 

@@ -15,6 +15,7 @@ from fednode.peer.directory import init_directory
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.keys import VerifierKey
 from fednode.tlog.note import Note
+from fednode.tlog.signing import sign_note
 from fednode.trust.drafting import Draft
 from fednode.trust.federation import Federation
 from fednode.v1 import peer_pb2 as rpc
@@ -115,7 +116,7 @@ def test_a_stolen_log_key_counts_only_up_to_its_recorded_head(running):
     running.join(BANK)
     pin = running.directory(BANK).federation()
     assert pin.check_head(good.note).has_quorum
-    false = Note(Checkpoint(stolen.verifier.name, good.size + 1, bytes(32)).text).sign(stolen)
+    false = sign_note(Note(Checkpoint(stolen.verifier.name, good.size + 1, bytes(32)).text), stolen)
     with pytest.raises(RetiredKey):
         pin.check_head(false.to_bytes())
     rumour = rpc.GossipRequest(rumours=[rpc.Rumour(anchor=false.to_bytes())])
@@ -128,7 +129,7 @@ def test_a_stolen_log_key_counts_only_up_to_its_recorded_head(running):
 def test_a_peer_that_a_thief_has_frozen_recovers_under_a_new_key(running):
     stolen = running.directory(VENDOR).log_signer(Federation.read(running.manifest).entry(VENDOR))
     size = running.ask(VENDOR, "anchor").size
-    false = Note(Checkpoint(stolen.verifier.name, size, bytes(32)).text).sign(stolen)
+    false = sign_note(Note(Checkpoint(stolen.verifier.name, size, bytes(32)).text), stolen)
     rumour = rpc.GossipRequest(rumours=[rpc.Rumour(anchor=false.to_bytes())])
     running.call(running.tls_of(NOTARY), VENDOR, rumour, rpc.GossipResponse)
     eventually(lambda: running.ask(VENDOR, "status")["frozen"])
@@ -294,7 +295,9 @@ def test_an_admin_key_rotates_beside_an_embedded_program(members):
 def test_a_draft_that_lacks_an_anchor_says_what_to_run_and_a_false_one_is_not_signed(members):
     directory = members.directory(BANK)
     entry = directory.federation().entry(BANK)
-    false = Note(Checkpoint(entry.origin, 5, bytes(32)).text).sign(directory.log_signer(entry))
+    false = sign_note(
+        Note(Checkpoint(entry.origin, 5, bytes(32)).text), directory.log_signer(entry)
+    )
     (members.root / "anchor").write_bytes(false.to_bytes())
     command("key", "rotate", "log", "-C", members[BANK])
     with pytest.raises(BadManifest, match="no anchor was given") as raised:

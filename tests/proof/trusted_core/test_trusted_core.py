@@ -14,15 +14,17 @@ import fednode
 from fednode.graph import commitments
 from fednode.graph.fields import values
 from fednode.proof import verifier
+from fednode.proof.bundle import encode
 from fednode.proof.rerun.decisions import Decisions
 from fednode.proof.trusted_core.expectations import Expected
 from fednode.proof.trusted_core.sections import Reader
 from fednode.proof.trusted_core.verdict import judge
+from fednode.v1 import bundle_pb2 as pb
 from tests.support.logs import RUN, check, outcome, to_bytes
 from tests.support.trust import make_federation
 
 PACKAGE = Path(fednode.__file__).parent
-PAGE = (PACKAGE.parent / "docs/design/trusted-core.md").read_text()
+PAGE = (PACKAGE.parent / "docs/design/architecture.md").read_text()
 LISTED = [
     PACKAGE / folder / f"{name}.py"
     for folder, names in re.findall(r"^\| `(\S+/)` \| (.+?) \|", PAGE, re.MULTILINE)
@@ -145,3 +147,10 @@ def test_a_false_decision_passes_the_core_and_fails_the_verifier(bank):
     reader = Reader(io.BytesIO(to_bytes(section)), bank.world.federation)
     assert judge(reader, Expected(whole=[RUN])).verdict == "verified"
     assert outcome(check(bank.world, section, expect=RUN)) == ("invalid", {"decision"})
+
+
+def test_a_fork_proof_fails_even_if_its_check_lets_it_by(world):
+    data = b"".join(encode([pb.Record(fork=pb.Fork(smaller=b"one", larger=b"other"))]))
+    reader = Reader(io.BytesIO(data), world.federation, check_fork=lambda *_: None)
+    assert judge(reader, Expected()).verdict == "invalid"
+    assert {one.code for one in reader.findings.noted} == {"proves-nothing"}

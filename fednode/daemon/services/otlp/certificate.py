@@ -13,7 +13,8 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 
 from fednode.errors import BadFile
-from fednode.files import read_bytes, write_file
+from fednode.file_writing import write_file
+from fednode.files import read_bytes
 from fednode.peer.certificates import TlsKey, new_tls_key, pem_of, self_signed
 from fednode.peer.config import OTLP_CERTIFICATE, OTLP_KEY
 from fednode.peer.directory import PeerDirectory

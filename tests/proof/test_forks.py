@@ -4,7 +4,7 @@ import pytest
 
 from fednode.cli.output import report_lines
 from fednode.errors import FednodeError, Untrusted
-from fednode.proof.trusted_core.forks import check_fork, fork_proof
+from fednode.proof.forks import check_fork, fork_proof
 from fednode.tlog.merkle import EMPTY_ROOT
 from fednode.v1 import bundle_pb2 as pb
 from tests.support.logs import Owner, check, codes

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fednode.errors import BadProof, BadSignature, Untrusted
+from fednode.proof.trusted_core.findings import Fault
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.keys import VerifierKey
 from fednode.tlog.merkle import verify_extends
@@ -67,6 +68,17 @@ def check_fork(proof: pb.Fork, federation: Federation) -> Fork:
         one.is_vouched and other.is_vouched,
         fork_proof(one.note, other.note, proof.prefix_root, proof.hashes),
     )
+
+
+class Conviction(Fault):
+    def __init__(self, fork: Fork) -> None:
+        super().__init__("fork", str(fork))
+        self.origin = fork.larger.origin
+
+
+def convict(proof: pb.Fork, federation: Federation) -> None:
+    """For the reader of bundles, which takes only errors from a check that is passed in."""
+    raise Conviction(check_fork(proof, federation))
 
 
 class _Signed(NamedTuple):
