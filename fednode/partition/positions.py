@@ -15,7 +15,7 @@ from fednode.graph.names import is_under
 from fednode.partition import pending
 from fednode.rpc import api_values
 from fednode.store.store import Store
-from fednode.store.tables.backlog import CLAIMABLE, only_run
+from fednode.store.tables.backlog import only_run
 from fednode.store.tables.facets import BLOCK
 from fednode.store.tables.filing import name_at
 from fednode.store.tables.nodes import Filter, NodeEntry
@@ -65,11 +65,14 @@ class Listing:
         )
 
     def pending(
-        self, sort: str, overdue_before: int, among: Iterable[int] | None, *, skip_lapsed: bool
+        self, sort: str, overdue_before: int, among: Iterable[int] | None, lapsed_at: int | None
     ) -> Iterator[int]:
+        """With `lapsed_at`, it may leave out queued steps that nobody can claim from then on."""
         role, place = pending.role_of(sort), self._place
-        if skip_lapsed and sort == api_values.QUEUED:
-            role = CLAIMABLE
+        if lapsed_at is not None and sort == api_values.QUEUED and among is None:
+            return self._paged(
+                lambda tables, *page: tables.backlog.claimable(place, lapsed_at, *page), self._start
+            )
 
         def is_marked(position: int) -> bool:
             with self.store.reading() as tables:

@@ -48,7 +48,7 @@ def get(store: Store, ref: Ref, caller: Caller) -> api.StoredNode:
 
 
 def query(
-    store: Store, request: api.QueryRequest, caller: Caller, overdue_before: int
+    store: Store, request: api.QueryRequest, caller: Caller, overdue_before: int, now: int
 ) -> Iterator[list[api.StoredNode]]:
     """Pages of nodes, in the order of the log, after any foreign ancestors."""
     request.lineage = request.lineage and typed_lineage(request.lineage)
@@ -61,7 +61,7 @@ def query(
         listing = Listing(store, tables.partition, wanted, after, min(request.limit or PAGE, PAGE))
         chosen = _chosen(tables, request, wanted, caller)
         parent = _named(tables, request.children_of, caller, wanted.size)
-    positions = _positions(listing, request, chosen, parent, overdue_before)
+    positions = _positions(listing, request, chosen, parent, overdue_before, now)
     asked, left = replace(wanted, lineage=request.lineage), request.limit or MAX_COUNT
     while left and (some := list(islice(positions, min(left, PAGE)))):
         for page in _pages(store, some, asked, caller, headers_only=request.headers_only):
@@ -253,6 +253,7 @@ def _positions(
     chosen: set[int] | None,
     parent: NodeEntry | None,
     overdue_before: int,
+    now: int,
 ) -> Iterator[int]:
     wanted = listing.wanted
     found = None if chosen is None else listing.following(sorted(chosen))
@@ -262,7 +263,7 @@ def _positions(
         if request.HasField("at"):
             raise InvalidInput("what is pending is about now, and cannot be asked as of a size")
         found = listing.pending(
-            request.pending, overdue_before, found, skip_lapsed=request.skip_lapsed
+            request.pending, overdue_before, found, now if request.skip_lapsed else None
         )
     if found is None:
         found = listing.matching()

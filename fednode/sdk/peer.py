@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Self
 
 from fednode.errors import InvalidInput, NotAPeer, Unreachable
@@ -19,7 +19,7 @@ from fednode.sdk.client.endpoint import RETRY_SECONDS, Remote
 from fednode.sdk.client.erasure import Eraser
 from fednode.sdk.client.governance import Governor
 from fednode.sdk.concurrency import admitted, awaitable_admission, in_thread
-from fednode.sdk.run.claims import Claim, Queues
+from fednode.sdk.run.claims import Claim, claim_oldest
 from fednode.sdk.run.job import Job
 from fednode.sdk.run.recorder import OnDivergence, Recorder
 from fednode.sdk.run.run import Run
@@ -74,11 +74,7 @@ class Peer(Operator, Governor, Eraser):
 
     def claim_next(self, lineage: str | None = None, *, actor: str | None = None) -> Claim | None:
         """Takes the oldest unclaimed step, or returns None."""
-        return admitted(lambda: self._queues.claim_next(self, text_of("lineage", lineage), actor))
-
-    @cached_property
-    def _queues(self) -> Queues:
-        return Queues()
+        return admitted(lambda: claim_oldest(self, text_of("lineage", lineage), actor))
 
     aclaim = awaitable_admission(claim)
     aclaim_next = awaitable_admission(claim_next)

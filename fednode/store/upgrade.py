@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from fednode.errors import FednodeError
 from fednode.graph.header import Header
 from fednode.graph.names import is_reserved
+from fednode.graph.refs import Ref
 from fednode.store.sql.database import Session
 from fednode.store.tables import backlog
 from fednode.store.tables.counts import add_counts, delegations_from
@@ -23,7 +24,7 @@ _A_PAGE = 10_000
 def index_history(session: Session, partition: str) -> None:
     session.run(f"CREATE INDEX nodes_by_kind ON nodes (lineage, kind, seq) WHERE {IS_UNCOMMON}")
     _refile_backlog(session, partition)
-    _mark_claimable(session)
+    _mark_claimable(session, partition)
     _mark_runs(session, partition)
     delegations = session.all(
         "SELECT CASE WHEN above.kind = 'outcome' THEN above.subject ELSE parent END, "
@@ -59,23 +60,31 @@ def _refile_backlog(session: Session, partition: str) -> None:
     add_counts(session, counts)
 
 
-def _mark_claimable(session: Session) -> None:
+def _mark_claimable(session: Session, partition: str) -> None:
     rows = session.all(
-        "SELECT marks.name, marks.position, header, EXISTS (SELECT 1 FROM marks AS ended "
-        "WHERE ended.role = 'closed' AND ended.name = lineages.name) FROM marks "
+        "SELECT DISTINCT marks.position, lineages.name, header, EXISTS (SELECT 1 FROM marks AS "
+        "ended WHERE ended.role = 'closed' AND ended.name = lineages.name) FROM marks "
         "JOIN nodes USING (position) JOIN lineages ON number = lineage "
         "WHERE role = ? AND NOT EXISTS (SELECT 1 FROM edges JOIN nodes AS below "
         "ON below.position = child WHERE parent = marks.position AND below.kind = 'erasure')",
         (backlog.QUEUED,),
     )
-    session.run_many(
-        _MARK,
-        (
-            (backlog.CLAIMABLE, name, position)
-            for name, position, raw, has_ended in rows
-            if not (has_ended and (step := _loaded(raw)) and step.under)
-        ),
+    for position, lineage, raw, has_ended in rows:
+        under = step.under if (step := _loaded(raw)) else None
+        if not (has_ended and under):
+            expires = _expiry(session, under) if under else 0
+            marks = backlog.claimable_marks(partition, lineage, position, expires)
+            session.run_many(_MARK, [(*mark, position) for mark in marks])
+
+
+def _expiry(session: Session, delegation: Ref) -> int:
+    rows = session.all(
+        "SELECT header FROM nodes WHERE short_id = ? "
+        "UNION ALL SELECT header FROM foreign_nodes WHERE id = ?",
+        (int.from_bytes(delegation.id[:6], "big"), delegation.id),
     )
+    found = (one for (raw,) in rows if (one := _loaded(raw)) and one.ref == delegation)
+    return next((one.core.delegation.expires for one in found), 0)
 
 
 def _loaded(raw: bytes) -> Header | None:

@@ -53,6 +53,9 @@ def fill(peer):
     with peer.accept(peer.run(RUNS[1]).delegate("late", to=BANK).ref) as job:
         job.enqueue("tool", "job")
         job.reply(done=True)
+    with peer.accept(peer.run(RUNS[1]).delegate("soon", to=BANK, expires="1d").ref) as job:
+        job.enqueue("tool", "job")
+        peer.claim(job.enqueue("tool", "job"))
     peer.run(RUNS[2]).close()
     peer.commit_many([Proposal("tool", RUNS[2], "wire", [], {"amount": 5000})])
 
@@ -157,7 +160,7 @@ def test_the_migration_gives_what_the_writer_keeps(peer, nodes):
         kept = derived(session)
         session.run("DROP INDEX nodes_by_kind")
         session.run("DELETE FROM counts")
-        for role in (*backlog.ROLES, backlog.CLAIMABLE, FIRST_OF_RUN, LAST_WORK):
+        for role in (*backlog.ROLES, backlog.CLAIMABLE, backlog.EXPIRING, FIRST_OF_RUN, LAST_WORK):
             session.run("DELETE FROM marks WHERE role = ?", (role,))
         # As format 1 had them, where a close ended no wait.
         still_open = [one for one in nodes if one.kind != "close"]
@@ -182,7 +185,7 @@ def closed_store(tmp_path_factory):
 
 def test_fsck_checks_each_mark_and_count(closed_store, tmp_path):
     folder = shutil.copytree(closed_store, tmp_path / "copy")
-    roles = (*backlog.ROLES, backlog.CLAIMABLE, FIRST_OF_RUN, LAST_WORK)
+    roles = (*backlog.ROLES, backlog.CLAIMABLE, backlog.EXPIRING, FIRST_OF_RUN, LAST_WORK)
     with closing(sqlite3.connect(folder / "store.sqlite")) as database, database:
         for role in roles:
             first = "SELECT min(name) FROM marks WHERE role = ?1"

@@ -14,10 +14,10 @@ from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.partition.query import held
 from fednode.store.tables.backlog import (
-    CLAIMABLE,
     CLAIMED,
     QUEUED,
     WAITING,
+    claimable_marks,
     count_names,
     mark_names,
     only_run,
@@ -46,8 +46,8 @@ def _update_backlog(transaction: Transaction, entry: NodeEntry) -> None:
     core = header.core
     if core.queued:
         _enter(transaction, QUEUED, entry)
-        for name in mark_names(core.partition, core.lineage, entry.position):
-            transaction.mark(CLAIMABLE, name, entry)
+        for role, name in _claimable_marks(transaction, entry):
+            transaction.mark(role, name, entry)
     elif core.refusal.approvable and transaction.marked(CLOSED, core.lineage) is None:
         _enter(transaction, WAITING, entry)
     if core.kind in (kinds.APPROVAL, kinds.DISPATCH, kinds.OUTCOME):
@@ -57,7 +57,7 @@ def _update_backlog(transaction: Transaction, entry: NodeEntry) -> None:
         bounds = bounds_of(only_run(core.lineage))
         for refusal in transaction.marked_between(WAITING, *bounds, maxsize):
             stop_waiting(transaction, refusal)
-        for queued in transaction.marked_between(CLAIMABLE, *bounds, maxsize):
+        for queued in transaction.marked_between(QUEUED, *bounds, maxsize):
             if queued.header.under is not None:
                 stop_waiting(transaction, queued)
     elif core.kind == kinds.DELEGATION:
@@ -71,8 +71,14 @@ def stop_waiting(transaction: Transaction, entry: NodeEntry) -> None:
     if core.refusal.approvable:
         _leave(transaction, WAITING, entry)
     elif core.queued and entry.position >= 0:
-        for name in mark_names(core.partition, core.lineage, entry.position):
-            transaction.unmark(CLAIMABLE, name)
+        for role, name in _claimable_marks(transaction, entry):
+            transaction.unmark(role, name)
+
+
+def _claimable_marks(transaction: Transaction, step: NodeEntry) -> list[tuple[str, str]]:
+    core, under = step.header.core, step.header.under
+    expires = 0 if under is None else held(transaction, under).header.core.delegation.expires
+    return claimable_marks(core.partition, core.lineage, step.position, expires)
 
 
 def step_of(transaction: Transaction, parent: NodeEntry) -> int:

@@ -120,7 +120,8 @@ class ApiService(MembershipCalls, ErasureCalls, Service):
         size = request.at if request.HasField("at") else store.size
         if not (request.pending or request.label_gains):
             request.at = size
-        for page in query.query(store, request, caller, self._overdue_before()):
+        now = self.coordinator.world.clock()
+        for page in query.query(store, request, caller, self._overdue_before(), now):
             yield from (api.QueryResponse(nodes=nodes, size=size) for nodes in _fitting(page))
 
     def receive(self, caller: Caller, request: api.ReceiveRequest) -> api.ReceiveResponse:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 
-from fednode.errors import AlreadyRecorded, InvalidInput, Lapsed, NotFound
+from fednode.errors import AlreadyRecorded, InvalidInput, Lapsed
 from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.graph.proposal import Proposal
@@ -13,8 +13,6 @@ from fednode.sdk.client.client import Client, as_needed
 from fednode.sdk.concurrency import if_abandoned
 from fednode.sdk.run.recorder import Recorder
 from fednode.sdk.run.step import Step
-
-_MOST_QUEUES = 1024
 
 
 class Claim(Step):
@@ -60,44 +58,14 @@ class Claim(Step):
         self._send_outcome("interrupted", [self.dispatch.ref])
 
 
-class Queues:
-    """A step that has lapsed stays queued until an operator resolves it.
-
-    The peer passes over those that its log shows to have lapsed. Any other is tried once.
-    """
-
-    def __init__(self) -> None:
-        # By lineage, the step up to which this worker found all that are queued lapsed for good.
-        self._lapsed: dict[str, str] = {}
-
-    def claim_next(self, client: Client, lineage: str, actor: str | None) -> Claim | None:
-        after = self._lapsed.get(lineage, "")
+def claim_oldest(client: Client, lineage: str, actor: str | None) -> Claim | None:
+    """A step that has lapsed stays queued until an operator resolves it, but is not offered."""
+    for step in as_needed(client, lineage=lineage, pending=QUEUED, skip_lapsed=True):
         try:
-            return self._claim_after(client, lineage, after, actor)
-        except NotFound:
-            if not after:
-                raise
-        # The peer has been restored to before that step.
-        self._lapsed.pop(lineage, None)
-        return self._claim_after(client, lineage, "", actor)
-
-    def _claim_after(
-        self, client: Client, lineage: str, after: str, actor: str | None
-    ) -> Claim | None:
-        all_for_good = True
-        for step in as_needed(
-            client, lineage=lineage, pending=QUEUED, skip_lapsed=True, after=after
-        ):
-            try:
-                return Claim(client, step, actor)
-            except AlreadyRecorded:
-                pass
-            except Lapsed as lapsed:
-                if lapsed.cause == Lapsed.POLICY_REVOKED:
-                    break
-                all_for_good &= lapsed.cause == Lapsed.FOR_GOOD
-                if all_for_good:
-                    if len(self._lapsed) >= _MOST_QUEUES:
-                        self._lapsed.clear()
-                    self._lapsed[lineage] = step.ref
-        return None
+            return Claim(client, step, actor)
+        except AlreadyRecorded:
+            pass
+        except Lapsed as lapsed:
+            if lapsed.cause == Lapsed.POLICY_REVOKED:
+                break
+    return None

@@ -6,15 +6,22 @@ A node has a mark for the whole partition, for each prefix of its lineage, and f
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import pairwise
+from heapq import merge
+from itertools import islice, pairwise
 
 from fednode.store.sql.database import Session
 from fednode.store.tables.counts import Counts
-from fednode.store.tables.filing import marked_after, name_at, prefixes_below
+from fednode.store.tables.filing import bounds_of, marked_after, name_at, prefixes_below
 
 WAITING, QUEUED, CLAIMED = ROLES = ("waiting", "queued", "claimed")
 # Queued, and not lapsed by an erasure or by the answer to its delegation. These have no count.
 CLAIMABLE = "claimable"
+# The same, under a delegation that expires. No node says when it has, so such a step is marked in
+# blocks of the log: its position, less so many low bits. The latest to expire is first in each,
+# and one row then tells that a whole block has expired.
+EXPIRING = "expiring"
+_BLOCK_BITS = (24, 20, 16, 12, 8, 4, 0)
+_NEVER = 2**64
 
 # Queued steps are also counted by their times, in microseconds, less so many low bits. Any period
 # is then a few short ranges. No time has 64 bits, so the first range starts at 0.
@@ -27,8 +34,21 @@ def only_run(lineage: str) -> str:
 
 def mark_names(partition: str, lineage: str, position: int) -> list[str]:
     """The run's own comes first."""
-    places = (only_run(lineage), "", *prefixes_below(partition, lineage))
-    return [name_at(place, position) for place in places]
+    return [name_at(place, position) for place in _places(partition, lineage)]
+
+
+def claimable_marks(
+    partition: str, lineage: str, position: int, expires: int
+) -> list[tuple[str, str]]:
+    """Each one's role and name. `expires` is 0 for never."""
+    if not expires:
+        return [(CLAIMABLE, name) for name in mark_names(partition, lineage, position)]
+    order = f"{_NEVER - expires:016x} {position:x}"
+    return [
+        (EXPIRING, f"{name_at(_level(place, bits), position >> bits)} {order}")
+        for place in _places(partition, lineage)
+        for bits in _BLOCK_BITS
+    ]
 
 
 def count_names(role: str, time: int) -> Iterator[str]:
@@ -45,6 +65,32 @@ class Backlog:
     def after(self, role: str, place: str, position: int, limit: int) -> list[int]:
         return marked_after(self._session, role, place, position, limit)
 
+    def claimable(self, place: str, now: int, position: int, limit: int) -> list[int]:
+        lasting = self.after(CLAIMABLE, place, position, limit)
+        unexpired = self._unexpired(place, now, _BLOCK_BITS, position + 1)
+        return list(islice(merge(lasting, unexpired), limit))
+
+    def _unexpired(
+        self, place: str, now: int, levels: tuple[int, ...], start: int, stop: int | None = None
+    ) -> Iterator[int]:
+        """Positions, rising. It looks only into the blocks that hold one."""
+        sql = (
+            "SELECT name, position FROM marks WHERE role = ? AND name >= ? AND name < ? "
+            "ORDER BY name LIMIT 1"
+        )
+        bits, level = levels[0], _level(place, levels[0])
+        end = bounds_of(level)[1] if stop is None else name_at(level, stop >> bits)
+        while row := self._session.one(sql, (EXPIRING, name_at(level, start >> bits), end)):
+            name, position = row
+            first = position >> bits << bits
+            following = first + (1 << bits)
+            if _NEVER - int(name.split()[-2], 16) >= now:
+                if bits:
+                    yield from self._unexpired(place, now, levels[1:], max(start, first), following)
+                else:
+                    yield position
+            start = following
+
     def depth(self, role: str) -> int:
         return self._counts.get(role)
 
@@ -56,6 +102,14 @@ class Backlog:
             )
             for wider, bits in pairwise(_DROPPED_BITS)
         )
+
+
+def _places(partition: str, lineage: str) -> tuple[str, ...]:
+    return only_run(lineage), "", *prefixes_below(partition, lineage)
+
+
+def _level(place: str, bits: int) -> str:
+    return f"{place} {bits:02}"
 
 
 def _period(bits: int, number: int) -> str:

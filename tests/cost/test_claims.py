@@ -1,0 +1,73 @@
+"""A worker is offered the oldest step that has not expired, and reads none that has."""
+
+from random import Random
+
+import pytest
+
+import fednode
+from benchmarks.growth import BOUND
+from benchmarks.shapes import RUN, store
+from fednode import Proposal
+from fednode.daemon.local import LocalFederation
+from fednode.graph.names import delegated_lineage
+from fednode.graph.times import SECOND
+from fednode.sdk.client.client import as_needed, ask
+from tests.support.peers import BANK, cli, configure
+
+HOUR = 3600 * SECOND
+
+
+def queue(peer, hours):
+    """A step for each, under a delegation of its own that lasts so long, or for ever."""
+    terms = ({"to": BANK, "expires": one and f"{one}h"} for one in hours)
+    orders = store(peer, [Proposal("delegation", RUN, "help", record=one) for one in terms])
+    runs = (delegated_lineage(BANK, order.header.ref.id) for order in orders)
+    steps = zip(runs, orders, strict=True)
+    return store(peer, [Proposal("tool", run, "job", [one], queued=True) for run, one in steps])
+
+
+def wait(peer, hours):
+    world = peer.endpoint._peer.coordinator.world
+    clock = world.clock
+    object.__setattr__(world, "clock", lambda: clock() + round(hours * HOUR))
+
+
+@pytest.mark.parametrize("last", [[], [None], [9]], ids=["nothing", "lasting", "expiring"])
+def test_a_first_claim_does_not_read_the_expired_steps(last, tmp_path, counting):
+    def work(size):
+        directory = LocalFederation(tmp_path / str(size), [BANK])[BANK]
+        with fednode.open(directory) as peer:
+            live = queue(peer, [1] * size + last)[size:]
+        with fednode.open(directory) as peer:
+            wait(peer, 2)
+            with counting() as counted:
+                claim = peer.claim_next()
+            assert ([claim.node] if claim else []) == live
+        return counted
+
+    small, large = work(20), work(200)
+    assert all(large[sort] <= BOUND * small[sort] for sort in small), (small, large)
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgresql"])
+def test_what_is_offered_is_all_that_has_not_lapsed_in_order(database, tmp_path, request):
+    directory, random = LocalFederation(tmp_path, [BANK])[BANK], Random(1)
+    if database == "postgresql":
+        configure(directory, store=request.getfixturevalue("postgres_server").new_store())
+    hours = random.choices([1, 2, 3, None], [20, 4, 2, 1], k=140)
+    with fednode.open(directory) as peer:
+        steps = dict(zip(queue(peer, hours), hours, strict=True))
+        for step in random.sample(list(steps), 10):
+            peer.claim(step)
+            del steps[step]
+        answered = next(step for step in steps if steps[step] == 3)
+        peer.accept(answered.parents[0]).reply()
+        del steps[answered]
+        for passed in (0.5, 1.5, 2.5, 3.5):
+            wait(peer, min(passed, 1))
+            live = [step for step, lasts in steps.items() if not lasts or lasts > passed]
+            asked = {"pending": "queued", "skip_lapsed": True}
+            assert list(as_needed(peer, **asked)) == live
+            assert ask(peer, lineage=f"{BANK}/delegated", **asked) == live
+            assert ask(peer, lineage=live[-1].lineage, one_run=True, **asked) == live[-1:]
+    cli("fsck", "-C", directory)
