@@ -26,7 +26,7 @@ from fednode.partition.positions import PAGE, Listing
 from fednode.store.store import Store
 from fednode.store.tables import secret_steps
 from fednode.store.tables.filing import marked_at
-from fednode.store.tables.nodes import Filter, NodeEntry, chunks
+from fednode.store.tables.nodes import Filter, NodeEntry, candidates, chunks
 from fednode.store.transaction import Tables
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
@@ -211,7 +211,7 @@ def _chosen(
             raise InvalidInput("gains of labels are about now, and cannot be asked as of a size")
         # Not cut at the size: a node that has just been committed may stand for an older one.
         related.append(set(marked_at(tables.session, GAIN, wanted.lineage)))
-    if request.secrets_of and secret_steps.covers(tables.session, tables.partition, wanted.lineage):
+    if request.secrets_of and _are_secrets_noted(tables, wanted.lineage):
         noted = secret_steps.named(tables.session, wanted.lineage, request.secrets_of)
         related.append({position for position in noted if position < wanted.size})
     if request.key or request.run_ends or request.newest:
@@ -231,6 +231,15 @@ def _chosen(
                 {row[0] for row in tables.runs.newest(number, wanted.size, request.newest)}
             )
     return set.intersection(*related) if related else None
+
+
+def _are_secrets_noted(tables: Tables, lineage: str) -> bool:
+    """Only below the partition, and where nothing is older than the notes."""
+    since = secret_steps.noted_from(tables.session)
+    if since is None or len(lineage) <= len(tables.partition):
+        return False
+    older = candidates(tables.session.all, Filter(since, lineage), 0)
+    return not since or next(older, None) is None
 
 
 def _descendants(
@@ -266,9 +275,7 @@ def _positions(
             request.pending, overdue_before, found, now if request.skip_lapsed else None
         )
     if found is None:
-        found = listing.matching()
-        if not (wanted.name or wanted.actor):
-            return found
+        return listing.matching()
     if wanted == Filter(wanted.size):
         return found
     return listing.where(found, lambda header: wanted.passes(header.core))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from fednode.errors import NewerFormat, StorageFailure
 from fednode.store.sql.database import Session, SqlTable
 from fednode.store.tables.secret_steps import NOTED_FROM
-from fednode.store.upgrade import file_stored_replies, index_history
+from fednode.store.upgrade import file_facets, file_stored_replies, index_history
 
 FORMAT = 2
 
@@ -112,6 +112,19 @@ _INDEXES = (
     "CREATE INDEX held_spans_by_age ON held_spans (received, size)",
 )
 _TABLES_OF_FORMAT_2 = (
+    # It takes the place of format 1's.
+    SqlTable(
+        "facets",
+        "facet {int} NOT NULL, block {int} NOT NULL, members {int} NOT NULL, "
+        "PRIMARY KEY (facet, block)",
+        without_rowid=True,
+    ),
+    SqlTable(
+        "periods",
+        "height {int} NOT NULL, block {int} NOT NULL, earliest {int} NOT NULL, "
+        "latest {int} NOT NULL, PRIMARY KEY (height, block)",
+        without_rowid=True,
+    ),
     SqlTable(
         "revisions",
         "revision {int} PRIMARY KEY, node {int} NOT NULL, revised {blob} NOT NULL, "
@@ -130,7 +143,7 @@ _TO_FORMAT_2 = (
     "INSERT INTO meta SELECT 'unscrubbed bodies', 'shuffled' FROM bodies LIMIT 1",
     "INSERT INTO meta SELECT 'unscrubbed foreign_nodes', 'shuffled' FROM foreign_nodes LIMIT 1",
 )
-TABLE_NAMES = tuple(table.name for table in (_META, *_TABLES, *_TABLES_OF_FORMAT_2))
+TABLE_NAMES = tuple(dict.fromkeys(one.name for one in (_META, *_TABLES, *_TABLES_OF_FORMAT_2)))
 
 # Set while erased or moved bytes may still lie in the files.
 UNSCRUBBED = "unscrubbed"
@@ -182,11 +195,15 @@ def _create(session: Session, tables: Iterable[SqlTable], then: Iterable[str]) -
 
 
 def _to_format_2(session: Session) -> None:
+    session.run("DROP TABLE facets")
     _create(session, _TABLES_OF_FORMAT_2, _TO_FORMAT_2)
-    index_history(session, (Meta(session).get("owner") or "").rpartition("@")[0])
+    partition = (Meta(session).get("owner") or "").rpartition("@")[0]
+    index_history(session, partition)
     file_stored_replies(session)
     last = session.one("SELECT position FROM nodes ORDER BY position DESC LIMIT 1")
-    Meta(session).set(NOTED_FROM, str(0 if last is None else last[0] + 1))
+    size = 0 if last is None else last[0] + 1
+    file_facets(session, partition, size)
+    Meta(session).set(NOTED_FROM, str(size))
 
 
 # By the format that it starts from, each step to the next. All run in one transaction.

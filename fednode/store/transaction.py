@@ -18,7 +18,7 @@ from fednode.store.tables.access import AccessLog, Secrets
 from fednode.store.tables.backlog import Backlog
 from fednode.store.tables.counts import Counting, Counts
 from fednode.store.tables.extents import Extent, Extents
-from fednode.store.tables.facets import BLOCK, facets_of
+from fednode.store.tables.facets import BLOCK, file_block
 from fednode.store.tables.foreign import Foreign
 from fednode.store.tables.log import (
     LOWEST_STORED_LEVEL,
@@ -30,13 +30,7 @@ from fednode.store.tables.log import (
 )
 from fednode.store.tables.nodes import NodeEntry, Nodes, chunks, key_check, short_id
 from fednode.store.tables.notes import MetaNotes
-from fednode.store.tables.runs import (
-    FIRST_OF_RUN,
-    MARK_LAST_WORK,
-    Runs,
-    first_marks,
-    may_follow_work,
-)
+from fednode.store.tables.runs import MARK_LAST_WORK, Runs, may_follow_work
 from fednode.store.tables.spans import HeldSpans
 from fednode.store.tables.values import revise
 from fednode.tlog.frontier import Frontier
@@ -196,8 +190,7 @@ class Transaction(Tables):
             if level >= LOWEST_STORED_LEVEL:
                 insert("INSERT INTO tree VALUES (?, ?)", tree_row(level, index, digest))
         if position % BLOCK == BLOCK - 1:
-            for facet in facets_of(self.session, position // BLOCK):
-                insert("INSERT INTO facets VALUES (?, ?)", (facet, position // BLOCK))
+            file_block(self.session, self.partition, position // BLOCK)
         run.length += 1
         entry = NodeEntry(position, header)
         if len(header.raw) + len(key) > _CACHED_HEADER_BYTES:
@@ -229,9 +222,6 @@ class Transaction(Tables):
         # The position of a run's first node numbers the run.
         run = _Run(self.frontier.size, 0, is_cached_whole=True)
         self.session.run("INSERT INTO lineages VALUES (?, ?)", (run.number, lineage))
-        for name in first_marks(self.partition, lineage, run.number):
-            mark = (FIRST_OF_RUN, name, run.number)
-            self._batching.insert("INSERT INTO marks VALUES (?, ?, ?)", mark)
         _make_room(self._runs)
         self._runs[lineage] = run
         return run

@@ -14,8 +14,9 @@ from fednode.graph.refs import Ref
 from fednode.store.sql.database import Session
 from fednode.store.tables import backlog
 from fednode.store.tables.counts import add_counts, delegations_from
+from fednode.store.tables.facets import BLOCK, file_block
 from fednode.store.tables.replies import file_reply
-from fednode.store.tables.runs import FIRST_OF_RUN, IS_UNCOMMON, IS_WORK, LAST_WORK, first_marks
+from fednode.store.tables.runs import IS_UNCOMMON, IS_WORK, LAST_WORK
 
 _MARK = "INSERT INTO marks VALUES (?, ?, ?)"
 _A_PAGE = 10_000
@@ -25,7 +26,7 @@ def index_history(session: Session, partition: str) -> None:
     session.run(f"CREATE INDEX nodes_by_kind ON nodes (lineage, kind, seq) WHERE {IS_UNCOMMON}")
     _refile_backlog(session, partition)
     _mark_claimable(session, partition)
-    _mark_runs(session, partition)
+    _mark_runs(session)
     delegations = session.all(
         "SELECT CASE WHEN above.kind = 'outcome' THEN above.subject ELSE parent END, "
         "count(DISTINCT child) FROM edges JOIN nodes AS below ON below.position = child "
@@ -94,7 +95,7 @@ def _loaded(raw: bytes) -> Header | None:
     return None
 
 
-def _mark_runs(session: Session, partition: str) -> None:
+def _mark_runs(session: Session) -> None:
     sql = (
         "SELECT number, name, (SELECT position FROM nodes WHERE lineage = number "
         f"AND {IS_WORK} AND seq < (SELECT max(seq) FROM nodes WHERE lineage = number "
@@ -103,14 +104,18 @@ def _mark_runs(session: Session, partition: str) -> None:
     )
     done = -1
     while runs := session.all(sql, (done, _A_PAGE)):
-        marks: list[tuple[str, str, int]] = []
-        for number, lineage, work in runs:
-            names = first_marks(partition, lineage, number)
-            marks += ((FIRST_OF_RUN, name, number) for name in names)
-            if work is not None and not is_reserved(lineage):
-                marks.append((LAST_WORK, lineage, work))
+        marks = [
+            (LAST_WORK, lineage, work)
+            for _, lineage, work in runs
+            if work is not None and not is_reserved(lineage)
+        ]
         session.run_many(_MARK, marks)
         done = runs[-1][0]
+
+
+def file_facets(session: Session, partition: str, size: int) -> None:
+    for block in range(size // BLOCK):
+        file_block(session, partition, block)
 
 
 def file_stored_replies(session: Session) -> None:

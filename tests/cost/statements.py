@@ -3,6 +3,7 @@
 import ast
 import re
 import sys
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -71,6 +72,26 @@ def collecting():
             for name in {"run", "run_many", "all", "scan"} & vars(session).keys():
                 patch.setattr(session, name, watched(vars(session)[name]))
         yield found
+
+
+@contextmanager
+def rows_read():
+    """Counts statements and the rows that they give. Their plans show that they pass no others."""
+    read = Counter()
+
+    def watched(method):
+        def counted(self, sql, params=()):
+            rows = method(self, sql, params)
+            read.update(statements=1, rows=len(rows))
+            return rows
+
+        return counted
+
+    with pytest.MonkeyPatch.context() as patch:
+        for session in _SESSIONS:
+            if "all" in vars(session):
+                patch.setattr(session, "all", watched(session.all))
+        yield read
 
 
 def in_source():

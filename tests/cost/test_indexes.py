@@ -15,7 +15,7 @@ from fednode.graph import kinds
 from fednode.graph.names import is_under
 from fednode.sdk.client.client import as_needed, ask, in_run
 from fednode.store.tables import backlog
-from fednode.store.tables.runs import FIRST_OF_RUN, LAST_WORK
+from fednode.store.tables.runs import LAST_WORK
 from fednode.store.upgrade import index_history
 from tests.support.peers import BANK, cli, configure
 
@@ -160,7 +160,7 @@ def test_the_migration_gives_what_the_writer_keeps(peer, nodes):
         kept = derived(session)
         session.run("DROP INDEX nodes_by_kind")
         session.run("DELETE FROM counts")
-        for role in (*backlog.ROLES, backlog.CLAIMABLE, backlog.EXPIRING, FIRST_OF_RUN, LAST_WORK):
+        for role in (*backlog.ROLES, backlog.CLAIMABLE, backlog.EXPIRING, LAST_WORK):
             session.run("DELETE FROM marks WHERE role = ?", (role,))
         # As format 1 had them, where a close ended no wait.
         still_open = [one for one in nodes if one.kind != "close"]
@@ -185,7 +185,7 @@ def closed_store(tmp_path_factory):
 
 def test_fsck_checks_each_mark_and_count(closed_store, tmp_path):
     folder = shutil.copytree(closed_store, tmp_path / "copy")
-    roles = (*backlog.ROLES, backlog.CLAIMABLE, backlog.EXPIRING, FIRST_OF_RUN, LAST_WORK)
+    roles = (*backlog.ROLES, backlog.CLAIMABLE, backlog.EXPIRING, LAST_WORK)
     with closing(sqlite3.connect(folder / "store.sqlite")) as database, database:
         for role in roles:
             first = "SELECT min(name) FROM marks WHERE role = ?1"

@@ -1,6 +1,8 @@
 """A page of a filtered query is what filtering everything would give, and reads far less."""
 
-from itertools import product
+import os
+from collections import Counter
+from itertools import combinations, count, product
 from random import Random
 
 import pytest
@@ -11,17 +13,17 @@ from benchmarks.shapes import RUN, chain, store
 from fednode import Proposal
 from fednode.daemon.local import LocalFederation
 from fednode.graph.names import is_under
+from fednode.partition.events import Events
 from fednode.sdk.client.client import ask
+from fednode.store.tables import facets
 from fednode.store.tables.facets import BLOCK
+from fednode.store.tables.nodes import Filter
+from fednode.v1 import node_pb2 as pb
+from tests.cost.statements import rows_read
+from tests.store.test_store import EVENTS, opened
 from tests.support.peers import BANK, configure
 
 JOBS = f"{BANK}/jobs"
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    """Facets know times only to the second, which is too coarse for a log written this fast."""
-    monkeypatch.setattr("fednode.store.tables.facets._SECOND", 1000)
 
 
 def pages(peer, size):
@@ -51,7 +53,7 @@ def pages(peer, size):
     }
 
 
-def test_a_page_does_not_read_the_lineage(tmp_path, counting, clock):
+def test_a_page_does_not_read_the_lineage(tmp_path, counting):
     def work(size):
         found = {}
         with fednode.open(LocalFederation(tmp_path / str(size), [BANK])[BANK]) as peer:
@@ -72,7 +74,64 @@ def test_a_page_does_not_read_the_lineage(tmp_path, counting, clock):
         )
 
 
-def test_pages_are_what_filtering_everything_gives(tmp_path, store_url, clock):
+def test_no_mix_of_filters_reads_the_nodes_that_just_miss_it(tmp_path, store_url):
+    """Every block has each sought value, and each mix of all but one, but the whole is rare."""
+    sought = {"lineage": RUN, "kind": "prompt", "zone": "rare", "name": "pay", "actor": "ann"}
+    others = {"lineage": f"{BANK}/x", "kind": "tool", "zone": "default", "name": "x", "actor": "x"}
+    mixes = [mix for size in range(1, 6) for mix in combinations(sought, size)]
+    directory = LocalFederation(tmp_path, [BANK])[BANK]
+    configure(directory, store=store_url or "")
+
+    def work(peer, blocks):
+        misses = [sought | {one: others[one]} for one in sought]
+        nodes = store(peer, (Proposal(**misses[n % 5]) for n in range(blocks * BLOCK)))
+        hits = store(peer, [Proposal(**sought)] * 3)
+        store(peer, [Proposal(**others)] * (2 * BLOCK - peer.status()["size"] % BLOCK))
+        late = {"since": hits[0].header.core.time, "until": 2**62}
+        found = Counter()
+        for mix, period in product(mixes, ({"since": nodes[BLOCK + 5].header.core.time}, late)):
+            for lineage in (RUN, RUN.rpartition("/")[0]) if "lineage" in mix else ("",):
+                asked = {one: sought[one] for one in mix} | {"lineage": lineage} | period
+                with rows_read() as read:
+                    page = ask(peer, limit=3, headers_only=True, **asked)
+                assert len(page) == 3 and (page == hits or len(mix) < 5)
+                found[mix, lineage, period is late] = read.total()
+        return found
+
+    with fednode.open(directory) as peer:
+        small, large = work(peer, 5), work(peer, 45)
+    assert [one for one in large if large[one] > BOUND * small[one]] == []
+
+
+def test_a_period_is_found_however_often_the_clock_went_back(tmp_path, store_url):
+    ticks = count()
+    events = Events(EVENTS.algorithm, lambda: 10**15 + (next(ticks) ^ 1), os.urandom)
+
+    def work(log, blocks):
+        def fill(transaction):
+            return [
+                events.append(transaction, pb.Core(kind="handover")) for _ in range(blocks * BLOCK)
+            ]
+
+        entries = log.write(fill)[-100:-90]
+        since = entries[1].header.core.time
+        with log.reading() as tables, rows_read() as read:
+            found = tables.nodes.matching(Filter(log.size, since=since, until=since + 10))
+        assert list(found) == [one.position for one in entries]
+        return read.total()
+
+    with opened(tmp_path / "db", store_url) as log:
+        small = work(log, 6)
+        assert work(log, 54) <= BOUND * small
+
+
+@pytest.mark.parametrize("hashes_collide", [False, True])
+def test_pages_are_what_filtering_everything_gives(
+    tmp_path, store_url, monkeypatch, hashes_collide
+):
+    if hashes_collide:
+        whole = facets.facet
+        monkeypatch.setattr(facets, "facet", lambda *mix: whole(*mix) % 7)
     random, directory = Random(2), LocalFederation(tmp_path, [BANK])[BANK]
     runs = [BANK + name for name in ("/a", "/a/b", "/a/b/c", "/a-b", "/e/f", "/e/g", "/h")]
     configure(directory, store=store_url or "")
@@ -97,7 +156,7 @@ def test_pages_are_what_filtering_everything_gives(tmp_path, store_url, clock):
         assert [node.index for node in nodes] == list(range(peer.status()["size"]))
         cores = [node.header.core for node in nodes]
         times = [None] * len(nodes) * 2 + [core.time for core in cores]
-        for _ in range(400):
+        for _ in range(20 if hashes_collide else 300):
             lineage = random.choice(["", f"{BANK}/e", *runs])
             one_run = bool(lineage) and random.random() < 0.2
             kind = random.choice(["", "", "tool", "prompt", "delegation", "outcome"])

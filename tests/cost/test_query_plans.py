@@ -116,7 +116,7 @@ def read(bank, node):
     bank.status()
     bank.get(bank.expand(node.header.ref.id.hex()[:12]))
     filters = [{}, {"kind": "tool"}, {"kind": "refusal"}, {"zone": "default"}]
-    for asked in [*filters, {"since": 1, "until": 2**60}, {"pending": "overdue"}]:
+    for asked in [*filters, {"since": 1, "until": node.header.core.time}, {"pending": "overdue"}]:
         for lineage in ("", RUN, f"{BANK}/jobs", f"{BANK}/delegated"):
             ask(bank, lineage=lineage, limit=3, **asked)
     ask(bank, children_of=node.ref)

@@ -147,9 +147,6 @@ class ExpectedMarks:
 
     def _add_to_run(self, entry: NodeEntry) -> None:
         core = entry.header.core
-        if core.seq == 0:
-            for name in runs.first_marks(core.partition, core.lineage, entry.position):
-                self.mark(runs.FIRST_OF_RUN, name, entry)
         work = self._work.pop(core.lineage, None)
         if core.kind in kinds.WORK:
             self._work[core.lineage] = entry.position

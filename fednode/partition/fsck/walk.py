@@ -19,7 +19,7 @@ from fednode.partition.fsck.signatures import check_evidence
 from fednode.partition.query import held
 from fednode.store.schema import UNSCRUBBED
 from fednode.store.sql.database import placeholders
-from fednode.store.tables.facets import BLOCK, facets_of
+from fednode.store.tables.facets import BLOCK, facets_of, periods_of
 from fednode.store.tables.nodes import NodeEntry, chunks, read_entry, read_key
 from fednode.store.tables.values import is_blank_where_revised
 from fednode.store.transaction import Tables
@@ -191,15 +191,19 @@ class _Walk:
         require(not set(kept) & set(names), f"{subject.header.ref} still holds what this erased")
 
     def _check_facets(self) -> None:
-        session, stored = self._tables.session, defaultdict(set)
-        with session.scan("SELECT facet, block FROM facets") as rows:
-            for facet, block in rows:
-                stored[block].add(facet)
+        # By block, a sum over its rows, since there are too many to hold.
+        session, stored = self._tables.session, defaultdict[int, int](int)
+        for table in ("facets", "periods"):
+            with session.scan(f"SELECT * FROM {table}") as rows:
+                for row in rows:
+                    stored[row[1]] += hash(repr(tuple(row)))
+        partition = self._tables.partition
         for block in range(self._findings.nodes // BLOCK):
-            if stored.pop(block, None) != facets_of(session, block):
+            expected = [*facets_of(session, partition, block), *periods_of(session, block)]
+            if stored.pop(block, None) != sum(hash(repr(row)) for row in expected):
                 where = f"the {BLOCK} entries from {block * BLOCK}"
-                self._findings.add(f"the index of kinds, zones and times is wrong for {where}")
-        require(not stored, "the index of kinds, zones and times goes beyond the log")
+                self._findings.add(f"the index for queries is wrong for {where}")
+        require(not stored, "the index for queries goes beyond the log")
 
     def _check_edges(self) -> None:
         edges, self._edges = self._edges, []

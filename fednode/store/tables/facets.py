@@ -1,61 +1,200 @@
-"""Which kinds, zones and seconds occur in each full block of the log.
+"""Which entries of each full block of the log have each mix of place, kind, zone, name and actor.
 
-It stands in for three indexes, which would cost every commit three more pages. A query reads the
-blocks that hold what it asks for, and the last one, which is not yet full.
+It stands in for an index on every mix, which would cost every commit many pages. A query reads the
+rows of its own mix, and the last block, which is not yet full.
+
+It holds only hashes of what is in headers, which no erasure or compaction removes. Two mixes may
+share a hash, so a reader checks each header that it is led to.
+
+A clock may go back, so times are in no sure order. `periods` is a tree over the blocks, with the
+earliest and the latest time under each branch.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from hashlib import sha256
+from itertools import product
+from typing import NamedTuple
 
-from fednode.store.sql.database import Session
+from google.protobuf.message import DecodeError
 
+from fednode.errors import FednodeError
+from fednode.graph.header import Header
+from fednode.graph.names import DEFAULT_ZONE
+from fednode.graph.validate import MAX_COUNT
+from fednode.store.sql.database import Params, Row, Session
+from fednode.store.tables.filing import prefixes_below
+from fednode.store.tables.runs import COMMON_KINDS
+
+# A row has a bit for each entry of its block.
 BLOCK = 64
+# So many of a run's first nodes are not filed under the run itself, and a query reads them all.
+# Most runs are short, and so add no rows of their own.
+UNFILED_IN_RUN = 64
+# The place of every node.
+EVERYWHERE = ""
 
-_SECOND = 1_000_000
+_BRANCHES = 4
+_MOST_ROWS = 256
+_PERIODS = (
+    "SELECT height, block, earliest, latest FROM periods "
+    "WHERE height = ? AND block >= ? AND block < ?"
+)
+
+# Runs one statement. A reader may take another session for each.
+Select = Callable[[str, Params], list[Row]]
 
 
-def kind_facet(kind: str) -> str:
-    return f"kind {kind}"
+class Traits(NamedTuple):
+    """In a query, an empty one stands for any."""
+
+    kind: str
+    zone: str
+    name: str
+    actor: str
+
+    def filed_as(self) -> Iterator[tuple[str, ...]]:
+        """Most nodes have a common kind and zone. Filing those only as they are saves 3 rows in 4.
+
+        So an empty kind or zone in a facet means any that is not common.
+        """
+        return product(
+            {self.kind} if self.kind in COMMON_KINDS else {self.kind, ""},
+            {self.zone} if self.zone == DEFAULT_ZONE else {self.zone, ""},
+            {self.name, ""},
+            {self.actor, ""},
+        )
+
+    def sought_as(self) -> Iterator[tuple[str, ...]]:
+        return product(
+            [self.kind] if self.kind else [*COMMON_KINDS, ""],
+            [self.zone] if self.zone else [DEFAULT_ZONE, ""],
+            [self.name],
+            [self.actor],
+        )
 
 
-def zone_facet(zone: str) -> str:
-    return f"zone {zone}"
+def below(lineage: str) -> str:
+    """The place of the runs under a lineage. That of the run itself is the lineage."""
+    return f"{lineage}/"
 
 
-def time_facet(time: int) -> str:
-    return f"time {time // _SECOND:014}"
+def facet(place: str, traits: tuple[str, ...]) -> int:
+    """The first bytes are the place's alone, so that its rows share pages."""
+    whole = "\0".join((place, *traits))
+    digest = sha256(place.encode()).digest()[:3] + sha256(whole.encode()).digest()[:5]
+    return int.from_bytes(digest, "big", signed=True)
 
 
-def facets_of(session: Session, block: int) -> set[str]:
-    rows = session.all(
-        f"SELECT DISTINCT kind, zone, time / {_SECOND} FROM nodes "
-        "WHERE position >= ? AND position < ?",
-        (block * BLOCK, (block + 1) * BLOCK),
+def file_block(session: Session, partition: str, block: int) -> None:
+    session.run_many("INSERT INTO facets VALUES (?, ?, ?)", facets_of(session, partition, block))
+    session.run_many("INSERT INTO periods VALUES (?, ?, ?, ?)", periods_of(session, block))
+
+
+def facets_of(session: Session, partition: str, block: int) -> list[tuple[int, int, int]]:
+    first = block * BLOCK
+    nodes = session.all(
+        "SELECT position, (SELECT name FROM lineages WHERE number = lineage), seq, kind, "
+        "zone, header FROM nodes WHERE position >= ? AND position < ?",
+        (first, first + BLOCK),
     )
-    return {
-        facet
-        for kind, zone, second in rows
-        for facet in (kind_facet(kind), zone_facet(zone), time_facet(second * _SECOND))
-    }
+    alike: dict[tuple[str, str, Traits], int] = defaultdict(int)
+    for position, lineage, seq, kind, zone, raw in nodes:
+        run, traits = lineage or "", Traits(kind, zone, *_name_and_actor(raw))
+        own = run if seq >= UNFILED_IN_RUN else ""
+        alike[run.rpartition("/")[0], own, traits] |= 1 << (position - first)
+    mixes: dict[tuple[str, tuple[str, ...]], int] = defaultdict(int)
+    for (above, run, traits), bits in alike.items():
+        places = {EVERYWHERE, run or EVERYWHERE, *map(below, prefixes_below(partition, above))}
+        for mix in product(places, traits.filed_as()):
+            mixes[mix] |= bits
+    members: dict[int, int] = defaultdict(int)
+    for mix, bits in mixes.items():
+        members[facet(*mix)] |= bits
+    # The databases' integers are signed.
+    return sorted((one, block, bits - (bits >> 63 << 64)) for one, bits in members.items())
 
 
-def spans_of(blocks: Iterable[int]) -> list[tuple[int, int]]:
-    """The stretches of the log that some rising, full blocks cover."""
-    spans: list[tuple[int, int]] = []
-    for start in (block * BLOCK for block in blocks):
-        joins = spans and spans[-1][1] == start
-        spans.append((spans.pop()[0] if joins else start, start + BLOCK))
-    return spans
+def periods_of(session: Session, block: int) -> list[tuple[int, int, int, int]]:
+    """The branches that end with this block, each as its height, that block and its two times."""
+    sql = "SELECT min(time), max(time) FROM nodes WHERE position >= ? AND position < ?"
+    ((earliest, latest),) = session.all(sql, (block * BLOCK, (block + 1) * BLOCK))
+    rows = [(0, block, earliest or 0, latest or 0)]
+    while (block + 1) % (width := _BRANCHES ** len(rows)) == 0:
+        height = len(rows)
+        parts = [rows[-1], *session.all(_PERIODS, (height - 1, block + 1 - width, block))]
+        rows.append((height, block, min(one[2] for one in parts), max(one[3] for one in parts)))
+    return rows
 
 
-def blocks_with(session: Session, facet: str, first: int, limit: int) -> list[int]:
-    sql = "SELECT block FROM facets WHERE facet = ? AND block >= ? ORDER BY block LIMIT ?"
-    return [row[0] for row in session.all(sql, (facet, first, limit))]
+def _name_and_actor(raw: bytes) -> tuple[str, str]:
+    """One damaged header must stop neither commits nor the migration. fsck names it."""
+    with suppress(FednodeError, DecodeError, TypeError):
+        core = Header.load(raw).core
+        return core.name, core.actor
+    return "", ""
 
 
-def blocks_between(session: Session, low: str, high: str, most: int) -> list[int] | None:
-    """None if that takes more than `most` rows. A clock may go back, so they are in no order."""
-    sql = "SELECT block FROM facets WHERE facet >= ? AND facet <= ? LIMIT ?"
-    rows = session.all(sql, (low, high, most + 1))
-    return None if len(rows) > most else sorted({row[0] for row in rows})
+def having(select: Select, wanted: int, span: range) -> Iterator[int]:
+    """The positions with that facet, rising, and read only as far as they are taken."""
+    sql = (
+        "SELECT block, members FROM facets WHERE facet = ? AND block >= ? AND block <= ? "
+        "ORDER BY block LIMIT ?"
+    )
+    first, last, limit = span.start // BLOCK, (span.stop - 1) // BLOCK, 2
+    while span and first <= last:
+        rows = select(sql, (wanted, first, last, limit))
+        for block, members in rows:
+            bits = members % 2**BLOCK
+            while bits:
+                lowest = bits & -bits
+                bits ^= lowest
+                if (position := block * BLOCK + lowest.bit_length() - 1) in span:
+                    yield position
+        if len(rows) < limit:
+            return
+        first, limit = rows[-1][0] + 1, min(2 * limit, _MOST_ROWS)
+
+
+def in_period(select: Select, span: range, since: int, until: int) -> Iterator[range]:
+    """Parts of some full blocks, which hold all their entries of a period and few others."""
+    height = 0
+    while BLOCK * _BRANCHES ** (height + 1) < span.stop:
+        height += 1
+    joined = range(0)
+    for part in _parts_in_period(select, span, height, since, until) if span else ():
+        if joined and joined.stop < part.start:
+            yield joined
+            joined = part
+        else:
+            joined = range((joined or part).start, part.stop)
+    if joined:
+        yield joined
+
+
+def _parts_in_period(
+    select: Select, span: range, height: int, since: int, until: int
+) -> Iterator[range]:
+    if height < 0:
+        sql = (
+            "SELECT min(position), max(position) FROM nodes "
+            "WHERE position >= ? AND position < ? AND time >= ? AND time < ?"
+        )
+        ((first, last),) = select(sql, (span.start, span.stop, since, until))
+        if first is not None:
+            yield range(first, last + 1)
+        return
+    rows = select(_PERIODS, (height, span.start // BLOCK, span.stop // BLOCK))
+    times = {(row[1] + 1) * BLOCK: row[2:] for row in rows}
+    width = BLOCK * _BRANCHES**height
+    for start in range(span.start // width * width, span.stop, width):
+        part = range(max(start, span.start), min(start + width, span.stop))
+        # A branch that ends beyond the span may hold any time.
+        earliest, latest = times.get(start + width, (-1, MAX_COUNT))
+        if since <= earliest and latest < until:
+            yield part
+        elif since <= latest and earliest < until:
+            yield from _parts_in_period(select, part, height - 1, since, until)

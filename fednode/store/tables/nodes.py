@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import zlib
 from array import array
 from bisect import bisect
@@ -9,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby, product
 from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
@@ -24,16 +25,8 @@ from fednode.store.blobs.objects import Objects
 from fednode.store.blobs.shelves import Shelves
 from fednode.store.schema import Meta
 from fednode.store.sql.database import Row, Session, placeholders
+from fednode.store.tables import facets
 from fednode.store.tables.extents import Extent, top_of
-from fednode.store.tables.facets import (
-    BLOCK,
-    blocks_between,
-    blocks_with,
-    kind_facet,
-    spans_of,
-    time_facet,
-    zone_facet,
-)
 from fednode.store.tables.runs import COMMON_KINDS, IS_UNCOMMON, NUMBERS_UNDER, bounds_under
 from fednode.store.tables.values import with_revision
 from fednode.v1 import node_pb2 as pb
@@ -257,7 +250,7 @@ class Nodes:
         return chunk[: 1 + bisect(list(accumulate(row[0] for row in rows)), _PAGE_BYTES)]
 
     def matching(self, wanted: Filter) -> array[int]:
-        """Positions, rising."""
+        """Positions, rising. It may read all of the lineage, and knows no name or actor there."""
         found = array("q")
         if lineage := wanted.lineage:
             # Joined to `lineages`, one long run would make PostgreSQL read all nodes for any run.
@@ -274,65 +267,20 @@ class Nodes:
                 with self._session.scan(sql, (*chunk, wanted.size, *values)) as rows:
                     found.extend(row[0] for row in rows)
             return array("q", sorted(found))
-        for start, stop in self.spans(wanted, 0, wanted.size // BLOCK + 1):
-            for at in range(start, stop, _SPAN):
-                found.extend(self.in_span(wanted, at, min(at + _SPAN, stop)))
+        if wanted == Filter(wanted.size):
+            return array("q", range(wanted.size))
+        for chunk in chunks(array("q", candidates(self._session.all, wanted, 0))):
+            found.extend(at for at, header in self.entries(chunk) if wanted.passes(header.core))
         return found
 
-    def is_matched_within(self, wanted: Filter, most: int) -> bool:
-        """Whether `matching` would read at most so many runs and nodes of its lineage."""
-        bounds = bounds_under(wanted.lineage, one_run=wanted.one_run)
-        numbers = self._session.all(f"{NUMBERS_UNDER} LIMIT ?", (*bounds, most + 1))
-        most -= len(numbers)
-        tests, values = _tests_in_run(wanted.by_index)
-        for chunk in chunks([row[0] for row in numbers]):
-            if most >= 0:
-                # The order keeps the planner to the lineage's index.
-                sql = (
-                    f"SELECT seq FROM nodes WHERE lineage IN ({placeholders(len(chunk))}){tests} "
-                    "ORDER BY lineage, seq LIMIT ?"
-                )
-                most -= len(self._session.all(sql, (*chunk, *values, most + 1)))
-        return most >= 0
-
-    def spans(self, wanted: Filter, first: int, count: int) -> list[tuple[int, int]]:
-        """Where to look from block `first` on: `count` blocks, by the facet that gets furthest.
-
-        If there are no more, the last stretch ends at `wanted.size`, and may be empty.
-        """
-        # The last block is not full, and so has no facets yet.
-        session, last = self._session, wanted.size // BLOCK
-        choices: list[Sequence[int]] = [range(first, min(first + count, last))]
-        for name, facet in ((wanted.kind, kind_facet), (wanted.zone, zone_facet)):
-            if name:
-                choices.append(blocks_with(session, facet(name), first, count))
-        if wanted.since is not None or wanted.until is not None:
-            until = MAX_COUNT if wanted.until is None else wanted.until
-            period = time_facet(wanted.since or 0), time_facet(until)
-            if (within := blocks_between(session, *period, count * BLOCK)) is not None:
-                choices.append(within)
-        blocks = max(
-            ([block for block in one if first <= block < last][:count] for one in choices),
-            key=lambda one: (-len(one), one[-1:]),
-        )
-        spans = spans_of(blocks)
-        return spans if len(blocks) == count else [*spans, (last * BLOCK, wanted.size)]
-
-    def in_span(self, wanted: Filter, start: int, stop: int) -> list[int]:
-        tests, values = _tests(wanted)
-        run = "(SELECT name FROM lineages WHERE number = lineage)" if wanted.lineage else "''"
-        sql = f"SELECT position, {run} FROM nodes WHERE position >= ? AND position < ?{tests}"
-        rows = self._session.all(sql, (start, stop, *values))
-        return sorted(position for position, lineage in rows if wanted.holds_run(lineage))
-
-    def in_run(self, wanted: Filter, lineage: int, seq: int, limit: int) -> list[Row]:
-        """The next few that an index gives: each one's `seq`, position, and whether it passes."""
-        (tests, values), (indexed, keys) = _tests(wanted), _tests_in_run(wanted.by_index)
+    def in_run(self, kind: str, lineage: int, seq: int, limit: int) -> list[Row]:
+        """The `seq` and the position of the next few. `kind` is empty, or not a common one."""
+        tests, values = _tests_in_run(Filter(0, kind=kind))
         sql = (
-            f"SELECT seq, position, 1 = 1{tests} FROM nodes WHERE lineage = ? AND seq > ?{indexed} "
+            f"SELECT seq, position FROM nodes WHERE lineage = ? AND seq > ?{tests} "
             "ORDER BY seq LIMIT ?"
         )
-        return self._session.all(sql, (*values, lineage, seq, *keys, limit))
+        return self._session.all(sql, (lineage, seq, *values, limit))
 
     def children_after(self, parent: int, child: int, limit: int) -> list[int]:
         sql = "SELECT child FROM edges WHERE parent = ? AND child > ? ORDER BY child LIMIT ?"
@@ -374,6 +322,36 @@ class Nodes:
     def _first(self, where: str, *params: object) -> NodeEntry | None:
         row = self._session.one(f"{_SELECT} WHERE {where}", params)
         return None if row is None else read_entry(row)
+
+
+def candidates(select: facets.Select, wanted: Filter, start: int) -> Iterator[int]:
+    """Rising positions from `start` on: all that pass the filter, and at most a few others."""
+    filed = wanted.size // facets.BLOCK * facets.BLOCK
+    places, early = [facets.EVERYWHERE], []
+    tests, values = _tests(wanted)
+    if lineage := wanted.lineage:
+        sql = "SELECT number FROM lineages WHERE name = ?"
+        places = [] if wanted.one_run else [facets.below(lineage)]
+        for (number,) in select(sql, (lineage,)):
+            places.append(lineage)
+            sql = f"SELECT position FROM nodes WHERE lineage = ? AND seq >= 0 AND seq < ?{tests}"
+            early = sorted(row[0] for row in select(sql, (number, facets.UNFILED_IN_RUN, *values)))
+    traits = facets.Traits(wanted.kind, wanted.zone, wanted.name, wanted.actor)
+    sought = [facets.facet(*mix) for mix in product(places, traits.sought_as())]
+    spans: Iterable[range] = [range(start, filed)]
+    if wanted.since is not None or wanted.until is not None:
+        until = MAX_COUNT if wanted.until is None else wanted.until
+        spans = facets.in_period(select, range(start, filed), wanted.since or 0, until)
+    for span in spans:
+        found = (facets.having(select, one, span) for one in sought)
+        merged = heapq.merge(filter(span.__contains__, early), *found)
+        yield from (position for position, _ in groupby(merged))
+    sql = (
+        "SELECT position, (SELECT name FROM lineages WHERE number = lineage) FROM nodes "
+        f"WHERE position >= ? AND position < ?{tests}"
+    )
+    rows = select(sql, (max(start, filed), wanted.size, *values))
+    yield from sorted(position for position, run in rows if wanted.holds_run(run))
 
 
 def _tests(wanted: Filter) -> tuple[str, list[object]]:

@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from fednode.graph import kinds
 from fednode.graph.names import is_reserved
 from fednode.store.sql.database import Row, Session
-from fednode.store.tables.filing import marked_after, name_at, prefixes_below
 
-# A run's first node, filed under each prefix of its lineage.
-FIRST_OF_RUN = "run"
 # By run, the last work that something else has followed. So it is the run's newest work, unless
 # the run's newest node is.
 LAST_WORK = "last-work"
@@ -35,11 +30,6 @@ def bounds_under(lineage: str, *, one_run: bool = False) -> tuple[str, str, str]
     return lineage, f"{lineage}/", lineage + ("/" if one_run else "0")
 
 
-def first_marks(partition: str, lineage: str, position: int) -> Iterator[str]:
-    above = lineage.rpartition("/")[0]
-    return (name_at(prefix, position) for prefix in prefixes_below(partition, above))
-
-
 def may_follow_work(lineage: str, kind: str) -> bool:
     return kind not in kinds.WORK and not is_reserved(lineage)
 
@@ -50,9 +40,10 @@ class Runs:
     def __init__(self, session: Session) -> None:
         self._session = session
 
-    def under(self, prefix: str, number: int, limit: int) -> list[int]:
-        """The next few after that one. Not the run that has the prefix itself as its name."""
-        return marked_after(self._session, FIRST_OF_RUN, prefix, number, limit)
+    def any_under(self, prefix: str) -> bool:
+        """Not the run that has the prefix itself as its name."""
+        sql = "SELECT 1 FROM lineages WHERE name > ? AND name < ? ORDER BY name LIMIT 1"
+        return self._session.one(sql, bounds_under(prefix)[1:]) is not None
 
     def last_under(self, lineage: str, size: int) -> int:
         """The position of the newest node at or under it, or -1."""

@@ -12,7 +12,6 @@ from fednode.graph import kinds
 from fednode.graph.fields.json_forms import DIGEST_PREFIX
 from fednode.store.sql.database import Session
 from fednode.store.tables.filing import bounds_of, name_at, prefixes_below
-from fednode.store.tables.runs import Runs
 from fednode.v1 import node_pb2 as pb
 
 # In `meta`, the size of the log when it left format 1, which took no notes.
@@ -29,13 +28,10 @@ def notes_of(core: pb.Core, stored: bytes, position: int) -> Iterator[tuple[str,
             yield name_at(_place(lineage, core.name), position), str(position)
 
 
-def covers(session: Session, partition: str, lineage: str) -> bool:
-    """Whether every such step at or under the lineage has a note."""
-    sql = "SELECT number FROM lineages WHERE name = ?"
-    firsts = [row[0] for row in session.all(sql, (lineage,))] + Runs(session).under(lineage, -1, 1)
-    since = session.one("SELECT value FROM meta WHERE name = ?", (NOTED_FROM,))
-    is_below = len(lineage) > len(partition)
-    return is_below and since is not None and all(first >= int(since[0]) for first in firsts)
+def noted_from(session: Session) -> int | None:
+    """From this position on, every such step has a note."""
+    row = session.one("SELECT value FROM meta WHERE name = ?", (NOTED_FROM,))
+    return None if row is None else int(row[0])
 
 
 def named(session: Session, lineage: str, names: Iterable[str]) -> Iterator[int]:

@@ -38,6 +38,7 @@ def test_every_query_uses_an_index(directory, monkeypatch):
     with fednode.open(directory) as peer, closing(connect(directory / STORE_FILE)) as database:
         run = peer.run(f"{BANK}/run")
         first, last = run.commit("tool", "a", key="a"), run.commit("tool", "b")
+        peer.commit_many([Proposal("tool", f"{BANK}/more", "c")] * 64)
         for index, filters in (
             ("nodes_by_seq", {"lineage": run.lineage, "kind": "tool", "since": "1h"}),
             ("facets USING PRIMARY KEY", {"kind": "tool", "zone": "default"}),
