@@ -12,7 +12,10 @@ from fednode.daemon.local import LocalFederation
 from fednode.graph.names import delegated_lineage
 from fednode.graph.times import SECOND
 from fednode.sdk.client.client import as_needed, ask
-from tests.support.peers import BANK, cli, configure
+from fednode.store.tables.backlog import EXPIRING
+from fednode.store.upgrade import _mark_claimable
+from tests.support.peers import BANK, VENDOR, cli, configure
+from tests.support.sites import NEVER
 
 HOUR = 3600 * SECOND
 
@@ -71,3 +74,22 @@ def test_what_is_offered_is_all_that_has_not_lapsed_in_order(database, tmp_path,
             assert ask(peer, lineage=f"{BANK}/delegated", **asked) == live
             assert ask(peer, lineage=live[-1].lineage, one_run=True, **asked) == live[-1:]
     cli("fsck", "-C", directory)
+
+
+def test_the_migration_finds_when_another_partitions_delegation_expires(tmp_path):
+    def migrate(transaction):
+        session, sql = transaction.session, "SELECT * FROM marks WHERE role = ? ORDER BY name"
+        kept = session.all(sql, (EXPIRING,))
+        session.run("DELETE FROM marks WHERE role = ?", (EXPIRING,))
+        _mark_claimable(session, BANK)
+        assert session.all(sql, (EXPIRING,)) == kept != []
+
+    with LocalFederation(tmp_path, [BANK, VENDOR]) as peers:
+        peers.start(VENDOR, anchor_every=NEVER)
+        with fednode.open(peers[BANK]) as bank, fednode.connect(peers[VENDOR]) as vendor:
+            order = vendor.run(f"{VENDOR}/run").delegate("help", to=BANK, expires="1h")
+            step = bank.accept(order.ref).enqueue("tool", "job")
+            bank.endpoint._peer.coordinator.partition.store.write(migrate)
+            assert ask(bank, pending="queued", skip_lapsed=True) == [step]
+            wait(bank, 2)
+            assert ask(bank, pending="queued", skip_lapsed=True) == []
