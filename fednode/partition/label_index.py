@@ -7,8 +7,9 @@ Two sets of marks are a fold over the run. The *ends* are the carriers that no l
 descends from, grouped by their labels so that a clear reads only its own. The *sources* are a few
 carriers that have every label between them, which is all that any other step reads.
 
-A third set, the *gains*, outlives a clear. If a step or an outcome has a label that one of its
-ancestors lacks, then a gain in its run has that label, and is newer than that ancestor.
+A third set, the *gains*, outlives a clear, and has one node for each label. If a step or an outcome
+has a label that one of its ancestors lacks, then its run's gain of that label is newer than that
+ancestor.
 """
 
 from __future__ import annotations
@@ -26,11 +27,12 @@ from fednode.graph.header import Header
 from fednode.graph.names import qualify
 from fednode.graph.refs import Ref
 from fednode.store.store import Store
-from fednode.store.tables.filing import prefixes_below
+from fednode.store.tables.filing import GAIN, gain_name, prefixes_below
 from fednode.store.tables.nodes import NodeEntry, chunks
 from fednode.store.transaction import Transaction
 
-END, SOURCE, FIRST, GAIN = ROLES = ("label-end", "label-source", "label-first", "label-gain")
+END, SOURCE, FIRST = "label-end", "label-source", "label-first"
+ROLES = (END, SOURCE, FIRST, GAIN)
 # Set in `meta` once the marks cover the whole log.
 TRACKED = "labels-tracked"
 
@@ -112,15 +114,13 @@ def note_labels(marks: MarkWriter, entry: NodeEntry, parents: Sequence[NodeEntry
 def _note_gain(marks: MarkWriter, entry: NodeEntry, parents: Sequence[NodeEntry]) -> None:
     """What comes from another run, or through another kind of node, counts as gained here."""
     core, labels = entry.header.core, labels_of(entry.header)
-    if not all(
-        _is_carrier(parent, core.lineage)
-        and parent.header.core.kind in _GAINING
-        and labels <= labels_of(parent.header)
-        for parent in parents
-    ):
-        digest = _digest(entry)
+    gained: set[str] = set()
+    for parent in parents:
+        hands_on = _is_carrier(parent, core.lineage) and parent.header.core.kind in _GAINING
+        gained |= labels - labels_of(parent.header) if hands_on else labels
+    for label in gained:
         for place in (*prefixes_below(core.partition, core.lineage), core.partition):
-            marks.mark(GAIN, f"{place} {digest}", entry)
+            marks.mark(GAIN, gain_name(place, label), entry)
 
 
 def _free(marks: MarkWriter, step: Header, left: set[str]) -> None:

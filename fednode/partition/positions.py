@@ -16,7 +16,7 @@ from fednode.rpc import api_values
 from fednode.store.sql.database import Params, Row
 from fednode.store.store import Store
 from fednode.store.tables.backlog import only_run
-from fednode.store.tables.filing import name_at
+from fednode.store.tables.filing import gains_after, name_at
 from fednode.store.tables.nodes import Filter, NodeEntry, candidates
 from fednode.store.transaction import Tables
 
@@ -56,6 +56,17 @@ class Listing:
         return self._paged(
             lambda tables, *page: tables.nodes.children_after(parent.position, *page), self._start
         )
+
+    def gains(self) -> Iterator[int]:
+        """Not cut at the size: a node that has just been committed may stand for an older one."""
+        done = self._start
+        for length in self._lengths():
+            with self.store.reading() as tables:
+                page = gains_after(tables.session, self.wanted.lineage, done, length)
+            yield from page
+            if len(page) < length:
+                return
+            done = page[-1]
 
     def pending(
         self, sort: str, overdue_before: int, among: Iterable[int] | None, lapsed_at: int | None

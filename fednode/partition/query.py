@@ -21,11 +21,9 @@ from fednode.graph.refs import Ref
 from fednode.graph.user_input import ShortRef, typed_kind, typed_lineage
 from fednode.graph.validate import MAX_COUNT
 from fednode.partition.auth.caller import Caller
-from fednode.partition.label_index import GAIN
 from fednode.partition.positions import PAGE, Listing
 from fednode.store.store import Store
 from fednode.store.tables import secret_steps
-from fednode.store.tables.filing import marked_at
 from fednode.store.tables.nodes import Filter, NodeEntry, candidates, chunks
 from fednode.store.transaction import Tables
 from fednode.v1 import api_pb2 as api
@@ -206,11 +204,8 @@ def _chosen(
         related.append(_descendants(tables, start, request, wanted, caller))
     if (request.label_gains or request.secrets_of) and not request.lineage:
         raise InvalidInput("labels and secrets are looked up in a lineage, and none was given")
-    if request.label_gains:
-        if request.HasField("at"):
-            raise InvalidInput("gains of labels are about now, and cannot be asked as of a size")
-        # Not cut at the size: a node that has just been committed may stand for an older one.
-        related.append(set(marked_at(tables.session, GAIN, wanted.lineage)))
+    if request.label_gains and request.HasField("at"):
+        raise InvalidInput("gains of labels are about now, and cannot be asked as of a size")
     if request.secrets_of and _are_secrets_noted(tables, wanted.lineage):
         noted = secret_steps.named(tables.session, wanted.lineage, request.secrets_of)
         related.append({position for position in noted if position < wanted.size})
@@ -268,6 +263,9 @@ def _positions(
     found = None if chosen is None else listing.following(sorted(chosen))
     if parent is not None:
         found = (one for one in listing.children(parent) if chosen is None or one in chosen)
+    if request.label_gains:
+        among = None if found is None else set(found)
+        found = (one for one in listing.gains() if among is None or one in among)
     if request.pending:
         if request.HasField("at"):
             raise InvalidInput("what is pending is about now, and cannot be asked as of a size")

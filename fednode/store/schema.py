@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 
 from fednode.errors import NewerFormat, StorageFailure
 from fednode.store.sql.database import Session, SqlTable
+from fednode.store.tables.filing import INDEX_GAINS
 from fednode.store.tables.secret_steps import NOTED_FROM
 from fednode.store.upgrade import file_facets, file_stored_replies, index_history
 
@@ -139,6 +140,7 @@ _TABLES_OF_FORMAT_2 = (
 )
 # Format 1 let rows move, so its first erasure copies those tables anew: see values.py.
 _TO_FORMAT_2 = (
+    INDEX_GAINS,
     "ALTER TABLE tokens ADD COLUMN expires BIGINT",
     "INSERT INTO meta SELECT 'unscrubbed bodies', 'shuffled' FROM bodies LIMIT 1",
     "INSERT INTO meta SELECT 'unscrubbed foreign_nodes', 'shuffled' FROM foreign_nodes LIMIT 1",

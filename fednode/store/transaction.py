@@ -140,7 +140,7 @@ class Transaction(Tables):
         return [entry for chunk in chunks(positions) for entry in self.nodes.entries(chunk)]
 
     def mark(self, role: str, name: str, entry: NodeEntry) -> None:
-        self.session.run(
+        self._batching.insert(
             "INSERT INTO marks VALUES (?, ?, ?) "
             "ON CONFLICT (role, name) DO UPDATE SET position = excluded.position",
             (role, name, entry.position),

@@ -365,8 +365,8 @@ class QueryRequest(_message.Message):
     newest: _builtins.int
     """With `lineage`: only among so many of that run's newest nodes."""
     label_gains: _builtins.bool
-    """With `lineage`: for each set of labels, the newest step or outcome that has that set and may
-    have a label which one of its parents lacks. This is about now, and so cannot go with `at`.
+    """With `lineage`: for each label, the newest step or outcome that has it and may have a parent
+    which lacks it. This is about now, and so cannot go with `at`.
     """
     skip_lapsed: _builtins.bool
     """With `pending`: it may leave out queued steps that nobody can ever claim."""

@@ -1,6 +1,6 @@
 """Taking up old work reads that work, and not all that has happened since. No label is lost."""
 
-from itertools import pairwise
+from itertools import combinations, islice, pairwise
 from typing import TypedDict
 
 import pytest
@@ -14,9 +14,10 @@ from fednode.sdk.client.client import ask
 from fednode.sdk.client.governance import MOST_TRACED
 from fednode.sdk.plans.runner import PlanRunner
 from fednode.store.tables.secret_steps import NOTED_FROM
+from tests.cost.statements import rows_read
 from tests.cost.test_growth import CALLS, growth
 from tests.support.governed_plans import PAYING
-from tests.support.peers import BANK, VENDOR, cli
+from tests.support.peers import BANK, VENDOR, cli, configure
 from tests.support.sites import NEVER
 
 PII = f"{BANK}:pii"
@@ -51,6 +52,41 @@ def test_resolving_does_not_read_what_came_after(tmp_path, counting, labels):
 
     size = MOST_TRACED + 10 if labels else 10
     assert max(growth(doubted, size, tmp_path, counting).values()) <= BOUND
+
+
+@pytest.mark.parametrize("is_far", [False, True])
+def test_resolving_does_not_read_each_set_of_labels(tmp_path, store_url, monkeypatch, is_far):
+    """Earlier labels are all different. Later ones are too, or if they count, mixes of a few."""
+    monkeypatch.setattr("fednode.sdk.client.governance.MOST_TRACED", 1 if is_far else 9)
+    few = list("abcdefgh")
+
+    def work(peer, run, size):
+        def gain(root, sets):
+            store(
+                peer,
+                (
+                    Proposal("tool", f"{run}/{'-'.join(one)}", "read", [root], labels=one)
+                    for one in sets
+                ),
+            )
+
+        root = peer.commit(Proposal("tool", run, "start"))
+        gain(root, ([f"before{n}"] for n in range(size)))
+        step, *_, last = store(peer, requests(run, 3))
+        gain(last, [["pii"]])
+        mixes = [*map(list, islice(combinations(few, 4), size)), few]
+        gain(root, mixes if is_far else ([f"after{n}"] for n in range(size)))
+        with rows_read() as read:
+            outcome = peer.resolve(step, "ok")
+        expected = {"pii", *(few if is_far else ())}
+        assert set(outcome.envelope.labels) == {f"{BANK}:{label}" for label in expected}
+        return read.total()
+
+    directory = LocalFederation(tmp_path, [BANK])[BANK]
+    configure(directory, store=store_url or "")
+    with fednode.open(directory) as peer:
+        small = work(peer, f"{RUN}/small", 7)
+        assert work(peer, f"{RUN}/large", 70) <= BOUND * small
 
 
 @pytest.mark.parametrize("size", [2, MOST_TRACED + 10])

@@ -211,12 +211,16 @@ def _labels_inside(client: Client, step: Node) -> tuple[list[Node], list[str]]:
     own may also be later work, which nothing on record tells apart.
     """
     labels, sources = set(step.envelope.labels), []
-    gains = [
-        node
-        for node in ask(client, lineage=step.lineage, label_gains=True, headers_only=True)
-        if (node.index or 0) > (step.index or 0) and not labels.issuperset(node.envelope.labels)
-    ]
-    if not gains:
+
+    def gained_since(limit: int = 0) -> list[Node]:
+        asked = {"lineage": step.lineage, "after": step.ref, "limit": limit}
+        return ask(client, label_gains=True, headers_only=True, **asked)
+
+    if step.index is None:
+        return [], []
+    # Each is there for a label of its own, so more of them than labels means a new label.
+    first = gained_since(len(labels) + 1)
+    if len(first) <= len(labels) and all(labels.issuperset(one.envelope.labels) for one in first):
         return [], []
 
     def cite(node: Node, wanted: Iterable[str]) -> None:
@@ -234,7 +238,7 @@ def _labels_inside(client: Client, step: Node) -> tuple[list[Node], list[str]]:
         return sources, []
     # Any later gain may be inside it. A parent could change its zone, so it is cited only for
     # another partition's label, which cannot be declared.
-    own = qualify(step.partition, "")
+    own, gains = qualify(step.partition, ""), gained_since()
     for node in gains:
         cite(node, (label for label in node.envelope.labels if not label.startswith(own)))
     lacking = {label for node in gains for label in node.envelope.labels} - labels

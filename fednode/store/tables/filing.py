@@ -3,8 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from hashlib import sha256
 
 from fednode.store.sql.database import Session
+
+# By place and label, the newest node that gained the label. An index has them in the log's order.
+GAIN = "label-gain"
+INDEX_GAINS = (
+    f"CREATE INDEX marks_of_gains ON marks (substr(name, 1, 32), position) WHERE role = '{GAIN}'"
+)
 
 
 def prefixes_below(partition: str, lineage: str) -> Iterator[str]:
@@ -23,9 +30,20 @@ def bounds_of(place: str) -> tuple[str, str]:
     return f"{place} ", f"{place}!"
 
 
-def marked_at(session: Session, role: str, place: str) -> list[int]:
-    sql = "SELECT position FROM marks WHERE role = ? AND name >= ? AND name < ?"
-    return [row[0] for row in session.all(sql, (role, *bounds_of(place)))]
+def gain_name(place: str, label: str) -> str:
+    return _digest(place) + _digest(label)
+
+
+def gains_after(session: Session, place: str, position: int, limit: int) -> list[int]:
+    sql = (
+        f"SELECT DISTINCT position FROM marks WHERE role = '{GAIN}' "
+        "AND substr(name, 1, 32) = ? AND position > ? ORDER BY position LIMIT ?"
+    )
+    return [row[0] for row in session.all(sql, (_digest(place), position, limit))]
+
+
+def _digest(text: str) -> str:
+    return sha256(text.encode()).hexdigest()[:32]
 
 
 def marked_after(session: Session, role: str, place: str, position: int, limit: int) -> list[int]:
