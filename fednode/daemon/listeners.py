@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import grpc
 
+from fednode.errors import PortBusy
 from fednode.federation.service import PeerService
 from fednode.partition.auth.caller import THE_OWNER, Caller
 from fednode.peer.api.evidence import Auditor, AuditService
@@ -48,9 +50,19 @@ class Listeners:
             config = self._peer.directory.config
             try:
                 self._peers.move_to(config.listen)
-                self._agents.move_to(config.api)
-            finally:
-                self._owner.keep_true(self._agents.address)
+            except PortBusy:
+                # A peer that is starting gives up. One that is moving still moves its other port.
+                if self._agents.address:
+                    with suppress(PortBusy):
+                        self._follow_agents(config.api)
+                raise
+            self._follow_agents(config.api)
+
+    def _follow_agents(self, address: str) -> None:
+        try:
+            self._agents.move_to(address)
+        finally:
+            self._owner.keep_true(self._agents.address)
 
     def drain_agents(self) -> None:
         with self._lock:

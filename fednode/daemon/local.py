@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import select
+import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
@@ -17,6 +19,7 @@ from fednode.peer.config_variables import overrides
 from fednode.peer.directory import IDENTITY, init_directory
 
 _PATIENCE_SECONDS = 60
+_LOOPBACK = "127.0.0.1"
 
 
 class LocalFederation:
@@ -31,8 +34,15 @@ class LocalFederation:
         self.manifest = self.root / "federation.txt"
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self._prefixes = list(prefixes)
+        addresses = _free_addresses(2 * len(prefixes))
         made = [
-            init_directory(self[prefix], prefix, algorithm=(hashes or {}).get(prefix, "sha256"))
+            init_directory(
+                self[prefix],
+                prefix,
+                listen=addresses.pop(),
+                api=addresses.pop(),
+                algorithm=(hashes or {}).get(prefix, "sha256"),
+            )
             for prefix in prefixes
         ]
         create_manifest(self.manifest, [directory.path / IDENTITY for directory in made])
@@ -84,3 +94,10 @@ class LocalFederation:
 
     def __exit__(self, *raised: object) -> None:
         self.stop()
+
+
+def _free_addresses(count: int) -> list[str]:
+    """All are held until the last is found, or two peers could be given the same."""
+    with ExitStack() as held:
+        probes = [held.enter_context(socket.create_server((_LOOPBACK, 0))) for _ in range(count)]
+        return [f"{_LOOPBACK}:{probe.getsockname()[1]}" for probe in probes]

@@ -1,14 +1,18 @@
 """Hands a new manifest to the peers that gossip can no longer bring it to.
 
 Once two peers disagree about a certificate, neither can call the other. So whichever joins first
-makes one last call as both were listed before. It sends nothing but the signed versions.
+calls as both were listed before, for some minutes. It sends nothing but the signed versions.
 """
 
 from __future__ import annotations
 
-from contextlib import closing
+import threading
+import time
+from contextlib import closing, suppress
 from functools import partial
+from typing import NamedTuple
 
+from fednode.errors import Closed, FednodeError
 from fednode.federation.environment import World
 from fednode.federation.transport import GrpcTransport
 from fednode.trust.federation import Federation
@@ -18,33 +22,60 @@ from fednode.v1 import peer_pb2 as rpc
 # Gossip carries it on from these.
 _MOST_TOLD = 32
 _SECONDS = 2.0
+_PATIENCE_SECONDS = 600.0
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 8.0
 
 
-def cut_off(prefix: str, before: Federation, after: Federation) -> list[PartitionEntry]:
-    """The other peers, as they were listed, whose link to this one the change breaks."""
+class Listings(NamedTuple):
+    """One peer, before the change and after it."""
+
+    old: PartitionEntry
+    new: PartitionEntry
+
+
+def cut_off(prefix: str, before: Federation, after: Federation) -> list[Listings]:
+    """The other peers whose link to this one the change breaks."""
     staying = [
-        (old, new)
+        Listings(old, new)
         for old in before.current.partitions.values()
         if (new := after.entry(old.prefix)) is not None
     ]
     changed = {old.prefix for old, new in staying if old.certificate != new.certificate}
     moved = {old.prefix for old, new in staying if old.peer_address != new.peer_address}
     return [
-        old
-        for old, _ in staying
+        Listings(old, new)
+        for old, new in staying
         if old.prefix != prefix and (prefix in changed or old.prefix in changed | moved)
     ]
 
 
 def give_notice(
-    peers: list[PartitionEntry], notes: list[bytes], identity: tuple[bytes, bytes], world: World
+    peers: list[Listings], notes: list[bytes], identity: tuple[bytes, bytes], world: World
 ) -> None:
-    """A peer that does not answer must be given the file by its operator."""
+    """Waits for the first try only. A peer that never answers must be given the file."""
     request = rpc.GossipRequest(rumours=[rpc.Rumour(manifest=note) for note in notes])
-    with closing(GrpcTransport(lambda: identity)) as transport:
+    untold = world.rng.sample(peers, min(len(peers), _MOST_TOLD))
 
-        def tell(peer: PartitionEntry) -> None:
-            transport.call(peer, request, rpc.GossipResponse, _SECONDS)
+    def tell(transport: GrpcTransport, peer: Listings) -> None:
+        try:
+            transport.call(peer.old, request, rpc.GossipResponse, _SECONDS)
+        except FednodeError:
+            # It may have joined meanwhile.
+            world.transport.call(peer.new, request, rpc.GossipResponse, _SECONDS)
+        untold.remove(peer)
 
-        chosen = world.rng.sample(peers, min(len(peers), _MOST_TOLD))
-        world.fan_out([partial(tell, peer) for peer in chosen])
+    def tell_all() -> None:
+        with closing(GrpcTransport(lambda: identity)) as transport:
+            world.fan_out([partial(tell, transport, peer) for peer in untold])
+
+    def keep_trying() -> None:
+        deadline, pause = time.monotonic() + _PATIENCE_SECONDS, _FIRST_PAUSE_SECONDS
+        with suppress(Closed):
+            while untold and time.monotonic() < deadline:
+                time.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+                tell_all()
+
+    tell_all()
+    if untold:
+        threading.Thread(target=keep_trying, name="fednode-notice", daemon=True).start()
