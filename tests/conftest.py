@@ -9,6 +9,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from fednode.daemon import local
+from fednode.peer import directory
+from tests.support import ports
 from tests.support.postgres import postgres, postgres_server, store_url  # noqa: F401
 from tests.support.sites import on_postgresql  # noqa: F401
 
@@ -19,6 +22,10 @@ GOPATH = Path("/usr/share/gocode")
 os.environ.update(
     OPENAI_AGENTS_DISABLE_TRACING="1", LANGSMITH_TRACING="false", LANGCHAIN_TRACING_V2="false"
 )
+
+# The system could give a port that it picked to another test, before the peer has bound it.
+directory._with_free_ports = ports.with_free_ports
+local._free_addresses = ports.free_addresses
 
 settings.register_profile(
     "quick",
@@ -47,8 +54,13 @@ def fail_if_skipped(report):
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_makereport():
-    return fail_if_skipped((yield))
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed and (folder := getattr(item, "funcargs", {}).get("tmp_path")):
+        for log in sorted([*folder.glob("serve.log"), *folder.glob("*/serve.log")]):
+            tail = log.read_text(errors="replace")[-3000:]
+            report.sections.append((f"end of {log.relative_to(folder)}", tail))
+    return fail_if_skipped(report)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -6,7 +6,6 @@ It uses public names only, and no other file of the tests. Add to it; change not
 import asyncio
 import io
 import json
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack, chdir, redirect_stdout
@@ -20,6 +19,7 @@ import pytest
 import trio
 
 import fednode
+from tests.support.ports import free_addresses
 
 BANK, VENDOR = "bank.example", "vendor.example"
 RUN = f"{BANK}/payments/run-42"
@@ -75,9 +75,8 @@ def screen(vendor, ref):
 
 
 def federate():
-    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
-        listen, api = (f"127.0.0.1:{port.getsockname()[1]}" for port in (a, b))
-        one(f"init vendor --prefix {VENDOR} --hash sha3-512")
+    listen, api = free_addresses(2)
+    one(f"init vendor --prefix {VENDOR} --hash sha3-512")
     one(f"init bank --prefix {BANK} --listen {listen} --api {api} --advertise 127.0.0.1")
     one("federation create federation.txt bank/identity.json vendor/identity.json")
     for action in ("sign", "join"):

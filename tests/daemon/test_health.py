@@ -18,8 +18,9 @@ from fednode.peer.open import OpenPeer
 from fednode.peer.write_probe import WriteProbe
 from fednode.rpc.client import Connection
 from fednode.rpc.credentials import AccessToken, read_credential
-from tests.support.operations import free_address, scrape, served
+from tests.support.operations import scrape, served
 from tests.support.peers import BANK, cli, configure, eventually
+from tests.support.ports import free_address
 from tests.support.postgres import execute, new_server
 
 OFTEN = "from fednode.peer import write_probe as probe; probe.PERIOD_SECONDS = 0.1\n"

@@ -9,8 +9,9 @@ import fednode
 from fednode import errors
 from fednode.peer.directory import init_directory
 from fednode.rpc.credentials import AccessToken, read_credential
-from tests.support.operations import free_address, scrape, served
+from tests.support.operations import scrape, served
 from tests.support.peers import BANK, cli, eventually
+from tests.support.ports import free_address
 
 CANARY = "canary-4f9d"
 RUN = f"{BANK}/run"

@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -19,6 +18,7 @@ from fednode.peer.admin.manifest import SIGNED
 from fednode.peer.admin.rotation import MOVE, Move
 from fednode.rpc.credentials import OWNER_TOKEN
 from tests.support.peers import BANK, VENDOR, cli, eventually
+from tests.support.ports import free_addresses
 from tests.support.postgres import execute, new_server
 
 yaml = pytest.importorskip("yaml")
@@ -38,12 +38,6 @@ def tool(name, *arguments, **options):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
-
-
-def free_addresses(count):
-    with ExitStack() as held:
-        probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes]
 
 
 @pytest.fixture(scope="module")

@@ -15,8 +15,9 @@ from fednode.peer.directory import init_directory
 from fednode.peer.directory_lock import COMMAND
 from fednode.peer.open import OpenPeer
 from tests.support.faults import Served
-from tests.support.operations import free_address, scrape, served
+from tests.support.operations import scrape, served
 from tests.support.peers import BANK, NOTARY, VENDOR, cli, eventually
+from tests.support.ports import free_address
 from tests.support.sites import NEVER
 
 FOURTH = "fourth.example"

@@ -19,8 +19,9 @@ from fednode.rpc.credentials import AccessToken, read_credential
 from fednode.trust.certificate import TLS_NAME
 from fednode.v1 import api_pb2 as api
 from tests.limits.capped import MEMORY_BYTES, MIB
-from tests.support.operations import free_address, served
+from tests.support.operations import served
 from tests.support.peers import BANK, eventually
+from tests.support.ports import free_address
 from tests.support.stalls import NEVER_STALLED
 from tests.support.witnesses import follow
 

@@ -15,8 +15,8 @@ from fednode.rpc.credentials import AccessToken, read_credential
 from fednode.rpc.declarations import DECLARED, NOT_DONE, PASSING, UNDECLARED, CallScope, Declaration
 from fednode.sdk.client.endpoint import Remote
 from fednode.v1 import api_pb2 as api
-from tests.support.members import free_address
 from tests.support.peers import BANK
+from tests.support.ports import free_address
 
 API = DECLARED[methods.API.full_name]
 # Spelt out again, so that no edit of the table alone can open a call to more callers.

@@ -19,8 +19,9 @@ from fednode.peer.directory_lock import COMMAND
 from fednode.peer.open import OpenPeer
 from fednode.rpc.credentials import AccessToken, read_credential
 from fednode.v1 import api_pb2 as api
-from tests.support.operations import channel_to, free_address, scrape, served
+from tests.support.operations import channel_to, scrape, served
 from tests.support.peers import BANK, cli, eventually
+from tests.support.ports import free_address
 from tests.support.stalls import NEVER_STALLED
 
 MIB = 2**20

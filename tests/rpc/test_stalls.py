@@ -25,8 +25,9 @@ from fednode.trust.certificate import der_to_pem
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import peer_pb2 as rpc
 from fednode.v1.chunk_pb2 import CallRequest, CallResponse
-from tests.support.operations import channel_to, free_address, scrape, served
+from tests.support.operations import channel_to, scrape, served
 from tests.support.peers import BANK, VENDOR, cli, eventually
+from tests.support.ports import free_address
 from tests.support.stalls import MIB, memory, stalling, stalling_with
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

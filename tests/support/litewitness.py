@@ -16,7 +16,7 @@ from fednode.tlog.keys import COSIGNATURE, VerifierKey
 from fednode.tlog.note import SignatureLine
 from fednode.trust.addresses import Address
 from tests.support.peers import eventually
-from tests.support.witnesses import free_address
+from tests.support.ports import free_address
 
 NAME = "lite.example/w"
 

@@ -2,8 +2,8 @@
 
 import io
 import json
-import socket
 from contextlib import closing, redirect_stdout
+from functools import partial
 
 import pytest
 
@@ -27,11 +27,6 @@ def command(*arguments):
     with redirect_stdout(io.StringIO()) as out:
         app([*map(str, arguments), "--json"], standalone_mode=False)
     return json.loads(out.getvalue())
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 class Members(LocalFederation):
@@ -68,7 +63,7 @@ class Members(LocalFederation):
         """The others must learn it by themselves."""
         version = command("federation", "join", self.next, "-C", self[prefix])["version"]
         for one in self.listed:
-            eventually(lambda one=one: self.has_joined(one, version))
+            eventually(partial(self.has_joined, one, version), what=f"version {version} at {one}")
 
     def has_joined(self, prefix, version):
         """Its owner.token is the last thing to follow a manifest."""

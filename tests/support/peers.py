@@ -6,6 +6,8 @@ import sys
 import time
 from dataclasses import dataclass
 
+from tests.support.ports import free_address
+
 BANK, VENDOR, NOTARY = "bank.example", "vendor.example", "notary.example"
 
 
@@ -26,6 +28,8 @@ class Finished:
 
 def cli(*arguments, expect=0, stdin=None, **popen):
     """Runs `fednode` as a process. `expect=None` takes any exit code."""
+    if arguments[:1] == ("init",) and not {"--listen", "--api"} & set(arguments):
+        arguments += ("--listen", free_address(), "--api", free_address())
     command = [sys.executable, "-m", "fednode", *map(str, arguments)]
     done = subprocess.run(command, input=stdin, capture_output=True, timeout=120, **popen)
     finished = Finished(done.returncode, done.stdout.decode(), done.stderr.decode())
@@ -42,9 +46,9 @@ def configure(directory, store="", **storage):
     path.write_text(text + "[storage]\n" * bool(lines) + "".join(lines))
 
 
-def eventually(condition, seconds=60):
+def eventually(condition, seconds=60, what="the condition"):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came to hold"
+        assert time.monotonic() < deadline, f"{what} never came to hold"
         time.sleep(0.02)
     return result

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.peers import eventually
+from tests.support.ports import free_port
 from tests.support.postgres import _AS_POSTGRES, execute
 
 UNPACKED = Path(__file__).parents[2] / "build/pgbouncer"
@@ -36,8 +37,7 @@ def pgbouncer(server, user, **settings):
     program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path=UNPACKED / "usr/sbin")
     if program is None:
         pytest.skip("needs PgBouncer: bash .ci/install-pgbouncer")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        pooler = Pooler(probe.getsockname()[1])
+    pooler = Pooler(free_port())
     with tempfile.TemporaryDirectory(prefix="fednode-pgbouncer-") as name:
         # It will not run as root, and another user may be unable to read the checkout.
         folder, as_user = Path(name), _AS_POSTGRES if os.geteuid() == 0 else []

@@ -3,7 +3,6 @@
 import itertools
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.peers import eventually
+from tests.support.ports import free_port
 
 _AS_POSTGRES = ["setpriv", "--reuid=postgres", "--regid=postgres", "--clear-groups"]
 _numbers = itertools.count()
@@ -24,8 +24,7 @@ class Server:
         self._user = _AS_POSTGRES if os.geteuid() == 0 else []
         if self._user:
             shutil.chown(folder, "postgres")
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
 
     def run(self, program, *arguments):
         command = [*self._user, self._programs / program, *map(str, arguments)]

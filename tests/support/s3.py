@@ -3,15 +3,14 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
-from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
 import pytest
 
 from tests.support.peers import eventually
+from tests.support.ports import free_port
 
 BUCKET, KEY, SECRET = "audit", "test-key", "test-secret"
 INSTALLED = Path(__file__).parents[2] / "build/seaweedfs/bin"
@@ -32,14 +31,7 @@ def s3_server(tmp_path_factory):
         {"name": "anonymous", "actions": ["Read"]},
     ]
     (folder / "s3.json").write_text(json.dumps({"identities": identities}))
-    with ExitStack() as held:
-        ports = {
-            f"{service}.port{kind}": held.enter_context(
-                socket.create_server(("127.0.0.1", 0))
-            ).getsockname()[1]
-            for service in SERVICES
-            for kind in ("", ".grpc")
-        }
+    ports = {f"{one}.port{kind}": free_port() for one in SERVICES for kind in ("", ".grpc")}
     options = {
         **ports,
         "dir": folder,

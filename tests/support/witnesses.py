@@ -1,7 +1,5 @@
 """Peers that serve as HTTP witnesses, and logs whose only witness is outside."""
 
-import socket
-
 from fednode.files import CONFIG
 from fednode.peer.admin.manifest import check_join, create_manifest, sign_manifest
 from fednode.peer.directory import IDENTITY, PeerDirectory
@@ -9,11 +7,6 @@ from fednode.tlog.keys import VerifierKey
 from fednode.trust.manifest import OutsideWitness
 
 OUTSIDER = "outsider.example"
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def identity_of(path):

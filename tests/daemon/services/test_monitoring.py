@@ -17,8 +17,9 @@ from fednode.daemon.local import LocalFederation
 from fednode.peer import certificates
 from fednode.peer.directory import PeerDirectory, init_directory
 from fednode.trust.expiry import expiry_warnings
-from tests.support.operations import free_address, program, scrape, served
+from tests.support.operations import program, scrape, served
 from tests.support.peers import BANK, VENDOR, cli, eventually
+from tests.support.ports import free_address
 
 ROOT = Path(__file__).parents[3]
 ALERTS = ROOT / "deploy/alerts.yml"

@@ -20,6 +20,7 @@ from fednode.peer.certificates import NO_END, new_certificate
 from fednode.peer.directory import init_directory
 from fednode.peer.keys import PASSPHRASE
 from tests.support.peers import BANK, cli
+from tests.support.ports import free_port
 from tests.support.sites import POLICY
 
 END = datetime.now(UTC).replace(microsecond=0) + timedelta(days=10)
@@ -27,8 +28,7 @@ END = datetime.now(UTC).replace(microsecond=0) + timedelta(days=10)
 
 @pytest.fixture
 def port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
+    return free_port()
 
 
 @pytest.fixture

@@ -24,7 +24,8 @@ from fednode.tlog.signing import SigningKey, sign_note
 from fednode.tlog.witness_protocol import MAX_REQUEST_BYTES, origin_hash, write_request
 from fednode.trust.addresses import Address
 from tests.support.peers import BANK, NOTARY, cli, eventually
-from tests.support.witnesses import OUTSIDER, follow, free_address, identity_of, rely_on
+from tests.support.ports import free_address
+from tests.support.witnesses import OUTSIDER, follow, identity_of, rely_on
 
 RACED = SigningKey("raced.example/log", bytes(32))
 STEP = Proposal("tool", f"{BANK}/run", "pay")

@@ -5,8 +5,9 @@ import json
 import fednode
 from fednode import Proposal
 from fednode.daemon.local import LocalFederation
-from tests.support.operations import free_address, scrape, served
+from tests.support.operations import scrape, served
 from tests.support.peers import BANK, VENDOR, cli, eventually
+from tests.support.ports import free_address
 
 IMPATIENT = (
     "from fednode.federation.witness import overdue_anchors; overdue_anchors.PATIENCE_SECONDS = 1"

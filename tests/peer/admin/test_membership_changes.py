@@ -1,5 +1,8 @@
 """Each change of membership, made with the commands while real peers run."""
 
+import signal
+import socket
+
 import pytest
 
 import fednode
@@ -19,8 +22,9 @@ from fednode.tlog.signing import sign_note
 from fednode.trust.drafting import Draft
 from fednode.trust.federation import Federation
 from fednode.v1 import peer_pb2 as rpc
-from tests.support.members import RUN, Members, command, free_address
+from tests.support.members import RUN, Members, command
 from tests.support.peers import BANK, NOTARY, VENDOR, eventually
+from tests.support.ports import free_address, free_port
 
 NEW, EU = "new.example", f"{BANK}/eu"
 
@@ -249,6 +253,37 @@ def test_announced_changes_survive_a_restart_and_another_version(members):
     members.stop(BANK, kill=True)
     members.serve(BANK)
     members.work()
+
+
+def test_peers_that_were_slow_when_a_change_cut_them_off_still_learn_of_it(members):
+    command("key", "rotate", "tls", "-C", members[BANK])
+    command("federation", "move", "--listen", free_address(), "-C", members[BANK])
+    members.draft(BANK)
+    members.sign(*members.listed)
+    members.serve(*members.listed)
+    slow = [members.processes[one] for one in (VENDOR, NOTARY)]
+    try:
+        for process in slow:
+            process.send_signal(signal.SIGSTOP)
+        command("federation", "join", members.next, "-C", members[BANK])
+    finally:
+        for process in slow:
+            process.send_signal(signal.SIGCONT)
+    eventually(lambda: all(members.has_joined(one, 2) for one in members.listed))
+
+
+def test_a_busy_port_for_peers_does_not_keep_agents_from_the_new_address(members):
+    port = free_port()
+    moves = ["--listen", f"127.0.0.1:{port}", "--api", free_address()]
+    command("federation", "move", *moves, "-C", members[BANK])
+    members.draft(BANK)
+    members.sign(*members.listed)
+    members.serve(BANK)
+    with socket.create_server(("127.0.0.1", port)):
+        command("federation", "join", members.next, "-C", members[BANK])
+        assert members.has_joined(BANK, 2)
+    eventually(lambda: "listening works again" in members.log(BANK).read_text())
+    socket.create_connection(("127.0.0.1", port)).close()
 
 
 def test_a_handover_needs_an_empty_prefix_and_is_final(members):

@@ -1,5 +1,4 @@
 import json
-import socket
 from contextlib import closing
 
 import grpc
@@ -14,6 +13,7 @@ from opentelemetry.trace import set_span_in_context
 import fednode
 from fednode.daemon.local import LocalFederation
 from tests.support.peers import BANK, cli, eventually
+from tests.support.ports import free_address
 from tests.support.sites import NEVER
 
 RUNS = f"{BANK}/traces"
@@ -22,8 +22,7 @@ RUNS = f"{BANK}/traces"
 class Receiver:
     def __init__(self, peers):
         self.peers, self.path = peers, peers[BANK]
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.address = f"127.0.0.1:{free.getsockname()[1]}"
+        self.address = free_address()
         self.settings = (self.path / "fednode.toml").read_text()
         self.start()
         self.secret = self.token("agent")

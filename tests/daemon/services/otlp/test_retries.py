@@ -2,7 +2,6 @@
 
 import json
 import logging
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
@@ -20,6 +19,7 @@ from fednode.peer.open import OpenPeer
 from fednode.sdk.peer import Peer
 from tests.daemon.services.otlp.test_receiver import RUNS, nested
 from tests.support.peers import BANK, configure, eventually
+from tests.support.ports import free_address
 from tests.support.postgres import new_server
 
 
@@ -34,8 +34,7 @@ class Site:
     def __init__(self, folder, store=""):
         path = init_directory(folder / "bank", BANK).path
         configure(path, store)
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.address = f"127.0.0.1:{free.getsockname()[1]}"
+        self.address = free_address()
         with (path / "fednode.toml").open("a") as settings:
             settings.write(f'[otlp]\nlisten = "{self.address}"\n')
         self.opened = OpenPeer(path, EMBEDDED)
