@@ -46,7 +46,7 @@ def folder(url, tmp_path):
     with fednode.open(tmp_path) as peer:
         steps = [proposal(f"step-{number}", 10) for number in range(40)]
         last = peer.commit_many([*steps, proposal("large", LARGE)])[-1]
-        peer.commit(fednode.Proposal("tool", f"{BANK}/other", "child", [last.ref]))
+        peer.commit(fednode.Proposal("tool", f"{BANK}/other", "child", [last.ref], labels=["pii"]))
         peer.anchor()
     return tmp_path
 
