@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from heapq import heappop, heappush
 from itertools import islice
 
@@ -21,9 +22,11 @@ from fednode.graph.refs import Ref
 from fednode.graph.user_input import ShortRef, typed_kind, typed_lineage
 from fednode.graph.validate import MAX_COUNT
 from fednode.partition.auth.caller import Caller
+from fednode.partition.label_index import SOURCE
 from fednode.partition.positions import PAGE, Listing
 from fednode.store.store import Store
 from fednode.store.tables import secret_steps
+from fednode.store.tables.filing import marked_at
 from fednode.store.tables.nodes import Filter, NodeEntry, candidates, chunks
 from fednode.store.transaction import Tables
 from fednode.v1 import api_pb2 as api
@@ -202,12 +205,15 @@ def _chosen(
         related.append(ancestry(tables, [start]) - {start.position})
     if start := _named(tables, request.descendants_of, caller, wanted.size):
         related.append(_descendants(tables, start, request, wanted, caller))
-    if (request.label_gains or request.secrets_of) and not request.lineage:
+    if (request.label_gains or request.label_sources or request.secrets_of) and not request.lineage:
         raise InvalidInput("labels and secrets are looked up in a lineage, and none was given")
-    if request.label_gains and request.HasField("at"):
-        raise InvalidInput("gains of labels are about now, and cannot be asked as of a size")
+    if (request.label_gains or request.label_sources) and request.HasField("at"):
+        raise InvalidInput("a run's labels are about now, and cannot be asked as of a size")
+    if request.label_sources:
+        related.append(set(marked_at(tables.session, SOURCE, wanted.lineage)))
     if request.secrets_of and _are_secrets_noted(tables, wanted.lineage):
-        noted = secret_steps.named(tables.session, wanted.lineage, request.secrets_of)
+        is_whole = partial(_is_whole, tables)
+        noted = secret_steps.named(tables.session, wanted.lineage, request.secrets_of, is_whole)
         related.append({position for position in noted if position < wanted.size})
     if request.key or request.run_ends or request.newest:
         if not request.lineage:
@@ -235,6 +241,10 @@ def _are_secrets_noted(tables: Tables, lineage: str) -> bool:
         return False
     older = candidates(tables.session.all, Filter(since, lineage), 0)
     return not since or next(older, None) is None
+
+
+def _is_whole(tables: Tables, position: int) -> bool:
+    return not any(one.commitment for one in tables.nodes.body(tables.nodes.at(position)).fields)
 
 
 def _descendants(

@@ -336,6 +336,7 @@ class QueryRequest(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     ACTOR_FIELD_NUMBER: _builtins.int
     PLAN_PROGRESS_FIELD_NUMBER: _builtins.int
+    LABEL_SOURCES_FIELD_NUMBER: _builtins.int
     lineage: _builtins.str
     kind: _builtins.str
     zone: _builtins.str
@@ -377,6 +378,10 @@ class QueryRequest(_message.Message):
     """With `lineage`: if that run is bound to a plan, it may answer with how far the plan has got
     now, and only the headers which that names. No other part of the request then applies.
     """
+    label_sources: _builtins.bool
+    """With `lineage`: a few nodes that between them have each label which that run holds. This is
+    about now, and so cannot go with `at`.
+    """
     @_builtins.property
     def not_past(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """With `descendants_of`: these may be among them, but the walk does not go on from them."""
@@ -384,7 +389,8 @@ class QueryRequest(_message.Message):
     @_builtins.property
     def secrets_of(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """With `lineage`: it may leave out all but the tool steps and refusals that have one of these
-        names and were committed with the digest of a secret.
+        names and were committed with the digest of a secret. Of those that have their secrets in the
+        same places, one may stand for the rest.
         """
 
     def __init__(
@@ -414,10 +420,11 @@ class QueryRequest(_message.Message):
         name: _builtins.str = ...,
         actor: _builtins.str = ...,
         plan_progress: _builtins.bool = ...,
+        label_sources: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "at", b"at", "since", b"since", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "actor", b"actor", "after", b"after", "ancestors_of", b"ancestors_of", "at", b"at", "children_of", b"children_of", "descendants_of", b"descendants_of", "headers_only", b"headers_only", "key", b"key", "kind", b"kind", "label_gains", b"label_gains", "limit", b"limit", "lineage", b"lineage", "name", b"name", "newest", b"newest", "not_past", b"not_past", "one_run", b"one_run", "pending", b"pending", "plan_progress", b"plan_progress", "run_ends", b"run_ends", "secrets_of", b"secrets_of", "since", b"since", "skip_lapsed", b"skip_lapsed", "until", b"until", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "actor", b"actor", "after", b"after", "ancestors_of", b"ancestors_of", "at", b"at", "children_of", b"children_of", "descendants_of", b"descendants_of", "headers_only", b"headers_only", "key", b"key", "kind", b"kind", "label_gains", b"label_gains", "label_sources", b"label_sources", "limit", b"limit", "lineage", b"lineage", "name", b"name", "newest", b"newest", "not_past", b"not_past", "one_run", b"one_run", "pending", b"pending", "plan_progress", b"plan_progress", "run_ends", b"run_ends", "secrets_of", b"secrets_of", "since", b"since", "skip_lapsed", b"skip_lapsed", "until", b"until", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__at: _TypeAlias = _typing.Literal["at"]  # noqa: Y015
     _WhichOneofArgType__at: _TypeAlias = _typing.Literal["_at", b"_at"]  # noqa: Y015

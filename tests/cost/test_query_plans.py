@@ -122,6 +122,7 @@ def read(bank, node):
     ask(bank, children_of=node.ref)
     ask(bank, descendants_of=node.ref, at=node.index + 3)
     ask(bank, lineage=RUN, label_gains=True)
+    ask(bank, lineage=RUN, label_sources=True)
     ask(bank, lineage=RUN, secrets_of=["wire"])
     (refusal,) = in_run(bank, RUN, kind="refusal")
     for at in (refusal.index + 1, bank.status()["size"]):

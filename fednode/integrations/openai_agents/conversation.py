@@ -55,9 +55,11 @@ class Conversation:
         # The framework shows a tool's exceptions to the model, but this one must end the run.
         self.failure: FednodeError | None = None
 
-    async def resume(self, calls: Sequence[RequestedCall], first_input: Any) -> None:
-        """Takes up the turn in which a model asked for these calls, from the log alone."""
-        turn = await in_thread(partial(turn_of, self.run, calls, first_input))
+    async def resume(
+        self, calls: Sequence[RequestedCall], first_input: Any, answer: str | None
+    ) -> None:
+        """Takes up the turn in which a model asked for these calls."""
+        turn = await in_thread(partial(turn_of, self.run, calls, first_input, answer))
         self.run._recorder.pass_over(turn.history)
         if not turn.hand_offs:
             self._act_as(turn.answer.actor)
@@ -75,12 +77,14 @@ class Conversation:
         await self._advance(step.__enter__, admitting)
         self._prompt = step
 
-    async def answered(self, output: Any) -> None:
-        if (step := self._prompt) is not None:
-            self._prompt = None
-            output_result(step, output)
-            await self._advance(step.end, _recording)
-            self._answer, self._calls, self._tries = step.outcome, calls_in(output), 0
+    async def answered(self, output: Any) -> Node | None:
+        if (step := self._prompt) is None:
+            return None
+        self._prompt = None
+        output_result(step, output)
+        await self._advance(step.end, _recording)
+        self._answer, self._calls, self._tries = step.outcome, calls_in(output), 0
+        return self._answer
 
     async def admit_tool(
         self,

@@ -62,7 +62,8 @@ class Gates:
         await conversation.ask(agent.name, fields, self._labels(agent.name, model, *without_gate))
 
     async def after_model(self, response: ModelResponse) -> None:
-        await (await self._conversation()).answered(self._recorded(response.output))
+        if answer := await (await self._conversation()).answered(self._recorded(response.output)):
+            internals.note_answer(response, answer.ref)
         if not self.ungated:
             used = hosted.run_by_provider(response.output)
             self.check_allowed({name: f"{name!r}, which the model has used" for name in used})

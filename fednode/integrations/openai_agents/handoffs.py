@@ -10,6 +10,7 @@ from __future__ import annotations
 import threading
 from contextvars import Context
 from dataclasses import replace
+from functools import partial
 
 from fednode.graph import kinds
 from fednode.graph.envelope import gives_run_labels
@@ -17,7 +18,7 @@ from fednode.graph.names import qualify
 from fednode.graph.node import Node, Refused
 from fednode.graph.proposal import Proposal
 from fednode.graph.refs import Ref
-from fednode.sdk.client.client import Client, in_run
+from fednode.sdk.client.client import Client, as_needed, in_run
 from fednode.sdk.run import keys
 from fednode.sdk.run.cursor import Position
 from fednode.sdk.run.job import Job
@@ -25,6 +26,8 @@ from fednode.sdk.run.outcomes import outcome_for
 from fednode.sdk.run.run import Run
 
 CARRY = "carry-labels"
+# Past so many new nodes, as after a long pause, the peer's marks say what labels there were.
+_MOST_READ = 16
 
 
 class HandOff:
@@ -62,11 +65,12 @@ class HandOff:
         gained |= own
         for holder in [order, *target.last()] if gained or foreign else ():
             gained -= _own_labels(holder)
-            foreign = {label: foreign[label] for label in foreign.keys() - _foreign_labels(holder)}
-        if not gained and not foreign:
-            return set()
+            foreign -= _foreign_labels(holder)
         # Such a label cannot be declared, and a delegate's own step cannot be a parent.
-        bringers = {_bringer(client, label, node) for label, node in foreign.items()}
+        firsts = ((label, source.first_with(label)) for label in foreign)
+        bringers = {_bringer(client, label, node) for label, node in firsts if node}
+        if not gained and not bringers:
+            return set()
         labels, parents = sorted(gained), sorted(bringers)
         key = keys.carried_labels(order, labels + parents)
         try:
@@ -83,7 +87,7 @@ class HandOff:
                 )
             )
         except Refused:
-            if foreign or on_record:
+            if bringers or on_record:
                 raise
             return gained
         outcome = outcome_for(step, "ok", actor=actor)
@@ -97,17 +101,26 @@ class _Since:
     def __init__(self, run: Run, order: Node) -> None:
         self.run, self._order = run, order
         self._lock = threading.Lock()
-        self._read_to = order.ref if run.lineage == order.lineage else ""
+        self._start = self._read_to = order.ref if run.lineage == order.lineage else ""
         self._own: set[str] = set()
-        # By another partition's label, the first node that has it.
-        self._foreign: dict[str, Node] = {}
+        # By another partition's label, the first node that has it. None if that was passed over.
+        self._foreign: dict[str, Node | None] = {}
         self._last: list[Node] = []
 
-    def labels(self) -> tuple[set[str], dict[str, Node]]:
+    def labels(self) -> tuple[set[str], set[str]]:
         """Not those that the other side carried here."""
         with self._lock:
             self._catch_up()
-            return set(self._own), dict(self._foreign)
+            return set(self._own), set(self._foreign)
+
+    def first_with(self, label: str) -> Node | None:
+        """None if only the other side brought that label of another partition."""
+        with self._lock:
+            if self._foreign[label] is None:
+                where = {"lineage": self.run.lineage, "one_run": True, "after": self._start}
+                nodes = filter(self._counts, as_needed(self.run.client, headers_only=True, **where))
+                self._foreign[label] = next((n for n in nodes if label in n.envelope.labels), None)
+            return self._foreign[label]
 
     def last(self) -> list[Node]:
         with self._lock:
@@ -115,13 +128,28 @@ class _Since:
             return self._last
 
     def _catch_up(self) -> None:
-        for node in in_run(self.run.client, self.run.lineage, after=self._read_to):
+        read = partial(in_run, self.run.client, self.run.lineage)
+        nodes = read(after=self._read_to, limit=_MOST_READ)
+        if len(nodes) == _MOST_READ:
+            # First, so that the marks cover all that lies before these.
+            nodes, self._last = read(newest=_MOST_READ), []
+            gains = filter(self._counts, read(label_gains=True, after=self._start))
+            for node in [*gains, *read(label_sources=True)]:
+                self._note(node, None)
+        for node in nodes:
             self._read_to = node.ref
             if gives_run_labels(node.header.core):
                 self._last = [node]
-                if not keys.is_carried_labels(self._order, node.key):
-                    self._own |= _own_labels(node)
-                    self._foreign = dict.fromkeys(_foreign_labels(node), node) | self._foreign
+            if self._counts(node):
+                self._note(node, node)
+
+    def _counts(self, node: Node) -> bool:
+        is_carried = keys.is_carried_labels(self._order, node.key)
+        return gives_run_labels(node.header.core) and not is_carried
+
+    def _note(self, node: Node, first: Node | None) -> None:
+        self._own |= _own_labels(node)
+        self._foreign = dict.fromkeys(_foreign_labels(node), first) | self._foreign
 
 
 def _bringer(client: Client, label: str, node: Node) -> str:

@@ -10,8 +10,10 @@ from functools import update_wrapper, wraps
 from types import CellType, FunctionType
 from typing import Any
 
+import agents.run_state
 import agents.tool
 from agents import Agent, FunctionTool, Handoff, RunConfig, RunState, ToolApprovalItem
+from agents.items import ModelResponse
 from agents.mcp import MCPUtil
 from agents.tool_context import ToolContext
 from pydantic import BaseModel, TypeAdapter
@@ -23,6 +25,8 @@ from fednode.sdk.run.functions import arguments_of
 Invoke = Callable[[ToolContext[Any], str], Awaitable[Any]]
 
 
+# On a model's response, and in its saved form: the ref of its outcome.
+_ANSWER = "fednode_answer"
 _MCP_RESULTS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
@@ -197,6 +201,15 @@ def parts_of(state: RunState[Any, Any]) -> tuple[Any, Any, list[Any]]:
     return state._current_agent, state._original_input, output
 
 
+def note_answer(response: ModelResponse, ref: str) -> None:
+    vars(response)[_ANSWER] = ref
+
+
+def answer_in(state: RunState[Any, Any]) -> str | None:
+    """The outcome that holds the model's latest output, if the state says."""
+    return next((vars(response).get(_ANSWER) for response in state._model_responses[-1:]), None)
+
+
 def has_paused(context: ToolContext[Any], *, still: bool = False) -> bool:
     """Whether the agent behind this call has paused. `still` asks once the call has returned."""
     from agents.agent_tool_state import (
@@ -220,6 +233,7 @@ def install() -> None:
     try:
         _let_calls_pause()
         _note_mcp_results()
+        _save_answers()
     except (AttributeError, ImportError) as error:
         raise _unknown("the runner") from error
 
@@ -255,6 +269,28 @@ def _let_calls_pause() -> None:
         return agents.FunctionToolResult(tool=tool, output=None, run_item=item)
 
     executor._execute_single_tool_body = pausing
+
+
+def _save_answers() -> None:
+    """A `RunState` has no place for data of ours, and its context is the program's."""
+    save, load = RunState._serialize_model_responses, agents.run_state._deserialize_model_responses
+
+    @wraps(save)
+    def saving(state: RunState[Any, Any]) -> list[dict[str, Any]]:
+        saved = save(state)
+        if ref := answer_in(state):
+            saved[-1][_ANSWER] = ref
+        return saved
+
+    @wraps(load)
+    def loading(saved: list[dict[str, Any]]) -> list[ModelResponse]:
+        responses = load(saved)
+        if responses and isinstance(ref := saved[-1].get(_ANSWER), str):
+            note_answer(responses[-1], ref)
+        return responses
+
+    setattr(RunState, save.__name__, saving)
+    setattr(agents.run_state, load.__name__, loading)
 
 
 def _note_mcp_results() -> None:

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
-from fednode.errors import AlreadyRecorded, Ungovernable
+from fednode.errors import AlreadyRecorded, InvalidInput, NotFound, Ungovernable
 from fednode.graph import kinds
 from fednode.graph.names import delegated_lineage
 from fednode.graph.node import Node
-from fednode.sdk.client.client import in_run
+from fednode.sdk.client.client import Client, in_run
 from fednode.sdk.run import keys
 from fednode.sdk.run.comparison import RecordedRun
 from fednode.sdk.run.results.restoring import RESULT_FIELD
@@ -47,35 +47,86 @@ def calls_in(output: Any) -> list[RequestedCall]:
     ]
 
 
-def turn_of(run: Run, calls: Sequence[RequestedCall], first_input: Any) -> Turn:
-    answer, found = _answer_and_after(run, calls, first_input)
-    # The keys that name an answer are the same in no two lineages.
-    nodes = {node.key or "": node for node in found}
+def turn_of(
+    run: Run, calls: Sequence[RequestedCall], first_input: Any, ref: str | None = None
+) -> Turn:
+    """`ref` is the answer that the state names. One that names none is searched for."""
+    client = run.client
+    answer = _named_answer(run, calls, ref) if ref else _latest_answer(run, calls, first_input)
+    orders = _orders_above(run, answer)
+    following = in_run(client, answer.lineage, children_of=answer.ref)
+    ends: dict[int, tuple[str, ...]] = {}
+    for node in following:
+        if node.outcome and (place := keys.place_in(answer, node.key or "")) is not None:
+            ends[place] = (node.outcome["ref"],)
+    lineages = [answer.lineage, *_handed_off_to(client, answer, following)]
     for tries in count():
-        if (following := nodes.get(keys.prompt_after(answer, tries))) is None:
+        key = keys.prompt_after(answer, tries)
+        prompt = next((one for where in lineages for one in in_run(client, where, key=key)), None)
+        if prompt is None:
             break
-        if outcome_that_stands(following, _UNANSWERED):
+        if outcome_that_stands(prompt, _UNANSWERED):
             raise AlreadyRecorded(
-                f"this state was resumed before, and went on with {following.ref}",
+                f"this state was resumed before, and went on with {prompt.ref}",
                 remedy="Resume the state of the latest pause.",
             )
-    ends: dict[int, tuple[str, ...]] = {}
-    for key, node in nodes.items():
-        if node.outcome and (place := keys.place_in(answer, key)) is not None:
-            ends[place] = (node.outcome["ref"],)
-    orders = {_lineage_under(node): node for node in found if node.kind == kinds.DELEGATION}
-    hand_offs: list[tuple[Node, RecordedRun]] = []
-    lineage = answer.lineage
-    while lineage != run.lineage:
-        order = orders[lineage]
+    for order in reversed(orders):
         if order.outcome:
             raise AlreadyRecorded(
                 f"this state was resumed before, and its hand-off ended as {order.outcome['ref']}",
                 remedy="Begin a new conversation.",
             )
-        hand_offs.insert(0, (order, RecordedRun(run.client, lineage)))
-        lineage = order.lineage
-    return Turn(answer, ends, tries, RecordedRun(run.client, lineage), hand_offs)
+    hand_offs = [(order, RecordedRun(client, _lineage_under(order))) for order in orders]
+    return Turn(answer, ends, tries, RecordedRun(client, run.lineage), hand_offs)
+
+
+def _not_on_record(run: Run) -> Ungovernable:
+    return Ungovernable(
+        f"{run.lineage} has no model call that asked for what this state waits on",
+        remedy="Resume a RunState in the lineage that began it.",
+    )
+
+
+def _read(run: Run, ref: str) -> Node:
+    try:
+        return run.client.get(ref)
+    except (InvalidInput, NotFound):
+        raise _not_on_record(run) from None
+
+
+def _named_answer(run: Run, calls: Sequence[RequestedCall], ref: str) -> Node:
+    answer = _read(run, ref)
+    is_answer = answer.header.core.outcome.step_kind == kinds.PROMPT
+    if not is_answer or calls_in(answer.fields.get(RESULT_FIELD)) != calls:
+        raise _not_on_record(run)
+    return answer
+
+
+def _orders_above(run: Run, answer: Node) -> list[Node]:
+    """The hand-offs from the run to the answer, outermost first."""
+    orders, node = [], answer
+    while node.lineage != run.lineage:
+        order = node.header.under and _read(run, str(node.header.under))
+        if not order or not _is_hand_off(order) or _lineage_under(order) != node.lineage:
+            raise _not_on_record(run)
+        orders.append(node := order)
+    return orders[::-1]
+
+
+def _handed_off_to(client: Client, answer: Node, following: list[Node]) -> list[str]:
+    """The lineages in which the next prompt lies, if the answer also asked for a hand-off."""
+    run, near = answer.lineage, list(following)
+    for step in following:
+        if step.outcome and step.kind == kinds.TOOL:
+            near += in_run(client, run, children_of=step.outcome["ref"])
+    # One that was approved after an earlier turn has that turn's parents.
+    last = following[-1] if following else answer
+    near += in_run(client, run, kind=kinds.DELEGATION, after=last.ref, limit=_FIRST_READ)
+    return list(dict.fromkeys(_lineage_under(node) for node in near if _is_hand_off(node)))
+
+
+def _is_hand_off(node: Node) -> bool:
+    return node.kind == kinds.DELEGATION and node.record["to"] == node.partition
 
 
 def _lineage_under(order: Node) -> str:
@@ -87,19 +138,14 @@ def _conversed(run: Run, nodes: list[Node]) -> Iterator[Node]:
     yield from nodes
     stems = {keys.prompts_after(node) for node in nodes if node.kind == kinds.OUTCOME}
     for order in nodes:
-        if order.kind == kinds.DELEGATION and order.record["to"] == order.partition:
+        if _is_hand_off(order):
             under = in_run(run.client, _lineage_under(order))
             if any(keys.without_tries(node.key) in stems for node in under):
                 yield from _conversed(run, under)
 
 
-def _answer_and_after(
-    run: Run, calls: Sequence[RequestedCall], first_input: Any
-) -> tuple[Node, list[Node]]:
-    """The latest answer that fits, and at least what has followed it.
-
-    Some providers repeat call ids, so the input is compared too.
-    """
+def _latest_answer(run: Run, calls: Sequence[RequestedCall], first_input: Any) -> Node:
+    """Some providers repeat call ids, so the input is compared too."""
     fitting: list[Node] = []
     tried, newest, is_whole = set(), _FIRST_READ, False
     while not is_whole:
@@ -113,11 +159,8 @@ def _answer_and_after(
                 if calls_in(answer.fields.get(RESULT_FIELD)) == calls:
                     items = run.client.get(prompt).fields.get("input")
                     if isinstance(items, list) and items[: len(first_input)] == first_input:
-                        return answer, found
+                        return answer
                     fitting.append(answer)
     if not fitting:
-        raise Ungovernable(
-            f"{run.lineage} has no model call that asked for what this state waits on",
-            remedy="Resume a RunState in the lineage that began it.",
-        )
-    return max(fitting, key=lambda answer: answer.index or 0), found
+        raise _not_on_record(run)
+    return max(fitting, key=lambda answer: answer.index or 0)

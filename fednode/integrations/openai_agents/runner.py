@@ -41,9 +41,11 @@ class Visit:
         self._lock = asyncio.Lock()
         self._first_input: list[Any] = []
         self._last_output: list[Any] = []
+        self._answer: str | None = None
         if adopt is not None and isinstance(given, RunState):
             _, first_input, self._last_output = internals.parts_of(given)
             self._first_input = ItemHelpers.input_to_new_input_list(first_input)
+            self._answer = internals.answer_in(given)
         # Why there is no conversation. The framework would show it to the model, and go on.
         self._failure: Exception | None = None
 
@@ -60,7 +62,7 @@ class Visit:
                 try:
                     conversation = Conversation(run())
                     if calls := calls_in(as_output(self._last_output)):
-                        await conversation.resume(calls, as_input(self._first_input))
+                        await conversation.resume(calls, as_input(self._first_input), self._answer)
                 except Exception as error:
                     self._failure = error
                     raise

@@ -118,7 +118,7 @@ class ApiService(MembershipCalls, ErasureCalls, Service):
             yield from _progress_in_pages(progress)
             return
         size = request.at if request.HasField("at") else store.size
-        if not (request.pending or request.label_gains):
+        if not (request.pending or request.label_gains or request.label_sources):
             request.at = size
         now = self.coordinator.world.clock()
         for page in query.query(store, request, caller, self._overdue_before(), now):

@@ -23,6 +23,7 @@ _INSIDE, _ADDED = ">", "+"
 _COUNTED = re.compile(r".*#[0-9]+", re.DOTALL)
 _OUTERMOST = re.compile(r"[^~>][^>]*#[0-9]+(/[0-9]+)?(/retry|/again)*")
 _REPEAT = re.compile("/[0-9]+$")
+_OF_A_TASK = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}[#>]|[0-9a-f]{16}\.[0-9]+>")
 _LATER_ATTEMPTS = re.compile("(/retry|/again)+$")
 # From the first ending of a pair to the second lie a step's own key, its repeats and its attempts.
 ATTEMPT_RANGES = (("", ""), ("/0", "/:"), ("/again", "/again0"), ("/retry", "/retry0"))
@@ -140,6 +141,16 @@ def plan_request(request_id: str) -> str:
 def task_block(first: Node, failures: int) -> str:
     """The block of a task's inner steps, which is new after each failure."""
     return f"{_short_id(first)}.{failures}"
+
+
+def is_in_task(key: str | None, first: Node, task_id: str) -> bool:
+    """It is certain that the step was made inside the task that has this first attempt."""
+    return (key or "").startswith((f"{_short_id(first)}.", inside(task_id, "")))
+
+
+def is_of_a_task(key: str | None) -> bool:
+    """It is an attempt at some task, or was made inside one."""
+    return _OF_A_TASK.match(key or "") is not None
 
 
 def calls_of(block: str, name: str) -> str:

@@ -46,6 +46,11 @@ def _digest(text: str) -> str:
     return sha256(text.encode()).hexdigest()[:32]
 
 
+def marked_at(session: Session, role: str, place: str) -> list[int]:
+    sql = "SELECT position FROM marks WHERE role = ? AND name >= ? AND name < ?"
+    return [row[0] for row in session.all(sql, (role, *bounds_of(place)))]
+
+
 def marked_after(session: Session, role: str, place: str, position: int, limit: int) -> list[int]:
     sql = (
         "SELECT position FROM marks WHERE role = ? AND name >= ? AND name < ? ORDER BY name LIMIT ?"

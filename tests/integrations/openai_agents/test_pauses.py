@@ -304,3 +304,25 @@ def test_an_agent_that_lacks_a_tool_does_not_record_its_secret(bank, lineage):  
     stored = str([node.fields for node in bank.query(lineage)])
     assert "hunter2" not in stored
     assert "<may hold a secret>" in stored
+
+
+@pytest.mark.parametrize("shape", SHAPES[:3])
+def test_a_state_that_names_no_answer_is_searched_for(bank, lineage, shape):  # noqa: F811
+    desk = Desk(bank, lineage, shape, wires(2000))
+    saved = desk.go()
+    assert "fednode_answer" in saved
+    desk.approve(2000)
+    assert (desk.go(saved.replace("fednode_answer", "unknown")), desk.sent) == (None, [2000])
+
+
+def test_a_state_that_went_on_under_a_hand_off_is_not_resumed_again(bank, lineage):  # noqa: F811
+    desk = Desk(bank, lineage, "plain", [*wires(2000), ("transfer_to_clerk", {})])
+    payer = desk.build()
+    payer.handoffs = [agent_of("clerk", wires(7), tools=payer.tools)]
+    desk.build = lambda: payer
+    saved = desk.go()
+    desk.approve(2000)
+    assert desk.go(saved) is None
+    with pytest.raises(fednode.errors.AlreadyRecorded):
+        desk.go(saved)
+    assert desk.sent == [2000, 7]

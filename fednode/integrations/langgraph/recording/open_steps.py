@@ -27,9 +27,10 @@ from fednode.integrations.langgraph.pauses.approvals import WAITING_FIELD, Answe
 from fednode.integrations.langgraph.pauses.questions import ANSWERS_FIELD, Questions
 from fednode.integrations.langgraph.recording import masks
 from fednode.integrations.langgraph.recording.attempts import TaskAttempts
+from fednode.integrations.langgraph.recording.earlier_work import earlier_work
 from fednode.integrations.langgraph.recording.notes import Sources, labels_of
 from fednode.integrations.langgraph.recording.scope import GraphScope, IsolatedNode, Settings
-from fednode.sdk.client.client import Client, Committed, ask
+from fednode.sdk.client.client import Client, Committed
 from fednode.sdk.concurrency import if_abandoned
 from fednode.sdk.run import keys
 from fednode.sdk.run.cursor import Ends, Position
@@ -69,6 +70,7 @@ class CallSite:
         self.answers = answers
         self.questions = Questions(answers.task, scope.settings.client)
         self.ends = Ends()
+        self._met: set[str] = set()
         # Tool calls that wait for an approval, and a failure that a `ToolNode` might hide.
         self.waiting: list[Refused] = []
         self.failure: FednodeError | None = None
@@ -145,6 +147,7 @@ class CallSite:
 
     def _reached(self, node: Node) -> None:
         self.ends.add(node)
+        self._met.add(node.ref)
         # It can no longer feed this outcome, so it feeds the enclosing one.
         if self.has_ended:
             self.scope.reached(node)
@@ -183,7 +186,8 @@ class OpenStep(CallSite):
         self.scope = replace(self.scope, apart=apart)
         apart.see(self.step)
         if self._earlier:
-            for node in self._earlier_work():
+            ends = (one.outcome["ref"] for one in self._earlier if one.outcome)
+            for node in (*self._earlier_work(), *map(self.scope.settings.client.get, ends)):
                 apart.see(node)
 
     def end(self, status: str, fields: Mapping[str, Any]) -> Node:
@@ -191,7 +195,8 @@ class OpenStep(CallSite):
             self._add_earlier_work(self.ends)
         self.has_ended = True
         fields = {**fields, **self.questions.answered()} if self.hears_answers else fields
-        return record_outcome(self.scope, self.step, status, fields, list(self.ends.now()))
+        inner = [ref for ref in self.ends.now() if ref != self.step.ref]
+        return record_outcome(self.scope, self.step, status, fields, inner)
 
     def pause(self, error: BaseException) -> None:
         self.end("interrupted", self.questions.asked(error) or {})
@@ -213,20 +218,11 @@ class OpenStep(CallSite):
 
     def _add_earlier_work(self, ends: Ends) -> None:
         """What ended inside an earlier attempt, perhaps in another process, feeds this one too."""
-        attempts = {one.ref for one in self._earlier}
         for node in self._earlier_work():
-            if node.kind != kinds.OUTCOME or node.parents[0] not in attempts:
-                ends.add(node)
+            ends.add(node)
 
     def _earlier_work(self) -> list[Node]:
-        """Inner steps follow the first attempt, and the rest of the thread follows an outcome."""
-        return ask(
-            self.scope.settings.client,
-            lineage=self.scope.lineage,
-            descendants_of=self._earlier[0].ref,
-            not_past=[one.outcome["ref"] for one in self._earlier if one.outcome],
-            headers_only=True,
-        )
+        return earlier_work(self.scope.settings.client, self._earlier, self.task_id, self._met)
 
 
 def status_of(step: Node) -> str | None:

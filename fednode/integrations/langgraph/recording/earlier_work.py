@@ -1,0 +1,78 @@
+"""What was done inside a task's earlier attempts, perhaps by another process.
+
+Inner steps follow the first attempt, and the rest of the thread follows an attempt's outcome. A
+crash leaves no outcome, so later work may follow the inner steps too. Keys tell the two apart, but
+for a step with a key of its own. Only a few of those are read, and the run's gains of labels stand
+in for the rest.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+from fednode.graph import kinds
+from fednode.graph.node import Node
+from fednode.sdk.client.client import Client, ask
+from fednode.sdk.client.governance import MOST_TRACED
+from fednode.sdk.run import keys
+
+
+def earlier_work(
+    client: Client, attempts: Sequence[Node], task_id: str, met: Collection[str]
+) -> list[Node]:
+    """Between them they have each label of that work. `met` is what this attempt has done."""
+    first = attempts[0]
+    stops = [one.outcome["ref"] for one in attempts if one.outcome]
+    below = {"descendants_of": first.ref, "headers_only": True}
+    if (
+        len(stops) < len(attempts)
+        and len(ask(client, **below, limit=MOST_TRACED + 1)) > MOST_TRACED
+    ):
+
+        def is_inner(node: Node) -> bool:
+            return node.ref in met or keys.is_in_task(node.key, first, task_id)
+
+        work = list(_traced(client, first, stops, is_inner))
+        gains = _gains(client, first, work)
+        # As a parent, one from another zone could move the task there.
+        if all(gain.zone == first.zone for gain in gains):
+            return work + gains
+    whole, own = (
+        ask(client, **below, lineage=first.lineage, not_past=stops),
+        {one.ref for one in attempts},
+    )
+    return [node for node in whole if node.kind != kinds.OUTCOME or node.parents[0] not in own]
+
+
+def _traced(
+    client: Client, first: Node, stops: Collection[str], is_inner: Callable[[Node], bool]
+) -> Iterator[Node]:
+    """All that is certainly inside it, and the nearest of what may be."""
+    inner, doubtful = deque([first]), deque[Node]()
+    seen, left = set(stops), MOST_TRACED
+    while inner or (doubtful and left):
+        is_certain = bool(inner)
+        parent = (inner or doubtful).popleft()
+        left -= not is_certain
+        for node in ask(client, lineage=first.lineage, children_of=parent.ref, headers_only=True):
+            if node.ref not in seen:
+                seen.add(node.ref)
+                goes_with_parent = node.kind not in kinds.STEPS or keys.is_of_a_task(node.key)
+                is_inside = is_inner(node) or (is_certain and goes_with_parent)
+                (inner if is_inside else doubtful).append(node)
+                yield node
+
+
+def _gains(client: Client, first: Node, work: list[Node]) -> list[Node]:
+    """Those since the first attempt that have a label which the work lacks."""
+    carriers = (node for node in (first, *work) if node.kind not in (kinds.REFUSAL, kinds.APPROVAL))
+    labels = {label for node in carriers for label in node.envelope.labels}
+    gains = []
+    for node in ask(
+        client, lineage=first.lineage, label_gains=True, after=first.ref, headers_only=True
+    ):
+        if not labels.issuperset(node.envelope.labels):
+            labels.update(node.envelope.labels)
+            gains.append(node)
+    return gains

@@ -1,0 +1,221 @@
+"""An agent's framework takes up old work without reading what came since. No label is lost."""
+
+import os
+from itertools import pairwise
+from typing import TypedDict
+
+import pytest
+
+os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
+pytest.importorskip("agents")
+pytest.importorskip("langgraph")
+
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.func import entrypoint, task
+from langgraph.graph import START, StateGraph
+from pydantic import SecretStr
+
+import fednode
+from benchmarks.growth import BOUND
+from benchmarks.shapes import POLICY, RUN, store
+from fednode import Proposal
+from fednode.daemon.local import LocalFederation
+from fednode.integrations.langgraph import current_run, govern
+from fednode.sdk.client.client import ask
+from fednode.sdk.client.governance import MOST_TRACED
+from tests.cost.test_recovering import PII, peer  # noqa: F401
+from tests.integrations.openai_agents.test_pauses import Desk, wires
+from tests.support.peers import BANK, VENDOR
+from tests.support.sites import NEVER
+
+CLEARS = '[[clear]]\nlabel = "pii"\nrequire = "true"\n'
+ABOVE, _, THREAD = RUN.rpartition("/")
+CONFIG = {"configurable": {"thread_id": THREAD}}
+
+
+class Crash(BaseException):
+    """No gate records an outcome for it."""
+
+
+class Chat(TypedDict):
+    turn: int
+
+
+def newest(peer):  # noqa: F811
+    return ask(peer, lineage=RUN, newest=1)[0]
+
+
+def go_on(peer, size):  # noqa: F811
+    """Later requests with keys of their own, which follow the run's newest node."""
+    keys = [newest(peer).ref, *(f"request-{number}" for number in range(size))]
+    return store(peer, (Proposal("tool", RUN, "turn", [a], key=b) for a, b in pairwise(keys)))
+
+
+def clear(peer):  # noqa: F811
+    scrub = peer.commit(Proposal("tool", RUN, "scrub", [newest(peer)], clears=["pii"]))
+    assert PII not in peer.commit(Proposal("outcome", RUN, "scrub", [scrub])).envelope.labels
+
+
+def assert_bounded(prepare, size, folder, counting):
+    """It counts the peer's steps in SQLite, since a framework works in threads of its own."""
+    steps = []
+    for history in (size, 10 * size):
+        with fednode.open(LocalFederation(folder / str(history), [BANK])[BANK]) as bank:
+            bank.set_policy(POLICY + CLEARS)
+            operation = prepare(bank, history)
+            with counting() as work:
+                operation()
+        steps.append(work["steps"])
+    assert 0 < steps[1] <= BOUND * steps[0], steps
+
+
+def crashed(peer, work):  # noqa: F811
+    """A graph whose node has done that work and died. It does none of it again."""
+    left = [work]
+
+    def node(state):
+        if left:
+            left.pop()()
+            raise Crash
+        return {"turn": 1}
+
+    builder = StateGraph(Chat).add_node("work", node).add_edge(START, "work")
+    graph = govern(builder.compile(InMemorySaver()), peer, lineage=ABOVE, actor="agent")
+    with pytest.raises(Crash):
+        graph.invoke({"turn": 0}, CONFIG)
+    return graph
+
+
+def test_a_crashed_task_does_not_read_what_followed_its_steps(tmp_path, counting):
+    def prepare(bank, size):
+        graph = crashed(bank, lambda: current_run().call("tool", "read", int, labels=["pii"]))
+        go_on(bank, size)
+        clear(bank)
+
+        def resume():
+            assert graph.invoke(None, CONFIG) == {"turn": 1}
+            assert (newest(bank).name, newest(bank).envelope.labels) == ("work", [PII])
+
+        return resume
+
+    assert_bounded(prepare, MOST_TRACED + 10, tmp_path, counting)
+
+
+def test_a_crashed_task_keeps_the_label_of_a_far_step_with_its_own_key(peer):  # noqa: F811
+    def work():
+        go_on(peer, MOST_TRACED + 10)
+        peer.commit(Proposal("tool", RUN, "read", [newest(peer)], labels=["pii"]))
+
+    peer.set_policy(CLEARS)
+    graph = crashed(peer, work)
+    clear(peer)
+    graph.invoke(None, CONFIG)
+    assert (newest(peer).name, newest(peer).envelope.labels) == ("work", [PII])
+
+
+def test_a_long_crashed_task_still_follows_all_that_it_did(peer):  # noqa: F811
+    ran, crashes = [], [Crash]
+
+    @task
+    def part(number):
+        ran.append(number)
+        if number % 10 == 0:
+            current_run().call("tool", "note", int)
+
+    @entrypoint(InMemorySaver())
+    def main(count):
+        for number in range(count):
+            part(number).result()
+        if crashes:
+            raise crashes.pop()
+
+    graph = govern(main, peer, lineage=ABOVE, actor="agent")
+    with pytest.raises(Crash):
+        graph.invoke(MOST_TRACED + 10, CONFIG)
+    done = {node.ref for node in peer.query(RUN)}
+    graph.invoke(None, CONFIG)
+    assert ran == [*range(MOST_TRACED + 10)]
+    assert done <= {node.ref for node in peer.query(ancestors_of=newest(peer))}
+
+
+@pytest.mark.parametrize("shape", ["plain", "hand-off", "hand-off in as-tool"])
+def test_a_paused_agent_does_not_read_what_came_since(tmp_path, counting, shape):
+    def prepare(bank, size):
+        desk = Desk(bank, RUN, shape, wires(2000))
+        saved = desk.go()
+        desk.approve(2000)
+        store(bank, [Proposal("prompt", RUN, "other")] * size)
+
+        def resume():
+            assert (desk.go(saved), desk.sent) == (None, [2000])
+
+        return resume
+
+    assert_bounded(prepare, 60, tmp_path, counting)
+
+
+@pytest.mark.parametrize("how", ["held", "cleared"])
+def test_a_label_from_early_in_a_long_pause_reaches_the_delegate(peer, how):  # noqa: F811
+    peer.set_policy(POLICY + CLEARS)
+    desk = Desk(peer, RUN, "hand-off", wires(2000))
+    saved = desk.go()
+    desk.approve(2000)
+    parents = [newest(peer)] if how == "cleared" else []
+    peer.commit(Proposal("tool", RUN, "read", parents, labels=["pii"]))
+    if how == "cleared":
+        clear(peer)
+    store(peer, [Proposal("tool", RUN, "apart", run_labels=False)] * 40)
+    desk.go(saved)
+    assert (desk.sent, desk.nodes("refusal")[-1].envelope.labels) == ([], [PII])
+
+
+def test_another_partitions_label_from_a_long_pause_reaches_the_delegate(tmp_path):
+    with LocalFederation(tmp_path, [BANK, VENDOR]) as peers:
+        peers.start(VENDOR, anchor_every=NEVER)
+        with fednode.open(peers[BANK]) as bank, fednode.connect(peers[VENDOR]) as vendor:
+            bank.set_policy(POLICY)
+            desk = Desk(bank, RUN, "hand-off", wires(2000))
+            saved = desk.go()
+            theirs = vendor.run(f"{VENDOR}/run").commit(
+                "tool", "read", labels=["pii"], share_with=[BANK]
+            )
+            bank.commit(Proposal("tool", RUN, "use", [theirs.ref]))
+            go_on(bank, 40)
+            desk.approve(2000)
+            desk.go(saved)
+            assert not desk.sent
+            assert f"{VENDOR}:pii" in desk.nodes("refusal")[-1].envelope.labels
+
+
+def called(name):
+    arguments = {"pin": "4711-0815", "code": "4711-0816", "card": {"cvc": "4711-0817"}, "door": 7}
+    return {"messages": [{"name": name, "args": arguments}]}
+
+
+def said(peer, name):  # noqa: F811
+    prompt = peer.get(peer.commit(Proposal("prompt", RUN, "ask", fields=called(name))))
+    assert "4711" not in str(prompt.fields)
+    return prompt.fields["messages"][0]["args"]
+
+
+def test_an_unknown_tool_reads_one_of_its_many_alike_steps(tmp_path, counting):
+    def prepare(bank, size):
+        name, plain = f"open-{size}", {"pin": None, "code": None, "card": None, "door": 1}
+        secret = SecretStr("another")
+        store(bank, [Proposal("tool", RUN, name, fields=plain | {"pin": secret})] * size)
+        for rare in ({"code": secret}, {"card": {"cvc": secret}}):
+            bank.commit(Proposal("tool", RUN, name, fields=plain | rare))
+
+        def say():
+            assert said(bank, name)["door"] == 7
+
+        return say
+
+    assert_bounded(prepare, 20, tmp_path, counting)
+
+
+def test_an_erased_step_does_not_stand_for_the_others(peer):  # noqa: F811
+    fields = {"pin": SecretStr("another"), "door": 1}
+    first, _ = store(peer, [Proposal("tool", RUN, "open-erased", fields=fields)] * 2)
+    peer.erase(first.ref, ["pin"])
+    assert said(peer, "open-erased")["door"] == 7
