@@ -113,6 +113,16 @@ def test_a_crashed_task_keeps_the_label_of_a_far_step_with_its_own_key(peer):  #
     assert (newest(peer).name, newest(peer).envelope.labels) == ("work", [PII])
 
 
+@pytest.mark.parametrize("later", [0, MOST_TRACED + 10])
+def test_a_later_clear_takes_no_label_from_a_crashed_task(peer, later):  # noqa: F811
+    peer.set_policy(CLEARS)
+    graph = crashed(peer, lambda: current_run().call("tool", "read", int, labels=["pii"]))
+    clear(peer)
+    go_on(peer, later)
+    graph.invoke(None, CONFIG)
+    assert (newest(peer).name, newest(peer).envelope.labels) == ("work", [PII])
+
+
 def test_a_long_crashed_task_still_follows_all_that_it_did(peer):  # noqa: F811
     ran, crashes = [], [Crash]
 

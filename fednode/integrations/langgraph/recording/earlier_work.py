@@ -24,25 +24,34 @@ def earlier_work(
     """Between them they have each label of that work. `met` is what this attempt has done."""
     first = attempts[0]
     stops = [one.outcome["ref"] for one in attempts if one.outcome]
-    below = {"descendants_of": first.ref, "headers_only": True}
-    if (
-        len(stops) < len(attempts)
-        and len(ask(client, **below, limit=MOST_TRACED + 1)) > MOST_TRACED
-    ):
+    if len(stops) == len(attempts):
+        return _whole(client, attempts, stops)
 
-        def is_inner(node: Node) -> bool:
-            return node.ref in met or keys.is_in_task(node.key, first, task_id)
+    def is_inner(node: Node) -> bool:
+        return node.ref in met or keys.is_in_task(node.key, first, task_id)
 
-        work = list(_traced(client, first, stops, is_inner))
-        gains = _gains(client, first, work)
+    work = None
+    below = ask(client, descendants_of=first.ref, limit=MOST_TRACED + 1, headers_only=True)
+    if len(below) > MOST_TRACED:
+        traced = list(_traced(client, first, stops, is_inner))
+        gains = _gains(client, first, traced)
         # As a parent, one from another zone could move the task there.
         if all(gain.zone == first.zone for gain in gains):
-            return work + gains
-    whole, own = (
-        ask(client, **below, lineage=first.lineage, not_past=stops),
-        {one.ref for one in attempts},
+            work = traced + gains
+    # A later step's clear has not cleaned this task's result, so it must hide no label.
+    return [
+        node
+        for node in work or _whole(client, attempts, stops)
+        if not node.header.core.clears or is_inner(node)
+    ]
+
+
+def _whole(client: Client, attempts: Sequence[Node], stops: list[str]) -> list[Node]:
+    first, own = attempts[0], {one.ref for one in attempts}
+    below = ask(
+        client, lineage=first.lineage, descendants_of=first.ref, not_past=stops, headers_only=True
     )
-    return [node for node in whole if node.kind != kinds.OUTCOME or node.parents[0] not in own]
+    return [node for node in below if node.kind != kinds.OUTCOME or node.parents[0] not in own]
 
 
 def _traced(
