@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Protocol
 
 from fednode.admission.engines.languages import Compile, compile_predicate
@@ -28,6 +29,12 @@ class Facts(Protocol):
 
     def siblings(self) -> int:
         """The most delegations that any one of the candidate's parent steps has made."""
+
+    def tally(self, core: pb.Core, name: str) -> pb.Tally:
+        """The candidate's place in a total: its window, and the sum that it follows."""
+
+    def sum(self, core: pb.Core, name: str, amount: Callable[[], Decimal]) -> Decimal:
+        """That total with the candidate included, which adds `amount`."""
 
     def run_node(self, seq: int) -> Header:
         """An earlier node of the candidate's run."""

@@ -6,26 +6,26 @@ It fails closed: a rule that gives anything but `true` has failed.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from decimal import Decimal
 
 from fednode.admission.builtin.approvals import approval_failures, approval_of, failed_rules
 from fednode.admission.builtin.authority import authority_failures, is_bare_no, offered
 from fednode.admission.builtin.bindings import breaches
 from fednode.admission.builtin.mutations import mutation_failures
+from fednode.admission.builtin.policy_labels import label_failures
 from fednode.admission.builtin.policy_tables import table_failures
 from fednode.admission.builtin.stops import closed_run_failures, revocation_failures
 from fednode.admission.builtin.zones import inherited_zone, starting_zone, zone_failures, zones_left
 from fednode.admission.case import Case, builtin
-from fednode.admission.engines.base import Predicate, Verdict
-from fednode.admission.missing_inputs import Unavailable
+from fednode.admission.engines.base import Verdict
+from fednode.admission.judge import Judge
 from fednode.admission.own_predicate import own_predicate
 from fednode.admission.policy import OWN_RULE, Policy, Rule
 from fednode.admission.state import BINDING
-from fednode.admission.variables import Variables
 from fednode.graph import kinds
 from fednode.graph.header import Header, under_of
 from fednode.graph.kinds import ABSENT, BUDGET, ERROR
-from fednode.graph.limits.meter import check_time
 from fednode.v1 import node_pb2 as pb
 
 _CAUSES = {
@@ -44,6 +44,8 @@ class Ruling:
     approval: Header | None = None
     # An engine's own words, which may quote a value and so are never stored.
     detail: str = ""
+    # By the name of each tally's total, what the step adds to it.
+    amounts: dict[str, Decimal] = field(default_factory=dict)
 
 
 def decide(case: Case) -> Ruling:
@@ -52,6 +54,14 @@ def decide(case: Case) -> Ruling:
     decision = pb.Decision(policy=policy_id)
     sources = zones_left(case) if core.kind == kinds.ZONE_TRANSITION else []
     ruling = Ruling(decision, list(_builtin_failures(case, policy, sources, decision)))
+    judge = Judge(case)
+    is_judged = bool(policy.labels or policy.totals) and not is_bare_no(case)
+    counting = policy.totals.values() if is_judged else ()
+    for label in policy.labels if is_judged else ():
+        ruling.failures += label_failures(core, label, judge)
+    for total in counting:
+        ruling.failures += judge.totals.failures(total)
+    ruling.detail = judge.totals.detail
     meets_builtins = not ruling.failures
 
     approved: frozenset[str] = frozenset()
@@ -63,7 +73,6 @@ def decide(case: Case) -> Ruling:
         if not (breach.approvable and failure.rule in approved):
             ruling.failures.append(failure)
             waits, meets_builtins = True, meets_builtins and breach.approvable
-    judge = Judge(case)
     failed = []
     checks = [*passages(core, policy, sources), *rules_for(case, policy)]
     if core.predicate:
@@ -92,6 +101,9 @@ def decide(case: Case) -> Ruling:
             if verdict.cause == ABSENT:
                 failure.cause = ABSENT
 
+    for tally, amount in judge.totals.tallies(counting):
+        decision.tallies.append(tally)
+        ruling.amounts[tally.total.name] = amount
     decision.engines.extend(sorted(judge.engines))
     for (role, name), cited in sorted(case.cited.items()):
         decision.cites.add(role=role, name=name, id=cited.ref.id)
@@ -173,38 +185,3 @@ def answered_by(case: Case) -> frozenset[str]:
 
 def own_rule(case: Case) -> Rule:
     return Rule(OWN_RULE, None, own_predicate(case), "The step does not meet its own predicate.")
-
-
-class Judge:
-    def __init__(self, case: Case) -> None:
-        self._variables = Variables(case)
-        self.engines: set[str] = set()
-
-    def judge(self, check: Rule, *, approved: bool) -> Verdict:
-        if check.lack is not None:
-            if self.may_apply(check):
-                raise Unavailable(*check.lack)
-            return Verdict(True)
-        if check.when is not None:
-            applies = self._evaluate(check.when, approved)
-            if applies.cause:
-                return applies
-            if not applies.holds:
-                return Verdict(True)
-        return Verdict(True) if check.require is None else self._evaluate(check.require, approved)
-
-    def may_apply(self, check: Rule) -> bool:
-        """With or without an approval, which answers rules by names that may not be shown."""
-        if (when := check.when) is None:
-            return True
-        states = (False, True) if "approved" in when.reads.variables else (False,)
-        verdicts = (self._evaluate(when, approved) for approved in states)
-        return any(verdict.holds or verdict.cause for verdict in verdicts)
-
-    def _evaluate(self, predicate: Predicate, approved: bool) -> Verdict:
-        check_time()
-        verdict = predicate.evaluate(self._variables.read_by(predicate.reads, approved=approved))
-        if verdict.cause != ABSENT and (engine := predicate.engine):
-            # A verifier that rounds decimals then reports another engine, and not a lie.
-            self.engines.add(engine + "+decimal" * self._variables.has_read_decimal)
-        return verdict

@@ -88,5 +88,6 @@ _SUBJECTS = {
     kinds.VERIFICATION: frozenset({kinds.OUTCOME}),
     kinds.DIVERGENCE: kinds.STEPS | {kinds.REFUSAL},
     kinds.APPROVAL: frozenset({kinds.REFUSAL}),
+    kinds.DENIAL: frozenset({kinds.REFUSAL}),
     kinds.REVOCATION: frozenset({kinds.POLICY, kinds.GRANT}),
 }

@@ -7,7 +7,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from fednode.admission.case import PREDICATE_FIELD, Case
-from fednode.admission.engines.base import BadPredicate, MissingEngine, Predicate, Reads, Verdict
+from fednode.admission.engines.base import (
+    SHADOWABLE,
+    BadPredicate,
+    MissingEngine,
+    Predicate,
+    Reads,
+    Verdict,
+)
 from fednode.admission.engines.cel import extensions
 from fednode.admission.engines.languages import CEL, DATALOG, Compile
 from fednode.admission.missing_inputs import Needs, Unavailable
@@ -48,6 +55,9 @@ def own_predicate(case: Case) -> Predicate:
         return _unusable(ABSENT, str(error))
     except BadPredicate as error:
         return _unusable(ERROR, f"line {error.line} does not compile: {error}")
+    # With `totals`, a caller could find out a sum that it may not read.
+    if read := predicate.reads.variables.intersection(SHADOWABLE):
+        return _unusable(ERROR, f"only a policy can read `{min(read)}`")
     if _predates_extensions(case) and extensions.VERSION in predicate.engine:
         return _unusable(ERROR, "CEL had no extensions when it was judged")
     return predicate

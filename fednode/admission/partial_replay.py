@@ -13,10 +13,12 @@ from fednode.admission.builtin.approvals import approval_failures, approval_of, 
 from fednode.admission.builtin.authority import authority_failures, declines, is_bare_no
 from fednode.admission.builtin.bindings import breaches
 from fednode.admission.builtin.mutations import mutation_failures
+from fednode.admission.builtin.policy_labels import label_failures
 from fednode.admission.builtin.policy_tables import table_failures
 from fednode.admission.builtin.zones import zone_failures, zones_left
 from fednode.admission.case import Case, builtin
-from fednode.admission.decide import Judge, answered_by, failure_of, own_rule, passages, rules_for
+from fednode.admission.decide import answered_by, failure_of, own_rule, passages, rules_for
+from fednode.admission.judge import Judge
 from fednode.admission.missing_inputs import Lack, Needs, Unavailable
 from fednode.admission.policy import Policy, Rule
 from fednode.admission.state import CLOSED, REVOCATION
@@ -94,11 +96,23 @@ class PartialReplay:
     def _judge_policy(self, policy: Policy) -> None:
         core = self._case.core
         self._collect(table_failures(core, policy, self._sources, core.decision.siblings))
+        with self._trying():
+            if (policy.labels or policy.totals) and not is_bare_no(self._case):
+                self._judge_labels_and_totals(policy)
         for rule in _applicable(self._case, policy, self._sources):
             with self._trying():
                 self._judge_rule(rule)
         if _meets_rules(self._case) and not is_bare_no(self._case):
             self.passed |= policy.index.left_out(core, answered_by(self._case))
+
+    def _judge_labels_and_totals(self, policy: Policy) -> None:
+        for label in policy.labels:
+            self._collect(label_failures(self._case.core, label, self.judge))
+        for total in policy.totals.values():
+            if not self._refused:
+                with self._trying():
+                    self.judge.totals.check_cited(total)
+            self._collect(self.judge.totals.failures(total))
 
     def _judge_rule(self, rule: Rule) -> None:
         states = (False, True) if self._approved is None else (rule.name in self._approved,)
@@ -135,6 +149,12 @@ def tables_needed(case: Case, policy: Policy) -> Iterator[str]:
             policy.fan_out(core.zone)
     except Unavailable as lacking:
         yield lacking.lack.field
+    for total in policy.totals.values():
+        # If its `when` cannot be judged, the header says whether it counted.
+        if total.lack and any(
+            one.counted and one.total.name == total.name for one in core.decision.tallies
+        ):
+            yield total.lack.field
     with suppress(Unavailable):
         for rule in _applicable(case, policy, zones_surely_left(case)):
             with suppress(Unavailable):

@@ -11,7 +11,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from fednode.admission.engines.base import BadPredicate, MissingEngine, Predicate
+from fednode.admission.engines.base import BadPredicate, MissingEngine, Predicate, Quantity
+from fednode.admission.engines.cel.engine import compile_quantity
 from fednode.admission.engines.languages import (
     CEL,
     DEFAULT_LANGUAGE,
@@ -25,10 +26,14 @@ from fednode.admission.rule_index import RuleIndex
 from fednode.admission.toml_lines import KeyPath, line_of, syntax_error
 from fednode.errors import BadPolicy, InvalidInput
 from fednode.files import StrPath, read_bytes, read_text
+from fednode.graph.kinds import PER_PARTITION, PERS
 from fednode.graph.limits.meter import check_time
 from fednode.graph.names import check_name
+from fednode.graph.times import WINDOWS
+from fednode.graph.user_input import parse_duration
 from fednode.text import choices
 from fednode.toml_files import LONG_TOML_KEY
+from fednode.v1 import node_pb2 as pb
 
 T = TypeVar("T")
 
@@ -39,6 +44,7 @@ MAX_POLICY_BYTES = 2**20
 MAX_TABLES = 1024
 MAX_REASON_CHARS = 2000
 MAX_FAN_OUT = 1_000_000
+MAX_APPROVALS = 16
 MAX_MODULE_NAME_CHARS = 255
 
 # Refusals name their other checks with these, and an approval answers checks by name.
@@ -46,14 +52,30 @@ RESERVED_PREFIXES = ("builtin:", "gate:", "clear:")
 # The rule that a step's own predicate is judged as.
 OWN_RULE = "predicate"
 
+APPROVAL_KEYS = ("approvals", "approver", "approval_expires")
 KEYS = {
-    "rule": ("name", "when", "require", "language", "reason", "warn"),
+    "rule": ("name", "when", "require", "language", "reason", "warn", *APPROVAL_KEYS),
+    "total": ("name", "when", "add", "per", "window"),
+    "label": ("name", "when"),
     "gate": ("from", "to", "require", "language", "reason"),
     "clear": ("label", "require", "language", "reason"),
     "zone": ("name", "fan_out"),
 }
 _TYPE_NAMES = {str: "text in quotes", bool: "true or false", int: "a whole number"}
 _CONTROL = re.compile("[\0-\x1f\x7f-\x9f]")
+
+
+@dataclass(frozen=True)
+class ApprovalTerms:
+    """Which approvals make `approved` true in one rule."""
+
+    count: int = 1
+    approver: Predicate | None = None
+    # Microseconds from each approval.
+    expires: int | None = None
+
+
+ANY_ONE_APPROVAL = ApprovalTerms()
 
 
 @dataclass(frozen=True)
@@ -67,6 +89,24 @@ class Rule:
     warn: bool = False
     # Given when a bundle shows only which steps it is for.
     lack: Lack | None = None
+    terms: ApprovalTerms = ANY_ONE_APPROVAL
+
+
+@dataclass(frozen=True)
+class TotalTable:
+    name: str
+    when: Predicate | None
+    # None counts 1.
+    add: Quantity | None
+    per: str
+    window: str
+    lack: Lack | None = None
+
+
+@dataclass(frozen=True)
+class LabelTable:
+    name: str
+    when: Predicate | None
 
 
 @dataclass(frozen=True)
@@ -75,6 +115,18 @@ class Policy:
     gates: Mapping[tuple[str, str], Rule] = field(default_factory=dict)
     clearances: Mapping[str, Rule] = field(default_factory=dict)
     fan_outs: Mapping[str, int | Lack] = field(default_factory=dict)
+    totals: Mapping[str, TotalTable] = field(default_factory=dict)
+    labels: tuple[LabelTable, ...] = ()
+
+    def outline(self) -> pb.PolicyOutline | None:
+        """For its header, if it has anything that the first release would not check."""
+        has_terms = any(rule.terms != ANY_ONE_APPROVAL for rule in self.rules)
+        totals = (self.totals[name] for name in sorted(self.totals))
+        outline = pb.PolicyOutline(
+            totals=[pb.Total(name=one.name, per=one.per, window=one.window) for one in totals],
+            labels=sorted({label.name for label in self.labels}),
+        )
+        return outline if has_terms or self.totals or self.labels else None
 
     @cached_property
     def index(self) -> RuleIndex:
@@ -120,6 +172,8 @@ def assemble(tables: Iterable[Table]) -> Policy:
     gates: dict[tuple[str, str], Rule] = {}
     clearances: dict[str, Rule] = {}
     fan_outs: dict[str, int | Lack] = {}
+    totals: dict[str, TotalTable] = {}
+    labels: list[LabelTable] = []
     for table in tables:
         check_time()
         match table.kind:
@@ -137,7 +191,12 @@ def assemble(tables: Iterable[Table]) -> Policy:
             case "zone":
                 zone = table.new_name("name", fan_outs)
                 fan_outs[zone] = table.lack or _fan_out(table)
-    return Policy(tuple(rules), gates, clearances, fan_outs)
+            case "total":
+                name = table.new_name("name", totals)
+                totals[name] = _total(table, name)
+            case "label":
+                labels.append(LabelTable(table.name("name"), table.when()))
+    return Policy(tuple(rules), gates, clearances, fan_outs, totals, tuple(labels))
 
 
 def module_names(text: str) -> list[str]:
@@ -154,12 +213,37 @@ def _rule(table: Table, taken: Collection[str]) -> Rule:
         table.refuse(f"names that start with '{name.partition(':')[0]}:' are reserved", "name")
     return Rule(
         name,
-        when=table.predicate("when") if "when" in table.values else None,
+        when=table.when(),
         require=None if table.lack else table.predicate("require"),
         reason=table.reason("The step does not meet this rule."),
         warn="warn" in table.values and table.value("warn", bool),
         lack=table.lack,
+        terms=_terms(table),
     )
+
+
+def _terms(table: Table) -> ApprovalTerms:
+    count = table.value("approvals", int) if "approvals" in table.values else 1
+    if not 1 <= count <= MAX_APPROVALS:
+        table.refuse(f"`approvals` must be from 1 to {MAX_APPROVALS}", "approvals")
+    expires = None
+    if (key := "approval_expires") in table.values:
+        expires = parse_duration(table.value(key, str))
+        if not expires:
+            table.refuse(f'`{key}` must be a length of time, such as "15m", "1h" or "2d"', key)
+    approver = table.predicate("approver") if "approver" in table.values else None
+    return ApprovalTerms(count, approver, expires)
+
+
+def _total(table: Table, name: str) -> TotalTable:
+    add = None
+    if "add" in table.values:
+        try:
+            add = compile_quantity(table.value("add", str))
+        except BadPredicate as error:
+            table.refuse(f"`add` does not compile: {error}", "add", error.line)
+    per, window = table.one_of("per", PERS, PER_PARTITION), table.one_of("window", WINDOWS, "")
+    return TotalTable(name, table.when(), add, per, window, table.lack)
 
 
 def _gate(table: Table, source: str, destination: str) -> Rule:
@@ -247,12 +331,19 @@ class Table:
             self.refuse("`reason` contains a control character", "reason")
         return reason or default
 
+    def one_of(self, key: str, known: Collection[str], default: str) -> str:
+        if key not in self.values:
+            return default
+        if (value := self.value(key, str)) not in known:
+            what = "language" if key == "language" else f"`{key}` named"
+            self.refuse(f"there is no {what} {value!r:.60}. {choices(value, known)}", key)
+        return value
+
     def language(self) -> str:
-        language = self.value("language", str) if "language" in self.values else DEFAULT_LANGUAGE
-        if language not in LANGUAGES:
-            advice = choices(language, LANGUAGES)
-            self.refuse(f"there is no language {language!r:.60}. {advice}", "language")
-        return language
+        return self.one_of("language", LANGUAGES, DEFAULT_LANGUAGE)
+
+    def when(self) -> Predicate | None:
+        return self.predicate("when") if "when" in self.values else None
 
     def module_name(self) -> str:
         name = self.value("require", str)

@@ -27,7 +27,14 @@ SELECTORS = "fednode:selectors"
 _TABLE = "fednode:table/"
 _MODULE = "fednode:module/"
 _NAMED_MODULE = "module:"
-_SELECTING = {"rule": ("when",), "gate": ("from", "to"), "clear": ("label",), "zone": ("name",)}
+_SELECTING = {
+    "rule": ("when",),
+    "gate": ("from", "to"),
+    "clear": ("label",),
+    "zone": ("name",),
+    "total": ("name", "when", "per", "window"),
+    "label": ("name", "when"),
+}
 
 
 def policy_values(source: str, modules: Mapping[str, bytes] | None = None) -> dict[str, object]:
@@ -46,8 +53,8 @@ def _parts_of(source: str) -> dict[str, object]:
     parts = {}
     for table in tables_in(source):
         rest = dict(table.values)
-        if "when" in rest:
-            rest["when"] = text_without_comments(CEL, table.value("when", str))
+        for key in rest.keys() & {"when", "add", "approver"}:
+            rest[key] = text_without_comments(CEL, table.value(key, str))
         if table.language() == WASM:
             rest["require"] = f"{numbers[table.module_name()]}.wasm"
         elif "require" in rest:

@@ -6,7 +6,9 @@ its kind is a question about the log, which the caller answers.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from copy import copy
+from decimal import Decimal
 from typing import NamedTuple, Protocol
 
 from fednode.admission.case import Case, Folds
@@ -51,6 +53,9 @@ class Inputs(Protocol):
 
     def in_run(self, node: Header, seq: int) -> Header | None:
         """Another node of that one's run."""
+
+    def sum_of(self, node: Header, name: str) -> Decimal | None:
+        """The sum of that node's tally."""
 
     @property
     def folds(self) -> Folds: ...
@@ -180,6 +185,18 @@ class CitedFacts:
     def siblings(self) -> int:
         return self.core.decision.siblings
 
+    def tally(self, core: pb.Core, name: str) -> pb.Tally:
+        for recorded in core.decision.tallies:
+            if recorded.total.name == name:
+                return copy(recorded)
+        raise BadProof(f"it cites no sum of the total {name!r:.100}")
+
+    def sum(self, core: pb.Core, name: str, amount: Callable[[], Decimal]) -> Decimal:
+        self.tally(core, name)
+        if (sum := self._inputs.sum_of(self._header, name)) is None:
+            raise Unavailable(f"the sum of the total {name!r} is not open")
+        return sum
+
     def header(self, ref: Ref) -> Header:
         header = self._inputs.header(ref)
         if header is None:
@@ -243,6 +260,8 @@ def _compare(core: pb.Core, ruling: Ruling) -> Replay:
     decision = ruling.decision
     if recorded.cites != decision.cites or recorded.siblings != decision.siblings:
         why = why or "it does not cite exactly what admission reads"
+    if recorded.tallies != decision.tallies:
+        why = why or "it does not count toward exactly the totals that are for it"
     if recorded.warnings != decision.warnings:
         why = why or "it records other warnings than its policy gives"
     if refusal.approvable != ruling.approvable:

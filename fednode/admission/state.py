@@ -10,11 +10,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
+from hashlib import sha256
 
 from fednode.graph import kinds
+from fednode.graph.hashing import sized
 from fednode.graph.header import Header
 from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
+from fednode.graph.tallies import holder_of, sums_left_by
+from fednode.graph.validate import VERSION
 from fednode.v1 import node_pb2 as pb
 
 POLICY = "policy"  # the policy last set
@@ -24,7 +28,10 @@ CLOSED = "closed"  # by run, the close or reply that ended it
 HOLDER = "holder"  # by run, the first step under its delegation
 BINDING = "binding"  # by run, the node with the topology or plan that it must keep to
 SPENT = "spent"  # by the id of an approval, the retry that used it
+SUM = "sum"  # by total and holder, the node that left its newest sum
+WINDOW = "window"  # by total, the last node to start a sum, which lies in its newest window
 
+# Those that a decision may cite.
 ROLES = (POLICY, STATE, REVOCATION, CLOSED, HOLDER, BINDING, SPENT)
 # The first node to take one of these keeps it. In the others, each replaces the one before.
 _KEPT_BY_FIRST = (HOLDER, SPENT)
@@ -56,6 +63,10 @@ def _slots_sought(core: pb.Core, parents: Iterable[Header], header_of: HeaderOf)
             yield SPENT, retried[0].ref.id.hex()
         if core.HasField("under"):
             yield HOLDER, core.lineage
+    for tally in sums_left_by(core) if core.version > VERSION else ():
+        yield SUM, sum_name(tally.total, holder_of(tally.total.per, core))
+        if tally.total.window and not tally.previous:
+            yield WINDOW, window_name(tally.total)
     if kind == kinds.MUTATION:
         yield STATE, core.mutation.field
     elif kind in (kinds.REPLY, kinds.CLOSE):
@@ -66,6 +77,15 @@ def _slots_sought(core: pb.Core, parents: Iterable[Header], header_of: HeaderOf)
         yield POLICY, ""
     elif kind == kinds.REVOCATION:
         yield REVOCATION, core.parents[0].id.hex()
+
+
+def window_name(total: pb.Total) -> str:
+    return sum_name(total, "")
+
+
+def sum_name(total: pb.Total, holder: str) -> str:
+    """A digest, since the three together may be longer than an index takes."""
+    return sha256(sized(total.since) + sized(total.name.encode()) + holder.encode()).hexdigest()
 
 
 def slot_cited(role: str, name: str, lineage: str, policy: bytes) -> Slot:
@@ -122,7 +142,7 @@ def is_retry(step: pb.Core, approval: Header, refusal: Header) -> bool:
 def _as_proposed(core: pb.Core, approval: Header) -> pb.Core:
     proposed = pb.Core()
     proposed.CopyFrom(core)
-    proposed.seq = proposed.time = 0
+    proposed.version = proposed.seq = proposed.time = 0
     proposed.ClearField("decision")
     if proposed.HasField("mutation"):
         proposed.mutation.policy = b""

@@ -21,7 +21,13 @@ from fednode.graph import kinds
 from fednode.graph.body import field_named
 from fednode.graph.envelope import envelope_of, labels_reaching
 from fednode.graph.fields.json_forms import FromDigits
-from fednode.graph.fields.values import RESERVED_PREFIX, VALUE_FIELD, check_affordable, decode_value
+from fednode.graph.fields.values import (
+    FRAMEWORK_FIELD,
+    RESERVED_PREFIX,
+    VALUE_FIELD,
+    check_affordable,
+    decode_value,
+)
 from fednode.graph.header import Header
 from fednode.graph.names import qualify
 from fednode.v1 import node_pb2 as pb
@@ -38,6 +44,9 @@ class Variables:
         for name in reads.variables:
             if name == "approved":
                 variables[name] = approved
+            elif name in ("totals", "approver"):
+                # The judge gives them, to the expressions that may read them.
+                variables[name] = {}
             elif name == "fields":
                 variables[name] = self._fields(reads.fields)
             elif name == "state":
@@ -49,6 +58,14 @@ class Variables:
     @property
     def node(self) -> LazyMapping[pb.Core]:
         return LazyMapping(NODE_KEYS, self._case.core)
+
+    @property
+    def tool_call(self) -> bool:
+        if self._case.core.kind != kinds.TOOL:
+            return False
+        if self._case.body is None:
+            raise Unavailable("its fields are withheld")
+        return field_named(self._case.body, FRAMEWORK_FIELD) is None
 
     @cached_property
     def parents(self) -> list[LazyMapping[Header]]:

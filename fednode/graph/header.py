@@ -8,7 +8,7 @@ from fednode.errors import LimitExceeded, Malformed, NewerFormat
 from fednode.graph import hashing
 from fednode.graph.hashing import algorithm_of, sized
 from fednode.graph.refs import Ref
-from fednode.graph.validate import VERSION, check_core, check_envelope
+from fednode.graph.validate import NEWEST_VERSION, check_core, check_envelope
 from fednode.graph.wire import parse_exact
 from fednode.v1 import node_pb2 as pb
 
@@ -35,8 +35,10 @@ class Header:
         """For bytes from anyone else."""
         core_bytes, envelope_bytes = _split(raw)
         # The version is the first field, so that a newer header is told from a damaged one.
-        if core_bytes[:1] == b"\x08" and bytes((VERSION,)) < core_bytes[1:2] < b"\x80":
-            raise NewerFormat(f"a header has version {core_bytes[1]}; this release reads {VERSION}")
+        if core_bytes[:1] == b"\x08" and bytes((NEWEST_VERSION,)) < core_bytes[1:2] < b"\x80":
+            raise NewerFormat(
+                f"a header has version {core_bytes[1]}; this release reads up to {NEWEST_VERSION}"
+            )
         core = parse_exact(pb.Core, core_bytes)
         envelope = parse_exact(pb.Envelope, envelope_bytes)
         check_core(core)

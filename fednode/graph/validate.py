@@ -10,9 +10,11 @@ from fednode.errors import InvalidInput, Malformed
 from fednode.graph import kinds
 from fednode.graph.hashing import algorithm_of
 from fednode.graph.names import check_lineage, check_partition, is_reserved, is_under
+from fednode.graph.times import WINDOWS, window_start
 from fednode.v1 import node_pb2 as pb
 
 VERSION = 1
+NEWEST_VERSION = 2
 
 MAX_PARENTS = 100_000
 MAX_SET_ITEMS = 1024
@@ -21,9 +23,22 @@ MAX_COUNT = 2**63 - 1
 MAX_TIME = 253_402_300_799_999_999
 
 
+def version_for(core: pb.Core) -> int:
+    """The oldest that has all it uses, so that an older release reads whatever it can check."""
+    if core.kind == kinds.REFUSAL:
+        core = core.refusal.candidate
+    is_newer = (
+        core.decision.tallies
+        or core.kind in (kinds.DENIAL, kinds.TOTAL)
+        or core.WhichOneof("record") in kinds.MAY_HAVE_RECORD
+    )
+    return NEWEST_VERSION if is_newer else VERSION
+
+
 def check_core(core: pb.Core) -> None:
     kind = core.kind
-    _require(core.version == VERSION, "has no version")
+    _require(core.version > 0, "has no version")
+    _require(core.version == version_for(core), "has another version than its contents need")
     _require(kind in kinds.ALL, "has an unknown kind")
     _check_place(core.partition, core.lineage, kind in kinds.OWN_EVENTS)
     _require(bool(core.name), "has no name")
@@ -31,7 +46,8 @@ def check_core(core: pb.Core) -> None:
     size = algorithm_of(core.body).size
     _check_links(core, size)
     record = core.WhichOneof("record")
-    _require(record == (kind if kind in kinds.WITH_RECORD else None), "has the wrong record")
+    has_record = kind in kinds.WITH_RECORD or (record and kind in kinds.MAY_HAVE_RECORD)
+    _require(record == (kind if has_record else None), "has the wrong record")
     admitted = kind in kinds.STEPS and not core.observed
     _require(core.HasField("decision") == admitted, "misplaces a decision")
     if core.observed:
@@ -94,6 +110,26 @@ def _check_decision(decision: pb.Decision, size: int) -> None:
     if cites := decision.cites:
         _require(all(len(cite.id) == size for cite in cites), "has a citation of the wrong length")
         _require(len({(c.role, c.name) for c in cites}) == len(cites), "repeats a citation")
+    if tallies := decision.tallies:
+        _check_set([tally.total.name for tally in tallies])
+        for tally in tallies:
+            _check_tally(tally, size, sum_size=size)
+
+
+def _check_tally(tally: pb.Tally, size: int, sum_size: int) -> None:
+    _check_total(tally.total, size)
+    fit = len(tally.total.since) == size and len(tally.previous) in (0, size)
+    _require(fit and len(tally.sum) == sum_size, "has a tally with a digest of the wrong length")
+    start = tally.start
+    _require(
+        start <= MAX_TIME and start == window_start(tally.total.window, start),
+        "has a window that is not one of the calendar",
+    )
+
+
+def _check_total(total: pb.Total, size: int) -> None:
+    is_known = total.per in kinds.PERS and total.window in (*WINDOWS, "")
+    _require(bool(total.name) and is_known and len(total.since) in (0, size), "has a bad total")
 
 
 def _check_record(core: pb.Core, size: int) -> None:
@@ -124,6 +160,20 @@ def _check_record(core: pb.Core, size: int) -> None:
         case kinds.CENSUS:
             _require(len(core.census.root) == 32, "has a census root of the wrong length")
             _require(core.census.size <= MAX_COUNT, "has a number out of range")
+        case kinds.POLICY:
+            _check_set(core.policy.labels)
+            _check_set([total.name for total in core.policy.totals])
+            for total in core.policy.totals:
+                _check_total(total, size)
+        case kinds.APPROVAL:
+            _require(bool(core.approval.roles), "has an empty list of roles")
+            _check_set(core.approval.roles)
+        case kinds.TOTAL:
+            tally = core.total.tally
+            _check_tally(tally, size, sum_size=size if tally.counted else 0)
+            _require(
+                tally.total.per != kinds.PER_PARTITION or not core.total.holder, "sets nobody's sum"
+            )
         case kinds.GRANT:
             _require(core.grant.expires <= MAX_TIME, "has an expiry out of range")
 

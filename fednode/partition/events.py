@@ -11,7 +11,7 @@ from fednode.graph.envelope import seal
 from fednode.graph.fields.values import check_body_size, encode_fields
 from fednode.graph.hashing import Algorithm
 from fednode.graph.names import DEFAULT_ZONE, own_lineage
-from fednode.graph.validate import VERSION
+from fednode.graph.validate import version_for
 from fednode.partition.commit.indexing import leave_marks
 from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Transaction
@@ -37,7 +37,7 @@ class Events:
         check_body_size(fields)
         body = salt_fields(fields, self.algorithm, self.random)
         parents: Sequence[NodeEntry] = () if about is None else (about,)
-        core.version = VERSION
+        core.version = version_for(core)
         core.partition = transaction.partition
         core.lineage = core.lineage or own_lineage(core.partition, core.kind)
         if about is not None:

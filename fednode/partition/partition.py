@@ -17,6 +17,7 @@ from fednode.graph.hashing import Algorithm
 from fednode.graph.names import own_lineage
 from fednode.graph.proposal import MAX_PROPOSALS
 from fednode.graph.refs import Ref
+from fednode.graph.tallies import carried_over, totals_in_force
 from fednode.partition.auth.caller import THE_OWNER, Caller
 from fednode.partition.auth.credentials import TokensAndGrants
 from fednode.partition.commit.commit import Committer, Receipt
@@ -155,7 +156,7 @@ class Partition:
         self, source: str, modules: Mapping[str, bytes], actor: str
     ) -> tuple[NodeEntry, list[str]]:
         """With warnings. Setting the policy in force changes nothing."""
-        parse_policy(source, modules, self._check)
+        outline = parse_policy(source, modules, self._check).outline()
         warnings = self.vet_policy(source, THE_OWNER)
         values = policy_values(source, modules)
         fields = encode_fields(values)
@@ -169,7 +170,12 @@ class Partition:
                 and not transaction.marked(REVOCATION, entry.header.ref.id.hex())
             ):
                 return entry
-            return self.events.append(transaction, pb.Core(kind=kinds.POLICY, actor=actor), values)
+            core = pb.Core(kind=kinds.POLICY, actor=actor, policy=outline)
+            if outline is not None and outline.totals and entry is not None:
+                before = totals_in_force(entry.header.core, entry.header.ref.id)
+                del core.policy.totals[:]
+                core.policy.totals.extend(carried_over(outline.totals, before))
+            return self.events.append(transaction, core, values)
 
         current = self.store.write(make_current)
         self.hold.review_policy()

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 
 from fednode.admission import replay
 from fednode.admission.case import Case, Folds
@@ -26,6 +27,7 @@ from fednode.errors import NotFound
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
+from fednode.graph.tallies import read_sum
 from fednode.partition.query import held
 from fednode.store.store import Store
 from fednode.store.tables.nodes import Filter, chunks
@@ -121,6 +123,16 @@ class _Past:
 
     def body(self, ref: Ref) -> pb.Body:
         return self.tables.nodes.body(held(self.tables, ref))
+
+    def sum_of(self, node: Header, name: str) -> Decimal | None:
+        opening = self.tables.sums.of(held(self.tables, node.ref).position).get(name)
+        return None if opening is None else read_sum(opening)
+
+    def tally(self, core: pb.Core, name: str) -> pb.Tally:
+        raise Unavailable("a draft's totals are not added up")
+
+    def sum(self, core: pb.Core, name: str, amount: Callable[[], Decimal]) -> Decimal:
+        raise Unavailable("a draft's totals are not added up")
 
     def precedes(self, earlier: Ref, later: Ref) -> bool:
         return held(self.tables, earlier).position < held(self.tables, later).position

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 from fednode.admission.case import Case, Folds
-from fednode.admission.decide import Judge, passages, rules_for
+from fednode.admission.decide import passages, rules_for
+from fednode.admission.judge import Judge
 from fednode.admission.missing_inputs import Unavailable
 from fednode.admission.partial_replay import zones_surely_left
 from fednode.admission.policy import ANY_ZONE, Policy
@@ -85,6 +87,9 @@ class Rulebook:
 
     def in_run(self, node: Header, seq: int) -> None:
         """Only a binding asks, and that is no table."""
+
+    def sum_of(self, node: Header, name: str) -> Decimal | None:
+        return None
 
     def precedes(self, earlier: Ref, later: Ref) -> bool:
         return True

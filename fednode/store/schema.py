@@ -131,6 +131,7 @@ _TABLES_OF_FORMAT_2 = (
         "revision {int} PRIMARY KEY, node {int} NOT NULL, revised {blob} NOT NULL, "
         "UNIQUE (node, revision)",
     ),
+    SqlTable("sums", "position {int} PRIMARY KEY, openings {blob} NOT NULL"),
     SqlTable("counts", "name {text} PRIMARY KEY, total {int} NOT NULL", without_rowid=True),
     SqlTable(
         "replies",

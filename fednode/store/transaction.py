@@ -32,6 +32,7 @@ from fednode.store.tables.nodes import NodeEntry, Nodes, chunks, key_check, shor
 from fednode.store.tables.notes import MetaNotes
 from fednode.store.tables.runs import MARK_LAST_WORK, Runs, may_follow_work
 from fednode.store.tables.spans import HeldSpans
+from fednode.store.tables.sums import Sums
 from fednode.store.tables.values import revise
 from fednode.tlog.frontier import Frontier
 from fednode.tlog.merkle import leaf_hash
@@ -70,6 +71,7 @@ class Tables:
         self.notes = MetaNotes(session)
         self.runs = Runs(session)
         self.backlog = Backlog(session)
+        self.sums = Sums(session)
 
     def find(self, ref: Ref) -> NodeEntry | None:
         local = ref.partition == self.partition

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66\x65\x64node/v1/evaluator.proto\x12\nfednode.v1\"2\n\x0e\x43ompileRequest\x12\x10\n\x08language\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\x0c\"y\n\x0f\x43ompileResponse\x12\x31\n\x08\x63ompiled\x18\x01 \x01(\x0b\x32\x1d.fednode.v1.CompiledPredicateH\x00\x12)\n\x05\x66\x61ult\x18\x02 \x01(\x0b\x32\x18.fednode.v1.CompileFaultH\x00\x42\x08\n\x06result\"N\n\x11\x43ompiledPredicate\x12\x0e\n\x06\x65ngine\x18\x01 \x01(\t\x12)\n\x05reads\x18\x02 \x01(\x0b\x32\x1a.fednode.v1.PredicateReads\"U\n\x0c\x43ompileFault\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x0e\n\x06remedy\x18\x02 \x01(\t\x12\x0c\n\x04line\x18\x03 \x01(\r\x12\x16\n\x0emissing_engine\x18\x04 \x01(\x08\"\x9e\x01\n\x0ePredicateReads\x12\x11\n\tvariables\x18\x01 \x03(\t\x12\x30\n\x06\x66ields\x18\x02 \x01(\x0b\x32 .fednode.v1.PredicateReads.Names\x12/\n\x05state\x18\x03 \x01(\x0b\x32 .fednode.v1.PredicateReads.Names\x1a\x16\n\x05Names\x12\r\n\x05names\x18\x01 \x03(\t\"=\n\x0ePredicateInput\x12\x0c\n\x04json\x18\x01 \x01(\x0c\x12\x0e\n\x06marker\x18\x02 \x01(\t\x12\r\n\x05\x62lobs\x18\x03 \x03(\x0c\"^\n\x0f\x45valuateRequest\x12\x10\n\x08language\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\x0c\x12)\n\x05input\x18\x03 \x01(\x0b\x32\x1a.fednode.v1.PredicateInput\"\x90\x02\n\x10\x45valuateResponse\x12\x35\n\x07verdict\x18\x01 \x01(\x0e\x32$.fednode.v1.EvaluateResponse.Verdict\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12/\n\x08\x63ompiled\x18\x03 \x01(\x0b\x32\x1d.fednode.v1.CompiledPredicate\"\x83\x01\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\x11\n\rVERDICT_HOLDS\x10\x01\x12\x11\n\rVERDICT_FAILS\x10\x02\x12\x11\n\rVERDICT_ERROR\x10\x03\x12\x12\n\x0eVERDICT_BUDGET\x10\x04\x12\x12\n\x0eVERDICT_ABSENT\x10\x05\x32\x9d\x01\n\x10\x45valuatorService\x12\x42\n\x07\x43ompile\x12\x1a.fednode.v1.CompileRequest\x1a\x1b.fednode.v1.CompileResponse\x12\x45\n\x08\x45valuate\x12\x1b.fednode.v1.EvaluateRequest\x1a\x1c.fednode.v1.EvaluateResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66\x65\x64node/v1/evaluator.proto\x12\nfednode.v1\"2\n\x0e\x43ompileRequest\x12\x10\n\x08language\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\x0c\"y\n\x0f\x43ompileResponse\x12\x31\n\x08\x63ompiled\x18\x01 \x01(\x0b\x32\x1d.fednode.v1.CompiledPredicateH\x00\x12)\n\x05\x66\x61ult\x18\x02 \x01(\x0b\x32\x18.fednode.v1.CompileFaultH\x00\x42\x08\n\x06result\"N\n\x11\x43ompiledPredicate\x12\x0e\n\x06\x65ngine\x18\x01 \x01(\t\x12)\n\x05reads\x18\x02 \x01(\x0b\x32\x1a.fednode.v1.PredicateReads\"U\n\x0c\x43ompileFault\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x0e\n\x06remedy\x18\x02 \x01(\t\x12\x0c\n\x04line\x18\x03 \x01(\r\x12\x16\n\x0emissing_engine\x18\x04 \x01(\x08\"\xd0\x01\n\x0ePredicateReads\x12\x11\n\tvariables\x18\x01 \x03(\t\x12\x30\n\x06\x66ields\x18\x02 \x01(\x0b\x32 .fednode.v1.PredicateReads.Names\x12/\n\x05state\x18\x03 \x01(\x0b\x32 .fednode.v1.PredicateReads.Names\x12\x30\n\x06totals\x18\x04 \x01(\x0b\x32 .fednode.v1.PredicateReads.Names\x1a\x16\n\x05Names\x12\r\n\x05names\x18\x01 \x03(\t\"=\n\x0ePredicateInput\x12\x0c\n\x04json\x18\x01 \x01(\x0c\x12\x0e\n\x06marker\x18\x02 \x01(\t\x12\r\n\x05\x62lobs\x18\x03 \x03(\x0c\"^\n\x0f\x45valuateRequest\x12\x10\n\x08language\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\x0c\x12)\n\x05input\x18\x03 \x01(\x0b\x32\x1a.fednode.v1.PredicateInput\"\x90\x02\n\x10\x45valuateResponse\x12\x35\n\x07verdict\x18\x01 \x01(\x0e\x32$.fednode.v1.EvaluateResponse.Verdict\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x12/\n\x08\x63ompiled\x18\x03 \x01(\x0b\x32\x1d.fednode.v1.CompiledPredicate\"\x83\x01\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\x11\n\rVERDICT_HOLDS\x10\x01\x12\x11\n\rVERDICT_FAILS\x10\x02\x12\x11\n\rVERDICT_ERROR\x10\x03\x12\x12\n\x0eVERDICT_BUDGET\x10\x04\x12\x12\n\x0eVERDICT_ABSENT\x10\x05\x32\x9d\x01\n\x10\x45valuatorService\x12\x42\n\x07\x43ompile\x12\x1a.fednode.v1.CompileRequest\x1a\x1b.fednode.v1.CompileResponse\x12\x45\n\x08\x45valuate\x12\x1b.fednode.v1.EvaluateRequest\x1a\x1c.fednode.v1.EvaluateResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,17 +40,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_COMPILEFAULT']._serialized_start=297
   _globals['_COMPILEFAULT']._serialized_end=382
   _globals['_PREDICATEREADS']._serialized_start=385
-  _globals['_PREDICATEREADS']._serialized_end=543
-  _globals['_PREDICATEREADS_NAMES']._serialized_start=521
-  _globals['_PREDICATEREADS_NAMES']._serialized_end=543
-  _globals['_PREDICATEINPUT']._serialized_start=545
-  _globals['_PREDICATEINPUT']._serialized_end=606
-  _globals['_EVALUATEREQUEST']._serialized_start=608
-  _globals['_EVALUATEREQUEST']._serialized_end=702
-  _globals['_EVALUATERESPONSE']._serialized_start=705
-  _globals['_EVALUATERESPONSE']._serialized_end=977
-  _globals['_EVALUATERESPONSE_VERDICT']._serialized_start=846
-  _globals['_EVALUATERESPONSE_VERDICT']._serialized_end=977
-  _globals['_EVALUATORSERVICE']._serialized_start=980
-  _globals['_EVALUATORSERVICE']._serialized_end=1137
+  _globals['_PREDICATEREADS']._serialized_end=593
+  _globals['_PREDICATEREADS_NAMES']._serialized_start=571
+  _globals['_PREDICATEREADS_NAMES']._serialized_end=593
+  _globals['_PREDICATEINPUT']._serialized_start=595
+  _globals['_PREDICATEINPUT']._serialized_end=656
+  _globals['_EVALUATEREQUEST']._serialized_start=658
+  _globals['_EVALUATEREQUEST']._serialized_end=752
+  _globals['_EVALUATERESPONSE']._serialized_start=755
+  _globals['_EVALUATERESPONSE']._serialized_end=1027
+  _globals['_EVALUATERESPONSE_VERDICT']._serialized_start=896
+  _globals['_EVALUATERESPONSE_VERDICT']._serialized_end=1027
+  _globals['_EVALUATORSERVICE']._serialized_start=1030
+  _globals['_EVALUATORSERVICE']._serialized_end=1187
 # @@protoc_insertion_point(module_scope)

@@ -148,24 +148,28 @@ class PredicateReads(_message.Message):
     VARIABLES_FIELD_NUMBER: _builtins.int
     FIELDS_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
+    TOTALS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def variables(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def fields(self) -> Global___PredicateReads.Names:
-        """Unset means any field, or any governed field."""
+        """Unset means any field, any governed field, or any total."""
 
     @_builtins.property
     def state(self) -> Global___PredicateReads.Names: ...
+    @_builtins.property
+    def totals(self) -> Global___PredicateReads.Names: ...
     def __init__(
         self,
         *,
         variables: _abc.Iterable[_builtins.str] | None = ...,
         fields: Global___PredicateReads.Names | None = ...,
         state: Global___PredicateReads.Names | None = ...,
+        totals: Global___PredicateReads.Names | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["fields", b"fields", "state", b"state"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fields", b"fields", "state", b"state", "totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fields", b"fields", "state", b"state", "variables", b"variables"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fields", b"fields", "state", b"state", "totals", b"totals", "variables", b"variables"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

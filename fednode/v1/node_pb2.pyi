@@ -87,7 +87,11 @@ class Core(_message.Message):
     GRANT_FIELD_NUMBER: _builtins.int
     CLOSE_FIELD_NUMBER: _builtins.int
     VERIFICATION_FIELD_NUMBER: _builtins.int
+    POLICY_FIELD_NUMBER: _builtins.int
+    APPROVAL_FIELD_NUMBER: _builtins.int
+    TOTAL_FIELD_NUMBER: _builtins.int
     version: _builtins.int
+    """2 if the node has anything that is marked "Version 2" here, and else 1."""
     partition: _builtins.str
     lineage: _builtins.str
     seq: _builtins.int
@@ -147,6 +151,14 @@ class Core(_message.Message):
     def close(self) -> Global___Close: ...
     @_builtins.property
     def verification(self) -> Global___Verification: ...
+    @_builtins.property
+    def policy(self) -> Global___PolicyOutline:
+        """Version 2, as are the kinds `denial` and `total`."""
+
+    @_builtins.property
+    def approval(self) -> Global___Approver: ...
+    @_builtins.property
+    def total(self) -> Global___TotalSetting: ...
     def __init__(
         self,
         *,
@@ -180,12 +192,15 @@ class Core(_message.Message):
         grant: Global___Grant | None = ...,
         close: Global___Close | None = ...,
         verification: Global___Verification | None = ...,
+        policy: Global___PolicyOutline | None = ...,
+        approval: Global___Approver | None = ...,
+        total: Global___TotalSetting | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["census", b"census", "close", b"close", "decision", b"decision", "delegation", b"delegation", "grant", b"grant", "mutation", b"mutation", "outcome", b"outcome", "record", b"record", "refusal", b"refusal", "reply", b"reply", "under", b"under", "verification", b"verification", "zone_transition", b"zone_transition"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["approval", b"approval", "census", b"census", "close", b"close", "decision", b"decision", "delegation", b"delegation", "grant", b"grant", "mutation", b"mutation", "outcome", b"outcome", "policy", b"policy", "record", b"record", "refusal", b"refusal", "reply", b"reply", "total", b"total", "under", b"under", "verification", b"verification", "zone_transition", b"zone_transition"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "audience", b"audience", "body", b"body", "census", b"census", "clears", b"clears", "close", b"close", "decision", b"decision", "delegation", b"delegation", "grant", b"grant", "idempotent", b"idempotent", "kind", b"kind", "labels", b"labels", "lineage", b"lineage", "mutation", b"mutation", "name", b"name", "observed", b"observed", "outcome", b"outcome", "parents", b"parents", "partition", b"partition", "predicate", b"predicate", "queued", b"queued", "record", b"record", "refusal", b"refusal", "reply", b"reply", "seq", b"seq", "time", b"time", "under", b"under", "verification", b"verification", "version", b"version", "zone", b"zone", "zone_transition", b"zone_transition"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "approval", b"approval", "audience", b"audience", "body", b"body", "census", b"census", "clears", b"clears", "close", b"close", "decision", b"decision", "delegation", b"delegation", "grant", b"grant", "idempotent", b"idempotent", "kind", b"kind", "labels", b"labels", "lineage", b"lineage", "mutation", b"mutation", "name", b"name", "observed", b"observed", "outcome", b"outcome", "parents", b"parents", "partition", b"partition", "policy", b"policy", "predicate", b"predicate", "queued", b"queued", "record", b"record", "refusal", b"refusal", "reply", b"reply", "seq", b"seq", "time", b"time", "total", b"total", "under", b"under", "verification", b"verification", "version", b"version", "zone", b"zone", "zone_transition", b"zone_transition"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_record: _TypeAlias = _typing.Literal["outcome", "refusal", "delegation", "reply", "mutation", "zone_transition", "census", "grant", "close", "verification"]  # noqa: Y015
+    _WhichOneofReturnType_record: _TypeAlias = _typing.Literal["outcome", "refusal", "delegation", "reply", "mutation", "zone_transition", "census", "grant", "close", "verification", "policy", "approval", "total"]  # noqa: Y015
     _WhichOneofArgType_record: _TypeAlias = _typing.Literal["record", b"record"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_record) -> _WhichOneofReturnType_record | None: ...
 
@@ -238,6 +253,7 @@ class Decision(_message.Message):
     ENGINES_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
     SIBLINGS_FIELD_NUMBER: _builtins.int
+    TALLIES_FIELD_NUMBER: _builtins.int
     policy: _builtins.bytes
     """The id of the policy in force, if one was ever set."""
     siblings: _builtins.int
@@ -252,6 +268,10 @@ class Decision(_message.Message):
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Rules that failed but only warn."""
 
+    @_builtins.property
+    def tallies(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tally]:
+        """Version 2. One for each total that counted the step or that a rule read, sorted by name."""
+
     def __init__(
         self,
         *,
@@ -260,14 +280,162 @@ class Decision(_message.Message):
         engines: _abc.Iterable[_builtins.str] | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         siblings: _builtins.int = ...,
+        tallies: _abc.Iterable[Global___Tally] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cites", b"cites", "engines", b"engines", "policy", b"policy", "siblings", b"siblings", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cites", b"cites", "engines", b"engines", "policy", b"policy", "siblings", b"siblings", "tallies", b"tallies", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Decision: _TypeAlias = Decision  # noqa: Y015
+
+@_typing.final
+class Total(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PER_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    per: _builtins.str
+    """partition, actor or run."""
+    window: _builtins.str
+    """minute, hour, day or month. Empty for ever."""
+    since: _builtins.bytes
+    """The id of the policy with which it started at zero. In that policy's own header it is empty."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        per: _builtins.str = ...,
+        window: _builtins.str = ...,
+        since: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "per", b"per", "since", b"since", "window", b"window"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Total: _TypeAlias = Total  # noqa: Y015
+
+@_typing.final
+class Tally(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOTAL_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    PREVIOUS_FIELD_NUMBER: _builtins.int
+    SUM_FIELD_NUMBER: _builtins.int
+    COUNTED_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    """When its window started, in microseconds since 1970."""
+    previous: _builtins.bytes
+    """The id of the node that left the sum before, or empty if the window had none."""
+    sum: _builtins.bytes
+    """The commitment to the sum with this step included, as if to a field named like the total."""
+    counted: _builtins.bool
+    """The step adds to it, if it is admitted. Otherwise a rule only read it."""
+    @_builtins.property
+    def total(self) -> Global___Total: ...
+    def __init__(
+        self,
+        *,
+        total: Global___Total | None = ...,
+        start: _builtins.int = ...,
+        previous: _builtins.bytes = ...,
+        sum: _builtins.bytes = ...,
+        counted: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["total", b"total"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counted", b"counted", "previous", b"previous", "start", b"start", "sum", b"sum", "total", b"total"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Tally: _TypeAlias = Tally  # noqa: Y015
+
+@_typing.final
+class PolicyOutline(_message.Message):
+    """On a policy that has a total, a label, or a rule with terms for its approvals."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOTALS_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def totals(self) -> _containers.RepeatedCompositeFieldContainer[Global___Total]:
+        """Both are sorted by name."""
+
+    @_builtins.property
+    def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        totals: _abc.Iterable[Global___Total] | None = ...,
+        labels: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["labels", b"labels", "totals", b"totals"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PolicyOutline: _TypeAlias = PolicyOutline  # noqa: Y015
+
+@_typing.final
+class Approver(_message.Message):
+    """On an approval whose token has roles."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROLES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A sorted set."""
+
+    def __init__(
+        self,
+        *,
+        roles: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["roles", b"roles"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Approver: _TypeAlias = Approver  # noqa: Y015
+
+@_typing.final
+class TotalSetting(_message.Message):
+    """An operator sets a sum. With a tally that is not `counted`, and so has no sum, they accept
+    every sum of that total as the log has it.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TALLY_FIELD_NUMBER: _builtins.int
+    HOLDER_FIELD_NUMBER: _builtins.int
+    holder: _builtins.str
+    """The actor or the run whose sum it is. Empty for the partition's."""
+    @_builtins.property
+    def tally(self) -> Global___Tally: ...
+    def __init__(
+        self,
+        *,
+        tally: Global___Tally | None = ...,
+        holder: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["tally", b"tally"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "tally", b"tally"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TotalSetting: _TypeAlias = TotalSetting  # noqa: Y015
 
 @_typing.final
 class Citation(_message.Message):

@@ -85,8 +85,8 @@ def test_a_changed_byte_is_a_coded_error_or_another_node():
 
 
 def test_a_newer_version_is_not_called_damage():
-    with pytest.raises(NewerFormat, match="version 2"):
-        Header.parse(sized(b"\x08\x02" + CORE[2:] + b"\xf8\x01\x01") + sized(ENVELOPE))
+    with pytest.raises(NewerFormat, match="version 3"):
+        Header.parse(sized(b"\x08\x03" + CORE[2:] + b"\xf8\x01\x01") + sized(ENVELOPE))
 
 
 @pytest.mark.parametrize(

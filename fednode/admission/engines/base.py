@@ -9,7 +9,9 @@ from fednode.errors import BadPolicy
 from fednode.graph.kinds import ERROR
 from fednode.text import printable
 
-VARIABLES = ("node", "parents", "envelope", "fields", "labels", "approved", "state")
+# A stored policy may have a loop's variable of the same name as one of these.
+SHADOWABLE = ("totals", "tool_call", "approver")
+VARIABLES = ("node", "parents", "envelope", "fields", "labels", "approved", "state", *SHADOWABLE)
 
 MAX_DETAIL_CHARS = 300
 
@@ -24,11 +26,12 @@ class Verdict(NamedTuple):
 
 
 class Reads(NamedTuple):
-    """Everything that a predicate could read. None means any field, or any governed field."""
+    """Everything that a predicate could read. None means any field, governed field or total."""
 
     variables: frozenset[str]
     fields: frozenset[str] | None
     state: frozenset[str] | None
+    totals: frozenset[str] | None = frozenset()
 
 
 class Predicate(Protocol):
@@ -43,6 +46,19 @@ class Predicate(Protocol):
 
     def evaluate(self, variables: Mapping[str, object]) -> Verdict:
         """Never raises, is safe in any thread, and gives the same verdict in every process."""
+
+
+class Quantity(Protocol):
+    """An expression that gives a number."""
+
+    @property
+    def engine(self) -> str: ...
+
+    @property
+    def reads(self) -> Reads: ...
+
+    def compute(self, variables: Mapping[str, object]) -> object:
+        """Never raises. With no value it gives a Verdict, which says why."""
 
 
 class BadPredicate(BadPolicy):

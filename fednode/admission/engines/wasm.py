@@ -195,7 +195,7 @@ def declared_in(module: bytes) -> Declared:
             raise BadPredicate(
                 f"{variable!r:.60} is not a variable. {choices(variable, VARIABLES)}"
             )
-        if dot and (not key or variable in ("labels", "approved")):
+        if dot and (not key or variable in ("labels", "approved", "tool_call")):
             raise BadPredicate(f"it cannot read {word!r:.60}. Declare `{variable}`")
         if dot and variable in _KEYS and key not in _KEYS[variable]:
             advice = choices(key, _KEYS[variable])
@@ -209,6 +209,7 @@ def reads_of(declared: Declared) -> Reads:
         frozenset(declared),
         fields=declared.get("fields", frozenset()),
         state=declared.get("state", frozenset()),
+        totals=declared.get("totals", frozenset()),
     )
 
 

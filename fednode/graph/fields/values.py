@@ -37,6 +37,8 @@ UNBOUND = 255
 RESERVED_PREFIX = "fednode:"
 # In an outcome, how to give its result back to a program that resumes. In a step, the classes
 # of its arguments.
+# Its presence marks a step as the framework's own, and no call of a tool.
+FRAMEWORK_FIELD = "fednode:framework"
 TYPES_FIELD = "fednode:types"
 # A mutation's new value.
 VALUE_FIELD = "value"

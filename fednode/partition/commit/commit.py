@@ -27,8 +27,9 @@ from fednode.graph.header import Header
 from fednode.graph.kinds import ABSENT
 from fednode.graph.names import qualify
 from fednode.graph.refs import Ref
+from fednode.graph.validate import version_for
 from fednode.partition.auth.caller import Caller
-from fednode.partition.commit import bound_runs, envelope_overflow, run_labels
+from fednode.partition.commit import bound_runs, envelope_overflow, labels_from_policy, run_labels
 from fednode.partition.commit.constraints import check_constraints
 from fednode.partition.commit.derive import place
 from fednode.partition.commit.draft import DraftNode
@@ -37,6 +38,7 @@ from fednode.partition.commit.indexing import leave_marks
 from fednode.partition.commit.proposal_records import OutcomeRecord
 from fednode.partition.commit.result_labels import settle_labels
 from fednode.partition.commit.retries import approval_for, refusal_retried
+from fednode.partition.commit.running_totals import commit_sums
 from fednode.partition.commit.stored_facts import FactsWithoutRules, Policies, StoredFacts
 from fednode.partition.label_index import note_labels, sources
 from fednode.partition.query import may_cite
@@ -98,6 +100,8 @@ class Committer:
         if refusal is not None:
             draft.body, core.body = transaction.nodes.body(refusal), refusal.header.core.body
             draft.extent = transaction.extents.of(refusal.position)
+        for model in filter(None, (refusal, earlier)):
+            labels_from_policy.repeat(transaction, core, model.header)
         if draft.run_labels and refusal is not None:
             run_labels.repeat_refused(transaction, core, parents, refusal, earlier)
         elif draft.run_labels and earlier is not None:
@@ -134,6 +138,7 @@ class Committer:
             )
             return self._admit(draft, parents, case)
         envelope_overflow.pass_on_loss(transaction, core, parents)
+        core.version = version_for(core)
         entry = transaction.append(
             seal(core, headers), draft.body, parents, draft.key, draft.extent
         )
@@ -145,6 +150,7 @@ class Committer:
         core = case.core
         if core.kind == kinds.MUTATION and not core.mutation.policy:
             core.mutation.policy = case.facts.policy()[0]
+        labels_from_policy.add(case)
         try:
             ruling = decide(case)
         except Unavailable as missing:
@@ -152,12 +158,16 @@ class Committer:
         if case.fold is not None:
             bound_runs.keep(self.transaction, case.fold)
         core.decision.CopyFrom(ruling.decision)
+        sums = commit_sums(self.transaction, core, ruling.amounts, self.random)
+        core.version = version_for(core)
         if ruling.failures:
             refusal = pb.Refusal(failures=ruling.failures, approvable=ruling.approvable)
             core = refusal_core(core, refusal, case.parents)
         entry = self.transaction.append(
             seal(core, case.parents), draft.body, parents, draft.key, draft.extent
         )
+        if sums:
+            self.transaction.sums.add(entry.position, sums)
         leave_marks(self.transaction, entry, parents)
         note_labels(self.transaction, entry, parents)
         return Receipt(entry, detail=ruling.detail)
@@ -255,7 +265,7 @@ class Committer:
 
     def _check_same(self, draft: DraftNode, earlier: NodeEntry) -> None:
         stored, again = earlier.header.judged, draft.core
-        again.body = stored.body
+        again.version, again.body = stored.version, stored.body
         if stored.HasField("decision"):
             again.decision.CopyFrom(stored.decision)
         if again.kind == kinds.MUTATION and not again.mutation.policy:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 
 from fednode.admission.case import Folds
 from fednode.admission.engines.base import Reads, Verdict
@@ -16,7 +17,9 @@ from fednode.errors import BadPolicy
 from fednode.graph.header import Header
 from fednode.graph.kinds import ABSENT
 from fednode.graph.refs import Ref
+from fednode.graph.tallies import plus
 from fednode.partition.commit.indexing import step_of
+from fednode.partition.commit.running_totals import standing
 from fednode.store.tables.counts import delegations_from
 from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Transaction
@@ -90,6 +93,12 @@ class StoredFacts:
         steps = (step_of(transaction, parent) for parent in self._parents)
         return max((transaction.total(delegations_from(step)) for step in steps), default=0)
 
+    def tally(self, core: pb.Core, name: str) -> pb.Tally:
+        return standing(self._transaction, core, name)[0]
+
+    def sum(self, core: pb.Core, name: str, amount: Callable[[], Decimal]) -> Decimal:
+        return plus(standing(self._transaction, core, name)[1], amount())
+
     def header(self, ref: Ref) -> Header:
         return self._entry(ref).header
 
@@ -109,4 +118,4 @@ class FactsWithoutRules(StoredFacts):
     def policy(self) -> tuple[bytes, Policy]:
         id, policy = super().policy()
         gates = {pair: replace(gate, require=None) for pair, gate in policy.gates.items()}
-        return id, replace(policy, rules=(), gates=gates)
+        return id, replace(policy, rules=(), gates=gates, totals={}, labels=())

@@ -87,13 +87,15 @@ def decode_input(encoded: pb.PredicateInput) -> dict[str, object]:
 
 
 def encode_compiled(engine: str, reads: Reads) -> pb.CompiledPredicate:
-    fields, state = (
+    fields, state, totals = (
         None if names is None else pb.PredicateReads.Names(names=sorted(names))
-        for names in (reads.fields, reads.state)
+        for names in (reads.fields, reads.state, reads.totals)
     )
     return pb.CompiledPredicate(
         engine=engine,
-        reads=pb.PredicateReads(variables=sorted(reads.variables), fields=fields, state=state),
+        reads=pb.PredicateReads(
+            variables=sorted(reads.variables), fields=fields, state=state, totals=totals
+        ),
     )
 
 
@@ -105,7 +107,8 @@ def decode_compiled(compiled: pb.CompiledPredicate) -> Compiled:
         raise Malformed("the evaluator's answer does not say which of our variables it reads")
     fields = frozenset(reads.fields.names) if reads.HasField("fields") else None
     state = frozenset(reads.state.names) if reads.HasField("state") else None
-    return Compiled(compiled.engine, Reads(frozenset(reads.variables), fields, state))
+    totals = frozenset(reads.totals.names) if reads.HasField("totals") else None
+    return Compiled(compiled.engine, Reads(frozenset(reads.variables), fields, state, totals))
 
 
 def encode_fault(error: BadPredicate) -> pb.CompileFault:

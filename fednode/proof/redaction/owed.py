@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Protocol
 
 from fednode.admission.case import PREDICATE_FIELD, Folds
@@ -239,6 +240,9 @@ class _View:
     folds: Folds = field(default_factory=dict)
 
     def in_run(self, node: Header, seq: int) -> Header | None:
+        return None
+
+    def sum_of(self, node: Header, name: str) -> Decimal | None:
         return None
 
     def precedes(self, earlier: Ref, later: Ref) -> bool:

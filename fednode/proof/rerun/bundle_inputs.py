@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from decimal import Decimal
+
 from fednode.admission.case import Folds
 from fednode.graph.header import Header
 from fednode.graph.limits.meter import check_time
@@ -29,3 +31,6 @@ class BundleInputs:
         of_partition = self._evidence.logs_of[node.ref.partition]
         logs = (log for log in of_partition if node.ref.id in log.index_of)
         return self._by_seq.get((next(logs).origin, node.core.lineage, seq))
+
+    def sum_of(self, node: Header, name: str) -> Decimal | None:
+        return None

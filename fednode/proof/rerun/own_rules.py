@@ -13,8 +13,9 @@ from fednode.admission.builtin.approvals import approval_of
 from fednode.admission.builtin.authority import is_bare_no
 from fednode.admission.builtin.policy_tables import table_failures
 from fednode.admission.builtin.zones import zones_left
-from fednode.admission.decide import Judge, failure_of, passages
+from fednode.admission.decide import failure_of, passages
 from fednode.admission.engines.base import Predicate, Verdict
+from fednode.admission.judge import Judge
 from fednode.admission.missing_inputs import Unavailable
 from fednode.admission.policy import ANY_ZONE, Policy, Rule
 from fednode.admission.replay import CitedFacts

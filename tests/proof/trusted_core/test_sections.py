@@ -248,7 +248,7 @@ def test_a_retired_key_needs_a_quorum_or_a_later_head(world, bank, wire):
 
 
 def test_a_newer_header_raises_only_if_it_is_in_the_log(world, bank, wire):
-    raw = wire.raw[:5] + b"\2" + wire.raw[6:]
+    raw = wire.raw[:5] + b"\3" + wire.raw[6:]
     records = bank.section(withhold=True)
     records[2].entry.header = raw
     fails(check(world, records), "inclusion")

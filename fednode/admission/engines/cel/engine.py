@@ -6,12 +6,21 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cache, lru_cache, reduce
+from operator import getitem
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from google.protobuf.message import DecodeError
 
-from fednode.admission.engines.base import VARIABLES, BadPredicate, Predicate, Reads, Verdict, brief
+from fednode.admission.engines.base import (
+    VARIABLES,
+    BadPredicate,
+    Predicate,
+    Quantity,
+    Reads,
+    Verdict,
+    brief,
+)
 from fednode.admission.engines.cel import extensions, time_zones
 from fednode.admission.engines.cel.syntax_tree import SORTED_KEYS, SPEND, ZONE_FILE, SyntaxTree
 from fednode.admission.engines.cel.time_zones import TimeZones
@@ -33,6 +42,7 @@ _MOST_KNOWN = 256
 _HOLDS, _FAILS = Verdict(True), Verdict(False)
 _COMPILE_ERROR = re.compile(r"<input>:(-?\d+):-?\d+: (.*)")
 _UNDECLARED = re.compile(r"undeclared reference to '(.*?)' \(in container")
+_PLAIN_FIELD = re.compile(r"fields(\.\w+)+")
 _STATUS = re.compile(r"^[A-Z_]+: | \[[A-Z_]+\]$")
 
 
@@ -54,22 +64,32 @@ class _CelPredicate:
     is_metered: bool
 
     def evaluate(self, variables: Mapping[str, object]) -> Verdict:
+        return cast("Verdict", self._run(variables, is_test=True))
+
+    def compute(self, variables: Mapping[str, object]) -> object:
+        """A plain field is taken as it is, with more digits than the engine has."""
+        if _PLAIN_FIELD.fullmatch(path := self.source.strip()):
+            with suppress(LookupError, TypeError):
+                return reduce(getitem, path.split("."), cast("Any", variables))
+        return self._run(variables, is_test=False)
+
+    def _run(self, variables: Mapping[str, object], *, is_test: bool) -> object:
         if not (self.reads_zones or self.is_metered):
-            return self._evaluate(variables, None)
+            return self._evaluate(variables, None, is_test)
         zones, meter = TimeZones(), extensions.WorkBudget()
-        verdict = self._evaluate(variables, _late_functions(zones, meter))
+        result = self._evaluate(variables, _late_functions(zones, meter), is_test)
         if meter.is_spent:
             most = extensions.MAX_WORK
             return Verdict(False, BUDGET, f"its functions need over {most:,} units of work")
-        # `true` or `false` did not depend on the zone. Any other result may have.
-        if verdict.cause and zones.unknown is not None:
+        # A value did not depend on the zone. An error may have.
+        if isinstance(result, Verdict) and result.cause and zones.unknown is not None:
             detail = f"there is no time zone {zones.unknown!r:.80} in {time_zones.VERSION}"
             return Verdict(False, ERROR, brief(detail))
-        return verdict
+        return result
 
     def _evaluate(
-        self, variables: Mapping[str, object], late: list[cel.Function] | None
-    ) -> Verdict:
+        self, variables: Mapping[str, object], late: list[cel.Function] | None, is_test: bool
+    ) -> object:
         try:
             data = {name: cut(variables[name], use) for name, use in self.uses.items()}
             seen = None if self.known is None else repr(data)
@@ -77,12 +97,13 @@ class _CelPredicate:
                 return self.known[seen]
             result = self.program.eval(data=data, functions=late)
             value = result.value()
-            if isinstance(value, bool):
+            if is_test and isinstance(value, bool):
                 verdict = _HOLDS if value else _FAILS
                 self._remember(seen, verdict)
                 return verdict
-            kind = result.type().name()
-            return _failed(str(value) if kind == "ERROR" else f"it gave {kind}, not true or false")
+            if (kind := result.type().name()) == "ERROR":
+                return _failed(str(value))
+            return _failed(f"it gave {kind}, not true or false") if is_test else value
         except Unreadable as error:
             return _failed(f"it reads {error}")
         except MemoryError:
@@ -101,6 +122,14 @@ class _CelPredicate:
 
 @lru_cache(maxsize=1024)
 def compile_cel(source: str) -> Predicate:
+    return _compile(source, ("BOOL",), "true or false")
+
+
+def compile_quantity(source: str) -> Quantity:
+    return _compile(source, ("INT", "UINT", "DOUBLE"), "a number")
+
+
+def _compile(source: str, types: tuple[str, ...], wanted: str) -> _CelPredicate:
     if len(source) > MAX_SOURCE_CHARS:
         raise BadPredicate(f"an expression has at most {MAX_SOURCE_CHARS:,} characters")
     try:
@@ -117,14 +146,15 @@ def compile_cel(source: str) -> Predicate:
         raise BadPredicate("the expression is nested too deeply") from None
     except RuntimeError as error:
         raise _compile_error(str(error), source) from None
-    if (kind := checked.return_type().name()) not in ("BOOL", "DYN"):
-        raise BadPredicate(f"the expression gives {kind}, not true or false")
+    if (kind := checked.return_type().name()) not in (*types, "DYN"):
+        raise BadPredicate(f"the expression gives {kind}, not {wanted}")
     reads = Reads(
         frozenset(uses),
         fields=uses.get("fields", Use()).named_keys(),
         state=uses.get("state", Use()).named_keys(),
+        totals=uses.get("totals", Use()).named_keys(),
     )
-    varies = is_metered or uses.keys() & {"fields", "state"}
+    varies = is_metered or uses.keys() & {"fields", "state", "totals"}
     known: dict[str | None, Verdict] | None = None if varies else {}
     # Countries change their rules, so other zone data makes another version of the engine.
     engine = f"{runtime.name}+{time_zones.VERSION}" if reads_zones else runtime.name
@@ -200,6 +230,7 @@ def _runtime(*, extended: bool) -> _Runtime:
         "parents": types.List(record),
         "labels": types.List(types.STRING),
         "approved": types.BOOL,
+        "tool_call": types.BOOL,
     }
     sort = cel.Overload("sorted_keys", types.LIST, [types.MAP], impl=_sorted_keys)
     zone = cel.Overload("zone_file", types.STRING, [types.STRING])

@@ -142,6 +142,9 @@ DOMAINS = {
     "labels": _LABELS,
     "approved": Domain((BOOL,)),
     "state": Domain((MAP,)),
+    "totals": Domain((MAP,)),
+    "tool_call": Domain((BOOL,)),
+    "approver": Domain((MAP,), keys={"actor": _TEXT, "roles": _list(_TEXT)}),
 }
 
 

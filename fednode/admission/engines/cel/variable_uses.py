@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import NoReturn
 
-from fednode.admission.engines.base import BadPredicate
+from fednode.admission.engines.base import SHADOWABLE, BadPredicate
 from fednode.admission.engines.cel.syntax_tree import Expr, SyntaxTree, children, is_binding
 from fednode.admission.engines.exact_values import (
     LARGEST_INT,
@@ -100,6 +100,7 @@ class _Walk:
             id(self.roots["node"]): ("node", NODE_KEYS),
             id(self.roots["envelope"]): ("envelope", ENVELOPE_KEYS),
             id(self.roots["parents"].each()): ("a parent", PARENT_KEYS),
+            id(self.roots["approver"]): ("approver", ("actor", "roles")),
         }
 
     def consume(self, expr: Expr, scope: Scope) -> None:
@@ -129,7 +130,7 @@ class _Walk:
 
     def _ident(self, expr: Expr, scope: Scope) -> Use:
         name = expr.ident.name.removeprefix(".")
-        if name in self.roots:
+        if name in self.roots and expr.ident.name not in scope:
             self.named.add(name)
             return self.roots[name]
         if name not in scope and name not in _TYPES:
@@ -172,9 +173,9 @@ class _Walk:
 
     def _loop(self, expr: Expr, scope: Scope) -> None:
         loop = expr.loop
-        if loop.variable in self.roots:
+        if loop.variable in self.roots and loop.variable not in SHADOWABLE:
             self._refuse(expr, f"{loop.variable!r} is a variable. Give the loop another name")
-        if loop.accumulator in self.roots:
+        if loop.accumulator in self.roots and loop.accumulator not in SHADOWABLE:
             self._refuse(expr, f"{loop.accumulator!r} is a variable. Bind another name")
         if is_binding(loop):
             self.consume(loop.result, {**scope, loop.accumulator: self._follow(loop.start, scope)})
