@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from fednode.daemon import local
-from fednode.peer import directory
+from fednode.peer import ports as stored_ports
 from tests.support import ports
 from tests.support.postgres import postgres, postgres_server, store_url  # noqa: F401
 from tests.support.sites import on_postgresql  # noqa: F401
@@ -23,9 +22,8 @@ os.environ.update(
     OPENAI_AGENTS_DISABLE_TRACING="1", LANGSMITH_TRACING="false", LANGCHAIN_TRACING_V2="false"
 )
 
-# The system could give a port that it picked to another test, before the peer has bound it.
-directory._with_free_ports = ports.with_free_ports
-local._free_addresses = ports.free_addresses
+# Among thousands of peers, two would pick one port at random before either had bound it.
+stored_ports.free_addresses = ports.free_addresses
 
 settings.register_profile(
     "quick",

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import select
-import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
 from fednode.errors import InvalidInput, Unreachable
 from fednode.files import StrPath, read_bytes, read_text
+from fednode.peer import ports
 from fednode.peer.admin.manifest import check_join, create_manifest, sign_manifest
 from fednode.peer.config import Config
 from fednode.peer.config_variables import overrides
 from fednode.peer.directory import IDENTITY, init_directory
 
 _PATIENCE_SECONDS = 60
-_LOOPBACK = "127.0.0.1"
 
 
 class LocalFederation:
@@ -34,7 +32,7 @@ class LocalFederation:
         self.manifest = self.root / "federation.txt"
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self._prefixes = list(prefixes)
-        addresses = _free_addresses(2 * len(prefixes))
+        addresses = ports.free_addresses(2 * len(prefixes))
         made = [
             init_directory(
                 self[prefix],
@@ -94,10 +92,3 @@ class LocalFederation:
 
     def __exit__(self, *raised: object) -> None:
         self.stop()
-
-
-def _free_addresses(count: int) -> list[str]:
-    """All are held until the last is found, or two peers could be given the same."""
-    with ExitStack() as held:
-        probes = [held.enter_context(socket.create_server((_LOOPBACK, 0))) for _ in range(count)]
-        return [f"{_LOOPBACK}:{probe.getsockname()[1]}" for probe in probes]

@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 import secrets
 import shutil
-import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from fednode.errors import (
 from fednode.file_writing import lock_file, sync_directory, write_file
 from fednode.files import CONFIG, StrPath, has_file, read_text
 from fednode.graph.names import check_partition
+from fednode.peer import ports
 from fednode.peer.certificates import new_certificate
 from fednode.peer.config import Config
 from fednode.peer.keys import KeyFile, Seal, given_passphrase, stored_form
@@ -54,8 +54,6 @@ PRIVATE_KEYS = (
     ADMIN_KEY + NEXT,
     ADMIN_KEY,
 )
-
-_LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
@@ -200,7 +198,8 @@ def init_directory(
 ) -> PeerDirectory:
     """With `admin_key`, the peer is one more partition of the member who holds that key."""
     check_partition(prefix)
-    listen, api = _with_free_ports(listen, api)
+    free = ports.free_addresses([listen, api].count(None))
+    listen, api = (free.pop() if given is None else given for given in (listen, api))
     config = Config(prefix=prefix, hash=algorithm, listen=listen, api=api, store=store or "")
     admin = _new_key(prefix, ED25519) if admin_key is None else read_signing_key(admin_key)
     if admin.verifier.type != ED25519 or "/_" in admin.verifier.name:
@@ -247,17 +246,6 @@ def _first_seal(admin_key: StrPath | None) -> Seal | None:
 
 def _new_key(name: str, key_type: int) -> SigningKey:
     return SigningKey(name, secrets.token_bytes(32), key_type)
-
-
-def _with_free_ports(listen: str | None, api: str | None) -> tuple[str, str]:
-    with ExitStack() as held:
-        # Both probes stay bound until the end, so they get different ports.
-        def free() -> str:
-            probe = held.enter_context(socket.socket())
-            probe.bind((_LOOPBACK, 0))
-            return f"{_LOOPBACK}:{probe.getsockname()[1]}"
-
-        return free() if listen is None else listen, free() if api is None else api
 
 
 def advertised(listening: str, advertise: str | None) -> str:

@@ -53,7 +53,3 @@ def free_address():
 
 def free_addresses(count):
     return [free_address() for _ in range(count)]
-
-
-def with_free_ports(listen, api):
-    return free_address() if listen is None else listen, free_address() if api is None else api

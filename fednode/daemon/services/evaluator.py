@@ -5,7 +5,6 @@ from __future__ import annotations
 import hmac
 import secrets
 import signal
-import socket
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import lru_cache
@@ -23,6 +22,7 @@ from fednode.daemon.services.certificate_watch import EVALUATOR, watch
 from fednode.errors import BadFile, DirectoryBusy, InvalidInput, PortBusy, Unauthenticated
 from fednode.file_writing import write_file
 from fednode.files import CONFIG, StrPath
+from fednode.peer import ports
 from fednode.peer.certificates import new_certificate
 from fednode.peer.directory import advertised
 from fednode.peer.directory_lock import SERVING, DirectoryLock
@@ -79,7 +79,8 @@ async def _run(folder: Path, announce: Announce, listen: str | None, advertise: 
         file = folder / CREDENTIAL
         last = read_credential(file, EvaluatorCredential) if file.exists() else None
         if listen is None:
-            listen = f"{_LOOPBACK}:{Address.parse(last.address).port if last else _free_port()}"
+            port = Address.parse(last.address if last else ports.free_addresses(1)[0]).port
+            listen = f"{_LOOPBACK}:{port}"
         address = check_dialable(advertised(listen, advertise))
         stack.callback(_lock(folder).release)
         identity = _identity(folder / EVALUATOR_KEY)
@@ -148,8 +149,3 @@ def _identity(path: Path) -> TlsIdentity:
         f"{path} does not contain a key and its certificate",
         remedy=f"Restore it, or delete it and give each peer the new {CREDENTIAL}.",
     )
-
-
-def _free_port() -> int:
-    with socket.create_server((_LOOPBACK, 0)) as probe:
-        return int(probe.getsockname()[1])
