@@ -143,6 +143,7 @@ _TABLES_OF_FORMAT_2 = (
 _TO_FORMAT_2 = (
     INDEX_GAINS,
     "ALTER TABLE tokens ADD COLUMN expires BIGINT",
+    "ALTER TABLE tokens ADD COLUMN roles TEXT",
     "INSERT INTO meta SELECT 'unscrubbed bodies', 'shuffled' FROM bodies LIMIT 1",
     "INSERT INTO meta SELECT 'unscrubbed foreign_nodes', 'shuffled' FROM foreign_nodes LIMIT 1",
 )

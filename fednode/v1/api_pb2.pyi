@@ -1211,6 +1211,7 @@ class CreateTokenRequest(_message.Message):
     LINEAGE_FIELD_NUMBER: _builtins.int
     BY_FIELD_NUMBER: _builtins.int
     EXPIRES_FIELD_NUMBER: _builtins.int
+    ROLES_FIELD_NUMBER: _builtins.int
     scope: _builtins.str
     actor: _builtins.str
     lineage: _builtins.str
@@ -1218,6 +1219,10 @@ class CreateTokenRequest(_message.Message):
     """Who makes it. Empty for the actor of the caller's token."""
     expires: _builtins.int
     """Microseconds since 1970. Absent for never."""
+    @_builtins.property
+    def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Only for an approver. A rule's `approver` reads them."""
+
     def __init__(
         self,
         *,
@@ -1226,10 +1231,11 @@ class CreateTokenRequest(_message.Message):
         lineage: _builtins.str = ...,
         by: _builtins.str = ...,
         expires: _builtins.int | None = ...,
+        roles: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "expires", b"expires"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "actor", b"actor", "by", b"by", "expires", b"expires", "lineage", b"lineage", "scope", b"scope"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "actor", b"actor", "by", b"by", "expires", b"expires", "lineage", b"lineage", "roles", b"roles", "scope", b"scope"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__expires: _TypeAlias = _typing.Literal["expires"]  # noqa: Y015
     _WhichOneofArgType__expires: _TypeAlias = _typing.Literal["_expires", b"_expires"]  # noqa: Y015
@@ -1244,6 +1250,7 @@ class CreateTokenResponse(_message.Message):
     FILE_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     EXPIRES_FIELD_NUMBER: _builtins.int
+    ROLES_FIELD_NUMBER: _builtins.int
     file: _builtins.bytes
     """The contents of the token file."""
     id: _builtins.str
@@ -1251,16 +1258,21 @@ class CreateTokenResponse(_message.Message):
     """Version 0.1.0 ignores an expiry and leaves this out. A client that asked for one must then
     discard the token.
     """
+    @_builtins.property
+    def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The same goes for these."""
+
     def __init__(
         self,
         *,
         file: _builtins.bytes = ...,
         id: _builtins.str = ...,
         expires: _builtins.int | None = ...,
+        roles: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "expires", b"expires"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "expires", b"expires", "file", b"file", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "expires", b"expires", "file", b"file", "id", b"id", "roles", b"roles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__expires: _TypeAlias = _typing.Literal["expires"]  # noqa: Y015
     _WhichOneofArgType__expires: _TypeAlias = _typing.Literal["_expires", b"_expires"]  # noqa: Y015
@@ -1280,6 +1292,7 @@ class TokenRecord(_message.Message):
     REVOKED_FIELD_NUMBER: _builtins.int
     EXPIRES_FIELD_NUMBER: _builtins.int
     EXPIRED_FIELD_NUMBER: _builtins.int
+    ROLES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The start of the hash of its secret, in hex."""
     scope: _builtins.str
@@ -1291,6 +1304,8 @@ class TokenRecord(_message.Message):
     expires: _builtins.int
     expired: _builtins.bool
     """By the peer's clock."""
+    @_builtins.property
+    def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -1302,10 +1317,11 @@ class TokenRecord(_message.Message):
         revoked: _builtins.int | None = ...,
         expires: _builtins.int | None = ...,
         expired: _builtins.bool = ...,
+        roles: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "_revoked", b"_revoked", "expires", b"expires", "revoked", b"revoked"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "_revoked", b"_revoked", "actor", b"actor", "created", b"created", "expired", b"expired", "expires", b"expires", "id", b"id", "lineage", b"lineage", "revoked", b"revoked", "scope", b"scope"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "_revoked", b"_revoked", "actor", b"actor", "created", b"created", "expired", b"expired", "expires", b"expires", "id", b"id", "lineage", b"lineage", "revoked", b"revoked", "roles", b"roles", "scope", b"scope"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__expires: _TypeAlias = _typing.Literal["expires"]  # noqa: Y015
     _WhichOneofArgType__expires: _TypeAlias = _typing.Literal["_expires", b"_expires"]  # noqa: Y015

@@ -59,6 +59,7 @@ def test_one_member_at_a_time(old, tmp_path):
         with fednode.connect(bank) as peer:
             states = [(row["state"], row["expires"]) for row in peer.tokens()]
             assert states == [("live", None), ("live", None), ("revoked", None)]
+            assert [row["roles"] for row in peer.tokens()] == [[], [], []]
             peer.disclose(RUN, out=tmp_path / "bundle", reveal_all=True)
     assert fednode.verify(tmp_path / "bundle", trust=pin, expect=RUN).verdict == "verified"
 

@@ -293,6 +293,12 @@ def create_token(
             "expires.",
         ),
     ] = None,
+    role: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="For an approver: a role that rules can ask for. Repeatable."
+        ),
+    ] = None,
     by: By = None,
     directory: Directory = HERE,
     token: TokenFile = None,
@@ -308,7 +314,9 @@ def create_token(
 
     lineage = lineage and typed_lineage(lineage)
     with reach(directory, token) as peer:
-        token_id = peer.create_token(scope, actor, lineage=lineage, expires=expires, out=out, by=by)
+        token_id = peer.create_token(
+            scope, actor, lineage=lineage, expires=expires, roles=role or (), out=out, by=by
+        )
         # Only a warning: a token is often made before its first run.
         if meant := probably_meant(peer, lineage):
             warn(f"No run is under {lineage} yet. Did you mean {meant}?")
@@ -328,7 +336,8 @@ def list_tokens(
                 row,
                 f"{row['id']}  {row['state']:<7}  {row['created']}  {row['scope']:<8}  "
                 f"{row['lineage']}  {row['actor']}"
-                + (f"  until {row['expires']}" if row["expires"] else ""),
+                + (f"  until {row['expires']}" if row["expires"] else "")
+                + (f"  roles: {', '.join(row['roles'])}" if row["roles"] else ""),
             )
 
 

@@ -41,6 +41,8 @@ class Caller:
     lineage: str = ""
     # Of its token.
     expires: int | None = None
+    # Of an approver's token, sorted.
+    roles: tuple[str, ...] = ()
 
     @property
     def operates(self) -> bool:

@@ -13,13 +13,13 @@ import re
 import msgspec
 
 from fednode.admission.state import REVOCATION
-from fednode.errors import InvalidInput, NotFound, NotOwned, Unauthenticated
+from fednode.errors import InvalidInput, LimitExceeded, NotFound, NotOwned, Unauthenticated
 from fednode.graph import kinds
 from fednode.graph.fields.values import decode_fields
 from fednode.graph.names import check_lineage, check_name, is_under, own_lineage
 from fednode.graph.times import format_time
 from fednode.graph.validate import MAX_TIME
-from fednode.partition.auth.caller import TOKEN_SCOPES, Caller
+from fednode.partition.auth.caller import APPROVER, TOKEN_SCOPES, Caller
 from fednode.partition.disclosure.scope import Terms
 from fednode.partition.events import Events
 from fednode.partition.restore.unconfirmed import Hold
@@ -32,6 +32,8 @@ from fednode.v1 import node_pb2 as pb
 _TOPIC = "token"
 _TERMS_FIELD = "terms"
 _ID_BYTES = 8
+# Each is in the header of every approval that the token gives.
+_MOST_ROLES = 32
 _ID = re.compile(f"[0-9a-fA-F]{{{2 * _ID_BYTES}}}")
 
 
@@ -51,6 +53,7 @@ class TokensAndGrants:
                 f"{holder.scope!r:.40} is not a scope", remedy=f"Use {', '.join(TOKEN_SCOPES)}."
             )
         check_name("an actor", holder.actor)
+        _check_roles(holder)
         if holder.lineage:
             self.check_own(holder.lineage)
         now = self._events.clock()
@@ -58,7 +61,9 @@ class TokensAndGrants:
             raise InvalidInput(f"the token would expire in the past, at {format_time(expires)}")
         self._hold.check_confirmed()
         secret = self.new_secret()
-        token = StoredToken(holder.scope, holder.actor, holder.lineage, now, expires=expires)
+        token = StoredToken(
+            holder.scope, holder.actor, holder.lineage, now, expires=expires, roles=holder.roles
+        )
 
         def add(transaction: Transaction) -> None:
             transaction.secrets.add_token(_digest(secret), token)
@@ -122,7 +127,7 @@ class TokensAndGrants:
             )
         self._hold.check_may_serve()
         lineage = "" if token.lineage == self._partition else token.lineage
-        return Caller(token.scope, token.actor, lineage, token.expires)
+        return Caller(token.scope, token.actor, lineage, token.expires, token.roles)
 
     def create_grant(self, terms: Terms, expires: int, actor: str) -> tuple[str, NodeEntry]:
         self.check_own(terms.lineage)
@@ -167,6 +172,18 @@ class TokensAndGrants:
             raise NotOwned(f"{lineage} is not under {self._partition}")
 
 
+def _check_roles(holder: Caller) -> None:
+    if holder.roles and holder.scope != APPROVER:
+        raise InvalidInput(
+            f"only an approver's token has roles, and this one's scope is {holder.scope}",
+            remedy="Leave out the roles, or use the scope approver.",
+        )
+    if len(holder.roles) > _MOST_ROLES:
+        raise LimitExceeded(f"a token has at most {_MOST_ROLES} roles")
+    for role in holder.roles:
+        check_name("a role", role)
+
+
 def id_of(secret: str) -> str:
     return short_id(_digest(secret))
 
@@ -208,6 +225,7 @@ def _name(token_id: str, token: StoredToken) -> str:
     return f"{token.scope} token {token_id}"
 
 
-def _values(transaction: Transaction, token_id: str, token: StoredToken) -> dict[str, str]:
+def _values(transaction: Transaction, token_id: str, token: StoredToken) -> dict[str, object]:
     lineage = token.lineage or transaction.partition
-    return {"id": token_id, "scope": token.scope, "actor": token.actor, "lineage": lineage}
+    values = {"id": token_id, "scope": token.scope, "actor": token.actor, "lineage": lineage}
+    return {**values, "roles": list(token.roles)} if token.roles else {**values}

@@ -132,6 +132,7 @@ def _of_kind(tables: Tables, kind: str, lineage: str = "") -> list[NodeEntry]:
 
 def _token_row(digest: bytes, token: StoredToken) -> api.Revived:
     about = f"{token.actor} as {token.scope}" + f" for {token.lineage}" * bool(token.lineage)
+    about += f" with the roles {', '.join(token.roles)}" * bool(token.roles)
     return api.Revived(kind="token", id=short_id(digest), about=about, time=token.created)
 
 

@@ -186,8 +186,9 @@ class ApiService(MembershipCalls, ErasureCalls, Service):
         self, caller: Caller, request: api.CreateTokenRequest
     ) -> api.CreateTokenResponse:
         partition = self.coordinator.partition
+        lineage = request.lineage and typed_lineage(request.lineage)
         holder = Caller(
-            request.scope, request.actor, request.lineage and typed_lineage(request.lineage)
+            request.scope, request.actor, lineage, roles=tuple(sorted({*request.roles}))
         )
         self._check_may_change(caller, holder.lineage or partition.prefix)
         expires = min(request.expires, MAX_TIME) if request.HasField("expires") else caller.expires
@@ -202,7 +203,9 @@ class ApiService(MembershipCalls, ErasureCalls, Service):
         )
         token_id = id_of(token.secret)
         _log.info("%s made the %s token %s", caller.actor or caller.scope, token.scope, token_id)
-        return api.CreateTokenResponse(file=token.to_bytes(), id=token_id, expires=expires)
+        return api.CreateTokenResponse(
+            file=token.to_bytes(), id=token_id, expires=expires, roles=holder.roles
+        )
 
     def list_tokens(
         self, caller: Caller, _request: api.ListTokensRequest

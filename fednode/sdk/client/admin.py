@@ -65,11 +65,13 @@ class Operator(Client):
         out: StrPath,
         lineage: str | None = None,
         expires: When | None = None,
+        roles: Iterable[str] = (),
         by: str | None = None,
     ) -> str:
         """Writes a token file, and returns the token's id.
 
         `expires` is a time, or a span such as `90d`. Without it, it is the caller's own, if any.
+        `roles` are for an approver, and a rule's `approver` reads them.
         The token's node names `by` as its maker.
         """
         if lineage == "":
@@ -80,14 +82,17 @@ class Operator(Client):
             actor=text_of("actor", actor),
             lineage=text_of("lineage", lineage),
             expires=None if expires is None else parse_time_from(expires, time.time_ns() // 1000),
+            roles=texts_of("roles", roles),
             by=text_of("by", by),
         )
         with replacing(path_of("out", out), private=True) as stream:
             made = self.endpoint.call(request, api.CreateTokenResponse)
-            if expires is not None and not made.HasField("expires"):
+            lost_expiry = expires is not None and not made.HasField("expires")
+            if lost_expiry or (request.roles and not made.roles):
+                lacking = "let a token expire" if lost_expiry else "give a token roles"
                 self.revoke_token(made.id)
                 raise NewerFormat(
-                    f"{self.partition} is too old to let a token expire, so none was written",
+                    f"{self.partition} is too old to {lacking}, so none was written",
                     remedy="Upgrade the peer first.",
                 )
             stream.write(made.file)
@@ -223,6 +228,7 @@ def _token_row(token: api.TokenRecord) -> dict[str, Any]:
     row = _plain(token)
     expired = row.pop("expired")
     return row | {
+        "roles": list(token.roles),
         "state": "revoked" if revoked else "expired" if expired else "live",
         "expires": format_time(token.expires) if token.HasField("expires") else None,
         "created": format_time(token.created),

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from fednode.store.sql.database import Session
 
@@ -14,12 +16,17 @@ class StoredToken(NamedTuple):
     created: int
     revoked: int | None = None
     expires: int | None = None
+    roles: tuple[str, ...] = ()
 
     def is_live(self, now: int) -> bool:
         return self.revoked is None and (self.expires is None or now < self.expires)
 
 
 _COLUMNS = ", ".join(StoredToken._fields)
+
+
+def _token_from(row: Sequence[Any]) -> StoredToken:
+    return StoredToken(*row[:-1])._replace(roles=tuple(json.loads(row[-1] or "[]")))
 
 
 class Secrets:
@@ -31,10 +38,11 @@ class Secrets:
     def token(self, digest: bytes) -> StoredToken | None:
         sql = f"SELECT {_COLUMNS} FROM tokens WHERE digest = ?"
         row = self._session.one(sql, (digest,))
-        return None if row is None else StoredToken(*row)
+        return None if row is None else _token_from(row)
 
     def add_token(self, digest: bytes, token: StoredToken) -> None:
-        self._session.run("INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?, ?)", (digest, *token))
+        row = (digest, *token[:-1], json.dumps(token.roles))
+        self._session.run("INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
 
     def tokens(self, start: bytes = b"") -> dict[bytes, StoredToken]:
         """By digest, oldest first: those whose digest has this start."""
@@ -43,7 +51,7 @@ class Secrets:
             "WHERE digest BETWEEN ? AND ? ORDER BY created, digest"
         )
         rows = self._session.all(sql, (start, start + b"\xff" * 32))
-        return {bytes(row[0]): StoredToken(*row[1:]) for row in rows}
+        return {bytes(row[0]): _token_from(row[1:]) for row in rows}
 
     def revoke_token(self, digest: bytes, time: int) -> None:
         sql = "UPDATE tokens SET revoked = ? WHERE digest = ? AND revoked IS NULL"

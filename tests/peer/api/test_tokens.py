@@ -1,11 +1,15 @@
 """Listing, revoking and expiring tokens."""
 
+from contextlib import closing
+
 import pytest
 
 import fednode
 from fednode import errors
 from fednode.daemon.local import LocalFederation
 from fednode.peer.directory import init_directory
+from fednode.peer.directory_lock import COMMAND
+from fednode.peer.open import OpenPeer
 from fednode.rpc.credentials import AccessToken, read_credential
 from tests.support.peers import BANK, cli, eventually
 
@@ -212,3 +216,38 @@ def test_nothing_that_a_token_makes_outlasts_it(home, tmp_path):
         assert temp.tokens()[-1]["expires"] == temp.grants()[-1]["expires"] == end
         temp.create_token("agent", "brief", expires="1h", out=tmp_path / "brief")
         assert temp.tokens()[-1]["expires"] < end
+
+
+def test_roles_are_listed_recorded_and_given_to_the_caller(tmp_path, store_url):
+    init_directory(tmp_path, BANK, store=store_url)
+    file, roles = tmp_path / "cfo", ["a, b", "finance", "risk"]
+    given = [word for role in ("risk", *roles) for word in ("--role", role)]
+    options = "--scope", "approver", "--actor", "cfo", "--out", file, "-C", tmp_path
+    cli("token", "create", *given, *options)
+    assert "roles: a, b, finance, risk" in cli("token", "list", "-C", tmp_path).out
+    with fednode.open(tmp_path) as bank:
+        (row,) = bank.tokens()
+        (node,) = token_nodes(bank, row["id"])
+    assert row["roles"] == node.fields["roles"] == roles
+    with closing(OpenPeer(tmp_path, COMMAND)) as peer:
+        secret = read_credential(file, AccessToken).secret
+        assert peer.coordinator.partition.access.caller(secret).roles == tuple(roles)
+
+
+@pytest.mark.parametrize(
+    ("scope", "roles", "complaint"),
+    [
+        ("agent", ["risk"], "only an approver's token has roles"),
+        ("operator", ["risk"], "only an approver's token has roles"),
+        ("approver", [""], "a role must be non-empty"),
+        ("approver", "risk", "roles"),
+        ("approver", [str(number) for number in range(33)], "at most 32 roles"),
+    ],
+)
+def test_wrong_roles_make_no_token(home, tmp_path, scope, roles, complaint):
+    with fednode.connect(home) as owner:
+        before = owner.tokens()
+        with pytest.raises(errors.InvalidInput, match=complaint):
+            owner.create_token(scope, "holder", roles=roles, out=tmp_path / "token")
+        assert owner.tokens() == before
+    assert not (tmp_path / "token").exists()
