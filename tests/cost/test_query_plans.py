@@ -85,6 +85,7 @@ def use_everything(bank, vendor, folder):
     read(bank, nodes[700])
     bank.anchor(unwitnessed=True)
     administer(bank, nodes[700], folder)
+    count(bank)
     bank.endpoint._peer.coordinator.partition.store.write(as_daemons_do)
 
 
@@ -139,6 +140,17 @@ def administer(bank, node, folder):
     bank.disclose(f"{BANK}/bound", out=folder / "run.fedproof")
     bank.disclose(f"{BANK}/jobs", out=folder / "list.fedproof", show="runs")
     bank.compact("0s")
+
+
+def count(bank):
+    bank.set_policy("[[total]]\nname = 'paid'\nadd = 'fields.amount'\nper = 'run'\n")
+    store(
+        bank,
+        (
+            Proposal("tool", f"{BANK}/paid/{n % 200}", "pay", fields={"amount": 1})
+            for n in range(400)
+        ),
+    )
 
 
 def as_daemons_do(tables):
