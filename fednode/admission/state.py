@@ -28,13 +28,14 @@ CLOSED = "closed"  # by run, the close or reply that ended it
 HOLDER = "holder"  # by run, the first step under its delegation
 BINDING = "binding"  # by run, the node with the topology or plan that it must keep to
 SPENT = "spent"  # by the id of an approval, the retry that used it
+DENIED = "denied"  # by the id of a refusal, its denial
 SUM = "sum"  # by total and holder, the node that left its newest sum
 WINDOW = "window"  # by total, the last node to start a sum, which lies in its newest window
 
 # Those that a decision may cite.
-ROLES = (POLICY, STATE, REVOCATION, CLOSED, HOLDER, BINDING, SPENT)
+ROLES = (POLICY, STATE, REVOCATION, CLOSED, HOLDER, BINDING, SPENT, DENIED)
 # The first node to take one of these keeps it. In the others, each replaces the one before.
-_KEPT_BY_FIRST = (HOLDER, SPENT)
+_KEPT_BY_FIRST = (HOLDER, SPENT, DENIED)
 
 # A role and a name. At most one node is current in it.
 Slot = tuple[str, str]
@@ -77,6 +78,8 @@ def _slots_sought(core: pb.Core, parents: Iterable[Header], header_of: HeaderOf)
         yield POLICY, ""
     elif kind == kinds.REVOCATION:
         yield REVOCATION, core.parents[0].id.hex()
+    elif kind == kinds.DENIAL:
+        yield DENIED, core.parents[0].id.hex()
 
 
 def window_name(total: pb.Total) -> str:
@@ -112,6 +115,8 @@ def can_be_cited(cited: pb.Core, role: str, name: str, by: pb.Core) -> bool:
         return kind in (kinds.CLOSE, kinds.REPLY)
     if role == HOLDER:
         return kind in kinds.STEPS and cited.under == by.under
+    if role == DENIED:
+        return kind == kinds.DENIAL and cited.parents[0].id.hex() == name
     if role == SPENT:
         return kind in kinds.STEPS and any(link.id.hex() == name for link in cited.parents)
     return False

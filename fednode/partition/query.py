@@ -78,7 +78,7 @@ def _pages(
             evidence = tables.foreign.evidence(position)
             allowed = may_cite(tables, evidence.header, caller)
         if allowed and asked.passes(evidence.header.core):
-            yield [_stored_node(NodeEntry(position, evidence.header), evidence.body)]
+            yield [stored_node(NodeEntry(position, evidence.header), evidence.body)]
     local = [one for one in positions if one >= 0]
     for page in _headers(store, local) if headers_only else store.pages(local):
         with store.reading() as tables:
@@ -100,7 +100,7 @@ def _with_keys_and_outcomes(
     # An outcome has none itself, but may have any number of verifications to pass over.
     steps = [entry.position for entry, _ in page if entry.header.core.kind != kinds.OUTCOME]
     keys, outcomes = tables.nodes.keys(positions), tables.nodes.outcomes(steps, size)
-    nodes = [_stored_node(entry, body) for entry, body in page]
+    nodes = [stored_node(entry, body) for entry, body in page]
     for position, node in zip(positions, nodes, strict=True):
         node.key = keys.get(position, "")
         if position in outcomes:
@@ -156,7 +156,7 @@ def may_cite(tables: Tables, header: Header, caller: Caller) -> bool:
     return (foreign and header.core.kind not in kinds.MESSAGES) or may_read(tables, header, caller)
 
 
-def _stored_node(entry: NodeEntry, body: pb.Body | None) -> api.StoredNode:
+def stored_node(entry: NodeEntry, body: pb.Body | None) -> api.StoredNode:
     node = api.StoredNode(
         header=entry.header.raw,
         index=entry.position if entry.position >= 0 else None,

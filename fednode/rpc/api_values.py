@@ -1,5 +1,7 @@
 """The fixed values of the API's text fields, which a client and a peer must spell alike."""
 
+from enum import StrEnum
+
 # `QueryRequest.pending`: the sorts of work that waits for somebody.
 PENDING_SORTS = WAITING, QUEUED, OVERDUE, RUNNING = "waiting", "queued", "overdue", "running"
 
@@ -13,3 +15,15 @@ HEADER = "header"
 KEY = "key"
 # The node's fields could not be searched.
 DAMAGED = "damaged"
+
+
+class RefusalState(StrEnum):
+    """`ReadStandingResponse` says what each means."""
+
+    WAITING = "waiting"
+    APPROVED = "approved"
+    USED = "used"
+    DENIED = "denied"
+    CLOSED = "closed"
+    ERASED = "erased"
+    FINAL = "final"

@@ -52,6 +52,7 @@ DECLARED = {
         "Receive": Declaration(CallScope.ANY_TOKEN, PASSING),
         "Status": Declaration(CallScope.ANY_TOKEN, PASSING),
         "ReadState": Declaration(CallScope.ANY_TOKEN, PASSING),
+        "ReadStanding": Declaration(CallScope.ANY_TOKEN, PASSING),
         "ExportFork": Declaration(CallScope.ANY_TOKEN, PASSING),
         "Review": Declaration(CallScope.OPERATOR, PASSING),
         "Disclose": Declaration(CallScope.OPERATOR, NOT_DONE),

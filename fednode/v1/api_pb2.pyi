@@ -867,6 +867,85 @@ class ReadStateResponse(_message.Message):
 Global___ReadStateResponse: _TypeAlias = ReadStateResponse  # noqa: Y015
 
 @_typing.final
+class ReadStandingRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    refusal: _builtins.str
+    def __init__(
+        self,
+        *,
+        refusal: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["refusal", b"refusal"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadStandingRequest: _TypeAlias = ReadStandingRequest  # noqa: Y015
+
+@_typing.final
+class ReadStandingResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: _builtins.int
+    GIVEN_FIELD_NUMBER: _builtins.int
+    NEEDED_FIELD_NUMBER: _builtins.int
+    APPROVALS_FIELD_NUMBER: _builtins.int
+    ENDED_BY_FIELD_NUMBER: _builtins.int
+    EXPIRES_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    APPROVERS_FIELD_NUMBER: _builtins.int
+    state: _builtins.str
+    """waiting: it needs more approvals. approved: a retry would now have all that it needs.
+    The rest are for good. used: its retry was admitted. denied. closed: its run has ended.
+    erased: it has lost a field, so nothing can repeat it. final: no approval could admit it.
+    """
+    given: _builtins.int
+    """While it is waiting or approved: the approvals that count now, and how many it takes, for the
+    failed rule that lacks the most.
+    """
+    needed: _builtins.int
+    expires: _builtins.int
+    """When the next approval that counts will expire, in microseconds since 1970."""
+    size: _builtins.int
+    """The answer takes in at least this many of the log's entries."""
+    @_builtins.property
+    def approvals(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredNode]:
+        """The headers of all its approvals, oldest first, expired ones included."""
+
+    @_builtins.property
+    def ended_by(self) -> Global___StoredNode:
+        """The retry, the denial with its field `note`, or the node that ended the run."""
+
+    @_builtins.property
+    def approvers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The actors whose approvals count now, or counted for its retry."""
+
+    def __init__(
+        self,
+        *,
+        state: _builtins.str = ...,
+        given: _builtins.int = ...,
+        needed: _builtins.int = ...,
+        approvals: _abc.Iterable[Global___StoredNode] | None = ...,
+        ended_by: Global___StoredNode | None = ...,
+        expires: _builtins.int | None = ...,
+        size: _builtins.int = ...,
+        approvers: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "ended_by", b"ended_by", "expires", b"expires"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "approvals", b"approvals", "approvers", b"approvers", "ended_by", b"ended_by", "expires", b"expires", "given", b"given", "needed", b"needed", "size", b"size", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__expires: _TypeAlias = _typing.Literal["expires"]  # noqa: Y015
+    _WhichOneofArgType__expires: _TypeAlias = _typing.Literal["_expires", b"_expires"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__expires) -> _WhichOneofReturnType__expires | None: ...
+
+Global___ReadStandingResponse: _TypeAlias = ReadStandingResponse  # noqa: Y015
+
+@_typing.final
 class ReviewRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fednode.admission.case import Case, builtin
-from fednode.admission.state import SPENT, approval_retried
+from fednode.admission.state import DENIED, SPENT, approval_retried
 from fednode.graph.header import Header
 from fednode.v1 import node_pb2 as pb
 
@@ -21,6 +21,8 @@ def approval_failures(case: Case) -> Iterator[pb.Failure]:
 def approval_of(case: Case) -> tuple[Header, Header] | None:
     """The unspent approval, and its refusal, of which the candidate is the retry."""
     found = approval_retried(case.core, case.parents, case.facts.header)
+    if found and case.cite(DENIED, found[1].ref.id.hex()):
+        return None
     return found if found and not case.cite(SPENT, found[0].ref.id.hex()) else None
 
 

@@ -21,13 +21,14 @@ PROPOSED_KINDS = kinds.STEPS | {
     kinds.OUTCOME,
     kinds.DISPATCH,
     kinds.DIVERGENCE,
+    kinds.DENIAL,
     kinds.VERIFICATION,
     kinds.BINDING,
     kinds.CLOSE,
 }
 _KINDS_BY_SCOPE = {
     AGENT: PROPOSED_KINDS - {kinds.APPROVAL},
-    APPROVER: frozenset({kinds.APPROVAL, kinds.VERIFICATION}),
+    APPROVER: frozenset({kinds.APPROVAL, kinds.DENIAL, kinds.VERIFICATION}),
     OPERATOR: frozenset({kinds.OUTCOME, kinds.VERIFICATION, kinds.BINDING, kinds.CLOSE}),
     OWNER: PROPOSED_KINDS,
 }

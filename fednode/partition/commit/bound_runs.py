@@ -22,7 +22,7 @@ from fednode.v1 import node_pb2 as pb
 # So a short run stores nothing.
 NODES_BETWEEN = 16
 # No binding judges these, and any number of them may follow a step.
-_UNJUDGED = (kinds.APPROVAL, kinds.VERIFICATION, kinds.DIVERGENCE)
+_UNJUDGED = (kinds.APPROVAL, kinds.DENIAL, kinds.VERIFICATION, kinds.DIVERGENCE)
 
 
 def sort_for(binding: Ref) -> str:

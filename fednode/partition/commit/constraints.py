@@ -17,6 +17,8 @@ from fednode.graph.body import field_named
 from fednode.graph.fields.values import decode_value
 from fednode.graph.header import Header
 from fednode.graph.names import is_delegated
+from fednode.partition.approvals.answers import check_approval, check_denial
+from fednode.partition.approvals.standing import standing_of
 from fednode.partition.auth.caller import APPROVER, OPERATOR, OWNER, Caller
 from fednode.partition.query import held
 from fednode.partition.restore.lost_history import check_not_across_gap
@@ -26,11 +28,10 @@ from fednode.structure.binding import PLAN
 from fednode.structure.contract import parse_contract
 from fednode.v1 import node_pb2 as pb
 
-# Each kind of which a step or a refusal has at most one, and how to say that it has.
+# Each kind of which a step has at most one, and how to say that it has.
 _ONE_PER_SUBJECT = {
     kinds.OUTCOME: "already has an outcome",
     kinds.DISPATCH: "was already claimed by a worker",
-    kinds.APPROVAL: "was already approved",
 }
 
 
@@ -41,6 +42,10 @@ def check_constraints(
     if core.kind in _ONE_PER_SUBJECT:
         _check_is_first(transaction, core, parents[0])
     match core.kind:
+        case kinds.APPROVAL:
+            check_approval(parents[0].header, standing_of(transaction, parents[0]))
+        case kinds.DENIAL:
+            check_denial(core, parents[0].header, standing_of(transaction, parents[0]), caller)
         case kinds.DISPATCH:
             _check_claim(transaction, core, parents[0].header)
         case kinds.OUTCOME:

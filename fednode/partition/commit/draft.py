@@ -29,7 +29,7 @@ from fednode.graph.proposal import MAX_KEY_CHARS, name_set
 from fednode.graph.refs import Ref
 from fednode.graph.user_input import is_meant_as_ref
 from fednode.graph.validate import MAX_PARENTS, VERSION
-from fednode.partition.auth.caller import PROPOSED_KINDS, Caller
+from fednode.partition.auth.caller import AGENT, PROPOSED_KINDS, Caller
 from fednode.partition.commit.proposal_records import DelegationRecord, Record, parse_record
 from fednode.store.tables.extents import Extent
 from fednode.structure.binding import rules_for
@@ -99,6 +99,9 @@ class Drafter:
             idempotent=proposal.idempotent,
             queued=proposal.queued,
         )
+        if kind == kinds.DENIAL and caller.scope != AGENT:
+            # Or it would be put down to the refused step's own actor.
+            core.actor = core.actor or caller.scope
         self._add_options(core, proposal, record)
         if len(proposal.parents) > MAX_PARENTS:
             raise LimitExceeded(f"a node has at most {MAX_PARENTS:,} parents")

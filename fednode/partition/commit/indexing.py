@@ -50,7 +50,7 @@ def _update_backlog(transaction: Transaction, entry: NodeEntry) -> None:
             transaction.mark(role, name, entry)
     elif core.refusal.approvable and transaction.marked(CLOSED, core.lineage) is None:
         _enter(transaction, WAITING, entry)
-    if core.kind in (kinds.APPROVAL, kinds.DISPATCH, kinds.OUTCOME):
+    if core.kind in (kinds.APPROVAL, kinds.DENIAL, kinds.DISPATCH, kinds.OUTCOME):
         _answer(transaction, header)
     elif core.kind in (kinds.REPLY, kinds.CLOSE):
         # No approval can admit a step to a run that has ended.
@@ -92,7 +92,7 @@ def _answer(transaction: Transaction, header: Header) -> None:
     subject = transaction.find(header.parents[0])
     if subject is None:
         return
-    if header.core.kind == kinds.APPROVAL:
+    if header.core.kind in (kinds.APPROVAL, kinds.DENIAL):
         stop_waiting(transaction, subject)
     elif subject.header.core.queued:
         _leave(transaction, QUEUED, subject)

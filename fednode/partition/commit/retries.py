@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fednode.admission.state import SPENT
+from fednode.admission.state import DENIED, SPENT
 from fednode.errors import (
     NotApproved,
 )
@@ -28,7 +28,8 @@ def approval_for(
         for approval in transaction.nodes.about(refusal.position, kinds.APPROVAL):
             approval_ref = approval.header.ref
             if earlier is None:
-                if transaction.marked(SPENT, approval_ref.id.hex()) is None:
+                spent = transaction.marked(SPENT, approval_ref.id.hex())
+                if not (spent or transaction.marked(DENIED, ref.id.hex())):
                     return approval
             elif approval_ref in earlier.header.parents:
                 return approval

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from fednode.admission.state import CLOSED, REVOCATION, SPENT, STATE
+from fednode.admission.state import CLOSED, DENIED, REVOCATION, SPENT, STATE
 from fednode.errors import AlreadyRecorded, InvalidInput, NotFound
 from fednode.graph import kinds
 from fednode.graph.fields.values import decode_fields
@@ -111,10 +111,11 @@ def _live_grants(tables: Tables, now: int) -> list[NodeEntry]:
 def _unfinished(tables: Tables) -> Iterator[tuple[str, NodeEntry]]:
     """What could be done a second time: approvals, queued steps, and the open runs."""
     nodes = tables.nodes
-    closed, spent = nodes.marks(CLOSED), nodes.marks(SPENT)
+    closed, spent, denied = nodes.marks(CLOSED), nodes.marks(SPENT), nodes.marks(DENIED)
     for approval in _of_kind(tables, kinds.APPROVAL):
         header = approval.header
-        if header.ref.id.hex() not in spent and header.core.lineage not in closed:
+        is_over = header.ref.id.hex() in spent or header.parents[0].id.hex() in denied
+        if not is_over and header.core.lineage not in closed:
             yield "approval", approval
     for chunk in chunks(sorted({*nodes.marks(QUEUED).values()})):
         yield from (("queued", step) for step in nodes.entries(chunk))

@@ -31,6 +31,7 @@ from fednode.partition.commit.result_labels import label_result
 from fednode.partition.partition import check_received
 from fednode.partition.plan_progress import progress_of
 from fednode.partition.replay import review
+from fednode.peer.api.approvals import ApprovalCalls
 from fednode.peer.api.erasure import ErasureCalls
 from fednode.peer.api.membership import MembershipCalls
 from fednode.rpc import api_values
@@ -52,7 +53,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass
-class ApiService(MembershipCalls, ErasureCalls, Service):
+class ApiService(MembershipCalls, ErasureCalls, ApprovalCalls, Service):
     callers_have = CallScope.ANY_TOKEN
 
     # Seconds after which an unclaimed step is overdue.

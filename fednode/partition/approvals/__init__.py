@@ -1,0 +1,1 @@
+"""Where each refusal stands, and who may still approve or deny it."""
