@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from fednode.peer import ports as stored_ports
+from fednode import ports as stored_ports
 from tests.support import ports
 from tests.support.postgres import postgres, postgres_server, store_url  # noqa: F401
 from tests.support.sites import on_postgresql  # noqa: F401

@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
+from fednode import ports
 from fednode.errors import InvalidInput, Unreachable
 from fednode.files import StrPath, read_bytes, read_text
-from fednode.peer import ports
 from fednode.peer.admin.manifest import check_join, create_manifest, sign_manifest
 from fednode.peer.config import Config
 from fednode.peer.config_variables import overrides

@@ -13,6 +13,7 @@ from fednode.graph.header import Header
 from fednode.graph.names import is_under
 from fednode.partition import pending
 from fednode.rpc import api_values
+from fednode.store import gaps
 from fednode.store.sql.database import Params, Row
 from fednode.store.store import Store
 from fednode.store.tables.backlog import only_run
@@ -71,12 +72,16 @@ class Listing:
     def pending(
         self, sort: str, overdue_before: int, among: Iterable[int] | None, lapsed_at: int | None
     ) -> Iterator[int]:
-        """With `lapsed_at`, it may leave out queued steps that nobody can claim from then on."""
+        """With `lapsed_at`, it may leave out queued steps that nobody can claim at that time."""
         role, place = pending.role_of(sort), self._place
         if lapsed_at is not None and sort == api_values.QUEUED and among is None:
-            return self._paged(
-                lambda tables, *page: tables.backlog.claimable(place, lapsed_at, *page), self._start
-            )
+
+            def claimable(tables: Tables, *page: int) -> list[int]:
+                lineage = self.wanted.lineage if place else self.partition
+                gap = gaps.unreleased(gaps.stored(tables.session), lineage)
+                return tables.backlog.claimable(place, lapsed_at, gap, *page)
+
+            return self._paged(claimable, self._start)
 
         def is_marked(position: int) -> bool:
             with self.store.reading() as tables:

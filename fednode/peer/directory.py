@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from fednode import ports
 from fednode.errors import (
     BadFile,
     BadManifest,
@@ -20,7 +21,6 @@ from fednode.errors import (
 from fednode.file_writing import lock_file, sync_directory, write_file
 from fednode.files import CONFIG, StrPath, has_file, read_text
 from fednode.graph.names import check_partition
-from fednode.peer import ports
 from fednode.peer.certificates import new_certificate
 from fednode.peer.config import Config
 from fednode.peer.keys import KeyFile, Seal, given_passphrase, stored_form

@@ -11,10 +11,12 @@ from fednode.errors import FednodeError
 from fednode.graph.header import Header
 from fednode.graph.names import is_reserved
 from fednode.graph.refs import Ref
+from fednode.store import gaps
 from fednode.store.sql.database import Session
 from fednode.store.tables import backlog
 from fednode.store.tables.counts import add_counts, delegations_from
 from fednode.store.tables.facets import BLOCK, file_block
+from fednode.store.tables.filing import prefixes_below
 from fednode.store.tables.replies import file_reply
 from fednode.store.tables.runs import IS_UNCOMMON, IS_WORK, LAST_WORK
 
@@ -70,11 +72,19 @@ def _mark_claimable(session: Session, partition: str) -> None:
         "ON below.position = child WHERE parent = marks.position AND below.kind = 'erasure')",
         (backlog.QUEUED,),
     )
+    marked = gaps.stored(session)
+    gap = gaps.last(marked)
     for position, lineage, raw, has_ended in rows:
         under = step.under if (step := _loaded(raw)) else None
         if not (has_ended and under):
             expires = _expiry(session, under) if under else 0
             marks = backlog.claimable_marks(partition, lineage, position, expires)
+            if position < gap and any(
+                marked(gaps.RELEASE, prefix) > gap for prefix in prefixes_below(partition, lineage)
+            ):
+                marks += backlog.claimable_marks(
+                    partition, lineage, position, expires, backlog.RELEASED
+                )
             session.run_many(_MARK, [(*mark, position) for mark in marks])
 
 

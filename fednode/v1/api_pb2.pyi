@@ -370,7 +370,7 @@ class QueryRequest(_message.Message):
     which lacks it. This is about now, and so cannot go with `at`.
     """
     skip_lapsed: _builtins.bool
-    """With `pending`: it may leave out queued steps that nobody can ever claim."""
+    """With `pending`: it may leave out queued steps that nobody can claim now."""
     name: _builtins.str
     """Each is matched whole."""
     actor: _builtins.str

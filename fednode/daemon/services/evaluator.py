@@ -16,13 +16,13 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 
+from fednode import ports
 from fednode.admission.engines.base import BadPredicate
 from fednode.admission.engines.languages import DEFAULT_LANGUAGE, compile_predicate
 from fednode.daemon.services.certificate_watch import EVALUATOR, watch
 from fednode.errors import BadFile, DirectoryBusy, InvalidInput, PortBusy, Unauthenticated
 from fednode.file_writing import write_file
 from fednode.files import CONFIG, StrPath
-from fednode.peer import ports
 from fednode.peer.certificates import new_certificate
 from fednode.peer.directory import advertised
 from fednode.peer.directory_lock import SERVING, DirectoryLock

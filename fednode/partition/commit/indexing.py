@@ -14,8 +14,11 @@ from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.partition.query import held
 from fednode.store.tables.backlog import (
+    CLAIMABLE,
     CLAIMED,
+    EXPIRING,
     QUEUED,
+    RELEASED,
     WAITING,
     claimable_marks,
     count_names,
@@ -23,7 +26,7 @@ from fednode.store.tables.backlog import (
     only_run,
 )
 from fednode.store.tables.counts import delegations_from
-from fednode.store.tables.filing import bounds_of
+from fednode.store.tables.filing import bounds_of, name_at
 from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Transaction
 
@@ -73,12 +76,38 @@ def stop_waiting(transaction: Transaction, entry: NodeEntry) -> None:
     elif core.queued and entry.position >= 0:
         for role, name in _claimable_marks(transaction, entry):
             transaction.unmark(role, name)
+        _unmark_released(transaction, entry)
 
 
-def _claimable_marks(transaction: Transaction, step: NodeEntry) -> list[tuple[str, str]]:
+def mark_released(transaction: Transaction, lineage: str, gap: int) -> None:
+    """Workers are offered the steps again that were queued under it before the position `gap`."""
+    before = bounds_of(lineage)[0], name_at(lineage, gap)
+    for step in transaction.marked_between(QUEUED, *before, maxsize):
+        if transaction.marked(*_claimable_marks(transaction, step)[0]) is not None:
+            for role, name in _claimable_marks(transaction, step, RELEASED):
+                transaction.mark(role, name, step)
+
+
+def forget_released(transaction: Transaction) -> None:
+    """A release does not hold across a later gap."""
+    for role in (CLAIMABLE, EXPIRING):
+        for step in transaction.marked_between(RELEASED + role, *bounds_of(""), maxsize):
+            _unmark_released(transaction, step)
+
+
+def _unmark_released(transaction: Transaction, step: NodeEntry) -> None:
+    marks = _claimable_marks(transaction, step, RELEASED)
+    if transaction.marked(*marks[0]) is not None:
+        for role, name in marks:
+            transaction.unmark(role, name)
+
+
+def _claimable_marks(
+    transaction: Transaction, step: NodeEntry, sort: str = ""
+) -> list[tuple[str, str]]:
     core, under = step.header.core, step.header.under
     expires = 0 if under is None else held(transaction, under).header.core.delegation.expires
-    return claimable_marks(core.partition, core.lineage, step.position, expires)
+    return claimable_marks(core.partition, core.lineage, step.position, expires, sort)
 
 
 def step_of(transaction: Transaction, parent: NodeEntry) -> int:

@@ -24,11 +24,11 @@ from fednode.partition.disclosure.withheld_values import (
 from fednode.partition.erasure.known_copies import Remains
 from fednode.partition.erasure.places import entries_at
 from fednode.partition.query import held, may_read
-from fednode.partition.restore.lost_history import GAP
 from fednode.proof.bundle_request import NODES
 from fednode.proof.redaction.narrowing import runs_named_by
 from fednode.proof.redaction.owed import Owed
 from fednode.proof.trusted_core.completeness import at_and_above
+from fednode.store.gaps import GAP
 from fednode.store.tables.nodes import Filter, NodeEntry
 from fednode.store.transaction import Tables
 from fednode.v1 import node_pb2 as pb

@@ -25,7 +25,13 @@ from fednode.tlog.frontier import Frontier
 from fednode.tlog.merkle import leaf_hash
 
 # The roles that are read by a range of names.
-_RANGED = (label_index.END, backlog.WAITING, backlog.QUEUED)
+_RANGED = (
+    label_index.END,
+    backlog.WAITING,
+    backlog.QUEUED,
+    backlog.RELEASED + backlog.CLAIMABLE,
+    backlog.RELEASED + backlog.EXPIRING,
+)
 
 
 class ExpectedTrees:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from fednode.admission.policy_fields import policy_values
@@ -10,17 +11,16 @@ from fednode.admission.state import POLICY
 from fednode.errors import AcrossGap, FednodeError, NotFound
 from fednode.graph import kinds
 from fednode.graph.names import own_lineage
+from fednode.partition.commit.indexing import forget_released, mark_released
 from fednode.partition.events import Events
-from fednode.proof.trusted_core.completeness import at_and_above
 from fednode.proof.trusted_core.continuity import generation_name
+from fednode.store import gaps
+from fednode.store.gaps import GAP, RELEASE, RESTORED
 from fednode.store.tables.nodes import Filter, NodeEntry
 from fednode.store.transaction import Tables, Transaction
 from fednode.v1 import node_pb2 as pb
 
-GAP = "gap"
 _GENERATION = "generation"
-_RELEASED = "released"
-_RESTORED = "restored"
 # The name of the policy node that stands in until an operator sets one.
 _SUSPENDED = "suspended"
 _NO_RULES = "# Revoked at once: the partition was restored or recovered.\nrule = []\n"
@@ -43,7 +43,7 @@ def begin_generation(
 
 def record_restore(transaction: Transaction, events: Events, because: str) -> None:
     """Nobody can show that the original wrote nothing more, so it counts as a gap."""
-    values = {_RESTORED: because}
+    values = {RESTORED: because}
     entry = events.append(transaction, pb.Core(kind=kinds.RECOVERY, name="restore"), values)
     leave_marks(transaction, entry, values)
 
@@ -59,8 +59,7 @@ def suspend_policy(transaction: Transaction, events: Events) -> None:
 
 
 def lacks_policy_since_gap(tables: Tables) -> bool:
-    gap, policy = _last_gap(tables), _marked(tables, POLICY)
-    return gap is not None and (policy is None or policy.position < gap.position)
+    return _position(tables, POLICY, "") < gaps.last(partial(_position, tables))
 
 
 def is_suspended(tables: Tables) -> bool:
@@ -96,22 +95,22 @@ def release(transaction: Transaction, events: Events, lineage: str, actor: str) 
 def leave_marks(transaction: Transaction, recovery: NodeEntry, values: Mapping[str, Any]) -> None:
     if values.get(GAP):
         transaction.mark(GAP, "", recovery)
-    if _RESTORED in values:
-        transaction.mark(_RESTORED, "", recovery)
+    if RESTORED in values:
+        transaction.mark(RESTORED, "", recovery)
+    if values.get(GAP) or RESTORED in values:
+        forget_released(transaction)
     if "lineage" in values:
-        transaction.mark(_RELEASED, values["lineage"], recovery)
+        transaction.mark(RELEASE, values["lineage"], recovery)
+        found = (transaction.marked(role) for role in (GAP, RESTORED))
+        gap = max((one.position for one in found if one), default=0)
+        mark_released(transaction, values["lineage"], gap)
 
 
 def is_across_gap(tables: Tables, lineage: str) -> bool:
-    gap = _last_gap(tables)
-    if gap is None:
-        return False
+    gap = gaps.unreleased(partial(_position, tables), lineage)
     # A run is numbered by the position of its first node.
-    start = tables.nodes.lineage_number(lineage)
-    if start is None or start > gap.position:
-        return False
-    releases = (_marked(tables, _RELEASED, prefix) for prefix in at_and_above(lineage))
-    return not any(entry is not None and entry.position > gap.position for entry in releases)
+    start = None if gap < 0 else tables.nodes.lineage_number(lineage)
+    return start is not None and start <= gap
 
 
 def check_not_across_gap(
@@ -125,9 +124,9 @@ def check_not_across_gap(
         )
 
 
-def _last_gap(tables: Tables) -> NodeEntry | None:
-    gap, restore = _marked(tables, GAP), _marked(tables, _RESTORED)
-    return restore if gap is None or (restore and restore.position > gap.position) else gap
+def _position(tables: Tables, role: str, name: str) -> int:
+    entry = _marked(tables, role, name)
+    return -1 if entry is None else entry.position
 
 
 def _marked(tables: Tables, role: str, name: str = "") -> NodeEntry | None:

@@ -20,6 +20,9 @@ CLAIMABLE = "claimable"
 # blocks of the log: its position, less so many low bits. The latest to expire is first in each,
 # and one row then tells that a whole block has expired.
 EXPIRING = "expiring"
+# Before either role: a second mark, for a step from before the last restore or recovery whose run
+# has been released since. The other steps from before it are then never read.
+RELEASED = "released "
 _BLOCK_BITS = (24, 20, 16, 12, 8, 4, 0)
 _NEVER = 2**64
 
@@ -38,14 +41,14 @@ def mark_names(partition: str, lineage: str, position: int) -> list[str]:
 
 
 def claimable_marks(
-    partition: str, lineage: str, position: int, expires: int
+    partition: str, lineage: str, position: int, expires: int, sort: str = ""
 ) -> list[tuple[str, str]]:
-    """Each one's role and name. `expires` is 0 for never."""
+    """Each one's role and name. `expires` is 0 for never. `sort` may be `RELEASED`."""
     if not expires:
-        return [(CLAIMABLE, name) for name in mark_names(partition, lineage, position)]
+        return [(sort + CLAIMABLE, name) for name in mark_names(partition, lineage, position)]
     order = f"{_NEVER - expires:016x} {position:x}"
     return [
-        (EXPIRING, f"{name_at(_level(place, bits), position >> bits)} {order}")
+        (sort + EXPIRING, f"{name_at(_level(place, bits), position >> bits)} {order}")
         for place in _places(partition, lineage)
         for bits in _BLOCK_BITS
     ]
@@ -65,13 +68,26 @@ class Backlog:
     def after(self, role: str, place: str, position: int, limit: int) -> list[int]:
         return marked_after(self._session, role, place, position, limit)
 
-    def claimable(self, place: str, now: int, position: int, limit: int) -> list[int]:
-        lasting = self.after(CLAIMABLE, place, position, limit)
-        unexpired = self._unexpired(place, now, _BLOCK_BITS, position + 1)
+    def claimable(self, place: str, now: int, gap: int, position: int, limit: int) -> list[int]:
+        """Up to the position `gap`, only those that have been released."""
+        found = self._claimable(RELEASED, place, now, position, limit) if position < gap else []
+        if len(found) < limit:
+            found += self._claimable("", place, now, max(position, gap), limit - len(found))
+        return found
+
+    def _claimable(self, sort: str, place: str, now: int, position: int, limit: int) -> list[int]:
+        lasting = self.after(sort + CLAIMABLE, place, position, limit)
+        unexpired = self._unexpired(sort + EXPIRING, place, now, _BLOCK_BITS, position + 1)
         return list(islice(merge(lasting, unexpired), limit))
 
     def _unexpired(
-        self, place: str, now: int, levels: tuple[int, ...], start: int, stop: int | None = None
+        self,
+        role: str,
+        place: str,
+        now: int,
+        levels: tuple[int, ...],
+        start: int,
+        stop: int | None = None,
     ) -> Iterator[int]:
         """Positions, rising. It looks only into the blocks that hold one."""
         sql = (
@@ -80,13 +96,14 @@ class Backlog:
         )
         bits, level = levels[0], _level(place, levels[0])
         end = bounds_of(level)[1] if stop is None else name_at(level, stop >> bits)
-        while row := self._session.one(sql, (EXPIRING, name_at(level, start >> bits), end)):
+        while row := self._session.one(sql, (role, name_at(level, start >> bits), end)):
             name, position = row
             first = position >> bits << bits
             following = first + (1 << bits)
             if _NEVER - int(name.split()[-2], 16) >= now:
                 if bits:
-                    yield from self._unexpired(place, now, levels[1:], max(start, first), following)
+                    within = max(start, first), following
+                    yield from self._unexpired(role, place, now, levels[1:], *within)
                 else:
                     yield position
             start = following

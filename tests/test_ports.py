@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from fednode.peer import ports
+from fednode import ports
 from fednode.trust.addresses import Address
 
 
