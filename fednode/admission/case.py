@@ -8,6 +8,7 @@ from decimal import Decimal
 from typing import Protocol
 
 from fednode.admission.engines.languages import Compile, compile_predicate
+from fednode.admission.missing_inputs import Unavailable
 from fednode.admission.policy import Policy
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
@@ -53,6 +54,8 @@ class Fold:
     last: Header
     # The summary that the store holds. The rules recall what they knew of the nodes up to it.
     stored: str | None = None
+    # A value that the rules read was erased. They still follow the run, but can judge no step.
+    lacks: Unavailable | None = None
 
 
 # By binding. Keeping one across steps saves reading each run from its start.

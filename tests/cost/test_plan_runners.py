@@ -43,6 +43,31 @@ def test_a_new_runner_does_not_read_the_run(history, tmp_path, counting):
     assert all(large[sort] <= BOUND * small[sort] for sort in small), (small, large)
 
 
+@pytest.mark.parametrize("history", [refusals, evidence])
+def test_nor_does_it_once_a_cost_is_erased(history, tmp_path, counting):
+    def work(size):
+        directory = LocalFederation(tmp_path / str(size), [BANK])[BANK]
+        with fednode.open(directory) as peer:
+            runner = PlanRunner(peer, RUN, PAYING, WORK, options={"max_cost": 9})
+            runner.advance("first")
+            peer.erase(runner.status().outcomes["quote"], ["cost"])
+        with fednode.open(directory) as peer:
+            history(peer, size)
+        with fednode.open(directory) as peer:
+            with counting() as counted:
+                status = PlanRunner(peer, RUN, PAYING).status()
+                pay = PlanRunner(peer, RUN, PAYING, WORK).advance("next")
+            assert status == PlanStatus.of(peer.query(RUN, at=pay.index), RUN)
+            # The erased cost is never taken for none.
+            assert (pay.kind, pay.name) == ("refusal", "pay")
+            assert "absent" in {failure["cause"] for failure in pay.record["failures"]}
+        cli("fsck", "-C", directory)
+        return counted
+
+    small, large = work(32), work(320)
+    assert all(large[sort] <= BOUND * small[sort] for sort in small), (small, large)
+
+
 @pytest.mark.parametrize("between", [1, 3])
 def test_the_state_is_that_of_the_whole_run(between, tmp_path, monkeypatch):
     monkeypatch.setattr(bound_runs, "NODES_BETWEEN", between)

@@ -26,6 +26,8 @@ def breaches(case: Case) -> list[Breach]:
     case.fold = fold = caught_up(case)
     if fold is None:
         return []
+    if fold.lacks is not None:
+        raise fold.lacks.with_traceback(None)
     return list(
         fold.rules.breaches(Candidate(case.core, case.parents, *_readers(lambda: case.body)))
     )
@@ -40,6 +42,11 @@ def caught_up(case: Case) -> Fold | None:
     fold = case.folds.get(binding.ref)
     recall = case.recall and case.recall(binding.ref)
     stored = recall(SUMMARY) if recall else None
+
+    def read(fold: Fold, header: Header) -> Recorded:
+        # Where the state is stored, a plan's runner needs it even if no step can be judged.
+        return noting_lack(fold, header, facts.body) if recall else recorded(header, facts.body)
+
     if (
         fold is None
         or fold.stored != stored
@@ -50,7 +57,7 @@ def caught_up(case: Case) -> Fold | None:
         if stored:
             fold.stored, fold.last = stored, facts.run_node(seq_in(stored))
             summary = stored.partition(" ")[2]
-            fold.rules.resume(summary, lambda ref: recorded(facts.header(ref), facts.body))
+            fold.rules.resume(summary, lambda ref: read(fold, facts.header(ref)))
     case.folds.pop(binding.ref, None)
     if len(case.folds) >= _MOST_FOLDS:
         del case.folds[next(iter(case.folds))]
@@ -60,7 +67,7 @@ def caught_up(case: Case) -> Fold | None:
         node = facts.run_node(number)
         # Taken out while it is advanced, so that a failure half way leaves nothing behind.
         del case.folds[binding.ref]
-        fold.rules.add(recorded(node, facts.body))
+        fold.rules.add(read(fold, node))
         fold.last = node
         case.folds[binding.ref] = fold
     return fold
@@ -84,6 +91,20 @@ def seq_in(stored: str) -> int:
 
 def recorded(header: Header, body: Callable[[Ref], pb.Body]) -> Recorded:
     return Recorded(header, *_readers(lambda: body(header.ref)))
+
+
+def noting_lack(fold: Fold, header: Header, body: Callable[[Ref], pb.Body]) -> Recorded:
+    """A summary holds no value, so a fold that resumes reads each again, and finds the lack too."""
+    names, value = _readers(lambda: body(header.ref))
+
+    def value_if_open(name: str) -> object:
+        try:
+            return value(name)
+        except Unavailable as missing:
+            fold.lacks = fold.lacks or missing
+            return None
+
+    return Recorded(header, names, value_if_open)
 
 
 def _readers(load: Callable[[], pb.Body | None]) -> tuple[FieldNames, FieldValue]:

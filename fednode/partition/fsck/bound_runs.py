@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from fednode.admission.builtin.bindings import SUMMARY, begun, recorded, seq_in
+from fednode.admission.builtin.bindings import SUMMARY, begun, noting_lack, seq_in
 from fednode.admission.missing_inputs import Unavailable
 from fednode.graph.refs import Ref
 from fednode.partition.commit.bound_runs import sort_for, texts_of
@@ -20,11 +20,11 @@ def check_fold(tables: Tables, binding: NodeEntry) -> None:
         return tables.nodes.body(held(tables, ref))
 
     lineage = binding.header.core.lineage
-    # Once what the rules read is erased, they are not resumed either.
+    # Once the binding is erased, its rules are not resumed either.
     with suppress(Unavailable):
         if stored := tables.notes.starting(sort_for(binding.header.ref)):
             fold = begun(binding.header, body)
             for seq in range(1, seq_in(stored.get(SUMMARY, "")) + 1):
                 fold.last = tables.nodes.by_seq(lineage, seq).header
-                fold.rules.add(recorded(fold.last, body))
+                fold.rules.add(noting_lack(fold, fold.last, body))
             require(texts_of(fold) == stored, f"the stored state of {lineage} is wrong")
