@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import grpc
 
-from fednode.errors import PortBusy
+from fednode.errors import Draining, PortBusy
 from fednode.federation.service import PeerService
 from fednode.partition.auth.caller import THE_OWNER, Caller
 from fednode.peer.api.evidence import Auditor, AuditService
@@ -65,15 +65,18 @@ class Listeners:
             self._owner.keep_true(self._agents.address)
 
     def drain_agents(self) -> None:
-        with self._lock:
-            self._stopping = True
+        self._begin_to_stop()
         self._agents.drain(DRAIN_SECONDS)
 
     def close(self) -> None:
-        with self._lock:
-            self._stopping = True
+        self._begin_to_stop()
         self._agents.stop(0.0)
         self._peers.stop(1.0)
+
+    def _begin_to_stop(self) -> None:
+        with self._lock:
+            self._stopping = True
+        self._peer.coordinator.partition.store.growth.end(Draining("the peer is stopping"))
 
     def _identity(self) -> TlsIdentity:
         return TlsIdentity(*self._peer.tls_identity())

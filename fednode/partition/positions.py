@@ -35,6 +35,8 @@ class Listing:
     after: NodeEntry | None
     # How many to read at first. Each later page is twice as long, up to `PAGE`.
     first_page: int
+    # No position before this one.
+    least: int = 0
 
     def matching(self) -> Iterator[int]:
         wanted = self.wanted
@@ -42,8 +44,10 @@ class Listing:
             wanted = replace(wanted, lineage="")
             if wanted == Filter(wanted.size):
                 return iter(range(self._start + 1, wanted.size))
-        elif wanted == wanted.by_index and (
-            self.after is None or self.after.header.core.lineage == wanted.lineage
+        elif (
+            wanted == wanted.by_index
+            and not self.least
+            and (self.after is None or self.after.header.core.lineage == wanted.lineage)
         ):
             with self.store.reading() as tables:
                 own = tables.nodes.lineage_number(wanted.lineage)
@@ -101,7 +105,7 @@ class Listing:
 
     def following(self, positions: Iterable[int]) -> Iterator[int]:
         """A foreign node has no place in the log, and comes only on the first page."""
-        return (one for one in positions if self.after is None or one > self._start)
+        return (one for one in positions if self._start < 0 or one > self._start)
 
     def where(self, positions: Iterator[int], test: Callable[[Header], bool]) -> Iterator[int]:
         """Foreign nodes pass."""
@@ -115,7 +119,7 @@ class Listing:
 
     @property
     def _start(self) -> int:
-        return -1 if self.after is None else self.after.position
+        return max(self.least - 1, -1 if self.after is None else self.after.position)
 
     @property
     def _place(self) -> str:

@@ -59,7 +59,8 @@ def query(
         after = _named(tables, request.after, caller, wanted.size)
         if after is not None and after.position < 0:
             raise InvalidInput(f"`after` names {after.header.ref}, which is not in this log")
-        listing = Listing(store, tables.partition, wanted, after, min(request.limit or PAGE, PAGE))
+        first_page, least = min(request.limit or PAGE, PAGE), min(request.start, wanted.size)
+        listing = Listing(store, tables.partition, wanted, after, first_page, least)
         chosen = _chosen(tables, request, wanted, caller)
         parent = _named(tables, request.children_of, caller, wanted.size)
     positions = _positions(listing, request, chosen, parent, overdue_before, now)

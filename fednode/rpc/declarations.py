@@ -49,6 +49,7 @@ DECLARED = {
         "LabelResult": Declaration(CallScope.ANY_TOKEN, PASSING),
         "Expand": Declaration(CallScope.ANY_TOKEN, PASSING),
         "Query": Declaration(CallScope.ANY_TOKEN, PASSING),
+        "Wait": Declaration(CallScope.ANY_TOKEN, PASSING),
         "Receive": Declaration(CallScope.ANY_TOKEN, PASSING),
         "Status": Declaration(CallScope.ANY_TOKEN, PASSING),
         "ReadState": Declaration(CallScope.ANY_TOKEN, PASSING),

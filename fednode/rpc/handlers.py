@@ -78,13 +78,14 @@ def plain_and_chunked(
     # The request is taken as a stream of one, so a stranger's large message is never read.
     def answers(call: ServedCall, requests: Iterator[bytes], held: ExitStack) -> Iterator[bytes]:
         context = call.context
-        caller, asked = binding.identify(context), time.monotonic()
+        call.identify = partial(binding.identify, context)
+        caller, asked = call.identify(), time.monotonic()
         held.enter_context(lane.serving(call))
         request = parse(shape, lane.requests.read(call, requests, _stated_size(context), held))
         with lane.computing(call, is_first=True):
             if time.monotonic() - asked > _PROMPT_SECONDS:
                 # A call that is held open must not outlive its token.
-                caller = binding.identify(context)
+                caller = call.identify()
             pages = map(_serialised, each(caller, request))
             page = _counted(call, lane, next(pages, None))
         while page is not None:
@@ -95,7 +96,7 @@ def plain_and_chunked(
             with lane.computing(call, is_first=False):
                 page = _counted(call, lane, next(pages, None))
             if page is not None:
-                binding.identify(context)
+                call.identify()
 
     def plain(call: ServedCall, requests: Iterator[bytes], held: ExitStack) -> Iterator[bytes]:
         for answer in answers(call, requests, held):

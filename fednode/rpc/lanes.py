@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 from fednode.rpc.load import RequestMemory, Room, ServedCall, Turns, Workers
-from fednode.rpc.long_waits import BEFORE_FETCH, MOST_WAITING
+from fednode.rpc.long_waits import BEFORE_FETCH, CHECK_CALLER, MOST_LOG_WAITERS, MOST_WAITING
 
 REFLECTION = "ServerReflectionInfo"
 
@@ -22,6 +22,8 @@ _READERS = (
     (("Fetch",), 8, 1),
     (("Status", REFLECTION), 8, 8),
 )
+# The methods that wait for the log to grow.
+_WAITERS = ("Wait",)
 _CALLS_A_SEAT = 8
 _READER_PATIENCE_SECONDS = 10.0
 _READER_REQUEST_BYTES = 32 * 2**20
@@ -114,6 +116,20 @@ class _ReaderLane(Lane):
         self._fetching_turns.give()
 
 
+class _WaiterLane(Lane):
+    @contextmanager
+    def computing(self, call: ServedCall, *, is_first: bool) -> Iterator[None]:
+        def check() -> None:
+            call.check_wanted()
+            call.identify()
+
+        before = CHECK_CALLER.set(check)
+        try:
+            yield
+        finally:
+            CHECK_CALLER.reset(before)
+
+
 class Lanes:
     def __init__(self, most_calls: int, most_request_bytes: int) -> None:
         self._answers = answers = Room(
@@ -128,6 +144,8 @@ class Lanes:
         for methods, seats, turns in _READERS:
             self.all.append(_ReaderLane(seats, turns, most_calls, requests, answers))
             self._by_method |= dict.fromkeys(methods, self.all[-1])
+        self.all.append(_WaiterLane(MOST_LOG_WAITERS, MOST_LOG_WAITERS, requests, answers))
+        self._by_method |= dict.fromkeys(_WAITERS, self.all[-1])
         self._closed = threading.Event()
 
     def of(self, method: str) -> Lane:

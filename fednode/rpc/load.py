@@ -45,6 +45,8 @@ class ServedCall:
     def __init__(self, context: grpc.ServicerContext) -> None:
         self.context = context
         self.was_ended = False
+        # Raises once the caller's token has ended.
+        self.identify: Callable[[], object] = lambda: None
         self._behind = 0.0
         self._waiting_since: float | None = None
 

@@ -184,6 +184,16 @@ async def in_thread(work: Callable[[], T], *, shielded: bool = False) -> T:
         return errand.result()
 
 
+async def waiting_in_thread(wait: Callable[[], T]) -> T:
+    """For a wait that changes nothing. It takes no other call's thread, and can be cancelled."""
+    import anyio.to_thread
+
+    with on_our_behalf() as context:
+        return await anyio.to_thread.run_sync(
+            context.run, wait, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
+        )
+
+
 def admitted(admit: Callable[[], T], *withdrawals: Callable[[], object]) -> T:
     """The blocking form of `admitting`, which a signal stops as a cancellation does that."""
     if not is_exposed():

@@ -55,6 +55,7 @@ class Store:
             schema.prepare(session, partition, algorithm)
             schema.check_in_use(schema.Meta(session))
             self._writer = Writer(Transaction(session, owner))
+            self.growth = self._writer.growth
             self.bodies = Bodies(self._writer, owner.shelves, object_threshold, self.is_shared)
             # An erasure or a compaction may have been cut short.
             try:

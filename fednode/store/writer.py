@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from fednode.errors import Closed, FednodeError, Fenced, Overloaded, StorageFailure
+from fednode.store.growth import Growth
 from fednode.store.transaction import Transaction
 from fednode.tlog.frontier import Frontier
 
@@ -42,6 +43,7 @@ class Writer:
         self._stale = False
         self._connections = transaction.session.connections
         self.durable = transaction.frontier.copy()
+        self.growth = Growth(self.durable.size)
 
     def submit(self, work: Callable[[Transaction], T]) -> T:
         """Runs `work` whole or not at all, and returns once what it wrote is durable."""
@@ -56,6 +58,7 @@ class Writer:
                         member.done = True
                     self._leading = False
                     self._changed.notify_all()
+                self.growth.publish(self.durable.size)
         if job.error is not None:
             raise job.error
         return job.result
@@ -93,6 +96,7 @@ class Writer:
         self.exclusively(work)
 
     def close(self) -> None:
+        self.growth.end(Closed("the peer is closed"))
         with self._changed:
             self._closed = True
             self._changed.wait_for(lambda: not self._leading and not self._waiting)

@@ -337,6 +337,7 @@ class QueryRequest(_message.Message):
     ACTOR_FIELD_NUMBER: _builtins.int
     PLAN_PROGRESS_FIELD_NUMBER: _builtins.int
     LABEL_SOURCES_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
     lineage: _builtins.str
     kind: _builtins.str
     zone: _builtins.str
@@ -382,6 +383,8 @@ class QueryRequest(_message.Message):
     """With `lineage`: a few nodes that between them have each label which that run holds. This is
     about now, and so cannot go with `at`.
     """
+    start: _builtins.int
+    """Only the log's entries from this index on. With the `size` of the last answer, what is new."""
     @_builtins.property
     def not_past(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """With `descendants_of`: these may be among them, but the walk does not go on from them."""
@@ -421,10 +424,11 @@ class QueryRequest(_message.Message):
         actor: _builtins.str = ...,
         plan_progress: _builtins.bool = ...,
         label_sources: _builtins.bool = ...,
+        start: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "at", b"at", "since", b"since", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "actor", b"actor", "after", b"after", "ancestors_of", b"ancestors_of", "at", b"at", "children_of", b"children_of", "descendants_of", b"descendants_of", "headers_only", b"headers_only", "key", b"key", "kind", b"kind", "label_gains", b"label_gains", "label_sources", b"label_sources", "limit", b"limit", "lineage", b"lineage", "name", b"name", "newest", b"newest", "not_past", b"not_past", "one_run", b"one_run", "pending", b"pending", "plan_progress", b"plan_progress", "run_ends", b"run_ends", "secrets_of", b"secrets_of", "since", b"since", "skip_lapsed", b"skip_lapsed", "until", b"until", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "actor", b"actor", "after", b"after", "ancestors_of", b"ancestors_of", "at", b"at", "children_of", b"children_of", "descendants_of", b"descendants_of", "headers_only", b"headers_only", "key", b"key", "kind", b"kind", "label_gains", b"label_gains", "label_sources", b"label_sources", "limit", b"limit", "lineage", b"lineage", "name", b"name", "newest", b"newest", "not_past", b"not_past", "one_run", b"one_run", "pending", b"pending", "plan_progress", b"plan_progress", "run_ends", b"run_ends", "secrets_of", b"secrets_of", "since", b"since", "skip_lapsed", b"skip_lapsed", "start", b"start", "until", b"until", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__at: _TypeAlias = _typing.Literal["at"]  # noqa: Y015
     _WhichOneofArgType__at: _TypeAlias = _typing.Literal["_at", b"_at"]  # noqa: Y015
@@ -468,6 +472,57 @@ class QueryResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___QueryResponse: _TypeAlias = QueryResponse  # noqa: Y015
+
+@_typing.final
+class WaitRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SIZE_FIELD_NUMBER: _builtins.int
+    MILLISECONDS_FIELD_NUMBER: _builtins.int
+    MARK_FIELD_NUMBER: _builtins.int
+    size: _builtins.int
+    milliseconds: _builtins.int
+    """The peer waits 30,000 at most. With 0, it answers at once."""
+    mark: _builtins.bytes
+    """If given, the one that came with `size`. The call then fails if the log has been replaced by
+    one that starts with other entries, as after a restore.
+    """
+    def __init__(
+        self,
+        *,
+        size: _builtins.int = ...,
+        milliseconds: _builtins.int = ...,
+        mark: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["mark", b"mark", "milliseconds", b"milliseconds", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WaitRequest: _TypeAlias = WaitRequest  # noqa: Y015
+
+@_typing.final
+class WaitResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SIZE_FIELD_NUMBER: _builtins.int
+    MARK_FIELD_NUMBER: _builtins.int
+    size: _builtins.int
+    mark: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        size: _builtins.int = ...,
+        mark: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["mark", b"mark", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WaitResponse: _TypeAlias = WaitResponse  # noqa: Y015
 
 @_typing.final
 class ReceiveRequest(_message.Message):

@@ -22,7 +22,7 @@ API = DECLARED[methods.API.full_name]
 # Spelt out again, so that no edit of the table alone can open a call to more callers.
 FOR_AGENTS = {
     *("Commit", "Get", "DigestSecrets", "LabelResult", "Expand", "Query", "Receive", "Status"),
-    *("ReadState", "ReadStanding", "ExportFork"),
+    *("Wait", "ReadState", "ReadStanding", "ExportFork"),
 }
 FOR_OPERATORS_OF_A_LINEAGE = FOR_AGENTS | {
     *("Review", "Disclose", "CreateToken", "ListTokens", "RevokeToken", "CreateGrant", "Erase"),

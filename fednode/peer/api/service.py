@@ -28,6 +28,7 @@ from fednode.partition.auth.credentials import id_of
 from fednode.partition.auth.secret_digests import digests_of
 from fednode.partition.commit.commit import Receipt
 from fednode.partition.commit.result_labels import label_result
+from fednode.partition.log_end import wait_for_more
 from fednode.partition.partition import check_received
 from fednode.partition.plan_progress import progress_of
 from fednode.partition.replay import review
@@ -124,6 +125,9 @@ class ApiService(MembershipCalls, ErasureCalls, ApprovalCalls, Service):
         now = self.coordinator.world.clock()
         for page in query.query(store, request, caller, self._overdue_before(), now):
             yield from (api.QueryResponse(nodes=nodes, size=size) for nodes in _fitting(page))
+
+    def wait(self, _caller: Caller, request: api.WaitRequest) -> api.WaitResponse:
+        return wait_for_more(self.coordinator.partition.store, request)
 
     def receive(self, caller: Caller, request: api.ReceiveRequest) -> api.ReceiveResponse:
         ref = receive(self.coordinator, request.ref, caller, reply_to=request.reply_to)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from fednode.graph.proposal import (
 from fednode.graph.user_input import When, parse_period
 from fednode.sdk.client.endpoint import Endpoint
 from fednode.sdk.client.secret_fields import with_digests
-from fednode.sdk.concurrency import awaitable, iterable
+from fednode.sdk.concurrency import awaitable, iterable, waiting_in_thread
 from fednode.v1 import api_pb2 as api
 
 
@@ -111,28 +112,52 @@ class Client:
             isinstance(at, bool) or not isinstance(at, int) or not 0 <= at < 2**63
         ):
             raise InvalidInput(f"`at` is a size of the log, not {at!r:.40}")
-        start, end = parse_period(
-            since, until, time.time_ns() // 1000, names=("since", "until"), with_last_day=True
-        )
-        request = api.QueryRequest(
-            lineage=text_of("lineage", lineage),
-            kind=text_of("kind", kind),
-            name=text_of("name", name),
-            actor=text_of("actor", actor),
-            zone=text_of("zone", zone),
-            key=text_of("key", key),
-            pending=text_of("pending", pending),
-            since=start,
-            until=end,
-            at=at,
-            headers_only=flag_of("headers_only", headers_only),
-            ancestors_of=ref_of(ancestors_of),
-            descendants_of=ref_of(descendants_of),
-        )
+        texts = {"lineage": lineage, "kind": kind, "name": name, "actor": actor, "zone": zone}
+        texts |= {"key": key, "pending": pending}
+        request = _query_request(texts, since, until, descendants_of, headers_only)
+        request.MergeFrom(api.QueryRequest(at=at, ancestors_of=ref_of(ancestors_of)))
         pages = pages_of(self.endpoint, request)
         # Read at once, so that the answer is as of this call and an error is raised by it.
         first = list(islice(pages, 1))
         return (node_from(node) for page in chain(first, pages) for node in page.nodes)
+
+    def follow(
+        self,
+        lineage: str | None = None,
+        *,
+        kind: str | None = None,
+        name: str | None = None,
+        actor: str | None = None,
+        zone: str | None = None,
+        since: When | None = None,
+        descendants_of: str | Node | None = None,
+        headers_only: bool = False,
+    ) -> Iterator[Node]:
+        """Iterates over matching nodes, and then over each new one as it commits.
+
+        None is missed or repeated. If the peer goes away, it waits for it to come back.
+        """
+        texts = {"lineage": lineage, "kind": kind, "name": name, "actor": actor, "zone": zone}
+        pages = self._followed(_query_request(texts, since, None, descendants_of, headers_only))
+        return (node_from(node) for page in chain([next(pages)], pages) for node in page)
+
+    async def afollow(
+        self,
+        lineage: str | None = None,
+        *,
+        kind: str | None = None,
+        name: str | None = None,
+        actor: str | None = None,
+        zone: str | None = None,
+        since: When | None = None,
+        descendants_of: str | Node | None = None,
+        headers_only: bool = False,
+    ) -> AsyncIterator[Node]:
+        texts = {"lineage": lineage, "kind": kind, "name": name, "actor": actor, "zone": zone}
+        pages = self._followed(_query_request(texts, since, None, descendants_of, headers_only))
+        while True:
+            for node in await waiting_in_thread(partial(next, pages)):
+                yield node_from(node)
 
     acommit = awaitable(commit)
     acommit_many = awaitable(commit_many)
@@ -140,12 +165,37 @@ class Client:
     aget = awaitable(get)
     aquery = iterable(query)
 
+    def _followed(self, request: api.QueryRequest) -> Iterator[list[api.StoredNode]]:
+        from fednode.sdk.client.following import followed
+
+        return followed(self.endpoint, request)
+
     def _committed(self, proposal: api.Proposal, receipt: api.Receipt) -> Committed:
         node = Node(Header.load(receipt.header), proposal.fields, index=receipt.index)
         if not proposal.fields and node.header.core.outcome.step_kind == kinds.DELEGATION:
             # The peer has given it the fields of the reply.
             node = self.get(node)
         return Committed(node, receipt.replayed, receipt.detail)
+
+
+def _query_request(
+    texts: dict[str, str | None],
+    since: When | None,
+    until: When | None,
+    descendants_of: str | Node | None,
+    headers_only: bool,
+) -> api.QueryRequest:
+    start, end = parse_period(
+        since, until, time.time_ns() // 1000, names=("since", "until"), with_last_day=True
+    )
+    checked: dict[str, Any] = {what: text_of(what, text) for what, text in texts.items()}
+    return api.QueryRequest(
+        since=start,
+        until=end,
+        headers_only=flag_of("headers_only", headers_only),
+        descendants_of=ref_of(descendants_of),
+        **checked,
+    )
 
 
 def pages_of(endpoint: Endpoint, request: api.QueryRequest) -> Iterator[api.QueryResponse]:
