@@ -24,6 +24,7 @@ from fednode.graph.validate import MAX_COUNT
 from fednode.partition.auth.caller import Caller
 from fednode.partition.label_index import SOURCE
 from fednode.partition.positions import PAGE, Listing
+from fednode.sdk.run import keys
 from fednode.store.store import Store
 from fednode.store.tables import secret_steps
 from fednode.store.tables.filing import marked_at
@@ -100,10 +101,10 @@ def _with_keys_and_outcomes(
     positions = [entry.position for entry, _ in page]
     # An outcome has none itself, but may have any number of verifications to pass over.
     steps = [entry.position for entry, _ in page if entry.header.core.kind != kinds.OUTCOME]
-    keys, outcomes = tables.nodes.keys(positions), tables.nodes.outcomes(steps, size)
+    named, outcomes = tables.nodes.keys(positions), tables.nodes.outcomes(steps, size)
     nodes = [stored_node(entry, body) for entry, body in page]
     for position, node in zip(positions, nodes, strict=True):
-        node.key = keys.get(position, "")
+        node.key = named.get(position, "")
         if position in outcomes:
             node.outcome = outcomes[position].header.raw
     return nodes
@@ -224,8 +225,7 @@ def _chosen(
         if number is None:
             return set()
         if request.key:
-            keyed = tables.nodes.by_key(number, request.key)
-            related.append({keyed.position} if keyed and keyed.position < wanted.size else set())
+            related.append({one for one in _keyed(tables, number, request) if one < wanted.size})
         if request.run_ends:
             related.append(tables.runs.ends(request.lineage, number, wanted.size))
         if request.newest:
@@ -233,6 +233,16 @@ def _chosen(
                 {row[0] for row in tables.runs.newest(number, wanted.size, request.newest)}
             )
     return set.intersection(*related) if related else None
+
+
+def _keyed(tables: Tables, run: int, request: api.QueryRequest) -> Iterator[int]:
+    key, position = request.key, -1
+    # A branch follows the step that it is from.
+    while (entry := tables.nodes.by_key(run, key)) and entry.position > position:
+        yield (position := entry.position)
+        if not request.branches_of:
+            return
+        key = keys.on_branch(keys.branch_from(entry.header), request.branches_of)
 
 
 def _are_secrets_noted(tables: Tables, lineage: str) -> bool:

@@ -338,6 +338,7 @@ class QueryRequest(_message.Message):
     PLAN_PROGRESS_FIELD_NUMBER: _builtins.int
     LABEL_SOURCES_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
+    BRANCHES_OF_FIELD_NUMBER: _builtins.int
     lineage: _builtins.str
     kind: _builtins.str
     zone: _builtins.str
@@ -385,6 +386,8 @@ class QueryRequest(_message.Message):
     """
     start: _builtins.int
     """Only the log's entries from this index on. With the `size` of the last answer, what is new."""
+    branches_of: _builtins.str
+    """With `key`: also the node that has this key on the branch from that one, and so on from each."""
     @_builtins.property
     def not_past(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """With `descendants_of`: these may be among them, but the walk does not go on from them."""
@@ -425,10 +428,11 @@ class QueryRequest(_message.Message):
         plan_progress: _builtins.bool = ...,
         label_sources: _builtins.bool = ...,
         start: _builtins.int = ...,
+        branches_of: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "at", b"at", "since", b"since", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "actor", b"actor", "after", b"after", "ancestors_of", b"ancestors_of", "at", b"at", "children_of", b"children_of", "descendants_of", b"descendants_of", "headers_only", b"headers_only", "key", b"key", "kind", b"kind", "label_gains", b"label_gains", "label_sources", b"label_sources", "limit", b"limit", "lineage", b"lineage", "name", b"name", "newest", b"newest", "not_past", b"not_past", "one_run", b"one_run", "pending", b"pending", "plan_progress", b"plan_progress", "run_ends", b"run_ends", "secrets_of", b"secrets_of", "since", b"since", "skip_lapsed", b"skip_lapsed", "start", b"start", "until", b"until", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "actor", b"actor", "after", b"after", "ancestors_of", b"ancestors_of", "at", b"at", "branches_of", b"branches_of", "children_of", b"children_of", "descendants_of", b"descendants_of", "headers_only", b"headers_only", "key", b"key", "kind", b"kind", "label_gains", b"label_gains", "label_sources", b"label_sources", "limit", b"limit", "lineage", b"lineage", "name", b"name", "newest", b"newest", "not_past", b"not_past", "one_run", b"one_run", "pending", b"pending", "plan_progress", b"plan_progress", "run_ends", b"run_ends", "secrets_of", b"secrets_of", "since", b"since", "skip_lapsed", b"skip_lapsed", "start", b"start", "until", b"until", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__at: _TypeAlias = _typing.Literal["at"]  # noqa: Y015
     _WhichOneofArgType__at: _TypeAlias = _typing.Literal["_at", b"_at"]  # noqa: Y015

@@ -77,6 +77,18 @@ def with_digests(endpoint: Endpoint, given: api.Proposal) -> api.Proposal:
     return proposal
 
 
+def fields_sent_as_given(endpoint: Endpoint, given: api.Proposal) -> list[pb.Field]:
+    """Under any key. Whether a secret is masked in the others depends on the step that has it."""
+    sent = with_digests(endpoint, given).fields
+    spellings = [one for text in known_in(given.lineage) for one in (text.encode(), _in_json(text))]
+    return [
+        field
+        for field in given.fields
+        if field in sent
+        and not any(one in field.value for one in (DIGEST_PREFIX.encode(), *spellings))
+    ]
+
+
 def _with_calls_marked(endpoint: Endpoint, proposal: api.Proposal) -> api.Proposal:
     marked = proposal
     steps = partial(_tool_steps, endpoint, proposal.lineage)

@@ -13,6 +13,7 @@ import secrets
 import uuid
 
 from fednode.graph import kinds
+from fednode.graph.header import Header
 from fednode.graph.node import Node
 from fednode.graph.proposal import MAX_KEY_CHARS
 from fednode.graph.user_input import is_meant_as_ref
@@ -69,9 +70,9 @@ def is_outermost(key: str | None) -> bool:
     return _OUTERMOST.fullmatch(key or "") is not None
 
 
-def branch_from(recorded: Node) -> str:
+def branch_from(recorded: Header) -> str:
     """The prefix of every key after a divergence from that step."""
-    return f"{recorded.header.ref.id.hex()[:12]}:"
+    return f"{recorded.ref.id.hex()[:12]}:"
 
 
 def on_branch(branch: str, key: str) -> str:

@@ -17,6 +17,7 @@ from fednode.graph.proposal import ParentLike, Proposal, parents_of, text_of
 from fednode.graph.user_input import is_meant_as_ref
 from fednode.sdk.client.client import Client, in_run
 from fednode.sdk.run import keys
+from fednode.sdk.run.branches import EarlierBranches
 from fednode.sdk.run.comparison import Differs, GivenFields, RecordedRun, record_divergence
 from fednode.sdk.run.cursor import Cursor, Position
 from fednode.sdk.run.repeats import Repeats
@@ -168,6 +169,7 @@ class Recorder:
 
     def _admit(self, wire: api.Proposal, default_parents: bool, is_repeatable: bool) -> Attempt:
         client, repeats = self.client, self._repeats
+        earlier = None
         while True:
             given = GivenFields(client.endpoint, wire)
             taken = repeats.reserve(wire, self.cursor.get().inside, default_parents)
@@ -180,6 +182,9 @@ class Recorder:
                 if not isinstance(error, Differs):
                     raise
                 self._diverge(error, wire.name)
+                if taken.number == 1:
+                    earlier = earlier or EarlierBranches(client, wire)
+                    self._branch = earlier.first_to_try(self._branch, taken.stem)
             else:
                 remember_refusals(attempt)
                 return attempt
@@ -202,7 +207,7 @@ class Recorder:
         diverged = record_divergence(self.client, differs, name, self.actor)
         if not self._branches:
             raise diverged from None
-        self._branch = keys.branch_from(differs.recorded)
+        self._branch = keys.branch_from(differs.recorded.header)
         self.cursor.set(self.cursor.get()._replace(replaying=False))
 
     def _join_on(self, wire: api.Proposal, key: str) -> tuple[api.Proposal, str]:
