@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +13,7 @@ from fednode.admission.policy_fields import PolicyFields
 from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.graph.refs import Ref
+from fednode.graph.tallies import sum_text
 from fednode.proof.trusted_core.census_proofs import RunSummary
 from fednode.proof.trusted_core.findings import INSUFFICIENT, INVALID, UNTRUSTED, VERIFIED
 from fednode.proof.trusted_core.periods import Period
@@ -46,6 +48,31 @@ class Timestamp:
 
     def to_json(self) -> dict[str, Any]:
         return {"origin": self.origin, "size": self.size, "time": _utc(self.time)}
+
+
+@dataclass(frozen=True)
+class RunningSum:
+    """One total, for one holder and one window, after the last step of it that is shown."""
+
+    partition: str
+    name: str
+    # The policy with which the total began at zero.
+    since: str
+    per: str
+    # The actor or the run. Empty for the partition's sum.
+    holder: str
+    window: str
+    start: datetime | None
+    # None if it is neither open nor follows from what is.
+    sum: Decimal | None
+    # How many of the shown steps it counts.
+    steps: int
+    # The verifier added it up from every step that counts. Otherwise it is the owner's word.
+    proven: bool
+
+    def to_json(self) -> dict[str, Any]:
+        sum = None if self.sum is None else sum_text(self.sum)
+        return vars(self) | {"start": self.start and _utc(self.start), "sum": sum}
 
 
 @dataclass(frozen=True)
@@ -92,6 +119,9 @@ class Report:
     # The keys of `governance` that the bundle is about. Only these are printed.
     governed: list[str] = field(default_factory=list)
     periods: list[Period] = field(default_factory=list)
+    totals: list[RunningSum] = field(default_factory=list)
+    # By ref and by total, each node's sums, where they are open or follow from what is.
+    sums: Mapping[str, Mapping[str, Decimal]] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         """So that `if verify(...)` cannot say yes to a bundle that failed."""
@@ -116,7 +146,10 @@ class Report:
     def checks_of(self, ref: str) -> dict[str, Any]:
         """What a node's row gains by being verified."""
         caveats = [{"code": one.code, "message": one.message} for one in self.caveats(ref)]
-        return {"rechecked": ref in self.rechecked_refs, "not_checked": caveats}
+        checks: dict[str, Any] = {"rechecked": ref in self.rechecked_refs, "not_checked": caveats}
+        if sums := self.sums.get(ref):
+            checks["sums"] = {name: sum_text(sum) for name, sum in sums.items()}
+        return checks
 
     @property
     def exit_code(self) -> int:
@@ -146,6 +179,7 @@ class Report:
             "decisions": self.decisions,
             "rechecked": self.rechecked,
             "policies": self.policies,
+            "totals": [one.to_json() for one in self.totals],
             "allowed": self.allowed,
             "unread_timestamp": self.unread_timestamp,
             "nodes": list(map(self._row, self.nodes)),

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from os import PathLike
 from typing import TYPE_CHECKING, BinaryIO, Unpack
 
@@ -201,6 +202,8 @@ def _with_what_is_proven(
             if ids
         },
         allowed=sorted({one.code for one in report.not_checked if unallowed.refuses(one.code)}),
+        totals=decisions.totals.sums,
+        sums={str(ref): sums for ref, sums in _sums(evidence, decisions).items()},
         listed_under=[lineage for lineage in core.listed_under if lineage not in unasked],
         periods=core.periods,
         absent=[lineage for lineage in core.absent if lineage not in unasked],
@@ -209,6 +212,11 @@ def _with_what_is_proven(
         governance=governance,
         governed=governance.subjects(expected.governance),
     )
+
+
+def _sums(evidence: ProvenFacts, decisions: Decisions) -> dict[Ref, Mapping[str, Decimal]]:
+    opened = {ref: node.sums for ref, node in evidence.nodes.items() if node.sums}
+    return {**opened, **decisions.totals.known}
 
 
 def _unasked(deciders: Iterable[str], tops: Collection[str], expected: Expected) -> set[str]:

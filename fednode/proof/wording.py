@@ -40,6 +40,7 @@ FAILURES = {
     **dict.fromkeys(("decision", "stale-policy", "stale-state", "closed", "unbound"), _FALSE),
     **dict.fromkeys(("holder", "approval-spent", "siblings", "no-such-node", "zone"), _FALSE),
     "policy-source": _FALSE,
+    **dict.fromkeys(("policy-outline", "tally", "stale-sum", "wrong-sum", "window"), _FALSE),
     "fork": (
         "A log has two histories: {detail}. So its owner can tell each reader something else. "
         "Keep this file, and ask the federation's other members to look at it."
@@ -187,6 +188,10 @@ GAPS = {
     "state-currency": (
         "This file does not prove that the governed value which a rule read was the newest. Any "
         "run may have changed it. Ask {owner} for its whole partition."
+    ),
+    "total": (
+        "The sum is only {owner}'s word for the total {detail}. A limit on it may have been "
+        "passed. Ask {owner} for its whole partition, with the amounts open."
     ),
     "fan-out": (
         "This file does not prove how often a step of another run had already delegated. Its limit "

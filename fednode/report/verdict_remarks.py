@@ -12,7 +12,7 @@ from fednode.report.wording import count, in_utc
 
 if TYPE_CHECKING:
     from fednode.proof.trusted_core.periods import Period
-    from fednode.proof.verification_report import Finding, Report
+    from fednode.proof.verification_report import Finding, Report, RunningSum
 
 
 class Remark(NamedTuple):
@@ -84,10 +84,34 @@ def established(report: Report) -> Iterator[Remark]:
         yield Remark("timestamp", words, (stamp.origin,))
     yield from (_whole_run(report, lineage) for lineage in report.runs)
     yield from _coverage(report)
+    yield from _proven_totals(report)
     for ref in report.governed:
         events = tuple(report.governance[ref])
         words = f"{count(len(events), 'event')} behind {{}}, as its owner committed to at the time"
         yield Remark("governance", words, (ref,), events)
+
+
+def _proven_totals(report: Report) -> Iterator[Remark]:
+    from fednode.graph.tallies import sum_text
+
+    totals: dict[tuple[str, str], list[RunningSum]] = {}
+    for one in report.totals:
+        totals.setdefault((one.since, one.name), []).append(one)
+    for sums in totals.values():
+        proven = [(one.sum, one) for one in sums if one.proven and one.sum is not None]
+        if not proven:
+            continue
+        value, largest = max(proven, key=lambda pair: pair[0])
+        words = "{} of {} is proven"
+        if len(sums) > 1:
+            share = "all" if len(proven) == len(sums) else f"only {len(proven):,} of"
+            words += f" in {share} {len(sums):,} sums shown. The largest of those"
+        words += f": {sum_text(value)} from {count(largest.steps, 'step')}"
+        if largest.per != "partition":
+            words += f" of the {largest.per} {{}}"
+        if largest.start:
+            words += f" in the {largest.window} from {in_utc(largest.start)}"
+        yield Remark("total", words, (largest.name, largest.partition, largest.holder))
 
 
 def _whole_run(report: Report, lineage: str) -> Remark:

@@ -113,20 +113,26 @@ class Entry(_message.Message):
     INDEX_FIELD_NUMBER: _builtins.int
     HEADER_FIELD_NUMBER: _builtins.int
     BODY_FIELD_NUMBER: _builtins.int
+    SUMS_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     header: _builtins.bytes
     @_builtins.property
     def body(self) -> _node_pb2.Body: ...
+    @_builtins.property
+    def sums(self) -> _containers.RepeatedCompositeFieldContainer[_node_pb2.Field]:
+        """Opens the sums of some of the header's tallies. Sorted by name."""
+
     def __init__(
         self,
         *,
         index: _builtins.int = ...,
         header: _builtins.bytes = ...,
         body: _node_pb2.Body | None = ...,
+        sums: _abc.Iterable[_node_pb2.Field] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "header", b"header", "index", b"index"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "header", b"header", "index", b"index", "sums", b"sums"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

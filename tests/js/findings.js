@@ -8,7 +8,7 @@ const OWED = [
 const CHOSEN = [
   "decision", "gate-lacked-input", "selection", "cut-edge", "outcome", "run-currency", "approval-currency",
   "state-currency", "fan-out", "other-partition", "recovered", "observed", "unwitnessed", "unwitnessed-parent",
-  "replaced-signers", "not-extended", "governance", "partial-history",
+  "replaced-signers", "not-extended", "governance", "partial-history", "total",
 ];
 const UNTRUSTED = ["manifest", "untrusted-head"];
 

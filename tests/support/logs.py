@@ -9,6 +9,7 @@ report = check(world, bank.section(lineages=[RUN]), expect=RUN)
 
 import io
 import random
+from decimal import Decimal
 
 from fednode.admission.case import Case
 from fednode.admission.decide import decide, refusal_core
@@ -17,12 +18,14 @@ from fednode.admission.policy_fields import policy_values
 from fednode.admission.state import CLOSED, HOLDER, REVOCATION, SPENT, STATE
 from fednode.graph import hashing, kinds
 from fednode.graph.body import salt_fields, withholding
-from fednode.graph.commitments import body_commitment
+from fednode.graph.commitments import body_commitment, field_commitment
 from fednode.graph.envelope import is_governance_event, seal
 from fednode.graph.fields.values import encode_fields
 from fednode.graph.hashing import algorithm_named
 from fednode.graph.names import delegated_lineage, own_lineage
-from fednode.graph.times import SECOND
+from fednode.graph.tallies import carried_over, holder_of, plus, sum_field, totals_in_force
+from fednode.graph.times import SECOND, window_start
+from fednode.graph.validate import version_for
 from fednode.proof import census
 from fednode.proof.bundle import encode
 from fednode.proof.trusted_core.census_proofs import RunSummary
@@ -71,6 +74,12 @@ class Owner:
         self.marks = {}
         self.policy = b"", EMPTY_POLICY
         self.siblings = 0
+        # The totals in force. By total and holder, the newest sum: its node's id, window and value.
+        self.totals = {}
+        self.sums = {}
+        self.windows = {}
+        # By ref, the openings of a node's sums.
+        self.openings = {}
         self._census_records = {}
         self._random = random.Random(f"{prefix} {seed}").randbytes
 
@@ -107,19 +116,30 @@ class Owner:
     def record(self, kind, name, parents=(), **details):
         """Commits with no admission."""
         core, body = self.draft(kind, name, parents, **details)
+        core.version = version_for(core)
         return self.append(seal(core, parents), body)
 
     def step(self, name, parents=(), *, kind=kinds.TOOL, admit=False, edit=None, **details):
         """The step or its refusal. `admit` overrules a refusal; `edit` alters the final core."""
         core, body = self.draft(kind, name, parents, **details)
-        ruling = decide(Case(core, parents, body, _Facts(self, core.lineage)))
+        facts = _Facts(self, core.lineage)
+        ruling = decide(Case(core, parents, body, facts))
         core.decision.CopyFrom(ruling.decision)
+        openings = [
+            self._commit_sum(tally, facts.sum(core, name, lambda name=name: ruling.amounts[name]))
+            for tally in core.decision.tallies
+            for name in [tally.total.name]
+        ]
+        core.version = version_for(core)
         if ruling.failures and not admit:
             refusal = pb.Refusal(failures=ruling.failures, approvable=ruling.approvable)
             core = refusal_core(core, refusal, parents)
         if edit:
             edit(core)
+            if core.version <= 2 and (openings or core.decision.tallies):
+                core.version = version_for(core)
         header = self.append(seal(core, parents), body)
+        self._keep_sums(header, core.decision.tallies, openings)
         if core.kind != kinds.REFUSAL:
             self._mark(header, ruling)
         return header
@@ -178,13 +198,46 @@ class Owner:
                 records.append(bundle.Record(history=opening))
         return records
 
-    def set_policy(self, source, fields=None):
-        """`fields` are stored in place of the source's own."""
+    def set_policy(self, source, fields=None, edit=None):
+        """`fields` are stored in place of the source's own. `edit` gives another outline."""
         lineage = own_lineage(self.prefix, "policy")
         fields = fields or policy_values(source)
-        header = self.record(kinds.POLICY, "policy", lineage=lineage, fields=fields)
-        self.policy = header.ref.id, parse_policy(source)
+        policy = parse_policy(source)
+        if (outline := policy.outline()) is not None:
+            totals = carried_over(outline.totals, self.totals)
+            outline = pb.PolicyOutline(totals=totals, labels=outline.labels)
+        outline = edit(outline) if edit else outline
+        header = self.record(kinds.POLICY, "policy", lineage=lineage, fields=fields, policy=outline)
+        self.policy = header.ref.id, policy
+        self.totals = totals_in_force(header.core, header.ref.id)
         return header
+
+    def set_total(self, name, value, *, holder="", time=COMMITTED_AT, **details):
+        """An operator's setting. With no value, it accepts the sums as they are."""
+        total = self.totals[name]
+        tally = pb.Tally(total=total, start=window_start(total.window, time))
+        tally.counted = value is not None
+        openings = [self._commit_sum(tally, Decimal(value))] if tally.counted else []
+        details |= {"total": pb.TotalSetting(tally=tally, holder=holder), "time": time}
+        header = self.record(
+            kinds.TOTAL, name, lineage=own_lineage(self.prefix, "total"), **details
+        )
+        self._keep_sums(header, [tally], openings)
+        return header
+
+    def _commit_sum(self, tally, sum):
+        opening = sum_field(tally.total.name, sum, self._random(self.algorithm.salt_size))
+        tally.sum = field_commitment(opening, self.algorithm)
+        return opening
+
+    def _keep_sums(self, header, tallies, openings):
+        self.openings[header.ref] = openings
+        values = {one.name: Decimal(one.value.decode()) for one in openings}
+        for tally in tallies:
+            if tally.counted and (name := tally.total.name) in values:
+                key = name, holder_of(tally.total.per, header.core)
+                self.sums[key] = header.ref.id, (tally.total.since, tally.start), values[name]
+                self.windows[name, tally.total.since] = tally.start
 
     def revoke(self, policy):
         header = self.record(kinds.REVOCATION, "revocation", [policy])
@@ -212,6 +265,7 @@ class Owner:
         size=None,
         lineages=(),
         withhold=(),
+        sums=(),
         bare=False,
         currency=True,
         note=None,
@@ -219,13 +273,19 @@ class Owner:
     ):
         """Shows `nodes`, or all but the censuses. `withhold` is field names, or True for bodies.
 
+        `sums` names the totals whose sums are opened.
         With `currency`, a decision comes with the census of the policies.
         """
         leaves = self._leaves(size)
         last = self.log[len(leaves) - 1]
         chosen = None if nodes is None else {node.ref for node in nodes}
         entries = [
-            bundle.Entry(index=index, header=header.raw, body=self._opening(header, withhold))
+            bundle.Entry(
+                index=index,
+                header=header.raw,
+                body=self._opening(header, withhold),
+                sums=[one for one in self.openings.get(header.ref, ()) if one.name in sums],
+            )
             for index, header in enumerate(self.log[: len(leaves)])
             if (header.core.kind != kinds.CENSUS if chosen is None else header.ref in chosen)
         ]
@@ -308,3 +368,19 @@ class _Facts:
 
     def siblings(self):
         return self._owner.siblings
+
+    def tally(self, core, name):
+        return self._standing(core, name)[0]
+
+    def sum(self, core, name, amount):
+        return plus(self._standing(core, name)[1], amount())
+
+    def _standing(self, core, name):
+        owner, total = self._owner, self._owner.totals[name]
+        start = max(
+            window_start(total.window, core.time), owner.windows.get((name, total.since), 0)
+        )
+        id, window, sum = owner.sums.get((name, holder_of(total.per, core)), (b"", None, 0))
+        if window != (total.since, start):
+            id, sum = b"", 0
+        return pb.Tally(total=total, start=start, previous=id), Decimal(sum)

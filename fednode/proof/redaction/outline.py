@@ -17,12 +17,13 @@ from fednode.proof.trusted_core.census_proofs import check_census
 from fednode.proof.trusted_core.framing import read_records
 from fednode.proof.trusted_core.governance import digest_of
 from fednode.proof.trusted_core.spool import Span, Spool
+from fednode.proof.trusted_core.sums import opened_sums
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import leaf_hash
 from fednode.tlog.multiproof import verify_multi
 from fednode.tlog.note import Note
 from fednode.v1 import bundle_pb2 as pb
-from fednode.v1.node_pb2 import Body
+from fednode.v1.node_pb2 import Body, Field
 
 _TRAILING = ("consistency", "census", "prefix", "timestamp", "history")
 
@@ -47,6 +48,7 @@ class Outline:
     parts: list[Part] = field(default_factory=list)
     nodes: dict[Ref, Header] = field(default_factory=dict)
     histories: dict[bytes, pb.History] = field(default_factory=dict)
+    sums: dict[Ref, dict[str, Field]] = field(default_factory=dict)
     # Given if the bodies are to be kept. They are found by their commitments.
     spool: Spool | None = None
     _openings: dict[bytes, list[Span]] = field(default_factory=dict)
@@ -99,4 +101,7 @@ class Outline:
             check_opening(entry.body, header.core.body)
             if self.spool is not None:
                 self._openings.setdefault(header.core.body, []).append(self.spool.add(entry.body))
+        if entry.sums:
+            opened_sums(entry.sums, header)
+            self.sums.setdefault(header.ref, {}).update((one.name, one) for one in entry.sums)
         part.entries[entry.index] = self.nodes.setdefault(header.ref, header)

@@ -7,6 +7,7 @@ from decimal import Decimal
 from fednode.admission.case import Folds
 from fednode.graph.header import Header
 from fednode.graph.limits.meter import check_time
+from fednode.graph.refs import Ref
 from fednode.proof.trusted_core.evidence import ProvenFacts
 
 
@@ -16,6 +17,8 @@ class BundleInputs:
     def __init__(self, evidence: ProvenFacts) -> None:
         self.header, self.body, self.precedes = evidence.header, evidence.body, evidence.precedes
         self.folds: Folds = {}
+        # Filled by `check_totals`, before any decision is made again.
+        self.sums: dict[Ref, dict[str, Decimal]] = {}
         self._evidence = evidence
         self._by_seq: dict[tuple[str, str, int], Header] = {}
 
@@ -33,4 +36,4 @@ class BundleInputs:
         return self._by_seq.get((next(logs).origin, node.core.lineage, seq))
 
     def sum_of(self, node: Header, name: str) -> Decimal | None:
-        return None
+        return self.sums.get(node.ref, {}).get(name)

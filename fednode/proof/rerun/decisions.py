@@ -33,6 +33,7 @@ from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
 from fednode.proof.rerun.bundle_inputs import BundleInputs
 from fednode.proof.rerun.standing import Standing
+from fednode.proof.rerun.totals import AddedUp, check_totals
 from fednode.proof.trusted_core.completeness import Completeness
 from fednode.proof.trusted_core.evidence import Log, ProvenFacts, Shown
 from fednode.proof.trusted_core.findings import Findings
@@ -56,6 +57,7 @@ _GAP_FOR = {
 
 @dataclass
 class Decisions:
+    totals: AddedUp
     count: int = 0
     same: set[Ref] = field(default_factory=set)
     # For each partition, the ids of the policies that they cite.
@@ -65,9 +67,9 @@ class Decisions:
 def check_decisions(
     evidence: ProvenFacts, runs: Completeness, standing: Standing, findings: Findings
 ) -> Decisions:
-    decisions = Decisions()
     inputs = BundleInputs(evidence)
     policies: PolicyCache = {}
+    decisions = Decisions(check_totals(evidence, runs, inputs, policies, findings))
     for log in evidence.logs.values():
         past = _Past(log, evidence, runs, standing, findings)
         refs = (log.entries[index].ref for index in sorted(log.entries))
@@ -79,6 +81,7 @@ def check_decisions(
         for node, again in zip(nodes, replays, strict=True):
             header = node.header
             past.check(node, again)
+            past.note_unproven(node, decisions.totals.doubts.get(header.ref, []))
             if header.core.kind == kinds.POLICY:
                 _check_source(node, findings)
             if again is not None and node.log is log:
@@ -160,6 +163,10 @@ class _Past:
         if self._log in self._runs.resumed_at and header.core.kind not in kinds.OWN_EVENTS:
             self._check_recovery(node)
         self._current.add(header, node.parents, self._evidence.header)
+
+    def note_unproven(self, node: Shown, doubts: list[str]) -> None:
+        for doubt in doubts:
+            self._gap(node, "total", doubt)
 
     def _gap(self, node: Shown, code: str, detail: str = "") -> None:
         """Of a copy, nothing more is said than that it is one."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import cached_property
 
 from fednode.graph.header import Header
@@ -16,6 +17,8 @@ from fednode.tlog.merkle import EMPTY_ROOT
 from fednode.trust.heads import VerifiedHead
 from fednode.v1 import bundle_pb2 as bundle
 from fednode.v1 import node_pb2 as pb
+
+_NO_SUMS: Mapping[str, Decimal] = {}
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +39,8 @@ class Shown:
     # Its body came under an anchor, so from its owner and not as another partition's copy.
     first_hand: bool = False
     erased: frozenset[str] = frozenset()
+    # By the name of its total, each sum that is opened.
+    sums: Mapping[str, Decimal] = field(default_factory=lambda: _NO_SUMS)
 
     def body(self) -> pb.Body | None:
         return self.spool.united(self.openings) if self.openings else None

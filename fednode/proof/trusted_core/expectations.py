@@ -201,7 +201,7 @@ def note_selection(evidence: ProvenFacts, complete: set[Ref], findings: Findings
         ref
         for ref, node in nodes.items()
         if ref not in rest
-        or node.header.core.kind in (kinds.RECOVERY, kinds.CENSUS)
+        or node.header.core.kind in (kinds.RECOVERY, kinds.CENSUS, kinds.TOTAL)
         or (node.header.core.kind == kinds.OUTCOME and node.parents[0] in complete)
     }
     pending = list(brought)

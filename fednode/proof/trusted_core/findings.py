@@ -39,6 +39,7 @@ GAP_KINDS = {
     "run-currency": CHOSEN,
     "approval-currency": CHOSEN,
     "state-currency": CHOSEN,
+    "total": CHOSEN,
     "fan-out": CHOSEN,
     "other-partition": CHOSEN,
     "recovered": CHOSEN,

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from itertools import chain
 from typing import BinaryIO
 
@@ -35,6 +36,7 @@ from fednode.proof.trusted_core.findings import Fault, Findings
 from fednode.proof.trusted_core.framing import read_records
 from fednode.proof.trusted_core.governance import digest_of
 from fednode.proof.trusted_core.spool import Span
+from fednode.proof.trusted_core.sums import opened_sums
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import leaf_hash, verify_consistency
 from fednode.tlog.multiproof import verify_multi
@@ -53,8 +55,8 @@ _MOST_MANIFESTS = 2 * MAX_VERSIONS
 _MOST_MANIFEST_BYTES = 2 * MAX_CHAIN_BYTES
 
 
-# A node's index in its log, its header, and where its opened body is kept.
-_Entry = tuple[int, Header, Span | None]
+# A node's index in its log, its header, where its opened body is kept, and its opened sums.
+_Entry = tuple[int, Header, Span | None, dict[str, Decimal] | None]
 
 
 # A further check of a node's open fields. It can only raise.
@@ -224,7 +226,7 @@ class Reader:
     ) -> list[_Entry]:
         """A header is None if it is of a newer format, which the inclusion proof will settle."""
         read = [
-            (entry.index, header, entry.body if entry.HasField("body") else None)
+            (entry, header, entry.body if entry.HasField("body") else None)
             for entry, header in zip(page, headers, strict=True)
             if header is not None
         ]
@@ -233,8 +235,13 @@ class Reader:
                 leaves.add_body(body, header, self._check_fields)
         spool = self.evidence.spool
         return [
-            (index, header, None if body is None else spool.add(body))
-            for index, header, body in read
+            (
+                entry.index,
+                header,
+                None if body is None else spool.add(body),
+                leaves.add_sums(entry.sums, header) if entry.sums else None,
+            )
+            for entry, header, body in read
         ]
 
     def _vouched(
@@ -258,11 +265,14 @@ class Reader:
             log.add_head(known)
         for size, root in section.prefixes.items():
             log.add_root(size, root)
-        for index, header, opening in entries:
+        for index, header, opening, sums in entries:
             check_time()
             self._check_place(header, index, head, id_size)
             log.place(header, index)
             self.evidence.show(header, index, opening, section)
+            if sums:
+                node = self.evidence.nodes[header.ref]
+                node.sums = {**node.sums, **sums}
             section.shown.append(header.ref)
         if section.census is not None:
             self._check_place(section.census, head.size - 1, head, id_size)
@@ -342,6 +352,13 @@ class _Leaves:
             raise
         except _FAILED as error:
             self._false_body = self._false_body or Fault("field", str(error), header.ref)
+
+    def add_sums(self, openings: Sequence[Field], header: Header) -> dict[str, Decimal]:
+        try:
+            return opened_sums(openings, header)
+        except _FAILED as error:
+            self._false_body = self._false_body or Fault("field", str(error), header.ref)
+            return {}
 
     def _sharing_envelope(self, header: Header) -> Header:
         """A parsed message takes 1.5 kB, and runs of one shape have the same envelopes."""

@@ -142,11 +142,11 @@ def _true_as_of(evidence: ProvenFacts) -> datetime | None:
     earlier = openings(evidence)
     anchored = [one for one in evidence.sections if one.census is not None and one not in earlier]
     dated = [one for one in anchored or evidence.sections if one.witnessed]
-    times = [time for section in dated if (time := _time_of(section)) is not None]
+    times = [time for section in dated if (time := time_of(section)) is not None]
     return to_datetime(min(*times, MAX_TIME)) if dated and len(times) == len(dated) else None
 
 
-def _time_of(section: Section) -> int | None:
+def time_of(section: Section) -> int | None:
     own = section.heads[0]
     if section.census is not None and not own.quorum:
         return section.census.core.time
