@@ -57,7 +57,7 @@ _GAP_FOR = {
 
 @dataclass
 class Decisions:
-    totals: AddedUp
+    totals: AddedUp = field(default_factory=AddedUp)
     count: int = 0
     same: set[Ref] = field(default_factory=set)
     # For each partition, the ids of the policies that they cite.

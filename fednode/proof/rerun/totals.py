@@ -203,7 +203,9 @@ class _LogTotals:
         if tally.counted or not is_refusal:
             added = amounts.added(name, counted=tally.counted)
         value = self._checked_sum(chain, node, added.amount, amounts)
-        doubt = chain.doubt or self._doubt(chain, node, index) or added.doubt
+        # An operator may since have accepted the loss, and is then named.
+        standing = "" if chain.doubt == LOST else chain.doubt
+        doubt = standing or self._doubt(chain, node, index) or added.doubt
         if node.log is self._log:
             if value is not None:
                 self._added.known.setdefault(header.ref, {})[name] = value
