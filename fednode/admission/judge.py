@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from fednode.admission.builtin.totals import Tallying
 from fednode.admission.case import Case
 from fednode.admission.engines.base import Predicate, Quantity, Verdict
@@ -16,9 +14,9 @@ from fednode.graph.limits.meter import check_time
 
 class Judge:
     def __init__(self, case: Case) -> None:
-        self._variables = Variables(case)
-        self.engines: set[str] = set()
-        self.totals = Tallying(case, self.evaluate, self._compute)
+        self._runner = runner = _Runner(case)
+        self.engines = runner.engines
+        self.totals = Tallying(case, runner.evaluate, runner.compute)
 
     def judge(self, check: Rule, *, approved: bool) -> Verdict:
         if check.lack is not None:
@@ -43,22 +41,28 @@ class Judge:
 
     def evaluate(self, predicate: Predicate, **given: object) -> Verdict:
         """For an expression that is no rule, and so reads neither an approval nor a total."""
-        return self._evaluate_with(predicate, False, given)
+        return self._runner.evaluate(predicate, False, **given)
 
-    def _compute(self, quantity: Quantity) -> object:
+    def _evaluate(self, predicate: Predicate, approved: bool) -> Verdict:
+        reads = predicate.reads
+        given = {"totals": self.totals.values(reads.totals)} if "totals" in reads.variables else {}
+        return self._runner.evaluate(predicate, approved, **given)
+
+
+class _Runner:
+    """Apart from the judge, since a cycle through its totals would keep each body in memory."""
+
+    def __init__(self, case: Case) -> None:
+        self._variables = Variables(case)
+        self.engines: set[str] = set()
+
+    def compute(self, quantity: Quantity) -> object:
         check_time()
         value = quantity.compute(self._variables.read_by(quantity.reads, approved=False))
         self._note(quantity.engine)
         return value
 
-    def _evaluate(self, predicate: Predicate, approved: bool) -> Verdict:
-        reads = predicate.reads
-        given = {"totals": self.totals.values(reads.totals)} if "totals" in reads.variables else {}
-        return self._evaluate_with(predicate, approved, given)
-
-    def _evaluate_with(
-        self, predicate: Predicate, approved: bool, given: Mapping[str, object]
-    ) -> Verdict:
+    def evaluate(self, predicate: Predicate, approved: bool = False, /, **given: object) -> Verdict:
         check_time()
         variables = self._variables.read_by(predicate.reads, approved=approved)
         variables.update(given)
