@@ -262,14 +262,29 @@ def _descendants(
     tables: Tables, start: NodeEntry, request: api.QueryRequest, wanted: Filter, caller: Caller
 ) -> set[int]:
     given = {field.name for field, _ in request.ListFields()}
-    # With nothing that could pass over some, the first few fill the answer.
+    # Only the token's lineage can then pass over some.
     if request.limit and given <= {"descendants_of", "limit", "headers_only", "at"}:
-        first = first_descendants(tables, start, wanted.size, request.limit)
-        entries = (one for chunk in chunks(sorted(first)) for one in tables.nodes.entries(chunk))
-        if all(wanted.passes(one.header.core) for one in entries):
-            return first
+        below = descendants_in_order(tables, start, wanted.size)
+        if wanted.lineage:
+            below = _within(tables, wanted, start, below)
+        return set(islice(below, request.limit))
     stops = (visible(tables, Ref.parse(ref), caller, wanted.size) for ref in request.not_past)
     return descendants(tables, start, wanted.size, {stop.position for stop in stops})
+
+
+def _within(
+    tables: Tables, wanted: Filter, start: NodeEntry, positions: Iterator[int]
+) -> Iterator[int]:
+    """Takes no more of the rising positions once the lineage has no later node."""
+    own = candidates(tables.session.all, wanted, start.position + 1)
+    ahead = next(own, None)
+    while ahead is not None and (position := next(positions, None)) is not None:
+        if position - ahead > PAGE:
+            own = candidates(tables.session.all, wanted, position)
+        while ahead is not None and ahead < position:
+            ahead = next(own, None)
+        if ahead == position and wanted.passes(tables.nodes.at(position).header.core):
+            yield position
 
 
 def _positions(
@@ -331,9 +346,9 @@ def descendants(tables: Tables, start: NodeEntry, size: int, not_past: set[int])
     return reached
 
 
-def first_descendants(tables: Tables, start: NodeEntry, size: int, count: int) -> set[int]:
+def descendants_in_order(tables: Tables, start: NodeEntry, size: int) -> Iterator[int]:
     """In the order of the log, in which a child lies after its parents."""
-    reached: set[int] = set()
+    last = -1
     # For each node that has been reached, its next child, and itself.
     ahead: list[tuple[int, int]] = []
 
@@ -342,10 +357,9 @@ def first_descendants(tables: Tables, start: NodeEntry, size: int, count: int) -
             heappush(ahead, (child, parent))
 
     look_on(start.position, -1)
-    while ahead and ahead[0][0] < size and len(reached) < count:
+    while ahead and ahead[0][0] < size:
         child, parent = heappop(ahead)
         look_on(parent, child)
-        if child not in reached:
-            reached.add(child)
+        if child != last:
+            yield (last := child)
             look_on(child, -1)
-    return reached

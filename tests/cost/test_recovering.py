@@ -10,10 +10,12 @@ from benchmarks.growth import BOUND
 from benchmarks.shapes import QUEUE, RUN, chain, store
 from fednode import Proposal
 from fednode.daemon.local import LocalFederation
-from fednode.sdk.client.client import ask
+from fednode.partition.auth.caller import Caller
+from fednode.sdk.client.client import ask, node_from
 from fednode.sdk.client.governance import MOST_TRACED
 from fednode.sdk.plans.runner import PlanRunner
 from fednode.store.tables.secret_steps import NOTED_FROM
+from fednode.v1 import api_pb2 as api
 from tests.cost.statements import rows_read
 from tests.cost.test_growth import CALLS, growth
 from tests.support.governed_plans import PAYING
@@ -123,6 +125,33 @@ def test_the_first_descendants_are_those_of_the_whole_walk(peer):
         whole = ask(peer, descendants_of=start.ref)
         for limit in (1, 5, 50):
             assert ask(peer, descendants_of=start.ref, limit=limit) == whole[:limit]
+            seen = [node.ref for node in whole if node.lineage == start.lineage]
+            if start.lineage != RUN:
+                assert first_seen(peer, start, limit) == seen[:limit]
+
+
+def first_seen(peer, start, limit):
+    """By a token for the lineage of `start`."""
+    request = api.QueryRequest(descendants_of=start.ref, limit=limit, headers_only=True)
+    pages = peer.endpoint._api.query(Caller("operator", lineage=start.lineage), request)
+    return [node_from(node).ref for page in pages for node in page.nodes]
+
+
+@pytest.mark.parametrize("limit", [2, 50])
+def test_descendants_that_a_token_cannot_see_are_not_walked_for_nothing(tmp_path, counting, limit):
+    def hidden(peer, size, _folder):
+        start = peer.commit(Proposal("tool", f"{BANK}/own", "a"))
+        outside = peer.commit(Proposal("tool", RUN, "b", [start], key="request"))
+        seen = [peer.commit(Proposal("tool", start.lineage, "c", [outside])).ref for _ in range(3)]
+        keys = ["request", *(f"request-{number}" for number in range(size))]
+        store(peer, (Proposal("tool", RUN, "turn", [a], key=b) for a, b in pairwise(keys)))
+
+        def read(peer):
+            assert first_seen(peer, start, limit) == seen[:limit]
+
+        return lambda peer: lambda _: read(peer)
+
+    assert max(growth(hidden, 100, tmp_path, counting).values()) <= BOUND
 
 
 class Chat(TypedDict):
