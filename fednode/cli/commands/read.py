@@ -6,11 +6,12 @@ import os
 import sys
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fednode.cli.bundle_limits import Limit, confined
+from fednode.cli.following import following
 from fednode.cli.help import HelpSection
 from fednode.cli.options import (
     HERE,
@@ -30,6 +31,7 @@ from fednode.cli.verify_options import Allow, Strict
 from fednode.errors import InvalidInput, NotAnchored, NotFound
 
 if TYPE_CHECKING:
+    from fednode.graph.node import Node
     from fednode.proof.verification_report import Report
     from fednode.report.graph_view import GraphView
 
@@ -64,6 +66,12 @@ def query(
     kind: Annotated[
         str | None,
         typer.Option(metavar="KIND", help="Only nodes of this kind, such as tool or refusal."),
+    ] = None,
+    name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only nodes of this name, such as a tool's.")
+    ] = None,
+    actor: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only nodes by this actor.")
     ] = None,
     zone: Annotated[
         str | None, typer.Option(metavar="ZONE", help="Only nodes in this trust zone.")
@@ -101,6 +109,13 @@ def query(
             "--headers-only", help="With --json: leave out the fields, so cold storage is not read."
         ),
     ] = False,
+    follow: Annotated[
+        bool,
+        typer.Option(
+            "--follow",
+            help="Then print each new node as it commits, until Ctrl-C. The peer must be running.",
+        ),
+    ] = False,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
@@ -109,7 +124,7 @@ def query(
 
     The oldest come first.
     """
-    from fednode.sdk.client.nearest_lineage import check_spelling
+    from fednode.sdk.client.nearest_lineage import check_spelling, probably_meant
 
     if running and (queued or overdue):
         raise InvalidInput(
@@ -117,31 +132,54 @@ def query(
             remedy="Run one query for each.",
         )
     pending = "running" if running else "overdue" if overdue else "queued" if queued else None
+    if follow:
+        _check_may_follow({"until": until, "at": at, "ancestors": ancestors}, pending)
     found = False
-    with reach(directory, token) as peer:
-        for node in peer.query(
-            lineage,
-            kind=kind,
-            zone=zone,
-            since=since,
-            until=until,
-            at=at,
-            ancestors_of=ancestors and peer.expand(ancestors),
-            descendants_of=descendants and peer.expand(descendants),
-            pending=pending,
-            headers_only=headers_only or not as_json,
-        ):
+    with (following if follow else reach)(directory, token) as peer:
+        filters: dict[str, Any] = {"kind": kind, "name": name, "actor": actor, "zone": zone}
+        filters |= {
+            "since": since,
+            "descendants_of": descendants and peer.expand(descendants),
+            "headers_only": headers_only or not as_json,
+        }
+        if follow:
+            nodes = peer.follow(lineage, **filters)
+            # Only a warning: the run may be about to begin.
+            if meant := probably_meant(peer, lineage):
+                warn(f"No run is under {lineage} yet. Did you mean {meant}?")
+        else:
+            start = ancestors and peer.expand(ancestors)
+            nodes = peer.query(
+                lineage, until=until, at=at, ancestors_of=start, pending=pending, **filters
+            )
+        for node in nodes:
             found = True
-            if as_json:
-                emit(node.to_json())
-            else:
-                say(node_line(node))
+            _print_node(node, as_json, flush=follow)
         if not found:
             check_spelling(peer, lineage)
             exact = " Lineages and zones are case-sensitive." if lineage or zone else ""
+            whole = " A name or an actor must match exactly." if name or actor else ""
             utc = " A time with no offset is UTC." if since or until else ""
             if not as_json:
-                warn(f"No node of {peer.partition} matches.{exact}{utc}")
+                warn(f"No node of {peer.partition} matches.{exact}{whole}{utc}")
+
+
+def _check_may_follow(ends: dict[str, object], pending: str | None) -> None:
+    if option := pending or next((name for name, given in ends.items() if given is not None), None):
+        why = "lists what is so only now" if pending else "selects only from the past"
+        raise InvalidInput(
+            f"--follow cannot be combined with --{option}, which {why}",
+            remedy="Leave out one of them.",
+        )
+
+
+def _print_node(node: Node, as_json: bool, *, flush: bool) -> None:
+    if as_json:
+        emit(node.to_json())
+    else:
+        say(node_line(node))
+    if flush:
+        sys.stdout.flush()
 
 
 @app.command(epilog="Example: fednode runs bank.example/payments --since 7d -C bank")
