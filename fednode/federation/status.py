@@ -20,8 +20,9 @@ _FRESH = SECOND // 5
 _MOST_PROBED = 32
 
 
-def status_of(coordinator: Coordinator) -> api.StatusResponse:
-    _probe(coordinator)
+def status_of(coordinator: Coordinator, *, ask_others: bool = True) -> api.StatusResponse:
+    if ask_others:
+        _probe(coordinator)
     partition = coordinator.partition
     newest, witnessed = coordinator.book.of(partition.entry.origin)
     policy = partition.current_policy()

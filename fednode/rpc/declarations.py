@@ -14,8 +14,10 @@ from fednode.errors import DatabaseAway, Draining, FednodeError, Fenced, NoAnswe
 class CallScope(Enum):
     """The scope that a caller must have before a method's handler runs."""
 
-    # The handler confines it to its token's lineage, and to the kinds that it may commit.
+    # A reader's too, so the handler stores nothing. It confines the caller to its token's lineage.
     ANY_TOKEN = auto()
+    # Any but a reader's. The handler also confines it to the kinds that it may commit.
+    WRITING_TOKEN = auto()
     # Of any lineage. The handler checks that what it acts on lies under that one.
     OPERATOR = auto()
     PARTITION_OPERATOR = auto()
@@ -43,18 +45,18 @@ UNDECLARED = Declaration(None, ())
 DECLARED = {
     "fednode.v1.ApiService": {
         # The client gives each proposal a key, which is what makes a resend safe.
-        "Commit": Declaration(CallScope.ANY_TOKEN, PASSING),
+        "Commit": Declaration(CallScope.WRITING_TOKEN, PASSING),
         "Get": Declaration(CallScope.ANY_TOKEN, PASSING),
-        "DigestSecrets": Declaration(CallScope.ANY_TOKEN, PASSING),
-        "LabelResult": Declaration(CallScope.ANY_TOKEN, PASSING),
+        "DigestSecrets": Declaration(CallScope.WRITING_TOKEN, PASSING),
+        "LabelResult": Declaration(CallScope.WRITING_TOKEN, PASSING),
         "Expand": Declaration(CallScope.ANY_TOKEN, PASSING),
         "Query": Declaration(CallScope.ANY_TOKEN, PASSING),
         "Wait": Declaration(CallScope.ANY_TOKEN, PASSING),
-        "Receive": Declaration(CallScope.ANY_TOKEN, PASSING),
+        "Receive": Declaration(CallScope.WRITING_TOKEN, PASSING),
         "Status": Declaration(CallScope.ANY_TOKEN, PASSING),
         "ReadState": Declaration(CallScope.ANY_TOKEN, PASSING),
         "ReadStanding": Declaration(CallScope.ANY_TOKEN, PASSING),
-        "ExportFork": Declaration(CallScope.ANY_TOKEN, PASSING),
+        "ExportFork": Declaration(CallScope.WRITING_TOKEN, PASSING),
         "Review": Declaration(CallScope.OPERATOR, PASSING),
         "Disclose": Declaration(CallScope.OPERATOR, NOT_DONE),
         "CreateToken": Declaration(CallScope.OPERATOR, NOT_DONE),
@@ -94,6 +96,6 @@ DECLARED = {
     },
     # Its clients are not ours: they send again by the answer's gRPC status.
     "opentelemetry.proto.collector.trace.v1.TraceService": {
-        "Export": Declaration(CallScope.ANY_TOKEN, PASSING),
+        "Export": Declaration(CallScope.WRITING_TOKEN, PASSING),
     },
 }

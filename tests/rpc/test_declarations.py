@@ -13,6 +13,7 @@ from fednode.rpc import methods, server
 from fednode.rpc.client import Connection, TlsIdentity
 from fednode.rpc.credentials import AccessToken, read_credential
 from fednode.rpc.declarations import DECLARED, NOT_DONE, PASSING, UNDECLARED, CallScope, Declaration
+from fednode.rpc.lanes import Lanes
 from fednode.sdk.client.endpoint import Remote
 from fednode.v1 import api_pb2 as api
 from tests.support.peers import BANK
@@ -20,10 +21,8 @@ from tests.support.ports import free_address
 
 API = DECLARED[methods.API.full_name]
 # Spelt out again, so that no edit of the table alone can open a call to more callers.
-FOR_AGENTS = {
-    *("Commit", "Get", "DigestSecrets", "LabelResult", "Expand", "Query", "Receive", "Status"),
-    *("Wait", "ReadState", "ReadStanding", "ExportFork"),
-}
+FOR_READERS = {"Get", "Expand", "Query", "Wait", "Status", "ReadState", "ReadStanding"}
+FOR_AGENTS = FOR_READERS | {"Commit", "DigestSecrets", "LabelResult", "Receive", "ExportFork"}
 FOR_OPERATORS_OF_A_LINEAGE = FOR_AGENTS | {
     *("Review", "Disclose", "CreateToken", "ListTokens", "RevokeToken", "CreateGrant", "Erase"),
     *("EraseFields", "Release"),
@@ -51,6 +50,11 @@ def test_what_must_not_be_done_twice_is_resent_only_if_it_was_not_done():
     rows = API | DECLARED[methods.AUDIT.full_name]
     once = {name for name, row in rows.items() if row.resent_after == NOT_DONE}
     assert once == {"CreateToken", "CreateGrant", "Disclose", "Fetch", "Release", "SetPolicy"}
+
+
+def test_no_call_of_a_reader_takes_a_commits_thread():
+    with closing(Lanes(8, 1)) as lanes:
+        assert lanes.of("Commit") not in map(lanes.of, FOR_READERS)
 
 
 def test_an_embedded_peer_refuses_an_undeclared_method_even_to_its_owner(tmp_path, monkeypatch):
@@ -124,6 +128,7 @@ def served(tmp_path_factory):
 @pytest.mark.parametrize(
     ("scope", "lineage", "allowed"),
     [
+        ("reader", BANK, FOR_READERS),
         ("agent", BANK, FOR_AGENTS),
         ("approver", BANK, FOR_AGENTS),
         ("operator", f"{BANK}/part", FOR_OPERATORS_OF_A_LINEAGE),

@@ -273,8 +273,8 @@ def create_token(
     scope: Annotated[
         str,
         typer.Option(
-            metavar="agent|approver|operator",
-            help="What it may do: record steps, approve refused steps, or administer.",
+            metavar="agent|approver|operator|reader",
+            help="What it may do: record steps, approve refused steps, administer, or only read.",
         ),
     ],
     actor: Annotated[

@@ -12,10 +12,11 @@ from fednode.graph.times import format_time
 AGENT = "agent"
 APPROVER = "approver"
 OPERATOR = "operator"
+READER = "reader"
 # Whoever can open the peer's directory. It holds the keys, so nothing is kept from it.
 OWNER = "owner"
 
-TOKEN_SCOPES = (AGENT, APPROVER, OPERATOR)
+TOKEN_SCOPES = (AGENT, APPROVER, OPERATOR, READER)
 
 PROPOSED_KINDS = kinds.STEPS | {
     kinds.OUTCOME,
@@ -30,6 +31,7 @@ _KINDS_BY_SCOPE = {
     AGENT: PROPOSED_KINDS - {kinds.APPROVAL},
     APPROVER: frozenset({kinds.APPROVAL, kinds.DENIAL, kinds.VERIFICATION}),
     OPERATOR: frozenset({kinds.OUTCOME, kinds.VERIFICATION, kinds.BINDING, kinds.CLOSE}),
+    READER: frozenset(),
     OWNER: PROPOSED_KINDS,
 }
 
@@ -56,7 +58,15 @@ class Caller:
         if not self.sees(lineage):
             raise Forbidden(f"this token is for {self.lineage}, which does not include {lineage}")
 
+    def check_writer(self) -> None:
+        if self.scope == READER:
+            raise Forbidden(
+                f"a token of scope {READER} can only read the log",
+                remedy="Use a token of the scope agent, approver or operator.",
+            )
+
     def check_kind(self, kind: str) -> None:
+        self.check_writer()
         if kind not in _KINDS_BY_SCOPE[self.scope]:
             if kind == kinds.APPROVAL:
                 raise Forbidden(

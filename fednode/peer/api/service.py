@@ -23,7 +23,7 @@ from fednode.graph.times import SECOND
 from fednode.graph.user_input import ShortRef, typed_lineage
 from fednode.graph.validate import MAX_TIME
 from fednode.partition import pending, query
-from fednode.partition.auth.caller import OPERATOR, OWNER, Caller
+from fednode.partition.auth.caller import OPERATOR, OWNER, READER, Caller
 from fednode.partition.auth.credentials import id_of
 from fednode.partition.auth.secret_digests import digests_of
 from fednode.partition.commit.commit import Receipt
@@ -65,7 +65,9 @@ class ApiService(MembershipCalls, ErasureCalls, ApprovalCalls, Service):
 
     def check_scope(self, caller: Caller, needs: CallScope) -> None:
         prefix = self.coordinator.partition.prefix
-        if needs is CallScope.OPERATOR:
+        if needs is CallScope.WRITING_TOKEN:
+            caller.check_writer()
+        elif needs is CallScope.OPERATOR:
             caller.check_operator(caller.lineage or prefix)
         elif needs is CallScope.PARTITION_OPERATOR:
             caller.check_operator(prefix)
@@ -133,8 +135,9 @@ class ApiService(MembershipCalls, ErasureCalls, ApprovalCalls, Service):
         ref = receive(self.coordinator, request.ref, caller, reply_to=request.reply_to)
         return api.ReceiveResponse(node=query.get(self.coordinator.partition.store, ref, caller))
 
-    def status(self, _caller: Caller, _request: api.StatusRequest) -> api.StatusResponse:
-        status = status_of(self.coordinator)
+    def status(self, caller: Caller, _request: api.StatusRequest) -> api.StatusResponse:
+        # Asking other peers stores what they say.
+        status = status_of(self.coordinator, ask_others=caller.scope != READER)
         with self.coordinator.partition.store.reading() as tables:
             for sort in api_values.PENDING_SORTS:
                 setattr(status, sort, pending.count(tables, sort, self._overdue_before()))

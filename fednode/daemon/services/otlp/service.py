@@ -27,10 +27,15 @@ class TraceService(Service):
 
     holding: Holding
 
+    def check_scope(self, caller: Caller, needs: CallScope) -> None:
+        if needs is CallScope.WRITING_TOKEN:
+            caller.check_kind(kinds.TOOL)
+        else:
+            super().check_scope(caller, needs)
+
     def export(
         self, caller: Caller, request: otlp.ExportTraceServiceRequest
     ) -> otlp.ExportTraceServiceResponse:
-        caller.check_kind(kinds.TOOL)
         scopes = (scope for resource in request.resource_spans for scope in resource.scope_spans)
         if sum(len(scope.spans) for scope in scopes) > MAX_SPANS:
             raise LimitExceeded(f"one request holds at most {MAX_SPANS:,} spans")

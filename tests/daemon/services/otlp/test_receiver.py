@@ -98,6 +98,7 @@ def test_only_an_agents_token_is_taken(receiver):
     for secret, code in [
         ("wrong", grpc.StatusCode.UNAUTHENTICATED),
         (receiver.token("approver"), grpc.StatusCode.PERMISSION_DENIED),
+        (receiver.token("reader"), grpc.StatusCode.PERMISSION_DENIED),
     ]:
         with pytest.raises(grpc.RpcError) as raised:
             receiver.send(span, secret=secret)
