@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from fednode.graph.commitments import field_commitment
+from fednode.graph.fields.values import without_mark
 from fednode.graph.hashing import Algorithm, algorithm_of
 from fednode.graph.refs import Ref
 from fednode.v1 import node_pb2 as pb
@@ -41,7 +42,12 @@ def only(body: pb.Body, ref: Ref, opens: Callable[[str], bool]) -> pb.Body:
 
 
 def holds_values(body: pb.Body, fields: Sequence[pb.Field]) -> bool:
-    """Compares the values themselves, so that no unsalted hash need be kept."""
+    """Compares the values themselves, so that no unsalted hash need be kept.
+
+    The first release marked no step as a framework's own, so only `body` may lack that mark.
+    """
+    if len(fields) > len(body.fields):
+        fields = without_mark(fields)
     return len(body.fields) == len(fields) and all(
         not kept.commitment
         and (kept.name, kept.encoding, kept.value) == (given.name, given.encoding, given.value)

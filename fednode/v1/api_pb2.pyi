@@ -50,6 +50,7 @@ class Proposal(_message.Message):
     LANGUAGE_FIELD_NUMBER: _builtins.int
     OBSERVED_FIELD_NUMBER: _builtins.int
     RUN_LABELS_FIELD_NUMBER: _builtins.int
+    FRAMEWORK_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     lineage: _builtins.str
     name: _builtins.str
@@ -68,8 +69,10 @@ class Proposal(_message.Message):
     observed: _builtins.bool
     run_labels: _builtins.bool
     """The peer gives the step every label that its run holds. Set it, unless a person chose the
-    parents in order to keep a label away.
+    parents in order to keep a label away. Left out, it is true if the policy has a [[label]].
     """
+    framework: _builtins.bool
+    """A tool step that is a framework's own, such as a graph's node, and no call of a tool."""
     @_builtins.property
     def parents(self) -> _containers.RepeatedCompositeFieldContainer[Global___ProposedParent]: ...
     @_builtins.property
@@ -108,13 +111,16 @@ class Proposal(_message.Message):
         retry_of: _abc.Iterable[_builtins.str] | None = ...,
         language: _builtins.str = ...,
         observed: _builtins.bool = ...,
-        run_labels: _builtins.bool = ...,
+        run_labels: _builtins.bool | None = ...,
+        framework: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_run_labels", b"_run_labels", "run_labels", b"run_labels"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "clears", b"clears", "fields", b"fields", "idempotent", b"idempotent", "key", b"key", "kind", b"kind", "labels", b"labels", "language", b"language", "lineage", b"lineage", "name", b"name", "observed", b"observed", "parents", b"parents", "predicate", b"predicate", "queued", b"queued", "record", b"record", "retry_of", b"retry_of", "run_labels", b"run_labels", "share_with", b"share_with", "under", b"under", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_run_labels", b"_run_labels", "actor", b"actor", "clears", b"clears", "fields", b"fields", "framework", b"framework", "idempotent", b"idempotent", "key", b"key", "kind", b"kind", "labels", b"labels", "language", b"language", "lineage", b"lineage", "name", b"name", "observed", b"observed", "parents", b"parents", "predicate", b"predicate", "queued", b"queued", "record", b"record", "retry_of", b"retry_of", "run_labels", b"run_labels", "share_with", b"share_with", "under", b"under", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__run_labels: _TypeAlias = _typing.Literal["run_labels"]  # noqa: Y015
+    _WhichOneofArgType__run_labels: _TypeAlias = _typing.Literal["_run_labels", b"_run_labels"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__run_labels) -> _WhichOneofReturnType__run_labels | None: ...
 
 Global___Proposal: _TypeAlias = Proposal  # noqa: Y015
 

@@ -125,10 +125,10 @@ def _show_preview(disclosed: Disclosed, nodes: list[Node], as_json: bool) -> Non
 
 def _preview_row(node: Node) -> dict[str, Any]:
     """A row, with the fields that fednode added too."""
-    from fednode.graph.fields.values import decode_value
+    from fednode.graph.fields.values import decode_value, without_mark
 
     row = node.to_json()
-    for field in node.encoded_fields:
+    for field in without_mark(node.encoded_fields):
         if not field.commitment and field.name not in row["fields"]:
             value = decode_value(field)
             is_bytes = isinstance(value, bytes)

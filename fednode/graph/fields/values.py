@@ -35,10 +35,10 @@ UNBOUND = 255
 
 # Fields that fednode adds to a node. No proposal may use the prefix for its own.
 RESERVED_PREFIX = "fednode:"
+# It is empty. Its presence marks a step as a framework's own, and no call of a tool.
+FRAMEWORK_FIELD = "fednode:framework"
 # In an outcome, how to give its result back to a program that resumes. In a step, the classes
 # of its arguments.
-# Its presence marks a step as the framework's own, and no call of a tool.
-FRAMEWORK_FIELD = "fednode:framework"
 TYPES_FIELD = "fednode:types"
 # A mutation's new value.
 VALUE_FIELD = "value"
@@ -88,6 +88,11 @@ def decode_fields(fields: Iterable[pb.Field], decimal: FromDigits = float) -> di
     given = [one for one in fields if not (one.commitment or one.name.startswith(RESERVED_PREFIX))]
     check_affordable(given)
     return {field.name: decode_value(field, decimal) for field in given}
+
+
+def without_mark(fields: Iterable[pb.Field]) -> list[pb.Field]:
+    """A framework's mark has no value to compare, withhold or erase."""
+    return [one for one in fields if one.name != FRAMEWORK_FIELD]
 
 
 def check_affordable(fields: Iterable[pb.Field]) -> None:

@@ -73,19 +73,19 @@ class HandOff:
             return set()
         labels, parents = sorted(gained), sorted(bringers)
         key = keys.carried_labels(order, labels + parents)
+        carry = Proposal(
+            kinds.TOOL,
+            target.run.lineage,
+            CARRY,
+            [order, *parents],
+            None,
+            key,
+            actor,
+            labels=labels,
+        ).encode()
+        carry.framework = True
         try:
-            step = client.commit(
-                Proposal(
-                    kinds.TOOL,
-                    target.run.lineage,
-                    CARRY,
-                    [order, *parents],
-                    None,
-                    key,
-                    actor,
-                    labels=labels,
-                )
-            )
+            step = client.send([carry])[0].admitted()
         except Refused:
             if bringers or on_record:
                 raise

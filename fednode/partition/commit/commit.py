@@ -100,8 +100,11 @@ class Committer:
         if refusal is not None:
             draft.body, core.body = transaction.nodes.body(refusal), refusal.header.core.body
             draft.extent = transaction.extents.of(refusal.position)
-        for model in filter(None, (refusal, earlier)):
+        models = [one for one in (refusal, earlier) if one is not None]
+        for model in models:
             labels_from_policy.repeat(transaction, core, model.header)
+        if draft.run_labels is None and core.kind in kinds.STEPS and not core.observed:
+            draft.run_labels = labels_from_policy.are_in_use(transaction, models)
         if draft.run_labels and refusal is not None:
             run_labels.repeat_refused(transaction, core, parents, refusal, earlier)
         elif draft.run_labels and earlier is not None:
@@ -150,7 +153,7 @@ class Committer:
         core = case.core
         if core.kind == kinds.MUTATION and not core.mutation.policy:
             core.mutation.policy = case.facts.policy()[0]
-        labels_from_policy.add(case)
+        labels_from_policy.add(case, is_retry=bool(draft.retry_of))
         try:
             ruling = decide(case)
         except Unavailable as missing:

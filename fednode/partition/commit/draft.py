@@ -15,6 +15,7 @@ from fednode.graph.body import salt_fields
 from fednode.graph.commitments import body_commitment
 from fednode.graph.fields.argument_types import CALLS
 from fednode.graph.fields.values import (
+    FRAMEWORK_FIELD,
     RESERVED_PREFIX,
     TYPES_FIELD,
     UNBOUND,
@@ -56,7 +57,8 @@ class DraftNode:
     key: str
     record: Record
     retry_of: list[Ref]
-    run_labels: bool
+    # None leaves it to the policy.
+    run_labels: bool | None
     # Where a large body has been put.
     extent: Extent | None = None
 
@@ -107,9 +109,8 @@ class Drafter:
             raise LimitExceeded(f"a node has at most {MAX_PARENTS:,} parents")
         edges = [self._edge(parent) for parent in proposal.parents[:]]
         retry_of = [self._ref(ref) for ref in proposal.retry_of[:]]
-        return DraftNode(
-            core, body, edges, _key(proposal.key), record, retry_of, proposal.run_labels
-        )
+        run_labels = proposal.run_labels if proposal.HasField("run_labels") else None
+        return DraftNode(core, body, edges, _key(proposal.key), record, retry_of, run_labels)
 
     def _add_options(self, core: pb.Core, proposal: api.Proposal, record: Record) -> None:
         step_only = proposal.clears or proposal.predicate or core.idempotent or core.queued
@@ -205,11 +206,13 @@ def _fields(proposal: api.Proposal) -> list[pb.Field]:
         names.append(name)
     if proposal.kind == kinds.MUTATION and VALUE_FIELD not in names:
         raise InvalidInput(f"a mutation needs its new value in the field {VALUE_FIELD!r}")
-    if proposal.predicate:
-        fields = sorted(
-            [*fields, *encode_fields({PREDICATE_FIELD: proposal.predicate})],
-            key=lambda field: field.name,
-        )
+    added: dict[str, object] = {PREDICATE_FIELD: proposal.predicate} if proposal.predicate else {}
+    if proposal.framework:
+        if proposal.kind != kinds.TOOL:
+            raise InvalidInput("only a tool step can be a framework's own")
+        added[FRAMEWORK_FIELD] = b""
+    if added:
+        fields = sorted([*fields, *encode_fields(added)], key=lambda field: field.name)
     check_new_fields(fields)
     return fields
 

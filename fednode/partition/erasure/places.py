@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fednode.admission.first_parent import addressee
 from fednode.graph import kinds
+from fednode.graph.fields.values import without_mark
 from fednode.graph.header import Header
 from fednode.graph.names import delegated_lineage, is_reserved
 from fednode.partition.auth.caller import Caller
@@ -62,7 +63,7 @@ def entries_at(tables: Tables, positions: Iterable[int]) -> Iterator[NodeEntry]:
 
 
 def open_fields(body: pb.Body | api.Proposal | None) -> list[pb.Field]:
-    return [] if body is None else [one for one in body.fields if not one.commitment]
+    return [] if body is None else [one for one in without_mark(body.fields) if not one.commitment]
 
 
 def waiting_under(tables: Tables, lineage: str) -> Iterator[tuple[SpanPart, api.Proposal]]:

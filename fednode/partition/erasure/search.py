@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from fednode.errors import Damaged
 from fednode.graph import kinds
 from fednode.graph.fields.copies import Sought, numbers_in
-from fednode.graph.fields.values import decode_value
+from fednode.graph.fields.values import decode_value, without_mark
 from fednode.graph.names import DEFAULT_ZONE, is_reserved
 from fednode.graph.validate import MAX_COUNT
 from fednode.partition.erasure.known_copies import ClosedCopy
@@ -126,7 +126,7 @@ class Search:
         texts = list(_free_text(core))
         if not is_reserved(core.lineage):
             texts.append(core.lineage.removeprefix(core.partition))
-            texts += () if body is None else (one.name for one in body.fields)
+            texts += () if body is None else (one.name for one in without_mark(body.fields))
         self._in_texts(entry.position, texts, key)
 
     def _holding(self, holder: Holder, fields: list[pb.Field], kind: str = "") -> list[str]:

@@ -10,6 +10,7 @@ from heapq import heappop, heappush
 from fednode.admission.first_parent import answers
 from fednode.errors import InvalidInput, NotFound
 from fednode.graph import kinds
+from fednode.graph.fields.values import without_mark
 from fednode.graph.header import Header
 from fednode.graph.names import DELEGATED, is_reserved, is_under
 from fednode.graph.refs import Ref
@@ -51,7 +52,7 @@ class FieldsToErase:
         self._is_empty = True
         for entry, body in self._members(target):
             self._is_empty = False
-            self.names.update(one.name for one in body.fields)
+            self.names.update(one.name for one in without_mark(body.fields))
             if any(names is None or one.name in names for one in open_fields(body)):
                 self.runs.add(run_of(tables, entry.header))
             self._add(entry, body, names)
@@ -78,7 +79,7 @@ class FieldsToErase:
 
     def _add(self, entry: NodeEntry, body: pb.Body, names: Sequence[str] | None) -> None:
         tables, position = self._tables, entry.position
-        named = [one for one in body.fields if names is None or one.name in names]
+        named = [one for one in without_mark(body.fields) if names is None or one.name in names]
         if is_sent(tables, entry):
             self.sent += (ValuePlace(position, one.name, SENT) for one in named)
         new = [

@@ -11,7 +11,7 @@ from fednode.graph import kinds
 from fednode.graph.body import only
 from fednode.graph.fields.copies import Sought
 from fednode.graph.fields.keyed_values import Keyed
-from fednode.graph.fields.values import decode_value
+from fednode.graph.fields.values import decode_value, without_mark
 from fednode.graph.header import Header
 from fednode.text import near_miss
 from fednode.v1 import node_pb2 as pb
@@ -53,7 +53,7 @@ class Withholding:
     def applied(self, header: Header, body: pb.Body) -> pb.Body:
         if not self._names and header.core.body not in self.remains:
             return body
-        closing = {field.name for field in body.fields if self._closes(header, field)}
+        closing = {field.name for field in without_mark(body.fields) if self._closes(header, field)}
         return only(body, header.ref, lambda name: name not in closing)
 
     def _closes(self, header: Header, field: pb.Field) -> bool:
@@ -77,7 +77,7 @@ class Withholding:
         """`body` is as it leaves. The names of its fields cannot be closed either."""
         tells = header.ref.id in self.remains
         if self._sought and not tells:
-            names = () if body is None else (field.name for field in body.fields)
+            names = () if body is None else (field.name for field in without_mark(body.fields))
             text = "\0".join((header.core_bytes.decode(errors="replace"), *names))
             tells = self._sought.in_text(text, in_digits=True)
         if tells:
@@ -88,7 +88,7 @@ class Withholding:
             if header.core.kind == kinds.POLICY:
                 self._met.add(SOURCE)
                 continue
-            for field in body.fields:
+            for field in without_mark(body.fields):
                 self._met.add(field.name)
                 if field.name not in self._names:
                     yield from self._nested(header, field)

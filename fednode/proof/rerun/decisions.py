@@ -26,7 +26,7 @@ from fednode.admission.state import (
 )
 from fednode.errors import BadPolicy, Malformed
 from fednode.graph import kinds
-from fednode.graph.fields.values import VALUE_FIELD
+from fednode.graph.fields.values import VALUE_FIELD, without_mark
 from fednode.graph.header import Header
 from fednode.graph.limits.meter import check_time
 from fednode.graph.names import own_lineage
@@ -125,7 +125,7 @@ def _naming_erasure(lack: Lack, node: Shown, evidence: ProvenFacts) -> str:
 def _is_wholly_erased(node: Shown | None) -> bool:
     if node is None or node.body() is None:
         return False
-    return all(one.commitment and one.name in node.erased for one in node.fields())
+    return all(one.commitment and one.name in node.erased for one in without_mark(node.fields()))
 
 
 class _Past:

@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 from fednode.admission.case import PREDICATE_FIELD
 from fednode.admission.policy_fields import SOURCE, PolicyFields
 from fednode.graph import kinds
+from fednode.graph.fields.values import without_mark
 from fednode.graph.header import Header
 from fednode.graph.names import is_reserved
 from fednode.proof.trusted_core.framing import read_records
@@ -70,7 +71,7 @@ class Disclosed:
             if record.HasField("entry"):
                 header, body = Header.load(record.entry.header), record.entry.body
                 summary._count(header, body)
-                for one in () if header.core.kind == kinds.POLICY else body.fields[:]:
+                for one in () if header.core.kind == kinds.POLICY else without_mark(body.fields):
                     (withheld if one.commitment else opened).add(one.name)
             elif not is_reserved(record.census.lineage):
                 runs.update(run.lineage for run in record.census.runs)

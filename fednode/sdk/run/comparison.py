@@ -16,7 +16,7 @@ from fednode.errors import KeyConflict, NotFound
 from fednode.graph import kinds
 from fednode.graph.fields.argument_types import RECEIVER, STDLIB, Mark, passes_for_json
 from fednode.graph.fields.json_forms import UNBOUND_PREFIX, Former, Hidden, read_number, to_text
-from fednode.graph.fields.values import JSON, TYPES_FIELD, UNBOUND
+from fednode.graph.fields.values import JSON, TYPES_FIELD, UNBOUND, without_mark
 from fednode.graph.node import Diverged, Node
 from fednode.graph.proposal import Proposal
 from fednode.sdk.client.client import Client, as_needed, in_run
@@ -135,7 +135,7 @@ class GivenFields:
         return {one.name: one for one in with_digests(self._endpoint, self._proposal).fields}
 
     def likeness(self, recorded: Iterable[pb.Field]) -> Likeness:
-        theirs = {one.name: one for one in recorded}
+        theirs = {one.name: one for one in without_mark(recorded)}
         if theirs.keys() - {TYPES_FIELD} != self._keyed.keys() - {TYPES_FIELD}:
             return Likeness.OTHER
         if any(one.commitment for one in theirs.values()):
@@ -167,7 +167,7 @@ def with_fields(proposal: api.Proposal, fields: Iterable[pb.Field]) -> api.Propo
     other = api.Proposal()
     other.CopyFrom(proposal)
     other.ClearField("fields")
-    for one in fields:
+    for one in without_mark(fields):
         other.fields.add(name=one.name, encoding=one.encoding, value=one.value)
     return other
 

@@ -140,7 +140,13 @@ class _Visit:
         fields = state_fields(state, self._keys, "input")
         fields = with_receiver(fields, receiver_for(code, self._config))
         attempts = scope.attempts(
-            kinds.TOOL, name, fields, self._parents, self._task.id, narrow=self._narrow
+            kinds.TOOL,
+            name,
+            fields,
+            self._parents,
+            self._task.id,
+            narrow=self._narrow,
+            framework=True,
         )
         try:
             if step := attempts.first():

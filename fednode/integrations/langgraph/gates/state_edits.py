@@ -25,7 +25,9 @@ def record_edit(
 ) -> Sources:
     """Admits the edit, or raises `Refused`. It has no outcome: the checkpointer makes it."""
     fields = {**fields, AS_NODE_FIELD: as_node}
-    step = scope.attempts(kinds.TOOL, EDIT, fields, parents, keys.random_stem()).admit()
+    step = scope.attempts(
+        kinds.TOOL, EDIT, fields, parents, keys.random_stem(), framework=True
+    ).admit()
     scope.note(step)
     return {step.ref: step.envelope.labels}
 

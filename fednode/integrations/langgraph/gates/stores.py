@@ -155,7 +155,8 @@ def _follow(site: CallSite, carriers: Sources) -> None:
     """A step that descends from the writers gives the reader's run their labels."""
     scope = site.inner_scope()
     try:
-        step = site.admit_call(scope.attempts(kinds.TOOL, READ, {}, site.sources() | carriers))
+        parents = site.sources() | carriers
+        step = site.admit_call(scope.attempts(kinds.TOOL, READ, {}, parents, framework=True))
         scope.note(step)
         record_outcome(scope, step, "ok", {})
     except FednodeError as error:

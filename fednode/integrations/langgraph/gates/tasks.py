@@ -135,7 +135,9 @@ class _Call:
         config = {"configurable": task.configurable}
         fields = with_receiver(fields, receiver_for(self._function, config))
         parents = self._parents or self._caller.earlier_ends or self._caller.entry
-        attempts = self._scope.attempts(kinds.TOOL, self._name, fields, parents, task.id)
+        attempts = self._scope.attempts(
+            kinds.TOOL, self._name, fields, parents, task.id, framework=True
+        )
         answers, admitted = Answers(task), []
         answers.hold(self._caller.answers.held)
         try:

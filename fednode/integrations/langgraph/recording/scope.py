@@ -95,7 +95,9 @@ class GraphScope:
         stem: str = "",
         *,
         narrow: bool = False,
+        framework: bool = False,
     ) -> TaskAttempts:
+        """`framework` is for a step that is LangGraph's own, and no call of a tool."""
         settings = self.settings
         proposal = Proposal(
             kind,
@@ -108,6 +110,7 @@ class GraphScope:
             labels=settings.labels.get(name),
             run_labels=not (narrow or self.is_apart),
         ).encode()
+        proposal.framework = framework
         encoded = with_digests(settings.client.endpoint, proposal)
         return TaskAttempts(
             settings.client, encoded, stem, labels_of(parents), proposal, not self.binds_types
