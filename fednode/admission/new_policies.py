@@ -2,18 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from fednode.admission.engines.base import VARIABLES, BadPredicate
-from fednode.admission.engines.cel.engine import compile_cel, compile_quantity
 from fednode.admission.engines.cel.mistakes import LABEL, ZONE, names_checked
-from fednode.admission.engines.languages import CEL
-from fednode.admission.policy import ANY_ZONE, APPROVAL_KEYS, Table, tables_in, toml_document
+from fednode.admission.engines.languages import CEL, Compile, compile_predicate
+from fednode.admission.policy import (
+    ANY_ZONE,
+    APPROVAL_KEYS,
+    Policy,
+    Table,
+    parse_policy,
+    tables_in,
+    toml_document,
+)
 from fednode.errors import BadPolicy
 from fednode.text import choices
 
-_NAMING = {"gate": {"from": ZONE, "to": ZONE}, "clear": {"label": LABEL}, "zone": {"name": ZONE}}
+# The topic of a label that the policy itself gives.
+GIVEN_LABEL = "given label"
+
+_NAMING = {
+    "gate": {"from": ZONE, "to": ZONE},
+    "clear": {"label": LABEL},
+    "zone": {"name": ZONE},
+    "label": {"name": GIVEN_LABEL},
+}
+_EXPRESSIONS = ("when", "add", "require", "approver")
 
 _OF_THE_STEP = frozenset(VARIABLES) - {"approved", "totals", "approver"}
 # By key, or else by table.
@@ -27,11 +43,21 @@ _READABLE = {
 
 
 class Mention(NamedTuple):
-    """A name that a policy looks for."""
+    """A name that a policy looks for, or gives."""
 
     topic: str
     name: str
     table: str
+
+
+def parse_new_policy(
+    source: str, modules: Mapping[str, bytes], compile: Compile = compile_predicate
+) -> Policy:
+    """It also refuses an expression, in any language, that reads what it would never be given."""
+    policy = parse_policy(source, modules, compile)
+    for table in tables_in(source, modules, compile):
+        _check_reads(table, policy.totals)
+    return policy
 
 
 def vet(source: str) -> list[Mention]:
@@ -44,45 +70,41 @@ def vet(source: str) -> list[Mention]:
             remedy="Check the file. If you mean to have no rules, write the line: rule = []",
         )
     totals = [table.values["name"] for table in tables if table.kind == "total"]
-    for table in tables:
-        _check_reads(table, totals)
     return [
-        Mention(topic, name, _title(table)) for table in tables for topic, name in _names(table)
+        Mention(topic, name, _title(table))
+        for table in tables
+        for topic, name in _names(table, totals)
     ]
-
-
-def _expressions(table: Table) -> list[str]:
-    """The keys that are in CEL."""
-    keys = ("when", "add", "approver", *["require"] * (table.language() == CEL))
-    return [key for key in keys if key in table.values]
 
 
 def _check_reads(table: Table, totals: Collection[str]) -> None:
     read: set[str] = set()
-    for key in _expressions(table):
-        source = table.values[key].removeprefix("\ufeff")
-        reads = (compile_quantity if key == "add" else compile_cel)(source).reads
+    for key in (one for one in _EXPRESSIONS if one in table.values):
+        reads = (table.quantity(key) if key == "add" else table.predicate(key)).reads
         allowed = _READABLE.get(key) or _READABLE.get(table.kind) or _READABLE["rule"]
         if barred := reads.variables - allowed:
             listed = ", ".join(sorted(allowed))
             table.refuse(f"this `{key}` cannot read `{min(barred)}`. It can read: {listed}", key)
+        if "totals" in reads.variables and not totals:
+            table.refuse(f"`{key}` reads `totals`, and there is no [[total]]", key)
         if unknown := set(reads.totals or ()).difference(totals):
-            advice = choices(min(unknown), totals) if totals else "Add a [[total]]."
-            table.refuse(f"there is no total {min(unknown)!r:.60}. {advice}", key)
+            name = min(unknown)
+            table.refuse(f"there is no total {name!r:.60}. {choices(name, totals)}", key)
         read |= reads.variables
-    if table.language() == CEL and "approved" not in read:
-        for key in APPROVAL_KEYS & table.values.keys():
+    for key in () if "approved" in read else APPROVAL_KEYS:
+        if key in table.values:
             table.refuse(f"`{key}` has no effect, since this rule does not read `approved`", key)
 
 
-def _names(table: Table) -> Iterator[tuple[str, str]]:
+def _names(table: Table, totals: Collection[str]) -> Iterator[tuple[str, str]]:
     for key, topic in _NAMING.get(table.kind, {}).items():
         if table.values[key] != ANY_ZONE:
             yield topic, table.values[key]
-    for key in _expressions(table):
-        if key != "add":
+    for key in _EXPRESSIONS:
+        if key in table.values and (key != "require" or table.language() == CEL):
+            source = table.values[key].removeprefix("\ufeff")
             try:
-                yield from names_checked(table.values[key].removeprefix("\ufeff"))
+                yield from names_checked(source, totals, is_amount=key == "add")
             except BadPredicate as error:
                 table.refuse(f"`{key}` cannot be right: {error}", key, error.line)
 

@@ -236,12 +236,7 @@ def _terms(table: Table) -> ApprovalTerms:
 
 
 def _total(table: Table, name: str) -> TotalTable:
-    add = None
-    if "add" in table.values:
-        try:
-            add = compile_quantity(table.value("add", str))
-        except BadPredicate as error:
-            table.refuse(f"`add` does not compile: {error}", "add", error.line)
+    add = table.quantity("add") if "add" in table.values else None
     per, window = table.one_of("per", PERS, PER_PARTITION), table.one_of("window", WINDOWS, "")
     return TotalTable(name, table.when(), add, per, window, table.lack)
 
@@ -335,8 +330,8 @@ class Table:
         if key not in self.values:
             return default
         if (value := self.value(key, str)) not in known:
-            what = "language" if key == "language" else f"`{key}` named"
-            self.refuse(f"there is no {what} {value!r:.60}. {choices(value, known)}", key)
+            fault = "there is no language" if key == "language" else f"`{key}` cannot be"
+            self.refuse(f"{fault} {value!r:.60}. {choices(value, known)}", key)
         return value
 
     def language(self) -> str:
@@ -363,6 +358,12 @@ class Table:
             return self.compile(language, self.value(key, str).encode())
         except BadPredicate as error:
             self.refuse(f"`{key}` does not compile: {error}", key, error.line, _remedy(error))
+
+    def quantity(self, key: str) -> Quantity:
+        try:
+            return compile_quantity(self.value(key, str))
+        except BadPredicate as error:
+            self.refuse(f"`{key}` does not compile: {error}", key, error.line)
 
     def _module(self) -> Predicate:
         name = self.module_name()

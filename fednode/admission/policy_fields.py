@@ -101,7 +101,9 @@ class PolicyFields:
             try:
                 rest, modules = self._rest(f"{_TABLE}{number}", kind)
             except Unavailable as closed:
-                yield Table("", kind, number, selecting, {}, compile, closed.lack)
+                # All of a label's keys select.
+                lack = None if kind == "label" else closed.lack
+                yield Table("", kind, number, selecting, {}, compile, lack)
             else:
                 yield Table("", kind, number, selecting | rest, modules, compile)
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from fednode.admission.engines.languages import Compile, compile_predicate
-from fednode.admission.new_policies import vet
-from fednode.admission.policy import parse_policy
+from fednode.admission.new_policies import parse_new_policy, vet
 from fednode.admission.policy_fields import PolicyFields, policy_values
 from fednode.admission.state import POLICY, REVOCATION
 from fednode.errors import BadManifest, FednodeError, Lapsed, LimitExceeded, NotFound
@@ -156,7 +155,7 @@ class Partition:
         self, source: str, modules: Mapping[str, bytes], actor: str
     ) -> tuple[NodeEntry, list[str]]:
         """With warnings. Setting the policy in force changes nothing."""
-        outline = parse_policy(source, modules, self._check).outline()
+        outline = parse_new_policy(source, modules, self._check).outline()
         warnings = self.vet_policy(source, THE_OWNER)
         values = policy_values(source, modules)
         fields = encode_fields(values)

@@ -17,7 +17,7 @@ from fednode.admission.engines.cel.mistakes import (
     QUALIFIED_ZONE,
     ZONE,
 )
-from fednode.admission.new_policies import Mention
+from fednode.admission.new_policies import GIVEN_LABEL, Mention
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.names import DEFAULT_ZONE, qualify
@@ -52,6 +52,9 @@ def unseen_names(
             seen[LABEL][_CROSSED + party.prefix] = None
             seen[QUALIFIED_LABEL][qualify(prefix, _CROSSED + party.prefix)] = None
     size = store.size
+    for name in (one.name for one in mentions if one.topic == GIVEN_LABEL):
+        seen[GIVEN_LABEL][name] = seen[LABEL][name] = None
+        seen[QUALIFIED_LABEL][qualify(prefix, name)] = None
     distinct = list(dict.fromkeys(mentions))
     missing = _lacking([one for one in distinct if one.topic != OWN_LABELS], seen)
     for chunk in chunks(range(size - 1, max(size - MOST_NODES, 0) - 1, -1)):

@@ -15,7 +15,7 @@ from fednode.admission.decide import passages, rules_for
 from fednode.admission.judge import Judge
 from fednode.admission.missing_inputs import Unavailable
 from fednode.admission.partial_replay import zones_surely_left
-from fednode.admission.policy import ANY_ZONE, Policy
+from fednode.admission.policy import ANY_ZONE, KEYS, Policy
 from fednode.admission.policy_fields import SOURCE, PolicyFields
 from fednode.admission.replay import CitedFacts, PolicyCache
 from fednode.errors import FednodeError
@@ -32,6 +32,8 @@ TableJson = dict[str, Any]
 # `MAYBE` is for a table whose `when` reads something that is not shown.
 APPLIED, MAYBE = "yes", "unknown"
 
+_IN_TITLE = ("name", "from", "to", "label")
+
 
 def table_title(table: TableJson) -> str:
     match table["table"]:
@@ -43,7 +45,7 @@ def table_title(table: TableJson) -> str:
 
 
 def table_terms(table: TableJson) -> list[tuple[str, str]]:
-    keys = ("when", "require", "language", "reason", "warn", "fan_out")
+    keys = (key for key in KEYS[table["table"]] if key not in _IN_TITLE)
     return [
         (key, "true" if table[key] is True else str(table[key])) for key in keys if key in table
     ]
@@ -99,7 +101,8 @@ def _judging(case: Case, policy: Policy, tables: list[TableJson]) -> Iterator[tu
     core, judge = case.core, Judge(case)
     passed = {rule.name for rule in passages(core, policy, zones_surely_left(case))}
     zone = core.zone if core.zone in policy.fan_outs else ANY_ZONE
-    rules = iter(policy.rules)
+    rules, labels = iter(policy.rules), iter(policy.labels)
+    tallied = {one.total.name for one in core.decision.tallies}
     asked = None
     # Without its refusal, nothing says which rules an approval answers.
     if core.kind != kinds.APPROVAL or case.claim is None:
@@ -113,6 +116,14 @@ def _judging(case: Case, policy: Policy, tables: list[TableJson]) -> Iterator[tu
                 yield place, APPLIED
             case "zone" if core.kind == kinds.DELEGATION and table["name"] == zone:
                 yield place, APPLIED
+            case "total" if table["name"] in tallied:
+                yield place, APPLIED
+            case "label" if (label := next(labels)).name in core.labels:
+                try:
+                    if label.when is None or judge.evaluate(label.when).holds:
+                        yield place, APPLIED
+                except Unavailable:
+                    yield place, MAYBE
             case "rule":
                 rule = next(rules)
                 try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -48,7 +48,7 @@ class PolicyVersion:
                 if keys is None:
                     version.withheld.append(_title(table))
                 else:
-                    version.tables[_title(table)] = keys
+                    version.tables[_title(table, version.tables)] = keys
         except (Unavailable, BadPolicy, Malformed):
             return cls(is_closed=True)
         if SOURCE in opened:
@@ -61,8 +61,11 @@ class PolicyVersion:
         return self.is_closed or nameless or title in self.withheld
 
 
-def _title(table: Table) -> str:
+def _title(table: Table, taken: Collection[str] = ()) -> str:
     values = table.values
+    # Several tables may give one label.
+    if table.kind == "label" and f"label {values.get('name')}" in taken:
+        return f"label {values.get('name')} for {values.get('when', 'every step')}"
     if table.kind == "gate":
         return f"gate {values.get('from')}->{values.get('to')}"
     name = values.get("name") or values.get("label")
@@ -72,8 +75,8 @@ def _title(table: Table) -> str:
 def _keys(table: Table, opened: Mapping[str, pb.Field]) -> dict[str, Any] | None:
     """The same for a policy in parts and for one that is only text. None if a module is closed."""
     keys, language = dict(table.values), table.language()
-    if "when" in keys:
-        keys["when"] = text_without_comments(CEL, table.value("when", str)).strip()
+    for key in keys.keys() & {"when", "add", "approver"}:
+        keys[key] = text_without_comments(CEL, table.value(key, str)).strip()
     if language == WASM:
         name = table.value("require", str)
         beside = opened.get(_OLD_MODULE + name)

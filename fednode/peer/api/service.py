@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from fednode.admission.policy import parse_policy
+from fednode.admission.new_policies import parse_new_policy
 from fednode.errors import Forbidden, Frozen, InvalidInput
 from fednode.federation.delegation_messages import receive
 from fednode.federation.status import status_of
@@ -170,7 +170,7 @@ class ApiService(MembershipCalls, ErasureCalls, ApprovalCalls, Service):
         caller.check_lineage(lineage or partition.prefix)
         if not request.HasField("draft"):
             return _in_pages(review(partition.store, lineage, None))
-        draft = parse_policy(files.source, files.modules)
+        draft = parse_new_policy(files.source, files.modules)
         first = api.ReviewResponse(warnings=partition.vet_policy(files.source, caller))
         return chain([first], _in_pages(review(partition.store, lineage, draft)))
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Unpack
 
-from fednode.admission.new_policies import vet
-from fednode.admission.policy import Policy, parse_policy, policy_files
+from fednode.admission.new_policies import parse_new_policy, vet
+from fednode.admission.policy import Policy, policy_files
 from fednode.admission.state import Current
 from fednode.errors import BadPolicy
 from fednode.files import StrPath
@@ -117,7 +117,7 @@ def audit(
     The other options are those of `verify`.
     """
     with policy_files(rules) as files:
-        policy = parse_policy(*files)
+        policy = parse_new_policy(*files)
         if not names_in(policy):
             raise BadPolicy("it contains no rule", remedy="Add a [[rule]] for the steps to meet.")
         vet(files[0])

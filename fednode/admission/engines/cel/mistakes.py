@@ -5,7 +5,7 @@ Invariant: it refuses only what it can prove. Of a value that it cannot follow, 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
@@ -177,10 +177,17 @@ _RESULTS = {
 }
 
 
-def names_checked(source: str) -> list[tuple[str, str]]:
+def names_checked(
+    source: str, totals: Collection[str] = (), *, is_amount: bool = False
+) -> list[tuple[str, str]]:
     """Each name that it looks for, after its topic. Raises BadPredicate for a mistake."""
     walk = _Walk(source)
-    walk.visit(walk.tree.root, DOMAINS)
+    root, sums = walk.tree.root, Domain((MAP,), keys=dict.fromkeys(totals, _NUMBER))
+    result = walk.visit(root, DOMAINS | {"totals": sums})
+    if is_amount and result.types and NUMBER not in result.types:
+        raise BadPredicate(f"{_title(root)} is {_types(result)}, never {NUMBER}")
+    if is_amount and min(root.constant.int, root.constant.double) < 0:
+        raise BadPredicate("an amount is never negative")
     return walk.names
 
 

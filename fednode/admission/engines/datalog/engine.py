@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import lru_cache
@@ -14,7 +14,14 @@ import biscuit_auth
 
 from fednode.admission.engines.base import BadPredicate, Predicate, Reads, Verdict, failed
 from fednode.admission.engines.datalog.cost import MAX_FACTS, MAX_ITERATIONS, MAX_STEPS, Cost
-from fednode.admission.engines.datalog.facts import INPUTS, Wanted, facts_of, reads_of, wanted_by
+from fednode.admission.engines.datalog.facts import (
+    INPUTS,
+    MAY_BE_OWN,
+    Wanted,
+    facts_of,
+    reads_of,
+    wanted_by,
+)
 from fednode.admission.engines.datalog.syntax import Atom, Clause, parse
 from fednode.admission.engines.exact_values import Unreadable, exact
 from fednode.graph.kinds import ABSENT, BUDGET
@@ -65,8 +72,10 @@ def compile_datalog(source: str) -> Predicate:
         raise BadPredicate(f"a program cannot be {error}") from None
     statements = parse(source)
     read = [atom for one in statements for body in one.bodies for atom in body.atoms]
-    _check_relations([one.head for one in statements if one.head is not None], read)
-    wanted = wanted_by(read)
+    heads = [one.head for one in statements if one.head is not None]
+    inputs = INPUTS.keys() - MAY_BE_OWN.intersection(head.relation for head in heads)
+    _check_relations(heads, read, inputs)
+    wanted = wanted_by(atom for atom in read if atom.relation in inputs)
     code = "\n".join(map(_code, statements))
     if not any(one.head is None and one.source.startswith("allow") for one in statements):
         raise BadPredicate("the program has no `allow if`, so it is never true")
@@ -77,11 +86,11 @@ def compile_datalog(source: str) -> Predicate:
     return _DatalogPredicate(code, reads_of(wanted), wanted, stated, cost)
 
 
-def _check_relations(heads: Sequence[Atom], read: Sequence[Atom]) -> None:
+def _check_relations(heads: Sequence[Atom], read: Sequence[Atom], inputs: Collection[str]) -> None:
     """A misspelt relation would be empty, and a `deny if` on it would never deny."""
-    terms = {relation: given.terms for relation, given in INPUTS.items()}
+    terms = {relation: given.terms for relation, given in INPUTS.items() if relation in inputs}
     for head in heads:
-        if head.relation in INPUTS:
+        if head.relation in inputs:
             message = f"`{head.relation}` comes from the step, and a program cannot add to it"
             raise BadPredicate(message, line=head.line)
         terms.setdefault(head.relation, len(head.terms))

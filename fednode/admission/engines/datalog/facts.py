@@ -39,7 +39,11 @@ INPUTS = {
     "state": _Input("state", 2),
     "label": _Input("labels", 1),
     "approved": _Input("approved", 1),
+    "total": _Input("totals", 2),
+    "tool_call": _Input("tool_call", 1),
 }
+# A stored program may state these itself, and then they are its own.
+MAY_BE_OWN = frozenset({"total", "tool_call"})
 
 
 def wanted_by(atoms: Iterable[Atom]) -> Wanted:
@@ -56,6 +60,7 @@ def reads_of(wanted: Wanted) -> Reads:
         frozenset(INPUTS[relation].variable for relation in wanted),
         fields=wanted.get("field", frozenset()),
         state=wanted.get("state", frozenset()),
+        totals=wanted.get("total", frozenset()),
     )
 
 
@@ -80,11 +85,11 @@ def _key(atom: Atom) -> str | None:
 def _rows(relation: str, keys: frozenset[str] | None, value: Any) -> Iterable[tuple[object, ...]]:
     named = INPUTS[relation].keys if keys is None else keys
     match relation:
-        case "approved":
+        case "approved" | "tool_call":
             return [(value,)]
         case "label":
             return [(label,) for label in value]
-        case "field" | "state":
+        case "field" | "state" | "total":
             # A list is not spread: its one small item would pass a bound for all of them.
             return _pairs(value, named)
         case "record":
