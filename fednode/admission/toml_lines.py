@@ -51,10 +51,7 @@ def line_of(text: str, path: KeyPath, within: int = 0) -> int:
 
     `within` is a line of the string at `path`, counted from 1.
     """
-    places: dict[KeyPath, _Token] = {}
-    for found, token in _places(text):
-        for length in range(1, len(found) + 1):
-            places.setdefault(found[:length], token)
+    places = _first_tokens(text)
     while path and path not in places:
         path = path[:-1]
     if not path:
@@ -65,6 +62,19 @@ def line_of(text: str, path: KeyPath, within: int = 0) -> int:
     # TOML drops a newline that follows the opening quotes.
     skipped = token.text[3:4] == "\n"
     return token.line + min(within - 1 + skipped, token.text.count("\n"))
+
+
+def lines_of(text: str) -> dict[KeyPath, int]:
+    """Of every table and key in valid TOML."""
+    return {path: token.line for path, token in _first_tokens(text).items()}
+
+
+def _first_tokens(text: str) -> dict[KeyPath, _Token]:
+    places: dict[KeyPath, _Token] = {}
+    for found, token in _places(text):
+        for length in range(1, len(found) + 1):
+            places.setdefault(found[:length], token)
+    return places
 
 
 def _places(text: str) -> Iterator[tuple[KeyPath, _Token]]:

@@ -337,14 +337,35 @@ def revoke(
 @policy.command("test", epilog="Example: fednode policy test draft.toml -C bank")
 def test_policy(
     file: PolicyFile,
+    examples: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Use these steps and their expected verdicts, and no peer."
+        ),
+    ] = None,
     lineage: Lineage = None,
     directory: Directory = HERE,
     token: TokenFile = None,
     as_json: Json = False,
 ) -> None:
-    """Dry-run a policy on the recorded steps, and list the decisions that would change."""
+    """Dry-run a policy on the recorded steps, and list the decisions that would change.
+
+    With --examples, it exits 1 if a verdict is not the one expected.
+    """
     from fednode.admission.policy import policy_files
 
+    if examples is not None:
+        if lineage is not None or token is not None:
+            raise InvalidInput(
+                "--examples asks no peer, so it takes neither --lineage nor --token",
+                remedy="Leave that option out.",
+            )
+        from fednode.cli.policy_examples import show_tried
+        from fednode.peer.policy_examples.running import try_examples
+
+        with policy_files(file) as files:
+            tried = try_examples(*files, examples)
+        raise typer.Exit(show_tried(tried, examples, as_json))
     with policy_files(file) as files, reach(directory, token) as peer:
         _check_spelling(peer, lineage)
         _show_review(peer.test_policy(*files, lineage=lineage), "would change", as_json)

@@ -172,7 +172,7 @@ class ApiService(MembershipCalls, ErasureCalls, ApprovalCalls, Service):
             return _in_pages(review(partition.store, lineage, None))
         draft = parse_new_policy(files.source, files.modules)
         first = api.ReviewResponse(warnings=partition.vet_policy(files.source, caller))
-        return chain([first], _in_pages(review(partition.store, lineage, draft)))
+        return chain([first], _in_pages(review(partition.store, lineage, draft, caller.lineage)))
 
     def anchor(self, _caller: Caller, request: api.AnchorRequest) -> api.AnchorResponse:
         coordinator = self.coordinator

@@ -1,0 +1,1 @@
+"""What judging a log again carries from node to node, beyond which node is current."""
