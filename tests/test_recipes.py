@@ -47,8 +47,8 @@ def refused_by(rule, action, *args, **options):
     return raised.value.refusal
 
 
-def test_the_page_has_twelve_recipes_that_fit_in_one_policy(bank):
-    assert list(RECIPES) == list(range(1, 13))
+def test_the_recipes_are_numbered_and_fit_in_one_policy(bank):
+    assert list(RECIPES) == list(range(1, len(RECIPES) + 1))
     assert PAGE.count("```toml") == len(RECIPES)
     assert len(RECIPES[1].splitlines()) == 5
     assert bank.set_policy("\n".join(RECIPES.values())).kind == "policy"
@@ -201,3 +201,14 @@ def test_mail_only_to_our_own_domain(bank):
     run.commit("tool", "send-email", {"to": "Ann@Bank.Example, bob@bank.example"})
     for to in ("ann@bank.example,eve@evil.example", "eve@evil.example;ann@bank.example", ""):
         refused_by("own-domain", run.commit, "tool", "send-email", {"to": to})
+
+
+def test_allowed_tools(bank):
+    bank.set_policy(RECIPES[13])
+    run = new_run(bank)
+    run.commit("prompt", "plan")
+    pay(run)
+    refused_by("allowed-tools", run.commit, "tool", "shell")
+    node = fednode.Proposal("tool", run.lineage, "agent").encode()
+    node.framework = True
+    assert not bank.send([node])[0].is_refusal

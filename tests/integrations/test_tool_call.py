@@ -113,12 +113,13 @@ def test_a_models_arguments_cannot_mark_its_call(bank):
 
 def test_the_agents_sdk_with_a_label_that_crosses_a_hand_off(bank):
     tools = [function_tool(lambda: "ok", name_override=name) for name in ("read", "email", "wire")]
+    tools.append(function_tool(lambda: "ok", name_override="pause", needs_approval=True))
 
     def calling(*called):
         turns = [[function_call(name, "{}", call_id=name)] for name in called]
         return ScriptedModel([*turns, [assistant_message("done")]])
 
-    second = Agent("second", model=calling("wire", "read", "email"), tools=tools)
+    second = Agent("second", model=calling("wire", "read", "email", "pause"), tools=tools)
     first = Agent("first", model=calling("transfer_to_second"), handoffs=[second])
     run = bank.run(f"{BANK}/run", actor="agent")
     with bank.accept(run.delegate("work", delegate="worker")) as job:
