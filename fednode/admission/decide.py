@@ -9,19 +9,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 
-from fednode.admission.builtin.approvals import approval_failures, approval_of, failed_rules
+from fednode.admission.builtin.approvals import approval_failures, approver_failures, quorum_of
 from fednode.admission.builtin.authority import authority_failures, is_bare_no, offered
 from fednode.admission.builtin.bindings import breaches
 from fednode.admission.builtin.mutations import mutation_failures
 from fednode.admission.builtin.policy_labels import label_failures
 from fednode.admission.builtin.policy_tables import table_failures
+from fednode.admission.builtin.quorum import Quorum, failed_rules
 from fednode.admission.builtin.stops import closed_run_failures, revocation_failures
 from fednode.admission.builtin.zones import inherited_zone, starting_zone, zone_failures, zones_left
 from fednode.admission.case import Case, builtin
 from fednode.admission.engines.base import Verdict
 from fednode.admission.judge import Judge
 from fednode.admission.own_predicate import own_predicate
-from fednode.admission.policy import OWN_RULE, Policy, Rule
+from fednode.admission.policy import ANY_ONE_APPROVAL, OWN_RULE, Policy, Rule
 from fednode.admission.state import BINDING
 from fednode.graph import kinds
 from fednode.graph.header import Header, under_of
@@ -40,8 +41,8 @@ class Ruling:
     decision: pb.Decision
     failures: list[pb.Failure]
     approvable: bool = False
-    # The unspent approval of which the step is the retry.
-    approval: Header | None = None
+    # If the step is a refusal's first retry.
+    quorum: Quorum | None = None
     # An engine's own words, which may quote a value and so are never stored.
     detail: str = ""
     # By the name of each tally's total, what the step adds to it.
@@ -62,15 +63,15 @@ def decide(case: Case) -> Ruling:
     for total in counting:
         ruling.failures += judge.totals.failures(total)
     ruling.detail = judge.totals.detail
+    if core.kind == kinds.APPROVAL:
+        ruling.failures += approver_failures(case, policy, judge.engines)
     meets_builtins = not ruling.failures
 
-    approved: frozenset[str] = frozenset()
-    if core.kind != kinds.APPROVAL and (found := approval_of(case)):
-        ruling.approval, approved = found[0], failed_rules(found[1])
+    ruling.quorum = quorum = None if core.kind == kinds.APPROVAL else quorum_of(case)
     waits = False
     for breach in () if core.kind == kinds.APPROVAL or is_bare_no(case) else breaches(case):
         failure = builtin(breach.rule, breach.reason)
-        if not (breach.approvable and failure.rule in approved):
+        if not (breach.approvable and answers_breach(quorum, failure)):
             ruling.failures.append(failure)
             waits, meets_builtins = True, meets_builtins and breach.approvable
     failed = []
@@ -78,7 +79,7 @@ def decide(case: Case) -> Ruling:
     if core.predicate:
         checks.append(own_rule(case))
     for check in checks:
-        verdict = judge.judge(check, approved=check.name in approved)
+        verdict = judge.judge(check, approved=quorum is not None and quorum.answers(check))
         if verdict.holds:
             continue
         # With no evaluator there is no verdict to record, so even a warning refuses.
@@ -89,12 +90,7 @@ def decide(case: Case) -> Ruling:
         ruling.failures.append(failure_of(check, verdict))
         ruling.detail = ruling.detail or verdict.detail
     # An approval is not itself approved, and a refused retry starts again as a new attempt.
-    if (
-        (failed or waits)
-        and meets_builtins
-        and core.kind != kinds.APPROVAL
-        and ruling.approval is None
-    ):
+    if (failed or waits) and meets_builtins and core.kind != kinds.APPROVAL and quorum is None:
         verdicts = [judge.judge(check, approved=True) for check in failed]
         ruling.approvable = all(verdict.holds for verdict in verdicts)
         for failure, verdict in zip(ruling.failures[::-1], verdicts[::-1], strict=False):
@@ -104,10 +100,16 @@ def decide(case: Case) -> Ruling:
     for tally, amount in judge.totals.tallies(counting):
         decision.tallies.append(tally)
         ruling.amounts[tally.total.name] = amount
+    if quorum is not None:
+        judge.engines |= quorum.engines
     decision.engines.extend(sorted(judge.engines))
     for (role, name), cited in sorted(case.cited.items()):
         decision.cites.add(role=role, name=name, id=cited.ref.id)
     return ruling
+
+
+def answers_breach(quorum: Quorum | None, failure: pb.Failure) -> bool:
+    return quorum is not None and failure.rule in quorum.failed and quorum.meets(ANY_ONE_APPROVAL)
 
 
 def failure_of(check: Rule, verdict: Verdict) -> pb.Failure:

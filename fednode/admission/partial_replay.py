@@ -9,15 +9,28 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from fednode.admission.builtin.approvals import approval_failures, approval_of, failed_rules
+from fednode.admission.builtin.approvals import (
+    approval_failures,
+    approver_failures,
+    closed_terms,
+    quorum_of,
+)
 from fednode.admission.builtin.authority import authority_failures, declines, is_bare_no
 from fednode.admission.builtin.bindings import breaches
 from fednode.admission.builtin.mutations import mutation_failures
 from fednode.admission.builtin.policy_labels import label_failures
 from fednode.admission.builtin.policy_tables import table_failures
+from fednode.admission.builtin.quorum import Quorum
 from fednode.admission.builtin.zones import zone_failures, zones_left
 from fednode.admission.case import Case, builtin
-from fednode.admission.decide import answered_by, failure_of, own_rule, passages, rules_for
+from fednode.admission.decide import (
+    answered_by,
+    answers_breach,
+    failure_of,
+    own_rule,
+    passages,
+    rules_for,
+)
 from fednode.admission.judge import Judge
 from fednode.admission.missing_inputs import Lack, Needs, Unavailable
 from fednode.admission.policy import Policy, Rule
@@ -43,8 +56,8 @@ class PartialReplay:
         self._refused = refused
         self._sources = zones_surely_left(case)
         self._lacks_local_parent = _lacks_local_parent(case)
-        # The rules that an approval answers. None if that cannot be told.
-        self._approved = self._answered()
+        # With no quorum, it may not be known whether the step is a retry.
+        self._quorum, self._may_be_retry = self._as_retry()
         if not refused:
             self._judge_built_in()
         with self._trying():
@@ -55,6 +68,8 @@ class PartialReplay:
         if case.core.kind != kinds.APPROVAL:
             with self._trying():
                 self._judge_binding()
+        if self._quorum is not None:
+            self.judge.engines |= self._quorum.engines
 
     @contextmanager
     def _trying(self) -> Iterator[None]:
@@ -69,14 +84,14 @@ class PartialReplay:
                 if not self._refused:
                     self.failures.append(failure)
 
-    def _answered(self) -> frozenset[str] | None:
+    def _as_retry(self) -> tuple[Quorum | None, bool]:
         if self._case.core.kind == kinds.APPROVAL:
-            return frozenset()
-        with suppress(Unavailable):
-            if found := approval_of(self._case):
-                return failed_rules(found[1])
-            return None if self._lacks_local_parent else frozenset()
-        return None
+            return None, False
+        try:
+            quorum = quorum_of(self._case)
+        except Unavailable:
+            return None, True
+        return quorum, quorum is None and self._lacks_local_parent
 
     def _judge_built_in(self) -> None:
         case, core = self._case, self._case.core
@@ -96,6 +111,8 @@ class PartialReplay:
     def _judge_policy(self, policy: Policy) -> None:
         core = self._case.core
         self._collect(table_failures(core, policy, self._sources, core.decision.siblings))
+        if core.kind == kinds.APPROVAL and self._case.claim is None:
+            self._collect(approver_failures(self._case, policy, self.judge.engines))
         with self._trying():
             if (policy.labels or policy.totals) and not is_bare_no(self._case):
                 self._judge_labels_and_totals(policy)
@@ -114,15 +131,24 @@ class PartialReplay:
                     self.judge.totals.check_cited(total)
             self._collect(self.judge.totals.failures(total))
 
+    def _approved_in(self, rule: Rule) -> tuple[tuple[bool, ...], Lack]:
+        """What `approved` may have been, and what would tell if there are two answers."""
+        if self._quorum is None:
+            return (False, True) if self._may_be_retry else (False,), _NO_APPROVAL
+        try:
+            return (self._quorum.answers(rule),), _NO_APPROVAL
+        except Unavailable as lacking:
+            return (False, True), lacking.lack
+
     def _judge_rule(self, rule: Rule) -> None:
-        states = (False, True) if self._approved is None else (rule.name in self._approved,)
+        states, lack = self._approved_in(rule)
         verdicts = [self.judge.judge(rule, approved=approved) for approved in states]
         verdict = verdicts[0]
         if any(one.cause == ABSENT for one in verdicts):
             raise Unavailable(f"a rule cannot be run here: {verdict.detail}", Needs.ENGINE)
         if verdict[:2] != verdicts[-1][:2]:
             if not (verdict.holds or rule.warn or self._refused):
-                self.lacks.append(_NO_APPROVAL)
+                self.lacks.append(lack)
         elif verdict.holds:
             self.passed.add(rule.name)
         elif rule.warn:
@@ -133,9 +159,9 @@ class PartialReplay:
     def _judge_binding(self) -> None:
         for breach in () if is_bare_no(self._case) else breaches(self._case):
             failure = builtin(breach.rule, breach.reason)
-            if self._refused or (breach.approvable and failure.rule in (self._approved or ())):
+            if self._refused or (breach.approvable and answers_breach(self._quorum, failure)):
                 continue
-            if breach.approvable and self._approved is None:
+            if breach.approvable and self._may_be_retry:
                 self.lacks.append(_NO_APPROVAL)
             else:
                 self.failures.append(failure)
@@ -155,6 +181,9 @@ def tables_needed(case: Case, policy: Policy) -> Iterator[str]:
             one.counted and one.total.name == total.name for one in core.decision.tallies
         ):
             yield total.lack.field
+    if core.kind == kinds.APPROVAL and case.claim is None:
+        with suppress(Unavailable):
+            yield from (lack.field for lack in closed_terms(case, policy))
     with suppress(Unavailable):
         for rule in _applicable(case, policy, zones_surely_left(case)):
             with suppress(Unavailable):

@@ -120,13 +120,16 @@ class Policy:
 
     def outline(self) -> pb.PolicyOutline | None:
         """For its header, if it has anything that the first release would not check."""
-        has_terms = any(rule.terms != ANY_ONE_APPROVAL for rule in self.rules)
         totals = (self.totals[name] for name in sorted(self.totals))
         outline = pb.PolicyOutline(
             totals=[pb.Total(name=one.name, per=one.per, window=one.window) for one in totals],
             labels=sorted({label.name for label in self.labels}),
         )
-        return outline if has_terms or self.totals or self.labels else None
+        return outline if self.has_terms or self.totals or self.labels else None
+
+    @cached_property
+    def has_terms(self) -> bool:
+        return any(rule.terms != ANY_ONE_APPROVAL for rule in self.rules)
 
     @cached_property
     def index(self) -> RuleIndex:

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from hashlib import sha256
+from typing import NamedTuple
 
 from fednode.graph import kinds
 from fednode.graph.hashing import sized
@@ -60,8 +61,8 @@ def slots_taken(
 def _slots_sought(core: pb.Core, parents: Iterable[Header], header_of: HeaderOf) -> Iterator[Slot]:
     kind = core.kind
     if kind != kinds.APPROVAL and core.HasField("decision"):
-        if retried := approval_retried(core, parents, header_of):
-            yield SPENT, retried[0].ref.id.hex()
+        if retry := retry_by(core, parents, header_of):
+            yield from ((SPENT, approval.ref.id.hex()) for approval in retry.approvals)
         if core.HasField("under"):
             yield HOLDER, core.lineage
     for tally in sums_left_by(core) if core.version > VERSION else ():
@@ -122,29 +123,40 @@ def can_be_cited(cited: pb.Core, role: str, name: str, by: pb.Core) -> bool:
     return False
 
 
-def approval_retried(
+class RetriedRefusal(NamedTuple):
+    refusal: Header
+    # Those of its approvals that the step has as parents, spent or not.
+    approvals: list[Header]
+
+    def is_void_for(self, step: pb.Core) -> bool:
+        """The step cites an earlier retry or a denial, so no approval counted for it."""
+        slots = {(SPENT, approval.ref.id.hex()) for approval in self.approvals}
+        slots.add((DENIED, self.refusal.ref.id.hex()))
+        return any((cite.role, cite.name) in slots for cite in step.decision.cites)
+
+
+def retry_by(
     step: pb.Core, parents: Iterable[Header], header_of: HeaderOf
-) -> tuple[Header, Header] | None:
-    """The approval, spent or not, and its refusal, of which the step is the retry.
+) -> RetriedRefusal | None:
+    """The refusal that the step repeats, apart from having approvals of it as parents.
 
     There is at most one. With two, each refusal would contain the hash of the other's approval.
     """
     # A shorter prefix can sign a header that names this lineage, so the partition must match too.
     place = (step.partition, step.lineage)
+    by_refusal: dict[Ref, list[Header]] = {}
     for parent in parents:
         core = parent.core
         if core.kind == kinds.APPROVAL and (core.partition, core.lineage) == place:
-            refusal = header_of(parent.parents[0])
-            if refusal is not None and is_retry(step, parent, refusal):
-                return parent, refusal
+            by_refusal.setdefault(parent.parents[0], []).append(parent)
+    for ref, approvals in by_refusal.items():
+        refusal, ids = header_of(ref), {approval.ref.id for approval in approvals}
+        if refusal is not None and _as_proposed(step, ids) == _as_proposed(refusal.judged, ids):
+            return RetriedRefusal(refusal, approvals)
     return None
 
 
-def is_retry(step: pb.Core, approval: Header, refusal: Header) -> bool:
-    return _as_proposed(step, approval) == _as_proposed(refusal.judged, approval)
-
-
-def _as_proposed(core: pb.Core, approval: Header) -> pb.Core:
+def _as_proposed(core: pb.Core, approvals: Collection[bytes]) -> pb.Core:
     proposed = pb.Core()
     proposed.CopyFrom(core)
     proposed.version = proposed.seq = proposed.time = 0
@@ -152,7 +164,7 @@ def _as_proposed(core: pb.Core, approval: Header) -> pb.Core:
     if proposed.HasField("mutation"):
         proposed.mutation.policy = b""
     del proposed.parents[:]
-    proposed.parents.extend(link for link in core.parents if link.id != approval.ref.id)
+    proposed.parents.extend(link for link in core.parents if link.id not in approvals)
     return proposed
 
 

@@ -8,7 +8,7 @@ from fednode.admission.engines.languages import Compile, compile_predicate
 from fednode.admission.new_policies import parse_new_policy, vet
 from fednode.admission.policy_fields import PolicyFields, policy_values
 from fednode.admission.state import POLICY, REVOCATION
-from fednode.errors import BadManifest, FednodeError, Lapsed, LimitExceeded, NotFound
+from fednode.errors import BadManifest, FednodeError, Lapsed, LimitExceeded, NotApproved, NotFound
 from fednode.graph import kinds
 from fednode.graph.body import holds_values
 from fednode.graph.fields.values import check_proposed, encode_fields
@@ -17,6 +17,7 @@ from fednode.graph.names import own_lineage
 from fednode.graph.proposal import MAX_PROPOSALS
 from fednode.graph.refs import Ref
 from fednode.graph.tallies import carried_over, totals_in_force
+from fednode.partition.approvals.waiting import Expiries, review_all
 from fednode.partition.auth.caller import THE_OWNER, Caller
 from fednode.partition.auth.credentials import TokensAndGrants
 from fednode.partition.commit.commit import Committer, Receipt
@@ -80,6 +81,7 @@ class Partition:
         self.access = TokensAndGrants(prefix, store, self.events, self.hold)
         self._policies = Policies(compile)
         self._check = check or compile
+        self.expiries = Expiries(store, self._policies.in_force)
         self.join(federation)
         track_labels(store)
 
@@ -127,6 +129,8 @@ class Partition:
                     receipts.append(committer.commit(draft))
             except FednodeError as error:
                 raise _naming(error, len(receipts), len(drafts)) from None
+            if self._policies.current(transaction)[1].has_terms:
+                self.expiries.keep_up(transaction, events.clock())
             if is_suspended(transaction):
                 return [_while_suspended(transaction, receipt) for receipt in receipts]
             return receipts
@@ -137,12 +141,17 @@ class Partition:
             for one in drafts
             if bodies.is_large(one.body) and one.core.kind not in _READ_BY_RULES
         ]
-        if not large:
-            return self.store.write(commit_all)
-        with bodies.uploaded({draft.core.body: draft.body for draft in large}) as extents:
-            for draft in large:
-                draft.extent = extents[draft.core.body]
-            return self.store.write(commit_all)
+        try:
+            if not large:
+                return self.store.write(commit_all)
+            with bodies.uploaded({draft.core.body: draft.body for draft in large}) as extents:
+                for draft in large:
+                    draft.extent = extents[draft.core.body]
+                return self.store.write(commit_all)
+        except NotApproved:
+            # It stored nothing, and so no sign of an expiry that it met.
+            self.expiries.catch_up(self.events.clock())
+            raise
 
     def waiting_spans(self, transaction: Transaction) -> WaitingSpans:
         return WaitingSpans(transaction, self._drafter, self.events, self._policies)
@@ -159,7 +168,7 @@ class Partition:
         warnings = self.vet_policy(source, THE_OWNER)
         values = policy_values(source, modules)
         fields = encode_fields(values)
-        PolicyFields(pb.Body(fields=fields)).compiled(self._check)
+        stored = PolicyFields(pb.Body(fields=fields)).compiled(self._check)
 
         def make_current(transaction: Transaction) -> NodeEntry:
             entry = transaction.marked(POLICY)
@@ -174,7 +183,10 @@ class Partition:
                 before = totals_in_force(entry.header.core, entry.header.ref.id)
                 del core.policy.totals[:]
                 core.policy.totals.extend(carried_over(outline.totals, before))
-            return self.events.append(transaction, core, values)
+            had_terms = self._policies.current(transaction)[1].has_terms
+            new = self.events.append(transaction, core, values)
+            review_all(transaction, stored, new.header.core.time, had_terms=had_terms)
+            return new
 
         current = self.store.write(make_current)
         self.hold.review_policy()

@@ -39,8 +39,8 @@ FAILURES = {
     **dict.fromkeys(("envelope", "subject", "recorded-twice", "false-census", "observed"), _FALSE),
     **dict.fromkeys(("decision", "stale-policy", "stale-state", "closed", "unbound"), _FALSE),
     **dict.fromkeys(("holder", "approval-spent", "siblings", "no-such-node", "zone"), _FALSE),
-    "policy-source": _FALSE,
     **dict.fromkeys(("policy-outline", "tally", "stale-sum", "wrong-sum", "window"), _FALSE),
+    **dict.fromkeys(("policy-source", "denied", "approval-expired"), _FALSE),
     "fork": (
         "A log has two histories: {detail}. So its owner can tell each reader something else. "
         "Keep this file, and ask the federation's other members to look at it."

@@ -120,6 +120,8 @@ class Item:
             return "REFUSED"
         if self.row["kind"] == kinds.APPROVAL:
             return "APPROVED"
+        if self.row["kind"] == kinds.DENIAL:
+            return "DENIED"
         # A delegate's no is not the gate's.
         return "declined" if status == "refused" else status
 
@@ -193,6 +195,8 @@ class GraphView:
                 )
             case kinds.APPROVAL:
                 notes.append(f"allows one retry of {self.short(row['parents'][0])}")
+            case kinds.DENIAL:
+                notes.append(f"ends the wait of {self.short(row['parents'][0])}")
             case kinds.DELEGATION:
                 notes.append(f"to {quoted(record['to'])}")
             case kinds.ZONE_TRANSITION:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from fednode.graph import kinds
 from fednode.graph.names import DEFAULT_ZONE
-from fednode.report.approvals import Approved, approvals_by_ref
+from fednode.report.approvals import Approved, approvals_by_ref, denials_by_refusal
 from fednode.report.graph_view import (
     UNKNOWN,
     GraphView,
@@ -36,6 +36,7 @@ _COLOURS = {
     "REFUSED": _RED,
     "failed": _RED,
     "declined": _RED,
+    "DENIED": _RED,
     "APPROVED": _CYAN,
     "ok": _GREEN,
     "done": _GREEN,
@@ -61,7 +62,7 @@ def draw(view: GraphView, *, colour: bool = False, ascii_only: bool = False) -> 
     state_width = max(len(item.state) for item in items)
     glyphs = _TO_ASCII if ascii_only else {}
     zoned = any(item.row["zone"] != DEFAULT_ZONE for item in items)
-    approvals = approvals_by_ref(view.nodes)
+    approvals, denials = approvals_by_ref(view.nodes), denials_by_refusal(view.nodes)
     run, below = None, ""
     for item, rail in zip(items, drawn, strict=True):
         row, short = item.row, view.short(item.ref)
@@ -82,6 +83,8 @@ def draw(view: GraphView, *, colour: bool = False, ascii_only: bool = False) -> 
         yield f"{beside:<{width}}  {paint(short, _DIM)}  {state}  {what}"
         notes = view.notes(item)
         notes += (_approval_note(view, item, one) for one in approvals.get(item.ref, ()))
+        if denial := denials.get(item.ref):
+            notes.append(f"denied by {quoted(denial.actor)} in {view.short(denial.ref)}")
         if rail.undrawn and "nested_in" not in row:
             notes.append(f"follows {listing([view.short(ref) for ref in rail.undrawn])} (no line)")
         if item.cut:
@@ -153,6 +156,7 @@ def _summary(view: GraphView, items: list[Item]) -> str:
         "node": len(view.nodes),
         "refusal": by_kind[kinds.REFUSAL],
         "approval": by_kind[kinds.APPROVAL],
+        "denial": by_kind[kinds.DENIAL],
         "unknown outcome": sum(status_of(item.row) == UNKNOWN for item in items),
         "cut edge": sum(len(item.cut) for item in items),
     }

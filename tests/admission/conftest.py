@@ -1,6 +1,7 @@
 """A partition in memory, with just enough of a commit path to put `decide` to work."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -42,6 +43,9 @@ class MemoryFacts:
         return max(counts, default=0)
 
     def header(self, ref):
+        id, policy = self._partition.policy
+        if ref.id == id:
+            return SimpleNamespace(core=pb.Core(policy=policy.outline()))
         return self._partition.headers[ref]
 
     def body(self, ref):
@@ -98,8 +102,9 @@ class MemoryPartition:
                 core = refusal_core(core, refusal, parents)
         header = Header.parse(seal(core, parents).raw)
         self.headers[header.ref], self.bodies[header.ref] = header, case.body
-        if core.kind in kinds.STEPS and self.ruling.approval:
-            self.marks[SPENT, self.ruling.approval.ref.id.hex()] = header
+        if core.kind in kinds.STEPS and self.ruling.quorum:
+            for approval in self.ruling.quorum.approvals:
+                self.marks[SPENT, approval.ref.id.hex()] = header
         if core.kind in kinds.STEPS - {kinds.APPROVAL} and header.under:
             self.marks.setdefault((HOLDER, core.lineage), header)
         if core.kind == kinds.MUTATION:

@@ -86,6 +86,7 @@ def use_everything(bank, vendor, folder):
     bank.anchor(unwitnessed=True)
     administer(bank, nodes[700], folder)
     count(bank)
+    wait_for_approvers(bank)
     bank.endpoint._peer.coordinator.partition.store.write(as_daemons_do)
 
 
@@ -140,6 +141,15 @@ def administer(bank, node, folder):
     bank.disclose(f"{BANK}/bound", out=folder / "run.fedproof")
     bank.disclose(f"{BANK}/jobs", out=folder / "list.fedproof", show="runs")
     bank.compact("0s")
+
+
+def wait_for_approvers(bank):
+    terms = "require = 'approved'\napprovals = 2\napproval_expires = '1h'\n"
+    bank.set_policy(f"[[rule]]\nname = 'two'\nwhen = 'node.kind == \"tool\"'\n{terms}")
+    with pytest.raises(fednode.Refused) as raised:
+        bank.commit(Proposal("tool", f"{BANK}/waiting", "wire"))
+    bank.approve(raised.value.refusal, actor="boss")
+    bank.status()
 
 
 def count(bank):

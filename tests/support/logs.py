@@ -15,7 +15,7 @@ from fednode.admission.case import Case
 from fednode.admission.decide import decide, refusal_core
 from fednode.admission.policy import EMPTY_POLICY, parse_policy
 from fednode.admission.policy_fields import policy_values
-from fednode.admission.state import CLOSED, HOLDER, REVOCATION, SPENT, STATE
+from fednode.admission.state import CLOSED, DENIED, HOLDER, REVOCATION, SPENT, STATE
 from fednode.graph import hashing, kinds
 from fednode.graph.body import salt_fields, withholding
 from fednode.graph.commitments import body_commitment, field_commitment
@@ -165,11 +165,18 @@ class Owner:
         fields = {"value": value}
         return self.step("set", kind=kinds.MUTATION, mutation=change, fields=fields, **details)
 
-    def approve(self, refusal):
-        return self.step("approve", [refusal], kind=kinds.APPROVAL, actor="approver")
+    def approve(self, refusal, actor="approver", roles=(), **details):
+        if roles:
+            details["approval"] = pb.Approver(roles=roles)
+        return self.step("approve", [refusal], kind=kinds.APPROVAL, actor=actor, **details)
 
-    def retry(self, refusal, approval, **details):
-        parents = [*(self.headers[ref] for ref in refusal.parents), approval]
+    def deny(self, refusal, actor="approver", **details):
+        header = self.record(kinds.DENIAL, "deny", [refusal], actor=actor, **details)
+        self.marks[DENIED, refusal.ref.id.hex()] = header
+        return header
+
+    def retry(self, refusal, *approvals, **details):
+        parents = [*(self.headers[ref] for ref in refusal.parents), *approvals]
         return self.step(refusal.core.name, parents, body=self.bodies[refusal.ref], **details)
 
     def close(self, lineage=RUN):
@@ -340,8 +347,8 @@ class Owner:
 
     def _mark(self, header, ruling):
         core = header.core
-        if ruling.approval:
-            self.marks[SPENT, ruling.approval.ref.id.hex()] = header
+        for approval in ruling.quorum.approvals if ruling.quorum else ():
+            self.marks[SPENT, approval.ref.id.hex()] = header
         if core.kind == kinds.MUTATION:
             self.marks[STATE, core.mutation.field] = header
         if core.kind == kinds.REPLY:

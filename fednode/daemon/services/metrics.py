@@ -151,6 +151,7 @@ class _State(Collector):
             unanchored_seconds(self._coordinator),
         )
         now = self._coordinator.world.clock()
+        self._coordinator.partition.expiries.catch_up(now)
         with self._coordinator.partition.store.reading() as tables:
 
             def age(position: int) -> float:

@@ -1,22 +1,37 @@
-"""Which approvals and denials the log takes, whatever the policy says. A breach stores nothing."""
+"""Which approvals and denials the log takes. A breach is an error, and stores nothing."""
 
 from __future__ import annotations
 
+from contextlib import suppress
+
+from fednode.admission.missing_inputs import Unavailable
 from fednode.errors import AlreadyRecorded, Forbidden, InvalidInput
+from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.partition.approvals.standing import RefusalStanding
 from fednode.partition.auth.caller import AGENT, Caller
 from fednode.rpc.api_values import RefusalState
 from fednode.v1 import node_pb2 as pb
 
-_ENDINGS = {
+ENDINGS = {
     RefusalState.DENIED: "was already denied",
     RefusalState.USED: "was already approved, and its step has been admitted",
     RefusalState.CLOSED: "waits no longer, since its run has ended",
 }
 
 
-def check_denial(core: pb.Core, refusal: Header, standing: RefusalStanding, caller: Caller) -> None:
+def check_answer(core: pb.Core, refusal: Header, standing: RefusalStanding, caller: Caller) -> None:
+    if core.kind == kinds.DENIAL:
+        _check_denial(core, refusal, standing, caller)
+    # A closed run is for admission to refuse, on the record.
+    elif standing.state != RefusalState.CLOSED:
+        _check_not_ended(refusal, standing)
+        _check_adds(core, refusal, standing)
+
+
+def _check_denial(
+    core: pb.Core, refusal: Header, standing: RefusalStanding, caller: Caller
+) -> None:
     if caller.scope == AGENT and core.actor != refusal.core.actor:
         raise Forbidden(
             f"an agent's token can deny only its own refusals, and {refusal.ref} is another's",
@@ -27,15 +42,25 @@ def check_denial(core: pb.Core, refusal: Header, standing: RefusalStanding, call
     _check_not_ended(refusal, standing)
 
 
-def check_approval(refusal: Header, standing: RefusalStanding) -> None:
-    # A closed run is for admission to refuse, on the record.
-    if standing.state != RefusalState.CLOSED:
-        _check_not_ended(refusal, standing)
-    if standing.approvals:
-        last = standing.approvals[-1].header.ref
-        raise AlreadyRecorded(f"{refusal.ref} was already approved: see {last}")
-
-
 def _check_not_ended(refusal: Header, standing: RefusalStanding) -> None:
     if (end := standing.ended_by) is not None:
-        raise AlreadyRecorded(f"{refusal.ref} {_ENDINGS[standing.state]}: see {end.header.ref}")
+        raise AlreadyRecorded(f"{refusal.ref} {ENDINGS[standing.state]}: see {end.header.ref}")
+
+
+def _check_adds(core: pb.Core, refusal: Header, standing: RefusalStanding) -> None:
+    """An approver whom no failed rule accepts is for admission to refuse, on the record."""
+    if not standing.approvals:
+        return
+    last, quorum = standing.approvals[-1].header, standing.quorum
+    if quorum is None or standing.state == RefusalState.APPROVED:
+        raise AlreadyRecorded(f"{refusal.ref} was already approved: see {last.ref}")
+    with suppress(Unavailable):
+        accepting = [terms for terms in standing.terms if quorum.allows(core, terms)]
+        if accepting and all(
+            quorum.meets(terms) or core.actor in (one.core.actor for one in quorum.counted(terms))
+            for terms in accepting
+        ):
+            raise AlreadyRecorded(
+                f"{refusal.ref} already has every approval that {core.actor!r} could give",
+                remedy="Ask another approver. `fednode approve` lists how many it still needs.",
+            )

@@ -2,41 +2,100 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
+from fednode.admission.builtin.quorum import Quorum
+from fednode.admission.missing_inputs import Unavailable
+from fednode.admission.policy import ApprovalTerms, Policy
 from fednode.admission.state import CLOSED, DENIED, SPENT
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
+from fednode.graph.header import Header
+from fednode.graph.validate import MAX_TIME
+from fednode.partition.query import held
 from fednode.rpc.api_values import RefusalState
-from fednode.store.tables.nodes import NodeEntry
+from fednode.store.tables.backlog import OUTLIVED
+from fednode.store.tables.nodes import Filter, NodeEntry, candidates
 from fednode.store.transaction import Tables
 
 
 @dataclass(frozen=True)
 class RefusalStanding:
     state: RefusalState
+    # All that it has had, oldest first.
     approvals: list[NodeEntry]
+    # Those that count in some failed rule, or that its retry used.
+    counted: list[NodeEntry] = field(default_factory=list)
     # The retry, the denial, or the node that ended the run.
     ended_by: NodeEntry | None = None
+    # The rest is for one that is waiting or approved. These are of the rule that lacks the most.
     given: int = 0
     needed: int = 0
+    # When the next approval stops counting in some rule.
+    expires: int | None = None
+    terms: list[ApprovalTerms] = field(default_factory=list)
+    quorum: Quorum | None = None
 
 
-def standing_of(tables: Tables, refusal: NodeEntry) -> RefusalStanding:
-    header, nodes = refusal.header, tables.nodes
+def standing_of(tables: Tables, refusal: NodeEntry, policy: Policy, now: int) -> RefusalStanding:
+    header = refusal.header
     if header.core.kind != kinds.REFUSAL or refusal.position < 0:
         raise InvalidInput(f"{header.ref} is not one of this partition's refusals")
+    approvals = tables.nodes.about(refusal.position, kinds.APPROVAL)
+    if ended := ending_of(tables, refusal, approvals):
+        return ended
+    given = [one.header for one in approvals]
+    quorum = Quorum(header, tables.nodes.body(refusal), given, now, partial(_was_outlived, tables))
+    terms = list(quorum.terms_in(policy).values())
+    counts = [(one, _counted(quorum, one)) for one in terms]
+    hardest, has = max(counts, key=lambda one: (one[0].count - len(one[1]), one[0].count))
+    refs = {approval.ref for _, counted in counts for approval in counted}
+    ends = (a.core.time + one.expires for one, counted in counts if one.expires for a in counted)
+    return RefusalStanding(
+        RefusalState.WAITING if len(has) < hardest.count else RefusalState.APPROVED,
+        approvals,
+        counted=[one for one in approvals if one.header.ref in refs],
+        given=min(len(has), hardest.count),
+        needed=hardest.count,
+        expires=min((min(end, MAX_TIME) for end in ends), default=None),
+        terms=terms,
+        quorum=quorum,
+    )
+
+
+def ending_of(
+    tables: Tables, refusal: NodeEntry, approvals: list[NodeEntry]
+) -> RefusalStanding | None:
+    """If nothing can change it any more. No policy and no clock has a say in that."""
+    header, nodes = refusal.header, tables.nodes
     if not header.core.refusal.approvable:
-        return RefusalStanding(RefusalState.FINAL, [])
-    approvals = nodes.about(refusal.position, kinds.APPROVAL)
+        return RefusalStanding(RefusalState.FINAL, approvals)
     if denial := nodes.marked(DENIED, header.ref.id.hex()):
-        return RefusalStanding(RefusalState.DENIED, approvals, denial)
-    for approval in approvals:
+        return RefusalStanding(RefusalState.DENIED, approvals, ended_by=denial)
+    for approval in reversed(approvals):
         if retry := nodes.marked(SPENT, approval.header.ref.id.hex()):
-            return RefusalStanding(RefusalState.USED, approvals, retry)
+            used = [one for one in approvals if one.header.ref in retry.header.parents]
+            return RefusalStanding(RefusalState.USED, approvals, used, retry)
     if end := nodes.marked(CLOSED, header.core.lineage):
-        return RefusalStanding(RefusalState.CLOSED, approvals, end)
-    if any(field.commitment for field in nodes.body(refusal).fields):
+        return RefusalStanding(RefusalState.CLOSED, approvals, ended_by=end)
+    if any(one.commitment for one in nodes.body(refusal).fields):
         return RefusalStanding(RefusalState.ERASED, approvals)
-    state = RefusalState.APPROVED if approvals else RefusalState.WAITING
-    return RefusalStanding(state, approvals, given=len(approvals), needed=1)
+    return None
+
+
+def _counted(quorum: Quorum, terms: ApprovalTerms) -> list[Header]:
+    try:
+        return quorum.counted(terms)
+    except Unavailable:
+        return []
+
+
+def _was_outlived(tables: Tables, approval: Header, length: int) -> bool:
+    """The peer noted that it had expired, or a later node is dated after it did."""
+    position = held(tables, approval.ref).position
+    if tables.backlog.after(OUTLIVED, str(position), length - 1, 1):
+        return True
+    later = Filter(tables.nodes.size(), since=approval.core.time + length)
+    found = map(tables.nodes.at, candidates(tables.session.all, later, position + 1))
+    return any(later.passes(one.header.core) for one in found)

@@ -28,6 +28,9 @@ from fednode.graph.kinds import ABSENT
 from fednode.graph.names import qualify
 from fednode.graph.refs import Ref
 from fednode.graph.validate import version_for
+from fednode.partition.approvals import waiting
+from fednode.partition.approvals.answers import check_answer
+from fednode.partition.approvals.standing import RefusalStanding, standing_of
 from fednode.partition.auth.caller import Caller
 from fednode.partition.commit import bound_runs, envelope_overflow, labels_from_policy, run_labels
 from fednode.partition.commit.constraints import check_constraints
@@ -37,7 +40,12 @@ from fednode.partition.commit.handover import check_not_handed_over
 from fednode.partition.commit.indexing import leave_marks
 from fednode.partition.commit.proposal_records import OutcomeRecord
 from fednode.partition.commit.result_labels import settle_labels
-from fednode.partition.commit.retries import approval_for, refusal_retried
+from fednode.partition.commit.retries import (
+    approval_for,
+    attach_approvals,
+    check_not_revived,
+    refusal_retried,
+)
 from fednode.partition.commit.running_totals import commit_sums
 from fednode.partition.commit.stored_facts import FactsWithoutRules, Policies, StoredFacts
 from fednode.partition.label_index import note_labels, sources
@@ -90,16 +98,15 @@ class Committer:
         if core.kind in kinds.STEPS:
             check_not_across_gap(transaction, core.lineage)
         earlier = transaction.by_key(core.lineage, draft.key) if draft.key else None
-        parents = self._link_parents(draft, earlier)
-        facts = StoredFacts(transaction, self.policies, core.lineage, parents)
         if earlier is None:
             core.seq, core.time = transaction.next_seq(core.lineage), self.clock()
         else:
             core.seq, core.time = earlier.header.core.seq, earlier.header.core.time
+        parents = self._link_parents(draft, earlier)
+        facts = StoredFacts(transaction, self.policies, core.lineage, parents)
         refusal = refusal_retried(transaction, draft, parents)
         if refusal is not None:
-            draft.body, core.body = transaction.nodes.body(refusal), refusal.header.core.body
-            draft.extent = transaction.extents.of(refusal.position)
+            self._make_retry(draft, parents, refusal, earlier)
         models = [one for one in (refusal, earlier) if one is not None]
         for model in models:
             labels_from_policy.repeat(transaction, core, model.header)
@@ -122,6 +129,8 @@ class Committer:
             self._check_same(draft, earlier)
             return Receipt(earlier, replayed=True)
         check_constraints(transaction, core, parents, self.caller)
+        if core.kind in (kinds.APPROVAL, kinds.DENIAL):
+            check_answer(core, headers[0], self._standing(core, parents[0]), self.caller)
         bound_runs.keep_up(transaction, core, facts, self.policies.folds)
         if core.kind in kinds.STEPS and not core.observed:
             carriers = sources(transaction, core.lineage) if draft.run_labels else []
@@ -149,6 +158,25 @@ class Committer:
         note_labels(transaction, entry, parents)
         return Receipt(entry)
 
+    def _standing(self, core: pb.Core, refusal: NodeEntry) -> RefusalStanding:
+        policy = self.policies.current(self.transaction)[1]
+        return standing_of(self.transaction, refusal, policy, core.time)
+
+    def _make_retry(
+        self,
+        draft: DraftNode,
+        parents: list[NodeEntry],
+        refusal: NodeEntry,
+        earlier: NodeEntry | None,
+    ) -> None:
+        transaction = self.transaction
+        draft.body, draft.core.body = transaction.nodes.body(refusal), refusal.header.core.body
+        draft.extent = transaction.extents.of(refusal.position)
+        standing = self._standing(draft.core, refusal)
+        attach_approvals(draft, parents, standing, earlier)
+        if earlier is None:
+            check_not_revived(draft, parents, standing, self.policies.current(transaction)[1])
+
     def _admit(self, draft: DraftNode, parents: Sequence[NodeEntry], case: Case) -> Receipt:
         core = case.core
         if core.kind == kinds.MUTATION and not core.mutation.policy:
@@ -173,6 +201,8 @@ class Committer:
             self.transaction.sums.add(entry.position, sums)
         leave_marks(self.transaction, entry, parents)
         note_labels(self.transaction, entry, parents)
+        if core.kind == kinds.APPROVAL and (policy := case.facts.policy()[1]).has_terms:
+            waiting.review(self.transaction, parents[0], policy, core.time)
         return Receipt(entry, detail=ruling.detail)
 
     def _undecided(self, case: Case, parents: Sequence[NodeEntry], missing: Unavailable) -> Ruling:
@@ -197,7 +227,7 @@ class Committer:
                 self._check_takes(parent, edge.takes)
                 takes.setdefault(parent.position, set()).update(edge.takes)
         if draft.retry_of:
-            approval = approval_for(self.transaction, draft, earlier)
+            approval = approval_for(self.transaction, draft, earlier, partial(self._standing, core))
             parents.setdefault(approval.position, approval)
         for position, parent in parents.items():
             ref = parent.header.ref

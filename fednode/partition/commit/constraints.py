@@ -17,8 +17,6 @@ from fednode.graph.body import field_named
 from fednode.graph.fields.values import decode_value
 from fednode.graph.header import Header
 from fednode.graph.names import is_delegated
-from fednode.partition.approvals.answers import check_approval, check_denial
-from fednode.partition.approvals.standing import standing_of
 from fednode.partition.auth.caller import APPROVER, OPERATOR, OWNER, Caller
 from fednode.partition.query import held
 from fednode.partition.restore.lost_history import check_not_across_gap
@@ -42,10 +40,6 @@ def check_constraints(
     if core.kind in _ONE_PER_SUBJECT:
         _check_is_first(transaction, core, parents[0])
     match core.kind:
-        case kinds.APPROVAL:
-            check_approval(parents[0].header, standing_of(transaction, parents[0]))
-        case kinds.DENIAL:
-            check_denial(core, parents[0].header, standing_of(transaction, parents[0]), caller)
         case kinds.DISPATCH:
             _check_claim(transaction, core, parents[0].header)
         case kinds.OUTCOME:

@@ -104,6 +104,8 @@ class Drafter:
         if kind == kinds.DENIAL and caller.scope != AGENT:
             # Or it would be put down to the refused step's own actor.
             core.actor = core.actor or caller.scope
+        if kind == kinds.APPROVAL and caller.roles:
+            core.approval.roles.extend(caller.roles)
         self._add_options(core, proposal, record)
         if len(proposal.parents) > MAX_PARENTS:
             raise LimitExceeded(f"a node has at most {MAX_PARENTS:,} parents")

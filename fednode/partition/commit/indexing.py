@@ -8,10 +8,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from sys import maxsize
 
-from fednode.admission.state import CLOSED, slots_taken
+from fednode.admission.state import CLOSED, SPENT, slots_taken
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
+from fednode.partition.pending import enter, leave
 from fednode.partition.query import held
 from fednode.store.tables.backlog import (
     CLAIMABLE,
@@ -19,10 +20,9 @@ from fednode.store.tables.backlog import (
     EXPIRING,
     QUEUED,
     RELEASED,
+    UNUSED,
     WAITING,
     claimable_marks,
-    count_names,
-    mark_names,
     only_run,
 )
 from fednode.store.tables.counts import delegations_from
@@ -41,6 +41,10 @@ def leave_marks(transaction: Transaction, entry: NodeEntry, parents: Sequence[No
     headers = (parent.header for parent in parents)
     for role, name in slots_taken(entry.header, headers, header_of, transaction.marked):
         transaction.mark(role, name, entry)
+        if role == SPENT:
+            # It may have been admitted with too few approvals, once it needed none.
+            approval = header_of(entry.header.local(bytes.fromhex(name)))
+            stop_waiting(transaction, held(transaction, approval.parents[0]))
     _update_backlog(transaction, entry)
 
 
@@ -48,11 +52,11 @@ def _update_backlog(transaction: Transaction, entry: NodeEntry) -> None:
     header = entry.header
     core = header.core
     if core.queued:
-        _enter(transaction, QUEUED, entry)
+        enter(transaction, QUEUED, entry)
         for role, name in _claimable_marks(transaction, entry):
             transaction.mark(role, name, entry)
     elif core.refusal.approvable and transaction.marked(CLOSED, core.lineage) is None:
-        _enter(transaction, WAITING, entry)
+        enter(transaction, WAITING, entry)
     if core.kind in (kinds.APPROVAL, kinds.DENIAL, kinds.DISPATCH, kinds.OUTCOME):
         _answer(transaction, header)
     elif core.kind in (kinds.REPLY, kinds.CLOSE):
@@ -72,7 +76,8 @@ def stop_waiting(transaction: Transaction, entry: NodeEntry) -> None:
     """No approver is offered this refusal again, and no worker this step."""
     core = entry.header.core
     if core.refusal.approvable:
-        _leave(transaction, WAITING, entry)
+        leave(transaction, WAITING, entry)
+        transaction.unmark(UNUSED, str(entry.position))
     elif core.queued and entry.position >= 0:
         for role, name in _claimable_marks(transaction, entry):
             transaction.unmark(role, name)
@@ -124,27 +129,9 @@ def _answer(transaction: Transaction, header: Header) -> None:
     if header.core.kind in (kinds.APPROVAL, kinds.DENIAL):
         stop_waiting(transaction, subject)
     elif subject.header.core.queued:
-        _leave(transaction, QUEUED, subject)
+        leave(transaction, QUEUED, subject)
         stop_waiting(transaction, subject)
         if header.core.kind == kinds.DISPATCH:
-            _enter(transaction, CLAIMED, subject)
+            enter(transaction, CLAIMED, subject)
         else:
-            _leave(transaction, CLAIMED, subject)
-
-
-def _enter(transaction: Transaction, role: str, entry: NodeEntry) -> None:
-    core = entry.header.core
-    for name in mark_names(core.partition, core.lineage, entry.position):
-        transaction.mark(role, name, entry)
-    for name in count_names(role, core.time):
-        transaction.count(name, 1)
-
-
-def _leave(transaction: Transaction, role: str, entry: NodeEntry) -> None:
-    core = entry.header.core
-    names = mark_names(core.partition, core.lineage, entry.position)
-    if transaction.marked(role, names[0]) is not None:
-        for name in names:
-            transaction.unmark(role, name)
-        for name in count_names(role, core.time):
-            transaction.count(name, -1)
+            leave(transaction, CLAIMED, subject)

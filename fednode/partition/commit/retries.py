@@ -1,42 +1,54 @@
-"""Finds the approval that makes a proposal a retry, and the refusal whose values it repeats."""
+"""Finds the approvals that make a proposal a retry, and the refusal whose values it repeats."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from fednode.admission.state import DENIED, SPENT
-from fednode.errors import (
-    NotApproved,
-)
+from fednode.admission.builtin.quorum import Quorum, is_revived
+from fednode.admission.missing_inputs import Unavailable
+from fednode.admission.policy import Policy
+from fednode.errors import NotApproved
 from fednode.graph import kinds
 from fednode.graph.body import holds_values
+from fednode.partition.approvals.answers import ENDINGS
+from fednode.partition.approvals.standing import RefusalStanding
 from fednode.partition.commit.draft import DraftNode
 from fednode.partition.commit.run_labels import check_no_label_gained
+from fednode.rpc.api_values import RefusalState
 from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Transaction
 
+# A retry in any other state is stored, as a step or as a refusal.
+_NOT_APPROVED = (RefusalState.WAITING, RefusalState.USED, RefusalState.DENIED)
+
 
 def approval_for(
-    transaction: Transaction, draft: DraftNode, earlier: NodeEntry | None
+    transaction: Transaction,
+    draft: DraftNode,
+    earlier: NodeEntry | None,
+    standing_of: Callable[[NodeEntry], RefusalStanding],
 ) -> NodeEntry:
     """For a proposal that names the refusals that it retries. `earlier` already has its key."""
+    why = ""
     # The newest first, since it has the most labels.
     for ref in reversed(draft.retry_of):
         refusal = transaction.find(ref)
         if refusal is None or refusal.header.core.lineage != draft.core.lineage:
             continue
-        for approval in transaction.nodes.about(refusal.position, kinds.APPROVAL):
-            approval_ref = approval.header.ref
-            if earlier is None:
-                spent = transaction.marked(SPENT, approval_ref.id.hex())
-                if not (spent or transaction.marked(DENIED, ref.id.hex())):
-                    return approval
-            elif approval_ref in earlier.header.parents:
-                return approval
-            elif draft.run_labels:
-                # The resend of a new attempt, which took the retry's place.
-                check_no_label_gained(refusal.header, [earlier.header])
-    raise NotApproved(f"no unused approval answers {draft.retry_of[-1]}")
+        if not (approvals := transaction.nodes.about(refusal.position, kinds.APPROVAL)):
+            continue
+        if earlier is None:
+            standing = standing_of(refusal)
+            if standing.state not in _NOT_APPROVED:
+                return (standing.counted or approvals)[0]
+            lacking = f"has {standing.given} of the {standing.needed} approvals that it needs"
+            why = why or f": {ref} {ENDINGS.get(standing.state, lacking)}"
+        elif taken := _taken_by(earlier, approvals):
+            return taken[0]
+        elif draft.run_labels:
+            # The resend of a new attempt, which took the retry's place.
+            check_no_label_gained(refusal.header, [earlier.header])
+    raise NotApproved(f"no unused approval answers {draft.retry_of[-1]}{why}")
 
 
 def refusal_retried(
@@ -54,3 +66,36 @@ def refusal_retried(
             ):
                 return refusal
     return None
+
+
+def attach_approvals(
+    draft: DraftNode, parents: list[NodeEntry], standing: RefusalStanding, earlier: NodeEntry | None
+) -> None:
+    """To name one is to name all that count. After the retry, those are the ones that it spent."""
+    for approval in standing.counted if earlier is None else _taken_by(earlier, standing.approvals):
+        if all(approval.position != parent.position for parent in parents):
+            draft.core.parents.add(id=approval.header.ref.id)
+            parents.append(approval)
+
+
+def check_not_revived(
+    draft: DraftNode, parents: Sequence[NodeEntry], standing: RefusalStanding, policy: Policy
+) -> None:
+    """Admission knows only the step's own time, so it could not tell."""
+    if (by_log := standing.quorum) is None:
+        return
+    refs = {parent.header.ref for parent in parents}
+    named = [one for one in by_log.approvals if one.ref in refs]
+    by_clock = Quorum(by_log.refusal, draft.body, named, draft.core.time)
+    try:
+        if not is_revived(policy, by_clock, by_log):
+            return
+    except Unavailable:
+        # Admission meets the same lack, and refuses the step.
+        return
+    raise NotApproved(f"an approval of {by_log.refusal.ref} expired before the clock went back")
+
+
+def _taken_by(retry: NodeEntry, approvals: Sequence[NodeEntry]) -> list[NodeEntry]:
+    by_ref = {one.header.ref: one for one in approvals}
+    return [by_ref[ref] for ref in retry.header.parents if ref in by_ref]

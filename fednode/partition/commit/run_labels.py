@@ -96,7 +96,11 @@ def repeat_refused(
 ) -> None:
     """An approval is for the step as it was refused, and not for one with a further label."""
     candidate = refusal.header.judged
-    approval = next(one for one in parents if one.header.parents[:1] == [refusal.header.ref])
+    approvals = [
+        one
+        for one in parents
+        if one.header.core.kind == kinds.APPROVAL and one.header.parents[0] == refusal.header.ref
+    ]
     if earlier is None:
         since = (
             one for one in sources(transaction, core.lineage) if one.position > refusal.position
@@ -104,8 +108,9 @@ def repeat_refused(
         check_no_label_gained(refusal.header, [one.header for one in (*since, *parents)])
     if set(core.labels) <= set(candidate.labels):
         core.labels[:] = candidate.labels
-    entries = [*(held(transaction, ref) for ref in refusal.header.parents), approval]
-    _set_parents(core, parents, [*candidate.parents, pb.Link(id=approval.header.ref.id)], entries)
+    entries = [*(held(transaction, ref) for ref in refusal.header.parents), *approvals]
+    links = (pb.Link(id=approval.header.ref.id) for approval in approvals)
+    _set_parents(core, parents, [*candidate.parents, *links], entries)
 
 
 def check_no_label_gained(refusal: Header, carriers: Sequence[Header]) -> None:

@@ -22,7 +22,7 @@ from fednode.partition.commit.indexing import step_of
 from fednode.partition.commit.running_totals import standing
 from fednode.store.tables.counts import delegations_from
 from fednode.store.tables.nodes import NodeEntry
-from fednode.store.transaction import Transaction
+from fednode.store.transaction import Tables, Transaction
 from fednode.v1 import node_pb2 as pb
 
 _LOST = "This peer can no longer compile the policy in force."
@@ -37,18 +37,24 @@ class Policies:
         self._compiled = (b"", EMPTY_POLICY)
 
     def current(self, transaction: Transaction) -> tuple[bytes, Policy]:
-        entry = transaction.marked(POLICY)
+        return self._of(transaction, transaction.marked(POLICY))
+
+    def in_force(self, tables: Tables) -> Policy:
+        """For any thread."""
+        return self._of(tables, tables.nodes.marked(POLICY))[1]
+
+    def _of(self, tables: Tables, entry: NodeEntry | None) -> tuple[bytes, Policy]:
         if entry is None:
             return b"", EMPTY_POLICY
-        id = entry.header.ref.id
+        id, compiled = entry.header.ref.id, self._compiled
         try:
-            if self._compiled[0] != id:
-                fields = PolicyFields(transaction.nodes.body(entry))
-                self._compiled = (id, fields.compiled(self.compile))
+            if compiled[0] != id:
+                fields = PolicyFields(tables.nodes.body(entry))
+                self._compiled = compiled = (id, fields.compiled(self.compile))
         except BadPolicy as error:
             # It compiled when it was set, so its engine has gone since.
             return id, Policy(rules=(Rule("builtin:policy", None, _Absent(str(error)), _LOST),))
-        return self._compiled
+        return compiled
 
 
 @dataclass(frozen=True)

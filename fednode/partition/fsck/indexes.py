@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from heapq import nlargest
 from typing import Any, cast
 
+from fednode.errors import FednodeError
 from fednode.graph import kinds
 from fednode.graph.fields.values import decode_fields
-from fednode.partition import label_index
+from fednode.partition import label_index, pending
+from fednode.partition.approvals.standing import ending_of
 from fednode.partition.census import LAST_CENSUS
 from fednode.partition.commit import handover
 from fednode.partition.commit.indexing import ERASED, leave_marks, stop_waiting
@@ -141,7 +144,13 @@ class ExpectedMarks:
 
     def finish(self, findings: FsckReport) -> None:
         rows = self._tables.session.all("SELECT role, name, position FROM marks")
-        stored = {(role, name): position for role, name, position in rows}
+        stored = {
+            (role, name): position
+            for role, name, position in rows
+            if role not in backlog.OF_APPROVALS
+        }
+        for position in {at for (role, _), at in stored.items() if role == backlog.WAITING}:
+            self._allow_waiting(position)
         for role, name in sorted(stored.keys() | self._expected.keys(), key=repr):
             if (position := self._expected.get((role, name))) != stored.get((role, name)):
                 findings.add(f"the mark {role!r:.40} for {name!r:.100} is wrong", position)
@@ -150,6 +159,14 @@ class ExpectedMarks:
         for name in sorted(totals.keys() | self._counts.keys(), key=repr):
             if totals.get(name) != self._counts.get(name):
                 findings.add(f"the count {name!r:.100} is wrong")
+
+    def _allow_waiting(self, position: int) -> None:
+        """Whether a refusal has enough approvals depends on the policy and the clock."""
+        with suppress(FednodeError):
+            if approvals := self._tables.nodes.about(position, kinds.APPROVAL):
+                refusal = self._tables.nodes.at(position)
+                if ending_of(self._tables, refusal, approvals) is None:
+                    pending.enter(cast("Any", self), backlog.WAITING, refusal)
 
     def _add_to_run(self, entry: NodeEntry) -> None:
         core = entry.header.core

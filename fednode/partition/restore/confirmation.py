@@ -112,10 +112,11 @@ def _unfinished(tables: Tables) -> Iterator[tuple[str, NodeEntry]]:
     """What could be done a second time: approvals, queued steps, and the open runs."""
     nodes = tables.nodes
     closed, spent, denied = nodes.marks(CLOSED), nodes.marks(SPENT), nodes.marks(DENIED)
-    for approval in _of_kind(tables, kinds.APPROVAL):
-        header = approval.header
-        is_over = header.ref.id.hex() in spent or header.parents[0].id.hex() in denied
-        if not is_over and header.core.lineage not in closed:
+    approvals = _of_kind(tables, kinds.APPROVAL)
+    retried = {one.header.parents[0] for one in approvals if one.header.ref.id.hex() in spent}
+    for approval in approvals:
+        refusal, lineage = approval.header.parents[0], approval.header.core.lineage
+        if not (refusal in retried or refusal.id.hex() in denied or lineage in closed):
             yield "approval", approval
     for chunk in chunks(sorted({*nodes.marks(QUEUED).values()})):
         yield from (("queued", step) for step in nodes.entries(chunk))

@@ -14,11 +14,13 @@ class ApprovalCalls(EvidenceCalls):
     def read_standing(
         self, caller: Caller, request: api.ReadStandingRequest
     ) -> api.ReadStandingResponse:
-        store = self.coordinator.partition.store
+        partition, now = self.coordinator.partition, self.coordinator.world.clock()
+        partition.expiries.catch_up(now)
+        store = partition.store
         size = store.size
         with store.reading() as tables:
             refusal = query.visible(tables, Ref.parse(request.refusal), caller, size)
-            standing = standing_of(tables, refusal)
+            standing = standing_of(tables, refusal, partition.expiries.policy_in(tables), now)
             end = standing.ended_by
             return api.ReadStandingResponse(
                 state=standing.state,
@@ -26,5 +28,7 @@ class ApprovalCalls(EvidenceCalls):
                 needed=standing.needed,
                 approvals=[query.stored_node(one, None) for one in standing.approvals],
                 ended_by=end and query.stored_node(end, tables.body(end)),
+                expires=standing.expires,
                 size=size,
+                approvers=dict.fromkeys(one.header.core.actor for one in standing.counted),
             )

@@ -125,6 +125,8 @@ class ApiService(MembershipCalls, ErasureCalls, ApprovalCalls, Service):
         if not (request.pending or request.label_gains or request.label_sources):
             request.at = size
         now = self.coordinator.world.clock()
+        if request.pending == api_values.WAITING:
+            self.coordinator.partition.expiries.catch_up(now)
         for page in query.query(store, request, caller, self._overdue_before(), now):
             yield from (api.QueryResponse(nodes=nodes, size=size) for nodes in _fitting(page))
 
@@ -138,6 +140,7 @@ class ApiService(MembershipCalls, ErasureCalls, ApprovalCalls, Service):
     def status(self, caller: Caller, _request: api.StatusRequest) -> api.StatusResponse:
         # Asking other peers stores what they say.
         status = status_of(self.coordinator, ask_others=caller.scope != READER)
+        self.coordinator.partition.expiries.catch_up(self.coordinator.world.clock())
         with self.coordinator.partition.store.reading() as tables:
             for sort in api_values.PENDING_SORTS:
                 setattr(status, sort, pending.count(tables, sort, self._overdue_before()))

@@ -19,10 +19,8 @@ from fednode.admission.state import (
     HOLDER,
     POLICY,
     REVOCATION,
-    SPENT,
     STATE,
     Current,
-    approval_retried,
 )
 from fednode.errors import BadPolicy, Malformed
 from fednode.graph import kinds
@@ -31,6 +29,7 @@ from fednode.graph.header import Header
 from fednode.graph.limits.meter import check_time
 from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
+from fednode.proof.rerun.approvals import AnswersSoFar
 from fednode.proof.rerun.bundle_inputs import BundleInputs
 from fednode.proof.rerun.standing import Standing
 from fednode.proof.rerun.totals import AddedUp, check_totals
@@ -72,6 +71,7 @@ def check_decisions(
     decisions = Decisions(check_totals(evidence, runs, inputs, policies, findings))
     for log in evidence.logs.values():
         past = _Past(log, evidence, runs, standing, findings)
+        answers = AnswersSoFar(log, inputs, policies, findings)
         refs = (log.entries[index].ref for index in sorted(log.entries))
         nodes = [evidence.nodes[ref] for ref in refs if ref in evidence.nodes]
         replays = [
@@ -82,6 +82,7 @@ def check_decisions(
             header = node.header
             past.check(node, again)
             past.note_unproven(node, decisions.totals.doubts.get(header.ref, []))
+            answers.add(header)
             if header.core.kind == kinds.POLICY:
                 _check_source(node, findings)
             if again is not None and node.log is log:
@@ -275,7 +276,7 @@ class _Past:
             self._findings.invalid("closed", ref, f"a step was admitted after {lineage} ended")
         if kind != kinds.APPROVAL:
             self._check_holder(core, ref)
-            self._check_approvals(node, cites)
+            self._check_approvals(node)
         if kind == kinds.DELEGATION:
             self._check_siblings(node, index)
         if lineage not in self._runs.whole:
@@ -321,18 +322,12 @@ class _Past:
             if holder.header.core.actor != core.actor:
                 self._findings.invalid("holder", ref, "two actors worked under one delegation")
 
-    def _check_approvals(self, node: Shown, cites: _Cites) -> None:
-        core, header_of = node.header.core, self._evidence.header
-        parents = filter(None, map(header_of, node.parents))
-        approvals = [parent for parent in parents if parent.core.kind == kinds.APPROVAL]
-        if approvals and core.lineage not in self._runs.whole:
+    def _check_approvals(self, node: Shown) -> None:
+        """Another retry, or a denial, may lie in what is not shown."""
+        parents = filter(None, map(self._evidence.header, node.parents))
+        has_approval = any(parent.core.kind == kinds.APPROVAL for parent in parents)
+        if has_approval and node.header.core.lineage not in self._runs.whole:
             self._gap(node, "approval-currency")
-        if retried := approval_retried(core, approvals, header_of):
-            approval = retried[0].ref
-            slot = SPENT, approval.id.hex()
-            if self._current.id_of(*slot) and slot not in cites:
-                message = f"{approval} admitted two retries"
-                self._findings.invalid("approval-spent", node.header.ref, message)
 
     def _check_siblings(self, node: Shown, index: int) -> None:
         ref, lineage = node.header.ref, node.header.core.lineage

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from fednode.admission.builtin.approvals import approval_of
+from fednode.admission.builtin.approvals import quorum_of
 from fednode.admission.builtin.authority import is_bare_no
 from fednode.admission.builtin.policy_tables import table_failures
 from fednode.admission.builtin.zones import zones_left
@@ -29,6 +29,7 @@ from fednode.proof.rerun.bundle_inputs import BundleInputs
 FAILED, NOT_JUDGED, WARNED, PASSED = "failed", "not-judged", "warned", "passed"
 
 _INHERITED = frozenset({"labels", "envelope"})
+_NO_APPROVAL = "a parent that may be its approval, or that one's refusal, is not shown"
 _CLAIMED = "an ancestor is not shown, so its labels and its envelope are only its owner's claim"
 
 
@@ -92,7 +93,6 @@ class StepAudit:
             ref.partition == header.ref.partition and known.inputs.header(ref) is None
             for ref in header.parents
         )
-        self._approved = self._may_be_approved()
 
     def checks(self, policy: Policy) -> Iterator[RuleResult]:
         """One for each table that is, or may be, for this step."""
@@ -110,16 +110,23 @@ class StepAudit:
                     check = RuleResult(rule.name, NOT_JUDGED, why, applies=False)
             yield check
 
-    def _may_be_approved(self) -> tuple[bool, ...]:
-        """The auditor's rules have names of their own, so an approval counts in all of them."""
+    def _may_be_approved(self, rule: Rule) -> tuple[tuple[bool, ...], str]:
+        """With why, if it may be either.
+
+        An auditor's rules have their own names, so approvals count wherever they meet the terms.
+        """
         if self._case.core.kind == kinds.APPROVAL:
-            return (False,)
+            return (False,), ""
         try:
-            if approval_of(self._case):
-                return (True,)
+            quorum = quorum_of(self._case)
         except Unavailable:
-            return (False, True)
-        return (False, True) if self._lacks_local_parent else (False,)
+            return (False, True), _NO_APPROVAL
+        if quorum is None:
+            return (False, True) if self._lacks_local_parent else (False,), _NO_APPROVAL
+        try:
+            return (quorum.meets(rule.terms),), ""
+        except Unavailable as lacking:
+            return (False, True), str(lacking)
 
     def _table_checks(self, policy: Policy) -> Iterator[RuleResult]:
         """A file with no table of some kind has no opinion on it."""
@@ -161,10 +168,10 @@ class StepAudit:
         return granted.holds and not without.holds
 
     def _check(self, rule: Rule) -> RuleResult | None:
-        checks = [self._check_as(rule, approved) for approved in self._approved]
+        states, why = self._may_be_approved(rule)
+        checks = [self._check_as(rule, approved) for approved in states]
         if len({PASSED if one is None else one.result for one in checks}) == 1:
             return checks[0]
-        why = "a parent that may be its approval, or that one's refusal, is not shown"
         return RuleResult(rule.name, NOT_JUDGED, why)
 
     def _check_as(self, rule: Rule, approved: bool) -> RuleResult | None:

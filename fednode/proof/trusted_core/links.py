@@ -15,7 +15,7 @@ from fednode.graph.refs import Ref
 from fednode.proof.trusted_core.evidence import ProvenFacts, Shown
 from fednode.proof.trusted_core.findings import Findings
 
-_ONE_A_SUBJECT = (kinds.OUTCOME, kinds.DISPATCH, kinds.APPROVAL)
+_ONE_A_SUBJECT = (kinds.OUTCOME, kinds.DISPATCH)
 
 
 def check_links(evidence: ProvenFacts, governed: set[Ref], findings: Findings) -> set[Ref]:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from fednode.admission.state import SPENT, is_retry
 from fednode.errors import LimitExceeded
 from fednode.graph import kinds
 from fednode.graph.node import Node
+from fednode.report.approvals import (
+    NOTE_FIELD,
+    Approved,
+    approvals_by_ref,
+    counted_for,
+    denials_by_refusal,
+)
 from fednode.report.exports.spreadsheet import Own
 from fednode.report.graph_view import REFUSED, UNKNOWN, GraphView, standing, status_of
 
@@ -33,6 +38,8 @@ COLUMNS = (
     "policy",
     "parents_not_shown",
     "has_fields",
+    "denied_by",
+    "denial_note",
 )
 # No fixed column has a colon, so no field's name can take the place of one.
 INPUT, OUTPUT = "field:", "output:"
@@ -44,12 +51,12 @@ _MOST_COLUMNS = 16_384
 
 def step_table(view: GraphView) -> Iterator[Sequence[object]]:
     """The headings come first."""
-    approvals: dict[str, list[Node]] = defaultdict(list)
-    for node in view.nodes.values():
-        if node.kind == kinds.APPROVAL and _same_run(node, view.nodes.get(node.parents[0])):
-            approvals[node.parents[0]].append(node)
+    approvals, denials = approvals_by_ref(view.nodes), denials_by_refusal(view.nodes)
     rows = [
-        _facts(view, node) | _approval(view, node, approvals) | _fields(view, node)
+        _facts(view, node)
+        | _approval(view, node, approvals.get(node.ref, []))
+        | _denial(denials.get(node.ref))
+        | _fields(view, node)
         for node in view.nodes.values()
         if node.kind in kinds.STEPS or node.kind == kinds.REFUSAL
     ]
@@ -95,25 +102,33 @@ def _has_fields(view: GraphView, node: Node) -> str:
     return "no" if view.report is None and node.index is not None else UNKNOWN
 
 
-def _approval(view: GraphView, node: Node, approvals: dict[str, list[Node]]) -> dict[str, object]:
+def _approval(view: GraphView, node: Node, approved: list[Approved]) -> dict[str, object]:
     """`refusal` is the same on a refused step, its approvals and its retry."""
     if node.kind == kinds.REFUSAL:
-        return {"refusal": node.ref, "approvers": _actors(approvals[node.ref])}
+        given = [one.approval for one in approved if one.refusal == node]
+        return {"refusal": node.ref, "approvers": _actors(given)}
     if node.kind == kinds.APPROVAL:
         return {"refusal": node.parents[0]}
-    spent = {cite.name for cite in node.header.judged.decision.cites if cite.role == SPENT}
-    used = []
+    if used := counted_for(node, approved):
+        return {"refusal": used[0].parents[0], "approvers": _actors(used)}
+    # Any step can follow an approval. Only the refusal and the rest of them say which it was for.
+    lacks_parent = any(ref not in view.nodes for ref in node.parents)
     for approval in filter(None, map(view.nodes.get, node.parents)):
-        if approval.kind != kinds.APPROVAL or not _same_run(node, approval):
-            continue
-        refusal = view.nodes.get(approval.parents[0])
-        if refusal is None:
-            # Any step can follow an approval. Only the refusal says which one it was for.
-            return {"approvers": NOT_SHOWN}
-        retries = is_retry(node.header.judged, approval.header, refusal.header)
-        if retries and approval.header.ref.id.hex() not in spent:
-            used.append(approval)
-    return {"refusal": used[0].parents[0], "approvers": _actors(used)} if used else {}
+        if approval.kind == kinds.APPROVAL and _same_run(node, approval):
+            refusal = view.nodes.get(approval.parents[0])
+            if refusal is None or (lacks_parent and _has_same_body(node, refusal)):
+                return {"approvers": NOT_SHOWN}
+    return {}
+
+
+def _has_same_body(node: Node, other: Node) -> bool:
+    return node.header.core.body == other.header.core.body
+
+
+def _denial(denial: Node | None) -> dict[str, object]:
+    if denial is None:
+        return {}
+    return {"denied_by": denial.actor, "denial_note": _values(denial).get(NOTE_FIELD, "")}
 
 
 def _same_run(node: Node, other: Node | None) -> bool:
@@ -129,6 +144,10 @@ def _fields(view: GraphView, step: Node) -> dict[str, object]:
     cells: dict[str, object] = {}
     for prefix, node in ((INPUT, step), (OUTPUT, outcome)):
         if node is not None:
-            closed = dict.fromkeys(node.withheld, WITHHELD) | dict.fromkeys(node.erased, ERASED)
-            cells |= {prefix + name: value for name, value in (node.fields | closed).items()}
+            cells |= {prefix + name: value for name, value in _values(node).items()}
     return cells
+
+
+def _values(node: Node) -> dict[str, object]:
+    closed = dict.fromkeys(node.withheld, WITHHELD) | dict.fromkeys(node.erased, ERASED)
+    return {**node.fields, **closed}

@@ -15,7 +15,7 @@ from fednode.proof.verification_report import (
     body_of,
 )
 from fednode.report.applied_rules import Rulebook, TableJson, policy_gist, table_terms, table_title
-from fednode.report.approvals import approvals_by_ref
+from fednode.report.approvals import approvals_by_ref, denials_by_refusal
 from fednode.report.graph_view import closed_fields, idle_policies, row_of
 from fednode.report.page.layout import lay_out
 from fednode.report.wording import in_utc, not_drawn
@@ -72,6 +72,7 @@ class _Nodes:
         by_ref = {node.ref: node for node in report.nodes}
         self._report = report
         self._approvals = approvals_by_ref(by_ref)
+        self._denials = denials_by_refusal(by_ref)
         self._rules = Rulebook(by_ref)
         self._budget = _FieldBudget()
 
@@ -102,6 +103,7 @@ class _Nodes:
                 for one in self._report.caveats(node.ref)
             ],
             "judging": list(self._rules.judging(node).items()),
+            "denial": denial.ref if (denial := self._denials.get(node.ref)) else None,
             "approvals": [
                 [refusal.ref, approval.ref, [retry.ref for retry in retries]]
                 for refusal, approval, retries in self._approvals.get(node.ref, ())

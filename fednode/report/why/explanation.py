@@ -14,7 +14,7 @@ from fednode.graph.node import Node
 from fednode.graph.user_input import ShortRef
 from fednode.proof.verification_report import Report
 from fednode.report.applied_rules import Rulebook
-from fednode.report.approvals import approvals_by_ref
+from fednode.report.approvals import NOTE_FIELD, approvals_by_ref, counted_for
 from fednode.report.graph_view import JsonObject, party_of, row_of, standing
 
 if TYPE_CHECKING:
@@ -49,7 +49,8 @@ def explain_from_bundle(report: Report, short: str) -> JsonObject:
     # Only a whole run shows that no approval was given.
     waiting = None
     if node.record.get("approvable") and node.lineage in report.runs:
-        waiting = node.lineage not in report.closed and not record.about(node, kinds.APPROVAL)
+        answers = record.about(node, kinds.APPROVAL) + record.about(node, kinds.DENIAL)
+        waiting = node.lineage not in report.closed and not answers
     facts = _explain(record, asked, node, waiting)
     return facts | {"source": "bundle", **_checks(report, node, asked), **_rules(record, node)}
 
@@ -108,6 +109,7 @@ def _explain(record: _Record, asked: Node, node: Node, waiting: bool | None) -> 
         "state": [_state(record, cite) for cite in cites if cite["role"] == STATE],
         "cites": [cite for cite in cites if cite["role"] != STATE],
         "approvals": _approvals(record, node),
+        "denial": next(map(_denial, record.about(node, kinds.DENIAL)), None),
         "waiting": waiting,
         "claims": [record.mention(one.ref) for one in record.about(node, kinds.DISPATCH)],
         "outcome": ended,
@@ -149,15 +151,28 @@ def _approvals(record: _Record, node: Node) -> list[JsonObject]:
     for parent in filter(None, map(record.get, node.parents)):
         if parent.kind == kinds.APPROVAL:
             record.get(parent.parents[0])
+    approved = approvals_by_ref(record.nodes).get(node.ref, [])
+    counted = counted_for(node, approved)
     return [
         record.mention(approval.ref)
         | {
             "refusal": refusal.ref,
+            "roles": list(approval.header.core.approval.roles),
+            "counted": approval in counted,
             "rules": [failure["rule"] for failure in refusal.record["failures"]],
             "retries": [record.mention(one.ref) for one in retries],
         }
-        for refusal, approval, retries in approvals_by_ref(record.nodes).get(node.ref, ())
+        for refusal, approval, retries in approved
     ]
+
+
+def _denial(node: Node) -> JsonObject:
+    row = node.to_json()
+    return {key: row[key] for key in ("ref", "actor", "time")} | {
+        "note": row["fields"].get(NOTE_FIELD),
+        "note_closed": "erased" * (NOTE_FIELD in node.erased)
+        or "withheld" * (NOTE_FIELD in node.withheld),
+    }
 
 
 def _checks(report: Report, node: Node, asked: Node) -> JsonObject:

@@ -113,11 +113,10 @@ def _because(facts: JsonObject) -> Iterator[str]:
         yield f"  {failure['reason']}"
     if facts["decision"] != ADMITTED:
         return
-    for approval in facts["approvals"]:
-        if any(retry["ref"] == facts["ref"] for retry in approval["retries"]):
-            rules = " and ".join(map(_rule, dict.fromkeys(approval["rules"])))
-            yield f"{_who(approval)} approved it, after {rules} refused it"
-            return
+    if counted := [approval for approval in facts["approvals"] if approval["counted"]]:
+        rules = " and ".join(map(_rule, dict.fromkeys(counted[0]["rules"])))
+        yield f"{' and '.join(map(_who, counted))} approved it, after {rules} refused it"
+        return
     yield "no built-in check or rule refused it"
 
 
@@ -177,16 +176,23 @@ def _read(facts: JsonObject) -> Iterator[str]:
 
 def _approval(facts: JsonObject) -> Iterator[str]:
     for approval in facts["approvals"]:
-        yield f"given by {_who(approval)} at {approval['time']} ({_short(approval['ref'])})"
+        roles = f", as {listing(approval['roles'])}," if approval["roles"] else ""
+        yield f"given by {_who(approval)}{roles} at {approval['time']} ({_short(approval['ref'])})"
         if approval["refusal"] != facts["ref"]:
             whose = "the" if approval["ref"] == facts["ref"] else "its"
             refusal = _short(approval["refusal"])
             yield f"for {whose} refusal {refusal} by {listing(approval['rules'])}"
-    if facts["decision"] != REFUSED or any(
-        approval["refusal"] == facts["ref"] for approval in facts["approvals"]
-    ):
+    if denial := facts["denial"]:
+        yield f"denied by {_who(denial)} at {denial['time']} ({_short(denial['ref'])})"
+        if denial["note"] is not None or denial["note_closed"]:
+            closed = denial["note_closed"]
+            yield f"note: {f'({closed})' if closed else _value(denial['note'])}"
+    if denial or facts["decision"] != REFUSED:
         return
-    if not facts["node"]["record"]["approvable"]:
+    if any(approval["refusal"] == facts["ref"] for approval in facts["approvals"]):
+        if facts["waiting"]:
+            yield f"it waits for another: fednode approve {facts['ref']}"
+    elif not facts["node"]["record"]["approvable"]:
         yield "none could admit it"
     elif facts["waiting"] and facts["source"] == "peer":
         yield f"it waits for one: fednode approve {facts['ref']}"
@@ -200,14 +206,14 @@ def _approval(facts: JsonObject) -> Iterator[str]:
 
 def _then(facts: JsonObject) -> Iterator[str]:
     row = facts["node"]
-    for approval in facts["approvals"]:
-        if facts["ref"] in (approval["refusal"], approval["ref"]):
-            for retry in approval["retries"]:
-                result = REFUSED if retry["kind"] == kinds.REFUSAL else ADMITTED
-                ended = f", and ended {retry['outcome']['status']}" if retry["outcome"] else ""
-                yield f"its retry {_short(retry['ref'])} was {result}{ended}"
-            if not approval["retries"]:
-                yield "no retry is shown"
+    own = [one for one in facts["approvals"] if facts["ref"] in (one["refusal"], one["ref"])]
+    retries = {retry["ref"]: retry for approval in own for retry in approval["retries"]}
+    for ref, retry in retries.items():
+        result = REFUSED if retry["kind"] == kinds.REFUSAL else ADMITTED
+        ended = f", and ended {retry['outcome']['status']}" if retry["outcome"] else ""
+        yield f"its retry {_short(ref)} was {result}{ended}"
+    if own and not retries:
+        yield "no retry is shown"
     yield from (f"claimed by {_who(claim)} at {claim['time']}" for claim in facts["claims"])
     if (outcome := facts["outcome"]) and outcome["shown"]:
         how = f", as resolved by {_who(outcome)}" if outcome["record"]["resolved"] else ""

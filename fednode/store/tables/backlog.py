@@ -26,6 +26,15 @@ RELEASED = "released "
 _BLOCK_BITS = (24, 20, 16, 12, 8, 4, 0)
 _NEVER = 2**64
 
+# These are kept only under a policy with terms for approvals, and do not follow from headers.
+# By position, a refusal that has an approval and may still be retried.
+UNUSED = "approved-unused"
+# By time, a refusal one of whose approvals expires then. It may have been settled since.
+NEXT_EXPIRY = "next-expiry"
+# By an approval's position and a length of time, that the peer has seen it grow that old.
+OUTLIVED = "outlived"
+OF_APPROVALS = (UNUSED, NEXT_EXPIRY, OUTLIVED)
+
 # Queued steps are also counted by their times, in microseconds, less so many low bits. Any period
 # is then a few short ranges. No time has 64 bits, so the first range starts at 0.
 _DROPPED_BITS = (64, 36, 28, 20, 12, 0)
@@ -58,6 +67,10 @@ def count_names(role: str, time: int) -> Iterator[str]:
     yield role
     if role == QUEUED:
         yield from (_period(bits, time >> bits) for bits in _DROPPED_BITS[1:])
+
+
+def expiry_name(time: int, position: int) -> str:
+    return f"{time:016x} {position:x}"
 
 
 class Backlog:
@@ -107,6 +120,12 @@ class Backlog:
                 else:
                     yield position
             start = following
+
+    def expiries(self, until: int, limit: int) -> list[tuple[str, int]]:
+        """The names and positions of the earliest marks of `NEXT_EXPIRY`."""
+        sql = "SELECT name, position FROM marks WHERE role = ? AND name < ? ORDER BY name LIMIT ?"
+        rows = self._session.all(sql, (NEXT_EXPIRY, f"{until + 1:016x}", limit))
+        return [(name, position) for name, position in rows]
 
     def depth(self, role: str) -> int:
         return self._counts.get(role)

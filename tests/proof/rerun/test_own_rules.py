@@ -144,3 +144,21 @@ def test_gates_clearances_and_zones_apply_only_if_the_file_has_them(bank, audit)
         "[[zone]]\nname='*'\nfan_out=0": [("screen", "zone:*", "failed")],
     }.items():
         assert results(audit(tables, section)) == expected
+
+
+@pytest.mark.parametrize(
+    ("terms", "exit_code"),
+    [
+        ("approver = 'approver.actor == \"ada\"'\napproval_expires = '2h'", 0),
+        ("approvals = 2", 1),
+        ("approver = '\"risk\" in approver.roles'", 1),
+        ("approval_expires = '1h'", 1),
+        ("approver = 'fields.memo == approver.actor'", 3),
+    ],
+)
+def test_an_approval_counts_only_on_the_auditors_own_terms(bank, audit, terms, exit_code):
+    bank.set_policy(rule("theirs", "approved"))
+    refusal = bank.step("wire", fields={"memo": "ada"})
+    bank.retry(refusal, bank.approve(refusal, "ada"), time=refusal.core.time + 3600 * 10**6)
+    section = whole(bank, withhold=["memo"])
+    assert audit(rule("mine", "approved", more=terms), section).exit_code == exit_code

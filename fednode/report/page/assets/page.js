@@ -5,7 +5,7 @@ const byId = (id) => document.getElementById(id);
 // A row's height is in pixels. Widths are shares of a lane, so the drawing stretches to fit.
 const ROW = 66, CARD = 52, BAND = 4, LANE = 400, LEFT = 40, RIGHT = 388, LEDGER_ROWS = 500;
 const AWAITS_OUTCOME = ["prompt", "tool", "delegation"];
-const FILTERS = ["not re-run", "caveat", "refused", "approval", "failed", "unknown", "observed", "withheld", "erased", "cut edge", "parent missing"];
+const FILTERS = ["not re-run", "caveat", "refused", "approval", "denied", "failed", "unknown", "observed", "withheld", "erased", "cut edge", "parent missing"];
 // A span's fields that say little of what it did.
 const SPAN_DETAILS = ["span", "other_attributes", "span_events"];
 const nodes = new Map(), rowOf = new Map(), cards = [];
@@ -34,6 +34,7 @@ function marks(row) {
   else if (row.folded?.observed) found.push(["observed", "warn", "◌ outcome observed"]);
   if (node.kind === "refusal") found.push(["refused", "bad", "✕ refused"]);
   if (node.kind === "approval") found.push(["approval", "accent", "★ approval"]);
+  if (node.kind === "denial" || node.denial) found.push(["denied", "bad", "✕ denied"]);
   if (node.kind === "divergence") found.push(["", "warn", "! diverged"]);
   const status = node.outcome?.status ?? node.record.status;
   if (["ok", "done"].includes(status)) found.push(["", "good", `✓ ${status}`]);
@@ -70,7 +71,7 @@ function gist(row) {
   if (isSpan(node)) return spanGist(row);
   if (node.kind === "refusal") return node.record.failures.map((one) => one.rule).join(", ");
   if (node.kind === "delegation") return `to ${node.record.to}`;
-  if (node.kind === "approval") return `by ${node.actor}`;
+  if (node.kind === "approval" || node.kind === "denial") return `by ${node.actor}`;
   if (node.kind === "policy") return node.gist;
   if (!node.fields.length) return node.actor;
   return node.fields.slice(0, 3).map((one) => `${one.name}: ${one.text.slice(0, 60)}`).join(", ");
@@ -231,6 +232,12 @@ function approval(node, [refusal, given, retries]) {
     ["retry", retries.length ? retried : "none is shown"]]);
 }
 
+function denial(ref) {
+  const { actor, time, fields: given } = nodes.get(ref);
+  return facts([["denial", el("span", "", link(ref), ", by ", el("b", "", text(actor)), ` at ${time}`)],
+    ...given.map((one) => [one.name, value(one)])]);
+}
+
 function proof(node) {
   const reaching = data.heads.filter((head) => node.ref.startsWith(`${head.partition}@`) && head.size > node.index);
   const anchors = reaching.filter((head) => head.anchor && head.cosigned.length >= head.quorum);
@@ -257,6 +264,7 @@ function describe(row) {
     node.nested_in && el("p", "muted", "Ran inside ", link(node.nested_in), ". That is nesting, not data flow."),
     notes.length > 0 && part("Not proven of this node", notes),
     node.approvals.length > 0 && part("Approval", node.approvals.map((one) => approval(node, one))),
+    node.denial && part("Denial", denial(node.denial)),
     node.kind === "policy" ? part("Rules", ...policyText(node)) : part("Fields", fields(node)),
     node.types.length > 0 && part("Types", facts(node.types.map((one) => [one.name, value(one)]))),
     node.outcome && part("Outcome", folded ? fields(folded) : link(node.outcome.ref)),
