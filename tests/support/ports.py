@@ -1,6 +1,6 @@
 """Loopback ports that stay free until a test binds them, however long that takes.
 
-A port that the system picked and got back can go to anyone next. These lie below those that it
+A port that the system picked and got back can go to anyone next. These lie outside those that it
 picks from, and none is given out twice. A process claims a block by listening on its first port,
 so workers and other checkouts keep apart.
 """
@@ -23,7 +23,8 @@ def _picked_by_system():
 
 def _ports():
     picked = _picked_by_system()
-    for first in range(10_000, 65_500, _BLOCK):
+    # Last come those from which `fednode init` picks.
+    for first in (*range(32_800, 65_500, _BLOCK), *range(2000, 32_700, _BLOCK)):
         if first in picked or first + _BLOCK in picked:
             continue
         with suppress(OSError):
