@@ -5,20 +5,36 @@ from __future__ import annotations
 import hashlib
 
 from fednode.errors import InvalidInput
+from fednode.graph.names import is_under
+from fednode.graph.user_input import typed_lineage
+from fednode.partition.auth.caller import Caller
 from fednode.store.store import Store
+from fednode.store.tables.nodes import Filter, candidates
 from fednode.tlog.frontier import Frontier
 from fednode.v1 import api_pb2 as api
 
 
-def wait_for_more(store: Store, request: api.WaitRequest) -> api.WaitResponse:
+def wait_for_more(store: Store, request: api.WaitRequest, caller: Caller) -> api.WaitResponse:
+    lineage = caller.narrowed(request.lineage and typed_lineage(request.lineage))
     if request.size > store.size or (request.mark and request.mark != _mark(store, request.size)):
         raise InvalidInput(
             f"this log does not start with the {request.size:,} entries that were read",
             remedy="It may have been restored from a backup. Read it again from the start.",
         )
-    store.growth.wait_past(request.size, request.milliseconds / 1000)
-    size = store.size
-    return api.WaitResponse(size=size, mark=_mark(store, size))
+
+    def has_news_by(size: int) -> bool:
+        if size <= request.size or not lineage:
+            return size > request.size
+        with store.reading() as tables:
+            if is_under(tables.partition, lineage):
+                return True
+            found = candidates(tables.session.all, Filter(size, lineage), request.size)
+            return next(found, None) is not None
+
+    size, has_news = store.growth.wait(lineage, request.milliseconds / 1000, has_news_by)
+    # The writer publishes a size a moment after a query can name it.
+    size = max(size, request.size)
+    return api.WaitResponse(size=size, mark=_mark(store, size), has_news=has_news)
 
 
 def _mark(store: Store, size: int) -> bytes:

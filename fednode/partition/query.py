@@ -17,7 +17,7 @@ from fednode.graph import kinds
 from fednode.graph.body import field_named
 from fednode.graph.fields.values import VALUE_FIELD
 from fednode.graph.header import Header
-from fednode.graph.names import delegated_lineage, is_under, qualify
+from fednode.graph.names import delegated_lineage, qualify
 from fednode.graph.refs import Ref
 from fednode.graph.user_input import ShortRef, typed_kind, typed_lineage
 from fednode.graph.validate import MAX_COUNT
@@ -177,13 +177,9 @@ def _filter(request: api.QueryRequest, caller: Caller, size: int, partition: str
             f"{request.kind!r:.60} is not a kind",
             remedy=f"Use one of: {', '.join(sorted(kinds.ALL))}.",
         )
-    lineage = request.lineage
-    if not lineage or is_under(caller.lineage, lineage):
-        lineage = caller.lineage
-    caller.check_lineage(lineage)
     return Filter(
         size=request.at if request.HasField("at") else size,
-        lineage=lineage,
+        lineage=caller.narrowed(request.lineage),
         one_run=request.one_run,
         kind=request.kind,
         name=request.name,

@@ -98,6 +98,8 @@ class Transaction(Tables):
         self._batching = Counting(session)
         super().__init__(self._batching, owner)
         self._keyed: dict[tuple[int, str], NodeEntry] = {}
+        # Since the writer last told those who wait. It may hold runs whose nodes were taken back.
+        self.grown_runs: set[str] = set()
         self._runs: dict[str, _Run] = {}
         self._recent: dict[Ref, NodeEntry] = {}
         self._marks: dict[tuple[str, str], NodeEntry | None] = {}
@@ -178,6 +180,7 @@ class Transaction(Tables):
         stored = whole if extent is None else skeleton(body, self.algorithm)
         insert = self._batching.insert
         self.session.note_log_entry()
+        self.grown_runs.add(core.lineage)
         insert(_INSERT_NODE, (position, short_id(id), *indexed, *keyed, subject, header.raw))
         if core.seq and may_follow_work(core.lineage, core.kind):
             insert(MARK_LAST_WORK, (core.lineage, run.number, core.seq - 1))

@@ -58,7 +58,6 @@ class Writer:
                         member.done = True
                     self._leading = False
                     self._changed.notify_all()
-                self.growth.publish(self.durable.size)
         if job.error is not None:
             raise job.error
         return job.result
@@ -137,6 +136,8 @@ class Writer:
                 self._attempt(job, alone=len(group) == 1)
             transaction.session.commit()
             self.durable = transaction.frontier.copy()
+            self.growth.publish(self.durable.size, transaction.grown_runs)
+            transaction.grown_runs.clear()
             self._stale = False
         except BaseException as error:
             for job in group:

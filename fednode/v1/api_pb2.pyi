@@ -490,6 +490,7 @@ class WaitRequest(_message.Message):
     SIZE_FIELD_NUMBER: _builtins.int
     MILLISECONDS_FIELD_NUMBER: _builtins.int
     MARK_FIELD_NUMBER: _builtins.int
+    LINEAGE_FIELD_NUMBER: _builtins.int
     size: _builtins.int
     milliseconds: _builtins.int
     """The peer waits 30,000 at most. With 0, it answers at once."""
@@ -497,16 +498,19 @@ class WaitRequest(_message.Message):
     """If given, the one that came with `size`. The call then fails if the log has been replaced by
     one that starts with other entries, as after a restore.
     """
+    lineage: _builtins.str
+    """Empty for the token's own. A narrow one costs the peer less."""
     def __init__(
         self,
         *,
         size: _builtins.int = ...,
         milliseconds: _builtins.int = ...,
         mark: _builtins.bytes = ...,
+        lineage: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["mark", b"mark", "milliseconds", b"milliseconds", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lineage", b"lineage", "mark", b"mark", "milliseconds", b"milliseconds", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -518,17 +522,21 @@ class WaitResponse(_message.Message):
 
     SIZE_FIELD_NUMBER: _builtins.int
     MARK_FIELD_NUMBER: _builtins.int
+    HAS_NEWS_FIELD_NUMBER: _builtins.int
     size: _builtins.int
     mark: _builtins.bytes
+    has_news: _builtins.bool
+    """If false, none of the entries between the two sizes is under the lineage."""
     def __init__(
         self,
         *,
         size: _builtins.int = ...,
         mark: _builtins.bytes = ...,
+        has_news: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["mark", b"mark", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_news", b"has_news", "mark", b"mark", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -34,15 +34,15 @@ def threads():
         yield threads
 
 
-def wait(peer, size=0, milliseconds=0, mark=b""):
-    request = api.WaitRequest(size=size, milliseconds=milliseconds, mark=mark)
+def wait(peer, size=0, milliseconds=0, mark=b"", lineage=""):
+    request = api.WaitRequest(size=size, milliseconds=milliseconds, mark=mark, lineage=lineage)
     return peer.endpoint.call(request, api.WaitResponse)
 
 
-def begin_wait(peer, size):
+def begin_wait(peer, size, lineage=""):
     """A call that is on its way when this returns, and needs no thread."""
     connection = peer.endpoint._connection
-    data = api.WaitRequest(size=size, milliseconds=30_000).SerializeToString()
+    data = api.WaitRequest(size=size, milliseconds=30_000, lineage=lineage).SerializeToString()
     send = connection._open().unary_unary("/fednode.v1.ApiService/Wait")
     return send.future(data, metadata=connection._headers(data))
 
@@ -53,11 +53,27 @@ def code_of(call):
 
 def test_a_wait_ends_at_its_deadline_or_once_the_log_has_grown(owner):
     end = wait(owner)
-    assert wait(owner, end.size, 50, end.mark) == end
+    assert wait(owner, end.size, 50, end.mark) == api.WaitResponse(size=end.size, mark=end.mark)
     waiting = begin_wait(owner, end.size)
     node = owner.commit(STEP)
     assert api.WaitResponse.FromString(waiting.result()).size == node.index + 1
     assert wait(owner, end.size, 30_000, end.mark).size == node.index + 1
+
+
+def test_only_a_node_under_its_lineage_is_news_to_a_waiter(owner, tmp_path):
+    quiet, size = f"{BANK}/quiet", wait(owner).size
+    owner.create_token("reader", "r", lineage=quiet, out=tmp_path / "r")
+    with fednode.connect(tmp_path / "r") as reader:
+        calls = [begin_wait(owner, size, quiet), begin_wait(reader, size)]
+        near = owner.commit(fednode.Proposal("tool", f"{quiet}er", "work"))
+        end = wait(reader, size, 50)
+        assert (end.size, end.has_news) == (near.index + 1, False)
+        inside = owner.commit(fednode.Proposal("tool", f"{quiet}/below", "work"))
+        ends = [api.WaitResponse.FromString(call.result()) for call in calls]
+        for end in (*ends, wait(reader, size, 30_000)):
+            assert (end.size, end.has_news) == (inside.index + 1, True)
+        with pytest.raises(errors.Forbidden):
+            wait(reader, lineage=STEP.lineage)
 
 
 def test_a_wait_on_some_other_log_is_refused(owner):

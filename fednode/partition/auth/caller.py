@@ -58,6 +58,13 @@ class Caller:
         if not self.sees(lineage):
             raise Forbidden(f"this token is for {self.lineage}, which does not include {lineage}")
 
+    def narrowed(self, lineage: str) -> str:
+        """As much of a lineage as it may read. An empty one is the whole partition."""
+        if not lineage or is_under(self.lineage, lineage):
+            return self.lineage
+        self.check_lineage(lineage)
+        return lineage
+
     def check_writer(self) -> None:
         if self.scope == READER:
             raise Forbidden(

@@ -130,8 +130,8 @@ class ApiService(MembershipCalls, ErasureCalls, ApprovalCalls, Service):
         for page in query.query(store, request, caller, self._overdue_before(), now):
             yield from (api.QueryResponse(nodes=nodes, size=size) for nodes in _fitting(page))
 
-    def wait(self, _caller: Caller, request: api.WaitRequest) -> api.WaitResponse:
-        return wait_for_more(self.coordinator.partition.store, request)
+    def wait(self, caller: Caller, request: api.WaitRequest) -> api.WaitResponse:
+        return wait_for_more(self.coordinator.partition.store, request, caller)
 
     def receive(self, caller: Caller, request: api.ReceiveRequest) -> api.ReceiveResponse:
         ref = receive(self.coordinator, request.ref, caller, reply_to=request.reply_to)

@@ -11,19 +11,23 @@ from fednode.rpc.declarations import PASSING
 from fednode.sdk.client.endpoint import Endpoint
 from fednode.v1 import api_pb2 as api
 
-# A fork waits for the calls under way, so a long wait is made of short ones.
-_CALL_SECONDS = 1.0
+# A fork waits 5 seconds for the calls under way, so a long wait is made of shorter ones.
+_CALL_SECONDS = 3.0
 _PAUSE_SECONDS = 0.2
 
 _log = logging.getLogger(__name__)
 
 
 def wait_for_growth(
-    endpoint: Endpoint, size: int, seconds: float = _CALL_SECONDS, mark: bytes = b""
+    endpoint: Endpoint,
+    size: int,
+    seconds: float = _CALL_SECONDS,
+    mark: bytes = b"",
+    lineage: str = "",
 ) -> api.WaitResponse:
-    """Returns once the log has more than `size` entries, or after `seconds`, or after one."""
+    """Returns once a node past `size` is under the lineage, or after `seconds`, at most three."""
     milliseconds = round(1000 * max(0.0, min(seconds, _CALL_SECONDS)))
-    request = api.WaitRequest(size=size, milliseconds=milliseconds, mark=mark)
+    request = api.WaitRequest(size=size, milliseconds=milliseconds, mark=mark, lineage=lineage)
     return endpoint.call(request, api.WaitResponse)
 
 
@@ -37,8 +41,12 @@ def followed(endpoint: Endpoint, request: api.QueryRequest) -> Iterator[list[api
     while True:
         try:
             if has_begun and (is_away or request.start == end.size):
-                end = wait_for_growth(endpoint, end.size, mark=end.mark)
+                is_caught_up = request.start == end.size
+                seconds = 0 if is_away else _CALL_SECONDS
+                end = wait_for_growth(endpoint, end.size, seconds, end.mark, request.lineage)
                 is_away = False
+                if is_caught_up and not end.has_news:
+                    request.start = end.size
             if request.start < end.size or not has_begun:
                 request.at = end.size
                 for page in endpoint.stream(request, api.QueryResponse):

@@ -251,3 +251,13 @@ def test_wrong_roles_make_no_token(home, tmp_path, scope, roles, complaint):
             owner.create_token(scope, "holder", roles=roles, out=tmp_path / "token")
         assert owner.tokens() == before
     assert not (tmp_path / "token").exists()
+
+
+def test_roles_are_kept_by_a_move_to_postgresql_and_a_backup(tmp_path, postgres_server):
+    home = LocalFederation(tmp_path, [BANK])[BANK]
+    with fednode.open(home) as bank:
+        bank.create_token("approver", "cfo", roles=["risk"], out=tmp_path / "cfo")
+    cli("migrate", "--to", postgres_server.new_store(), "-C", home)
+    cli("backup", "--out", tmp_path / "copy", "-C", home)
+    for directory in (home, tmp_path / "copy"):
+        assert cli("token", "list", "--json", "-C", directory).json["roles"] == ["risk"]
