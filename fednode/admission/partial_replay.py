@@ -177,9 +177,10 @@ def tables_needed(case: Case, policy: Policy) -> Iterator[str]:
         yield lacking.lack.field
     for total in policy.totals.values():
         # If its `when` cannot be judged, the header says whether it counted.
-        if total.lack and any(
-            one.counted and one.total.name == total.name for one in core.decision.tallies
-        ):
+        is_for = any(one.counted and one.total.name == total.name for one in core.decision.tallies)
+        with suppress(Unavailable):
+            is_for = is_for or (total.lack is not None and judge.totals.applies(total).holds)
+        if total.lack and is_for:
             yield total.lack.field
     if core.kind == kinds.APPROVAL and case.claim is None:
         with suppress(Unavailable):
@@ -187,7 +188,9 @@ def tables_needed(case: Case, policy: Policy) -> Iterator[str]:
     with suppress(Unavailable):
         for rule in _applicable(case, policy, zones_surely_left(case)):
             with suppress(Unavailable):
-                if rule.lack is not None and judge.may_apply(rule):
+                # Whoever knows the sum may find that the rule applies.
+                reads_sum = rule.when is not None and "totals" in rule.when.reads.variables
+                if rule.lack is not None and (reads_sum or judge.may_apply(rule)):
                     yield rule.lack.field
 
 

@@ -14,16 +14,23 @@ if TYPE_CHECKING:
 Names = list[str] | None
 
 Reveal = Annotated[
-    Names, typer.Option("--reveal", metavar="NAME", help="Show this field's value. Repeatable.")
+    Names,
+    typer.Option(
+        "--reveal",
+        metavar="NAME",
+        help="Show this field's value, or this total's sums. Repeatable.",
+    ),
 ]
-RevealAll = Annotated[bool, typer.Option("--reveal-all", help="Show every field's value.")]
+RevealAll = Annotated[
+    bool, typer.Option("--reveal-all", help="Show every field's value, and no sum.")
+]
 Withhold = Annotated[
     Names,
     typer.Option(
         "--withhold",
         metavar="NAME",
-        help="Redact this field, and any other that contains its value. Overrides --reveal and "
-        "--reveal-all. Repeatable.",
+        help="Redact this field or total, and whatever gives its value away. Overrides --reveal "
+        "and --reveal-all. Repeatable.",
     ),
 ]
 Kinds = Annotated[

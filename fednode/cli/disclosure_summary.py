@@ -21,6 +21,7 @@ def summary(disclosed: Disclosed) -> Iterator[str]:
     if disclosed.nodes:
         yield f"  opened: {', '.join(disclosed.opened) or 'no field'}"
         yield f"  withheld: {', '.join(disclosed.withheld) or 'no field'}"
+    yield from sums(disclosed.sums)
     yield from copies(disclosed.copies)
     if disclosed.policy_headers:
         yield f"  policies: who set each and when ({count(disclosed.policy_headers, 'header')})"
@@ -42,6 +43,11 @@ def warnings(disclosed: Disclosed) -> Iterator[str]:
         yield from (f"  {sentence}" for sentence in disclosed.lacking)
     if not disclosed.witnessed:
         yield "Its anchor has no quorum, so it verifies as insufficient. Disclose again later."
+
+
+def sums(totals: Sequence[str]) -> Iterator[str]:
+    if totals:
+        yield f"  opened sums, which also tell of steps that are not shown: {', '.join(totals)}"
 
 
 def copies(names: Sequence[str]) -> Iterator[str]:

@@ -62,12 +62,15 @@ def policy_gist(policy: Node, tables: list[TableJson]) -> str:
 class Rulebook:
     """It is also the `Inputs` of a second evaluation, over nodes that are already verified."""
 
-    def __init__(self, nodes: Mapping[str, Node]) -> None:
+    def __init__(
+        self, nodes: Mapping[str, Node], sums: Mapping[str, Mapping[str, Decimal]] | None = None
+    ) -> None:
         self.folds: Folds = {}
         self.tables = {
             ref: tables_of(node) for ref, node in nodes.items() if node.kind == kinds.POLICY
         }
         self._nodes = nodes
+        self._sums = sums or {}
         self._policies: PolicyCache = {}
 
     def judging(self, node: Node) -> dict[int, str]:
@@ -91,7 +94,7 @@ class Rulebook:
         """Only a binding asks, and that is no table."""
 
     def sum_of(self, node: Header, name: str) -> Decimal | None:
-        return None
+        return self._sums.get(str(node.ref), {}).get(name)
 
     def precedes(self, earlier: Ref, later: Ref) -> bool:
         return True

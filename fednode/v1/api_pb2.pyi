@@ -1172,7 +1172,9 @@ class FieldChoice(_message.Message):
     WITHHOLD_FIELD_NUMBER: _builtins.int
     reveal_all: _builtins.bool
     @_builtins.property
-    def reveal(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def reveal(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Fields, and totals whose sums to open. `field:` or `total:` before a name says which."""
+
     @_builtins.property
     def withhold(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Wins over the other two."""
@@ -1613,6 +1615,7 @@ class CreateGrantResponse(_message.Message):
     IN_HEADERS_FIELD_NUMBER: _builtins.int
     UNSOUGHT_FIELD_NUMBER: _builtins.int
     WITHHOLDS_COPIES_FIELD_NUMBER: _builtins.int
+    SUMS_FIELD_NUMBER: _builtins.int
     file: _builtins.bytes
     ref: _builtins.str
     withholds_copies: _builtins.bool
@@ -1626,6 +1629,10 @@ class CreateGrantResponse(_message.Message):
 
     @_builtins.property
     def unsought(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def sums(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The totals whose sums it opens."""
+
     def __init__(
         self,
         *,
@@ -1635,10 +1642,11 @@ class CreateGrantResponse(_message.Message):
         in_headers: _abc.Iterable[_builtins.str] | None = ...,
         unsought: _abc.Iterable[_builtins.str] | None = ...,
         withholds_copies: _builtins.bool = ...,
+        sums: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["copies", b"copies", "file", b"file", "in_headers", b"in_headers", "ref", b"ref", "unsought", b"unsought", "withholds_copies", b"withholds_copies"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copies", b"copies", "file", b"file", "in_headers", b"in_headers", "ref", b"ref", "sums", b"sums", "unsought", b"unsought", "withholds_copies", b"withholds_copies"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -317,9 +317,8 @@ def create_grant(
         made = peer.create_grant(lineage, ref=ref, out=out, expires=expires, yes=yes, **scope)
         if meant := probably_meant(peer, lineage):
             warn(f"No run is under {lineage} yet. Did you mean {meant}?")
-    opens = (
-        "every field, whatever its name," if reveal_all else ", ".join(reveal or ()) or "no field"
-    )
+    fields = [name for name in reveal or () if name.removeprefix("total:") not in made.sums]
+    opens = "every field, whatever its name," if reveal_all else ", ".join(fields) or "no field"
     named = " or ".join(map(repr, withhold or ()))
     but = f" except {named} and any that contains its value," if withhold else ""
     limits = {"of kind": kinds, "in zone": zones, "from": [after], "before": [before]}
@@ -331,6 +330,7 @@ def create_grant(
         {
             "file": str(out),
             "ref": made,
+            "sums": made.sums,
             "copies": made.copies,
             "in_headers": made.in_headers,
             "unsought": made.unsought,
@@ -342,6 +342,7 @@ def create_grant(
             if only
             else []
         ),
+        *disclosure_summary.sums(made.sums),
         *disclosure_summary.copies(made.copies),
         "So that its decisions can be re-run, it also shows who set each policy and when, which",
         "steps each rule is for, the rules, plans and predicates that judged its steps, and the",

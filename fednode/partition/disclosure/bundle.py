@@ -92,8 +92,14 @@ def _own_section(store: Store, shipment: Shipment, anchor: VerifiedHead) -> Iter
         last = tables.nodes.at(anchor.size - 1).header
     yield bundle.Record(head=bundle.Head(note=anchor.vouched_note.to_bytes(), census=last.raw))
     for page in store.pages(positions, shipment.may_need):
+        sums: dict[int, list[pb.Field]] = {}
+        if shipment.opens_sums:
+            with store.reading() as tables:
+                sums = {entry.position: shipment.sums(tables, entry) for entry, _ in page}
         for entry, body in page:
-            yield _entry(entry.position, entry.header, shipment.body(entry, body))
+            record = _entry(entry.position, entry.header, shipment.body(entry, body))
+            record.entry.sums.extend(sums.get(entry.position, ()))
+            yield record
     with store.reading() as tables:
         hashes = multi_proof({*positions, anchor.size - 1}, anchor.size, tables.tree.reader())
         proofs = [

@@ -12,7 +12,9 @@ from fednode.graph.body import only
 from fednode.graph.header import Header
 from fednode.graph.names import delegated_lineage, is_under, own_lineage
 from fednode.graph.refs import Ref
+from fednode.graph.tallies import holder_of, tallies_of
 from fednode.partition.auth.caller import AGENT, Caller
+from fednode.partition.disclosure.named_sums import may_give, policies_with_totals, with_sums
 from fednode.partition.disclosure.scope import Terms
 from fednode.partition.disclosure.selection import Selection
 from fednode.partition.disclosure.withheld_values import (
@@ -27,6 +29,7 @@ from fednode.partition.query import held, may_read
 from fednode.proof.bundle_request import NODES
 from fednode.proof.redaction.narrowing import runs_named_by
 from fednode.proof.redaction.owed import Owed
+from fednode.proof.redaction.sums import SumGuard
 from fednode.proof.trusted_core.completeness import at_and_above
 from fednode.store.gaps import GAP
 from fednode.store.tables.nodes import Filter, NodeEntry
@@ -47,6 +50,8 @@ class Shipment:
         # What a verifier will miss, a sentence each. It is whole once every body has left.
         self.lacking: dict[str, None] = {}
         self._tables = tables
+        if not is_grant:
+            terms = with_sums(tables, terms, lambda: selection.shown)
         self._terms = terms
         self._is_grant = is_grant
         self._found: dict[Ref, NodeEntry | None] = {}
@@ -63,6 +68,7 @@ class Shipment:
         self.withholding.remains = self._remains.found
         owed.bring_approvals()
         owed.open_rules(entry.header for entry in self._entries(selection.shown))
+        self._guard = self._sum_guard() if terms.sums else None
         self.withholding.copies.clear()
         brought = {self._held(ref).position: header for ref, header in owed.brought.items()}
         self._opens = {position: owed.opens(header) for position, header in brought.items()}
@@ -81,6 +87,10 @@ class Shipment:
     def lack(self, sentence: str) -> None:
         self.lacking[sentence] = None
 
+    @property
+    def opens_sums(self) -> bool:
+        return self._guard is not None
+
     def may_need(self, header: Header, name: str) -> bool:
         """Whether a value is worth fetching from storage."""
         return header.core.kind in (kinds.POLICY, kinds.BINDING) or self._terms.reveals(name)
@@ -90,6 +100,35 @@ class Shipment:
         body = self._body(entry, stored)
         self.withholding.note_header(entry.header, body)
         return body
+
+    def sums(self, tables: Tables, entry: NodeEntry) -> list[pb.Field]:
+        """Those that leave. `tables` are read now, so that what an erasure has sealed stays."""
+        position, header = entry
+        if self._guard is None or position not in self.selection.shown:
+            return []
+        terms, core = self._terms, header.core
+        names = [
+            total.name
+            for total in (tally.total for tally in tallies_of(core))
+            if total.name in terms.sums
+            and may_give(terms, tables.partition, total.per, holder_of(total.per, core))
+        ]
+        stored = tables.sums.of(position) if names else {}
+        return self._guard.leaving(header, {name: stored[name] for name in stored.keys() & names})
+
+    def _sum_guard(self) -> SumGuard:
+        tables = self._tables
+        policies = ((one.header, tables.body(one)) for one in policies_with_totals(tables))
+        own = (position for position in set(self._sources()) if position >= 0)
+        counted = [entry for entry in entries_at(tables, own) if tallies_of(entry.header.core)]
+        self._remains.look_up(entry.header for entry in counted)
+        closing = (
+            entry.position
+            for entry in counted
+            if self._terms.withhold or entry.header.core.body in self._remains.found
+        )
+        bodies = ((entry.header, body) for entry, body in bodies_with_messages(tables, closing))
+        return SumGuard(self.withholding, policies, bodies)
 
     def _body(self, entry: NodeEntry, stored: pb.Body | None) -> pb.Body | None:
         position, header = entry

@@ -24,6 +24,8 @@ class Terms:
     # Where the header of a node that a decision rests on may come from: all that whoever gave the
     # terms may read. A grant that names none lets out only what it covers.
     reach: str = ""
+    # The totals whose sums are opened. `reveal_all` opens none.
+    sums: frozenset[str] = frozenset()
 
     @classmethod
     def of(

@@ -11,13 +11,14 @@ from fednode.graph.body import only
 from fednode.graph.header import Header
 from fednode.graph.names import is_reserved
 from fednode.graph.refs import Ref
+from fednode.graph.tallies import tallies_of
 from fednode.graph.validate import MAX_COUNT
 from fednode.partition.auth.caller import AGENT, Caller
 from fednode.partition.disclosure.scope import Terms
 from fednode.partition.erasure import known_copies
 from fednode.partition.erasure.places import ValuePlace, as_now, entries_at, run_of
 from fednode.partition.query import ancestry, held
-from fednode.proof.redaction.withholding import Withholding
+from fednode.proof.redaction.withholding import TOTAL, Withholding, as_withheld
 from fednode.store.tables.nodes import Filter, NodeEntry
 from fednode.store.transaction import Tables
 from fednode.v1 import node_pb2 as pb
@@ -89,6 +90,10 @@ def bodies_with_messages(
             yield entry, message
 
 
+def _spellings(tally: pb.Tally) -> tuple[str, str]:
+    return tally.total.name, TOTAL + tally.total.name
+
+
 class _Erased:
     def __init__(self, tables: Tables, terms: Terms) -> None:
         self._tables, self._terms = tables, terms
@@ -102,6 +107,9 @@ class _Erased:
         newest, last_closed = 0, None
         for (position, header), body in bodies_with_messages(tables, positions):
             yield header, body
+            names = {name for one in tallies_of(header.core) for name in _spellings(one)}
+            if position >= 0 and names & terms.withhold:
+                yield header, as_withheld(tables.sums.of(position), terms.withhold)
             if header.core.kind == kinds.ERASURE or is_reserved(header.core.lineage):
                 continue
             newest = max(newest, position)

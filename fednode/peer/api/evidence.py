@@ -18,8 +18,9 @@ from fednode.graph.user_input import typed_lineage
 from fednode.graph.validate import MAX_TIME
 from fednode.partition import compaction, query
 from fednode.partition.auth.caller import Caller
+from fednode.partition.disclosure.named_sums import with_sums
 from fednode.partition.disclosure.scope import Terms
-from fednode.partition.disclosure.withheld_values import under_grant
+from fednode.partition.disclosure.withheld_values import covered, under_grant
 from fednode.proof import bundle
 from fednode.proof.bundle_request import Ask, Only
 from fednode.proof.redaction.withholding import Withholding
@@ -69,6 +70,7 @@ class EvidenceCalls:
         self._check_may_change(caller, terms.lineage)
         partition.access.check_own(terms.lineage)
         with partition.store.reading() as tables:
+            terms = with_sums(tables, terms, lambda: covered(tables, terms))
             withholding = under_grant(tables, terms, future_fields=request.future_fields)
         usual = min(self.coordinator.world.clock() + DEFAULT_GRANT_LIFE, caller.expires or MAX_TIME)
         expires = min(request.expires or usual, MAX_TIME)
@@ -83,7 +85,7 @@ class EvidenceCalls:
             expires=format_time(expires),
         )
         return api.CreateGrantResponse(
-            file=grant.to_bytes(), ref=grant.ref, **_said_of(withholding)
+            file=grant.to_bytes(), ref=grant.ref, sums=sorted(terms.sums), **_said_of(withholding)
         )
 
     def read_access_log(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import BinaryIO
 
 from fednode.admission.policy_fields import SOURCE
@@ -11,10 +12,12 @@ from fednode.graph.body import only
 from fednode.graph.header import Header
 from fednode.graph.names import is_under, own_lineage
 from fednode.graph.refs import Ref
+from fednode.graph.tallies import tallies_of
 from fednode.proof import census
 from fednode.proof.redaction.outline import Outline, Part
 from fednode.proof.redaction.owed import Owed
-from fednode.proof.redaction.withholding import Withholding
+from fednode.proof.redaction.sums import SumGuard
+from fednode.proof.redaction.withholding import TOTAL, Withholding, as_withheld
 from fednode.proof.rerun.standing import background_of
 from fednode.proof.trusted_core.completeness import at_and_above
 from fednode.proof.trusted_core.expectations import Target, relied_on
@@ -35,8 +38,11 @@ class Narrowing:
         self.proofs = [part.proofs for part in outline.parts]
         self.closed: set[str] = set()
         self.other_runs: list[str] = []
-        self.withholding = Withholding(names, self._bodies())
+        self.withholding = Withholding(names, chain(self._bodies(), self._sums(names)))
         self.withholding.check_names()
+        nodes = outline.nodes.values() if outline.sums and names else ()
+        policies = ((one, outline.body(one)) for one in nodes if one.core.policy.totals)
+        self._guard = SumGuard(self.withholding, policies, self._bodies() if nodes else ())
         self._owed = Owed(self)
         if targets:
             lineages = {target for target in targets if isinstance(target, str)}
@@ -93,6 +99,11 @@ class Narrowing:
         for header in self._outline.nodes.values():
             if (body := self._outline.body(header)) is not None:
                 yield header, body
+
+    def _sums(self, names: set[str]) -> Iterator[tuple[Header, Body]]:
+        for ref, header in self._outline.nodes.items():
+            if tallies_of(header.core):
+                yield header, as_withheld(self._outline.sums.get(ref, {}), names)
 
     def _choose(self, refs: Sequence[Ref], lineages: set[str]) -> set[Ref]:
         nodes, histories = self._outline.nodes, self._outline.histories
@@ -171,13 +182,17 @@ class Narrowing:
         header = part.entries[entry.index]
         body = self._wanted(header, entry.body) if entry.HasField("body") else None
         self.withholding.note_header(header, body)
+        opened = {one.name: one for one in entry.sums}
+        stays = header.ref in self._shown and not self._withhold_all
+        sums = self._guard.leaving(header, opened) if stays and opened else []
+        self.closed.update(TOTAL + name for name in opened.keys() - {one.name for one in sums})
         if body is None:
-            return pb.Entry(index=entry.index, header=entry.header)
+            return pb.Entry(index=entry.index, header=entry.header, sums=sums)
         left = self._closing(header, body)
         pairs = zip(body.fields, left.fields, strict=True)
         closed = {was.name for was, now in pairs if now.commitment and not was.commitment}
         self.closed |= {SOURCE} if closed and header.core.kind == kinds.POLICY else closed
-        return pb.Entry(index=entry.index, header=entry.header, body=left)
+        return pb.Entry(index=entry.index, header=entry.header, body=left, sums=sums)
 
     def _wanted(self, header: Header, body: Body) -> Body | None:
         if header.ref in self._shown:

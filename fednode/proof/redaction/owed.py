@@ -73,6 +73,7 @@ class Owed:
         self._note_policy(header)
         self._judging_shown.add(header.local(header.judged.decision.policy))
         self._bring_cited(header, may_open=True)
+        self._bring_settings(header)
 
     def bring_approvals(self) -> None:
         """And what is cited by each node that was brought with an open field."""
@@ -107,7 +108,9 @@ class Owed:
         policies: PolicyCache = {}
         for header, in_front in self._retries:
             lacks = replay(header, view, policies).lacks
-            if all(lack.needs is not Needs.APPROVAL for lack in lacks):
+            # A verifier may come to know a sum, and would then ask for the approval.
+            is_needed = header.core.decision.tallies and lacks
+            if not is_needed and all(lack.needs is not Needs.APPROVAL for lack in lacks):
                 continue
             if self._has_fields(header):
                 self._open_bodies.add(header.core.body)
@@ -193,6 +196,13 @@ class Owed:
                 elif may_open and self._holder.may_open(cited):
                     self._with_fields.add(ref)
 
+    def _bring_settings(self, header: Header) -> None:
+        """So that a gap can name the operator. Any other earlier sum is another step's business."""
+        for tally in header.judged.decision.tallies[:]:
+            cited = self._holder.header(header.local(tally.previous)) if tally.previous else None
+            if cited and cited.core.kind == kinds.TOTAL and self._holder.may_bring(cited):
+                self._add(cited.ref)
+
     def _note_policy(self, header: Header) -> None:
         core = header.judged
         if not core.HasField("decision"):
@@ -243,6 +253,7 @@ class _View:
         return None
 
     def sum_of(self, node: Header, name: str) -> Decimal | None:
+        """What is owed must not depend on a sum, which a merged bundle may show or add up."""
         return None
 
     def precedes(self, earlier: Ref, later: Ref) -> bool:

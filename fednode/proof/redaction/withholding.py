@@ -13,10 +13,13 @@ from fednode.graph.fields.copies import Sought
 from fednode.graph.fields.keyed_values import Keyed
 from fednode.graph.fields.values import decode_value, without_mark
 from fednode.graph.header import Header
+from fednode.graph.tallies import tallies_of
 from fednode.text import near_miss
 from fednode.v1 import node_pb2 as pb
 
 POLICY_TEXT = "a policy's text"
+# Before a name, these say which is meant, where a total and a field have the same.
+TOTAL, FIELD = "total:", "field:"
 
 
 def is_rule(kind: str, name: str) -> bool:
@@ -24,11 +27,26 @@ def is_rule(kind: str, name: str) -> bool:
     return kind in (kinds.POLICY, kinds.BINDING) or name == PREDICATE_FIELD
 
 
+def as_withheld(sums: Mapping[str, pb.Field], names: Collection[str]) -> pb.Body:
+    """Those of a node's sums that the names withhold, so that their copies are sought."""
+    return pb.Body(
+        fields=[
+            pb.Field(name=name, value=sum.value)
+            for total, sum in sums.items()
+            for name in (total, TOTAL + total)
+            if name in names
+        ]
+    )
+
+
 class Withholding:
-    """`nodes` are all those from which a value could have been copied. They are read once."""
+    """`nodes` are all those from which a value could have been copied. They are read once.
+
+    The sums of a withheld total are among them, each as a field under the name that withholds it.
+    """
 
     def __init__(self, names: Collection[str], nodes: Iterable[tuple[Header, pb.Body]]) -> None:
-        self._names = frozenset(names)
+        self.names = frozenset(names)
         self._keyed = Keyed(names)
         self._met: set[str] = set()
         # The names of which a field was closed already, so that its value cannot be sought.
@@ -43,7 +61,7 @@ class Withholding:
 
     def check_names(self, remedy: str = "") -> None:
         """A misspelt name would let the real field leave."""
-        if unmatched := self._names - self._met:
+        if unmatched := self.names - self._met:
             name = min(unmatched)
             raise InvalidInput(
                 f"no field is named {name!r:.200}, so withholding it would keep nothing back",
@@ -51,16 +69,16 @@ class Withholding:
             )
 
     def applied(self, header: Header, body: pb.Body) -> pb.Body:
-        if not self._names and header.core.body not in self.remains:
+        if not self.names and header.core.body not in self.remains:
             return body
-        closing = {field.name for field in without_mark(body.fields) if self._closes(header, field)}
+        closing = {field.name for field in without_mark(body.fields) if self.closes(header, field)}
         return only(body, header.ref, lambda name: name not in closing)
 
-    def _closes(self, header: Header, field: pb.Field) -> bool:
+    def closes(self, header: Header, field: pb.Field) -> bool:
         if field.commitment:
             return False
         is_policy = header.core.kind == kinds.POLICY
-        if field.name in self._names or (is_policy and SOURCE in self._names):
+        if field.name in self.names or (is_policy and SOURCE in self.names):
             return True
         remains = self.remains.get(header.core.body, ())
         if (
@@ -87,15 +105,20 @@ class Withholding:
         for header, body in nodes:
             if header.core.kind == kinds.POLICY:
                 self._met.add(SOURCE)
+                self._meet_totals(header.core.policy.totals)
                 continue
+            self._meet_totals(tally.total for tally in tallies_of(header.core))
             for field in without_mark(body.fields):
                 self._met.add(field.name)
-                if field.name not in self._names:
+                if field.name not in self.names:
                     yield from self._nested(header, field)
                 elif field.commitment:
                     self.unsought.add(field.name)
                 else:
                     yield decode_value(field)
+
+    def _meet_totals(self, totals: Iterable[pb.Total]) -> None:
+        self._met.update(prefix + total.name for total in totals for prefix in ("", TOTAL))
 
     def _nested(self, header: Header, field: pb.Field) -> Iterator[object]:
         """A tool's arguments are often one field, with the named value under a key inside it."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
 
 from fednode.admission.new_policies import parse_new_policy, vet
@@ -19,6 +19,7 @@ from fednode.graph.node import Node
 from fednode.graph.refs import Ref
 from fednode.proof.asked import Asked
 from fednode.proof.rerun.bundle_inputs import BundleInputs
+from fednode.proof.rerun.own_labels import OwnLabels
 from fednode.proof.rerun.own_rules import (
     FAILED,
     NOT_JUDGED,
@@ -27,8 +28,11 @@ from fednode.proof.rerun.own_rules import (
     RuleResult,
     ShownContext,
     StepAudit,
+    case_of,
     names_in,
 )
+from fednode.proof.rerun.own_totals import OwnTotals
+from fednode.proof.rerun.reach import LogReach
 from fednode.proof.trusted_core.completeness import Completeness
 from fednode.proof.trusted_core.evidence import ProvenFacts
 from fednode.proof.trusted_core.findings import INSUFFICIENT, INVALID, Findings
@@ -145,19 +149,30 @@ def _judged(
     policy: Policy, evidence: ProvenFacts, nodes: Sequence[Node]
 ) -> Iterator[tuple[Header, list[RuleResult]]]:
     runs, cut = Completeness(evidence, Findings()), _cut(evidence, nodes)
-    inputs = BundleInputs(evidence)
+    inputs, labels = BundleInputs(evidence), OwnLabels(policy.labels)
+    anywhere = ShownContext(inputs, None, cut, False, policy, labels)
+    for header in (node.header for node in nodes) if policy.labels else ():
+        check_time()
+        case = case_of(header, anywhere) if header.judged.kind in kinds.STEPS else None
+        labels.add(header, case, lacks_parent=any(r not in evidence.nodes for r in header.parents))
     for log in evidence.logs.values():
         whole_below = 0 if log in runs.resumed_at else runs.shown_below(log, log.partition)
-        current = Current()
+        current, reach = Current(), LogReach(log, evidence, runs)
+        totals = OwnTotals(policy.totals, reach, lost_entries=log in runs.resumed_at)
         for index, header in sorted(log.entries.items()):
             check_time()
             core = header.core
-            if core.kind in kinds.STEPS and evidence.nodes[header.ref].log is log:
-                is_whole = core.lineage in runs.whole
-                known = ShownContext(
-                    inputs, current if index < whole_below else None, cut, is_whole
+            if core.kind in kinds.STEPS:
+                known = replace(
+                    anywhere,
+                    current=current if index < whole_below else None,
+                    in_whole_run=core.lineage in runs.whole,
                 )
-                yield header, list(StepAudit(header, known).checks(policy))
+                step = StepAudit(header, known)
+                # A step that is judged in another generation's log still counts in this one.
+                counted = step.count(totals, index)
+                if evidence.nodes[header.ref].log is log:
+                    yield header, [*counted, *step.checks(policy)]
             current.add(header, header.parents, evidence.header)
 
 

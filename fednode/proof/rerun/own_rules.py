@@ -5,26 +5,33 @@ Invariant: a rule passes only on inputs that the bundle shows.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from typing import NamedTuple
 
 from fednode.admission.builtin.approvals import quorum_of
 from fednode.admission.builtin.authority import is_bare_no
 from fednode.admission.builtin.policy_tables import table_failures
 from fednode.admission.builtin.zones import zones_left
+from fednode.admission.case import Case
 from fednode.admission.decide import failure_of, passages
-from fednode.admission.engines.base import Predicate, Verdict
+from fednode.admission.engines.base import Predicate, Quantity, Verdict
 from fednode.admission.judge import Judge
 from fednode.admission.missing_inputs import Unavailable
-from fednode.admission.policy import ANY_ZONE, Policy, Rule
+from fednode.admission.policy import ANY_ZONE, Policy, Rule, TotalTable
 from fednode.admission.replay import CitedFacts
 from fednode.admission.state import STATE, Current
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.kinds import ABSENT
 from fednode.graph.refs import Ref
+from fednode.proof.rerun.amounts import amount_of
 from fednode.proof.rerun.bundle_inputs import BundleInputs
+from fednode.proof.rerun.own_labels import OwnLabels
+from fednode.proof.rerun.own_totals import OwnTotals, SumOrWhy, sum_or_raise
+from fednode.v1 import node_pb2 as pb
 
 FAILED, NOT_JUDGED, WARNED, PASSED = "failed", "not-judged", "warned", "passed"
 
@@ -51,11 +58,29 @@ class ShownContext:
     # The nodes that lack a parent, and those that descend from one within its partition.
     cut: set[Ref]
     in_whole_run: bool
+    policy: Policy
+    labels: OwnLabels
 
 
 def names_in(policy: Policy) -> list[str]:
     rules = (*policy.rules, *policy.gates.values(), *policy.clearances.values())
-    return [*(rule.name for rule in rules), *(f"zone:{zone}" for zone in policy.fan_outs)]
+    return [
+        *(rule.name for rule in rules),
+        *(f"zone:{zone}" for zone in policy.fan_outs),
+        *(f"total:{name}" for name in policy.totals),
+        *(f"label:{label.name}" for label in policy.labels),
+    ]
+
+
+def case_of(header: Header, known: ShownContext) -> Case:
+    return _Facts(header, known).case()
+
+
+def _expressions(total: TotalTable, *, adds: bool) -> Iterator[Predicate | Quantity]:
+    if total.when is not None:
+        yield total.when
+    if adds and total.add is not None:
+        yield total.add
 
 
 class _Facts(CitedFacts):
@@ -64,6 +89,15 @@ class _Facts(CitedFacts):
     def __init__(self, header: Header, known: ShownContext) -> None:
         super().__init__(header, known.inputs, {})
         self._current = known.current
+        # Only its totals are read from here. The owner's policy has other ones.
+        self._own_policy = known.policy
+        self.sums: dict[str, SumOrWhy] = {}
+
+    def policy(self) -> tuple[bytes, Policy]:
+        return b"", self._own_policy
+
+    def sum(self, core: pb.Core, name: str, amount: Callable[[], Decimal]) -> Decimal:
+        return sum_or_raise(name, self.sums.get(name, "a refused step is in no sum"))
 
     def lookup(self, role: str, name: str) -> Header | None:
         if role == STATE and self._current is not None:
@@ -87,15 +121,53 @@ class StepAudit:
     def __init__(self, header: Header, known: ShownContext) -> None:
         self._header = header
         self._known = known
-        self._case = _Facts(header, known).case()
-        self._judge = Judge(self._case)
+        self._facts = _Facts(header, known)
+        self._case = self._facts.case()
+        self._labels = known.labels.of(header.ref)
+        self._judge = Judge(known.labels.applied(header.ref, self._case))
         self._lacks_local_parent = any(
             ref.partition == header.ref.partition and known.inputs.header(ref) is None
             for ref in header.parents
         )
 
+    def count(self, totals: OwnTotals, index: int) -> list[RuleResult]:
+        """Adds the step to each total. Call it before `checks`, whose rules read the sums."""
+        results = []
+        for name, total in self._known.policy.totals.items():
+            amount: SumOrWhy | None
+            try:
+                if (amount := self._amount(total)) is not None:
+                    results.append(RuleResult(f"total:{name}", PASSED))
+            except Unavailable as lacking:
+                amount = "what a step adds to it is not known"
+                results.append(self._uncounted(total, lacking))
+            self._facts.sums[name] = totals.add(index, self._case.core, name, amount)
+        return results
+
+    def _amount(self, total: TotalTable) -> Decimal | None:
+        amount = amount_of(self._case, self._judge, total)
+        if self._case.core.kind != kinds.APPROVAL:
+            for read in _expressions(total, adds=amount is not None):
+                self._labels.check_known(read.reads)
+                self._check_not_claimed(read)
+        return amount
+
+    def _uncounted(self, total: TotalTable, lacking: Unavailable) -> RuleResult:
+        name = f"total:{total.name}"
+        with suppress(Unavailable):
+            for read in _expressions(total, adds=True):
+                self._labels.check_known(read.reads)
+            for failure in self._judge.totals.failures(total):
+                if failure.cause != ABSENT and not is_bare_no(self._case):
+                    return RuleResult(name, FAILED, failure.reason)
+        return RuleResult(name, NOT_JUDGED, str(lacking), applies=False)
+
     def checks(self, policy: Policy) -> Iterator[RuleResult]:
         """One for each table that is, or may be, for this step."""
+        for name in sorted(self._labels.own):
+            yield RuleResult(f"label:{name}", PASSED)
+        for name, why in self._labels.undecided:
+            yield RuleResult(f"label:{name}", NOT_JUDGED, why, applies=False)
         yield from self._table_checks(policy)
         for rule in policy.rules:
             if (check := self._check(rule)) is None:
@@ -192,12 +264,14 @@ class StepAudit:
         return RuleResult(rule.name, WARNED if rule.warn else FAILED, reason)
 
     def _evaluate(self, rule: Rule, predicate: Predicate | None, approved: bool) -> Verdict:
+        if predicate is not None:
+            self._labels.check_known(predicate.reads)
         verdict = self._judge.judge(replace(rule, when=None, require=predicate), approved=approved)
         if verdict.cause == ABSENT:
             raise Unavailable(f"the rule cannot be run here: {verdict.detail}")
         return verdict
 
-    def _check_not_claimed(self, predicate: Predicate | None) -> None:
+    def _check_not_claimed(self, predicate: Predicate | Quantity | None) -> None:
         """An owner's own claim can convict it, and cannot clear it."""
         is_cut = self._header.ref in self._known.cut
         if is_cut and predicate is not None and predicate.reads.variables & _INHERITED:

@@ -73,7 +73,7 @@ class _Nodes:
         self._report = report
         self._approvals = approvals_by_ref(by_ref)
         self._denials = denials_by_refusal(by_ref)
-        self._rules = Rulebook(by_ref)
+        self._rules = Rulebook(by_ref, report.sums)
         self._budget = _FieldBudget()
 
     def view(self, node: Node) -> dict[str, Any]:

@@ -53,12 +53,13 @@ class DisclosureOptions(Filters, total=False):
 class Granted(str):
     """A grant's ref."""
 
-    __slots__ = ("copies", "in_headers", "unsought")
+    __slots__ = ("copies", "in_headers", "sums", "unsought")
     # The fields that it keeps closed today, because they hold a withheld or erased value.
     copies: list[str]
     # These are as in `Disclosed`.
     in_headers: list[str]
     unsought: list[str]
+    sums: list[str]
 
 
 class Discloser(Client):
@@ -133,7 +134,7 @@ class Discloser(Client):
                 raise self._cannot_withhold(self._take_back(reply.ref))
             stream.write(reply.file)
         granted = Granted(reply.ref)
-        granted.copies = list(reply.copies)
+        granted.copies, granted.sums = list(reply.copies), list(reply.sums)
         granted.in_headers, granted.unsought = list(reply.in_headers), list(reply.unsought)
         return granted
 

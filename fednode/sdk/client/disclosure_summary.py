@@ -35,6 +35,8 @@ class Disclosed:
     # The names of fields, a policy's apart.
     opened: list[str] = field(default_factory=list)
     withheld: list[str] = field(default_factory=list)
+    # The totals of which a sum is opened.
+    sums: list[str] = field(default_factory=list)
     # The runs that it names and counts.
     runs: list[str] = field(default_factory=list)
     # The policies of which more than the header leaves, and how many headers do.
@@ -66,16 +68,19 @@ class Disclosed:
         opened: set[str] = set()
         withheld: set[str] = set()
         runs: set[str] = set()
+        sums: set[str] = set()
         stream.seek(0)
         for record in read_records(stream):
             if record.HasField("entry"):
                 header, body = Header.load(record.entry.header), record.entry.body
                 summary._count(header, body)
+                sums.update(one.name for one in record.entry.sums)
                 for one in () if header.core.kind == kinds.POLICY else without_mark(body.fields):
                     (withheld if one.commitment else opened).add(one.name)
             elif not is_reserved(record.census.lineage):
                 runs.update(run.lineage for run in record.census.runs)
         summary.opened, summary.withheld, summary.runs = map(sorted, (opened, withheld, runs))
+        summary.sums = sorted(sums)
         return summary
 
     def _count(self, header: Header, body: pb.Body) -> None:

@@ -5,9 +5,11 @@ import pytest
 import fednode
 from fednode.graph import kinds
 from fednode.v1 import node_pb2 as pb
-from tests.support.logs import RUN, to_bytes
+from tests.support.logs import COMMITTED_AT, RUN, to_bytes
 
 BANK = "bank.example"
+DAY = 86_400_000_000
+NAMES = ["tainted", "web"]
 
 
 def rule(name, require, when='node.name == "wire"', more=""):
@@ -162,3 +164,89 @@ def test_an_approval_counts_only_on_the_auditors_own_terms(bank, audit, terms, e
     bank.retry(refusal, bank.approve(refusal, "ada"), time=refusal.core.time + 3600 * 10**6)
     section = whole(bank, withhold=["memo"])
     assert audit(rule("mine", "approved", more=terms), section).exit_code == exit_code
+
+
+def total(more=""):
+    table = f"[[total]]\nname = 'paid'\nwhen = 'node.name == \"wire\"'\n{more}\n"
+    return table + "add = 'fields.amount'\n" + rule("cap", "totals.paid <= 1000")
+
+
+def partition(bank, **options):
+    bank.anchor()
+    return bank.section(bank.log[:-1], lineages=[BANK], **options)
+
+
+def test_an_auditors_total_is_added_up_over_the_steps_that_ran(bank, audit):
+    bank.set_policy(total().replace("fields.amount", "1") + rule("own", "fields.amount < 9000"))
+    bank.step("wire", fields={"amount": 900}, time=COMMITTED_AT - DAY)
+    bank.step("wire", fields={"amount": 600}, lineage=f"{RUN}-other")
+    bank.step("wire", fields={"amount": 9999})
+    bank.step("wire", fields={"amount": 400})
+    bank.step("wire", fields={"amount": 0.5}, time=COMMITTED_AT - DAY)
+    found = audit(total("window = 'day'"), partition(bank))
+    assert [(row.node.fields["amount"], row.rules) for row in found.rows] == [(0.5, ["cap"])]
+    assert (found.applied, found.exit_code) == ({"cap": 4, "total:paid": 4}, 1)
+
+
+def test_a_run_is_enough_only_for_a_total_of_runs(bank, audit):
+    bank.step("wire", fields={"amount": 600}, lineage=f"{RUN}-other")
+    step = bank.step("wire", fields={"amount": 600})
+    bank.anchor()
+    run = bank.section([step], lineages=[RUN])
+    assert results(audit(total(), run)) == [("wire", "cap", "not-judged")]
+    assert audit(total("per = 'run'"), run)
+    assert results(audit(total("per = 'run'"), bank.section([step]))) == [
+        ("wire", "cap", "not-judged")
+    ]
+
+
+@pytest.mark.parametrize(("withheld", "result"), [(True, "not-judged"), (False, "failed")])
+def test_no_sum_is_judged_past_an_amount_that_is_not_known(bank, audit, withheld, result):
+    first = bank.step("wire", fields={"amount": "many"})
+    if withheld:
+        bank.bodies[first.ref] = None
+    bank.step("wire", fields={"amount": 1})
+    found = results(audit(total(), partition(bank)))
+    assert found == [("wire", "total:paid", result), *[("wire", "cap", "not-judged")] * 2]
+
+
+def test_no_sum_is_judged_in_a_window_that_is_yet_to_come(bank, audit):
+    bank.step("wire", fields={"amount": 1}, time=COMMITTED_AT + DAY)
+    assert results(audit(total("window = 'day'"), partition(bank))) == [
+        ("wire", "cap", "not-judged")
+    ]
+
+
+LABELS = """
+[[label]]
+name = "tainted"
+when = '"web" in labels'
+
+[[label]]
+name = "web"
+when = 'node.name == "browse" && fields.outside'
+""" + rule("no-web", '!("tainted" in labels)')
+
+
+def test_an_auditors_label_reaches_descendants_until_it_is_cleared(bank, audit):
+    bank.set_policy("".join(f"[[clear]]\nlabel = '{n}'\nrequire = 'true'\n" for n in NAMES))
+    inside, outside = (bank.step("browse", fields={"outside": one}) for one in (False, True))
+    bank.step("wire", [inside])
+    result = bank.outcome(outside)
+    bank.step("wire", [bank.step("review", [result], clears=NAMES)])
+    tainted = bank.step("wire", [result])
+    section = whole(bank)
+    found = audit(LABELS, section)
+    assert [(row.node.ref, row.rules) for row in found.rows] == [(str(tainted.ref), ["no-web"])]
+    assert found.applied["label:web"] == 1
+
+    closed = results(audit(LABELS, bank.section(lineages=[RUN], withhold=["outside"])))
+    assert {result for _, _, result in closed} == {"not-judged"}
+    assert closed.count(("wire", "no-web", "not-judged")) == 2
+
+
+def test_an_absent_ancestor_may_have_had_an_auditors_label(bank, audit):
+    step = bank.step("wire", [bank.step("browse", fields={"outside": True})])
+    bank.anchor()
+    rules = LABELS.replace('!("tainted" in labels)', '"web" in labels')
+    assert ("wire", "no-web", "not-judged") in results(audit(rules, bank.section([step])))
