@@ -27,7 +27,7 @@ from fednode.cli.output import (
     warn,
 )
 from fednode.cli.progress import progress
-from fednode.errors import FednodeError, InvalidInput, NotFound
+from fednode.errors import FednodeError, InvalidInput, NewerFormat, NotFound
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -190,23 +190,47 @@ def approve(
         if ref is not None:
             fields = None if note is None else {"note": note}
             node = peer.approve(peer.expand(ref), actor=_acting(actor, token), fields=fields)
-            answer(as_json, node.to_json(), f"Approved one retry, as {node.ref}")
+            more = _approvals_so_far(peer, node.parents[0]).get("approvals_lacking")
+            said = (
+                f"Approved, as {node.ref}. It still needs {count(more, 'approval')}."
+                if more
+                else f"Approved one retry, as {node.ref}"
+            )
+            answer(as_json, node.to_json(), said)
             return
         _check_spelling(peer, lineage)
         waiting = 0
         for node in peer.waiting(lineage):
             waiting += 1
-            answer(as_json, node.to_json(), *_waiting_lines(node))
+            so_far = _approvals_so_far(peer, node.ref)
+            answer(as_json, node.to_json() | so_far, *_waiting_lines(node, so_far))
     if not waiting and not as_json:
         say("Nothing waits for an approval.")
 
 
-def _waiting_lines(node: Node) -> Iterator[str]:
+def _approvals_so_far(peer: Client, refusal: str) -> dict[str, Any]:
+    from fednode.v1 import api_pb2 as api
+
+    try:
+        read = peer.endpoint.call(
+            api.ReadStandingRequest(refusal=refusal), api.ReadStandingResponse
+        )
+    except NewerFormat:
+        # A peer of the first release takes one approval for each refusal.
+        return {}
+    return {"approvals_lacking": read.needed - read.given, "approved_by": list(read.approvers)}
+
+
+def _waiting_lines(node: Node, so_far: dict[str, Any]) -> Iterator[str]:
     record, row = node.record, node.to_json()
     yield node.ref
     yield f"  {record['kind']} {node.name!r} by {node.actor!r}, in {node.lineage}, at {row['time']}"
     for failure in record["failures"]:
         yield f"  refused by {failure['rule']}: {failure['reason']}"
+    if so_far:
+        given = ", ".join(map(repr, so_far["approved_by"]))
+        needs = count(so_far["approvals_lacking"], "approval")
+        yield f"  approved by {given}, and still needs {needs}" if given else f"  needs {needs}"
     yield f"  labels: {', '.join(node.envelope.labels) or 'none'}"
     # The approver must see all that they approve, so nothing is cut short.
     if record["record"]:

@@ -86,14 +86,13 @@ def check_not_revived(
         return
     refs = {parent.header.ref for parent in parents}
     named = [one for one in by_log.approvals if one.ref in refs]
+    ref = by_log.refusal.ref
     by_clock = Quorum(by_log.refusal, draft.body, named, draft.core.time)
     try:
-        if not is_revived(policy, by_clock, by_log):
-            return
-    except Unavailable:
-        # Admission meets the same lack, and refuses the step.
-        return
-    raise NotApproved(f"an approval of {by_log.refusal.ref} expired before the clock went back")
+        if is_revived(policy, by_clock, by_log):
+            raise NotApproved(f"an approval of {ref} expired before the clock went back")
+    except Unavailable as lacking:
+        raise NotApproved(f"the approvals of {ref} cannot be checked: {lacking}") from None
 
 
 def _taken_by(retry: NodeEntry, approvals: Sequence[NodeEntry]) -> list[NodeEntry]:

@@ -31,8 +31,7 @@ class AnswersSoFar:
         # These hold refusals.
         self._denied: set[Ref] = set()
         self._retried: set[Ref] = set()
-        # Each with the id of the policy that admitted the approval.
-        self._approved: set[tuple[Ref, bytes]] = set()
+        self._approved: set[Ref] = set()
         # The index and time of each node that no later one has caught up with. The times fall.
         self._peaks: list[tuple[int, int]] = []
 
@@ -49,7 +48,7 @@ class AnswersSoFar:
         self._peaks.append((self._log.index_of[header.ref.id], core.time))
 
     def _add_answer(self, header: Header, refusal: Ref) -> None:
-        kind, ref, policy = header.core.kind, header.ref, header.core.decision.policy
+        kind, ref = header.core.kind, header.ref
         if refusal in self._denied:
             self._findings.invalid("denied", ref, f"{refusal} has this {kind} after its denial")
         elif refusal in self._retried:
@@ -59,12 +58,9 @@ class AnswersSoFar:
             subject = self._inputs.header(refusal)
             if subject is not None and not subject.core.refusal.approvable:
                 self._findings.invalid("subject", ref, "a denial of what no approval could admit")
-        elif (refusal, policy) in self._approved and not self._may_have_terms(header):
+        elif refusal in self._approved and not self._may_have_terms(header):
             self._findings.invalid("recorded-twice", ref, f"{refusal} has a second approval")
-        if kind == kinds.DENIAL:
-            self._denied.add(refusal)
-        else:
-            self._approved.add((refusal, policy))
+        (self._denied if kind == kinds.DENIAL else self._approved).add(refusal)
 
     def _may_have_terms(self, step: Header) -> bool:
         if not (id := step.core.decision.policy):

@@ -115,7 +115,7 @@ def _because(facts: JsonObject) -> Iterator[str]:
         return
     if counted := [approval for approval in facts["approvals"] if approval["counted"]]:
         rules = " and ".join(map(_rule, dict.fromkeys(counted[0]["rules"])))
-        yield f"{' and '.join(map(_who, counted))} approved it, after {rules} refused it"
+        yield f"{' and '.join(sorted(map(_who, counted)))} approved it, after {rules} refused it"
         return
     yield "no built-in check or rule refused it"
 
