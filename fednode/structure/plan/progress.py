@@ -181,8 +181,6 @@ class PlanProgress:
         match core.kind:
             case kinds.APPROVAL:
                 self.owner[header.ref], track.approval = id, header
-            case kinds.DENIAL if track.approval and track.approval.parents == header.parents:
-                track.approval = None
             case kinds.DISPATCH:
                 track.actors.add(actor)
             case kinds.OUTCOME if track.running and _is_about(header, track.step):

@@ -120,6 +120,17 @@ def test_the_page_leads_with_the_verdict_and_explains_a_refusal(bank, report, vi
     assert (again.exit_code, again.stdout.split(":")[0]) == (0, "verified")
 
 
+def test_a_refusal_shows_who_denied_it_and_why(bank, report, visit):
+    bank.set_policy(POLICY)
+    bank.deny(bank.step("wire", fields={"amount": 25000}), "risk", fields={"note": "Unknown payee"})
+    bank.anchor()
+    assert report(to_bytes(bank.section(lineages=[RUN]))).exit_code == 0
+    page = visit()
+    page.locator(".card.refusal").click()
+    for words in ("✕ denied", "by risk", "Unknown payee"):
+        expect(page.locator("#detail")).to_contain_text(words)
+
+
 def test_a_steps_types_are_shown(bank, report, visit):
     bank.step("book", fields=arguments({"share": Fraction(1, 3)}))
     bank.anchor()
