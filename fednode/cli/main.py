@@ -18,6 +18,7 @@ from fednode.cli.commands import (
     maintain,
     read,
     run_peer,
+    totals,
 )
 from fednode.cli.help import HelpSection
 from fednode.cli.output import EXIT_FAILED, EXIT_INVALID, complain
@@ -42,6 +43,7 @@ for commands in (
     run_peer,
     federate,
     govern,
+    totals,
     check_workflow,
     read,
     give_evidence,

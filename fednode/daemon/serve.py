@@ -39,6 +39,7 @@ Announce = Callable[[str, str, str], None]
 # Each is given the peer, and a `task_status` to say that it has started.
 _SERVICES = (publishing.run, timestamping.run, witness.run, receiver.run, watch_evaluator)
 _LISTENING = "listening"
+_SUMS_SECONDS = 60
 _WARNING_CHECK_SECONDS = 5.0
 _REMINDER_SECONDS = 86_400.0
 
@@ -88,6 +89,7 @@ async def run_peer(peer: OpenPeer, announce: Announce, anchor_every: float) -> N
                 ("comparing heads", coordinator.evidence_round, config.gossip_every),
                 (_LISTENING, listeners.follow, config.gossip_every),
                 (WRITE_PROBE, listeners.probe.run, write_probe.PERIOD_SECONDS),
+                ("dropping kept sums", coordinator.partition.destroy_spent_sums, _SUMS_SECONDS),
             ):
                 nursery.start_soon(repeat, work, period, peer, 0, name)
             nursery.start_soon(watch_fence, peer)

@@ -59,6 +59,7 @@ def problems_of(coordinator: Coordinator) -> list[str]:
             f"{own.prefix} has had no policy since it was restored or recovered, and refuses "
             "every step. Run `fednode policy set FILE`."
         )
+    problems += coordinator.partition.totals_advice()
     problems += (
         f"{entry.prefix} has forked: it has signed two histories"
         for entry in (own, *coordinator.others)

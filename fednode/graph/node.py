@@ -12,6 +12,7 @@ from typing import Any
 
 from fednode.errors import FednodeError
 from fednode.graph import kinds
+from fednode.graph.fields.told_sums import NOT_SHOWN, TotalSum
 from fednode.graph.fields.values import (
     RESERVED_PREFIX,
     TYPES_FIELD,
@@ -253,28 +254,39 @@ class Node:
 
 
 class Refused(FednodeError):
-    """A step was not admitted. Has `refusal`, `rules`, `reason` and `approvable`.
+    """A step was not admitted. Has `refusal`, `rules`, `reason`, `approvable` and `totals`.
 
     The refusal was durable before this was raised.
     """
 
     code = "refused"
 
-    def __init__(self, refusal: Node, detail: str = "") -> None:
+    def __init__(self, refusal: Node, detail: str = "", totals: Sequence[TotalSum] = ()) -> None:
         record = refusal.header.core.refusal
         self.refusal = refusal
         self.rules = [failure.rule for failure in record.failures]
         self.reason = " ".join(failure.reason for failure in record.failures)
         self.approvable = record.approvable
         self.detail = detail
+        self.totals = {one.name: one for one in totals}
         super().__init__(
             f"{refusal.name!r} was refused by {', '.join(self.rules)}: {self.reason}"
-            + (f" ({detail})" if detail else ""),
+            + (f" ({detail})" if detail else "")
+            + self.about_totals,
             remedy=_remedy_for(refusal),
         )
 
+    @property
+    def about_totals(self) -> str:
+        """To follow the reason, for a model. No field stores its figures."""
+        names = (one.total.name for one in self.refusal.header.judged.decision.tallies)
+        return "".join(
+            f" Total {name!r}: {self.totals[name].figures() if name in self.totals else NOT_SHOWN}"
+            for name in names
+        )
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.refusal, self.detail)
+        return type(self), (self.refusal, self.detail, tuple(self.totals.values()))
 
 
 _REMEDIES = {
@@ -303,6 +315,8 @@ def _remedy_for(refusal: Node) -> str:
             "No approval can admit that step, so the step or the policy must change. "
             f"`fednode why {refusal.parents[0]}` names the rule that refused it."
         )
+    if first.rule == "builtin:input" and "`fednode total set " in first.reason:
+        return "Have an operator set or accept that total, then repeat the step."
     if record.candidate.kind == kinds.APPROVAL and first.rule not in _REMEDIES:
         return "Ask an approver whom that rule allows, or have an operator change the policy."
     advice = _REMEDIES.get(first.rule, "Change the step so that it meets the rule, and repeat it.")
@@ -356,6 +370,13 @@ def record_view(core: pb.Core) -> dict[str, Any]:
         case kinds.VERIFICATION:
             found = core.verification
             return {"status": found.status, "evidence": list(found.evidence)}
+        case kinds.TOTAL:
+            tally = core.total.tally
+            return {
+                "name": tally.total.name,
+                "holder": core.total.holder,
+                "accepted": not tally.counted,
+            }
         case kinds.CLOSE:
             return {"status": core.close.status}
     return {}

@@ -24,10 +24,12 @@ from fednode.partition.commit.commit import Committer, Receipt
 from fednode.partition.commit.draft import Drafter, DraftNode
 from fednode.partition.commit.handover import hand_over
 from fednode.partition.commit.stored_facts import Policies
+from fednode.partition.erasure.exposing_sums import destroy_spent
 from fednode.partition.events import Events
 from fednode.partition.label_index import track_labels
 from fednode.partition.restore.lost_history import NEEDS_POLICY, is_suspended
 from fednode.partition.restore.unconfirmed import Hold
+from fednode.partition.totals.settings import advice_on, waiting_totals
 from fednode.partition.unknown_names import unseen_names
 from fednode.partition.waiting_spans import SHUTS_SPANS_OUT, WaitingSpans
 from fednode.store.store import Store
@@ -190,7 +192,16 @@ class Partition:
 
         current = self.store.write(make_current)
         self.hold.review_policy()
-        return current, warnings
+        return current, [*warnings, *self.totals_advice()]
+
+    def totals_advice(self) -> list[str]:
+        """A sentence for each total that waits for an operator."""
+        with self.store.reading() as tables:
+            return list(map(advice_on, waiting_totals(tables, self.events.clock())))
+
+    def destroy_spent_sums(self, *, waits: bool = True) -> None:
+        """Those that were kept through an erasure, once their window is over."""
+        destroy_spent(self.store, self.events.clock(), waits=waits)
 
     def revoke(self, ref: Ref, kind: str, actor: str) -> NodeEntry:
         """Revoking again changes nothing."""

@@ -12,7 +12,7 @@ from functools import lru_cache
 from random import Random
 
 from fednode.admission.engines.languages import Compile, compile_predicate
-from fednode.errors import BadFile
+from fednode.errors import BadFile, FednodeError
 from fednode.federation.coordinator import Coordinator
 from fednode.federation.environment import World
 from fednode.federation.transport import GrpcTransport
@@ -70,6 +70,10 @@ class OpenPeer:
             partition = Partition(
                 config.prefix, algorithm, store, federation, _now, os.urandom, compile, check
             )
+            try:
+                partition.destroy_spent_sums(waits=False)
+            except FednodeError as error:
+                _log.warning("a sum that an erasure kept is not destroyed yet: %s", error)
             world = World(
                 transport, fan_out, _Keys(directory), _now, Random(), config.parent_deadline
             )

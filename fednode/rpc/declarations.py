@@ -75,6 +75,8 @@ DECLARED = {
         "HandOver": Declaration(CallScope.PARTITION_OPERATOR, PASSING),
         "FindAnchors": Declaration(CallScope.PARTITION_OPERATOR, PASSING),
         "FindFinalHead": Declaration(CallScope.PARTITION_OPERATOR, PASSING),
+        "SetTotal": Declaration(CallScope.PARTITION_OPERATOR, NOT_DONE),
+        "ListTotals": Declaration(CallScope.OPERATOR, PASSING),
         "Compact": Declaration(CallScope.PARTITION_OPERATOR, PASSING),
         "ListRevived": Declaration(CallScope.OWNER, PASSING),
         "Confirm": Declaration(CallScope.OWNER, PASSING),

@@ -132,6 +132,11 @@ _TABLES_OF_FORMAT_2 = (
         "UNIQUE (node, revision)",
     ),
     SqlTable("sums", "position {int} PRIMARY KEY, openings {blob} NOT NULL"),
+    SqlTable(
+        "kept_sums",
+        "number {int} PRIMARY KEY, series {text} NOT NULL, position {int} NOT NULL, "
+        "tally {blob} NOT NULL, kept {blob} NOT NULL, UNIQUE (series, number)",
+    ),
     SqlTable("counts", "name {text} PRIMARY KEY, total {int} NOT NULL", without_rowid=True),
     SqlTable(
         "replies",

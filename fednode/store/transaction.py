@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from fednode.admission.state import SUM, WINDOW
 from fednode.graph import kinds
 from fednode.graph.body import withholding
 from fednode.graph.hashing import Algorithm
@@ -16,7 +18,7 @@ from fednode.store.sql.database import Session
 from fednode.store.tables import secret_steps
 from fednode.store.tables.access import AccessLog, Secrets
 from fednode.store.tables.backlog import Backlog
-from fednode.store.tables.counts import Counting, Counts
+from fednode.store.tables.counts import MARK, Counting, Counts
 from fednode.store.tables.extents import Extent, Extents
 from fednode.store.tables.facets import BLOCK, file_block
 from fednode.store.tables.foreign import Foreign
@@ -32,7 +34,7 @@ from fednode.store.tables.nodes import NodeEntry, Nodes, chunks, key_check, shor
 from fednode.store.tables.notes import MetaNotes
 from fednode.store.tables.runs import MARK_LAST_WORK, Runs, may_follow_work
 from fednode.store.tables.spans import HeldSpans
-from fednode.store.tables.sums import Sums
+from fednode.store.tables.sums import ADD_OPENINGS, Sums, packed
 from fednode.store.tables.values import revise
 from fednode.tlog.frontier import Frontier
 from fednode.tlog.merkle import leaf_hash
@@ -77,6 +79,12 @@ class Tables:
         local = ref.partition == self.partition
         return self.nodes.by_id(ref.id) if local else self.foreign.entry(ref)
 
+    def marked(self, role: str, name: str = "") -> NodeEntry | None:
+        return self.nodes.marked(role, name)
+
+    def stored_sums(self, position: int) -> Mapping[str, pb.Field]:
+        return self.sums.stored(position)
+
     def body(self, entry: NodeEntry, *, values: bool = True) -> pb.Body | None:
         if entry.position < 0:
             return self.foreign.evidence(entry.position).body
@@ -103,6 +111,7 @@ class Transaction(Tables):
         self._runs: dict[str, _Run] = {}
         self._recent: dict[Ref, NodeEntry] = {}
         self._marks: dict[tuple[str, str], NodeEntry | None] = {}
+        self._sums: dict[int, Mapping[str, pb.Field]] = {}
         self.reload()
 
     def reload(self) -> None:
@@ -110,6 +119,7 @@ class Transaction(Tables):
         self._recent.clear()
         self._keyed.clear()
         self._marks.clear()
+        self._sums.clear()
         self.tree.forget()
         self.frontier = Frontier.read(self.nodes.size(), self.tree.reader())
 
@@ -128,6 +138,8 @@ class Transaction(Tables):
         return 0 if run is None else run.length
 
     def marked(self, role: str, name: str = "") -> NodeEntry | None:
+        if entry := self._batching.unwritten_marks.get((role, name)):
+            return entry
         if (role, name) not in self._marks:
             _make_room(self._marks)
             self._marks[role, name] = self.nodes.marked(role, name)
@@ -144,11 +156,10 @@ class Transaction(Tables):
         return [entry for chunk in chunks(positions) for entry in self.nodes.entries(chunk)]
 
     def mark(self, role: str, name: str, entry: NodeEntry) -> None:
-        self._batching.insert(
-            "INSERT INTO marks VALUES (?, ?, ?) "
-            "ON CONFLICT (role, name) DO UPDATE SET position = excluded.position",
-            (role, name, entry.position),
-        )
+        if role in (SUM, WINDOW):
+            self._batching.unwritten_marks[role, name] = entry
+        else:
+            self._batching.insert(MARK, (role, name, entry.position))
         self._marks.pop((role, name), None)
 
     def unmark(self, role: str, name: str) -> None:
@@ -211,6 +222,22 @@ class Transaction(Tables):
             self._keyed[run.number, key] = entry
         return entry
 
+    def stored_sums(self, position: int) -> Mapping[str, pb.Field]:
+        if position not in self._sums:
+            _make_room(self._sums)
+            self._sums[position] = self.sums.stored(position)
+        return self._sums[position]
+
+    def add_sums(self, position: int, stored: Sequence[pb.Field]) -> None:
+        self._batching.insert(ADD_OPENINGS, (position, packed(stored)))
+        _make_room(self._sums)
+        self._sums[position] = {one.name: one for one in stored}
+
+    def blank_sums(self, position: int, names: Collection[str]) -> None:
+        """The old bytes stay in the files until the store is scrubbed."""
+        self.sums.blank(position, names)
+        self._sums.pop(position, None)
+
     def replace_body(self, entry: NodeEntry, body: pb.Body) -> None:
         """The old bytes stay in the files until the store is scrubbed."""
         revise(self.session, entry.position, body.SerializeToString())
@@ -237,8 +264,6 @@ def skeleton(body: pb.Body, algorithm: Algorithm) -> bytes:
     return withholding(body, algorithm, lambda _: False).SerializeToString()
 
 
-def _make_room(
-    cache: dict[str, _Run] | dict[tuple[str, str], NodeEntry | None],
-) -> None:
+def _make_room(cache: dict[Any, Any]) -> None:
     if len(cache) >= _CACHED_ITEMS:
         cache.clear()

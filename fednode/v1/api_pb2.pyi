@@ -239,6 +239,7 @@ class Receipt(_message.Message):
     RULES_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     APPROVABLE_FIELD_NUMBER: _builtins.int
+    TOTALS_FIELD_NUMBER: _builtins.int
     header: _builtins.bytes
     index: _builtins.int
     replayed: _builtins.bool
@@ -254,6 +255,12 @@ class Receipt(_message.Message):
     def rules(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """For a refusal: the rules that failed, why, and whether an approval would admit it."""
 
+    @_builtins.property
+    def totals(self) -> _containers.RepeatedCompositeFieldContainer[Global___TotalSum]:
+        """For a refusal: those of its totals that the caller may read, as they stood before the step.
+        Store them in no field, since a run's readers may have no right to them.
+        """
+
     def __init__(
         self,
         *,
@@ -266,14 +273,173 @@ class Receipt(_message.Message):
         rules: _abc.Iterable[_builtins.str] | None = ...,
         reason: _builtins.str = ...,
         approvable: _builtins.bool = ...,
+        totals: _abc.Iterable[Global___TotalSum] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approvable", b"approvable", "detail", b"detail", "header", b"header", "index", b"index", "reason", b"reason", "ref", b"ref", "replayed", b"replayed", "rules", b"rules", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approvable", b"approvable", "detail", b"detail", "header", b"header", "index", b"index", "reason", b"reason", "ref", b"ref", "replayed", b"replayed", "rules", b"rules", "totals", b"totals", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Receipt: _TypeAlias = Receipt  # noqa: Y015
+
+@_typing.final
+class TotalSum(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PER_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
+    HOLDER_FIELD_NUMBER: _builtins.int
+    SUM_FIELD_NUMBER: _builtins.int
+    LEFT_FIELD_NUMBER: _builtins.int
+    ENDS_FIELD_NUMBER: _builtins.int
+    ERASED_FIELD_NUMBER: _builtins.int
+    WAITS_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    per: _builtins.str
+    window: _builtins.str
+    holder: _builtins.str
+    """The actor or the run."""
+    sum: _builtins.str
+    """In decimal digits. Absent if it is erased, or is not for this caller."""
+    left: _builtins.str
+    """Where a rule that refused the step compares the total with a literal."""
+    ends: _builtins.int
+    """When the window ends, in microseconds since 1970."""
+    erased: _builtins.bool
+    waits: _builtins.bool
+    """It refuses steps until an operator sets or accepts it."""
+    detail: _builtins.str
+    """In place of the receipt's `detail`, if that may quote a sum."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        per: _builtins.str = ...,
+        window: _builtins.str = ...,
+        holder: _builtins.str = ...,
+        sum: _builtins.str | None = ...,
+        left: _builtins.str | None = ...,
+        ends: _builtins.int | None = ...,
+        erased: _builtins.bool = ...,
+        waits: _builtins.bool = ...,
+        detail: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_ends", b"_ends", "_left", b"_left", "_sum", b"_sum", "ends", b"ends", "left", b"left", "sum", b"sum"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ends", b"_ends", "_left", b"_left", "_sum", b"_sum", "detail", b"detail", "ends", b"ends", "erased", b"erased", "holder", b"holder", "left", b"left", "name", b"name", "per", b"per", "sum", b"sum", "waits", b"waits", "window", b"window"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__ends: _TypeAlias = _typing.Literal["ends"]  # noqa: Y015
+    _WhichOneofArgType__ends: _TypeAlias = _typing.Literal["_ends", b"_ends"]  # noqa: Y015
+    _WhichOneofReturnType__left: _TypeAlias = _typing.Literal["left"]  # noqa: Y015
+    _WhichOneofArgType__left: _TypeAlias = _typing.Literal["_left", b"_left"]  # noqa: Y015
+    _WhichOneofReturnType__sum: _TypeAlias = _typing.Literal["sum"]  # noqa: Y015
+    _WhichOneofArgType__sum: _TypeAlias = _typing.Literal["_sum", b"_sum"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ends) -> _WhichOneofReturnType__ends | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__left) -> _WhichOneofReturnType__left | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__sum) -> _WhichOneofReturnType__sum | None: ...
+
+Global___TotalSum: _TypeAlias = TotalSum  # noqa: Y015
+
+@_typing.final
+class SetTotalRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    HOLDER_FIELD_NUMBER: _builtins.int
+    ACCEPT_FIELD_NUMBER: _builtins.int
+    BY_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    value: _builtins.str
+    """In decimal digits."""
+    holder: _builtins.str
+    """The actor or the run. Empty for the partition's sum."""
+    accept: _builtins.bool
+    """In place of a value and a holder."""
+    by: _builtins.str
+    """Who sets it. Empty for the token's actor."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        value: _builtins.str = ...,
+        holder: _builtins.str = ...,
+        accept: _builtins.bool = ...,
+        by: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "by", b"by", "holder", b"holder", "name", b"name", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetTotalRequest: _TypeAlias = SetTotalRequest  # noqa: Y015
+
+@_typing.final
+class SetTotalResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def node(self) -> Global___StoredNode: ...
+    def __init__(
+        self,
+        *,
+        node: Global___StoredNode | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["node", b"node"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["node", b"node"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetTotalResponse: _TypeAlias = SetTotalResponse  # noqa: Y015
+
+@_typing.final
+class ListTotalsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Empty for all."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListTotalsRequest: _TypeAlias = ListTotalsRequest  # noqa: Y015
+
+@_typing.final
+class ListTotalsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOTALS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def totals(self) -> _containers.RepeatedCompositeFieldContainer[Global___TotalSum]: ...
+    def __init__(
+        self,
+        *,
+        totals: _abc.Iterable[Global___TotalSum] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["totals", b"totals"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListTotalsResponse: _TypeAlias = ListTotalsResponse  # noqa: Y015
 
 @_typing.final
 class GetRequest(_message.Message):
@@ -2324,6 +2490,7 @@ class EraseFieldsResponse(_message.Message):
     CONFINED_TO_FIELD_NUMBER: _builtins.int
     NEEDS_CONFIRMATION_FIELD_NUMBER: _builtins.int
     LISTED_FIELD_NUMBER: _builtins.int
+    TOTALS_FIELD_NUMBER: _builtins.int
     confined_to: _builtins.str
     """The token's lineage, if it has one. The answer says nothing of copies outside it."""
     needs_confirmation: _builtins.bool
@@ -2343,6 +2510,10 @@ class EraseFieldsResponse(_message.Message):
     def unsought(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of fields with a value too short to look for."""
 
+    @_builtins.property
+    def totals(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The totals that lose the recorded sums which would give an erased amount away."""
+
     def __init__(
         self,
         *,
@@ -2353,10 +2524,11 @@ class EraseFieldsResponse(_message.Message):
         confined_to: _builtins.str = ...,
         needs_confirmation: _builtins.bool = ...,
         listed: _builtins.bytes = ...,
+        totals: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confined_to", b"confined_to", "erased", b"erased", "listed", b"listed", "needs_confirmation", b"needs_confirmation", "records", b"records", "remaining", b"remaining", "unsought", b"unsought"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confined_to", b"confined_to", "erased", b"erased", "listed", b"listed", "needs_confirmation", b"needs_confirmation", "records", b"records", "remaining", b"remaining", "totals", b"totals", "unsought", b"unsought"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -50,6 +50,7 @@ LINEAR_FILES = {
 LINEAR = {
     "SELECT * FROM discards": "A sweep empties it.",
     "SELECT DISTINCT object FROM extents": "A backup copies every object.",
+    "FROM kept_sums ORDER BY number": "It has a row for each sum that an erasure has closed.",
     "FROM forks": "It has a row for each log at most.",
     "FROM watched_logs": "It has a row for each log.",
     "SELECT note FROM anchors ORDER BY": "It has two rows for each log.",
@@ -161,6 +162,9 @@ def count(bank):
             for n in range(400)
         ),
     )
+    bank.erase(f"{BANK}/paid", ["amount"])
+    bank.erase(bank.run(f"{BANK}/paid/0").commit("tool", "pay", {"amount": 1}), ["amount"])
+    bank.totals()
 
 
 def as_daemons_do(tables):

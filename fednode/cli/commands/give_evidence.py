@@ -227,6 +227,7 @@ def _erasure_json(result: Erasure, preview: bool) -> dict[str, Any]:
         "still_held": result.still_held,
         "remaining": [asdict(one) for one in result.remaining],
         "unsought": result.unsought,
+        "totals": result.totals,
         "confined_to": result.confined_to,
         "complete": result.complete,
         "preview": preview,
@@ -241,6 +242,11 @@ def _erasure_lines(result: Erasure, target: str, preview: bool) -> Iterator[str]
         if row["ref"] != target and not is_under(row["run"], target):
             holder += " (a copy, outside what you named)"
         yield f"{'Would erase' if preview else 'Erased'} {', '.join(row['fields'])} of {holder}"
+    for name in result.totals:
+        yield (
+            f"{'Would erase' if preview else 'Erased'} the sums of the total {name} that give an "
+            "amount away. It goes on counting."
+        )
     if not result.erased:
         yield "Nothing was left to erase."
     if result.remaining:

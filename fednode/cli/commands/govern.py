@@ -75,7 +75,6 @@ def commit(
     """
     from fednode.cli.proposal_lines import read_batches
     from fednode.files import opened
-    from fednode.graph.node import Refused
 
     refused = False
     source = "standard input" if file == "-" else file
@@ -96,10 +95,17 @@ def commit(
                     node, key = result.node, proposal.key
                     row = {"key": key or None, "ref": node.ref, "kind": node.kind}
                     marked = row | {"observed": True} if node.observed else row
-                    answer(as_json, marked, f"{node.ref}  {kind_of(node):<10}  {key}".rstrip())
+                    totals = [one.to_json() for one in result.totals]
+                    answer(
+                        as_json,
+                        marked | ({"totals": totals} if totals else {}),
+                        f"{node.ref}  {kind_of(node):<10}  {key}".rstrip(),
+                    )
                     if result.is_refusal:
                         refused = True
-                        complain(Refused(node, result.detail))
+                        complain(result.refused())
+                        for detail in filter(None, (one.detail for one in result.totals)):
+                            warn(f"  the engine said: {detail}")
         except FednodeError:
             if stored_to:
                 warn(f"Lines 1 to {stored_to:,} were committed before this error.")

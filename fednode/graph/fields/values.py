@@ -22,6 +22,7 @@ from fednode.graph.fields.json_forms import (
     to_text,
 )
 from fednode.graph.fields.json_forms import MAX_NESTING as MAX_NESTING
+from fednode.graph.fields.told_sums import json_without_figures
 from fednode.graph.limits.allowance import check_values
 from fednode.graph.limits.json_values import MAX_JSON_VALUES, has_too_many_values
 from fednode.graph.limits.meter import note_want_of_memory
@@ -78,6 +79,8 @@ def encode_fields(values: Mapping[str, object], *, lenient: bool = False) -> lis
             if not lenient:
                 raise UnencodableField(f"field {name!r} cannot be stored: {error}") from None
             encoding, data = _encode(Unencodable(safe_repr(values[name])))
+        if encoding != BYTES:
+            data = json_without_figures(data)
         room -= len(data)
         fields.append(pb.Field(name=name, encoding=encoding, value=data))
     return fields

@@ -262,4 +262,5 @@ def _object_in(text: str) -> dict[str, Any]:
 
 def _told(refused: Refused) -> str:
     waits = " It waits for an approval." if refused.approvable else ""
-    return f"Error: {refused.refusal.name} was refused, and did not run. {refused.reason}{waits}"
+    why = refused.reason + refused.about_totals
+    return f"Error: {refused.refusal.name} was refused, and did not run. {why}{waits}"

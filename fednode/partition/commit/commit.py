@@ -189,7 +189,9 @@ class Committer:
         if case.fold is not None:
             bound_runs.keep(self.transaction, case.fold)
         core.decision.CopyFrom(ruling.decision)
-        sums = commit_sums(self.transaction, core, ruling.amounts, self.random)
+        sums = commit_sums(
+            self.transaction, core, ruling.amounts, self.random, is_admitted=not ruling.failures
+        )
         core.version = version_for(core)
         if ruling.failures:
             refusal = pb.Refusal(failures=ruling.failures, approvable=ruling.approvable)
@@ -198,7 +200,7 @@ class Committer:
             seal(core, case.parents), draft.body, parents, draft.key, draft.extent
         )
         if sums:
-            self.transaction.sums.add(entry.position, sums)
+            self.transaction.add_sums(entry.position, sums)
         leave_marks(self.transaction, entry, parents)
         note_labels(self.transaction, entry, parents)
         if core.kind == kinds.APPROVAL and (policy := case.facts.policy()[1]).has_terms:

@@ -14,6 +14,7 @@ from fednode.graph.refs import Ref
 from fednode.partition.auth.caller import Caller
 from fednode.partition.erasure import known_copies
 from fednode.partition.erasure.destroying import destroy, turns
+from fednode.partition.erasure.exposing_sums import ExposingSums, drop_spent
 from fednode.partition.erasure.known_copies import ClosedCopy
 from fednode.partition.erasure.places import SpanPart, ValuePlace, as_now, is_visible
 from fednode.partition.erasure.search import Search
@@ -47,6 +48,8 @@ class ErasureResult:
     remaining: list[ValuePlace]
     # The names of fields with a value too short to look for.
     unsought: list[str]
+    # The names of the totals that lose the sums which would give an amount away.
+    totals: list[str]
     needs_confirmation: bool = False
     records: list[NodeEntry] = field(default_factory=list)
 
@@ -68,8 +71,10 @@ def erase(store: Store, events: Events, order: ErasureOrder, caller: Caller) -> 
         records: list[NodeEntry] = []
         try:
             plan.keep_notes(tables, store.write)
+            plan.sums.destroy(store, events)
             for turn in turns(tables, plan.doomed):
                 records[:0] = store.write(partial(destroy, events, caller.actor, turn))
+            drop_spent(store, events.clock())
             if plan.found_late(tables):
                 plan.keep_notes(tables, store.write)
         except FednodeError as error:
@@ -128,6 +133,7 @@ class _Plan:
             for one in as_now(tables, chain(reach.fields, copies))
             if listed is None or one in listed
         ]
+        self.sums = ExposingSums(tables, self.doomed)
         self.is_wide = bool(self.doomed) and (order.with_copies or len(reach.runs) > 1)
 
     def found_late(self, tables: Tables) -> bool:
@@ -173,6 +179,7 @@ class _Plan:
                     if not is_worth_seeking(decode_value(one))
                 }
             ),
+            sorted(self.sums.totals),
         )
 
     def _copies(self) -> Iterable[ValuePlace]:

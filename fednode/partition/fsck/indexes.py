@@ -17,7 +17,7 @@ from fednode.partition.census import LAST_CENSUS
 from fednode.partition.commit import handover
 from fednode.partition.commit.indexing import ERASED, leave_marks, stop_waiting
 from fednode.partition.fsck.report import FsckReport, require
-from fednode.partition.restore import lost_history
+from fednode.partition.restore import lost_history, lost_sums
 from fednode.proof import census
 from fednode.proof.trusted_core.census_proofs import RunSummary
 from fednode.store.tables import backlog, runs
@@ -137,6 +137,8 @@ class ExpectedMarks:
             stop_waiting(as_transaction, parents[0])
         elif core.kind == kinds.HANDOVER:
             handover.leave_marks(as_transaction, entry)
+        elif core.kind == kinds.TOTAL:
+            lost_sums.leave_marks(as_transaction, entry)
         elif core.kind == kinds.RECOVERY:
             lost_history.leave_marks(
                 as_transaction, entry, decode_fields(self._tables.nodes.body(entry).fields)

@@ -16,6 +16,7 @@ from fednode.partition.fsck.bound_runs import check_fold
 from fednode.partition.fsck.indexes import ExpectedMarks, ExpectedTrees
 from fednode.partition.fsck.report import FsckReport, require
 from fednode.partition.fsck.signatures import check_evidence
+from fednode.partition.fsck.sums import ExpectedSums
 from fednode.partition.query import held
 from fednode.store.schema import UNSCRUBBED
 from fednode.store.sql.database import placeholders
@@ -78,6 +79,7 @@ class _Walk:
         self._read_elsewhere = read_elsewhere
         self._trees = ExpectedTrees(tables)
         self._marks = ExpectedMarks(tables)
+        self._sums = ExpectedSums(tables)
         self._recent: dict[Ref, NodeEntry] = {}
         self._edges: list[tuple[int, int]] = []
         self._edge_count = 0
@@ -110,9 +112,11 @@ class _Walk:
             self._trees.finish(findings)
             self._marks.finish(findings)
             self._check_facets()
+            self._sums.finish()
             for table, expected in (
                 ("nodes", findings.nodes),
                 ("bodies", findings.nodes),
+                ("sums", self._sums.rows),
                 ("edges", self._edge_count),
                 ("tree", self._trees.hashes),
                 ("lineages", len(self._trees.runs)),
@@ -137,6 +141,8 @@ class _Walk:
             self._check_body(entry, row)
         with findings.noting(*where):
             self._check_header(entry, row)
+        with findings.noting(*where):
+            self._sums.add(entry)
         self._trees.add(entry, findings)
         if len(self._recent) >= _RECENT:
             self._recent.clear()

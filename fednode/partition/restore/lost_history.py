@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from fednode.admission.state import POLICY
 from fednode.errors import AcrossGap, FednodeError, NotFound
 from fednode.graph import kinds
 from fednode.graph.names import own_lineage
+from fednode.graph.tallies import totals_in_force
 from fednode.partition.commit.indexing import forget_released, mark_released
 from fednode.partition.events import Events
 from fednode.proof.trusted_core.continuity import generation_name
@@ -53,9 +55,22 @@ def suspend_policy(transaction: Transaction, events: Events) -> None:
 
     It is a new one, since there may be none, and a decision after a gap must cite a later one.
     """
-    core = pb.Core(kind=kinds.POLICY, name=_SUSPENDED)
-    policy = events.append(transaction, core, policy_values(_NO_RULES, {}))
+    last = transaction.marked(POLICY)
+    totals = {} if last is None else totals_in_force(last.header.core, last.header.ref.id)
+    outline = pb.PolicyOutline(totals=totals.values()) if totals else None
+    core = pb.Core(kind=kinds.POLICY, name=_SUSPENDED, policy=outline)
+    source = _NO_RULES + "".join(map(_counting_nothing, totals.values()))
+    policy = events.append(transaction, core, policy_values(source, {}))
     events.append(transaction, pb.Core(kind=kinds.REVOCATION), about=policy)
+
+
+def _counting_nothing(total: pb.Total) -> str:
+    """A total that the stand-in left out would start at zero with the next policy."""
+    keys = {"name": total.name, "per": total.per, "window": total.window, "when": "false"}
+    lines = (
+        f"{key} = {json.dumps(text, ensure_ascii=False)}\n" for key, text in keys.items() if text
+    )
+    return "[[total]]\n" + "".join(lines)
 
 
 def lacks_policy_since_gap(tables: Tables) -> bool:
@@ -63,7 +78,7 @@ def lacks_policy_since_gap(tables: Tables) -> bool:
 
 
 def is_suspended(tables: Tables) -> bool:
-    policy = _marked(tables, POLICY)
+    policy = tables.marked(POLICY)
     return policy is not None and policy.header.core.name == _SUSPENDED
 
 
@@ -125,10 +140,5 @@ def check_not_across_gap(
 
 
 def _position(tables: Tables, role: str, name: str) -> int:
-    entry = _marked(tables, role, name)
+    entry = tables.marked(role, name)
     return -1 if entry is None else entry.position
-
-
-def _marked(tables: Tables, role: str, name: str = "") -> NodeEntry | None:
-    """The writer remembers its marks."""
-    return (tables if isinstance(tables, Transaction) else tables.nodes).marked(role, name)

@@ -54,6 +54,7 @@ class ErasureCalls(EvidenceCalls):
     def _pages(self, result: ErasureResult, confined_to: str) -> Iterator[api.EraseFieldsResponse]:
         yield api.EraseFieldsResponse(
             unsought=result.unsought,
+            totals=result.totals,
             confined_to=confined_to,
             needs_confirmation=result.needs_confirmation,
             listed=msgspec.json.encode(result.erased) if result.needs_confirmation else b"",

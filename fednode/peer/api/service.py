@@ -32,9 +32,11 @@ from fednode.partition.log_end import wait_for_more
 from fednode.partition.partition import check_received
 from fednode.partition.plan_progress import progress_of
 from fednode.partition.replay import review
+from fednode.partition.totals.answers import tell_totals
 from fednode.peer.api.approvals import ApprovalCalls
 from fednode.peer.api.erasure import ErasureCalls
 from fednode.peer.api.membership import MembershipCalls
+from fednode.peer.api.totals import TotalCalls
 from fednode.rpc import api_values
 from fednode.rpc.credentials import AccessToken
 from fednode.rpc.declarations import CallScope
@@ -54,7 +56,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass
-class ApiService(MembershipCalls, ErasureCalls, ApprovalCalls, Service):
+class ApiService(MembershipCalls, ErasureCalls, TotalCalls, ApprovalCalls, Service):
     callers_have = CallScope.ANY_TOKEN
 
     # Seconds after which an unclaimed step is overdue.
@@ -93,6 +95,7 @@ class ApiService(MembershipCalls, ErasureCalls, ApprovalCalls, Service):
             # An embedded caller is the SDK, which reads the header.
             if not self.embedded:
                 _add_verdict(receipt, header)
+        tell_totals(self.coordinator.partition.store, receipts, reply, caller)
         return reply
 
     def get(self, caller: Caller, request: api.GetRequest) -> api.GetResponse:

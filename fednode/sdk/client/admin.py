@@ -5,17 +5,19 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fednode.errors import InvalidInput, NewerFormat
 from fednode.file_writing import replacing, write_file
 from fednode.files import StrPath, read_bytes
+from fednode.graph.fields.told_sums import TotalSum
 from fednode.graph.node import Node
 from fednode.graph.proposal import flag_of, text_of, texts_of
 from fednode.graph.times import format_time
 from fednode.graph.user_input import When, parse_time_from
 from fednode.sdk.argument_checks import path_of
-from fednode.sdk.client.client import Client, node_from
+from fednode.sdk.client.client import Client, node_from, total_from
 from fednode.sdk.concurrency import awaitable
 from fednode.v1 import api_pb2 as api
 
@@ -160,6 +162,37 @@ class Operator(Client):
         request = api.ReleaseRequest(lineage=text_of("lineage", lineage))
         return node_from(self.endpoint.call(request, api.ReleaseResponse).node)
 
+    def totals(self, name: str | None = None) -> list[TotalSum]:
+        """Lists each total, then each actor's or run's sum of it in the current window."""
+        request = api.ListTotalsRequest(name=text_of("name", name))
+        pages = self.endpoint.stream(request, api.ListTotalsResponse)
+        rows = (total_from(row) for page in pages for row in page.totals)
+        return sorted(rows, key=lambda row: (row.name, row.holder))
+
+    def set_total(
+        self,
+        name: str,
+        value: float | Decimal | str,
+        *,
+        holder: str | None = None,
+        by: str | None = None,
+    ) -> Node:
+        """Sets a sum of the current window. `holder` is its actor or its run."""
+        if isinstance(value, bool) or not isinstance(value, int | float | Decimal | str):
+            raise InvalidInput(f"a total is set to a number, not a {type(value).__name__}")
+        request = api.SetTotalRequest(
+            name=text_of("name", name),
+            value=text_of("value", str(Decimal(value) if isinstance(value, int) else value)),
+            holder=text_of("holder", holder),
+            by=text_of("by", by),
+        )
+        return node_from(self.endpoint.call(request, api.SetTotalResponse).node)
+
+    def accept_total(self, name: str, *, by: str | None = None) -> Node:
+        """After a restore or a recovery, accepts each sum of a total as the log has it."""
+        request = api.SetTotalRequest(name=text_of("name", name), accept=True, by=text_of("by", by))
+        return node_from(self.endpoint.call(request, api.SetTotalResponse).node)
+
     def revived(self) -> dict[str, Any]:
         """What a restored peer needs confirmed.
 
@@ -207,6 +240,9 @@ class Operator(Client):
     aexport_fork = awaitable(export_fork)
     afind_final_head = awaitable(find_final_head)
     arelease = awaitable(release)
+    atotals = awaitable(totals)
+    aset_total = awaitable(set_total)
+    aaccept_total = awaitable(accept_total)
     arevived = awaitable(revived)
     aconfirm = awaitable(confirm)
     astatus = awaitable(status)

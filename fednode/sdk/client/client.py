@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from decimal import Decimal
 from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from fednode.errors import CutOff, FednodeError, InvalidInput, LimitExceeded, Overloaded
 from fednode.graph import kinds
+from fednode.graph.fields.told_sums import TotalSum
 from fednode.graph.header import Header
 from fednode.graph.node import Node, Refused
 from fednode.graph.proposal import (
@@ -20,6 +22,7 @@ from fednode.graph.proposal import (
     ref_of,
     text_of,
 )
+from fednode.graph.times import to_datetime
 from fednode.graph.user_input import When, parse_period
 from fednode.sdk.client.endpoint import Endpoint
 from fednode.sdk.client.secret_fields import with_digests
@@ -32,14 +35,18 @@ class Committed(NamedTuple):
     # Its key had been used, and this is the node from then.
     replayed: bool
     detail: str
+    totals: Sequence[TotalSum] = ()
 
     @property
     def is_refusal(self) -> bool:
         return self.node.kind == kinds.REFUSAL
 
+    def refused(self) -> Refused:
+        return Refused(self.node, self.detail, self.totals)
+
     def admitted(self) -> Node:
         if self.is_refusal:
-            raise Refused(self.node, self.detail)
+            raise self.refused()
         return self.node
 
 
@@ -175,7 +182,7 @@ class Client:
         if not proposal.fields and node.header.core.outcome.step_kind == kinds.DELEGATION:
             # The peer has given it the fields of the reply.
             node = self.get(node)
-        return Committed(node, receipt.replayed, receipt.detail)
+        return Committed(node, receipt.replayed, receipt.detail, [*map(total_from, receipt.totals)])
 
 
 def _query_request(
@@ -234,6 +241,21 @@ def node_from(stored: api.StoredNode) -> Node:
         # A peer withholds nothing from its own clients.
         erased=[field.name for field in stored.fields if field.commitment],
         outcome=Header.load(stored.outcome) if stored.outcome else None,
+    )
+
+
+def total_from(told: api.TotalSum) -> TotalSum:
+    return TotalSum(
+        told.name,
+        told.per,
+        told.window,
+        told.holder,
+        sum=Decimal(told.sum) if told.sum else None,
+        left=Decimal(told.left) if told.left else None,
+        ends=to_datetime(told.ends) if told.ends else None,
+        erased=told.erased,
+        waits=told.waits,
+        detail=told.detail,
     )
 
 

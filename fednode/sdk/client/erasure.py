@@ -40,6 +40,8 @@ class Erasure:
     unsought: list[str]
     # The token's lineage, if it has one. Nothing is said of copies outside it.
     confined_to: str
+    # The totals that lose the recorded sums which would give an erased amount away.
+    totals: list[str]
 
     @property
     def still_held(self) -> list[str]:
@@ -108,6 +110,7 @@ def _erasure(reply: api.EraseFieldsResponse) -> Erasure:
         list(map(_place, reply.remaining)),
         list(reply.unsought),
         reply.confined_to,
+        list(reply.totals),
     )
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from fednode.errors import ApprovalOutdated, FednodeError, InDoubt, KeyConflict, NotApproved
 from fednode.graph import kinds
-from fednode.graph.node import Node, Refused
+from fednode.graph.node import Node
 from fednode.sdk.client.client import Client, Committed, in_run
 from fednode.sdk.run import keys
 from fednode.sdk.run.comparison import Differs, GivenFields, Likeness, with_fields
@@ -92,8 +92,8 @@ class Attempt(NamedTuple):
     is_past_refusal: bool
 
     def error(self) -> FednodeError:
-        node, _, detail = self.committed
-        return Refused(node, detail) if self.committed.is_refusal else in_doubt(node)
+        committed = self.committed
+        return committed.refused() if committed.is_refusal else in_doubt(committed.node)
 
 
 def in_doubt(step: Node) -> InDoubt:

@@ -241,7 +241,7 @@ class Run:
         if order.lineage != self.lineage:
             raise InvalidInput(f"{message.ref} answers a delegation of {order.lineage}")
         proposal = outcome_for(order, also=[message], actor=order.actor)
-        outcome, replayed, _ = recorder.client.send([proposal.encode()])[0]
+        outcome, replayed, *_ = recorder.client.send([proposal.encode()])[0]
         # Whatever was done while the delegate worked stays among the next step's ancestors.
         meanwhile = tuple(
             ref for ref in recorder.cursor.get().last if ref not in (order.ref, outcome.ref)

@@ -3,9 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import TYPE_CHECKING
 
 from fednode.store.sql.batching import Batching
 from fednode.store.sql.database import Session
+
+if TYPE_CHECKING:
+    from fednode.store.tables.nodes import NodeEntry
+
+MARK = (
+    "INSERT INTO marks VALUES (?, ?, ?) "
+    "ON CONFLICT (role, name) DO UPDATE SET position = excluded.position"
+)
 
 
 def delegations_from(step: int) -> str:
@@ -39,7 +48,7 @@ def add_counts(session: Session, changes: Counter[str]) -> None:
 
 
 class Counting(Batching):
-    """It writes each total once for a whole job, when that ends.
+    """It writes each count, and each sum's mark, once for a whole job, when that ends.
 
     In PostgreSQL, each update of a row costs as much as all its earlier ones in that transaction.
     """
@@ -47,13 +56,18 @@ class Counting(Batching):
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self.unwritten: Counter[str] = Counter()
+        self.unwritten_marks: dict[tuple[str, str], NodeEntry] = {}
 
     def _settled(self) -> Session:
         if self.unwritten:
             add_counts(self, self.unwritten)
             self.unwritten.clear()
+        for slot, entry in self.unwritten_marks.items():
+            self.insert(MARK, (*slot, entry.position))
+        self.unwritten_marks.clear()
         return super()._settled()
 
     def _forget(self) -> None:
         self.unwritten.clear()
+        self.unwritten_marks.clear()
         super()._forget()

@@ -29,7 +29,9 @@ class ValueTable(NamedTuple):
 BODIES = ValueTable("bodies", "position", "body")
 MESSAGES = ValueTable("foreign_nodes", "number", "body")
 REVISIONS = ValueTable("revisions", "revision", "revised")
-APPENDED = (BODIES, MESSAGES, REVISIONS)
+SUMS = ValueTable("sums", "position", "openings")
+KEPT_SUMS = ValueTable("kept_sums", "number", "kept")
+APPENDED = (BODIES, MESSAGES, REVISIONS, SUMS, KEPT_SUMS)
 # Its rows come and go, so every scrub writes it anew.
 HELD_SPANS = "held_spans"
 

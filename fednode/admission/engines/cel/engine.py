@@ -129,6 +129,11 @@ def compile_quantity(source: str) -> Quantity:
     return _compile(source, ("INT", "UINT", "DOUBLE"), "a number")
 
 
+def syntax_of(source: str) -> SyntaxTree:
+    """For a source that compiles."""
+    return SyntaxTree(_checked(source)[1].serialize())
+
+
 def _compile(source: str, types: tuple[str, ...], wanted: str) -> _CelPredicate:
     if len(source) > MAX_SOURCE_CHARS:
         raise BadPredicate(f"an expression has at most {MAX_SOURCE_CHARS:,} characters")
