@@ -12,8 +12,9 @@ from typing import Any
 
 from fednode.errors import FednodeError
 from fednode.graph import kinds
-from fednode.graph.fields.told_sums import NOT_SHOWN, TotalSum
 from fednode.graph.fields.values import (
+    FIGURES_START,
+    NOT_SHOWN,
     RESERVED_PREFIX,
     TYPES_FIELD,
     Unencodable,
@@ -251,6 +252,42 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<Node {'observed ' * self.observed}{self.kind} {self.name!r} {self.ref}>"
+
+
+@dataclass(frozen=True)
+class TotalSum:
+    """Where one sum of a total stands."""
+
+    name: str
+    per: str
+    window: str
+    # The actor or the run.
+    holder: str
+    # Without a refused step's amount. None if it is erased, or is not for this caller.
+    sum: Decimal | None
+    # Where a rule that refused the step compares the total with a literal.
+    left: Decimal | None
+    # When the window ends.
+    ends: datetime | None
+    erased: bool
+    # It refuses steps until an operator sets or accepts it.
+    waits: bool
+    # What an engine said of a rule that read totals. It may quote one, so it is in no message.
+    detail: str
+
+    def to_json(self) -> dict[str, Any]:
+        """Its numbers are text, which no reader rounds."""
+        return asdict(self) | {
+            "sum": None if self.sum is None else f"{self.sum:f}",
+            "left": None if self.left is None else f"{self.left:f}",
+            "ends": self.ends and f"{self.ends:%Y-%m-%dT%H:%M:%SZ}",
+        }
+
+    def figures(self) -> str:
+        shown = self.to_json()
+        left = f", {shown['left']} left" if shown["left"] else ""
+        until = f", until {shown['ends']}" if self.ends else ""
+        return f"{FIGURES_START}{shown['sum'] or 'an erased sum'}{left}{until}]"
 
 
 class Refused(FednodeError):

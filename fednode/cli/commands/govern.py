@@ -339,10 +339,17 @@ def set_policy(
         )
     diff = PolicyDiff.of(old, PolicyVersion.of(node.encoded_fields))
     # Standard output has only the ref, for scripts.
-    for line in () if as_json else diff.lines():
+    # Setting the policy in force again starts nothing anew.
+    totals = {
+        one.name: "carries on" if one.since or node.ref in refs else "starts at zero"
+        for one in node.header.core.policy.totals
+    }
+    fates = (f"The total {name!r} {fate}." for name, fate in totals.items())
+    for line in () if as_json else (*diff.lines(), *fates):
         warn(line)
     _show_warnings(warnings)
-    answer(as_json, node.to_json() | {"diff": diff.to_json(), "warnings": warnings}, node.ref)
+    said = {"diff": diff.to_json(), "totals": totals, "warnings": warnings}
+    answer(as_json, node.to_json() | said, node.ref)
 
 
 @policy.command(epilog="Example: fednode policy revoke bank.example@sha256:5f1c... -C bank")

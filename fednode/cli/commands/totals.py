@@ -11,7 +11,7 @@ from fednode.cli.options import HERE, By, Directory, Json, TokenFile, reach
 from fednode.cli.output import answer, say
 
 if TYPE_CHECKING:
-    from fednode.graph.fields.told_sums import TotalSum
+    from fednode.graph.node import TotalSum
 
 app = HelpSection("Record and govern")
 total = app.group("total", "List and set the running sums that caps and rate limits read.")

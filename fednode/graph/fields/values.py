@@ -22,7 +22,6 @@ from fednode.graph.fields.json_forms import (
     to_text,
 )
 from fednode.graph.fields.json_forms import MAX_NESTING as MAX_NESTING
-from fednode.graph.fields.told_sums import json_without_figures
 from fednode.graph.limits.allowance import check_values
 from fednode.graph.limits.json_values import MAX_JSON_VALUES, has_too_many_values
 from fednode.graph.limits.meter import note_want_of_memory
@@ -43,6 +42,18 @@ FRAMEWORK_FIELD = "fednode:framework"
 TYPES_FIELD = "fednode:types"
 # A mutation's new value.
 VALUE_FIELD = "value"
+
+# A refusal's text tells of a total, and finds its way into outcomes, prompts and results. Their
+# readers may have no right to the sum, and an erasure could not find it there. So the figures have
+# one form, which no field stores. A caller who was not told stores the same, and so resumes alike.
+FIGURES_START = "[fednode: counted "
+NOT_SHOWN = "[fednode: not shown]"
+_FIGURES_START = FIGURES_START.encode()
+_NUMBER = r"[0-9]{1,150}(?:\.[0-9]{1,150})?"
+_FIGURES = (
+    rf"{re.escape(FIGURES_START)}(?:{_NUMBER}|an erased sum)(?:, {_NUMBER} left)?"
+    r"(?:, until [0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:00Z)?\]"
+)
 
 _BYTES_LIKE = (bytes, bytearray, memoryview)
 _SCALARS = frozenset({int, float, bool, type(None)})
@@ -79,11 +90,16 @@ def encode_fields(values: Mapping[str, object], *, lenient: bool = False) -> lis
             if not lenient:
                 raise UnencodableField(f"field {name!r} cannot be stored: {error}") from None
             encoding, data = _encode(Unencodable(safe_repr(values[name])))
-        if encoding != BYTES:
-            data = json_without_figures(data)
+        if encoding != BYTES and _FIGURES_START in data:
+            data = re.sub(_FIGURES.encode(), NOT_SHOWN.encode(), data)
         room -= len(data)
         fields.append(pb.Field(name=name, encoding=encoding, value=data))
     return fields
+
+
+def without_figures(text: str) -> str:
+    """For text that is about to be cut, which could leave them in another form."""
+    return re.sub(_FIGURES, NOT_SHOWN, text)
 
 
 def decode_fields(fields: Iterable[pb.Field], decimal: FromDigits = float) -> dict[str, Any]:

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from fednode.errors import InvalidInput, NewerFormat
 from fednode.file_writing import replacing, write_file
 from fednode.files import StrPath, read_bytes
-from fednode.graph.fields.told_sums import TotalSum
-from fednode.graph.node import Node
+from fednode.graph.node import Node, TotalSum
 from fednode.graph.proposal import flag_of, text_of, texts_of
 from fednode.graph.times import format_time
 from fednode.graph.user_input import When, parse_time_from

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 from fednode.errors import CutOff, FednodeError, InvalidInput, LimitExceeded, Overloaded
 from fednode.graph import kinds
-from fednode.graph.fields.told_sums import TotalSum
 from fednode.graph.header import Header
-from fednode.graph.node import Node, Refused
+from fednode.graph.node import Node, Refused, TotalSum
 from fednode.graph.proposal import (
     MAX_PROPOSALS,
     MAX_REQUEST_BYTES,

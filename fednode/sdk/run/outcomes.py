@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from fednode.errors import StepFailed
 from fednode.graph import kinds
-from fednode.graph.fields.told_sums import text_without_figures
+from fednode.graph.fields.values import without_figures
 from fednode.graph.node import Node
 from fednode.graph.proposal import Proposal
 from fednode.sdk.client.client import Client
@@ -49,7 +49,7 @@ def describe(error: BaseException) -> dict[str, str]:
     if isinstance(error, StepFailed):
         return {"error": error.error, "error_type": error.error_type}
     try:
-        message = text_without_figures(str(error))[:_MOST_ERROR_CHARS]
+        message = without_figures(str(error))[:_MOST_ERROR_CHARS]
     except Exception:  # The error's own code failed, and the failure must still be recorded.
         message = ""
     kind = type(error)

@@ -94,7 +94,9 @@ def test_tokens_and_commands(tmp_path):
                 assert [row.sum for row in operator.totals()] == [None]
                 with pytest.raises(Forbidden):
                     operator.accept_total("paid")
-            bank.set_policy(cap())
+        (tmp_path / "policy").write_text(cap() + "[[total]]\nname = 'steps'\n")
+        said = cli("policy", "set", tmp_path / "policy", "-C", peers[BANK]).err
+        assert "The total 'paid' carries on.\nThe total 'steps' starts at zero." in said
         cli("total", "set", "paid", "990.50", "-C", peers[BANK])
         assert "paid  per partition  990.5  for ever" in cli("total", "list", "-C", peers[BANK]).out
         line = {"kind": "tool", "lineage": RUN, "name": "pay", "fields": {"amount": 10}}

@@ -31,7 +31,7 @@ def test_a_failed_step_counts_and_a_refusal_a_resend_or_a_resumed_step_does_not(
     def program():
         run = bank.run(f"{BANK}/agent", actor="ada")
         with suppress(RuntimeError, StepFailed):
-            run.call("tool", "pay", fail, amount=300)
+            run.call("tool", "pay", fail, {"amount": 300})
         run.commit("tool", "pay", {"amount": 100})
 
     for _ in range(2):

@@ -32,7 +32,7 @@ def waits(peer, *args, **options):
     return "must run `fednode total set paid VALUE" in refused(peer, *args, **options).reason
 
 
-def test_each_holder_waits_to_be_set_or_accepted(bank, restored):
+def test_each_holder_waits_to_be_set_or_accepted(bank, restored, tmp_path):
     policy, warnings = cap(per="actor", window="day"), []
     bank.set_policy(policy)
     pay(bank, 100)
@@ -57,6 +57,12 @@ def test_each_holder_waits_to_be_set_or_accepted(bank, restored):
         pay(peer, 1, NEW, "eve")
         assert sums(peer) == {"ada": 1000, "bob": 201, "eve": 1}
         assert peer.status()["problems"] == []
+
+        peer.erase(pay(peer, 1, NEW, "bob"), ["amount"])
+        peer.anchor()
+        peer.disclose(BANK, out=tmp_path / "all", reveal_all=True)
+        report = fednode.verify(tmp_path / "all", trust=tmp_path / "backup/federation.txt")
+        assert report.verdict != "invalid", report.findings
 
 
 def test_a_total_whose_policy_was_lost_waits_until_its_window_is_over(bank, restored, clock):
