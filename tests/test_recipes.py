@@ -212,3 +212,33 @@ def test_allowed_tools(bank):
     node = fednode.Proposal("tool", run.lineage, "agent").encode()
     node.framework = True
     assert not bank.send([node])[0].is_refusal
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Ask for it before `bank`. It holds the peer's time, in microseconds."""
+    now = [time.time_ns() // 1000]
+    monkeypatch.setattr("fednode.peer.open._now", lambda: now[0])
+    return now
+
+
+def test_a_daily_cap(clock, bank):
+    bank.set_policy(RECIPES[14])
+    pay(new_run(bank), 9_999.99)
+    pay(new_run(bank, actor="another"), 10_000)
+    run = new_run(bank)
+    bank.approve(refused_by("daily-cap", pay, run, 0.02), actor="treasurer")
+    pay(run, 0.02)
+    refused_by("daily-cap", pay, new_run(bank), 1)
+    clock[0] += 86_400 * 10**6
+    pay(new_run(bank), 10_000)
+
+
+def test_a_rate_limit(clock, bank):
+    bank.set_policy(RECIPES[15])
+    for _ in range(20):
+        new_run(bank).commit("tool", "search")
+    refused_by("rate-limit", new_run(bank).commit, "tool", "search")
+    pay(new_run(bank))
+    clock[0] += 60 * 10**6
+    new_run(bank).commit("tool", "search")
