@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fednode.errors import FednodeError, InDoubt, StepFailed
     from fednode.graph.fields.values import Unencodable
-    from fednode.graph.node import Declined, Diverged, Node, Refused
+    from fednode.graph.node import Declined, Diverged, Node, RefusalAnswer, Refused
     from fednode.graph.proposal import Parent, Proposal
     from fednode.proof.rerun.audit import Audit, audit
     from fednode.proof.verification_report import Report
@@ -40,6 +40,7 @@ __all__ = [
     "PlanRunner",
     "PlanStatus",
     "Proposal",
+    "RefusalAnswer",
     "Refused",
     "Report",
     "Run",
@@ -63,7 +64,7 @@ __all__ = [
 _HOMES = {
     "errors": ("FednodeError", "InDoubt", "StepFailed"),
     "graph.fields.values": ("Unencodable",),
-    "graph.node": ("Declined", "Diverged", "Node", "Refused"),
+    "graph.node": ("RefusalAnswer", "Declined", "Diverged", "Node", "Refused"),
     "graph.proposal": ("Parent", "Proposal"),
     "proof.rerun.audit": ("Audit", "audit"),
     "proof.verification_report": ("Report",),

@@ -174,6 +174,17 @@ class ApprovalOutdated(NotApproved):
     remedy = "Resend the step with a new idempotency key, so that it is judged with the new label."
 
 
+class StillWaiting(FednodeError):
+    code = "still-waiting"
+    retryable = True
+    remedy = "Wait again, or have an approver run `fednode approve REF` or `fednode deny REF`."
+
+
+class RunEnded(FednodeError):
+    code = "run-ended"
+    remedy = "Repeat the step in a new run."
+
+
 class NotAnchored(FednodeError):
     code = "not-anchored"
     retryable = True

@@ -59,6 +59,10 @@ class Node:
         self._fields = fields
         self._outcome = outcome
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A message's own list of fields cannot be pickled."""
+        return vars(self) | {"_fields": list(self.encoded_fields)}
+
     @cached_property
     def ref(self) -> str:
         """Its partition and hash."""
@@ -290,28 +294,61 @@ class TotalSum:
         return f"{FIGURES_START}{shown['sum'] or 'an erased sum'}{left}{until}]"
 
 
+@dataclass(frozen=True)
+class RefusalAnswer:
+    """What became of a refusal. Has `approved`, `approvers`, `denied_by` and `note`.
+
+    It is true if it is approved.
+    """
+
+    approved: bool
+    approvers: tuple[str, ...] = ()
+    denied_by: str | None = None
+    note: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.approved
+
+
 class Refused(FednodeError):
     """A step was not admitted. Has `refusal`, `rules`, `reason`, `approvable` and `totals`.
 
-    The refusal was durable before this was raised.
+    The refusal was durable before this was raised. Once somebody has denied it, it also has
+    `denial`, `denied_by` and any `note`, and is not approvable.
     """
 
     code = "refused"
 
-    def __init__(self, refusal: Node, detail: str = "", totals: Sequence[TotalSum] = ()) -> None:
+    def __init__(
+        self,
+        refusal: Node,
+        detail: str = "",
+        totals: Sequence[TotalSum] = (),
+        denial: Node | None = None,
+    ) -> None:
         record = refusal.header.core.refusal
         self.refusal = refusal
         self.rules = [failure.rule for failure in record.failures]
         self.reason = " ".join(failure.reason for failure in record.failures)
-        self.approvable = record.approvable
+        self.approvable = record.approvable and denial is None
         self.detail = detail
+        self.denial = denial
+        self.denied_by = None if denial is None else denial.actor
+        note = None if denial is None else denial.fields.get("note")
+        self.note = note if isinstance(note, str) and note else None
+        if denial is not None:
+            by = f" by {denial.actor}" if denial.actor else ""
+            self.reason += f" Denied{by}" + (f": {self.note}" if self.note else ".")
         self.totals = {one.name: one for one in totals}
         super().__init__(
             f"{refusal.name!r} was refused by {', '.join(self.rules)}: {self.reason}"
             + (f" ({detail})" if detail else "")
             + self.about_totals,
-            remedy=_remedy_for(refusal),
+            remedy=_remedy_for(refusal) if denial is None else _AFTER_DENIAL,
         )
+
+    def with_denial(self, denial: Node | None) -> Refused:
+        return Refused(self.refusal, self.detail, tuple(self.totals.values()), denial)
 
     @property
     def about_totals(self) -> str:
@@ -323,9 +360,10 @@ class Refused(FednodeError):
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.refusal, self.detail, tuple(self.totals.values()))
+        return type(self), (self.refusal, self.detail, tuple(self.totals.values()), self.denial)
 
 
+_AFTER_DENIAL = "A denial is final. Change the step, or ask again in a new run."
 _REMEDIES = {
     "builtin:policy": "Have an operator run `fednode policy set`, then repeat the step.",
     "builtin:gate": "Have an operator add a [[gate]] between those zones to the policy, "

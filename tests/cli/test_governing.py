@@ -40,6 +40,19 @@ def test_approve_then_replay_and_try_a_draft(bank, tmp_path):
     assert (rows[0]["ref"], rows[0]["was"], rows[0]["now"]) == (refused.ref, "refused", "admitted")
 
 
+def test_deny_ends_the_wait_and_tells_the_agent(bank):
+    with fednode.open(bank) as peer:
+        peer.set_policy(POLICY)
+        refused = refusal(wire, peer)
+    assert refused.ref in cli("deny", "-C", bank).out
+    short = refused.header.ref.id.hex()[:8]
+    denial = cli("deny", short, "--note", "Who?", "--json", "-C", bank).json
+    assert (denial["kind"], denial["parents"]) == ("denial", [refused.ref])
+    assert "already denied" in cli("deny", short, "-C", bank, expect=2).err
+    with fednode.open(bank) as peer, pytest.raises(fednode.Refused, match=r"by operator: Who\?"):
+        wire(peer)
+
+
 def test_a_remedy_fits_the_rule_that_refused(bank):
     def refused(attempt, *arguments, **options):
         with pytest.raises(fednode.Refused) as raised:

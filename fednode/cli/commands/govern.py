@@ -214,6 +214,34 @@ def approve(
         say("Nothing waits for an approval.")
 
 
+@app.command(epilog='Example: fednode deny 5f1c --note "Unknown payee" --token approver.token')
+def deny(
+    ref: Annotated[
+        str | None,
+        typer.Argument(metavar="REF", help="The refusal to deny. Leave it out to list them."),
+    ] = None,
+    note: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="Your reason, for the record and for the agent."),
+    ] = None,
+    actor: Actor = None,
+    lineage: Lineage = None,
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Say no to a refused step, and end its wait for good.
+
+    The agent is told who denied it, and the note. Any approval that is still unused is cancelled.
+    """
+    if ref is None:
+        approve(lineage=lineage, directory=directory, token=token, as_json=as_json)
+        return
+    with reach(directory, token) as peer:
+        node = peer.deny(peer.expand(ref), actor=_acting(actor, token), note=note)
+        answer(as_json, node.to_json(), f"Denied for good, as {node.ref}")
+
+
 def _approvals_so_far(peer: Client, refusal: str) -> dict[str, Any]:
     from fednode.v1 import api_pb2 as api
 

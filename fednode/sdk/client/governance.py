@@ -5,15 +5,16 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from datetime import timedelta
 from decimal import Decimal
 from typing import Any
 
-from fednode.errors import InvalidInput
+from fednode.errors import InvalidInput, StepFailed
 from fednode.graph import kinds
 from fednode.graph.fields.values import decode_value
 from fednode.graph.header import Header
 from fednode.graph.names import is_under, qualify
-from fednode.graph.node import Node
+from fednode.graph.node import Node, RefusalAnswer, Refused
 from fednode.graph.proposal import Proposal, held_labels, ref_of, text_of
 from fednode.rpc.api_values import WAITING
 from fednode.sdk.client.client import Client, ask, node_from
@@ -117,20 +118,50 @@ class Governor(Client):
 
     def approve(
         self,
-        refusal: str | Node,
+        refusal: str | Node | Refused,
         *,
         actor: str | None = None,
         fields: Mapping[str, Any] | None = None,
     ) -> Node:
         """Admits one retry of exactly what was refused."""
-        refused = self.get(refusal)
-        if refused.kind != kinds.REFUSAL:
-            raise InvalidInput(
-                f"{refused.ref} is of kind {refused.kind}, and only a refusal is approved"
-            )
+        refused = self._refusal(refusal, "approved")
         return self.commit(
             Proposal(kinds.APPROVAL, refused.lineage, "approve", [refused], fields, actor=actor)
         )
+
+    def deny(
+        self, refusal: str | Node | Refused, *, actor: str | None = None, note: str | None = None
+    ) -> Node:
+        """Ends a refusal's wait for good, and cancels any approval that is still unused.
+
+        The agent is told `note`.
+        """
+        from fednode.sdk.client import answers
+
+        return answers.deny(self, self._refusal(refusal, "denied"), actor, note)
+
+    def wait_for_answer(
+        self, refusal: str | Node | Refused, *, timeout: float | timedelta
+    ) -> RefusalAnswer:
+        """Returns an `RefusalAnswer` once a refusal has all its approvals, or is denied.
+
+        Raises `still-waiting` after `timeout` seconds, and `run-ended` if its run is closed. It
+        waits through a restart of the peer.
+        """
+        from fednode.sdk.client import answers
+
+        return answers.wait(self, _ref_in(refusal), answers.seconds_of("timeout", timeout))
+
+    async def await_for_answer(
+        self,
+        refusal: str | Node | Refused,
+        *,
+        timeout: float | timedelta,  # noqa: ASYNC109
+    ) -> RefusalAnswer:
+        from fednode.sdk.client import answers
+
+        seconds = answers.seconds_of("timeout", timeout)
+        return await answers.await_answer(self, _ref_in(refusal), seconds)
 
     def resolve(
         self,
@@ -171,7 +202,16 @@ class Governor(Client):
     astate = awaitable(state)
     awaiting = iterable(waiting)
     aapprove = awaitable(approve)
+    adeny = awaitable(deny)
     aresolve = awaitable(resolve)
+
+    def _refusal(self, given: str | Node | Refused, answered: str) -> Node:
+        node = self.get(_ref_in(given))
+        if node.kind != kinds.REFUSAL:
+            raise InvalidInput(
+                f"{node.ref} is of kind {node.kind}, and only a refusal is {answered}"
+            )
+        return node
 
     def _check_artifacts(self, step: Node, fields: Mapping[str, Any]) -> None:
         """A step has one outcome, so one that lacks an artifact would strand its plan."""
@@ -202,6 +242,15 @@ class Governor(Client):
                 )
                 (review.differing if one.result == DIFFERS else review.not_rechecked).append(found)
         return review
+
+
+def _ref_in(refusal: str | Node | Refused) -> str:
+    if isinstance(refusal, Refused) and isinstance(refusal, StepFailed):
+        raise InvalidInput(
+            "this is an enclosing step's recorded failure, which does not name the refusal",
+            remedy="Find the refusal with `peer.waiting(lineage)`.",
+        )
+    return ref_of(refusal.refusal if isinstance(refusal, Refused) else refusal)
 
 
 def _labels_inside(client: Client, step: Node) -> tuple[list[Node], list[str]]:

@@ -26,7 +26,7 @@ from fednode.graph.node import Node
 from fednode.graph.proposal import Parent, Proposal
 from fednode.sdk.client.client import Client, Committed, ask
 from fednode.sdk.concurrency import awaitable, in_thread
-from fednode.sdk.plans.record import is_closed, read_into
+from fednode.sdk.plans.record import is_closed, read_answers, read_into
 from fednode.sdk.plans.status import PlanStatus, bound_rules
 from fednode.sdk.plans.work import PlanStep, Wait, Work, check_not_lazy
 from fednode.sdk.run import keys
@@ -95,7 +95,8 @@ class PlanRunner:
 
     def status(self) -> PlanStatus:
         """Returns a `PlanStatus`."""
-        return PlanStatus.at(self._read().progress)
+        progress = self._read().progress
+        return PlanStatus.at(progress, read_answers(progress, self._peer))
 
     def run(self) -> PlanStatus:
         """Runs until the rest needs a person or has halted."""
@@ -173,6 +174,7 @@ class PlanRunner:
             refused: set[str] = set()
             while not stopped.is_set():
                 rules = self._read()
+                read_answers(rules.progress, self._peer)
                 if not (batch := self._next_batch(rules, refused)):
                     break
                 # Nothing is admitted until all are built, so a bad input leaves none in doubt.
@@ -188,6 +190,7 @@ class PlanRunner:
         rules = self._read()
         if earlier := next(self._peer.query(self.lineage, key=key), None):
             return earlier
+        read_answers(rules.progress, self._peer)
         # A node that was denied must not keep the others from their turn.
         denied = {id for id, track in rules.progress.tracks.items() if track.refusal}
         denied -= {id for id, track in rules.progress.tracks.items() if track.approval}
@@ -223,6 +226,7 @@ class PlanRunner:
         return PlanStep(work.peer or self._peer, self._contract, work, step, wait)
 
     def _next_batch(self, rules: PlanRules, skipped: set[str]) -> list[str]:
+        # Given no denials, this also has the nodes that a person has said no to.
         skipped = skipped | PlanStatus.at(rules.progress).waiting.keys()
         running = sum(track.running for track in rules.progress.tracks.values())
         for batch in rules.analysis.batches:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
-from fednode.graph.node import Node
+from fednode.graph.node import Node, Refused
 from fednode.structure.binding import OPTIONS, PLAN
 from fednode.structure.plan.bound import PlanRules
 from fednode.structure.plan.progress import DENIED, VERIFIED, PlanProgress
@@ -19,11 +19,11 @@ class PlanStatus:
     """A plan's progress. Each mapping is by node id."""
 
     states: dict[str, str]
-    # Refusals that an approval would admit, and that have none yet.
+    # Refusals that an approval would admit, and that lack one still.
     waiting: dict[str, str]
     # Steps with no outcome: still at work, or left by a crash.
     in_doubt: dict[str, str]
-    # Why each DENIED node was refused.
+    # Why each DENIED node was refused, with the name and the note of anyone who denied it.
     denied: dict[str, str]
     # The outside evidence that each successful node still needs.
     owed: dict[str, list[str]]
@@ -48,25 +48,27 @@ class PlanStatus:
         progress = bound_rules(run[0]).progress
         for node in run:
             progress.add(node.header)
-        return cls.at(progress)
+        return cls.at(progress, {one.parents[0]: one for one in run if one.kind == kinds.DENIAL})
 
     @classmethod
-    def at(cls, progress: PlanProgress) -> Self:
+    def at(cls, progress: PlanProgress, denials: Mapping[str, Node] | None = None) -> Self:
+        """`denials` are by their refusals' refs."""
         tracks = progress.tracks
         states = {id: progress.state(id) for id in tracks}
-        refusals = {id: no for id in tracks if states[id] == DENIED and (no := tracks[id].refusal)}
+        refusals = {
+            id: Refused(Node(no), denial=(denials or {}).get(str(no.ref)))
+            for id in tracks
+            if states[id] == DENIED and (no := tracks[id].refusal)
+        }
         return cls(
             states,
             waiting={
-                id: str(no.ref)
+                id: no.refusal.ref
                 for id, no in refusals.items()
-                if no.core.refusal.approvable and tracks[id].approval is None
+                if no.approvable and tracks[id].approval is None
             },
             in_doubt={id: str(t.step.ref) for id, t in tracks.items() if t.running and t.step},
-            denied={
-                id: " ".join(failure.reason for failure in no.core.refusal.failures)
-                for id, no in refusals.items()
-            },
+            denied={id: no.reason for id, no in refusals.items()},
             owed={
                 id: due for id in tracks if progress.succeeded(id) and (due := progress.owed(id))
             },

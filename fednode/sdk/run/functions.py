@@ -13,7 +13,7 @@ from fednode.graph import kinds
 from fednode.graph.fields.argument_types import RECEIVER, Receiver, check_not_reserved, receiver_of
 from fednode.sdk.argument_checks import fields_of
 from fednode.sdk.client import secret_maskers
-from fednode.sdk.concurrency import admitting, in_thread
+from fednode.sdk.concurrency import in_thread
 from fednode.sdk.run import ambient
 from fednode.sdk.run.recorder import Options
 from fednode.sdk.run.results.restoring import failure_of, notes_of, recorded_value, result_of
@@ -58,7 +58,7 @@ def call_once(step: Step, work: partial[Any]) -> Any:
 
 
 async def acall_once(step: Step, work: partial[Any]) -> Any:
-    if not await admitting(step.begin):
+    if not await step.abegin():
         return _resumed(step, work)
     try:
         result = work()

@@ -7,7 +7,9 @@ import json
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, TypedDict
+from datetime import timedelta
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
@@ -24,11 +26,14 @@ from fednode.sdk.run.repeats import Repeats
 from fednode.sdk.run.resume import Action, Attempt, StepCall, admit, remember_refusals
 from fednode.v1 import api_pb2 as api
 
+if TYPE_CHECKING:
+    from fednode.sdk.run.patience import StepPatience
+
 OnDivergence = Literal["raise", "branch"]
 
 
 class Options(TypedDict, total=False):
-    """What any step may also be given. They are the keys of a `Proposal`."""
+    """What any step may also be given. All but `wait` are the keys of a `Proposal`."""
 
     parents: Sequence[ParentLike] | None
     key: str | None
@@ -40,6 +45,17 @@ class Options(TypedDict, total=False):
     predicate: str | Mapping[str, str] | None
     under: str | None
     idempotent: bool
+    # For how many seconds a refused step waits for a person.
+    wait: float | timedelta | None
+
+
+def patience_in(options: Mapping[str, Any]) -> StepPatience | None:
+    """For one call. An async form passes its own to the blocking form."""
+    if (wait := options.get("wait")) is None:
+        return None
+    from fednode.sdk.run.patience import StepPatience
+
+    return wait if isinstance(wait, StepPatience) else StepPatience(wait)
 
 
 class Recorder:
@@ -93,15 +109,23 @@ class Recorder:
                 remedy=f"Use fields, record, or one of: {', '.join(Options.__annotations__)}.",
             )
         given: dict[str, Any] = {"parents": None, **options}
+        given.pop("wait", None)
         if given.get("actor") is None:
             given["actor"] = self.actor
         return Proposal(kind, self.lineage, name, fields=fields, record=record, **given)
 
-    def commit(self, proposal: Proposal) -> Node:
+    def commit(self, proposal: Proposal, patience: StepPatience | None = None) -> Node:
         """For a step that has no block to run."""
-        return self.attempt(proposal, is_repeatable=True).committed.node
+        attempt = partial(self.attempt, proposal, patience, is_repeatable=True)
+        return (attempt() if patience is None else patience.bear(attempt)).committed.node
 
-    def attempt(self, proposal: Proposal, *, is_repeatable: bool = False) -> Attempt:
+    def attempt(
+        self,
+        proposal: Proposal,
+        patience: StepPatience | None = None,
+        *,
+        is_repeatable: bool = False,
+    ) -> Attempt:
         """Moves the cursor to a step that is to run or has a result. Otherwise it raises."""
         position, before = self.cursor.get(), self.cursor.parents()
         default_parents = proposal.parents is None
@@ -111,7 +135,10 @@ class Recorder:
         wire = proposal.encode()
         if default_parents and self.label_sources:
             wire.labels.extend(sorted(self.outside_labels() - set(wire.labels)))
-        attempt = self._admit(wire, default_parents, is_repeatable)
+        attempt = self._admit(wire, default_parents, is_repeatable, patience)
+        if attempt.committed.is_refusal and patience is not None:
+            raise patience.hold(attempt)
+        remember_refusals(attempt)
         if attempt.committed.is_refusal:
             raise attempt.error()
         node = attempt.committed.node
@@ -167,15 +194,26 @@ class Recorder:
             min(recorded & self.superseded.get(ref, set()), default=ref) for ref in parents
         )
 
-    def _admit(self, wire: api.Proposal, default_parents: bool, is_repeatable: bool) -> Attempt:
+    def _admit(
+        self,
+        wire: api.Proposal,
+        default_parents: bool,
+        is_repeatable: bool,
+        patience: StepPatience | None,
+    ) -> Attempt:
         client, repeats = self.client, self._repeats
+        is_patient = patience is not None
         earlier = None
         while True:
             given = GivenFields(client.endpoint, wire)
-            taken = repeats.reserve(wire, self.cursor.get().inside, default_parents)
+            taken = (patience and patience.take_back()) or repeats.reserve(
+                wire, self.cursor.get().inside, default_parents
+            )
             try:
                 placed, key = self._place(wire, taken.stem, default_parents)
-                attempt = admit(StepCall(client, repeats, taken, placed, key, given, is_repeatable))
+                return admit(
+                    StepCall(client, repeats, taken, placed, key, given, is_repeatable, is_patient)
+                )
             except BaseException as error:
                 # Nothing is known to be stored, so the program's next try must take the same key.
                 repeats.release(taken)
@@ -185,9 +223,6 @@ class Recorder:
                 if taken.number == 1:
                     earlier = earlier or EarlierBranches(client, wire)
                     self._branch = earlier.first_to_try(self._branch, taken.stem)
-            else:
-                remember_refusals(attempt)
-                return attempt
 
     def _place(
         self, wire: api.Proposal, stem: str, default_parents: bool

@@ -15,12 +15,12 @@ from typing import NamedTuple
 
 from fednode.graph import kinds
 from fednode.graph.node import Node
-from fednode.sdk.client.client import Client, in_run
+from fednode.sdk.client.client import Client
 from fednode.sdk.run import keys
 from fednode.sdk.run.comparison import RecordedRun, drop_receiver_state, with_fields
 from fednode.v1 import api_pb2 as api
 
-# Up to so many refusals are named to the peer without first asking which have an approval.
+# Up to so many refusals are named to the peer without first asking which have an answer.
 _FEW = 4
 
 
@@ -53,34 +53,39 @@ class RefusedStep:
             retry.refusals[refusal.ref] = refusal.index or 0
 
 
-class Approvals:
-    """Which refusals have one. Each look reads only the run's approvals since the last."""
+class Answered:
+    """Which refusals have an approval or a denial. Each look reads only those since the last."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
         self._lock = threading.Lock()
-        self._approved: set[str] = set()
+        self._answered: set[str] = set()
         self._oldest: Node | None = None
-        self._read_to = ""
+        # By kind.
+        self._read_to: dict[str, str] = {}
 
     def watch(self, refusal: Node) -> None:
         with self._lock:
             if self._oldest is None or (refusal.index or 0) < (self._oldest.index or 0):
-                self._oldest, self._read_to = refusal, refusal.ref
+                self._oldest = refusal
+                self._read_to = dict.fromkeys((kinds.APPROVAL, kinds.DENIAL), refusal.ref)
 
     def narrow(self, retries: list[Retry]) -> list[tuple[api.Proposal, list[str]]]:
-        """Those that may have an approval, each with the refusals that may, oldest first."""
+        """Those that may have an answer, each with the refusals that may, oldest first."""
         if len(retries) <= _FEW and sum(len(one.refusals) for one in retries) <= _FEW:
             return [(proposal, list(refusals)) for proposal, refusals in retries]
+        from fednode.sdk.client.answers import answers_in
+
         with self._lock:
             lineage = retries[0].proposal.lineage
-            for node in in_run(self._client, lineage, kind=kinds.APPROVAL, after=self._read_to):
-                self._approved.add(node.parents[0])
-                self._read_to = node.ref
+            for kind, after in self._read_to.items():
+                for node in answers_in(self._client, lineage, kind, after=after):
+                    self._answered.add(node.parents[0])
+                    self._read_to[kind] = node.ref
             return [
-                (proposal, sorted(refusals.keys() & self._approved, key=refusals.__getitem__))
+                (proposal, sorted(refusals.keys() & self._answered, key=refusals.__getitem__))
                 for proposal, refusals in retries
-                if not refusals.keys().isdisjoint(self._approved)
+                if not refusals.keys().isdisjoint(self._answered)
             ]
 
 
@@ -119,7 +124,7 @@ class Repeats:
     """What this process remembers of a run's calls. A repeat costs the same however many."""
 
     def __init__(self, client: Client) -> None:
-        self.approvals = Approvals(client)
+        self.answered = Answered(client)
         # The recorded steps and refusals that this run has come by.
         self.met: set[str] = set()
         # Counting skips the keys of its prompts, delegations and replies.
@@ -199,7 +204,7 @@ class Repeats:
                     alike.remove(step)
 
     def _add(self, step: RefusedStep, sent: api.Proposal, refusal: Node) -> None:
-        self.approvals.watch(refusal)
+        self.answered.watch(refusal)
         with self._lock:
             step.add(sent, refusal)
 

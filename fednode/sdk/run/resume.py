@@ -10,16 +10,20 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from fednode.errors import ApprovalOutdated, FednodeError, InDoubt, KeyConflict, NotApproved
 from fednode.graph import kinds
-from fednode.graph.node import Node
+from fednode.graph.node import Node, Refused
+from fednode.rpc.api_values import RefusalState
 from fednode.sdk.client.client import Client, Committed, in_run
 from fednode.sdk.run import keys
 from fednode.sdk.run.comparison import Differs, GivenFields, Likeness, with_fields
 from fednode.sdk.run.repeats import Repeats, Reservation
 from fednode.v1 import api_pb2 as api
+
+if TYPE_CHECKING:
+    from fednode.sdk.client.answers import AnswerSoFar
 
 # The outcomes that leave a step to be attempted again: an operator's word that it took no effect,
 # and a step that paused or never began.
@@ -68,6 +72,8 @@ class StepCall:
     given: GivenFields
     # A record with no outcome leaves no doubt, as for a step that has no block to run.
     is_repeatable: bool
+    # Its caller will wait for a person, and so asks no question twice.
+    is_patient: bool = False
 
     def keyed(self, key: str) -> Node | None:
         return next(self.client.query(self.proposal.lineage, key=key), None)
@@ -90,10 +96,33 @@ class Attempt(NamedTuple):
     superseded: tuple[Node, ...]
     # A recorded refusal gave way to it, so the program does not repeat the step as it once did.
     is_past_refusal: bool
+    # The refusal is that of an earlier call, and this one has stored nothing under its key.
+    is_borrowed: bool = False
 
     def error(self) -> FednodeError:
         committed = self.committed
-        return committed.refused() if committed.is_refusal else in_doubt(committed.node)
+        if not committed.is_refusal:
+            return in_doubt(committed.node)
+        return as_it_stands(self.call.client, committed.refused(), is_new=not committed.replayed)
+
+    def may_get_through(self) -> bool:
+        """For a refusal: enough approvals of it would let this same call run."""
+        return all(later.kind == kinds.REFUSAL for later in _later_repeats(self.call))
+
+
+def as_it_stands(client: Client, refused: Refused, *, is_new: bool) -> Refused:
+    """A refusal's header never changes, so whether it was denied must be asked."""
+    if not refused.approvable:
+        return refused
+    from fednode.sdk.client import answers
+
+    return answers.with_denial(client, refused, is_new=is_new)
+
+
+def _standing(client: Client, refusal: str) -> AnswerSoFar:
+    from fednode.sdk.client import answers
+
+    return answers.standing_of(client, refusal)
 
 
 def in_doubt(step: Node) -> InDoubt:
@@ -178,9 +207,10 @@ def _may_go_past(call: StepCall, refusal: Node, next_key: str) -> bool:
         return True
     if not is_approvable:
         return not call.keyed(keys.repeat(call.key, call.reservation.number + 1))
-    return bool(_children(call.client, refusal, kinds.APPROVAL)) and all(
-        later.kind == kinds.REFUSAL for later in _later_repeats(call)
-    )
+    standing = _standing(call.client, refusal.ref)
+    if not standing.has_approval or standing.state in (RefusalState.WAITING, RefusalState.DENIED):
+        return False
+    return all(later.kind == kinds.REFUSAL for later in _later_repeats(call))
 
 
 def _with_approval_used(call: StepCall, next_key: str) -> Decision:
@@ -194,7 +224,10 @@ def admit(call: StepCall) -> Attempt:
     Raises `Differs` if a key on the way belongs to another step.
     """
     key = keys.repeat(call.key, call.reservation.number)
-    committed, has_earlier_parents = _send_first(call, key)
+    if (sent := _send_approved(call, key)) is None and (held := _refusal_that_holds(call, key)):
+        stands = Committed(held, True, ""), Decision(Action.RAISE)
+        return Attempt(call, *stands, False, (), False, is_borrowed=True)
+    committed, has_earlier_parents = sent or _send_anew(call, key)
     superseded: tuple[Node, ...] = ()
     is_past_refusal = False
     while True:
@@ -229,7 +262,9 @@ def remember_refusals(attempt: Attempt) -> None:
     """So that the program's next call of the step can use their approvals."""
     call, has_receiver = attempt.call, attempt.call.given.has_receiver
     repeats, reservation = call.repeats, call.reservation
-    if attempt.committed.is_refusal:
+    if attempt.is_borrowed:
+        repeats.release(reservation)
+    elif attempt.committed.is_refusal:
         repeats.refused(reservation, call.proposal, attempt.committed.node, has_receiver)
     elif attempt.is_past_refusal and has_receiver and not reservation.proposal.key:
         # The refusals that followed it may have been another object's, whose turn is to come.
@@ -240,12 +275,12 @@ def remember_refusals(attempt: Attempt) -> None:
 # Sending an attempt. Each of these also says whether it is the retry of an earlier one.
 
 
-def _send_first(call: StepCall, key: str) -> tuple[Committed, bool]:
+def _send_approved(call: StepCall, key: str) -> tuple[Committed, bool] | None:
     """As a retry, if this process met a refusal of the step that has since been approved."""
     proposal, earlier = call.proposal, call.reservation.earlier
     if earlier and earlier.unbegun and not earlier.count:
         return _send(call, earlier.unbegun, key)[0], False
-    maybe_approved = call.repeats.approvals.narrow
+    maybe_approved = call.repeats.answered.narrow
     for refused, refusals in maybe_approved([*earlier.retries.values()] if earlier else []):
         if call.is_same(refused):
             with suppress(NotApproved):
@@ -256,8 +291,12 @@ def _send_first(call: StepCall, key: str) -> tuple[Committed, bool]:
         refusals = [ref for one, refs in same if one.fields == fields for ref in refs]
         with suppress(NotApproved):
             return _send(call, _retry_of(with_fields(proposal, fields), refusals), key)[0], True
-    committed, is_retry = _send(call, proposal, key)
-    return committed, is_retry and (earlier is None or proposal.run_labels)
+    return None
+
+
+def _send_anew(call: StepCall, key: str) -> tuple[Committed, bool]:
+    committed, is_retry = _send(call, call.proposal, key)
+    return committed, is_retry and (call.reservation.earlier is None or call.proposal.run_labels)
 
 
 def _send(call: StepCall, proposal: api.Proposal, key: str) -> tuple[Committed, bool]:
@@ -304,6 +343,25 @@ def _retry_of(proposal: api.Proposal, refusals: list[str]) -> api.Proposal:
 
 
 # Reading the record.
+
+
+def _refusal_that_holds(call: StepCall, key: str) -> Node | None:
+    """An earlier call's, if a new refusal would ask again after a no, or split the approvals."""
+    earlier, client = call.reservation.earlier, call.client
+    # Not those under other keys, which a second run may never meet.
+    retries = [*earlier.retries.values()] if earlier else []
+    narrowed = call.repeats.answered.narrow(retries)
+    asked = [ref for one, refs in narrowed if call.is_same(one) for ref in refs]
+    if call.is_patient:
+        asked += [next(reversed(one.refusals)) for one in retries if call.is_same(one.proposal)]
+    standings = {ref: _standing(client, ref) for ref in dict.fromkeys(asked)}
+    # An approved one has just been retried in vain, as when the run has gained a label.
+    waiting = {ref: one for ref, one in standings.items() if one.state == RefusalState.WAITING}
+    held = [ref for ref, one in standings.items() if one.denial is not None]
+    held += [ref for ref, one in waiting.items() if one.has_approval]
+    held += reversed(waiting) if call.is_patient else ()
+    # A second run must meet whatever the first one stored.
+    return client.get(held[0]) if held and not call.keyed(key) else None
 
 
 def _later_repeats(call: StepCall) -> Iterator[Node]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any, Self, TypeVar, Unpack, cast
+from functools import partial, wraps
+from typing import Any, ParamSpec, Self, TypeVar, Unpack, cast
 
 from fednode.errors import InvalidInput
 from fednode.files import StrPath
@@ -24,10 +25,25 @@ from fednode.sdk.run import ambient, keys
 from fednode.sdk.run.cursor import Cursor
 from fednode.sdk.run.functions import acall_once, as_step, bound, call_once, fields_for
 from fednode.sdk.run.outcomes import outcome_for
-from fednode.sdk.run.recorder import Options, Recorder
+from fednode.sdk.run.recorder import Options, Recorder, patience_in
 from fednode.sdk.run.step import Step
 
 F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+
+
+def _awaitable_step(blocking: Callable[P, Node]) -> Callable[P, Coroutine[Any, Any, Node]]:
+    """With `wait`, only each attempt takes a thread."""
+    attempt: Any = awaitable(blocking)
+
+    @wraps(blocking)
+    async def call(*args: P.args, **kwargs: P.kwargs) -> Node:
+        if (patience := patience_in(kwargs)) is None:
+            return cast("Node", await attempt(*args, **kwargs))
+        patient = partial(attempt, *args, **kwargs | {"wait": patience})
+        return cast("Node", await patience.abear(patient))
+
+    return call
 
 
 class Run:
@@ -104,7 +120,8 @@ class Run:
                 "a delegation has no block: its outcome is its reply",
                 remedy="Use `run.delegate`, and then `run.receive`.",
             )
-        return Step(self._recorder, self._recorder.proposal(kind, name, fields, record, options))
+        proposal = self._recorder.proposal(kind, name, fields, record, options)
+        return Step(self._recorder, proposal, patience_in(options))
 
     def call(
         self,
@@ -157,7 +174,7 @@ class Run:
     ) -> Node:
         """Commits a step with no block, and so no outcome."""
         proposal = self._recorder.proposal(kind, name, fields, record, options)
-        return self._recorder.commit(proposal)
+        return self._recorder.commit(proposal, patience_in(options))
 
     def enqueue(
         self,
@@ -168,7 +185,7 @@ class Run:
     ) -> Node:
         """Admits a step now, for a worker to `claim` later."""
         proposal = replace(self._recorder.proposal(kind, name, fields, None, options), queued=True)
-        return self._recorder.commit(proposal)
+        return self._recorder.commit(proposal, patience_in(options))
 
     def transition(
         self,
@@ -271,11 +288,11 @@ class Run:
         return closed
 
     abind = awaitable(bind)
-    acommit = awaitable(commit)
-    aenqueue = awaitable(enqueue)
-    atransition = awaitable(transition)
-    amutate = awaitable(mutate)
-    adelegate = awaitable(delegate)
+    acommit = _awaitable_step(commit)
+    aenqueue = _awaitable_step(enqueue)
+    atransition = _awaitable_step(transition)
+    amutate = _awaitable_step(mutate)
+    adelegate = _awaitable_step(delegate)
     areceive = awaitable(receive, shielded=True)
     aclose = awaitable(close)
 

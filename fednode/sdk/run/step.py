@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from types import TracebackType
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 from fednode.errors import AlreadyRecorded, Closed, FednodeError, InvalidInput, LimitExceeded
 from fednode.graph import kinds
@@ -33,6 +33,11 @@ from fednode.sdk.run.resume import Action
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 
+if TYPE_CHECKING:
+    from fednode.sdk.run.patience import StepPatience
+
+T = TypeVar("T")
+
 
 class Pauses(Protocol):
     """For a framework that stops to ask a person by raising, and then runs the code again."""
@@ -50,8 +55,11 @@ PAUSES: ContextVar[Pauses | None] = ContextVar("fednode_pauses", default=None)
 class Step:
     """Admitted when its `with` block starts. Afterwards, `outcome` is its result's node."""
 
-    def __init__(self, recorder: Recorder, proposal: Proposal) -> None:
+    def __init__(
+        self, recorder: Recorder, proposal: Proposal, patience: StepPatience | None = None
+    ) -> None:
         self._recorder = recorder
+        self._patience = patience
         self._proposal = proposal
         self._node: Node | None = None
         self._outputs: dict[str, pb.Field] = {}
@@ -125,7 +133,15 @@ class Step:
 
     def begin(self) -> bool:
         """True if the work may now run. False if it ran before, and `outcome` is its result."""
-        return admitted(self._begin, self._withdraw_unentered)
+        begin = partial(admitted, self._begin, self._withdraw_unentered)
+        return begin() if self._patience is None else self._patience.bear(begin)
+
+    async def abegin(self) -> bool:
+        return await self._admitting(self.begin)
+
+    async def _admitting(self, admit: Callable[[], T]) -> T:
+        begin = partial(admitting, admit, self._withdraw_unentered)
+        return await (begin() if self._patience is None else self._patience.abear(begin))
 
     def end(self, error: BaseException | None = None) -> None:
         if error is not None and not self.cursor.origin.is_here:
@@ -219,7 +235,7 @@ class Step:
         self.end(error)
 
     async def __aenter__(self) -> Self:
-        return await admitting(self.__enter__, self._withdraw_unentered)
+        return await self._admitting(self.__enter__)
 
     async def __aexit__(
         self, _kind: object, error: BaseException | None, _trace: TracebackType | None
@@ -228,7 +244,7 @@ class Step:
 
     def _admit(self) -> tuple[Node, str]:
         """The admitted node, and the key under which the steps inside it are counted."""
-        self._attempt = attempt = self._recorder.attempt(self._proposal)
+        self._attempt = attempt = self._recorder.attempt(self._proposal, self._patience)
         node, self.outcome = attempt.committed.node, attempt.decision.outcome
         if attempt.decision.action is Action.RUN:
             if_abandoned(self._withdraw)

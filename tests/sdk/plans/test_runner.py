@@ -77,6 +77,19 @@ def test_a_repeated_request_changes_nothing(bank, lineage):
     assert runner.advance("4").name == calls[1][0] == "pay"
 
 
+def test_a_denied_node_is_not_asked_for_again(bank, lineage):
+    calls = []
+    runner = PlanRunner(bank, lineage, PAYING, noting(PAYING, calls), actor="agent")
+    refusal = runner.run().waiting["pay"]
+    bank.approve(refusal, actor="person")
+    bank.deny(refusal, actor="cfo", note="Not this quarter.")
+    size, status = bank.status()["size"], runner.run()
+    assert (status.waiting, bank.status()["size"], len(calls)) == ({}, size, 1)
+    assert status.denied["pay"].endswith("Denied by cfo: Not this quarter.")
+    assert PlanStatus.of(bank.query(lineage), lineage) == status
+    assert (runner.advance("1").name == "pay", list(bank.waiting(lineage))) == (False, [])
+
+
 def test_drift_is_refused(bank, lineage):
     plan = plan_of(node("a", consumes=["topic"]))
     work = noting(plan, [])

@@ -1,0 +1,201 @@
+"""A person's answer to a refusal: reading it, saying no, and waiting for it."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any, NamedTuple
+
+from fednode.errors import (
+    AlreadyRecorded,
+    CutOff,
+    Erased,
+    InvalidInput,
+    NewerFormat,
+    NotFound,
+    RunEnded,
+    StillWaiting,
+)
+from fednode.graph import kinds
+from fednode.graph.node import Node, RefusalAnswer, Refused
+from fednode.graph.proposal import Proposal, text_of
+from fednode.rpc.api_values import RefusalState
+from fednode.rpc.declarations import PASSING
+from fednode.sdk.client.client import Client, in_run, node_from
+from fednode.sdk.client.following import wait_for_growth
+from fednode.sdk.concurrency import waiting_in_thread
+from fednode.v1 import api_pb2 as api
+
+# The names of denials: a person's, and the one that takes a repeat of that step off the queue.
+DENY, DENIED_BEFORE = "deny", "denied-before"
+_REPEATS = "repeats"
+# A new refusal is compared with so many of its run's latest denials.
+MOST_COMPARED = 64
+
+_PAUSE_SECONDS = 0.2
+
+
+class AnswerSoFar(NamedTuple):
+    # A `RefusalState`, unless the peer is newer.
+    state: str
+    # Somebody has approved it, although that may be too little or too long ago.
+    has_approval: bool = False
+    denial: Node | None = None
+
+
+def standing_of(client: Client, refusal: str) -> AnswerSoFar:
+    try:
+        read = _read(client, refusal)
+    except NewerFormat:
+        # A peer of the first release takes one approval for each refusal, and no denial.
+        lineage = client.get(refusal).lineage
+        approvals = in_run(client, lineage, children_of=refusal, kind=kinds.APPROVAL)
+        return AnswerSoFar(
+            RefusalState.APPROVED if approvals else RefusalState.WAITING, bool(approvals)
+        )
+    return AnswerSoFar(read.state, bool(read.approvals), _denial_in(client, read))
+
+
+def answers_in(client: Client, lineage: str, kind: str, **request: Any) -> list[Node]:
+    try:
+        return in_run(client, lineage, kind=kind, **request)
+    except InvalidInput:
+        # A peer of the first release does not know that kind.
+        if kind != kinds.DENIAL:
+            raise
+        return []
+
+
+def deny(client: Client, refusal: Node, actor: str | None, note: str | None) -> Node:
+    fields = None if note is None else {"note": text_of("a note", note)}
+    return _commit_denial(client, refusal, DENY, fields, actor)
+
+
+def decline(client: Client, refusal: Node, note: str | None = None) -> Refused:
+    """For a framework's own "no". It names nobody, so the denier is the step's actor."""
+    # It may have no wait left to end, and a peer of the first release takes no denial.
+    with suppress(AlreadyRecorded, NewerFormat):
+        _read(client, refusal.ref)
+        deny(client, refusal, refusal.actor, note)
+    return Refused(refusal, denial=standing_of(client, refusal.ref).denial)
+
+
+def with_denial(client: Client, refused: Refused, *, is_new: bool) -> Refused:
+    """If it has one. A refusal that repeats a denied step gets one now."""
+    refusal = refused.refusal
+    if not is_new:
+        standing = standing_of(client, refusal.ref)
+        if standing.state != RefusalState.WAITING or standing.has_approval:
+            return refused.with_denial(standing.denial)
+    if (denial := _earlier_denial(client, refusal)) is not None:
+        with suppress(AlreadyRecorded):
+            _commit_denial(client, refusal, DENIED_BEFORE, {_REPEATS: denial.ref}, refusal.actor)
+    return refused.with_denial(denial)
+
+
+def seconds_of(what: str, span: float | timedelta) -> float:
+    seconds = span.total_seconds() if isinstance(span, timedelta) else span
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds >= 0:
+        raise InvalidInput(f"{what} is a number of seconds, 0 or more, not {span!r:.40}")
+    return seconds if seconds < 2**63 else math.inf
+
+
+def wait(client: Client, refusal: str, seconds: float) -> RefusalAnswer:
+    return next(one for one in _looks(client, refusal, seconds) if one is not None)
+
+
+async def await_answer(client: Client, refusal: str, seconds: float) -> RefusalAnswer:
+    looks = _looks(client, refusal, seconds)
+    answer: RefusalAnswer | None
+    while (answer := await waiting_in_thread(partial(next, looks))) is None:
+        pass
+    return answer
+
+
+def _commit_denial(
+    client: Client, refusal: Node, name: str, fields: dict[str, str] | None, actor: str | None
+) -> Node:
+    denial = Proposal(kinds.DENIAL, refusal.lineage, name, [refusal], fields, actor=actor)
+    return client.commit(denial)
+
+
+def _looks(client: Client, refusal: str, seconds: float) -> Iterator[RefusalAnswer | None]:
+    """None after each short wait, so that the caller can stop. It outlasts the peer's absence."""
+    deadline, read, lineage = time.monotonic() + seconds, None, ""
+    while True:
+        left = deadline - time.monotonic()
+        try:
+            if read is not None:
+                lineage = lineage or client.get(refusal).lineage
+                wait_for_growth(client.endpoint, read.size, left, lineage=lineage)
+            # Even with no news in its run, since a new policy may ask for less.
+            read = _read(client, refusal)
+            if read.state != RefusalState.WAITING:
+                yield _answer(client, refusal, read)
+        except (*PASSING, CutOff):
+            if left <= 0 and read is None:
+                raise
+            read = None
+            time.sleep(max(0.0, min(left, _PAUSE_SECONDS)))
+        if read is not None and time.monotonic() >= deadline:
+            has = f", and has {read.given} of {read.needed} approvals" if read.given else ""
+            raise StillWaiting(f"{refusal} still waits after {seconds:g} seconds{has}")
+        yield None
+
+
+def _answer(client: Client, refusal: str, read: api.ReadStandingResponse) -> RefusalAnswer:
+    match read.state:
+        case RefusalState.APPROVED | RefusalState.USED:
+            return RefusalAnswer(True, tuple(read.approvers))
+        case RefusalState.DENIED:
+            denied = Refused(client.get(refusal), denial=_denial_in(client, read))
+            return RefusalAnswer(False, denied_by=denied.denied_by, note=denied.note)
+        case RefusalState.CLOSED:
+            raise RunEnded(f"the run of {refusal} has ended, so no answer will come")
+        case RefusalState.ERASED:
+            raise Erased(f"a field of {refusal} was erased, so no approval can admit it")
+    raise InvalidInput(
+        f"no approval could admit {refusal}, so no answer will come",
+        remedy="Wait only for a refusal that is `approvable`.",
+    )
+
+
+def _read(client: Client, refusal: str) -> api.ReadStandingResponse:
+    return client.endpoint.call(api.ReadStandingRequest(refusal=refusal), api.ReadStandingResponse)
+
+
+def _denial_in(client: Client, read: api.ReadStandingResponse) -> Node | None:
+    if read.state != RefusalState.DENIED:
+        return None
+    return _original(client, node_from(read.ended_by))
+
+
+def _original(client: Client, denial: Node) -> Node:
+    """The person's own, whose note is in no other node and so can be erased."""
+    if denial.name == DENIED_BEFORE and isinstance(ref := denial.fields.get(_REPEATS), str):
+        with suppress(InvalidInput, NotFound):
+            first = client.get(ref)
+            if (first.kind, first.lineage) == (kinds.DENIAL, denial.lineage):
+                return first
+    return denial
+
+
+def _earlier_denial(client: Client, refusal: Node) -> Node | None:
+    """Of the same step with the same values, earlier in its run."""
+    denials = answers_in(client, refusal.lineage, kinds.DENIAL, at=refusal.index)
+    for denial in reversed(denials[-MOST_COMPARED:]):
+        if _step_of(client.get(denial.parents[0])) == _step_of(refusal):
+            return _original(client, client.get(denial))
+    return None
+
+
+def _step_of(refusal: Node) -> tuple[object, ...]:
+    record = refusal.record
+    # A delegation's expiry may count from the time of each attempt.
+    terms = record["record"] | {"expires": None}
+    values = {one.name: (one.encoding, one.value, one.commitment) for one in refusal.encoded_fields}
+    return record["kind"], refusal.name, refusal.actor, terms, values
