@@ -376,3 +376,27 @@ def test_nothing_runs_while_the_vendors_peer_is_down(site, run):
         )
         assert (result.is_error, result.meta[ERROR_KEY]) == (True, "unreachable")
     assert shop.paid == []
+
+
+ASKING = """
+[[rule]]
+name = "asks"
+when = 'node.name == "pay" && "amount" in fields && fields.amount == 77'
+require = 'approved'
+reason = "Ask first."
+"""
+
+
+@pytest.mark.parametrize("give_reasons", [True, False])
+def test_a_server_tells_of_a_denial_only_with_its_reasons(site, run, give_reasons):
+    site.vendor.set_policy(POLICY + ASKING)
+    order, shop = order_of(run, 77), Shop(site.vendor, give_reasons=give_reasons)
+    # As a server leaves it that is killed before it replies.
+    job = accept_call(site.vendor, order.ref, "pay", {"amount": 77}).job
+    with pytest.raises(fednode.Refused) as refused:
+        job.commit("tool", "pay", {"amount": 77, "note": None})
+    site.vendor.deny(refused.value, actor="risk", note="Our secret.")
+    with pytest.raises(fednode.Declined) as declined:
+        shop.use(lambda client: send_call(run, client, order))
+    assert ("Denied by risk: Our secret." in str(declined.value.reply.fields)) == give_reasons
+    assert (shop.paid, list(site.vendor.waiting(job.lineage))) == ([], [])

@@ -20,6 +20,8 @@ from fednode.graph.node import Declined, Node, Refused
 from fednode.integrations.common.queues import working_in
 from fednode.integrations.openai_agents.handoffs import HandOff
 from fednode.integrations.openai_agents.paused_turn import RequestedCall, calls_in, turn_of
+from fednode.sdk.client.answers import decline
+from fednode.sdk.client.client import in_run
 from fednode.sdk.concurrency import admitting, in_thread
 from fednode.sdk.run import ambient, keys
 from fednode.sdk.run.cursor import Position
@@ -113,6 +115,20 @@ class Conversation:
             raise
         self._tool_reached(call_id)
         return step
+
+    async def decline(self, call_id: str, note: str | None) -> None:
+        """Denies the call's refusal. One that only the framework held back has none."""
+        answer, place = self._asked(call_id)
+        client = self.run.client
+
+        def deny() -> None:
+            last, key = None, keys.call_in(answer, place)
+            while found := in_run(client, answer.lineage, key=key):
+                last, key = found[0], keys.next_attempt(found[0], key)
+            if last is not None and last.header.core.refusal.approvable:
+                decline(client, last, note)
+
+        await _recording(deny)
 
     async def work(self, work: Callable[[], Awaitable[T]]) -> T:
         with working_in(self.run):

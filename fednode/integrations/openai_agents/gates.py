@@ -105,7 +105,12 @@ class Gates:
                 return result_of(step.outcome)
             return await _run_tool(conversation, step, context, lambda: body(context, text))
 
-        return internals.with_body(tool, gated)
+        async def rejected(call_id: str, message: str | None) -> None:
+            await (await self._conversation()).decline(call_id, message)
+
+        governed = internals.with_body(tool, gated)
+        internals.on_rejection(gated, rejected)
+        return governed
 
     def handoff(self, original: Handoff[Any, Any], govern: Adopt) -> Handoff[Any, Any]:
         name, to = original.tool_name, original.agent_name

@@ -26,6 +26,8 @@ Invoke = Callable[[ToolContext[Any], str], Awaitable[Any]]
 
 
 # On a model's response, and in its saved form: the ref of its outcome.
+_REJECTED = "_fednode_rejected"
+_SELECT_RUNS = "_select_function_tool_runs_for_resume"
 _ANSWER = "fednode_answer"
 _MCP_RESULTS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -232,6 +234,7 @@ def mcp_result_of(context: ToolContext[Any]) -> Any:
 def install() -> None:
     try:
         _let_calls_pause()
+        _note_rejections()
         _note_mcp_results()
         _save_answers()
     except (AttributeError, ImportError) as error:
@@ -269,6 +272,35 @@ def _let_calls_pause() -> None:
         return agents.FunctionToolResult(tool=tool, output=None, run_item=item)
 
     executor._execute_single_tool_body = pausing
+
+
+def on_rejection(body: Invoke, rejected: Callable[[str, str | None], Awaitable[None]]) -> None:
+    """It is given the call's id and the message, when a state is resumed with the call rejected."""
+    vars(body)[_REJECTED] = rejected
+
+
+def _note_rejections() -> None:
+    """A rejected call never reaches its tool, and no hook is told of it."""
+    from agents.run_internal import turn_resolution
+
+    select = getattr(turn_resolution, _SELECT_RUNS)
+
+    @wraps(select)
+    async def selecting(*args: Any, record_rejection: Any, **given: Any) -> Any:
+        async def noting(call_id: str, call: Any, tool: FunctionTool) -> None:
+            if rejected := getattr(body_of(tool), _REJECTED, None):
+                message = given["context_wrapper"].get_rejection_message(
+                    tool.name,
+                    call_id,
+                    tool_namespace=getattr(call, "namespace", None),
+                    existing_pending=given["approval_items_by_call_id"].get(call_id),
+                )
+                await rejected(call_id, message)
+            await record_rejection(call_id, call, tool)
+
+        return await select(*args, record_rejection=noting, **given)
+
+    setattr(turn_resolution, _SELECT_RUNS, selecting)
 
 
 def _save_answers() -> None:

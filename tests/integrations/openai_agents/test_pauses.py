@@ -31,6 +31,12 @@ name = "large-wires"
 when = 'node.name == "wire"'
 require = 'fields.amount <= 1000 || approved'
 reason = "A large wire needs an approval."
+
+[[rule]]
+name = "huge-wires"
+when = 'node.name == "wire"'
+require = 'fields.amount < 1000000 || approved'
+approvals = 2
 """
 SHAPES = ["plain", "hand-off", "as-tool", "hand-off in as-tool", "as-tool in as-tool"]
 SHAPES += ["hand-off in hand-off", "hand-off in as-tool in hand-off"]
@@ -195,6 +201,41 @@ def test_a_rejected_call_goes_to_the_model(bank, lineage, shape):  # noqa: F811
     desk.go(desk.go(), decide=lambda state, item: state.reject(item, rejection_message="Not now."))
     assert (desk.sent, desk.result.final_output) == ([], "done")
     assert any("Not now." in str(node.fields) for node in desk.nodes("prompt"))
+    (denial,), (refusal,) = desk.nodes("denial"), desk.nodes("refusal")
+    assert (denial.parents, denial.fields) == ([refusal.ref], {"note": "Not now."})
+    assert refusal not in bank.waiting()
+
+
+@pytest.mark.parametrize("shape", SHAPES[:3])
+def test_a_denied_call_goes_to_the_model_and_so_does_its_repeat(bank, lineage, shape):  # noqa: F811
+    desk = Desk(bank, lineage, shape, wires(2000), wires(2000))
+    saved = desk.go()
+    bank.deny(*desk.nodes("refusal"), actor="cfo", note="Who?")
+    assert (desk.go(saved), desk.sent, desk.result.final_output) == (None, [], "done")
+    assert max(str(one.fields).count("Denied by cfo: Who?") for one in desk.nodes("prompt")) == 2
+    assert not set(bank.waiting()) & set(desk.nodes("refusal"))
+
+
+def test_an_agents_token_rejects_one_call_while_another_waits(bank, lineage, tmp_path):  # noqa: F811
+    def reject_first(state, item):
+        if "2000" in item.arguments:
+            state.reject(item)
+
+    bank.create_token("agent", "agent", out=tmp_path / "token")
+    with fednode.connect(tmp_path / "token") as agent:
+        desk = Desk(agent, lineage, "plain", wires(2000, 3000), streams=True)
+        assert desk.go(desk.go(), decide=reject_first)
+        assert [one.fields["amount"] for one in agent.waiting(lineage)] == [3000]
+        assert [(one.actor, one.fields) for one in desk.nodes("denial")] == [("agent", {})]
+
+
+def test_the_runner_pauses_on_one_refusal_until_it_has_two_approvals(bank, lineage):  # noqa: F811
+    desk = Desk(bank, lineage, "plain", wires(10**6))
+    saved = desk.go()
+    bank.approve(*desk.nodes("refusal"), actor="cfo")
+    assert (saved := desk.go(desk.go(saved)))
+    bank.approve(*desk.nodes("refusal"), actor="risk")
+    assert (desk.go(saved), desk.sent, len(desk.nodes("refusal"))) == (None, [10**6], 1)
 
 
 @pytest.mark.parametrize("shape", SHAPES[1:])

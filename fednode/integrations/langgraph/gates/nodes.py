@@ -117,7 +117,7 @@ class _Visit:
         scope: GraphScope = task.configurable[SCOPE]
         # A turn that is resumed inside another run must still find what it has done.
         scope = replace(scope, lineage=notes["lineage"] or scope.lineage)
-        self._answers = Answers(task)
+        self._answers = Answers(task, scope.settings.client)
         if (around := RUNNING.get()) is not None:
             self._answers.hold(around.answers.held)
         if "before" not in notes:
@@ -255,11 +255,13 @@ class NoteWriter(Runnable[Any, Any]):
         notes: GraphNotes = task.read([CHANNEL])[CHANNEL]
         if ran is None:
             scope = outermost_scope(self._place.settings, task.configurable)
-            site = CallSite(scope, parents_of_edit(scope, notes), keys.random_stem(), Answers(task))
+            answers = Answers(task, scope.settings.client)
+            site = CallSite(scope, parents_of_edit(scope, notes), keys.random_stem(), answers)
         else:
             scope = task.configurable[SCOPE]
             scope = replace(scope, lineage=ran.lineage or notes["lineage"] or scope.lineage)
-            site = CallSite(scope, ran.sources, keys.random_stem(), Answers(task))
+            answers = Answers(task, scope.settings.client)
+            site = CallSite(scope, ran.sources, keys.random_stem(), answers)
             # When the task starts again, a call finds the approval that it lacked.
             site.call_stem = task.id
         site.has_ended = True

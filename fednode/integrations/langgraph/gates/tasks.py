@@ -138,7 +138,7 @@ class _Call:
         attempts = self._scope.attempts(
             kinds.TOOL, self._name, fields, parents, task.id, framework=True
         )
-        answers, admitted = Answers(task), []
+        answers, admitted = Answers(task, attempts.client), []
         answers.hold(self._caller.answers.held)
         try:
             if (step := attempts.first()) is None:
@@ -147,14 +147,15 @@ class _Call:
                 if earlier.standing is not None:
                     return self._result_on_record(admitted[-1], earlier.standing)
                 if task.has_given_up(last.ref):
-                    raise answers.give_up(Refused(last))
+                    raise answers.give_up(attempts.refused(last))
                 answers.take(waited_for(self._scope.settings.client, last))
                 restore(self._scope, answers)
                 step = attempts.next(earlier)
         except Refused as refused:
             if answers.waits(refused):
                 raise wait_for(self._scope, answers, [refused]) from None
-            if refused.approvable and not task.has_given_up(refused.refusal.ref):
+            had_asked = refused.refusal.record["approvable"]
+            if had_asked and not task.has_given_up(refused.refusal.ref):
                 task.give_up(refused.refusal.ref)
             raise
         self._running = step

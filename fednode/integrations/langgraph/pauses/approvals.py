@@ -15,6 +15,7 @@ from langgraph.types import Interrupt
 
 from fednode.graph.node import Node, Refused
 from fednode.integrations.langgraph.internals import Task
+from fednode.sdk.client.answers import decline
 from fednode.sdk.client.client import Client
 
 # In the outcome of an attempt that stopped for an approval.
@@ -23,8 +24,9 @@ _GIVEN_UP = "_fednode_given_up"
 
 
 class Answers:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, client: Client) -> None:
         self.task = task
+        self._client = client
         # By interrupt id, answers that waited for an approval of this task or of one around it.
         self.held: dict[str, Any] = {}
         self._answer: Any = None
@@ -61,11 +63,15 @@ class Answers:
         return None
 
     def waits(self, error: BaseException) -> bool:
-        """False once the caller has resumed with `False`, which gives the step up."""
+        """False once the caller has resumed with `False`, which is recorded as a denial."""
         if not isinstance(error, Refused) or not error.approvable or _GIVEN_UP in vars(error):
             return False
         answers = (self._answer, self.task.answer_to(_interrupt_id(error)))
         if error.refusal.ref in self._asked and any(one is False for one in answers):
+            # In place, since the error may be on its way out through the program's own code.
+            declined = decline(self._client, error.refusal)
+            error.args = declined.args
+            vars(error).update(vars(declined))
             self.give_up(error)
         return _GIVEN_UP not in vars(error)
 

@@ -16,10 +16,17 @@ from fednode.graph import kinds
 from fednode.graph.fields.values import TYPES_FIELD
 from fednode.graph.node import Node, Refused
 from fednode.graph.proposal import parents_of
-from fednode.sdk.client.client import Client
+from fednode.sdk.client.client import Client, Committed
 from fednode.sdk.run import keys
 from fednode.sdk.run.comparison import GivenFields, Likeness, with_fields
-from fednode.sdk.run.resume import ALWAYS, Action, MayRepeat, decide_further, outcome_that_stands
+from fednode.sdk.run.resume import (
+    ALWAYS,
+    Action,
+    MayRepeat,
+    as_it_stands,
+    decide_further,
+    outcome_that_stands,
+)
 from fednode.v1 import api_pb2 as api
 
 MODEL_FIELD = "model"
@@ -50,7 +57,7 @@ class TaskAttempts:
         with suppress(KeyConflict, Erased):
             committed = self.client.send([self._keyed(self.proposal, 1)])[0]
             if not committed.replayed:
-                return committed.admitted()
+                return self._admitted(committed)
         return None
 
     def recorded(self, may_repeat: Callable[[Node], MayRepeat]) -> Earlier:
@@ -75,12 +82,15 @@ class TaskAttempts:
             retry.ClearField("parents")
             retry.parents.extend(parents_of(last.parents))
             try:
-                return self.client.send([self._keyed(retry, number)])[0].admitted()
+                return self._admitted(self.client.send([self._keyed(retry, number)])[0])
             except ApprovalOutdated:
                 pass
             except NotApproved:
-                raise Refused(last) from None
-        return self.client.send([self._keyed(self.proposal, number)])[0].admitted()
+                raise self.refused(last) from None
+        return self._admitted(self.client.send([self._keyed(self.proposal, number)])[0])
+
+    def refused(self, recorded: Node) -> Refused:
+        return as_it_stands(self.client, Refused(recorded), is_new=False)
 
     def admit(self) -> Node:
         """For what is part of a node's own code, and so runs each time that does."""
@@ -96,6 +106,11 @@ class TaskAttempts:
     def has_same_input(self, attempt: Node) -> bool:
         """Its `self` or its config may have changed. What it did must not be done again."""
         return self._is_like(attempt, TYPES_FIELD)
+
+    def _admitted(self, committed: Committed) -> Node:
+        if committed.is_refusal:
+            raise as_it_stands(self.client, committed.refused(), is_new=not committed.replayed)
+        return committed.node
 
     def _is_like(self, attempt: Node, *ignored: str) -> bool:
         """It had this name and these values, and no fewer labels."""
