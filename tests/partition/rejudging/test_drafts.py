@@ -17,7 +17,7 @@ CAP = """
 name = "paid"
 when = 'node.name == "pay"'
 add = 'fields.amount'
-window = "month"
+per = "partition"
 
 [[rule]]
 name = "cap"
@@ -56,7 +56,19 @@ def test_a_draft_adds_up_the_steps_that_it_admits(bank):
     _, second, _, fourth = (pay(bank, *one) for one in enumerate([600, 600, 400, 0.5]))
     assert changes(bank.test_policy(CAP)) == [(second.ref, "refused"), (fourth.ref, "refused")]
     assert changes(bank.test_policy(CAP, lineage=f"{BANK}/1")) == [(second.ref, "refused")]
-    assert changes(bank.test_policy(CAP.replace('window = "month"', 'per = "run"'))) == []
+    assert changes(bank.test_policy(CAP.replace("partition", "run"))) == []
+
+
+def test_a_window_starts_anew_and_a_clock_that_goes_back_reopens_none(tmp_path, monkeypatch):
+    minute = [0]
+    monkeypatch.setattr("fednode.peer.open._now", lambda: (30_000_000 + minute[0]) * 60_000_000)
+    cap = CAP.replace('per = "partition"', 'window = "minute"')
+    with fednode.open(init_directory(tmp_path / "bank", BANK).path) as bank:
+        bank.set_policy(cap)
+        for run, (minute[0], amount) in enumerate([(0, 100), (1, 950), (0, 50)]):
+            last = pay(bank, run, amount)
+        assert changes(bank.test_policy(cap)) == changes(bank.replay()) == []
+        assert changes(bank.test_policy(cap.replace("1000", "999"))) == [(last.ref, "refused")]
 
 
 def test_a_confined_caller_learns_nothing_of_other_runs_from_a_draft(bank):
@@ -120,3 +132,21 @@ def test_replay_finds_a_wrong_tally(bank, monkeypatch, lie, why):
     (found,) = bank.replay().differing
     assert found.node == step
     assert why in found.why
+
+
+@pytest.mark.parametrize(
+    ("terms", "refused"),
+    [
+        ("approval_expires = '1d'\napprover = 'approver.actor == \"cfo\"'", []),
+        ("approvals = 2", ["tool"]),
+        ("approver = '\"risk\" in approver.roles'", ["approval", "tool"]),
+    ],
+)
+def test_a_drafts_terms_apply_to_the_approvals_on_record(bank, terms, refused):
+    asks = "[[rule]]\nname = 'ask'\nwhen = 'tool_call'\nrequire = 'approved'\n"
+    bank.set_policy(asks)
+    with suppress(fednode.Refused):
+        pay(bank, "run", 1)
+    bank.approve(next(bank.waiting()), actor="cfo")
+    pay(bank, "run", 1)
+    assert [one.node.kind for one in bank.test_policy(asks + terms).differing] == refused

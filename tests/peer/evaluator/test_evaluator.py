@@ -276,6 +276,16 @@ def test_no_tool_runs_on_a_rule_out_of_budget_or_wrong_in_type(process, tmp_path
         assert not bank.replay().differing
 
 
+def test_it_reads_totals_and_tool_call_and_decides_labels(process, tmp_path):
+    tables = "[[total]]\nname = 'paid'\nadd = 'fields.amount'\n[[label]]\nname = 'call'\n"
+    require = 'totals.paid <= 0.3 && "call" in labels'
+    policy = f"{tables}when = 'tool_call'\n[[rule]]\nname = 'cap'\nrequire = '{require}'"
+    with fednode.open(bank_using(tmp_path, process.credential)[BANK]) as bank:
+        bank.set_policy(policy)
+        assert [wire_money(bank, amount) for amount in (0.1, 0.2, 0.1)] == [None, None, [""]]
+        assert not bank.replay().differing
+
+
 def test_a_peer_needs_no_engine_of_its_own(process, tmp_path, monkeypatch):
     for package in (ENGINES["datalog"], ENGINES["wasm"]):
         pytest.importorskip(package)

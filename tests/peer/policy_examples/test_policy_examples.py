@@ -73,6 +73,23 @@ def test_labels_state_zones_marks_and_denials(tried):
     assert (failed.example.line, failed.got.rules) == (22, ["limit"])
 
 
+def test_two_approvers_with_roles_and_an_expiry(tried):
+    policy = POLICY + 'approvals = 2\napproval_expires = "1h"'
+    examples = """step = [
+      {name = "wire", id = "big", fields = {amount = 5000}, expect = "waiting"},
+      {approve = "big", actor = "intern", expect = "refused", rules = ["builtin:approver"]},
+      {approve = "big", actor = "cfo", roles = ["finance"]},
+      {approve = "big", actor = "cfo", roles = ["finance"], expect = "refused"},
+      {retry = "big", expect = "waiting"},
+      {approve = "big", actor = "risk", roles = ["finance"], time = "+50m"},
+      {retry = "big", time = "+20m", expect = "waiting"},
+      {approve = "big", actor = "cfo", roles = ["finance"]},
+      {retry = "big"},
+      {retry = "big", expect = "waiting"},
+    ]"""
+    assert [one for one in tried(policy, examples) if not one.is_as_expected] == []
+
+
 @pytest.mark.parametrize(
     ("examples", "message"),
     [
