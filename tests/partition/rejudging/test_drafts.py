@@ -85,6 +85,14 @@ def test_an_erased_amount_leaves_later_sums_unknown(bank):
     assert len(bank.test_policy(CAP).not_rechecked) == 2
 
 
+def test_replay_finds_no_fault_in_a_total_that_went_on_past_an_erasure(bank):
+    bank.set_policy(CAP)
+    pay(bank, "a", 100)
+    bank.erase(pay(bank, "b", 200).ref, ["amount"])
+    pay(bank, "c", 300)
+    assert bank.replay().differing == []
+
+
 def test_a_drafts_labels_flow_down_the_run_until_they_are_cleared(bank):
     run = bank.run(f"{BANK}/run")
     first = run.commit("tool", "pay")
@@ -115,19 +123,16 @@ def test_the_policy_in_force_changes_nothing_and_a_dropped_label_is_gone(bank):
 
 
 @pytest.mark.parametrize(
-    ("lie", "why"),
+    ("function", "lie", "why"),
     [
-        (lambda tally, sum: (tally, Decimal(0)), "plus its amount"),
-        (lambda tally, sum: (tally.ClearField("previous") or tally, Decimal(0)), "of its time"),
+        ("sum_after", running_totals.StoredSum(Decimal(0)), "plus its amount"),
+        ("last_in", None, "of its time"),
     ],
 )
-def test_replay_finds_a_wrong_tally(bank, monkeypatch, lie, why):
+def test_replay_finds_a_wrong_tally(bank, monkeypatch, function, lie, why):
     bank.set_policy(CAP)
     pay(bank, "a", 600)
-    honest = running_totals.standing
-    for module in ("running_totals", "stored_facts"):
-        name = f"fednode.partition.commit.{module}.standing"
-        monkeypatch.setattr(name, lambda *given: lie(*honest(*given)))
+    monkeypatch.setattr(running_totals, function, lambda *_: lie)
     step = pay(bank, "b", 600)
     (found,) = bank.replay().differing
     assert found.node == step
