@@ -410,3 +410,24 @@ def test_nothing_is_proven_across_lost_entries_until_a_total_starts_again(capped
     report = check(bank.world, records, allow="generation-gap")
     assert sums(report) == [(1000, False), (5, True)]
     assert "a recovery lost, and 'olga' accepted" in doubts(report)
+
+
+def test_a_refusals_open_sum_tells_the_sum_that_the_next_step_adds_to(capped):
+    wire(capped, 900)
+    refusal = wire(capped, 500)
+    pretend(capped, 0)
+    report = part(capped, refusal, wire(capped, 500), sums=["paid"])
+    assert outcome(report) == ("invalid", {"wrong-sum"})
+
+
+def test_a_step_that_another_engine_did_not_count_ends_the_proof(bank):
+    def uncounted(core):
+        core.decision.ClearField("tallies")
+        core.decision.engines[:] = [core.decision.engines[0].partition("/")[0] + "/0.0"]
+
+    bank.set_policy(cap().partition("[[rule]]")[0])
+    wire(bank, 5)
+    wire(bank, 900, edit=uncounted)
+    report = whole(bank)
+    assert report.verdict != "verified"
+    assert not any(one.proven for one in report.totals)
