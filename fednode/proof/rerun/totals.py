@@ -108,7 +108,10 @@ class _LogTotals:
         # The newest window that a sum lies in, and the newest that a node's own time gave.
         self._reached: dict[_TotalKey, int] = {}
         self._timed: dict[_TotalKey, int] = {}
-        self._accepted_by: dict[_TotalKey, str] = {}
+        # To accept a total is to say that steps may be lost, even if no witness saw them.
+        # Who last did and up to which window, and each window that was the newest at such a time.
+        self._accepted: dict[_TotalKey, tuple[str, int]] = {}
+        self._interrupted: set[tuple[_TotalKey, int]] = set()
         # The nodes with an ancestor that is not shown.
         self._cut: set[Ref] = set()
 
@@ -138,9 +141,9 @@ class _LogTotals:
                 to_datetime(chain.start) if chain.total.window else None,
                 chain.value,
                 chain.steps,
-                proven=not chain.doubt,
+                proven=not chain.doubt and (key, start) not in self._interrupted,
             )
-            for chain in self._chains.values()
+            for (key, _, start), chain in self._chains.items()
             if chain.is_shown
         ]
 
@@ -163,7 +166,9 @@ class _LogTotals:
         if self._has_every_policy(node, index) and self._in_force.get(name) != tally.total:
             self._findings.invalid("tally", ref, f"the policy has no such total as {name!r:.100}")
         if not tally.counted:
-            self._accepted_by[_key(tally.total)] = operator
+            key = _key(tally.total)
+            self._accepted[key] = operator, max(tally.start, self._accepted.get(key, ("", 0))[1])
+            self._interrupted.add((key, self._reached_by(tally.total)))
             return
         self._check_window(node, index, tally)
         chain = self._chain(tally.total, core, tally.start)
@@ -295,9 +300,11 @@ class _LogTotals:
     def _doubt(self, chain: _Chain, node: Shown, index: int) -> str:
         total, core, key = chain.total, node.header.judged, _key(chain.total)
         began = self._log.index_of.get(total.since, -1)
+        accepter, accepted_up_to = self._accepted.get(key, ("", -1))
+        if chain.start <= accepted_up_to:
+            return f"steps may have been lost, and {accepter} accepted what was left"
         if self._resumed_at is not None and began < self._resumed_at:
-            accepter = self._accepted_by.get(key)
-            return f"{LOST}, and {accepter} accepted what was left" if accepter else LOST
+            return LOST
         if doubt := self._reach.doubt(index, total.per, core.lineage, chain.start):
             return doubt
         if not self._has_every_policy(node, index):

@@ -206,3 +206,27 @@ def test_the_commands_name_opened_sums_and_proven_totals(bank, site, run, audit,
     assert sentence in cli("verify", audit.out, "--trust", audit.trust, expect=None).out
     cli("report", audit.out, "--trust", audit.trust, "--out", tmp_path / "page", expect=None)
     assert sentence in (tmp_path / "page").read_text()
+
+
+def test_a_setting_comes_with_the_step_that_cites_it(bank, run, audit, tmp_path):
+    bank.set_total("paid", 40, by="olga")
+    step = wire(run, 2)
+    bank.disclose(run.lineage, out=tmp_path / "run", reveal=["amount", "total:paid"])
+    narrow(tmp_path / "run", audit.out, keep=run.lineage)
+    [gap] = audit.verify().not_checked
+    assert (gap.code, gap.refs) == ("total", (step.ref,))
+    assert "'olga' set it by hand" in gap.message
+    assert sums_in(audit.out) == [("paid", "42")]
+
+
+def test_no_sum_leaves_that_would_give_an_erased_amount_away(bank, run, audit):
+    wire(run, 5)
+    erased = wire(run, 70)
+    wire(run, 1)
+    bank.erase(erased, ["amount"])
+    wire(run, 2)
+    bank.disclose(run.lineage, out=audit.out, reveal=["amount", "total:paid"])
+    assert {sum for _, sum in sums_in(audit.out)} <= {"5"}
+    report = audit.verify()
+    assert report.verdict == "verified"
+    assert [(one.sum, one.proven) for one in report.totals if one.name == "paid"] == [(None, False)]

@@ -409,7 +409,19 @@ def test_nothing_is_proven_across_lost_entries_until_a_total_starts_again(capped
     records = bank.section(bank.log[:-1], lineages=[BANK])
     report = check(bank.world, records, allow="generation-gap")
     assert sums(report) == [(1000, False), (5, True)]
-    assert "a recovery lost, and 'olga' accepted" in doubts(report)
+    assert "a recovery lost" in doubts(report)
+    assert "'olga' accepted" in doubts(report)
+
+
+def test_an_accepted_window_is_not_proven_though_no_witness_saw_a_loss(capped):
+    for days in (3, 2):
+        wire(capped, days, time=COMMITTED_AT - days * DAY)
+    capped.set_total("paid", None, actor="olga", time=YESTERDAY)
+    wire(capped, 1, time=YESTERDAY)
+    wire(capped, 0)
+    report = whole(capped)
+    assert sums(report) == [(3, True), (2, False), (1, False), (0, True)]
+    assert "'olga' accepted" in doubts(report)
 
 
 def test_a_refusals_open_sum_tells_the_sum_that_the_next_step_adds_to(capped):
