@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import closing
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -227,6 +228,23 @@ def test_nothing_that_may_have_been_done_since_is_done_again(bank, restore):
         copy.release(BANK)
         assert approval.ref in pay(copy).parents
         assert copy.claim_next().ref == queued.ref
+
+
+def test_a_restore_does_not_get_round_a_quorum(bank, restore):
+    two = POLICY + "approvals = 2\n"
+    bank.set_policy(two)
+    (refusal,) = bank.commit_many([wire(RUN, 5000)])
+    retry = replace(wire(RUN, 5000), parents=[bank.approve(refusal, actor="ada")])
+    with restore() as copy:
+        copy.confirm()
+        copy.release(BANK)
+        # The policy that stands in has no terms, and admits nothing.
+        assert copy.commit_many([retry])[0].kind == "refusal"
+        copy.set_policy(two)
+        assert copy.commit_many([retry])[0].kind == "refusal"
+        assert list(copy.waiting()) == [refusal]
+        copy.approve(refusal, actor="bob")
+        assert copy.commit(retry).kind == "tool"
 
 
 def test_a_released_run_still_waits_for_the_policy(bank, restore):
