@@ -242,3 +242,28 @@ def test_a_rate_limit(clock, bank):
     pay(new_run(bank))
     clock[0] += 60 * 10**6
     new_run(bank).commit("tool", "search")
+
+
+def test_two_approvers(clock, bank):
+    bank.set_policy(RECIPES[16])
+    run = new_run(bank)
+    refusal = refused_by("two-approvers", pay, run, 1001)
+    bank.approve(refusal, actor="treasurer")
+    refused_by("two-approvers", pay, run, 1001)
+    clock[0] += 3600 * 10**6
+    bank.approve(refusal, actor="controller")
+    refused_by("two-approvers", pay, run, 1001)
+    bank.approve(refusal, actor="treasurer")
+    pay(run, 1001)
+
+
+def test_tiered_approvers(bank):
+    bank.set_policy(RECIPES[17])
+    run = new_run(bank)
+    bank.approve(refused_by("tiered-approvers", pay, run, 10_000), actor="treasurer")
+    pay(run, 10_000)
+    refusal = refused_by("tiered-approvers", pay, run, 10_001)
+    refused_by("builtin:approver", bank.approve, refusal, actor="treasurer")
+    refused_by("tiered-approvers", pay, run, 10_001)
+    bank.approve(refusal, actor="cfo")
+    pay(run, 10_001)
