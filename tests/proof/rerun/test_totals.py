@@ -434,12 +434,12 @@ def test_a_refusals_open_sum_tells_the_sum_that_the_next_step_adds_to(capped):
 
 def test_a_step_that_another_engine_did_not_count_ends_the_proof(bank):
     def uncounted(core):
-        core.decision.ClearField("tallies")
+        core.decision.tallies[0].counted = False
         core.decision.engines[:] = [core.decision.engines[0].partition("/")[0] + "/0.0"]
 
     bank.set_policy(cap().partition("[[rule]]")[0])
     wire(bank, 5)
     wire(bank, 900, edit=uncounted)
     report = whole(bank)
-    assert report.verdict != "verified"
-    assert not any(one.proven for one in report.totals)
+    assert outcome(report) == ("insufficient", {"engine-version"})
+    assert [(one.sum, one.proven) for one in report.totals] == [(5, False)]
