@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
-from functools import partial
 from typing import Any, NamedTuple
 
 from fednode.errors import (
@@ -109,9 +108,8 @@ def wait(client: Client, refusal: str, seconds: float) -> RefusalAnswer:
 
 
 async def await_answer(client: Client, refusal: str, seconds: float) -> RefusalAnswer:
-    looks = _looks(client, refusal, seconds)
-    answer: RefusalAnswer | None
-    while (answer := await waiting_in_thread(partial(next, looks))) is None:
+    look = _looks(client, refusal, seconds).__next__
+    while (answer := await waiting_in_thread(look)) is None:
         pass
     return answer
 
