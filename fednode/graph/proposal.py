@@ -14,7 +14,7 @@ from typing import Any
 from fednode.errors import InvalidInput, LimitExceeded
 from fednode.graph import kinds
 from fednode.graph.fields.argument_types import CALLS, RECEIVER, Receiver, Types, types_of
-from fednode.graph.fields.values import TYPES_FIELD, encode_fields
+from fednode.graph.fields.values import TYPES_FIELD, encode_fields, hide_figures
 from fednode.graph.names import check_name
 from fednode.graph.node import Node
 from fednode.graph.validate import MAX_PARENTS, MAX_SET_ITEMS
@@ -116,6 +116,8 @@ class Proposal:
             if isinstance(given.get(TYPES_FIELD), Types):
                 types = given.pop(TYPES_FIELD)
         encoded = encode_fields(given)
+        if self.kind == kinds.PROMPT:
+            hide_figures(encoded)
         # Only here does a function get the objects. A worker or a delegate gets their forms.
         is_call = self.kind in CALLS and not (self.queued or self.observed)
         if types is None:

@@ -45,7 +45,7 @@ VALUE_FIELD = "value"
 
 # A refusal's text tells of a total, and finds its way into outcomes, prompts and results. Their
 # readers may have no right to the sum, and an erasure could not find it there. So the figures have
-# one form, which no field stores. A caller who was not told stores the same, and so resumes alike.
+# one form, which those leave out. A caller who was not told stores the same, and so resumes alike.
 FIGURES_START = "[fednode: counted "
 NOT_SHOWN = "[fednode: not shown]"
 _FIGURES_START = FIGURES_START.encode()
@@ -90,11 +90,18 @@ def encode_fields(values: Mapping[str, object], *, lenient: bool = False) -> lis
             if not lenient:
                 raise UnencodableField(f"field {name!r} cannot be stored: {error}") from None
             encoding, data = _encode(Unencodable(safe_repr(values[name])))
-        if encoding != BYTES and _FIGURES_START in data:
-            data = re.sub(_FIGURES.encode(), NOT_SHOWN.encode(), data)
         room -= len(data)
         fields.append(pb.Field(name=name, encoding=encoding, value=data))
+    if lenient:
+        hide_figures(fields)
     return fields
+
+
+def hide_figures(fields: Iterable[pb.Field]) -> None:
+    """Not for a call's arguments: anyone can write that form, and rules must see what will run."""
+    for field in fields:
+        if field.encoding != BYTES and _FIGURES_START in field.value:
+            field.value = re.sub(_FIGURES.encode(), NOT_SHOWN.encode(), field.value)
 
 
 def without_figures(text: str) -> str:

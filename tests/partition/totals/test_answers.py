@@ -70,6 +70,13 @@ def test_no_field_stores_the_figures(bank):
     assert list(bank.query(run.lineage))[-1].fields == {"messages": [{"content": untold}]}
 
 
+def test_an_argument_in_the_form_of_the_figures_is_judged_as_it_is(bank):
+    bank.set_policy("[[rule]]\nname = 'cards'\nrequire = '!fields.body.contains(\"4111\")'")
+    run = bank.run(f"{BANK}/agent", actor="ada")
+    with pytest.raises(fednode.Refused, match="cards"):
+        run.commit("tool", "mail", {"body": "[fednode: counted 4111111111111111]"})
+
+
 def test_tokens_and_commands(tmp_path):
     quoting = "{1: true}[totals.paid]"
     with LocalFederation(tmp_path, [BANK]) as peers:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fednode.errors import FednodeError, NoRun
+from fednode.graph.fields.values import hide_figures
 from fednode.graph.names import check_lineage
 from fednode.graph.node import Node
 from fednode.graph.proposal import Proposal
@@ -111,6 +112,8 @@ class GraphScope:
             run_labels=not (narrow or self.is_apart),
         ).encode()
         proposal.framework = framework
+        if framework:
+            hide_figures(proposal.fields)
         encoded = with_digests(settings.client.endpoint, proposal)
         return TaskAttempts(
             settings.client, encoded, stem, labels_of(parents), proposal, not self.binds_types
