@@ -70,16 +70,22 @@ def answers_in(client: Client, lineage: str, kind: str, **request: Any) -> list[
 
 
 def deny(client: Client, refusal: Node, actor: str | None, note: str | None) -> Node:
-    fields = None if note is None else {"note": text_of("a note", note)}
-    return _commit_denial(client, refusal, DENY, fields, actor)
+    """Also ends its run's other refusals of that step, whose approvals would let a repeat run."""
+    denial = _commit_denial(client, refusal, DENY, _with_note(note), actor)
+    alike = {"kind": kinds.REFUSAL, "name": refusal.name, "actor": refusal.actor}
+    for other in in_run(client, refusal.lineage, **alike):
+        may_wait = other.ref != refusal.ref and other.record["approvable"]
+        if may_wait and _step_of(client.get(other.ref)) == _step_of(refusal):
+            _repeat_denial(client, other, denial, actor)
+    return denial
 
 
 def decline(client: Client, refusal: Node, note: str | None = None) -> Refused:
-    """For a framework's own "no". It names nobody, so the denier is the step's actor."""
+    """For a framework's own "no" to one call. It names nobody, so the step's actor denies."""
     # It may have no wait left to end, and a peer of the first release takes no denial.
     with suppress(AlreadyRecorded, NewerFormat):
         _read(client, refusal.ref)
-        deny(client, refusal, refusal.actor, note)
+        _commit_denial(client, refusal, DENY, _with_note(note), refusal.actor)
     return Refused(refusal, denial=standing_of(client, refusal.ref).denial)
 
 
@@ -91,8 +97,7 @@ def with_denial(client: Client, refused: Refused, *, is_new: bool) -> Refused:
         if standing.state != RefusalState.WAITING or standing.has_approval:
             return refused.with_denial(standing.denial)
     if (denial := _earlier_denial(client, refusal)) is not None:
-        with suppress(AlreadyRecorded):
-            _commit_denial(client, refusal, DENIED_BEFORE, {_REPEATS: denial.ref}, refusal.actor)
+        _repeat_denial(client, refusal, denial, refusal.actor)
     return refused.with_denial(denial)
 
 
@@ -119,6 +124,15 @@ def _commit_denial(
 ) -> Node:
     denial = Proposal(kinds.DENIAL, refusal.lineage, name, [refusal], fields, actor=actor)
     return client.commit(denial)
+
+
+def _with_note(note: str | None) -> dict[str, str] | None:
+    return None if note is None else {"note": text_of("a note", note)}
+
+
+def _repeat_denial(client: Client, refusal: Node, denial: Node, actor: str | None) -> None:
+    with suppress(AlreadyRecorded):
+        _commit_denial(client, refusal, DENIED_BEFORE, {_REPEATS: denial.ref}, actor)
 
 
 def _looks(client: Client, refusal: str, seconds: float) -> Iterator[RefusalAnswer | None]:

@@ -118,6 +118,19 @@ def test_a_denial_is_found_among_many_repeats(bank, lineage):
     assert len(refusals(bank, lineage)) == 7
 
 
+@pytest.mark.parametrize("denied", [0, 2])
+def test_a_denial_ends_every_refusal_of_that_step(bank, lineage, denied):
+    agent = Agent(bank, lineage)
+    made = [agent.refused() for _ in range(3)]
+    other = agent.refused(amount=6000)
+    bank.approve(made[1], actor="cfo")
+    bank.deny(made[denied], actor="risk", note="No.")
+    assert list(bank.waiting(lineage)) == [other.refusal]
+    resumed = Agent(bank, lineage)
+    for again in (agent.refused(), *(resumed.refused() for _ in made)):
+        assert told(again)[:3] == (False, "risk", "No.")
+
+
 def test_a_denied_step_starts_no_wait_from_another_place_in_its_run(bank, lineage):
     wire = fednode.governed("tool", "wire")(lambda amount: pytest.fail("it ran"))
 
