@@ -83,7 +83,7 @@ class Partition:
         self.access = TokensAndGrants(prefix, store, self.events, self.hold)
         self._policies = Policies(compile)
         self._check = check or compile
-        self.expiries = Expiries(store, self._policies.in_force)
+        self.expiries = Expiries(store, self._policies.for_approvals)
         self.join(federation)
         track_labels(store)
 

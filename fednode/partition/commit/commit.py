@@ -159,7 +159,7 @@ class Committer:
         return Receipt(entry)
 
     def _standing(self, core: pb.Core, refusal: NodeEntry) -> RefusalStanding:
-        policy = self.policies.current(self.transaction)[1]
+        policy = self.policies.for_approvals(self.transaction)
         return standing_of(self.transaction, refusal, policy, core.time)
 
     def _make_retry(

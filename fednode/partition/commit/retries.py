@@ -54,7 +54,11 @@ def approval_for(
 def refusal_retried(
     transaction: Transaction, draft: DraftNode, parents: Sequence[NodeEntry]
 ) -> NodeEntry | None:
-    """The approved refusal with these values. The retry takes its salts, and so its commitment."""
+    """The approved refusal with these values. The retry takes its salts, and so its commitment.
+
+    A refused step may itself follow an older refusal's approval, so only the newest can be meant.
+    """
+    found = []
     for parent in parents:
         core = parent.header.core
         if core.kind == kinds.APPROVAL and core.lineage == draft.core.lineage:
@@ -64,8 +68,8 @@ def refusal_retried(
                 and refusal.header.core.name == draft.core.name
                 and holds_values(transaction.nodes.body(refusal), draft.body.fields)
             ):
-                return refusal
-    return None
+                found.append(refusal)
+    return max(found, key=lambda one: one.position, default=None)
 
 
 def attach_approvals(

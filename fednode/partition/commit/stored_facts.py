@@ -20,6 +20,7 @@ from fednode.graph.refs import Ref
 from fednode.graph.tallies import plus
 from fednode.partition.commit.indexing import step_of
 from fednode.partition.commit.running_totals import standing
+from fednode.partition.restore.lost_history import is_suspended, last_policy_set
 from fednode.store.tables.counts import delegations_from
 from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Tables, Transaction
@@ -39,9 +40,10 @@ class Policies:
     def current(self, transaction: Transaction) -> tuple[bytes, Policy]:
         return self._of(transaction, transaction.marked(POLICY))
 
-    def in_force(self, tables: Tables) -> Policy:
-        """For any thread."""
-        return self._of(tables, tables.nodes.marked(POLICY))[1]
+    def for_approvals(self, tables: Tables) -> Policy:
+        """For any thread. A restore's stand-in has no terms, so any one approval would meet it."""
+        entry = last_policy_set(tables) if is_suspended(tables) else tables.marked(POLICY)
+        return self._of(tables, entry)[1]
 
     def _of(self, tables: Tables, entry: NodeEntry | None) -> tuple[bytes, Policy]:
         if entry is None:

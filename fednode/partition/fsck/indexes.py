@@ -149,7 +149,7 @@ class ExpectedMarks:
         stored = {
             (role, name): position
             for role, name, position in rows
-            if role not in backlog.OF_APPROVALS
+            if role not in backlog.OF_APPROVALS or not self._may_be_left(role, name, position)
         }
         for position in {at for (role, _), at in stored.items() if role == backlog.WAITING}:
             self._allow_waiting(position)
@@ -161,6 +161,19 @@ class ExpectedMarks:
         for name in sorted(totals.keys() | self._counts.keys(), key=repr):
             if totals.get(name) != self._counts.get(name):
                 findings.add(f"the count {name!r:.100} is wrong")
+
+    def _may_be_left(self, role: str, name: str, position: int) -> bool:
+        """Whether such a mark is due depends on the policy and the clock. Its node does not."""
+        nodes = self._tables.nodes
+        with suppress(FednodeError):
+            if role == backlog.OUTLIVED:
+                is_named = name.startswith(f"{position} ")
+                return is_named and nodes.at(position).header.core.kind == kinds.APPROVAL
+            is_named = (
+                name == str(position) if role == backlog.UNUSED else name[16:] == f" {position:x}"
+            )
+            return is_named and bool(nodes.about(position, kinds.APPROVAL))
+        return False
 
     def _allow_waiting(self, position: int) -> None:
         """Whether a refusal has enough approvals depends on the policy and the clock."""

@@ -1,7 +1,8 @@
 """Quorums, approvers, expiries and denials at a real peer, whose log must then verify."""
 
+import sqlite3
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 import pytest
@@ -9,11 +10,13 @@ import pytest
 import fednode
 from fednode import Proposal
 from fednode.daemon.local import LocalFederation
-from fednode.errors import AlreadyRecorded, Forbidden, InvalidInput, NotApproved
+from fednode.errors import AlreadyRecorded, Forbidden, InvalidInput, NotApproved, StorageFailure
 from fednode.graph.times import SECOND
 from fednode.partition.fsck.report import FsckReport
 from fednode.peer.admin.fsck import fsck
 from fednode.peer.directory import PeerDirectory
+from fednode.store.store import Store
+from fednode.store.tables.backlog import OF_APPROVALS
 from fednode.structure.contract import parse_contract
 from fednode.v1 import api_pb2 as api
 from tests.support import sites
@@ -162,6 +165,24 @@ def test_approvals_of_two_attempts_do_not_add_up(peer):
     refusal(peer.commit, wire(parents=[*approvals, third]), by="large")
 
 
+@pytest.mark.parametrize("run_labels", [False, True])
+def test_a_step_that_follows_spent_approvals_is_held_to_its_own(peer, clock, run_labels):
+    peer.set_policy(rule("approvals = 2\napproval_expires = '1h'"))
+    first = refused(peer)
+    spent = [peer.approve(first, actor=one) for one in ("ada", "bob")]
+    retry(peer, first)
+    no = refusal(peer.commit, wire(parents=spent, run_labels=run_labels), by="large")
+    expired = [peer.approve(no, actor=one) for one in ("ada", "bob")]
+    clock.now += HOUR
+    peer.commit(Proposal("tool", RUN, "read"))
+    clock.now -= HOUR
+    with pytest.raises(NotApproved, match="clock went back"):
+        peer.commit(wire(parents=[*spent, *expired], run_labels=run_labels))
+    given = [peer.approve(no, actor=one) for one in ("ada", "bob")]
+    step = peer.commit(wire(parents=[*spent, given[0]], run_labels=run_labels))
+    assert list(step.parents) == [one.ref for one in (*spent, *given)]
+
+
 def test_a_refusal_waits_until_every_failed_rule_is_met(peer):
     peer.set_policy(TIERED)
     no = refused(peer, 20_000)
@@ -237,6 +258,34 @@ def test_a_clock_that_goes_back_revives_no_approval(home, clock, notice):
             peer.commit(wire(parents=[approval]))
         peer.approve(no, actor="ada")
         assert retry(peer, no).kind == "tool"
+
+
+def test_a_peer_that_cannot_write_still_tells_of_an_expiry(peer, clock, monkeypatch):
+    def full(*_):
+        raise StorageFailure("the disk is full")
+
+    peer.set_policy(EXPIRING)
+    no = refused(peer)
+    peer.approve(no, actor="ada")
+    clock.now += HOUR
+    with monkeypatch.context() as failing:
+        failing.setattr(Store, "write", full)
+        assert (standing(peer, no).state, peer.status()["waiting"]) == ("waiting", 0)
+    stands(peer, no, "waiting", 0, 1)
+
+
+@pytest.mark.parametrize("role", OF_APPROVALS)
+def test_fsck_finds_a_mark_of_approvals_on_the_wrong_node(home, clock, role):
+    with fednode.open(home) as peer:
+        peer.set_policy(EXPIRING)
+        for _ in range(2):
+            clock.now += HOUR
+            peer.approve(refused(peer), actor="ada")
+    directory = PeerDirectory.load(home)
+    assert not fsck(directory, FsckReport()).problems
+    with closing(sqlite3.connect(home / "store.sqlite")) as database, database:
+        database.execute(f"UPDATE marks SET position = 0 WHERE role = '{role}'")
+    assert f"the mark '{role}'" in str(fsck(directory, FsckReport()).problems)
 
 
 def test_the_policy_at_the_retry_sets_the_terms(peer, clock):

@@ -240,6 +240,10 @@ def test_a_restore_does_not_get_round_a_quorum(bank, restore):
         copy.release(BANK)
         # The policy that stands in has no terms, and admits nothing.
         assert copy.commit_many([retry])[0].kind == "refusal"
+        with pytest.raises(errors.StillWaiting, match="1 of 2"):
+            copy.wait_for_answer(refusal, timeout=0)
+        with pytest.raises(fednode.Refused, match="builtin:policy"):
+            copy.approve(refusal, actor="bob")
         copy.set_policy(two)
         assert copy.commit_many([retry])[0].kind == "refusal"
         assert list(copy.waiting()) == [refusal]
