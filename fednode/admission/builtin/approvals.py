@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 
-from fednode.admission.builtin.quorum import Quorum
+from fednode.admission.builtin.quorum import Quorum, terms_read_fields
 from fednode.admission.case import Case, builtin
 from fednode.admission.missing_inputs import Lack, Unavailable
 from fednode.admission.policy import Policy
@@ -28,7 +28,7 @@ def approver_failures(case: Case, policy: Policy, engines: set[str]) -> Iterator
         return
     for lack in closed_terms(case, policy):
         raise Unavailable(*lack)
-    quorum = _of_approval(case)
+    quorum = _of_approval(case, policy)
     terms = quorum.terms_in(policy)
     if not any(quorum.allows(case.core, one) for one in terms.values()):
         names = ", ".join(map(repr, terms))
@@ -42,13 +42,15 @@ def closed_terms(case: Case, policy: Policy) -> Iterator[Lack]:
         header = case.facts.header(case.parents[0].local(case.facts.policy()[0]))
         # A policy with no outline has no terms.
         if header.core.HasField("policy"):
-            yield from filter(None, (one.lack for one in _of_approval(case).closed_rules(policy)))
+            closed = _of_approval(case, policy).closed_rules(policy)
+            yield from filter(None, (one.lack for one in closed))
 
 
-def _of_approval(case: Case) -> Quorum:
+def _of_approval(case: Case, policy: Policy) -> Quorum:
     refusal, body = case.parents[0], None
-    with suppress(Unavailable):
-        body = case.facts.body(refusal.ref)
+    if terms_read_fields(policy, refusal):
+        with suppress(Unavailable):
+            body = case.facts.body(refusal.ref)
     return Quorum(refusal, body, (), case.core.time)
 
 

@@ -35,6 +35,17 @@ def failed_rules(refusal: Header) -> frozenset[str]:
     return frozenset(failure.rule for failure in refusal.core.refusal.failures)
 
 
+def terms_read_fields(policy: Policy, refusal: Header) -> bool:
+    """Otherwise a quorum needs no body, which may be large and lie elsewhere."""
+    failed = failed_rules(refusal)
+    return any(
+        one is not None and "fields" in one.reads.variables
+        for rule in policy.rules
+        if rule.lack or (rule.name in failed and rule.terms != ANY_ONE_APPROVAL)
+        for one in (rule.when, rule.terms.approver)
+    )
+
+
 class Quorum:
     def __init__(
         self,

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import partial
+from sys import maxsize
 
-from fednode.admission.builtin.quorum import Quorum
+from fednode.admission.builtin.quorum import Quorum, terms_read_fields
 from fednode.admission.missing_inputs import Unavailable
 from fednode.admission.policy import ApprovalTerms, Policy
 from fednode.admission.state import CLOSED, DENIED, SPENT
@@ -46,7 +47,8 @@ def standing_of(tables: Tables, refusal: NodeEntry, policy: Policy, now: int) ->
     if ended := ending_of(tables, refusal, approvals):
         return ended
     given = [one.header for one in approvals]
-    quorum = Quorum(header, tables.nodes.body(refusal), given, now, partial(_was_outlived, tables))
+    body = tables.nodes.body(refusal) if terms_read_fields(policy, header) else None
+    quorum = Quorum(header, body, given, now, partial(_was_outlived, tables))
     terms = list(quorum.terms_in(policy).values())
     counts = [(one, _counted(quorum, one)) for one in terms]
     hardest, has = max(counts, key=lambda one: (one[0].count - len(one[1]), one[0].count))
@@ -79,7 +81,7 @@ def ending_of(
             return RefusalStanding(RefusalState.USED, approvals, used, retry)
     if end := nodes.marked(CLOSED, header.core.lineage):
         return RefusalStanding(RefusalState.CLOSED, approvals, ended_by=end)
-    if any(one.commitment for one in nodes.body(refusal).fields):
+    if nodes.children([refusal.position], maxsize, kinds.ERASURE):
         return RefusalStanding(RefusalState.ERASED, approvals)
     return None
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from fednode.admission.policy import Policy
 from fednode.admission.state import SPENT
-from fednode.errors import FednodeError
+from fednode.errors import Damaged, FednodeError, ObjectsAway, Unauthenticated
 from fednode.graph import kinds
 from fednode.graph.times import SECOND
 from fednode.partition.approvals.standing import standing_of
@@ -39,10 +39,16 @@ _log = logging.getLogger(__name__)
 
 def review(transaction: Transaction, refusal: NodeEntry, policy: Policy, now: int) -> None:
     """For a refusal with an approval."""
-    standing = standing_of(transaction, refusal, policy, now)
-    is_waiting = standing.state == RefusalState.WAITING
     leave(transaction, WAITING, refusal)
-    if is_waiting:
+    try:
+        standing = standing_of(transaction, refusal, policy, now)
+    except (ObjectsAway, Damaged, Unauthenticated) as error:
+        # Its fields are out of reach, which must not fail the write that came by.
+        _log.warning("%s is listed as waiting, and may not be: %s", refusal.header.ref, error)
+        enter(transaction, WAITING, refusal)
+        transaction.mark(UNUSED, str(refusal.position), refusal)
+        return
+    if standing.state == RefusalState.WAITING:
         enter(transaction, WAITING, refusal)
     if standing.quorum is None or not policy.has_terms:
         transaction.unmark(UNUSED, str(refusal.position))

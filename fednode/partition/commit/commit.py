@@ -11,6 +11,7 @@ from fednode.admission.case import Case, builtin
 from fednode.admission.decide import Ruling, decide, refusal_core
 from fednode.admission.first_parent import answers, reply_among
 from fednode.admission.missing_inputs import Unavailable
+from fednode.admission.policy import EMPTY_POLICY
 from fednode.errors import (
     Erased,
     InvalidInput,
@@ -159,7 +160,9 @@ class Committer:
         return Receipt(entry)
 
     def _standing(self, core: pb.Core, refusal: NodeEntry) -> RefusalStanding:
-        policy = self.policies.for_approvals(self.transaction)
+        # No terms have a say in a denial.
+        is_denial = core.kind == kinds.DENIAL
+        policy = EMPTY_POLICY if is_denial else self.policies.for_approvals(self.transaction)
         return standing_of(self.transaction, refusal, policy, core.time)
 
     def _make_retry(

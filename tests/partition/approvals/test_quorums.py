@@ -418,3 +418,23 @@ def test_a_bundle_brings_what_its_approvals_are_judged_by(peer, home):
         assert shown.ref not in verified(peer, home, shown.ref).rechecked_refs
     only_tools = verified(peer, home, RUN, reveal_all=True, kinds=["tool"])
     assert step.ref in only_tools.rechecked_refs
+
+
+@pytest.mark.parametrize("approver", ["true", "fields.amount > 0"])
+def test_a_large_body_that_is_away_holds_up_nothing_else(peer, home, clock, approver):
+    policy = rule(f"approval_expires = '1h'\napprover = '{approver}'")
+    peer.set_policy(policy)
+    fields = {"amount": 5000, "scan": "x" * 2**21}
+    no = refusal(peer.commit, Proposal("tool", RUN, "wire", [], fields, actor="agent"), by="large")
+    peer.approve(no, actor="ada")
+    objects = home / "objects"
+    away = objects.rename(home / "away")
+    clock.now += HOUR
+    peer.commit(Proposal("tool", f"{BANK}/other", "read"))
+    peer.set_policy(policy + rule(name="other"))
+    assert peer.status()["waiting"] == 1
+    if approver == "true":
+        peer.commit(Proposal("approval", RUN, "approve", [no], actor="ada"))
+        assert standing(peer, no).state == "approved"
+    deny(peer, no)
+    away.rename(objects)
