@@ -39,6 +39,12 @@ class Judge:
         verdicts = (self._evaluate(when, approved) for approved in states)
         return any(verdict.holds or verdict.cause for verdict in verdicts)
 
+    def applies_only_if(self, check: Rule, *, approved: bool) -> bool:
+        when = check.when
+        if when is None or "approved" not in when.reads.variables:
+            return False
+        return self._evaluate(when, approved).holds and not self._evaluate(when, not approved).holds
+
     def evaluate(self, predicate: Predicate, **given: object) -> Verdict:
         """For an expression that is no rule, and so reads neither an approval nor a total."""
         return self._runner.evaluate(predicate, False, **given)

@@ -31,10 +31,11 @@ from fednode.admission.decide import (
     passages,
     rules_for,
 )
+from fednode.admission.engines.base import Reads, Verdict
 from fednode.admission.judge import Judge
 from fednode.admission.missing_inputs import Lack, Needs, Unavailable
 from fednode.admission.policy import Policy, Rule
-from fednode.admission.state import CLOSED, REVOCATION
+from fednode.admission.state import CLOSED, REVOCATION, STATE
 from fednode.graph import kinds
 from fednode.graph.header import parents_of, under_of
 from fednode.graph.kinds import ABSENT
@@ -142,7 +143,12 @@ class PartialReplay:
 
     def _judge_rule(self, rule: Rule) -> None:
         states, lack = self._approved_in(rule)
-        verdicts = [self.judge.judge(rule, approved=approved) for approved in states]
+        verdicts = [
+            Verdict(False)
+            if len(states) > 1 and self._is_ruled_out(rule, approved)
+            else self.judge.judge(rule, approved=approved)
+            for approved in states
+        ]
         verdict = verdicts[0]
         if any(one.cause == ABSENT for one in verdicts):
             raise Unavailable(f"a rule cannot be run here: {verdict.detail}", Needs.ENGINE)
@@ -155,6 +161,17 @@ class PartialReplay:
             self.warned.add(rule.name)
         else:
             self.failures.append(failure_of(rule, verdict))
+
+    def _is_ruled_out(self, rule: Rule, approved: bool) -> bool:
+        """Only then would the gate have read something that the decision does not cite.
+
+        To suppose it anyway would blame an honest decision for the citation that it lacks.
+        """
+        return (
+            rule.require is not None
+            and self.judge.applies_only_if(rule, approved=approved)
+            and not _cites_all(self._case, rule.require.reads)
+        )
 
     def _judge_binding(self) -> None:
         for breach in () if is_bare_no(self._case) else breaches(self._case):
@@ -192,6 +209,15 @@ def tables_needed(case: Case, policy: Policy) -> Iterator[str]:
                 reads_sum = rule.when is not None and "totals" in rule.when.reads.variables
                 if rule.lack is not None and (reads_sum or judge.may_apply(rule)):
                     yield rule.lack.field
+
+
+def _cites_all(case: Case, reads: Reads) -> bool:
+    decision = case.core.decision
+    totals = case.facts.policy()[1].totals.keys()
+    read = totals if reads.totals is None else totals & reads.totals
+    state = {cite.name for cite in decision.cites if cite.role == STATE}
+    has_sums = read <= {tally.total.name for tally in decision.tallies}
+    return has_sums and reads.state is not None and reads.state <= state
 
 
 def _applicable(case: Case, policy: Policy, sources: list[str]) -> Iterator[Rule]:

@@ -97,7 +97,10 @@ def _proven_totals(report: Report) -> Iterator[Remark]:
     totals: dict[tuple[str, str], list[RunningSum]] = {}
     for one in report.totals:
         totals.setdefault((one.since, one.name), []).append(one)
+    named: set[tuple[str, str]] = set()
     for sums in totals.values():
+        is_restarted = (name := (sums[0].partition, sums[0].name)) in named
+        named.add(name)
         proven = [(one.sum, one) for one in sums if one.proven and one.sum is not None]
         if not proven:
             continue
@@ -111,6 +114,8 @@ def _proven_totals(report: Report) -> Iterator[Remark]:
             words += f" of the {largest.per} {{}}"
         if largest.start:
             words += f" in the {largest.window} from {in_utc(largest.start)}"
+        if is_restarted:
+            words += ", after a policy started it again at zero"
         yield Remark("total", words, (largest.name, largest.partition, largest.holder))
 
 

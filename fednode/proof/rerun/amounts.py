@@ -8,6 +8,7 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from fednode.admission.builtin.authority import is_bare_no
+from fednode.admission.builtin.policy_labels import is_missing
 from fednode.admission.case import Case
 from fednode.admission.judge import Judge
 from fednode.admission.missing_inputs import Unavailable
@@ -42,6 +43,26 @@ def amount_of(case: Case, judge: Judge, total: TotalTable) -> Decimal | None:
 
 def variables_read(total: TotalTable) -> set[str]:
     return {name for one in (total.when, total.add) if one for name in one.reads.variables}
+
+
+def has_due_labels(
+    header: Header, inputs: Inputs, policies: PolicyCache, claimed: Collection[str]
+) -> bool:
+    """Whether it is proven that the policy gives the step no label that it lacks."""
+    try:
+        facts = CitedFacts(header, inputs, policies)
+        case = facts.case()
+        judge = Judge(case)
+        return all(
+            label.name in case.core.labels
+            or (
+                not is_missing(case.core, label, judge).holds
+                and (label.when is None or label.when.reads.variables.isdisjoint(claimed))
+            )
+            for label in facts.policy()[1].labels
+        )
+    except (Unavailable, FednodeError):
+        return False
 
 
 class StepAmounts:

@@ -43,7 +43,7 @@ class OwnTotals:
             self._sums[key] = sum
         if self._lost_entries:
             return LOST
-        return self._reach.doubt(index, total.per, core.lineage, start) or sum
+        return self._reach.doubt(index, total.per, core.lineage, total.window, start) or sum
 
 
 def sum_or_raise(name: str, sum: SumOrWhy) -> Decimal:

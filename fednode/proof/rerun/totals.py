@@ -10,12 +10,13 @@ from decimal import Decimal
 
 from fednode.admission.replay import PolicyCache
 from fednode.graph import kinds
+from fednode.graph.header import Header
 from fednode.graph.limits.meter import check_time
 from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
 from fednode.graph.tallies import holder_of, plus, totals_in_force
 from fednode.graph.times import to_datetime, window_start
-from fednode.proof.rerun.amounts import Added, StepAmounts
+from fednode.proof.rerun.amounts import Added, StepAmounts, has_due_labels
 from fednode.proof.rerun.bundle_inputs import BundleInputs
 from fednode.proof.rerun.policy_outlines import check_outline
 from fednode.proof.rerun.reach import LOST, LogReach
@@ -112,7 +113,8 @@ class _LogTotals:
         # Who last did and up to which window, and each window that was the newest at such a time.
         self._accepted: dict[_TotalKey, tuple[str, int]] = {}
         self._interrupted: set[tuple[_TotalKey, int]] = set()
-        # The nodes with an ancestor that is not shown.
+        self._has_totals = any(one.core.policy.totals for one in log.entries.values())
+        # The nodes with an ancestor that is not shown, or whose labels may not be the policy's.
         self._cut: set[Ref] = set()
 
     def add(self, node: Shown, index: int) -> None:
@@ -179,12 +181,14 @@ class _LogTotals:
     def _add_decision(self, node: Shown, index: int) -> None:
         header = node.header
         core, is_refusal = header.judged, header.core.kind == kinds.REFUSAL
-        totals = self._totals_of(core.decision.policy)
-        if not (totals or core.decision.tallies):
+        if not (self._has_totals or core.decision.tallies):
             return
-        claimed = ["labels", "envelope", "parents"] if header.ref in self._cut else []
+        totals, claimed = self._totals_of(core.decision.policy), []
         if index >= self._reach.shown_below(self._log.partition) or self._resumed_at is not None:
             claimed.append("state")
+        if header.ref in self._cut or self._may_lack_label(header, claimed):
+            self._cut.add(header.ref)
+            claimed += ["labels", "envelope", "parents"]
         amounts = StepAmounts(header, self._inputs, self._policies, claimed)
         tallies = {tally.total.name: tally for tally in core.decision.tallies[:]}
         for name, tally in tallies.items():
@@ -197,6 +201,14 @@ class _LogTotals:
                 start = max(window_start(total.window, core.time), self._reached_by(total))
                 chain = self._chain(total, core, start)
                 chain.doubt = chain.doubt or doubt
+
+    def _may_lack_label(self, header: Header, claimed: list[str]) -> bool:
+        if not (cited := header.judged.decision.policy):
+            return False
+        policy = self._evidence.header(header.local(cited))
+        if policy is not None and not policy.core.policy.labels:
+            return False
+        return not has_due_labels(header, self._inputs, self._policies, claimed)
 
     def _add_tally(self, node: Shown, index: int, tally: pb.Tally, amounts: StepAmounts) -> None:
         header, name = node.header, tally.total.name
@@ -305,7 +317,7 @@ class _LogTotals:
             return f"steps may have been lost, and {accepter} accepted what was left"
         if self._resumed_at is not None and began < self._resumed_at:
             return LOST
-        if doubt := self._reach.doubt(index, total.per, core.lineage, chain.start):
+        if doubt := self._reach.doubt(index, total.per, core.lineage, total.window, chain.start):
             return doubt
         if not self._has_every_policy(node, index):
             return "the list of policies is not shown"

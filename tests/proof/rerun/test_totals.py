@@ -128,7 +128,10 @@ def test_a_total_goes_on_through_a_new_policy_or_starts_again(capped):
     wire(capped, 700)
     capped.set_policy(cap('window = "month"'))
     wire(capped, 5)
-    assert sums(whole(capped)) == [(1100, True), (5, True)]
+    report = whole(capped)
+    assert sums(report) == [(1100, True), (5, True)]
+    said = [one.text() for one in established(report) if one.label == "total"]
+    assert ["started it again at zero" in one for one in said] == [False, True]
 
 
 def test_a_clock_that_goes_back_stays_in_the_newest_window(capped):
@@ -333,6 +336,18 @@ def test_a_window_after_the_witnesses_time_is_not_proven(capped):
     assert sums(check(capped.world, late, early)) == sums(report)
 
 
+def test_a_window_that_had_ended_before_an_earlier_anchor_is_not_proven(capped):
+    wire(capped, 1, time=COMMITTED_AT - 2 * DAY)
+    capped.anchor()
+    early = capped.section(capped.log[:-1], lineages=[BANK])
+    wire(capped, 900, time=YESTERDAY)
+    wire(capped, 900)
+    capped.anchor()
+    report = check(capped.world, capped.section(capped.log[:-1], lineages=[BANK]), early)
+    assert sums(report) == [(1, True), (900, False), (900, True)]
+    assert "an anchor that lacks the step" in doubts(report)
+
+
 def test_nothing_is_proven_past_an_amount_that_is_closed(capped):
     closed = wire(capped, 100)
     capped.bodies[closed.ref] = None
@@ -443,3 +458,35 @@ def test_a_step_that_another_engine_did_not_count_ends_the_proof(bank):
     report = whole(bank)
     assert outcome(report) == ("insufficient", {"engine-version"})
     assert [(one.sum, one.proven) for one in report.totals] == [(5, False)]
+
+
+@pytest.mark.parametrize("read", ["totals.paid", "state.exposure"])
+def test_a_step_with_no_parent_shown_need_not_cite_what_only_a_retry_reads(bank, read):
+    ceiling = f"[[rule]]\nname = 'ceiling'\nwhen = 'approved'\nrequire = '{read} <= 5000'\n"
+    bank.set_policy(cap() + ceiling)
+    exposure = bank.mutate("exposure", 1, lineage=OTHER)
+    report = part(bank, exposure, bank.step("read", [bank.step("start")]))
+    assert (report.verdict, report.rechecked) == ("verified", 1)
+
+
+def test_a_step_that_cites_no_sum_does_not_thereby_pass_for_a_retry(bank):
+    bank.set_policy(
+        cap(when="false").replace("""when = 'node.name == "wire"'""", "when = '!approved'")
+    )
+    step = wire(
+        bank, 1, [bank.step("start")], edit=lambda core: core.decision.ClearField("tallies")
+    )
+    assert outcome(part(bank, step)) == ("insufficient", {"citation"})
+
+
+@pytest.mark.parametrize("hides", ["the step", "its parent"])
+def test_nothing_is_proven_on_a_label_that_the_policy_may_have_given(bank, hides):
+    label = "[[label]]\nname = 'abroad'\nwhen = 'has(fields.to) && fields.to != \"home\"'\n"
+    bank.set_policy(cap(when='node.name == "wire" && "abroad" in labels') + label)
+    wire(bank, 900, labels=["abroad"])
+    if hides == "the step":
+        bank.step("wire", fields={"amount": 900, "to": "home"})
+    else:
+        wire(bank, 900, [bank.step("choose", fields={"to": "home"})])
+    assert sums(whole(bank)) == [(900, True)]
+    assert sums(whole(bank, withhold=["to"])) == [(900, False)]
