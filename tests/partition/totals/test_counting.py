@@ -73,6 +73,25 @@ def test_an_amount_that_is_no_plain_number_is_refused(bank):
     assert sums(bank) == {"": 0}
 
 
+@pytest.mark.parametrize("require", ["totals.paid <= fields.most", 'fields.most >= totals["paid"]'])
+def test_a_sum_with_more_digits_than_a_double_compares_with_a_value_too(bank, require):
+    def admits(amount, most):
+        try:
+            bank.commit(
+                fednode.Proposal("tool", RUN, "pay", fields={"amount": amount, "most": most})
+            )
+        except fednode.Refused:
+            return False
+        return True
+
+    bank.set_policy(cap(require))
+    assert admits(0.1 + 0.2, 1000)
+    assert admits(100, 1000)
+    # The sum is 100.30000000000000004, which a double would take for 100.3.
+    limits = (100, 100.3, Decimal("100.3"), "1000", 100.31, Decimal("100.31"), 101)
+    assert [admits(0, most) for most in limits] == [False] * 4 + [True] * 3
+
+
 def test_sums_are_exact(bank, folder):
     bank.set_policy(cap("totals.paid <= 0.3"))
     pay(bank, 0.1)

@@ -91,7 +91,7 @@ class _CelPredicate:
         self, variables: Mapping[str, object], late: list[cel.Function] | None, is_test: bool
     ) -> object:
         try:
-            data = {name: cut(variables[name], use) for name, use in self.uses.items()}
+            data = {name: cut(variables[name], use, variables) for name, use in self.uses.items()}
             seen = None if self.known is None else repr(data)
             if self.known and seen in self.known:
                 return self.known[seen]

@@ -6,7 +6,7 @@ that reaches an operation not listed here counts as read whole.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import NoReturn
@@ -54,6 +54,8 @@ class Use:
     computed: bool = False
     # The literal numbers that it is compared with.
     bounds: list[int | float] = field(default_factory=list)
+    # For a total: the paths of the values, such as `state.limit`, that it is compared with.
+    rivals: list[tuple[str, ...]] = field(default_factory=list)
     # It is on the right of `"text" in`, which reads one key of a map but all of a list.
     searched: bool = False
     # Its length or order matters, which is not so for `all` and `exists`.
@@ -166,6 +168,12 @@ class _Walk:
         elif function in _COMPARISONS and (bounds := _bounds(args)):
             for arg in args:
                 self._follow(arg, scope).bounds += bounds
+        elif function in _COMPARISONS and all(paths := [_path(arg, scope) for arg in args]):
+            for arg, path, other in zip(args, paths, paths[::-1], strict=True):
+                if path[0] == "totals" and len(path) == 2:
+                    self._follow(arg, scope).rivals.append(other)
+                else:
+                    self.consume(arg, scope)
         else:
             for arg in args:
                 self.consume(arg, scope)
@@ -199,6 +207,19 @@ def _is_text(expr: Expr) -> bool:
     return expr.constant.HasField("string") and "\0" not in expr.constant.string
 
 
+def _path(expr: Expr, scope: Scope) -> tuple[str, ...]:
+    """A variable and the keys that are taken from it. Empty for any other expression."""
+    if expr.HasField("ident"):
+        return () if expr.ident.name in scope else (expr.ident.name.removeprefix("."),)
+    if expr.HasField("select") and not expr.select.test_only:
+        holder, key = expr.select.operand, expr.select.field
+    elif expr.call.function == "_[_]" and _is_text(expr.call.args[1]):
+        holder, key = expr.call.args[0], expr.call.args[1].constant.string
+    else:
+        return ()
+    return (*path, key) if (path := _path(holder, scope)) else ()
+
+
 def _bounds(args: list[Expr]) -> list[int | float]:
     return [
         value
@@ -214,21 +235,26 @@ def _may_round(function: str, args: list[Expr]) -> bool:
     return (function in _ROUNDING and not joins) or function.startswith("math.")
 
 
-def cut(value: object, use: Use) -> object:
+def cut(value: object, use: Use, variables: Mapping[str, object]) -> object:
     if use.whole:
         return exact(value, _no_double if use.computed else exact_double)
+    if use.rivals:
+        if not isinstance(value, Decimal):
+            return exact(value)
+        # A sum of doubles soon has more digits than one, and must not fail each rule from then on.
+        return _double_among(value, [*use.bounds, *_numbers_at(use.rivals, variables)])
     if isinstance(value, _SCALARS):
         return _cut_scalar(value, use)
     if isinstance(value, (dict, Mapping)):
         kept = {} if use.items is None else dict.fromkeys(map(exact, value))
         for key, inner in use.keys.items():
             if key in value:
-                kept[key] = cut(value[key], inner)
+                kept[key] = cut(value[key], inner, variables)
         return kept
     if isinstance(value, list | tuple):
         if use.searched:
             return exact(value)
-        items = [] if use.items is None else [cut(item, use.items) for item in value]
+        items = [] if use.items is None else [cut(item, use.items, variables) for item in value]
         # Repeats cannot change `all` or `exists`, and each would spend a pass of the budget.
         return items if use.counted else list({repr(item): item for item in items}.values())
     return _cut_scalar(value, use)
@@ -241,6 +267,15 @@ def _cut_scalar(value: object, use: Use) -> object:
         return _BEYOND_BOUNDS if value > 0 else -_BEYOND_BOUNDS
     # Where only its presence is tested, any value will do.
     return exact(value) if use.bounds or use.counted else None
+
+
+def _numbers_at(paths: list[tuple[str, ...]], variables: Mapping[str, object]) -> Iterator[float]:
+    for path in paths:
+        value: object = variables
+        for key in path:
+            value = value.get(key) if isinstance(value, Mapping) else None
+        if isinstance(value, int | float | Decimal):
+            yield float(Decimal(value))
 
 
 def _double_among(value: Decimal, bounds: list[int | float]) -> float:
