@@ -359,7 +359,7 @@ class SetTotalRequest(_message.Message):
     value: _builtins.str
     """In decimal digits."""
     holder: _builtins.str
-    """The actor or the run. Empty for the partition's sum."""
+    """The actor or the run. Absent for the partition's sum, and empty for steps with no actor."""
     accept: _builtins.bool
     """In place of a value and a holder."""
     by: _builtins.str
@@ -369,15 +369,17 @@ class SetTotalRequest(_message.Message):
         *,
         name: _builtins.str = ...,
         value: _builtins.str = ...,
-        holder: _builtins.str = ...,
+        holder: _builtins.str | None = ...,
         accept: _builtins.bool = ...,
         by: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_holder", b"_holder", "holder", b"holder"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "by", b"by", "holder", b"holder", "name", b"name", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_holder", b"_holder", "accept", b"accept", "by", b"by", "holder", b"holder", "name", b"name", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__holder: _TypeAlias = _typing.Literal["holder"]  # noqa: Y015
+    _WhichOneofArgType__holder: _TypeAlias = _typing.Literal["_holder", b"_holder"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__holder) -> _WhichOneofReturnType__holder | None: ...
 
 Global___SetTotalRequest: _TypeAlias = SetTotalRequest  # noqa: Y015
 

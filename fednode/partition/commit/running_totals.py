@@ -11,6 +11,7 @@ from fednode.admission.missing_inputs import Unavailable
 from fednode.admission.state import POLICY, SUM, WINDOW, sum_name, window_name
 from fednode.errors import Damaged
 from fednode.graph.commitments import field_commitment
+from fednode.graph.kinds import PER_PARTITION
 from fednode.graph.tallies import (
     holder_of,
     plus,
@@ -103,16 +104,17 @@ def _standing(transaction: Transaction, core: pb.Core, name: str) -> tuple[pb.Ta
     holder = holder_of(tally.total.per, core)
     last = last_in(transaction, tally, holder)
     if waits_for_operator(transaction, tally, last):
-        raise _needs_setting(name, holder, "may have lost steps in a restore or a recovery")
+        raise _needs_setting(tally.total, holder, "may have lost steps in a restore or a recovery")
     before = sum_after(transaction, last, name)
     if before.value is None:
-        raise _needs_setting(name, holder, "is back in a window whose sum has been erased")
+        raise _needs_setting(tally.total, holder, "is back in a window whose sum has been erased")
     tally.previous = b"" if last is None else last.header.ref.id
     return tally, before
 
 
-def _needs_setting(name: str, holder: str, why: str) -> Unavailable:
-    command = f"fednode total set {quote(name)} VALUE" + f" --for {quote(holder)}" * bool(holder)
+def _needs_setting(total: pb.Total, holder: str, why: str) -> Unavailable:
+    name, whose = total.name, "" if total.per == PER_PARTITION else f" --for {quote(holder)}"
+    command = f"fednode total set {quote(name)} VALUE{whose}"
     return Unavailable(f"the total {name!r} {why}, so an operator must run `{command}`")
 
 

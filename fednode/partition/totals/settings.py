@@ -45,7 +45,7 @@ def set_total(store: Store, events: Events, request: api.SetTotalRequest, actor:
             entry = at_now.append(transaction, _core(setting, actor))
             lost_sums.leave_marks(transaction, entry)
             return entry
-        holder = _holder(transaction.partition, tally.total, request.holder)
+        holder = _holder(transaction.partition, tally.total, request)
         if last := running.last_in(transaction, tally, holder):
             tally.previous = last.header.ref.id
         opening = sum_field(name, value, events.random(events.algorithm.salt_size))
@@ -142,14 +142,17 @@ def _named(tables: Tables, name: str) -> pb.Total:
     return totals[name]
 
 
-def _holder(partition: str, total: pb.Total, given: str) -> str:
+def _holder(partition: str, total: pb.Total, request: api.SetTotalRequest) -> str:
+    given = request.holder
+    if total.per == kinds.PER_ACTOR and request.HasField("holder"):
+        return given and check_name("actor", given)
     if bool(given) == (total.per == kinds.PER_PARTITION):
         raise InvalidInput(
             f"the total {total.name!r} has a sum per {total.per}",
             remedy="Leave out --for." if given else f"Name the {total.per} with --for.",
         )
-    if total.per != kinds.PER_RUN:
-        return given and check_name("actor", given)
+    if not given:
+        return ""
     lineage = typed_lineage(given)
     if not is_under(lineage, partition) or is_reserved(lineage):
         raise InvalidInput(f"{lineage} cannot be a run of {partition}")

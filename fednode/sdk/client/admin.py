@@ -182,7 +182,7 @@ class Operator(Client):
         request = api.SetTotalRequest(
             name=text_of("name", name),
             value=text_of("value", str(Decimal(value) if isinstance(value, int) else value)),
-            holder=text_of("holder", holder),
+            holder=None if holder is None else text_of("holder", holder),
             by=text_of("by", by),
         )
         return node_from(self.endpoint.call(request, api.SetTotalResponse).node)

@@ -97,6 +97,18 @@ def test_only_a_recovery_with_a_gap_makes_a_total_wait(bank, folder, gap):
     assert waits(bank, 1000, NEW) is gap
 
 
+def test_the_sum_of_steps_with_no_actor_is_set_as_the_refusal_says(bank, restored):
+    bank.set_policy(cap(per="actor"))
+    with restored() as peer:
+        peer.set_policy(cap(per="actor"))
+        assert "VALUE --for ''`" in refused(peer, 1, NEW, None).reason
+        with pytest.raises(InvalidInput):
+            peer.set_total("paid", 999)
+        peer.set_total("paid", 999, holder="")
+        pay(peer, 1, NEW, None)
+        assert refused(peer, 1, NEW, None).rules == ["cap"]
+
+
 def test_a_bad_setting_is_an_error(bank):
     bank.set_policy(cap(per="run"))
     size = bank.status()["size"]
