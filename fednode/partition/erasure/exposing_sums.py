@@ -13,6 +13,7 @@ from sys import maxsize
 from typing import TypeVar
 
 from fednode.admission.policy import TotalTable
+from fednode.admission.state import CLOSED
 from fednode.graph import kinds
 from fednode.graph.tallies import holder_of, tallies_of
 from fednode.graph.times import window_end
@@ -23,6 +24,7 @@ from fednode.partition.totals.stored_policies import StoredPolicies
 from fednode.store.schema import UNSCRUBBED
 from fednode.store.store import Store
 from fednode.store.tables.nodes import NodeEntry
+from fednode.store.tables.sums import KeptSum
 from fednode.store.transaction import Tables, Transaction
 from fednode.v1 import node_pb2 as pb
 
@@ -132,6 +134,7 @@ def _spent(tables: Tables, now: int) -> list[int]:
             one.number != newest[one.series]
             or totals.get(one.tally.total.name) != one.tally.total
             or _is_over(one.tally, now)
+            or _is_of_closed_run(tables, one)
         )
     ]
 
@@ -139,6 +142,13 @@ def _spent(tables: Tables, now: int) -> list[int]:
 def _is_over(tally: pb.Tally, now: int) -> bool:
     end = window_end(tally.total.window, tally.start)
     return end is not None and end <= now
+
+
+def _is_of_closed_run(tables: Tables, kept: KeptSum) -> bool:
+    if kept.tally.total.per != kinds.PER_RUN:
+        return False
+    run = holder_of(kinds.PER_RUN, tables.nodes.at(kept.position).header.core)
+    return tables.marked(CLOSED, run) is not None
 
 
 def _close(series: Sequence[tuple[pb.Tally, str]], events: Events, transaction: Transaction) -> int:

@@ -96,6 +96,19 @@ def test_one_sum_is_kept_until_its_window_is_over(bank, folder, clock, in_files)
     assert faults(folder) == []
 
 
+def test_a_closed_run_keeps_no_sum(bank, folder, in_files):
+    bank.set_policy(cap(CAP, per="run"))
+    pay(bank, SECRET)
+    still_open = pay(bank, SECRET + 1, f"{RUN}0")
+    bank.run(RUN).close()
+    for target in (RUN, still_open):
+        bank.erase(target, ["amount"])
+    assert in_files(SECRET) == []
+    assert "builtin:closed" in refused(bank, 1).rules
+    assert refused(bank, 1000, f"{RUN}0").rules == ["cap"]
+    assert faults(folder) == []
+
+
 def test_a_refusal_loses_only_its_own_sum_and_other_fields_take_none(bank, folder, in_files):
     bank.set_policy(cap())
     first = bank.commit(Proposal("tool", RUN, "pay", fields={"amount": 1, "to": "Ada"}))
