@@ -10,7 +10,7 @@ from typing import Protocol
 from fednode.admission.engines.languages import Compile, compile_predicate
 from fednode.admission.missing_inputs import Unavailable
 from fednode.admission.policy import Policy
-from fednode.graph.header import Header
+from fednode.graph.header import Header, parents_of
 from fednode.graph.refs import Ref
 from fednode.structure.run_rules import Recall, RunRules
 from fednode.v1 import node_pb2 as pb
@@ -85,6 +85,11 @@ class Case:
         if found is not None:
             self.cited[role, name] = found
         return found
+
+    def lacks_local_parent(self) -> bool:
+        """Only a local parent gives a zone or an approval, so a foreign one excuses neither."""
+        absent = {*parents_of(self.core)}.difference(parent.ref for parent in self.parents)
+        return any(ref.partition == self.core.partition for ref in absent)
 
 
 def builtin(rule: str, reason: str) -> pb.Failure:

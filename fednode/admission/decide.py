@@ -59,7 +59,7 @@ def decide(case: Case) -> Ruling:
     is_judged = bool(policy.labels or policy.totals) and not is_bare_no(case)
     counting = policy.totals.values() if is_judged else ()
     for label in policy.labels if is_judged else ():
-        ruling.failures += label_failures(core, label, judge)
+        ruling.failures += label_failures(case, label, judge)
     for total in counting:
         ruling.failures += judge.totals.failures(total)
     ruling.detail = judge.totals.detail

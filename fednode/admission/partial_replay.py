@@ -37,7 +37,7 @@ from fednode.admission.missing_inputs import Lack, Needs, Unavailable
 from fednode.admission.policy import Policy, Rule
 from fednode.admission.state import CLOSED, REVOCATION, STATE
 from fednode.graph import kinds
-from fednode.graph.header import parents_of, under_of
+from fednode.graph.header import under_of
 from fednode.graph.kinds import ABSENT
 from fednode.graph.names import delegated_lineage
 from fednode.v1 import node_pb2 as pb
@@ -56,7 +56,7 @@ class PartialReplay:
         self._case = case
         self._refused = refused
         self._sources = zones_surely_left(case)
-        self._lacks_local_parent = _lacks_local_parent(case)
+        self._lacks_local_parent = case.lacks_local_parent()
         # With no quorum, it may not be known whether the step is a retry.
         self._quorum, self._may_be_retry = self._as_retry()
         if not refused:
@@ -125,7 +125,7 @@ class PartialReplay:
 
     def _judge_labels_and_totals(self, policy: Policy) -> None:
         for label in policy.labels:
-            self._collect(label_failures(self._case.core, label, self.judge))
+            self._collect(label_failures(self._case, label, self.judge))
         for total in policy.totals.values():
             if not self._refused:
                 with self._trying():
@@ -231,18 +231,12 @@ def _meets_rules(case: Case) -> bool:
     return case.core.kind != kinds.APPROVAL or case.claim is None
 
 
-def _lacks_local_parent(case: Case) -> bool:
-    """Only a local parent gives a zone or an approval, so a foreign one excuses neither."""
-    absent = {*parents_of(case.core)}.difference(parent.ref for parent in case.parents)
-    return any(ref.partition == case.core.partition for ref in absent)
-
-
 def zones_surely_left(case: Case) -> list[str]:
     """A transition leaves at least the zone that it names."""
     if case.core.kind != kinds.ZONE_TRANSITION:
         return []
     with suppress(Unavailable):
-        if not _lacks_local_parent(case):
+        if not case.lacks_local_parent():
             return zones_left(case)
     return [source] if (source := case.core.zone_transition.source) else []
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from fednode.admission.builtin.authority import is_bare_no
-from fednode.admission.builtin.policy_labels import is_missing
+from fednode.admission.builtin.policy_labels import is_due
 from fednode.admission.case import Case
 from fednode.admission.judge import Judge
 from fednode.admission.missing_inputs import Unavailable
@@ -29,7 +29,7 @@ def add(case: Case, *, is_retry: bool = False) -> None:
         while labels and not is_bare_no(case):
             # A decision cites only what it reads, and it asks nothing about a label that is there.
             judge = Judge(replace(case, cited={}))
-            due = [one.name for one in labels if is_missing(core, one, judge).holds]
+            due = [one.name for one in labels if is_due(case, one, judge).holds]
             if not due:
                 return
             if is_retry:

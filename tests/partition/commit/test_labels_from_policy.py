@@ -101,6 +101,21 @@ def test_an_approval_does_not_cover_a_label_that_a_new_policy_adds(bank, tmp_pat
     assert verified(bank, tmp_path, reveal_all=True)
 
 
+@pytest.mark.parametrize("when", ["parents.exists(p, p.actor != node.actor)", "envelope.depth > 0"])
+def test_a_retrys_approvals_earn_it_no_label(bank, tmp_path, when):
+    def program():
+        return bank.run(RUN, actor="agent").commit("tool", "pay")
+
+    asks = "[[rule]]\nname = 'ask'\nrequire = 'approved'\n"
+    bank.set_policy(f"{asks}[[label]]\nname = 'handed'\nwhen = '{when}'")
+    approval = bank.approve(refusal(program, by="ask"), actor="cfo")
+    step = program()
+    assert step.envelope.labels == []
+    other = raw(bank, "other", parents=[api.ProposedParent(name=approval.ref)]).node
+    assert other.envelope.labels == [f"{BANK}:handed"]
+    assert step.ref in verified(bank, tmp_path, reveal_all=True).rechecked_refs
+
+
 def test_a_label_that_reads_state_is_re_run(bank, tmp_path):
     bank.set_policy("rule = []")
     bank.run(RUN).mutate("alert", True)
