@@ -25,7 +25,7 @@ FOR_READERS = {"Get", "Expand", "Query", "Wait", "Status", "ReadState", "ReadSta
 FOR_AGENTS = FOR_READERS | {"Commit", "DigestSecrets", "LabelResult", "Receive", "ExportFork"}
 FOR_OPERATORS_OF_A_LINEAGE = FOR_AGENTS | {
     *("Review", "Disclose", "CreateToken", "ListTokens", "RevokeToken", "CreateGrant", "Erase"),
-    *("EraseFields", "Release"),
+    *("EraseFields", "Release", "ListTotals"),
 }
 
 
@@ -49,7 +49,9 @@ def test_every_method_is_declared_and_nothing_else():
 def test_what_must_not_be_done_twice_is_resent_only_if_it_was_not_done():
     rows = API | DECLARED[methods.AUDIT.full_name]
     once = {name for name, row in rows.items() if row.resent_after == NOT_DONE}
-    assert once == {"CreateToken", "CreateGrant", "Disclose", "Fetch", "Release", "SetPolicy"}
+    assert once == {
+        *("CreateToken", "CreateGrant", "Disclose", "Fetch", "Release", "SetPolicy", "SetTotal"),
+    }
 
 
 def test_no_call_of_a_reader_takes_a_commits_thread():
