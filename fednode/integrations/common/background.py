@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -44,22 +45,26 @@ def may_have_been_left_a_job(own_lineage: str | None = None) -> bool:
 
 
 def follow_background() -> None:
-    follow_threads(_carried)
+    follow_threads(_Carried)
 
 
 def _since() -> int | None:
     return None if threading.current_thread() is threading.main_thread() else _THREAD.since
 
 
-def _carried(function: Callable[..., Any]) -> Callable[..., Any]:
-    since = next(_CLOCK) if (inherited := _since()) is None else inherited
+class _Carried:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._since = next(_CLOCK) if (inherited := _since()) is None else inherited
 
     # Not a context variable: frameworks replace the context of the work that they submit.
-    def inside(*args: Any, **kwargs: Any) -> Any:
-        before, _THREAD.since = _THREAD.since, since
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        before, _THREAD.since = _THREAD.since, self._since
         try:
-            return function(*args, **kwargs)
+            return self._function(*args, **kwargs)
         finally:
             _THREAD.since = before
 
-    return inside
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pool of interpreters pickles its work. Like another process, they have no gate."""
+        return partial, (self._function,)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 from functools import cache, wraps
+from types import MethodType
 from typing import Any
 
 from fednode.sdk.run import ambient
@@ -41,6 +42,19 @@ def carrying(function: Callable[..., Any], *variables: ContextVar[Any]) -> Calla
     return entering(function, enter)
 
 
+def _as_run(thread: threading.Thread, carried: Callable[[], Any]) -> MethodType:
+    """A method, since Sentry's SDK wraps `start` too and passes the thread to what it finds."""
+
+    def run(thread: threading.Thread) -> None:
+        try:
+            carried()
+        finally:
+            # A cycle, which would keep all that the thread holds.
+            vars(thread).pop("run", None)
+
+    return MethodType(run, thread)
+
+
 @cache
 def follow_threads(carrier: Carrier) -> None:
     start = threading.Thread.start
@@ -51,7 +65,7 @@ def follow_threads(carrier: Carrier) -> None:
         run = thread.run
         # A thread that a pool starts will also serve others.
         if not _SUBMITTING.get() and (carried := carrier(run)) is not run:
-            vars(thread)["run"] = carried
+            vars(thread)["run"] = _as_run(thread, carried)
         start(thread)
 
     @wraps(submit)
