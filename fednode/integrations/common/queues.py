@@ -91,6 +91,12 @@ def may_serve_another_run() -> bool:
     return bool(work.runs - {work.run}) and not (work.run is None and OUTSIDE.get())
 
 
+def is_idle_worker() -> bool:
+    """A background thread that may have been left a job, and that works for no running step."""
+    ended = _WORK.get().step_ended
+    return (ended is None or ended.is_set()) and may_have_been_left_a_job()
+
+
 def check_job(name: str) -> None:
     """For a call that is about to be judged in this context's run, or in none."""
     if may_serve_another_run():

@@ -182,6 +182,15 @@ class GovernedGraph(Pregel[Any, Any, Any, Any]):
         finally:
             await chunks.aclose()
 
+    # These two stream in a pool's threads, which would not show who called.
+    def batch(self, *args: Any, **kwargs: Any) -> Any:
+        _note_outermost_caller()
+        return super().batch(*args, **kwargs)
+
+    def batch_as_completed(self, *args: Any, **kwargs: Any) -> Any:
+        _note_outermost_caller()
+        return super().batch_as_completed(*args, **kwargs)
+
     def bulk_update_state(self, config: RunnableConfig, supersteps: Any) -> RunnableConfig:
         if updates := self._own_unwritten(supersteps):
             record_unwritten(self._scope(config), updates, self._notes(config))

@@ -18,8 +18,8 @@ from agents import Agent, ItemHelpers, MaxTurnsExceeded, RunConfig, RunState
 from agents.run import AgentRunner
 
 from fednode.errors import Ungovernable
-from fednode.integrations.common.background import may_have_been_left_a_job, note_caller
-from fednode.integrations.common.queues import check_job, follow_queues
+from fednode.integrations.common.background import note_caller
+from fednode.integrations.common.queues import check_job, follow_queues, is_idle_worker
 from fednode.integrations.common.threads import carrying, follow_threads
 from fednode.integrations.common.ungoverned import OUTSIDE
 from fednode.integrations.openai_agents import internals
@@ -137,7 +137,7 @@ def _prepare(agent: Agent[Any], given: Any, config: Any) -> tuple[Agent[Any], Vi
         agent = adopt(agent)
     if adopt is not None and outer is None:
         note_caller()
-    may_serve_one = any(one.adopt for one in list(_OPEN)) or may_have_been_left_a_job()
+    may_serve_one = any(one.adopt for one in list(_OPEN)) or is_idle_worker()
     if adopt is None and may_serve_one and not OUTSIDE.get():
         # Such as a worker that reads a queue, which any tool may have filled.
         raise Ungovernable(

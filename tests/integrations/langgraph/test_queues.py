@@ -321,3 +321,15 @@ def test_the_graphs_caller_goes_on_in_any_thread(governed, start, wire, sent):
         pool.submit(program).result()
         pool.submit(wire.invoke, {"amount": 2}).result()
     assert sent == [1, 1, 2]
+
+
+@pytest.mark.parametrize("how", ["batch", "batch_as_completed"])
+def test_the_caller_of_a_batch_goes_on_too(governed, wire, sent, how):
+    def program():
+        graph = governed(build("a", a=lambda state: None))
+        list(getattr(graph, how)([{}, {}], [thread("one"), thread("two")]))
+        wire.invoke({"amount": 1})
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(program).result()
+    assert sent == [1]

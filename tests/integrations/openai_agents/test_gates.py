@@ -657,3 +657,38 @@ def test_the_docs_run_as_written(tmp_path):
     assert follow(first_peer() + page, tmp_path).startswith("verified")
     with fednode.open(tmp_path / "bank") as bank:
         assert [node.name for node in bank.query(kind="refusal")] == ["wire"]
+
+
+def test_a_tool_at_work_is_no_background_thread(bank, run, start):
+    """Whether its LangChain call runs must not depend on which of two tools ends first."""
+    pytest.importorskip("langgraph")
+    from langchain_core.tools import tool
+
+    from fednode.integrations import langgraph
+    from tests.support.graphs import build
+
+    langgraph.govern(build("a", a=lambda state: None).compile(), bank)
+    began, found = threading.Event(), []
+
+    @tool
+    def search() -> str:
+        """Searches."""
+        return "found"
+
+    @function_tool
+    def quick() -> str:
+        assert began.wait(60)
+        return "ok"
+
+    @function_tool
+    def slow() -> str:
+        began.set()
+        deadline = time.monotonic() + 60
+        while all(node.name != "quick" for node in nodes(run, "outcome")):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        found.append(search.invoke({}))
+        return "ok"
+
+    start(govern(scripted("clerk", [call("slow"), call("quick")], tools=[slow, quick]), run))
+    assert found == ["found"]

@@ -11,8 +11,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from fednode.errors import Ungovernable
-from fednode.integrations.common.background import may_have_been_left_a_job
-from fednode.integrations.common.queues import check_job, may_serve_another_run
+from fednode.integrations.common.queues import check_job, is_idle_worker, may_serve_another_run
 from fednode.integrations.common.threads import carrying
 from fednode.integrations.common.ungoverned import OUTSIDE
 from fednode.integrations.langgraph.recording.open_steps import RUNNING, CallSite, open_sites
@@ -49,7 +48,7 @@ def may_be_for_node() -> bool:
 
 def _may_serve_other_than(site: CallSite | None) -> bool:
     if site is None:
-        return bool(open_sites()) or may_have_been_left_a_job()
+        return bool(open_sites()) or is_idle_worker()
     return not all(map(site.shares_run_with, open_sites()))
 
 
