@@ -13,6 +13,7 @@ pytest.importorskip("langgraph")
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph
+from langgraph.types import Command, interrupt
 from pydantic import SecretStr
 
 import fednode
@@ -229,3 +230,56 @@ def test_an_erased_step_does_not_stand_for_the_others(peer):  # noqa: F811
     first, _ = store(peer, [Proposal("tool", RUN, "open-erased", fields=fields)] * 2)
     peer.erase(first.ref, ["pin"])
     assert said(peer, "open-erased")["door"] == 7
+
+
+def read_far_away(peer, **options):  # noqa: F811
+    go_on(peer, MOST_TRACED + 10)
+    return peer.commit(Proposal("tool", RUN, "read", [newest(peer)], labels=["pii"], **options))
+
+
+def cleared_and_read_again(peer):  # noqa: F811
+    current_run().call("tool", "read", int, labels=["pii"])
+    current_run().call("tool", "scrub", int, clears=["pii"])
+    read_far_away(peer)
+
+
+def joined_by_another_clear(peer):  # noqa: F811
+    read = read_far_away(peer)
+    web = peer.commit(Proposal("tool", RUN, "browse", labels=["web"], run_labels=False))
+    peer.commit(Proposal("tool", RUN, "vet", [read, web], clears=["web"]))
+
+
+def gained_by_a_clear(peer):  # noqa: F811
+    vet = Proposal("tool", RUN, "vet", [newest(peer)], key="own", labels=["pii"], clears=["web"])
+    peer.commit(vet)
+
+
+@pytest.mark.parametrize(
+    "how", [cleared_and_read_again, joined_by_another_clear, gained_by_a_clear]
+)
+def test_no_clear_hides_what_a_crashed_task_gained_besides(peer, how):  # noqa: F811
+    peer.set_policy(CLEARS + CLEARS.replace("pii", "web"))
+    graph = crashed(peer, lambda: how(peer))
+    clear(peer)
+    graph.invoke(None, CONFIG)
+    assert newest(peer).name == "work"
+    assert PII in newest(peer).envelope.labels
+
+
+def test_a_clear_during_a_pause_takes_no_label_from_the_task(peer):  # noqa: F811
+    read = []
+
+    def node(state):
+        if not read:
+            current_run().call("tool", "read", int, labels=["pii"])
+            read.append(newest(peer))
+        return {"turn": interrupt("Go on?")}
+
+    peer.set_policy(CLEARS)
+    builder = StateGraph(Chat).add_node("work", node).add_edge(START, "work")
+    graph = govern(builder.compile(InMemorySaver()), peer, lineage=ABOVE, actor="agent")
+    graph.invoke({"turn": 0}, CONFIG)
+    scrub = peer.commit(Proposal("tool", RUN, "scrub", [*read, newest(peer)], clears=["pii"]))
+    peer.commit(Proposal("outcome", RUN, "scrub", [scrub]))
+    graph.invoke(Command(resume=1), CONFIG)
+    assert (newest(peer).name, newest(peer).envelope.labels) == ("work", [PII])

@@ -26,12 +26,12 @@ class Ends:
         self._labels = dict(start or {})
         self._followed: set[str] = set()
 
-    def add(self, node: Node) -> None:
+    def add(self, node: Node, *, hides_parents: bool = True) -> None:
         # Nothing came of a refused step, and an outcome may not cite one.
         if node.kind in (kinds.REFUSAL, kinds.APPROVAL):
             return
         with self.lock:
-            for parent in node.parents:
+            for parent in node.parents if hides_parents else ():
                 self._followed.add(parent)
                 self._labels.pop(parent, None)
             if node.ref not in self._followed:

@@ -10,40 +10,61 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
 
 from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.sdk.client.client import Client, ask
 from fednode.sdk.client.governance import MOST_TRACED
 from fednode.sdk.run import keys
+from fednode.sdk.run.cursor import Ends
+
+
+class EarlierWork(NamedTuple):
+    nodes: list[Node]
+    # Perhaps a later step's, which has not cleaned this task's result, and so must hide no label.
+    doubtful_clears: Collection[str]
+
+    def add_to(self, ends: Ends) -> None:
+        for node in self.nodes:
+            ends.add(node, hides_parents=node.ref not in self.doubtful_clears)
 
 
 def earlier_work(
     client: Client, attempts: Sequence[Node], task_id: str, met: Collection[str]
-) -> list[Node]:
-    """Between them they have each label of that work. `met` is what this attempt has done."""
+) -> EarlierWork:
+    """Between them its nodes have each label of that work. `met` is what this attempt has done."""
     first = attempts[0]
     stops = [one.outcome["ref"] for one in attempts if one.outcome]
-    if len(stops) == len(attempts):
-        return _whole(client, attempts, stops)
 
     def is_inner(node: Node) -> bool:
         return node.ref in met or keys.is_in_task(node.key, first, task_id)
 
     work = None
-    below = ask(client, descendants_of=first.ref, limit=MOST_TRACED + 1, headers_only=True)
-    if len(below) > MOST_TRACED:
+    if len(stops) < len(attempts) and _has_many_below(client, first):
         traced = list(_traced(client, first, stops, is_inner))
         gains = _gains(client, first, traced)
+        # An inner clear may hide the newest gain, though a far step still has that label.
+        has_cleared = any(node.header.core.clears and is_inner(node) for node in traced)
         # As a parent, one from another zone could move the task there.
-        if all(gain.zone == first.zone for gain in gains):
+        if not has_cleared and all(gain.zone == first.zone for gain in gains):
             work = traced + gains
-    # A later step's clear has not cleaned this task's result, so it must hide no label.
-    return [
-        node
-        for node in work or _whole(client, attempts, stops)
-        if not node.header.core.clears or is_inner(node)
-    ]
+    work = work or _whole(client, attempts, stops)
+    clears = [node for node in work if node.header.core.clears and not is_inner(node)]
+    spans = _spans(client, attempts) if clears else []
+    doubtful = {node.ref for node in clears if not any(node.index in span for span in spans)}
+    return EarlierWork(work, doubtful)
+
+
+def _has_many_below(client: Client, first: Node) -> bool:
+    below = ask(client, descendants_of=first.ref, limit=MOST_TRACED + 1, headers_only=True)
+    return len(below) > MOST_TRACED
+
+
+def _spans(client: Client, attempts: Sequence[Node]) -> list[range]:
+    """Where in the log each attempt that has ended was running."""
+    ended = ((one, client.get(one.outcome["ref"])) for one in attempts if one.outcome)
+    return [range(step.index or 0, outcome.index or 0) for step, outcome in ended]
 
 
 def _whole(client: Client, attempts: Sequence[Node], stops: list[str]) -> list[Node]:

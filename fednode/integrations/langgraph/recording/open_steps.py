@@ -27,7 +27,7 @@ from fednode.integrations.langgraph.pauses.approvals import WAITING_FIELD, Answe
 from fednode.integrations.langgraph.pauses.questions import ANSWERS_FIELD, Questions
 from fednode.integrations.langgraph.recording import masks
 from fednode.integrations.langgraph.recording.attempts import TaskAttempts
-from fednode.integrations.langgraph.recording.earlier_work import earlier_work
+from fednode.integrations.langgraph.recording.earlier_work import EarlierWork, earlier_work
 from fednode.integrations.langgraph.recording.notes import Sources, labels_of
 from fednode.integrations.langgraph.recording.scope import GraphScope, IsolatedNode, Settings
 from fednode.sdk.client.client import Client, Committed
@@ -187,12 +187,12 @@ class OpenStep(CallSite):
         apart.see(self.step)
         if self._earlier:
             ends = (one.outcome["ref"] for one in self._earlier if one.outcome)
-            for node in (*self._earlier_work(), *map(self.scope.settings.client.get, ends)):
+            for node in (*self._earlier_work().nodes, *map(self.scope.settings.client.get, ends)):
                 apart.see(node)
 
     def end(self, status: str, fields: Mapping[str, Any]) -> Node:
         if self._earlier:
-            self._add_earlier_work(self.ends)
+            self._earlier_work().add_to(self.ends)
         self.has_ended = True
         fields = {**fields, **self.questions.answered()} if self.hears_answers else fields
         inner = [ref for ref in self.ends.now() if ref != self.step.ref]
@@ -213,15 +213,11 @@ class OpenStep(CallSite):
         """What earlier attempts did. LangGraph hands back their tasks' results past the gate."""
         ends = Ends()
         if self._earlier:
-            self._add_earlier_work(ends)
+            self._earlier_work().add_to(ends)
         return ends.now()
 
-    def _add_earlier_work(self, ends: Ends) -> None:
+    def _earlier_work(self) -> EarlierWork:
         """What ended inside an earlier attempt, perhaps in another process, feeds this one too."""
-        for node in self._earlier_work():
-            ends.add(node)
-
-    def _earlier_work(self) -> list[Node]:
         return earlier_work(self.scope.settings.client, self._earlier, self.task_id, self._met)
 
 
