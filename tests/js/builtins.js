@@ -1,8 +1,9 @@
 // "Built-in rules" in docs/formats/bundle.md. Each yields the names of the rules that a step breaks.
 // A `step` is a Step of replay.js.
 const { isDeepStrictEqual } = require("node:util");
-const { EMPTY, hex, sortedSet } = require("./bytes");
+const { EMPTY, groupBy, hex, sortedSet } = require("./bytes");
 const { isUnder } = require("./names");
+const { Lack } = require("./policy");
 
 const NO_TERMS = { to: "", actor: "", scope: [], expires: 0n };
 
@@ -100,16 +101,32 @@ function* approvalFailures({ core, parents, isCut }) {
   if (!core.actor || core.actor === parents[0].core.actor) yield "approval";
 }
 
-function isRetry(core, approval, refusal) {
+function* labelFailures(step, policy) {
+  const lacked = policy.labels.filter(({ name }) => !step.core.labels.includes(name));
+  if (!lacked.length || step.isExempt()) return;
+  yield* lacked.filter((table) => !("when" in table)).map(() => "label");
+  if (lacked.some((table) => "when" in table)) throw new Lack("evaluation");
+}
+
+function isRetry(core, approvals, refusal) {
   const asProposed = (one) => ({
-    ...one, seq: 0n, time: 0n, decision: null,
+    ...one, version: 0n, seq: 0n, time: 0n, decision: null,
     mutation: one.mutation && { ...one.mutation, policy: EMPTY },
-    parents: one.parents.filter(({ id }) => !id.equals(approval.id)),
+    parents: one.parents.filter(({ id }) => !approvals.some((approval) => id.equals(approval.id))),
   });
   return isDeepStrictEqual(asProposed(core), asProposed(refusal.judged));
 }
 
+/** The refusals of which the step is a retry, each with its approvals. `find` gives the node of a ref. */
+function retriesOf(core, parents, find) {
+  const isAnswer = (one) => one.kind === "approval" && one.partition === core.partition && one.lineage === core.lineage;
+  const answers = core.kind === "approval" ? [] : parents.filter((parent) => isAnswer(parent.core));
+  return [...groupBy(answers, (approval) => approval.parents[0])]
+    .map(([ref, approvals]) => ({ approvals, refusal: find(ref) }))
+    .filter(({ approvals, refusal }) => refusal && isRetry(core, approvals, refusal));
+}
+
 module.exports = {
-  approvalFailures, authorityFailures, declines, inheritedZone, isRetry, mutationFailures, offered,
+  approvalFailures, authorityFailures, declines, inheritedZone, labelFailures, mutationFailures, offered, retriesOf,
   startingZone, tableFailures, workOf, zoneFailures, zonesLeft,
 };

@@ -1,6 +1,7 @@
 """Puts the same files to `fednode.verify` and to verify.js, and requires the same answers."""
 
 import json
+from collections import Counter
 from datetime import datetime
 from typing import NamedTuple
 
@@ -8,11 +9,12 @@ import fednode
 from fednode.errors import NewerFormat
 
 # What only the evaluation of a rule can show to be false, and to be lacking.
-FAULTS_OF_RULES = {"decision", "stale-state", "policy-source"}
+FAULTS_OF_RULES = {"decision", "stale-state", "policy-source", "wrong-sum", "approval-expired"}
 GAPS_OF_RULES = {
     *("engine", "engine-version", "rule-text", "citation", "decision", "state-currency"),
     *("other-partition", "second-hand"),
 }
+TOTAL_KEYS = "partition", "name", "holder", "start", "sum", "proven"
 
 
 class Case(NamedTuple):
@@ -25,7 +27,9 @@ class Case(NamedTuple):
     absent: tuple = ()
 
 
-def answer(verdict, findings=(), not_checked=(), nodes=(), runs=(), as_of=None, unevaluated=()):
+def answer(
+    verdict, findings=(), not_checked=(), nodes=(), runs=(), as_of=None, unevaluated=(), totals=()
+):
     """A finding is a code and a ref, or None."""
     return {
         "verdict": verdict,
@@ -35,6 +39,7 @@ def answer(verdict, findings=(), not_checked=(), nodes=(), runs=(), as_of=None, 
         "nodes": dict(nodes),
         "runs": list(runs),
         "as_of": as_of,
+        "totals": Counter(tuple(row[key] for key in TOTAL_KEYS) for row in totals),
         "unevaluated": set(unevaluated),
     }
 
@@ -53,7 +58,10 @@ def ours(job):
         shown.ref: [field.name for field in shown.encoded_fields if not field.commitment]
         for shown in report.nodes
     }
-    return answer(report.verdict, findings, not_checked, nodes, report.runs, report.as_of)
+    totals = report.to_json()["totals"] if report.totals else ()
+    return answer(
+        report.verdict, findings, not_checked, nodes, report.runs, report.as_of, (), totals
+    )
 
 
 def theirs(report):
@@ -90,11 +98,16 @@ def differences(python, javascript):
         return {} if is_excused or javascript["verdict"] == "invalid" else {"verdict": "invalid"}
     pairs = {key: (python[key], javascript[key]) for key in ("nodes", "runs", "as_of")}
     found = {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+    if not unevaluated and python["totals"] != javascript["totals"]:
+        found["totals"] = python["totals"], javascript["totals"]
     for group in ("findings", "not_checked"):
+        # An evaluation can put a sum in doubt, but cannot prove one that is unproven without it.
+        excused = GAPS_OF_RULES | {"total"}
         found[group] = {
             (code, ref)
             for code, ref in python[group] ^ javascript[group]
-            if ref not in unevaluated or code not in GAPS_OF_RULES
+            if ref not in unevaluated
+            or code not in (excused if (code, ref) in python[group] else GAPS_OF_RULES)
         }
     if python["verdict"] != javascript["verdict"] and not unevaluated:
         found["verdict"] = python["verdict"]

@@ -5,6 +5,7 @@ const { inheritedZone } = require("./builtins");
 const { ALGORITHMS, groupBy, hex, isSortedSet, need } = require("./bytes");
 const { coreHash, envelopeOf, historyDigest, inheritedFrom, isEvent } = require("./envelope");
 const { ABOUT_A_PARENT, STEPS } = require("./header");
+const { sumOf } = require("./tallies");
 
 const SUBJECT_KINDS = {
   outcome: STEPS,
@@ -12,6 +13,7 @@ const SUBJECT_KINDS = {
   verification: ["outcome"],
   divergence: [...STEPS, "refusal"],
   approval: ["refusal"],
+  denial: ["refusal"],
   revocation: ["policy", "grant"],
 };
 
@@ -37,8 +39,9 @@ function gather(sections) {
   const bodies = unitedBodies(sections.flatMap((section) => section.nodes));
   for (const section of sections.toSorted((a, b) => a.isAnchor - b.isAnchor || a.generation - b.generation)) {
     for (const entry of section.nodes) {
-      const known = nodes.get(entry.ref) ?? { ...entry, places: new Map(), erased: new Set(), fields: bodies.get(hex(entry.core.body)) };
+      const known = nodes.get(entry.ref) ?? { ...entry, places: new Map(), erased: new Set(), sums: new Map(), fields: bodies.get(hex(entry.core.body)) };
       known.places.set(section.head.origin, entry.index);
+      for (const { name, value } of entry.sums) known.sums.set(name, sumOf(value.toString()));
       known.witnessed ||= section.witnessed;
       known.isFirstHand ||= section.isAnchor && Boolean(entry.body);
       nodes.set(entry.ref, Object.assign(known, { anchored: section.isAnchor, origin: section.head.origin }));
@@ -105,9 +108,10 @@ function checkSubject({ core, under }, [subject, ...further]) {
   fits(subject.core.lineage === core.lineage && SUBJECT_KINDS[core.kind].includes(subject.core.kind));
   if (core.outcome) fits(core.outcome.stepKind === subject.core.kind && (core.outcome.stepName || core.name) === subject.core.name);
   else fits(further.length === 0);
+  if (core.kind === "denial") fits(subject.core.refusal.approvable);
   if (!further.every(Boolean)) return;
   fits(further.every((parent) => !parent.core.refusal));
-  if (!["approval", "revocation"].includes(core.kind)) {
+  if (!["approval", "denial", "revocation"].includes(core.kind)) {
     fits(under === subject.under && core.zone === inheritedZone(core.partition, [subject, ...further]));
   }
   if (core.outcome) fits(core.observed === subject.core.observed);
@@ -126,7 +130,7 @@ function checkNodes(nodes, logs) {
     checkParents(node, parents);
     checkSubject(node, parents);
     if (!node.judged.decision) checkUngated(node, parents);
-    if (!["outcome", "dispatch", "approval"].includes(node.core.kind)) continue;
+    if (!["outcome", "dispatch"].includes(node.core.kind)) continue;
     const claim = `${node.core.kind} of ${node.parents[0]}`;
     need(!recorded.has(claim), "recorded-twice", `a second ${claim}`);
     recorded.add(claim);

@@ -2,10 +2,11 @@
 const { ALGORITHMS, LIMIT, NewerFormat, hash, isSortedSet, label, need } = require("./bytes");
 const { isLineage, isPartition, isUnder, refOf } = require("./names");
 const { Reader, decode } = require("./protobuf");
+const { isTotal, windowOf } = require("./tallies");
 
 const STEPS = ["prompt", "tool", "delegation", "reply", "mutation", "zone_transition", "approval"];
-const OWN_EVENTS = ["policy", "revocation", "census", "grant", "handover", "recovery", "compaction"];
-const ABOUT_A_PARENT = ["outcome", "dispatch", "verification", "divergence", "approval", "revocation"];
+const OWN_EVENTS = ["policy", "revocation", "census", "grant", "handover", "recovery", "compaction", "total"];
+const ABOUT_A_PARENT = ["outcome", "dispatch", "verification", "divergence", "approval", "denial", "revocation"];
 const KINDS = [...STEPS, ...OWN_EVENTS, ...ABOUT_A_PARENT, "refusal", "erasure", "binding", "close"];
 const YEAR_10000 = 253402300800000000n;
 
@@ -15,6 +16,17 @@ const isLocalOrEmpty = (core, id) => id.length === 0 || id.length === core.body.
 const isDistinct = (items) => new Set(items).size === items.length;
 const target = (core, link) => refOf(link.partition || core.partition, link.id);
 
+function isTally(core, { total, start, previous, sum }, hasSum = true) {
+  return total && isTotal(total) && total.since.length === core.body.length && isLocalOrEmpty(core, previous) &&
+    start < YEAR_10000 && start === windowOf(total.window, start) && sum.length === (hasSum ? core.body.length : 0);
+}
+
+function versionOf({ approval, decision, kind, policy, refusal }) {
+  if (refusal?.candidate) return versionOf(refusal.candidate);
+  return decision?.tallies.length || ["denial", "total"].includes(kind) || policy || approval ? 2n : 1n;
+}
+
+const OPTIONAL_RECORDS = ["policy", "approval"];
 const RECORD_RULES = {
   outcome: ({ status, stepKind }) =>
     ["ok", "failed", "refused", "retry", "interrupted"].includes(status) && STEPS.includes(stepKind),
@@ -31,6 +43,10 @@ const RECORD_RULES = {
   grant: ({ expires }) => expires < YEAR_10000,
   close: () => true,
   verification: ({ status, evidence }) => ["passed", "failed"].includes(status) && isSmallSet(evidence),
+  approval: ({ roles }) => roles.length > 0 && isSmallSet(roles),
+  policy: ({ labels, totals }, core) => isSmallSet(labels) && isSmallSet(totals.map(({ name }) => name)) &&
+    totals.every((total) => isTotal(total) && isLocalOrEmpty(core, total.since)),
+  total: ({ holder, tally }, core) => tally && isTally(core, tally, tally.counted) && !(holder && tally.total.per === "partition"),
 };
 
 function checkLinks(core) {
@@ -57,16 +73,18 @@ function checkGate(core) {
   check(isLocalOrEmpty(core, decision.policy) && decision.siblings < LIMIT, "a decision is malformed");
   check(decision.cites.every(({ id }) => id.length === core.body.length), "a citation is not local");
   check(isDistinct(decision.cites.map(({ role, name }) => JSON.stringify([role, name]))), "a citation is repeated");
+  const { tallies } = decision;
+  check(tallies.every((tally) => isTally(core, tally)) && isSmallSet(tallies.map(({ total }) => total.name)), "a tally is malformed");
 }
 
 function checkCore(core) {
   const { kind, lineage, partition } = core;
-  check(core.version === 1n && KINDS.includes(kind) && core.name, "wrong version, kind or name");
+  check(core.version === versionOf(core) && KINDS.includes(kind) && core.name, "wrong version, kind or name");
   check(isPartition(partition) && isLineage(lineage) && isUnder(lineage, partition), "wrong partition or lineage");
   check(lineage.includes("/_") === OWN_EVENTS.includes(kind), "a reserved lineage is for own events");
   check(core.seq < LIMIT && core.time < YEAR_10000 && ALGORITHMS.has(core.body.length), "wrong seq, time or body");
   check([core.audience, core.labels, core.clears].every(isSmallSet), "a list is no sorted set");
-  check(core.which === (kind in RECORD_RULES ? kind : null), `a ${kind} has the wrong record`);
+  check(core.which ? core.which === kind : !(kind in RECORD_RULES) || OPTIONAL_RECORDS.includes(kind), `a ${kind} has the wrong record`);
   check(!core.which || RECORD_RULES[kind](core[kind], core), `a ${kind}'s record is malformed`);
   checkLinks(core);
   checkGate(core);
@@ -83,7 +101,7 @@ const idOf = (algorithm, header) => hash(algorithm, label("node"), header);
 
 function parseHeader(header) {
   const [coreBytes, envelopeBytes] = splitHeader(header);
-  if (coreBytes[0] === 0x08 && coreBytes[1] >= 0x02 && coreBytes[1] <= 0x7f) {
+  if (coreBytes[0] === 0x08 && coreBytes[1] >= 0x03 && coreBytes[1] <= 0x7f) {
     throw new NewerFormat(`a node of version ${coreBytes[1]}`);
   }
   const core = decode("Core", coreBytes);

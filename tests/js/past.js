@@ -1,11 +1,12 @@
 // Each node against the earlier ones of its log: docs/formats/bundle.md, "Against the log".
+const { Answers } = require("./answers");
 const { isOpen } = require("./body");
-const { isRetry } = require("./builtins");
 const { hex, need } = require("./bytes");
 const { ABOUT_A_PARENT, OWN_EVENTS } = require("./header");
 const { refOf } = require("./names");
-const { Lack, checkSource } = require("./policy");
+const { Lack, checkOutline, checkSince, checkSource } = require("./policy");
 const { replay, wasCutShort } = require("./replay");
+const { Totals } = require("./totals");
 
 const GAP_FOR = {
   input: "decision", citation: "citation", "policy text": "rule-text", "predicate text": "rule-text",
@@ -13,19 +14,20 @@ const GAP_FOR = {
 };
 
 class Past {
-  policy = "";
+  policyNode = null;
   revoked = new Set();
   state = new Map();
   closed = new Set();
   bound = new Set();
   holders = new Map();
-  spent = new Set();
   delegations = new Map();
 
-  constructor(origin, log, { nodes, runs, standing, findings }) {
+  constructor(origin, log, { nodes, runs, sections, standing, findings }) {
     Object.assign(this, { origin, nodes, runs, standing, findings });
     this.indexOf = new Map(log.map(({ id, index }) => [hex(id), index]));
     this.resumed = runs.resumedAt.get(origin);
+    this.answers = new Answers(nodes);
+    this.totals = new Totals(this, sections);
   }
 
   gap(node, code) {
@@ -52,6 +54,8 @@ class Past {
     if (this.resumed !== undefined && !OWN_EVENTS.includes(core.kind) && !this.standing.background.has(ref)) {
       this.gap(node, this.runs.beganBeforeGap(this.origin, core.lineage) ? "generation-gap" : "recovered");
     }
+    this.answers.check(node);
+    this.totals.check(node);
     this.add(node);
   }
 
@@ -62,7 +66,9 @@ class Past {
     if (core.kind === "binding") this.bound.add(core.lineage);
     if (core.close || core.reply) this.closed.add(core.lineage);
     if (core.kind !== "policy") return;
-    this.policy = hex(id);
+    checkOutline(node);
+    if (this.showsAll(node, `${core.partition}/_policy`)) checkSince(node, this.policyNode);
+    this.policyNode = node;
     try {
       checkSource(node);
     } catch (error) {
@@ -115,7 +121,8 @@ class Past {
     if (core.kind !== "approval") {
       if (core.under && !this.holders.has(core.lineage)) this.holders.set(core.lineage, core.actor);
       need(!core.under || this.holders.get(core.lineage) === core.actor, "holder", "two actors worked under one delegation");
-      this.checkApprovals(node, cites);
+      const isApproved = node.parents.some((parent) => this.nodes.get(parent)?.core.kind === "approval");
+      if (isApproved && !this.runs.whole.has(core.lineage)) this.gap(node, "approval-currency");
     }
     if (core.delegation) this.checkSiblings(node);
     if (!this.runs.whole.has(core.lineage)) this.gap(node, "run-currency");
@@ -128,7 +135,7 @@ class Past {
   checkPolicy(node, citesRevocation) {
     const cited = hex(node.judged.decision.policy);
     const showsAll = this.showsAll(node, `${node.core.partition}/_policy`, node.witnessed);
-    need(!this.isStale(cited, this.policy, showsAll), "stale-policy", `${node.ref} ignores the policy in force`);
+    need(!this.isStale(cited, this.policyNode ? hex(this.policyNode.id) : "", showsAll), "stale-policy", `${node.ref} ignores the policy in force`);
     need(!this.revoked.has(cited) || citesRevocation || wasCutShort(node), "stale-policy", `${node.ref} ignores a revocation`);
     const [set, decided] = [this.indexOf.get(cited) ?? -1n, node.places.get(this.origin)];
     if (!showsAll) this.gap(node, "policy-currency");
@@ -148,16 +155,6 @@ class Past {
     if (read.size && (!showsAll || this.resumed !== undefined)) this.gap(node, "state-currency");
   }
 
-  checkApprovals(node, cites) {
-    for (const approval of node.parents.map((ref) => this.nodes.get(ref)).filter((parent) => parent?.core.kind === "approval")) {
-      if (!this.runs.whole.has(node.core.lineage)) this.gap(node, "approval-currency");
-      const refusal = this.nodes.get(approval.parents[0]);
-      if (!refusal || !isRetry(node.core, approval, refusal)) continue;
-      need(!this.spent.has(approval) || cites("spent", hex(approval.id)), "approval-spent", `${approval.ref} admitted two retries`);
-      this.spent.add(approval);
-    }
-  }
-
   checkSiblings(node) {
     const { decision, lineage, parents, partition } = node.core;
     const steps = node.parents.map((ref, i) => {
@@ -173,12 +170,15 @@ class Past {
   }
 }
 
-/** `known` has the bundle's `nodes`, `runs`, `standing` and `findings`. */
+/** `known` has the bundle's `nodes`, `runs`, `sections`, `standing` and `findings`. Gives the report's `totals`. */
 function checkDecisions(logs, known) {
-  for (const [origin, log] of logs) {
+  return [...logs].flatMap(([origin, log]) => {
     const past = new Past(origin, log, known);
     log.filter(({ ref }) => known.nodes.has(ref)).forEach(({ ref }) => past.check(known.nodes.get(ref)));
-  }
+    const { generation, partition } = known.sections.find(({ head }) => head.origin === origin);
+    const isNewest = !known.sections.some((other) => other.partition === partition && other.generation > generation);
+    return isNewest ? past.totals.report(partition) : [];
+  });
 }
 
 module.exports = { checkDecisions };

@@ -1,20 +1,27 @@
 // A policy's node: docs/formats/node.md, "Policy".
 const { isDeepStrictEqual } = require("node:util");
 const { isOpen, valueOf } = require("./body");
-const { need, sortedSet } = require("./bytes");
+const { EMPTY, need, sortedSet } = require("./bytes");
+const { isSameTotal, totalsInForce } = require("./tallies");
 const { readTables } = require("./toml");
 
 const SELECTORS = "fednode:selectors";
 const TABLE = "fednode:table/";
-const SELECTING = new Map([["rule", ["when"]], ["gate", ["from", "to"]], ["clear", ["label"]], ["zone", ["name"]]]);
+const SELECTING = new Map(Object.entries({
+  rule: ["when"], gate: ["from", "to"], clear: ["label"], zone: ["name"], total: ["name", "when", "per", "window"], label: ["name", "when"],
+}));
 const OTHER_KEYS = {
-  rule: ["name", "require", "language", "reason", "warn"],
+  rule: ["name", "require", "language", "reason", "warn", "approvals", "approver", "approval_expires"],
   gate: ["require", "language", "reason"],
   clear: ["require", "language", "reason"],
   zone: ["fan_out"],
+  total: ["add"],
+  label: [],
 };
-const REQUIRED = { rule: ["name", "require"], gate: ["from", "to"], clear: ["label", "require"], zone: ["name", "fan_out"] };
-const TYPES = { warn: "boolean", fan_out: "number" };
+const REQUIRED = {
+  rule: ["name", "require"], gate: ["from", "to"], clear: ["label", "require"], zone: ["name", "fan_out"], total: ["name"], label: ["name"],
+};
+const TYPES = { warn: "boolean", fan_out: "number", approvals: "number" };
 const STRING_OR_COMMENT = {
   cel: /((?<![\w.])[bB]?[rR](?:'''.*?'''|""".*?"""|'[^'\n]*'|"[^"\n]*")|'''(?:\\.|[^\\])*?'''|"""(?:\\.|[^\\])*?"""|'(?:\\.|[^\\'\n])*'|"(?:\\.|[^\\"\n])*"|`[^`\n]*`)|\/\/[^\n]*/gs,
   datalog: /("(?:\\.|[^\\"\n])*")|\/\/[^\n]*/g,
@@ -45,8 +52,8 @@ function partsOf(source) {
   const modules = sortedSet(tables.filter(([, { language }]) => language === "wasm").map(([, values]) => values.require ?? ""));
   const parts = new Map([[SELECTORS, []]]);
   for (const [number, [kind, values]] of tables.entries()) {
-    const { language = "cel", require: text, when } = values;
-    if (when) values.when = withoutComments("cel", when);
+    const { language = "cel", require: text } = values;
+    for (const key of ["when", "add", "approver"]) if (values[key]) values[key] = withoutComments("cel", values[key]);
     if (text) values.require = language === "wasm" ? `${modules.indexOf(text)}.wasm` : withoutComments(language, text);
     const selects = (key) => SELECTING.get(kind).includes(key);
     parts.get(SELECTORS).push({ table: kind, ...only(values, selects) });
@@ -97,6 +104,32 @@ function tablesOf({ fields }) {
   });
 }
 
+const hasTerms = (rule) => "approver" in rule || "approval_expires" in rule || (rule.approvals ?? 1) !== 1;
+
+/** Refuses an outline that is not that of the open tables. */
+function checkOutline(node) {
+  let policy;
+  try {
+    policy = new Policy(node);
+  } catch (error) {
+    if (error instanceof Lack) return;
+    throw error;
+  }
+  const { labels = [], totals = [] } = node.core.policy ?? {};
+  const declared = policy.totals.map(({ name, per = "partition", window = "" }) => ({ name, per, window }));
+  const agrees = isDeepStrictEqual(labels, sortedSet(policy.labels.map(({ name }) => name))) &&
+    totals.length === declared.length && totals.every((total) => declared.some((one) => isSameTotal(one, total)));
+  need(agrees && (node.core.policy || !policy.rules.some(hasTerms)), "policy-outline", "a policy's outline is not that of its tables");
+}
+
+/** Refuses a total that does not go on from the `previous` policy, which is null for the first. */
+function checkSince({ core }, previous) {
+  for (const total of core.policy?.totals ?? []) {
+    const since = totalsInForce(previous).find((one) => isSameTotal(one, total))?.since ?? EMPTY;
+    need(total.since.equals(since), "policy-outline", `${total.name} does not follow from the policy before`);
+  }
+}
+
 class Policy {
   /** With no node, it is the policy of a partition that has set none. */
   constructor(node) {
@@ -106,6 +139,8 @@ class Policy {
     this.gates = every("gate").map((gate) => ({ ...gate, name: `gate:${gate.from}->${gate.to}` }));
     this.clearances = every("clear").map((clear) => ({ ...clear, name: `clear:${clear.label}` }));
     this.zones = every("zone");
+    this.totals = every("total");
+    this.labels = every("label");
   }
 
   gatesFor(source, destination) {
@@ -125,4 +160,4 @@ class Policy {
   }
 }
 
-module.exports = { Lack, Policy, checkSource };
+module.exports = { Lack, Policy, checkOutline, checkSince, checkSource };

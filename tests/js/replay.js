@@ -22,6 +22,7 @@ const ROLES = new Map(Object.entries({
   closed: inRun((cited) => ["close", "reply"].includes(cited.kind)),
   holder: inRun((cited, core) => STEPS.includes(cited.kind) && isDeepStrictEqual(cited.under, core.under)),
   spent: inRun((cited, _, name) => STEPS.includes(cited.kind) && cited.parents.some(({ id }) => hex(id) === name)),
+  denied: inRun((cited, _, name) => cited.kind === "denial" && hex(cited.parents[0].id) === name),
 }));
 
 /** An admitted step or a refusal's candidate, with what it rests on. A method throws what it lacks. */
@@ -70,22 +71,33 @@ class Step {
     return this.shown.fields.size === 0;
   }
 
-  /** The unspent approval of which the step is the retry. */
-  approval() {
-    const { kind, lineage, partition } = this.core;
-    return this.parents.find((parent) =>
-      kind !== "approval" && parent.core.kind === "approval" && parent.core.partition === partition && parent.core.lineage === lineage &&
-      rules.isRetry(this.core, parent, this.node(parent.parents[0])) && !this.cite("spent", hex(parent.id)));
+  /** Whether the policy's labels and totals pass it by. */
+  isExempt() {
+    return this.core.kind === "approval" || this.isBareNo();
   }
 
-  /** The gates, clearances and rules that may apply. */
+  /** The totals that may count the step. */
+  totals(policy) {
+    return policy.totals.length && !this.isExempt() ? policy.totals : [];
+  }
+
+  /** A retry reads what spent one of its approvals, or else its refusal's denial. */
+  readAnswers() {
+    for (const { approvals, refusal } of rules.retriesOf(this.core, this.parents, (ref) => this.node(ref))) {
+      if (!approvals.some(({ id }) => this.cite("spent", hex(id)))) this.cite("denied", hex(refusal.id));
+    }
+  }
+
+  /** The totals, gates, clearances and rules that may apply. */
   *tables(policy, sources) {
     const { clears, kind, zone_transition: move } = this.core;
+    yield* this.totals(policy);
     yield* sources.flatMap((source) => policy.gatesFor(source, move.destination));
     yield* clears.map((label) => policy.clearanceFor(label)).filter(Boolean);
     if (this.isBareNo() || (kind === "approval" && this.isCut)) return;
     const answered = kind === "approval" ? (this.parents[0].core.refusal?.failures ?? []) : [];
-    yield* policy.rules.filter(({ name }) => !answered.some(({ rule }) => rule === name));
+    // An approval is exempt from a rule that it answers, but has to be by one whom that rule allows.
+    yield* policy.rules.filter((table) => "approver" in table || !answered.some(({ rule }) => rule === table.name));
   }
 
   /** Whether the step names a language and brings no text, which fails with no evaluation. */
@@ -104,9 +116,9 @@ class Step {
   }
 }
 
-/** Returns only for a gate that requires nothing. */
+/** Returns only for a gate that requires nothing, and a total that counts every step. */
 function pass(table) {
-  if ("when" in table || "require" in table) throw new Lack("evaluation");
+  if (["when", "add", "require"].some((key) => key in table)) throw new Lack("evaluation");
   if (table.closed) throw new Lack("policy text");
 }
 
@@ -133,19 +145,27 @@ function decideWhole(step) {
   const failures = [
     ...(revoked ? ["policy"] : []), ...(step.cite("closed") ? ["closed"] : []),
     ...rules.zoneFailures(step), ...rules.authorityFailures(step), ...rules.tableFailures(step, policy, sources),
-    ...rules.mutationFailures(step), ...rules.approvalFailures(step),
+    ...rules.mutationFailures(step), ...rules.approvalFailures(step), ...rules.labelFailures(step, policy),
   ].map((name) => [`builtin:${name}`, ""]);
-  step.approval();
+  step.readAnswers();
   step.judgeBinding();
   const tables = [...step.tables(policy, sources)];
   if (step.failsOwnPredicate()) failures.push(["predicate", "error"]);
   tables.forEach(pass);
   const { approvable = false, failures: recorded = [] } = shown.core.refusal ?? {};
-  const { cites, engines, siblings, warnings } = core.decision;
+  const { cites, engines, siblings, tallies, warnings } = core.decision;
   check(isDeepStrictEqual(recorded.map(({ rule, cause }) => [rule, cause]), failures), `its failures should be [${failures.map(([rule]) => rule)}]`);
+  const counting = step.totals(policy).map(({ name }) => name).sort(compare);
+  check(isDeepStrictEqual(tallies.map(({ counted, total }) => counted && total.name), counting), "its tallies are not those of its policy");
   const order = cites.map(({ role, name }) => `${role}\0${name}`);
   check(step.read.size === cites.length && isDeepStrictEqual(order, order.toSorted(compare)), "it does not cite what admission reads");
   check(!approvable && !engines.length && !warnings.length && (core.delegation || !siblings), "it records what no rule gave");
+}
+
+function checkCounted(step, policy) {
+  const counted = step.core.decision.tallies.filter((tally) => tally.counted).map(({ total }) => total.name);
+  check(step.core.kind !== "approval" || !counted.length, "an approval is counted");
+  check(step.totals(policy).every((table) => "when" in table || counted.includes(table.name)), "a total does not count it");
 }
 
 /** "Rule by rule". `attempt` keeps what a check lacks, so that it hides no other check. */
@@ -168,6 +188,8 @@ function decideEachRule(step, attempt) {
   attempt(() => {
     const policy = step.policy();
     meets(rules.tableFailures(step, policy, sources));
+    meets(rules.labelFailures(step, policy));
+    if (!refusal) attempt(() => checkCounted(step, policy));
     for (const table of step.tables(policy, sources)) {
       attempt(() => {
         pass(table);
@@ -199,4 +221,4 @@ function replay(shown, nodes) {
   return lacks;
 }
 
-module.exports = { replay, wasCutShort };
+module.exports = { Step, replay, wasCutShort };

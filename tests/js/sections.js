@@ -4,6 +4,7 @@ const { checkBody } = require("./body");
 const { checkCensusProof } = require("./census");
 const { idOf, parseHeader } = require("./header");
 const { parseHead } = require("./note");
+const { checkSums } = require("./tallies");
 const { consistent, includes } = require("./tree");
 
 /** The section's entries and its census, parsed and proved to be under `head`. */
@@ -12,7 +13,7 @@ function provenEntries({ census, entries, inclusion }, head) {
   if (census.length) {
     const last = leaves.at(-1);
     if (last?.index === head.size - 1n) need(last.header.equals(census), "census", "the last entry is not the census");
-    else leaves.push({ index: head.size - 1n, header: census, body: null });
+    else leaves.push({ index: head.size - 1n, header: census, body: null, sums: [] });
   }
   const rising = leaves.every(({ index }, i) => index >= 0n && index < (leaves[i + 1]?.index ?? head.size));
   need(rising, "malformed", "the indexes do not rise, or pass the head");
@@ -68,6 +69,7 @@ function checkSection(section, manifest, findings) {
   const head = parseHead(section.note);
   const nodes = provenEntries(section, head);
   for (const node of nodes) if (node.body) checkBody(node, node.body);
+  nodes.forEach(checkSums);
   const later = laterHeads(section, head);
   const judged = later.map((other) => manifest.judge(other));
   judged.push(manifest.judge(head, judged.find(Boolean)));

@@ -27,7 +27,7 @@ class Standing {
 
   noteSelection(findings) {
     const { complete, nodes } = this;
-    const comes = ({ core, parents, ref }) => complete.has(ref) || ["recovery", "census"].includes(core.kind) || (core.outcome && complete.has(parents[0]));
+    const comes = ({ core, parents, ref }) => complete.has(ref) || ["recovery", "census", "total"].includes(core.kind) || (core.outcome && complete.has(parents[0]));
     const brought = new Set([...nodes.values()].filter(comes));
     for (const node of brought) {
       const policy = node.judged.decision?.policy.length ? [refOf(node.core.partition, node.judged.decision.policy)] : [];

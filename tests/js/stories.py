@@ -80,6 +80,21 @@ def whole(owner, nodes=None, lineages=(RUN,), **options):
     return owner.section(nodes, lineages=lineages, **options)
 
 
+def selection(owner, chance):
+    """Any of its nodes, fields, sums and census proofs."""
+    share = chance.choice([0.5, 0.8, 1])
+    nodes = [header for header in owner.log if chance.random() < share] or owner.log[:1]
+    names = sorted({field.name for body in owner.bodies.values() if body for field in body.fields})
+    withhold = chance.random() < 0.15 or [name for name in names if chance.random() < 0.2]
+    options = {"withhold": withhold, "cosigners": None if chance.random() < 0.9 else []}
+    totals = sorted({one.name for openings in owner.openings.values() for one in openings})
+    options["sums"] = [name for name in totals if chance.random() < 0.5]
+    if chance.random() < 0.15:
+        return owner.section(nodes, bare=True, **options)
+    lineages = [name for name in (owner.prefix, *owner.runs) if chance.random() < 0.5]
+    return owner.section(nodes, lineages=lineages, currency=chance.random() < 0.8, **options)
+
+
 def manifests(world):
     return [bundle.Record(manifest=note) for note in world.federation.notes_after(1)]
 

@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 
 from fednode.proof.wording import GAPS
-from tests.js import stories
+from tests.js import stories, version_2_stories  # noqa: F401 (it adds to STORIES)
 from tests.js.comparison import Case, agreed
-from tests.js.stories import STORIES, WORLD, tell
+from tests.js.stories import STORIES, WORLD, selection, tell
 from tests.simulation import lying
 from tests.support.logs import to_bytes
 
@@ -64,19 +64,6 @@ def test_a_rule_that_is_not_evaluated_is_never_passed_in_silence(node, tmp_path)
         == allowed["javascript"]["not_checked"]
         == {("engine", wire)}
     )
-
-
-def selection(owner, chance):
-    """Any of its nodes, fields and census proofs."""
-    share = chance.choice([0.5, 0.8, 1])
-    nodes = [header for header in owner.log if chance.random() < share] or owner.log[:1]
-    names = sorted({field.name for body in owner.bodies.values() if body for field in body.fields})
-    withhold = chance.random() < 0.15 or [name for name in names if chance.random() < 0.2]
-    options = {"withhold": withhold, "cosigners": None if chance.random() < 0.9 else []}
-    if chance.random() < 0.15:
-        return owner.section(nodes, bare=True, **options)
-    lineages = [name for name in (owner.prefix, *owner.runs) if chance.random() < 0.5]
-    return owner.section(nodes, lineages=lineages, currency=chance.random() < 0.8, **options)
 
 
 def test_any_selection_of_a_story(node, tmp_path):

@@ -10,6 +10,12 @@ function timeOf({ isAnchor, leaves, own, quorate }) {
   return earliest((isAnchor ? [own] : quorate).filter(({ asOf }) => asOf !== null).map(({ asOf }) => asOf * SECOND));
 }
 
+/** The earliest time of the witnessed anchors that contain this entry of a log. */
+function anchoredBy(sections, origin, index) {
+  const anchors = sections.filter(({ head, isAnchor, witnessed }) => isAnchor && witnessed && head.origin === origin && index < head.size);
+  return earliest(anchors.map(timeOf).filter((time) => time !== null));
+}
+
 /** In ISO 8601, to the microsecond. */
 function reportedTime(sections) {
   const openings = new Set(periodsOf(sections).map(([opening]) => opening));
@@ -20,4 +26,4 @@ function reportedTime(sections) {
   return new Date(Number(time / 1000n)).toISOString().replace("Z", `${String(time % 1000n).padStart(3, "0")}Z`);
 }
 
-module.exports = { SECOND, reportedTime };
+module.exports = { SECOND, anchoredBy, reportedTime };

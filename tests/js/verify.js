@@ -71,14 +71,15 @@ function examine(file, pin, { expect, absent }, findings) {
   const required = new Set([...expect.filter(isRef), ...expect.filter(isLineage).flatMap((name) => expected.requireLineage(name))]);
   const ancestors = expect.filter(isRef).flatMap((ref) => expected.requireAncestry(ref));
   const standing = new Standing(nodes, new Set([...required, ...ancestors, ...[...runs.whole.values()].flat().map(({ ref }) => ref)]), required);
-  checkDecisions(logs, { nodes, runs, standing, findings });
+  const totals = checkDecisions(logs, { nodes, runs, sections, standing, findings });
   absent.forEach((lineage) => expected.requireAbsent(lineage));
   checkQuorum(nodes, sections, required, findings);
   standing.noteSelection(findings);
   const settles = [...proven, ...absent].some((lineage) => expected.isListed(lineage)) || (runs.listed.size && !runs.resumedAt.size);
   if (!nodes.size && !settles && findings.verdict === "verified") proven.forEach((lineage) => expected.requireList(lineage));
   const opened = [...nodes].map(([ref, { fields }]) => [ref, [...(fields?.values() ?? [])].filter(isOpen).map(({ name }) => name)]);
-  return { nodes: Object.fromEntries(opened), runs: reportedRuns(nodes, runs, proven, [...expect, ...absent]), as_of: reportedTime(sections) };
+  const whole = reportedRuns(nodes, runs, proven, [...expect, ...absent]);
+  return { nodes: Object.fromEntries(opened), runs: whole, totals, as_of: reportedTime(sections) };
 }
 
 /** The report on a bundle's bytes: `nodes` maps each ref to its open fields, and `runs` are whole. */
@@ -89,7 +90,7 @@ function verify(file, trust, { expect = [], expect_absent: absent = [], allow = 
     const findings = new Findings(allow, strict);
     const pin = new Manifest(splitFile(trust));
     const shown = attempt(() => examine(file, pin, { expect, absent }, findings), findings);
-    return { ...findings.report(), ...(findings.isAuthentic ? shown : { nodes: {}, runs: [], as_of: null }) };
+    return { ...findings.report(), ...(findings.isAuthentic ? shown : { nodes: {}, runs: [], totals: [], as_of: null }) };
   } catch (error) {
     if (!(error instanceof Refused || error instanceof NewerFormat || error instanceof Unsupported)) throw error;
     return { verdict: "error", findings: [{ code: error.code ?? "newer-format", message: error.message }] };
