@@ -168,9 +168,11 @@ class _LogTotals:
         if self._has_every_policy(node, index) and self._in_force.get(name) != tally.total:
             self._findings.invalid("tally", ref, f"the policy has no such total as {name!r:.100}")
         if not tally.counted:
-            key = _key(tally.total)
-            self._accepted[key] = operator, max(tally.start, self._accepted.get(key, ("", 0))[1])
-            self._interrupted.add((key, self._reached_by(tally.total)))
+            key, reached = _key(tally.total), self._reached_by(tally.total)
+            # However the setting is dated, the next steps may go on in the newest window.
+            up_to = max(tally.start, reached, self._accepted.get(key, ("", 0))[1])
+            self._accepted[key] = operator, up_to
+            self._interrupted.add((key, reached))
             return
         self._check_window(node, index, tally)
         chain = self._chain(tally.total, core, tally.start)
