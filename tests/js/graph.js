@@ -111,7 +111,7 @@ function checkSubject({ core, under }, [subject, ...further]) {
   if (core.kind === "denial") fits(subject.core.refusal.approvable);
   if (!further.every(Boolean)) return;
   fits(further.every((parent) => !parent.core.refusal));
-  if (!["approval", "denial", "revocation"].includes(core.kind)) {
+  if (!["approval", "revocation"].includes(core.kind)) {
     fits(under === subject.under && core.zone === inheritedZone(core.partition, [subject, ...further]));
   }
   if (core.outcome) fits(core.observed === subject.core.observed);

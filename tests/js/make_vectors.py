@@ -4,6 +4,7 @@ Run it only to add cases. The input of a published case never changes.
 """
 
 import base64
+import copy
 import json
 from hashlib import sha3_512, sha256
 
@@ -15,7 +16,7 @@ from fednode.tlog.merkle import leaf_hash, memory_reader, root_of
 from fednode.tlog.proving import consistency_proof, multi_proof
 from fednode.v1 import bundle_pb2 as pb
 from tests.graph.cores import core_of
-from tests.js import stories
+from tests.js import stories, version_2_stories
 from tests.js.vectors import FOLDER, output_of
 from tests.support.logs import RUN, Owner, to_bytes
 from tests.support.peers import BANK, VENDOR
@@ -51,6 +52,22 @@ PUBLISHED = (
     stories.a_plan_withheld_from_an_erased_step,
     stories.a_copy_in_an_expected_ancestry,
     stories.a_copy_of_delegated_work_in_an_expected_ancestry,
+    version_2_stories.totals_of_a_whole_partition,
+    version_2_stories.a_sum_that_is_the_owners_word,
+    version_2_stories.a_sum_set_by_hand,
+    version_2_stories.a_sum_opened_to_another_value,
+    version_2_stories.a_step_with_no_tally,
+    version_2_stories.two_steps_that_add_to_one_sum,
+    version_2_stories.the_sum_of_another_holder,
+    version_2_stories.a_wrong_addition,
+    version_2_stories.a_window_reopened_for_another_holder,
+    version_2_stories.a_source_with_comments_in_totals_labels_and_terms,
+    version_2_stories.a_total_quietly_started_again,
+    version_2_stories.a_label_from_the_policy,
+    version_2_stories.a_label_from_the_policy_left_off,
+    version_2_stories.two_approvals_of_a_counted_step,
+    version_2_stories.two_retries_with_approvals_of_their_own,
+    version_2_stories.a_retry_that_ignores_a_denial,
 )
 IDS = [(sha3_512 if n == 5 else sha256)(bytes([n])).digest() for n in range(7)]
 LEAVES = [leaf_hash(id) for id in IDS]
@@ -101,6 +118,53 @@ def headers():
     for name, written in cores.items():
         yield name, {"header": (sized(written) + envelope).hex()}
     yield "a byte after the envelope", {"header": plain.raw.hex() + "00"}
+    for name, edited in version_2_cores():
+        yield name, {"header": (sized(edited.SerializeToString()) + envelope).hex()}
+
+
+def version_2_cores():
+    """Each is the core of an honest node, with the field at one path set or, for None, cleared."""
+    bank = Owner(WORLD, BANK)
+    refusal, [approval] = version_2_stories.quorum(
+        bank, "ada", policy=version_2_stories.TWO + version_2_stories.count(window="month")
+    )
+    step, tally = bank.step("wire", admit=True), "decision.tallies.0"
+    honest = {
+        "an outline": bank.log[0],
+        "a tally": step,
+        "a refusal with a tally": refusal,
+        "an approval with roles": approval,
+        "a denial": bank.deny(refusal),
+        "a setting": bank.set_total("steps", 1),
+    }
+    for name, header in honest.items():
+        yield name, header.core
+    start = step.core.decision.tallies[0].start
+    for name, change, path, value in (
+        *((name, "in version 1", "version", 1) for name in honest),
+        ("an outline", "taken away in version 2", "policy", None),
+        ("an outline", "with an unknown window", "policy.totals.0.window", "week"),
+        ("a tally", "with no since", f"{tally}.total.since", None),
+        ("a tally", "with no per", f"{tally}.total.per", None),
+        ("a tally", "with no sum", f"{tally}.sum", None),
+        ("a tally", "with a previous of the other algorithm", f"{tally}.previous", bytes(64)),
+        ("a tally", "starting on a month's second day", f"{tally}.start", start + 86_400_000_000),
+        ("a tally", "with a start and no window", f"{tally}.total.window", None),
+        ("an approval with roles", "emptied", "approval.roles", None),
+        ("a denial", "of nothing", "parents", None),
+        ("a setting", "of a partition's total for a holder", "total.holder", "agent"),
+        ("a setting", "not counted but with a sum", "total.tally.counted", None),
+        ("a setting", "with no tally", "total.tally", None),
+    ):
+        message = core = copy.deepcopy(honest[name].core)
+        *steps, field = path.split(".")
+        for key in steps:
+            message = message[int(key)] if key.isdigit() else getattr(message, key)
+        if value is None:
+            message.ClearField(field)
+        else:
+            setattr(message, field, value)
+        yield f"{name}, {change}", core
 
 
 def envelopes():

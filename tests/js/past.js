@@ -41,6 +41,10 @@ class Past {
     return node.places.get(this.origin) < this.runs.shownBelow(this.origin, lineage, witnessed);
   }
 
+  showsPolicies(node) {
+    return this.showsAll(node, `${node.core.partition}/_policy`, node.witnessed);
+  }
+
   check(node) {
     const { core, ref } = node;
     this.checkParentsExist(node);
@@ -67,7 +71,7 @@ class Past {
     if (core.close || core.reply) this.closed.add(core.lineage);
     if (core.kind !== "policy") return;
     checkOutline(node);
-    if (this.showsAll(node, `${core.partition}/_policy`)) checkSince(node, this.policyNode);
+    if (this.showsPolicies(node)) checkSince(node, this.policyNode);
     this.policyNode = node;
     try {
       checkSource(node);
@@ -134,7 +138,7 @@ class Past {
 
   checkPolicy(node, citesRevocation) {
     const cited = hex(node.judged.decision.policy);
-    const showsAll = this.showsAll(node, `${node.core.partition}/_policy`, node.witnessed);
+    const showsAll = this.showsPolicies(node);
     need(!this.isStale(cited, this.policyNode ? hex(this.policyNode.id) : "", showsAll), "stale-policy", `${node.ref} ignores the policy in force`);
     need(!this.revoked.has(cited) || citesRevocation || wasCutShort(node), "stale-policy", `${node.ref} ignores a revocation`);
     const [set, decided] = [this.indexOf.get(cited) ?? -1n, node.places.get(this.origin)];

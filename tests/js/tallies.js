@@ -21,6 +21,9 @@ function windowOf(window, time) {
   return BigInt(Date.UTC(date.getUTCFullYear(), date.getUTCMonth())) * 1000n;
 }
 
+/** When the window after the one at `start` starts. */
+const windowAfter = (window, start) => windowOf(window, start + (MICROSECONDS[window] ?? 31n * MICROSECONDS.day));
+
 const isTotal = ({ name, per, window }) =>
   Boolean(name) && ["partition", "actor", "run"].includes(per) && ["", "minute", "hour", "day", "month"].includes(window);
 const isSameTotal = (a, b) => a.name === b.name && a.per === b.per && a.window === b.window;
@@ -42,4 +45,4 @@ function checkSums(entry) {
   }
 }
 
-module.exports = { ONE, checkSums, holderOf, isSameTotal, isTotal, sumOf, sumText, talliesOf, totalsInForce, windowOf };
+module.exports = { ONE, checkSums, holderOf, isSameTotal, isTotal, sumOf, sumText, talliesOf, totalsInForce, windowAfter, windowOf };

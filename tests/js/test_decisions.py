@@ -68,7 +68,8 @@ def test_a_rule_that_is_not_evaluated_is_never_passed_in_silence(node, tmp_path)
 
 def test_any_selection_of_a_story(node, tmp_path):
     chance, cases = random.Random(3), []
-    for told in map(tell, STORIES):
+    # test_version_2.py selects from logs with totals.
+    for told in (tell(story) for story in STORIES if story.__module__ == stories.__name__):
         owners = [owner for owner in told.owners if owner.log]
         for owner in owners:
             owner.anchor()

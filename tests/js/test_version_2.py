@@ -1,4 +1,4 @@
-"""Both verifiers agree on headers of version 2, and on logs with totals that are told at random."""
+"""Both verifiers agree on random logs with totals, labels and approvals, whole or in part."""
 
 import random
 from collections import Counter
@@ -64,7 +64,9 @@ def any_log(chance):
         lineage, actor = chance.choice([RUN, RUN, OTHER_RUN]), chance.choice(["agent", "other"])
         if action < 0.1:
             bank.set_policy(chance.choice([source, any_policy(chance)]))
-        elif action < 0.2:
+        elif action < 0.17:
+            bank.anchor()
+        elif action < 0.27:
             holder = {"run": lineage, "actor": actor}.get(bank.totals["steps"].per, "")
             bank.set_total("steps", chance.choice([None, 0, "7.5"]), holder=holder, time=time)
         else:
@@ -88,8 +90,10 @@ def cases_of(seeds):
     for seed in seeds:
         chance = random.Random(seed)
         bank = any_log(chance)
-        everything = bank.section(lineages=[BANK], sums=chance.choice([(), ["steps", "paid"]]))
-        yield Case(f"{seed}", to_bytes(everything), PIN)
+        sums = chance.choice([(), ["steps", "paid"]])
+        sizes = [header.core.census.size + 1 for header in bank.runs[f"{BANK}/_census"]]
+        anchors = [bank.section(bank.log, size=size, lineages=[BANK], sums=sums) for size in sizes]
+        yield Case(f"{seed}", to_bytes(*anchors), PIN)
         for number in range(3):
             sections = [selection(bank, chance) for _ in range(1 + number // 2)]
             yield Case(f"{seed}, {number}", to_bytes(*sections), PIN)

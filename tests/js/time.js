@@ -10,10 +10,11 @@ function timeOf({ isAnchor, leaves, own, quorate }) {
   return earliest((isAnchor ? [own] : quorate).filter(({ asOf }) => asOf !== null).map(({ asOf }) => asOf * SECOND));
 }
 
-/** The earliest time of the witnessed anchors that contain this entry of a log. */
-function anchoredBy(sections, origin, index) {
-  const anchors = sections.filter(({ head, isAnchor, witnessed }) => isAnchor && witnessed && head.origin === origin && index < head.size);
-  return earliest(anchors.map(timeOf).filter((time) => time !== null));
+/** The times of a log's witnessed anchors: the earliest that contains this entry, and all that are `before` it. */
+function anchorsAround(sections, origin, index) {
+  const anchors = sections.filter(({ head, isAnchor, witnessed }) => isAnchor && witnessed && head.origin === origin);
+  const times = (fits) => anchors.filter(({ head }) => fits(head.size)).map(timeOf).filter((time) => time !== null);
+  return { before: times((size) => size <= index), containing: earliest(times((size) => size > index)) };
 }
 
 /** In ISO 8601, to the microsecond. */
@@ -26,4 +27,4 @@ function reportedTime(sections) {
   return new Date(Number(time / 1000n)).toISOString().replace("Z", `${String(time % 1000n).padStart(3, "0")}Z`);
 }
 
-module.exports = { SECOND, anchoredBy, reportedTime };
+module.exports = { SECOND, anchorsAround, reportedTime };

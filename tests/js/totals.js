@@ -3,9 +3,10 @@ const { hex, need } = require("./bytes");
 const { refOf } = require("./names");
 const { Lack } = require("./policy");
 const { Step } = require("./replay");
-const { ONE, holderOf, isSameTotal, sumText, talliesOf, totalsInForce, windowOf } = require("./tallies");
-const { anchoredBy } = require("./time");
+const { ONE, holderOf, isSameTotal, sumText, talliesOf, totalsInForce, windowAfter, windowOf } = require("./tallies");
+const { SECOND, anchorsAround } = require("./time");
 
+const GRACE = 300n * SECOND;
 const later = (a, b) => (a > b ? a : b);
 
 function entry(map, key, create) {
@@ -59,10 +60,6 @@ class Totals {
     return this.past.showsAll(node, per === "run" ? node.core.lineage : node.core.partition);
   }
 
-  showsOwn(node, kind) {
-    return this.past.showsAll(node, `${node.core.partition}/_${kind}`);
-  }
-
   /** `policy` is null if there is none, and undefined if it is not known. */
   checkTotal({ total }, policy) {
     const isInForce = (one) => isSameTotal(one, total) && one.since.equals(total.since);
@@ -90,7 +87,7 @@ class Totals {
   checkSetting(node) {
     const { tally } = node.core.total;
     const { counted, start, total } = tally;
-    this.checkTotal(tally, this.showsOwn(node, "policy") ? this.past.policyNode : undefined);
+    this.checkTotal(tally, this.past.showsPolicies(node) ? this.past.policyNode : undefined);
     const windows = this.windows(total);
     if (counted) {
       this.checkWindow(node, tally);
@@ -99,7 +96,7 @@ class Totals {
       chain.proven = false;
       return;
     }
-    windows.accepted = later(windows.accepted, start);
+    windows.accepted = [start, windows.latest].reduce(later, windows.accepted);
     for (const chain of this.chains.values()) {
       if (this.windows(chain.total) === windows && chain.start === windows.latest) chain.proven = false;
     }
@@ -111,7 +108,7 @@ class Totals {
     need(!chain.replaced.has(id), "stale-sum", `${node.ref} adds to a sum that was replaced`);
     const isOwn = entry(this.absent, [total.name, id], () => chain) === chain;
     need(!this.past.indexOf.has(id) && isOwn, "tally", `${node.ref} cites a node that left no such sum`);
-    const showsSettings = this.showsOwn(node, "total");
+    const showsSettings = this.past.showsAll(node, `${node.core.partition}/_total`);
     need(!showsSettings || !this.showsPlace(node, total), "no-such-node", `${node.ref} cites a sum that does not exist`);
     this.advance(chain, id);
     Object.assign(chain, { value: null, least: showsSettings ? chain.least : 0n, proven: false });
@@ -131,8 +128,10 @@ class Totals {
     const { indexOf, nodes, origin, resumed } = this.past;
     const { accepted, reached } = this.windows(total);
     const began = nodes.get(refOf(node.core.partition, total.since))?.core.kind === "policy" ? indexOf.get(hex(total.since)) : -1n;
-    return this.showsPlace(node, total) && this.showsOwn(node, "policy") && (resumed === undefined || began > resumed) &&
-      start > accepted && start <= (anchoredBy(this.sections, origin, node.places.get(origin)) ?? 0n) &&
+    const { before, containing } = anchorsAround(this.sections, origin, node.places.get(origin));
+    const wasOver = total.window && before.some((time) => time >= windowAfter(total.window, start) + GRACE);
+    return this.showsPlace(node, total) && this.past.showsPolicies(node) && (resumed === undefined || began > resumed) &&
+      start > accepted && start <= (containing ?? 0n) && !wasOver &&
       [windowOf(total.window, node.core.time), reached].includes(start);
   }
 

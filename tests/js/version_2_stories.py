@@ -239,6 +239,14 @@ def a_window_after_the_witnesses_time(bank, _):
 
 
 @gives("verified", "total")
+def a_window_that_ended_before_an_earlier_anchor(bank, _):
+    bank.set_policy(count())
+    earlier = whole(bank)
+    bank.step("wire", time=YESTERDAY)
+    return [earlier, *partition(bank)]
+
+
+@gives("verified", "total")
 def a_sum_set_by_hand(bank, _):
     counted(bank)
     bank.set_total("steps", "0.25")
@@ -250,6 +258,14 @@ def a_sum_set_by_hand(bank, _):
 def sums_accepted_as_they_are(bank, _):
     counted(bank)
     bank.set_total("steps", None)
+    bank.step("wire")
+    return partition(bank)
+
+
+@gives("verified", "total")
+def sums_accepted_by_a_setting_that_is_dated_back(bank, _):
+    counted(bank)
+    bank.set_total("steps", None, time=YESTERDAY)
     bank.step("wire")
     return partition(bank)
 
@@ -386,6 +402,14 @@ def a_denial_after_the_retry(bank, _):
 @gives("invalid", "subject")
 def a_denial_of_what_no_approval_would_admit(bank, _):
     bank.deny(refused(bank))
+
+
+@gives("invalid", "subject")
+def a_denial_that_drops_its_delegation(bank, vendor):
+    vendor.set_policy(TWO)
+    order = bank.delegate(VENDOR)
+    vendor.deny(vendor.step("wire", [order], under=order), under=None)
+    return both(bank, vendor)
 
 
 @gives("invalid", "decision")
