@@ -23,7 +23,7 @@ from fednode.admission.state import (
     STATE,
     can_be_cited,
 )
-from fednode.errors import BadPolicy, BadProof, FednodeError
+from fednode.errors import BadPolicy, BadProof, FednodeError, ObjectsAway, StorageFailure
 from fednode.graph import kinds
 from fednode.graph.header import Header, under_of
 from fednode.graph.kinds import ABSENT
@@ -86,6 +86,9 @@ def replay(header: Header, inputs: Inputs, policies: PolicyCache | None = None) 
     try:
         facts = CitedFacts(header, inputs, {} if policies is None else policies)
         outcome = _again(header, facts.case(), facts)
+    except (ObjectsAway, StorageFailure):
+        # Storage that is out of reach says nothing against the decision.
+        raise
     except FednodeError as fault:
         return Replay(DIFFERS, str(fault))
     if facts.unset_state or facts.read_all_state:

@@ -198,6 +198,14 @@ def test_commits_go_on_during_the_search_and_are_searched_too(alone, value, monk
     assert alone.erase(step, ["account"]).still_held == erased.still_held
 
 
+def test_a_replay_blames_no_decision_for_storage_that_is_away(alone, folder, value):
+    put(alone, f"{BANK}/a", text=value)
+    alone.compact("0s")
+    shutil.move(folder / "cold", folder / "unmounted")
+    with pytest.raises(ObjectsAway):
+        alone.replay()
+
+
 def test_objects_and_cold_packs_are_searched_or_nothing_is_erased(alone, folder, value):
     cold = put(alone, f"{BANK}/a", text=f"to {value}")
     alone.compact("0s")
