@@ -18,7 +18,7 @@ from fednode.graph import kinds
 from fednode.graph.names import is_delegated
 from fednode.graph.node import Declined, Node, Refused
 from fednode.integrations.common.queues import working_in
-from fednode.integrations.openai_agents.handoffs import HandOff
+from fednode.integrations.openai_agents.handoffs import HandOff, delegate_for
 from fednode.integrations.openai_agents.paused_turn import RequestedCall, calls_in, turn_of
 from fednode.sdk.client.answers import decline
 from fednode.sdk.client.client import in_run
@@ -152,8 +152,9 @@ class Conversation:
     ) -> T:
         """A delegation, which stays open until the conversation ends."""
         run = self.run
+        actor = delegate_for(run.client, to)
         order = await self._advance(
-            lambda: run.delegate(name, delegate=to, fields=fields, labels=labels)
+            lambda: run.delegate(name, delegate=actor, fields=fields, labels=labels)
         )
         self._pass_control(order)
         try:

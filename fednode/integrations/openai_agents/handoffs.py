@@ -12,13 +12,15 @@ from contextvars import Context
 from dataclasses import replace
 from functools import partial
 
+from fednode.errors import Ungovernable
 from fednode.graph import kinds
 from fednode.graph.envelope import gives_run_labels
-from fednode.graph.names import qualify
+from fednode.graph.names import delegated_lineage, is_under, qualify
 from fednode.graph.node import Node, Refused
 from fednode.graph.proposal import Proposal
 from fednode.graph.refs import Ref
 from fednode.sdk.client.client import Client, as_needed, in_run
+from fednode.sdk.client.endpoint import Remote
 from fednode.sdk.run import keys
 from fednode.sdk.run.cursor import Position
 from fednode.sdk.run.job import Job
@@ -28,6 +30,22 @@ from fednode.sdk.run.run import Run
 CARRY = "carry-labels"
 # Past so many new nodes, as after a long pause, the peer's marks say what labels there were.
 _MOST_READ = 16
+
+
+def delegate_for(client: Client, agent: str) -> str:
+    """A token has one actor, who then acts for each agent."""
+    endpoint = client.endpoint
+    if not isinstance(endpoint, Remote):
+        return agent
+    all_delegated = delegated_lineage(client.partition, bytes(32)).rpartition("/")[0]
+    if endpoint.lineage and not is_under(all_delegated, endpoint.lineage):
+        # Before the delegation, which nobody could answer.
+        raise Ungovernable(
+            f"this token is for {endpoint.lineage}, and the steps of {agent!r} would go in a "
+            f"lineage under {all_delegated}",
+            remedy="Use a token with no --lineage, or call that agent with `as_tool`.",
+        )
+    return endpoint.actor or agent
 
 
 class HandOff:

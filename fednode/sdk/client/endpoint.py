@@ -18,7 +18,7 @@ from fednode.errors import (
 )
 from fednode.graph.user_input import is_meant_as_ref
 from fednode.processes import GRPC, in_children
-from fednode.rpc.credentials import Credential
+from fednode.rpc.credentials import AccessToken, Credential
 from fednode.rpc.declarations import NOT_DONE
 from fednode.rpc.methods import method_for
 from fednode.sdk.client.shared_calls import MOST_PART_BYTES, SharedCalls
@@ -75,6 +75,9 @@ class Remote:
         self._reread = reread
         self.partition = credential.partition
         self._credential = credential
+        # Those that its token is confined to, if any. The peer goes by its own records.
+        self.actor = credential.actor if isinstance(credential, AccessToken) else ""
+        self.lineage = credential.lineage
         self._retry_for = retry_for
         self._closed = False
         self._unlink()

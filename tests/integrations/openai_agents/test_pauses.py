@@ -367,3 +367,27 @@ def test_a_state_that_went_on_under_a_hand_off_is_not_resumed_again(bank, lineag
     with pytest.raises(fednode.errors.AlreadyRecorded):
         desk.go(saved)
     assert desk.sent == [2000, 7]
+
+
+@pytest.mark.parametrize("shape", ["hand-off", "hand-off in as-tool in hand-off"])
+def test_under_a_token_each_agent_acts_as_its_actor(bank, lineage, tmp_path, shape):  # noqa: F811
+    bank.create_token("agent", "agent", out=tmp_path / "token")
+    with fednode.connect(tmp_path / "token") as own:
+        desk = Desk(own, lineage, shape, [("read", {})], wires(2000))
+        saved = desk.go()
+        desk.bank = bank
+        desk.approve(2000)
+        desk.bank = own
+        assert (desk.go(saved), desk.sent) == (None, [2000])
+        assert {one.outcome["status"] for one in desk.nodes("delegation")} == {"ok"}
+        assert ("payer", "agent") in {(one.name, one.actor) for one in desk.nodes("prompt")}
+        assert has_pii(own.run(lineage).commit("tool", "later"))
+
+
+def test_a_token_for_one_lineage_begins_no_hand_off(bank, lineage, tmp_path):  # noqa: F811
+    bank.create_token("agent", "agent", lineage=lineage, out=tmp_path / "token")
+    with fednode.connect(tmp_path / "token") as own:
+        with pytest.raises(fednode.errors.Ungovernable, match="this token is for"):
+            Desk(own, lineage, "hand-off", wires(1)).go()
+        assert Desk(own, f"{lineage}/tool", "as-tool", wires(1)).go() is None
+    assert list(bank.query(lineage, kind="delegation")) == []
