@@ -136,11 +136,12 @@ def _govern_inner_graphs() -> None:
         stream = getattr(Pregel, name)
 
         @wraps(stream)
-        def call(graph: Any, *args: Any, **kwargs: Any) -> Any:
+        def call(graph: Any, input: Any, config: Any = None, **kwargs: Any) -> Any:
             site = RUNNING.get()
             if site is None or isinstance(graph, GovernedGraph):
-                return stream(graph, *args, **kwargs)
-            return getattr(_governed(graph, site.scope.settings), name)(*args, **kwargs)
+                # Any graph may have a governed one as a node.
+                return stream(graph, input, internals.for_resuming(input, config), **kwargs)
+            return getattr(_governed(graph, site.scope.settings), name)(input, config, **kwargs)
 
         return call
 

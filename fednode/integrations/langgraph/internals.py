@@ -15,6 +15,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.prebuilt import ToolNode
 from langgraph.prebuilt.tool_node import ToolCallRequest
+from langgraph.types import Command
 
 from fednode.errors import Ungovernable
 from fednode.integrations.langgraph.recording import masks
@@ -39,6 +40,7 @@ _NODE_ERROR = "__pregel_node_error"
 _PUSH = "__pregel_push"
 _CHECKPOINTER = "__pregel_checkpointer"
 _RUNTIME = "__pregel_runtime"
+_NO_IS_OLD = "__fednode_no_is_old"
 _CONSTANTS = {
     "TASKS": SENDS,
     "PUSH": _PUSH,
@@ -133,6 +135,19 @@ def would_retry(policy: Any, error: Exception) -> bool:
 
 def merged_configurable(*configs: RunnableConfig | None) -> dict[str, Any]:
     return dict(_find("langgraph._internal._config", "ensure_config")(*configs)["configurable"])
+
+
+def for_resuming(given: Any, config: RunnableConfig | None) -> RunnableConfig | None:
+    """A checkpoint keeps a resume's `False`, and LangGraph offers it again at each later resume."""
+    if given is not None and not isinstance(given, Command):
+        return config
+    answer = None if given is None else given.resume
+    if answer is None and _SCRATCHPAD in merged_configurable(config):
+        # It is the graph around this one that was resumed.
+        return config
+    config = config or {}
+    own = {**config.get("configurable", {}), _NO_IS_OLD: answer is not False}
+    return {**config, "configurable": own}
 
 
 def updates_of(command: Any) -> list[tuple[str, Any]]:
@@ -354,14 +369,17 @@ class Task:
         id_of = _find("langgraph.types", "_interrupt_id")
         return str(id_of(self.configurable["checkpoint_ns"], number))
 
-    def answers_by_id(self, saved: Iterable[tuple[str, str, Any]]) -> dict[str, Any]:
-        """Its answers so far, and those just given to the interrupts that it last raised."""
-        asked = [
-            one.id
+    def last_asked(self, saved: Iterable[tuple[str, str, Any]]) -> list[Any]:
+        return [
+            one
             for owner, channel, interrupts in saved
             if (owner, channel) == (self.id, _INTERRUPT)
             for one in interrupts
         ]
+
+    def answers_by_id(self, saved: Iterable[tuple[str, str, Any]]) -> dict[str, Any]:
+        """Its answers so far, and those just given to the interrupts that it last raised."""
+        asked = [one.id for one in self.last_asked(saved)]
         given = self.configurable.get(_RESUME_MAP) or {}
         if not given and len(asked) == 1 and (answer := self.take_answer()) is not None:
             given = {asked[0]: answer}
@@ -386,7 +404,16 @@ class Task:
 
     def take_answer(self) -> Any:
         """The value of `Command(resume=value)`, so that no `interrupt()` is given it."""
-        return self.configurable[_SCRATCHPAD].get_null_resume(True)
+        return self.peek_answer(consume=True)
+
+    def peek_answer(self, *, consume: bool = False) -> Any:
+        answer = self.configurable[_SCRATCHPAD].get_null_resume(consume)
+        return None if answer is False and self.configurable.get(_NO_IS_OLD) else answer
+
+    @property
+    def may_be_told_no(self) -> bool:
+        by_id = self.configurable.get(_RESUME_MAP) or {}
+        return any(one is False for one in (self.peek_answer(), *by_id.values()))
 
     def give_up(self, refusal: str) -> None:
         """Withdraws the task's question, and has that saved with the error that it raises."""

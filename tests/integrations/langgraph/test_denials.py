@@ -8,7 +8,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
-from langgraph.types import Command
+from langgraph.types import Command, interrupt
 
 import fednode
 from fednode.daemon.local import LocalFederation
@@ -98,6 +98,50 @@ def test_declining_is_a_denial(bank, lineage, start, sent, paused):
     assert reason_after(start, graph, Command(resume=False)).endswith("Denied by owner.")
     assert [one.parents for one in bank.query(lineage, kind="denial")] == [[refusal]]
     assert (sent, refs(bank.waiting(lineage))) == ([], [])
+
+
+@pytest.mark.parametrize("by_id", [False, True])
+def test_declining_stops_a_call_that_has_its_approvals(bank, lineage, start, sent, paused, by_id):
+    graph, refusal = paused
+    for actor in ("cfo", "risk"):
+        bank.approve(refusal, actor=actor)
+    (asked,) = graph.get_state(THREAD).interrupts
+    no = Command(resume={asked.id: False} if by_id else False)
+    assert reason_after(start, graph, no).endswith("Denied by owner.")
+    assert [one.parents for one in bank.query(lineage, kind="denial")] == [[refusal]]
+    assert sent == []
+
+
+@pytest.mark.parametrize("place", ["node", "router", "task", "subgraph"])
+def test_a_no_to_the_graphs_own_question_denies_nothing(
+    bank, lineage, governed, start, wire, sent, place
+):
+    heard = []
+
+    def ask(_):
+        heard.append(interrupt("Hurry?"))
+
+    def pay(_):
+        wire.invoke(AMOUNT)
+        return []
+
+    match place:
+        case "node":
+            graph = governed(build("a", a=lambda state: ask(state) or pay(state) or None))
+        case "router":
+            graph = governed(build("a", a=ask).add_conditional_edges("a", pay))
+        case "subgraph":
+            inner = build("a", a=lambda state: ask(state) or pay(state) or None).compile()
+            graph = build("b", b=govern(inner, bank, lineage=lineage)).compile(InMemorySaver())
+        case "task":
+            flow = entrypoint(InMemorySaver())(lambda _: ask(0) or task(pay)(0).result())
+            graph = govern(flow, bank, lineage=lineage)
+    start(graph, AMOUNT, THREAD)
+    (refusal,) = waiting(start(graph, Command(resume=False), THREAD))
+    for actor in ("cfo", "risk"):
+        bank.approve(refusal, actor=actor)
+    start(graph, None, THREAD)
+    assert (sent, set(heard), refs(bank.query(lineage, kind="denial"))) == ([5000], {False}, [])
 
 
 def test_a_graph_waits_on_one_refusal_for_both_approvals(bank, lineage, start, sent, paused):

@@ -18,7 +18,11 @@ from fednode.integrations.langgraph.gates import stores
 from fednode.integrations.langgraph.gates.state_edits import parents_of_edit, record_edit
 from fednode.integrations.langgraph.internals import SENDS, Task, unsupported
 from fednode.integrations.langgraph.pauses.approvals import WAITING_FIELD, Answers, interrupt_for
-from fednode.integrations.langgraph.pauses.held_answers import restore, wait_for
+from fednode.integrations.langgraph.pauses.held_answers import (
+    decline_for_routers,
+    restore,
+    wait_for,
+)
 from fednode.integrations.langgraph.recording.notes import (
     CHANNEL,
     GraphNotes,
@@ -30,6 +34,7 @@ from fednode.integrations.langgraph.recording.open_steps import (
     RUNNING,
     CallSite,
     OpenStep,
+    status_of,
     waited_for,
 )
 from fednode.integrations.langgraph.recording.receivers import receiver_for, with_receiver
@@ -154,6 +159,8 @@ class _Visit:
             # Only LangGraph keeps a node's writes, so a node that it starts again must run.
             earlier = attempts.recorded(lambda _: ALWAYS)
             self._answers.take(waited_for(self._scope.settings.client, earlier.attempts[-1]))
+            if status_of(earlier.attempts[-1]) == "ok":
+                decline_for_routers(self._answers)
             restore(scope, self._answers)
             same = [one for one in earlier.admitted if attempts.has_same_input(one)]
             return self._begin(attempts.next(earlier), same)

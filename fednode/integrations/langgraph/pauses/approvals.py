@@ -14,6 +14,7 @@ from langgraph.errors import GraphInterrupt
 from langgraph.types import Interrupt
 
 from fednode.graph.node import Node, Refused
+from fednode.graph.refs import Ref
 from fednode.integrations.langgraph.internals import Task
 from fednode.sdk.client.answers import decline
 from fednode.sdk.client.client import Client
@@ -40,6 +41,13 @@ class Answers:
         self._asked = set(refusals)
         if self._asked:
             self._answer = self.task.take_answer()
+            self.decline(self._asked, self._answer)
+
+    def decline(self, refusals: Iterable[str], answer: Any) -> None:
+        """Denies those that were answered with `False`, before an approval can admit them."""
+        for ref in sorted(refusals):
+            if answer is False or self.task.answer_to(_interrupt_id(ref)) is False:
+                decline(self._client, self._client.get(ref))
 
     def hold(self, by_id: Mapping[str, Any]) -> None:
         self.held |= by_id
@@ -66,7 +74,7 @@ class Answers:
         """False once the caller has resumed with `False`, which is recorded as a denial."""
         if not isinstance(error, Refused) or not error.approvable or _GIVEN_UP in vars(error):
             return False
-        answers = (self._answer, self.task.answer_to(_interrupt_id(error)))
+        answers = (self._answer, self.task.answer_to(_interrupt_id(error.refusal.ref)))
         if error.refusal.ref in self._asked and any(one is False for one in answers):
             # In place, since the error may be on its way out through the program's own code.
             declined = decline(self._client, error.refusal)
@@ -82,7 +90,19 @@ class Answers:
 
 
 def interrupt_for(waiting: Iterable[Refused]) -> GraphInterrupt:
-    return GraphInterrupt([Interrupt(_question(one), id=_interrupt_id(one)) for one in waiting])
+    return GraphInterrupt(
+        [Interrupt(_question(one), id=_interrupt_id(one.refusal.ref)) for one in waiting]
+    )
+
+
+def refusals_among(interrupts: Iterable[Interrupt]) -> list[str]:
+    """A question of the program's own may look like one of these, but has another id."""
+    refusals = []
+    for one in interrupts:
+        ref = one.value.get("refusal") if isinstance(one.value, dict) else None
+        if isinstance(ref, str) and f":{one.id}" in ref:
+            refusals.append(ref)
+    return refusals
 
 
 def _question(refused: Refused) -> dict[str, Any]:
@@ -96,6 +116,6 @@ def _question(refused: Refused) -> dict[str, Any]:
     }
 
 
-def _interrupt_id(refused: Refused) -> str:
+def _interrupt_id(refusal: str) -> str:
     # LangGraph takes a dictionary as answers by id only if each key is 32 hex digits.
-    return refused.refusal.header.ref.id[:16].hex()
+    return Ref.parse(refusal).id[:16].hex()

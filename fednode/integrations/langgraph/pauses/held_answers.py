@@ -11,7 +11,7 @@ from langgraph.errors import GraphInterrupt
 
 from fednode.graph.node import Refused
 from fednode.integrations.langgraph.internals import withdrawals
-from fednode.integrations.langgraph.pauses.approvals import Answers, interrupt_for
+from fednode.integrations.langgraph.pauses.approvals import Answers, interrupt_for, refusals_among
 from fednode.integrations.langgraph.pauses.kept_results import keep, kept, save_writes, saved_writes
 from fednode.integrations.langgraph.recording.scope import GraphScope
 
@@ -29,6 +29,14 @@ def wait_for(scope: GraphScope, answers: Answers, waiting: Sequence[Refused]) ->
             if owner != task.id:
                 save_writes(task, owner, writes)
     return interrupt
+
+
+def decline_for_routers(answers: Answers) -> None:
+    """A router waits after its node's outcome, so only the checkpoint says for what."""
+    task = answers.task
+    if task.may_be_told_no:
+        asked = task.last_asked(saved_writes(task))
+        answers.decline(refusals_among(asked), task.peek_answer())
 
 
 def restore(scope: GraphScope, answers: Answers) -> None:
