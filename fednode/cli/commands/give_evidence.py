@@ -256,7 +256,10 @@ def _erasure_lines(result: Erasure, target: str, preview: bool) -> Iterator[str]
     if any(one.where == "field" for one in result.remaining):
         yield "To erase the fields among them too, run the command with --with-copies."
     if result.unsought:
-        yield f"Too short to search for, so copies may remain: {', '.join(result.unsought)}."
+        yield (
+            "Too short to search for, except under its own name in its own run, so other copies "
+            f"may remain: {', '.join(result.unsought)}."
+        )
     if result.confined_to:
         yield (
             f"This token sees only {result.confined_to}, so copies may remain outside it. "

@@ -132,7 +132,7 @@ def is_worth_seeking(value: object) -> bool:
 
 
 def numbers_in(value: object) -> list[object]:
-    return [leaf for leaf in _leaves(value) if isinstance(leaf, int | float)]
+    return [leaf for leaf in leaves(value) if isinstance(leaf, int | float)]
 
 
 def is_data(key: str) -> bool:
@@ -156,7 +156,7 @@ def _with_repeats(pairs: list[tuple[str, object]]) -> object:
 def _parts(value: object) -> Iterator[tuple[bytes, bool]]:
     """Each text that gives the value away, and whether it is a number."""
     found = False
-    for leaf in _leaves(value):
+    for leaf in leaves(value):
         if isinstance(leaf, bytes | bytearray | memoryview):
             text, is_number = bytes(leaf), False
         elif isinstance(leaf, str):
@@ -175,7 +175,7 @@ def _parts(value: object) -> Iterator[tuple[bytes, bool]]:
             yield from ((utf8(whole), False) for whole in (compact, spaced, repr(value)))
 
 
-def _leaves(value: object) -> Iterator[object]:
+def leaves(value: object) -> Iterator[object]:
     pending = [value]
     while pending:
         one = pending.pop()

@@ -29,7 +29,8 @@ class Keyed:
             for spelling in (name, json.dumps(name)[1:-1])
             for reading in readings(utf8(spelling))
         }
-        self._key = re.compile(rb"""["'](%b)["']\s*+:""" % b"|".join(map(re.escape, self._spelt)))
+        spelt = b"|".join(map(re.escape, self._spelt))
+        self._key = re.compile(rb"""["'](%b)["']\s*+:|(?<!\w)(%b)=(?!=)""" % (spelt, spelt))
 
     def within(self, field: pb.Field) -> Iterator[tuple[str, object]]:
         """Each key that is one of the names, with its value."""
@@ -54,13 +55,13 @@ class Keyed:
         return any(hint in text for hint in self._hints)
 
     def _in_prose(self, text: bytes) -> Iterator[tuple[str, object]]:
-        """JSON among other words, escaped again or cut short, and the `repr` of a dict."""
+        """JSON among other words, escaped again or cut short, the `repr` of a dict, and `key=1`."""
         most = 0
         for reading in readings(text):
             found, at = [], 0
             while key := self._key.search(reading, at):
                 value, at = _value_at(reading, key.end())
-                found.append((self._spelt[key[1]], value))
+                found.append((self._spelt[key[1] or key[2]], value))
             # Unescaping too often cuts a value at its own quotes, so it must bring a new key.
             if len(found) > most:
                 most = len(found)
@@ -78,6 +79,8 @@ def _value_at(text: bytes, start: int) -> tuple[list[object], int]:
         elif leaf := token["double"] or token["single"]:
             if not (token["key"] and depth) or is_data(leaf.decode(errors="replace")):
                 parts.append(leaf)
+        elif token["word"] in (b"true", b"True", b"false", b"False"):
+            parts.append(token["word"].lower() == b"true")
         elif (word := token["word"]) and not word.isalpha():
             parts.append(word)
         # A word before a bracket is a call, as in `Decimal('1')`.

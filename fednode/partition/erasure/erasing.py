@@ -46,7 +46,7 @@ class ErasureResult:
 
     erased: list[ValuePlace]
     remaining: list[ValuePlace]
-    # The names of fields with a value too short to look for.
+    # The names of fields with a value too short to look for, except under that name in its run.
     unsought: list[str]
     # The names of the totals that lose the sums which would give an amount away.
     totals: list[str]
@@ -108,7 +108,9 @@ class _Plan:
             )
         self._name = known_copies.new_name()
         values = {place: one for place, one in reach.fields.items() if place not in reach.rules}
-        self._search = Search(values, self._earlier.values)
+        self._search = Search(
+            tables, values, self._earlier.values, in_inner_runs=isinstance(order.target, str)
+        )
         try:
             # The second pass reads what was committed during the first.
             self._search.catch_up(tables)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from fednode.admission.first_parent import addressee
@@ -103,6 +103,13 @@ def run_of(tables: Tables, header: Header) -> str:
     if delegation is not None and delegation.position >= 0:
         return delegation.header.core.lineage
     return delegated_lineage(tables.partition, header.ref.id)
+
+
+def runs_at(tables: Tables, holders: Collection[Holder]) -> dict[Holder, str]:
+    entries = entries_at(tables, (one for one in holders if isinstance(one, int)))
+    runs: dict[Holder, str] = {position: run_of(tables, header) for position, header in entries}
+    runs.update((one, one.lineage) for one in holders if isinstance(one, SpanPart))
+    return runs
 
 
 def describe(tables: Tables, place: ValuePlace) -> api.ErasurePlace:

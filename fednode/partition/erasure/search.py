@@ -20,11 +20,14 @@ from fednode.partition.erasure.places import (
     ValuePlace,
     open_fields,
     places_of,
+    run_of,
+    runs_at,
     waiting_under,
 )
+from fednode.partition.erasure.short_values import ShortValues
 from fednode.proof.redaction.withholding import is_rule
 from fednode.rpc.api_values import DAMAGED, HEADER, KEY
-from fednode.store.tables.nodes import NodeEntry, chunks
+from fednode.store.tables.nodes import Filter, NodeEntry, chunks
 from fednode.store.transaction import Tables
 from fednode.v1 import node_pb2 as pb
 
@@ -42,7 +45,14 @@ _OWN_WORDS = kinds.ALL | {DEFAULT_ZONE, kinds.OBSERVED_LABEL}
 
 
 class Search:
-    def __init__(self, fields: Mapping[ValuePlace, pb.Field], more: Sequence[pb.Field]) -> None:
+    def __init__(
+        self,
+        tables: Tables,
+        fields: Mapping[ValuePlace, pb.Field],
+        more: Sequence[pb.Field],
+        *,
+        in_inner_runs: bool,
+    ) -> None:
         """It seeks the values of both, and passes over the places of `fields`."""
         self._known = fields
         # The names of the fields that had each value.
@@ -57,6 +67,10 @@ class Search:
                 self._names[key].add(one.name)
                 numbers[one.name] += numbers_in(values[key])
         self._sought = Sought(values.values())
+        self._short = ShortValues(in_inner_runs=in_inner_runs)
+        runs = runs_at(tables, {place.holder for place in fields})
+        for place, one in fields.items():
+            self._short.add(runs[place.holder], one.name, values[one.encoding, one.value])
         self._numbers = {name: sought for name in numbers if (sought := Sought(numbers[name]))}
         self._any_number = Sought(number for some in numbers.values() for number in some)
         self._size = self._foreign = 0
@@ -73,16 +87,17 @@ class Search:
 
     def catch_up(self, tables: Tables) -> None:
         """Reads what has been stored since the last call."""
-        if not self._sought:
+        if not (self._sought or self._short.by_run):
             return
         # Spans come first, so one that enters the log meanwhile is read there.
         for holder, proposal in waiting_under(tables, tables.partition):
             fields = open_fields(proposal)
-            self._note(*(ValuePlace(holder, name) for name in self._holding(holder, fields)))
+            names = self._holding(holder, holder.lineage, fields)
+            self._note(*(ValuePlace(holder, name) for name in names))
             texts = [holder.lineage.removeprefix(tables.partition), proposal.name, proposal.actor]
             self._in_texts(holder, [*texts, *(one.name for one in fields)], holder.key)
         start, self._size = self._size, tables.nodes.size()
-        for chunk in chunks(range(start, self._size)):
+        for chunk in chunks(self._to_read(tables, start)):
             keys = tables.nodes.keys(chunk)
             for entry, body in self._readable(tables, chunk):
                 self._in_node(tables, entry, body, keys[entry.position])
@@ -90,8 +105,15 @@ class Search:
                 time.sleep(0)
         while page := tables.foreign.after(self._foreign):
             for entry in page:
-                self._in_node(tables, entry, self._body(tables, entry), "")
+                if self._sought or any(self._short.sources(run_of(tables, entry.header))):
+                    self._in_node(tables, entry, self._body(tables, entry), "")
             self._foreign = -page[-1].position
+
+    def _to_read(self, tables: Tables, start: int) -> Sequence[int]:
+        if self._sought:
+            return range(start, self._size)
+        runs = (tables.nodes.matching(Filter(self._size, run)) for run in self._short.by_run)
+        return sorted({position for run in runs for position in run if position >= start})
 
     def _readable(
         self, tables: Tables, positions: Sequence[int]
@@ -121,7 +143,8 @@ class Search:
         # An erasure repeats only what its subject's header says.
         if core.kind == kinds.ERASURE:
             return
-        for name in self._holding(entry.position, open_fields(body), core.kind):
+        run = run_of(tables, entry.header)
+        for name in self._holding(entry.position, run, open_fields(body), core.kind):
             self._note(*places_of(tables, entry, name))
         texts = list(_free_text(core))
         if not is_reserved(core.lineage):
@@ -129,7 +152,9 @@ class Search:
             texts += () if body is None else (one.name for one in without_mark(body.fields))
         self._in_texts(entry.position, texts, key)
 
-    def _holding(self, holder: Holder, fields: list[pb.Field], kind: str = "") -> list[str]:
+    def _holding(
+        self, holder: Holder, run: str, fields: list[pb.Field], kind: str = ""
+    ) -> list[str]:
         names = []
         for one in fields:
             place = ValuePlace(holder, one.name)
@@ -139,6 +164,8 @@ class Search:
                 names.append(one.name)
                 for name in self._names.get((one.encoding, one.value), ()):
                     self.whole[name].add(place)
+            elif self._short.held_by(run, one):
+                names.append(one.name)
             elif self._any_number.held_by(one, in_digits=True) and not is_rule(kind, one.name):
                 self.in_digits += (
                     ClosedCopy(place, name)

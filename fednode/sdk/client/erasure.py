@@ -36,7 +36,7 @@ class Erasure:
     erased: list[ErasurePlace]
     # The copies that are left.
     remaining: list[ErasurePlace]
-    # The names of fields with a value too short to look for.
+    # The names of fields with a value too short to look for, except under that name in its run.
     unsought: list[str]
     # The token's lineage, if it has one. Nothing is said of copies outside it.
     confined_to: str

@@ -118,10 +118,34 @@ def test_fednodes_own_words_are_no_copies(alone):
     assert alone.erase(step, all_fields=True).complete
 
 
-def test_a_short_value_is_not_sought_and_that_is_said(bank, lineage):
-    step, other = put(bank, lineage, pin=1234), put(bank, lineage, pin=1234)
+def test_a_short_value_is_not_sought_in_another_run_and_that_is_said(bank, lineage):
+    step, other = put(bank, lineage, pin=1234), put(bank, f"{lineage}/other", pin=1234)
     erased = bank.erase(step, ["pin"], with_copies=True)
     assert (erased.unsought, erased.complete, bank.get(other).erased) == (["pin"], True, [])
+
+
+@pytest.mark.parametrize(
+    ("short", "spelt"),
+    [(11.11, 11.11), (25000, "25000.00"), (25000.0, 25000), ("Bo", "Bo"), (True, True)],
+)
+def test_a_short_value_under_its_name_in_its_run_is_a_copy(alone, tmp_path, short, spelt):
+    run, call = f"{BANK}/run", {"args": {"amount": spelt}}
+    shapes = {
+        "state": [call],
+        "text": json.dumps(call),
+        "prose": "got " + json.dumps(json.dumps(call)),
+        "repr": repr(call),
+        "call": f"wire(amount={spelt!r})",
+    }
+    copy = put(alone, f"{run}/inner", **shapes, kept={"amount": 7, "count": spelt})
+    put(alone, run, amount=short)
+    far = put(alone, f"{run}-b", **shapes, amount=spelt)
+    for _ in range(2):
+        erased = alone.erase(run, ["amount"])
+        assert (left(erased), erased.complete) == ({(copy.ref, n, "field") for n in shapes}, False)
+    assert alone.disclose(run, out=tmp_path / "out", reveal_all=True).opened == ["kept"]
+    assert alone.erase(run, ["amount"], with_copies=True).complete
+    assert (list(alone.get(copy).fields), alone.get(far).erased) == (["kept"], [])
 
 
 @only_served
