@@ -99,6 +99,8 @@ def disclose(
     named = {*disclosed.opened, *disclosed.withheld}
     if any(policy.whole for policy in disclosed.policies):
         named.add("source")
+    named.update([f"field:{name}" for name in named])
+    named.update(prefix + name for name in disclosed.totals for prefix in ("", "total:"))
     for name in sorted(set(reveal or ()) - named):
         warn(f"No disclosed node has a field {name!r}. Check the spelling before you send it.")
     for line in disclosure_summary.warnings(disclosed):

@@ -20,7 +20,7 @@ from fednode.admission.decide import failure_of, passages
 from fednode.admission.engines.base import Predicate, Quantity, Verdict
 from fednode.admission.judge import Judge
 from fednode.admission.missing_inputs import Unavailable
-from fednode.admission.policy import ANY_ZONE, Policy, Rule, TotalTable
+from fednode.admission.policy import ANY_ZONE, LabelTable, Policy, Rule, TotalTable
 from fednode.admission.replay import CitedFacts
 from fednode.admission.state import STATE, Current
 from fednode.graph import kinds
@@ -164,7 +164,8 @@ class StepAudit:
 
     def checks(self, policy: Policy) -> Iterator[RuleResult]:
         """One for each table that is, or may be, for this step."""
-        for name in sorted(self._labels.own):
+        had = (one.name for one in policy.labels if self._has_already(one))
+        for name in sorted(self._labels.own.union(had)):
             yield RuleResult(f"label:{name}", PASSED)
         for name, why in self._labels.undecided:
             yield RuleResult(f"label:{name}", NOT_JUDGED, why, applies=False)
@@ -181,6 +182,14 @@ class StepAudit:
                     why = f"the rule may not be for this step, and {lacking}"
                     check = RuleResult(rule.name, NOT_JUDGED, why, applies=False)
             yield check
+
+    def _has_already(self, label: LabelTable) -> bool:
+        """The owner's policy may have the same table. It changes no result, but it did apply."""
+        if label.name not in self._case.core.labels:
+            return False
+        with suppress(Unavailable):
+            return label.when is None or self._judge.evaluate(label.when).holds
+        return True
 
     def _may_be_approved(self, rule: Rule) -> tuple[tuple[bool, ...], str]:
         """With why, if it may be either.

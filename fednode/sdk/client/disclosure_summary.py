@@ -11,6 +11,7 @@ from fednode.graph import kinds
 from fednode.graph.fields.values import without_mark
 from fednode.graph.header import Header
 from fednode.graph.names import is_reserved
+from fednode.graph.tallies import tallies_of
 from fednode.proof.trusted_core.framing import read_records
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
@@ -35,7 +36,8 @@ class Disclosed:
     # The names of fields, a policy's apart.
     opened: list[str] = field(default_factory=list)
     withheld: list[str] = field(default_factory=list)
-    # The totals of which a sum is opened.
+    # The totals of which a node has a sum, and those of which one is opened.
+    totals: list[str] = field(default_factory=list)
     sums: list[str] = field(default_factory=list)
     # The runs that it names and counts.
     runs: list[str] = field(default_factory=list)
@@ -69,18 +71,20 @@ class Disclosed:
         withheld: set[str] = set()
         runs: set[str] = set()
         sums: set[str] = set()
+        totals: set[str] = set()
         stream.seek(0)
         for record in read_records(stream):
             if record.HasField("entry"):
                 header, body = Header.load(record.entry.header), record.entry.body
                 summary._count(header, body)
+                totals.update(one.total.name for one in tallies_of(header.core))
                 sums.update(one.name for one in record.entry.sums)
                 for one in () if header.core.kind == kinds.POLICY else without_mark(body.fields):
                     (withheld if one.commitment else opened).add(one.name)
             elif not is_reserved(record.census.lineage):
                 runs.update(run.lineage for run in record.census.runs)
         summary.opened, summary.withheld, summary.runs = map(sorted, (opened, withheld, runs))
-        summary.sums = sorted(sums)
+        summary.totals, summary.sums = sorted(totals), sorted(sums)
         return summary
 
     def _count(self, header: Header, body: pb.Body) -> None:

@@ -161,6 +161,13 @@ def test_a_withheld_sum_is_closed_where_a_field_quotes_it(bank, run, audit):
     assert b"1234567" not in audit.out.read_bytes()
 
 
+def test_a_revealed_total_is_no_misspelt_field(site, run, audit):
+    wire(run, 5)
+    names = (f"--reveal={name}" for name in ("paid", "total:calls", "field:amount", "piad"))
+    said = cli("disclose", run.lineage, *names, "--out", audit.out, "-C", site.peers[BANK]).err
+    assert said.count("Check the spelling") == 1 and "'piad'" in said
+
+
 def test_merging_unites_sums_and_narrowing_drops_them(bank, run, audit, tmp_path):
     first = wire(run, 5)
     wire(run, 6)

@@ -245,6 +245,12 @@ def test_an_auditors_label_reaches_descendants_until_it_is_cleared(bank, audit):
     assert closed.count(("wire", "no-web", "not-judged")) == 2
 
 
+def test_a_label_that_a_step_already_has_counts_where_its_table_is_for_the_step(bank, audit):
+    for outside in (False, True):
+        bank.step("browse", fields={"outside": outside}, labels=["web"])
+    assert audit(LABELS, whole(bank)).applied["label:web"] == 1
+
+
 def test_an_absent_ancestor_may_have_had_an_auditors_label(bank, audit):
     step = bank.step("wire", [bank.step("browse", fields={"outside": True})])
     bank.anchor()
