@@ -146,10 +146,11 @@ class Report:
     def checks_of(self, ref: str) -> dict[str, Any]:
         """What a node's row gains by being verified."""
         caveats = [{"code": one.code, "message": one.message} for one in self.caveats(ref)]
-        checks: dict[str, Any] = {"rechecked": ref in self.rechecked_refs, "not_checked": caveats}
-        if sums := self.sums.get(ref):
-            checks["sums"] = {name: sum_text(sum) for name, sum in sums.items()}
-        return checks
+        return {"rechecked": ref in self.rechecked_refs, "not_checked": caveats} | self.sums_of(ref)
+
+    def sums_of(self, ref: str) -> dict[str, Any]:
+        sums = {name: sum_text(sum) for name, sum in self.sums.get(ref, {}).items()}
+        return {"sums": sums} if sums else {}
 
     @property
     def exit_code(self) -> int:

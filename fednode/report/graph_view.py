@@ -58,6 +58,12 @@ def closed_fields(row: JsonObject) -> dict[str, list[str]]:
     return {"withheld": withheld, "erased": row["erased"]}
 
 
+def sum_lines(row: JsonObject) -> list[str]:
+    """A refusal's sum includes the refused step, and is never reached."""
+    verb = "would have stood" if row["kind"] == kinds.REFUSAL else "stands"
+    return [f"total {quoted(name)} {verb} at {sum}" for name, sum in row.get("sums", {}).items()]
+
+
 def caveat_line(code: str, message: str) -> str:
     """The report above it has the other sentences."""
     return f"[{code}] {printable(first_sentence(message))}"
@@ -135,7 +141,11 @@ class GraphView:
 
     @cached_property
     def rows(self) -> dict[str, JsonObject]:
-        return {ref: row_of(node) for ref, node in self.nodes.items()}
+        report = self.report
+        return {
+            ref: row_of(node) | ({} if report is None else report.sums_of(ref))
+            for ref, node in self.nodes.items()
+        }
 
     @cached_property
     def _digits(self) -> int:

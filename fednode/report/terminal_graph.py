@@ -22,6 +22,7 @@ from fednode.report.graph_view import (
     party_of,
     quoted,
     status_of,
+    sum_lines,
     title_of,
 )
 from fednode.report.wording import count, not_drawn
@@ -81,7 +82,7 @@ def draw(view: GraphView, *, colour: bool = False, ascii_only: bool = False) -> 
             checked = "  " + paint(words, _DIM if same else _YELLOW)
         what = f"{title_of(row)}{actor}{zone}{checked}"
         yield f"{beside:<{width}}  {paint(short, _DIM)}  {state}  {what}"
-        notes = view.notes(item)
+        notes = view.notes(item) + sum_lines(item.row)
         notes += (_approval_note(view, item, one) for one in approvals.get(item.ref, ()))
         if denial := denials.get(item.ref):
             notes.append(f"denied by {quoted(denial.actor)} in {view.short(denial.ref)}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 
 from fednode.errors import LimitExceeded
 from fednode.graph import kinds
@@ -42,7 +43,7 @@ COLUMNS = (
     "denial_note",
 )
 # No fixed column has a colon, so no field's name can take the place of one.
-INPUT, OUTPUT = "field:", "output:"
+INPUT, OUTPUT, SUM = "field:", "output:", "total:"
 WITHHELD, ERASED, NOT_SHOWN = Own("[withheld]"), Own("[erased]"), Own("[not shown]")
 
 # The width of a sheet, in Excel and in LibreOffice.
@@ -90,6 +91,7 @@ def _facts(view: GraphView, node: Node) -> dict[str, object]:
         "parents_not_shown": "\n".join(ref for ref in node.parents if ref not in view.nodes),
     }
     if view.report is not None:
+        facts |= {SUM + name: Decimal(sum) for name, sum in row.get("sums", {}).items()}
         facts["verdict"] = view.report.verdict
         facts["rechecked"] = "yes" if node.ref in view.report.rechecked_refs else "no"
     return facts

@@ -16,7 +16,7 @@ from fednode.proof.verification_report import (
 )
 from fednode.report.applied_rules import Rulebook, TableJson, policy_gist, table_terms, table_title
 from fednode.report.approvals import approvals_by_ref, denials_by_refusal
-from fednode.report.graph_view import closed_fields, idle_policies, row_of
+from fednode.report.graph_view import closed_fields, idle_policies, row_of, sum_lines
 from fednode.report.page.layout import lay_out
 from fednode.report.wording import in_utc, not_drawn
 from fednode.text import printable
@@ -82,6 +82,7 @@ class _Nodes:
         types = row.pop("types", {})
         is_policy = node.kind == kinds.POLICY
         view: dict[str, Any] = _shown(row | closed_fields(row) | self._checks(node))
+        view["sums"] = _shown(sum_lines(row | self._report.sums_of(node.ref)))
         view["sealed"] = body_of(node) is None
         view["fields"] = [
             self._budget.view(name, value, encodings.get(name), favoured=is_policy)

@@ -52,7 +52,12 @@ def explain_from_bundle(report: Report, short: str) -> JsonObject:
         answers = record.about(node, kinds.APPROVAL) + record.about(node, kinds.DENIAL)
         waiting = node.lineage not in report.closed and not answers
     facts = _explain(record, asked, node, waiting)
-    return facts | {"source": "bundle", **_checks(report, node, asked), **_rules(record, node)}
+    facts["node"] |= report.sums_of(node.ref)
+    return facts | {
+        "source": "bundle",
+        **_checks(report, node, asked),
+        **_rules(report, record, node),
+    }
 
 
 class _Record:
@@ -188,9 +193,9 @@ def _checks(report: Report, node: Node, asked: Node) -> JsonObject:
     }
 
 
-def _rules(record: _Record, node: Node) -> JsonObject:
+def _rules(report: Report, record: _Record, node: Node) -> JsonObject:
     """A policy's own tables, or those that judged a step."""
-    book = Rulebook(record.nodes)
+    book = Rulebook(record.nodes, report.sums)
     if node.kind == kinds.POLICY:
         return {"rules": book.tables[node.ref], "other_rules_withheld": 0}
     tables = book.tables.get((node.decision or {}).get("policy", ""), [])

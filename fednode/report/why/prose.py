@@ -20,6 +20,7 @@ from fednode.report.graph_view import (
     listing,
     party_of,
     quoted,
+    sum_lines,
     title_of,
 )
 from fednode.report.wording import count
@@ -46,6 +47,7 @@ def in_words(facts: JsonObject) -> Iterator[str]:
         "Fields": _fields(row),
         "Inside": _inside(facts),
         "Because": _because(facts) if decided else (),
+        "Totals": sum_lines(row),
         "Policy": _policy(facts) if decided else (),
         "Rules": _rules(facts) if facts["source"] == "bundle" else (),
         "Warnings": [f"rule {quoted(rule)} failed, but only warns" for rule in facts["warnings"]],

@@ -1,11 +1,20 @@
 """A sum leaves only by name, and never where it would give a withheld amount away."""
 
+import csv
+import json
+
 import pytest
 
 import fednode
 from fednode.errors import Forbidden, InvalidInput
 from fednode.proof.editing import merge, narrow
 from fednode.proof.trusted_core.framing import read_records
+from fednode.report.exports import formats
+from fednode.report.graph_view import GraphView
+from fednode.report.page.data import page_data
+from fednode.report.terminal_graph import draw
+from fednode.report.why.explanation import explain_from_bundle
+from fednode.report.why.prose import in_words
 from tests.support import sites
 from tests.support.audited import only_served
 from tests.support.governed import refusal
@@ -166,6 +175,22 @@ def test_a_revealed_total_is_no_misspelt_field(site, run, audit):
     names = (f"--reveal={name}" for name in ("paid", "total:calls", "field:amount", "piad"))
     said = cli("disclose", run.lineage, *names, "--out", audit.out, "-C", site.peers[BANK]).err
     assert said.count("Check the spelling") == 1 and "'piad'" in said
+
+
+def test_an_opened_sum_is_in_every_view(bank, run, audit):
+    wire(run, 300)
+    refused = refusal(wire, run, 5000000, by="cap")
+    bank.disclose(run.lineage, out=audit.out, reveal=["paid"])
+    report = audit.verify()
+    view, words = GraphView(report.nodes, report), "total paid would have stood at 5000300"
+    drawn = "\n".join(draw(view, colour=False, ascii_only=True))
+    assert words in drawn and "total paid stands at 300" in drawn
+    assert words in "\n".join(in_words(explain_from_bundle(report, refused.ref)))
+    assert any(words in row["node"]["sums"] for row in page_data(report)["rows"])
+    table = csv.DictReader(formats.csv(view))
+    assert [float(row["total:paid"]) for row in table] == [300, 5000300]
+    rows = {row["ref"]: row for row in map(json.loads, formats.jsonl(view))}
+    assert rows[refused.ref]["sums"]["paid"] == "5000300"
 
 
 def test_merging_unites_sums_and_narrowing_drops_them(bank, run, audit, tmp_path):

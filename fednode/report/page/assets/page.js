@@ -211,13 +211,14 @@ function judging(node) {
 
 function ruling(node) {
   if (node.observed) return [el("p", "note", "Imported after the fact. It was not admitted: no gate could have stopped it.")];
-  if (!node.decision) return [];
+  const sums = node.sums.map((line) => el("p", "", text(line)));
+  if (!node.decision) return sums;
   const { policy, cites, warnings, engines } = node.decision;
   const said = node.kind === "refusal"
     ? node.record.failures.map((one) => el("p", "reason", el("b", "", "Refused by ", text(one.rule)),
       el("br"), text(one.reason), one.cause && text(` (${one.cause})`)))
     : el("p", "", policy ? "Admitted under the policy that it cites." : "Admitted by the built-in checks. It cites no policy.");
-  return [said, el("p", "", node.rechecked ? "This decision was re-run, with the same result." : el("b", "", "This decision was not re-run.")),
+  return [said, ...sums, el("p", "", node.rechecked ? "This decision was re-run, with the same result." : el("b", "", "This decision was not re-run.")),
     ...[judging(node)].flat(),
     facts([["policy", policy && link(policy)], ["warnings", warnings], ["engines", engines],
       ...cites.map((cite) => [`${cite.role} ${cite.name}`, cite.ref ? link(cite.ref) : "none"])])];
