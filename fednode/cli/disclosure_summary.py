@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from fednode.report.wording import count
@@ -48,6 +48,16 @@ def warnings(disclosed: Disclosed) -> Iterator[str]:
 def sums(totals: Sequence[str]) -> Iterator[str]:
     if totals:
         yield f"  opened sums, which also tell of steps that are not shown: {', '.join(totals)}"
+
+
+def withheld_totals(withhold: Sequence[str] | None, totals: Collection[str] = ()) -> Iterator[str]:
+    for name in withhold or ():
+        if name in totals or name.startswith("total:"):
+            yield (
+                f"Withholding {name} closes its sums, and each field that contains one, as a "
+                "window's first amount does. The amounts that are open can still be added up. "
+                "To prevent that, withhold the field that the total adds."
+            )
 
 
 def copies(names: Sequence[str]) -> Iterator[str]:

@@ -343,6 +343,8 @@ def narrow(
             file, out, keep=keep, withhold=withhold or (), withhold_all=withhold_all
         )
     _show_edit(edited, out, as_json)
+    for line in disclosure_summary.withheld_totals(withhold):
+        warn(line)
 
 
 @app.command(epilog="Example: fednode merge bank.fedproof vendor.fedproof --out both.fedproof")

@@ -103,7 +103,10 @@ def disclose(
     named.update(prefix + name for name in disclosed.totals for prefix in ("", "total:"))
     for name in sorted(set(reveal or ()) - named):
         warn(f"No disclosed node has a field {name!r}. Check the spelling before you send it.")
-    for line in disclosure_summary.warnings(disclosed):
+    for line in (
+        *disclosure_summary.withheld_totals(withhold, disclosed.totals),
+        *disclosure_summary.warnings(disclosed),
+    ):
         warn(line)
 
 
@@ -360,6 +363,7 @@ def create_grant(
         "headers of the nodes that they rest on, which may name other runs.",
     )
     for line in (
+        *disclosure_summary.withheld_totals(withhold),
         *disclosure_summary.in_headers(made.in_headers),
         *disclosure_summary.unsought(made.unsought),
     ):

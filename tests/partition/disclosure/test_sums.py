@@ -193,6 +193,16 @@ def test_an_opened_sum_is_in_every_view(bank, run, audit):
     assert rows[refused.ref]["sums"]["paid"] == "5000300"
 
 
+def test_a_withheld_total_is_said_to_follow_from_open_amounts(site, run, audit):
+    wire(run, 1200000)
+    wire(run, 34567)
+    terms = ("--reveal", "amount", "--withhold", "paid", "--out", audit.out)
+    said = cli("disclose", run.lineage, *terms, "-C", site.peers[BANK]).err
+    assert "first amount" in said and "can still be added up" in said
+    amounts = [node.fields.get("amount") for node in audit.verify().nodes if node.name == "wire"]
+    assert amounts == [None, 34567]
+
+
 def test_merging_unites_sums_and_narrowing_drops_them(bank, run, audit, tmp_path):
     first = wire(run, 5)
     wire(run, 6)
