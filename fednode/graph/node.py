@@ -390,7 +390,7 @@ def _remedy_for(refusal: Node) -> str:
             "No approval can admit that step, so the step or the policy must change. "
             f"`fednode why {refusal.parents[0]}` names the rule that refused it."
         )
-    if first.rule == "builtin:input" and "`fednode total set " in first.reason:
+    if first.rule == "builtin:input" and "must run `fednode total " in first.reason:
         return "Have an operator set or accept that total, then repeat the step."
     if record.candidate.kind == kinds.APPROVAL and first.rule not in _REMEDIES:
         return "Ask an approver whom that rule allows, or have an operator change the policy."

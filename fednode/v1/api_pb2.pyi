@@ -388,16 +388,20 @@ class SetTotalResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NODE_FIELD_NUMBER: _builtins.int
+    IS_NEW_HOLDER_FIELD_NUMBER: _builtins.int
+    is_new_holder: _builtins.bool
+    """The total has never had a sum for this actor or run, so its name may be misspelt."""
     @_builtins.property
     def node(self) -> Global___StoredNode: ...
     def __init__(
         self,
         *,
         node: Global___StoredNode | None = ...,
+        is_new_holder: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["node", b"node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["node", b"node"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_new_holder", b"is_new_holder", "node", b"node"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2510,7 +2514,7 @@ class EraseFieldsResponse(_message.Message):
 
     @_builtins.property
     def unsought(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The names of fields with a value too short to look for."""
+        """The names of fields with a value too short to look for, except under that name in its run."""
 
     @_builtins.property
     def totals(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

@@ -8,7 +8,7 @@ import typer
 
 from fednode.cli.help import HelpSection
 from fednode.cli.options import HERE, By, Directory, Json, TokenFile, reach
-from fednode.cli.output import answer, say
+from fednode.cli.output import answer, say, warn
 
 if TYPE_CHECKING:
     from fednode.graph.node import TotalSum
@@ -68,8 +68,18 @@ def set_total(
     until you set or accept it.
     """
     with reach(directory, token) as peer:
-        node = peer.set_total(name, value, holder=holder, by=by)
-    answer(as_json, node.to_json(), f"Set {name}, as {node.ref}")
+        before = peer.totals(name)
+        node = peer.set_total(name, value, holder=holder, by=by, warn=warn)
+    whose = node.header.core.total.holder
+    rows = (row for row in before if row.holder == whose)
+    was = next(
+        filter(None, ("erased" if row.erased else row.to_json()["sum"] for row in rows)), "0"
+    )
+    answer(
+        as_json,
+        node.to_json() | {"was": was},
+        f"Set {name}{whose and f' for {whose}'} to {value} (it was {was}), as {node.ref}",
+    )
 
 
 @total.command(epilog="Example: fednode total accept paid -C bank")

@@ -104,7 +104,14 @@ def _standing(transaction: Transaction, core: pb.Core, name: str) -> tuple[pb.Ta
     holder = holder_of(tally.total.per, core)
     last = last_in(transaction, tally, holder)
     if waits_for_operator(transaction, tally, last):
-        raise _needs_setting(tally.total, holder, "may have lost steps in a restore or a recovery")
+        why = "may have lost steps in a restore or a recovery"
+        # Setting a new holder's sum would leave the next new one waiting.
+        if last is None and holder:
+            raise Unavailable(
+                f"the total {name!r} {why}, so an operator must run `fednode total accept "
+                f"{quote(name)}`, after setting each sum that is short"
+            )
+        raise _needs_setting(tally.total, holder, why)
     before = sum_after(transaction, last, name)
     if before.value is None:
         raise _needs_setting(tally.total, holder, "is back in a window whose sum has been erased")

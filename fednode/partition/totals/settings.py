@@ -30,12 +30,15 @@ from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 
 
-def set_total(store: Store, events: Events, request: api.SetTotalRequest, actor: str) -> NodeEntry:
+def set_total(
+    store: Store, events: Events, request: api.SetTotalRequest, actor: str
+) -> tuple[NodeEntry, bool]:
+    """With whether the total has never had a sum for that holder."""
     if request.accept and (request.value or request.holder):
         raise InvalidInput("accepting a total takes no value, and is for all its holders")
     value = None if request.accept else _value(request.value)
 
-    def record(transaction: Transaction) -> NodeEntry:
+    def record(transaction: Transaction) -> tuple[NodeEntry, bool]:
         now, name = events.clock(), request.name
         # The node's time must be the one that chose its window.
         at_now = replace(events, clock=lambda: now)
@@ -44,8 +47,9 @@ def set_total(store: Store, events: Events, request: api.SetTotalRequest, actor:
             setting = pb.TotalSetting(tally=tally)
             entry = at_now.append(transaction, _core(setting, actor))
             lost_sums.leave_marks(transaction, entry)
-            return entry
+            return entry, False
         holder = _holder(transaction.partition, tally.total, request)
+        is_new = bool(holder) and transaction.marked(SUM, sum_name(tally.total, holder)) is None
         if last := running.last_in(transaction, tally, holder):
             tally.previous = last.header.ref.id
         opening = sum_field(name, value, events.random(events.algorithm.salt_size))
@@ -58,7 +62,7 @@ def set_total(store: Store, events: Events, request: api.SetTotalRequest, actor:
             running.keep(transaction, entry, name, value, events.random(len(opening.salt)))
             opening = pb.Field(name=name)
         transaction.add_sums(entry.position, [opening])
-        return entry
+        return entry, is_new
 
     return store.write(record)
 

@@ -17,8 +17,9 @@ class TotalCalls(EvidenceCalls):
         partition = self.coordinator.partition
         self.coordinator.signer.check_may_commit()
         by = caller.acting_as(request.by and check_name("actor", request.by)) or OPERATOR
-        entry = set_total(partition.store, partition.events, request, by)
-        return api.SetTotalResponse(node=query.get(partition.store, entry.header.ref, caller))
+        entry, is_new = set_total(partition.store, partition.events, request, by)
+        node = query.get(partition.store, entry.header.ref, caller)
+        return api.SetTotalResponse(node=node, is_new_holder=is_new)
 
     def list_totals(
         self, caller: Caller, request: api.ListTotalsRequest

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -32,6 +33,9 @@ class Anchor:
     cosignatures: int
     quorum: int
     witnessed: bool
+
+
+_log = logging.getLogger(__name__)
 
 
 class Ending(NamedTuple):
@@ -175,8 +179,14 @@ class Operator(Client):
         *,
         holder: str | None = None,
         by: str | None = None,
+        warn: Callable[[str], object] = _log.warning,
     ) -> Node:
-        """Sets a sum of the current window. `holder` is its actor or its run."""
+        """Sets a sum of the current window. `holder` is its actor or its run.
+
+        `warn` is given a sentence if the total has never had that holder.
+        """
+        if not callable(warn):
+            raise InvalidInput(f"`warn` must be a function, not {warn!r:.40}")
         if isinstance(value, bool) or not isinstance(value, int | float | Decimal | str):
             raise InvalidInput(f"a total is set to a number, not a {type(value).__name__}")
         request = api.SetTotalRequest(
@@ -185,7 +195,13 @@ class Operator(Client):
             holder=None if holder is None else text_of("holder", holder),
             by=text_of("by", by),
         )
-        return node_from(self.endpoint.call(request, api.SetTotalResponse).node)
+        reply = self.endpoint.call(request, api.SetTotalResponse)
+        if reply.is_new_holder:
+            warn(
+                f"The total {name!r} has never had a sum for {holder!r}. If that is misspelt, the "
+                "sum that you meant is unchanged: `fednode total list` names the holders."
+            )
+        return node_from(reply.node)
 
     def accept_total(self, name: str, *, by: str | None = None) -> Node:
         """After a restore or a recovery, accepts each sum of a total as the log has it."""

@@ -9,7 +9,7 @@ from fednode.errors import InvalidInput, NotFound
 from fednode.partition.fsck.report import FsckReport
 from fednode.peer.admin.backup import back_up
 from fednode.peer.directory import PeerDirectory
-from tests.support.peers import BANK
+from tests.support.peers import BANK, cli
 from tests.support.totals import RUN, cap, faults, pay, refused, sums
 
 NEW = f"{BANK}/pay/new"
@@ -49,7 +49,7 @@ def test_each_holder_waits_to_be_set_or_accepted(bank, restored, tmp_path):
         pay(peer, 10, NEW)
         assert refused(peer, 1, NEW).rules == ["cap"]
         assert waits(peer, 1, NEW, "bob")
-        assert waits(peer, 1, NEW, "eve")
+        assert "must run `fednode total accept paid`" in refused(peer, 1, NEW, "eve").reason
         assert [row.holder for row in peer.totals() if row.waits] == ["", "bob"]
 
         peer.accept_total("paid")
@@ -63,6 +63,27 @@ def test_each_holder_waits_to_be_set_or_accepted(bank, restored, tmp_path):
         peer.disclose(BANK, out=tmp_path / "all", reveal_all=True)
         report = fednode.verify(tmp_path / "all", trust=tmp_path / "backup/federation.txt")
         assert report.verdict != "invalid", report.findings
+
+
+def test_setting_a_sum_warns_only_of_a_holder_that_no_window_had(bank, clock):
+    bank.set_policy(cap(per="actor", window="day"))
+    pay(bank, 100)
+    clock.go_to("2026-03-11T00:00")
+    warnings = []
+    for holder in ("ada", "adda"):
+        bank.set_total("paid", 5, holder=holder, warn=warnings.append)
+    assert len(warnings) == 1 and "never had a sum for 'adda'" in warnings[0]
+
+
+def test_the_command_gives_the_holder_and_the_old_sum(folder):
+    with fednode.open(folder) as peer:
+        peer.set_policy(cap(per="actor"))
+        pay(peer, 100)
+    known, new = (
+        cli("total", "set", "paid", 5, "--for", one, "-C", folder) for one in ("ada", "da")
+    )
+    assert "Set paid for ada to 5 (it was 100)" in known.out and "never had" not in known.err
+    assert "(it was 0)" in new.out and "never had a sum for 'da'" in new.err
 
 
 def test_a_total_whose_policy_was_lost_waits_until_its_window_is_over(bank, restored, clock):
