@@ -100,6 +100,7 @@ _PARENT_RECORD = _RECORD | {
     **dict.fromkeys(
         ("resolved", "record", "failures", "approvable", "root", "size", "evidence"), Domain()
     ),
+    **dict.fromkeys(("name", "holder", "accepted"), Domain()),
 }
 _NODE = {
     "partition": _PARTITION,
