@@ -26,7 +26,7 @@ from fednode.admission.rule_index import RuleIndex
 from fednode.admission.toml_lines import KeyPath, line_of, syntax_error
 from fednode.errors import BadPolicy, InvalidInput
 from fednode.files import StrPath, read_bytes, read_text
-from fednode.graph.kinds import PER_PARTITION, PERS
+from fednode.graph.kinds import NO_REASON, PER_PARTITION, PERS
 from fednode.graph.limits.meter import check_time
 from fednode.graph.names import check_name
 from fednode.graph.times import WINDOWS
@@ -218,7 +218,7 @@ def _rule(table: Table, taken: Collection[str]) -> Rule:
         name,
         when=table.when(),
         require=None if table.lack else table.predicate("require"),
-        reason=table.reason("The step does not meet this rule."),
+        reason=table.reason(NO_REASON),
         warn="warn" in table.values and table.value("warn", bool),
         lack=table.lack,
         terms=_terms(table),

@@ -73,6 +73,8 @@ REPLY_STATUSES = ("done", "refused", "failed")
 VERIFICATION_STATUSES = ("passed", "failed")
 # Why a refusal's rule gave no answer: it failed, it spent its budget, or it had no evaluator.
 ERROR, BUDGET, ABSENT = "error", "budget", "absent"
+# The reason of a rule that gives none.
+NO_REASON = "The step does not meet this rule."
 
 # Only these can be imported after the fact. Each carries this label, so that rules can tell.
 OBSERVABLE = frozenset({PROMPT, TOOL, OUTCOME})

@@ -325,42 +325,64 @@ class Refused(FednodeError):
         detail: str = "",
         totals: Sequence[TotalSum] = (),
         denial: Node | None = None,
+        totals_read: Sequence[str] | None = None,
     ) -> None:
         record = refusal.header.core.refusal
         self.refusal = refusal
         self.rules = [failure.rule for failure in record.failures]
-        self.reason = " ".join(failure.reason for failure in record.failures)
+        reasons = " ".join(failure.reason for failure in record.failures)
         self.approvable = record.approvable and denial is None
         self.detail = detail
         self.denial = denial
         self.denied_by = None if denial is None else denial.actor
         note = None if denial is None else denial.fields.get("note")
         self.note = note if isinstance(note, str) and note else None
-        if denial is not None:
-            by = f" by {denial.actor}" if denial.actor else ""
-            self.reason += f" Denied{by}" + (f": {self.note}" if self.note else ".")
+        self.reason = reasons + self._about_denial
         self.totals = {one.name: one for one in totals}
+        # Those that a failed rule read. None if the peer was not asked.
+        self.totals_read = None if totals_read is None else tuple(totals_read)
         super().__init__(
-            f"{refusal.name!r} was refused by {', '.join(self.rules)}: {self.reason}"
+            f"{refusal.name!r} was refused by {', '.join(self.rules)}: {reasons}"
             + (f" ({detail})" if detail else "")
-            + self.about_totals,
+            + self._about_totals
+            + self._about_denial,
             remedy=_remedy_for(refusal) if denial is None else _AFTER_DENIAL,
         )
 
     def with_denial(self, denial: Node | None) -> Refused:
-        return Refused(self.refusal, self.detail, tuple(self.totals.values()), denial)
+        totals = tuple(self.totals.values())
+        return Refused(self.refusal, self.detail, totals, denial, self.totals_read)
 
     @property
-    def about_totals(self) -> str:
-        """To follow the reason, for a model. No field stores its figures."""
-        names = (one.total.name for one in self.refusal.header.judged.decision.tallies)
+    def for_model(self) -> str:
+        """The reason, for a reader who is not shown `rules` or `totals`."""
+        reasons = " ".join(
+            one.reason.replace(kinds.NO_REASON, f"The step does not meet the rule {one.rule!r}.")
+            for one in self.refusal.header.core.refusal.failures
+        )
+        return reasons + self._about_totals + self._about_denial
+
+    @property
+    def _about_denial(self) -> str:
+        """It comes last, since a note may end in anything."""
+        if self.denial is None:
+            return ""
+        by = f" by {self.denied_by}" if self.denied_by else ""
+        return f" Denied{by}" + (f": {self.note}" if self.note else ".")
+
+    @property
+    def _about_totals(self) -> str:
+        """No field stores its figures."""
+        tallied = (one.total.name for one in self.refusal.header.judged.decision.tallies)
+        names = tallied if self.totals_read is None else self.totals_read
         return "".join(
             f" Total {name!r}: {self.totals[name].figures() if name in self.totals else NOT_SHOWN}"
             for name in names
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.refusal, self.detail, tuple(self.totals.values()), self.denial)
+        totals = tuple(self.totals.values())
+        return type(self), (self.refusal, self.detail, totals, self.denial, self.totals_read)
 
 
 _AFTER_DENIAL = "A denial is final. Change the step, or ask again in a new run."

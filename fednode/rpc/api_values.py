@@ -15,6 +15,8 @@ HEADER = "header"
 KEY = "key"
 # The node's fields could not be searched.
 DAMAGED = "damaged"
+# The refusals that one proposal may name in `repeats`.
+MOST_REPEATED = 64
 
 
 class RefusalState(StrEnum):

@@ -51,6 +51,8 @@ class Proposal(_message.Message):
     OBSERVED_FIELD_NUMBER: _builtins.int
     RUN_LABELS_FIELD_NUMBER: _builtins.int
     FRAMEWORK_FIELD_NUMBER: _builtins.int
+    REPEATS_FIELD_NUMBER: _builtins.int
+    ONLY_IF_ADMITTED_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     lineage: _builtins.str
     name: _builtins.str
@@ -73,6 +75,10 @@ class Proposal(_message.Message):
     """
     framework: _builtins.bool
     """A tool step that is a framework's own, such as a graph's node, and no call of a tool."""
+    only_if_admitted: _builtins.bool
+    """For one of those that a new policy may admit. Otherwise it fails with not-approved, and stores
+    no second refusal.
+    """
     @_builtins.property
     def parents(self) -> _containers.RepeatedCompositeFieldContainer[Global___ProposedParent]: ...
     @_builtins.property
@@ -88,6 +94,10 @@ class Proposal(_message.Message):
     @_builtins.property
     def retry_of(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Refusals of this same step. It is committed as the retry of one that is approved."""
+
+    @_builtins.property
+    def repeats(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Up to 64 refusals of this same step. If it is admitted, they wait no longer."""
 
     def __init__(
         self,
@@ -113,10 +123,12 @@ class Proposal(_message.Message):
         observed: _builtins.bool = ...,
         run_labels: _builtins.bool | None = ...,
         framework: _builtins.bool = ...,
+        repeats: _abc.Iterable[_builtins.str] | None = ...,
+        only_if_admitted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_run_labels", b"_run_labels", "run_labels", b"run_labels"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_run_labels", b"_run_labels", "actor", b"actor", "clears", b"clears", "fields", b"fields", "framework", b"framework", "idempotent", b"idempotent", "key", b"key", "kind", b"kind", "labels", b"labels", "language", b"language", "lineage", b"lineage", "name", b"name", "observed", b"observed", "parents", b"parents", "predicate", b"predicate", "queued", b"queued", "record", b"record", "retry_of", b"retry_of", "run_labels", b"run_labels", "share_with", b"share_with", "under", b"under", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_run_labels", b"_run_labels", "actor", b"actor", "clears", b"clears", "fields", b"fields", "framework", b"framework", "idempotent", b"idempotent", "key", b"key", "kind", b"kind", "labels", b"labels", "language", b"language", "lineage", b"lineage", "name", b"name", "observed", b"observed", "only_if_admitted", b"only_if_admitted", "parents", b"parents", "predicate", b"predicate", "queued", b"queued", "record", b"record", "repeats", b"repeats", "retry_of", b"retry_of", "run_labels", b"run_labels", "share_with", b"share_with", "under", b"under", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__run_labels: _TypeAlias = _typing.Literal["run_labels"]  # noqa: Y015
     _WhichOneofArgType__run_labels: _TypeAlias = _typing.Literal["_run_labels", b"_run_labels"]  # noqa: Y015
@@ -240,6 +252,7 @@ class Receipt(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     APPROVABLE_FIELD_NUMBER: _builtins.int
     TOTALS_FIELD_NUMBER: _builtins.int
+    TOTALS_READ_FIELD_NUMBER: _builtins.int
     header: _builtins.bytes
     index: _builtins.int
     replayed: _builtins.bool
@@ -261,6 +274,10 @@ class Receipt(_message.Message):
         Store them in no field, since a run's readers may have no right to them.
         """
 
+    @_builtins.property
+    def totals_read(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of those that a failed rule may have read, whoever asks."""
+
     def __init__(
         self,
         *,
@@ -274,10 +291,11 @@ class Receipt(_message.Message):
         reason: _builtins.str = ...,
         approvable: _builtins.bool = ...,
         totals: _abc.Iterable[Global___TotalSum] | None = ...,
+        totals_read: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approvable", b"approvable", "detail", b"detail", "header", b"header", "index", b"index", "reason", b"reason", "ref", b"ref", "replayed", b"replayed", "rules", b"rules", "totals", b"totals", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approvable", b"approvable", "detail", b"detail", "header", b"header", "index", b"index", "reason", b"reason", "ref", b"ref", "replayed", b"replayed", "rules", b"rules", "totals", b"totals", "totals_read", b"totals_read", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1116,15 +1134,19 @@ class ReadStandingRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REFUSAL_FIELD_NUMBER: _builtins.int
+    EXPLAIN_FIELD_NUMBER: _builtins.int
     refusal: _builtins.str
+    explain: _builtins.bool
+    """Asks for `totals`, `totals_read` and `unmet`."""
     def __init__(
         self,
         *,
         refusal: _builtins.str = ...,
+        explain: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["refusal", b"refusal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["explain", b"explain", "refusal", b"refusal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1142,9 +1164,13 @@ class ReadStandingResponse(_message.Message):
     EXPIRES_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
     APPROVERS_FIELD_NUMBER: _builtins.int
+    NEW_POLICY_FIELD_NUMBER: _builtins.int
+    TOTALS_FIELD_NUMBER: _builtins.int
+    TOTALS_READ_FIELD_NUMBER: _builtins.int
+    UNMET_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """waiting: it needs more approvals. approved: a retry would now have all that it needs.
-    The rest are for good. used: its retry was admitted. denied. closed: its run has ended.
+    The rest are for good. used: its step was admitted. denied. closed: its run has ended.
     erased: it has lost a field, so nothing can repeat it. final: no approval could admit it.
     """
     given: _builtins.int
@@ -1156,6 +1182,8 @@ class ReadStandingResponse(_message.Message):
     """When the next approval that counts will expire, in microseconds since 1970."""
     size: _builtins.int
     """The answer takes in at least this many of the log's entries."""
+    new_policy: _builtins.str
+    """While it is waiting: the ref of the policy in force, unless that is the one that refused it."""
     @_builtins.property
     def approvals(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredNode]:
         """The headers of all its approvals, oldest first, expired ones included."""
@@ -1168,6 +1196,16 @@ class ReadStandingResponse(_message.Message):
     def approvers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The actors whose approvals count now, or counted for its retry."""
 
+    @_builtins.property
+    def totals(self) -> _containers.RepeatedCompositeFieldContainer[Global___TotalSum]:
+        """As in its receipt."""
+
+    @_builtins.property
+    def totals_read(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def unmet(self) -> _containers.RepeatedCompositeFieldContainer[Global___UnmetRule]:
+        """While it is waiting: the failed rules that lack approvals."""
+
     def __init__(
         self,
         *,
@@ -1179,16 +1217,53 @@ class ReadStandingResponse(_message.Message):
         expires: _builtins.int | None = ...,
         size: _builtins.int = ...,
         approvers: _abc.Iterable[_builtins.str] | None = ...,
+        new_policy: _builtins.str = ...,
+        totals: _abc.Iterable[Global___TotalSum] | None = ...,
+        totals_read: _abc.Iterable[_builtins.str] | None = ...,
+        unmet: _abc.Iterable[Global___UnmetRule] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "ended_by", b"ended_by", "expires", b"expires"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "approvals", b"approvals", "approvers", b"approvers", "ended_by", b"ended_by", "expires", b"expires", "given", b"given", "needed", b"needed", "size", b"size", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "approvals", b"approvals", "approvers", b"approvers", "ended_by", b"ended_by", "expires", b"expires", "given", b"given", "needed", b"needed", "new_policy", b"new_policy", "size", b"size", "state", b"state", "totals", b"totals", "totals_read", b"totals_read", "unmet", b"unmet"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__expires: _TypeAlias = _typing.Literal["expires"]  # noqa: Y015
     _WhichOneofArgType__expires: _TypeAlias = _typing.Literal["_expires", b"_expires"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__expires) -> _WhichOneofReturnType__expires | None: ...
 
 Global___ReadStandingResponse: _TypeAlias = ReadStandingResponse  # noqa: Y015
+
+@_typing.final
+class UnmetRule(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RULE_FIELD_NUMBER: _builtins.int
+    GIVEN_FIELD_NUMBER: _builtins.int
+    NEEDED_FIELD_NUMBER: _builtins.int
+    APPROVER_FIELD_NUMBER: _builtins.int
+    rule: _builtins.str
+    given: _builtins.int
+    needed: _builtins.int
+    approver: _builtins.str
+    """Given if only certain approvers count: the rule's `approver`, or empty if the caller may not
+    read the policy.
+    """
+    def __init__(
+        self,
+        *,
+        rule: _builtins.str = ...,
+        given: _builtins.int = ...,
+        needed: _builtins.int = ...,
+        approver: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_approver", b"_approver", "approver", b"approver"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approver", b"_approver", "approver", b"approver", "given", b"given", "needed", b"needed", "rule", b"rule"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__approver: _TypeAlias = _typing.Literal["approver"]  # noqa: Y015
+    _WhichOneofArgType__approver: _TypeAlias = _typing.Literal["_approver", b"_approver"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__approver) -> _WhichOneofReturnType__approver | None: ...
+
+Global___UnmetRule: _TypeAlias = UnmetRule  # noqa: Y015
 
 @_typing.final
 class ReviewRequest(_message.Message):

@@ -87,3 +87,18 @@ def test_the_list_says_how_many_approvals_are_lacking(bank):
         1,
         ["ada"],
     )
+
+
+def test_the_list_says_which_rule_is_unmet_and_who_counts(tmp_path):
+    home, who = LocalFederation(tmp_path, [BANK])[BANK], 'approver.actor == "cfo"'
+    with fednode.open(home) as peer:
+        peer.set_policy(f"{POLICY}[[rule]]\nname = 'cfo'\nrequire = 'approved'\napprover = '{who}'")
+        with pytest.raises(fednode.Refused):
+            peer.commit(Proposal("tool", RUN, "wire"))
+        (no,) = peer.waiting()
+    said = cli("approve", no.ref, "--actor", "ada", "-C", home).out
+    assert "large-wires has 1 of 2 approvals\n" in said
+    cli("approve", no.ref, "--actor", "bob", "-C", home)
+    said = cli("approve", "-C", home).out
+    assert f"cfo has 0 of 1 approval, and counts an approver only if: {who}" in said
+    assert "large-wires has" not in said

@@ -196,13 +196,14 @@ def approve(
         if ref is not None:
             fields = None if note is None else {"note": note}
             node = peer.approve(peer.expand(ref), actor=_acting(actor, token), fields=fields)
-            more = _approvals_so_far(peer, node.parents[0]).get("approvals_lacking")
+            so_far = _approvals_so_far(peer, node.parents[0])
+            more = so_far.get("approvals_lacking")
             said = (
                 f"Approved, as {node.ref}. It still needs {count(more, 'approval')}."
                 if more
                 else f"Approved one retry, as {node.ref}"
             )
-            answer(as_json, node.to_json(), said)
+            answer(as_json, node.to_json(), said, *_unmet_lines(so_far))
             return
         _check_spelling(peer, lineage)
         waiting = 0
@@ -247,12 +248,34 @@ def _approvals_so_far(peer: Client, refusal: str) -> dict[str, Any]:
 
     try:
         read = peer.endpoint.call(
-            api.ReadStandingRequest(refusal=refusal), api.ReadStandingResponse
+            api.ReadStandingRequest(refusal=refusal, explain=True), api.ReadStandingResponse
         )
     except NewerFormat:
         # A peer of the first release takes one approval for each refusal.
         return {}
-    return {"approvals_lacking": read.needed - read.given, "approved_by": list(read.approvers)}
+    return {
+        "approvals_lacking": read.needed - read.given,
+        "approved_by": list(read.approvers),
+        "unmet_rules": [
+            {
+                "rule": one.rule,
+                "given": one.given,
+                "needed": one.needed,
+                "approver": one.approver if one.HasField("approver") else None,
+            }
+            for one in read.unmet
+        ],
+    }
+
+
+def _unmet_lines(so_far: dict[str, Any]) -> Iterator[str]:
+    for one in so_far.get("unmet_rules", ()):
+        line = f"    {one['rule']} has {one['given']} of {count(one['needed'], 'approval')}"
+        if one["approver"]:
+            line += f", and counts an approver only if: {' '.join(one['approver'].split())}"
+        elif one["approver"] is not None:
+            line += ", and counts only certain approvers"
+        yield line
 
 
 def _waiting_lines(node: Node, so_far: dict[str, Any]) -> Iterator[str]:
@@ -265,6 +288,7 @@ def _waiting_lines(node: Node, so_far: dict[str, Any]) -> Iterator[str]:
         given = ", ".join(map(repr, so_far["approved_by"]))
         needs = count(so_far["approvals_lacking"], "approval")
         yield f"  approved by {given}, and still needs {needs}" if given else f"  needs {needs}"
+        yield from _unmet_lines(so_far)
     yield f"  labels: {', '.join(node.envelope.labels) or 'none'}"
     # The approver must see all that they approve, so nothing is cut short.
     if record["record"]:

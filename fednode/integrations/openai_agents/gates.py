@@ -267,5 +267,4 @@ def _object_in(text: str) -> dict[str, Any]:
 
 def _told(refused: Refused) -> str:
     waits = " It waits for an approval." if refused.approvable else ""
-    why = refused.reason + refused.about_totals
-    return f"Error: {refused.refusal.name} was refused, and did not run. {why}{waits}"
+    return f"Error: {refused.refusal.name} was refused, and did not run. {refused.for_model}{waits}"

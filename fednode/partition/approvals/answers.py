@@ -18,6 +18,7 @@ ENDINGS = {
     RefusalState.USED: "was already approved, and its step has been admitted",
     RefusalState.CLOSED: "waits no longer, since its run has ended",
 }
+_OVERTAKEN = "waits no longer, since a repeat of its step has been admitted"
 
 
 def check_answer(core: pb.Core, refusal: Header, standing: RefusalStanding, caller: Caller) -> None:
@@ -44,7 +45,8 @@ def _check_denial(
 
 def _check_not_ended(refusal: Header, standing: RefusalStanding) -> None:
     if (end := standing.ended_by) is not None:
-        raise AlreadyRecorded(f"{refusal.ref} {ENDINGS[standing.state]}: see {end.header.ref}")
+        ending = _OVERTAKEN if standing.is_overtaken else ENDINGS[standing.state]
+        raise AlreadyRecorded(f"{refusal.ref} {ending}: see {end.header.ref}")
 
 
 def _check_adds(core: pb.Core, refusal: Header, standing: RefusalStanding) -> None:

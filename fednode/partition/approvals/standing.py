@@ -16,7 +16,7 @@ from fednode.graph.header import Header
 from fednode.graph.validate import MAX_TIME
 from fednode.partition.query import held
 from fednode.rpc.api_values import RefusalState
-from fednode.store.tables.backlog import OUTLIVED
+from fednode.store.tables.backlog import OUTLIVED, OVERTAKEN
 from fednode.store.tables.nodes import Filter, NodeEntry, candidates
 from fednode.store.transaction import Tables
 
@@ -37,6 +37,13 @@ class RefusalStanding:
     expires: int | None = None
     terms: list[ApprovalTerms] = field(default_factory=list)
     quorum: Quorum | None = None
+    # By each failed rule that lacks approvals, its terms and how many it has.
+    unmet: dict[str, tuple[ApprovalTerms, int]] = field(default_factory=dict)
+
+    @property
+    def is_overtaken(self) -> bool:
+        """Its step was admitted with none of its approvals."""
+        return self.state == RefusalState.USED and not self.counted
 
 
 def standing_of(tables: Tables, refusal: NodeEntry, policy: Policy, now: int) -> RefusalStanding:
@@ -49,7 +56,8 @@ def standing_of(tables: Tables, refusal: NodeEntry, policy: Policy, now: int) ->
     given = [one.header for one in approvals]
     body = tables.nodes.body(refusal) if terms_read_fields(policy, header) else None
     quorum = Quorum(header, body, given, now, partial(_was_outlived, tables))
-    terms = list(quorum.terms_in(policy).values())
+    by_rule = quorum.terms_in(policy)
+    terms = list(by_rule.values())
     counts = [(one, _counted(quorum, one)) for one in terms]
     hardest, has = max(counts, key=lambda one: (one[0].count - len(one[1]), one[0].count))
     refs = {approval.ref for _, counted in counts for approval in counted}
@@ -63,6 +71,11 @@ def standing_of(tables: Tables, refusal: NodeEntry, policy: Policy, now: int) ->
         expires=min((min(end, MAX_TIME) for end in ends), default=None),
         terms=terms,
         quorum=quorum,
+        unmet={
+            rule: (one, len(counted))
+            for rule, (one, counted) in zip(by_rule, counts, strict=True)
+            if len(counted) < one.count
+        },
     )
 
 
@@ -79,6 +92,8 @@ def ending_of(
         if retry := nodes.marked(SPENT, approval.header.ref.id.hex()):
             used = [one for one in approvals if one.header.ref in retry.header.parents]
             return RefusalStanding(RefusalState.USED, approvals, used, retry)
+    if repeat := nodes.marked(OVERTAKEN, str(refusal.position)):
+        return RefusalStanding(RefusalState.USED, approvals, ended_by=repeat)
     if end := nodes.marked(CLOSED, header.core.lineage):
         return RefusalStanding(RefusalState.CLOSED, approvals, ended_by=end)
     if nodes.children([refusal.position], maxsize, kinds.ERASURE):

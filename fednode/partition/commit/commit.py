@@ -17,6 +17,7 @@ from fednode.errors import (
     InvalidInput,
     KeyConflict,
     LimitExceeded,
+    NotApproved,
     UnresolvedParent,
 )
 from fednode.graph import kinds
@@ -45,7 +46,10 @@ from fednode.partition.commit.retries import (
     approval_for,
     attach_approvals,
     check_not_revived,
+    check_policy_is_new,
+    overtake,
     refusal_retried,
+    still_open,
 )
 from fednode.partition.commit.running_totals import commit_sums
 from fednode.partition.commit.stored_facts import FactsWithoutRules, Policies, StoredFacts
@@ -178,17 +182,23 @@ class Committer:
         standing = self._standing(draft.core, refusal)
         attach_approvals(draft, parents, standing, earlier)
         if earlier is None:
+            if standing.is_overtaken:
+                raise NotApproved(f"the step of {refusal.header.ref} has since been admitted")
             check_not_revived(draft, parents, standing, self.policies.current(transaction)[1])
 
     def _admit(self, draft: DraftNode, parents: Sequence[NodeEntry], case: Case) -> Receipt:
         core = case.core
         if core.kind == kinds.MUTATION and not core.mutation.policy:
             core.mutation.policy = case.facts.policy()[0]
+        if draft.only_if_admitted:
+            check_policy_is_new(self.transaction, draft, case.facts.policy()[0])
         labels_from_policy.add(case, is_retry=bool(draft.retry_of))
         try:
             ruling = decide(case)
         except Unavailable as missing:
             ruling = self._undecided(case, parents, missing)
+        if ruling.failures and draft.only_if_admitted:
+            raise NotApproved("the policy in force refuses this step too")
         if case.fold is not None:
             bound_runs.keep(self.transaction, case.fold)
         core.decision.CopyFrom(ruling.decision)
@@ -206,6 +216,9 @@ class Committer:
             self.transaction.add_sums(entry.position, sums)
         leave_marks(self.transaction, entry, parents)
         note_labels(self.transaction, entry, parents)
+        if draft.repeats and not ruling.failures:
+            for repeated in still_open(self.transaction, draft):
+                overtake(self.transaction, repeated, entry)
         if core.kind == kinds.APPROVAL and (policy := case.facts.policy()[1]).has_terms:
             waiting.review(self.transaction, parents[0], policy, core.time)
         return Receipt(entry, detail=ruling.detail)

@@ -32,6 +32,7 @@ from fednode.graph.user_input import is_meant_as_ref
 from fednode.graph.validate import MAX_PARENTS, VERSION
 from fednode.partition.auth.caller import AGENT, PROPOSED_KINDS, Caller
 from fednode.partition.commit.proposal_records import DelegationRecord, Record, parse_record
+from fednode.rpc.api_values import MOST_REPEATED
 from fednode.store.tables.extents import Extent
 from fednode.structure.binding import rules_for
 from fednode.trust.federation import Federation
@@ -61,6 +62,8 @@ class DraftNode:
     run_labels: bool | None
     # Where a large body has been put.
     extent: Extent | None = None
+    repeats: tuple[Ref, ...] = ()
+    only_if_admitted: bool = False
 
 
 class Drafter:
@@ -112,7 +115,13 @@ class Drafter:
         edges = [self._edge(parent) for parent in proposal.parents[:]]
         retry_of = [self._ref(ref) for ref in proposal.retry_of[:]]
         run_labels = proposal.run_labels if proposal.HasField("run_labels") else None
-        return DraftNode(core, body, edges, _key(proposal.key), record, retry_of, run_labels)
+        draft = DraftNode(core, body, edges, _key(proposal.key), record, retry_of, run_labels)
+        if proposal.repeats or proposal.only_if_admitted:
+            if len(proposal.repeats) > MOST_REPEATED:
+                raise LimitExceeded(f"a proposal repeats at most {MOST_REPEATED} refusals")
+            draft.repeats = tuple(map(self._ref, proposal.repeats[:]))
+            draft.only_if_admitted = proposal.only_if_admitted
+        return draft
 
     def _add_options(self, core: pb.Core, proposal: api.Proposal, record: Record) -> None:
         step_only = proposal.clears or proposal.predicate or core.idempotent or core.queued

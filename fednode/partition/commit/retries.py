@@ -10,13 +10,17 @@ from fednode.admission.policy import Policy
 from fednode.errors import NotApproved
 from fednode.graph import kinds
 from fednode.graph.body import holds_values
+from fednode.graph.node import record_view
 from fednode.partition.approvals.answers import ENDINGS
-from fednode.partition.approvals.standing import RefusalStanding
+from fednode.partition.approvals.standing import RefusalStanding, ending_of
 from fednode.partition.commit.draft import DraftNode
+from fednode.partition.commit.indexing import stop_waiting
 from fednode.partition.commit.run_labels import check_no_label_gained
 from fednode.rpc.api_values import RefusalState
+from fednode.store.tables.backlog import OVERTAKEN
 from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Transaction
+from fednode.v1 import node_pb2 as pb
 
 # A retry in any other state is stored, as a step or as a refusal.
 _NOT_APPROVED = (RefusalState.WAITING, RefusalState.USED, RefusalState.DENIED)
@@ -102,3 +106,42 @@ def check_not_revived(
 def _taken_by(retry: NodeEntry, approvals: Sequence[NodeEntry]) -> list[NodeEntry]:
     by_ref = {one.header.ref: one for one in approvals}
     return [by_ref[ref] for ref in retry.header.parents if ref in by_ref]
+
+
+# A refusal also waits no longer once a repeat is admitted without it, as under a looser policy.
+
+
+def still_open(transaction: Transaction, draft: DraftNode) -> list[NodeEntry]:
+    """Those that the proposal names, that have not ended, and that are of this very step."""
+    nodes = transaction.nodes
+    return [
+        refusal
+        for refusal in filter(None, map(transaction.find, dict.fromkeys(draft.repeats)))
+        if is_refusal_of(refusal.header.core, draft.core)
+        and ending_of(transaction, refusal, nodes.about(refusal.position, kinds.APPROVAL)) is None
+        and holds_values(nodes.body(refusal), draft.body.fields)
+    ]
+
+
+def is_refusal_of(refusal: pb.Core, step: pb.Core) -> bool:
+    """As far as headers tell."""
+    record = refusal.refusal
+    return record.approvable and _call_in(refusal, record.candidate) == _call_in(step, step)
+
+
+def check_policy_is_new(transaction: Transaction, draft: DraftNode, policy: bytes) -> None:
+    """A judgement that may leave no record is only for a step whose refusal is on record."""
+    refused_by = {one.header.judged.decision.policy for one in still_open(transaction, draft)}
+    if not refused_by - {policy}:
+        raise NotApproved("no refusal of this step waits from before the policy in force")
+
+
+def overtake(transaction: Transaction, refusal: NodeEntry, step: NodeEntry) -> None:
+    transaction.mark(OVERTAKEN, str(refusal.position), step)
+    stop_waiting(transaction, refusal)
+
+
+def _call_in(node: pb.Core, step: pb.Core) -> tuple[object, ...]:
+    # Each attempt may have an expiry and a policy of its own.
+    terms = record_view(step) | {"expires": None, "policy": None}
+    return node.partition, node.lineage, node.actor, node.name, step.kind, terms

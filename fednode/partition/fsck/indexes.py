@@ -16,6 +16,7 @@ from fednode.partition.approvals.standing import ending_of
 from fednode.partition.census import LAST_CENSUS
 from fednode.partition.commit import handover
 from fednode.partition.commit.indexing import ERASED, leave_marks, stop_waiting
+from fednode.partition.commit.retries import is_refusal_of, overtake
 from fednode.partition.fsck.report import FsckReport, require
 from fednode.partition.restore import lost_history, lost_sums
 from fednode.proof import census
@@ -151,6 +152,9 @@ class ExpectedMarks:
             for role, name, position in rows
             if role not in backlog.OF_APPROVALS or not self._may_be_left(role, name, position)
         }
+        for (role, name), position in stored.items():
+            if role == backlog.OVERTAKEN:
+                self._allow_overtaken(name, position)
         for position in {at for (role, _), at in stored.items() if role == backlog.WAITING}:
             self._allow_waiting(position)
         for role, name in sorted(stored.keys() | self._expected.keys(), key=repr):
@@ -174,6 +178,14 @@ class ExpectedMarks:
             )
             return is_named and bool(nodes.about(position, kinds.APPROVAL))
         return False
+
+    def _allow_overtaken(self, name: str, position: int) -> None:
+        """No header says that a step repeats a refusal, but the two must be alike."""
+        with suppress(FednodeError, ValueError):
+            if 0 <= int(name) < position:
+                refusal, step = map(self._tables.nodes.at, (int(name), position))
+                if is_refusal_of(refusal.header.core, step.header.core):
+                    overtake(cast("Any", self), refusal, step)
 
     def _allow_waiting(self, position: int) -> None:
         """Whether a refusal has enough approvals depends on the policy and the clock."""

@@ -39,6 +39,16 @@ def tell_totals(
                 telling.add_to(reply.receipts[index], refusal)
 
 
+def tell_again(
+    tables: Tables, refusal: NodeEntry, reply: api.ReadStandingResponse, caller: Caller
+) -> None:
+    if tallies_of(refusal.header.core):
+        receipt = api.Receipt()
+        _Telling(tables, caller).add_to(receipt, refusal)
+        reply.totals.extend(receipt.totals)
+        reply.totals_read.extend(receipt.totals_read)
+
+
 class _Telling:
     def __init__(self, tables: Tables, caller: Caller) -> None:
         self._tables = tables
@@ -52,6 +62,8 @@ class _Telling:
         openings = self._tables.sums.of(refusal.position)
         for tally in decision.tallies:
             total = tally.total
+            if any(_may_read_totals(one.rule, rule, total.name) for one, rule in rules):
+                receipt.totals_read.append(total.name)
             holder = holder_of(total.per, step)
             if not may_read_sum(self._caller, self._tables.partition, total.per, holder):
                 continue
@@ -97,8 +109,12 @@ def _is_cel(rule: Mapping[str, Any]) -> bool:
     return bool(rule.get("language", DEFAULT_LANGUAGE) == CEL)
 
 
-def _may_read_totals(name: str, rule: Mapping[str, Any] | None) -> bool:
+def _may_read_totals(name: str, rule: Mapping[str, Any] | None, total: str = "") -> bool:
+    """Any of them, unless one is named."""
     if rule is None:
         return name.startswith(("gate:", "clear:"))
-    sources = (rule[key] for key in ("when", "require") if key in rule)
-    return not _is_cel(rule) or any("totals" in compile_cel(one).reads.variables for one in sources)
+    reads = (compile_cel(rule[key]).reads for key in ("when", "require") if key in rule)
+    return not _is_cel(rule) or any(
+        "totals" in one.variables and (not total or one.totals is None or total in one.totals)
+        for one in reads
+    )

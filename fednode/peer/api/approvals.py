@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+from fednode.admission.state import POLICY
+from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.partition import query
-from fednode.partition.approvals.standing import standing_of
+from fednode.partition.approvals.standing import RefusalStanding, standing_of
 from fednode.partition.auth.caller import Caller
+from fednode.partition.totals.answers import tell_again
+from fednode.partition.totals.stored_policies import StoredPolicies
 from fednode.peer.api.evidence import EvidenceCalls
+from fednode.rpc.api_values import RefusalState
+from fednode.store.transaction import Tables
 from fednode.v1 import api_pb2 as api
 
 
@@ -22,7 +30,7 @@ class ApprovalCalls(EvidenceCalls):
             refusal = query.visible(tables, Ref.parse(request.refusal), caller, size)
             standing = standing_of(tables, refusal, partition.expiries.policy_in(tables), now)
             end = standing.ended_by
-            return api.ReadStandingResponse(
+            reply = api.ReadStandingResponse(
                 state=standing.state,
                 given=standing.given,
                 needed=standing.needed,
@@ -32,3 +40,23 @@ class ApprovalCalls(EvidenceCalls):
                 size=size,
                 approvers=dict.fromkeys(one.header.core.actor for one in standing.counted),
             )
+            if request.explain:
+                tell_again(tables, refusal, reply, caller)
+            if standing.state == RefusalState.WAITING and (policy := tables.marked(POLICY)):
+                if policy.header.ref.id != refusal.header.judged.decision.policy:
+                    reply.new_policy = str(policy.header.ref)
+                if request.explain:
+                    reply.unmet.extend(_unmet(tables, standing, policy.header, caller))
+            return reply
+
+
+def _unmet(
+    tables: Tables, standing: RefusalStanding, policy: Header, caller: Caller
+) -> Iterator[api.UnmetRule]:
+    policies = StoredPolicies(tables)
+    for name, (terms, given) in standing.unmet.items():
+        unmet = api.UnmetRule(rule=name, given=given, needed=terms.count)
+        if terms.approver is not None:
+            rule = query.may_read(tables, policy, caller) and policies.rule(policy.ref.id, name)
+            unmet.approver = rule.get("approver", "") if rule else ""
+        yield unmet

@@ -24,7 +24,7 @@ from fednode.graph.node import Node, RefusalAnswer, Refused
 from fednode.graph.proposal import Proposal, text_of
 from fednode.rpc.api_values import RefusalState
 from fednode.rpc.declarations import PASSING
-from fednode.sdk.client.client import Client, in_run, node_from
+from fednode.sdk.client.client import Client, in_run, node_from, total_from
 from fednode.sdk.client.following import wait_for_growth
 from fednode.sdk.concurrency import waiting_in_thread
 from fednode.v1 import api_pb2 as api
@@ -44,6 +44,8 @@ class AnswerSoFar(NamedTuple):
     # Somebody has approved it, although that may be too little or too long ago.
     has_approval: bool = False
     denial: Node | None = None
+    # While it waits, the policy in force, unless that is the one that refused it.
+    new_policy: str = ""
 
 
 def standing_of(client: Client, refusal: str) -> AnswerSoFar:
@@ -56,7 +58,7 @@ def standing_of(client: Client, refusal: str) -> AnswerSoFar:
         return AnswerSoFar(
             RefusalState.APPROVED if approvals else RefusalState.WAITING, bool(approvals)
         )
-    return AnswerSoFar(read.state, bool(read.approvals), _denial_in(client, read))
+    return AnswerSoFar(read.state, bool(read.approvals), _denial_in(client, read), read.new_policy)
 
 
 def answers_in(client: Client, lineage: str, kind: str, **request: Any) -> list[Node]:
@@ -86,12 +88,23 @@ def decline(client: Client, refusal: Node, note: str | None = None) -> Refused:
     with suppress(AlreadyRecorded, NewerFormat):
         _read(client, refusal.ref)
         _commit_denial(client, refusal, DENY, _with_note(note), refusal.actor)
-    return Refused(refusal, denial=standing_of(client, refusal.ref).denial)
+    refused = with_totals(client, Refused(refusal))
+    return refused.with_denial(standing_of(client, refusal.ref).denial)
+
+
+def with_totals(client: Client, refused: Refused) -> Refused:
+    """For a refusal that was read from the log, and so came with no receipt."""
+    refusal = refused.refusal
+    if refused.totals_read is not None or not refusal.header.judged.decision.tallies:
+        return refused
+    read = _read(client, refusal.ref, explain=True)
+    totals = [*map(total_from, read.totals)]
+    return Refused(refusal, refused.detail, totals, refused.denial, read.totals_read)
 
 
 def with_denial(client: Client, refused: Refused, *, is_new: bool) -> Refused:
     """If it has one. A refusal that repeats a denied step gets one now."""
-    refusal = refused.refusal
+    refusal, refused = refused.refusal, with_totals(client, refused)
     if not is_new:
         standing = standing_of(client, refusal.ref)
         if standing.state != RefusalState.WAITING or standing.has_approval:
@@ -108,12 +121,17 @@ def seconds_of(what: str, span: float | timedelta) -> float:
     return seconds if seconds < 2**63 else math.inf
 
 
-def wait(client: Client, refusal: str, seconds: float) -> RefusalAnswer:
-    return next(one for one in _looks(client, refusal, seconds) if one is not None)
+def wait(
+    client: Client, refusal: str, seconds: float, policies: set[str] | None = None
+) -> RefusalAnswer:
+    """Given the new policies seen so far, it stops at another, and adds that to them."""
+    return next(one for one in _looks(client, refusal, seconds, policies) if one is not None)
 
 
-async def await_answer(client: Client, refusal: str, seconds: float) -> RefusalAnswer:
-    look = _looks(client, refusal, seconds).__next__
+async def await_answer(
+    client: Client, refusal: str, seconds: float, policies: set[str] | None = None
+) -> RefusalAnswer:
+    look = _looks(client, refusal, seconds, policies).__next__
     while (answer := await waiting_in_thread(look)) is None:
         pass
     return answer
@@ -135,7 +153,9 @@ def _repeat_denial(client: Client, refusal: Node, denial: Node, actor: str | Non
         _commit_denial(client, refusal, DENIED_BEFORE, {_REPEATS: denial.ref}, actor)
 
 
-def _looks(client: Client, refusal: str, seconds: float) -> Iterator[RefusalAnswer | None]:
+def _looks(
+    client: Client, refusal: str, seconds: float, policies: set[str] | None
+) -> Iterator[RefusalAnswer | None]:
     """None after each short wait, so that the caller can stop. It outlasts the peer's absence."""
     deadline, read, lineage = time.monotonic() + seconds, None, ""
     while True:
@@ -153,6 +173,9 @@ def _looks(client: Client, refusal: str, seconds: float) -> Iterator[RefusalAnsw
                 raise
             read = None
             time.sleep(max(0.0, min(left, _PAUSE_SECONDS)))
+        if read is not None and policies is not None and read.new_policy not in {"", *policies}:
+            policies.add(read.new_policy)
+            raise StillWaiting(f"{refusal} still waits, under a new policy")
         if read is not None and time.monotonic() >= deadline:
             has = f", and has {read.given} of {read.needed} approvals" if read.given else ""
             raise StillWaiting(f"{refusal} still waits after {seconds:g} seconds{has}")
@@ -176,8 +199,9 @@ def _answer(client: Client, refusal: str, read: api.ReadStandingResponse) -> Ref
     )
 
 
-def _read(client: Client, refusal: str) -> api.ReadStandingResponse:
-    return client.endpoint.call(api.ReadStandingRequest(refusal=refusal), api.ReadStandingResponse)
+def _read(client: Client, refusal: str, *, explain: bool = False) -> api.ReadStandingResponse:
+    request = api.ReadStandingRequest(refusal=refusal, explain=explain)
+    return client.endpoint.call(request, api.ReadStandingResponse)
 
 
 def _denial_in(client: Client, read: api.ReadStandingResponse) -> Node | None:

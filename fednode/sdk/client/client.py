@@ -35,13 +35,14 @@ class Committed(NamedTuple):
     replayed: bool
     detail: str
     totals: Sequence[TotalSum] = ()
+    totals_read: Sequence[str] | None = None
 
     @property
     def is_refusal(self) -> bool:
         return self.node.kind == kinds.REFUSAL
 
     def refused(self) -> Refused:
-        return Refused(self.node, self.detail, self.totals)
+        return Refused(self.node, self.detail, self.totals, None, self.totals_read)
 
     def admitted(self) -> Node:
         if self.is_refusal:
@@ -181,7 +182,8 @@ class Client:
         if not proposal.fields and node.header.core.outcome.step_kind == kinds.DELEGATION:
             # The peer has given it the fields of the reply.
             node = self.get(node)
-        return Committed(node, receipt.replayed, receipt.detail, [*map(total_from, receipt.totals)])
+        totals = [*map(total_from, receipt.totals)]
+        return Committed(node, receipt.replayed, receipt.detail, totals, receipt.totals_read[:])
 
 
 def _query_request(

@@ -23,7 +23,7 @@ from fednode.sdk.run.resume import Attempt, remember_refusals
 
 T = TypeVar("T")
 
-# The call is made once more after each of these, and raises its refusal.
+# The call is made once more after each of these, and raises its refusal if the time is up.
 _NO_ANSWER = (StillWaiting, RunEnded, Erased)
 
 
@@ -37,6 +37,8 @@ class StepPatience:
         self._held: Attempt | None = None
         # A refusal that was approved, and yet did not give way.
         self._unmoved = ""
+        # The call is made again under each policy that is set after its refusal.
+        self._policies: set[str] = set()
 
     def bear(self, call: Callable[[], T]) -> T:
         if self._is_async:
@@ -102,9 +104,9 @@ class StepPatience:
         tried, self._unmoved = self._unmoved, ref
         return tried != ref
 
-    def _wait_for(self, held: Attempt) -> tuple[Client, str, float]:
+    def _wait_for(self, held: Attempt) -> tuple[Client, str, float, set[str]]:
         left = max(0.0, self._deadline - time.monotonic())
-        return held.call.client, held.committed.node.ref, left
+        return held.call.client, held.committed.node.ref, left, self._policies
 
     def _start(self) -> None:
         self._is_borne, self._deadline = True, time.monotonic() + self._seconds

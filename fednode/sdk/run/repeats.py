@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import threading
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fednode.graph import kinds
 from fednode.graph.node import Node
+from fednode.rpc.api_values import MOST_REPEATED
 from fednode.sdk.client.client import Client
 from fednode.sdk.run import keys
 from fednode.sdk.run.comparison import RecordedRun, drop_receiver_state, with_fields
@@ -41,6 +42,8 @@ class RefusedStep:
     count: int = 0
     # By their parents and fields.
     retries: dict[bytes, Retry] = field(default_factory=dict)
+    # The latest refusals among those.
+    waiting: deque[str] = field(default_factory=lambda: deque(maxlen=MOST_REPEATED))
     # As it was admitted, if its caller went away before it began.
     unbegun: api.Proposal | None = None
 
@@ -51,6 +54,7 @@ class RefusedStep:
             same = api.Proposal(parents=recorded.parents, fields=recorded.fields)
             retry = self.retries.setdefault(same.SerializeToString(), Retry(recorded, {}))
             retry.refusals[refusal.ref] = refusal.index or 0
+            self.waiting.append(refusal.ref)
 
 
 class Answered:

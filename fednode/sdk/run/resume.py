@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from fednode.errors import ApprovalOutdated, FednodeError, InDoubt, KeyConflict, NotApproved
 from fednode.graph import kinds
 from fednode.graph.node import Node, Refused
-from fednode.rpc.api_values import RefusalState
+from fednode.rpc.api_values import MOST_REPEATED, RefusalState
 from fednode.sdk.client.client import Client, Committed, in_run
 from fednode.sdk.run import keys
 from fednode.sdk.run.comparison import Differs, GivenFields, Likeness, with_fields
@@ -224,7 +224,9 @@ def admit(call: StepCall) -> Attempt:
     Raises `Differs` if a key on the way belongs to another step.
     """
     key = keys.repeat(call.key, call.reservation.number)
-    if (sent := _send_approved(call, key)) is None and (held := _refusal_that_holds(call, key)):
+    sent = _send_approved(call, key)
+    held = None if sent else _refusal_that_holds(call, key)
+    if held and not (sent := _send_under_new_policy(call, held, key)):
         stands = Committed(held, True, ""), Decision(Action.RAISE)
         return Attempt(call, *stands, False, (), False, is_borrowed=True)
     committed, has_earlier_parents = sent or _send_anew(call, key)
@@ -245,6 +247,9 @@ def admit(call: StepCall) -> Attempt:
             except NotApproved:
                 # Only the peer can say so, since another process may be using it right now.
                 decision = _with_approval_used(call, next_key)
+        elif call.is_patient and committed.replayed and decision.action is Action.RAISE:
+            retry = _send_under_new_policy(call, node, keys.next_attempt(node, key))
+            decision = Decision(Action.ATTEMPT_AGAIN) if retry else decision
         if decision.action not in (Action.RETRY_APPROVED, Action.ATTEMPT_AGAIN):
             return Attempt(
                 call, committed, decision, has_earlier_parents, superseded, is_past_refusal
@@ -294,12 +299,29 @@ def _send_approved(call: StepCall, key: str) -> tuple[Committed, bool] | None:
     return None
 
 
+def _send_under_new_policy(call: StepCall, last: Node, key: str) -> tuple[Committed, bool] | None:
+    """None unless that admits a step that waits. A second refusal would split the approvals."""
+    if not last.header.core.refusal.approvable or not _standing(call.client, last.ref).new_policy:
+        return None
+    if all(later.kind == kinds.REFUSAL for later in _later_repeats(call)):
+        again = api.Proposal(repeats=[last.ref], only_if_admitted=True)
+        again.MergeFrom(call.proposal)
+        with suppress(NotApproved):
+            return _send(call, again, key)[0], False
+    return None
+
+
 def _send_anew(call: StepCall, key: str) -> tuple[Committed, bool]:
     committed, is_retry = _send(call, call.proposal, key)
     return committed, is_retry and (call.reservation.earlier is None or call.proposal.run_labels)
 
 
 def _send(call: StepCall, proposal: api.Proposal, key: str) -> tuple[Committed, bool]:
+    if (earlier := call.reservation.earlier) and earlier.waiting:
+        repeat = api.Proposal(repeats=earlier.waiting)
+        repeat.MergeFrom(proposal)
+        del repeat.repeats[:-MOST_REPEATED]
+        proposal = repeat
     own, proposal.key = proposal.key, key
     try:
         return call.client.send([proposal])[0], False

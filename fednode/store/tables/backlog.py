@@ -34,6 +34,9 @@ NEXT_EXPIRY = "next-expiry"
 # By an approval's position and a length of time, that the peer has seen it grow that old.
 OUTLIVED = "outlived"
 OF_APPROVALS = (UNUSED, NEXT_EXPIRY, OUTLIVED)
+# By a refusal's position, a repeat of its step that was admitted without its approvals. Only the
+# proposal said so, and no header does.
+OVERTAKEN = "overtaken"
 
 # Queued steps are also counted by their times, in microseconds, less so many low bits. Any period
 # is then a few short ranges. No time has 64 bits, so the first range starts at 0.

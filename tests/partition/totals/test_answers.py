@@ -112,3 +112,32 @@ def test_tokens_and_commands(tmp_path):
         )
         assert done.json["totals"][0]["left"] == "9.5"
         assert "counted 990.5, 9.5 left" in done.err
+
+
+WAITS = cap("totals.paid <= 1000 || approved") + "[[total]]\nname = 'steps'\n"
+
+
+def refused_in(run, name="pay", **options):
+    with pytest.raises(fednode.Refused) as raised:
+        run.commit("tool", name, {"amount": 200}, **options)
+    return raised.value
+
+
+def test_a_repeat_is_told_the_same_and_a_note_comes_last(bank):
+    bank.set_policy(WAITS)
+    pay(bank, 873.25)
+    run = bank.run(f"{BANK}/agent", actor="ada")
+    first, again = refused_in(run), refused_in(run, wait=0)
+    assert (again.refusal, again.totals, str(again)) == (first.refusal, first.totals, str(first))
+    bank.deny(first.refusal, actor="cfo", note="Who")
+    denied = refused_in(run)
+    for text in (denied.args[0], denied.for_model):
+        assert text.endswith("counted 873.25, 126.75 left] Denied by cfo: Who")
+        assert "'steps'" not in text
+
+
+def test_a_model_is_told_the_rules_name_and_no_total_that_it_did_not_read(bank):
+    bank.set_policy(WAITS + "[[rule]]\nname = 'listed'\nrequire = 'false'")
+    error = refused_in(bank.run(f"{BANK}/agent", actor="ada"))
+    assert error.for_model == "The step does not meet the rule 'listed'."
+    assert "Total" not in str(error)

@@ -88,7 +88,10 @@ def test_steps_in_between_stay_among_the_ancestors(bank, lineage, wire, sent):
 
 @pytest.mark.parametrize("approved", [[0, 1], [1, 0]])
 @pytest.mark.parametrize("tries", [2, 3])
-def test_a_spare_approval_does_not_repeat_an_effect(bank, lineage, wire, sent, approved, tries):
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_spare_approval_does_not_repeat_an_effect(
+    bank, lineage, wire, sent, approved, tries, is_late
+):
     def program(tries):
         run = bank.run(lineage, actor="agent")
         for _ in range(tries):
@@ -98,9 +101,13 @@ def test_a_spare_approval_does_not_repeat_an_effect(bank, lineage, wire, sent, a
 
     run = bank.run(lineage, actor="agent")
     refusals = [refusal(wire, run) for _ in range(2)]
-    bank.approve(refusals[approved[0]], actor="ada")
+    for place in approved[:1] if is_late else approved:
+        bank.approve(refusals[place], actor="ada")
     assert (wire(run) if tries == 3 else program(tries)) == 1
-    bank.approve(refusals[approved[1]], actor="ada")
+    # It still waits only if the program got through before it met that refusal.
+    for spare in list(bank.waiting(lineage)):
+        assert (spare, tries) == (refusals[1], 2)
+        bank.approve(spare, actor="ada")
     assert (program(tries), sent) == (1, [5000])
 
 

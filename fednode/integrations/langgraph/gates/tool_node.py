@@ -373,7 +373,7 @@ class _Call:
     def _refused(self, refused: Refused) -> ToolMessage:
         if self._answers.waits(refused) and refused not in self._node.waiting:
             self._node.waiting.append(refused)
-        return self._message(f"Refused: {refused.reason}{refused.about_totals}", ok=False)
+        return self._message(f"Refused: {refused.for_model}", ok=False)
 
     def _message(self, content: Any, ok: bool) -> ToolMessage:
         return ToolMessage(
