@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
@@ -216,9 +217,9 @@ def get(peer: Peer, size: int, _folder: Path) -> Start:
     return lambda peer: lambda _number: peer.get(middle)
 
 
-@shape("Erase a field too short to seek copies of", "nodes in the run, a tenth erased")
+@shape("Erase a null, which has no copies to seek", "nodes in the run, a tenth erased")
 def erase(peer: Peer, size: int, _folder: Path) -> Start:
-    nodes = store(peer, chain(RUN, size + MOST_CALLS))
+    nodes = store(peer, (replace(one, fields={"n": None}) for one in chain(RUN, size + MOST_CALLS)))
     for node in nodes[MOST_CALLS::10]:
         peer.erase(node, ["n"])
     return lambda peer: lambda number: peer.erase(nodes[number], ["n"])
