@@ -253,6 +253,7 @@ class Receipt(_message.Message):
     APPROVABLE_FIELD_NUMBER: _builtins.int
     TOTALS_FIELD_NUMBER: _builtins.int
     TOTALS_READ_FIELD_NUMBER: _builtins.int
+    DENIAL_FIELD_NUMBER: _builtins.int
     header: _builtins.bytes
     index: _builtins.int
     replayed: _builtins.bool
@@ -278,6 +279,10 @@ class Receipt(_message.Message):
     def totals_read(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of those that a failed rule may have read, whoever asks."""
 
+    @_builtins.property
+    def denial(self) -> Global___StoredNode:
+        """For the resend of a refusal that somebody has since denied."""
+
     def __init__(
         self,
         *,
@@ -292,10 +297,11 @@ class Receipt(_message.Message):
         approvable: _builtins.bool = ...,
         totals: _abc.Iterable[Global___TotalSum] | None = ...,
         totals_read: _abc.Iterable[_builtins.str] | None = ...,
+        denial: Global___StoredNode | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["denial", b"denial"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["approvable", b"approvable", "detail", b"detail", "header", b"header", "index", b"index", "reason", b"reason", "ref", b"ref", "replayed", b"replayed", "rules", b"rules", "totals", b"totals", "totals_read", b"totals_read", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["approvable", b"approvable", "denial", b"denial", "detail", b"detail", "header", b"header", "index", b"index", "reason", b"reason", "ref", b"ref", "replayed", b"replayed", "rules", b"rules", "totals", b"totals", "totals_read", b"totals_read", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -15,8 +15,6 @@ from fednode.admission.new_policies import parse_new_policy
 from fednode.errors import Forbidden, Frozen, InvalidInput
 from fednode.federation.delegation_messages import receive
 from fednode.federation.status import status_of
-from fednode.graph import kinds
-from fednode.graph.header import Header
 from fednode.graph.names import check_name
 from fednode.graph.refs import Ref
 from fednode.graph.times import SECOND
@@ -32,10 +30,10 @@ from fednode.partition.log_end import wait_for_more
 from fednode.partition.partition import check_received
 from fednode.partition.plan_progress import progress_of
 from fednode.partition.replay import review
-from fednode.partition.totals.answers import tell_totals
 from fednode.peer.api.approvals import ApprovalCalls
 from fednode.peer.api.erasure import ErasureCalls
 from fednode.peer.api.membership import MembershipCalls
+from fednode.peer.api.receipts import answer
 from fednode.peer.api.totals import TotalCalls
 from fednode.rpc import api_values
 from fednode.rpc.credentials import AccessToken
@@ -87,16 +85,7 @@ class ApiService(MembershipCalls, ErasureCalls, TotalCalls, ApprovalCalls, Servi
         receipts = self.coordinator.commit(request.proposals, caller)
         if self.on_commit is not None:
             self.on_commit(receipts)
-        reply = api.CommitResponse()
-        for (index, header), replayed, detail in receipts:
-            receipt = reply.receipts.add(
-                header=header.raw, index=index, replayed=replayed, detail=detail
-            )
-            # An embedded caller is the SDK, which reads the header.
-            if not self.embedded:
-                _add_verdict(receipt, header)
-        tell_totals(self.coordinator.partition.store, receipts, reply, caller)
-        return reply
+        return answer(self.coordinator.partition.store, receipts, caller, embedded=self.embedded)
 
     def get(self, caller: Caller, request: api.GetRequest) -> api.GetResponse:
         store = self.coordinator.partition.store
@@ -278,13 +267,3 @@ def _in_pages(pages: Iterator[api.ReviewResponse]) -> Iterator[api.ReviewRespons
 
 def _actor(caller: Caller, named: str) -> str:
     return caller.acting_as(named and check_name("actor", named))
-
-
-def _add_verdict(receipt: api.Receipt, header: Header) -> None:
-    core = header.core
-    receipt.ref = str(header.ref)
-    receipt.verdict = "admitted" if core.HasField("decision") else "recorded"
-    if core.kind == kinds.REFUSAL:
-        receipt.verdict, receipt.approvable = "refused", core.refusal.approvable
-        receipt.rules.extend(failure.rule for failure in core.refusal.failures)
-        receipt.reason = " ".join(failure.reason for failure in core.refusal.failures)

@@ -36,13 +36,14 @@ class Committed(NamedTuple):
     detail: str
     totals: Sequence[TotalSum] = ()
     totals_read: Sequence[str] | None = None
+    denial: Node | None = None
 
     @property
     def is_refusal(self) -> bool:
         return self.node.kind == kinds.REFUSAL
 
     def refused(self) -> Refused:
-        return Refused(self.node, self.detail, self.totals, None, self.totals_read)
+        return Refused(self.node, self.detail, self.totals, self.denial, self.totals_read)
 
     def admitted(self) -> Node:
         if self.is_refusal:
@@ -183,7 +184,10 @@ class Client:
             # The peer has given it the fields of the reply.
             node = self.get(node)
         totals = [*map(total_from, receipt.totals)]
-        return Committed(node, receipt.replayed, receipt.detail, totals, receipt.totals_read[:])
+        denial = node_from(receipt.denial) if receipt.HasField("denial") else None
+        return Committed(
+            node, receipt.replayed, receipt.detail, totals, receipt.totals_read[:], denial
+        )
 
 
 def _query_request(

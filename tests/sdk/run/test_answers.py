@@ -16,6 +16,7 @@ import pytest
 import fednode
 from fednode import Refused, errors
 from fednode.daemon.local import LocalFederation
+from fednode.v1 import api_pb2 as api
 from tests.support.peers import BANK, eventually
 from tests.support.sites import NEVER, rejected
 
@@ -349,3 +350,17 @@ def test_a_wait_outlasts_restarts_and_ends_at_ctrl_c(tmp_path):
         finally:
             for one in waiters:
                 one.kill()
+
+
+def test_a_raw_resend_is_told_of_the_denial(bank, lineage, request):
+    wire = fednode.Proposal("tool", lineage, "wire", [], {"amount": 5000}, "k", "clerk")
+    (refusal,) = bank.commit_many([wire])
+    bank.deny(refusal, actor="ada", note="Unknown payee")
+    with pytest.raises(Refused, match="Denied by ada: Unknown payee") as raised:
+        bank.commit(wire)
+    assert not raised.value.approvable
+    if request.node.callspec.params["bank"] == "connect":
+        resent = api.CommitRequest(proposals=[wire.encode()])
+        (receipt,) = bank.endpoint.call(resent, api.CommitResponse).receipts
+        assert not receipt.approvable
+        assert receipt.reason == "Too much. Denied by ada: Unknown payee"
