@@ -112,7 +112,7 @@ class Attempt(NamedTuple):
 
 def as_it_stands(client: Client, refused: Refused, *, is_new: bool) -> Refused:
     """A refusal's header never changes, so whether it was denied must be asked."""
-    if not refused.approvable:
+    if not refused.refusal.header.core.refusal.approvable:
         return refused
     from fednode.sdk.client import answers
 
