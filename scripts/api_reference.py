@@ -47,9 +47,10 @@ INTERNAL = {
     "Peer": "send",
     "PlanStatus": "at",
     "Proposal": "encode from_json",
-    "Report": "caveats checks_of rechecked",
+    "Refused": "with_denial",
+    "Report": "caveats checks_of rechecked sums_of",
     "Run": "client cursor",
-    "Step": "arguments_now begin cursor end give_back output_encoded outside parent_ref",
+    "Step": "abegin arguments_now begin cursor end give_back output_encoded outside parent_ref",
 }
 
 # Programs call these classes. They are handed instances of the others.

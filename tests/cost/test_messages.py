@@ -29,9 +29,10 @@ def exchange(peers, names):
     with fednode.connect(peers[BANK]) as bank, fednode.connect(peers[VENDOR]) as vendor:
         for name in names:
             run = bank.run(f"{BANK}/{name}")
+            # A null has no copies to seek, and that search may be linear.
             with vendor.accept(run.delegate("help", to=VENDOR).ref) as job:
-                reply = job.reply(n=1)
-            order = vendor.run(f"{VENDOR}/{name}").delegate("help", to=BANK, fields={"n": 1})
+                reply = job.reply(n=None)
+            order = vendor.run(f"{VENDOR}/{name}").delegate("help", to=BANK, fields={"n": None})
             for message in (reply, order):
                 receive_message(run.client, message.ref, reply_to=False)
             work = delegated_lineage(BANK, order.header.ref.id)

@@ -366,18 +366,6 @@ def test_any_carrier_can_use_the_receiving_helpers(site, run):
             receive_result(run, order, ref, payload)
 
 
-# Last, because it stops the peer that the others share.
-def test_nothing_runs_while_the_vendors_peer_is_down(site, run):
-    shop, order = Shop(site.vendor, allow_unlinked=True), order_of(run, 1)
-    site.peers.stop(VENDOR, kill=True)
-    for meta in (carriers.to_meta(order), None):
-        result = shop.use(
-            lambda client, meta=meta: client.call_tool("pay", order.fields, meta=meta)
-        )
-        assert (result.is_error, result.meta[ERROR_KEY]) == (True, "unreachable")
-    assert shop.paid == []
-
-
 ASKING = """
 [[rule]]
 name = "asks"
@@ -400,3 +388,15 @@ def test_a_server_tells_of_a_denial_only_with_its_reasons(site, run, give_reason
         shop.use(lambda client: send_call(run, client, order))
     assert ("Denied by risk: Our secret." in str(declined.value.reply.fields)) == give_reasons
     assert (shop.paid, list(site.vendor.waiting(job.lineage))) == ([], [])
+
+
+# Last, because it stops the peer that the others share.
+def test_nothing_runs_while_the_vendors_peer_is_down(site, run):
+    shop, order = Shop(site.vendor, allow_unlinked=True), order_of(run, 1)
+    site.peers.stop(VENDOR, kill=True)
+    for meta in (carriers.to_meta(order), None):
+        result = shop.use(
+            lambda client, meta=meta: client.call_tool("pay", order.fields, meta=meta)
+        )
+        assert (result.is_error, result.meta[ERROR_KEY]) == (True, "unreachable")
+    assert shop.paid == []
