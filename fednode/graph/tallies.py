@@ -17,6 +17,9 @@ MAX_DIGITS = 100
 _EXACT = Context(prec=3 * MAX_DIGITS, traps=[Inexact])
 _SUM = re.compile(rb"(0|[1-9][0-9]{0,149})(\.[0-9]{0,99}[1-9])?")
 
+# The policy with which a total began, and its name.
+TotalKey = tuple[bytes, str]
+
 
 def holder_of(per: str, core: pb.Core) -> str:
     """Whose sum a step adds to, or an operator sets."""

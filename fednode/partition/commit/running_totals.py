@@ -79,6 +79,15 @@ def sum_after(tables: Tables, last: NodeEntry | None, name: str) -> StoredSum:
     return StoredSum(plus(opened(tables, kept.tally, kept.opening), added), added)
 
 
+def cited_sum(tables: Tables, tally: pb.Tally) -> Decimal | None:
+    """The sum before this tally. None if an erasure has closed it."""
+    if not tally.previous:
+        return Decimal(0)
+    last = tables.nodes.by_id(tally.previous)
+    opening = last and tables.sums.of(last.position).get(tally.total.name)
+    return None if opening is None else read_sum(opening)
+
+
 def opened(tables: Tables, tally: pb.Tally, opening: pb.Field) -> Decimal:
     if field_commitment(opening, tables.algorithm) != tally.sum:
         raise Damaged(f"a stored sum of the total {tally.total.name!r} is not the committed one")

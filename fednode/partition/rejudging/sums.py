@@ -16,6 +16,7 @@ from fednode.graph.hashing import algorithm_of
 from fednode.graph.header import Header
 from fednode.graph.tallies import holder_of, plus, read_sum, sums_left_by, totals_in_force
 from fednode.graph.times import window_start
+from fednode.partition.commit.running_totals import cited_sum
 from fednode.partition.query import held
 from fednode.store.transaction import Tables
 from fednode.v1 import node_pb2 as pb
@@ -79,7 +80,8 @@ def tally_fault(tables: Tables, node: Header, case: Case, current: Current | Non
         # An erased amount or sum leaves nothing to add.
         with suppress(Unavailable):
             amount = tallying.amount(case.facts.policy()[1].totals[name])
-            if read_sum(opening) != plus(_cited_sum(tables, node, tally), amount):
+            before = cited_sum(tables, tally)
+            if before is not None and read_sum(opening) != plus(before, amount):
                 return f"its sum of the total {name!r} is not the one before plus its amount"
     return ""
 
@@ -95,13 +97,3 @@ def _place(tables: Tables, node: Header, total: pb.Total, current: Current) -> t
     start = max(window_start(total.window, node.core.time), newest)
     last = current.id_of(SUM, sum_name(total, holder_of(total.per, node.judged)))
     return start, last if start_of(last) == start else b""
-
-
-def _cited_sum(tables: Tables, node: Header, tally: pb.Tally) -> Decimal:
-    if not tally.previous:
-        return Decimal(0)
-    previous = tables.find(node.local(tally.previous))
-    opening = previous and tables.sums.of(previous.position).get(tally.total.name)
-    if opening is None:
-        raise Unavailable("the sum before it is not in the store")
-    return read_sum(opening)

@@ -11,9 +11,10 @@ from fednode.admission.engines.cel.engine import compile_cel
 from fednode.admission.engines.cel.total_limits import limits_in
 from fednode.admission.engines.languages import CEL, DEFAULT_LANGUAGE
 from fednode.graph import kinds
-from fednode.graph.tallies import MAX_DIGITS, holder_of, plus, read_sum, sum_text, tallies_of
+from fednode.graph.tallies import MAX_DIGITS, holder_of, plus, sum_text, tallies_of
 from fednode.partition.auth.caller import Caller
 from fednode.partition.commit.commit import Receipt
+from fednode.partition.commit.running_totals import cited_sum
 from fednode.partition.totals.readers import may_read_sum
 from fednode.partition.totals.settings import described
 from fednode.partition.totals.stored_policies import StoredPolicies
@@ -68,7 +69,7 @@ class _Telling:
             if not may_read_sum(self._caller, self._tables.partition, total.per, holder):
                 continue
             told = described(tally)
-            before = self._sum_before(tally) if total.name in openings else None
+            before = cited_sum(self._tables, tally) if total.name in openings else None
             told.holder, told.erased = holder, before is None
             if before is not None:
                 told.sum = sum_text(before)
@@ -81,13 +82,6 @@ class _Telling:
             if sum(one.HasField("sum") for one in receipt.totals) == len(decision.tallies):
                 receipt.totals[0].detail = receipt.detail
             receipt.detail = ""
-
-    def _sum_before(self, tally: pb.Tally) -> Decimal | None:
-        if not tally.previous:
-            return Decimal(0)
-        last = self._tables.nodes.by_id(tally.previous)
-        opening = last and self._tables.sums.of(last.position).get(tally.total.name)
-        return None if opening is None else read_sum(opening)
 
     def _limit(
         self, decision: pb.Decision, name: str, failed: Sequence[Mapping[str, Any]]

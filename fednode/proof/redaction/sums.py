@@ -11,12 +11,9 @@ from fednode.admission.missing_inputs import Unavailable
 from fednode.admission.policy_fields import PolicyFields
 from fednode.errors import BadPolicy, Malformed
 from fednode.graph.header import Header
-from fednode.graph.tallies import holder_of, tallies_of, totals_in_force
+from fednode.graph.tallies import TotalKey, holder_of, tallies_of, totals_in_force
 from fednode.proof.redaction.withholding import TOTAL, Withholding
 from fednode.v1 import node_pb2 as pb
-
-# The policy with which a total began, and its name.
-_TotalKey = tuple[bytes, str]
 
 
 class SumGuard:
@@ -33,9 +30,9 @@ class SumGuard:
     ) -> None:
         self._withholding = withholding
         # By total, the fields that it adds up. None stands for any.
-        self._reads: dict[_TotalKey, set[str | None]] = {}
-        self._closed: set[_TotalKey] = set()
-        self._closed_series: set[tuple[_TotalKey, str, int]] = set()
+        self._reads: dict[TotalKey, set[str | None]] = {}
+        self._closed: set[TotalKey] = set()
+        self._closed_series: set[tuple[TotalKey, str, int]] = set()
         for header, body in policies:
             adds = _adds_of(body)
             for name, total in totals_in_force(header.core, header.ref.id).items():
@@ -56,7 +53,7 @@ class SumGuard:
                 left.append(openings[name])
         return left
 
-    def _note_total(self, total: _TotalKey, add: str | None, withheld: Collection[str]) -> None:
+    def _note_total(self, total: TotalKey, add: str | None, withheld: Collection[str]) -> None:
         """`add` is empty for a count, and None if its text is closed."""
         fields: Collection[str] | None = None
         if add is not None:
@@ -91,6 +88,6 @@ def _adds_of(policy: pb.Body | None) -> dict[str, str]:
     return {}
 
 
-def _series(header: Header, tally: pb.Tally) -> tuple[_TotalKey, str, int]:
+def _series(header: Header, tally: pb.Tally) -> tuple[TotalKey, str, int]:
     total = tally.total
     return (total.since, total.name), holder_of(total.per, header.core), tally.start

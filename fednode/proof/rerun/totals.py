@@ -14,7 +14,7 @@ from fednode.graph.header import Header
 from fednode.graph.limits.meter import check_time
 from fednode.graph.names import own_lineage
 from fednode.graph.refs import Ref
-from fednode.graph.tallies import holder_of, plus, totals_in_force
+from fednode.graph.tallies import TotalKey, holder_of, plus, totals_in_force
 from fednode.graph.times import to_datetime, window_start
 from fednode.proof.rerun.amounts import Added, StepAmounts, has_due_labels
 from fednode.proof.rerun.bundle_inputs import BundleInputs
@@ -27,9 +27,6 @@ from fednode.proof.verification_report import RunningSum
 from fednode.v1 import node_pb2 as pb
 
 _ZERO = Decimal(0)
-
-# The policy with which a total began, and its name.
-_TotalKey = tuple[bytes, str]
 
 
 @dataclass
@@ -103,16 +100,16 @@ class _LogTotals:
         self._resumed_at = runs.resumed_at.get(log)
         self._in_force: dict[str, pb.Total] = {}
         self._outlines: dict[bytes, dict[str, pb.Total]] = {b"": {}}
-        self._chains: dict[tuple[_TotalKey, str, int], _Chain] = {}
+        self._chains: dict[tuple[TotalKey, str, int], _Chain] = {}
         # Where each absent node was first cited. It left one sum of a total, so fits no other.
         self._cited_in: dict[tuple[str, bytes], _Chain] = {}
         # The newest window that a sum lies in, and the newest that a node's own time gave.
-        self._reached: dict[_TotalKey, int] = {}
-        self._timed: dict[_TotalKey, int] = {}
+        self._reached: dict[TotalKey, int] = {}
+        self._timed: dict[TotalKey, int] = {}
         # To accept a total is to say that steps may be lost, even if no witness saw them.
         # Who last did and up to which window, and each window that was the newest at such a time.
-        self._accepted: dict[_TotalKey, tuple[str, int]] = {}
-        self._interrupted: set[tuple[_TotalKey, int]] = set()
+        self._accepted: dict[TotalKey, tuple[str, int]] = {}
+        self._interrupted: set[tuple[TotalKey, int]] = set()
         self._has_totals = any(one.core.policy.totals for one in log.entries.values())
         # The nodes with an ancestor that is not shown, or whose labels may not be the policy's.
         self._cut: set[Ref] = set()
@@ -328,5 +325,5 @@ class _LogTotals:
         return ""
 
 
-def _key(total: pb.Total) -> _TotalKey:
+def _key(total: pb.Total) -> TotalKey:
     return total.since, total.name
