@@ -104,6 +104,10 @@ class HandOff:
         carry.framework = True
         try:
             step = client.send([carry])[0].admitted()
+            if again := source.declared_after(step, labels):
+                # The target has cleared what that step carried, and the source has read more.
+                key = carry.key = keys.carried_labels(order, [*labels, *parents, again.ref])
+                step = client.send([carry])[0].admitted()
         except Refused:
             if bringers or on_record:
                 raise
@@ -124,6 +128,8 @@ class _Since:
         # By another partition's label, the first node that has it. None if that was passed over.
         self._foreign: dict[str, Node | None] = {}
         self._last: list[Node] = []
+        # By label, the newest node that declared it, or that follows unread ones which may have.
+        self._declared: dict[str, Node] = {}
 
     def labels(self) -> tuple[set[str], set[str]]:
         """Not those that the other side carried here."""
@@ -140,6 +146,12 @@ class _Since:
                 self._foreign[label] = next((n for n in nodes if label in n.envelope.labels), None)
             return self._foreign[label]
 
+    def declared_after(self, carry: Node, labels: list[str]) -> Node | None:
+        with self._lock:
+            nodes = [carry, *filter(None, map(self._declared.get, labels))]
+        newest = max(nodes, key=lambda node: node.index or 0)
+        return None if newest is carry else newest
+
     def last(self) -> list[Node]:
         with self._lock:
             self._catch_up()
@@ -154,12 +166,14 @@ class _Since:
             gains = filter(self._counts, read(label_gains=True, after=self._start))
             for node in [*gains, *read(label_sources=True)]:
                 self._note(node, None)
+            self._declared = dict.fromkeys(self._own, nodes[0])
         for node in nodes:
             self._read_to = node.ref
             if gives_run_labels(node.header.core):
                 self._last = [node]
             if self._counts(node):
                 self._note(node, node)
+                self._declared |= dict.fromkeys(node.header.core.labels, node)
 
     def _counts(self, node: Node) -> bool:
         is_carried = keys.is_carried_labels(self._order, node.key)
