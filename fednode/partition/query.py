@@ -18,6 +18,7 @@ from fednode.graph.body import field_named
 from fednode.graph.fields.values import VALUE_FIELD
 from fednode.graph.header import Header
 from fednode.graph.names import delegated_lineage, qualify
+from fednode.graph.node import Node
 from fednode.graph.refs import Ref
 from fednode.graph.user_input import ShortRef, typed_kind, typed_lineage
 from fednode.graph.validate import MAX_COUNT
@@ -233,12 +234,26 @@ def _chosen(
 
 def _keyed(tables: Tables, run: int, request: api.QueryRequest) -> Iterator[int]:
     key, position = request.key, -1
+    if request.last_attempt and (found := last_attempt(partial(tables.nodes.by_key, run), key)):
+        key = found[0]
     # A branch follows the step that it is from.
     while (entry := tables.nodes.by_key(run, key)) and entry.position > position:
         yield (position := entry.position)
         if not request.branches_of:
             return
         key = keys.on_branch(keys.branch_from(entry.header), request.branches_of)
+
+
+def last_attempt(
+    by_key: Callable[[str], NodeEntry | None], key: str
+) -> tuple[str, NodeEntry] | None:
+    """With its own key. It goes on only from a refusal."""
+    found = None
+    while key and (entry := by_key(key)):
+        found = key, entry
+        is_refusal = entry.header.core.kind == kinds.REFUSAL
+        key = keys.next_attempt(Node(entry.header), key) if is_refusal else ""
+    return found
 
 
 def _are_secrets_noted(tables: Tables, lineage: str) -> bool:

@@ -53,6 +53,7 @@ class Proposal(_message.Message):
     FRAMEWORK_FIELD_NUMBER: _builtins.int
     REPEATS_FIELD_NUMBER: _builtins.int
     ONLY_IF_ADMITTED_FIELD_NUMBER: _builtins.int
+    PEER_PLACES_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     lineage: _builtins.str
     name: _builtins.str
@@ -78,6 +79,12 @@ class Proposal(_message.Message):
     only_if_admitted: _builtins.bool
     """For one of those that a new policy may admit. Otherwise it fails with not-approved, and stores
     no second refusal.
+    """
+    peer_places: _builtins.bool
+    """For a caller that keeps no state, in place of `retry_of` and `repeats`. With `run_labels` and no
+    parents, the step follows its run's loose ends. The repeat of an approved step is its retry,
+    under a new key or the same. If a repeat is refused as an earlier one was, which still waits or
+    was denied, the answer is that refusal.
     """
     @_builtins.property
     def parents(self) -> _containers.RepeatedCompositeFieldContainer[Global___ProposedParent]: ...
@@ -125,10 +132,11 @@ class Proposal(_message.Message):
         framework: _builtins.bool = ...,
         repeats: _abc.Iterable[_builtins.str] | None = ...,
         only_if_admitted: _builtins.bool = ...,
+        peer_places: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_run_labels", b"_run_labels", "run_labels", b"run_labels"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_run_labels", b"_run_labels", "actor", b"actor", "clears", b"clears", "fields", b"fields", "framework", b"framework", "idempotent", b"idempotent", "key", b"key", "kind", b"kind", "labels", b"labels", "language", b"language", "lineage", b"lineage", "name", b"name", "observed", b"observed", "only_if_admitted", b"only_if_admitted", "parents", b"parents", "predicate", b"predicate", "queued", b"queued", "record", b"record", "repeats", b"repeats", "retry_of", b"retry_of", "run_labels", b"run_labels", "share_with", b"share_with", "under", b"under", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_run_labels", b"_run_labels", "actor", b"actor", "clears", b"clears", "fields", b"fields", "framework", b"framework", "idempotent", b"idempotent", "key", b"key", "kind", b"kind", "labels", b"labels", "language", b"language", "lineage", b"lineage", "name", b"name", "observed", b"observed", "only_if_admitted", b"only_if_admitted", "parents", b"parents", "peer_places", b"peer_places", "predicate", b"predicate", "queued", b"queued", "record", b"record", "repeats", b"repeats", "retry_of", b"retry_of", "run_labels", b"run_labels", "share_with", b"share_with", "under", b"under", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__run_labels: _TypeAlias = _typing.Literal["run_labels"]  # noqa: Y015
     _WhichOneofArgType__run_labels: _TypeAlias = _typing.Literal["_run_labels", b"_run_labels"]  # noqa: Y015
@@ -541,6 +549,7 @@ class QueryRequest(_message.Message):
     LABEL_SOURCES_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     BRANCHES_OF_FIELD_NUMBER: _builtins.int
+    LAST_ATTEMPT_FIELD_NUMBER: _builtins.int
     lineage: _builtins.str
     kind: _builtins.str
     zone: _builtins.str
@@ -590,6 +599,8 @@ class QueryRequest(_message.Message):
     """Only the log's entries from this index on. With the `size` of the last answer, what is new."""
     branches_of: _builtins.str
     """With `key`: also the node that has this key on the branch from that one, and so on from each."""
+    last_attempt: _builtins.bool
+    """With `key`: the newest attempt under it, such as the retry of its refusal."""
     @_builtins.property
     def not_past(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """With `descendants_of`: these may be among them, but the walk does not go on from them."""
@@ -631,10 +642,11 @@ class QueryRequest(_message.Message):
         label_sources: _builtins.bool = ...,
         start: _builtins.int = ...,
         branches_of: _builtins.str = ...,
+        last_attempt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "at", b"at", "since", b"since", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "actor", b"actor", "after", b"after", "ancestors_of", b"ancestors_of", "at", b"at", "branches_of", b"branches_of", "children_of", b"children_of", "descendants_of", b"descendants_of", "headers_only", b"headers_only", "key", b"key", "kind", b"kind", "label_gains", b"label_gains", "label_sources", b"label_sources", "limit", b"limit", "lineage", b"lineage", "name", b"name", "newest", b"newest", "not_past", b"not_past", "one_run", b"one_run", "pending", b"pending", "plan_progress", b"plan_progress", "run_ends", b"run_ends", "secrets_of", b"secrets_of", "since", b"since", "skip_lapsed", b"skip_lapsed", "start", b"start", "until", b"until", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "actor", b"actor", "after", b"after", "ancestors_of", b"ancestors_of", "at", b"at", "branches_of", b"branches_of", "children_of", b"children_of", "descendants_of", b"descendants_of", "headers_only", b"headers_only", "key", b"key", "kind", b"kind", "label_gains", b"label_gains", "label_sources", b"label_sources", "last_attempt", b"last_attempt", "limit", b"limit", "lineage", b"lineage", "name", b"name", "newest", b"newest", "not_past", b"not_past", "one_run", b"one_run", "pending", b"pending", "plan_progress", b"plan_progress", "run_ends", b"run_ends", "secrets_of", b"secrets_of", "since", b"since", "skip_lapsed", b"skip_lapsed", "start", b"start", "until", b"until", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__at: _TypeAlias = _typing.Literal["at"]  # noqa: Y015
     _WhichOneofArgType__at: _TypeAlias = _typing.Literal["_at", b"_at"]  # noqa: Y015

@@ -98,6 +98,7 @@ def work(bank, vendor):
         run.commit("tool", "wire", {"amount": 5000})
     bank.approve(raised.value.refusal, actor="boss")
     run.commit("tool", "wire", {"amount": 5000})
+    bank.send([api.Proposal(kind="tool", lineage=RUN, name="x", run_labels=True, peer_places=True)])
     run.commit("tool", "unlock", {"pin": DIGEST_PREFIX})
     run.mutate("limit", 1)
     run.delegate("help", to=BANK)

@@ -26,6 +26,7 @@ from fednode.graph.fields.json_forms import (
     TOO_DEEP,
     Former,
     Hidden,
+    WrittenNumber,
     is_model,
     parts_of,
     to_text,
@@ -51,7 +52,7 @@ Mark = dict[str, Any]
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _JSON_TYPES = (str, int, float, dict, list, tuple)
 # Their stored form is no other type's.
-_UNMARKED = frozenset({dict, list, Decimal})
+_UNMARKED = frozenset({dict, list, Decimal, WrittenNumber})
 _MOST_MARKS = 100
 # A checkpoint rebuilds these, and does not keep which fields were set or the classes inside.
 _FRAMEWORKS = frozenset({"langchain", "langchain_core", "langgraph"})

@@ -20,7 +20,7 @@ from enum import Enum
 from itertools import islice
 from pathlib import PurePath
 from types import FrameType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, Self
 from uuid import UUID
 
 MAX_NESTING = 200
@@ -58,6 +58,23 @@ class Secret:
     unkeyed: str = dataclasses.field(repr=False)
     # What it holds, for the client to find if it comes back as text.
     texts: tuple[str, ...] = dataclasses.field(default=(), repr=False)
+
+
+class WrittenNumber(Decimal):
+    """A number in another program's JSON, which a float would not write back the same."""
+
+    __slots__ = ("text",)
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+    @property
+    def is_float(self) -> bool:
+        """As 10.50 is. It is stored as written, and rules can do arithmetic with it."""
+        return Decimal(repr(float(self.text))) == self and not self.text.endswith(DECIMAL_MARK)
 
 
 class Former:
@@ -265,6 +282,8 @@ def to_text(form: Any, mark: str = DECIMAL_MARK, *, sort_keys: bool = False) -> 
             return "{" + ",".join([f"{text(key)}:{text(part[key])}" for key in keys]) + "}"
         if isinstance(part, list | tuple):
             return "[" + ",".join([text(item) for item in part]) + "]"
+        if isinstance(part, WrittenNumber) and (not mark or part.is_float):
+            return part.text
         if isinstance(part, Decimal):
             return f"{part:f}{mark}"
         if isinstance(part, Secret):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from fednode.admission.first_parent import answers, reply_among
 from fednode.admission.missing_inputs import Unavailable
 from fednode.admission.policy import EMPTY_POLICY
 from fednode.errors import (
+    ApprovalOutdated,
     Erased,
     InvalidInput,
     KeyConflict,
@@ -34,7 +36,13 @@ from fednode.partition.approvals import waiting
 from fednode.partition.approvals.answers import check_answer
 from fednode.partition.approvals.standing import RefusalStanding, standing_of
 from fednode.partition.auth.caller import Caller
-from fednode.partition.commit import bound_runs, envelope_overflow, labels_from_policy, run_labels
+from fednode.partition.commit import (
+    bound_runs,
+    envelope_overflow,
+    labels_from_policy,
+    placing,
+    run_labels,
+)
 from fednode.partition.commit.constraints import check_constraints
 from fednode.partition.commit.derive import place
 from fednode.partition.commit.draft import DraftNode
@@ -85,7 +93,10 @@ class Committer:
     answer_bytes: int = 0
 
     def commit(self, draft: DraftNode) -> Receipt:
-        receipt = self._commit(draft)
+        is_placed = draft.peer_places and draft.core.kind in placing.KINDS
+        receipt = (
+            self._place(draft) if is_placed and not draft.core.observed else self._commit(draft)
+        )
         header = receipt.entry.header
         # The receipt of a refusal repeats its rules and reasons.
         copies = 2 if header.core.kind == kinds.REFUSAL else 1
@@ -97,7 +108,31 @@ class Committer:
             )
         return receipt
 
-    def _commit(self, draft: DraftNode) -> Receipt:
+    def _place(self, draft: DraftNode) -> Receipt:
+        transaction, now = self.transaction, self.clock()
+
+        def standing(refusal: NodeEntry) -> RefusalStanding:
+            return standing_of(transaction, refusal, self.policies.for_approvals(transaction), now)
+
+        if resend := placing.on_record(transaction, draft):
+            receipt = self._commit(resend)
+            last = receipt.entry
+            is_refusal = last.header.core.kind == kinds.REFUSAL
+            if not is_refusal or not (key := placing.key_after(resend, last, standing(last))):
+                return receipt
+            draft.key = key
+        asked = [
+            placing.Asked(one, standing(one)) for one in placing.refusals_of(transaction, draft)
+        ]
+        draft.repeats = tuple(one.refusal.header.ref for one in asked)
+        if retry := placing.retry_for(transaction, draft, asked):
+            with suppress(ApprovalOutdated, NotApproved):
+                return self._commit(retry, asked)
+        if placing.follows_run(draft):
+            draft.edges = placing.loose_ends(transaction, draft.core.lineage)
+        return self._commit(draft, asked)
+
+    def _commit(self, draft: DraftNode, asked: Sequence[placing.Asked] = ()) -> Receipt:
         transaction, core = self.transaction, draft.core
         check_not_handed_over(transaction, core.lineage)
         if core.kind in kinds.STEPS:
@@ -153,7 +188,7 @@ class Committer:
                 folds=policies.folds,
                 recall=partial(bound_runs.recall_from, transaction),
             )
-            return self._admit(draft, parents, case)
+            return self._admit(draft, parents, case, asked)
         envelope_overflow.pass_on_loss(transaction, core, parents)
         core.version = version_for(core)
         entry = transaction.append(
@@ -186,7 +221,13 @@ class Committer:
                 raise NotApproved(f"the step of {refusal.header.ref} has since been admitted")
             check_not_revived(draft, parents, standing, self.policies.current(transaction)[1])
 
-    def _admit(self, draft: DraftNode, parents: Sequence[NodeEntry], case: Case) -> Receipt:
+    def _admit(
+        self,
+        draft: DraftNode,
+        parents: Sequence[NodeEntry],
+        case: Case,
+        asked: Sequence[placing.Asked],
+    ) -> Receipt:
         core = case.core
         if core.kind == kinds.MUTATION and not core.mutation.policy:
             core.mutation.policy = case.facts.policy()[0]
@@ -199,6 +240,8 @@ class Committer:
             ruling = self._undecided(case, parents, missing)
         if ruling.failures and draft.only_if_admitted:
             raise NotApproved("the policy in force refuses this step too")
+        if asked and (earlier := placing.refusal_that_holds(asked, case, ruling)):
+            return Receipt(earlier, replayed=True, detail=ruling.detail)
         if case.fold is not None:
             bound_runs.keep(self.transaction, case.fold)
         core.decision.CopyFrom(ruling.decision)

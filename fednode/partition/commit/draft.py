@@ -64,6 +64,7 @@ class DraftNode:
     extent: Extent | None = None
     repeats: tuple[Ref, ...] = ()
     only_if_admitted: bool = False
+    peer_places: bool = False
 
 
 class Drafter:
@@ -116,6 +117,7 @@ class Drafter:
         retry_of = [self._ref(ref) for ref in proposal.retry_of[:]]
         run_labels = proposal.run_labels if proposal.HasField("run_labels") else None
         draft = DraftNode(core, body, edges, _key(proposal.key), record, retry_of, run_labels)
+        draft.peer_places = proposal.peer_places
         if proposal.repeats or proposal.only_if_admitted:
             if len(proposal.repeats) > MOST_REPEATED:
                 raise LimitExceeded(f"a proposal repeats at most {MOST_REPEATED} refusals")

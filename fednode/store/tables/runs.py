@@ -13,6 +13,7 @@ LAST_WORK = "last-work"
 # Most nodes are of these kinds. Leaving them out of `nodes_by_kind` spares their commits a page.
 COMMON_KINDS = (kinds.OUTCOME, kinds.PROMPT, kinds.TOOL)
 IS_UNCOMMON = " AND ".join(f"kind <> '{kind}'" for kind in COMMON_KINDS)
+IS_REFUSAL = f"AND kind = '{kinds.REFUSAL}' AND {IS_UNCOMMON}"
 IS_WORK = f"kind IN ({', '.join(map(repr, sorted(kinds.WORK)))})"
 MARK_LAST_WORK = (
     f"INSERT INTO marks SELECT '{LAST_WORK}', ?, position FROM nodes "
