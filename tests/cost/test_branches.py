@@ -1,4 +1,4 @@
-"""A step that diverges makes as many requests however many branches came before it."""
+"""A step that diverges makes as many requests however many branches came before it, to a limit."""
 
 import pytest
 from pydantic import SecretStr
@@ -8,6 +8,8 @@ from benchmarks.shapes import RUN
 from fednode.daemon.local import LocalFederation
 from fednode.errors import Erased
 from fednode.graph.proposal import MAX_KEY_CHARS
+from fednode.sdk.run import branches
+from tests.cost.statements import rows_read
 from tests.support.peers import BANK
 
 
@@ -69,3 +71,36 @@ def test_nor_is_one_that_was_recorded_before_its_text_was_a_secret(peer):
     steps = list(map(ask, texts))
     peer.run(RUN).commit("tool", "login", {"pin": SecretStr("hunter2-hunter2")}, key="login")
     assert list(map(ask, texts)) == steps
+
+
+@pytest.mark.parametrize("key", [None, "own"])
+@pytest.mark.parametrize("differing", ["fields", "labels"])
+def test_a_step_has_only_so_many_branches(peer, monkeypatch, differing, key):
+    def call(number, run=None):
+        effects, run = [], run or peer.run(RUN, on_divergence="branch")
+        fields, labels = ({"n": number}, []) if differing == "fields" else ({}, [f"l{number}"])
+        run.call("tool", "pay", lambda **_: effects.append(1), fields, labels=labels, key=key)
+        return bool(effects)
+
+    def refused(number, run=None):
+        with rows_read() as read, pytest.raises(fednode.Diverged, match="only 3 times") as raised:
+            call(number, run)
+        assert "key=" in raised.value.remedy
+        return read.total()
+
+    monkeypatch.setattr(branches, "MOST_BRANCHES", 3)
+    assert all(map(call, range(4)))
+    work = [refused(number) for number in range(4, 15)]
+    assert work[-1] == work[1] > 0
+    run = peer.run(RUN, on_divergence="branch")
+    refused(4, run)
+    refused(4, run)
+    assert not call(1, run)
+    assert len(list(peer.query(RUN, kind="tool"))) == 4
+    assert pay(peer, {"n": 4}, key="another")
+
+    # As if a release with no limit had made them.
+    monkeypatch.setattr(branches, "MOST_BRANCHES", 1)
+    assert not any(map(call, range(4)))
+    with pytest.raises(fednode.Diverged):
+        call(4)

@@ -1,6 +1,7 @@
 """Passes the earlier branches at a place that are plainly of another call, with one request.
 
 It never decides that two calls are the same. Any branch that might be is put to the peer.
+Only an index of values could spare it that reading, so a place has a limit on its branches.
 """
 
 from __future__ import annotations
@@ -8,12 +9,21 @@ from __future__ import annotations
 from functools import cached_property
 
 from fednode.graph.fields.values import RESERVED_PREFIX
-from fednode.graph.node import Node
-from fednode.sdk.client.client import Client, node_from
+from fednode.graph.node import Diverged, Node
+from fednode.sdk.client.client import Client, in_run, node_from
 from fednode.sdk.client.secret_fields import fields_sent_as_given
 from fednode.sdk.run import keys
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
+
+MOST_BRANCHES = 100
+
+
+def too_many(last: Diverged) -> Diverged:
+    how = f"{last.how}, and a run may branch only {MOST_BRANCHES} times at one step"
+    error = Diverged(last.divergence, last.recorded, how)
+    error.remedy = "Give each distinct call a `key=` of its own, or use a new lineage."
+    return error
 
 
 class EarlierBranches:
@@ -23,6 +33,15 @@ class EarlierBranches:
         self._client, self._proposal = client, proposal
         # By the key of each step that was read: the branch from it, if the call differs from it.
         self._onward: dict[str, str | None] = {}
+        # How many recorded steps the call has been found to differ from.
+        self._passed = 0
+
+    def may_go_on(self, key: str) -> bool:
+        """After a divergence, to that key. A branch on record resumes, however many there are."""
+        self._passed += 1
+        if self._passed <= MOST_BRANCHES:
+            return True
+        return bool(in_run(self._client, self._proposal.lineage, key=key))
 
     def first_to_try(self, branch: str, stem: str) -> str:
         """The last is never passed, so that the divergence from it is recorded."""
@@ -32,6 +51,7 @@ class EarlierBranches:
             key := keys.on_branch(onward, stem)
         ) in self._onward:
             branch = onward
+            self._passed += 1
         return branch
 
     def _read(self, key: str, stem: str) -> None:

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
 from fednode.graph.names import check_lineage
-from fednode.graph.node import Node
+from fednode.graph.node import Diverged, Node
 from fednode.graph.proposal import ParentLike, Proposal, parents_of, text_of
 from fednode.graph.user_input import is_meant_as_ref
 from fednode.sdk.client.client import Client, in_run
 from fednode.sdk.run import keys
-from fednode.sdk.run.branches import EarlierBranches
+from fednode.sdk.run.branches import EarlierBranches, too_many
 from fednode.sdk.run.comparison import Differs, GivenFields, RecordedRun, record_divergence
 from fednode.sdk.run.cursor import Cursor, Position
 from fednode.sdk.run.repeats import Repeats
@@ -203,7 +203,7 @@ class Recorder:
     ) -> Attempt:
         client, repeats = self.client, self._repeats
         is_patient = patience is not None
-        earlier = None
+        earlier, first_branch, position = None, self._branch, self.cursor.get()
         while True:
             given = GivenFields(client.endpoint, wire)
             taken = (patience and patience.take_back()) or repeats.reserve(
@@ -219,9 +219,15 @@ class Recorder:
                 repeats.release(taken)
                 if not isinstance(error, Differs):
                     raise
-                self._diverge(error, wire.name)
+                diverged = self._diverge(error, wire.name)
+                earlier = earlier or EarlierBranches(client, wire)
+                onward = keys.repeat(keys.on_branch(self._branch, taken.stem), taken.number)
+                if not earlier.may_go_on(onward):
+                    # The program's next call may be that of any branch which this one passed.
+                    self._branch = first_branch
+                    self.cursor.set(position)
+                    raise too_many(diverged) from None
                 if taken.number == 1:
-                    earlier = earlier or EarlierBranches(client, wire)
                     self._branch = earlier.first_to_try(self._branch, taken.stem)
 
     def _place(
@@ -237,13 +243,14 @@ class Recorder:
             placed = _starting_in(placed, self._zone)
         return placed, key
 
-    def _diverge(self, differs: Differs, name: str) -> None:
+    def _diverge(self, differs: Differs, name: str) -> Diverged:
         """Records it, and then raises or goes on under new keys."""
         diverged = record_divergence(self.client, differs, name, self.actor)
         if not self._branches:
             raise diverged from None
         self._branch = keys.branch_from(differs.recorded.header)
         self.cursor.set(self.cursor.get()._replace(replaying=False))
+        return diverged
 
     def _join_on(self, wire: api.Proposal, key: str) -> tuple[api.Proposal, str]:
         """A first step that is not on record follows the last one that is."""
