@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import base64
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from fednode.errors import FednodeError, InvalidInput, LimitExceeded
 from fednode.files import decode_text, within_memory
 from fednode.graph.fields.values import without_repeated_keys
 from fednode.graph.limits.json_values import check_file_values
 from fednode.graph.names import MAX_NAME_CHARS
-from fednode.graph.proposal import MAX_PROPOSALS, MAX_REQUEST_BYTES, Proposal
+from fednode.graph.proposal import MAX_PROPOSALS, MAX_REQUEST_BYTES, Proposal, with_raw_bytes
 from fednode.v1 import api_pb2 as api
 
 MAX_LINE_BYTES = MAX_REQUEST_BYTES
@@ -81,7 +80,7 @@ def _parse(line: bytes) -> api.Proposal | None:
         # Guessing which key was meant would take forty times its size.
         raise InvalidInput(f"a proposal has no key of more than {MAX_NAME_CHARS} characters")
     if isinstance(row, dict) and "encodings" in row:
-        _decode_bytes(row.get("fields"), row.pop("encodings"))
+        row["fields"] = with_raw_bytes(row.get("fields"), row.pop("encodings"))
     return Proposal.from_json(row).encode()
 
 
@@ -93,16 +92,3 @@ def _fault(text: str, error: ValueError) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"this is not JSON: {error.msg} at column {error.colno}"
     return f"this is not JSON: {error}"
-
-
-def _decode_bytes(fields: Any, encodings: Any) -> None:
-    """Raw bytes are written as `query --json` prints them."""
-    try:
-        for name, encoding in encodings.items():
-            if encoding != "base64":
-                raise ValueError(encoding)
-            fields[name] = base64.b64decode(fields[name], validate=True)
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise InvalidInput(
-            '`encodings` maps a field\'s name to "base64", and that field contains base64 text'
-        ) from None

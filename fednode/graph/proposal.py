@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -147,6 +148,20 @@ _options_of = attrgetter(
     "zone", "under", "labels", "clears", "share_with", "idempotent", "queued", "observed", "record"
 )
 _NO_OPTIONS = _options_of(Proposal("", "", ""))
+
+
+def with_raw_bytes(fields: Any, encodings: Any) -> Any:
+    """In JSON, raw bytes are written as `query --json` prints them. It changes `fields`."""
+    try:
+        for name, encoding in encodings.items():
+            if encoding != "base64":
+                raise ValueError(encoding)
+            fields[name] = base64.b64decode(fields[name], validate=True)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise InvalidInput(
+            '`encodings` maps a field\'s name to "base64", and that field contains base64 text'
+        ) from None
+    return fields
 
 
 def ref_of(node: object) -> str:

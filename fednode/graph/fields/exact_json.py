@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import json
+import re
 from decimal import Decimal
 from typing import Any
 
 from fednode.errors import InvalidInput
 from fednode.graph.fields.json_forms import DECIMAL_MARK, TOO_DEEP, WrittenNumber, to_text
-from fednode.graph.fields.values import BYTES, RESERVED_PREFIX, utf8_json, without_repeated_keys
+from fednode.graph.fields.values import (
+    BYTES,
+    JSON,
+    RESERVED_PREFIX,
+    utf8_json,
+    without_repeated_keys,
+)
 from fednode.graph.node import Node
+
+_FRACTION = re.compile(rb"[0-9][.eE]")
+_NOT_PRINTABLE = re.compile("[^ -~]+")
 
 
 def read_json(data: bytes | str) -> Any:
@@ -36,6 +46,23 @@ def write_json(value: Any) -> bytes:
         return utf8_json(to_text(value, ""))
     except RecursionError:
         raise InvalidInput(f"this cannot be written as JSON: {TOO_DEEP}") from None
+
+
+def ascii_json(value: Any) -> str:
+    """As `json.dumps`, which is far quicker, unless a number has digits that it would not keep."""
+    try:
+        return json.dumps(value)
+    except TypeError:
+        return _NOT_PRINTABLE.sub(lambda text: json.dumps(text[0])[1:-1], to_text(value, ""))
+
+
+def exact_row(node: Node) -> dict[str, Any]:
+    """`node.to_json()` for `ascii_json`: a decimal is a number, and so cannot pass for text."""
+    row = node.to_json()
+    for one in node.encoded_fields:
+        if one.encoding == JSON and one.name in row["fields"] and _FRACTION.search(one.value):
+            row["fields"][one.name] = json.loads(one.value, parse_float=_stored)
+    return row
 
 
 def exact_fields(node: Node) -> dict[str, Any]:

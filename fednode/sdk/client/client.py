@@ -9,7 +9,7 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from fednode.errors import CutOff, FednodeError, InvalidInput, LimitExceeded, Overloaded
+from fednode.errors import CutOff, Erased, FednodeError, InvalidInput, LimitExceeded, Overloaded
 from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.node import Node, Refused, TotalSum
@@ -21,6 +21,7 @@ from fednode.graph.proposal import (
     ref_of,
     text_of,
 )
+from fednode.graph.refs import Ref
 from fednode.graph.times import to_datetime
 from fednode.graph.user_input import When, parse_period
 from fednode.sdk.client.endpoint import Endpoint
@@ -122,7 +123,7 @@ class Client:
             raise InvalidInput(f"`at` is a size of the log, not {at!r:.40}")
         texts = {"lineage": lineage, "kind": kind, "name": name, "actor": actor, "zone": zone}
         texts |= {"key": key, "pending": pending}
-        request = _query_request(texts, since, until, descendants_of, headers_only)
+        request = query_request(texts, since, until, descendants_of, headers_only)
         request.MergeFrom(api.QueryRequest(at=at, ancestors_of=ref_of(ancestors_of)))
         pages = pages_of(self.endpoint, request)
         # Read at once, so that the answer is as of this call and an error is raised by it.
@@ -146,7 +147,7 @@ class Client:
         None is missed or repeated. If the peer goes away, it waits for it to come back.
         """
         texts = {"lineage": lineage, "kind": kind, "name": name, "actor": actor, "zone": zone}
-        pages = self._followed(_query_request(texts, since, None, descendants_of, headers_only))
+        pages = self._followed(query_request(texts, since, None, descendants_of, headers_only))
         return (node_from(node) for page in chain([next(pages)], pages) for node in page)
 
     async def afollow(
@@ -162,7 +163,7 @@ class Client:
         headers_only: bool = False,
     ) -> AsyncIterator[Node]:
         texts = {"lineage": lineage, "kind": kind, "name": name, "actor": actor, "zone": zone}
-        pages = self._followed(_query_request(texts, since, None, descendants_of, headers_only))
+        pages = self._followed(query_request(texts, since, None, descendants_of, headers_only))
         while True:
             for node in await waiting_in_thread(partial(next, pages)):
                 yield node_from(node)
@@ -190,7 +191,7 @@ class Client:
         )
 
 
-def _query_request(
+def query_request(
     texts: dict[str, str | None],
     since: When | None,
     until: When | None,
@@ -235,6 +236,31 @@ def receive_message(client: Client, ref: str, *, reply_to: bool) -> Node:
     """A delegation or a reply, proven. With `reply_to`, the reply to that delegation."""
     request = api.ReceiveRequest(ref=ref, reply_to=reply_to)
     return node_from(client.endpoint.call(request, api.ReceiveResponse).node)
+
+
+def delegation_at(client: Client, ref: str) -> Node:
+    delegation = receive_message(client, ref_of(ref), reply_to=False)
+    if delegation.kind != kinds.DELEGATION:
+        raise InvalidInput(f"{delegation.ref} is a {delegation.kind}, not a delegation")
+    return delegation
+
+
+def request_at(client: Client, ref: str) -> Node:
+    """A delegation to start work on, which needs all its fields."""
+    request = delegation_at(client, ref)
+    if request.erased:
+        raise Erased(f"{request.erased[0]!r} of {request.ref} was erased")
+    return request
+
+
+def reply_and_delegation(client: Client, either: str | Node) -> tuple[Node, Node]:
+    ref = ref_of(either)
+    is_own = Ref.parse(ref).partition == client.partition
+    is_delegation = is_own and client.get(ref).kind == kinds.DELEGATION
+    reply = receive_message(client, ref, reply_to=is_delegation)
+    if reply.kind != kinds.REPLY or reply.under is None:
+        raise InvalidInput(f"{reply.ref} is a {reply.kind}, not a reply")
+    return reply, client.get(reply.under)
 
 
 def node_from(stored: api.StoredNode) -> Node:

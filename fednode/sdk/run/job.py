@@ -7,14 +7,14 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, Self
 
-from fednode.errors import Erased, FednodeError, InvalidInput, StepFailed
+from fednode.errors import FednodeError, StepFailed
 from fednode.graph import kinds
 from fednode.graph.names import delegated_lineage
 from fednode.graph.node import Declined, Node, Refused
 from fednode.graph.refs import Ref
 from fednode.sdk.argument_checks import fields_of
 from fednode.sdk.client import seen_secrets
-from fednode.sdk.client.client import Client, receive_message
+from fednode.sdk.client.client import Client, request_at
 from fednode.sdk.concurrency import awaitable, in_thread
 from fednode.sdk.run import ambient
 from fednode.sdk.run.recorder import OnDivergence, Options, Recorder
@@ -47,12 +47,7 @@ class Job(Run):
     @cached_property
     def request(self) -> Node:
         """The delegation, its fields checked against its owner's log."""
-        request = receive_message(self.client, self._delegation, reply_to=False)
-        if request.kind != kinds.DELEGATION:
-            raise InvalidInput(f"{request.ref} is a {request.kind}, not a delegation")
-        if request.erased:
-            raise Erased(f"{request.erased[0]!r} of {request.ref} was erased")
-        return request
+        return request_at(self.client, self._delegation)
 
     def reply(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> Node:
         """Ends the work. Only these fields reach the delegator."""

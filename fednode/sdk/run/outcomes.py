@@ -9,7 +9,7 @@ from fednode.graph import kinds
 from fednode.graph.fields.values import without_figures
 from fednode.graph.node import Node
 from fednode.graph.proposal import Proposal
-from fednode.sdk.client.client import Client
+from fednode.sdk.client.client import Client, Committed
 from fednode.sdk.run import keys
 from fednode.v1 import node_pb2 as pb
 
@@ -42,6 +42,11 @@ def send_outcome(client: Client, outcome: Proposal, fields: Iterable[pb.Field]) 
     wire = outcome.encode()
     wire.fields.extend(fields)
     return client.send([wire])[0].node
+
+
+def record_reply(client: Client, reply: Node, delegation: Node) -> Committed:
+    """The peer gives this outcome the reply's status and fields."""
+    return client.send([outcome_for(delegation, also=[reply], actor=delegation.actor).encode()])[0]
 
 
 def describe(error: BaseException) -> dict[str, str]:

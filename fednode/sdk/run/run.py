@@ -14,17 +14,16 @@ from fednode.graph import kinds
 from fednode.graph.fields.values import VALUE_FIELD
 from fednode.graph.node import Declined, Node
 from fednode.graph.proposal import Proposal, ref_of, text_of, texts_of
-from fednode.graph.refs import Ref
 from fednode.graph.user_input import When
 from fednode.sdk.argument_checks import path_of
 from fednode.sdk.client import seen_secrets
-from fednode.sdk.client.client import Client, receive_message
+from fednode.sdk.client.client import Client, reply_and_delegation
 from fednode.sdk.client.governance import Governed
 from fednode.sdk.concurrency import awaitable
 from fednode.sdk.run import ambient, keys
 from fednode.sdk.run.cursor import Cursor
 from fednode.sdk.run.functions import acall_once, as_step, bound, call_once, fields_for
-from fednode.sdk.run.outcomes import outcome_for
+from fednode.sdk.run.outcomes import record_reply
 from fednode.sdk.run.recorder import Options, Recorder, patience_in
 from fednode.sdk.run.step import Step
 
@@ -249,16 +248,10 @@ class Run:
         `Declined` if the delegate refused or failed.
         """
         recorder = self._recorder
-        message = receive_message(
-            recorder.client, ref_of(reply), reply_to=self._is_delegation(reply)
-        )
-        if message.kind != kinds.REPLY or message.under is None:
-            raise InvalidInput(f"{message.ref} is a {message.kind}, not a reply")
-        order = recorder.client.get(message.under)
+        message, order = reply_and_delegation(recorder.client, reply)
         if order.lineage != self.lineage:
             raise InvalidInput(f"{message.ref} answers a delegation of {order.lineage}")
-        proposal = outcome_for(order, also=[message], actor=order.actor)
-        outcome, replayed, *_ = recorder.client.send([proposal.encode()])[0]
+        outcome, replayed, *_ = record_reply(recorder.client, message, order)
         # Whatever was done while the delegate worked stays among the next step's ancestors.
         meanwhile = tuple(
             ref for ref in recorder.cursor.get().last if ref not in (order.ref, outcome.ref)
@@ -308,7 +301,3 @@ class Run:
 
     async def __aexit__(self, *raised: Any) -> None:
         self.__exit__(*raised)
-
-    def _is_delegation(self, node: str | Node) -> bool:
-        client, ref = self._recorder.client, Ref.parse(ref_of(node))
-        return ref.partition == client.partition and client.get(node).kind == kinds.DELEGATION

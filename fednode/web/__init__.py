@@ -1,0 +1,1 @@
+"""What `fednode serve` answers over HTTPS."""
