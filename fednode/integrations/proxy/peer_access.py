@@ -1,0 +1,93 @@
+"""The way to the peer, for a program that stays and so must not keep its directory locked."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from fednode.errors import Closed, Unauthenticated, Unreachable
+from fednode.sdk.client.endpoint import Remote
+from fednode.sdk.peer import Peer, connect
+
+T = TypeVar("T")
+
+# It keeps a directory this long, and then leaves it for longer than others take to look again.
+_HOLD_SECONDS, _GAP_SECONDS = 0.5, 0.06
+
+
+class PeerAccess:
+    def __init__(self, directory: Path, token: Path | None) -> None:
+        self._directory, self._token = directory, token
+        self._turn = threading.Lock()
+        self._served = None if token is None else connect(token)
+        self._opened: Peer | None = None
+        self._held_until = 0.0
+
+    def default_run(self) -> str:
+        """The same for every proxy of an agent, and after a restart, so that no label is lost."""
+
+        def base(peer: Peer) -> str:
+            return (isinstance(peer.endpoint, Remote) and peer.endpoint.lineage) or peer.partition
+
+        return f"{self.use(base)}/mcp"
+
+    def use(self, work: Callable[[Peer], T]) -> T:
+        """Blocks. `work` must be safe to repeat, since `serve` may start or stop at any time."""
+        if self._token is None:
+            with suppress(Unreachable, Unauthenticated, Closed):
+                return self._use(work)
+        return self._use(work)
+
+    def close(self) -> None:
+        with self._turn:
+            for peer in filter(None, (self._opened, self._served)):
+                peer.close()
+            self._opened = None
+
+    def _use(self, work: Callable[[Peer], T]) -> T:
+        with self._turn:
+            if time.monotonic() >= self._held_until:
+                self._release()
+            if self._served is None and self._opened is None:
+                self._reach()
+            if (served := self._served) is None:
+                return work(self._opened)  # type: ignore[arg-type]
+        try:
+            return work(served)
+        except (Unreachable, Unauthenticated):
+            with self._turn:
+                if self._token is None and self._served is served:
+                    self._served = None
+                    served.close()
+            raise
+
+    def _reach(self) -> None:
+        # A proxy with a token never loads the server.
+        from fednode.peer.directory_lock import COMMAND, BeingServed
+        from fednode.peer.embedded import Embedded
+        from fednode.peer.open import OpenPeer
+
+        try:
+            self._opened = Peer(Embedded(OpenPeer(self._directory, COMMAND)))
+        except BeingServed:
+            self._served = connect(self._directory)
+            return
+        self._held_until = time.monotonic() + _HOLD_SECONDS
+        timer = threading.Timer(_HOLD_SECONDS, self._expire, [self._opened])
+        timer.daemon = True
+        timer.start()
+
+    def _expire(self, opened: Peer) -> None:
+        with self._turn:
+            if self._opened is opened:
+                self._release()
+
+    def _release(self) -> None:
+        if (opened := self._opened) is not None:
+            self._opened = None
+            opened.close()
+            time.sleep(_GAP_SECONDS)
