@@ -37,6 +37,7 @@ _PLAIN = frozenset({str, int, float, bool, type(None)})
 _MOST_DIGITS = 4300
 # Parts that are held twice count twice, so that a small value cannot take for ever.
 _MOST_PARTS = 4_000_000
+_DIGITS_A_PART = 16
 # Their classes are made from the text that `str` gives.
 TEXT_MODULES = ("ipaddress", "fractions", "pydantic.networks", "pydantic_core._pydantic_core")
 # A shorter text is too common to mask wherever it appears.
@@ -125,6 +126,9 @@ class Former:
         if isinstance(value, _COLLECTIONS if loose else (list, tuple)):
             return self._collection(value, levels, loose)
         if (leaf := _leaf(value, loose)) is not None:
+            if isinstance(value, Decimal):
+                # Each of its digits is written out, and 1e4000 has many.
+                self._parts += abs(value.adjusted()) // _DIGITS_A_PART
             return leaf
         if self._stand_in is None:
             raise TypeError(f"{kind.__name__} is not a JSON type")

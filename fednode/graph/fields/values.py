@@ -86,6 +86,8 @@ def encode_fields(values: Mapping[str, object], *, lenient: bool = False) -> lis
                 encoding, data = _encode(values[name])
             except TypeError:
                 encoding, data = _encode_form(values[name], with_secrets=not lenient)
+                if len(data) > room:
+                    raise _too_large([*_sizes(fields), (len(data), name)]) from None
         except (TypeError, ValueError) as error:
             if not lenient:
                 raise UnencodableField(f"field {name!r} cannot be stored: {error}") from None

@@ -45,7 +45,7 @@ OPERATIONS = (
         "reply", "POST", "/v1/replies", writing.reply, requests.NewReply, responses.AdmittedStep
     ),
     Operation(
-        "receive", "POST", "/v1/results", writing.result, requests.NewResult, responses.NodeRow
+        "receive", "POST", "/v1/results", writing.result, requests.NewResult, responses.JsonRow
     ),
     Operation(
         "waitForAnswer",
@@ -71,6 +71,6 @@ OPERATIONS = (
         "query", "GET", "/v1/nodes", reading.nodes, requests.SomeNodes, responses.NodePage, 200
     ),
     Operation(
-        "get", "GET", "/v1/nodes/{ref}", reading.node, requests.OneNode, responses.NodeRow, 200
+        "get", "GET", "/v1/nodes/{ref}", reading.node, requests.OneNode, responses.JsonRow, 200
     ),
 )

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from fednode.errors import InvalidInput, LimitExceeded
-from fednode.graph.commitments import MAX_FIELDS
+from fednode.graph.commitments import MAX_BODY_BYTES, MAX_FIELDS
 from fednode.graph.fields.exact_json import read_json
 from fednode.graph.fields.values import (
     RESERVED_PREFIX,
@@ -17,7 +18,7 @@ from fednode.graph.fields.values import (
     encode_fields,
     hide_figures,
 )
-from fednode.graph.limits.json_values import has_too_many_values
+from fednode.graph.limits.json_values import MAX_JSON_VALUES, count_values, has_too_many_values
 from fednode.graph.names import check_name
 from fednode.graph.proposal import with_raw_bytes
 from fednode.v1 import node_pb2 as pb
@@ -26,10 +27,11 @@ from fednode.web.json_api.requests import NewOutcome, checked
 # In place of the fields, if their names cannot be stored.
 _WHOLE = "result"
 _TOO_LARGE = Unencodable("<a value too large to store>")
-_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[][{},:]', re.DOTALL)
+_TEXT = rb'"(?:[^"\\]++|\\.)*+"?'
+_TOKEN = re.compile(_TEXT + rb"|[][{},:]", re.DOTALL)
+_INNER_TOKEN = re.compile(_TEXT + rb"|[][{}]", re.DOTALL)
 _BLANKS = b" \t\r\n"
 _BOM = b"\xef\xbb\xbf"
-_MOST_TOKENS = 20_000_000
 
 
 def read_outcome(body: bytes) -> tuple[NewOutcome, list[pb.Field]]:
@@ -45,10 +47,8 @@ def read_outcome(body: bytes) -> tuple[NewOutcome, list[pb.Field]]:
     rest = (key + b":" + (b"{}" if value is raw else value) for key, value in members or ())
     request = checked(_parsed(b"{" + b",".join(rest) + b"}"), NewOutcome)
     if (named := _named(fields)) is None:
-        return request, _fitted([_field(_WHOLE, raw, is_bytes=False)])
-    as_bytes = request.encodings or {}
-    encoded = [_field(name, named[name], is_bytes=name in as_bytes) for name in sorted(named)]
-    return request, _fitted(encoded)
+        return request, _fitted({_WHOLE: raw}, {})
+    return request, _fitted(named, request.encodings or {})
 
 
 def _parsed(data: bytes) -> Any:
@@ -67,19 +67,23 @@ def _storable(values: dict[str, Any]) -> list[pb.Field]:
 
 
 def _members(text: bytes) -> list[tuple[bytes, bytes]] | None:
-    """An object's keys and values, unparsed, however deep they go. None if it is no object."""
+    """An object's keys and values, unparsed, however deep they go. None if it is no object.
+
+    It stops once there are more than a node has fields.
+    """
     if not (text.startswith(b"{") and text.endswith(b"}")):
         return None
     try:
-        return [*_split(text)]
+        return [*islice(_split(text), MAX_FIELDS + 1)]
     except ValueError:
         return None
 
 
 def _split(text: bytes) -> Iterator[tuple[bytes, bytes]]:
-    depth, start, key = 0, 1, None
-    for _, token in zip(range(_MOST_TOKENS), _TOKEN.finditer(text), strict=False):
-        mark = text[token.start()]
+    depth, start, key = 1, 1, None
+    at = start
+    while depth and (token := (_TOKEN if depth == 1 else _INNER_TOKEN).search(text, at)):
+        mark, at = text[token.start()], token.end()
         if depth == 1 and mark in b":,}":
             part, start = text[start : token.start()].strip(_BLANKS), token.end()
             if not part or (key is None) != (mark == ord(":")):
@@ -88,11 +92,8 @@ def _split(text: bytes) -> Iterator[tuple[bytes, bytes]]:
                 yield key, part
             key = part if key is None else None
         depth += (mark in b"[{") - (mark in b"]}")
-        if depth == 0:
-            if start == len(text):
-                return
-            break
-    raise ValueError
+    if depth or start != len(text):
+        raise ValueError
 
 
 def _named(members: list[tuple[bytes, bytes]]) -> dict[str, bytes] | None:
@@ -106,20 +107,24 @@ def _named(members: list[tuple[bytes, bytes]]) -> dict[str, bytes] | None:
     return None if is_reserved or len(named) < len(members) else named
 
 
-def _field(name: str, raw: bytes, *, is_bytes: bool) -> pb.Field:
-    with suppress(InvalidInput):
-        values = {name: _parsed(raw)}
-        return _storable(with_raw_bytes(values, {name: "base64"}) if is_bytes else values)[0]
-    with suppress(LimitExceeded):
-        return _storable({name: Unencodable(raw.decode(errors="backslashreplace"))})[0]
+def _fitted(named: dict[str, bytes], encodings: Mapping[str, str]) -> list[pb.Field]:
+    """The smallest first, so that only the largest give way."""
+    room = MAX_BODY_BYTES - sum(_stand_in(name).ByteSize() for name in named)
+    values, fields = MAX_JSON_VALUES - len(named), []
+    for name, raw in sorted(named.items(), key=lambda item: len(item[1])):
+        field = None
+        if room > 0 and (count := count_values(raw, values)) <= values:
+            values -= count
+            with suppress(InvalidInput):
+                encoding = {name: encodings[name]} if name in encodings else {}
+                (field,) = _storable(with_raw_bytes({name: read_json(raw)}, encoding))
+        if room > 0 and field is None:
+            with suppress(LimitExceeded):
+                (field,) = _storable({name: Unencodable(raw.decode(errors="backslashreplace"))})
+        room -= 0 if field is None else field.ByteSize()
+        fields.append(_stand_in(name) if field is None or room <= 0 else field)
+    return sorted(fields, key=lambda one: one.name)
+
+
+def _stand_in(name: str) -> pb.Field:
     return _storable({name: _TOO_LARGE})[0]
-
-
-def _fitted(fields: list[pb.Field]) -> list[pb.Field]:
-    """The largest give way until the rest fit."""
-    for field in sorted(fields, key=lambda one: -len(one.value)):
-        with suppress(LimitExceeded):
-            check_new_fields(fields)
-            break
-        field.CopyFrom(_storable({field.name: _TOO_LARGE})[0])
-    return fields

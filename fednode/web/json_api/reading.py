@@ -16,21 +16,21 @@ from fednode.sdk.client.client import node_from, query_request
 from fednode.sdk.peer import Peer
 from fednode.v1 import api_pb2 as api
 from fednode.web.json_api.requests import OneNode, SomeNodes
-from fednode.web.json_api.responses import NodePage, NodeRow
+from fednode.web.json_api.responses import NodePage, JsonRow
 
 # As stored. A node that is larger has a page to itself.
 PAGE_BYTES = 4 * 2**20
 _TEXTS = ("lineage", "kind", "name", "actor", "zone", "key", "pending")
 
 
-def node(peer: Peer, asked: OneNode) -> NodeRow:
+def node(peer: Peer, asked: OneNode) -> JsonRow:
     """Reads one node."""
     return row_of(peer.get(asked.ref))
 
 
 def nodes(peer: Peer, asked: SomeNodes) -> NodePage:
     """Reads a page of the matching nodes, in the log's order."""
-    rows: list[NodeRow] = []
+    rows: list[JsonRow] = []
     size = 0
     for stored in _matching(peer, asked):
         size += stored.ByteSize()
@@ -40,9 +40,9 @@ def nodes(peer: Peer, asked: SomeNodes) -> NodePage:
     return NodePage(nodes=rows, next=None)
 
 
-def row_of(one: Node) -> NodeRow:
+def row_of(one: Node) -> JsonRow:
     """Python can store NaN, which would make a whole page unreadable to most parsers."""
-    row = cast("NodeRow", exact_row(one))
+    row = cast("JsonRow", exact_row(one))
     for field in one.encoded_fields:
         is_json = field.encoding == JSON and field.name in row["fields"]
         if is_json and (b"NaN" in field.value or b"Infinity" in field.value):
@@ -59,7 +59,7 @@ def _matching(peer: Peer, asked: SomeNodes) -> Iterator[api.StoredNode]:
     request = query_request(
         texts, asked.since, asked.until, asked.descendants_of, asked.headers_only
     )
-    request.MergeFrom(api.QueryRequest(at=asked.at, newest=asked.newest))
+    request.MergeFrom(api.QueryRequest(at=asked.at, newest=asked.newest or 0))
     request.ancestors_of, request.last_attempt = ref_of(asked.ancestors_of), bool(asked.key)
     after = ref_of(asked.after)
     # Foreign ancestors come first, and have no place in the log for the peer to go on from.

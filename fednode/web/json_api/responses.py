@@ -41,7 +41,7 @@ class _RowExtras(TypedDict, total=False):
     types: dict[str, Any]
 
 
-class NodeRow(_RowExtras):
+class JsonRow(_RowExtras):
     """As `fednode query --json` prints it."""
 
     ref: str
@@ -73,13 +73,13 @@ class NodeRow(_RowExtras):
 
 
 class NodePage(TypedDict):
-    nodes: list[NodeRow]
+    nodes: list[JsonRow]
     next: Annotated[str | None, Meta(description="The `after` of the next page, if there is one.")]
 
 
 class AcceptedJob(TypedDict):
     lineage: str
-    request: NodeRow
+    request: JsonRow
 
 
 class _RefusalKeys(TypedDict, total=False):

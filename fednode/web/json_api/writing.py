@@ -30,7 +30,7 @@ from fednode.web.json_api.requests import (
 from fednode.web.json_api.responses import (
     AcceptedJob,
     AdmittedStep,
-    NodeRow,
+    JsonRow,
     OutcomeSoFar,
     StoredRef,
 )
@@ -73,7 +73,7 @@ def reply(peer: Peer, new: NewReply) -> AdmittedStep:
     return _admit(peer, new, kinds.REPLY, lineage, request.name, record=record)
 
 
-def result(peer: Peer, new: NewResult) -> NodeRow:
+def result(peer: Peer, new: NewResult) -> JsonRow:
     """Records a reply as its delegation's outcome. `record.status` is ok, refused or failed."""
     return row_of(record_reply(peer, *reply_and_delegation(peer, new.ref)).admitted())
 
