@@ -9,7 +9,7 @@ SOAK_SECONDS ?= 600
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 # These start, kill or simulate many processes, or load whole frameworks. CI runs them too.
 SLOW := $(addprefix tests/,cli cost daemon deploy faults integrations js limits peer report \
-	rpc simulation federation/anchoring federation/witness graph/fields/test_bound_classes.py \
+	rpc simulation web federation/anchoring federation/witness graph/fields/test_bound_classes.py \
 	graph/fields/test_bound_receivers.py graph/fields/test_receiver_state.py \
 	partition/disclosure/test_disclosing.py partition/disclosure/test_grants.py \
 	partition/disclosure/test_runs_of_a_period.py partition/disclosure/test_what_leaves.py \
@@ -58,6 +58,7 @@ proto: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python -m scripts.api_reference
+	$(BIN)/python -m scripts.openapi
 
 # pip arrives last, so a half-made environment is made again.
 $(BIN)/pip:

@@ -14,6 +14,7 @@ from fednode.text import printable
 
 if TYPE_CHECKING:
     from fednode.errors import FednodeError
+    from fednode.graph.node import Node
     from fednode.proof.verification_report import Report
 
 
@@ -41,6 +42,13 @@ def complain(error: FednodeError) -> None:
 
 def emit(value: object) -> None:
     print(json.dumps(value))
+
+
+def emit_node(node: Node, **more: object) -> None:
+    """The row that the JSON API gives."""
+    from fednode.graph.fields.exact_json import ascii_json, exact_row
+
+    print(ascii_json(exact_row(node) | more))
 
 
 def answer(as_json: bool, value: object, *lines: str) -> None:

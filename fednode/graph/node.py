@@ -206,7 +206,7 @@ class Node:
         return {"ref": str(self._outcome.ref), "status": self._outcome.core.outcome.status}
 
     def to_json(self) -> dict[str, Any]:
-        """Its row, as `--json` prints it."""
+        """Its row, as `--json` prints it, but that a decimal is always text."""
         core = self.header.core
         # A decimal is text here, since most readers of JSON would round a number.
         values = decode_fields(self.encoded_fields, str)

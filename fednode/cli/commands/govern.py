@@ -21,6 +21,7 @@ from fednode.cli.output import (
     complain,
     count,
     emit,
+    emit_node,
     kind_of,
     report_lines,
     say,
@@ -210,7 +211,11 @@ def approve(
         for node in peer.waiting(lineage):
             waiting += 1
             so_far = _approvals_so_far(peer, node.ref)
-            answer(as_json, node.to_json() | so_far, *_waiting_lines(node, so_far))
+            if as_json:
+                emit_node(node, **so_far)
+                continue
+            for line in _waiting_lines(node, so_far):
+                say(line)
     if not waiting and not as_json:
         say("Nothing waits for an approval.")
 

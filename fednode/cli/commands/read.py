@@ -25,7 +25,17 @@ from fednode.cli.options import (
     Trust,
     reach,
 )
-from fednode.cli.output import answer, conclude, count, emit, node_line, report_lines, say, warn
+from fednode.cli.output import (
+    answer,
+    conclude,
+    count,
+    emit,
+    emit_node,
+    node_line,
+    report_lines,
+    say,
+    warn,
+)
 from fednode.cli.progress import progress
 from fednode.cli.verify_options import Allow, Strict
 from fednode.errors import InvalidInput, NotAnchored, NotFound
@@ -175,7 +185,7 @@ def _check_may_follow(ends: dict[str, object], pending: str | None) -> None:
 
 def _print_node(node: Node, as_json: bool, *, flush: bool) -> None:
     if as_json:
-        emit(node.to_json())
+        emit_node(node)
     else:
         say(node_line(node))
     if flush:
@@ -239,8 +249,12 @@ def get(
     import json
 
     with reach(directory, token) as peer:
-        row = peer.get(peer.expand(ref)).to_json()
-    answer(as_json, row, *json.dumps(row, indent=2, ensure_ascii=False).split("\n"))
+        node = peer.get(peer.expand(ref))
+    if as_json:
+        emit_node(node)
+        return
+    for line in json.dumps(node.to_json(), indent=2, ensure_ascii=False).split("\n"):
+        say(line)
 
 
 @app.command(epilog="Example: fednode show decision.fedproof --trust federation.txt")

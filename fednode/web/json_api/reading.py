@@ -16,7 +16,7 @@ from fednode.sdk.client.client import node_from, query_request
 from fednode.sdk.peer import Peer
 from fednode.v1 import api_pb2 as api
 from fednode.web.json_api.requests import OneNode, SomeNodes
-from fednode.web.json_api.responses import NodePage, JsonRow
+from fednode.web.json_api.responses import JsonRow, NodePage
 
 # As stored. A node that is larger has a page to itself.
 PAGE_BYTES = 4 * 2**20
