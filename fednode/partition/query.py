@@ -210,7 +210,9 @@ def _chosen(
         raise InvalidInput("a run's labels are about now, and cannot be asked as of a size")
     if request.label_sources:
         related.append(set(marked_at(tables.session, SOURCE, wanted.lineage)))
-    if request.secrets_of and _are_secrets_noted(tables, wanted.lineage):
+    # Nothing is noted under a prefix that is shorter than the partition's name.
+    is_noted = wanted.lineage == tables.partition or len(wanted.lineage) > len(tables.partition)
+    if request.secrets_of and is_noted:
         is_whole = partial(_is_whole, tables)
         noted = secret_steps.named(tables.session, wanted.lineage, request.secrets_of, is_whole)
         related.append({position for position in noted if position < wanted.size})
@@ -254,15 +256,6 @@ def last_attempt(
         is_refusal = entry.header.core.kind == kinds.REFUSAL
         key = keys.next_attempt(Node(entry.header), key) if is_refusal else ""
     return found
-
-
-def _are_secrets_noted(tables: Tables, lineage: str) -> bool:
-    """Only below the partition, and where nothing is older than the notes."""
-    since = secret_steps.noted_from(tables.session)
-    if since is None or len(lineage) <= len(tables.partition):
-        return False
-    older = candidates(tables.session.all, Filter(since, lineage), 0)
-    return not since or next(older, None) is None
 
 
 def _is_whole(tables: Tables, position: int) -> bool:

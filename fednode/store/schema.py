@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable
 from fednode.errors import NewerFormat, StorageFailure
 from fednode.store.sql.database import Session, SqlTable
 from fednode.store.tables.filing import INDEX_GAINS
-from fednode.store.tables.secret_steps import NOTED_FROM
 from fednode.store.upgrade import file_facets, file_stored_replies, index_history
 
 FORMAT = 2
@@ -212,7 +211,6 @@ def _to_format_2(session: Session) -> None:
     last = session.one("SELECT position FROM nodes ORDER BY position DESC LIMIT 1")
     size = 0 if last is None else last[0] + 1
     file_facets(session, partition, size)
-    Meta(session).set(NOTED_FROM, str(size))
 
 
 # By the format that it starts from, each step to the next. All run in one transaction.

@@ -11,7 +11,7 @@ from fednode.graph.fields.values import (
 )
 from fednode.v1 import api_pb2 as api
 
-# Given some tools' names, enough of their steps and refusals to show each place that a secret had.
+# Given some tools' names, examples of their steps and refusals that had a secret.
 SecretSteps = Callable[[Collection[str]], list[api.StoredNode]]
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -17,7 +18,9 @@ from langchain_core.tools import BaseTool
 
 from fednode.graph.fields.argument_types import Types
 from fednode.graph.fields.json_forms import CALL_MASKS, DIGEST_PREFIX, Former, texts_in, to_text
+from fednode.graph.fields.secret_places import MOST_ALIKE, MOST_STEPS, nests_secret
 from fednode.graph.fields.values import TYPES_FIELD, Unencodable
+from fednode.graph.node import Node
 from fednode.integrations.common import call_values
 from fednode.integrations.common.secret_schemas import (
     Bound,
@@ -53,6 +56,8 @@ _MOST_LOOKED_UP = 4096
 # The lineages and the unknown tools whose steps have been looked for.
 _LOOKED_UP: set[tuple[str, str]] = set()
 _SCHEMAS: dict[str, list[Mapping[str, Any]]] = {}
+# For a tool that has not been met, the schema among those which hides what may be a secret.
+_GUESSED: dict[str, Mapping[str, Any]] = {}
 _TAKE_SECRETS: set[str] = set()
 _MET: WeakValueDictionary[int, BaseTool] = WeakValueDictionary()
 
@@ -65,6 +70,9 @@ def learn(tool: Any) -> None:
             if not isinstance(schema, dict):
                 schema = schema.model_json_schema(schema_generator=Marking)
             _learn(tool.name, schema)
+            # Or the rules would not see the tool's plain arguments.
+            if guess := _GUESSED.pop(tool.name, None):
+                _SCHEMAS[tool.name] = [one for one in _SCHEMAS[tool.name] if one is not guess]
         # It does not mark every secret, such as an excluded parameter, or one under an alias.
         with suppress(Exception):
             schemas = options_of(Schema(one, one) for one in _SCHEMAS.get(tool.name, ()))
@@ -99,13 +107,33 @@ def _may_hold(text: bytes, lineage: str, steps: secret_maskers.SecretSteps) -> b
     """For a tool that this process has not met, its steps in the run say what was a secret."""
     called = {json.loads(name) for name in set(_CALLED.findall(text))}
     if unknown := {one for one in called - _SCHEMAS.keys() if (lineage, one) not in _LOOKED_UP}:
-        for step in map(node_from, steps(unknown)):
-            if step.name in unknown and holds_secret([Schema(one := _schema_of(step.fields), one)]):
-                _learn(step.name, one)
+        found = [*map(node_from, steps(unknown))]
+        for name in unknown:
+            _learn_from(name, [step for step in found if step.name == name])
         if len(_LOOKED_UP) > _MOST_LOOKED_UP:
             _LOOKED_UP.clear()
         _LOOKED_UP.update((lineage, one) for one in unknown)
     return any(name.encode(errors="replace") in text for name in tuple(_TAKE_SECRETS))
+
+
+def _learn_from(name: str, steps: list[Node]) -> None:
+    """An argument is hidden whole if a step that is erased, or was left out, may say more of it."""
+    for step in steps:
+        if holds_secret([Schema(one := _schema_of(step.fields), one)]):
+            _learn(name, one)
+    nested = Counter(one.name for step in steps for one in step.encoded_fields if nests_secret(one))
+    unsure = {field for step in steps for field in step.erased}
+    unsure |= {field for field in nested.keys() - {TYPES_FIELD} if nested[field] >= MOST_ALIKE}
+    guess: dict[str, Any]
+    if len(steps) >= MOST_STEPS and (unsure or name in _TAKE_SECRETS):
+        guess = {"additionalProperties": {"writeOnly": True}}
+    elif unsure:
+        plain: dict[str, Any] = {field: {} for step in steps for field in step.fields}
+        guess = {"properties": plain | {field: {"writeOnly": True} for field in unsure}}
+    else:
+        return
+    _learn(name, guess)
+    _GUESSED[name] = guess
 
 
 def _schema_of(recorded: Any) -> dict[str, Any]:
