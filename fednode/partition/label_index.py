@@ -9,7 +9,8 @@ carriers that have every label between them, which is all that any other step re
 
 A third set, the *gains*, outlives a clear, and has one node for each label. If a step or an outcome
 has a label that one of its ancestors lacks, then its run's gain of that label is newer than that
-ancestor.
+ancestor. Among them is also the run's first carrier of each label of another partition, which
+cannot be declared, so that its parent can bring the label to another run.
 """
 
 from __future__ import annotations
@@ -98,6 +99,7 @@ def note_labels(marks: MarkWriter, entry: NodeEntry, parents: Sequence[NodeEntry
     if not header.envelope.labels:
         return
     labels = labels_of(header)
+    _note_arrivals(marks, entry, parents)
     for parent in parents:
         if _is_carrier(parent, lineage) and labels_of(parent.header) <= labels:
             marks.unmark(END, _end(parent))
@@ -121,6 +123,19 @@ def _note_gain(marks: MarkWriter, entry: NodeEntry, parents: Sequence[NodeEntry]
     for label in gained:
         for place in (*prefixes_below(core.partition, core.lineage), core.partition):
             marks.mark(GAIN, gain_name(place, label), entry)
+
+
+def _note_arrivals(marks: MarkWriter, entry: NodeEntry, parents: Sequence[NodeEntry]) -> None:
+    core = entry.header.core
+    own = qualify(core.partition, "")
+    foreign = {label for label in labels_of(entry.header) if not label.startswith(own)}
+    for parent in parents if foreign else ():
+        if _is_carrier(parent, core.lineage) and gives_run_labels(parent.header.core):
+            foreign -= labels_of(parent.header)
+    for label in foreign:
+        # A qualified label does not start with a space.
+        if marks.marked(GAIN, name := gain_name(core.lineage, f" first {label}")) is None:
+            marks.mark(GAIN, name, entry)
 
 
 def _free(marks: MarkWriter, step: Header, left: set[str]) -> None:

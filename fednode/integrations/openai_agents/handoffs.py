@@ -19,7 +19,7 @@ from fednode.graph.names import delegated_lineage, is_under, qualify
 from fednode.graph.node import Node, Refused
 from fednode.graph.proposal import Proposal
 from fednode.graph.refs import Ref
-from fednode.sdk.client.client import Client, as_needed, in_run
+from fednode.sdk.client.client import Client, in_run
 from fednode.sdk.client.endpoint import Remote
 from fednode.sdk.run import keys
 from fednode.sdk.run.cursor import Position
@@ -85,8 +85,7 @@ class HandOff:
             gained -= _own_labels(holder)
             foreign -= _foreign_labels(holder)
         # Such a label cannot be declared, and a delegate's own step cannot be a parent.
-        firsts = ((label, source.first_with(label)) for label in foreign)
-        bringers = {_bringer(client, label, node) for label, node in firsts if node}
+        bringers = {_bringer(client, label, source.first_with(label)) for label in foreign}
         if not gained and not bringers:
             return set()
         labels, parents = sorted(gained), sorted(bringers)
@@ -137,14 +136,15 @@ class _Since:
             self._catch_up()
             return set(self._own), set(self._foreign)
 
-    def first_with(self, label: str) -> Node | None:
-        """None if only the other side brought that label of another partition."""
+    def first_with(self, label: str) -> Node:
+        """For a label of another partition."""
         with self._lock:
-            if self._foreign[label] is None:
-                where = {"lineage": self.run.lineage, "one_run": True, "after": self._start}
-                nodes = filter(self._counts, as_needed(self.run.client, headers_only=True, **where))
-                self._foreign[label] = next((n for n in nodes if label in n.envelope.labels), None)
-            return self._foreign[label]
+            if (first := self._foreign[label]) is None:
+                marked = in_run(self.run.client, self.run.lineage, label_gains=True)
+                carriers = (node for node in marked if gives_run_labels(node.header.core))
+                first = next(node for node in carriers if label in node.envelope.labels)
+                self._foreign[label] = first
+            return first
 
     def declared_after(self, carry: Node, labels: list[str]) -> Node | None:
         with self._lock:

@@ -18,6 +18,8 @@ from fednode.sdk.run.resume import FAILURES, MayRepeat, outcome_that_stands
 from fednode.sdk.run.run import Run
 
 _FIRST_READ = 16
+# How many nodes are read in all, for a state that does not name its answer.
+_MOST_SEARCHED = 2000
 # A model call that gave no answer has led to nothing.
 _UNANSWERED = MayRepeat(if_unended=True, after=FAILURES)
 
@@ -133,25 +135,43 @@ def _lineage_under(order: Node) -> str:
     return delegated_lineage(order.partition, order.header.ref.id)
 
 
-def _conversed(run: Run, nodes: list[Node]) -> Iterator[Node]:
-    """A lineage's nodes, and those under its hand-offs, where a prompt follows its answer."""
-    yield from nodes
-    stems = {keys.prompts_after(node) for node in nodes if node.kind == kinds.OUTCOME}
-    for order in nodes:
-        if _is_hand_off(order):
-            under = in_run(run.client, _lineage_under(order))
+class _Search:
+    """Reads a run and its hand-offs, and raises rather than guess from a part of them."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._left = run, _MOST_SEARCHED
+
+    def newest(self, lineage: str, most: int) -> list[Node]:
+        nodes = in_run(self._run.client, lineage, newest=min(most, self._left + 1))
+        self._left -= len(nodes)
+        if self._left < 0:
+            raise Ungovernable(
+                "this state does not name the model call at which it paused, "
+                f"and {self._run.lineage} is too long to search for it",
+                remedy="Save a RunState with `to_string` or `to_json`, and keep all its keys. "
+                "Or begin a new conversation.",
+            )
+        return nodes
+
+    def conversed(self, nodes: list[Node]) -> Iterator[Node]:
+        """A lineage's nodes, and those under its hand-offs, where a prompt follows its answer."""
+        yield from nodes
+        stems = {keys.prompts_after(node) for node in nodes if node.kind == kinds.OUTCOME}
+        for order in filter(_is_hand_off, nodes):
+            under = self.newest(_lineage_under(order), self._left + 1)
             if any(keys.without_tries(node.key) in stems for node in under):
-                yield from _conversed(run, under)
+                yield from self.conversed(under)
 
 
 def _latest_answer(run: Run, calls: Sequence[RequestedCall], first_input: Any) -> Node:
     """Some providers repeat call ids, so the input is compared too."""
     fitting: list[Node] = []
     tried, newest, is_whole = set(), _FIRST_READ, False
+    search = _Search(run)
     while not is_whole:
-        own = in_run(run.client, run.lineage, newest=newest)
+        own = search.newest(run.lineage, newest)
         is_whole, newest = not own or own[0].seq == 0, 4 * newest
-        found = sorted(_conversed(run, own), key=lambda node: node.index or 0)
+        found = sorted(search.conversed(own), key=lambda node: node.index or 0)
         for prompt in reversed(found):
             if prompt.kind == kinds.PROMPT and prompt.outcome and prompt.ref not in tried:
                 tried.add(prompt.ref)
