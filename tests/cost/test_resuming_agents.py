@@ -1,6 +1,7 @@
 """An agent's framework takes up old work without reading what came since. No label is lost."""
 
 import os
+from contextlib import ExitStack
 from itertools import pairwise
 from typing import TypedDict
 
@@ -10,9 +11,10 @@ os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
 pytest.importorskip("agents")
 pytest.importorskip("langgraph")
 
+from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
-from langgraph.graph import START, StateGraph
+from langgraph.graph import END, START, StateGraph
 from langgraph.types import Command, interrupt
 from pydantic import SecretStr
 
@@ -21,7 +23,11 @@ from benchmarks.growth import BOUND
 from benchmarks.shapes import POLICY, RUN, store
 from fednode import Proposal
 from fednode.daemon.local import LocalFederation
+from fednode.errors import Ungovernable
+from fednode.graph.fields.secret_places import MOST_ALIKE, MOST_STEPS
 from fednode.integrations.langgraph import current_run, govern
+from fednode.integrations.langgraph.recording import earlier_work, masks
+from fednode.integrations.openai_agents import paused_turn
 from fednode.sdk.client.client import ask
 from fednode.sdk.client.governance import MOST_TRACED
 from tests.cost.test_recovering import PII, peer  # noqa: F401
@@ -57,13 +63,20 @@ def clear(peer):  # noqa: F811
     assert PII not in peer.commit(Proposal("outcome", RUN, "scrub", [scrub])).envelope.labels
 
 
-def assert_bounded(prepare, size, folder, counting):
+def assert_bounded(prepare, size, folder, counting, vendor=False):
     """It counts the peer's steps in SQLite, since a framework works in threads of its own."""
     steps = []
     for history in (size, 10 * size):
-        with fednode.open(LocalFederation(folder / str(history), [BANK])[BANK]) as bank:
+        with ExitStack() as stack:
+            members = [BANK, VENDOR] if vendor else [BANK]
+            peers = stack.enter_context(LocalFederation(folder / str(history), members))
+            others = []
+            if vendor:
+                peers.start(VENDOR, anchor_every=NEVER)
+                others.append(stack.enter_context(fednode.connect(peers[VENDOR])))
+            bank = stack.enter_context(fednode.open(peers[BANK]))
             bank.set_policy(POLICY + CLEARS)
-            operation = prepare(bank, history)
+            operation = prepare(bank, history, *others)
             with counting() as work:
                 operation()
         steps.append(work["steps"])
@@ -100,6 +113,88 @@ def test_a_crashed_task_does_not_read_what_followed_its_steps(tmp_path, counting
         return resume
 
     assert_bounded(prepare, MOST_TRACED + 10, tmp_path, counting)
+
+
+@pytest.fixture
+def few_traced(monkeypatch):
+    monkeypatch.setattr(earlier_work, "MOST_TRACED", 5)
+
+
+def resuming(bank, graph, labels):
+    def resume():
+        assert graph.invoke(None, CONFIG) == {"turn": 1}
+        outcome = newest(bank)
+        assert (outcome.name, outcome.envelope.labels) == ("work", labels)
+        assert outcome.zone == bank.get(outcome.parents[0]).zone
+
+    return resume
+
+
+def read_and_scrub():
+    current_run().call("tool", "read", int, labels=["pii"])
+    current_run().call("tool", "scrub", int, clears=["pii"])
+
+
+@pytest.mark.usefixtures("few_traced")
+@pytest.mark.parametrize("after", ["a graph", "siblings", "its clear"])
+def test_a_crashed_task_reads_little_of_what_may_be_inside_it(tmp_path, counting, after):
+    def prepare(bank, size):
+        def read():
+            current_run().call("tool", "read", int, labels=["pii"])
+
+        graph = crashed(bank, read_and_scrub if after == "its clear" else read)
+        if after == "a graph":
+            builder = StateGraph(Chat).add_node("turn", lambda state: {"turn": state["turn"] + 1})
+            builder.add_conditional_edges("turn", lambda s: "turn" if s["turn"] < size else END)
+            later = govern(builder.add_edge(START, "turn").compile(), bank)
+            with bank.run(RUN, actor="agent") as run:
+                run.cursor.move_to(newest(bank))
+                later.invoke({"turn": 0}, {"recursion_limit": 2 * size})
+        elif after == "siblings":
+            store(bank, [Proposal("tool", RUN, "turn", [newest(bank)])] * size)
+        else:
+            go_on(bank, size)
+        return resuming(bank, graph, [PII])
+
+    assert_bounded(prepare, 20, tmp_path, counting)
+
+
+@pytest.mark.usefixtures("few_traced")
+def test_a_crashed_task_takes_the_labels_of_another_zone_and_stays_in_its_own(tmp_path, counting):
+    def prepare(bank, size, vendor):
+        graph = crashed(bank, lambda: current_run().call("tool", "read", int))
+        go_on(bank, size)
+        far = Proposal("tool", RUN, "use", [shared_by(vendor)], zone="far", labels=["pii"])
+        bank.commit(far)
+        return resuming(bank, graph, [f"{BANK}:from:{VENDOR}", PII, f"{VENDOR}:pii"])
+
+    assert_bounded(prepare, 20, tmp_path, counting, vendor=True)
+
+
+@pytest.mark.usefixtures("few_traced")
+def test_a_new_task_of_a_crashed_caller_takes_a_label_from_another_zone(peer):  # noqa: F811
+    crashes = [Crash]
+
+    @task
+    def part():
+        return 1
+
+    @entrypoint(InMemorySaver())
+    def main(_):
+        if crashes:
+            go_on(peer, 20)
+            far = peer.commit(Proposal("tool", RUN, "enter", zone="far"))
+            peer.commit(Proposal("tool", RUN, "read", [far], labels=["pii"]))
+            raise crashes.pop()
+        return part().result()
+
+    peer.set_policy(CLEARS)
+    graph = govern(main, peer, lineage=ABOVE, actor="agent")
+    with pytest.raises(Crash):
+        graph.invoke(1, CONFIG)
+    clear(peer)
+    graph.invoke(None, CONFIG)
+    assert ask(peer, lineage=RUN, kind="tool", name="part")[0].envelope.labels == [PII]
 
 
 def test_a_crashed_task_keeps_the_label_of_a_far_step_with_its_own_key(peer):  # noqa: F811
@@ -180,22 +275,51 @@ def test_a_label_from_early_in_a_long_pause_reaches_the_delegate(peer, how):  # 
     assert (desk.sent, desk.nodes("refusal")[-1].envelope.labels) == ([], [PII])
 
 
-def test_another_partitions_label_from_a_long_pause_reaches_the_delegate(tmp_path):
-    with LocalFederation(tmp_path, [BANK, VENDOR]) as peers:
-        peers.start(VENDOR, anchor_every=NEVER)
-        with fednode.open(peers[BANK]) as bank, fednode.connect(peers[VENDOR]) as vendor:
-            bank.set_policy(POLICY)
-            desk = Desk(bank, RUN, "hand-off", wires(2000))
-            saved = desk.go()
-            theirs = vendor.run(f"{VENDOR}/run").commit(
-                "tool", "read", labels=["pii"], share_with=[BANK]
-            )
-            bank.commit(Proposal("tool", RUN, "use", [theirs.ref]))
-            go_on(bank, 40)
-            desk.approve(2000)
+def shared_by(vendor):
+    return vendor.run(f"{VENDOR}/run").commit("tool", "read", labels=["pii"], share_with=[BANK]).ref
+
+
+def test_another_partitions_label_from_a_long_pause_reaches_the_delegate(tmp_path, counting):
+    def prepare(bank, size, vendor):
+        desk = Desk(bank, RUN, "hand-off", wires(2000))
+        saved = desk.go()
+        store(bank, [Proposal("prompt", RUN, "other")] * size)
+        bank.commit(Proposal("tool", RUN, "use", [shared_by(vendor)]))
+        last = go_on(bank, size)[-1]
+        # This is now the label's newest gain, and its source.
+        apart = bank.commit(Proposal("tool", RUN, "apart", run_labels=False))
+        bank.commit(Proposal("tool", RUN, "join", [last, apart], labels=["web"]))
+        desk.approve(2000)
+
+        def resume():
             desk.go(saved)
             assert not desk.sent
-            assert f"{VENDOR}:pii" in desk.nodes("refusal")[-1].envelope.labels
+            (refusal,) = ask(bank, lineage=lineages[-1], kind="refusal", newest=1)
+            assert f"{VENDOR}:pii" in refusal.envelope.labels
+
+        lineages = desk.lineages()
+        return resume
+
+    assert_bounded(prepare, 40, tmp_path, counting, vendor=True)
+
+
+def test_the_search_for_a_state_that_names_no_answer_ends(tmp_path, counting, monkeypatch):
+    monkeypatch.setattr(paused_turn, "_MOST_SEARCHED", 50)
+
+    def prepare(bank, size):
+        desk = Desk(bank, RUN, "plain", wires(2000))
+        saved = desk.go()
+        desk.approve(2000)
+        store(bank, [Proposal("prompt", RUN, "other")] * size)
+
+        def resume():
+            with pytest.raises(Ungovernable, match="too long to search"):
+                desk.go(saved.replace("fednode_answer", "unknown"))
+            assert not desk.sent
+
+        return resume
+
+    assert_bounded(prepare, 60, tmp_path, counting)
 
 
 def called(name):
@@ -205,7 +329,7 @@ def called(name):
 
 def said(peer, name):  # noqa: F811
     prompt = peer.get(peer.commit(Proposal("prompt", RUN, "ask", fields=called(name))))
-    assert "4711" not in str(prompt.fields)
+    assert "4711-" not in str(prompt.fields)
     return prompt.fields["messages"][0]["args"]
 
 
@@ -230,6 +354,45 @@ def test_an_erased_step_does_not_stand_for_the_others(peer):  # noqa: F811
     first, _ = store(peer, [Proposal("tool", RUN, "open-erased", fields=fields)] * 2)
     peer.erase(first.ref, ["pin"])
     assert said(peer, "open-erased")["door"] == 7
+
+
+@pytest.mark.parametrize("how", ["nested", "erased", "varied"])
+def test_an_unknown_tool_hides_what_its_unread_steps_may_have_hidden(tmp_path, counting, how):
+    def prepare(bank, size):
+        name, secret = f"{how}-{size}", SecretStr("another")
+        usual = {"pin": secret, "code": secret, "card": {"cvc": "plain", "key": secret}, "door": 1}
+        if how == "erased":
+            usual["card"] = secret
+        more = ({f"extra{number}": 1} if how == "varied" else {} for number in range(size))
+        store(bank, (Proposal("tool", RUN, name, fields=usual | one) for one in more))
+        bank.commit(Proposal("tool", RUN, name, fields=usual | {"card": {"cvc": secret}}))
+        if how == "erased":
+            bank.erase(RUN, ["pin", "code", "card"])
+
+        def say():
+            assert (said(bank, name)["door"] == 7) == (how != "varied")
+
+        return say
+
+    assert_bounded(prepare, MOST_STEPS if how == "varied" else MOST_ALIKE, tmp_path, counting)
+
+
+def test_a_run_named_as_its_partition_is_given_only_the_steps_with_secrets(peer):  # noqa: F811
+    peer.commit(Proposal("tool", BANK, "open"))
+    step = peer.commit(Proposal("tool", RUN, "open", fields={"pin": SecretStr("another")}))
+    assert ask(peer, lineage=BANK, secrets_of=["open"]) == [step]
+
+
+def test_a_tool_that_is_met_later_shows_its_plain_arguments_again(peer):  # noqa: F811
+    @tool
+    def unbolt(pin: SecretStr, code: SecretStr, card: SecretStr, door: int) -> None:
+        """Opens a door."""
+
+    step = peer.commit(Proposal("tool", RUN, "unbolt", fields={"pin": SecretStr("a"), "door": 1}))
+    peer.erase(step.ref, ["pin", "door"])
+    assert said(peer, "unbolt")["door"] != 7
+    masks.learn(unbolt)
+    assert said(peer, "unbolt")["door"] == 7
 
 
 def read_far_away(peer, **options):  # noqa: F811

@@ -27,6 +27,7 @@ from fednode.integrations.langgraph.pauses.approvals import WAITING_FIELD, Answe
 from fednode.integrations.langgraph.pauses.held_answers import restore, wait_for
 from fednode.integrations.langgraph.pauses.questions import without_answers
 from fednode.integrations.langgraph.recording import masks
+from fednode.integrations.langgraph.recording.earlier_work import Feed
 from fednode.integrations.langgraph.recording.open_steps import (
     RUNNING,
     OpenStep,
@@ -67,6 +68,7 @@ def _schedule(
             f"the task {name!r} is a generator, whose body would run after its step",
             remedy="Return a list, or stream with get_stream_writer().",
         )
+    caller.tasks_called += 1
     options["retry_policy"] = sparing_refusals(options.get("retry_policy") or ())
     future = schedule(_Call(caller, name, function, kwargs).gated(), args, kwargs, **options)
     if (called := _CALLED.get()) is not None:
@@ -134,9 +136,10 @@ class _Call:
         )
         config = {"configurable": task.configurable}
         fields = with_receiver(fields, receiver_for(self._function, config))
-        parents = self._parents or self._caller.earlier_ends or self._caller.entry
+        parents, labels = Feed(self._parents) if self._parents else self._caller.earlier_feed
+        parents = parents or self._caller.entry
         attempts = self._scope.attempts(
-            kinds.TOOL, self._name, fields, parents, task.id, framework=True
+            kinds.TOOL, self._name, fields, parents, task.id, framework=True, labels=labels
         )
         answers, admitted = Answers(task, attempts.client), []
         answers.hold(self._caller.answers.held)

@@ -2,63 +2,88 @@
 
 Inner steps follow the first attempt, and the rest of the thread follows an attempt's outcome. A
 crash leaves no outcome, so later work may follow the inner steps too. Keys tell the two apart, but
-for a step with a key of its own. Only a few of those are read, and the run's gains of labels stand
-in for the rest.
+for a step with a key of its own, and for a later graph, which looks like a subgraph. Only a few of
+those are read. For the rest, the task takes every label that its run has gained since it began.
 """
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from fednode.graph import kinds
+from fednode.graph.names import qualify
 from fednode.graph.node import Node
-from fednode.sdk.client.client import Client, ask
+from fednode.graph.proposal import held_labels
+from fednode.graph.refs import Ref
+from fednode.integrations.langgraph.recording.notes import Sources, labels_of
+from fednode.sdk.client.client import Client, as_needed, ask
 from fednode.sdk.client.governance import MOST_TRACED
 from fednode.sdk.run import keys
 from fednode.sdk.run.cursor import Ends
 
 
+class Feed(NamedTuple):
+    """What a node takes, so that it has each label of some work."""
+
+    parents: Sources
+    labels: Sequence[str] = ()
+
+
 class EarlierWork(NamedTuple):
+    first: Node
     nodes: list[Node]
     # Perhaps a later step's, which has not cleaned this task's result, and so must hide no label.
     doubtful_clears: Collection[str]
+    # If some of the work may be unread, these have every label that it can have.
+    stand_ins: list[Node]
 
-    def add_to(self, ends: Ends) -> None:
+    def joined_to(self, ends: Ends) -> Feed:
         for node in self.nodes:
             ends.add(node, hides_parents=node.ref not in self.doubtful_clears)
+        parents = ends.now()
+        own, carried = qualify(self.first.partition, ""), labels_of(parents)
+        is_elsewhere = partial(_is_in_other_zone, self.first)
+        # A parent from another zone would leave the task between zones. So it is cited last, and
+        # only for another partition's label, which cannot be declared.
+        for node in sorted(self.stand_ins, key=is_elsewhere):
+            lacking = set(node.envelope.labels) - carried
+            if is_elsewhere(node):
+                lacking = {label for label in lacking if not label.startswith(own)}
+            if lacking and _can_be_cited(node):
+                parents[node.ref] = list(node.envelope.labels)
+                carried.update(node.envelope.labels)
+        left = {label for node in self.stand_ins for label in node.envelope.labels} - carried
+        return Feed(parents, held_labels(one[len(own) :] for one in left if one.startswith(own)))
 
 
 def earlier_work(
-    client: Client, attempts: Sequence[Node], task_id: str, met: Collection[str]
+    client: Client, attempts: Sequence[Node], task_id: str, met: Collection[str], tasks_called: int
 ) -> EarlierWork:
-    """Between them its nodes have each label of that work. `met` is what this attempt has done."""
+    """`met` is what this attempt has done. The tasks that it has called may have run earlier."""
     first = attempts[0]
     stops = [one.outcome["ref"] for one in attempts if one.outcome]
 
     def is_inner(node: Node) -> bool:
         return node.ref in met or keys.is_in_task(node.key, first, task_id)
 
-    work = None
-    if len(stops) < len(attempts) and _has_many_below(client, first):
-        traced = list(_traced(client, first, stops, is_inner))
-        gains = _gains(client, first, traced)
-        # An inner clear may hide the newest gain, though a far step still has that label.
-        has_cleared = any(node.header.core.clears and is_inner(node) for node in traced)
-        # As a parent, one from another zone could move the task there.
-        if not has_cleared and all(gain.zone == first.zone for gain in gains):
-            work = traced + gains
-    work = work or _whole(client, attempts, stops)
+    work, stand_ins = None, []
+    if len(stops) < len(attempts) and _has_more_below(client, first, MOST_TRACED):
+        trace = _Trace(client, first, stops, is_inner, MOST_TRACED + tasks_called)
+        if _has_more_below(client, first, MOST_TRACED + trace.inside):
+            work, stand_ins = trace.nodes, [first, *_gains(client, first)]
+    if work is None:
+        work = _whole(client, attempts, stops)
     clears = [node for node in work if node.header.core.clears and not is_inner(node)]
     spans = _spans(client, attempts) if clears else []
     doubtful = {node.ref for node in clears if not any(node.index in span for span in spans)}
-    return EarlierWork(work, doubtful)
+    return EarlierWork(first, work, doubtful, stand_ins)
 
 
-def _has_many_below(client: Client, first: Node) -> bool:
-    below = ask(client, descendants_of=first.ref, limit=MOST_TRACED + 1, headers_only=True)
-    return len(below) > MOST_TRACED
+def _has_more_below(client: Client, first: Node, most: int) -> bool:
+    return len(ask(client, descendants_of=first.ref, limit=most + 1, headers_only=True)) > most
 
 
 def _spans(client: Client, attempts: Sequence[Node]) -> list[range]:
@@ -75,34 +100,74 @@ def _whole(client: Client, attempts: Sequence[Node], stops: list[str]) -> list[N
     return [node for node in below if node.kind != kinds.OUTCOME or node.parents[0] not in own]
 
 
-def _traced(
-    client: Client, first: Node, stops: Collection[str], is_inner: Callable[[Node], bool]
-) -> Iterator[Node]:
-    """All that is certainly inside it, and the nearest of what may be."""
-    inner, doubtful = deque([first]), deque[Node]()
-    seen, left = set(stops), MOST_TRACED
-    while inner or (doubtful and left):
-        is_certain = bool(inner)
-        parent = (inner or doubtful).popleft()
-        left -= not is_certain
-        for node in ask(client, lineage=first.lineage, children_of=parent.ref, headers_only=True):
-            if node.ref not in seen:
-                seen.add(node.ref)
-                goes_with_parent = node.kind not in kinds.STEPS or keys.is_of_a_task(node.key)
-                is_inside = is_inner(node) or (is_certain and goes_with_parent)
-                (inner if is_inside else doubtful).append(node)
-                yield node
+class _Trace:
+    """All that is certainly inside a task, and the nearest of what may be."""
+
+    def __init__(
+        self,
+        client: Client,
+        first: Node,
+        stops: Collection[str],
+        is_inner: Callable[[Node], bool],
+        most_in_tasks: int,
+    ) -> None:
+        self.nodes: list[Node] = []
+        # How many of them are inside it, or in what looks like its tasks.
+        self.inside = 0
+        self._client, self._is_inner, self._seen = client, is_inner, set(stops)
+        self._near, self._doubtful = deque([first]), deque[Node]()
+        self._left_in_tasks, self._left_in_doubt = most_in_tasks, MOST_TRACED
+        while self._near or (self._doubtful and self._left_in_doubt > 0):
+            is_near = bool(self._near)
+            parent = (self._near or self._doubtful).popleft()
+            where = {"lineage": first.lineage, "children_of": parent.ref}
+            for node in as_needed(client, headers_only=True, **where):
+                if node.ref not in self._seen and not self._take(node, is_near):
+                    break
+
+    def _take(self, node: Node, follows_near: bool) -> bool:
+        """False once it has no room for such a node."""
+        if self._is_inner(node) or (follows_near and node.kind == kinds.OUTCOME):
+            return self._add(node, self._near)
+        is_in_a_task = node.kind not in kinds.STEPS or keys.is_of_a_task(node.key)
+        if follows_near and is_in_a_task and self._left_in_tasks > 0:
+            self._left_in_tasks -= 1
+            if node.outcome and node.outcome["status"] == "ok":
+                # That outcome follows all that was done inside it.
+                self._add(node, None)
+                node = self._client.get(node.outcome["ref"])
+            return node.ref in self._seen or self._add(node, self._near)
+        self._left_in_doubt -= 1
+        return self._left_in_doubt >= 0 and self._add(node, self._doubtful)
+
+    def _add(self, node: Node, to_follow: deque[Node] | None) -> bool:
+        self._seen.add(node.ref)
+        self.nodes.append(node)
+        self.inside += to_follow is not self._doubtful
+        if to_follow is not None:
+            to_follow.append(node)
+        return True
 
 
-def _gains(client: Client, first: Node, work: list[Node]) -> list[Node]:
-    """Those since the first attempt that have a label which the work lacks."""
-    carriers = (node for node in (first, *work) if node.kind not in (kinds.REFUSAL, kinds.APPROVAL))
-    labels = {label for node in carriers for label in node.envelope.labels}
-    gains = []
-    for node in ask(
-        client, lineage=first.lineage, label_gains=True, after=first.ref, headers_only=True
-    ):
-        if not labels.issuperset(node.envelope.labels):
-            labels.update(node.envelope.labels)
-            gains.append(node)
-    return gains
+def _gains(client: Client, first: Node) -> list[Node]:
+    """Between them they have each label that a node below the first attempt has gained."""
+    where = {"lineage": first.lineage, "label_gains": True, "headers_only": True}
+    gains = ask(client, after=first.ref, **where)
+    own, cited = qualify(first.partition, ""), [first, *filter(_can_be_cited, gains)]
+    lacking = {label for node in gains for label in node.envelope.labels}
+    lacking -= {label for node in cited for label in node.envelope.labels}
+    # The newest gain was an approval's, so an older node must bring another partition's label.
+    if foreign := {label for label in lacking if not label.startswith(own)}:
+        gains += [one for one in ask(client, **where) if foreign & {*one.envelope.labels}]
+    # A parent in another partition is in no zone of ours, and may bring the label instead.
+    above = {ref for node in gains if _is_in_other_zone(first, node) for ref in node.parents}
+    theirs = (ref for ref in sorted(above) if Ref.parse(ref).partition != first.partition)
+    return [*gains, *map(client.get, theirs)]
+
+
+def _is_in_other_zone(first: Node, node: Node) -> bool:
+    return node.partition == first.partition and node.zone != first.zone
+
+
+def _can_be_cited(node: Node) -> bool:
+    return node.kind != kinds.APPROVAL

@@ -27,7 +27,7 @@ from fednode.integrations.langgraph.pauses.approvals import WAITING_FIELD, Answe
 from fednode.integrations.langgraph.pauses.questions import ANSWERS_FIELD, Questions
 from fednode.integrations.langgraph.recording import masks
 from fednode.integrations.langgraph.recording.attempts import TaskAttempts
-from fednode.integrations.langgraph.recording.earlier_work import EarlierWork, earlier_work
+from fednode.integrations.langgraph.recording.earlier_work import EarlierWork, Feed, earlier_work
 from fednode.integrations.langgraph.recording.notes import Sources, labels_of
 from fednode.integrations.langgraph.recording.scope import GraphScope, IsolatedNode, Settings
 from fednode.sdk.client.client import Client, Committed
@@ -176,6 +176,7 @@ class OpenStep(CallSite):
         self.step = step
         self.task_id = task_id
         self._earlier = earlier
+        self.tasks_called = 0
         # Several steps may share a LangGraph task. Its answers go in the task's own outcome.
         self.hears_answers = task_id == answers.task.id
         scope.note(step)
@@ -187,16 +188,16 @@ class OpenStep(CallSite):
         apart.see(self.step)
         if self._earlier:
             ends = (one.outcome["ref"] for one in self._earlier if one.outcome)
-            for node in (*self._earlier_work().nodes, *map(self.scope.settings.client.get, ends)):
+            work = self._earlier_work()
+            for node in (*work.nodes, *work.stand_ins, *map(self.scope.settings.client.get, ends)):
                 apart.see(node)
 
     def end(self, status: str, fields: Mapping[str, Any]) -> Node:
-        if self._earlier:
-            self._earlier_work().add_to(self.ends)
+        feed = self._earlier_work().joined_to(self.ends) if self._earlier else Feed({})
         self.has_ended = True
         fields = {**fields, **self.questions.answered()} if self.hears_answers else fields
-        inner = [ref for ref in self.ends.now() if ref != self.step.ref]
-        return record_outcome(self.scope, self.step, status, fields, inner)
+        inner = [ref for ref in self.ends.now() | feed.parents if ref != self.step.ref]
+        return record_outcome(self.scope, self.step, status, fields, inner, feed.labels)
 
     def pause(self, error: BaseException) -> None:
         self.end("interrupted", self.questions.asked(error) or {})
@@ -209,16 +210,14 @@ class OpenStep(CallSite):
             return None
 
     @cached_property
-    def earlier_ends(self) -> Sources:
+    def earlier_feed(self) -> Feed:
         """What earlier attempts did. LangGraph hands back their tasks' results past the gate."""
-        ends = Ends()
-        if self._earlier:
-            self._earlier_work().add_to(ends)
-        return ends.now()
+        return self._earlier_work().joined_to(Ends()) if self._earlier else Feed({})
 
     def _earlier_work(self) -> EarlierWork:
         """What ended inside an earlier attempt, perhaps in another process, feeds this one too."""
-        return earlier_work(self.scope.settings.client, self._earlier, self.task_id, self._met)
+        client = self.scope.settings.client
+        return earlier_work(client, self._earlier, self.task_id, self._met, self.tasks_called)
 
 
 def status_of(step: Node) -> str | None:

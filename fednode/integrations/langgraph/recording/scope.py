@@ -97,6 +97,7 @@ class GraphScope:
         *,
         narrow: bool = False,
         framework: bool = False,
+        labels: Iterable[str] = (),
     ) -> TaskAttempts:
         """`framework` is for a step that is LangGraph's own, and no call of a tool."""
         settings = self.settings
@@ -108,7 +109,7 @@ class GraphScope:
             fields,
             actor=self.actor,
             zone=None if parents else settings.zone,
-            labels=settings.labels.get(name),
+            labels=[*settings.labels.get(name, ()), *labels],
             run_labels=not (narrow or self.is_apart),
         ).encode()
         proposal.framework = framework
