@@ -78,6 +78,10 @@ class Listing:
     ) -> Iterator[int]:
         """With `lapsed_at`, it may leave out queued steps that nobody can claim at that time."""
         role, place = pending.role_of(sort), self._place
+        wanted = self.wanted if place else replace(self.wanted, lineage="")
+        if sort == api_values.OVERDUE and (wanted.until is None or wanted.until > overdue_before):
+            wanted = replace(wanted, until=overdue_before)
+        is_filtered = wanted != Filter(wanted.size, wanted.lineage, one_run=wanted.one_run)
         if lapsed_at is not None and sort == api_values.QUEUED and among is None:
 
             def claimable(tables: Tables, *page: int) -> list[int]:
@@ -91,17 +95,17 @@ class Listing:
             with self.store.reading() as tables:
                 return tables.nodes.marked(role, name_at(place, position)) is not None
 
-        found = (
-            self._paged(lambda tables, *page: tables.backlog.after(role, place, *page), self._start)
-            if among is None
-            else filter(is_marked, among)
-        )
+        if among is not None:
+            found: Iterator[int] = filter(is_marked, among)
+        elif is_filtered:
+            found = pending.filtered(self._select, role, wanted, self._start + 1)
+        else:
+            return self._paged(
+                lambda tables, *page: tables.backlog.after(role, place, *page), self._start
+            )
         if sort != api_values.OVERDUE:
             return found
-        with self.store.reading() as tables:
-            # Without this bound, it would read on through all that is not yet overdue.
-            most = tables.backlog.queued_before(overdue_before)
-        return islice(self.where(found, lambda header: header.core.time < overdue_before), most)
+        return self.where(found, lambda header: header.core.time < overdue_before)
 
     def following(self, positions: Iterable[int]) -> Iterator[int]:
         """A foreign node has no place in the log, and comes only on the first page."""

@@ -26,6 +26,7 @@ from fednode.partition.auth.caller import Caller
 from fednode.partition.label_index import SOURCE
 from fednode.partition.positions import PAGE, Listing
 from fednode.sdk.run import keys
+from fednode.store.descendants import descendants
 from fednode.store.store import Store
 from fednode.store.tables import secret_steps
 from fednode.store.tables.filing import marked_at
@@ -63,7 +64,7 @@ def query(
             raise InvalidInput(f"`after` names {after.header.ref}, which is not in this log")
         first_page, least = min(request.limit or PAGE, PAGE), min(request.start, wanted.size)
         listing = Listing(store, tables.partition, wanted, after, first_page, least)
-        chosen = _chosen(tables, request, wanted, caller)
+        chosen = _chosen(tables, request, listing, caller)
         parent = _named(tables, request.children_of, caller, wanted.size)
     positions = _positions(listing, request, chosen, parent, overdue_before, now)
     asked, left = replace(wanted, lineage=request.lineage), request.limit or MAX_COUNT
@@ -196,14 +197,15 @@ def _named(tables: Tables, ref: str, caller: Caller, size: int) -> NodeEntry | N
 
 
 def _chosen(
-    tables: Tables, request: api.QueryRequest, wanted: Filter, caller: Caller
+    tables: Tables, request: api.QueryRequest, listing: Listing, caller: Caller
 ) -> set[int] | None:
     """By the parts of the request that are answered at once. None if it has none."""
+    wanted = listing.wanted
     related: list[set[int]] = []
     if start := _named(tables, request.ancestors_of, caller, wanted.size):
         related.append(ancestry(tables, [start]) - {start.position})
     if start := _named(tables, request.descendants_of, caller, wanted.size):
-        related.append(_descendants(tables, start, request, wanted, caller))
+        related.append(_descendants(tables, start, request, listing, caller))
     if (request.label_gains or request.label_sources or request.secrets_of) and not request.lineage:
         raise InvalidInput("labels and secrets are looked up in a lineage, and none was given")
     if (request.label_gains or request.label_sources) and request.HasField("at"):
@@ -263,8 +265,9 @@ def _is_whole(tables: Tables, position: int) -> bool:
 
 
 def _descendants(
-    tables: Tables, start: NodeEntry, request: api.QueryRequest, wanted: Filter, caller: Caller
+    tables: Tables, start: NodeEntry, request: api.QueryRequest, listing: Listing, caller: Caller
 ) -> set[int]:
+    wanted = listing.wanted
     given = {field.name for field, _ in request.ListFields()}
     # Only the token's lineage can then pass over some.
     if request.limit and given <= {"descendants_of", "limit", "headers_only", "at"}:
@@ -272,6 +275,8 @@ def _descendants(
         if wanted.lineage:
             below = _within(tables, wanted, start, below)
         return set(islice(below, request.limit))
+    if not request.not_past:
+        return set(listing.store.walks.below(tables, start, listing.least, wanted.size))
     stops = (visible(tables, Ref.parse(ref), caller, wanted.size) for ref in request.not_past)
     return descendants(tables, start, wanted.size, {stop.position for stop in stops})
 
@@ -337,16 +342,6 @@ def ancestry(
                 if parent.position < 0 or within(parent.header):
                     reached.add(parent.position)
                     pending.append(parent)
-    return reached
-
-
-def descendants(tables: Tables, start: NodeEntry, size: int, not_past: set[int]) -> set[int]:
-    reached: set[int] = set()
-    generation = [start.position]
-    while generation:
-        new = set(tables.nodes.children(generation, size)) - reached
-        reached |= new
-        generation = list(new - not_past)
     return reached
 
 

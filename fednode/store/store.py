@@ -15,6 +15,7 @@ from fednode.graph.hashing import algorithm_named
 from fednode.store import schema
 from fednode.store.blobs.bodies import Bodies
 from fednode.store.blobs.shelves import Shelves
+from fednode.store.descendants import RecentWalks
 from fednode.store.scrubbing import Scrub
 from fednode.store.sql.database import Database
 from fednode.store.tables.nodes import NodeEntry, Wants
@@ -48,6 +49,7 @@ class Store:
         self._lock = threading.Lock()
         # Held by whoever reads bodies in order to change them.
         self.rewriting_bodies = threading.Lock()
+        self.walks = RecentWalks()
         self._idle: list[Tables] = []
         self._closed = False
         session = database.writer()

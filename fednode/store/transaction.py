@@ -14,7 +14,7 @@ from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.store.blobs.shelves import Shelves
 from fednode.store.schema import Meta
-from fednode.store.sql.database import Session
+from fednode.store.sql.database import Session, placeholders
 from fednode.store.tables import secret_steps
 from fednode.store.tables.access import AccessLog, Secrets
 from fednode.store.tables.backlog import Backlog
@@ -162,9 +162,11 @@ class Transaction(Tables):
             self._batching.insert(MARK, (role, name, entry.position))
         self._marks.pop((role, name), None)
 
-    def unmark(self, role: str, name: str) -> None:
-        self.session.run("DELETE FROM marks WHERE role = ? AND name = ?", (role, name))
-        self._marks.pop((role, name), None)
+    def unmark(self, role: str, *names: str) -> None:
+        sql = f"DELETE FROM marks WHERE role = ? AND name IN ({placeholders(len(names))})"
+        self.session.run(sql, (role, *names))
+        for name in names:
+            self._marks.pop((role, name), None)
 
     def count(self, name: str, change: int) -> None:
         self._batching.unwritten[name] += change

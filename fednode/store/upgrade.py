@@ -43,7 +43,7 @@ def _refile_backlog(session: Session, partition: str) -> None:
     counts: Counter[str] = Counter()
     for role in backlog.ROLES:
         rows = session.all(
-            "SELECT marks.position, lineages.name, time FROM marks "
+            "SELECT marks.position, lineages.name, time, header FROM marks "
             "JOIN nodes USING (position) JOIN lineages ON number = lineage "
             "WHERE role = ? AND NOT (role = 'waiting' AND EXISTS "
             "(SELECT 1 FROM marks AS ended WHERE ended.role = 'closed' "
@@ -55,11 +55,20 @@ def _refile_backlog(session: Session, partition: str) -> None:
             _MARK,
             (
                 (role, name, position)
-                for position, lineage, _ in rows
+                for position, lineage, _, _ in rows
                 for name in backlog.mark_names(partition, lineage, position)
             ),
         )
-        counts.update(name for _, _, time in rows for name in backlog.count_names(role, time))
+        session.run_many(
+            _MARK,
+            (
+                (backlog.BY_TRAITS + role, name, position)
+                for position, _, _, raw in rows
+                if (header := _loaded(raw))
+                for name in backlog.trait_names(header.core, position)
+            ),
+        )
+        counts.update(name for _, _, time, _ in rows for name in backlog.count_names(role, time))
     add_counts(session, counts)
 
 

@@ -21,6 +21,8 @@ from tests.support.peers import BANK, cli, configure
 
 RUNS = [BANK + name for name in ("", "/a", "/a/b", "/a/b/c", "/a/d", "/a-b", "/e/f", "/e/g")]
 LINEAGES = ["", *RUNS, f"{BANK}/e", f"{BANK}/none"]
+DERIVED = [*backlog.ROLES, backlog.CLAIMABLE, backlog.EXPIRING, LAST_WORK]
+DERIVED += [backlog.BY_TRAITS + role for role in backlog.ROLES]
 
 
 def fill(peer):
@@ -160,7 +162,7 @@ def test_the_migration_gives_what_the_writer_keeps(peer, nodes):
         kept = derived(session)
         session.run("DROP INDEX nodes_by_kind")
         session.run("DELETE FROM counts")
-        for role in (*backlog.ROLES, backlog.CLAIMABLE, backlog.EXPIRING, LAST_WORK):
+        for role in DERIVED:
             session.run("DELETE FROM marks WHERE role = ?", (role,))
         # As format 1 had them, where a close ended no wait.
         still_open = [one for one in nodes if one.kind != "close"]
@@ -185,16 +187,15 @@ def closed_store(tmp_path_factory):
 
 def test_fsck_checks_each_mark_and_count(closed_store, tmp_path):
     folder = shutil.copytree(closed_store, tmp_path / "copy")
-    roles = (*backlog.ROLES, backlog.CLAIMABLE, backlog.EXPIRING, LAST_WORK)
     with closing(sqlite3.connect(folder / "store.sqlite")) as database, database:
-        for role in roles:
+        for role in DERIVED:
             first = "SELECT min(name) FROM marks WHERE role = ?1"
             database.execute(f"DELETE FROM marks WHERE role = ?1 AND name = ({first})", (role,))
         database.execute("UPDATE counts SET total = total + 1 WHERE name = 'waiting'")
         last = "SELECT max(name) FROM counts WHERE name LIKE 'delegations %'"
         database.execute(f"DELETE FROM counts WHERE name = ({last})")
     said = cli("fsck", "-C", folder, expect=1).out
-    for wrong in [*(f"mark {role!r}" for role in roles), "count 'waiting'", "count 'delegations"]:
+    for wrong in [*(f"mark {role!r}" for role in DERIVED), "count 'waiting'", "count 'delegations"]:
         assert wrong in said
 
 

@@ -115,10 +115,11 @@ class ExpectedMarks:
         if role in _RANGED:
             self._in_run[role, name.partition(" ")[0]].add(name)
 
-    def unmark(self, role: str, name: str) -> None:
-        self._expected.pop((role, name), None)
-        if role in _RANGED:
-            self._in_run[role, name.partition(" ")[0]].discard(name)
+    def unmark(self, role: str, *names: str) -> None:
+        for name in names:
+            self._expected.pop((role, name), None)
+            if role in _RANGED:
+                self._in_run[role, name.partition(" ")[0]].discard(name)
 
     def count(self, name: str, change: int) -> None:
         self._counts[name] += change

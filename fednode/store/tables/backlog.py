@@ -1,19 +1,29 @@
 """Work that waits, as marks and counts, so that neither a queue's head nor its depth is a scan.
 
 A node has a mark for the whole partition, for each prefix of its lineage, and for its run alone.
+For filters, it also has one for each mix of its place, kind, zone, name and actor.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from heapq import merge
-from itertools import islice, pairwise
+from itertools import islice, pairwise, product
 
 from fednode.store.sql.database import Session
+from fednode.store.tables import facets
 from fednode.store.tables.counts import Counts
-from fednode.store.tables.filing import bounds_of, marked_after, name_at, prefixes_below
+from fednode.store.tables.filing import (
+    bounds_of,
+    marked_after,
+    name_at,
+    prefixes_below,
+)
+from fednode.v1 import node_pb2 as pb
 
 WAITING, QUEUED, CLAIMED = ROLES = ("waiting", "queued", "claimed")
+# Before any of those roles: the marks of each mix. Two mixes may share a name, as in facets.py.
+BY_TRAITS = "traits "
 # Queued, and not lapsed by an erasure or by the answer to its delegation. These have no count.
 CLAIMABLE = "claimable"
 # The same, under a delegation that expires. No node says when it has, so such a step is marked in
@@ -50,6 +60,17 @@ def only_run(lineage: str) -> str:
 def mark_names(partition: str, lineage: str, position: int) -> list[str]:
     """The run's own comes first."""
     return [name_at(place, position) for place in _places(partition, lineage)]
+
+
+def trait_names(core: pb.Core, position: int) -> list[str]:
+    above = prefixes_below(core.partition, core.lineage.rpartition("/")[0])
+    places = facets.EVERYWHERE, core.lineage, *map(facets.below, above)
+    traits = facets.Traits(core.kind, core.zone, core.name, core.actor)
+    return sorted({name_at(mix_of(*one), position) for one in product(places, traits.filed_as())})
+
+
+def mix_of(place: str, traits: tuple[str, ...]) -> str:
+    return f"{facets.facet(place, traits) % 2**64:016x}"
 
 
 def claimable_marks(

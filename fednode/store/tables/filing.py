@@ -12,6 +12,9 @@ GAIN = "label-gain"
 INDEX_GAINS = (
     f"CREATE INDEX marks_of_gains ON marks (substr(name, 1, 32), position) WHERE role = '{GAIN}'"
 )
+MARKED_BETWEEN = (
+    "SELECT position FROM marks WHERE role = ? AND name >= ? AND name < ? ORDER BY name LIMIT ?"
+)
 
 
 def prefixes_below(partition: str, lineage: str) -> Iterator[str]:
@@ -52,8 +55,5 @@ def marked_at(session: Session, role: str, place: str) -> list[int]:
 
 
 def marked_after(session: Session, role: str, place: str, position: int, limit: int) -> list[int]:
-    sql = (
-        "SELECT position FROM marks WHERE role = ? AND name >= ? AND name < ? ORDER BY name LIMIT ?"
-    )
-    rows = session.all(sql, (role, name_at(place, position + 1), bounds_of(place)[1], limit))
-    return [row[0] for row in rows]
+    names = name_at(place, position + 1), bounds_of(place)[1]
+    return [row[0] for row in session.all(MARKED_BETWEEN, (role, *names, limit))]

@@ -70,6 +70,10 @@ class Filter:
         kind = "" if self.kind in COMMON_KINDS else self.kind
         return Filter(self.size, self.lineage, kind, one_run=self.one_run)
 
+    @property
+    def traits(self) -> facets.Traits:
+        return facets.Traits(self.kind, self.zone, self.name, self.actor)
+
     def holds_run(self, lineage: str) -> bool:
         if self.one_run:
             return lineage == self.lineage
@@ -336,13 +340,8 @@ def candidates(select: facets.Select, wanted: Filter, start: int) -> Iterator[in
             places.append(lineage)
             sql = f"SELECT position FROM nodes WHERE lineage = ? AND seq >= 0 AND seq < ?{tests}"
             early = sorted(row[0] for row in select(sql, (number, facets.UNFILED_IN_RUN, *values)))
-    traits = facets.Traits(wanted.kind, wanted.zone, wanted.name, wanted.actor)
-    sought = [facets.facet(*mix) for mix in product(places, traits.sought_as())]
-    spans: Iterable[range] = [range(start, filed)]
-    if wanted.since is not None or wanted.until is not None:
-        until = MAX_COUNT if wanted.until is None else wanted.until
-        spans = facets.in_period(select, range(start, filed), wanted.since or 0, until)
-    for span in spans:
+    sought = [facets.facet(*mix) for mix in product(places, wanted.traits.sought_as())]
+    for span in filed_spans(select, wanted, start):
         found = (facets.having(select, one, span) for one in sought)
         merged = heapq.merge(filter(span.__contains__, early), *found)
         yield from (position for position, _ in groupby(merged))
@@ -352,6 +351,15 @@ def candidates(select: facets.Select, wanted: Filter, start: int) -> Iterator[in
     )
     rows = select(sql, (max(start, filed), wanted.size, *values))
     yield from sorted(position for position, run in rows if wanted.holds_run(run))
+
+
+def filed_spans(select: facets.Select, wanted: Filter, start: int) -> Iterable[range]:
+    """The parts of the full blocks, from `start` on, that hold all their entries of its period."""
+    filed = range(start, wanted.size // facets.BLOCK * facets.BLOCK)
+    if wanted.since is None and wanted.until is None:
+        return [filed]
+    until = MAX_COUNT if wanted.until is None else wanted.until
+    return facets.in_period(select, filed, wanted.since or 0, until)
 
 
 def _tests(wanted: Filter) -> tuple[str, list[object]]:
