@@ -17,7 +17,7 @@ from fednode.graph.names import own_lineage
 from fednode.graph.proposal import MAX_PROPOSALS
 from fednode.graph.refs import Ref
 from fednode.graph.tallies import carried_over, totals_in_force
-from fednode.partition.approvals.waiting import Expiries, review_all
+from fednode.partition.approvals.waiting import Expiries, begin_review
 from fednode.partition.auth.caller import THE_OWNER, Caller
 from fednode.partition.auth.credentials import TokensAndGrants
 from fednode.partition.commit.commit import Committer, Receipt
@@ -185,13 +185,13 @@ class Partition:
                 before = totals_in_force(entry.header.core, entry.header.ref.id)
                 del core.policy.totals[:]
                 core.policy.totals.extend(carried_over(outline.totals, before))
-            had_terms = self._policies.current(transaction)[1].has_terms
             new = self.events.append(transaction, core, values)
-            review_all(transaction, stored, new.header.core.time, had_terms=had_terms)
+            begin_review(transaction, stored, new.header.core.time)
             return new
 
         current = self.store.write(make_current)
         self.hold.review_policy()
+        self.expiries.catch_up(self.events.clock())
         return current, [*warnings, *self.totals_advice()]
 
     def totals_advice(self) -> list[str]:

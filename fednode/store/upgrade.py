@@ -28,6 +28,7 @@ def index_history(session: Session, partition: str) -> None:
     session.run(f"CREATE INDEX nodes_by_kind ON nodes (lineage, kind, seq) WHERE {IS_UNCOMMON}")
     _refile_backlog(session, partition)
     _mark_claimable(session, partition)
+    _mark_unused_approvals(session)
     _mark_runs(session)
     delegations = session.all(
         "SELECT CASE WHEN above.kind = 'outcome' THEN above.subject ELSE parent END, "
@@ -95,6 +96,26 @@ def _mark_claimable(session: Session, partition: str) -> None:
                     partition, lineage, position, expires, backlog.RELEASED
                 )
             session.run_many(_MARK, [(*mark, position) for mark in marks])
+
+
+def _mark_unused_approvals(session: Session) -> None:
+    spent = {row[0] for row in session.all("SELECT name FROM marks WHERE role = 'spent'")}
+    rows = session.all(
+        "SELECT refusal.position, lineages.name, refusal.header, approval.header "
+        "FROM nodes AS approval JOIN nodes AS refusal ON refusal.position = approval.subject "
+        "JOIN lineages ON number = refusal.lineage WHERE approval.kind = 'approval' "
+        "AND NOT EXISTS (SELECT 1 FROM marks WHERE role = 'closed' AND marks.name = lineages.name) "
+        "AND NOT EXISTS (SELECT 1 FROM edges JOIN nodes AS below ON below.position = child "
+        "WHERE parent = refusal.position AND below.kind = 'erasure')"
+    )
+    names, used = {}, set()
+    for position, lineage, *raw in rows:
+        refusal, approval = map(_loaded, raw)
+        if refusal and approval and refusal.core.refusal.approvable:
+            names[position] = backlog.unused_name(lineage, position)
+            if approval.ref.id.hex() in spent:
+                used.add(position)
+    session.run_many(_MARK, [(backlog.UNUSED, names[at], at) for at in names.keys() - used])
 
 
 def _expiry(session: Session, delegation: Ref) -> int:

@@ -21,7 +21,7 @@ from tests.support.peers import BANK, cli, configure
 
 RUNS = [BANK + name for name in ("", "/a", "/a/b", "/a/b/c", "/a/d", "/a-b", "/e/f", "/e/g")]
 LINEAGES = ["", *RUNS, f"{BANK}/e", f"{BANK}/none"]
-DERIVED = [*backlog.ROLES, backlog.CLAIMABLE, backlog.EXPIRING, LAST_WORK]
+DERIVED = [*backlog.ROLES, backlog.CLAIMABLE, backlog.EXPIRING, backlog.UNUSED, LAST_WORK]
 DERIVED += [backlog.BY_TRAITS + role for role in backlog.ROLES]
 
 

@@ -24,6 +24,7 @@ from fednode.store.tables.backlog import (
     WAITING,
     claimable_marks,
     only_run,
+    unused_name,
 )
 from fednode.store.tables.counts import delegations_from
 from fednode.store.tables.filing import bounds_of, name_at
@@ -62,8 +63,9 @@ def _update_backlog(transaction: Transaction, entry: NodeEntry) -> None:
     elif core.kind in (kinds.REPLY, kinds.CLOSE):
         # No approval can admit a step to a run that has ended.
         bounds = bounds_of(only_run(core.lineage))
-        for refusal in transaction.marked_between(WAITING, *bounds, maxsize):
-            stop_waiting(transaction, refusal)
+        for role in (WAITING, UNUSED):
+            for refusal in transaction.marked_between(role, *bounds, maxsize):
+                stop_waiting(transaction, refusal)
         for queued in transaction.marked_between(QUEUED, *bounds, maxsize):
             if queued.header.under is not None:
                 stop_waiting(transaction, queued)
@@ -77,7 +79,7 @@ def stop_waiting(transaction: Transaction, entry: NodeEntry) -> None:
     core = entry.header.core
     if core.refusal.approvable:
         leave(transaction, WAITING, entry)
-        transaction.unmark(UNUSED, str(entry.position))
+        transaction.unmark(UNUSED, unused_name(core.lineage, entry.position))
     elif core.queued and entry.position >= 0:
         for role, name in _claimable_marks(transaction, entry):
             transaction.unmark(role, name)
@@ -128,6 +130,9 @@ def _answer(transaction: Transaction, header: Header) -> None:
         return
     if header.core.kind in (kinds.APPROVAL, kinds.DENIAL):
         stop_waiting(transaction, subject)
+        refused, at = subject.header.core, subject.position
+        if header.core.kind == kinds.APPROVAL and refused.refusal.approvable and at >= 0:
+            transaction.mark(UNUSED, unused_name(refused.lineage, at), subject)
     elif subject.header.core.queued:
         leave(transaction, QUEUED, subject)
         stop_waiting(transaction, subject)

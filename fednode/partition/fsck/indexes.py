@@ -32,6 +32,7 @@ from fednode.tlog.merkle import leaf_hash
 _RANGED = (
     label_index.END,
     backlog.WAITING,
+    backlog.UNUSED,
     backlog.QUEUED,
     backlog.RELEASED + backlog.CLAIMABLE,
     backlog.RELEASED + backlog.EXPIRING,
@@ -158,6 +159,7 @@ class ExpectedMarks:
                 self._allow_overtaken(name, position)
         for position in {at for (role, _), at in stored.items() if role == backlog.WAITING}:
             self._allow_waiting(position)
+        self._excuse_unused(set(map(tuple, rows)))
         for role, name in sorted(stored.keys() | self._expected.keys(), key=repr):
             if (position := self._expected.get((role, name))) != stored.get((role, name)):
                 findings.add(f"the mark {role!r:.40} for {name!r:.100} is wrong", position)
@@ -174,11 +176,24 @@ class ExpectedMarks:
             if role == backlog.OUTLIVED:
                 is_named = name.startswith(f"{position} ")
                 return is_named and nodes.at(position).header.core.kind == kinds.APPROVAL
-            is_named = (
-                name == str(position) if role == backlog.UNUSED else name[16:] == f" {position:x}"
-            )
+            if role == backlog.UNUSED:
+                lineage = nodes.at(position).header.core.lineage
+                is_named = name == backlog.unused_name(lineage, position)
+            else:
+                is_named = name[16:] == f" {position:x}"
             return is_named and bool(nodes.about(position, kinds.APPROVAL))
         return False
+
+    def _excuse_unused(self, rows: set[tuple[Any, ...]]) -> None:
+        """Only one that is missing is wrong. The first release took approvals that came late."""
+        nodes = self._tables.nodes
+        unused = {name: at for (role, name), at in self._expected.items() if role == backlog.UNUSED}
+        for name, at in unused.items():
+            with suppress(FednodeError):
+                if (backlog.UNUSED, name, at) in rows or ending_of(
+                    self._tables, nodes.at(at), nodes.about(at, kinds.APPROVAL)
+                ):
+                    self.unmark(backlog.UNUSED, name)
 
     def _allow_overtaken(self, name: str, position: int) -> None:
         """No header says that a step repeats a refusal, but the two must be alike."""

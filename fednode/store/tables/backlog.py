@@ -36,9 +36,9 @@ RELEASED = "released "
 _BLOCK_BITS = (24, 20, 16, 12, 8, 4, 0)
 _NEVER = 2**64
 
-# These are kept only under a policy with terms for approvals, and do not follow from headers.
-# By position, a refusal that has an approval and may still be retried.
+# By run and position, a refusal that has an approval and may still be retried.
 UNUSED = "approved-unused"
+# These two are kept only under a policy with terms for approvals, and do not follow from headers.
 # By time, a refusal one of whose approvals expires then. It may have been settled since.
 NEXT_EXPIRY = "next-expiry"
 # By an approval's position and a length of time, that the peer has seen it grow that old.
@@ -91,6 +91,10 @@ def count_names(role: str, time: int) -> Iterator[str]:
     yield role
     if role == QUEUED:
         yield from (_period(bits, time >> bits) for bits in _DROPPED_BITS[1:])
+
+
+def unused_name(lineage: str, position: int) -> str:
+    return name_at(only_run(lineage), position)
 
 
 def expiry_name(time: int, position: int) -> str:
@@ -150,6 +154,10 @@ class Backlog:
         sql = "SELECT name, position FROM marks WHERE role = ? AND name < ? ORDER BY name LIMIT ?"
         rows = self._session.all(sql, (NEXT_EXPIRY, f"{until + 1:016x}", limit))
         return [(name, position) for name, position in rows]
+
+    def unused_after(self, name: str, limit: int) -> list[tuple[str, int]]:
+        sql = "SELECT name, position FROM marks WHERE role = ? AND name > ? ORDER BY name LIMIT ?"
+        return [(row[0], row[1]) for row in self._session.all(sql, (UNUSED, name, limit))]
 
     def depth(self, role: str) -> int:
         return self._counts.get(role)
