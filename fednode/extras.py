@@ -19,7 +19,7 @@ MODULES = {
     "s3": ("obstore",),
     "timestamps": ("pyhanko_certvalidator", "pyhanko_certvalidator.sig_validate"),
     "wasm": ("wasmtime",),
-    "witness": ("hypercorn", "starlette"),
+    "witness": (),
 }
 
 

@@ -1,14 +1,14 @@
-"""A served peer's two ports, which follow its manifest to a new address or certificate."""
+"""A served peer's ports, which follow its manifest to a new address or certificate."""
 
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-import grpc
-
+from fednode.daemon.services.web import WebPort
 from fednode.errors import Draining, PortBusy
 from fednode.federation.service import PeerService
 from fednode.partition.auth.caller import THE_OWNER, Caller
@@ -18,8 +18,10 @@ from fednode.peer.owner_token import OwnerToken
 from fednode.peer.write_probe import WriteProbe
 from fednode.rpc import methods, server
 from fednode.rpc.client import TlsIdentity
+from fednode.rpc.lanes import Lanes
 from fednode.rpc.server import Binding, Listener
 from fednode.trust.addresses import Address
+from fednode.web.lane_endpoint import ServedApi
 
 if TYPE_CHECKING:
     from fednode.daemon.services.metrics import Metrics
@@ -38,14 +40,22 @@ class Listeners:
         self._owner = OwnerToken(peer)
         self._patience = 2.0 + (anchor_every if anchor_every <= _LONGEST_AUDIT_WAIT else 0)
         self._lock = threading.Lock()
-        self._stopping = False
+        self._drained_by: float | None = None
+        limits, service = peer.directory.config.overload, peer.api(embedded=False)
+        service.on_commit = metrics.count_receipts if metrics else None
+        # One set for every port that agents call, so that each limit is the whole peer's.
+        lanes = Lanes(limits.calls, limits.request_bytes)
+        prefix = peer.directory.config.prefix
+        self._api = ServedApi(prefix, service, self._identify, lanes, self._observe)
+        self.web = WebPort(peer, self._api, DRAIN_SECONDS)
         self._peers = _Port(self._listen_to_peers)
         self._agents = _Port(self._listen_to_agents)
+        lanes.start()
 
     def follow(self) -> None:
         """Listens where the settings now say. After a failure, a later call tries again."""
         with self._lock:
-            if self._stopping:
+            if self._drained_by is not None:
                 return
             config = self._peer.directory.config
             try:
@@ -61,22 +71,31 @@ class Listeners:
     def _follow_agents(self, address: str) -> None:
         try:
             self._agents.move_to(address)
+            self.web.follow()
         finally:
-            self._owner.keep_true(self._agents.address)
+            self._owner.keep_true(self._agents.address, self.web.for_owner())
 
     def drain_agents(self) -> None:
-        self._begin_to_stop()
-        self._agents.drain(DRAIN_SECONDS)
+        self._agents.drain(max(0.0, self.begin_to_stop() - time.monotonic()))
 
     def close(self) -> None:
-        self._begin_to_stop()
+        self.begin_to_stop()
+        self.web.close()
         self._agents.stop(0.0)
+        self._api.lanes.close()
         self._peers.stop(1.0)
 
-    def _begin_to_stop(self) -> None:
+    def begin_to_stop(self) -> float:
+        """Takes no new call. Gives the time by which those under way must have finished."""
         with self._lock:
-            self._stopping = True
+            self._drained_by = deadline = self._drained_by or time.monotonic() + DRAIN_SECONDS
+        self._api.lanes.draining.set()
         self._peer.coordinator.partition.store.growth.end(Draining("the peer is stopping"))
+        return deadline
+
+    def _identify(self, secret: str) -> Caller:
+        access = self._peer.coordinator.partition.access
+        return THE_OWNER if self._owner.accepts(secret) else access.caller(secret)
 
     def _identity(self) -> TlsIdentity:
         return TlsIdentity(*self._peer.tls_identity())
@@ -92,31 +111,26 @@ class Listeners:
         return Listener(address, credentials, [binding])
 
     def _listen_to_agents(self, address: str) -> Listener:
-        peer = self._peer
+        peer, metrics = self._peer, self._metrics
         access = peer.coordinator.partition.access
-
-        def identify(context: grpc.ServicerContext) -> Caller:
-            shown = server.bearer(context)
-            return THE_OWNER if self._owner.accepts(shown) else access.caller(shown)
-
-        service, metrics = peer.api(embedded=False), self._metrics
-        service.on_commit = metrics.count_receipts if metrics else None
         bindings = [
-            Binding(methods.API, service, identify),
+            Binding(
+                methods.API,
+                self._api.service,
+                lambda context: self._identify(server.bearer(context)),
+            ),
             Binding(
                 methods.AUDIT,
                 AuditService(peer.coordinator, self._patience),
                 lambda context: Auditor(access.grant(server.bearer(context)), context.peer()),
             ),
         ]
-        limits = peer.directory.config.overload
         listener = Listener(
             address,
             server.changing_tls(self._identity),
             bindings,
-            most_connections=limits.connections,
-            most_calls=limits.calls,
-            most_request_bytes=limits.request_bytes,
+            most_connections=peer.directory.config.overload.connections,
+            lanes=self._api.lanes,
             ailment=self.probe.ailment,
             observe=self._observe,
         )

@@ -32,13 +32,14 @@ class LocalFederation:
         self.manifest = self.root / "federation.txt"
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self._prefixes = list(prefixes)
-        addresses = ports.free_addresses(2 * len(prefixes))
+        addresses = ports.free_addresses(3 * len(prefixes))
         made = [
             init_directory(
                 self[prefix],
                 prefix,
                 listen=addresses.pop(),
                 api=addresses.pop(),
+                web=addresses.pop(),
                 algorithm=(hashes or {}).get(prefix, "sha256"),
             )
             for prefix in prefixes

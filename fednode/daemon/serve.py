@@ -1,4 +1,4 @@
-"""The task tree that `fednode serve` runs: two listeners, and the rounds between them."""
+"""The task tree that `fednode serve` runs: its listeners, and the rounds beside them."""
 
 from __future__ import annotations
 
@@ -77,6 +77,7 @@ async def run_peer(peer: OpenPeer, announce: Announce, anchor_every: float) -> N
         peer.on_join = partial(attempt, peer, _LISTENING, listeners.follow)
         listeners.follow()
         async with trio.open_nursery() as nursery:
+            await nursery.start(listeners.web.run)
             for service in _SERVICES:
                 await nursery.start(service, peer)
             announce(config.prefix, config.listen, config.api)
@@ -94,7 +95,11 @@ async def run_peer(peer: OpenPeer, announce: Announce, anchor_every: float) -> N
                 nursery.start_soon(repeat, work, period, peer, 0, name)
             nursery.start_soon(watch_fence, peer)
             nursery.start_soon(_log_warnings, peer)
-            await anext(signals)
+            try:
+                await anext(signals)
+            finally:
+                # Also when fenced, since the web port waits for the requests that it has begun.
+                listeners.begin_to_stop()
             nursery.cancel_scope.cancel()
         await trio.to_thread.run_sync(listeners.drain_agents)
         await trio.to_thread.run_sync(_last_anchor, peer)
@@ -148,7 +153,6 @@ def _require_extras(directory: PeerDirectory) -> None:
         ("publish", any(map(is_in_s3, config.publish.to)), "s3"),
         ("timestamps", config.timestamps.authority, "timestamps"),
         ("otlp", config.otlp.listen, "otlp"),
-        ("witness", config.witness.listen, "witness"),
     )
     for table, is_needed, extra in needs:
         if is_needed:

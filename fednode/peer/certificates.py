@@ -6,6 +6,7 @@ manifest version ends its life, so it has no expiry that could stop a federation
 
 from __future__ import annotations
 
+import ipaddress
 import secrets
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
@@ -26,6 +27,7 @@ NO_END = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)
 
 TlsKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 
+_START = datetime(2000, 1, 1, tzinfo=UTC)
 _USES = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
 _REMEDY = "Use the identity.json that `fednode init` wrote for that peer."
 _UNUSABLE = (
@@ -55,8 +57,23 @@ def new_certificate(prefix: str) -> tuple[bytes, bytes]:
     key = new_tls_key()
     # TLS libraries look a root up by its subject, so no two may have the same.
     label = f"{prefix[:31]} {secrets.token_hex(16)}"
-    names, start = [x509.DNSName(TLS_NAME)], datetime(2000, 1, 1, tzinfo=UTC)
-    return pem_of(key), self_signed(key, label, names, start, uses=_USES)
+    return pem_of(key), self_signed(key, label, [x509.DNSName(TLS_NAME)], _START, uses=_USES)
+
+
+def for_hosts(key: TlsKey, hosts: Iterable[str]) -> bytes:
+    """A server's certificate, which its clients take as their one root."""
+    label = f"fednode host {secrets.token_hex(16)}"
+    return self_signed(key, label, names_of(hosts), _START, [ExtendedKeyUsageOID.SERVER_AUTH])
+
+
+def names_of(hosts: Iterable[str]) -> list[x509.GeneralName]:
+    names: list[x509.GeneralName] = []
+    for host in sorted(set(hosts)):
+        try:
+            names.append(x509.IPAddress(ipaddress.ip_address(host)))
+        except ValueError:
+            names.append(x509.DNSName(host))
+    return names
 
 
 def self_signed(

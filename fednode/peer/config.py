@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -17,15 +18,19 @@ from fednode.errors import BadFile, FednodeError, InvalidInput
 from fednode.files import StrPath
 from fednode.graph.hashing import algorithm_named
 from fednode.graph.names import check_partition
-from fednode.peer.config_template import TEMPLATE
+from fednode.peer.config_template import TEMPLATE, WEB_OFF, WEB_TABLE
 from fednode.peer.config_variables import Setting, overrides
 from fednode.store.blobs.locations import check_location
 from fednode.tlog.keys import ED25519, VerifierKey
 from fednode.toml_files import read_toml
-from fednode.trust.addresses import Address, is_host
+from fednode.trust.addresses import Address, is_host, is_loopback
 
 OTLP_KEY = "keys/otlp.key"
 OTLP_CERTIFICATE = "otlp.crt"
+WEB_KEY = "keys/web.key"
+WEB_CERTIFICATE = "web.crt"
+# Every certificate that a peer makes for its hosts names these too.
+LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 MAX_SECONDS = 86_400.0
 
 _MOST_AT_ONCE = 100_000
@@ -43,7 +48,14 @@ _DURATIONS = (
 _CHOICES = {"log_format": ("text", "json"), "log_level": ("debug", "info", "warning", "error")}
 # Valid settings, beside which one variable is tried alone.
 _NEUTRAL = {"prefix": "a.example", "listen": "a.invalid:1", "api": "b.invalid:2"}
+_WEB_URL = re.compile(r"https://([^/]+?)(:[0-9]+)?/?")
 _STORE_URL = re.compile(r"[a-z][a-z0-9+.-]*://[ -~]*")
+
+
+def _check_hosts(key: str, hosts: tuple[str, ...]) -> None:
+    for host in hosts:
+        if not is_host(host):
+            raise InvalidInput(f"{key}: {host!r:.100} is not a host name or an IP address")
 
 
 class StorageConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -138,13 +150,37 @@ class OtlpConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_field
     def __post_init__(self) -> None:
         if self.listen:
             _check("otlp.listen", Address.parse, self.listen)
-        for host in self.hosts:
-            if not is_host(host):
-                raise InvalidInput(f"otlp.hosts: {host!r:.100} is not a host name or an IP address")
+        _check_hosts("otlp.hosts", self.hosts)
         if not 0 < self.hold_seconds <= _LONGEST_HOLD:
             raise InvalidInput(f"otlp.hold_seconds must be above 0 and at most {_LONGEST_HOLD:,}")
         if min(self.hold_spans, self.hold_bytes) < 0:
             raise InvalidInput("otlp.hold_spans and otlp.hold_bytes cannot be negative")
+
+
+class WebConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The HTTPS port, which serves the JSON API."""
+
+    listen: str = ""
+    url: str = ""
+    hosts: tuple[str, ...] = ()
+    certificate: str = ""
+    key: str = ""
+
+    def __post_init__(self) -> None:
+        if self.listen:
+            _check("web.listen", Address.parse, self.listen)
+        if self.url:
+            _address_in(self.url)
+        _check_hosts("web.hosts", self.hosts)
+        if not (self.certificate + self.key).isprintable():
+            raise InvalidInput("web.certificate and web.key must be paths")
+
+    @property
+    def local_url(self) -> str:
+        """On this machine. Empty if the certificate may not name that host."""
+        address = Address.parse(self.listen).for_this_machine
+        is_named = address.host in (*LOOPBACK_HOSTS, *self.hosts) and not self.certificate
+        return f"https://{address}" if is_named else ""
 
 
 class MetricsConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -158,7 +194,7 @@ class MetricsConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
 
 
 class OverloadConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """How much the API port takes on at once."""
+    """How much the API port and the web port take on at once."""
 
     connections: int = 4096
     calls: int = 1024
@@ -187,6 +223,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     evaluator_deadline: float = 5.0
     log_format: str = "text"
     log_level: str = "info"
+    web: WebConfig = WebConfig()
     storage: StorageConfig = StorageConfig()
     publish: PublishConfig = PublishConfig()
     timestamps: TimestampsConfig = TimestampsConfig()
@@ -218,6 +255,20 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
                 f"listen and api both use port {api.port}", remedy="Give each its own port."
             )
 
+    def web_url(self, advertised: str) -> str:
+        """What token files name. `advertised` is the API's address in the manifest."""
+        if self.web.url:
+            return self.web.url.removesuffix("/")
+        host, port = address = Address.parse(self.web.listen)
+        is_beside_api = host == Address.parse(self.api).host and not is_loopback(host)
+        if address.is_wildcard or is_beside_api:
+            host = Address.parse(advertised).host
+        return f"https://{Address(host, port)}"
+
+    def web_hosts(self, advertised: str) -> list[str]:
+        """Not where it listens: a standby listens elsewhere, and shows the same certificate."""
+        return [*LOOPBACK_HOSTS, *self.web.hosts, _address_in(self.web_url(advertised)).host]
+
     @classmethod
     def read(cls, path: StrPath, *, environment: bool = True) -> Config:
         """With `environment`, FEDNODE_* variables override the file."""
@@ -243,7 +294,12 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
             for key, value in msgspec.structs.asdict(self).items()
             if not isinstance(value, msgspec.Struct)
         }
-        return TEMPLATE.format(**values)
+        web = "".join(
+            f"{key} = {json.dumps(value, ensure_ascii=False)}\n"
+            for key, value in msgspec.structs.asdict(self.web).items()
+            if value
+        )
+        return TEMPLATE.format(**values, web=WEB_TABLE + web if web else WEB_OFF)
 
 
 def _check(key: str, check: Callable[[str], object], value: str) -> None:
@@ -251,6 +307,19 @@ def _check(key: str, check: Callable[[str], object], value: str) -> None:
         check(value)
     except FednodeError as error:
         raise error.at(key) from None
+
+
+def _address_in(url: str) -> Address:
+    with suppress(InvalidInput):
+        if parts := _WEB_URL.fullmatch(url):
+            address = Address.parse(parts[1] + (parts[2] or ":443"))
+            if not address.is_wildcard:
+                return address
+    # The value is not quoted, since it may hold a password.
+    raise InvalidInput(
+        "web.url is not https://HOST or https://HOST:PORT",
+        remedy="Give the address at which agents reach web.listen, with no path.",
+    )
 
 
 def _check_writable(location: str) -> None:

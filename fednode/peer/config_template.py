@@ -1,5 +1,8 @@
 """The fednode.toml that `fednode init` writes, with a place for each setting outside a table."""
 
+WEB_TABLE = "[web]\n"
+WEB_OFF = '# [web]\n# listen = "127.0.0.1:7403"\n'
+
 TEMPLATE = """\
 # The settings of one fednode peer, read when it starts. FEDNODE_<KEY> variables override them.
 
@@ -42,6 +45,9 @@ evaluator_deadline = {evaluator_deadline}
 log_format = {log_format}
 log_level = {log_level}
 
+# The JSON API, over HTTPS with a token. Off without `listen`. If agents reach it at another
+# address, give that as `url`. Token files name it, and web.crt is made for its host.
+{web}
 # Where large bodies go, and where `fednode compact` puts old ones: a folder, or s3://BUCKET/PREFIX.
 # With SQLite the defaults are the folders `objects` and `cold`. With PostgreSQL there are none.
 # [storage]
@@ -77,7 +83,7 @@ log_level = {log_level}
 # [metrics]
 # listen = "127.0.0.1:9464"
 
-# What the API port holds at once, before it answers `overloaded`.
+# What the API port and the JSON API hold at once, before it answers `overloaded`.
 # [overload]
 # connections = 4096
 # calls = 1024

@@ -21,8 +21,8 @@ from fednode.errors import (
 from fednode.file_writing import lock_file, sync_directory, write_file
 from fednode.files import CONFIG, StrPath, has_file, read_text
 from fednode.graph.names import check_partition
-from fednode.peer.certificates import new_certificate
-from fednode.peer.config import Config
+from fednode.peer.certificates import for_hosts, new_certificate, new_tls_key, pem_of
+from fednode.peer.config import WEB_CERTIFICATE, WEB_KEY, Config, WebConfig
 from fednode.peer.keys import KeyFile, Seal, given_passphrase, stored_form
 from fednode.tlog.keys import COSIGNATURE, ED25519, VerifierKey
 from fednode.tlog.signing import SigningKey
@@ -48,12 +48,14 @@ PRIVATE_KEYS = (
     LOG_KEY,
     WITNESS_KEY,
     TLS_KEY,
+    WEB_KEY,
     LOG_KEY + NEXT,
     WITNESS_KEY + NEXT,
     NEXT_TLS,
     ADMIN_KEY + NEXT,
     ADMIN_KEY,
 )
+_PUBLIC = (IDENTITY, FEDERATION, WEB_CERTIFICATE)
 
 
 @dataclass(frozen=True)
@@ -191,16 +193,27 @@ def init_directory(
     *,
     listen: str | None = None,
     api: str | None = None,
+    web: str | None = None,
     advertise: str | None = None,
     algorithm: str = "sha256",
     store: str | None = None,
     admin_key: StrPath | None = None,
 ) -> PeerDirectory:
-    """With `admin_key`, the peer is one more partition of the member who holds that key."""
+    """With `admin_key`, the peer is one more partition of the member who holds that key.
+
+    An address that is not given is a free one on loopback. An empty `web` leaves that port off.
+    """
     check_partition(prefix)
-    free = ports.free_addresses([listen, api].count(None))
-    listen, api = (free.pop() if given is None else given for given in (listen, api))
-    config = Config(prefix=prefix, hash=algorithm, listen=listen, api=api, store=store or "")
+    free = ports.free_addresses([listen, api, web].count(None))
+    listen, api, web = (free.pop() if given is None else given for given in (listen, api, web))
+    config = Config(
+        prefix=prefix,
+        hash=algorithm,
+        listen=listen,
+        api=api,
+        store=store or "",
+        web=WebConfig(listen=web),
+    )
     admin = _new_key(prefix, ED25519) if admin_key is None else read_signing_key(admin_key)
     if admin.verifier.type != ED25519 or "/_" in admin.verifier.name:
         raise BadFile(f"{admin_key} is not an admin key", remedy=f"Name a peer's {ADMIN_KEY}.")
@@ -226,6 +239,7 @@ def init_directory(
         WITNESS_KEY: stored_form(f"{witness.encode()}\n".encode(), seal),
         TLS_KEY: stored_form(tls_key, seal),
         TLS_CERTIFICATE: certificate,
+        **(_web_files(config, identity.api_address, seal) if web else {}),
         IDENTITY: identity.to_bytes(),
         FEDERATION: draft_version(None, [identity]).signed(admin).finished().to_bytes(),
         # Last, since it is what makes the directory a peer.
@@ -234,6 +248,13 @@ def init_directory(
     folder = Path(path).absolute()
     _write_new(folder, files)
     return PeerDirectory(folder, config)
+
+
+def _web_files(config: Config, advertised: str, seal: Seal | None) -> dict[str, bytes]:
+    """Made now, so that every copy of the directory shows the certificate in its token files."""
+    key = new_tls_key()
+    certificate = for_hosts(key, config.web_hosts(advertised))
+    return {WEB_KEY: stored_form(pem_of(key), seal), WEB_CERTIFICATE: certificate}
 
 
 def _first_seal(admin_key: StrPath | None) -> Seal | None:
@@ -285,10 +306,10 @@ def _write_new(folder: Path, files: dict[str, bytes]) -> None:
     try:
         for name, data in files.items():
             # A store's URL may hold a password.
-            write_file(folder / name, data, private=name not in (IDENTITY, FEDERATION))
+            write_file(folder / name, data, private=name not in _PUBLIC)
     except BaseException:
         shutil.rmtree(folder / KEYS, ignore_errors=True)
-        for name in (IDENTITY, FEDERATION, CONFIG):
+        for name in (*_PUBLIC, CONFIG):
             (folder / name).unlink(missing_ok=True)
         raise
     sync_directory(folder.parent)

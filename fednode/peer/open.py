@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from random import Random
 
 from fednode.admission.engines.languages import Compile, compile_predicate
@@ -27,6 +27,7 @@ from fednode.peer.api.service import ApiService
 from fednode.peer.copy_detection import notice_copy, notice_keyless_backup
 from fednode.peer.directory import PeerDirectory
 from fednode.peer.directory_lock import COMMAND, DirectoryLock
+from fednode.peer.https.web_access import WebAccess, web_access
 from fednode.peer.parallel_calls import ThreadedFanOut
 from fednode.peer.storage import database_of, open_store, share_manifest, shared_manifest
 from fednode.processes import STORE, Origin, in_children, never_free
@@ -49,6 +50,7 @@ class OpenPeer:
         # Is called once a manifest is in force, to make the listeners follow it.
         self.on_join: Callable[[], None] = lambda: None
         self._tls_identity = lru_cache(maxsize=1)(directory.tls_identity)
+        self._web_access = lru_cache(maxsize=1)(partial(web_access, directory))
         check_local(database_of(directory))
         notice_keyless_backup(directory)
         self.origin = Origin()
@@ -86,7 +88,14 @@ class OpenPeer:
 
     def api(self, *, embedded: bool) -> ApiService:
         claim_within = self.directory.config.claim_within
-        return ApiService(self.coordinator, self.join, claim_within, embedded)
+        return ApiService(self.coordinator, self.join, claim_within, self.web_access, embedded)
+
+    @property
+    def advertised_api(self) -> str:
+        return self.coordinator.partition.entry.api_address
+
+    def web_access(self) -> WebAccess:
+        return self._web_access(self.advertised_api)
 
     def tls_identity(self) -> tuple[bytes, bytes]:
         return self._tls_identity(self.coordinator.partition.entry.certificate)

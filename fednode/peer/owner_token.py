@@ -7,10 +7,10 @@ import threading
 
 from fednode.file_writing import write_file
 from fednode.partition.auth.caller import OWNER
+from fednode.peer.https.web_access import WebAccess
 from fednode.peer.open import OpenPeer
 from fednode.rpc.credentials import OWNER_TOKEN, AccessToken, secret_in
-
-_LOOPBACK = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
+from fednode.trust.addresses import Address
 
 
 class OwnerToken:
@@ -25,7 +25,8 @@ class OwnerToken:
         self._lock = threading.Lock()
         self._secret = secret_in(self._path)
         self._address = ""
-        self._written: tuple[str, bytes, str] | None = None
+        self._web = WebAccess()
+        self._written: tuple[str, WebAccess, bytes, str] | None = None
 
     def accepts(self, shown: str) -> bool:
         if not self._is(shown):
@@ -35,14 +36,15 @@ class OwnerToken:
         self.keep_true()
         return self._is(shown)
 
-    def keep_true(self, address: str = "") -> None:
+    def keep_true(self, address: str = "", web: WebAccess | None = None) -> None:
         partition = self._peer.coordinator.partition
         with self._lock:
             self._address = address or self._address
+            self._web = web or self._web
             era = partition.hold.era
             if not (self._secret and self._secret.startswith(era)):
                 self._secret = era + partition.access.new_secret()
-            now = (self._address, partition.entry.certificate, self._secret)
+            now = (self._address, self._web, partition.entry.certificate, self._secret)
             if self._address and now != self._written:
                 self._write()
                 self._written = now
@@ -54,12 +56,12 @@ class OwnerToken:
         return bool(secret) and hmac.compare_digest(shown.encode(), secret.encode())
 
     def _write(self) -> None:
-        host, _, port = self._address.rpartition(":")
         token = AccessToken(
             partition=self._peer.directory.config.prefix,
-            address=f"{_LOOPBACK.get(host, host)}:{port}",
+            address=str(Address.parse(self._address).for_this_machine),
             certificate=self._peer.tls_identity()[1].decode(),
             secret=self._secret,
             scope=OWNER,
+            **self._web._asdict(),
         )
         write_file(self._path, token.to_bytes(), private=True)

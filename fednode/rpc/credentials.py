@@ -45,6 +45,16 @@ class Credential(_File, frozen=True, kw_only=True):
 class AccessToken(Credential, frozen=True, kw_only=True, tag="fednode-token"):
     scope: str = ""
     actor: str = ""
+    # The JSON API's address, and the one root to trust there, as PEM. Empty if it is off.
+    url: str = ""
+    url_certificate: str = ""
+
+    def to_bytes(self) -> bytes:
+        """With no web port the file has no word of one, so the first release can read it."""
+        keys = msgspec.to_builtins(self)
+        if not self.url:
+            del keys["url"], keys["url_certificate"]
+        return msgspec.json.format(msgspec.json.encode(keys)) + b"\n"
 
 
 class Grant(Credential, frozen=True, kw_only=True, tag="fednode-grant"):

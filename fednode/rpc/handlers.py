@@ -27,10 +27,11 @@ from fednode.v1.chunk_pb2 import CallRequest, CallResponse
 
 # The attribute by which gRPC runs a handler on threads of its own.
 POOL = "experimental_thread_pool"
+# A caller who was identified longer ago is identified again.
+PROMPT_SECONDS = 0.1
 
 # Sending takes a moment, however short the message.
 _LEAST_CREDIT_BYTES = 32 * 1024
-_PROMPT_SECONDS = 0.1
 _MOST_TRAILER_BYTES = 2500
 _STATUSES = (
     (errors.Overloaded, grpc.StatusCode.RESOURCE_EXHAUSTED),
@@ -76,14 +77,15 @@ def plain_and_chunked(
             yield serve(caller, request)
 
     # The request is taken as a stream of one, so a stranger's large message is never read.
-    def answers(call: ServedCall, requests: Iterator[bytes], held: ExitStack) -> Iterator[bytes]:
-        context = call.context
+    def answers(
+        call: ServedCall, context: grpc.ServicerContext, requests: Iterator[bytes], held: ExitStack
+    ) -> Iterator[bytes]:
         call.identify = partial(binding.identify, context)
         caller, asked = call.identify(), time.monotonic()
         held.enter_context(lane.serving(call))
         request = parse(shape, lane.requests.read(call, requests, _stated_size(context), held))
         with lane.computing(call, is_first=True):
-            if time.monotonic() - asked > _PROMPT_SECONDS:
+            if time.monotonic() - asked > PROMPT_SECONDS:
                 # A call that is held open must not outlive its token.
                 caller = call.identify()
             pages = map(_serialised, each(caller, request))
@@ -98,31 +100,37 @@ def plain_and_chunked(
             if page is not None:
                 call.identify()
 
-    def plain(call: ServedCall, requests: Iterator[bytes], held: ExitStack) -> Iterator[bytes]:
-        for answer in answers(call, requests, held):
+    def plain(
+        call: ServedCall, context: grpc.ServicerContext, requests: Iterator[bytes], held: ExitStack
+    ) -> Iterator[bytes]:
+        for answer in answers(call, context, requests, held):
             is_left_out = (
                 len(answer) > chunks.CHUNK_BYTES
                 and described.only_reads
-                and methods.SMALL_ONLY in dict(call.context.invocation_metadata())
+                and methods.SMALL_ONLY in dict(context.invocation_metadata())
             )
             if is_left_out:
-                call.context.set_trailing_metadata(((methods.SMALL_ONLY, "left out"),))
+                context.set_trailing_metadata(((methods.SMALL_ONLY, "left out"),))
             yield b"" if is_left_out else answer
 
-    def chunked(call: ServedCall, parts: Iterator[bytes], held: ExitStack) -> Iterator[bytes]:
-        for answer in answers(call, _joined(parts, call.context), held):
+    def chunked(
+        call: ServedCall, context: grpc.ServicerContext, parts: Iterator[bytes], held: ExitStack
+    ) -> Iterator[bytes]:
+        for answer in answers(call, context, _joined(parts, context), held):
             yield from chunks.cut(answer, CallResponse)
 
     # A lone answer goes as a stream too. Sent with its status, it could no longer be taken back
     # from a client that does not read it.
     def handler(
-        form: Callable[[ServedCall, Iterator[bytes], ExitStack], Iterator[bytes]],
+        form: Callable[
+            [ServedCall, grpc.ServicerContext, Iterator[bytes], ExitStack], Iterator[bytes]
+        ],
     ) -> Handler:
         def stream(requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
             call = ServedCall(context)
             with reporting(context, method.name, observe, call), ExitStack() as held:
                 held.callback(lane.answers.leave, call)
-                yield from sending(call, form(call, call.receiving(requests), held))
+                yield from sending(call, form(call, context, call.receiving(requests), held))
 
         return on_pool(lane.workers, stream)
 
@@ -190,10 +198,9 @@ def parse(shape: type[Message], data: bytes | None) -> Message:
 def reporting(
     context: grpc.ServicerContext, method: str, observe: Observer, call: ServedCall | None = None
 ) -> Iterator[None]:
-    code, started = "cancelled", time.monotonic()
     try:
-        yield
-        code = "ok"
+        with observing(method, observe, call):
+            yield
     except grpc.RpcError as cancelled:
         # gRPC keeps this error in a cycle, and its frames hold the chunks that had come.
         traceback.clear_frames(cancelled.__traceback__)
@@ -205,7 +212,6 @@ def reporting(
             _log.exception("a call failed")
             error = FednodeError("the peer failed inside", remedy="Read the peer's log.")
         _drop_frames(caught)
-        code = error.code
         message = str(error).encode(errors="replace")[:_MOST_TRAILER_BYTES]
         context.set_trailing_metadata(
             (
@@ -221,6 +227,19 @@ def reporting(
         if _exporter_must_retry(method, error):
             status = grpc.StatusCode.UNAVAILABLE
         context.abort(status, message[:500].decode(errors="ignore"))
+
+
+@contextmanager
+def observing(method: str, observe: Observer, call: ServedCall | None = None) -> Iterator[None]:
+    code, started = "cancelled", time.monotonic()
+    try:
+        yield
+        code = "ok"
+    except grpc.RpcError:
+        raise
+    except Exception as error:
+        code = error.code if isinstance(error, FednodeError) else FednodeError.code
+        raise
     finally:
         seconds = time.monotonic() - started
         code = "stalled" if call is not None and call.was_ended else code

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
+from fednode.errors import Draining, Overloaded
 from fednode.rpc.load import RequestMemory, Room, ServedCall, Turns, Workers
 from fednode.rpc.long_waits import BEFORE_FETCH, CHECK_CALLER, MOST_LOG_WAITERS, MOST_WAITING
 
@@ -33,6 +34,8 @@ _TEND_SECONDS = 0.1
 
 
 class Lane:
+    is_for_waiting = False
+
     def __init__(self, threads: int, most_calls: int, requests: RequestMemory, answers: Room):
         self.workers = Workers(threads)
         self.most_calls = most_calls
@@ -118,6 +121,8 @@ class _ReaderLane(Lane):
 
 
 class _WaiterLane(Lane):
+    is_for_waiting = True
+
     @contextmanager
     def computing(self, call: ServedCall, *, is_first: bool) -> Iterator[None]:
         def check() -> None:
@@ -147,10 +152,20 @@ class Lanes:
             self._by_method |= dict.fromkeys(methods, self.all[-1])
         self.all.append(_WaiterLane(MOST_LOG_WAITERS, MOST_LOG_WAITERS, requests, answers))
         self._by_method |= dict.fromkeys(_WAITERS, self.all[-1])
+        self.draining = threading.Event()
         self._closed = threading.Event()
 
     def of(self, method: str) -> Lane:
         return self._by_method.get(method, self._writers)
+
+    def check_not_draining(self) -> None:
+        if self.draining.is_set():
+            raise Draining("the peer is stopping")
+
+    def check_may_enter(self, lane: Lane) -> None:
+        self.check_not_draining()
+        if lane.is_full:
+            raise Overloaded(f"{lane.most_calls:,} calls are already under way")
 
     @property
     def has_thread_for_commit(self) -> bool:

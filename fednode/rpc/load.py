@@ -13,9 +13,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from itertools import count
-from typing import ParamSpec, TypeVar
-
-import grpc
+from typing import ParamSpec, Protocol, TypeVar
 
 from fednode.errors import InvalidInput, Overloaded
 
@@ -39,10 +37,18 @@ _TURN_SECONDS = 1.0
 _MOST_TURNS = 4
 
 
+class CallContext(Protocol):
+    """gRPC's context of a call, or an HTTP request. Any thread may ask, and never waits."""
+
+    def is_active(self) -> bool: ...
+
+    def cancel(self) -> object: ...
+
+
 class ServedCall:
     """How long one call has kept the peer waiting."""
 
-    def __init__(self, context: grpc.ServicerContext) -> None:
+    def __init__(self, context: CallContext) -> None:
         self.context = context
         self.was_ended = False
         # Raises once the caller's token has ended.

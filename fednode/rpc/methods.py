@@ -51,6 +51,10 @@ class Method(NamedTuple):
     only_reads: bool
     declared: Declaration
 
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
 
 class Service:
     """The handlers of one service. A served and an embedded peer both reach them by `dispatch`."""

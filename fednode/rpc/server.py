@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import socket
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
@@ -54,7 +53,11 @@ _der_of = lru_cache(maxsize=1024)(pem_to_der)
 
 
 def bearer(context: grpc.ServicerContext) -> str:
-    for name, value in context.invocation_metadata():
+    return bearer_in(context.invocation_metadata())
+
+
+def bearer_in(headers: Iterable[tuple[str, str | bytes]]) -> str:
+    for name, value in headers:
         if name == "authorization" and isinstance(value, str) and value[:7].lower() == "bearer ":
             return value[7:].strip()
     raise Unauthenticated("the call carries no token")
@@ -112,16 +115,19 @@ class Listener(grpc.ServerInterceptor):
         bindings: Sequence[Binding],
         *,
         most_connections: int = _MOST_CONNECTIONS,
-        most_calls: int = _MOST_CALLS,
-        most_request_bytes: int = _MOST_REQUEST_BYTES,
+        lanes: Lanes | None = None,
         ailment: Callable[[], str] | None = None,
         observe: Observer | None = None,
     ) -> None:
-        """With `ailment`, it also serves health, and reflection to callers of the first binding."""
+        """With `ailment`, it also serves health, and reflection to callers of the first binding.
+
+        `lanes` may be shared with other ports. Whoever gives them also starts and closes them.
+        """
         self._ailment = ailment or str
         self._observe = observe or (lambda _method, _code, _seconds: None)
-        self._draining = threading.Event()
-        self._lanes = lanes = Lanes(most_calls, most_request_bytes)
+        self._owns_lanes = lanes is None
+        self._lanes = lanes = lanes or Lanes(_MOST_CALLS, _MOST_REQUEST_BYTES)
+        self._draining = lanes.draining
         self._refusers = ThreadPoolExecutor(2, thread_name_prefix="fednode-refuse")
         self._pools = [self._refusers]
         self._chunked: dict[str, Handler] = {}
@@ -143,7 +149,8 @@ class Listener(grpc.ServerInterceptor):
         except RuntimeError as error:
             raise PortBusy(f"cannot listen on {address}") from error
         self._server.start()
-        lanes.start()
+        if self._owns_lanes:
+            lanes.start()
 
     def ailment(self) -> str:
         """Why a commit would fail now, or nothing."""
@@ -169,7 +176,8 @@ class Listener(grpc.ServerInterceptor):
         self._draining.set()
         self._health.forget_checks()
         self._server.stop(grace).wait()
-        self._lanes.close()
+        if self._owns_lanes:
+            self._lanes.close()
         for pool in self._pools:
             pool.shutdown()
 
@@ -186,11 +194,10 @@ class Listener(grpc.ServerInterceptor):
         service, _, method = path[1:].partition("/")
         if handler is None or service == methods.HEALTH:
             return handler
-        if self._draining.is_set():
-            return self._refusing(method, errors.Draining("the peer is stopping"))
-        if (lane := self._lanes.of(method)).is_full:
-            busy = errors.Overloaded(f"{lane.most_calls:,} calls are already under way")
-            return self._refusing(method, busy)
+        try:
+            self._lanes.check_may_enter(self._lanes.of(method))
+        except FednodeError as error:
+            return self._refusing(method, error)
         return handler
 
     def _refusing(self, method: str, error: FednodeError) -> Handler:

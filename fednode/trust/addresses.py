@@ -35,6 +35,12 @@ class Address(NamedTuple):
         number = _ip(self.host)
         return number is not None and number.is_unspecified
 
+    @property
+    def for_this_machine(self) -> Address:
+        """Where a program beside the server dials it."""
+        loopback = "::1" if ":" in self.host else "127.0.0.1"
+        return self._replace(host=loopback) if self.is_wildcard else self
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 

@@ -21,8 +21,6 @@ from tests.support.peers import BANK
         ("publish", 'to = ["public", "s3://bucket/logs"]', "obstore", "s3"),
         ("timestamps", 'authority = "http://127.0.0.1:1/"', "pyhanko_certvalidator", "timestamps"),
         ("otlp", 'listen = "127.0.0.1:1"', "opentelemetry.proto", "otlp"),
-        ("witness", 'listen = "127.0.0.1:1"', "hypercorn", "witness"),
-        ("witness", 'listen = "127.0.0.1:1"', "starlette", "witness"),
     ],
 )
 def test_a_missing_extra_is_named_before_the_store_is_opened(

@@ -80,6 +80,13 @@ def init(
             help="Where agents and auditors connect. Default: a free port on localhost.",
         ),
     ] = None,
+    web: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            help="Where the JSON API listens, or '' for none. Default: a free port on localhost.",
+        ),
+    ] = None,
     advertise: Annotated[
         str | None,
         typer.Option(
@@ -117,6 +124,7 @@ def init(
         prefix,
         listen=listen,
         api=api,
+        web=web,
         advertise=advertise,
         algorithm=algorithm,
         store=store,
@@ -310,6 +318,7 @@ def create_token(
     secret. Keep it private.
     """
     from fednode.graph.user_input import typed_lineage
+    from fednode.rpc.credentials import AccessToken, read_credential
     from fednode.sdk.client.nearest_lineage import probably_meant
 
     lineage = lineage and typed_lineage(lineage)
@@ -320,6 +329,11 @@ def create_token(
         # Only a warning: a token is often made before its first run.
         if meant := probably_meant(peer, lineage):
             warn(f"No run is under {lineage} yet. Did you mean {meant}?")
+    if not read_credential(out, AccessToken).url:
+        warn(
+            "This token has no `url`, since the peer serves no JSON API. To open one, set "
+            "`listen` under [web] in fednode.toml, restart the peer and create the token again."
+        )
     made = {"file": str(out), "id": token_id, "scope": scope, "actor": actor, "lineage": lineage}
     answer(as_json, made, f"Wrote {out}, for {actor} as {scope}. Keep it secret. Id: {token_id}")
 

@@ -9,6 +9,7 @@ from fednode.federation.witness.guest_logs import GuestLogs
 from fednode.files import CONFIG
 from fednode.peer.open import OpenPeer
 from fednode.trust.addresses import Address
+from fednode.web.transport.sockets import listen
 
 
 async def run(
@@ -18,13 +19,13 @@ async def run(
     if not config.listen:
         task_status.started()
         return
-    # Its extra was checked for at the start.
+    # Its libraries are slow to load.
     from fednode.daemon.services import witness_http
 
     try:
         guests = GuestLogs(peer.coordinator, config.keys_by_origin())
     except InvalidInput as error:
         raise BadFile(f"{path}: witness.logs: {error}", remedy=error.remedy) from None
-    with witness_http.listen(Address.parse(config.listen)) as listener:
+    with listen(Address.parse(config.listen)) as listener:
         task_status.started()
         await witness_http.serve(guests, listener)

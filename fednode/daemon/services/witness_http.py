@@ -1,9 +1,7 @@
-"""The HTTP side of serving as a witness. Importing this needs the extra `witness`."""
+"""The HTTP side of serving as a witness."""
 
 from __future__ import annotations
 
-import logging
-import os
 import socket
 from collections.abc import Callable
 from contextlib import aclosing
@@ -11,74 +9,36 @@ from functools import partial
 from http import HTTPStatus
 from typing import cast
 
-import hypercorn.trio
 import trio
-from hypercorn.config import Config
-from hypercorn.typing import ASGIFramework
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from fednode.errors import FednodeError, PortBusy
+from fednode.errors import FednodeError
 from fednode.federation.witness.guest_logs import GuestLogs
 from fednode.tlog.witness_protocol import ADD_CHECKPOINT, MAX_REQUEST_BYTES, SIZE_TYPE, Refusal
-from fednode.trust.addresses import Address
+from fednode.web.transport import server
+from fednode.web.transport.connection import HttpService
 
 # For a request's headers, then for its body, and for the client to take the answer.
 CLIENT_SECONDS = 5.0
 
 # The peer's own rounds use other threads, so a flood here cannot starve them.
 _THREADS = 4
-_log = logging.getLogger(__name__)
-
-
-def listen(address: Address) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-    try:
-        listener = socket.create_server(address, family=family)
-    except OSError as error:
-        reason = (error.strerror or "").partition(" (")[0]
-        raise PortBusy(f"cannot listen on {address}: {reason}") from error
-    # hypercorn waits without limit for a client that reads nothing.
-    if hasattr(socket, "TCP_USER_TIMEOUT"):
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(CLIENT_SECONDS * 1000))
-    return listener
+_MOST_CONNECTIONS = 1024
 
 
 async def serve(guests: GuestLogs, listener: socket.socket) -> None:
     """Runs until it is cancelled, and then gives the requests under way a second to finish."""
-    stopping = trio.Event()
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(_serve_until, stopping, _application(guests), listener)
-        try:
-            await trio.sleep_forever()
-        finally:
-            stopping.set()
-
-
-async def _serve_until(stopping: trio.Event, app: Starlette, listener: socket.socket) -> None:
-    config = Config()
-    config.errorlog = _server_log()
-    config.include_server_header = False
-    config.keep_alive_timeout = CLIENT_SECONDS
-    config.graceful_timeout = 1.0
-    with trio.CancelScope(shield=True):
-        while not stopping.is_set():
-            config.bind = [f"fd://{os.dup(listener.fileno())}"]
-            try:
-                await hypercorn.trio.serve(
-                    cast(ASGIFramework, app), config, shutdown_trigger=stopping.wait
-                )
-            except Exception:  # Nothing that a client sends may end the peer.
-                _log.exception("the witness's HTTP server failed")
-                await trio.sleep(0.1)
-
-
-def _server_log() -> logging.Logger:
-    log = _log.getChild("hypercorn")
-    log.setLevel(logging.WARNING)
-    return log
+    service = HttpService(
+        app=_application(guests),
+        malformed=lambda status: Response(status_code=status),
+        most_connections=_MOST_CONNECTIONS,
+        client_seconds=CLIENT_SECONDS,
+        grace_seconds=1.0,
+    )
+    await server.serve(service, listener)
 
 
 def _application(guests: GuestLogs) -> Starlette:

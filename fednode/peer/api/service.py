@@ -35,6 +35,7 @@ from fednode.peer.api.erasure import ErasureCalls
 from fednode.peer.api.membership import MembershipCalls
 from fednode.peer.api.receipts import answer
 from fednode.peer.api.totals import TotalCalls
+from fednode.peer.https.web_access import WebAccess
 from fednode.rpc import api_values
 from fednode.rpc.credentials import AccessToken
 from fednode.rpc.declarations import CallScope
@@ -59,6 +60,7 @@ class ApiService(MembershipCalls, ErasureCalls, TotalCalls, ApprovalCalls, Servi
 
     # Seconds after which an unclaimed step is overdue.
     claim_within: float
+    web_access: Callable[[], WebAccess]
     # An embedded caller's values were encoded by this same program.
     embedded: bool = False
     on_commit: Callable[[Sequence[Receipt]], None] | None = None
@@ -199,6 +201,7 @@ class ApiService(MembershipCalls, ErasureCalls, TotalCalls, ApprovalCalls, Servi
         by = _actor(caller, request.by) or OPERATOR
         token = AccessToken(
             **self._whereabouts(),
+            **self.web_access()._asdict(),
             secret=partition.access.create_token(holder, by, expires),
             lineage=holder.lineage,
             scope=holder.scope,

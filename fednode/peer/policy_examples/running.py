@@ -89,7 +89,9 @@ def _rehearsal(examples: Examples) -> Iterator[_Rehearsal]:
     prefix = examples.partition
     with TemporaryDirectory(prefix="fednode-examples-") as folder:
         # Nothing listens on these.
-        directory = init_directory(Path(folder), prefix, listen="127.0.0.1:1", api="127.0.0.1:2")
+        directory = init_directory(
+            Path(folder), prefix, listen="127.0.0.1:1", api="127.0.0.1:2", web=""
+        )
         with closing(Store(database_at("", directory.path), prefix, _HASH)) as store:
             clock = _Clock()
             algorithm, federation = algorithm_named(_HASH), directory.federation()

@@ -9,24 +9,23 @@ import trio
 from fednode.daemon.listeners import DRAIN_SECONDS
 from fednode.daemon.rounds import repeat
 from fednode.daemon.services.certificate_watch import watch
-from fednode.daemon.services.otlp.certificate import identity_for, stored_key
 from fednode.daemon.services.otlp.holding import Holding
-from fednode.peer.config import OTLP_CERTIFICATE, OTLP_KEY
+from fednode.peer.config import LOOPBACK_HOSTS, OTLP_CERTIFICATE, OTLP_KEY
 from fednode.peer.directory import PeerDirectory
+from fednode.peer.https.host_certificate import OTLP
 from fednode.peer.keys import KeyFile
 from fednode.peer.open import OpenPeer
 from fednode.rpc import server
 from fednode.trust.addresses import Address
 
 _SWEEP_SECONDS = 1.0
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 _log = logging.getLogger(__name__)
 
 
 def unlock(directory: PeerDirectory) -> None:
     """At the start, so that a standby does not learn of a bad key only when it takes over."""
-    if not directory.config.otlp.listen or stored_key(directory) is None:
+    if not directory.config.otlp.listen or OTLP.stored_key(directory) is None:
         return
     path = directory.path / OTLP_KEY
     others_are_encrypted = any(file.is_encrypted for file in directory.key_files())
@@ -62,13 +61,14 @@ def _listen(peer: OpenPeer, holding: Holding) -> tuple[server.Listener, bytes]:
     config, path = peer.directory.config.otlp, peer.directory.path
     partition = peer.coordinator.partition
     addresses = map(Address.parse, (config.listen, partition.entry.api_address))
-    hosts = [*_LOOPBACK, *config.hosts, *(one.host for one in addresses if not one.is_wildcard)]
+    hosts = [*LOOPBACK_HOSTS, *config.hosts]
+    hosts += (one.host for one in addresses if not one.is_wildcard)
     binding = server.Binding(
         DESCRIPTOR,
         TraceService(holding),
         lambda context: partition.access.caller(server.bearer(context)),
     )
-    identity = identity_for(peer.directory, hosts)
+    identity = OTLP.identity(peer.directory, hosts)
     listener = server.Listener(config.listen, server.tls(identity), [binding])
     _log.info("OTLP on https://%s, with the certificate %s", config.listen, path / OTLP_CERTIFICATE)
     return listener, identity.certificate_pem

@@ -1,0 +1,112 @@
+"""The web port, which serves the JSON API where fednode.toml gives it an address."""
+
+from __future__ import annotations
+
+import logging
+import socket
+import ssl
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import trio
+
+from fednode.daemon.rounds import attempt
+from fednode.daemon.services.certificate_watch import watch
+from fednode.errors import BadFile, PortBusy
+from fednode.files import CONFIG
+from fednode.peer.directory import PeerDirectory
+from fednode.peer.https.web_access import WebAccess, web_identity
+from fednode.peer.open import OpenPeer
+from fednode.rpc.deadlines import SILENCE_SECONDS
+from fednode.trust.addresses import Address
+from fednode.web.transport import sockets
+
+if TYPE_CHECKING:
+    from fednode.web.lane_endpoint import ServedApi
+
+_RETRY_SECONDS = 1.0
+_Serve = Callable[[socket.socket], Awaitable[None]]
+
+_log = logging.getLogger(__name__)
+
+
+def load_tls(directory: PeerDirectory, advertised: str) -> tuple[ssl.SSLContext, bytes]:
+    """Also gives the certificates that it shows."""
+    identity = web_identity(directory, advertised)
+    try:
+        return sockets.tls_context(identity, directory.path), identity.certificate_pem
+    except BadFile as error:
+        raise error.at(f"{directory.path / CONFIG}: [web]") from None
+
+
+class WebPort:
+    def __init__(self, peer: OpenPeer, api: ServedApi, grace_seconds: float) -> None:
+        self._peer, self._api, self._grace_seconds = peer, api, grace_seconds
+        self._listener: socket.socket | None = None
+        self._advertised = ""
+
+    def follow(self) -> None:
+        """It is bound once. Its certificate follows the manifest to a new host."""
+        directory, advertised = self._peer.directory, self._peer.advertised_api
+        if directory.config.web.listen and advertised != self._advertised:
+            self._tls, self._certificate = load_tls(directory, advertised)
+            if not self._advertised:
+                self._listener = self._listen(Address.parse(directory.config.web.listen))
+            self._advertised = advertised
+
+    def for_owner(self) -> WebAccess:
+        """This very process, and not whichever one the public address leads to."""
+        if self._listener is None:
+            return WebAccess()
+        access = self._peer.web_access()
+        return access._replace(url=self._peer.directory.config.web.local_url or access.url)
+
+    def close(self) -> None:
+        if self._listener is not None:
+            self._listener.close()
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        task_status.started()
+        if self._listener is None:
+            return
+        async with trio.open_nursery() as nursery:
+            sinks = self._peer.coordinator.sinks
+            nursery.start_soon(watch, "the JSON API", lambda: self._certificate, sinks)
+            # Loading the HTTP libraries would slow every start, and many peers get no request.
+            await trio.lowlevel.wait_readable(self._listener)
+            while (serve := await trio.to_thread.run_sync(self._load_or_note)) is None:  # noqa: ASYNC110
+                await trio.sleep(_RETRY_SECONDS)
+            await serve(self._listener)
+
+    def _load_or_note(self) -> _Serve | None:
+        """An install that is being replaced may not load, and that must not end the peer."""
+        loaded: list[_Serve] = []
+        attempt(self._peer, "loading the JSON API", lambda: loaded.append(self._load()))
+        return next(iter(loaded), None)
+
+    def _load(self) -> _Serve:
+        from fednode.web.application import WebApplication, malformed
+        from fednode.web.transport.connection import HttpService
+        from fednode.web.transport.server import serve
+
+        service = HttpService(
+            app=WebApplication(self._api),
+            malformed=malformed,
+            tls=lambda: self._tls,
+            most_connections=self._peer.directory.config.overload.connections,
+            client_seconds=SILENCE_SECONDS,
+            grace_seconds=self._grace_seconds,
+        )
+        return partial(serve, service)
+
+    def _listen(self, address: Address) -> socket.socket | None:
+        try:
+            return sockets.listen(address)
+        except PortBusy as busy:
+            ports = (self._peer.directory.config.api, self._peer.advertised_api)
+            if len({Address.parse(one).port for one in ports}) == 1:
+                raise busy.at("web.listen") from None
+            # It is a copy that was given other ports to run beside its original, but not this one.
+            _log.warning("serving no JSON API until web.listen is changed too: %s", busy)
+            return None

@@ -1,0 +1,79 @@
+"""The ASGI application of the web port."""
+
+from __future__ import annotations
+
+from functools import cache, partial
+from http import HTTPStatus
+
+import trio
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from fednode.errors import FednodeError, InvalidInput, LimitExceeded
+from fednode.graph.fields.exact_json import ascii_json
+from fednode.rpc.server import bearer_in
+from fednode.sdk.peer import Peer
+from fednode.web.authenticated import AuthenticatedRequest
+from fednode.web.json_api import openapi, routes
+from fednode.web.lane_endpoint import ServedApi
+
+_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+_HEADERS_BY_STATUS: dict[int, dict[str, str]] = {
+    HTTPStatus.UNAUTHORIZED: {"WWW-Authenticate": "Bearer"},
+    HTTPStatus.TOO_MANY_REQUESTS: {"Retry-After": "1"},
+    HTTPStatus.SERVICE_UNAVAILABLE: {"Retry-After": "1"},
+}
+
+
+class WebApplication:
+    def __init__(self, api: ServedApi) -> None:
+        self._api = api
+        # The document takes no token, so it takes no lane's thread either.
+        self._describer = trio.CapacityLimiter(1)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, path = Request(scope, receive), scope["raw_path"].decode()
+        if (request.method, path) == ("GET", openapi.PATH):
+            document = await trio.to_thread.run_sync(_document, limiter=self._describer)
+            await _json(HTTPStatus.OK, document)(scope, receive, send)
+            return
+        query = scope["query_string"].decode()
+        work = partial(_answer, request.method, f"{path}?{query}" if query else path)
+        secret = partial(bearer_in, request.headers.items())
+        served = AuthenticatedRequest(self._api, request, _lane_of(request.method, path), _failure)
+        await served.serve(secret, work, send)
+
+
+def malformed(status: int) -> Response:
+    if status == HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE:
+        large = LimitExceeded("the request's address and headers are too large")
+        return _json(status, routes.failure(large)[1])
+    return _failure(InvalidInput("this is not an HTTP/1.1 request", remedy="Correct the client."))
+
+
+def _lane_of(method: str, path: str) -> str:
+    if method == "POST":
+        return "Commit"
+    return "Wait" if path.startswith("/v1/approvals/") else "Query"
+
+
+def _answer(method: str, target: str, peer: Peer, body: bytes) -> Response:
+    response = _json(*routes.answer(peer, method, target, body))
+    if response.status_code == HTTPStatus.METHOD_NOT_ALLOWED:
+        response.headers["Allow"] = routes.method_at(target) or ""
+    return response
+
+
+def _failure(error: FednodeError) -> Response:
+    return _json(*routes.failure(error))
+
+
+def _json(status: int, body: bytes) -> Response:
+    headers = _HEADERS | _HEADERS_BY_STATUS.get(status, {})
+    return Response(body, status, headers, "application/json")
+
+
+@cache
+def _document() -> bytes:
+    return ascii_json(openapi.document()).encode()
