@@ -1,11 +1,11 @@
 """A client of the JSON API that knows only a token file."""
 
 import json
+import ssl
 from decimal import Decimal
 from typing import NamedTuple
 
-import fednode
-from fednode.web.json_api.routes import answer
+import httpx
 
 
 def not_json(word):
@@ -32,13 +32,21 @@ class Reply(NamedTuple):
 
 class JsonCaller:
     def __init__(self, token):
-        self.peer = fednode.connect(token)
+        self.token = token = json.loads(token.read_text())
+        self._client = httpx.Client(
+            base_url=token["url"],
+            verify=ssl.create_default_context(cadata=token["url_certificate"]),
+            headers={"Authorization": f"Bearer {token['secret']}"},
+            timeout=120,
+            trust_env=False,
+        )
 
     def send(self, method, target, body=b""):
-        return Reply(*answer(self.peer, method, target, body))
+        answer = self._client.request(method, target, content=body)
+        return Reply(answer.status_code, answer.content)
 
     def close(self):
-        self.peer.close()
+        self._client.close()
 
     def get(self, path):
         return self.send("GET", f"/v1/{path}")

@@ -170,10 +170,15 @@ class SomeNodes(Given, kw_only=True):
 G = TypeVar("G", bound=Given)
 
 
-def checked(value: object, shape: type[G], *, from_text: bool = False) -> G:
+def checked(value: Any, shape: type[G], *, from_text: bool = False) -> G:
     """`from_text` is for parameters, whose numbers and flags come as text."""
     try:
-        return msgspec.convert(value, shape, strict=not from_text)
+        given = msgspec.convert(value, shape, strict=not from_text)
+        # It reads the text "null" as None, which would drop a filter.
+        nulls = [name for name in value if getattr(given, name) is None] if from_text else []
+        if not nulls:
+            return given
+        fault = f"`{nulls[0]}` cannot be null"
     except msgspec.ValidationError as error:
         fault = str(error)
     except UnicodeError:

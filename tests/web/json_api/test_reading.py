@@ -29,7 +29,7 @@ def test_each_filter_agrees_with_python(json_site, agent, lineage):
         ({"kind": "outcome"}, 3),
         ({"name": "b c"}, 2),
         ({"key": "\u00e9"}, 1),
-        ({"actor": "nobody"}, 0),
+        ({"actor": "null"}, 0),
         ({"zone": "default", "since": "1h"}, 6),
         ({"until": "2020-01-01T00:00:00+01:00"}, 0),
         ({"at": at}, 3),
@@ -85,6 +85,7 @@ def test_an_erased_value_does_not_leave(json_site, agent, lineage):
         *("linage=a", "lineage=", "key=k", "limit=0", "limit=1001", "limit=1.5", "limit", "at=-1"),
         *("at=" + "9" * 30, "at=999999999", "kind=tools", "name=a&name=b", "name=%ff", "after=1"),
         *("since=soon", "pending=yes", "newest=2", "ancestors_of=x@sha256:00", "headers_only=2"),
+        *("pending=null", "at=null", "lineage=bank.example&newest=NULL"),
     ],
 )
 def test_a_wrong_query_is_never_a_wider_one(agent, query):
