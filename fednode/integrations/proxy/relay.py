@@ -153,7 +153,7 @@ class Relay:
             return Delivery(message, recording) if known == hash(repr(message)) else None
         self._forget(request)
         recording = self._record(request, message)
-        _remember(table.answered, id, (hash(repr(message)), recording))
+        remember(table.answered, id, (hash(repr(message)), recording))
         return Delivery(message, recording)
 
     def give_up(self, request: Request, kind: str, why: str) -> Delivery | None:
@@ -164,7 +164,7 @@ class Relay:
         request.patience.cancel()
         id, recording = request.message["id"], None
         if request.is_sent:
-            _remember(table.given_up, id, None)
+            remember(table.given_up, id, None)
             # A fetch that is given up leaves its task running.
             if request.call is not None and request.admitted is not None:
                 why = f"{why} {_UNSURE}"
@@ -253,7 +253,7 @@ async def _ask_page(model: Request, cursor: str | None) -> Message | None:
     )
 
 
-def _remember(known: dict[Id, Any], id: Id, value: object) -> None:
+def remember(known: dict[Id, Any], id: Id, value: object) -> None:
     known[id] = value
     if len(known) > _MOST_REMEMBERED:
         del known[next(iter(known))]
