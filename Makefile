@@ -4,6 +4,8 @@ RUNNABLE := .venv/.runnable
 INSTALLED := .venv/.installed
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PROTO_OUT ?= .
+CLIENT := clients/typescript
+EXAMPLE := examples/typescript
 FUZZ_SECONDS ?= 30
 SOAK_SECONDS ?= 600
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
@@ -17,12 +19,17 @@ SLOW := $(addprefix tests/,cli cost daemon deploy faults integrations js limits 
 	released/test_beside.py released/test_upgrading.py sdk/client \
 	sdk/run/results/test_typed_calls.py sdk/run/test_killed.py store/blobs store/sql \
 	store/test_scrubbing.py test_agent_docs.py test_benchmarks.py test_docs.py test_examples.py \
-	test_interface.py)
+	test_interface.py typescript)
 
-.PHONY: demo test test-slow crashes soak fuzz bench lint proto docs
+.PHONY: demo example test test-slow crashes soak fuzz bench lint lint-typescript proto docs
 
 demo: $(RUNNABLE)
 	@$(BIN)/fednode demo
+
+example: $(RUNNABLE) $(EXAMPLE)/node_modules/.package-lock.json
+	@cd $(CLIENT) && npm run --silent prepare
+	@cd $(EXAMPLE) && npm run --silent build
+	@$(BIN)/python $(EXAMPLE)/story.py
 
 test: $(INSTALLED)
 	$(PYTEST) $(addprefix --ignore=,$(SLOW)) -k 'not postgresql'
@@ -51,6 +58,11 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 	$(BIN)/buf lint
 
+# Building is what checks the types.
+lint-typescript: $(CLIENT)/node_modules/.package-lock.json $(EXAMPLE)/node_modules/.package-lock.json
+	cd $(CLIENT) && npm run --silent lint && npm run --silent build
+	cd $(EXAMPLE) && npm run --silent build
+
 proto: $(INSTALLED)
 	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(PROTO_OUT) \
 		--plugin=protoc-gen-mypy=$(BIN)/protoc-gen-mypy --mypy_out=quiet:$(PROTO_OUT) \
@@ -73,3 +85,7 @@ $(RUNNABLE): pyproject.toml constraints.txt | $(BIN)/pip
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) -e '.[dev]'
 	@touch $@
+
+# npm writes this file last.
+%/node_modules/.package-lock.json: %/package-lock.json
+	cd $* && npm ci --ignore-scripts --prefer-offline --no-audit --no-fund --loglevel=error

@@ -1,0 +1,11 @@
+export { currentRun } from "./ambient.js";
+export type { ConnectOptions } from "./connection.js";
+export { Declined, FednodeError, InDoubt, Refused, StepFailed } from "./errors.js";
+export { type GovernedOptions, governed } from "./governed.js";
+export type { Job } from "./job.js";
+export { Decimal, type Json } from "./json.js";
+export type { Fields, Node } from "./node.js";
+export { type Answer, type AnswerOptions, connect, type Peer } from "./peer.js";
+export type { Query, Referent } from "./reading.js";
+export type { CallOptions, DelegationOptions, Run, StepKind, StepOptions } from "./run.js";
+export type { Step } from "./step.js";
