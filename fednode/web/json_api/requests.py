@@ -186,5 +186,6 @@ def checked(value: Any, shape: type[G], *, from_text: bool = False) -> G:
     keys = ", ".join(shape.__struct_fields__) or "none"
     raise InvalidInput(
         f"the request is wrong: {fault:.300}",
-        remedy=f"Correct it. Its {'parameters' if from_text else 'keys'} are: {keys}.",
+        remedy=f"Its {'parameters' if from_text else 'keys'} are: {keys}. "
+        "GET /v1/openapi.json gives the values that each takes.",
     )

@@ -74,6 +74,8 @@ def test_only_a_choice_of_parents_keeps_a_label_away(agent, lineage):
     sent = agent.step(lineage, "mail", parents=[{"ref": draft, "takes": ["text"]}]).expect(201)
     assert agent.node(sent["ref"])["takes"] == {draft: ["text"]}
     agent.step(lineage, "mail", parents=["d"], run_labels=True).expect(403, "refused")
+    afresh = agent.step(lineage, "mail", run_labels=False).expect(201)
+    assert agent.node(afresh["ref"])["parents"] == []
 
 
 def test_an_outcome_has_the_labels_of_the_steps_inside(agent, lineage):
