@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from benchmarks import probes, syncs
+from benchmarks import hook_calls, probes, syncs
 from benchmarks.bench import FILLED, Bench, make_store
 from benchmarks.probes import in_new_process
 from benchmarks.workload import BANK, NODE_BYTES, check, run_lineage
@@ -112,6 +112,19 @@ def _modules_of(*arguments: str) -> set[str]:
     return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
 
 
+def hook_time(bench: Bench) -> list[Fact]:
+    bare, *events = hook_calls.median_seconds(bench)
+    return [
+        Fact(
+            f"`fednode hook`, {when} a tool call",
+            f"{time * 1000:.0f} ms, {time / bare:.1f} times a bare Python's {bare * 1000:.0f} ms",
+            f'at most 3 times `python -c "{hook_calls.BARE}"`',
+            time <= 3 * bare,
+        )
+        for when, time in zip(("before", "after"), events, strict=True)
+    ]
+
+
 FACTS: dict[str, Callable[[Bench], list[Fact]]] = {
     "syncs": syncs_a_commit,
     "memory": memory,
@@ -119,4 +132,5 @@ FACTS: dict[str, Callable[[Bench], list[Fact]]] = {
     "disk": disk,
     "streaming": streaming,
     "imports": imports,
+    "hook": hook_time,
 }

@@ -19,7 +19,7 @@ def walk(command=PROGRAM, path=()):
 def unknown_in(line):
     """The first command or option in `fednode LINE` that does not exist, or None."""
     command, words = PROGRAM, line.split()
-    while hasattr(command, "commands") and words and re.fullmatch("[a-z]+", words[0]):
+    while hasattr(command, "commands") and words and re.fullmatch("[a-z][a-z-]*", words[0]):
         name = words.pop(0)
         if name not in command.commands:
             return name

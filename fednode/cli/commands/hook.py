@@ -1,0 +1,149 @@
+"""Commands that put a coding agent behind the gate."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fednode.cli.help import HelpSection
+from fednode.cli.options import HERE, Directory, IgnoredDirectory, Json, TokenFile, reach
+from fednode.cli.output import answer, warn
+from fednode.errors import InvalidInput
+from fednode.integrations.hooks.hosts import HOSTS, Host
+from fednode.integrations.hooks.options import MOST_SECONDS, TIMEOUT_SECONDS, HookOptions
+
+if TYPE_CHECKING:
+    from fednode.integrations.hooks.api import Send
+
+app = HelpSection("Record and govern")
+hook = app.group("hook", "Judge and record each step of a coding agent.")
+
+HostName = Annotated[str, typer.Argument(metavar="HOST", help=f"One of: {', '.join(HOSTS)}.")]
+ForUser = Annotated[
+    bool,
+    typer.Option("--user", help="Your own settings, for every project, and not this folder's."),
+]
+Under = Annotated[
+    str | None,
+    typer.Option(
+        "--lineage",
+        metavar="L",
+        help="Each conversation is the run L/HOST/ID. Default: the token's lineage, or the prefix.",
+    ),
+]
+Wait = Annotated[
+    float,
+    typer.Option(
+        metavar="SECONDS", min=0, max=MOST_SECONDS, help="Hold a call this long for an approval."
+    ),
+]
+Timeout = Annotated[
+    float,
+    typer.Option(
+        metavar="SECONDS", min=0, max=MOST_SECONDS, help="Block if no decision comes in this time."
+    ),
+]
+
+
+@contextmanager
+def slow_way(directory: str, token: str | None) -> Iterator[tuple[str, Send]]:
+    """For a peer that has no JSON port, or is not served."""
+    from fednode.web.json_api import routes
+
+    with reach(Path(directory), Path(token) if token else None) as peer:
+        yield peer.partition, partial(routes.answer, peer)
+
+
+@hook.command(epilog="Example: fednode hook install claude-code --token agent.token")
+def install(
+    host: HostName,
+    user: ForUser = False,
+    lineage: Under = None,
+    wait: Wait = 0,
+    timeout: Timeout = TIMEOUT_SECONDS,
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Add the hook to a coding agent's settings, and keep what is there."""
+    from fednode.integrations.hooks import installing
+    from fednode.integrations.hooks.settings_file import SettingsFile, settings_path
+
+    known = _host(host)
+    options = HookOptions(known, str(directory), _text(token), lineage, wait, timeout)
+    runs, entries = installing.check_peer(options, slow_way), installing.entries_for(options)
+    file = SettingsFile(known, settings_path(known, user=user))
+    changed = file.put(entries)
+    warnings = [*installing.warnings_for(options, file, user=user)]
+    answer(
+        as_json,
+        {"settings": str(file.path), "changed": changed, "lineage": runs, "warnings": warnings},
+        f"Added the hook to {file.path}." if changed else f"{file.path} has the hook already.",
+        f"Each new conversation of {known.title} is a run under {runs}.",
+        f"To undo: fednode hook uninstall {host}{' --user' * user}",
+    )
+    for warning in warnings:
+        warn(f"warning: {warning}")
+
+
+@hook.command(epilog="Example: fednode hook uninstall claude-code")
+def uninstall(
+    host: HostName, user: ForUser = False, _: IgnoredDirectory = HERE, as_json: Json = False
+) -> None:
+    """Take the hook out of a coding agent's settings."""
+    from fednode.integrations.hooks.settings_file import SettingsFile, settings_path
+
+    path = settings_path(known := _host(host), user=user)
+    changed = SettingsFile(known, path).take_out()
+    answer(
+        as_json,
+        {"settings": str(path), "changed": changed},
+        f"Took the hook out of {path}." if changed else f"{path} has no hook of fednode's.",
+    )
+
+
+@hook.command(epilog="Example: fednode hook policy")
+def policy(_: IgnoredDirectory = HERE) -> None:
+    """Print a starter policy for coding agents."""
+    from fednode.integrations.hooks.installing import starter_policy
+
+    print(starter_policy(), end="")
+
+
+def _text(path: Path | None) -> str | None:
+    return None if path is None else str(path)
+
+
+def _host(name: str) -> Host:
+    if name not in HOSTS:
+        raise InvalidInput(f"{name!r} is not a host", remedy=f"Use one of: {', '.join(HOSTS)}.")
+    return HOSTS[name]
+
+
+def _answer_event(
+    context: typer.Context,
+    lineage: Under = None,
+    wait: Wait = 0,
+    timeout: Timeout = TIMEOUT_SECONDS,
+    directory: Directory = HERE,
+    token: TokenFile = None,
+) -> None:
+    """Declares the options for the help. The program's entry point runs a hook without Typer."""
+    from fednode.integrations.hooks.process import run_hook
+
+    host = HOSTS[context.command.name or ""]
+    options = HookOptions(host, str(directory), _text(token), lineage, wait, timeout)
+    run_hook(options.arguments(), slow_way)
+
+
+for _one in HOSTS.values():
+    hook.command(
+        _one.name,
+        help=f"Answer one event that {_one.title} writes to standard input. Exit 2 blocks it.",
+        epilog=f"Example: fednode hook {_one.name} --token agent.token",
+    )(_answer_event)

@@ -1,0 +1,73 @@
+"""One real coding agent, its scripted model and a peer. Run it in a new network namespace."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import fednode
+from tests.integrations.hooks.conversations import POLICY
+from tests.integrations.hooks.real_hosts import REAL_HOSTS
+from tests.integrations.hooks.scripted_model import ScriptedModel
+from tests.support.operations import served
+from tests.support.peers import BANK, cli, eventually
+
+
+def play(name, folder):
+    model, bank, token = ScriptedModel(), folder / "bank", folder / "agent $HOME.token"
+    host = REAL_HOSTS[name](folder, model.url)
+    seen = {}
+
+    def touch(file):
+        return host.shell(f"echo >> {file}")
+
+    def last_request():
+        return json.dumps(model.requests[-1])
+
+    def first():
+        yield touch("admitted")
+        yield touch("forbidden")
+        seen["reason"] = "That is never allowed." in last_request()
+        yield touch("deploy")
+        seen["early"] = (host.project / "deploy").exists()
+        peer.approve(re.search(r"fednode approve (\S+?)`", last_request())[1], actor="lead")
+        yield touch("deploy")
+        yield touch("mail-before")
+        yield host.sub_agent("PLAY-helper")
+        eventually(lambda: (host.project / "browse").exists() and not is_helper_running())
+        yield touch("mail-after")
+
+    def is_helper_running():
+        return any(
+            node.outcome is None for node in peer.query(BANK, name="sub-agent", kind="prompt")
+        )
+
+    def second():
+        yield touch("mail-later")
+        seen["later"] = [node.lineage for node in peer.query(BANK, kind="refusal")][-1]
+        seen["nodes"] = [node.to_json() for node in peer.query(f"{BANK}/{name}")]
+        process.terminate()
+        process.wait()
+        yield touch("peer-down")
+        seen["down"] = "cannot be reached" in last_request()
+
+    helper = iter([touch("browse")])
+    model.scripts = {"PLAY-first": first(), "PLAY-helper": helper, "PLAY-second": second()}
+    cli("init", bank, "--prefix", BANK)
+    with served(bank) as process, fednode.connect(bank) as peer:
+        peer.set_policy(POLICY)
+        cli("token", "create", "--scope", "agent", "--actor", "coder", "--out", token, "-C", bank)
+        install = ("hook", "install", name, "--token", token, "--timeout", 100)
+        cli(*install, cwd=host.project, env=host.environment | {"PYTHONPATH": str(Path.cwd())})
+        runs = [host.ask("PLAY-first")]
+        session = next(peer.query(f"{BANK}/{name}")).lineage.rpartition("/")[2]
+        runs.append(host.ask("PLAY-second", *host.carry_on(session)))
+    assert [run.returncode for run in runs] == [0, 0], runs
+    made = {path.name: path.read_text() for path in host.project.iterdir() if path.is_file()}
+    return seen | {"made": made}
+
+
+if __name__ == "__main__":
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    print(json.dumps(play(sys.argv[1], Path(sys.argv[2]))))

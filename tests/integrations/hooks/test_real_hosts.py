@@ -1,0 +1,44 @@
+"""The real Claude Code, Codex and Gemini CLI obey the installed hook."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.integrations.hooks.real_hosts import PROGRAMS, REAL_HOSTS
+
+UNSHARE = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+
+
+@pytest.mark.parametrize("name", REAL_HOSTS)
+def test_only_what_is_admitted_runs(name, tmp_path):
+    if not (PROGRAMS.exists() and shutil.which("ip") and shutil.which("unshare")):
+        pytest.skip("needs the coding agents: bash .ci/install-agent-hosts")
+    if subprocess.run([*UNSHARE, "true"]).returncode:
+        pytest.skip("needs the right to make a network namespace")
+    story = [sys.executable, "-m", "tests.integrations.hooks.story", name, tmp_path]
+    done = subprocess.run(
+        [*UNSHARE, *story], cwd=Path(__file__).parents[3], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    seen = json.loads(done.stdout)
+
+    # Each ran once. Nothing ran that was refused, carried the label, or found the peer down.
+    assert seen["made"] == dict.fromkeys(["admitted", "deploy", "mail-before", "browse"], "\n")
+    assert seen["reason"] and seen["down"] and not seen["early"]
+
+    nodes = seen["nodes"]
+    refused = [node["fields"]["command"] for node in nodes if node["kind"] == "refusal"]
+    assert refused == [
+        f"echo >> {one}" for one in ("forbidden", "deploy", "mail-after", "mail-later")
+    ]
+    # Gemini CLI has no fork, and resumes under the same id.
+    assert (seen["later"] == nodes[0]["lineage"]) == (name == "gemini")
+    first = [node for node in nodes if node["kind"] in ("tool", "prompt")][:-1]
+    assert {node["outcome"]["status"] for node in first if node["kind"] == "tool"} == {"ok"}
+    assert (first[0]["name"], first[0]["outcome"]["status"]) == ("user-prompt", "ok")
+    assert {label for node in nodes for label in node["envelope"]["labels"]} == {"bank.example:web"}
