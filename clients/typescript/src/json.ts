@@ -5,7 +5,7 @@ import { invalid } from "./errors.js";
 
 const NUMBER = /^(-?)(0|[1-9]\d*)(?:\.(\d+))?(?:[eE]([+-]?\d+))?$/;
 
-/** A number with more digits than a `number` holds. It is sent and read back as written. */
+/** A number with more digits than a `number` holds. It is sent as written. */
 export class Decimal {
   readonly text: string;
 

@@ -23,7 +23,7 @@ export function readToken(where: string): Token {
     file = { ...JSON.parse(new TextDecoder().decode(readFileSync(path))) };
   } catch (error) {
     const { code } = error as NodeJS.ErrnoException;
-    throw bad(code ? `cannot be read (${code})` : "is not a token file");
+    throw bad(code ? `cannot be read (${code})` : "is not valid JSON, or is too large");
   }
   const { type, partition, secret, url, url_certificate: certificate } = file;
   const isSecret = typeof secret === "string" && /^[!-~]+$/.test(secret);
