@@ -16,6 +16,7 @@ MODULES = {
     "openai-agents": ("agents",),
     "otlp": ("opentelemetry.proto",),
     "postgresql": ("psycopg", "psycopg_pool"),
+    "pydantic-ai": ("pydantic_ai",),
     "s3": ("obstore",),
     "timestamps": ("pyhanko_certvalidator", "pyhanko_certvalidator.sig_validate"),
     "wasm": ("wasmtime",),

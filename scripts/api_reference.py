@@ -30,6 +30,7 @@ MODULES: dict[str, str | None] = {
     "fednode": None,
     "fednode.integrations.langgraph": None,
     "fednode.integrations.openai_agents": None,
+    "fednode.integrations.pydantic_ai": None,
     "fednode.integrations.mcp": "govern call_tool send_call",
     "fednode.integrations.carriers": "to_headers from_headers to_baggage from_baggage "
     "strip_baggage to_meta from_meta to_a2a from_a2a",

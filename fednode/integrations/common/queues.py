@@ -31,7 +31,7 @@ from fednode.sdk.run.run import Run
 
 _FEEDERS = "_fednode_feeders"
 _QUEUE_MODULES = frozenset({"queue", "asyncio.queues", __name__})
-_FRAMEWORKS = frozenset({"agents", "langchain_core", "langgraph"})
+_FRAMEWORKS = frozenset({"agents", "langchain_core", "langgraph", "pydantic_ai"})
 # Their queues hold a stream for its caller, or connections. None holds a job.
 _PLUMBING = _FRAMEWORKS | {"asyncpg", "fednode", "redis", "sqlalchemy", "urllib3"}
 _HANDING_OVER = frozenset({"asyncio", "concurrent", "fednode"})

@@ -1,0 +1,125 @@
+"""Ties a message history to the log: each model response names the outcome that recorded it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import count
+from typing import Any
+
+from pydantic_ai.messages import ModelMessage, ModelResponse
+
+from fednode.errors import AlreadyRecorded, InvalidInput, NotFound, Ungovernable
+from fednode.graph import kinds
+from fednode.graph.node import Node
+from fednode.sdk.client.client import Client, in_run
+from fednode.sdk.run import keys
+from fednode.sdk.run.results.restoring import RESULT_FIELD
+from fednode.sdk.run.resume import FAILURES, MayRepeat, outcome_that_stands
+
+_MARK = "fednode"
+_FIRST_READ = 16
+# A model request that gave no answer has led to nothing.
+_UNANSWERED = MayRepeat(if_unended=True, after=FAILURES)
+
+
+def marked(metadata: Mapping[str, Any] | None, answer: Node, after: list[str]) -> dict[str, Any]:
+    """A response's metadata. `after` are the newest answers that its request held."""
+    return {**(metadata or {}), _MARK: {"answer": answer.ref, "after": after}}
+
+
+def answer_of(message: ModelMessage) -> str | None:
+    return _mark_of(message).get("answer")
+
+
+def newest_answers(messages: Sequence[ModelMessage]) -> list[str]:
+    """Those from which no other descends, so a long history still has one."""
+    marks = [mark for message in messages if (mark := _mark_of(message))]
+    covered = {ref for mark in marks for ref in mark.get("after", ())}
+    return list(dict.fromkeys(one["answer"] for one in marks if one["answer"] not in covered))
+
+
+def last_response(messages: Sequence[ModelMessage]) -> ModelResponse | None:
+    return next((one for one in reversed(messages) if isinstance(one, ModelResponse)), None)
+
+
+def read_answer(client: Client, ref: str) -> Node:
+    try:
+        answer = client.get(ref)
+    except (InvalidInput, NotFound):
+        answer = None
+    if answer is None or answer.header.core.outcome.step_kind != kinds.PROMPT:
+        raise Ungovernable(
+            "the history has a response that is not on this peer's record, so its labels are "
+            "unknown",
+            remedy=f"To use it without them, delete {_MARK!r} from each response's `metadata`.",
+        )
+    return answer
+
+
+def answer_behind(client: Client, lineage: str, response: ModelResponse) -> Node:
+    """For a response whose calls are to run. A UI adapter drops the mark, so it is searched for."""
+    if ref := answer_of(response):
+        found: Iterable[Node] = [read_answer(client, ref)]
+    else:
+        ids = [call.tool_call_id for call in response.tool_calls]
+        found = (one for one in _answers_newest_first(client, lineage) if calls_in(one) == ids)
+    for answer in found:
+        if answer.lineage == lineage:
+            return answer
+    raise Ungovernable(
+        f"{lineage} has no model request that asked for the calls that this history waits on",
+        remedy="Resume a history in the lineage that began it.",
+    )
+
+
+def calls_in(answer: Node) -> list[str]:
+    parts = answer.fields.get(RESULT_FIELD)
+    return [
+        part["tool_call_id"]
+        for part in (parts if isinstance(parts, list) else ())
+        if part.get("part_kind") == "tool-call"
+    ]
+
+
+def ends_after(client: Client, answer: Node) -> list[str]:
+    """How far the calls that it asked for have come."""
+    calls = in_run(client, answer.lineage, children_of=answer.ref, kind=kinds.TOOL)
+    return [call.outcome["ref"] if call.outcome else call.ref for call in calls]
+
+
+def tries_after(client: Client, answer: Node) -> int:
+    """How many requests have tried to follow it. Raises if one got through."""
+    for tries in count():
+        found = in_run(client, answer.lineage, key=keys.prompt_after(answer, tries))
+        if not found:
+            break
+        if found[0].kind == kinds.PROMPT and outcome_that_stands(found[0], _UNANSWERED):
+            raise AlreadyRecorded(
+                f"this history was resumed before, and went on with {found[0].ref}",
+                remedy="Resume the history of the latest pause.",
+            )
+    return tries
+
+
+def attempts_under(client: Client, lineage: str, key: str) -> list[Node]:
+    attempts: list[Node] = []
+    while found := in_run(client, lineage, key=key):
+        attempts.append(found[0])
+        key = keys.next_attempt(found[0], key)
+    return attempts
+
+
+def _mark_of(message: ModelMessage) -> Mapping[str, Any]:
+    mark = (message.metadata or {}).get(_MARK) if isinstance(message, ModelResponse) else None
+    return mark if isinstance(mark, Mapping) and isinstance(mark.get("answer"), str) else {}
+
+
+def _answers_newest_first(client: Client, lineage: str) -> Iterator[Node]:
+    seen, newest, is_whole = set(), _FIRST_READ, False
+    while not is_whole:
+        nodes = in_run(client, lineage, newest=newest)
+        is_whole, newest = not nodes or nodes[0].seq == 0, 4 * newest
+        for node in reversed(nodes):
+            if node.kind == kinds.PROMPT and node.outcome and node.ref not in seen:
+                seen.add(node.ref)
+                yield client.get(node.outcome["ref"])

@@ -1,0 +1,93 @@
+"""Messages as the log holds them: what was said, with no secret, and nothing that a clock gave."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from pydantic_ai.messages import (
+    BinaryContent,
+    ModelMessage,
+    ModelResponse,
+    RetryPromptPart,
+    TextPart,
+    ToolCallPart,
+    ToolReturnPart,
+)
+
+from fednode.graph.fields.json_forms import texts_in
+from fednode.integrations.common import call_values
+from fednode.integrations.pydantic_ai import history, internals, secrets
+from fednode.sdk.client import seen_secrets
+
+_SAID = ("part_kind", "tool_name", "tool_call_id", "args", "content", "outcome", "transcript")
+_SECRET, _UNKNOWN = "<holds a secret>", "<may hold a secret>"
+
+
+class Transcriber:
+    def __init__(
+        self, lineage: str, known_tools: Collection[str], output: list[secrets.JsonSchema]
+    ) -> None:
+        """`output` are the schemas with secrets that a text of the model's may have to fit."""
+        self._lineage = lineage
+        self._known_tools = known_tools
+        self._output = output
+
+    def messages(self, messages: Sequence[ModelMessage]) -> list[dict[str, Any]]:
+        return [{"kind": message.kind, "parts": self.parts(message)} for message in messages]
+
+    def parts(self, message: ModelMessage) -> list[dict[str, Any]]:
+        return [self._part(part) for part in message.parts]
+
+    def _part(self, part: Any) -> dict[str, Any]:
+        said = {name: value for name in _SAID if (value := getattr(part, name, None)) is not None}
+        if isinstance(part, ToolCallPart):
+            tool, arguments = internals.call_behind(part)
+            if mask := self._mask_for(tool):
+                self._remember(arguments, secrets.schemas_of(tool))
+                said["args"] = mask
+        elif isinstance(part, TextPart):
+            if self._output:
+                self._remember(part.content, self._output)
+                said["content"] = _SECRET
+        elif _asks_again(part):
+            # A validation error quotes its input, however short.
+            name = getattr(part, "tool_name", None)
+            if mask := self._mask_for(name) if name else _SECRET if self._output else None:
+                said["content"] = mask
+        return {name: call_values.result(_without_bytes(value)) for name, value in said.items()}
+
+    def _mask_for(self, tool: str) -> str | None:
+        if secrets.schemas_of(tool):
+            return _SECRET
+        return None if tool in self._known_tools else _UNKNOWN
+
+    def _remember(self, arguments: Any, schemas: list[secrets.JsonSchema]) -> None:
+        """So that the SDK masks them wherever a text repeats them."""
+        if found := secrets.spelt_in(arguments, schemas):
+            seen_secrets.remember(self._lineage, texts_in(found))
+
+
+def unrecorded_results(messages: Sequence[ModelMessage]) -> Iterator[str]:
+    """The tools that have a result in a part of the history which names no recorded answer."""
+    is_recorded = False
+    for message in messages:
+        if isinstance(message, ModelResponse):
+            is_recorded = history.answer_of(message) is not None
+        elif not is_recorded:
+            for part in message.parts:
+                if isinstance(part, ToolReturnPart) and part.outcome != "denied":
+                    yield part.tool_name
+
+
+def _asks_again(part: Any) -> bool:
+    is_retry = isinstance(part, RetryPromptPart) or part.part_kind == "retry-feedback"
+    return is_retry or getattr(part, "outcome", None) == "retried"
+
+
+def _without_bytes(value: Any) -> Any:
+    """Every request repeats the history's files, which would soon outgrow a step."""
+    if isinstance(value, BinaryContent):
+        return {"media_type": value.media_type, "sha256": hashlib.sha256(value.data).hexdigest()}
+    return [_without_bytes(one) for one in value] if isinstance(value, list | tuple) else value
