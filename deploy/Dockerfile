@@ -18,5 +18,5 @@ RUN chmod 755 /opt/fednode/bin/fednode-start \
 ENV PATH=/opt/fednode/bin:$PATH FEDNODE_DIR=/var/lib/fednode/peer
 USER 10001:10001
 WORKDIR /var/lib/fednode
-EXPOSE 7401 7402
+EXPOSE 7401 7402 7443
 ENTRYPOINT ["fednode-start"]

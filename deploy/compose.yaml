@@ -42,6 +42,7 @@ x-peer: &peer
 x-federation: &federation
   PEER_MEMBERS: bank.example vendor.example notary.example
   PEER_EXCHANGE: /srv/exchange
+  FEDNODE_WEB_LISTEN: 0.0.0.0:7443
   PEER_PASSWORD_FILE: /srv/password/postgres
 
 services:

@@ -36,6 +36,9 @@ make_directory() {
     # Each copy would make its own, and exporters trust only one.
     [ ! -e "$PEER_SEED/otlp.key" ] || [ -s "$PEER_SEED/otlp.crt" ] ||
       fail "$PEER_SEED has otlp.key but no otlp.crt. Put the peer's otlp.crt there too."
+    # Token files trust only one too.
+    [ ! -e "$PEER_SEED/web.key" ] || [ -s "$PEER_SEED/web.crt" ] ||
+      fail "$PEER_SEED has web.key but no web.crt. Put the peer's keys/web.crt there too."
     mkdir -p "$new/keys"
     for name in fednode.toml identity.json federation.txt; do
       cat "$PEER_SEED/$name" >"$new/$name"
@@ -44,13 +47,14 @@ make_directory() {
     for name in otlp.crt store.id move.json signed-manifests.json evaluator.token; do
       [ ! -e "$PEER_SEED/$name" ] || cat "$PEER_SEED/$name" >"$new/$name"
     done
-    for file in "$PEER_SEED"/*.key "$PEER_SEED"/*.next "$PEER_SEED/tls.crt"; do
+    for file in "$PEER_SEED"/*.key "$PEER_SEED"/*.next "$PEER_SEED/tls.crt" "$PEER_SEED/web.crt"; do
       [ ! -e "$file" ] || cat "$file" >"$new/keys/${file##*/}"
     done
     sync -f "$new"
   elif [ -n "${PEER_PREFIX:-}" ] && [ -n "${PEER_HOST:-}" ]; then
     fednode init "$new" --prefix "$PEER_PREFIX" --advertise "$PEER_HOST" --json \
-      --listen "${FEDNODE_LISTEN:-0.0.0.0:7401}" --api "${FEDNODE_API:-0.0.0.0:7402}"
+      --listen "${FEDNODE_LISTEN:-0.0.0.0:7401}" --api "${FEDNODE_API:-0.0.0.0:7402}" \
+      ${FEDNODE_WEB_LISTEN:+--web "$FEDNODE_WEB_LISTEN"}
   else
     fail "$FEDNODE_DIR holds no peer. Run fednode init, or set PEER_PREFIX and PEER_HOST."
   fi

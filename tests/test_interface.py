@@ -75,9 +75,11 @@ def screen(vendor, ref):
 
 
 def federate():
-    listen, api = free_addresses(2)
+    listen, api, web = free_addresses(3)
     one(f"init vendor --prefix {VENDOR} --hash sha3-512")
-    one(f"init bank --prefix {BANK} --listen {listen} --api {api} --advertise 127.0.0.1")
+    one(
+        f"init bank --prefix {BANK} --listen {listen} --api {api} --web {web} --advertise 127.0.0.1"
+    )
     one("federation create federation.txt bank/identity.json vendor/identity.json")
     for action in ("sign", "join"):
         for peer in ("bank", "vendor"):

@@ -10,6 +10,7 @@ spec:
   ports:
     - {name: peers, port: 7401, targetPort: peers}
     - {name: api, port: 7402, targetPort: api}
+    - {name: web, port: 7443, targetPort: web}
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -63,6 +64,7 @@ spec:
           ports:
             - {name: peers, containerPort: 7401}
             - {name: api, containerPort: 7402}
+            - {name: web, containerPort: 7443}
             - {name: metrics, containerPort: 7403}
           # Only the writer listens, so only it gets traffic. A liveness probe would kill the standby.
           readinessProbe:

@@ -16,7 +16,7 @@ from fednode import extras
 from fednode.daemon.listeners import Listeners
 from fednode.daemon.process_tuning import tune_process
 from fednode.daemon.rounds import attempt, repeat
-from fednode.daemon.services import publishing, timestamping, witness
+from fednode.daemon.services import publishing, timestamping, web, witness
 from fednode.daemon.services.certificate_watch import watch_evaluator
 from fednode.daemon.services.otlp import receiver
 from fednode.daemon.standby import take_over, watch_fence
@@ -52,6 +52,7 @@ def serve(
     """Runs until SIGTERM or SIGINT, then drains and anchors."""
     directory = PeerDirectory.load(path)
     receiver.unlock(directory)
+    web.check_own_certificate(directory)
     tune_process()
     _require_extras(directory)
     with closing(take_over(path) if standby else OpenPeer(path, SERVING)) as peer:

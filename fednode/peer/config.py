@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import combinations
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -28,7 +29,7 @@ from fednode.trust.addresses import Address, is_host, is_loopback
 OTLP_KEY = "keys/otlp.key"
 OTLP_CERTIFICATE = "otlp.crt"
 WEB_KEY = "keys/web.key"
-WEB_CERTIFICATE = "web.crt"
+WEB_CERTIFICATE = "keys/web.crt"
 # Every certificate that a peer makes for its hosts names these too.
 LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 MAX_SECONDS = 86_400.0
@@ -48,6 +49,8 @@ _DURATIONS = (
 _CHOICES = {"log_format": ("text", "json"), "log_level": ("debug", "info", "warning", "error")}
 # Valid settings, beside which one variable is tried alone.
 _NEUTRAL = {"prefix": "a.example", "listen": "a.invalid:1", "api": "b.invalid:2"}
+# Only these can be valid alone and yet clash.
+_MAY_CLASH = ("FEDNODE_LISTEN", "FEDNODE_API", "FEDNODE_WEB_LISTEN")
 _WEB_URL = re.compile(r"https://([^/]+?)(:[0-9]+)?/?")
 _STORE_URL = re.compile(r"[a-z][a-z0-9+.-]*://[ -~]*")
 
@@ -176,11 +179,15 @@ class WebConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
             raise InvalidInput("web.certificate and web.key must be paths")
 
     @property
+    def has_own_certificate(self) -> bool:
+        return bool(self.certificate or self.key)
+
+    @property
     def local_url(self) -> str:
         """On this machine. Empty if the certificate may not name that host."""
         address = Address.parse(self.listen).for_this_machine
-        is_named = address.host in (*LOOPBACK_HOSTS, *self.hosts) and not self.certificate
-        return f"https://{address}" if is_named else ""
+        is_named = address.host in (*LOOPBACK_HOSTS, *self.hosts)
+        return f"https://{address}" if is_named and not self.has_own_certificate else ""
 
 
 class MetricsConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -249,11 +256,14 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         for key, choices in _CHOICES.items():
             if getattr(self, key) not in choices:
                 raise InvalidInput(f"{key} must be one of: {', '.join(choices)}")
-        listen, api = Address.parse(self.listen), Address.parse(self.api)
-        if listen.port == api.port and (listen == api or listen.is_wildcard or api.is_wildcard):
-            raise InvalidInput(
-                f"listen and api both use port {api.port}", remedy="Give each its own port."
-            )
+        ports = {"listen": self.listen, "api": self.api, "web.listen": self.web.listen}
+        for first, second in combinations(filter(ports.get, ports), 2):
+            one, other = Address.parse(ports[first]), Address.parse(ports[second])
+            if one.port == other.port and (one == other or one.is_wildcard or other.is_wildcard):
+                raise InvalidInput(
+                    f"{first} and {second} both use port {one.port}",
+                    remedy="Give each its own port.",
+                )
 
     def web_url(self, advertised: str) -> str:
         """What token files name. `advertised` is the API's address in the manifest."""
@@ -277,8 +287,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         for setting, value in given.values():
             _check_variable(setting, value)
             document = setting.put(document, value)
-        # Only these two can be valid alone and yet clash.
-        addresses = [name for name in ("FEDNODE_LISTEN", "FEDNODE_API") if name in given]
+        addresses = [name for name in _MAY_CLASH if name in given]
         source = f"{path}, with {' and '.join(addresses)}" if addresses else path
         try:
             return msgspec.convert(document, cls)

@@ -1,7 +1,7 @@
 """The fednode.toml that `fednode init` writes, with a place for each setting outside a table."""
 
 WEB_TABLE = "[web]\n"
-WEB_OFF = '# [web]\n# listen = "127.0.0.1:7403"\n'
+WEB_OFF = '# [web]\n# listen = "127.0.0.1:7443"\n'
 
 TEMPLATE = """\
 # The settings of one fednode peer, read when it starts. FEDNODE_<KEY> variables override them.
@@ -46,7 +46,7 @@ log_format = {log_format}
 log_level = {log_level}
 
 # The JSON API, over HTTPS with a token. Off without `listen`. If agents reach it at another
-# address, give that as `url`. Token files name it, and web.crt is made for its host.
+# address, give that as `url`. Token files name it, and keys/web.crt is made for its host.
 {web}
 # Where large bodies go, and where `fednode compact` puts old ones: a folder, or s3://BUCKET/PREFIX.
 # With SQLite the defaults are the folders `objects` and `cold`. With PostgreSQL there are none.

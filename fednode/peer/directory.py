@@ -55,7 +55,6 @@ PRIVATE_KEYS = (
     ADMIN_KEY + NEXT,
     ADMIN_KEY,
 )
-_PUBLIC = (IDENTITY, FEDERATION, WEB_CERTIFICATE)
 
 
 @dataclass(frozen=True)
@@ -306,10 +305,10 @@ def _write_new(folder: Path, files: dict[str, bytes]) -> None:
     try:
         for name, data in files.items():
             # A store's URL may hold a password.
-            write_file(folder / name, data, private=name not in _PUBLIC)
+            write_file(folder / name, data, private=name not in (IDENTITY, FEDERATION))
     except BaseException:
         shutil.rmtree(folder / KEYS, ignore_errors=True)
-        for name in (*_PUBLIC, CONFIG):
+        for name in (IDENTITY, FEDERATION, CONFIG):
             (folder / name).unlink(missing_ok=True)
         raise
     sync_directory(folder.parent)

@@ -211,7 +211,7 @@ def reporting(
         else:
             _log.exception("a call failed")
             error = FednodeError("the peer failed inside", remedy="Read the peer's log.")
-        _drop_frames(caught)
+        drop_frames(caught)
         message = str(error).encode(errors="replace")[:_MOST_TRAILER_BYTES]
         context.set_trailing_metadata(
             (
@@ -241,12 +241,17 @@ def observing(method: str, observe: Observer, call: ServedCall | None = None) ->
         code = error.code if isinstance(error, FednodeError) else FednodeError.code
         raise
     finally:
-        seconds = time.monotonic() - started
-        code = "stalled" if call is not None and call.was_ended else code
-        observe(method, code, seconds)
-        # Only the code: an error's message is for the caller, and may quote what it sent.
-        facts = {"method": method, "code": code, "seconds": round(seconds, 6)}
-        _log.debug("%s: %s", method, code, extra={"facts": facts})
+        note_answer(observe, method, code, time.monotonic() - started, call)
+
+
+def note_answer(
+    observe: Observer, method: str, code: str, seconds: float, call: ServedCall | None
+) -> None:
+    code = "stalled" if call is not None and call.was_ended else code
+    observe(method, code, seconds)
+    # Only the code: an error's message is for the caller, and may quote what it sent.
+    facts = {"method": method, "code": code, "seconds": round(seconds, 6)}
+    _log.debug("%s: %s", method, code, extra={"facts": facts})
 
 
 def _exporter_must_retry(method: str, error: FednodeError) -> bool:
@@ -260,6 +265,6 @@ def _exporter_must_retry(method: str, error: FednodeError) -> bool:
     return method == "Export" and not is_own_mistake
 
 
-def _drop_frames(error: BaseException) -> None:
+def drop_frames(error: BaseException) -> None:
     """They hold the request, in a cycle that would keep it long after it has left the bound."""
     error.__traceback__ = error.__context__ = error.__cause__ = None

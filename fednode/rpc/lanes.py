@@ -26,6 +26,7 @@ _READERS = (
 )
 # The methods that wait for the log to grow.
 _WAITERS = ("Wait",)
+_LOOKUP_TURNS = 2
 _CALLS_A_SEAT = 8
 _READER_PATIENCE_SECONDS = 10.0
 _READER_REQUEST_BYTES = 32 * 2**20
@@ -152,11 +153,19 @@ class Lanes:
             self._by_method |= dict.fromkeys(methods, self.all[-1])
         self.all.append(_WaiterLane(MOST_LOG_WAITERS, MOST_LOG_WAITERS, requests, answers))
         self._by_method |= dict.fromkeys(_WAITERS, self.all[-1])
+        # What a write looks up is never sent as an answer, so it waits for no reader's client.
+        self._lookups = _ReaderLane(1, _LOOKUP_TURNS, most_calls, requests, Room(1, ""))
+        self.all.append(self._lookups)
         self.draining = threading.Event()
         self._closed = threading.Event()
 
     def of(self, method: str) -> Lane:
         return self._by_method.get(method, self._writers)
+
+    def within(self, home: Lane, method: str) -> Lane:
+        """Where a call takes its turn, if it is one of several that serve a request in `home`."""
+        lane = self.of(method)
+        return self._lookups if home is self._writers and isinstance(lane, _ReaderLane) else lane
 
     def check_not_draining(self) -> None:
         if self.draining.is_set():

@@ -5,6 +5,7 @@ Its work is a blocking function of an SDK `Peer`, and runs on a thread of one of
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
@@ -15,7 +16,7 @@ from starlette.responses import Response
 from starlette.types import Send
 
 from fednode.errors import FednodeError, InvalidInput
-from fednode.rpc.handlers import observing
+from fednode.rpc.handlers import drop_frames, note_answer
 from fednode.rpc.load import ServedCall
 from fednode.sdk.peer import Peer
 from fednode.web.lane_endpoint import CallOver, LaneEndpoint, ServedApi
@@ -35,6 +36,7 @@ class AuthenticatedRequest:
         self._call = ServedCall(self)
         self._loop = trio.lowlevel.current_trio_token()
         self._sending = trio.CancelScope()
+        self._began = time.monotonic()
         self._is_sending = False
         self._is_active = True
 
@@ -70,16 +72,16 @@ class AuthenticatedRequest:
 
     def _answer(self, work: Work) -> Response:
         try:
-            response = self._work(work)
+            return self._work(work)
         except CallOver as over:
-            response = self._failure(over.error)
+            drop_frames(over.error)
+            return self._failure(over.error)
         except FednodeError as error:
-            response = self._turned_away(error)
+            return self._turned_away(error)
         except Exception as error:
             log_failure(error)
             inside = FednodeError("the peer failed inside", remedy="Read the peer's log.")
-            response = self._turned_away(inside)
-        return response
+            return self._turned_away(inside)
 
     def _work(self, work: Work) -> Response:
         call, lane = self._call, self._lane
@@ -91,14 +93,18 @@ class AuthenticatedRequest:
                 response = work(Peer(endpoint), body)
                 lane.answers.add(call, len(response.body))
         if response.status_code >= 400 and not endpoint.was_called:
-            self._api.observe(self._method, InvalidInput.code, 0.0)
+            self._note(InvalidInput.code)
         return response
 
     def _turned_away(self, error: FednodeError) -> Response:
-        response = self._failure(error)
-        with suppress(FednodeError), observing(self._method, self._api.observe, self._call):
-            raise error
-        return response
+        self._note(error.code if self._is_active else "cancelled")
+        drop_frames(error)
+        return self._failure(error)
+
+    def _note(self, code: str) -> None:
+        """For a request that made no call of the API, each of which is noted on its own."""
+        seconds = time.monotonic() - self._began
+        note_answer(self._api.observe, self._method, code, seconds, self._call)
 
     async def _send(self, response: Response, send: Send) -> None:
         status, body = response.status_code, response.body

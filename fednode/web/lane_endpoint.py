@@ -41,8 +41,7 @@ class CallOver(BaseException):
 class LaneEndpoint:
     """For one request, which has a thread and a seat in its `home` lane.
 
-    What it asks of another lane takes a turn there, but no seat: a writer never queues behind
-    readers whose clients are slow.
+    What it asks of another lane takes a turn there, but no seat.
     """
 
     def __init__(self, api: ServedApi, call: ServedCall, home: Lane) -> None:
@@ -87,7 +86,7 @@ class LaneEndpoint:
 
     @contextmanager
     def _turn(self, method: Method, *, is_first: bool) -> Iterator[None]:
-        lane = self._api.lanes.of(method.name)
+        lane = self._api.lanes.within(self._home, method.name)
         with nullcontext() if lane is self._home else lane.computing(self._call, is_first=is_first):
             if time.monotonic() - self._identified > PROMPT_SECONDS:
                 # A call that is held open must not outlive its token.

@@ -20,6 +20,7 @@ from fednode.rpc.credentials import OWNER_TOKEN
 from tests.support.peers import BANK, VENDOR, cli, eventually
 from tests.support.ports import free_addresses
 from tests.support.postgres import execute, new_server
+from tests.support.web_callers import WebCaller
 
 yaml = pytest.importorskip("yaml")
 
@@ -163,7 +164,7 @@ def test_a_seed_gives_every_file_of_a_peer_but_those_of_one_process(tmp_path, da
 
 def test_the_parties_of_the_compose_file_federate_and_restart(tmp_path, database, start):
     services = yaml.safe_load(tool("docker-compose", "-f", DEPLOY / "compose.yaml", "config"))
-    services, addresses = services["services"], free_addresses(6)
+    services, addresses = services["services"], free_addresses(9)
 
     def variables_of(service):
         """Each volume becomes a folder."""
@@ -191,6 +192,7 @@ def test_the_parties_of_the_compose_file_federate_and_restart(tmp_path, database
             "PEER_HOST": "127.0.0.1",
             "FEDNODE_LISTEN": addresses.pop(),
             "FEDNODE_API": addresses.pop(),
+            "FEDNODE_WEB_LISTEN": addresses.pop(),
             "FEDNODE_STORE": f"postgresql://{name}@127.0.0.1:{database.port}/{name}",
         }
     assert len(passwords) == 3
@@ -253,6 +255,7 @@ def test_the_pods_standby_takes_over_with_the_joined_manifest(tmp_path, database
     assert is_ready(standby)
     with fednode.connect(tmp_path / "token") as peer:
         assert peer.get(node.ref).name == "ask"
+    assert WebCaller(tmp_path / "token").ask("GET", f"/v1/nodes/{node.ref}").json["name"] == "ask"
     assert (tmp_path / "pod-1/federation.txt").read_bytes() == manifest.read_bytes()
 
     standby.terminate()

@@ -100,7 +100,7 @@ def test_every_key_is_encrypted_changed_and_decrypted(bank, tmp_path):
     before = contents(bank)
     assert "no passphrase" in cli("key", "encrypt", "-C", bank.path, expect=2, stdin=b"x\nx\n").err
     done = cli("key", "encrypt", "--json", "-C", bank.path, env=under("old"))
-    assert done.json["encrypted"] == sorted(set(before) - {"tls.crt"})
+    assert done.json["encrypted"] == sorted(set(before) - {"tls.crt", "web.crt"})
     assert in_the_clear(bank) == []
 
     (tmp_path / "new").write_text("new\n")
@@ -167,7 +167,7 @@ def test_a_peer_unlocked_on_a_terminal_follows_a_rotation_of_every_key(tmp_path)
     cli("anchor", "verify", tmp_path / "new", "--trust", draft)
     after = contents(bank)
     assert after.keys() == before.keys()
-    assert not set(after.values()) & set(before.values())
+    assert {name for name in after if after[name] in before.values()} == {"web.key", "web.crt"}
     assert in_the_clear(bank) == []
 
 
@@ -177,7 +177,7 @@ def test_a_new_passphrase_is_typed_twice(bank, monkeypatch):
         with on_a_terminal("key", "encrypt", "-C", bank.path, answers=answers) as process:
             assert process.wait() == code
     monkeypatch.setenv(PASSPHRASE, "two")
-    assert len(decrypt_keys(bank)) == 8
+    assert len(decrypt_keys(bank)) == 9
     assert contents(bank) == before
 
 
@@ -198,7 +198,7 @@ def test_an_empty_passphrase_makes_no_peer(tmp_path, monkeypatch, variables):
 
 
 @pytest.mark.parametrize(
-    ("change", "rename"), [("encrypt", 4), ("change", 1), ("change", 8), ("decrypt", 3)]
+    ("change", "rename"), [("encrypt", 4), ("change", 1), ("change", 9), ("decrypt", 3)]
 )
 def test_a_killed_change_loses_nothing(bank, tmp_path, monkeypatch, change, rename):
     if not shutil.which("strace"):

@@ -3,6 +3,7 @@
 To cover more, add a function to `programs.py`, and `call` it under `old` and `TODAY`.
 """
 
+import json
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -180,7 +181,7 @@ class TestUpgradedInPlace:
 def new(tmp_path_factory):
     folder = tmp_path_factory.mktemp("client")
     bank = folder / BANK
-    TODAY.cli("init", bank, "--prefix", BANK)
+    TODAY.cli("init", bank, "--prefix", BANK, "--web", "")
     with TODAY.serving(bank):
         TODAY.call(programs.set_policy, bank)
         tokens = {one: token(TODAY, bank, one) for one in ("agent", "approver", "operator")}
@@ -298,9 +299,20 @@ def test_a_labelled_run_resumes_and_its_approval_still_works(old, tmp_path):
     TODAY.cli("fsck", "-C", tmp_path)
 
 
+def test_an_old_release_reads_a_token_once_its_url_is_deleted(old, tmp_path):
+    TODAY.cli("init", bank := tmp_path / BANK, "--prefix", BANK)
+    with TODAY.serving(bank):
+        file = token(TODAY, bank, "operator")
+        assert "url" in old.cli("status", "--token", file, expect=2).err
+        keys = json.loads(file.read_text())
+        del keys["url"], keys["url_certificate"]
+        file.write_text(json.dumps(keys))
+        assert old.cli("status", "--token", file, "--json").json["partition"] == BANK
+
+
 def test_an_old_release_reads_tokens_nodes_and_a_policy_of_no_rules(old, tmp_path):
     bank, bundle, policy = tmp_path / BANK, tmp_path / "bundle", tmp_path / "policy.toml"
-    TODAY.cli("init", bank, "--prefix", BANK)
+    TODAY.cli("init", bank, "--prefix", BANK, "--web", "")
     with TODAY.serving(bank):
         operator = "--token", token(old, bank, "operator")
         policy.write_text("")

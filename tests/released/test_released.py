@@ -9,6 +9,7 @@ import pytest
 import fednode
 from tests.released.rows import as_recorded
 from tests.support.peers import cli
+from tests.support.ports import free_address
 
 RELEASED = Path(__file__).parent / "1"
 PIN, ANCHOR = RELEASED / "federation.txt", RELEASED / "anchor.txt"
@@ -47,6 +48,19 @@ def test_every_node_reads_as_recorded_and_the_store_is_sound(directory):
     for row, recorded in zip(rows, [*OWN, REPLY], strict=True):
         assert as_recorded(row, recorded) == recorded
     cli("fsck", "-C", directory)
+
+
+def test_it_has_no_web_port_until_its_owner_asks(directory, tmp_path):
+    create = ("token", "create", "--scope=agent", "--actor=a", "-C", directory, "--out")
+    assert "has no `url`" in cli(*create, tmp_path / "without").err
+    assert "url" not in json.loads((tmp_path / "without").read_text())
+    assert not list(directory.rglob("web.*"))
+
+    with (directory / "fednode.toml").open("a") as settings:
+        settings.write(f'[web]\nlisten = "{free_address()}"\n')
+    assert cli(*create, tmp_path / "with").err == ""
+    certificate = json.loads((tmp_path / "with").read_text())["url_certificate"]
+    assert certificate == (directory / "keys/web.crt").read_text()
 
 
 def test_the_log_goes_on_under_its_policy_and_extends_the_old_anchor(directory, tmp_path):

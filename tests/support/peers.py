@@ -30,6 +30,8 @@ def cli(*arguments, expect=0, stdin=None, **popen):
     """Runs `fednode` as a process. `expect=None` takes any exit code."""
     if arguments[:1] == ("init",) and not {"--listen", "--api"} & set(arguments):
         arguments += ("--listen", free_address(), "--api", free_address())
+    if arguments[:1] == ("init",) and "--web" not in arguments:
+        arguments += ("--web", free_address())
     command = [sys.executable, "-m", "fednode", *map(str, arguments)]
     done = subprocess.run(command, input=stdin, capture_output=True, timeout=120, **popen)
     finished = Finished(done.returncode, done.stdout.decode(), done.stderr.decode())

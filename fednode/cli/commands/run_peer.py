@@ -132,8 +132,9 @@ def init(
     ).config
     answer(
         as_json,
-        {"partition": prefix, "listen": config.listen, "api": config.api},
-        f"Made {prefix} in {directory}: peers on {config.listen}, agents on {config.api}.",
+        {"partition": prefix, "listen": config.listen, "api": config.api, "web": config.web.listen},
+        f"Made {prefix} in {directory}: peers on {config.listen}, agents on {config.api}"
+        + (f", the JSON API on {config.web.listen}." if config.web.listen else "."),
         f"Run it with `fednode serve -C {directory}`. To federate, share {directory / IDENTITY}.",
     )
 

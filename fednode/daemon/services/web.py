@@ -7,7 +7,7 @@ import socket
 import ssl
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 import trio
 
@@ -16,22 +16,31 @@ from fednode.daemon.services.certificate_watch import watch
 from fednode.errors import BadFile, PortBusy
 from fednode.files import CONFIG
 from fednode.peer.directory import PeerDirectory
-from fednode.peer.https.web_access import WebAccess, web_identity
+from fednode.peer.https.web_access import WebAccess, web_access, web_identity
 from fednode.peer.open import OpenPeer
 from fednode.rpc.deadlines import SILENCE_SECONDS
 from fednode.trust.addresses import Address
+from fednode.web.lane_endpoint import ServedApi
 from fednode.web.transport import sockets
 
-if TYPE_CHECKING:
-    from fednode.web.lane_endpoint import ServedApi
-
+_LOADING = "loading the JSON API"
 _RETRY_SECONDS = 1.0
 _Serve = Callable[[socket.socket], Awaitable[None]]
 
 _log = logging.getLogger(__name__)
 
 
-def load_tls(directory: PeerDirectory, advertised: str) -> tuple[ssl.SSLContext, bytes]:
+def check_own_certificate(directory: PeerDirectory) -> None:
+    """At the start, so that a standby does not learn of a bad one only when it takes over."""
+    if directory.config.web.listen and directory.config.web.has_own_certificate:
+        advertised = directory.identity().api_address
+        (tls, _), (url, root) = _load_tls(directory, advertised), web_access(directory, advertised)
+        # Only a warning, since agents that speak gRPC do not need it.
+        if why := sockets.distrust_of(tls, root, urlsplit(url).hostname or ""):
+            _log.warning("clients of %s will refuse web.certificate: %s", url, why)
+
+
+def _load_tls(directory: PeerDirectory, advertised: str) -> tuple[ssl.SSLContext, bytes]:
     """Also gives the certificates that it shows."""
     identity = web_identity(directory, advertised)
     try:
@@ -50,7 +59,7 @@ class WebPort:
         """It is bound once. Its certificate follows the manifest to a new host."""
         directory, advertised = self._peer.directory, self._peer.advertised_api
         if directory.config.web.listen and advertised != self._advertised:
-            self._tls, self._certificate = load_tls(directory, advertised)
+            self._tls, self._certificate = _load_tls(directory, advertised)
             if not self._advertised:
                 self._listener = self._listen(Address.parse(directory.config.web.listen))
             self._advertised = advertised
@@ -70,20 +79,24 @@ class WebPort:
         task_status.started()
         if self._listener is None:
             return
-        async with trio.open_nursery() as nursery:
-            sinks = self._peer.coordinator.sinks
-            nursery.start_soon(watch, "the JSON API", lambda: self._certificate, sinks)
-            # Loading the HTTP libraries would slow every start, and many peers get no request.
-            await trio.lowlevel.wait_readable(self._listener)
-            while (serve := await trio.to_thread.run_sync(self._load_or_note)) is None:  # noqa: ASYNC110
-                await trio.sleep(_RETRY_SECONDS)
-            await serve(self._listener)
+        with self._listener as listener:
+            async with trio.open_nursery() as nursery:
+                sinks = self._peer.coordinator.sinks
+                nursery.start_soon(watch, "the JSON API", lambda: self._certificate, sinks)
+                # Loading the HTTP libraries would slow every start, and many peers get no request.
+                await trio.lowlevel.wait_readable(listener)
+                serve = await self._loaded()
+                await serve(listener)
 
-    def _load_or_note(self) -> _Serve | None:
+    async def _loaded(self) -> _Serve:
         """An install that is being replaced may not load, and that must not end the peer."""
         loaded: list[_Serve] = []
-        attempt(self._peer, "loading the JSON API", lambda: loaded.append(self._load()))
-        return next(iter(loaded), None)
+        load = partial(attempt, self._peer, _LOADING, lambda: loaded.append(self._load()))
+        while True:
+            await trio.to_thread.run_sync(load)
+            if loaded:
+                return loaded[0]
+            await trio.sleep(_RETRY_SECONDS)
 
     def _load(self) -> _Serve:
         from fednode.web.application import WebApplication, malformed

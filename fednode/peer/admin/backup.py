@@ -16,7 +16,7 @@ from fednode.graph.times import format_time
 from fednode.partition.fsck.report import FsckReport
 from fednode.partition.restore.unconfirmed import UNCONFIRMED, mark_restored
 from fednode.peer.admin.fsck import fsck, require_sound
-from fednode.peer.config import OTLP_CERTIFICATE, WEB_CERTIFICATE, Config
+from fednode.peer.config import OTLP_CERTIFICATE, Config
 from fednode.peer.copy_detection import MARKS_BACKUPS, ORIGINAL_CONFIG
 from fednode.peer.directory import FEDERATION, IDENTITY, KEYS, PeerDirectory
 from fednode.peer.storage import (
@@ -82,10 +82,9 @@ def _copy_files(directory: PeerDirectory, folder: Path, *, keys: bool) -> PeerDi
             for file in (directory.path / KEYS).iterdir():
                 if file.is_file():
                     write_file(folder / KEYS / file.name, read_bytes(file), private=True)
-            # Clients pin them, so a restored peer must not make others.
-            for name in (OTLP_CERTIFICATE, WEB_CERTIFICATE):
-                if (pinned := directory.path / name).exists():
-                    write_file(folder / name, read_bytes(pinned))
+            # Exporters pin it, so a restored peer must not make another.
+            if (pinned := directory.path / OTLP_CERTIFICATE).exists():
+                write_file(folder / OTLP_CERTIFICATE, read_bytes(pinned))
     return PeerDirectory(folder, config)
 
 

@@ -187,7 +187,9 @@ def _dialled(listening: str | None, advertise: str | None, before: str, dialled:
 def _moved_config(directory: PeerDirectory, move: Move) -> str:
     """The settings with two values replaced, and the operator's comments kept."""
     path = directory.path / CONFIG
-    Config(prefix=directory.config.prefix, listen=move.listen, api=move.api)
+    Config(
+        prefix=directory.config.prefix, listen=move.listen, api=move.api, web=directory.config.web
+    )
     text, values = read_text(path), {"listen": move.listen, "api": move.api}
     before = text
     for key, value in values.items():

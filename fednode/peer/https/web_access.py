@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from fednode.errors import BadFile
 from fednode.files import CONFIG, read_bytes
+from fednode.peer.config import WEB_KEY
 from fednode.peer.directory import PeerDirectory
 from fednode.peer.https.host_certificate import WEB
 from fednode.peer.keys import KeyFile
@@ -27,7 +28,7 @@ def web_access(directory: PeerDirectory, advertised: str) -> WebAccess:
     config = directory.config
     if not config.web.listen:
         return WebAccess()
-    if config.web.certificate:
+    if config.web.has_own_certificate:
         root = _own_chain(directory)[-1].public_bytes(Encoding.PEM)
     else:
         root = WEB.certificate(directory, config.web_hosts(advertised))
@@ -36,16 +37,18 @@ def web_access(directory: PeerDirectory, advertised: str) -> WebAccess:
 
 def web_identity(directory: PeerDirectory, advertised: str) -> TlsIdentity:
     config = directory.config
-    if not config.web.certificate:
+    if not config.web.has_own_certificate:
         return WEB.identity(directory, config.web_hosts(advertised))
     chain = b"".join(one.public_bytes(Encoding.PEM) for one in _own_chain(directory))
-    return TlsIdentity(KeyFile.read(directory.path / config.web.key).key(), chain)
+    return TlsIdentity(KeyFile.read(directory.path / (config.web.key or WEB_KEY)).key(), chain)
 
 
 def _own_chain(directory: PeerDirectory) -> list[x509.Certificate]:
     """Token files hold its root, so that they outlive each renewal."""
     path = directory.path / directory.config.web.certificate
     setting = f"{directory.path / CONFIG}: web.certificate"
+    if not directory.config.web.certificate:
+        raise BadFile(f"{setting} is not set, but web.key is", remedy="Set both, or neither.")
     try:
         chain = x509.load_pem_x509_certificates(read_bytes(path))
     except BadFile as error:

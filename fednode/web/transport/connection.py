@@ -22,6 +22,7 @@ from hypercorn.config import Config
 from hypercorn.protocol import events as stream_events
 from hypercorn.protocol.h11 import H11Protocol
 from hypercorn.trio.worker_context import WorkerContext
+from hypercorn.typing import H11SendableEvent
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Scope
 
@@ -78,11 +79,13 @@ class HttpConnection:
             # This also turns Nagle's algorithm off.
             plain = trio.SocketStream(self._socket)
             self._stream: trio.abc.Stream = plain
-            if tls := self._service.tls:
-                self._stream = trio.SSLStream(plain, tls(), server_side=True, https_compatible=True)
             protocol = self._protocol()
             self._await_request()
             with self._talking:
+                if tls := self._service.tls:
+                    secure = trio.SSLStream(plain, tls(), server_side=True, https_compatible=True)
+                    self._stream = secure
+                    await secure.do_handshake()
                 async with trio.open_nursery() as self._nursery:
                     while data := await self._read():
                         await protocol.handle(events.RawData(bytes(data)))
@@ -146,8 +149,6 @@ class HttpConnection:
 
     async def _read(self) -> bytes | bytearray:
         with suppress(*_GONE):
-            if isinstance(self._stream, trio.SSLStream):
-                await self._stream.do_handshake()
             # Or a client with Nagle's algorithm waits 40 ms to send what follows.
             if hasattr(socket, "TCP_QUICKACK"):
                 self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
@@ -155,8 +156,6 @@ class HttpConnection:
         return b""
 
     async def _write(self, data: bytes) -> None:
-        if not data:
-            return
         self.waiting_since = min(self.waiting_since, trio.current_time())
         seconds = self._service.client_seconds + len(data) / SLOWEST_BYTES_A_SECOND
         with trio.move_on_after(seconds), suppress(*_GONE):
@@ -170,12 +169,25 @@ class HttpConnection:
 class _OnlyHttp1(H11Protocol):
     malformed: Callable[[int], Response]
     is_last: Callable[[], bool]
+    _unsent = b""
 
     async def stream_send(self, event: stream_events.Event) -> None:
         is_unread = self.connection.their_state is h11.SEND_BODY
         if isinstance(event, stream_events.Response) and (is_unread or self.is_last()):
             event = replace(event, headers=[*event.headers, (b"connection", b"close")])
         await super().stream_send(event)
+
+    async def _send_h11_event(self, event: H11SendableEvent) -> None:
+        """An answer's head goes with the start of its body, in one write."""
+        try:
+            self._unsent += self.connection.send(event) or b""
+        except h11.LocalProtocolError:
+            # The client's mistake has been answered already.
+            if self.connection.their_state is not h11.ERROR:
+                raise
+        if self._unsent and not isinstance(event, h11.Response):
+            data, self._unsent = self._unsent, b""
+            await self.send(events.RawData(data))
 
     async def _check_protocol(self, event: h11.Request) -> None:
         """Never changes to HTTP/2."""

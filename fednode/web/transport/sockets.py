@@ -6,6 +6,7 @@ import secrets
 import socket
 import ssl
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -27,6 +28,20 @@ def listen(address: Address) -> socket.socket:
     except OSError as error:
         reason = (error.strerror or "").partition(" (")[0]
         raise PortBusy(f"cannot listen on {address}: {reason}") from error
+
+
+def distrust_of(server: ssl.SSLContext, root_pem: str, host: str) -> str:
+    """Why a client that trusts only this root would not talk to this host, or nothing."""
+    asked, answered = ssl.MemoryBIO(), ssl.MemoryBIO()
+    client = ssl.create_default_context(cadata=root_pem)
+    dialling = client.wrap_bio(answered, asked, server_hostname=host)
+    try:
+        for end in (dialling, server.wrap_bio(asked, answered, server_side=True), dialling):
+            with suppress(ssl.SSLWantReadError):
+                end.do_handshake()
+    except ssl.SSLError as error:
+        return str(getattr(error, "verify_message", error.reason))
+    return ""
 
 
 def tls_context(identity: TlsIdentity, scratch: Path) -> ssl.SSLContext:

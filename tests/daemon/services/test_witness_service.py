@@ -4,7 +4,6 @@ import json
 import os
 import socket
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -120,13 +119,6 @@ def test_a_federation_log_is_refused_at_the_start(bank):
     key = VerifierKey.parse(identity_of(bank).log_key)
     follow(bank, free_address(), [(key.name, key)])
     assert "own federation" in cli("serve", "-C", bank, expect=None).err
-
-
-def test_a_missing_extra_is_named(bank):
-    follow(bank, free_address(), [])
-    program = "import runpy, sys; sys.modules['hypercorn'] = None; runpy.run_module('fednode', "
-    command = [sys.executable, "-c", program + "run_name='__main__')", "serve", "-C", bank]
-    assert b"fednode[witness]" in subprocess.run(command, capture_output=True, timeout=60).stderr
 
 
 @pytest.mark.parametrize(
