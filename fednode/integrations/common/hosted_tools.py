@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
+
+from fednode.errors import Ungovernable
 
 WEB_SEARCH = "web_search"
 # Each client library passes these on as part of the request.
@@ -41,6 +43,16 @@ _NO_TOOLS = {
     "toolSpec",
     "cachePoint",
 }
+
+
+def check_allowed(without_gate: Mapping[str, str], ungated: Collection[str]) -> None:
+    """`without_gate` says what each is, by its name in `ungated=`."""
+    for name, what in without_gate.items():
+        if name not in ungated:
+            raise Ungovernable(
+                f"fednode cannot gate {what}",
+                remedy=f"Remove it, or let it run with no gate: govern(..., ungated=[{name!r}]).",
+            )
 
 
 def switches(request: Any) -> Iterator[tuple[str, Any]]:

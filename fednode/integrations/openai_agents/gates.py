@@ -17,11 +17,11 @@ from fednode.errors import FednodeError, InvalidInput, Ungovernable
 from fednode.graph.fields.argument_types import RECEIVER, Receiver, check_not_reserved, receiver_of
 from fednode.graph.fields.values import Unencodable
 from fednode.graph.node import Refused
-from fednode.integrations.common import call_values
+from fednode.integrations.common import call_values, hosted_tools
+from fednode.integrations.common.conforming import Nonconforming, conformed
 from fednode.integrations.openai_agents import hosted, internals, secrets
 from fednode.integrations.openai_agents.conversation import Conversation
 from fednode.integrations.openai_agents.runner import IN_TOOL, Adopt, current_visit
-from fednode.integrations.openai_agents.schemas import conformed
 from fednode.sdk.run import ambient
 from fednode.sdk.run.results.restoring import result_of
 from fednode.sdk.run.results.storing import error_in, output_result
@@ -43,13 +43,7 @@ class Gates:
         self._known: set[str] = set()
 
     def check_allowed(self, without_gate: Mapping[str, str]) -> None:
-        for name, what in without_gate.items():
-            if name not in self.ungated:
-                raise Ungovernable(
-                    f"fednode cannot gate {what}",
-                    remedy="Remove it, or let it run with no gate: "
-                    f"govern(..., ungated=[{name!r}]).",
-                )
+        hosted_tools.check_allowed(without_gate, self.ungated)
 
     async def before_model(self, agent: Agent[Any], system: Any, items: Any) -> None:
         config = current_visit().config
@@ -119,7 +113,7 @@ class Gates:
 
         async def invoke(context: Context, text: str) -> Agent[Any]:
             conversation = await self._conversation()
-            fields = conformed(_object_in(text), original.input_json_schema)
+            fields = _conformed(_object_in(text), original.input_json_schema)
 
             async def transfer() -> Agent[Any]:
                 agent = govern(await original.on_invoke_handoff(context, json.dumps(fields)))
@@ -251,8 +245,15 @@ def _arguments(
             return dict(parameters.dump_python(parameters.validate_python(given))), text
         except ValidationError:
             raise ModelBehaviorError(f"Invalid JSON input for tool {tool.name}") from None
-    given = conformed(given, tool.params_json_schema)
+    given = _conformed(given, tool.params_json_schema)
     return secrets.bound(given, tool.params_json_schema), json.dumps(given)
+
+
+def _conformed(arguments: dict[str, Any], schema: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return conformed(arguments, schema)
+    except Nonconforming as error:
+        raise ModelBehaviorError(str(error)) from None
 
 
 def _object_in(text: str) -> dict[str, Any]:

@@ -17,7 +17,8 @@ from fednode.sdk.run.results.restoring import RESULT_FIELD
 from fednode.sdk.run.resume import FAILURES, MayRepeat, outcome_that_stands
 
 _MARK = "fednode"
-_FIRST_READ = 16
+# How many of a run's newest nodes are read in turn, for a response that does not name its answer.
+_READS = (16, 128, 2000)
 # A model request that gave no answer has led to nothing.
 _UNANSWERED = MayRepeat(if_unended=True, after=FAILURES)
 
@@ -68,7 +69,7 @@ def answer_behind(client: Client, lineage: str, response: ModelResponse) -> Node
             return answer
     raise Ungovernable(
         f"{lineage} has no model request that asked for the calls that this history waits on",
-        remedy="Resume a history in the lineage that began it.",
+        remedy="Resume a history in the lineage that began it, and keep its `metadata`.",
     )
 
 
@@ -115,11 +116,9 @@ def _mark_of(message: ModelMessage) -> Mapping[str, Any]:
 
 
 def _answers_newest_first(client: Client, lineage: str) -> Iterator[Node]:
-    seen, newest, is_whole = set(), _FIRST_READ, False
-    while not is_whole:
-        nodes = in_run(client, lineage, newest=newest)
-        is_whole, newest = not nodes or nodes[0].seq == 0, 4 * newest
-        for node in reversed(nodes):
+    seen = set()
+    for newest in _READS:
+        for node in reversed(in_run(client, lineage, newest=newest)):
             if node.kind == kinds.PROMPT and node.outcome and node.ref not in seen:
                 seen.add(node.ref)
                 yield client.get(node.outcome["ref"])

@@ -12,6 +12,7 @@ from pydantic_ai.toolsets import FunctionToolset, ToolsetTool
 
 from fednode.errors import Ungovernable
 from fednode.graph.node import Refused
+from fednode.integrations.common import hosted_tools
 from fednode.integrations.pydantic_ai import internals, secrets
 from fednode.integrations.pydantic_ai.conversation import AgentConversation
 from fednode.integrations.pydantic_ai.messages import Transcriber
@@ -43,13 +44,7 @@ class AgentTerms:
         return sorted({label for name in names for label in self.labels.get(name, ())})
 
     def check_allowed(self, without_gate: Mapping[str, str]) -> None:
-        for name, what in without_gate.items():
-            if name not in self.ungated:
-                raise Ungovernable(
-                    f"fednode cannot gate {what}",
-                    remedy="Remove it, or let it run with no gate: "
-                    f"govern(..., ungated=[{name!r}]).",
-                )
+        hosted_tools.check_allowed(without_gate, self.ungated)
 
 
 class AgentVisit:
