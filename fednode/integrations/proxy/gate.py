@@ -13,6 +13,7 @@ import trio
 
 from fednode.errors import DirectoryBusy, FednodeError, InvalidInput, StorageFailure
 from fednode.graph import kinds
+from fednode.graph.fields.argument_types import unmarked
 from fednode.graph.fields.exact_json import exact_fields
 from fednode.graph.fields.values import check_new_fields
 from fednode.graph.node import Node, Refused
@@ -109,7 +110,7 @@ class Gate:
         return await trio.to_thread.run_sync(self._settings.peer.use, work)
 
     async def _propose(self, run: str, name: str, fields: dict[str, Any]) -> Committed:
-        fields = fields | {SERVER: self._settings.server}
+        fields = unmarked(fields | {SERVER: self._settings.server})
         key, actor = keys.for_resending(), self._settings.actor
         wire = Proposal(kinds.TOOL, run, name, fields=fields, key=key, actor=actor).encode()
         wire.peer_places, wire.framework = True, name == LIST_TOOLS

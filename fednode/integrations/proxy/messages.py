@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from fednode.errors import FednodeError, InvalidInput
-from fednode.graph.fields.exact_json import read_json
+from fednode.graph.fields.exact_json import read_json, write_json
 
 Message = dict[str, Any]
 Id = str | int
 
-MOST_BYTES = 128 * 2**20
+MOST_BYTES, MOST_NESTING = 128 * 2**20, 150
 
 CALL_TOOL, READ_RESOURCE, GET_PROMPT = "tools/call", "resources/read", "prompts/get"
 TASK_RESULT, GET_TASK = "tasks/result", "tasks/get"
@@ -33,6 +33,7 @@ VERSION_KEY = f"{PROTOCOL_PREFIX}protocolVersion"
 _ENVELOPE_KEYS = ("jsonrpc", "id", "method", "params", "result", "error")
 _PARAMS_KEYS = ("name", "arguments", "uri", "_meta", "task", "taskId", "requestId", "cursor")
 _RESULT_KEYS = ("content", "structuredContent", "contents", "messages", "isError", "tools")
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 
 
 class Rejected(Exception):
@@ -51,7 +52,7 @@ class Rejected(Exception):
 
 def read_from_client(data: bytes) -> Message | list[Message]:
     try:
-        body: Message | list[Message] = read_json(data)
+        body = _read(data)
     except FednodeError as error:
         raise Rejected(str(error), PARSE_ERROR) from None
     for message in body if body and isinstance(body, list) else [body]:
@@ -64,7 +65,7 @@ def read_from_client(data: bytes) -> Message | list[Message]:
 def read_from_server(data: bytes) -> Message | list[Message] | None:
     """An answer that cannot be read becomes an error, so that its call ends."""
     try:
-        body: Message | list[Message] = read_json(data)
+        body = _read(data)
         for message in body if isinstance(body, list) else [body]:
             _check_envelope(message)
             if isinstance(result := message.get("result"), dict):
@@ -75,6 +76,14 @@ def read_from_server(data: bytes) -> Message | list[Message] | None:
             return error_for(guess["id"], INTERNAL_ERROR, "The server's answer cannot be read.")
         return None
     return body
+
+
+def written(body: object) -> bytes:
+    """As `write_json`, but in C unless there is a decimal or a lone surrogate."""
+    try:
+        return _encode(body).encode()
+    except (TypeError, ValueError, RecursionError):
+        return write_json(body)
 
 
 def guessed(data: bytes) -> object:
@@ -136,6 +145,19 @@ def check_case(keys: Iterable[str], known: Collection[str]) -> None:
         for key in others:
             if meant := spellings.get(folded(key)):
                 raise Rejected(f"{key!r:.60} could be taken for {meant!r:.60}")
+
+
+def _read(data: bytes) -> Message | list[Message]:
+    body: Message | list[Message] = read_json(data)
+    # Only deep nesting can be read and yet not written again.
+    if data.count(b"[") + data.count(b"{") > MOST_NESTING:
+        levels: list[Any] = [[body]]
+        for _ in range(MOST_NESTING):
+            inner = (one.values() if isinstance(one, dict) else one for one in levels)
+            levels = [item for one in inner for item in one if isinstance(item, dict | list)]
+        if levels:
+            raise InvalidInput(f"a message nests at most {MOST_NESTING} deep")
+    return body
 
 
 def _check_envelope(message: object) -> None:

@@ -9,12 +9,11 @@ from contextlib import suppress
 
 import trio
 
-from fednode.graph.fields.exact_json import write_json
 from fednode.integrations.proxy import messages
 from fednode.integrations.proxy.child import Child
 from fednode.integrations.proxy.gate import Settings, open_gate
 from fednode.integrations.proxy.lines import Lines
-from fednode.integrations.proxy.messages import Id, Message, Rejected
+from fednode.integrations.proxy.messages import Id, Message, Rejected, written
 from fednode.integrations.proxy.relay import Delivery, Relay, Request, Requests
 
 # How long a server may go on once its input has ended, and its output once it has exited.
@@ -31,7 +30,13 @@ class _Pipe:
 
     async def send(self, body: object) -> None:
         """The end of the other side is noticed where it is read."""
-        data = write_json(body) + b"\n"
+        data = written(body) + b"\n"
+        if not self._turn.locked():
+            # Nearly always it fits, and each turn of the event loop would delay a call.
+            with suppress(OSError):
+                data = data[os.write(self.stream.fileno(), data) :]
+            if not data:
+                return
         async with self._turn:
             with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
                 await self.stream.send_all(data)

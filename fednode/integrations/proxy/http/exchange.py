@@ -10,7 +10,6 @@ import httpx
 import trio
 from starlette.types import Receive, Send
 
-from fednode.graph.fields.exact_json import write_json
 from fednode.integrations.proxy import messages
 from fednode.integrations.proxy.http import headers
 from fednode.integrations.proxy.http.events import Events
@@ -22,7 +21,7 @@ from fednode.integrations.proxy.http.upstream import (
     is_stream,
     read_whole,
 )
-from fednode.integrations.proxy.messages import Message
+from fednode.integrations.proxy.messages import Message, written
 from fednode.integrations.proxy.relay import Delivery, Relay, Request, Requests, remember
 
 _CLIENT_GONE = "ClientGone", "The client left before the server answered."
@@ -106,7 +105,7 @@ class Exchange:
             if not request.is_sent:
                 id, why = request.message["id"], "The call was cancelled."
                 answer = answer or messages.error_for(id, messages.INTERNAL_ERROR, why)
-                await self._reply.whole(200, write_json(answer))
+                await self._reply.whole(200, written(answer))
                 return False
         return True
 
@@ -140,7 +139,7 @@ class Exchange:
                 return
         if not self._can_resume:
             for error in await self._unanswered():
-                await self._reply.write(b"data: %s\n\n" % write_json(error), more=True)
+                await self._reply.write(b"data: %s\n\n" % written(error), more=True)
         await self._reply.write(b"")
 
     async def _pass_events(self, response: httpx.Response) -> None:
@@ -164,7 +163,7 @@ class Exchange:
         else:
             passed, errors = await self._passed(data), await self._unanswered()
             if errors and passed is None:
-                status, passed = 200, write_json(errors[0] if len(errors) == 1 else errors)
+                status, passed = 200, written(errors[0] if len(errors) == 1 else errors)
             elif self._requests and passed is None:
                 # The client has cancelled it.
                 status = 202
@@ -174,7 +173,7 @@ class Exchange:
         body = messages.read_from_server(data)
         found = [self._relay.from_server(one, self._table) for one in messages.parts_of(body)]
         ready = await _when_recorded(found)
-        return write_json(ready if isinstance(body, list) else ready[0]) if ready else None
+        return written(ready if isinstance(body, list) else ready[0]) if ready else None
 
     async def _unanswered(self, why: str = _SERVER_GONE[1]) -> list[Message]:
         found = [self._relay.give_up(one, _SERVER_GONE[0], why) for one in self._requests]
@@ -186,7 +185,7 @@ class Exchange:
     async def _fail(self, why: str) -> None:
         errors = await self._unanswered(why)
         error = errors[0] if errors else messages.error_for(None, messages.INTERNAL_ERROR, why)
-        await self._reply.whole(502, write_json(error))
+        await self._reply.whole(502, written(error))
 
 
 async def _when_recorded(deliveries: list[Delivery | None]) -> list[Message]:

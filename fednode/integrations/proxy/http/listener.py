@@ -19,7 +19,6 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from fednode.errors import FednodeError, InvalidInput, PortBusy
-from fednode.graph.fields.exact_json import write_json
 from fednode.graph.names import check_lineage
 from fednode.integrations.proxy import messages
 from fednode.integrations.proxy.gate import Gate, Settings, open_gate
@@ -27,7 +26,7 @@ from fednode.integrations.proxy.http import headers
 from fednode.integrations.proxy.http.exchange import Conversation, Exchange, Reply
 from fednode.integrations.proxy.http.headers import Headers
 from fednode.integrations.proxy.http.upstream import JSON, Upstream, read_whole
-from fednode.integrations.proxy.messages import Rejected
+from fednode.integrations.proxy.messages import Rejected, written
 from fednode.integrations.proxy.relay import Relay, Requests
 from fednode.trust.addresses import Address, is_loopback
 
@@ -84,7 +83,7 @@ class _Application:
         try:
             given = headers.read(scope["headers"])
             if problem := self._problem_with(scope, given):
-                await reply.whole(problem[0], write_json(Rejected(problem[1]).answer_to()))
+                await reply.whole(problem[0], written(Rejected(problem[1]).answer_to()))
                 return
             if scope["method"] == "POST":
                 with trio.fail_after(_BODY_SECONDS):
@@ -95,7 +94,7 @@ class _Application:
             exchange = Exchange(self._upstream, self._conversation(key), given, reply)
             await exchange.run(scope["method"], body, receive)
         except Rejected as rejected:
-            await reply.whole(400, write_json(rejected.answer_to(messages.guessed(data))))
+            await reply.whole(400, written(rejected.answer_to(messages.guessed(data))))
         except (ClientDisconnect, trio.TooSlowError):
             await reply.whole(408, b"", "")
         else:

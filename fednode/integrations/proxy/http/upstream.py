@@ -9,13 +9,12 @@ import httpx
 import trio
 
 from fednode.errors import InvalidInput
-from fednode.graph.fields.exact_json import write_json
 from fednode.integrations.proxy import messages
 from fednode.integrations.proxy.http import headers
 from fednode.integrations.proxy.http.events import Events
 from fednode.integrations.proxy.http.headers import Headers
 from fednode.integrations.proxy.lines import TOO_LONG
-from fednode.integrations.proxy.messages import Message
+from fednode.integrations.proxy.messages import Message, written
 from fednode.trust.addresses import is_loopback
 
 JSON, EVENT_STREAM = "application/json", "text/event-stream"
@@ -51,7 +50,7 @@ class Upstream:
             method,
             self.url,
             headers=sent,
-            content=None if body is None else write_json(body),
+            content=None if body is None else written(body),
             extensions={"timeout": _TIMEOUT.as_dict()},
         )
         response = await self._client.send(request, stream=True)
