@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import audits, commits, graph_steps, growth
+from benchmarks import audits, commits, graph_steps, growth, proxied_calls
 from benchmarks.bench import Bench, Store
 from benchmarks.peers import etcd, git, hypercore, merkle, witness
 from benchmarks.peers.install import Unavailable, python_version
@@ -142,6 +142,13 @@ ROWS = {
             "no",
             partial(python_version, "langgraph-checkpoint-sqlite"),
         ),
+        1,
+        is_rate=False,
+    ),
+    "proxy": Row(
+        "Added time of a call through `fednode proxy`",
+        proxied_calls.added,
+        Beside("two commits through `connect`, plus 2 ms", proxied_calls.allowed, "same", "same"),
         1,
         is_rate=False,
     ),
