@@ -13,6 +13,7 @@ from benchmarks.workload import BANK, check, fields
 
 BARE = "import json, ssl"
 _CALLS = 100
+_INPUT = fields()
 
 
 def median_seconds(bench: Bench) -> list[float]:
@@ -35,6 +36,6 @@ def median_seconds(bench: Bench) -> list[float]:
 
 
 def _event(name: str, number: int) -> bytes:
-    call = {"tool_name": "Bash", "tool_input": fields(), "tool_use_id": f"call-{number}"}
+    call = {"tool_name": "Bash", "tool_input": _INPUT, "tool_use_id": f"call-{number}"}
     event = {"hook_event_name": name, "session_id": "bench", "tool_response": "README.md"}
     return json.dumps(event | call).encode()

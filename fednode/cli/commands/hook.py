@@ -71,19 +71,19 @@ def install(
     as_json: Json = False,
 ) -> None:
     """Add the hook to a coding agent's settings, and keep what is there."""
-    from fednode.integrations.hooks import installing
-    from fednode.integrations.hooks.settings_file import SettingsFile, settings_path
+    from fednode.integrations.hooks.setup import installing
+    from fednode.integrations.hooks.setup.settings_file import SettingsFile, settings_path
 
     known = _host(host)
     options = HookOptions(known, str(directory), _text(token), lineage, wait, timeout)
     runs, entries = installing.check_peer(options, slow_way), installing.entries_for(options)
     file = SettingsFile(known, settings_path(known, user=user))
-    changed = file.put(entries)
+    changed = [*map(str, installing.install(file, entries))]
     warnings = [*installing.warnings_for(options, file, user=user)]
     answer(
         as_json,
         {"settings": str(file.path), "changed": changed, "lineage": runs, "warnings": warnings},
-        f"Added the hook to {file.path}." if changed else f"{file.path} has the hook already.",
+        _changes(changed) or f"{file.path} has the hook already.",
         f"Each new conversation of {known.title} is a run under {runs}.",
         f"To undo: fednode hook uninstall {host}{' --user' * user}",
     )
@@ -96,23 +96,28 @@ def uninstall(
     host: HostName, user: ForUser = False, _: IgnoredDirectory = HERE, as_json: Json = False
 ) -> None:
     """Take the hook out of a coding agent's settings."""
-    from fednode.integrations.hooks.settings_file import SettingsFile, settings_path
+    from fednode.integrations.hooks.setup import installing
+    from fednode.integrations.hooks.setup.settings_file import SettingsFile, settings_path
 
     path = settings_path(known := _host(host), user=user)
-    changed = SettingsFile(known, path).take_out()
+    changed = [*map(str, installing.uninstall(SettingsFile(known, path)))]
     answer(
         as_json,
         {"settings": str(path), "changed": changed},
-        f"Took the hook out of {path}." if changed else f"{path} has no hook of fednode's.",
+        _changes(changed) or f"{path} has no hook of fednode's.",
     )
 
 
 @hook.command(epilog="Example: fednode hook policy")
 def policy(_: IgnoredDirectory = HERE) -> None:
     """Print a starter policy for coding agents."""
-    from fednode.integrations.hooks.installing import starter_policy
+    from fednode.integrations.hooks.setup.installing import starter_policy
 
     print(starter_policy(), end="")
+
+
+def _changes(files: list[str]) -> str:
+    return f"Updated {' and '.join(files)}." if files else ""
 
 
 def _text(path: Path | None) -> str | None:

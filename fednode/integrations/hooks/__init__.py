@@ -1,5 +1,5 @@
 """Coding agents' hooks.
 
-A host starts one process for each event. So all but `installing` and `json_text` load only the
-standard library, and little of that.
+A host starts one process for each event. So all but `setup` loads only the standard library, and
+little of that.
 """

@@ -8,7 +8,7 @@ import os
 import ssl
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
@@ -116,11 +116,18 @@ def _connected(token: Row, closing: ExitStack) -> Send:
     connection.sock.settimeout(None)
     headers = {"Authorization": f"Bearer {token['secret']}", "Content-Type": "application/json"}
 
+    def exchange(method: str, target: str, body: bytes) -> tuple[int, bytes]:
+        connection.request(method, target, body or None, headers)
+        response = connection.getresponse()
+        return response.status, response.read()
+
     def send(method: str, target: str, body: bytes) -> tuple[int, bytes]:
         try:
-            connection.request(method, target, body or None, headers)
-            response = connection.getresponse()
-            return response.status, response.read()
+            with suppress(OSError, http.client.HTTPException):
+                return exchange(method, target, body)
+            # The peer closes a connection that was idle. Every request is safe to send again.
+            connection.close()
+            return exchange(method, target, body)
         except (OSError, http.client.HTTPException) as error:
             raise Blocked(f"the peer at {token['url']} did not answer: {error}.") from None
 

@@ -33,10 +33,18 @@ def play(name, folder):
         seen["early"] = (host.project / "deploy").exists()
         peer.approve(re.search(r"fednode approve (\S+?)`", last_request())[1], actor="lead")
         yield touch("deploy")
+        if name == "codex":
+            yield from type_into_a_shell()
         yield touch("mail-before")
         yield host.sub_agent("PLAY-helper")
         eventually(lambda: (host.project / "browse").exists() and not is_helper_running())
         yield touch("mail-after")
+
+    def type_into_a_shell():
+        for tty in (True, False):
+            yield "exec_command", {"cmd": "sh; sleep 1", "tty": tty, "yield_time_ms": 250}
+            for session in re.findall(r"session ID (\d+)", last_request())[-1:]:
+                yield "write_stdin", {"session_id": int(session), "chars": "echo > typed; exit\n"}
 
     def is_helper_running():
         return any(

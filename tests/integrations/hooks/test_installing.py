@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,10 @@ from typer.testing import CliRunner
 from fednode.cli.main import app
 from fednode.errors import BadFile
 from fednode.integrations.hooks import hosts
-from fednode.integrations.hooks.installing import entries_for
 from fednode.integrations.hooks.options import parse
-from fednode.integrations.hooks.settings_file import SettingsFile
+from fednode.integrations.hooks.setup.codex_config import CodexConfig
+from fednode.integrations.hooks.setup.installing import entries_for
+from fednode.integrations.hooks.setup.settings_file import SettingsFile
 from tests.support.peers import cli
 from tests.support.ports import free_address
 
@@ -95,6 +97,35 @@ def test_a_file_that_cannot_be_merged_is_named_with_the_cause(tmp_path, saved, c
     (tmp_path / "hooks.json").write_bytes(saved)
     with pytest.raises(BadFile, match=f"hooks.json.*{cause}"):
         SettingsFile(hosts.CODEX, tmp_path / "hooks.json")
+
+
+@pytest.mark.parametrize(
+    "saved",
+    ["", 'model = "m"\n', "[features] # mine\r\na = true\r\n[b]\r\n", "features.a = true\n[b]"],
+)
+def test_codex_loses_its_terminals_until_the_undo(tmp_path, saved):
+    path = tmp_path / "config.toml"
+    path.write_bytes(saved.encode())
+    for is_first in (True, False):
+        config = CodexConfig(path)
+        assert config.save(config.without_terminals()) == is_first
+    wanted = tomllib.loads(saved)
+    wanted.setdefault("features", {})["unified_exec_tty"] = False
+    assert tomllib.loads(path.read_text()) == wanted
+    assert CodexConfig(path).restore()
+    assert path.read_bytes() == saved.encode()
+
+
+def test_a_codex_that_asks_for_terminals_is_not_overruled(tmp_path):
+    (tmp_path / "config.toml").write_text("[features]\nunified_exec_tty = true\n")
+    with pytest.raises(BadFile, match="unified_exec_tty"):
+        CodexConfig(tmp_path / "hooks.json").without_terminals()
+
+
+def test_a_byte_order_mark_that_would_switch_the_hooks_off_is_dropped(entries, tmp_path):
+    (path := tmp_path / "hooks.json").write_text("\ufeff{}")
+    SettingsFile(hosts.CODEX, path).put(entries["codex"])
+    assert path.read_text().startswith("{")
 
 
 def run_installed(host, event, text):

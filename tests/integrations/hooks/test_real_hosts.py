@@ -38,7 +38,7 @@ def test_only_what_is_admitted_runs(name, tmp_path):
     ]
     # Gemini CLI has no fork, and resumes under the same id.
     assert (seen["later"] == nodes[0]["lineage"]) == (name == "gemini")
-    first = [node for node in nodes if node["kind"] in ("tool", "prompt")][:-1]
-    assert {node["outcome"]["status"] for node in first if node["kind"] == "tool"} == {"ok"}
-    assert (first[0]["name"], first[0]["outcome"]["status"]) == ("user-prompt", "ok")
+    ran = [node for node in nodes if node["kind"] == "tool" and ">>" in str(node["fields"])]
+    assert [node["outcome"]["status"] for node in ran] == ["ok"] * 4
+    assert (nodes[0]["name"], nodes[0]["outcome"]["status"]) == ("user-prompt", "ok")
     assert {label for node in nodes for label in node["envelope"]["labels"]} == {"bank.example:web"}

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import os
-import stat
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fednode.errors import BadFile
-from fednode.file_writing import make_folder, write_file
-from fednode.files import MAX_SMALL_FILE_BYTES
 from fednode.integrations.hooks import hosts
-from fednode.integrations.hooks.json_text import JsonPath, JsonText
+from fednode.integrations.hooks.setup.json_text import JsonPath, JsonText
+from fednode.integrations.hooks.setup.saved_text import delete, fault_in, read_saved, save
 
 # A word of each installed command, by which it is found again.
 MARK = "fednode-hook"
@@ -33,12 +29,12 @@ def settings_path(host: hosts.Host, *, user: bool) -> Path:
 class SettingsFile:
     def __init__(self, host: hosts.Host, path: Path) -> None:
         self.host, self.path = host, path
-        self._saved = self._read()
+        self._saved = read_saved(path)
         text = self._saved or ""
         self._bom = _BOM if text.startswith(_BOM) else ""
         self._json = JsonText(text.removeprefix(_BOM))
         if self._json.bare != self._json.text and not host.allows_comments:
-            raise self._fault(f"it has comments, which {host.title} does not allow there")
+            raise fault_in(self.path, f"it has comments, which {host.title} does not allow there")
         if not self._json.bare.strip():
             self._json.text += _NEW_FILE if self._saved is None else self._first_object
         self._check()
@@ -66,7 +62,7 @@ class SettingsFile:
             if event not in self.settings["hooks"]:
                 self._json.append(("hooks",), [], event)
             self._json.append(("hooks", event), entry)
-        self._write(("" if self._has_bad_bom else self._bom) + self._json.text)
+        save(self.path, ("" if self._has_bad_bom else self._bom) + self._json.text)
         return True
 
     def take_out(self) -> bool:
@@ -80,9 +76,9 @@ class SettingsFile:
                 self._json.remove(("version",))
         text = self._bom + self._json.text
         if text == _NEW_FILE:
-            self._delete()
+            delete(self.path)
         else:
-            self._write(text.removesuffix(self._first_object))
+            save(self.path, text.removesuffix(self._first_object))
         return True
 
     @property
@@ -116,52 +112,14 @@ class SettingsFile:
         try:
             settings = self._json.value()
         except (ValueError, RecursionError) as error:
-            raise self._fault(f"it is not valid JSON: {error}") from None
+            raise fault_in(self.path, f"it is not valid JSON: {error}") from None
         if not isinstance(settings, dict):
-            raise self._fault("it does not hold a JSON object")
+            raise fault_in(self.path, "it does not hold a JSON object")
         if not isinstance(events := settings.get("hooks", {}), dict):
-            raise self._fault("`hooks` is not an object")
+            raise fault_in(self.path, "`hooks` is not an object")
         for event in self.host.events:
             if not isinstance(events.get(event, []), list):
-                raise self._fault(f"`hooks.{event}` is not a list")
-
-    def _read(self) -> str | None:
-        try:
-            status = self.path.stat()
-            if not stat.S_ISREG(status.st_mode):
-                raise self._fault("it is not a regular file")
-            if status.st_size > MAX_SMALL_FILE_BYTES:
-                raise self._fault(f"it is larger than {MAX_SMALL_FILE_BYTES >> 20} MiB")
-            text = self.path.read_bytes().decode()
-        except FileNotFoundError:
-            return None
-        except OSError as error:
-            raise self._fault(str(error.strerror)) from None
-        except UnicodeDecodeError:
-            text = "\0"
-        if "\0" in text:
-            raise self._fault("it is not saved as UTF-8")
-        return text
-
-    def _write(self, text: str) -> None:
-        """Settings may hold keys, so the file is never more open than it was."""
-        make_folder(self.path.parent)
-        before = None if self._saved is None else self.path.stat()
-        write_file(self.path, text.encode(), private=before is not None)
-        if before is not None:
-            with suppress(PermissionError):
-                os.chown(self.path, before.st_uid, before.st_gid)
-            self.path.chmod(stat.S_IMODE(before.st_mode))
-
-    def _delete(self) -> None:
-        self.path.resolve().unlink()
-        with suppress(OSError):
-            self.path.parent.rmdir()
-
-    def _fault(self, cause: str) -> BadFile:
-        return BadFile(
-            f"cannot use {self.path}: {cause}", remedy="Correct the file. It was not changed."
-        )
+                raise fault_in(self.path, f"`hooks.{event}` is not a list")
 
 
 def _is_ours(handler: object) -> bool:

@@ -19,7 +19,8 @@ from fednode.integrations.hooks import hosts
 from fednode.integrations.hooks.api import SlowWay, client_for
 from fednode.integrations.hooks.blocked import Blocked
 from fednode.integrations.hooks.options import HookOptions
-from fednode.integrations.hooks.settings_file import MARK, SettingsFile, settings_path
+from fednode.integrations.hooks.setup.codex_config import CodexConfig
+from fednode.integrations.hooks.setup.settings_file import MARK, SettingsFile, settings_path
 
 # The host waits this much longer than the hook does, since its own timeout lets the tool run.
 _MARGIN_SECONDS = 40
@@ -36,6 +37,23 @@ _TRUST_STEPS = {
 
 def starter_policy() -> str:
     return files(__package__).joinpath("starter-policy.toml").read_text(encoding="utf-8")
+
+
+def install(file: SettingsFile, entries: dict[str, dict[str, Any]]) -> list[Path]:
+    """Returns the files that it changed. It writes none until it knows that it can edit each."""
+    changed = []
+    if file.host is hosts.CODEX:
+        config = CodexConfig(file.path)
+        changed += [config.path] * config.save(config.without_terminals())
+    return [file.path] * file.put(entries) + changed
+
+
+def uninstall(file: SettingsFile) -> list[Path]:
+    changed = [file.path] * file.take_out()
+    if file.host is hosts.CODEX:
+        config = CodexConfig(file.path)
+        changed += [config.path] * config.restore()
+    return changed
 
 
 def check_peer(options: HookOptions, slow_way: SlowWay) -> str:
