@@ -89,7 +89,7 @@ def proxy(
 
     from fednode.graph.names import check_lineage
     from fednode.integrations.proxy.child import Child
-    from fednode.integrations.proxy.gate import Settings
+    from fednode.integrations.proxy.gate import ProxySettings
     from fednode.integrations.proxy.peer_access import PeerAccess
     from fednode.sdk.client.answers import seconds_of
 
@@ -100,7 +100,7 @@ def proxy(
         # This also finds a wrong directory before any client depends on it.
         default_run = peer.default_run()
         run = check_lineage(lineage or default_run)
-        settings = partial(Settings, peer, actor=actor, wait=seconds_of("--wait", wait))
+        settings = partial(ProxySettings, peer, actor=actor, wait=seconds_of("--wait", wait))
         if command and child:
             from fednode.integrations.proxy import over_stdio
 

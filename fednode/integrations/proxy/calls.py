@@ -40,14 +40,14 @@ RESULT_FIELDS = ("content", "structuredContent", "contents", "messages", "descri
 
 
 @dataclass(frozen=True)
-class Call:
+class GovernedCall:
     method: str
     subject: str
     arguments: dict[str, Any]
     others: dict[str, Any]
 
     @classmethod
-    def of(cls, request: Message) -> Call:
+    def of(cls, request: Message) -> GovernedCall:
         method, others = request["method"], dict(object_in(request, "params"))
         subject, arguments = others.pop(SUBJECTS[method], None), others.pop("arguments", None)
         if not isinstance(subject, str) or not isinstance(arguments, dict | None):
@@ -80,16 +80,16 @@ class Call:
         return {SUBJECTS[self.method]: self.subject} | arguments | others
 
 
-class Ending(NamedTuple):
+class CallEnding(NamedTuple):
     status: str
     fields: dict[str, Any]
 
 
-def failed(kind: str, why: str, status: str = "failed") -> Ending:
-    return Ending(status, {"error": why, "error_type": kind})
+def failed(kind: str, why: str, status: str = "failed") -> CallEnding:
+    return CallEnding(status, {"error": why, "error_type": kind})
 
 
-def ending_of(answer: Message) -> Ending:
+def ending_of(answer: Message) -> CallEnding:
     """`answer` has a `result` or an `error`, as a response and a finished task do."""
     if not isinstance(result := answer.get("result"), dict):
         error = object_in(answer, "error")
@@ -98,8 +98,10 @@ def ending_of(answer: Message) -> Ending:
         return ending
     fields = {name: result[name] for name in RESULT_FIELDS if name in result}
     if result.get("isError"):
-        return Ending("failed", fields | failed("ToolFailed", "the tool returned an error").fields)
-    return Ending("ok", fields)
+        return CallEnding(
+            "failed", fields | failed("ToolFailed", "the tool returned an error").fields
+        )
+    return CallEnding("ok", fields)
 
 
 def check_spelling(arguments: dict[str, Any], schema: dict[str, Any]) -> None:

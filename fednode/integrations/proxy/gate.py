@@ -18,7 +18,7 @@ from fednode.graph.fields.exact_json import exact_fields
 from fednode.graph.fields.values import check_new_fields
 from fednode.graph.node import Node, Refused
 from fednode.graph.proposal import Proposal
-from fednode.integrations.proxy.calls import SERVER, Ending
+from fednode.integrations.proxy.calls import SERVER, CallEnding
 from fednode.integrations.proxy.messages import LIST_TOOLS
 from fednode.integrations.proxy.peer_access import PeerAccess
 from fednode.rpc.api_values import RefusalState
@@ -43,7 +43,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Settings:
+class ProxySettings:
     peer: PeerAccess
     server: str
     actor: str | None
@@ -64,7 +64,7 @@ class Recording:
 
 
 class Gate:
-    def __init__(self, settings: Settings, errands: trio.Nursery) -> None:
+    def __init__(self, settings: ProxySettings, errands: trio.Nursery) -> None:
         self._settings = settings
         self.errands = errands
         self._listing = trio.Lock()
@@ -86,7 +86,7 @@ class Gate:
                         committed = await propose()
         return committed.admitted()
 
-    def end(self, step: Node, ending: Ending) -> Recording:
+    def end(self, step: Node, ending: CallEnding) -> Recording:
         """Goes on whatever becomes of the caller, and for as long as the peer is away."""
         recording = Recording()
         self.errands.start_soon(self._end, step, ending, recording)
@@ -104,7 +104,7 @@ class Gate:
                 listed = await self._propose(run, LIST_TOOLS, fields)
             # A refusal holds the same fields, so it is as good a record.
             if not listed.is_refusal:
-                await self.end(listed.node, Ending("ok", {})).succeeded()
+                await self.end(listed.node, CallEnding("ok", {})).succeeded()
 
     async def _use(self, work: Callable[[Peer], T]) -> T:
         return await trio.to_thread.run_sync(self._settings.peer.use, work)
@@ -126,7 +126,7 @@ class Gate:
                     policies.add(standing.new_policy)
                     return
 
-    async def _end(self, step: Node, ending: Ending, recording: Recording) -> None:
+    async def _end(self, step: Node, ending: CallEnding, recording: Recording) -> None:
         outcome = outcome_for(step, ending.status, actor=self._settings.actor)
         try:
             wire = replace(outcome, fields=ending.fields).encode()
@@ -157,7 +157,7 @@ class Gate:
 
 
 @asynccontextmanager
-async def open_gate(settings: Settings) -> AsyncIterator[Gate]:
+async def open_gate(settings: ProxySettings) -> AsyncIterator[Gate]:
     async with trio.open_nursery() as errands:
         yield Gate(settings, errands)
         errands.cancel_scope.deadline = trio.current_time() + _LAST_SECONDS

@@ -9,7 +9,14 @@ import trio
 
 from fednode.graph.fields.json_forms import to_text
 from fednode.graph.node import Node
-from fednode.integrations.proxy.calls import ANSWERS, STATE, Call, Ending, ending_of, failed
+from fednode.integrations.proxy.calls import (
+    ANSWERS,
+    STATE,
+    CallEnding,
+    GovernedCall,
+    ending_of,
+    failed,
+)
 from fednode.integrations.proxy.gate import Gate, Recording
 from fednode.integrations.proxy.messages import Message, object_in
 
@@ -33,14 +40,16 @@ class OpenCalls:
         self._asking: dict[Admitted, tuple[str, float]] = {}
         self._tasks: dict[str, Admitted] = {}
 
-    def end(self, admitted: Admitted, ending: Ending) -> Recording:
+    def end(self, admitted: Admitted, ending: CallEnding) -> Recording:
         if admitted.recording is None:
             answers = {ANSWERS: admitted.answers} if admitted.answers else {}
             fields = ending.fields | answers
-            admitted.recording = self._gate.end(admitted.step, Ending(ending.status, fields))
+            admitted.recording = self._gate.end(admitted.step, CallEnding(ending.status, fields))
         return admitted.recording
 
-    def answered(self, admitted: Admitted, call: Call, response: Message) -> Recording | None:
+    def answered(
+        self, admitted: Admitted, call: GovernedCall, response: Message
+    ) -> Recording | None:
         """None if the call goes on."""
         result = object_in(response, "result")
         task = result if result.get("resultType") == "task" else object_in(result, "task")
@@ -56,7 +65,7 @@ class OpenCalls:
             return self.told_of(task)
         return self.end(admitted, ending_of(response))
 
-    def continued_by(self, call: Call) -> Admitted | None:
+    def continued_by(self, call: GovernedCall) -> Admitted | None:
         """Each question lets one repeat through, with the same arguments and the server's state."""
         if not self._asking or not call.others.keys() & {ANSWERS, STATE}:
             return None
@@ -98,6 +107,6 @@ class OpenCalls:
             self.end(admitted, _UNANSWERED)
 
 
-def _repeat_of(call: Call, state: object) -> str:
+def _repeat_of(call: GovernedCall, state: object) -> str:
     others = {name: value for name, value in call.others.items() if name not in (ANSWERS, STATE)}
     return to_text([call.method, call.subject, call.arguments, others, state], "", sort_keys=True)

@@ -11,7 +11,7 @@ import trio
 
 from fednode.integrations.proxy import messages
 from fednode.integrations.proxy.child import Child
-from fednode.integrations.proxy.gate import Settings, open_gate
+from fednode.integrations.proxy.gate import ProxySettings, open_gate
 from fednode.integrations.proxy.lines import Lines
 from fednode.integrations.proxy.messages import Id, Message, Rejected, written
 from fednode.integrations.proxy.relay import Delivery, Relay, Request, Requests
@@ -142,7 +142,7 @@ class _Session:
         session.deadline = min(session.deadline, trio.current_time() + _DRAIN_SECONDS)
 
 
-async def serve(settings: Settings, run: str, child: Child) -> int:
+async def serve(settings: ProxySettings, run: str, child: Child) -> int:
     """Gives the server's exit status."""
     was_blocking = os.get_blocking(1)
     try:

@@ -16,7 +16,7 @@ from fednode.integrations.proxy import messages
 from fednode.integrations.proxy.calls import (
     DEFINITION,
     SUBJECTS,
-    Call,
+    GovernedCall,
     check_spelling,
     ending_of,
     failed,
@@ -44,7 +44,7 @@ class Request:
     message: Message
     ask: Ask
     # Set if it must be judged before it is sent.
-    call: Call | None = None
+    call: GovernedCall | None = None
     admitted: Admitted | None = None
     is_sent: bool = False
     patience: trio.CancelScope = field(default_factory=trio.CancelScope)
@@ -94,7 +94,7 @@ class Relay:
             if self._is_governed(request.message):
                 if isinstance(body, list):
                     raise Rejected(f"send {request.message['method']} alone, not in a batch")
-                request.call = Call.of(request.message)
+                request.call = GovernedCall.of(request.message)
         for id, request in zip(ids, requests, strict=True):
             table.waiting[id], self._unanswered[request] = request, table
             table.answered.pop(id, None)
@@ -198,7 +198,7 @@ class Relay:
     async def _admit(
         self, request: Request, check: Callable[[dict[str, Any]], None] | None
     ) -> Admitted | None:
-        call = request.call or Call.of(request.message)
+        call = request.call or GovernedCall.of(request.message)
         fields, schema = call.fields, dict[str, Any]()
         if call.method == messages.CALL_TOOL:
             ask = partial(_ask_page, request)

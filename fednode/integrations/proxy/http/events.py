@@ -51,11 +51,11 @@ class _WithLineFeeds:
         return rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
-class Events:
+class EventReader:
     def __init__(self, chunks: AsyncIterable[bytes]) -> None:
         self._lines = Lines(_WithLineFeeds(chunks))
 
-    def __aiter__(self) -> Events:
+    def __aiter__(self) -> EventReader:
         return self
 
     async def __anext__(self) -> Event:

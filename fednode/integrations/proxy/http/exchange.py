@@ -12,7 +12,7 @@ from starlette.types import Receive, Send
 
 from fednode.integrations.proxy import messages
 from fednode.integrations.proxy.http import headers
-from fednode.integrations.proxy.http.events import Events
+from fednode.integrations.proxy.http.events import EventReader
 from fednode.integrations.proxy.http.headers import Headers
 from fednode.integrations.proxy.http.upstream import (
     EVENT_STREAM,
@@ -29,7 +29,7 @@ _SERVER_GONE = "ServerGone", "The server gave no answer."
 
 
 @dataclass
-class Conversation:
+class HttpSession:
     """A session, or else all the requests in one run that carry the same credentials."""
 
     relay: Relay
@@ -66,9 +66,9 @@ class Reply:
         await self.write(data)
 
 
-class Exchange:
+class HttpExchange:
     def __init__(
-        self, upstream: Upstream, conversation: Conversation, given: Headers, reply: Reply
+        self, upstream: Upstream, conversation: HttpSession, given: Headers, reply: Reply
     ) -> None:
         self._upstream, self._conversation, self._relay = upstream, conversation, conversation.relay
         self._headers, self._reply = given, reply
@@ -143,7 +143,7 @@ class Exchange:
         await self._reply.write(b"")
 
     async def _pass_events(self, response: httpx.Response) -> None:
-        async for event in Events(response.aiter_bytes()):
+        async for event in EventReader(response.aiter_bytes()):
             data = await self._passed(event.data or b"") if event.is_message else None
             if id := event.marks.get(b"id"):
                 self._can_resume = not any(messages.is_modern(r.message) for r in self._requests)

@@ -21,9 +21,9 @@ from starlette.types import Receive, Scope, Send
 from fednode.errors import FednodeError, InvalidInput, PortBusy
 from fednode.graph.names import check_lineage
 from fednode.integrations.proxy import messages
-from fednode.integrations.proxy.gate import Gate, Settings, open_gate
+from fednode.integrations.proxy.gate import Gate, ProxySettings, open_gate
 from fednode.integrations.proxy.http import headers
-from fednode.integrations.proxy.http.exchange import Conversation, Exchange, Reply
+from fednode.integrations.proxy.http.exchange import HttpExchange, HttpSession, Reply
 from fednode.integrations.proxy.http.headers import Headers
 from fednode.integrations.proxy.http.upstream import JSON, Upstream, read_whole
 from fednode.integrations.proxy.messages import Rejected, written
@@ -67,7 +67,7 @@ class _Application:
     def __init__(self, gate: Gate, upstream: Upstream, entrance: Entrance) -> None:
         self._gate, self._upstream, self._entrance = gate, upstream, entrance
         # The one that was used longest ago comes first.
-        self._conversations: dict[tuple[str, str | bytes], Conversation] = {}
+        self._conversations: dict[tuple[str, str | bytes], HttpSession] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
@@ -91,7 +91,7 @@ class _Application:
                         data = await read_whole(chunks)
             body = messages.read_from_client(data) if scope["method"] == "POST" else None
             key = self._key_of(given)
-            exchange = Exchange(self._upstream, self._conversation(key), given, reply)
+            exchange = HttpExchange(self._upstream, self._conversation(key), given, reply)
             await exchange.run(scope["method"], body, receive)
         except Rejected as rejected:
             await reply.whole(400, written(rejected.answer_to(messages.guessed(data))))
@@ -127,9 +127,9 @@ class _Application:
         caller = hashlib.sha256(given.get("authorization", "").encode()).digest()
         return run, given.get(headers.SESSION, caller)
 
-    def _conversation(self, key: tuple[str, str | bytes]) -> Conversation:
+    def _conversation(self, key: tuple[str, str | bytes]) -> HttpSession:
         run, session = key
-        found = self._conversations.pop(key, None) or Conversation(
+        found = self._conversations.pop(key, None) or HttpSession(
             Relay(self._gate, run), Requests() if isinstance(session, str) else None
         )
         if len(self._conversations) >= _MOST_CONVERSATIONS:
@@ -145,7 +145,7 @@ class _Application:
 
 
 async def serve(
-    settings: Settings, upstream: Upstream, entrance: Entrance, announce: Callable[[], object]
+    settings: ProxySettings, upstream: Upstream, entrance: Entrance, announce: Callable[[], object]
 ) -> None:
     """Until a signal ends it."""
     config = Config()

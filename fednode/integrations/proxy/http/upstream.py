@@ -11,7 +11,7 @@ import trio
 from fednode.errors import InvalidInput
 from fednode.integrations.proxy import messages
 from fednode.integrations.proxy.http import headers
-from fednode.integrations.proxy.http.events import Events
+from fednode.integrations.proxy.http.events import EventReader
 from fednode.integrations.proxy.http.headers import Headers
 from fednode.integrations.proxy.lines import TOO_LONG
 from fednode.integrations.proxy.messages import Message, written
@@ -67,7 +67,7 @@ class Upstream:
             async with self.send("POST", own, request) as response:
                 if not is_stream(response):
                     return _answer_in(await read_whole(response.aiter_bytes()), request)
-                async for event in Events(response.aiter_bytes()):
+                async for event in EventReader(response.aiter_bytes()):
                     if answer := _answer_in(event.data or b"", request):
                         return answer
         return None
