@@ -7,6 +7,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 import sys
 from bisect import bisect_right
@@ -24,6 +25,8 @@ SHORTEST_SOUGHT = 6
 
 _NUMERIC = re.compile(rb"[-0-9][-0-9.]{%d,}+" % (SHORTEST_SOUGHT - 1))
 _NUMBER = re.compile(rb"-?[0-9]++(?:\.[0-9]++)?")
+# Another program's spelling of a number is stored as written. A reading has a space for `+`.
+_WITH_EXPONENT = re.compile(rb"[0-9](?<![\w.].)[0-9]*+(?:\.[0-9]++)?[eE][-+ ]?[0-9]++(?!\w)")
 # An escape that the text after a value could complete.
 _OPEN_ESCAPE = re.compile(rb"(?:\\(?:[uUx][0-9a-fA-F]*)?|%[0-9a-fA-F]?|&#?\w*)\Z")
 _LONGEST_ESCAPE = 34
@@ -74,14 +77,18 @@ class Sought:
 
     def __init__(self, values: Iterable[object]) -> None:
         self._numbers: set[bytes] = set()
+        self._doubles: set[float] = set()
         self._escapes: tuple[re.Pattern[bytes], ...] = TOGETHER
         texts: set[bytes] = set()
         for value in values:
             for part, is_number in _parts(value):
+                if is_number or _WITH_EXPONENT.fullmatch(part.removeprefix(b"-")):
+                    self._doubles.add(abs(float(part)))
                 if is_number:
                     self._numbers.update(_spellings(part)[-1:])
                 else:
                     texts.add(part)
+        self._doubles -= {0.0, math.inf}
         self._needles = Needles(form for text in texts for form in self._forms(text))
         self._digits = Needles(one for one in self._numbers if len(one) >= SHORTEST_SOUGHT)
 
@@ -106,6 +113,7 @@ class Sought:
             self._needles.occur_in(reading)
             or (in_digits and self._digits.occur_in(reading))
             or self._has_number(reading)
+            or self._has_double(reading)
             for reading in readings(text, self._escapes)
         )
 
@@ -114,6 +122,12 @@ class Sought:
             not self._numbers.isdisjoint(_spellings(number))
             for stretch in _NUMERIC.finditer(text)
             for number in _NUMBER.findall(stretch[0])
+        )
+
+    def _has_double(self, text: bytes) -> bool:
+        return bool(self._doubles) and any(
+            float(number[0].replace(b" ", b"")) in self._doubles
+            for number in _WITH_EXPONENT.finditer(text)
         )
 
     def _forms(self, text: bytes) -> list[bytes]:

@@ -39,3 +39,18 @@ def test_numbers_come_back_as_they_were_written(tmp_path):
 def test_what_parsers_would_disagree_on_is_refused(data, cause):
     with pytest.raises(InvalidInput, match=cause):
         read_json(data)
+
+
+def test_an_erasure_finds_a_number_however_it_was_spelt(tmp_path):
+    long = "7654321.12345678901234567"
+    erased = f"[987654321, 1.2345e+16, {long}]"
+    copies = ["9.87654321E8", "[98765432.1e+1]", '"is -9.87654321E8."', "12345E12", f"[{long}]"]
+    others = ["9.87654321E7", '"a98765432100e-2f"']
+    with fednode.open(init_directory(tmp_path / "bank", "bank.example").path) as bank:
+        run = bank.run("bank.example/run")
+        first, *rest = (
+            run.commit("tool", "pay", {"n": read_json(text)}) for text in (erased, *copies, *others)
+        )
+        bank.erase(first, ["n"], with_copies=True)
+        kept = [bool(bank.get(one).fields) for one in rest]
+    assert kept == [False] * len(copies) + [True] * len(others)
