@@ -7,7 +7,7 @@ from functools import partial
 from fednode.errors import BadManifest, RetiredKey, Untrusted, WitnessesAbsent
 from fednode.federation.coordinator import Coordinator
 from fednode.federation.witness.watcher import checkpoint_of
-from fednode.partition.commit import handover
+from fednode.partition import handover
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.tlog.merkle import EMPTY_ROOT
 from fednode.trust.drafting import Draft

@@ -22,10 +22,10 @@ from fednode.partition.auth.caller import THE_OWNER, Caller
 from fednode.partition.auth.credentials import TokensAndGrants
 from fednode.partition.commit.commit import Committer, Receipt
 from fednode.partition.commit.draft import Drafter, DraftNode
-from fednode.partition.commit.handover import hand_over
 from fednode.partition.commit.stored_facts import Policies
 from fednode.partition.erasure.exposing_sums import destroy_spent
 from fednode.partition.events import Events
+from fednode.partition.handover import hand_over
 from fednode.partition.label_index import track_labels
 from fednode.partition.restore.lost_history import NEEDS_POLICY, is_suspended
 from fednode.partition.restore.unconfirmed import Hold

@@ -46,7 +46,6 @@ from fednode.partition.commit import (
 from fednode.partition.commit.constraints import check_constraints
 from fednode.partition.commit.derive import place
 from fednode.partition.commit.draft import DraftNode
-from fednode.partition.commit.handover import check_not_handed_over
 from fednode.partition.commit.indexing import leave_marks
 from fednode.partition.commit.proposal_records import OutcomeRecord
 from fednode.partition.commit.result_labels import settle_labels
@@ -61,6 +60,7 @@ from fednode.partition.commit.retries import (
 )
 from fednode.partition.commit.running_totals import commit_sums
 from fednode.partition.commit.stored_facts import FactsWithoutRules, Policies, StoredFacts
+from fednode.partition.handover import check_not_handed_over
 from fednode.partition.label_index import note_labels, sources
 from fednode.partition.query import may_cite
 from fednode.partition.restore.lost_history import check_not_across_gap
@@ -94,9 +94,7 @@ class Committer:
 
     def commit(self, draft: DraftNode) -> Receipt:
         is_placed = draft.peer_places and draft.core.kind in placing.KINDS
-        receipt = (
-            self._place(draft) if is_placed and not draft.core.observed else self._commit(draft)
-        )
+        receipt = self._place(draft) if is_placed else self._commit(draft)
         header = receipt.entry.header
         # The receipt of a refusal repeats its rules and reasons.
         copies = 2 if header.core.kind == kinds.REFUSAL else 1
@@ -114,6 +112,7 @@ class Committer:
         def standing(refusal: NodeEntry) -> RefusalStanding:
             return standing_of(transaction, refusal, self.policies.for_approvals(transaction), now)
 
+        last = None
         if resend := placing.on_record(transaction, draft):
             receipt = self._commit(resend)
             last = receipt.entry
@@ -122,7 +121,8 @@ class Committer:
                 return receipt
             draft.key = key
         asked = [
-            placing.Asked(one, standing(one)) for one in placing.refusals_of(transaction, draft)
+            placing.EarlierRefusal(one, standing(one))
+            for one in placing.refusals_of(transaction, draft, last)
         ]
         draft.repeats = tuple(one.refusal.header.ref for one in asked)
         if retry := placing.retry_for(transaction, draft, asked):
@@ -132,7 +132,7 @@ class Committer:
             draft.edges = placing.loose_ends(transaction, draft.core.lineage)
         return self._commit(draft, asked)
 
-    def _commit(self, draft: DraftNode, asked: Sequence[placing.Asked] = ()) -> Receipt:
+    def _commit(self, draft: DraftNode, asked: Sequence[placing.EarlierRefusal] = ()) -> Receipt:
         transaction, core = self.transaction, draft.core
         check_not_handed_over(transaction, core.lineage)
         if core.kind in kinds.STEPS:
@@ -157,7 +157,8 @@ class Committer:
         elif draft.run_labels and earlier is not None:
             run_labels.repeat_additions(transaction, core, parents, earlier)
         if isinstance(draft.record, OutcomeRecord) and parents:
-            settle_labels(transaction, core, parents[0], resolved=draft.record.resolved)
+            is_stateless = draft.record.resolved or draft.peer_places
+            settle_labels(transaction, core, parents[0], is_stateless=is_stateless)
         if envelope_overflow.must_fit(core, parents):
             envelope_overflow.fit(transaction, core, parents)
         headers = [parent.header for parent in parents]
@@ -226,7 +227,7 @@ class Committer:
         draft: DraftNode,
         parents: Sequence[NodeEntry],
         case: Case,
-        asked: Sequence[placing.Asked],
+        asked: Sequence[placing.EarlierRefusal],
     ) -> Receipt:
         core = case.core
         if core.kind == kinds.MUTATION and not core.mutation.policy:

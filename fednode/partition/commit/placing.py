@@ -24,8 +24,10 @@ from fednode.partition.label_index import labels_of, sources
 from fednode.partition.query import held, last_attempt
 from fednode.rpc.api_values import MOST_REPEATED, RefusalState
 from fednode.sdk.run import keys
+from fednode.store.tables.backlog import UNUSED, only_run
+from fednode.store.tables.filing import bounds_of
 from fednode.store.tables.nodes import Filter, NodeEntry, candidates
-from fednode.store.tables.runs import IS_REFUSAL
+from fednode.store.tables.runs import IS_REFUSAL, IS_TRANSITION
 from fednode.store.transaction import Transaction
 from fednode.v1 import node_pb2 as pb
 
@@ -33,14 +35,13 @@ KINDS = kinds.STEPS - {kinds.APPROVAL} | {kinds.CLOSE}
 
 # How many of a run's newest nodes are read for its loose ends, at first and at most.
 _LOOK_BACK = (4, 256)
-# A step is compared with those of its name among so many of its run's newest refusals.
+# A step is compared with the newest of its name among so many of its run's refusals, and with so
+# many that have an unused approval.
 _MOST_REFUSALS = 512
 _ID = re.compile("[0-9a-f]{64,}")
 
 
-class Asked(NamedTuple):
-    """An earlier refusal of the same step."""
-
+class EarlierRefusal(NamedTuple):
     refusal: NodeEntry
     standing: RefusalStanding
 
@@ -91,14 +92,14 @@ def loose_ends(transaction: Transaction, lineage: str) -> list[DraftParent]:
     work = _recent_work(transaction, lineage)
     if not work:
         return [DraftParent(one, []) for one in _delegation_of(transaction, lineage)]
-    if transaction.marked(BINDING, lineage):
-        # A plan and a topology count a step's parents.
-        return [DraftParent(work[0].ref, [])]
-    followed = {parent for one in work for parent in one.parents}
     # A late outcome or retry lies in the zone of its step, which the run may have left.
     zone = next((one for one in work if one.core.kind == kinds.ZONE_TRANSITION), work[-1]).core.zone
-    ends = [one for one in work if one.ref not in followed and one.core.zone == zone]
-    ends = ends or [next(one for one in work if one.core.zone == zone)]
+    followed = {parent for one in work for parent in one.parents}
+    in_zone = [one for one in work if one.core.zone == zone]
+    ends = [one for one in in_zone if one.ref not in followed]
+    # A plan and a topology count a step's parents.
+    if not ends or transaction.marked(BINDING, lineage):
+        ends = in_zone[:1]
     return [DraftParent(one.ref, []) for one in reversed(ends)]
 
 
@@ -118,7 +119,15 @@ def _recent_work(transaction: Transaction, lineage: str) -> list[Header]:
         if len(rows) < limit:
             return work
     newest = transaction.nodes.entries([*transaction.runs.ends(lineage, number, size)])
-    return work or [node for _, node in newest if node.core.kind in kinds.WORK]
+    work = work or [node for _, node in newest if node.core.kind in kinds.WORK]
+    # With no step in sight, only the last transition tells which zone the run is in.
+    for position, _ in transaction.runs.newest(number, size, 1, IS_TRANSITION):
+        move = transaction.nodes.at(position).header
+        if all(one.ref != move.ref for one in work) and any(
+            one.core.zone != move.core.zone for one in work
+        ):
+            work.append(move)
+    return work
 
 
 def _delegation_of(transaction: Transaction, lineage: str) -> Iterator[Ref]:
@@ -144,8 +153,10 @@ def _is_approval(transaction: Transaction, target: Ref | str) -> bool:
 # Earlier refusals.
 
 
-def refusals_of(transaction: Transaction, draft: DraftNode) -> list[NodeEntry]:
-    """Of this very step, that an approval could admit. Newest first."""
+def refusals_of(
+    transaction: Transaction, draft: DraftNode, under_key: NodeEntry | None
+) -> list[NodeEntry]:
+    """Of this very step, that an approval could admit. Its key's own, and then newest first."""
     core, size = draft.core, transaction.frontier.size
     number = transaction.nodes.lineage_number(core.lineage)
     rows = (
@@ -155,9 +166,16 @@ def refusals_of(transaction: Transaction, draft: DraftNode) -> list[NodeEntry]:
         return []
     alike = Filter(size, core.lineage, kinds.REFUSAL, one_run=True, name=core.name)
     positions = [*candidates(transaction.session.all, alike, rows[-1][0])][-MOST_REPEATED:]
+    approved = transaction.marked_between(
+        UNUSED, *bounds_of(only_run(core.lineage)), _MOST_REFUSALS
+    )
+    found = [*approved, *(transaction.nodes.entries(positions) if positions else ())]
+    found.sort(key=lambda one: -one.position)
+    if under_key is not None:
+        found.insert(0, under_key)
     return [
         one
-        for one in reversed(transaction.nodes.entries(positions) if positions else [])
+        for one in {one.position: one for one in found}.values()
         if alike.passes(one.header.core)
         and one.header.core.refusal.approvable
         and _has_same_values(transaction, one, draft.body)
@@ -202,7 +220,7 @@ def _has_parents(transaction: Transaction, draft: DraftNode, refusal: Header) ->
 
 
 def retry_for(
-    transaction: Transaction, draft: DraftNode, asked: Sequence[Asked]
+    transaction: Transaction, draft: DraftNode, asked: Sequence[EarlierRefusal]
 ) -> DraftNode | None:
     """An approval is for the step as it was refused, and not for one with a further label."""
     own, labels = qualify(transaction.partition, ""), set[str]()
@@ -214,7 +232,9 @@ def retry_for(
     return None
 
 
-def refusal_that_holds(asked: Sequence[Asked], case: Case, ruling: Ruling) -> NodeEntry | None:
+def refusal_that_holds(
+    asked: Sequence[EarlierRefusal], case: Case, ruling: Ruling
+) -> NodeEntry | None:
     """A new refusal would ask again after a no, or split the approvals."""
     if not (ruling.failures and ruling.approvable):
         return None

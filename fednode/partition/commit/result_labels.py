@@ -41,10 +41,10 @@ def label_result(store: Store, request: api.LabelResultRequest, caller: Caller) 
 
 
 def settle_labels(
-    transaction: Transaction, outcome: pb.Core, step: NodeEntry, *, resolved: bool
+    transaction: Transaction, outcome: pb.Core, step: NodeEntry, *, is_stateless: bool
 ) -> None:
-    """The step's own program names its labels itself. An operator cannot know them."""
-    if resolved:
+    """The SDK names its labels itself. An operator, or a caller that keeps no state, cannot."""
+    if is_stateless:
         outcome.labels[:] = held_labels([*outcome.labels, *_kept(transaction, step)])
     elif outcome.labels:
         transaction.meta.delete(_name(step))

@@ -11,10 +11,9 @@ from typing import Any, cast
 from fednode.errors import FednodeError
 from fednode.graph import kinds
 from fednode.graph.fields.values import decode_fields
-from fednode.partition import label_index, pending
+from fednode.partition import handover, label_index, pending
 from fednode.partition.approvals.standing import ending_of
 from fednode.partition.census import LAST_CENSUS
-from fednode.partition.commit import handover
 from fednode.partition.commit.indexing import ERASED, leave_marks, stop_waiting
 from fednode.partition.commit.retries import is_refusal_of, overtake
 from fednode.partition.fsck.report import FsckReport, require

@@ -14,6 +14,7 @@ LAST_WORK = "last-work"
 COMMON_KINDS = (kinds.OUTCOME, kinds.PROMPT, kinds.TOOL)
 IS_UNCOMMON = " AND ".join(f"kind <> '{kind}'" for kind in COMMON_KINDS)
 IS_REFUSAL = f"AND kind = '{kinds.REFUSAL}' AND {IS_UNCOMMON}"
+IS_TRANSITION = f"AND kind = '{kinds.ZONE_TRANSITION}' AND {IS_UNCOMMON}"
 IS_WORK = f"kind IN ({', '.join(map(repr, sorted(kinds.WORK)))})"
 MARK_LAST_WORK = (
     f"INSERT INTO marks SELECT '{LAST_WORK}', ?, position FROM nodes "

@@ -5,6 +5,7 @@ import pytest
 import fednode
 from fednode import Proposal
 from fednode.errors import KeyConflict
+from fednode.partition.commit import placing
 from fednode.peer.directory import init_directory
 from fednode.sdk.client.client import in_run
 from fednode.sdk.run.outcomes import outcome_for
@@ -171,3 +172,58 @@ def test_delegated_work_follows_its_delegation(bank):
     assert send(bank, "lookup", lineage=job).admitted().parents == [order.ref]
     reply = send(bank, "big", kind="reply", lineage=job).admitted()
     assert bank.run(RUN).receive(reply).record["status"] == "ok"
+
+
+def move_to(bank, zone):
+    return send(bank, "move", kind="zone_transition", record={"destination": zone}).admitted()
+
+
+def test_a_zone_is_kept_when_its_steps_are_out_of_sight(bank, monkeypatch):
+    monkeypatch.setattr(placing, "_LOOK_BACK", (2, 4))
+    slow = send(bank, "browse")
+    move_to(bank, "payments")
+    for _ in range(5):
+        assert send(bank, "mail").is_refusal
+    end(bank, slow)
+    assert send(bank, "read").admitted().zone == "payments"
+
+
+def test_an_observed_step_follows_its_run(bank):
+    send(bank, "browse")
+    moved = move_to(bank, "payments")
+    seen = send(bank, "search", observed=True, key="seen").node
+    assert seen.parents == [moved.ref]
+    assert send(bank, "read").admitted().zone == "payments"
+    assert send(bank, "search", observed=True, key="seen").node.ref == seen.ref
+
+
+@pytest.mark.parametrize("key", ["0", "other"])
+def test_an_approval_is_found_behind_many_refusals(bank, monkeypatch, key):
+    monkeypatch.setattr(placing, "MOST_REPEATED", 3)
+    refused = [pay(bank, 200 + number, key=str(number)).node for number in range(6)]
+    assert pay(bank, 200, key="0").node.ref == refused[0].ref
+    approval = bank.approve(refused[0], actor="cfo")
+    assert approval.ref in pay(bank, 200, key=key).admitted().parents
+    assert pay(bank, 200).is_refusal
+
+
+def test_a_key_spends_its_own_approval(bank):
+    mine = pay(bank, key="one").node
+    other = bank.send(
+        [Proposal("tool", RUN, "pay", fields={"amount": 500}, actor="agent").encode()]
+    )[0]
+    approval, _ = (bank.approve(one, actor="cfo") for one in (mine, other.node))
+    assert approval.ref in pay(bank, key="one").admitted().parents
+
+
+def test_a_bound_run_keeps_its_order_and_its_zone(bank):
+    edges = {"pay": ["browse"], "move": ["pay"], "read": ["move"]}
+    bank.run(
+        RUN, topology={"nodes": ["browse", *edges], "parentEdges": edges, "terminalNode": "read"}
+    )
+    end(bank, send(bank, "browse"))
+    bank.approve(pay(bank).node, actor="cfo")
+    slow = pay(bank)
+    move_to(bank, "payments")
+    end(bank, slow)
+    assert send(bank, "read").admitted().zone == "payments"

@@ -17,8 +17,8 @@ from fednode.integrations.otlp.mapping import proposals_for, run_of
 from fednode.integrations.otlp.spans import Span, outermost_first
 from fednode.partition.auth.caller import AGENT, Caller
 from fednode.partition.commit.constraints import check_observed
-from fednode.partition.commit.handover import check_not_handed_over
 from fednode.partition.erasure import ERASED_WHILE_HELD
+from fednode.partition.handover import check_not_handed_over
 from fednode.partition.partition import Partition
 from fednode.partition.restore.lost_history import check_not_across_gap
 from fednode.partition.waiting_spans import LATE, WaitingSpans, is_peers_fault
