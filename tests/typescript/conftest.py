@@ -17,6 +17,7 @@ def built():
         if not stamp.exists() or stamp.stat().st_mtime < max(
             one.stat().st_mtime for one in sources
         ):
-            for package in (CLIENT, EXAMPLE):
-                run("npm", "run", "build", cwd=package)
+            # `make lint-typescript` checks the types.
+            for project in (CLIENT, CLIENT / "test", EXAMPLE):
+                run(CLIENT / "node_modules/.bin/tsc", "--noCheck", cwd=project)
             stamp.touch()

@@ -59,6 +59,27 @@ def test_a_suite_passes(folder, suite):
     assert " skipped 0" in printed
 
 
+def test_a_label_outlives_a_crash_and_an_operator_can_ask_for_a_retry(folder):
+    def program(key, work):
+        return f"""
+            import {{ connect }} from "fednode";
+            const run = connect({json.dumps(str(folder / "agent.token"))}).run("{BANK}/crash");
+            await run.step("tool", "read", {{}}, {work}, {{ key: "{key}" }});
+        """
+
+    crash = """async (step) => {
+        await step.label("pii");
+        await run.step("tool", "read", {}, () => process.exit(), { key: "inner" });
+    }"""
+    node(folder, "--input-type=module", "-e", program("outer", crash))
+    with fednode.connect(folder / BANK) as bank:
+        outer, inner = bank.query(f"{BANK}/crash")
+        bank.resolve(inner, "retry")
+        assert bank.resolve(outer, "failed").envelope.labels == [f"{BANK}:pii"]
+    again = program("inner", '() => console.log("ran")')
+    assert node(folder, "--input-type=module", "-e", again) == "ran\n"
+
+
 def test_python_and_typescript_give_the_same_record(folder):
     def fail():
         raise TypeError("no funds")

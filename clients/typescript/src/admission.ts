@@ -24,6 +24,8 @@ export interface Asking {
 }
 
 const MOST_HELD_SECONDS = 30;
+// It was withdrawn before it ran, or an operator has said to run it again.
+const UNFINISHED: unknown[] = ["interrupted", "retry"];
 
 export async function admit(connection: Connection, asking: Asking): Promise<Admitted> {
   const deadline = performance.now() + 1000 * asking.wait;
@@ -34,8 +36,8 @@ export async function admit(connection: Connection, asking: Asking): Promise<Adm
     asking.beforeEach?.();
     try {
       const admitted = await send(connection, asking, key);
-      if (key === undefined || admitted.outcome?.status !== "interrupted") return admitted;
-      // It was withdrawn before it ran. Python names the next attempt in the same way.
+      if (key === undefined || !UNFINISHED.includes(admitted.outcome?.status)) return admitted;
+      // Python names the next attempt in the same way.
       key += "/again";
     } catch (error) {
       const waits = error instanceof Refused && error.approvable && error.deniedBy === undefined;
@@ -71,9 +73,13 @@ export function approversOf(
 }
 
 function send(connection: Connection, asking: Asking, key: string | undefined): Promise<Admitted> {
+  const random = randomUUID();
   return connection.call({
     path: asking.path,
-    body: { ...asking.body, key: key ?? `~${randomUUID()}` },
+    body: {
+      ...asking.body,
+      ...(key === undefined ? { key: `~${random}` } : { key, sending: random }),
+    },
     signal: asking.signal,
     read: (answer) => {
       const { replayed, outcome } = answer;
@@ -83,8 +89,8 @@ function send(connection: Connection, asking: Asking, key: string | undefined): 
       }
       return {
         ref: answer.ref,
-        // Nobody else knows a key that we made, so its replay is of our own lost answer.
-        isEarlier: hasEnded || (replayed && key !== undefined),
+        // Nobody else knows what we made, so a replay of that follows our own lost answer.
+        isEarlier: hasEnded || (replayed && key !== undefined && answer.same_sending !== true),
         outcome: outcome as Admitted["outcome"],
       };
     },

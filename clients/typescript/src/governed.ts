@@ -1,11 +1,11 @@
 import { types } from "node:util";
 import { currentRun } from "./ambient.js";
 import { invalid } from "./errors.js";
-import type { CallOptions, StepKind } from "./run.js";
+import type { StepKind, StepOptions } from "./run.js";
 import type { Step } from "./step.js";
 import { exactFields } from "./values.js";
 
-export interface GovernedOptions<T = unknown> extends CallOptions<T> {
+export interface GovernedOptions extends StepOptions {
   /** The default is "tool". */
   kind?: StepKind;
   /** The default is the function's own, which a minifier may change. */
@@ -22,7 +22,7 @@ type Governed<T> =
  */
 export function governed<A extends Arguments, T>(
   work: (this: undefined, ...given: A) => T,
-  options: GovernedOptions<T> = {},
+  options: GovernedOptions = {},
 ): (...given: A) => Governed<T> {
   const { kind = "tool", name = work?.name, ...rest } = options;
   if (typeof work !== "function" || !name) {

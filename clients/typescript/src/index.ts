@@ -7,5 +7,5 @@ export { Decimal, type Json } from "./json.js";
 export type { Fields, Node } from "./node.js";
 export { type Answer, type AnswerOptions, connect, type Peer } from "./peer.js";
 export type { Query, Referent } from "./reading.js";
-export type { CallOptions, DelegationOptions, Run, StepKind, StepOptions } from "./run.js";
+export type { DelegationOptions, Run, StepKind, StepOptions } from "./run.js";
 export type { Step } from "./step.js";

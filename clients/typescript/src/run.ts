@@ -10,7 +10,7 @@ import type { JsonObject } from "./json.js";
 import { type Node, nodeFrom, withEncodings } from "./node.js";
 import { recordedFailure, recordedResult } from "./outcomes.js";
 import { getNode, type Referent, refOf } from "./reading.js";
-import { type LabelsOf, noteInside, OpenStep, type Step } from "./step.js";
+import { noteInside, OpenStep, type Step } from "./step.js";
 import { exactFields } from "./values.js";
 
 export type StepKind = "prompt" | "tool";
@@ -29,11 +29,6 @@ export interface StepOptions {
   clears?: readonly string[] | undefined;
   zone?: string | undefined;
   shareWith?: readonly string[] | undefined;
-}
-
-export interface CallOptions<T> extends StepOptions {
-  /** Labels that depend on the result. They are stored with it, before it is handed on. */
-  resultLabels?: LabelsOf<T>;
 }
 
 export interface DelegationOptions extends StepOptions {
@@ -77,17 +72,14 @@ export class Run {
     name: string,
     fields: F,
     work: (step: Step<F>) => T,
-    { resultLabels, ...options }: CallOptions<T> = {},
+    options: StepOptions = {},
   ): Promise<Awaited<T>> {
     if (typeof work !== "function" || types.isGeneratorFunction(work)) {
       const remedy = "Give an async generator to `run.stream`.";
       throw invalid("a step takes a function that is not a generator", remedy);
     }
-    if (resultLabels !== undefined && typeof resultLabels !== "function") {
-      throw invalid("resultLabels is a function of the result");
-    }
     const begun = await this.#prepare(kind, name, fields, options)();
-    if (begun instanceof OpenStep) return begun.perform(work, resultLabels);
+    if (begun instanceof OpenStep) return begun.perform(work);
     const failure = recordedFailure(begun);
     if (failure) throw failure;
     return recordedResult(begun) as Awaited<T>;

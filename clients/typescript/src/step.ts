@@ -5,7 +5,7 @@ import { namesOf } from "./checks.js";
 import type { Connection } from "./connection.js";
 import { FednodeError, InDoubt, invalid } from "./errors.js";
 import type { Json } from "./json.js";
-import type { Fields } from "./node.js";
+import { type Fields, hasRef } from "./node.js";
 import { describe, ERROR_RESULT, INEXACT, RESULT, reportsError, sendOutcome } from "./outcomes.js";
 import type { Run } from "./run.js";
 import { isPlainObject, nearestForm } from "./values.js";
@@ -19,9 +19,9 @@ export interface Step<F = Fields> {
   readonly outcome: string | undefined;
   /** Adds fields to the outcome. */
   output(values: object): void;
+  /** Labels the result and its descendants. It resolves once the peer has stored the labels. */
+  label(...labels: string[]): Promise<void>;
 }
-
-export type LabelsOf<T> = (result: Awaited<T>) => readonly string[] | Promise<readonly string[]>;
 
 /** Work inside a step may feed its result, so its labels must reach that. */
 export function noteInside(place: Place | undefined, lineage: string, ref: string, old = ""): void {
@@ -50,7 +50,8 @@ export class OpenStep<F = unknown> implements Step<F> {
   readonly #admission: Admission<F>;
   readonly #place: Place;
   readonly #outputs = new Map<string, ReturnType<typeof nearestForm>>();
-  #labels: string[] = [];
+  readonly #labels = new Set<string>();
+  readonly #labelling: Promise<unknown>[] = [];
   #isRunning = true;
 
   constructor(connection: Connection, run: Run, admission: Admission<F>) {
@@ -64,23 +65,35 @@ export class OpenStep<F = unknown> implements Step<F> {
   }
 
   output(values: object): void {
-    if (!this.#isRunning) {
-      throw new FednodeError("closed", "the step is not running", "Call this inside its function.");
-    }
+    this.#checkRunning();
     if (!isPlainObject(values)) throw invalid("outputs are a plain object, as in { hits: 0 }");
     if (INEXACT in values) throw invalid(`the field "${INEXACT}" has a reserved name`);
     for (const [name, value] of Object.entries(values)) this.#keep(name, value);
   }
 
+  label(...given: string[]): Promise<void> {
+    this.#checkRunning();
+    const labels = namesOf("labels", given);
+    for (const one of labels) this.#labels.add(one);
+    const stored = this.#connection.call({
+      path: "/v1/labels",
+      body: { step: this.ref, labels },
+      read: (answer) => hasRef(answer) || undefined,
+      isOutcome: true,
+    });
+    const done = stored.then(() => {});
+    // If the caller does not wait for it, the outcome still has the labels.
+    this.#labelling.push(done.catch(() => {}));
+    return done;
+  }
+
   /** Runs the work, and returns its result once the outcome is durable. */
-  async perform<T>(work: (step: Step<F>) => T, labelsOf?: LabelsOf<T>): Promise<Awaited<T>> {
+  async perform<T>(work: (step: Step<F>) => T): Promise<Awaited<T>> {
     const withdrawal = this.#withdrawal();
     if (withdrawal) await withdrawal;
     let result: Awaited<T>;
     try {
       result = await ambient.run(this.#place, work, this);
-      // A result whose labels are unknown is not handed on.
-      if (labelsOf) this.#labels = namesOf("a result's labels", (await labelsOf(result)) ?? [""]);
     } catch (error) {
       await this.#end("failed", describe(error));
       throw error;
@@ -127,6 +140,11 @@ export class OpenStep<F = unknown> implements Step<F> {
     }
   }
 
+  #checkRunning(): void {
+    if (this.#isRunning) return;
+    throw new FednodeError("closed", "the step is not running", "Call this inside its function.");
+  }
+
   #keep(name: string, value: unknown): void {
     if (value !== undefined) this.#outputs.set(name, nearestForm(value));
   }
@@ -145,9 +163,10 @@ export class OpenStep<F = unknown> implements Step<F> {
       step: this.ref,
       status,
       actor,
-      labels: this.#labels,
+      labels: [...this.#labels],
       inside: [...this.inside],
     };
+    await Promise.all(this.#labelling);
     try {
       this.outcome = await sendOutcome(this.#connection, outcome, fields);
     } catch (cause) {

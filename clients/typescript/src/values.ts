@@ -122,6 +122,8 @@ class Copier {
       return members.map(([, one]) => this.#copy(one));
     }
     this.#inexact("an array with undefined, a hole or a named key");
+    // Filling millions of holes would take seconds, and end in the same way.
+    if (value.length > MOST_PARTS) this.#parts = MOST_PARTS;
     const byKey = new Map(members);
     return Array.from({ length: value.length }, (_, at) => this.#copy(byKey.get(`${at}`) ?? null));
   }

@@ -67,8 +67,11 @@ test("a step and an outcome whose answers are lost are stored once, and run once
   const run = newRun(connect(path, PATIENT));
   assert.equal(await run.step("tool", "wire", { amount: 1 }, () => ++runs), 1);
   assert.deepEqual([requests, await story(run)], [4, ["tool", "ok"]]);
-  // Under the caller's own key, another process may be the one that was admitted.
-  await assert.rejects(run.step("tool", "wire", { amount: 1 }, never, { key: "k" }), InDoubt);
+  const keyed = (work: () => unknown) =>
+    run.step("tool", "wire", { amount: 1 }, work, { key: "k" });
+  // The inner call's answer is lost too, but it is not the one that was admitted.
+  await keyed(() => assert.rejects(keyed(never), InDoubt));
+  assert.deepEqual(await story(run), ["tool", "ok", "tool", "ok"]);
 });
 
 test("an outcome is resent while the peer is away", async (t) => {

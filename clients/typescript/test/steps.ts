@@ -121,15 +121,13 @@ test("of parallel steps with one key, one runs", async () => {
 
 test("a result's label reaches its run, and the enclosing step", async () => {
   const run = newRun();
-  const read = governed(() => "Ada", {
-    name: "read",
-    resultLabels: (text) => (text ? ["pii"] : []),
-  });
+  const read = () => run.step("tool", "read", {}, (step) => step.label("pii"));
   const outer = await run.step("tool", "outer", {}, async (step) => {
     await read();
     await assert.rejects(run.step("tool", "mail", {}, never), Refused);
     return step;
   });
+  assert.throws(() => outer.label("late"), { code: "closed" });
   assert.throws(() => outer.output({ late: true }), { code: "closed" });
   await assert.rejects(run.step("tool", "mail", {}, never), Refused);
   await assert.rejects(run.step("tool", "mail", {}, never, { parents: [outer] }), Refused);
@@ -138,8 +136,11 @@ test("a result's label reaches its run, and the enclosing step", async () => {
 
 test("a result whose labels are wrong is not handed on", async () => {
   const run = newRun();
-  for (const labels of ["pii", [""], undefined]) {
-    const read = run.step("tool", "read", {}, () => "Ada", { resultLabels: () => labels as never });
+  for (const labels of [["pii"], "", undefined]) {
+    const read = run.step("tool", "read", {}, (step) => {
+      void step.label(labels as never);
+      return "Ada";
+    });
     await assert.rejects(read, { code: "invalid-input" });
     assert.deepEqual(Object.keys((await lastOutcome(run)).fields), ["error", "error_type"]);
   }

@@ -1,1 +1,1 @@
-"""The JSON API, as blocking functions over a `Peer`. It has no logic or state of its own."""
+"""The JSON API, as blocking functions over a `Peer`. It has no logic of its own."""

@@ -31,6 +31,9 @@ OPERATIONS = (
         "outcome", "POST", "/v1/outcomes", writing.outcome, requests.NewOutcome, responses.StoredRef
     ),
     Operation(
+        "label", "POST", "/v1/labels", writing.label, requests.NewLabels, responses.StoredRef
+    ),
+    Operation(
         "delegate",
         "POST",
         "/v1/delegations",

@@ -62,6 +62,10 @@ class ProposalKeys(Given, kw_only=True):
     fields: Values | None = None
     encodings: Encodings | None = None
     key: Annotated[Key | None, Meta(description="Makes a resend safe. It is permanent.")] = None
+    sending: Annotated[
+        Annotated[str, Meta(min_length=16, max_length=128)] | None,
+        Meta(description="Random, and repeated only in resends that follow a lost answer."),
+    ] = None
     actor: Name | None = None
     zone: Name | None = None
     labels: list[Name] | None = None
@@ -120,6 +124,11 @@ class NewOutcome(Given, kw_only=True):
         list[RefText] | None,
         Meta(description="The outcomes of steps that ran inside it, whose labels it gets."),
     ] = None
+
+
+class NewLabels(Given, kw_only=True):
+    step: RefText
+    labels: list[Name]
 
 
 class NewJob(Given, kw_only=True):

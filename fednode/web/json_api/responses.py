@@ -12,7 +12,13 @@ class OutcomeSoFar(TypedDict):
     status: str
 
 
-class AdmittedStep(TypedDict):
+class _OfAResend(TypedDict, total=False):
+    same_sending: Annotated[
+        Literal[True], Meta(description="It was admitted for this `sending`, and for no other.")
+    ]
+
+
+class AdmittedStep(_OfAResend):
     """The step may run, unless it is `replayed`: then it was admitted before, and may have run."""
 
     ref: str

@@ -1,4 +1,4 @@
-"""From a request's bytes to its answer's. Nothing is kept between two requests."""
+"""From a request's bytes to its answer's."""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from contextlib import suppress
 from typing import Any
 
@@ -11,16 +12,18 @@ from fednode.errors import InvalidInput, NotFound
 from fednode.graph import kinds
 from fednode.graph.names import DELEGATED, delegated_lineage
 from fednode.graph.node import Node
-from fednode.graph.proposal import Proposal, held_labels, text_of, with_raw_bytes
+from fednode.graph.proposal import Proposal, held_labels, ref_of, text_of, with_raw_bytes
 from fednode.sdk.client.answers import standing_of
 from fednode.sdk.client.client import ask, delegation_at, reply_and_delegation, request_at
 from fednode.sdk.peer import Peer
 from fednode.sdk.run.outcomes import outcome_for, record_reply
+from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 from fednode.web.json_api.reading import row_of
 from fednode.web.json_api.requests import (
     NewDelegation,
     NewJob,
+    NewLabels,
     NewOutcome,
     NewReply,
     NewResult,
@@ -34,6 +37,9 @@ from fednode.web.json_api.responses import (
     OutcomeSoFar,
     StoredRef,
 )
+
+# The newest steps that were admitted, each with its `sending`. One that is forgotten is in doubt.
+_SENDINGS: deque[str] = deque(maxlen=4096)
 
 
 def step(peer: Peer, new: NewStep) -> AdmittedStep:
@@ -49,9 +55,16 @@ def outcome(peer: Peer, new: NewOutcome, fields: list[pb.Field]) -> StoredRef:
     wire = outcome_for(
         ended, new.status or "ok", also=also, actor=new.actor, labels=labels
     ).encode()
-    wire.observed = ended.observed
+    wire.observed, wire.peer_places = ended.observed, True
     wire.fields.extend(fields)
     return StoredRef(ref=peer.send([wire])[0].admitted().ref)
+
+
+def label(peer: Peer, new: NewLabels) -> StoredRef:
+    """Labels a running step's result. Its outcome gets the labels, whoever records that."""
+    request = api.LabelResultRequest(step=ref_of(new.step), labels=held_labels(new.labels))
+    peer.endpoint.call(request, api.LabelResultResponse)
+    return StoredRef(ref=request.step)
 
 
 def delegation(peer: Peer, new: NewDelegation) -> AdmittedStep:
@@ -109,7 +122,12 @@ def _admit(
     node = committed.admitted()
     ended = peer.get(node).outcome if committed.replayed else None
     so_far = None if ended is None else OutcomeSoFar(ref=ended["ref"], status=ended["status"])
-    return AdmittedStep(ref=node.ref, replayed=committed.replayed, outcome=so_far)
+    admitted = AdmittedStep(ref=node.ref, replayed=committed.replayed, outcome=so_far)
+    if new.sending and not committed.replayed:
+        _SENDINGS.append(f"{new.sending} {node.ref}")
+    elif new.sending and f"{new.sending} {node.ref}" in _SENDINGS:
+        admitted["same_sending"] = True
+    return admitted
 
 
 def _step_named(peer: Peer, new: NewOutcome) -> Node:

@@ -81,7 +81,11 @@ def test_what_a_step_may_hold(agent, lineage):
 
 
 def test_a_step_takes_each_key_and_kind_that_has_no_route_of_its_own():
-    assert set(NewStep.__struct_fields__) == {*Proposal.__dataclass_fields__, "encodings"}
+    assert set(NewStep.__struct_fields__) == {
+        *Proposal.__dataclass_fields__,
+        "encodings",
+        "sending",
+    }
     others = {"outcome", "approval", "denial", "divergence"}
     assert set(get_args(StepKind)) == PROPOSED_KINDS - others
 

@@ -67,6 +67,26 @@ def test_a_step_with_no_parents_has_its_runs_labels(agent, lineage, keys):
     agent.post("outcomes", step=refused["ref"]).expect(400, "invalid-input")
 
 
+def test_a_resend_is_told_whether_it_was_the_one_admitted(agent, lineage):
+    mine, other = ({"key": "k", "sending": letter * 16} for letter in "ab")
+    assert "same_sending" not in agent.step(lineage, "read", **mine).expect(201)
+    for _ in range(2):
+        assert "same_sending" not in agent.step(lineage, "read", **other).expect(201)
+    assert agent.step(lineage, "read", **mine).expect(201)["same_sending"]
+
+
+@pytest.mark.parametrize("more", [[], ["web"]])
+def test_a_running_steps_labels_reach_its_outcome(caller, agent, lineage, more):
+    step = agent.step(lineage, "read").expect(201)["ref"]
+    caller("agent", "other").post("labels", step=step, labels=["x"]).expect(403, "forbidden")
+    agent.post("labels", step=step, labels=["pii"]).expect(201)
+    outcome = agent.post("outcomes", step=step, labels=more).expect(201)
+    assert agent.post("outcomes", step=step, labels=more).expect(201) == outcome
+    assert len(agent.node(outcome["ref"])["envelope"]["labels"]) == 1 + len(more)
+    agent.step(lineage, "mail").expect(403, "refused")
+    agent.post("labels", step=step, labels=["late"]).expect(409, "already-recorded")
+
+
 def test_only_a_choice_of_parents_keeps_a_label_away(agent, lineage):
     step = agent.step(lineage, "draft", key="d").expect(201)["ref"]
     draft = agent.post("outcomes", step=step, fields={"text": "hi"}).expect(201)["ref"]
