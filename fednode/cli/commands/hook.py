@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,6 +19,9 @@ from fednode.integrations.hooks.options import MOST_SECONDS, TIMEOUT_SECONDS, Ho
 
 if TYPE_CHECKING:
     from fednode.integrations.hooks.api import Send
+    from fednode.sdk.peer import Peer
+
+_LET_GO_SECONDS = 1
 
 app = HelpSection("Record and govern")
 hook = app.group("hook", "Judge and record each step of a coding agent.")
@@ -55,8 +58,23 @@ def slow_way(directory: str, token: str | None) -> Iterator[tuple[str, Send]]:
     """For a peer that has no JSON port, or is not served."""
     from fednode.web.json_api import routes
 
-    with reach(Path(directory), Path(token) if token else None) as peer:
-        yield peer.partition, partial(routes.answer, peer)
+    with ExitStack() as holding:
+
+        def reached() -> Peer:
+            return holding.enter_context(reach(Path(directory), Path(token) if token else None))
+
+        peer = reached()
+
+        def send(method: str, target: str, body: bytes) -> tuple[int, bytes]:
+            nonlocal peer
+            if token is None and target.startswith("/v1/approvals/"):
+                # The approver has to open the directory too, so the wait is spent outside it.
+                holding.close()
+                time.sleep(_LET_GO_SECONDS)
+                peer, target = reached(), f"{target.partition('?')[0]}?wait=0"
+            return routes.answer(peer, method, target, body)
+
+        yield peer.partition, send
 
 
 @hook.command(epilog="Example: fednode hook install claude-code --token agent.token")
@@ -75,11 +93,15 @@ def install(
     from fednode.integrations.hooks.setup.settings_file import SettingsFile, settings_path
 
     known = _host(host)
+    if not (timeout > 0 and wait >= 0):
+        raise InvalidInput(
+            "the hook would block every call", remedy="Give --timeout more than 0 seconds."
+        )
     options = HookOptions(known, str(directory), _text(token), lineage, wait, timeout)
     runs, entries = installing.check_peer(options, slow_way), installing.entries_for(options)
     file = SettingsFile(known, settings_path(known, user=user))
     changed = [*map(str, installing.install(file, entries))]
-    warnings = [*installing.warnings_for(options, file, user=user)]
+    warnings = [*installing.warnings_for(options, file)]
     answer(
         as_json,
         {"settings": str(file.path), "changed": changed, "lineage": runs, "warnings": warnings},

@@ -14,9 +14,11 @@ from fednode.integrations.hooks.session_run import CARRY_LABELS, SessionRun
 CONTINUED = "continue-session"
 UNKNOWN_HISTORY = "unknown-history"
 
-# No event names a fork's origin, but the transcript does. A false match can only add labels.
-_EARLIER_ID = (
-    rb'"(?:requestSessionId|sessionId|forked_from_id|parent_thread_id)": ?"([\w.-]{1,128})"'
+# No event names a fork's origin, but the transcript does. So it does when Claude Code clears a
+# conversation and keeps its plan. A false match can only add labels.
+_EARLIER_IDS = (
+    rb'"(?:requestSessionId|sessionId|forked_from_id|parent_thread_id)": ?"([\w.-]{1,128})"',
+    rb'read the full transcript at: [^"]{0,4096}?/([\w.-]{1,128})\.jsonl',
 )
 # Claude Code writes a fork's transcript a moment after the fork starts.
 _TRANSCRIPT_SECONDS, _POLL_SECONDS = 2, 0.1
@@ -33,43 +35,75 @@ def note_start(run: SessionRun, event: HostEvent) -> None:
 def inherit(run: SessionRun, event: HostEvent) -> None:
     """Before a step is judged, gives its run the labels of what the model has already read."""
     if event.host is hosts.CURSOR:
-        if event.meaning != hosts.PROMPT and not run.has(name=USER_PROMPT):
+        if event.meaning != hosts.PROMPT and not run.has(kind="prompt", name=USER_PROMPT):
             _inherit_as_sub_agent(run)
         _inherit_as_parent(run)
-    elif not run.has(kind="tool"):
+        return
+    if not run.has(kind="tool"):
         _inherit_as_fork(run, event)
+    if event.meaning != hosts.AGENT_START:
+        inherit_from_starter(run, event)
+
+
+def inherit_from_starter(run: SessionRun, event: HostEvent) -> Row | None:
+    """A sub-agent can outlive a `/clear`. Returns its step, if that lies in another run."""
+    start = event.sub_agent()
+    if not start.key or run.keyed(start):
+        return None
+    for lineage in {step["lineage"] for step in _open_sub_agents(run)}:
+        if step := (starter := run.beside(lineage)).keyed(start):
+            _follow(run, [starter])
+            return step
+    return None
 
 
 def _inherit_as_fork(run: SessionRun, event: HostEvent) -> None:
-    if run.has(name=CARRY_LABELS) and run.has(name=CONTINUED):
-        return
     ids = _earlier_ids(event)
-    must_have_past = event.meaning != hosts.PROMPT and run.has(name=CONTINUED)
-    deadline = time.monotonic() + _TRANSCRIPT_SECONDS
-    while must_have_past and not ids and time.monotonic() < deadline:
+    lacks_past = event.meaning != hosts.PROMPT and run.has(name=CONTINUED) and not _has_carried(run)
+    deadline = time.monotonic() + _TRANSCRIPT_SECONDS * bool(event.text("transcript_path"))
+    while lacks_past and not ids and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
         ids = _earlier_ids(event)
-    states = [run.beside(f"{_folder(run)}/{escaped(one)}").state() for one in sorted(ids)]
-    if parents := [newest for newest, _ in states if newest]:
-        run.carry({label for _, labels in states for label in labels}, parents)
-    elif must_have_past:
+    origins = [run.beside(f"{_folder(run)}/{escaped(one)}") for one in sorted(ids)]
+    if not _follow(run, origins) and lacks_past:
         run.carry({UNKNOWN_HISTORY})
+
+
+def _follow(run: SessionRun, others: list[SessionRun]) -> bool:
+    """Gives the run their labels. False if nothing is known of them."""
+    states = [other.state() for other in others]
+    parents = [newest for newest, _ in states if newest]
+    labels = {label for _, own in states for label in own}
+    if not (parents or labels):
+        return False
+    if not (_has_carried(run) and labels <= run.state()[1]):
+        run.carry(labels, parents)
+    return True
+
+
+def _has_carried(run: SessionRun) -> bool:
+    return run.has(kind="prompt", name=CARRY_LABELS)
 
 
 def _earlier_ids(event: HostEvent) -> set[str]:
     if not os.path.isfile(path := event.text("transcript_path")):
         return set()
-    with open(path, "rb") as transcript:
-        found = {one.decode() for line in transcript for one in re.findall(_EARLIER_ID, line)}
-    return found - {event.session}
+    with open(path, "rb") as lines:
+        found = {one for line in lines for form in _EARLIER_IDS for one in re.findall(form, line)}
+    return {one.decode() for one in found} - {event.session}
+
+
+def _open_sub_agents(run: SessionRun) -> list[Row]:
+    """Those of the host's other conversations."""
+    starts = run.beside(_folder(run)).running("prompt", name=SUB_AGENT, since=_LONGEST_SUB_AGENT)
+    return [step for step in starts if step["lineage"] != run.lineage]
 
 
 def _inherit_as_sub_agent(run: SessionRun) -> None:
     """Cursor gives a sub-agent an id of its own and names no parent, so any may be the parent."""
-    starts = run.beside(_folder(run)).running("prompt", name=SUB_AGENT, since=_LONGEST_SUB_AGENT)
-    if not (others := [step for step in starts if step["lineage"] != run.lineage]):
+    if not (others := _open_sub_agents(run)):
         return
-    links = run.client.headers(lineage=run.lineage, name=CARRY_LABELS)
+    links = run.client.headers(lineage=run.lineage, kind="prompt", name=CARRY_LABELS)
     linked = {parent for link in links for parent in link["parents"]}
     if new := [step["ref"] for step in others if step["ref"] not in linked]:
         run.carry(set(), new)

@@ -9,7 +9,7 @@ import signal
 import sys
 import time
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 from fednode.integrations.hooks import hosts, written_json
 from fednode.integrations.hooks.blocked import Blocked
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 MOST_INPUT_BYTES = 64 * 2**20
 EXIT_BLOCKS, EXIT_WARNS = 2, 1
+_WRITING_SECONDS = 2
 _SIGNALS = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 
 
@@ -57,11 +58,27 @@ class HookExit:
         _thread.start_new_thread(watch, ())
 
     def _leave(self, status: int, out: str, error: str) -> NoReturn:
-        for descriptor, text in ((1, out), (2, error)):
-            if text:
-                with suppress(OSError):
-                    os.write(descriptor, f"{text}\n".encode(errors="backslashreplace"))
+        if_unwritten = status or EXIT_BLOCKS
+
+        def give_up() -> None:
+            """A write to a full pipe would last until the host's timeout, which runs the tool."""
+            time.sleep(_WRITING_SECONDS)
+            os._exit(if_unwritten)
+
+        with suppress(RuntimeError):
+            _thread.start_new_thread(give_up, ())
+        for stream, text in ((sys.__stderr__, error), (sys.__stdout__, out)):
+            if text and not _write(stream, text):
+                status = if_unwritten
         os._exit(status)
+
+
+def _write(stream: TextIO | None, text: str) -> bool:
+    """A stream that was closed at the start is None, and its number may now be the peer's file."""
+    with suppress(OSError):
+        if stream is not None:
+            return bool(os.write(stream.fileno(), f"{text}\n".encode(errors="backslashreplace")))
+    return False
 
 
 def run_hook(arguments: list[str], slow_way: SlowWay) -> NoReturn:
@@ -103,14 +120,14 @@ def _answer(arguments: list[str], slow_way: SlowWay, verdict: HookExit) -> str:
     event = HostEvent(options.host, _read_input(verdict))
     verdict.is_cursor = event.host is hosts.CURSOR
     if event.meaning is not None:
-        _record(options, event, slow_way)
+        record_event(options, event, slow_way)
     return hosts.admitting(event.host, event.meaning)
 
 
 def _read_input(verdict: HookExit) -> dict[str, Any]:
     if os.isatty(0):
         raise Blocked("a coding agent runs this command. See `fednode hook install --help`.")
-    data = sys.stdin.buffer.read(MOST_INPUT_BYTES + 1)
+    data = sys.stdin.buffer.read(MOST_INPUT_BYTES + 1) if sys.stdin else b""
     if len(data) > MOST_INPUT_BYTES:
         raise Blocked(f"the input is larger than {MOST_INPUT_BYTES >> 20} MiB.")
     try:
@@ -123,7 +140,7 @@ def _read_input(verdict: HookExit) -> dict[str, Any]:
     return given
 
 
-def _record(options: HookOptions, event: HostEvent, slow_way: SlowWay) -> None:
+def record_event(options: HookOptions, event: HostEvent, slow_way: SlowWay) -> None:
     # Loaded here, so that a failure to load them is answered as the event needs.
     from fednode.integrations.hooks.api import client_for
     from fednode.integrations.hooks.recording import record

@@ -158,11 +158,10 @@ def _observe(
 
 
 def _end_sub_agent(run: SessionRun, event: HostEvent) -> None:
-    call = event.sub_agent()
-    keyed = run.keyed(call)
+    call, is_apart = event.sub_agent(), event.host is hosts.CURSOR
+    keyed = run.keyed(call) or (None if is_apart else history.inherit_from_starter(run, event))
     step = keyed if keyed and keyed["outcome"] is None else run.running_like(call)
     if step:
-        is_apart = event.host is hosts.CURSOR
         labels = history.labels_from_sub_agent(run, step) if is_apart else set()
         run.end(step["ref"], *event.agent_ending(), labels)
 

@@ -26,9 +26,7 @@ class SessionRun:
         """The admitted step's ref. A host's id that was used before admits nothing."""
         if call.key:
             try:
-                step = self._post(call, call.key, more)
-                # If nothing came after it, this is the same hook, set in two files.
-                if not step["replayed"] or step["ref"] == self.recent(1)[-1]["ref"]:
+                if not (step := self._post(call, call.key, more))["replayed"]:
                     return str(step["ref"])
             except ErrorAnswer as error:
                 if error.code != "key-conflict":
@@ -63,7 +61,8 @@ class SessionRun:
 
     def running(self, kind: str, **filters: object) -> list[Row]:
         """The headers of its steps that have no outcome, oldest first."""
-        return without_outcome(self.client.headers(lineage=self.lineage, kind=kind, **filters))
+        steps = self.client.headers(lineage=self.lineage, kind=kind, **filters)
+        return [step for step in steps if step["outcome"] is None]
 
     def running_like(self, call: HostStep) -> Row | None:
         """The newest, since an older one may be a call that the user declined."""
@@ -74,14 +73,12 @@ class SessionRun:
         return None
 
     def has(self, **filters: object) -> bool:
+        """A refusal has its step's name, so give a `kind` to ask for what was admitted."""
         return any(self.client.headers(lineage=self.lineage, limit=1, **filters))
-
-    def recent(self, count: int = RECENT) -> list[Row]:
-        return [*self.client.headers(lineage=self.lineage, newest=count, limit=count)]
 
     def state(self) -> tuple[str | None, set[str]]:
         """Its newest work, and its labels."""
-        nodes = self.recent()
+        nodes = [*self.client.headers(lineage=self.lineage, newest=RECENT, limit=RECENT)]
         work = [node for node in nodes if node["kind"] in _WORK]
         # A judged step has all that the run had then. So has a refusal, with some of its own.
         has_step = any(node["kind"] != "outcome" and not node["observed"] for node in work)
@@ -91,10 +88,6 @@ class SessionRun:
     def labels_of(self, node: Row) -> set[str]:
         own = f"{self.client.partition}:"
         return {one.removeprefix(own) for one in node["envelope"]["labels"] if one.startswith(own)}
-
-
-def without_outcome(nodes: Iterable[Row]) -> list[Row]:
-    return [node for node in nodes if node["outcome"] is None]
 
 
 def is_step_of(step: Row, call: HostStep) -> bool:

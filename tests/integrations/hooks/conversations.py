@@ -1,13 +1,22 @@
-"""Plays a host's side: one process of the real hook for each event."""
+"""Plays a host's side, with a process of the hook for each event or with its code in this one."""
 
 import json
 import uuid
 from pathlib import Path
 from typing import NamedTuple
 
+from typer.testing import CliRunner
+
 import fednode
-from fednode.integrations.hooks import hosts
-from tests.support.peers import BANK, cli
+from fednode.cli.commands.hook import slow_way
+from fednode.cli.main import app
+from fednode.integrations.hooks import hosts, written_json
+from fednode.integrations.hooks.blocked import Blocked
+from fednode.integrations.hooks.events import HostEvent
+from fednode.integrations.hooks.options import parse
+from fednode.integrations.hooks.process import record_event
+from tests.support.peers import BANK, Finished, cli
+from tests.support.ports import free_address
 
 POLICY = """
 [[label]]
@@ -32,6 +41,18 @@ when = 'has(fields.command) && fields.command.contains("deploy")'
 require = 'approved'
 reason = "A person decides that."
 """
+
+
+def run_command(*words):
+    """In this process, which saves the second that loading the commands takes."""
+    done = CliRunner().invoke(app, [*map(str, words)], catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    return done
+
+
+def init(directory):
+    ports = [word for port in ("--listen", "--api", "--web") for word in (port, free_address())]
+    run_command("init", directory, "--prefix", BANK, *ports)
 
 
 class Served(NamedTuple):
@@ -78,3 +99,16 @@ class Conversation:
             for node in self.nodes()
             if node.kind in ("tool", "prompt")
         ]
+
+
+class QuickConversation(Conversation):
+    """For what is recorded, which does not depend on the process."""
+
+    def send_text(self, text, expect=0):
+        options, done = parse([self.host.name, *map(str, self.options)]), Finished(0, "", "")
+        try:
+            record_event(options, HostEvent(self.host, written_json.load(text)), slow_way)
+        except Blocked as error:
+            done = Finished(2, "", str(error))
+        assert done.code == expect, done
+        return done

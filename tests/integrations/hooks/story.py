@@ -1,17 +1,19 @@
 """One real coding agent, its scripted model and a peer. Run it in a new network namespace."""
 
 import json
+import os
 import re
 import subprocess
 import sys
+from contextlib import chdir
 from pathlib import Path
 
 import fednode
-from tests.integrations.hooks.conversations import POLICY
+from tests.integrations.hooks.conversations import POLICY, init, run_command
 from tests.integrations.hooks.real_hosts import REAL_HOSTS
 from tests.integrations.hooks.scripted_model import ScriptedModel
 from tests.support.operations import served
-from tests.support.peers import BANK, cli, eventually
+from tests.support.peers import BANK, eventually
 
 
 def play(name, folder):
@@ -62,12 +64,17 @@ def play(name, folder):
 
     helper = iter([touch("browse")])
     model.scripts = {"PLAY-first": first(), "PLAY-helper": helper, "PLAY-second": second()}
-    cli("init", bank, "--prefix", BANK)
+    init(bank)
     with served(bank) as process, fednode.connect(bank) as peer:
         peer.set_policy(POLICY)
-        cli("token", "create", "--scope", "agent", "--actor", "coder", "--out", token, "-C", bank)
-        install = ("hook", "install", name, "--token", token, "--timeout", 100)
-        cli(*install, cwd=host.project, env=host.environment | {"PYTHONPATH": str(Path.cwd())})
+        run_command(
+            "token", "create", "--scope", "agent", "--actor", "coder", "--out", token, "-C", bank
+        )
+        os.environ["HOME"] = str(host.home)
+        for variable in ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME"):
+            os.environ.pop(variable, None)
+        with chdir(host.project):
+            run_command("hook", "install", name, "--token", token, "--timeout", 100)
         runs = [host.ask("PLAY-first")]
         session = next(peer.query(f"{BANK}/{name}")).lineage.rpartition("/")[2]
         runs.append(host.ask("PLAY-second", *host.carry_on(session)))

@@ -8,16 +8,14 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
-from fednode.cli.main import app
-from fednode.errors import BadFile
+from fednode.errors import BadFile, FednodeError
 from fednode.integrations.hooks import hosts
 from fednode.integrations.hooks.options import parse
 from fednode.integrations.hooks.setup.codex_config import CodexConfig
 from fednode.integrations.hooks.setup.installing import entries_for
 from fednode.integrations.hooks.setup.settings_file import SettingsFile
-from tests.support.peers import cli
+from tests.integrations.hooks.conversations import run_command
 from tests.support.ports import free_address
 
 THEIRS = {"matcher": "x", "hooks": [{"type": "command", "command": "lint // é"}]}
@@ -26,6 +24,9 @@ SAVED = {
     "empty": "",
     "blank": "\n",
     "no keys": "{}\n",
+    "no keys on two lines": "{\n}\n",
+    "a byte order mark": "\ufeff{}",
+    "only a version": '{\n  "version": 1\n}\n',
     "no hooks": '{"hooks": {}}',
     "one line": json.dumps(FULL),
     "tabs": json.dumps(FULL, indent="\t", ensure_ascii=False),
@@ -54,6 +55,16 @@ def test_what_is_there_stays_and_undoing_gives_the_same_bytes(entries, tmp_path,
     assert not SettingsFile(hosts.GEMINI, path).put(entries["gemini"])
     assert SettingsFile(hosts.GEMINI, path).take_out()
     assert path.read_bytes() == saved
+
+
+@pytest.mark.parametrize("form", ["no keys", "only a version", "a byte order mark"])
+def test_cursors_version_is_taken_out_only_if_it_was_added(entries, tmp_path, form):
+    (path := tmp_path / "hooks.json").write_text(SAVED[form])
+    SettingsFile(hosts.CURSOR, path).put(entries["cursor"])
+    # This also fails on a byte order mark, with which a host would skip the file.
+    assert json.loads(path.read_text())["version"] == 1
+    SettingsFile(hosts.CURSOR, path).take_out()
+    assert path.read_text() == SAVED[form]
 
 
 def test_a_link_and_its_files_mode_stay(entries, tmp_path):
@@ -122,12 +133,6 @@ def test_a_codex_that_asks_for_terminals_is_not_overruled(tmp_path):
         CodexConfig(tmp_path / "hooks.json").without_terminals()
 
 
-def test_a_byte_order_mark_that_would_switch_the_hooks_off_is_dropped(entries, tmp_path):
-    (path := tmp_path / "hooks.json").write_text("\ufeff{}")
-    SettingsFile(hosts.CODEX, path).put(entries["codex"])
-    assert path.read_text().startswith("{")
-
-
 def run_installed(host, event, text):
     entry = json.loads(Path(host.settings).read_text())["hooks"][event][0]
     command = entry.get("hooks", [entry])[0]["command"]
@@ -143,8 +148,8 @@ def test_the_installed_command_judges_and_the_undo_leaves_nothing(
     project.mkdir()
     monkeypatch.chdir(project)
     monkeypatch.setenv("HOME", str(tmp_path))
-    done = CliRunner().invoke(app, ["hook", "install", name, "--token", f"../{token.name}"])
-    assert done.exit_code == 0 and "peer's directory" not in done.stderr
+    done = run_command("hook", "install", name, "--token", f"../{token.name}")
+    assert "peer's directory" not in done.stderr
     assert ("/hooks" in done.stderr) == (name == "codex")
     # An agent could leave this, to have its hook say yes.
     (project / "json.py").write_text("raise SystemExit(0)")
@@ -153,7 +158,7 @@ def test_the_installed_command_judges_and_the_undo_leaves_nothing(
     refused = run_installed(chat.host, json.loads(call)["hook_event_name"], call)
     assert refused.returncode == 2 and "never allowed" in refused.stderr
     assert "could not run" not in refused.stderr
-    CliRunner().invoke(app, ["hook", "uninstall", name])
+    run_command("hook", "uninstall", name)
     assert [path.name for path in project.iterdir()] == ["json.py"]
 
 
@@ -173,20 +178,26 @@ def test_the_host_waits_longer_than_the_hook_and_fails_closed_where_it_can(entri
     assert entries["claude-code"]["PreToolUse"]["hooks"][0]["onFailure"] == "block"
 
 
-def test_the_owners_directory_gets_a_warning(bank, tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.delenv("GEMINI_CLI_HOME", raising=False)
-    done = cli("hook", "install", "gemini", "--user", "-C", bank.directory, "--json", cwd=tmp_path)
-    assert done.json["settings"] == str(tmp_path / ".gemini/settings.json")
-    assert "approve its own calls" in done.err
+def test_the_owners_directory_and_a_second_hook_get_a_warning(bank, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("CLAUDE_CONFIG_DIR", raising=False)
+    done = run_command("hook", "install", "cursor", "--user", "-C", bank.directory, "--json")
+    assert json.loads(done.stdout)["settings"] == str(tmp_path / "home/.cursor/hooks.json")
+    assert "approve its own calls" in done.stderr and "judged twice" not in done.stderr
+    done = run_command("hook", "install", "claude-code", "--token", bank.token)
+    assert "judged twice" in done.stderr
 
 
-def test_nothing_is_written_for_a_hook_that_would_block_everything(bank, tmp_path):
+def test_nothing_is_written_for_a_hook_that_would_block_everything(bank, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     token = json.loads(bank.token.read_text()) | {"url": f"https://{free_address()}"}
     (tmp_path / "down.token").write_text(json.dumps(token))
     for options, cause in (
         (["--token", "down.token"], "cannot be reached"),
-        (["--token", bank.token, "--lineage", "bank.example/other"], "under bank.example/dev"),
+        (["--token", bank.token, "--lineage", "bank.example/other"], "could not record under"),
+        (["--token", bank.token, "--timeout", "0"], "block every call"),
     ):
-        assert cause in cli("hook", "install", "codex", *options, cwd=tmp_path, expect=2).err
+        with pytest.raises(FednodeError, match=cause):
+            run_command("hook", "install", "codex", *options)
     assert not (tmp_path / ".codex").exists()

@@ -2,19 +2,23 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
 import fednode
+from fednode.cli.options import reach
 from fednode.integrations.hooks import hosts
 from fednode.integrations.hooks.process import MOST_INPUT_BYTES
-from tests.integrations.hooks.conversations import POLICY
-from tests.support.peers import BANK, cli
+from tests.integrations.hooks.conversations import POLICY, init
+from tests.support.peers import BANK, cli, eventually
 from tests.support.ports import free_address
 
 CALL = b'{"hook_event_name":"PreToolUse","session_id":"s","tool_name":"t","tool_input":%s}'
@@ -65,8 +69,8 @@ def test_cursor_is_never_told_allow_where_that_could_be_the_users_consent(bank):
     assert done.json["permission"] == "deny"
 
 
-def test_a_token_with_no_peer_or_a_wrong_secret_blocks(bank, talk, tmp_path):
-    chat = talk()
+def test_a_token_with_no_peer_or_a_wrong_secret_blocks(bank, talk_by_process, tmp_path):
+    chat = talk_by_process()
     chat.options = ["--token", token_with(bank, tmp_path, url=f"https://{free_address()}")]
     assert "cannot be reached" in chat.call("ls", expect=2).err
     chat.options = ["--token", token_with(bank, tmp_path, secret="wrong")]
@@ -105,21 +109,60 @@ def test_a_served_peer_is_asked_with_no_library_and_through_no_proxy(bank, by):
     assert not {"typer", "grpc", "google", "msgspec", "fednode.graph", "fednode.cli"} & loaded
 
 
-def test_a_token_with_no_json_port_goes_by_grpc(bank, talk, tmp_path):
-    chat = talk()
+def test_a_token_with_no_json_port_goes_by_grpc(bank, talk_by_process, tmp_path):
+    chat = talk_by_process()
     chat.options = ["--token", token_with(bank, tmp_path, url="", url_certificate="")]
     assert "never allowed" in chat.call("forbidden", expect=2).err
 
 
-def test_parallel_hooks_share_a_directory_that_is_not_served(talk, tmp_path):
-    cli("init", tmp_path, "--prefix", BANK)
+def test_parallel_hooks_share_a_directory_that_is_not_served(talk_by_process, tmp_path):
+    init(tmp_path)
     with fednode.open(tmp_path) as peer:
         peer.set_policy(POLICY)
-    chat = talk()
+    chat = talk_by_process()
     chat.options = ["-C", tmp_path, "--lineage", f"{BANK}/dev", "--timeout", "100"]
     with ThreadPoolExecutor() as pool:
         assert [*pool.map(chat.call, ["browse", "ls"])]
-    chat.call("mail", expect=2)
     with fednode.open(tmp_path) as peer:
-        assert [node.actor for node in peer.query(chat.lineage)] == [hosts.CLAUDE_CODE.name] * 3
+        assert [node.actor for node in peer.query(chat.lineage)] == [hosts.CLAUDE_CODE.name] * 2
         assert "holds" in chat.call("ls", expect=2).err
+
+
+def test_a_wait_leaves_the_directory_to_the_approver(talk, tmp_path):
+    """The first release's directory also has no token with a URL."""
+    directory = shutil.copytree(Path(__file__).parents[2] / "released/1/peer", tmp_path / "peer")
+    for key in (directory / "keys").iterdir():
+        key.chmod(0o600)
+    with fednode.open(directory) as peer:
+        peer.set_policy(POLICY)
+    chat = talk()
+    chat.options = ["-C", directory, "--lineage", f"{BANK}/dev", "--wait", "100"]
+
+    def approved():
+        with reach(directory, None) as peer:
+            return [peer.approve(one, actor="lead") for one in peer.query(chat.lineage)]
+
+    with ThreadPoolExecutor() as pool:
+        held = pool.submit(chat.call, "deploy")
+        eventually(approved)
+        held.result()
+
+
+@pytest.mark.parametrize(
+    ("event", "redirection"),
+    [(b"", "<&-"), (b"", "2>&-"), (CALL % b"{}", ">&-"), (CALL % b"{}", ">/dev/full")],
+)
+def test_a_stream_that_cannot_be_used_blocks(bank, event, redirection):
+    command = ["sh", "-c", f'"$@" {redirection}', "sh", *HOOK, "codex", "--token", bank.token]
+    assert subprocess.run(command, input=event).returncode == 2
+
+
+def test_a_pipe_that_nobody_reads_does_not_outlast_the_host():
+    ends = os.pipe()
+    with open(ends[0], "rb"), open(ends[1], "wb") as full:
+        os.set_blocking(ends[1], False)
+        with suppress(BlockingIOError):
+            while True:
+                os.write(ends[1], bytes(4096))
+        os.set_blocking(ends[1], True)
+        assert subprocess.run([*HOOK, "codex"], input=b"", stderr=full, timeout=60).returncode == 2

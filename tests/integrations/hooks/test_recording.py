@@ -11,12 +11,13 @@ from fednode.graph.fields.exact_json import exact_fields, write_json
 from fednode.graph.names import check_lineage, is_reserved
 from fednode.integrations.hooks import hosts
 from fednode.integrations.hooks.events import escaped
+from tests.integrations.hooks.conversations import POLICY
 from tests.support.peers import eventually
 
 
 @pytest.mark.parametrize("host", hosts.HOSTS)
-def test_a_conversation_is_a_run_that_verifies(talk, bank, host, tmp_path):
-    chat, is_cursor = talk(host), host == "cursor"
+def test_a_conversation_is_a_run_that_verifies(talk_by_process, bank, host, tmp_path):
+    chat, is_cursor = talk_by_process(host), host == "cursor"
     assert chat.send(hosts.PROMPT, prompt="Go").json == ({"continue": True} if is_cursor else {})
     assert chat.call("browse", "a").json == ({"permission": "allow"} if is_cursor else {})
     assert chat.result("browse", "a").json == {}
@@ -43,6 +44,7 @@ def test_an_approval_admits_one_repeat_under_a_new_id(talk, bank, host):
     assert "A person decides that." in told and "repeat this call exactly" in told
     bank.peer.approve(re.search(r"fednode approve (\S+)`", told)[1], actor="lead")
     chat.call("deploy", "second")
+    chat.call("deploy", "second", expect=2)
     chat.result("deploy", "second")
     chat.call("deploy", "second", expect=2)
     assert chat.steps() == [("deploy", "ok")]
@@ -92,7 +94,7 @@ def test_an_id_that_was_used_before_is_judged_again(talk):
     chat.call("browse", "0")
     chat.result("browse", "0")
     chat.call("mail", "0", expect=2)
-    assert chat.steps() == [("mail", None), ("browse", "ok")]
+    assert chat.steps() == [("mail", None), ("mail", None), ("browse", "ok")]
 
 
 def test_failures_and_declined_calls_end_their_steps(talk):
@@ -157,12 +159,74 @@ def test_labels_cross_to_and_from_a_sub_agent_with_an_id_of_its_own(talk, end_is
     talk("cursor").call("mail")
 
 
-def test_a_fork_has_the_labels_of_the_conversation_that_its_transcript_names(talk, tmp_path):
+@pytest.mark.parametrize(
+    ("source", "line"),
+    [
+        ("fork", '{"forkedFrom": {"sessionId": "%s"}}'),
+        ("clear", '{"content": "The plan. Or read the full transcript at: /a b/%s.jsonl\\n"}'),
+    ],
+)
+def test_a_run_has_the_labels_of_the_one_that_its_transcript_names(talk, tmp_path, source, line):
     origin, fork, transcript = talk(), talk(), tmp_path / "transcript.jsonl"
     origin.call("browse")
-    transcript.write_text(json.dumps({"forkedFrom": {"sessionId": origin.id}}))
-    fork.tool(hosts.CALL, "mail", expect=2, transcript_path=str(transcript))
-    assert fork.nodes()[0].parents == [origin.nodes()[0].ref]
+    transcript.write_text(line % origin.id)
+    fork.send(hosts.SESSION, source=source)
+    for _ in range(2):
+        fork.tool(hosts.CALL, "mail", expect=2, transcript_path=str(transcript))
+    (link,) = (node for node in fork.nodes("prompt") if node.name == "carry-labels")
+    assert link.parents == [origin.nodes()[0].ref]
+
+
+@pytest.mark.parametrize("host", ["claude-code", "cursor"])
+def test_a_refused_carry_blocks_every_time(talk, bank, tmp_path, host):
+    origin, heir, transcript = talk(host), talk(host), tmp_path / "transcript.jsonl"
+    origin.call("browse")
+    origin.send(hosts.AGENT_START, agent_id="a")
+    transcript.write_text(json.dumps({"sessionId": origin.id}))
+    if host != "cursor":
+        heir.send(hosts.SESSION, source="fork")
+    bank.peer.set_policy(
+        f"""{POLICY}[[rule]]\nname = "x"\nrequire = 'node.name != "carry-labels"'"""
+    )
+    try:
+        for _ in range(2):
+            heir.tool(hosts.CALL, "mail", expect=2, transcript_path=str(transcript))
+    finally:
+        bank.peer.set_policy(POLICY)
+        origin.send(hosts.AGENT_END, agent_id="a")
+
+
+@pytest.mark.parametrize("only_ends", [False, True])
+def test_a_sub_agent_that_outlives_a_clear_brings_its_labels(talk, only_ends):
+    old, new = talk(), talk()
+    old.send(hosts.AGENT_START, agent_id=old.id)
+    old.tool(hosts.CALL, "browse", agent_id=old.id)
+    new.send(hosts.SESSION, source="clear")
+    new.call("mail")
+    if not only_ends:
+        new.tool(hosts.CALL, "mail", expect=2, agent_id=old.id)
+    new.send(hosts.AGENT_END, agent_id=old.id)
+    new.call("mail", expect=2)
+    assert old.steps()[0] == ("sub-agent", "ok")
+
+
+@pytest.mark.parametrize(
+    ("given", "fields"),
+    [
+        ("text", {"input": "text"}),
+        ([1], {"input": [1]}),
+        (None, {}),
+        (OURS := dict.fromkeys(["labels", "parents", "observed", "key", "lineage"], "a"), OURS),
+    ],
+)
+def test_any_input_is_only_fields(talk, given, fields):
+    chat = talk()
+    chat.call("browse")
+    for meaning in (hosts.CALL, hosts.RESULT):
+        chat.send(meaning, tool_name="odd", tool_input=given)
+    _, step = chat.nodes("tool")
+    assert (step.fields, step.outcome["status"]) == (fields, "ok")
+    assert [*step.envelope.labels] == ["bank.example:web"]
 
 
 def test_a_past_that_cannot_be_found_is_a_label(talk):
@@ -179,8 +243,8 @@ def test_no_two_ids_share_a_run():
     assert all(one.count("/") == 1 and not is_reserved(one) for one in lineages)
 
 
-def test_cursor_is_understood_when_it_runs_claude_codes_hooks(talk):
-    cursor, claude = talk("cursor"), talk()
+def test_cursor_is_understood_when_it_runs_claude_codes_hooks(talk_by_process):
+    cursor, claude = talk_by_process("cursor"), talk_by_process()
     event = cursor.event(hosts.CALL, tool_name="MCP:t", tool_input='{"a":1}', cursor_version="3")
     assert claude.send_text(event).json == {"permission": "allow"}
     assert cursor.nodes()[0].fields == {"a": 1}

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from tests.support.peers import cli
+from tests.integrations.hooks.conversations import run_command
 from tests.test_docs import ENVIRONMENT, follow, page
 
 
 def test_the_examples_hold(tmp_path):
-    (tmp_path / "policy.toml").write_text(cli("hook", "policy").out)
+    (tmp_path / "policy.toml").write_text(run_command("hook", "policy").stdout)
     examples = Path(__file__).with_name("starter-examples.toml")
-    assert cli("policy", "test", tmp_path / "policy.toml", "--examples", examples).out
+    assert run_command("policy", "test", tmp_path / "policy.toml", "--examples", examples).stdout
 
 
 def test_the_page_ends_with_a_refusal_that_waits(tmp_path, monkeypatch):

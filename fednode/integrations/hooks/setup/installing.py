@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from importlib.resources import files
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -116,7 +117,7 @@ def _program() -> list[str]:
     return ["/usr/bin/env", f"PYTHONPATH={package.parent}", sys.executable, "-P", "-m", "fednode"]
 
 
-def warnings_for(options: HookOptions, file: SettingsFile, *, user: bool) -> Iterator[str]:
+def warnings_for(options: HookOptions, file: SettingsFile) -> Iterator[str]:
     host, settings = options.host, file.settings
     if options.token is None or Path(options.token).name == "owner.token":
         yield (
@@ -128,9 +129,15 @@ def warnings_for(options: HookOptions, file: SettingsFile, *, user: bool) -> Ite
     is_off = isinstance(switches, dict) and switches.get("enabled") is False
     if is_off or settings.get("disableAllHooks") is True:
         yield f"{file.path} switches all hooks off. Until you change that, nothing is judged."
-    other = settings_path(host, user=not user)
-    with suppress(BadFile):
-        if other.resolve() != file.path.resolve() and SettingsFile(host, other).has_ours():
-            yield f"{other} has the hook too, so a step may be recorded twice. Uninstall one."
+    # Cursor also runs the hooks in Claude Code's settings.
+    shared = (hosts.CLAUDE_CODE, hosts.CURSOR)
+    for one, is_users in product(shared if host in shared else [host], (False, True)):
+        other = settings_path(one, user=is_users)
+        with suppress(BadFile):
+            if other.resolve() != file.path.resolve() and SettingsFile(one, other).has_ours():
+                yield (
+                    f"{other} has the hook too. An agent that runs both has each call judged "
+                    "twice, so an approval cannot admit it. Uninstall one."
+                )
     if host.name in _TRUST_STEPS:
         yield _TRUST_STEPS[host.name]

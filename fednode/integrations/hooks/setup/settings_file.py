@@ -14,7 +14,9 @@ from fednode.integrations.hooks.setup.saved_text import delete, fault_in, read_s
 # A word of each installed command, by which it is found again.
 MARK = "fednode-hook"
 _BOM = "\ufeff"
-_NEW_FILE = "{\n}\n"
+# Blanks that nobody would type tell the undo what was there before.
+_DROPPED_BOM = " \t "
+_NEW_FILE = "{\n} \n"
 
 
 def settings_path(host: hosts.Host, *, user: bool) -> Path:
@@ -31,8 +33,8 @@ class SettingsFile:
         self.host, self.path = host, path
         self._saved = read_saved(path)
         text = self._saved or ""
-        self._bom = _BOM if text.startswith(_BOM) else ""
-        self._json = JsonText(text.removeprefix(_BOM))
+        self._bom = next((one for one in (_BOM, _DROPPED_BOM) if text.startswith(one)), "")
+        self._json = JsonText(text.removeprefix(self._bom))
         if self._json.bare != self._json.text and not host.allows_comments:
             raise fault_in(self.path, f"it has comments, which {host.title} does not allow there")
         if not self._json.bare.strip():
@@ -54,15 +56,15 @@ class SettingsFile:
         if len(found) == len(entries) and dict(found) == entries and not self._has_bad_bom:
             return False
         self._remove_ours()
-        if self.host is hosts.CURSOR and "version" not in self.settings:
-            self._json.append((), 1, "version")
         if "hooks" not in self.settings:
             self._json.append((), {}, "hooks")
+        if self.host is hosts.CURSOR and "version" not in self.settings:
+            self._json.append((), 1, "version")
         for event, entry in entries.items():
             if event not in self.settings["hooks"]:
                 self._json.append(("hooks",), [], event)
             self._json.append(("hooks", event), entry)
-        save(self.path, ("" if self._has_bad_bom else self._bom) + self._json.text)
+        save(self.path, (_DROPPED_BOM if self._has_bad_bom else self._bom) + self._json.text)
         return True
 
     def take_out(self) -> bool:
@@ -71,10 +73,11 @@ class SettingsFile:
             return False
         self._remove_ours()
         if self._json.is_added_and_empty(("hooks",)):
-            self._json.remove(("hooks",))
-            if self.host is hosts.CURSOR and [*self.settings] == ["version"]:
+            # A version that the user wrote stands before the hooks that were added.
+            if self.host is hosts.CURSOR and [*self.settings][-2:] == ["hooks", "version"]:
                 self._json.remove(("version",))
-        text = self._bom + self._json.text
+            self._json.remove(("hooks",))
+        text = _BOM * bool(self._bom) + self._json.text
         if text == _NEW_FILE:
             delete(self.path)
         else:
@@ -84,12 +87,12 @@ class SettingsFile:
     @property
     def _first_object(self) -> str:
         """For a file that had none."""
-        return "\n{\n}".replace("\n", self._json.newline)
+        return "\n{\n} ".replace("\n", self._json.newline)
 
     @property
     def _has_bad_bom(self) -> bool:
         """Codex skips such a file, and so runs every tool. Gemini CLI does not start."""
-        return bool(self._bom) and self.host is not hosts.CLAUDE_CODE
+        return self._bom == _BOM and self.host is not hosts.CLAUDE_CODE
 
     def _ours(self) -> Iterator[JsonPath]:
         for event, entries in self.settings.get("hooks", {}).items():
