@@ -98,6 +98,16 @@ class Cursor:
         """Sets this context apart: its steps follow `position`."""
         self._store(_Strand(_worker(), at_home=False), position)
 
+    @contextmanager
+    def apart(self, position: Position) -> Iterator[None]:
+        """As `start_at`, but the context is back where it was after the block."""
+        held = _HELD.get({})
+        self.start_at(position)
+        try:
+            yield
+        finally:
+            _HELD.set(held)
+
     def branch(self) -> tuple[Position, Callable[[tuple[str, ...]], None]]:
         """For work that a framework runs in tasks of its own, on behalf of their creator.
 

@@ -184,6 +184,10 @@ class Recorder:
         """A repeat of this refused step then meets its refusal, as it would in a new process."""
         self._repeats.forget(key)
 
+    def start_over(self, block: str) -> None:
+        """That step will run from its top, and meet its inner steps as a new process would."""
+        self._repeats.start_over(block)
+
     def _as_first_made(self, key: str | None, parents: tuple[str, ...]) -> tuple[str, ...]:
         """A step with its own key, first inside a retry, may have followed an earlier attempt."""
         if not isinstance(key, str) or not key or self.superseded.keys().isdisjoint(parents):

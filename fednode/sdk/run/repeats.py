@@ -204,8 +204,15 @@ class Repeats:
     def forget(self, stem: str) -> None:
         with self._lock:
             for name, step in self._by_stem.get(stem, ()):
-                if step in (alike := self._refused[name][step.content]):
+                if step in (alike := self._refused[name].get(step.content, [])):
                     alike.remove(step)
+
+    def start_over(self, block: str) -> None:
+        prefix = keys.inside(block, "")
+        with self._lock:
+            for name in [one for one in self._occurrences if one.startswith(prefix)]:
+                del self._occurrences[name]
+                self._refused.get(name, {}).clear()
 
     def _add(self, step: RefusedStep, sent: api.Proposal, refusal: Node) -> None:
         self.answered.watch(refusal)
