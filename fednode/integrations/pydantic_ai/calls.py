@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -21,7 +22,7 @@ from fednode.integrations.common import call_values
 from fednode.integrations.common.queues import working_in
 from fednode.integrations.pydantic_ai import history, secrets
 from fednode.integrations.pydantic_ai.visit import AgentVisit
-from fednode.sdk.run import ambient
+from fednode.sdk.run import ambient, keys
 from fednode.sdk.run.results.restoring import result_of
 from fednode.sdk.run.results.storing import error_in, output_result
 from fednode.sdk.run.step import PAUSES, Step
@@ -39,8 +40,16 @@ class EnclosingCall:
     name: str
     # Its fields as they were then, since a wrapper may change an argument in place.
     spelt: list[pb.Field]
+    # The key under which the steps inside it are counted.
+    block: str
     # The inner gates that have let the call through on this admission.
     passed: set[object] = field(default_factory=set)
+    # By name, how many conversations have begun inside it.
+    begun: Counter[str] = field(default_factory=Counter)
+
+    def next_stem(self, name: str) -> str:
+        self.begun[name] += 1
+        return keys.numbered(keys.calls_of(self.block, name), self.begun[name])
 
 
 ADMITTED: ContextVar[EnclosingCall | None] = ContextVar("fednode_pydantic_admitted", default=None)
@@ -102,12 +111,16 @@ async def as_tool(
     try:
         return await as_step(visit, context, name, fields, body)
     except NotAdmitted as error:
-        refused = error.refused
-        if not refused.approvable:
+        if not (refused := error.refused).approvable:
             raise ToolFailed(error.for_model) from None
-        visit.waiting[context.tool_call_id] = refused
-        about = {"refusal": refused.refusal.ref, "name": name, "reason": refused.for_model}
-        raise ApprovalRequired({**about, "rules": list(refused.rules)}) from None
+    except Refused as inner:
+        # A sub-agent or a governed function inside the tool waits, and so the tool does.
+        if not (refused := inner).approvable:
+            raise
+    visit.waiting[context.tool_call_id] = refused
+    refusal = refused.refusal
+    about = {"refusal": refusal.ref, "name": refusal.name, "reason": refused.for_model}
+    raise ApprovalRequired({**about, "rules": list(refused.rules)})
 
 
 async def as_output(
@@ -145,16 +158,21 @@ async def as_step(
             raise NotAdmitted(refused) from None
         if step.outcome is not None:
             return _recorded_result(step.outcome)
-        has_paused = False
+        has_paused, block = False, run.cursor.get().inside
         try:
-            with having(ADMITTED, EnclosingCall(visit, name, spelt(fields))), working_in(run):
+            with (
+                having(ADMITTED, EnclosingCall(visit, name, spelt(fields), block)),
+                working_in(run),
+            ):
                 result = await body()
             output_result(step, _recorded(result))
         except CallDeferred:
             # The step stays open until the program supplies the result.
             raise
         except BaseException as error:
-            has_paused = isinstance(error, ApprovalRequired)
+            has_paused = _Pauses().asked(error) is not None
+            if has_paused:
+                run._recorder.start_over(block)
             if isinstance(error, Ungovernable):
                 conversation.failure = error
             with having(PAUSES, _Pauses()):
@@ -185,10 +203,12 @@ def _recorded_result(outcome: Node) -> Any:
 
 
 class _Pauses:
-    """A tool that asks for the framework's approval runs again from its top."""
+    """A tool that pauses for an approval runs again from its top."""
 
     def asked(self, error: BaseException) -> Mapping[str, Any] | None:
-        return {} if isinstance(error, ApprovalRequired) else None
+        if isinstance(error, Refused) and error.approvable:
+            return {history.WAITS_FOR: error.refusal.ref}
+        return {history.ASKS: "approval"} if isinstance(error, ApprovalRequired) else None
 
     def skip(self, attempts: Sequence[Node]) -> None:
         pass

@@ -40,6 +40,9 @@ class AroundAll(AbstractCapability[Any]):
         self.visit.has_gates = True
         return OuterGate(toolset, self.visit)
 
+    async def before_run(self, ctx: RunContext[Any]) -> None:
+        self.visit.check_not_durable([ctx.root_capability])
+
     async def before_node_run(self, ctx: RunContext[Any], *, node: Any) -> Any:
         if isinstance(node, CallToolsNode) and node.tool_call_results:
             await self.visit.conversation.take_up(node.model_response)

@@ -7,7 +7,7 @@ follows the answer that asked for it, and a request follows every call.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
@@ -28,7 +28,7 @@ from fednode.sdk.client.answers import decline
 from fednode.sdk.concurrency import admitting, in_thread
 from fednode.sdk.run import keys
 from fednode.sdk.run.comparison import RecordedRun
-from fednode.sdk.run.cursor import _HELD, Position
+from fednode.sdk.run.cursor import Position
 from fednode.sdk.run.outcomes import describe, outcome_for, send_outcome
 from fednode.sdk.run.results.restoring import RESULT_FIELD
 from fednode.sdk.run.results.storing import output_result
@@ -42,6 +42,7 @@ T = TypeVar("T")
 class Prompt:
     """A model request that is under way."""
 
+    conversation: AgentConversation
     step: Step
     inside: Position
     # The newest answers among its messages.
@@ -49,8 +50,11 @@ class Prompt:
 
 
 class AgentConversation:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, stem: str | None) -> None:
         self.run = run
+        # Inside a tool, the key of its first request. The tool starts from its top after a pause,
+        # and its requests then get the recorded answers.
+        self._stem = stem
         self._at, self._report = run.cursor.branch()
         self._lock = anyio.Lock()
         self._has_asked = False
@@ -91,15 +95,27 @@ class AgentConversation:
             key = None
             if self._answer is not None and not is_aside:
                 key = keys.prompt_after(self._answer, self._tries)
-                self._tries += 1
-            elif is_aside or after:
-                # A program may go on from one history in several ways.
+            elif self._stem is not None and not is_aside:
+                key = keys.nth(self._stem, self._tries)
+            elif is_aside:
                 key = keys.random_stem()
+            elif after:
+                # A program may go on from one history in several ways.
+                client, parent = self.run.client, self._at.last[-1]
+                key = history.key_of_refused(client, self.run.lineage, parent, name, fields)
+                key = key or keys.random_stem()
+            self._tries += not is_aside
             self.run.cursor.start_at(self._at)
-            step = self.run.step(kinds.PROMPT, name, fields, labels=labels, key=key).__enter__()
+            step = self.run.step(kinds.PROMPT, name, fields, labels=labels, key=key)
+            try:
+                step.begin() if self._stem else step.__enter__()
+            except Refused:
+                if key is not None:
+                    self.run._recorder.forget(key)
+                raise
             self._has_asked = True
-            self._move_to(step.ref)
-            return Prompt(step, self.run.cursor.get(), after)
+            self._move_to(step.parent_ref)
+            return Prompt(self, step, self.run.cursor.get(), after)
 
         async with self._lock:
             with self._ending_on_failure():
@@ -110,10 +126,13 @@ class AgentConversation:
         output_result(prompt.step, result)
         await self.end_prompt(prompt, None)
         answer = cast("Node", prompt.step.outcome)
+        self.follow(answer, calls)
+        return answer
+
+    def follow(self, answer: Node, calls: list[str] | None) -> None:
         self._followed.add(answer.ref)
         if calls is not None:
             self._answer, self._calls, self._tries, self._taken = answer, calls, 0, set()
-        return answer
 
     async def end_prompt(self, prompt: Prompt, error: BaseException | None) -> None:
         def end() -> None:
@@ -137,15 +156,9 @@ class AgentConversation:
             self._calls.append(call_id)
         return self._calls.index(call_id)
 
-    @contextmanager
-    def apart(self) -> Iterator[None]:
+    def apart(self) -> AbstractContextManager[None]:
         """Around a call, which the framework may make in its caller's own task."""
-        held = _HELD.get({})
-        self.run.cursor.start_at(self._at)
-        try:
-            yield
-        finally:
-            _HELD.set(held)
+        return self.run.cursor.apart(self._at)
 
     async def admit_call(self, place: int | None, step_for: Callable[[str], Step]) -> Step:
         """Inside `apart`. Its key is the same in any process, so it has one refusal and effect."""
@@ -188,10 +201,25 @@ class AgentConversation:
 
         def deny() -> None:
             last = met.refusal if met else self._last_attempt(call_id)
+            if last is not None and (inner := self._paused_with(last).get(history.WAITS_FOR)):
+                last = self.run.client.get(inner)
             if last is not None and last.header.core.refusal.approvable:
                 decline(self.run.client, last, note)
 
         await self.record(deny)
+
+    async def was_only_held_by_peer(self, call_id: str) -> bool:
+        """The call has paused for the peer's approval, and never for one that the tool asked."""
+
+        def look() -> bool:
+            attempts = self._attempts(call_id)
+            pauses = [self._paused_with(one) for one in attempts]
+            if any(history.ASKS in one for one in pauses):
+                return False
+            return any(pauses) or any(one.kind == kinds.REFUSAL for one in attempts)
+
+        with self._ending_on_failure():
+            return await in_thread(look)
 
     async def supply(self, call_id: str, result: Any, error: Exception | None) -> bool:
         """Records the result of a call that ran elsewhere. False if it has no open step."""
@@ -272,12 +300,20 @@ class AgentConversation:
         )
 
     def _last_attempt(self, call_id: str) -> Node | None:
-        last = None
+        return next(reversed(self._attempts(call_id)), None)
+
+    def _attempts(self, call_id: str) -> list[Node]:
+        attempts: list[Node] = []
         for key in self._keys_at(self.place_of(call_id)):
-            if not (attempts := history.attempts_under(self.run.client, self.run.lineage, key)):
+            if not (found := history.attempts_under(self.run.client, self.run.lineage, key)):
                 break
-            last = attempts[-1]
-        return last
+            attempts += found
+        return attempts
+
+    def _paused_with(self, attempt: Node) -> Mapping[str, Any]:
+        if attempt.outcome is None or attempt.outcome["status"] != "interrupted":
+            return {}
+        return self.run.client.get(attempt.outcome["ref"]).fields
 
     def _move_to(self, ref: str) -> None:
         self._at = self._at._replace(last=(ref,))

@@ -26,7 +26,9 @@ from fednode.integrations.common.threads import carrying, follow_threads
 from fednode.integrations.common.ungoverned import OUTSIDE
 from fednode.integrations.pydantic_ai import calls, internals, model_gate
 from fednode.integrations.pydantic_ai.capabilities import AroundAll, InsideAll, record_results
+from fednode.integrations.pydantic_ai.conversation import AgentConversation
 from fednode.integrations.pydantic_ai.internals import Caller
+from fednode.integrations.pydantic_ai.model_classes import gate_models
 from fednode.integrations.pydantic_ai.tool_gates import DISPATCH, gate_functions
 from fednode.integrations.pydantic_ai.visit import VISIT, AgentTerms, AgentVisit
 from fednode.sdk.run import ambient
@@ -86,7 +88,29 @@ def _terms_of(agent: Agent[Any, Any]) -> AgentTerms | None:
         return outer.terms.around(own)
     if own is not None:
         note_caller()
-    elif (_OPEN or is_idle_worker()) and not OUTSIDE.get():
+    else:
+        _check_serves_none(name)
+    return own
+
+
+def _gate_for(model: Model) -> model_gate.RequestGate | None:
+    """For a request that has come to a model's own class."""
+    visit, name = VISIT.get(), f"the model {type(model).__name__}"
+    if visit is None or not model_gate.is_sending(visit):
+        check_job(name)
+    if visit is None:
+        _check_serves_none(name)
+        return None
+
+    def run() -> Run:
+        is_inside = calls.ADMITTED.get() is not None or model_gate.is_sending(visit)
+        return ambient.current_run(name) if is_inside else visit.conversation.run
+
+    return model_gate.RequestGate(model, visit, beside=run)
+
+
+def _check_serves_none(name: str) -> None:
+    if (_OPEN or is_idle_worker()) and not OUTSIDE.get():
         # Such as a worker that reads a queue, which any tool may have filled.
         raise Ungovernable(
             f"{name} was run in a thread or task that may be working for a governed agent",
@@ -96,7 +120,6 @@ def _terms_of(agent: Agent[Any, Any]) -> AgentTerms | None:
             "have the tool submit it to a ThreadPoolExecutor, "
             "or hand over `fednode.carry(function)`.",
         )
-    return own
 
 
 def _run_for(agent: Agent[Any, Any], terms: AgentTerms) -> Run:
@@ -116,12 +139,13 @@ async def _governed_run(
 ) -> AsyncIterator[Any]:
     if options.pop("infer_name", True) and agent.name is None:
         internals.infer_name(agent, inspect.currentframe())
-    visit = AgentVisit(agent, terms, _run_for(agent, terms), options.get("output_type"))
-    options["capabilities"] = [
-        AroundAll(visit),
-        *(options.get("capabilities") or ()),
-        InsideAll(visit),
-    ]
+    stem = call.next_stem(agent.name or "agent") if (call := calls.ADMITTED.get()) else None
+    conversation = AgentConversation(_run_for(agent, terms), stem)
+    visit = AgentVisit(agent, terms, conversation, options.get("output_type"))
+    given = list(options.get("capabilities") or ())
+    # Before the engine refuses the gates, in words that do not say why.
+    visit.check_not_durable([agent.root_capability, *given])
+    options["capabilities"] = [AroundAll(visit), *given, InsideAll(visit)]
     _OPEN.append(visit)
     try:
         with calls.having(VISIT, visit), calls.having(DISPATCH, None):
@@ -215,6 +239,7 @@ def _install() -> None:
     internals.wrap_output_callers(_gating_output_functions, _gating_choice_actions)
     internals.wrap_compacting_models(_gating_compaction)
     gate_functions()
+    gate_models(_gate_for)
     follow_threads(_carried)
     follow_queues()
     Agent.iter = governed_iter  # type: ignore[method-assign, assignment]

@@ -16,6 +16,8 @@ from fednode.sdk.run import keys
 from fednode.sdk.run.results.restoring import RESULT_FIELD
 from fednode.sdk.run.resume import FAILURES, MayRepeat, outcome_that_stands
 
+# The fields of a paused tool's outcome: the refusal inside it, or that it asks for itself.
+WAITS_FOR, ASKS = "waits_for", "asks"
 _MARK = "fednode"
 # How many of a run's newest nodes are read in turn, for a response that does not name its answer.
 _READS = (16, 128, 2000)
@@ -100,6 +102,18 @@ def tries_after(client: Client, answer: Node) -> int:
                 remedy="Resume the history of the latest pause.",
             )
     return tries
+
+
+def key_of_refused(
+    client: Client, lineage: str, parent: str, name: str, fields: Mapping[str, Any]
+) -> str | None:
+    """That of this same request, if it was last refused there and an approval would admit it."""
+    for found in in_run(client, lineage, children_of=parent, kind=kinds.REFUSAL, name=name):
+        if found.header.core.refusal.approvable and client.get(found.ref).fields == fields:
+            key = keys.first_attempt(found.key or "")
+            if attempts_under(client, lineage, key)[-1].kind == kinds.REFUSAL:
+                return key
+    return None
 
 
 def attempts_under(client: Client, lineage: str, key: str) -> list[Node]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -15,6 +15,8 @@ from fednode.errors import Ungovernable
 with extras.importing("pydantic-ai", "governing a Pydantic AI agent", Ungovernable):
     from pydantic_ai import Agent, Tool, _agent_graph, _output
     from pydantic_ai._function_schema import FunctionSchema
+    from pydantic_ai._run_context import find_durability
+    from pydantic_ai.capabilities import AbstractCapability
     from pydantic_ai.messages import ToolCallPart
     from pydantic_ai.tool_manager import _ValidationDeferral
 
@@ -42,6 +44,11 @@ def check_version() -> None:
 
 def infer_name(agent: Agent[Any, Any], frame: FrameType | None) -> None:
     agent._infer_name_from_generator(frame)
+
+
+def is_durable(capabilities: Iterable[Any]) -> bool:
+    engines = (find_durability(one) for one in capabilities if isinstance(one, AbstractCapability))
+    return any(engine is not None and engine.in_durable_context for engine in engines)
 
 
 def wrap_output_callers(

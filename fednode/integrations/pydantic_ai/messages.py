@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+from pydantic_ai import ModelAPIError
 from pydantic_ai.messages import (
     BinaryContent,
     ModelMessage,
@@ -16,10 +19,13 @@ from pydantic_ai.messages import (
     ToolReturnPart,
 )
 
+from fednode.errors import StepFailed, Ungovernable
 from fednode.graph.fields.json_forms import texts_in
+from fednode.graph.node import Node
 from fednode.integrations.common import call_values
 from fednode.integrations.pydantic_ai import history, internals, secrets
 from fednode.sdk.client import seen_secrets
+from fednode.sdk.run.results.restoring import result_of
 
 _SAID = ("part_kind", "tool_name", "tool_call_id", "args", "content", "outcome", "transcript")
 _SECRET, _UNKNOWN = "<holds a secret>", "<may hold a secret>"
@@ -67,6 +73,26 @@ class Transcriber:
         """So that the SDK masks them wherever a text repeats them."""
         if found := secrets.spelt_in(arguments, schemas):
             seen_secrets.remember(self._lineage, texts_in(found))
+
+
+def response_in(answer: Node, model: str) -> ModelResponse:
+    """What a tool that starts again is given, so that its agent asks for the same calls."""
+    try:
+        parts = result_of(answer)
+    except StepFailed as failure:
+        if isinstance(failure, ModelAPIError):
+            # A fallback reads attributes that the record's error does not have.
+            raise ModelAPIError(model, failure.error) from None
+        raise
+    said = [part.get(name) for part in parts for name in ("args", "content")]
+    if _SECRET not in said and _UNKNOWN not in said:
+        with suppress(ValidationError):
+            return TypeAdapter(ModelResponse).validate_python({"parts": parts, "model_name": model})
+    raise Ungovernable(
+        f"{answer.ref} is on record without its secrets or files, and cannot be repeated",
+        remedy="Give the sub-agent the output type `DeferredToolRequests`, and have the tool "
+        "keep its messages and resume it.",
+    )
 
 
 def unrecorded_results(messages: Sequence[ModelMessage]) -> Iterator[str]:

@@ -46,6 +46,14 @@ class Dispatch:
         """A wrapper may have renamed the tool, but keeps its validator."""
         return self.tool is not None and self.tool.args_validator is tool.args_validator
 
+    async def as_confirmed(self, context: RunContext[Any]) -> RunContext[Any]:
+        """A yes to the peer's pause is no answer to a question that the tool has yet to ask."""
+        if not context.tool_call_approved or (self.tool and self.tool.tool_def.defer):
+            return context
+        if await self.visit.conversation.was_only_held_by_peer(self.call.tool_call_id):
+            return replace(context, tool_call_approved=False)
+        return context
+
     async def judge(self, name: str, fields: Mapping[str, Any], body: calls.Body) -> Any:
         self.is_judged = True
         return await calls.as_tool(self.visit, self.context, name, fields, body)
@@ -127,10 +135,11 @@ class OuterGate(WrapperToolset[Any]):
         dispatch.name, dispatch.tool = name, tool
         if name in self._external:
             return await dispatch.hand_out(CallDeferred())
-        call = partial(self.wrapped.call_tool, name, tool_args, ctx, tool)
         if id(tool.args_validator) in self._gated_inside:
-            return await call()
+            return await self.wrapped.call_tool(name, tool_args, ctx, tool)
         _gate_toolsets_like(tool.toolset)
+        ctx = await dispatch.as_confirmed(ctx)
+        call = partial(self.wrapped.call_tool, name, tool_args, ctx, tool)
         return await dispatch.judge_outside(name, tool_args, call)
 
     def _look_at(self, toolset: AbstractToolset[Any]) -> None:
@@ -152,9 +161,9 @@ def gate_functions() -> None:
 
     @wraps(call_tool)
     async def gated(self: Any, name: str, tool_args: Arguments, ctx: Any, tool: Any) -> Any:
-        call = partial(call_tool, self, name, tool_args, ctx, tool)
         if (dispatch := DISPATCH.get()) is None:
-            return await call()
+            return await call_tool(self, name, tool_args, ctx, tool)
+        call = partial(call_tool, self, name, tool_args, await dispatch.as_confirmed(ctx), tool)
         shown = dispatch.name if dispatch.is_for(tool) else name
         schema = internals.function_schema_of(self, name, tool)
         fields = calls.function_fields(schema, tool_args, ctx)

@@ -49,11 +49,15 @@ class AgentTerms:
 
 class AgentVisit:
     def __init__(
-        self, agent: Agent[Any, Any], terms: AgentTerms, run: Run, output_type: Any
+        self,
+        agent: Agent[Any, Any],
+        terms: AgentTerms,
+        conversation: AgentConversation,
+        output_type: Any,
     ) -> None:
         self.name = agent.name or "agent"
         self.terms = terms
-        self.conversation = AgentConversation(run)
+        self.conversation = conversation
         # The refusals for which the run is about to pause, by their calls' ids.
         self.waiting: dict[str | None, Refused] = {}
         # The tools for which the program gave a result that no step has.
@@ -72,9 +76,11 @@ class AgentVisit:
                 self.terms.known_tools.add(name)
                 self._unmatched.discard(name)
 
-    def before_request(self, context: RunContext[Any], models: Iterable[str]) -> None:
-        if context.in_durable_context:
+    def check_not_durable(self, capabilities: Iterable[Any]) -> None:
+        if internals.is_durable(capabilities):
             raise Ungovernable(f"{self.name!r} runs in a durable workflow, which has no gate")
+
+    def before_request(self, context: RunContext[Any], models: Iterable[str]) -> None:
         self._unmatched -= set(models)
         if (manager := context.tool_manager) is not None:
             # These include the output tools, which no capability's toolset wraps.

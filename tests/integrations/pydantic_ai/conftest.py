@@ -32,6 +32,11 @@ reason = "This run has read a web page."
 name = "models"
 when = 'node.kind == "prompt"'
 require = 'fields.model != "banned"'
+
+[[rule]]
+name = "costly-models"
+when = 'node.kind == "prompt"'
+require = 'fields.model != "costly" || approved'
 """
 
 

@@ -572,6 +572,18 @@ def test_a_batched_request_and_a_realtime_session_raise(run):
         clerk(run, capabilities=[BatchModelRequests(max_requests=1)]).run_sync("Go.")
 
 
+def test_a_durable_workflow_raises(run):
+    from pydantic_ai.durable_exec import BaseDurabilityCapability
+
+    class Engine(BaseDurabilityCapability):
+        in_durable_context = True
+        get_durable_operation_backend = None
+
+    with pytest.raises(Ungovernable, match="durable"):
+        clerk(run).run_sync("Go.", capabilities=[Engine()])
+    assert nodes(run) == []
+
+
 def test_the_page_works_as_shown(tmp_path, capfd):
     shown = page("how-to/agents/pydantic-ai")
     assert follow(first_peer() + shown, tmp_path).startswith("verified")

@@ -8,6 +8,7 @@ import pytest
 
 pytest.importorskip("pydantic_ai")
 
+from pydantic import SecretStr
 from pydantic_ai import (
     Agent,
     ApprovalRequired,
@@ -15,6 +16,7 @@ from pydantic_ai import (
     DeferredToolRequests,
     DeferredToolResults,
     ModelMessagesTypeAdapter,
+    ModelRequest,
     RunContext,
     Tool,
     ToolApproved,
@@ -23,11 +25,14 @@ from pydantic_ai import (
     capture_run_messages,
 )
 from pydantic_ai.capabilities import HandleDeferredToolCalls
-from pydantic_ai.toolsets import ExternalToolset
+from pydantic_ai.direct import model_request
+from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.toolsets import ExternalToolset, FunctionToolset
 
 import fednode
 from fednode.errors import AlreadyRecorded, InDoubt, Ungovernable
-from tests.integrations.pydantic_ai.test_gates import TOOLSETS, read_page
+from tests.integrations.pydantic_ai.test_gates import TOOLSETS, down, read_page, streamed
 from tests.support.peers import BANK
 from tests.support.pydantic_agents import (
     BAD,
@@ -208,6 +213,23 @@ def test_a_run_that_cannot_pause_raises_and_resumes_from_its_messages(run, bank,
     assert paid == [5000]
 
 
+@pytest.mark.parametrize("where", ["the same run", "a new run", "another lineage"])
+def test_a_request_that_goes_on_from_a_history_can_be_approved_once(run, bank, where):
+    history = clerk(run).run_sync("Hello.").all_messages()
+    lineage = f"{run.lineage}-next" if where == "another lineage" else run.lineage
+
+    def ask():
+        agent = clerk(run if where == "the same run" else bank.run(lineage, actor="agent"))
+        return agent.run_sync("Think.", message_history=history, model=scripted(name="costly"))
+
+    with pytest.raises(fednode.Refused) as raised:
+        ask()
+    bank.approve(raised.value.refusal, actor="treasurer")
+    assert ask().output == "Done."
+    with pytest.raises(fednode.Refused):
+        ask()
+
+
 def test_a_tool_passes_on_the_pause_of_its_sub_agent(run, bank):
     paid, kept = [], []
     turn = [("wire", SMALL), ("wire", LARGE)]
@@ -232,6 +254,90 @@ def test_a_tool_passes_on_the_pause_of_its_sub_agent(run, bank):
     approve(bank, paused := resume(agent, agent.run_sync("Go.")))
     assert (resume(agent, paused).output, paid) == ("Done.", [900, 5000])
     assert [status for name, status in steps(run) if name == "pay"] == ["interrupted"] * 2 + ["ok"]
+
+
+def delegating(run, paid, way="run", **options):
+    """Its tool pays, asks a model, and runs an agent that has to wait twice."""
+    turns = [("wire", SMALL), ("wire", LARGE)], [("wire", LARGE | {"amount": 7000})]
+    options = {"model": scripted(*turns), "tools": [wire_to(paid)]} | options
+    inner, wire = Agent(name="payer", **options), fednode.governed(wire_to(paid))
+
+    async def pay() -> str:
+        wire("Acme", 1)
+        await model_request(scripted(), [ModelRequest.user_text_prompt("Plan.")])
+        return (await inner.run("Pay.")).output if way == "run" else await streamed(inner)
+
+    return clerk(run, [("pay", {})], tools=[pay])
+
+
+@pytest.mark.parametrize("way", ["run", "run_stream", "in a new run", "after a fallback"])
+def test_a_sub_agents_pause_passes_up_and_nothing_is_done_twice(run, bank, way):
+    paid, options = [], {}
+    if way == "after a fallback":
+        turns = [("wire", SMALL), ("wire", LARGE)], [("wire", LARGE | {"amount": 7000})]
+        options["model"] = FallbackModel(FunctionModel(down), scripted(*turns))
+
+    def agent():
+        own = bank.run(run.lineage) if way == "in a new run" else run
+        return delegating(own, paid, "run_stream" if way == "run_stream" else "run", **options)
+
+    paused = resume(agent(), agent().run_sync("Go."))
+    assert (paused.output.metadata["0-0"]["name"], len(nodes(run, "refusal"))) == ("wire", 1)
+    for _ in range(2):
+        approve(bank, paused)
+        paused = resume(agent(), paused)
+    assert (told(paused), paid) == (["Done."], [1, 900, 5000, 7000])
+    assert steps(run, "prompt").count(("payer", "ok")) == 3
+    assert steps(run, "prompt").count(("clerk", "ok")) == 3
+
+
+def test_a_no_to_a_sub_agents_pause_denies_its_refusal(run):
+    agent = delegating(run, [])
+    paused = agent.run_sync("Go.")
+    assert resume(agent, paused, False).output == "Done."
+    assert nodes(run, "denial")[0].parents[0] == paused.output.metadata["0-0"]["refusal"]
+
+
+def test_a_sub_agents_masked_call_is_not_made_up_from_the_record(run, bank):
+    def pin_wire(payee: str, amount: int, pin: SecretStr) -> None:
+        raise AssertionError
+
+    model = scripted([("pin_wire", LARGE | {"pin": "hunter2-hunter2"})])
+    agent = delegating(run, [], model=model, tools=[pin_wire])
+    approve(bank, paused := agent.run_sync("Go."))
+    with pytest.raises(Ungovernable, match="without its secrets"):
+        resume(agent, paused)
+
+
+def test_a_governed_function_pauses_the_tool_around_it(run, bank):
+    paid = []
+    wire = fednode.governed(wire_to(paid))
+
+    def pay() -> list[str]:
+        return [wire(**SMALL), wire(**LARGE)]
+
+    agent = clerk(run, [("pay", {})], tools=[pay])
+    approve(bank, paused := resume(agent, agent.run_sync("Go.")))
+    assert (told(resume(agent, paused)), paid) == ([["TX-900", "TX-5000"]], [900, 5000])
+
+
+@pytest.mark.parametrize("asker", ["the tool", "a wrapper"])
+def test_a_yes_to_the_peers_pause_skips_no_other_confirmation(run, bank, asker):
+    paid = []
+
+    def wire(ctx: RunContext, payee: str, amount: int) -> None:
+        if not ctx.tool_call_approved:
+            raise ApprovalRequired
+        paid.append(amount)
+
+    wrapped = TOOLSETS["handmade"](wire_to(paid)).approval_required()
+    toolset = FunctionToolset([wire]) if asker == "the tool" else wrapped
+    agent = clerk(run, [("wire", LARGE)], toolsets=[toolset])
+    approve(bank, paused := agent.run_sync("Pay."))
+    asked = resume(agent, paused)
+    assert (len(asked.output.approvals), asked.output.metadata, paid) == (1, {}, [])
+    approve(bank, paused := resume(agent, asked))
+    assert (resume(agent, paused).output, paid) == ("Done.", [5000])
 
 
 def wire(payee: str, amount: int) -> str:
