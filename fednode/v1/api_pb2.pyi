@@ -84,7 +84,7 @@ class Proposal(_message.Message):
     """For a caller that keeps no state, in place of `retry_of` and `repeats`. With `run_labels` and no
     parents, the step follows its run's loose ends. The repeat of an approved step is its retry,
     under a new key or the same. If a repeat is refused as an earlier one was, which still waits or
-    was denied, the answer is that refusal.
+    was denied, the answer is that refusal. An outcome gets the labels of `LabelResult`.
     """
     @_builtins.property
     def parents(self) -> _containers.RepeatedCompositeFieldContainer[Global___ProposedParent]: ...

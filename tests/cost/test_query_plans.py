@@ -20,6 +20,7 @@ from fednode.store.tables.access import LoggedAccess
 from fednode.store.tables.foreign import ForeignNode, LaterAnchor
 from fednode.store.tables.log import WatchedHeads
 from fednode.store.tables.nodes import Filter
+from fednode.store.tables.runs import IS_TRANSITION
 from fednode.store.tables.spans import HeldSpan
 from fednode.tlog.checkpoint import Checkpoint
 from fednode.v1 import api_pb2 as api
@@ -172,6 +173,7 @@ def as_daemons_do(tables):
     """What only a served peer's timers and other members' calls would lead to."""
     span, origin = HeldSpan(RUN, "span", "parent", 1, 1), f"{VENDOR}/log"
     spans, foreign, heads = tables.held_spans, tables.foreign, tables.heads
+    tables.runs.newest(tables.nodes.lineage_number(RUN), tables.nodes.size(), 1, IS_TRANSITION)
     # On a table of one row, any plan is as good as another.
     for number, header in tables.nodes.entries(range(200)):
         spans.put(span._replace(span=str(number), parent=str(number + 1)), api.CommitRequest())

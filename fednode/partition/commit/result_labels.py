@@ -44,8 +44,10 @@ def settle_labels(
     transaction: Transaction, outcome: pb.Core, step: NodeEntry, *, is_stateless: bool
 ) -> None:
     """The SDK names its labels itself. An operator, or a caller that keeps no state, cannot."""
-    if is_stateless:
-        outcome.labels[:] = held_labels([*outcome.labels, *_kept(transaction, step)])
+    kept = _kept(transaction, step) if is_stateless else []
+    if set(kept) - set(outcome.labels):
+        # They stay, so that a resend of this outcome gets them too.
+        outcome.labels[:] = held_labels([*outcome.labels, *kept])
     elif outcome.labels:
         transaction.meta.delete(_name(step))
 
