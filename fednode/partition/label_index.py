@@ -7,10 +7,11 @@ Two sets of marks are a fold over the run. The *ends* are the carriers that no l
 descends from, grouped by their labels so that a clear reads only its own. The *sources* are a few
 carriers that have every label between them, which is all that any other step reads.
 
-A third set, the *gains*, outlives a clear, and has one node for each label. If a step or an outcome
-has a label that one of its ancestors lacks, then its run's gain of that label is newer than that
-ancestor. Among them is also the run's first carrier of each label of another partition, which
-cannot be declared, so that its parent can bring the label to another run.
+A third set, the *gains*, outlives a clear. For each label it has the newest gain in the run, and
+the newest in it or below it. If a step or an outcome has a label that one of its ancestors lacks,
+then its run's gain of that label is newer than that ancestor. An approval is never one, since no
+outcome may cite it. Among them is also the run's first carrier of each label of another partition,
+which cannot be declared, so that its parent can bring the label to another run.
 """
 
 from __future__ import annotations
@@ -39,7 +40,6 @@ TRACKED = "labels-tracked"
 
 # These do their work by being admitted, and no outcome follows.
 _IMMEDIATE = {kinds.MUTATION, kinds.ZONE_TRANSITION}
-_GAINING = kinds.STEPS | {kinds.OUTCOME}
 
 
 class MarkWriter(Protocol):
@@ -88,7 +88,7 @@ def _newest_ends(marks: MarkWriter, lineage: str) -> list[NodeEntry]:
 def note_labels(marks: MarkWriter, entry: NodeEntry, parents: Sequence[NodeEntry]) -> None:
     header = entry.header
     core, lineage = header.core, header.core.lineage
-    if header.envelope.labels and core.kind in _GAINING:
+    if header.envelope.labels and core.kind in kinds.WORK:
         _note_gain(marks, entry, parents)
     if not gives_run_labels(core):
         return
@@ -118,11 +118,14 @@ def _note_gain(marks: MarkWriter, entry: NodeEntry, parents: Sequence[NodeEntry]
     core, labels = entry.header.core, labels_of(entry.header)
     gained: set[str] = set()
     for parent in parents:
-        hands_on = _is_carrier(parent, core.lineage) and parent.header.core.kind in _GAINING
+        hands_on = _is_carrier(parent, core.lineage) and parent.header.core.kind in kinds.WORK
         gained |= labels - labels_of(parent.header) if hands_on else labels
     for label in gained:
         for place in (*prefixes_below(core.partition, core.lineage), core.partition):
             marks.mark(GAIN, gain_name(place, label), entry)
+        if gives_run_labels(core):
+            # No gain in a run below takes this one's place.
+            marks.mark(GAIN, gain_name(core.lineage, f" own {label}"), entry)
 
 
 def _note_arrivals(marks: MarkWriter, entry: NodeEntry, parents: Sequence[NodeEntry]) -> None:

@@ -52,7 +52,7 @@ class EarlierWork(NamedTuple):
             lacking = set(node.envelope.labels) - carried
             if is_elsewhere(node):
                 lacking = {label for label in lacking if not label.startswith(own)}
-            if lacking and _can_be_cited(node):
+            if lacking:
                 parents[node.ref] = list(node.envelope.labels)
                 carried.update(node.envelope.labels)
         left = {label for node in self.stand_ins for label in node.envelope.labels} - carried
@@ -151,14 +151,7 @@ class _Trace:
 
 def _gains(client: Client, first: Node) -> list[Node]:
     """Between them they have each label that a node below the first attempt has gained."""
-    where = {"lineage": first.lineage, "label_gains": True, "headers_only": True}
-    gains = ask(client, after=first.ref, **where)
-    own, cited = qualify(first.partition, ""), [first, *filter(_can_be_cited, gains)]
-    lacking = {label for node in gains for label in node.envelope.labels}
-    lacking -= {label for node in cited for label in node.envelope.labels}
-    # The newest gain was an approval's, so an older node must bring another partition's label.
-    if foreign := {label for label in lacking if not label.startswith(own)}:
-        gains += [one for one in ask(client, **where) if foreign & {*one.envelope.labels}]
+    gains = ask(client, lineage=first.lineage, after=first.ref, label_gains=True, headers_only=True)
     # A parent in another partition is in no zone of ours, and may bring the label instead.
     above = {ref for node in gains if _is_in_other_zone(first, node) for ref in node.parents}
     theirs = (ref for ref in sorted(above) if Ref.parse(ref).partition != first.partition)
@@ -167,7 +160,3 @@ def _gains(client: Client, first: Node) -> list[Node]:
 
 def _is_in_other_zone(first: Node, node: Node) -> bool:
     return node.partition == first.partition and node.zone != first.zone
-
-
-def _can_be_cited(node: Node) -> bool:
-    return node.kind != kinds.APPROVAL
