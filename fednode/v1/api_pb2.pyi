@@ -580,7 +580,8 @@ class QueryRequest(_message.Message):
     """With `lineage`: only among so many of that run's newest nodes."""
     label_gains: _builtins.bool
     """With `lineage`: for each label, the newest step or outcome that has it and may have a parent
-    which lacks it. For another partition's label, also the first node of that run which has it.
+    which lacks it, both in that run and with the runs below it. An approval never counts. For
+    another partition's label, also the first node of that run which has it.
     This is about now, and so cannot go with `at`.
     """
     skip_lapsed: _builtins.bool
@@ -610,7 +611,7 @@ class QueryRequest(_message.Message):
     def secrets_of(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """With `lineage`: it may leave out all but the tool steps and refusals that have one of these
         names and were committed with the digest of a secret. Of those that have their secrets in the
-        same fields, one may stand for the rest, or 8 if a secret is nested. It may stop at 64 a name.
+        same places, one may stand for the rest. It may stop at 64 a name.
         """
 
     def __init__(

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import re
-from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -18,7 +17,7 @@ from langchain_core.tools import BaseTool
 
 from fednode.graph.fields.argument_types import Types
 from fednode.graph.fields.json_forms import CALL_MASKS, DIGEST_PREFIX, Former, texts_in, to_text
-from fednode.graph.fields.secret_places import MOST_ALIKE, MOST_STEPS, nests_secret
+from fednode.graph.fields.secret_places import MOST_STEPS
 from fednode.graph.fields.values import TYPES_FIELD, Unencodable
 from fednode.graph.node import Node
 from fednode.integrations.common import call_values
@@ -52,12 +51,15 @@ _QUOTES = [
 ]
 _CALLED = re.compile(rb'\{"name":("(?:[^"\\]|\\.)*+"),"args":')
 _MOST_LOOKED_UP = 4096
+_MOST_SCHEMAS = 256
 
 # The lineages and the unknown tools whose steps have been looked for.
 _LOOKED_UP: set[tuple[str, str]] = set()
 _SCHEMAS: dict[str, list[Mapping[str, Any]]] = {}
-# For a tool that has not been met, the schema among those which hides what may be a secret.
-_GUESSED: dict[str, Mapping[str, Any]] = {}
+# The tools of which no run's steps can say more.
+_SETTLED: set[str] = set()
+# For a tool that has not been met, the schemas among those which hide what may be a secret.
+_GUESSED: dict[str, list[Mapping[str, Any]]] = {}
 _TAKE_SECRETS: set[str] = set()
 _MET: WeakValueDictionary[int, BaseTool] = WeakValueDictionary()
 
@@ -71,8 +73,10 @@ def learn(tool: Any) -> None:
                 schema = schema.model_json_schema(schema_generator=Marking)
             _learn(tool.name, schema)
             # Or the rules would not see the tool's plain arguments.
-            if guess := _GUESSED.pop(tool.name, None):
-                _SCHEMAS[tool.name] = [one for one in _SCHEMAS[tool.name] if one is not guess]
+            if guesses := set(map(id, _GUESSED.get(tool.name, ()))):
+                kept = [one for one in _SCHEMAS[tool.name] if id(one) not in guesses]
+                _SCHEMAS[tool.name] = kept if schema in kept else [*kept, schema]
+                _GUESSED.pop(tool.name)
         # It does not mark every secret, such as an excluded parameter, or one under an alias.
         with suppress(Exception):
             schemas = options_of(Schema(one, one) for one in _SCHEMAS.get(tool.name, ()))
@@ -94,19 +98,23 @@ def learn_offered(parameters: Mapping[str, Any]) -> None:
             _learn(name, described.get("parameters") or described.get("input_schema"))
 
 
-def _learn(name: str, schema: Any) -> None:
-    if isinstance(schema, Mapping) and schema not in (known := _SCHEMAS.setdefault(name, [])):
+def _learn(name: str, schema: Any, *, settles: bool = True) -> None:
+    if not isinstance(schema, Mapping):
+        return
+    if schema not in (known := _SCHEMAS.setdefault(name, [])):
         known.append(schema)
         if holds_secret([Schema(schema, schema)]):
             _TAKE_SECRETS.add(name)
             CALL_MASKS[name] = masked
             secret_maskers.add(secret_maskers.Masker(_function_argument, _function_result))
+    if settles:
+        _SETTLED.add(name)
 
 
 def _may_hold(text: bytes, lineage: str, steps: secret_maskers.SecretSteps) -> bool:
     """For a tool that this process has not met, its steps in the run say what was a secret."""
     called = {json.loads(name) for name in set(_CALLED.findall(text))}
-    if unknown := {one for one in called - _SCHEMAS.keys() if (lineage, one) not in _LOOKED_UP}:
+    if unknown := {one for one in called - _SETTLED if (lineage, one) not in _LOOKED_UP}:
         found = [*map(node_from, steps(unknown))]
         for name in unknown:
             _learn_from(name, [step for step in found if step.name == name])
@@ -120,20 +128,20 @@ def _learn_from(name: str, steps: list[Node]) -> None:
     """An argument is hidden whole if a step that is erased, or was left out, may say more of it."""
     for step in steps:
         if holds_secret([Schema(one := _schema_of(step.fields), one)]):
-            _learn(name, one)
-    nested = Counter(one.name for step in steps for one in step.encoded_fields if nests_secret(one))
+            _learn(name, one, settles=False)
     unsure = {field for step in steps for field in step.erased}
-    unsure |= {field for field in nested.keys() - {TYPES_FIELD} if nested[field] >= MOST_ALIKE}
+    is_too_many = len(steps) >= MOST_STEPS or len(_SCHEMAS.get(name, ())) > _MOST_SCHEMAS
     guess: dict[str, Any]
-    if len(steps) >= MOST_STEPS and (unsure or name in _TAKE_SECRETS):
+    if is_too_many and (unsure or name in _TAKE_SECRETS):
         guess = {"additionalProperties": {"writeOnly": True}}
     elif unsure:
         plain: dict[str, Any] = {field: {} for step in steps for field in step.fields}
         guess = {"properties": plain | {field: {"writeOnly": True} for field in unsure}}
     else:
         return
-    _learn(name, guess)
-    _GUESSED[name] = guess
+    if guess not in _SCHEMAS.get(name, ()):
+        _GUESSED.setdefault(name, []).append(guess)
+    _learn(name, guess, settles=is_too_many)
 
 
 def _schema_of(recorded: Any) -> dict[str, Any]:
