@@ -47,7 +47,7 @@ class _Walk:
     def carry_on(self, tables: Tables, start: NodeEntry, size: int) -> None:
         """By reading the new entries, unless walking again is less work."""
         if size - self.size > len(self.found):
-            self.found = array("q", sorted(descendants(tables, start, size)))
+            self.found, self.size = array("q", sorted(descendants(tables, start, size))), size
         else:
             for chunk in chunks(range(self.size, size)):
                 for position, header in tables.nodes.entries(chunk):
