@@ -4,6 +4,7 @@ import os
 from contextlib import ExitStack
 from itertools import pairwise
 from typing import TypedDict
+from uuid import uuid4
 
 import pytest
 
@@ -24,7 +25,7 @@ from benchmarks.shapes import POLICY, RUN, store
 from fednode import Proposal
 from fednode.daemon.local import LocalFederation
 from fednode.errors import Ungovernable
-from fednode.graph.fields.secret_places import MOST_ALIKE, MOST_STEPS
+from fednode.graph.fields.secret_places import MOST_STEPS
 from fednode.integrations.langgraph import current_run, govern
 from fednode.integrations.langgraph.recording import earlier_work, masks
 from fednode.integrations.openai_agents import paused_turn
@@ -32,7 +33,7 @@ from fednode.sdk.client.client import ask
 from fednode.sdk.client.governance import MOST_TRACED
 from tests.cost.test_recovering import PII, peer  # noqa: F401
 from tests.integrations.openai_agents.test_pauses import Desk, wires
-from tests.support.peers import BANK, VENDOR
+from tests.support.peers import BANK, VENDOR, configure
 from tests.support.sites import NEVER
 
 CLEARS = '[[clear]]\nlabel = "pii"\nrequire = "true"\n'
@@ -120,6 +121,14 @@ def few_traced(monkeypatch):
     monkeypatch.setattr(earlier_work, "MOST_TRACED", 5)
 
 
+@pytest.fixture
+def federated(tmp_path):
+    with LocalFederation(tmp_path, [BANK, VENDOR]) as peers:
+        peers.start(VENDOR, anchor_every=NEVER)
+        with fednode.connect(peers[VENDOR]) as vendor, fednode.open(peers[BANK]) as bank:
+            yield bank, vendor
+
+
 def resuming(bank, graph, labels):
     def resume():
         assert graph.invoke(None, CONFIG) == {"turn": 1}
@@ -197,6 +206,85 @@ def test_a_new_task_of_a_crashed_caller_takes_a_label_from_another_zone(peer):  
     assert ask(peer, lineage=RUN, kind="tool", name="part")[0].envelope.labels == [PII]
 
 
+@pytest.mark.usefixtures("few_traced")
+def test_a_foreign_label_that_only_another_zone_has_refuses_the_new_task(federated):
+    (bank, vendor), ran, crashes = federated, [], [Crash]
+
+    @task
+    def part():
+        ran.append(1)
+
+    @entrypoint(InMemorySaver())
+    def main(_):
+        if crashes:
+            go_on(bank, 20)
+            far = bank.commit(
+                Proposal("tool", f"{BANK}/far", "use", [shared_by(vendor)], zone="far")
+            )
+            bank.commit(Proposal("tool", RUN, "use", [far], run_labels=False))
+            raise crashes.pop()
+        return part().result()
+
+    graph = govern(main, bank, lineage=ABOVE, actor="agent")
+    with pytest.raises(Crash):
+        graph.invoke(1, CONFIG)
+    with pytest.raises(fednode.Refused, match="zone") as refused:
+        graph.invoke(None, CONFIG)
+    assert not ran
+    assert (newest(bank).name, newest(bank).kind) == ("main", "outcome")
+    for node in (refused.value.refusal, newest(bank)):
+        assert f"{VENDOR}:pii" in node.envelope.labels
+
+
+@pytest.mark.usefixtures("few_traced")
+def test_an_approval_in_a_run_below_hides_no_foreign_label(federated):
+    bank, vendor = federated
+    bank.set_policy(
+        "[[rule]]\nname = 'ask'\nwhen = 'node.name == \"wire\"'\nrequire = 'approved'\n"
+    )
+
+    def work():
+        parents = [go_on(bank, 20)[-1], shared_by(vendor)]
+        use = bank.commit(Proposal("tool", f"{RUN}/below", "use", parents))
+        (refusal,) = bank.commit_many([Proposal("tool", use.lineage, "wire", [use], actor="agent")])
+        bank.approve(refusal, actor="boss")
+
+    resuming(bank, crashed(bank, work), [f"{BANK}:from:{VENDOR}", f"{VENDOR}:pii"])()
+
+
+@pytest.mark.parametrize("cleared_by", ["a later step", "itself"])
+def test_a_new_task_after_a_repeated_step_has_the_label_of_a_saved_task(peer, cleared_by):  # noqa: F811
+    crashes = [Crash]
+
+    @task
+    def read():
+        return current_run().call("tool", "fetch", int, labels=["pii"])
+
+    @task
+    def send(_):
+        return 1
+
+    @entrypoint(InMemorySaver())
+    def main(_):
+        current_run().call("tool", "note", int)
+        found = read().result()
+        if crashes:
+            raise crashes.pop()
+        if cleared_by == "itself":
+            current_run().call("tool", "scrub", int, clears=["pii"])
+        return send(found).result()
+
+    peer.set_policy(CLEARS)
+    graph = govern(main, peer, lineage=ABOVE, actor="agent")
+    with pytest.raises(Crash):
+        graph.invoke(1, CONFIG)
+    if cleared_by != "itself":
+        clear(peer)
+    graph.invoke(None, CONFIG)
+    (sent,) = ask(peer, lineage=RUN, kind="tool", name="send")
+    assert sent.envelope.labels == ([] if cleared_by == "itself" else [PII])
+
+
 def test_a_crashed_task_keeps_the_label_of_a_far_step_with_its_own_key(peer):  # noqa: F811
     def work():
         go_on(peer, MOST_TRACED + 10)
@@ -260,16 +348,18 @@ def test_a_paused_agent_does_not_read_what_came_since(tmp_path, counting, shape)
     assert_bounded(prepare, 60, tmp_path, counting)
 
 
-@pytest.mark.parametrize("how", ["held", "cleared"])
+@pytest.mark.parametrize("how", ["held", "cleared", "gained below"])
 def test_a_label_from_early_in_a_long_pause_reaches_the_delegate(peer, how):  # noqa: F811
     peer.set_policy(POLICY + CLEARS)
     desk = Desk(peer, RUN, "hand-off", wires(2000))
     saved = desk.go()
     desk.approve(2000)
-    parents = [newest(peer)] if how == "cleared" else []
+    parents = [newest(peer)] if how != "held" else []
     peer.commit(Proposal("tool", RUN, "read", parents, labels=["pii"]))
-    if how == "cleared":
+    if how != "held":
         clear(peer)
+    if how == "gained below":
+        peer.commit(Proposal("tool", f"{RUN}/below", "read", [newest(peer)], labels=["pii"]))
     store(peer, [Proposal("tool", RUN, "apart", run_labels=False)] * 40)
     desk.go(saved)
     assert (desk.sent, desk.nodes("refusal")[-1].envelope.labels) == ([], [PII])
@@ -327,8 +417,8 @@ def called(name):
     return {"messages": [{"name": name, "args": arguments}]}
 
 
-def said(peer, name):  # noqa: F811
-    prompt = peer.get(peer.commit(Proposal("prompt", RUN, "ask", fields=called(name))))
+def said(peer, name, lineage=RUN):  # noqa: F811
+    prompt = peer.get(peer.commit(Proposal("prompt", lineage, "ask", fields=called(name))))
     assert "4711-" not in str(prompt.fields)
     return prompt.fields["messages"][0]["args"]
 
@@ -374,7 +464,44 @@ def test_an_unknown_tool_hides_what_its_unread_steps_may_have_hidden(tmp_path, c
 
         return say
 
-    assert_bounded(prepare, MOST_STEPS if how == "varied" else MOST_ALIKE, tmp_path, counting)
+    assert_bounded(prepare, MOST_STEPS if how == "varied" else 8, tmp_path, counting)
+
+
+@pytest.fixture
+def any_store(tmp_path, store_url):
+    directory = LocalFederation(tmp_path, [BANK])[BANK]
+    configure(directory, store=store_url)
+    with fednode.open(directory) as opened:
+        yield opened
+
+
+def test_more_calls_of_an_unknown_tool_do_not_change_how_it_is_masked(any_store):
+    """Or a new process would take a step on record for another, and might run it again."""
+    secret, name = SecretStr("another"), f"pay-{uuid4()}"
+    usual = {"pin": secret, "code": secret, "card": {"cvc": None, "key": secret}, "door": 1}
+    first, *_ = store(any_store, [Proposal("tool", RUN, name, fields=usual)] * (MOST_STEPS + 1))
+    any_store.commit(Proposal("tool", RUN, name, fields=usual | {"card": {"cvc": secret}}))
+    any_store.erase(first.ref, ["card"])
+    assert len(ask(any_store, lineage=RUN, secrets_of=[name])) == 2
+    masked = said(any_store, name)
+    assert (list(masked["card"]), masked["door"]) == (["cvc"], 7)
+
+
+def test_a_nested_secret_in_a_long_value_is_still_learnt(peer):  # noqa: F811
+    secret = SecretStr("another")
+    for card in ({"cvc": None, "key": secret}, {"cvc": secret, "key": None}):
+        fields = {"pin": secret, "code": secret, "card": card | {"note": "x" * 2**15}, "door": 1}
+        peer.commit(Proposal("tool", RUN, "pay-long", fields=fields))
+    assert said(peer, "pay-long")["door"] == 7
+
+
+def test_what_one_run_says_of_an_unknown_tool_does_not_stand_for_another(any_store):
+    secret, name = SecretStr("another"), f"pay-{uuid4()}"
+    fields = {"pin": secret, "code": None, "card": secret, "door": 1}
+    for lineage, code in ((f"{BANK}/one", None), (f"{BANK}/two", secret)):
+        any_store.commit(Proposal("tool", lineage, name, fields=fields | {"code": code}))
+    any_store.commit(Proposal("prompt", f"{BANK}/one", "ask", fields=called(name)))
+    assert said(any_store, name, f"{BANK}/two")["door"] == 7
 
 
 def test_a_run_named_as_its_partition_is_given_only_the_steps_with_secrets(peer):  # noqa: F811

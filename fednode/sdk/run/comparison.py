@@ -51,8 +51,12 @@ class RecordedRun:
         found = in_run(self._client, self._lineage, at=self._size, key=key) if self._size else []
         return found[0] if found else None
 
-    def next_after(self, parents: list[str], met: set[str]) -> Node | None:
-        """Steps with keys of their own are left out: they may run in any order."""
+    def next_after(self, parents: list[str], met: set[str], key: str) -> Node | None:
+        """The step that is on record where the one with that key would go.
+
+        Steps with keys of their own are left out: they may run in any order. So are a task's own
+        tasks and calls, which do not move its run's cursor.
+        """
         # A parent that is newer than this history has no child in it.
         with suppress(NotFound):
             for node in self._children(parents[0]) if parents and self._size else ():
@@ -60,6 +64,7 @@ class RecordedRun:
                     node.header.judged.kind in kinds.STEPS
                     and keys.is_counted(node.key)
                     and node.ref not in met
+                    and not (keys.is_of_a_task(key) and keys.is_by_langgraph(node.key))
                     and self._was_proposed_with(node, set(parents))
                 ):
                     return node

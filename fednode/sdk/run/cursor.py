@@ -37,6 +37,9 @@ class Ends:
             if node.ref not in self._followed:
                 self._labels[node.ref] = list(node.header.envelope.labels)
 
+    def follows(self, ref: str) -> bool:
+        return ref in self._followed
+
     def now(self) -> dict[str, list[str]]:
         """Each end's ref, with its labels."""
         with self.lock:

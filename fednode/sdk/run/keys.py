@@ -24,7 +24,9 @@ _INSIDE, _ADDED = ">", "+"
 _COUNTED = re.compile(r".*#[0-9]+", re.DOTALL)
 _OUTERMOST = re.compile(r"[^~>][^>]*#[0-9]+(/[0-9]+)?(/retry|/again)*")
 _REPEAT = re.compile("/[0-9]+$")
-_OF_A_TASK = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}[#>]|[0-9a-f]{16}\.[0-9]+>")
+_TASK, _TASK_BLOCK = "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}[#>]", r"[0-9a-f]{16}\.[0-9]+>"
+_OF_A_TASK = re.compile(f"{_TASK}|{_TASK_BLOCK}")
+_BY_LANGGRAPH = re.compile(f"{_TASK}|{_TASK_BLOCK}(call|wrapped):")
 _LATER_ATTEMPTS = re.compile("(/retry|/again)+$")
 # From the first ending of a pair to the second lie a step's own key, its repeats and its attempts.
 ATTEMPT_RANGES = (("", ""), ("/0", "/:"), ("/again", "/again0"), ("/retry", "/retry0"))
@@ -152,6 +154,11 @@ def is_in_task(key: str | None, first: Node, task_id: str) -> bool:
 def is_of_a_task(key: str | None) -> bool:
     """It is an attempt at some task, or was made inside one."""
     return _OF_A_TASK.match(key or "") is not None
+
+
+def is_by_langgraph(key: str | None) -> bool:
+    """It is an attempt at a task or a call, and no step that the program made through a run."""
+    return _BY_LANGGRAPH.match(key or "") is not None
 
 
 def calls_of(block: str, name: str) -> str:

@@ -277,7 +277,7 @@ class Recorder:
         history = self._recorded()
         if not self._branch and history.keyed(key) is None:
             parents = [parent.name for parent in wire.parents]
-            if other := history.next_after(parents, self._repeats.met):
+            if other := history.next_after(parents, self._repeats.met, key):
                 raise Differs(other, f"the record has {other.key!r} in the place of {key!r}")
 
     def _recorded(self) -> RecordedRun:

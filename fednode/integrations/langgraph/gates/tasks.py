@@ -27,7 +27,6 @@ from fednode.integrations.langgraph.pauses.approvals import WAITING_FIELD, Answe
 from fednode.integrations.langgraph.pauses.held_answers import restore, wait_for
 from fednode.integrations.langgraph.pauses.questions import without_answers
 from fednode.integrations.langgraph.recording import masks
-from fednode.integrations.langgraph.recording.earlier_work import Feed
 from fednode.integrations.langgraph.recording.open_steps import (
     RUNNING,
     OpenStep,
@@ -136,7 +135,7 @@ class _Call:
         )
         config = {"configurable": task.configurable}
         fields = with_receiver(fields, receiver_for(self._function, config))
-        parents, labels = Feed(self._parents) if self._parents else self._caller.earlier_feed
+        parents, labels = self._caller.feed_after(self._parents)
         parents = parents or self._caller.entry
         attempts = self._scope.attempts(
             kinds.TOOL, self._name, fields, parents, task.id, framework=True, labels=labels

@@ -71,6 +71,7 @@ class CallSite:
         self.questions = Questions(answers.task, scope.settings.client)
         self.ends = Ends()
         self._met: set[str] = set()
+        self._declared: set[str] = set()
         # Tool calls that wait for an approval, and a failure that a `ToolNode` might hide.
         self.waiting: list[Refused] = []
         self.failure: FednodeError | None = None
@@ -148,6 +149,7 @@ class CallSite:
     def _reached(self, node: Node) -> None:
         self.ends.add(node)
         self._met.add(node.ref)
+        self._declared.update(node.header.core.labels)
         # It can no longer feed this outcome, so it feeds the enclosing one.
         if self.has_ended:
             self.scope.reached(node)
@@ -209,9 +211,20 @@ class OpenStep(CallSite):
             error.add_note(f"fednode could not record this failure of {self.step.ref}: {failure}")
             return None
 
+    def feed_after(self, ends: Sources) -> Feed:
+        """For a task. LangGraph hands back the results of earlier attempts' tasks past the gate."""
+        earlier, carried = self._earlier_feed, labels_of(ends)
+        if not ends:
+            return earlier
+        lacking = {
+            ref: labels
+            for ref, labels in earlier.parents.items()
+            if not (carried.issuperset(labels) or self.ends.follows(ref))
+        }
+        return Feed(ends | lacking, [one for one in earlier.labels if one not in self._declared])
+
     @cached_property
-    def earlier_feed(self) -> Feed:
-        """What earlier attempts did. LangGraph hands back their tasks' results past the gate."""
+    def _earlier_feed(self) -> Feed:
         return self._earlier_work().joined_to(Ends()) if self._earlier else Feed({})
 
     def _earlier_work(self) -> EarlierWork:
