@@ -203,7 +203,8 @@ def test_a_repeated_secret_is_masked_also_where_the_tool_is_unknown(bank, lineag
     history = govern(create_agent(model, [echo]), bank, lineage=lineage).invoke(GO, THREAD)
     assert PIN in history["messages"][2].content
     # As in a new process.
-    for known in (masks._SCHEMAS, masks._TAKE_SECRETS, masks._LOOKED_UP, masks._MET):
+    learnt = masks._SCHEMAS, masks._SETTLED, masks._TAKE_SECRETS, masks._LOOKED_UP, masks._MET
+    for known in learnt:
         known.clear()
     seen_secrets.forget(f"{lineage}/t")
     govern(create_agent(scripted(), []), bank, lineage=lineage).invoke(history, THREAD)
