@@ -56,7 +56,7 @@ class ClaudeCode(RealHost):
         asked = {"description": "Help", "subagent_type": "general-purpose"}
         return "Agent", {**asked, "prompt": task, "run_in_background": False}
 
-    def carry_on(self, session):
+    def fork(self, session):
         return "--resume", session, "--fork-session"
 
 
@@ -91,7 +91,7 @@ class Codex(RealHost):
     def sub_agent(self, task):
         return "multi_agent_v1.spawn_agent", {"message": task}
 
-    def carry_on(self, session):
+    def fork(self, session):
         return "fork", session
 
 
@@ -118,8 +118,7 @@ class Gemini(RealHost):
     def sub_agent(self, task):
         return "invoke_agent", {"agent_name": "generalist", "prompt": task}
 
-    def carry_on(self, session):
-        return "--resume", session
+    fork = None
 
 
 REAL_HOSTS = {"claude-code": ClaudeCode, "codex": Codex, "gemini": Gemini}

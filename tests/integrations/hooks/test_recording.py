@@ -229,6 +229,14 @@ def test_any_input_is_only_fields(talk, given, fields):
     assert [*step.envelope.labels] == ["bank.example:web"]
 
 
+def test_a_resumed_conversation_is_the_same_run(talk):
+    chat = talk("gemini")
+    chat.call("browse")
+    chat.send(hosts.SESSION, source="resume")
+    chat.call("mail", expect=2)
+    assert chat.steps() == [("browse", None)]
+
+
 def test_a_past_that_cannot_be_found_is_a_label(talk):
     chat = talk()
     chat.send(hosts.SESSION, source="fork")
