@@ -100,6 +100,11 @@ def loose_ends(transaction: Transaction, lineage: str) -> list[DraftParent]:
     # A plan and a topology count a step's parents.
     if not ends or transaction.marked(BINDING, lineage):
         ends = in_zone[:1]
+    # Another partition's label travels only by a parent. A transition must then join the zones.
+    own, reaching = qualify(transaction.partition, ""), set[str]().union(*map(labels_of, ends))
+    for late in (one for one in work if one.core.zone != zone and one.ref not in followed):
+        if any(not label.startswith(own) for label in labels_of(late) - reaching):
+            ends.append(late)
     return [DraftParent(one.ref, []) for one in reversed(ends)]
 
 

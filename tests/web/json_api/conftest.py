@@ -30,6 +30,10 @@ require = '!has(fields.secret)'
 name = "no-interns"
 when = 'node.kind == "approval"'
 require = 'node.actor != "intern"'
+
+[[gate]]
+from = "*"
+to = "payments"
 """
 
 

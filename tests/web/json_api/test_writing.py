@@ -195,6 +195,18 @@ def test_two_companies_delegate_and_an_auditor_verifies(
     assert {sent, lookup["ref"], reply, result["ref"]} <= {node.ref for node in report.nodes}
 
 
+def test_a_late_reply_brings_its_labels_into_the_runs_new_zone(agent, vendor, lineage):
+    sent = agent.post("delegations", lineage=lineage, name="ask", to=VENDOR).expect(201)["ref"]
+    move = {"lineage": lineage, "kind": "zone_transition", "name": "move", "zone": "payments"}
+    agent.post("steps", **move).expect(201)
+    vendor.post("replies", delegation=sent, labels=["guess"]).expect(201)
+    agent.post("results", ref=sent).expect(201)
+    assert agent.step(lineage, "pay").expect(403, "refused")["rules"] == ["builtin:zone"]
+    agent.post("steps", **move, record={"source": "default"}).expect(201)
+    paid = agent.node(agent.step(lineage, "pay").expect(201)["ref"])
+    assert f"{VENDOR}:guess" in paid["envelope"]["labels"]
+
+
 def test_a_delegate_can_say_no_and_a_delegation_can_be_refused(agent, vendor, lineage):
     order = {"lineage": lineage, "name": "screen", "to": VENDOR}
     agent.post("delegations", fields={"secret": 1}, **order).expect(403, "refused")
