@@ -12,7 +12,8 @@ from mcp.server import MCPServer, Server
 
 from fednode.errors import Ungovernable
 from fednode.graph.fields.json_forms import excluded_fields
-from fednode.integrations.common.secret_schemas import Bound, Marking, Schema, hidden
+from fednode.integrations.common.marking import Marking
+from fednode.integrations.common.secret_schemas import Bound, Schema, hidden
 
 Arguments = dict[str, Any]
 

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
-
 Hide = Callable[[Any], Any]
 
 _IS_HIDDEN = re.compile(r"<(holds a |may hold a )?secret>|fednode:(unbound-)?secret:[0-9a-f.]{64,}")
@@ -33,18 +31,6 @@ class Bound:
 def bound_once(value: Any) -> Any:
     """For a call in a message, which may have been masked on its way."""
     return value if isinstance(value, str) and _IS_HIDDEN.fullmatch(value) else Bound(value)
-
-
-class Marking(GenerateJsonSchema):
-    """Pydantic marks a `SecretStr`, but neither a `Secret[...]` nor an excluded field."""
-
-    def generate_inner(self, schema: Any) -> JsonSchemaValue:
-        described = super().generate_inner(schema)
-        serializer = schema.get("serialization", {}).get("function")
-        is_secret = getattr(serializer, "__name__", "") == "_serialize_secret"
-        if is_secret or schema.get("serialization_exclude"):
-            return {**described, "writeOnly": True}
-        return described
 
 
 def hidden(value: Any, schemas: Iterable[Schema], hide: Hide) -> Any:

@@ -10,9 +10,9 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from fednode.graph.fields.json_forms import excluded_fields, texts_in
+from fednode.integrations.common.marking import Marking
 from fednode.integrations.common.secret_schemas import (
     Bound,
-    Marking,
     Schema,
     hidden,
     holds_secret,

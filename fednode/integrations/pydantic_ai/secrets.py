@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from fednode.integrations.common.marking import Marking
 from fednode.integrations.common.secret_schemas import (
     Bound,
-    Marking,
     Schema,
     hidden,
     holds_secret,

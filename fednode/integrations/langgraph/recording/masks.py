@@ -21,10 +21,10 @@ from fednode.graph.fields.secret_places import MOST_STEPS
 from fednode.graph.fields.values import TYPES_FIELD, Unencodable
 from fednode.graph.node import Node
 from fednode.integrations.common import call_values
+from fednode.integrations.common.marking import Marking
 from fednode.integrations.common.secret_schemas import (
     Bound,
     Hide,
-    Marking,
     Schema,
     bound_once,
     hidden,
