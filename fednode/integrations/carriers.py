@@ -18,6 +18,8 @@ from fednode.graph.refs import Ref
 HEADER = "Fednode-Ref"
 BAGGAGE_KEY = "fednode.ref"
 META_KEY = "org.fednode/ref"
+# In an MCP result's `_meta` or an error's `data`: the code of our error.
+ERROR_KEY = "org.fednode/error"
 A2A_EXTENSION = "urn:fednode:ref:v1"
 A2A_HEADER = "A2A-Extensions"
 

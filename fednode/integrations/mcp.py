@@ -31,7 +31,7 @@ from fednode.graph.fields.values import TYPES_FIELD
 from fednode.graph.node import Node, Refused
 from fednode.graph.proposal import Proposal, texts_of
 from fednode.graph.user_input import When
-from fednode.integrations.carriers import META_KEY, from_meta, to_meta
+from fednode.integrations.carriers import ERROR_KEY, META_KEY, from_meta, to_meta
 from fednode.integrations.common import call_values
 from fednode.integrations.receiving import Call, aaccept_call, reply_of
 from fednode.sdk.argument_checks import fields_of
@@ -62,8 +62,6 @@ with extras.importing("mcp", "governing MCP"):
 
 S = TypeVar("S", bound="MCPServer[Any] | Server[Any]")
 
-# In a result's `_meta`: the code of the error that kept the server from replying.
-ERROR_KEY = "org.fednode/error"
 # The parts of a tool's result that its outcome and its reply hold, under MCP's own names.
 RESULT_FIELDS = ("content", "structuredContent")
 # Other requests that run the server's own functions, with their names in `ungated=`.

@@ -15,7 +15,8 @@ from pydantic import Field, SecretStr
 
 import fednode
 from fednode.integrations import carriers
-from fednode.integrations.mcp import ERROR_KEY, call_tool, govern, send_call
+from fednode.integrations.carriers import ERROR_KEY
+from fednode.integrations.mcp import call_tool, govern, send_call
 from fednode.integrations.receiving import accept_call, receive_result
 from tests.support.peers import BANK, VENDOR
 from tests.support.sites import lineage, rejected, running_site  # noqa: F401

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fednode.graph.fields.values import RESERVED_PREFIX
+from fednode.integrations.common.secret_schemas import Bound, Schema, hidden
 from fednode.integrations.proxy.messages import (
     CALL_TOOL,
     GET_PROMPT,
@@ -20,6 +21,7 @@ from fednode.integrations.proxy.messages import (
     check_case,
     folded,
     object_in,
+    written,
 )
 
 # The proxy's own fields. No argument may have the prefix, so none can pass for one of them.
@@ -71,11 +73,10 @@ class GovernedCall:
         """A name is permanent, so a URI stays out of it."""
         return self.subject if self.method == CALL_TOOL else self.method
 
-    @property
-    def fields(self) -> dict[str, Any]:
+    def fields(self, schema: dict[str, Any]) -> dict[str, Any]:
         others = {OTHER_PARAMS: self.others} if self.others else {}
         if self.method == CALL_TOOL:
-            return self.arguments | others
+            return _with_secrets_bound(self.arguments, schema) | others
         arguments = {"arguments": self.arguments} if self.arguments else {}
         return {SUBJECTS[self.method]: self.subject} | arguments | others
 
@@ -104,6 +105,17 @@ def ending_of(answer: Message) -> CallEnding:
     return CallEnding("ok", fields)
 
 
+def _with_secrets_bound(arguments: dict[str, Any], schema: dict[str, Any]) -> dict[str, Any]:
+    """What the schema marks as a secret is recorded as a keyed digest, as in Python."""
+    text = written(schema)
+    if b'"writeOnly"' not in text and b'"password"' not in text:
+        return arguments
+    try:
+        return dict(hidden(arguments, [Schema(schema, schema)], Bound))
+    except (TypeError, AttributeError):
+        raise Rejected("the tool's schema does not say which arguments are secret") from None
+
+
 def check_spelling(arguments: dict[str, Any], schema: dict[str, Any]) -> None:
     """A server that ignores case would read `Amount`, where a rule has read `amount`."""
     places: list[tuple[Any, list[Any]]] = [(arguments, [schema])]
@@ -120,7 +132,7 @@ def check_spelling(arguments: dict[str, Any], schema: dict[str, Any]) -> None:
         # Below the top, an object with a schema and no properties is a map, as of variables.
         if value is arguments or declared or not schemas:
             others = value.keys() - declared
-            check_case(others, {folded(name): name for name in others}.values())
+            check_case(others, {*{folded(name): name for name in others}.values()})
         rest = [one.get("additionalProperties") for one in schemas]
         for name, item in value.items():
             if isinstance(item, dict | list):

@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import trio
 
-from fednode.errors import DirectoryBusy, FednodeError, InvalidInput, StorageFailure
+from fednode.errors import (
+    Closed,
+    DirectoryBusy,
+    FednodeError,
+    InvalidInput,
+    NoAnswer,
+    StorageFailure,
+)
 from fednode.graph import kinds
 from fednode.graph.fields.argument_types import unmarked
 from fednode.graph.fields.exact_json import exact_fields
-from fednode.graph.fields.values import check_new_fields
 from fednode.graph.node import Node, Refused
 from fednode.graph.proposal import Proposal
 from fednode.integrations.proxy.calls import SERVER, CallEnding
@@ -33,11 +40,12 @@ T = TypeVar("T")
 
 _LOOK_SECONDS = 0.3
 # How long a result is held for a peer that is away, and how long a proxy that is ending waits.
-_RECORD_SECONDS, _LAST_SECONDS = 10.0, 5.0
-_AWAY = (*PASSING, DirectoryBusy, StorageFailure)
+_RECORD_SECONDS, _LAST_SECONDS = 10.0, 8.0
+_AWAY = (*PASSING, Closed, DirectoryBusy, StorageFailure)
 _TOO_LARGE = "The tool ran, and its result is too large to record."
 # A server's list of tools is compared with so many of its run's newest.
 _MOST_LISTS = 32
+_MOST_THREADS, _MOST_UNASKED = 40, 100
 
 _log = logging.getLogger(__name__)
 
@@ -63,11 +71,35 @@ class Recording:
         return self.is_durable
 
 
+class _Threads:
+    """A limiter that takes no turn of the event loop while it has room."""
+
+    def __init__(self) -> None:
+        self._limiter = trio.CapacityLimiter(_MOST_THREADS)
+        self.release_on_behalf_of = self._limiter.release_on_behalf_of
+
+    async def acquire_on_behalf_of(self, borrower: object) -> None:
+        try:
+            self._limiter.acquire_on_behalf_of_nowait(borrower)
+        except trio.WouldBlock:
+            await self._limiter.acquire_on_behalf_of(borrower)
+
+
 class Gate:
     def __init__(self, settings: ProxySettings, errands: trio.Nursery) -> None:
         self._settings = settings
         self.errands = errands
         self._listing = trio.Lock()
+        self._threads = cast(trio.CapacityLimiter, _Threads())
+        self._waits: set[trio.CancelScope] = set()
+        self._last_moment = math.inf
+        self._unasked = 0
+
+    def wind_down(self) -> None:
+        """A peer that hangs must not keep a proxy that is ending."""
+        self._last_moment = min(self._last_moment, trio.current_time() + _LAST_SECONDS)
+        for wait in self._waits:
+            wait.deadline = self._last_moment
 
     async def admit(
         self, run: str, name: str, fields: dict[str, Any], patience: trio.CancelScope
@@ -82,14 +114,37 @@ class Gate:
             with patience:
                 while committed.is_refusal and committed.refused().approvable:
                     await self._until_answered(committed.node.ref, policies)
-                    with trio.CancelScope(shield=True):
-                        committed = await propose()
-        return committed.admitted()
+                    # A call that was cancelled meanwhile must not use up its approval.
+                    await trio.lowlevel.checkpoint_if_cancelled()
+                    committed = await propose()
+        # It may be kept for long, and must not keep values that are erased meanwhile.
+        return Node(committed.admitted().header)
 
     def end(self, step: Node, ending: CallEnding) -> Recording:
         """Goes on whatever becomes of the caller, and for as long as the peer is away."""
         recording = Recording()
         self.errands.start_soon(self._end, step, ending, recording)
+        return recording
+
+    def admit_and_end(
+        self, run: str, name: str, fields: dict[str, Any], ending: CallEnding
+    ) -> Recording:
+        """For a result that no admitted call has asked for. It fails if the step is refused."""
+        recording = Recording()
+
+        async def record() -> None:
+            with suppress(FednodeError):
+                step = (await self._propose(run, name, fields)).admitted()
+                await self._end(step, ending, recording)
+            self._unasked -= 1
+            recording.over.set()
+
+        # A server could send them faster than the peer takes them.
+        if self._unasked < _MOST_UNASKED:
+            self._unasked += 1
+            self.errands.start_soon(record)
+        else:
+            recording.over.set()
         return recording
 
     async def record_tools(self, run: str, tools: list[Any], definitions: dict[str, str]) -> None:
@@ -107,7 +162,18 @@ class Gate:
                 await self.end(listed.node, CallEnding("ok", {})).succeeded()
 
     async def _use(self, work: Callable[[Peer], T]) -> T:
-        return await trio.to_thread.run_sync(self._settings.peer.use, work)
+        """Shielded, or a step could be admitted and nobody learn of it."""
+        self._waits.add(wait := trio.CancelScope(shield=True, deadline=self._last_moment))
+        try:
+            with wait:
+                return await trio.to_thread.run_sync(
+                    self._settings.peer.use, work, abandon_on_cancel=True, limiter=self._threads
+                )
+        finally:
+            self._waits.remove(wait)
+        why = "the proxy was stopped before the peer answered"
+        _log.warning("%s, so a step may be in doubt", why)
+        raise NoAnswer(why)
 
     async def _propose(self, run: str, name: str, fields: dict[str, Any]) -> Committed:
         fields = unmarked(fields | {SERVER: self._settings.server})
@@ -129,23 +195,30 @@ class Gate:
     async def _end(self, step: Node, ending: CallEnding, recording: Recording) -> None:
         outcome = outcome_for(step, ending.status, actor=self._settings.actor)
         try:
-            wire = replace(outcome, fields=ending.fields).encode()
-            check_new_fields(wire.fields[:])
-        except InvalidInput:
-            # The effect has happened, so the step keeps its status.
-            content = [{"type": "text", "text": _TOO_LARGE}]
-            wire = replace(outcome, fields={"content": content}).encode()
-        try:
-            while not recording.is_durable:
-                try:
-                    await self._use(lambda peer: peer.send([wire]))
-                    recording.is_durable = True
-                except _AWAY:
-                    await trio.sleep(_LOOK_SECONDS)
+            try:
+                await self._send_until_taken(replace(outcome, fields=ending.fields))
+            except InvalidInput:
+                # The effect has happened, so the step keeps its status.
+                fields: dict[str, Any] = {"content": [{"type": "text", "text": _TOO_LARGE}]}
+                if kind := ending.fields.get("error_type"):
+                    fields |= {"error": _TOO_LARGE, "error_type": kind}
+                await self._send_until_taken(replace(outcome, fields=fields))
+            recording.is_durable = True
         except FednodeError as error:
             _log.warning("the peer took no outcome for %s: error[%s]", step.ref, error.code)
         finally:
             recording.over.set()
+
+    async def _send_until_taken(self, outcome: Proposal) -> None:
+        wire = outcome.encode()
+        while True:
+            try:
+                await self._use(lambda peer: peer.send([wire]))
+                return
+            except _AWAY:
+                if trio.current_time() >= self._last_moment:
+                    raise
+                await trio.sleep(_LOOK_SECONDS)
 
     def _last_definitions(self, run: str, peer: Peer) -> object:
         lists = [one for one in in_run(peer, run, name=LIST_TOOLS) if one.kind != kinds.OUTCOME]
@@ -159,7 +232,8 @@ class Gate:
 @asynccontextmanager
 async def open_gate(settings: ProxySettings) -> AsyncIterator[Gate]:
     async with trio.open_nursery() as errands:
-        yield Gate(settings, errands)
+        yield (gate := Gate(settings, errands))
+        gate.wind_down()
         errands.cancel_scope.deadline = trio.current_time() + _LAST_SECONDS
 
 

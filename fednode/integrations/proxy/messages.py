@@ -8,6 +8,7 @@ from typing import Any
 
 from fednode.errors import FednodeError, InvalidInput
 from fednode.graph.fields.exact_json import read_json, write_json
+from fednode.integrations.carriers import ERROR_KEY
 
 Message = dict[str, Any]
 Id = str | int
@@ -24,8 +25,6 @@ WATCHED = frozenset(
 PARSE_ERROR, INVALID_REQUEST, METHOD_NOT_FOUND = -32700, -32600, -32601
 INVALID_PARAMS, INTERNAL_ERROR, HEADER_MISMATCH = -32602, -32603, -32020
 
-# In a result's `_meta` or an error's `data`, as a server under `govern` gives it.
-ERROR_KEY = "org.fednode/error"
 # Since revision 2026-07-28, each request's `_meta` has what `initialize` used to settle.
 PROTOCOL_PREFIX = "io.modelcontextprotocol/"
 VERSION_KEY = f"{PROTOCOL_PREFIX}protocolVersion"
@@ -48,6 +47,14 @@ class Rejected(Exception):
         asked = [one["id"] for one in parts_of(body) if is_request(one) and is_id(one["id"])]
         errors = [error_for(id, self.code, text, InvalidInput.code) for id in asked or [None]]
         return errors if asked and isinstance(body, list) else errors[0]
+
+
+class TurnedAway(Exception):
+    """The server wants a sign-in or a new session, which only the client can see to."""
+
+    def __init__(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
+        super().__init__(status)
+        self.status, self.headers = status, headers
 
 
 def read_from_client(data: bytes) -> Message | list[Message]:

@@ -18,7 +18,7 @@ from fednode.integrations.proxy.calls import (
     failed,
 )
 from fednode.integrations.proxy.gate import Gate, Recording
-from fednode.integrations.proxy.messages import Message, object_in
+from fednode.integrations.proxy.messages import GET_TASK, Message, object_in
 
 # After so long, the repeat of a call with its answers is judged as a new call.
 _ANSWER_SECONDS = 900.0
@@ -31,16 +31,19 @@ class Admitted:
     step: Node
     answers: list[Any] = field(default_factory=list)
     recording: Recording | None = None
+    task: str | None = None
 
 
 class OpenCalls:
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+    def __init__(self, gate: Gate, run: str) -> None:
+        self._gate, self._run = gate, run
         # Oldest first: the repeat that each waits for, and until when.
         self._asking: dict[Admitted, tuple[str, float]] = {}
         self._tasks: dict[str, Admitted] = {}
 
     def end(self, admitted: Admitted, ending: CallEnding) -> Recording:
+        if admitted.task is not None and self._tasks.get(admitted.task) is admitted:
+            del self._tasks[admitted.task]
         if admitted.recording is None:
             answers = {ANSWERS: admitted.answers} if admitted.answers else {}
             fields = ending.fields | answers
@@ -59,7 +62,7 @@ class OpenCalls:
             self._expire()
             return None
         if isinstance(task.get("taskId"), str) and not ending_of(response).fields:
-            self._tasks[task["taskId"]] = admitted
+            admitted.task, self._tasks[task["taskId"]] = task["taskId"], admitted
             if len(self._tasks) > _MOST_OPEN:
                 del self._tasks[next(iter(self._tasks))]
             return self.told_of(task)
@@ -79,17 +82,18 @@ class OpenCalls:
 
     def task(self, id: object) -> Admitted | None:
         """Only until its outcome is under way. To fetch it again is a step of its own."""
-        admitted = self._tasks.get(id) if isinstance(id, str) else None
-        return admitted if admitted is not None and admitted.recording is None else None
+        return self._tasks.get(id) if isinstance(id, str) else None
 
     def told_of(self, task: Message) -> Recording | None:
         """For anything that gives a task's status, and in the newer era its result."""
-        if not isinstance(id := task.get("taskId"), str) or id not in self._tasks:
-            return None
-        admitted, status = self._tasks[id], task.get("status")
+        admitted, status = self.task(task.get("taskId")), task.get("status")
         if task.keys() & {"result", "error"}:
-            return self.end(admitted, ending_of(task))
-        if status in ("failed", "cancelled"):
+            if admitted is not None:
+                return self.end(admitted, ending_of(task))
+            # Of a task from another run, or from before a restart. A rule must be able to label it.
+            fields = {"taskId": task.get("taskId")}
+            return self._gate.admit_and_end(self._run, GET_TASK, fields, ending_of(task))
+        if admitted is not None and status in ("failed", "cancelled"):
             why = str(task.get("statusMessage") or f"the task's status is {status}")
             return self.end(admitted, failed(f"Task{status.title()}", why))
         return None

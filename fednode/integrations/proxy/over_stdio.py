@@ -11,7 +11,7 @@ import trio
 
 from fednode.integrations.proxy import messages
 from fednode.integrations.proxy.child import Child
-from fednode.integrations.proxy.gate import ProxySettings, open_gate
+from fednode.integrations.proxy.gate import Gate, ProxySettings, open_gate
 from fednode.integrations.proxy.lines import Lines
 from fednode.integrations.proxy.messages import Id, Message, Rejected, written
 from fednode.integrations.proxy.relay import Delivery, Relay, Request, Requests
@@ -47,8 +47,9 @@ class _Pipe:
 
 
 class _Session:
-    def __init__(self, relay: Relay, child: Child, sending: trio.Nursery) -> None:
-        self._relay, self._child, self._sending = relay, child, sending
+    def __init__(self, gate: Gate, run: str, child: Child, sending: trio.Nursery) -> None:
+        self._gate, self._relay = gate, Relay(gate, run)
+        self._child, self._sending = child, sending
         self._client, self._server = _Pipe(os.dup(1)), _Pipe(child.input)
         self._table = Requests()
         self._own: dict[Id, trio.MemorySendChannel[Message]] = {}
@@ -65,8 +66,9 @@ class _Session:
                     tasks.cancel_scope.cancel()
                 finally:
                     # Calls that are being judged end with these, and `tasks` waits for them.
-                    for answers in self._own.values():
-                        answers.close()
+                    self._gate.wind_down()
+                    while self._own:
+                        self._own.popitem()[1].close()
                     self._server.stream.close()
                     for delivery in self._relay.close(*self._why):
                         self._sending.start_soon(self._deliver, [delivery], False)
@@ -147,7 +149,7 @@ async def serve(settings: ProxySettings, run: str, child: Child) -> int:
     was_blocking = os.get_blocking(1)
     try:
         async with open_gate(settings) as gate, trio.open_nursery() as sending:
-            status = await _Session(Relay(gate, run), child, sending).run()
+            status = await _Session(gate, run, child, sending).run()
             sending.cancel_scope.deadline = trio.current_time() + _FAREWELL_SECONDS
     finally:
         os.set_blocking(1, was_blocking)

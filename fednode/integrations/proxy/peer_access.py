@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 # It keeps a directory this long, and then leaves it for longer than others take to look again.
 _HOLD_SECONDS, _GAP_SECONDS = 0.5, 0.06
+_CLOSE_SECONDS = 2.0
 
 
 class PeerAccess:
@@ -43,10 +44,14 @@ class PeerAccess:
         return self._use(work)
 
     def close(self) -> None:
-        with self._turn:
-            for peer in filter(None, (self._opened, self._served)):
-                peer.close()
-            self._opened = None
+        # Threads that were abandoned may be waiting for the directory, one after another.
+        if self._turn.acquire(timeout=_CLOSE_SECONDS):
+            try:
+                for peer in filter(None, (self._opened, self._served)):
+                    peer.close()
+                self._opened = None
+            finally:
+                self._turn.release()
 
     def _use(self, work: Callable[[Peer], T]) -> T:
         with self._turn:

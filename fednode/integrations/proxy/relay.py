@@ -22,7 +22,7 @@ from fednode.integrations.proxy.calls import (
     failed,
 )
 from fednode.integrations.proxy.gate import Gate, Recording, words_for
-from fednode.integrations.proxy.messages import Id, Message, Rejected, object_in
+from fednode.integrations.proxy.messages import Id, Message, Rejected, TurnedAway, object_in
 from fednode.integrations.proxy.open_calls import Admitted, OpenCalls
 from fednode.integrations.proxy.tool_list import ToolList
 
@@ -80,7 +80,7 @@ class Requests:
 class Relay:
     def __init__(self, gate: Gate, run: str) -> None:
         self._gate, self._run = gate, run
-        self._tools, self._open = ToolList(gate, run), OpenCalls(gate)
+        self._tools, self._open = ToolList(gate, run), OpenCalls(gate, run)
         self._unanswered: dict[Request, Requests] = {}
 
     def accept(self, body: Message | list[Message], table: Requests, ask: Ask) -> list[Request]:
@@ -118,6 +118,9 @@ class Relay:
             # Or a step could be admitted, and nobody learn of it.
             with trio.CancelScope(shield=True):
                 admitted = await self._admit(request, check)
+        except TurnedAway:
+            self._forget(request)
+            raise
         except Rejected as rejected:
             if rejected.code == messages.HEADER_MISMATCH:
                 self._forget(request)
@@ -199,10 +202,10 @@ class Relay:
         self, request: Request, check: Callable[[dict[str, Any]], None] | None
     ) -> Admitted | None:
         call = request.call or GovernedCall.of(request.message)
-        fields, schema = call.fields, dict[str, Any]()
+        own, schema = dict[str, str](), dict[str, Any]()
         if call.method == messages.CALL_TOOL:
             ask = partial(_ask_page, request)
-            fields[DEFINITION], schema = await self._tools.look_up(call.subject, ask)
+            own[DEFINITION], schema = await self._tools.look_up(call.subject, ask)
         check_spelling(call.arguments, schema)
         if check is not None:
             check(schema)
@@ -210,6 +213,7 @@ class Relay:
             return None
         if admitted := self._open.continued_by(call):
             return admitted
+        fields = call.fields(schema) | own
         return Admitted(await self._gate.admit(self._run, call.name, fields, request.patience))
 
     def _record(self, request: Request, response: Message) -> Recording | None:

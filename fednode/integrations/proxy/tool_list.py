@@ -13,7 +13,7 @@ import trio
 from fednode.errors import FednodeError
 from fednode.graph.fields.json_forms import to_text
 from fednode.integrations.proxy.gate import Gate, Recording
-from fednode.integrations.proxy.messages import METHOD_NOT_FOUND, Message, object_in
+from fednode.integrations.proxy.messages import METHOD_NOT_FOUND, Message, TurnedAway, object_in
 
 # Asks the server for a page of its tools, as the client at hand would. None if it gave no answer.
 AskPage = Callable[[str | None], Awaitable[Message | None]]
@@ -91,7 +91,7 @@ class ToolList:
         await trio.sleep(_PAUSE_SECONDS)
         self._is_due = False
         if self._ask is not None:
-            with suppress(FednodeError):
+            with suppress(FednodeError, TurnedAway):
                 await self._update(self._ask)
 
     async def _record_in_passing(self, recording: Recording) -> None:
@@ -107,9 +107,11 @@ class ToolList:
                 changes, tools = self._changes, None
                 with trio.move_on_after(_LIST_SECONDS):
                     tools = await _all_pages(ask)
-                self._take(tools or [], is_fresh=tools is not None and changes == self._changes)
                 if tools is None:
+                    # The schemas stay, since they say what is secret and how it is spelt.
+                    self._tools, self._digests = [], {}
                     return
+                self._take(tools, is_fresh=changes == self._changes)
             await self._record()
 
     async def _record(self) -> None:

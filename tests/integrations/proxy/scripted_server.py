@@ -10,6 +10,7 @@ class Scripted:
     def __init__(self):
         self.description = "Says it back."
         self.held = []
+        self.can_list = True
 
     def tools(self):
         row = {"type": "object", "properties": {"amount": {"type": "number"}}}
@@ -20,9 +21,11 @@ class Scripted:
             "env": {"type": "object", "additionalProperties": {"type": "string"}},
         }
         schema = {"type": "object", "properties": properties, "$defs": {"Row": row}}
+        login = {"user": {"type": "string"}, "password": {"type": "string", "format": "password"}}
         return [
             {"name": "pay", "inputSchema": schema},
             {"name": "echo", "description": self.description, "inputSchema": schema},
+            {"name": "login", "inputSchema": {"properties": login}},
         ]
 
     def answers_to(self, message):
@@ -37,6 +40,14 @@ class Scripted:
             return reply(content=[{"type": "text", "text": text}], **more)
 
         match method, params.get("name"):
+            case "tools/list", _ if not self.can_list:
+                return [reply()]
+            case "listing", _:
+                self.can_list = params["works"]
+                return [{"jsonrpc": "2.0", "method": "notifications/tools/list_changed"}, reply()]
+            case "announce", _:
+                task = {"taskId": params["taskId"], "result": said("pushed")["result"]}
+                return [{"jsonrpc": "2.0", "method": "notifications/tasks", "params": task}]
             case "tools/list", _ if "cursor" in params:
                 return [reply(tools=self.tools()[1:])]
             case "tools/list", _:

@@ -40,7 +40,8 @@ reason = "A large payment needs an approval."
 
 [[rule]]
 name = "forbidden"
-when = 'node.name == "forbidden" || (has(fields.uri) && fields.uri == "file:///forbidden")'
+when = '''node.name == "forbidden" || (has(fields.uri) && fields.uri == "file:///forbidden")
+  || (has(fields.taskId) && fields.taskId == "forbidden")'''
 require = 'false'
 reason = "Never."
 """

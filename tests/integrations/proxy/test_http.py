@@ -33,7 +33,8 @@ class Handler(BaseHTTPRequestHandler):
         if body.get("method") != "tools/list":
             self.server.received.append((body, self.headers))
         tool, answers = body.get("params", {}).get("name"), Scripted().answers_to(body)
-        if tool == "private" and "authorization" not in self.headers:
+        is_private = tool == "private" and "authorization" not in self.headers
+        if is_private or self.headers["authorization"] == "Bearer expired":
             self.reply(401, "text/plain", "Sign in.", {"WWW-Authenticate": "Bearer"})
         elif tool == "moved":
             self.reply(307, "text/plain", "", {"Location": "/elsewhere"})
@@ -149,11 +150,6 @@ def test_only_loopback_and_named_hosts_are_served(url, http, run):
         Entrance(Address("gate.example", 1), (), run, False).listen()
 
 
-def test_no_header_leaves_a_run_that_the_command_line_names(server, token, http, run):
-    with over_http(server.url, "--token", token, "--lineage", new_run()) as fixed:
-        assert http.post(fixed, json=call("echo")).status_code == 400
-
-
 @pytest.mark.parametrize(("tool", "status"), [("drop", 502), ("moved", 502), ("silent", 200)])
 def test_a_call_that_gets_no_answer_has_failed(url, http, run, bank, tool, status):
     response = http.post(url, json=call(tool))
@@ -170,6 +166,12 @@ def test_a_client_can_sign_in_and_send_the_same_request_again(url, http, run, ba
         text_of(http.post(url, json=asked, headers={"Authorization": "Bearer x"}).json()) == "done"
     )
     assert [one.outcome["status"] for one in steps_in(bank, run)] == ["failed", "ok"]
+
+
+def test_a_demand_to_sign_in_for_the_list_reaches_the_client_before_any_step(url, http, run, bank):
+    response = http.post(url, json=call("echo"), headers={"Authorization": "Bearer expired"})
+    assert (response.status_code, response.headers["www-authenticate"]) == (401, "Bearer")
+    assert steps_in(bank, run) == []
 
 
 @pytest.mark.parametrize("session", [{"Mcp-Session-Id": "s"}, {}])

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import anyio
+import httpx
 import pytest
 from mcp import Client, StdioServerParameters
 from mcp.types import ElicitResult
@@ -88,8 +89,10 @@ def for_python(target):
     return StdioServerParameters(command=target[0], args=target[1:], env=dict(os.environ))
 
 
-@pytest.mark.parametrize("transport", ["stdio", "http"])
-@pytest.mark.parametrize("mode", ["legacy", "2026-07-28"])
+# The TypeScript client covers the older era over standard input and output.
+@pytest.mark.parametrize(
+    ("transport", "mode"), [("stdio", "2026-07-28"), ("http", "2026-07-28"), ("http", "legacy")]
+)
 def test_the_python_client_is_approved_once_and_asked_once(request, token, bank, transport, mode):
     run, progress = new_run(), []
 
@@ -112,6 +115,10 @@ def test_the_python_client_is_approved_once_and_asked_once(request, token, bank,
     ):
         pool.submit(lambda: bank.approve(waiting_in(bank, run), actor="cfo"))
         anyio.run(work, for_python(target))
+        if transport == "http":
+            elsewhere = {"headers": {"Fednode-Lineage": new_run()}, "trust_env": False}
+            answer = httpx.post(*target, json=call("pay", amount=1), timeout=60, **elsewhere)
+            assert "no header names another run" in text_of(answer.json())
     steps = steps_in(bank, run)
     assert [(one.name, one.outcome["status"]) for one in steps] == [
         ("pay", "ok"),

@@ -18,6 +18,7 @@ from fednode.integrations.proxy.http.upstream import (
     EVENT_STREAM,
     JSON,
     Upstream,
+    headers_of,
     is_stream,
     read_whole,
 )
@@ -26,6 +27,7 @@ from fednode.integrations.proxy.relay import Delivery, Relay, Request, Requests,
 
 _CLIENT_GONE = "ClientGone", "The client left before the server answered."
 _SERVER_GONE = "ServerGone", "The server gave no answer."
+_MOST_CUT_OFF = 1000
 
 
 @dataclass
@@ -36,6 +38,13 @@ class HttpSession:
     session: Requests | None
     # With no session, an event's id is all that leads back to its stream's requests.
     by_event: dict[str | int, Requests] = field(default_factory=dict)
+    # Their streams have ended with no answer, and a client may never ask for the rest.
+    _cut_off: list[Request] = field(default_factory=list)
+
+    def keep_for_resuming(self, requests: list[Request]) -> None:
+        self._cut_off = [one for one in self._cut_off + requests if not one.over.is_set()]
+        while len(self._cut_off) > _MOST_CUT_OFF:
+            self.relay.give_up(self._cut_off.pop(0), *_CLIENT_GONE)
 
 
 @dataclass
@@ -94,7 +103,10 @@ class HttpExchange:
                     await self._forward(method, body)
             except messages.Rejected as error:
                 rejected = error
+            except messages.TurnedAway as away:
+                await self._reply.whole(away.status, b"", "", away.headers)
             tasks.cancel_scope.cancel()
+        self._conversation.keep_for_resuming(self._requests)
         if rejected is not None:
             raise rejected
 
@@ -125,8 +137,7 @@ class HttpExchange:
     async def _forward(self, method: str, body: object) -> None:
         try:
             async with self._upstream.send(method, self._headers, body) as response:
-                raw = response.headers.raw
-                extra = headers.passed((a.decode("latin-1"), b.decode("latin-1")) for a, b in raw)
+                extra = headers_of(response)
                 if response.is_success and is_stream(response):
                     await self._reply.begin(response.status_code, EVENT_STREAM, extra)
                     await self._pass_events(response)

@@ -158,6 +158,7 @@ async def serve(
             async def stopped() -> None:
                 await anext(signals)
                 # First, since a call that waits for an approval would hold the server up.
+                gate.wind_down()
                 application.close()
 
             announce()

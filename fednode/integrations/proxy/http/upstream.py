@@ -14,7 +14,7 @@ from fednode.integrations.proxy.http import headers
 from fednode.integrations.proxy.http.events import EventReader
 from fednode.integrations.proxy.http.headers import Headers
 from fednode.integrations.proxy.lines import TOO_LONG
-from fednode.integrations.proxy.messages import Message, written
+from fednode.integrations.proxy.messages import Message, TurnedAway, written
 from fednode.trust.addresses import is_loopback
 
 JSON, EVENT_STREAM = "application/json", "text/event-stream"
@@ -65,6 +65,10 @@ class Upstream:
         own = headers.for_own_request(given, request["method"])
         with suppress(httpx.HTTPError):
             async with self.send("POST", own, request) as response:
+                # With 404, a server says that the session has ended.
+                status = response.status_code
+                if status == 401 or (status == 404 and headers.SESSION in given):
+                    raise TurnedAway(status, headers_of(response))
                 if not is_stream(response):
                     return _answer_in(await read_whole(response.aiter_bytes()), request)
                 async for event in EventReader(response.aiter_bytes()):
@@ -74,6 +78,11 @@ class Upstream:
 
     async def aclose(self) -> None:
         await self._client.aclose()
+
+
+def headers_of(response: httpx.Response) -> list[tuple[bytes, bytes]]:
+    raw = response.headers.raw
+    return headers.passed((name.decode("latin-1"), value.decode("latin-1")) for name, value in raw)
 
 
 def is_stream(response: httpx.Response) -> bool:
