@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, TypeGuard
 
 from fednode.errors import FednodeError, InvalidInput
 from fednode.graph.fields.exact_json import read_json, write_json
@@ -45,8 +45,10 @@ class Rejected(Exception):
     def answer_to(self, body: object = None) -> Message | list[Message]:
         text = f"error[{InvalidInput.code}]: {self}"
         asked = [one["id"] for one in parts_of(body) if is_request(one) and is_id(one["id"])]
-        errors = [error_for(id, self.code, text, InvalidInput.code) for id in asked or [None]]
-        return errors if asked and isinstance(body, list) else errors[0]
+        if not asked:
+            return error_for(None, self.code, text, InvalidInput.code)
+        errors = [error_for(id, self.code, text, InvalidInput.code) for id in asked]
+        return errors if isinstance(body, list) else errors[0]
 
 
 class TurnedAway(Exception):
@@ -63,9 +65,8 @@ def read_from_client(data: bytes) -> Message | list[Message]:
     except FednodeError as error:
         raise Rejected(str(error), PARSE_ERROR) from None
     for message in body if body and isinstance(body, list) else [body]:
-        _check_envelope(message)
-        if "method" in message:
-            _check_request(message)
+        if "method" in (checked := _checked_envelope(message)):
+            _check_request(checked)
     return body
 
 
@@ -74,8 +75,7 @@ def read_from_server(data: bytes) -> Message | list[Message] | None:
     try:
         body = _read(data)
         for message in body if isinstance(body, list) else [body]:
-            _check_envelope(message)
-            if isinstance(result := message.get("result"), dict):
+            if isinstance(result := _checked_envelope(message).get("result"), dict):
                 check_case(result, _RESULT_KEYS)
     except (FednodeError, Rejected):
         guess = guessed(data)
@@ -109,7 +109,7 @@ def is_request(message: Message) -> bool:
     return "method" in message and "id" in message
 
 
-def is_id(value: object) -> bool:
+def is_id(value: object) -> TypeGuard[Id]:
     return type(value) in (str, int)
 
 
@@ -167,7 +167,7 @@ def _read(data: bytes) -> Message | list[Message]:
     return body
 
 
-def _check_envelope(message: object) -> None:
+def _checked_envelope(message: object) -> Message:
     if not isinstance(message, dict):
         raise Rejected("a message is a JSON object")
     check_case(message, _ENVELOPE_KEYS)
@@ -175,6 +175,7 @@ def _check_envelope(message: object) -> None:
         raise Rejected("a message has one of `method`, `result` and `error`")
     if not isinstance(message.get("method", ""), str):
         raise Rejected("a method is text")
+    return message
 
 
 def _check_request(message: Message) -> None:

@@ -152,7 +152,7 @@ class Relay:
             return Delivery(message) if "error" in message else None
         if (request := table.waiting.get(id)) is None or not request.is_sent:
             table.given_up.pop(id, None)
-            known, recording = table.answered.get(id, (None, None))
+            known, recording = table.answered.get(id) or (None, None)
             return Delivery(message, recording) if known == hash(repr(message)) else None
         self._forget(request)
         recording = self._record(request, message)
