@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import trio
 
@@ -45,7 +45,7 @@ _AWAY = (*PASSING, Closed, DirectoryBusy, StorageFailure)
 _TOO_LARGE = "The tool ran, and its result is too large to record."
 # A server's list of tools is compared with so many of its run's newest.
 _MOST_LISTS = 32
-_MOST_THREADS, _MOST_UNASKED = 40, 100
+_MOST_UNASKED = 100
 
 _log = logging.getLogger(__name__)
 
@@ -71,26 +71,11 @@ class Recording:
         return self.is_durable
 
 
-class _Threads:
-    """A limiter that takes no turn of the event loop while it has room."""
-
-    def __init__(self) -> None:
-        self._limiter = trio.CapacityLimiter(_MOST_THREADS)
-        self.release_on_behalf_of = self._limiter.release_on_behalf_of
-
-    async def acquire_on_behalf_of(self, borrower: object) -> None:
-        try:
-            self._limiter.acquire_on_behalf_of_nowait(borrower)
-        except trio.WouldBlock:
-            await self._limiter.acquire_on_behalf_of(borrower)
-
-
 class Gate:
     def __init__(self, settings: ProxySettings, errands: trio.Nursery) -> None:
         self._settings = settings
         self.errands = errands
         self._listing = trio.Lock()
-        self._threads = cast(trio.CapacityLimiter, _Threads())
         self._waits: set[trio.CancelScope] = set()
         self._last_moment = math.inf
         self._unasked = 0
@@ -167,7 +152,7 @@ class Gate:
         try:
             with wait:
                 return await trio.to_thread.run_sync(
-                    self._settings.peer.use, work, abandon_on_cancel=True, limiter=self._threads
+                    self._settings.peer.use, work, abandon_on_cancel=True
                 )
         finally:
             self._waits.remove(wait)
