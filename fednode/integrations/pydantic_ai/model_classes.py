@@ -32,7 +32,7 @@ def gate_models(gate_for: GateFor) -> None:
         _gate(kind, gate_for)
 
     Model.__init_subclass__ = classmethod(gating)  # type: ignore[method-assign, assignment]
-    _gate(Model, gate_for)
+    _gate(Model, gate_for)  # type: ignore[type-abstract]
 
 
 def _gate(kind: type[Model], gate_for: GateFor) -> None:

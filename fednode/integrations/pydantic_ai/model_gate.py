@@ -243,7 +243,8 @@ class RequestGate:
         conversation.check()
         if self.beside is not None:
             call = calls.ADMITTED.get() if has_answer and not is_sending(visit) else None
-            conversation = AgentConversation(self.beside(), call and call.next_stem(visit.name))
+            stem = call.next_stem(visit.name) if call else None
+            conversation = AgentConversation(self.beside(), stem)
             is_aside = call is None
         else:
             is_aside = self.is_aside or not has_answer
