@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from fednode.integrations.hooks import history, hosts
 from fednode.integrations.hooks.api import ErrorAnswer, Row
@@ -100,7 +102,8 @@ def _end_call(run: SessionRun, event: HostEvent) -> None:
         if keyed["outcome"]["status"] == "interrupted" != status:
             _observe(run, call, status, fields, keyed["ref"])
     elif status != "refused" and not _reports_our_block(run, event, call):
-        history.inherit(run, event)
+        with _unless_refused():
+            history.inherit(run, event)
         _judge_afterwards(run, call, status, fields, keyed if is_open else None)
 
 
@@ -141,13 +144,18 @@ def _give_labels(run: SessionRun, labels: set[str], admitted: Row | None) -> Non
     if admitted:
         run.end(admitted["ref"], "interrupted", {"error": _REWRITTEN}, labels)
         return
-    try:
+    with _unless_refused():
         run.carry(labels)
-    except ErrorAnswer:
-        # No rule can refuse an outcome, and the turn's prompt has yet to get one.
-        if not (running := run.running("prompt", name=USER_PROMPT)):
+
+
+@contextmanager
+def _unless_refused() -> Iterator[None]:
+    """The call has run, so there is nothing to block. A refused carry keeps its labels."""
+    try:
+        yield
+    except ErrorAnswer as error:
+        if error.code != "refused":
             raise
-        run.end(running[-1]["ref"], "interrupted", {"error": "A call ran unjudged."}, labels)
 
 
 def _observe(

@@ -9,6 +9,8 @@ from fednode.integrations.hooks.api import ErrorAnswer, JsonClient, Row
 from fednode.integrations.hooks.events import Fields, HostStep
 
 CARRY_LABELS = "carry-labels"
+# An observed step, which no rule can refuse. It keeps the labels of a refused `carry-labels`.
+_OWED_LABELS = HostStep("prompt", "owed-labels", {}, key="owed-labels")
 _WORK = ("prompt", "tool", "outcome")
 RECENT = 256
 # Among so many of a run's newest nodes, a result's step is looked for: at first, and at most.
@@ -22,8 +24,9 @@ class SessionRun:
     def beside(self, lineage: str) -> SessionRun:
         return SessionRun(self.client, lineage, self.actor)
 
-    def propose(self, call: HostStep, **more: object) -> str:
+    def propose(self, call: HostStep, labels: Iterable[str] = (), **more: object) -> str:
         """The admitted step's ref. A host's id that was used before admits nothing."""
+        more["labels"] = sorted({*labels, *self._owed_labels()}) or None
         if call.key:
             try:
                 if not (step := self._post(call, call.key, more))["replayed"]:
@@ -49,10 +52,32 @@ class SessionRun:
                 raise
 
     def carry(self, labels: set[str], parents: list[str] | None = None) -> None:
-        """Gives the run these labels, by a step that does nothing else."""
+        """Gives the run these labels, by a step that does nothing else, or else by its next."""
         step = HostStep("prompt", CARRY_LABELS, {})
-        ref = self.propose(step, labels=sorted(labels), parents=parents, run_labels=True)
+        try:
+            ref = self.propose(step, labels, parents=parents, run_labels=True)
+        except ErrorAnswer:
+            self.end(self.propose(_OWED_LABELS, labels, parents=parents, observed=True), "ok", {})
+            raise
         self.end(ref, "ok", {})
+
+    def _owed_labels(self) -> set[str]:
+        """Those that no admitted step has had since they were noted."""
+        if not (first := self.keyed(_OWED_LABELS)):
+            return set()
+        notes = self.client.headers(lineage=self.lineage, kind="prompt", name=_OWED_LABELS.name)
+        ahead = {note["ref"] for note in notes}
+        owed: set[str] = set()
+        for node in self.client.headers(lineage=self.lineage, since=first["time"]):
+            if node["ref"] in ahead:
+                ahead.remove(node["ref"])
+                # The peer marks the note itself so.
+                owed |= self.labels_of(node) - {"observed"}
+            elif node["kind"] in ("prompt", "tool") and not node["observed"]:
+                owed -= self.labels_of(node)
+            if not (owed or ahead):
+                break
+        return owed
 
     def keyed(self, call: HostStep) -> Row | None:
         """The admitted step that has the host's id for this call."""

@@ -196,6 +196,28 @@ def test_a_refused_carry_blocks_every_time(talk, bank, tmp_path, host):
         origin.send(hosts.AGENT_END, agent_id="a")
 
 
+@pytest.mark.parametrize("is_fork", [False, True])
+def test_an_unjudged_call_labels_a_run_that_may_not_carry(talk, bank, tmp_path, is_fork):
+    origin, chat, transcript = talk(), talk(), tmp_path / "transcript.jsonl"
+    origin.call("browse")
+    transcript.write_text(json.dumps({"sessionId": origin.id}) * is_fork)
+    bank.peer.set_policy(
+        f"""{POLICY}[[rule]]\nname = "x"\nrequire = 'node.name != "carry-labels"'"""
+    )
+    try:
+        ran = "forbidden" if is_fork else "forbidden browse"
+        told = chat.tool(hosts.RESULT, ran, expect=2, transcript_path=str(transcript))
+        assert "ran without being admitted" in told.err
+        assert "No mail" in chat.call("mail", expect=2).err
+        chat.call("first")
+        chat.call("second")
+        assert "No mail" in chat.call("mail", expect=2).err
+    finally:
+        bank.peer.set_policy(POLICY)
+    declared = [node.header.core.labels[:] for node in chat.nodes("tool") if not node.observed]
+    assert declared == [["ran-unjudged", "web"], []]
+
+
 @pytest.mark.parametrize("only_ends", [False, True])
 def test_a_sub_agent_that_outlives_a_clear_brings_its_labels(talk, only_ends):
     old, new = talk(), talk()
