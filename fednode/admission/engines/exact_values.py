@@ -23,7 +23,7 @@ def exact_double(value: Decimal) -> float:
     """Decimals that print as their doubles do compare as those do."""
     double = float(value)
     if abs(double) >= _DOUBLE_INTEGERS or Decimal(repr(double)) != value:
-        raise Unreadable("a decimal that it would have to round")
+        raise Unreadable("a decimal with too many digits for that use")
     return double
 
 

@@ -22,9 +22,16 @@ LIMIT = "fields.a <= 1000"
         (LIMIT, "1000.01", "0", False),
         (LIMIT, "0.3333333333333333333333333333", "0", True),
         (LIMIT, "1E+400", "0", False),
-        (LIMIT, "1000.0000000000000001", "0", ERROR),
-        ("fields.a > 0", "1E-400", "0", ERROR),
-        ("fields.a <= 9007199254740992", "9007199254740993", "0", ERROR),
+        (LIMIT, "999.99999999999999999", "0", True),
+        (LIMIT, "1000.00000000000000000001", "0", False),
+        ("fields.a < 1000", "999.99999999999999999", "0", True),
+        ("fields.a == 1000", "999.99999999999999999", "0", False),
+        ("fields.a > 0.1", "0.10000000000000000001", "0", True),
+        ("fields.a >= -0.1", "-0.10000000000000000001", "0", False),
+        ("fields.a > 0", "1E-400", "0", True),
+        ("fields.a <= 9007199254740992", "9007199254740993", "0", False),
+        # No double lies between these two.
+        ("fields.a > 1.0 && fields.a < 1.0000000000000002", "1.0000000000000001", "0", ERROR),
         ("fields.a == 0.1", "0.10", "0", True),
         ("fields.a in [0.1, 5]", "5", "0", True),
         ("fields.a <= fields.b", "0.1", "0.10", True),
@@ -40,6 +47,12 @@ LIMIT = "fields.a <= 1000"
 def test_cel_is_exact_or_an_error(source, a, b, expected):
     verdict = compile_cel(source).evaluate({"fields": {"a": Decimal(a), "b": Decimal(b)}})
     assert (verdict.cause or verdict.holds) == expected
+
+
+def test_a_long_total_compares_exactly_with_a_field():
+    rule, long = compile_cel("totals.a <= fields.b"), Decimal("0.30000000000000000001")
+    assert rule.evaluate({"totals": {"a": long}, "fields": {"b": 0.3}}) == (False, "", "")
+    assert rule.evaluate({"totals": {"a": -long}, "fields": {"b": -0.3}}).holds
 
 
 def test_a_long_number_without_the_mark_is_still_a_double():

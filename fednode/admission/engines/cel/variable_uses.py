@@ -6,7 +6,8 @@ that reaches an operation not listed here counts as read whole.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import NoReturn
@@ -28,6 +29,7 @@ from fednode.admission.engines.header_views import (
 )
 from fednode.text import choices
 
+_Number = int | float | Decimal
 _SCALARS = (int, float, str, type(None))
 
 # An integer past 64 bits compares with any literal up to this as `_BEYOND_BOUNDS` does.
@@ -269,19 +271,29 @@ def _cut_scalar(value: object, use: Use) -> object:
     return exact(value) if use.bounds or use.counted else None
 
 
-def _numbers_at(paths: list[tuple[str, ...]], variables: Mapping[str, object]) -> Iterator[float]:
+def _numbers_at(paths: list[tuple[str, ...]], variables: Mapping[str, object]) -> Iterator[_Number]:
     for path in paths:
         value: object = variables
         for key in path:
             value = value.get(key) if isinstance(value, Mapping) else None
         if isinstance(value, int | float | Decimal):
-            yield float(Decimal(value))
+            yield value
 
 
-def _double_among(value: Decimal, bounds: list[int | float]) -> float:
-    """Rounding keeps order, so it misleads only where it lands on a bound."""
+def _double_among(value: Decimal, bounds: Sequence[_Number]) -> float:
+    """A double on the same side of each bound. Rounding misleads only where it lands on one."""
     double = max(-_BEYOND_BOUNDS, min(float(value), _BEYOND_BOUNDS))
-    return exact_double(value) if any(double == float(bound) for bound in bounds) else double
+    written = [Decimal(repr(one) if isinstance(one, float) else one) for one in bounds]
+    doubles = [float(bound) for bound in written]
+    # Another long total may be moved too, so nothing is known of the doubles beside it.
+    is_loose = any(isinstance(one, Decimal) and Decimal(str(float(one))) != one for one in bounds)
+    if value not in written:
+        sides = [1 if value > bound else -1 for bound in written]
+        beside = [] if is_loose else [math.nextafter(double, way) for way in (-math.inf, math.inf)]
+        for near in (double, *beside):
+            if sides == [(near > bound) - (near < bound) for bound in doubles]:
+                return near
+    return exact_double(value)
 
 
 def _no_double(_value: Decimal) -> NoReturn:
