@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from difflib import get_close_matches
 from itertools import islice
 
@@ -30,6 +30,13 @@ from fednode.trust.federation import Federation
 MOST_NODES = 20_000
 _MOST_WARNINGS = 20
 _MOST_COMPARED = 2_000
+# A table that lacks more names than this is a list of what may come, such as every host's tools.
+_MOST_APART = 3
+# How like a known name another must be, to be taken for a slip: alone, and in such a list.
+_NEAR, _NEAR_IN_LIST = 0.5, 0.7
+_MOST_LISTED, _MOST_SUSPECTED = 20, 100
+# A coding agent's hook gives them, but seldom.
+_RARE_LABELS = ("unknown-history", "ran-unjudged")
 
 _ONLY_OWN = (
     "`node.labels` holds only the step's own labels. "
@@ -46,6 +53,7 @@ def unseen_names(
     """A sentence for each. It reads only what the caller may."""
     seen: _Seen = defaultdict(dict)
     seen[ZONE][DEFAULT_ZONE] = None
+    seen[LABEL] = dict.fromkeys(_RARE_LABELS)
     for party in federation.current.partitions.values():
         seen[PARTITION][party.prefix] = None
         if party.prefix != prefix:
@@ -73,13 +81,39 @@ def unseen_names(
     where = caller.lineage or prefix
     lately = f" in the last {MOST_NODES:,} nodes" if size > MOST_NODES else ""
     own = [f"{one.table}: {_ONLY_OWN}" for one in distinct if one.topic == OWN_LABELS]
+    missing, listed = _apart_and_listed(missing, distinct, seen)
     warnings = own[:_MOST_WARNINGS] + [
         f"{one.table}: {where} has not seen the {one.topic} {one.name!r}{lately}."
         + _nearest(one.name, seen[one.topic])
         for one in missing[:_MOST_WARNINGS]
     ]
     rest = len(own) + len(missing) - len(warnings)
-    return warnings + [f"The same goes for {rest:,} more."] * bool(rest)
+    warnings += [f"The same goes for {rest:,} more."] * bool(rest)
+    if listed:
+        names = ", ".join(listed[:_MOST_LISTED]) + ", ..." * (len(listed) > _MOST_LISTED)
+        warnings.append(f"{where} has not seen{lately} these from long lists: {names}.")
+    return warnings
+
+
+def _apart_and_listed(
+    missing: list[Mention], mentions: list[Mention], seen: _Seen
+) -> tuple[list[Mention], list[str]]:
+    """Those that get a sentence each, and the names that share one, so as not to bury a slip."""
+    counts = Counter((one.table, one.topic) for one in missing)
+    in_lists = {one.name for one in missing if counts[one.table, one.topic] > _MOST_APART}
+    meant = {(one.table, one.name) for one in mentions}
+    apart, listed = [], []
+    for place, one in enumerate(missing):
+        # If its table also has the name that it is like, both are meant.
+        others = (name for name in seen[one.topic] if (one.table, name) not in meant)
+        is_slip = one.name not in in_lists or (
+            place < _MOST_SUSPECTED and _nearest(one.name, others, _NEAR_IN_LIST)
+        )
+        if is_slip:
+            apart.append(one)
+        else:
+            listed.append(one.name)
+    return apart, [*dict.fromkeys(listed)]
 
 
 def _lacking(mentions: list[Mention], seen: _Seen) -> list[Mention]:
@@ -98,8 +132,8 @@ def _names_in(header: Header) -> Iterator[tuple[str, str]]:
             yield LABEL, label.removeprefix(own)
 
 
-def _nearest(name: str, known: dict[str, None]) -> str:
+def _nearest(name: str, known: Iterable[str], cutoff: float = _NEAR) -> str:
     # Other capitals are the nearest of all, and a comparison's cost is quadratic in the length.
     folded = {one[:100].lower(): one for one in islice(known, _MOST_COMPARED) if one}
-    close = get_close_matches(name[:100].lower(), folded, n=1, cutoff=0.5)
+    close = get_close_matches(name[:100].lower(), folded, n=1, cutoff=cutoff)
     return f" The nearest that it has is {folded[close[0]]!r}." if close else ""

@@ -5,6 +5,7 @@ import pytest
 import fednode
 from fednode.daemon.local import LocalFederation
 from fednode.errors import BadPolicy
+from fednode.integrations.hooks.setup.installing import starter_policy
 from fednode.partition import unknown_names
 from tests.support.peers import BANK, VENDOR, cli
 
@@ -92,6 +93,16 @@ def test_a_name_that_was_never_seen_gets_a_warning(peer, when, nearest):
     peer.run(RUN, actor="clerk", zone="payments").commit("tool", "wire", labels=["web"])
     (warning,) = warnings_for(peer, when)
     assert nearest is None or warning.endswith(f"{nearest!r}.")
+
+
+def test_the_starter_policy_does_not_bury_a_slip(peer):
+    peer.commit_many([fednode.Proposal("tool", RUN, name) for name in ("Bash", "WebFetch", "Edit")])
+    warnings = []
+    slip = rule('node.name in ["Eddit", "Write", "write_file", "replace"]')
+    peer.set_policy(starter_policy() + slip, warn=warnings.append)
+    apart, listed = warnings
+    assert apart.endswith("'Eddit'. The nearest that it has is 'Edit'.")
+    assert listed.count("PowerShell") == 1
 
 
 def test_before_the_first_step_only_a_party_can_be_misspelt(peer):
