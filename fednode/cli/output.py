@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn, TextIO
 
 from fednode.report.terminal_lines import kind_of as kind_of
@@ -13,6 +14,8 @@ from fednode.report.wording import count as count
 from fednode.text import printable
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from fednode.errors import FednodeError
     from fednode.graph.node import Node
     from fednode.proof.verification_report import Report
@@ -33,6 +36,19 @@ def say(line: str = "", *, file: TextIO | None = None) -> None:
 
 def warn(line: str) -> None:
     say(line, file=sys.stderr)
+
+
+def warn_if_git_would_add(secret: Path) -> None:
+    import subprocess
+
+    file = secret.resolve()
+    # A repository's settings could name a program to run as its monitor.
+    ask = ["git", "-c", "core.fsmonitor=false", "check-ignore", "--quiet", f"./{file.name}"]
+    with suppress(OSError, subprocess.TimeoutExpired):
+        done = subprocess.run(ask, cwd=file.parent, capture_output=True, timeout=10, check=False)
+        # It is 0 for a file that is ignored, and 128 outside a work tree.
+        if done.returncode == 1:
+            warn(f"warning: {secret} is secret, and git would add it. List it in .gitignore.")
 
 
 def complain(error: FednodeError) -> None:

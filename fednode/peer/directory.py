@@ -35,6 +35,11 @@ from fednode.trust.manifest import PartitionEntry, log_origin, witness_key_name
 
 IDENTITY = "identity.json"
 FEDERATION = "federation.txt"
+GITIGNORE = ".gitignore"
+ALL_BUT_PUBLIC = (
+    f"# The rest is private: keys, tokens and the store.\n"
+    f"*\n!/{GITIGNORE}\n!/{IDENTITY}\n!/{FEDERATION}\n"
+).encode()
 KEYS = "keys"
 ADMIN_KEY = "keys/admin.key"
 LOG_KEY = "keys/log.key"
@@ -295,6 +300,9 @@ def _write_new(folder: Path, files: dict[str, bytes]) -> None:
             )
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        # In a folder with other files, such as a project's, it would hide those too.
+        if not any(folder.iterdir()):
+            files = {GITIGNORE: ALL_BUT_PUBLIC} | files
         # Of two racing calls, only one makes this folder.
         (folder / KEYS).mkdir(mode=0o700)
     except OSError as error:
@@ -305,10 +313,10 @@ def _write_new(folder: Path, files: dict[str, bytes]) -> None:
     try:
         for name, data in files.items():
             # A store's URL may hold a password.
-            write_file(folder / name, data, private=name not in (IDENTITY, FEDERATION))
+            write_file(folder / name, data, private=name not in (GITIGNORE, IDENTITY, FEDERATION))
     except BaseException:
         shutil.rmtree(folder / KEYS, ignore_errors=True)
-        for name in (IDENTITY, FEDERATION, CONFIG):
+        for name in files.keys() & {GITIGNORE, IDENTITY, FEDERATION, CONFIG}:
             (folder / name).unlink(missing_ok=True)
         raise
     sync_directory(folder.parent)

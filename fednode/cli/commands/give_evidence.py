@@ -17,7 +17,16 @@ import typer
 from fednode.cli import disclosure_options, disclosure_summary
 from fednode.cli.help import HelpSection
 from fednode.cli.options import HERE, Directory, Json, Out, Since, Targets, TokenFile, reach
-from fednode.cli.output import EXIT_INSUFFICIENT, answer, count, emit, node_line, say, warn
+from fednode.cli.output import (
+    EXIT_INSUFFICIENT,
+    answer,
+    count,
+    emit,
+    node_line,
+    say,
+    warn,
+    warn_if_git_would_add,
+)
 from fednode.cli.progress import progress
 from fednode.errors import InvalidInput
 
@@ -332,6 +341,7 @@ def create_grant(
         if meant := probably_meant(peer, lineage):
             warn(f"No run is under {lineage} yet. Did you mean {meant}?")
     fields = [name for name in reveal or () if name.removeprefix("total:") not in made.sums]
+    warn_if_git_would_add(out)
     opens = "every field, whatever its name," if reveal_all else ", ".join(fields) or "no field"
     named = " or ".join(map(repr, withhold or ()))
     but = f" except {named} and any that contains its value," if withhold else ""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,8 +12,8 @@ import typer
 
 from fednode.cli.help import HelpSection
 from fednode.cli.options import HERE, Directory, IgnoredDirectory, Json, TokenFile, reach
-from fednode.cli.output import answer, warn
-from fednode.errors import InvalidInput
+from fednode.cli.output import answer, warn, warn_if_git_would_add
+from fednode.errors import FednodeError, InvalidInput
 from fednode.integrations.hooks.hosts import HOSTS, Host
 from fednode.integrations.hooks.options import MOST_SECONDS, TIMEOUT_SECONDS, HookOptions
 
@@ -101,7 +101,7 @@ def install(
     runs, entries = installing.check_peer(options, slow_way), installing.entries_for(options)
     file = SettingsFile(known, settings_path(known, user=user))
     changed = [*map(str, installing.install(file, entries))]
-    warnings = [*installing.warnings_for(options, file)]
+    warnings = [*_lack_of_policy(directory, token), *installing.warnings_for(options, file)]
     answer(
         as_json,
         {"settings": str(file.path), "changed": changed, "lineage": runs, "warnings": warnings},
@@ -111,6 +111,19 @@ def install(
     )
     for warning in warnings:
         warn(f"warning: {warning}")
+    if token:
+        warn_if_git_would_add(token)
+
+
+def _lack_of_policy(directory: Path, token: Path | None) -> Iterator[str]:
+    # The JSON API does not say, and its port may be the only one in reach.
+    with suppress(FednodeError), reach(directory, token) as peer:
+        status = peer.status()
+        if not (status["policy"] or status["needs_policy"]):
+            yield (
+                f"{peer.partition} has no policy, so every call is admitted. `fednode hook policy` "
+                "prints one to give to `fednode policy set`."
+            )
 
 
 @hook.command(epilog="Example: fednode hook uninstall claude-code")

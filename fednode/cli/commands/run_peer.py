@@ -13,7 +13,15 @@ import typer
 
 from fednode.cli.help import HelpSection
 from fednode.cli.options import HERE, By, Directory, Json, Out, TokenFile, reach
-from fednode.cli.output import EXIT_FAILED, EXIT_INVALID, answer, emit, say, warn
+from fednode.cli.output import (
+    EXIT_FAILED,
+    EXIT_INVALID,
+    answer,
+    emit,
+    say,
+    warn,
+    warn_if_git_would_add,
+)
 from fednode.cli.signals import unwind_on_signals
 from fednode.errors import FednodeError, InvalidInput
 
@@ -115,7 +123,7 @@ def init(
     It gets its settings (fednode.toml), private keys, a public identity (identity.json) and a
     manifest in which it is the only member.
     """
-    from fednode.peer.directory import IDENTITY, init_directory
+    from fednode.peer.directory import IDENTITY, KEYS, init_directory
     from fednode.store.sql.urls import check_store_url
 
     check_store_url(store or "")
@@ -130,6 +138,7 @@ def init(
         store=store,
         admin_key=admin_key,
     ).config
+    warn_if_git_would_add(directory / KEYS)
     answer(
         as_json,
         {"partition": prefix, "listen": config.listen, "api": config.api, "web": config.web.listen},
@@ -335,6 +344,7 @@ def create_token(
             "This token has no `url`, since the peer serves no JSON API. To open one, set "
             "`listen` under [web] in fednode.toml, restart the peer and create the token again."
         )
+    warn_if_git_would_add(out)
     made = {"file": str(out), "id": token_id, "scope": scope, "actor": actor, "lineage": lineage}
     answer(as_json, made, f"Wrote {out}, for {actor} as {scope}. Keep it secret. Id: {token_id}")
 

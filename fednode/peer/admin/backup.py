@@ -18,7 +18,14 @@ from fednode.partition.restore.unconfirmed import UNCONFIRMED, mark_restored
 from fednode.peer.admin.fsck import fsck, require_sound
 from fednode.peer.config import OTLP_CERTIFICATE, Config
 from fednode.peer.copy_detection import MARKS_BACKUPS, ORIGINAL_CONFIG
-from fednode.peer.directory import FEDERATION, IDENTITY, KEYS, PeerDirectory
+from fednode.peer.directory import (
+    ALL_BUT_PUBLIC,
+    FEDERATION,
+    GITIGNORE,
+    IDENTITY,
+    KEYS,
+    PeerDirectory,
+)
 from fednode.peer.storage import (
     check_shelves_reached,
     database_of,
@@ -73,6 +80,7 @@ def _copy_files(directory: PeerDirectory, folder: Path, *, keys: bool) -> PeerDi
     config = Config(
         prefix=live.prefix, hash=live.hash, listen=live.listen, api=live.api, web=live.web
     )
+    write_file(folder / GITIGNORE, ALL_BUT_PUBLIC)
     write_file(folder / CONFIG, config.to_toml().encode(), private=True)
     write_file(folder / IDENTITY, read_bytes(directory.path / IDENTITY))
     if keys:

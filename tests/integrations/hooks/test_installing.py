@@ -15,7 +15,9 @@ from fednode.integrations.hooks.options import parse
 from fednode.integrations.hooks.setup.codex_config import CodexConfig
 from fednode.integrations.hooks.setup.installing import entries_for
 from fednode.integrations.hooks.setup.settings_file import SettingsFile
-from tests.integrations.hooks.conversations import run_command
+from tests.integrations.hooks.conversations import init, run_command
+from tests.support.operations import served
+from tests.support.peers import BANK
 from tests.support.ports import free_address
 
 THEIRS = {"matcher": "x", "hooks": [{"type": "command", "command": "lint // é"}]}
@@ -186,7 +188,19 @@ def test_the_owners_directory_and_a_second_hook_get_a_warning(bank, tmp_path, mo
     assert json.loads(done.stdout)["settings"] == str(tmp_path / "home/.cursor/hooks.json")
     assert "approve its own calls" in done.stderr and "judged twice" not in done.stderr
     done = run_command("hook", "install", "claude-code", "--token", bank.token)
-    assert "judged twice" in done.stderr
+    assert "judged twice" in done.stderr and "no policy" not in done.stderr
+
+
+def test_no_policy_and_a_token_in_git_get_a_warning(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    subprocess.run(["git", "init", "--quiet"], check=True)
+    init("bank")
+    scope = ("--scope", "agent", "--actor", "coder", "--lineage", f"{BANK}/dev")
+    with served(tmp_path / "bank"):
+        run_command("token", "create", *scope, "--out", "a.token", "-C", "bank")
+        done = run_command("hook", "install", "gemini", "--token", "a.token")
+    assert "has no policy, so every call is admitted" in done.stderr
+    assert "git would add it" in done.stderr
 
 
 def test_nothing_is_written_for_a_hook_that_would_block_everything(bank, tmp_path, monkeypatch):
