@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from fednode.errors import Damaged
@@ -112,8 +111,9 @@ def _name(text: str) -> str:
 def _cut(lines: Sequence[str]) -> Iterator[str]:
     start = 0
     for end, line in enumerate(lines, 1):
-        # Two lines at least, so that each level is shorter than the one below.
-        is_cut = end - start > 1 and zlib.crc32(line.encode()) % _LINES_A_PIECE == 0
+        # Two lines at least, so that each level is shorter than the one below. A CRC would not do:
+        # it is linear, and never cuts some lists whose lines differ only in digits.
+        is_cut = end - start > 1 and int(_name(line), 16) % _LINES_A_PIECE == 0
         if is_cut or end == len(lines):
             yield "\n".join(lines[start:end])
             start = end
