@@ -21,6 +21,8 @@ def summary(disclosed: Disclosed) -> Iterator[str]:
     if disclosed.nodes:
         yield f"  opened: {', '.join(disclosed.opened) or 'no field'}"
         yield f"  withheld: {', '.join(disclosed.withheld) or 'no field'}"
+    if both := sorted({*disclosed.opened} & {*disclosed.withheld}):
+        yield f"  opened in some nodes and withheld in others: {', '.join(both)}"
     yield from sums(disclosed.sums)
     yield from copies(disclosed.copies)
     if disclosed.policy_headers:
@@ -61,8 +63,12 @@ def withheld_totals(withhold: Sequence[str] | None, totals: Collection[str] = ()
 
 
 def copies(names: Sequence[str]) -> Iterator[str]:
+    from fednode.proof.redaction.withholding import POLICY_TEXT
+
     if names:
-        yield f"  also withheld, where it contains a withheld or erased value: {', '.join(names)}"
+        yield f"  also withheld, where it may have a withheld or erased value: {', '.join(names)}"
+    if any(name.startswith(POLICY_TEXT) for name in names):
+        yield "  so bundles under that policy are insufficient wherever they need that text"
 
 
 def other_runs(lineages: Sequence[str]) -> Iterator[str]:

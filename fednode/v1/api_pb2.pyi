@@ -2556,7 +2556,7 @@ class EraseFieldsRequest(_message.Message):
     preview: _builtins.bool
     """Answers as the erasure would, and changes nothing."""
     unconfirmed: _builtins.bool
-    """It is only a preview if it would erase copies, or in more than one run."""
+    """It is only a preview if it would erase copies or in more than one run, or close a policy."""
     only: _builtins.bytes
     """The `listed` of an earlier answer. Nothing else is then erased."""
     @_builtins.property
@@ -2592,6 +2592,8 @@ class EraseFieldsResponse(_message.Message):
     NEEDS_CONFIRMATION_FIELD_NUMBER: _builtins.int
     LISTED_FIELD_NUMBER: _builtins.int
     TOTALS_FIELD_NUMBER: _builtins.int
+    RUNNING_FIELD_NUMBER: _builtins.int
+    IN_POLICIES_FIELD_NUMBER: _builtins.int
     confined_to: _builtins.str
     """The token's lineage, if it has one. The answer says nothing of copies outside it."""
     needs_confirmation: _builtins.bool
@@ -2609,11 +2611,19 @@ class EraseFieldsResponse(_message.Message):
 
     @_builtins.property
     def unsought(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The names of fields with a value too short to look for, except under that name in its run."""
+        """The names of fields with a value too short or common to seek, but under that name in its run."""
 
     @_builtins.property
     def totals(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The totals that lose the recorded sums which would give an erased amount away."""
+
+    @_builtins.property
+    def running(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Steps that had a value and have no outcome yet, apart from those in `remaining`."""
+
+    @_builtins.property
+    def in_policies(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the fields whose values stand in a policy's rules, which no bundle then opens."""
 
     def __init__(
         self,
@@ -2626,10 +2636,12 @@ class EraseFieldsResponse(_message.Message):
         needs_confirmation: _builtins.bool = ...,
         listed: _builtins.bytes = ...,
         totals: _abc.Iterable[_builtins.str] | None = ...,
+        running: _abc.Iterable[_builtins.str] | None = ...,
+        in_policies: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confined_to", b"confined_to", "erased", b"erased", "listed", b"listed", "needs_confirmation", b"needs_confirmation", "records", b"records", "remaining", b"remaining", "totals", b"totals", "unsought", b"unsought"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confined_to", b"confined_to", "erased", b"erased", "in_policies", b"in_policies", "listed", b"listed", "needs_confirmation", b"needs_confirmation", "records", b"records", "remaining", b"remaining", "running", b"running", "totals", b"totals", "unsought", b"unsought"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2645,6 +2657,7 @@ class ErasurePlace(_message.Message):
     WHERE_FIELD_NUMBER: _builtins.int
     PARTITION_FIELD_NUMBER: _builtins.int
     SPAN_FIELD_NUMBER: _builtins.int
+    LATE_FIELD_NUMBER: _builtins.int
     ref: _builtins.str
     """Empty for a span that waits for its parent."""
     run: _builtins.str
@@ -2654,6 +2667,8 @@ class ErasurePlace(_message.Message):
     partition: _builtins.str
     """For `sent`, the partition that the field was handed to."""
     span: _builtins.str
+    late: _builtins.bool
+    """It is in the result of a step that was running at an erasure, and only may hold the value."""
     def __init__(
         self,
         *,
@@ -2663,10 +2678,11 @@ class ErasurePlace(_message.Message):
         where: _builtins.str = ...,
         partition: _builtins.str = ...,
         span: _builtins.str = ...,
+        late: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["field", b"field", "partition", b"partition", "ref", b"ref", "run", b"run", "span", b"span", "where", b"where"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["field", b"field", "late", b"late", "partition", b"partition", "ref", b"ref", "run", b"run", "span", b"span", "where", b"where"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -18,8 +18,10 @@ RUN, OTHER = f"{BANK}/pay/r1", f"{BANK}/pay/r2"
 @pytest.fixture
 def copy(bank):
     with fednode.open(bank) as peer:
-        peer.commit(fednode.Proposal("tool", RUN, "wire", fields={"account": VALUE, "n": 1}))
-        return peer.commit(fednode.Proposal("tool", OTHER, "mail", fields={"text": f"to {VALUE}"}))
+        for run, fields in (RUN, {"account": VALUE, "n": 1}), (OTHER, {"text": f"to {VALUE}"}):
+            step = peer.commit(fednode.Proposal("tool", run, "work", fields=fields))
+            peer.commit(fednode.Proposal("outcome", run, "work", parents=[step]))
+        return step
 
 
 def open_fields(bank):
@@ -41,7 +43,7 @@ def test_it_exits_3_until_the_copies_are_gone(bank, copy):
     answer = cli(*command, "--with-copies", "--yes", "--json").json
     assert [(row["ref"], row["fields"]) for row in answer["erased"]] == [(copy.ref, ["text"])]
     assert (answer["complete"], open_fields(bank)) == (True, ["n"])
-    assert "Too short to search for" in cli("erase", RUN, "--field", "n", "-C", bank).out
+    assert "Too short or too common" in cli("erase", RUN, "--field", "n", "-C", bank).out
 
 
 @pytest.mark.parametrize(

@@ -167,7 +167,7 @@ def erase(
     ] = False,
     yes: Annotated[
         bool,
-        typer.Option("--yes", help="Do not ask before erasing copies, or erasing in several runs."),
+        typer.Option("--yes", help="Do not ask about copies, several runs or a policy's text."),
     ] = False,
     directory: Directory = HERE,
     token: TokenFile = None,
@@ -176,7 +176,7 @@ def erase(
     """Permanently erase the values of fields, as for a GDPR request.
 
     The nodes stay, and their proofs still verify. Backups, and bundles that you have given out, are
-    not changed. Exits 3 if a known copy of a value remains.
+    not changed. Exits 3 if a known copy of a value remains, or a step that had one is running.
     """
     from fednode.graph.names import is_under
     from fednode.sdk.client.disclosure import is_short_ref
@@ -240,6 +240,8 @@ def _erasure_json(result: Erasure, preview: bool) -> dict[str, Any]:
         "erased_spans": [row for row in rows if not row["ref"]],
         "still_held": result.still_held,
         "remaining": [asdict(one) for one in result.remaining],
+        "running": result.running,
+        "in_policies": result.in_policies,
         "unsought": result.unsought,
         "totals": result.totals,
         "confined_to": result.confined_to,
@@ -261,18 +263,37 @@ def _erasure_lines(result: Erasure, target: str, preview: bool) -> Iterator[str]
             f"{'Would erase' if preview else 'Erased'} the sums of the total {name} that give an "
             "amount away. It goes on counting."
         )
+    if any(one.late for one in result.erased):
+        yield "That includes results which came after an earlier erasure, and may repeat its value."
     if not result.erased:
-        yield "Nothing was left to erase."
+        yield (
+            "What you named is already erased."
+            if not result.complete
+            else "Nothing was left to erase."
+        )
     if result.remaining:
         places = count(len(result.remaining), "place")
         yield f"Copies {'would remain' if preview else 'remain'} in {places}:"
         yield from map(_remaining_line, result.remaining)
     if any(one.where == "field" for one in result.remaining):
         yield "To erase the fields among them too, run the command with --with-copies."
+    if result.in_policies:
+        yield (
+            f"A policy's text has the value of {', '.join(result.in_policies)}. "
+            f"{'Once that is erased, no bundle would open' if preview else 'No bundle opens'} "
+            "that text, so those that need it, of any run under that policy, are insufficient."
+        )
+    if result.running:
+        yield "These steps had a value and are still running, so their results may repeat it:"
+        yield from (f"  {ref}" for ref in result.running)
+        yield (
+            "No bundle opens such a result. Once they have ended, or `fednode resolve` has ended "
+            "them, run the command again with --with-copies."
+        )
     if result.unsought:
         yield (
-            "Too short to search for, except under its own name in its own run, so other copies "
-            f"may remain: {', '.join(result.unsought)}."
+            "Too short or too common to search for, except under its own name in its own run, so "
+            f"other copies may remain: {', '.join(result.unsought)}."
         )
     if result.confined_to:
         yield (
@@ -283,7 +304,8 @@ def _erasure_lines(result: Erasure, target: str, preview: bool) -> Iterator[str]
 
 def _remaining_line(one: ErasurePlace) -> str:
     where = _WHERE.get(one.where, "{where} {field}").format(**asdict(one))
-    return f"  {_holder(one.ref, one.span, one.run)}: {where}"
+    late = ". It came after the erasure, so it may hold the value" if one.late else ""
+    return f"  {_holder(one.ref, one.span, one.run)}: {where}{late}"
 
 
 def _holder(ref: str, span: str, run: str) -> str:

@@ -12,11 +12,14 @@ import re
 import sys
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from html.entities import html5
+from itertools import chain
 
+from fednode.graph.fields.identifiers import PackedIdentifiers, identifiers_in
 from fednode.graph.fields.values import BYTES
+from fednode.graph.fields.vocabulary import is_data, is_format, is_word
 from fednode.graph.limits.json_values import has_too_many_values
 from fednode.v1 import node_pb2 as pb
 
@@ -30,9 +33,15 @@ _WITH_EXPONENT = re.compile(rb"[0-9](?<![\w.].)[0-9]*+(?:\.[0-9]++)?[eE][-+ ]?[0
 # An escape that the text after a value could complete.
 _OPEN_ESCAPE = re.compile(rb"(?:\\(?:[uUx][0-9a-fA-F]*)?|%[0-9a-fA-F]?|&#?\w*)\Z")
 _LONGEST_ESCAPE = 34
-# As a program names a key: `content`, `addressLine2`, `Content-Type`, `first name`.
-_NAME = re.compile(r"[A-Za-z_$@][A-Za-z0-9_.:/-]*+(?: [a-z]++)*+")
-_MOST_DIGITS_IN_NAME = 3
+_PLAIN_WORD = re.compile(rb"[a-z_]++")
+# A field's name is in every header that has the field.
+_FIELD_READ = re.compile(rb"(?<![\w./@-])fields\.[a-z_]++(?![\w@-])")
+_UUID = re.compile(rb"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+# Any more are packed, since a needle takes some 500 bytes.
+_MOST_IDENTIFIERS = 50_000
+
+# A text that gives a value away, and whether it is a number.
+_Part = tuple[bytes, bool]
 _JSON_START = re.compile(rb"\s*+[\[{]")
 
 
@@ -71,31 +80,41 @@ _COMPARISON = 1000
 class Sought:
     """Takes decoded values. Of a list or a dict it seeks each leaf, and the whole.
 
-    A key that looks like data is a leaf, and text that is JSON has leaves too. A number is found
-    inside a longer one only with `in_digits`.
+    A key that looks like data is a leaf, and text that is JSON has leaves too. Of a text it also
+    seeks the identifiers. A number is found inside a longer one only with `in_digits`.
+    `runs` are those that the values lie in.
     """
 
-    def __init__(self, values: Iterable[object]) -> None:
+    def __init__(
+        self,
+        values: Iterable[object] = (),
+        *,
+        parts: Iterable[_Part] = (),
+        runs: Iterable[str] = (),
+    ) -> None:
         self._numbers: set[bytes] = set()
         self._doubles: set[float] = set()
         self._escapes: tuple[re.Pattern[bytes], ...] = TOGETHER
+        self._packed = PackedIdentifiers()
         texts: set[bytes] = set()
-        for value in values:
-            for part, is_number in _parts(value):
-                if is_number or _WITH_EXPONENT.fullmatch(part.removeprefix(b"-")):
-                    self._doubles.add(abs(float(part)))
-                if is_number:
-                    self._numbers.update(_spellings(part)[-1:])
-                else:
-                    texts.add(part)
+        for part, is_number in chain(parts, chain.from_iterable(map(_parts, values))):
+            if is_number or _WITH_EXPONENT.fullmatch(part.removeprefix(b"-")):
+                self._doubles.add(abs(float(part)))
+            if is_number:
+                self._numbers.update(_spellings(part)[-1:])
+            else:
+                texts.add(part)
         self._doubles -= {0.0, math.inf}
-        self._needles = Needles(form for text in texts for form in self._forms(text))
+        texts |= self._identifiers(texts, runs)
+        words = {one for one in texts if _PLAIN_WORD.fullmatch(one)}
+        self._words = Needles(words)
+        self._needles = Needles(form for text in texts - words for form in self._forms(text))
         self._digits = Needles(one for one in self._numbers if len(one) >= SHORTEST_SOUGHT)
 
     def __bool__(self) -> bool:
-        return bool(self._needles or self._numbers)
+        return bool(self._needles or self._words or self._numbers)
 
-    def held_by(self, field: pb.Field, *, in_digits: bool = False) -> bool:
+    def held_by(self, field: pb.Field, *, in_digits: bool = False, is_rule: bool = False) -> bool:
         if field.commitment or not self:
             return False
         stored = field.value
@@ -103,17 +122,33 @@ class Sought:
             # Any other JSON is searched as it is stored, which covers its keys and numbers.
             with suppress(ValueError):
                 stored = utf8(json.loads(stored.decode())) if b"\\" in stored else stored[1:-1]
-        return self._in(stored, in_digits)
+        return self._in(stored, in_digits, is_rule)
 
     def in_text(self, text: str, *, in_digits: bool = False) -> bool:
-        return bool(self) and self._in(utf8(text), in_digits)
+        return bool(self) and self._in(utf8(text), in_digits, is_rule=False)
 
-    def _in(self, text: bytes, in_digits: bool) -> bool:
+    def _identifiers(self, texts: Iterable[bytes], runs: Iterable[str]) -> set[bytes]:
+        # A session's id names its run, and stands in the paths of its files.
+        own = {one for run in runs for one in _UUID.findall(utf8(run))}
+        found: set[bytes] = set()
+        for text in texts:
+            for one in identifiers_in(_plainest(text)):
+                if one in own or one in found or is_word(one.decode(errors="replace")):
+                    continue
+                if len(found) < _MOST_IDENTIFIERS:
+                    found.add(one)
+                else:
+                    self._packed.add(one.replace(b"+", b" "))
+        return found
+
+    def _in(self, text: bytes, in_digits: bool, is_rule: bool) -> bool:
         return len(text) >= SHORTEST_SOUGHT and any(
             self._needles.occur_in(reading)
+            or self._words.occur_in(_FIELD_READ.sub(b" ", reading) if is_rule else reading)
             or (in_digits and self._digits.occur_in(reading))
             or self._has_number(reading)
             or self._has_double(reading)
+            or self._packed.occur_in(reading)
             for reading in readings(text, self._escapes)
         )
 
@@ -141,17 +176,32 @@ class Sought:
         return [form for form in forms if len(form) >= SHORTEST_SOUGHT]
 
 
+class SoughtByName:
+    """The values of several names. It can tell whose value a field holds."""
+
+    def __init__(self, values: Iterable[tuple[str, object]], runs: Collection[str]) -> None:
+        """`runs` may fill up as `values` are read."""
+        self._parts: dict[str, set[_Part]] = defaultdict(set)
+        for name, value in values:
+            self._parts[name].update(_parts(value))
+        self._runs = runs
+        self.all = Sought(parts=chain(*self._parts.values()), runs=runs)
+        self._each = dict.fromkeys(self._parts, self.all) if len(self._parts) == 1 else {}
+
+    def names_in(self, rule: pb.Field) -> list[str]:
+        if not self.all.held_by(rule, is_rule=True):
+            return []
+        for name in self._parts.keys() - self._each.keys():
+            self._each[name] = Sought(parts=self._parts[name], runs=self._runs)
+        return sorted(name for name, one in self._each.items() if one.held_by(rule, is_rule=True))
+
+
 def is_worth_seeking(value: object) -> bool:
     return any(_parts(value))
 
 
 def numbers_in(value: object) -> list[object]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, int | float)]
-
-
-def is_data(key: str) -> bool:
-    """Such as an account number, an address or a person's name. Other keys are in every record."""
-    return not _NAME.fullmatch(key) or sum(map(str.isdigit, key)) > _MOST_DIGITS_IN_NAME
 
 
 def json_in(text: bytes) -> object:
@@ -167,42 +217,60 @@ def _with_repeats(pairs: list[tuple[str, object]]) -> object:
     return merged if len(merged) == len(pairs) else [dict([pair]) for pair in pairs]
 
 
-def _parts(value: object) -> Iterator[tuple[bytes, bool]]:
-    """Each text that gives the value away, and whether it is a number."""
-    found = False
+def _parts(value: object) -> Iterator[_Part]:
+    found = has_data = False
     for leaf in leaves(value):
         if isinstance(leaf, bytes | bytearray | memoryview):
-            text, is_number = bytes(leaf), False
+            text, is_number = _trimmed(bytes(leaf)), False
         elif isinstance(leaf, str):
-            text, is_number = utf8(leaf), False
+            text, is_number = _trimmed(utf8(leaf)), False
         else:
             text = repr(leaf).encode()
             is_number = _NUMBER.fullmatch(text) is not None
+        has_data |= leaf is not None and bool(text)
         if len(text) >= SHORTEST_SOUGHT:
             found = True
             yield text, is_number
     # Whatever holds the whole holds its leaves, so the whole matters only if they are all short.
-    if not found and isinstance(value, dict | list | tuple):
+    if has_data and not found and isinstance(value, dict | list | tuple):
         compact = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=repr)
         if len(utf8(compact)) >= SHORTEST_SOUGHT:
             spaced = json.dumps(value, ensure_ascii=False, default=repr)
             yield from ((utf8(whole), False) for whole in (compact, spaced, repr(value)))
 
 
+def _trimmed(text: bytes) -> bytes:
+    """Empty if it says nothing. It keeps its spaces if it would be too short without them."""
+    bare = text.strip()
+    if not bare or is_word(bare[:100].decode(errors="replace")):
+        return b""
+    return bare if len(bare) >= SHORTEST_SOUGHT else text
+
+
 def leaves(value: object) -> Iterator[object]:
+    """Without those that only make up the format of a list or a dict."""
     pending = [value]
     while pending:
         one = pending.pop()
         if isinstance(one, dict):
-            pending += one.values()
+            pending += (inner for key, inner in one.items() if not is_format(one, key))
             yield from (key for key in one if isinstance(key, str) and is_data(key))
         elif isinstance(one, list | tuple):
             pending += one
-        else:
+        elif one is value or not (isinstance(one, str) and is_word(one)):
             yield one
             if isinstance(one, str | bytes):
                 parsed = json_in(utf8(one) if isinstance(one, str) else one)
                 pending += [parsed] if parsed else []
+
+
+def _plainest(text: bytes) -> bytes:
+    """An escaped line break would otherwise lend its `n` to the word after it."""
+    for _ in range(_LEVELS):
+        if (plain := next(_unescaped(text, TOGETHER), text)) == text:
+            break
+        text = plain
+    return text
 
 
 def _spellings(number: bytes) -> list[bytes]:

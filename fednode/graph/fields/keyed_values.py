@@ -6,8 +6,9 @@ import json
 import re
 from collections.abc import Collection, Iterator
 
-from fednode.graph.fields.copies import is_data, json_in, readings, utf8
+from fednode.graph.fields.copies import json_in, readings, utf8
 from fednode.graph.fields.values import decode_value
+from fednode.graph.fields.vocabulary import is_data, names_tool
 from fednode.v1 import node_pb2 as pb
 
 _TOKEN = re.compile(
@@ -38,7 +39,8 @@ class Keyed:
         while pending:
             value = pending.pop()
             if isinstance(value, dict):
-                yield from ((name, value[name]) for name in self._names & value.keys())
+                for name in self._names & value.keys():
+                    yield name, None if names_tool(value, name) else value[name]
                 pending += value.values()
             elif isinstance(value, list):
                 pending += value

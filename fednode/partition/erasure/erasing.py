@@ -12,7 +12,7 @@ from fednode.graph.fields.copies import is_worth_seeking
 from fednode.graph.fields.values import decode_value
 from fednode.graph.refs import Ref
 from fednode.partition.auth.caller import Caller
-from fednode.partition.erasure import known_copies
+from fednode.partition.erasure import known_copies, late_results
 from fednode.partition.erasure.destroying import destroy, turns
 from fednode.partition.erasure.exposing_sums import ExposingSums, drop_spent
 from fednode.partition.erasure.known_copies import ClosedCopy
@@ -20,7 +20,7 @@ from fednode.partition.erasure.places import SpanPart, ValuePlace, as_now, is_vi
 from fednode.partition.erasure.search import Search
 from fednode.partition.erasure.targets import FieldsToErase
 from fednode.partition.events import Events
-from fednode.rpc.api_values import FIELD
+from fednode.rpc.api_values import FIELD, RUNNING
 from fednode.store.store import Store
 from fednode.store.tables.nodes import NodeEntry
 from fednode.store.tables.notes import UNINDEXED
@@ -34,7 +34,7 @@ class ErasureOrder:
     names: Sequence[str] | None
     with_copies: bool = False
     preview: bool = False
-    # It is only a preview if it would erase copies, or in more than one run.
+    # It is only a preview if it would erase copies or in more than one run, or close a policy.
     unconfirmed: bool = False
     # If given, nothing else is erased.
     only: Collection[ValuePlace] | None = None
@@ -46,10 +46,16 @@ class ErasureResult:
 
     erased: list[ValuePlace]
     remaining: list[ValuePlace]
-    # The names of fields with a value too short to look for, except under that name in its run.
+    # The names of fields with a value too short or common to seek, but under that name in its run.
     unsought: list[str]
     # The names of the totals that lose the sums which would give an amount away.
     totals: list[str]
+    # Steps that had a value and have no outcome yet, apart from those in `remaining`.
+    running: list[ValuePlace]
+    # Those of the places that came too late to be searched, and only may hold a value.
+    late: set[ValuePlace]
+    # The names of the fields whose values stand in a policy's rules, which no bundle then opens.
+    in_policies: list[str]
     needs_confirmation: bool = False
     records: list[NodeEntry] = field(default_factory=list)
 
@@ -107,16 +113,19 @@ class _Plan:
                 remedy="Check its name. Nothing was erased.",
             )
         self._name = known_copies.new_name()
-        values = {place: one for place, one in reach.fields.items() if place not in reach.rules}
+        values = {place: one for place, one in reach.fields.items() if place not in reach.common}
         self._search = Search(
             tables, values, self._earlier.values, in_inner_runs=isinstance(order.target, str)
         )
         try:
             # The second pass reads what was committed during the first.
             self._search.catch_up(tables)
+            self._searched = tables.nodes.size()
             self._search.catch_up(tables)
         except ObjectsAway as error:
             raise error.at("nothing was erased, since copies could not be sought") from None
+        self._were_running = [one for one in self._earlier.copies if one.where == RUNNING]
+        _, self._late = late_results.since(tables, self._were_running)
         runs = reach.changed_runs
         copies = [
             one
@@ -136,7 +145,9 @@ class _Plan:
             if listed is None or one in listed
         ]
         self.sums = ExposingSums(tables, self.doomed)
-        self.is_wide = bool(self.doomed) and (order.with_copies or len(reach.runs) > 1)
+        self.is_wide = bool(self.doomed) and (
+            order.with_copies or len(reach.runs) > 1 or bool(self._in_policies(tables))
+        )
 
     def found_late(self, tables: Tables) -> bool:
         """A commit may have come between the search and the write."""
@@ -153,7 +164,7 @@ class _Plan:
         def left(places: Iterable[ValuePlace]) -> list[ValuePlace]:
             return [one for one in as_now(tables, places) if one not in gone]
 
-        copies = left(chain(reach.fields, search.found, reach.sent))
+        copies = left(chain(reach.fields, search.found, reach.sent)) + self._running(tables)
         if self.doomed or any(one not in earlier.copies for one in copies):
             sought = set(as_now(tables, reach.fields))
             erased = {
@@ -166,14 +177,13 @@ class _Plan:
 
     def result(self, tables: Tables) -> ErasureResult:
         reach, gone = self._reach, set(as_now(tables, self.doomed))
-        known = as_now(tables, chain(reach.fields, self._copies(), reach.sent))
+        running, late = late_results.since(tables, self._were_running + self._running(tables))
+        known = as_now(tables, chain(reach.fields, self._copies(), reach.sent, late))
+        remaining = self._visible(tables, (one for one in known if one not in gone))
+        listed = {one.holder for one in remaining}
         return ErasureResult(
             self.doomed,
-            [
-                one
-                for one in known
-                if one not in gone and is_visible(tables, one.holder, self._caller)
-            ],
+            remaining,
             sorted(
                 {
                     one.name
@@ -182,7 +192,24 @@ class _Plan:
                 }
             ),
             sorted(self.sums.totals),
+            self._visible(tables, (one for one in running if one.holder not in listed)),
+            {*self._late, *late} - self._search.found.keys() - reach.fields.keys(),
+            self._in_policies(tables),
         )
 
     def _copies(self) -> Iterable[ValuePlace]:
-        return chain(self._search.found, self._earlier.copies)
+        earlier = (one for one in self._earlier.copies if one.where != RUNNING)
+        return chain(self._search.found, earlier, self._late)
+
+    def _running(self, tables: Tables) -> list[ValuePlace]:
+        own = (one for one in self._reach.fields if one not in self._reach.common)
+        places = as_now(tables, chain(own, self._search.found))
+        return late_results.running_among(tables, places, self._searched)
+
+    def _in_policies(self, tables: Tables) -> list[str]:
+        found = self._search.in_policies
+        seen = (policy for policy in found if is_visible(tables, policy, self._caller))
+        return sorted({name for policy in seen for name in found[policy]})
+
+    def _visible(self, tables: Tables, places: Iterable[ValuePlace]) -> list[ValuePlace]:
+        return [one for one in places if is_visible(tables, one.holder, self._caller)]

@@ -22,6 +22,7 @@ from fednode.errors import Damaged
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.partition.auth.caller import Caller
+from fednode.partition.erasure.late_results import step_answered
 from fednode.partition.erasure.places import (
     Holder,
     SpanPart,
@@ -33,7 +34,7 @@ from fednode.partition.erasure.places import (
     open_fields,
     run_of,
 )
-from fednode.rpc.api_values import DAMAGED, FIELD, HEADER, OWN_EVENT
+from fednode.rpc.api_values import DAMAGED, FIELD, HEADER, OWN_EVENT, RUNNING
 from fednode.store.tables.notes import BY_NODE, BY_RUN, PIECE, UNINDEXED, WAITING, share
 from fednode.store.transaction import Tables, Transaction
 from fednode.v1 import node_pb2 as pb
@@ -224,10 +225,12 @@ class Remains:
             self._add(digest, held)
 
     def look_up(self, headers: Iterable[Header]) -> None:
-        digests = (digest for one in headers for digest in (one.ref.id, one.core.body))
-        while self._is_indexed and (some := {_key(one): one for one in islice(digests, _A_LOOKUP)}):
-            for key, text in self._notes.get(BY_NODE, list(some)).items():
-                self._add(some[key], _decode(text, set[tuple[str, str]]))
+        keys = (pair for header in headers for pair in _keys_of(header))
+        while self._is_indexed and (some := list(islice(keys, _A_LOOKUP))):
+            rows = self._notes.get(BY_NODE, list(dict(some)))
+            for key, digest in some:
+                if key in rows:
+                    self._add(digest, _decode(rows[key], set[tuple[str, str]]))
 
     def _add(self, digest: bytes, held: Iterable[tuple[str, str]]) -> None:
         if names := {name for name, with_name in held if with_name in self._names}:
@@ -246,7 +249,21 @@ def _by_node(tables: Tables, places: Sequence[ClosedCopy]) -> dict[bytes, set[tu
             if place.where in (FIELD, OWN_EVENT, DAMAGED, HEADER):
                 digest = header.ref.id if place.where == HEADER else header.core.body
                 rows[digest].add((place.field, with_name))
+            elif place.where == RUNNING:
+                rows[_result_of(header.ref)].add(("", ""))
     return rows
+
+
+def _keys_of(header: Header) -> Iterator[tuple[str, bytes]]:
+    """Each row that could be about a node, and what of the node it would be about."""
+    yield from ((_key(digest), digest) for digest in (header.ref.id, header.core.body))
+    if (step := step_answered(header)) is not None:
+        yield _key(_result_of(step)), header.core.body
+
+
+def _result_of(step: Ref) -> bytes:
+    """It stands for a body that is yet to come."""
+    return hashlib.sha256(b"result of " + step.id).digest()
 
 
 def _key(digest: bytes) -> str:

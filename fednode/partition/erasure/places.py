@@ -112,8 +112,11 @@ def runs_at(tables: Tables, holders: Collection[Holder]) -> dict[Holder, str]:
     return runs
 
 
-def describe(tables: Tables, place: ValuePlace) -> api.ErasurePlace:
-    told, holder = api.ErasurePlace(field=place.field, where=place.where), place.holder
+def describe(
+    tables: Tables, place: ValuePlace, late: Collection[ValuePlace] = ()
+) -> api.ErasurePlace:
+    told = api.ErasurePlace(field=place.field, where=place.where, late=place in late)
+    holder = place.holder
     if isinstance(holder, SpanPart):
         told.run, told.span = holder.lineage, holder.span
     else:

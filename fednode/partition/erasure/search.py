@@ -8,9 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from google.protobuf.message import Message
 
+from fednode.admission.policy_fields import SOURCE, PolicyFields
 from fednode.errors import Damaged
 from fednode.graph import kinds
-from fednode.graph.fields.copies import Sought, numbers_in
+from fednode.graph.fields.copies import Sought, SoughtByName, numbers_in
 from fednode.graph.fields.values import decode_value, without_mark
 from fednode.graph.names import DEFAULT_ZONE, is_reserved
 from fednode.graph.validate import MAX_COUNT
@@ -66,9 +67,11 @@ class Search:
             if one.name not in self._names[key]:
                 self._names[key].add(one.name)
                 numbers[one.name] += numbers_in(values[key])
-        self._sought = Sought(values.values())
         self._short = ShortValues(in_inner_runs=in_inner_runs)
         runs = runs_at(tables, {place.holder for place in fields})
+        named = ((name, values[key]) for key, names in self._names.items() for name in names)
+        self._by_name = SoughtByName(named, set(runs.values()))
+        self._sought = self._by_name.all
         for place, one in fields.items():
             self._short.add(runs[place.holder], one.name, values[one.encoding, one.value])
         self._numbers = {name: sought for name in numbers if (sought := Sought(numbers[name]))}
@@ -79,6 +82,8 @@ class Search:
         self.whole: dict[str, set[ValuePlace]] = defaultdict(set)
         # A number inside a longer one is no copy to erase, but withholding its field closes it.
         self.in_digits: list[ClosedCopy] = []
+        # By a policy's position, the names whose values stand in what an auditor needs of it.
+        self.in_policies: dict[int, set[str]] = defaultdict(set)
 
     @property
     def size(self) -> int:
@@ -146,11 +151,19 @@ class Search:
         run = run_of(tables, entry.header)
         for name in self._holding(entry.position, run, open_fields(body), core.kind):
             self._note(*places_of(tables, entry, name))
+        if core.kind == kinds.POLICY:
+            self._in_policy(entry.position, body)
         texts = list(_free_text(core))
         if not is_reserved(core.lineage):
             texts.append(core.lineage.removeprefix(core.partition))
             texts += () if body is None else (one.name for one in without_mark(body.fields))
         self._in_texts(entry.position, texts, key)
+
+    def _in_policy(self, position: int, body: pb.Body | None) -> None:
+        has_parts = PolicyFields(body).has_parts
+        for one in open_fields(body):
+            if (one.name != SOURCE or not has_parts) and (names := self._by_name.names_in(one)):
+                self.in_policies[position].update(names)
 
     def _holding(
         self, holder: Holder, run: str, fields: list[pb.Field], kind: str = ""
@@ -160,7 +173,7 @@ class Search:
             place = ValuePlace(holder, one.name)
             if place in self._known:
                 continue
-            if self._sought.held_by(one):
+            if self._sought.held_by(one, is_rule=is_rule(kind, one.name)):
                 names.append(one.name)
                 for name in self._names.get((one.encoding, one.value), ()):
                     self.whole[name].add(place)

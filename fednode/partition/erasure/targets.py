@@ -10,7 +10,7 @@ from heapq import heappop, heappush
 from fednode.admission.first_parent import answers
 from fednode.errors import InvalidInput, NotFound
 from fednode.graph import kinds
-from fednode.graph.fields.values import without_mark
+from fednode.graph.fields.values import TYPES_FIELD, without_mark
 from fednode.graph.header import Header
 from fednode.graph.names import DELEGATED, is_reserved, is_under
 from fednode.graph.refs import Ref
@@ -25,6 +25,10 @@ from fednode.store.transaction import Tables
 from fednode.v1 import node_pb2 as pb
 
 _HEX = re.compile("([0-9a-f]{2})+")
+# What the SDK and the MCP proxy record about a call's program, and not about its data.
+_OF_PROGRAM = frozenset({"_mcp_server", "_mcp_definition", "error_type", TYPES_FIELD})
+_TOOL_LIST = "tools/list"
+_OWN_ERROR = b'"the tool returned an error"'
 
 
 class FieldsToErase:
@@ -36,8 +40,8 @@ class FieldsToErase:
         self._tables, self._caller = tables, caller
         self._size = tables.nodes.size()
         self.fields: dict[ValuePlace, pb.Field] = {}
-        # Rules that go only because every field does. Other runs have them by design.
-        self.rules: set[ValuePlace] = set()
+        # Rules and the like that go only because every field does. Other runs have them by design.
+        self.common: set[ValuePlace] = set()
         # The names of all the target's fields, erased or not.
         self.names: set[str] = set()
         # The runs in which the target itself has something to lose.
@@ -90,9 +94,8 @@ class FieldsToErase:
         if not new:
             return
         if names is None:
-            kind = entry.header.core.kind
-            self.rules.update(
-                ValuePlace(position, one.name) for one in new if is_rule(kind, one.name)
+            self.common.update(
+                ValuePlace(position, one.name) for one in new if _is_common(entry.header, one)
             )
         run, step = run_of(tables, entry.header), self._step_key(position)
         going = self._going.setdefault(run, defaultdict(set))
@@ -199,6 +202,15 @@ class FieldsToErase:
                 header.core.kind == kinds.REPLY and _records_reply(tables, other.header, header)
             ) or _records_reply(tables, header, other.header):
                 yield other
+
+
+def _is_common(header: Header, field: pb.Field) -> bool:
+    return (
+        is_rule(header.core.kind, field.name)
+        or field.name in _OF_PROGRAM
+        or (header.judged.name == _TOOL_LIST and field.name in ("tools", "definitions"))
+        or field.value == _OWN_ERROR
+    )
 
 
 def _records_reply(tables: Tables, outcome: Header, reply: Header) -> bool:

@@ -55,17 +55,22 @@ class ErasureCalls(EvidenceCalls):
         yield api.EraseFieldsResponse(
             unsought=result.unsought,
             totals=result.totals,
+            in_policies=result.in_policies,
             confined_to=confined_to,
             needs_confirmation=result.needs_confirmation,
             listed=msgspec.json.encode(result.erased) if result.needs_confirmation else b"",
         )
-        for start in range(0, max(len(result.erased), len(result.remaining)), _A_PAGE):
+        most = max(map(len, (result.erased, result.remaining, result.running)))
+        for start in range(0, most, _A_PAGE):
             part = slice(start, start + _A_PAGE)
             with self.coordinator.partition.store.reading() as tables:
                 page = api.EraseFieldsResponse(
                     records=[entry.header.raw for entry in result.records[part]],
-                    erased=[describe(tables, one) for one in result.erased[part]],
-                    remaining=[describe(tables, one) for one in result.remaining[part]],
+                    erased=[describe(tables, one, result.late) for one in result.erased[part]],
+                    remaining=[
+                        describe(tables, one, result.late) for one in result.remaining[part]
+                    ],
+                    running=[describe(tables, one).ref for one in result.running[part]],
                 )
             yield page
 

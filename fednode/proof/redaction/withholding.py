@@ -9,7 +9,7 @@ from fednode.admission.policy_fields import SOURCE
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
 from fednode.graph.body import only
-from fednode.graph.fields.copies import Sought
+from fednode.graph.fields.copies import SoughtByName
 from fednode.graph.fields.keyed_values import Keyed
 from fednode.graph.fields.values import decode_value, without_mark
 from fednode.graph.header import Header
@@ -54,7 +54,9 @@ class Withholding:
         # What holds an erased value. By a body's commitment, the names of its fields, of which an
         # empty one stands for all. A node's id is here if its header does.
         self.remains: Mapping[bytes, Collection[str]] = {}
-        self._sought = Sought(self._values(nodes) if names else ())
+        self._runs: set[str] = set()
+        self._by_name = SoughtByName(self._values(nodes) if names else (), self._runs)
+        self._sought = self._by_name.all
         # The names of the other fields that were closed, and the nodes whose headers tell.
         self.copies: set[str] = set()
         self.in_headers: list[str] = []
@@ -81,13 +83,14 @@ class Withholding:
         if field.name in self.names or (is_policy and SOURCE in self.names):
             return True
         remains = self.remains.get(header.core.body, ())
+        in_rule = is_rule(header.core.kind, field.name)
         if (
             field.name in remains
             or "" in remains
-            or self._sought.held_by(field, in_digits=not is_rule(header.core.kind, field.name))
+            or self._sought.held_by(field, in_digits=not in_rule, is_rule=in_rule)
             or any(True for _ in self._nested(header, field))
         ):
-            self.copies.add(POLICY_TEXT if is_policy else field.name)
+            self.copies.add(self._policy_text(field) if is_policy else field.name)
             return True
         return False
 
@@ -101,12 +104,17 @@ class Withholding:
         if tells:
             self.in_headers.append(str(header.ref))
 
-    def _values(self, nodes: Iterable[tuple[Header, pb.Body]]) -> Iterator[object]:
+    def _policy_text(self, field: pb.Field) -> str:
+        names = " and ".join(self._by_name.names_in(field))
+        return f"{POLICY_TEXT} (it has {f'the value of {names}' if names else 'an erased value'})"
+
+    def _values(self, nodes: Iterable[tuple[Header, pb.Body]]) -> Iterator[tuple[str, object]]:
         for header, body in nodes:
             if header.core.kind == kinds.POLICY:
                 self._met.add(SOURCE)
                 self._meet_totals(header.core.policy.totals)
                 continue
+            self._runs.add(header.core.lineage)
             self._meet_totals(tally.total for tally in tallies_of(header.core))
             for field in without_mark(body.fields):
                 self._met.add(field.name)
@@ -115,14 +123,14 @@ class Withholding:
                 elif field.commitment:
                     self.unsought.add(field.name)
                 else:
-                    yield decode_value(field)
+                    yield field.name, decode_value(field)
 
     def _meet_totals(self, totals: Iterable[pb.Total]) -> None:
         self._met.update(prefix + total.name for total in totals for prefix in ("", TOTAL))
 
-    def _nested(self, header: Header, field: pb.Field) -> Iterator[object]:
+    def _nested(self, header: Header, field: pb.Field) -> Iterator[tuple[str, object]]:
         """A tool's arguments are often one field, with the named value under a key inside it."""
         if not is_rule(header.core.kind, field.name):
             for name, value in self._keyed.within(field):
                 self._met.add(name)
-                yield value
+                yield name, value

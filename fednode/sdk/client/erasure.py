@@ -26,6 +26,8 @@ class ErasurePlace:
     # For `sent`, the partition that the field was handed to.
     partition: str
     span: str
+    # It is in the result of a step that was running at an erasure, and only may hold the value.
+    late: bool
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,16 @@ class Erasure:
     erased: list[ErasurePlace]
     # The copies that are left.
     remaining: list[ErasurePlace]
-    # The names of fields with a value too short to look for, except under that name in its run.
+    # The names of fields with a value too short or common to seek, but under that name in its run.
     unsought: list[str]
     # The token's lineage, if it has one. Nothing is said of copies outside it.
     confined_to: str
     # The totals that lose the recorded sums which would give an erased amount away.
     totals: list[str]
+    # Steps that had a value and have no outcome yet, apart from those in `remaining`.
+    running: list[str]
+    # The names of the fields whose values stand in a policy's rules, which no bundle then opens.
+    in_policies: list[str]
 
     @property
     def still_held(self) -> list[str]:
@@ -51,8 +57,8 @@ class Erasure:
 
     @property
     def complete(self) -> bool:
-        """No copy is known to remain, here or at another partition."""
-        return not self.remaining and not self.confined_to
+        """No copy is known to remain, here or at another partition, and no step may yet add one."""
+        return not (self.remaining or self.running or self.confined_to)
 
 
 class Eraser(Discloser):
@@ -68,8 +74,8 @@ class Eraser(Discloser):
     ) -> Erasure:
         """Destroys values and their salts, in one node or in every node under a lineage.
 
-        `confirm` is shown a preview before copies, or fields of more than one run, are erased.
-        If it agrees, no more is erased than it was shown.
+        `confirm` is shown a preview before copies, or fields of more than one run, are erased, and
+        before a policy's text is closed. If it agrees, no more is erased than it was shown.
         """
         if confirm is not None and not callable(confirm):
             raise InvalidInput(f"confirm must be a function, not a {type(confirm).__name__}")
@@ -111,8 +117,10 @@ def _erasure(reply: api.EraseFieldsResponse) -> Erasure:
         list(reply.unsought),
         reply.confined_to,
         list(reply.totals),
+        list(reply.running),
+        list(reply.in_policies),
     )
 
 
 def _place(one: api.ErasurePlace) -> ErasurePlace:
-    return ErasurePlace(one.ref, one.run, one.field, one.where, one.partition, one.span)
+    return ErasurePlace(one.ref, one.run, one.field, one.where, one.partition, one.span, one.late)

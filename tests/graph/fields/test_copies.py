@@ -3,6 +3,7 @@
 import html
 import json
 import random
+import string
 import subprocess
 import sys
 import time
@@ -10,7 +11,9 @@ from urllib.parse import quote, quote_plus
 
 import pytest
 
+from fednode.graph.fields import copies
 from fednode.graph.fields.copies import Needles, Sought
+from fednode.graph.fields.identifiers import identifiers_in
 from fednode.graph.fields.values import encode_fields
 from fednode.v1 import node_pb2 as pb
 
@@ -48,9 +51,10 @@ def test_a_value_is_found_under_any_escapes_and_another_is_not(seed, alphabet, o
             text = escape(rng.choice(["", "got "]) + text + rng.choice(["", "n", "41", " so"]))
         sought, other = Sought([value, *others]), Sought([value + "Z", *others])
         assert sought.in_text(text), (value, text)
+        shares_a_part = any(identifiers_in(value.encode()))
         for holder in (text, text.encode(), [{"k": text}], {text: 1}):
             assert sought.held_by(field(holder)), (value, holder)
-            assert not other.held_by(field(holder)), (value, holder)
+            assert shares_a_part or not other.held_by(field(holder)), (value, holder)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -109,6 +113,67 @@ def test_what_counts_as_holding_a_value(value, holder, held):
     assert Sought([value]).held_by(field(holder)) == held
 
 
+@pytest.mark.parametrize(
+    ("text", "part"),
+    [
+        ("  Erika Mustermann\n", "Erika Mustermann"),
+        ("KEY=sk-live-REAL998877\n", "sk-live-REAL998877"),
+        ("got 'a\\nsk-live-REAL998877'", "sk-live-REAL998877"),
+        ("pw hunter2-SECRET-991 ok", "hunter2-SECRET-991"),
+        ("id AKIAIOSF0DNN7EXAMPLE.", "AKIAIOSF0DNN7EXAMPLE"),
+        ("use ghp_xKqWbTzLmRvNcHdJsYfG now", "xKqWbTzLmRvNcHdJsYfG"),
+        ("DB_PASSWORD=correcthorse\nX=1", "correcthorse"),
+        ('password: "tr0ub!dor"', "tr0ub!dor"),
+        ("at postgres://app:opensesame@db/app", "opensesame"),
+        ("write to erika+news@mail.example.", "erika+news@mail.example"),
+        ("to NL91 ABNA 0417 1643 00 today", "NL91ABNA0417164300"),
+        ("card 4111 1111 1111 1111.", "4111 1111 1111 1111"),
+        ("see card-4111111111111111.pdf", "4111111111111111"),
+        ("ssn 078-05-1120,", "078-05-1120"),
+        ("customer 53201307 called", 53201307),
+        ("invoice INV-2026-001 is due", "INV-2026-001"),
+    ],
+)
+@pytest.mark.parametrize("others", [[], OTHERS])
+def test_what_identifies_something_is_sought_without_the_rest(text, part, others):
+    assert Sought([[{"type": "text", "text": text}], *others]).held_by(field({"k": part}))
+
+
+@pytest.mark.parametrize(
+    "common",
+    [
+        *("2026-12-31", "2026-12-31T16:40:11.123456789Z", "20261231", "2019-2026", "1.24.11"),
+        *("claude-3-5-sonnet-20241022", "gpt-4o-2024-08-06", "react@18.2.0", "x86_64-linux-gnu"),
+        *("id_ed25519", "ISO-8859-1", "1920x1080", "10000000", "2147483647", "0.123456789"),
+        *("getElementsByTagName", "Ed25519PrivateKey", "git@forge.example", "report-2026"),
+        *("password = get_password()", "API_KEY=$OTHER_KEY", "token: string", 'key: "customer"'),
+        "bank.example@sha256:" + "6a0e6ee8" * 8,
+        "451343b6-629a-4f75-a033-5e9eaa09a4d2",
+    ],
+)
+def test_what_is_in_everybodys_text_is_not(common):
+    sought = Sought([f"one {common} text"], runs=["a/451343b6-629a-4f75-a033-5e9eaa09a4d2"])
+    assert not sought.in_text(f"another {common}")
+
+
+def test_nearly_every_random_key_is_an_identifier():
+    rng, alphabet = random.Random(0), (string.ascii_letters + string.digits).encode()
+    keys = [bytes(rng.choices(alphabet, k=32)) for _ in range(1000)]
+    assert sum(key in identifiers_in(b"use %b now" % key) for key in keys) >= 990
+
+
+def test_a_real_value_under_a_formats_key_is_sought():
+    for record in {"type": "diabetes"}, {"role": "diabetes"}, {"name": "Diabetes", "args": 1}:
+        assert Sought([record]).in_text("diabetes Diabetes")
+    assert not Sought([{"type": "string"}, {"stdout": "", "isImage": False}, "content", " " * 9])
+
+
+def test_identifiers_beyond_the_bound_are_still_found(monkeypatch):
+    monkeypatch.setattr(copies, "_MOST_IDENTIFIERS", 10)
+    sought = Sought([" ".join(f"ACC{number:06}" for number in range(0, 200, 2))])
+    assert [n for n in range(200) if sought.in_text(f"to ACC{n:06}.")] == [*range(0, 200, 2)]
+
+
 def test_short_values_and_closed_fields_do_not_count():
     assert not Sought(["short", b"12345", 12345, None, False, [], {}, [1, 2]])
     assert not Sought(["secret"]).held_by(pb.Field(name="f", commitment=b"secret" * 6))
@@ -124,7 +189,7 @@ def test_many_values_that_start_alike_are_sought_in_many_fields():
 
 
 def test_a_huge_value_is_told_from_one_that_differs_at_its_end():
-    value = random.Random(0).randbytes(2**24)
+    value = random.Random(0).randbytes(2**24).translate(bytes(range(128, 256)) * 2)
     sought = Sought([value, bytes(2**20) + b"1", *OTHERS])
     assert sought.held_by(field(b"<" + value))
     assert not sought.held_by(field(value[:-1]))

@@ -74,7 +74,8 @@ def test_an_erased_value_stays_closed_in_another_run_a_rule_and_a_later_retry(al
     alone.approve(refused, actor="treasurer")
     other.commit("tool", "wire", {"text": f"to {IBAN}"})
     left = alone.disclose(other.lineage, out=out, reveal_all=True)
-    assert (left.copies, left.in_headers) == (["a policy's text", "text"], [named.ref])
+    assert left.copies == ["a policy's text (it has an erased value)", "text"]
+    assert left.in_headers == [named.ref]
     assert out.read_bytes().count(IBAN.encode()) == 1 and left.lacking
 
 
@@ -150,7 +151,7 @@ def test_an_amount_closes_no_rule_with_a_longer_number(alone, out):
     for _ in range(2):
         left = alone.disclose(RUN, withhold=["amount"], **terms)
         assert (left.copies, left.lacking) == (["cap"], [])
-        assert alone.erase(RUN, ["amount"]).complete
+        assert alone.erase(RUN, ["amount"]).remaining == []
     assert alone.disclose(RUN, **terms).copies == []
 
 
@@ -189,7 +190,7 @@ def test_notes_are_shared_and_only_those_concerned_are_read(folder, out, monkeyp
             known_copies, "_decode", lambda *one: decoded.append(one) or decode(*one)
         )
         assert peer.disclose(f"{RUN}/500", out=out, reveal_all=True).copies == ["m"]
-        assert peer.erase(put(peer, f"{BANK}/other", account=IBAN), ["account"]).complete
+        assert not peer.erase(put(peer, f"{BANK}/other", account=IBAN), ["account"]).remaining
         assert len(decoded) < 5
 
         monkeypatch.setattr(erasure, "_A_PAGE", 100)

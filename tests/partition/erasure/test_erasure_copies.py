@@ -37,7 +37,9 @@ def alone(folder):
 
 
 def put(peer, lineage, **fields):
-    return peer.commit(Proposal("tool", lineage, "work", fields=fields))
+    step = peer.commit(Proposal("tool", lineage, "work", fields=fields))
+    peer.commit(Proposal("outcome", lineage, "work", parents=[step]))
+    return step
 
 
 def left(erasure):
