@@ -278,7 +278,6 @@ def test_an_embedded_peer_and_erasure(alone):
         with pytest.raises(fednode.FednodeError) as raised:
             peer.commit(fednode.Proposal(kind="tool", lineage=f"{VENDOR}/run", name="a"))
         assert (raised.value.code, bool(raised.value.remedy)) == ("lineage-not-owned", True)
-        peer.commit(fednode.Proposal(kind="outcome", lineage=RUN, name="a", parents=[node]))
     assert isinstance(node, fednode.Node)
     one(f"disclose {node.ref} --out all.fedproof --reveal-all --withhold account -C {alone}")
     one(f"erase {node.ref} --field account -C {alone}")

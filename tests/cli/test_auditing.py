@@ -168,7 +168,6 @@ def test_a_preview_an_erasure_and_a_revocation_by_short_refs(paid, out, tmp_path
     preview = command("disclose", short, "--reveal", "pan", "--preview", *here)
     assert [row["fields"] for row in preview["nodes"]] == [{"pan": "4111"}]
     made = command("grant", "create", "--ref", short, "--out", grant, *here)["ref"]
-    paid.bank.commit(fednode.Proposal("outcome", step.lineage, "a", parents=[step]))
     (erased,) = command("erase", short, "--field", "pan", *here)["erased"]
     assert (erased["ref"], erased["fields"]) == (step.ref, ["pan"])
     command("grant", "revoke", made.rpartition(":")[2][:8], *here)

@@ -18,10 +18,8 @@ RUN, OTHER = f"{BANK}/pay/r1", f"{BANK}/pay/r2"
 @pytest.fixture
 def copy(bank):
     with fednode.open(bank) as peer:
-        for run, fields in (RUN, {"account": VALUE, "n": 1}), (OTHER, {"text": f"to {VALUE}"}):
-            step = peer.commit(fednode.Proposal("tool", run, "work", fields=fields))
-            peer.commit(fednode.Proposal("outcome", run, "work", parents=[step]))
-        return step
+        peer.commit(fednode.Proposal("tool", RUN, "wire", fields={"account": VALUE, "n": 1}))
+        return peer.commit(fednode.Proposal("tool", OTHER, "mail", fields={"text": f"to {VALUE}"}))
 
 
 def open_fields(bank):

@@ -200,7 +200,7 @@ def test_what_a_fenced_peer_writes_late_is_still_erased(tmp_path, postgres, monk
             else:
                 old.erase(first.ref, all_fields=True)
     assert files_holding(shelf, [b"x" * 100])
-    cli("erase", f"{BANK}/load", "--all-fields", "--yes", "-C", spare, expect=3)
+    cli("erase", f"{BANK}/load", "--all-fields", "--yes", "-C", spare)
     assert files_holding(shelf, [b"x" * 100]) == []
 
 

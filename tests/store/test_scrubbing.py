@@ -240,7 +240,7 @@ def test_work_that_stops_at_any_turn_is_finished_by_doing_it_again(folder, in_fi
             except StorageFailure:
                 is_cut_short = True
             left[0] = -1
-            assert peer.erase(lineage, all_fields=True, with_copies=True).remaining == []
+            assert peer.erase(lineage, all_fields=True, with_copies=True).complete
             assert not set(marks.values()) & in_files()
             is_cut_short &= turn < 24
         assert {(ref, name): peer.get(ref).fields[name] for ref, name in kept} == kept

@@ -176,7 +176,7 @@ def erase(
     """Permanently erase the values of fields, as for a GDPR request.
 
     The nodes stay, and their proofs still verify. Backups, and bundles that you have given out, are
-    not changed. Exits 3 if a known copy of a value remains, or a step that had one is running.
+    not changed. Exits 3 if a known copy of a value remains.
     """
     from fednode.graph.names import is_under
     from fednode.sdk.client.disclosure import is_short_ref
@@ -268,7 +268,7 @@ def _erasure_lines(result: Erasure, target: str, preview: bool) -> Iterator[str]
     if not result.erased:
         yield (
             "What you named is already erased."
-            if not result.complete
+            if result.running or not result.complete
             else "Nothing was left to erase."
         )
     if result.remaining:
@@ -284,12 +284,9 @@ def _erasure_lines(result: Erasure, target: str, preview: bool) -> Iterator[str]
             "that text, so those that need it, of any run under that policy, are insufficient."
         )
     if result.running:
-        yield "These steps had a value and are still running, so their results may repeat it:"
+        yield "These steps had a value and have no outcome. One that comes later may repeat it:"
         yield from (f"  {ref}" for ref in result.running)
-        yield (
-            "No bundle opens such a result. Once they have ended, or `fednode resolve` has ended "
-            "them, run the command again with --with-copies."
-        )
+        yield "No bundle opens such an outcome. To erase it, run this again with --with-copies."
     if result.unsought:
         yield (
             "Too short or too common to search for, except under its own name in its own run, so "

@@ -57,8 +57,8 @@ class Erasure:
 
     @property
     def complete(self) -> bool:
-        """No copy is known to remain, here or at another partition, and no step may yet add one."""
-        return not (self.remaining or self.running or self.confined_to)
+        """No copy is known to remain, here or at another partition."""
+        return not self.remaining and not self.confined_to
 
 
 class Eraser(Discloser):

@@ -151,7 +151,7 @@ def test_an_amount_closes_no_rule_with_a_longer_number(alone, out):
     for _ in range(2):
         left = alone.disclose(RUN, withhold=["amount"], **terms)
         assert (left.copies, left.lacking) == (["cap"], [])
-        assert alone.erase(RUN, ["amount"]).remaining == []
+        assert alone.erase(RUN, ["amount"]).complete
     assert alone.disclose(RUN, **terms).copies == []
 
 
@@ -190,7 +190,7 @@ def test_notes_are_shared_and_only_those_concerned_are_read(folder, out, monkeyp
             known_copies, "_decode", lambda *one: decoded.append(one) or decode(*one)
         )
         assert peer.disclose(f"{RUN}/500", out=out, reveal_all=True).copies == ["m"]
-        assert not peer.erase(put(peer, f"{BANK}/other", account=IBAN), ["account"]).remaining
+        assert peer.erase(put(peer, f"{BANK}/other", account=IBAN), ["account"]).complete
         assert len(decoded) < 5
 
         monkeypatch.setattr(erasure, "_A_PAGE", 100)

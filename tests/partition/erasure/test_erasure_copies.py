@@ -37,9 +37,7 @@ def alone(folder):
 
 
 def put(peer, lineage, **fields):
-    step = peer.commit(Proposal("tool", lineage, "work", fields=fields))
-    peer.commit(Proposal("outcome", lineage, "work", parents=[step]))
-    return step
+    return peer.commit(Proposal("tool", lineage, "work", fields=fields))
 
 
 def left(erasure):

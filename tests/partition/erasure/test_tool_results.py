@@ -110,7 +110,7 @@ def test_a_result_that_comes_after_an_erasure_stays_closed(folder, out):
     with fednode.open(folder) as peer:
         end(peer, start(peer, RUN, "wire", account=IBAN), receipt="early")
         steps = start(peer, RUN, "find", account=IBAN), start(peer, OTHER, "ask", text=IBAN)
-    said = cli(*erase, "--with-copies", "--yes", expect=3).out
+    said = cli(*erase, "--with-copies", "--yes").out
     assert f"may repeat it:\n  {steps[0].ref}\n  {steps[1].ref}\n" in said
     with fednode.open(folder) as peer:
         late = [end(peer, step, receipt=f"found {IBAN}") for step in steps]

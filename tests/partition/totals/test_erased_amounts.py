@@ -126,7 +126,7 @@ def test_an_old_window_keeps_nothing_and_the_new_one_stays_open(bank, folder, cl
     clock.go_to("2026-03-11T00:00")
     today = pay(bank, 2)
     bank.close()
-    said = cli("erase", secret.ref, "--field", "amount", "-C", folder, expect=3).out
+    said = cli("erase", secret.ref, "--field", "amount", "-C", folder).out
     assert "Erased the sums of the total paid" in said
     with fednode.open(folder) as reopened:
         assert shown(reopened, secret, later, today) == [None, None, 2]

@@ -185,7 +185,7 @@ def test_a_roles_timeouts_and_defaults_defeat_no_work(site):
         assert snapshot.one("SHOW lock_timeout") == ("0",)
         assert writer.one("SHOW transaction_isolation") == ("read committed",)
     with site.open() as peer:
-        assert peer.erase(site.commit(peer), ["ssn"]).remaining == []
+        assert peer.erase(site.commit(peer), ["ssn"]).complete
     cli("fsck", "-C", site.directory())
     cli("backup", "--out", site.folder / "copy", "-C", site.directory())
 

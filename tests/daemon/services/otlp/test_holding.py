@@ -150,7 +150,7 @@ def test_a_copy_in_another_runs_held_span_is_listed_and_followed_into_the_log(si
     if released:
         site.send(request({1: 0}))
     erased = site.peer.erase(wire, ["account"], with_copies=True)
-    assert (erased.remaining, len(erased.erased), len(erased.records)) == ([], 1, released)
+    assert (erased.complete, len(erased.erased), len(erased.records)) == (True, 1, released)
     site.send(request({1: 0}))
     assert value not in str([node.fields for node in site.peer.query(RUN)])
 

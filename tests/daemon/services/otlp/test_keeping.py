@@ -159,7 +159,7 @@ def test_an_erasure_follows_a_copy_into_the_late_run(site):
     behind_its_back(site, site.peer.run(RUN).close)
     sweep(site)
     assert value in str([node.fields for node in site.peer.query(RUN)])
-    assert site.peer.erase(wire, ["account"], with_copies=True).remaining == []
+    assert site.peer.erase(wire, ["account"], with_copies=True).complete
     assert value not in str([node.fields for node in site.peer.query(RUN)])
     site.peer.erase(RUN, ["span"])
     assert site.steps()[2].erased == ["span"]
