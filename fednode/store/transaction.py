@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +32,7 @@ from fednode.store.tables.log import (
 )
 from fednode.store.tables.nodes import NodeEntry, Nodes, chunks, key_check, short_id
 from fednode.store.tables.notes import MetaNotes
-from fednode.store.tables.runs import MARK_LAST_WORK, Runs, may_follow_work
+from fednode.store.tables.runs import IS_REFUSAL, MARK_LAST_WORK, Runs, may_follow_work
 from fednode.store.tables.spans import HeldSpans
 from fednode.store.tables.sums import ADD_OPENINGS, Sums, packed
 from fednode.store.tables.values import revise
@@ -97,6 +97,10 @@ class _Run:
     length: int
     # It began since the caches were last emptied, so they hold every key that it has.
     is_cached_whole: bool = False
+    # Its newest nodes, as far as this writer appended them.
+    tail: tuple[Ref, ...] = ()
+    # It is known to have none, so that a step need not look for any.
+    lacks_refusal: bool = False
 
 
 class Transaction(Tables):
@@ -136,6 +140,24 @@ class Transaction(Tables):
     def next_seq(self, lineage: str) -> int:
         run = self._run(lineage)
         return 0 if run is None else run.length
+
+    def newest_work(self, lineage: str, among: int) -> Iterator[Header]:
+        """Newest first, among so many of a run's nodes. The first few usually need no query."""
+        if (run := self._run(lineage)) is None:
+            return
+        tail = [entry.header for entry in map(self.find, reversed(run.tail)) if entry]
+        yield from (node for node in tail if node.core.kind in kinds.WORK)
+        for position, kind in self.runs.newest(run.number, self.frontier.size, among)[len(tail) :]:
+            if kind in kinds.WORK:
+                yield self.nodes.at(position).header
+
+    def newest_refusals(self, lineage: str, limit: int) -> list[int]:
+        """Their positions, newest first."""
+        if (run := self._run(lineage)) is None or run.lacks_refusal:
+            return []
+        rows = self.runs.newest(run.number, self.frontier.size, limit, IS_REFUSAL)
+        run.lacks_refusal = not rows
+        return [row[0] for row in rows]
 
     def marked(self, role: str, name: str = "") -> NodeEntry | None:
         if entry := self._batching.unwritten_marks.get((role, name)):
@@ -210,6 +232,8 @@ class Transaction(Tables):
         if position % BLOCK == BLOCK - 1:
             file_block(self.session, self.partition, position // BLOCK)
         run.length += 1
+        run.tail = (*run.tail[-1:], header.ref)
+        run.lacks_refusal &= core.kind != kinds.REFUSAL
         entry = NodeEntry(position, header)
         if len(header.raw) + len(key) > _CACHED_HEADER_BYTES:
             run.is_cached_whole = False

@@ -8,7 +8,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import trio
 
@@ -36,9 +37,14 @@ from fednode.sdk.peer import Peer
 from fednode.sdk.run import keys
 from fednode.sdk.run.outcomes import outcome_for
 
+if TYPE_CHECKING:
+    from outcome import Outcome
+
 T = TypeVar("T")
 
 _LOOK_SECONDS = 0.3
+# The longest that other traffic waits behind one request to the peer.
+_BLOCKING_SECONDS = 0.02
 # How long a result is held for a peer that is away, and how long a proxy that is ending waits.
 _RECORD_SECONDS, _LAST_SECONDS = 10.0, 8.0
 _AWAY = (*PASSING, Closed, DirectoryBusy, StorageFailure)
@@ -148,12 +154,21 @@ class Gate:
 
     async def _use(self, work: Callable[[Peer], T]) -> T:
         """Shielded, or a step could be admitted and nobody learn of it."""
+        use = partial(self._settings.peer.use, work)
+        if not self._waits:
+            # The peer nearly always answers at once, and waking the loop would add to each call.
+            answers: SimpleQueue[Outcome[T]] = SimpleQueue()
+            trio.lowlevel.start_thread_soon(use, answers.put)
+            try:
+                answer = answers.get(timeout=_BLOCKING_SECONDS)
+            except Empty:
+                use = partial(_unwrapped, answers)
+            else:
+                return answer.unwrap()
         self._waits.add(wait := trio.CancelScope(shield=True, deadline=self._last_moment))
         try:
             with wait:
-                return await trio.to_thread.run_sync(
-                    self._settings.peer.use, work, abandon_on_cancel=True
-                )
+                return await trio.to_thread.run_sync(use, abandon_on_cancel=True)
         finally:
             self._waits.remove(wait)
         why = "the proxy was stopped before the peer answered"
@@ -212,6 +227,10 @@ class Gate:
             if fields.get(SERVER) == self._settings.server:
                 return fields.get("definitions")
         return None
+
+
+def _unwrapped(answers: SimpleQueue[Outcome[T]]) -> T:
+    return answers.get().unwrap()
 
 
 @asynccontextmanager

@@ -27,14 +27,14 @@ from fednode.sdk.run import keys
 from fednode.store.tables.backlog import UNUSED, only_run
 from fednode.store.tables.filing import bounds_of
 from fednode.store.tables.nodes import Filter, NodeEntry, candidates
-from fednode.store.tables.runs import IS_REFUSAL, IS_TRANSITION
+from fednode.store.tables.runs import IS_TRANSITION
 from fednode.store.transaction import Transaction
 from fednode.v1 import node_pb2 as pb
 
 KINDS = kinds.STEPS - {kinds.APPROVAL} | {kinds.CLOSE}
 
-# How many of a run's newest nodes are read for its loose ends, at first and at most.
-_LOOK_BACK = (4, 256)
+# How many of a run's newest nodes are read for its loose ends, at most.
+_LOOK_BACK = 256
 # A step is compared with the newest of its name among so many of its run's refusals, and with so
 # many that have an unused approval.
 _MOST_REFUSALS = 512
@@ -110,19 +110,16 @@ def loose_ends(transaction: Transaction, lineage: str) -> list[DraftParent]:
 
 def _recent_work(transaction: Transaction, lineage: str) -> list[Header]:
     """Newest first, back to the last step that took in all before it. A retry does not."""
-    if (number := transaction.nodes.lineage_number(lineage)) is None:
-        return []
-    size = transaction.frontier.size
-    for limit in _LOOK_BACK:
-        rows = transaction.runs.newest(number, size, limit)
-        work: list[Header] = []
-        for position in (at for at, kind in rows if kind in kinds.WORK):
-            work.append(node := transaction.nodes.at(position).header)
-            is_retry = node.parents and _is_approval(transaction, node.parents[-1])
-            if node.core.kind != kinds.OUTCOME and not is_retry:
-                return work
-        if len(rows) < limit:
+    work: list[Header] = []
+    for node in transaction.newest_work(lineage, _LOOK_BACK):
+        work.append(node)
+        if node.core.kind != kinds.OUTCOME and not (
+            node.parents and _is_approval(transaction, node.parents[-1])
+        ):
             return work
+    number, size = transaction.nodes.lineage_number(lineage), transaction.frontier.size
+    if number is None or transaction.next_seq(lineage) < _LOOK_BACK:
+        return work
     newest = transaction.nodes.entries([*transaction.runs.ends(lineage, number, size)])
     work = work or [node for _, node in newest if node.core.kind in kinds.WORK]
     # With no step in sight, only the last transition tells which zone the run is in.
@@ -163,14 +160,10 @@ def refusals_of(
 ) -> list[NodeEntry]:
     """Of this very step, that an approval could admit. Its key's own, and then newest first."""
     core, size = draft.core, transaction.frontier.size
-    number = transaction.nodes.lineage_number(core.lineage)
-    rows = (
-        [] if number is None else transaction.runs.newest(number, size, _MOST_REFUSALS, IS_REFUSAL)
-    )
-    if not rows:
+    if not (newest := transaction.newest_refusals(core.lineage, _MOST_REFUSALS)):
         return []
     alike = Filter(size, core.lineage, kinds.REFUSAL, one_run=True, name=core.name)
-    positions = [*candidates(transaction.session.all, alike, rows[-1][0])][-MOST_REPEATED:]
+    positions = [*candidates(transaction.session.all, alike, newest[-1])][-MOST_REPEATED:]
     approved = transaction.marked_between(
         UNUSED, *bounds_of(only_run(core.lineage)), _MOST_REFUSALS
     )
