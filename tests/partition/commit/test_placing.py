@@ -179,7 +179,7 @@ def move_to(bank, zone):
 
 
 def test_a_zone_is_kept_when_its_steps_are_out_of_sight(bank, monkeypatch):
-    monkeypatch.setattr(placing, "_LOOK_BACK", (2, 4))
+    monkeypatch.setattr(placing, "_LOOK_BACK", 4)
     slow = send(bank, "browse")
     move_to(bank, "payments")
     for _ in range(5):
