@@ -1,11 +1,10 @@
 """Real peers and the real command line, for tests."""
 
 import json
-import subprocess
-import sys
 import time
 from dataclasses import dataclass
 
+from tests.support import warm_commands
 from tests.support.ports import free_address
 
 BANK, VENDOR, NOTARY = "bank.example", "vendor.example", "notary.example"
@@ -32,8 +31,7 @@ def cli(*arguments, expect=0, stdin=None, **popen):
         arguments += ("--listen", free_address(), "--api", free_address())
     if arguments[:1] == ("init",) and "--web" not in arguments:
         arguments += ("--web", free_address())
-    command = [sys.executable, "-m", "fednode", *map(str, arguments)]
-    done = subprocess.run(command, input=stdin, capture_output=True, timeout=120, **popen)
+    done = warm_commands.run([*map(str, arguments)], stdin, 120, **popen)
     finished = Finished(done.returncode, done.stdout.decode(), done.stderr.decode())
     assert "Traceback" not in finished.err, finished.err
     assert expect in (None, finished.code), finished
