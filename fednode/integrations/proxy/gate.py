@@ -8,8 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import trio
 
@@ -36,15 +35,11 @@ from fednode.sdk.client.client import Committed, in_run
 from fednode.sdk.peer import Peer
 from fednode.sdk.run import keys
 from fednode.sdk.run.outcomes import outcome_for
-
-if TYPE_CHECKING:
-    from outcome import Outcome
+from fednode.v1 import api_pb2 as api
 
 T = TypeVar("T")
 
 _LOOK_SECONDS = 0.3
-# The longest that other traffic waits behind one request to the peer.
-_BLOCKING_SECONDS = 0.02
 # How long a result is held for a peer that is away, and how long a proxy that is ending waits.
 _RECORD_SECONDS, _LAST_SECONDS = 10.0, 8.0
 _AWAY = (*PASSING, Closed, DirectoryBusy, StorageFailure)
@@ -72,8 +67,9 @@ class Recording:
     is_durable: bool = False
 
     async def succeeded(self) -> bool:
-        with trio.move_on_after(_RECORD_SECONDS):
-            await self.over.wait()
+        if not self.over.is_set():
+            with trio.move_on_after(_RECORD_SECONDS):
+                await self.over.wait()
         return self.is_durable
 
 
@@ -114,7 +110,12 @@ class Gate:
     def end(self, step: Node, ending: CallEnding) -> Recording:
         """Goes on whatever becomes of the caller, and for as long as the peer is away."""
         recording = Recording()
-        self.errands.start_soon(self._end, step, ending, recording)
+        with suppress(InvalidInput):
+            recording.is_durable = bool(self._at_once(self._outcome(step, ending).encode()))
+        if recording.is_durable:
+            recording.over.set()
+        else:
+            self.errands.start_soon(self._end, step, ending, recording)
         return recording
 
     def admit_and_end(
@@ -154,21 +155,12 @@ class Gate:
 
     async def _use(self, work: Callable[[Peer], T]) -> T:
         """Shielded, or a step could be admitted and nobody learn of it."""
-        use = partial(self._settings.peer.use, work)
-        if not self._waits:
-            # The peer nearly always answers at once, and waking the loop would add to each call.
-            answers: SimpleQueue[Outcome[T]] = SimpleQueue()
-            trio.lowlevel.start_thread_soon(use, answers.put)
-            try:
-                answer = answers.get(timeout=_BLOCKING_SECONDS)
-            except Empty:
-                use = partial(_unwrapped, answers)
-            else:
-                return answer.unwrap()
         self._waits.add(wait := trio.CancelScope(shield=True, deadline=self._last_moment))
         try:
             with wait:
-                return await trio.to_thread.run_sync(use, abandon_on_cancel=True)
+                return await trio.to_thread.run_sync(
+                    self._settings.peer.use, work, abandon_on_cancel=True
+                )
         finally:
             self._waits.remove(wait)
         why = "the proxy was stopped before the peer answered"
@@ -180,7 +172,14 @@ class Gate:
         key, actor = keys.for_resending(), self._settings.actor
         wire = Proposal(kinds.TOOL, run, name, fields=fields, key=key, actor=actor).encode()
         wire.peer_places, wire.framework = True, name == LIST_TOOLS
-        return await self._use(lambda peer: peer.send([wire])[0])
+        return self._at_once(wire) or await self._use(lambda peer: peer.send([wire])[0])
+
+    def _at_once(self, wire: api.Proposal) -> Committed | None:
+        return None if self._waits else self._settings.peer.send_at_once(wire)
+
+    def _outcome(self, step: Node, ending: CallEnding) -> Proposal:
+        outcome = outcome_for(step, ending.status, actor=self._settings.actor)
+        return replace(outcome, fields=ending.fields)
 
     async def _until_answered(self, refusal: str, policies: set[str]) -> None:
         """It looks now and then, since a long wait on the peer would keep its directory locked."""
@@ -193,10 +192,10 @@ class Gate:
                     return
 
     async def _end(self, step: Node, ending: CallEnding, recording: Recording) -> None:
-        outcome = outcome_for(step, ending.status, actor=self._settings.actor)
+        outcome = self._outcome(step, ending)
         try:
             try:
-                await self._send_until_taken(replace(outcome, fields=ending.fields))
+                await self._send_until_taken(outcome)
             except InvalidInput:
                 # The effect has happened, so the step keeps its status.
                 fields: dict[str, Any] = {"content": [{"type": "text", "text": _TOO_LARGE}]}
@@ -227,10 +226,6 @@ class Gate:
             if fields.get(SERVER) == self._settings.server:
                 return fields.get("definitions")
         return None
-
-
-def _unwrapped(answers: SimpleQueue[Outcome[T]]) -> T:
-    return answers.get().unwrap()
 
 
 @asynccontextmanager

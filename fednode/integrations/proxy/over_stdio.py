@@ -129,7 +129,7 @@ class _Session:
                 self._own.pop(id).send_nowait(message)
             elif delivery := self._relay.from_server(message, self._table):
                 deliveries.append(delivery)
-        if any(one.after for one in deliveries):
+        if any(one.after and not one.after.over.is_set() for one in deliveries):
             self._sending.start_soon(self._deliver, deliveries, isinstance(body, list))
         else:
             await self._deliver(deliveries, isinstance(body, list))

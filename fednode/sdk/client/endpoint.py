@@ -86,6 +86,10 @@ class Remote:
     def call(self, request: Message, reply: type[M]) -> M:
         return sheltered(partial(self._call, request, reply))
 
+    def call_within(self, seconds: float, request: Message, reply: type[M]) -> M:
+        """Once, and in this thread, for a program that handles its own signals."""
+        return self._connection.call(request, reply, seconds)
+
     def stream(self, request: Message, reply: type[M]) -> Iterator[M]:
         return sheltered_items(self._stream(request, reply))
 

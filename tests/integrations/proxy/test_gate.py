@@ -5,12 +5,15 @@ from contextlib import closing
 import pytest
 import trio
 
+from fednode.errors import NoAnswer
 from fednode.graph.fields import values
+from fednode.integrations.proxy import peer_access
 from fednode.integrations.proxy.calls import ending_of
 from fednode.integrations.proxy.gate import ProxySettings, open_gate
 from fednode.integrations.proxy.http import exchange
 from fednode.integrations.proxy.peer_access import PeerAccess
 from fednode.integrations.proxy.relay import Relay, Requests
+from fednode.sdk.client.endpoint import Remote
 from tests.integrations.proxy.support import new_run, outcome_of, request, steps_in
 
 
@@ -51,3 +54,23 @@ def test_calls_whose_streams_nobody_resumes_do_not_pile_up(with_gate, bank, monk
     with_gate(work)
     first, second = steps_in(bank, run)
     assert (first.outcome["status"], second.outcome) == ("failed", None)
+
+
+def test_a_commit_whose_quick_answer_comes_too_late_is_stored_once(with_gate, bank, monkeypatch):
+    run, late, call_within = new_run(), [], Remote.call_within
+
+    def answer_late(*given):
+        late.append(call_within(*given))
+        raise NoAnswer("too late")
+
+    monkeypatch.setattr(peer_access, "_HASTY_SECONDS", 600)
+    monkeypatch.setattr(Remote, "call_within", answer_late)
+
+    async def work(gate):
+        for _ in range(2):
+            step = await gate.admit(run, "echo", {}, trio.CancelScope())
+            assert await gate.end(step, ending_of({"result": {"content": []}})).succeeded()
+
+    with_gate(work)
+    assert len(late) == 3
+    assert [one.outcome["status"] for one in steps_in(bank, run)] == ["ok", "ok"]
