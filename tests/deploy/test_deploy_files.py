@@ -148,7 +148,7 @@ def test_a_seed_gives_every_file_of_a_peer_but_those_of_one_process(tmp_path, da
 
     def files(folder):
         found = (one for one in folder.rglob("*") if one.is_file())
-        own = ("lock", "store.place", OWNER_TOKEN)
+        own = ("lock", "store.place", ".gitignore", OWNER_TOKEN)
         return {one.relative_to(folder): one.read_bytes() for one in found if one.name not in own}
 
     seed.mkdir()

@@ -147,7 +147,7 @@ def test_two_companies_get_from_nothing_to_a_verified_bundle(hosts, tmp_path):
     report = fednode.verify(folder / "decision.fedproof", trust=folder / "manifest.txt")
     assert {"screen", "lookup", "wire"} <= {node.name for node in report.nodes}
     assert b"DE89" not in (folder / "decision.fedproof").read_bytes()
-    assert hosts["bank"].run("cat peer/keys/*.key").count("fednode encrypted key") == 4
+    assert hosts["bank"].run("cat peer/keys/*.key").count("fednode encrypted key") == 5
     assert hosts["bank"].run("find peer ! -user fednode") == ""
     dial = "timeout 1 bash -c '</dev/tcp/peer.bank.example/7401' && echo open || echo closed"
     assert [hosts[name].run(dial) for name in ("vendor", "auditor")] == ["open\n", "closed\n"]
