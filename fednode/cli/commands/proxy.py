@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 from contextlib import closing
 from functools import partial
@@ -104,6 +105,8 @@ def proxy(
         if command and child:
             from fednode.integrations.proxy import over_stdio
 
+            # A full collection would spend most of its time on the loaded modules.
+            gc.freeze()
             named = settings(server or PurePath(command[0]).name)
             raise typer.Exit(trio.run(over_stdio.serve, named, run, child))
 

@@ -25,12 +25,7 @@ _NOT_PRINTABLE = re.compile("[^ -~]+")
 def read_json(data: bytes | str) -> Any:
     """An object that it returns can be given as a proposal's fields."""
     try:
-        return json.loads(
-            data if isinstance(data, str) else data.decode("utf-8-sig"),
-            object_pairs_hook=without_repeated_keys,
-            parse_float=_number,
-            parse_constant=_no_number,
-        )
+        return _decode(data if isinstance(data, str) else data.decode("utf-8-sig"))
     except RecursionError:
         raise InvalidInput(f"this is not valid JSON: {TOO_DEEP}") from None
     except UnicodeDecodeError:
@@ -85,3 +80,8 @@ def _stored(text: str) -> float | Decimal:
 
 def _no_number(text: str) -> None:
     raise ValueError(f"{text} is not a number")
+
+
+_decode = json.JSONDecoder(
+    object_pairs_hook=without_repeated_keys, parse_float=_number, parse_constant=_no_number
+).decode
