@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, RunContext, ToolFailed
 from pydantic_ai.messages import ToolReturn
@@ -23,12 +23,12 @@ from fednode.integrations.common.queues import working_in
 from fednode.integrations.pydantic_ai import history, secrets
 from fednode.integrations.pydantic_ai.visit import AgentVisit
 from fednode.sdk.run import ambient, keys
+from fednode.sdk.run.ambient import having
 from fednode.sdk.run.results.restoring import result_of
 from fednode.sdk.run.results.storing import error_in, output_result
 from fednode.sdk.run.step import PAUSES, Step
 from fednode.v1 import node_pb2 as pb
 
-T = TypeVar("T")
 Body = Callable[[], Awaitable[Any]]
 
 
@@ -66,17 +66,6 @@ class NotAdmitted(Exception):
     def for_model(self) -> str:
         refused = self.refused
         return f"{refused.refusal.name} was refused, and did not run. {refused.for_model}"
-
-
-@contextmanager
-def having(variable: ContextVar[T], value: T) -> Iterator[None]:
-    # Not by token: a generator's block may end in another context than it began in.
-    before = variable.get()
-    variable.set(value)
-    try:
-        yield
-    finally:
-        variable.set(before)
 
 
 def spelt(fields: Mapping[str, Any]) -> list[pb.Field]:

@@ -24,9 +24,10 @@ from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_ai.toolsets import AbstractToolset
 
 from fednode.integrations.common import call_values
-from fednode.integrations.pydantic_ai import calls, history, internals, model_gate
+from fednode.integrations.pydantic_ai import history, internals, model_gate
 from fednode.integrations.pydantic_ai.tool_gates import DISPATCH, Dispatch, OuterGate, fields_of
 from fednode.integrations.pydantic_ai.visit import AgentVisit
+from fednode.sdk.run.ambient import having
 
 
 @dataclass
@@ -77,7 +78,7 @@ class AroundAll(AbstractCapability[Any]):
         # Also where a hook or a wrapper acts on the call, and no tool is reached.
         await self.visit.conversation.take_up(history.last_response(ctx.messages))
         try:
-            with calls.having(DISPATCH, dispatch):
+            with having(DISPATCH, dispatch):
                 result = await handler(args)
         except CallDeferred as deferral:
             if dispatch.is_judged:

@@ -32,6 +32,7 @@ from fednode.integrations.pydantic_ai.model_classes import gate_models
 from fednode.integrations.pydantic_ai.tool_gates import DISPATCH, gate_functions
 from fednode.integrations.pydantic_ai.visit import VISIT, AgentTerms, AgentVisit
 from fednode.sdk.run import ambient
+from fednode.sdk.run.ambient import having
 from fednode.sdk.run.run import Run
 
 A = TypeVar("A", bound=Agent[Any, Any])
@@ -148,7 +149,7 @@ async def _governed_run(
     options["capabilities"] = [AroundAll(visit), *given, InsideAll(visit)]
     _OPEN.append(visit)
     try:
-        with calls.having(VISIT, visit), calls.having(DISPATCH, None):
+        with having(VISIT, visit), having(DISPATCH, None):
             async with begin(infer_name=False, **options) as agent_run:
                 if not visit.has_gates:
                     raise Ungovernable(

@@ -36,6 +36,7 @@ from fednode.integrations.pydantic_ai.conversation import AgentConversation, Pro
 from fednode.integrations.pydantic_ai.messages import response_in, unrecorded_results
 from fednode.integrations.pydantic_ai.visit import VISIT, AgentVisit
 from fednode.sdk.run import ambient
+from fednode.sdk.run.ambient import having
 from fednode.sdk.run.run import Run
 
 Send = Callable[..., Any]
@@ -234,7 +235,7 @@ class RequestGate:
         admission, outer = _Admission(visit, (fields, set(without_gate))), _SENDING.get()
         if self.beside is not None and outer is not None and outer == admission:
             outer.judged = None
-            yield None, calls.having(_SENDING, admission)
+            yield None, having(_SENDING, admission)
             return
         # These tools have no step, so their labels go on each request that may use their results.
         stepless = (*without_gate, *visit.supplied, *unrecorded_results(messages))
@@ -255,8 +256,8 @@ class RequestGate:
             with (
                 conversation.run.cursor.apart(prompt.inside),
                 ambient.among((*ambient.enclosing(), conversation.run)),
-                calls.having(_SENDING, admission),
-                calls.having(VISIT, visit),
+                having(_SENDING, admission),
+                having(VISIT, visit),
             ):
                 yield
 

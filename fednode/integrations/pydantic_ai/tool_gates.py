@@ -20,6 +20,7 @@ from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool, 
 from fednode.integrations.common.conforming import Nonconforming, conformed
 from fednode.integrations.pydantic_ai import calls, internals, secrets
 from fednode.integrations.pydantic_ai.visit import AgentVisit
+from fednode.sdk.run.ambient import having
 
 Arguments = dict[str, Any]
 _GATED = "_fednode_gated"
@@ -62,7 +63,7 @@ class Dispatch:
         """At a gate that may have others behind it."""
 
         async def inside() -> Any:
-            with calls.having(DISPATCH, replace(self, outer=calls.ADMITTED.get())):
+            with having(DISPATCH, replace(self, outer=calls.ADMITTED.get())):
                 return await body()
 
         return await self.judge(name, fields_of(name, arguments), inside)
@@ -73,7 +74,7 @@ class Dispatch:
         """At the gate behind which the tool itself runs."""
 
         async def inside() -> Any:
-            with calls.having(DISPATCH, replace(self, tool=None, own_name=None, outer=None)):
+            with having(DISPATCH, replace(self, tool=None, own_name=None, outer=None)):
                 return await body()
 
         if self.passes(Dispatch, name, arguments):

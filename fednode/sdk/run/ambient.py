@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 from weakref import WeakSet
 
 from fednode.errors import NoRun
@@ -19,6 +19,8 @@ from fednode.processes import in_children
 
 if TYPE_CHECKING:
     from fednode.sdk.run.run import Run
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -87,14 +89,19 @@ def enclosing() -> tuple[Run, ...]:
 
 
 @contextmanager
-def among(runs: tuple[Run, ...]) -> Iterator[None]:
-    """For code that belongs to the runs in which it began, wherever it is carried on."""
-    before = _ENCLOSING.get()
-    _ENCLOSING.set(runs)
+def having(variable: ContextVar[T], value: T) -> Iterator[None]:
+    # Not by token: a generator's block may end in another context than it began in.
+    before = variable.get()
+    variable.set(value)
     try:
         yield
     finally:
-        _ENCLOSING.set(before)
+        variable.set(before)
+
+
+def among(runs: tuple[Run, ...]) -> AbstractContextManager[None]:
+    """For code that belongs to the runs in which it began, wherever it is carried on."""
+    return having(_ENCLOSING, runs)
 
 
 def current_run(caller: str) -> Run:
