@@ -15,6 +15,7 @@ from fednode.graph.fields.exact_json import ascii_json
 from fednode.rpc.server import bearer_in
 from fednode.sdk.peer import Peer
 from fednode.web.authenticated import AuthenticatedRequest
+from fednode.web.console.application import FOLDER, ConsoleApplication
 from fednode.web.json_api import openapi, routes
 from fednode.web.lane_endpoint import ServedApi
 
@@ -29,20 +30,29 @@ _HEADERS_BY_STATUS: dict[int, dict[str, str]] = {
 class WebApplication:
     def __init__(self, api: ServedApi) -> None:
         self._api = api
+        self._console = ConsoleApplication(api)
         # The document takes no token, so it takes no lane's thread either.
         self._describer = trio.CapacityLimiter(1)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, path = Request(scope, receive), scope["raw_path"].decode()
+        if path.startswith(FOLDER):
+            await self._console(scope, receive, send)
+            return
+        if scope["scheme"] != "https":
+            plain = InvalidInput("the JSON API is served only over HTTPS", remedy="Use https://.")
+            await _failure(plain)(scope, receive, send)
+            return
         if (request.method, path) == ("GET", openapi.PATH):
             document = await trio.to_thread.run_sync(_document, limiter=self._describer)
             await _json(HTTPStatus.OK, document)(scope, receive, send)
             return
         query = scope["query_string"].decode()
         work = partial(_answer, request.method, f"{path}?{query}" if query else path)
-        secret = partial(bearer_in, request.headers.items())
         served = AuthenticatedRequest(self._api, request, _lane_of(request.method, path), _failure)
-        await served.serve(secret, work, send)
+        await served.serve(
+            lambda: self._api.identify(bearer_in(request.headers.items())), work, send
+        )
 
 
 def malformed(status: int) -> Response:

@@ -40,8 +40,8 @@ class AuthenticatedRequest:
         self._is_sending = False
         self._is_active = True
 
-    async def serve(self, secret: Callable[[], str], work: Work, send: Send) -> None:
-        self._call.identify = lambda: self._api.identify(secret())
+    async def serve(self, identify: Callable[[], object], work: Work, send: Send) -> None:
+        self._call.identify = identify
         try:
             self._api.lanes.check_may_enter(self._lane)
         except FednodeError as error:

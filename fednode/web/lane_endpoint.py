@@ -11,6 +11,7 @@ from typing import TypeVar, cast
 from google.protobuf.message import Message
 
 from fednode.errors import FednodeError
+from fednode.partition.auth.caller import Caller
 from fednode.rpc.handlers import PROMPT_SECONDS, Observer, observing
 from fednode.rpc.lanes import Lane, Lanes
 from fednode.rpc.load import ServedCall
@@ -26,7 +27,7 @@ class ServedApi:
     partition: str
     service: Service
     # The caller whose secret this is.
-    identify: Callable[[str], object]
+    identify: Callable[[str], Caller]
     lanes: Lanes
     observe: Observer
 

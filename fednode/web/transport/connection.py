@@ -27,7 +27,9 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Scope
 
 from fednode.rpc.deadlines import SLOWEST_BYTES_A_SECOND
+from fednode.trust.addresses import is_loopback
 
+_TLS_HANDSHAKE = b"\x16"
 _READ_BYTES = 64 * 1024
 # A socket that is closed on unread bytes is reset, and its client may then never see the answer.
 _LINGER_SECONDS = 2.0
@@ -79,18 +81,19 @@ class HttpConnection:
             # This also turns Nagle's algorithm off.
             plain = trio.SocketStream(self._socket)
             self._stream: trio.abc.Stream = plain
-            protocol = self._protocol()
             self._await_request()
+            protocol = None
             with self._talking:
-                if tls := self._service.tls:
+                if (tls := self._service.tls) and not await self._is_plain_on_loopback():
                     secure = trio.SSLStream(plain, tls(), server_side=True, https_compatible=True)
                     self._stream = secure
                     await secure.do_handshake()
+                protocol = self._protocol(is_tls=self._stream is not plain)
                 async with trio.open_nursery() as self._nursery:
                     while data := await self._read():
                         await protocol.handle(events.RawData(bytes(data)))
                     self._talking.cancel()
-            if protocol.connection.their_state in (h11.SEND_BODY, h11.ERROR):
+            if protocol and protocol.connection.their_state in (h11.SEND_BODY, h11.ERROR):
                 await plain.send_eof()
                 with trio.move_on_after(_LINGER_SECONDS):
                     while await plain.receive_some(_READ_BYTES):
@@ -121,11 +124,17 @@ class HttpConnection:
         self._nursery.start_soon(run)
         return put
 
-    def _protocol(self) -> _OnlyHttp1:
+    async def _is_plain_on_loopback(self) -> bool:
+        """A browser on this machine is spared the warning of an unknown certificate."""
+        ends = self._socket.getpeername()[0], self._socket.getsockname()[0]
+        if not all(map(is_loopback, ends)):
+            return False
+        return await self._socket.recv(1, socket.MSG_PEEK) != _TLS_HANDSHAKE
+
+    def _protocol(self, *, is_tls: bool) -> _OnlyHttp1:
         ends = (self._socket.getpeername()[:2], self._socket.getsockname()[:2])
         # It passes these on, and of a task group it calls only `spawn_app`.
         app, tasks, state = cast("tuple[Any, Any, Any]", (self._service.app, self, {}))
-        is_tls = self._service.tls is not None
         protocol = _OnlyHttp1(app, _CONFIG, self._context, tasks, state, is_tls, *ends, self._hear)
         protocol.malformed = self._service.malformed
         protocol.is_last = lambda: self._is_finishing

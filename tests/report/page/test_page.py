@@ -2,12 +2,11 @@
 
 import json
 import shlex
-import shutil
 from dataclasses import replace
 from fractions import Fraction
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from typer.testing import CliRunner
 
 from fednode.cli.main import app
@@ -18,6 +17,7 @@ from fednode.proof.verifier import verify
 from fednode.report.page.data import EXCERPT_CHARACTERS, FIELD_CHARACTERS
 from fednode.report.page.layout import lay_out
 from fednode.report.page.render import render
+from tests.support.browsers import browser  # noqa: F401
 from tests.support.logs import COMMITTED_AT, RUN, Owner, check, to_bytes
 from tests.support.trust import make_federation
 
@@ -29,11 +29,6 @@ require = 'fields.amount <= 1000 || approved'
 reason = "A large wire needs a person."
 """
 HOSTILE = '</script><!--<script>window.ran=1</script><img src=x onerror="window.ran=1">$style'
-OFFLINE = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--host-resolver-rules=MAP * ~NOTFOUND",
-]
 
 
 @pytest.fixture(scope="module")
@@ -46,19 +41,8 @@ def bank(world):
     return Owner(world, "bank.example")
 
 
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium")
-    if path is None:
-        pytest.skip("needs Chromium: bash .ci/install-chromium")
-    with sync_playwright() as driver:
-        started = driver.chromium.launch(executable_path=path, args=OFFLINE)
-        yield started
-        started.close()
-
-
 @pytest.fixture
-def visit(browser, tmp_path):
+def visit(browser, tmp_path):  # noqa: F811
     """Opens the page. Each test also holds that it asks for nothing and logs no error."""
     page = browser.new_page(viewport={"width": 1300, "height": 900})
     url, requests, errors = (tmp_path / "page.html").as_uri(), [], []

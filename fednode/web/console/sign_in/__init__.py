@@ -1,0 +1,1 @@
+"""How a browser comes to act for a token or a person."""
