@@ -5,12 +5,14 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from fednode import ports as stored_ports
-from tests.support import ports
+from fednode.daemon import local
+from tests.support import ports, warm_commands
 from tests.support.postgres import postgres, postgres_server, store_url  # noqa: F401
 from tests.support.sites import on_postgresql  # noqa: F401
 
@@ -24,6 +26,8 @@ os.environ.update(
 
 # Among thousands of peers, two would pick one port at random before either had bound it.
 stored_ports.free_addresses = ports.free_addresses
+# A peer's start is mostly imports.
+local.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": warm_commands.start})
 
 settings.register_profile(
     "quick",

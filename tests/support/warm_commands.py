@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 
@@ -22,6 +22,7 @@ _PRELOADED = (
     "fednode.sdk.peer",
     "fednode.rpc.client",
     "fednode.peer.embedded",
+    "fednode.daemon.serve",
     "fednode.proof.verifier",
     "fednode.admission.engines.cel.engine",
     "typer._adapters",
@@ -36,36 +37,87 @@ _starting = threading.Lock()
 def run(arguments, stdin, timeout, **popen):
     """As `subprocess.run` with captured output."""
     command = [sys.executable, "-m", "fednode", *arguments]
-    environment = dict(popen.get("env") or os.environ)
-    folder = str(popen.get("cwd") or Path.cwd())
-    mask = int(Path("/proc/self/status").read_text().partition("Umask:")[2].split()[0], 8)
-    request = json.dumps([arguments, environment, folder, mask], default=str).encode()
-    is_warm = (
-        popen.keys() <= {"cwd", "env"}
-        and _early(environment) == _early(_AT_IMPORT)
-        and len(request) < _MESSAGE_BYTES
-        and arguments[:1] != ["hook"]
-        and not os.environ.get("FEDNODE_COLD_COMMANDS")
-    )
-    if not is_warm:
+    if (request := _request(arguments, **popen)) is None:
         return subprocess.run(command, input=stdin, capture_output=True, timeout=timeout, **popen)
     with ExitStack() as stack:
         files = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(3)]
         files[0].write(stdin or b"")
         files[0].seek(0)
-        ours, its = map(stack.enter_context, socket.socketpair(type=socket.SOCK_SEQPACKET))
-        with _starting:
-            socket.send_fds(_parent(), [request], [one.fileno() for one in (*files, its)])
-        its.close()
-        ours.settimeout(timeout)
-        pid = int(ours.recv(32))
+        process = WarmProcess(command, request, files)
         try:
-            code = int(ours.recv(32))
+            code = process.wait(timeout)
         except BaseException:
-            os.kill(pid, signal.SIGKILL)
+            process.kill()
             raise
         out, err = (one.seek(0) or one.read() for one in files[1:])
     return subprocess.CompletedProcess(command, code, out, err)
+
+
+def start(command, *, stdin, stdout, stderr):
+    """In place of `subprocess.Popen`, as `LocalFederation` calls it."""
+    if (request := _request(command[3:])) is None:
+        return subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr)
+    reading, writing = os.pipe()
+    with open(os.devnull, "rb") as nothing, open(writing, "wb") as output:
+        process = WarmProcess(command, request, [nothing, output, stderr])
+    process.stdout = open(reading, "rb")  # noqa: SIM115
+    return process
+
+
+class WarmProcess:
+    """The parts of `Popen` that tests use. It is not our child, so its parent sends its status."""
+
+    def __init__(self, command, request, files):
+        self.args, self.returncode, self.stdout = command, None, None
+        self._news, its = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with its, _starting:
+            socket.send_fds(_parent(), [request], [one.fileno() for one in (*files, its)])
+        self.pid = int(self._news.recv(32))
+
+    def wait(self, timeout=None):
+        if self.returncode is None:
+            self._news.settimeout(timeout)
+            try:
+                self.returncode = int(self._news.recv(32))
+            except (TimeoutError, BlockingIOError):
+                raise subprocess.TimeoutExpired(self.args, timeout) from None
+            self._news.close()
+        return self.returncode
+
+    def poll(self):
+        with suppress(subprocess.TimeoutExpired):
+            return self.wait(0)
+
+    def communicate(self, timeout=None):
+        self.wait(timeout)
+        with self.stdout:
+            return self.stdout.read(), None
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+
+def _request(arguments, cwd=None, env=None, **others):
+    """None if the command needs a process of its own from the start."""
+    environment = dict(env or os.environ)
+    mask = int(Path("/proc/self/status").read_text().partition("Umask:")[2].split()[0], 8)
+    request = json.dumps([arguments, environment, cwd or Path.cwd(), mask], default=str).encode()
+    is_warm = (
+        not others
+        and _early(environment) == _early(_AT_IMPORT)
+        and len(request) < _MESSAGE_BYTES
+        and arguments[:1] != ["hook"]
+        and not os.environ.get("FEDNODE_COLD_COMMANDS")
+    )
+    return request if is_warm else None
 
 
 def _early(environment):
