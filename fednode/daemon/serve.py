@@ -22,7 +22,7 @@ from fednode.daemon.services.otlp import receiver
 from fednode.daemon.standby import take_over, watch_fence
 from fednode.errors import FednodeError
 from fednode.federation.background_errors import WRITE_PROBE
-from fednode.federation.status import warnings_of
+from fednode.federation.concerns import warnings_of
 from fednode.files import CONFIG, StrPath
 from fednode.peer import write_probe
 from fednode.peer.directory import PeerDirectory
@@ -126,7 +126,7 @@ async def _log_warnings(peer: OpenPeer) -> None:
     def check() -> None:
         nonlocal due
         now = time.monotonic()
-        due = {warning: due.get(warning, now) for warning in warnings_of(peer.coordinator)}
+        due = {one.what: due.get(one.what, now) for one in warnings_of(peer.coordinator)}
         for warning, when in due.items():
             if when <= now:
                 _log.warning("%s", warning)

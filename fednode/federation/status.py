@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from functools import partial
 
-from fednode.federation.background_errors import COSIGNING, WRITE_PROBE
+from fednode.federation import concerns
 from fednode.federation.coordinator import Coordinator
-from fednode.federation.witness.overdue_anchors import lapse_warnings
-from fednode.federation.witness.watcher import OK, size_of
+from fednode.federation.witness.watcher import FORKED, OK, size_of
 from fednode.graph.times import SECOND
-from fednode.trust.expiry import expired, expiry_warnings
+from fednode.graph.validate import MAX_TIME
 from fednode.trust.heads import VerifiedHead
 from fednode.trust.manifest import PartitionEntry
 from fednode.v1 import api_pb2 as api
@@ -26,6 +25,9 @@ def status_of(coordinator: Coordinator, *, ask_others: bool = True) -> api.Statu
     partition = coordinator.partition
     newest, witnessed = coordinator.book.of(partition.entry.origin)
     policy = partition.current_policy()
+    problems, warnings = concerns.problems_of(coordinator), concerns.warnings_of(coordinator)
+    peers = [peer_status(coordinator, peer) for peer in coordinator.others]
+    sinks = sinks_of(coordinator)
     return api.StatusResponse(
         partition=partition.prefix,
         size=partition.store.size,
@@ -41,60 +43,61 @@ def status_of(coordinator: Coordinator, *, ask_others: bool = True) -> api.Statu
         witnesses=len(partition.entry.witnesses),
         quorum=partition.entry.quorum,
         tolerated_liars=partition.entry.tolerated,
-        sinks=sinks_of(coordinator),
-        warnings=warnings_of(coordinator),
-        problems=problems_of(coordinator),
-        peers=[peer_status(coordinator, peer) for peer in coordinator.others],
+        sinks=sinks,
+        warnings=[warning.what for warning in warnings],
+        problems=[problem.what for problem in problems],
+        peers=peers,
+        concerns=[
+            *problems,
+            *(one for one in warnings if all(one.what != problem.what for problem in problems)),
+            *concerns.of_others(peers, sinks),
+        ],
     )
 
 
-def problems_of(coordinator: Coordinator) -> list[str]:
-    """What keeps a peer from doing its job now. `fednode status` fails while there is any."""
-    own, frozen = coordinator.partition.entry, coordinator.signer.frozen
-    problems = [f"{own.prefix} is frozen: {frozen}"] if frozen else []
-    if because := coordinator.partition.hold.because:
-        problems.append(f"{own.prefix} is unconfirmed: {because}")
-    if coordinator.partition.hold.needs_policy():
-        problems.append(
-            f"{own.prefix} has had no policy since it was restored or recovered, and refuses "
-            "every step. Run `fednode policy set FILE`."
-        )
-    problems += coordinator.partition.totals_advice()
-    problems += (
-        f"{entry.prefix} has forked: it has signed two histories"
-        for entry in (own, *coordinator.others)
-        if coordinator.forks.of(entry.origin)
+def members_of(coordinator: Coordinator) -> api.ListMembersResponse:
+    """From what the background rounds have learnt, so no silent peer holds it up."""
+    status = status_of(coordinator, ask_others=False)
+    partition = coordinator.partition
+    states = {peer.partition: peer.state for peer in status.peers}
+    return api.ListMembersResponse(
+        members=[
+            _own_member(coordinator, status),
+            *(
+                _member(coordinator, entry, states.get(entry.prefix, UNREACHABLE))
+                for entry in coordinator.others
+            ),
+        ],
+        concerns=status.concerns,
+        manifest_version=partition.federation.version,
     )
-    if failure := coordinator.troubles.problem(WRITE_PROBE):
-        problems.append(f"{own.prefix} cannot commit: {failure}")
-    # Connections that were made in time carry on, and hide it until they break.
-    if ended := expired(own.prefix, own.certificate, coordinator.world.clock()):
-        problems.append(ended)
-    lacking = {
-        name: why for name in own.witnesses if (why := _why_no_cosignature(coordinator, name))
-    }
-    able = len(own.witnesses) - len(lacking)
-    if able < own.quorum and not frozen:
-        problems.append(
-            f"{own.prefix} cannot get its quorum: {own.quorum} of {len(own.witnesses)} witnesses "
-            f"must cosign, and {able} can. "
-            + "; ".join(f"{name}: {why}" for name, why in lacking.items())
-        )
-    return problems
 
 
-def _why_no_cosignature(coordinator: Coordinator, witness: str) -> str:
-    contact, newest = coordinator.contacts.last(witness), coordinator.anchoring.newest
-    if contact is not None and contact.failures:
-        return contact.reason
-    # Its cosignature may have come by gossip since it last refused.
-    has_cosigned = newest is not None and witness in newest.cosigned
-    return "" if has_cosigned else coordinator.troubles.problem(COSIGNING, witness)
+def _own_member(coordinator: Coordinator, status: api.StatusResponse) -> api.MemberStatus:
+    entry, store = coordinator.partition.entry, coordinator.partition.store
+    state = "frozen" if status.frozen else "unconfirmed" if status.unconfirmed else OK
+    member = _member(coordinator, entry, FORKED if coordinator.forks.of(entry.origin) else state)
+    # The store of a frozen peer may lack its anchor's last entry.
+    if member.anchored_size and not status.frozen:
+        with store.reading() as tables:
+            member.time = tables.nodes.at(member.anchored_size - 1).header.core.time
+    return member
 
 
-def warnings_of(coordinator: Coordinator) -> list[str]:
-    expiring = expiry_warnings(coordinator.partition.federation, coordinator.world.clock())
-    return [*expiring, *lapse_warnings(coordinator)]
+def _member(coordinator: Coordinator, entry: PartitionEntry, state: str) -> api.MemberStatus:
+    newest, witnessed = coordinator.book.of(entry.origin)
+    cosigned = {} if newest is None else newest.cosigned
+    # A witness can sign any number as its time.
+    times = {name: min(seconds * SECOND, MAX_TIME) for name, seconds in cosigned.items()}
+    return api.MemberStatus(
+        partition=entry.prefix,
+        state=state,
+        anchored_size=_size(newest),
+        witnessed_size=_size(witnessed),
+        time=min(times.values(), default=None),
+        quorum=entry.quorum,
+        witnesses=[api.WitnessStatus(name=one, cosigned=times.get(one)) for one in entry.witnesses],
+    )
 
 
 def sinks_of(coordinator: Coordinator) -> list[api.SinkStatus]:

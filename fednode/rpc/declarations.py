@@ -54,6 +54,8 @@ DECLARED = {
         "Wait": Declaration(CallScope.ANY_TOKEN, PASSING),
         "Receive": Declaration(CallScope.WRITING_TOKEN, PASSING),
         "Status": Declaration(CallScope.ANY_TOKEN, PASSING),
+        "ListMembers": Declaration(CallScope.ANY_TOKEN, PASSING),
+        "ReadManifest": Declaration(CallScope.OPERATOR, PASSING),
         "ReadState": Declaration(CallScope.ANY_TOKEN, PASSING),
         "ReadStanding": Declaration(CallScope.ANY_TOKEN, PASSING),
         "ExportFork": Declaration(CallScope.WRITING_TOKEN, PASSING),

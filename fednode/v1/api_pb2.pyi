@@ -836,6 +836,7 @@ class StatusResponse(_message.Message):
     UNCONFIRMED_FIELD_NUMBER: _builtins.int
     NEEDS_POLICY_FIELD_NUMBER: _builtins.int
     PROBLEMS_FIELD_NUMBER: _builtins.int
+    CONCERNS_FIELD_NUMBER: _builtins.int
     partition: _builtins.str
     size: _builtins.int
     frozen: _builtins.bool
@@ -874,6 +875,8 @@ class StatusResponse(_message.Message):
     def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What stops it now: being frozen, a fork, a quorum out of reach, or a store that takes no write."""
 
+    @_builtins.property
+    def concerns(self) -> _containers.RepeatedCompositeFieldContainer[Global___Concern]: ...
     def __init__(
         self,
         *,
@@ -899,14 +902,200 @@ class StatusResponse(_message.Message):
         unconfirmed: _builtins.str = ...,
         needs_policy: _builtins.bool = ...,
         problems: _abc.Iterable[_builtins.str] | None = ...,
+        concerns: _abc.Iterable[Global___Concern] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchored_size", b"anchored_size", "frozen", b"frozen", "frozen_because", b"frozen_because", "generation", b"generation", "manifest_version", b"manifest_version", "needs_policy", b"needs_policy", "overdue", b"overdue", "partition", b"partition", "peers", b"peers", "policy", b"policy", "problems", b"problems", "queued", b"queued", "quorum", b"quorum", "running", b"running", "sinks", b"sinks", "size", b"size", "tolerated_liars", b"tolerated_liars", "unconfirmed", b"unconfirmed", "waiting", b"waiting", "warnings", b"warnings", "witnessed_size", b"witnessed_size", "witnesses", b"witnesses"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchored_size", b"anchored_size", "concerns", b"concerns", "frozen", b"frozen", "frozen_because", b"frozen_because", "generation", b"generation", "manifest_version", b"manifest_version", "needs_policy", b"needs_policy", "overdue", b"overdue", "partition", b"partition", "peers", b"peers", "policy", b"policy", "problems", b"problems", "queued", b"queued", "quorum", b"quorum", "running", b"running", "sinks", b"sinks", "size", b"size", "tolerated_liars", b"tolerated_liars", "unconfirmed", b"unconfirmed", "waiting", b"waiting", "warnings", b"warnings", "witnessed_size", b"witnessed_size", "witnesses", b"witnesses"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StatusResponse: _TypeAlias = StatusResponse  # noqa: Y015
+
+@_typing.final
+class Concern(_message.Message):
+    """Something that is wrong, and what to do about it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CODE_FIELD_NUMBER: _builtins.int
+    WHAT_FIELD_NUMBER: _builtins.int
+    IS_PROBLEM_FIELD_NUMBER: _builtins.int
+    NEXT_STEP_FIELD_NUMBER: _builtins.int
+    COMMANDS_FIELD_NUMBER: _builtins.int
+    code: _builtins.str
+    what: _builtins.str
+    is_problem: _builtins.bool
+    """It is among a status's `problems`."""
+    next_step: _builtins.str
+    @_builtins.property
+    def commands(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        code: _builtins.str = ...,
+        what: _builtins.str = ...,
+        is_problem: _builtins.bool = ...,
+        next_step: _builtins.str = ...,
+        commands: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "commands", b"commands", "is_problem", b"is_problem", "next_step", b"next_step", "what", b"what"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Concern: _TypeAlias = Concern  # noqa: Y015
+
+@_typing.final
+class ListMembersRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListMembersRequest: _TypeAlias = ListMembersRequest  # noqa: Y015
+
+@_typing.final
+class ListMembersResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEMBERS_FIELD_NUMBER: _builtins.int
+    CONCERNS_FIELD_NUMBER: _builtins.int
+    MANIFEST_VERSION_FIELD_NUMBER: _builtins.int
+    manifest_version: _builtins.int
+    @_builtins.property
+    def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___MemberStatus]:
+        """This peer's own partition is the first."""
+
+    @_builtins.property
+    def concerns(self) -> _containers.RepeatedCompositeFieldContainer[Global___Concern]:
+        """Problems are first."""
+
+    def __init__(
+        self,
+        *,
+        members: _abc.Iterable[Global___MemberStatus] | None = ...,
+        concerns: _abc.Iterable[Global___Concern] | None = ...,
+        manifest_version: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["concerns", b"concerns", "manifest_version", b"manifest_version", "members", b"members"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListMembersResponse: _TypeAlias = ListMembersResponse  # noqa: Y015
+
+@_typing.final
+class MemberStatus(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PARTITION_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    ANCHORED_SIZE_FIELD_NUMBER: _builtins.int
+    WITNESSED_SIZE_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
+    QUORUM_FIELD_NUMBER: _builtins.int
+    WITNESSES_FIELD_NUMBER: _builtins.int
+    partition: _builtins.str
+    state: _builtins.str
+    """As in `PeerStatus`. This peer's own may also be frozen or unconfirmed."""
+    anchored_size: _builtins.int
+    """Of its newest anchor, and of its newest with a quorum. 0 if none is known."""
+    witnessed_size: _builtins.int
+    time: _builtins.int
+    """Microseconds since 1970: when this peer made its own anchor, or the oldest of the
+    cosignatures on another's.
+    """
+    quorum: _builtins.int
+    @_builtins.property
+    def witnesses(self) -> _containers.RepeatedCompositeFieldContainer[Global___WitnessStatus]: ...
+    def __init__(
+        self,
+        *,
+        partition: _builtins.str = ...,
+        state: _builtins.str = ...,
+        anchored_size: _builtins.int = ...,
+        witnessed_size: _builtins.int = ...,
+        time: _builtins.int | None = ...,
+        quorum: _builtins.int = ...,
+        witnesses: _abc.Iterable[Global___WitnessStatus] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_time", b"_time", "time", b"time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_time", b"_time", "anchored_size", b"anchored_size", "partition", b"partition", "quorum", b"quorum", "state", b"state", "time", b"time", "witnessed_size", b"witnessed_size", "witnesses", b"witnesses"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__time: _TypeAlias = _typing.Literal["time"]  # noqa: Y015
+    _WhichOneofArgType__time: _TypeAlias = _typing.Literal["_time", b"_time"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__time) -> _WhichOneofReturnType__time | None: ...
+
+Global___MemberStatus: _TypeAlias = MemberStatus  # noqa: Y015
+
+@_typing.final
+class WitnessStatus(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    COSIGNED_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    cosigned: _builtins.int
+    """When it last cosigned the newest anchor, in microseconds since 1970."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        cosigned: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cosigned", b"_cosigned", "cosigned", b"cosigned"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cosigned", b"_cosigned", "cosigned", b"cosigned", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__cosigned: _TypeAlias = _typing.Literal["cosigned"]  # noqa: Y015
+    _WhichOneofArgType__cosigned: _TypeAlias = _typing.Literal["_cosigned", b"_cosigned"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cosigned) -> _WhichOneofReturnType__cosigned | None: ...
+
+Global___WitnessStatus: _TypeAlias = WitnessStatus  # noqa: Y015
+
+@_typing.final
+class ReadManifestRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadManifestRequest: _TypeAlias = ReadManifestRequest  # noqa: Y015
+
+@_typing.final
+class ReadManifestResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: _builtins.int
+    file: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        file: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["file", b"file"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadManifestResponse: _TypeAlias = ReadManifestResponse  # noqa: Y015
 
 @_typing.final
 class SinkStatus(_message.Message):

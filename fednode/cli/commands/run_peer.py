@@ -223,12 +223,8 @@ def status(directory: Directory = HERE, token: TokenFile = None, as_json: Json =
         )
     if now["frozen"]:
         lines.append(f"FROZEN: {now['frozen_because']}")
-        lines.append(
-            "  Stop every copy of this peer. Then serve the newest, or run `fednode recover`."
-        )
     if now["unconfirmed"]:
         lines.append(f"UNCONFIRMED: {now['unconfirmed']}")
-        lines.append("  It serves no token, grant or other peer. Run `fednode confirm`.")
     if now["needs_policy"]:
         lines.append("NO POLICY: every step is refused. Run `fednode policy set FILE`.")
     lines += (f"WARNING: {warning}" for warning in now["warnings"])
@@ -240,6 +236,9 @@ def status(directory: Directory = HERE, token: TokenFile = None, as_json: Json =
     )
     lines += (f"  {sink['name']}: {sink['problem'] or 'ok'}" for sink in now["sinks"])
     lines += (f"PROBLEM: {problem}" for problem in now["problems"])
+    steps = ((one["code"], one["next_step"], *one["commands"]) for one in now["concerns"])
+    for code, words, *commands in dict.fromkeys(steps):
+        lines += (f"NEXT ({code}): {words}", *(f"  {command}" for command in commands))
     answer(as_json, now, *lines)
     # A peer of the first release names no problems.
     forked = any(other["state"] == "forked" for other in now["peers"])

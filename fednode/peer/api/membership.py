@@ -9,6 +9,7 @@ from functools import partial
 from fednode.errors import NotFound
 from fednode.federation import recovery
 from fednode.federation.coordinator import Coordinator
+from fednode.federation.status import members_of
 from fednode.graph.names import check_name
 from fednode.graph.user_input import typed_lineage
 from fednode.partition import query
@@ -28,6 +29,18 @@ class MembershipCalls:
     coordinator: Coordinator
     # Checks a manifest file and installs it.
     install: Callable[[bytes], None]
+
+    def list_members(
+        self, caller: Caller, _request: api.ListMembersRequest
+    ) -> api.ListMembersResponse:
+        # An anchor's size counts every lineage.
+        caller.check_lineage(self.coordinator.partition.prefix)
+        return members_of(self.coordinator)
+
+    def read_manifest(
+        self, _caller: Caller, _request: api.ReadManifestRequest
+    ) -> api.ReadManifestResponse:
+        return api.ReadManifestResponse(file=self.coordinator.partition.federation.to_bytes())
 
     def join(self, _caller: Caller, request: api.JoinRequest) -> api.JoinResponse:
         self.install(request.manifest)

@@ -55,7 +55,16 @@ class Operator(Client):
             "sinks": [_plain(sink) for sink in status.sinks],
             "warnings": list(status.warnings),
             "problems": list(status.problems),
+            "concerns": [_plain(one) | {"commands": one.commands[:]} for one in status.concerns],
         }
+
+    def members(self) -> list[dict[str, Any]]:
+        """Each member's newest anchor and who cosigned it, this peer's first.
+
+        It is what the peer has heard so far, and calls no other.
+        """
+        reply = self.endpoint.call(api.ListMembersRequest(), api.ListMembersResponse)
+        return [_member_row(member) for member in reply.members]
 
     def anchor(self, *, unwitnessed: bool = False) -> Anchor:
         """Anchors now, and waits briefly for witnesses."""
@@ -260,6 +269,7 @@ class Operator(Client):
     aaccept_total = awaitable(accept_total)
     arevived = awaitable(revived)
     aconfirm = awaitable(confirm)
+    amembers = awaitable(members)
     astatus = awaitable(status)
     aanchor = awaitable(anchor)
     acreate_token = awaitable(create_token)
@@ -284,6 +294,16 @@ def _token_row(token: api.TokenRecord) -> dict[str, Any]:
         "expires": format_time(token.expires) if token.HasField("expires") else None,
         "created": format_time(token.created),
         "revoked": format_time(token.revoked) if revoked else None,
+    }
+
+
+def _member_row(member: api.MemberStatus) -> dict[str, Any]:
+    return _plain(member) | {
+        "time": format_time(member.time) if member.HasField("time") else None,
+        "witnesses": {
+            one.name: format_time(one.cosigned) if one.HasField("cosigned") else None
+            for one in member.witnesses
+        },
     }
 
 
