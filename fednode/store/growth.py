@@ -30,6 +30,10 @@ class Growth:
         self._ended = threading.Event()
         self._why_ended: FednodeError | None = None
 
+    @property
+    def size(self) -> int:
+        return self._size
+
     def publish(self, size: int, runs: Iterable[str]) -> None:
         """For the writer, once so many entries are durable, the newest of them in these runs."""
         with self._lock:

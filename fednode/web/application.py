@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache, partial
 from http import HTTPStatus
 
 import trio
 from starlette.requests import Request
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.responses import RedirectResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fednode.errors import FednodeError, InvalidInput, LimitExceeded
 from fednode.graph.fields.exact_json import ascii_json
 from fednode.rpc.server import bearer_in
 from fednode.sdk.peer import Peer
 from fednode.web.authenticated import AuthenticatedRequest
-from fednode.web.console.application import FOLDER, ConsoleApplication
+from fednode.web.console.addresses import ROOT
 from fednode.web.json_api import openapi, routes
 from fednode.web.lane_endpoint import ServedApi
 
@@ -28,23 +29,33 @@ _HEADERS_BY_STATUS: dict[int, dict[str, str]] = {
 
 
 class WebApplication:
-    def __init__(self, api: ServedApi) -> None:
+    def __init__(self, api: ServedApi, load_console: Callable[[], ASGIApp]) -> None:
         self._api = api
-        self._console = ConsoleApplication(api)
-        # The document takes no token, so it takes no lane's thread either.
-        self._describer = trio.CapacityLimiter(1)
+        # Its templates and pages would slow the JSON API's first answer.
+        self._load_console = cache(load_console)
+        self._console: ASGIApp | None = None
+        # What takes no token takes no lane's thread either.
+        self._loader = trio.CapacityLimiter(1)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, path = Request(scope, receive), scope["raw_path"].decode()
-        if path.startswith(FOLDER):
+        if path.startswith(ROOT):
+            if self._console is None:
+                self._console = await trio.to_thread.run_sync(
+                    self._load_console, limiter=self._loader
+                )
             await self._console(scope, receive, send)
+            return
+        is_browser = request.method in ("GET", "HEAD") and "authorization" not in request.headers
+        if is_browser and path in ("/", ROOT.removesuffix("/")):
+            await RedirectResponse(ROOT, HTTPStatus.SEE_OTHER)(scope, receive, send)
             return
         if scope["scheme"] != "https":
             plain = InvalidInput("the JSON API is served only over HTTPS", remedy="Use https://.")
             await _failure(plain)(scope, receive, send)
             return
         if (request.method, path) == ("GET", openapi.PATH):
-            document = await trio.to_thread.run_sync(_document, limiter=self._describer)
+            document = await trio.to_thread.run_sync(_document, limiter=self._loader)
             await _json(HTTPStatus.OK, document)(scope, receive, send)
             return
         query = scope["query_string"].decode()

@@ -51,8 +51,6 @@ Actor = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="Your name, for the record. Default: your token's actor."),
 ]
-# The actor of someone who has the directory, and gives no name.
-_OPERATOR = "operator"
 
 
 @app.command(epilog="Example: fednode commit run.jsonl -C bank")
@@ -589,7 +587,9 @@ def _policy_version(given: str, logs: Sequence[PolicyLog]) -> tuple[str, PolicyV
 
 
 def _acting(actor: str | None, token: Path | None) -> str | None:
-    return actor or (None if token else _OPERATOR)
+    from fednode.partition.auth.caller import UNNAMED_OWNER
+
+    return actor or (None if token else UNNAMED_OWNER)
 
 
 def _check_spelling(peer: Client, lineage: str | None) -> None:

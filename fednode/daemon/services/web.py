@@ -1,4 +1,4 @@
-"""The web port, which serves the JSON API where fednode.toml gives it an address."""
+"""The web port, which serves the JSON API and the console, if fednode.toml gives it an address."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import socket
 import ssl
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 import trio
@@ -22,6 +23,9 @@ from fednode.rpc.deadlines import SILENCE_SECONDS
 from fednode.trust.addresses import Address
 from fednode.web.lane_endpoint import ServedApi
 from fednode.web.transport import sockets
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
 
 _LOADING = "loading the JSON API"
 _RETRY_SECONDS = 1.0
@@ -104,7 +108,7 @@ class WebPort:
         from fednode.web.transport.server import serve
 
         service = HttpService(
-            app=WebApplication(self._api),
+            app=WebApplication(self._api, self._load_console),
             malformed=malformed,
             tls=lambda: self._tls,
             most_connections=self._peer.directory.config.overload.connections,
@@ -112,6 +116,17 @@ class WebPort:
             grace_seconds=self._grace_seconds,
         )
         return partial(serve, service)
+
+    def _load_console(self) -> ASGIApp:
+        from fednode.web.console.application import ConsoleApplication
+
+        config = self._peer.directory.config
+        return ConsoleApplication(
+            self._api,
+            listen=Address.parse(config.web.listen),
+            hosts=lambda: config.web_hosts(self._advertised),
+            log_size=lambda: self._peer.coordinator.partition.store.growth.size,
+        )
 
     def _listen(self, address: Address) -> socket.socket | None:
         try:

@@ -15,6 +15,8 @@ OPERATOR = "operator"
 READER = "reader"
 # Whoever can open the peer's directory. It holds the keys, so nothing is kept from it.
 OWNER = "owner"
+# Their actor, if they give no name.
+UNNAMED_OWNER = "operator"
 
 TOKEN_SCOPES = (AGENT, APPROVER, OPERATOR, READER)
 

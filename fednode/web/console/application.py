@@ -3,120 +3,174 @@
 from __future__ import annotations
 
 import hmac
-from dataclasses import replace
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from http import HTTPStatus
 from importlib.resources import files
 from mimetypes import guess_type
 
-from starlette.datastructures import MutableHeaders, QueryParams
+from starlette.datastructures import QueryParams
 from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
-from fednode.errors import FednodeError, Forbidden, NotFound
-from fednode.partition.auth.caller import Caller
-from fednode.rpc.server import bearer_in
+from fednode.errors import FednodeError, Forbidden, NotFound, Unauthenticated
 from fednode.sdk.peer import Peer
+from fednode.trust.addresses import Address
 from fednode.web.authenticated import AuthenticatedRequest
+from fednode.web.console import guards, rendering
+from fednode.web.console.addresses import FIRST_PAGE, ROOT, folder_and_page, page_or_first
 from fednode.web.console.pages import evidence, federation, inbox, policy, run, runs
-from fednode.web.console.rendering import html
-from fednode.web.console.sign_in.sessions import (
-    LINK_SECONDS,
-    SESSION_SECONDS,
-    BrowserSession,
-    ShortLived,
-)
+from fednode.web.console.sign_in.browsers import SignedInBrowsers
+from fednode.web.console.sign_in.links import SignInLinks, json_failure
+from fednode.web.console.sign_in.sessions import SESSION_SECONDS, BrowserSession
 from fednode.web.console.visit import PageRoute, PageVisit
 from fednode.web.json_api.failures import status_for
 from fednode.web.lane_endpoint import ServedApi
+from fednode.web.transport.server import log_failure
 
-FOLDER = "/console/"
-_COOKIE = "fednode"
+OpenRoute = Callable[[Request], Awaitable[Response]]
+
+# How long an open page goes without being drawn again, while the log does not grow.
+_REDRAW_SECONDS = 10
+_STAMP = "Fednode-Stamp"
+
+
+def _who(visit: PageVisit) -> Response:
+    caller = visit.caller
+    name = rendering.as_text(visit.session.person or caller.actor)
+    return JSONResponse({"name": name, "scope": caller.scope, "lineage": caller.lineage})
+
+
 _ROUTES = {
     (route.method, route.page): route
     for module in (inbox, runs, run, policy, federation, evidence)
     for route in module.ROUTES
-}
+} | {("GET", "who"): PageRoute("GET", "who", "Query", _who)}
 _ASSETS = {
-    one.name: one
+    one.name: (one.read_bytes(), guess_type(one.name)[0])
     for package in ("fednode.web.console", "fednode.report.page")
     for one in (files(package) / "assets").iterdir()
     if one.name.endswith((".css", ".js", ".svg"))
 }
-_HEADERS = {
-    "Cache-Control": "no-store",
-    "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
-        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
-    ),
-    "Referrer-Policy": "same-origin",
-    "X-Content-Type-Options": "nosniff",
-    "X-Frame-Options": "DENY",
-}
 
 
 class ConsoleApplication:
-    def __init__(self, api: ServedApi) -> None:
-        self._api = api
-        self._links = ShortLived[BrowserSession](LINK_SECONDS, "this link is used up, or too old")
-        self._sessions = ShortLived[BrowserSession](SESSION_SECONDS, "you are not signed in")
+    def __init__(
+        self,
+        api: ServedApi,
+        *,
+        listen: Address,
+        hosts: Callable[[], Collection[str]],
+        log_size: Callable[[], int],
+    ) -> None:
+        self._api, self._hosts, self._log_size = api, hosts, log_size
+        self._stamp_key = secrets.token_bytes()
+        self.browsers = SignedInBrowsers()
+        self._links = SignInLinks(api, self.browsers, listen)
+        # By method and page, those that need no session. They run on the event loop.
+        self.open_routes: dict[tuple[str, str], OpenRoute] = {
+            ("GET", "sign-in"): self._links.open,
+            ("POST", "sign-in"): self._links.confirm,
+        }
+        # By its label, the open page that each button leads to, with `next` in its query.
+        self.sign_in_buttons: dict[str, str] = {}
+        rendering.load("base.html", "error.html", "link.html", "signed_out.html")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, send = Request(scope, receive), partial(_with_headers, send)
+        request, send = Request(scope, receive), partial(guards.send_guarded, send)
+        is_for_link = (request.method, scope["path"]) == ("POST", f"{ROOT}links")
+        failure = json_failure if is_for_link else partial(self._failure, request)
         try:
-            response = await self._answer(request, scope["path"].removeprefix(FOLDER), send)
+            guards.check_host(request, self._hosts())
+            guards.check_size(request)
+            await (self._links.serve_new if is_for_link else self._serve)(request, send)
         except FednodeError as error:
-            response = _failure(error)
-        if response is not None:
-            await response(scope, receive, send)
+            await failure(error)(scope, receive, send)
+        except Exception as error:
+            log_failure(error)
+            inside = FednodeError("the peer failed inside", remedy="Read the peer's log.")
+            await failure(inside)(scope, receive, send)
 
-    async def _answer(self, request: Request, page: str, send: Send) -> Response | None:
-        """None if the answer has been sent."""
-        if asset := _ASSETS.get(page.removeprefix("assets/")):
-            return Response(asset.read_bytes(), media_type=guess_type(asset.name)[0])
-        if (request.method, page) == ("POST", "links"):
-            identify = partial(self._with_one_actor, bearer_in(request.headers.items()))
-            served = AuthenticatedRequest(self._api, request, "Query", _failure)
-            await served.serve(identify, lambda *_: self._link(BrowserSession(identify)), send)
-            return None
-        if page == "sign-in":
-            return self.sign_in(self._links.take(request.query_params.get("code", "")))
-        if (route := _ROUTES.get((request.method, page or "inbox"))) is None:
-            raise NotFound("the console has no such page", remedy="Go to the inbox.")
-        session = self._sessions.get(request.cookies.get(_COOKIE, ""))
-        served = AuthenticatedRequest(self._api, request, route.lane, _failure)
-        await served.serve(session.identify, partial(_visit, route, session, request), send)
-        return None
+    async def _serve(self, request: Request, send: Send) -> None:
+        folder, page = folder_and_page(request.scope["path"])
+        method = "GET" if request.method == "HEAD" else request.method
+        if response := await self._without_session(request, method, folder, page):
+            await response(request.scope, request.receive, send)
+            return
+        route = _ROUTES.get((method, page))
+        if (method, page) == ("POST", "sign-out"):
+            route = PageRoute(
+                method, page, "Query", lambda _: self.browsers.sign_out(request, folder)
+            )
+        if route is None and page != "signed-out":
+            raise NotFound("the console has no such page", remedy="Check the address.")
+        if method != "GET":
+            guards.check_sender(request)
+        if route is None:
+            raise Unauthenticated("you have signed out")
+        session = self.browsers.session_of(request, folder)
+        failure = partial(self._failure, request)
+        served = AuthenticatedRequest(self._api, request, route.lane, failure)
+        await served.serve(session.identify, partial(self._visit, route, session, request), send)
 
-    def sign_in(self, session: BrowserSession) -> Response:
-        response = RedirectResponse(f"{FOLDER}inbox", HTTPStatus.SEE_OTHER)
-        response.set_cookie(_COOKIE, self._sessions.add(session), path=FOLDER, httponly=True)
+    async def _without_session(
+        self, request: Request, method: str, folder: str, page: str
+    ) -> Response | None:
+        if not page:
+            first = f"{ROOT}{folder}/{FIRST_PAGE}" if folder else f"{ROOT}{FIRST_PAGE}"
+            return RedirectResponse(first, HTTPStatus.SEE_OTHER)
+        if asset := _ASSETS.get(page.partition("assets/")[2]):
+            # A folder ends with the process, so what is kept there is never of an older release.
+            kept = f"private, max-age={SESSION_SECONDS}" if folder else "no-cache"
+            return Response(asset[0], headers={"Cache-Control": kept}, media_type=asset[1])
+        open_route = None if folder else self.open_routes.get((method, page))
+        return await open_route(request) if open_route else None
+
+    def _visit(
+        self, route: PageRoute, session: BrowserSession, request: Request, peer: Peer, body: bytes
+    ) -> Response:
+        form, stamp = QueryParams(body), self._stamp(session)
+        if route.method == "GET" and request.headers.get(_STAMP) == stamp:
+            return Response(status_code=HTTPStatus.NO_CONTENT)
+        visit = PageVisit(
+            peer, session.identify(), session, request.query_params, form, route.method != "GET"
+        )
+        try:
+            shown = form.get("form_key", "").encode()
+            if visit.is_posted and not hmac.compare_digest(shown, session.form_key.encode()):
+                raise Forbidden(
+                    "this form is from another page or sign-in", remedy="Go back, and reload."
+                )
+            response = route.answer(visit)
+        except Unauthenticated:
+            raise
+        except FednodeError as error:
+            return visit.page("error.html", status_for(error), error=error, home=FIRST_PAGE)
+        response.headers[_STAMP] = stamp
         return response
 
-    def _link(self, session: BrowserSession) -> Response:
-        return JSONResponse({"path": f"{FOLDER}sign-in?code={self._links.add(session)}"})
+    def _stamp(self, session: BrowserSession) -> str:
+        """While it stays the same, so does a page. It does not show how long the log is."""
+        state = f"{self._log_size()} {time.monotonic() // _REDRAW_SECONDS}"
+        return hmac.digest(self._stamp_key, f"{state} {session.form_key}".encode(), "sha256").hex()
 
-    def _with_one_actor(self, secret: str) -> Caller:
-        caller = self._api.identify(secret)
-        return replace(caller, actor=caller.actor or "operator")
-
-
-def _visit(
-    route: PageRoute, session: BrowserSession, request: Request, peer: Peer, body: bytes
-) -> Response:
-    form = QueryParams(body)
-    shown = form.get("form_key", "").encode()
-    if route.method != "GET" and not hmac.compare_digest(shown, session.form_key.encode()):
-        raise Forbidden("this form is from another page or sign-in", remedy="Reload the page.")
-    return route.answer(PageVisit(peer, session.identify(), session, request.query_params, form))
-
-
-def _failure(error: FednodeError) -> Response:
-    return html("error.html", status_for(error), error=error)
-
-
-async def _with_headers(send: Send, message: Message) -> None:
-    if message["type"] == "http.response.start":
-        MutableHeaders(scope=message).update(_HEADERS)
-    await send(message)
+    def _failure(self, request: Request, error: FednodeError) -> Response:
+        folder, page = folder_and_page(request.scope["path"])
+        if not isinstance(error, Unauthenticated):
+            home = f"{ROOT}{folder}/" if folder else ROOT
+            return rendering.html("error.html", status_for(error), error=error, home=home)
+        query = request.scope["query_string"].decode(errors="replace")
+        is_page = request.method != "POST" and ("GET", page) in _ROUTES
+        return rendering.html(
+            "signed_out.html",
+            HTTPStatus.OK if page == "signed-out" else HTTPStatus.UNAUTHORIZED,
+            partition=self._api.partition,
+            # Whoever follows an address for anyone has lost nothing.
+            reason="" if is_page and not folder else str(error),
+            was_posted=request.method == "POST" and bool(folder),
+            next_page=page_or_first(f"{page}?{query}".removesuffix("?") if is_page else ""),
+            buttons=self.sign_in_buttons,
+        )

@@ -12,14 +12,14 @@ from starlette.responses import HTMLResponse, Response
 from fednode.text import printable
 
 
-def _as_text(value: object) -> object:
+def as_text(value: object) -> object:
     return value if isinstance(value, Markup) else printable(str(value), keep="\n")
 
 
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__),
     autoescape=True,
-    finalize=_as_text,
+    finalize=as_text,
     undefined=StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
@@ -29,3 +29,9 @@ _TEMPLATES = Environment(
 
 def html(template: str, status: int, /, **values: object) -> Response:
     return HTMLResponse(_TEMPLATES.get_template(template).render(values), status)
+
+
+def load(*templates: str) -> None:
+    """For those that the event loop draws, which must not wait for the disk."""
+    for template in templates:
+        _TEMPLATES.get_template(template)

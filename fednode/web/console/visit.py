@@ -25,6 +25,7 @@ class PageVisit:
     session: BrowserSession
     query: QueryParams
     form: QueryParams
+    is_posted: bool = False
 
     def page(self, template: str, status: int = HTTPStatus.OK, /, **values: object) -> Response:
         return html(template, status, visit=self, **values)

@@ -1,4 +1,4 @@
-"""The links that sign a browser in, and the browsers that are signed in. Both end with the process.
+"""Whom a browser acts for, and the secrets that lead to that. All of it ends with the process.
 
 Invariant: a session has no rights of its own. It asks `identify` again for every request.
 """
@@ -11,15 +11,15 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from fednode.errors import Unauthenticated
 from fednode.partition.auth.caller import Caller
 
 T = TypeVar("T")
 
-LINK_SECONDS = 300
 SESSION_SECONDS = 12 * 3600
+MOST_A_HOLDER = 64
 _MOST_KEPT = 10_000
 
 
@@ -29,24 +29,41 @@ class BrowserSession:
     identify: Callable[[], Caller]
     # The name of a person whose actor is a pseudonym.
     person: str = ""
+    # The token or the person behind it. Each has a share of links and sessions to itself.
+    holder: str = ""
     # Every form holds it, and no other site can read it.
     form_key: str = field(default_factory=secrets.token_urlsafe)
 
 
+class _Kept(NamedTuple, Generic[T]):
+    until: float
+    holder: str
+    value: T
+
+
 class ShortLived(Generic[T]):
-    """Values under random secrets, each for so many seconds."""
+    """Values under random secrets, each for so many seconds.
 
-    def __init__(self, seconds: float, ended: str) -> None:
-        self._seconds, self._ended = seconds, ended
+    A holder who adds too many loses their own oldest, and nobody else's.
+    """
+
+    def __init__(self, seconds: float, ended: str, most_each: int = _MOST_KEPT) -> None:
+        self._seconds, self._ended, self._most_each = seconds, ended, most_each
         self._lock = threading.Lock()
-        self._kept: dict[bytes, tuple[float, T]] = {}
+        # Both have the oldest first.
+        self._kept: dict[bytes, _Kept[T]] = {}
+        self._by_holder: dict[str, dict[bytes, None]] = {}
 
-    def add(self, value: T) -> str:
-        secret = secrets.token_urlsafe()
+    def add(self, value: T, holder: str = "") -> str:
+        secret, now = secrets.token_urlsafe(), time.time()
         with self._lock:
-            self._kept[_digest(secret)] = (time.time() + self._seconds, value)
-            if len(self._kept) > _MOST_KEPT:
-                del self._kept[next(iter(self._kept))]
+            while self._kept and self._kept[oldest := next(iter(self._kept))].until <= now:
+                self._drop(oldest)
+            self._kept[_digest(secret)] = _Kept(now + self._seconds, holder, value)
+            held = self._by_holder.setdefault(holder, {})
+            held[_digest(secret)] = None
+            if len(held) > self._most_each:
+                self._drop(next(iter(held)))
         return secret
 
     def get(self, secret: str) -> T:
@@ -55,12 +72,22 @@ class ShortLived(Generic[T]):
 
     def take(self, secret: str) -> T:
         with self._lock:
-            return self._if_live(self._kept.pop(_digest(secret), None))
+            return self._if_live(self._drop(_digest(secret)))
 
-    def _if_live(self, kept: tuple[float, T] | None) -> T:
-        if kept is None or time.time() >= kept[0]:
-            raise Unauthenticated(self._ended, remedy="Run `fednode console` for a new link.")
-        return kept[1]
+    def ended(self) -> Unauthenticated:
+        return Unauthenticated(self._ended, remedy="Run `fednode console` for a new link.")
+
+    def _drop(self, digest: bytes) -> _Kept[T] | None:
+        if kept := self._kept.pop(digest, None):
+            del self._by_holder[kept.holder][digest]
+            if not self._by_holder[kept.holder]:
+                del self._by_holder[kept.holder]
+        return kept
+
+    def _if_live(self, kept: _Kept[T] | None) -> T:
+        if kept is None or time.time() >= kept.until:
+            raise self.ended()
+        return kept.value
 
 
 def _digest(secret: str) -> bytes:
