@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fednode.proof.verifier import verify
     from fednode.sdk.async_forms import aaudit, afetch, aopen, averify
     from fednode.sdk.client.fetch import fetch
+    from fednode.sdk.client.runs import RunSummary
     from fednode.sdk.peer import Peer, connect, open
     from fednode.sdk.plans.runner import PlanRunner
     from fednode.sdk.plans.status import PlanStatus
@@ -44,6 +45,7 @@ __all__ = [
     "Refused",
     "Report",
     "Run",
+    "RunSummary",
     "Step",
     "StepFailed",
     "Unencodable",
@@ -71,6 +73,7 @@ _HOMES = {
     "proof.verifier": ("verify",),
     "sdk.async_forms": ("aaudit", "afetch", "aopen", "averify"),
     "sdk.client.fetch": ("fetch",),
+    "sdk.client.runs": ("RunSummary",),
     "sdk.peer": ("Peer", "connect", "open"),
     "sdk.plans.runner": ("PlanRunner",),
     "sdk.plans.status": ("PlanStatus",),

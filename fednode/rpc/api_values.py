@@ -5,6 +5,12 @@ from enum import StrEnum
 # `QueryRequest.pending`: the sorts of work that waits for somebody.
 PENDING_SORTS = WAITING, QUEUED, OVERDUE, RUNNING = "waiting", "queued", "overdue", "running"
 
+# `ListRunsRequest.status`. A run may have several.
+REFUSED, FAILED, OPEN, CLOSED = "refused", "failed", "open", "closed"
+RUN_STATUSES = (WAITING, REFUSED, FAILED, OPEN, CLOSED)
+# `ListedRun.waiting` counts no further.
+MOST_COUNTED_WAITING = 100
+
 # `ErasurePlace.where`: where a copy of a value lies. Only the first can be erased.
 FIELD = "field"
 # A field of a policy, a grant or another of the partition's own events.

@@ -51,6 +51,7 @@ DECLARED = {
         "LabelResult": Declaration(CallScope.WRITING_TOKEN, PASSING),
         "Expand": Declaration(CallScope.ANY_TOKEN, PASSING),
         "Query": Declaration(CallScope.ANY_TOKEN, PASSING),
+        "ListRuns": Declaration(CallScope.ANY_TOKEN, PASSING),
         "Wait": Declaration(CallScope.ANY_TOKEN, PASSING),
         "Receive": Declaration(CallScope.WRITING_TOKEN, PASSING),
         "Status": Declaration(CallScope.ANY_TOKEN, PASSING),

@@ -124,6 +124,9 @@ def read(bank, node):
     for asked in [*filters, {"since": 1, "until": node.header.core.time}, {"pending": "overdue"}]:
         for lineage in ("", RUN, f"{BANK}/jobs", f"{BANK}/delegated"):
             ask(bank, lineage=lineage, limit=3, **asked)
+    for status in ("open", "waiting", "failed"):
+        list(bank.runs(RUN, status=status))
+    list(bank.runs(name="read"))
     ask(bank, children_of=node.ref)
     ask(bank, descendants_of=node.ref, at=node.index + 3)
     ask(bank, lineage=RUN, label_gains=True)

@@ -30,6 +30,7 @@ from fednode.partition.log_end import wait_for_more
 from fednode.partition.partition import check_received
 from fednode.partition.plan_progress import progress_of
 from fednode.partition.replay import review
+from fednode.partition.run_listing import list_runs
 from fednode.peer.api.approvals import ApprovalCalls
 from fednode.peer.api.erasure import ErasureCalls
 from fednode.peer.api.membership import MembershipCalls
@@ -123,6 +124,11 @@ class ApiService(MembershipCalls, ErasureCalls, TotalCalls, ApprovalCalls, Servi
             self.coordinator.partition.expiries.catch_up(now)
         for page in query.query(store, request, caller, self._overdue_before(), now):
             yield from (api.QueryResponse(nodes=nodes, size=size) for nodes in _fitting(page))
+
+    def list_runs(self, caller: Caller, request: api.ListRunsRequest) -> api.ListRunsResponse:
+        partition = self.coordinator.partition
+        partition.expiries.catch_up(self.coordinator.world.clock())
+        return list_runs(partition.store, request, caller)
 
     def wait(self, caller: Caller, request: api.WaitRequest) -> api.WaitResponse:
         return wait_for_more(self.coordinator.partition.store, request, caller)

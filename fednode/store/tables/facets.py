@@ -22,12 +22,14 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 
 from fednode.errors import FednodeError
+from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.names import DEFAULT_ZONE
 from fednode.graph.validate import MAX_COUNT
 from fednode.store.sql.database import Params, Row, Session
 from fednode.store.tables.filing import prefixes_below
 from fednode.store.tables.runs import COMMON_KINDS
+from fednode.v1 import node_pb2 as pb
 
 # A row has a bit for each entry of its block.
 BLOCK = 64
@@ -36,6 +38,9 @@ BLOCK = 64
 UNFILED_IN_RUN = 64
 # The place of every node.
 EVERYWHERE = ""
+# In the place of traits, for a node that tells of a failure. No kind has this name.
+FAILURES = ("failed", "", "", "")
+MAY_TELL_OF_FAILURE = (kinds.OUTCOME, kinds.REPLY, kinds.CLOSE)
 
 _BRANCHES = 4
 _MOST_ROWS = 256
@@ -101,15 +106,16 @@ def facets_of(session: Session, partition: str, block: int) -> list[tuple[int, i
         "zone, header FROM nodes WHERE position >= ? AND position < ?",
         (first, first + BLOCK),
     )
-    alike: dict[tuple[str, str, Traits], int] = defaultdict(int)
+    alike: dict[tuple[str, str, Traits, bool], int] = defaultdict(int)
     for position, lineage, seq, kind, zone, raw in nodes:
-        run, traits = lineage or "", Traits(kind, zone, *_name_and_actor(raw))
+        core = _core_of(raw)
+        run, traits = lineage or "", Traits(kind, zone, core.name, core.actor)
         own = run if seq >= UNFILED_IN_RUN else ""
-        alike[run.rpartition("/")[0], own, traits] |= 1 << (position - first)
+        alike[run.rpartition("/")[0], own, traits, is_failure(core)] |= 1 << (position - first)
     mixes: dict[tuple[str, tuple[str, ...]], int] = defaultdict(int)
-    for (above, run, traits), bits in alike.items():
+    for (above, run, traits, failed), bits in alike.items():
         places = {EVERYWHERE, run or EVERYWHERE, *map(below, prefixes_below(partition, above))}
-        for mix in product(places, traits.filed_as()):
+        for mix in product(places, (*traits.filed_as(), FAILURES) if failed else traits.filed_as()):
             mixes[mix] |= bits
     members: dict[int, int] = defaultdict(int)
     for mix, bits in mixes.items():
@@ -130,12 +136,15 @@ def periods_of(session: Session, block: int) -> list[tuple[int, int, int, int]]:
     return rows
 
 
-def _name_and_actor(raw: bytes) -> tuple[str, str]:
+def is_failure(core: pb.Core) -> bool:
+    return core.kind in MAY_TELL_OF_FAILURE and getattr(core, core.kind).status == "failed"
+
+
+def _core_of(raw: bytes) -> pb.Core:
     """One damaged header must stop neither commits nor the migration. fsck names it."""
     with suppress(FednodeError, DecodeError, TypeError):
-        core = Header.load(raw).core
-        return core.name, core.actor
-    return "", ""
+        return Header.load(raw).core
+    return pb.Core()
 
 
 def having(select: Select, wanted: int, span: range) -> Iterator[int]:
@@ -148,15 +157,32 @@ def having(select: Select, wanted: int, span: range) -> Iterator[int]:
     while span and first <= last:
         rows = select(sql, (wanted, first, last, limit))
         for block, members in rows:
-            bits = members % 2**BLOCK
-            while bits:
-                lowest = bits & -bits
-                bits ^= lowest
-                if (position := block * BLOCK + lowest.bit_length() - 1) in span:
-                    yield position
+            yield from filter(span.__contains__, positions_in(block, members % 2**BLOCK))
         if len(rows) < limit:
             return
         first, limit = rows[-1][0] + 1, min(2 * limit, _MOST_ROWS)
+
+
+def blocks_down(select: Select, wanted: int, span: range) -> Iterator[tuple[int, int]]:
+    """Each block with that facet and its members, falling. The span is not cut within a block."""
+    sql = (
+        "SELECT block, members FROM facets WHERE facet = ? AND block >= ? AND block <= ? "
+        "ORDER BY block DESC LIMIT ?"
+    )
+    first, last, limit = span.start // BLOCK, (span.stop - 1) // BLOCK, 2
+    while span and first <= last:
+        rows = select(sql, (wanted, first, last, limit))
+        yield from ((block, members % 2**BLOCK) for block, members in rows)
+        if len(rows) < limit:
+            return
+        last, limit = rows[-1][0] - 1, min(2 * limit, _MOST_ROWS)
+
+
+def positions_in(block: int, bits: int) -> Iterator[int]:
+    while bits:
+        lowest = bits & -bits
+        bits ^= lowest
+        yield block * BLOCK + lowest.bit_length() - 1
 
 
 def in_period(select: Select, span: range, since: int, until: int) -> Iterator[range]:

@@ -1,0 +1,216 @@
+"""Finding runs by the indexes that nodes have anyway, so that a commit pays nothing for it.
+
+A run's number is the position of its first node. So once an index has been read from the log's end
+down to some position, it has named every run of its own that has that number or a higher one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from heapq import merge
+from itertools import chain, groupby, product
+
+from fednode.admission.state import CLOSED
+from fednode.store.sql.database import Params, Row, Session, placeholders
+from fednode.store.tables import facets
+from fednode.store.tables.backlog import WAITING
+from fednode.store.tables.facets import BLOCK, UNFILED_IN_RUN
+from fednode.store.tables.filing import name_at
+from fednode.store.tables.nodes import Filter, NodeEntry, chunks, filed_spans, read_entry
+from fednode.store.tables.runs import bounds_under
+from fednode.v1 import node_pb2 as pb
+
+# What each costs, where a row costs 1.
+_STATEMENT, _HEADER = 20, 8
+_FIRST_BATCH, _LARGEST_BATCH = 128, 8192
+# From this length on, it is cheaper to read a run's own facets than to look up its nodes.
+_LONG_RUN = 8 * BLOCK
+
+# Each batch has some runs' numbers, and the number from which on no run is still to come.
+Leads = Iterator[tuple[Iterable[int], int]]
+
+
+@dataclass(frozen=True)
+class SoughtNode:
+    """What a run must hold one of."""
+
+    mixes: Sequence[tuple[str, ...]]
+    test: Callable[[pb.Core], bool]
+    # Only its size and its period count.
+    within: Filter
+    # Empty for any.
+    kinds: Sequence[str] = ()
+
+
+@dataclass
+class RunIndexes:
+    session: Session
+    size: int
+    work: int = 0
+    _spans: dict[Filter, list[range]] = field(default_factory=dict)
+
+    def select(self, sql: str, params: Params) -> list[Row]:
+        rows = self.session.all(sql, params)
+        self.work += _STATEMENT + len(rows)
+        return rows
+
+    def name_of(self, number: int) -> str:
+        return str(self.select("SELECT name FROM lineages WHERE number = ?", (number,))[0][0])
+
+    def every_run(
+        self, before: Callable[[], int], is_wanted: Callable[[str], bool], *, only_open: bool
+    ) -> Leads:
+        """It leaps over what other leads have settled meanwhile."""
+        end = f"(SELECT position FROM marks WHERE role = '{CLOSED}' AND name = lineages.name)"
+        sql = (
+            f"SELECT number, name, {end if only_open else 'NULL'} FROM lineages WHERE number < ? "
+            "ORDER BY number DESC LIMIT ?"
+        )
+        floor = self.size
+        for limit in _batches():
+            rows = self.select(sql, (min(floor, before()), limit))
+            floor = rows[-1][0] if len(rows) == limit else 0
+            yield [row[0] for row in rows if row[2] is None and is_wanted(row[1])], floor
+
+    def runs_under(self, lineage: str) -> Leads:
+        """In the order of their names, so it settles nothing until its end."""
+        sql = "SELECT number, name FROM lineages WHERE name > ? AND name < ? ORDER BY name LIMIT ?"
+        _, done, end = bounds_under(lineage)
+        for limit in _batches():
+            rows = self.select(sql, (done, end, limit))
+            if len(rows) < limit:
+                yield [*self._numbered(lineage), *(row[0] for row in rows)], 0
+                return
+            done = rows[-1][1]
+            yield [row[0] for row in rows], self.size
+
+    def runs_waiting(self, place: str) -> Leads:
+        sql = (
+            "SELECT position, (SELECT lineage FROM nodes WHERE position = marks.position) "
+            "FROM marks WHERE role = ? AND name >= ? AND name < ? ORDER BY name DESC LIMIT ?"
+        )
+        floor = self.size
+        for limit in _batches():
+            rows = self.select(sql, (WAITING, name_at(place, 0), name_at(place, floor), limit))
+            floor = rows[-1][0] if len(rows) == limit else 0
+            yield [row[1] for row in rows], floor
+
+    def runs_holding(self, sought: SoughtNode, lineage: str) -> Leads:
+        """At least those at or under the lineage that hold such a node.
+
+        Once a long run is found, its nodes are passed over by its own facets. That trusts their
+        64-bit hashes to differ from those of the other runs in its blocks.
+        """
+        place = facets.below(lineage) if lineage else facets.EVERYWHERE
+        found, batches = self._numbered(lineage), _batches()
+        positions = list(range(self._filed, self.size))
+        long_runs: dict[int, _Members] = {}
+        due = self.work + next(batches)
+        for block, bits in self._blocks(place, sought, 0, self._filed):
+            for members in long_runs.values():
+                bits &= ~members.of(block)
+            self.work += len(long_runs)
+            positions += facets.positions_in(block, bits)
+            if self.work + len(positions) >= due:
+                floor, lengths = block * BLOCK, self._lengths_at(positions)
+                long_runs = {run: one for run, one in long_runs.items() if run < floor}
+                for run in lengths.keys() - long_runs.keys():
+                    if lengths[run] >= _LONG_RUN and run < floor:
+                        own = self._blocks(self.name_of(run), sought, run, floor)
+                        long_runs[run] = _Members(own)
+                yield [*found, *lengths], floor
+                positions, due = [], self.work + next(batches)
+        yield [*found, *self._lengths_at(positions)], 0
+
+    def holds(self, sought: SoughtNode, number: int, last: NodeEntry) -> bool:
+        """`last` is the run's newest node."""
+        core = last.header.core
+        if self._any_between(sought, number, 0, min(core.seq + 1, UNFILED_IN_RUN)):
+            return True
+        if core.seq < UNFILED_IN_RUN:
+            return False
+        for block, bits in self._blocks(core.lineage, sought, number, last.position + 1):
+            for position in facets.positions_in(block, bits):
+                sql = "SELECT position, short_id, header FROM nodes WHERE position = ?"
+                found = self._core(self.select(sql, (position,))[0])
+                if found.lineage == core.lineage and sought.test(found):
+                    return True
+        unfiled = last.position + 1 - self._filed
+        return unfiled > 0 and self._any_between(
+            sought, number, core.seq + 1 - unfiled, core.seq + 1
+        )
+
+    @property
+    def _filed(self) -> int:
+        return self.size // BLOCK * BLOCK
+
+    def _numbered(self, lineage: str) -> list[int]:
+        rows = self.select("SELECT number FROM lineages WHERE name = ?", (lineage,))
+        return [row[0] for row in rows]
+
+    def _any_between(self, sought: SoughtNode, number: int, first: int, stop: int) -> bool:
+        sql = (
+            "SELECT position, short_id, header, kind, time FROM nodes "
+            "WHERE lineage = ? AND seq >= ? AND seq < ?"
+        )
+        since, until = sought.within.since or 0, sought.within.until
+        return any(
+            sought.test(self._core(row))
+            for row in self.select(sql, (number, first, stop))
+            if (not sought.kinds or row[3] in sought.kinds)
+            and since <= row[4]
+            and (until is None or row[4] < until)
+        )
+
+    def _core(self, row: Row) -> pb.Core:
+        self.work += _HEADER
+        return read_entry(row).header.core
+
+    def _blocks(
+        self, place: str, sought: SoughtNode, start: int, stop: int
+    ) -> Iterator[tuple[int, int]]:
+        """Falling, with the members that may be such a node."""
+        if sought.within not in self._spans:
+            self._spans[sought.within] = [*filed_spans(self.select, sought.within, 0)][::-1]
+        wanted = [facets.facet(*one) for one in product([place], sought.mixes)]
+        spans = (
+            range(max(start, one.start), min(stop, one.stop)) for one in self._spans[sought.within]
+        )
+        rows = chain.from_iterable(
+            merge(*(facets.blocks_down(self.select, one, span) for one in wanted), reverse=True)
+            for span in spans
+        )
+        for block, alike in groupby(rows, lambda row: row[0]):
+            bits = 0
+            for _, members in alike:
+                bits |= members
+            yield block, bits
+
+    def _lengths_at(self, positions: Sequence[int]) -> dict[int, int]:
+        """By the number of each one's run, a length that the run has at least."""
+        lengths: dict[int, int] = {}
+        for chunk in chunks(positions):
+            sql = f"SELECT lineage, seq FROM nodes WHERE position IN ({placeholders(len(chunk))})"
+            lengths.update(self.select(sql, chunk))
+        return lengths
+
+
+class _Members:
+    """Of blocks that are asked for in falling order."""
+
+    def __init__(self, blocks: Iterator[tuple[int, int]]) -> None:
+        self._blocks = blocks
+        self._next = next(blocks, (-1, 0))
+
+    def of(self, block: int) -> int:
+        while self._next[0] > block:
+            self._next = next(self._blocks, (-1, 0))
+        return self._next[1] if self._next[0] == block else 0
+
+
+def _batches() -> Iterator[int]:
+    length = _FIRST_BATCH
+    while True:
+        yield length
+        length = min(2 * length, _LARGEST_BATCH)
