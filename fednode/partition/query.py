@@ -17,7 +17,7 @@ from fednode.graph import kinds
 from fednode.graph.body import field_named
 from fednode.graph.fields.values import VALUE_FIELD
 from fednode.graph.header import Header
-from fednode.graph.names import delegated_lineage, qualify
+from fednode.graph.names import delegated_lineage, is_under, qualify
 from fednode.graph.node import Node
 from fednode.graph.refs import Ref
 from fednode.graph.user_input import ShortRef, typed_kind, typed_lineage
@@ -25,6 +25,7 @@ from fednode.graph.validate import MAX_COUNT
 from fednode.partition.auth.caller import Caller
 from fednode.partition.label_index import SOURCE
 from fednode.partition.positions import PAGE, Listing
+from fednode.rpc.api_values import WAITING
 from fednode.sdk.run import keys
 from fednode.store.descendants import descendants
 from fednode.store.store import Store
@@ -34,6 +35,8 @@ from fednode.store.tables.nodes import Filter, NodeEntry, candidates, chunks
 from fednode.store.transaction import Tables
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
+
+_MOST_COUNTED = 1000
 
 
 def held(tables: Tables, ref: Ref) -> NodeEntry:
@@ -72,6 +75,20 @@ def query(
         for page in _pages(store, some, asked, caller, headers_only=request.headers_only):
             left -= len(page)
             yield page
+
+
+def count_waiting(
+    store: Store, request: api.CountWaitingRequest, caller: Caller
+) -> api.CountWaitingResponse:
+    lineage = caller.narrowed(request.lineage and typed_lineage(request.lineage))
+    with store.reading() as tables:
+        partition = tables.partition
+        if is_under(partition, lineage or partition) and not (request.name or request.actor):
+            return api.CountWaitingResponse(count=tables.backlog.depth(WAITING))
+    wanted = Filter(store.size, lineage, name=request.name, actor=request.actor)
+    found = Listing(store, partition, wanted, None, PAGE).pending(WAITING, 0, None, None)
+    count = len(list(islice(found, _MOST_COUNTED + 1)))
+    return api.CountWaitingResponse(count=min(count, _MOST_COUNTED), has_more=count > _MOST_COUNTED)
 
 
 def _pages(

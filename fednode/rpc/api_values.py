@@ -35,3 +35,12 @@ class RefusalState(StrEnum):
     CLOSED = "closed"
     ERASED = "erased"
     FINAL = "final"
+
+
+class OwnApproval(StrEnum):
+    """`ReadStandingResponse` says what each means."""
+
+    COUNTS = "counts"
+    GIVEN = "given"
+    OWN = "own"
+    UNACCEPTED = "unaccepted"

@@ -59,6 +59,7 @@ DECLARED = {
         "ReadManifest": Declaration(CallScope.OPERATOR, PASSING),
         "ReadState": Declaration(CallScope.ANY_TOKEN, PASSING),
         "ReadStanding": Declaration(CallScope.ANY_TOKEN, PASSING),
+        "CountWaiting": Declaration(CallScope.ANY_TOKEN, PASSING),
         "ExportFork": Declaration(CallScope.WRITING_TOKEN, PASSING),
         "Review": Declaration(CallScope.OPERATOR, PASSING),
         "Disclose": Declaration(CallScope.OPERATOR, NOT_DONE),

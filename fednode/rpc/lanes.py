@@ -15,7 +15,7 @@ REFLECTION = "ServerReflectionInfo"
 # Local work keeps its threads however many calls wait on other peers.
 _WRITER_THREADS = MOST_WAITING + 64
 _STUCK_SECONDS = 10.0
-_LOOKUPS = ("Get", "Query", "ListRuns", "Expand", "ReadState", "ReadStanding")
+_LOOKUPS = ("Get", "Query", "ListRuns", "Expand", "ReadState", "ReadStanding", "CountWaiting")
 # The methods of each lane of readers, how many are served at once, and how many of those compute.
 # An auditor's fetch may wait for an anchor, and a status for other peers, so each has its own.
 _READERS = (

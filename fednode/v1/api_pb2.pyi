@@ -1475,7 +1475,7 @@ class ReadStandingRequest(_message.Message):
     EXPLAIN_FIELD_NUMBER: _builtins.int
     refusal: _builtins.str
     explain: _builtins.bool
-    """Asks for `totals`, `totals_read` and `unmet`."""
+    """Asks for `totals`, `totals_read`, `unmet` and `own_approval`."""
     def __init__(
         self,
         *,
@@ -1506,6 +1506,7 @@ class ReadStandingResponse(_message.Message):
     TOTALS_FIELD_NUMBER: _builtins.int
     TOTALS_READ_FIELD_NUMBER: _builtins.int
     UNMET_FIELD_NUMBER: _builtins.int
+    OWN_APPROVAL_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """waiting: it needs more approvals. approved: a retry would now have all that it needs.
     The rest are for good. used: its step was admitted. denied. closed: its run has ended.
@@ -1522,6 +1523,10 @@ class ReadStandingResponse(_message.Message):
     """The answer takes in at least this many of the log's entries."""
     new_policy: _builtins.str
     """While it is waiting: the ref of the policy in force, unless that is the one that refused it."""
+    own_approval: _builtins.str
+    """While it is waiting: what an approval by the token's actor would do. counts; given: it has
+    all that they could give; own: they are the step's actor; unaccepted: no failed rule takes it.
+    """
     @_builtins.property
     def approvals(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredNode]:
         """The headers of all its approvals, oldest first, expired ones included."""
@@ -1559,10 +1564,11 @@ class ReadStandingResponse(_message.Message):
         totals: _abc.Iterable[Global___TotalSum] | None = ...,
         totals_read: _abc.Iterable[_builtins.str] | None = ...,
         unmet: _abc.Iterable[Global___UnmetRule] | None = ...,
+        own_approval: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "ended_by", b"ended_by", "expires", b"expires"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "approvals", b"approvals", "approvers", b"approvers", "ended_by", b"ended_by", "expires", b"expires", "given", b"given", "needed", b"needed", "new_policy", b"new_policy", "size", b"size", "state", b"state", "totals", b"totals", "totals_read", b"totals_read", "unmet", b"unmet"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "approvals", b"approvals", "approvers", b"approvers", "ended_by", b"ended_by", "expires", b"expires", "given", b"given", "needed", b"needed", "new_policy", b"new_policy", "own_approval", b"own_approval", "size", b"size", "state", b"state", "totals", b"totals", "totals_read", b"totals_read", "unmet", b"unmet"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__expires: _TypeAlias = _typing.Literal["expires"]  # noqa: Y015
     _WhichOneofArgType__expires: _TypeAlias = _typing.Literal["_expires", b"_expires"]  # noqa: Y015
@@ -1578,6 +1584,7 @@ class UnmetRule(_message.Message):
     GIVEN_FIELD_NUMBER: _builtins.int
     NEEDED_FIELD_NUMBER: _builtins.int
     APPROVER_FIELD_NUMBER: _builtins.int
+    APPROVAL_LASTS_FIELD_NUMBER: _builtins.int
     rule: _builtins.str
     given: _builtins.int
     needed: _builtins.int
@@ -1585,6 +1592,8 @@ class UnmetRule(_message.Message):
     """Given if only certain approvers count: the rule's `approver`, or empty if the caller may not
     read the policy.
     """
+    approval_lasts: _builtins.int
+    """For how many microseconds an approval counts, if not for ever."""
     def __init__(
         self,
         *,
@@ -1592,16 +1601,72 @@ class UnmetRule(_message.Message):
         given: _builtins.int = ...,
         needed: _builtins.int = ...,
         approver: _builtins.str | None = ...,
+        approval_lasts: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_approver", b"_approver", "approver", b"approver"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_approval_lasts", b"_approval_lasts", "_approver", b"_approver", "approval_lasts", b"approval_lasts", "approver", b"approver"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approver", b"_approver", "approver", b"approver", "given", b"given", "needed", b"needed", "rule", b"rule"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_approval_lasts", b"_approval_lasts", "_approver", b"_approver", "approval_lasts", b"approval_lasts", "approver", b"approver", "given", b"given", "needed", b"needed", "rule", b"rule"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__approval_lasts: _TypeAlias = _typing.Literal["approval_lasts"]  # noqa: Y015
+    _WhichOneofArgType__approval_lasts: _TypeAlias = _typing.Literal["_approval_lasts", b"_approval_lasts"]  # noqa: Y015
     _WhichOneofReturnType__approver: _TypeAlias = _typing.Literal["approver"]  # noqa: Y015
     _WhichOneofArgType__approver: _TypeAlias = _typing.Literal["_approver", b"_approver"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__approval_lasts) -> _WhichOneofReturnType__approval_lasts | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__approver) -> _WhichOneofReturnType__approver | None: ...
 
 Global___UnmetRule: _TypeAlias = UnmetRule  # noqa: Y015
+
+@_typing.final
+class CountWaitingRequest(_message.Message):
+    """As in `QueryRequest`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LINEAGE_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    ACTOR_FIELD_NUMBER: _builtins.int
+    lineage: _builtins.str
+    name: _builtins.str
+    actor: _builtins.str
+    def __init__(
+        self,
+        *,
+        lineage: _builtins.str = ...,
+        name: _builtins.str = ...,
+        actor: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "lineage", b"lineage", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CountWaitingRequest: _TypeAlias = CountWaitingRequest  # noqa: Y015
+
+@_typing.final
+class CountWaitingResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: _builtins.int
+    HAS_MORE_FIELD_NUMBER: _builtins.int
+    count: _builtins.int
+    has_more: _builtins.bool
+    """A part of the partition is counted only up to 1,000."""
+    def __init__(
+        self,
+        *,
+        count: _builtins.int = ...,
+        has_more: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "has_more", b"has_more"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CountWaitingResponse: _TypeAlias = CountWaitingResponse  # noqa: Y015
 
 @_typing.final
 class ReviewRequest(_message.Message):

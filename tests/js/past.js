@@ -89,7 +89,7 @@ class Past {
   }
 
   wasErased(node, needs) {
-    const isGone = (one) => Boolean(one?.fields) && [...one.fields].every(([name, field]) => name === "fednode:framework" || (!isOpen(field) && one.erased.has(name)));
+    const isGone = (one) => Boolean(one?.fields) && [...one.fields].every(([name, field]) => ["fednode:framework", "fednode:signed-in"].includes(name) || (!isOpen(field) && one.erased.has(name)));
     const isGoneBinding = ({ role, id }) => role === "binding" && isGone(this.nodes.get(refOf(node.core.partition, id)));
     return isGone(node) && (needs === "predicate text" || (needs === "plan text" && node.judged.decision.cites.some(isGoneBinding)));
   }

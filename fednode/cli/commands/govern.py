@@ -193,8 +193,7 @@ def approve(
     """
     with reach(directory, token) as peer:
         if ref is not None:
-            fields = None if note is None else {"note": note}
-            node = peer.approve(peer.expand(ref), actor=_acting(actor, token), fields=fields)
+            node = peer.approve(peer.expand(ref), actor=_acting(actor, token), note=note)
             so_far = _approvals_so_far(peer, node.parents[0])
             more = so_far.get("approvals_lacking")
             said = (

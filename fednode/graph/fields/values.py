@@ -37,6 +37,10 @@ UNBOUND = 255
 RESERVED_PREFIX = "fednode:"
 # It is empty. Its presence marks a step as a framework's own, and no call of a tool.
 FRAMEWORK_FIELD = "fednode:framework"
+# In an approval or a denial, the name of whoever gave it.
+PERSON_FIELD = "person"
+# It is empty too. Anyone can write a name, and this says that the peer saw that person sign in.
+SIGNED_IN_FIELD = "fednode:signed-in"
 # In an outcome, how to give its result back to a program that resumes. In a step, the classes
 # of its arguments.
 TYPES_FIELD = "fednode:types"
@@ -119,8 +123,8 @@ def decode_fields(fields: Iterable[pb.Field], decimal: FromDigits = float) -> di
 
 
 def without_mark(fields: Iterable[pb.Field]) -> list[pb.Field]:
-    """A framework's mark has no value to compare, withhold or erase."""
-    return [one for one in fields if one.name != FRAMEWORK_FIELD]
+    """A mark has no value to compare, withhold or erase."""
+    return [one for one in fields if one.name not in (FRAMEWORK_FIELD, SIGNED_IN_FIELD)]
 
 
 def check_affordable(fields: Iterable[pb.Field]) -> None:

@@ -10,7 +10,7 @@ from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.partition.approvals.standing import RefusalStanding
 from fednode.partition.auth.caller import AGENT, Caller
-from fednode.rpc.api_values import RefusalState
+from fednode.rpc.api_values import OwnApproval, RefusalState
 from fednode.v1 import node_pb2 as pb
 
 ENDINGS = {
@@ -56,13 +56,27 @@ def _check_adds(core: pb.Core, refusal: Header, standing: RefusalStanding) -> No
     last, quorum = standing.approvals[-1].header, standing.quorum
     if quorum is None or standing.state == RefusalState.APPROVED:
         raise AlreadyRecorded(f"{refusal.ref} was already approved: see {last.ref}")
+    if effect_of(core, standing) == OwnApproval.GIVEN:
+        raise AlreadyRecorded(
+            f"{refusal.ref} already has every approval that {core.actor!r} could give",
+            remedy="Ask another approver. `fednode approve` lists how many it still needs.",
+        )
+
+
+def effect_of(approval: pb.Core, standing: RefusalStanding) -> OwnApproval:
+    """On a refusal that waits. What cannot be told here is left to admission."""
+    if (quorum := standing.quorum) is None:
+        return OwnApproval.GIVEN
+    if approval.actor == quorum.refusal.core.actor:
+        return OwnApproval.OWN
     with suppress(Unavailable):
-        accepting = [terms for terms in standing.terms if quorum.allows(core, terms)]
-        if accepting and all(
-            quorum.meets(terms) or core.actor in (one.core.actor for one in quorum.counted(terms))
+        accepting = [terms for terms in standing.terms if quorum.allows(approval, terms)]
+        if not accepting:
+            return OwnApproval.UNACCEPTED
+        if all(
+            quorum.meets(terms)
+            or approval.actor in (one.core.actor for one in quorum.counted(terms))
             for terms in accepting
         ):
-            raise AlreadyRecorded(
-                f"{refusal.ref} already has every approval that {core.actor!r} could give",
-                remedy="Ask another approver. `fednode approve` lists how many it still needs.",
-            )
+            return OwnApproval.GIVEN
+    return OwnApproval.COUNTS

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fednode.errors import Forbidden
 from fednode.graph import kinds
@@ -48,6 +48,8 @@ class Caller:
     expires: int | None = None
     # Of an approver's token, sorted.
     roles: tuple[str, ...] = ()
+    # The name of a signed-in person, whose actor is a pseudonym.
+    person: str = field(default="", repr=False)
 
     @property
     def operates(self) -> bool:

@@ -16,7 +16,9 @@ from fednode.graph.commitments import body_commitment
 from fednode.graph.fields.argument_types import CALLS
 from fednode.graph.fields.values import (
     FRAMEWORK_FIELD,
+    PERSON_FIELD,
     RESERVED_PREFIX,
+    SIGNED_IN_FIELD,
     TYPES_FIELD,
     UNBOUND,
     VALUE_FIELD,
@@ -92,7 +94,7 @@ class Drafter:
         caller.check_kind(kind)
         caller.check_lineage(proposal.lineage)
         record = parse_record(kind, proposal.record)
-        body = salt_fields(_fields(proposal), self._algorithm, self._random)
+        body = salt_fields(_fields(proposal, caller), self._algorithm, self._random)
         core = pb.Core(
             version=VERSION,
             partition=self._partition,
@@ -205,7 +207,7 @@ def _key(key: str) -> str:
     return key
 
 
-def _fields(proposal: api.Proposal) -> list[pb.Field]:
+def _fields(proposal: api.Proposal, caller: Caller) -> list[pb.Field]:
     fields = proposal.fields[:]
     names = [""]
     for field in fields:
@@ -224,6 +226,8 @@ def _fields(proposal: api.Proposal) -> list[pb.Field]:
         if proposal.kind != kinds.TOOL:
             raise InvalidInput("only a tool step can be a framework's own")
         added[FRAMEWORK_FIELD] = b""
+    if caller.person and encode_fields({PERSON_FIELD: caller.person})[0] in fields:
+        added[SIGNED_IN_FIELD] = b""
     if added:
         fields = sorted([*fields, *encode_fields(added)], key=lambda field: field.name)
     check_new_fields(fields)

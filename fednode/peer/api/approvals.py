@@ -8,6 +8,7 @@ from fednode.admission.state import POLICY
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.partition import query
+from fednode.partition.approvals.answers import effect_of
 from fednode.partition.approvals.standing import RefusalStanding, standing_of
 from fednode.partition.auth.caller import Caller
 from fednode.partition.totals.answers import tell_again
@@ -16,6 +17,7 @@ from fednode.peer.api.evidence import EvidenceCalls
 from fednode.rpc.api_values import RefusalState
 from fednode.store.transaction import Tables
 from fednode.v1 import api_pb2 as api
+from fednode.v1 import node_pb2 as pb
 
 
 class ApprovalCalls(EvidenceCalls):
@@ -47,7 +49,17 @@ class ApprovalCalls(EvidenceCalls):
                     reply.new_policy = str(policy.header.ref)
                 if request.explain:
                     reply.unmet.extend(_unmet(tables, standing, policy.header, caller))
+            if standing.state == RefusalState.WAITING and request.explain and caller.actor:
+                own = pb.Core(actor=caller.actor, approval=pb.Approver(roles=caller.roles))
+                reply.own_approval = effect_of(own, standing)
             return reply
+
+    def count_waiting(
+        self, caller: Caller, request: api.CountWaitingRequest
+    ) -> api.CountWaitingResponse:
+        partition = self.coordinator.partition
+        partition.expiries.catch_up(self.coordinator.world.clock())
+        return query.count_waiting(partition.store, request, caller)
 
 
 def _unmet(
@@ -55,7 +67,9 @@ def _unmet(
 ) -> Iterator[api.UnmetRule]:
     policies = StoredPolicies(tables)
     for name, (terms, given) in standing.unmet.items():
-        unmet = api.UnmetRule(rule=name, given=given, needed=terms.count)
+        unmet = api.UnmetRule(
+            rule=name, given=given, needed=terms.count, approval_lasts=terms.expires
+        )
         if terms.approver is not None:
             rule = query.may_read(tables, policy, caller) and policies.rule(policy.ref.id, name)
             unmet.approver = rule.get("approver", "") if rule else ""

@@ -50,7 +50,7 @@ class AnswerSoFar(NamedTuple):
 
 def standing_of(client: Client, refusal: str) -> AnswerSoFar:
     try:
-        read = _read(client, refusal)
+        read = read_standing(client, refusal)
     except NewerFormat:
         # A peer of the first release takes one approval for each refusal, and no denial.
         lineage = client.get(refusal).lineage
@@ -58,7 +58,7 @@ def standing_of(client: Client, refusal: str) -> AnswerSoFar:
         return AnswerSoFar(
             RefusalState.APPROVED if approvals else RefusalState.WAITING, bool(approvals)
         )
-    return AnswerSoFar(read.state, bool(read.approvals), _denial_in(client, read), read.new_policy)
+    return AnswerSoFar(read.state, bool(read.approvals), denial_in(client, read), read.new_policy)
 
 
 def answers_in(client: Client, lineage: str, kind: str, **request: Any) -> list[Node]:
@@ -71,9 +71,9 @@ def answers_in(client: Client, lineage: str, kind: str, **request: Any) -> list[
         return []
 
 
-def deny(client: Client, refusal: Node, actor: str | None, note: str | None) -> Node:
+def deny(client: Client, refusal: Node, actor: str | None, fields: dict[str, str] | None) -> Node:
     """Also ends its run's other refusals of that step, whose approvals would let a repeat run."""
-    denial = _commit_denial(client, refusal, DENY, _with_note(note), actor)
+    denial = _commit_denial(client, refusal, DENY, fields, actor)
     alike = {"kind": kinds.REFUSAL, "name": refusal.name, "actor": refusal.actor}
     for other in in_run(client, refusal.lineage, **alike):
         may_wait = other.ref != refusal.ref and other.record["approvable"]
@@ -86,8 +86,8 @@ def decline(client: Client, refusal: Node, note: str | None = None) -> Refused:
     """For a framework's own "no" to one call. It names nobody, so the step's actor denies."""
     # It may have no wait left to end, and a peer of the first release takes no denial.
     with suppress(AlreadyRecorded, NewerFormat):
-        _read(client, refusal.ref)
-        _commit_denial(client, refusal, DENY, _with_note(note), refusal.actor)
+        read_standing(client, refusal.ref)
+        _commit_denial(client, refusal, DENY, with_note(note), refusal.actor)
     refused = with_totals(client, Refused(refusal))
     return refused.with_denial(standing_of(client, refusal.ref).denial)
 
@@ -97,7 +97,7 @@ def with_totals(client: Client, refused: Refused) -> Refused:
     refusal = refused.refusal
     if refused.totals_read is not None or not refusal.header.judged.decision.tallies:
         return refused
-    read = _read(client, refusal.ref, explain=True)
+    read = read_standing(client, refusal.ref, explain=True)
     totals = [*map(total_from, read.totals)]
     return Refused(refusal, refused.detail, totals, refused.denial, read.totals_read)
 
@@ -144,7 +144,7 @@ def _commit_denial(
     return client.commit(denial)
 
 
-def _with_note(note: str | None) -> dict[str, str] | None:
+def with_note(note: str | None) -> dict[str, str] | None:
     return None if note is None else {"note": text_of("a note", note)}
 
 
@@ -165,7 +165,7 @@ def _looks(
                 lineage = lineage or client.get(refusal).lineage
                 wait_for_growth(client.endpoint, read.size, left, lineage=lineage)
             # Even with no news in its run, since a new policy may ask for less.
-            read = _read(client, refusal)
+            read = read_standing(client, refusal)
             if read.state != RefusalState.WAITING:
                 yield _answer(client, refusal, read)
         except (*PASSING, CutOff):
@@ -187,7 +187,7 @@ def _answer(client: Client, refusal: str, read: api.ReadStandingResponse) -> Ref
         case RefusalState.APPROVED | RefusalState.USED:
             return RefusalAnswer(True, tuple(read.approvers))
         case RefusalState.DENIED:
-            denied = Refused(client.get(refusal), denial=_denial_in(client, read))
+            denied = Refused(client.get(refusal), denial=denial_in(client, read))
             return RefusalAnswer(False, denied_by=denied.denied_by, note=denied.note)
         case RefusalState.CLOSED:
             raise RunEnded(f"the run of {refusal} has ended, so no answer will come")
@@ -199,12 +199,14 @@ def _answer(client: Client, refusal: str, read: api.ReadStandingResponse) -> Ref
     )
 
 
-def _read(client: Client, refusal: str, *, explain: bool = False) -> api.ReadStandingResponse:
+def read_standing(
+    client: Client, refusal: str, *, explain: bool = False
+) -> api.ReadStandingResponse:
     request = api.ReadStandingRequest(refusal=refusal, explain=explain)
     return client.endpoint.call(request, api.ReadStandingResponse)
 
 
-def _denial_in(client: Client, read: api.ReadStandingResponse) -> Node | None:
+def denial_in(client: Client, read: api.ReadStandingResponse) -> Node | None:
     if read.state != RefusalState.DENIED:
         return None
     return _original(client, node_from(read.ended_by))

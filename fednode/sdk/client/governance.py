@@ -121,10 +121,18 @@ class Governor(Client):
         refusal: str | Node | Refused,
         *,
         actor: str | None = None,
+        note: str | None = None,
         fields: Mapping[str, Any] | None = None,
     ) -> Node:
-        """Admits one retry of exactly what was refused."""
+        """Admits one retry of exactly what was refused.
+
+        `note` is kept in the approval's field `note`, which can be erased.
+        """
         refused = self._refusal(refusal, "approved")
+        if note is not None:
+            if not isinstance(fields or {}, Mapping) or "note" in (fields or {}):
+                raise InvalidInput("with `note`, `fields` must map other names to values")
+            fields = {**(fields or {}), "note": text_of("a note", note)}
         return self.commit(
             Proposal(kinds.APPROVAL, refused.lineage, "approve", [refused], fields, actor=actor)
         )
@@ -138,7 +146,7 @@ class Governor(Client):
         """
         from fednode.sdk.client import answers
 
-        return answers.deny(self, self._refusal(refusal, "denied"), actor, note)
+        return answers.deny(self, self._refusal(refusal, "denied"), actor, answers.with_note(note))
 
     def wait_for_answer(
         self, refusal: str | Node | Refused, *, timeout: float | timedelta

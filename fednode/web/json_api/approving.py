@@ -13,8 +13,7 @@ from fednode.web.json_api.responses import Approvers, StoredRef
 
 def approve(peer: Peer, new: NewAnswer) -> StoredRef:
     """Admits one retry of exactly what was refused."""
-    fields = None if new.note is None else {"note": new.note}
-    return StoredRef(ref=peer.approve(new.refusal, actor=new.actor, fields=fields).ref)
+    return StoredRef(ref=peer.approve(new.refusal, actor=new.actor, note=new.note).ref)
 
 
 def deny(peer: Peer, new: NewAnswer) -> StoredRef:
