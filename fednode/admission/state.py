@@ -88,8 +88,9 @@ def window_name(total: pb.Total) -> str:
 
 
 def sum_name(total: pb.Total, holder: str) -> str:
-    """A digest, since the three together may be longer than an index takes."""
-    return sha256(sized(total.since) + sized(total.name.encode()) + holder.encode()).hexdigest()
+    """A total's holders sort together. With its name in full, an index might not take both."""
+    digest = sha256(sized(total.since) + sized(total.name.encode())).hexdigest()
+    return f"{digest[:32]} {holder}"
 
 
 def slot_cited(role: str, name: str, lineage: str, policy: bytes) -> Slot:

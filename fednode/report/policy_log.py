@@ -28,11 +28,24 @@ class PolicyLog:
     # From a bundle: by policy, the steps and refusals shown that it judged. None stands for none.
     judged: Counter[str | None] | None = None
 
+    def differences(self) -> Iterator[tuple[Node, PolicyDiff | None]]:
+        """Each event, with how it differs from the policy before it. None for a revocation."""
+        previous, seq = PolicyVersion(), 0
+        for node in self.events:
+            if node.seq != seq:
+                previous = PolicyVersion(is_closed=True)
+            seq = node.seq + 1
+            if node.kind == kinds.REVOCATION:
+                yield node, None
+            else:
+                version = PolicyVersion.of(node.encoded_fields)
+                yield node, PolicyDiff.of(previous, version)
+                previous = version
+
     def rows(self) -> Iterator[dict[str, Any]]:
         revoked = {node.parents[0] for node in self.events if node.kind == kinds.REVOCATION}
         policies = [node for node in self.events if node.kind == kinds.POLICY]
-        previous, seq = PolicyVersion(), 0
-        for node in self.events:
+        for node, difference in self.differences():
             row: dict[str, Any] = {
                 "ref": node.ref,
                 "kind": node.kind,
@@ -40,21 +53,16 @@ class PolicyLog:
                 "actor": node.actor,
                 "whole_list": self.is_whole,
             }
-            if node.seq != seq:
-                previous = PolicyVersion(is_closed=True)
-            seq = node.seq + 1
-            if node.kind == kinds.REVOCATION:
+            if difference is None:
                 yield row | {"revokes": node.parents[0], "summary": f"revoked {node.parents[0]}"}
                 continue
-            version = PolicyVersion.of(node.encoded_fields)
             may_hold = node == policies[-1] and node.ref not in revoked
-            row["summary"] = PolicyDiff.of(previous, version).summary
+            row["summary"] = difference.summary
             row["revoked"] = node.ref in revoked
             row["in_force"] = may_hold and (self.is_whole or None)
             if self.judged is not None:
                 row["judged"] = self.judged[node.ref]
             yield row
-            previous = version
 
     def lines(self) -> Iterator[str]:
         in_force = False

@@ -60,6 +60,7 @@ DECLARED = {
         "ReadState": Declaration(CallScope.ANY_TOKEN, PASSING),
         "ReadStanding": Declaration(CallScope.ANY_TOKEN, PASSING),
         "CountWaiting": Declaration(CallScope.ANY_TOKEN, PASSING),
+        "CountRefusals": Declaration(CallScope.ANY_TOKEN, PASSING),
         "ExportFork": Declaration(CallScope.WRITING_TOKEN, PASSING),
         "Review": Declaration(CallScope.OPERATOR, PASSING),
         "Disclose": Declaration(CallScope.OPERATOR, NOT_DONE),

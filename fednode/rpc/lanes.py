@@ -19,7 +19,20 @@ _LOOKUPS = ("Get", "Query", "ListRuns", "Expand", "ReadState", "ReadStanding", "
 # The methods of each lane of readers, how many are served at once, and how many of those compute.
 # An auditor's fetch may wait for an anchor, and a status for other peers, so each has its own.
 _READERS = (
-    ((*_LOOKUPS, "ListTokens", "ReadAccessLog", "Resolve", "ListMembers", "ReadManifest"), 32, 2),
+    (
+        (
+            *_LOOKUPS,
+            "CountRefusals",
+            "ListTotals",
+            "ListTokens",
+            "ReadAccessLog",
+            "Resolve",
+            "ListMembers",
+            "ReadManifest",
+        ),
+        32,
+        2,
+    ),
     (("Disclose", "Review", "ExportFork", "ListRevived"), 8, 1),
     (("Fetch",), 8, 1),
     (("Status", REFLECTION), 8, 8),

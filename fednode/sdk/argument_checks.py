@@ -25,3 +25,9 @@ def fields_of(values: object, named: Mapping[str, Any]) -> dict[str, Any]:
             remedy="Give each value a name, as in `result=value`.",
         )
     return {**(values or {}), **named}
+
+
+def count_of(what: str, given: object) -> int:
+    if isinstance(given, bool) or not isinstance(given, int) or not 0 <= given < 2**32:
+        raise InvalidInput(f"`{what}` is a whole number that is not negative, not {given!r:.40}")
+    return given

@@ -13,7 +13,7 @@ from fednode.graph.names import is_reserved
 from fednode.graph.refs import Ref
 from fednode.store import gaps
 from fednode.store.sql.database import Session
-from fednode.store.tables import backlog
+from fednode.store.tables import backlog, refusals
 from fednode.store.tables.counts import add_counts, delegations_from
 from fednode.store.tables.facets import BLOCK, file_block
 from fednode.store.tables.filing import prefixes_below
@@ -30,6 +30,7 @@ def index_history(session: Session, partition: str) -> None:
     _mark_claimable(session, partition)
     _mark_unused_approvals(session)
     _mark_runs(session)
+    _count_refusals(session)
     delegations = session.all(
         "SELECT CASE WHEN above.kind = 'outcome' THEN above.subject ELSE parent END, "
         "count(DISTINCT child) FROM edges JOIN nodes AS below ON below.position = child "
@@ -151,6 +152,25 @@ def _mark_runs(session: Session) -> None:
         ]
         session.run_many(_MARK, marks)
         done = runs[-1][0]
+
+
+def _count_refusals(session: Session) -> None:
+    sql = (
+        "SELECT position, header FROM nodes WHERE position > ? AND kind = 'refusal' "
+        "ORDER BY position LIMIT ?"
+    )
+    firsts: dict[str, int] = {}
+    done = -1
+    while rows := session.all(sql, (done, _A_PAGE)):
+        counts: Counter[str] = Counter()
+        for position, raw in rows:
+            if refusal := _loaded(raw):
+                counts.update(refusals.count_names(refusal.core))
+                for rule in refusals.rules_of(refusal.core):
+                    firsts.setdefault(rule, position)
+        add_counts(session, counts)
+        done = rows[-1][0]
+    session.run_many(_MARK, [(refusals.FIRST_REFUSAL, *first) for first in firsts.items()])
 
 
 def file_facets(session: Session, partition: str, size: int) -> None:

@@ -15,6 +15,7 @@ from fednode.graph import kinds
 from fednode.graph.names import is_under
 from fednode.sdk.client.client import as_needed, ask, in_run
 from fednode.store.tables import backlog
+from fednode.store.tables.refusals import FIRST_REFUSAL
 from fednode.store.tables.runs import LAST_WORK
 from fednode.store.upgrade import index_history
 from tests.support.peers import BANK, cli, configure
@@ -22,6 +23,7 @@ from tests.support.peers import BANK, cli, configure
 RUNS = [BANK + name for name in ("", "/a", "/a/b", "/a/b/c", "/a/d", "/a-b", "/e/f", "/e/g")]
 LINEAGES = ["", *RUNS, f"{BANK}/e", f"{BANK}/none"]
 DERIVED = [*backlog.ROLES, backlog.CLAIMABLE, backlog.EXPIRING, backlog.UNUSED, LAST_WORK]
+DERIVED += [FIRST_REFUSAL]
 DERIVED += [backlog.BY_TRAITS + role for role in backlog.ROLES]
 
 
@@ -194,7 +196,9 @@ def test_fsck_checks_each_mark_and_count(closed_store, tmp_path):
         database.execute("UPDATE counts SET total = total + 1 WHERE name = 'waiting'")
         last = "SELECT max(name) FROM counts WHERE name LIKE 'delegations %'"
         database.execute(f"DELETE FROM counts WHERE name = ({last})")
+        database.execute("UPDATE counts SET total = 999 WHERE name LIKE 'refused % day % '")
     said = cli("fsck", "-C", folder, expect=1).out
+    assert "count 'refused " in said
     for wrong in [*(f"mark {role!r}" for role in DERIVED), "count 'waiting'", "count 'delegations"]:
         assert wrong in said
 

@@ -170,6 +170,7 @@ def count(bank):
     bank.erase(f"{BANK}/paid", ["amount"])
     bank.erase(bank.run(f"{BANK}/paid/0").commit("tool", "pay", {"amount": 1}), ["amount"])
     bank.totals()
+    bank.count_refusals()
 
 
 def as_daemons_do(tables):

@@ -22,7 +22,7 @@ from tests.support.ports import free_address
 API = DECLARED[methods.API.full_name]
 # Spelt out again, so that no edit of the table alone can open a call to more callers.
 FOR_READERS = {"Get", "Expand", "Query", "Wait", "Status", "ReadState", "ReadStanding"}
-FOR_READERS |= {"CountWaiting"}
+FOR_READERS |= {"CountWaiting", "CountRefusals"}
 FOR_READERS |= {"ListMembers", "ListRuns"}
 FOR_AGENTS = FOR_READERS | {"Commit", "DigestSecrets", "LabelResult", "Receive", "ExportFork"}
 FOR_OPERATORS_OF_A_LINEAGE = FOR_AGENTS | {

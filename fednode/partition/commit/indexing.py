@@ -14,6 +14,7 @@ from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.partition.pending import enter, leave
 from fednode.partition.query import held
+from fednode.store.tables import refusals
 from fednode.store.tables.backlog import (
     CLAIMABLE,
     CLAIMED,
@@ -47,6 +48,16 @@ def leave_marks(transaction: Transaction, entry: NodeEntry, parents: Sequence[No
             approval = header_of(entry.header.local(bytes.fromhex(name)))
             stop_waiting(transaction, held(transaction, approval.parents[0]))
     _update_backlog(transaction, entry)
+    if entry.header.core.kind == kinds.REFUSAL:
+        _count_refusal(transaction, entry)
+
+
+def _count_refusal(transaction: Transaction, entry: NodeEntry) -> None:
+    for name in refusals.count_names(entry.header.core):
+        transaction.count(name, 1)
+    for rule in refusals.rules_of(entry.header.core):
+        if transaction.marked(refusals.FIRST_REFUSAL, rule) is None:
+            transaction.mark(refusals.FIRST_REFUSAL, rule, entry)
 
 
 def _update_backlog(transaction: Transaction, entry: NodeEntry) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from decimal import Decimal, InvalidOperation
 from shlex import quote
+from sys import maxsize
 
 from fednode.admission.builtin.totals import as_amount
 from fednode.admission.state import SUM, sum_name
@@ -13,7 +14,7 @@ from fednode.errors import InvalidInput, NotFound
 from fednode.graph import kinds
 from fednode.graph.commitments import field_commitment
 from fednode.graph.names import check_name, is_reserved, is_under
-from fednode.graph.tallies import holder_of, sum_field, sum_text, sums_left_by
+from fednode.graph.tallies import sum_field, sum_text
 from fednode.graph.times import window_end
 from fednode.graph.user_input import typed_lineage
 from fednode.partition.auth.caller import Caller
@@ -21,9 +22,10 @@ from fednode.partition.commit import running_totals as running
 from fednode.partition.events import Events
 from fednode.partition.restore import lost_sums
 from fednode.partition.restore.unconfirmed import UNRECORDED
+from fednode.partition.totals.holders import holders_in
 from fednode.partition.totals.readers import may_read_sum
 from fednode.store.store import Store
-from fednode.store.tables.nodes import NodeEntry, chunks
+from fednode.store.tables.nodes import NodeEntry
 from fednode.store.transaction import Tables, Transaction
 from fednode.text import choices
 from fednode.v1 import api_pb2 as api
@@ -84,29 +86,23 @@ def advice_on(name: str) -> str:
     )
 
 
-def list_totals(store: Store, name: str, caller: Caller, now: int) -> Iterator[list[api.TotalSum]]:
+def list_totals(
+    store: Store, request: api.ListTotalsRequest, caller: Caller, now: int
+) -> Iterator[list[api.TotalSum]]:
     """First a row for each total, then one for each actor or run that has a sum in its window."""
+    name, limit = request.name, request.limit if request.HasField("limit") else maxsize
+    if "\0" in request.start:
+        raise InvalidInput("no actor or run has a NUL in its name")
     with store.reading() as tables:
-        totals = {name: _named(tables, name)} if name else running.in_force(tables)
-        windows = {name: running.current_window(tables, one, now) for name, one in totals.items()}
-        rows = [_row(tables, window, None, caller) for window in windows.values()]
-        has_holders = any(one.per != kinds.PER_PARTITION for one in totals.values())
-        marks = tables.nodes.marks(SUM) if has_holders else {}
+        totals = [_named(tables, name)] if name else running.in_force(tables).values()
+        windows = [running.current_window(tables, one, now) for one in totals]
+        rows = [_row(tables, window, None, caller) for window in windows]
     yield rows
-    for chunk in chunks(sorted(set(marks.values()))):
-        with store.reading() as tables:
-            rows = [
-                _row(tables, window, holder, caller)
-                for entry in tables.nodes.entries(chunk)
-                for tally in sums_left_by(entry.header.core)
-                if (window := windows.get(tally.total.name)) is not None
-                and (tally.total, tally.start) == (window.total, window.start)
-                and tally.total.per != kinds.PER_PARTITION
-                for holder in [holder_of(tally.total.per, entry.header.core)]
-                if marks.get(sum_name(tally.total, holder)) == entry.position
-                and may_read_sum(caller, tables.partition, tally.total.per, holder)
-            ]
-        yield rows
+    for window in windows:
+        for holders in holders_in(store, window, caller, request.start, limit):
+            with store.reading() as tables:
+                rows = [_row(tables, window, holder, caller) for holder in holders]
+            yield rows
 
 
 def described(window: pb.Tally) -> api.TotalSum:

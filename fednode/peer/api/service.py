@@ -29,6 +29,7 @@ from fednode.partition.commit.result_labels import label_result
 from fednode.partition.log_end import wait_for_more
 from fednode.partition.partition import check_received
 from fednode.partition.plan_progress import progress_of
+from fednode.partition.refusal_counts import count_refusals
 from fednode.partition.replay import review
 from fednode.partition.run_listing import list_runs
 from fednode.peer.api.approvals import ApprovalCalls
@@ -166,6 +167,12 @@ class ApiService(MembershipCalls, ErasureCalls, TotalCalls, ApprovalCalls, Servi
 
     def read_state(self, _caller: Caller, request: api.ReadStateRequest) -> api.ReadStateResponse:
         return query.state(self.coordinator.partition.store, request.name)
+
+    def count_refusals(
+        self, caller: Caller, request: api.CountRefusalsRequest
+    ) -> Iterator[api.CountRefusalsResponse]:
+        partition = self.coordinator.partition
+        return iter(count_refusals(partition.store, request, caller, partition.events.clock()))
 
     def review(self, caller: Caller, request: api.ReviewRequest) -> Iterator[api.ReviewResponse]:
         partition, files = self.coordinator.partition, request.draft

@@ -25,5 +25,5 @@ class TotalCalls(EvidenceCalls):
         self, caller: Caller, request: api.ListTotalsRequest
     ) -> Iterator[api.ListTotalsResponse]:
         partition = self.coordinator.partition
-        pages = list_totals(partition.store, request.name, caller, partition.events.clock())
+        pages = list_totals(partition.store, request, caller, partition.events.clock())
         return (api.ListTotalsResponse(totals=page) for page in pages)

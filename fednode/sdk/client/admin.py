@@ -16,7 +16,7 @@ from fednode.graph.node import Node, TotalSum
 from fednode.graph.proposal import flag_of, text_of, texts_of
 from fednode.graph.times import format_time
 from fednode.graph.user_input import When, parse_time_from
-from fednode.sdk.argument_checks import path_of
+from fednode.sdk.argument_checks import count_of, path_of
 from fednode.sdk.client.client import Client, node_from, total_from
 from fednode.sdk.concurrency import awaitable
 from fednode.v1 import api_pb2 as api
@@ -174,9 +174,18 @@ class Operator(Client):
         request = api.ReleaseRequest(lineage=text_of("lineage", lineage))
         return node_from(self.endpoint.call(request, api.ReleaseResponse).node)
 
-    def totals(self, name: str | None = None) -> list[TotalSum]:
-        """Lists each total, then each actor's or run's sum of it in the current window."""
-        request = api.ListTotalsRequest(name=text_of("name", name))
+    def totals(
+        self, name: str | None = None, *, start: str | None = None, limit: int | None = None
+    ) -> list[TotalSum]:
+        """Lists each total, then each actor's or run's sum of it in the current window.
+
+        Those are in the order of their names, from `start` on, and at most `limit` for each total.
+        """
+        request = api.ListTotalsRequest(
+            name=text_of("name", name),
+            start=text_of("start", start),
+            limit=None if limit is None else count_of("limit", limit),
+        )
         pages = self.endpoint.stream(request, api.ListTotalsResponse)
         rows = (total_from(row) for page in pages for row in page.totals)
         return sorted(rows, key=lambda row: (row.name, row.holder))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from datetime import timedelta
+from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -16,7 +16,9 @@ from fednode.graph.header import Header
 from fednode.graph.names import is_under, qualify
 from fednode.graph.node import Node, RefusalAnswer, Refused
 from fednode.graph.proposal import Proposal, held_labels, ref_of, text_of
+from fednode.graph.times import DAY, to_datetime
 from fednode.rpc.api_values import WAITING
+from fednode.sdk.argument_checks import count_of
 from fednode.sdk.client.client import Client, ask, node_from
 from fednode.sdk.concurrency import awaitable, iterable
 from fednode.sdk.run import keys
@@ -36,6 +38,16 @@ class Governed:
     value: Any
     ref: str
     erased: bool = False
+
+
+@dataclass(frozen=True)
+class RefusalCount:
+    """The refusals of one hour, day or month."""
+
+    start: datetime
+    refusals: int
+    # A refusal counts for each rule that it failed.
+    rules: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -100,6 +112,24 @@ class Governor(Client):
     def replay(self, lineage: str | None = None) -> Review:
         """Makes each recorded decision again, refusals included."""
         return self._review(lineage, None)
+
+    def count_refusals(
+        self, lineage: str | None = None, *, window: str = DAY, last: int = 30
+    ) -> list[RefusalCount]:
+        """Counts the refusals of each of the last hours, days or months, in UTC.
+
+        Each count has `start`, `refusals`, and `rules` with a number for each rule. The current
+        one is last.
+        """
+        request = api.CountRefusalsRequest(
+            lineage=text_of("lineage", lineage),
+            window=text_of("window", window),
+            last=count_of("last", last),
+        )
+        return [
+            RefusalCount(to_datetime(one.start), one.refusals, dict(sorted(one.rules.items())))
+            for one in self.endpoint.stream(request, api.CountRefusalsResponse)
+        ]
 
     def state(self, name: str) -> Governed | None:
         """A governed field's current value, or None."""
@@ -207,6 +237,7 @@ class Governor(Client):
     arevoke_policy = awaitable(revoke_policy)
     atest_policy = awaitable(test_policy)
     areplay = awaitable(replay)
+    acount_refusals = awaitable(count_refusals)
     astate = awaitable(state)
     awaiting = iterable(waiting)
     aapprove = awaitable(approve)

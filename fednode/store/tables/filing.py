@@ -34,7 +34,7 @@ def bounds_of(place: str) -> tuple[str, str]:
 
 
 def gain_name(place: str, label: str) -> str:
-    return _digest(place) + _digest(label)
+    return text_digest(place) + text_digest(label)
 
 
 def gains_after(session: Session, place: str, position: int, limit: int) -> list[int]:
@@ -42,10 +42,10 @@ def gains_after(session: Session, place: str, position: int, limit: int) -> list
         f"SELECT DISTINCT position FROM marks WHERE role = '{GAIN}' "
         "AND substr(name, 1, 32) = ? AND position > ? ORDER BY position LIMIT ?"
     )
-    return [row[0] for row in session.all(sql, (_digest(place), position, limit))]
+    return [row[0] for row in session.all(sql, (text_digest(place), position, limit))]
 
 
-def _digest(text: str) -> str:
+def text_digest(text: str) -> str:
     return sha256(text.encode()).hexdigest()[:32]
 
 
