@@ -21,6 +21,7 @@ from fednode.cli.commands import (
     read,
     run_peer,
     totals,
+    webhook,
 )
 from fednode.cli.help import HelpSection
 from fednode.cli.output import EXIT_FAILED, EXIT_INVALID, complain
@@ -43,6 +44,7 @@ A peer is this program, as one company runs it. Other terms:
 app = HelpSection(summary=_ABOUT, completion=True)
 for commands in (
     run_peer,
+    webhook,
     federate,
     govern,
     hook,

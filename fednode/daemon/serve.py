@@ -19,6 +19,7 @@ from fednode.daemon.rounds import attempt, repeat
 from fednode.daemon.services import publishing, timestamping, web, witness
 from fednode.daemon.services.certificate_watch import watch_evaluator
 from fednode.daemon.services.otlp import receiver
+from fednode.daemon.services.webhooks import service as webhooks
 from fednode.daemon.standby import take_over, watch_fence
 from fednode.errors import FednodeError
 from fednode.federation.background_errors import WRITE_PROBE
@@ -37,7 +38,14 @@ if TYPE_CHECKING:
 Announce = Callable[[str, str, str], None]
 
 # Each is given the peer, and a `task_status` to say that it has started.
-_SERVICES = (publishing.run, timestamping.run, witness.run, receiver.run, watch_evaluator)
+_SERVICES = (
+    publishing.run,
+    timestamping.run,
+    witness.run,
+    receiver.run,
+    watch_evaluator,
+    webhooks.run,
+)
 _LISTENING = "listening"
 _SUMS_SECONDS = 60
 _WARNING_CHECK_SECONDS = 5.0

@@ -128,17 +128,23 @@ def _problems(coordinator: Coordinator) -> Iterator[api.Concern]:
     # Connections that were made in time carry on, and hide it until they break.
     if ended := expired(own.prefix, own.certificate, coordinator.world.clock()):
         yield concern("certificate", ended)
+    if not frozen and (why := why_no_quorum(coordinator)):
+        yield concern("no-quorum", why)
+
+
+def why_no_quorum(coordinator: Coordinator) -> str:
+    """Empty while enough witnesses can cosign."""
+    own = coordinator.partition.entry
     lacking = {
         name: why for name in own.witnesses if (why := _why_no_cosignature(coordinator, name))
     }
-    able = len(own.witnesses) - len(lacking)
-    if able < own.quorum and not frozen:
-        yield concern(
-            "no-quorum",
-            f"{own.prefix} cannot get its quorum: {own.quorum} of {len(own.witnesses)} witnesses "
-            f"must cosign, and {able} can. "
-            + "; ".join(f"{name}: {why}" for name, why in lacking.items()),
-        )
+    if (able := len(own.witnesses) - len(lacking)) >= own.quorum:
+        return ""
+    return (
+        f"{own.prefix} cannot get its quorum: {own.quorum} of {len(own.witnesses)} witnesses "
+        f"must cosign, and {able} can. "
+        + "; ".join(f"{name}: {why}" for name, why in lacking.items())
+    )
 
 
 def _why_no_cosignature(coordinator: Coordinator, witness: str) -> str:

@@ -45,11 +45,15 @@ def enter(transaction: Transaction, role: str, entry: NodeEntry) -> None:
         transaction.count(name, 1)
 
 
+def is_in(tables: Tables, role: str, entry: NodeEntry) -> bool:
+    name = name_at(backlog.only_run(entry.header.core.lineage), entry.position)
+    return tables.marked(role, name) is not None
+
+
 def leave(transaction: Transaction, role: str, entry: NodeEntry) -> None:
     core = entry.header.core
-    names = backlog.mark_names(core.partition, core.lineage, entry.position)
-    if transaction.marked(role, names[0]) is not None:
-        transaction.unmark(role, *names)
+    if is_in(transaction, role, entry):
+        transaction.unmark(role, *backlog.mark_names(core.partition, core.lineage, entry.position))
         transaction.unmark(backlog.BY_TRAITS + role, *backlog.trait_names(core, entry.position))
         for name in backlog.count_names(role, core.time):
             transaction.count(name, -1)

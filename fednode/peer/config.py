@@ -21,6 +21,7 @@ from fednode.graph.hashing import algorithm_named
 from fednode.graph.names import check_partition
 from fednode.peer.config_template import TEMPLATE, WEB_OFF, WEB_TABLE
 from fednode.peer.config_variables import Setting, overrides
+from fednode.peer.webhook_config import WebhooksConfig
 from fednode.store.blobs.locations import check_location
 from fednode.tlog.keys import ED25519, VerifierKey
 from fednode.toml_files import read_toml
@@ -238,6 +239,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     otlp: OtlpConfig = OtlpConfig()
     metrics: MetricsConfig = MetricsConfig()
     overload: OverloadConfig = OverloadConfig()
+    webhooks: WebhooksConfig = WebhooksConfig()
 
     def __post_init__(self) -> None:
         checks = {
@@ -250,6 +252,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         }
         for key, check in checks.items():
             _check(key, check, getattr(self, key))
+        self.webhooks.check_lineages(self.prefix)
         for key in _DURATIONS:
             if not 0 < getattr(self, key) <= MAX_SECONDS:
                 raise InvalidInput(f"{key} must be above 0 and at most {MAX_SECONDS:,.0f} seconds")
@@ -337,7 +340,11 @@ def _check_writable(location: str) -> None:
 
 def _check_variable(setting: Setting, value: object) -> None:
     try:
-        msgspec.convert(setting.put(_NEUTRAL, value), Config)
+        if setting.table == "webhooks":
+            # A receiver's lineage would not lie under the neutral prefix.
+            msgspec.convert({setting.key: value}, WebhooksConfig)
+        else:
+            msgspec.convert(setting.put(_NEUTRAL, value), Config)
     except (InvalidInput, msgspec.ValidationError, ValueError) as error:
         # A secret may have been put in the wrong variable, so a message that quotes is dropped.
         quotes = any(mark in str(error) for mark in "'\"")

@@ -79,6 +79,13 @@ log_level = {log_level}
 # listen = "127.0.0.1:4317"
 # hold_seconds = 600
 
+# Tell a service or a chat of steps that wait, their answers, forks, freezes and a lost quorum.
+# `fednode webhook secret NAME` makes its secret. The format is standard, slack or mattermost.
+# [[webhooks.to]]
+# name = "treasury"
+# url_file = "keys/treasury.url"
+# format = "slack"
+
 # Serve Prometheus metrics at /metrics, over plain HTTP with no token. Off without `listen`.
 # [metrics]
 # listen = "127.0.0.1:9464"

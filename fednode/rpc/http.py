@@ -41,16 +41,29 @@ def download(url: str) -> tuple[int, bytes]:
         return 200, _answer(response, deadline, earns_time=True)
 
 
+def notify(
+    url: str, body: bytes, seconds: float, headers: Mapping[str, str], tls: ssl.SSLContext | None
+) -> tuple[int, Mapping[str, str]]:
+    """The answer's status and headers. Its body is never read."""
+    deadline = _Deadline(seconds, f"no answer within {seconds:g} seconds")
+    with _calling(url, body, headers, deadline, tls) as response:
+        return response.status_code, response.headers
+
+
 @contextmanager
 def _calling(
-    url: str, body: bytes | None, headers: Mapping[str, str], deadline: _Deadline
+    url: str,
+    body: bytes | None,
+    headers: Mapping[str, str],
+    deadline: _Deadline,
+    tls: ssl.SSLContext | None = None,
 ) -> Iterator[httpx.Response]:
     """Follows no redirect, so that nothing but the configured address is contacted."""
     try:
         with (
             httpx.Client(
                 timeout=deadline.seconds,
-                verify=_tls(),
+                verify=tls or _tls(),
                 trust_env=not is_loopback(httpx.URL(url).host),
             ) as client,
             deadline,

@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from fednode.admission.policy import Policy
 from fednode.errors import Damaged, FednodeError, ObjectsAway, Unauthenticated
 from fednode.graph.times import SECOND
+from fednode.partition.approvals.returns import note_return
 from fednode.partition.approvals.standing import standing_of
-from fednode.partition.pending import enter, leave
+from fednode.partition.pending import enter, is_in, leave
 from fednode.rpc.api_values import RefusalState
 from fednode.store.store import Store
 from fednode.store.tables.backlog import (
@@ -62,6 +63,14 @@ def review(transaction: Transaction, refusal: NodeEntry, policy: Policy, now: in
                 transaction.mark(OUTLIVED, name_at(str(approval.position), length), approval)
 
 
+def _review_again(transaction: Transaction, position: int, policy: Policy, now: int) -> None:
+    refusal = transaction.nodes.at(position)
+    was_waiting = is_in(transaction, WAITING, refusal)
+    review(transaction, refusal, policy, now)
+    if not was_waiting and is_in(transaction, WAITING, refusal):
+        note_return(transaction, position, now)
+
+
 def begin_review(transaction: Transaction, policy: Policy, now: int) -> None:
     """For a new policy, which may ask for more approvals than the one before, or for fewer.
 
@@ -85,7 +94,7 @@ def _review_some(transaction: Transaction, policy: Policy, now: int) -> None:
         return
     some = transaction.backlog.unused_after(done, _REVIEWS_A_WRITE)
     for _, position in some:
-        review(transaction, transaction.nodes.at(position), policy, now)
+        _review_again(transaction, position, policy, now)
     if len(some) < _REVIEWS_A_WRITE:
         transaction.meta.delete(_REVIEWED_TO)
     else:
@@ -131,4 +140,4 @@ class Expiries:
         policy = self.policy_in(transaction)
         for name, position in transaction.backlog.expiries(now, _REVIEWS_A_WRITE):
             transaction.unmark(NEXT_EXPIRY, name)
-            review(transaction, transaction.nodes.at(position), policy, now)
+            _review_again(transaction, position, policy, now)

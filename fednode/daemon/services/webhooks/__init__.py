@@ -1,0 +1,1 @@
+"""Tells receivers of steps that wait and of incidents, by Standard Webhooks."""
