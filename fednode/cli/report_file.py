@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from fednode.file_writing import write_file
 from fednode.files import opened
 from fednode.proof.verification_report import Report
-from fednode.report.page.render import render
+from fednode.report.auditors_page import page_of
 
 
 def write_page(
@@ -21,13 +20,9 @@ def write_page(
     required: Sequence[tuple[str, str]],
     options: Sequence[str] = (),
 ) -> None:
-    """The page gets passed on, so it names files without their directories."""
-    words = ["fednode", "verify", bundle.name, "--trust", trust.name, *options]
-    words += (word for pair in required for word in pair)
     # A pipe cannot be read again.
     digests = {path.name: _sha256(path) for path in (bundle, trust) if path.is_file()}
-    strict = "--strict" in options
-    page = render(found, command=shlex.join(words), expect=required, strict=strict, digests=digests)
+    page = page_of(found, bundle.name, trust.name, required, digests, options)
     write_file(out, page, private=True)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fednode.cli import disclosure_options, disclosure_summary, verify_options
+from fednode.cli import disclosure_options, verify_options
 from fednode.cli.bundle_limits import Limit, confined
 from fednode.cli.help import HelpSection
 from fednode.cli.options import (
@@ -25,6 +25,7 @@ from fednode.cli.options import (
 from fednode.cli.output import answer, conclude, count, report_lines, say, warn
 from fednode.cli.progress import progress
 from fednode.file_writing import check_not_an_input
+from fednode.report import disclosure_summary
 
 if TYPE_CHECKING:
     from fednode.proof.editing import Edited

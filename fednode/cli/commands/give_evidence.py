@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import json
 import sys
 from collections import defaultdict
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fednode.cli import disclosure_options, disclosure_summary
+from fednode.cli import disclosure_options
 from fednode.cli.help import HelpSection
 from fednode.cli.options import HERE, Directory, Json, Out, Since, Targets, TokenFile, reach
 from fednode.cli.output import (
@@ -29,6 +28,7 @@ from fednode.cli.output import (
 )
 from fednode.cli.progress import progress
 from fednode.errors import InvalidInput
+from fednode.report import disclosure_summary
 
 if TYPE_CHECKING:
     from fednode.graph.node import Node
@@ -105,14 +105,8 @@ def disclose(
             wrote,
             *disclosure_summary.summary(disclosed),
         )
-    named = {*disclosed.opened, *disclosed.withheld}
-    if any(policy.whole for policy in disclosed.policies):
-        named.add("source")
-    named.update([f"field:{name}" for name in named])
-    named.update(prefix + name for name in disclosed.totals for prefix in ("", "total:"))
-    for name in sorted(set(reveal or ()) - named):
-        warn(f"No disclosed node has a field {name!r}. Check the spelling before you send it.")
     for line in (
+        *disclosure_summary.unmatched(reveal, disclosed),
         *disclosure_summary.withheld_totals(withhold, disclosed.totals),
         *disclosure_summary.warnings(disclosed),
     ):
@@ -121,11 +115,13 @@ def disclose(
 
 def _show_preview(disclosed: Disclosed, nodes: list[Node], as_json: bool) -> None:
     if as_json:
-        emit({**asdict(disclosed), "nodes": [_preview_row(node) for node in nodes]})
+        emit(
+            {**asdict(disclosed), "nodes": [disclosure_summary.preview_row(node) for node in nodes]}
+        )
         return
     for node in nodes:
         say(node_line(node) + (f"  by {node.actor}" if node.actor else ""))
-        for name, value in _preview_row(node)["fields"].items():
+        for name, value in disclosure_summary.preview_row(node)["fields"].items():
             say(f"    {name} = {json.dumps(value, ensure_ascii=False)}")
         for name in node.withheld:
             say(f"    {name} (its name only)")
@@ -135,19 +131,6 @@ def _show_preview(disclosed: Disclosed, nodes: list[Node], as_json: bool) -> Non
         *disclosure_summary.summary(disclosed),
     ]:
         say(line)
-
-
-def _preview_row(node: Node) -> dict[str, Any]:
-    """A row, with the fields that fednode added too."""
-    from fednode.graph.fields.values import decode_value, without_mark
-
-    row = node.to_json()
-    for field in without_mark(node.encoded_fields):
-        if not field.commitment and field.name not in row["fields"]:
-            value = decode_value(field)
-            is_bytes = isinstance(value, bytes)
-            row["fields"][field.name] = base64.b64encode(value).decode() if is_bytes else value
-    return row
 
 
 @app.command(epilog="Example: fednode erase bank.example/payments/run-42 --field account -C bank")

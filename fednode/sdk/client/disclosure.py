@@ -27,6 +27,7 @@ from fednode.v1 import api_pb2 as api
 
 if TYPE_CHECKING:
     from fednode.sdk.client.disclosure_summary import Disclosed
+    from fednode.v1 import bundle_pb2
 
 Anchors = StrPath | Sequence[StrPath] | None
 
@@ -99,10 +100,7 @@ class Discloser(Client):
 
         with self._bundle(targets, show, since, scope) as (copy, said):
             entries = [record.entry for record in read_records(copy) if record.HasField("entry")]
-            nodes = [
-                Node(Header.load(one.header), one.body.fields, index=one.index) for one in entries
-            ]
-            return Disclosed.of(copy, said), nodes
+            return Disclosed.of(copy, said), list(map(node_leaving, entries))
 
     def create_grant(
         self,
@@ -219,6 +217,10 @@ class Discloser(Client):
                 raise self._cannot_withhold()
             copy.seek(0)
             yield copy, reply
+
+
+def node_leaving(entry: bundle_pb2.Entry) -> Node:
+    return Node(Header.load(entry.header), entry.body.fields, index=entry.index)
 
 
 def is_short_ref(text: str) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import base64
 from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fednode.report.wording import count
 
 if TYPE_CHECKING:
+    from fednode.graph.node import Node
     from fednode.sdk.client.disclosure_summary import Disclosed, PolicyShown
 
 
@@ -45,6 +47,29 @@ def warnings(disclosed: Disclosed) -> Iterator[str]:
         yield from (f"  {sentence}" for sentence in disclosed.lacking)
     if not disclosed.witnessed:
         yield "Its anchor has no quorum, so it verifies as insufficient. Disclose again later."
+
+
+def preview_row(node: Node) -> dict[str, Any]:
+    """A row, with the fields that fednode added too."""
+    from fednode.graph.fields.values import decode_value, without_mark
+
+    row = node.to_json()
+    for field in without_mark(node.encoded_fields):
+        if not field.commitment and field.name not in row["fields"]:
+            value = decode_value(field)
+            is_bytes = isinstance(value, bytes)
+            row["fields"][field.name] = base64.b64encode(value).decode() if is_bytes else value
+    return row
+
+
+def unmatched(reveal: Sequence[str] | None, disclosed: Disclosed) -> Iterator[str]:
+    named = {*disclosed.opened, *disclosed.withheld}
+    if any(policy.whole for policy in disclosed.policies):
+        named.add("source")
+    named.update([f"field:{name}" for name in named])
+    named.update(prefix + name for name in disclosed.totals for prefix in ("", "total:"))
+    for name in sorted(set(reveal or ()) - named):
+        yield f"No disclosed node has a field {name!r}. Check the spelling before you send it."
 
 
 def sums(totals: Sequence[str]) -> Iterator[str]:
