@@ -65,7 +65,7 @@ def _answer(visit: PageVisit, act: Callable[[PageVisit, EvidenceChoice], Respons
     try:
         return act(visit, choice)
     except LimitExceeded as error:
-        return visit.page("evidence/too_large.html", status_for(error), choice=choice, error=error)
+        return visit.page("evidence_too_large.html", status_for(error), choice=choice, error=error)
 
 
 def _choice_in(visit: PageVisit, lineage: str) -> EvidenceChoice:
@@ -87,7 +87,7 @@ def _choose_run(
     visit: PageVisit, typed: str = "", error: FednodeError | None = None, status: int = 200
 ) -> Response:
     recent = _recent_runs(visit) if visit.caller.operates else []
-    return visit.page("evidence/run.html", status, typed=typed, error=error, recent=recent)
+    return visit.page("evidence_run.html", status, typed=typed, error=error, recent=recent)
 
 
 def _recent_runs(visit: PageVisit) -> list[Any]:
@@ -106,7 +106,7 @@ def _choose_fields(
         if name not in known
     )
     return visit.page(
-        "evidence/fields.html",
+        "evidence_fields.html",
         status_for(error) if error else HTTPStatus.OK,
         choice=choice,
         fields=offered,
@@ -159,7 +159,7 @@ def _preview_or_download(visit: PageVisit, choice: EvidenceChoice) -> Response:
     entries = Slice.of(_own_first(bundle), start, 1 if whole else _NODES_A_PAGE)
     disclosed = bundle.disclosed
     return visit.page(
-        "evidence/preview.html",
+        "evidence_preview.html",
         HTTPStatus.CONFLICT if has_changed else HTTPStatus.OK,
         choice=choice,
         bundle=bundle,
