@@ -44,7 +44,7 @@ _NEXT_STEPS = {
         "members sign and join. Its tokens and grants must then be made again.",
         (
             "fednode key rotate tls",
-            "fednode federation create next.txt identity.json --from federation.txt",
+            "fednode federation create next.txt identity.json --from federation.txt -C .",
         ),
     ),
     "no-quorum": NextStep(

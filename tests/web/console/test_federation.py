@@ -106,11 +106,11 @@ def test_a_lone_member_is_told_how_to_add_one(tmp_path):
     with LocalFederation(tmp_path, [BANK]) as alone:
         alone.start(anchor_every=NEVER)
         with closing(ConsoleClient(alone[BANK] / "owner.token")) as bank:
-            init, create, sign, join = (
+            *drafting, sign, join = (
                 shlex.split(one)[1:] for one in commands(bank.get("federation"))
             )
-            cli(*init, cwd=alone[BANK])
-            cli(*create, cwd=alone[BANK])
+            for command in drafting:
+                cli(*command, cwd=alone[BANK])
             for command in (sign, join):
                 cli(*command, "-C", "new", cwd=alone[BANK])
                 cli(*command, cwd=alone[BANK])
