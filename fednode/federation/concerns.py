@@ -102,7 +102,7 @@ def of_others(
         if peer.state == "unreconciled":
             yield concern(peer.state, f"{name} has not proved that its log extends what it showed")
         elif peer.state == "unreachable":
-            yield concern(peer.state, f"{name} is unreachable: {peer.detail or 'no answer yet'}")
+            yield concern(peer.state, peer.detail or f"{name} has not answered yet")
     yield from (concern("sink", f"{one.name}: {one.problem}") for one in sinks if one.problem)
 
 

@@ -11,6 +11,7 @@ import io
 import re
 import shlex
 from dataclasses import dataclass
+from typing import NamedTuple
 from zipfile import ZIP_DEFLATED, ZipFile
 
 from fednode.errors import LimitExceeded
@@ -61,6 +62,22 @@ class EvidenceChoice:
         return verify_command(self.bundle_name, MANIFEST_NAME, self.required)
 
 
+class EvidenceFacts(NamedTuple):
+    """For a template, whose values linger in reference cycles. So it holds no node's bytes."""
+
+    fingerprint: str
+    records: int
+    size: int
+    runs: list[str]
+    verdict: str
+    findings: list[str]
+    not_checked: list[str]
+    decisions: int
+    rechecked: int
+    manifest_version: int
+    manifest_digest: str
+
+
 @dataclass(frozen=True)
 class EvidenceBundle:
     choice: EvidenceChoice
@@ -93,6 +110,22 @@ class EvidenceBundle:
     @property
     def manifest_digest(self) -> str:
         return hashlib.sha256(self.manifest.to_bytes()).hexdigest()
+
+    def facts(self) -> EvidenceFacts:
+        report = self.report
+        return EvidenceFacts(
+            fingerprint=self.fingerprint,
+            records=len(self.entries),
+            size=len(self.data),
+            runs=self.disclosed.runs,
+            verdict=report.verdict,
+            findings=[*dict.fromkeys(one.message for one in report.findings)],
+            not_checked=[*dict.fromkeys(one.message for one in report.not_checked)],
+            decisions=report.decisions,
+            rechecked=report.rechecked,
+            manifest_version=self.manifest.version,
+            manifest_digest=self.manifest_digest,
+        )
 
     def page(self, *, with_bundle: bool = False) -> bytes:
         """A bundle that is downloaded apart may have a later anchor, and so another digest."""

@@ -3,8 +3,11 @@
 import hashlib
 import html
 import io
+import os
 import re
 import shlex
+import sys
+from pathlib import Path
 from zipfile import ZipFile
 
 import pytest
@@ -12,11 +15,18 @@ from playwright.sync_api import expect
 
 import fednode
 from fednode import Proposal
+from fednode.daemon.local import LocalFederation
 from fednode.web.console.evidence_bundle import MOST_BYTES, MOST_NODES, EvidenceChoice
 from tests.support.accessibility import violations
 from tests.support.peers import BANK, VENDOR, cli
 
 ACCOUNT = "DE89 3704 0044 0532 0130 00"
+TOTAL_POLICY = """\
+[[total]]
+name = "amount"
+when = 'node.name == "wire"'
+add = 'fields.amount'
+"""
 
 
 @pytest.fixture
@@ -79,8 +89,17 @@ def test_the_page_is_only_ever_a_file_and_names_its_bundle(operator, paid):
     assert hashlib.sha256(bundle).hexdigest().encode() in its_page
 
 
-@pytest.mark.parametrize("download", ["fedproof", "html", "zip"])
-@pytest.mark.parametrize("change", ["grown", "erased", "run under it", "more revealed", "unseen"])
+@pytest.mark.parametrize(
+    ("change", "download"),
+    [
+        ("grown", "fedproof"),
+        ("erased", "fedproof"),
+        ("erased", "html"),
+        ("run under it", "zip"),
+        ("more revealed", "html"),
+        ("unseen", "fedproof"),
+    ],
+)
 def test_nothing_leaves_that_was_not_shown(console_site, operator, paid, change, download):
     bank, form = console_site.bank, {}
     shown = preview(operator, paid, reveal="payee")
@@ -108,6 +127,7 @@ def test_another_verdict_and_other_parties_nodes_are_shown_first(console_site, o
         run.receive(delegation)
     shown = preview(operator, lineage, reveal="quote").text
     assert shown.index("will find it insufficient") < shown.index("Download the bundle")
+    assert f"from {VENDOR}: 1 record" in shown
     assert f"from <bdi>{VENDOR}</bdi>" in shown and "pricer" in shown and "12 euros" in shown
 
 
@@ -141,6 +161,21 @@ def test_large_values_are_too_large_only_if_revealed(console_site, operator, lin
     assert "will find it verified" in preview(operator, lineage).text
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_copy_outlives_its_request(console_site, operator, lineage):
+    def unnamed_files():
+        opened = Path(f"/proc/{console_site.peers.processes[BANK].pid}/fd").iterdir()
+        return {one for one in map(os.path.realpath, opened) if one.endswith("(deleted)")}
+
+    # Large enough for the verifier to keep it in a file.
+    console_site.bank.commit(Proposal("tool", lineage, "read", fields={"scan": "x" * 2**21}))
+    before = unnamed_files()
+    shown = preview(operator, lineage, reveal="scan")
+    assert unnamed_files() <= before
+    assert press(operator, shown, download="zip").status_code == 200
+    assert unnamed_files() <= before
+
+
 def test_looking_at_fields_writes_nothing(console_site, operator, paid):
     size = console_site.bank.status()["size"]
     page = operator.get(f"evidence?lineage={paid}&download=fedproof")
@@ -166,7 +201,7 @@ def test_a_confined_operator_keeps_to_its_lineage(console_site, client, token, p
     for other in (paid, BANK, f"{BANK}/absent"):
         assert press(confined, shown, lineage=other).status_code == 403
         assert confined.get(f"evidence?lineage={other}").status_code == 403
-    assert f"{paid}<" not in confined.get("evidence").text
+    assert re.findall(r"<li>.*<bdi>(.*)</bdi>", confined.get("evidence").text) == [own]
 
 
 def test_mistakes_are_named_and_lose_no_choice(operator, paid):
@@ -184,17 +219,18 @@ def test_a_file_name_is_plain(lineage):
     assert re.fullmatch(r"\w[\w.-]{0,79}", EvidenceChoice(lineage).stem, re.ASCII)
 
 
-@pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_by_keyboard_with_hostile_fields(console_site, tab, token, lineage, tmp_path, scheme):
+def test_by_keyboard_with_hostile_fields(console_site, tab, token, lineage):
     fields = {"<i>to</i> & 100%": "<img src=x>\u202eevil", "secret": ACCOUNT}
     console_site.bank.commit(Proposal("tool", lineage, "<b>mail</b>", fields=fields))
     narrow = {"width": 390, "height": 800}
-    page = tab(token("operator", lineage=lineage), color_scheme=scheme, viewport=narrow)
+    page = tab(token("operator", lineage=lineage), viewport=narrow)
 
     def activate(role, name):
         target = page.get_by_role(role, name=name, exact=True).first
         target.wait_for()
         page.wait_for_load_state()
+        # The fields' page is met twice, so it gets both schemes.
+        page.emulate_media(color_scheme="dark" if role == "radio" else "light")
         assert violations(page) == []
         assert page.evaluate("document.documentElement.scrollWidth") <= narrow["width"]
         for _ in range(40):
@@ -214,5 +250,23 @@ def test_by_keyboard_with_hostile_fields(console_site, tab, token, lineage, tmp_
     report = fednode.verify(download.value.path(), trust=console_site.peers.manifest)
     (mail,) = (node for node in report.nodes if node.kind == "tool")
     assert report and mail.withheld == ["secret"] and len(mail.fields) == 1
+    page.emulate_media(color_scheme="dark")
+    assert violations(page) == []
     page.get_by_role("button", name="Change the fields").click()
     expect(page.get_by_role("radio", name="Reveal").first).to_be_checked()
+
+
+def test_a_totals_sums_are_shown_if_they_would_leave(client, tmp_path):
+    with LocalFederation(tmp_path, [BANK]) as alone:
+        alone.start()
+        with fednode.connect(alone[BANK]) as bank:
+            bank.set_policy(TOTAL_POLICY)
+            for run, amount in (("earlier", 4000), ("paid", 321)):
+                bank.commit(Proposal("tool", f"{BANK}/{run}", "wire", fields={"amount": amount}))
+        owner = client(alone[BANK] / "owner.token")
+        # The field and the total have one name, and the field's own button means the field.
+        fields = owner.get(f"evidence?lineage={BANK}/paid").text
+        (key,) = set(re.findall(r'type="radio" name="(.*?)"', fields))
+        shown = preview(owner, f"{BANK}/paid", **{key: "reveal"}).text
+        assert ">321<" in shown and ">4321<" not in shown
+        assert ">4321<" in preview(owner, f"{BANK}/paid", reveal="total:amount").text

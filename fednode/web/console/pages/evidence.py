@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from http import HTTPStatus
 from typing import Any, NamedTuple
@@ -16,12 +16,15 @@ from starlette.responses import Response
 from fednode.errors import FednodeError, InvalidInput, LimitExceeded, NotFound
 from fednode.graph import kinds
 from fednode.graph.fields.values import RESERVED_PREFIX, decode_value, without_mark
+from fednode.graph.node import Node
 from fednode.graph.tallies import tallies_of
 from fednode.graph.user_input import typed_lineage
 from fednode.proof.redaction.withholding import FIELD
 from fednode.report import disclosure_summary
+from fednode.report.wording import count
 from fednode.sdk.client.client import holds_runs, node_from
 from fednode.sdk.client.disclosure import node_leaving
+from fednode.sdk.client.runs import page_of_runs
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import bundle_pb2
 from fednode.web.console import evidence_bundle
@@ -30,11 +33,12 @@ from fednode.web.console.paging import Slice
 from fednode.web.console.visit import PageRoute, PageVisit
 from fednode.web.json_api.failures import status_for
 
+_RECENT_RUNS = 10
 _NODES_A_PAGE = 25
 _MOST_FIELDS_OFFERED = 100
 # A form's key for a field's treatment. Names are quoted, since a page spells some characters out.
 _CHOSEN = "field:"
-_LONG_DIGEST = re.compile(r"(@[a-z0-9-]+:[0-9a-f]{8})[0-9a-f]{56,}")
+_LONG_DIGEST = re.compile(r"([:/][0-9a-f]{8})[0-9a-f]{56,}")
 _SHOWN_APART = ("fields", "withheld", "erased", "outcome")
 _DOWNLOADS: dict[str, Callable[[EvidenceBundle], bytes]] = {
     "fedproof": lambda bundle: bundle.data,
@@ -51,17 +55,18 @@ class OfferedField(NamedTuple):
 
 
 def _answer(visit: PageVisit, act: Callable[[PageVisit, EvidenceChoice], Response]) -> Response:
-    typed = (visit.form or visit.query).get("lineage", "").strip()
+    typed = (visit.form if visit.is_posted else visit.query).get("lineage", "").strip()
+    if visit.is_posted:
+        visit.caller.check_operator(visit.caller.lineage)
     if not (typed and visit.caller.operates):
-        status = HTTPStatus.FORBIDDEN if visit.form and typed else HTTPStatus.OK
-        return _choose_run(visit, status=status)
+        return _choose_run(visit)
     try:
         choice = _choice_in(visit, typed_lineage(typed))
         visit.caller.check_lineage(choice.lineage)
         if not holds_runs(visit.peer, choice.lineage):
             raise NotFound(f"there is no run at or under {choice.lineage}", remedy="Check it.")
     except FednodeError as error:
-        return _choose_run(visit, typed, error, status_for(error))
+        return _choose_run(visit, typed, error)
     try:
         return act(visit, choice)
     except LimitExceeded as error:
@@ -83,15 +88,11 @@ def _choice_in(visit: PageVisit, lineage: str) -> EvidenceChoice:
     return EvidenceChoice(lineage, reveal, withhold)
 
 
-def _choose_run(
-    visit: PageVisit, typed: str = "", error: FednodeError | None = None, status: int = 200
-) -> Response:
-    recent = _recent_runs(visit) if visit.caller.operates else []
+def _choose_run(visit: PageVisit, typed: str = "", error: FednodeError | None = None) -> Response:
+    status = status_for(error) if error else HTTPStatus.OK
+    newest = api.ListRunsRequest(limit=_RECENT_RUNS)
+    recent = page_of_runs(visit.peer, newest).runs if visit.caller.operates else []
     return visit.page("evidence_run.html", status, typed=typed, error=error, recent=recent)
-
-
-def _recent_runs(visit: PageVisit) -> list[Any]:
-    return []
 
 
 def _choose_fields(
@@ -132,8 +133,8 @@ def _fields_in(visit: PageVisit, lineage: str) -> tuple[list[OfferedField], bool
         if (size := size + page.ByteSize()) > evidence_bundle.MOST_BYTES:
             break
     offered = [
-        OfferedField(name, FIELD + name if name in totals else name, count)
-        for name, count in sorted(names.items())
+        OfferedField(name, FIELD + name if name in totals else name, nodes)
+        for name, nodes in sorted(names.items())
         if not name.startswith(RESERVED_PREFIX)
     ]
     return offered, size <= evidence_bundle.MOST_BYTES
@@ -156,19 +157,26 @@ def _preview_or_download(visit: PageVisit, choice: EvidenceChoice) -> Response:
         return _attachment(f"{choice.stem}.{suffix}", _DOWNLOADS[suffix](bundle))
     whole = not has_changed and "whole" in form
     start = None if has_changed else form.get("whole", form.get("start"))
-    entries = Slice.of(_own_first(bundle), start, 1 if whole else _NODES_A_PAGE)
+    nodes, under = list(map(node_leaving, bundle.entries)), f"{choice.lineage}/"
+    # What was not asked for comes after the run.
+    in_order = sorted(
+        zip(nodes, bundle.entries, strict=True),
+        key=lambda pair: not f"{pair[0].lineage}/".startswith(under),
+    )
+    entries = Slice.of(in_order, start, 1 if whole else _NODES_A_PAGE)
     disclosed = bundle.disclosed
     return visit.page(
         "evidence_preview.html",
         HTTPStatus.CONFLICT if has_changed else HTTPStatus.OK,
         choice=choice,
-        bundle=bundle,
+        facts=bundle.facts(),
         has_changed=has_changed,
         whole=whole,
-        entries=entries,
+        start=entries.start,
+        next_start=entries.next,
         per_page=_NODES_A_PAGE,
-        rows=[_row(entry) for entry in entries.rows],
-        summary=[line.strip() for line in disclosure_summary.summary(disclosed)],
+        rows=[_row(node, entry) for node, entry in entries.rows],
+        summary=[*map(str.strip, disclosure_summary.summary(disclosed)), *_whose(visit, nodes)],
         warnings=[
             *disclosure_summary.unmatched(choice.reveal, disclosed),
             *disclosure_summary.withheld_totals(choice.withhold, disclosed.totals),
@@ -179,21 +187,21 @@ def _preview_or_download(visit: PageVisit, choice: EvidenceChoice) -> Response:
     )
 
 
-def _own_first(bundle: EvidenceBundle) -> list[bundle_pb2.Entry]:
-    """What was not asked for comes after the run, in which its reader can find their way."""
-    under = f"{bundle.choice.lineage}/"
-    return sorted(
-        bundle.entries, key=lambda one: not f"{node_leaving(one).lineage}/".startswith(under)
-    )
+def _whose(visit: PageVisit, nodes: list[Node]) -> Iterator[str]:
+    """So that nobody has to turn every page to learn it."""
+    if actors := sorted({node.actor for node in nodes} - {""}):
+        yield f"the names of these actors: {', '.join(actors)}"
+    for partition, number in sorted(Counter(node.partition for node in nodes).items()):
+        if partition != visit.peer.partition:
+            yield f"from {partition}: {count(number, 'record')} that it sent you"
 
 
-def _row(entry: bundle_pb2.Entry) -> dict[str, Any]:
-    node = node_leaving(entry)
+def _row(node: Node, entry: bundle_pb2.Entry) -> dict[str, Any]:
     row = disclosure_summary.preview_row(node)
     sums = {f"sum of {one.name}": decode_value(one) for one in entry.sums}
     as_json = partial(json.dumps, ensure_ascii=False, default=str)
     return {
-        "node": node,
+        "node": Node(node.header),
         "opened": [
             (name, value if isinstance(value, str) else as_json(value))
             for name, value in (*row["fields"].items(), *sums.items())
