@@ -134,15 +134,20 @@ class _RunSearch:
         if lineage:
             yield indexes.runs_under(lineage)
         if lineage or self._asks_for_node:
-            yield indexes.runs_holding(self._node, lineage)
+            yield from self._holding(self._node)
         if status == api_values.WAITING:
             yield indexes.runs_waiting(lineage)
         elif status == api_values.FAILED:
-            yield indexes.runs_holding(self._failure, lineage)
+            yield from self._holding(self._failure)
         elif of_kinds := _KINDS_BY_STATUS.get(status):
             mixes = [mix for one in of_kinds for mix in facets.Traits(one, "", "", "").sought_as()]
             sought = SoughtNode(mixes, lambda core: core.kind in of_kinds, Filter(self._size))
-            yield indexes.runs_holding(sought, lineage)
+            yield from self._holding(sought)
+
+    def _holding(self, sought: SoughtNode) -> Iterator[Leads]:
+        yield self._indexes.runs_holding(sought, self._lineage, self._size)
+        if self.before < self._size:
+            yield self._indexes.older_runs_holding(sought, self._lineage, self.before)
 
     def _is_named(self, run: str) -> bool:
         return (

@@ -191,3 +191,13 @@ def test_a_long_run_that_fits_is_not_read_to_find_the_next(tmp_path, monkeypatch
         with rows_read() as read:
             assert [run.nodes for run in peer.runs(actor="bot")] == [1500, 1500]
     assert read["rows"] < 2000
+
+
+def test_looking_further_does_not_spend_its_work_on_earlier_pages(tmp_path, monkeypatch):
+    monkeypatch.setattr(run_listing, "MOST_WORK", 8000)
+    with fednode.open(LocalFederation(tmp_path, [BANK])[BANK]) as peer:
+        store(peer, [Proposal("tool", f"{BANK}/oldest", "work", actor="bot")])
+        store(peer, small_runs("other", 1000))
+        first = store(peer, small_runs("bot", 3000))[0]
+        page = page_of_runs(peer, api.ListRunsRequest(actor="bot", before=first.index))
+    assert [run.lineage for run in page.runs] == [f"{BANK}/oldest"]

@@ -61,7 +61,7 @@ class RunIndexes:
     def every_run(
         self, before: Callable[[], int], is_wanted: Callable[[str], bool], *, only_open: bool
     ) -> Leads:
-        """It leaps over what other leads have settled meanwhile."""
+        """It reads on once those that it has named are settled, from wherever the search is."""
         end = f"(SELECT position FROM marks WHERE role = '{CLOSED}' AND name = lineages.name)"
         sql = (
             f"SELECT number, name, {end if only_open else 'NULL'} FROM lineages WHERE number < ? "
@@ -71,7 +71,10 @@ class RunIndexes:
         for limit in _batches():
             rows = self.select(sql, (min(floor, before()), limit))
             floor = rows[-1][0] if len(rows) == limit else 0
-            yield [row[0] for row in rows if row[2] is None and is_wanted(row[1])], floor
+            found = [row[0] for row in rows if row[2] is None and is_wanted(row[1])]
+            yield found, floor
+            while found and found[-1] < before():
+                yield (), floor
 
     def runs_under(self, lineage: str) -> Leads:
         """In the order of their names, so it settles nothing until its end."""
@@ -96,21 +99,41 @@ class RunIndexes:
             floor = rows[-1][0] if len(rows) == limit else 0
             yield [row[1] for row in rows], floor
 
-    def runs_holding(self, sought: SoughtNode, lineage: str) -> Leads:
-        """At least those at or under the lineage that hold such a node.
+    def older_runs_holding(self, sought: SoughtNode, lineage: str, before: int) -> Leads:
+        """For a later page. It reads no node from `before` on, and names each run that has one."""
+        both = self.runs_holding(sought, lineage, before), self._runs_lasting(before)
+        floors = [before, before]
+        while True:
+            behind = floors.index(max(floors))
+            found, floors[behind] = next(both[behind])
+            yield found, max(floors)
+
+    def _runs_lasting(self, position: int) -> Leads:
+        sql = (
+            "SELECT number, (SELECT position FROM nodes WHERE lineage = number "
+            "ORDER BY seq DESC LIMIT 1) FROM lineages WHERE number < ? ORDER BY number DESC LIMIT ?"
+        )
+        floor = position
+        for limit in _batches():
+            rows = self.select(sql, (floor, limit))
+            floor = rows[-1][0] if len(rows) == limit else 0
+            yield [number for number, last in rows if last >= position], floor
+
+    def runs_holding(self, sought: SoughtNode, lineage: str, stop: int) -> Leads:
+        """At least those at or under the lineage that hold such a node before the position `stop`.
 
         Once a long run is found, its nodes are passed over by its own facets. That trusts their
         64-bit hashes to differ from those of the other runs in its blocks.
         """
         place = facets.below(lineage) if lineage else facets.EVERYWHERE
         found, batches = self._numbered(lineage), _batches()
-        positions = list(range(self._filed, self.size))
+        positions = list(range(self._filed, stop))
         long_runs: dict[int, _Members] = {}
         due = self.work + next(batches)
-        for block, bits in self._blocks(place, sought, 0, self._filed):
+        for block, bits in self._blocks(place, sought, 0, min(stop, self._filed)):
             for members in long_runs.values():
                 bits &= ~members.of(block)
-            self.work += len(long_runs)
+            self.work += len(long_runs) // 4
             positions += facets.positions_in(block, bits)
             if self.work + len(positions) >= due:
                 floor, lengths = block * BLOCK, self._lengths_at(positions)
