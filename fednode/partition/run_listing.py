@@ -29,9 +29,9 @@ from fednode.v1 import api_pb2 as api
 
 MOST_RUNS = 100
 # For one page, in rows read.
-MOST_WORK = 100_000
+MOST_WORK = 400_000
 # What a run's own lookups count as.
-_RUN_WORK = 100
+_RUN_WORK = 300
 _FIRST_CHECKS = 8
 _KINDS_BY_STATUS = {
     api_values.REFUSED: (kinds.REFUSAL,),

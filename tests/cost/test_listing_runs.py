@@ -118,7 +118,7 @@ def test_pages_are_what_reading_every_node_gives(tmp_path, store_url, monkeypatc
             )
             if random.random() < 0.4:
                 asked["since"], asked["until"] = sorted(random.sample(times, 2))
-            monkeypatch.setattr(run_listing, "MOST_WORK", random.choice([1000, 100_000]))
+            monkeypatch.setattr(run_listing, "MOST_WORK", random.choice([3000, 400_000]))
             answers.append(expected(**asked))
             assert list(paged(**asked)) == answers[-1], asked
         assert sum(map(bool, answers)) > len(answers) / 3
@@ -194,7 +194,7 @@ def test_a_long_run_that_fits_is_not_read_to_find_the_next(tmp_path, monkeypatch
 
 
 def test_looking_further_does_not_spend_its_work_on_earlier_pages(tmp_path, monkeypatch):
-    monkeypatch.setattr(run_listing, "MOST_WORK", 8000)
+    monkeypatch.setattr(run_listing, "MOST_WORK", 16_000)
     with fednode.open(LocalFederation(tmp_path, [BANK])[BANK]) as peer:
         store(peer, [Proposal("tool", f"{BANK}/oldest", "work", actor="bot")])
         store(peer, small_runs("other", 1000))

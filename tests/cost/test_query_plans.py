@@ -126,7 +126,7 @@ def read(bank, node):
             ask(bank, lineage=lineage, limit=3, **asked)
     for status in ("open", "waiting", "failed"):
         list(bank.runs(RUN, status=status))
-    bank.endpoint.call(api.ListRunsRequest(name="none", before=1200), api.ListRunsResponse)
+    bank.endpoint.call(api.ListRunsRequest(name="turn", before=1200), api.ListRunsResponse)
     ask(bank, children_of=node.ref)
     ask(bank, descendants_of=node.ref, at=node.index + 3)
     ask(bank, lineage=RUN, label_gains=True)

@@ -21,8 +21,8 @@ from fednode.store.tables.nodes import Filter, NodeEntry, chunks, filed_spans, r
 from fednode.store.tables.runs import bounds_under
 from fednode.v1 import node_pb2 as pb
 
-# What each costs, where a row costs 1.
-_STATEMENT, _HEADER = 20, 8
+# What each costs, where a row costs 1. A statement may cross a network.
+_STATEMENT, _HEADER = 60, 10
 _FIRST_BATCH, _LARGEST_BATCH = 128, 8192
 # From this length on, it is cheaper to read a run's own facets than to look up its nodes.
 _LONG_RUN = 8 * BLOCK

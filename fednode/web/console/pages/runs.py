@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 from datetime import UTC, datetime, tzinfo
+from functools import partial
 from http import HTTPStatus
 from typing import NamedTuple
 from urllib.parse import urlencode
@@ -12,12 +14,13 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from starlette.responses import Response
 
 from fednode.errors import Forbidden, InvalidInput, LimitExceeded
-from fednode.graph.names import is_under
+from fednode.graph.names import DELEGATED, is_under
 from fednode.rpc import api_values
 from fednode.sdk.client.runs import RunsPage, page_of_runs, runs_request
 from fednode.web.console.visit import PageRoute, PageVisit
 
 RUNS_A_PAGE = 25
+_DELEGATION_ID = re.compile(rf"^({DELEGATED}/[0-9a-f]{{8}})[0-9a-f]{{56,}}")
 _STATUSES = {
     api_values.WAITING: "Waiting for a person",
     api_values.REFUSED: "Had a refusal",
@@ -62,12 +65,17 @@ def _list(visit: PageVisit) -> Response:
         form=form,
         problem=problem,
         runs=page.runs,
+        shorten=partial(_shorten, visit.peer.partition),
         statuses=_STATUSES,
         most_waiting=api_values.MOST_COUNTED_WAITING,
         ended_early=page.next is not None and len(page.runs) < RUNS_A_PAGE,
         first=before and form.link(),
         next=page.next is not None and form.link(before=page.next),
     )
+
+
+def _shorten(partition: str, lineage: str) -> str:
+    return _DELEGATION_ID.sub(r"\1…", lineage.removeprefix(f"{partition}/"))
 
 
 def _search(visit: PageVisit, form: _SearchForm, before: str) -> RunsPage:
