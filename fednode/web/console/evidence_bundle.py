@@ -15,6 +15,7 @@ from typing import NamedTuple
 from zipfile import ZIP_DEFLATED, ZipFile
 
 from fednode.errors import LimitExceeded
+from fednode.graph.names import delegated_lineage, is_under
 from fednode.proof.trusted_core.framing import read_records
 from fednode.proof.verification_report import Report
 from fednode.proof.verifier import verify_stream
@@ -90,8 +91,7 @@ class EvidenceBundle:
 
     @classmethod
     def make(cls, peer: Peer, choice: EvidenceChoice) -> EvidenceBundle:
-        """It anchors, if no anchor covers the run."""
-        check_size(peer, choice.lineage)
+        """It anchors, if no anchor covers the run. Call `check_size` first."""
         fields = choice_of({"reveal": choice.reveal, "withhold": choice.withhold})
         request = api.DiscloseRequest(ask=api.Ask(targets=[choice.lineage]), fields=fields)
         copy = io.BytesIO()
@@ -142,9 +142,19 @@ class EvidenceBundle:
         return archive.getvalue()
 
 
-def check_size(peer: Peer, lineage: str) -> None:
-    if len(ask(peer, lineage=lineage, headers_only=True, limit=MOST_NODES + 1)) > MOST_NODES:
-        raise LimitExceeded(f"it has more than {MOST_NODES:,} records")
+def check_size(peer: Peer, lineage: str, reach: str) -> None:
+    """Work that it delegated within the partition goes with it, as far as `reach` covers that."""
+    left, pending = MOST_NODES, [lineage]
+    while pending:
+        nodes = ask(peer, lineage=pending.pop(), headers_only=True, limit=left + 1)
+        if (left := left - len(nodes)) < 0:
+            raise LimitExceeded(f"it has more than {MOST_NODES:,} records")
+        works = (
+            delegated_lineage(peer.partition, node.header.ref.id)
+            for node in nodes
+            if node.header.core.delegation.to == peer.partition
+        )
+        pending += (one for one in works if is_under(one, reach) and not is_under(one, lineage))
 
 
 def manifest_file(peer: Peer) -> bytes:

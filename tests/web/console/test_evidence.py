@@ -144,8 +144,14 @@ def test_long_runs_are_paged_and_long_values_cut(console_site, operator, lineage
 
 def test_too_many_nodes_are_refused_before_any_anchor(console_site, operator, paid):
     shown = preview(operator, paid, reveal="payee")
-    for _ in range(2):
-        console_site.bank.commit_many([Proposal("tool", f"{paid}/sub", "t")] * (MOST_NODES // 2))
+    bank = console_site.bank
+    with bank.run(f"{paid}/sub", actor="treasury") as run:
+        job = bank.accept(run.delegate("count", to=BANK).ref, actor="counter")
+    # Half of them are in the work that it delegated.
+    with job:
+        for under in (f"{paid}/more", f"{job.lineage}/more"):
+            bank.commit_many([Proposal("tool", under, "t")] * (MOST_NODES // 2))
+        job.reply({})
     size = console_site.bank.status()["size"]
     assert "too large" in operator.get(f"evidence?lineage={paid}").text
     (command,) = commands(press(operator, shown, download="fedproof"))

@@ -53,6 +53,9 @@ def test_it_follows_a_member_that_hangs_and_one_that_stops(peers, tab):  # noqa:
     for words in (one for each in concerns for one in (each["next_step"], *each["commands"])):
         assert words in said
         expect(main).to_contain_text(words)
+    with closing(ConsoleClient(peers[BANK] / "owner.token")) as owner:
+        shown = owner.submit("evidence", f"evidence?lineage={BANK}/run", lineage=f"{BANK}/run")
+    assert "will find it insufficient" in shown.text and "no quorum" in shown.text
 
     peers.processes[VENDOR].send_signal(signal.SIGSTOP)
     try:

@@ -68,6 +68,8 @@ def _answer(visit: PageVisit, act: Callable[[PageVisit, EvidenceChoice], Respons
     except FednodeError as error:
         return _choose_run(visit, typed, error)
     try:
+        reach = visit.caller.lineage or visit.peer.partition
+        evidence_bundle.check_size(visit.peer, choice.lineage, reach)
         return act(visit, choice)
     except LimitExceeded as error:
         return visit.page("evidence_too_large.html", status_for(error), choice=choice, error=error)
@@ -122,7 +124,6 @@ def _fields_in(visit: PageVisit, lineage: str) -> tuple[list[OfferedField], bool
     names: Counter[str] = Counter()
     totals: set[str] = set()
     size = 0
-    evidence_bundle.check_size(visit.peer, lineage)
     request = api.QueryRequest(lineage=lineage, limit=evidence_bundle.MOST_NODES)
     for page in visit.peer.endpoint.stream(request, api.QueryResponse):
         for node in map(node_from, page.nodes):
