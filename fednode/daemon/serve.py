@@ -30,6 +30,7 @@ from fednode.peer.directory import PeerDirectory
 from fednode.peer.directory_lock import SERVING
 from fednode.peer.open import OpenPeer
 from fednode.store.blobs.locations import is_in_s3
+from fednode.web.console.sign_in.oidc.client import OidcClient
 
 if TYPE_CHECKING:
     from fednode.daemon.services.metrics import Metrics
@@ -61,6 +62,8 @@ def serve(
     directory = PeerDirectory.load(path)
     receiver.unlock(directory)
     web.check_own_certificate(directory)
+    # Now, so that a standby does not learn of a mistake only when it takes over.
+    OidcClient.read(directory.config, directory.path)
     tune_process()
     _require_extras(directory)
     with closing(take_over(path) if standby else OpenPeer(path, SERVING)) as peer:

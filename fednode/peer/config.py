@@ -21,6 +21,7 @@ from fednode.graph.hashing import algorithm_named
 from fednode.graph.names import check_partition
 from fednode.peer.config_template import TEMPLATE, WEB_OFF, WEB_TABLE
 from fednode.peer.config_variables import Setting, overrides
+from fednode.peer.https.oidc_config import OidcConfig
 from fednode.peer.webhook_config import WebhooksConfig
 from fednode.store.blobs.locations import check_location
 from fednode.tlog.keys import ED25519, VerifierKey
@@ -232,6 +233,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     log_format: str = "text"
     log_level: str = "info"
     web: WebConfig = WebConfig()
+    oidc: OidcConfig = OidcConfig()
     storage: StorageConfig = StorageConfig()
     publish: PublishConfig = PublishConfig()
     timestamps: TimestampsConfig = TimestampsConfig()

@@ -48,6 +48,17 @@ log_level = {log_level}
 # The JSON API, over HTTPS with a token. Off without `listen`. If agents reach it at another
 # address, give that as `url`. Token files name it, and keys/web.crt is made for its host.
 {web}
+# Signing in to the console through an OpenID Connect provider. Off without `issuer`.
+# Only people who match an [[oidc.allow]] entry get in.
+# [oidc]
+# issuer = "https://login.bank.example"
+# client_id = "fednode"
+# client_secret_file = "oidc.secret"
+# [[oidc.allow]]
+# claim = "groups"
+# value = "treasury"
+# scope = "approver"
+
 # Where large bodies go, and where `fednode compact` puts old ones: a folder, or s3://BUCKET/PREFIX.
 # With SQLite the defaults are the folders `objects` and `cold`. With PostgreSQL there are none.
 # [storage]

@@ -24,11 +24,15 @@ _GZIP = 16 + zlib.MAX_WBITS
 
 
 def request(
-    url: str, body: bytes | None, seconds: float, headers: Mapping[str, str] | None = None
+    url: str,
+    body: bytes | None,
+    seconds: float,
+    headers: Mapping[str, str] | None = None,
+    tls: ssl.SSLContext | None = None,
 ) -> tuple[int, bytes]:
     """The status and the answer, all within `seconds`."""
     deadline = _Deadline(seconds, f"no answer within {seconds:g} seconds")
-    with _calling(url, body, headers or {}, deadline) as response:
+    with _calling(url, body, headers or {}, deadline, tls) as response:
         return response.status_code, _answer(response, deadline, earns_time=False)
 
 

@@ -14,6 +14,7 @@ import trio
 
 from fednode.daemon.rounds import attempt
 from fednode.daemon.services.certificate_watch import watch
+from fednode.daemon.services.single_sign_on import SingleSignOnService
 from fednode.errors import BadFile, PortBusy
 from fednode.files import CONFIG
 from fednode.peer.directory import PeerDirectory
@@ -58,6 +59,7 @@ class WebPort:
         self._peer, self._api, self._grace_seconds = peer, api, grace_seconds
         self._listener: socket.socket | None = None
         self._advertised = ""
+        self._single_sign_on = SingleSignOnService(peer)
 
     def follow(self) -> None:
         """It is bound once. Its certificate follows the manifest to a new host."""
@@ -87,6 +89,7 @@ class WebPort:
             async with trio.open_nursery() as nursery:
                 sinks = self._peer.coordinator.sinks
                 nursery.start_soon(watch, "the JSON API", lambda: self._certificate, sinks)
+                nursery.start_soon(self._single_sign_on.check_provider)
                 # Loading the HTTP libraries would slow every start, and many peers get no request.
                 await trio.lowlevel.wait_readable(listener)
                 serve = await self._loaded()
@@ -121,12 +124,14 @@ class WebPort:
         from fednode.web.console.application import ConsoleApplication
 
         config = self._peer.directory.config
-        return ConsoleApplication(
+        console = ConsoleApplication(
             self._api,
             listen=Address.parse(config.web.listen),
             hosts=lambda: config.web_hosts(self._advertised),
             log_size=lambda: self._peer.coordinator.partition.store.growth.size,
         )
+        self._single_sign_on.add_to(console)
+        return console
 
     def _listen(self, address: Address) -> socket.socket | None:
         try:

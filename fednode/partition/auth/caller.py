@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 
-from fednode.errors import Forbidden
+from fednode.errors import Forbidden, InvalidInput, LimitExceeded
 from fednode.graph import kinds
-from fednode.graph.names import is_under
+from fednode.graph.names import check_name, is_under
 from fednode.graph.times import format_time
 
 AGENT = "agent"
@@ -19,6 +20,10 @@ OWNER = "owner"
 UNNAMED_OWNER = "operator"
 
 TOKEN_SCOPES = (AGENT, APPROVER, OPERATOR, READER)
+
+# Each is in the header of every approval that the token gives.
+_MOST_ROLES = 32
+_PSEUDONYM = re.compile("person:[0-9a-f]{16}")
 
 PROPOSED_KINDS = kinds.STEPS | {
     kinds.OUTCOME,
@@ -90,7 +95,18 @@ class Caller:
     def acting_as(self, actor: str) -> str:
         if self.actor and actor and actor != self.actor:
             raise Forbidden(f"this token is for the actor {self.actor!r}, not {actor!r}")
-        return actor or self.actor
+        return self.actor or check_no_pseudonym(actor)
+
+    def check_roles(self) -> None:
+        if self.roles and self.scope != APPROVER:
+            raise InvalidInput(
+                f"only an approver's token has roles, and this one's scope is {self.scope}",
+                remedy="Leave out the roles, or use the scope approver.",
+            )
+        if len(self.roles) > _MOST_ROLES:
+            raise LimitExceeded(f"a token has at most {_MOST_ROLES} roles")
+        for role in self.roles:
+            check_name("a role", role)
 
     def check_outlasts(self, end: int) -> None:
         """For a token or a grant that it makes, by which it could otherwise stay in."""
@@ -109,3 +125,16 @@ class Caller:
 
 
 THE_OWNER = Caller(OWNER)
+
+
+def pseudonym_from(digest: bytes) -> str:
+    return f"person:{digest[:8].hex()}"
+
+
+def check_no_pseudonym(actor: str) -> str:
+    if _PSEUDONYM.fullmatch(actor):
+        raise Forbidden(
+            f"{actor} is a pseudonym, which only a person who signs in to the console can have",
+            remedy="Choose another actor.",
+        )
+    return actor

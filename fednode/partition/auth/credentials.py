@@ -13,13 +13,13 @@ import re
 import msgspec
 
 from fednode.admission.state import REVOCATION
-from fednode.errors import InvalidInput, LimitExceeded, NotFound, NotOwned, Unauthenticated
+from fednode.errors import InvalidInput, NotFound, NotOwned, Unauthenticated
 from fednode.graph import kinds
 from fednode.graph.fields.values import decode_fields
 from fednode.graph.names import check_lineage, check_name, is_under, own_lineage
 from fednode.graph.times import format_time
 from fednode.graph.validate import MAX_TIME
-from fednode.partition.auth.caller import APPROVER, TOKEN_SCOPES, Caller
+from fednode.partition.auth.caller import TOKEN_SCOPES, Caller, check_no_pseudonym
 from fednode.partition.disclosure.scope import Terms
 from fednode.partition.events import Events
 from fednode.partition.restore.unconfirmed import Hold
@@ -32,8 +32,6 @@ from fednode.v1 import node_pb2 as pb
 _TOPIC = "token"
 _TERMS_FIELD = "terms"
 _ID_BYTES = 8
-# Each is in the header of every approval that the token gives.
-_MOST_ROLES = 32
 _ID = re.compile(f"[0-9a-fA-F]{{{2 * _ID_BYTES}}}")
 
 
@@ -52,8 +50,8 @@ class TokensAndGrants:
             raise InvalidInput(
                 f"{holder.scope!r:.40} is not a scope", remedy=f"Use {', '.join(TOKEN_SCOPES)}."
             )
-        check_name("an actor", holder.actor)
-        _check_roles(holder)
+        check_no_pseudonym(check_name("an actor", holder.actor))
+        holder.check_roles()
         if holder.lineage:
             self.check_own(holder.lineage)
         now = self._events.clock()
@@ -170,18 +168,6 @@ class TokensAndGrants:
     def check_own(self, lineage: str) -> None:
         if not is_under(check_lineage(lineage), self._partition):
             raise NotOwned(f"{lineage} is not under {self._partition}")
-
-
-def _check_roles(holder: Caller) -> None:
-    if holder.roles and holder.scope != APPROVER:
-        raise InvalidInput(
-            f"only an approver's token has roles, and this one's scope is {holder.scope}",
-            remedy="Leave out the roles, or use the scope approver.",
-        )
-    if len(holder.roles) > _MOST_ROLES:
-        raise LimitExceeded(f"a token has at most {_MOST_ROLES} roles")
-    for role in holder.roles:
-        check_name("a role", role)
 
 
 def id_of(secret: str) -> str:

@@ -29,10 +29,14 @@ def digests_of(store: Store, request: api.DigestSecretsRequest, caller: Caller) 
     step = json.dumps(
         [request.lineage, request.kind, request.name, caller.acting_as(request.actor)]
     )
+    own = hmac.digest(digest_key(store), step.encode(), "sha256")
+    return [hmac.digest(own, unkeyed, "sha256") for unkeyed in request.hashes]
+
+
+def digest_key(store: Store) -> bytes:
     with store.reading() as tables:
         key = tables.meta.get(_KEY)
-    own = hmac.digest(bytes.fromhex(key or store.write(_make_key)), step.encode(), "sha256")
-    return [hmac.digest(own, unkeyed, "sha256") for unkeyed in request.hashes]
+    return bytes.fromhex(key or store.write(_make_key))
 
 
 def _make_key(transaction: Transaction) -> str:
