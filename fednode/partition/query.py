@@ -86,7 +86,9 @@ def count_waiting(
         if is_under(partition, lineage or partition) and not (request.name or request.actor):
             return api.CountWaitingResponse(count=tables.backlog.depth(WAITING))
     wanted = Filter(store.size, lineage, name=request.name, actor=request.actor)
-    found = Listing(store, partition, wanted, None, PAGE).pending(WAITING, 0, None, None)
+    found = Listing(store, partition, wanted, None, _MOST_COUNTED + 1).pending(
+        WAITING, 0, None, None
+    )
     count = len(list(islice(found, _MOST_COUNTED + 1)))
     return api.CountWaitingResponse(count=min(count, _MOST_COUNTED), has_more=count > _MOST_COUNTED)
 

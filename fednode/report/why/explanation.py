@@ -167,14 +167,19 @@ def _approvals(record: _Record, node: Node) -> list[JsonObject]:
             "rules": [failure["rule"] for failure in refusal.record["failures"]],
             "retries": [record.mention(one.ref) for one in retries],
         }
+        | _note(approval)
         for refusal, approval, retries in approved
     ]
 
 
 def _denial(node: Node) -> JsonObject:
     row = node.to_json()
-    return {key: row[key] for key in ("ref", "actor", "time")} | {
-        "note": row["fields"].get(NOTE_FIELD),
+    return {key: row[key] for key in ("ref", "actor", "time")} | _note(node)
+
+
+def _note(node: Node) -> JsonObject:
+    return {
+        "note": node.to_json()["fields"].get(NOTE_FIELD),
         "note_closed": "erased" * (NOTE_FIELD in node.erased)
         or "withheld" * (NOTE_FIELD in node.withheld),
     }

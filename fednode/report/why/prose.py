@@ -184,11 +184,10 @@ def _approval(facts: JsonObject) -> Iterator[str]:
             whose = "the" if approval["ref"] == facts["ref"] else "its"
             refusal = _short(approval["refusal"])
             yield f"for {whose} refusal {refusal} by {listing(approval['rules'])}"
+        yield from _note(approval)
     if denial := facts["denial"]:
         yield f"denied by {_who(denial)} at {denial['time']} ({_short(denial['ref'])})"
-        if denial["note"] is not None or denial["note_closed"]:
-            closed = denial["note_closed"]
-            yield f"note: {f'({closed})' if closed else _value(denial['note'])}"
+        yield from _note(denial)
     if denial or facts["decision"] != REFUSED:
         return
     if any(approval["refusal"] == facts["ref"] for approval in facts["approvals"]):
@@ -204,6 +203,11 @@ def _approval(facts: JsonObject) -> Iterator[str]:
         yield "one would have admitted it. None is shown, and its run is not shown whole"
     else:
         yield "one would have admitted it, but it no longer waits for one"
+
+
+def _note(answer: JsonObject) -> Iterator[str]:
+    if (closed := answer["note_closed"]) or answer["note"] is not None:
+        yield f"note: {f'({closed})' if closed else _value(answer['note'])}"
 
 
 def _then(facts: JsonObject) -> Iterator[str]:

@@ -114,7 +114,7 @@ class ConsoleApplication:
         session = self.browsers.session_of(request, folder)
         failure = partial(self._failure, request)
         served = AuthenticatedRequest(self._api, request, route.lane, failure)
-        await served.serve(session.identify, partial(self._visit, route, session, request), send)
+        await served.serve(session.caller, partial(self._visit, route, session, request), send)
 
     async def _without_session(
         self, request: Request, method: str, folder: str, page: str
@@ -136,7 +136,7 @@ class ConsoleApplication:
         if route.method == "GET" and request.headers.get(_STAMP) == stamp:
             return Response(status_code=HTTPStatus.NO_CONTENT)
         visit = PageVisit(
-            peer, session.identify(), session, request.query_params, form, route.method != "GET"
+            peer, session.caller(), session, request.query_params, form, route.method != "GET"
         )
         try:
             shown = form.get("form_key", "").encode()

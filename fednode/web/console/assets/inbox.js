@@ -17,6 +17,8 @@ let count = Number(region?.querySelector("[data-count]")?.dataset.count);
 
 const all = (root, selector) => [...root.querySelectorAll(selector)];
 const words = (element) => element.textContent.replace(/\s+/g, " ").trim();
+// Whether or not its times are in the reader's zone yet.
+const markup = (part) => part.innerHTML.replace(/<time (datetime="[^"]*").*?<\/time>/g, "$1");
 const noteOf = (card) => card.querySelector("textarea");
 const pageOf = (card) => card.dataset.page + ("brief" in region.dataset ? "&brief=1" : "");
 const top = (element) => element.getBoundingClientRect().top;
@@ -36,7 +38,7 @@ function pause(button) {
 }
 
 // Whatever `change` does, the card that the reader is at stays where it is on the screen.
-function steadily(change) {
+async function steadily(change) {
   const cards = all(list, ".step");
   const pointed = pointer && document.elementFromPoint(...pointer)?.closest(".step");
   const focused = document.activeElement.closest(".step");
@@ -47,6 +49,8 @@ function steadily(change) {
   const places = new Map(all(list, "button").map((button) => [button, top(button)]));
   for (const card of cards) card.style.minHeight = `${card.getBoundingClientRect().height}px`;
   change();
+  // So that new times are in the reader's zone, which may take another line.
+  await null;
   const shift = mark?.offsetParent ? top(mark) - markTop : 0;
   if (shift) {
     // A short page could not scroll that far.
@@ -60,13 +64,17 @@ function steadily(change) {
 }
 
 function redraw(part, fresh) {
-  if (drawn.get(part) === fresh.innerHTML) return;
-  drawn.set(part, fresh.innerHTML);
+  if (drawn.get(part) === markup(fresh)) return;
+  drawn.set(part, markup(fresh));
+  const focused = part.contains(document.activeElement) && document.activeElement;
   part.replaceChildren(...fresh.childNodes);
+  // Only its very like takes the focus, and never another answer's button.
+  const heir = focused && all(part, focused.tagName).find((one) => words(one) === words(focused));
+  if (heir) heir.focus({ preventScroll: true });
 }
 
 function adopt(card) {
-  for (const part of all(card, "[data-part]")) drawn.set(part, part.innerHTML);
+  for (const part of all(card, "[data-part]")) drawn.set(part, markup(part));
   const note = noteOf(card);
   if (note) note.value ||= sessionStorage.getItem(card.dataset.page) ?? "";
   showForm(card);
@@ -92,7 +100,7 @@ function update(card, fresh) {
 async function fetched(card, options) {
   const answer = await fetch(pageOf(card), options);
   const page = new DOMParser().parseFromString(await answer.text(), "text/html");
-  return { fresh: page.getElementById(card.id), why: page.querySelector("main .notice") };
+  return { fresh: page.getElementById(card.id), why: page.querySelector("main .notice.bad") ?? page.querySelector("h1") };
 }
 
 // For a card that has left the list.
@@ -139,7 +147,7 @@ async function send(card, form, button) {
   form.isSending = false;
   steadily(() => {
     if (!fresh) {
-      const text = why ? words(why) : "The peer did not answer, so your answer may not be on record. It is safe to try again.";
+      const text = why ? `Your answer was not recorded: ${words(why)}` : "The peer did not answer, so your answer may not be on record. It is safe to try again.";
       said.replaceChildren(Object.assign(document.createElement("p"), { className: "verdict bad", textContent: text }));
       return;
     }
@@ -152,18 +160,21 @@ async function send(card, form, button) {
     update(card, fresh);
     if (was === card.dataset.state && !said.hasChildNodes()) announce("Your approval is on record. The step needs more.");
   });
+  dispatchEvent(new Event("live:refresh"));
 }
 
 if (region) {
   for (const card of all(list, ".step")) adopt(card);
-  for (const part of all(region, "[data-around]")) drawn.set(part, part.innerHTML);
+  for (const part of all(region, "[data-around]")) drawn.set(part, markup(part));
   for (const type of ["pointermove", "pointerdown"]) {
     addEventListener(type, (event) => (pointer = [event.clientX, event.clientY]));
   }
   addEventListener("keydown", () => (pointer = null));
+  // A phone's keyboard changes only the height.
+  let width = innerWidth;
   addEventListener("resize", () => {
-    for (const card of all(list, ".step")) if (card.offsetWidth !== card.heldAt) card.style.minHeight = "";
-    for (const card of all(list, ".step")) card.heldAt = card.offsetWidth;
+    if (width !== innerWidth) for (const card of all(list, ".step")) card.style.minHeight = "";
+    width = innerWidth;
   });
   region.addEventListener("live:update", (event) => {
     event.preventDefault();

@@ -10,7 +10,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, TypeVar
 
 from fednode.errors import Unauthenticated
@@ -33,6 +33,9 @@ class BrowserSession:
     holder: str = ""
     # Every form holds it, and no other site can read it.
     form_key: str = field(default_factory=secrets.token_urlsafe)
+
+    def caller(self) -> Caller:
+        return replace(self.identify(), person=self.person)
 
 
 class _Kept(NamedTuple, Generic[T]):

@@ -13,7 +13,7 @@ from fednode.report.approvals import NOTE_FIELD
 from fednode.rpc.api_values import OwnApproval, RefusalState
 from fednode.sdk.client import answers
 from fednode.sdk.client.client import node_from
-from fednode.web.console.waiting.card import ALONE, MOST_NOTE_CHARS, StepCard
+from fednode.web.console.waiting.card import MOST_NOTE_CHARS, StepCard
 from fednode.web.json_api.failures import status_for
 
 # "withdraw" is a denial by somebody who has seen that the step is approved.
@@ -47,7 +47,7 @@ def record(card: StepCard, answer: str, note: str, seen: str) -> NotRecorded | N
         else:
             answers.deny(visit.peer, card.refusal, None, fields)
     except AlreadyRecorded as error:
-        since = StepCard(visit, card.refusal, ALONE)
+        since = StepCard(visit, card.refusal, card.room)
         return _obstacle(since, answer, seen) or NotRecorded(f"Nothing was recorded: {error}.")
     except Refused as refused:
         why = f"Your approval was refused by {', '.join(refused.rules)}: {refused.reason}"

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import cached_property
 from itertools import accumulate
+from time import time_ns
 from typing import NamedTuple
 
 from fednode.admission.builtin.authority import declines
@@ -101,7 +102,7 @@ class StepCard:
     @cached_property
     def denial(self) -> ShownAnswer | None:
         denial = denial_in(self.visit.peer, self.standing)
-        return denial and _shown_answer(denial)
+        return None if denial is None else _shown_answer(denial)
 
     @property
     def ended_by(self) -> Node:
@@ -122,7 +123,7 @@ class StepCard:
 
     @cached_property
     def has_lapsed(self) -> bool:
-        return self.lapses is not None and self.lapses < datetime.now(UTC)
+        return self.lapses is not None and self.lapses < to_datetime(time_ns() // 1000)
 
     @property
     def is_open(self) -> bool:
