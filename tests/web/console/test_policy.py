@@ -78,7 +78,8 @@ def wire(run, actor, amount, to="supplier"):
 def words(answer):
     assert answer.status_code == 200, answer.text
     main = answer.text.partition("<main")[2].partition(">")[2]
-    return " ".join(html.unescape(re.sub(r"<.*?>", "", re.sub("</(t[dh]|dt|span)>", " ", main))).split())
+    spaced = re.sub("</(t[dh]|dt|span)>", " ", main)
+    return " ".join(html.unescape(re.sub(r"<.*?>", "", spaced)).split())
 
 
 def following(answer):
