@@ -21,10 +21,14 @@ SLOW := $(addprefix tests/,cli cost daemon deploy faults integrations js limits 
 	store/test_scrubbing.py test_agent_docs.py test_benchmarks.py test_docs.py test_examples.py \
 	test_interface.py typescript)
 
-.PHONY: demo example test test-slow crashes soak fuzz bench lint lint-typescript proto docs
+.PHONY: demo console example test test-slow crashes soak fuzz bench lint lint-typescript proto docs
 
 demo: $(RUNNABLE)
 	@$(BIN)/fednode demo
+	@echo "From this clone, that is: make console"
+
+console: $(RUNNABLE)
+	@$(BIN)/fednode demo --console
 
 example: $(RUNNABLE) $(EXAMPLE)/node_modules/.package-lock.json
 	@cd $(CLIENT) && npm run --silent prepare

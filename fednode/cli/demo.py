@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import secrets
+import signal
+import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 
+from fednode.cli.console_link import console_link
 from fednode.cli.output import count, report_lines
 from fednode.cli.report_file import write_page
 from fednode.daemon.local import LocalFederation
@@ -41,14 +46,10 @@ def tell(out: Path, narrate: Narrate) -> dict[str, str]:
         raise BadFile(f"{out} is a peer's directory", remedy="Give the demo another one.")
     out.mkdir(parents=True, exist_ok=True)
     manifest, bundle = out / "federation.txt", out / "decision.fedproof"
-    account = f"DE89 3704 0044 {secrets.randbelow(10**10):010}"
+    account = _new_account()
     with tempfile.TemporaryDirectory(prefix="fednode-demo-") as scratch:
-        with LocalFederation(Path(scratch), [BANK, VENDOR, NOTARY]) as peers:
-            peers.start(anchor_every=1)
+        with _started(Path(scratch), narrate) as peers:
             write_file(manifest, read_bytes(peers.manifest))
-            narrate("1. Three peers start, with new keys and one signed manifest.")
-            for prefix, process in peers.processes.items():
-                narrate(f"     {prefix:<15} process {process.pid}")
             with connect(peers[BANK]) as bank, connect(peers[VENDOR]) as vendor:
                 wire = _pay(bank, vendor, account, Path(scratch), narrate)
                 grants = _anchor_and_grant(bank, vendor, Path(scratch), narrate)
@@ -61,10 +62,60 @@ def tell(out: Path, narrate: Narrate) -> dict[str, str]:
     write_page(report, page, bundle, manifest, [("--expect", RUN)], ["--strict"])
     narrate(f"9. The auditor's page is written. Open {page}")
     narrate(f"Check it yourself: fednode verify {bundle} --trust {manifest} --strict")
+    narrate("Approve such a wire yourself, in the web console: fednode demo --console")
     return {"manifest": str(manifest), "bundle": str(bundle), "page": str(page), "wire": wire}
 
 
-def _pay(bank: Peer, vendor: Peer, account: str, scratch: Path, narrate: Narrate) -> str:
+def wait_in_console(narrate: Narrate, show_link: Callable[[str], None]) -> None:
+    """The same story, in which the user is the treasurer. It lasts until Ctrl-C."""
+    account = _new_account()
+    with (
+        suppress(KeyboardInterrupt),
+        tempfile.TemporaryDirectory(prefix="fednode-demo-") as scratch,
+        _started(Path(scratch), narrate) as peers,
+        connect(peers[BANK]) as bank,
+        connect(peers[VENDOR]) as vendor,
+    ):
+        token = Path(scratch, "treasurer.token")
+        bank.create_token("approver", "treasurer", out=token)
+        with _until_refused(bank, vendor, account, narrate) as (run, refusal):
+            narrate("5. The agent waits. You are the treasurer: open this link, and answer.")
+            show_link(console_link(peers[BANK], token).url)
+            sys.stdout.flush()
+            narrate(f"     It works once. For another: fednode console --token {token}")
+            narrate(
+                f"     To see every page, as the bank's owner: fednode console -C {peers[BANK]}"
+            )
+            narrate("     Ctrl-C ends it all.")
+            answer = bank.wait_for_answer(refusal, timeout=timedelta(days=7))
+            if answer.approved:
+                narrate("6. The wire is approved, and the agent sends it.")
+                _wire(run, 25_000, account, narrate)
+            else:
+                narrate("6. The wire is denied, and the agent never sends it.")
+        narrate("The peers go on serving, so that you can look around. Ctrl-C ends them.")
+        while True:
+            signal.pause()
+
+
+def _new_account() -> str:
+    return f"DE89 3704 0044 {secrets.randbelow(10**10):010}"
+
+
+@contextmanager
+def _started(scratch: Path, narrate: Narrate) -> Iterator[LocalFederation]:
+    with LocalFederation(scratch, [BANK, VENDOR, NOTARY]) as peers:
+        peers.start(anchor_every=1)
+        narrate("1. Three peers start, with new keys and one signed manifest.")
+        for prefix, process in peers.processes.items():
+            narrate(f"     {prefix:<15} process {process.pid}")
+        yield peers
+
+
+@contextmanager
+def _until_refused(
+    bank: Peer, vendor: Peer, account: str, narrate: Narrate
+) -> Iterator[tuple[Run, Node]]:
     bank.set_policy(POLICY)
     with bank.run(RUN, actor="treasury-agent") as run:
         with run.step("prompt", "plan", {"question": "Pay Acme's invoice?"}) as plan:
@@ -78,6 +129,11 @@ def _pay(bank: Peer, vendor: Peer, account: str, scratch: Path, narrate: Narrate
         refusal = _wire(run, 25_000, account, narrate)
         _require(refusal.kind == REFUSAL, "a large wire ran with no approval")
         narrate(f"             it carries the label {refusal.envelope.labels[0]}")
+        yield run, refusal
+
+
+def _pay(bank: Peer, vendor: Peer, account: str, scratch: Path, narrate: Narrate) -> str:
+    with _until_refused(bank, vendor, account, narrate) as (run, refusal):
         bank.create_token("approver", "treasurer", out=scratch / "treasurer.token")
         with connect(scratch / "treasurer.token") as treasurer:
             approval = treasurer.approve(refusal)

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import httpx
 
@@ -34,6 +34,26 @@ def request(
     deadline = _Deadline(seconds, f"no answer within {seconds:g} seconds")
     with _calling(url, body, headers or {}, deadline, tls) as response:
         return response.status_code, _answer(response, deadline, earns_time=False)
+
+
+class PinnedAnswer(NamedTuple):
+    status: int
+    body: bytes
+    # Of the connection, each as a host and a port.
+    own_end: tuple[str, int]
+    other_end: tuple[str, int]
+
+
+def post_pinned(
+    url: str, body: bytes, seconds: float, headers: Mapping[str, str], tls: ssl.SSLContext
+) -> PinnedAnswer:
+    """As `request`, to a server that `tls` trusts."""
+    deadline = _Deadline(seconds, f"no answer within {seconds:g} seconds")
+    with _calling(url, body, headers, deadline, tls) as response:
+        stream = response.extensions["network_stream"]
+        own, other = (stream.get_extra_info(end)[:2] for end in ("client_addr", "server_addr"))
+        answer = _answer(response, deadline, earns_time=False)
+        return PinnedAnswer(response.status_code, answer, own, other)
 
 
 def download(url: str) -> tuple[int, bytes]:

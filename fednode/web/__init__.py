@@ -1,1 +1,1 @@
-"""What `fednode serve` answers over HTTPS."""
+"""What `fednode serve` answers on its web port: the JSON API and the console."""

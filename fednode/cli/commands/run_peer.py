@@ -38,6 +38,12 @@ def demo(
     directory: Annotated[
         Path, typer.Option("--dir", metavar="DIR", help="Where to leave the auditor's files.")
     ] = Path("fednode-demo"),
+    in_console: Annotated[
+        bool,
+        typer.Option(
+            "--console", help="Instead, leave a wire waiting for you to approve in the web console."
+        ),
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Run a complete example: a payment is refused, approved and audited.
@@ -45,7 +51,7 @@ def demo(
     It starts three temporary peers on this machine, and leaves a bundle, the manifest that verifies
     it and an HTML report in DIR.
     """
-    from fednode.cli.demo import tell
+    from fednode.cli.demo import tell, wait_in_console
     from fednode.peer.config import Config
     from fednode.peer.config_variables import settings_of
 
@@ -59,6 +65,9 @@ def demo(
 
     # Unwinding is what stops the peers.
     unwind_on_signals()
+    if in_console:
+        wait_in_console(narrate, lambda url: answer(as_json, {"url": url}, f"     {url}"))
+        return
     result = tell(directory, narrate)
     if as_json:
         emit(result)
@@ -92,7 +101,8 @@ def init(
         str | None,
         typer.Option(
             metavar="HOST:PORT",
-            help="Where the JSON API listens, or '' for none. Default: a free port on localhost.",
+            help="Where the JSON API and the console listen, or '' for neither. Default: a free "
+            "port on localhost.",
         ),
     ] = None,
     advertise: Annotated[
@@ -193,6 +203,42 @@ def serve(
         # Why the peer stopped is the line that a collector most needs to parse.
         _log.error("%s", error, extra={"facts": {"code": error.code, "remedy": error.remedy}})
         raise typer.Exit(EXIT_FAILED) from None
+
+
+@app.command(epilog="Example: fednode console --token treasurer.token")
+def console(
+    actor: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Your name, for the record. Default: your token's actor, or else operator.",
+        ),
+    ] = None,
+    https: Annotated[
+        bool,
+        typer.Option(
+            "--https", help="For a browser on another machine, or outside the peer's container."
+        ),
+    ] = False,
+    directory: Directory = HERE,
+    token: TokenFile = None,
+    as_json: Json = False,
+) -> None:
+    """Print a link that signs you in to the web console.
+
+    The link works once, for a few minutes. The browser that opens it has your rights, so keep it to
+    yourself. The peer must be served.
+    """
+    from fednode.cli.console_link import console_link
+
+    link = console_link(directory, token, actor, https=https)
+    # Standard output has only the link, for scripts.
+    answer(as_json, link._asdict(), link.url)
+    if not as_json:
+        warn(
+            f"Open it within {link.seconds // 60} minutes. It signs one browser in as "
+            f"{link.actor}, with the rights of the {link.scope}."
+        )
 
 
 @app.command(epilog="Example: fednode status -C bank")

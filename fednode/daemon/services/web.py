@@ -127,6 +127,7 @@ class WebPort:
         console = ConsoleApplication(
             self._api,
             listen=Address.parse(config.web.listen),
+            url=lambda: config.web_url(self._advertised),
             hosts=lambda: config.web_hosts(self._advertised),
             log_size=lambda: self._peer.coordinator.partition.store.growth.size,
         )

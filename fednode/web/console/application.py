@@ -16,7 +16,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from fednode.errors import FednodeError, Forbidden, NotFound, Unauthenticated
+from fednode.errors import FednodeError, NotFound, Unauthenticated
 from fednode.sdk.peer import Peer
 from fednode.trust.addresses import Address
 from fednode.web.authenticated import AuthenticatedRequest
@@ -48,7 +48,7 @@ _ROUTES = {
     (route.method, route.page): route
     for module in (inbox, runs, run, policy, federation, evidence)
     for route in module.ROUTES
-} | {("GET", "who"): PageRoute("GET", "who", "Query", _who)}
+} | {(method, "who"): PageRoute(method, "who", "Query", _who) for method in ("GET", "POST")}
 _ASSETS = {
     one.name: (one.read_bytes(), guess_type(one.name)[0])
     for package in ("fednode.web.console", "fednode.report.page")
@@ -63,13 +63,14 @@ class ConsoleApplication:
         api: ServedApi,
         *,
         listen: Address,
+        url: Callable[[], str],
         hosts: Callable[[], Collection[str]],
         log_size: Callable[[], int],
     ) -> None:
         self._api, self._hosts, self._log_size = api, hosts, log_size
         self._stamp_key = secrets.token_bytes()
         self.browsers = SignedInBrowsers()
-        self._links = SignInLinks(api, self.browsers, listen)
+        self._links = SignInLinks(api, self.browsers, listen, url)
         # By method and page, those that need no session. They run on the event loop.
         self.open_routes: dict[tuple[str, str], OpenRoute] = {
             ("GET", "sign-in"): self._links.open,
@@ -139,11 +140,8 @@ class ConsoleApplication:
             peer, session.caller(), session, request.query_params, form, route.method != "GET"
         )
         try:
-            shown = form.get("form_key", "").encode()
-            if visit.is_posted and not hmac.compare_digest(shown, session.form_key.encode()):
-                raise Forbidden(
-                    "this form is from another page or sign-in", remedy="Go back, and reload."
-                )
+            if visit.is_posted:
+                session.check_form(form.get("form_key", ""))
             response = route.answer(visit)
         except Unauthenticated:
             raise

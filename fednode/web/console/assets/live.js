@@ -53,6 +53,7 @@ function redraw(region, fresh) {
   const [before, focused] = [byPlace(region, selector), document.activeElement];
   const hadFocus = region.contains(focused);
   region.replaceChildren(...fresh.childNodes);
+  showTimes(region);
   let heir = region;
   for (const [place, element] of byPlace(region, selector)) {
     const old = before.get(place);
@@ -72,12 +73,13 @@ function redraw(region, fresh) {
 function update(fresh) {
   const [region, html] = [document.getElementById(fresh.id), fresh.innerHTML];
   if (!region || drawn.get(fresh.id) === html) return true;
-  const selection = getSelection();
-  if (isPressed || (!selection.isCollapsed && selection.containsNode(region, true))) return false;
-  drawn.set(fresh.id, html);
-  showTimes(fresh);
   const event = new CustomEvent("live:update", { detail: fresh, cancelable: true, bubbles: true });
-  if (region.dispatchEvent(event)) redraw(region, fresh);
+  if (region.dispatchEvent(event)) {
+    const selection = getSelection();
+    if (isPressed || (!selection.isCollapsed && selection.containsNode(region, true))) return false;
+    redraw(region, fresh);
+  }
+  drawn.set(fresh.id, html);
   return true;
 }
 
@@ -117,7 +119,7 @@ showTimes(document);
 new MutationObserver(() => showTimes(document)).observe(document.body, { childList: true, subtree: true });
 addEventListener("pointerdown", (event) => (isPressed = event.button === 0 && !event.target.closest("select")));
 for (const name of ["pointerup", "pointercancel", "blur"]) addEventListener(name, () => (isPressed = false));
-for (const name of ["visibilitychange", "online", "live:refresh"]) addEventListener(name, () => wake());
+for (const name of ["visibilitychange", "online"]) addEventListener(name, () => wake());
 addEventListener("pageshow", (event) => event.persisted && wake());
 
 (async () => {

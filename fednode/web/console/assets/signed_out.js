@@ -1,15 +1,19 @@
 // Leads from an address for anyone to that page in this browser's own folder.
 // It never picks between two people, nor moves on from a sign-in that has ended.
 
-import { folders, forget, want } from "./sign_ins.js";
-
 const door = document.getElementById("signed-out");
 const choices = document.getElementById("sign-ins");
 const page = door.dataset.next + location.hash;
 
+// As `signed_in.js` stored them, the newest first.
+const folders = () =>
+  Object.keys(localStorage)
+    .filter((key) => /^\/console\/[0-9a-f]{32}\/$/.test(key))
+    .sort((a, b) => parseInt(localStorage.getItem(b)) - parseInt(localStorage.getItem(a)));
+
 async function whoIsAt(folder) {
   const answer = await fetch(`${folder}who`);
-  if (answer.status === 401) return forget(folder);
+  if (answer.status === 401) return localStorage.removeItem(folder);
   // A peer that cannot say now will say why on the page itself.
   if (!answer.ok) return { folder, label: `an earlier sign-in (${folder.slice(9, 13)})` };
   const { name, scope, lineage } = await answer.json();
@@ -30,7 +34,7 @@ async function offer() {
   choices.hidden = !people.length;
 }
 
-if (page !== "inbox") want(page);
+if (page !== "inbox") sessionStorage.setItem("wanted", page);
 // A link that is opened in another tab signs this one in too.
 addEventListener("storage", offer);
 await offer();

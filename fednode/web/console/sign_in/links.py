@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
@@ -31,8 +32,10 @@ LINK_SECONDS = 300
 
 
 class SignInLinks:
-    def __init__(self, api: ServedApi, browsers: SignedInBrowsers, listen: Address) -> None:
-        self._api, self._browsers = api, browsers
+    def __init__(
+        self, api: ServedApi, browsers: SignedInBrowsers, listen: Address, url: Callable[[], str]
+    ) -> None:
+        self._api, self._browsers, self._url = api, browsers, url
         local = listen.for_this_machine
         self._loopback = f"http://{local}" if is_loopback(local.host) else ""
         self._links = ShortLived[tuple[Caller, BrowserSession]](
@@ -85,6 +88,7 @@ class SignInLinks:
                 "seconds": LINK_SECONDS,
                 "actor": actor,
                 "scope": caller.scope,
+                "url": self._url(),
                 # By these the asker can tell whether it shares this machine's loopback.
                 "loopback": self._loopback,
                 "client": request.scope["client"],

@@ -13,17 +13,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, TypeVar
 
-from fednode.errors import Unauthenticated
+from fednode.errors import Forbidden, Unauthenticated
 from fednode.partition.auth.caller import Caller
 
 T = TypeVar("T")
 
 SESSION_SECONDS = 12 * 3600
 MOST_A_HOLDER = 64
+_LONGEST_KEY = 64
 _MOST_KEPT = 10_000
 
 
-@dataclass(frozen=True)
+@dataclass
 class BrowserSession:
     # Raises once the token or the sign-in behind it has ended.
     identify: Callable[[], Caller]
@@ -33,6 +34,19 @@ class BrowserSession:
     holder: str = ""
     # Every form holds it, and no other site can read it.
     form_key: str = field(default_factory=secrets.token_urlsafe)
+    # A browser's script adds it to each form. Once one form has had it, all must.
+    _browser_key: str = field(default="", init=False)
+
+    def check_form(self, shown: str) -> None:
+        form_key, _, browser_key = shown.partition(".")
+        if secrets.compare_digest(_digest(form_key), _digest(self.form_key)):
+            self._browser_key = self._browser_key or browser_key[:_LONGEST_KEY]
+            if secrets.compare_digest(_digest(browser_key), _digest(self._browser_key)):
+                return
+        raise Forbidden(
+            "this form is from another page or sign-in",
+            remedy="Go back, and reload. If that does not help, sign in again.",
+        )
 
     def caller(self) -> Caller:
         return replace(self.identify(), person=self.person)

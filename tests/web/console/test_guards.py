@@ -1,0 +1,143 @@
+"""What the console refuses, asked with no browser."""
+
+import json
+import re
+import ssl
+from contextlib import closing
+
+import httpx
+import pytest
+
+from fednode.errors import Unauthenticated
+from fednode.web.console.addresses import page_or_first
+from fednode.web.console.guards import MOST_FORM_BYTES
+from fednode.web.console.sign_in.sessions import ShortLived
+from tests.support.consoles import BY_HAND, link_for
+from tests.support.json_callers import JsonCaller
+from tests.support.peers import BANK, eventually
+
+
+@pytest.fixture
+def stranger(console_site):
+    """Over HTTPS, unless it is given a whole address."""
+    owner = json.loads((console_site.peers[BANK] / "owner.token").read_text())
+    verify = ssl.create_default_context(cadata=owner["url_certificate"])
+    with httpx.Client(base_url=owner["url"], verify=verify, trust_env=False, timeout=60) as made:
+        made.plain = owner["url"].replace("https:", "http:")
+        yield made
+
+
+def form_key(signed_in):
+    return re.search(r'name="form_key" value="(.*?)"', signed_in.get("inbox").text)[1]
+
+
+def test_a_link_outlives_previews_and_works_once(stranger, token):
+    link = link_for(token("reader"))
+    assert stranger.head(link, headers=BY_HAND).status_code == 200
+    for headers in ({}, {"Sec-Fetch-Site": "same-site"}, BY_HAND | {"Sec-Purpose": "prefetch"}):
+        assert "Sign in as" in stranger.get(link, headers=headers).text
+    assert stranger.post(link, headers={"Origin": "http://127.0.0.1:1"}).status_code == 403
+    assert not stranger.cookies
+    assert stranger.get(link, headers=BY_HAND).status_code == 303
+    again = stranger.get(link, headers=BY_HAND)
+    assert again.status_code == 401
+    assert "has been used" in again.text
+
+
+def test_a_cookie_is_for_one_folder_and_over_https_for_https_alone(stranger, token):
+    answer = stranger.get(link_for(token("reader")).replace("http:", "https:"), headers=BY_HAND)
+    inbox, cookie = answer.headers["Location"], answer.headers["Set-Cookie"]
+    assert re.fullmatch("/console/[0-9a-f]{32}/inbox", inbox)
+    assert {f"Path={inbox.removesuffix('inbox')}", "Secure", "HttpOnly"} < set(cookie.split("; "))
+    assert stranger.get(inbox).status_code == 200
+    shown = {"Cookie": cookie.partition(";")[0]}
+    assert stranger.get(stranger.plain + inbox, headers=shown).status_code == 401
+    assert stranger.get("/v1/nodes", headers=shown).status_code == 401
+    assert stranger.post("/console/links", headers=shown).status_code == 401
+
+
+def test_another_sign_ins_cookie_is_nothing_in_this_folder(client, token, stranger):
+    mine, other = client(token("approver")), client(token("approver", "mallory"))
+    ((name, _),), ((_, secret),) = mine.cookies.items(), other.cookies.items()
+    who = mine.base_url.join("who")
+    assert stranger.get(who, headers={"Cookie": f"{name}={secret}"}).status_code == 401
+
+
+def test_a_token_is_not_taken_over_plain_http(stranger, token):
+    bearer = {"Authorization": f"Bearer {json.loads(token('reader').read_text())['secret']}"}
+    for method, path in (("POST", "/console/links"), ("GET", "/v1/nodes")):
+        answer = stranger.request(method, stranger.plain + path, headers=bearer)
+        assert "only over HTTPS" in answer.json()["message"]
+    assert stranger.get("/", headers=bearer).json()["code"] == "not-found"
+
+
+@pytest.mark.parametrize("host", ["rebound.example", "127.0.0.1.example:80", "[", ""])
+def test_another_host_name_is_refused(stranger, host):
+    for origin in ("", stranger.plain):
+        assert stranger.get(f"{origin}/console/inbox", headers={"Host": host}).status_code == 403
+
+
+def test_the_bare_addresses_lead_to_the_inbox(stranger):
+    for path in ("/", "/console", "/console/"):
+        answer = stranger.get(stranger.plain + path, follow_redirects=True)
+        assert (answer.url.path, answer.status_code) == ("/console/inbox", 401)
+
+
+def test_every_kind_of_answer_forbids_framing(client, token):
+    reader = client(token("reader"))
+    for page in ("inbox", "nowhere", "assets/console.css", "../inbox"):
+        headers = reader.get(page).headers
+        assert "frame-ancestors 'none'" in headers["Content-Security-Policy"]
+        assert headers["Cross-Origin-Resource-Policy"] == "same-origin"
+        assert headers["Referrer-Policy"] == "strict-origin"
+
+
+def test_a_form_needs_its_origin_its_key_and_a_small_size(client, token, stranger):
+    reader, own = client(token("reader")), {"Origin": stranger.plain}
+    form = {"form_key": form_key(reader)}
+    for headers, data, status in (
+        ({}, form, 403),
+        ({"Origin": "null"}, form, 403),
+        ({"Origin": "http://127.0.0.1:1"}, form, 403),
+        (own | {"Sec-Fetch-Site": "same-site"}, form, 403),
+        (own, {}, 403),
+        (own, {"form_key": form_key(client(token("reader")))}, 403),
+        (own, form | {"note": "x" * MOST_FORM_BYTES}, 413),
+    ):
+        assert reader.post("sign-out", data=data, headers=headers).status_code == status
+    kept = {"Cookie": "=".join(*reader.cookies.items())}
+    assert "you have signed out" in reader.post("sign-out", data=form, headers=own).text
+    assert reader.get("inbox", headers=kept).status_code == 401
+
+
+def test_an_unchanged_page_is_not_drawn_again(console_site, client, token, lineage):
+    reader = client(token("reader"))
+
+    def unchanged():
+        seen = {"Fednode-Stamp": reader.get("inbox").headers["Fednode-Stamp"]}
+        return reader.get("inbox", headers=seen).status_code == 204 and seen
+
+    seen = eventually(unchanged)
+    console_site.bank.run(lineage).commit("tool", "look")
+    assert reader.get("inbox", headers=seen).status_code == 200
+
+
+def test_a_token_pushes_out_only_its_own_links(stranger, token):
+    other, greedy = link_for(token("reader")), token("reader")
+    first = link_for(greedy)
+    with closing(JsonCaller(greedy)) as caller:
+        for _ in range(64):
+            caller.send("POST", "/console/links").expect(200)
+    assert [stranger.get(link).status_code for link in (other, first)] == [200, 401]
+
+
+def test_a_secret_ends_with_its_time():
+    kept = ShortLived(0, "too old")
+    with pytest.raises(Unauthenticated, match="too old"):
+        kept.get(kept.add("value"))
+
+
+def test_the_page_to_come_back_to_stays_in_the_folder():
+    assert page_or_first("step?ref=a%40b") == "step?ref=a%40b"
+    for hostile in ("//evil.example", "../x", "https://evil.example", "a\r\nb", "run\\..", ""):
+        assert page_or_first(hostile) == "inbox"
