@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 from fednode import Proposal
 from tests.support.accessibility import violations
 from tests.support.consoles import link_for
+from tests.support.peers import eventually
 
 SOON = {"timeout": 30_000}
 LOOK_NOW = "dispatchEvent(new Event('visibilitychange'))"
@@ -55,7 +56,6 @@ def test_a_page_follows_the_log_until_its_token_is_revoked(console_site, tab, to
 def test_another_port_gets_no_cookie_and_a_lured_one_cannot_post(tab, token, neighbour):
     page = tab(token("approver"))
     inbox = httpx.URL(page.url)
-    page.wait_for_load_state("networkidle")
     with page.expect_navigation():
         page.evaluate("url => { location = url }", f"{neighbour.url}/console/inbox")
     heard = "".join(map(str, neighbour.heard))
@@ -68,6 +68,7 @@ def test_another_port_gets_no_cookie_and_a_lured_one_cannot_post(tab, token, nei
     headers = {"Cookie": cookie, "Sec-Fetch-Site": "same-origin"}
     with httpx.Client(headers=headers, trust_env=False, timeout=60) as thief:
         key = re.search(r'name="form_key" value="(.*?)"', thief.get(inbox).text)[1]
+        eventually(lambda: thief.post(inbox.join("who"), data={"form_key": key}).is_error)
         for shown in (key, f"{key}.guess"):
             assert thief.post(inbox.join("sign-out"), data={"form_key": shown}).status_code == 403
 
