@@ -176,6 +176,8 @@ def test_what_is_cut_says_so_and_is_approved_only_where_it_is_whole(desk):
     assert buttons(page) == ["deny"] * 3 and "END" not in words(page)
     for part in ("cut short. See all of it z 7", "6 more fields are not", "short. Download all"):
         assert part in words(page)
+    dense = desk.waiting(fields={"a": [1] * 500})
+    assert "cut short" in desk.read(f"{page_of(dense)}&brief=1")
     assert "xEND" in desk.read(page_of(long)) and "f29 29" in desk.read(page_of(wide))
     assert buttons(desk.open(page_of(long))) == ["approve", "deny"]
     assert desk.open(f"step-field?ref={huge.ref}&name=a").body == b'"' + b"y" * 200_000 + b'"'

@@ -36,6 +36,8 @@ from fednode.web.console.waiting.shown_values import ShownValue, TextPiece, piec
 MOST_NOTE_CHARS = 2000
 # A rule asks for at most so many. Any before them have expired, or are for other rules.
 _MOST_APPROVALS = 16
+# Each part of a list or a record takes a line, and so as much room as this.
+_PART_BYTES = 16
 _TITLES = {TYPES_FIELD: "The classes of its arguments", PREDICATE_FIELD: "Its own condition"}
 
 
@@ -47,7 +49,7 @@ class CardRoom(NamedTuple):
     for_cut: int
 
 
-IN_A_LIST = CardRoom(fields=24, for_each=1500, for_all=4000, for_cut=200)
+IN_A_LIST = CardRoom(fields=24, for_each=2000, for_all=4000, for_cut=120)
 ALONE = CardRoom(fields=4096, for_each=64_000, for_all=128_000, for_cut=40)
 
 
@@ -160,7 +162,7 @@ def _shown_fields(stored: list[pb.Field], room: CardRoom) -> list[ShownField]:
 
 def _fitting(stored: list[pb.Field], room: CardRoom) -> set[str]:
     """The shortest get their room first, so that padding cannot crowd out an amount."""
-    sizes = sorted((len(one.value), one.name) for one in stored)
+    sizes = sorted((len(f.value) + _PART_BYTES * f.value.count(b","), f.name) for f in stored)
     used = accumulate(size for size, _ in sizes)
     return {
         name
