@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from heapq import heappop, heappush
-from itertools import islice
+from itertools import chain, islice
 
 from fednode.admission.state import STATE
 from fednode.errors import Damaged, InvalidInput, NotFound
@@ -72,7 +72,7 @@ def query(
     positions = _positions(listing, request, chosen, parent, overdue_before, now)
     asked, left = replace(wanted, lineage=request.lineage), request.limit or MAX_COUNT
     while left and (some := list(islice(positions, min(left, PAGE)))):
-        for page in _pages(store, some, asked, caller, headers_only=request.headers_only):
+        for page in _pages(store, some, asked, caller, request):
             left -= len(page)
             yield page
 
@@ -94,19 +94,46 @@ def count_waiting(
 
 
 def _pages(
-    store: Store, positions: list[int], asked: Filter, caller: Caller, *, headers_only: bool
+    store: Store, positions: list[int], asked: Filter, caller: Caller, request: api.QueryRequest
 ) -> Iterator[list[api.StoredNode]]:
     for position in (one for one in positions if one < 0):
         with store.reading() as tables:
             evidence = tables.foreign.evidence(position)
             allowed = may_cite(tables, evidence.header, caller)
         if allowed and asked.passes(evidence.header.core):
-            yield [stored_node(NodeEntry(position, evidence.header), evidence.body)]
+            node = stored_node(NodeEntry(position, evidence.header), evidence.body)
+            if 0 < request.field_bytes < (size := sum(one.ByteSize() for one in node.fields)):
+                node = api.StoredNode(header=node.header, unsent_bytes=size)
+            yield [node]
     local = [one for one in positions if one >= 0]
-    for page in _headers(store, local) if headers_only else store.pages(local):
+    if local and request.field_bytes and not request.headers_only:
+        yield _with_smallest_bodies(store, local, request.field_bytes, asked.size)
+        return
+    for page in _headers(store, local) if request.headers_only else store.pages(local):
         with store.reading() as tables:
             nodes = _with_keys_and_outcomes(tables, page, asked.size)
         yield nodes
+
+
+def _with_smallest_bodies(
+    store: Store, positions: list[int], room: int, size: int
+) -> list[api.StoredNode]:
+    """The other bodies are not even read."""
+    with store.reading() as tables:
+        sizes = [body for _, body in tables.nodes.sizes(positions)]
+    unsent = {}
+    for length, position in sorted(zip(sizes, positions, strict=False)):
+        if (room := room - length) < 0:
+            unsent[position] = length
+    opened = store.pages([one for one in positions if one not in unsent])
+    page: list[tuple[NodeEntry, pb.Body | None]] = [*chain.from_iterable(opened)]
+    page += chain.from_iterable(_headers(store, sorted(unsent)))
+    page.sort(key=lambda one: one[0].position)
+    with store.reading() as tables:
+        nodes = _with_keys_and_outcomes(tables, page, size)
+    for node in nodes:
+        node.unsent_bytes = unsent.get(node.index, 0)
+    return nodes
 
 
 def _headers(store: Store, positions: Sequence[int]) -> Iterator[list[tuple[NodeEntry, None]]]:
@@ -237,7 +264,12 @@ def _chosen(
         is_whole = partial(_is_whole, tables)
         noted = secret_steps.named(tables.session, wanted.lineage, request.secrets_of, is_whole)
         related.append({position for position in noted if position < wanted.size})
-    if request.key or request.run_ends or request.newest:
+    if len(request.refs) > PAGE:
+        raise InvalidInput(f"a query may name at most {PAGE} refs")
+    if request.refs:
+        named = filter(None, (tables.find(Ref.parse(ref)) for ref in request.refs))
+        related.append({one.position for one in named if one.position < wanted.size})
+    if request.key or request.run_ends or request.newest or request.HasField("from_seq"):
         if not request.lineage:
             what = "a key is" if request.key else "a run's ends are"
             raise InvalidInput(f"{what} looked up in a lineage, and none was given")
@@ -248,6 +280,9 @@ def _chosen(
             related.append({one for one in _keyed(tables, number, request) if one < wanted.size})
         if request.run_ends:
             related.append(tables.runs.ends(request.lineage, number, wanted.size))
+        if request.HasField("from_seq"):
+            rows = tables.nodes.in_run("", number, min(request.from_seq, MAX_COUNT) - 1, PAGE)
+            related.append({position for _, position in rows if position < wanted.size})
         if request.newest:
             related.append(
                 {row[0] for row in tables.runs.newest(number, wanted.size, request.newest)}

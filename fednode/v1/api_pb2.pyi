@@ -177,12 +177,15 @@ class StoredNode(_message.Message):
     INDEX_FIELD_NUMBER: _builtins.int
     OUTCOME_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
+    UNSENT_BYTES_FIELD_NUMBER: _builtins.int
     header: _builtins.bytes
     index: _builtins.int
     """Its index in this partition's log. Absent for a foreign node."""
     outcome: _builtins.bytes
     """For a step that has one, the header of its outcome."""
     key: _builtins.str
+    unsent_bytes: _builtins.int
+    """If `field_bytes` left its fields out, about how large they are."""
     @_builtins.property
     def fields(self) -> _containers.RepeatedCompositeFieldContainer[_node_pb2.Field]:
         """Without salts: a client is given values, not openings."""
@@ -195,10 +198,11 @@ class StoredNode(_message.Message):
         index: _builtins.int | None = ...,
         outcome: _builtins.bytes = ...,
         key: _builtins.str = ...,
+        unsent_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "index", b"index"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "fields", b"fields", "header", b"header", "index", b"index", "key", b"key", "outcome", b"outcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "fields", b"fields", "header", b"header", "index", b"index", "key", b"key", "outcome", b"outcome", "unsent_bytes", b"unsent_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__index: _TypeAlias = _typing.Literal["index"]  # noqa: Y015
     _WhichOneofArgType__index: _TypeAlias = _typing.Literal["_index", b"_index"]  # noqa: Y015
@@ -637,6 +641,9 @@ class QueryRequest(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     BRANCHES_OF_FIELD_NUMBER: _builtins.int
     LAST_ATTEMPT_FIELD_NUMBER: _builtins.int
+    FROM_SEQ_FIELD_NUMBER: _builtins.int
+    FIELD_BYTES_FIELD_NUMBER: _builtins.int
+    REFS_FIELD_NUMBER: _builtins.int
     lineage: _builtins.str
     kind: _builtins.str
     zone: _builtins.str
@@ -690,6 +697,10 @@ class QueryRequest(_message.Message):
     """With `key`: also the node that has this key on the branch from that one, and so on from each."""
     last_attempt: _builtins.bool
     """With `key`: the newest attempt under it, such as the retry of its refusal."""
+    from_seq: _builtins.int
+    """With `lineage`: only among the 500 nodes of that run from this place in it, counted from 0."""
+    field_bytes: _builtins.int
+    """The most that the fields of 500 nodes may take up. The largest come with none. 0 is no bound."""
     @_builtins.property
     def not_past(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """With `descendants_of`: these may be among them, but the walk does not go on from them."""
@@ -700,6 +711,10 @@ class QueryRequest(_message.Message):
         names and were committed with the digest of a secret. Of those that have their secrets in the
         same places, one may stand for the rest. It may stop at 64 a name.
         """
+
+    @_builtins.property
+    def refs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Only among these, at most 500. One that is missing, or not for the caller, is left out."""
 
     def __init__(
         self,
@@ -732,19 +747,26 @@ class QueryRequest(_message.Message):
         start: _builtins.int = ...,
         branches_of: _builtins.str = ...,
         last_attempt: _builtins.bool = ...,
+        from_seq: _builtins.int | None = ...,
+        field_bytes: _builtins.int = ...,
+        refs: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "at", b"at", "since", b"since", "until", b"until"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_from_seq", b"_from_seq", "_since", b"_since", "_until", b"_until", "at", b"at", "from_seq", b"from_seq", "since", b"since", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_since", b"_since", "_until", b"_until", "actor", b"actor", "after", b"after", "ancestors_of", b"ancestors_of", "at", b"at", "branches_of", b"branches_of", "children_of", b"children_of", "descendants_of", b"descendants_of", "headers_only", b"headers_only", "key", b"key", "kind", b"kind", "label_gains", b"label_gains", "label_sources", b"label_sources", "last_attempt", b"last_attempt", "limit", b"limit", "lineage", b"lineage", "name", b"name", "newest", b"newest", "not_past", b"not_past", "one_run", b"one_run", "pending", b"pending", "plan_progress", b"plan_progress", "run_ends", b"run_ends", "secrets_of", b"secrets_of", "since", b"since", "skip_lapsed", b"skip_lapsed", "start", b"start", "until", b"until", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_at", b"_at", "_from_seq", b"_from_seq", "_since", b"_since", "_until", b"_until", "actor", b"actor", "after", b"after", "ancestors_of", b"ancestors_of", "at", b"at", "branches_of", b"branches_of", "children_of", b"children_of", "descendants_of", b"descendants_of", "field_bytes", b"field_bytes", "from_seq", b"from_seq", "headers_only", b"headers_only", "key", b"key", "kind", b"kind", "label_gains", b"label_gains", "label_sources", b"label_sources", "last_attempt", b"last_attempt", "limit", b"limit", "lineage", b"lineage", "name", b"name", "newest", b"newest", "not_past", b"not_past", "one_run", b"one_run", "pending", b"pending", "plan_progress", b"plan_progress", "refs", b"refs", "run_ends", b"run_ends", "secrets_of", b"secrets_of", "since", b"since", "skip_lapsed", b"skip_lapsed", "start", b"start", "until", b"until", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__at: _TypeAlias = _typing.Literal["at"]  # noqa: Y015
     _WhichOneofArgType__at: _TypeAlias = _typing.Literal["_at", b"_at"]  # noqa: Y015
+    _WhichOneofReturnType__from_seq: _TypeAlias = _typing.Literal["from_seq"]  # noqa: Y015
+    _WhichOneofArgType__from_seq: _TypeAlias = _typing.Literal["_from_seq", b"_from_seq"]  # noqa: Y015
     _WhichOneofReturnType__since: _TypeAlias = _typing.Literal["since"]  # noqa: Y015
     _WhichOneofArgType__since: _TypeAlias = _typing.Literal["_since", b"_since"]  # noqa: Y015
     _WhichOneofReturnType__until: _TypeAlias = _typing.Literal["until"]  # noqa: Y015
     _WhichOneofArgType__until: _TypeAlias = _typing.Literal["_until", b"_until"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__at) -> _WhichOneofReturnType__at | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__from_seq) -> _WhichOneofReturnType__from_seq | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__since) -> _WhichOneofReturnType__since | None: ...
     @_typing.overload

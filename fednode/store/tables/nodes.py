@@ -245,13 +245,16 @@ class Nodes:
                     page[at] = entry, self.body(entry)
         return page
 
-    def _fitting(self, chunk: Sequence[int]) -> Sequence[int]:
-        rows = self._session.all(
-            "SELECT length(header) + coalesce(length, length(revised), length(body)) "
+    def sizes(self, chunk: Sequence[int]) -> list[Row]:
+        """The bytes of the header and of the body, for at most a page of rising positions."""
+        return self._session.all(
+            "SELECT length(header), coalesce(length, length(revised), length(body)) "
             f"{_WITH_EXTENTS} IN ({placeholders(len(chunk))}) ORDER BY position",
             chunk,
         )
-        return chunk[: 1 + bisect(list(accumulate(row[0] for row in rows)), _PAGE_BYTES)]
+
+    def _fitting(self, chunk: Sequence[int]) -> Sequence[int]:
+        return chunk[: 1 + bisect(list(accumulate(map(sum, self.sizes(chunk)))), _PAGE_BYTES)]
 
     def matching(self, wanted: Filter) -> array[int]:
         """Positions, rising. It may read all of the lineage, and knows no name or actor there."""
