@@ -104,7 +104,7 @@ def short(node):
 
 
 def label(node):
-    return f"{node.name} #{node.index}"
+    return f"{node.name} #{node.index} at {node.partition}"
 
 
 def card(page, node):

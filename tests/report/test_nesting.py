@@ -73,5 +73,5 @@ def test_the_page(peer, tmp_path, visit):  # noqa: F811
     expect(page.locator("#detail")).to_contain_text("Ran inside s1")
     expect(page.locator("#detail")).not_to_contain_text("rests on")
     expect(page.locator("#nesting")).to_be_visible()
-    expect(page.locator(".band path.nesting")).to_have_count(1)
-    expect(page.locator(".band path:not(.nesting)")).to_have_attribute("d", "")
+    expect(page.locator(".edge path.nesting")).to_have_count(1)
+    expect(page.locator(".edge path:not(.nesting)")).to_have_count(0)

@@ -1,1 +1,1 @@
-"""The HTML page that `fednode report` writes."""
+"""The drawing of a graph, and the HTML page around it that `fednode report` writes."""

@@ -1,8 +1,9 @@
-"""The JSON that the page's script draws from. Every text in it has passed through `printable`."""
+"""The JSON that the drawing's scripts read. Every text in it has passed through `printable`."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -10,10 +11,7 @@ from fednode.graph import kinds
 from fednode.graph.node import Node
 from fednode.graph.times import SECOND
 from fednode.graph.validate import MAX_TIME
-from fednode.proof.verification_report import (
-    Report,
-    body_of,
-)
+from fednode.proof.verification_report import Report, body_of, tables_of
 from fednode.report.applied_rules import Rulebook, TableJson, policy_gist, table_terms, table_title
 from fednode.report.approvals import approvals_by_ref, denials_by_refusal
 from fednode.report.graph_view import closed_fields, idle_policies, row_of, sum_lines
@@ -29,23 +27,35 @@ EXCERPT_CHARACTERS = 200
 
 
 def page_data(report: Report) -> dict[str, Any]:
-    idle = idle_policies(report)
-    layout, nodes = lay_out([node for node in report.nodes if node.ref not in idle]), _Nodes(report)
+    idle, views = idle_policies(report), _VerifiedViews(report)
+    return drawing_data([node for node in report.nodes if node.ref not in idle], views) | {
+        "heads": [_head(head, head in report.anchors) for head in report.heads],
+        "caveats": as_shown(list(views.caveats)),
+        "not_drawn": not_drawn(len(idle)) if idle else "",
+    }
+
+
+def drawing_data(nodes: Sequence[Node], views: NodeViews) -> dict[str, Any]:
+    layout = lay_out(nodes)
     return {
-        "lanes": _shown(layout.lanes),
+        "lanes": as_shown(layout.lanes),
         "rows": [
             {
                 "lane": row.lane,
-                "node": nodes.view(row.node),
-                "folded": row.folded and nodes.view(row.folded),
+                "node": views.view(row.node),
+                "folded": row.folded and views.view(row.folded),
             }
             for row in layout.rows
         ],
-        "edges": [[edge.parent, edge.child, edge.track] for edge in layout.edges],
-        "heads": [_head(head, head in report.anchors) for head in report.heads],
-        "caveats": _shown(list(nodes.caveats)),
-        "not_drawn": not_drawn(len(idle)) if idle else "",
+        "edges": [
+            [edge.parent, edge.child, edge.track, stacked.track]
+            for edge, stacked in zip(layout.edges, layout.edges_in_one_lane, strict=True)
+        ],
     }
+
+
+def in_script_element(data: dict[str, Any] | None) -> str:
+    return json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
 
 
 def _head(head: VerifiedHead, anchor: bool) -> Any:
@@ -62,18 +72,16 @@ def _head(head: VerifiedHead, anchor: bool) -> Any:
         "quorum": head.quorum,
         "anchor": anchor,
     }
-    return _shown(view)
+    return as_shown(view)
 
 
-class _Nodes:
-    def __init__(self, report: Report) -> None:
-        # Many nodes share a caveat, so each has only its number.
-        self.caveats: dict[tuple[str, str], int] = {}
-        by_ref = {node.ref: node for node in report.nodes}
-        self._report = report
-        self._approvals = approvals_by_ref(by_ref)
-        self._denials = denials_by_refusal(by_ref)
-        self._rules = Rulebook(by_ref, report.sums)
+class NodeViews:
+    """What the nodes say of themselves and of each other, with no claim that it is true."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._by_ref = {node.ref: node for node in nodes}
+        self._approvals = approvals_by_ref(self._by_ref)
+        self._denials = denials_by_refusal(self._by_ref)
         self._budget = _FieldBudget()
 
     def view(self, node: Node) -> dict[str, Any]:
@@ -81,8 +89,7 @@ class _Nodes:
         values, encodings = row.pop("fields"), row.pop("encodings")
         types = row.pop("types", {})
         is_policy = node.kind == kinds.POLICY
-        view: dict[str, Any] = _shown(row | closed_fields(row) | self._checks(node))
-        view["sums"] = _shown(sum_lines(row | self._report.sums_of(node.ref)))
+        view: dict[str, Any] = as_shown(row | closed_fields(row) | self._answers(node))
         view["sealed"] = body_of(node) is None
         view["fields"] = [
             self._budget.view(name, value, encodings.get(name), favoured=is_policy)
@@ -92,18 +99,12 @@ class _Nodes:
             self._budget.view(name, marks, None, favoured=False) for name, marks in types.items()
         ]
         if is_policy:
-            tables = self._rules.tables[node.ref]
+            tables = tables_of(node)
             view |= {"gist": policy_gist(node, tables), "tables": list(map(self._table, tables))}
         return view
 
-    def _checks(self, node: Node) -> dict[str, Any]:
+    def _answers(self, node: Node) -> dict[str, Any]:
         return {
-            "rechecked": node.ref in self._report.rechecked_refs,
-            "caveats": [
-                self.caveats.setdefault((one.code, one.message), len(self.caveats))
-                for one in self._report.caveats(node.ref)
-            ],
-            "judging": list(self._rules.judging(node).items()),
             "denial": denial.ref if (denial := self._denials.get(node.ref)) else None,
             "approvals": [
                 [refusal.ref, approval.ref, [retry.ref for retry in retries]]
@@ -119,6 +120,26 @@ class _Nodes:
                 self._budget.view(key, text, None, favoured=True)
                 for key, text in table_terms(table)
             ],
+        }
+
+
+class _VerifiedViews(NodeViews):
+    def __init__(self, report: Report) -> None:
+        super().__init__(report.nodes)
+        # Many nodes share a caveat, so each has only its number.
+        self.caveats: dict[tuple[str, str], int] = {}
+        self._report = report
+        self._rules = Rulebook(self._by_ref, report.sums)
+
+    def view(self, node: Node) -> dict[str, Any]:
+        return super().view(node) | {
+            "sums": as_shown(sum_lines({"kind": node.kind} | self._report.sums_of(node.ref))),
+            "rechecked": node.ref in self._report.rechecked_refs,
+            "caveats": [
+                self.caveats.setdefault((one.code, one.message), len(self.caveats))
+                for one in self._report.caveats(node.ref)
+            ],
+            "judging": list(self._rules.judging(node).items()),
         }
 
 
@@ -142,11 +163,11 @@ class _FieldBudget:
         }
 
 
-def _shown(value: Any) -> Any:
+def as_shown(value: Any) -> Any:
     if isinstance(value, str):
         return printable(value)
     if isinstance(value, dict):
-        return {printable(key): _shown(item) for key, item in value.items()}
+        return {printable(key): as_shown(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_shown(item) for item in value]
+        return [as_shown(item) for item in value]
     return value

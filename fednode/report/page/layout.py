@@ -8,7 +8,7 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fednode.graph import kinds
 from fednode.graph.node import Node
@@ -38,6 +38,8 @@ class Layout:
     lanes: list[str]
     rows: list[LayoutRow]
     edges: list[LayoutEdge]
+    # The same edges, for a screen too narrow to put the lanes side by side.
+    edges_in_one_lane: list[LayoutEdge]
 
 
 def lay_out(nodes: Sequence[Node]) -> Layout:
@@ -55,7 +57,8 @@ def lay_out(nodes: Sequence[Node]) -> Layout:
             folded = None
         row_of |= {member.ref: len(rows) for member in (node, folded) if member is not None}
         rows.append(LayoutRow(node, lanes.setdefault(node.partition, len(lanes)), folded))
-    return Layout(list(lanes), rows, _route(rows, row_of))
+    stacked = [replace(row, lane=0) for row in rows]
+    return Layout(list(lanes), rows, _route(rows, row_of), _route(stacked, row_of))
 
 
 def _by_time(nodes: Sequence[Node]) -> list[Node]:

@@ -9,16 +9,15 @@ from __future__ import annotations
 import base64
 import hashlib
 import html
-import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from importlib.resources import files
 from string import Template
 
 from fednode.graph.node import enclosing_span
 from fednode.graph.user_input import is_meant_as_ref
 from fednode.proof.trusted_core.findings import INSUFFICIENT, INVALID, UNTRUSTED, VERIFIED
 from fednode.proof.verification_report import Finding, Report
-from fednode.report.page.data import page_data
+from fednode.report.page.asset_files import DRAWING_SCRIPTS, asset
+from fednode.report.page.data import in_script_element, page_data
 from fednode.report.verdict_remarks import Remark, by_code, established, is_damaged, notices, rerun
 from fednode.report.wording import in_utc
 from fednode.text import printable
@@ -62,9 +61,10 @@ def render(
     """
     drawn = report.verdict in (VERIFIED, INSUFFICIENT)
     data = page_data(report) if drawn and report.nodes else None
-    style, script = _asset("page.css"), _asset("page.js")
+    style = asset("page.css") + asset("drawing.css")
+    script = "".join(map(asset, (*DRAWING_SCRIPTS, "page.js")))
     checked = _section("Checked", map(_remark, established(report)), "checked")
-    page = Template(_asset("page.html")).substitute(
+    page = Template(asset("page.html")).substitute(
         style=style,
         script=script,
         style_hash=_csp_hash(style),
@@ -79,19 +79,15 @@ def render(
         terms=_section("This verification", _terms(report, expect, strict), "terms") * drawn,
         not_checked=_not_checked(report) if drawn else "",
         checked=checked,
-        graph=_asset("graph.html") if data else "",
+        graph=asset("drawing.html") if data else "",
         command=_text(command),
         digests="".join(
             f"<li><code>{_text(digest)}</code> {_name(name)}</li>"
             for name, digest in digests.items()
         ),
-        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+        data=in_script_element(data),
     )
     return page.encode()
-
-
-def _asset(name: str) -> str:
-    return (files("fednode.report.page") / "assets" / name).read_text(encoding="utf-8")
 
 
 def _csp_hash(source: str) -> str:

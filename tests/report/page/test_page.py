@@ -160,8 +160,9 @@ def test_search_the_keyboard_print_and_dark(bank, report, visit):
     page.keyboard.type("ACME")
     expect(chosen).to_contain_text("plan")
     page.fill("#search", "wire")
-    page.keyboard.press("Enter")
-    expect(page.locator("#matches")).to_have_text("2 of 3")
+    for key, status in [("Enter", "3 of 3"), ("Shift+Enter", "2 of 3")]:
+        page.keyboard.press(key)
+        expect(page.locator("#matches")).to_have_text(status)
     page.keyboard.press("ArrowDown")
     for key, name in [("ArrowRight", "approve"), ("ArrowLeft", "wire"), ("ArrowUp", "plan")]:
         page.keyboard.press(key)
