@@ -26,7 +26,7 @@ from fednode.web.console.pages import evidence, federation, inbox, policy, run, 
 from fednode.web.console.sign_in.browsers import SignedInBrowsers
 from fednode.web.console.sign_in.links import SignInLinks, json_failure
 from fednode.web.console.sign_in.sessions import SESSION_SECONDS, BrowserSession
-from fednode.web.console.visit import PageRoute, PageVisit
+from fednode.web.console.visit import STAMP, PageRoute, PageVisit
 from fednode.web.json_api.failures import status_for
 from fednode.web.lane_endpoint import ServedApi
 from fednode.web.transport.server import log_failure
@@ -35,7 +35,6 @@ OpenRoute = Callable[[Request], Awaitable[Response]]
 
 # How long an open page goes without being drawn again, while the log does not grow.
 _REDRAW_SECONDS = 10
-_STAMP = "Fednode-Stamp"
 
 
 def _who(visit: PageVisit) -> Response:
@@ -134,10 +133,11 @@ class ConsoleApplication:
         self, route: PageRoute, session: BrowserSession, request: Request, peer: Peer, body: bytes
     ) -> Response:
         form, stamp = QueryParams(body), self._stamp(session)
-        if route.method == "GET" and request.headers.get(_STAMP) == stamp:
+        seen, is_posted = request.headers.get(STAMP), route.method != "GET"
+        if not is_posted and seen == stamp:
             return Response(status_code=HTTPStatus.NO_CONTENT)
         visit = PageVisit(
-            peer, session.caller(), session, request.query_params, form, route.method != "GET"
+            peer, session.caller(), session, request.query_params, form, is_posted, seen
         )
         try:
             if visit.is_posted:
@@ -147,7 +147,7 @@ class ConsoleApplication:
             raise
         except FednodeError as error:
             return visit.page("error.html", status_for(error), error=error, home=FIRST_PAGE)
-        response.headers[_STAMP] = stamp
+        response.headers.setdefault(STAMP, stamp)
         return response
 
     def _stamp(self, session: BrowserSession) -> str:

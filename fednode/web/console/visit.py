@@ -16,6 +16,8 @@ from fednode.sdk.peer import Peer
 from fednode.web.console.rendering import html
 from fednode.web.console.sign_in.sessions import BrowserSession
 
+STAMP = "Fednode-Stamp"
+
 
 @dataclass(frozen=True)
 class PageVisit:
@@ -26,6 +28,8 @@ class PageVisit:
     query: QueryParams
     form: QueryParams
     is_posted: bool = False
+    # The `STAMP` of the page that the browser shows, for one that sets its own.
+    stamp: str | None = None
 
     def page(self, template: str, status: int = HTTPStatus.OK, /, **values: object) -> Response:
         return html(template, status, visit=self, **values)
