@@ -97,7 +97,7 @@ def test_two_people_approve_and_one_has_her_name_erased(site, sign_in, tmp_path,
     ada, ada_again = sign_in("ada", step), sign_in("ada", step)
     form = ada_again.evaluate(READ_FORM)
     ada.get_by_role("button", name="Approve", exact=True).click()
-    expect(ada.locator("main")).to_contain_text("Ada Quill")
+    ada.locator("main").get_by_text("Ada Quill").first.wait_for()
     # Her other browser now offers no button, so its form is sent as it was.
     again = ada_again.evaluate(SEND_FORM, form | {"answer": "approve", "seen": "1"})
     assert "every approval that you could give" in again
@@ -107,7 +107,7 @@ def test_two_people_approve_and_one_has_her_name_erased(site, sign_in, tmp_path,
     assert violations(bo) == []
     bo.get_by_role("button", name="Approver for bank.example/payments").press("Enter")
     bo.get_by_role("button", name="Approve", exact=True).click()
-    expect(bo.locator("main")).to_contain_text("Bo Marsh")
+    bo.locator("main article").get_by_text("Bo Marsh").first.wait_for()
     first, second = approvals()
     assert [one.fields["person"] for one in (first, second)] == ["Ada Quill", "Bo Marsh"]
     assert first.actor != second.actor
@@ -121,20 +121,21 @@ def test_two_people_approve_and_one_has_her_name_erased(site, sign_in, tmp_path,
     assert files_holding(site.peers[BANK], [b"Ada Quill"]) == []
     assert site.bank.get(second.ref).fields["person"] == "Bo Marsh"
     folder = bo.url.partition("step?")[0]
-    for page in (step, "inbox", "runs", f"run?lineage={RUN}&node={first.ref}"):
-        assert "Quill" not in bo.request.get(folder + page).text()
+    for page in (step, "inbox", "runs", f"evidence?lineage={RUN}"):
+        shown = bo.request.get(folder + page)
+        assert (shown.status, "Quill" in shown.text()) == (200, False), page
     assert first.actor in bo.request.get(folder + step).text()
 
     site.bank.anchor()
-    site.bank.disclose(RUN, out=(bundle := tmp_path / "run.fedproof"))
+    site.bank.disclose(RUN, reveal=["person"], out=(bundle := tmp_path / "run.fedproof"))
     assert fednode.verify(bundle, trust=site.peers.manifest).verdict == "verified"
     assert first.actor.encode() in bundle.read_bytes()
-    assert b"Quill" not in bundle.read_bytes()
+    assert [name in bundle.read_bytes() for name in (b"Quill", b"Marsh")] == [False, True]
 
 
 def test_an_address_that_is_not_verified_gets_nobody_in(sign_in):
     eve = sign_in("eve")
     expect(eve.get_by_role("heading")).to_have_text("You have no access to this console")
     assert violations(eve) == []
-    eve.get_by_role("link", name="Back to signing in").click()
-    expect(eve.get_by_role("heading", level=1)).to_have_text(f"Sign in to {BANK}")
+    eve.get_by_role("link", name="Use another account").click()
+    eve.wait_for_selector("[name=login]")

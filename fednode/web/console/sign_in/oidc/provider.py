@@ -81,7 +81,8 @@ class IdentityProvider:
         self._discovered = time.monotonic() + _DISCOVERY_SECONDS, found
         return found
 
-    def authorization_url(self, attempt: SignInAttempt) -> str:
+    def authorization_url(self, attempt: SignInAttempt, *, afresh: bool = False) -> str:
+        """With `afresh`, the provider asks who it is even if it knows the browser."""
         challenge = base64.urlsafe_b64encode(hashlib.sha256(attempt.verifier.encode()).digest())
         query = {
             "response_type": "code",
@@ -92,7 +93,7 @@ class IdentityProvider:
             "nonce": attempt.nonce,
             "code_challenge": challenge.decode().rstrip("="),
             "code_challenge_method": "S256",
-        }
+        } | ({"prompt": "login"} if afresh else {})
         endpoint = self.discover().authorization_endpoint
         return endpoint + ("&" if "?" in endpoint else "?") + urlencode(query)
 

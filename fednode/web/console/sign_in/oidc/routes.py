@@ -76,7 +76,10 @@ class SingleSignOn:
         until = int(time.time()) + _ATTEMPT_SECONDS
         cookie = f"{until}.{secrets.token_hex()}.{wanted if len(wanted) <= _LONGEST_NEXT else ''}"
         attempt = self._attempt(request, cookie)
-        url = await self._in_thread(partial(self._provider.authorization_url, attempt))
+        afresh = "another" in request.query_params
+        url = await self._in_thread(
+            lambda: self._provider.authorization_url(attempt, afresh=afresh)
+        )
         response = RedirectResponse(url, HTTPStatus.SEE_OTHER)
         response.set_cookie(
             _cookie_name(request, attempt.state),
@@ -139,8 +142,7 @@ class SingleSignOn:
         pseudonym = self._people.pseudonym(settings.issuer, claims.subject)
         ends = self._people.after(settings.session_seconds)
         rights = [
-            replace(one, actor=pseudonym, person=claims.name, expires=ends)
-            for one in claims.rights(settings.allow)
+            replace(one, actor=pseudonym, expires=ends) for one in claims.rights(settings.allow)
         ]
         if not rights:
             misses = enumerate(map(claims.why_not, settings.allow), 1)
