@@ -121,7 +121,7 @@ def test_two_people_approve_and_one_has_her_name_erased(site, sign_in, tmp_path,
     assert files_holding(site.peers[BANK], [b"Ada Quill"]) == []
     assert site.bank.get(second.ref).fields["person"] == "Bo Marsh"
     folder = bo.url.partition("step?")[0]
-    for page in (step, "inbox", "runs", f"evidence?lineage={RUN}"):
+    for page in (step, "inbox", "runs", f"run?lineage={RUN}&node={first.ref}"):
         shown = bo.request.get(folder + page)
         assert (shown.status, "Quill" in shown.text()) == (200, False), page
     assert first.actor in bo.request.get(folder + step).text()
