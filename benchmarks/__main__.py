@@ -73,13 +73,17 @@ def main() -> int:
     parser.add_argument(
         "--scale", type=float, default=1, metavar="F", help="multiplies every size, as in 0.02"
     )
+    parser.add_argument(
+        "--keep", type=Path, metavar="DIR", help="keeps the console's store there, and reuses it"
+    )
     options = parser.parse_args()
     if options.repeats < 1 or not 0 < options.scale < math.inf:
         parser.error("it takes at least 1 repeat, and a scale above 0")
     HOME.mkdir(parents=True, exist_ok=True)
     # Not the system's temporary folder, which may be in memory and sync for free.
     with tempfile.TemporaryDirectory(prefix="run-", dir=HOME) as root:
-        bench = Bench(Path(root), options.scale, options.repeats)
+        kept = options.keep and options.keep.resolve()
+        bench = Bench(Path(root), options.scale, options.repeats, kept)
         chosen = {*options.only, *(SHAPES if HISTORY in options.only else ())}
         return run([name for name in NAMES if name in chosen], bench)
 

@@ -60,8 +60,10 @@ def make_store(root: Path, nodes: int = 0, node_bytes: int = workload.NODE_BYTES
 
 
 class Bench:
-    def __init__(self, root: Path, scale: float, repeats: int) -> None:
+    def __init__(self, root: Path, scale: float, repeats: int, kept: Path | None = None) -> None:
         self._root = root
+        # Where the console's store lies, which may outlast the run.
+        self.kept = kept or root
         self.scale = scale
         self.repeats = repeats
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from benchmarks import hook_calls, probes, syncs
+from benchmarks import console_pages, hook_calls, probes, syncs
 from benchmarks.bench import FILLED, Bench, make_store
 from benchmarks.probes import in_new_process
 from benchmarks.workload import BANK, NODE_BYTES, check, run_lineage
@@ -125,6 +125,15 @@ def hook_time(bench: Bench) -> list[Fact]:
     ]
 
 
+def console(bench: Bench) -> list[Fact]:
+    nodes, waiting, pages = console_pages.median_seconds(bench)
+    target = f"under 1 s at {nodes:,} nodes, {waiting:,} waiting"
+    return [
+        Fact(f"Console: {title}", f"{seconds * 1000:,.0f} ms", target, seconds < 1)
+        for title, seconds in pages.items()
+    ]
+
+
 FACTS: dict[str, Callable[[Bench], list[Fact]]] = {
     "syncs": syncs_a_commit,
     "memory": memory,
@@ -133,4 +142,5 @@ FACTS: dict[str, Callable[[Bench], list[Fact]]] = {
     "streaming": streaming,
     "imports": imports,
     "hook": hook_time,
+    "console": console,
 }
