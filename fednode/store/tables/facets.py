@@ -149,25 +149,17 @@ def _core_of(raw: bytes) -> pb.Core:
 
 def having(select: Select, wanted: int, span: range) -> Iterator[int]:
     """The positions with that facet, rising, and read only as far as they are taken."""
-    sql = (
-        "SELECT block, members FROM facets WHERE facet = ? AND block >= ? AND block <= ? "
-        "ORDER BY block LIMIT ?"
-    )
-    first, last, limit = span.start // BLOCK, (span.stop - 1) // BLOCK, 2
-    while span and first <= last:
-        rows = select(sql, (wanted, first, last, limit))
-        for block, members in rows:
-            yield from filter(span.__contains__, positions_in(block, members % 2**BLOCK))
-        if len(rows) < limit:
-            return
-        first, limit = rows[-1][0] + 1, min(2 * limit, _MOST_ROWS)
+    for block, bits in blocks_with(select, wanted, span):
+        yield from filter(span.__contains__, positions_in(block, bits))
 
 
-def blocks_down(select: Select, wanted: int, span: range) -> Iterator[tuple[int, int]]:
-    """Each block with that facet and its members, falling. The span is not cut within a block."""
+def blocks_with(
+    select: Select, wanted: int, span: range, *, falling: bool = False
+) -> Iterator[tuple[int, int]]:
+    """Each block with that facet, and its members. The span is not cut within a block."""
     sql = (
         "SELECT block, members FROM facets WHERE facet = ? AND block >= ? AND block <= ? "
-        "ORDER BY block DESC LIMIT ?"
+        f"ORDER BY block {'DESC' if falling else 'ASC'} LIMIT ?"
     )
     first, last, limit = span.start // BLOCK, (span.stop - 1) // BLOCK, 2
     while span and first <= last:
@@ -175,7 +167,8 @@ def blocks_down(select: Select, wanted: int, span: range) -> Iterator[tuple[int,
         yield from ((block, members % 2**BLOCK) for block, members in rows)
         if len(rows) < limit:
             return
-        last, limit = rows[-1][0] - 1, min(2 * limit, _MOST_ROWS)
+        first, last = (first, rows[-1][0] - 1) if falling else (rows[-1][0] + 1, last)
+        limit = min(2 * limit, _MOST_ROWS)
 
 
 def positions_in(block: int, bits: int) -> Iterator[int]:

@@ -201,7 +201,10 @@ class RunIndexes:
             range(max(start, one.start), min(stop, one.stop)) for one in self._spans[sought.within]
         )
         rows = chain.from_iterable(
-            merge(*(facets.blocks_down(self.select, one, span) for one in wanted), reverse=True)
+            merge(
+                *(facets.blocks_with(self.select, one, span, falling=True) for one in wanted),
+                reverse=True,
+            )
             for span in spans
         )
         for block, alike in groupby(rows, lambda row: row[0]):
