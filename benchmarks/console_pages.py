@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import pickle
 import re
 import shutil
-import ssl
 import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,6 +21,7 @@ from benchmarks import shapes, workload
 from benchmarks.bench import Bench, say
 from benchmarks.workload import BANK, check, timed
 from fednode import Proposal
+from fednode.cli.console_link import console_link
 from fednode.daemon.local import LocalFederation
 from fednode.web.console.pages.runs import RUNS_A_PAGE
 
@@ -60,7 +59,7 @@ def median_seconds(bench: Bench) -> tuple[int, int, dict[str, float]]:
             status = peer.status()
         check("waiting steps", status["waiting"], rounds)
         check("the store is full", status["size"] >= rounds * _NODES_A_ROUND, True)
-        with _signed_in(folder / "token") as browser:
+        with _signed_in(peers[BANK], folder / "token") as browser:
             for title, link, is_right in _pages(filled.times):
                 say(f"  {title}")
                 tries = [timed(browser.get, link) for _ in range(bench.repeats)]
@@ -179,14 +178,8 @@ def _listing(oldest_first: list[str]) -> Check:
 
 
 @contextmanager
-def _signed_in(token_file: Path) -> Iterator[httpx.Client]:
-    token = json.loads(token_file.read_text())
-    trusted = ssl.create_default_context(cadata=token["url_certificate"])
-    with httpx.Client(
-        verify=trusted, follow_redirects=True, trust_env=False, timeout=120
-    ) as client:
-        bearer = {"Authorization": f"Bearer {token['secret']}"}
-        path = client.post(f"{token['url']}/console/links", headers=bearer).json()["path"]
-        link = token["url"].replace("https:", "http:") + path
+def _signed_in(directory: Path, token: Path) -> Iterator[httpx.Client]:
+    link = console_link(directory, token).url
+    with httpx.Client(follow_redirects=True, trust_env=False, timeout=120) as client:
         client.base_url = client.get(link, headers={"Sec-Fetch-Site": "none"}).url.join(".")
         yield client
