@@ -10,10 +10,9 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from fednode.errors import BadFile, NoAnswer, NotAPeer, Unreachable, error_class
-from fednode.files import CONFIG, has_file
+from fednode.errors import BadFile, NoAnswer, Unreachable, error_class
 from fednode.rpc import http
-from fednode.rpc.credentials import OWNER_TOKEN, AccessToken, read_credential
+from fednode.rpc.credentials import OWNER_TOKEN, AccessToken, owner_token_in, read_credential
 from fednode.trust.addresses import is_loopback
 
 _PATIENCE_SECONDS = 30
@@ -111,14 +110,8 @@ def _token_in(path: Path) -> AccessToken:
 
 def _owner_of(directory: Path) -> AccessToken:
     """Never opens the directory: only a served peer has a console."""
-    if not has_file(directory, CONFIG):
-        raise NotAPeer(f"{directory} is not a peer's directory: it has no {CONFIG}")
-    if not has_file(directory, OWNER_TOKEN):
-        raise Unreachable(
-            f"the peer in {directory} is not being served",
-            remedy=f"Run `fednode serve -C {directory}`.",
-        )
-    access = read_credential(directory / OWNER_TOKEN, AccessToken)
+    token = owner_token_in(directory, f"Run `fednode serve -C {directory}`.")
+    access = read_credential(token, AccessToken)
     if not access.url:
         raise Unreachable(
             f"the peer in {directory} was last served with no web port, so it has no console",

@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from fednode.errors import BadFile, FednodeError, InvalidInput
-from fednode.files import StrPath, read_json
+from fednode.errors import BadFile, FednodeError, InvalidInput, NotAPeer, Unreachable
+from fednode.files import CONFIG, StrPath, has_file, read_json
 from fednode.graph.names import check_partition
 from fednode.trust.addresses import Address
 from fednode.trust.certificate import pem_to_der
@@ -105,6 +105,15 @@ def read_credential(path: StrPath, shape: type[C]) -> C:
                 f"{path}: {key}: {error}", remedy="Correct that value, or ask for a new file."
             ) from error
     return credential
+
+
+def owner_token_in(directory: Path, if_unserved: str) -> Path:
+    """`if_unserved` is the remedy for a peer that has none."""
+    if not has_file(directory, CONFIG):
+        raise NotAPeer(f"{directory} is not a peer's directory: it has no {CONFIG}")
+    if not has_file(directory, OWNER_TOKEN):
+        raise Unreachable(f"the peer in {directory} is not being served", remedy=if_unserved)
+    return directory / OWNER_TOKEN
 
 
 def secret_in(path: Path) -> str:

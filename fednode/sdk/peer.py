@@ -6,13 +6,18 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
-from fednode.errors import InvalidInput, NotAPeer, Unreachable
-from fednode.files import CONFIG, StrPath, has_file
+from fednode.errors import InvalidInput
+from fednode.files import StrPath
 from fednode.graph.node import Node
 from fednode.graph.proposal import parents_of, ref_of, text_of
 from fednode.graph.refs import Ref
 from fednode.processes import STORE
-from fednode.rpc.credentials import OWNER_TOKEN, AccessToken, read_credential, secret_in
+from fednode.rpc.credentials import (
+    AccessToken,
+    owner_token_in,
+    read_credential,
+    secret_in,
+)
 from fednode.sdk.argument_checks import path_of
 from fednode.sdk.client.admin import Operator
 from fednode.sdk.client.endpoint import RETRY_SECONDS, Remote
@@ -123,12 +128,5 @@ def connect(where: StrPath, *, retry_for: float = RETRY_SECONDS) -> Peer:
     path = path_of("a directory or a token file", where)
     if not path.is_dir():
         return Peer(Remote(read_credential(path, AccessToken), retry_for))
-    if not has_file(path, CONFIG):
-        raise NotAPeer(f"{path} is not a peer's directory: it has no {CONFIG}")
-    if not has_file(path, OWNER_TOKEN):
-        raise Unreachable(
-            f"the peer in {path} is not being served",
-            remedy=f"Run `fednode serve -C {where}`, or use `fednode.open`.",
-        )
-    token = path / OWNER_TOKEN
+    token = owner_token_in(path, f"Run `fednode serve -C {where}`, or use `fednode.open`.")
     return Peer(Remote(read_credential(token, AccessToken), retry_for, partial(secret_in, token)))

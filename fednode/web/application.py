@@ -46,7 +46,7 @@ class WebApplication:
                 )
             await self._console(scope, receive, send)
             return
-        is_browser = request.method in ("GET", "HEAD") and "authorization" not in request.headers
+        is_browser = request.method == "GET" and "text/html" in request.headers.get("accept", "")
         if is_browser and path in ("/", ROOT.removesuffix("/")):
             await RedirectResponse(ROOT, HTTPStatus.SEE_OTHER)(scope, receive, send)
             return

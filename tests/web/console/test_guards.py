@@ -8,9 +8,10 @@ from contextlib import closing
 import httpx
 import pytest
 
-from fednode.errors import Unauthenticated
+from fednode.errors import Frozen, Overloaded, Unauthenticated, Unconfirmed
 from fednode.web.console.addresses import page_or_first
 from fednode.web.console.guards import MOST_FORM_BYTES
+from fednode.web.console.rendering import html
 from fednode.web.console.sign_in.sessions import ShortLived
 from tests.support.consoles import BY_HAND, link_for
 from tests.support.json_callers import JsonCaller
@@ -79,7 +80,9 @@ def test_another_host_name_is_refused(stranger, host):
 
 def test_the_bare_addresses_lead_to_the_inbox(stranger):
     for path in ("/", "/console", "/console/"):
-        answer = stranger.get(stranger.plain + path, follow_redirects=True)
+        answer = stranger.get(
+            stranger.plain + path, headers={"Accept": "text/html"}, follow_redirects=True
+        )
         assert (answer.url.path, answer.status_code) == ("/console/inbox", 401)
 
 
@@ -129,6 +132,17 @@ def test_a_token_pushes_out_only_its_own_links(stranger, token):
         for _ in range(64):
             caller.send("POST", "/console/links").expect(200)
     assert [stranger.get(link).status_code for link in (other, first)] == [200, 401]
+
+
+@pytest.mark.parametrize(
+    ("kind", "advice"),
+    [(Frozen, "fednode recover"), (Unconfirmed, "fednode confirm"), (Overloaded, "reload this")],
+)
+def test_an_ailing_peers_page_gives_the_next_step_and_its_reason_as_text(kind, advice):
+    page = html("error.html", 503, error=kind("<b>\u202e"), home="inbox").body.decode()
+    assert advice in page
+    assert "&lt;b&gt;" in page
+    assert "\u202e" not in page
 
 
 def test_a_secret_ends_with_its_time():
