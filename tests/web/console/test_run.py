@@ -167,6 +167,7 @@ def test_a_long_run_is_paged_and_an_unchanged_one_is_not_sent(bank, lineage, tok
     assert (places(first), places(follow(first, "Later"))) == ((0, MOST_NODES), (MOST_NODES, 700))
     assert places(get(node=nodes[250].ref)) == (50, 450)
     assert "not in this run" in get(node="nonsense").text
+    assert "stay in its own log" in get(lineage=f"{VENDOR}/work").text
     assert get(**{"from": "-1"}).status_code == 400
 
     step(bank, f"{lineage}-beside", "other")

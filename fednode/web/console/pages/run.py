@@ -11,6 +11,7 @@ from markupsafe import Markup
 from starlette.responses import JSONResponse, Response
 
 from fednode.errors import Erased, InvalidInput, NotFound
+from fednode.graph.names import is_under
 from fednode.graph.user_input import typed_lineage
 from fednode.report.page.asset_files import DRAWING_SCRIPTS, asset
 from fednode.report.page.data import NodeViews, in_script_element
@@ -68,6 +69,7 @@ def _drawn(visit: PageVisit, lineage: str) -> Response:
         pages=_other_windows(lineage, window),
         below=below[:_RUNS_BELOW],
         has_more_below=len(below) > _RUNS_BELOW,
+        is_foreign=not is_under(lineage, peer.partition),
         is_node_missing=bool(asked) and place is None and asked not in window.drawn,
         drawing=Markup(asset("drawing.html")),
         scripts=DRAWING_SCRIPTS,
