@@ -16,7 +16,6 @@ from fednode.peer.webhook_config import ReceiverConfig
 
 WORK = "webhooks"
 
-_DAY = 86_400 * SECOND
 # While the log grows with no event.
 _SAVE_CURSOR_EVERY = 60 * SECOND
 # Then it saves, and looks for incidents again.
@@ -24,9 +23,6 @@ _SENDING_SECONDS = 1.0
 _TRIES_IN_LINE = 3
 _LONGEST_PAUSE = 60
 _LONGEST_ASIDE = 600
-_STRIKES = 10
-_GIVE_UP_AFTER = 3 * _DAY
-_GIVEN_UP_SHOWS_FOR = 7 * _DAY
 
 _log = logging.getLogger(__name__)
 
@@ -43,10 +39,14 @@ class Courier:
         self._progress = progress = self._outbox.progress
         with store.reading() as tables:
             self._cursor = step_events.resume(tables, store.size, progress.cursor, receiver)
+        for owed in list(self._outbox.owed.values()):
+            # The settings may have become narrower, and the URL somebody else's.
+            if not step_events.is_for(receiver, owed.event):
+                self._outbox.remove(owed)
         self._next_save = 0
         # These are not stored, so that a restart with better settings tries at once.
         self._due: dict[str, int] = {}
-        self._paused_until = self._failures = 0
+        self._paused_until = self._aside_until = self._failures = 0
         self._problem = ""
         self._is_checked = False
         self.name = f"webhook {receiver.name}"
@@ -73,7 +73,7 @@ class Courier:
         progress, before = self._progress, self._cursor
         events, progress.told = self._incidents.news(progress.told, now)
         for event in events:
-            if event.type in self._receiver.events:
+            if step_events.is_for(self._receiver, event):
                 self._outbox.add(event)
         # For a receiver that is away, the log keeps the rest.
         if sum(not one.is_aside for one in self._outbox.owed.values()) >= step_events.BATCH:
@@ -108,7 +108,11 @@ class Courier:
         """Incidents go before steps, and what was set aside goes last."""
         if now < self._paused_until:
             return None
-        due = (one for id, one in self._outbox.owed.items() if self._due.get(id, 0) <= now)
+        due = (
+            one
+            for id, one in self._outbox.owed.items()
+            if not one.is_aside or max(self._aside_until, self._due.get(id, 0)) <= now
+        )
         return min(
             due,
             key=lambda one: (one.is_aside and one.last_failed, bool(one.event.ref), one.number),
@@ -126,40 +130,30 @@ class Courier:
             # The attempt may have taken long, and a wait counts from its end.
             self._back_off(owed, error, max(now, self._coordinator.world.clock()))
             return False
-        self._progress.last_taken, self._failures = now, 0
+        self._failures = 0
         self._settle(owed)
         return True
 
     def _back_off(self, owed: OwedEvent, error: FednodeError, now: int) -> None:
-        progress = self._progress
         answer = error if isinstance(error, NotTaken) else None
         is_rejection = answer is not None and answer.is_rejection
         self._failures = 1 if is_rejection else self._failures + 1
         asked = 0 if answer is None else int(answer.retry_after * SECOND)
-        self._paused_until = now + max(asked, self._delay(self._failures, _LONGEST_PAUSE))
+        self._aside_until = now + max(asked, self._delay(self._failures, _LONGEST_PAUSE))
+        # One that is never taken is tried for ever, and must not hold up new ones each time.
+        self._paused_until = now + asked if owed.is_aside else self._aside_until
         if not isinstance(error, NoAnswer):
             # Nothing was sent, so the event is not to blame.
             return
-        owed.failures += 1
-        owed.strikes += 0 < owed.last_failed < progress.last_taken
-        owed.first_failed, owed.last_failed = owed.first_failed or now, now
+        owed.failures, owed.last_failed = owed.failures + 1, now
         owed.is_aside |= is_rejection or owed.failures >= _TRIES_IN_LINE
         self._outbox.put(owed)
         if owed.is_aside:
             self._due[owed.event.id] = now + self._delay(owed.failures, _LONGEST_ASIDE)
-        if owed.strikes >= _STRIKES and now - owed.first_failed >= _GIVE_UP_AFTER:
-            self._give_up(owed, now)
 
     def _delay(self, failures: int, most_seconds: int) -> int:
         seconds = min(1 << min(failures - 1, 16), most_seconds)
         return int(seconds * SECOND * self._coordinator.world.rng.uniform(0.5, 1.0))
-
-    def _give_up(self, owed: OwedEvent, now: int) -> None:
-        event, progress = owed.event, self._progress
-        about = event.ref or event.partition
-        _log.error("%s never took %s of %s (%s): giving up", self.name, event.type, about, event.id)
-        progress.given_up, progress.last_given_up = progress.given_up + 1, now
-        self._settle(owed)
 
     def _settle(self, owed: OwedEvent) -> None:
         self._outbox.remove(owed)
@@ -174,7 +168,7 @@ class Courier:
         self._problem = problem
 
     def _report(self, now: int) -> None:
-        progress, owed = self._progress, self._outbox.owed
+        owed = self._outbox.owed
         if not owed and (self._problem or not self._is_checked):
             # A missing secret should show before the first event needs it.
             self._is_checked = True
@@ -187,7 +181,4 @@ class Courier:
         if owed and (self._problem or any(one.failures for one in owed.values())):
             oldest = format_time(min(one.event.time for one in owed.values()))
             problems.append(f"{len(owed):,} or more undelivered, the oldest from {oldest}")
-        if progress.given_up and now - progress.last_given_up < _GIVEN_UP_SHOWS_FOR:
-            last = format_time(progress.last_given_up)
-            problems.append(f"gave up on {progress.given_up:,}, last at {last}: see the log")
         self._coordinator.sinks[self.name] = "; ".join(filter(None, problems))

@@ -1,24 +1,20 @@
 """What one receiver is still owed, in the store, where a restart or a standby finds it.
 
 The events and the cursor that led to them are saved in one write, so a crash can only repeat one.
+They are kept while the receiver is missing from the settings, which may be a mistake.
 """
 
 from __future__ import annotations
-
-import logging
-from collections.abc import Collection
 
 import msgspec
 
 from fednode.daemon.services.webhooks.events import WebhookEvent
 from fednode.daemon.services.webhooks.step_events import StepCursor
+from fednode.partition.approvals.returns import READER, count_returns, forget_returns
 from fednode.store.store import Store
 from fednode.store.transaction import Transaction
 
-_PROGRESS = "webhook progress "
 _OWED = "webhook owed "
-
-_log = logging.getLogger(__name__)
 
 
 class OwedEvent(msgspec.Struct, omit_defaults=True):
@@ -27,19 +23,13 @@ class OwedEvent(msgspec.Struct, omit_defaults=True):
     failures: int = 0
     # It has given up its place in the line.
     is_aside: bool = False
-    first_failed: int = 0
     last_failed: int = 0
-    # How often it has failed though the receiver had taken another since the time before.
-    strikes: int = 0
 
 
 class ReceiverProgress(msgspec.Struct):
     cursor: StepCursor | None = None
     told: frozenset[str] = frozenset()
     numbered: int = 0
-    last_taken: int = 0
-    given_up: int = 0
-    last_given_up: int = 0
 
 
 class Outbox:
@@ -48,7 +38,7 @@ class Outbox:
         self._name = name
         self._sort = f"{_OWED}{name} "
         with store.reading() as tables:
-            progress, rows = tables.meta.get(_PROGRESS + name), tables.notes.starting(self._sort)
+            progress, rows = tables.meta.get(READER + name), tables.notes.starting(self._sort)
         self.progress = msgspec.json.decode(progress or "{}", type=ReceiverProgress)
         self.owed = {id: msgspec.json.decode(row, type=OwedEvent) for id, row in rows.items()}
         self._unsaved: set[str] = set()
@@ -75,7 +65,9 @@ class Outbox:
         rows = {id: msgspec.json.encode(self.owed[id]).decode() for id in kept}
 
         def write(transaction: Transaction) -> None:
-            transaction.meta.set(_PROGRESS + self._name, progress)
+            before = _returns_read_by_all(transaction)
+            transaction.meta.set(READER + self._name, progress)
+            forget_returns(transaction, range(before, _returns_read_by_all(transaction)))
             transaction.notes.put(self._sort, rows)
             transaction.notes.remove(self._sort, self._unsaved - kept)
 
@@ -83,19 +75,7 @@ class Outbox:
         self._unsaved.clear()
 
 
-def forget_others(store: Store, names: Collection[str]) -> None:
-    """Or a receiver that came back after a year would be told of that year."""
-    with store.reading() as tables:
-        gone = tables.notes.starting(_PROGRESS).keys() - set(names)
-
-    def forget(transaction: Transaction) -> None:
-        transaction.notes.remove(_PROGRESS, gone)
-        for sort in (f"{_OWED}{name} " for name in gone):
-            transaction.notes.remove(sort, transaction.notes.starting(sort))
-
-    if gone:
-        store.write(forget)
-    for name in sorted(gone):
-        _log.warning(
-            "webhook %s is no longer in the settings, so what it was owed is dropped", name
-        )
+def _returns_read_by_all(transaction: Transaction) -> int:
+    rows = transaction.notes.starting(READER).values()
+    cursors = (msgspec.json.decode(row, type=ReceiverProgress).cursor for row in rows)
+    return min((cursor.returns for cursor in cursors if cursor), default=count_returns(transaction))

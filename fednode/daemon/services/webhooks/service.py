@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import trio
 
-from fednode.daemon.rounds import attempt, repeat
+from fednode.daemon.rounds import repeat
 from fednode.daemon.services.webhooks.courier import WORK, Courier
 from fednode.daemon.services.webhooks.incidents import Incidents
-from fednode.daemon.services.webhooks.outbox import forget_others
 from fednode.peer.open import OpenPeer
 
 _POLL_SECONDS = 0.25
@@ -20,8 +17,6 @@ async def run(
     peer: OpenPeer, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
 ) -> None:
     config, coordinator = peer.directory.config.webhooks, peer.coordinator
-    names = [receiver.name for receiver in config.to]
-    attempt(peer, WORK, partial(forget_others, coordinator.partition.store, names))
     incidents = Incidents(coordinator, config.quorum_after)
     couriers = [Courier(peer, receiver, incidents) for receiver in config.to]
     for courier in couriers:

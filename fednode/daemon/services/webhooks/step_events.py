@@ -92,6 +92,11 @@ def _from_log(
     return events, replace(cursor, position=positions[-1] + 1 if len(positions) == BATCH else size)
 
 
+def is_for(receiver: ReceiverConfig, event: WebhookEvent) -> bool:
+    in_reach = not event.ref or Filter(0, receiver.lineage).holds_run(event.lineage)
+    return in_reach and event.type in receiver.events
+
+
 def _is_wanted(entry: NodeEntry, lineage: str) -> bool:
     return Filter(0, lineage).holds_run(entry.header.core.lineage)
 

@@ -7,11 +7,13 @@ from email.utils import formatdate
 from urllib.parse import quote
 
 import pytest
+import trio
+from msgspec.structs import replace
 
 import fednode
+from fednode.daemon.services.webhooks import service
 from fednode.daemon.services.webhooks.courier import Courier
 from fednode.daemon.services.webhooks.incidents import Incidents
-from fednode.daemon.services.webhooks.outbox import forget_others
 from fednode.graph.times import SECOND
 from fednode.peer.directory_lock import COMMAND
 from fednode.peer.embedded import Embedded
@@ -30,10 +32,10 @@ class Rounds:
         self.bank.set_policy(wire_policy())
         self.ahead = 0
 
-    def start(self):
+    def start(self, **changes):
         self.incidents = Incidents(self.coordinator, 30)
         (config,) = self.opened.directory.config.webhooks.to
-        self.courier = Courier(self.opened, config, self.incidents)
+        self.courier = Courier(self.opened, replace(config, **changes), self.incidents)
         self.courier.begin()
 
     def turn(self, seconds=0):
@@ -132,13 +134,61 @@ def test_a_later_receiver_hears_only_what_waits_in_its_lineage(directory, receiv
     assert receiver.heard() == [(WAITING, ref) for ref in waiting]
 
 
-def test_a_receiver_that_comes_back_is_not_told_of_the_time_between(rounds, receiver):
-    forget_others(rounds.coordinator.partition.store, [])
-    rounds.bank.deny(wire(rounds.bank))
-    ref = wire(rounds.bank, "pay/2")
-    rounds.start()
+def test_a_start_without_a_receiver_loses_nothing(directory, receiver, monkeypatch):
+    receiver.add_to(directory)
+    receiver.answer = lambda body: (503, {})
+    with opening(directory) as rounds:
+        ref = wire(rounds.bank)
+        rounds.turn()
+    with monkeypatch.context() as patch:
+        patch.setenv("FEDNODE_WEBHOOKS_TO", "[]")
+        with fednode.Peer(Embedded(opened := OpenPeer(directory, COMMAND))) as bank:
+            trio.run(service.run, opened)
+            bank.deny(ref)
+    receiver.answer = lambda body: (200, {})
+    with opening(directory) as rounds:
+        rounds.turn()
+    assert receiver.heard() == [(WAITING, ref), (DENIED, ref)]
+
+
+@pytest.mark.parametrize("narrower", [{"lineage": f"{BANK}/pay"}, {"events": (DENIED,)}])
+def test_what_is_owed_keeps_to_the_receivers_settings(rounds, receiver, narrower):
+    receiver.answer = lambda body: (503, {})
+    wire(rounds.bank, "layoffs/1")
+    rounds.bank.deny(ref := wire(rounds.bank))
     rounds.turn()
-    assert receiver.heard() == [(WAITING, ref)]
+    receiver.answer = lambda body: (200, {})
+    rounds.start(**narrower)
+    rounds.turn()
+    assert {about for _, about in receiver.heard()} == {ref}
+    assert (DENIED, ref) in receiver.heard()
+
+
+def test_a_return_to_waiting_is_stored_only_until_every_receiver_has_it(directory, receiver):
+    def stored(opened):
+        with opened.coordinator.partition.store.reading() as tables:
+            return len(tables.notes.starting("waits again "))
+
+    def wait_again(bank):
+        bank.set_policy(wire_policy())
+        bank.set_policy(wire_policy("approvals = 2"))
+
+    receiver.add_to(directory)
+    rounds = Rounds(opened := OpenPeer(directory, COMMAND))
+    with rounds.bank as bank:
+        bank.approve(wire(bank), actor="cfo")
+        wait_again(bank)
+        assert stored(opened) == 0
+        rounds.start(name="away", secret_file="keys/webhook-team.secret")
+        away = rounds.courier
+        rounds.start()
+        wait_again(bank)
+        rounds.turn()
+        assert stored(opened) == 1
+        rounds.courier = away
+        rounds.turn()
+        assert stored(opened) == 0
+    assert [one["data"]["again"] for one in receiver.taken()] == [False, True] * 2
 
 
 def test_the_cost_follows_the_events_and_not_the_log(rounds, receiver, monkeypatch):
@@ -180,7 +230,7 @@ def test_retry_after_is_heeded(rounds, receiver, as_date):
 
 
 @pytest.mark.parametrize("status", [400, 500])
-def test_an_event_that_is_always_rejected_blocks_no_other(rounds, receiver, caplog, status):
+def test_an_event_that_is_always_rejected_blocks_no_other(rounds, receiver, status):
     receiver.answer = lambda body: (status if body["data"]["name"] == "bad" else 200, {})
     bad, good = wire(rounds.bank, name="bad"), wire(rounds.bank, "pay/2")
     for _ in range(4):
@@ -191,8 +241,15 @@ def test_an_event_that_is_always_rejected_blocks_no_other(rounds, receiver, capl
         wire(rounds.bank, f"later/{number}")
         rounds.turn(43_200)
     assert len(receiver.heard()) == 13
-    assert rounds.problem.startswith("gave up on 1,")
-    assert f"never took step.waiting of {bad}" in caplog.text
+    # Nor do its later tries make another wait.
+    for _ in range(8):
+        rounds.turn(600)
+    newest = wire(rounds.bank, "pay/3")
+    rounds.turn()
+    assert receiver.heard()[-1] == (WAITING, newest)
+    receiver.answer = lambda body: (200, {})
+    rounds.turn(600)
+    assert (receiver.heard()[-1], rounds.problem) == ((WAITING, bad), "")
 
 
 @pytest.mark.parametrize(
