@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from heapq import heappop, heappush
-from itertools import chain, islice
+from itertools import accumulate, groupby, islice
 
 from fednode.admission.state import STATE
 from fednode.errors import Damaged, InvalidInput, NotFound
@@ -37,6 +37,7 @@ from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 
 _MOST_COUNTED = 1000
+_HEADER_BYTES_A_PAGE = 2**20
 
 
 def held(tables: Tables, ref: Ref) -> NodeEntry:
@@ -103,37 +104,39 @@ def _pages(
         if allowed and asked.passes(evidence.header.core):
             node = stored_node(NodeEntry(position, evidence.header), evidence.body)
             if 0 < request.field_bytes < (size := sum(one.ByteSize() for one in node.fields)):
-                node = api.StoredNode(header=node.header, unsent_bytes=size)
+                closed = [one for one in node.fields if one.commitment]
+                node = api.StoredNode(header=node.header, fields=closed, unsent_bytes=size)
             yield [node]
     local = [one for one in positions if one >= 0]
-    if local and request.field_bytes and not request.headers_only:
-        yield _with_smallest_bodies(store, local, request.field_bytes, asked.size)
+    for some, unsent in _sparing(store, local, request):
+        for page in _headers(store, some) if request.headers_only or unsent else store.pages(some):
+            with store.reading() as tables:
+                nodes = _with_keys_and_outcomes(tables, page, asked.size)
+            for node in nodes if unsent else ():
+                node.unsent_bytes = unsent[node.index]
+            yield nodes
+
+
+def _sparing(
+    store: Store, positions: list[int], request: api.QueryRequest
+) -> Iterator[tuple[list[int], dict[int, int]]]:
+    """Stretches of the positions, each with the sizes of its bodies if they are not to be read."""
+    if not (positions and request.field_bytes):
+        yield positions, {}
         return
-    for page in _headers(store, local) if request.headers_only else store.pages(local):
-        with store.reading() as tables:
-            nodes = _with_keys_and_outcomes(tables, page, asked.size)
-        yield nodes
-
-
-def _with_smallest_bodies(
-    store: Store, positions: list[int], room: int, size: int
-) -> list[api.StoredNode]:
-    """The other bodies are not even read."""
     with store.reading() as tables:
-        sizes = [body for _, body in tables.nodes.sizes(positions)]
-    unsent = {}
-    for length, position in sorted(zip(sizes, positions, strict=False)):
-        if (room := room - length) < 0:
+        # A row that is missing is reported when its page is read.
+        sizes = dict(zip(positions, tables.nodes.sizes(positions), strict=False))
+    room, unsent = request.field_bytes, {}
+    for length, position in sorted((body, one) for one, (_, body) in sizes.items()):
+        if (room := room - length) < 0 and not request.headers_only:
             unsent[position] = length
-    opened = store.pages([one for one in positions if one not in unsent])
-    page: list[tuple[NodeEntry, pb.Body | None]] = [*chain.from_iterable(opened)]
-    page += chain.from_iterable(_headers(store, sorted(unsent)))
-    page.sort(key=lambda one: one[0].position)
-    with store.reading() as tables:
-        nodes = _with_keys_and_outcomes(tables, page, size)
-    for node in nodes:
-        node.unsent_bytes = unsent.get(node.index, 0)
-    return nodes
+    so_far = dict(zip(sizes, accumulate(header for header, _ in sizes.values()), strict=True))
+    for _, stretch in groupby(
+        positions, lambda one: (one in unsent, so_far.get(one, 0) // _HEADER_BYTES_A_PAGE)
+    ):
+        some = list(stretch)
+        yield some, {one: unsent[one] for one in some if one in unsent}
 
 
 def _headers(store: Store, positions: Sequence[int]) -> Iterator[list[tuple[NodeEntry, None]]]:
@@ -271,7 +274,7 @@ def _chosen(
         related.append({one.position for one in named if one.position < wanted.size})
     if request.key or request.run_ends or request.newest or request.HasField("from_seq"):
         if not request.lineage:
-            what = "a key is" if request.key else "a run's ends are"
+            what = "a key is" if request.key else "a run's ends and places are"
             raise InvalidInput(f"{what} looked up in a lineage, and none was given")
         number = tables.nodes.lineage_number(request.lineage)
         if number is None:

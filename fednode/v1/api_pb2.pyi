@@ -700,7 +700,9 @@ class QueryRequest(_message.Message):
     from_seq: _builtins.int
     """With `lineage`: only among the 500 nodes of that run from this place in it, counted from 0."""
     field_bytes: _builtins.int
-    """The most that the fields of 500 nodes may take up. The largest come with none. 0 is no bound."""
+    """The most that the fields of 500 nodes may take up. The largest come with none. 0 is no bound.
+    Each foreign node has that much to itself, and always comes with its closed fields.
+    """
     @_builtins.property
     def not_past(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """With `descendants_of`: these may be among them, but the walk does not go on from them."""
