@@ -26,6 +26,8 @@ from fednode.v1 import api_pb2 as api
 # A run opens at its newest nodes, with room for as many more to arrive.
 OPENS_WITH, MOST_NODES = 200, 400
 _FIELD_BYTES, _FOREIGN_FIELD_BYTES = 2**20, 2**13
+# A header may name 100,000 parents, or 1,024 labels. A stretch of such nodes is shorter.
+_HEADER_BYTES = 2**20
 _MOST_LOOKUPS, _MOST_FOREIGN = 500, 100
 # What stands in place of a ref.
 _UNREADABLE, _NOT_LOOKED_UP = "unreadable", "not-looked-up"
@@ -57,27 +59,38 @@ def read_window(
     total = length_of(peer, lineage)
     if start is None or start >= total:
         start = max(0, total - OPENS_WITH)
+        including = max(0, total - 1) if including is None else including
     if including is not None and not start <= including < start + MOST_NODES:
         start = max(0, including - OPENS_WITH)
-    stretch: dict[str, Any] = {"from_seq": start, "limit": MOST_NODES}
-    own = _read(peer, lineage=lineage, one_run=True, field_bytes=_FIELD_BYTES, **stretch)
+    run = {"lineage": lineage, "one_run": True, "limit": MOST_NODES, "field_bytes": _FIELD_BYTES}
+    own, is_whole = _read(peer, from_seq=start, **run)
+    if not is_whole and including is not None and including >= start + len(own):
+        start = including
+        own, _ = _read(peer, from_seq=start, **run)
     waiting = set()
-    if any(node.kind == kinds.REFUSAL for node in own):
-        waiting = {node.ref for node in in_run(peer, lineage, pending=WAITING, **stretch)}
+    if refusals := [node.ref for node in own if node.kind == kinds.REFUSAL]:
+        waiting = {node.ref for node in in_run(peer, lineage, pending=WAITING, refs=refusals)}
     views = _RunViews(peer, caller, own, waiting)
     end = start + len(own)
     drawing = drawing_data(views.drawn, views) | {
         "elsewhere": views.elsewhere(),
-        # It changes whenever a field may have been erased.
+        # It changes whenever a field of this run may have been erased.
         "erasures": total if end < total else sum(node.kind == kinds.ERASURE for node in own),
     }
     return RunWindow(start, end, max(total, end), {node.ref for node in views.drawn}, drawing)
 
 
-def _read(peer: Peer, **request: Any) -> dict[Node, int]:
-    """With the size of the fields that each came without."""
-    pages = peer.endpoint.stream(api.QueryRequest(**request), api.QueryResponse)
-    return {node_from(one): one.unsent_bytes for page in pages for one in page.nodes}
+def _read(peer: Peer, **request: Any) -> tuple[dict[Node, int], bool]:
+    """With the size of the fields that each came without, and whether there was room for all."""
+    found: dict[Node, int] = {}
+    room = _HEADER_BYTES
+    for page in peer.endpoint.stream(api.QueryRequest(**request), api.QueryResponse):
+        for one in page.nodes:
+            if room < 0:
+                return found, False
+            room -= len(one.header)
+            found[node_from(one)] = one.unsent_bytes
+    return found, True
 
 
 def _named_by(node: Node) -> Iterator[str]:
@@ -94,10 +107,12 @@ class _RunViews(NodeViews):
         inside = {node.ref for node in own}
         named = dict.fromkeys(ref for node in own for ref in _named_by(node) if ref not in inside)
         self._asked = set(islice(named, _MOST_LOOKUPS))
-        others = {}
+        others: dict[Node, int] = {}
         if self._asked:
             request = {"headers_only": True, "field_bytes": _FOREIGN_FIELD_BYTES}
-            others = _read(peer, refs=self._asked, **request)
+            others, is_whole = _read(peer, refs=self._asked, **request)
+            if not is_whole:
+                self._asked.clear()
         foreign = [node for node in others if node.partition != peer.partition]
         self.drawn = [*foreign[:_MOST_FOREIGN], *own]
         super().__init__(self.drawn)

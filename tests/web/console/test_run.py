@@ -47,7 +47,7 @@ def opened(tab, token, lineage, **context):
 
 def refresh(page):
     with page.expect_response(re.compile(r"/run\?")):
-        page.evaluate("dispatchEvent(new Event('live:refresh'))")
+        page.evaluate("dispatchEvent(new Event('online'))")
 
 
 def test_a_run_is_drawn_with_its_links_and_claims_no_proof(console_site, bank, lineage, tab, token):
@@ -178,3 +178,41 @@ def test_a_long_run_is_paged_and_an_unchanged_one_is_not_sent(bank, lineage, tok
         stamp = get().headers[STAMP]
         step(bank, where, "more")
         assert get({STAMP: stamp}).status_code == 200
+
+
+def test_a_run_of_large_headers_comes_in_small_parts(bank, lineage, token, client):
+    labels = [f"{number:0120}" for number in range(1000)]
+    heavy = bank.commit_many(Proposal("tool", lineage, "read", labels=labels) for _ in range(24))
+    last = step(bank, f"{lineage}/sum", "sum", *heavy)
+    reader = client(token("reader"))
+
+    def get(**query):
+        answer = reader.get("run", params={"lineage": lineage, **query})
+        assert len(answer.content) < 2_000_000
+        return answer
+
+    assert places(get())[1] == 24
+    assert places(get(node=heavy[15].ref))[0] == 15
+    end = 0
+    while end < 24:
+        start, later = places(get(**{"from": end}))
+        assert start == end < later
+        end = later
+    # What there was no room to look up is not called hidden.
+    parents = drawn(get(lineage=last.lineage))["rows"][0]["node"]["parents"]
+    assert "not-looked-up" in parents and "unreadable" not in parents
+
+
+def test_a_large_reply_goes_when_erased_in_another_run(console_site, bank, lineage, tab, token):
+    run = bank.run(f"{lineage}/ask")
+    with console_site.vendor.accept(run.delegate("screen", to=VENDOR).ref) as job:
+        reply = job.reply(account="DE89-3704", text="word " * 2000)
+    run.receive(reply.ref)
+    step(bank, f"{lineage}/pay", "pay", reply.ref)
+    page = opened(tab, token("reader"), f"{lineage}/pay")
+    expect(page.locator("#detail")).to_contain_text("DE89-3704")
+    bank.erase(run.lineage, ["account"])
+    step(bank, f"{lineage}/pay", "next")
+    refresh(page)
+    expect(page.locator("#detail")).to_contain_text("account⌫ erased")
+    assert "DE89" not in page.inner_text("main")

@@ -3,7 +3,8 @@
 let run = JSON.parse(byId("data").textContent);
 // Large fields, fetched when their card is selected. They are dropped after an erasure.
 const fetched = new Map();
-const keyOf = (node) => `${node.ref} ${run.erasures}`;
+// That of another company's message may be recorded in another run, and shows in its closed fields.
+const keyOf = (node) => `${node.ref} ${run.erasures} ${node.erased.length + node.withheld.length}`;
 const address = (page, query) => `${page}?${new URLSearchParams(query)}`;
 const linkTo = (href, words, className) => having({ href }, el("a", className, words));
 const size = (bytes) => (bytes < 1e6 ? `${number(Math.ceil(bytes / 1e3))} kB` : `${number(Math.round(bytes / 1e5) / 10)} MB`);

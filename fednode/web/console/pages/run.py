@@ -107,14 +107,12 @@ def _start(visit: PageVisit) -> int | None:
 
 
 def _other_windows(lineage: str, window: RunWindow) -> dict[str, str]:
-    starts: dict[str, int] = {}
+    starts: dict[str, dict[str, int]] = {}
     if window.start:
-        starts |= {"First": 0, "Earlier": max(0, window.start - OPENS_WITH)}
+        starts |= {"First": {"from": 0}, "Earlier": {"from": max(0, window.start - OPENS_WITH)}}
     if window.end < window.total:
-        starts |= {"Later": window.end, "Newest": max(0, window.total - OPENS_WITH)}
-    return {
-        name: f"run?{urlencode({'lineage': lineage, 'from': at})}" for name, at in starts.items()
-    }
+        starts |= {"Later": {"from": window.end}, "Newest": {}}
+    return {name: f"run?{urlencode({'lineage': lineage, **at})}" for name, at in starts.items()}
 
 
 ROUTES = [
