@@ -93,6 +93,13 @@ def test_search_finds_and_marks_what_a_reader_sees(page, typed, status, card, ma
     expect(marks[0]).to_be_in_viewport()
 
 
+@pytest.mark.parametrize("typed", ["()", '""', "wire #99"])
+def test_what_matches_no_card_marks_none(page, typed):
+    page.fill("#search", typed)
+    expect(page.locator("#matches")).to_have_text("No match")
+    assert page.locator("#panes mark").count() == 0
+
+
 def test_each_word_on_a_card_or_in_its_details_finds_that_card(page):
     missed = page.evaluate("""() => graph.cards.flatMap((card) => {
       card.click();
@@ -130,14 +137,15 @@ def test_links_come_first_and_name_the_card_that_they_select(page):
     expect(page.locator("#legend")).to_contain_text("12 nodes make 9 cards")
     first = page.locator("#detail section").first
     expect(first).to_contain_text("rests onthe outcome of wire #5 at bank.example")
-    for card in page.locator(".card").all():
-        card.click()
-        for number in range(page.locator("#detail .link").count()):
-            card.dispatch_event("click")
-            link = page.locator("#detail .link").nth(number)
-            named = link.inner_text()
-            link.dispatch_event("click")
-            assert page.get_attribute(CHOSEN, "title").splitlines()[0] == named
+    followed = page.evaluate("""() => graph.cards.flatMap((card) => {
+      const links = () => (card.click(), [...document.querySelectorAll("#detail .link")]);
+      return links().map((_, number) => {
+        const link = links()[number], named = link.textContent;
+        link.click();
+        return [named, document.querySelector(".card[aria-current]").title.split("\\n")[0]];
+      });
+    })""")
+    assert len(followed) > 20 and all(named == chosen for named, chosen in followed)
 
 
 @pytest.mark.parametrize("is_phone", [False, True])

@@ -6,7 +6,7 @@ const MOST_MARKED_CARDS = 500;
 const found = { filter: null, patterns: [], places: [], passages: [], passage: -1, marked: [] };
 
 function patternFor(word) {
-  const bare = word.replace(/^["“‘'(]+(?=.)|(?<=.)["”’'),.;:…]+$/g, "");
+  const bare = word.replace(/^["“‘'(]+(?=.)|(?<=.)["”’'),.;:…]+$/g, "") || word;
   let pattern = bare.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&").replace(/['’]/g, "['’]").replace(/["“”]/g, '["“”]')
     // A number is the same with its commas or without.
     .replace(/(?<=\d),?(?=\d)/g, (comma) => (comma ? ",?" : "(?:,(?=\\d{3}))?"));
@@ -59,7 +59,8 @@ function findMatches() {
   found.passages = found.places.length || filter ? [] : passages;
   found.passage = -1;
   const cards = found.places.slice(0, MOST_MARKED_CARDS).map((place) => graph.cards[place]);
-  for (const root of [...cards, ...passages, byId("detail")]) markWords(root);
+  const detail = found.places.includes(selectedPlace()) ? [byId("detail")] : [];
+  for (const root of [...cards, ...passages, ...detail]) markWords(root);
   for (const button of byId("filters").children) button.setAttribute("aria-pressed", button.value === filter);
   tellMatches();
 }

@@ -20,8 +20,7 @@ function select(place) {
   detail.scrollTop = isAnother ? 0 : top;
   for (const lit of byId("rows").querySelectorAll(".lit")) lit.remove();
   drawLines(graph.data.edges.filter(([parent, child]) => parent === place || child === place), "lit");
-  if (found.places.includes(place)) markWords(selection.card);
-  markWords(detail);
+  if (found.places.includes(place)) [selection.card, detail].forEach(markWords);
   tellMatches();
   source.selected?.(row);
 }
