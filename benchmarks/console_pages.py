@@ -181,5 +181,5 @@ def _listing(oldest_first: list[str]) -> Check:
 def _signed_in(directory: Path, token: Path) -> Iterator[httpx.Client]:
     link = console_link(directory, token).url
     with httpx.Client(follow_redirects=True, trust_env=False, timeout=120) as client:
-        client.base_url = client.get(link, headers={"Sec-Fetch-Site": "none"}).url.join(".")
+        client.base_url = client.get(link).url.join(".")
         yield client

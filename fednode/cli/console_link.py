@@ -28,6 +28,7 @@ class ConsoleLink(NamedTuple):
 
 class _Offer(msgspec.Struct):
     path: str
+    https_path: str
     actor: str
     scope: str
     seconds: int
@@ -74,10 +75,10 @@ def console_link(
     is_direct = (offer.client[0].removeprefix("::ffff:"), offer.client[1]) == answer.own_end
     is_here = answer.own_end[0] == answer.other_end[0] or is_loopback(answer.own_end[0])
     if is_direct and is_here and offer.loopback and not https:
-        origin = offer.loopback
+        url = offer.loopback + offer.path
     else:
-        origin = access.url.removesuffix("/") if token else offer.url
-    return ConsoleLink(origin + offer.path, offer.actor, offer.scope, offer.seconds)
+        url = (access.url.removesuffix("/") if token else offer.url) + offer.https_path
+    return ConsoleLink(url, offer.actor, offer.scope, offer.seconds)
 
 
 def _offer_in(answer: http.PinnedAnswer, url: str) -> _Offer:

@@ -7,9 +7,6 @@ import httpx
 
 from tests.support.json_callers import JsonCaller
 
-# What a browser says of an address that its user typed or pasted.
-BY_HAND = {"Sec-Fetch-Site": "none"}
-
 
 def link_for(token):
     with closing(JsonCaller(token)) as caller:
@@ -22,9 +19,8 @@ class ConsoleClient(httpx.Client):
 
     def __init__(self, token):
         super().__init__(follow_redirects=True, trust_env=False, timeout=60)
-        self.base_url = self.get(link_for(token), headers=BY_HAND).url.join(".")
+        self.base_url = self.get(link_for(token)).url.join(".")
 
     def submit(self, page, form_page, /, **values):
         key = re.search(r'name="form_key" value="(.*?)"', self.get(form_page).text)[1]
-        origin = str(self.base_url.join("/")).rstrip("/")
-        return self.post(page, data={"form_key": key, **values}, headers={"Origin": origin})
+        return self.post(page, data={"form_key": key, **values})

@@ -73,6 +73,7 @@ class ConsoleApplication:
         # By method and page, those that need no session. They run on the event loop.
         self.open_routes: dict[tuple[str, str], OpenRoute] = {
             ("GET", "sign-in"): self._links.open,
+            ("GET", "secure-sign-in"): self._links.open_secure,
             ("POST", "sign-in"): self._links.confirm,
         }
         # By its label, the open page that each button leads to, with `next` in its query.
@@ -85,6 +86,7 @@ class ConsoleApplication:
         failure = json_failure if is_for_link else partial(self._failure, request)
         try:
             guards.check_host(request, self._hosts())
+            guards.check_not_relayed(request)
             guards.check_size(request)
             await (self._links.serve_new if is_for_link else self._serve)(request, send)
         except FednodeError as error:
@@ -132,7 +134,8 @@ class ConsoleApplication:
     def _visit(
         self, route: PageRoute, session: BrowserSession, request: Request, peer: Peer, body: bytes
     ) -> Response:
-        form, stamp = QueryParams(body), self._stamp(session)
+        # Given bytes, it would read what a script left unescaped as Latin-1.
+        form, stamp = QueryParams(body.decode(errors="replace")), self._stamp(session)
         seen, is_posted = request.headers.get(STAMP), route.method != "GET"
         if not is_posted and seen == stamp:
             return Response(status_code=HTTPStatus.NO_CONTENT)
@@ -151,7 +154,7 @@ class ConsoleApplication:
         return response
 
     def _stamp(self, session: BrowserSession) -> str:
-        """While it stays the same, so does a page. It does not show how long the log is."""
+        """While it stays the same, so does a page. Any token may ask how long the log is."""
         state = f"{self._log_size()} {time.monotonic() // _REDRAW_SECONDS}"
         return hmac.digest(self._stamp_key, f"{state} {session.form_key}".encode(), "sha256").hex()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from ipaddress import ip_address
@@ -15,6 +16,11 @@ from fednode.errors import Forbidden, InvalidInput, LimitExceeded
 from fednode.trust.addresses import is_loopback
 
 MOST_FORM_BYTES = 256 * 1024
+
+_PROXY_HEADER = re.compile("forwarded|via|x-forwarded-.*|x-real-ip")
+_PREFETCH_HEADERS = ("sec-purpose", "purpose", "x-purpose", "x-moz")
+# As chats and search engines name what they fetch a link with.
+_PREVIEWER = re.compile(r"bot\b|preview|crawler|spider|externalhit|whatsapp|slack", re.IGNORECASE)
 
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -49,11 +55,39 @@ def check_host(request: Request, hosts: Collection[str]) -> None:
         )
 
 
+def check_not_relayed(request: Request, *, is_for_https: bool = False) -> None:
+    """A proxy on this machine is on loopback too, but the browser behind it may be anywhere."""
+    is_relayed = (
+        is_for_https
+        or request.scope["http_version"] == "1.0"
+        or any(map(_PROXY_HEADER.fullmatch, request.headers))
+    )
+    if is_relayed and not is_https(request):
+        raise Forbidden(
+            "this reached the peer over plain HTTP, which is only for a browser on its machine",
+            remedy="Use https://. A proxy must also reach the peer with https://.",
+        )
+
+
+def is_opened_by_its_user(request: Request) -> bool:
+    """In a browser or with a script. Not a preview, a prefetch, or a page's request."""
+    headers = request.headers
+    if request.method != "GET" or any(name in headers for name in _PREFETCH_HEADERS):
+        return False
+    if site := headers.get("sec-fetch-site"):
+        return site == "none"
+    is_from_page = "referer" in headers or "origin" in headers
+    return not (is_from_page or _PREVIEWER.search(headers.get("user-agent", "")))
+
+
 def check_sender(request: Request) -> None:
-    """Another port of this host is the same site to a browser, so the whole origin must match."""
+    """Another port of this host is the same site to a browser, so the whole origin must match.
+
+    Every browser names a form's origin. A script need not, and still needs the form's secret.
+    """
     own = f"{request.scope['scheme']}://{request.headers['host']}".lower()
     origin, site = request.headers.get("origin"), request.headers.get("sec-fetch-site")
-    if not (origin or site) or origin not in (None, own) or site not in (None, "same-origin"):
+    if origin not in (None, own) or site not in (None, "same-origin"):
         raise Forbidden(
             "this form was not sent from the console", remedy="Open the console, and try there."
         )

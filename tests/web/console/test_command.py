@@ -13,7 +13,6 @@ import pytest
 
 import fednode
 from fednode.peer.directory import init_directory
-from tests.support.consoles import BY_HAND
 from tests.support.operations import served
 from tests.support.peers import BANK, cli
 from tests.support.ports import free_address
@@ -38,7 +37,7 @@ get $there curl --header 'Host: localhost' "${link/https/http}"
 
 def who_opens(link):
     with httpx.Client(follow_redirects=True, trust_env=False, timeout=60) as browser:
-        return browser.get(browser.get(link, headers=BY_HAND).url.join("who")).json()
+        return browser.get(browser.get(link).url.join("who")).json()
 
 
 def test_a_link_has_the_rights_of_whoever_asked(console_site, token, lineage):
@@ -49,7 +48,11 @@ def test_a_link_has_the_rights_of_whoever_asked(console_site, token, lineage):
     for named, actor in (((), "operator"), (("--actor", "Zoë & co"), "Zoë & co")):
         made = cli("console", "-C", bank, "--json", *named).json
         assert who_opens(made["url"]) == {"name": actor, "scope": "owner", "lineage": ""}
-    assert cli("console", "-C", bank, "--https").out.startswith("https://")
+    secure = cli("console", "-C", bank, "--https").out.strip()
+    assert secure.startswith("https://")
+    # As a proxy that ends TLS, and adds no header, passes it on.
+    relayed = httpx.get(secure.replace("https:", "http:"), trust_env=False, timeout=60)
+    assert (relayed.status_code, relayed.cookies) == (403, {})
     assert "not 'bob'" in cli("console", "--token", reader, "--actor", "bob", expect=2).err
     assert link.partition("code=")[2] not in console_site.peers.log(BANK).read_text()
 
@@ -81,11 +84,12 @@ def test_plain_http_is_only_for_loopback(tmp_path):
     environment["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     command = [*isolated, "bash", "-ec", TWO_HOSTS]
     printed = subprocess.check_output(command, cwd=tmp_path, env=environment, timeout=120).split()
-    assert printed == [b"http://127.0.0.1:7443", b"200", b"https://10.9.0.1:7443", b"200", b"000"]
+    assert printed == [b"http://127.0.0.1:7443", b"303", b"https://10.9.0.1:7443", b"303", b"000"]
 
 
 def test_the_demos_wire_goes_through_once_it_is_approved():
-    command = [sys.executable, "-m", "fednode", "demo", "--console"]
+    # A shell's background job ignores Ctrl-C, and so would the demo.
+    command = ["env", "--default-signal=INT", sys.executable, "-m", "fednode", "demo", "--console"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as demo:
 
         def until(word):

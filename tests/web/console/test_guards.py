@@ -2,18 +2,20 @@
 
 import json
 import re
+import socket
 import ssl
 from contextlib import closing
 
 import httpx
 import pytest
 
+from fednode import Proposal
 from fednode.errors import Frozen, Overloaded, Unauthenticated, Unconfirmed
 from fednode.web.console.addresses import page_or_first
 from fednode.web.console.guards import MOST_FORM_BYTES
 from fednode.web.console.rendering import html
 from fednode.web.console.sign_in.sessions import ShortLived
-from tests.support.consoles import BY_HAND, link_for
+from tests.support.consoles import link_for
 from tests.support.json_callers import JsonCaller
 from tests.support.peers import BANK, eventually
 
@@ -34,19 +36,27 @@ def form_key(signed_in):
 
 def test_a_link_outlives_previews_and_works_once(stranger, token):
     link = link_for(token("reader"))
-    assert stranger.head(link, headers=BY_HAND).status_code == 200
-    for headers in ({}, {"Sec-Fetch-Site": "same-site"}, BY_HAND | {"Sec-Purpose": "prefetch"}):
+    assert stranger.head(link).status_code == 200
+    for headers in (
+        {"Sec-Fetch-Site": "same-site"},
+        {"Sec-Fetch-Site": "none", "Sec-Purpose": "prefetch"},
+        {"X-Moz": "prefetch"},
+        {"Referer": "https://chat.example/"},
+        {"User-Agent": "Slackbot-LinkExpanding 1.0"},
+        {"User-Agent": "Mozilla/5.0 (compatible; Discordbot/2.0)"},
+        {"User-Agent": "Mozilla/5.0 SkypeUriPreview Preview/0.5"},
+    ):
         assert "Sign in as" in stranger.get(link, headers=headers).text
     assert stranger.post(link, headers={"Origin": "http://127.0.0.1:1"}).status_code == 403
     assert not stranger.cookies
-    assert stranger.get(link, headers=BY_HAND).status_code == 303
-    again = stranger.get(link, headers=BY_HAND)
+    assert stranger.get(link).status_code == 303
+    again = stranger.get(link)
     assert again.status_code == 401
     assert "has been used" in again.text
 
 
 def test_a_cookie_is_for_one_folder_and_over_https_for_https_alone(stranger, token):
-    answer = stranger.get(link_for(token("reader")).replace("http:", "https:"), headers=BY_HAND)
+    answer = stranger.get(link_for(token("reader")).replace("http:", "https:"))
     inbox, cookie = answer.headers["Location"], answer.headers["Set-Cookie"]
     assert re.fullmatch("/console/[0-9a-f]{32}/inbox", inbox)
     assert {f"Path={inbox.removesuffix('inbox')}", "Secure", "HttpOnly"} < set(cookie.split("; "))
@@ -78,6 +88,31 @@ def test_another_host_name_is_refused(stranger, host):
         assert stranger.get(f"{origin}/console/inbox", headers={"Host": host}).status_code == 403
 
 
+@pytest.mark.parametrize("header", ["Forwarded", "Via", "X-Forwarded-For", "X-Real-IP"])
+def test_a_proxy_must_reach_the_peer_over_https(stranger, token, header):
+    link, relayed = link_for(token("reader")), {header: "192.0.2.7"}
+    assert "A proxy must" in stranger.get(link, headers=relayed).text
+    assert not stranger.cookies
+    answer = stranger.get(link.replace("http:", "https:"), headers=relayed)
+    assert "Secure" in answer.headers["Set-Cookie"].split("; ")
+
+
+def test_a_proxy_that_speaks_http_1_0_is_known_by_that(stranger):
+    with socket.create_connection((stranger.base_url.host, stranger.base_url.port), 60) as proxy:
+        proxy.sendall(b"GET /console/inbox HTTP/1.0\r\nHost: localhost\r\n\r\n")
+        assert b" 403 " in proxy.recv(64)
+
+
+def test_a_form_is_utf_8_even_if_a_script_did_not_escape_it(console_site, client, token, lineage):
+    approver, bank = client(token("approver", lineage=lineage)), console_site.bank
+    bank.commit_many([Proposal("tool", lineage, "wire", fields={"amount": 5000})])
+    (refusal,) = bank.query(kind="refusal", lineage=lineage)
+    form = f"form_key={form_key(approver)}&answer=approve&seen=0&note=Zoë agreed"
+    approver.post("step", params={"ref": refusal.ref}, content=form.encode())
+    (approval,) = bank.query(kind="approval", lineage=lineage)
+    assert bank.get(approval.ref).fields["note"] == "Zoë agreed"
+
+
 def test_the_bare_addresses_lead_to_the_inbox(stranger):
     for path in ("/", "/console", "/console/"):
         answer = stranger.get(
@@ -99,7 +134,7 @@ def test_a_form_needs_its_origin_its_key_and_a_small_size(client, token, strange
     reader, own = client(token("reader")), {"Origin": stranger.plain}
     form = {"form_key": form_key(reader)}
     for headers, data, status in (
-        ({}, form, 403),
+        ({}, {}, 403),
         ({"Origin": "null"}, form, 403),
         ({"Origin": "http://127.0.0.1:1"}, form, 403),
         (own | {"Sec-Fetch-Site": "same-site"}, form, 403),
@@ -109,7 +144,7 @@ def test_a_form_needs_its_origin_its_key_and_a_small_size(client, token, strange
     ):
         assert reader.post("sign-out", data=data, headers=headers).status_code == status
     kept = {"Cookie": "=".join(*reader.cookies.items())}
-    assert "you have signed out" in reader.post("sign-out", data=form, headers=own).text
+    assert "you have signed out" in reader.post("sign-out", data=form).text
     assert reader.get("inbox", headers=kept).status_code == 401
 
 
@@ -131,7 +166,7 @@ def test_a_token_pushes_out_only_its_own_links(stranger, token):
     with closing(JsonCaller(greedy)) as caller:
         for _ in range(64):
             caller.send("POST", "/console/links").expect(200)
-    assert [stranger.get(link).status_code for link in (other, first)] == [200, 401]
+    assert [stranger.get(link).status_code for link in (other, first)] == [303, 401]
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,8 @@ from fednode.rpc.server import bearer_in
 from fednode.sdk.peer import Peer
 from fednode.trust.addresses import Address, is_loopback
 from fednode.web.authenticated import AuthenticatedRequest
+from fednode.web.console import guards
 from fednode.web.console.addresses import ROOT
-from fednode.web.console.guards import check_sender, is_https
 from fednode.web.console.rendering import html
 from fednode.web.console.sign_in.browsers import SignedInBrowsers
 from fednode.web.console.sign_in.sessions import MOST_A_HOLDER, BrowserSession, ShortLived
@@ -46,7 +46,7 @@ class SignInLinks:
         """For a token's secret, and never for a cookie: a session cannot prolong itself."""
 
         def identify() -> Caller:
-            if not is_https(request):
+            if not guards.is_https(request):
                 raise InvalidInput("a token is taken only over HTTPS", remedy="Use https://.")
             return self._api.identify(bearer_in(request.headers.items()))
 
@@ -55,17 +55,20 @@ class SignInLinks:
 
     async def open(self, request: Request) -> Response:
         """A preview, a prefetch or another site gets a button, and uses nothing up."""
-        headers = request.headers
-        is_by_hand = headers.get("sec-fetch-site") == "none" and "sec-purpose" not in headers
-        if is_by_hand and request.method == "GET":
+        if guards.is_opened_by_its_user(request):
             return self._use(request)
         code = request.query_params.get("code", "")
         caller, _ = self._links.get(code)
         partition = self._api.partition
         return html("link.html", HTTPStatus.OK, partition=partition, caller=caller, code=code)
 
+    async def open_secure(self, request: Request) -> Response:
+        """A link that was printed with https:// shows up a proxy that leaves no other trace."""
+        guards.check_not_relayed(request, is_for_https=True)
+        return await self.open(request)
+
     async def confirm(self, request: Request) -> Response:
-        check_sender(request)
+        guards.check_sender(request)
         return self._use(request)
 
     def _use(self, request: Request) -> Response:
@@ -85,6 +88,7 @@ class SignInLinks:
         return JSONResponse(
             {
                 "path": f"{ROOT}sign-in?code={code}",
+                "https_path": f"{ROOT}secure-sign-in?code={code}",
                 "seconds": LINK_SECONDS,
                 "actor": actor,
                 "scope": caller.scope,
