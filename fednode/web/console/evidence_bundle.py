@@ -16,6 +16,7 @@ from zipfile import ZIP_DEFLATED, ZipFile
 
 from fednode.errors import LimitExceeded
 from fednode.graph.names import delegated_lineage, is_under
+from fednode.proof.trusted_core.findings import INSUFFICIENT
 from fednode.proof.trusted_core.framing import read_records
 from fednode.proof.verification_report import Report
 from fednode.proof.verifier import verify_stream
@@ -71,6 +72,8 @@ class EvidenceFacts(NamedTuple):
     size: int
     runs: list[str]
     verdict: str
+    # The verdict is this process's, and an auditor's may have more extras.
+    lacks_engine: bool
     findings: list[str]
     not_checked: list[str]
     decisions: int
@@ -119,6 +122,8 @@ class EvidenceBundle:
             size=len(self.data),
             runs=self.disclosed.runs,
             verdict=report.verdict,
+            lacks_engine=report.verdict == INSUFFICIENT
+            and all(one.code == "engine" for one in report.findings),
             findings=[*dict.fromkeys(one.message for one in report.findings)],
             not_checked=[*dict.fromkeys(one.message for one in report.not_checked)],
             decisions=report.decisions,

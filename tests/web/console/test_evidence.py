@@ -16,7 +16,12 @@ from playwright.sync_api import expect
 import fednode
 from fednode import Proposal
 from fednode.daemon.local import LocalFederation
-from fednode.web.console.evidence_bundle import MOST_BYTES, MOST_NODES, EvidenceChoice
+from fednode.web.console.evidence_bundle import (
+    MOST_BYTES,
+    MOST_NODES,
+    EvidenceBundle,
+    EvidenceChoice,
+)
 from tests.support.accessibility import violations
 from tests.support.peers import BANK, VENDOR, cli
 
@@ -269,6 +274,8 @@ def test_a_totals_sums_are_shown_if_they_would_leave(client, tmp_path):
             bank.set_policy(TOTAL_POLICY)
             for run, amount in (("earlier", 4000), ("paid", 321)):
                 bank.commit(Proposal("tool", f"{BANK}/{run}", "wire", fields={"amount": amount}))
+            fields = {"amount": 55, "total:amount": 66}
+            bank.commit(Proposal("tool", f"{BANK}/quoted", "quote", fields=fields))
         owner = client(alone[BANK] / "owner.token")
         # The field and the total have one name, and the field's own button means the field.
         fields = owner.get(f"evidence?lineage={BANK}/paid").text
@@ -276,3 +283,23 @@ def test_a_totals_sums_are_shown_if_they_would_leave(client, tmp_path):
         shown = preview(owner, f"{BANK}/paid", **{key: "reveal"}).text
         assert ">321<" in shown and ">4321<" not in shown
         assert ">4321<" in preview(owner, f"{BANK}/paid", reveal="total:amount").text
+        # So it does in a run that adds to no total.
+        fields = owner.get(f"evidence?lineage={BANK}/quoted").text
+        keys = re.findall(r'type="radio" name="(.*?)"', fields)
+        shown = preview(owner, f"{BANK}/quoted", **dict.fromkeys(keys, "reveal")).text
+        assert ">55<" in shown and ">66<" in shown
+
+
+def test_a_peer_that_lacks_an_engine_does_not_speak_for_the_auditor(tmp_path, monkeypatch):
+    """As when only its evaluator has the extra."""
+
+    def verdict():
+        facts = EvidenceBundle.make(bank, EvidenceChoice(f"{BANK}/run")).facts()
+        return facts.verdict, facts.lacks_engine
+
+    with fednode.open(LocalFederation(tmp_path, [BANK])[BANK]) as bank:
+        bank.set_policy('[[rule]]\nname = "a"\nlanguage = "datalog"\nrequire = "allow if true"')
+        bank.commit(Proposal("tool", f"{BANK}/run", "wire"))
+        assert verdict() == ("verified", False)
+        monkeypatch.setitem(sys.modules, "biscuit_auth", None)
+        assert verdict() == ("insufficient", True)

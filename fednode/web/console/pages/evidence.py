@@ -16,13 +16,14 @@ from starlette.responses import Response
 from fednode.errors import FednodeError, InvalidInput, LimitExceeded, NotFound
 from fednode.graph import kinds
 from fednode.graph.fields.values import RESERVED_PREFIX, decode_value, without_mark
+from fednode.graph.names import own_lineage
 from fednode.graph.node import Node
 from fednode.graph.tallies import tallies_of
 from fednode.graph.user_input import typed_lineage
-from fednode.proof.redaction.withholding import FIELD
+from fednode.proof.redaction.withholding import FIELD, TOTAL
 from fednode.report import disclosure_summary
 from fednode.report.wording import count
-from fednode.sdk.client.client import holds_runs, node_from
+from fednode.sdk.client.client import ask, holds_runs, node_from
 from fednode.sdk.client.disclosure import node_leaving
 from fednode.sdk.client.runs import page_of_runs
 from fednode.v1 import api_pb2 as api
@@ -122,7 +123,7 @@ def _choose_fields(
 def _fields_in(visit: PageVisit, lineage: str) -> tuple[list[OfferedField], bool]:
     """And whether those are all. Names come with their values, so it stops at a bundle's size."""
     names: Counter[str] = Counter()
-    totals: set[str] = set()
+    totals = _totals_of_policies(visit)
     size = 0
     request = api.QueryRequest(lineage=lineage, limit=evidence_bundle.MOST_NODES)
     for page in visit.peer.endpoint.stream(request, api.QueryResponse):
@@ -134,11 +135,20 @@ def _fields_in(visit: PageVisit, lineage: str) -> tuple[list[OfferedField], bool
         if (size := size + page.ByteSize()) > evidence_bundle.MOST_BYTES:
             break
     offered = [
-        OfferedField(name, FIELD + name if name in totals else name, nodes)
+        OfferedField(name, FIELD + name if name.removeprefix(TOTAL) in totals else name, nodes)
         for name, nodes in sorted(names.items())
         if not name.startswith(RESERVED_PREFIX)
     ]
     return offered, size <= evidence_bundle.MOST_BYTES
+
+
+def _totals_of_policies(visit: PageVisit) -> set[str]:
+    """A field's name is ambiguous if any policy had such a total, even where it counts nothing."""
+    lineage = own_lineage(visit.peer.partition, kinds.POLICY)
+    if not visit.caller.sees(lineage):
+        return set()
+    policies = ask(visit.peer, lineage=lineage, headers_only=True)
+    return {total.name for one in policies for total in one.header.core.policy.totals}
 
 
 def _preview_or_download(visit: PageVisit, choice: EvidenceChoice) -> Response:
