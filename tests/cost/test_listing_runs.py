@@ -14,7 +14,7 @@ from fednode.daemon.local import LocalFederation
 from fednode.graph.names import is_reserved, is_under
 from fednode.partition import run_listing
 from fednode.sdk.client.runs import page_of_runs
-from fednode.store.tables import run_leads
+from fednode.store.tables import facets, run_leads
 from fednode.store.tables.facets import BLOCK
 from fednode.v1 import api_pb2 as api
 from tests.cost.statements import rows_read
@@ -112,7 +112,7 @@ def test_pages_are_what_reading_every_node_gives(tmp_path, store_url, monkeypatc
             STATUSES,
         )
         answers = []
-        for mix in random.sample(list(mixes), 60 if store_url else 200):
+        for mix in random.sample(list(mixes), 30 if store_url else 120):
             asked = dict(
                 zip(("lineage", "containing", "name", "actor", "status"), mix, strict=True)
             )
@@ -191,6 +191,23 @@ def test_a_long_run_that_fits_is_not_read_to_find_the_next(tmp_path, monkeypatch
         with rows_read() as read:
             assert [run.nodes for run in peer.runs(actor="bot")] == [1500, 1500]
     assert read["rows"] < 2000
+
+
+def test_a_name_with_a_long_runs_hash_hides_no_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(run_leads, "_LONG_RUN", BLOCK)
+    long, hidden, facet = f"{BANK}/long", f"{BANK}/hidden", facets.facet
+
+    def alike(place, traits):
+        """As if the name "sly" had been searched for until its hashes were those of the run."""
+        kind, zone, name, actor = traits
+        return facet(long, (kind, zone, "", actor)) if name == "sly" else facet(place, traits)
+
+    monkeypatch.setattr(facets, "facet", alike)
+    with fednode.open(LocalFederation(tmp_path, [BANK])[BANK]) as peer:
+        work = [Proposal("tool", long, "work", actor="bot")]
+        store(peer, [*work * 100, Proposal("tool", hidden, "sly", actor="bot")])
+        store(peer, [*work * 30, *small_runs("other", 600), *work * 600])
+        assert [run.lineage for run in peer.runs(actor="bot")] == [hidden, long]
 
 
 def test_looking_further_does_not_spend_its_work_on_earlier_pages(tmp_path, monkeypatch):

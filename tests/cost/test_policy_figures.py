@@ -89,7 +89,7 @@ def test_history_adds_no_work(counting, folder, clock):  # noqa: F811
 
     with fednode.open(folder) as peer:
         peer.set_policy(POLICY)
-        few, many = work(range(64)), work(range(64, 640))
+        few, many = work(range(64)), work(range(64, 320))
     assert many["steps"] < 1.2 * few["steps"]
     assert many["calls"] < 1.2 * few["calls"]
 

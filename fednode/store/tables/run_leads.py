@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from heapq import merge
 from itertools import chain, groupby, product
 
@@ -26,6 +27,8 @@ _STATEMENT, _HEADER = 60, 10
 _FIRST_BATCH, _LARGEST_BATCH = 128, 8192
 # From this length on, it is cheaper to read a run's own facets than to look up its nodes.
 _LONG_RUN = 8 * BLOCK
+# They are read for a block with at least so many members, and for so many blocks at once.
+_WORTH_PASSING, _FEWEST_BLOCKS, _MOST_BLOCKS = 4, 8, 1024
 
 # Each batch has some runs' numbers, and the number from which on no run is still to come.
 Leads = Iterator[tuple[Iterable[int], int]]
@@ -122,8 +125,7 @@ class RunIndexes:
     def runs_holding(self, sought: SoughtNode, lineage: str, stop: int) -> Leads:
         """At least those at or under the lineage that hold such a node before the position `stop`.
 
-        Once a long run is found, its nodes are passed over by its own facets. That trusts their
-        64-bit hashes to differ from those of the other runs in its blocks.
+        Once a long run is found, its nodes are passed over by its own facets.
         """
         place = facets.below(lineage) if lineage else facets.EVERYWHERE
         found, batches = self._numbered(lineage), _batches()
@@ -132,7 +134,8 @@ class RunIndexes:
         due = self.work + next(batches)
         for block, bits in self._blocks(place, sought, 0, min(stop, self._filed)):
             for members in long_runs.values():
-                bits &= ~members.of(block)
+                if bits.bit_count() >= _WORTH_PASSING:
+                    bits &= ~members.of(block)
             self.work += len(long_runs) // 4
             positions += facets.positions_in(block, bits)
             if self.work + len(positions) >= due:
@@ -140,8 +143,8 @@ class RunIndexes:
                 long_runs = {run: one for run, one in long_runs.items() if run < floor}
                 for run in lengths.keys() - long_runs.keys():
                     if lengths[run] >= _LONG_RUN and run < floor:
-                        own = self._blocks(self.name_of(run), sought, run, floor)
-                        long_runs[run] = _Members(own)
+                        read = partial(self._own_blocks, run, self.name_of(run))
+                        long_runs[run] = _Members(read)
                 yield [*found, *lengths], floor
                 positions, due = [], self.work + next(batches)
         yield [*found, *self._lengths_at(positions)], 0
@@ -213,6 +216,24 @@ class RunIndexes:
                 bits |= members
             yield block, bits
 
+    def _own_blocks(self, run: int, lineage: str, blocks: range) -> dict[int, int]:
+        """The run's members of each, or none if another run's node is among them.
+
+        An agent can choose names whose hashes are alike. That only ever adds members, so they are
+        all the run's own if there are as many as it has from the first to the last.
+        """
+        start, stop = max(run, blocks.start * BLOCK), blocks.stop * BLOCK
+        mixes = [*facets.Traits("", "", "", "").sought_as()]
+        anything = SoughtNode(mixes, lambda _: True, Filter(self.size))
+        if not (found := dict(self._blocks(lineage, anything, start, stop))):
+            return {}
+        first, last = (
+            self._lengths_at([end(facets.positions_in(end(found), found[end(found)]))]).get(run, -1)
+            for end in (min, max)
+        )
+        count = sum(bits.bit_count() for bits in found.values())
+        return found if first >= UNFILED_IN_RUN and count == last - first + 1 else {}
+
     def _lengths_at(self, positions: Sequence[int]) -> dict[int, int]:
         """By the number of each one's run, a length that the run has at least."""
         lengths: dict[int, int] = {}
@@ -225,14 +246,16 @@ class RunIndexes:
 class _Members:
     """Of blocks that are asked for in falling order."""
 
-    def __init__(self, blocks: Iterator[tuple[int, int]]) -> None:
-        self._blocks = blocks
-        self._next = next(blocks, (-1, 0))
+    def __init__(self, read: Callable[[range], dict[int, int]]) -> None:
+        self._read, self._blocks = read, range(0)
+        self._members: dict[int, int] = {}
 
     def of(self, block: int) -> int:
-        while self._next[0] > block:
-            self._next = next(self._blocks, (-1, 0))
-        return self._next[1] if self._next[0] == block else 0
+        if block not in self._blocks:
+            length = min(max(2 * len(self._blocks), _FEWEST_BLOCKS), _MOST_BLOCKS)
+            self._blocks = range(block + 1 - length, block + 1)
+            self._members = self._read(self._blocks)
+        return self._members.get(block, 0)
 
 
 def _batches() -> Iterator[int]:
