@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -28,6 +28,7 @@ from fednode.sdk.client.client import Client, in_run, node_from, total_from
 from fednode.sdk.client.following import wait_for_growth
 from fednode.sdk.concurrency import waiting_in_thread
 from fednode.v1 import api_pb2 as api
+from fednode.v1 import node_pb2 as pb
 
 # The names of denials: a person's, and the one that takes a repeat of that step off the queue.
 DENY, DENIED_BEFORE = "deny", "denied-before"
@@ -74,11 +75,8 @@ def answers_in(client: Client, lineage: str, kind: str, **request: Any) -> list[
 def deny(client: Client, refusal: Node, actor: str | None, fields: dict[str, str] | None) -> Node:
     """Also ends its run's other refusals of that step, whose approvals would let a repeat run."""
     denial = _commit_denial(client, refusal, DENY, fields, actor)
-    alike = {"kind": kinds.REFUSAL, "name": refusal.name, "actor": refusal.actor}
-    for other in in_run(client, refusal.lineage, **alike):
-        may_wait = other.ref != refusal.ref and other.record["approvable"]
-        if may_wait and _step_of(client.get(other.ref)) == _step_of(refusal):
-            _repeat_denial(client, other, denial, actor)
+    for other in _others_of_step(client, refusal):
+        _repeat_denial(client, other, denial, actor)
     return denial
 
 
@@ -231,9 +229,26 @@ def _earlier_denial(client: Client, refusal: Node) -> Node | None:
     return None
 
 
+def _others_of_step(client: Client, refusal: Node) -> list[Node]:
+    """That an approval could admit. One query reads them all, and few are parsed."""
+    alike: dict[str, Any] = {"kind": kinds.REFUSAL, "name": refusal.name, "actor": refusal.actor}
+    request = api.QueryRequest(lineage=refusal.lineage, one_run=True, **alike)
+    pages = client.endpoint.stream(request, api.QueryResponse)
+    values, step = _values_in(refusal.encoded_fields), _step_of(refusal)
+    found = (one for page in pages for one in page.nodes if _values_in(one.fields) == values)
+    return [
+        other
+        for other in map(node_from, found)
+        if other.ref != refusal.ref and other.record["approvable"] and _step_of(other) == step
+    ]
+
+
+def _values_in(fields: Iterable[pb.Field]) -> dict[str, object]:
+    return {one.name: (one.encoding, one.value, one.commitment) for one in fields}
+
+
 def _step_of(refusal: Node) -> tuple[object, ...]:
     record = refusal.record
     # A delegation's expiry may count from the time of each attempt.
     terms = record["record"] | {"expires": None}
-    values = {one.name: (one.encoding, one.value, one.commitment) for one in refusal.encoded_fields}
-    return record["kind"], refusal.name, refusal.actor, terms, values
+    return record["kind"], refusal.name, refusal.actor, terms, _values_in(refusal.encoded_fields)

@@ -316,6 +316,17 @@ def test_a_denial_of_several_refusals_has_its_note_and_name_once(desk):
     assert held == [["note", "person"], ["repeats"]]
 
 
+def test_a_denial_does_not_ask_for_each_refusal_of_that_name(desk, monkeypatch):
+    wires = [Proposal("tool", RUN, "wire", fields={"n": n % 20}, actor="agent") for n in range(40)]
+    first, *others = desk.peer.commit_many(wires)
+    asked, get = [], desk.peer.get
+    monkeypatch.setattr(desk.peer, "get", lambda ref: asked.append(ref) or get(ref))
+    desk.peer.deny(first.ref, actor="ann")
+    assert len(asked) <= 1
+    denied = [one.parents[0] for one in desk.peer.query(RUN, kind="denial")]
+    assert denied == [first.ref, others[19].ref]
+
+
 def test_an_erased_field_is_named(desk):
     refusal = desk.waiting(fields={"payee": "Acme Tooling"})
     desk.peer.erase(refusal, ["payee"])
