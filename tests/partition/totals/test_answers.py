@@ -39,6 +39,12 @@ def test_the_answer_has_the_sum_what_is_left_and_the_end_also_on_a_resend(bank):
         ("", "totals.x >= 10", None),
         ("", "totals.x <= state.limit", None),
         ("", "totals.x + totals.y <= 10", None),
+        # The refused step was not urgent, and so is held to it.
+        ("", "totals.x <= 10 || fields.urgent", (10, True)),
+        ("totals.x > 10", "totals.x >= 1 && approved", (10, True)),
+        ("", "totals.x <= 10 || totals.x <= state.limit", None),
+        ("", "fields.vip ? totals.x <= state.limit : totals.x <= 10", None),
+        ("", "totals.x <= 10 && totals.x + totals.y <= 12", None),
     ],
 )
 def test_a_limit_is_the_one_literal_that_a_total_must_stay_under(when, require, limit):

@@ -26,13 +26,17 @@ _UNMET, _UNLIMITED = TotalLimit(Decimal("-inf"), False), TotalLimit(Decimal("inf
 
 @lru_cache(maxsize=1024)
 def limits_in(when: str, require: str) -> dict[str, TotalLimit]:
-    """For a step with no approval. A total that the rule holds to several limits is left out."""
+    """For a step with no approval. A total with any limit but one literal is left out."""
     found = defaultdict(set)
     # A step meets a rule if its `when` is false or its `require` is true.
     for source, holds in ((when, False), (require, True)):
         for name, limit in _limits(syntax_of(source).root, holds) if source else ():
             found[name].add(limit)
-    return {name: limits.pop() for name, limits in found.items() if len(limits) == 1}
+    return {
+        name: limits.pop()
+        for name, limits in found.items()
+        if len(limits) == 1 and _UNLIMITED not in limits
+    }
 
 
 @lru_cache(maxsize=1024)
@@ -109,6 +113,18 @@ def _limits(expr: Expr, holds: bool) -> Iterator[tuple[str, TotalLimit]]:
         name, bound = _total_named(lesser), _number(greater)
         if name and bound is not None:
             yield name, TotalLimit(bound, "=" in function)
+        elif not (_total_named(greater) and _number(lesser) is not None):
+            yield from _unknown_limits(expr)
+    elif function not in ("_&&_", "_||_"):
+        yield from _unknown_limits(expr)
+
+
+def _unknown_limits(expr: Expr) -> Iterator[tuple[str, TotalLimit]]:
+    pending = [expr]
+    while pending:
+        if name := _total_named(part := pending.pop()):
+            yield name, _UNLIMITED
+        pending += children(part)
 
 
 def _needs_approval(expr: Expr, holds: bool) -> bool:
