@@ -57,7 +57,7 @@ _NEXT_STEPS = {
         ("fednode anchor create --out anchor.txt",),
     ),
     "unreachable": NextStep(
-        "Ask its operator to check that it runs, and to start it if not. It catches up by itself.",
+        "Ask its operator to run these, to check it and to start it. It catches up by itself.",
         ("fednode health", "fednode serve"),
     ),
     "unreconciled": NextStep(
@@ -75,7 +75,9 @@ _NEXT_STEPS = {
 def concern(code: str, what: str, partition: str = "") -> api.Concern:
     step = _NEXT_STEPS[code]
     commands = (command.format(partition=partition) for command in step.commands)
-    return api.Concern(code=code, what=what, next_step=step.words, commands=commands)
+    return api.Concern(
+        code=code, what=what, next_step=step.words, commands=commands, partition=partition
+    )
 
 
 def problems_of(coordinator: Coordinator) -> list[api.Concern]:
@@ -100,9 +102,11 @@ def of_others(
     for peer in peers:
         name = peer.partition
         if peer.state == "unreconciled":
-            yield concern(peer.state, f"{name} has not proved that its log extends what it showed")
+            yield concern(
+                peer.state, f"{name} has not proved that its log extends what it showed", name
+            )
         elif peer.state == "unreachable":
-            yield concern(peer.state, peer.detail or f"{name} has not answered yet")
+            yield concern(peer.state, peer.detail or f"{name} has not answered yet", name)
     yield from (concern("sink", f"{one.name}: {one.problem}") for one in sinks if one.problem)
 
 

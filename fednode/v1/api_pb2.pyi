@@ -1163,11 +1163,14 @@ class Concern(_message.Message):
     IS_PROBLEM_FIELD_NUMBER: _builtins.int
     NEXT_STEP_FIELD_NUMBER: _builtins.int
     COMMANDS_FIELD_NUMBER: _builtins.int
+    PARTITION_FIELD_NUMBER: _builtins.int
     code: _builtins.str
     what: _builtins.str
     is_problem: _builtins.bool
     """It is among a status's `problems`."""
     next_step: _builtins.str
+    partition: _builtins.str
+    """The member that has forked, is unreachable or is unreconciled."""
     @_builtins.property
     def commands(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -1178,10 +1181,11 @@ class Concern(_message.Message):
         is_problem: _builtins.bool = ...,
         next_step: _builtins.str = ...,
         commands: _abc.Iterable[_builtins.str] | None = ...,
+        partition: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "commands", b"commands", "is_problem", b"is_problem", "next_step", b"next_step", "what", b"what"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "commands", b"commands", "is_problem", b"is_problem", "next_step", b"next_step", "partition", b"partition", "what", b"what"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

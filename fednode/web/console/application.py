@@ -103,14 +103,15 @@ class ConsoleApplication:
             await response(request.scope, request.receive, send)
             return
         route = _ROUTES.get((method, page))
-        if (method, page) == ("POST", "sign-out"):
-            route = PageRoute(
-                method, page, "Query", lambda _: self.browsers.sign_out(request, folder)
-            )
-        if route is None and page != "signed-out":
+        is_leaving = (method, page) == ("POST", "sign-out")
+        if route is None and page != "signed-out" and not is_leaving:
             raise NotFound("the console has no such page", remedy="Check the address.")
         if method != "GET":
             guards.check_sender(request)
+        if is_leaving:
+            response = await self.browsers.sign_out(request, folder)
+            await response(request.scope, request.receive, send)
+            return
         if route is None:
             raise Unauthenticated("you have signed out")
         session = self.browsers.session_of(request, folder)

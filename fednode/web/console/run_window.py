@@ -22,6 +22,7 @@ from fednode.rpc.api_values import WAITING
 from fednode.sdk.client.client import in_run, node_from
 from fednode.sdk.peer import Peer
 from fednode.v1 import api_pb2 as api
+from fednode.web.console.people import signed_in_person
 
 # A run opens at its newest nodes, with room for as many more to arrive.
 OPENS_WITH, MOST_NODES = 200, 400
@@ -134,6 +135,7 @@ class _RunViews(NodeViews):
         view |= {
             "sealed": is_foreign and node.kind not in kinds.MESSAGES,
             "foreign": is_foreign,
+            "person": "" if is_foreign else as_shown(signed_in_person(node)),
             "waiting": node.ref in self._waiting,
             "unsent_bytes": self._unsent[node],
             "delegated_run": self._delegated_run(node),

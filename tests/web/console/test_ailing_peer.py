@@ -1,5 +1,6 @@
 """A signed-in browser whose token expires, or whose peer freezes or is restored."""
 
+import re
 import signal
 
 import httpx
@@ -42,10 +43,15 @@ def test_a_browser_is_served_only_while_its_token_would_be(tmp_path, client):
         assert {ann.get(page).status_code for page in PAGES} == {401}
         assert {bob.get(page).status_code for page in PAGES} == {200}
 
+        leaving = client(lasting)
+        form = {
+            "form_key": re.search(r'name="form_key" value="(.*?)"', leaving.get("inbox").text)[1]
+        }
         process.send_signal(signal.SIGUSR2)
         eventually(lambda: bob.get("who").is_error)
         for page in PAGES:
             assert "The peer is frozen" in bob.get(page).text
+        assert "you have signed out" in leaving.post("sign-out", data=form).text
 
     bank.rename(tmp_path / "lost")
     backup.rename(bank)

@@ -143,7 +143,7 @@ def test_a_forms_result_is_not_asked_for_again(tab, token):
     page = tab(token("reader"))
     page.locator(".who [name=form_key]").evaluate("input => input.remove()")
     with page.expect_navigation():
-        page.get_by_role("button", name="Sign out").click()
+        page.locator("form.who").evaluate("form => { form.action = 'step'; form.submit() }")
     expect(page.get_by_role("heading", level=1)).to_have_text("This is not allowed")
     with page.expect_request(lambda request: request.resource_type == "fetch") as asked:
         page.evaluate(LOOK_NOW)

@@ -44,6 +44,8 @@ def test_it_follows_a_member_that_hangs_and_one_that_stops(peers, tab):  # noqa:
     peers.stop(NOTARY)
     expect(page.get_by_role("article", name=NOTARY)).to_contain_text("unreachable", timeout=30_000)
     expect(main).to_contain_text("Too few witnesses can cosign")
+    expect(main.get_by_role("heading", name=f"{NOTARY} does not answer")).to_be_visible()
+    expect(card).to_contain_text("has a problem")
     with fednode.connect(peers[BANK]) as bank:
         bank.commit(fednode.Proposal("tool", f"{BANK}/run", "second"))
         bank.anchor()

@@ -59,7 +59,7 @@ function gist(row) {
   if (isSpan(node)) return spanGist(row);
   if (node.kind === "refusal") return node.record.failures.map((one) => one.rule).join(", ");
   if (node.kind === "delegation") return `to ${node.record.to}`;
-  if (node.kind === "approval" || node.kind === "denial") return `by ${node.actor}`;
+  if (node.kind === "approval" || node.kind === "denial") return `by ${node.person || node.actor}`;
   if (node.kind === "policy") return node.gist;
   if (!node.fields.length) return node.actor;
   return node.fields.slice(0, 3).map((one) => said(one, node.fields.length > 1 ? 40 : 80)).join(", ");

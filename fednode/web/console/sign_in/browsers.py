@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from http import HTTPStatus
 
-from starlette.requests import Request
+import trio
+from starlette.datastructures import QueryParams
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import RedirectResponse, Response
 
+from fednode.rpc.deadlines import SILENCE_SECONDS
 from fednode.web.console.addresses import ROOT, new_folder, page_or_first
 from fednode.web.console.guards import is_https
 from fednode.web.console.sign_in.sessions import (
@@ -50,7 +54,12 @@ class SignedInBrowsers:
             raise self._sessions.ended()
         return session
 
-    def sign_out(self, request: Request, folder: str) -> Response:
+    async def sign_out(self, request: Request, folder: str) -> Response:
+        """It asks nothing of the peer, so that it also works while that is frozen or overloaded."""
+        session, form = self.session_of(request, folder), b""
+        with trio.move_on_after(SILENCE_SECONDS), suppress(ClientDisconnect):
+            form = await request.body()
+        session.check_form(QueryParams(form).get("form_key", ""))
         name = _cookie_name(request, folder)
         self._sessions.take(request.cookies[name])
         response = RedirectResponse(f"{ROOT}signed-out", HTTPStatus.SEE_OTHER)

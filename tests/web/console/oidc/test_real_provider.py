@@ -113,6 +113,8 @@ def test_two_people_approve_and_one_has_her_name_erased(site, sign_in, tmp_path,
     assert first.actor != second.actor
     assert wire(site) == "sent"
     assert files_holding(site.peers[BANK], [b"Ada Quill"])
+    ada.goto(f"{ada.url.rpartition('/')[0]}/run?lineage={RUN}")
+    expect(ada.get_by_text("by Ada Quill").first).to_be_visible()
 
     erase = re.search("```python(.*?)```", GUIDE, re.DOTALL)[1].replace('"bank"', f'"{BANK}"')
     monkeypatch.chdir(site.peers.root)
