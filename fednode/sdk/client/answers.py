@@ -211,12 +211,16 @@ def denial_in(client: Client, read: api.ReadStandingResponse) -> Node | None:
 
 
 def _original(client: Client, denial: Node) -> Node:
-    """The person's own, whose note is in no other node and so can be erased."""
+    """The person's own, whose note is in no other node and so can be erased.
+
+    An agent may have written the pointer, so it counts only if both deny the same step.
+    """
     if denial.name == DENIED_BEFORE and isinstance(ref := denial.fields.get(_REPEATS), str):
         with suppress(InvalidInput, NotFound):
             first = client.get(ref)
             if (first.kind, first.lineage) == (kinds.DENIAL, denial.lineage):
-                return first
+                steps = [_step_of(client.get(one.parents[0])) for one in (first, denial)]
+                return first if steps[0] == steps[1] else denial
     return denial
 
 
