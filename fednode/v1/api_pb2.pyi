@@ -1590,7 +1590,7 @@ class ReadStandingRequest(_message.Message):
     EXPLAIN_FIELD_NUMBER: _builtins.int
     refusal: _builtins.str
     explain: _builtins.bool
-    """Asks for `totals`, `totals_read`, `unmet` and `own_approval`."""
+    """Asks for `totals`, `totals_read`, `unmet`, `own_approval`, `refused_retry` and `outcome`."""
     def __init__(
         self,
         *,
@@ -1622,6 +1622,8 @@ class ReadStandingResponse(_message.Message):
     TOTALS_READ_FIELD_NUMBER: _builtins.int
     UNMET_FIELD_NUMBER: _builtins.int
     OWN_APPROVAL_FIELD_NUMBER: _builtins.int
+    REFUSED_RETRY_FIELD_NUMBER: _builtins.int
+    OUTCOME_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """waiting: it needs more approvals. approved: a retry would now have all that it needs.
     The rest are for good. used: its step was admitted. denied. closed: its run has ended.
@@ -1664,6 +1666,14 @@ class ReadStandingResponse(_message.Message):
     def unmet(self) -> _containers.RepeatedCompositeFieldContainer[Global___UnmetRule]:
         """While it is waiting: the failed rules that lack approvals."""
 
+    @_builtins.property
+    def refused_retry(self) -> Global___StoredNode:
+        """Unless it is used or denied: the header of a retry that had its newest approval, and was refused."""
+
+    @_builtins.property
+    def outcome(self) -> Global___StoredNode:
+        """Once it is used: the header of the admitted step's newest outcome, if it has one."""
+
     def __init__(
         self,
         *,
@@ -1680,10 +1690,12 @@ class ReadStandingResponse(_message.Message):
         totals_read: _abc.Iterable[_builtins.str] | None = ...,
         unmet: _abc.Iterable[Global___UnmetRule] | None = ...,
         own_approval: _builtins.str = ...,
+        refused_retry: Global___StoredNode | None = ...,
+        outcome: Global___StoredNode | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "ended_by", b"ended_by", "expires", b"expires"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "ended_by", b"ended_by", "expires", b"expires", "outcome", b"outcome", "refused_retry", b"refused_retry"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "approvals", b"approvals", "approvers", b"approvers", "ended_by", b"ended_by", "expires", b"expires", "given", b"given", "needed", b"needed", "new_policy", b"new_policy", "own_approval", b"own_approval", "size", b"size", "state", b"state", "totals", b"totals", "totals_read", b"totals_read", "unmet", b"unmet"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expires", b"_expires", "approvals", b"approvals", "approvers", b"approvers", "ended_by", b"ended_by", "expires", b"expires", "given", b"given", "needed", b"needed", "new_policy", b"new_policy", "outcome", b"outcome", "own_approval", b"own_approval", "refused_retry", b"refused_retry", "size", b"size", "state", b"state", "totals", b"totals", "totals_read", b"totals_read", "unmet", b"unmet"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__expires: _TypeAlias = _typing.Literal["expires"]  # noqa: Y015
     _WhichOneofArgType__expires: _TypeAlias = _typing.Literal["_expires", b"_expires"]  # noqa: Y015

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from sys import maxsize
 
-from fednode.admission.builtin.quorum import Quorum, terms_read_fields
+from fednode.admission.builtin.quorum import Quorum, failed_rules, terms_read_fields
 from fednode.admission.missing_inputs import Unavailable
 from fednode.admission.policy import ApprovalTerms, Policy
-from fednode.admission.state import CLOSED, DENIED, SPENT
+from fednode.admission.state import CLOSED, DENIED, SPENT, retry_by
 from fednode.errors import InvalidInput
 from fednode.graph import kinds
 from fednode.graph.header import Header
@@ -19,6 +19,9 @@ from fednode.rpc.api_values import RefusalState
 from fednode.store.tables.backlog import OUTLIVED, OVERTAKEN
 from fednode.store.tables.nodes import Filter, NodeEntry, candidates
 from fednode.store.transaction import Tables
+
+# So many of an approval's first children are searched for a retry.
+_MOST_FOLLOWERS = 64
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,25 @@ def ending_of(
         return RefusalStanding(RefusalState.CLOSED, approvals, ended_by=end)
     if nodes.children([refusal.position], maxsize, kinds.ERASURE):
         return RefusalStanding(RefusalState.ERASED, approvals)
+    return None
+
+
+def refused_retry(
+    tables: Tables, refusal: NodeEntry, standing: RefusalStanding
+) -> NodeEntry | None:
+    """Such a retry spends no approval, so the standing does not tell of it."""
+    if not standing.approvals or standing.state in (RefusalState.USED, RefusalState.DENIED):
+        return None
+    approval, first = (standing.counted or standing.approvals)[-1], refusal.header
+    # While it lacks approvals, it is no news that the same rules fail again.
+    known = frozenset() if standing.state == RefusalState.APPROVED else failed_rules(first)
+    approvals = {one.header.ref: one.header for one in standing.approvals}
+    followers = tables.nodes.children_after(approval.position, approval.position, _MOST_FOLLOWERS)
+    for entry in map(tables.nodes.at, reversed(followers)):
+        header = entry.header
+        named = [approvals[ref] for ref in header.parents if ref in approvals]
+        if failed_rules(header) - known and retry_by(header.judged, named, lambda _: first):
+            return entry
     return None
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fednode.admission.state import POLICY
+from fednode.graph import kinds
 from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.partition import query
 from fednode.partition.approvals.answers import effect_of
-from fednode.partition.approvals.standing import RefusalStanding, standing_of
+from fednode.partition.approvals.standing import RefusalStanding, refused_retry, standing_of
 from fednode.partition.auth.caller import Caller
 from fednode.partition.totals.answers import tell_again
 from fednode.partition.totals.stored_policies import StoredPolicies
@@ -44,6 +45,10 @@ class ApprovalCalls(EvidenceCalls):
             )
             if request.explain:
                 tell_again(tables, refusal, reply, caller)
+                if retry := refused_retry(tables, refusal, standing):
+                    reply.refused_retry.CopyFrom(query.stored_node(retry, None))
+                if end and (outcomes := tables.nodes.about(end.position, kinds.OUTCOME)):
+                    reply.outcome.CopyFrom(query.stored_node(outcomes[-1], None))
             if standing.state == RefusalState.WAITING and (policy := tables.marked(POLICY)):
                 if policy.header.ref.id != refusal.header.judged.decision.policy:
                     reply.new_policy = str(policy.header.ref)

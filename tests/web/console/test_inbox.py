@@ -53,6 +53,12 @@ when = 'node.name == "spend"'
 require = 'totals.paid <= 10000 || approved'
 
 [[rule]]
+name = "hard-cap"
+when = 'node.name == "spend"'
+require = 'totals.paid <= 100000'
+reason = "The day's money is spent."
+
+[[rule]]
 name = "reads-every-step"
 require = '!has(fields.banned)'
 
@@ -163,7 +169,8 @@ def test_a_card_has_every_field_and_the_rule(desk):
         "a secret: only its digest is kept raw 00 61 bytes (2)",
         "<script>x</script>U+202E text",
         "A wire needs a person. Rule ask",
-        "Approved by Nobody yet. Needs 1 approval, from any approver. Lapses It waits with no end",
+        "Approved by Nobody yet. Needs 1 approval, from any approver.",
+        "Your approval would count. Lapses It waits with no end",
     ):
         assert part in words(page)
 
@@ -219,6 +226,76 @@ def test_a_total_shows_only_to_whoever_may_read_it(desk):
     assert "paid stood at 9,000 before this step, with 1,000 left" in desk.read("inbox")
     text = desk.read("inbox", Caller("approver", "ann", RUN))
     assert "its sum is not shown" in text and "9,000" not in text and "(1) Inbox" in text
+
+
+def test_a_retry_that_a_cap_refused_is_not_shown_as_free_to_run(desk):
+    def spend(lineage):
+        run = desk.peer.run(lineage, actor="agent")
+        return run.call("tool", "spend", dict, {"amount": 60000}, key="spend")
+
+    held, confined = {}, Caller("approver", "ann", RUN)
+    for lineage in (f"{BANK}/other", RUN):
+        with pytest.raises(fednode.Refused) as refused:
+            spend(lineage)
+        held[lineage] = refused.value.refusal
+    assert "Counts towards The total paid" in desk.read("inbox", confined)
+    for refusal in held.values():
+        desk.answer(refusal)
+    *_, approval = desk.peer.query(RUN, kind="approval")
+    desk.waiting("another", {"banned": 1}, parents=[approval])
+    assert "The agent may now run it" in desk.read(page_of(held[RUN]))
+
+    spend(f"{BANK}/other")
+    with pytest.raises(fednode.Refused) as refused:
+        spend(RUN)
+    assert "It ran, and succeeded" in desk.read(page_of(held[f"{BANK}/other"]))
+    page = desk.open(page_of(held[RUN]), confined)
+    for part in ("Refused after approval", "but then refused by hard-cap", "money is spent"):
+        assert part in words(page)
+    assert "may now run" not in words(page) and buttons(page) == ["withdraw"]
+    assert f'{refused.value.refusal.ref[-64:]}">See that refusal' in page.body.decode()
+
+
+def test_an_admitted_retry_says_how_it_ended(desk):
+    refusal = desk.waiting()
+    retry = desk.waiting(parents=[desk.peer.approve(refusal, actor="ann")])
+    page = desk.open(page_of(refusal))
+    assert "No result is on record yet" in words(page) and b"data-unsettled" in page.body
+    desk.waiting(kind="outcome", parents=[retry], record={"status": "failed"})
+    page = desk.open(page_of(refusal))
+    assert "It ran, and failed" in words(page) and b"data-unsettled" not in page.body
+
+
+@pytest.mark.parametrize("roles", [("risk",), ()])
+def test_a_confined_approver_reads_whether_they_count_and_no_policy(desk, roles):
+    desk.waiting("large")
+    text = desk.read("inbox", Caller("approver", "ann", RUN, roles=roles))
+    assert "from those whom the rule two accepts" in text and "risk" not in text
+    assert ("Your approval would count" in text) == bool(roles)
+    assert ("The rule does not accept you" in text) != bool(roles)
+
+
+def test_numbers_long_texts_and_notes_read_as_they_were_meant(desk):
+    fields = {"a": 1e21, "b": 1e-7, "c": 1e300, "d": "one\n" + "x" * 108_000}
+    page = desk.answer(desk.waiting(fields=fields), note="Checked \r\nthe invoice")
+    for part in (f"a 1{'0' * 21}.0 number", "b 0.0000001 number", "c 1e+300", "of a long text"):
+        assert part in words(page)
+    assert b'class="value text" dir="ltr">one<span class="break">' in page.body
+    assert b"Checked <br>the invoice" in page.body
+    (stored,) = encode_fields({"x": '\u00e9\\"\x01' * 3})
+    for most in range(len(stored.value)):
+        shown = "".join(text for _, text in shown_value(stored, most).pieces)
+        assert ('\u00e9\\"U+0001' * 3).startswith(shown)
+
+
+def test_an_agent_cannot_pass_its_denial_off_as_a_persons(desk):
+    other, own = (desk.waiting(fields={"amount": n}) for n in (1, 2))
+    denial = desk.peer.deny(other, actor="cfo", note="Never.")
+    with desk.acting_as(Caller("agent", "agent")):
+        desk.waiting("denied-before", {"repeats": denial.ref}, "denial", parents=[own])
+    answer = desk.peer.wait_for_answer(own, timeout=0)
+    assert (answer.denied_by, answer.note) == ("agent", None)
+    assert "Denied by agent" in desk.read(page_of(own))
 
 
 def test_two_approvers_answer_with_notes(desk):

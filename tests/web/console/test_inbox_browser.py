@@ -60,6 +60,27 @@ def test_nothing_moves_under_the_pointer_and_no_note_is_lost(bank, wire, tab, to
     assert [*bank.waiting(lineage)] == [third, fourth]
 
 
+def test_an_answer_is_counted_and_followed_with_no_timer(bank, wire, tab, token, lineage):
+    refusal = wire(2000)
+    page = tab(token("approver", lineage=lineage))
+    page.add_init_script("window.setTimeout = () => {}")
+    page.reload()
+    card = card_of(page, refusal)
+    card.get_by_role("button", name="Approve").click()
+    expect(page).to_have_title("Inbox · fednode")
+    approvals = [*bank.query(lineage, kind="approval")]
+    retry = bank.commit(
+        Proposal("tool", lineage, "wire", approvals, {"amount": 2000}, actor="agent")
+    )
+    refresh(page)
+    expect(card).to_contain_text("No result is on record yet")
+    bank.commit(
+        Proposal("outcome", lineage, "wire", [retry], record={"status": "ok"}, actor="agent")
+    )
+    refresh(page)
+    expect(card).to_contain_text("It ran, and succeeded")
+
+
 def test_a_button_that_has_just_appeared_takes_no_press(bank, wire, tab, token, lineage):
     page = tab(token("approver", lineage=lineage))
     assert violations(page) == []

@@ -12,6 +12,8 @@ const list = region?.querySelector(".cards");
 const drawn = new WeakMap();
 // How many times each card has been drawn or answered, which tells a late reply.
 const turns = new WeakMap();
+// The cards that the peer's list no longer has.
+let gone = [];
 let pointer = null;
 let count = Number(region?.querySelector("[data-count]")?.dataset.count);
 
@@ -90,7 +92,8 @@ function showForm(card) {
 
 function update(card, fresh) {
   nextTurn(card);
-  const isNews = card.dataset.state !== fresh.dataset.state;
+  const isNews = words(card.querySelector(".badge")) !== words(fresh.querySelector(".badge"));
+  card.toggleAttribute("data-unsettled", "unsettled" in fresh.dataset);
   card.dataset.state = fresh.dataset.state;
   for (const part of all(card, "[data-part]")) redraw(part, fresh.querySelector(`[data-part="${part.dataset.part}"]`));
   showForm(card);
@@ -114,7 +117,7 @@ async function follow(card) {
 
 function merge(page) {
   const listed = all(page, ".step");
-  const gone = all(list, ".step").filter((card) => !listed.some((one) => one.id === card.id));
+  gone = all(list, ".step").filter((card) => !listed.some((one) => one.id === card.id));
   const added = listed.filter((fresh) => !document.getElementById(fresh.id));
   steadily(() => {
     for (const fresh of listed) {
@@ -128,7 +131,6 @@ function merge(page) {
       redraw(part, page.querySelector(`[data-around="${part.dataset.around}"]`));
     }
   });
-  for (const card of gone) if (OPEN.includes(card.dataset.state)) follow(card);
   const counted = page.querySelector("[data-count]");
   if (!counted) return;
   document.title = page.ownerDocument.title;
@@ -179,6 +181,9 @@ if (region) {
   region.addEventListener("live:update", (event) => {
     event.preventDefault();
     merge(event.detail);
+  });
+  addEventListener("live:fetched", () => {
+    for (const card of gone) if ("unsettled" in card.dataset) follow(card);
   });
   // It outlasts a reload, and the move to the step's own page.
   region.addEventListener("input", ({ target }) => {

@@ -19,6 +19,8 @@ let seen = { address: "", stamp: "" };
 let heard = new Date();
 let failures = 0;
 let isPressed = false;
+// A page's script has changed something since the last look began.
+let isBehind = false;
 let wake = () => {};
 
 function showTimes(root) {
@@ -96,7 +98,10 @@ async function refresh() {
   const page = new DOMParser().parseFromString(await answer.text(), "text/html");
   if (!answer.ok) throw new Error("refused", { cause: page.querySelector("h1")?.textContent });
   if (address !== here()) return;
-  if (!regions(page).map(update).every(Boolean)) {
+  const isDone = regions(page).map(update).every(Boolean);
+  // Even if no region differs, something outside them may have changed.
+  dispatchEvent(new Event("live:fetched"));
+  if (!isDone) {
     return isPressed ? "" : "This page has changed. It updates once no text is selected.";
   }
   seen = { address, stamp: answer.headers.get("Fednode-Stamp") };
@@ -120,14 +125,20 @@ new MutationObserver(() => showTimes(document)).observe(document.body, { childLi
 addEventListener("pointerdown", (event) => (isPressed = event.button === 0 && !event.target.closest("select")));
 for (const name of ["pointerup", "pointercancel", "blur"]) addEventListener(name, () => (isPressed = false));
 for (const name of ["visibilitychange", "online"]) addEventListener(name, () => wake());
+addEventListener("live:refresh", () => {
+  isBehind = true;
+  wake();
+});
 addEventListener("pageshow", (event) => event.persisted && wake());
 
 (async () => {
   for (;;) {
     await new Promise((resume) => {
       wake = resume;
-      setTimeout(resume, Math.min(PAUSE_MS * 2 ** failures, LONGEST_PAUSE_MS));
+      if (isBehind) resume();
+      else setTimeout(resume, Math.min(PAUSE_MS * 2 ** failures, LONGEST_PAUSE_MS));
     });
+    isBehind = false;
     if (!document.hidden) await look();
   }
 })();

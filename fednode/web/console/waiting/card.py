@@ -13,6 +13,7 @@ from typing import NamedTuple
 from fednode.admission.builtin.authority import declines
 from fednode.admission.case import PREDICATE_FIELD
 from fednode.errors import NotFound
+from fednode.graph import kinds
 from fednode.graph.fields.values import (
     JSON,
     PERSON_FIELD,
@@ -91,6 +92,11 @@ class StepCard:
         told = {one.name: total_from(one) for one in self.standing.totals}
         return [(name, told.get(name)) for name in self.standing.totals_read]
 
+    @property
+    def counted_in(self) -> list[str]:
+        """The totals that it adds to. Whether it would still fit would give away their sums."""
+        return [one.total.name for one in self.step.decision.tallies]
+
     @cached_property
     def approvals(self) -> list[ShownAnswer]:
         newest = map(node_from, self.standing.approvals[-_MOST_APPROVALS:])
@@ -109,6 +115,23 @@ class StepCard:
     @property
     def ended_by(self) -> Node:
         return node_from(self.standing.ended_by)
+
+    @cached_property
+    def refused_retry(self) -> Node | None:
+        told = self.standing
+        return node_from(told.refused_retry) if told.HasField("refused_retry") else None
+
+    @cached_property
+    def outcome(self) -> Node | None:
+        return node_from(self.standing.outcome) if self.standing.HasField("outcome") else None
+
+    @property
+    def awaits_result(self) -> bool:
+        if self.standing.state != RefusalState.USED:
+            return False
+        if self.outcome is None:
+            return self.step.kind in (kinds.TOOL, kinds.PROMPT)
+        return self.outcome.header.core.outcome.status == "retry"
 
     @cached_property
     def delegation(self) -> Node | None:

@@ -10,6 +10,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from decimal import Decimal
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -19,6 +20,9 @@ from fednode.v1 import node_pb2 as pb
 
 # Deeper parts are written as JSON, or a phone would have no room left for them.
 _MOST_LEVELS = 4
+# Past this, an exponent is easier to read than its zeros.
+_MOST_EXPONENT = 40
+_TEXT, _START_OF_TEXT = "text", "the start of a long text"
 _SECRET = re.compile(re.escape(DIGEST_PREFIX) + "([0-9a-f]{32,128})")
 # Python calls these printable, but they leave no ink: fillers, selectors and the blank Braille.
 _INKLESS = re.compile(
@@ -47,6 +51,10 @@ class ShownValue:
     is_cut: bool = False
 
     @property
+    def is_text(self) -> bool:
+        return self.sort in (_TEXT, _START_OF_TEXT)
+
+    @property
     def mixes_alphabets(self) -> bool:
         return any(piece.style == "odd" for piece in self.pieces)
 
@@ -64,6 +72,8 @@ def shown_value(stored: pb.Field, most_bytes: int) -> ShownValue:
     if stored.encoding == BYTES:
         digits = [TextPiece("", data[:most_bytes].hex(" "))]
         return ShownValue(f"bytes ({len(data):,}), in hexadecimal", digits, is_cut=is_cut)
+    if is_cut and stored.encoding != REPR and data.startswith(b'"'):
+        return ShownValue(_START_OF_TEXT, pieces_of(_text_in(data[:most_bytes])), is_cut=True)
     if is_cut:
         start = pieces_of(data[:most_bytes].decode(errors="ignore"))
         return ShownValue(f"the start of {len(data):,} bytes of JSON", start, is_cut=True)
@@ -73,8 +83,20 @@ def shown_value(stored: pb.Field, most_bytes: int) -> ShownValue:
     return _shown(value, _MOST_LEVELS)
 
 
+def _text_in(start: bytes) -> str:
+    """Of a JSON string, which may be cut inside a character or an escape."""
+    whole = re.match(r'"(?:[^"\\]|\\u.{4}|\\[^u])*', start.decode(errors="ignore"))
+    return str(json.loads(f'{whole[0]}"', strict=False)) if whole else ""
+
+
 def _number(text: str) -> _StoredNumber:
-    return _StoredNumber(text.removesuffix(DECIMAL_MARK))
+    digits = text.removesuffix(DECIMAL_MARK)
+    exponent = re.search(r"[eE][-+]?(\d{1,3})$", digits)
+    if exponent and int(exponent[1]) <= _MOST_EXPONENT:
+        digits = f"{Decimal(digits):f}"
+        # Or it would look like an integer.
+        digits += "" if "." in digits else ".0"
+    return _StoredNumber(digits)
 
 
 def _shown(value: Any, levels: int) -> ShownValue:
@@ -83,7 +105,7 @@ def _shown(value: Any, levels: int) -> ShownValue:
     if isinstance(value, str):
         if secret := _SECRET.fullmatch(value):
             return ShownValue("a secret: only its digest is kept", [TextPiece("secret", secret[1])])
-        return ShownValue("text", pieces_of(value))
+        return ShownValue(_TEXT, pieces_of(value))
     if not isinstance(value, list | dict):
         sort = "no value" if value is None else "yes or no"
         return ShownValue(sort, [TextPiece("", json.dumps(value))])
