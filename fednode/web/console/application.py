@@ -78,7 +78,7 @@ class ConsoleApplication:
         }
         # By its label, the open page that each button leads to, with `next` in its query.
         self.sign_in_buttons: dict[str, str] = {}
-        rendering.load("base.html", "error.html", "link.html", "signed_out.html")
+        rendering.load("base.html", "error.html", "sign_in/link.html", "sign_in/signed_out.html")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, send = Request(scope, receive), partial(guards.send_guarded, send)
@@ -167,7 +167,7 @@ class ConsoleApplication:
         query = request.scope["query_string"].decode(errors="replace")
         is_page = request.method != "POST" and ("GET", page) in _ROUTES
         return rendering.html(
-            "signed_out.html",
+            "sign_in/signed_out.html",
             HTTPStatus.OK if page == "signed-out" else HTTPStatus.UNAUTHORIZED,
             partition=self._api.partition,
             # Whoever follows an address for anyone has lost nothing.

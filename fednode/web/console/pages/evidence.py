@@ -73,7 +73,7 @@ def _answer(visit: PageVisit, act: Callable[[PageVisit, EvidenceChoice], Respons
         evidence_bundle.check_size(visit.peer, choice.lineage, reach)
         return act(visit, choice)
     except LimitExceeded as error:
-        return visit.page("evidence_too_large.html", status_for(error), choice=choice, error=error)
+        return visit.page("evidence/too_large.html", status_for(error), choice=choice, error=error)
 
 
 def _choice_in(visit: PageVisit, lineage: str) -> EvidenceChoice:
@@ -95,7 +95,7 @@ def _choose_run(visit: PageVisit, typed: str = "", error: FednodeError | None = 
     status = status_for(error) if error else HTTPStatus.OK
     newest = api.ListRunsRequest(limit=_RECENT_RUNS)
     recent = page_of_runs(visit.peer, newest).runs if visit.caller.operates else []
-    return visit.page("evidence_run.html", status, typed=typed, error=error, recent=recent)
+    return visit.page("evidence/run.html", status, typed=typed, error=error, recent=recent)
 
 
 def _choose_fields(
@@ -110,7 +110,7 @@ def _choose_fields(
         if name not in known
     )
     return visit.page(
-        "evidence_fields.html",
+        "evidence/fields.html",
         status_for(error) if error else HTTPStatus.OK,
         choice=choice,
         fields=offered,
@@ -177,7 +177,7 @@ def _preview_or_download(visit: PageVisit, choice: EvidenceChoice) -> Response:
     entries = Slice.of(in_order, start, 1 if whole else _NODES_A_PAGE)
     disclosed = bundle.disclosed
     return visit.page(
-        "evidence_preview.html",
+        "evidence/preview.html",
         HTTPStatus.CONFLICT if has_changed else HTTPStatus.OK,
         choice=choice,
         facts=bundle.facts(),

@@ -60,7 +60,9 @@ class SignInLinks:
         code = request.query_params.get("code", "")
         caller, _ = self._links.get(code)
         partition = self._api.partition
-        return html("link.html", HTTPStatus.OK, partition=partition, caller=caller, code=code)
+        return html(
+            "sign_in/link.html", HTTPStatus.OK, partition=partition, caller=caller, code=code
+        )
 
     async def open_secure(self, request: Request) -> Response:
         """A link that was printed with https:// shows up a proxy that leaves no other trace."""

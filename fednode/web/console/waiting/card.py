@@ -15,11 +15,7 @@ from fednode.admission.case import PREDICATE_FIELD
 from fednode.errors import NotFound
 from fednode.graph import kinds
 from fednode.graph.fields.values import (
-    JSON,
-    PERSON_FIELD,
-    SIGNED_IN_FIELD,
     TYPES_FIELD,
-    decode_value,
     without_mark,
 )
 from fednode.graph.node import Node, TotalSum
@@ -30,6 +26,7 @@ from fednode.rpc.api_values import OwnApproval, RefusalState
 from fednode.sdk.client.answers import denial_in, read_standing
 from fednode.sdk.client.client import node_from, total_from
 from fednode.v1 import node_pb2 as pb
+from fednode.web.console.people import signed_in_person
 from fednode.web.console.visit import PageVisit
 from fednode.web.console.waiting import sentences
 from fednode.web.console.waiting.shown_values import ShownValue, TextPiece, pieces_of, shown_value
@@ -195,11 +192,9 @@ def _fitting(stored: list[pb.Field], room: CardRoom) -> set[str]:
 
 
 def _shown_answer(node: Node) -> ShownAnswer:
-    fields = {one.name: one for one in node.encoded_fields}
-    name, note = fields.get(PERSON_FIELD), fields.get(NOTE_FIELD)
-    is_named = name and SIGNED_IN_FIELD in fields and not name.commitment and name.encoding == JSON
+    note = next((one for one in node.encoded_fields if one.name == NOTE_FIELD), None)
     return ShownAnswer(
         node,
-        decode_value(name) if name and is_named else "",
+        signed_in_person(node),
         note and shown_value(note, 6 * MOST_NOTE_CHARS + 2),
     )

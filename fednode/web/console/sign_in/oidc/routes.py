@@ -63,7 +63,7 @@ class SingleSignOn:
         )
 
     def add_routes(self) -> None:
-        rendering.load("choose_rights.html", "turned_away.html")
+        rendering.load("sign_in/choose_rights.html", "sign_in/turned_away.html")
         self._console.open_routes |= {
             ("GET", _START): self._start,
             ("GET", _CALLBACK): self._callback,
@@ -113,12 +113,14 @@ class SingleSignOn:
 
     def _welcome(self, request: Request, person: _VouchedPerson, next_page: str) -> Response:
         if not person.rights:
-            return rendering.html("turned_away.html", HTTPStatus.FORBIDDEN, person=person)
+            return rendering.html("sign_in/turned_away.html", HTTPStatus.FORBIDDEN, person=person)
         if len(person.rights) == 1:
             return self._sign_in(request, person, person.rights[0], next_page)
         offer = self._choosing.add((person, next_page), person.pseudonym)
         action = f"{_CHOOSE}?offer={offer}"
-        return rendering.html("choose_rights.html", HTTPStatus.OK, person=person, action=action)
+        return rendering.html(
+            "sign_in/choose_rights.html", HTTPStatus.OK, person=person, action=action
+        )
 
     async def _choose(self, request: Request) -> Response:
         check_sender(request)
