@@ -1,4 +1,4 @@
-"""Reads spans from OTLP's JSON form, which is also how received requests are read."""
+"""Reads spans and log records from OTLP's JSON form, as received requests are read too."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import base64
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import msgspec
@@ -101,8 +101,44 @@ class _ResourceSpans(_Message):
     instrumentation_library_spans: list[_ScopeSpans] = []
 
 
+class _LogRecord(_Link):
+    event_name: str = ""
+    time_unix_nano: int = 0
+    observed_time_unix_nano: int = 0
+    severity_text: str = ""
+    body: _Value | None = None
+
+
+class _ScopeLogs(_Message):
+    scope: _Scope | None = None
+    log_records: list[Any] = []
+
+
+class _ResourceLogs(_Message):
+    resource: _Described | None = None
+    scope_logs: list[_ScopeLogs] = []
+
+
 class _Request(_Message):
     resource_spans: list[_ResourceSpans]
+
+
+class _LogsRequest(_Message):
+    resource_logs: list[_ResourceLogs] = []
+
+
+@dataclass(frozen=True)
+class LogRecord:
+    # Each is empty if the record names none.
+    trace: str
+    span: str
+    # Of the event that it tells of, if any.
+    name: str
+    time: int
+    body: object
+    attributes: dict[str, Any]
+    # Its severity, resource and scope.
+    context: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -120,6 +156,8 @@ class Span:
     events: list[dict[str, Any]]
     # Its kind, links, resource and scope, and what its sender dropped.
     context: dict[str, Any]
+    # Those that name this span, oldest first.
+    records: tuple[LogRecord, ...] = ()
 
 
 def spans_in(request: object) -> Iterator[Span | InvalidInput]:
@@ -128,16 +166,39 @@ def spans_in(request: object) -> Iterator[Span | InvalidInput]:
     for group in _convert(request, _Request).resource_spans:
         resource = _mapping(group.resource.attributes) if group.resource else {}
         for scoped in (*group.scope_spans, *group.instrumentation_library_spans):
-            scope = scoped.scope or _Scope()
-            made_by = _filled(
-                name=scope.name, version=scope.version, attributes=_mapping(scope.attributes)
-            )
+            made_by = _made_by(scoped.scope)
             for raw in scoped.spans:
                 number += 1
                 try:
                     yield _span(_convert(raw, _Span), resource, made_by)
                 except InvalidInput as error:
                     yield InvalidInput(f"span {number}: {error}")
+
+
+def records_in(request: object) -> Iterator[LogRecord | InvalidInput]:
+    """As `spans_in`."""
+    number = 0
+    for group in _convert(request, _LogsRequest).resource_logs:
+        resource = _mapping(group.resource.attributes) if group.resource else {}
+        for scoped in group.scope_logs:
+            made_by = _made_by(scoped.scope)
+            for raw in scoped.log_records:
+                number += 1
+                try:
+                    yield _record(_convert(raw, _LogRecord), resource, made_by)
+                except InvalidInput as error:
+                    yield InvalidInput(f"log record {number}: {error}")
+
+
+def joined(
+    spans: Iterable[Span], records: Iterable[LogRecord]
+) -> tuple[list[Span], list[LogRecord]]:
+    """The spans, each with its records, and the records that name none of them."""
+    by_span = defaultdict(list)
+    for record in sorted(records, key=lambda record: record.time):
+        by_span[record.trace, record.span].append(record)
+    whole = [replace(one, records=tuple(by_span.pop((one.trace, one.id), ()))) for one in spans]
+    return whole, [record for rest in by_span.values() for record in rest]
 
 
 def outermost_first(spans: Sequence[Span]) -> Iterator[Span]:
@@ -220,6 +281,25 @@ def _span(raw: _Span, resource: dict[str, Any], scope: dict[str, Any]) -> Span:
             scope=scope,
         ),
     )
+
+
+def _record(raw: _LogRecord, resource: dict[str, Any], scope: dict[str, Any]) -> LogRecord:
+    attributes = _mapping(raw.attributes)
+    return LogRecord(
+        _id("traceId", raw.trace_id, 16),
+        _id("spanId", raw.span_id, 8),
+        # Before the protocol had a field for it, the name was an attribute.
+        raw.event_name or str(attributes.pop("event.name", "")),
+        _time(raw.time_unix_nano or raw.observed_time_unix_nano),
+        _plain(raw.body),
+        attributes,
+        _filled(severity=raw.severity_text, resource=resource, scope=scope),
+    )
+
+
+def _made_by(scope: _Scope | None) -> dict[str, Any]:
+    scope = scope or _Scope()
+    return _filled(name=scope.name, version=scope.version, attributes=_mapping(scope.attributes))
 
 
 def _id(what: str, text: str, size: int) -> str:
