@@ -14,7 +14,7 @@ from fednode.errors import FednodeError, KeyConflict
 from fednode.federation.coordinator import Coordinator
 from fednode.graph.times import SECOND
 from fednode.integrations.otlp.mapping import proposals_for, run_of
-from fednode.integrations.otlp.spans import Span, outermost_first
+from fednode.integrations.otlp.spans import LogRecord, Span, outermost_first
 from fednode.partition.auth.caller import AGENT, Caller
 from fednode.partition.commit.constraints import check_observed
 from fednode.partition.erasure import ERASED_WHILE_HELD
@@ -64,6 +64,10 @@ class Holding:
                 batch.append((held, pair))
                 size += pair.ByteSize()
         return rejected + self._store(batch)
+
+    def take_records(self, records: Sequence[LogRecord], lineage: str, actor: str) -> list[str]:
+        """As `take`."""
+        return ["log records are not kept" for _ in records]
 
     def _store(self, arrivals: list[_Arrival]) -> list[str]:
         self.coordinator.signer.check_may_commit()
