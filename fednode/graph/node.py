@@ -524,18 +524,31 @@ class Diverged(FednodeError):
         return type(self), (self.divergence, self.recorded, self.how)
 
 
-# The marks of an observed span. Its edge says where it ran, and nothing of what it read.
+# The marks of an observed span. They are labels, since no disclosure withholds those.
 
-# Labels, since no disclosure withholds those.
+# Its one edge says where it ran, and nothing of what it read.
 NESTED = "nesting-not-data-flow"
+# Its first edge says where it ran, and the others what it read.
+NESTED_WITH_FLOW = "nesting-then-data-flow"
 PARENT_MISSING = "parent-span-missing"
+# A tool call that has no span of its own.
+FROM_MESSAGES = "read-from-messages"
 
 
 def enclosing_span(node: Node) -> str | None:
     """Any agent can set a label, so on an admitted step it must not explain an edge away."""
-    is_nested = node.observed and NESTED in node.header.core.labels and len(node.parents) == 1
-    return node.parents[0] if is_nested else None
+    core = node.header.core
+    mark = NESTED if len(core.parents) == 1 else NESTED_WITH_FLOW
+    return node.parents[0] if node.observed and core.parents and mark in core.labels else None
+
+
+def data_parents(node: Node) -> list[str]:
+    return node.parents[1:] if enclosing_span(node) else node.parents
 
 
 def lacks_parent_span(node: Node) -> bool:
     return node.observed and PARENT_MISSING in node.header.core.labels
+
+
+def is_from_messages(node: Node) -> bool:
+    return node.observed and FROM_MESSAGES in node.header.core.labels

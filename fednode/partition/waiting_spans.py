@@ -7,14 +7,14 @@ One that its run no longer takes goes to a run below that, and one that no run t
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from fednode.errors import Damaged, Erased, FednodeError, Frozen, InvalidInput, StorageFailure
 from fednode.graph import kinds
 from fednode.graph.names import is_under
-from fednode.graph.node import NESTED, PARENT_MISSING
+from fednode.graph.node import NESTED, NESTED_WITH_FLOW, PARENT_MISSING
 from fednode.partition.auth.caller import AGENT, Caller
 from fednode.partition.commit.commit import Committer
 from fednode.partition.commit.draft import Drafter
@@ -34,13 +34,18 @@ LATE = "late"
 _log = logging.getLogger(__name__)
 
 
-def placed(pair: api.CommitRequest, parent: str, *, found: bool) -> list[api.Proposal]:
+def placed(
+    pair: api.CommitRequest, parent: str, *, found: bool, rests_on: Sequence[str] = ()
+) -> list[api.Proposal]:
+    """`rests_on` has the keys or refs of the outcomes that the step read."""
     step = api.Proposal()
     step.CopyFrom(pair.proposals[0])
-    if parent:
-        step.labels.append(NESTED if found else PARENT_MISSING)
-        if found:
-            step.parents.add(name=keys.span(parent))
+    if parent and found:
+        step.labels.append(NESTED_WITH_FLOW if rests_on else NESTED)
+        step.parents.add(name=keys.span(parent))
+    elif parent:
+        step.labels.append(PARENT_MISSING)
+    step.parents.extend(api.ProposedParent(name=name) for name in rests_on)
     return [step, pair.proposals[1]]
 
 

@@ -243,3 +243,8 @@ def span(span_id: str) -> str:
 
 def span_outcome(span_id: str) -> str:
     return f"{span(span_id)}:end"
+
+
+def call_in_span(span_id: str, place: int) -> str:
+    """Stands for the span id of a call that only the answer in that span shows."""
+    return f"{span_id}:call:{place}"
