@@ -14,7 +14,7 @@ MODULES = {
     "langgraph": ("langgraph",),
     "mcp": ("mcp",),
     "openai-agents": ("agents",),
-    "otlp": ("opentelemetry.proto",),
+    "otlp": (),
     "postgresql": ("psycopg", "psycopg_pool"),
     "pydantic-ai": ("pydantic_ai",),
     "s3": ("obstore",),

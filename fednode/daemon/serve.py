@@ -164,7 +164,6 @@ def _require_extras(directory: PeerDirectory) -> None:
         ("storage", any(map(is_in_s3, (config.storage.objects, config.storage.cold))), "s3"),
         ("publish", any(map(is_in_s3, config.publish.to)), "s3"),
         ("timestamps", config.timestamps.authority, "timestamps"),
-        ("otlp", config.otlp.listen, "otlp"),
     )
     for table, is_needed, extra in needs:
         if is_needed:

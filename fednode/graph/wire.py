@@ -54,7 +54,8 @@ def parse_exact(shape: type[M], data: bytes) -> M:
 
 def check_parts(shape: type[Message], data: bytes) -> None:
     """Raises DecodeError where it cannot count, so that nothing uncounted gets to the parser."""
-    most = MAX_OTLP_MESSAGES if shape.__name__ == "ExportTraceServiceRequest" else MAX_MESSAGES
+    is_otlp = shape.DESCRIPTOR.full_name.startswith("opentelemetry.")
+    most = MAX_OTLP_MESSAGES if is_otlp else MAX_MESSAGES
     if len(data) <= 2 * most:
         return
     try:

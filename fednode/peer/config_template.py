@@ -84,8 +84,8 @@ log_level = {log_level}
 # origin = "shop.example/_log/1"
 # vkey = "shop.example/_log/1+<id>+<key>"
 
-# Receive OpenTelemetry spans over gRPC, with TLS and an agent's token. Off without `listen`.
-# Exporters trust otlp.crt, which `serve` writes here. This needs the extra fednode[otlp].
+# The web port receives OpenTelemetry spans and log records. With `listen`, so does a gRPC port.
+# Its exporters trust otlp.crt, which `serve` writes here.
 # [otlp]
 # listen = "127.0.0.1:4317"
 # hold_seconds = 600

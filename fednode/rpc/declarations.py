@@ -105,4 +105,7 @@ DECLARED = {
     "opentelemetry.proto.collector.trace.v1.TraceService": {
         "Export": Declaration(CallScope.WRITING_TOKEN, PASSING),
     },
+    "opentelemetry.proto.collector.logs.v1.LogsService": {
+        "Export": Declaration(CallScope.WRITING_TOKEN, PASSING),
+    },
 }

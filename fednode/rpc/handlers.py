@@ -21,7 +21,7 @@ from fednode import errors
 from fednode.errors import FednodeError, InvalidInput
 from fednode.graph.wire import check_parts
 from fednode.rpc import chunks, methods
-from fednode.rpc.lanes import Lane
+from fednode.rpc.lanes import EXPORT, Lane
 from fednode.rpc.load import ServedCall
 from fednode.v1.chunk_pb2 import CallRequest, CallResponse
 
@@ -224,7 +224,7 @@ def reporting(
             )
         )
         status = next(status for kind, status in _STATUSES if isinstance(error, kind))
-        if _exporter_must_retry(method, error):
+        if method == EXPORT and not is_exporters_mistake(error):
             status = grpc.StatusCode.UNAVAILABLE
         context.abort(status, message[:500].decode(errors="ignore"))
 
@@ -254,15 +254,14 @@ def note_answer(
     _log.debug("%s: %s", method, code, extra={"facts": facts})
 
 
-def _exporter_must_retry(method: str, error: FednodeError) -> bool:
+def is_exporters_mistake(error: FednodeError) -> bool:
     """Whatever is not an OTLP exporter's own mistake may be mended before it gives up.
 
-    It reads only the gRPC status, and drops its spans unless OTLP lists that one as retryable.
+    Over gRPC it reads only the status, and drops its spans unless OTLP lists that one as retryable.
     INTERNAL and FAILED_PRECONDITION are not listed, and RESOURCE_EXHAUSTED is only with a
     RetryInfo. UNAVAILABLE always is.
     """
-    is_own_mistake = isinstance(error, InvalidInput | errors.Unauthenticated | errors.Forbidden)
-    return method == "Export" and not is_own_mistake
+    return isinstance(error, InvalidInput | errors.Unauthenticated | errors.Forbidden)
 
 
 def drop_frames(error: BaseException) -> None:

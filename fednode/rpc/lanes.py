@@ -11,6 +11,7 @@ from fednode.rpc.load import RequestMemory, Room, ServedCall, Turns, Workers
 from fednode.rpc.long_waits import BEFORE_FETCH, CHECK_CALLER, MOST_LOG_WAITERS, MOST_WAITING
 
 REFLECTION = "ServerReflectionInfo"
+EXPORT = "Export"
 
 # Local work keeps its threads however many calls wait on other peers.
 _WRITER_THREADS = MOST_WAITING + 64
@@ -40,6 +41,7 @@ _READERS = (
 # The methods that wait for the log to grow.
 _WAITERS = ("Wait",)
 _LOOKUP_TURNS = 2
+_EXPORT_SEATS = 8
 _CALLS_A_SEAT = 8
 _READER_PATIENCE_SECONDS = 10.0
 _READER_REQUEST_BYTES = 32 * 2**20
@@ -86,7 +88,7 @@ class _ReaderLane(Lane):
         threads = seats * _CALLS_A_SEAT
         super().__init__(threads, min(threads, most_calls), requests, answers)
         self._seats = Room(
-            seats, f"{seats} such reads are already being served", _READER_PATIENCE_SECONDS
+            seats, f"{seats} such calls are already being served", _READER_PATIENCE_SECONDS
         )
         self._turns, self._fetching_turns = Turns(turns), Turns(turns)
 
@@ -166,6 +168,10 @@ class Lanes:
             self._by_method |= dict.fromkeys(methods, self.all[-1])
         self.all.append(_WaiterLane(MOST_LOG_WAITERS, MOST_LOG_WAITERS, requests, answers))
         self._by_method |= dict.fromkeys(_WAITERS, self.all[-1])
+        # Telemetry can be sent again later, so it takes none of what agents' steps need.
+        exports = RequestMemory(min(most_request_bytes, _READER_REQUEST_BYTES))
+        self.all.append(_ReaderLane(_EXPORT_SEATS, 1, most_calls, exports, Room(_ANSWER_BYTES, "")))
+        self._by_method[EXPORT] = self.all[-1]
         # What a write looks up is never sent as an answer, so it waits for no reader's client.
         self._lookups = _ReaderLane(1, _LOOKUP_TURNS, most_calls, requests, Room(1, ""))
         self.all.append(self._lookups)

@@ -20,6 +20,7 @@ from fednode.web.console.addresses import ROOT
 from fednode.web.json_api import openapi, routes
 from fednode.web.lane_endpoint import ServedApi
 
+_OTLP_PATHS = ("/v1/traces", "/v1/logs", "/v1/metrics")
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _HEADERS_BY_STATUS: dict[int, dict[str, str]] = {
     HTTPStatus.UNAUTHORIZED: {"WWW-Authenticate": "Bearer"},
@@ -29,22 +30,23 @@ _HEADERS_BY_STATUS: dict[int, dict[str, str]] = {
 
 
 class WebApplication:
-    def __init__(self, api: ServedApi, load_console: Callable[[], ASGIApp]) -> None:
+    def __init__(
+        self, api: ServedApi, load_console: Callable[[], ASGIApp], load_otlp: Callable[[], ASGIApp]
+    ) -> None:
         self._api = api
-        # Its templates and pages would slow the JSON API's first answer.
-        self._load_console = cache(load_console)
-        self._console: ASGIApp | None = None
+        # Loading either would slow the JSON API's first answer.
+        self._load_console, self._load_otlp = cache(load_console), cache(load_otlp)
+        self._loaded: dict[Callable[[], ASGIApp], ASGIApp] = {}
         # What takes no token takes no lane's thread either.
         self._loader = trio.CapacityLimiter(1)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, path = Request(scope, receive), scope["raw_path"].decode()
-        if path.startswith(ROOT):
-            if self._console is None:
-                self._console = await trio.to_thread.run_sync(
-                    self._load_console, limiter=self._loader
-                )
-            await self._console(scope, receive, send)
+        if path.startswith(ROOT) or path in _OTLP_PATHS:
+            load = self._load_otlp if path in _OTLP_PATHS else self._load_console
+            if load not in self._loaded:
+                self._loaded[load] = await trio.to_thread.run_sync(load, limiter=self._loader)
+            await self._loaded[load](scope, receive, send)
             return
         is_browser = request.method == "GET" and "text/html" in request.headers.get("accept", "")
         if is_browser and path in ("/", ROOT.removesuffix("/")):

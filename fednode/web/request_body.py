@@ -17,6 +17,8 @@ from fednode.rpc.methods import MAX_MESSAGE_BYTES
 
 # The loop reads no more than this ahead of the thread, and so of authentication.
 PIECE_BYTES = 64 * 1024
+# The cause of the one `InvalidInput` that a resend may cure.
+LATE_BODY = "late-body"
 
 
 class RequestBody:
@@ -42,6 +44,7 @@ class RequestBody:
                     has_more = message["more_body"]
             if waiting.cancelled_caught:
                 late = InvalidInput("the request did not arrive in time", remedy="Send it again.")
+                late.cause = LATE_BODY
                 self._pieces.put(late)
                 return
             self._pieces.put((bytes(piece), has_more))

@@ -20,7 +20,6 @@ from tests.support.peers import BANK
         ("storage", 'cold = "s3://bucket/cold"', "obstore", "s3"),
         ("publish", 'to = ["public", "s3://bucket/logs"]', "obstore", "s3"),
         ("timestamps", 'authority = "http://127.0.0.1:1/"', "pyhanko_certvalidator", "timestamps"),
-        ("otlp", 'listen = "127.0.0.1:1"', "opentelemetry.proto", "otlp"),
     ],
 )
 def test_a_missing_extra_is_named_before_the_store_is_opened(

@@ -8,6 +8,7 @@ from google.protobuf.message_factory import GetMessageClass
 import fednode
 from fednode import errors
 from fednode.daemon.local import LocalFederation
+from fednode.daemon.services.otlp.service import LogsService, TraceService
 from fednode.peer.certificates import new_certificate
 from fednode.rpc import methods, server
 from fednode.rpc.client import Connection, TlsIdentity
@@ -42,8 +43,8 @@ def declare(monkeypatch, declaration):
 
 
 def test_every_method_is_declared_and_nothing_else():
-    otlp = pytest.importorskip("fednode.daemon.services.otlp.service")
-    services = (methods.API, methods.AUDIT, methods.PEER, methods.EVALUATOR, otlp.DESCRIPTOR)
+    otlp = (TraceService.descriptor, LogsService.descriptor)
+    services = (methods.API, methods.AUDIT, methods.PEER, methods.EVALUATOR, *otlp)
     served = {one.full_name: set(one.methods_by_name) for one in services}
     assert {name: set(rows) for name, rows in DECLARED.items()} == served
 

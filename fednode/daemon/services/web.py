@@ -1,4 +1,4 @@
-"""The web port, which serves the JSON API and the console, if fednode.toml gives it an address."""
+"""The web port, which serves the JSON API, the console and OTLP, if it is given an address."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import trio
 
 from fednode.daemon.rounds import attempt
 from fednode.daemon.services.certificate_watch import watch
+from fednode.daemon.services.otlp.holding import Holding
 from fednode.daemon.services.single_sign_on import SingleSignOnService
 from fednode.errors import BadFile, PortBusy
 from fednode.files import CONFIG
@@ -111,7 +112,7 @@ class WebPort:
         from fednode.web.transport.server import serve
 
         service = HttpService(
-            app=WebApplication(self._api, self._load_console),
+            app=WebApplication(self._api, self._load_console, self._load_otlp),
             malformed=malformed,
             tls=lambda: self._tls,
             most_connections=self._peer.directory.config.overload.connections,
@@ -133,6 +134,13 @@ class WebPort:
         )
         self._single_sign_on.add_to(console)
         return console
+
+    def _load_otlp(self) -> ASGIApp:
+        from fednode.daemon.services.otlp.service import services_by_signal
+        from fednode.web.otlp import OtlpOverHttp
+
+        holding = Holding(self._peer.coordinator, self._peer.directory.config.otlp)
+        return OtlpOverHttp(self._api, services_by_signal(holding))
 
     def _listen(self, address: Address) -> socket.socket | None:
         try:

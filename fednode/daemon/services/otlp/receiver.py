@@ -16,6 +16,7 @@ from fednode.peer.https.host_certificate import OTLP
 from fednode.peer.keys import KeyFile
 from fednode.peer.open import OpenPeer
 from fednode.rpc import server
+from fednode.rpc.exporting import ExportService
 from fednode.trust.addresses import Address
 
 _SWEEP_SECONDS = 1.0
@@ -55,20 +56,22 @@ async def run(
 
 def _listen(peer: OpenPeer, holding: Holding) -> tuple[server.Listener, bytes]:
     """Also returns the certificate that it shows."""
-    # Its extra was checked for at the start.
-    from fednode.daemon.services.otlp.service import DESCRIPTOR, TraceService
+    # OTLP's messages would slow every start.
+    from fednode.daemon.services.otlp.service import services_by_signal
 
     config, path = peer.directory.config.otlp, peer.directory.path
     partition = peer.coordinator.partition
     addresses = map(Address.parse, (config.listen, partition.entry.api_address))
     hosts = [*LOOPBACK_HOSTS, *config.hosts]
     hosts += (one.host for one in addresses if not one.is_wildcard)
-    binding = server.Binding(
-        DESCRIPTOR,
-        TraceService(holding),
-        lambda context: partition.access.caller(server.bearer(context)),
-    )
+    bindings = [_binding(service) for service in services_by_signal(holding).values()]
     identity = OTLP.identity(peer.directory, hosts)
-    listener = server.Listener(config.listen, server.tls(identity), [binding])
+    listener = server.Listener(config.listen, server.tls(identity), bindings)
     _log.info("OTLP on https://%s, with the certificate %s", config.listen, path / OTLP_CERTIFICATE)
     return listener, identity.certificate_pem
+
+
+def _binding(service: ExportService) -> server.Binding:
+    return server.Binding(
+        service.descriptor, service, lambda context: service.identify(server.bearer(context))
+    )
