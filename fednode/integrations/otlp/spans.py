@@ -242,14 +242,14 @@ def _span(raw: _Span, resource: dict[str, Any], scope: dict[str, Any]) -> Span:
     if (code := _named(status.code, "STATUS_CODE_", _STATUS_CODES)) not in _STATUS_CODES:
         raise InvalidInput(f"its status code {status.code!r:.50} is not 0, 1 or 2")
     links = [
-        _filled(
+        filled(
             trace_id=_id("a link's traceId", link.trace_id, 16),
             span_id=_id("a link's spanId", link.span_id, 8),
             attributes=_mapping(link.attributes),
         )
         for link in raw.links
     ]
-    dropped = _filled(
+    dropped = filled(
         attributes=raw.dropped_attributes_count,
         events=raw.dropped_events_count,
         links=raw.dropped_links_count,
@@ -265,14 +265,14 @@ def _span(raw: _Span, resource: dict[str, Any], scope: dict[str, Any]) -> Span:
         status.message,
         _mapping(raw.attributes),
         [
-            _filled(
+            filled(
                 name=one.name,
                 time_unix_nano=str(_time(one.time_unix_nano)),
                 attributes=_mapping(one.attributes),
             )
             for one in raw.events
         ],
-        _filled(
+        filled(
             kind=_named(raw.kind, "SPAN_KIND_", _SPAN_KINDS),
             trace_state=raw.trace_state,
             links=links,
@@ -293,13 +293,13 @@ def _record(raw: _LogRecord, resource: dict[str, Any], scope: dict[str, Any]) ->
         _time(raw.time_unix_nano or raw.observed_time_unix_nano),
         _plain(raw.body),
         attributes,
-        _filled(severity=raw.severity_text, resource=resource, scope=scope),
+        filled(severity=raw.severity_text, resource=resource, scope=scope),
     )
 
 
 def _made_by(scope: _Scope | None) -> dict[str, Any]:
     scope = scope or _Scope()
-    return _filled(name=scope.name, version=scope.version, attributes=_mapping(scope.attributes))
+    return filled(name=scope.name, version=scope.version, attributes=_mapping(scope.attributes))
 
 
 def _id(what: str, text: str, size: int) -> str:
@@ -326,7 +326,7 @@ def _named(given: int | str, prefix: str, names: tuple[str, ...]) -> str:
     return {str(number): name for number, name in enumerate(names)}.get(text, text)
 
 
-def _filled(**values: object) -> dict[str, Any]:
+def filled(**values: object) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value}
 
 

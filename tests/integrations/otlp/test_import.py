@@ -95,8 +95,8 @@ def test_gen_ai_spans_become_prompts_and_tools(peer, take):
     }
     take(request(span(1, 0, chat), span(2, 1, tool, status={"code": 2, "message": "declined"})))
     prompt, wire = steps(peer).values()
-    assert (prompt.kind, prompt.fields["messages"]) == ("prompt", [{"role": "user"}])
-    assert (wire.kind, wire.name, wire.fields["input"]) == ("tool", "wire", '{"amount": 1.10}')
+    assert (prompt.kind, prompt.fields["messages"]) == ("prompt", [{"role": "user", "parts": []}])
+    assert (wire.kind, wire.name, wire.fields["input"]) == ("tool", "wire", {"amount": 1.1})
     result = peer.get(wire.outcome["ref"]).fields
     assert (wire.outcome["status"], result["output"], result["error"]) == (
         "failed",
@@ -111,7 +111,7 @@ def test_no_name_and_no_ring_loses_a_span(peer, take):
     take(request(*(span(n, n % 4 + 1, odd, name=name) for n, name in enumerate(names, 1))))
     found = steps(peer).values()
     assert sorted(node.fields["span"]["name"] for node in found) == sorted(names)
-    assert all(node.fields["other_attributes"] == odd for node in found)
+    assert all(peer.get(node.outcome["ref"]).fields["other_attributes"] == odd for node in found)
     assert sum(map(is_orphan, found)) == 1
 
 

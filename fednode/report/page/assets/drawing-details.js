@@ -1,7 +1,7 @@
 // The panel beside the cards. What only one page knows of a node comes from its `source`.
 "use strict";
 // A span's fields that say little of what it did.
-const SPAN_DETAILS = ["span", "other_attributes", "span_events"];
+const SPAN_DETAILS = ["span", "other_attributes", "span_events", "log_records"];
 const OPEN_LINKS = 6;
 const part = (title, ...body) => el("section", "", el("h4", "", title), body);
 
