@@ -12,7 +12,7 @@ import msgspec
 
 from fednode.errors import InvalidInput, Malformed, NotFound
 from fednode.graph import kinds
-from fednode.graph.node import Node
+from fednode.graph.node import Node, data_parents, enclosing_span, is_from_messages
 from fednode.graph.times import format_time
 from fednode.integrations.cage import KEY_ORDER, is_head
 from fednode.structure.binding import PLAN, TOPOLOGY
@@ -119,7 +119,7 @@ def _steps(run: Sequence[Node], topology: dict[str, Any] | None) -> list[dict[st
     refusals: dict[int, list[dict[str, Any]]] = {}
     for node in run:
         core = node.header.core
-        parents = node.parents[:1] if node.kind == kinds.OUTCOME else node.parents
+        parents = node.parents[:1] if node.kind == kinds.OUTCOME else data_parents(node)
         behind = {id: at for ref in parents for id, at in nearest.get(ref, {}).items()}
         if node.kind == kinds.REFUSAL:
             rules = [failure.rule for failure in core.refusal.failures]
@@ -147,7 +147,9 @@ def _steps(run: Sequence[Node], topology: dict[str, Any] | None) -> list[dict[st
                     "actor": node.actor,
                     "zone": node.zone,
                     "observed": node.observed,
-                    "outsideParents": [ref for ref in node.parents if ref not in by_ref],
+                    "outsideParents": [ref for ref in data_parents(node) if ref not in by_ref],
+                    **({"nestedIn": outer} if (outer := enclosing_span(node)) else {}),
+                    **({"readFromMessages": True} if is_from_messages(node) else {}),
                 },
                 # The commitment is salted, so no guess at a value can be tried against it.
                 "stateHash": _digest("state", core.body).hex(),

@@ -11,7 +11,7 @@ from typing import Any
 
 from fednode.admission.policy_fields import SOURCE
 from fednode.graph import kinds
-from fednode.graph.node import Node, enclosing_span, lacks_parent_span
+from fednode.graph.node import Node, enclosing_span, is_from_messages, lacks_parent_span
 from fednode.proof.verification_report import Report, tables_of
 from fednode.report.applied_rules import policy_gist
 from fednode.report.verdict_remarks import first_sentence
@@ -25,6 +25,7 @@ AWAITS_OUTCOME = frozenset({kinds.PROMPT, kinds.TOOL, kinds.DELEGATION})
 
 NOT_DATA_FLOW = "nesting, not data flow"
 NO_PARENT_SPAN = "its parent span is missing"
+NO_OWN_SPAN = "read from messages: the trace has no span for this call"
 
 _SHORT_DIGITS = 8
 _WORD = re.compile(r"[\w.:/@-]+")
@@ -47,9 +48,13 @@ def party_of(ref: str) -> str:
 
 
 def row_of(node: Node) -> JsonObject:
-    """Only a span with a parent has the last two keys."""
-    nesting = {"nested_in": enclosing_span(node), "parent_span_missing": lacks_parent_span(node)}
-    return node.to_json() | {key: value for key, value in nesting.items() if value}
+    """Only a step from a trace has any of the added keys."""
+    marks = {
+        "nested_in": enclosing_span(node),
+        "parent_span_missing": lacks_parent_span(node),
+        "read_from_messages": is_from_messages(node),
+    }
+    return node.to_json() | {key: value for key, value in marks.items() if value}
 
 
 def closed_fields(row: JsonObject) -> dict[str, list[str]]:
@@ -116,6 +121,9 @@ class Item:
     @property
     def ref(self) -> str:
         return str(self.row["ref"])
+
+    def is_inside(self, parent: str) -> bool:
+        return parent == self.row.get("nested_in")
 
     @property
     def state(self) -> str:
@@ -195,8 +203,12 @@ class GraphView:
         notes = ["imported after the fact, with no decision"] if standing(row) == OBSERVED else []
         if outer := row.get("nested_in"):
             notes = [f"imported; ran inside {self.short(outer)} ({NOT_DATA_FLOW})"]
+            if read := [self.short(ref) for ref in item.parents if ref != outer]:
+                notes.append(f"rests on {listing(read)}")
         if row.get("parent_span_missing"):
             notes.append(NO_PARENT_SPAN)
+        if row.get("read_from_messages"):
+            notes.append(NO_OWN_SPAN)
         match row["kind"]:
             case kinds.REFUSAL:
                 notes += (

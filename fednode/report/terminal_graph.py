@@ -88,10 +88,10 @@ def draw(view: GraphView, *, colour: bool = False, ascii_only: bool = False) -> 
             notes.append(f"denied by {quoted(denial.actor)} in {view.short(denial.ref)}")
         if rail.undrawn and "nested_in" not in row:
             notes.append(f"follows {listing([view.short(ref) for ref in rail.undrawn])} (no line)")
-        if item.cut:
-            cut = [f"{party_of(ref)}@{view.short(ref)}" for ref in item.cut]
-            verb = "inside" if "nested_in" in row else "follows"
-            notes.append(f"cut: {verb} {listing(cut)}, not shown")
+        for verb, nests in (("inside", True), ("follows", False)):
+            refs = (ref for ref in item.cut if item.is_inside(ref) == nests)
+            if cut := [f"{party_of(ref)}@{view.short(ref)}" for ref in refs]:
+                notes.append(f"cut: {verb} {listing(cut)}, not shown")
         for note in (*notes, *_caveats(view, item)):
             yield f"{below:<{width + len(short) + state_width + 8}}{note}"
     yield ""

@@ -7,7 +7,6 @@ from playwright.sync_api import expect
 
 import fednode
 from fednode import Proposal
-from fednode.errors import InvalidInput
 from fednode.graph.node import NESTED
 from fednode.integrations.importing import import_file
 from fednode.peer.directory import init_directory
@@ -49,8 +48,9 @@ def test_text_and_exports(peer):
     assert not {"wasInformedBy", "wasInfluencedBy", "used"} & set(document)
     first, second = document["activity"]
     assert document["activity"][second]["fednode:nestedIn"]["$"] == first
-    with pytest.raises(InvalidInput, match="nesting"):
-        formats.cage(view, "cage", f"{RUN}/{TRACE}")
+    steps = json.loads(formats.cage(view, "cage", f"{RUN}/{TRACE}")[0])["steps"]
+    assert [step["parentStepIds"] for step in steps] == [[], []]
+    assert steps[1]["metadata"]["nestedIn"] == outer
 
 
 def test_the_label_explains_away_no_edge_of_an_admitted_step(peer):

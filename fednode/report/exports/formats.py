@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from fednode.errors import InvalidInput, NotFound
 from fednode.graph import kinds
 from fednode.graph.names import is_reserved
-from fednode.graph.node import enclosing_span
 from fednode.report.exports.diagram_labels import LABEL_WIDTH, dot_label, mermaid_label
 from fednode.report.exports.prov_json import prov_document
 from fednode.report.exports.spreadsheet import csv_lines
@@ -111,11 +110,6 @@ def cage(view: GraphView, format: str, run: str | None) -> tuple[str, list[str]]
             f"the bundle does not prove that it contains all of {run}",
             remedy="Disclose the whole run.",
         )
-    if any(node.lineage == run and enclosing_span(node) for node in nodes):
-        raise InvalidInput(
-            f"{run} has nested spans, and a CAGE bundle would show their nesting as data flow",
-            remedy="Export another format.",
-        )
     exported = export_run(nodes, run)
     text = exported.bundle if format == "cage" else exported.topology
     if text is None:
@@ -160,4 +154,4 @@ def _edges(view: GraphView) -> Iterator[tuple[str, str, bool, bool]]:
     for item in view.items:
         for parent in (*item.parents, *item.cut):
             ends = _id(view, parent), _id(view, item.ref)
-            yield *ends, parent not in view.nodes, "nested_in" in item.row
+            yield *ends, parent not in view.nodes, item.is_inside(parent)

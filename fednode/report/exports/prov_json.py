@@ -65,6 +65,7 @@ def _attributes(view: GraphView, row: JsonObject) -> dict[str, Any]:
         "under": row["under"],
         "nestedIn": "nested_in" in row and _qualified(_name("node", row["nested_in"])),
         "parentSpanMissing": row.get("parent_span_missing"),
+        "readFromMessages": row.get("read_from_messages"),
         "record": row["record"] and json.dumps(row["record"]),
         "fields": row["fields"] and json.dumps(row["fields"]),
         "encodings": row["encodings"] and json.dumps(row["encodings"]),

@@ -7,7 +7,7 @@ from decimal import Decimal
 
 from fednode.errors import LimitExceeded
 from fednode.graph import kinds
-from fednode.graph.node import Node
+from fednode.graph.node import Node, data_parents
 from fednode.report.approvals import (
     NOTE_FIELD,
     Approved,
@@ -43,7 +43,7 @@ COLUMNS = (
     "denial_note",
 )
 # No fixed column has a colon, so no field's name can take the place of one.
-INPUT, OUTPUT, SUM = "field:", "output:", "total:"
+INPUT, OUTPUT, SUM, TRACE = "field:", "output:", "total:", "trace:"
 WITHHELD, ERASED, NOT_SHOWN = Own("[withheld]"), Own("[erased]"), Own("[not shown]")
 
 # The width of a sheet, in Excel and in LibreOffice.
@@ -90,11 +90,28 @@ def _facts(view: GraphView, node: Node) -> dict[str, object]:
         "has_fields": _has_fields(view, node),
         "parents_not_shown": "\n".join(ref for ref in node.parents if ref not in view.nodes),
     }
+    if node.observed:
+        facts |= _from_trace(view, node)
     if view.report is not None:
         facts |= {SUM + name: Decimal(sum) for name, sum in row.get("sums", {}).items()}
         facts["verdict"] = view.report.verdict
         facts["rechecked"] = "yes" if node.ref in view.report.rechecked_refs else "no"
     return facts
+
+
+def _from_trace(view: GraphView, node: Node) -> dict[str, object]:
+    """An outcome has no row, so its step stands for it."""
+    read = (
+        one.parents[0] if (one := view.nodes.get(ref)) and one.kind == kinds.OUTCOME else ref
+        for ref in data_parents(node)
+    )
+    row = view.rows[node.ref]
+    cells = {
+        "nested_in": row.get("nested_in"),
+        "rests_on": "\n".join(read),
+        "read_from_messages": "read_from_messages" in row and "yes",
+    }
+    return {TRACE + name: cell for name, cell in cells.items() if cell}
 
 
 def _has_fields(view: GraphView, node: Node) -> str:

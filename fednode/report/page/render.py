@@ -177,5 +177,7 @@ def _required(option: str, target: str) -> str:
 def _not_checked(report: Report) -> str:
     items = list(_findings(report.not_checked))
     if any(map(enclosing_span, report.nodes)):
-        items.append("Where a span's input came from. Dotted lines show nesting, not data flow.")
+        items.append(
+            "Any data flow that a trace left out. Dotted lines show nesting, not data flow."
+        )
     return _section("Not checked", items, "not-checked")

@@ -10,7 +10,7 @@ from fednode.errors import NotFound
 from fednode.graph import kinds
 from fednode.graph.fields.values import VALUE_FIELD
 from fednode.graph.names import qualify
-from fednode.graph.node import Node
+from fednode.graph.node import Node, data_parents
 from fednode.graph.user_input import ShortRef
 from fednode.proof.verification_report import Report
 from fednode.report.applied_rules import Rulebook
@@ -111,6 +111,7 @@ def _explain(record: _Record, asked: Node, node: Node, waiting: bool | None) -> 
         ],
         "delegation": node.under and record.mention(node.under),
         **({"inside": record.mention(row["nested_in"])} if "nested_in" in row else {}),
+        **({"rests_on": _sources(record, node)} if node.observed else {}),
         "state": [_state(record, cite) for cite in cites if cite["role"] == STATE],
         "cites": [cite for cite in cites if cite["role"] != STATE],
         "approvals": _approvals(record, node),
@@ -119,6 +120,16 @@ def _explain(record: _Record, asked: Node, node: Node, waiting: bool | None) -> 
         "claims": [record.mention(one.ref) for one in record.about(node, kinds.DISPATCH)],
         "outcome": ended,
     }
+
+
+def _sources(record: _Record, node: Node) -> list[JsonObject]:
+    """An outcome is told by its step."""
+    sources = []
+    for ref in data_parents(node):
+        source = record.get(ref)
+        step = source.parents[0] if source and source.kind == kinds.OUTCOME else None
+        sources.append(record.mention(ref) | {"step": step and record.mention(step)})
+    return sources
 
 
 def _origins(record: _Record, start: Node, label: str) -> list[JsonObject]:

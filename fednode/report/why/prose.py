@@ -10,6 +10,7 @@ from fednode.report.applied_rules import MAYBE, table_terms, table_title
 from fednode.report.graph_view import (
     ADMITTED,
     AWAITS_OUTCOME,
+    NO_OWN_SPAN,
     NO_PARENT_SPAN,
     NOT_DATA_FLOW,
     OBSERVED,
@@ -45,6 +46,7 @@ def in_words(facts: JsonObject) -> Iterator[str]:
     sections = {
         "Asked" if decided else "Recorded": _asked(row),
         "Fields": _fields(row),
+        "Rests on": _rests_on(facts) if "rests_on" in facts else (),
         "Inside": _inside(facts),
         "Because": _because(facts) if decided else (),
         "Totals": sum_lines(row),
@@ -101,10 +103,23 @@ def _fields(row: JsonObject) -> Iterator[str]:
     yield from (f"{how}: {listing(names)}" for how, names in closed_fields(row).items() if names)
 
 
+def _rests_on(facts: JsonObject) -> Iterator[str]:
+    for source in facts["rests_on"]:
+        if step := source["step"]:
+            what = "answer" if step.get("kind") == kinds.PROMPT else "result"
+            yield f"the {what} ({_short(source['ref'])}) of {_mention(step)}"
+        else:
+            yield _mention(source)
+    if not facts["rests_on"]:
+        yield "unknown: the trace shows no data flow into this step"
+    if facts["node"].get("read_from_messages"):
+        yield NO_OWN_SPAN
+
+
 def _inside(facts: JsonObject) -> Iterator[str]:
     if "inside" in facts:
         yield _mention(facts["inside"])
-        yield f"this is {NOT_DATA_FLOW}: the trace does not say where its input came from"
+        yield f"this is {NOT_DATA_FLOW}: it says where the step ran, and not why"
     if facts["node"].get("parent_span_missing"):
         yield f"unknown: {NO_PARENT_SPAN}"
 

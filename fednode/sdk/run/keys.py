@@ -248,3 +248,11 @@ def span_outcome(span_id: str) -> str:
 def call_in_span(span_id: str, place: int) -> str:
     """Stands for the span id of a call that only the answer in that span shows."""
     return f"{span_id}:call:{place}"
+
+
+def is_call_in_span(span_id: str) -> bool:
+    return ":call:" in span_id
+
+
+def span_in(key: str) -> str:
+    return key.removeprefix(span(""))

@@ -10,7 +10,7 @@ const members = (row) => (row.folded ? [row.node, row.folded] : [row.node]);
 const companyOf = (ref) => ref.slice(0, ref.lastIndexOf("@"));
 const kindOf = (node) => (node.kind === "refusal" ? node.record.kind : node.kind).replace("_", " ");
 const isSpan = (node) => node.observed && node.fields.some((one) => one.name === "span");
-const nests = ([, child]) => Boolean(graph.data.rows[child].node.nested_in);
+const nests = ([parent, child]) => graph.data.rows[child].node.nested_in === graph.data.rows[parent].node.ref;
 // A peer does not know where another company's node lies in its log.
 const numbered = (words, node) => (node.index === null ? words : `${words} #${node.index}`);
 const caption = (node) => text(numbered(kindOf(node) === node.name ? "" : kindOf(node), node), "kind");
@@ -33,6 +33,7 @@ function marks(row) {
   else if (AWAITS_OUTCOME.includes(node.kind)) found.push(["unknown", "warn", "? outcome unknown"]);
   found.push(...source.marks(row));
   if (node.parent_span_missing) found.push(["parent missing", "warn", "? parent span missing"]);
+  if (node.read_from_messages) found.push(["", "quiet", "read from messages"]);
   if (node.kind === "zone_transition") {
     found.push(["", "zone", `zone ${node.record.source} → ${node.record.destination}`]);
   } else if (node.zone && node.zone !== "default") found.push(["", "zone", `zone ${node.zone}`]);

@@ -93,9 +93,10 @@ function someLinks(refs) {
 }
 
 function links(row) {
-  const { node } = row, children = row.children.map((place) => graph.data.rows[place].node.ref);
-  return facts([["rests on", node.nested_in ? [] : someLinks(node.parents)], ["acts under", node.under && link(node.under)],
-    ["leads to", someLinks(children)], ...source.links(row)]);
+  const { node } = row, children = row.children.map((place) => graph.data.rows[place].node);
+  const below = (nested) => someLinks(children.filter((one) => (one.nested_in === node.ref) === nested).map((one) => one.ref));
+  return facts([["rests on", someLinks(node.parents.slice(node.nested_in ? 1 : 0))], ["acts under", node.under && link(node.under)],
+    ["leads to", below(false)], ["encloses", below(true)], ...source.links(row)]);
 }
 
 function describe(row) {
@@ -108,6 +109,7 @@ function describe(row) {
     el("h3", "", text(node.name), " ", caption(node), " ", text(`at ${companyOf(node.ref)}`, "kind")),
     el("p", "marks", chips(row.marks), node.rechecked && text("decision re-run", "chip quiet")),
     node.nested_in && el("p", "muted", "Ran inside ", link(node.nested_in), ". That is nesting, not data flow."),
+    node.read_from_messages && el("p", "muted", "Read from messages: the trace has no span for this call."),
     related.children.length > 0 && part("Links", related),
     source.warnings(row),
     node.approvals.length > 0 && part("Approval", node.approvals.map((one) => approval(node, one))),

@@ -18,7 +18,7 @@ from fednode.graph.fields.values import check_new_fields
 from fednode.graph.names import check_name
 from fednode.graph.node import FROM_MESSAGES
 from fednode.graph.proposal import Proposal
-from fednode.integrations.otlp.mentions import (
+from fednode.partition.trace_flow.mentions import (
     CALL,
     RESULT,
     CallMention,
@@ -50,18 +50,20 @@ class MappedSpan(NamedTuple):
 
 
 def with_data_flow(
-    spans: Iterable[MappedSpan], stored: StoredEdges = lambda _: None
+    spans: Iterable[MappedSpan], stored: StoredEdges = lambda _: None, *, whole: bool = True
 ) -> list[MappedSpan]:
     """One trace's spans in an order to commit them, among them the calls that have no span.
 
     No two may share an id. Those that are stored are evidence, and must keep their stored edges.
+    Without `whole`, spans were left out: an edge then needs id, name and arguments all to agree,
+    and no call is read from messages.
     """
     given = {span.id: span for span in spans}
     steps = _in_order(
         [mentions_in(one.id, one.parent, one.pair.proposals) for one in given.values()]
     )
     _merge_descriptions(steps)
-    sweep, ordered = _Sweep(steps, stored), []
+    sweep, ordered = _Sweep(steps, stored, whole=whole), []
     for step in steps:
         sources = sweep.sources_of(step)
         ordered += sweep.take_new_calls()
@@ -153,7 +155,8 @@ class _Request:
 class _ByCall(Generic[T]):
     """Finds what names the same call. An id is enough only if the trace does not reuse it."""
 
-    def __init__(self, reused: Collection[str]) -> None:
+    def __init__(self, reused: Collection[str] | None) -> None:
+        # None if that is not known.
         self._reused = reused
         self._found: dict[tuple[object, ...], dict[T, None]] = defaultdict(dict)
 
@@ -168,6 +171,8 @@ class _ByCall(Generic[T]):
     def find(self, call: CallMention) -> Collection[T]:
         id, name, arguments = call
         wanted: list[tuple[object, ...]] = []
+        if self._reused is None:
+            return self._found.get(call, ()) if all(call) else ()
         if id and id not in self._reused:
             wanted.append((id,))
         elif id and arguments:
@@ -202,9 +207,9 @@ def _is_part_of_a_call(step: _Step) -> bool:
 class _Sweep:
     """Meets the steps in order, so that it knows only of what began earlier."""
 
-    def __init__(self, steps: list[_Step], stored: StoredEdges) -> None:
-        self._stored = stored
-        self._reused = _reused_ids(steps)
+    def __init__(self, steps: list[_Step], stored: StoredEdges, *, whole: bool) -> None:
+        self._stored, self._whole = stored, whole
+        self._reused = _reused_ids(steps) if whole else None
         self._requests = _ByCall[_Request](self._reused)
         # Those whose result no prompt has held yet.
         self._open = _ByCall[_Request](self._reused)
@@ -270,7 +275,7 @@ class _Sweep:
             tool = self._tool_behind(step, result, request)
             if request and request.answer.may_feed(step):
                 self._open.remove(request.call, request)
-                if not tool and self._has_no_span(request):
+                if not tool and self._whole and self._has_no_span(request):
                     tool = self._read_call(request, step, place)
             if tool:
                 read.add(tool)
@@ -282,12 +287,12 @@ class _Sweep:
         call, is_named = result.call, True
         if request and request.tools:
             found = _few(request.tools)
-        elif request and (not call.id or call.id in self._reused):
+        elif request and not self._has_own_id(call):
             found = [one for one in _few(self._tools.find(call)) if one.turn > request.answer.turn]
         else:
             found = _few(self._tools.find(call))
-            is_named = bool(call.id) and call.id not in self._reused
-        if not found and result.repeated is None and result.response:
+            is_named = self._has_own_id(call)
+        if self._whole and not found and result.repeated is None and result.response:
             # One of several calls that have no ids: only the result itself says which.
             found, is_named = _few(self._by_output.get(result.response, ())), False
             found = [one for one in found if self._is_repeated_in(step, one)]
@@ -296,6 +301,9 @@ class _Sweep:
         found = same or (found if is_named else [])
         return _only([one for one in found if not any(other.encloses(one) for other in found)])
 
+    def _has_own_id(self, call: CallMention) -> bool:
+        return self._reused is not None and bool(call.id) and call.id not in self._reused
+
     @staticmethod
     def _is_repeated_in(prompt: _Step, tool: _Step) -> bool:
         own, latest = tool.span.own, prompt.span.repeated[-_MOST_RIVALS:]
@@ -303,9 +311,7 @@ class _Sweep:
 
     def _has_no_span(self, request: _Request) -> bool:
         call = request.call
-        if request.tools or (
-            call.id in self._ids_with_spans and call.id and call.id not in self._reused
-        ):
+        if request.tools or (call.id in self._ids_with_spans and self._has_own_id(call)):
             return False
         return self._unexplained.get(call.name, -1) < request.answer.start
 
