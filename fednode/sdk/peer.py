@@ -23,7 +23,6 @@ from fednode.sdk.client.admin import Operator
 from fednode.sdk.client.endpoint import RETRY_SECONDS, Remote
 from fednode.sdk.client.erasure import Eraser
 from fednode.sdk.client.governance import Governor
-from fednode.sdk.client.runs import RunReader
 from fednode.sdk.concurrency import admitted, awaitable_admission, in_thread
 from fednode.sdk.run.claims import Claim, claim_oldest
 from fednode.sdk.run.job import Job
@@ -32,7 +31,7 @@ from fednode.sdk.run.run import Run
 from fednode.sdk.run.step import Step
 
 
-class Peer(Operator, Governor, Eraser, RunReader):
+class Peer(Operator, Governor, Eraser):
     """What `connect` and `open` return. Safe to share between threads and tasks."""
 
     def run(

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from decimal import Decimal
 from functools import partial
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fednode.errors import CutOff, Erased, FednodeError, InvalidInput, LimitExceeded, Overloaded
 from fednode.graph import kinds
@@ -28,6 +28,9 @@ from fednode.sdk.client.endpoint import Endpoint
 from fednode.sdk.client.secret_fields import with_digests
 from fednode.sdk.concurrency import awaitable, iterable, waiting_in_thread
 from fednode.v1 import api_pb2 as api
+
+if TYPE_CHECKING:
+    from fednode.sdk.client.runs import RunSummary
 
 
 class Committed(NamedTuple):
@@ -168,11 +171,32 @@ class Client:
             for node in await waiting_in_thread(partial(next, pages)):
                 yield node_from(node)
 
+    def runs(
+        self,
+        lineage: str | None = None,
+        *,
+        containing: str | None = None,
+        name: str | None = None,
+        actor: str | None = None,
+        status: str | None = None,
+        since: When | None = None,
+        until: When | None = None,
+    ) -> Iterator[RunSummary]:
+        """Iterates over matching runs, the last to start first.
+
+        `containing` is any part of a lineage. One node of the run must fit all of `name`, `actor`,
+        `since` and `until`. `status` is waiting, refused, failed, open or closed.
+        """
+        from fednode.sdk.client.runs import runs_for, runs_request
+
+        return runs_for(self, runs_request(lineage, containing, name, actor, status, since, until))
+
     acommit = awaitable(commit)
     acommit_many = awaitable(commit_many)
     aexpand = awaitable(expand)
     aget = awaitable(get)
     aquery = iterable(query)
+    aruns = iterable(runs)
 
     def _followed(self, request: api.QueryRequest) -> Iterator[list[api.StoredNode]]:
         from fednode.sdk.client.following import followed

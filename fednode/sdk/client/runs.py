@@ -10,7 +10,6 @@ from fednode.graph.node import Node
 from fednode.graph.proposal import text_of
 from fednode.graph.user_input import When
 from fednode.sdk.client.client import Client, node_from, query_request
-from fednode.sdk.concurrency import iterable
 from fednode.v1 import api_pb2 as api
 
 
@@ -35,36 +34,16 @@ class RunsPage(NamedTuple):
     next: int | None
 
 
-class RunReader(Client):
-    def runs(
-        self,
-        lineage: str | None = None,
-        *,
-        containing: str | None = None,
-        name: str | None = None,
-        actor: str | None = None,
-        status: str | None = None,
-        since: When | None = None,
-        until: When | None = None,
-    ) -> Iterator[RunSummary]:
-        """Iterates over matching runs, the last to start first.
-
-        `containing` is any part of a lineage. One node of the run must fit all of `name`, `actor`,
-        `since` and `until`. `status` is waiting, refused, failed, open or closed.
-        """
-        request = runs_request(lineage, containing, name, actor, status, since, until)
-
-        def from_page(page: RunsPage) -> Iterator[RunSummary]:
+def runs_for(client: Client, request: api.ListRunsRequest) -> Iterator[RunSummary]:
+    def from_page(page: RunsPage) -> Iterator[RunSummary]:
+        yield from page.runs
+        while page.next is not None:
+            request.before = page.next
+            page = page_of_runs(client, request)
             yield from page.runs
-            while page.next is not None:
-                request.before = page.next
-                page = page_of_runs(self, request)
-                yield from page.runs
 
-        # Read at once, so that an error is raised by this call.
-        return from_page(page_of_runs(self, request))
-
-    aruns = iterable(runs)
+    # Read at once, so that an error is raised by this call.
+    return from_page(page_of_runs(client, request))
 
 
 def runs_request(
