@@ -36,6 +36,8 @@ T = TypeVar("T")
 CLOCK_SKEW = 100_000
 # More candidates than this are not told apart, which keeps the work linear.
 _MOST_RIVALS = 64
+# Google ADK makes these up for calls that came with no id, so they contradict none in an answer.
+_IDS_OF_FRAMEWORKS = ("adk-",)
 
 # For a span's id: the keys of the outcomes that its stored step rests on. None if not stored.
 StoredEdges = Callable[[str], Collection[str] | None]
@@ -248,6 +250,8 @@ class _Sweep:
     def _for_tool(self, step: _Step, call: CallMention) -> set[_Step]:
         self._tools.add(call, step)
         self._by_output[step.span.output].append(step)
+        if call.id.startswith(_IDS_OF_FRAMEWORKS) and not self._requests.find(call):
+            call = call._replace(id="")
         for index in (self._requests, self._open):
             found = [one for one in _few(index.find(call)) if one.answer.may_feed(step)]
             if len({one.answer for one in found}) == 1:
