@@ -52,10 +52,10 @@ def parse_exact(shape: type[M], data: bytes) -> M:
     return message
 
 
-def check_parts(shape: type[Message], data: bytes) -> None:
+def check_parts(shape: type[Message], data: bytes, most: int | None = None) -> None:
     """Raises DecodeError where it cannot count, so that nothing uncounted gets to the parser."""
     is_otlp = shape.DESCRIPTOR.full_name.startswith("opentelemetry.")
-    most = MAX_OTLP_MESSAGES if is_otlp else MAX_MESSAGES
+    most = most or (MAX_OTLP_MESSAGES if is_otlp else MAX_MESSAGES)
     if len(data) <= 2 * most:
         return
     try:
@@ -84,11 +84,11 @@ def _count_parts(shape: Descriptor, data: bytes) -> tuple[int, int]:
             nested, packed, end = outer.pop()
             continue
         fields += 1
-        tag, at = (data[at], at + 1) if data[at] < 0x80 else _varint(data, at)
+        tag, at = (data[at], at + 1) if data[at] < 0x80 else varint(data, at)
         if tag & 7 not in (_VARINT, _SIZED):
             at += _FIXED_BYTES[tag & 7]
             continue
-        number, at = (data[at], at + 1) if data[at] < 0x80 else _varint(data, at)
+        number, at = (data[at], at + 1) if data[at] < 0x80 else varint(data, at)
         if tag in nested:
             messages += 1
             if number:
@@ -111,7 +111,7 @@ def _layout(shape: Descriptor) -> tuple[dict[int, Descriptor], set[int]]:
     return nested, {tag for tag, field in tags.items() if field.type not in _TEXT_TYPES}
 
 
-def _varint(data: bytes, at: int) -> tuple[int, int]:
+def varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
     number = 0
     for place in range(10):
         number |= (data[at + place] & 0x7F) << 7 * place

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import math
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -17,7 +18,7 @@ from fednode.errors import InvalidInput
 
 T = TypeVar("T")
 
-_SPAN_KINDS = ("unspecified", "internal", "server", "client", "producer", "consumer")
+SPAN_KINDS = ("unspecified", "internal", "server", "client", "producer", "consumer")
 _STATUS_CODES = ("unset", "ok", "error")
 _HEX = re.compile("[0-9a-fA-F]*")
 
@@ -88,8 +89,13 @@ class _Span(_Link):
     dropped_links_count: int = 0
 
 
-class _ScopeSpans(_Message):
+class _Scoped(_Message):
     scope: _Scope | None = None
+    # Its older name, which Grafana still writes.
+    instrumentation_library: _Scope | None = None
+
+
+class _ScopeSpans(_Scoped):
     # Each is read apart, so that a bad one costs no other.
     spans: list[Any] = []
 
@@ -109,14 +115,14 @@ class _LogRecord(_Link):
     body: _Value | None = None
 
 
-class _ScopeLogs(_Message):
-    scope: _Scope | None = None
+class _ScopeLogs(_Scoped):
     log_records: list[Any] = []
 
 
 class _ResourceLogs(_Message):
     resource: _Described | None = None
     scope_logs: list[_ScopeLogs] = []
+    instrumentation_library_logs: list[_ScopeLogs] = []
 
 
 class _Request(_Message):
@@ -160,32 +166,44 @@ class Span:
     records: tuple[LogRecord, ...] = ()
 
 
-def spans_in(request: object) -> Iterator[Span | InvalidInput]:
+class Origins:
+    """Keeps one copy of each resource and scope, which every request repeats."""
+
+    def __init__(self) -> None:
+        self._by_text: dict[str, dict[str, Any]] = {}
+
+    def shared(self, origin: dict[str, Any]) -> dict[str, Any]:
+        return self._by_text.setdefault(repr(origin), origin)
+
+
+def spans_in(request: object, origins: Origins | None = None) -> Iterator[Span | InvalidInput]:
     """Each span, or what is wrong with it. Raises if the request around them is wrong."""
-    number = 0
-    for group in _convert(request, _Request).resource_spans:
-        resource = _mapping(group.resource.attributes) if group.resource else {}
+    number, origins = 0, origins or Origins()
+    for group in converted(request, _Request).resource_spans:
+        resource = origins.shared(_mapping(group.resource.attributes) if group.resource else {})
         for scoped in (*group.scope_spans, *group.instrumentation_library_spans):
-            made_by = _made_by(scoped.scope)
+            made_by = origins.shared(_made_by(scoped.scope or scoped.instrumentation_library))
             for raw in scoped.spans:
                 number += 1
                 try:
-                    yield _span(_convert(raw, _Span), resource, made_by)
+                    yield _span(converted(raw, _Span), resource, made_by)
                 except InvalidInput as error:
                     yield InvalidInput(f"span {number}: {error}")
 
 
-def records_in(request: object) -> Iterator[LogRecord | InvalidInput]:
+def records_in(
+    request: object, origins: Origins | None = None
+) -> Iterator[LogRecord | InvalidInput]:
     """As `spans_in`."""
-    number = 0
-    for group in _convert(request, _LogsRequest).resource_logs:
-        resource = _mapping(group.resource.attributes) if group.resource else {}
-        for scoped in group.scope_logs:
-            made_by = _made_by(scoped.scope)
+    number, origins = 0, origins or Origins()
+    for group in converted(request, _LogsRequest).resource_logs:
+        resource = origins.shared(_mapping(group.resource.attributes) if group.resource else {})
+        for scoped in (*group.scope_logs, *group.instrumentation_library_logs):
+            made_by = origins.shared(_made_by(scoped.scope or scoped.instrumentation_library))
             for raw in scoped.log_records:
                 number += 1
                 try:
-                    yield _record(_convert(raw, _LogRecord), resource, made_by)
+                    yield _record(converted(raw, _LogRecord), resource, made_by)
                 except InvalidInput as error:
                     yield InvalidInput(f"log record {number}: {error}")
 
@@ -225,7 +243,7 @@ def outermost_first(spans: Sequence[Span]) -> Iterator[Span]:
                 pending += reversed(inside.pop((span.trace, span.id), []))
 
 
-def _convert(raw: object, shape: type[T]) -> T:
+def converted(raw: object, shape: type[T]) -> T:
     try:
         # The protocol writes 64-bit numbers as text.
         return msgspec.convert(raw, shape, strict=False)
@@ -273,7 +291,7 @@ def _span(raw: _Span, resource: dict[str, Any], scope: dict[str, Any]) -> Span:
             for one in raw.events
         ],
         filled(
-            kind=_named(raw.kind, "SPAN_KIND_", _SPAN_KINDS),
+            kind=_named(raw.kind, "SPAN_KIND_", SPAN_KINDS),
             trace_state=raw.trace_state,
             links=links,
             dropped=dropped,
@@ -331,7 +349,8 @@ def filled(**values: object) -> dict[str, Any]:
 
 
 def _mapping(pairs: list[_Pair]) -> dict[str, Any]:
-    return {pair.key: _plain(pair.value) for pair in sorted(pairs, key=lambda pair: pair.key)}
+    ordered = sorted(pairs, key=lambda pair: pair.key)
+    return {sys.intern(pair.key): _plain(pair.value) for pair in ordered}
 
 
 def _plain(value: _Value | None) -> object:

@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any, BinaryIO
 
-from fednode.files import StrPath, read_text
-from fednode.integrations.otlp.spans import LogRecord, Span, joined, records_in
+from fednode.errors import BadFile, InvalidInput, LimitExceeded
+from fednode.files import StrPath, opened, within_memory
+from fednode.integrations import cage
+from fednode.integrations.otlp.files import exports, other_formats
+from fednode.integrations.otlp.files.containers import Unpacker, check_size
+from fednode.integrations.otlp.files.stream import PIECE_BYTES
+from fednode.integrations.otlp.spans import LogRecord, Origins, Span, joined, records_in, spans_in
+
+MAX_SPANS = 500_000
+MAX_RECORDS = 1_000_000
+MAX_REQUESTS = 1_000_000
+
+_CORRECT_IT = "Correct or remove that part, or copy the file again. Nothing was imported."
 
 
 @dataclass(frozen=True)
@@ -24,9 +38,92 @@ def read(path: StrPath, progress: Callable[[int, int], object] | None = None) ->
 
     Raises `BadFile` or `LimitExceeded`, with the path and a remedy.
     """
-    from fednode.integrations.otlp.importing import read_spans, requests_in
+    with opened(path) as file, within_memory(path):
+        try:
+            return _read(Unpacker(_pieces(file, progress)))
+        except LimitExceeded as error:
+            raise error.at(str(path)) from None
+        except InvalidInput as error:
+            remedy = _CORRECT_IT if error.remedy == InvalidInput.remedy else error.remedy
+            raise BadFile(f"{path}: {error}", remedy=remedy) from None
 
-    if (requests := requests_in(read_text(path, 64 * 2**20))) is None:
-        return None
-    records = (one for each in requests for one in records_in(each) if isinstance(one, LogRecord))
-    return TraceFile(*joined(read_spans(requests), records), Counter())
+
+def _pieces(file: BinaryIO, progress: Callable[[int, int], object] | None) -> Iterator[bytes]:
+    # That of a pipe is zero.
+    size, done = os.fstat(file.fileno()).st_size, 0
+    while True:
+        try:
+            piece = file.read(PIECE_BYTES)
+        except OSError as error:
+            raise BadFile(f"cannot read {file.name}: {error.strerror}") from error
+        if not piece:
+            return
+        done += len(piece)
+        check_size(size := max(size, done))
+        if progress:
+            progress(done, size)
+        yield piece
+
+
+def _read(values: Unpacker) -> TraceFile | None:
+    found = _Gathered()
+    for number, (place, value) in enumerate(values, 1):
+        _check_count(number, MAX_REQUESTS, "requests")
+        try:
+            requests = exports.requests_in(value, found.skipped)
+            if requests is None and number == 1 and cage.looks_like_bundle(value):
+                if values.was_packed:
+                    raise InvalidInput("it is a packed CAGE bundle", remedy="Unpack it first.")
+                return None
+            if requests is None:
+                raise other_formats.refusal(other_formats.name_of_value(value))
+            for request in requests:
+                found.add(request)
+        except RecursionError:
+            raise InvalidInput(f"request {number}, at {place}, is nested too deeply") from None
+        except InvalidInput as error:
+            if number == 1 and error.remedy == other_formats.WHAT_IS_READ:
+                raise
+            raise error.at(f"request {number}, at {place}") from None
+    skipped = +found.skipped
+    if not found.spans and not found.records:
+        only = f", only {' and '.join(skipped)}" if skipped else ""
+        raise InvalidInput(f"it has no span{only}", remedy=other_formats.WHAT_IS_READ)
+    return TraceFile(*joined(found.spans.values(), found.records.values()), skipped)
+
+
+def _check_count(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise LimitExceeded(f"a file may have at most {most:,} {what}")
+
+
+class _Gathered:
+    """Each span and record once, since an exporter that gets no answer sends its batch again."""
+
+    def __init__(self) -> None:
+        self.spans: dict[tuple[str, str], Span] = {}
+        self.records: dict[bytes, LogRecord] = {}
+        self.skipped: Counter[str] = Counter()
+        self._origins = Origins()
+
+    def add(self, request: dict[str, Any]) -> None:
+        for span in spans_in({"resourceSpans": []} | request, self._origins):
+            if isinstance(span, InvalidInput):
+                raise span
+            if (first := self.spans.setdefault((span.trace, span.id), span)) is not span:
+                if first != span:
+                    raise InvalidInput(f"two spans that differ have the id {span.id}")
+                self.skipped["repeated spans"] += 1
+            _check_count(len(self.spans), MAX_SPANS, "spans")
+        for record in records_in(request, self._origins):
+            if isinstance(record, InvalidInput):
+                raise record
+            if self.records.setdefault(_fingerprint(record), record) is not record:
+                self.skipped["repeated log records"] += 1
+            _check_count(len(self.records), MAX_RECORDS, "log records")
+
+
+def _fingerprint(record: LogRecord) -> bytes:
+    """Never stored. Equal resources and scopes are one object, so a large one costs nothing."""
+    origin = [id(one) if isinstance(one, dict) else one for one in record.context.values()]
+    return hashlib.sha256(ascii(vars(record) | {"context": origin}).encode()).digest()
