@@ -89,16 +89,18 @@ class _Window:
                 if name := other_formats.name_of_script(self._text[self._at :]):
                     raise other_formats.refusal(name) from None
                 self._move(error.pos)
-                raise self.invalid(error.msg, cut_off=unfinished) from None
+                # A line that is cut short may seem sound until the next one.
+                why = error.msg.removesuffix(" at")
+                raise self.invalid(why, cut_off=unfinished).at(f"from {place}") from None
             except (ValueError, RecursionError) as error:
-                raise InvalidInput(f"not valid JSON, from {place}: {error}") from None
+                raise InvalidInput(f"from {place}: not valid JSON: {error}") from None
             self._move(end)
             return place, value
 
     def invalid(self, why: str, *, cut_off: bool = False) -> InvalidInput:
         place = f"line {self._line} column {self._column}{self._stream.within}"
         hint = ". It may be cut off" if cut_off or self._at == len(self._text) else ""
-        return InvalidInput(f"not valid JSON: {why.removesuffix(' at')} at {place}{hint}")
+        return InvalidInput(f"not valid JSON: {why} at {place}{hint}")
 
     def _move(self, to: int) -> None:
         if lines := self._text.count("\n", self._at, to):

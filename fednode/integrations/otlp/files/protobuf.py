@@ -1,4 +1,4 @@
-"""OTLP's protobuf form, for files and for received requests."""
+"""OTLP's protobuf form in a file, where nothing says which signal a request holds."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError
 
 from fednode.errors import InvalidInput
 from fednode.graph.wire import MAX_MESSAGES, check_parts, varint
@@ -19,11 +19,6 @@ _LONGEST_VARINT = 10
 _RESOURCE_TAG, _TABLES_TAG = b"\n", b"\x12"
 # A resource lists its scopes in this field, and a scope its items.
 _MEMBERS = 2
-
-
-def request_of(message: Message) -> dict[str, Any]:
-    """A request of traces or of logs, as `spans_in` and `records_in` take it."""
-    return {"resourceSpans": []} | MessageToDict(message)
 
 
 def requests_in(stream: ByteStream) -> Iterator[tuple[str, object]]:
@@ -52,7 +47,7 @@ def _request(signal: str, request: bytes, group: bytes) -> dict[str, Any]:
     shape = LogsData if signal == "logs" else TracesData
     # A Collector's batch can be larger than a request that the peer would receive.
     check_parts(shape, request, MAX_MESSAGES)
-    return request_of(shape.FromString(request))
+    return MessageToDict(shape.FromString(request))
 
 
 def _signal(item: memoryview | None) -> str:
