@@ -78,7 +78,10 @@ def holds(condition: Condition, value_of: Callable[[str], object]) -> bool:
     for source, wanted in condition.items():
         if (value := value_of(source)) is None:
             return False
-        if wanted != "*":
+        if wanted == "+":
+            if not value:
+                return False
+        elif wanted != "*":
             options = [wanted] if isinstance(wanted, str) else wanted
             if not is_among(str(value).lower(), map(str.lower, options)):
                 return False

@@ -57,13 +57,11 @@ def _mapped(
 
 def _pair(span: Span, reading: Reading, lineage: str, actor: str | None) -> api.CommitRequest:
     context = dict(span.context)
-    dropped = filled(dropped=context.pop("dropped", None))
+    later = filled(dropped=context.pop("dropped", None), failed_part=span.failed_part)
     identity = {"name": span.name, "role": reading.role, "trace_id": span.trace, "span_id": span.id}
     identity |= filled(parent_span_id=span.parent, started=_time(span.start))
     inputs = reading.step | {"span": identity | context}
-    outputs = reading.outcome | {
-        "span": {"status": span.status, "ended": _time(span.end)} | dropped
-    }
+    outputs = reading.outcome | {"span": {"status": span.status, "ended": _time(span.end)} | later}
     if span.message:
         is_error = reading.failed and outputs.get("error", span.message) == span.message
         outputs["error" if is_error else "note"] = span.message

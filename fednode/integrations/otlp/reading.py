@@ -32,6 +32,9 @@ class SpanKind:
         rules = (rule for file in self.files for rule in file.event if event in rule.names)
         return next((rule for rule in rules if self.attributes.meet(rule.when)), None)
 
+    def has_failed(self) -> bool:
+        return any(self.attributes.meet(one) for file in self.files for one in file.failed)
+
     def name(self) -> str | None:
         for template in self.rule.name:
             values = map(self.attributes.get, _SOURCE.findall(template))
@@ -53,8 +56,7 @@ class Reading:
         events = [self._absorb(event) for event in span.events]
         records = [self._absorb(_as_event(record, span)) for record in span.records]
         self._set_placeholders_aside()
-        failures = (one for file in kind.files for one in file.failed)
-        self.failed = span.status == "error" or any(map(kind.attributes.meet, failures))
+        self.failed = span.status == "error" or bool(span.failed_part) or kind.has_failed()
         sent = [rule.step, *(file.step for file in kind.files)]
         self.step = self._fields(sent, "user", "input")
         came_back = [rule.outcome, *(file.outcome for file in kind.files)]
@@ -153,6 +155,12 @@ class Reading:
 
 class _Appended(list[dict[str, Any]]):
     """Messages from events, unlike a list that a span came with, which must not change."""
+
+
+def joining_attributes() -> dict[str, str]:
+    """By the name of an event, the attribute that says which call it tells of."""
+    rules = (rule for file in conventions() for rule in file.event if rule.joins)
+    return {name: rule.joins for rule in rules for name in rule.names}
 
 
 def _each(tables: list[Sources]) -> Iterator[tuple[str, str]]:

@@ -164,6 +164,8 @@ class Span:
     context: dict[str, Any]
     # Those that name this span, oldest first.
     records: tuple[LogRecord, ...] = ()
+    # The id of a span inside it whose failure is its own.
+    failed_part: str = ""
 
 
 class Origins:

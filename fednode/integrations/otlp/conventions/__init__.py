@@ -13,6 +13,7 @@ from typing import Literal
 import msgspec
 
 # A source, and the values that it may have, in any case. One that ends in `*` is a prefix.
+# `+` is any value that is not empty, zero or false.
 Condition = dict[str, str | list[str]]
 # A field, or `field.key`, and its sources in order of preference.
 Sources = dict[str, list[str]]
