@@ -16,6 +16,7 @@ from fednode.integrations.otlp.files import exports, other_formats
 from fednode.integrations.otlp.files.containers import Unpacker, check_size
 from fednode.integrations.otlp.files.stream import PIECE_BYTES
 from fednode.integrations.otlp.spans import LogRecord, Origins, Span, joined, records_in, spans_in
+from fednode.integrations.otlp.split_calls import with_whole_calls
 
 MAX_SPANS = 500_000
 MAX_RECORDS = 1_000_000
@@ -89,7 +90,8 @@ def _read(values: Unpacker) -> TraceFile | None:
     if not found.spans and not found.records:
         only = f", only {' and '.join(skipped)}" if skipped else ""
         raise InvalidInput(f"it has no span{only}", remedy=other_formats.WHAT_IS_READ)
-    return TraceFile(*joined(found.spans.values(), found.records.values()), skipped)
+    spans, records = joined(found.spans.values(), found.records.values())
+    return TraceFile(with_whole_calls(spans), records, skipped)
 
 
 def _check_count(count: int, most: int, what: str) -> None:
