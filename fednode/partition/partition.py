@@ -156,7 +156,8 @@ class Partition:
             raise
 
     def waiting_spans(self, transaction: Transaction) -> WaitingSpans:
-        return WaitingSpans(transaction, self._drafter, self.events, self._policies)
+        may_join = not self.store.is_erasing
+        return WaitingSpans(transaction, self._drafter, self.events, self._policies, may_join)
 
     def vet_policy(self, source: str, caller: Caller) -> list[str]:
         """Raises for a new policy that would fail open, and warns of names that may be wrong."""

@@ -1,4 +1,4 @@
-"""Moves spans that waited for a parent into the log.
+"""Moves spans that waited for a parent into the log, with the log records that waited for them.
 
 Invariant: each was acknowledged, so it leaves the table only in the transaction that appends it.
 One that its run no longer takes goes to a run below that, and one that no run takes stays held.
@@ -22,7 +22,8 @@ from fednode.partition.commit.stored_facts import Policies
 from fednode.partition.events import Events
 from fednode.proof.trusted_core.completeness import at_and_above
 from fednode.sdk.run import keys
-from fednode.store.tables.spans import HeldSpan
+from fednode.store.tables.nodes import NodeEntry
+from fednode.store.tables.spans import HeldSpan, SpanKey
 from fednode.store.transaction import Transaction
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
@@ -60,9 +61,12 @@ class WaitingSpans:
     drafter: Drafter
     events: Events
     policies: Policies
+    may_join: bool
     # Those that no run took. They go to the back of the queue.
     stuck: set[tuple[str, str]] = field(default_factory=set)
     _late_runs: dict[str, str] = field(default_factory=dict)
+    # So that a large span is not read again for each of its records.
+    _actors: dict[SpanKey, str] = field(default_factory=dict)
 
     def make_way_for(self, core: pb.Core) -> None:
         """So that a run which is proven whole has every span that was acknowledged for it."""
@@ -93,15 +97,40 @@ class WaitingSpans:
             span = pending.pop()
             if span[:2] in self.stuck:
                 continue
-            pair = held.proposals(span)
+            pair, source, size = held.contents(span)
+            pair, records = self._joined(span, pair, source)
             if self._enter(span, pair):
-                held.remove(span)
-                sizes.append(pair.ByteSize())
+                for one in (span, *records):
+                    held.remove(one)
+                sizes += (size, *records.values())
             else:
                 held.requeue(span, self.events.clock())
                 self.stuck.add(span[:2])
             pending += reversed(held.inside(span.lineage, span.span))
         return sizes
+
+    def admit(self, span: HeldSpan, pair: api.CommitRequest, source: bytes) -> None:
+        """One that need not wait, and then all that waited for it."""
+        held = self.transaction.held_spans
+        pair, records = self._joined(span, pair, source)
+        self.commit(span, pair, found=True)
+        for record in records:
+            held.remove(record)
+        self.release(held.inside(span.lineage, span.span))
+
+    def parent_of(self, span: HeldSpan) -> NodeEntry | None:
+        """A record that came after a close finds its span in the closed run."""
+        key, run = keys.span(span.parent), span.lineage
+        parent = self.transaction.by_key(run, key)
+        if parent is None and span.is_record:
+            return self.transaction.by_key(run.removesuffix(f"/{LATE}"), key)
+        return parent
+
+    def actor_of_held(self, lineage: str, id: str) -> str | None:
+        held = self.transaction.held_spans
+        if (lineage, id) not in self._actors and (span := held.get(lineage, id)):
+            self._actors[lineage, id] = held.proposals(span).proposals[0].actor
+        return self._actors.get((lineage, id))
 
     def commit(self, span: HeldSpan, pair: api.CommitRequest, *, found: bool) -> None:
         """What is stored already and has lost a field counts as the same."""
@@ -109,7 +138,10 @@ class WaitingSpans:
         caller, events = Caller(AGENT, pair.proposals[0].actor), self.events
         for proposal in pair.proposals:
             proposal.lineage = span.lineage
-        drafts = [self.drafter.draft(one, caller) for one in placed(pair, span.parent, found=found)]
+        proposals = placed(pair, span.parent, found=found)
+        if found and span.is_record and (parent := self.parent_of(span)):
+            proposals[0].parents[0].name = str(parent.header.ref)
+        drafts = [self.drafter.draft(one, caller) for one in proposals]
         committer = Committer(
             self.transaction, self.policies, caller, {}, events.clock, events.random
         )
@@ -117,10 +149,34 @@ class WaitingSpans:
             with suppress(Erased):
                 committer.commit(draft)
 
+    def _joined(
+        self, span: HeldSpan, pair: api.CommitRequest, source: bytes
+    ) -> tuple[api.CommitRequest, dict[HeldSpan, int]]:
+        """With the size of each record that it took in. Any other is left to become a child."""
+        if span.is_record or not (source and self.may_join):
+            return pair, {}
+        held, actor = self.transaction.held_spans, pair.proposals[0].actor
+        sizes, sources = {}, []
+        for inner in held.inside(span.lineage, span.span):
+            record = held.contents(inner) if inner.is_record else None
+            if record and record.source and record.pair.proposals[0].actor == actor:
+                sizes[inner] = record.size
+                sources.append(record.source)
+        if sources:
+            from fednode.integrations.otlp.joining import joined_pair
+
+            # Together they may be more than a node holds.
+            with suppress(FednodeError):
+                return joined_pair(source, sources, span.lineage, actor), sizes
+        return pair, {}
+
     def _enter(self, span: HeldSpan, pair: api.CommitRequest) -> bool:
         refusals = []
         for run in self._runs_for(span.lineage):
-            has_parent = self.transaction.by_key(run, keys.span(span.parent)) is not None
+            parent = self.parent_of(span._replace(lineage=run))
+            has_parent = parent is not None and (
+                not span.is_record or parent.header.core.actor == pair.proposals[0].actor
+            )
             for found in dict.fromkeys((has_parent, False)):
                 if refusal := self._try(span._replace(lineage=run), pair, found=found):
                     refusals.append(refusal)

@@ -142,6 +142,7 @@ _TABLES_OF_FORMAT_2 = (
         "answered {blob} NOT NULL, number {int} NOT NULL, PRIMARY KEY (answered, number)",
         without_rowid=True,
     ),
+    SqlTable("arrivals", "digest {blob} PRIMARY KEY, era {int} NOT NULL", without_rowid=True),
 )
 # Format 1 let rows move, so its first erasure copies those tables anew: see values.py.
 _TO_FORMAT_2 = (

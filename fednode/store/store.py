@@ -49,6 +49,7 @@ class Store:
         self._lock = threading.Lock()
         # Held by whoever reads bodies in order to change them.
         self.rewriting_bodies = threading.Lock()
+        self.is_erasing = False
         self.walks = RecentWalks()
         self._idle: list[Tables] = []
         self._closed = False

@@ -17,6 +17,7 @@ from fednode.store.schema import Meta
 from fednode.store.sql.database import Session, placeholders
 from fednode.store.tables import secret_steps
 from fednode.store.tables.access import AccessLog, Secrets
+from fednode.store.tables.arrivals import Arrivals
 from fednode.store.tables.backlog import Backlog
 from fednode.store.tables.counts import MARK, Counting, Counts
 from fednode.store.tables.extents import Extent, Extents
@@ -70,6 +71,7 @@ class Tables:
         self.accesses = AccessLog(session)
         self.timestamps = Timestamps(session)
         self.held_spans = HeldSpans(session)
+        self.arrivals = Arrivals(session)
         self.notes = MetaNotes(session)
         self.runs = Runs(session)
         self.backlog = Backlog(session)

@@ -192,6 +192,9 @@ def as_daemons_do(tables):
     spans.get(RUN, "span")
     spans.inside(RUN, "parent")
     spans.oldest()
+    for number in range(200):
+        tables.arrivals.add(bytes([number]), 1)
+    tables.arrivals.era_of(b"")
     spans.remove(span)
     foreign.unwitnessed_heads(origin, 1, 1)
     foreign.set_later_anchor(origin, 1, LaterAnchor(b"", []))

@@ -84,6 +84,8 @@ def _close(
         algorithm = algorithm_of(entry.header.core.body)
         transaction.replace_body(entry, withholding(body, algorithm, lambda one: one not in taken))
         stop_waiting(transaction, entry)
+        if entry.header.core.observed:
+            transaction.held_spans.destroy_arrivals_key()
     return taken
 
 
@@ -124,4 +126,5 @@ def _strip(transaction: Transaction, waiting: SpanPart, names: set[str]) -> None
                 del proposal.fields[index]
     pair.proposals[0].labels[:] = sorted({*pair.proposals[0].labels, ERASED_WHILE_HELD})
     transaction.held_spans.put(span, pair)
+    transaction.held_spans.destroy_arrivals_key()
     transaction.meta.set(UNSCRUBBED, "yes")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -68,7 +69,7 @@ def erase(store: Store, events: Events, order: ErasureOrder, caller: Caller) -> 
     if order.preview:
         with store.reading() as tables:
             return _Plan(tables, order, caller).result(tables)
-    with store.rewriting_bodies, store.reading() as tables:
+    with store.rewriting_bodies, _without_joins(store), store.reading() as tables:
         plan = _Plan(tables, order, caller)
         if order.unconfirmed and plan.is_wide:
             result = plan.result(tables)
@@ -90,6 +91,18 @@ def erase(store: Store, events: Events, order: ErasureOrder, caller: Caller) -> 
         result = plan.result(tables)
         result.records = records
         return result
+
+
+@contextmanager
+def _without_joins(store: Store) -> Iterator[None]:
+    """A log record that joined its span would move a value away from where it was found."""
+    store.is_erasing = True
+    try:
+        # One may be under way.
+        store.write(lambda _: None)
+        yield
+    finally:
+        store.is_erasing = False
 
 
 def _scrub(store: Store) -> None:

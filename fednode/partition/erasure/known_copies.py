@@ -125,11 +125,15 @@ def close(write: Write, places: Sequence[ClosedCopy]) -> None:
         write(partial(_close, places[at : at + _A_TURN]))
 
 
-def _close(places: Iterable[ClosedCopy], transaction: Transaction) -> None:
+def _close(places: Sequence[ClosedCopy], transaction: Transaction) -> None:
     """Those in spans that have entered the log since are filed under their nodes too."""
     notes = transaction.notes
     earlier = notes.starting(WAITING)
     now = _as_now(transaction, [*places, *(_decode(one, ClosedCopy) for one in earlier.values())])
+    for holder in {one.place.holder for one in places}:
+        if isinstance(holder, SpanPart):
+            # A join would move the copy to a field that no note closes.
+            transaction.held_spans.drop_source(holder.lineage, holder.span)
     texts = (_encode(one) for one in now if isinstance(one.place.holder, SpanPart))
     waiting = {hashlib.sha256(text.encode()).hexdigest()[:32]: text for text in texts}
     notes.remove(WAITING, earlier.keys() - waiting.keys())
@@ -152,7 +156,7 @@ def index_old(transaction: Transaction) -> None:
             copies,
             values,
         )
-        _close(map(ClosedCopy, copies), transaction)
+        _close([*map(ClosedCopy, copies)], transaction)
         transaction.notes.remove(UNINDEXED, [name])
 
 

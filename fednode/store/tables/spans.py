@@ -1,8 +1,11 @@
-"""Spans that were acknowledged, and wait for their parent. They are not yet in the log."""
+"""Spans that were acknowledged, and wait for their parent. They are not yet in the log.
+
+A log record waits here too, as the child that it would become of the span that it names.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -12,6 +15,10 @@ from fednode.v1 import api_pb2 as api
 
 _COLUMNS = "SELECT lineage, span, parent, started, received FROM held_spans"
 ONE_SPAN = "WHERE lineage = ? AND span = ?"
+# No span's id starts so.
+RECORD = "log-"
+# The kind of a last proposal that is none, but holds what the others were made from.
+_SOURCE = "source"
 
 # Its lineage and its span.
 SpanKey = tuple[str, str]
@@ -24,6 +31,21 @@ class HeldSpan(NamedTuple):
     # Both in microseconds: by the sender's clock, and by this peer's.
     started: int
     received: int
+
+    @property
+    def is_record(self) -> bool:
+        return self.span.startswith(RECORD)
+
+
+class HeldContents(NamedTuple):
+    pair: api.CommitRequest
+    # Empty if the pair must enter the log as it is.
+    source: bytes
+    size: int
+
+
+# The key of `arrivals` has a row here, since an erasure scrubs this table. It is never oldest.
+_ARRIVALS_KEY = HeldSpan("", "key", "", 0, 2**62)
 
 
 class HeldSpans:
@@ -40,8 +62,12 @@ class HeldSpans:
         finally:
             self._changed = None
 
-    def put(self, held: HeldSpan, proposals: api.CommitRequest) -> None:
+    def put(self, held: HeldSpan, proposals: api.CommitRequest, source: bytes = b"") -> None:
         data = proposals.SerializeToString()
+        if source:
+            last = api.CommitRequest()
+            last.proposals.add(kind=_SOURCE).fields.add(value=source)
+            data += last.SerializeToString()
         self.remove(held)
         sql = "INSERT INTO held_spans VALUES (?, ?, ?, ?, ?, ?, ?)"
         self._session.run(sql, (*held, len(data), data))
@@ -62,19 +88,36 @@ class HeldSpans:
         return Meta(self._session).get(_moved(lineage, span)) or lineage
 
     def proposals(self, held: HeldSpan) -> api.CommitRequest:
+        return self.contents(held).pair
+
+    def contents(self, held: HeldSpan) -> HeldContents:
         rows = self._session.all(f"SELECT proposals FROM held_spans {ONE_SPAN}", held[:2])
-        return api.CommitRequest.FromString(bytes(rows[0][0]))
+        return _contents(bytes(rows[0][0]))
+
+    def drop_source(self, lineage: str, span: str) -> None:
+        if (held := self.get(lineage, span)) and (contents := self.contents(held)).source:
+            self.put(held, contents.pair)
+
+    def arrivals_key(self, random: Callable[[int], bytes]) -> tuple[int, bytes]:
+        """With the number of its era. It is made if there is none."""
+        if (row := self.get(*_ARRIVALS_KEY[:2])) is None:
+            row = _ARRIVALS_KEY._replace(started=int.from_bytes(random(7)))
+            self.put(row, api.CommitRequest(), random(32))
+        return row.started, self.contents(row).source
+
+    def destroy_arrivals_key(self) -> None:
+        self.remove(_ARRIVALS_KEY)
 
     def still_waiting(self, lineage: str, span: str) -> list[api.Proposal]:
         """For a reader, under whom a span may enter the log at any time."""
         row = self._session.one(f"SELECT proposals FROM held_spans {ONE_SPAN}", (lineage, span))
-        return [] if row is None else list(api.CommitRequest.FromString(bytes(row[0])).proposals)
+        return [] if row is None else list(_contents(bytes(row[0])).pair.proposals)
 
     def get(self, lineage: str, span: str) -> HeldSpan | None:
         return next(iter(self._where(ONE_SPAN, lineage, span)), None)
 
     def oldest(self) -> HeldSpan | None:
-        return next(iter(self._where("ORDER BY received LIMIT 1")), None)
+        return next((one for one in self._where("ORDER BY received LIMIT 1") if one.lineage), None)
 
     def inside(self, lineage: str, parent: str) -> list[HeldSpan]:
         return _as_started(self._where("WHERE lineage = ? AND parent = ?", lineage, parent))
@@ -89,7 +132,8 @@ class HeldSpans:
 
     def totals(self) -> tuple[int, int]:
         """How many are held, and their bytes."""
-        count, size = self._session.all("SELECT count(*), sum(size) FROM held_spans")[0]
+        sql = "SELECT count(*), sum(size) FROM held_spans WHERE received < ?"
+        count, size = self._session.all(sql, (_ARRIVALS_KEY.received,))[0]
         return int(count), int(size or 0)
 
     def _note_changed(self, held: HeldSpan) -> None:
@@ -98,6 +142,13 @@ class HeldSpans:
 
     def _where(self, clause: str, *params: object) -> list[HeldSpan]:
         return [HeldSpan(*row) for row in self._session.all(f"{_COLUMNS} {clause}", params)]
+
+
+def _contents(data: bytes) -> HeldContents:
+    pair, source = api.CommitRequest.FromString(data), b""
+    if pair.proposals and pair.proposals[-1].kind == _SOURCE:
+        source = pair.proposals.pop().fields[0].value
+    return HeldContents(pair, source, len(data))
 
 
 def _as_started(spans: list[HeldSpan]) -> list[HeldSpan]:

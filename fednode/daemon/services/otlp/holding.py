@@ -1,30 +1,41 @@
 """Commits received spans, parents first, and holds those whose parent has yet to come.
 
+A log record is held until its span enters the log, and joins it. A later one becomes its child.
 A span leaves the table and enters the log in one transaction, so neither a crash nor an erasure
 can come between the two.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
+from itertools import count
+from typing import NamedTuple
 
 from fednode.admission.state import CLOSED
-from fednode.errors import FednodeError, KeyConflict
+from fednode.daemon.services.otlp.resends import (
+    ArrivalTraits,
+    Resends,
+    is_same_span,
+    record_traits,
+    span_traits,
+)
+from fednode.errors import FednodeError, Forbidden, KeyConflict
 from fednode.federation.coordinator import Coordinator
 from fednode.graph.times import SECOND
-from fednode.integrations.otlp.mapping import proposals_for, run_of
+from fednode.integrations.otlp.joining import source_of
+from fednode.integrations.otlp.mapping import late_child, proposals_for, run_of
 from fednode.integrations.otlp.spans import LogRecord, Span, outermost_first
 from fednode.partition.auth.caller import AGENT, Caller
 from fednode.partition.commit.constraints import check_observed
-from fednode.partition.erasure import ERASED_WHILE_HELD
 from fednode.partition.handover import check_not_handed_over
 from fednode.partition.partition import Partition
 from fednode.partition.restore.lost_history import check_not_across_gap
 from fednode.partition.waiting_spans import LATE, WaitingSpans, is_peers_fault
 from fednode.peer.config import OtlpConfig
 from fednode.sdk.run import keys
-from fednode.store.tables.spans import HeldSpan
+from fednode.store.tables.spans import RECORD, HeldSpan
 from fednode.store.transaction import Transaction
 from fednode.v1 import api_pb2 as api
 
@@ -32,8 +43,15 @@ from fednode.v1 import api_pb2 as api
 _BATCH_BYTES = 8 * 2**20
 # A batch holds the writer, for which agents' steps wait.
 _BATCH_SPANS = 1000
+# An exporter may send all that its program logs, and nothing can be taken out of the log again.
+_NAMES_NO_SPAN = "a log record names no span, and only those made inside a span are kept"
 
-_Arrival = tuple[HeldSpan, api.CommitRequest]
+
+class _Arrival(NamedTuple):
+    held: HeldSpan
+    pair: api.CommitRequest
+    source: bytes
+    traits: ArrivalTraits
 
 
 @dataclass
@@ -47,40 +65,79 @@ class Holding:
 
     def take(self, spans: Sequence[Span], lineage: str, actor: str) -> list[str]:
         """Returns once the spans are durable, with a reason for each that was rejected."""
-        now, size = self.partition.events.clock(), 0
-        rejected: list[str] = []
-        batch: list[_Arrival] = []
-        # In this order, no span waits for a parent that is in a later batch.
-        for span in outermost_first(sorted(spans, key=lambda span: span.start)):
-            if size >= _BATCH_BYTES or len(batch) >= _BATCH_SPANS:
-                rejected += self._store(batch)
-                batch, size = [], 0
-            held = HeldSpan(run_of(span, lineage), span.id, span.parent, span.start // 1000, now)
-            try:
-                pair = proposals_for(span, lineage, actor)
-            except FednodeError as error:
-                rejected.append(f"span {span.id}: {error}")
-            else:
-                batch.append((held, pair))
-                size += pair.ByteSize()
-        return rejected + self._store(batch)
+        now = self.partition.events.clock()
+
+        def arrivals() -> Iterator[_Arrival | str]:
+            # In this order, no span waits for a parent that is in a later batch.
+            for span in outermost_first(sorted(spans, key=lambda span: span.start)):
+                run = run_of(span, lineage)
+                held = HeldSpan(run, span.id, span.parent, span.start // 1000, now)
+                try:
+                    pair = proposals_for(span, lineage, actor)
+                except FednodeError as error:
+                    yield _reason(held, error)
+                else:
+                    yield _Arrival(held, pair, source_of(span), span_traits(span, lineage, actor))
+
+        return self._store_all(arrivals())
 
     def take_records(self, records: Sequence[LogRecord], lineage: str, actor: str) -> list[str]:
         """As `take`."""
-        return ["log records are not kept" for _ in records]
+        events = self.partition.events
+        named = sorted((one for one in records if one.trace and one.span), key=lambda one: one.time)
+        traits = record_traits(named, lineage, actor)
 
-    def _store(self, arrivals: list[_Arrival]) -> list[str]:
+        def arrivals() -> Iterator[_Arrival | str]:
+            # Each gets a time of its own, and an id that sorts by it, to keep their order.
+            for received, record, its_traits in zip(count(events.clock()), named, traits):
+                id = f"{RECORD}{received:014x}{events.random(5).hex()}"
+                run = f"{lineage}/{record.trace}"
+                held = HeldSpan(run, id, record.span, record.time // 1000, received)
+                try:
+                    pair = late_child(record, id, lineage, actor)
+                except FednodeError as error:
+                    yield _reason(held, error)
+                else:
+                    yield _Arrival(held, pair, source_of(record), its_traits)
+
+        rejected = self._store_all(arrivals(), whole_request=traits) if named else []
+        return rejected + [_NAMES_NO_SPAN] * (len(records) - len(named))
+
+    def _store_all(
+        self, arrivals: Iterable[_Arrival | str], whole_request: Sequence[ArrivalTraits] = ()
+    ) -> list[str]:
+        rejected: list[str] = []
+        batch: list[_Arrival] = []
+        size = 0
+        for arrival in arrivals:
+            if isinstance(arrival, str):
+                rejected.append(arrival)
+                continue
+            if size >= _BATCH_BYTES or len(batch) >= _BATCH_SPANS:
+                rejected += self._store(batch)
+                batch, size = [], 0
+            batch.append(arrival)
+            size += arrival.pair.ByteSize()
+        return rejected + self._store(batch, () if rejected else whole_request)
+
+    def _store(
+        self, arrivals: list[_Arrival], whole_request: Sequence[ArrivalTraits] = ()
+    ) -> list[str]:
         self.coordinator.signer.check_may_commit()
 
         def work(transaction: Transaction) -> list[str]:
             waiting, rejected = self.partition.waiting_spans(transaction), []
-            for held, pair in arrivals:
+            resends = Resends(transaction, waiting.events.random)
+            for arrival in arrivals:
+                accept = _accept_record if arrival.held.is_record else _accept_span
                 try:
-                    _accept(waiting, held, pair)
+                    accept(waiting, resends, arrival)
                 except FednodeError as error:
                     if is_peers_fault(error):
                         raise
-                    rejected.append(f"span {held.span}: {error}")
+                    rejected.append(_reason(arrival.held, error))
+            if not rejected:
+                resends.note_request(whole_request)
             self._keep_bounds(waiting)
             return rejected
 
@@ -99,40 +156,94 @@ class Holding:
 
     def _keep_bounds(self, waiting: WaitingSpans) -> None:
         held = waiting.transaction.held_spans
-        count, size = held.totals()
+        number, size = held.totals()
         while (oldest := held.oldest()) and oldest[:2] not in waiting.stuck:
-            fits = count <= self.bounds.hold_spans and size <= self.bounds.hold_bytes
+            fits = number <= self.bounds.hold_spans and size <= self.bounds.hold_bytes
             if fits and not self._is_overdue(oldest):
                 return
             freed = waiting.give_up(oldest)
-            count, size = count - len(freed), size - sum(freed)
+            number, size = number - len(freed), size - sum(freed)
 
 
-def _accept(waiting: WaitingSpans, span: HeldSpan, pair: api.CommitRequest) -> None:
+def _reason(held: HeldSpan, error: FednodeError) -> str:
+    what = f"a log record of span {held.parent}" if held.is_record else f"span {held.span}"
+    return f"{what}: {error}"
+
+
+def _accept_span(waiting: WaitingSpans, resends: Resends, arrival: _Arrival) -> None:
+    if resends.has_seen(arrival.traits):
+        return
+    if resends.would_know(arrival.traits):
+        raise KeyConflict("a span with this id has already come, and this one differs")
     transaction = waiting.transaction
-    held = transaction.held_spans
-    earlier = transaction.by_key(span.lineage, keys.span(span.span))
-    if earlier is None and transaction.marked(CLOSED, span.lineage):
-        # A root span ends last, often after the close, and no exporter would send it again.
-        span = span._replace(lineage=f"{span.lineage}/{LATE}")
-        for proposal in pair.proposals:
-            proposal.lineage = span.lineage
-        earlier = transaction.by_key(span.lineage, keys.span(span.span))
-    if earlier:
-        # What is stored lacks a field, so nothing can match it.
-        if ERASED_WHILE_HELD not in earlier.header.core.labels:
-            waiting.commit(span, pair, found=bool(earlier.header.parents))
-    elif twin := held.get(span.lineage, span.span):
-        first = held.proposals(twin)
-        if first != pair and ERASED_WHILE_HELD not in first.proposals[0].labels:
-            raise KeyConflict("another span with this id is already waiting")
-    elif not span.parent or transaction.by_key(span.lineage, keys.span(span.parent)):
-        waiting.commit(span, pair, found=True)
-        waiting.release(held.inside(span.lineage, span.span))
+    if _is_kept(transaction, arrival):
+        return
+    arrival = _past_a_close(transaction, arrival)
+    if arrival.held.lineage.endswith(f"/{LATE}") and _is_kept(transaction, arrival):
+        return
+    span = arrival.held
+    if not span.parent or waiting.parent_of(span):
+        waiting.admit(span, arrival.pair, arrival.source)
     else:
-        # What its run would not take must not be acknowledged.
-        step, _ = (waiting.drafter.draft(one, Caller(AGENT)) for one in pair.proposals)
-        check_not_handed_over(transaction, span.lineage)
-        check_not_across_gap(transaction, span.lineage)
-        check_observed(transaction, step.core, [])
-        held.put(span, pair)
+        _hold(waiting, arrival)
+    resends.note(arrival.traits)
+
+
+def _is_kept(transaction: Transaction, arrival: _Arrival) -> bool:
+    """By an import, by an earlier release, or before an erasure. Raises if another has its id."""
+    span, pair = arrival.held, arrival.pair
+    if twin := transaction.held_spans.get(span.lineage, span.span):
+        step, outcome = transaction.held_spans.proposals(twin).proposals
+        actor, bodies = step.actor, [step.fields, outcome.fields]
+    elif earlier := transaction.by_key(span.lineage, keys.span(span.span)):
+        end = transaction.by_key(span.lineage, keys.span_outcome(span.span))
+        if end is None or not earlier.header.core.observed:
+            raise KeyConflict(f"its key belongs to {earlier.header.ref}, which is no span")
+        actor = earlier.header.core.actor
+        bodies = [transaction.nodes.body(one).fields for one in (earlier, end)]
+    else:
+        return False
+    if actor != pair.proposals[0].actor or not is_same_span(bodies, pair):
+        raise KeyConflict("a span with this id has already come, and this one differs")
+    return True
+
+
+def _accept_record(waiting: WaitingSpans, resends: Resends, arrival: _Arrival) -> None:
+    if resends.is_resent_record(arrival.traits):
+        return
+    transaction = waiting.transaction
+    arrival = _past_a_close(transaction, arrival)
+    record, actor = arrival.held, arrival.pair.proposals[0].actor
+    if parent := waiting.parent_of(record):
+        _check_own_span(parent.header.core.actor, actor)
+        waiting.commit(record, arrival.pair, found=True)
+    else:
+        if (owner := waiting.actor_of_held(record.lineage, record.parent)) is not None:
+            _check_own_span(owner, actor)
+        _hold(waiting, arrival)
+    resends.note(arrival.traits)
+
+
+def _check_own_span(owner: str, actor: str) -> None:
+    if owner != actor:
+        raise Forbidden("another actor sent that span")
+
+
+def _past_a_close(transaction: Transaction, arrival: _Arrival) -> _Arrival:
+    """A root span ends last, often after the close, and no exporter would send it again."""
+    if not transaction.marked(CLOSED, arrival.held.lineage):
+        return arrival
+    run, pair = f"{arrival.held.lineage}/{LATE}", deepcopy(arrival.pair)
+    for proposal in pair.proposals:
+        proposal.lineage = run
+    return arrival._replace(held=arrival.held._replace(lineage=run), pair=pair)
+
+
+def _hold(waiting: WaitingSpans, arrival: _Arrival) -> None:
+    """What its run would not take must not be acknowledged."""
+    transaction, run = waiting.transaction, arrival.held.lineage
+    step, _ = (waiting.drafter.draft(one, Caller(AGENT)) for one in arrival.pair.proposals)
+    check_not_handed_over(transaction, run)
+    check_not_across_gap(transaction, run)
+    check_observed(transaction, step.core, [])
+    transaction.held_spans.put(arrival.held, arrival.pair, arrival.source)

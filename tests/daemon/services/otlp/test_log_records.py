@@ -1,0 +1,217 @@
+"""Log records, in whatever order they and their spans come."""
+
+import zlib
+from contextlib import closing
+from dataclasses import replace
+from itertools import permutations
+
+import pytest
+
+from fednode import Proposal
+from fednode.daemon.services.otlp.holding import Holding
+from fednode.graph.fields.values import decode_fields
+from fednode.integrations.otlp.mapping import proposals_for
+from fednode.integrations.otlp.spans import LogRecord, Span, joined
+from fednode.partition.erasure.search import Search
+from fednode.peer.config import OtlpConfig
+from fednode.peer.directory import init_directory
+from fednode.peer.directory_lock import EMBEDDED
+from fednode.peer.open import OpenPeer
+from fednode.store.tables.spans import HeldSpan, HeldSpans
+from tests.daemon.services.otlp.test_holding import RUN, RUNS, Site, site  # noqa: F401
+from tests.daemon.services.otlp.test_keeping import assert_sound, on_both_stores, sweep
+from tests.support.audited import files_holding
+from tests.support.peers import BANK, cli
+
+# ruff: noqa: F811
+
+TRACE, SECRET = "ab" * 16, "DE89 3704 0044"
+
+
+def span(number, parent=0):
+    ids = (TRACE, f"{number:016x}", f"{parent:016x}" if parent else "")
+    return Span(*ids, str(number), 1, 9, "ok", "", {"gen_ai.operation.name": "chat"}, [], {})
+
+
+def said(text, number=2, time=5):
+    body = {"content": text}
+    return LogRecord(TRACE, f"{number:016x}", "gen_ai.user.message", time, body, {}, {})
+
+
+def send(site, *sent, actor="shipper", lineage=RUNS, **bounds):
+    holding = Holding(site.coordinator, OtlpConfig(**bounds))
+    take = holding.take if isinstance(sent[0], Span) else holding.take_records
+    return take(sent, lineage, actor)
+
+
+def steps(site, lineage=RUN):
+    return [node for node in site.peer.query(lineage) if node.kind in ("prompt", "tool")]
+
+
+def step(site, number):
+    return next(node for node in steps(site) if node.key == f"otel:{number:016x}")
+
+
+def children(site):
+    return [node for node in steps(site) if node.key.startswith("otel:log-")]
+
+
+def texts(*nodes):
+    messages = (message for node in nodes for message in node.fields.get("messages", ()))
+    return [part["content"] for message in messages for part in message["parts"]]
+
+
+def held(site):
+    with site.coordinator.partition.store.reading() as tables:
+        return tables.held_spans.totals()[0]
+
+
+def everything(site):
+    """With the sources of what is held, which are compressed."""
+    with site.coordinator.partition.store.reading() as tables:
+        rows = [tables.held_spans.contents(one) for one in tables.held_spans.under(BANK)]
+    waiting = [(row.pair, row.source and zlib.decompress(row.source)) for row in rows]
+    return f"{waiting} {[node.fields for node in site.peer.query(RUNS)]}"
+
+
+@pytest.mark.parametrize("order", [*permutations(["records", "span", "root"])], ids=" ".join)
+def test_in_any_order_each_message_is_kept_once(site, order):
+    records = [said("yes"), said("yes"), said("no"), said("first", time=4)]
+    requests = {"records": records, "span": [span(2, 1)], "root": [span(1)]}
+    for name in (order[0], *order[:2], *order, *order):
+        assert send(site, *requests[name]) == []
+    assert held(site) == 0
+    if order[-1] == "records":
+        assert texts(*children(site)) == ["first", "yes", "yes", "no"]
+        assert all(child.parents == [step(site, 2).ref] for child in children(site))
+    else:
+        (whole,), _ = joined([span(2, 1)], records)
+        for proposal in proposals_for(whole, RUNS, "shipper").proposals:
+            (node,) = site.peer.query(RUN, key=proposal.key)
+            assert node.fields == decode_fields(proposal.fields)
+        assert (texts(step(site, 2)), children(site)) == (["first", "yes", "yes", "no"], [])
+
+
+@on_both_stores
+def test_a_close_joins_what_it_can_and_loses_nothing(site, tmp_path):
+    send(site, span(2, 1))
+    send(site, said("joins"), said("alone", 3))
+    site.peer.run(RUN).close()
+    assert send(site, said("joins"), said("after", time=6)) == []
+    assert texts(step(site, 2)) == ["joins"]
+    alone, after = children(site)
+    assert (texts(alone), alone.parents, alone.lineage) == (["alone"], [], RUN)
+    assert "parent-span-missing" in alone.header.core.labels
+    assert (after.parents, after.lineage) == ([step(site, 2).ref], f"{RUN}/late")
+    site.peer.disclose(RUN, out=tmp_path / "run.fedproof")
+    cli("verify", tmp_path / "run.fedproof", "--trust", tmp_path / "bank/federation.txt")
+    assert_sound(tmp_path)
+
+
+@pytest.mark.parametrize("bounds", [{"hold_spans": 2}, {"hold_bytes": 25_000}])
+def test_a_full_hold_gives_up_the_oldest_records(site, bounds):
+    records = [said(str(number) * 10_000) for number in range(5)]
+    send(site, *records, **bounds)
+    assert (held(site), [text[0] for text in texts(*children(site))]) == (2, ["0", "1", "2"])
+    sweep(site)
+    assert send(site, *records) == []
+    assert (held(site), len(children(site))) == (0, 5)
+
+
+def test_a_record_that_names_no_span_is_rejected(site):
+    rejected = send(site, replace(said("a"), span=""), replace(said("b"), trace=""), said("c"))
+    assert len(rejected) == 2 and "names no span" in rejected[0]
+    assert held(site) == 1
+
+
+def test_no_other_actor_or_lineage_adds_to_a_span(site):
+    send(site, said("early"), actor="other")
+    send(site, said("elsewhere"), lineage=f"{BANK}/other")
+    send(site, span(2, 1))
+    assert "another actor" in send(site, said("held"), actor="other")[0]
+    send(site, span(1))
+    assert "another actor" in send(site, said("late"), actor="other")[0]
+    (early,) = children(site)
+    assert (texts(step(site, 2)), early.actor, early.parents) == ([], "other", [])
+
+
+@on_both_stores
+@pytest.mark.parametrize("state", ["held", "joined", "child"])
+def test_an_erased_message_does_not_come_back(site, state, tmp_path):
+    requests = [[said(SECRET)], [span(2)]]
+    for request in {"held": requests[:1], "joined": requests, "child": requests[::-1]}[state]:
+        send(site, *request)
+    with site.coordinator.partition.store.reading() as tables:
+        _, key = tables.held_spans.arrivals_key(None)
+    assert SECRET in everything(site)
+    assert site.peer.erase(RUN, ["messages"]).complete
+    assert files_holding(tmp_path / "bank", [SECRET.encode(), key]) == []
+    for request in requests * 2:
+        assert send(site, *request) == []
+        assert SECRET not in everything(site)
+    # A right guess and a wrong one fare alike.
+    right, wrong = (send(site, said(guess), said("new", time=7)) for guess in (SECRET, "DE00"))
+    assert right == wrong and "before an erasure" in right[0]
+    assert texts(*steps(site)) == ["new"]
+
+
+def test_a_copy_in_a_held_record_stays_closed_and_can_be_erased(site, tmp_path):
+    send(site, said(f"Pay {SECRET}"), said("other", time=6))
+    wire = site.peer.commit(Proposal("tool", f"{BANK}/pay", "wire", fields={"account": SECRET}))
+    (copy,) = site.peer.erase(wire, ["account"]).remaining
+    assert (copy.run, copy.field) == (RUN, "messages")
+    send(site, span(2))
+    assert texts(step(site, 2)) == ["other"]
+    assert site.peer.erase(wire, ["account"], with_copies=True).complete
+    assert SECRET not in everything(site)
+
+
+def test_a_record_whose_span_comes_during_the_search_is_erased(site, monkeypatch):
+    send(site, said(SECRET))
+    catch_up = Search.catch_up
+
+    def with_its_span(search, tables):
+        send(site, span(2))
+        catch_up(search, tables)
+
+    monkeypatch.setattr(Search, "catch_up", with_its_span)
+    site.peer.erase(RUN, ["messages"])
+    assert SECRET not in everything(site)
+
+
+def test_a_migrated_store_and_a_backup_join_them_and_know_a_resend(tmp_path, postgres):
+    def opened(name):
+        return Site(OpenPeer(tmp_path / name, EMBEDDED))
+
+    init_directory(tmp_path / "bank", BANK)
+    with closing((first := opened("bank")).peer):
+        send(first, said("kept"))
+    cli("migrate", "--to", postgres, "-C", tmp_path / "bank")
+    cli("backup", "--out", tmp_path / "copy", "-C", tmp_path / "bank")
+    with closing((copy := opened("copy")).peer):
+        copy.peer.confirm()
+        assert send(copy, said("kept")) == send(copy, span(2)) == []
+        assert [texts(node) for node in steps(copy)] == [["kept"]]
+
+
+def test_a_flood_for_one_span_reads_each_record_once(site, monkeypatch):
+    send(site, span(2, 1))
+    read, contents = [], HeldSpans.contents
+    monkeypatch.setattr(HeldSpans, "contents", lambda *given: read.append(1) or contents(*given))
+    for first in range(0, 500, 50):
+        send(site, *(said(str(number)) for number in range(first, first + 50)))
+    send(site, span(1))
+    assert texts(step(site, 2)) == [str(number) for number in range(500)]
+    assert len(read) < 550
+
+
+def test_a_span_that_the_first_release_left_stays_as_it_is(site):
+    old = proposals_for(replace(span(2, 1), attributes={"mapped": "otherwise"}), RUNS, "shipper")
+    row = HeldSpan(RUN, f"{2:016x}", f"{1:016x}", 0, site.coordinator.partition.events.clock())
+    site.coordinator.partition.store.write(lambda tables: tables.held_spans.put(row, old))
+    for request in [span(2, 1)], [said("text")], [span(1)], [span(2, 1)]:
+        assert send(site, *request) == []
+    assert step(site, 2).fields == decode_fields(old.proposals[0].fields)
+    assert texts(*children(site)) == ["text"]
+    assert "differs" in send(site, replace(span(2, 1), end=10))[0]
+    assert "differs" in send(site, replace(span(1), attributes={}))[0]
