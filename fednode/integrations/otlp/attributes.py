@@ -54,6 +54,24 @@ class Attributes:
         known = self.rest.setdefault(name, value)
         return known == value or self.unpack(known) == self.unpack(value)
 
+    def decode(self, name: str) -> None:
+        """Reads the JSON of any value, or of each in a list."""
+
+        def decoded(text: object) -> object:
+            values = self.unpack(f"[{text}]") if isinstance(text, str) else None
+            is_one = isinstance(values, list) and len(values) == 1 and values[0] is not None
+            return values[0] if values and is_one else text
+
+        given = self.rest[name]
+        self.rest[name] = list(map(decoded, given)) if isinstance(given, list) else decoded(given)
+
+    def unpack_parts(self, name: str) -> None:
+        parts = self.unpack(self.rest[name])
+        if not (parts and isinstance(parts, list)):
+            return
+        if all(isinstance(part, dict) and "type" in part for part in parts):
+            self.rest[name] = parts
+
     def move(self, source: str, into: Callable[[Any], Any], *, lists: bool) -> None:
         """`into` is given any value, and returns what it did not take of it."""
         name, *path = source.split("/")
@@ -142,11 +160,17 @@ def _wrappers() -> re.Pattern[str]:
     return re.compile(rf"(?<=[0-9]\.)(?:{names})\.")
 
 
+@cache
+def _aliases() -> dict[str, str]:
+    return {theirs: ours for one in conventions() for theirs, ours in one.aliases.items()}
+
+
 def _nested(paths: dict[str, str], values: dict[str, Any]) -> tuple[list[Any], list[str]]:
     """The list, and the attributes in it. One whose place is taken stays out."""
     top, used = _Branch(), []
     for name in filter(values.__contains__, paths):
-        *above, key = _wrappers().sub("", paths[name]).split(".", _OWN_LEVELS // 3)
+        position, _, path = _wrappers().sub("", paths[name]).partition(".")
+        *above, key = position, *_aliases().get(path, path).split(".", _OWN_LEVELS // 3 - 1)
         branch: Any = top
         for step in above:
             branch = branch.setdefault(step, _Branch()) if isinstance(branch, _Branch) else None

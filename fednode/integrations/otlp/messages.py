@@ -59,7 +59,9 @@ def _message(given: dict[str, Any], speaker: str, unpack: Unpack) -> dict[str, A
             continue
         listed = content if isinstance(content, list) else [content]
         made = [_part(one, unpack) for one in listed if one != ""]
-        if role == "tool" and key != "parts" and not any(map(_is_about_a_call, made)):
+        # Anthropic's results come as the user's.
+        is_result = role == "tool" or rest.get("tool_call_id")
+        if is_result and key != "parts" and not any(map(_is_about_a_call, made)):
             call = rest.pop("tool_call_id" if "tool_call_id" in rest else "id", None)
             made = [{"type": "tool_call_response", "id": call, "response": unpack(content)}]
         parts += made

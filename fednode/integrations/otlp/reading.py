@@ -14,7 +14,7 @@ from fednode.integrations.otlp.spans import LogRecord, Span, filled
 
 # A tool's span may carry its agent's model, and a part of a call that call's id.
 _ONLY_FOR = {"model": ("model", "agent", "record"), "call_id": ("tool",)}
-_PACKED_FIELDS = ("input", "output", "instructions", "documents")
+_PACKED_FIELDS = ("input", "output", "instructions", "documents", "embeddings")
 _SOURCE = re.compile(r"\{(.+?)\}")
 
 
@@ -50,8 +50,10 @@ class Reading:
         self._placeholders: dict[str, Any] = {}
         # Fields that were begun from single keys.
         self._pieced: set[str] = set()
+        self._message: dict[str, Any] = {}
         kind.rule = rule = rule or kind.rule
         self.role, self.name = rule.role, kind.name()
+        self._tidy()
         self._set_placeholders_aside()
         events = [self._absorb(event) for event in span.events]
         records = [self._absorb(_as_event(record, span)) for record in span.records]
@@ -62,12 +64,24 @@ class Reading:
         came_back = [rule.outcome, *(file.outcome for file in kind.files)]
         self.outcome = self._fields(came_back, "assistant", "output")
         # An attribute may be set at any time, so one that no file knows may be a result.
-        request = self._request(sent)
+        request = self._request(sent, came_back)
         after = {k: v for k, v in kind.attributes.rest.items() if k not in request}
         self.step |= filled(other_attributes=request)
         self.outcome |= filled(
             other_attributes=self._placeholders | after, span_events=events, log_records=records
         )
+
+    def _tidy(self) -> None:
+        attributes, files = self._attributes, self._kind.files
+        encoded = {name for file in files for name in file.encoded}
+        packed = [pattern for file in files for pattern in file.packed]
+        for name in attributes.rest:
+            if name in encoded:
+                attributes.decode(name)
+            elif is_among(name, packed):
+                attributes.unpack_parts(name)
+        for source in self._kind.rule.repeats:
+            attributes.move(source, lambda _: None, lists=False)
 
     def _set_placeholders_aside(self) -> None:
         rest = self._attributes.rest
@@ -121,6 +135,8 @@ class Reading:
     def _put(self, fields: dict[str, Any], field: str, speaker: str, given: Any) -> Any:
         """Returns what differs from that which the field has."""
         name, _, key = field.partition(".")
+        if name == "messages" and key:
+            return self._add_to_message(fields, {"role": speaker, key: given}, given)
         if name == "messages":
             value = messages_of(given, speaker, self._unpack)
         else:
@@ -141,8 +157,19 @@ class Reading:
         differing = {one: value[one] for one in value if fields[name][one] != value[one]}
         return (given if key else differing) if differing else None
 
-    def _request(self, sent: list[Sources]) -> dict[str, Any]:
-        sources = {source.partition("/")[0] for _, source in _each(sent)}
+    def _add_to_message(self, fields: dict[str, Any], piece: dict[str, Any], given: Any) -> Any:
+        """Some producers give each key of one message an attribute of its own."""
+        if "messages" not in fields:
+            self._message = {}
+        elif not self._message or self._message | piece != piece | self._message:
+            return given
+        self._message |= piece
+        fields["messages"] = messages_of(self._message, piece["role"], self._unpack)
+        return None
+
+    def _request(self, sent: list[Sources], came_back: list[Sources]) -> dict[str, Any]:
+        # A result may repeat the call's id, and is a result all the same.
+        sources = _attributes_of(sent) - _attributes_of(came_back)
         patterns = [pattern for file in self._kind.files for pattern in file.request]
         return {
             name: value
@@ -165,6 +192,10 @@ def joining_attributes() -> dict[str, str]:
 
 def _each(tables: list[Sources]) -> Iterator[tuple[str, str]]:
     return ((field, one) for table in tables for field in table for one in table[field])
+
+
+def _attributes_of(tables: list[Sources]) -> set[str]:
+    return {source.partition("/")[0] for _, source in _each(tables)}
 
 
 def _as_event(record: LogRecord, span: Span) -> dict[str, Any]:

@@ -29,6 +29,8 @@ class SpanRule(_Table, frozen=True):
     when: Condition = {}
     # Each has sources in braces. The first that can be filled names the step.
     name: list[str] = []
+    # Sources that only spell a field again. They are dropped, or they would outlive its erasure.
+    repeats: list[str] = []
     step: Sources = {}
     outcome: Sources = {}
 
@@ -69,6 +71,10 @@ class Convention(_Table, frozen=True):
     request: list[str] = []
     failed: list[Condition] = []
     placeholders: list[Condition] = []
+    # Attributes whose texts are always JSON, even those of a string or a number.
+    encoded: list[str] = []
+    # Attributes whose text may be a list of typed parts in JSON.
+    packed: list[str] = []
     span: list[SpanRule] = []
     event: list[EventRule] = []
     step: Sources = {}
@@ -78,6 +84,8 @@ class Convention(_Table, frozen=True):
     speakers: dict[str, str] = {}
     elided: list[str] = []
     wrappers: list[str] = []
+    # For the key of an item in a flattened list, the key that it stands for.
+    aliases: dict[str, str] = {}
 
 
 @cache
