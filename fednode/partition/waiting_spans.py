@@ -7,9 +7,12 @@ One that its run no longer takes goes to a run below that, and one that no run t
 from __future__ import annotations
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 from fednode.errors import Damaged, Erased, FednodeError, Frozen, InvalidInput, StorageFailure
 from fednode.graph import kinds
@@ -20,6 +23,8 @@ from fednode.partition.commit.commit import Committer
 from fednode.partition.commit.draft import Drafter
 from fednode.partition.commit.stored_facts import Policies
 from fednode.partition.events import Events
+from fednode.partition.trace_flow.data_flow import MappedSpan
+from fednode.partition.trace_flow.surroundings import Surroundings
 from fednode.proof.trusted_core.completeness import at_and_above
 from fednode.sdk.run import keys
 from fednode.store.tables.nodes import NodeEntry
@@ -55,6 +60,13 @@ def is_peers_fault(error: FednodeError) -> bool:
     return error.retryable or isinstance(error, StorageFailure | Damaged | Frozen)
 
 
+class _Leaving(NamedTuple):
+    held: HeldSpan
+    mapped: MappedSpan
+    # Its own, and that of each record that joined it.
+    sizes: dict[HeldSpan, int]
+
+
 @dataclass
 class WaitingSpans:
     transaction: Transaction
@@ -64,6 +76,8 @@ class WaitingSpans:
     may_join: bool
     # Those that no run took. They go to the back of the queue.
     stuck: set[tuple[str, str]] = field(default_factory=set)
+    # Those that need not wait, and are held only until the rest of their batch is.
+    ready: list[HeldSpan] = field(default_factory=list)
     _late_runs: dict[str, str] = field(default_factory=dict)
     # So that a large span is not read again for each of its records.
     _actors: dict[SpanKey, str] = field(default_factory=dict)
@@ -88,35 +102,53 @@ class WaitingSpans:
             outer = self.transaction.held_spans.get(span.lineage, span.parent)
             if outer is not None and outer[:2] not in self.stuck:
                 span = outer
-        return self.release([span])
+        return self.release([span, *self._surroundings.sent_with(span)])
 
     def release(self, spans: list[HeldSpan]) -> list[int]:
-        """With those inside them."""
-        held, pending, sizes = self.transaction.held_spans, spans[::-1], []
+        """With those inside them. A run's spans go together, so that data flow among them shows."""
+        runs = defaultdict(list)
+        for span in spans:
+            runs[span.lineage].append(span)
+        return [size for run, tops in runs.items() for size in self._release(run, tops)]
+
+    def _release(self, run: str, tops: list[HeldSpan]) -> list[int]:
+        held, leaving = self.transaction.held_spans, self._with_those_inside(tops)
+        spans = [one.mapped for one in leaving.values() if not one.held.is_record]
+        records = [one.mapped for one in leaving.values() if one.held.is_record]
+        sizes: list[int] = []
+        for mapped in (*self._surroundings.with_data_flow(run, spans), *records):
+            if (one := leaving.get(mapped.id)) is None:
+                # A call that was read from messages. If the run refuses it, they still show it.
+                self._try(HeldSpan(run, mapped.id, "", 0, 0), mapped, found=False)
+            elif self._enter(one.held, mapped):
+                for gone in one.sizes:
+                    held.remove(gone)
+                sizes += one.sizes.values()
+            else:
+                for kept in one.sizes:
+                    held.requeue(kept, self.events.clock())
+                    self.stuck.add(kept[:2])
+        return sizes
+
+    def _with_those_inside(self, tops: list[HeldSpan]) -> dict[str, _Leaving]:
+        held, pending = self.transaction.held_spans, tops[::-1]
+        leaving: dict[str, _Leaving] = {}
+        joined: set[HeldSpan] = set()
         while pending:
             span = pending.pop()
-            if span[:2] in self.stuck:
+            if span[:2] in self.stuck or span.span in leaving or span in joined:
                 continue
             pair, source, size = held.contents(span)
             pair, records = self._joined(span, pair, source)
-            if self._enter(span, pair):
-                for one in (span, *records):
-                    held.remove(one)
-                sizes += (size, *records.values())
-            else:
-                held.requeue(span, self.events.clock())
-                self.stuck.add(span[:2])
+            joined.update(records)
+            mapped = MappedSpan(span.span, span.parent, pair)
+            leaving[span.span] = _Leaving(span, mapped, {span: size} | records)
             pending += reversed(held.inside(span.lineage, span.span))
-        return sizes
+        return leaving
 
-    def admit(self, span: HeldSpan, pair: api.CommitRequest, source: bytes) -> None:
-        """One that need not wait, and then all that waited for it."""
-        held = self.transaction.held_spans
-        pair, records = self._joined(span, pair, source)
-        self.commit(span, pair, found=True)
-        for record in records:
-            held.remove(record)
-        self.release(held.inside(span.lineage, span.span))
+    @cached_property
+    def _surroundings(self) -> Surroundings:
+        return Surroundings(self.transaction)
 
     def parent_of(self, span: HeldSpan) -> NodeEntry | None:
         """A record that came after a close finds its span in the closed run."""
@@ -132,13 +164,17 @@ class WaitingSpans:
             self._actors[lineage, id] = held.proposals(span).proposals[0].actor
         return self._actors.get((lineage, id))
 
-    def commit(self, span: HeldSpan, pair: api.CommitRequest, *, found: bool) -> None:
+    def commit(
+        self, span: HeldSpan, pair: api.CommitRequest, *, found: bool, rests_on: Sequence[str] = ()
+    ) -> None:
         """What is stored already and has lost a field counts as the same."""
         # The token was checked when the span came, and gave it its actor and lineage.
         caller, events = Caller(AGENT, pair.proposals[0].actor), self.events
         for proposal in pair.proposals:
             proposal.lineage = span.lineage
-        proposals = placed(pair, span.parent, found=found)
+        # A source may still be waiting, or have gone to another run.
+        sources = [key for key in rests_on if self.transaction.by_key(span.lineage, key)]
+        proposals = placed(pair, span.parent, found=found, rests_on=sources)
         if found and span.is_record and (parent := self.parent_of(span)):
             proposals[0].parents[0].name = str(parent.header.ref)
         drafts = [self.drafter.draft(one, caller) for one in proposals]
@@ -170,15 +206,15 @@ class WaitingSpans:
                 return joined_pair(source, sources, span.lineage, actor), sizes
         return pair, {}
 
-    def _enter(self, span: HeldSpan, pair: api.CommitRequest) -> bool:
-        refusals = []
+    def _enter(self, span: HeldSpan, mapped: MappedSpan) -> bool:
+        refusals, pair = [], mapped.pair
         for run in self._runs_for(span.lineage):
             parent = self.parent_of(span._replace(lineage=run))
             has_parent = parent is not None and (
                 not span.is_record or parent.header.core.actor == pair.proposals[0].actor
             )
             for found in dict.fromkeys((has_parent, False)):
-                if refusal := self._try(span._replace(lineage=run), pair, found=found):
+                if refusal := self._try(span._replace(lineage=run), mapped, found=found):
                     refusals.append(refusal)
                     continue
                 if run != span.lineage:
@@ -200,12 +236,12 @@ class WaitingSpans:
             if is_under(above, self.transaction.partition):
                 yield f"{above}/{LATE}-{self.events.random(8).hex()}"
 
-    def _try(self, span: HeldSpan, pair: api.CommitRequest, *, found: bool) -> str:
+    def _try(self, span: HeldSpan, mapped: MappedSpan, *, found: bool) -> str:
         """Commits both nodes, or neither and says why."""
         session, refusal = self.transaction.session, ""
         session.savepoint("span")
         try:
-            self.commit(span, pair, found=found)
+            self.commit(span, mapped.pair, found=found, rests_on=mapped.rests_on)
         except FednodeError as error:
             if is_peers_fault(error):
                 raise

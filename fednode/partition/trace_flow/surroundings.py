@@ -26,6 +26,7 @@ class Surroundings:
     _nodes_left: int = 16 * MOST_NODES
     _bytes_left: int = 16 * 2**20
     _waiting: dict[str, list[HeldSpan]] = field(default_factory=dict)
+    _requests: dict[tuple[str, str, int], list[HeldSpan]] = field(default_factory=dict)
 
     def with_data_flow(self, run: str, entering: Sequence[MappedSpan]) -> list[MappedSpan]:
         """Those that enter, and calls read from their messages, in an order to commit them."""
@@ -45,6 +46,22 @@ class Surroundings:
 
         ordered = with_data_flow([*around, *entering], stored, whole=whole)
         return [span for span in ordered if span.id not in others]
+
+    def sent_with(self, span: HeldSpan) -> list[HeldSpan]:
+        """The spans that came in its request, and wait for the same parent."""
+        held = self.transaction.held_spans
+        self._held_in(span.lineage)
+        others = self._requests.pop((span.lineage, span.parent, span.received), [])
+        return [one for one in others if held.get(one.lineage, one.span)]
+
+    def _held_in(self, run: str) -> list[HeldSpan]:
+        """Listed once, so some may have left since."""
+        if run not in self._waiting:
+            spans = self.transaction.held_spans.of_run(run)
+            self._waiting[run] = [span for span in spans if not span.is_record]
+            for span in self._waiting[run]:
+                self._requests.setdefault((run, span.parent, span.received), []).append(span)
+        return self._waiting[run]
 
     def _add_stored(self, run: str, around: list[MappedSpan], edges: dict[str, list[str]]) -> bool:
         nodes, length = self.transaction.nodes, self.transaction.next_seq(run)
@@ -83,12 +100,10 @@ class Surroundings:
 
     def _add_waiting(self, run: str, own: set[str], around: list[MappedSpan]) -> bool:
         """No edge can go to one, but it may be a rival, or the span of a call."""
-        held = self.transaction.held_spans
-        if run not in self._waiting:
-            self._waiting[run] = held.of_run(run)
-        if len(self._waiting[run]) > len(own) + _MOST_HELD:
+        held, waiting = self.transaction.held_spans, self._held_in(run)
+        if len(waiting) > len(own) + _MOST_HELD:
             return False
-        for span in self._waiting[run]:
+        for span in waiting:
             if span.span not in own and (proposals := held.still_waiting(run, span.span)):
                 pair = api.CommitRequest(proposals=proposals)
                 self._bytes_left -= pair.ByteSize()

@@ -138,6 +138,7 @@ class Holding:
                     rejected.append(_reason(arrival.held, error))
             if not rejected:
                 resends.note_request(whole_request)
+            waiting.release(waiting.ready)
             self._keep_bounds(waiting)
             return rejected
 
@@ -181,11 +182,9 @@ def _accept_span(waiting: WaitingSpans, resends: Resends, arrival: _Arrival) -> 
     arrival = _past_a_close(transaction, arrival)
     if arrival.held.lineage.endswith(f"/{LATE}") and _is_kept(transaction, arrival):
         return
-    span = arrival.held
-    if not span.parent or waiting.parent_of(span):
-        waiting.admit(span, arrival.pair, arrival.source)
-    else:
-        _hold(waiting, arrival)
+    _hold(waiting, arrival)
+    if not arrival.held.parent or waiting.parent_of(arrival.held):
+        waiting.ready.append(arrival.held)
     resends.note(arrival.traits)
 
 
