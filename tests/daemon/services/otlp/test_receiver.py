@@ -5,6 +5,8 @@ import grpc
 import pytest
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2_grpc import LogsServiceStub
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2_grpc import TraceServiceStub
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SpanExportResult
@@ -43,6 +45,17 @@ class Receiver:
         with grpc.secure_channel(self.address, trust) as channel:
             export = TraceServiceStub(channel).Export
             return export(request or encode_spans(spans), metadata=header).partial_success
+
+    def log(self, span, text):
+        request, ids = ExportLogsServiceRequest(), span.context
+        records = request.resource_logs.add().scope_logs.add().log_records
+        record = records.add(trace_id=ids.trace_id.to_bytes(16), span_id=ids.span_id.to_bytes(8))
+        record.body.string_value = text
+        trust = grpc.ssl_channel_credentials((self.path / "otlp.crt").read_bytes())
+        header = [("authorization", f"Bearer {self.secret}")]
+        with grpc.secure_channel(self.address, trust) as channel:
+            answer = LogsServiceStub(channel).Export(request, metadata=header)
+        assert not answer.partial_success.error_message
 
     def steps(self, span):
         with fednode.connect(self.path) as peer:
@@ -141,11 +154,16 @@ def test_a_held_span_survives_a_kill_and_is_committed_when_overdue(receiver):
     _, child = nested("a", "b")
     certificate = (receiver.path / "otlp.crt").read_bytes()
     receiver.send(child)
+    receiver.log(child, "a message")
     assert not receiver.steps(child)
     receiver.peers.stop(kill=True)
     receiver.start("hold_seconds = 0.1")
     node = eventually(lambda: receiver.steps(child))["1"]
     assert (node.parents, node.actor, labels(node)) == ([], "shipper", {"parent-span-missing"})
+    receiver.log(child, "a message")
+    with fednode.connect(receiver.path) as peer:
+        step, outcome = peer.query(run_of(child))
+    assert f"{step.fields} {outcome.fields}".count("a message") == 1
     assert (receiver.path / "otlp.crt").read_bytes() == certificate
     assert receiver.peers.stop() == [0]
     receiver.start()
