@@ -228,6 +228,7 @@ def zipped():
         ("Langfuse", {"trace": {"id": "a", "projectId": "b"}, "observations": []}),
         ("Phoenix", {"context.span_id": "ab"}),
         ("CSV", b"trace,span,name\r\n1,2,3\r\n"),
+        ("other text before it", b"```json\n" + LINES[0]),
         ("Parquet", b"PAR1\x15\xff"),
         ("zip archive", zipped()),
         ("no format", b"\x89PNG\r\n\x1a\n\0"),

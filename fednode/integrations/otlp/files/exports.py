@@ -29,7 +29,7 @@ def requests_in(value: object, skipped: Counter[str]) -> Iterable[dict[str, Any]
             return [{"resourceSpans": batches}]
         # Version 3 of Jaeger's API, and version 2 of Tempo's.
         case {"result": dict(inner)} | {"trace": dict(inner)}:
-            if value.get("status") == "PARTIAL":
+            if isinstance(value, dict) and value.get("status") == "PARTIAL":
                 skipped["parts of traces that Tempo left out"] += 1
             return requests_in(inner, skipped)
         case {"data": list(traces)} if traces and all(map(jaeger.is_trace, traces)):

@@ -75,7 +75,7 @@ def is_trace(value: object) -> bool:
 
 def as_request(value: object, skipped: Counter[str]) -> dict[str, Any]:
     trace = converted(value, _JaegerTrace)
-    skipped["Jaeger's warnings"] += sum(len(one.warnings) for one in (trace, *trace.spans))
+    skipped["Jaeger's warnings"] += len(trace.warnings) + sum(len(s.warnings) for s in trace.spans)
     groups, by_process = [], defaultdict(list)
     for span in trace.spans:
         if span.process_id in trace.processes:

@@ -23,6 +23,7 @@ _BY_START = {
     rb"%PDF": "a PDF",
     rb"(?i:\s*<(!doctype html|html))": "a web page",
     rb"(?s:.*)Resource(Spans|Log) #0": "the output of the Collector's debug exporter",
+    rb'[^\0-\x1f]+(\r?\n)+(\{\s*"|\[\s*\{)': "JSON with other text before it",
     rb"[^\0-\x1f,]+(,[^\0-\x1f,]*){2,}\r?\n": "CSV",
 }
 # Keys that one object has together. The first match wins.
