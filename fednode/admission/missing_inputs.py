@@ -46,6 +46,9 @@ class Lack(NamedTuple):
     value: ClosedValue | None = None
 
 
+UNDATED = "the time at which an imported step began, in its field 'span', is not shown"
+
+
 class Unavailable(Exception):
     """The gate refuses, and a second evaluation gives no verdict."""
 

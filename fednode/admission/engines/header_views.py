@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
+from fednode.admission.missing_inputs import UNDATED, Unavailable
 from fednode.graph import kinds
 from fednode.graph.header import Header, parents_of, under_of
 from fednode.graph.node import record_view
@@ -35,6 +36,13 @@ class LazyMapping(Mapping[str, Any], Generic[T]):
         return len(self._keys)
 
 
+def _time(core: pb.Core) -> str:
+    # An audit gives an observed step the time at which it began, or none.
+    if core.observed and not core.time:
+        raise Unavailable(UNDATED)
+    return format_time(core.time)
+
+
 NODE_KEYS: Keys[pb.Core] = {
     "partition": lambda core: core.partition,
     "lineage": lambda core: core.lineage,
@@ -43,7 +51,7 @@ NODE_KEYS: Keys[pb.Core] = {
     "name": lambda core: core.name,
     "actor": lambda core: core.actor,
     "zone": lambda core: core.zone,
-    "time": lambda core: format_time(core.time),
+    "time": _time,
     "parents": lambda core: [str(parent) for parent in parents_of(core)],
     "audience": lambda core: list(core.audience),
     "under": lambda core: str(under_of(core) or ""),

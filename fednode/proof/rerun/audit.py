@@ -19,6 +19,7 @@ from fednode.graph.node import Node
 from fednode.graph.refs import Ref
 from fednode.proof.asked import Asked
 from fednode.proof.rerun.bundle_inputs import BundleInputs
+from fednode.proof.rerun.observed_steps import ObservedSteps
 from fednode.proof.rerun.own_labels import OwnLabels
 from fednode.proof.rerun.own_rules import (
     FAILED,
@@ -34,7 +35,7 @@ from fednode.proof.rerun.own_rules import (
 from fednode.proof.rerun.own_totals import OwnTotals
 from fednode.proof.rerun.reach import LogReach
 from fednode.proof.trusted_core.completeness import Completeness
-from fednode.proof.trusted_core.evidence import ProvenFacts
+from fednode.proof.trusted_core.evidence import Log, ProvenFacts
 from fednode.proof.trusted_core.findings import INSUFFICIENT, INVALID, Findings
 from fednode.proof.verification_report import EXIT_CODES, Report
 from fednode.proof.verifier import examine
@@ -150,16 +151,20 @@ def _judged(
 ) -> Iterator[tuple[Header, list[RuleResult]]]:
     runs, cut = Completeness(evidence, Findings()), _cut(evidence, nodes)
     inputs, labels = BundleInputs(evidence), OwnLabels(policy.labels)
-    anywhere = ShownContext(inputs, None, cut, False, policy, labels)
+    observed = ObservedSteps(inputs, policy)
+    anywhere = ShownContext(inputs, None, cut, False, policy, labels, observed)
     for header in (node.header for node in nodes) if policy.labels else ():
         check_time()
         case = case_of(header, anywhere) if header.judged.kind in kinds.STEPS else None
         labels.add(header, case, lacks_parent=any(r not in evidence.nodes for r in header.parents))
+    if policy.labels:
+        steps = (node.header for node in nodes if node.observed and node.kind in kinds.STEPS)
+        labels.note_untraced([(header, observed.began(header.ref)) for header in steps])
     for log in evidence.logs.values():
         whole_below = 0 if log in runs.resumed_at else runs.shown_below(log, log.partition)
         current, reach = Current(), LogReach(log, evidence, runs)
         totals = OwnTotals(policy.totals, reach, lost_entries=log in runs.resumed_at)
-        for index, header in sorted(log.entries.items()):
+        for index, header in _as_they_ran(log, observed):
             check_time()
             core = header.core
             if core.kind in kinds.STEPS:
@@ -172,8 +177,25 @@ def _judged(
                 # A step that is judged in another generation's log still counts in this one.
                 counted = step.count(totals, index)
                 if evidence.nodes[header.ref].log is log:
-                    yield header, [*counted, *step.checks(policy)]
+                    checks = [*counted, *step.checks(policy)]
+                    if core.observed:
+                        checks = [
+                            one._replace(reason=observed.reworded(header, one.reason))
+                            for one in checks
+                        ]
+                    yield header, checks
             current.add(header, header.parents, evidence.header)
+
+
+def _as_they_ran(log: Log, observed: ObservedSteps) -> list[tuple[int, Header]]:
+    """In the log's order, but that an observed step comes at its own time, or first if undated."""
+    latest, times = 0, {}
+    for index, header in sorted(log.entries.items()):
+        if header.core.observed and header.core.kind in kinds.STEPS:
+            times[index] = observed.began(header.ref)
+        else:
+            times[index] = latest = max(latest, header.core.time)
+    return [(index, log.entries[index]) for index in sorted(times, key=times.__getitem__)]
 
 
 def _cut(evidence: ProvenFacts, parents_first: Sequence[Node]) -> set[Ref]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from itertools import combinations
 from typing import NamedTuple
 
 from fednode.admission.builtin.authority import is_bare_no
@@ -22,6 +24,8 @@ from fednode.graph.refs import Ref
 
 _INHERITED = frozenset({"labels", "envelope", "parents"})
 _NONE: frozenset[str] = frozenset()
+# A rule is tried with each choice of so many labels that a step may have.
+_MOST_UNTRACED = 4
 
 
 class Labelled(NamedTuple):
@@ -33,8 +37,28 @@ class Labelled(NamedTuple):
     doubtful: frozenset[str] = _NONE
     # Some label that reaches it is not known.
     inherits_doubt: bool = False
+    # For an observed step: an earlier step of its run has these, and no edge brings them here.
+    untraced: frozenset[str] = _NONE
+
+    def guesses(self, reads: Reads) -> Iterator[tuple[str, ...]]:
+        """Each choice of the untraced labels but the empty one, where they could matter."""
+        self._replace(untraced=_NONE).check_known(reads)
+        if reads.variables & _INHERITED:
+            if len(self.untraced) > _MOST_UNTRACED or reads.variables & {"envelope", "parents"}:
+                self.check_known(reads)
+            for size in range(len(self.untraced)):
+                yield from combinations(sorted(self.untraced), size + 1)
+
+    def in_doubt(self) -> Unavailable:
+        names = " or ".join(map(repr, sorted(self.untraced)))
+        return Unavailable(
+            f"an earlier step of its run may have given it the label {names}, "
+            "and the trace does not show whether it read from that step"
+        )
 
     def check_known(self, reads: Reads) -> None:
+        if self.untraced and reads.variables & _INHERITED:
+            raise self.in_doubt()
         if (self.inherits_doubt and reads.variables & _INHERITED) or (
             self.undecided and reads.variables & (_INHERITED | {"node"})
         ):
@@ -74,12 +98,38 @@ class OwnLabels:
             passed=passed - cleared, doubtful=doubtful - cleared
         )
 
-    def applied(self, ref: Ref, case: Case) -> Case:
+    def note_untraced(self, began: Sequence[tuple[Header, int]]) -> None:
+        """For observed steps, once all are added. A gate gives a step the labels of its run.
+
+        A trace shows only some of what a step read, so a missing edge does not clear it.
+        """
+        first: dict[str, dict[str, tuple[int, Ref]]] = defaultdict(dict)
+        for header, time in began:
+            labelled, of_run = self.of(header.ref), first[header.core.lineage]
+            for name in labelled.own.union(name for name, _ in labelled.undecided):
+                if name not in of_run or time < of_run[name][0]:
+                    of_run[name] = time, header.ref
+        following = {
+            one.name for one in self._tables if one.when and one.when.reads.variables & _INHERITED
+        }
+        for header, time in began:
+            labelled, own = self.of(header.ref), qualify(header.ref.partition, "")
+            has = {label.removeprefix(own) for label in (*labelled.passed, *header.envelope.labels)}
+            earlier = {
+                name
+                for name, (since, source) in first[header.core.lineage].items()
+                if (since <= time or not time) and source != header.ref
+            }
+            if earlier - has:
+                untraced = frozenset((earlier | following) - has)
+                self._nodes[header.ref] = labelled._replace(untraced=untraced)
+
+    def applied(self, ref: Ref, case: Case, guessed: Iterable[str] = ()) -> Case:
         """The step as it would be, had the gate given these labels to it and to its ancestors."""
         if not self._tables:
             return case
         core = copy(case.core)
-        core.labels[:] = sorted({*core.labels, *self.of(ref).own})
+        core.labels[:] = sorted({*core.labels, *self.of(ref).own, *guessed})
         parents = [self._relabelled(parent) for parent in case.parents]
         claim = case.claim
         if claim is not None:

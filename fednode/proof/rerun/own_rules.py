@@ -29,6 +29,7 @@ from fednode.graph.kinds import ABSENT
 from fednode.graph.refs import Ref
 from fednode.proof.rerun.amounts import amount_of
 from fednode.proof.rerun.bundle_inputs import BundleInputs
+from fednode.proof.rerun.observed_steps import ObservedSteps
 from fednode.proof.rerun.own_labels import OwnLabels
 from fednode.proof.rerun.own_totals import OwnTotals, SumOrWhy, sum_or_raise
 from fednode.v1 import node_pb2 as pb
@@ -37,6 +38,7 @@ FAILED, NOT_JUDGED, WARNED, PASSED = "failed", "not-judged", "warned", "passed"
 
 _INHERITED = frozenset({"labels", "envelope"})
 _NO_APPROVAL = "a parent that may be its approval, or that one's refusal, is not shown"
+_NO_STATE = "an imported step does not show what `state` was when it ran"
 _CLAIMED = "an ancestor is not shown, so its labels and its envelope are only its owner's claim"
 
 
@@ -60,6 +62,7 @@ class ShownContext:
     in_whole_run: bool
     policy: Policy
     labels: OwnLabels
+    observed: ObservedSteps
 
 
 def names_in(policy: Policy) -> list[str]:
@@ -89,9 +92,14 @@ class _Facts(CitedFacts):
     def __init__(self, header: Header, known: ShownContext) -> None:
         super().__init__(header, known.inputs, {})
         self._current = known.current
+        self._observed = known.observed
         # Only its totals are read from here. The owner's policy has other ones.
         self._own_policy = known.policy
         self.sums: dict[str, SumOrWhy] = {}
+
+    def case(self) -> Case:
+        case = super().case()
+        return self._observed.as_asked(self._header, case) if case.core.observed else case
 
     def policy(self) -> tuple[bytes, Policy]:
         return b"", self._own_policy
@@ -100,6 +108,8 @@ class _Facts(CitedFacts):
         return sum_or_raise(name, self.sums.get(name, "a refused step is in no sum"))
 
     def lookup(self, role: str, name: str) -> Header | None:
+        if role == STATE and self.core.observed:
+            raise Unavailable(_NO_STATE)
         if role == STATE and self._current is not None:
             id = self._current.id_of(STATE, name)
             return self.header(self._header.local(id)) if id else None
@@ -112,6 +122,8 @@ class _Facts(CitedFacts):
         return cited
 
     def state_names(self) -> Iterable[str]:
+        if self.core.observed:
+            raise Unavailable(_NO_STATE)
         if self._current is None:
             raise Unavailable("a rule reads all of `state`, and the partition is not shown whole")
         return self._current.names(STATE)
@@ -273,9 +285,13 @@ class StepAudit:
         return RuleResult(rule.name, WARNED if rule.warn else FAILED, reason)
 
     def _evaluate(self, rule: Rule, predicate: Predicate | None, approved: bool) -> Verdict:
-        if predicate is not None:
-            self._labels.check_known(predicate.reads)
-        verdict = self._judge.judge(replace(rule, when=None, require=predicate), approved=approved)
+        guesses = [] if predicate is None else list(self._labels.guesses(predicate.reads))
+        alone = replace(rule, when=None, require=predicate)
+        verdict = self._judge.judge(alone, approved=approved)
+        for guess in guesses:
+            judge = Judge(self._known.labels.applied(self._header.ref, self._case, guess))
+            if judge.judge(alone, approved=approved)[:2] != verdict[:2]:
+                raise self._labels.in_doubt()
         if verdict.cause == ABSENT:
             raise Unavailable(f"the rule cannot be run here: {verdict.detail}")
         return verdict

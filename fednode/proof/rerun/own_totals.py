@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from decimal import Decimal
 
-from fednode.admission.missing_inputs import Unavailable
+from fednode.admission.missing_inputs import UNDATED, Unavailable
 from fednode.admission.policy import TotalTable
 from fednode.graph.tallies import holder_of, plus
 from fednode.graph.times import window_start
@@ -28,13 +28,20 @@ class OwnTotals:
         self._lost_entries = lost_entries
         self._sums: dict[tuple[str, str, int], SumOrWhy] = {}
         self._reached: dict[str, int] = {}
+        # By name and holder, the totals with a window that count a step whose time is not known.
+        self._undated: set[tuple[str, str]] = set()
 
     def add(self, index: int, core: pb.Core, name: str, amount: SumOrWhy | None) -> SumOrWhy:
         """The sum with this step included. `amount` is None if the total is not for the step."""
         total = self._tables[name]
+        holder = holder_of(total.per, core)
+        if total.window and core.observed and not core.time:
+            if amount is not None:
+                self._undated.add((name, holder))
+            return UNDATED
         # As at the gate, a clock that went back stays in the newest window.
         start = max(window_start(total.window, core.time), self._reached.get(name, 0))
-        key = name, holder_of(total.per, core), start
+        key = name, holder, start
         sum = self._sums.get(key, Decimal(0))
         if amount is not None:
             self._reached[name] = start
@@ -43,6 +50,11 @@ class OwnTotals:
             self._sums[key] = sum
         if self._lost_entries:
             return LOST
+        if (name, holder) in self._undated:
+            return UNDATED
+        if core.observed:
+            # It entered the log afterwards, so no anchor dates its window.
+            return self._reach.doubt(index, total.per, core.lineage, "", 0) or sum
         return self._reach.doubt(index, total.per, core.lineage, total.window, start) or sum
 
 

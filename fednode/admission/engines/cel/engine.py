@@ -26,6 +26,7 @@ from fednode.admission.engines.cel.syntax_tree import SORTED_KEYS, SPEND, ZONE_F
 from fednode.admission.engines.cel.time_zones import TimeZones
 from fednode.admission.engines.cel.variable_uses import Use, cut, uses_in
 from fednode.admission.engines.exact_values import Unreadable, exact
+from fednode.admission.missing_inputs import Unavailable
 from fednode.graph.kinds import ABSENT, BUDGET, ERROR
 from fednode.graph.limits.meter import note_want_of_memory
 from fednode.text import choices
@@ -106,6 +107,8 @@ class _CelPredicate:
             return _failed(f"it gave {kind}, not true or false") if is_test else value
         except Unreadable as error:
             return _failed(f"it reads {error}")
+        except Unavailable:
+            raise
         except MemoryError:
             note_want_of_memory("a rule")
             return Verdict(False, ABSENT, "this process is short of memory")
