@@ -5,27 +5,29 @@ from __future__ import annotations
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _QUIET_SECONDS = 0.7
 
 
 @contextmanager
-def progress(what: str) -> Iterator[None]:
-    done = threading.Event()
-    spinner = threading.Thread(target=_spin, args=(what, done), daemon=True)
+def progress(what: str) -> Iterator[Callable[[str], None]]:
+    """Gives a function that replaces the text."""
+    done, text = threading.Event(), deque([what], maxlen=1)
+    spinner = threading.Thread(target=_spin, args=(text, done), daemon=True)
     if sys.stderr.isatty():
         spinner.start()
     try:
-        yield
+        yield text.append
     finally:
         done.set()
         if spinner.is_alive():
             spinner.join()
 
 
-def _spin(what: str, done: threading.Event) -> None:
+def _spin(text: deque[str], done: threading.Event) -> None:
     started = time.monotonic()
     if done.wait(_QUIET_SECONDS):
         return
@@ -37,7 +39,7 @@ def _spin(what: str, done: threading.Event) -> None:
     console, spinner = Console(stderr=True), Spinner("line")
 
     def frame() -> Spinner:
-        spinner.update(text=f"{what} ({time.monotonic() - started:.0f} s)")
+        spinner.update(text=f"{text[0]} ({time.monotonic() - started:.0f} s)")
         return spinner
 
     # Redirecting would send the command's output to the terminal, even if it is piped.

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from fednode.errors import BadFile, InvalidInput, LimitExceeded
 from fednode.files import StrPath, read_text, within_memory
 from fednode.graph.limits.json_values import check_file_values
 from fednode.integrations import cage
 from fednode.integrations.cage import Imported
+from fednode.integrations.otlp import files
 from fednode.integrations.otlp import importing as otlp
+from fednode.integrations.otlp.files.other_formats import WHAT_IS_READ
 from fednode.sdk.client.client import Client
 
 MAX_FILE_BYTES = 64 * 2**20
-
-_WHAT_IS_READ = (
-    'Give a CAGE attestation bundle in JSON: alone, or as {"bundle": ..., "topology": ...}. '
-    "Or give OTLP traces in JSON: one request with `resourceSpans`, an array of them, or lines."
-)
 
 
 def import_file(
@@ -28,28 +26,28 @@ def import_file(
     *,
     topology: StrPath | None = None,
     actor: str | None = None,
+    progress: otlp.Progress = lambda *_: None,
 ) -> Imported:
-    """Imports OTLP traces or a CAGE bundle, as observed nodes.
+    """Imports OpenTelemetry traces and logs, or a CAGE bundle, as observed nodes.
 
-    It stores all of the file or nothing. Repeating it changes nothing.
+    It checks all of the file before it stores any. Repeating it changes nothing, or finishes an
+    import that stopped. For traces the result has a `summary`, and `progress` gets a stage, how
+    much of that is done, and its size.
     """
-    with _reading(path, _WHAT_IS_READ):
-        text = read_text(path, MAX_FILE_BYTES)
-        check_file_values(text, "an import")
-        requests = otlp.requests_in(text)
-    if requests is not None:
+    if (traces := files.read(path, partial(progress, otlp.READING))) is not None:
         if topology is not None:
             raise InvalidInput(f"{path} is OTLP, which has no topology", remedy="Leave it out.")
-        with _reading(path, "Correct or remove that part. Nothing was imported."):
-            spans = otlp.read_spans(requests)
-        return otlp.import_spans(peer, spans, lineage, actor=actor)
-    if cage.looks_like_bundle(_parsed(path, text, _WHAT_IS_READ)):
+        return otlp.import_traces(peer, traces, lineage, actor, progress)
+    with _reading(path, WHAT_IS_READ):
+        text = read_text(path, MAX_FILE_BYTES)
+        check_file_values(text, "an import")
+    if cage.looks_like_bundle(_parsed(path, text, WHAT_IS_READ)):
         declared = None
         if topology is not None:
             declared = read_text(topology)
             _parsed(topology, declared, "Give a CAGE topology in JSON.")
         return cage.import_bundle(peer, text, lineage, topology=declared, actor=actor)
-    raise BadFile(f"{path} is in no format that can be imported", remedy=_WHAT_IS_READ)
+    raise BadFile(f"{path} is in no format that can be imported", remedy=WHAT_IS_READ)
 
 
 def _parsed(path: StrPath, text: str, remedy: str) -> object:

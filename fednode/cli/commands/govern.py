@@ -117,7 +117,7 @@ def commit(
 @app.command("import", epilog="Example: fednode import run.json --lineage bank.example/cage/run-1")
 def import_(
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="Traces in OTLP JSON, or a CAGE bundle.")
+        Path, typer.Argument(metavar="FILE", help="OpenTelemetry traces or logs, or a CAGE bundle.")
     ],
     lineage: Annotated[
         str,
@@ -142,12 +142,14 @@ def import_(
     The steps have already run, so they are marked as observed, and no policy judges them. Exits 1
     if a CAGE bundle is invalid.
     """
+    from fednode.cli import import_report
     from fednode.integrations.cage import InvalidCageBundle
     from fednode.integrations.importing import import_file
+    from fednode.integrations.otlp.importing import ImportedTraces
 
     try:
-        with reach(directory, token) as peer:
-            imported = import_file(peer, file, lineage, topology=topology)
+        with reach(directory, token) as peer, import_report.watched() as tell:
+            imported = import_file(peer, file, lineage, topology=topology, progress=tell)
     except InvalidCageBundle as invalid:
         rows = [{"code": p.code, "path": p.path, "message": p.message} for p in invalid.problems]
         answer(
@@ -158,18 +160,20 @@ def import_(
         )
         raise typer.Exit(EXIT_INVALID) from None
     nodes = count(len(imported.nodes), "observed node")
-    answer(
-        as_json,
-        {
-            "valid": True,
-            "lineage": lineage,
-            "nodes": len(imported.nodes),
-            "replayed": imported.replayed,
-        },
-        f"{lineage} already has these {nodes}. Nothing changed."
-        if imported.replayed
-        else f"Imported {nodes} into {lineage}.",
-    )
+    row: dict[str, object] = {"valid": True, "lineage": lineage, "nodes": len(imported.nodes)}
+    row["replayed"] = imported.replayed
+    if not imported.nodes:
+        lines = ["Nothing was imported."]
+    elif imported.replayed:
+        lines = [f"{lineage} already has these {nodes}. Nothing changed."]
+    else:
+        lines = [f"Imported {nodes} into {lineage}."]
+    if isinstance(imported, ImportedTraces):
+        summary = imported.summary
+        draw = import_report.drawing_command(summary.runs, lineage, directory, token)
+        row |= summary.to_json() | {"draw": draw}
+        lines += import_report.summary_lines(summary, draw)
+    answer(as_json, row, *lines)
 
 
 @app.command(epilog="Example: fednode approve bank.example@sha256:5f1c... --token approver.token")

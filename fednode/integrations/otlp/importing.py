@@ -1,136 +1,242 @@
-"""A file of OTLP JSON as observed nodes: one run for each trace, stored whole or not at all."""
+"""A file of traces as observed nodes, with one run for each trace.
+
+All of it is checked before any is stored. It is then stored in batches, parents first, so that
+whatever a stopped import leaves is the start of the same graph.
+"""
 
 from __future__ import annotations
 
-import json
-import re
-from collections import defaultdict
-from collections.abc import Callable
-from functools import cache
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from fednode.errors import FednodeError, InvalidInput, KeyConflict, LimitExceeded
-from fednode.graph.fields.values import without_repeated_keys
 from fednode.graph.names import check_lineage
 from fednode.graph.node import Node
-from fednode.graph.proposal import MAX_PROPOSALS, MAX_REQUEST_BYTES, text_of
+from fednode.graph.proposal import MAX_REQUEST_BYTES, text_of
 from fednode.integrations.cage import Imported
-from fednode.integrations.otlp.mapping import proposals_for, run_of
-from fednode.integrations.otlp.spans import Span, outermost_first, spans_in
-from fednode.partition.erasure import ERASED_WHILE_HELD
+from fednode.integrations.otlp.files import TraceFile
+from fednode.integrations.otlp.import_summary import ImportSummary
+from fednode.integrations.otlp.mapping import late_child, proposals_for
+from fednode.integrations.otlp.spans import LogRecord, Span
+from fednode.integrations.otlp.stored_spans import StoredRun, StoredSpan
+from fednode.partition.trace_flow.data_flow import MappedSpan, with_data_flow
 from fednode.partition.waiting_spans import placed
-from fednode.sdk.client.client import Client, in_run, node_from, pages_of
+from fednode.sdk.client.client import Client, holds_runs
 from fednode.sdk.run import keys
 from fednode.v1 import api_pb2 as api
 
-MAX_SPANS = MAX_PROPOSALS // 2
-# Its step, its outcome and its parent.
-_LOOKUPS_A_SPAN = 3
-# About how many can be listed in the time that one request takes.
-_NODES_FOR_A_LOOKUP = 4
+READING, CHECKING, STORING = "Reading", "Checking", "Storing"
+# It gets one of those, and how far that is: in bytes, in spans and records, and in nodes.
+Progress = Callable[[str, int, int], object]
+
+# A batch holds the writer, for which agents' steps wait.
+_BATCH_NODES = 200
+_BATCH_BYTES = 2 * 2**20
+# Each span gets a copy of its resource, so a small file could be vast once it is mapped.
+_COPIED_BYTES, _COPIED_BYTES_A_SPAN = 128 * 2**20, 4096
+
+_NO_SPAN = "log records that name no span"
+_NOT_STORED = "log records whose span is neither in the file nor stored"
+_STORED = "log records that are already stored"
+_EARLIER = "of spans that an earlier mapping stored"
+_ERASED = "of runs that have an erasure"
 
 
-def _without_nulls(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    """In protobuf's JSON, null stands for a key that is left out."""
-    return {key: value for key, value in without_repeated_keys(pairs).items() if value is not None}
+class ImportedTraces(Imported):
+    """Also has `summary`."""
+
+    summary: ImportSummary
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_nulls)
-# Files that were joined end to end may each have begun with a byte order mark.
-_NEXT_VALUE = re.compile("[^ \t\r\n\ufeff]")
-
-
-def requests_in(text: str) -> list[object] | None:
-    """One request, an array or lines of them. None if the text is something else."""
-    requests: list[object] = []
-    end, is_otlp = 0, False
-    while start := _NEXT_VALUE.search(text, end):
-        try:
-            value, end = _DECODER.raw_decode(text, start.start())
-        except (ValueError, RecursionError) as error:
-            raise InvalidInput(f"not valid JSON: {error}") from None
-        found = value if isinstance(value, list) else [value]
-        is_otlp = is_otlp or any(isinstance(one, dict) and "resourceSpans" in one for one in found)
-        # An empty request is written with no key at all.
-        requests += (one for one in found if one != {})
-        # It is no request, so the file fails here. Bare values have no marks to be counted by.
-        if not isinstance(value, list | dict):
-            break
-    return requests if is_otlp else None
-
-
-def read_spans(requests: list[object]) -> list[Span]:
-    spans: dict[tuple[str, str], Span] = {}
-    for number, request in enumerate(requests, 1):
-        try:
-            for span in spans_in(request):
-                if isinstance(span, InvalidInput):
-                    raise span
-                if spans.setdefault((span.trace, span.id), span) != span:
-                    raise InvalidInput(f"two spans that differ have the id {span.id}")
-                if len(spans) > MAX_SPANS:
-                    raise LimitExceeded(f"an import may have at most {MAX_SPANS:,} spans")
-        except FednodeError as error:
-            raise error.at(f"request {number}") from None
-    if not spans:
-        raise InvalidInput("it has no span")
-    return list(spans.values())
-
-
-def _stored_in(peer: Client, run: str, lookups: int) -> Callable[[str], Node | None]:
-    """By key. A run is read whole only if that costs no more than so many lookups."""
-    newest = in_run(peer, run, newest=1)
-    if newest and newest[-1].header.core.seq >= lookups * _NODES_FOR_A_LOOKUP:
-        return cache(lambda key: next(peer.query(run, key=key), None))
-    pages = pages_of(peer.endpoint, api.QueryRequest(lineage=run, one_run=True)) if newest else ()
-    nodes = (node_from(node) for page in pages for node in page.nodes)
-    return {node.key: node for node in nodes if node.lineage == run}.get
-
-
-def import_spans(
-    peer: Client, spans: list[Span], lineage: str, *, actor: str | None = None
-) -> Imported:
+def import_traces(
+    peer: Client, file: TraceFile, lineage: str, actor: str | None, progress: Progress
+) -> ImportedTraces:
     check_lineage(text_of("lineage", lineage))
-    runs: dict[str, list[Span]] = defaultdict(list)
-    for span in sorted(spans, key=lambda span: (span.start, span.trace, span.id)):
-        runs[run_of(span, lineage)].append(span)
-    proposals: list[api.Proposal] = []
-    erased: list[Node] = []
-    size = 0
-    for run, members in runs.items():
-        stored = _stored_in(peer, run, _LOOKUPS_A_SPAN * len(members))
-        known: set[str] = set()
-        for span in outermost_first(members):
-            earlier, parent = stored(keys.span(span.id)), keys.span(span.parent)
-            # A span that is stored keeps its place, even if its parent has come since.
-            if earlier is None:
-                found = parent in known or stored(parent) is not None
-            else:
-                found = bool(earlier.parents)
-            known.add(keys.span(span.id))
+    _check_copies(file)
+    plan = _ImportPlan(lineage, actor, ImportSummary(skipped=file.skipped.copy()))
+    traces: dict[str, tuple[list[Span], list[LogRecord]]] = defaultdict(lambda: ([], []))
+    for span in sorted(file.spans, key=lambda span: (span.start, span.trace, span.id)):
+        traces[span.trace][0].append(span)
+    for record in file.records:
+        if record.trace and record.span:
+            traces[record.trace][1].append(record)
+        else:
+            plan.summary.skipped[_NO_SPAN] += 1
+    is_new, done = not holds_runs(peer, lineage), 0
+    for trace, (spans, records) in traces.items():
+        run = StoredRun(peer, f"{lineage}/{trace}", len(spans) + len(records), is_new=is_new)
+        for _ in plan.add_trace(run, spans, records):
+            progress(CHECKING, done := done + 1, len(file.spans))
+    replayed, nodes = True, plan.stored
+    done, total = 0, sum(map(len, plan.batches))
+    for batch in plan.batches:
+        progress(STORING, done, total)
+        try:
+            committed = peer.send(batch)
+        except KeyConflict as conflict:
+            raise KeyConflict(
+                f"{lineage} got one of these spans meanwhile: {conflict}",
+                remedy="Run the import again.",
+            ) from None
+        nodes += (one.node for one in committed)
+        replayed = replayed and all(one.replayed for one in committed)
+        done += len(batch)
+    imported = ImportedTraces(lineage, sorted(set(nodes), key=lambda one: one.index or 0), replayed)
+    imported.summary = plan.summary
+    return imported
+
+
+def _check_copies(file: TraceFile) -> None:
+    sizes: dict[int, int] = {}
+    room = _COPIED_BYTES + _COPIED_BYTES_A_SPAN * (len(file.spans) + len(file.records))
+    for context in (one.context for sent in (file.spans, file.records) for one in sent):
+        for shared in (context.get("resource"), context.get("scope")):
+            if id(shared) not in sizes:
+                sizes[id(shared)] = len(str(shared))
+            room -= sizes[id(shared)]
+    if room < 0:
+        raise LimitExceeded(
+            "each span gets a copy of its resource and scope, and the copies may take at most "
+            f"{_COPIED_BYTES >> 20} MiB and {_COPIED_BYTES_A_SPAN >> 10} KiB a span",
+            remedy="Take the large attributes out of the resource, or split the file by trace.",
+        )
+
+
+@dataclass
+class _ImportPlan:
+    lineage: str
+    actor: str | None
+    summary: ImportSummary
+    # Those of the file that its runs have already.
+    stored: list[Node] = field(default_factory=list)
+    batches: list[list[api.Proposal]] = field(default_factory=list)
+    _batch_bytes: int = 0
+
+    def add_trace(
+        self, run: StoredRun, spans: list[Span], records: list[LogRecord]
+    ) -> Iterator[None]:
+        """Yields after each span."""
+        mapped, late, nodes = [], list(records), len(self.stored)
+        for span in spans:
             try:
-                pair = proposals_for(span, lineage, actor)
-            except FednodeError as error:
-                raise error.at(f"span {span.id}") from None
-            stripped = earlier is not None and ERASED_WHILE_HELD in earlier.header.core.labels
-            for proposal in placed(pair, span.parent, found=found):
-                if (node := stored(proposal.key)) is not None and (node.erased or stripped):
-                    erased.append(node)
+                pair = proposals_for(span, self.lineage, self.actor)
+                if stored := run.span(span.id):
+                    late += self._keep(stored, span, pair)
                 else:
-                    proposals.append(proposal)
-                    size += proposal.ByteSize()
-            # Checked as it grows, since a small file can hold a great many copies.
-            if size > MAX_REQUEST_BYTES:
-                raise LimitExceeded(
-                    f"an import's nodes take at most {MAX_REQUEST_BYTES >> 20} MiB, "
-                    "and each span's has a copy of its resource",
-                    remedy="Split the file by trace.",
+                    self.summary.records_joined += len(span.records)
+            except FednodeError as error:
+                raise error.at(f"span {span.id} of trace {span.trace}") from None
+            mapped.append(MappedSpan(span.id, span.parent, pair))
+            yield
+        self.summary.spans += len(spans)
+        new = [*self._new_spans(run, mapped), *self._late_children(run, late)]
+        if new and run.is_shut:
+            raise InvalidInput(
+                f"{run.name} is closed or bound, and accepts no observed node",
+                remedy="Import under a new lineage.",
+            )
+        if new or len(self.stored) > nodes:
+            self.summary.runs.append(run.name)
+        for pair_of_nodes in new:
+            self._add_to_batch(pair_of_nodes)
+
+    def _keep(self, stored: StoredSpan, span: Span, pair: api.CommitRequest) -> list[LogRecord]:
+        """Returns the span's records that the stored one may lack."""
+        self.stored += stored.nodes
+        if stored.is_exactly(pair):
+            self.summary.already_stored += 1
+            return []
+        if span.records:
+            pair = proposals_for(replace(span, records=()), self.lineage, self.actor)
+        if part := stored.difference(span, pair):
+            raise KeyConflict(
+                f"{stored.step.ref} has its id, with other contents: they differ in {part}",
+                remedy="Import under a new lineage. Nothing was imported.",
+            )
+        if stored.is_erased:
+            self.summary.erased += 1
+        elif stored.is_of_todays_mapping and stored.came_in_other_company(span):
+            self.summary.already_stored += 1
+        else:
+            self.summary.earlier_mapping += 1
+        return [replace(record, span=span.id) for record in span.records]
+
+    def _new_spans(self, run: StoredRun, given: list[MappedSpan]) -> Iterator[list[api.Proposal]]:
+        ids = {span.id for span in given}
+        # The calls that an earlier import read from messages.
+        calls: dict[str, StoredSpan] = {}
+
+        def stored_edges(id: str) -> list[str] | None:
+            if (stored := run.span(id)) is None:
+                return None
+            if id not in ids:
+                calls[id] = stored
+            return run.rests_on(stored)
+
+        kept: dict[str, MappedSpan] = {}
+        # For the outcome of each call that is left out, what that would have rested on.
+        instead: dict[str, Sequence[str]] = {}
+        for span in with_data_flow(given, stored_edges):
+            if span.id not in ids:
+                if why := _takes_no_child(run, run.span(span.id.partition(":")[0])):
+                    self.summary.skipped[f"tool calls in the messages {why}"] += 1
+                    instead[keys.span_outcome(span.id)] = span.rests_on
+                    continue
+                self.summary.calls_from_messages += 1
+            if run.span(span.id) is None:
+                found = span.parent in kept or bool(span.parent and run.span(span.parent))
+                sources = [key for one in span.rests_on for key in instead.get(one, [one])]
+                yield placed(
+                    span.pair, span.parent, found=found, rests_on=[*dict.fromkeys(sources)]
                 )
-    try:
-        committed = peer.send(proposals) if proposals else []
-    except KeyConflict as conflict:
-        raise KeyConflict(
-            f"{lineage} already has one of these spans, with other contents: {conflict}",
-            remedy="Import under a new lineage.",
-        ) from None
-    nodes = erased + [one.node for one in committed]
-    return Imported(lineage, nodes, all(one.replayed for one in committed))
+            kept[span.id] = span
+        self.summary.count([*kept.values()])
+        for call in calls.values():
+            self.summary.count_stored_call(call.step)
+            self.stored += call.nodes
+
+    def _late_children(
+        self, run: StoredRun, records: list[LogRecord]
+    ) -> Iterator[list[api.Proposal]]:
+        skipped, used = self.summary.skipped, Counter[str]()
+        for record in records:
+            if (parent := run.span(record.span)) is None:
+                skipped[_NOT_STORED] += 1
+            elif why := _takes_no_child(run, parent):
+                skipped[f"log records {why}"] += 1
+            elif holder := run.claim(record, self._child(record, record.span)):
+                skipped[_STORED] += 1
+                self.stored += holder.nodes
+            else:
+                while True:
+                    used[record.span] += 1
+                    if run.span(id := f"{record.span}:log:{used[record.span]}") is None:
+                        break
+                self.summary.records_as_children += 1
+                yield placed(self._child(record, id), record.span, found=True)
+
+    def _child(self, record: LogRecord, id: str) -> api.CommitRequest:
+        try:
+            return late_child(record, id, self.lineage, self.actor)
+        except FednodeError as error:
+            raise error.at(f"a log record of span {record.span}") from None
+
+    def _add_to_batch(self, pair: list[api.Proposal]) -> None:
+        """A step and its outcome are stored together."""
+        size = api.CommitRequest(proposals=pair).ByteSize()
+        if size > MAX_REQUEST_BYTES:
+            raise LimitExceeded(f"{pair[0].key} takes over {MAX_REQUEST_BYTES >> 20} MiB")
+        self._batch_bytes += size
+        is_full = not self.batches or len(self.batches[-1]) >= _BATCH_NODES
+        if is_full or self._batch_bytes > _BATCH_BYTES:
+            self.batches.append([])
+            self._batch_bytes = size
+        self.batches[-1] += pair
+
+
+def _takes_no_child(run: StoredRun, parent: StoredSpan | None) -> str:
+    """Why, or nothing. A value that was erased from one span is often in another's messages."""
+    if run.has_erasure or (parent is not None and parent.is_erased):
+        return _ERASED
+    return "" if parent is None or parent.is_of_todays_mapping else _EARLIER

@@ -23,6 +23,9 @@ from fednode.integrations.otlp.spans import LogRecord, Span, filled
 from fednode.sdk.run import keys
 from fednode.v1 import api_pb2 as api
 
+# Raise it with each release that maps spans otherwise. The first release stored none.
+VERSION = 2
+
 _UNFIT_FOR_A_NAME = re.compile("[\0\ud800-\udfff]")
 _EVENT_NAME = re.compile(r"[\w.:-]{1,100}", re.ASCII)
 # A shorter text is in a name by chance. A name may hold only the start of a longer one.
@@ -59,7 +62,7 @@ def _pair(span: Span, reading: Reading, lineage: str, actor: str | None) -> api.
     context = dict(span.context)
     later = filled(dropped=context.pop("dropped", None), failed_part=span.failed_part)
     identity = {"name": span.name, "role": reading.role, "trace_id": span.trace, "span_id": span.id}
-    identity |= filled(parent_span_id=span.parent, started=_time(span.start))
+    identity |= filled(parent_span_id=span.parent, started=_time(span.start), mapping=VERSION)
     inputs = reading.step | {"span": identity | context}
     outputs = reading.outcome | {"span": {"status": span.status, "ended": _time(span.end)} | later}
     if span.message:

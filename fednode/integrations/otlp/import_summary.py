@@ -1,0 +1,63 @@
+"""What a file of traces held, and what became of it."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fednode.graph import kinds
+from fednode.graph.node import Node
+from fednode.partition.trace_flow.data_flow import MappedSpan
+
+
+@dataclass
+class ImportSummary:
+    """It counts the file's spans, whether or not they were stored before."""
+
+    runs: list[str] = field(default_factory=list)
+    spans: int = 0
+    prompts: int = 0
+    # Each by name.
+    tools: Counter[str] = field(default_factory=Counter)
+    failed: Counter[str] = field(default_factory=Counter)
+    # Among the tools: those that have no span.
+    calls_from_messages: int = 0
+    # Log records that joined a new span, and that became the child of a stored one.
+    records_joined: int = 0
+    records_as_children: int = 0
+    # Spans that stay as they are.
+    already_stored: int = 0
+    earlier_mapping: int = 0
+    erased: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+
+    def count(self, spans: Sequence[MappedSpan]) -> None:
+        """One trace's. A wrapper that only shares a call's failure is no other failure."""
+        failed = {one.id: one for one in spans if _has_failed(one)}
+        around = {one.parent for one in failed.values()}
+        calls = {one.id for one in failed.values() if not one.pair.proposals[0].framework}
+        for span in spans:
+            step = span.pair.proposals[0]
+            if step.kind == kinds.PROMPT:
+                self.prompts += 1
+            elif not step.framework:
+                self.tools[step.name] += 1
+            is_shared = step.framework and (span.id in around or span.parent in calls)
+            if span.id in failed and not is_shared:
+                self.failed[step.name] += 1
+
+    def count_stored_call(self, step: Node) -> None:
+        self.calls_from_messages += 1
+        self.tools[step.name] += 1
+        if step.outcome and step.outcome["status"] == "failed":
+            self.failed[step.name] += 1
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"runs": len(self.runs), "failures": self.failed.total()}
+
+
+def _has_failed(span: MappedSpan) -> bool:
+    return json.loads(span.pair.proposals[1].record)["status"] == "failed"
