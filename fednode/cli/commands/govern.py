@@ -159,7 +159,8 @@ def import_(
             *(f"  {p.code} at {p.path}: {p.message}" for p in invalid.problems),
         )
         raise typer.Exit(EXIT_INVALID) from None
-    nodes = count(len(imported.nodes), "observed node")
+    summary = imported.summary if isinstance(imported, ImportedTraces) else None
+    nodes = count((summary and summary.new_nodes) or len(imported.nodes), "observed node")
     row: dict[str, object] = {"valid": True, "lineage": lineage, "nodes": len(imported.nodes)}
     row["replayed"] = imported.replayed
     if not imported.nodes:
@@ -168,8 +169,7 @@ def import_(
         lines = [f"{lineage} already has these {nodes}. Nothing changed."]
     else:
         lines = [f"Imported {nodes} into {lineage}."]
-    if isinstance(imported, ImportedTraces):
-        summary = imported.summary
+    if summary is not None:
         draw = import_report.drawing_command(summary.runs, lineage, directory, token)
         row |= summary.to_json() | {"draw": draw}
         lines += import_report.summary_lines(summary, draw)

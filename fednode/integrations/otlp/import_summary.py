@@ -18,6 +18,7 @@ class ImportSummary:
     """It counts the file's spans, whether or not they were stored before."""
 
     runs: list[str] = field(default_factory=list)
+    new_nodes: int = 0
     spans: int = 0
     prompts: int = 0
     # Each by name.
@@ -39,13 +40,16 @@ class ImportSummary:
         failed = {one.id: one for one in spans if _has_failed(one)}
         around = {one.parent for one in failed.values()}
         calls = {one.id for one in failed.values() if not one.pair.proposals[0].framework}
+        # A framework and the model's own client may each make a span for one call.
+        around_prompts = {one.parent for one in spans if one.pair.proposals[0].kind == kinds.PROMPT}
         for span in spans:
             step = span.pair.proposals[0]
+            is_outer = step.kind == kinds.PROMPT and span.id in around_prompts
             if step.kind == kinds.PROMPT:
-                self.prompts += 1
+                self.prompts += not is_outer
             elif not step.framework:
                 self.tools[step.name] += 1
-            is_shared = step.framework and (span.id in around or span.parent in calls)
+            is_shared = (step.framework or is_outer) and (span.id in around or span.parent in calls)
             if span.id in failed and not is_shared:
                 self.failed[step.name] += 1
 

@@ -82,6 +82,7 @@ def import_traces(
         nodes += (one.node for one in committed)
         replayed = replayed and all(one.replayed for one in committed)
         done += len(batch)
+        plan.summary.new_nodes += sum(not one.replayed for one in committed)
     imported = ImportedTraces(lineage, sorted(set(nodes), key=lambda one: one.index or 0), replayed)
     imported.summary = plan.summary
     return imported

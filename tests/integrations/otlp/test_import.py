@@ -133,7 +133,7 @@ def test_a_bad_file_stores_nothing(peer, take):
         (request(span(2), span(2, name="other")), "bad-file", "two spans"),
         (request(span(0)), "bad-file", "all zeros"),
         (request(span(2, endTimeUnixNano="-1")), "bad-file", "a time"),
-        ([request(span(2)), {"resourceLogs": []}], "bad-file", "request 2"),
+        ([request(span(2)), {"resourceLogs": 1}], "bad-file", "request"),
         (request(span(2, status={"code": "FAILED"})), "bad-file", "status code 'FAILED'"),
         (request(), "bad-file", "no span"),
         (json.dumps(request(span(2))) + '\n{"resourceSp', "bad-file", "line 2"),

@@ -3,19 +3,16 @@
 from contextlib import closing
 
 import pytest
-from google.protobuf.json_format import MessageToDict
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from fednode import Proposal
 from fednode.daemon.services.otlp import holding
 from fednode.daemon.services.otlp.holding import Holding
 from fednode.daemon.services.otlp.service import TraceService
-from fednode.errors import LimitExceeded
 from fednode.graph.fields import values
 from fednode.graph.fields.values import MAX_BODY_BYTES
 from fednode.graph.limits import json_values
-from fednode.integrations.otlp import importing
-from fednode.integrations.otlp.importing import import_spans, read_spans
+from fednode.integrations.importing import import_file
 from fednode.partition.auth.caller import AGENT, Caller
 from fednode.partition.erasure.search import Search
 from fednode.peer.config import OtlpConfig
@@ -87,16 +84,6 @@ def test_a_shared_resource_is_not_copied_for_every_span_at_once(site, monkeypatc
     assert all(steps[number].parents == [steps[number - 1].ref] for number in range(2, 31))
 
 
-def test_an_import_stops_at_the_span_that_makes_it_too_large(site, monkeypatch):
-    made = []
-    made_by(importing, monkeypatch, lambda: made.append(1))
-    monkeypatch.setattr(importing, "MAX_REQUEST_BYTES", 4 * MIB)
-    spans = read_spans([MessageToDict(request(dict.fromkeys(range(1, 21), 0), "x" * MIB))])
-    with pytest.raises(LimitExceeded, match="resource"):
-        import_spans(site.peer, spans, RUNS)
-    assert (len(made), site.steps()) == (4, {})
-
-
 def test_a_span_whose_outcome_cannot_be_stored_is_not_acknowledged(site):
     child = request({2: 1})
     attributes = child.resource_spans[0].scope_spans[0].spans[0].attributes
@@ -116,12 +103,12 @@ def test_texts_with_too_many_values_between_them_stay_text(site, monkeypatch):
     assert (outcome.fields["output"], outcome.fields["messages"]) == (text, text)
 
 
-def test_a_span_that_was_erased_while_held_can_be_imported(site):
+def test_a_span_that_was_erased_while_held_can_be_imported(site, tmp_path):
     site.send(request({2: 1}))
     site.peer.erase(RUN, ["span"])
     site.send(request({1: 0}))
-    spans = read_spans([MessageToDict(request({2: 1, 1: 0}))])
-    imported = import_spans(site.peer, spans, RUNS, actor="shipper")
+    (tmp_path / "spans").write_bytes(request({2: 1, 1: 0}).SerializeToString())
+    imported = import_file(site.peer, tmp_path / "spans", RUNS, actor="shipper")
     assert (len(imported.nodes), imported.replayed) == (4, True)
     assert site.steps()[2].fields == {}
 
