@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
+from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
-from google.protobuf.descriptor import Descriptor, MethodDescriptor
+from google.protobuf.descriptor import Descriptor, MethodDescriptor, ServiceDescriptor
 from google.protobuf.descriptor_pb2 import MethodOptions
 from google.protobuf.message import Message
 
@@ -74,6 +75,20 @@ class Service:
     def check_scope(self, caller: Any, needs: CallScope) -> None:
         if needs is not self.callers_have:
             raise Forbidden(f"this service has no caller with the scope {needs.name.lower()}")
+
+
+class ExportService(Service, ABC):
+    """Takes what OpenTelemetry's exporters send, over gRPC or HTTP."""
+
+    descriptor: ClassVar[ServiceDescriptor]
+
+    @abstractmethod
+    def identify(self, secret: str) -> object:
+        """Raises unless this token may export."""
+
+    @abstractmethod
+    def export(self, caller: Any, request: Message | dict[str, Any]) -> Message:
+        """A dict is the request in OTLP's JSON, whose ids protobuf's own parser would misread."""
 
 
 def describe(method: MethodDescriptor) -> Method:

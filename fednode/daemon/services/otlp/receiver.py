@@ -16,7 +16,7 @@ from fednode.peer.https.host_certificate import OTLP
 from fednode.peer.keys import KeyFile
 from fednode.peer.open import OpenPeer
 from fednode.rpc import server
-from fednode.rpc.exporting import ExportService
+from fednode.rpc.methods import ExportService
 from fednode.trust.addresses import Address
 
 _SWEEP_SECONDS = 1.0

@@ -18,7 +18,7 @@ from fednode.graph import kinds
 from fednode.integrations.otlp.spans import records_in, spans_in
 from fednode.partition.auth.caller import Caller
 from fednode.rpc.declarations import CallScope
-from fednode.rpc.exporting import ExportService
+from fednode.rpc.methods import ExportService
 
 T = TypeVar("T")
 
