@@ -21,9 +21,9 @@ from starlette.types import Receive, Scope, Send
 from fednode.errors import FednodeError, InvalidInput, LimitExceeded, Overloaded
 from fednode.graph.limits.json_values import count_values
 from fednode.graph.wire import MAX_OTLP_MESSAGES
-from fednode.rpc.methods import ExportService
 from fednode.rpc.handlers import is_exporters_mistake, note_answer, parse
 from fednode.rpc.lanes import EXPORT
+from fednode.rpc.methods import ExportService
 from fednode.rpc.server import bearer_in
 from fednode.sdk.peer import Peer
 from fednode.web.authenticated import AuthenticatedRequest
