@@ -81,8 +81,8 @@ class Site:
         )
         with ThreadPoolExecutor(1) as thread, caplog.at_level(logging.WARNING):
             with failure:
-                assert self.post(body) == (status, "2")
                 sent = thread.submit(exporter.export, spans)
+                assert self.post(body) == (status, "2")
                 eventually(lambda: sent.done() or "Transient error" in caplog.text)
             assert sent.result() is SpanExportResult.SUCCESS
         exporter.shutdown()
