@@ -192,18 +192,31 @@ class WaitingSpans:
         if span.is_record or not (source and self.may_join):
             return pair, {}
         held, actor = self.transaction.held_spans, pair.proposals[0].actor
-        sizes, sources = {}, []
+        records, inside, failed = {}, [], []
         for inner in held.inside(span.lineage, span.span):
-            record = held.contents(inner) if inner.is_record else None
-            if record and record.source and record.pair.proposals[0].actor == actor:
-                sizes[inner] = record.size
-                sources.append(record.source)
-        if sources:
-            from fednode.integrations.otlp.joining import joined_pair
+            contents = held.contents(inner)
+            step, outcome = contents.pair.proposals
+            if not contents.source or step.actor != actor:
+                continue
+            if inner.is_record:
+                records[inner] = contents
+            else:
+                inside.append(contents.source)
+                failed += [contents.source] if "failed" in outcome.record else []
+        if not records and not failed:
+            return pair, {}
+        from fednode.integrations.otlp.joining import joined_pair, owners_among
 
-            # Together they may be more than a node holds.
-            with suppress(FednodeError):
-                return joined_pair(source, sources, span.lineage, actor), sizes
+        owners = owners_among(inside, [one.source for one in records.values()])
+        for record, owner in zip(list(records), owners, strict=True):
+            if owner:
+                contents = records.pop(record)
+                held.put(record._replace(parent=owner), contents.pair, contents.source)
+        sources = [one.source for one in records.values()]
+        sizes = {record: one.size for record, one in records.items()}
+        # Together they may be more than a node holds.
+        with suppress(FednodeError):
+            return joined_pair(source, sources, failed, span.lineage, actor), sizes
         return pair, {}
 
     def _enter(self, span: HeldSpan, mapped: MappedSpan) -> bool:

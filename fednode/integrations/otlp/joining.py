@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from fednode.integrations.otlp.mapping import proposals_for
 from fednode.integrations.otlp.spans import LogRecord, Span, joined
+from fednode.integrations.otlp.split_calls import calls_of, with_whole_calls
 from fednode.v1 import api_pb2 as api
 
 
@@ -15,10 +17,25 @@ def source_of(sent: Span | LogRecord) -> bytes:
     return zlib.compress(json.dumps(sent, default=vars).encode(), 1)
 
 
-def joined_pair(span: bytes, records: Iterable[bytes], run: str, actor: str) -> api.CommitRequest:
+def joined_pair(
+    span: bytes, records: Iterable[bytes], inside: Iterable[bytes], run: str, actor: str
+) -> api.CommitRequest:
     """From their sources, what an import of them all would propose."""
-    (whole,), _ = joined(
-        [Span(**json.loads(zlib.decompress(span)))],
-        (LogRecord(**json.loads(zlib.decompress(one))) for one in records),
-    )
-    return proposals_for(whole, run.rpartition("/")[0], actor)
+    outer = _span(span)
+    # One that bears this call's id may name the span around it.
+    own = [replace(_record(one), span=outer.id) for one in records]
+    spans, _ = joined((outer, *map(_span, inside)), own)
+    return proposals_for(with_whole_calls(spans)[0], run.rpartition("/")[0], actor)
+
+
+def owners_among(inside: Iterable[bytes], records: Sequence[bytes]) -> list[str | None]:
+    """For each record of a span, the call inside it of which that record tells."""
+    return calls_of([_record(one) for one in records], map(_span, inside))
+
+
+def _span(source: bytes) -> Span:
+    return Span(**json.loads(zlib.decompress(source)))
+
+
+def _record(source: bytes) -> LogRecord:
+    return LogRecord(**json.loads(zlib.decompress(source)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from fednode.integrations.otlp.attributes import LIST_ITEM, Attributes, Unpack, is_among
@@ -47,13 +47,15 @@ class Reading:
     def __init__(self, span: Span, unpack: Unpack, rule: SpanRule | None = None) -> None:
         self._kind = kind = SpanKind(span, unpack)
         self._attributes, self._unpack = kind.attributes, unpack
-        self._placeholders: dict[str, Any] = {}
+        self._aside: dict[str, Any] = {}
         # Fields that were begun from single keys.
         self._pieced: set[str] = set()
         self._message: dict[str, Any] = {}
         kind.rule = rule = rule or kind.rule
         self.role, self.name = rule.role, kind.name()
         self._tidy()
+        rest = kind.attributes.rest
+        self._aside |= {name: rest.pop(name) for name in rule.overwritten if name in rest}
         self._set_placeholders_aside()
         events = [self._absorb(event) for event in span.events]
         records = [self._absorb(_as_event(record, span)) for record in span.records]
@@ -68,7 +70,7 @@ class Reading:
         after = {k: v for k, v in kind.attributes.rest.items() if k not in request}
         self.step |= filled(other_attributes=request)
         self.outcome |= filled(
-            other_attributes=self._placeholders | after, span_events=events, log_records=records
+            other_attributes=self._aside | after, span_events=events, log_records=records
         )
 
     def _tidy(self) -> None:
@@ -89,7 +91,7 @@ class Reading:
         for file in self._kind.files:
             for condition in filter(self._attributes.meet, file.placeholders):
                 found += condition
-        self._placeholders |= {name: rest.pop(name) for name in dict.fromkeys(found)}
+        self._aside |= {name: rest.pop(name) for name in dict.fromkeys(found)}
 
     def _absorb(self, event: dict[str, Any]) -> dict[str, Any]:
         """Returns what is left of the event."""
@@ -184,6 +186,7 @@ class _Appended(list[dict[str, Any]]):
     """Messages from events, unlike a list that a span came with, which must not change."""
 
 
+@cache
 def joining_attributes() -> dict[str, str]:
     """By the name of an event, the attribute that says which call it tells of."""
     rules = (rule for file in conventions() for rule in file.event if rule.joins)

@@ -27,6 +27,7 @@ from fednode.graph.times import SECOND
 from fednode.integrations.otlp.joining import source_of
 from fednode.integrations.otlp.mapping import late_child, proposals_for, run_of
 from fednode.integrations.otlp.spans import LogRecord, Span, outermost_first
+from fednode.integrations.otlp.split_calls import is_piece
 from fednode.partition.auth.caller import AGENT, Caller
 from fednode.partition.commit.constraints import check_observed
 from fednode.partition.handover import check_not_handed_over
@@ -68,8 +69,7 @@ class Holding:
         now = self.partition.events.clock()
 
         def arrivals() -> Iterator[_Arrival | str]:
-            # In this order, no span waits for a parent that is in a later batch.
-            for span in outermost_first(sorted(spans, key=lambda span: span.start)):
+            for span in _in_order(spans):
                 run = run_of(span, lineage)
                 held = HeldSpan(run, span.id, span.parent, span.start // 1000, now)
                 try:
@@ -164,6 +164,16 @@ class Holding:
                 return
             freed = waiting.give_up(oldest)
             number, size = number - len(freed), size - sum(freed)
+
+
+def _in_order(spans: Sequence[Span]) -> Iterator[Span]:
+    """Only a piece of a call waits for a parent in the same request, which must find it held."""
+    pieces: list[Span] = []
+    others: list[Span] = []
+    for span in sorted(spans, key=lambda span: span.start):
+        (pieces if is_piece(span) else others).append(span)
+    yield from reversed(list(outermost_first(pieces)))
+    yield from outermost_first(others)
 
 
 def _reason(held: HeldSpan, error: FednodeError) -> str:

@@ -33,6 +33,8 @@ class SpanRule(_Table, frozen=True):
     repeats: list[str] = []
     step: Sources = {}
     outcome: Sources = {}
+    # Attributes of the request that the producer may set again when the span ends.
+    overwritten: list[str] = []
 
 
 class EventRule(_Table, frozen=True):

@@ -215,3 +215,23 @@ def test_a_span_that_the_first_release_left_stays_as_it_is(site):
     assert texts(*children(site)) == ["text"]
     assert "differs" in send(site, replace(span(2, 1), end=10))[0]
     assert "differs" in send(site, replace(span(1), attributes={}))[0]
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_a_call_gets_its_parts_failure_and_the_record_that_names_its_turn(site, together):
+    def claude(number, name, **more):
+        own = {"tool_name": "wire", "tool_use_id": "c"} if number > 1 else {}
+        return replace(span(number, number - 1), name=f"claude_code.{name}", attributes=own, **more)
+
+    result = {"tool_use_id": "c", "tool_input": '{"amount": 5}'}
+    send(site, LogRecord(TRACE, f"{1:016x}", "tool_result", 5, None, result, {}))
+    spans = [
+        claude(3, "tool.execution", status="error"),
+        claude(2, "tool"),
+        claude(1, "interaction"),
+    ]
+    for request in [spans] if together else [[one] for one in spans]:
+        assert send(site, *request) == []
+    assert [step(site, number).outcome["status"] for number in (1, 2)] == ["ok", "failed"]
+    assert step(site, 2).fields["input"] == {"amount": 5}
+    assert (everything(site).count("amount"), held(site), children(site)) == (1, 0, [])
