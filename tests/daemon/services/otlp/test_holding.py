@@ -96,11 +96,11 @@ def test_texts_with_too_many_values_between_them_stay_text(site, monkeypatch):
         monkeypatch.setattr(module, "MAX_JSON_VALUES", 1000)
     span, text = request({1: 0}), f"[{'0,' * 600}0]"
     attributes = span.resource_spans[0].scope_spans[0].spans[0].attributes
-    for key in ("output.value", "gen_ai.output.messages"):
+    for key in ("output.value", "gen_ai.retrieval.documents"):
         attributes.add(key=key).value.string_value = text
     assert not site.send(span).rejected_spans
     (outcome,) = site.peer.query(RUN, kind="outcome")
-    assert (outcome.fields["output"], outcome.fields["messages"]) == (text, text)
+    assert (outcome.fields["output"], outcome.fields["documents"]) == (text, text)
 
 
 def test_a_span_that_was_erased_while_held_can_be_imported(site, tmp_path):
