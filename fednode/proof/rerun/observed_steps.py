@@ -28,7 +28,7 @@ from fednode.graph.fields.values import (
     without_repeated_keys,
 )
 from fednode.graph.header import Header
-from fednode.graph.limits.json_values import check_values
+from fednode.graph.limits.allowance import check_values
 from fednode.graph.node import FROM_MESSAGES
 from fednode.graph.refs import Ref
 from fednode.graph.times import SECOND
