@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from benchmarks import console_pages, hook_calls, probes, syncs
+from benchmarks import console_pages, hook_calls, probes, syncs, trace_imports
 from benchmarks.bench import FILLED, Bench, make_store
 from benchmarks.probes import in_new_process
 from benchmarks.workload import BANK, NODE_BYTES, check, run_lineage
@@ -134,6 +134,19 @@ def console(bench: Bench) -> list[Fact]:
     ]
 
 
+def traces(bench: Bench) -> list[Fact]:
+    return [
+        Fact(
+            f"Import of {shape}, {spans // 10:,} spans and then {spans:,}",
+            f"{small['seconds']:.1f} s and {large['seconds']:.1f} s, "
+            f"{small['peak'] / MB:.0f} MB and {large['peak'] / MB:.0f} MB more at the peak",
+            "at most 13 times each",
+            all(large[one] <= 13 * small[one] for one in small),
+        )
+        for shape, spans, small, large in trace_imports.at_two_sizes(bench)
+    ]
+
+
 FACTS: dict[str, Callable[[Bench], list[Fact]]] = {
     "syncs": syncs_a_commit,
     "memory": memory,
@@ -141,6 +154,7 @@ FACTS: dict[str, Callable[[Bench], list[Fact]]] = {
     "disk": disk,
     "streaming": streaming,
     "imports": imports,
+    "traces": traces,
     "hook": hook_time,
     "console": console,
 }

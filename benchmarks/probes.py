@@ -84,6 +84,17 @@ def open_and_read(directory: str, lineage: str) -> dict[str, float]:
     return {"importing": importing, "opening": opening + reading}
 
 
+def import_traces(directory: str, file: str, partition: str, spans: int) -> dict[str, float]:
+    """Its memory is what it adds to the peak of an open peer."""
+    from fednode.integrations.importing import import_file
+
+    with fednode.open(directory) as peer:
+        before = peak_bytes()
+        seconds, imported = timed(import_file, peer, file, f"{partition}/traces")
+        check("imported nodes", len(imported.nodes), 2 * spans)
+        return {"seconds": seconds, "peak": peak_bytes() - before}
+
+
 def keep_busy(peer: fednode.Peer, filled: str, nodes: int, added: int) -> None:
     """Commits in each way, reads runs from all over the log, streams a long answer and anchors."""
     workload.commit_batches(peer, workload.steps(workload.new_lineage(), added))
