@@ -1,4 +1,4 @@
-"""Taking in what another system recorded. This is the one place that recognises a format."""
+"""Taking in what another system recorded."""
 
 from __future__ import annotations
 
@@ -7,16 +7,13 @@ from contextlib import contextmanager
 from functools import partial
 
 from fednode.errors import BadFile, InvalidInput, LimitExceeded
-from fednode.files import StrPath, read_text, within_memory
-from fednode.graph.limits.json_values import check_file_values
+from fednode.files import StrPath, decode_text, read_text, within_memory
 from fednode.integrations import cage
 from fednode.integrations.cage import Imported
 from fednode.integrations.otlp import files
 from fednode.integrations.otlp import importing as otlp
 from fednode.integrations.otlp.files.other_formats import WHAT_IS_READ
 from fednode.sdk.client.client import Client
-
-MAX_FILE_BYTES = 64 * 2**20
 
 
 def import_file(
@@ -34,13 +31,12 @@ def import_file(
     import that stopped. For traces the result has a `summary`, and `progress` gets a stage, how
     much of that is done, and its size.
     """
-    if (traces := files.read(path, partial(progress, otlp.READING))) is not None:
+    bundle = bytearray()
+    if (traces := files.read(path, partial(progress, otlp.READING), bundle)) is not None:
         if topology is not None:
             raise InvalidInput(f"{path} is OTLP, which has no topology", remedy="Leave it out.")
         return otlp.import_traces(peer, traces, lineage, actor, progress)
-    with _reading(path, WHAT_IS_READ):
-        text = read_text(path, MAX_FILE_BYTES)
-        check_file_values(text, "an import")
+    text = decode_text(bytes(bundle), path)
     if cage.looks_like_bundle(_parsed(path, text, WHAT_IS_READ)):
         declared = None
         if topology is not None:

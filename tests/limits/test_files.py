@@ -32,7 +32,6 @@ VERIFY = f"verify FILE {TRUST}"
 
 READERS = {
     COMMIT: "128 MiB",
-    IMPORT: "67,108,864 bytes",
     POLICY: "16,777,216 bytes",
     MANIFEST: "67,108,864 bytes",
     "federation join FILE -C bank": "67,108,864 bytes",
@@ -60,6 +59,15 @@ def filled(name, start, repeated, size, end=b""):
 def test_an_endless_pipe_is_not_read_past_the_limit(capped, command):
     printed = capped(read, command, endless, b"", b"a" * MIB)
     assert "error[limit-exceeded]" in printed and READERS[command] in printed
+
+
+@pytest.mark.parametrize(
+    "start, repeated, limit",
+    [(b'{"a": "', b"a", "128 MiB"), (b'{"bundleId": "a"}', b" ", "67,108,864 bytes")],
+)
+def test_an_endless_import_is_not_read_past_the_limit(capped, start, repeated, limit):
+    printed = capped(read, IMPORT, endless, start, repeated * MIB)
+    assert "error[limit-exceeded]" in printed and limit in printed
 
 
 def with_settings(make, *arguments):
@@ -108,7 +116,7 @@ def test_a_file_that_is_small_enough_to_read_is_refused_for_what_it_holds(capped
 
 JSON_FILES = {
     "commit": (COMMIT, STEP + b', "fields": {"a": [', b"0]}}"),
-    "import": (IMPORT, b"[", b"0]"),
+    "import": (IMPORT, b'{"a": [', b"0]}"),
     "topology": ("topology check FILE", b"[", b"0]"),
 }
 
@@ -124,7 +132,7 @@ def test_the_values_of_a_file_are_counted_before_it_is_parsed(capped, name):
 
 @pytest.mark.parametrize("value", [b'"ab" ', b"1e1 ", b"null "])
 @pytest.mark.parametrize(
-    "start, reason", [(b"", "not valid JSON"), (b'{"resourceSpans": []} ', "request 2")]
+    "start, reason", [(b"", "no format"), (b'{"resourceSpans": []} ', "request 2")]
 )
 def test_a_series_of_bare_values_is_refused_at_the_first(capped, start, reason, value):
     assert reason in capped(read, IMPORT, filled, start, value, 60 * MIB, b"{")
@@ -150,20 +158,12 @@ def test_a_checkpoint(capped):
     assert "untrusted" in capped(verify_anchor, 2**16, code=4)
 
 
-def spans(name, count):
-    span = {"traceId": "1" * 32, "name": "a", "startTimeUnixNano": "1", "endTimeUnixNano": "2"}
-    made = [span | {"spanId": f"{number + 1:016x}"} for number in range(count)]
-    Path(name).write_text(json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": made}]}]}))
-    return name
-
-
 def steps(name, count):
     Path(name).write_text(json.dumps({"bundleId": "a", "steps": [{}] * count}))
     return name
 
 
 def test_the_items_of_an_import(capped):
-    assert "at most 50,000 spans" in capped(read, IMPORT, spans, 50_001)
     assert "at most 99,999 steps" in capped(read, IMPORT, steps, 100_000)
 
 

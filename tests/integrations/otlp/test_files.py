@@ -2,6 +2,7 @@ import base64
 import gzip
 import io
 import json
+import os
 import re
 import zipfile
 from dataclasses import replace
@@ -247,6 +248,15 @@ def test_a_cage_bundle_is_left_to_its_own_reader(read):
     assert read({"bundleId": "a", "steps": []}) is None
     with pytest.raises(BadFile, match="packed CAGE bundle"):
         read(gzip.compress(b'{"bundleId": "a"}'))
+
+
+def test_a_cage_bundle_in_a_pipe_is_read_once():
+    source, sink = os.pipe()
+    os.write(sink, text := b'{"bundleId": "a"}\n')
+    os.close(sink)
+    assert files.read(f"/dev/fd/{source}", bundle=(kept := bytearray())) is None
+    os.close(source)
+    assert kept == text
 
 
 def test_text_in_another_encoding(read):

@@ -21,6 +21,7 @@ from fednode.integrations.otlp.split_calls import with_whole_calls
 MAX_SPANS = 500_000
 MAX_RECORDS = 1_000_000
 MAX_REQUESTS = 1_000_000
+MAX_BUNDLE_BYTES = 64 * 2**20
 
 _CORRECT_IT = "Correct or remove that part, or copy the file again. Nothing was imported."
 
@@ -34,14 +35,28 @@ class TraceFile:
     skipped: Counter[str]
 
 
-def read(path: StrPath, progress: Callable[[int, int], object] | None = None) -> TraceFile | None:
-    """None if it may be a CAGE bundle. `progress` gets the bytes read, and the file's size.
+def read(
+    path: StrPath,
+    progress: Callable[[int, int], object] | None = None,
+    bundle: bytearray | None = None,
+) -> TraceFile | None:
+    """`progress` gets the bytes read, and the file's size.
+
+    None if it may be a CAGE bundle. `bundle` then has its bytes, since a pipe is read only once.
 
     Raises `BadFile` or `LimitExceeded`, with the path and a remedy.
     """
     with opened(path) as file, within_memory(path):
         try:
-            return _read(Unpacker(_pieces(file, progress)))
+            kept = bytearray() if bundle is None else bundle
+            pieces = _keeping(_pieces(file, progress), kept)
+            if (traces := _read(Unpacker(pieces))) is not None:
+                kept.clear()
+                return traces
+            while len(kept) <= MAX_BUNDLE_BYTES:
+                if next(pieces, None) is None:
+                    return None
+            raise LimitExceeded(f"a CAGE bundle takes at most {MAX_BUNDLE_BYTES:,} bytes")
         except LimitExceeded as error:
             raise error.at(str(path)) from None
         except InvalidInput as error:
@@ -63,6 +78,13 @@ def _pieces(file: BinaryIO, progress: Callable[[int, int], object] | None) -> It
         check_size(size := max(size, done))
         if progress:
             progress(done, size)
+        yield piece
+
+
+def _keeping(pieces: Iterator[bytes], kept: bytearray) -> Iterator[bytes]:
+    for piece in pieces:
+        if len(kept) <= MAX_BUNDLE_BYTES:
+            kept += piece
         yield piece
 
 
