@@ -23,7 +23,10 @@ MAX_RECORDS = 1_000_000
 MAX_REQUESTS = 1_000_000
 MAX_BUNDLE_BYTES = 64 * 2**20
 
-_CORRECT_IT = "Correct or remove that part, or copy the file again. Nothing was imported."
+_CORRECT_IT = (
+    "Correct or remove that part, or copy the file again. Only OTLP, Jaeger, Tempo and CAGE files "
+    "are read. Nothing was imported."
+)
 
 
 @dataclass(frozen=True)
