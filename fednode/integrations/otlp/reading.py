@@ -140,7 +140,7 @@ class Reading:
         if name == "messages" and key:
             return self._add_to_message(fields, {"role": speaker, key: given}, given)
         if name == "messages":
-            value = messages_of(given, speaker, self._unpack)
+            value: Any = messages_of(given, speaker, self._unpack)
         else:
             value = self._unpack(given) if field in _PACKED_FIELDS else given
         if key:
