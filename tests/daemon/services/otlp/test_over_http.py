@@ -194,14 +194,27 @@ def test_exports_that_fill_their_lane_leave_commits_theirs(tmp_path):
     """Also shows that the web port takes exports with no setting for them."""
     bank, calls = init_directory(tmp_path, BANK).path, 4
     with served(bank, NEVER_STALLED, overload_calls=calls), ExitStack() as stack:
-        with fednode.connect(bank) as peer:
-            peer.create_token("agent", "tracer", out=tmp_path / "token")
-        caller = WebCaller(tmp_path / "token")
+        caller = tracer_at(bank)
         assert post(caller, traces(span())).json == {}
         for _ in range(calls):
             stack.enter_context(unsent(caller, JSON))
         eventually(lambda: stack.enter_context(unsent(caller, JSON)) and is_full(caller))
         assert caller.step(f"{BANK}/run").status == 201
+
+
+def test_a_body_that_comes_too_slowly_may_be_resent(tmp_path):
+    bank = init_directory(tmp_path, BANK).path
+    hasty = "from fednode.web import request_body\nrequest_body.seconds_for = lambda _: 0.05"
+    with served(bank, hasty), unsent(tracer_at(bank), JSON) as connection:
+        status, message = failure(answer_on(connection))
+    assert status == 503
+    assert "did not arrive in time" in message
+
+
+def tracer_at(bank):
+    with fednode.connect(bank) as peer:
+        peer.create_token("agent", "tracer", out=bank / "tracer.token")
+    return WebCaller(bank / "tracer.token")
 
 
 def is_full(caller):
