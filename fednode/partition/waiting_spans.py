@@ -102,7 +102,7 @@ class WaitingSpans:
             outer = self.transaction.held_spans.get(span.lineage, span.parent)
             if outer is not None and outer[:2] not in self.stuck:
                 span = outer
-        return self.release([span, *self._surroundings.sent_with(span)])
+        return self.release([span, *(() if span.is_record else self._surroundings.sent_with(span))])
 
     def release(self, spans: list[HeldSpan]) -> list[int]:
         """With those inside them. A run's spans go together, so that data flow among them shows."""

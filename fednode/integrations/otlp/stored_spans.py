@@ -59,6 +59,53 @@ class Values:
 
 
 @dataclass
+class SpanContents:
+    """The fields of a span's step and outcome, whether it is in the log or waits to enter it."""
+
+    sides: list[dict[str, Any]]
+    is_erased: bool
+
+    @cached_property
+    def values(self) -> Values:
+        return Values.of(*self.sides)
+
+    @property
+    def records(self) -> list[tuple[str, str]]:
+        """The name and time of each that joined it."""
+        joined = (one for fields in self.sides for one in fields.get("log_records", ()))
+        return [(one.get("name", ""), one.get("time_unix_nano", "")) for one in joined]
+
+    def difference(self, span: Span, pair: api.CommitRequest) -> str:
+        """What no mapping explains, or nothing. `pair` is of the span without its records."""
+        mapped = _decoded(pair)
+        facts, stored_facts = _facts(mapped), _facts(self.sides)
+        for name in _FACTS:
+            is_gone = self.is_erased and name not in stored_facts
+            if facts.get(name) != stored_facts.get(name) and not is_gone:
+                return name
+        events = (event.get("attributes") for event in span.events)
+        sent = Values.of(span.attributes, span.message, span.context.get("resource"), *events)
+        kept, stored = Values.of(*mapped), self.values
+        extra = stored.keyed - sent.keyed - kept.keyed
+        lacking = (sent.keyed & kept.keyed) - stored.keyed
+        if not self.records and {key for key, _ in extra} & {key for key, _ in lacking}:
+            return "attributes"
+        if not self.is_erased and (sent.plain & kept.plain) - stored.plain:
+            return "attributes"
+        if not self.records and self._has_more_than(sent, kept, span):
+            return "attributes"
+        return ""
+
+    def _has_more_than(self, sent: Values, kept: Values, span: Span) -> bool:
+        """A mapping may have cut a value out of a longer text."""
+        said = Values.of(*(fields | {"span": None} for fields in self.sides))
+        more = {value for key, value in said.keyed if key not in _WORDS_OF_A_MAPPING}
+        more -= sent.plain | kept.plain
+        whole = "\0".join([*sent.plain, *(key for key, _ in sent.keyed), str(span.events)])
+        return any(value not in whole for value in more)
+
+
+@dataclass
 class StoredSpan:
     step: Node
     # An agent could have used the step's key alone.
@@ -75,18 +122,16 @@ class StoredSpan:
 
     @property
     def is_of_todays_mapping(self) -> bool:
-        return _facts(self._fields).get("mapping") == mapping.VERSION
+        return _facts(self._contents.sides).get("mapping") == mapping.VERSION
 
     @property
     def records(self) -> list[tuple[str, str]]:
-        """The name and time of each that joined it."""
-        joined = (one for fields in self._fields for one in fields.get("log_records", ()))
-        return [(one.get("name", ""), one.get("time_unix_nano", "")) for one in joined]
+        return self._contents.records
 
     def came_in_other_company(self, span: Span) -> bool:
         """Its nodes also depend on the records and the parts that were in the same file."""
         records = [(one.name, str(one.time)) for one in span.records]
-        failed_part = _facts(self._fields).get("failed_part", "")
+        failed_part = _facts(self._contents.sides).get("failed_part", "")
         return (self.records, failed_part) != (records, span.failed_part)
 
     def is_exactly(self, pair: api.CommitRequest) -> bool:
@@ -98,47 +143,18 @@ class StoredSpan:
         ]
 
     def difference(self, span: Span, pair: api.CommitRequest) -> str:
-        """What no mapping explains, or nothing. `pair` is of the span without its records."""
-        mapped = _decoded(pair)
-        facts, stored_facts = _facts(mapped), _facts(self._fields)
         if self.outcome is None or not self.step.observed:
             return "kind of node"
-        for name in _FACTS:
-            is_gone = self.is_erased and name not in stored_facts
-            if facts.get(name) != stored_facts.get(name) and not is_gone:
-                return name
-        events = (event.get("attributes") for event in span.events)
-        sent = Values.of(span.attributes, span.message, span.context.get("resource"), *events)
-        kept, stored = Values.of(*mapped), self._values
-        extra = stored.keyed - sent.keyed - kept.keyed
-        lacking = (sent.keyed & kept.keyed) - stored.keyed
-        if not self.records and {key for key, _ in extra} & {key for key, _ in lacking}:
-            return "attributes"
-        if not self.is_erased and (sent.plain & kept.plain) - stored.plain:
-            return "attributes"
-        if not self.records and self._has_more_than(sent, kept, span):
-            return "attributes"
-        return ""
+        return self._contents.difference(span, pair)
 
     def has(self, record: LogRecord, child: api.CommitRequest) -> bool:
         sent = Values.of(record.body, record.attributes).plain
-        return sent & Values.of(*_decoded(child)).plain <= self._values.plain
-
-    def _has_more_than(self, sent: Values, kept: Values, span: Span) -> bool:
-        """A mapping may have cut a value out of a longer text."""
-        said = Values.of(*(fields | {"span": None} for fields in self._fields))
-        more = {value for key, value in said.keyed if key not in _WORDS_OF_A_MAPPING}
-        more -= sent.plain | kept.plain
-        whole = "\0".join([*sent.plain, *(key for key, _ in sent.keyed), str(span.events)])
-        return any(value not in whole for value in more)
+        return sent & Values.of(*_decoded(child)).plain <= self._contents.values.plain
 
     @cached_property
-    def _fields(self) -> list[dict[str, Any]]:
-        return [decode_fields(node.encoded_fields) for node in self.nodes]
-
-    @cached_property
-    def _values(self) -> Values:
-        return Values.of(*self._fields)
+    def _contents(self) -> SpanContents:
+        sides = [decode_fields(node.encoded_fields) for node in self.nodes]
+        return SpanContents(sides, self.is_erased)
 
 
 class StoredRun:

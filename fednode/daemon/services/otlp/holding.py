@@ -10,26 +10,28 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from typing import NamedTuple
 
 from fednode.admission.state import CLOSED
 from fednode.daemon.services.otlp.resends import (
     ArrivalTraits,
     Resends,
-    is_same_span,
     record_traits,
     span_traits,
 )
 from fednode.errors import FednodeError, Forbidden, KeyConflict
 from fednode.federation.coordinator import Coordinator
+from fednode.graph.fields.values import decode_fields
 from fednode.graph.times import SECOND
 from fednode.integrations.otlp.joining import source_of
 from fednode.integrations.otlp.mapping import late_child, proposals_for, run_of
 from fednode.integrations.otlp.spans import LogRecord, Span, outermost_first
 from fednode.integrations.otlp.split_calls import is_piece
+from fednode.integrations.otlp.stored_spans import SpanContents
 from fednode.partition.auth.caller import AGENT, Caller
 from fednode.partition.commit.constraints import check_observed
+from fednode.partition.erasure import ERASED_WHILE_HELD
 from fednode.partition.handover import check_not_handed_over
 from fednode.partition.partition import Partition
 from fednode.partition.restore.lost_history import check_not_across_gap
@@ -53,6 +55,8 @@ class _Arrival(NamedTuple):
     pair: api.CommitRequest
     source: bytes
     traits: ArrivalTraits
+    # None for a record.
+    span: Span | None = None
 
 
 @dataclass
@@ -77,7 +81,8 @@ class Holding:
                 except FednodeError as error:
                     yield _reason(held, error)
                 else:
-                    yield _Arrival(held, pair, source_of(span), span_traits(span, lineage, actor))
+                    traits = span_traits(span, lineage, actor)
+                    yield _Arrival(held, pair, source_of(span), traits, span)
 
         return self._store_all(arrivals())
 
@@ -129,9 +134,11 @@ class Holding:
             waiting, rejected = self.partition.waiting_spans(transaction), []
             resends = Resends(transaction, waiting.events.random)
             for arrival in arrivals:
-                accept = _accept_record if arrival.held.is_record else _accept_span
                 try:
-                    accept(waiting, resends, arrival)
+                    if arrival.span is None:
+                        _accept_record(waiting, resends, arrival)
+                    else:
+                        _accept_span(waiting, resends, arrival, arrival.span)
                 except FednodeError as error:
                     if is_peers_fault(error):
                         raise
@@ -181,16 +188,16 @@ def _reason(held: HeldSpan, error: FednodeError) -> str:
     return f"{what}: {error}"
 
 
-def _accept_span(waiting: WaitingSpans, resends: Resends, arrival: _Arrival) -> None:
+def _accept_span(waiting: WaitingSpans, resends: Resends, arrival: _Arrival, sent: Span) -> None:
     if resends.has_seen(arrival.traits):
         return
     if resends.would_know(arrival.traits):
         raise KeyConflict("a span with this id has already come, and this one differs")
     transaction = waiting.transaction
-    if _is_kept(transaction, arrival):
+    if _is_kept(transaction, arrival, sent):
         return
     arrival = _past_a_close(transaction, arrival)
-    if arrival.held.lineage.endswith(f"/{LATE}") and _is_kept(transaction, arrival):
+    if arrival.held.lineage.endswith(f"/{LATE}") and _is_kept(transaction, arrival, sent):
         return
     _hold(waiting, arrival)
     if not arrival.held.parent or waiting.parent_of(arrival.held):
@@ -198,22 +205,25 @@ def _accept_span(waiting: WaitingSpans, resends: Resends, arrival: _Arrival) -> 
     resends.note(arrival.traits)
 
 
-def _is_kept(transaction: Transaction, arrival: _Arrival) -> bool:
+def _is_kept(transaction: Transaction, arrival: _Arrival, sent: Span) -> bool:
     """By an import, by an earlier release, or before an erasure. Raises if another has its id."""
     span, pair = arrival.held, arrival.pair
     if twin := transaction.held_spans.get(span.lineage, span.span):
         step, outcome = transaction.held_spans.proposals(twin).proposals
-        actor, bodies = step.actor, [step.fields, outcome.fields]
+        actor, labels, bodies = step.actor, step.labels, [step.fields, outcome.fields]
     elif earlier := transaction.by_key(span.lineage, keys.span(span.span)):
         end = transaction.by_key(span.lineage, keys.span_outcome(span.span))
         if end is None or not earlier.header.core.observed:
             raise KeyConflict(f"its key belongs to {earlier.header.ref}, which is no span")
-        actor = earlier.header.core.actor
+        actor, labels = earlier.header.core.actor, earlier.header.core.labels
         bodies = [transaction.nodes.body(one).fields for one in (earlier, end)]
     else:
         return False
-    if actor != pair.proposals[0].actor or not is_same_span(bodies, pair):
-        raise KeyConflict("a span with this id has already come, and this one differs")
+    _check_own_span(actor, pair.proposals[0].actor)
+    is_erased = ERASED_WHILE_HELD in labels or any(one.commitment for one in chain(*bodies))
+    kept = SpanContents([*map(decode_fields, bodies)], is_erased)
+    if part := kept.difference(sent, pair):
+        raise KeyConflict(f"a span with this id has already come, and this one differs in {part}")
     return True
 
 

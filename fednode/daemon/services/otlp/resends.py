@@ -2,7 +2,7 @@
 
 The log cannot tell: a span's nodes depend on the records that joined it, and a record has no id.
 So each is known by a keyed digest of its contents. An erasure destroys the key, so that no guess
-can be tried, and what came before that is known only by ids and times.
+can be tried, and what came before that is known by what is left of it.
 """
 
 from __future__ import annotations
@@ -15,14 +15,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from fednode.errors import KeyConflict
-from fednode.graph.fields.values import decode_fields
 from fednode.integrations.otlp.spans import LogRecord, Span
 from fednode.store.transaction import Transaction
-from fednode.v1 import api_pb2 as api
-from fednode.v1 import node_pb2 as pb
 
 _DIGEST_BYTES = 16
-_OF_A_SPAN = ("name", "parent_span_id", "started", "ended", "status")
 
 
 class ArrivalTraits(NamedTuple):
@@ -92,17 +88,3 @@ class Resends:
 
 def _digest(value: object) -> bytes:
     return hashlib.sha256(json.dumps(value, default=vars).encode()).digest()[:_DIGEST_BYTES]
-
-
-def is_same_span(stored: Iterable[Iterable[pb.Field]], pair: api.CommitRequest) -> bool:
-    """By what no mapping, join or release changes. What was erased cannot differ."""
-    for fields, proposal in zip(stored, pair.proposals, strict=True):
-        was, now = _span_field(fields), _span_field(proposal.fields)
-        if was and any(was.get(name) != now.get(name) for name in _OF_A_SPAN):
-            return False
-    return True
-
-
-def _span_field(fields: Iterable[pb.Field]) -> dict[str, object]:
-    value = decode_fields(one for one in fields if one.name == "span").get("span")
-    return value if isinstance(value, dict) else {}

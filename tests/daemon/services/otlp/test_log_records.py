@@ -10,6 +10,7 @@ import pytest
 from fednode import Proposal
 from fednode.daemon.services.otlp.holding import Holding
 from fednode.graph.fields.values import decode_fields
+from fednode.integrations.otlp import files
 from fednode.integrations.otlp.mapping import proposals_for
 from fednode.integrations.otlp.spans import LogRecord, Span, joined
 from fednode.partition.erasure.search import Search
@@ -206,7 +207,8 @@ def test_a_flood_for_one_span_reads_each_record_once(site, monkeypatch):
 
 
 def test_a_span_that_the_first_release_left_stays_as_it_is(site):
-    old = proposals_for(replace(span(2, 1), attributes={"mapped": "otherwise"}), RUNS, "shipper")
+    old = proposals_for(span(2, 1), RUNS, "shipper")
+    next(one for one in old.proposals[0].fields if one.name != "span").name = "once_named_so"
     row = HeldSpan(RUN, f"{2:016x}", f"{1:016x}", 0, site.coordinator.partition.events.clock())
     site.coordinator.partition.store.write(lambda tables: tables.held_spans.put(row, old))
     for request in [span(2, 1)], [said("text")], [span(1)], [span(2, 1)]:
@@ -214,6 +216,8 @@ def test_a_span_that_the_first_release_left_stays_as_it_is(site):
     assert step(site, 2).fields == decode_fields(old.proposals[0].fields)
     assert texts(*children(site)) == ["text"]
     assert "differs" in send(site, replace(span(2, 1), end=10))[0]
+    more = span(2, 1).attributes | {"user.id": "other"}
+    assert "differs" in send(site, replace(span(2, 1), attributes=more))[0]
     assert "differs" in send(site, replace(span(1), attributes={}))[0]
 
 
@@ -235,3 +239,17 @@ def test_a_call_gets_its_parts_failure_and_the_record_that_names_its_turn(site, 
     assert [step(site, number).outcome["status"] for number in (1, 2)] == ["ok", "failed"]
     assert step(site, 2).fields["input"] == {"amount": 5}
     assert (everything(site).count("amount"), held(site), children(site)) == (1, 0, [])
+
+
+def test_after_an_erasure_every_sample_can_be_sent_again(site, shared):
+    paths = sorted((shared / "samples/traces").rglob("*.json"))
+    read = (files.read(path) for path in paths[::12] if ".truth" not in path.name)
+    spans = [one for file in read if file for one in file.spans]
+    records = [record for one in spans for record in one.records]
+    requests = [records, [replace(one, records=(), failed_part="") for one in spans]]
+    assert records and [send(site, *request) for request in requests] == [[], []]
+    sweep(site)
+    site.peer.erase(steps(site, RUNS)[0], ["span"])
+    size = site.coordinator.partition.store.size
+    assert [send(site, *request) for request in requests] == [[], []]
+    assert (site.coordinator.partition.store.size, held(site)) == (size, 0)
