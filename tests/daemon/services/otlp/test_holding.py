@@ -98,6 +98,7 @@ def test_texts_with_too_many_values_between_them_stay_text(site, monkeypatch):
     attributes = span.resource_spans[0].scope_spans[0].spans[0].attributes
     for key in ("output.value", "gen_ai.retrieval.documents"):
         attributes.add(key=key).value.string_value = text
+    attributes.add(key="gen_ai.operation.name").value.string_value = "retrieval"
     assert not site.send(span).rejected_spans
     (outcome,) = site.peer.query(RUN, kind="outcome")
     assert (outcome.fields["output"], outcome.fields["documents"]) == (text, text)

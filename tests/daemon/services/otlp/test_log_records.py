@@ -243,7 +243,7 @@ def test_a_call_gets_its_parts_failure_and_the_record_that_names_its_turn(site, 
 
 def test_after_an_erasure_every_sample_can_be_sent_again(site, shared):
     paths = sorted((shared / "samples/traces").rglob("*.json"))
-    read = (files.read(path) for path in paths[::12] if ".truth" not in path.name)
+    read = (files.read(path) for path in paths if ".truth" not in path.name)
     spans = [one for file in read if file for one in file.spans]
     records = [record for one in spans for record in one.records]
     requests = [records, [replace(one, records=(), failed_part="") for one in spans]]
