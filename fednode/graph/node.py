@@ -531,8 +531,8 @@ NESTED = "nesting-not-data-flow"
 # Its first edge says where it ran, and the others what it read.
 NESTED_WITH_FLOW = "nesting-then-data-flow"
 PARENT_MISSING = "parent-span-missing"
-# A tool call that has no span of its own.
-FROM_MESSAGES = "read-from-messages"
+# On both nodes of a tool call that has no span. Their fields are withheld and erased with MESSAGES.
+FROM_MESSAGES, MESSAGES = "read-from-messages", "messages"
 
 
 def enclosing_span(node: Node) -> str | None:
@@ -550,5 +550,5 @@ def lacks_parent_span(node: Node) -> bool:
     return node.observed and PARENT_MISSING in node.header.core.labels
 
 
-def is_from_messages(node: Node) -> bool:
-    return node.observed and FROM_MESSAGES in node.header.core.labels
+def is_from_messages(header: Header) -> bool:
+    return header.core.observed and FROM_MESSAGES in header.core.labels

@@ -149,7 +149,7 @@ def _steps(run: Sequence[Node], topology: dict[str, Any] | None) -> list[dict[st
                     "observed": node.observed,
                     "outsideParents": [ref for ref in data_parents(node) if ref not in by_ref],
                     **({"nestedIn": outer} if (outer := enclosing_span(node)) else {}),
-                    **({"readFromMessages": True} if is_from_messages(node) else {}),
+                    **({"readFromMessages": True} if is_from_messages(node.header) else {}),
                 },
                 # The commitment is salted, so no guess at a value can be tried against it.
                 "stateHash": _digest("state", core.body).hex(),

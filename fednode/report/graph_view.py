@@ -52,7 +52,7 @@ def row_of(node: Node) -> JsonObject:
     marks = {
         "nested_in": enclosing_span(node),
         "parent_span_missing": lacks_parent_span(node),
-        "read_from_messages": is_from_messages(node),
+        "read_from_messages": is_from_messages(node.header),
     }
     return node.to_json() | {key: value for key, value in marks.items() if value}
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
+import fednode
 from fednode.daemon.services.otlp.holding import Holding
 from fednode.graph.node import data_parents
 from fednode.integrations.importing import import_file
@@ -134,3 +135,36 @@ def test_the_bundle_and_its_page(site, sample, tmp_path, visit):
     root.click()
     expect(page.locator("#detail")).not_to_contain_text("leads to")
     expect(page.locator(".edge path:not(.nesting)")).to_have_count(2)
+
+
+def test_a_call_is_withheld_with_its_messages(site, sample, tmp_path):
+    import_file(site.peer, sample("openai-content-in-logs"), RUNS)
+    site.peer.close()
+    bundle, bank = tmp_path / "some.fedproof", tmp_path / "bank"
+    cli("disclose", RUNS, "--reveal-all", "--withhold", "messages", "--out", bundle, "-C", bank)
+    nodes = fednode.verify(bundle, trust=bank / "federation.txt").nodes
+    assert [node.fields for node in nodes if node.name == "get_weather"] == [{}, {}]
+
+
+@pytest.mark.parametrize("side", [0, 1], ids=["answer", "next prompt"])
+def test_a_call_is_erased_with_its_messages(site, sample, side):
+    path = sample("openai-content-in-logs")
+    import_file(site.peer, path, RUNS)
+    first, second = site.peer.query(RUNS, kind="prompt")
+    site.peer.erase((first.outcome["ref"], second.ref)[side], fields=["messages"])
+    assert import_file(site.peer, path, RUNS).replayed
+    assert [node.fields for node in site.peer.query(RUNS, name="get_weather")] == [{}, {}]
+
+
+def test_labels_travel_along_data_flow_in_an_audit(site, sample, tmp_path):
+    import_file(site.peer, sample("adk-tools-on-spans"), RUNS)
+    site.peer.close()
+    bundle, bank, rules = tmp_path / "all.fedproof", tmp_path / "bank", tmp_path / "rules.toml"
+    rules.write_text(
+        """[[label]]\nname = "weather"\nwhen = 'node.name == "get_weather"'\n"""
+        """[[rule]]\nname = "apart"\nwhen = 'node.name == "get_time"'\n"""
+        """require = '!("weather" in labels)'\n"""
+    )
+    cli("disclose", RUNS, "--reveal-all", "--out", bundle, "-C", bank)
+    done = cli("audit", bundle, "--rules", rules, "--trust", bank / "federation.txt", expect=1)
+    assert "apart [failed]" in done.out

@@ -13,6 +13,7 @@ from fednode.graph import kinds
 from fednode.graph.fields.values import TYPES_FIELD, without_mark
 from fednode.graph.header import Header
 from fednode.graph.names import DELEGATED, is_reserved, is_under
+from fednode.graph.node import MESSAGES, is_from_messages
 from fednode.graph.refs import Ref
 from fednode.partition.auth.caller import Caller
 from fednode.partition.erasure.places import ValuePlace, is_sent, open_fields, run_of, waiting_under
@@ -107,6 +108,22 @@ class FieldsToErase:
         for twin in self._twins(entry):
             if may_read(tables, twin.header, self._caller):
                 self._add(twin, self._body(twin), [one.name for one in new])
+        if entry.header.core.observed and any(one.name == MESSAGES for one in new):
+            for call in self._read_from(entry):
+                self._add(call, self._body(call), None)
+
+    def _read_from(self, entry: NodeEntry) -> Iterator[NodeEntry]:
+        """Both nodes of each tool call that was made from an answer's or a prompt's messages."""
+        tables, is_answer = self._tables, entry.header.core.kind == kinds.OUTCOME
+        near = [entry] if entry.position >= 0 else []
+        for _ in range(2):
+            if is_answer:
+                below = tables.nodes.children([one.position for one in near], self._size)
+                near = [tables.nodes.at(position) for position in below]
+            else:
+                near = [held(tables, ref) for one in near for ref in one.header.parents]
+            near = [one for one in near if one.position >= 0 and is_from_messages(one.header)]
+            yield from (one for one in near if may_read(tables, one.header, self._caller))
 
     def _add_waiting(self, lineage: str, names: Sequence[str] | None) -> None:
         for holder, proposal in waiting_under(self._tables, lineage):

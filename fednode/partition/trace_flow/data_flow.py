@@ -384,6 +384,7 @@ def _call_from_messages(
         {"output": result.get("response")},
         keys.span_outcome(id),
         actor,
+        labels=[FROM_MESSAGES],
         record={"status": "failed" if result.get("is_error") is True else "ok"},
         observed=True,
     )

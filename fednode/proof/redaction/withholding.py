@@ -13,6 +13,7 @@ from fednode.graph.fields.copies import SoughtByName
 from fednode.graph.fields.keyed_values import Keyed
 from fednode.graph.fields.values import decode_value, without_mark
 from fednode.graph.header import Header
+from fednode.graph.node import MESSAGES, is_from_messages
 from fednode.graph.tallies import tallies_of
 from fednode.text import near_miss
 from fednode.v1 import node_pb2 as pb
@@ -87,6 +88,7 @@ class Withholding:
         if (
             field.name in remains
             or "" in remains
+            or (MESSAGES in self.names and is_from_messages(header))
             or self._sought.held_by(field, in_digits=not in_rule, is_rule=in_rule)
             or any(True for _ in self._nested(header, field))
         ):
