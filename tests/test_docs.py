@@ -107,8 +107,12 @@ def test_the_first_policy_refuses_a_wire_until_it_is_approved(tmp_path):
 
 def test_the_pages_on_other_formats(tmp_path, shared):
     topology = page("how-to/policy/topologies").partition("```json\n")[2].partition("```")[0]
-    (tmp_path / "trace.json").write_bytes((shared / "samples/otlp-reference-hex.json").read_bytes())
-    follow(page("how-to/agents/opentelemetry", "Importing a file"), tmp_path)
+    trace = shared / "samples/traces/openai-content-in-logs.json"
+    (tmp_path / "trace.json").write_bytes(trace.read_bytes())
+    follow(traces := page("how-to/agents/opentelemetry"), tmp_path)
+    audit, _, shown = traces.partition("\n$ ")[2].partition("\n")
+    said = follow(commands(f"{audit}; test $? = 1"), tmp_path)
+    assert "  home-cities" + shown.partition("  home-cities")[2].partition("```")[0] in said
     follow(page("how-to/policy/topologies"), tmp_path)
     with fednode.open(tmp_path / "bank") as bank:
         run = bank.run("bank.example/news", topology=tmp_path / "topology.json")

@@ -64,4 +64,5 @@ class ImportSummary:
 
 
 def _has_failed(span: MappedSpan) -> bool:
-    return json.loads(span.pair.proposals[1].record)["status"] == "failed"
+    status: str = json.loads(span.pair.proposals[1].record)["status"]
+    return status == "failed"

@@ -9,10 +9,12 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
 
 from fednode.errors import FednodeError, InvalidInput, KeyConflict, LimitExceeded
 from fednode.graph.names import check_lineage
-from fednode.graph.node import Node
+from fednode.graph.node import Fields, Node
 from fednode.graph.proposal import MAX_REQUEST_BYTES, text_of
 from fednode.integrations.cage import Imported
 from fednode.integrations.otlp.files import TraceFile
@@ -73,19 +75,26 @@ def import_traces(
     for batch in plan.batches:
         progress(STORING, done, total)
         try:
-            committed = peer.send(batch)
+            committed = peer.send([*map(api.Proposal.FromString, batch)])
         except KeyConflict as conflict:
             raise KeyConflict(
                 f"{lineage} got one of these spans meanwhile: {conflict}",
                 remedy="Run the import again.",
             ) from None
-        nodes += (one.node for one in committed)
+        nodes += (
+            Node(one.node.header, partial(_fields_of, sent), index=one.node.index)
+            for one, sent in zip(committed, batch, strict=True)
+        )
         replayed = replayed and all(one.replayed for one in committed)
         done += len(batch)
         plan.summary.new_nodes += sum(not one.replayed for one in committed)
     imported = ImportedTraces(lineage, sorted(set(nodes), key=lambda one: one.index or 0), replayed)
     imported.summary = plan.summary
     return imported
+
+
+def _fields_of(proposal: bytes) -> Fields:
+    return api.Proposal.FromString(proposal).fields
 
 
 def _check_copies(file: TraceFile) -> None:
@@ -111,7 +120,8 @@ class _ImportPlan:
     summary: ImportSummary
     # Those of the file that its runs have already.
     stored: list[Node] = field(default_factory=list)
-    batches: list[list[api.Proposal]] = field(default_factory=list)
+    # Serialised proposals, which take a small part of the memory that messages do.
+    batches: list[list[bytes]] = field(default_factory=list)
     _batch_bytes: int = 0
 
     def add_trace(
@@ -131,7 +141,10 @@ class _ImportPlan:
             mapped.append(MappedSpan(span.id, span.parent, pair))
             yield
         self.summary.spans += len(spans)
-        new = [*self._new_spans(run, mapped), *self._late_children(run, late)]
+        new = 0
+        for proposals in chain(self._new_spans(run, mapped), self._late_children(run, late)):
+            self._add_to_batch(proposals)
+            new += 1
         if new and run.is_shut:
             raise InvalidInput(
                 f"{run.name} is closed or bound, and accepts no observed node",
@@ -139,8 +152,6 @@ class _ImportPlan:
             )
         if new or len(self.stored) > nodes:
             self.summary.runs.append(run.name)
-        for pair_of_nodes in new:
-            self._add_to_batch(pair_of_nodes)
 
     def _keep(self, stored: StoredSpan, span: Span, pair: api.CommitRequest) -> list[LogRecord]:
         """Returns the span's records that the stored one may lack."""
@@ -225,15 +236,15 @@ class _ImportPlan:
 
     def _add_to_batch(self, pair: list[api.Proposal]) -> None:
         """A step and its outcome are stored together."""
-        size = api.CommitRequest(proposals=pair).ByteSize()
-        if size > MAX_REQUEST_BYTES:
+        encoded = [one.SerializeToString() for one in pair]
+        if (size := sum(map(len, encoded))) >= MAX_REQUEST_BYTES:
             raise LimitExceeded(f"{pair[0].key} takes over {MAX_REQUEST_BYTES >> 20} MiB")
         self._batch_bytes += size
         is_full = not self.batches or len(self.batches[-1]) >= _BATCH_NODES
         if is_full or self._batch_bytes > _BATCH_BYTES:
             self.batches.append([])
             self._batch_bytes = size
-        self.batches[-1] += pair
+        self.batches[-1] += encoded
 
 
 def _takes_no_child(run: StoredRun, parent: StoredSpan | None) -> str:

@@ -83,16 +83,18 @@ class SpanContents:
             is_gone = self.is_erased and name not in stored_facts
             if facts.get(name) != stored_facts.get(name) and not is_gone:
                 return name
+        # What records gave it, or what was erased, can pass for a difference.
+        is_plain = not (self.records or self.is_erased)
         events = (event.get("attributes") for event in span.events)
         sent = Values.of(span.attributes, span.message, span.context.get("resource"), *events)
         kept, stored = Values.of(*mapped), self.values
         extra = stored.keyed - sent.keyed - kept.keyed
         lacking = (sent.keyed & kept.keyed) - stored.keyed
-        if not self.records and {key for key, _ in extra} & {key for key, _ in lacking}:
+        if is_plain and {key for key, _ in extra} & {key for key, _ in lacking}:
             return "attributes"
         if not self.is_erased and (sent.plain & kept.plain) - stored.plain:
             return "attributes"
-        if not self.records and self._has_more_than(sent, kept, span):
+        if is_plain and self._has_more_than(sent, kept, span):
             return "attributes"
         return ""
 
@@ -170,7 +172,7 @@ class StoredRun:
 
     def span(self, id: str) -> StoredSpan | None:
         step = self._node(keys.span(id))
-        return step and StoredSpan(step, self._node(keys.span_outcome(id)))
+        return None if step is None else StoredSpan(step, self._node(keys.span_outcome(id)))
 
     def rests_on(self, stored: StoredSpan) -> list[str]:
         """The keys of the outcomes that it read."""

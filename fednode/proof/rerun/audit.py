@@ -164,6 +164,7 @@ def _judged(
         whole_below = 0 if log in runs.resumed_at else runs.shown_below(log, log.partition)
         current, reach = Current(), LogReach(log, evidence, runs)
         totals = OwnTotals(policy.totals, reach, lost_entries=log in runs.resumed_at)
+        judged: dict[int, list[RuleResult]] = {}
         for index, header in _as_they_ran(log, observed):
             check_time()
             core = header.core
@@ -183,8 +184,9 @@ def _judged(
                             one._replace(reason=observed.reworded(header, one.reason))
                             for one in checks
                         ]
-                    yield header, checks
+                    judged[index] = checks
             current.add(header, header.parents, evidence.header)
+        yield from ((log.entries[index], judged[index]) for index in sorted(judged))
 
 
 def _as_they_ran(log: Log, observed: ObservedSteps) -> list[tuple[int, Header]]:

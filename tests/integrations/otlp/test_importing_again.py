@@ -9,7 +9,7 @@ import fednode
 from fednode.errors import InvalidInput, KeyConflict, LimitExceeded
 from fednode.integrations.importing import import_file
 from fednode.integrations.otlp import importing, mapping
-from tests.integrations.otlp.test_import import RUN, TRACE, peer, request, span, take  # noqa: F401
+from tests.integrations.otlp.test_import import RUN, TRACE, request, span
 from tests.released.versions import RELEASES, installed
 from tests.support.peers import BANK, cli
 
@@ -124,6 +124,8 @@ def test_nothing_erased_comes_back_through_a_record_or_a_call(peer, take):
     assert (summary.erased, summary.new_nodes, summary.skipped.total()) == (1, 2, 2)
     assert take(logs((2, SECRET))).replayed
     assert SECRET not in stored(peer)
+    peer.erase(RUN, ["log_records", "span"])
+    assert take(first).summary.erased == 1
 
 
 def test_a_stopped_import_says_so_and_is_finished_by_the_next(peer, shared, monkeypatch, capsys):
