@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import time
 import zlib
 from collections.abc import Mapping
@@ -21,6 +20,7 @@ from starlette.types import Receive, Scope, Send
 from fednode.errors import FednodeError, InvalidInput, LimitExceeded, Overloaded
 from fednode.graph.limits.json_values import count_values
 from fednode.graph.wire import MAX_OTLP_MESSAGES
+from fednode.integrations.otlp.spans import OTLP_JSON
 from fednode.rpc.handlers import is_exporters_mistake, note_answer, parse
 from fednode.rpc.lanes import EXPORT
 from fednode.rpc.methods import ExportService
@@ -154,7 +154,7 @@ def _json_object(body: bytes) -> dict[str, Any]:
         raise LimitExceeded(f"one request holds at most {MAX_EXPORT_VALUES:,} JSON values and keys")
     try:
         # Only UTF-8, in which the values were counted.
-        given = json.loads(body.decode("utf-8-sig") or "{}")
+        given = OTLP_JSON.decode(body.decode("utf-8-sig") or "{}")
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"the body is not JSON in UTF-8: {error}") from None
     if not isinstance(given, dict):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import json
 import math
 import re
 import sys
@@ -15,12 +16,32 @@ from typing import Any, TypeVar
 import msgspec
 
 from fednode.errors import InvalidInput
+from fednode.graph.fields.values import without_repeated_keys
 
 T = TypeVar("T")
 
 SPAN_KINDS = ("unspecified", "internal", "server", "client", "producer", "consumer")
 _STATUS_CODES = ("unset", "ok", "error")
+_SEVERITIES = (
+    "",
+    *(
+        level + grade
+        for level in ("trace", "debug", "info", "warn", "error", "fatal")
+        for grade in ("", "2", "3", "4")
+    ),
+)
 _HEX = re.compile("[0-9a-fA-F]*")
+
+
+def _without_nulls(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """In protobuf's JSON, null stands for a key that is left out."""
+    merged = without_repeated_keys(pairs)
+    if None not in merged.values():
+        return merged
+    return {key: value for key, value in merged.items() if value is not None}
+
+
+OTLP_JSON = json.JSONDecoder(object_pairs_hook=_without_nulls)
 
 
 class _Message(msgspec.Struct, rename="camel"):
@@ -38,7 +59,8 @@ class _Pairs(_Message):
 class _Value(_Message):
     string_value: str | None = None
     bool_value: bool | None = None
-    int_value: int | None = None
+    # JavaScript puts every whole number here, even 1e+21.
+    int_value: int | float | None = None
     double_value: float | None = None
     bytes_value: str | None = None
     array_value: _Array | None = None
@@ -111,8 +133,10 @@ class _LogRecord(_Link):
     event_name: str = ""
     time_unix_nano: int = 0
     observed_time_unix_nano: int = 0
+    severity_number: int | str = 0
     severity_text: str = ""
     body: _Value | None = None
+    dropped_attributes_count: int = 0
 
 
 class _ScopeLogs(_Scoped):
@@ -143,7 +167,7 @@ class LogRecord:
     time: int
     body: object
     attributes: dict[str, Any]
-    # Its severity, resource and scope.
+    # Its severity, resource and scope, and what its sender dropped.
     context: dict[str, Any]
 
 
@@ -304,7 +328,9 @@ def _span(raw: _Span, resource: dict[str, Any], scope: dict[str, Any]) -> Span:
 
 
 def _record(raw: _LogRecord, resource: dict[str, Any], scope: dict[str, Any]) -> LogRecord:
-    attributes = _mapping(raw.attributes)
+    attributes, text = _mapping(raw.attributes), raw.severity_text
+    level = _named(raw.severity_number, "SEVERITY_NUMBER_", _SEVERITIES)
+    severity = level.removeprefix("unspecified").upper() or text
     return LogRecord(
         _id("traceId", raw.trace_id, 16),
         _id("spanId", raw.span_id, 8),
@@ -313,7 +339,13 @@ def _record(raw: _LogRecord, resource: dict[str, Any], scope: dict[str, Any]) ->
         _time(raw.time_unix_nano or raw.observed_time_unix_nano),
         _plain(raw.body),
         attributes,
-        filled(severity=raw.severity_text, resource=resource, scope=scope),
+        filled(
+            severity=severity,
+            severity_text=text.upper() != severity.upper() and text,
+            dropped_attributes=raw.dropped_attributes_count,
+            resource=resource,
+            scope=scope,
+        ),
     )
 
 
@@ -362,6 +394,10 @@ def _plain(value: _Value | None) -> object:
         return [_plain(one) for one in value.array_value.values]
     if value.kvlist_value is not None:
         return _mapping(value.kvlist_value.values)
-    if value.double_value is not None and not math.isfinite(value.double_value):
-        return str(value.double_value)
-    return next((one for one in msgspec.structs.astuple(value) if one is not None), None)
+    found = next((one for one in msgspec.structs.astuple(value) if one is not None), None)
+    if not isinstance(found, float):
+        return found
+    if not math.isfinite(found):
+        return str(found)
+    is_exact = found.is_integer() and abs(found) <= 2**53
+    return int(found) if is_exact and value.int_value is not None else found

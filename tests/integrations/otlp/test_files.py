@@ -298,3 +298,60 @@ def test_progress_is_in_bytes_of_the_file(read):
     seen, piece = [], stream.PIECE_BYTES
     read(LINES[0].ljust(2 * piece + 1), lambda *told: seen.append(told))
     assert seen == [(done, 2 * piece + 1) for done in (piece, 2 * piece, 2 * piece + 1)]
+
+
+def records(*given):
+    return json.dumps({"resourceLogs": [{"scopeLogs": [{"logRecords": given}]}]}).encode()
+
+
+def test_equal_records_are_a_resend_only_in_another_request(read):
+    said = {"timeUnixNano": 1, "body": {"stringValue": "Yes"}, "droppedAttributesCount": 1}
+    found = read(records(said, said) * 2)
+    assert [record.body for record in found.records] == ["Yes", "Yes"]
+    assert found.skipped == {"repeated log records": 2}
+
+
+@pytest.mark.parametrize(
+    ("given", "kept"),
+    [
+        ({"severityNumber": 17}, {"severity": "ERROR"}),
+        ({"severityNumber": "SEVERITY_NUMBER_ERROR"}, {"severity": "ERROR"}),
+        ({"severityNumber": 24}, {"severity": "FATAL4"}),
+        ({"severityNumber": 99}, {"severity": "99"}),
+        ({"severityNumber": "SEVERITY_NUMBER_UNSPECIFIED"}, {}),
+        ({"severityText": "info"}, {"severity": "info"}),
+        ({"severityNumber": 13, "severityText": "warn"}, {"severity": "WARN"}),
+        (
+            {"severityNumber": 10, "severityText": "Notice"},
+            {"severity": "INFO2", "severity_text": "Notice"},
+        ),
+        ({"droppedAttributesCount": 3}, {"dropped_attributes": 3}),
+    ],
+)
+def test_what_a_record_says_of_itself_is_kept(read, given, kept):
+    assert read(records(given)).records[0].context == kept
+
+
+def test_javascript_calls_every_whole_number_an_integer(read):
+    found = read(records(*({"body": {"intValue": one}} for one in (1e21, 1e3, "7", "NaN"))))
+    assert [repr(record.body) for record in found.records] == ["1e+21", "1000", "7", "'nan'"]
+
+
+def test_a_span_that_only_follows_another_has_jaegers_parent(read):
+    trace = in_jaeger()
+    elsewhere = reference("CHILD_OF", "c1") | {"traceID": "1"}
+    trace["spans"][1]["references"] = [elsewhere, reference("FOLLOWS_FROM", "a1")]
+    chat, pay = read(trace).spans
+    assert pay.parent == chat.id
+    assert [link["span_id"] for link in pay.context["links"]] == ["c1".zfill(16)]
+
+
+def test_grafanas_download_of_a_jaeger_trace(read):
+    """It keeps times in milliseconds, and multiplies them again."""
+    trace = in_jaeger()
+    trace["spans"][0] |= {"startTime": 1700000000000001.2, "duration": 7.999999999999999}
+    trace["spans"][1]["logs"][0]["timestamp"] = 1700000000000002.8
+    assert read(trace) == read(TRACES)
+    trace["spans"][0]["duration"] = float("inf")
+    with pytest.raises(BadFile, match="duration"):
+        read(trace)

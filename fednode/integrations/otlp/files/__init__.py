@@ -129,7 +129,7 @@ class _Gathered:
 
     def __init__(self) -> None:
         self.spans: dict[tuple[str, str], Span] = {}
-        self.records: dict[bytes, LogRecord] = {}
+        self.records: dict[tuple[bytes, int], LogRecord] = {}
         self.skipped: Counter[str] = Counter()
         self._origins = Origins()
 
@@ -142,15 +142,18 @@ class _Gathered:
                     raise InvalidInput(f"two spans that differ have the id {span.id}")
                 self.skipped["repeated spans"] += 1
             _check_count(len(self.spans), MAX_SPANS, "spans")
+        # A record has no id, so equal ones in one request are each kept.
+        equals: Counter[bytes] = Counter()
         for record in records_in(request, self._origins):
             if isinstance(record, InvalidInput):
                 raise record
-            if self.records.setdefault(_fingerprint(record), record) is not record:
+            equals[contents := _fingerprint(record)] += 1
+            if self.records.setdefault((contents, equals[contents]), record) is not record:
                 self.skipped["repeated log records"] += 1
             _check_count(len(self.records), MAX_RECORDS, "log records")
 
 
 def _fingerprint(record: LogRecord) -> bytes:
     """Never stored. Equal resources and scopes are one object, so a large one costs nothing."""
-    origin = [id(one) if isinstance(one, dict) else one for one in record.context.values()]
+    origin = {key: id(one) if isinstance(one, dict) else one for key, one in record.context.items()}
     return hashlib.sha256(ascii(vars(record) | {"context": origin}).encode()).digest()

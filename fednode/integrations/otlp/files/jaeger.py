@@ -16,6 +16,8 @@ from fednode.integrations.otlp.spans import SPAN_KINDS, converted
 # Jaeger leaves out leading zeros, and half of a trace id of 64 bits.
 _TraceId = Annotated[str, msgspec.Meta(pattern="^[0-9a-fA-F]{1,32}$")]
 _SpanId = Annotated[str, msgspec.Meta(pattern="^[0-9a-fA-F]{0,16}$")]
+# Grafana's download has rounding errors, since it keeps times in milliseconds.
+_Microseconds = int | Annotated[float, msgspec.Meta(ge=0, le=2**53)]
 _VALUE_KEYS = {
     "string": "stringValue",
     "bool": "boolValue",
@@ -23,7 +25,6 @@ _VALUE_KEYS = {
     "float64": "doubleValue",
     "binary": "bytesValue",
 }
-_NANOSECONDS_A_MICROSECOND = 1000
 
 
 class _Tag(msgspec.Struct):
@@ -38,7 +39,7 @@ class _Process(msgspec.Struct, rename="camel"):
 
 
 class _Log(msgspec.Struct):
-    timestamp: int = 0
+    timestamp: _Microseconds = 0
     fields: list[_Tag] = []
 
 
@@ -54,8 +55,8 @@ class _JaegerSpan(_Reference):
     process: _Process | None = None
     operation_name: str = ""
     references: list[_Reference] = []
-    start_time: int = 0
-    duration: int = 0
+    start_time: _Microseconds = 0
+    duration: _Microseconds = 0
     tags: list[_Tag] = []
     logs: list[_Log] = []
     warnings: list[str] = []
@@ -105,11 +106,11 @@ def _scoped(span: _JaegerSpan, skipped: Counter[str]) -> dict[str, Any]:
     tags, own = _by_key(span.tags, skipped), _ids(span)
     links = [_ids(one) for one in span.references]
     parent = span.parent.zfill(16)
-    # A span that another only follows from is a link, as in OTLP.
-    for place, one in enumerate(span.references):
-        if one.ref_type == "CHILD_OF" and links[place]["traceId"] == own["traceId"]:
-            parent = links.pop(place)["spanId"]
-            break
+    # As in Jaeger, a span that is no child has the first that it follows from as its parent.
+    if inside := [place for place, one in enumerate(links) if one["traceId"] == own["traceId"]]:
+        first = min(inside, key=lambda place: span.references[place].ref_type != "CHILD_OF")
+        if not int(parent, 16) or span.references[first].ref_type == "CHILD_OF":
+            parent = links.pop(first)["spanId"]
     scope = {
         part: _text(tags, f"otel.scope.{part}") or _text(tags, f"otel.library.{part}")
         for part in ("name", "version")
@@ -123,13 +124,17 @@ def _scoped(span: _JaegerSpan, skipped: Counter[str]) -> dict[str, Any]:
         "kind": _text(tags, "span.kind", among=SPAN_KINDS) or 0,
         "traceState": _text(tags, "w3c.tracestate"),
         "status": {"code": code or 0, "message": _text(tags, "otel.status_description")},
-        "startTimeUnixNano": span.start_time * _NANOSECONDS_A_MICROSECOND,
-        "endTimeUnixNano": (span.start_time + span.duration) * _NANOSECONDS_A_MICROSECOND,
+        "startTimeUnixNano": _nanoseconds(span.start_time),
+        "endTimeUnixNano": _nanoseconds(span.start_time) + _nanoseconds(span.duration),
         "events": [_event(log, skipped) for log in span.logs],
         "links": links,
         "attributes": _attributes(tags),
     }
     return {"scope": scope, "spans": [whole]}
+
+
+def _nanoseconds(microseconds: float) -> int:
+    return round(microseconds) * 1000
 
 
 def _ids(reference: _Reference) -> dict[str, Any]:
@@ -140,7 +145,7 @@ def _event(log: _Log, skipped: Counter[str]) -> dict[str, Any]:
     fields = _by_key(log.fields, skipped)
     return {
         "name": _text(fields, "event"),
-        "timeUnixNano": log.timestamp * _NANOSECONDS_A_MICROSECOND,
+        "timeUnixNano": _nanoseconds(log.timestamp),
         "attributes": _attributes(fields),
     }
 

@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterator
 
 from fednode.errors import InvalidInput
-from fednode.graph.fields.values import without_repeated_keys
 from fednode.graph.limits.json_values import check_file_values
 from fednode.integrations.otlp.files import other_formats
 from fednode.integrations.otlp.files.stream import (
@@ -17,22 +16,12 @@ from fednode.integrations.otlp.files.stream import (
     ByteStream,
     check_request_size,
 )
+from fednode.integrations.otlp.spans import OTLP_JSON
 
 # Files that were joined end to end may each have begun with a byte order mark.
 _BLANKS = re.compile("[ \t\r\n\ufeff]*")
 # Where text stops within a word or an escape, the parser blames the start of that.
 _LONGEST_WORD = len("\\ud83d\\ude00")
-
-
-def _without_nulls(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    """In protobuf's JSON, null stands for a key that is left out."""
-    merged = without_repeated_keys(pairs)
-    if None not in merged.values():
-        return merged
-    return {key: value for key, value in merged.items() if value is not None}
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_nulls)
 
 
 def may_start(head: bytes) -> bool:
@@ -80,7 +69,7 @@ class _Window:
         place = f"line {self._line}{self._stream.within}"
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
+                value, end = OTLP_JSON.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 at_end = len(self._text) - error.pos <= _LONGEST_WORD
                 unfinished = at_end or error.msg.startswith("Unterminated")

@@ -220,3 +220,17 @@ def tracer_at(bank):
 def is_full(caller):
     answer = post(caller, b"{}")
     return answer.status != 200 and failure(answer)[0] == 429
+
+
+def test_null_stands_for_a_key_that_is_left_out(documented):
+    sent = span(events=None, traceState=None, status={"code": 1, "message": None})
+    answer = post(documented.caller, traces(sent))
+    assert (answer.status, json.loads(answer.body)) == (200, {})
+    assert names(documented, sent) == ["look"]
+
+
+def test_a_repeated_key_does_not_drop_spans_unseen(documented):
+    body = traces(span())[:-1] + b', "resourceSpans": []}'
+    status, message = failure(post(documented.caller, body))
+    assert status == 400
+    assert "appears twice" in message
