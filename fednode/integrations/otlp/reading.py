@@ -111,6 +111,9 @@ class Reading:
         rest = self._attributes.rest
         if not isinstance(listed := rest.setdefault(rule.append_to, _Appended()), _Appended):
             return
+        if not rule.speaker:
+            listed.append({key: own.pop(key) for key in list(own)})
+            return
         if (body := event.pop("body") if "body" in event else own.pop(rule.body, None)) is None:
             # A message's keys have no dots, as those of the event's own attributes do.
             body = {key: own.pop(key) for key in list(own) if "." not in key}
@@ -183,7 +186,7 @@ class Reading:
 
 
 class _Appended(list[dict[str, Any]]):
-    """Messages from events, unlike a list that a span came with, which must not change."""
+    """Made of events, unlike a list that a span came with, which must not change."""
 
 
 @cache

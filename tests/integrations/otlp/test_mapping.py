@@ -342,6 +342,37 @@ def test_retrieval_and_mcp():
     assert not mapped({"mcp.method.name": "tools/list"}).is_call
 
 
+def test_memories_are_a_searchs_result_and_an_updates_request():
+    own = {"gen_ai.memory.records": '[{"content": "Vegan."}]', "gen_ai.memory.query.text": "diet"}
+    found = mapped(own | {"gen_ai.operation.name": "search_memory", "gen_ai.retrieval.top_k": 3})
+    assert (found.sent["input"], found.got["documents"]) == ("diet", [{"content": "Vegan."}])
+    assert found.sent["other_attributes"]["gen_ai.retrieval.top_k"] == 3
+    stored = mapped(own | {"gen_ai.operation.name": "upsert_memory"})
+    assert stored.sent["documents"] == [{"content": "Vegan."}] and "Vegan" not in str(stored.got)
+
+
+def test_a_vector_databases_matches_are_its_outcomes_documents():
+    matches = [{"db.query.result.id": id, "db.query.result.document": "Fees."} for id in "ab"]
+    own = {"db.query.text": "cost", "db.query.retrieved_documents": "Rates."}
+    found = mapped(own, "chroma.query", [("db.query.result", match) for match in matches])
+    assert found.got.pop("documents") == matches and "Fees." not in str((found.sent, found.got))
+    assert found.sent["other_attributes"] == {"db.query.text": "cost"}
+
+
+def test_a_reranker_has_the_documents_given_and_those_kept():
+    ranked = mapped(
+        {
+            "openinference.span.kind": "RERANKER",
+            "reranker.query": "cost",
+            "reranker.input_documents.0.document.id": "a",
+            "reranker.input_documents.1.document.id": "b",
+            "reranker.output_documents.0.document.id": "b",
+        }
+    )
+    assert (ranked.sent["input"], ranked.sent["documents"]) == ("cost", [{"id": "a"}, {"id": "b"}])
+    assert ranked.got["documents"] == [{"id": "b"}] and not ranked.is_call
+
+
 def test_claude_codes_records_reach_their_call_and_not_the_turn():
     arguments = '{"command": "rm -r...", "timeout": 5}'
     result = record(

@@ -45,7 +45,7 @@ class EventRule(_Table, frozen=True):
     when: Condition = {}
     # The event's attributes that the span gets, and under which names. `*` is all, unrenamed.
     lift: dict[str, str] = {}
-    # The event is one message, for the list in this attribute.
+    # The event is one item of the list in this attribute: a message, if it has a speaker.
     append_to: str = ""
     speaker: str = ""
     # The attribute that holds the message, where there is no body.
