@@ -12,6 +12,7 @@ from fednode.admission.policy_fields import SOURCE, PolicyFields
 from fednode.errors import Damaged
 from fednode.graph import kinds
 from fednode.graph.fields.copies import Sought, SoughtByName, numbers_in
+from fednode.graph.fields.excerpts import Excerpts
 from fednode.graph.fields.values import decode_value, without_mark
 from fednode.graph.names import DEFAULT_ZONE, is_reserved
 from fednode.graph.validate import MAX_COUNT
@@ -72,7 +73,9 @@ class Search:
         named = ((name, values[key]) for key, names in self._names.items() for name in names)
         self._by_name = SoughtByName(named, set(runs.values()))
         self._sought = self._by_name.all
+        self._excerpts = Excerpts()
         for place, one in fields.items():
+            self._excerpts.add(runs[place.holder], one)
             self._short.add(runs[place.holder], one.name, values[one.encoding, one.value])
         self._numbers = {name: sought for name in numbers if (sought := Sought(numbers[name]))}
         self._any_number = Sought(number for some in numbers.values() for number in some)
@@ -97,7 +100,7 @@ class Search:
         # Spans come first, so one that enters the log meanwhile is read there.
         for holder, proposal in waiting_under(tables, tables.partition):
             fields = open_fields(proposal)
-            names = self._holding(holder, holder.lineage, fields)
+            names = self._holding(holder, holder.lineage, fields, observed=True)
             self._note(*(ValuePlace(holder, name) for name in names))
             texts = [holder.lineage.removeprefix(tables.partition), proposal.name, proposal.actor]
             self._in_texts(holder, [*texts, *(one.name for one in fields)], holder.key)
@@ -149,7 +152,8 @@ class Search:
         if core.kind == kinds.ERASURE:
             return
         run = run_of(tables, entry.header)
-        for name in self._holding(entry.position, run, open_fields(body), core.kind):
+        fields, observed = open_fields(body), kinds.OBSERVED_LABEL in core.labels
+        for name in self._holding(entry.position, run, fields, core.kind, observed=observed):
             self._note(*places_of(tables, entry, name))
         if core.kind == kinds.POLICY:
             self._in_policy(entry.position, body)
@@ -166,7 +170,7 @@ class Search:
                 self.in_policies[position].update(names)
 
     def _holding(
-        self, holder: Holder, run: str, fields: list[pb.Field], kind: str = ""
+        self, holder: Holder, run: str, fields: list[pb.Field], kind: str = "", *, observed: bool
     ) -> list[str]:
         names = []
         for one in fields:
@@ -177,7 +181,7 @@ class Search:
                 names.append(one.name)
                 for name in self._names.get((one.encoding, one.value), ()):
                     self.whole[name].add(place)
-            elif self._short.held_by(run, one):
+            elif self._short.held_by(run, one) or (observed and self._excerpts.held_by(run, one)):
                 names.append(one.name)
             elif self._any_number.held_by(one, in_digits=True) and not is_rule(kind, one.name):
                 self.in_digits += (

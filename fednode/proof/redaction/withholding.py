@@ -10,6 +10,7 @@ from fednode.errors import InvalidInput
 from fednode.graph import kinds
 from fednode.graph.body import only
 from fednode.graph.fields.copies import SoughtByName
+from fednode.graph.fields.excerpts import Excerpts
 from fednode.graph.fields.keyed_values import Keyed
 from fednode.graph.fields.values import decode_value, without_mark
 from fednode.graph.header import Header
@@ -56,6 +57,7 @@ class Withholding:
         # empty one stands for all. A node's id is here if its header does.
         self.remains: Mapping[bytes, Collection[str]] = {}
         self._runs: set[str] = set()
+        self._excerpts = Excerpts()
         self._by_name = SoughtByName(self._values(nodes) if names else (), self._runs)
         self._sought = self._by_name.all
         # The names of the other fields that were closed, and the nodes whose headers tell.
@@ -91,6 +93,7 @@ class Withholding:
             or (MESSAGES in self.names and is_from_messages(header))
             or self._sought.held_by(field, in_digits=not in_rule, is_rule=in_rule)
             or any(True for _ in self._nested(header, field))
+            or self._excerpts.held_by(header.core.lineage, field)
         ):
             self.copies.add(self._policy_text(field) if is_policy else field.name)
             return True
@@ -125,6 +128,8 @@ class Withholding:
                 elif field.commitment:
                     self.unsought.add(field.name)
                 else:
+                    if kinds.OBSERVED_LABEL in header.core.labels:
+                        self._excerpts.add(header.core.lineage, field)
                     yield field.name, decode_value(field)
 
     def _meet_totals(self, totals: Iterable[pb.Total]) -> None:
