@@ -223,7 +223,7 @@ class _ImportPlan:
             else:
                 while True:
                     used[record.span] += 1
-                    if run.span(id := f"{record.span}:log:{used[record.span]}") is None:
+                    if run.span(id := keys.imported_record(record.span, used[record.span])) is None:
                         break
                 self.summary.records_as_children += 1
                 yield placed(self._child(record, id), record.span, found=True)

@@ -75,6 +75,10 @@ class SpanContents:
         joined = (one for fields in self.sides for one in fields.get("log_records", ()))
         return [(one.get("name", ""), one.get("time_unix_nano", "")) for one in joined]
 
+    def has(self, record: LogRecord, child: api.CommitRequest) -> bool:
+        sent = Values.of(record.body, record.attributes).plain
+        return sent & Values.of(*_decoded(child)).plain <= self.values.plain
+
     def difference(self, span: Span, pair: api.CommitRequest) -> str:
         """What no mapping explains, or nothing. `pair` is of the span without its records."""
         mapped = _decoded(pair)
@@ -150,8 +154,7 @@ class StoredSpan:
         return self._contents.difference(span, pair)
 
     def has(self, record: LogRecord, child: api.CommitRequest) -> bool:
-        sent = Values.of(record.body, record.attributes).plain
-        return sent & Values.of(*_decoded(child)).plain <= self._contents.values.plain
+        return self._contents.has(record, child)
 
     @cached_property
     def _contents(self) -> SpanContents:

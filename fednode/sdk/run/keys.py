@@ -241,6 +241,11 @@ def span(span_id: str) -> str:
     return f"otel:{span_id}"
 
 
+def imported_record(span_id: str, number: int) -> str:
+    """The span id of a log record that an import made a child. They count from 1."""
+    return f"{span_id}:log:{number}"
+
+
 def span_outcome(span_id: str) -> str:
     return f"{span(span_id)}:end"
 

@@ -10,34 +10,31 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from itertools import chain, count
+from itertools import count
 from typing import NamedTuple
 
 from fednode.admission.state import CLOSED
 from fednode.daemon.services.otlp.resends import (
     ArrivalTraits,
     Resends,
+    kept_span,
     record_traits,
     span_traits,
 )
 from fednode.errors import FednodeError, Forbidden, KeyConflict
 from fednode.federation.coordinator import Coordinator
-from fednode.graph.fields.values import decode_fields
 from fednode.graph.times import SECOND
 from fednode.integrations.otlp.joining import source_of
 from fednode.integrations.otlp.mapping import late_child, proposals_for, run_of
 from fednode.integrations.otlp.spans import LogRecord, Span, outermost_first
 from fednode.integrations.otlp.split_calls import is_piece
-from fednode.integrations.otlp.stored_spans import SpanContents
 from fednode.partition.auth.caller import AGENT, Caller
 from fednode.partition.commit.constraints import check_observed
-from fednode.partition.erasure import ERASED_WHILE_HELD
 from fednode.partition.handover import check_not_handed_over
 from fednode.partition.partition import Partition
 from fednode.partition.restore.lost_history import check_not_across_gap
 from fednode.partition.waiting_spans import LATE, WaitingSpans, is_peers_fault
 from fednode.peer.config import OtlpConfig
-from fednode.sdk.run import keys
 from fednode.store.tables.spans import RECORD, HeldSpan
 from fednode.store.transaction import Transaction
 from fednode.v1 import api_pb2 as api
@@ -55,8 +52,7 @@ class _Arrival(NamedTuple):
     pair: api.CommitRequest
     source: bytes
     traits: ArrivalTraits
-    # None for a record.
-    span: Span | None = None
+    sent: Span | LogRecord
 
 
 @dataclass
@@ -103,14 +99,12 @@ class Holding:
                 except FednodeError as error:
                     yield _reason(held, error)
                 else:
-                    yield _Arrival(held, pair, source_of(record), its_traits)
+                    yield _Arrival(held, pair, source_of(record), its_traits, record)
 
-        rejected = self._store_all(arrivals(), whole_request=traits) if named else []
+        rejected = self._store_all(arrivals()) if named else []
         return rejected + [_NAMES_NO_SPAN] * (len(records) - len(named))
 
-    def _store_all(
-        self, arrivals: Iterable[_Arrival | str], whole_request: Sequence[ArrivalTraits] = ()
-    ) -> list[str]:
+    def _store_all(self, arrivals: Iterable[_Arrival | str]) -> list[str]:
         rejected: list[str] = []
         batch: list[_Arrival] = []
         size = 0
@@ -123,11 +117,9 @@ class Holding:
                 batch, size = [], 0
             batch.append(arrival)
             size += arrival.pair.ByteSize()
-        return rejected + self._store(batch, () if rejected else whole_request)
+        return rejected + self._store(batch)
 
-    def _store(
-        self, arrivals: list[_Arrival], whole_request: Sequence[ArrivalTraits] = ()
-    ) -> list[str]:
+    def _store(self, arrivals: list[_Arrival]) -> list[str]:
         self.coordinator.signer.check_may_commit()
 
         def work(transaction: Transaction) -> list[str]:
@@ -135,16 +127,14 @@ class Holding:
             resends = Resends(transaction, waiting.events.random)
             for arrival in arrivals:
                 try:
-                    if arrival.span is None:
-                        _accept_record(waiting, resends, arrival)
+                    if isinstance(arrival.sent, Span):
+                        _accept_span(waiting, resends, arrival, arrival.sent)
                     else:
-                        _accept_span(waiting, resends, arrival, arrival.span)
+                        _accept_record(waiting, resends, arrival, arrival.sent)
                 except FednodeError as error:
                     if is_peers_fault(error):
                         raise
                     rejected.append(_reason(arrival.held, error))
-            if not rejected:
-                resends.note_request(whole_request)
             waiting.release(waiting.ready)
             self._keep_bounds(waiting)
             return rejected
@@ -207,27 +197,18 @@ def _accept_span(waiting: WaitingSpans, resends: Resends, arrival: _Arrival, sen
 
 def _is_kept(transaction: Transaction, arrival: _Arrival, sent: Span) -> bool:
     """By an import, by an earlier release, or before an erasure. Raises if another has its id."""
-    span, pair = arrival.held, arrival.pair
-    if twin := transaction.held_spans.get(span.lineage, span.span):
-        step, outcome = transaction.held_spans.proposals(twin).proposals
-        actor, labels, bodies = step.actor, step.labels, [step.fields, outcome.fields]
-    elif earlier := transaction.by_key(span.lineage, keys.span(span.span)):
-        end = transaction.by_key(span.lineage, keys.span_outcome(span.span))
-        if end is None or not earlier.header.core.observed:
-            raise KeyConflict(f"its key belongs to {earlier.header.ref}, which is no span")
-        actor, labels = earlier.header.core.actor, earlier.header.core.labels
-        bodies = [transaction.nodes.body(one).fields for one in (earlier, end)]
-    else:
+    if (kept := kept_span(transaction, arrival.held.lineage, sent.id)) is None:
         return False
-    _check_own_span(actor, pair.proposals[0].actor)
-    is_erased = ERASED_WHILE_HELD in labels or any(one.commitment for one in chain(*bodies))
-    kept = SpanContents([*map(decode_fields, bodies)], is_erased)
-    if part := kept.difference(sent, pair):
+    actor, contents = kept
+    _check_own_span(actor, arrival.pair.proposals[0].actor)
+    if part := contents.difference(sent, arrival.pair):
         raise KeyConflict(f"a span with this id has already come, and this one differs in {part}")
     return True
 
 
-def _accept_record(waiting: WaitingSpans, resends: Resends, arrival: _Arrival) -> None:
+def _accept_record(
+    waiting: WaitingSpans, resends: Resends, arrival: _Arrival, sent: LogRecord
+) -> None:
     if resends.is_resent_record(arrival.traits):
         return
     transaction = waiting.transaction
@@ -235,7 +216,8 @@ def _accept_record(waiting: WaitingSpans, resends: Resends, arrival: _Arrival) -
     record, actor = arrival.held, arrival.pair.proposals[0].actor
     if parent := waiting.parent_of(record):
         _check_own_span(parent.header.core.actor, actor)
-        waiting.commit(record, arrival.pair, found=True)
+        if not resends.was_imported(parent.header.core.lineage, sent, arrival.pair):
+            waiting.commit(record, arrival.pair, found=True)
     else:
         if (owner := waiting.actor_of_held(record.lineage, record.parent)) is not None:
             _check_own_span(owner, actor)

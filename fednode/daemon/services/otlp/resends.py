@@ -2,7 +2,8 @@
 
 The log cannot tell: a span's nodes depend on the records that joined it, and a record has no id.
 So each is known by a keyed digest of its contents. An erasure destroys the key, so that no guess
-can be tried, and what came before that is known by what is left of it.
+can be tried. A span that came before that is known by what is left of it. A record that may have
+come before is rejected, since to keep it could undo the erasure and to pass over it could lose it.
 """
 
 from __future__ import annotations
@@ -10,46 +11,75 @@ from __future__ import annotations
 import hashlib
 import hmac
 import json
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, count
 from typing import NamedTuple
 
 from fednode.errors import KeyConflict
+from fednode.graph.fields.values import decode_fields
+from fednode.integrations.otlp.mapping import run_of
 from fednode.integrations.otlp.spans import LogRecord, Span
+from fednode.integrations.otlp.stored_spans import SpanContents
+from fednode.partition.erasure import ERASED_WHILE_HELD
+from fednode.sdk.run import keys
+from fednode.store.tables.spans import SpanKey
 from fednode.store.transaction import Transaction
+from fednode.v1 import api_pb2 as api
 
 _DIGEST_BYTES = 16
+_MAY_BE_ERASED = "it cannot be told from one that came before an erasure, which is not replaced"
+
+# By the name and time of a record, each span or child that has one such.
+_Holders = dict[tuple[str, str], list[SpanContents]]
 
 
 class ArrivalTraits(NamedTuple):
-    # Of a span's id, or of a record's span and time. Several records may share one.
+    # Of a span's id, or of a record's span, time and sort. Several records may share one.
     place: bytes
     # It has no key yet, so it must not be stored.
     contents: bytes
-    # Of all the places in a record's request. Empty if it has no time, and so no place of its own.
-    request: bytes = b""
 
 
 def span_traits(span: Span, lineage: str, actor: str) -> ArrivalTraits:
-    return ArrivalTraits(_digest([lineage, span.trace, span.id]), _digest([actor, span]))
+    return ArrivalTraits(_span_place(run_of(span, lineage), span.id), _digest([actor, span]))
 
 
-def record_traits(records: Sequence[LogRecord], lineage: str, actor: str) -> list[ArrivalTraits]:
+def record_traits(
+    records: Sequence[LogRecord], lineage: str, actor: str
+) -> Iterator[ArrivalTraits]:
     """Equal records of one request are numbered, so that each is kept."""
-    places = [_digest([lineage, actor, one.trace, one.span, one.time]) for one in records]
-    request = _digest(sorted(one.hex() for one in places))
     equals: Counter[bytes] = Counter()
-    traits = []
-    for record, place in zip(records, places, strict=True):
-        equals[contents := _digest(record)] += 1
-        numbered = contents + equals[contents].to_bytes(8)
-        traits.append(ArrivalTraits(place, numbered, request if record.time else b""))
-    return traits
+    for one in records:
+        equals[contents := _digest(one)] += 1
+        # A place outlives an erasure, and any other name could be a user's text.
+        sort = one.name if one.name.startswith("gen_ai.") else ""
+        place = _digest([lineage, actor, one.trace, one.span, one.time, sort])
+        yield ArrivalTraits(place, contents + equals[contents].to_bytes(8))
+
+
+def kept_span(transaction: Transaction, run: str, id: str) -> tuple[str, SpanContents] | None:
+    """Its actor and contents, whether it is held or in the log."""
+    if twin := transaction.held_spans.get(run, id):
+        step, outcome = transaction.held_spans.proposals(twin).proposals
+        actor, labels, bodies = step.actor, step.labels, [step.fields, outcome.fields]
+    elif earlier := transaction.by_key(run, keys.span(id)):
+        end = transaction.by_key(run, keys.span_outcome(id))
+        if end is None or not earlier.header.core.observed:
+            raise KeyConflict(f"its key belongs to {earlier.header.ref}, which is no span")
+        actor, labels = earlier.header.core.actor, earlier.header.core.labels
+        bodies = [transaction.nodes.body(one).fields for one in (earlier, end)]
+    else:
+        return None
+    is_erased = ERASED_WHILE_HELD in labels or any(one.commitment for one in chain(*bodies))
+    return actor, SpanContents([*map(decode_fields, bodies)], is_erased)
 
 
 class Resends:
     def __init__(self, transaction: Transaction, random: Callable[[int], bytes]) -> None:
-        self._arrivals = transaction.arrivals
+        self._transaction, self._arrivals = transaction, transaction.arrivals
+        # None for a span of which something was erased.
+        self._imported: dict[SpanKey, _Holders | None] = {}
         self._era, self._key = transaction.held_spans.arrivals_key(random)
 
     def has_seen(self, traits: ArrivalTraits) -> bool:
@@ -62,28 +92,47 @@ class Resends:
     def is_resent_record(self, traits: ArrivalTraits) -> bool:
         if self.has_seen(traits):
             return True
-        if not self._is_old(traits.place):
-            return False
-        if self._is_old(traits.request):
-            return True
-        raise KeyConflict(
-            "it cannot be told from one with the same span and time that came before an erasure"
-        )
+        if self._arrivals.era_of(traits.place) not in (None, self._era):
+            raise KeyConflict(_MAY_BE_ERASED)
+        return False
+
+    def was_imported(self, run: str, record: LogRecord, child: api.CommitRequest) -> bool:
+        """An import leaves no digest. Each record that it stored answers for one."""
+        if (run, record.span) not in self._imported:
+            self._imported[run, record.span] = self._imported_with(run, record.span)
+        if (holders := self._imported[run, record.span]) is None:
+            raise KeyConflict(_MAY_BE_ERASED)
+        alike = holders[record.name, str(record.time)]
+        for number, holder in enumerate(reversed(alike), 1):
+            if holder.has(record, child):
+                del alike[-number]
+                return True
+        return False
 
     def note(self, traits: ArrivalTraits) -> None:
         self._arrivals.add(self._keyed(traits), self._era)
         self._arrivals.add(traits.place, self._era)
 
-    def note_request(self, traits: Iterable[ArrivalTraits]) -> None:
-        """Once every record of it has been kept."""
-        for request in {one.request for one in traits} - {b""}:
-            self._arrivals.add(request, self._era)
-
-    def _is_old(self, digest: bytes) -> bool:
-        return self._arrivals.era_of(digest) not in (None, self._era)
+    def _imported_with(self, run: str, span: str) -> _Holders | None:
+        was_received = self._arrivals.era_of(_span_place(run, span)) is not None
+        children = (keys.imported_record(span, number) for number in count(1))
+        holders: _Holders = defaultdict(list)
+        found = []
+        for id in chain([] if was_received else [span], children):
+            if (kept := kept_span(self._transaction, run, id)) is None:
+                break
+            found.append(kept[1])
+        for contents in reversed(found):
+            for record in contents.records:
+                holders[record].append(contents)
+        return None if any(one.is_erased for one in found) else holders
 
     def _keyed(self, traits: ArrivalTraits) -> bytes:
         return hmac.digest(self._key, traits.place + traits.contents, "sha256")[:_DIGEST_BYTES]
+
+
+def _span_place(run: str, id: str) -> bytes:
+    return _digest([run, id])
 
 
 def _digest(value: object) -> bytes:

@@ -1,6 +1,8 @@
 """Log records, in whatever order they and their spans come."""
 
+import json
 import zlib
+from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 from itertools import permutations
@@ -11,6 +13,7 @@ from fednode import Proposal
 from fednode.daemon.services.otlp.holding import Holding
 from fednode.graph.fields.values import decode_fields
 from fednode.integrations.otlp import files
+from fednode.integrations.otlp.importing import import_traces
 from fednode.integrations.otlp.mapping import proposals_for
 from fednode.integrations.otlp.spans import LogRecord, Span, joined
 from fednode.partition.erasure.search import Search
@@ -18,9 +21,11 @@ from fednode.peer.config import OtlpConfig
 from fednode.peer.directory import init_directory
 from fednode.peer.directory_lock import EMBEDDED
 from fednode.peer.open import OpenPeer
-from fednode.store.tables.spans import HeldSpan, HeldSpans
+from fednode.store.tables.spans import HeldSpans
 from tests.daemon.services.otlp.test_holding import RUN, RUNS, Site, site  # noqa: F401
 from tests.daemon.services.otlp.test_keeping import assert_sound, on_both_stores, sweep
+from tests.released import receiving
+from tests.released.versions import RELEASES, installed
 from tests.support.audited import files_holding
 from tests.support.peers import BANK, cli
 
@@ -147,13 +152,46 @@ def test_an_erased_message_does_not_come_back(site, state, tmp_path):
     assert SECRET in everything(site)
     assert site.peer.erase(RUN, ["messages"]).complete
     assert files_holding(tmp_path / "bank", [SECRET.encode(), key]) == []
-    for request in requests * 2:
-        assert send(site, *request) == []
+    for record, its_span in [requests] * 2:
+        assert "before an erasure" in send(site, *record)[0]
+        assert send(site, *its_span) == []
         assert SECRET not in everything(site)
     # A right guess and a wrong one fare alike.
     right, wrong = (send(site, said(guess), said("new", time=7)) for guess in (SECRET, "DE00"))
     assert right == wrong and "before an erasure" in right[0]
     assert texts(*steps(site)) == ["new"]
+
+
+@pytest.mark.parametrize("time", [0, 5])
+def test_after_an_erasure_elsewhere_a_new_record_is_kept_or_its_sender_is_told(site, time):
+    send(site, span(9), lineage=f"{BANK}/other")
+    send(site, said("one", time=time))
+    site.peer.erase(f"{BANK}/other", ["span"])
+    assert "before an erasure" in send(site, said("two", time=time))[0]
+    assert send(site, replace(said("three", time=time), name="gen_ai.system.message")) == []
+    send(site, span(2))
+    assert sorted(texts(*steps(site))) == ["one", "three"]
+
+
+@pytest.mark.parametrize("way", ["joined", "child", "child of a received span"])
+def test_an_imported_record_is_not_doubled_or_brought_back(site, way):
+    def imported(spans, records):
+        file = files.TraceFile(*joined(spans, records), Counter())
+        import_traces(site.peer, file, RUNS, "shipper", lambda *_: None)
+
+    records = [said(SECRET, time=4), said("yes"), said("yes")]
+    if way == "child":
+        imported([span(2)], [])
+    elif way != "joined":
+        send(site, span(2))
+    imported([span(2)] if way == "joined" else [], records)
+    for _ in range(2):
+        assert send(site, *records[1:], said("yes"), said("no")) == []
+    assert sorted(texts(*steps(site))) == [SECRET, "no", "yes", "yes", "yes"]
+    imported([span(3)], [said(SECRET, 3)])
+    site.peer.erase(RUN, ["messages"])
+    assert len(send(site, records[0], said(SECRET, 3))) == 2
+    assert SECRET not in everything(site)
 
 
 def test_a_copy_in_a_held_record_stays_closed_and_can_be_erased(site, tmp_path):
@@ -206,19 +244,28 @@ def test_a_flood_for_one_span_reads_each_record_once(site, monkeypatch):
     assert len(read) < 550
 
 
-def test_a_span_that_the_first_release_left_stays_as_it_is(site):
-    old = proposals_for(span(2, 1), RUNS, "shipper")
-    next(one for one in old.proposals[0].fields if one.name != "span").name = "once_named_so"
-    row = HeldSpan(RUN, f"{2:016x}", f"{1:016x}", 0, site.coordinator.partition.events.clock())
-    site.coordinator.partition.store.write(lambda tables: tables.held_spans.put(row, old))
-    for request in [span(2, 1)], [said("text")], [span(1)], [span(2, 1)]:
-        assert send(site, *request) == []
-    assert step(site, 2).fields == decode_fields(old.proposals[0].fields)
-    assert texts(*children(site)) == ["text"]
-    assert "differs" in send(site, replace(span(2, 1), end=10))[0]
-    more = span(2, 1).attributes | {"user.id": "other"}
-    assert "differs" in send(site, replace(span(2, 1), attributes=more))[0]
-    assert "differs" in send(site, replace(span(1), attributes={}))[0]
+def test_spans_that_the_first_release_stored_or_held_stay_as_they_are(tmp_path):
+    old, bank, file = installed(RELEASES[0]), tmp_path / "bank", tmp_path / "export.json"
+    chat = [{"key": "gen_ai.operation.name", "value": {"stringValue": "chat"}}]
+    alike = {"traceId": TRACE, "startTimeUnixNano": 1, "endTimeUnixNano": 9, "attributes": chat}
+    spans = [
+        alike | {"spanId": one.id, "parentSpanId": one.parent, "name": one.name}
+        for one in (span(2, 1), span(3))
+    ]
+    file.write_text(json.dumps({"resourceSpans": [{"scopeSpans": [{"spans": spans}]}]}))
+    old.cli("init", bank, "--prefix", BANK)
+    old.run(receiving.__file__, bank, RUNS, file)
+    waiting, stored = files.read(file).spans
+    with closing((site := Site(OpenPeer(bank, EMBEDDED))).peer):
+        assert held(site) == 1
+        for request in [waiting, stored], [said("a"), said("b", 3)], [span(1)], [waiting, stored]:
+            assert send(site, *request) == []
+        assert (len(steps(site)), texts(*children(site)), held(site)) == (5, ["b", "a"], 0)
+        assert "mapping" not in step(site, 2).fields["span"]
+        more = waiting.attributes | {"user.id": "other"}
+        for change in {"end": 10}, {"attributes": more}, {"attributes": {}}:
+            assert "differs" in send(site, replace(waiting, **change))[0]
+    assert_sound(tmp_path)
 
 
 @pytest.mark.parametrize("together", [False, True])
@@ -241,7 +288,7 @@ def test_a_call_gets_its_parts_failure_and_the_record_that_names_its_turn(site, 
     assert (everything(site).count("amount"), held(site), children(site)) == (1, 0, [])
 
 
-def test_after_an_erasure_every_sample_can_be_sent_again(site, shared):
+def test_after_an_erasure_no_sample_that_is_sent_again_adds_a_node(site, shared):
     paths = sorted((shared / "samples/traces").rglob("*.json"))
     read = (files.read(path) for path in paths if ".truth" not in path.name)
     spans = [one for file in read if file for one in file.spans]
@@ -251,5 +298,5 @@ def test_after_an_erasure_every_sample_can_be_sent_again(site, shared):
     sweep(site)
     site.peer.erase(steps(site, RUNS)[0], ["span"])
     size = site.coordinator.partition.store.size
-    assert [send(site, *request) for request in requests] == [[], []]
+    assert [len(send(site, *request)) for request in requests] == [len(records), 0]
     assert (site.coordinator.partition.store.size, held(site)) == (size, 0)
