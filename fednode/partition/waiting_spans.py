@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from fednode.errors import Damaged, Erased, FednodeError, Frozen, InvalidInput, StorageFailure
 from fednode.graph import kinds
@@ -32,6 +32,9 @@ from fednode.store.tables.spans import HeldSpan, SpanKey
 from fednode.store.transaction import Transaction
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
+
+if TYPE_CHECKING:
+    from fednode.integrations.otlp.stored_spans import SpanContents
 
 # After one of these, a run takes no observed node.
 SHUTS_SPANS_OUT = (kinds.CLOSE, kinds.REPLY, kinds.BINDING)
@@ -81,6 +84,7 @@ class WaitingSpans:
     _late_runs: dict[str, str] = field(default_factory=dict)
     # So that a large span is not read again for each of its records.
     _actors: dict[SpanKey, str] = field(default_factory=dict)
+    _stored: dict[SpanKey, SpanContents | None] = field(default_factory=dict)
 
     def make_way_for(self, core: pb.Core) -> None:
         """So that a run which is proven whole has every span that was acknowledged for it."""
@@ -120,7 +124,7 @@ class WaitingSpans:
             if (one := leaving.get(mapped.id)) is None:
                 # A call that was read from messages. If the run refuses it, they still show it.
                 self._try(HeldSpan(run, mapped.id, "", 0, 0), mapped, found=False)
-            elif self._enter(one.held, mapped):
+            elif self._was_imported(one.held, mapped.pair) or self._enter(one.held, mapped):
                 for gone in one.sizes:
                     held.remove(gone)
                 sizes += one.sizes.values()
@@ -205,6 +209,8 @@ class WaitingSpans:
                 failed += [contents.source] if "failed" in outcome.record else []
         if not records and not failed:
             return pair, {}
+        if self.transaction.by_key(span.lineage, keys.span(span.span)):
+            return pair, {}
         from fednode.integrations.otlp.joining import joined_pair, owners_among
 
         owners = owners_among(inside, [one.source for one in records.values()])
@@ -218,6 +224,19 @@ class WaitingSpans:
         with suppress(FednodeError):
             return joined_pair(source, sources, failed, span.lineage, actor), sizes
         return pair, {}
+
+    def _was_imported(self, held: HeldSpan, pair: api.CommitRequest) -> bool:
+        """While it waited, and with every value that it has."""
+        run, id = key = held.lineage, held.parent if held.is_record else held.span
+        step = self.transaction.by_key(run, keys.span(id))
+        if step is None or step.header.core.actor != pair.proposals[0].actor:
+            return False
+        from fednode.integrations.otlp.joining import contents_of
+
+        if key not in self._stored:
+            self._stored[key] = contents_of(self.transaction, step, id)
+        stored = self._stored[key]
+        return stored is not None and stored.has_all_of(pair, is_record=held.is_record)
 
     def _enter(self, span: HeldSpan, mapped: MappedSpan) -> bool:
         refusals, pair = [], mapped.pair

@@ -1,4 +1,7 @@
-"""A span or a log record as it came, kept while it waits so that the two can be mapped together."""
+"""A span or a log record as it came, kept while it waits so that the two can be mapped together.
+
+Also what a run has of a span already, since an import may store it meanwhile.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,10 @@ from dataclasses import replace
 from fednode.integrations.otlp.mapping import proposals_for
 from fednode.integrations.otlp.spans import LogRecord, Span, joined
 from fednode.integrations.otlp.split_calls import calls_of, with_whole_calls
+from fednode.integrations.otlp.stored_spans import SpanContents
+from fednode.sdk.run import keys
+from fednode.store.tables.nodes import NodeEntry
+from fednode.store.transaction import Transaction
 from fednode.v1 import api_pb2 as api
 
 
@@ -31,6 +38,15 @@ def joined_pair(
 def owners_among(inside: Iterable[bytes], records: Sequence[bytes]) -> list[str | None]:
     """For each record of a span, the call inside it of which that record tells."""
     return calls_of([_record(one) for one in records], map(_span, inside))
+
+
+def contents_of(transaction: Transaction, step: NodeEntry, id: str) -> SpanContents | None:
+    """None if an agent used the span's key."""
+    core = step.header.core
+    end = transaction.by_key(core.lineage, keys.span_outcome(id))
+    if end is None or not core.observed:
+        return None
+    return SpanContents.of(core.labels, [transaction.nodes.body(one).fields for one in (step, end)])
 
 
 def _span(source: bytes) -> Span:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -23,6 +23,7 @@ from fednode.partition.erasure import ERASED_WHILE_HELD
 from fednode.sdk.client.client import Client, ask, in_run, node_from, pages_of
 from fednode.sdk.run import keys
 from fednode.v1 import api_pb2 as api
+from fednode.v1 import node_pb2 as pb
 
 # For each span: three lookups, each of which takes as long as listing four nodes.
 _NODES_A_SPAN = 12
@@ -65,6 +66,11 @@ class SpanContents:
     sides: list[dict[str, Any]]
     is_erased: bool
 
+    @classmethod
+    def of(cls, labels: Sequence[str], bodies: Sequence[Sequence[pb.Field]]) -> SpanContents:
+        is_closed = any(one.commitment for body in bodies for one in body)
+        return cls([*map(decode_fields, bodies)], is_closed or ERASED_WHILE_HELD in labels)
+
     @cached_property
     def values(self) -> Values:
         return Values.of(*self.sides)
@@ -78,6 +84,25 @@ class SpanContents:
     def has(self, record: LogRecord, child: api.CommitRequest) -> bool:
         sent = Values.of(record.body, record.attributes).plain
         return sent & Values.of(*_decoded(child)).plain <= self.values.plain
+
+    def has_all_of(self, pair: api.CommitRequest, *, is_record: bool) -> bool:
+        """Whether nothing is lost without this span or late child, under any mapping."""
+        other = SpanContents(_decoded(pair), is_erased=False)
+        if is_record:
+            is_same = self._places.issuperset(other.records)
+        else:
+            facts, other_facts = _facts(self.sides), _facts(other.sides)
+            is_same = all(facts.get(name) == other_facts.get(name) for name in _FACTS)
+        return is_same and other._said <= self.values.plain
+
+    @cached_property
+    def _places(self) -> set[tuple[str, str]]:
+        return set(self.records)
+
+    @cached_property
+    def _said(self) -> set[str]:
+        values = Values.of(*(fields | {"span": None} for fields in self.sides))
+        return {value for key, value in values.keyed if key not in _WORDS_OF_A_MAPPING}
 
     def difference(self, span: Span, pair: api.CommitRequest) -> str:
         """What no mapping explains, or nothing. `pair` is of the span without its records."""
@@ -104,9 +129,7 @@ class SpanContents:
 
     def _has_more_than(self, sent: Values, kept: Values, span: Span) -> bool:
         """A mapping may have cut a value out of a longer text."""
-        said = Values.of(*(fields | {"span": None} for fields in self.sides))
-        more = {value for key, value in said.keyed if key not in _WORDS_OF_A_MAPPING}
-        more -= sent.plain | kept.plain
+        more = self._said - sent.plain - kept.plain
         whole = "\0".join([*sent.plain, *(key for key, _ in sent.keyed), str(span.events)])
         return any(value not in whole for value in more)
 

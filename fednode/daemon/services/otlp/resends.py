@@ -17,11 +17,10 @@ from itertools import chain, count
 from typing import NamedTuple
 
 from fednode.errors import KeyConflict
-from fednode.graph.fields.values import decode_fields
+from fednode.integrations.otlp.joining import contents_of
 from fednode.integrations.otlp.mapping import run_of
 from fednode.integrations.otlp.spans import LogRecord, Span
 from fednode.integrations.otlp.stored_spans import SpanContents
-from fednode.partition.erasure import ERASED_WHILE_HELD
 from fednode.sdk.run import keys
 from fednode.store.tables.spans import SpanKey
 from fednode.store.transaction import Transaction
@@ -59,20 +58,16 @@ def record_traits(
 
 
 def kept_span(transaction: Transaction, run: str, id: str) -> tuple[str, SpanContents] | None:
-    """Its actor and contents, whether it is held or in the log."""
-    if twin := transaction.held_spans.get(run, id):
-        step, outcome = transaction.held_spans.proposals(twin).proposals
-        actor, labels, bodies = step.actor, step.labels, [step.fields, outcome.fields]
-    elif earlier := transaction.by_key(run, keys.span(id)):
-        end = transaction.by_key(run, keys.span_outcome(id))
-        if end is None or not earlier.header.core.observed:
-            raise KeyConflict(f"its key belongs to {earlier.header.ref}, which is no span")
-        actor, labels = earlier.header.core.actor, earlier.header.core.labels
-        bodies = [transaction.nodes.body(one).fields for one in (earlier, end)]
-    else:
+    """Its actor and contents, whether it is held, in its run, or in one that took it instead."""
+    held = transaction.held_spans
+    if twin := held.get(run, id):
+        step, outcome = held.proposals(twin).proposals
+        return step.actor, SpanContents.of(step.labels, [step.fields, outcome.fields])
+    if (earlier := transaction.by_key(held.run_entered(run, id), keys.span(id))) is None:
         return None
-    is_erased = ERASED_WHILE_HELD in labels or any(one.commitment for one in chain(*bodies))
-    return actor, SpanContents([*map(decode_fields, bodies)], is_erased)
+    if (contents := contents_of(transaction, earlier, id)) is None:
+        raise KeyConflict(f"its key belongs to {earlier.header.ref}, which is no span")
+    return earlier.header.core.actor, contents
 
 
 class Resends:

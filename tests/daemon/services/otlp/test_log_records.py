@@ -50,6 +50,11 @@ def send(site, *sent, actor="shipper", lineage=RUNS, **bounds):
     return take(sent, lineage, actor)
 
 
+def imported(site, spans, records):
+    file = files.TraceFile(*joined(spans, records), Counter())
+    import_traces(site.peer, file, RUNS, "shipper", lambda *_: None)
+
+
 def steps(site, lineage=RUN):
     return [node for node in site.peer.query(lineage) if node.kind in ("prompt", "tool")]
 
@@ -175,22 +180,41 @@ def test_after_an_erasure_elsewhere_a_new_record_is_kept_or_its_sender_is_told(s
 
 @pytest.mark.parametrize("way", ["joined", "child", "child of a received span"])
 def test_an_imported_record_is_not_doubled_or_brought_back(site, way):
-    def imported(spans, records):
-        file = files.TraceFile(*joined(spans, records), Counter())
-        import_traces(site.peer, file, RUNS, "shipper", lambda *_: None)
-
     records = [said(SECRET, time=4), said("yes"), said("yes")]
     if way == "child":
-        imported([span(2)], [])
+        imported(site, [span(2)], [])
     elif way != "joined":
         send(site, span(2))
-    imported([span(2)] if way == "joined" else [], records)
+    imported(site, [span(2)] if way == "joined" else [], records)
     for _ in range(2):
         assert send(site, *records[1:], said("yes"), said("no")) == []
     assert sorted(texts(*steps(site))) == [SECRET, "no", "yes", "yes", "yes"]
-    imported([span(3)], [said(SECRET, 3)])
+    imported(site, [span(3)], [said(SECRET, 3)])
     site.peer.erase(RUN, ["messages"])
     assert len(send(site, records[0], said(SECRET, 3))) == 2
+    assert SECRET not in everything(site)
+
+
+@on_both_stores
+def test_what_is_imported_while_it_waits_is_stored_once(site):
+    send(site, span(2, 1), replace(span(3, 1), attributes={"user.id": "only here"}))
+    send(site, said("both"), said("received"), said("both", time=6), said("alone", 4))
+    imported(site, [span(1), span(2, 1), span(3, 1), span(4)], [said("both"), said("alone", 4)])
+    sweep(site)
+    assert sorted(texts(*steps(site))) == ["alone", "both", "both", "received"]
+    assert [node.key for node in steps(site, f"{RUN}/late")] == [f"otel:{3:016x}"]
+    assert held(site) == 0
+
+
+def test_a_span_that_went_to_another_run_does_not_bring_back_its_erased_value(site):
+    sent = replace(span(2, 1), attributes=span(2).attributes | {"gen_ai.prompt": SECRET})
+    site.peer.commit(Proposal("tool", f"{RUN}/late", "own"))
+    site.peer.run(f"{RUN}/late").close()
+    send(site, sent)
+    site.peer.commit(Proposal("tool", RUN, "own", key=f"otel:{sent.id}:end"))
+    sweep(site)
+    site.peer.erase(step(site, 2), ["messages"])
+    assert send(site, sent) == []
     assert SECRET not in everything(site)
 
 
