@@ -7,6 +7,7 @@ no whole value, so `Sought` passes it over. In another run, the same words would
 from __future__ import annotations
 
 import re
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -55,8 +56,9 @@ class _RunText:
             self._short.update(_short_messages_in(value))
             self._objects.update(_FLAT_OBJECT.findall(value.replace(b" ", b"")))
         self._text = text = b'"'.join(pieces)
-        self._blocks = {text[at : at + _BLOCK] for at in range(0, len(text), _BLOCK)}
-        self._known: dict[bytes, bool] = {}
+        self._places = [array("Q") for _ in range(len(text) // (4 * _BLOCK) + 1)]
+        for at in range(0, len(text), _BLOCK):
+            self._places_of(text, at).append(at)
 
     def shows_in(self, value: bytes) -> bool:
         if value.replace(b" ", b"") in self._objects:
@@ -68,18 +70,18 @@ class _RunText:
         )
 
     def _has(self, window: bytes) -> bool:
-        # The blocks spare reading the whole text for each window that is not there.
-        if not any(
-            all(
-                window[at : at + _BLOCK] in self._blocks
-                for at in range(offset, len(window) - _BLOCK + 1, _BLOCK)
-            )
-            for offset in range(_BLOCK)
-        ):
-            return False
-        if window not in self._known:
-            self._known[window] = window in self._text
-        return self._known[window]
+        """However it lies across the text's blocks, only the places of its rarest are tried."""
+        for offset in range(_BLOCK):
+            starts = range(offset, len(window) - _BLOCK + 1, _BLOCK)
+            start = min(starts, key=lambda at: len(self._places_of(window, at)))
+            places = self._places_of(window, start)
+            if any(self._text.startswith(window, at - start) for at in places if at >= start):
+                return True
+        return False
+
+    def _places_of(self, text: bytes, at: int) -> array[int]:
+        """Where the block at that place may stand. A list for each block would take far more."""
+        return self._places[hash(text[at : at + _BLOCK]) % len(self._places)]
 
 
 def _unescaped(stored: bytes) -> bytes:
