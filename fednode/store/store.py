@@ -93,6 +93,10 @@ class Store:
     def write(self, work: Callable[[Transaction], T]) -> T:
         return self._writer.submit(work)
 
+    def write_bulk(self, work: Callable[[Transaction], T]) -> T:
+        """For long writes that can wait, so that a flood of them leaves others their share."""
+        return self._writer.submit_bulk(work)
+
     @contextmanager
     def reading(self) -> Iterator[Tables]:
         with self._lock:

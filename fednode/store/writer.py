@@ -7,6 +7,7 @@ Nobody is answered, and no size is published, before the sync.
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -22,6 +23,7 @@ T = TypeVar("T")
 MAX_WAITING = 4096
 
 _PROBE = "write probe"
+_LONGEST_REST_SECONDS = 1.0
 
 
 class _Job(Generic[T]):
@@ -38,6 +40,8 @@ class Writer:
         self._transaction = transaction
         self._changed = threading.Condition()
         self._waiting: list[_Job[Any]] = []
+        self._joined = 0
+        self._bulk = threading.Lock()
         self._leading = False
         self._closed = False
         self._stale = False
@@ -61,6 +65,16 @@ class Writer:
         if job.error is not None:
             raise job.error
         return job.result
+
+    def submit_bulk(self, work: Callable[[Transaction], T]) -> T:
+        """One at a time. If other writes had to wait, they get as long before the next."""
+        with self._bulk:
+            began, before = time.monotonic(), self._joined
+            result = self.submit(work)
+            if self._joined > before + 1:
+                # Before the answer, since preparing the caller's next write would slow them too.
+                time.sleep(min(time.monotonic() - began, _LONGEST_REST_SECONDS))
+            return result
 
     def exclusively(self, work: Callable[[Transaction], None]) -> None:
         """Runs `work` between two groups, outside any transaction."""
@@ -109,6 +123,7 @@ class Writer:
             if len(self._waiting) >= MAX_WAITING:
                 raise Overloaded(f"{MAX_WAITING:,} writes are already waiting")
             self._waiting.append(job)
+            self._joined += 1
             try:
                 while self._leading and not job.done:
                     self._changed.wait()

@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,6 +17,7 @@ from fednode.errors import NewerFormat, StorageFailure
 from fednode.graph.hashing import algorithm_named
 from fednode.partition.events import Events
 from fednode.peer.directory import init_directory
+from fednode.store import writer
 from fednode.store.sql.sqlite import Sqlite
 from fednode.store.sql.urls import STORE_FILE, database_at
 from fednode.store.store import Store
@@ -191,3 +193,28 @@ def test_a_commit_that_fails_keeps_the_remedy_of_its_cause(tmp_path, monkeypatch
         with pytest.raises(StorageFailure, match="may not have been stored: no way") as raised:
             store.write(append)
     assert raised.value.remedy == "Mend it."
+
+
+def test_a_bulk_write_rests_only_for_writes_that_it_held_up(tmp_path, monkeypatch):
+    clock, rests = SimpleNamespace(now=0.0), []
+    monkeypatch.setattr(
+        writer, "time", SimpleNamespace(monotonic=lambda: clock.now, sleep=rests.append)
+    )
+    with opened(tmp_path / "db") as store, ThreadPoolExecutor(1) as pool:
+
+        def write(seconds, is_in_the_way):
+            def work(transaction):
+                clock.now += seconds
+                if is_in_the_way:
+                    others.append(pool.submit(store.write, append))
+                    eventually(lambda: store._writer._waiting)
+
+            others = []
+            store.write_bulk(work)
+            for other in others:
+                other.result()
+
+        write(0.5, False)
+        write(0.25, True)
+        write(60, True)
+    assert rests == [0.25, 1.0]

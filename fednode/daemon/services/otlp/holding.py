@@ -139,7 +139,7 @@ class Holding:
             self._keep_bounds(waiting)
             return rejected
 
-        return self.partition.store.write(work)
+        return self.partition.store.write_bulk(work)
 
     def release_overdue(self) -> None:
         partition = self.partition
