@@ -81,16 +81,41 @@ def test_parallel_calls_with_no_ids_are_told_by_their_contents():
         [prompt("p", 0, [], [call("", "a")]), tool("t", 1, "", "b")],
         [prompt("p", 0, [], [call("x")]), tool("t", 1, "y")],
         [prompt("p", 0, [], [call("x")]), prompt("q", 0, [], [call("x")]), tool("t", 1, "x")],
-        [prompt("p", 0, [], [call("x")], end=5), tool("t", 1, "x")],
+        [prompt("p", 0, [], [call("x")], end=5), tool("t", 1, "x", "other")],
+        [prompt("p", 0, [], [call("")], end=5), tool("t", 1, "")],
         [tool("t", 0, "x"), prompt("p", 1, [], [call("x")])],
-        [prompt("p", 0, [], [call("x")], end=1.01), tool("t", 1, "x", parent="p")],
+        [prompt("p", 0, [], [call("x")], end=1.01), tool("t", 1, "x", "other", parent="p")],
         [prompt("p", 0, [], [call("x", "a")]), prompt("q", 1, [call("x", "b"), result("x")])],
         [tool("a", 0, "x", parent="b"), tool("b", 1, "x", parent="a")],
     ],
-    ids=["name", "other id", "rivals", "unfinished", "later", "around", "old turn", "ring"],
+    ids=[
+        "name",
+        "other id",
+        "rivals",
+        "unfinished",
+        "no id",
+        "later",
+        "around",
+        "old turn",
+        "ring",
+    ],
 )
 def test_no_edge_is_guessed(spans):
     assert edges(*spans) == {}
+
+
+@pytest.mark.parametrize("whole", [True, False])
+@pytest.mark.parametrize("parent", ["", "p"])
+def test_a_tool_may_start_while_the_answer_streams(parent, whole):
+    spans = prompt("p", 0, [], [call("x")], end=5), tool("t", 1, "x", parent=parent)
+    assert edges(*spans, whole=whole) == {"t": ["p"]}
+
+
+@pytest.mark.parametrize(("id", "sources"), [("call_0", ["q"]), ("", None)])
+def test_an_old_answer_does_not_stand_in_for_one_that_streams(id, sources):
+    again = prompt("q", 2, [call(id), result(id)], [call(id)], end=5)
+    found = edges(prompt("p", 0, [], [call(id)]), tool("t", 1, id), again, tool("u", 3, id))
+    assert found.get("u") == sources
 
 
 def test_clocks_may_differ_a_little():

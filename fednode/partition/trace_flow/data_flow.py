@@ -253,8 +253,13 @@ class _Sweep:
         if call.id.startswith(_IDS_OF_FRAMEWORKS) and not self._requests.find(call):
             call = call._replace(id="")
         for index in (self._requests, self._open):
-            found = [one for one in _few(index.find(call)) if one.answer.may_feed(step)]
-            if len({one.answer for one in found}) == 1:
+            # An answer that has not ended is a rival too, since tools start while it streams.
+            found = _few(index.find(call))
+            if len({one.answer for one in found}) != 1:
+                continue
+            if not found[0].answer.may_feed(step):
+                found = [one for one in found if all(call) and one.call == call]
+            if found:
                 min(found, key=lambda one: len(one.tools)).tools.append(step)
                 return {found[0].answer}
         self._unexplained[call.name] = step.start

@@ -111,9 +111,7 @@ def test_a_recording_tells_the_story(imported, name):
 
     assert fed_by(chats[1][0]) == {"find_order", "check_stock"} and "refund" in fed_by(last)
     for tool, chat in zip(CALLS, (0, 0, 1), strict=True):
-        # A tool's span may lie inside that of the model's call, which is then its parent.
-        source = chats[chat][0 if name == "vercel-7-legacy-streamText" else 1]
-        assert source.ref in tools[tool][0].parents
+        assert chats[chat][1].ref in tools[tool][0].parents
 
 
 def test_embeddings_and_reranking(imported):
