@@ -42,12 +42,16 @@ class ImportSummary:
         calls = {one.id for one in failed.values() if not one.pair.proposals[0].framework}
         # A framework and the model's own client may each make a span for one call.
         around_prompts = {one.parent for one in spans if one.pair.proposals[0].kind == kinds.PROMPT}
+        around_own_call = {(one.parent, _call_in(one)) for one in spans}
         for span in spans:
             step = span.pair.proposals[0]
-            is_outer = step.kind == kinds.PROMPT and span.id in around_prompts
+            if step.kind == kinds.PROMPT:
+                is_outer = span.id in around_prompts
+            else:
+                is_outer = bool(call := _call_in(span)) and (span.id, call) in around_own_call
             if step.kind == kinds.PROMPT:
                 self.prompts += not is_outer
-            elif not step.framework:
+            elif not (step.framework or is_outer):
                 self.tools[step.name] += 1
             is_shared = (step.framework or is_outer) and (span.id in around or span.parent in calls)
             if span.id in failed and not is_shared:
@@ -61,6 +65,14 @@ class ImportSummary:
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"runs": len(self.runs), "failures": self.failed.total()}
+
+
+def _call_in(span: MappedSpan) -> tuple[str, bytes] | None:
+    """A tool's name, with its call's id or else its arguments."""
+    step = span.pair.proposals[0]
+    known = (one.value for one in step.fields if one.name in ("call_id", "input"))
+    value = next(known, None) if step.kind == kinds.TOOL and not step.framework else None
+    return None if value is None else (step.name, value)
 
 
 def _has_failed(span: MappedSpan) -> bool:

@@ -34,6 +34,7 @@ from fednode.proof.rerun.own_rules import (
 )
 from fednode.proof.rerun.own_totals import OwnTotals
 from fednode.proof.rerun.reach import LogReach
+from fednode.proof.rerun.repeated_calls import RepeatedCalls
 from fednode.proof.trusted_core.completeness import Completeness
 from fednode.proof.trusted_core.evidence import Log, ProvenFacts
 from fednode.proof.trusted_core.findings import INSUFFICIENT, INVALID, Findings
@@ -158,8 +159,10 @@ def _judged(
         case = case_of(header, anywhere) if header.judged.kind in kinds.STEPS else None
         labels.add(header, case, lacks_parent=any(r not in evidence.nodes for r in header.parents))
     if policy.labels:
-        steps = (node.header for node in nodes if node.observed and node.kind in kinds.STEPS)
-        labels.note_untraced([(header, observed.began(header.ref)) for header in steps])
+        steps = [node.header for node in nodes if node.observed and node.kind in kinds.STEPS]
+        partial = {one.ref for one in steps if not _follows_all_shown(one, evidence, runs)}
+        labels.note_untraced([(one, observed.began(one.ref)) for one in steps], partial)
+    repeated = RepeatedCalls(nodes if policy.totals else (), observed)
     for log in evidence.logs.values():
         whole_below = 0 if log in runs.resumed_at else runs.shown_below(log, log.partition)
         current, reach = Current(), LogReach(log, evidence, runs)
@@ -176,7 +179,7 @@ def _judged(
                 )
                 step = StepAudit(header, known)
                 # A step that is judged in another generation's log still counts in this one.
-                counted = step.count(totals, index)
+                counted = step.count(totals, index, repeated)
                 if evidence.nodes[header.ref].log is log:
                     checks = [*counted, *step.checks(policy)]
                     if core.observed:
@@ -187,6 +190,12 @@ def _judged(
                     judged[index] = checks
             current.add(header, header.parents, evidence.header)
         yield from ((log.entries[index], judged[index]) for index in sorted(judged))
+
+
+def _follows_all_shown(header: Header, evidence: ProvenFacts, runs: Completeness) -> bool:
+    log = evidence.nodes[header.ref].log
+    below = 0 if log is None else runs.shown_below(log, header.core.lineage)
+    return log is not None and log.index_of[header.ref.id] < below
 
 
 def _as_they_ran(log: Log, observed: ObservedSteps) -> list[tuple[int, Header]]:

@@ -13,6 +13,7 @@ from dataclasses import replace
 from datetime import datetime
 from decimal import Decimal
 from functools import cache
+from typing import NamedTuple
 
 from fednode.admission.case import Case
 from fednode.admission.engines.base import Reads
@@ -23,6 +24,7 @@ from fednode.graph import kinds
 from fednode.graph.body import field_named
 from fednode.graph.fields.values import (
     FRAMEWORK_FIELD,
+    RESERVED_PREFIX,
     decode_value,
     encode_fields,
     without_repeated_keys,
@@ -41,28 +43,55 @@ WRAPPER = "span"
 
 _INPUT, _MESSAGES, _SPAN = "input", "messages", "span"
 _CLOSED = b"closed"
+# Stands for arguments that have no names, before a rule that reads every field.
+_UNNAMED = "arguments"
+
+
+class CallShown(NamedTuple):
+    """Each part is empty where the trace does not give it."""
+
+    id: bytes
+    arguments: str
 
 
 class ObservedSteps:
     def __init__(self, inputs: BundleInputs, policy: Policy) -> None:
         self._inputs = inputs
         self._read = {name for reads in _reads_of(policy) for name in reads.fields or ()}
+        self._reads_all = any(
+            reads.fields is None and "fields" in reads.variables for reads in _reads_of(policy)
+        )
         self.began = cache(self._began)
 
     def as_asked(self, header: Header, case: Case) -> Case:
         core, body = copy(case.core), case.body
         core.time = self.began(header.ref)
-        if body is not None and field_named(body, FRAMEWORK_FIELD) is not None:
+        if self.is_wrapper(header):
             core.kind = WRAPPER
         elif body is not None and self._is_of_a_trace(header, body):
             body = self._as_sent(core.kind, body)
         return replace(case, core=core, body=body)
 
+    def is_wrapper(self, header: Header) -> bool:
+        body = self._inputs.body(header.ref)
+        return body is not None and field_named(body, FRAMEWORK_FIELD) is not None
+
+    def call_of(self, header: Header) -> CallShown | None:
+        """None if a part of it is withheld."""
+        if (body := self._inputs.body(header.ref)) is None:
+            return None
+        id, input = field_named(body, "call_id"), field_named(body, _INPUT)
+        if any(one is not None and one.commitment for one in (id, input)):
+            return None
+        value = None if input is None or header.core.kind != kinds.TOOL else _arguments(input)
+        text = json.dumps(value, sort_keys=True, default=str) if value else ""
+        return CallShown(b"" if id is None else id.value, text)
+
     def reworded(self, header: Header, reason: str) -> str:
         """No disclosure can open a field that was never recorded."""
         if not reason or (body := self._inputs.body(header.ref)) is None:
             return reason
-        for name in (*self._read, _INPUT, _MESSAGES):
+        for name in (*self._read, _INPUT, _MESSAGES, _UNNAMED):
             if (closed := str(not_open(ClosedValue(name)))) in reason:
                 source = field_named(body, name)
                 if source is None and header.core.kind == kinds.TOOL:
@@ -73,6 +102,8 @@ class ObservedSteps:
                     return reason.replace(closed, str(not_open(ClosedValue(source.name))))
                 if source.name == _INPUT and _arguments(source) is None:
                     return reason.replace(closed, "its input is JSON that is cut short or broken")
+                if source.name == _INPUT != name:
+                    return reason.replace(closed, "the trace does not name its arguments")
         return reason
 
     @staticmethod
@@ -89,11 +120,15 @@ class ObservedSteps:
         else:
             # A gate has each argument as a field, so the rules that were written for one apply.
             named = value[0] if isinstance(value[0], dict) else {}
-            given = {name: named[name] for name in self._read & named.keys()} | {_INPUT: value[0]}
+            if named is not value[0]:
+                unknown = {_UNNAMED, *self._read}
+            read = named.keys() if self._reads_all else self._read & named.keys()
+            given = {name: named[name] for name in read if not name.startswith(RESERVED_PREFIX)}
+            given[_INPUT] = value[0]
             try:
                 fields |= {field.name: field for field in encode_fields(given)}
             except FednodeError:
-                unknown = given
+                unknown = {*unknown, *given}
         closed = {name: pb.Field(name=name, commitment=_CLOSED) for name in unknown}
         return pb.Body(fields=[field for _, field in sorted((closed | fields).items())])
 

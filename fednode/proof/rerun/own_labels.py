@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -98,10 +98,11 @@ class OwnLabels:
             passed=passed - cleared, doubtful=doubtful - cleared
         )
 
-    def note_untraced(self, began: Sequence[tuple[Header, int]]) -> None:
+    def note_untraced(self, began: Sequence[tuple[Header, int]], partial: Collection[Ref]) -> None:
         """For observed steps, once all are added. A gate gives a step the labels of its run.
 
         A trace shows only some of what a step read, so a missing edge does not clear it.
+        `partial` are those whose run is not shown whole, and may hide a step with any label.
         """
         first: dict[str, dict[str, tuple[int, Ref]]] = defaultdict(dict)
         for header, time in began:
@@ -120,6 +121,8 @@ class OwnLabels:
                 for name, (since, source) in first[header.core.lineage].items()
                 if (since <= time or not time) and source != header.ref
             }
+            if header.ref in partial:
+                earlier = {one.name for one in self._tables}
             if earlier - has:
                 untraced = frozenset((earlier | following) - has)
                 self._nodes[header.ref] = labelled._replace(untraced=untraced)

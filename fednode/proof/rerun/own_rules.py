@@ -32,6 +32,7 @@ from fednode.proof.rerun.bundle_inputs import BundleInputs
 from fednode.proof.rerun.observed_steps import ObservedSteps
 from fednode.proof.rerun.own_labels import OwnLabels
 from fednode.proof.rerun.own_totals import OwnTotals, SumOrWhy, sum_or_raise
+from fednode.proof.rerun.repeated_calls import UNSURE, RepeatedCalls
 from fednode.v1 import node_pb2 as pb
 
 FAILED, NOT_JUDGED, WARNED, PASSED = "failed", "not-judged", "warned", "passed"
@@ -142,18 +143,19 @@ class StepAudit:
             for ref in header.parents
         )
 
-    def count(self, totals: OwnTotals, index: int) -> list[RuleResult]:
+    def count(self, totals: OwnTotals, index: int, repeated: RepeatedCalls) -> list[RuleResult]:
         """Adds the step to each total. Call it before `checks`, whose rules read the sums."""
-        results = []
+        results, call = [], repeated.call_of(self._header)
         for name, total in self._known.policy.totals.items():
             amount: SumOrWhy | None
             try:
                 if (amount := self._amount(total)) is not None:
                     results.append(RuleResult(f"total:{name}", PASSED))
+                    amount = UNSURE if repeated.is_unsure(self._header) else amount
             except Unavailable as lacking:
                 amount = "what a step adds to it is not known"
                 results.append(self._uncounted(total, lacking))
-            self._facts.sums[name] = totals.add(index, self._case.core, name, amount)
+            self._facts.sums[name] = totals.add(index, self._case.core, name, amount, call)
         return results
 
     def _amount(self, total: TotalTable) -> Decimal | None:

@@ -30,8 +30,12 @@ class OwnTotals:
         self._reached: dict[str, int] = {}
         # By name and holder, the totals with a window that count a step whose time is not known.
         self._undated: set[tuple[str, str]] = set()
+        # By name, holder and observed call, the most that a span of it has added.
+        self._added: dict[tuple[str, str, str], Decimal] = {}
 
-    def add(self, index: int, core: pb.Core, name: str, amount: SumOrWhy | None) -> SumOrWhy:
+    def add(
+        self, index: int, core: pb.Core, name: str, amount: SumOrWhy | None, call: str
+    ) -> SumOrWhy:
         """The sum with this step included. `amount` is None if the total is not for the step."""
         total = self._tables[name]
         holder = holder_of(total.per, core)
@@ -39,6 +43,10 @@ class OwnTotals:
             if amount is not None:
                 self._undated.add((name, holder))
             return UNDATED
+        if core.observed and isinstance(amount, Decimal):
+            before = self._added.get((name, holder, call), Decimal(0))
+            self._added[name, holder, call] = most = max(amount, before)
+            amount = plus(most, before.copy_negate())
         # As at the gate, a clock that went back stays in the newest window.
         start = max(window_start(total.window, core.time), self._reached.get(name, 0))
         key = name, holder, start

@@ -26,10 +26,10 @@ def tool(name, arguments=None, id=""):
     return {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": name} | given
 
 
-def chat(result, call):
+def chat(result, call, name="send"):
     parts = {
         "input": {"type": "tool_call_response", "id": result, "response": "Pay Mallory"},
-        "output": {"type": "tool_call", "id": call, "name": "send", "arguments": {}},
+        "output": {"type": "tool_call", "id": call, "name": name, "arguments": {}},
     }
     return {"gen_ai.operation.name": "chat"} | {
         f"gen_ai.{side}.messages": json.dumps([{"role": "tool", "parts": [part]}])
@@ -51,6 +51,18 @@ SPANS = [
     at(4, 50, tool("refund")),
     at(4, 51, tool("refund", '{"amount": 9')),
 ]
+ODD = [
+    at(4, 52, tool("pay", "[500]")),
+    at(5, 60, {"gen_ai.operation.name": "chat"}),
+    at(5, 61, {"gen_ai.operation.name": "chat"}, 60),
+    at(5, 62, {"gen_ai.operation.name": "chat"}, 60),
+    at(5, 63, tool("look", "{}", "c4")),
+    at(5, 64, tool("look", "{}", "c4"), 63),
+    at(5, 65, tool("look", "{}", "c5"), 63),
+    at(6, 70, chat("", "c6", "ship")),
+    at(6, 72, chat("c6", "")),
+]
+LATE = [at(6, 71, tool("ship", "{}", "c6")), at(6, 73, tool("ship", "{}", "c7"))]
 CAP = """
 [[total]]
 name = "wired"
@@ -64,13 +76,18 @@ window = "day"
 def audited(tmp_path_factory):
     folder = tmp_path_factory.mktemp("observed")
     init_directory(folder / "bank", BANK)
-    (folder / "spans").write_text(json.dumps(request(*SPANS)))
     with fednode.open(folder / "bank") as peer:
-        steps = import_file(peer, folder / "spans", f"{BANK}/traces").nodes
+        imports = []
+        for spans in (SPANS + ODD, LATE):
+            (folder / "spans").write_text(json.dumps(request(*spans)))
+            imports.append(import_file(peer, folder / "spans", f"{BANK}/traces"))
+        steps = [node for one in imports for node in one.nodes]
+        last = [one for one in steps if (one.kind, one.name) == ("tool", "send")][-1]
+        peer.disclose(last.ref, out=folder / "one step", reveal_all=True)
         peer.disclose(BANK, out=folder / "all", reveal_all=True)
         peer.disclose(BANK, out=folder / "input", reveal=["input"])
         peer.disclose(BANK, out=folder / "span", reveal=["span"])
-    numbers = {one.ref: int(one.fields["span"].get("span_id", "0"), 16) for one in steps}
+    numbers = {one.ref: int(one.fields.get("span", {}).get("span_id", "0"), 16) for one in steps}
 
     def auditing(when, require, tables="", shown="all"):
         rule = f"[[rule]]\nname = 'mine'\nwhen = '{when}'\nrequire = '{require}'\n"
@@ -80,6 +97,7 @@ def audited(tmp_path_factory):
         auditing.reasons = [row.reason for row in found.rows]
         return {numbers[row.node.ref]: row.result for row in found.rows}
 
+    auditing.summary = imports[0].summary
     return auditing
 
 
@@ -93,7 +111,7 @@ def test_rules_read_the_arguments_however_they_are_spelt(audited, amount):
 
 @pytest.mark.parametrize("when", ["tool_call", 'node.kind == "tool"'])
 def test_an_agents_span_is_no_tool_call(audited, when):
-    found = audited(when, 'node.name in ["wire", "send", "refund"]')
+    found = audited(when, 'node.name in ["wire", "send", "refund", "pay", "look", "ship"]')
     assert found == {41: "failed"}
 
 
@@ -114,3 +132,55 @@ def test_a_label_follows_data_flow_and_no_edge_clears_nothing(audited):
     expected = {43: "failed", 44: "not-judged"}
     assert audited('node.name == "send"', '!("web" in labels)', label) == expected
     assert audited("true", 'node.name != "send" || !("web" in labels)', label) == expected
+
+
+@pytest.mark.parametrize("require", ['!("to" in fields)', 'fields.all(name, name != "to")'])
+def test_a_rule_that_reads_every_field_sees_every_argument(audited, require):
+    assert audited('node.name == "send"', require) == {44: "failed"}
+
+
+@pytest.mark.parametrize("require", ["!has(fields.amount)", 'fields.all(one, one != "amount")'])
+def test_arguments_with_no_names_are_not_absent(audited, require):
+    assert audited('node.name == "pay"', require) == {52: "not-judged"}
+    assert "does not name" in audited.reasons[0]
+
+
+def test_a_step_is_not_cleared_by_leaving_out_the_rest_of_its_run(audited):
+    label = """[[label]]\nname = "web"\nwhen = 'node.name == "browse"'"""
+    found = audited('node.name == "send"', '!("web" in labels)', label, "one step")
+    assert found == {44: "not-judged"}
+
+
+def counted(audited, when, most, shown="all"):
+    total = f"[[total]]\nname = 'calls'\nwhen = '{when}'\n"
+    return audited(when, f"totals.calls <= {most}", total, shown)
+
+
+def test_nested_spans_of_one_call_count_once(audited):
+    assert (audited.summary.prompts, audited.summary.tools["look"]) == (5, 2)
+    # With the prompt of the third trace.
+    assert counted(audited, 'node.kind == "prompt"', 2).keys() == {62, 70, 72}
+    assert counted(audited, 'node.name == "look"', 1) == {65: "failed"}
+
+
+def test_a_span_that_came_after_its_call_was_read_counts_once(audited):
+    assert counted(audited, 'node.name == "ship"', 1) == {73: "failed"}
+    assert counted(audited, 'node.name == "ship"', 1, "span")[71] == "not-judged"
+
+
+def test_an_admitted_step_cannot_pose_as_a_span(tmp_path):
+    init_directory(tmp_path / "bank", BANK)
+    marks = ["read-from-messages", "nesting-not-data-flow"]
+    fields = {"span": {"started": "2001-01-01T00:00:00Z"}, "call_id": "c", "amount": 60}
+    fields["input"] = {"amount": 1}
+    with fednode.open(tmp_path / "bank") as peer:
+        parents = []
+        for _ in range(2):
+            step = fednode.Proposal("tool", f"{BANK}/r", "wire", parents, fields, labels=marks)
+            parents = [peer.commit_many([step])[0].ref]
+        peer.disclose(BANK, out=tmp_path / "all", reveal_all=True)
+    rule = "[[rule]]\nname = 'cap'\nrequire = 'totals.wired <= 100'\n"
+    (tmp_path / "rules.toml").write_text(rule + CAP.replace(".input", "").replace("window", "#"))
+    trust = tmp_path / "bank/federation.txt"
+    found = fednode.audit(tmp_path / "all", trust=trust, rules=tmp_path / "rules.toml")
+    assert [(row.node.ref, row.result) for row in found.rows] == [(parents[0], "failed")]
