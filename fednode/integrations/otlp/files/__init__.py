@@ -18,7 +18,8 @@ from fednode.integrations.otlp.files.stream import PIECE_BYTES
 from fednode.integrations.otlp.spans import LogRecord, Origins, Span, joined, records_in, spans_in
 from fednode.integrations.otlp.split_calls import with_whole_calls
 
-MAX_SPANS = 500_000
+# An import takes about 13 kB of memory a span.
+MAX_SPANS = 100_000
 MAX_RECORDS = 1_000_000
 MAX_REQUESTS = 1_000_000
 MAX_BUNDLE_BYTES = 64 * 2**20
