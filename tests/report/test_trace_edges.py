@@ -20,6 +20,8 @@ from fednode.report.terminal_graph import draw
 from fednode.report.why.explanation import explain_from_peer
 from fednode.report.why.prose import in_words
 from tests.daemon.services.otlp.test_holding import RUNS, site  # noqa: F401
+from tests.js.comparison import Case, agreed
+from tests.js.conftest import node  # noqa: F401
 from tests.released.versions import RELEASES, installed
 from tests.report.page.test_page import browser, visit  # noqa: F401
 from tests.support.peers import BANK, cli
@@ -89,6 +91,31 @@ def test_spans_that_follow_their_root_one_by_one(site, sample, name):
     assert edges(site.peer, f"{BANK}/later") == edges(site.peer, RUNS)
 
 
+@pytest.mark.parametrize(
+    ("site", "name"),
+    [("postgresql", "openai-content-in-logs"), ("sqlite", "strands-span-events")],
+    indirect=["site"],
+)
+def test_importing_spans_that_the_receiver_holds(site, sample, name):
+    spans = files.read(sample(name)).spans
+    receive(site, [span for span in spans if span.parent], RUNS)
+    imported = import_file(site.peer, sample(name), RUNS, actor="shipper").nodes
+    Holding(site.coordinator, OtlpConfig(hold_seconds=1e-6)).release_overdue()
+    assert [node.ref for node in site.peer.query(RUNS)] == [node.ref for node in imported]
+    receive(site, spans, f"{BANK}/received")
+    assert edges(site.peer, f"{BANK}/received") == edges(site.peer, RUNS)
+    with site.coordinator.partition.store.reading() as tables:
+        assert tables.held_spans.oldest() is None
+
+
+def test_a_held_span_that_differs_from_the_imported_one_is_kept(site, sample):
+    span = next(one for one in files.read(sample("strands-span-events")).spans if one.parent)
+    receive(site, [replace(span, attributes=span.attributes | {"more": "news"})], RUNS)
+    import_file(site.peer, sample("strands-span-events"), RUNS, actor="shipper")
+    Holding(site.coordinator, OtlpConfig(hold_seconds=1e-6)).release_overdue()
+    assert "news" in str([node.fields for node in site.peer.query(f"{RUNS}/{span.trace}/late")])
+
+
 def test_a_trace_with_no_answers_shows_no_data_flow(site, sample):
     import_file(site.peer, sample("claude-code"), RUNS)
     assert "the trace shows no data flow" in why(site.peer, "Bash")[1]
@@ -115,13 +142,15 @@ def test_text_and_exports_of_a_step_that_has_both(site, sample):
     assert by_ref[step.ref]["parentStepIds"] == [by_ref[prompt]["stepId"]]
 
 
-def test_the_bundle_and_its_page(site, sample, tmp_path, visit):
+def test_the_bundle_and_its_page(site, sample, tmp_path, visit, node):
     import_file(site.peer, sample("openai-content-in-logs"), RUNS)
     site.peer.close()
     bundle, bank = tmp_path / "all.fedproof", tmp_path / "bank"
     trust = ("--trust", bank / "federation.txt")
     cli("disclose", RUNS, "--reveal-all", "--out", bundle, "-C", bank)
     cli("verify", bundle, *trust)
+    case = Case("flow", bundle.read_bytes(), trust[1].read_bytes())
+    assert agreed(node, tmp_path, [case])["flow"]["verdict"] == "verified"
     installed(RELEASES[0]).cli("verify", bundle, *trust)
     cli("report", bundle, *trust, "--out", tmp_path / "page.html")
     page = visit()
