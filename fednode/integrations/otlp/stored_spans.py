@@ -46,7 +46,7 @@ class Values:
         pending = [("", value) for value in values]
         while pending:
             key, value = pending.pop()
-            if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+            if isinstance(value, str) and value.lstrip().startswith(("{", "[", '"')):
                 with suppress(ValueError, RecursionError):
                     value = json.loads(value)
             if isinstance(value, dict):

@@ -16,6 +16,7 @@ from fednode.integrations.otlp import files
 from fednode.integrations.otlp.importing import import_traces
 from fednode.integrations.otlp.mapping import proposals_for
 from fednode.integrations.otlp.spans import LogRecord, Span, joined
+from fednode.integrations.otlp.stored_spans import Values
 from fednode.partition.erasure.search import Search
 from fednode.peer.config import OtlpConfig
 from fednode.peer.directory import init_directory
@@ -324,3 +325,7 @@ def test_after_an_erasure_no_sample_that_is_sent_again_adds_a_node(site, shared)
     size = site.coordinator.partition.store.size
     assert [len(send(site, *request)) for request in requests] == [len(records), 0]
     assert (site.coordinator.partition.store.size, held(site)) == (size, 0)
+
+
+def test_a_text_that_one_mapping_left_quoted_is_the_same_text():
+    assert Values.of({"output": '"sent"'}) == Values.of({"output": "sent"})
