@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from fednode import Proposal
+from fednode.integrations.importing import import_file
 from fednode.web.console.run_window import MOST_NODES, OPENS_WITH
 from fednode.web.console.visit import STAMP
 from tests.support.accessibility import violations
@@ -216,3 +217,15 @@ def test_a_large_reply_goes_when_erased_in_another_run(console_site, bank, linea
     refresh(page)
     expect(page.locator("#detail")).to_contain_text("account⌫ erased")
     assert "DE89" not in page.inner_text("main")
+
+
+def test_a_traces_data_flow_is_told_from_its_nesting(bank, lineage, tab, token, shared):
+    imported = import_file(bank, shared / "samples/traces/openai-content-in-logs.json", lineage)
+    page = opened(tab, token("reader"), imported.summary.runs[0])
+    expect(page.locator(".edge path:not(.nesting)")).to_have_count(2)
+    expect(page.locator(".card").nth(2)).to_contain_text("read from messages")
+    page.locator(".card").last.click()
+    expect(page.locator("#detail")).to_contain_text("Ran inside agent_run")
+    sources = page.locator("#detail dt:has-text('rests on') + dd")
+    expect(sources).to_contain_text("get_weather")
+    expect(sources).not_to_contain_text("agent_run")
