@@ -225,7 +225,11 @@ def admit(call: StepCall) -> Attempt:
     """
     key = keys.repeat(call.key, call.reservation.number)
     sent = _send_approved(call, key)
-    held = None if sent else _refusal_that_holds(call, key)
+    standings = {} if sent else _earlier_standings(call)
+    if any(one.state == RefusalState.APPROVED for one in standings.values()):
+        # The last approval may have come only after that try.
+        sent = _send_approved(call, key)
+    held = None if sent else _refusal_that_holds(call, key, standings)
     if held and not (sent := _send_under_new_policy(call, held, key)):
         stands = Committed(held, True, ""), Decision(Action.RAISE)
         return Attempt(call, *stands, False, (), False, is_borrowed=True)
@@ -367,23 +371,27 @@ def _retry_of(proposal: api.Proposal, refusals: list[str]) -> api.Proposal:
 # Reading the record.
 
 
-def _refusal_that_holds(call: StepCall, key: str) -> Node | None:
-    """An earlier call's, if a new refusal would ask again after a no, or split the approvals."""
-    earlier, client = call.reservation.earlier, call.client
+def _earlier_standings(call: StepCall) -> dict[str, AnswerSoFar]:
+    """Of the step's earlier refusals that may have an answer, or that the caller would wait for."""
+    earlier = call.reservation.earlier
     # Not those under other keys, which a second run may never meet.
     retries = [*earlier.retries.values()] if earlier else []
     narrowed = call.repeats.answered.narrow(retries)
     asked = [ref for one, refs in narrowed if call.is_same(one) for ref in refs]
     if call.is_patient:
         asked += [next(reversed(one.refusals)) for one in retries if call.is_same(one.proposal)]
-    standings = {ref: _standing(client, ref) for ref in dict.fromkeys(asked)}
+    return {ref: _standing(call.client, ref) for ref in dict.fromkeys(asked)}
+
+
+def _refusal_that_holds(call: StepCall, key: str, standings: dict[str, AnswerSoFar]) -> Node | None:
+    """An earlier call's, if a new refusal would ask again after a no, or split the approvals."""
     # An approved one has just been retried in vain, as when the run has gained a label.
     waiting = {ref: one for ref, one in standings.items() if one.state == RefusalState.WAITING}
     held = [ref for ref, one in standings.items() if one.denial is not None]
     held += [ref for ref, one in waiting.items() if one.has_approval]
     held += reversed(waiting) if call.is_patient else ()
     # A second run must meet whatever the first one stored.
-    return client.get(held[0]) if held and not call.keyed(key) else None
+    return call.client.get(held[0]) if held and not call.keyed(key) else None
 
 
 def _later_repeats(call: StepCall) -> Iterator[Node]:

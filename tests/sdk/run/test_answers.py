@@ -16,6 +16,7 @@ import pytest
 import fednode
 from fednode import Refused, errors
 from fednode.daemon.local import LocalFederation
+from fednode.sdk.client.client import Client
 from fednode.v1 import api_pb2 as api
 from tests.support.peers import BANK, eventually
 from tests.support.sites import NEVER, rejected
@@ -253,6 +254,24 @@ def test_one_approval_of_two_leaves_the_same_refusal_waiting(bank, lineage, thre
     bank.approve(first, actor="risk")
     assert (done.result(), agent.sent, refusals(bank, lineage)) == ("TX", [5000], [first.refusal])
     assert bank.wait_for_answer(first, timeout=0).approvers == ("cfo", "risk")
+
+
+def test_an_approval_that_comes_just_after_a_try_is_used(bank, lineage, monkeypatch):
+    agent = Agent(bank, lineage)
+    first = agent.refused("buy")
+    bank.approve(first, actor="cfo")
+    send = Client.send
+
+    def approving_after(self, proposals):
+        try:
+            return send(self, proposals)
+        except errors.NotApproved:
+            monkeypatch.undo()
+            bank.approve(first, actor="risk")
+            raise
+
+    monkeypatch.setattr(Client, "send", approving_after)
+    assert (agent.call("buy"), refusals(bank, lineage)) == ("TX", [first.refusal])
 
 
 def test_an_expired_approval_leaves_the_same_refusal_waiting(bank, lineage):
