@@ -49,6 +49,13 @@ class Mention(NamedTuple):
     name: str
     table: str
 
+    def prefix_advice(self, partitions: Collection[str]) -> str:
+        """For a label written as an envelope has it, where only the plain name can match."""
+        partition, _, plain = self.name.partition(":")
+        if self.topic != LABEL or not plain or partition not in partitions:
+            return ""
+        return f"Write {plain!r}. Only `envelope.labels` has names with a partition's prefix."
+
 
 def parse_new_policy(
     source: str, modules: Mapping[str, bytes], compile: Compile = compile_predicate

@@ -77,14 +77,18 @@ def unseen_names(
         missing = _lacking(missing, seen)
     if not seen[NAME] and size <= MOST_NODES:
         # Before the first step every name is new, and only the manifest can tell a mistake.
-        missing = [one for one in missing if one.topic == PARTITION or _CROSSED in one.name]
+        missing = [
+            one
+            for one in missing
+            if one.topic == PARTITION or _CROSSED in one.name or one.prefix_advice(seen[PARTITION])
+        ]
     where = caller.lineage or prefix
     lately = f" in the last {MOST_NODES:,} nodes" if size > MOST_NODES else ""
     own = [f"{one.table}: {_ONLY_OWN}" for one in distinct if one.topic == OWN_LABELS]
     missing, listed = _apart_and_listed(missing, distinct, seen)
     warnings = own[:_MOST_WARNINGS] + [
         f"{one.table}: {where} has not seen the {one.topic} {one.name!r}{lately}."
-        + _nearest(one.name, seen[one.topic])
+        + _advice(one, seen)
         for one in missing[:_MOST_WARNINGS]
     ]
     rest = len(own) + len(missing) - len(warnings)
@@ -106,8 +110,10 @@ def _apart_and_listed(
     for place, one in enumerate(missing):
         # If its table also has the name that it is like, both are meant.
         others = (name for name in seen[one.topic] if (one.table, name) not in meant)
-        is_slip = one.name not in in_lists or (
-            place < _MOST_SUSPECTED and _nearest(one.name, others, _NEAR_IN_LIST)
+        is_slip = (
+            one.name not in in_lists
+            or one.prefix_advice(seen[PARTITION])
+            or (place < _MOST_SUSPECTED and _nearest(one.name, others, _NEAR_IN_LIST))
         )
         if is_slip:
             apart.append(one)
@@ -130,6 +136,11 @@ def _names_in(header: Header) -> Iterator[tuple[str, str]]:
         yield QUALIFIED_LABEL, label
         if label.startswith(own):
             yield LABEL, label.removeprefix(own)
+
+
+def _advice(mention: Mention, seen: _Seen) -> str:
+    advice = mention.prefix_advice(seen[PARTITION])
+    return f" {advice}" if advice else _nearest(mention.name, seen[mention.topic])
 
 
 def _nearest(name: str, known: Iterable[str], cutoff: float = _NEAR) -> str:

@@ -205,6 +205,8 @@ def audit(
         )
     for line in _audit_summary(found):
         tell(line)
+    for warning in found.warnings:
+        warn(f"warning: {warning}")
     raise typer.Exit(found.exit_code)
 
 

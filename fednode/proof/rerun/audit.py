@@ -35,6 +35,7 @@ from fednode.proof.rerun.own_rules import (
 from fednode.proof.rerun.own_totals import OwnTotals
 from fednode.proof.rerun.reach import LogReach
 from fednode.proof.rerun.repeated_calls import RepeatedCalls
+from fednode.proof.rerun.unknown_labels import label_warnings
 from fednode.proof.trusted_core.completeness import Completeness
 from fednode.proof.trusted_core.evidence import Log, ProvenFacts
 from fednode.proof.trusted_core.findings import INSUFFICIENT, INVALID, Findings
@@ -91,6 +92,8 @@ class Audit:
     applied: dict[str, int]
     steps: int = 0
     rows: list[FlaggedStep] = field(default_factory=list)
+    # Of the rules themselves: a sentence for each label that they look for in vain.
+    warnings: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         """So that `if audit(...)` says yes only if there were steps, and all of them passed."""
@@ -126,10 +129,13 @@ def audit(
         policy = parse_new_policy(*files)
         if not names_in(policy):
             raise BadPolicy("it contains no rule", remedy="Add a [[rule]] for the steps to meet.")
-        vet(files[0])
+        mentions = vet(files[0])
     with limited(limits):
-        examined = examine(path, trust=trust, since=since, timestamp_root=timestamp_root, **asked)
-        return _audit(policy, *examined)
+        report, evidence = examine(
+            path, trust=trust, since=since, timestamp_root=timestamp_root, **asked
+        )
+        warnings = list(label_warnings(mentions, report.nodes)) if report.nodes else []
+        return replace(_audit(policy, report, evidence), warnings=warnings)
 
 
 def _audit(policy: Policy, report: Report, evidence: ProvenFacts) -> Audit:

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import fednode
+from fednode.errors import BadPolicy
 from fednode.integrations.importing import import_file
 from fednode.peer.directory import init_directory
 from tests.integrations.otlp.test_import import request, span
@@ -94,6 +95,7 @@ def audited(tmp_path_factory):
         (folder / "rules.toml").write_text(rule + tables)
         trust = folder / "bank/federation.txt"
         found = fednode.audit(folder / shown, trust=trust, rules=folder / "rules.toml")
+        auditing.warnings = found.warnings
         auditing.reasons = [row.reason for row in found.rows]
         return {numbers[row.node.ref]: row.result for row in found.rows}
 
@@ -184,3 +186,24 @@ def test_an_admitted_step_cannot_pose_as_a_span(tmp_path):
     trust = tmp_path / "bank/federation.txt"
     found = fednode.audit(tmp_path / "all", trust=trust, rules=tmp_path / "rules.toml")
     assert [(row.node.ref, row.result) for row in found.rows] == [(parents[0], "failed")]
+
+
+def test_a_ban_on_a_label_that_no_step_can_have_does_not_pass_in_silence(audited):
+    web, send = "[[label]]\nname = 'web'\nwhen = 'node.name == \"browse\"'", 'node.name == "send"'
+    with pytest.raises(BadPolicy, match=f"rule mine: no step has the label '{BANK}:web'") as slip:
+        audited(send, f'!("{BANK}:web" in labels)', web)
+    assert slip.value.remedy.startswith("Write 'web'.")
+    for ban in ('"wbe" in labels', f'"{BANK}:wbe" in envelope.labels'):
+        audited(send, f"!({ban})", web)
+        assert ["wbe', which no [[label]] gives" in one for one in audited.warnings] == [True]
+    for ban in ('"web" in labels', '"observed" in labels', f'"{BANK}:web" in envelope.labels'):
+        assert "failed" in audited(send, f"!({ban})", web).values() and not audited.warnings
+
+
+def test_a_new_peer_warns_of_a_label_with_a_prefix(tmp_path):
+    init_directory(tmp_path / "bank", BANK)
+    warnings = []
+    rules = f"[[rule]]\nname = 'mine'\nrequire = '!(\"{BANK}:web\" in labels)'"
+    with fednode.open(tmp_path / "bank") as peer:
+        peer.set_policy(rules, warn=warnings.append)
+    assert ["Write 'web'." in one for one in warnings] == [True]
