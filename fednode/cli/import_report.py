@@ -74,6 +74,12 @@ def summary_lines(summary: ImportSummary, draw: str | None) -> Iterator[str]:
             yield f"  {what}: {number:,}"
     for what, number in summary.skipped.most_common():
         yield f"  skipped {what}: {number:,}"
+    if summary.records_as_children:
+        yield (
+            "A log record that is imported after its span is no part of its messages, so tool "
+            "calls and edges may be missing. Join the files of spans and logs, and import that "
+            "under a new lineage."
+        )
     if summary.earlier_mapping:
         yield "To get the new mapping, import the file under a new lineage."
     if draw:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any
 
 from fednode.admission.policy_fields import SOURCE
 from fednode.graph import kinds
+from fednode.graph.fields.values import FRAMEWORK_FIELD
 from fednode.graph.node import Node, enclosing_span, is_from_messages, lacks_parent_span
 from fednode.proof.verification_report import Report, tables_of
 from fednode.report.applied_rules import policy_gist
@@ -27,7 +29,7 @@ NOT_DATA_FLOW = "nesting, not data flow"
 NO_PARENT_SPAN = "its parent span is missing"
 NO_OWN_SPAN = "read from messages: the trace has no span for this call"
 
-_SHORT_DIGITS = 8
+_SHORT_DIGITS, _MOST_CHARACTERS = 8, 72
 _WORD = re.compile(r"[\w.:/@-]+")
 
 
@@ -41,6 +43,11 @@ def quoted(text: str) -> str:
 def listing(words: Sequence[str], most: int = 6) -> str:
     rest = len(words) - most
     return ", ".join(map(quoted, words[:most])) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def short_value(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}... (cut short)"
 
 
 def party_of(ref: str) -> str:
@@ -103,8 +110,25 @@ def status_of(row: JsonObject) -> str:
     return UNKNOWN if row["kind"] in AWAITS_OUTCOME else str(row["record"].get("status", ""))
 
 
+def span_field(node: Node, key: str) -> str | None:
+    """What a trace says of an observed node, if that is open."""
+    span = node.fields.get("span") if node.observed else None
+    value = span.get(key) if isinstance(span, dict) else None
+    return value if isinstance(value, str) else None
+
+
+def drawn_as(node: Node) -> JsonObject:
+    """For a row that people read. A span that is no call is stored as a `tool` all the same."""
+    if not (node.observed and node.kind == kinds.TOOL):
+        return {}
+    if all(field.name != FRAMEWORK_FIELD for field in node.encoded_fields):
+        return {}
+    return {"drawn_as": "log" if span_field(node, "role") == "record" else "span"}
+
+
 def title_of(row: JsonObject) -> str:
     kind = row["record"]["kind"] if row["kind"] == kinds.REFUSAL else row["kind"]
+    kind = row.get("drawn_as", kind)
     return kind if row["name"] in ("", kind) else f"{kind} {quoted(row['name'])}"
 
 

@@ -18,6 +18,7 @@ from fednode.report.graph_view import (
     GraphView,
     Item,
     caveat_line,
+    drawn_as,
     listing,
     party_of,
     quoted,
@@ -80,7 +81,7 @@ def draw(view: GraphView, *, colour: bool = False, ascii_only: bool = False) -> 
             same = item.ref in view.report.rechecked_refs
             words = "[decision re-run]" if same else "[decision NOT re-run]"
             checked = "  " + paint(words, _DIM if same else _YELLOW)
-        what = f"{title_of(row)}{actor}{zone}{checked}"
+        what = f"{title_of(row | drawn_as(view.nodes[item.ref]))}{actor}{zone}{checked}"
         yield f"{beside:<{width}}  {paint(short, _DIM)}  {state}  {what}"
         notes = view.notes(item) + sum_lines(item.row)
         notes += (_approval_note(view, item, one) for one in approvals.get(item.ref, ()))

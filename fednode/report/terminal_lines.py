@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
 from fednode.report.verdict_remarks import by_code, established, is_damaged, notices, rerun
@@ -30,13 +30,17 @@ def kind_of(node: Node) -> str:
     return f"observed {node.kind}" if node.observed else node.kind
 
 
-def report_lines(report: Report) -> list[str]:
+def report_lines(report: Report, *, but: Collection[str] = ()) -> list[str]:
+    """`but` has the labels of remarks, and the codes of what was not checked, to leave out."""
     lines = [_first_line(report), *_finding_lines("finding", report.findings)]
     nodes = {node.ref: node for node in report.nodes} if report.governed else {}
     for remark in (*notices(report), *established(report)):
+        if remark.label in but:
+            continue
         lines.append(f"  {remark.label}: {remark.text()}")
         lines += (f"    {node_line(nodes[ref])}" for ref in remark.refs)
-    return [*lines, *_finding_lines("not checked", report.not_checked)]
+    unchecked = [one for one in report.not_checked if one.code not in but]
+    return [*lines, *_finding_lines("not checked", unchecked)]
 
 
 def _first_line(report: Report) -> str:

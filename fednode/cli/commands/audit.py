@@ -22,7 +22,7 @@ from fednode.cli.options import (
     TimestampRoot,
     Trust,
 )
-from fednode.cli.output import answer, conclude, count, report_lines, say, warn
+from fednode.cli.output import answer, conclude, count, say, warn
 from fednode.cli.progress import progress
 from fednode.file_writing import check_not_an_input
 from fednode.report import disclosure_summary
@@ -170,6 +170,7 @@ def audit(
     """
     from fednode.proof.rerun import audit as auditing
     from fednode.proof.trusted_core.findings import INVALID, UNTRUSTED
+    from fednode.report.audit_lines import audited_report_lines, step_facts
 
     with progress("Verifying and judging"):
         found = auditing.audit(
@@ -189,7 +190,7 @@ def audit(
             strict=strict,
         )
     tell = warn if as_json else say
-    first, *rest = report_lines(found.report)
+    first, *rest = audited_report_lines(found.report)
     for line in (f"The bundle is {first}", *rest):
         tell(line)
     if found.report.verdict in (INVALID, UNTRUSTED):
@@ -202,6 +203,7 @@ def audit(
             row.to_json(),
             f"{row.result}  {node.ref}  {'observed  ' * node.observed}{node.lineage}  {node.name}",
             *(f"  {one.rule} [{one.result}]: {one.reason}" for one in row.checks),
+            *(f"  {fact}" for fact in step_facts(row)),
         )
     for line in _audit_summary(found):
         tell(line)

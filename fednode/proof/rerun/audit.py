@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from typing import Any, Unpack
 
 from fednode.admission.new_policies import parse_new_policy, vet
@@ -44,6 +45,7 @@ from fednode.proof.verifier import examine
 from fednode.trust.federation import Federation
 
 _WORST_FIRST = (FAILED, NOT_JUDGED, WARNED)
+_Judged = tuple[list[RuleResult], dict[str, Decimal], int]
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,10 @@ class FlaggedStep:
     node: Node
     # Every rule that did not pass, the worst first.
     checks: list[RuleResult]
+    # The totals that those rules read.
+    sums: dict[str, Decimal] = field(default_factory=dict)
+    # For an observed step, in microseconds by its trace's clock. Zero if that is not shown.
+    began: int = 0
 
     @property
     def result(self) -> str:
@@ -142,20 +148,20 @@ def _audit(policy: Policy, report: Report, evidence: ProvenFacts) -> Audit:
     found = Audit(report, dict.fromkeys(names_in(policy), 0))
     # An invalid or untrusted bundle shows no node.
     nodes = {node.header.ref: node for node in report.nodes}
-    for header, checks in _judged(policy, evidence, report.nodes) if nodes else ():
+    for header, (checks, sums, began) in _judged(policy, evidence, report.nodes) if nodes else ():
         found.steps += 1
         for check in checks:
             if check.applies and check.rule in found.applied:
                 found.applied[check.rule] += 1
         if short := [check for check in checks if check.result != PASSED]:
             short.sort(key=lambda check: _WORST_FIRST.index(check.result))
-            found.rows.append(FlaggedStep(nodes[header.ref], short))
+            found.rows.append(FlaggedStep(nodes[header.ref], short, sums, began))
     return found
 
 
 def _judged(
     policy: Policy, evidence: ProvenFacts, nodes: Sequence[Node]
-) -> Iterator[tuple[Header, list[RuleResult]]]:
+) -> Iterator[tuple[Header, _Judged]]:
     runs, cut = Completeness(evidence, Findings()), _cut(evidence, nodes)
     inputs, labels = BundleInputs(evidence), OwnLabels(policy.labels)
     observed = ObservedSteps(inputs, policy)
@@ -173,7 +179,7 @@ def _judged(
         whole_below = 0 if log in runs.resumed_at else runs.shown_below(log, log.partition)
         current, reach = Current(), LogReach(log, evidence, runs)
         totals = OwnTotals(policy.totals, reach, lost_entries=log in runs.resumed_at)
-        judged: dict[int, list[RuleResult]] = {}
+        judged: dict[int, _Judged] = {}
         for index, header in _as_they_ran(log, observed):
             check_time()
             core = header.core
@@ -193,7 +199,9 @@ def _judged(
                             one._replace(reason=observed.reworded(header, one.reason))
                             for one in checks
                         ]
-                    judged[index] = checks
+                    short = [one.rule for one in checks if one.result != PASSED]
+                    began = observed.began(header.ref) if core.observed and short else 0
+                    judged[index] = checks, step.sums_read_by(short), began
             current.add(header, header.parents, evidence.header)
         yield from ((log.entries[index], judged[index]) for index in sorted(judged))
 

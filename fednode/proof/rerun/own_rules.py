@@ -5,7 +5,7 @@ Invariant: a rule passes only on inputs that the bundle shows.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
@@ -157,6 +157,13 @@ class StepAudit:
                 results.append(self._uncounted(total, lacking))
             self._facts.sums[name] = totals.add(index, self._case.core, name, amount, call)
         return results
+
+    def sums_read_by(self, rules: Collection[str]) -> dict[str, Decimal]:
+        """The known totals that those rules require something of, with this step counted."""
+        required = (one.require for one in self._known.policy.rules if one.name in rules)
+        names = {name for one in required if one is not None for name in one.reads.totals or ()}
+        sums = self._facts.sums.items()
+        return {name: sum for name, sum in sums if name in names and isinstance(sum, Decimal)}
 
     def _amount(self, total: TotalTable) -> Decimal | None:
         amount = amount_of(self._case, self._judge, total)

@@ -14,7 +14,7 @@ from fednode.graph.validate import MAX_TIME
 from fednode.proof.verification_report import Report, body_of, tables_of
 from fednode.report.applied_rules import Rulebook, TableJson, policy_gist, table_terms, table_title
 from fednode.report.approvals import approvals_by_ref, denials_by_refusal
-from fednode.report.graph_view import closed_fields, idle_policies, row_of, sum_lines
+from fednode.report.graph_view import closed_fields, drawn_as, idle_policies, row_of, sum_lines
 from fednode.report.page.layout import lay_out
 from fednode.report.wording import in_utc, not_drawn
 from fednode.text import printable
@@ -85,7 +85,7 @@ class NodeViews:
         self._budget = _FieldBudget()
 
     def view(self, node: Node) -> dict[str, Any]:
-        row = row_of(node)
+        row = row_of(node) | drawn_as(node)
         values, encodings = row.pop("fields"), row.pop("encodings")
         types = row.pop("types", {})
         is_policy = node.kind == kinds.POLICY

@@ -10,12 +10,12 @@ from fednode.errors import NotFound
 from fednode.graph import kinds
 from fednode.graph.fields.values import VALUE_FIELD
 from fednode.graph.names import qualify
-from fednode.graph.node import Node, data_parents
+from fednode.graph.node import Node, data_parents, is_from_messages
 from fednode.graph.user_input import ShortRef
 from fednode.proof.verification_report import Report
 from fednode.report.applied_rules import Rulebook
 from fednode.report.approvals import NOTE_FIELD, approvals_by_ref, counted_for
-from fednode.report.graph_view import JsonObject, party_of, row_of, standing
+from fednode.report.graph_view import JsonObject, drawn_as, party_of, row_of, span_field, standing
 
 if TYPE_CHECKING:
     from fednode.sdk.peer import Peer
@@ -86,7 +86,7 @@ class _Record:
             return {"ref": ref, "shown": False}
         row = node.to_json()
         keys = ("ref", "kind", "name", "actor", "time", "record", "outcome", "observed")
-        return {key: row[key] for key in keys} | {"shown": True}
+        return {key: row[key] for key in keys} | drawn_as(node) | {"shown": True}
 
 
 def _explain(record: _Record, asked: Node, node: Node, waiting: bool | None) -> JsonObject:
@@ -101,6 +101,7 @@ def _explain(record: _Record, asked: Node, node: Node, waiting: bool | None) -> 
         "asked_about": asked.ref,
         "decision": standing(row),
         "node": row,
+        **drawn_as(node),
         "queued": judged.queued,
         "failures": row["record"].get("failures", []),
         "policy": decision.get("policy"),
@@ -112,6 +113,7 @@ def _explain(record: _Record, asked: Node, node: Node, waiting: bool | None) -> 
         "delegation": node.under and record.mention(node.under),
         **({"inside": record.mention(row["nested_in"])} if "nested_in" in row else {}),
         **({"rests_on": _sources(record, node)} if node.observed else {}),
+        **({"ran": _ran(record, node, outcome)} if node.observed else {}),
         "state": [_state(record, cite) for cite in cites if cite["role"] == STATE],
         "cites": [cite for cite in cites if cite["role"] != STATE],
         "approvals": _approvals(record, node),
@@ -119,6 +121,18 @@ def _explain(record: _Record, asked: Node, node: Node, waiting: bool | None) -> 
         "waiting": waiting,
         "claims": [record.mention(one.ref) for one in record.about(node, kinds.DISPATCH)],
         "outcome": ended,
+    }
+
+
+def _ran(record: _Record, node: Node, outcome: str | None) -> JsonObject:
+    """By the trace's clock. A call that has no span has only the time when it was asked for."""
+    asking = node.parents[0] if node.parents and is_from_messages(node.header) else None
+    sources = {"started": node.ref, "ended": outcome, "asked": asking}
+    return {
+        when: span_field(source, "started" if when == "started" else "ended")
+        if ref and (source := record.get(ref))
+        else None
+        for when, ref in sources.items()
     }
 
 

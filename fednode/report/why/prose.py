@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 
 from fednode.graph import kinds
+from fednode.graph.node import FROM_MESSAGES, NESTED, NESTED_WITH_FLOW, PARENT_MISSING
 from fednode.report.applied_rules import MAYBE, table_terms, table_title
 from fednode.report.graph_view import (
     ADMITTED,
@@ -21,13 +21,16 @@ from fednode.report.graph_view import (
     listing,
     party_of,
     quoted,
+    short_value,
     sum_lines,
     title_of,
 )
 from fednode.report.wording import count
 from fednode.text import printable
 
-_MOST_CHARACTERS, _MOST_FIELDS, _MOST_ORIGINS = 72, 12, 5
+_MOST_FIELDS, _MOST_ORIGINS = 12, 5
+# On an observed step, the other sections say in words what these mark.
+_BOOKKEEPING = (kinds.OBSERVED_LABEL, NESTED, NESTED_WITH_FLOW, PARENT_MISSING, FROM_MESSAGES)
 _VERDICTS = {
     ADMITTED: "was admitted.",
     REFUSED: "was refused.",
@@ -40,14 +43,16 @@ def in_words(facts: JsonObject) -> Iterator[str]:
     row = facts["node"]
     if facts["asked_about"] != facts["ref"]:
         yield f"{_short(facts['asked_about'])} is an outcome. This is about its step."
-    yield f"The {title_of(row)} ({_short(facts['ref'])}) {_VERDICTS[facts['decision']]}"
+    title = title_of(row | {key: facts[key] for key in facts.keys() & {"drawn_as"}})
+    yield f"The {title} ({_short(facts['ref'])}) {_VERDICTS[facts['decision']]}"
     yield ""
     decided = facts["decision"] in (ADMITTED, REFUSED)
     sections = {
+        "Rests on": _rests_on(facts) if "rests_on" in facts else (),
+        "Ran": _ran(facts["ran"]) if "ran" in facts else (),
+        "Inside": _inside(facts),
         "Asked" if decided else "Recorded": _asked(row),
         "Fields": _fields(row),
-        "Rests on": _rests_on(facts) if "rests_on" in facts else (),
-        "Inside": _inside(facts),
         "Because": _because(facts) if decided else (),
         "Totals": sum_lines(row),
         "Policy": _policy(facts) if decided else (),
@@ -81,23 +86,20 @@ def _mention(node: JsonObject) -> str:
     return f"{mark}{title_of(node)} ({_short(node['ref'])}) by {_who(node)}"
 
 
-def _value(value: object) -> str:
-    text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}... (cut short)"
-
-
 def _asked(row: JsonObject) -> Iterator[str]:
     yield f"by {_who(row)}, at {row['time']} by that party's clock"
     yield f"in run {quoted(row['lineage'])}" + (
         f", zone {quoted(row['zone'])}" if row["zone"] else ""
     )
     record = row["record"].get("record", row["record"])
-    yield from (f"{name}: {_value(value)}" for name, value in record.items() if value)
+    yield from (f"{name}: {short_value(value)}" for name, value in record.items() if value)
 
 
 def _fields(row: JsonObject) -> Iterator[str]:
     names = list(row["fields"])
-    yield from (f"{quoted(name)} = {_value(row['fields'][name])}" for name in names[:_MOST_FIELDS])
+    yield from (
+        f"{quoted(name)} = {short_value(row['fields'][name])}" for name in names[:_MOST_FIELDS]
+    )
     if names[_MOST_FIELDS:]:
         yield f"also {listing(names[_MOST_FIELDS:])}"
     yield from (f"{how}: {listing(names)}" for how, names in closed_fields(row).items() if names)
@@ -114,6 +116,12 @@ def _rests_on(facts: JsonObject) -> Iterator[str]:
         yield "unknown: the trace shows no data flow into this step"
     if facts["node"].get("read_from_messages"):
         yield NO_OWN_SPAN
+
+
+def _ran(times: JsonObject) -> Iterator[str]:
+    words = {"asked": "some time after", "started": "from", "ended": "until"}
+    if known := [f"{word} {quoted(times[key])}" for key, word in words.items() if times[key]]:
+        yield f"{' '.join(known)}, by the trace's clock"
 
 
 def _inside(facts: JsonObject) -> Iterator[str]:
@@ -158,6 +166,8 @@ def _rules(facts: JsonObject) -> Iterator[str]:
 
 def _labels(facts: JsonObject) -> Iterator[str]:
     for label in facts["labels"]:
+        if facts["decision"] == OBSERVED and label["label"].partition(":")[2] in _BOOKKEEPING:
+            continue
         yield quoted(label["label"]) + (", which this step clears" if label["cleared"] else "")
         origins = sorted(label["from"], key=lambda origin: origin["how"] == "possible")
         for origin in origins[:_MOST_ORIGINS]:
@@ -185,7 +195,7 @@ def _delegation(delegation: JsonObject) -> Iterator[str]:
 def _read(facts: JsonObject) -> Iterator[str]:
     for read in facts["state"]:
         absent = "(erased)" if read["erased"] else "(not shown)"
-        value = _value(read["value"]) if "value" in read else absent
+        value = short_value(read["value"]) if "value" in read else absent
         yield f"state {quoted(read['name'])} = {value}, set by {_mention(read['set_by'])}"
     for cite in facts["cites"]:
         yield f"{_short(cite['ref'])}, cited as {quoted(cite['role'])}"
@@ -222,7 +232,7 @@ def _approval(facts: JsonObject) -> Iterator[str]:
 
 def _note(answer: JsonObject) -> Iterator[str]:
     if (closed := answer["note_closed"]) or answer["note"] is not None:
-        yield f"note: {f'({closed})' if closed else _value(answer['note'])}"
+        yield f"note: {f'({closed})' if closed else short_value(answer['note'])}"
 
 
 def _then(facts: JsonObject) -> Iterator[str]:

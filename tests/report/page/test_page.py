@@ -254,7 +254,7 @@ def test_an_observed_step_is_never_admitted_and_erased_is_not_withheld(
         render(replace(found, nodes=nodes), command="", digests={})
     )
     shown = visit().inner_text("#explorer")
-    assert "observed, not admitted" in shown and "1 erased" in shown
+    assert "observed afterwards" in shown and "1 erased" in shown
     assert "Admitted" not in shown and "withheld" not in shown
 
 

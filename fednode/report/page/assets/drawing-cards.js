@@ -8,7 +8,7 @@ const graph = { data: null, nodes: new Map(), rowOf: new Map(), cards: [], stack
 
 const members = (row) => (row.folded ? [row.node, row.folded] : [row.node]);
 const companyOf = (ref) => ref.slice(0, ref.lastIndexOf("@"));
-const kindOf = (node) => (node.kind === "refusal" ? node.record.kind : node.kind).replace("_", " ");
+const kindOf = (node) => (node.kind === "refusal" ? node.record.kind : node.drawn_as ?? node.kind).replace("_", " ");
 const isSpan = (node) => node.observed && node.fields.some((one) => one.name === "span");
 const nests = ([parent, child]) => graph.data.rows[child].node.nested_in === graph.data.rows[parent].node.ref;
 // A peer does not know where another company's node lies in its log.
@@ -21,7 +21,7 @@ const laneCount = () => (graph.stacked ? 1 : graph.data.lanes.length);
 // Each mark is a filter's name, a tone and words: colour never carries a meaning alone.
 function marks(row) {
   const { node } = row, all = members(row), found = [];
-  if (node.observed) found.push(["observed", "warn", "◌ observed, not admitted"]);
+  if (node.observed) found.push(["observed", "warn", "◌ observed afterwards"]);
   else if (row.folded?.observed) found.push(["observed", "warn", "◌ outcome observed"]);
   if (node.kind === "refusal") found.push(["refused", "bad", "✕ refused"]);
   if (node.kind === "approval") found.push(["approval", "accent", "★ approval"]);
