@@ -550,5 +550,9 @@ def lacks_parent_span(node: Node) -> bool:
     return node.observed and PARENT_MISSING in node.header.core.labels
 
 
+# The field that says where and when an observed step ran.
+SPAN = "span"
+
+
 def is_from_messages(header: Header) -> bool:
     return header.core.observed and FROM_MESSAGES in header.core.labels

@@ -42,6 +42,8 @@ class Edited:
     unmatched: list[str] = field(default_factory=list)
     # Names to withhold that were closed already, so that copies of their values were not sought.
     unsought: list[str] = field(default_factory=list)
+    # The withheld names whose values stand in the nodes of `in_headers`.
+    in_headers_from: list[str] = field(default_factory=list)
 
 
 def merge(paths: Sequence[StrPath], out: StrPath) -> Edited:
@@ -92,6 +94,7 @@ def narrow(
         narrowing.other_runs,
         _unmatched(targets, outline),
         [] if withhold_all else sorted(narrowing.withholding.unsought),
+        sorted(narrowing.withholding.in_headers_from),
     )
 
 

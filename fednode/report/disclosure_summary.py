@@ -40,7 +40,7 @@ def summary(disclosed: Disclosed) -> Iterator[str]:
 
 
 def warnings(disclosed: Disclosed) -> Iterator[str]:
-    yield from in_headers(disclosed.in_headers)
+    yield from in_headers(disclosed.in_headers, disclosed.in_headers_from)
     yield from unsought(disclosed.unsought)
     if disclosed.lacking:
         yield "An auditor may find it insufficient, since it lacks some evidence:"
@@ -101,10 +101,12 @@ def other_runs(lineages: Sequence[str]) -> Iterator[str]:
         yield f"  nodes that a decision rests on, which name their runs: {', '.join(lineages)}"
 
 
-def in_headers(refs: Sequence[str]) -> Iterator[str]:
+def in_headers(refs: Sequence[str], sources: Sequence[str]) -> Iterator[str]:
     if refs:
         yield "A withheld or erased value leaves all the same, in a name or a label:"
         yield from (f"  {ref}" for ref in refs)
+    if sources:
+        yield f"The value comes from: {', '.join(sources)}"
 
 
 def unsought(names: Sequence[str]) -> Iterator[str]:

@@ -2083,6 +2083,7 @@ class DiscloseResponse(_message.Message):
     OTHER_RUNS_FIELD_NUMBER: _builtins.int
     UNSOUGHT_FIELD_NUMBER: _builtins.int
     WITHHOLDS_COPIES_FIELD_NUMBER: _builtins.int
+    IN_HEADERS_FROM_FIELD_NUMBER: _builtins.int
     chunk: _builtins.bytes
     """The next bytes of the bundle."""
     unwitnessed: _builtins.bool
@@ -2113,6 +2114,10 @@ class DiscloseResponse(_message.Message):
     def unsought(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Names to withhold of which a value is gone, so that some copies could not be sought."""
 
+    @_builtins.property
+    def in_headers_from(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The withheld names whose values stand in the nodes of `in_headers`."""
+
     def __init__(
         self,
         *,
@@ -2124,10 +2129,11 @@ class DiscloseResponse(_message.Message):
         other_runs: _abc.Iterable[_builtins.str] | None = ...,
         unsought: _abc.Iterable[_builtins.str] | None = ...,
         withholds_copies: _builtins.bool = ...,
+        in_headers_from: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "copies", b"copies", "in_headers", b"in_headers", "lacking", b"lacking", "other_runs", b"other_runs", "unsought", b"unsought", "unwitnessed", b"unwitnessed", "withholds_copies", b"withholds_copies"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "copies", b"copies", "in_headers", b"in_headers", "in_headers_from", b"in_headers_from", "lacking", b"lacking", "other_runs", b"other_runs", "unsought", b"unsought", "unwitnessed", b"unwitnessed", "withholds_copies", b"withholds_copies"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2393,6 +2399,7 @@ class CreateGrantResponse(_message.Message):
     UNSOUGHT_FIELD_NUMBER: _builtins.int
     WITHHOLDS_COPIES_FIELD_NUMBER: _builtins.int
     SUMS_FIELD_NUMBER: _builtins.int
+    IN_HEADERS_FROM_FIELD_NUMBER: _builtins.int
     file: _builtins.bytes
     ref: _builtins.str
     withholds_copies: _builtins.bool
@@ -2410,6 +2417,10 @@ class CreateGrantResponse(_message.Message):
     def sums(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The totals whose sums it opens."""
 
+    @_builtins.property
+    def in_headers_from(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The withheld names whose values stand in the nodes of `in_headers`."""
+
     def __init__(
         self,
         *,
@@ -2420,10 +2431,11 @@ class CreateGrantResponse(_message.Message):
         unsought: _abc.Iterable[_builtins.str] | None = ...,
         withholds_copies: _builtins.bool = ...,
         sums: _abc.Iterable[_builtins.str] | None = ...,
+        in_headers_from: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["copies", b"copies", "file", b"file", "in_headers", b"in_headers", "ref", b"ref", "sums", b"sums", "unsought", b"unsought", "withholds_copies", b"withholds_copies"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copies", b"copies", "file", b"file", "in_headers", b"in_headers", "in_headers_from", b"in_headers_from", "ref", b"ref", "sums", b"sums", "unsought", b"unsought", "withholds_copies", b"withholds_copies"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

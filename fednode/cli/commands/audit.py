@@ -386,7 +386,7 @@ def _show_edit(edited: Edited, out: Path, as_json: bool) -> None:
         *disclosure_summary.other_runs(edited.other_runs),
     )
     for line in (
-        *disclosure_summary.in_headers(edited.in_headers),
+        *disclosure_summary.in_headers(edited.in_headers, edited.in_headers_from),
         *disclosure_summary.unsought(edited.unsought),
     ):
         warn(line)

@@ -42,8 +42,8 @@ _WHERE = {
     "field": "the field {field}",
     "sent": "the field {field}, sent to {partition}. Only {partition} can erase its copy",
     "own-event": "the field {field} of a policy, a grant or the like, which cannot be erased",
-    "header": "its header or a field's name, which cannot be erased",
-    "key": "its key, which cannot be erased",
+    "header": "its header or a field's name, which cannot be erased{source}",
+    "key": "its key, which cannot be erased{source}",
     "damaged": "its fields are damaged, so they could not be searched",
 }
 
@@ -283,7 +283,8 @@ def _erasure_lines(result: Erasure, target: str, preview: bool) -> Iterator[str]
 
 
 def _remaining_line(one: ErasurePlace) -> str:
-    where = _WHERE.get(one.where, "{where} {field}").format(**asdict(one))
+    source = f". It has a value from the field {one.field}" if one.field else ""
+    where = _WHERE.get(one.where, "{where} {field}").format(**asdict(one), source=source)
     late = ". It came after the erasure, so it may hold the value" if one.late else ""
     return f"  {_holder(one.ref, one.span, one.run)}: {where}{late}"
 
@@ -359,6 +360,7 @@ def create_grant(
             "sums": made.sums,
             "copies": made.copies,
             "in_headers": made.in_headers,
+            "in_headers_from": made.in_headers_from,
             "unsought": made.unsought,
         },
         f"Wrote {out}, recorded as {made}.",
@@ -376,7 +378,7 @@ def create_grant(
     )
     for line in (
         *disclosure_summary.withheld_totals(withhold),
-        *disclosure_summary.in_headers(made.in_headers),
+        *disclosure_summary.in_headers(made.in_headers, made.in_headers_from),
         *disclosure_summary.unsought(made.unsought),
     ):
         warn(line)

@@ -189,11 +189,17 @@ class SoughtByName:
         self._each = dict.fromkeys(self._parts, self.all) if len(self._parts) == 1 else {}
 
     def names_in(self, rule: pb.Field) -> list[str]:
-        if not self.all.held_by(rule, is_rule=True):
+        return self._names(lambda sought: sought.held_by(rule, is_rule=True))
+
+    def names_in_text(self, text: str, *, in_digits: bool = False) -> list[str]:
+        return self._names(lambda sought: sought.in_text(text, in_digits=in_digits))
+
+    def _names(self, is_held: Callable[[Sought], bool]) -> list[str]:
+        if not is_held(self.all):
             return []
         for name in self._parts.keys() - self._each.keys():
             self._each[name] = Sought(parts=self._parts[name], runs=self._runs)
-        return sorted(name for name, one in self._each.items() if one.held_by(rule, is_rule=True))
+        return sorted(name for name, one in self._each.items() if is_held(one))
 
 
 def is_worth_seeking(value: object) -> bool:

@@ -27,6 +27,10 @@ _SHORT_MESSAGE = re.compile(
 )
 # A tool's arguments or result, whose single values may all be too short.
 _FLAT_OBJECT = re.compile(rb"\{[^{}]++\}")
+# In one run, what has a call's id repeats that call, however short its values and its id.
+_CALL_ID = re.compile(
+    rb"""\b(?:id|(?:tool_)?call_id|tool_use_id|tool(?:Call|Use)Id)["']?[:=] ?["']([^"']{6,})["']"""
+)
 
 
 class Excerpts:
@@ -51,7 +55,9 @@ class _RunText:
         pieces: set[bytes] = set()
         self._short: set[bytes] = set()
         self._objects: set[bytes] = set()
+        self._calls: set[bytes] = set()
         for value in values:
+            self._calls.update(_CALL_ID.findall(value))
             pieces.update(_prose_in(value))
             self._short.update(_short_messages_in(value))
             self._objects.update(_FLAT_OBJECT.findall(value.replace(b" ", b"")))
@@ -62,6 +68,8 @@ class _RunText:
 
     def shows_in(self, value: bytes) -> bool:
         if value.replace(b" ", b"") in self._objects:
+            return True
+        if not self._calls.isdisjoint(_CALL_ID.findall(value)):
             return True
         return not self._short.isdisjoint(_short_messages_in(value)) or any(
             self._has(piece[at : at + _WINDOW])

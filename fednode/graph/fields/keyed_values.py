@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 
 from fednode.graph.fields.copies import json_in, readings, utf8
 from fednode.graph.fields.values import decode_value
-from fednode.graph.fields.vocabulary import is_data, names_tool
+from fednode.graph.fields.vocabulary import is_data, is_format, names_tool
 from fednode.v1 import node_pb2 as pb
 
 _TOKEN = re.compile(
@@ -70,15 +70,33 @@ class Keyed:
                 yield from ((name, one) for name, parts in found for one in parts or [None])
 
 
+def _drop_format(record: dict[str, tuple[object, int]], parts: list[object]) -> None:
+    values = {key: value for key, (value, _) in record.items()}
+    for key, (value, at) in record.items():
+        if value is not None and is_format(values, key):
+            parts[at] = None
+
+
 def _value_at(text: bytes, start: int) -> tuple[list[object], int]:
     """Its leaves and its keys that are data, still escaped, and where it ends."""
     parts: list[object] = []
-    depth = 0
+    # For each open bracket, what stands under each key, and where that is in `parts`.
+    records: list[dict[str, tuple[object, int]]] = []
+    depth, key = 0, ""
     for token in _TOKEN.finditer(text, start):
         depth += bool(token["opens"]) - bool(token["closes"])
+        leaf = token["double"] or token["single"]
+        if key and records and not token["key"]:
+            records[-1][key] = (leaf.decode(errors="replace"), len(parts)) if leaf else (None, 0)
+        is_key = token["key"] or (token["word"] and text.startswith(b"=", token.end()))
+        key = (leaf or token["word"] or b"").decode(errors="replace") if is_key else ""
+        if token["opens"]:
+            records.append({})
+        elif token["closes"] and records:
+            _drop_format(records.pop(), parts)
         if token["number"]:
             parts.append(float(token[0]) if token["fraction"] else int(token[0]))
-        elif leaf := token["double"] or token["single"]:
+        elif leaf:
             if not (token["key"] and depth) or is_data(leaf.decode(errors="replace")):
                 parts.append(leaf)
         elif token["word"] in (b"true", b"True", b"false", b"False"):

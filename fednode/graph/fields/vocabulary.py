@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from fednode.graph.fields.identifiers import identifiers_in
+
 # A closed list, since `type` or `role` may as well have a diagnosis or a job under it.
 _GROUPS = {
     "JSON Schema": """
@@ -19,6 +21,14 @@ _GROUPS = {
         tool_use tool_result tool_call tool_calls function_call function_call_output tool-call
         tool-return user-prompt system-prompt retry-prompt thinking reasoning refusal request
         response ephemeral end_turn stop length max_tokens stop_sequence optional forbidden
+    """,
+    "traces": """
+        tool_call_response server_tool_call server_tool_call_response tool-result tool-calls
+        tool-error error-text error-json execution-denied content_filter content-filter
+        function_response redacted_thinking guardrail_intervened image_file input_audio
+        chat.completion chat.completion.chunk embedding exception constructor langchain langgraph
+        AIMessage AIMessageChunk HumanMessage SystemMessage ToolMessage ChatGeneration
+        ChatGenerationChunk LLMResult tool_call_chunk tool_call_with_context __start__ __end__
     """,
     "tools": """
         create update delete insert replace remove search command directory stdout stderr status
@@ -45,6 +55,30 @@ _OF_TOOL = frozenset(
     {"inputSchema", "input_schema", "parameters", "arguments", "args", "tool_call_id"}
 )
 _TOOL_TYPES = ("tool", "tool_use", "tool_call", "function", "function_call")
+# In these parts of a message, `name` can be nothing else.
+_CALL_PARTS = ("tool_call_response", "server_tool_call", "server_tool_call_response")
+_CALL_IDS = frozenset({"call_id", "tool_call_id", "toolCallId", "tool_use_id", "toolUseId"})
+# Beside one of these, `id` is a call's or an answer's.
+_OF_CALL = frozenset({"arguments", "args", "function", "choices", "system_fingerprint"})
+_OF_ANSWER = frozenset({"choices", "usage", "messages", "token_usage", "finish_reason"})
+_MODEL_KEYS = frozenset({"model", "model_name", "model_provider", "system_fingerprint"})
+# The field `span` says where and when a step ran. Its name and its resource may say more.
+_SPAN_KEYS = frozenset(
+    {"role", "kind", "scope", "started", "ended", "status", "trace_id", "span_id", "parent_span_id"}
+)
+_SPAN_TIME = re.compile(r"[0-9-]{10}T[0-9:]{8}\.[0-9]{9}Z")
+# Attributes that describe the program, and are the same whoever talks to it.
+_PROGRAM_ATTRIBUTE = re.compile(
+    r"""(?:service|telemetry|k8s|os|process\.runtime|deployment|server|code|otel)\.[\w.]++
+    | gen_ai\.(?:system|provider\.name|operation\.name|agent\.name|openai\.api_base
+        |(?:request|response)\.model|tool\.(?:name|type|description|definitions))
+    | llm\.(?:system|provider|model_name|request\.type|(?:request\.functions|tools)\.[\w.]++)
+    | ai\.(?:operationId|model\.\w++|response\.model|prompt\.tools|toolCall\.name)
+    | tool\.(?:name|description|parameters) | exception\.type | event\.name
+    | (?:\w++\.)*(?:langgraph_(?:node|path|triggers)|ls_(?:provider|model_name|integration))
+    """,
+    re.VERBOSE,
+)
 
 
 def is_word(text: str) -> bool:
@@ -61,6 +95,8 @@ def is_format(record: Mapping[Any, object], key: object) -> bool:
     value = record[key]
     if not isinstance(key, str):
         return False
+    if _PROGRAM_ATTRIBUTE.fullmatch(key) or (key in _SPAN_KEYS and _is_span(record)):
+        return True
     if isinstance(value, bool):
         return is_word(key)
     if isinstance(value, list):
@@ -72,17 +108,40 @@ def is_format(record: Mapping[Any, object], key: object) -> bool:
         return _SCHEMA_LINK.fullmatch(value) is not None
     if key.lower() in _MEDIA_KEYS:
         return _MEDIA_TYPE.fullmatch(value) is not None
-    return names_tool(record, key)
+    if key in _MODEL_KEYS and not _OF_ANSWER.isdisjoint(record):
+        return " " not in value
+    if key == "name" and (_is_span(record) or "time_unix_nano" in record):
+        return _is_programs(value)
+    return names_tool(record, key) or _numbers_call(record, key)
+
+
+def _is_span(record: Mapping[Any, object]) -> bool:
+    time = record.get("started" if "span_id" in record else "ended")
+    return isinstance(time, str) and _SPAN_TIME.fullmatch(time) is not None
+
+
+def _is_programs(name: str) -> bool:
+    return not (is_data(name) or " " in name)
+
+
+def _numbers_call(record: Mapping[Any, object], key: str) -> bool:
+    """Such as `call_0`, which the next chat has too. An id that looks random is in no other."""
+    value = str(record[key])
+    is_call = record.get("type") in (*_TOOL_TYPES, *_CALL_PARTS) or record.get("role") == "tool"
+    return (
+        (key in _CALL_IDS or (key == "id" and (is_call or not _OF_CALL.isdisjoint(record))))
+        and _is_programs(value)
+        and not any(identifiers_in(value.encode()))
+    )
 
 
 def names_tool(record: Mapping[Any, object], key: str) -> bool:
     """That name is in its step's header anyway. One that could be a person's does not count."""
     value = record[key]
+    is_in_chat = record.get("type") in (*_CALL_PARTS, "tool_call") or record.get("role") == "tool"
+    if key == "name" and is_in_chat:
+        return isinstance(value, str) and _is_programs(value)
     is_place = key in ("tool_name", "toolName") or (
         key == "name" and (record.get("type") in _TOOL_TYPES or not _OF_TOOL.isdisjoint(record))
     )
-    return (
-        is_place
-        and isinstance(value, str)
-        and not (is_data(value) or " " in value or value.istitle())
-    )
+    return is_place and isinstance(value, str) and _is_programs(value) and not value.istitle()

@@ -192,10 +192,11 @@ class Search:
         return names
 
     def _in_texts(self, holder: Holder, texts: list[str], key: str) -> None:
-        if self._sought.in_text("\0".join(one for one in texts if one not in _OWN_WORDS)):
-            self._note(ValuePlace(holder, where=HEADER))
-        if self._sought.in_text(key):
-            self._note(ValuePlace(holder, where=KEY))
+        """Such a place is no field, so it bears the name of one whose value it has."""
+        header = "\0".join(one for one in texts if one not in _OWN_WORDS)
+        for where, text in ((HEADER, header), (KEY, key)):
+            if names := self._by_name.names_in_text(text):
+                self._note(ValuePlace(holder, names[0], where))
 
     def _note(self, *places: ValuePlace) -> None:
         self.found.update(dict.fromkeys(places))

@@ -10,10 +10,11 @@ from heapq import heappop, heappush
 from fednode.admission.first_parent import answers
 from fednode.errors import InvalidInput, NotFound
 from fednode.graph import kinds
-from fednode.graph.fields.values import TYPES_FIELD, without_mark
+from fednode.graph.fields.values import TYPES_FIELD, decode_value, without_mark
+from fednode.graph.fields.vocabulary import is_format
 from fednode.graph.header import Header
 from fednode.graph.names import DELEGATED, is_reserved, is_under
-from fednode.graph.node import MESSAGES, is_from_messages
+from fednode.graph.node import MESSAGES, SPAN, is_from_messages
 from fednode.graph.refs import Ref
 from fednode.partition.auth.caller import Caller
 from fednode.partition.erasure.places import ValuePlace, is_sent, open_fields, run_of, waiting_under
@@ -94,10 +95,12 @@ class FieldsToErase:
         ]
         if not new:
             return
-        if names is None:
-            self.common.update(
-                ValuePlace(position, one.name) for one in new if _is_common(entry.header, one)
-            )
+        self.common.update(
+            ValuePlace(position, one.name)
+            for one in new
+            if (names is None and _is_common(entry.header, one))
+            or (entry.header.core.observed and _is_of_tracer(one, is_named=names is not None))
+        )
         run, step = run_of(tables, entry.header), self._step_key(position)
         going = self._going.setdefault(run, defaultdict(set))
         self._node_names.add(entry.header.core.name)
@@ -110,7 +113,8 @@ class FieldsToErase:
                 self._add(twin, self._body(twin), [one.name for one in new])
         if entry.header.core.observed and any(one.name == MESSAGES for one in new):
             for call in self._read_from(entry):
-                self._add(call, self._body(call), None)
+                said = self._body(call)
+                self._add(call, said, [one.name for one in said.fields if one.name != SPAN])
 
     def _read_from(self, entry: NodeEntry) -> Iterator[NodeEntry]:
         """Both nodes of each tool call that was made from an answer's or a prompt's messages."""
@@ -219,6 +223,13 @@ class FieldsToErase:
                 header.core.kind == kinds.REPLY and _records_reply(tables, other.header, header)
             ) or _records_reply(tables, header, other.header):
                 yield other
+
+
+def _is_of_tracer(field: pb.Field, *, is_named: bool) -> bool:
+    """Every chat with that agent has these, and may have a call with that id."""
+    if field.name == "call_id":
+        return is_format({field.name: decode_value(field)}, field.name)
+    return not is_named and field.name in ("model", "agent")
 
 
 def _is_common(header: Header, field: pb.Field) -> bool:

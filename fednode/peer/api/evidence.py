@@ -181,6 +181,7 @@ def _said_of(withholding: Withholding) -> dict[str, Any]:
         "withholds_copies": True,
         "copies": _few(sorted(withholding.copies)),
         "in_headers": _few(withholding.in_headers),
+        "in_headers_from": sorted(withholding.in_headers_from),
         "unsought": sorted(withholding.unsought),
     }
 

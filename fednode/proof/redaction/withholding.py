@@ -14,7 +14,7 @@ from fednode.graph.fields.excerpts import Excerpts
 from fednode.graph.fields.keyed_values import Keyed
 from fednode.graph.fields.values import decode_value, without_mark
 from fednode.graph.header import Header
-from fednode.graph.node import MESSAGES, is_from_messages
+from fednode.graph.node import MESSAGES, SPAN, is_from_messages
 from fednode.graph.tallies import tallies_of
 from fednode.text import near_miss
 from fednode.v1 import node_pb2 as pb
@@ -63,6 +63,7 @@ class Withholding:
         # The names of the other fields that were closed, and the nodes whose headers tell.
         self.copies: set[str] = set()
         self.in_headers: list[str] = []
+        self.in_headers_from: set[str] = set()
 
     def check_names(self, remedy: str = "") -> None:
         """A misspelt name would let the real field leave."""
@@ -90,7 +91,7 @@ class Withholding:
         if (
             field.name in remains
             or "" in remains
-            or (MESSAGES in self.names and is_from_messages(header))
+            or (MESSAGES in self.names and field.name != SPAN and is_from_messages(header))
             or self._sought.held_by(field, in_digits=not in_rule, is_rule=in_rule)
             or any(True for _ in self._nested(header, field))
             or self._excerpts.held_by(header.core.lineage, field)
@@ -102,10 +103,12 @@ class Withholding:
     def note_header(self, header: Header, body: pb.Body | None) -> None:
         """`body` is as it leaves. The names of its fields cannot be closed either."""
         tells = header.ref.id in self.remains
-        if self._sought and not tells:
+        if self._sought:
             names = () if body is None else (field.name for field in without_mark(body.fields))
             text = "\0".join((header.core_bytes.decode(errors="replace"), *names))
-            tells = self._sought.in_text(text, in_digits=True)
+            sources = self._by_name.names_in_text(text, in_digits=True)
+            self.in_headers_from.update(sources)
+            tells |= bool(sources)
         if tells:
             self.in_headers.append(str(header.ref))
 

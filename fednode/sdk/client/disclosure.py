@@ -54,11 +54,12 @@ class DisclosureOptions(Filters, total=False):
 class Granted(str):
     """A grant's ref."""
 
-    __slots__ = ("copies", "in_headers", "sums", "unsought")
+    __slots__ = ("copies", "in_headers", "in_headers_from", "sums", "unsought")
     # The fields that it keeps closed today, because they hold a withheld or erased value.
     copies: list[str]
     # These are as in `Disclosed`.
     in_headers: list[str]
+    in_headers_from: list[str]
     unsought: list[str]
     sums: list[str]
 
@@ -134,6 +135,7 @@ class Discloser(Client):
         granted = Granted(reply.ref)
         granted.copies, granted.sums = list(reply.copies), list(reply.sums)
         granted.in_headers, granted.unsought = list(reply.in_headers), list(reply.unsought)
+        granted.in_headers_from = list(reply.in_headers_from)
         return granted
 
     def revoke_grant(self, grant: str | Node) -> Node:

@@ -56,6 +56,8 @@ class Disclosed:
     lacking: list[str] = field(default_factory=list)
     # Names to withhold of which a value is gone, so that some copies could not be sought.
     unsought: list[str] = field(default_factory=list)
+    # The withheld names whose values stand in the nodes of `in_headers`.
+    in_headers_from: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, stream: BinaryIO, said: api.DiscloseResponse) -> Disclosed:
@@ -63,6 +65,7 @@ class Disclosed:
             not said.unwitnessed,
             copies=list(said.copies),
             in_headers=list(said.in_headers),
+            in_headers_from=list(said.in_headers_from),
             other_runs=list(said.other_runs),
             lacking=list(said.lacking),
             unsought=list(said.unsought),

@@ -20,6 +20,7 @@ class ErasurePlace:
     # Empty for a span that waits for its parent, which `span` then names.
     ref: str
     run: str
+    # For a header or a key, a field whose value stands in it.
     field: str
     # field, own-event, sent, header, key or damaged. Only the first can be erased.
     where: str

@@ -188,7 +188,8 @@ def test_a_grant_withholds_a_value_from_every_run_that_it_covers(bank, run, audi
 
 def test_a_value_in_a_name_is_said_to_leave(bank, run, audit):
     step = run.commit("tool", "pay-DE893704", {"account": "DE893704"})
-    assert bank.disclose(run.lineage, out=audit.out, withhold=["account"]).in_headers == [step.ref]
+    told = bank.disclose(run.lineage, out=audit.out, withhold=["account"])
+    assert (told.in_headers, told.in_headers_from) == ([step.ref], ["account"])
 
 
 def test_a_misspelt_name_writes_nothing(site, run, audit, spread):

@@ -103,8 +103,8 @@ def test_headers_keys_and_policies_remain_whatever_is_asked(alone, value):
         ]
     )
     step = put(alone, run, account=value)
-    expected = {(policy.ref, "source", "own-event"), (keyed.ref, "", "key")}
-    expected |= {(node.ref, "", "header") for node in named}
+    expected = {(policy.ref, "source", "own-event"), (keyed.ref, "account", "key")}
+    expected |= {(node.ref, "account", "header") for node in named}
     for _ in range(2):
         found = left(alone.erase(step, ["account"], with_copies=True))
         # A policy may hold its text in more than one field.
