@@ -18,7 +18,8 @@ Reveal = Annotated[
     typer.Option(
         "--reveal",
         metavar="NAME",
-        help="Show this field's value, or this total's sums. Repeatable.",
+        help="Show this field's value, or this total's sums. step:NAME:FIELD shows a field only in "
+        "the steps of that name. Repeatable.",
     ),
 ]
 RevealAll = Annotated[

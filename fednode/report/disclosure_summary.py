@@ -68,6 +68,8 @@ def unmatched(reveal: Sequence[str] | None, disclosed: Disclosed) -> Iterator[st
         named.add("source")
     named.update([f"field:{name}" for name in named])
     named.update(prefix + name for name in disclosed.totals for prefix in ("", "total:"))
+    of_steps = tuple(f":{name}" for name in disclosed.opened)
+    named.update(one for one in reveal or () if one.startswith("step:") and one.endswith(of_steps))
     for name in sorted(set(reveal or ()) - named):
         yield f"No disclosed node has a field {name!r}. Check the spelling before you send it."
 

@@ -93,7 +93,9 @@ class Shipment:
 
     def may_need(self, header: Header, name: str) -> bool:
         """Whether a value is worth fetching from storage."""
-        return header.core.kind in (kinds.POLICY, kinds.BINDING) or self._terms.reveals(name)
+        return header.core.kind in (kinds.POLICY, kinds.BINDING) or self._terms.reveals(
+            header, name
+        )
 
     def body(self, entry: NodeEntry, stored: pb.Body | None) -> pb.Body | None:
         """As it leaves."""
@@ -183,7 +185,7 @@ class Shipment:
 
     def _chosen(self, header: Header, body: pb.Body) -> pb.Body:
         if header.core.kind != kinds.BINDING:
-            body = only(body, header.ref, self._terms.reveals)
+            body = self._terms.revealed(header, body)
         return self.withholding.applied(header, body)
 
     def _policy_body(self, header: Header, stored: pb.Body, is_shown: bool) -> pb.Body | None:

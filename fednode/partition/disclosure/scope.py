@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fednode.admission.case import PREDICATE_FIELD
+from fednode.graph.body import only
 from fednode.graph.header import Header
 from fednode.graph.names import is_under
 from fednode.graph.proposal import name_set
 from fednode.proof.bundle_request import Only
 from fednode.v1 import api_pb2 as api
+from fednode.v1 import node_pb2 as pb
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,10 @@ class Terms:
         """A census proof names and counts every run under a lineage, so it needs all of them."""
         return is_under(lineage, self.lineage) and not self.ref and not self.only
 
-    def reveals(self, name: str) -> bool:
+    def reveals(self, header: Header, name: str) -> bool:
         """A step's own predicate is opened like a policy, since it is a rule."""
-        return self.reveal_all or name in self.reveal or name == PREDICATE_FIELD
+        named = name in self.reveal or f"step:{header.core.name}:{name}" in self.reveal
+        return self.reveal_all or named or name == PREDICATE_FIELD
+
+    def revealed(self, header: Header, body: pb.Body) -> pb.Body:
+        return only(body, header.ref, lambda name: self.reveals(header, name))

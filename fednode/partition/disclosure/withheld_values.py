@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 
 from fednode.admission.state import POLICY
 from fednode.graph import kinds
-from fednode.graph.body import only
 from fednode.graph.header import Header
 from fednode.graph.names import is_reserved
 from fednode.graph.refs import Ref
@@ -52,7 +51,7 @@ def under_grant(tables: Tables, terms: Terms, *, future_fields: bool) -> Withhol
     for (_, header), body in bodies_with_messages(tables, positions):
         is_rules = header.core.kind in (kinds.POLICY, kinds.BINDING)
         remains.look_up([header])
-        withholding.applied(header, body if is_rules else only(body, header.ref, terms.reveals))
+        withholding.applied(header, body if is_rules else terms.revealed(header, body))
         withholding.note_header(header, body)
     return withholding
 

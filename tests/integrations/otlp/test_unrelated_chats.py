@@ -77,3 +77,5 @@ def test_amounts_can_be_shown_without_the_chat(name, peer, tmp_path):
     told = peer.disclose(RUN, out=out, reveal_all=True, withhold=["messages"])
     assert (told.in_headers, "span" in told.copies) == ([], False)
     assert b"kettle" not in out.read_bytes()
+    peer.disclose(RUN, out=out, reveal=["step:refund:input", "span", "call_id"])
+    assert (b"19.99" in out.read_bytes(), b"kettle" in out.read_bytes()) == (True, False)
