@@ -28,7 +28,7 @@ from fednode.partition.trace_flow.surroundings import Surroundings
 from fednode.proof.trusted_core.completeness import at_and_above
 from fednode.sdk.run import keys
 from fednode.store.tables.nodes import NodeEntry
-from fednode.store.tables.spans import HeldSpan, SpanKey
+from fednode.store.tables.spans import RECORD, HeldSpan, SpanKey
 from fednode.store.transaction import Transaction
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
@@ -85,6 +85,7 @@ class WaitingSpans:
     # So that a large span is not read again for each of its records.
     _actors: dict[SpanKey, str] = field(default_factory=dict)
     _stored: dict[SpanKey, SpanContents | None] = field(default_factory=dict)
+    _spans_of: dict[str, list[str]] = field(default_factory=dict)
 
     def make_way_for(self, core: pb.Core) -> None:
         """So that a run which is proven whole has every span that was acknowledged for it."""
@@ -124,7 +125,7 @@ class WaitingSpans:
             if (one := leaving.get(mapped.id)) is None:
                 # A call that was read from messages. If the run refuses it, they still show it.
                 self._try(HeldSpan(run, mapped.id, "", 0, 0), mapped, found=False)
-            elif self._was_imported(one.held, mapped.pair) or self._enter(one.held, mapped):
+            elif self._was_imported(one.held, one.mapped.pair) or self._enter(one.held, mapped):
                 for gone in one.sizes:
                     held.remove(gone)
                 sizes += one.sizes.values()
@@ -226,17 +227,32 @@ class WaitingSpans:
         return pair, {}
 
     def _was_imported(self, held: HeldSpan, pair: api.CommitRequest) -> bool:
-        """While it waited, and with every value that it has."""
-        run, id = key = held.lineage, held.parent if held.is_record else held.span
-        step = self.transaction.by_key(run, keys.span(id))
-        if step is None or step.header.core.actor != pair.proposals[0].actor:
+        """While it waited, under whichever actor, and with every value that it has."""
+        tables, run, id = (
+            self.transaction,
+            held.lineage,
+            held.parent if held.is_record else held.span,
+        )
+        if tables.by_key(run, keys.span(id)) is None:
             return False
-        from fednode.integrations.otlp.joining import contents_of
+        from fednode.integrations.otlp import joining
+        from fednode.integrations.otlp.stored_spans import SpanContents
 
-        if key not in self._stored:
-            self._stored[key] = contents_of(self.transaction, step, id)
-        stored = self._stored[key]
-        return stored is not None and stored.has_all_of(pair, is_record=held.is_record)
+        ids = [id]
+        if not held.is_record:
+            tables.held_spans.note_imported(held)
+        elif joining.may_join_elsewhere(pair.proposals[0].name):
+            if run not in self._spans_of:
+                self._spans_of[run] = [
+                    one for one in joining.spans_of(tables, run) if not one.startswith(RECORD)
+                ]
+            ids = self._spans_of[run]
+        for id in ids:
+            if (run, id) not in self._stored:
+                self._stored[run, id] = joining.stored_contents(tables, run, id)
+        sent = SpanContents.proposed(pair)
+        stored = filter(None, (self._stored[run, id] for id in ids))
+        return any(one.has_all_of(sent, is_record=held.is_record) for one in stored)
 
     def _enter(self, span: HeldSpan, mapped: MappedSpan) -> bool:
         refusals, pair = [], mapped.pair

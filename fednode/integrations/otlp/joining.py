@@ -7,15 +7,17 @@ from __future__ import annotations
 
 import json
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from fednode.graph import kinds
 from fednode.integrations.otlp.mapping import proposals_for
+from fednode.integrations.otlp.reading import joining_attributes
 from fednode.integrations.otlp.spans import LogRecord, Span, joined
 from fednode.integrations.otlp.split_calls import calls_of, with_whole_calls
 from fednode.integrations.otlp.stored_spans import SpanContents
 from fednode.sdk.run import keys
-from fednode.store.tables.nodes import NodeEntry
+from fednode.store.tables.nodes import Filter, NodeEntry, chunks
 from fednode.store.transaction import Transaction
 from fednode.v1 import api_pb2 as api
 
@@ -47,6 +49,26 @@ def contents_of(transaction: Transaction, step: NodeEntry, id: str) -> SpanConte
     if end is None or not core.observed:
         return None
     return SpanContents.of(core.labels, [transaction.nodes.body(one).fields for one in (step, end)])
+
+
+def may_join_elsewhere(record_name: str) -> bool:
+    """It goes to the call whose id it bears, whichever span it names."""
+    return record_name in joining_attributes()
+
+
+def spans_of(transaction: Transaction, run: str) -> Iterator[str]:
+    """The id of each span and late child that the run has."""
+    nodes = transaction.nodes
+    ends = nodes.matching(Filter(transaction.frontier.size, run, kinds.OUTCOME, one_run=True))
+    for some in chunks(ends.tolist()):
+        for key in nodes.keys(some).values():
+            if key == keys.span_outcome(id := keys.span_in(key).rpartition(":")[0]):
+                yield id
+
+
+def stored_contents(transaction: Transaction, run: str, id: str) -> SpanContents | None:
+    step = transaction.by_key(run, keys.span(id))
+    return None if step is None else contents_of(transaction, step, id)
 
 
 def _span(source: bytes) -> Span:

@@ -71,6 +71,10 @@ class SpanContents:
         is_closed = any(one.commitment for body in bodies for one in body)
         return cls([*map(decode_fields, bodies)], is_closed or ERASED_WHILE_HELD in labels)
 
+    @classmethod
+    def proposed(cls, pair: api.CommitRequest) -> SpanContents:
+        return cls(_decoded(pair), is_erased=False)
+
     @cached_property
     def values(self) -> Values:
         return Values.of(*self.sides)
@@ -85,9 +89,8 @@ class SpanContents:
         sent = Values.of(record.body, record.attributes).plain
         return sent & Values.of(*_decoded(child)).plain <= self.values.plain
 
-    def has_all_of(self, pair: api.CommitRequest, *, is_record: bool) -> bool:
+    def has_all_of(self, other: SpanContents, *, is_record: bool) -> bool:
         """Whether nothing is lost without this span or late child, under any mapping."""
-        other = SpanContents(_decoded(pair), is_erased=False)
         if is_record:
             is_same = self._places.issuperset(other.records)
         else:

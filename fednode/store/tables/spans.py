@@ -87,6 +87,13 @@ class HeldSpans:
         """For a span that has left. An erasure that found a copy in it must follow it there."""
         return Meta(self._session).get(_moved(lineage, span)) or lineage
 
+    def note_imported(self, held: HeldSpan) -> None:
+        Meta(self._session).set(_imported(held.lineage, held.span), "yes")
+
+    def was_imported(self, lineage: str, span: str) -> bool:
+        """For a span that its run has: an import stored it there while it waited."""
+        return bool(self.get(lineage, span) or Meta(self._session).get(_imported(lineage, span)))
+
     def proposals(self, held: HeldSpan) -> api.CommitRequest:
         return self.contents(held).pair
 
@@ -153,6 +160,10 @@ def _contents(data: bytes) -> HeldContents:
 
 def _as_started(spans: list[HeldSpan]) -> list[HeldSpan]:
     return sorted(spans, key=lambda held: (held.started, held.span))
+
+
+def _imported(lineage: str, span: str) -> str:
+    return f"imported span {span} of {lineage}"
 
 
 def _moved(lineage: str, span: str) -> str:

@@ -13,16 +13,21 @@ import hmac
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, count
+from itertools import count, takewhile
 from typing import NamedTuple
 
 from fednode.errors import KeyConflict
-from fednode.integrations.otlp.joining import contents_of
+from fednode.integrations.otlp.joining import (
+    contents_of,
+    may_join_elsewhere,
+    spans_of,
+    stored_contents,
+)
 from fednode.integrations.otlp.mapping import run_of
 from fednode.integrations.otlp.spans import LogRecord, Span
 from fednode.integrations.otlp.stored_spans import SpanContents
 from fednode.sdk.run import keys
-from fednode.store.tables.spans import SpanKey
+from fednode.store.tables.spans import RECORD, SpanKey
 from fednode.store.transaction import Transaction
 from fednode.v1 import api_pb2 as api
 
@@ -73,7 +78,7 @@ def kept_span(transaction: Transaction, run: str, id: str) -> tuple[str, SpanCon
 class Resends:
     def __init__(self, transaction: Transaction, random: Callable[[int], bytes]) -> None:
         self._transaction, self._arrivals = transaction, transaction.arrivals
-        # None for a span of which something was erased.
+        # None where something was erased. With no span's id, it is of the whole run.
         self._imported: dict[SpanKey, _Holders | None] = {}
         self._era, self._key = transaction.held_spans.arrivals_key(random)
 
@@ -93,9 +98,10 @@ class Resends:
 
     def was_imported(self, run: str, record: LogRecord, child: api.CommitRequest) -> bool:
         """An import leaves no digest. Each record that it stored answers for one."""
-        if (run, record.span) not in self._imported:
-            self._imported[run, record.span] = self._imported_with(run, record.span)
-        if (holders := self._imported[run, record.span]) is None:
+        key = run, "" if may_join_elsewhere(record.name) else record.span
+        if key not in self._imported:
+            self._imported[key] = self._imported_with(*key)
+        if (holders := self._imported[key]) is None:
             raise KeyConflict(_MAY_BE_ERASED)
         alike = holders[record.name, str(record.time)]
         for number, holder in enumerate(reversed(alike), 1):
@@ -109,18 +115,24 @@ class Resends:
         self._arrivals.add(traits.place, self._era)
 
     def _imported_with(self, run: str, span: str) -> _Holders | None:
-        was_received = self._arrivals.era_of(_span_place(run, span)) is not None
+        tables = self._transaction
         children = (keys.imported_record(span, number) for number in count(1))
+        stored = takewhile(lambda id: tables.by_key(run, keys.span(id)), children)
+        ids = [span, *stored] if span else spans_of(tables, run)
+        imported = (id for id in ids if not self._was_received(run, id))
+        found = [one for id in imported if (one := stored_contents(tables, run, id))]
         holders: _Holders = defaultdict(list)
-        found = []
-        for id in chain([] if was_received else [span], children):
-            if (kept := kept_span(self._transaction, run, id)) is None:
-                break
-            found.append(kept[1])
         for contents in reversed(found):
             for record in contents.records:
                 holders[record].append(contents)
         return None if any(one.is_erased for one in found) else holders
+
+    def _was_received(self, run: str, id: str) -> bool:
+        """Then the records in it are known by their digests."""
+        if id.startswith(RECORD) or keys.is_call_in_span(id):
+            return True
+        has_come = self._arrivals.era_of(_span_place(run, id)) is not None
+        return has_come and not self._transaction.held_spans.was_imported(run, id)
 
     def _keyed(self, traits: ArrivalTraits) -> bytes:
         return hmac.digest(self._key, traits.place + traits.contents, "sha256")[:_DIGEST_BYTES]

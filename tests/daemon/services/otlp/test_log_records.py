@@ -16,6 +16,7 @@ from fednode.integrations.otlp import files
 from fednode.integrations.otlp.importing import import_traces
 from fednode.integrations.otlp.mapping import proposals_for
 from fednode.integrations.otlp.spans import LogRecord, Span, joined
+from fednode.integrations.otlp.split_calls import with_whole_calls
 from fednode.integrations.otlp.stored_spans import Values
 from fednode.partition.erasure.search import Search
 from fednode.peer.config import OtlpConfig
@@ -51,9 +52,10 @@ def send(site, *sent, actor="shipper", lineage=RUNS, **bounds):
     return take(sent, lineage, actor)
 
 
-def imported(site, spans, records):
-    file = files.TraceFile(*joined(spans, records), Counter())
-    import_traces(site.peer, file, RUNS, "shipper", lambda *_: None)
+def imported(site, spans, records, actor="shipper"):
+    spans, records = joined(spans, records)
+    file = files.TraceFile(with_whole_calls(spans), records, Counter())
+    return import_traces(site.peer, file, RUNS, actor, lambda *_: None)
 
 
 def steps(site, lineage=RUN):
@@ -196,11 +198,46 @@ def test_an_imported_record_is_not_doubled_or_brought_back(site, way):
     assert SECRET not in everything(site)
 
 
+@pytest.mark.parametrize("erased", [False, True])
+@pytest.mark.parametrize("first", ["nothing", "spans", "waiting span", "record"])
+def test_an_imported_record_is_known_in_a_span_that_it_does_not_name(site, first, erased):
+    call = {"tool_use_id": "t1", "tool_name": "Bash"}
+    spans = [span(1), replace(span(2, 1), name="claude_code.tool", attributes=call)]
+    record = LogRecord(
+        TRACE, spans[0].id, "tool_result", 5, None, call | {"tool_input": SECRET}, {}
+    )
+    if early := {"spans": spans, "waiting span": spans[1:], "record": [record]}.get(first):
+        send(site, *early)
+    imported(site, spans, [record])
+    sweep(site)
+    (holder,) = [node for node in site.peer.query(RUNS) if SECRET in str(node.fields)]
+    if erased:
+        site.peer.erase(holder, list(holder.fields))
+    assert len(send(site, record)) == erased
+    assert everything(site).count(SECRET) == (not erased)
+    if not erased:
+        assert send(site, replace(record, time=6)) == []
+        assert everything(site).count(SECRET) == 2
+
+
+@pytest.mark.parametrize("has_left", [False, True])
+def test_a_span_that_was_imported_while_it_waited_keeps_its_erasure(site, has_left):
+    send(site, span(2, 1))
+    imported(site, [span(1), span(2, 1)], [said(SECRET)])
+    if has_left:
+        sweep(site)
+    site.peer.erase(step(site, 2), ["messages"])
+    assert len(send(site, said(SECRET))) == 1
+    assert SECRET not in everything(site)
+
+
 @on_both_stores
-def test_what_is_imported_while_it_waits_is_stored_once(site):
+@pytest.mark.parametrize("actor", ["shipper", None])
+def test_what_is_imported_while_it_waits_is_stored_once(site, actor):
     send(site, span(2, 1), replace(span(3, 1), attributes={"user.id": "only here"}))
     send(site, said("both"), said("received"), said("both", time=6), said("alone", 4))
-    imported(site, [span(1), span(2, 1), span(3, 1), span(4)], [said("both"), said("alone", 4)])
+    spans = [span(1), span(2, 1), span(3, 1), span(4)]
+    imported(site, spans, [said("both"), said("alone", 4)], actor)
     sweep(site)
     assert sorted(texts(*steps(site))) == ["alone", "both", "both", "received"]
     assert [node.key for node in steps(site, f"{RUN}/late")] == [f"otel:{3:016x}"]
