@@ -531,8 +531,10 @@ NESTED = "nesting-not-data-flow"
 # Its first edge says where it ran, and the others what it read.
 NESTED_WITH_FLOW = "nesting-then-data-flow"
 PARENT_MISSING = "parent-span-missing"
-# On both nodes of a tool call that has no span. Their fields are withheld and erased with MESSAGES.
+# On both nodes of a tool call that has no span, and on a span's node that got its input or output
+# from messages. What they gave is withheld and erased with MESSAGES.
 FROM_MESSAGES, MESSAGES = "read-from-messages", "messages"
+OF_A_CALL = ("call_id", "input", "output")
 
 
 def enclosing_span(node: Node) -> str | None:
@@ -556,3 +558,10 @@ SPAN = "span"
 
 def is_from_messages(header: Header) -> bool:
     return header.core.observed and FROM_MESSAGES in header.core.labels
+
+
+def copied_from_messages(header: Header, fields: Fields) -> str:
+    """The one field that messages gave a span's node, if any."""
+    if is_from_messages(header) and any(one.name == SPAN for one in fields):
+        return "output" if header.core.kind == kinds.OUTCOME else "input"
+    return ""

@@ -27,7 +27,7 @@ AWAITS_OUTCOME = frozenset({kinds.PROMPT, kinds.TOOL, kinds.DELEGATION})
 
 NOT_DATA_FLOW = "nesting, not data flow"
 NO_PARENT_SPAN = "its parent span is missing"
-NO_OWN_SPAN = "read from messages: the trace has no span for this call"
+NO_OWN_SPAN = "read from messages: no span has this call's contents"
 
 _SHORT_DIGITS, _MOST_CHARACTERS = 8, 72
 _WORD = re.compile(r"[\w.:/@-]+")

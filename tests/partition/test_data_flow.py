@@ -152,3 +152,43 @@ def test_a_span_that_may_be_the_call_is_not_doubled():
 def test_a_stored_step_passes_on_only_what_it_rests_on():
     spans = chat(2, "call_{}".format, str)
     assert edges(*spans, stored={"t0": []}.get)["p1"] == ["p0", "t0"]
+
+
+def bare(id, start, call_id, parent=""):
+    return mapped(id, "tool", "look", start, start + 0.5, {"call_id": call_id}, {}, parent)
+
+
+def contents(*spans, **options):
+    pairs = {one.id: one.pair.proposals for one in with_data_flow(spans, **options)}
+    step, outcome = (decode_fields(one.fields) for one in pairs["t"])
+    return step.get("input"), outcome.get("output")
+
+
+def test_a_bare_span_gets_its_contents_from_messages():
+    asked = [call("y", "b"), call("x")]
+    after = prompt("q", 2, [*asked, result("y", "other"), result("x")])
+    spans = prompt("p", 0, [], asked), bare("t", 1, "x"), bare("u", 1, "y"), after
+    assert contents(*spans) == ({"q": "a"}, "r")
+    assert contents(*spans, whole=False) == (None, None)
+    assert contents(*spans, may_copy=lambda id: id != "p") == (None, "r")
+    assert contents(spans[0], tool("t", 1, "x", "own", "own"), after) == ({"q": "own"}, "own")
+
+
+@pytest.mark.parametrize(
+    ("asked", "ran", "expected"),
+    [
+        ("a", ["adk-1"], ({"q": "a"}, "r")),
+        ("ab", ["adk-1", "adk-2"], (None, None)),
+        ("a", ["adk-1", "adk-2"], (None, None)),
+        ("ab", ["adk-1"], (None, None)),
+        ("a", ["other"], (None, None)),
+    ],
+)
+def test_with_no_common_id_only_the_one_call_of_a_turn_is_filled(asked, ran, expected):
+    calls = [call("", one) for one in asked]
+    assert expected == contents(
+        mapped("agent", "tool", "agent", 0, 9, {}, {}, ""),
+        prompt("p", 0, [], calls, parent="agent"),
+        *(bare(id, 1, one, "agent") for id, one in zip("tu", ran, strict=False)),
+        prompt("q", 2, [*calls, *(result("look_0") for _ in calls)], parent="agent"),
+    )

@@ -189,7 +189,9 @@ class _ImportPlan:
         kept: dict[str, MappedSpan] = {}
         # For the outcome of each call that is left out, what that would have rested on.
         instead: dict[str, Sequence[str]] = {}
-        for span in with_data_flow(given, stored_edges):
+        for span in with_data_flow(
+            given, stored_edges, may_copy=lambda id: not _takes_no_child(run, run.span(id))
+        ):
             if span.id not in ids:
                 if why := _takes_no_child(run, run.span(span.id.partition(":")[0])):
                     self.summary.skipped[f"tool calls in the messages {why}"] += 1

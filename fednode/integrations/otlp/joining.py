@@ -15,7 +15,7 @@ from fednode.integrations.otlp.mapping import proposals_for
 from fednode.integrations.otlp.reading import joining_attributes
 from fednode.integrations.otlp.spans import LogRecord, Span, joined
 from fednode.integrations.otlp.split_calls import calls_of, with_whole_calls
-from fednode.integrations.otlp.stored_spans import SpanContents
+from fednode.integrations.otlp.stored_spans import SpanContents, own_fields
 from fednode.sdk.run import keys
 from fednode.store.tables.nodes import Filter, NodeEntry, chunks
 from fednode.store.transaction import Transaction
@@ -48,7 +48,8 @@ def contents_of(transaction: Transaction, step: NodeEntry, id: str) -> SpanConte
     end = transaction.by_key(core.lineage, keys.span_outcome(id))
     if end is None or not core.observed:
         return None
-    return SpanContents.of(core.labels, [transaction.nodes.body(one).fields for one in (step, end)])
+    bodies = [own_fields(one.header, transaction.nodes.body(one).fields) for one in (step, end)]
+    return SpanContents.of(core.labels, bodies)
 
 
 def may_join_elsewhere(record_name: str) -> bool:

@@ -16,7 +16,8 @@ from typing import Any
 
 from fednode.graph import kinds
 from fednode.graph.fields.values import decode_fields, without_mark
-from fednode.graph.node import Node, data_parents
+from fednode.graph.header import Header
+from fednode.graph.node import Node, copied_from_messages, data_parents
 from fednode.integrations.otlp import mapping
 from fednode.integrations.otlp.spans import LogRecord, Span
 from fednode.partition.erasure import ERASED_WHILE_HELD
@@ -168,8 +169,7 @@ class StoredSpan:
 
     def is_exactly(self, pair: api.CommitRequest) -> bool:
         return [
-            (node.kind, node.name, [(f.name, f.value) for f in without_mark(node.encoded_fields)])
-            for node in self.nodes
+            (node.kind, node.name, [(f.name, f.value) for f in _own(node)]) for node in self.nodes
         ] == [
             (one.kind, one.name, [(f.name, f.value) for f in one.fields]) for one in pair.proposals
         ]
@@ -184,7 +184,7 @@ class StoredSpan:
 
     @cached_property
     def _contents(self) -> SpanContents:
-        sides = [decode_fields(node.encoded_fields) for node in self.nodes]
+        sides = [decode_fields(own_fields(node.header, node.encoded_fields)) for node in self.nodes]
         return SpanContents(sides, self.is_erased)
 
 
@@ -256,6 +256,16 @@ class StoredRun:
             if node is not None:
                 self._nodes[node.ref] = node
         return self._by_key.get(key)
+
+
+def own_fields(header: Header, fields: Sequence[pb.Field]) -> list[pb.Field]:
+    """Without what other spans' messages gave it. One that was erased still says so."""
+    copied = copied_from_messages(header, fields)
+    return [one for one in fields if one.name != copied or one.commitment]
+
+
+def _own(node: Node) -> Iterable[pb.Field]:
+    return without_mark(own_fields(node.header, node.encoded_fields))
 
 
 def _decoded(pair: api.CommitRequest) -> list[dict[str, Any]]:

@@ -14,7 +14,7 @@ from fednode.graph.fields.values import TYPES_FIELD, decode_value, without_mark
 from fednode.graph.fields.vocabulary import is_format
 from fednode.graph.header import Header
 from fednode.graph.names import DELEGATED, is_reserved, is_under
-from fednode.graph.node import MESSAGES, SPAN, is_from_messages
+from fednode.graph.node import MESSAGES, OF_A_CALL, copied_from_messages, is_from_messages
 from fednode.graph.refs import Ref
 from fednode.partition.auth.caller import Caller
 from fednode.partition.erasure.places import ValuePlace, is_sent, open_fields, run_of, waiting_under
@@ -113,8 +113,9 @@ class FieldsToErase:
                 self._add(twin, self._body(twin), [one.name for one in new])
         if entry.header.core.observed and any(one.name == MESSAGES for one in new):
             for call in self._read_from(entry):
-                said = self._body(call)
-                self._add(call, said, [one.name for one in said.fields if one.name != SPAN])
+                own = self._body(call)
+                name = copied_from_messages(call.header, own.fields)
+                self._add(call, own, [name] if name else OF_A_CALL)
 
     def _read_from(self, entry: NodeEntry) -> Iterator[NodeEntry]:
         """Both nodes of each tool call that was made from an answer's or a prompt's messages."""

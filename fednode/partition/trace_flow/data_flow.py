@@ -8,16 +8,17 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Generic, NamedTuple, TypeVar
 
 from fednode.errors import FednodeError
 from fednode.graph import kinds
-from fednode.graph.fields.values import check_new_fields
+from fednode.graph.fields.values import check_new_fields, encode_fields
 from fednode.graph.names import check_name
 from fednode.graph.node import FROM_MESSAGES
-from fednode.graph.proposal import Proposal
+from fednode.graph.proposal import MAX_REQUEST_BYTES, Proposal
 from fednode.partition.trace_flow.mentions import (
     CALL,
     RESULT,
@@ -52,25 +53,35 @@ class MappedSpan(NamedTuple):
 
 
 def with_data_flow(
-    spans: Iterable[MappedSpan], stored: StoredEdges = lambda _: None, *, whole: bool = True
+    spans: Iterable[MappedSpan],
+    stored: StoredEdges = lambda _: None,
+    *,
+    whole: bool = True,
+    may_copy: Callable[[str], bool] = lambda _: True,
 ) -> list[MappedSpan]:
     """One trace's spans in an order to commit them, among them the calls that have no span.
 
     No two may share an id. Those that are stored are evidence, and must keep their stored edges.
     Without `whole`, spans were left out: an edge then needs id, name and arguments all to agree,
-    and no call is read from messages.
+    and no call is read from messages. A tool's span that lacks its input or output gets them from
+    the messages of a span whose id `may_copy` allows.
     """
     given = {span.id: span for span in spans}
     steps = _in_order(
         [mentions_in(one.id, one.parent, one.pair.proposals) for one in given.values()]
     )
     _merge_descriptions(steps)
-    sweep, ordered = _Sweep(steps, stored, whole=whole), []
+    sweep, ordered = _Sweep(steps, stored, may_copy, whole=whole), []
     for step in steps:
         sources = sweep.sources_of(step)
         ordered += sweep.take_new_calls()
         ordered.append(given[step.span.id]._replace(rests_on=sources))
-    return ordered
+    return [
+        one._replace(pair=_filled(one.pair, values))
+        if (values := sweep.copied.get(one.id))
+        else one
+        for one in ordered
+    ]
 
 
 @dataclass(eq=False)
@@ -85,6 +96,16 @@ class _Step:
     # Outcomes that are known to be in its ancestry, by data flow alone.
     behind: Collection[_Step] = ()
     turn: int = 0
+
+    @property
+    def agent(self) -> _Step | None:
+        """The nearest span around it that is no model call."""
+        outer = self.outer
+        for _ in range(_MOST_RIVALS):
+            if outer is None or outer.span.own:
+                return outer
+            outer = outer.outer
+        return None
 
     def encloses(self, other: _Step) -> bool:
         return self.first < other.first <= self.last
@@ -206,11 +227,62 @@ def _is_part_of_a_call(step: _Step) -> bool:
     return bool(own and outer and (own.id == outer.id if own.id else own[1:] == outer[1:]))
 
 
+def _only_calls_of_turns(steps: list[_Step]) -> dict[_Step, tuple[_Step, int]]:
+    """For a span with neither arguments nor the model's id, the answer and place of its call.
+
+    The agent's latest answer must ask for that tool once, and one span of it must follow.
+    """
+    latest: dict[_Step, _Step] = {}
+    ran: dict[tuple[_Step, str], list[_Step]] = defaultdict(list)
+    for step in steps:
+        if (agent := step.agent) and not step.span.own:
+            latest[agent] = step
+        elif agent in latest and step.span.own:
+            ran[latest[agent], step.span.own.name].append(step)
+    places = defaultdict(list)
+    for answer in {answer for answer, _ in ran}:
+        for place, call in enumerate(answer.span.asked):
+            places[answer, call.name].append(place)
+    return {
+        tool: (answer, places[answer, name][0])
+        for (answer, name), (tool, *others) in ran.items()
+        if not others and len(places[answer, name]) == 1 and answer.may_feed(tool)
+        if (own := tool.span.own) and own.id.startswith(_IDS_OF_FRAMEWORKS) and not own.arguments
+    }
+
+
+def _last_result_of(call: CallMention, prompt: SpanMentions) -> int | None:
+    """Its place, if the prompt has a result for each call of that tool, and this call is last."""
+    calls = [one for one in prompt.repeated if one.name == call.name]
+    # In its logs, ADK gives a part that has no id the tool's name and a number.
+    places = [
+        place
+        for place, one in enumerate(prompt.results)
+        if call.name == (one.call.name or one.call.id.rpartition("_")[0])
+    ]
+    return places[-1] if len(calls) == len(places) and calls and calls[-1][1:] == call[1:] else None
+
+
 class _Sweep:
     """Meets the steps in order, so that it knows only of what began earlier."""
 
-    def __init__(self, steps: list[_Step], stored: StoredEdges, *, whole: bool) -> None:
-        self._stored, self._whole = stored, whole
+    def __init__(
+        self,
+        steps: list[_Step],
+        stored: StoredEdges,
+        may_copy: Callable[[str], bool],
+        *,
+        whole: bool,
+    ) -> None:
+        self._stored, self._whole, self._may_copy = stored, whole, may_copy
+        # By a tool's span, the fields that messages give it.
+        self.copied: dict[str, dict[str, object]] = defaultdict(dict)
+        self._only_calls = _only_calls_of_turns(steps) if whole else {}
+        # By agent, those of them whose result its next prompt may hold.
+        self._awaited: dict[_Step | None, list[tuple[_Step, _Request]]] = defaultdict(list)
+        self._asked: dict[tuple[_Step, int], _Request] = {}
+        # For the prompt at hand, the place of each result that is certainly a tool's.
+        self._results: dict[_Step, int] = {}
         self._reused = _reused_ids(steps) if whole else None
         self._requests = _ByCall[_Request](self._reused)
         # Those whose result no prompt has held yet.
@@ -221,20 +293,27 @@ class _Sweep:
         # For a tool's name, the latest start of a span that no request accounts for.
         self._unexplained: dict[str, int] = {}
         self._new_calls: list[MappedSpan] = []
-        self._parts: dict[str, list[dict[str, object]]] = {}
+        self._parts: dict[tuple[str, str], list[dict[str, object]]] = {}
         self._turns = 0
 
     def sources_of(self, step: _Step) -> list[str]:
         span = step.span
-        self._parts.clear()
+        self._results.clear()
+        if not span.own:
+            self._parts.clear()
         read = self._for_tool(step, span.own) if span.own else self._for_prompt(step)
-        sources = [keys.span_outcome(one.span.id) for one in _nearest(read)]
+        nearest = _nearest(read)
+        sources = [keys.span_outcome(one.span.id) for one in nearest]
+        # An erasure finds a copy by the edge.
+        for tool in nearest:
+            if tool in self._results and self._stored(span.id) is None:
+                self._copy(tool, "output", step, self._results[tool])
         # A stored step may have come before its sources did, and then passes none of them on.
         if (edges := self._stored(span.id)) is None or set(edges) >= set(sources):
             step.behind = read
         self._take_turn(step)
         for place, call in enumerate(span.asked):
-            request = _Request(step, place)
+            request = self._asked[step, place] = _Request(step, place)
             self._requests.add(call, request)
             self._open.add(call, request)
         return sources
@@ -261,7 +340,14 @@ class _Sweep:
                 found = [one for one in found if all(call) and one.call == call]
             if found:
                 min(found, key=lambda one: len(one.tools)).tools.append(step)
+                if self._has_own_id(call) and found[0].call[:2] == call[:2]:
+                    self._copy(step, "input", found[0].answer, found[0].place)
                 return {found[0].answer}
+        if step in self._only_calls and not (request := self._asked[self._only_calls[step]]).tools:
+            request.tools.append(step)
+            self._awaited[step.agent].append((step, request))
+            self._copy(step, "input", request.answer, request.place)
+            return {request.answer}
         self._unexplained[call.name] = step.start
         return set()
 
@@ -288,7 +374,33 @@ class _Sweep:
                     tool = self._read_call(request, step, place)
             if tool:
                 read.add(tool)
+                own = tool.span.own
+                if own and own.id == result.call.id and self._has_own_id(own):
+                    self._results[tool] = place
+        awaited = self._awaited.pop(step.agent, []) if step.span.results else []
+        for tool, request in _few(awaited):
+            if (
+                tool.may_feed(step)
+                and (last := _last_result_of(request.call, step.span)) is not None
+            ):
+                self._open.remove(request.call, request)
+                self._results[tool] = last
+                read.add(tool)
         return read
+
+    def _copy(self, tool: _Step, name: str, source: _Step, place: int) -> None:
+        """From the call in an answer, or from the result in a prompt."""
+        id, pair, is_input = tool.span.id, tool.span.pair, name == "input"
+        # One that is itself read from messages has no pair.
+        if not pair or pair[0].framework or name in self.copied.get(id, ()):
+            return
+        if any(one.name == name for one in pair[0 if is_input else 1].fields):
+            return
+        if self._stored(id) is None and self._may_copy(source.span.id):
+            side, type, key = (1, CALL, "arguments") if is_input else (0, RESULT, "response")
+            part = self._parts_in(source.span.id, source.span.pair[side], type)[place]
+            if part.get(key) is not None:
+                self.copied[id][name] = part[key]
 
     def _tool_behind(
         self, step: _Step, result: ResultMention, request: _Request | None
@@ -345,9 +457,9 @@ class _Sweep:
         return tool
 
     def _parts_in(self, id: str, proposal: api.Proposal, type: str) -> list[dict[str, object]]:
-        if id not in self._parts:
-            self._parts[id] = list(parts_of(proposal, type))
-        return self._parts[id]
+        if (id, type) not in self._parts:
+            self._parts[id, type] = list(parts_of(proposal, type))
+        return self._parts[id, type]
 
 
 def _few(candidates: Collection[T], expected: int = 0) -> list[T]:
@@ -369,6 +481,21 @@ def _nearest(read: set[_Step]) -> list[_Step]:
                 nearest.append(step)
             (behind_tools if step.span.own else behind_prompts).update(step.behind)
     return nearest[::-1]
+
+
+def _filled(pair: api.CommitRequest, values: dict[str, object]) -> api.CommitRequest:
+    """Unchanged if no node could hold them. The messages still do."""
+    whole = deepcopy(pair)
+    try:
+        for proposal, name in zip(whole.proposals, ("input", "output"), strict=True):
+            if name in values:
+                proposal.labels.append(FROM_MESSAGES)
+                proposal.fields.extend(encode_fields({name: values[name]}))
+                proposal.fields.sort(key=lambda one: one.name)
+                check_new_fields(list(proposal.fields))
+    except FednodeError:
+        return pair
+    return whole if whole.ByteSize() < MAX_REQUEST_BYTES else pair
 
 
 def _call_from_messages(

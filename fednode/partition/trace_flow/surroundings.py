@@ -44,7 +44,11 @@ class Surroundings:
             is_there = id in others or self.transaction.by_key(run, keys.span(id))
             return edges.get(id, []) if is_there else None
 
-        ordered = with_data_flow([*around, *entering], stored, whole=whole)
+        def may_copy(id: str) -> bool:
+            # No edge can go to one that goes on waiting.
+            return id in own or id in edges
+
+        ordered = with_data_flow([*around, *entering], stored, whole=whole, may_copy=may_copy)
         return [span for span in ordered if span.id not in others]
 
     def sent_with(self, span: HeldSpan) -> list[HeldSpan]:

@@ -14,7 +14,7 @@ from fednode.graph.fields.excerpts import Excerpts
 from fednode.graph.fields.keyed_values import Keyed
 from fednode.graph.fields.values import decode_value, without_mark
 from fednode.graph.header import Header
-from fednode.graph.node import MESSAGES, SPAN, is_from_messages
+from fednode.graph.node import MESSAGES, OF_A_CALL, is_from_messages
 from fednode.graph.tallies import tallies_of
 from fednode.text import near_miss
 from fednode.v1 import node_pb2 as pb
@@ -91,7 +91,7 @@ class Withholding:
         if (
             field.name in remains
             or "" in remains
-            or (MESSAGES in self.names and field.name != SPAN and is_from_messages(header))
+            or (MESSAGES in self.names and is_from_messages(header) and field.name in OF_A_CALL)
             or self._sought.held_by(field, in_digits=not in_rule, is_rule=in_rule)
             or any(True for _ in self._nested(header, field))
             or self._excerpts.held_by(header.core.lineage, field)

@@ -134,11 +134,13 @@ class ObservedSteps:
 
     def _began(self, ref: Ref) -> int:
         """Zero if it is not shown. A call that has no span began when the model asked for it."""
+        if started := self._time_in(ref, _SPAN, "started"):
+            return started
         header = self._inputs.header(ref)
         if header is not None and FROM_MESSAGES in header.core.labels and header.parents:
             return self._time_in(header.parents[0], _SPAN, "ended")
-        # The second is a CAGE step's.
-        return self._time_in(ref, _SPAN, "started") or self._time_in(ref, "timestamp")
+        # A CAGE step's.
+        return self._time_in(ref, "timestamp")
 
     def _time_in(self, ref: Ref, name: str, key: str = "") -> int:
         body = self._inputs.body(ref)

@@ -11,7 +11,13 @@ from typing import NamedTuple
 
 from fednode.graph import kinds
 from fednode.graph.header import Header
-from fednode.graph.node import Node, data_parents, enclosing_span, is_from_messages
+from fednode.graph.node import (
+    Node,
+    copied_from_messages,
+    data_parents,
+    enclosing_span,
+    is_from_messages,
+)
 from fednode.proof.rerun.observed_steps import CallShown, ObservedSteps
 
 UNSURE = "it may be a second span of an earlier call, and its `call_id` or `input` is not shown"
@@ -45,7 +51,8 @@ class RepeatedCalls:
     def _add(self, node: Node, call: CallShown | None) -> None:
         self._steps[node.ref] = step = _Described(node, call)
         outer = self._steps.get(enclosing_span(node) or "")
-        if is_from_messages(node.header):
+        has_span = outer or copied_from_messages(node.header, node.encoded_fields)
+        if is_from_messages(node.header) and not has_span:
             spanless = self._spanless[node.lineage, node.name]
             for key in (call, (call.arguments, *node.parents)) if call else (None,):
                 spanless.setdefault(key, []).append(node)

@@ -109,7 +109,7 @@ function describe(row) {
     el("h3", "", text(node.name), " ", caption(node), " ", text(`at ${companyOf(node.ref)}`, "kind")),
     el("p", "marks", chips(row.marks), node.rechecked && text("decision re-run", "chip quiet")),
     node.nested_in && el("p", "muted", "Ran inside ", link(node.nested_in), ". That is nesting, not data flow."),
-    node.read_from_messages && el("p", "muted", "Read from messages: the trace has no span for this call."),
+    node.read_from_messages && el("p", "muted", "Read from messages: no span has this call's contents."),
     related.children.length > 0 && part("Links", related),
     source.warnings(row),
     node.approvals.length > 0 && part("Approval", node.approvals.map((one) => approval(node, one))),
