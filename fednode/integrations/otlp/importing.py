@@ -37,6 +37,8 @@ _BATCH_NODES = 200
 _BATCH_BYTES = 2 * 2**20
 # Each span gets a copy of its resource, so a small file could be vast once it is mapped.
 _COPIED_BYTES, _COPIED_BYTES_A_SPAN = 128 * 2**20, 4096
+# Each takes as much memory as a span.
+MAX_LATE_RECORDS = 75_000
 
 _NO_SPAN = "log records that name no span"
 _NOT_STORED = "log records whose span is neither in the file nor stored"
@@ -228,6 +230,11 @@ class _ImportPlan:
                     if run.span(id := keys.imported_record(record.span, used[record.span])) is None:
                         break
                 self.summary.records_as_children += 1
+                if self.summary.records_as_children > MAX_LATE_RECORDS:
+                    raise LimitExceeded(
+                        f"an import adds at most {MAX_LATE_RECORDS:,} log records to stored spans",
+                        remedy="Split the file, or import it with its spans under a new lineage.",
+                    )
                 yield placed(self._child(record, id), record.span, found=True)
 
     def _child(self, record: LogRecord, id: str) -> api.CommitRequest:

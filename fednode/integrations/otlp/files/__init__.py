@@ -20,7 +20,7 @@ from fednode.integrations.otlp.split_calls import with_whole_calls
 
 # An import takes about 13 kB of memory a span.
 MAX_SPANS = 100_000
-MAX_RECORDS = 1_000_000
+MAX_RECORDS = 300_000
 MAX_REQUESTS = 1_000_000
 MAX_BUNDLE_BYTES = 64 * 2**20
 

@@ -11,6 +11,7 @@ import pytest
 
 from fednode import Proposal
 from fednode.daemon.services.otlp.holding import Holding
+from fednode.errors import LimitExceeded
 from fednode.graph.fields.values import decode_fields
 from fednode.integrations.otlp import files
 from fednode.integrations.otlp.importing import import_traces
@@ -218,6 +219,15 @@ def test_an_imported_record_is_known_in_a_span_that_it_does_not_name(site, first
     if not erased:
         assert send(site, replace(record, time=6)) == []
         assert everything(site).count(SECRET) == 2
+
+
+def test_too_many_records_for_stored_spans_are_refused_whole(site, monkeypatch):
+    monkeypatch.setattr("fednode.integrations.otlp.importing.MAX_LATE_RECORDS", 1)
+    imported(site, [span(2)], [])
+    with pytest.raises(LimitExceeded, match="at most 1 log records"):
+        imported(site, [], [said("yes"), said("no")])
+    imported(site, [], [said("yes")])
+    assert texts(*steps(site)) == ["yes"]
 
 
 @pytest.mark.parametrize("has_left", [False, True])
