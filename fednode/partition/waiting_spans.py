@@ -236,7 +236,6 @@ class WaitingSpans:
         if tables.by_key(run, keys.span(id)) is None:
             return False
         from fednode.integrations.otlp import joining
-        from fednode.integrations.otlp.stored_spans import SpanContents
 
         ids = [id]
         if not held.is_record:
@@ -250,9 +249,8 @@ class WaitingSpans:
         for id in ids:
             if (run, id) not in self._stored:
                 self._stored[run, id] = joining.stored_contents(tables, run, id)
-        sent = SpanContents.proposed(pair)
         stored = filter(None, (self._stored[run, id] for id in ids))
-        return any(one.has_all_of(sent, is_record=held.is_record) for one in stored)
+        return joining.is_among(pair, stored, is_record=held.is_record)
 
     def _enter(self, span: HeldSpan, mapped: MappedSpan) -> bool:
         refusals, pair = [], mapped.pair

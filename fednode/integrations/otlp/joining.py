@@ -72,6 +72,11 @@ def stored_contents(transaction: Transaction, run: str, id: str) -> SpanContents
     return None if step is None else contents_of(transaction, step, id)
 
 
+def is_among(pair: api.CommitRequest, stored: Iterable[SpanContents], *, is_record: bool) -> bool:
+    sent = SpanContents.proposed(pair)
+    return any(one.has_all_of(sent, is_record=is_record) for one in stored)
+
+
 def _span(source: bytes) -> Span:
     return Span(**json.loads(zlib.decompress(source)))
 

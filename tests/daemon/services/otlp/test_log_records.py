@@ -230,6 +230,35 @@ def test_too_many_records_for_stored_spans_are_refused_whole(site, monkeypatch):
     assert texts(*steps(site)) == ["yes"]
 
 
+@pytest.mark.parametrize("way", ["received", "imported", "imported while it waits"])
+def test_a_call_that_messages_filled_is_the_same_when_it_comes_again(site, way, tmp_path):
+    def chat(number, side, part):
+        messages = json.dumps([{"role": "any", "parts": [part | {"id": "c1"}]}])
+        own = span(number).attributes | {f"gen_ai.{side}.messages": messages}
+        return replace(span(number, 1), attributes=own, start=number * 1000)
+
+    ran = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "pay"}
+    spans = [
+        chat(2, "output", {"type": "tool_call", "name": "pay", "arguments": {"to": SECRET}}),
+        replace(span(3, 1), attributes=ran | {"gen_ai.tool.call.id": "c1"}, start=3000),
+        chat(4, "input", {"type": "tool_call_response", "response": "paid"}),
+        replace(span(1), attributes={}),
+    ]
+    if way != "imported":
+        send(site, *(spans if way == "received" else spans[:3]))
+    imported(site, spans, [])
+    sweep(site)
+    assert send(site, *spans) == []
+    assert len(steps(site, RUNS)) == 4
+    (outcome,) = site.peer.query(RUN, key=f"{step(site, 3).key}:end")
+    assert (step(site, 3).fields["input"], outcome.fields["output"]) == ({"to": SECRET}, "paid")
+    site.peer.erase(RUN, ["messages"])
+    assert (send(site, *spans), imported(site, spans, []).summary.new_nodes) == ([], 0)
+    assert SECRET not in everything(site)
+    site.peer.disclose(RUN, out=tmp_path / "run.fedproof")
+    cli("verify", tmp_path / "run.fedproof", "--trust", tmp_path / "bank/federation.txt")
+
+
 @pytest.mark.parametrize("has_left", [False, True])
 def test_a_span_that_was_imported_while_it_waited_keeps_its_erasure(site, has_left):
     send(site, span(2, 1))
