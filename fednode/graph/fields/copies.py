@@ -19,7 +19,7 @@ from itertools import chain
 
 from fednode.graph.fields.identifiers import PackedIdentifiers, identifiers_in
 from fednode.graph.fields.values import BYTES
-from fednode.graph.fields.vocabulary import is_data, is_format, is_word
+from fednode.graph.fields.vocabulary import is_data, is_format, is_tracers, is_word
 from fednode.graph.limits.json_values import has_too_many_values
 from fednode.v1 import node_pb2 as pb
 
@@ -237,6 +237,8 @@ def _parts(value: object) -> Iterator[_Part]:
         if len(text) >= SHORTEST_SOUGHT:
             found = True
             yield text, is_number
+    if isinstance(value, dict) and is_tracers(value):
+        return
     # Whatever holds the whole holds its leaves, so the whole matters only if they are all short.
     if has_data and not found and isinstance(value, dict | list | tuple):
         compact = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=repr)

@@ -29,6 +29,7 @@ _GROUPS = {
         chat.completion chat.completion.chunk embedding exception constructor langchain langgraph
         AIMessage AIMessageChunk HumanMessage SystemMessage ToolMessage ChatGeneration
         ChatGenerationChunk LLMResult tool_call_chunk tool_call_with_context __start__ __end__
+        normal
     """,
     "tools": """
         create update delete insert replace remove search command directory stdout stderr status
@@ -60,12 +61,16 @@ _CALL_PARTS = ("tool_call_response", "server_tool_call", "server_tool_call_respo
 _CALL_IDS = frozenset({"call_id", "tool_call_id", "toolCallId", "tool_use_id", "toolUseId"})
 # Beside one of these, `id` is a call's or an answer's.
 _OF_CALL = frozenset({"arguments", "args", "function", "choices", "system_fingerprint"})
-_OF_ANSWER = frozenset({"choices", "usage", "messages", "token_usage", "finish_reason"})
+_OF_ANSWER = frozenset({"choices", "usage", "messages", "token_usage", "contents", "config"})
 _MODEL_KEYS = frozenset({"model", "model_name", "model_provider", "system_fingerprint"})
 # The field `span` says where and when a step ran. Its name and its resource may say more.
 _SPAN_KEYS = frozenset(
     {"role", "kind", "scope", "started", "ended", "status", "trace_id", "span_id", "parent_span_id"}
+    | {"failed_part"}
 )
+# As the conventions name spans: an operation or an HTTP method, and what it acts on.
+_SPAN_NAME = re.compile(r"(?:[a-z_.]++|[A-Z]{3,7})(?: [a-z0-9_./:{}-]++){1,3}|[a-z]++_[a-z]++ \w++")
+_MODEL_API = re.compile(r"https?://[\w.:/-]+/(?:chat/completions|responses|messages|embeddings)")
 _SPAN_TIME = re.compile(r"[0-9-]{10}T[0-9:]{8}\.[0-9]{9}Z")
 # Attributes that describe the program, and are the same whoever talks to it.
 _PROGRAM_ATTRIBUTE = re.compile(
@@ -76,6 +81,12 @@ _PROGRAM_ATTRIBUTE = re.compile(
     | ai\.(?:operationId|model\.\w++|response\.model|prompt\.tools|toolCall\.name)
     | tool\.(?:name|description|parameters) | exception\.type | event\.name
     | (?:\w++\.)*(?:langgraph_(?:node|path|triggers)|ls_(?:provider|model_name|integration))
+    | gen_ai\.(?:agent\.description|workflow\.name|usage\.[\w.]++) | asgi\.[\w.]++ | span\.type
+    | http\.(?:server_name|user_agent|(?:response\.)?status_code) | llm_request\.context
+    | traceloop\.(?:entity\.name|span\.kind|workflow\.name) | (?:\w++\.)*ls_retriever_name
+    | function_declarations | adk_agent_name | model_version | bash_(?:command_class|argv0)
+    | (?:rpc|a2a)\.(?:method|service|system) | http\.route | kagent\.runtime | tool_name_safe
+    | gen_ai\.(?:agent\.tools|task\.name) | operation\.name
     """,
     re.VERBOSE,
 )
@@ -97,9 +108,13 @@ def is_format(record: Mapping[Any, object], key: object) -> bool:
         return False
     if _PROGRAM_ATTRIBUTE.fullmatch(key) or (key in _SPAN_KEYS and _is_span(record)):
         return True
+    if key == "kwargs" and isinstance(value, dict) and "tags" in record:
+        return value.keys() <= {"name", "run_type", "tags"}
     if isinstance(value, bool):
         return is_word(key)
     if isinstance(value, list):
+        if key == "id" and record.get("type") == "constructor":
+            return True
         keys = record.get("properties") if key == "required" else None
         return isinstance(keys, dict) and all(isinstance(one, str) and one in keys for one in value)
     if not isinstance(value, str):
@@ -110,9 +125,17 @@ def is_format(record: Mapping[Any, object], key: object) -> bool:
         return _MEDIA_TYPE.fullmatch(value) is not None
     if key in _MODEL_KEYS and not _OF_ANSWER.isdisjoint(record):
         return " " not in value
+    if key in ("http.url", "url.full"):
+        return _MODEL_API.fullmatch(value) is not None
     if key == "name" and (_is_span(record) or "time_unix_nano" in record):
-        return _is_programs(value)
+        is_plain = _SPAN_NAME.fullmatch(value) and not any(identifiers_in(value.encode()))
+        return bool(is_plain) or _is_programs(value)
     return names_tool(record, key) or _numbers_call(record, key)
+
+
+def is_tracers(record: Mapping[Any, object]) -> bool:
+    """A span's own record or its attributes. As a whole, many another span has the same."""
+    return _is_span(record) or any(_PROGRAM_ATTRIBUTE.fullmatch(str(key)) for key in record)
 
 
 def _is_span(record: Mapping[Any, object]) -> bool:

@@ -230,7 +230,7 @@ def _is_of_tracer(field: pb.Field, *, is_named: bool) -> bool:
     """Every chat with that agent has these, and may have a call with that id."""
     if field.name == "call_id":
         return is_format({field.name: decode_value(field)}, field.name)
-    return not is_named and field.name in ("model", "agent")
+    return not is_named and field.name in ("model", "agent", "usage")
 
 
 def _is_common(header: Header, field: pb.Field) -> bool:

@@ -63,6 +63,14 @@ def test_no_producers_messages_are_found_in_a_header_a_span_or_another_chat(shar
     assert said["tempo.json"].isdisjoint(script | said["strands-span-events.json"])
 
 
+def test_erasing_all_of_a_chat_leaves_one_from_another_program(peer, shared):
+    for name in ("strands-span-events", "tempo"):
+        import_file(peer, shared / "samples" / "traces" / f"{name}.json", f"{RUN}/{name}")
+    for name in ("strands-span-events", "tempo"):
+        erasure = peer.erase(f"{RUN}/{name}", all_fields=True, with_copies=True, preview=True)
+        assert {one.run.split("/")[2] for one in erasure.erased} == {name}
+
+
 def test_a_call_that_only_the_messages_show_keeps_its_time(peer, shared):
     import_file(peer, shared / "samples" / "traces" / "openai-content-in-logs.json", RUN)
     erased = {one.field for one in peer.erase(RUN, ["messages"], with_copies=True).erased}
