@@ -86,7 +86,7 @@ _PROGRAM_ATTRIBUTE = re.compile(
     | traceloop\.(?:entity\.name|span\.kind|workflow\.name) | (?:\w++\.)*ls_retriever_name
     | function_declarations | adk_agent_name | model_version | bash_(?:command_class|argv0)
     | (?:rpc|a2a)\.(?:method|service|system) | http\.route | kagent\.runtime | tool_name_safe
-    | gen_ai\.(?:agent\.tools|task\.name) | operation\.name
+    | gen_ai\.(?:agent\.tools|task\.name|response\.finish_reasons) | operation\.name
     """,
     re.VERBOSE,
 )
