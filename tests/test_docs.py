@@ -112,7 +112,8 @@ def test_the_pages_on_other_formats(tmp_path, shared):
     follow(traces := page("how-to/agents/opentelemetry"), tmp_path)
     audit, _, shown = traces.partition("\n$ ")[2].partition("\n")
     said = follow(commands(f"{audit}; test $? = 1"), tmp_path)
-    assert "  home-cities" + shown.partition("  home-cities")[2].partition("```")[0] in said
+    sample = "  home-cities" + shown.partition("  home-cities")[2].partition("```")[0]
+    assert [part for part in sample.split("  ...\n") if part not in said] == []
     follow(page("how-to/policy/topologies"), tmp_path)
     with fednode.open(tmp_path / "bank") as bank:
         run = bank.run("bank.example/news", topology=tmp_path / "topology.json")
