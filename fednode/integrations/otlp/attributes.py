@@ -51,7 +51,7 @@ class Attributes:
 
     def add(self, name: str, value: object) -> bool:
         """False if the name has another value."""
-        known = self.rest.setdefault(name, value)
+        known: object = self.rest.setdefault(name, value)
         return known == value or self.unpack(known) == self.unpack(value)
 
     def decode(self, name: str) -> None:
