@@ -74,7 +74,13 @@ _MODEL_API = re.compile(r"https?://[\w.:/-]+/(?:chat/completions|responses|messa
 _SPAN_TIME = re.compile(r"[0-9-]{10}T[0-9:]{8}\.[0-9]{9}Z")
 # Attributes that describe the program, and are the same whoever talks to it.
 _PROGRAM_ATTRIBUTE = re.compile(
-    r"""(?:service|telemetry|k8s|os|process\.runtime|deployment|server|code|otel)\.[\w.]++
+    r"""service\.(?:name|version|namespace|instance\.id) | server\.(?:address|port)
+    | (?:telemetry\.(?:sdk|distro|auto)|process\.runtime|otel\.(?:scope|library))
+        \.(?:name|version|language|description)
+    | k8s\.(?:cluster|node|namespace|pod|container|deployment|replicaset)
+        \.(?:name|uid|ip|start_time)
+    | os\.(?:type|name|version|description) | deployment\.environment(?:\.name)? | otel\.status_code
+    | code\.(?:function(?:\.name)?|namespace|file(?:path|\.path)|line(?:no|\.number))
     | gen_ai\.(?:system|provider\.name|operation\.name|agent\.name|openai\.api_base
         |(?:request|response)\.model|tool\.(?:name|type|description|definitions))
     | llm\.(?:system|provider|model_name|request\.type|(?:request\.functions|tools)\.[\w.]++)

@@ -168,6 +168,12 @@ def test_a_real_value_under_a_formats_key_is_sought():
     assert not Sought([{"type": "string"}, {"stdout": "", "isImage": False}, "content", " " * 9])
 
 
+@pytest.mark.parametrize("key", ["server.password", "service.account", "otel.status_description"])
+def test_a_value_under_a_key_that_only_looks_like_a_tracers_is_sought(key):
+    assert Sought([{key: "diabetes", "service.name": "checkout"}]).in_text("has diabetes")
+    assert not Sought([{key: "diabetes", "service.name": "checkout"}]).in_text("at checkout")
+
+
 def test_identifiers_beyond_the_bound_are_still_found(monkeypatch):
     monkeypatch.setattr(copies, "_MOST_IDENTIFIERS", 10)
     sought = Sought([" ".join(f"ACC{number:06}" for number in range(0, 200, 2))])
