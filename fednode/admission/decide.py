@@ -177,7 +177,9 @@ def passages(core: pb.Core, policy: Policy, sources: Sequence[str]) -> Iterator[
 
 def rules_for(case: Case, policy: Policy) -> Sequence[Rule]:
     """Most of those whose `when` is known to be false are left out."""
-    return () if is_bare_no(case) else policy.index.left_for(case.core, answered_by(case))
+    if is_bare_no(case):
+        return ()
+    return policy.index.left_for(case.core, case.body, answered_by(case))
 
 
 def answered_by(case: Case) -> frozenset[str]:

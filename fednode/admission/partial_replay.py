@@ -121,7 +121,7 @@ class PartialReplay:
             with self._trying():
                 self._judge_rule(rule)
         if _meets_rules(self._case) and not is_bare_no(self._case):
-            self.passed |= policy.index.left_out(core, answered_by(self._case))
+            self.passed |= policy.index.left_out(core, self._case.body, answered_by(self._case))
 
     def _judge_labels_and_totals(self, policy: Policy) -> None:
         for label in policy.labels:

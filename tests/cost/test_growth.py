@@ -48,7 +48,7 @@ def test_the_count_notices_a_reread(tmp_path, counting):
 
 
 def test_the_count_notices_work_inside_the_peer(tmp_path, counting, monkeypatch):
-    monkeypatch.setattr("fednode.admission.rule_index.node_keys_read", lambda _when: None)
+    monkeypatch.setattr("fednode.admission.rule_index.opening_of", lambda _when: None)
     assert growth(SHAPES["rules"].build, 10, tmp_path, counting)["calls"] > BOUND
 
 

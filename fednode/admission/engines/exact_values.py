@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
+from typing import NoReturn
 
 SMALLEST_INT, LARGEST_INT = -(2**63), 2**64 - 1
 
@@ -25,6 +26,10 @@ def exact_double(value: Decimal) -> float:
     if abs(double) >= _DOUBLE_INTEGERS or Decimal(repr(double)) != value:
         raise Unreadable("a decimal with too many digits for that use")
     return double
+
+
+def no_double(_value: Decimal) -> NoReturn:
+    raise Unreadable("a decimal beside arithmetic, which could round it")
 
 
 def exact(value: object, decimal: Callable[[Decimal], object] = exact_double) -> object:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, reduce
 from operator import getitem
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -22,6 +22,7 @@ from fednode.admission.engines.base import (
     brief,
 )
 from fednode.admission.engines.cel import extensions, time_zones
+from fednode.admission.engines.cel.openings import RECURRING, cut_to_opening
 from fednode.admission.engines.cel.syntax_tree import SORTED_KEYS, SPEND, ZONE_FILE, SyntaxTree
 from fednode.admission.engines.cel.time_zones import TimeZones
 from fednode.admission.engines.cel.variable_uses import Use, cut, uses_in
@@ -52,6 +53,18 @@ class _Runtime(NamedTuple):
     name: str
 
 
+class Opening(NamedTuple):
+    """Where `test` is false, so is its `when`, if the engine can take the values of `fields`."""
+
+    test: Predicate
+    # It gives the same for all steps that agree on these keys of `node`, and on these texts.
+    keys: frozenset[str]
+    lineage_texts: frozenset[str] = frozenset()
+    fields: frozenset[str] = frozenset()
+    # Then the engine can take no decimal.
+    computes: bool = False
+
+
 @dataclass(frozen=True)
 class _CelPredicate:
     source: str
@@ -63,6 +76,9 @@ class _CelPredicate:
     known: dict[str | None, Verdict] | None = field(repr=False, compare=False)
     reads_zones: bool
     is_metered: bool
+    # What `program` was made from.
+    environment: cel.Env = field(repr=False, compare=False)
+    tree: bytes = field(repr=False, compare=False)
 
     def evaluate(self, variables: Mapping[str, object]) -> Verdict:
         return cast("Verdict", self._run(variables, is_test=True))
@@ -147,7 +163,8 @@ def _compile(source: str, types: tuple[str, ...], wanted: str) -> _CelPredicate:
         tree.sort_map_loops()
         reads_zones = tree.redirect_zones(time_zones.is_fixed)
         is_metered = tree.meter(extensions.COSTS, extensions.SECOND_OPERAND)
-        program = runtime.environment.deserialize(tree.to_bytes())
+        environment, rewritten = runtime.environment, tree.to_bytes()
+        program = environment.deserialize(rewritten)
     except Unreadable as error:
         raise BadPredicate(f"an expression cannot be {error}") from None
     except (DecodeError, RecursionError):
@@ -166,14 +183,30 @@ def _compile(source: str, types: tuple[str, ...], wanted: str) -> _CelPredicate:
     known: dict[str | None, Verdict] | None = None if varies else {}
     # Countries change their rules, so other zone data makes another version of the engine.
     engine = f"{runtime.name}+{time_zones.VERSION}" if reads_zones else runtime.name
-    return _CelPredicate(source, engine, reads, uses, program, known, reads_zones, is_metered)
+    return _CelPredicate(
+        source, engine, reads, uses, program, known, reads_zones, is_metered, environment, rewritten
+    )
 
 
-def node_keys_read(predicate: Predicate | None) -> frozenset[str] | None:
-    """None unless it is CEL, and reads nothing but some named keys of `node`."""
-    if not isinstance(predicate, _CelPredicate) or predicate.uses.keys() - {"node"}:
+def opening_of(when: Predicate | None) -> Opening | None:
+    """None unless it is CEL that has one, and whose rest reads only names and named fields."""
+    if not isinstance(when, _CelPredicate) or when.uses.keys() - {"node", "fields"}:
         return None
-    return predicate.uses.get("node", Use()).named_keys()
+    node, fields = when.uses.get("node", Use()), when.reads.fields
+    keys = node.named_keys()
+    # Any step has these two, and the engine can always take them.
+    if keys is None or fields is None or keys - RECURRING - {"lineage", "seq"}:
+        return None
+    if keys <= RECURRING and "fields" not in when.uses:
+        return Opening(when, keys)
+    tree = SyntaxTree(when.tree)
+    if (texts := cut_to_opening(tree.root)) is None:
+        return None
+    program = when.environment.deserialize(tree.to_bytes())
+    # It is given all that the whole is of `node`, so a name that fails the one fails the other.
+    test = replace(when, uses={"node": node}, program=program, known=None)
+    computes = when.uses.get("fields", Use()).meets_arithmetic()
+    return Opening(test, keys & RECURRING, texts, fields, computes)
 
 
 def checked_tree(source: str) -> SyntaxTree:

@@ -17,9 +17,9 @@ from fednode.admission.engines.cel.syntax_tree import Expr, SyntaxTree, children
 from fednode.admission.engines.exact_values import (
     LARGEST_INT,
     SMALLEST_INT,
-    Unreadable,
     exact,
     exact_double,
+    no_double,
 )
 from fednode.admission.engines.header_views import (
     ENVELOPE_KEYS,
@@ -77,6 +77,10 @@ class Use:
     def named_keys(self) -> frozenset[str] | None:
         """For a map. None if it may read any."""
         return None if self.whole or self.items is not None else frozenset(self.keys)
+
+    def meets_arithmetic(self) -> bool:
+        parts = [*self.keys.values(), *([self.items] if self.items else [])]
+        return self.computed or any(part.meets_arithmetic() for part in parts)
 
 
 Scope = Mapping[str, Use]
@@ -239,7 +243,7 @@ def _may_round(function: str, args: list[Expr]) -> bool:
 
 def cut(value: object, use: Use, variables: Mapping[str, object]) -> object:
     if use.whole:
-        return exact(value, _no_double if use.computed else exact_double)
+        return exact(value, no_double if use.computed else exact_double)
     if use.rivals:
         if not isinstance(value, Decimal):
             return exact(value)
@@ -294,7 +298,3 @@ def _double_among(value: Decimal, bounds: Sequence[_Number]) -> float:
             if sides == [(near > bound) - (near < bound) for bound in doubles]:
                 return near
     return exact_double(value)
-
-
-def _no_double(_value: Decimal) -> NoReturn:
-    raise Unreadable("a decimal beside arithmetic, which could round it")
