@@ -134,28 +134,26 @@ class Committer:
 
     def _commit(self, draft: DraftNode, asked: Sequence[placing.EarlierRefusal] = ()) -> Receipt:
         transaction, core = self.transaction, draft.core
-        check_not_handed_over(transaction, core.lineage)
-        if core.kind in kinds.STEPS:
-            check_not_across_gap(transaction, core.lineage)
-        earlier = transaction.by_key(core.lineage, draft.key) if draft.key else None
+        lineage, kind = core.lineage, core.kind
+        is_judged = kind in kinds.STEPS and not core.observed
+        check_not_handed_over(transaction, lineage)
+        if kind in kinds.STEPS:
+            check_not_across_gap(transaction, lineage)
+        earlier = transaction.by_key(lineage, draft.key) if draft.key else None
         if earlier is None:
-            core.seq, core.time = transaction.next_seq(core.lineage), self.clock()
+            core.seq, core.time = transaction.next_seq(lineage), self.clock()
         else:
             core.seq, core.time = earlier.header.core.seq, earlier.header.core.time
         parents = self._link_parents(draft, earlier)
-        facts = StoredFacts(transaction, self.policies, core.lineage, parents)
+        facts = StoredFacts(transaction, self.policies, lineage, parents)
         refusal = refusal_retried(transaction, draft, parents)
         if refusal is not None:
             self._make_retry(draft, parents, refusal, earlier)
         models = [one for one in (refusal, earlier) if one is not None]
-        for model in models:
-            labels_from_policy.repeat(transaction, core, model.header)
-        if draft.run_labels is None and core.kind in kinds.STEPS and not core.observed:
+        if draft.run_labels is None and is_judged:
             draft.run_labels = labels_from_policy.are_in_use(transaction, models)
-        if draft.run_labels and refusal is not None:
-            run_labels.repeat_refused(transaction, core, parents, refusal, earlier)
-        elif draft.run_labels and earlier is not None:
-            run_labels.repeat_additions(transaction, core, parents, earlier)
+        if models:
+            self._repeat_labels(draft, parents, refusal, earlier)
         if isinstance(draft.record, OutcomeRecord) and parents:
             is_stateless = draft.record.resolved or draft.peer_places
             settle_labels(transaction, core, parents[0], is_stateless=is_stateless)
@@ -164,40 +162,64 @@ class Committer:
         headers = [parent.header for parent in parents]
         proposed_at = core.time if refusal is None else refusal.header.core.time
         place(core, draft.record, headers, facts.header, proposed_at)
-        if core.kind == kinds.OUTCOME:
+        if kind == kinds.OUTCOME:
             self._take_reply_fields(draft, parents)
         if earlier is not None:
             self._check_same(draft, earlier)
             return Receipt(earlier, replayed=True)
         check_constraints(transaction, core, parents, self.caller)
-        if core.kind in (kinds.APPROVAL, kinds.DENIAL):
+        if kind in (kinds.APPROVAL, kinds.DENIAL):
             check_answer(core, headers[0], self._standing(core, parents[0]), self.caller)
         bound_runs.keep_up(transaction, core, facts, self.policies.folds)
-        if core.kind in kinds.STEPS and not core.observed:
-            carriers = sources(transaction, core.lineage) if draft.run_labels else []
-            envelope_overflow.check_no_label_lost(transaction, core, [*parents, *carriers])
-            if draft.run_labels and refusal is None and core.kind != kinds.APPROVAL:
-                run_labels.add_labels(transaction, core, parents)
-                headers = [parent.header for parent in parents]
-            policies = self.policies
-            case = Case(
-                core,
-                headers,
-                draft.body,
-                facts,
-                compile=policies.compile,
-                folds=policies.folds,
-                recall=partial(bound_runs.recall_from, transaction),
-            )
-            return self._admit(draft, parents, case, asked)
-        envelope_overflow.pass_on_loss(transaction, core, parents)
-        core.version = version_for(core)
-        entry = transaction.append(
-            seal(core, headers), draft.body, parents, draft.key, draft.extent
+        if not is_judged:
+            envelope_overflow.pass_on_loss(transaction, core, parents)
+            core.version = version_for(core)
+            return Receipt(self._append(draft, seal(core, headers), parents))
+        carriers = sources(transaction, lineage) if draft.run_labels else []
+        envelope_overflow.check_no_label_lost(transaction, core, [*parents, *carriers])
+        if carriers and refusal is None and kind != kinds.APPROVAL:
+            run_labels.add_labels(transaction, core, parents, carriers)
+            headers = [parent.header for parent in parents]
+        case = Case(
+            core,
+            headers,
+            draft.body,
+            facts,
+            compile=self.policies.compile,
+            folds=self.policies.folds,
+            recall=partial(bound_runs.recall_from, transaction),
         )
+        return self._admit(draft, parents, case, asked)
+
+    def _append(
+        self,
+        draft: DraftNode,
+        header: Header,
+        parents: Sequence[NodeEntry],
+        sums: Sequence[pb.Field] = (),
+    ) -> NodeEntry:
+        transaction = self.transaction
+        entry = transaction.append(header, draft.body, parents, draft.key, draft.extent)
+        if sums:
+            transaction.add_sums(entry.position, sums)
         leave_marks(transaction, entry, parents)
         note_labels(transaction, entry, parents)
-        return Receipt(entry)
+        return entry
+
+    def _repeat_labels(
+        self,
+        draft: DraftNode,
+        parents: list[NodeEntry],
+        refusal: NodeEntry | None,
+        earlier: NodeEntry | None,
+    ) -> None:
+        """A retry or a resend is given what its model was."""
+        for model in filter(None, (refusal, earlier)):
+            labels_from_policy.repeat(self.transaction, draft.core, model.header)
+        if draft.run_labels and refusal is not None:
+            run_labels.repeat_refused(self.transaction, draft.core, parents, refusal, earlier)
+        elif draft.run_labels and earlier is not None:
+            run_labels.repeat_additions(self.transaction, draft.core, parents, earlier)
 
     def _standing(self, core: pb.Core, refusal: NodeEntry) -> RefusalStanding:
         # No terms have a say in a denial.
@@ -253,13 +275,7 @@ class Committer:
         if ruling.failures:
             refusal = pb.Refusal(failures=ruling.failures, approvable=ruling.approvable)
             core = refusal_core(core, refusal, case.parents)
-        entry = self.transaction.append(
-            seal(core, case.parents), draft.body, parents, draft.key, draft.extent
-        )
-        if sums:
-            self.transaction.add_sums(entry.position, sums)
-        leave_marks(self.transaction, entry, parents)
-        note_labels(self.transaction, entry, parents)
+        entry = self._append(draft, seal(core, case.parents), parents, sums)
         if draft.repeats and not ruling.failures:
             for repeated in still_open(self.transaction, draft):
                 overtake(self.transaction, repeated, entry)

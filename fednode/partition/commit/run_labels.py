@@ -21,11 +21,10 @@ from fednode.store.transaction import Transaction
 from fednode.v1 import node_pb2 as pb
 
 
-def add_labels(transaction: Transaction, core: pb.Core, parents: list[NodeEntry]) -> None:
+def add_labels(
+    transaction: Transaction, core: pb.Core, parents: list[NodeEntry], carriers: Sequence[NodeEntry]
+) -> None:
     """For a step that is placed. It gains a parent for a label, or else the label itself."""
-    carriers = sources(transaction, core.lineage)
-    if not carriers:
-        return
     headers = [parent.header for parent in parents]
     reaching = labels_reaching(core, headers)
     own = qualify(core.partition, "")

@@ -81,9 +81,11 @@ class StoredFacts:
         self._policies = policies
         self._lineage = lineage
         self._parents = parents
+        self._policy: tuple[bytes, Policy] | None = None
 
     def policy(self) -> tuple[bytes, Policy]:
-        return self._policies.current(self._transaction)
+        self._policy = self._policy or self._policies.current(self._transaction)
+        return self._policy
 
     def lookup(self, role: str, name: str) -> Header | None:
         policy = self.policy()[0] if role == REVOCATION else b""
