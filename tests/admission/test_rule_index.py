@@ -173,3 +173,18 @@ def test_the_verifiers_time_limit_holds_between_one_when_and_the_next(monkeypatc
     monkeypatch.setattr(Allowance, "check_time", spent)
     with pytest.raises(LimitExceeded, match="processor time"), limited():
         index.left_for(pb.Core(name="b"), None, frozenset())
+
+
+@pytest.mark.parametrize(
+    ("test", "passed", "met"),
+    [
+        (' == "a/a"', "a/a/a", "a/a"),
+        ('.startsWith("a/")', "b/a/b", "a/b"),
+        ('.endsWith("/a")', "b/a/b", "b/a"),
+        ('.contains("/a/")', "b/c/b", "b/a/b"),
+    ],
+)
+def test_a_rule_that_one_run_passes_by_is_left_for_another(test, passed, met):
+    index = RuleIndex([Rule(name, compile_cel(f"node.lineage{test}"), None, "") for name in "xy"])
+    assert index.left_out(pb.Core(lineage=passed), None, frozenset()) == {"y"}
+    assert not index.left_out(pb.Core(lineage=met), None, frozenset())
