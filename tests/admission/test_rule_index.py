@@ -165,6 +165,12 @@ def test_a_rule_is_left_while_a_field_that_it_reads_is_withheld():
     assert not index.left_out(core, None, frozenset())
 
 
+def test_a_rule_that_names_fields_but_reads_none_is_left_while_they_are_withheld():
+    when = compile_cel('node.name == "a" && cel.bind(given, fields, true)')
+    index = RuleIndex([Rule(name, when, None, "") for name in "xy"])
+    assert not index.left_out(pb.Core(name="b"), None, frozenset())
+
+
 def test_the_verifiers_time_limit_holds_between_one_when_and_the_next(monkeypatch):
     def spent(allowance):
         raise Spent(allowance.out_of_time())

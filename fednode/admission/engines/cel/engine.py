@@ -197,7 +197,10 @@ def opening_of(when: Predicate | None) -> Opening | None:
     # Any step has these two, and the engine can always take them.
     if keys is None or fields is None or keys - RECURRING - {"lineage", "seq"}:
         return None
-    if keys <= RECURRING and "fields" not in when.uses:
+    # It needs the step's body, and no field's name would tell the index so.
+    if "fields" in when.uses and not fields:
+        return None
+    if keys <= RECURRING and not fields:
         return Opening(when, keys)
     tree = SyntaxTree(when.tree)
     if (texts := cut_to_opening(tree.root)) is None:
