@@ -55,8 +55,11 @@ def make_store(root: Path, nodes: int = 0, node_bytes: int = workload.NODE_BYTES
         workload.set_policy(peer)
         workload.commit_batches(peer, workload.steps(FILLED, nodes, node_bytes))
         peer.anchor()
-    files = (path for path in peers[BANK].rglob("*") if path.is_file())
-    return Store(peers, nodes, sum(path.stat().st_size for path in files))
+    return Store(peers, nodes, bytes_under(peers[BANK]))
+
+
+def bytes_under(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 class Bench:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from benchmarks import console_pages, hook_calls, probes, syncs, trace_imports
+from benchmarks import chats, console_pages, hook_calls, probes, syncs, trace_imports
 from benchmarks.bench import FILLED, Bench, make_store
 from benchmarks.probes import in_new_process
 from benchmarks.workload import BANK, NODE_BYTES, check, run_lineage
@@ -17,6 +17,7 @@ MB = 10**6
 _BUSY_NODES = 20_000
 _STREAMED_NODES = 2000
 _LARGE_BODY = 100_000
+_CHAT_TURNS = 200
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,17 @@ def disk(bench: Bench) -> list[Fact]:
     each = store.disk_bytes / store.nodes
     title = f"Disk at {store.nodes:,} nodes"
     return [Fact(title, f"{each:,.0f} bytes a node", "at most 1,100", each <= 1100)]
+
+
+def chat(bench: Bench) -> list[Fact]:
+    turns = bench.scaled(_CHAT_TURNS, unit=10)
+    long, short = (chats.disk_bytes(bench, one) for one in (turns, turns // 10))
+    title = f"Disk of a governed chat of {turns} turns and {turns * chats.TURN_BYTES // 1000} kB"
+    against = f"That chat, against one of {turns // 10} turns"
+    return [
+        Fact(title, f"{long / MB:.2f} MB", "at most 2 MB", long <= 2 * MB),
+        Fact(against, f"{long / short:.1f} times the disk", "at most 12", long <= 12 * short),
+    ]
 
 
 def streaming(bench: Bench) -> list[Fact]:
@@ -152,6 +164,7 @@ FACTS: dict[str, Callable[[Bench], list[Fact]]] = {
     "memory": memory,
     "open": opening,
     "disk": disk,
+    "chat": chat,
     "streaming": streaming,
     "imports": imports,
     "traces": traces,

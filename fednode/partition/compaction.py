@@ -21,7 +21,6 @@ from fednode.store.store import Store
 from fednode.store.tables import backlog
 from fednode.store.tables.extents import Extent
 from fednode.store.tables.nodes import NodeEntry, chunks
-from fednode.store.tables.values import shrink
 from fednode.store.transaction import Tables, Transaction, skeleton
 from fednode.v1 import node_pb2 as pb
 
@@ -134,7 +133,7 @@ def _point_at(
     kept.catch_up(transaction, transaction.frontier.size)
     if any(position in kept for position in skeletons):
         return None
-    shrink(transaction.session, skeletons)
+    transaction.shrink_bodies(skeletons)
     for position, extent in zip(skeletons, extents, strict=True):
         transaction.extents.remove(position)
         transaction.extents.add(position, extent)

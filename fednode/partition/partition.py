@@ -141,7 +141,8 @@ class Partition:
         large = [
             one
             for one in drafts
-            if bodies.is_large(one.body) and one.core.kind not in _READ_BY_RULES
+            if self.store.needs_object(one.core.lineage, one.body)
+            and one.core.kind not in _READ_BY_RULES
         ]
         try:
             if not large:

@@ -130,6 +130,17 @@ _TABLES_OF_FORMAT_2 = (
         "revision {int} PRIMARY KEY, node {int} NOT NULL, revised {blob} NOT NULL, "
         "UNIQUE (node, revision)",
     ),
+    SqlTable(
+        "pieces",
+        "number {int} PRIMARY KEY, strand {int} NOT NULL, start {int} NOT NULL, "
+        "removed {int} NOT NULL, added {blob} NOT NULL, UNIQUE (strand, number)",
+    ),
+    SqlTable(
+        "shares",
+        "node {int} NOT NULL, field {int} NOT NULL, strand {int} NOT NULL, piece {int} NOT NULL, "
+        "spared {int} NOT NULL, PRIMARY KEY (node, field)",
+        without_rowid=True,
+    ),
     SqlTable("sums", "position {int} PRIMARY KEY, openings {blob} NOT NULL"),
     SqlTable(
         "kept_sums",
@@ -147,6 +158,7 @@ _TABLES_OF_FORMAT_2 = (
 # Format 1 let rows move, so its first erasure copies those tables anew: see values.py.
 _TO_FORMAT_2 = (
     INDEX_GAINS,
+    "CREATE INDEX shares_by_piece ON shares (strand, piece)",
     "ALTER TABLE tokens ADD COLUMN expires BIGINT",
     "ALTER TABLE tokens ADD COLUMN roles TEXT",
     "INSERT INTO meta SELECT 'unscrubbed bodies', 'shuffled' FROM bodies LIMIT 1",

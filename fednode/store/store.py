@@ -57,7 +57,9 @@ class Store:
         try:
             schema.prepare(session, partition, algorithm)
             schema.check_in_use(schema.Meta(session))
-            self._writer = Writer(Transaction(session, owner))
+            transaction = Transaction(session, owner)
+            self._sharing = transaction.sharing
+            self._writer = Writer(transaction)
             self.growth = self._writer.growth
             self.bodies = Bodies(self._writer, owner.shelves, object_threshold, self.is_shared)
             # An erasure or a compaction may have been cut short.
@@ -89,6 +91,13 @@ class Store:
     @property
     def size(self) -> int:
         return self._writer.durable.size
+
+    def needs_object(self, lineage: str, body: pb.Body) -> bool:
+        """Whether it would add too much to the database, after what it shares with its run."""
+        if not self.bodies.is_large(size := body.ByteSize()):
+            return False
+        with self.reading() as tables:
+            return self.bodies.is_large(size - self._sharing.spares(lineage, body, tables.strands))
 
     def write(self, work: Callable[[Transaction], T]) -> T:
         return self._writer.submit(work)

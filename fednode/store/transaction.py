@@ -14,6 +14,7 @@ from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.store.blobs.shelves import Shelves
 from fednode.store.schema import Meta
+from fednode.store.sharing import Sharing, without_values
 from fednode.store.sql.database import Session, placeholders
 from fednode.store.tables import secret_steps
 from fednode.store.tables.access import AccessLog, Secrets
@@ -35,8 +36,9 @@ from fednode.store.tables.nodes import NodeEntry, Nodes, chunks, key_check, shor
 from fednode.store.tables.notes import MetaNotes
 from fednode.store.tables.runs import IS_REFUSAL, MARK_LAST_WORK, Runs, may_follow_work
 from fednode.store.tables.spans import HeldSpans
+from fednode.store.tables.strands import Strands
 from fednode.store.tables.sums import ADD_OPENINGS, Sums, packed
-from fednode.store.tables.values import revise
+from fednode.store.tables.values import revise, shrink
 from fednode.tlog.frontier import Frontier
 from fednode.tlog.merkle import leaf_hash
 from fednode.v1 import node_pb2 as pb
@@ -76,6 +78,7 @@ class Tables:
         self.runs = Runs(session)
         self.backlog = Backlog(session)
         self.sums = Sums(session)
+        self.strands = Strands(session)
 
     def find(self, ref: Ref) -> NodeEntry | None:
         local = ref.partition == self.partition
@@ -118,6 +121,7 @@ class Transaction(Tables):
         self._recent: dict[Ref, NodeEntry] = {}
         self._marks: dict[tuple[str, str], NodeEntry | None] = {}
         self._sums: dict[int, Mapping[str, pb.Field]] = {}
+        self.sharing = Sharing(self._batching)
         self.reload()
 
     def reload(self) -> None:
@@ -126,6 +130,7 @@ class Transaction(Tables):
         self._keyed.clear()
         self._marks.clear()
         self._sums.clear()
+        self.sharing.forget()
         self.tree.forget()
         self.frontier = Frontier.read(self.nodes.size(), self.tree.reader())
 
@@ -214,7 +219,12 @@ class Transaction(Tables):
         indexed = (run.number, core.seq, core.kind, core.zone, core.time)
         keyed = (key, key_check(key, position)) if key else (None, None)
         whole = body.SerializeToString()
-        stored = whole if extent is None else skeleton(body, self.algorithm)
+        if extent is None:
+            rest = self.sharing.share(core, position, body)
+            stored = whole if rest is body else rest.SerializeToString()
+        else:
+            self.sharing.notice(core, body)
+            stored = skeleton(body, self.algorithm)
         insert = self._batching.insert
         self.session.note_log_entry()
         self.grown_runs.add(core.lineage)
@@ -268,8 +278,18 @@ class Transaction(Tables):
 
     def replace_body(self, entry: NodeEntry, body: pb.Body) -> None:
         """The old bytes stay in the files until the store is scrubbed."""
-        revise(self.session, entry.position, body.SerializeToString())
-        self.extents.remove(entry.position)
+        position = entry.position
+        self.sharing.forget()
+        self.strands.release(position, {at for at, one in enumerate(body.fields) if one.commitment})
+        rest = without_values(body, self.strands.shares_of(position))
+        revise(self.session, position, rest.SerializeToString())
+        self.extents.remove(position)
+
+    def shrink_bodies(self, skeletons: dict[int, bytes]) -> None:
+        """For those that now lie elsewhere, by position."""
+        self.sharing.forget()
+        self.strands.give_up(skeletons)
+        shrink(self.session, skeletons)
 
     def _run(self, lineage: str) -> _Run | None:
         run = self._runs.get(lineage)

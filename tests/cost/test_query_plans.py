@@ -52,6 +52,7 @@ LINEAR = {
     "SELECT * FROM discards": "A sweep empties it.",
     "SELECT DISTINCT object FROM extents": "A backup copies every object.",
     "FROM kept_sums ORDER BY number": "It has a row for each sum that an erasure has closed.",
+    "UNION SELECT strand, 0, 0 FROM pieces": "fsck checks everything.",
     "FROM forks": "It has a row for each log at most.",
     "FROM watched_logs": "It has a row for each log.",
     "SELECT note FROM anchors ORDER BY": "It has two rows for each log.",
@@ -70,6 +71,7 @@ BY_GROUP = {
     "WHERE lineage = number AND position + 0 < ?": "It passes only what is newer than `at`.",
     "SELECT child FROM edges WHERE parent IN": "It lists their children, or filters them.",
     "FROM held_spans WHERE lineage = ?\0": "Each enters the log as its run ends.",
+    "FROM shares WHERE node = ": "A node has a row for each of its long fields.",
     "FROM replies WHERE answered IN": "Each is erased with the run that it answers.",
     "DELETE FROM anchors WHERE origin = ?": "It has two rows for each log.",
     "SELECT DISTINCT anchor FROM foreign_heads": "Only a change of the manifest leads to it.",
@@ -104,6 +106,9 @@ def work(bank, vendor):
     run.mutate("limit", 1)
     run.delegate("help", to=BANK)
     run.commit("tool", "large", {"text": "x" * 5000})
+    for turn in range(200):
+        said = bank.run(f"{BANK}/chats/{turn // 2}").commit("tool", "say", {"a": "y" * 3000})
+    bank.erase(said, ["a"])
     with bank.claim_next(f"{BANK}/jobs") as claim:
         claim.label("done")
     run.close()

@@ -113,6 +113,8 @@ class _Walk:
             self._marks.finish(findings)
             self._check_facets()
             self._sums.finish()
+            for piece in self._tables.strands.not_blank():
+                findings.add(f"piece {piece} of the shared values holds bytes that no field uses")
             for table, expected in (
                 ("nodes", findings.nodes),
                 ("bodies", findings.nodes),

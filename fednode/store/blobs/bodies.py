@@ -35,8 +35,8 @@ class Bodies:
         self._threshold = threshold if shelves.objects or not shared else None
         self._uploading: set[str] = set()
 
-    def is_large(self, body: pb.Body) -> bool:
-        return self._threshold is not None and body.ByteSize() > self._threshold
+    def is_large(self, size: int) -> bool:
+        return self._threshold is not None and size > self._threshold
 
     def check_cold(self) -> None:
         if self._shared and not self._shelves.cold:

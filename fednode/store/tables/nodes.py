@@ -7,7 +7,7 @@ import zlib
 from array import array
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, groupby, product
@@ -28,6 +28,7 @@ from fednode.store.sql.database import Row, Session, placeholders
 from fednode.store.tables import facets
 from fednode.store.tables.extents import Extent, top_of
 from fednode.store.tables.runs import COMMON_KINDS, IS_UNCOMMON, NUMBERS_UNDER, bounds_under
+from fednode.store.tables.strands import SPARED, Strands
 from fednode.store.tables.values import with_revision
 from fednode.v1 import node_pb2 as pb
 
@@ -96,6 +97,7 @@ class Nodes:
         self._session = session
         self._shelves = shelves
         self._in_writer = in_writer
+        self._strands = Strands(session)
 
     def size(self) -> int:
         rows = self._session.all("SELECT position FROM nodes ORDER BY position DESC LIMIT 1")
@@ -163,20 +165,20 @@ class Nodes:
 
     def body(self, entry: NodeEntry, *, values: bool = True) -> pb.Body:
         """Without `values`, a body that lies elsewhere comes with every field withheld."""
-        sql = f"SELECT coalesce(revised, body), object, start, length {_WITH_EXTENTS} = ?"
+        sql = f"SELECT coalesce(revised, body), {SPARED}, object, start, length {_WITH_EXTENTS} = ?"
         failed = None
         while True:
-            row = self._session.one(sql, (entry.position,)) or (b"", None)
-            if row[1] is None or not values:
-                return read_body(row[0], entry.header)
-            extent = Extent(*row[1:])
+            row = self._session.one(sql, (entry.position,)) or (b"", None, None)
             try:
-                return read_body(self._fetch(extent, entry), entry.header)
+                if row[2] is not None and values:
+                    return read_body(self._fetch(Extent(*row[2:]), entry), entry.header)
+                shared = self._strands.values_of(entry.position) if row[1] else None
+                return read_body(row[0], entry.header, shared)
             except Damaged:
                 # An erasure or a compaction may have moved it since the row was read.
-                if extent == failed:
+                if row == failed:
                     raise
-                failed = extent
+                failed = row
 
     def _shelf_of(self, name: str) -> Objects:
         # A reader's thread may be leading a group of others' commits, which must not wait.
@@ -215,8 +217,8 @@ class Nodes:
         """The next few of some rising positions, with bodies, and never much more than a MiB."""
         chunk = self._fitting(positions[start : start + _PAGE_ROWS])
         rows = self._session.all(
-            "SELECT position, short_id, header, coalesce(revised, body), object, start, length "
-            f"{_WITH_EXTENTS} IN ({placeholders(len(chunk))}) ORDER BY position",
+            "SELECT position, short_id, header, coalesce(revised, body), object, start, length, "
+            f"{SPARED} {_WITH_EXTENTS} IN ({placeholders(len(chunk))}) ORDER BY position",
             chunk,
         )
         if [row[0] for row in rows] != list(chunk):
@@ -225,9 +227,9 @@ class Nodes:
         elsewhere = defaultdict(list)
         for row in rows:
             entry = read_entry(row)
-            body = read_body(row[3], entry.header)
+            body = self.body(entry) if row[7] else read_body(row[3], entry.header)
             if row[4] is not None and any(wants(entry.header, one.name) for one in body.fields):
-                elsewhere[row[4]].append((len(page), Extent(*row[4:])))
+                elsewhere[row[4]].append((len(page), Extent(*row[4:7])))
             page.append((entry, body))
         for name, members in elsewhere.items():
             # One request for all that the page needs of a pack.
@@ -249,6 +251,7 @@ class Nodes:
         """The bytes of the header and of the body, for at most a page of rising positions."""
         return self._session.all(
             "SELECT length(header), coalesce(length, length(revised), length(body)) "
+            f"+ coalesce({SPARED}, 0) "
             f"{_WITH_EXTENTS} IN ({placeholders(len(chunk))}) ORDER BY position",
             chunk,
         )
@@ -425,10 +428,15 @@ def read_entry(row: Row) -> NodeEntry:
     return NodeEntry(row[0], header)
 
 
-def read_body(stored: bytes, header: Header) -> pb.Body:
+def read_body(stored: bytes, header: Header, shared: Mapping[int, bytes] | None = None) -> pb.Body:
+    """`shared` has the values that `stored` lacks, by their fields' indexes."""
     commitment = header.core.body
-    with suppress(DecodeError, TypeError, OverflowError):
+    with suppress(DecodeError, TypeError, OverflowError, IndexError):
         body = pb.Body.FromString(stored)
+        for field, value in shared.items() if shared else ():
+            # A closed field's commitment would vouch for any value beside it.
+            body.fields[field].ClearField("commitment")
+            body.fields[field].value = value
         if body_commitment(body, algorithm_of(commitment)) == commitment:
             return body
     raise Damaged(f"the stored fields of {header.ref} do not match its header")

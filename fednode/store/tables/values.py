@@ -31,7 +31,8 @@ MESSAGES = ValueTable("foreign_nodes", "number", "body")
 REVISIONS = ValueTable("revisions", "revision", "revised")
 SUMS = ValueTable("sums", "position", "openings")
 KEPT_SUMS = ValueTable("kept_sums", "number", "kept")
-APPENDED = (BODIES, MESSAGES, REVISIONS, SUMS, KEPT_SUMS)
+PIECES = ValueTable("pieces", "number", "added")
+APPENDED = (BODIES, MESSAGES, REVISIONS, SUMS, KEPT_SUMS, PIECES)
 # Its rows come and go, so every scrub writes it anew.
 HELD_SPANS = "held_spans"
 

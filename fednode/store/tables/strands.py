@@ -1,0 +1,153 @@
+"""Long values, each stored as edits to an earlier value of its run.
+
+A strand is a series of pieces, each one splice. A field's share names a piece: its value is what
+the strand gives up to there. The body's own row keeps the rest of the field, with its salt.
+
+Invariant: a byte of a piece is zero unless it is part of some share's value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from itertools import groupby, pairwise
+from typing import NamedTuple
+
+from fednode.errors import Damaged
+from fednode.store.splices import Splice, spliced, surviving
+from fednode.store.sql.database import Session
+from fednode.store.tables.values import PIECES, flag_shuffled
+
+ADD_PIECE = "INSERT INTO pieces VALUES (?, ?, ?, ?, ?)"
+ADD_SHARE = "INSERT INTO shares VALUES (?, ?, ?, ?, ?)"
+# How much longer a node's body is than its row, or NULL if it shares nothing.
+SPARED = "(SELECT CAST(sum(spared) AS BIGINT) FROM shares WHERE node = nodes.position)"
+
+_END = 2**62
+# Reading a row costs about as much as reading so many bytes of one.
+_ROW_WEIGHT = 64
+_RECENT_NODES = 64
+
+
+class StrandEnd(NamedTuple):
+    # 0 for a value that lies in an object, and so in no strand.
+    strand: int
+    piece: int
+    value: bytes
+    # The cost of reading it.
+    weight: int
+
+
+class _Share(NamedTuple):
+    piece: int
+    # No less than the size of its value.
+    spared: int
+
+
+_NO_SHARE = _Share(0, 0)
+
+
+def weight_of(splices: Collection[Splice]) -> int:
+    return sum(len(one.added) + _ROW_WEIGHT for one in splices)
+
+
+class Strands:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def values_of(self, position: int) -> dict[int, bytes]:
+        """By the field's index in its body."""
+        return {
+            field: spliced(self._pieces(strand, 0, piece).values())
+            for field, (strand, piece) in self.shares_of(position).items()
+        }
+
+    def shares_of(self, position: int) -> dict[int, tuple[int, int]]:
+        sql = "SELECT field, strand, piece FROM shares WHERE node = ?"
+        return {row[0]: (row[1], row[2]) for row in self._session.all(sql, (position,))}
+
+    def last_piece(self) -> int:
+        return int(self._session.all("SELECT max(number) FROM pieces")[0][0] or 0)
+
+    def ends(self, lineage: str, limit: int) -> list[StrandEnd]:
+        """Of the strands that a run used last, newest first."""
+        rows = self._session.all(
+            f"SELECT position, {SPARED} FROM nodes "
+            "WHERE lineage = (SELECT number FROM lineages WHERE name = ?) "
+            "ORDER BY seq DESC LIMIT ?",
+            (lineage, _RECENT_NODES),
+        )
+        shares = (one for at, spared in rows if spared for one in self.shares_of(at).values())
+        ends = []
+        for strand in list(dict.fromkeys(strand for strand, _ in shares))[:limit]:
+            if pieces := self._pieces(strand, 0, _END):
+                splices = pieces.values()
+                ends.append(StrandEnd(strand, max(pieces), spliced(splices), weight_of(splices)))
+        return ends
+
+    def release(self, position: int, fields: Collection[int] | None = None) -> None:
+        """Blanks what only these fields of the node used, or only any of its fields."""
+        for field, (strand, piece) in self.shares_of(position).items():
+            if fields is None or field in fields:
+                sql = "DELETE FROM shares WHERE node = ? AND field = ?"
+                self._session.run(sql, (position, field))
+                unused = self._unused(strand, *self._around(strand, piece))
+                self._session.run_many("UPDATE pieces SET added = ? WHERE number = ?", unused)
+
+    def give_up(self, positions: Collection[int]) -> None:
+        """For bodies that now lie elsewhere. A strand's unused end takes no more room."""
+        strands = {strand for one in positions for strand, _ in self.shares_of(one).values()}
+        for position in positions:
+            self.release(position)
+        for strand in strands:
+            last, _ = self._around(strand, _END)
+            sql = "DELETE FROM pieces WHERE strand = ? AND number > ? AND number <= ?"
+            self._session.run(sql, (strand, last.piece, _END))
+        if strands:
+            flag_shuffled(self._session, PIECES)
+
+    def not_blank(self) -> Iterator[int]:
+        """The pieces that break the invariant."""
+        rows = self._session.all(
+            "SELECT strand, piece, spared FROM shares UNION SELECT strand, 0, 0 FROM pieces "
+            "ORDER BY 1, 2"
+        )
+        for strand, group in groupby(rows, lambda row: row[0]):
+            shares = [_Share(*row[1:]) for row in group]
+            for before, after in [*pairwise(shares), (shares[-1], _NO_SHARE)]:
+                yield from (number for _, number in self._unused(strand, before, after))
+
+    def _around(self, strand: int, piece: int) -> tuple[_Share, _Share]:
+        """The nearest shares on each side. One at the piece itself is both."""
+        select = "SELECT piece, spared FROM shares WHERE strand = ? AND"
+        before = self._session.one(
+            f"{select} piece <= ? ORDER BY piece DESC LIMIT 1", (strand, piece)
+        )
+        after = self._session.one(f"{select} piece >= ? ORDER BY piece LIMIT 1", (strand, piece))
+        return _Share(*before or _NO_SHARE), _Share(*after or _NO_SHARE)
+
+    def _unused(self, strand: int, before: _Share, after: _Share) -> list[tuple[bytes, int]]:
+        """The pieces between two neighbouring shares that have to be blanked, as they must be.
+
+        A byte that is removed never comes back, so it is in use only if it lasts until `after`.
+        """
+        pieces = self._pieces(strand, before.piece, after.piece or _END)
+        splices = list(pieces.values())
+        if after.piece:
+            kept = surviving(before.spared, splices)
+        else:
+            kept = [bytes(len(one.added)) for one in splices]
+        return [
+            (new, number)
+            for number, old, new in zip(pieces, splices, kept, strict=True)
+            if new != old.added
+        ]
+
+    def _pieces(self, strand: int, after: int, last: int) -> dict[int, Splice]:
+        rows = self._session.all(
+            "SELECT number, start, removed, added FROM pieces "
+            "WHERE strand = ? AND number > ? AND number <= ? ORDER BY number",
+            (strand, after, last),
+        )
+        if any(tuple(map(type, row)) != (int, int, int, bytes) for row in rows):
+            raise Damaged(f"a piece of the shared values in strand {strand} cannot be read")
+        return {row[0]: Splice(*row[1:]) for row in rows}
