@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 import fednode
 from benchmarks import workload
-from benchmarks.bench import Bench, bytes_under, make_store
+from benchmarks.bench import Bench, bytes_under
 from benchmarks.peers.install import from_this_environment
-from benchmarks.workload import check
+from benchmarks.workload import BANK, check
+from fednode.daemon.local import LocalFederation
 
 TURN_BYTES = 1000
 
@@ -26,7 +27,7 @@ def disk_bytes(bench: Bench, turns: int) -> int:
     lineage, thread = workload.new_lineage(), {"configurable": {"thread_id": "chat"}}
     untraced = from_this_environment("langsmith").tracing_context(enabled=False)
     with bench.scratch() as folder, untraced:
-        directory = make_store(folder).directory
+        directory = LocalFederation(folder, [BANK])[BANK]
         with fednode.open(directory) as peer:
             chat = govern(agent, peer, lineage=lineage)
             for _ in range(turns):
