@@ -38,6 +38,8 @@ def splices_between(old: bytes, new: bytes, start: int = 0, depth: int = _DEPTH)
 
 
 def _longest(limit: int, is_common: Callable[[int], bool]) -> int:
+    if not is_common(_BLOCK):
+        return 0
     sizes = range(_BLOCK, limit + 1, _BLOCK)
     return _BLOCK * bisect(sizes, False, key=lambda size: not is_common(size))
 

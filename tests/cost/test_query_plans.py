@@ -71,14 +71,13 @@ BY_GROUP = {
     "WHERE lineage = number AND position + 0 < ?": "It passes only what is newer than `at`.",
     "SELECT child FROM edges WHERE parent IN": "It lists their children, or filters them.",
     "FROM held_spans WHERE lineage = ?\0": "Each enters the log as its run ends.",
-    "FROM shares WHERE node = ": "A node has a row for each of its long fields.",
     "FROM replies WHERE answered IN": "Each is erased with the run that it answers.",
     "DELETE FROM anchors WHERE origin = ?": "It has two rows for each log.",
     "SELECT DISTINCT anchor FROM foreign_heads": "Only a change of the manifest leads to it.",
     "SET anchor = NULL WHERE origin = ?": "Only a change of the manifest leads to it.",
 }
-# A node has a revision for each time that it lost a field, and any read of its body joins them.
-REVISIONS_OF_A_NODE = re.compile(r"revisions\w* \(node ?=")
+# Any read of a body joins a revision for each time that it lost a field, and its shares.
+ROWS_OF_A_NODE = re.compile(r"(revisions\w*|shares_pkey|shares USING PRIMARY KEY) \(node ?=")
 
 
 def use_everything(bank, vendor, folder):
@@ -242,7 +241,7 @@ def issued(tmp_path_factory, postgres_server):
                 one: [
                     read
                     for read in unbounded(session, one.sql, one.params)
-                    if not REVISIONS_OF_A_NODE.search(read.plan)
+                    if not ROWS_OF_A_NODE.search(read.plan)
                 ]
                 for one in collected.values()
                 if not is_in_linear_file(one)

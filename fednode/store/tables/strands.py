@@ -66,7 +66,8 @@ class Strands:
         return {row[0]: (row[1], row[2]) for row in self._session.all(sql, (position,))}
 
     def last_piece(self) -> int:
-        return int(self._session.all("SELECT max(number) FROM pieces")[0][0] or 0)
+        row = self._session.one("SELECT number FROM pieces ORDER BY number DESC LIMIT 1")
+        return 0 if row is None else int(row[0])
 
     def ends(self, lineage: str, limit: int) -> list[StrandEnd]:
         """Of the strands that a run used last, newest first."""
@@ -91,7 +92,8 @@ class Strands:
                 sql = "DELETE FROM shares WHERE node = ? AND field = ?"
                 self._session.run(sql, (position, field))
                 unused = self._unused(strand, *self._around(strand, piece))
-                self._session.run_many("UPDATE pieces SET added = ? WHERE number = ?", unused)
+                sql = "UPDATE pieces SET added = ? WHERE strand = ? AND number = ?"
+                self._session.run_many(sql, [(new, strand, number) for new, number in unused])
 
     def give_up(self, positions: Collection[int]) -> None:
         """For bodies that now lie elsewhere. A strand's unused end takes no more room."""
@@ -118,11 +120,13 @@ class Strands:
 
     def _around(self, strand: int, piece: int) -> tuple[_Share, _Share]:
         """The nearest shares on each side. One at the piece itself is both."""
-        select = "SELECT piece, spared FROM shares WHERE strand = ? AND"
-        before = self._session.one(
-            f"{select} piece <= ? ORDER BY piece DESC LIMIT 1", (strand, piece)
+        before, after = (
+            self._session.one(
+                f"SELECT piece, spared FROM shares WHERE strand = ? AND {side} LIMIT 1",
+                (strand, piece),
+            )
+            for side in ("piece <= ? ORDER BY piece DESC", "piece >= ? ORDER BY piece")
         )
-        after = self._session.one(f"{select} piece >= ? ORDER BY piece LIMIT 1", (strand, piece))
         return _Share(*before or _NO_SHARE), _Share(*after or _NO_SHARE)
 
     def _unused(self, strand: int, before: _Share, after: _Share) -> list[tuple[bytes, int]]:
