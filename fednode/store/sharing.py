@@ -10,11 +10,18 @@ from collections.abc import Iterable, Sequence
 
 from fednode.store.splices import Splice, splices_between
 from fednode.store.sql.batching import Batching
-from fednode.store.tables.strands import ADD_PIECE, ADD_SHARE, StrandEnd, Strands, weight_of
+from fednode.store.tables.strands import (
+    ADD_PIECE,
+    ADD_SHARE,
+    LONGEST_VALUE,
+    StrandEnd,
+    Strands,
+    weight_of,
+)
 from fednode.v1 import node_pb2 as pb
 
-# A shorter value would save less than its rows cost, and a longer one would hold up the writer.
-_SHARED_SIZES = range(2**11, 2**22 + 1)
+# A shorter value would save less than its rows cost.
+_SHARED_SIZES = range(2**11, LONGEST_VALUE + 1)
 _ENDS_A_RUN = 8
 _REMEMBERED_BYTES = 2**25
 # A strand ends before reading a value costs so many times its size.
@@ -110,7 +117,9 @@ def _long_values(body: pb.Body) -> dict[int, bytes]:
 
 def _nearest(ends: Iterable[StrandEnd], value: bytes) -> tuple[StrandEnd, list[Splice]] | None:
     """Most of it must stay, or two chats with one opening would undo each other's edits."""
-    ways = ((end, splices_between(end.value, value)) for end in ends)
+    # Comparing with a far longer one would cost its size, and could not succeed.
+    fitting = (end for end in ends if len(end.value) * 3 // 4 <= len(value))
+    ways = ((end, splices_between(end.value, value)) for end in fitting)
     close = (way for way in ways if sum(one.removed for one in way[1]) <= len(way[0].value) // 4)
     return min(close, key=lambda way: weight_of(way[1]), default=None)
 

@@ -51,22 +51,14 @@ def spliced(splices: Iterable[Splice]) -> bytes:
     return bytes(value)
 
 
-def surviving(size: int, splices: list[Splice]) -> list[bytes]:
-    """What each adds to a value of at most that size, with zeros for what a later one removes."""
-    added = [bytearray(one.added) for one in splices]
-    parts = [memoryview(bytearray(size))]
-    for (start, removed, _), new in zip(splices, added, strict=True):
-        before, rest = _split(parts, start)
-        gone, after = _split(rest, removed)
-        for part in gone:
-            part[:] = bytes(len(part))
-        parts = [*before, memoryview(new), *after]
-    return [bytes(one) for one in added]
-
-
-def _split(parts: list[memoryview], at: int) -> tuple[list[memoryview], list[memoryview]]:
-    for index, part in enumerate(parts):
-        if at < len(part):
-            return [*parts[:index], part[:at]], [part[at:], *parts[index + 1 :]]
-        at -= len(part)
-    return parts, []
+def surviving(splices: list[Splice]) -> list[bytes]:
+    """What each adds, with zeros for what a later one removes."""
+    # Undoing them, newest first, on a mask of the bytes that last. All beyond its end do.
+    mask, kept = bytearray(), []
+    for start, removed, added in reversed(splices):
+        end = start + len(added)
+        mask += b"\xff" * (end - len(mask))
+        lasting = int.from_bytes(added) & int.from_bytes(mask[start:end])
+        kept.append(lasting.to_bytes(len(added)))
+        mask[start:end] = bytes(removed)
+    return kept[::-1]

@@ -52,7 +52,7 @@ LINEAR = {
     "SELECT * FROM discards": "A sweep empties it.",
     "SELECT DISTINCT object FROM extents": "A backup copies every object.",
     "FROM kept_sums ORDER BY number": "It has a row for each sum that an erasure has closed.",
-    "UNION SELECT strand, 0, 0 FROM pieces": "fsck checks everything.",
+    "UNION SELECT strand, 0 FROM pieces": "fsck checks everything.",
     "FROM forks": "It has a row for each log at most.",
     "FROM watched_logs": "It has a row for each log.",
     "SELECT note FROM anchors ORDER BY": "It has two rows for each log.",

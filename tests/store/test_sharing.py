@@ -3,6 +3,7 @@
 import random
 import sqlite3
 from contextlib import closing
+from itertools import islice
 
 import pytest
 
@@ -10,7 +11,7 @@ import fednode
 from fednode import Proposal
 from fednode.errors import Damaged, FednodeError
 from fednode.peer.directory import init_directory
-from fednode.store.splices import Splice, spliced, splices_between
+from fednode.store.splices import Splice, spliced, splices_between, surviving
 from fednode.store.tables.strands import Strands
 from tests.support.peers import BANK, cli, configure
 
@@ -215,3 +216,35 @@ def test_fsck_finds_bytes_that_no_field_uses(folder):
         peer.erase([say(peer, messages(turn)) for turn in (7, 8)][-1], ["messages"])
     sql(folder, "UPDATE pieces SET added = randomblob(length(added)) WHERE number = 2")
     assert "no field uses" in str(cli("fsck", "-C", folder, expect=1))
+
+
+@pytest.mark.parametrize("damage", ["added = 'x'", f"start = {2**40}", "removed = -1"])
+def test_a_run_goes_on_after_damage_to_its_strand(folder, damage):
+    with fednode.open(folder) as peer:
+        for turn in (7, 8):
+            say(peer, messages(turn))
+    sql(folder, f"UPDATE pieces SET {damage} WHERE number = 2")
+    with fednode.open(folder) as peer:
+        assert peer.get(say(peer, messages(9))).fields == {"messages": messages(9)}
+    assert "entry 1 " in str(cli("fsck", "-C", folder, expect=1))
+
+
+def test_just_the_bytes_that_last_survive():
+    chance = random.Random(2)
+    for _ in range(200):
+        # Each added byte is unlike any other.
+        unused, splices = iter(range(2, 256)), [Splice(0, 0, b"\1" * 20)]
+        for _ in range(20):
+            size = len(spliced(splices))
+            start, added = chance.randint(0, size), bytes(islice(unused, chance.randrange(9)))
+            splices.append(Splice(start, chance.randint(0, min(9, size - start)), added))
+        value = spliced(splices)
+        expected = [bytes(byte * (byte in value) for byte in one.added) for one in splices[1:]]
+        assert surviving(splices[1:]) == expected
+
+
+def test_a_short_value_is_not_compared_with_far_longer_ones(folder, monkeypatch):
+    with fednode.open(folder) as peer:
+        say(peer, messages(100))
+        monkeypatch.delattr("fednode.store.sharing.splices_between")
+        assert peer.get(say(peer, messages(5))).fields == {"messages": messages(5)}

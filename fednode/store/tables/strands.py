@@ -9,18 +9,21 @@ Invariant: a byte of a piece is zero unless it is part of some share's value.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from fednode.errors import Damaged
 from fednode.store.splices import Splice, spliced, surviving
-from fednode.store.sql.database import Session
+from fednode.store.sql.database import Row, Session
 from fednode.store.tables.values import PIECES, flag_shuffled
 
 ADD_PIECE = "INSERT INTO pieces VALUES (?, ?, ?, ?, ?)"
 ADD_SHARE = "INSERT INTO shares VALUES (?, ?, ?, ?, ?)"
 # How much longer a node's body is than its row, or NULL if it shares nothing.
 SPARED = "(SELECT CAST(sum(spared) AS BIGINT) FROM shares WHERE node = nodes.position)"
+# A longer value would hold up the writer.
+LONGEST_VALUE = 2**22
 
 _END = 2**62
 # Reading a row costs about as much as reading so many bytes of one.
@@ -37,17 +40,14 @@ class StrandEnd(NamedTuple):
     weight: int
 
 
-class _Share(NamedTuple):
-    piece: int
-    # No less than the size of its value.
-    spared: int
-
-
-_NO_SHARE = _Share(0, 0)
-
-
 def weight_of(splices: Collection[Splice]) -> int:
     return sum(len(one.added) + _ROW_WEIGHT for one in splices)
+
+
+def _is_piece(row: Row) -> bool:
+    _, start, removed, _ = row
+    is_typed = tuple(map(type, row)) == (int, int, int, bytes)
+    return is_typed and 0 <= start <= start + removed <= LONGEST_VALUE
 
 
 class Strands:
@@ -80,9 +80,11 @@ class Strands:
         shares = (one for at, spared in rows if spared for one in self.shares_of(at).values())
         ends = []
         for strand in list(dict.fromkeys(strand for strand, _ in shares))[:limit]:
-            if pieces := self._pieces(strand, 0, _END):
-                splices = pieces.values()
-                ends.append(StrandEnd(strand, max(pieces), spliced(splices), weight_of(splices)))
+            # A damaged strand must not stop its run, which starts another.
+            with suppress(Damaged):
+                if pieces := self._pieces(strand, 0, _END):
+                    value, weight = spliced(pieces.values()), weight_of(pieces.values())
+                    ends.append(StrandEnd(strand, max(pieces), value, weight))
         return ends
 
     def release(self, position: int, fields: Collection[int] | None = None) -> None:
@@ -103,43 +105,38 @@ class Strands:
         for strand in strands:
             last, _ = self._around(strand, _END)
             sql = "DELETE FROM pieces WHERE strand = ? AND number > ? AND number <= ?"
-            self._session.run(sql, (strand, last.piece, _END))
+            self._session.run(sql, (strand, last, _END))
         if strands:
             flag_shuffled(self._session, PIECES)
 
     def not_blank(self) -> Iterator[int]:
         """The pieces that break the invariant."""
         rows = self._session.all(
-            "SELECT strand, piece, spared FROM shares UNION SELECT strand, 0, 0 FROM pieces "
-            "ORDER BY 1, 2"
+            "SELECT strand, piece FROM shares UNION SELECT strand, 0 FROM pieces ORDER BY 1, 2"
         )
         for strand, group in groupby(rows, lambda row: row[0]):
-            shares = [_Share(*row[1:]) for row in group]
-            for before, after in [*pairwise(shares), (shares[-1], _NO_SHARE)]:
+            for before, after in pairwise([*(row[1] for row in group), 0]):
                 yield from (number for _, number in self._unused(strand, before, after))
 
-    def _around(self, strand: int, piece: int) -> tuple[_Share, _Share]:
-        """The nearest shares on each side. One at the piece itself is both."""
+    def _around(self, strand: int, piece: int) -> tuple[int, int]:
+        """The pieces of the nearest shares on each side, or 0. One at the piece itself is both."""
         before, after = (
             self._session.one(
-                f"SELECT piece, spared FROM shares WHERE strand = ? AND {side} LIMIT 1",
+                f"SELECT piece FROM shares WHERE strand = ? AND {side} LIMIT 1",
                 (strand, piece),
             )
             for side in ("piece <= ? ORDER BY piece DESC", "piece >= ? ORDER BY piece")
         )
-        return _Share(*before or _NO_SHARE), _Share(*after or _NO_SHARE)
+        return before[0] if before else 0, after[0] if after else 0
 
-    def _unused(self, strand: int, before: _Share, after: _Share) -> list[tuple[bytes, int]]:
+    def _unused(self, strand: int, before: int, after: int) -> list[tuple[bytes, int]]:
         """The pieces between two neighbouring shares that have to be blanked, as they must be.
 
         A byte that is removed never comes back, so it is in use only if it lasts until `after`.
         """
-        pieces = self._pieces(strand, before.piece, after.piece or _END)
+        pieces = self._pieces(strand, before, after or _END)
         splices = list(pieces.values())
-        if after.piece:
-            kept = surviving(before.spared, splices)
-        else:
-            kept = [bytes(len(one.added)) for one in splices]
+        kept = surviving(splices) if after else [bytes(len(one.added)) for one in splices]
         return [
             (new, number)
             for number, old, new in zip(pieces, splices, kept, strict=True)
@@ -152,6 +149,6 @@ class Strands:
             "WHERE strand = ? AND number > ? AND number <= ? ORDER BY number",
             (strand, after, last),
         )
-        if any(tuple(map(type, row)) != (int, int, int, bytes) for row in rows):
+        if not all(map(_is_piece, rows)):
             raise Damaged(f"a piece of the shared values in strand {strand} cannot be read")
         return {row[0]: Splice(*row[1:]) for row in rows}
