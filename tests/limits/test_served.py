@@ -181,16 +181,18 @@ def export(site, spans):
 
 
 def orphans(trace, count, text=""):
-    """Spans whose parents never come."""
+    """Spans whose parents never come. Each has its own, since siblings stop waiting together."""
     same = {
         "trace_id": bytes([trace]) * 16,
-        "parent_span_id": b"\xff" * 8,
         "name": "a",
         "start_time_unix_nano": 1,
         "end_time_unix_nano": 2,
         "attributes": [{"key": "input.value", "value": {"string_value": text}}],
     }
-    return [same | {"span_id": (number + 1).to_bytes(8)} for number in range(count)]
+    return [
+        same | {"span_id": (number + 1).to_bytes(8), "parent_span_id": (number + 1000).to_bytes(8)}
+        for number in range(count)
+    ]
 
 
 def logged(site, trace):
