@@ -61,7 +61,9 @@ _CALL_PARTS = ("tool_call_response", "server_tool_call", "server_tool_call_respo
 _CALL_IDS = frozenset({"call_id", "tool_call_id", "toolCallId", "tool_use_id", "toolUseId"})
 # Beside one of these, `id` is a call's or an answer's.
 _OF_CALL = frozenset({"arguments", "args", "function", "choices", "system_fingerprint"})
-_OF_ANSWER = frozenset({"choices", "usage", "messages", "token_usage", "contents", "config"})
+_NAMED_AS_CALL = re.compile(r"(?:call|tool|toolu|tooluse|chatcmpl)(?:[-_0-9].*)?")
+# Beside a list or a dict under one of these, `model` is a language model.
+_OF_ANSWER = ("choices", "usage", "messages", "token_usage", "contents")
 _MODEL_KEYS = frozenset({"model", "model_name", "model_provider", "system_fingerprint"})
 # The field `span` says where and when a step ran. Its name and its resource may say more.
 _SPAN_KEYS = frozenset(
@@ -96,6 +98,9 @@ _PROGRAM_ATTRIBUTE = re.compile(
     """,
     re.VERBOSE,
 )
+# A company's own records have these keys too, so their values must look like a program's.
+_ALSO_ORDINARY = frozenset({"service.name", "event.name", "operation.name", "model_version"})
+_SCHEMA_TYPE = re.compile(r"""["']type["']: ?["'](?:object|string|number|integer|boolean|array)""")
 
 
 def is_word(text: str) -> bool:
@@ -112,14 +117,16 @@ def is_format(record: Mapping[Any, object], key: object) -> bool:
     value = record[key]
     if not isinstance(key, str):
         return False
-    if _PROGRAM_ATTRIBUTE.fullmatch(key) or (key in _SPAN_KEYS and _is_span(record)):
+    if _PROGRAM_ATTRIBUTE.fullmatch(key):
+        return _describes_program(key, value)
+    if key in _SPAN_KEYS and _is_span(record):
         return True
-    if key == "kwargs" and isinstance(value, dict) and "tags" in record:
-        return value.keys() <= {"name", "run_type", "tags"}
+    if key == "kwargs" and isinstance(value, dict) and {"tags", "metadata"} <= record.keys():
+        return value.keys() <= {"name", "run_type", "tags"} and not _has_identifier(value)
     if isinstance(value, bool):
         return is_word(key)
     if isinstance(value, list):
-        if key == "id" and record.get("type") == "constructor":
+        if key == "id" and record.get("type") == "constructor" and "lc" in record:
             return True
         keys = record.get("properties") if key == "required" else None
         return isinstance(keys, dict) and all(isinstance(one, str) and one in keys for one in value)
@@ -129,19 +136,41 @@ def is_format(record: Mapping[Any, object], key: object) -> bool:
         return _SCHEMA_LINK.fullmatch(value) is not None
     if key.lower() in _MEDIA_KEYS:
         return _MEDIA_TYPE.fullmatch(value) is not None
-    if key in _MODEL_KEYS and not _OF_ANSWER.isdisjoint(record):
-        return " " not in value
+    if key in _MODEL_KEYS and _is_of_language_model(record, value):
+        return key == "system_fingerprint" or not (" " in value or _has_identifier(value))
     if key in ("http.url", "url.full"):
-        return _MODEL_API.fullmatch(value) is not None
+        return _MODEL_API.fullmatch(value) is not None and not _has_identifier(value)
     if key == "name" and (_is_span(record) or "time_unix_nano" in record):
-        is_plain = _SPAN_NAME.fullmatch(value) and not any(identifiers_in(value.encode()))
+        is_plain = _SPAN_NAME.fullmatch(value) and not _has_identifier(value)
         return bool(is_plain) or _is_programs(value)
     return names_tool(record, key) or _numbers_call(record, key)
 
 
 def is_tracers(record: Mapping[Any, object]) -> bool:
     """A span's own record or its attributes. As a whole, many another span has the same."""
-    return _is_span(record) or any(_PROGRAM_ATTRIBUTE.fullmatch(str(key)) for key in record)
+    keys = [*map(str, record)]
+    if 2 * sum("." in key for key in keys) <= len(keys):
+        keys = [key for key in keys if key not in _ALSO_ORDINARY]
+    return _is_span(record) or any(map(_PROGRAM_ATTRIBUTE.fullmatch, keys))
+
+
+def _is_of_language_model(record: Mapping[Any, object], name: str) -> bool:
+    if record.keys() == {"model", "config"}:
+        # ADK's request, where it leaves the contents out.
+        return name.islower() and "-" in name
+    return any(isinstance(record.get(key, ""), list | dict | None) for key in _OF_ANSWER)
+
+
+def _describes_program(key: str, value: object) -> bool:
+    if key == "tool.parameters":
+        # Its schema, and not a call's arguments.
+        return _SCHEMA_TYPE.search(str(value)) is not None
+    is_prose = " " in str(value) and key != "service.name"
+    return key not in _ALSO_ORDINARY or not (is_prose or _has_identifier(value))
+
+
+def _has_identifier(value: object) -> bool:
+    return any(identifiers_in(str(value).encode(errors="replace")))
 
 
 def _is_span(record: Mapping[Any, object]) -> bool:
@@ -157,11 +186,12 @@ def _numbers_call(record: Mapping[Any, object], key: str) -> bool:
     """Such as `call_0`, which the next chat has too. An id that looks random is in no other."""
     value = str(record[key])
     is_call = record.get("type") in (*_TOOL_TYPES, *_CALL_PARTS) or record.get("role") == "tool"
-    return (
-        (key in _CALL_IDS or (key == "id" and (is_call or not _OF_CALL.isdisjoint(record))))
-        and _is_programs(value)
-        and not any(identifiers_in(value.encode()))
-    )
+    is_named = _NAMED_AS_CALL.fullmatch(value) is not None
+    if key in _CALL_IDS or (key == "id" and is_call):
+        fits = is_named or value[-1:].isdigit()
+    else:
+        fits = key == "id" and not _OF_CALL.isdisjoint(record) and is_named
+    return fits and _is_programs(value) and not _has_identifier(value)
 
 
 def names_tool(record: Mapping[Any, object], key: str) -> bool:

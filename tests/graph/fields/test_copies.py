@@ -174,6 +174,26 @@ def test_a_value_under_a_key_that_only_looks_like_a_tracers_is_sought(key):
     assert not Sought([{key: "diabetes", "service.name": "checkout"}]).in_text("at checkout")
 
 
+@pytest.mark.parametrize(
+    ("record", "copy"),
+    [
+        ({"model": "NL91ABNA0417164300", "messages": []}, "NL91ABNA0417164300"),
+        ({"model": "Passat", "config": {}, "usage": "fleet"}, "Passat"),
+        ({"kwargs": {"name": "Erika Mustermann"}, "tags": []}, "Erika Mustermann"),
+        ({"id": "erika.m1", "function": "nurse"}, "erika.m1"),
+        ({"call_id": "mustermann"}, "mustermann"),
+        ({"type": "constructor", "id": ["mustermann"]}, "mustermann"),
+        ({"service.name": "NL91ABNA0417164300"}, "NL91ABNA0417164300"),
+        ({"operation.name": "heart bypass"}, "heart bypass"),
+        ({"tool.parameters": '{"who": "mustermann"}'}, "mustermann"),
+        ({"url.full": "https://bank.example/NL91ABNA0417164300/messages"}, "NL91ABNA0417164300"),
+        ({"pin": "4711", "model_version": "v2"}, '{"pin": "4711", "model_version": "v2"}'),
+    ],
+)
+def test_an_ordinary_record_with_one_of_a_tracers_keys_is_sought(record, copy):
+    assert Sought([record]).in_text(f"about {copy}")
+
+
 def test_identifiers_beyond_the_bound_are_still_found(monkeypatch):
     monkeypatch.setattr(copies, "_MOST_IDENTIFIERS", 10)
     sought = Sought([" ".join(f"ACC{number:06}" for number in range(0, 200, 2))])
