@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import fednode
 from fednode.graph.body import field_named
 from fednode.graph.node import is_from_messages
 from fednode.v1 import node_pb2 as pb
@@ -56,3 +57,19 @@ def test_adk_with_content_only_in_its_logs(adk, peer, take, tmp_path):
     assert take(adk[1]).summary.new_nodes == 0
     left = [(step.erased, outcome.erased) for step, outcome in calls(peer)]
     assert left == [(["input"], ["output"])] * 2
+
+
+def test_an_audit_judges_such_a_call_by_the_arguments_in_the_messages(adk, peer, take, tmp_path):
+    take(adk[1])
+    step = calls(peer)[0][0]
+    ((name, value),) = step.fields["input"].items()
+    rules = tmp_path / "rules.toml"
+    rules.write_text(
+        f"""[[rule]]\nname = 'mine'\nwhen = 'node.name == "{step.name}"'\n"""
+        f"require = 'fields.{name} != {json.dumps(value)}'\n"
+    )
+    for withhold, result in ([], "failed"), (["messages"], "not-judged"):
+        disclosed(peer, tmp_path, withhold=withhold)
+        trust = tmp_path / "bank/federation.txt"
+        found = fednode.audit(tmp_path / "out.fedproof", trust=trust, rules=rules)
+        assert [(row.node.ref, row.result) for row in found.rows] == [(step.ref, result)]
