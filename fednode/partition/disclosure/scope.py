@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from fednode.admission.case import PREDICATE_FIELD
@@ -12,6 +13,8 @@ from fednode.graph.proposal import name_set
 from fednode.proof.bundle_request import Only
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
+
+_IN_STEP = re.compile(r"step:(.+):([^:]+)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,9 @@ class Terms:
     reach: str = ""
     # The totals whose sums are opened. `reveal_all` opens none.
     sums: frozenset[str] = frozenset()
+    # A step's name and a field's, from each `step:NAME:FIELD`. It is settled once, since in a grant
+    # of version 0.1.0 such a text is only a field's name.
+    in_steps: frozenset[tuple[str, str]] = frozenset()
 
     @classmethod
     def of(
@@ -42,7 +48,9 @@ class Terms:
             frozenset(name_set("a field's name", names))
             for names in (choice.reveal, choice.withhold)
         )
-        return cls(lineage, choice.reveal_all, reveal, withhold, ref, only or Only(), reach)
+        pairs = frozenset((one[1], one[2]) for one in map(_IN_STEP.fullmatch, reveal) if one)
+        only = only or Only()
+        return cls(lineage, choice.reveal_all, reveal, withhold, ref, only, reach, in_steps=pairs)
 
     def holds(self, header: Header) -> bool:
         return is_under(header.core.lineage, self.lineage)
@@ -53,7 +61,7 @@ class Terms:
 
     def reveals(self, header: Header, name: str) -> bool:
         """A step's own predicate is opened like a policy, since it is a rule."""
-        named = name in self.reveal or f"step:{header.core.name}:{name}" in self.reveal
+        named = name in self.reveal or (header.core.name, name) in self.in_steps
         return self.reveal_all or named or name == PREDICATE_FIELD
 
     def revealed(self, header: Header, body: pb.Body) -> pb.Body:

@@ -3,9 +3,11 @@
 import json
 from urllib.parse import quote
 
+import msgspec
 import pytest
 
 import fednode
+from fednode.partition.disclosure.scope import Terms
 from fednode.proof.editing import narrow
 from tests.support import sites
 from tests.support.audited import only_served, refs
@@ -248,3 +250,22 @@ def test_either_side_of_two_owners_bundle_can_be_kept(site, run, audit, tmp_path
         narrow(audit.out, tmp_path / "one", keep=lineage)
         report = fednode.verify(tmp_path / "one", trust=audit.trust)
         assert (report.findings, report.runs) == ([], [lineage])
+
+
+def test_a_field_opens_in_the_steps_of_one_name_alone(bank, run, audit):
+    run.commit("tool", "mcp:pay", {"to": "OPEN-1", "memo": "SHUT-1"})
+    run.commit("tool", "mcp", {"to": "SHUT-2", "pay:to": "SHUT-3"})
+    refusal(run.commit, "tool", "wire", {"amount": 5000, "to": "OPEN-2"}, by="large-wires")
+    reveal, shown = ["step:mcp:pay:to", "step:wire:to"], [b"OPEN-1", b"OPEN-2"]
+    bank.disclose(run.lineage, out=audit.out, reveal=reveal)
+    assert held(audit, *shown, b"SHUT") == shown
+    audit.fetch(run.lineage, audit.grant(run.lineage, reveal=reveal))
+    assert held(audit, *shown, b"SHUT") == shown
+    audit.fetch(run.lineage, audit.grant(run.lineage, reveal=reveal, withhold=["to"]))
+    assert held(audit, *shown, b"SHUT") == []
+
+
+def test_a_stored_grant_for_a_field_named_like_a_steps_opens_only_that_field(run):
+    header = run.commit("tool", "pay", {"to": "x"}).header
+    terms = msgspec.convert({"lineage": BANK, "reveal": ["step:pay:to"]}, Terms)
+    assert (terms.reveals(header, "step:pay:to"), terms.reveals(header, "to")) == (True, False)
