@@ -14,7 +14,7 @@ from fednode.proof.bundle_request import Only
 from fednode.v1 import api_pb2 as api
 from fednode.v1 import node_pb2 as pb
 
-_IN_STEP = re.compile(r"step:(.+):([^:]+)", re.DOTALL)
+IN_STEP = re.compile(r"step:(.+):([^:]+)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Terms:
             frozenset(name_set("a field's name", names))
             for names in (choice.reveal, choice.withhold)
         )
-        pairs = frozenset((one[1], one[2]) for one in map(_IN_STEP.fullmatch, reveal) if one)
+        pairs = frozenset((one[1], one[2]) for one in map(IN_STEP.fullmatch, reveal) if one)
         only = only or Only()
         return cls(lineage, choice.reveal_all, reveal, withhold, ref, only, reach, in_steps=pairs)
 

@@ -13,7 +13,7 @@ from fednode.graph.refs import Ref
 from fednode.graph.tallies import tallies_of
 from fednode.graph.validate import MAX_COUNT
 from fednode.partition.auth.caller import AGENT, Caller
-from fednode.partition.disclosure.scope import Terms
+from fednode.partition.disclosure.scope import IN_STEP, Terms
 from fednode.partition.erasure import known_copies
 from fednode.partition.erasure.places import ValuePlace, as_now, entries_at, run_of
 from fednode.partition.query import ancestry, held
@@ -37,7 +37,9 @@ def under_grant(tables: Tables, terms: Terms, *, future_fields: bool) -> Withhol
     if policy := tables.nodes.marked(POLICY):
         positions.add(policy.position)
     withholding = withholding_from(tables, terms, positions)
-    if not future_fields:
+    if any(map(IN_STEP.fullmatch, terms.withhold)):
+        withholding.check_names("step:NAME:FIELD only reveals, so withhold the field's own name.")
+    elif not future_fields:
         withholding.check_names("For a field that is yet to come, add --yes.")
     remains = known_copies.Remains(tables, terms.withhold)
     withholding.remains = remains.found

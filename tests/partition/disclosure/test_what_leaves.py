@@ -7,6 +7,7 @@ import msgspec
 import pytest
 
 import fednode
+from fednode.errors import InvalidInput
 from fednode.partition.disclosure.scope import Terms
 from fednode.proof.editing import narrow
 from tests.support import sites
@@ -269,3 +270,9 @@ def test_a_stored_grant_for_a_field_named_like_a_steps_opens_only_that_field(run
     header = run.commit("tool", "pay", {"to": "x"}).header
     terms = msgspec.convert({"lineage": BANK, "reveal": ["step:pay:to"]}, Terms)
     assert (terms.reveals(header, "step:pay:to"), terms.reveals(header, "to")) == (True, False)
+
+
+def test_no_grant_pretends_to_withhold_a_field_in_the_steps_of_one_name(run, audit):
+    run.commit("tool", "pay", {"to": "x"})
+    with pytest.raises(InvalidInput, match="keep nothing back"):
+        audit.grant(run.lineage, reveal_all=True, withhold=["step:pay:to"], yes=True)
