@@ -61,7 +61,7 @@ def render(
     """
     drawn = report.verdict in (VERIFIED, INSUFFICIENT)
     data = page_data(report) if drawn and report.nodes else None
-    style = asset("page.css") + asset("drawing.css")
+    style = asset("theme.css") + asset("page.css") + asset("drawing.css")
     script = "".join(map(asset, (*DRAWING_SCRIPTS, "page.js")))
     checked = _section("Checked", map(_remark, established(report)), "checked")
     page = Template(asset("page.html")).substitute(
