@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cache, partial, update_wrapper, wraps
 from traceback import walk_stack
 from types import FrameType
@@ -38,6 +39,11 @@ _HANDING_OVER = frozenset({"asyncio", "concurrent", "fednode"})
 _MOST_AWAITED = 64
 
 
+@dataclass
+class _WorkingStep:
+    has_ended: bool = False
+
+
 class _Work(NamedTuple):
     run: str | None = None
     fed_by: frozenset[str] = frozenset()
@@ -45,7 +51,7 @@ class _Work(NamedTuple):
     awaited: tuple[set[str], ...] = ()
     # The main thread goes on to other things, such as the next test, once this call has returned.
     main_call: FrameType | None = None
-    step_ended: threading.Event | None = None
+    step: _WorkingStep | None = None
     # In a thread that the step started, as opposed to a job from `carry`.
     is_started: bool = False
 
@@ -61,14 +67,14 @@ _WORK = ContextVar("fednode_work", default=_NO_WORK)
 
 @contextmanager
 def working_in(run: Run) -> Iterator[None]:
-    ended = threading.Event()
-    token = _WORK.set(_Work(run.lineage, step_ended=ended))
+    step = _WorkingStep()
+    token = _WORK.set(_Work(run.lineage, step=step))
     guard = ambient.GUARD.set((run, check_job))
     try:
         with ambient.within(run):
             yield
     finally:
-        ended.set()
+        step.has_ended = True
         note_step_ended(run.lineage)
         ambient.GUARD.reset(guard)
         _WORK.reset(token)
@@ -85,7 +91,7 @@ def _work() -> _Work:
 
 def may_serve_another_run() -> bool:
     work = _work()
-    is_left_behind = work.is_started and work.step_ended is not None and work.step_ended.is_set()
+    is_left_behind = work.is_started and work.step is not None and work.step.has_ended
     if is_left_behind and may_have_been_left_a_job(work.run):
         return True
     return bool(work.runs - {work.run}) and not (work.run is None and OUTSIDE.get())
@@ -93,8 +99,8 @@ def may_serve_another_run() -> bool:
 
 def is_idle_worker() -> bool:
     """A background thread that may have been left a job, and that works for no running step."""
-    ended = _WORK.get().step_ended
-    return (ended is None or ended.is_set()) and may_have_been_left_a_job()
+    step = _WORK.get().step
+    return (step is None or step.has_ended) and may_have_been_left_a_job()
 
 
 def check_job(name: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Collection, Iterable, Mapping, MutableSequence
 from contextlib import AbstractContextManager, suppress
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from importlib.metadata import version
 from itertools import count
@@ -163,7 +163,12 @@ def task_name(one: Any) -> str | None:
 
 def is_function(runnable: Any) -> bool:
     """What `add_node` makes of a function."""
-    return type(runnable) is _find("langgraph._internal._runnable", "RunnableCallable")
+    return type(runnable) is _function_class()
+
+
+@cache
+def _function_class() -> Any:
+    return _find("langgraph._internal._runnable", "RunnableCallable")
 
 
 def users_keys(config: Mapping[str, Any] | None) -> dict[str, Any]:

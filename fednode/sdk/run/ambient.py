@@ -12,7 +12,6 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
-from weakref import WeakSet
 
 from fednode.errors import NoRun
 from fednode.processes import in_children
@@ -26,7 +25,7 @@ T = TypeVar("T")
 @dataclass
 class _Alone:
     run: Run
-    older_threads: WeakSet[threading.Thread]
+    older_threads: list[threading.Thread]
 
 
 class _Blocks:
@@ -54,7 +53,7 @@ def enter(run: Run) -> None:
     run.cursor.check_process()
     _ENCLOSING.set((*_ENCLOSING.get(), run))
     with _BLOCKS.lock:
-        _BLOCKS.alone = None if _BLOCKS.count else _Alone(run, WeakSet(threading.enumerate()))
+        _BLOCKS.alone = None if _BLOCKS.count else _Alone(run, threading.enumerate())
         _BLOCKS.count += 1
 
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 import hashlib
 import re
 import secrets
-import uuid
 
 from fednode.graph import kinds
 from fednode.graph.header import Header
@@ -186,7 +185,7 @@ def nth(stem: str, number: int) -> str:
 
 def random_stem() -> str:
     """For what no second run repeats, such as an edit of the state."""
-    return uuid.uuid4().hex
+    return secrets.token_hex(16)
 
 
 # OpenAI Agents, whose steps are named after the model's answer that led to them.

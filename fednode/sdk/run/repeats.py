@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from bisect import bisect_left
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -134,7 +134,7 @@ class Repeats:
         # Counting skips the keys of its prompts, delegations and replies.
         self.passed: RecordedRun | None = None
         self._lock = threading.Lock()
-        self._occurrences: Counter[str] = Counter()
+        self._occurrences: defaultdict[str, int] = defaultdict(int)
         self._refused: _ByContent = {}
         self._by_stem: dict[str, list[tuple[str, RefusedStep]]] = {}
         # By the step's name alone, those whose repeat may have another key: they were refused

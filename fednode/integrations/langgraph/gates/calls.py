@@ -22,7 +22,7 @@ from fednode.integrations.common import call_values
 from fednode.integrations.langgraph.gates import hosted
 from fednode.integrations.langgraph.gates.threads import site_of_call
 from fednode.integrations.langgraph.recording import masks
-from fednode.integrations.langgraph.recording.attempts import MODEL_FIELD
+from fednode.integrations.langgraph.recording.attempts import MODEL_FIELD, TaskAttempts
 from fednode.integrations.langgraph.recording.open_steps import RUNNING, CallSite, record_outcome
 from fednode.integrations.langgraph.recording.receivers import with_receiver
 from fednode.integrations.langgraph.recording.values import commanded_fields
@@ -152,7 +152,7 @@ def encoded(arguments: Mapping[str, Any]) -> list[pb.Field]:
 
 def _as_sent(message: Any) -> Any:
     """A tool's artifact may be any object, and no model is sent it."""
-    has_artifact = isinstance(message, ToolMessage) and message.artifact is not None
+    has_artifact = vars(message).get("artifact") is not None and isinstance(message, ToolMessage)
     return message.model_copy(update={"artifact": None}) if has_artifact else message
 
 
@@ -160,18 +160,22 @@ def _admit(site: CallSite, kind: str, name: str, fields: dict[str, Any]) -> Node
     scope = site.inner_scope()
     attempts = scope.attempts(kind, name, fields, site.ends.now() or site.entry)
     # A retry wrapper must not ask again, and a fallback must not hide a wait for approval.
-    asked = (name.encode(), *(field.SerializeToString() for field in attempts.proposal.fields))
-    if asked in site.refused:
-        raise site.refused[asked]
+    if site.refused and (earlier := site.refused.get(_asked(attempts))):
+        raise earlier
     try:
         step = site.admit_call(attempts)
     except Refused as refused:
-        site.refused[asked] = refused
+        site.refused[_asked(attempts)] = refused
         if site.answers.waits(refused):
             site.waiting.append(refused)
         raise
     scope.note(step)
     return step
+
+
+def _asked(attempts: TaskAttempts) -> tuple[bytes, ...]:
+    call = attempts.masked()
+    return call.name.encode(), *(field.SerializeToString() for field in call.fields)
 
 
 def _check_hosted(site: CallSite, names: Collection[str]) -> None:

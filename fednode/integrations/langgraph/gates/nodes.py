@@ -119,9 +119,7 @@ class _Visit:
         self._task = task = Task(config)
         values = task.read([CHANNEL, *place.triggers])
         notes: GraphNotes = values.pop(CHANNEL)
-        scope: GraphScope = task.configurable[SCOPE]
-        # A turn that is resumed inside another run must still find what it has done.
-        scope = replace(scope, lineage=notes["lineage"] or scope.lineage)
+        scope: GraphScope = task.configurable[SCOPE].in_turn(notes["lineage"])
         self._answers = Answers(task, scope.settings.client)
         if (around := RUNNING.get()) is not None:
             self._answers.hold(around.answers.held)
@@ -265,8 +263,7 @@ class NoteWriter(Runnable[Any, Any]):
             answers = Answers(task, scope.settings.client)
             site = CallSite(scope, parents_of_edit(scope, notes), keys.random_stem(), answers)
         else:
-            scope = task.configurable[SCOPE]
-            scope = replace(scope, lineage=ran.lineage or notes["lineage"] or scope.lineage)
+            scope = task.configurable[SCOPE].in_turn(ran.lineage or notes["lineage"])
             answers = Answers(task, scope.settings.client)
             site = CallSite(scope, ran.sources, keys.random_stem(), answers)
             # When the task starts again, a call finds the approval that it lacked.

@@ -330,6 +330,8 @@ class _Call:
         step, admitted, waited = None, [], scope.first_release
         if waited is None:
             step = attempts.first()
+        else:
+            attempts.masked()
         if step is None:
             # Whatever its arguments were: a default or a wrapper may make them anew each time.
             earlier = attempts.recorded(self._may_repeat)

@@ -17,6 +17,7 @@ from fednode.graph.fields.values import TYPES_FIELD
 from fednode.graph.node import Node, Refused
 from fednode.graph.proposal import parents_of
 from fednode.sdk.client.client import Client, Committed
+from fednode.sdk.client.secret_fields import with_digests
 from fednode.sdk.run import keys
 from fednode.sdk.run.comparison import GivenFields, Likeness, with_fields
 from fednode.sdk.run.resume import (
@@ -44,18 +45,21 @@ class Earlier(NamedTuple):
 @dataclass
 class TaskAttempts:
     client: Client
+    # Its secrets become digests as it is sent.
     proposal: api.Proposal
     stem: str
     # The labels of the proposal's parents.
     carried: Collection[str]
-    # The proposal before its secrets became digests.
-    unkeyed: api.Proposal
     is_first_release: bool
+
+    def masked(self) -> api.Proposal:
+        """As it would be sent. From then on the run knows its secrets, as it does after `first`."""
+        return with_digests(self.client.endpoint, self.proposal)
 
     def first(self) -> Node | None:
         """Admits the first attempt, or raises `Refused`. None if there has been one already."""
         with suppress(KeyConflict, Erased):
-            committed = self.client.send([self._keyed(self.proposal, 1)])[0]
+            committed = self._send(self.proposal, 1)
             if not committed.replayed:
                 return self._admitted(committed)
         return None
@@ -82,12 +86,12 @@ class TaskAttempts:
             retry.ClearField("parents")
             retry.parents.extend(parents_of(last.parents))
             try:
-                return self._admitted(self.client.send([self._keyed(retry, number)])[0])
+                return self._admitted(self._send(retry, number))
             except ApprovalOutdated:
                 pass
             except NotApproved:
                 raise self.refused(last) from None
-        return self._admitted(self.client.send([self._keyed(self.proposal, number)])[0])
+        return self._admitted(self._send(self.proposal, number))
 
     def refused(self, recorded: Node) -> Refused:
         return as_it_stands(self.client, Refused(recorded), is_new=False)
@@ -99,7 +103,7 @@ class TaskAttempts:
     def is_same(self, attempt: Node) -> bool:
         """An approval of it is an approval of this."""
         was_marked = any(one.name == TYPES_FIELD for one in attempt.encoded_fields)
-        is_marked = any(one.name == TYPES_FIELD for one in self.unkeyed.fields)
+        is_marked = any(one.name == TYPES_FIELD for one in self.proposal.fields)
         # Only the first release left out marks that a call had.
         return (was_marked or not is_marked or self.is_first_release) and self._is_like(attempt)
 
@@ -119,14 +123,18 @@ class TaskAttempts:
         # The first release did not record a prompt's model, and its approvals must still work.
         if self.proposal.kind == kinds.PROMPT and MODEL_FIELD not in attempt.fields:
             ignored += (MODEL_FIELD,)
-        ours = with_fields(self.unkeyed, (f for f in self.unkeyed.fields if f.name not in ignored))
-        ours.ClearField("key")
+        ours = with_fields(
+            self.proposal, (f for f in self.proposal.fields if f.name not in ignored)
+        )
         theirs = (one for one in attempt.encoded_fields if one.name not in ignored)
         return GivenFields(self.client.endpoint, ours).likeness(theirs) is Likeness.SAME
 
     def _key(self, number: int) -> str:
         return keys.counted(self.stem, number)
 
-    def _keyed(self, proposal: api.Proposal, number: int) -> api.Proposal:
+    def _send(self, proposal: api.Proposal, number: int) -> Committed:
         proposal.key = self._key(number)
-        return proposal
+        try:
+            return self.client.send([proposal])[0]
+        finally:
+            proposal.ClearField("key")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -81,7 +80,7 @@ class CallSite:
         self.admitted_tool: tuple[str, list[pb.Field] | None] | None = None
         self.has_ended = False
         self._lock = threading.Lock()
-        self._calls: Counter[str] = Counter()
+        self._calls: dict[str, int] = {}
         self._stem = self.call_stem = stem
         self.run = Run(Recorder(_Watched(self), scope.lineage, scope.actor, None, ()))
 
@@ -134,7 +133,7 @@ class CallSite:
 
     def next_stem(self, prefix: str) -> str:
         with self._lock:
-            self._calls[prefix] += 1
+            self._calls[prefix] = self._calls.get(prefix, 0) + 1
             return keys.numbered(prefix, self._calls[prefix])
 
     def take_admission(self, name: str, arguments: Callable[[], list[pb.Field]]) -> bool:

@@ -6,7 +6,9 @@ import inspect
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
+from types import FunctionType, MethodType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from langchain_core.runnables import (
     Runnable,
@@ -30,6 +32,9 @@ from fednode.integrations.langgraph.internals import context_in, is_function, ow
 # The history can be very long, and LangGraph counts the steps anew on resuming.
 _UNBOUND_STATE = ("messages", "remaining_steps", "is_last_step")
 _NO_INPUT = ("run_manager", "callbacks")
+
+# By function, since reading a signature takes longer than most of a step.
+_ASKED_FOR: WeakKeyDictionary[FunctionType, set[str]] = WeakKeyDictionary()
 
 
 def with_receiver(fields: Mapping[str, Any], receiver: Receiver | None) -> dict[str, Any]:
@@ -64,21 +69,25 @@ def receiver_for(
 def _parts(code: Any) -> Iterator[tuple[Any, Any]]:
     """Each function that it runs, and each object that holds state for one."""
     inner: Collection[Any] = ()
-    if code is None or isinstance(code, ToolNode | Pregel):
-        # Their calls and nodes are steps themselves.
+    if code is None:
         return
-    if isinstance(code, BaseTool):
-        inner = [own(code, "func"), own(code, "coroutine")]
-        if type(code) not in (StructuredTool, Tool):
-            # A copy that has been given its arguments runs the original's code.
-            original = getattr(own(code, "_run"), "__self__", code)
-            yield from ((own(code, name), original) for name in ("_run", "_arun"))
-    elif not isinstance(code, Runnable):
+    if not isinstance(code, Runnable):
         yield code, receiver_of(code)
     elif is_function(code) or isinstance(code, RunnableLambda):
         # Beside a `func`, LangGraph's `afunc` only runs it in a thread.
         func, afunc = getattr(code, "func", None), getattr(code, "afunc", None)
         inner = [func, None if func and getattr(afunc, "__wrapped__", None) is func else afunc]
+    elif isinstance(code, ToolNode | Pregel):
+        # Their calls and nodes are steps themselves.
+        return
+    elif package_of(type(code)) == "fednode":
+        inner = [vars(code)["_bound"]]
+    elif isinstance(code, BaseTool):
+        inner = [own(code, "func"), own(code, "coroutine")]
+        if type(code) not in (StructuredTool, Tool):
+            # A copy that has been given its arguments runs the original's code.
+            original = getattr(own(code, "_run"), "__self__", code)
+            yield from ((own(code, name), original) for name in ("_run", "_arun"))
     elif isinstance(code, RunnableBindingBase):
         inner = [code.bound]
         if fixed := {**users_keys(code.config), **code.kwargs}:
@@ -89,15 +98,22 @@ def _parts(code: Any) -> Iterator[tuple[Any, Any]]:
         inner = code.steps
     elif isinstance(code, RunnableParallel):
         inner = code.steps__.values()
-    elif package_of(type(code)) == "fednode":
-        inner = [vars(code)["_bound"]]
     else:
         yield code.invoke, code
     for one in inner:
         yield from _parts(one)
 
 
-def _asked_for_by(function: Any) -> set[str]:
+def _asked_for_by(code: Any) -> set[str]:
+    function = code.__func__ if type(code) is MethodType else code
+    if type(function) is not FunctionType:
+        return _read_from(code)
+    if (asked := _ASKED_FOR.get(function)) is None:
+        asked = _ASKED_FOR[function] = _read_from(code)
+    return asked
+
+
+def _read_from(function: Any) -> set[str]:
     try:
         parameters = inspect.signature(function).parameters
     except (TypeError, ValueError):

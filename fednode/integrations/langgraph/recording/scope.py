@@ -17,7 +17,6 @@ from fednode.integrations.langgraph.pauses.approvals import Answers
 from fednode.integrations.langgraph.recording.attempts import TaskAttempts
 from fednode.integrations.langgraph.recording.notes import Sources, labels_of
 from fednode.sdk.client.client import Client
-from fednode.sdk.client.secret_fields import with_digests
 from fednode.sdk.run import ambient
 from fednode.sdk.run.cursor import Ends
 from fednode.sdk.run.run import Run
@@ -81,6 +80,10 @@ class GraphScope:
         """The first release recorded no classes, and its approvals must still work."""
         return self.first_release is None
 
+    def in_turn(self, lineage: str) -> GraphScope:
+        """A turn that is resumed inside another run must still find what it has done."""
+        return self if lineage in ("", self.lineage) else replace(self, lineage=lineage)
+
     def note(self, node: Node) -> None:
         """Of each step and outcome that is made here."""
         if self.apart is not None:
@@ -109,15 +112,14 @@ class GraphScope:
             fields,
             actor=self.actor,
             zone=None if parents else settings.zone,
-            labels=[*settings.labels.get(name, ()), *labels],
+            labels=(*settings.labels.get(name, ()), *labels),
             run_labels=not (narrow or self.is_apart),
         ).encode()
         proposal.framework = framework
         if framework:
             hide_figures(proposal.fields)
-        encoded = with_digests(settings.client.endpoint, proposal)
         return TaskAttempts(
-            settings.client, encoded, stem, labels_of(parents), proposal, not self.binds_types
+            settings.client, proposal, stem, labels_of(parents), not self.binds_types
         )
 
 
