@@ -15,15 +15,51 @@ BATCHED_NODES = 50_000
 NODES_A_THREAD = 250
 WARM_UP = 20
 _PARENTS = 300
+_TOTALS = """
+[[total]]
+name = "calls"
+per = "run"
+
+[[total]]
+name = "characters"
+add = 'size(fields.prompt)'
+window = "month"
+
+[[rule]]
+name = "caps"
+require = 'totals.calls <= 50 && totals.characters <= 1000000000'
+"""
 
 
 def one_at_a_time(bench: Bench) -> float:
-    nodes, lineage = bench.scaled(SINGLE_NODES), new_lineage()
+    return 1 / embedded(bench)
+
+
+def embedded(bench: Bench) -> float:
     with bench.scratch() as folder, fednode.open(make_store(folder).directory) as peer:
-        workload.commit_each(peer, steps(new_lineage(), WARM_UP))
-        seconds, _ = timed(workload.commit_each, peer, list(steps(lineage, nodes)))
-        workload.check_stored(peer, lineage, nodes)
-    return nodes / seconds
+        return _seconds_each(bench, peer)
+
+
+def connected(bench: Bench) -> float:
+    with bench.scratch() as folder, make_store(folder).served() as peer:
+        return _seconds_each(bench, peer)
+
+
+def with_totals(bench: Bench) -> float:
+    with bench.scratch() as folder, fednode.open(make_store(folder).directory) as peer:
+        peer.set_policy(workload.POLICY + _TOTALS)
+        seconds = _seconds_each(bench, peer)
+        sums = [one.sum for one in peer.totals("calls") if one.holder]
+        check("the calls counted", sum(filter(None, sums)), WARM_UP + bench.scaled(SINGLE_NODES))
+    return seconds
+
+
+def _seconds_each(bench: Bench, peer: fednode.Peer) -> float:
+    nodes, lineage = bench.scaled(SINGLE_NODES), new_lineage()
+    workload.commit_each(peer, steps(new_lineage(), WARM_UP))
+    seconds, _ = timed(workload.commit_each, peer, list(steps(lineage, nodes)))
+    workload.check_stored(peer, lineage, nodes)
+    return seconds / nodes
 
 
 def in_batches(bench: Bench) -> float:
@@ -44,18 +80,17 @@ def from_threads(bench: Bench) -> float:
     return each * THREADS / seconds
 
 
-def on_a_parent_at(owner: str, bench: Bench) -> float:
+def on_a_foreign_parent(bench: Bench) -> float:
     """Each parent is committed just before its child, so no earlier head of its log covers it."""
     nodes, times = WARM_UP + bench.scaled(_PARENTS, unit=10), []
-    pairs = zip(steps(new_lineage(owner), nodes), steps(new_lineage(), nodes), strict=True)
-    audience = [] if owner == BANK else [BANK]
+    pairs = zip(steps(new_lineage(VENDOR), nodes), steps(new_lineage(), nodes), strict=True)
     with bench.scratch() as folder, LocalFederation(folder, [BANK, VENDOR]) as peers:
         peers.start()
-        with fednode.connect(peers[BANK]) as bank, fednode.connect(peers[owner]) as other:
+        with fednode.connect(peers[BANK]) as bank, fednode.connect(peers[VENDOR]) as other:
             workload.set_policy(bank)
             workload.set_policy(other)
             for first, second in pairs:
-                parent = other.commit(fednode.Proposal(**first, share_with=audience))
+                parent = other.commit(fednode.Proposal(**first, share_with=[BANK]))
                 proposal = fednode.Proposal(**second | {"parents": [parent.ref]})
                 seconds, child = timed(bank.commit, proposal)
                 check("the parents", list(child.parents), [parent.ref])

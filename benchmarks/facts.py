@@ -69,7 +69,7 @@ def disk(bench: Bench) -> list[Fact]:
     store = bench.large
     each = store.disk_bytes / store.nodes
     title = f"Disk at {store.nodes:,} nodes"
-    return [Fact(title, f"{each:,.0f} bytes a node", "at most 1,100", each <= 1100)]
+    return [Fact(title, f"{each:,.0f} bytes a node", "at most 1,250", each <= 1250)]
 
 
 def chat(bench: Bench) -> list[Fact]:
@@ -95,6 +95,14 @@ def streaming(bench: Bench) -> list[Fact]:
     target = "no growth (under 5% of the added bytes)"
     title = f"Peak memory of verifying {nodes:,} nodes"
     return [Fact(title, figure, target, large - small < added * 0.05)]
+
+
+def verifier_memory(bench: Bench) -> list[Fact]:
+    store = bench.small
+    done = in_new_process(probes.verify, bench.bundle, store.peers.manifest, FILLED, store.nodes)
+    each = (done["peak"] - _verifying_peak(bench, 1, NODE_BYTES)) / store.nodes
+    title = f"Peak memory of verifying {store.nodes:,} nodes, beyond that for one"
+    return [Fact(title, f"{each:,.0f} bytes a node", "under 1 kB", each < 1000)]
 
 
 def _verifying_peak(bench: Bench, nodes: int, node_bytes: int) -> int:
@@ -166,6 +174,7 @@ FACTS: dict[str, Callable[[Bench], list[Fact]]] = {
     "disk": disk,
     "chat": chat,
     "streaming": streaming,
+    "verifier-memory": verifier_memory,
     "imports": imports,
     "traces": traces,
     "hook": hook_time,

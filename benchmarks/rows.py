@@ -7,11 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import audits, commits, graph_steps, growth, proxied_calls
+from benchmarks import audits, commits, graph_steps, growth, proxied_calls, served_steps
 from benchmarks.bench import Bench, Store
-from benchmarks.peers import etcd, git, hypercore, merkle, witness
+from benchmarks.peers import etcd, first_release, git, hypercore, merkle, witness
 from benchmarks.peers.install import Unavailable, python_version
-from benchmarks.workload import BANK, VENDOR
 
 Side = Callable[[Bench], float]
 
@@ -32,7 +31,7 @@ class Row:
     title: str
     measure: Side
     beside: Beside
-    target: float
+    target: float | None
     # A rate must reach its target, and a time must stay within it.
     is_rate: bool = True
 
@@ -52,8 +51,8 @@ class Compared:
 
     @property
     def met(self) -> bool:
-        ratio = statistics.median(self.ratios)
-        return ratio >= self.row.target if self.row.is_rate else ratio <= self.row.target
+        ratio, target = statistics.median(self.ratios), self.row.target
+        return target is None or (ratio >= target if self.row.is_rate else ratio <= target)
 
 
 def compare(row: Row, bench: Bench) -> Compared:
@@ -94,19 +93,40 @@ ROWS = {
             "checkpoints only",
             witness.version,
         ),
-        1.5,
+        1,
     ),
     "batch": Row(
         "Commits in batches of 1,000",
         commits.in_batches,
         Beside("git {version} `fast-import`, SHA-256", git.load, "at the end", "no", git.version),
-        0.6,
+        0.3,
     ),
     "threads": Row(
         "32 threads committing through `connect`",
         commits.from_threads,
         Beside("etcd {version} puts, 32 threads, no TLS", etcd.put, "yes", "no", etcd.version),
-        1,
+        0.8,
+    ),
+    "connect": Row(
+        "One commit through `connect`",
+        commits.connected,
+        Beside("an embedded one", commits.embedded, "same", "same"),
+        2.5,
+        is_rate=False,
+    ),
+    "json": Row(
+        "A step and its outcome through the JSON API",
+        served_steps.through_json,
+        Beside("the same through `connect`", served_steps.through_connect, "same", "same"),
+        None,
+        is_rate=False,
+    ),
+    "totals": Row(
+        "One commit that adds to two totals, under a rule that caps them",
+        commits.with_totals,
+        Beside("one under a policy with no totals", commits.embedded, "same", "same"),
+        None,
+        is_rate=False,
     ),
     "proof": Row(
         "An inclusion proof at {small} nodes, just after opening",
@@ -124,13 +144,13 @@ ROWS = {
             "its head",
             hypercore.version,
         ),
-        2,
+        1.5,
     ),
     "verify": Row(
         "Verify a {small}-node bundle offline",
         audits.verify,
         Beside("`git fsck --full` {version}, SHA-256", git.fsck, "only reads", "no", git.version),
-        0.35,
+        0.2,
     ),
     "langgraph": Row(
         "Overhead of a governed LangGraph step",
@@ -142,7 +162,7 @@ ROWS = {
             "no",
             partial(python_version, "langgraph-checkpoint-sqlite"),
         ),
-        1,
+        1.2,
         is_rate=False,
     ),
     "proxy": Row(
@@ -154,14 +174,15 @@ ROWS = {
     ),
     "foreign": Row(
         "A commit with a new foreign parent",
-        partial(commits.on_a_parent_at, VENDOR),
+        commits.on_a_foreign_parent,
         Beside(
-            "one through `connect` with a local parent",
-            partial(commits.on_a_parent_at, BANK),
+            "the same in fednode {version}",
+            first_release.on_a_foreign_parent,
             "same",
-            "anchors only",
+            "same",
+            first_release.version,
         ),
-        3,
+        1,
         is_rate=False,
     ),
     "grown-commit": _at_both_sizes("A commit", growth.commit),

@@ -84,6 +84,10 @@ def _cells(compared: Compared, bench: Bench) -> list[str]:
     if not compared.unavailable:
         theirs, result = _figure(compared.theirs, row.is_rate), _result(compared.met)
         ratio = _ratio(compared.ratios)
+    if row.target is None:
+        target, result = "none", "measured"
+    else:
+        target = f"{'at least' if row.is_rate else 'at most'} {row.target:g}"
     return [
         row.title.format(**names),
         _figure(compared.ours, row.is_rate),
@@ -92,7 +96,7 @@ def _cells(compared: Compared, bench: Bench) -> list[str]:
         beside.syncs,
         beside.signs,
         ratio,
-        f"{'at least' if row.is_rate else 'at most'} {row.target:g}",
+        target,
         result,
     ]
 

@@ -72,6 +72,14 @@ def from_npm(package: str, programs: Path) -> Path:
     return folder / "node_modules"
 
 
+def from_history(commit: str) -> Path:
+    """Returns the folder of that commit's files."""
+    folder = _folder(f"fednode-{commit:.7}")
+    script = 'mkdir -p "$3" && git -C "$1" archive -o "$3/tar" "$2" && tar -xf "$3/tar" -C "$3"'
+    _install(folder, ["sh", "-c", script, "sh", str(CHECKOUT), commit, str(folder)])
+    return folder
+
+
 def _folder(requirement: str) -> Path:
     return HOME / requirement.replace("==", "-").replace("=", "-").replace("@", "-")
 
