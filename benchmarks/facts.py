@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 
 from benchmarks import chats, console_pages, hook_calls, probes, syncs, trace_imports
 from benchmarks.bench import FILLED, Bench, make_store
@@ -73,14 +74,21 @@ def disk(bench: Bench) -> list[Fact]:
 
 
 def chat(bench: Bench) -> list[Fact]:
-    turns = bench.scaled(_CHAT_TURNS, unit=10)
-    long, short = (chats.disk_bytes(bench, one) for one in (turns, turns // 10))
-    title = f"Disk of a governed chat of {turns} turns and {turns * chats.TURN_BYTES // 1000} kB"
-    against = f"That chat, against one of {turns // 10} turns"
-    return [
-        Fact(title, f"{long / MB:.2f} MB", "at most 2 MB", long <= 2 * MB),
-        Fact(against, f"{long / short:.1f} times the disk", "at most 12", long <= 12 * short),
-    ]
+    turns, facts = bench.scaled(_CHAT_TURNS, unit=10), []
+    for (name, chat), new_runs in product(chats.CHATS.items(), (False, True)):
+        long, short = (
+            chats.disk_bytes(bench, chat, one, new_runs=new_runs) for one in (turns, turns // 10)
+        )
+        which = f"{name}, in {'a run for each turn' if new_runs else 'one run'}"
+        title = (
+            f"Disk of a chat of {turns} turns and {turns * chats.TURN_BYTES // 1000} kB: {which}"
+        )
+        against = f"That chat, against one of {turns // 10} turns: {which}"
+        facts += [
+            Fact(title, f"{long / MB:.2f} MB", "at most 2 MB", long <= 2 * MB),
+            Fact(against, f"{long / short:.1f} times the disk", "at most 12", long <= 12 * short),
+        ]
+    return facts
 
 
 def streaming(bench: Bench) -> list[Fact]:

@@ -141,7 +141,7 @@ class Partition:
         large = [
             one
             for one in drafts
-            if self.store.needs_object(one.core.lineage, one.body)
+            if self.store.needs_object(one.core.lineage, one.reach, one.body)
             and one.core.kind not in _READ_BY_RULES
         ]
         try:

@@ -92,12 +92,13 @@ class Store:
     def size(self) -> int:
         return self._writer.durable.size
 
-    def needs_object(self, lineage: str, body: pb.Body) -> bool:
-        """Whether it would add too much to the database, after what it shares with its run."""
+    def needs_object(self, lineage: str, reach: str, body: pb.Body) -> bool:
+        """Whether it would add too much to the database, after what it shares with other values."""
         if not self.bodies.is_large(size := body.ByteSize()):
             return False
         with self.reading() as tables:
-            return self.bodies.is_large(size - self._sharing.spares(lineage, body, tables.strands))
+            spared = self._sharing.spares(lineage, reach, body, tables.strands)
+        return self.bodies.is_large(size - spared)
 
     def write(self, work: Callable[[Transaction], T]) -> T:
         return self._writer.submit(work)

@@ -210,8 +210,9 @@ class Transaction(Tables):
         parents: Sequence[NodeEntry],
         key: str = "",
         extent: Extent | None = None,
+        reach: str = "",
     ) -> NodeEntry:
-        """With an `extent`, the body lies there already."""
+        """With an `extent`, the body lies there already. `reach` is what its writer may read."""
         core, id = header.core, header.ref.id
         position = self.frontier.size
         run = self._run(core.lineage) or self._new_run(core.lineage)
@@ -220,10 +221,10 @@ class Transaction(Tables):
         keyed = (key, key_check(key, position)) if key else (None, None)
         whole = body.SerializeToString()
         if extent is None:
-            rest = self.sharing.share(core, position, body)
+            rest = self.sharing.share(core, reach or core.lineage, position, body)
             stored = whole if rest is body else rest.SerializeToString()
         else:
-            self.sharing.notice(core, body)
+            self.sharing.notice(core, reach or core.lineage, body)
             stored = skeleton(body, self.algorithm)
         insert = self._batching.insert
         self.session.note_log_entry()

@@ -108,6 +108,7 @@ def work(bank, vendor):
     for turn in range(200):
         said = bank.run(f"{BANK}/chats/{turn // 2}").commit("tool", "say", {"a": "y" * 3000})
     bank.erase(said, ["a"])
+    bank.run(f"{BANK}/chats/last").commit("tool", "say", {"a": "y" * 3000})
     with bank.claim_next(f"{BANK}/jobs") as claim:
         claim.label("done")
     run.close()

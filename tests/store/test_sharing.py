@@ -10,8 +10,9 @@ import pytest
 import fednode
 from fednode import Proposal
 from fednode.errors import Damaged, FednodeError
+from fednode.graph.fields.splices import Splice, spliced, splices_between, surviving
+from fednode.partition.auth.caller import AGENT, Caller
 from fednode.peer.directory import init_directory
-from fednode.store.splices import Splice, spliced, splices_between, surviving
 from fednode.store.tables.strands import Strands
 from tests.support.peers import BANK, cli, configure
 
@@ -92,11 +93,51 @@ def test_a_chat_past_the_threshold_is_shared_after_each_restart(folder):
     assert value_bytes(folder) < 2 * 60 * 600
 
 
-def test_runs_share_nothing(folder):
+def say_as(peer, reach, run, history):
+    proposal = Proposal("tool", run, "model", fields={"messages": history}).encode()
+    peer.endpoint._peer.coordinator.commit([proposal], Caller(AGENT, lineage=reach))
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_value_is_compared_only_with_what_its_writer_may_read(folder, monkeypatch, restarts):
+    said, compared = messages(12), []
+    monkeypatch.setattr(
+        "fednode.graph.fields.recent_values.splices_between",
+        lambda old, new: compared.append(old) or splices_between(old, new),
+    )
     with fednode.open(folder) as peer:
-        for run in (RUN, f"{RUN}/inner", f"{BANK}/other"):
-            say(peer, messages(9), run)
-    assert sql(folder, "SELECT count(DISTINCT strand) FROM shares") == [(3,)]
+        say_as(peer, RUN, RUN, said[:8])
+        # The strand now ends in a run that the first writer may not read.
+        say_as(peer, "", f"{RUN}-other", said[:10])
+        if not restarts:
+            say_as(peer, RUN, RUN, said)
+    if restarts:
+        with fednode.open(folder) as peer:
+            say_as(peer, RUN, RUN, said)
+    assert len(compared) == 1 and said[9].encode() not in compared[0]
+    assert sql(folder, "SELECT strand FROM shares ORDER BY node") == [(1,), (1,), (3,)]
+
+
+def test_many_chats_that_open_a_run_for_each_turn_are_told_apart(folder):
+    opening, chats = messages(8, 99), [messages(12, seed) for seed in range(20)]
+    with fednode.open(folder) as peer:
+        for turn in range(2, 13):
+            for number, said in enumerate(chats):
+                history = opening + said[:turn]
+                assert peer.get(say(peer, history, f"{RUN}/{number}/{turn}")).fields == {
+                    "messages": history
+                }
+    assert value_bytes(folder) < 1.2 * 20 * 20 * 600
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_chat_in_new_runs_is_shared_after_each_restart(folder, shape):
+    said = messages(80)
+    for start in range(0, 80, 20):
+        with fednode.open(folder) as peer:
+            for turn in range(start, start + 20):
+                say(peer, SHAPES[shape](said, turn), f"{RUN}/{turn}")
+    assert value_bytes(folder) < 3 * 80 * 600
 
 
 def test_a_body_has_the_size_that_it_would_have_whole(folder):
@@ -126,7 +167,7 @@ def test_a_message_goes_with_its_last_use(folder, seed, request):
                 for _ in range(chance.randrange(3)):
                     at = chance.choice([0, chance.randrange(len(history)), len(history)])
                     history[at : at + chance.randrange(2)] = [next(fresh)]
-                ref = say(peer, history, again=history[:-1]).ref
+                ref = say(peer, history, f"{RUN}/{step * (seed % 2)}", again=history[:-1]).ref
                 held |= {(ref, "messages"): history[:], (ref, "again"): history[:-1]}
                 seen.update(history)
             elif held:
@@ -143,12 +184,15 @@ def test_a_message_goes_with_its_last_use(folder, seed, request):
     cli("fsck", "-C", folder)
 
 
-def test_nodes_that_share_an_erased_message_are_copies(folder):
+@pytest.mark.parametrize("run", [RUN, f"{BANK}/next"])
+def test_nodes_that_share_an_erased_message_are_copies(folder, run):
     said = messages(8)
     with fednode.open(folder) as peer:
-        first, second = say(peer, said[:6]), say(peer, said)
+        first, second = say(peer, said[:6]), say(peer, said, run)
+        assert sql(folder, "SELECT count(DISTINCT strand) FROM shares") == [(1,)]
         assert [one.ref for one in peer.erase(first, ["messages"]).remaining] == [second.ref]
         assert any(traces(said[0], files(folder)))
+        assert peer.get(second).fields == {"messages": said}
         peer.erase(second, ["messages"])
         assert not any(traces(said[0], files(folder)))
 
@@ -246,5 +290,5 @@ def test_just_the_bytes_that_last_survive():
 def test_a_short_value_is_not_compared_with_far_longer_ones(folder, monkeypatch):
     with fednode.open(folder) as peer:
         say(peer, messages(100))
-        monkeypatch.delattr("fednode.store.sharing.splices_between")
+        monkeypatch.delattr("fednode.graph.fields.recent_values.splices_between")
         assert peer.get(say(peer, messages(5))).fields == {"messages": messages(5)}

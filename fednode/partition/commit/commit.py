@@ -199,7 +199,9 @@ class Committer:
         sums: Sequence[pb.Field] = (),
     ) -> NodeEntry:
         transaction = self.transaction
-        entry = transaction.append(header, draft.body, parents, draft.key, draft.extent)
+        entry = transaction.append(
+            header, draft.body, parents, draft.key, draft.extent, draft.reach
+        )
         if sums:
             transaction.add_sums(entry.position, sums)
         leave_marks(transaction, entry, parents)

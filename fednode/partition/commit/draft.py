@@ -67,6 +67,8 @@ class DraftNode:
     repeats: tuple[Ref, ...] = ()
     only_if_admitted: bool = False
     peer_places: bool = False
+    # The lineage that its caller may read, in which its long values may be shared.
+    reach: str = ""
 
 
 class Drafter:
@@ -119,7 +121,7 @@ class Drafter:
         retry_of = [self._ref(ref) for ref in proposal.retry_of[:]]
         run_labels = proposal.run_labels if proposal.HasField("run_labels") else None
         draft = DraftNode(core, body, edges, _key(proposal.key), record, retry_of, run_labels)
-        draft.peer_places = proposal.peer_places
+        draft.peer_places, draft.reach = proposal.peer_places, caller.lineage or self._partition
         if proposal.repeats or proposal.only_if_admitted:
             if len(proposal.repeats) > MOST_REPEATED:
                 raise LimitExceeded(f"a proposal repeats at most {MOST_REPEATED} refusals")

@@ -1,4 +1,4 @@
-"""Long values, each stored as edits to an earlier value of its run.
+"""Long values, each stored as edits to an earlier one.
 
 A strand is a series of pieces, each one splice. A field's share names a piece: its value is what
 the strand gives up to there. The body's own row keeps the rest of the field, with its salt.
@@ -14,7 +14,9 @@ from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from fednode.errors import Damaged
-from fednode.store.splices import Splice, spliced, surviving
+from fednode.graph.fields.recent_values import MOST_COMPARED, SHARED_SIZES, RecentValue
+from fednode.graph.fields.splices import Splice, spliced, surviving, weight_of
+from fednode.graph.names import is_under
 from fednode.store.sql.database import Row, Session
 from fednode.store.tables.values import PIECES, flag_shuffled
 
@@ -22,12 +24,8 @@ ADD_PIECE = "INSERT INTO pieces VALUES (?, ?, ?, ?, ?)"
 ADD_SHARE = "INSERT INTO shares VALUES (?, ?, ?, ?, ?)"
 # How much longer a node's body is than its row, or NULL if it shares nothing.
 SPARED = "(SELECT CAST(sum(spared) AS BIGINT) FROM shares WHERE node = nodes.position)"
-# A longer value would hold up the writer.
-LONGEST_VALUE = 2**22
 
 _END = 2**62
-# Reading a row costs about as much as reading so many bytes of one.
-_ROW_WEIGHT = 64
 _RECENT_NODES = 64
 
 
@@ -35,19 +33,14 @@ class StrandEnd(NamedTuple):
     # 0 for a value that lies in an object, and so in no strand.
     strand: int
     piece: int
-    value: bytes
     # The cost of reading it.
     weight: int
-
-
-def weight_of(splices: Collection[Splice]) -> int:
-    return sum(len(one.added) + _ROW_WEIGHT for one in splices)
 
 
 def _is_piece(row: Row) -> bool:
     _, start, removed, _ = row
     is_typed = tuple(map(type, row)) == (int, int, int, bytes)
-    return is_typed and 0 <= start <= start + removed <= LONGEST_VALUE
+    return is_typed and 0 <= start <= start + removed < SHARED_SIZES.stop
 
 
 class Strands:
@@ -56,10 +49,10 @@ class Strands:
 
     def values_of(self, position: int) -> dict[int, bytes]:
         """By the field's index in its body."""
-        return {
-            field: spliced(self._pieces(strand, 0, piece).values())
-            for field, (strand, piece) in self.shares_of(position).items()
-        }
+        return {field: self.value_at(*share) for field, share in self.shares_of(position).items()}
+
+    def value_at(self, strand: int, piece: int) -> bytes:
+        return spliced(self._pieces(strand, 0, piece).values())
 
     def shares_of(self, position: int) -> dict[int, tuple[int, int]]:
         sql = "SELECT field, strand, piece FROM shares WHERE node = ?"
@@ -69,8 +62,12 @@ class Strands:
         row = self._session.one("SELECT number FROM pieces ORDER BY number DESC LIMIT 1")
         return 0 if row is None else int(row[0])
 
-    def ends(self, lineage: str, limit: int) -> list[StrandEnd]:
-        """Of the strands that a run used last, newest first."""
+    def last_used(self) -> list[int]:
+        """A few strands, newest first."""
+        sql = "SELECT strand FROM shares ORDER BY node DESC LIMIT ?"
+        return [row[0] for row in self._session.all(sql, (MOST_COMPARED,))]
+
+    def last_used_by(self, lineage: str) -> list[int]:
         rows = self._session.all(
             f"SELECT position, {SPARED} FROM nodes "
             "WHERE lineage = (SELECT number FROM lineages WHERE name = ?) "
@@ -78,14 +75,21 @@ class Strands:
             (lineage, _RECENT_NODES),
         )
         shares = (one for at, spared in rows if spared for one in self.shares_of(at).values())
-        ends = []
-        for strand in list(dict.fromkeys(strand for strand, _ in shares))[:limit]:
-            # A damaged strand must not stop its run, which starts another.
-            with suppress(Damaged):
-                if pieces := self._pieces(strand, 0, _END):
-                    value, weight = spliced(pieces.values()), weight_of(pieces.values())
-                    ends.append(StrandEnd(strand, max(pieces), value, weight))
-        return ends
+        return list(dict.fromkeys(strand for strand, _ in shares))[:MOST_COMPARED]
+
+    def end_of(self, strand: int, reach: str) -> RecentValue[StrandEnd] | None:
+        """None unless its last value is of a run under `reach`."""
+        row = self._session.one(
+            "SELECT name FROM nodes JOIN lineages ON number = lineage WHERE position = "
+            "(SELECT node FROM shares WHERE strand = ? ORDER BY piece DESC LIMIT 1)",
+            (strand,),
+        )
+        # A damaged strand must not stop its run, which starts another.
+        with suppress(Damaged):
+            if row and is_under(row[0], reach) and (pieces := self._pieces(strand, 0, _END)):
+                place = StrandEnd(strand, max(pieces), weight_of(pieces.values()))
+                return RecentValue(spliced(pieces.values()), row[0], place)
+        return None
 
     def release(self, position: int, fields: Collection[int] | None = None) -> None:
         """Blanks what only these fields of the node used, or only any of its fields."""

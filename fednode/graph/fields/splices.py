@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -11,6 +10,9 @@ _BLOCK = 64
 # Longer than what any two messages have in common by their form alone.
 _PROBE = 256
 _DEPTH = 3
+MOST_SPLICES = 2**_DEPTH
+# Reading a splice costs about as much as reading so many bytes of one.
+_SPLICE_WEIGHT = 64
 
 
 class Splice(NamedTuple):
@@ -24,8 +26,11 @@ def splices_between(old: bytes, new: bytes, start: int = 0, depth: int = _DEPTH)
     if old == new:
         return []
     view = memoryview(old)
-    head = _longest(len(old), lambda size: new.startswith(view[:size]))
-    tail = _longest(min(len(old), len(new)) - head, lambda size: new.endswith(view[-size:]))
+    head = _longest(len(old), lambda known, size: new.startswith(view[known:size], known))
+    tail = _longest(
+        min(len(old), len(new)) - head,
+        lambda known, size: new.endswith(view[-size : len(old) - known], 0, len(new) - known),
+    )
     old, new, start = old[head : len(old) - tail], new[head : len(new) - tail], start + head
     # A chat may change at both ends, as when it drops its oldest messages.
     middle = len(old) // 2
@@ -37,11 +42,20 @@ def splices_between(old: bytes, new: bytes, start: int = 0, depth: int = _DEPTH)
     return [Splice(start, len(old), new)]
 
 
-def _longest(limit: int, is_common: Callable[[int], bool]) -> int:
-    if not is_common(_BLOCK):
-        return 0
-    sizes = range(_BLOCK, limit + 1, _BLOCK)
-    return _BLOCK * bisect(sizes, False, key=lambda size: not is_common(size))
+def _longest(limit: int, is_common: Callable[[int, int], bool]) -> int:
+    """`is_common` is told how much is known to be, so that the search is one pass in all."""
+    known, most = 0, limit // _BLOCK
+    while known < most:
+        tried = (known + most + 1) // 2 if known else 1
+        if is_common(known * _BLOCK, tried * _BLOCK):
+            known = tried
+        else:
+            most = tried - 1
+    return known * _BLOCK
+
+
+def weight_of(splices: Iterable[Splice]) -> int:
+    return sum(len(one.added) + _SPLICE_WEIGHT for one in splices)
 
 
 def spliced(splices: Iterable[Splice]) -> bytes:
