@@ -34,6 +34,7 @@ Shape = list[Any] | None
 FromDigits = Callable[[str], object]
 
 _PLAIN = frozenset({str, int, float, bool, type(None)})
+_TEXT = frozenset({str})
 _MOST_DIGITS = 4300
 # Parts that are held twice count twice, so that a small value cannot take for ever.
 _MOST_PARTS = 4_000_000
@@ -85,7 +86,7 @@ class Former:
         """`loose` takes sets, inner bytes and keys that are not text, as a class's fields do."""
         self._loose = loose
         self._stand_in = stand_in
-        self._parts = 0
+        self._parts = 1
         self.has_secret = False
         self.secret_texts: list[str] = []
         self.has_stand_in = False
@@ -101,14 +102,15 @@ class Former:
 
     def _form(self, value: Any, levels: int, loose: bool) -> tuple[Any, Shape]:
         kind = type(value)
-        self._parts += 1
-        if self._parts > _MOST_PARTS:
-            raise ValueError(f"it has more than {_MOST_PARTS:,} parts")
         if kind in _PLAIN:
             return value, None
         if levels == 0:
             raise ValueError(TOO_DEEP)
         levels -= 1
+        if kind is dict or kind is list:
+            if not value:
+                return kind(), None
+            return (self._mapping if kind is dict else self._collection)(value, levels, loose)
         if kind is Secret or kind is Hidden or hasattr(kind, "get_secret_value"):
             return self._secret(value, levels), None
         if isinstance(value, Enum):
@@ -128,24 +130,41 @@ class Former:
         if (leaf := _leaf(value, loose)) is not None:
             if isinstance(value, Decimal):
                 # Each of its digits is written out, and 1e4000 has many.
-                self._parts += abs(value.adjusted()) // _DIGITS_A_PART
+                self._count(abs(value.adjusted()) // _DIGITS_A_PART)
             return leaf
         if self._stand_in is None:
             raise TypeError(f"{kind.__name__} is not a JSON type")
         self.has_stand_in = True
         return self._stand_in(value), None
 
+    def _count(self, parts: int) -> None:
+        self._parts += parts
+        if self._parts > _MOST_PARTS:
+            raise ValueError(f"it has more than {_MOST_PARTS:,} parts")
+
     def _each(
         self, items: Iterable[Any], levels: int, loose: bool
     ) -> tuple[list[Any], list[Shape]]:
-        forms, shapes = [], []
-        for item in items:
-            form, shape = self._form(item, levels, loose)
-            forms.append(form)
-            shapes.append(shape)
+        forms = list(islice(items, _MOST_PARTS))
+        self._count(len(forms))
+        shapes: list[Shape] = [None] * len(forms)
+        for at, item in enumerate(forms):
+            if type(item) not in _PLAIN:
+                forms[at], shapes[at] = self._form(item, levels, loose)
         return forms, shapes if any(shapes) else []
 
     def _mapping(self, value: Mapping[Any, Any], levels: int, loose: bool) -> tuple[Any, Shape]:
+        has_own_keys = type(value) is dict and _TEXT.issuperset(map(type, value))
+        keys, key_shapes = (list(value), []) if has_own_keys else self._keys(value, levels, loose)
+        forms, shapes = self._each(value.values(), levels, loose)
+        formed = dict(zip(keys, forms, strict=True))
+        if any(key_shapes):
+            return formed, ["keyed", key_shapes, *shapes]
+        return formed, ["dict", *shapes] if shapes else None
+
+    def _keys(
+        self, value: Mapping[Any, Any], levels: int, loose: bool
+    ) -> tuple[list[str], list[Shape]]:
         keys, key_shapes = [], []
         for key in value:
             form, shape = Former(loose=loose)._form(key, levels, loose)
@@ -159,11 +178,7 @@ class Former:
             key_shapes.append(shape)
         if len(set(keys)) != len(keys):
             raise ValueError("two of its keys have the same text")
-        forms, shapes = self._each(value.values(), levels, loose)
-        formed = dict(zip(keys, forms, strict=True))
-        if any(key_shapes):
-            return formed, ["keyed", key_shapes, *shapes]
-        return formed, ["dict", *shapes] if shapes else None
+        return keys, key_shapes
 
     def _collection(self, value: Any, levels: int, loose: bool) -> tuple[Any, Shape]:
         forms, shapes = self._each(value, levels, loose)
