@@ -22,7 +22,7 @@ from fednode.store.tables.arrivals import Arrivals
 from fednode.store.tables.backlog import Backlog
 from fednode.store.tables.counts import MARK, Counting, Counts
 from fednode.store.tables.extents import Extent, Extents
-from fednode.store.tables.facets import BLOCK, file_block
+from fednode.store.tables.facets import OpenBlock
 from fednode.store.tables.foreign import Foreign
 from fednode.store.tables.log import (
     LOWEST_STORED_LEVEL,
@@ -132,6 +132,7 @@ class Transaction(Tables):
         self._sums.clear()
         self.sharing.forget()
         self.tree.forget()
+        self._block = OpenBlock()
         self.frontier = Frontier.read(self.nodes.size(), self.tree.reader())
 
     def find(self, ref: Ref) -> NodeEntry | None:
@@ -242,8 +243,7 @@ class Transaction(Tables):
         for level, index, digest in self.frontier.append(leaf_hash(id)):
             if level >= LOWEST_STORED_LEVEL:
                 insert("INSERT INTO tree VALUES (?, ?)", tree_row(level, index, digest))
-        if position % BLOCK == BLOCK - 1:
-            file_block(self.session, self.partition, position // BLOCK)
+        self._block.add(self.session, self.partition, position, core)
         run.length += 1
         run.tail = (*run.tail[-1:], header.ref)
         run.lacks_refusal &= core.kind != kinds.REFUSAL

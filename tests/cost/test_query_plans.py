@@ -17,6 +17,7 @@ from fednode.sdk.client.client import ask, in_run
 from fednode.store.sql.sqlite import Sqlite
 from fednode.store.store import Store
 from fednode.store.tables.access import LoggedAccess
+from fednode.store.tables.facets import facets_of
 from fednode.store.tables.foreign import ForeignNode, LaterAnchor
 from fednode.store.tables.log import WatchedHeads
 from fednode.store.tables.nodes import Filter
@@ -212,6 +213,7 @@ def as_daemons_do(tables):
     tables.secrets.token(b"")
     tables.secrets.grant(b"")
     tables.nodes.run_length(1)
+    facets_of(tables.session, BANK, 0)
     tables.extents.any_under("packs/")
     tables.extents.rename("old", "new")
     tables.extents.starts_in("new")

@@ -13,7 +13,7 @@ earliest and the latest time under each branch.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from hashlib import sha256
 from itertools import product
@@ -94,26 +94,67 @@ def facet(place: str, traits: tuple[str, ...]) -> int:
     return int.from_bytes(digest, "big", signed=True)
 
 
-def file_block(session: Session, partition: str, block: int) -> None:
-    session.run_many("INSERT INTO facets VALUES (?, ?, ?)", facets_of(session, partition, block))
+# All that a node's facets depend on: the lineage above its run, the run if the node is filed under
+# it, whether it tells of a failure, and its traits.
+_Likeness = tuple[str, str, bool, str, str, str, str]
+
+
+class OpenBlock:
+    """Notes the entries of the last block as they are appended, so that none is read back."""
+
+    def __init__(self) -> None:
+        self._entries: list[_Likeness] = []
+
+    def add(self, session: Session, partition: str, position: int, core: pb.Core) -> None:
+        self._entries.append(_likeness(core.lineage, core.seq, core.kind, core.zone, core))
+        if position % BLOCK == BLOCK - 1:
+            entries, self._entries = self._entries, []
+            block = position // BLOCK
+            # Its first entries may be from before a restart or a rollback.
+            known = enumerate(entries) if len(entries) == BLOCK else None
+            file_block(session, partition, block, known)
+
+
+def file_block(
+    session: Session,
+    partition: str,
+    block: int,
+    known: Iterable[tuple[int, _Likeness]] | None = None,
+) -> None:
+    rows = facets_of(session, partition, block, known)
+    session.run_many("INSERT INTO facets VALUES (?, ?, ?)", rows)
     session.run_many("INSERT INTO periods VALUES (?, ?, ?, ?)", periods_of(session, block))
 
 
-def facets_of(session: Session, partition: str, block: int) -> list[tuple[int, int, int]]:
+def _likeness(run: str, seq: int, kind: str, zone: str, core: pb.Core) -> _Likeness:
+    own = run if seq >= UNFILED_IN_RUN else ""
+    return run.rpartition("/")[0], own, is_failure(core), kind, zone, core.name, core.actor
+
+
+def _stored(session: Session, block: int) -> Iterator[tuple[int, _Likeness]]:
     first = block * BLOCK
     nodes = session.all(
         "SELECT position, (SELECT name FROM lineages WHERE number = lineage), seq, kind, "
         "zone, header FROM nodes WHERE position >= ? AND position < ?",
         (first, first + BLOCK),
     )
-    alike: dict[tuple[str, str, Traits, bool], int] = defaultdict(int)
     for position, lineage, seq, kind, zone, raw in nodes:
-        core = _core_of(raw)
-        run, traits = lineage or "", Traits(kind, zone, core.name, core.actor)
-        own = run if seq >= UNFILED_IN_RUN else ""
-        alike[run.rpartition("/")[0], own, traits, is_failure(core)] |= 1 << (position - first)
+        yield position - first, _likeness(lineage or "", seq, kind, zone, _core_of(raw))
+
+
+def facets_of(
+    session: Session,
+    partition: str,
+    block: int,
+    known: Iterable[tuple[int, _Likeness]] | None = None,
+) -> list[tuple[int, int, int]]:
+    """`known` has each entry with its place in the block. Without it, they are read."""
+    alike: dict[_Likeness, int] = defaultdict(int)
+    for place, likeness in known or _stored(session, block):
+        alike[likeness] |= 1 << place
     mixes: dict[tuple[str, tuple[str, ...]], int] = defaultdict(int)
-    for (above, run, traits, failed), bits in alike.items():
+    for (above, run, failed, kind, zone, name, actor), bits in alike.items():
+        traits = Traits(kind, zone, name, actor)
         places = {EVERYWHERE, run or EVERYWHERE, *map(below, prefixes_below(partition, above))}
         for mix in product(places, (*traits.filed_as(), FAILURES) if failed else traits.filed_as()):
             mixes[mix] |= bits
