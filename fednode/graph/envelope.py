@@ -6,33 +6,81 @@ verifier both call this one.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fednode.errors import LimitExceeded
 from fednode.graph import hashing, kinds
 from fednode.graph.hashing import Algorithm, algorithm_of, sized, u32
-from fednode.graph.header import Header
+from fednode.graph.header import Ancestry, Header, join_header, node_id, under_of
 from fednode.graph.names import qualify
+from fednode.graph.refs import Ref
 from fednode.graph.validate import MAX_COUNT, MAX_SET_ITEMS
+from fednode.graph.wire import as_varint
 from fednode.v1 import node_pb2 as pb
 
 _CARRYING = kinds.STEPS - {kinds.APPROVAL} | {kinds.OUTCOME}
+# The envelope's first field.
+_DEPTH_TAG = b"\x08"
+
+
+class SealedHeader(Header):
+    """Keeps what a child needs as plain values. Its envelope is parsed only if it is asked for."""
+
+    __slots__ = ("_envelope", "ancestry", "ancestry_bytes", "depth", "under")
+    ancestry: Ancestry
+    ancestry_bytes: bytes
+    depth: int
+    under: Ref | None
+
+    def __init__(self, core: pb.Core, parents: Sequence[Header]) -> None:
+        core_bytes = core.SerializeToString()
+        self.depth, ancestry = _summary(core, core_bytes, parents)
+        first = parents[0] if parents else None
+        # Along a run, usually only the depth changes.
+        if isinstance(first, SealedHeader) and first.ancestry == ancestry:
+            self.ancestry, self.ancestry_bytes = first.ancestry, first.ancestry_bytes
+        else:
+            self.ancestry, self.ancestry_bytes = ancestry, _message(0, ancestry).SerializeToString()
+        depth_bytes = _DEPTH_TAG + as_varint(self.depth) if self.depth else b""
+        self.raw = join_header(core_bytes, depth_bytes + self.ancestry_bytes)
+        self.core, self.under = core, under_of(core)
+        self.ref = Ref(core.partition, node_id(self.raw, core.body))
+        self._envelope: pb.Envelope | None = None
+
+    @property
+    def envelope(self) -> pb.Envelope:  # type: ignore[override]
+        if self._envelope is None:
+            self._envelope = _message(self.depth, self.ancestry)
+        return self._envelope
+
+    def __reduce__(self) -> tuple[Callable[[bytes], Header], tuple[bytes]]:
+        return Header.load, (self.raw,)
 
 
 def seal(core: pb.Core, parents: Sequence[Header]) -> Header:
-    core_bytes = core.SerializeToString()
-    return Header.seal(core, core_bytes, envelope_of(core, core_bytes, parents))
+    return SealedHeader(core, parents)
 
 
 def envelope_of(core: pb.Core, core_bytes: bytes, parents: Sequence[Header]) -> pb.Envelope:
+    return _message(*_summary(core, core_bytes, parents))
+
+
+def _message(depth: int, ancestry: Ancestry) -> pb.Envelope:
+    zones, partitions, labels, history = ancestry
+    return pb.Envelope(
+        depth=depth, zones=zones, partitions=partitions, labels=labels or None, history=history
+    )
+
+
+def _summary(core: pb.Core, core_bytes: bytes, parents: Sequence[Header]) -> tuple[int, Ancestry]:
     partition, zone = core.partition, core.zone
     depth = 0
     zones = {qualify(partition, zone)} if zone else set()
     partitions = {partition}
     histories = set()
     for parent in parents:
-        inherited = parent.envelope
-        depth = max(depth, inherited.depth + 1)
+        inherited = parent.ancestry
+        depth = max(depth, parent.depth + 1)
         # A slice is read in one call, where iterating ends in an exception.
         zones.update(inherited.zones[:])
         partitions.update(inherited.partitions[:])
@@ -48,21 +96,17 @@ def envelope_of(core: pb.Core, core_bytes: bytes, parents: Sequence[Header]) -> 
         )
     algorithm = algorithm_of(core.body)
     event = algorithm.digest(hashing.CORE + core_bytes) if is_governance_event(core) else None
-    return pb.Envelope(
-        depth=min(depth, MAX_COUNT),
-        zones=sorted(zones),
-        partitions=sorted(partitions),
-        labels=sorted(labels) or None,
-        history=history_digest(sorted(histories), event, algorithm),
-    )
+    history = history_digest(sorted(histories), event, algorithm)
+    ancestry = Ancestry(sorted(zones), sorted(partitions), sorted(labels), history)
+    return min(depth, MAX_COUNT), ancestry
 
 
 def labels_reaching(core: pb.Core, parents: Sequence[Header]) -> set[str]:
     """Every label on a node before it clears any."""
     partition = core.partition
-    labels = {qualify(partition, label) for label in core.labels[:]}
+    labels = {qualify(partition, label) for label in core.labels[:]} if core.labels else set()
     for parent in parents:
-        labels.update(parent.envelope.labels[:])
+        labels.update(parent.ancestry.labels[:])
         if parent.ref.partition != partition:
             labels.add(qualify(partition, f"from:{parent.ref.partition}"))
     return labels

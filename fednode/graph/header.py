@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fednode.errors import LimitExceeded, Malformed, NewerFormat
 from fednode.graph import hashing
@@ -15,6 +16,15 @@ from fednode.v1 import node_pb2 as pb
 MAX_HEADER_BYTES = 16 * 2**20
 
 
+class Ancestry(NamedTuple):
+    """An envelope but for its depth, as plain values. Each list is sorted."""
+
+    zones: list[str]
+    partitions: list[str]
+    labels: list[str]
+    history: bytes
+
+
 # Not frozen, which would make each one several times slower to build.
 @dataclass(slots=True, eq=False)
 class Header:
@@ -25,10 +35,7 @@ class Header:
 
     @classmethod
     def seal(cls, core: pb.Core, core_bytes: bytes, envelope: pb.Envelope) -> Header:
-        raw = sized(core_bytes) + sized(envelope.SerializeToString())
-        if len(raw) > MAX_HEADER_BYTES:
-            raise LimitExceeded(f"a header has at most {MAX_HEADER_BYTES >> 20} MiB")
-        return cls._named(raw, core, envelope)
+        return cls._named(join_header(core_bytes, envelope.SerializeToString()), core, envelope)
 
     @classmethod
     def parse(cls, raw: bytes) -> Header:
@@ -55,11 +62,20 @@ class Header:
 
     @classmethod
     def _named(cls, raw: bytes, core: pb.Core, envelope: pb.Envelope) -> Header:
-        return cls(raw, core, envelope, Ref(core.partition, node_id(raw, core.body)))
+        return Header(raw, core, envelope, Ref(core.partition, node_id(raw, core.body)))
 
     @property
     def core_bytes(self) -> bytes:
         return _split(self.raw)[0]
+
+    @property
+    def depth(self) -> int:
+        return self.envelope.depth
+
+    @property
+    def ancestry(self) -> Ancestry | pb.Envelope:
+        """Only to be read. Of a node that was just sealed, it costs less than `envelope`."""
+        return self.envelope
 
     @property
     def parents(self) -> list[Ref]:
@@ -76,6 +92,13 @@ class Header:
 
     def local(self, id: bytes) -> Ref:
         return Ref(self.ref.partition, id)
+
+
+def join_header(core_bytes: bytes, envelope_bytes: bytes) -> bytes:
+    raw = sized(core_bytes) + sized(envelope_bytes)
+    if len(raw) > MAX_HEADER_BYTES:
+        raise LimitExceeded(f"a header has at most {MAX_HEADER_BYTES >> 20} MiB")
+    return raw
 
 
 def node_id(raw: bytes, like: bytes) -> bytes:

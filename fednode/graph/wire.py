@@ -118,3 +118,11 @@ def varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
         if data[at + place] < 0x80:
             return number, at + place + 1
     raise DecodeError("a number is too long")
+
+
+def as_varint(number: int) -> bytes:
+    data = b""
+    while number > 0x7F:
+        data += b"%c" % (number & 0x7F | 0x80)
+        number >>= 7
+    return data + b"%c" % number

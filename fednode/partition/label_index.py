@@ -56,7 +56,7 @@ class MarkWriter(Protocol):
 
 
 def labels_of(node: Header) -> set[str]:
-    return set(node.envelope.labels[:])
+    return set(node.ancestry.labels[:])
 
 
 def sources(marks: MarkWriter, lineage: str) -> list[NodeEntry]:
@@ -88,7 +88,7 @@ def _newest_ends(marks: MarkWriter, lineage: str) -> list[NodeEntry]:
 def note_labels(marks: MarkWriter, entry: NodeEntry, parents: Sequence[NodeEntry]) -> None:
     header = entry.header
     core, lineage = header.core, header.core.lineage
-    if header.envelope.labels and core.kind in kinds.WORK:
+    if header.ancestry.labels and core.kind in kinds.WORK:
         _note_gain(marks, entry, parents)
     if not gives_run_labels(core):
         return
@@ -96,7 +96,7 @@ def note_labels(marks: MarkWriter, entry: NodeEntry, parents: Sequence[NodeEntry
         _free(marks, header, labels_of(header))
     elif core.outcome.status == "ok" and parents[0].header.core.clears:
         _free(marks, parents[0].header, labels_of(header))
-    if not header.envelope.labels:
+    if not header.ancestry.labels:
         return
     labels = labels_of(header)
     _note_arrivals(marks, entry, parents)
@@ -175,7 +175,7 @@ def _store(
 
 def _is_carrier(entry: NodeEntry, lineage: str) -> bool:
     header = entry.header
-    return entry.position >= 0 and header.core.lineage == lineage and bool(header.envelope.labels)
+    return entry.position >= 0 and header.core.lineage == lineage and bool(header.ancestry.labels)
 
 
 def _is_among(entry: NodeEntry, others: Sequence[NodeEntry]) -> bool:
@@ -187,7 +187,7 @@ def _group(entry: NodeEntry) -> str:
 
 
 def _digest(entry: NodeEntry) -> str:
-    return sha256("\n".join(entry.header.envelope.labels).encode()).hexdigest()[:32]
+    return sha256("\n".join(entry.header.ancestry.labels).encode()).hexdigest()[:32]
 
 
 def _end(entry: NodeEntry) -> str:
@@ -200,7 +200,7 @@ def track_labels(store: Store) -> None:
     def fold(transaction: Transaction) -> None:
         for entry in _entries(transaction):
             header = entry.header
-            if header.envelope.labels or header.core.kind == kinds.OUTCOME:
+            if header.ancestry.labels or header.core.kind == kinds.OUTCOME:
                 parents = [one for one in map(transaction.find, header.parents) if one]
                 note_labels(transaction, entry, parents)
         transaction.meta.set(TRACKED, "yes")

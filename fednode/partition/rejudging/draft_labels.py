@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from copy import copy
-from dataclasses import replace
 from typing import NamedTuple
 
 from fednode.admission.case import Case
@@ -44,7 +43,7 @@ class DraftLabels:
         core.labels[:], envelope.labels[:] = labels
         if core.kind == kinds.REFUSAL:
             core.refusal.candidate.labels[:] = labels.own
-        return replace(header, core=core, envelope=envelope)
+        return Header(header.raw, core, envelope, header.ref)
 
     def give(self, node: Header, case: Case, declared: Collection[str]) -> None:
         """To `case.core`. `declared` are the labels of the policy that judged the node."""

@@ -253,6 +253,6 @@ def test_a_newer_header_raises_only_if_it_is_in_the_log(world, bank, wire):
     records[2].entry.header = raw
     fails(check(world, records), "inclusion")
     ref = Ref(bank.prefix, hashlib.sha256(hashing.NODE + raw).digest())
-    bank.append(replace(wire, raw=raw, ref=ref))
+    bank.append(Header(raw, wire.core, wire.envelope, ref))
     with pytest.raises(NewerFormat):
         check(world, bank.section(bare=True))
