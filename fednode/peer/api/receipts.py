@@ -12,23 +12,26 @@ from fednode.partition.auth.caller import Caller
 from fednode.partition.commit.commit import Receipt
 from fednode.partition.query import stored_node
 from fednode.partition.totals.answers import tell_totals
+from fednode.sdk.client.endpoint import HandedOver
 from fednode.store.store import Store
 from fednode.v1 import api_pb2 as api
 
 
 def answer(
     store: Store, receipts: Sequence[Receipt], caller: Caller, *, embedded: bool
-) -> api.CommitResponse:
+) -> api.CommitResponse | HandedOver:
     reply = api.CommitResponse()
+    add = reply.receipts.add
     for (index, header), replayed, detail in receipts:
-        receipt = reply.receipts.add(
-            header=header.raw, index=index, replayed=replayed, detail=detail
-        )
+        receipt = add(index=index, replayed=replayed, detail=detail)
         denial = _add_denial(store, receipt, header) if replayed else None
-        # An embedded caller is the SDK, which reads the header.
+        # An embedded caller is the SDK, which is handed the header itself.
         if not embedded:
+            receipt.header = header.raw
             _add_verdict(receipt, header, denial)
     tell_totals(store, receipts, reply, caller)
+    if embedded:
+        return HandedOver(reply.receipts, [one.entry.header for one in receipts])
     return reply
 
 

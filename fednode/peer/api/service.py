@@ -42,6 +42,7 @@ from fednode.rpc import api_values
 from fednode.rpc.credentials import AccessToken
 from fednode.rpc.declarations import CallScope
 from fednode.rpc.methods import Service
+from fednode.sdk.client.endpoint import HandedOver
 from fednode.store.tables.access import StoredToken
 from fednode.structure.plan.progress import PlanProgress
 from fednode.structure.run_rules import to_text
@@ -83,7 +84,7 @@ class ApiService(MembershipCalls, ErasureCalls, TotalCalls, ApprovalCalls, Servi
                 remedy="Run `fednode confirm` in the peer's directory.",
             )
 
-    def commit(self, caller: Caller, request: api.CommitRequest) -> api.CommitResponse:
+    def commit(self, caller: Caller, request: api.CommitRequest) -> api.CommitResponse | HandedOver:
         if not self.embedded:
             check_received(request.proposals)
         receipts = self.coordinator.commit(request.proposals, caller)

@@ -24,7 +24,7 @@ from fednode.graph.proposal import (
 from fednode.graph.refs import Ref
 from fednode.graph.times import to_datetime
 from fednode.graph.user_input import When, parse_period
-from fednode.sdk.client.endpoint import Endpoint
+from fednode.sdk.client.endpoint import Endpoint, HandedOver
 from fednode.sdk.client.secret_fields import with_digests
 from fednode.sdk.concurrency import awaitable, iterable, waiting_in_thread
 from fednode.v1 import api_pb2 as api
@@ -87,8 +87,14 @@ class Client:
         proposals = [with_digests(self.endpoint, proposal) for proposal in proposals]
         request = api.CommitRequest(proposals=proposals)
         _check_request_size(request.ByteSize())
-        receipts = self.endpoint.call(request, api.CommitResponse).receipts
-        return [self._committed(*pair) for pair in zip(proposals, receipts, strict=True)]
+        answer: api.CommitResponse | HandedOver = self.endpoint.call(request, api.CommitResponse)
+        receipts = answer.receipts[:]
+        headers = (
+            answer.headers
+            if isinstance(answer, HandedOver)
+            else [Header.load(receipt.header) for receipt in receipts]
+        )
+        return [self._committed(*one) for one in zip(proposals, receipts, headers, strict=True)]
 
     def get(self, ref: str | Node) -> Node:
         """Reads one node."""
@@ -203,11 +209,13 @@ class Client:
 
         return followed(self.endpoint, request)
 
-    def _committed(self, proposal: api.Proposal, receipt: api.Receipt) -> Committed:
-        node = Node(Header.load(receipt.header), proposal.fields, index=receipt.index)
-        if not proposal.fields and node.header.core.outcome.step_kind == kinds.DELEGATION:
+    def _committed(self, proposal: api.Proposal, receipt: api.Receipt, header: Header) -> Committed:
+        node = Node(header, proposal.fields, index=receipt.index)
+        if not proposal.fields and header.core.outcome.step_kind == kinds.DELEGATION:
             # The peer has given it the fields of the reply.
             node = self.get(node)
+        if header.core.kind != kinds.REFUSAL:
+            return Committed(node, receipt.replayed, receipt.detail)
         totals = [*map(total_from, receipt.totals)]
         denial = node_from(receipt.denial) if receipt.HasField("denial") else None
         return Committed(

@@ -5,9 +5,9 @@ from __future__ import annotations
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar, cast
 
 from google.protobuf.message import Message
 
@@ -16,6 +16,7 @@ from fednode.errors import (
     FednodeError,
     Unauthenticated,
 )
+from fednode.graph.header import Header
 from fednode.graph.user_input import is_meant_as_ref
 from fednode.processes import GRPC, in_children
 from fednode.rpc.credentials import AccessToken, Credential
@@ -47,6 +48,14 @@ class Endpoint(Protocol):
     def stream(self, request: Message, reply: type[M]) -> Iterator[M]: ...
 
     def close(self) -> None: ...
+
+
+class HandedOver(NamedTuple):
+    """An embedded peer's answer to a commit, with the headers as its writer made them."""
+
+    receipts: Sequence[api.Receipt]
+    # The writer goes on reading them, so they must not be changed.
+    headers: Sequence[Header]
 
 
 class _Link:

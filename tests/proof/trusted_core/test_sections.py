@@ -8,6 +8,7 @@ import pytest
 from fednode.errors import NewerFormat
 from fednode.graph import hashing
 from fednode.graph.hashing import SHA3_512
+from fednode.graph.header import Header
 from fednode.graph.refs import Ref
 from fednode.graph.times import SECOND, to_datetime
 from fednode.v1 import bundle_pb2 as bundle
