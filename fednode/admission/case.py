@@ -62,7 +62,7 @@ class Fold:
 Folds = dict[Ref, Fold]
 
 
-@dataclass
+@dataclass(slots=True)
 class Case:
     core: pb.Core
     parents: Sequence[Header]

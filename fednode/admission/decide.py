@@ -5,7 +5,7 @@ It fails closed: a rule that gives anything but `true` has failed.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 
@@ -22,7 +22,7 @@ from fednode.admission.case import Case, builtin
 from fednode.admission.engines.base import Verdict
 from fednode.admission.judge import Judge
 from fednode.admission.own_predicate import own_predicate
-from fednode.admission.policy import ANY_ONE_APPROVAL, OWN_RULE, Policy, Rule
+from fednode.admission.policy import ANY_ONE_APPROVAL, OWN_RULE, Policy, Rule, TotalTable
 from fednode.admission.state import BINDING
 from fednode.graph import kinds
 from fednode.graph.header import Header, under_of
@@ -36,7 +36,7 @@ _CAUSES = {
 }
 
 
-@dataclass
+@dataclass(slots=True)
 class Ruling:
     decision: pb.Decision
     failures: list[pb.Failure]
@@ -51,31 +51,34 @@ class Ruling:
 
 def decide(case: Case) -> Ruling:
     core = case.core
+    is_approval = core.kind == kinds.APPROVAL
     policy_id, policy = case.facts.policy()
     decision = pb.Decision(policy=policy_id)
     sources = zones_left(case) if core.kind == kinds.ZONE_TRANSITION else []
     ruling = Ruling(decision, list(_builtin_failures(case, policy, sources, decision)))
     judge = Judge(case)
-    is_judged = bool(policy.labels or policy.totals) and not is_bare_no(case)
-    counting = policy.totals.values() if is_judged else ()
-    for label in policy.labels if is_judged else ():
-        ruling.failures += label_failures(case, label, judge)
-    for total in counting:
-        ruling.failures += judge.totals.failures(total)
-    ruling.detail = judge.totals.detail
-    if core.kind == kinds.APPROVAL:
+    counting: Collection[TotalTable] = ()
+    if (policy.labels or policy.totals) and not is_bare_no(case):
+        counting = policy.totals.values()
+        for label in policy.labels:
+            ruling.failures += label_failures(case, label, judge)
+        for total in counting:
+            ruling.failures += judge.totals.failures(total)
+        ruling.detail = judge.totals.detail
+    if is_approval:
         ruling.failures += approver_failures(case, policy, judge.engines)
     meets_builtins = not ruling.failures
 
-    ruling.quorum = quorum = None if core.kind == kinds.APPROVAL else quorum_of(case)
+    ruling.quorum = quorum = None if is_approval else quorum_of(case)
     waits = False
-    for breach in () if core.kind == kinds.APPROVAL or is_bare_no(case) else breaches(case):
+    for breach in () if is_approval or is_bare_no(case) else breaches(case):
         failure = builtin(breach.rule, breach.reason)
         if not (breach.approvable and answers_breach(quorum, failure)):
             ruling.failures.append(failure)
             waits, meets_builtins = True, meets_builtins and breach.approvable
     failed = []
-    checks = [*passages(core, policy, sources), *rules_for(case, policy)]
+    checks = [*passages(core, policy, sources)] if sources or core.clears else []
+    checks += rules_for(case, policy)
     if core.predicate:
         checks.append(own_rule(case))
     for check in checks:
@@ -90,14 +93,14 @@ def decide(case: Case) -> Ruling:
         ruling.failures.append(failure_of(check, verdict))
         ruling.detail = ruling.detail or verdict.detail
     # An approval is not itself approved, and a refused retry starts again as a new attempt.
-    if (failed or waits) and meets_builtins and core.kind != kinds.APPROVAL and quorum is None:
+    if (failed or waits) and meets_builtins and not is_approval and quorum is None:
         verdicts = [judge.judge(check, approved=True) for check in failed]
         ruling.approvable = all(verdict.holds for verdict in verdicts)
         for failure, verdict in zip(ruling.failures[::-1], verdicts[::-1], strict=False):
             if verdict.cause == ABSENT:
                 failure.cause = ABSENT
 
-    for tally, amount in judge.totals.tallies(counting):
+    for tally, amount in judge.totals.tallies(counting) if policy.totals else ():
         decision.tallies.append(tally)
         ruling.amounts[tally.total.name] = amount
     if quorum is not None:

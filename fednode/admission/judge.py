@@ -14,9 +14,16 @@ from fednode.graph.limits.meter import check_time
 
 class Judge:
     def __init__(self, case: Case) -> None:
-        self._runner = runner = _Runner(case)
-        self.engines = runner.engines
-        self.totals = Tallying(case, runner.evaluate, runner.compute)
+        self._case = case
+        self._runner = _Runner(case)
+        self._totals: Tallying | None = None
+        self.engines = self._runner.engines
+
+    @property
+    def totals(self) -> Tallying:
+        if self._totals is None:
+            self._totals = Tallying(self._case, self._runner.evaluate, self._runner.compute)
+        return self._totals
 
     def judge(self, check: Rule, *, approved: bool) -> Verdict:
         if check.lack is not None:
@@ -51,8 +58,11 @@ class Judge:
 
     def _evaluate(self, predicate: Predicate, approved: bool) -> Verdict:
         reads = predicate.reads
-        given = {"totals": self.totals.values(reads.totals)} if "totals" in reads.variables else {}
-        return self._runner.evaluate(predicate, approved, **given)
+        if "totals" in reads.variables:
+            return self._runner.evaluate(
+                predicate, approved, totals=self.totals.values(reads.totals)
+            )
+        return self._runner.evaluate(predicate, approved)
 
 
 class _Runner:

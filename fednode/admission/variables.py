@@ -97,18 +97,19 @@ class Variables:
     def _fields(self, names: frozenset[str] | None) -> dict[str, Any]:
         if self._case.body is None:
             raise Unavailable("its fields are withheld")
-        read = [
-            field
-            for field in self._case.body.fields[:]
-            if (names is None or field.name in names) and not field.name.startswith(RESERVED_PREFIX)
-        ]
-        check_affordable(field for field in read if field.name not in self._decoded)
-        return {field.name: self._value(field) for field in read}
-
-    def _value(self, field: pb.Field) -> Any:
-        if field.name not in self._decoded:
-            self._decoded[field.name] = open_value(field, self._decimal)
-        return self._decoded[field.name]
+        values, unread = {}, []
+        for field in self._case.body.fields[:]:
+            name = field.name
+            if (names is None or name in names) and not name.startswith(RESERVED_PREFIX):
+                values[name] = self._decoded.get(name)
+                if name not in self._decoded:
+                    unread.append(field)
+        # Decoding checks each alone.
+        if len(unread) > 1:
+            check_affordable(unread)
+        for field in unread:
+            values[field.name] = self._decoded[field.name] = open_value(field, self._decimal)
+        return values
 
     def _decimal(self, digits: str) -> Decimal:
         self.has_read_decimal = True

@@ -23,7 +23,7 @@ def offered(partition: str, lineage: str, parents: Sequence[Header]) -> set[Ref]
         if handed_here and core.lineage != lineage:
             offers.add(parent.ref)
         # A reply ends its delegation, and another partition's authority means nothing here.
-        elif core.partition == partition and core.kind != kinds.REPLY and parent.under:
+        elif parent.under and core.partition == partition and core.kind != kinds.REPLY:
             offers.add(parent.under)
     return offers
 

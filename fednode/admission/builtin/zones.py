@@ -12,10 +12,11 @@ from fednode.v1 import node_pb2 as pb
 
 def inherited_zone(partition: str, parents: Sequence[Header]) -> str | None:
     """None with no local parent. Empty where they differ, so that no zone is gained by a join."""
-    zones = {parent.core.zone for parent in parents if parent.ref.partition == partition}
-    if not zones:
-        return None
-    return zones.pop() if len(zones) == 1 else ""
+    zone = None
+    for parent in parents:
+        if parent.ref.partition == partition:
+            zone = parent.core.zone if zone in (None, parent.core.zone) else ""
+    return zone
 
 
 def starting_zone(core: pb.Core) -> str:
@@ -24,19 +25,19 @@ def starting_zone(core: pb.Core) -> str:
 
 def zone_failures(case: Case) -> Iterator[pb.Failure]:
     core = case.core
-    inherited = inherited_zone(core.partition, case.parents)
+    inherited, start = inherited_zone(core.partition, case.parents), starting_zone(core)
     moves = core.kind == kinds.ZONE_TRANSITION
     if core.kind == kinds.APPROVAL and inherited == core.zone:
         return  # It lies where its refusal does, even between zones.
     if inherited == "" and not moves:
         yield builtin("zone", "Parents in different zones cannot be joined without a transition.")
-    elif inherited == "" and starting_zone(core) not in _parent_zones(case):
+    elif inherited == "" and start not in _parent_zones(case):
         yield builtin("zone", "The parents are in different zones. Name one of them as the source.")
-    elif inherited and inherited != starting_zone(core):
+    elif inherited and inherited != start:
         yield builtin(
             "zone", f"The parents are in zone {inherited!r}, and only a transition changes a zone."
         )
-    elif not core.zone or not starting_zone(core):
+    elif not core.zone or not start:
         yield builtin("zone", "A step lies in a zone, and a transition starts from one.")
     elif moves and core.zone != core.zone_transition.destination:
         yield builtin("zone", "A transition lies in the zone that it enters.")

@@ -22,7 +22,7 @@ from fednode.v1 import node_pb2 as pb
 # So a short run stores nothing.
 NODES_BETWEEN = 16
 # No binding judges these, and any number of them may follow a step.
-_UNJUDGED = (kinds.APPROVAL, kinds.DENIAL, kinds.VERIFICATION, kinds.DIVERGENCE)
+UNJUDGED = (kinds.APPROVAL, kinds.DENIAL, kinds.VERIFICATION, kinds.DIVERGENCE)
 
 
 def sort_for(binding: Ref) -> str:
@@ -41,11 +41,10 @@ def keep(transaction: Transaction, fold: Fold) -> None:
 
 def keep_up(transaction: Transaction, core: pb.Core, facts: Facts, folds: Folds) -> None:
     """So that the stored state stays near the run's end while no step comes."""
-    if core.kind in _UNJUDGED:
-        case = Case(core, (), None, facts, folds=folds, recall=partial(recall_from, transaction))
-        with suppress(Unavailable):
-            if (fold := caught_up(case)) is not None:
-                keep(transaction, fold)
+    case = Case(core, (), None, facts, folds=folds, recall=partial(recall_from, transaction))
+    with suppress(Unavailable):
+        if (fold := caught_up(case)) is not None:
+            keep(transaction, fold)
 
 
 def texts_of(fold: Fold) -> dict[str, str]:

@@ -59,7 +59,7 @@ from fednode.partition.commit.retries import (
     still_open,
 )
 from fednode.partition.commit.running_totals import commit_sums
-from fednode.partition.commit.stored_facts import FactsWithoutRules, Policies, StoredFacts
+from fednode.partition.commit.stored_facts import Policies, StoredFacts, without_rules
 from fednode.partition.handover import check_not_handed_over
 from fednode.partition.label_index import note_labels, sources
 from fednode.partition.query import may_cite
@@ -83,6 +83,8 @@ class Receipt(NamedTuple):
 
 @dataclass
 class Committer:
+    """For one request. No proposal makes a policy, a handover or a gap, so those are read once."""
+
     transaction: Transaction
     policies: Policies
     caller: Caller
@@ -91,6 +93,11 @@ class Committer:
     clock: Callable[[], int]
     random: Callable[[int], bytes]
     answer_bytes: int = 0
+
+    def __post_init__(self) -> None:
+        self._policy = self.policies.current(self.transaction)
+        self._recall = partial(bound_runs.recall_from, self.transaction)
+        self._checked: set[tuple[str, bool]] = set()
 
     def commit(self, draft: DraftNode) -> Receipt:
         is_placed = draft.peer_places and draft.core.kind in placing.KINDS
@@ -136,20 +143,22 @@ class Committer:
         transaction, core = self.transaction, draft.core
         lineage, kind = core.lineage, core.kind
         is_judged = kind in kinds.STEPS and not core.observed
-        check_not_handed_over(transaction, lineage)
-        if kind in kinds.STEPS:
-            check_not_across_gap(transaction, lineage)
+        if (place_of := (lineage, kind in kinds.STEPS)) not in self._checked:
+            check_not_handed_over(transaction, lineage)
+            if kind in kinds.STEPS:
+                check_not_across_gap(transaction, lineage)
+            self._checked.add(place_of)
         earlier = transaction.by_key(lineage, draft.key) if draft.key else None
         if earlier is None:
             core.seq, core.time = transaction.next_seq(lineage), self.clock()
         else:
             core.seq, core.time = earlier.header.core.seq, earlier.header.core.time
         parents = self._link_parents(draft, earlier)
-        facts = StoredFacts(transaction, self.policies, lineage, parents)
+        facts = StoredFacts(transaction, self._policy, lineage, parents)
         refusal = refusal_retried(transaction, draft, parents)
         if refusal is not None:
             self._make_retry(draft, parents, refusal, earlier)
-        models = [one for one in (refusal, earlier) if one is not None]
+        models = [*filter(None, (refusal, earlier))]
         if draft.run_labels is None and is_judged:
             draft.run_labels = labels_from_policy.are_in_use(transaction, models)
         if models:
@@ -170,7 +179,8 @@ class Committer:
         check_constraints(transaction, core, parents, self.caller)
         if kind in (kinds.APPROVAL, kinds.DENIAL):
             check_answer(core, headers[0], self._standing(core, parents[0]), self.caller)
-        bound_runs.keep_up(transaction, core, facts, self.policies.folds)
+        if kind in bound_runs.UNJUDGED:
+            bound_runs.keep_up(transaction, core, facts, self.policies.folds)
         if not is_judged:
             envelope_overflow.pass_on_loss(transaction, core, parents)
             core.version = version_for(core)
@@ -187,7 +197,7 @@ class Committer:
             facts,
             compile=self.policies.compile,
             folds=self.policies.folds,
-            recall=partial(bound_runs.recall_from, transaction),
+            recall=self._recall,
         )
         return self._admit(draft, parents, case, asked)
 
@@ -244,7 +254,7 @@ class Committer:
         if earlier is None:
             if standing.is_overtaken:
                 raise NotApproved(f"the step of {refusal.header.ref} has since been admitted")
-            check_not_revived(draft, parents, standing, self.policies.current(transaction)[1])
+            check_not_revived(draft, parents, standing, self._policy[1])
 
     def _admit(
         self,
@@ -253,12 +263,13 @@ class Committer:
         case: Case,
         asked: Sequence[placing.EarlierRefusal],
     ) -> Receipt:
-        core = case.core
+        core, (policy_id, policy) = case.core, self._policy
         if core.kind == kinds.MUTATION and not core.mutation.policy:
-            core.mutation.policy = case.facts.policy()[0]
+            core.mutation.policy = policy_id
         if draft.only_if_admitted:
-            check_policy_is_new(self.transaction, draft, case.facts.policy()[0])
-        labels_from_policy.add(case, is_retry=bool(draft.retry_of))
+            check_policy_is_new(self.transaction, draft, policy_id)
+        if policy.labels:
+            labels_from_policy.add(case, is_retry=bool(draft.retry_of))
         try:
             ruling = decide(case)
         except Unavailable as missing:
@@ -270,9 +281,11 @@ class Committer:
         if case.fold is not None:
             bound_runs.keep(self.transaction, case.fold)
         core.decision.CopyFrom(ruling.decision)
-        sums = commit_sums(
-            self.transaction, core, ruling.amounts, self.random, is_admitted=not ruling.failures
-        )
+        sums: Sequence[pb.Field] = ()
+        if ruling.amounts:
+            sums = commit_sums(
+                self.transaction, core, ruling.amounts, self.random, is_admitted=not ruling.failures
+            )
         core.version = version_for(core)
         if ruling.failures:
             refusal = pb.Refusal(failures=ruling.failures, approvable=ruling.approvable)
@@ -281,27 +294,30 @@ class Committer:
         if draft.repeats and not ruling.failures:
             for repeated in still_open(self.transaction, draft):
                 overtake(self.transaction, repeated, entry)
-        if core.kind == kinds.APPROVAL and (policy := case.facts.policy()[1]).has_terms:
+        if policy.has_terms and core.kind == kinds.APPROVAL:
             waiting.review(self.transaction, parents[0], policy, core.time)
         return Receipt(entry, detail=ruling.detail)
 
     def _undecided(self, case: Case, parents: Sequence[NodeEntry], missing: Unavailable) -> Ruling:
         """Refuses for want of an input, and still names the built-in rules that failed."""
-        facts = FactsWithoutRules(self.transaction, self.policies, case.core.lineage, parents)
+        id, policy = self._policy
+        facts = StoredFacts(
+            self.transaction, (id, without_rules(policy)), case.core.lineage, parents
+        )
         try:
             known = decide(replace(case, facts=facts, cited={}))
         except Unavailable:
-            known = Ruling(pb.Decision(policy=facts.policy()[0]), [])
+            known = Ruling(pb.Decision(policy=id), [])
         failure = builtin("input", f"A rule cannot be evaluated: {missing}.")
         failure.cause = ABSENT
         return Ruling(known.decision, [*known.failures, failure])
 
     def _link_parents(self, draft: DraftNode, earlier: NodeEntry | None) -> list[NodeEntry]:
-        core = draft.core
+        core, lineage = draft.core, draft.core.lineage
         parents: dict[int, NodeEntry] = {}
         takes: dict[int, set[str]] = {}
         for edge in draft.edges:
-            parent = self._parent(core.lineage, edge.target)
+            parent = self._parent(lineage, edge.target)
             parents.setdefault(parent.position, parent)
             if edge.takes:
                 self._check_takes(parent, edge.takes)
@@ -311,12 +327,11 @@ class Committer:
             parents.setdefault(approval.position, approval)
         for position, parent in parents.items():
             ref = parent.header.ref
-            core.parents.add(
-                partition="" if position >= 0 else ref.partition,
-                id=ref.id,
-                takes=sorted(takes.get(position, ())),
-            )
+            link = core.parents.add(id=ref.id)
+            if position in takes:
+                link.takes.extend(sorted(takes[position]))
             if position < 0:
+                link.partition = ref.partition
                 self._check_labels_kept(parent.header, parents)
         return list(parents.values())
 

@@ -65,7 +65,7 @@ def pass_on_loss(transaction: Transaction, note: pb.Core, parents: Sequence[Node
 def _has_lost(transaction: Transaction, core: pb.Core, carriers: Sequence[Header]) -> bool:
     labels = labels_reaching(core, carriers)
     # What another partition left out may have been this one's labels.
-    if any(label.partition(":")[2] == OVERFLOW for label in labels):
+    if labels and any(label.partition(":")[2] == OVERFLOW for label in labels):
         return True
     if len(labels) < MAX_SET_ITEMS:
         return False

@@ -26,7 +26,7 @@ def add(case: Case, *, is_retry: bool = False) -> None:
     core, labels = case.core, case.facts.policy()[1].labels
     # Admission meets the same lack, and refuses the step.
     with suppress(Unavailable):
-        while labels and not is_bare_no(case):
+        while not is_bare_no(case):
             # A decision cites only what it reads, and it asks nothing about a label that is there.
             judge = Judge(replace(case, cited={}))
             due = [one.name for one in labels if is_due(case, one, judge).holds]

@@ -12,7 +12,7 @@ from fednode.admission.engines.languages import Compile
 from fednode.admission.missing_inputs import Unavailable
 from fednode.admission.policy import EMPTY_POLICY, Policy, Rule
 from fednode.admission.policy_fields import PolicyFields
-from fednode.admission.state import POLICY, REVOCATION, STATE, slot_cited
+from fednode.admission.state import POLICY, STATE, slot_cited
 from fednode.errors import BadPolicy
 from fednode.graph.header import Header
 from fednode.graph.kinds import ABSENT
@@ -69,27 +69,18 @@ class _Absent:
         return Verdict(False, ABSENT, self.detail)
 
 
+@dataclass(slots=True)
 class StoredFacts:
-    def __init__(
-        self,
-        transaction: Transaction,
-        policies: Policies,
-        lineage: str,
-        parents: Sequence[NodeEntry],
-    ) -> None:
-        self._transaction = transaction
-        self._policies = policies
-        self._lineage = lineage
-        self._parents = parents
-        self._policy: tuple[bytes, Policy] | None = None
+    _transaction: Transaction
+    _policy: tuple[bytes, Policy]
+    _lineage: str
+    _parents: Sequence[NodeEntry]
 
     def policy(self) -> tuple[bytes, Policy]:
-        self._policy = self._policy or self._policies.current(self._transaction)
         return self._policy
 
     def lookup(self, role: str, name: str) -> Header | None:
-        policy = self.policy()[0] if role == REVOCATION else b""
-        entry = self._transaction.marked(*slot_cited(role, name, self._lineage, policy))
+        entry = self._transaction.marked(*slot_cited(role, name, self._lineage, self._policy[0]))
         return None if entry is None else entry.header
 
     def state_names(self) -> Iterable[str]:
@@ -122,10 +113,7 @@ class StoredFacts:
         return entry
 
 
-class FactsWithoutRules(StoredFacts):
-    """The policy keeps its gates and bounds, but asks nothing of a step's values."""
-
-    def policy(self) -> tuple[bytes, Policy]:
-        id, policy = super().policy()
-        gates = {pair: replace(gate, require=None) for pair, gate in policy.gates.items()}
-        return id, replace(policy, rules=(), gates=gates, totals={}, labels=())
+def without_rules(policy: Policy) -> Policy:
+    """It keeps its gates and bounds, but asks nothing of a step's values."""
+    gates = {pair: replace(gate, require=None) for pair, gate in policy.gates.items()}
+    return replace(policy, rules=(), gates=gates, totals={}, labels=())
