@@ -1,5 +1,6 @@
 """An envelope depends only on the graph, and does not grow with it."""
 
+import pickle
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
@@ -8,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fednode.errors import LimitExceeded
-from fednode.graph.envelope import seal
+from fednode.graph.envelope import envelope_of, seal
 from fednode.graph.header import Header
+from fednode.v1.node_pb2 import Envelope
 from tests.graph.cores import ALGORITHMS, core_of
 
 LABELS = ["from:vendor.example", "pii", "web"]
@@ -105,6 +107,26 @@ def test_envelopes_agree_however_a_graph_is_built_and_equal_a_walk(graph, random
         assert envelope.labels == sorted({x for path in paths for x in labels_along(graph, path)})
         assert envelope.history == history_of(graph, headers, n)
         assert bool(envelope.history) == any(plan.is_event for plan in ancestry)
+
+
+@given(graphs())
+def test_a_header_joined_from_kept_values_has_the_bytes_that_protobuf_writes(graph):
+    kept = []
+    for n, plan in enumerate(graph):
+        parents = [kept[parent] for parent in plan.parents]
+        kept.append(header := seal(core := core_for(graph, n, parents), parents))
+        data = core.SerializeToString()
+        envelope = envelope_of(core, data, [Header.parse(one.raw) for one in parents])
+        for same in (Header.seal(core, data, envelope), pickle.loads(pickle.dumps(header))):
+            assert (header.raw, header.ref, header.envelope) == (same.raw, same.ref, same.envelope)
+
+
+@pytest.mark.parametrize("depth", [126, 127, 2**14 - 1, 2**35, 2**63 - 1])
+def test_any_depth_is_joined_exactly(depth):
+    root = seal(core_of(), [])
+    parent = Header(root.raw, root.core, Envelope(depth=depth), root.ref)
+    child = Header.parse(seal(core_of([parent]), [parent]).raw)
+    assert child.envelope.depth == min(depth + 1, 2**63 - 1)
 
 
 def test_a_partition_cannot_clear_anothers_label():

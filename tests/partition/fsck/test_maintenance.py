@@ -70,6 +70,21 @@ def sql(folder, statement, *params):
         return database.execute(statement, params).fetchall()
 
 
+def test_facets_are_right_after_a_rollback_and_a_restart_within_a_block(folder):
+    def steps(name, count):
+        return [fednode.Proposal("tool", f"{BANK}/blocks/{name}", f"{n % 3}") for n in range(count)]
+
+    orphan = fednode.Proposal("tool", f"{BANK}/blocks/lost", "orphan", ["no such key"])
+    for session in "ab":
+        with fednode.open(folder) as peer:
+            for lost in (5, 64, 100):
+                peer.commit_many(steps(f"{session}{lost}", 70))
+                with pytest.raises(fednode.errors.UnresolvedParent):
+                    peer.commit_many([*steps("lost", lost), orphan])
+            peer.commit_many(steps(session, 150))
+    assert problems(folder) == []
+
+
 def flipped(value, rng):
     if isinstance(value, int):
         return value ^ 1 << rng.randrange(4)
