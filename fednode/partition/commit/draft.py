@@ -48,7 +48,7 @@ _WITH_TYPES = frozenset((TYPES_FIELD, kind) for kind in (kinds.OUTCOME, *CALLS))
 class DraftParent(NamedTuple):
     # A ref, or a key in the same lineage.
     target: Ref | str
-    takes: list[str]
+    takes: tuple[str, ...] = ()
 
 
 @dataclass(slots=True)
@@ -59,7 +59,7 @@ class DraftNode:
     edges: list[DraftParent]
     key: str
     record: Record
-    retry_of: list[Ref]
+    retry_of: tuple[Ref, ...]
     # None leaves it to the policy.
     run_labels: bool | None
     # Where a large body has been put.
@@ -86,21 +86,21 @@ class Drafter:
         self._check_owned = lru_cache(maxsize=1024)(self._check_owned_now)
 
     def draft(self, proposal: api.Proposal, caller: Caller) -> DraftNode:
-        kind = proposal.kind
+        kind, lineage = proposal.kind, proposal.lineage
         if kind not in PROPOSED_KINDS:
             raise InvalidInput(
                 f"{kind!r:.60} is not a kind that can be proposed",
                 remedy=f"Use one of: {', '.join(sorted(PROPOSED_KINDS))}.",
             )
-        self._check_owned(proposal.lineage)
+        self._check_owned(lineage)
         caller.check_kind(kind)
-        caller.check_lineage(proposal.lineage)
+        caller.check_lineage(lineage)
         record = parse_record(kind, proposal.record)
         body = salt_fields(_fields(proposal, caller), self._algorithm, self._random)
         core = pb.Core(
             version=VERSION,
             partition=self._partition,
-            lineage=proposal.lineage,
+            lineage=lineage,
             kind=kind,
             name=check_name("a name", proposal.name),
             actor=caller.acting_as(proposal.actor and check_name("an actor", proposal.actor)),
@@ -117,8 +117,8 @@ class Drafter:
         self._add_options(core, proposal, record)
         if len(proposal.parents) > MAX_PARENTS:
             raise LimitExceeded(f"a node has at most {MAX_PARENTS:,} parents")
-        edges = [self._edge(parent) for parent in proposal.parents[:]]
-        retry_of = [self._ref(ref) for ref in proposal.retry_of[:]]
+        edges = [*map(self._edge, proposal.parents[:])]
+        retry_of = tuple(map(self._ref, proposal.retry_of[:]))
         run_labels = proposal.run_labels if proposal.HasField("run_labels") else None
         draft = DraftNode(core, body, edges, _key(proposal.key), record, retry_of, run_labels)
         draft.peer_places, draft.reach = proposal.peer_places, caller.lineage or self._partition
@@ -173,12 +173,13 @@ class Drafter:
         return prefix
 
     def _edge(self, parent: api.ProposedParent) -> DraftParent:
-        takes = name_set("a field's name", parent.takes) if parent.takes else []
-        if is_meant_as_ref(parent.name):
-            return DraftParent(self._ref(parent.name), takes)
-        if not parent.name:
+        name = parent.name
+        takes = tuple(name_set("a field's name", parent.takes)) if parent.takes else ()
+        if is_meant_as_ref(name):
+            return DraftParent(self._ref(name), takes)
+        if not name:
             raise InvalidInput("a parent is a ref or a key, and cannot be empty")
-        return DraftParent(_key(parent.name), takes)
+        return DraftParent(_key(name), takes)
 
     def _ref(self, text: str) -> Ref:
         return known_ref(text, self.federation)

@@ -52,7 +52,7 @@ def attempt_at(
     """A copy, since committing a draft changes it."""
     core = pb.Core()
     core.CopyFrom(draft.core)
-    return replace(draft, core=core, edges=edges, retry_of=[retry_of] if retry_of else [])
+    return replace(draft, core=core, edges=edges, retry_of=(retry_of,) if retry_of else ())
 
 
 def follows_run(draft: DraftNode) -> bool:
@@ -91,7 +91,7 @@ def loose_ends(transaction: Transaction, lineage: str) -> list[DraftParent]:
     """The run's work that nothing follows yet, so that all of it is among a step's ancestors."""
     work = _recent_work(transaction, lineage)
     if not work:
-        return [DraftParent(one, []) for one in _delegation_of(transaction, lineage)]
+        return [DraftParent(one) for one in _delegation_of(transaction, lineage)]
     # A late outcome or retry lies in the zone of its step, which the run may have left.
     zone = next((one for one in work if one.core.kind == kinds.ZONE_TRANSITION), work[-1]).core.zone
     followed = {parent for one in work for parent in one.parents}
@@ -105,7 +105,7 @@ def loose_ends(transaction: Transaction, lineage: str) -> list[DraftParent]:
     for late in (one for one in work if one.core.zone != zone and one.ref not in followed):
         if any(not label.startswith(own) for label in labels_of(late) - reaching):
             ends.append(late)
-    return [DraftParent(one.ref, []) for one in reversed(ends)]
+    return [DraftParent(one.ref) for one in reversed(ends)]
 
 
 def _recent_work(transaction: Transaction, lineage: str) -> list[Header]:
@@ -144,7 +144,7 @@ def _delegation_of(transaction: Transaction, lineage: str) -> Iterator[Ref]:
 
 def _links(node: Header) -> list[DraftParent]:
     links = zip(node.parents, node.core.parents, strict=True)
-    return [DraftParent(ref, link.takes[:]) for ref, link in links]
+    return [DraftParent(ref, tuple(link.takes)) for ref, link in links]
 
 
 def _is_approval(transaction: Transaction, target: Ref | str) -> bool:
