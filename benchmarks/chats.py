@@ -5,12 +5,15 @@ from __future__ import annotations
 import asyncio
 import secrets
 from collections.abc import Callable, Iterator
-from itertools import count, repeat
+from copy import copy
+from itertools import count, islice, pairwise, repeat
+from pathlib import Path
 from typing import Any
 
 import fednode
 from benchmarks import workload
 from benchmarks.bench import Bench, bytes_under
+from benchmarks.counted_link import Traffic, counted
 from benchmarks.peers.install import from_this_environment
 from benchmarks.workload import BANK, check
 from fednode.daemon.local import LocalFederation
@@ -27,12 +30,20 @@ def disk_bytes(bench: Bench, chat: Chat, turns: int, *, new_runs: bool) -> int:
     with bench.scratch() as folder:
         directory = LocalFederation(folder, [BANK])[BANK]
         with fednode.open(directory) as peer:
-            for _ in zip(range(turns), chat(peer, lineages(lineage, new_runs)), strict=False):
+            for _ in islice(chat(peer, lineages(lineage, new_runs)), turns):
                 pass
             prompts = (one.fields for one in peer.query(lineage, kind="prompt"))
             recorded = [len(one.get("messages") or one["input"]) for one in prompts]
             check("messages in each prompt", recorded, list(range(1, 2 * turns, 2)))
         return bytes_under(directory)
+
+
+def traffic_by_turn(directory: Path, chat: Chat, turns: int, *, new_runs: bool) -> list[Traffic]:
+    """Through `connect` to that served peer."""
+    with counted(directory) as (peer, traffic):
+        turns_taken = chat(peer, lineages(workload.new_lineage(), new_runs))
+        sums = [Traffic(), *(copy(traffic) for _ in islice(turns_taken, turns))]
+    return [Traffic(b.sent - a.sent, b.received - a.received) for a, b in pairwise(sums)]
 
 
 def lineages(under: str, new_runs: bool) -> Iterator[str]:

@@ -7,12 +7,17 @@ import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
+from pathlib import Path
+from statistics import median
 
 from benchmarks import chats, console_pages, hook_calls, probes, syncs, trace_imports
 from benchmarks.bench import FILLED, Bench, make_store
+from benchmarks.counted_link import Traffic
 from benchmarks.probes import in_new_process
 from benchmarks.workload import BANK, NODE_BYTES, check, run_lineage
+from fednode.daemon.local import LocalFederation
 
 MB = 10**6
 _BUSY_NODES = 20_000
@@ -87,8 +92,22 @@ def chat(bench: Bench) -> list[Fact]:
         facts += [
             Fact(title, f"{long / MB:.2f} MB", "at most 2 MB", long <= 2 * MB),
             Fact(against, f"{long / short:.1f} times the disk", "at most 12", long <= 12 * short),
+            _chat_traffic(
+                bench,
+                which,
+                partial(chats.traffic_by_turn, chat=chat, turns=turns, new_runs=new_runs),
+            ),
         ]
     return facts
+
+
+def _chat_traffic(bench: Bench, which: str, take: Callable[[Path], list[Traffic]]) -> Fact:
+    with bench.scratch() as folder, LocalFederation(folder, [BANK]) as peers:
+        peers.start()
+        turns = [one.sent + one.received for one in take(peers[BANK])]
+    early, late = median(turns[5:20]), median(turns[-5:])
+    title = f"Bytes that the last turns send and receive, against the first: {which}"
+    return Fact(title, f"{late:,.0f} against {early:,.0f}", "no more", late <= 1.05 * early)
 
 
 def streaming(bench: Bench) -> list[Fact]:

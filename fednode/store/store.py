@@ -6,11 +6,11 @@ import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from fednode.errors import Closed, FednodeError
+from fednode.errors import Closed, Damaged, FednodeError
 from fednode.graph.hashing import algorithm_named
 from fednode.store import schema
 from fednode.store.blobs.bodies import Bodies
@@ -99,6 +99,20 @@ class Store:
         with self.reading() as tables:
             spared = self._sharing.spares(lineage, reach, body, tables.strands)
         return self.bodies.is_large(size - spared)
+
+    def shared_value(self, position: int, name: str, may_read: Callable[[str], bool]) -> bytes:
+        """A field's value if it lies in a strand and its run may be read, or else empty."""
+        if position >= self.size:
+            return b""
+        with self.reading() as tables:
+            if not may_read(tables.nodes.at(position).header.core.lineage):
+                return b""
+            shares, value = tables.strands.shares_of(position), b""
+            with suppress(Damaged):
+                if share := shares.get(tables.nodes.field_numbers(position).get(name, -1)):
+                    value = self._sharing.value_at(*share, tables.strands)
+            # An erasure or a compaction may have come in between.
+            return value if shares == tables.strands.shares_of(position) else b""
 
     def write(self, work: Callable[[Transaction], T]) -> T:
         return self._writer.submit(work)

@@ -54,6 +54,7 @@ class Proposal(_message.Message):
     REPEATS_FIELD_NUMBER: _builtins.int
     ONLY_IF_ADMITTED_FIELD_NUMBER: _builtins.int
     PEER_PLACES_FIELD_NUMBER: _builtins.int
+    SPLICED_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     lineage: _builtins.str
     name: _builtins.str
@@ -106,6 +107,12 @@ class Proposal(_message.Message):
     def repeats(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Up to 64 refusals of this same step. If it is admitted, they wait no longer."""
 
+    @_builtins.property
+    def spliced(self) -> _containers.RepeatedCompositeFieldContainer[Global___SplicedValue]:
+        """Values that are sent as edits. If the peer cannot rebuild one, the request fails with not-found
+        and stores nothing. Send it again with whole values.
+        """
+
     def __init__(
         self,
         *,
@@ -133,16 +140,86 @@ class Proposal(_message.Message):
         repeats: _abc.Iterable[_builtins.str] | None = ...,
         only_if_admitted: _builtins.bool = ...,
         peer_places: _builtins.bool = ...,
+        spliced: _abc.Iterable[Global___SplicedValue] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_run_labels", b"_run_labels", "run_labels", b"run_labels"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_run_labels", b"_run_labels", "actor", b"actor", "clears", b"clears", "fields", b"fields", "framework", b"framework", "idempotent", b"idempotent", "key", b"key", "kind", b"kind", "labels", b"labels", "language", b"language", "lineage", b"lineage", "name", b"name", "observed", b"observed", "only_if_admitted", b"only_if_admitted", "parents", b"parents", "peer_places", b"peer_places", "predicate", b"predicate", "queued", b"queued", "record", b"record", "repeats", b"repeats", "retry_of", b"retry_of", "run_labels", b"run_labels", "share_with", b"share_with", "under", b"under", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_run_labels", b"_run_labels", "actor", b"actor", "clears", b"clears", "fields", b"fields", "framework", b"framework", "idempotent", b"idempotent", "key", b"key", "kind", b"kind", "labels", b"labels", "language", b"language", "lineage", b"lineage", "name", b"name", "observed", b"observed", "only_if_admitted", b"only_if_admitted", "parents", b"parents", "peer_places", b"peer_places", "predicate", b"predicate", "queued", b"queued", "record", b"record", "repeats", b"repeats", "retry_of", b"retry_of", "run_labels", b"run_labels", "share_with", b"share_with", "spliced", b"spliced", "under", b"under", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__run_labels: _TypeAlias = _typing.Literal["run_labels"]  # noqa: Y015
     _WhichOneofArgType__run_labels: _TypeAlias = _typing.Literal["_run_labels", b"_run_labels"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__run_labels) -> _WhichOneofReturnType__run_labels | None: ...
 
 Global___Proposal: _TypeAlias = Proposal  # noqa: Y015
+
+@_typing.final
+class SplicedValue(_message.Message):
+    """A long value, as edits to a stored one that the caller may read."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIELD_FIELD_NUMBER: _builtins.int
+    ENCODING_FIELD_NUMBER: _builtins.int
+    BASE_INDEX_FIELD_NUMBER: _builtins.int
+    BASE_FIELD_FIELD_NUMBER: _builtins.int
+    SPLICES_FIELD_NUMBER: _builtins.int
+    SHA256_FIELD_NUMBER: _builtins.int
+    field: _builtins.int
+    """Its place in the proposal's `fields`. Give that field only its name, so that a peer that does
+    not know this message refuses it, with unencodable-field.
+    """
+    encoding: _builtins.int
+    base_index: _builtins.int
+    """The index in the log of the node that has the stored value, and the name of its field."""
+    base_field: _builtins.str
+    sha256: _builtins.bytes
+    """Of the whole new value. It is not stored."""
+    @_builtins.property
+    def splices(self) -> _containers.RepeatedCompositeFieldContainer[Global___ValueSplice]:
+        """At most 8. Each applies to what the one before it left."""
+
+    def __init__(
+        self,
+        *,
+        field: _builtins.int = ...,
+        encoding: _builtins.int = ...,
+        base_index: _builtins.int = ...,
+        base_field: _builtins.str = ...,
+        splices: _abc.Iterable[Global___ValueSplice] | None = ...,
+        sha256: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base_field", b"base_field", "base_index", b"base_index", "encoding", b"encoding", "field", b"field", "sha256", b"sha256", "splices", b"splices"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SplicedValue: _TypeAlias = SplicedValue  # noqa: Y015
+
+@_typing.final
+class ValueSplice(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    ADDED_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    removed: _builtins.int
+    added: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        start: _builtins.int = ...,
+        removed: _builtins.int = ...,
+        added: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "removed", b"removed", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ValueSplice: _TypeAlias = ValueSplice  # noqa: Y015
 
 @_typing.final
 class ProposedParent(_message.Message):

@@ -108,6 +108,7 @@ def work(bank, vendor):
     run.commit("tool", "large", {"text": "x" * 5000})
     for turn in range(200):
         said = bank.run(f"{BANK}/chats/{turn // 2}").commit("tool", "say", {"a": "y" * 3000})
+    bank.endpoint._peer.coordinator.partition.store.shared_value(said.index, "a", bool)
     bank.erase(said, ["a"])
     bank.run(f"{BANK}/chats/last").commit("tool", "say", {"a": "y" * 3000})
     with bank.claim_next(f"{BANK}/jobs") as claim:

@@ -45,6 +45,15 @@ def pay(peer, lineage):
         return {"plan": plan.ref, "wire": wire.ref}
 
 
+def chat(peer, lineage):
+    """Whether each turn's history reads back as it was given."""
+    said = [f"Message {number}. " * 100 for number in range(6)]
+    given = [{"messages": said[:turn], "raw": "".join(said[:turn]).encode()} for turn in range(6)]
+    with fednode.connect(peer) as bank, bank.run(lineage, actor="agent") as run:
+        nodes = [run.commit("prompt", "ask", fields=fields) for fields in given]
+        return [bank.get(node.ref).fields for node in nodes] == given
+
+
 def research(directory, lineage):
     """Its label reaches one step by the first release's own tracking, and misses the wire."""
     ran = []

@@ -328,3 +328,9 @@ def test_an_old_release_reads_tokens_nodes_and_a_policy_of_no_rules(old, tmp_pat
     report = verify(old, bundle, bank / "federation.txt")
     assert (report["verdict"], report["findings"]) == ("verified", [])
     assert {row["ref"] for row in rows} <= {node["ref"] for node in report["nodes"]}
+
+
+def test_a_chat_reaches_an_old_peer_whole(old, tmp_path):
+    old.cli("init", bank := tmp_path / BANK, "--prefix", BANK)
+    with old.serving(bank):
+        assert TODAY.call(programs.chat, bank, RUN) is True

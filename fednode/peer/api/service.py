@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import TypeVar
 
@@ -36,6 +36,7 @@ from fednode.peer.api.approvals import ApprovalCalls
 from fednode.peer.api.erasure import ErasureCalls
 from fednode.peer.api.membership import MembershipCalls
 from fednode.peer.api.receipts import answer
+from fednode.peer.api.spliced_values import Rebuilder
 from fednode.peer.api.totals import TotalCalls
 from fednode.peer.https.web_access import WebAccess
 from fednode.rpc import api_values
@@ -67,6 +68,7 @@ class ApiService(MembershipCalls, ErasureCalls, TotalCalls, ApprovalCalls, Servi
     # An embedded caller's values were encoded by this same program.
     embedded: bool = False
     on_commit: Callable[[Sequence[Receipt]], None] | None = None
+    _rebuilder: Rebuilder = field(default_factory=Rebuilder)
 
     def check_scope(self, caller: Caller, needs: CallScope) -> None:
         prefix = self.coordinator.partition.prefix
@@ -85,6 +87,9 @@ class ApiService(MembershipCalls, ErasureCalls, TotalCalls, ApprovalCalls, Servi
             )
 
     def commit(self, caller: Caller, request: api.CommitRequest) -> api.CommitResponse | HandedOver:
+        if any(proposal.spliced for proposal in request.proposals):
+            with self._rebuilder.whole(request, self.coordinator.partition.store, caller):
+                return self.commit(caller, request)
         if not self.embedded:
             check_received(request.proposals)
         receipts = self.coordinator.commit(request.proposals, caller)

@@ -22,6 +22,7 @@ from fednode.processes import GRPC, in_children
 from fednode.rpc.credentials import AccessToken, Credential
 from fednode.rpc.declarations import NOT_DONE
 from fednode.rpc.methods import method_for
+from fednode.sdk.client.sent_values import SentValues
 from fednode.sdk.client.shared_calls import MOST_PART_BYTES, SharedCalls
 from fednode.sdk.concurrency import is_abandoned, sheltered, sheltered_items
 from fednode.sdk.run import keys
@@ -71,6 +72,7 @@ class _Link:
             secret=credential.secret,
         )
         self.shared = SharedCalls(lambda request: connection.call(request, api.CommitResponse))
+        self.sent = SentValues()
 
 
 class Remote:
@@ -136,8 +138,9 @@ class Remote:
             # A key is what makes the resend safe.
             for proposal in request.proposals:
                 proposal.key = proposal.key or keys.for_resending()
-            if self._is_quick(request):
-                return cast("M", self._retrying(request, partial(link.shared.commit, request)))
+            alone = partial(link.connection.call, reply=api.CommitResponse)
+            send = link.shared.commit if self._is_quick(request) else alone
+            return cast("M", self._retrying(request, partial(link.sent.commit, request, send)))
         return self._retrying(request, lambda: link.connection.call(request, reply))
 
     def _stream(self, request: Message, reply: type[M]) -> Iterator[M]:
