@@ -53,6 +53,8 @@ class ForkGate:
         self._inside = 0
         self._forks = 0
         self._is_torn = False
+        # Each ends what the library would keep running between calls.
+        self.once_shut: list[Callable[[], None]] = []
 
     def check(self) -> None:
         if self._is_torn:
@@ -81,6 +83,8 @@ class ForkGate:
         with self._changed:
             self._forks += 1
             self._changed.wait_for(lambda: not self._inside, PATIENCE_SECONDS)
+        for act in self.once_shut:
+            act()
 
     def reopen(self) -> None:
         with self._changed:

@@ -18,6 +18,7 @@ from fednode.processes import GRPC, HERITAGE
 PROBE_SECONDS = 10.0
 
 _OFF = ("0", "f", "false", "n", "no")
+_ON = ("1", "true", "yes")
 _REMEDY = "Start workers with `spawn`, or fork before anything imports `grpc`."
 
 
@@ -28,6 +29,11 @@ def check_grpc_may_work() -> None:
             "gRPC was loaded before this process was forked, and GRPC_ENABLE_FORK_SUPPORT is off",
             remedy=f"Unset that variable. {_REMEDY}",
         )
+
+
+def grpc_pauses_before_forks() -> bool:
+    """It then stops its threads before the gate shuts, and a call that needs one cannot leave."""
+    return os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower() in _ON
 
 
 def prove_grpc_works(probe: Callable[[float], bool]) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import grpc
 from google.protobuf.message import DecodeError, Message
@@ -29,7 +30,11 @@ from fednode.processes import GRPC, Origin, in_children, never_free
 from fednode.rpc import chunks, methods
 from fednode.rpc.after_fork import check_grpc_may_work, prove_grpc_works
 from fednode.trust.certificate import TLS_NAME, pem_to_der
+from fednode.v1.api_pb2 import CommitRequest
 from fednode.v1.chunk_pb2 import CallRequest, CallResponse
+
+if TYPE_CHECKING:
+    from fednode.rpc.commit_streams.sending import Headers, SentStreams
 
 M = TypeVar("M", bound=Message)
 
@@ -52,6 +57,9 @@ _TLS_FAULTS = (":certificate_verify_failed", "tls handshake failed", "ssl handsh
 _HANG_UPS = ("socket closed", "connection reset", "broken pipe")
 # A peer that is stopping may hang up once, but will not answer the next dial.
 _DIALS = 3
+# Opening a stream costs more than a call, so it takes so many commits, none after a longer pause.
+_CALLS_FIRST = 4
+_PAUSE_SECONDS = 1.0
 
 
 class TlsIdentity(NamedTuple):
@@ -80,9 +88,15 @@ class Connection:
         self._credentials = grpc.ssl_channel_credentials(pinned_pem, *(identity or ()))
         self.secret = secret
         self._channel: grpc.Channel | None = None
+        self._in_a_row, self._last_commit = 0, 0.0
         self._closed = False
 
     def call(self, request: Message, reply: type[M], seconds: float | None = None) -> M:
+        # A message on a stream has no deadline of its own.
+        if isinstance(request, CommitRequest) and seconds is None:
+            streamed = self._on_stream(request)
+            if streamed is not None:
+                return cast("M", streamed)
         method, data = methods.method_for(request), request.SerializeToString()
         for _ in range(_DIALS):
             channel = self._open()
@@ -128,6 +142,29 @@ class Connection:
         self._closed = True
         if (channel := self._channel) is not None and self._origin.is_here:
             channel.close()
+
+    def _on_stream(self, request: CommitRequest) -> Message | None:
+        """None if the commit was not begun. Threads may miscount, which only moves the change."""
+        last, self._last_commit = self._last_commit, time.monotonic()
+        self._in_a_row = self._in_a_row + 1 if self._last_commit - last < _PAUSE_SECONDS else 1
+        if self._in_a_row <= _CALLS_FIRST:
+            return None
+        channel = self._open()
+        try:
+            with GRPC:
+                return self._streams.commit(channel, self._bearer(), request)
+        except DecodeError:
+            raise Malformed(f"the answer of {self._who} does not parse") from None
+        except (grpc.RpcError, ValueError) as error:
+            # The error has ended the stream. Opening one for each would cost more than calls.
+            self._in_a_row = 0
+            raise self._translate(error, channel) from None
+
+    @cached_property
+    def _streams(self) -> SentStreams:
+        from fednode.rpc.commit_streams.sending import SentStreams
+
+        return SentStreams()
 
     def _next(self, answers: Iterator[bytes]) -> bytes | None:
         self._check_process()
@@ -178,9 +215,11 @@ class Connection:
             if self._origin.is_here:
                 call.cancel()
 
-    def _headers(self, data: bytes) -> tuple[tuple[str, str], ...]:
-        bearer = (("authorization", f"Bearer {self.secret}"),) if self.secret else ()
-        return (*bearer, (methods.SIZE_HEADER, str(len(data))))
+    def _headers(self, data: bytes) -> Headers:
+        return (*self._bearer(), (methods.SIZE_HEADER, str(len(data))))
+
+    def _bearer(self) -> Headers:
+        return (("authorization", f"Bearer {self.secret}"),) if self.secret else ()
 
     def _open(self) -> grpc.Channel:
         if self._closed:

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
@@ -24,6 +24,8 @@ from fednode.rpc import chunks, methods
 from fednode.rpc.lanes import EXPORT, Lane
 from fednode.rpc.load import ServedCall
 from fednode.v1.chunk_pb2 import CallRequest, CallResponse
+
+M = TypeVar("M", bound=Message)
 
 # The attribute by which gRPC runs a handler on threads of its own.
 POOL = "experimental_thread_pool"
@@ -183,7 +185,7 @@ def _joined(parts: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[b
     yield from chunks.join(parts, CallRequest, most)
 
 
-def parse(shape: type[Message], data: bytes | None) -> Message:
+def parse(shape: type[M], data: bytes | None) -> M:
     try:
         check_parts(shape, data or b"")
         request = None if data is None else shape.FromString(data)

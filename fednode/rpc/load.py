@@ -110,6 +110,15 @@ class Workers(ThreadPoolExecutor):
         future.add_done_callback(lambda _: self._count(-1))
         return future
 
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        """For a call that brings its own thread."""
+        self._count(1)
+        try:
+            yield
+        finally:
+            self._count(-1)
+
     def seconds_without_thread(self) -> float:
         return time.monotonic() - self._moved if self.calls >= self._threads_in_all else 0.0
 

@@ -21,12 +21,16 @@ AUDIT = api_pb2.DESCRIPTOR.services_by_name["AuditService"]
 PEER = peer_pb2.DESCRIPTOR.services_by_name["PeerService"]
 EVALUATOR = evaluator_pb2.DESCRIPTOR.services_by_name["EvaluatorService"]
 CHUNK = chunk_pb2.DESCRIPTOR.services_by_name["ChunkService"]
+STREAM = "fednode.v1.StreamService"
 HEALTH = "grpc.health.v1.Health"
 # An evaluator may be anyone's program, and an exporter of traces knows no chunks.
 TAKE_CHUNKS = (API, AUDIT, PEER)
 CHUNKED_PATH = f"/{CHUNK.full_name}/Call"
+STREAM_PATH = f"/{STREAM}/Commit"
 
 MAX_MESSAGE_BYTES = MAX_REQUEST_BYTES + MAX_HEADER_BYTES
+# A message on a stream cannot state its size, and so cannot be refused unread.
+MOST_STREAMED_BYTES = 64 * 1024
 
 # Lets a peer that has no room for a request refuse it unread.
 SIZE_HEADER = "fednode-bytes"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from fednode import errors
 from fednode.errors import FednodeError, PortBusy, Unauthenticated
 from fednode.rpc import methods
 from fednode.rpc.client import TlsIdentity
+from fednode.rpc.commit_streams.serving import ServedStreams
 from fednode.rpc.handlers import Binding as Binding
 from fednode.rpc.handlers import (
     Handler,
@@ -132,6 +134,11 @@ class Listener(grpc.ServerInterceptor):
         self._pools = [self._refusers]
         self._chunked: dict[str, Handler] = {}
         handlers = [self._handlers(binding) for binding in bindings]
+        self._streams: ServedStreams | None = None
+        if bindings[0].descriptor is methods.API:
+            self._streams = ServedStreams(bindings[0], lanes, self._observe)
+            self._pools.append(self._streams.threads)
+            handlers.append(self._streams.handler())
         self._health = health = Health(self.ailment, self._draining)
         if ailment is not None:
             self._pools.append(health.threads)
@@ -149,6 +156,8 @@ class Listener(grpc.ServerInterceptor):
         except RuntimeError as error:
             raise PortBusy(f"cannot listen on {address}") from error
         self._server.start()
+        if self._streams:
+            self._streams.start()
         if self._owns_lanes:
             lanes.start()
 
@@ -161,7 +170,7 @@ class Listener(grpc.ServerInterceptor):
 
     def retire(self, grace: float) -> None:
         """As `stop`, but does not wait."""
-        self._server.stop(grace)
+        self._stop_serving(grace)
 
     def drain(self, grace: float) -> None:
         """As `stop`, but answers NOT_SERVING and `draining` while the last calls finish."""
@@ -175,11 +184,16 @@ class Listener(grpc.ServerInterceptor):
         """Takes no new call, and lets those under way finish."""
         self._draining.set()
         self._health.forget_checks()
-        self._server.stop(grace).wait()
+        self._stop_serving(grace).wait()
         if self._owns_lanes:
             self._lanes.close()
         for pool in self._pools:
             pool.shutdown()
+
+    def _stop_serving(self, grace: float) -> threading.Event:
+        if self._streams:
+            self._streams.close()
+        return self._server.stop(grace)
 
     def intercept_service(
         self, continuation: Callable[[Any], Any], handler_call_details: grpc.HandlerCallDetails
@@ -198,6 +212,8 @@ class Listener(grpc.ServerInterceptor):
             self._lanes.check_may_enter(self._lanes.of(method))
         except FednodeError as error:
             return self._refusing(method, error)
+        if path == methods.STREAM_PATH and self._streams and self._streams.is_full:
+            return on_pool(self._refusers, lambda _requests, _context: iter(()))
         return handler
 
     def _refusing(self, method: str, error: FednodeError) -> Handler:
@@ -224,7 +240,8 @@ class Listener(grpc.ServerInterceptor):
             reflection_pb2,
         )
 
-        names = [*(one.descriptor.full_name for one in bindings), methods.CHUNK.full_name]
+        names = [one.descriptor.full_name for one in bindings]
+        names += [methods.CHUNK.full_name, methods.STREAM]
         servicer = reflection.ReflectionServicer([*names, methods.HEALTH, reflection.SERVICE_NAME])
         lane, identify = self._lanes.of(REFLECTION), bindings[0].identify
 

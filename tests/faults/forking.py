@@ -183,7 +183,7 @@ def a_client(directory, state):
             wait()
 
     peer = fednode.connect(directory)
-    if state == "used":
+    for _ in range({"used": 1, "streaming": 10}.get(state, 0)):
         commit(peer)
     with busy(lambda: commit(peer) if state == "busy" else threading.Event().wait(0.1)):
         children()

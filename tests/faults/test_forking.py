@@ -79,7 +79,7 @@ def test_a_child_that_outlives_its_parent_holds_no_lock_and_deletes_no_log(direc
         assert [node.ref for node in peer.query(kind="tool")] == acknowledged
 
 
-@pytest.mark.parametrize("state", ["unused", "used", "busy"])
+@pytest.mark.parametrize("state", ["unused", "used", "streaming", "busy"])
 @pytest.mark.parametrize("environment", [{}, {"GRPC_ENABLE_FORK_SUPPORT": "1"}], ids=str)
 def test_a_client_connects_again(served, state, environment):
     run("a_client", served, state, **environment)

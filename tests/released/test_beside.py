@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+import fednode
 from tests.released import programs
 from tests.released.rows import as_recorded
 from tests.released.versions import RELEASES, ROOT, TODAY, git, installed
@@ -274,6 +275,13 @@ class TestMixedFederation:
         assert f"\n\u2014 {other}/_witness " in anchor.read_text()
         for version in mixed.versions.values():
             version.cli("anchor", "verify", anchor, "--trust", mixed.pin)
+
+
+def test_an_old_peer_takes_commits_in_quick_succession_though_it_has_no_streams(old, tmp_path):
+    old.cli("init", tmp_path, "--prefix", BANK)
+    with old.serving(tmp_path), fednode.connect(tmp_path, retry_for=0) as peer:
+        refs = [peer.commit(fednode.Proposal("tool", RUN, "work")).ref for _ in range(10)]
+        assert [node.ref for node in peer.query(RUN)] == refs
 
 
 def test_nothing_is_withheld_through_an_old_peer(old, tmp_path):

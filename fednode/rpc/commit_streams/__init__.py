@@ -1,0 +1,1 @@
+"""Streams that carry one commit after another, since a call costs more than a commit."""

@@ -1,0 +1,286 @@
+"""A commit on a stream is treated as a call is, and a stream holds nothing between commits."""
+
+import queue
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+
+import grpc
+import pytest
+
+import fednode
+from fednode import errors
+from fednode.daemon.local import LocalFederation
+from fednode.peer.certificates import new_certificate
+from fednode.processes import GRPC
+from fednode.rpc import client, methods, server
+from fednode.rpc.client import TlsIdentity
+from fednode.rpc.commit_streams import sending, serving
+from fednode.rpc.credentials import AccessToken
+from fednode.rpc.declarations import CallScope
+from fednode.rpc.lanes import Lanes
+from fednode.sdk.client.endpoint import Remote
+from fednode.v1 import api_pb2 as api
+from fednode.v1.stream_pb2 import StreamServiceCommitRequest
+from tests.support.operations import channel_to
+from tests.support.peers import BANK, eventually
+from tests.support.ports import free_address
+
+
+@pytest.fixture(autouse=True)
+def streams_at_once(monkeypatch):
+    monkeypatch.setattr(client, "_CALLS_FIRST", 0)
+
+
+class Port(methods.Service):
+    """A real port. Its service answers with each proposal's name, and notes what it was asked."""
+
+    def __init__(self, most_calls):
+        self.secrets, self.begun, self.heard = {"s"}, [], []
+        self.may_end = threading.Event()
+        self.lanes = Lanes(most_calls, 2**20)
+        identity, address = TlsIdentity(*new_certificate(BANK)), free_address()
+        certificate = identity.certificate_pem.decode()
+        self.token = AccessToken(
+            partition=BANK, address=address, certificate=certificate, secret="s"
+        )
+        self.listener = server.Listener(
+            address,
+            server.tls(identity),
+            [server.Binding(methods.API, self, self.identify)],
+            lanes=self.lanes,
+            observe=lambda method, code, _seconds: self.heard.append((method, code)),
+        )
+        self.streams = self.listener._streams
+
+    callers_have = CallScope.WRITING_TOKEN
+
+    def identify(self, context):
+        if server.bearer(context) not in self.secrets:
+            raise errors.Unauthenticated("no such token")
+
+    def commit(self, _caller, request):
+        (proposal,) = request.proposals
+        on_stream = threading.current_thread() in self.streams.threads._threads
+        self.begun.append((proposal.name, "stream" if on_stream else "call", proposal.key))
+        if proposal.name == "slow":
+            self.may_end.wait()
+        if proposal.name == "bad":
+            raise errors.UnresolvedParent("it is absent", remedy="Name another.").in_proposal(3)
+        return api.CommitResponse(receipts=[api.Receipt(detail=proposal.name)])
+
+    @property
+    def ways(self):
+        return [f"{name} by {way}" for name, way, _ in self.begun]
+
+
+@contextmanager
+def serving_port(most_calls=16, **options):
+    port = Port(most_calls)
+    try:
+        with closing(Remote(port.token, **{"retry_for": 0} | options)) as port.remote:
+            yield port
+    finally:
+        port.may_end.set()
+        port.listener.stop(0)
+        port.lanes.close()
+
+
+@pytest.fixture
+def port(monkeypatch):
+    monkeypatch.setattr(serving, "IDLE_SECONDS", 600)
+    with serving_port() as port:
+        yield port
+
+
+def commit(port, name, **proposal):
+    request = api.CommitRequest(proposals=[api.Proposal(name=name, **proposal)])
+    assert port.remote.call(request, api.CommitResponse).receipts[0].detail == name
+
+
+@contextmanager
+def slow_commit(port):
+    with ThreadPoolExecutor(1) as pool:
+        done = pool.submit(commit, port, "slow")
+        eventually(lambda: "slow by stream" in port.ways)
+        try:
+            yield done
+        finally:
+            port.may_end.set()
+
+
+@contextmanager
+def raw_stream(port, secret="s"):
+    requests = queue.SimpleQueue()
+    with channel_to(port.token) as channel:
+        send = channel.stream_stream(methods.STREAM_PATH)
+        call = send(iter(requests.get, None), metadata=[("authorization", f"Bearer {secret}")])
+        try:
+            yield requests, call
+        finally:
+            requests.put(None)
+
+
+def test_only_small_commits_in_quick_succession_share_a_stream(port, monkeypatch):
+    monkeypatch.setattr(client, "_CALLS_FIRST", 2)
+    monkeypatch.setattr(client, "_PAUSE_SECONDS", 600)
+    for name in "abcd":
+        commit(port, name)
+    commit(port, "large", actor="x" * methods.MOST_STREAMED_BYTES)
+    assert port.ways == ["a by call", "b by call", "c by stream", "d by stream", "large by call"]
+    assert port.streams.threads.calls == 1
+    eventually(lambda: port.heard == [("Commit", "ok")] * 5)
+
+
+def test_an_error_is_that_of_a_call(port):
+    commit(port, "a")
+    with pytest.raises(errors.UnresolvedParent, match="proposal 3: it is absent") as raised:
+        commit(port, "bad")
+    assert (raised.value.item, raised.value.remedy) == (3, "Name another.")
+    commit(port, "b")
+    assert port.ways == ["a by stream", "bad by stream", "b by stream"]
+    assert ("Commit", "unresolved-parent") in port.heard
+
+
+def test_a_secret_that_is_replaced_is_used_on_no_stream_again():
+    with serving_port(reread=lambda: "new") as port:
+        with slow_commit(port):
+            commit(port, "a")
+        port.secrets = {"new"}
+        commit(port, "b")
+        assert port.heard.count(("Commit", "unauthenticated")) == 1
+
+
+def test_a_stranger_is_refused_before_any_message(port):
+    with raw_stream(port, "other") as (_, call):
+        assert call.code() == grpc.StatusCode.UNAUTHENTICATED
+
+
+@pytest.mark.parametrize("size", [None, methods.MOST_STREAMED_BYTES])
+def test_a_broken_or_large_message_is_refused(port, size):
+    request = api.CommitRequest(proposals=[api.Proposal(name="x" * (size or 0))])
+    whole = StreamServiceCommitRequest(request=request).SerializeToString()
+    with raw_stream(port) as (requests, call):
+        requests.put(whole if size else whole[:-1])
+        assert call.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert port.begun == []
+
+
+def test_a_slow_commit_holds_up_no_other(port):
+    with slow_commit(port) as slow:
+        commit(port, "a")
+        assert not slow.done()
+    assert port.ways == ["slow by stream", "a by stream"]
+
+
+def test_a_commit_counts_against_the_limit_and_an_idle_stream_does_not():
+    with serving_port(most_calls=1) as port, raw_stream(port) as (requests, call):
+        eventually(lambda: port.streams._open)
+        assert port.listener.ailment() == ""
+        with slow_commit(port):
+            with pytest.raises(errors.Overloaded):
+                commit(port, "a")
+            requests.put(b"")
+            assert call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+        assert port.ways == ["slow by stream"]
+
+
+def test_past_the_most_streams_commits_go_by_calls(port, monkeypatch):
+    monkeypatch.setattr(serving, "MOST_STREAMS", 1)
+    with raw_stream(port):
+        eventually(lambda: port.streams._open)
+        commit(port, "a")
+    eventually(lambda: not port.streams.threads.calls)
+    commit(port, "b")
+    assert port.ways == ["a by call", "b by call"]
+
+
+def test_a_peer_that_has_no_streams_is_called(port, monkeypatch):
+    monkeypatch.setattr(methods, "STREAM_PATH", "/fednode.v1.Absent/Commit")
+    commit(port, "a")
+    assert port.ways == ["a by call"]
+
+
+def test_an_idle_stream_is_ended_on_both_sides(monkeypatch):
+    monkeypatch.setattr(serving, "IDLE_SECONDS", 0.1)
+    with serving_port() as port:
+        commit(port, "a")
+        eventually(lambda: not port.streams.threads.calls and not sending._OPEN)
+        commit(port, "b")
+        assert port.ways == ["a by stream", "b by stream"]
+
+
+def test_a_commit_that_crosses_the_end_of_its_stream_is_made_once(port, monkeypatch):
+    monkeypatch.setattr(sending, "_SHUN_SECONDS", 0)
+    names = [str(number) for number in range(300)]
+    with ThreadPoolExecutor(1) as pool:
+        commits = pool.submit(lambda: [commit(port, name) for name in names])
+        while not commits.done():
+            port.streams._end_idle(0.0)
+            time.sleep(0.001)
+        commits.result()
+    assert [name for name, _, _ in port.begun] == names
+    assert {way for _, way, _ in port.begun} == {"stream", "call"}
+
+
+@pytest.mark.parametrize("retry_for", [0, 60])
+def test_a_commit_whose_stream_breaks_is_in_doubt_or_resent_with_its_key(retry_for):
+    with serving_port(retry_for=retry_for) as port:
+        with slow_commit(port) as slow:
+            (stream,) = port.streams._open
+            stream._context.cancel()
+        if retry_for:
+            slow.result()
+            first, second = (key for _, _, key in port.begun)
+            assert first == second != ""
+        else:
+            assert isinstance(slow.exception(), errors.NoAnswer)
+
+
+def test_a_draining_port_finishes_its_commits_and_waits_for_no_idle_stream(port):
+    with ExitStack() as stack:
+        _, idle = stack.enter_context(raw_stream(port))
+        pool = stack.enter_context(ThreadPoolExecutor(1))
+        with slow_commit(port) as slow:
+            commit(port, "a")
+            eventually(lambda: len(port.streams._open) == 3)
+            drained = pool.submit(port.listener.drain, 600)
+            eventually(port.lanes.draining.is_set)
+            with pytest.raises(errors.Draining):
+                commit(port, "late")
+            assert not drained.done()
+        slow.result()
+        drained.result(60)
+        assert idle.code() == grpc.StatusCode.OK
+
+
+def test_no_thread_of_a_stream_is_left_when_a_fork_begins(port):
+    def threads():
+        new = set(threading.enumerate()) - before
+        return [one for one in new if not one.name.startswith(("Dummy", "fednode-rpc"))]
+
+    before = set(threading.enumerate())
+    commit(port, "a")
+    assert len(threads()) == 2
+    GRPC.shut()
+    GRPC.reopen()
+    assert threads() == []
+    commit(port, "b")
+
+
+def test_a_token_that_is_revoked_is_refused_on_its_open_stream(tmp_path):
+    def step():
+        return agent.commit(fednode.Proposal("tool", f"{BANK}/run", "work")).ref
+
+    with LocalFederation(tmp_path, [BANK]) as peers:
+        peers.start()
+        with fednode.connect(peers[BANK]) as owner:
+            made = owner.create_token("agent", "clerk", out=tmp_path / "token")
+            with fednode.connect(tmp_path / "token") as agent:
+                stored = [step(), step()]
+                assert sending._OPEN
+                owner.revoke_token(made)
+                with pytest.raises(errors.Unauthenticated, match="revoked"):
+                    step()
+            assert [node.ref for node in owner.query(f"{BANK}/run")] == stored
