@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass
 
@@ -23,7 +24,7 @@ class Syncs:
     commits: int
     total: int
     checkpoints: int
-    # The commits that did not sync exactly once, beyond what a checkpoint accounts for.
+    # The commits that did not sync exactly once, beyond what upkeep accounts for.
     irregular: int
 
 
@@ -41,7 +42,8 @@ def trace(bench: Bench) -> Syncs:
 
 def count(traced: str) -> Syncs:
     """A checkpoint is a sync of the database file. Two of its syncs fall in the commit that
-    sets it off, and the third in the next."""
+    sets it off, and the third in the next that syncs the log. The commit that makes the redo file
+    syncs that and its folder too."""
     between: list[list[str]] = [[]]
     for call, path in _CALL.findall(traced):
         if call == probes.MARK:
@@ -50,9 +52,13 @@ def count(traced: str) -> Syncs:
             between[-1].append(path)
     commits = between[1:-1]
     databases = {path[: -len("-wal")] for one in commits for path in one if path.endswith("-wal")}
-    copied = [not databases.isdisjoint(paths) for paths in commits]
-    irregular = sum(
-        len(paths) != 1 + 2 * now + before
-        for paths, now, before in zip(commits, copied, [False, *copied], strict=False)
-    )
-    return Syncs(len(commits), sum(map(len, commits)), sum(copied), irregular)
+    folders = {os.path.dirname(path) for path in databases}
+    checkpoints = irregular = 0
+    restarts = False
+    for paths in commits:
+        copies, makes = (not files.isdisjoint(paths) for files in (databases, folders))
+        logs = any(path.endswith("-wal") for path in paths)
+        irregular += len(paths) != 1 + 2 * copies + 2 * makes + (restarts and logs)
+        checkpoints += copies
+        restarts = copies or (restarts and not logs)
+    return Syncs(len(commits), sum(map(len, commits)), checkpoints, irregular)

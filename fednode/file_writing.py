@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -79,18 +80,29 @@ def check_can_lock() -> None:
         ) from None
 
 
-def lock_file(descriptor: int, *, wait: bool = True) -> None:
+def lock_file(descriptor: int, *, wait: bool = True, shared: bool = False) -> None:
     """Without `wait`, raises `BlockingIOError` if another holds the lock."""
     check_can_lock()
     import fcntl
 
-    fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+    fcntl.flock(descriptor, kind | (0 if wait else fcntl.LOCK_NB))
 
 
 def unlock_file(descriptor: int) -> None:
     import fcntl
 
     fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+def sync_data(descriptor: int) -> None:
+    if sys.platform == "darwin":
+        import fcntl
+
+        # Nothing less empties the drive's cache there.
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    else:
+        os.fdatasync(descriptor)
 
 
 def sync_directory(path: Path) -> None:

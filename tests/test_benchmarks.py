@@ -69,12 +69,14 @@ def test_the_sides_take_turns_and_the_median_ratio_decides(tmp_path):
 
 
 LOG, DATABASE = "7  fdatasync(4</bank/store.db-wal>) = 0\n", "7  fsync(3</bank/store.db>) = 0\n"
+REDO, FOLDER = "7  fdatasync(5</bank/store.db-redo>) = 0\n", "7  fsync(6</bank>) = 0\n"
 
 
 @pytest.mark.parametrize(
     ("commits", "expected"),
     [
         ([LOG, LOG * 2 + DATABASE, LOG * 2, LOG], syncs.Syncs(4, 7, 1, irregular=0)),
+        ([REDO + FOLDER + LOG, LOG * 2 + DATABASE, REDO, LOG * 2], syncs.Syncs(4, 9, 1, 0)),
         ([LOG, LOG * 2], syncs.Syncs(2, 3, 0, irregular=1)),
         (["", LOG * 2], syncs.Syncs(2, 2, 0, irregular=2)),
     ],

@@ -6,6 +6,14 @@ from contextlib import contextmanager, suppress
 import pytest
 
 
+@pytest.fixture(autouse=True, scope="module")
+def no_bursts():
+    """Whether a commit is part of one depends on the clock, and no count here may."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fednode.store.sql.sqlite_writer.BURST_COMMITS", sys.maxsize)
+        yield
+
+
 @pytest.fixture
 def counting(monkeypatch):
     """Counts this thread's function calls, and the steps of SQLite's virtual machine."""

@@ -11,15 +11,16 @@ from typing import NamedTuple
 import pytest
 
 import fednode
-from fednode.store.sql import postgres_sessions, sqlite
+from fednode.store.sql import postgres_sessions, sqlite_session
 
 PACKAGE = Path(fednode.__file__).parent
 _SESSIONS = (
-    sqlite._Session,
+    sqlite_session.SqliteSession,
     postgres_sessions._Session,
     postgres_sessions.SnapshotSession,
     postgres_sessions.WriterSession,
 )
+_PASSING_ON = ("run", "run_many", "one", "all", "scan", "many", "_write")
 _VERB = re.compile(r"\s*(WITH|SELECT|INSERT|UPDATE|DELETE) ")
 # A statement, or a part of one that a helper completes.
 _SQL = re.compile(r"\b(SELECT|INSERT INTO|UPDATE|DELETE FROM|WHERE|ORDER BY) |\w [<>]?=? \?")
@@ -44,7 +45,7 @@ def collecting():
     def note(sql, params):
         if _VERB.match(sql):
             frame = sys._getframe(2)
-            while frame.f_code.co_name in ("run", "run_many", "one", "all", "scan", "many"):
+            while frame.f_code.co_name in _PASSING_ON:
                 frame = frame.f_back
             file = Path(frame.f_code.co_filename)
             if file.is_relative_to(PACKAGE):

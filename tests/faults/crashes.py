@@ -33,6 +33,9 @@ WRITES = ("pwrite64", "write", "fsync", "fdatasync", "ftruncate", "rename", "mkd
 ROOT = Path(__file__).parents[2]
 # strace counts calls thread by thread, so the main one must not hand its work to another.
 ONE_THREAD = "from fednode.sdk import concurrency; concurrency.is_exposed = lambda: False\n"
+# So that the clock has no say in which commits go to the redo file.
+_BURSTS = "from fednode.store.sql import sqlite_writer as w; w.BURST_COMMITS, w.HOLD_SECONDS = {}\n"
+NO_BURST, ONE_BURST = _BURSTS.format("10**9, 0"), _BURSTS.format("0, 3600")
 
 
 def kill_under_load(root, kills, store=""):
@@ -68,6 +71,8 @@ def commit(key, size):
 def anchor():
     told["heads"].append(peer.anchor().note.decode())
 actions = [lambda: commit("small", 10), lambda: commit("large", LARGE), anchor]
+commit("before", 10)
+commit("just before", 10)
 os.access("MARK", os.F_OK)
 for action in actions:
     try:
@@ -86,7 +91,8 @@ os._exit(0)
 
 
 class Injector:
-    def __init__(self, root):
+    def __init__(self, root, bursts=NO_BURST):
+        self._program = ONE_THREAD + bursts + PROGRAM
         self._base, self._copy, self._trace = root / "base", root / "copy", root / "trace"
         configure(init_directory(self._base, BANK).path, object_threshold=THRESHOLD)
         with fednode.open(self._base) as peer:
@@ -123,7 +129,7 @@ class Injector:
         shutil.rmtree(self._copy, ignore_errors=True)
         shutil.copytree(self._base, self._copy)
         strace = ["strace", "-o", self._trace, "-e", f"trace=access,{','.join(WRITES)}", *options]
-        command = [*strace, sys.executable, "-B", "-c", ONE_THREAD + PROGRAM, self._copy, then]
+        command = [*strace, sys.executable, "-B", "-c", self._program, self._copy, then]
         done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
@@ -134,8 +140,10 @@ def kill_compaction(root, calls):
     configure(base := init_directory(root / "base", BANK).path, object_threshold=THRESHOLD)
     with fednode.open(base) as peer:
         nodes = peer.commit_many([proposal("small", 100), proposal("large", LARGE)])
-    program = ONE_THREAD + (
-        "import sys, os, fednode; fednode.open(sys.argv[1]).compact('0s'); os._exit(0)"
+    program = (
+        ONE_THREAD
+        + NO_BURST
+        + ("import sys, os, fednode; fednode.open(sys.argv[1]).compact('0s'); os._exit(0)")
     )
     kills = 0
     for call in calls:
@@ -167,13 +175,15 @@ def main():
             print(f"{name}: 200 kills; {nodes:,} nodes and {heads:,} anchors, all kept", flush=True)
         kills = kill_compaction(Path(scratch, "compaction"), WRITES)
         print(f"compaction: killed at each of {kills} writes, nothing lost or left", flush=True)
-        injector = Injector(Path(scratch))
-        points = injector.points()
         faults = [("EIO", "dies"), ("EIO", "goes on"), ("ENOSPC", "dies"), ("ENOSPC", "goes on")]
-        failed = sum(injector.inject(*point, *fault) for point in points for fault in faults)
-        print(
-            f"{len(points)} writes, each failed in 4 ways; {failed} errors reported, nothing lost"
-        )
+        for name, bursts in (("alone", NO_BURST), ("in a burst", ONE_BURST)):
+            injector = Injector(Path(scratch, name), bursts)
+            points = injector.points()
+            failed = sum(injector.inject(*point, *fault) for point in points for fault in faults)
+            print(
+                f"{name}: {len(points)} writes, each failed in 4 ways; "
+                f"{failed} errors reported, nothing lost"
+            )
         fail_each_write(Path(scratch))
 
 

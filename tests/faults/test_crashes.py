@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.faults.crashes import Injector, kill_compaction, kill_under_load
+from tests.faults.crashes import ONE_BURST, Injector, kill_compaction, kill_under_load
 from tests.faults.postgres_writes import server_injector
 
 needs_strace = pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
@@ -29,6 +29,12 @@ def test_a_failed_write_loses_nothing(tmp_path):
     assert injector.inject(*syncs[-1], "EIO", "dies")
     assert injector.inject(*next(one for one in points if one[0] == "write"), "ENOSPC", "goes on")
     assert injector.inject(*points[0], "ENOSPC", "dies")
+
+
+@needs_strace
+def test_a_failed_write_in_a_burst_loses_nothing(tmp_path):
+    injector = Injector(tmp_path, ONE_BURST)
+    assert injector.inject(*injector.points()[0], "ENOSPC", "dies")
 
 
 @needs_strace

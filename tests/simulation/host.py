@@ -10,7 +10,8 @@ from fednode.federation.service import PeerService
 from fednode.graph.hashing import algorithm_named
 from fednode.partition.auth.caller import THE_OWNER
 from fednode.partition.partition import Partition
-from fednode.store.sql.sqlite import Sqlite, _Session
+from fednode.store.sql.sqlite import Sqlite
+from fednode.store.sql.sqlite_session import SqliteSession
 from fednode.store.store import Store
 from fednode.store.tables.log import TreeHashes
 from fednode.trust.federation import Federation
@@ -21,7 +22,7 @@ class Crash(BaseException):
     """Unwinds a process that has died, past every handler that it has."""
 
 
-class Disk(_Session):
+class Disk(SqliteSession):
     """The database, and the one session on it, for one life of a process."""
 
     def __init__(self, image=None):
@@ -39,6 +40,7 @@ class Disk(_Session):
     is_shared = False
     name = "the simulated disk"
     files = Sqlite.files
+    _writer = None
 
     def run(self, sql, params=()):
         if sql == "COMMIT" and self.commits_left is not None:

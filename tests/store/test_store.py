@@ -23,6 +23,7 @@ from fednode.store.sql.urls import STORE_FILE, database_at
 from fednode.store.store import Store
 from fednode.tlog.merkle import leaf_hash, root_of
 from fednode.v1 import node_pb2 as pb
+from tests.faults.crashes import NO_BURST, ONE_BURST
 from tests.support.peers import BANK, eventually
 
 EVENTS = Events(algorithm_named("sha256"), lambda: time.time_ns() // 1000, os.urandom)
@@ -157,10 +158,11 @@ with opened(pathlib.Path(sys.argv[1])) as store:
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace: apt install strace")
-def test_one_sync_for_each_group(tmp_path):
+@pytest.mark.parametrize("bursts", [NO_BURST, ONE_BURST], ids=["alone", "in a burst"])
+def test_one_sync_for_each_group(tmp_path, bursts):
     trace = tmp_path / "trace"
     strace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=fsync,fdatasync,write", "-o", trace]
-    command = [*strace, sys.executable, "-c", GROUPS, tmp_path / "db"]
+    command = [*strace, sys.executable, "-c", bursts + GROUPS, tmp_path / "db"]
     subprocess.run(command, check=True, cwd=Path(__file__).parents[2], timeout=120)
     # Each round is two groups: the entry that holds the writer, and the twenty that waited.
     assert trace.read_text().split("MARK")[1].count("sync(") == 10

@@ -1,24 +1,21 @@
-"""SQLite in WAL mode, with one sync for each transaction."""
+"""SQLite in WAL mode, with one sync for each transaction: of its log, or of the redo file."""
 
 from __future__ import annotations
 
 import os
-import sqlite3
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from operator import itemgetter
 from pathlib import Path
 
 from fednode.errors import StorageFailure
 from fednode.file_writing import sync_directory
-from fednode.store.sql.database import BetweenCommits, Params, Row, Session, SqlTable
+from fednode.store.sql.database import BetweenCommits, Session
+from fednode.store.sql.sqlite_session import BUSY_SECONDS, SYNCED, SqliteSession, SqliteSnapshot
+from fednode.store.sql.sqlite_writer import SqliteReader, SqliteWriter
 
-_TYPES = {"int": "INTEGER", "text": "TEXT", "blob": "BLOB"}
 _COLUMNS = 'SELECT name, type, "notnull", pk FROM pragma_table_info(?) ORDER BY cid'
 _INDEXES = 'SELECT name, origin, "unique" FROM pragma_index_list(?)'
 _INDEXED = "SELECT name FROM pragma_index_info(?) ORDER BY seqno"
-_SYNCED = "synchronous = FULL"
-_BUSY_SECONDS = 10
 # Each of these is about as much as commits may be kept waiting for.
 _TURN_PAGES = 128
 _TURN_MILLISECONDS = 20
@@ -26,12 +23,13 @@ _TURN_MILLISECONDS = 20
 
 class Sqlite:
     is_shared = False
+    _writer: SqliteWriter | None = None
 
     def __init__(self, path: Path) -> None:
         self.name = os.path.realpath(path)
         self._path = path
 
-    def writer(self) -> _Session:
+    def writer(self) -> Session:
         try:
             if not self._path.exists():
                 # It holds field values, and SQLite gives its side files the same mode.
@@ -40,12 +38,12 @@ class Sqlite:
             is_new = not self._path.stat().st_size
         except OSError as error:
             raise StorageFailure(f"cannot create {self._path}: {error.strerror}") from error
-        return _Session(
+        self._writer = SqliteWriter(
             self._path,
             # Rows of about a kilobyte waste less of a larger page.
             *(("page_size = 8192", "auto_vacuum = INCREMENTAL") if is_new else ()),
             "journal_mode = WAL",
-            _SYNCED,
+            SYNCED,
             "fullfsync = ON",
             "secure_delete = ON",
             "cache_size = -65536",
@@ -54,27 +52,25 @@ class Sqlite:
             "wal_autocheckpoint = 1000",
             "journal_size_limit = 67108864",
         )
+        return self._writer
 
-    def reader(self) -> _Session:
-        # One that could write might take itself for the last user, and delete a live peer's log.
-        return _Session(self._path, mode="ro")
+    def reader(self) -> Session:
+        return SqliteReader(self._path, self._writer) if self._writer else self.snapshot()
 
-    def snapshot(self) -> _Session:
-        session = self.reader()
-        session.begin()
-        return session
+    def snapshot(self) -> Session:
+        return SqliteSnapshot(self._path)
 
     def exists(self) -> bool:
         if not self._path.exists():
             return False
-        with closing(self.reader()) as session:
+        with closing(SqliteSession(self._path, mode="ro")) as session:
             return session.one("SELECT 1 FROM sqlite_schema WHERE name = 'meta'") is not None
 
     def faults(self, session: Session) -> list[str]:
         return [row[0] for row in session.all("PRAGMA integrity_check(20)") if row[0] != "ok"]
 
     def files(self, between_commits: BetweenCommits) -> _Files:
-        return _Files(between_commits)
+        return _Files(between_commits, self._writer)
 
     def weaknesses(self) -> list[str]:
         return []
@@ -86,7 +82,8 @@ class Sqlite:
 class _Files:
     blanks_in_place = True
 
-    def __init__(self, between_commits: BetweenCommits) -> None:
+    def __init__(self, between_commits: BetweenCommits, writer: SqliteWriter | None) -> None:
+        self._writer = writer
         # Before 3.51.3, a checkpoint beside another connection's commit can corrupt the file.
         self._between_commits = between_commits
 
@@ -134,86 +131,14 @@ class _Files:
 
     def try_empty_log(self) -> bool:
         def truncate(writer: Session) -> bool:
+            if self._writer:
+                self._writer.remove_redo_file()
             writer.run(f"PRAGMA busy_timeout = {_TURN_MILLISECONDS}")
             try:
                 return not writer.all("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]
             finally:
-                writer.run(f"PRAGMA busy_timeout = {1000 * _BUSY_SECONDS}")
+                writer.run(f"PRAGMA busy_timeout = {1000 * BUSY_SECONDS}")
 
         emptied: list[bool] = []
         self._between_commits(lambda writer: emptied.append(truncate(writer)))
         return all(emptied)
-
-
-class _Session(Session):
-    connections = 1
-
-    def __init__(self, path: Path, *pragmas: str, mode: str = "") -> None:
-        self._path = path
-        try:
-            self._connection = sqlite3.connect(
-                f"{path.absolute().as_uri()}?mode={mode}" if mode else path,
-                uri=bool(mode),
-                timeout=_BUSY_SECONDS,
-                isolation_level=None,
-                check_same_thread=False,
-            )
-        except sqlite3.Error as error:
-            raise self._failure(error) from error
-        try:
-            for pragma in pragmas:
-                self.run(f"PRAGMA {pragma}")
-        except StorageFailure:
-            self.close()
-            raise
-
-    def run(self, sql: str, params: Params = ()) -> None:
-        try:
-            self._connection.execute(sql, params)
-        except sqlite3.Error as error:
-            raise self._failure(error) from error
-
-    def run_many(self, sql: str, rows: Iterable[Params]) -> None:
-        try:
-            self._connection.executemany(sql, rows)
-        except sqlite3.Error as error:
-            raise self._failure(error) from error
-
-    def one(self, sql: str, params: Params = ()) -> Row | None:
-        rows = self.all(sql, params)
-        return rows[0] if rows else None
-
-    def all(self, sql: str, params: Params = ()) -> list[Row]:
-        try:
-            return self._connection.execute(sql, params).fetchall()
-        except sqlite3.Error as error:
-            raise self._failure(error) from error
-
-    @contextmanager
-    def scan(self, sql: str, params: Params = ()) -> Iterator[Iterator[Row]]:
-        try:
-            with closing(self._connection.execute(sql, params)) as cursor:
-                yield cursor
-        except sqlite3.Error as error:
-            raise self._failure(error) from error
-
-    def create_table(self, table: SqlTable, *, exists_ok: bool = False) -> None:
-        sql = table.create_sql(_TYPES, exists_ok=exists_ok)
-        self.run(f"{sql} WITHOUT ROWID" if table.without_rowid else sql)
-
-    def check_writer(self) -> None:
-        """The directory's lock has seen to that."""
-
-    def rehearse(self, write: Callable[[], None]) -> None:
-        try:
-            # In WAL mode, a power cut may lose this write, but harms no other.
-            self.run("PRAGMA synchronous = NORMAL")
-            write()
-        finally:
-            self.run(f"PRAGMA {_SYNCED}")
-
-    def close(self) -> None:
-        self._connection.close()
-
-    def _failure(self, error: sqlite3.Error) -> StorageFailure:
-        return StorageFailure(f"{self._path}: {error}")
