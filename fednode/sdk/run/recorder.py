@@ -67,7 +67,7 @@ class Recorder:
         lineage: str,
         actor: str | None,
         zone: str | None,
-        start: Sequence[str] | None,
+        start: Sequence[str] | Cursor | None,
         on_divergence: OnDivergence = "raise",
     ) -> None:
         if on_divergence not in ("raise", "branch"):
@@ -75,7 +75,7 @@ class Recorder:
         self.client = client
         self.lineage = check_lineage(lineage)
         self.actor = text_of("actor", actor) or None
-        self.cursor = Cursor(tuple(start or ()))
+        self.cursor = start if isinstance(start, Cursor) else Cursor(tuple(start or ()))
         self._zone = text_of("zone", zone)
         self._joins_on = start is None
         self._branches = on_divergence == "branch"

@@ -1,6 +1,8 @@
 """Nothing in a governed graph runs before it is admitted."""
 
 import asyncio
+import gc
+import weakref
 from io import StringIO
 
 import pytest
@@ -16,6 +18,7 @@ from langgraph.types import CachePolicy, Command, RetryPolicy, Send, interrupt
 import fednode
 from fednode.errors import Ungovernable
 from fednode.integrations.langgraph import govern
+from fednode.integrations.langgraph.recording.open_steps import RUNNING
 from tests.support.graphs import (  # noqa: F401
     GO,
     THREAD,
@@ -46,6 +49,17 @@ def test_a_refused_node_never_runs_and_is_not_retried(bank, lineage, governed, s
     with pytest.raises(fednode.Refused) as raised:
         start(graph, {}, THREAD)
     assert (sent, list(bank.query(lineage))) == ([], [raised.value.refusal])
+
+
+def test_a_step_and_its_input_are_freed_without_the_collector(governed):
+    sites = []
+    graph = governed(build("a", a=lambda state: sites.append(weakref.ref(RUNNING.get()))))
+    gc.disable()
+    try:
+        graph.invoke({}, THREAD)
+        assert [site() for site in sites] == [None]
+    finally:
+        gc.enable()
 
 
 def test_a_swallowed_refusal_is_on_record(bank, lineage, governed, start):

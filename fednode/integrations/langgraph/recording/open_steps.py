@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -32,7 +33,7 @@ from fednode.integrations.langgraph.recording.scope import GraphScope, IsolatedN
 from fednode.sdk.client.client import Client, Committed
 from fednode.sdk.concurrency import if_abandoned
 from fednode.sdk.run import keys
-from fednode.sdk.run.cursor import Ends, Position
+from fednode.sdk.run.cursor import Cursor, Ends, Position
 from fednode.sdk.run.outcomes import describe, outcome_for, send_outcome
 from fednode.sdk.run.recorder import Recorder
 from fednode.sdk.run.results.restoring import RESULT_FIELD
@@ -82,7 +83,23 @@ class CallSite:
         self._lock = threading.Lock()
         self._calls: dict[str, int] = {}
         self._stem = self.call_stem = stem
-        self.run = Run(Recorder(_Watched(self), scope.lineage, scope.actor, None, ()))
+        self.cursor = Cursor(())
+        self._recorder: Recorder | None = None
+        self._run: Callable[[], Run | None] = lambda: None
+
+    @property
+    def run(self) -> Run:
+        # Held weakly: a cycle would keep each step's input until the collector came by.
+        if (run := self._run()) is None:
+            self._run = weakref.ref(run := _RunAtSite(self))
+        return run
+
+    def recorder(self) -> Recorder:
+        with self._lock:
+            if self._recorder is None:
+                lineage, actor = self.scope.lineage, self.scope.actor
+                self._recorder = Recorder(_Watched(self), lineage, actor, None, self.cursor)
+            return self._recorder
 
     @property
     def is_open(self) -> bool:
@@ -96,7 +113,7 @@ class CallSite:
         token, pauses = RUNNING.set(self), PAUSES.set(self.questions)
         # What the graph's caller said of itself does not hold for a node's threads and tasks.
         outside = OUTSIDE.set(0)
-        self.run.cursor.start_at(Position(tuple(self.entry), self._stem))
+        self.cursor.start_at(Position(tuple(self.entry), self._stem))
         _OPEN.append(self)
         try:
             with working_in(self.run):
@@ -260,6 +277,25 @@ def _outputs(fields: Mapping[str, Any]) -> list[pb.Field]:
             if not any(name.startswith(RESERVED_PREFIX) for name in shape.keys() - own):
                 return encoded
     return encode_fields({RESULT_FIELD: Unencodable("<a result too large to store>")})
+
+
+class _RunAtSite(Run):
+    """Most nodes and routers make no step through their run, and so need no recorder."""
+
+    def __init__(self, site: CallSite) -> None:
+        self._site = site
+
+    @property
+    def lineage(self) -> str:
+        return self._site.scope.lineage
+
+    @property
+    def cursor(self) -> Cursor:
+        return self._site.cursor
+
+    @property
+    def _recorder(self) -> Recorder:  # type: ignore[override]
+        return self._site.recorder()
 
 
 class _Watched(Client):
