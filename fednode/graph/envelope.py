@@ -34,13 +34,12 @@ class SealedHeader(Header):
 
     def __init__(self, core: pb.Core, parents: Sequence[Header]) -> None:
         core_bytes = core.SerializeToString()
-        self.depth, ancestry = _summary(core, core_bytes, parents)
-        first = parents[0] if parents else None
-        # Along a run, usually only the depth changes.
-        if isinstance(first, SealedHeader) and first.ancestry == ancestry:
-            self.ancestry, self.ancestry_bytes = first.ancestry, first.ancestry_bytes
+        self.depth = _depth_under(parents)
+        if (like := _with_same_ancestry(core, parents)) is not None:
+            self.ancestry, self.ancestry_bytes = like.ancestry, like.ancestry_bytes
         else:
-            self.ancestry, self.ancestry_bytes = ancestry, _message(0, ancestry).SerializeToString()
+            self.ancestry = _ancestry_of(core, core_bytes, parents)
+            self.ancestry_bytes = _message(0, self.ancestry).SerializeToString()
         depth_bytes = _DEPTH_TAG + as_varint(self.depth) if self.depth else b""
         self.raw = join_header(core_bytes, depth_bytes + self.ancestry_bytes)
         self.core, self.under = core, under_of(core)
@@ -62,7 +61,7 @@ def seal(core: pb.Core, parents: Sequence[Header]) -> Header:
 
 
 def envelope_of(core: pb.Core, core_bytes: bytes, parents: Sequence[Header]) -> pb.Envelope:
-    return _message(*_summary(core, core_bytes, parents))
+    return _message(_depth_under(parents), _ancestry_of(core, core_bytes, parents))
 
 
 def _message(depth: int, ancestry: Ancestry) -> pb.Envelope:
@@ -72,15 +71,32 @@ def _message(depth: int, ancestry: Ancestry) -> pb.Envelope:
     )
 
 
-def _summary(core: pb.Core, core_bytes: bytes, parents: Sequence[Header]) -> tuple[int, Ancestry]:
-    partition, zone = core.partition, core.zone
+def _depth_under(parents: Sequence[Header]) -> int:
     depth = 0
+    for parent in parents:
+        if depth <= parent.depth:
+            depth = parent.depth + 1
+    return min(depth, MAX_COUNT)
+
+
+def _with_same_ancestry(core: pb.Core, parents: Sequence[Header]) -> SealedHeader | None:
+    """The first parent, if neither the node nor another parent adds to it, as is usual in a run."""
+    first, partition = parents[0] if parents else None, core.partition
+    if not isinstance(first, SealedHeader) or core.labels or is_governance_event(core):
+        return None
+    for parent in parents:
+        if parent.ancestry is not first.ancestry or parent.ref.partition != partition:
+            return None
+    return first if core.zone == first.core.zone else None
+
+
+def _ancestry_of(core: pb.Core, core_bytes: bytes, parents: Sequence[Header]) -> Ancestry:
+    partition, zone = core.partition, core.zone
     zones = {qualify(partition, zone)} if zone else set()
     partitions = {partition}
     histories = set()
     for parent in parents:
         inherited = parent.ancestry
-        depth = max(depth, parent.depth + 1)
         # A slice is read in one call, where iterating ends in an exception.
         zones.update(inherited.zones[:])
         partitions.update(inherited.partitions[:])
@@ -97,8 +113,7 @@ def _summary(core: pb.Core, core_bytes: bytes, parents: Sequence[Header]) -> tup
     algorithm = algorithm_of(core.body)
     event = algorithm.digest(hashing.CORE + core_bytes) if is_governance_event(core) else None
     history = history_digest(sorted(histories), event, algorithm)
-    ancestry = Ancestry(sorted(zones), sorted(partitions), sorted(labels), history)
-    return min(depth, MAX_COUNT), ancestry
+    return Ancestry(sorted(zones), sorted(partitions), sorted(labels), history)
 
 
 def labels_reaching(core: pb.Core, parents: Sequence[Header]) -> set[str]:

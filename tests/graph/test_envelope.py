@@ -3,6 +3,7 @@
 import pickle
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
+from random import Random
 
 import pytest
 from hypothesis import given
@@ -109,8 +110,33 @@ def test_envelopes_agree_however_a_graph_is_built_and_equal_a_walk(graph, random
         assert bool(envelope.history) == any(plan.is_event for plan in ancestry)
 
 
-@given(graphs())
-def test_a_header_joined_from_kept_values_has_the_bytes_that_protobuf_writes(graph):
+def quiet_graph(random):
+    """Most nodes add nothing to their parents' ancestry, and the rest differ in one way."""
+
+    def seldom(usual, other):
+        return other if random.random() < 0.1 else usual
+
+    return [
+        Plan(
+            parents=random.sample(range(max(n - 3, 0), n), min(n, random.choice([1, 1, 2]))),
+            partition=seldom("bank.example", "third.example"),
+            kind=seldom("tool", "mutation"),
+            zone=seldom("default", random.choice(["dmz", ""])),
+            labels=seldom([], [random.choice(LABELS)]),
+            clears=seldom([], [random.choice(LABELS)]),
+        )
+        for n in range(8)
+    ]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_header_joined_from_kept_values_has_the_bytes_that_protobuf_writes(seed):
+    random = Random(seed)
+    assert sum(check_joined(quiet_graph(random)) for _ in range(150)) > 100
+
+
+def check_joined(graph):
+    """Returns how many nodes share an earlier one's ancestry."""
     kept = []
     for n, plan in enumerate(graph):
         parents = [kept[parent] for parent in plan.parents]
@@ -119,6 +145,7 @@ def test_a_header_joined_from_kept_values_has_the_bytes_that_protobuf_writes(gra
         envelope = envelope_of(core, data, [Header.parse(one.raw) for one in parents])
         for same in (Header.seal(core, data, envelope), pickle.loads(pickle.dumps(header))):
             assert (header.raw, header.ref, header.envelope) == (same.raw, same.ref, same.envelope)
+    return len(kept) - len({id(header.ancestry) for header in kept})
 
 
 @pytest.mark.parametrize("depth", [126, 127, 2**14 - 1, 2**35, 2**63 - 1])

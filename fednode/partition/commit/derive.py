@@ -26,19 +26,21 @@ def place(
     proposed_at: int,
 ) -> None:
     """`proposed_at` is the time from which an expiry such as `1h` counts."""
-    inherited = inherited_zone(core.partition, parents)
-    offers = offered(core.partition, core.lineage, parents)
-    if core.kind in kinds.ANNOTATIONS:
+    partition, kind = core.partition, core.kind
+    offers = offered(partition, core.lineage, parents)
+    if kind in kinds.ANNOTATIONS:
         _follow_subject(core, parents)
     elif len(offers) == 1 and not core.HasField("under"):
-        core.under.CopyFrom(next(iter(offers)).link(core.partition))
-    under = under_of(core)
-    if under not in offers:
-        under = None
-    if core.kind == kinds.CLOSE and under_of(core) != under:
+        core.under.CopyFrom(next(iter(offers)).link(partition))
+    named = under_of(core)
+    under = named if named in offers else None
+    if kind == kinds.CLOSE and named != under:
         raise InvalidInput("no parent acts under the delegation that `under` names")
+    inherited = inherited_zone(partition, parents)
 
     match record:
+        case _ if kind not in kinds.WITH_RECORD:
+            pass
         case proposal_records.TransitionRecord():
             _place_transition(core, record, inherited)
         case proposal_records.DelegationRecord():
@@ -59,9 +61,9 @@ def place(
             core.close.status = check_name("a status", record.status)
     if not core.zone:
         core.zone = DEFAULT_ZONE if inherited is None else inherited
-    elif core.kind == kinds.CLOSE and inherited not in (None, core.zone):
+    elif kind == kinds.CLOSE and inherited not in (None, core.zone):
         raise InvalidInput("a close takes its zone from its parents")
-    if core.kind in kinds.ABOUT_FIRST_PARENT:
+    if kind in kinds.ABOUT_FIRST_PARENT:
         check_subject(core, parents)
 
 

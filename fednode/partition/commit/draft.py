@@ -211,22 +211,21 @@ def _key(key: str) -> str:
 
 
 def _fields(proposal: api.Proposal, caller: Caller) -> list[pb.Field]:
-    fields = proposal.fields[:]
+    fields, kind = proposal.fields[:], proposal.kind
     names = [""]
     for field in fields:
-        name = check_name("a field's name", field.name)
+        name = field.name
+        _check_field_name(name, kind)
         if name <= names[-1] or field.commitment:
             raise InvalidInput("fields must be open, and sorted by names that are distinct")
         if field.encoding == UNBOUND:
             raise InvalidInput(f"the field {name!r} contains a secret that has no digest")
-        if name.startswith(RESERVED_PREFIX) and (name, proposal.kind) not in _WITH_TYPES:
-            raise InvalidInput(f"the field {name!r} starts with the reserved {RESERVED_PREFIX!r}")
         names.append(name)
-    if proposal.kind == kinds.MUTATION and VALUE_FIELD not in names:
+    if kind == kinds.MUTATION and VALUE_FIELD not in names:
         raise InvalidInput(f"a mutation needs its new value in the field {VALUE_FIELD!r}")
     added: dict[str, object] = {PREDICATE_FIELD: proposal.predicate} if proposal.predicate else {}
     if proposal.framework:
-        if proposal.kind != kinds.TOOL:
+        if kind != kinds.TOOL:
             raise InvalidInput("only a tool step can be a framework's own")
         added[FRAMEWORK_FIELD] = b""
     if caller.person and encode_fields({PERSON_FIELD: caller.person})[0] in fields:
@@ -235,6 +234,13 @@ def _fields(proposal: api.Proposal, caller: Caller) -> list[pb.Field]:
         fields = sorted([*fields, *encode_fields(added)], key=lambda field: field.name)
     check_new_fields(fields)
     return fields
+
+
+@lru_cache(maxsize=1024)
+def _check_field_name(name: str, kind: str) -> None:
+    check_name("a field's name", name)
+    if name.startswith(RESERVED_PREFIX) and (name, kind) not in _WITH_TYPES:
+        raise InvalidInput(f"the field {name!r} starts with the reserved {RESERVED_PREFIX!r}")
 
 
 def _language(proposal: api.Proposal) -> str:
